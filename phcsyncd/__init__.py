@@ -1,0 +1,71 @@
+"""Convert RDMA NIC stamps to wall-clock time, with an error bound.
+
+The names in `__all__` are the whole public interface. Every module below is private.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from phcsyncd.answers import NO_BOUND, NO_TIME, Time, Times
+from phcsyncd.clock import Clock, open
+from phcsyncd.errors import (
+    Error,
+    InvalidStamp,
+    NoSuchClock,
+    NoTime,
+    TimescaleUnavailable,
+    Unavailable,
+)
+from phcsyncd.stamps import unpack
+from phcsyncd.status import Status
+
+if TYPE_CHECKING:
+    from phcsyncd.client.asynchronous import AsyncClient, connect_async
+    from phcsyncd.client.blocking import Client, connect
+    from phcsyncd.history.reader import open_history
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "NO_BOUND",
+    "NO_TIME",
+    "AsyncClient",
+    "Client",
+    "Clock",
+    "Error",
+    "InvalidStamp",
+    "NoSuchClock",
+    "NoTime",
+    "Status",
+    "Time",
+    "Times",
+    "TimescaleUnavailable",
+    "Unavailable",
+    "connect",
+    "connect_async",
+    "get_include",
+    "open",
+    "open_history",
+    "unpack",
+]
+
+# Loaded at first use, so that a reader or a sampler does not pay for asyncio and the like.
+_LAZY = {
+    "AsyncClient": "client.asynchronous",
+    "connect_async": "client.asynchronous",
+    "Client": "client.blocking",
+    "connect": "client.blocking",
+    "open_history": "history.reader",
+}
+
+
+def get_include() -> str:
+    """Return the folder that holds phcsync.h."""
+    return os.path.join(os.path.dirname(__file__), "timeline")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'phcsyncd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"phcsyncd.{_LAZY[name]}"), name)

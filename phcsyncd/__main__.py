@@ -1,0 +1,3 @@
+from phcsyncd.cli import main
+
+main()

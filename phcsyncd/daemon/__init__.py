@@ -1,0 +1,1 @@
+"""Supervision, the socket service, metrics and systemd."""

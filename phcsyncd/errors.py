@@ -1,0 +1,50 @@
+"""The errors that users see. Each message names the cause and the cure."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from phcsyncd.status import ADVICE, STATUS_WORDS, Status
+
+
+class Error(Exception):
+    """The base of every error that phcsyncd raises."""
+
+
+class Unavailable(Error):
+    """The daemon, a timeline or a history can't be reached or read."""
+
+
+class InvalidStamp(Error, TypeError, ValueError):
+    """What was given as a stamp is not one."""
+
+
+class TimescaleUnavailable(Error):
+    """The time can't be given as TAI or PHC time."""
+
+
+class NoSuchClock(Error):
+    """No clock has that name. `known` lists those that exist."""
+
+    def __init__(self, clock: str, known: Iterable[str] = ()) -> None:
+        self.clock, self.known = clock, sorted(known)
+        others = f"the clocks are {', '.join(self.known)}" if self.known else "there are none"
+        super().__init__(f"no clock is named {clock[:80]!r}; {others}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.clock, self.known)
+
+
+class NoTime(Error):
+    """A stamp got no time. `status` says why."""
+
+    def __init__(self, status: Status, stamp: int, hint: str = "") -> None:
+        self.status, self.stamp, self._hint = status, stamp, hint
+        super().__init__(f"stamp {stamp} is {STATUS_WORDS[status]}: {hint or ADVICE[status]}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, self.stamp, self._hint)
+
+
+def printable(text: str) -> str:
+    """Escape what could break a log line or drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Users' files: tables, captures and traces."""

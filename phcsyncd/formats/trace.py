@@ -1,0 +1,124 @@
+"""Traces, which `record` writes and `replay` reads. docs/files.md gives the format."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple, TextIO
+
+from phcsyncd.errors import Error
+from phcsyncd.model.burst import NS_PER_S, Burst, Counter
+
+VERSION = 1
+TRACE_COLUMNS = "burst,raw_before_ns,cycles,raw_after_ns,realtime_ns,realtime_raw_ns,step_ns"
+QUERY_COLUMNS = "asked_raw_ns,stamp"
+ANSWER_COLUMNS = "asked_raw_ns,stamp,time_ns,bound_ns,status"
+
+# The range of each column. Times leave room for sums in 64 bits.
+_TIME, _STAMP, _STEP = range(2**62), range(2**64), range(-(2**62), 2**62)
+_RANGES = {
+    TRACE_COLUMNS: (range(2**63), _TIME, _STAMP, _TIME, _TIME, _TIME, _STEP),
+    QUERY_COLUMNS: (_TIME, _STAMP),
+}
+
+_Lines = Iterator[tuple[int, str]]
+
+
+class Trace(NamedTuple):
+    counter: Counter
+    interval_ns: int
+    bursts: Iterator[Burst]
+
+
+def read_trace(lines: Iterable[str], name: str) -> Trace:
+    numbered = enumerate(lines, 1)
+    keys = _read_preamble(numbered, name, TRACE_COLUMNS)
+
+    def setting(key: str, least: float, most: float, default: str | None = None) -> float:
+        text = keys.get(key, default)
+        try:
+            value = float(text or "") if key == "rate_hz" else int(text or "", 0)
+        except ValueError:
+            value = least - 1
+        if not least <= value <= most:
+            raise Error(f"{name}: it needs a line `# {key}=N`, with N from {least} to {most}")
+        return value
+
+    if setting("version", 1, 2**31, "1") > VERSION:
+        raise Error(f"{name} was recorded by a later phcsyncd; upgrade this one")
+    mask = int(setting("mask", 1, 2**64 - 1))
+    if mask & (mask + 1):
+        raise Error(f"{name}: the mask must be one less than a power of two")
+    bits = mask.bit_length()
+    counter = Counter(
+        khz=int(setting("nominal_khz", 100, 10**7)),
+        stamp_bits=int(setting("stamp_bits", bits, 64, str(bits))),
+        wrap_bits=bits,
+        is_phc=bool(setting("steered", 0, 1, "0")),
+        tick_ns=int(setting("tick_ns", 0, NS_PER_S, "0")),
+    )
+    interval_ns = round(NS_PER_S / setting("rate_hz", 0.001, 1000))
+    rows = _read_rows(numbered, name, TRACE_COLUMNS)
+    return Trace(counter, interval_ns, _bursts(rows, int(setting("pair_ns", 0, NS_PER_S))))
+
+
+def read_queries(lines: Iterable[str], name: str) -> Iterator[list[int]]:
+    """Yield [asked_raw_ns, stamp]."""
+    numbered = enumerate(lines, 1)
+    _read_preamble(numbered, name, QUERY_COLUMNS)
+    return _read_rows(numbered, name, QUERY_COLUMNS)
+
+
+def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[Burst]) -> None:
+    keys = {
+        "version": VERSION,
+        "nominal_khz": counter.khz,
+        "mask": counter.wrap_mask,
+        "stamp_bits": counter.stamp_bits,
+        "tick_ns": counter.tick_ns,
+        "rate_hz": f"{rate_hz:g}",
+        "pair_ns": max((burst.pair_ns for burst in bursts), default=0),
+        "steered": int(counter.is_phc),
+    }
+    out.writelines(f"# {key}={value}\n" for key, value in keys.items())
+    out.write(TRACE_COLUMNS + "\n")
+    for number, burst in enumerate(bursts):
+        for reading, (raw_ns, realtime_ns) in zip(burst.readings, burst.pairs, strict=False):
+            print(number, *reading, realtime_ns, raw_ns, burst.step_ns, sep=",", file=out)
+
+
+def _read_preamble(lines: _Lines, name: str, columns: str) -> dict[str, str]:
+    keys = {}
+    for _, line in lines:
+        if line.startswith("#"):
+            key, _, value = line[1:].partition("=")
+            keys[key.strip()] = value.strip()
+        elif line.strip() == columns:
+            return keys
+        elif line.strip():
+            break
+    raise Error(f"{name}: the header must be {columns}")
+
+
+def _read_rows(lines: _Lines, name: str, columns: str) -> Iterator[list[int]]:
+    ranges = _RANGES[columns]
+    for number, line in lines:
+        try:
+            row = list(map(int, line.split(",")))
+        except ValueError:
+            row = []
+        if len(row) == len(ranges) and all(map(range.__contains__, ranges, row)):
+            yield row
+        elif line.strip():
+            raise Error(f"{name}, line {number}: expected {columns}, as integers in range")
+
+
+def _bursts(rows: Iterator[list[int]], pair_ns: int) -> Iterator[Burst]:
+    origin_ns = None
+    for _, group in groupby(rows, key=lambda row: row[0]):
+        burst = list(group)
+        if origin_ns is None:  # only changes of step_ns matter, but the model needs small offsets
+            origin_ns = burst[0][4] - burst[0][5] - burst[0][6]
+        # If the clock was stepped within the burst, the step lies before the pairs that are kept.
+        step_ns = burst[-1][6]
+        readings = [(row[1], row[2], row[3]) for row in burst]
+        pairs = [(row[5], row[4]) for row in burst if row[6] == step_ns]
+        yield Burst(readings, pairs, pair_ns, step_ns + origin_ns)

@@ -1,0 +1,1 @@
+"""Settled segments on disk."""

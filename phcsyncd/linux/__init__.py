@@ -1,0 +1,1 @@
+"""Thin, typed wrappers of the kernel's interfaces. No policy."""

@@ -1,0 +1,117 @@
+/* Clock reads that must lie close together, which from Python they would not. */
+#include "native.h"
+
+#define TRIES 3 /* the narrowest is kept, so that one interrupt does not spoil a pair */
+#define MAX_PAIRS 16
+
+static int64_t now_ns(clockid_t id) { return (int64_t)phcsync_clock_ns_(id); }
+
+/* CLOCK_REALTIME - CLOCK_MONOTONIC, exactly: the coarse clocks move together, at a tick. */
+static int64_t step_ns(void)
+{
+    for (;;) {
+        int64_t monotonic_ns = now_ns(CLOCK_MONOTONIC_COARSE);
+        int64_t realtime_ns = now_ns(CLOCK_REALTIME_COARSE);
+        if (now_ns(CLOCK_MONOTONIC_COARSE) == monotonic_ns)
+            return realtime_ns - monotonic_ns;
+    }
+}
+
+typedef struct {
+    int64_t middle_ns, value_ns, half_width_ns;
+} Pair;
+
+static Pair read_pair(clockid_t outer, clockid_t inner)
+{
+    Pair best = {0, 0, INT64_MAX};
+
+    for (int i = 0; i < TRIES; i++) {
+        int64_t before_ns = now_ns(outer), value_ns = now_ns(inner), after_ns = now_ns(outer);
+        int64_t half_width_ns = (after_ns - before_ns) / 2 + 2; /* both clocks round down */
+        if (half_width_ns < best.half_width_ns)
+            best = (Pair){before_ns + (after_ns - before_ns) / 2, value_ns, half_width_ns};
+    }
+    return best;
+}
+
+static PyObject *read_system(PyObject *module, PyObject *argument)
+{
+    long count = PyLong_AsLong(argument);
+    Pair pairs[MAX_PAIRS], tai, boot;
+    int64_t step, pair_ns = 0;
+
+    if (count < 1 || count > MAX_PAIRS)
+        return PyErr_Format(PyExc_ValueError, "1 to %d pairs", MAX_PAIRS);
+    do {
+        step = step_ns();
+        for (long i = 0; i < count; i++)
+            pairs[i] = read_pair(CLOCK_MONOTONIC_RAW, CLOCK_REALTIME);
+        tai = read_pair(CLOCK_REALTIME, CLOCK_TAI);
+        boot = read_pair(CLOCK_MONOTONIC, CLOCK_BOOTTIME);
+    } while (step != step_ns());
+
+    PyObject *list = PyList_New(count);
+    for (long i = 0; list && i < count; i++) {
+        PyObject *pair = Py_BuildValue("ll", pairs[i].middle_ns, pairs[i].value_ns);
+        if (!pair || PyList_SetItem(list, i, pair))
+            Py_CLEAR(list);
+        pair_ns = pairs[i].half_width_ns > pair_ns ? pairs[i].half_width_ns : pair_ns;
+    }
+    return Py_BuildValue("Nllll", list, pair_ns, step,
+                         (tai.value_ns - tai.middle_ns + 500000000) / 1000000000,
+                         boot.value_ns - boot.middle_ns);
+}
+
+#if defined(__x86_64__) || defined(__aarch64__)
+/* The barriers keep the read inside its bracket. */
+static uint64_t cpu_counter(void)
+{
+    uint64_t low, high = 0;
+
+#ifdef __x86_64__
+    __asm__ volatile("lfence; rdtsc; lfence" : "=a"(low), "=d"(high) : : "memory");
+#else
+    __asm__ volatile("isb; mrs %0, cntvct_el0; isb" : "=r"(low) : : "memory");
+#endif
+    return high << 32 | low;
+}
+
+static PyObject *read_cpu(PyObject *module, PyObject *unused)
+{
+    int64_t before_ns = now_ns(CLOCK_MONOTONIC_RAW);
+    uint64_t counter = cpu_counter();
+    int64_t after_ns = now_ns(CLOCK_MONOTONIC_RAW);
+
+    return Py_BuildValue("lkl", before_ns, counter, after_ns);
+}
+#else
+static PyObject *read_cpu(PyObject *module, PyObject *unused)
+{
+    return PyErr_Format(PyExc_NotImplementedError, "only x86-64 and 64-bit Arm have a cpu clock");
+}
+#endif
+
+/* The reader's half of a vendor's seqlock: `sign` leads the page and is odd during an update. */
+static PyObject *read_clock_page(PyObject *module, PyObject *argument)
+{
+    uint64_t words[7];
+    Py_buffer page;
+
+    if (PyObject_GetBuffer(argument, &page, PyBUF_SIMPLE))
+        return NULL;
+    int whole = 0;
+    for (int tries = 0; !whole && tries < 1000 && page.len >= (Py_ssize_t)sizeof words; tries++) {
+        uint32_t sign = __atomic_load_n((const uint32_t *)page.buf, __ATOMIC_ACQUIRE);
+        for (size_t i = 0; i < sizeof words / 8; i++)
+            words[i] = PHCSYNC_LOAD_(((const uint64_t *)page.buf)[i]);
+        __atomic_thread_fence(__ATOMIC_ACQUIRE);
+        whole = sign % 2 == 0 && sign == PHCSYNC_LOAD_(*(const uint32_t *)page.buf);
+    }
+    PyBuffer_Release(&page);
+    return whole ? PyBytes_FromStringAndSize((char *)words, sizeof words) : Py_NewRef(Py_None);
+}
+
+PyMethodDef clock_functions[] = {{"read_system", read_system, METH_O, NULL},
+                                 {"read_cpu", read_cpu, METH_NOARGS, NULL},
+                                 {"read_clock_page", read_clock_page, METH_O, NULL},
+                                 {NULL}};

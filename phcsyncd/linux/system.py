@@ -1,0 +1,73 @@
+"""The system clock's state and steps, and the process calls that Python 3.11 lacks."""
+
+import ctypes
+import os
+import signal
+import struct
+import time
+from typing import NamedTuple
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_TIMEX = struct.Struct("=16xqq8xi116xi44x")  # freq, maxerror, status, tai
+_STA_UNSYNC = 0x40
+_TFD_ABSTIME_CANCEL_ON_SET = 3
+_FAR_FUTURE = struct.pack("=4q", 0, 0, 2**33, 0)
+_PR_SET_PDEATHSIG = 1
+
+
+class Timex(NamedTuple):
+    frequency_ppb: float
+    max_error_us: int
+    synchronised: bool
+    tai_offset_s: int
+
+
+def raw_ns() -> int:
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+
+
+def read_timex(clock_id: int = time.CLOCK_REALTIME) -> Timex | None:
+    """Ask with modes = 0, which changes nothing. A sandbox may refuse even that."""
+    buffer = ctypes.create_string_buffer(_TIMEX.size)
+    if _libc.clock_adjtime(clock_id, buffer) < 0:
+        return None
+    frequency, max_error_us, status, tai_offset_s = _TIMEX.unpack(buffer)
+    return Timex(frequency / 65.536, max_error_us, not status & _STA_UNSYNC, tai_offset_s)
+
+
+class StepAlarm:
+    """A descriptor that turns readable when CLOCK_REALTIME is stepped."""
+
+    def __init__(self) -> None:
+        self.fd: int = _libc.timerfd_create(time.CLOCK_REALTIME, os.O_CLOEXEC | os.O_NONBLOCK)
+        if self.fd < 0:
+            raise OSError(ctypes.get_errno(), "timerfd_create failed")
+        self.arm()
+
+    def arm(self) -> None:
+        # This also clears the alarm. It may report ECANCELED, and has armed it even so.
+        _libc.timerfd_settime(self.fd, _TFD_ABSTIME_CANCEL_ON_SET, _FAR_FUTURE, None)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def read_text(path: str) -> str:
+    """Return a /proc or /sys file's text, or "" if it is gone."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def boot_id() -> str:
+    return read_text("/proc/sys/kernel/random/boot_id")
+
+
+def is_time_shifted() -> bool:
+    """Whether this process's time namespace moves the monotonic clocks."""
+    lines = read_text("/proc/self/timens_offsets").splitlines()
+    return any(line.split()[1:] != ["0", "0"] for line in lines)

@@ -1,0 +1,92 @@
+"""A verbs context of our own, made by one write(), and the clock page that it may map."""
+
+import mmap
+import os
+import struct
+from array import array
+from typing import NamedTuple
+
+from phcsyncd import _native
+
+#: For each driver with a clock page: its part of GET_CONTEXT, and the whole reply's size.
+_REQUESTS = {"ionic": (bytes(8), 48), "mlx5_core": (struct.pack("=I12xB7xQ", 16, 1, 3), 80)}
+DRIVERS_WITH_PAGE = frozenset(_REQUESTS)
+
+_MLX5_PAGE_OFFSET = 0x700 * mmap.PAGESIZE
+_MLX5_CORE_CLOCK_OFFSET, _MLX5_REAL_TIME_TS = 1 << 0, 1 << 4
+_EVENT = struct.Struct("=8xI4x")
+_DEVICE_FATAL = 8
+_CLOCK_INFO = struct.Struct("=I4xQQQIIQQ")
+
+
+class ClockInfo(NamedTuple):
+    """struct ib_uverbs_clock_info: PHC time at one count, and the rate from there."""
+
+    sign: int
+    nsec: int
+    cycles: int
+    frac: int
+    mult: int
+    shift: int
+    mask: int
+    overflow_period: int
+
+    @property
+    def is_valid(self) -> bool:
+        return bool(self.mult and self.mask and not self.mask & (self.mask + 1) and self.shift < 64)
+
+    def cycles_at(self, phc_ns: int) -> int:
+        """Invert the kernel's timecounter: the first count at which it shows this time."""
+        scaled = ((phc_ns - self.nsec) << self.shift) - self.frac
+        return (self.cycles - (-scaled // self.mult)) & self.mask
+
+
+def read_clock_info(page: mmap.mmap) -> ClockInfo | None:
+    """Return None if the kernel is in the middle of an update."""
+    data = _native.read_clock_page(page)
+    return ClockInfo._make(_CLOCK_INFO.unpack(data)) if data else None
+
+
+class Context:
+    def __init__(self, node: str, driver: str) -> None:
+        request, reply_bytes = _REQUESTS[driver]
+        reply = array("B", bytes(reply_bytes))
+        words = 4 + len(request) // 4, reply_bytes // 4
+        self._fd = os.open(node, os.O_RDWR)
+        try:
+            os.write(self._fd, struct.pack("=IHHQ", 0, *words, reply.buffer_info()[0]) + request)
+        except OSError:
+            os.close(self._fd)  # a number in the reply's async_fd is not ours to close
+            raise
+        (self._events_fd,) = struct.unpack_from("=I", reply)
+        os.set_blocking(self._events_fd, False)
+
+        self.has_counter_register = self.is_real_time = False
+        if driver == "ionic":
+            (self._page_offset,) = struct.unpack_from("=Q", reply, 40)
+        else:
+            (comp_mask,) = struct.unpack_from("=I", reply, 44)
+            self.has_counter_register = bool(comp_mask & _MLX5_CORE_CLOCK_OFFSET)
+            self.is_real_time = bool(comp_mask & _MLX5_REAL_TIME_TS)
+            self._page_offset = _MLX5_PAGE_OFFSET if reply[55] & 1 else 0
+
+    def map_page(self) -> mmap.mmap | None:
+        if not self._page_offset:  # mapping offset 0 would succeed, and be the doorbell
+            return None
+        return mmap.mmap(
+            self._fd, mmap.PAGESIZE, mmap.MAP_SHARED, mmap.PROT_READ, offset=self._page_offset
+        )
+
+    def has_failed(self) -> bool:
+        """Whether the device was reset or removed. The kernel says so once."""
+        try:
+            while len(event := os.read(self._events_fd, _EVENT.size)) == _EVENT.size:
+                if _EVENT.unpack(event)[0] == _DEVICE_FATAL:
+                    return True
+        except BlockingIOError:
+            pass
+        return False
+
+    def close(self) -> None:
+        os.close(self._events_fd)
+        os.close(self._fd)

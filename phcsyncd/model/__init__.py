@@ -1,0 +1,1 @@
+"""Bursts in, segments out. Pure: no I/O, threads or clock reads."""

@@ -1,0 +1,131 @@
+"""Reduces a burst to one interval a clock, and learns how noisy such intervals are.
+
+An offset here is a clock's nanoseconds less CLOCK_MONOTONIC_RAW's, counted from an origin. Offsets
+stay small, so floats hold them to far under a nanosecond.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from phcsyncd.model.burst import Counter, Reading
+
+#: The least width among this many bursts is taken as the hardware's fixed latency.
+WINDOW = 1024
+#: With fewer bursts than this, no part of a width is taken as fixed.
+ENOUGH = 16
+# The noise model, in units of the spread of widths (their lower quartile less their least):
+#: the standard deviation of a good burst's midpoint,
+SIGMA_SPREADS = 0.4
+#: and the excess width past which it is congestion, a bias that does not average out.
+KNEE_SPREADS = 6
+
+
+class Interval(NamedTuple):
+    """Where an offset lay at one instant."""
+
+    middle_ns: float
+    width_ns: float
+    #: Never under half the narrowest bracket: nothing can see where in it the read happened.
+    half_ns: float
+    #: How far the furthest reading was carried to that instant, by a rate that may be wrong.
+    carried_ns: int
+    rejected: int = 0
+
+
+def intersect(
+    lows: list[float], highs: list[float], carried_ns: Sequence[int], alone: bool
+) -> Interval:
+    """Intersect the brackets that agree with their median, or take the narrowest `alone`."""
+    rejected = 0
+    if max(lows) > min(highs):
+        middle = len(lows) // 2
+        low, high = sorted(lows)[middle], sorted(highs)[middle]
+        kept = [i for i in range(len(lows)) if lows[i] <= high and highs[i] >= low]
+        rejected = len(lows) - len(kept)
+        lows, highs = [lows[i] for i in kept], [highs[i] for i in kept]
+        carried_ns = [carried_ns[i] for i in kept]
+    low, high = max(lows), min(highs)
+    widths = list(map(float.__sub__, highs, lows))
+    narrowest = min(widths)
+    if alone or low > high:
+        i = widths.index(narrowest)
+        low, high, carried_ns = lows[i], highs[i], [carried_ns[i]]
+    carried = max(abs(carried_ns[0]), abs(carried_ns[-1]))
+    return Interval((low + high) / 2, high - low, narrowest / 2, carried, rejected)
+
+
+class Frame(NamedTuple):
+    """The origin of one epoch's counter offsets: `position` at `raw_ns`."""
+
+    counter: Counter
+    raw_ns: int
+    position: int
+
+    def position_at(self, raw_ns: int, offset_ns: float) -> tuple[int, float]:
+        """Return the position at an instant, and how many nanoseconds before then it began."""
+        khz = self.counter.khz
+        whole, rest = divmod((raw_ns - self.raw_ns) * khz, 10**6)
+        more, fraction = divmod((rest + offset_ns * khz) / 1e6, 1)
+        return self.position + whole + int(more), fraction * 1e6 / khz
+
+    def reduce(
+        self,
+        readings: Sequence[Reading],
+        raw_ns: int,
+        expected_ns: float,
+        rate_ppb: float,
+        alone: bool = False,
+    ) -> Interval:
+        """Return the offset at `raw_ns`. Wraps are counted from the expected offset."""
+        counter = self.counter
+        mask, count_ns, pad_ns = counter.wrap_mask, 1e6 / counter.khz, counter.resolution_ns / 2
+        expected, late_ns = self.position_at(raw_ns, expected_ns)
+        half_wrap, pace = mask >> 1, 1 + rate_ppb * 1e-9
+        lows, highs, carried_ns = [], [], []
+        for before_ns, value, after_ns in readings:
+            counts = ((value - expected + half_wrap) & mask) - half_wrap
+            offset_ns = expected_ns - late_ns + counts * count_ns
+            lows.append(offset_ns - pad_ns + (raw_ns - after_ns - 1) * pace)
+            highs.append(offset_ns + pad_ns + (raw_ns - before_ns) * pace)
+            carried_ns.append(raw_ns - before_ns)
+        return intersect(lows, highs, carried_ns, alone)
+
+
+class Noise:
+    """Scales the filter's constants from the widths that this hardware shows."""
+
+    def __init__(self, resolution_ns: float) -> None:
+        self._widths: deque[float] = deque(maxlen=WINDOW)
+        self._least_spread_ns = max(2.0, resolution_ns)
+        self._floor_ns = float("inf")
+        self._spread_ns = self._least_spread_ns
+        self._count = 0
+
+    @property
+    def sigma_ns(self) -> float:
+        return SIGMA_SPREADS * self._spread_ns
+
+    def learn(self, width_ns: float) -> None:
+        self._widths.append(width_ns)
+        self._count += 1
+        self._floor_ns = min(self._floor_ns, width_ns)
+        if self._count <= 4 * ENOUGH or self._count % 64 == 0:
+            widths = sorted(self._widths)
+            self._floor_ns = widths[0]
+            spread_ns = widths[len(widths) // 4] - widths[0]
+            if self._count < ENOUGH:
+                spread_ns = max(widths[len(widths) // 2] - widths[0], widths[0] / 20)
+            self._spread_ns = max(spread_ns, self._least_spread_ns)
+
+    def variance(self, width_ns: float) -> float:
+        excess_ns = max(0.0, width_ns - self._floor_ns - self._spread_ns)
+        knees = excess_ns / (KNEE_SPREADS * self._spread_ns)
+        return self.sigma_ns**2 + (excess_ns / 2) ** 2 * (1 + knees**2)
+
+    def jitter_ns(self, interval: Interval) -> float:
+        """How far the midpoint can have moved for reasons other than the clock's own."""
+        if self._count < ENOUGH:
+            return interval.half_ns
+        excess_ns = max(0.0, interval.width_ns - self._floor_ns)
+        return min(interval.half_ns, (excess_ns + 2 * self._spread_ns) / 2)

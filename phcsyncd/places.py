@@ -1,0 +1,46 @@
+"""Where things are. A place is the argument, else the variable, else the default."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+StrPath = str | os.PathLike[str]
+
+CLOCK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+PHC_SUFFIX = ".phc"
+SOCKET_NAME = "phcsyncd.sock"
+_MAX_SOCKET_PATH_BYTES = 107
+
+
+def runtime_dir(given: StrPath | None = None) -> str:
+    return os.path.abspath(given or os.environ.get("PHCSYNCD_RUNTIME_DIR") or "/run/phcsyncd")
+
+
+def state_dir(given: StrPath | None = None) -> str:
+    return os.path.abspath(given or os.environ.get("PHCSYNCD_STATE_DIR") or "/var/lib/phcsyncd")
+
+
+def clocks_dir(runtime: str) -> str:
+    return os.path.join(runtime, "clocks", "v1")
+
+
+def clock_names(folder: str) -> list[str]:
+    try:
+        return sorted(filter(CLOCK_NAME.fullmatch, os.listdir(folder)))
+    except OSError:
+        return []
+
+
+@contextmanager
+def socket_address(runtime: str) -> Iterator[str]:
+    """Yield a name for the socket that fits a sockaddr_un, however deep the directory lies."""
+    path = os.path.join(runtime, SOCKET_NAME)
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:
+        yield path
+        return
+    folder = os.open(runtime, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{SOCKET_NAME}"
+    finally:
+        os.close(folder)

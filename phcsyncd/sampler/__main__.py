@@ -1,0 +1,109 @@
+"""The process that samples one device. The daemon starts it, with a job as its argument."""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import sys
+
+from phcsyncd._native import read_system
+from phcsyncd.linux import system
+from phcsyncd.sampler.feed import Feed
+from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, Job
+
+#: However fast the clock is stepped, bursts come no closer than this.
+LEAST_INTERVAL_NS = 2_000_000
+
+
+class Sampler:
+    def __init__(self, job: Job, reports_fd: int, stop_fd: int) -> None:
+        self._feeds = [Feed(plan, job.settings, job.runtime_dir) for plan in job.plans]
+        self._interval_ns = job.settings.interval_ns
+        self._reports_fd, self._stop_fd = reports_fd, stop_fd
+        self._alarm = system.StepAlarm()
+        self._step_ns = read_system(1)[2]
+        self._synchronised = False
+        self._burst_raw_ns = self._next_burst_raw_ns = self._next_report_raw_ns = 0
+
+    def run(self) -> int:
+        self._read_sync_state()
+        while not all(feed.is_absent for feed in self._feeds):
+            wake_ns = min(self._next_burst_raw_ns, self._next_report_raw_ns)
+            for feed in self._feeds:
+                wake_ns = min(wake_ns, feed.deadline_raw_ns or wake_ns)
+            timeout_s = max(wake_ns - system.raw_ns(), 0) / 1e9
+            ready, _, _ = select.select([self._stop_fd, self._alarm.fd], [], [], timeout_s)
+            if self._stop_fd in ready:
+                self._burst(system.raw_ns())
+                for feed in self._feeds:
+                    feed.finish()
+                self._report()
+                return 0
+            if ready:
+                self._on_step()
+            self._work(system.raw_ns())
+        return NOTHING_TO_SAMPLE
+
+    def _work(self, raw_ns: int) -> None:
+        # select() sleeps by the steered clock, so it may wake a little early by RAW.
+        if raw_ns >= self._next_burst_raw_ns - self._interval_ns // 64:
+            self._burst(raw_ns)
+        else:
+            for feed in self._feeds:
+                if raw_ns >= (feed.deadline_raw_ns or raw_ns + 1):
+                    feed.advance(raw_ns)
+        if raw_ns >= self._next_report_raw_ns or any(feed.has_news for feed in self._feeds):
+            self._report()
+            self._read_sync_state()
+            self._next_report_raw_ns = raw_ns + REPORT_INTERVAL_NS
+
+    def _burst(self, raw_ns: int) -> None:
+        for feed in self._feeds:
+            feed.sample(self._synchronised)
+        self._burst_raw_ns = raw_ns
+        # After a late start, keep the next interval long enough to measure a rate over.
+        self._next_burst_raw_ns = max(
+            self._next_burst_raw_ns + self._interval_ns, raw_ns + self._interval_ns * 3 // 4
+        )
+
+    def _on_step(self) -> None:
+        """Live answers are wrong until the next burst, so take it now."""
+        self._alarm.arm()
+        step_ns, self._step_ns = self._step_ns, read_system(1)[2]
+        if step_ns == self._step_ns:
+            for feed in self._feeds:
+                feed.count_unseen_step()
+        soonest_ns = max(system.raw_ns(), self._burst_raw_ns + LEAST_INTERVAL_NS)
+        self._next_burst_raw_ns = min(self._next_burst_raw_ns, soonest_ns)
+
+    def _read_sync_state(self) -> None:
+        timex = system.read_timex()
+        self._synchronised = bool(timex and timex.synchronised)
+
+    def _report(self) -> None:
+        for feed in self._feeds:
+            # A line is under PIPE_BUF, so it goes whole or not at all. Sampling never waits.
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                os.write(self._reports_fd, feed.report().encode())
+
+
+def main(job: Job, daemon_pid: int) -> int:
+    system.die_with_parent()
+    if os.getppid() != daemon_pid:
+        return 1
+    # Libraries may print, so the reports get a descriptor of their own.
+    reports_fd = os.dup(1)
+    os.dup2(2, 1)
+    os.set_blocking(reports_fd, False)
+    stop_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake_fd)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    for meant_for_the_daemon in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(meant_for_the_daemon, signal.SIG_IGN)
+    gc.freeze()
+    return Sampler(job, reports_fd, stop_fd).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main(Job.decode(sys.argv[1]), int(sys.argv[2])))

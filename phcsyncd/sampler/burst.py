@@ -1,0 +1,18 @@
+"""Takes one burst: the counter, then the system clocks."""
+
+from phcsyncd._native import read_system
+from phcsyncd.model.burst import Burst
+from phcsyncd.sources.base import Jumped, Source
+
+PAIRS_PER_BURST = 4
+
+
+def take_burst(
+    source: Source | None, synchronised: bool = False, pairs: int = PAIRS_PER_BURST
+) -> Burst:
+    """With no source, the system clocks alone. Raises Unusable if the device has gone."""
+    try:
+        readings, jumped = source.read() if source else [], False
+    except Jumped:
+        readings, jumped = [], True
+    return Burst(readings, *read_system(pairs), synchronised, jumped)

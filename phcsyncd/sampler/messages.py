@@ -1,0 +1,53 @@
+"""What the daemon and a sampler tell each other, as JSON: a job one way, reports the other."""
+
+import json
+from typing import NamedTuple
+
+from phcsyncd.model.burst import Counter, Settings
+from phcsyncd.model.model import Figures
+from phcsyncd.sources.base import ClockPlan
+
+#: A sampler reports at least this often. Silence means that it hangs.
+REPORT_INTERVAL_NS = 10**9
+#: Its exit status when the device has none of the clocks, so that it is not worth restarting.
+NOTHING_TO_SAMPLE = 3
+
+
+class Job(NamedTuple):
+    """One device's clocks."""
+
+    runtime_dir: str
+    settings: Settings
+    plans: tuple[ClockPlan, ...]
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def decode(cls, text: str) -> "Job":
+        runtime_dir, settings, plans = json.loads(text)
+        return cls(runtime_dir, Settings(*settings), tuple(ClockPlan(*plan) for plan in plans))
+
+
+class Report(NamedTuple):
+    """One clock, as its sampler sees it. Counts run from the sampler's start."""
+
+    name: str
+    source: str = ""
+    #: Why it can't be read or believed, or "".
+    reason: str = ""
+    #: The device does not have this clock.
+    is_absent: bool = False
+    counter: Counter | None = None
+    figures: Figures | None = None
+    events: dict[str, int] | None = None
+    rejected_samples: int = 0
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> "Report":
+        name, source, reason, is_absent, counter, figures, *counts = json.loads(line)
+        counter, figures = counter and Counter(*counter), figures and Figures(*figures)
+        return cls(name, source, reason, is_absent, counter, figures, *counts)

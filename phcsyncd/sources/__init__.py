@@ -1,0 +1,1 @@
+"""Hardware in, readings out: one file a kind, behind the protocol in `base`."""

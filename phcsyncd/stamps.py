@@ -1,0 +1,113 @@
+"""Stamps as users give them: text, integers and buffers. None passes through a float."""
+
+import operator
+import re
+from array import array
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from phcsyncd import _native
+from phcsyncd.errors import InvalidStamp
+
+MAX_STAMP = 2**64 - 1
+
+_HEX = re.compile(r"0[xX][0-9a-fA-F]{1,32}")
+_FLOAT = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_NO_FLOATS = "a float can't hold every stamp exactly, so keep stamps as integers"
+
+
+def parse_stamp(text: str) -> int:
+    """Read a decimal or 0x stamp."""
+    if text.isdigit() and text.isascii() and len(text) <= 40:
+        stamp = int(text)
+    elif _HEX.fullmatch(text):
+        stamp = int(text, 16)
+    else:
+        raise InvalidStamp(f"{text[:48]!r} is not a stamp: {_why_not(text[:48])}")
+    if stamp > MAX_STAMP:
+        raise InvalidStamp(f"{text!r} is not a stamp: it is wider than 64 bits")
+    return stamp
+
+
+def _why_not(text: str) -> str:
+    if not _FLOAT.fullmatch(text) or text.lstrip("+").isdigit():
+        return "write a whole number, in decimal or with 0x"
+    if text.startswith("-"):
+        return "it is negative; print stamps as unsigned"
+    return (
+        "it is a float, and may have been rounded, as spreadsheets do; "
+        "take the whole number from the original log"
+    )
+
+
+def as_stamp(value: Any) -> int:
+    """Return an integer as a stamp. One that no counter can show becomes 0, which gets no time."""
+    stamp = _as_integer(value)
+    return stamp if 0 <= stamp <= MAX_STAMP else 0
+
+
+def _as_integer(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        cure = "pass an integer" if isinstance(value, str | bytes) else _NO_FLOATS
+        raise InvalidStamp(f"a {type(value).__name__} is not a stamp: {cure}")
+    return operator.index(value)
+
+
+def as_buffer(stamps: Any) -> memoryview:
+    """Return native uint64 stamps, sharing the caller's memory where that is what it holds."""
+    try:
+        view = memoryview(stamps)
+    except (TypeError, ValueError):
+        return _from_iterable(stamps)
+    code = view.format.lstrip("@=<")
+    if code[:1] in (">", "!"):
+        raise InvalidStamp("the buffer is big-endian; swap it to the host's byte order")
+    if code in ("e", "f", "d", "g"):
+        raise InvalidStamp(f"the buffer holds floats: {_NO_FLOATS}")
+    if view.itemsize == 1:
+        raise InvalidStamp(
+            "a buffer of bytes has no byte order; if it holds native uint64, "
+            'pass memoryview(data).cast("Q")'
+        )
+    if code not in ("Q", "L", "N", "q", "l", "n") or view.itemsize != 8 or not view.nbytes:
+        return _from_iterable(stamps)
+    if not view.c_contiguous or not _is_aligned(view):
+        view = memoryview(view.tobytes())
+    return view.cast("B").cast("Q")
+
+
+def _is_aligned(view: memoryview) -> bool:
+    return _native.address(view) % 8 == 0
+
+
+def _from_iterable(stamps: Any) -> memoryview:
+    if isinstance(stamps, str) or not isinstance(stamps, Iterable):
+        raise InvalidStamp("give the stamps as a uint64 buffer or an iterable of integers")
+    values = list(stamps)
+    try:
+        return memoryview(array("Q", values))
+    except (OverflowError, TypeError):
+        return memoryview(array("Q", map(as_stamp, values)))
+
+
+def unpack(stamp: int) -> int:
+    """Return mlx5's real-time stamp, seconds << 32 | nanoseconds, as PHC nanoseconds."""
+    stamp = _as_integer(stamp)
+    seconds, nanoseconds = divmod(stamp, 2**32)
+    if not 0 <= stamp <= MAX_STAMP or nanoseconds >= 10**9:
+        raise InvalidStamp(
+            f"{stamp:#x} is not a packed stamp, whose low word is under 10^9; is it in cycles?"
+        )
+    return seconds * 10**9 + nanoseconds
+
+
+def swapped(stamp: int) -> int:
+    """Return the stamp with its bytes the other way round."""
+    return int.from_bytes(stamp.to_bytes(8, "big"), "little")
+
+
+def byte_order_hint(stamp: int) -> str:
+    return (
+        f"with its byte order swapped it is {swapped(stamp)}, which has a time; "
+        "a completion's stamp is big-endian, so apply be64toh"
+    )

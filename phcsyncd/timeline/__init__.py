@@ -1,0 +1,1 @@
+"""The shared-memory file: its layout, its writer, and phcsync.h, which reads it."""

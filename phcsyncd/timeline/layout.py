@@ -1,0 +1,116 @@
+"""The timeline file's records, as phcsync.h declares them. See docs/shared-memory.md."""
+
+import struct
+from typing import NamedTuple
+
+from phcsyncd import _native
+from phcsyncd.model.segment import MAX_PROVISIONAL, Segment
+
+MAGIC = b"PHCSYNC\0"
+VERSION = 1
+MAX_RUNS = 128
+U64 = 2**64 - 1
+
+HEADER = struct.Struct("<8s11Q32x64s192s")
+SEGMENT = struct.Struct("<QqQqIIB?hi")
+RUN = struct.Struct("<5Q8x")
+STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q40x")
+WORD = struct.Struct("<Q")
+
+SEQUENCE_OFFSET = 64
+RETIRED_OFFSET = 72
+PROVISIONAL_OFFSET = STATE.size + MAX_RUNS * RUN.size
+STATE_BYTES = PROVISIONAL_OFFSET + MAX_PROVISIONAL * SEGMENT.size
+
+# Where this writer puts things. Readers take the offsets from the header.
+CHECKPOINT_OFFSET = 4096
+CHECKPOINT_BYTES = 4096
+STATE_OFFSET = CHECKPOINT_OFFSET + 2 * CHECKPOINT_BYTES
+RING_OFFSET = -(-(STATE_OFFSET + 2 * STATE_BYTES) // 4096) * 4096
+
+
+class Header(NamedTuple):
+    magic: bytes
+    version: int
+    segment_bytes: int
+    state_offset: int
+    state_bytes: int
+    ring_offset: int
+    capacity: int
+    stamp_bits: int
+    sequence: int
+    retired: int
+    wrap_bits: int
+    is_phc: int
+    boot_id: bytes
+    identity: bytes
+
+
+class Run(NamedTuple):
+    """Consecutive segments of one epoch: the ring's numbers `begin` to `end` - 1."""
+
+    first: int
+    span: int
+    begin: int
+    end: int
+    #: Segments a stamp, with 64 fraction bits: a search's first guess.
+    density: int = 0
+
+
+class State(NamedTuple):
+    newest_ns: int
+    holdover_ns: int
+    unique_span: int
+    growth: int
+    live: bytes
+    live_span: int
+    reach: int
+    drift_limit: int
+    ready: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
+    run_count: int
+    provisional_count: int
+    newest_stamp: int
+    newest_raw_ns: int
+
+
+class Snapshot(NamedTuple):
+    """One consistent view of a timeline."""
+
+    state: State
+    runs: list[Run]
+    #: The ring's segments from the number asked for, or none if that one is no longer kept.
+    segments: list[Segment]
+
+    @property
+    def oldest(self) -> int:
+        return self.runs[-1].begin if self.runs else self.state.count
+
+    @property
+    def live(self) -> Segment:
+        return unpack_segment(self.state.live)
+
+
+def pack_segment(segment: Segment) -> bytes:
+    return SEGMENT.pack(segment.first & U64, *segment[1:])
+
+
+def unpack_segment(data: bytes | memoryview, offset: int = 0) -> Segment:
+    return Segment._make(SEGMENT.unpack_from(data, offset))
+
+
+def unpack_header(data: bytes) -> Header:
+    header = Header._make(HEADER.unpack_from(data))
+    return header._replace(
+        boot_id=header.boot_id.rstrip(b"\0"), identity=header.identity.rstrip(b"\0")
+    )
+
+
+def take_snapshot(timeline: _native.Timeline, begin: int = 0, most: int = 0) -> Snapshot:
+    head, slots = timeline.snapshot(begin, most)
+    state = State._make(STATE.unpack_from(head))
+    snapshot = Snapshot(state, list(map(Run._make, RUN.iter_unpack(head[STATE.size :]))), [])
+    if snapshot.oldest <= begin < state.count:
+        kept = slots[: (state.count - begin) * SEGMENT.size]
+        snapshot.segments.extend(map(Segment._make, SEGMENT.iter_unpack(kept)))
+    return snapshot

@@ -1,0 +1,219 @@
+"""Publishes a model's updates in a timeline. There is one writer at a time."""
+
+import mmap
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from phcsyncd import _native
+from phcsyncd.model.burst import Counter
+from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S, Segment, Update
+from phcsyncd.status import Status
+from phcsyncd.timeline import layout
+from phcsyncd.timeline.layout import SEGMENT, U64, pack_segment
+
+#: The ring's oldest slots that no state refers to. Only those are ever overwritten, so this is
+#: also the most that one publication may append.
+GUARD = 64
+#: The ring's count that a checkpoint goes with, its length and its CRC-32.
+_CHECKPOINT = struct.Struct("<QII")
+_NO_LINE = bytes(SEGMENT.size)
+
+
+class DamagedTimeline(Exception):
+    """The state and the ring do not agree."""
+
+
+def file_bytes(capacity: int) -> int:
+    return layout.RING_OFFSET + capacity * SEGMENT.size
+
+
+def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> layout.Header:
+    return layout.Header(
+        magic=layout.MAGIC,
+        version=layout.VERSION,
+        segment_bytes=SEGMENT.size,
+        state_offset=layout.STATE_OFFSET,
+        state_bytes=layout.STATE_BYTES,
+        ring_offset=layout.RING_OFFSET,
+        capacity=capacity,
+        stamp_bits=counter.stamp_bits,
+        sequence=0,
+        retired=0,
+        wrap_bits=counter.wrap_bits,
+        is_phc=counter.is_phc,
+        boot_id=boot_id.encode()[:63],
+        identity=identity.encode()[:191],
+    )
+
+
+def continues(before: Segment, segment: Segment, is_phc: bool) -> bool:
+    """Whether two segments belong to one run.
+
+    A PHC's run also ends at a system step. Time then rises within each, so it can be inverted.
+    """
+    return (
+        before.epoch == segment.epoch
+        and (segment.first - before.end) & U64 == 0
+        and not (is_phc and before.status == Status.STEPPED and segment.status != Status.STEPPED)
+    )
+
+
+@dataclass(slots=True)
+class _Run:
+    first: int
+    span: int
+    begin: int
+    end: int
+
+    def pack(self, more_span: int = 0) -> bytes:
+        density = min(((self.end - self.begin) << 64) // self.span, U64) if self.span else 0
+        span = (self.span + more_span) & U64
+        return layout.RUN.pack(self.first & U64, span, self.begin, self.end, density)
+
+
+class Writer:
+    """Takes over a mapped timeline, new or not, wherever the last writer stopped."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self.timeline = _native.Timeline(memory)
+        self._header = layout.unpack_header(self.timeline.header())
+        self._sequence = self._header.sequence
+        snapshot = layout.take_snapshot(self.timeline)
+        self._count = snapshot.state.count
+        self._check(snapshot)
+        #: Newest first, settled segments only.
+        self._runs = [self._settled_run(r.begin, r.end) for r in snapshot.runs if r.begin < r.end]
+        self._last = self._slot(self._count - 1) if self._runs else None
+        self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
+        self._checkpoint_slot = 0
+
+    @property
+    def count(self) -> int:
+        """How many segments have ever settled."""
+        return self._count
+
+    def read_checkpoint(self) -> bytes | None:
+        """The one that was saved with the ring as it now stands."""
+        for slot in (0, 1):
+            offset = layout.CHECKPOINT_OFFSET + slot * layout.CHECKPOINT_BYTES
+            count, length, checksum = _CHECKPOINT.unpack_from(self._memory, offset)
+            data = self._memory[offset + _CHECKPOINT.size : offset + layout.CHECKPOINT_BYTES][:length]
+            if length and count == self._count and zlib.crc32(data) == checksum:
+                self._checkpoint_slot = slot
+                return data
+        return None
+
+    def publish(self, update: Update, checkpoint: bytes = b"") -> None:
+        settled = update.settled
+        while len(settled) > GUARD:
+            self._append(settled[:GUARD])
+            self._flip(update._replace(provisional=(), live=None))
+            settled = settled[GUARD:]
+        self._append(settled)
+        if checkpoint:
+            self._checkpoint_slot ^= 1
+            offset = layout.CHECKPOINT_OFFSET + self._checkpoint_slot * layout.CHECKPOINT_BYTES
+            data = _CHECKPOINT.pack(self._count, len(checkpoint), zlib.crc32(checkpoint)) + checkpoint
+            self._memory[offset : offset + len(data)] = data
+        self._flip(update)
+
+    def _check(self, snapshot: layout.Snapshot) -> None:
+        end = self._count
+        for i, run in enumerate(snapshot.runs):
+            if run.end != end or not end - self._header.capacity < run.begin <= end:
+                raise DamagedTimeline
+            if run.begin < end:
+                settled = self._settled_run(run.begin, end)
+                if settled.first != run.first or not 0 < settled.span <= run.span:
+                    raise DamagedTimeline
+            elif i:
+                raise DamagedTimeline
+            end = run.begin
+        if self._count >= 2**62 or snapshot.live.epoch >= 2**31:
+            raise DamagedTimeline
+
+    def _append(self, segments: Sequence[Segment]) -> None:
+        runs = self._runs
+        for segment in segments:
+            _native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
+            if not self._continues(segment):
+                runs.insert(0, _Run(segment.first, 0, self._count, self._count))
+            self._count += 1
+            self._last = segment
+            runs[0].span += segment.span
+            runs[0].end = self._count
+        if not segments:
+            return
+        oldest = self._count - self._header.capacity + GUARD
+        # One place is kept for a run that has no settled segment yet.
+        while runs[-1].end <= oldest or len(runs) >= layout.MAX_RUNS:
+            runs.pop()
+        if runs[-1].begin < oldest:
+            runs[-1] = self._settled_run(oldest, runs[-1].end)
+
+    def _flip(self, update: Update) -> None:
+        """Write the copy that readers are not using, then send them to it."""
+        _, provisional, live, newest, holdover_ns = update
+        older, line, unique_span = self._runs, _NO_LINE, 0
+        runs = []
+        if live:
+            start = provisional[0] if provisional else live.start
+            current = _Run(start.first, 0, self._count, self._count)
+            if self._continues(start):
+                current, older = older[0], older[1:]
+            runs.append(current.pack(live.start.first - start.first + live.reach))
+            line = pack_segment(live.start)
+            unique_span = min([live.live_span, *(self._room(live.start.first, r) for r in older)])
+        runs += [run.pack() for run in older]
+        growth, live_span, reach = live[1:] if live else (0, 0, 0)
+        state = layout.STATE.pack(
+            newest.time_ns,
+            holdover_ns,
+            unique_span,
+            growth,
+            line,
+            live_span,
+            reach,
+            DRIFT_LIMIT_PPB_PER_S,
+            live is not None,
+            self._count,
+            len(runs),
+            len(provisional),
+            newest.stamp,
+            newest.raw_ns,
+        )
+        self._sequence = sequence = (self._sequence + 1) & U64
+        offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES
+        drafts = b"".join(map(pack_segment, provisional))
+        _native.store_words(self._memory, offset, b"".join([state, *runs]))
+        _native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, drafts)
+        _native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
+
+    def _continues(self, segment: Segment) -> bool:
+        return self._last is not None and continues(self._last, segment, bool(self._header.is_phc))
+
+    def _room(self, position: int, run: _Run) -> int:
+        """How many stamps from a position on are not also in `run`."""
+        mask = (1 << self._header.wrap_bits) - 1
+        return 0 if (position - run.first) & mask < run.span else (run.first - position) & mask
+
+    def _settled_run(self, begin: int, end: int) -> _Run:
+        first = self._slot(begin).first
+        return _Run(first, (self._slot(end - 1).end - first) & U64, begin, end)
+
+    def _slot(self, number: int) -> Segment:
+        offset = self._slot_offset(number)
+        return layout.unpack_segment(self._memory[offset : offset + SEGMENT.size])
+
+    def _slot_offset(self, number: int) -> int:
+        return layout.RING_OFFSET + number % self._header.capacity * SEGMENT.size
+
+
+def in_memory(counter: Counter, capacity: int = 2**16) -> Writer:
+    """A timeline that no other process sees."""
+    memory = mmap.mmap(-1, file_bytes(capacity))
+    layout.HEADER.pack_into(memory, 0, *new_header(counter, capacity, "", ""))
+    return Writer(memory)
