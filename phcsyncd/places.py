@@ -9,12 +9,13 @@ StrPath = str | os.PathLike[str]
 
 CLOCK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 PHC_SUFFIX = ".phc"
+DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
 _MAX_SOCKET_PATH_BYTES = 107
 
 
 def runtime_dir(given: StrPath | None = None) -> str:
-    return os.path.abspath(given or os.environ.get("PHCSYNCD_RUNTIME_DIR") or "/run/phcsyncd")
+    return os.path.abspath(given or os.environ.get("PHCSYNCD_RUNTIME_DIR") or DEFAULT_RUNTIME_DIR)
 
 
 def state_dir(given: StrPath | None = None) -> str:

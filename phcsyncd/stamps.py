@@ -10,6 +10,8 @@ from phcsyncd import _native
 from phcsyncd.errors import InvalidStamp
 
 MAX_STAMP = 2**64 - 1
+#: The most that one call on the socket takes.
+MAX_STAMPS_PER_CALL = 4096
 
 _HEX = re.compile(r"0[xX][0-9a-fA-F]{1,32}")
 _FLOAT = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")

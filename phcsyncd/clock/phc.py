@@ -45,7 +45,9 @@ def to_phc(time: Time, extents: Sequence[Extent], find: Callable[[int, int], Tim
 def _invert(time: Time, extent: Extent, find: Callable[[int, int], Time]) -> Time:
     first, first_ns, last, last_ns, is_open = extent
     wanted_ns = time.time_ns
-    guess = first + (min(wanted_ns, last_ns) - first_ns) * (last - first) // max(last_ns - first_ns, 1)
+    guess = first + (min(wanted_ns, last_ns) - first_ns) * (last - first) // max(
+        last_ns - first_ns, 1
+    )
     for _ in range(_MAX_STEPS):
         stamp = max(first, guess if is_open else min(guess, last))
         found = find(stamp, wanted_ns)

@@ -111,10 +111,13 @@ class SharedClock(Clock):
     def _extents(self) -> list[Extent]:
         if not self._is_ready() or unpack_header(self._timeline().header()).retired:
             self._reopen()
-        snapshot, extents = self._snapshot(), []
+        snapshot = self._snapshot()
+        extents: list[Extent] = []
         for run in snapshot.runs:
             # The ring's oldest segment may go at any moment, but its successor stays a while.
-            heads = self._snapshot(run.begin, 1).segments or self._snapshot(run.begin + 1, 1).segments
+            heads = (
+                self._snapshot(run.begin, 1).segments or self._snapshot(run.begin + 1, 1).segments
+            )
             if snapshot.state.ready and not extents:
                 live = snapshot.live
                 first_ns = live.time_ns - (live.first - run.first)

@@ -7,15 +7,13 @@ from phcsyncd.history.records import Encoder
 from phcsyncd.history.runs import Complain, Run
 
 
-def export(
-    runs: Iterable[Run], out: BinaryIO, since_ns: int, until_ns: int, complain: Complain
-) -> int:
+def export(runs: Iterable[Run], out: BinaryIO, span_ns: range, complain: Complain) -> int:
     """Write the sound segments that touch the span of time, and return how many."""
     encoder, count = Encoder(), 0
     for run in runs:
         is_begun = False
         for segment in run.segments(complain):
-            if segment.end_ns >= since_ns and segment.time_ns <= until_ns:
+            if segment.end_ns >= span_ns.start and segment.time_ns < span_ns.stop:
                 if not is_begun:
                     out.write(encoder.begin_run(run.context))
                     is_begun = True

@@ -67,7 +67,10 @@ class HistoryClock(Clock):
         assert isinstance(archive, _native.Archive)
         for i, run in enumerate(self._runs):
             number = archive.damaged(i)
-            if number is not None and (text := damage(run.path, run.start + number)) not in self._named:
+            if (
+                number is not None
+                and (text := damage(run.path, run.start + number)) not in self._named
+            ):
                 self._named.add(text)
                 self._complain(text)
         return False

@@ -142,7 +142,9 @@ def read_runs(path: str, complain: Complain) -> list[Run]:
         if context is None:
             complain(f"{path}: the run at record {start} has lost its description")
             context = Context(os.path.basename(os.path.dirname(os.path.abspath(path))))
-        runs.append(Run(path, context, first, memory[first * RECORD_BYTES : (last + 1) * RECORD_BYTES]))
+        runs.append(
+            Run(path, context, first, memory[first * RECORD_BYTES : (last + 1) * RECORD_BYTES])
+        )
     return runs[::-1]
 
 

@@ -39,7 +39,9 @@ class PtpDevice:
         value, _, raw_ns = self._call(_PRECISE_CYCLES if cycles else _PRECISE, b"", 0, 3)
         return value, raw_ns
 
-    def extended(self, count: int, cycles: bool, clock_id: int = time.CLOCK_REALTIME) -> list[Triple]:
+    def extended(
+        self, count: int, cycles: bool, clock_id: int = time.CLOCK_REALTIME
+    ) -> list[Triple]:
         """Linux 6.1 answers EINVAL to any clock but CLOCK_REALTIME."""
         request = struct.pack("=Ii", count, clock_id)
         times = self._call(_EXTENDED_CYCLES if cycles else _EXTENDED, request, 16, 3 * count)

@@ -36,7 +36,9 @@ class Checkpoint(NamedTuple):
             knot = dict(zip(_KNOT_FIELDS, values, strict=True))
             knot |= {name: Point(*knot[name]) for name in ("system", "counter")}
             frame = Frame(Counter(*counter), *origin)
-            return cls(epoch, frame, Knot(**knot), Vertex(*frontier)) if version == _VERSION else None
+            return (
+                cls(epoch, frame, Knot(**knot), Vertex(*frontier)) if version == _VERSION else None
+            )
         except (ValueError, TypeError):
             return None
 

@@ -61,7 +61,9 @@ class Epoch:
         line = Beyond(point, slope_ppb, doubt_ppb)
         edges: list[Edge] = []
         for a, b in pairwise([*earlier, first]):
-            edges += self._outliner.edges(edges[-1].end if edges else None, a, b, line, Status.HOLDOVER)
+            edges += self._outliner.edges(
+                edges[-1].end if edges else None, a, b, line, Status.HOLDOVER
+            )
         limit_ns = first.raw_ns - self._settings.holdover_ns
         edges = [edge for edge in edges if edge.end.raw_ns > limit_ns]
         if edges:

@@ -90,7 +90,9 @@ class Model:
         if checkpoint and checkpoint.knot.counter:
             number, frame, knot, frontier = checkpoint
             track = Track(self._fitter.wander, checkpoint.knot.counter)
-            self._epoch = Epoch(number, frame._replace(counter=counter), track, knot, self._settings)
+            self._epoch = Epoch(
+                number, frame._replace(counter=counter), track, knot, self._settings
+            )
             self._epoch.frontier = frontier
             self._epoch_number = max(last_epoch, number)
             self._note_newest(knot, frontier.position & counter.wrap_mask)
@@ -112,7 +114,9 @@ class Model:
         readings = self._usable(burst.readings)
         self._keep(knot, bool(readings))
         epoch = self._epoch
-        if epoch and knot.raw_ns - epoch.track.last.raw_ns > max(MAX_GAP_NS, self._settings.holdover_ns):
+        if epoch and knot.raw_ns - epoch.track.last.raw_ns > max(
+            MAX_GAP_NS, self._settings.holdover_ns
+        ):
             self.events[Event.LONG_GAP] += 1
             self._end_epoch()
         if readings:
@@ -149,7 +153,12 @@ class Model:
         """Take what has settled since the last call, with all that is still changing."""
         epoch, last, holdover_ns = self._epoch, self._system.last, self._settings.holdover_ns
         provisional, live = [], None
-        if epoch and last and self._trusted and last.raw_ns - epoch.track.last.raw_ns < 2 * holdover_ns:
+        if (
+            epoch
+            and last
+            and self._trusted
+            and last.raw_ns - epoch.track.last.raw_ns < 2 * holdover_ns
+        ):
             provisional = epoch.provisional()
             if len(provisional) > MAX_PROVISIONAL:
                 self.finish()
@@ -214,7 +223,9 @@ class Model:
     def _observe(self, knot: Knot, readings: list[Reading]) -> None:
         epoch = self._epoch
         if epoch and not self._ended_by:
-            interval, miss_ppb = self._fitter.measure(epoch.frame, epoch.track, knot.raw_ns, readings)
+            interval, miss_ppb = self._fitter.measure(
+                epoch.frame, epoch.track, knot.raw_ns, readings
+            )
             if miss_ppb <= JUMP_PPB:
                 self._drop_strangers()
                 self._accept(epoch, Stranger(knot, readings), interval)
@@ -225,7 +236,9 @@ class Model:
             # If it was a change of rate, that may have begun before the last burst.
             self._stranger_ppb = 1.5 * miss_ppb if miss_ppb < MAX_RATE_PPB else 0.0
         knots = epoch.knots if epoch else self._loose
-        self._drop_strangers(keep=sum(s.knot.raw_ns >= knots[0].raw_ns for s in self._strangers[-2:]))
+        self._drop_strangers(
+            keep=sum(s.knot.raw_ns >= knots[0].raw_ns for s in self._strangers[-2:])
+        )
         self._strangers.append(Stranger(knot, readings))
         if len(self._strangers) > 1:
             self._explain_strangers()
@@ -244,7 +257,11 @@ class Model:
                     f"the counter runs at {khz:.0f} kHz, but its nominal rate is given as "
                     f"{self.counter.khz} kHz; correct that rate, which is in kilohertz"
                 )
-        elif epoch and not self._ended_by and fitter.bends_to(epoch.frame, epoch.track, pair[0], rate_ppb):
+        elif (
+            epoch
+            and not self._ended_by
+            and fitter.bends_to(epoch.frame, epoch.track, pair[0], rate_ppb)
+        ):
             self._drop_strangers(keep=2)
             self._accept_strangers(epoch, pair, rate_ppb)
         elif len(strangers) == 3 and fitter.agree(strangers, rate_ppb):

@@ -98,7 +98,9 @@ class Feed:
         except Unusable as error:
             self._fail(error)
         except OSError as error:
-            self._fail(Unusable(f"can't write the timeline in {self._runtime_dir}: {error.strerror}"))
+            self._fail(
+                Unusable(f"can't write the timeline in {self._runtime_dir}: {error.strerror}")
+            )
         else:
             self._kind, self._reason, self._retry_ns = source.kind, "", FIRST_RETRY_NS
             self.has_news = True

@@ -1,6 +1,7 @@
 """What every source is."""
 
 import errno
+import re
 from typing import NamedTuple, Protocol
 
 from phcsyncd.errors import Error
@@ -30,7 +31,19 @@ class ClockPlan(NamedTuple):
         """The same for as long as the counter is, whatever it is called."""
         if self.source == "simulated":
             return f"simulated/{self.khz}/{self.drift_ppb}/{self.bits}"
-        return "cpu" if self.source == "cpu" else f"{self.device}/{'phc' if self.is_phc else 'cycles'}"
+        return (
+            "cpu" if self.source == "cpu" else f"{self.device}/{'phc' if self.is_phc else 'cycles'}"
+        )
+
+    @classmethod
+    def of_identity(cls, name: str, identity: str) -> "ClockPlan | None":
+        if identity == "cpu":
+            return cls(name, "cpu")
+        if match := re.fullmatch(r"simulated/([1-9][0-9]*)/(-?[0-9]+)/([0-9]{1,2})", identity):
+            khz, drift_ppb, bits = map(int, match.groups())
+            return cls(name, "simulated", khz=khz, drift_ppb=drift_ppb, bits=bits)
+        device, _, kind = identity.rpartition("/")
+        return cls(name, device=device, is_phc=kind == "phc") if device else None
 
 
 class Source(Protocol):

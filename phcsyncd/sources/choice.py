@@ -74,7 +74,9 @@ def _open_on_device(plan: ClockPlan, trail: Trail) -> Source:
         device = Device(plan.device, ptp_path=plan.device)
     if device is None:
         present = ", ".join(device.label for device in devices) or "none"
-        raise Unusable(f"the device {plan.device} is not present (found: {present}); waiting for it")
+        raise Unusable(
+            f"the device {plan.device} is not present (found: {present}); waiting for it"
+        )
     if plan.ptp_path:
         device = device._replace(ptp_path=plan.ptp_path)
     if plan.is_phc:

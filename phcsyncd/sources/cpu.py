@@ -38,4 +38,6 @@ class CpuSource:
         a_before, a_value, a_after = min(self.read(), key=lambda r: r[2] - r[0])
         time.sleep(_MEASURE_S)
         b_before, b_value, b_after = min(self.read(), key=lambda r: r[2] - r[0])
-        return max(100, round((b_value - a_value) * 2e6 / (b_before + b_after - a_before - a_after)))
+        return max(
+            100, round((b_value - a_value) * 2e6 / (b_before + b_after - a_before - a_after))
+        )

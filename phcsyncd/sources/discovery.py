@@ -66,7 +66,9 @@ def _rdma_device(name: str, uverbs_path: str, known: dict[str, Device]) -> Devic
         indices = (sysfs.phc_index(netdev) for netdev in netdevs)
         ptp = next((f"ptp{index}" for index in indices if index is not None), "")
     driver = sysfs.link_name(os.path.join(function, "driver"))
-    return Device(address or guid or name, driver, name, uverbs_path, ptp and f"/dev/{ptp}", netdevs)
+    return Device(
+        address or guid or name, driver, name, uverbs_path, ptp and f"/dev/{ptp}", netdevs
+    )
 
 
 def _ptp_device(name: str, known: dict[str, Device]) -> Device:

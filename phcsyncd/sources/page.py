@@ -139,7 +139,12 @@ class PageSource:
         if trail.raw_ns and not self._can_believe(info, cycles, before_ns, after_ns):
             self._note_jump(info)
             raise Jumped
-        trail.raw_ns, trail.cycles, trail.anchor, trail.jump_anchor = before_ns, cycles, anchor, None
+        trail.raw_ns, trail.cycles, trail.anchor, trail.jump_anchor = (
+            before_ns,
+            cycles,
+            anchor,
+            None,
+        )
         return inverted
 
     def _note_jump(self, info: ClockInfo) -> None:
@@ -157,4 +162,6 @@ class PageSource:
         if trail.jump_anchor not in (None, anchor):
             return True
         # An anchor that the old count could not have reached was set after the jump.
-        return (anchor - trail.anchor) & mask > ((trail.cycles - trail.anchor) & mask) + elapsed + room
+        return (anchor - trail.anchor) & mask > (
+            (trail.cycles - trail.anchor) & mask
+        ) + elapsed + room

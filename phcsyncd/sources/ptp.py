@@ -80,7 +80,9 @@ class PtpSource:
             self.device.check()
         except OSError as error:
             if error.errno == errno.ENOTTY:
-                raise NoClock(f"{self.device.path} is not a PTP clock; see /sys/class/ptp") from None
+                raise NoClock(
+                    f"{self.device.path} is not a PTP clock; see /sys/class/ptp"
+                ) from None
             raise explain(error, self.device.path) from None
 
     def _precise(self) -> list[Reading]:

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns
 
 from phcsyncd.model.burst import Counter, Reading
@@ -69,7 +69,5 @@ class VerbsSource:
         return [(before, value & mask, after) for before, (_, value), after in reads]
 
     def close(self) -> None:
-        try:
+        with suppress(self._error):  # a removed device refuses even this
             self._context.close()
-        except self._error:
-            pass  # a removed device refuses even this

@@ -100,7 +100,9 @@ class Writer:
         for slot in (0, 1):
             offset = layout.CHECKPOINT_OFFSET + slot * layout.CHECKPOINT_BYTES
             count, length, checksum = _CHECKPOINT.unpack_from(self._memory, offset)
-            data = self._memory[offset + _CHECKPOINT.size : offset + layout.CHECKPOINT_BYTES][:length]
+            data = self._memory[offset + _CHECKPOINT.size : offset + layout.CHECKPOINT_BYTES][
+                :length
+            ]
             if length and count == self._count and zlib.crc32(data) == checksum:
                 self._checkpoint_slot = slot
                 return data
@@ -116,7 +118,9 @@ class Writer:
         if checkpoint:
             self._checkpoint_slot ^= 1
             offset = layout.CHECKPOINT_OFFSET + self._checkpoint_slot * layout.CHECKPOINT_BYTES
-            data = _CHECKPOINT.pack(self._count, len(checkpoint), zlib.crc32(checkpoint)) + checkpoint
+            data = (
+                _CHECKPOINT.pack(self._count, len(checkpoint), zlib.crc32(checkpoint)) + checkpoint
+            )
             self._memory[offset : offset + len(data)] = data
         self._flip(update)
 

@@ -1,0 +1,67 @@
+# One phcsyncd a node. A pod reads its clocks by mounting the same hostPath at /run/phcsyncd:
+# the directory, never a file in it. Build the image from the Dockerfile, and name it below.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: phcsyncd
+  labels:
+    app.kubernetes.io/name: phcsyncd
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: phcsyncd
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: phcsyncd
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "19588"
+    spec:
+      hostNetwork: true  # to see the node's netdevs and RDMA devices
+      automountServiceAccountToken: false
+      securityContext:
+        runAsUser: 19588
+        runAsGroup: 19588  # the node's udev rule must let this group read /dev/ptp*
+      initContainers:
+        - name: own-directories  # Kubernetes makes a hostPath for root
+          image: phcsyncd:1.0.0
+          command: [chown, "19588:19588", /run/phcsyncd, /var/lib/phcsyncd]
+          securityContext:
+            runAsUser: 0
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts:
+            - {name: runtime, mountPath: /run/phcsyncd}
+            - {name: state, mountPath: /var/lib/phcsyncd}
+      containers:
+        - name: phcsyncd
+          image: phcsyncd:1.0.0
+          securityContext:
+            privileged: true  # the only way to open host devices without a device plugin
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+          ports:
+            - {name: metrics, containerPort: 19588}
+          readinessProbe:
+            exec:
+              command: [phcsyncd, wait, --any, --timeout, "5"]
+            periodSeconds: 30
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /metrics, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 5
+          resources:
+            # No CPU limit: a throttled sampler would miss its bursts.
+            requests: {cpu: 100m, memory: 128Mi}
+          volumeMounts:
+            - {name: runtime, mountPath: /run/phcsyncd}
+            - {name: state, mountPath: /var/lib/phcsyncd}
+            - {name: dev, mountPath: /dev}
+      volumes:
+        - name: runtime
+          hostPath: {path: /run/phcsyncd, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/phcsyncd, type: DirectoryOrCreate}
+        - name: dev
+          hostPath: {path: /dev, type: Directory}

@@ -1,0 +1,44 @@
+import io
+from contextlib import closing
+
+import click
+
+from phcsyncd.cli import show
+from phcsyncd.cli.options import Seconds, runtime_dir_option
+from phcsyncd.errors import NoSuchClock
+from phcsyncd.formats.output import open_output
+from phcsyncd.formats.trace import write_trace
+from phcsyncd.places import clock_names, clocks_dir
+from phcsyncd.sampler.record import plan_of_served, record
+from phcsyncd.sources.choice import open_source
+from phcsyncd.sources.discovery import discover
+from phcsyncd.sources.page import Trail
+
+
+@click.command("record")
+@click.option("--clock", "name", metavar="NAME", required=True)
+@click.option("--seconds", metavar="S", type=Seconds(0, 3600, min_open=True), required=True)
+@click.option("--output", metavar="TRACE", required=True)
+@click.option("--config", "config_path", metavar="FILE", help="Where the clock is described.")
+@runtime_dir_option
+def command(
+    name: str, seconds: float, output: str, config_path: str | None, runtime_dir: str
+) -> None:
+    """Record a clock's bursts as a trace, for `replay`.
+
+    It reads the device itself, so it needs the daemon's access, but not the daemon.
+    """
+    from phcsyncd.daemon.config import load_config
+    from phcsyncd.daemon.planner import Planner
+
+    config = load_config(config_path)
+    plans = {n: planned.plan for n, planned in Planner().plan(config, discover()).items()}
+    plan = (None if config_path else plan_of_served(name, runtime_dir)) or plans.get(name)
+    if plan is None:
+        raise NoSuchClock(name, {*plans, *clock_names(clocks_dir(runtime_dir))})
+    with closing(open_source(plan, Trail())) as source, open_output(output, [config_path]) as out:
+        bursts = record(source, config.settings.interval_ns, round(seconds * 1e9), show.warn)
+        text = io.TextIOWrapper(out, encoding="ascii", newline="\n")
+        write_trace(text, source.counter, config.bursts_per_second, bursts)
+        text.detach()
+    show.warn(f"recorded {len(bursts)} bursts of {name}")

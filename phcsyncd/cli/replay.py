@@ -1,0 +1,28 @@
+import sys
+
+import click
+
+from phcsyncd.formats.trace import ANSWER_COLUMNS, read_queries, read_trace
+from phcsyncd.model.burst import Settings
+from phcsyncd.sampler.replay import Replay
+from phcsyncd.status import STATUS_WORDS
+
+
+@click.command("replay")
+@click.argument("trace_path", metavar="TRACE")
+@click.argument("queries_path", metavar="QUERIES")
+def command(trace_path: str, queries_path: str) -> None:
+    """Answer queries from a trace, as the daemon would have."""
+    with (
+        open(trace_path, encoding="utf-8-sig", errors="replace") as trace_file,
+        open(queries_path, encoding="utf-8-sig", errors="replace") as queries_file,
+    ):
+        trace = read_trace(trace_file, trace_path)
+        queries = read_queries(queries_file, queries_path)
+        replay = Replay(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
+        write = sys.stdout.write
+        write(ANSWER_COLUMNS + "\n")
+        for asked_raw_ns, stamp in queries:
+            time = replay.ask(asked_raw_ns, stamp)
+            answer = f"{time.time_ns},{time.bound_ns}" if time.status.has_time else ","
+            write(f"{asked_raw_ns},{stamp},{answer},{STATUS_WORDS[time.status]}\n")

@@ -1,0 +1,20 @@
+import click
+
+from phcsyncd.cli.options import runtime_dir_option, state_dir_option
+
+
+@click.command("run")
+@click.option("--config", "config_path", metavar="FILE", help="With none, serve all that is found.")
+@click.option("--metrics", metavar="HOST:PORT|off", help="[the config's, or 127.0.0.1:19588]")
+@runtime_dir_option
+@state_dir_option
+def command(config_path: str | None, metrics: str | None, runtime_dir: str, state_dir: str) -> None:
+    """Run the daemon. SIGHUP reloads its config."""
+    from phcsyncd.daemon.config import parse_address
+    from phcsyncd.daemon.main import Options, run
+
+    try:
+        parse_address(metrics or "off")
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--metrics") from None
+    run(Options(config_path, runtime_dir, state_dir, metrics))

@@ -1,0 +1,87 @@
+"""How things are shown: tables and ISO 8601 for people, JSON for programs."""
+
+import datetime
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from phcsyncd.answers import Time
+from phcsyncd.errors import printable
+from phcsyncd.status import STATUS_WORDS
+
+_COLOURS = {
+    "green": ("tracking", "settled", "live"),
+    "yellow": ("starting", "holdover", "stepped"),
+    "red": ("lost",),
+}
+STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
+
+
+def iso(time_ns: int, to: str = "realtime") -> str:
+    seconds, nanoseconds = divmod(time_ns, 10**9)
+    moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=seconds)
+    return f"{moment.isoformat()}.{nanoseconds:09d}{'Z' if to == 'realtime' else ' ' + to.upper()}"
+
+
+def duration(ns: int, round_up: bool = False) -> str:
+    """Four figures or so. A bound is rounded up, never down."""
+    unit_ns, unit = next(
+        (size, name)
+        for size, name in ((10**9, "s"), (10**6, "ms"), (10**3, "µs"), (1, "ns"))
+        if abs(ns) >= 10 * size or size == 1
+    )
+    if unit_ns == 1:
+        return f"{ns} ns"
+    hundredths = -(-ns * 100 // unit_ns) if round_up else round(ns * 100 / unit_ns)
+    return f"{hundredths / 100:.2f} {unit}"
+
+
+def bound(ns: int | None) -> str:
+    return "-" if ns is None else f"±{duration(ns, round_up=True)}"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Nothing is ever wrapped or cut, since a cut time would look like a whole one."""
+    lines = [list(headings), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = [
+            click.style(cell, fg=STYLES.get(cell), bold=number == 0) + " " * (width - len(cell))
+            for cell, width in zip(line, widths, strict=True)
+        ]
+        say("  ".join(cells).rstrip())
+
+
+def say(text: str, err: bool = False) -> None:
+    """Print, whatever the terminal's encoding can't hold."""
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.echo(text.encode(encoding, "replace").decode(encoding), err=err)
+
+
+def warn(text: str) -> None:
+    say(f"phcsyncd: {printable(text)}", err=True)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def time_json(time: Time) -> dict[str, Any]:
+    """As the socket's Time type."""
+    fields = {"time_ns": str(time.time_ns), "bound_ns": time.bound_ns, "epoch": time.epoch}
+    return (fields if time.status.has_time else dict.fromkeys(fields)) | {
+        "status": STATUS_WORDS[time.status]
+    }
+
+
+def print_times(stamps: Sequence[int], times: Sequence[Time], to: str = "realtime") -> None:
+    rows = [
+        [str(stamp), iso(t.time_ns, to), bound(t.bound_ns), STATUS_WORDS[t.status], str(t.epoch)]
+        if t.status.has_time
+        else [str(stamp), "-", "-", STATUS_WORDS[t.status], "-"]
+        for stamp, t in zip(stamps, times, strict=True)
+    ]
+    print_table(["STAMP", "TIME", "BOUND", "STATUS", "EPOCH"], rows)

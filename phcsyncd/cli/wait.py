@@ -1,0 +1,55 @@
+import time
+
+import click
+
+from phcsyncd import places
+from phcsyncd.cli.options import Seconds, runtime_dir_option
+from phcsyncd.client.blocking import connect
+from phcsyncd.client.protocol import Fields
+from phcsyncd.errors import Error, NoSuchClock, Unavailable
+from phcsyncd.linux.sysfs import link_name
+
+POLL_S = 0.05
+
+
+@click.command("wait")
+@click.option("--clock", "names", metavar="NAME", multiple=True, help="[every NIC clock]")
+@click.option("--timeout", "timeout_s", metavar="S", type=Seconds(0), default=30, show_default=True)
+@click.option("--any", "is_any", is_flag=True, help="Any one clock will do, even cpu.")
+@runtime_dir_option
+def command(names: tuple[str, ...], timeout_s: float, is_any: bool, runtime_dir: str) -> None:
+    """Wait until the daemon is up and clocks are tracking.
+
+    With no name: every NIC clock that is expected to work, and at least one.
+    """
+    deadline_s = time.monotonic() + timeout_s
+    while True:
+        left_s = deadline_s - time.monotonic()
+        try:
+            with connect(runtime_dir=runtime_dir, timeout=min(max(left_s, 1), 10)) as client:
+                clocks = client.list()
+            if is_any and any(clock["state"] == "tracking" for clock in clocks):
+                return
+            folder = places.clocks_dir(runtime_dir)
+            _check([link_name(f"{folder}/{name}") or name for name in names], clocks)
+        except Error as error:
+            if left_s <= 0:
+                raise Error(f"gave up after {timeout_s:g} s: {error}") from None
+            time.sleep(POLL_S)
+        else:
+            return
+
+
+def _check(names: list[str], clocks: list[Fields]) -> None:
+    by_name = {clock["name"]: clock for clock in clocks}
+    for name in names:
+        if name not in by_name:
+            raise NoSuchClock(name, by_name)
+    nics = [clock for clock in clocks if clock["source"] != "cpu"]
+    wanted = [by_name[name] for name in names] or [c for c in nics if c["expected"]] or nics
+    if not wanted:
+        raise Unavailable("no NIC clock was found; see `phcsyncd doctor`, or give --clock cpu")
+    for clock in wanted:
+        if clock["state"] != "tracking":
+            reason = f": {clock['reason']}" if clock["reason"] else ""
+            raise Unavailable(f"{clock['name']} is {clock['state']}{reason}")

@@ -1,0 +1,1 @@
+"""Clients of the Varlink socket. `protocol` holds all that the two share."""

@@ -1,0 +1,120 @@
+"""The socket client for asyncio."""
+
+import asyncio
+from collections.abc import AsyncIterator, Generator
+from typing import Any, Self
+
+from phcsyncd import places
+from phcsyncd.answers import Times
+from phcsyncd.client import protocol
+from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, Fields, Now
+from phcsyncd.errors import Unavailable
+
+_MAX_REPLY_BYTES = 1 << 24
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+def connect_async(
+    *, runtime_dir: places.StrPath | None = None, timeout: float | None = DEFAULT_TIMEOUT_S
+) -> "AsyncClient":
+    """As `connect`. Await the result, or use it in `async with`."""
+    return AsyncClient(places.runtime_dir(runtime_dir), timeout)
+
+
+class AsyncClient:
+    """Client's methods, as coroutines. Tasks may share one, and cancel their calls."""
+
+    def __init__(self, runtime_dir: str, timeout_s: float | None) -> None:
+        self._runtime_dir, self._timeout_s = runtime_dir, timeout_s
+        self._lock = asyncio.Lock()
+        self._streams: _Streams | None = None
+        self._is_closed = False
+
+    async def convert(
+        self,
+        clock: str,
+        stamps: Any,
+        *,
+        near_ns: int | None = None,
+        to: str = "realtime",
+        settle: bool = False,
+    ) -> Times:
+        times, requests = protocol.convert_requests(clock, stamps, near_ns, to, settle)
+        for start, request in requests:
+            protocol.read_times(await self._call(request), times, start)
+        return times
+
+    async def now(self, clock: str) -> Now:
+        return protocol.read_now(await self._call(protocol.request("Now", clock=clock)))
+
+    async def watch(self) -> AsyncIterator[list[Fields]]:
+        try:
+            reader, writer = await self._open()
+            try:
+                writer.write(protocol.request("Watch", more=True))
+                while True:
+                    yield protocol.read_reply(await _receive(reader))["clocks"]
+            finally:
+                writer.close()
+        except OSError as error:
+            raise protocol.unreachable(self._runtime_dir, error) from None
+
+    async def list(self) -> list[Fields]:
+        clocks: list[Fields] = (await self._call(protocol.request("List")))["clocks"]
+        return clocks
+
+    async def close(self) -> None:
+        self._is_closed = True
+        self._hang_up()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._streams = self._streams or await self._open()
+        except OSError as error:
+            raise protocol.unreachable(self._runtime_dir, error) from None
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def _open(self) -> _Streams:
+        with places.socket_address(self._runtime_dir) as address:
+            return await asyncio.open_unix_connection(address, limit=_MAX_REPLY_BYTES)
+
+    async def _call(self, request: bytes) -> Fields:
+        if self._is_closed:
+            raise Unavailable("the client is closed; connect again")
+        try:
+            async with self._lock, asyncio.timeout(self._timeout_s):
+                try:
+                    message = await self._exchange(request)
+                except (ConnectionResetError, BrokenPipeError):
+                    message = await self._exchange(request)
+        except OSError as error:
+            raise protocol.unreachable(self._runtime_dir, error) from None
+        return protocol.read_reply(message)
+
+    async def _exchange(self, request: bytes) -> bytes:
+        try:
+            self._streams = reader, writer = self._streams or await self._open()
+            writer.write(request)
+            return await _receive(reader)
+        except BaseException:
+            self._hang_up()  # or a late reply would be taken for the next call's
+            raise
+
+    def _hang_up(self) -> None:
+        streams, self._streams = self._streams, None
+        if streams:
+            streams[1].close()
+
+
+async def _receive(reader: asyncio.StreamReader) -> bytes:
+    try:
+        return (await reader.readuntil(b"\0"))[:-1]
+    except asyncio.IncompleteReadError:
+        raise ConnectionResetError from None

@@ -1,0 +1,56 @@
+"""The daemon's log: one line a message, and no floods."""
+
+import logging
+import os
+import sys
+import time
+
+from phcsyncd.errors import printable
+
+#: Each topic may log this many lines at once, and then one in each period.
+BURST_LINES, PERIOD_S = 10, 60
+
+_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
+
+
+class _Limiter(logging.Filter):
+    def __init__(self) -> None:
+        self._topics: dict[str, tuple[float, float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        topic, now_s = getattr(record, "topic", record.name), time.monotonic()
+        if topic is None:
+            return True
+        lines, then_s, skipped = self._topics.get(topic, (BURST_LINES, now_s, 0))
+        lines = min(BURST_LINES, lines + (now_s - then_s) / PERIOD_S)
+        self._topics[topic] = (lines - 1, now_s, 0) if lines >= 1 else (lines, now_s, skipped + 1)
+        record.skipped = skipped
+        return lines >= 1
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, to_journal: bool) -> None:
+        super().__init__()
+        self._to_journal = to_journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = printable(record.getMessage())
+        if skipped := getattr(record, "skipped", 0):
+            line += f" ({skipped} earlier lines about this were left out)"
+        if record.exc_info:
+            line += "\n" + self.formatException(record.exc_info)
+        if self._to_journal:
+            return f"<{_PRIORITIES.get(record.levelno, 3)}>{line}"
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{line}"
+
+
+def start_log() -> None:
+    """Records with the same `topic` share a limit, and a topic of None has none."""
+    about = os.fstat(sys.stderr.fileno())
+    handler = logging.StreamHandler()
+    handler.addFilter(_Limiter())
+    handler.setFormatter(
+        _Formatter(os.environ.get("JOURNAL_STREAM") == f"{about.st_dev}:{about.st_ino}")
+    )
+    logging.basicConfig(level=logging.INFO, handlers=[handler])

@@ -1,0 +1,150 @@
+"""The metrics, read afresh at each scrape. docs/metrics.md lists them."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
+from prometheus_client.registry import Collector
+
+from phcsyncd import __version__
+from phcsyncd.daemon.recorder import Recorder
+from phcsyncd.daemon.served import Served, State
+from phcsyncd.daemon.server import Server
+from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.linux import system
+from phcsyncd.model.events import Event
+from phcsyncd.places import PHC_SUFFIX
+
+_Value = Callable[[Served], float | None]
+
+
+class Metrics(Collector):
+    def __init__(self, supervisor: Supervisor, recorder: Recorder, server: Server) -> None:
+        self._supervisor, self._recorder, self._server = supervisor, recorder, server
+
+    def collect(self) -> Iterator[Metric]:
+        self._supervisor.refresh()
+        clocks = [clock for clock in self._supervisor.clocks.values() if not _is_no_clock(clock)]
+        yield InfoMetricFamily("phcsyncd_build", "The daemon's version.", {"version": __version__})
+        yield from _states(clocks)
+        yield from self._figures(clocks)
+        yield from self._history(clocks)
+        yield from _kernel()
+        yield from self._socket()
+
+    def _figures(self, clocks: list[Served]) -> Iterator[Metric]:
+        nano: list[tuple[str, str, _Value]] = [
+            ("drift_ratio", "The counter's rate over nominal, less one.", _figure("drift_ppb")),
+            ("system_rate_ratio", "The system clock's, likewise.", _figure("system_rate_ppb")),
+            ("error_bound_seconds", "The bound of a stamp taken now.", Served.bound_ns),
+            ("residual_seconds", "The newest burst less its prediction.", _figure("residual_ns")),
+            ("bracket_seconds", "The width of the newest burst's interval.", _figure("bracket_ns")),
+            ("sample_age_seconds", "The age of the newest believed burst.", Served.sample_age_ns),
+            ("phc_offset_seconds", "PHC time less CLOCK_REALTIME.", self._phc_offset_ns),
+        ]
+        for name, text, value in nano:
+            yield _by_clock(GaugeMetricFamily, name, text, clocks, value, 1e9)
+
+    def _phc_offset_ns(self, clock: Served) -> int | None:
+        return self._supervisor.clocks.get(clock.name + PHC_SUFFIX, clock).phc_offset_ns()
+
+    def _history(self, clocks: list[Served]) -> Iterator[Metric]:
+        recorder = self._recorder
+        clocks = clocks if recorder.days else []
+        text = "Whether the last write of the history worked."
+        yield _by_clock(
+            GaugeMetricFamily,
+            "history_healthy",
+            text,
+            clocks,
+            lambda c: not recorder.faults.get(c.name),
+        )
+        text = "Segments written to the history."
+        yield _by_clock(
+            CounterMetricFamily,
+            "history_segments",
+            text,
+            clocks,
+            lambda c: recorder.segments.get(c.name, 0),
+        )
+        text = "Failed writes of the history."
+        yield _by_clock(
+            CounterMetricFamily,
+            "history_errors",
+            text,
+            clocks,
+            lambda c: recorder.errors.get(c.name, 0),
+        )
+
+    def _socket(self) -> Iterator[Metric]:
+        server, prefix = self._server, "phcsyncd_socket"
+        yield GaugeMetricFamily(f"{prefix}_connections", "Open now.", server.connection_count)
+        yield GaugeMetricFamily(f"{prefix}_held_bytes", "Buffered for clients.", server.held_bytes)
+        yield CounterMetricFamily(f"{prefix}_requests", "Requests answered.", server.requests)
+        dropped = CounterMetricFamily(f"{prefix}_dropped", "Connections cut.", labels=["reason"])
+        for reason, count in server.dropped.items():
+            dropped.add_metric([reason], count)
+        yield dropped
+
+
+def _is_no_clock(clock: Served) -> bool:
+    """Discovery found a device, but it has no clock to be lost."""
+    return clock.report.is_absent and not clock.is_expected
+
+
+def _figure(name: str) -> _Value:
+    def value(clock: Served) -> float | None:
+        figures = clock.report.figures
+        return getattr(figures, name) if figures and clock.state != State.LOST else None
+
+    return value
+
+
+def _by_clock(
+    kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
+    name: str,
+    text: str,
+    clocks: list[Served],
+    value: _Value,
+    per_unit: float = 1,
+) -> Metric:
+    family = kind(f"phcsyncd_{name}", text, labels=["clock"])
+    for clock in clocks:
+        if (number := value(clock)) is not None:
+            family.add_metric([clock.name], number / per_unit)
+    return family
+
+
+def _states(clocks: list[Served]) -> Iterator[Metric]:
+    text = "1 for the state that the clock is in."
+    states = GaugeMetricFamily("phcsyncd_clock_state", text, labels=["clock", "state"])
+    text = "Steps, resets and the like."
+    events = CounterMetricFamily("phcsyncd_discontinuities", text, labels=["clock", "kind"])
+    for clock in clocks:
+        for state in State:
+            states.add_metric([clock.name, state], clock.state == state)
+        counts = clock.events
+        for kind in Event:
+            events.add_metric([clock.name, kind], counts[kind])
+    yield from (states, events)
+    text = "0 for a clock that was discovered but has never worked."
+    yield _by_clock(GaugeMetricFamily, "clock_expected", text, clocks, lambda c: c.is_expected)
+    text = "Readings that were not believed."
+    yield _by_clock(
+        CounterMetricFamily, "rejected_samples", text, clocks, lambda c: c.rejected_samples
+    )
+    text = "Samplers that died or hung."
+    yield _by_clock(
+        CounterMetricFamily, "sampler_restarts", text, clocks, lambda c: c.sampler_restarts
+    )
+
+
+def _kernel() -> Iterator[Metric]:
+    timex, prefix = system.read_timex(), "phcsyncd_kernel"
+    if timex:
+        text = "Whether the kernel calls the system clock synchronised."
+        yield GaugeMetricFamily(f"{prefix}_synchronised", text, timex.synchronised)
+        text = "The kernel's maximum error for the system clock."
+        yield GaugeMetricFamily(f"{prefix}_max_error_seconds", text, timex.max_error_us / 1e6)
+        text = "The kernel's TAI offset; 0 is unset."
+        yield GaugeMetricFamily(f"{prefix}_tai_offset_seconds", text, timex.tai_offset_s)

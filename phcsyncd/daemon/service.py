@@ -1,0 +1,235 @@
+"""The socket's methods: io.phcsyncd.Clocks and org.varlink.service."""
+
+import asyncio
+import re
+from array import array
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Any, NotRequired
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from phcsyncd import __version__
+from phcsyncd.answers import Time, no_time
+from phcsyncd.daemon import varlink
+from phcsyncd.daemon.recorder import Recorder
+from phcsyncd.daemon.served import Served, State
+from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.daemon.varlink import Refusal, Replies
+from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
+from phcsyncd.linux.system import raw_ns
+from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
+from phcsyncd.status import STATUS_WORDS, Status
+
+CLOCKS, SERVICE = "io.phcsyncd.Clocks", "org.varlink.service"
+#: The longest that `settle` and Now wait, and how often they look.
+WAIT_S, SETTLE_POLL_S, NOW_POLL_S = 2.0, 0.05, 0.01
+
+_NEAR = re.compile(r"-?[0-9]{1,19}")
+_STRICT = ConfigDict(strict=True, extra="forbid")
+
+
+@with_config(_STRICT)
+class _Nothing(TypedDict):
+    pass
+
+
+@with_config(_STRICT)
+class _Interface(TypedDict):
+    interface: str
+
+
+@with_config(_STRICT)
+class _Now(TypedDict):
+    clock: str
+
+
+@with_config(_STRICT)
+class _Convert(TypedDict):
+    clock: str
+    stamps: list[Any]  # read below, so that an error can give the index
+    to: NotRequired[str | None]
+    near_ns: NotRequired[str | None]
+    settle: NotRequired[bool | None]
+
+
+class Service:
+    def __init__(self, supervisor: Supervisor, recorder: Recorder) -> None:
+        self._supervisor, self._recorder = supervisor, recorder
+        methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
+            (f"{CLOCKS}.Convert", _Convert, self._convert),
+            (f"{CLOCKS}.Now", _Now, self._now),
+            (f"{CLOCKS}.List", _Nothing, self._list),
+            (f"{CLOCKS}.Watch", _Nothing, self._watch),
+            (f"{SERVICE}.GetInfo", _Nothing, _get_info),
+            (f"{SERVICE}.GetInterfaceDescription", _Interface, _get_description),
+        ]
+        self._methods = {
+            name: (TypeAdapter(shape).validator.validate_python, method)
+            for name, shape, method in methods
+        }
+
+    def answer(self, message: bytes) -> Replies:
+        call = None
+        try:
+            call = varlink.read_call(message)
+            if call["method"] not in self._methods:
+                raise _not_found(call["method"])
+            if call.get("oneway"):
+                return b""  # no method changes anything, so there is nothing to do
+            validate, method = self._methods[call["method"]]
+            return method(validate(call.get("parameters") or {}), bool(call.get("more")))
+        except ValidationError as error:
+            return varlink.refusal_for(error).reply
+        except NoSuchClock as error:
+            return Refusal(f"{CLOCKS}.NoSuchClock", clock=error.clock, known=error.known).reply
+        except Refusal as refusal:
+            return b"" if call and call.get("oneway") else refusal.reply
+
+    def _convert(self, parameters: _Convert, more: bool) -> Replies:
+        clock = self._supervisor.find(parameters["clock"])
+        stamps = _read_stamps(parameters["stamps"])
+        to, near_ns = parameters.get("to") or "realtime", _read_near(parameters.get("near_ns"))
+        times = _convert(clock, stamps, near_ns, to)
+        if parameters.get("settle") and any(map(_may_change, times)):
+            return _settle(clock, array("Q", stamps), near_ns, to)
+        return _times_reply(times)
+
+    def _now(self, parameters: _Now, more: bool) -> Replies:
+        return _next_burst(self._supervisor.find(parameters["clock"]))
+
+    def _list(self, parameters: _Nothing, more: bool) -> bytes:
+        return varlink.reply(self._clocks())
+
+    def _watch(self, parameters: _Nothing, more: bool) -> Replies:
+        return self._changes() if more else self._list(parameters, more)
+
+    async def _changes(self) -> AsyncIterator[bytes]:
+        changed = asyncio.Event()
+        self._supervisor.watchers.add(changed.set)
+        try:
+            while True:
+                clocks = self._clocks()
+                changed.clear()
+                yield varlink.reply(clocks, continues=True)
+                await changed.wait()
+        finally:
+            self._supervisor.watchers.discard(changed.set)
+
+    def _clocks(self) -> dict[str, Any]:
+        self._supervisor.refresh()
+        faults = self._recorder.faults
+        return {
+            "clocks": [
+                clock.describe() | {"history_fault": faults.get(name) or None}
+                for name, clock in self._supervisor.clocks.items()
+            ]
+        }
+
+
+def _read_stamps(texts: list[Any]) -> list[int]:
+    if len(texts) > MAX_STAMPS_PER_CALL:
+        raise Refusal(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
+    stamps: list[int] = []
+    try:
+        for text in texts:
+            if not isinstance(text, str):
+                raise InvalidStamp("send each stamp as a string, since JSON numbers get rounded")
+            stamps.append(parse_stamp(text))
+    except InvalidStamp as error:
+        raise Refusal(f"{CLOCKS}.InvalidStamp", index=len(stamps), reason=str(error)) from None
+    return stamps
+
+
+def _read_near(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not _NEAR.fullmatch(text) or abs(int(text)) >= 2**63:
+        raise varlink.invalid_parameter("near_ns")
+    return int(text)
+
+
+def _convert(clock: Served, stamps: Sequence[int], near_ns: int | None, to: str) -> Sequence[Time]:
+    reader = clock.reader
+    if reader is None:
+        return [no_time(Status.NOT_READY)] * len(stamps)
+    try:
+        if len(stamps) == 1 and near_ns is None and to == "realtime":
+            return [reader.convert(stamps[0])]
+        return reader.convert_many(stamps, near_ns=near_ns, to=to)
+    except NoTime as error:
+        return [no_time(error.status)]
+    except TimescaleUnavailable as error:
+        raise Refusal(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=str(error)) from None
+
+
+def _may_change(time: Time) -> bool:
+    return time.status in (Status.LIVE, Status.HOLDOVER, Status.NOT_READY)
+
+
+async def _settle(
+    clock: Served, stamps: "array[int]", near_ns: int | None, to: str
+) -> AsyncIterator[bytes]:
+    loop = asyncio.get_running_loop()
+    deadline_s, seen = loop.time() + WAIT_S, None
+    while True:
+        await asyncio.sleep(SETTLE_POLL_S)
+        snapshot = clock.snapshot()
+        progress, is_late = snapshot and snapshot.state.count, loop.time() >= deadline_s
+        if progress != seen or is_late:
+            seen, times = progress, _convert(clock, stamps, near_ns, to)
+            if is_late or not any(map(_may_change, times)):
+                yield _times_reply(times)
+                return
+
+
+async def _next_burst(clock: Served) -> AsyncIterator[bytes]:
+    loop = asyncio.get_running_loop()
+    deadline_s, asked_ns = loop.time() + WAIT_S, raw_ns()
+    stamp, time = 0, None
+    while time is None and loop.time() < deadline_s:
+        await asyncio.sleep(NOW_POLL_S)
+        snapshot = clock.snapshot()
+        # The margin is for a burst that was under way when we were asked.
+        if snapshot and snapshot.state.newest_raw_ns > asked_ns + clock.interval_ns // 16:
+            stamp = snapshot.state.newest_stamp
+            [time] = _convert(clock, [stamp], snapshot.state.newest_ns, "realtime")
+    time = time or no_time(
+        Status.STALE if clock.snapshot() and clock.state == State.LOST else Status.NOT_READY
+    )
+    yield f'{{"parameters":{{"stamp":"{stamp}","time":{_time_json(time)}}}}}\0'.encode()
+
+
+def _time_json(time: Time) -> str:
+    """By hand, as `json` would take longer than all the rest of a call."""
+    status = time.status
+    if status > Status.STEPPED:
+        return f'{{"time_ns":null,"bound_ns":null,"status":"{STATUS_WORDS[status]}","epoch":null}}'
+    return (
+        f'{{"time_ns":"{time.time_ns}","bound_ns":{time.bound_ns},'
+        f'"status":"{STATUS_WORDS[status]}","epoch":{time.epoch}}}'
+    )
+
+
+def _times_reply(times: Sequence[Time]) -> bytes:
+    return f'{{"parameters":{{"times":[{",".join(map(_time_json, times))}]}}}}\0'.encode()
+
+
+def _get_info(parameters: _Nothing, more: bool) -> bytes:
+    names = {"vendor": "phcsyncd", "product": "phcsyncd", "version": __version__, "url": ""}
+    return varlink.reply(names | {"interfaces": [SERVICE, CLOCKS]})
+
+
+def _get_description(parameters: _Interface, more: bool) -> bytes:
+    name = parameters["interface"]
+    if name not in (SERVICE, CLOCKS):
+        raise Refusal(f"{SERVICE}.InterfaceNotFound", interface=name)
+    return varlink.reply({"description": Path(__file__).with_name(f"{name}.varlink").read_text()})
+
+
+def _not_found(method: str) -> Refusal:
+    interface = method.rpartition(".")[0]
+    if interface in (SERVICE, CLOCKS):
+        return Refusal(f"{SERVICE}.MethodNotFound", method=method)
+    return Refusal(f"{SERVICE}.InterfaceNotFound", interface=interface)

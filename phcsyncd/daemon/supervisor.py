@@ -1,0 +1,151 @@
+"""Keeps the clocks and their samplers in step with the config and the devices."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+
+from phcsyncd import places
+from phcsyncd.daemon.config import Config
+from phcsyncd.daemon.planner import Planned, Planner
+from phcsyncd.daemon.process import TICK_S, SamplerProcess
+from phcsyncd.daemon.served import Served, State
+from phcsyncd.errors import NoSuchClock
+from phcsyncd.linux import sysfs
+from phcsyncd.sampler.messages import Job, Report
+from phcsyncd.sources.base import ClockPlan
+from phcsyncd.sources.discovery import Device, discover
+from phcsyncd.timeline import files
+
+#: How often sysfs is looked at for devices that came, went or were renamed.
+SCAN_TICKS = 4
+
+
+class Supervisor:
+    def __init__(self, runtime_dir: str, on_report: Callable[[Served], None]) -> None:
+        self.clocks: dict[str, Served] = {}
+        #: Each is called when a clock changes state, comes or goes.
+        self.watchers: set[Callable[[], None]] = set()
+        self._runtime_dir, self._on_report = runtime_dir, on_report
+        self._folder = places.clocks_dir(runtime_dir)
+        self._config = Config()
+        self._planner = Planner()
+        self._samplers: dict[str, SamplerProcess] = {}
+        self._leaving: list[SamplerProcess] = []
+        self._fingerprint = sysfs.fingerprint()
+        self._is_scan_due = False
+        self._ticks = 0
+        self._has_heard = False
+
+    def find(self, name: str) -> Served:
+        """A renamed clock also answers to its old name, as it does in shared memory."""
+        clock = self.clocks.get(name)
+        if clock is None and places.CLOCK_NAME.fullmatch(name):
+            clock = self.clocks.get(sysfs.link_name(os.path.join(self._folder, name)))
+        if clock is None:
+            raise NoSuchClock(name, self.clocks)
+        return clock
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._arrange(retry_absent=True)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        if self._ticks % SCAN_TICKS == 0:
+            # Look once more after a change, as a device's entries do not all appear at once.
+            fingerprint, self._fingerprint = self._fingerprint, sysfs.fingerprint()
+            if self._is_scan_due or fingerprint != self._fingerprint:
+                self._arrange(retry_absent=self._is_scan_due)
+            self._is_scan_due = fingerprint != self._fingerprint
+        self._leaving = [sampler for sampler in self._leaving if sampler.is_running]
+        for sampler in [*self._samplers.values(), *self._leaving]:
+            sampler.tick()
+        self.refresh()
+
+    def refresh(self) -> None:
+        changes = [clock.refresh() for clock in self.clocks.values()]
+        if any(changes):
+            self._tell_watchers()
+
+    def take_progress(self) -> bool:
+        """Whether a sampler has reported since the last call, or none is needed."""
+        has_heard, self._has_heard = self._has_heard, False
+        return has_heard or all(sampler.is_idle for sampler in self._samplers.values())
+
+    @property
+    def is_starting(self) -> bool:
+        return any(clock.state == State.STARTING for clock in self.clocks.values())
+
+    async def stop(self) -> None:
+        samplers = [*self._samplers.values(), *self._leaving]
+        for sampler in samplers:
+            sampler.stop()
+        polls = 0
+        while any(sampler.is_running for sampler in samplers):
+            await asyncio.sleep(TICK_S / 25)
+            polls += 1
+            for sampler in samplers if polls % 25 == 0 else ():
+                sampler.tick()
+
+    def _arrange(self, retry_absent: bool) -> None:
+        devices = discover()
+        planned = self._planner.plan(self._config, devices)
+        names = list(self.clocks)
+        self._arrange_clocks(planned, devices)
+
+        groups: dict[str, list[ClockPlan]] = {}
+        for plan, key, _ in planned.values():
+            if key is not None:
+                groups.setdefault(key, []).append(plan)
+        for key in self._samplers.keys() - groups.keys():
+            self._leaving.append(self._samplers.pop(key))
+            self._leaving[-1].stop()
+        for key, plans in groups.items():
+            job = Job(self._runtime_dir, self._config.settings, tuple(plans))
+            sampler = self._samplers.get(key)
+            has_absent = any(self.clocks[plan.name].report.is_absent for plan in plans)
+            if sampler is None:
+                self._samplers[key] = SamplerProcess(job, self._take_report, self._lose_sampler)
+            elif sampler.job != job or (retry_absent and has_absent):
+                sampler.restart(job)
+        if names != list(self.clocks):
+            self._tell_watchers()
+
+    def _arrange_clocks(self, planned: dict[str, Planned], devices: list[Device]) -> None:
+        old, self.clocks = self.clocks, {}
+        interval_ns = self._config.settings.interval_ns
+        for name, entry in planned.items():
+            clock = old.get(name)
+            if clock is None or clock.planned.plan.identity != entry.plan.identity:
+                if entry.plan.is_optional and entry.plan.device:
+                    with contextlib.suppress(OSError):
+                        files.follow_rename(self._folder, name, entry.plan.identity, set(planned))
+                clock = Served(entry, self._runtime_dir, interval_ns)
+            clock.planned, clock.interval_ns = entry, interval_ns
+            if entry.sampler is None:
+                found = ", ".join(device.label for device in devices) or "none"
+                reason = f"no device is called {entry.label} (found: {found}); waiting for it"
+                clock.take_report(Report(name, reason=reason))
+            self.clocks[name] = clock
+        for name in old.keys() - planned.keys():
+            if not os.path.islink(path := os.path.join(self._folder, name)):
+                files.retire(path)
+
+    def _take_report(self, report: Report) -> None:
+        self._has_heard = True
+        if clock := self.clocks.get(report.name):
+            clock.take_report(report)
+            self._on_report(clock)
+            if clock.refresh():
+                self._tell_watchers()
+
+    def _lose_sampler(self, job: Job, reason: str) -> None:
+        for plan in job.plans:
+            if clock := self.clocks.get(plan.name):
+                clock.lose_sampler(reason)
+                clock.sampler_restarts += bool(reason)
+
+    def _tell_watchers(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()

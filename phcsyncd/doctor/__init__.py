@@ -1,0 +1,1 @@
+"""Checks the devices, and a running daemon's answers, by readings of its own."""

@@ -1,0 +1,49 @@
+"""The doctor's own readings, and its findings."""
+
+import time
+from typing import NamedTuple
+
+from phcsyncd._native import read_system
+from phcsyncd.model.burst import Reading
+from phcsyncd.sources.base import Jumped, Source, Unusable
+
+_TRIES = 20
+_RETRY_S = 0.1
+
+
+class Finding(NamedTuple):
+    subject: str
+    #: The cause, and then the cure.
+    text: str
+    is_problem: bool = True
+
+
+class Witnessed(NamedTuple):
+    """A stamp, and the CLOCK_REALTIME between which the counter showed it."""
+
+    stamp: int
+    earliest_ns: int
+    latest_ns: int
+
+
+def read(source: Source) -> list[Reading]:
+    for _ in range(_TRIES):
+        try:
+            if readings := source.read():
+                return readings
+        except Jumped:
+            pass
+        time.sleep(_RETRY_S)
+    raise Unusable("the device stays busy, as in a firmware reset; try again once it is back")
+
+
+def witness(source: Source) -> Witnessed:
+    """It owes nothing to the model: only brackets, and the system clocks on both sides."""
+    while True:
+        [(raw_a, real_a)], pair_a_ns, step_a_ns, _, _ = read_system(1)
+        before_ns, stamp, after_ns = min(read(source), key=lambda r: r[2] - r[0])
+        [(raw_b, real_b)], pair_b_ns, step_b_ns, _, _ = read_system(1)
+        if step_a_ns == step_b_ns:
+            least_ns = min(real_a - raw_a - pair_a_ns, real_b - raw_b - pair_b_ns)
+            most_ns = max(real_a - raw_a + pair_a_ns, real_b - raw_b + pair_b_ns)
+            return Witnessed(stamp, before_ns + least_ns, after_ns + most_ns)

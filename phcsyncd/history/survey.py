@@ -1,0 +1,37 @@
+"""Reads a clock's runs from end to end, for `history info` and `history plot`."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from phcsyncd.history.runs import Complain, Run
+from phcsyncd.model.segment import Segment
+from phcsyncd.status import Status
+
+#: A shorter hole is a damaged record or a rounding, and no gap in the watch.
+LEAST_GAP_NS = 2 * 10**9
+
+
+class Seen(NamedTuple):
+    segment: Segment
+    #: "step", "reboot", "new epoch" or "gap", if one came just before or with this segment.
+    event: str
+
+
+def survey(runs: Sequence[Run], complain: Complain) -> Iterator[Seen]:
+    last, last_boot_id = None, ""
+    for run in runs:
+        boot_id = run.context.boot_id or last_boot_id
+        for segment in run.segments(complain):
+            event = ""
+            if last is None:
+                pass
+            elif boot_id != last_boot_id:
+                event = "reboot"
+            elif segment.epoch != last.epoch:
+                event = "new epoch"
+            elif segment.status == Status.STEPPED != last.status:
+                event = "step"
+            elif segment.time_ns - last.end_ns > LEAST_GAP_NS and last.status != Status.STEPPED:
+                event = "gap"
+            yield Seen(segment, event)
+            last, last_boot_id = segment, boot_id

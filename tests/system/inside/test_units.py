@@ -1,0 +1,94 @@
+import json
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import phcsyncd
+from tests.harness import CPU, SIM, run, settled, simulated, wait_for
+from tests.system.inside.units import CONFIG, journal, set_up, show
+
+SOCKET = "/run/phcsyncd/phcsyncd.sock"
+
+
+@pytest.fixture(scope="module")
+def clock():
+    """The service, started by a connection to its socket; and a reader that stays open."""
+    CONFIG.write_text(SIM)
+    set_up()
+    run("systemctl", "start", "phcsyncd.socket")
+    assert show("ActiveState") == "inactive"
+    run("phcsyncd", "wait")
+    wait_for(lambda: show("ActiveState") == "active")
+    with phcsyncd.open("sim") as reader:
+        yield reader
+    print(journal())
+    assert "Traceback" not in journal()
+
+
+def check(clock):
+    truth = simulated()
+    assert truth.admits(answer := settled(clock, truth))
+    return truth, answer
+
+
+def test_it_is_ready_and_unprivileged(clock):
+    check(clock)
+    assert show("StatusText") == "Tracking 1 of 1 clocks"
+    status = Path(f"/proc/{show('MainPID')}/status").read_text()
+    assert re.search(r"CapBnd:\s+0+\n", status) and not re.search(r"Uid:\s+0\s", status)
+    assert "sim: tracking" in journal() and "<6>" not in journal()
+    wait_for(lambda: list(Path("/var/lib/phcsyncd/history/sim").glob("*")), "the history")
+
+
+def test_reload_takes_a_good_config_and_refuses_a_bad_one(clock):
+    pid = show("MainPID")
+    CONFIG.write_text("holdover = 3")
+    run("systemctl", "reload", "phcsyncd", status=1)
+    CONFIG.write_text(SIM + CPU)
+    run("systemctl", "reload", "phcsyncd")
+    wait_for(lambda: show("StatusText") == "Tracking 2 of 2 clocks")
+    assert (show("MainPID"), show("ActiveState")) == (pid, "active")
+    check(clock)
+
+
+def test_the_watchdog_restarts_it(clock):
+    truth, answer = check(clock)
+    os.kill(int(show("MainPID")), signal.SIGSTOP)
+    wait_for(lambda: show("NRestarts") == "1" and show("ActiveState") == "active", "the restart")
+    assert "Watchdog timeout" in journal()
+    assert check(clock)[1].epoch == answer.epoch and clock.convert(truth.stamp) == answer
+
+
+def test_the_directory_and_the_timeline_outlive_a_stop(clock):
+    paths = ["/run/phcsyncd", "/run/phcsyncd/clocks/v1/sim"]
+    inodes = [os.stat(path).st_ino for path in paths]
+    run("systemctl", "stop", "phcsyncd.service", "phcsyncd.socket")
+    assert show("Result") == "success"
+    run("systemctl", "start", "phcsyncd.service")
+    assert [os.stat(path).st_ino for path in paths] == inodes
+    check(clock)
+
+
+def test_systemd_finds_no_fault_and_little_exposure(clock):
+    done = run("systemd-analyze", "verify", "phcsyncd.service", "phcsyncd.socket")
+    assert done.stdout + done.stderr == ""
+    summary = run("systemd-analyze", "security", "phcsyncd.service").stdout.splitlines()[-1]
+    assert float(re.search(r"\d+\.\d", summary)[0]) <= 2.0, summary
+    print(summary)
+
+
+if shutil.which("varlinkctl"):  # systemd 252 has none
+
+    def test_varlinkctl_introspects_and_converts(clock):
+        assert (
+            "method Convert" in run("varlinkctl", "introspect", SOCKET, "io.phcsyncd.Clocks").stdout
+        )
+        assert "phcsyncd" in run("varlinkctl", "info", SOCKET).stdout
+        truth, answer = check(clock)
+        request = json.dumps({"clock": "sim", "stamps": [str(truth.stamp)]})
+        reply = run("varlinkctl", "call", SOCKET, "io.phcsyncd.Clocks.Convert", request).stdout
+        assert json.loads(reply)["times"][0]["time_ns"] == str(answer.time_ns)

@@ -1,0 +1,239 @@
+"""Everything that hosts and NICs do, with a reader checking true stamps throughout."""
+
+import contextlib
+import datetime
+import subprocess
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+import phcsyncd
+from phcsyncd import Status
+from tests.conftest import open_folder
+from tests.harness import FINAL, Daemon, raw_ns, run, settled, wait_for
+from tests.system.inside.nics import IONIC, MLX5, READERS, adjtimex, fakephc
+
+OF_IONIC = ("ionic_0", "ionic_0.phc")
+STA_INS = 0x10
+BREAKS = {
+    "system_step",
+    "leap_second",
+    "phc_step",
+    "counter_reset",
+    "wrap",
+    "device_lost",
+    "suspend",
+}
+
+
+class Scene:
+    """Keeps taking true stamps of every clock, and converts each at once."""
+
+    def __init__(self, daemon):
+        self.daemon = daemon
+        self.clocks = {name: daemon.open(name) for name in READERS}
+        self.finals = []
+        self._taken, self._lock = [], threading.Lock()
+        self._is_done = threading.Event()
+        self._thread = threading.Thread(target=self._take)
+        self._thread.start()
+
+    def _take(self):
+        while not self._is_done.wait(0.03):
+            for name, read in READERS.items():
+                with contextlib.suppress(OSError, StopIteration):  # the device is busy or gone
+                    truth = read()
+                    [answer] = self.clocks[name].convert_many([truth.stamp])
+                    # A bracket with a step back in it says nothing.
+                    if truth.latest_ns >= truth.earliest_ns:
+                        with self._lock:
+                            self._taken.append((name, raw_ns(), truth, answer))
+
+    def close(self):
+        self._is_done.set()
+        self._thread.join()
+
+    def calm(self):
+        """Wait until a stamp taken now has settled, on every clock."""
+        for name, read in READERS.items():
+            self.daemon.wait_state(name, "tracking")
+            wait_for(lambda n=name, r=read: self._gives_time(n, r()), f"{name} to give a time")
+        for name, truth in [(name, read()) for name, read in READERS.items()]:
+            assert truth.admits(settled(self.clocks[name], truth))
+
+    def _gives_time(self, name, truth):
+        return truth.admits(
+            self.clocks[name].convert_many([truth.stamp], near_ns=truth.earliest_ns)[0]
+        )
+
+    def counts(self):
+        metrics = self.daemon.metrics().items()
+        return Counter({key[1:]: n for key, n in metrics if key[0] == "discontinuities_total"})
+
+    @contextlib.contextmanager
+    def upset(self, touched, breaks=(), at_least=(), any_breaks=False):
+        """Judge all answers around an upset. `breaks` are the only ones that may be counted."""
+        self.calm()
+        before, begun_ns = self.counts(), raw_ns()
+        yield
+        self.calm()
+        ended_ns = raw_ns()
+        with self._lock:
+            taken, self._taken = self._taken, []
+        self.calm()
+        counted = self.counts() - before
+        print(dict(counted), self._judge(taken, touched, range(begun_ns, ended_ns)))
+        assert all(counted[key] for key in at_least), counted
+        found = {key: n for key, n in counted.items() if key[1] in BREAKS}
+        assert {k: n for k, n in found.items() if not (any_breaks and k[0] in touched)} == dict(
+            breaks
+        )
+
+    def _judge(self, taken, touched, unsure_ns):
+        statuses = Counter()
+        for name, when_ns, truth, first in taken:
+            clock = self.clocks[name]
+            # Nothing can promise a live answer while the upset is still unseen.
+            if name not in touched or when_ns not in unsure_ns:
+                assert truth.admits(first) or first.status == Status.AMBIGUOUS, (name, truth, first)
+            [alone] = clock.convert_many([truth.stamp])
+            [near] = clock.convert_many([truth.stamp], near_ns=truth.earliest_ns)
+            for answer in (alone, near):
+                assert truth.admits(answer) or (
+                    not answer.status.has_time and (name in touched or answer is alone)
+                ), (name, truth, answer)
+            statuses[near.status.name] += 1
+            if near.status in FINAL:
+                self.finals.append((name, truth, near))
+        assert statuses["SETTLED"] > 20
+        return dict(statuses)
+
+
+@pytest.fixture(scope="module")
+def scene():
+    with fakephc(), open_folder() as folder, Daemon(folder, "") as daemon:
+        daemon.start(*READERS)
+        with contextlib.closing(Scene(daemon)) as running:
+            yield running
+        adjtimex(status=0, freq=0, tick=10_000, constant=0)
+
+
+def everywhere(scene, kind, count=1):
+    clocks = [name for name, clock in scene.daemon.clocks().items() if clock["khz"]]
+    return {(name, kind): count for name in clocks}
+
+
+def set_date(seconds):
+    run("date", "-s", f"@{seconds:.6f}")
+
+
+@pytest.mark.parametrize("step_s", [+100, -40])
+def test_the_system_clock_is_stepped(scene, step_s):
+    with scene.upset(READERS, everywhere(scene, "system_step")):
+        set_date(time.time() + step_s)
+
+
+def test_a_leap_second_is_inserted(scene):
+    midnight = datetime.datetime(2030, 7, 1, tzinfo=datetime.UTC).timestamp()
+    with scene.upset(READERS, everywhere(scene, "system_step") | everywhere(scene, "leap_second")):
+        set_date(midnight - 4)
+        adjtimex(constant=37)
+        adjtimex(status=STA_INS, maxerror=0)
+        wait_for(lambda: time.time() > midnight + 0.5)
+        adjtimex(status=0)
+
+
+def test_the_system_clock_is_slewed_by_a_tenth(scene):
+    with scene.upset(READERS, at_least=[(name, "system_slew") for name in READERS]):
+        adjtimex(tick=11_000)
+        wait_for(lambda: abs(scene.daemon.metrics()["system_rate_ratio", "ionic_0"] - 0.1) < 1e-3)
+        scene.calm()
+        adjtimex(tick=10_000)
+
+
+@pytest.mark.parametrize("step_s", [1040, -2])
+def test_the_phc_is_stepped(scene, step_s):
+    with scene.upset(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}):
+        IONIC.phc_ctl("adj", step_s)
+
+
+@pytest.mark.parametrize("ppb", [200_000, -30_000_000, 0])
+def test_the_phc_is_steered(scene, ppb):
+    with scene.upset(["ionic_0.phc"], at_least=[("ionic_0.phc", "phc_steering")]):
+        IONIC.phc_ctl("freq", ppb)
+
+
+@contextlib.contextmanager
+def phc2sys(source, sink):
+    command = ["phc2sys", "-q", "-m", "-s", source, "-c", sink, "-O", "0", "-R", "4"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield lambda: [wait_for(lambda: " s2 " in process.stdout.readline()) for _ in range(24)]
+        finally:
+            process.terminate()
+
+
+def test_phc2sys_steers_the_phc(scene):
+    with (
+        scene.upset(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}),
+        phc2sys("CLOCK_REALTIME", IONIC.ptp) as lock,
+    ):
+        lock()
+
+
+def test_phc2sys_steers_the_system_clock(scene):
+    with scene.upset(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}):
+        IONIC.phc_ctl("adj", 5)
+    with (
+        scene.upset(READERS, everywhere(scene, "system_step")),
+        phc2sys(IONIC.ptp, "CLOCK_REALTIME") as lock,
+    ):
+        lock()
+
+
+def test_the_counter_restarts_and_then_wraps(scene):
+    with scene.upset(
+        OF_IONIC, at_least=[("ionic_0", "counter_reset"), ("ionic_0", "wrap")], any_breaks=True
+    ):
+        IONIC.set("counter", -8 * 156_250_000)
+        wait_for(lambda: IONIC.cycles().stamp < 2**47, "the wrap")
+    counts = scene.counts()
+    assert (counts["ionic_0", "counter_reset"], counts["ionic_0", "wrap"]) == (1, 1)
+
+
+def test_the_firmware_is_reset(scene):
+    expected = [("ionic_0", "device_lost"), ("ionic_0", "counter_reset")]
+    with scene.upset(OF_IONIC, at_least=expected, any_breaks=True):
+        IONIC.set("fw_reset", 1)
+        scene.daemon.wait_state("ionic_0", "holdover")
+        scene.daemon.wait_state("ionic_0.phc", "holdover")
+        IONIC.set("counter", 2**45)
+        IONIC.set("fw_reset", 0)
+
+
+def test_the_nic_is_unbound_and_comes_back_with_another_ptp_number(scene):
+    expected = [(name, "device_lost") for name in OF_IONIC] + [("ionic_0", "counter_reset")]
+    with scene.upset(OF_IONIC, at_least=expected, any_breaks=True):
+        old_path = IONIC.ptp
+        IONIC.unbind()
+        scene.daemon.wait_state("ionic_0", "lost")
+        assert scene.clocks["ionic_0"].convert_many([12345])[0].status == Status.STALE
+        (MLX5.folder / "ptp" / MLX5.ptp[5:] / "n_vclocks").write_text("1")  # takes the old number
+        IONIC.bind()
+        assert old_path != IONIC.ptp
+
+
+def test_every_final_answer_is_the_same_from_the_socket_and_the_history(scene):
+    finals, daemon = scene.finals[::7], scene.daemon
+    assert len({answer.epoch for name, _, answer in finals if name == "ionic_0"}) >= 3
+    with daemon.connect() as client:
+        for name, truth, answer in finals:
+            assert client.convert(name, [truth.stamp], near_ns=truth.earliest_ns)[0] == answer
+    daemon.stop()
+    daemon.cli("history", "export", "--output", daemon.folder / "export")
+    for path in (daemon.state_dir, daemon.folder / "export"):
+        clocks = {name: phcsyncd.open_history(path, name) for name in READERS}
+        for name, truth, answer in finals:
+            assert clocks[name].convert(truth.stamp, near_ns=truth.earliest_ns) == answer

@@ -1,0 +1,18 @@
+"""Each test boots once, and runs tests from `inside` there."""
+
+import pytest
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+def test_nics_on_linux_6_12(lab):
+    lab.guest("6.12-amd64", "test_devices.py", "test_upsets.py", "test_unit_on_nic.py")
+
+
+def test_nics_on_linux_6_1(lab):
+    lab.guest("amd64", "test_devices.py", "test_upsets.py")
+
+
+@pytest.mark.parametrize("suite", ["bookworm", "trixie"], ids=["252", "257"])
+def test_units_under_systemd(lab, suite):
+    lab.container(suite, "test_units.py")
