@@ -16,7 +16,7 @@ C_SOURCES := $(wildcard phcsyncd/*/*.c phcsyncd/*/*.h)
 
 # What the tests and benchmarks use, by Debian 12's names.
 PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs ibverbs-providers \
-	libibverbs-dev prometheus tshark tcpdump faketime gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
+	libibverbs-dev prometheus tshark tcpdump gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
 	busybox-static cpio kmod e2fsprogs xz-utils
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import CPU, SIM, Daemon
+from phcsyncd import Status, Time
+from tests.harness import CPU, ROOT, SIM, Daemon, compile_c, run, settled
 
 with contextlib.suppress(ImportError):  # the guest has no Hypothesis, and needs none
     from hypothesis import HealthCheck, settings
@@ -54,3 +55,32 @@ def daemon():
     """One that tests share, and so leave as it is."""
     with open_folder() as folder, Daemon(folder, SIM + CPU) as shared:
         yield shared.start("sim", "cpu")
+
+
+@pytest.fixture(scope="session")
+def convert_in_c(tmp_path_factory):
+    program = compile_c(tmp_path_factory.mktemp("c") / "convert", ROOT / "tests/c/convert.c")
+
+    def convert(daemon, name, stamps):
+        lines = run(program, daemon.runtime_dir, name, input="\n".join(map(str, stamps))).stdout
+        return [Time(*map(int, line.split())) for line in lines.splitlines()]
+
+    return convert
+
+
+@pytest.fixture
+def check_every_route(convert_in_c):
+    """Holds the socket and both readers to the truth and to each other. Returns the bounds."""
+
+    def check(daemon, name, truths):
+        stamps = [truth.stamp for truth in truths]
+        with daemon.open(name) as clock, daemon.connect() as client:
+            settled(clock, truths[-1])
+            answers = [clock.convert(stamp) for stamp in stamps]
+            assert answers == list(clock.convert_many(stamps)) == list(client.convert(name, stamps))
+        assert answers == convert_in_c(daemon, name, stamps)
+        assert {answer.status for answer in answers} == {Status.SETTLED}
+        assert [(t, a) for t, a in zip(truths, answers, strict=True) if not t.admits(a)] == []
+        return [answer.bound_ns for answer in answers]
+
+    return check

@@ -96,10 +96,14 @@ def simulated(khz=156_250, drift_ppb=25_000, bits=48):
     return bracket(raw_ns, lambda ns: ns * khz * (10**9 + drift_ppb) // 10**15 % 2**bits)
 
 
+def fetch(port_and_path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(f"http://127.0.0.1:{port_and_path}", timeout=30).read().decode()
+
+
 def scrape(port):
     """Return {(name, label values in the order of their names): value}."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    text = opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30).read().decode()
+    text = fetch(f"{port}/metrics")
     return {
         (
             sample.name.removeprefix("phcsyncd_"),

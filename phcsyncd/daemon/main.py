@@ -166,7 +166,7 @@ class _Daemon:
     def _greet(self) -> None:
         names = [c.name for c in self._supervisor.clocks.values() if c.state == State.TRACKING]
         # Spell the command so that it works as typed, in another terminal.
-        program = sys.argv[0]
+        program = os.path.abspath(sys.argv[0])
         command = [sys.executable, "-m", "phcsyncd"] if program.endswith(".py") else [program]
         command += ["now", "--clock", names[0]] if names else ["doctor"]
         if self._options.runtime_dir != places.DEFAULT_RUNTIME_DIR:

@@ -14,7 +14,7 @@ class Replay:
 
     def __init__(self, counter: Counter, settings: Settings, bursts: Iterator[Burst]) -> None:
         self.model = Model(counter, settings)
-        self._writer = in_memory(counter)
+        self.writer = in_memory(counter)
         self._bursts = bursts
         self._next = next(bursts, None)
         self._deadline_ns: int | None = None
@@ -33,7 +33,7 @@ class Replay:
             self._publish()
             self._next = next(self._bursts, None)
         self._run_timer(asked_raw_ns)
-        return self._writer.timeline.convert_at(stamp, asked_raw_ns + self._realtime_offset_ns)
+        return self.writer.timeline.convert_at(stamp, asked_raw_ns + self._realtime_offset_ns)
 
     def _run_timer(self, raw_ns: int) -> None:
         while self._deadline_ns is not None and self._deadline_ns <= raw_ns:
@@ -43,5 +43,5 @@ class Replay:
     def _publish(self) -> None:
         if self.model.has_wrong_rate:
             raise Error(self.model.fault)
-        self._writer.publish(self.model.update())
+        self.writer.publish(self.model.update())
         self._deadline_ns = self.model.deadline_raw_ns

@@ -34,7 +34,8 @@ class Lab:
         source, pip = self.work / suite, [sys.executable, "-m", "pip", "-q"]
         if not source.exists():
             run("make", "-C", ROOT, "install", f"DESTDIR={source}/root", "PYTHON=/usr/bin/python3")
-            for name in ("tests", "config"):
+            shutil.copy(shutil.which("prometheus"), source)
+            for name in ("tests", "config", "docs"):
                 shutil.copytree(ROOT / name, source / name)
             version = PYTHONS[suite]
             options, wanted = ["--python-version", version, "--only-binary", ":all:"], ["pytest"]
@@ -48,7 +49,7 @@ class Lab:
     def _job(self, tests):
         python = "/usr/local/lib/phcsyncd/bin/python"
         paths = " ".join(f"tests/system/inside/{test}" for test in tests)
-        test = f"CI=true {python} -m pytest -p no:cacheprovider -v -rP --durations=0 --tb=short {paths}"
+        test = f"CI=true {python} -m pytest -p no:cacheprovider -v -rP --tb=short {paths}"
         return ["sh", "-c", f"cp -a root/etc root/usr / && {test}"]
 
     def guest(self, flavour, *tests):
@@ -70,5 +71,5 @@ class Lab:
 def lab(tmp_path_factory):
     if os.geteuid() != 0:
         pytest.skip("the lab needs root")
-    need("qemu-system-x86_64", "mmdebstrap", "systemd-nspawn")
+    need("qemu-system-x86_64", "mmdebstrap", "systemd-nspawn", "prometheus")
     return Lab(tmp_path_factory.mktemp("lab"))

@@ -19,7 +19,7 @@ def clock():
     """The service, started by a connection to its socket; and a reader that stays open."""
     CONFIG.write_text(SIM)
     set_up()
-    run("systemctl", "start", "phcsyncd.socket")
+    run("systemctl", "stop", "phcsyncd.service")
     assert show("ActiveState") == "inactive"
     run("phcsyncd", "wait")
     wait_for(lambda: show("ActiveState") == "active")
@@ -31,7 +31,8 @@ def clock():
 
 def check(clock):
     truth = simulated()
-    assert truth.admits(answer := settled(clock, truth))
+    answer = settled(clock, truth)
+    assert truth.admits(answer)
     return truth, answer
 
 

@@ -1,8 +1,9 @@
 """The installed units, under the systemd that is PID 1 here."""
 
+import re
 from pathlib import Path
 
-from tests.harness import run
+from tests.harness import ROOT, run
 
 assert Path("/job/command").exists(), "only in the lab's guest or container"
 
@@ -10,10 +11,13 @@ CONFIG = Path("/etc/phcsyncd.toml")
 
 
 def set_up():
-    """The steps that docs/deployment.md gives after `make install`."""
-    run("systemd-sysusers")
-    run("systemd-tmpfiles", "--create", "phcsyncd.conf")
-    run("systemctl", "daemon-reload")
+    """Run the manual's own steps. The lab has already done the first, `make install`."""
+    steps = re.search(
+        r"(?s)```sh\nmake install\n(.*?)```", (ROOT / "docs/deployment.md").read_text()
+    )
+    for step in steps[1].splitlines():
+        if not (step.startswith("udevadm") and Path("/run/systemd/container").exists()):
+            run("sh", "-c", step)
 
 
 def show(name):

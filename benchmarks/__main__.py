@@ -1,0 +1,12 @@
+"""python -m benchmarks [readers] [daemon] [files] [accuracy]: prints docs/performance.md's tables."""
+
+import importlib
+import sys
+
+PARTS = ("readers", "daemon", "files", "accuracy")
+
+for part in sys.argv[1:] or PARTS:
+    if part not in PARTS:
+        sys.exit(f"choose from: {', '.join(PARTS)}")
+    importlib.import_module(f"benchmarks.{part}").main()
+    print()

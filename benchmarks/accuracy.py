@@ -1,0 +1,47 @@
+"""The model's errors on the tests' simulated traces, and what it costs to run."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.common import head, row, timed
+from phcsyncd.formats.trace import read_trace
+from phcsyncd.history.records import RECORD_BYTES
+from phcsyncd.model.burst import Settings
+from phcsyncd.sampler.replay import Replay
+from tests.traces import targets, tracegen
+
+SEED = 1
+
+
+def cost(trace):
+    """Return µs a burst, through the model and into the timeline, and segments a day."""
+    with tempfile.TemporaryDirectory() as folder:
+        tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
+        counter, _, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
+    bursts = list(bursts)
+    replay = Replay(counter, Settings(), iter(bursts))
+    burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1][0], 1), len(bursts))
+    return burst_ns / 1000, replay.writer.count * 86_400 // tracegen.DURATION_S
+
+
+def main():
+    head(
+        "Scenario",
+        "Settled RMS",
+        "p99",
+        "Live p99",
+        "Median bound",
+        "Broken promises",
+        "A burst",
+        "Segments a day",
+        "History a day",
+    )
+    for name, scenario in tracegen.SCENARIOS.items():
+        scorer = targets.replay(scenario, SEED)
+        got, (burst_us, segments) = targets.measure(scorer), cost(scorer.trace)
+        errors = (
+            f"{ns:g} ns"
+            for ns in (got.settled_rms, got.settled_p99, got.live_p99, got.median_bound)
+        )
+        costs = f"{burst_us:.0f} µs", f"{segments:,}", f"{segments * RECORD_BYTES / 1e6:.1f} MB"
+        row(name, *errors, len(targets.broken(scorer)), *costs)

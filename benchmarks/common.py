@@ -1,0 +1,90 @@
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+
+from phcsyncd.linux.system import boot_id
+from phcsyncd.model.burst import Counter
+from phcsyncd.model.segment import RATE_BITS, Newest, Update
+from phcsyncd.sampler.feed import RING_CAPACITY
+from phcsyncd.timeline import files
+from phcsyncd.timeline.layout import take_snapshot
+from phcsyncd.timeline.writer import new_header
+from tests.harness import Daemon, settled, simulated
+
+HEADINGS = ("What", "Ours", "Baseline", "Its cost", "Ratio", "Target")
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def head(*headings):
+    row(*headings)
+    row(*["---"] * len(headings))
+
+
+def spell(ns):
+    size, unit = next(
+        (s, u) for s, u in ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns")) if ns >= s or s == 1
+    )
+    return f"{ns / size:.3g} {unit}"
+
+
+def verdict(value, most, unit="×"):
+    return "" if most is None else f"≤ {most:g}{unit}{'' if value <= most else ', MISSED'}"
+
+
+def compare(what, baseline, rounds, most=None):
+    """`rounds` are (ours, the baseline's) in ns. Each pair ran back to back, in the same noise."""
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ratio = statistics.median(a / b for a, b in rounds)
+    row(what, spell(ours), baseline, spell(theirs), f"{ratio:.2f}×", verdict(ratio, most))
+
+
+def timed(work, count=1):
+    start_ns = time.perf_counter_ns()
+    result = work()
+    elapsed_ns = time.perf_counter_ns() - start_ns
+    del result
+    return elapsed_ns / count
+
+
+def earlier_segments(first, count):
+    """Segments that lead up to `first`, with the mix of lengths that a steered host gives."""
+    rng, segments = random.Random(1), [first]
+    for _ in range(count):
+        span = rng.choice((11, 11, 11, 11, 11, 11, 8, 6, 5, 3)) * 9_765_625 + rng.randrange(20_000)
+        start_ns = segments[-1].time_ns - (span * first.rate >> RATE_BITS)
+        segments.append(
+            first._replace(first=segments[-1].first - span, time_ns=start_ns, span=span)
+        )
+    return segments[:0:-1]
+
+
+@contextlib.contextmanager
+def full_daemon():
+    """A running daemon whose ring is full: its own segments, after 11 hours of made-up ones."""
+    with tempfile.TemporaryDirectory() as folder:
+        daemon = Daemon(folder).start("sim")
+        try:
+            settled(daemon.open(), simulated())
+            daemon.stop()
+            path = str(daemon.runtime_dir / "clocks/v1/sim")
+            identity = files.read_header(path).identity.decode()
+            header = new_header(Counter(156_250, 48, 48), RING_CAPACITY, boot_id(), identity)
+            writer = files.open_writer(path, header)
+            real, checkpoint = (
+                take_snapshot(writer.timeline, 0, 1000).segments,
+                writer.read_checkpoint(),
+            )
+            files.retire(path)
+            update = Update(earlier_segments(real[0], RING_CAPACITY) + real, (), None, Newest(), 0)
+            files.open_writer(path, header).publish(update, checkpoint)
+            daemon.start("sim")
+            settled(daemon.open(), simulated())
+            yield daemon
+        finally:
+            if daemon.process:
+                daemon.stop()

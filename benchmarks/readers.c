@@ -1,0 +1,89 @@
+/* readers RUNTIME_DIR CASE: prints our cost and the baseline's in ns a stamp, a line a round. */
+#define _DEFAULT_SOURCE
+#include <err.h>
+#include <infiniband/mlx5dv.h>
+#include <phcsync.h>
+
+enum { ROUNDS = 301, CALLS = 20000, BATCH_ROUNDS = 11, BATCH = 10000000 };
+#define MASK ((1ULL << 48) - 1)
+#define HOUR (3600 * 156250000ULL)
+#define KEEP(value) __asm__ volatile("" : : "r"(value) : "memory")
+
+static phcsync_clock sim;
+static uint64_t stamps[BATCH];
+static int64_t time_ns[BATCH];
+
+static uint64_t raw_ns(void)
+{
+    struct timespec t;
+
+    clock_gettime(CLOCK_MONOTONIC_RAW, &t);
+    return t.tv_sec * 1000000000ULL + t.tv_nsec;
+}
+
+static uint64_t counter(void)
+{
+    return (unsigned __int128)raw_ns() * 156250 * 1000025000 / 1000000000000000;
+}
+
+static uint64_t below(uint64_t limit) { return ((uint64_t)random() << 31 | random()) % limit; }
+
+static void singly(uint64_t age)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        uint64_t now = counter(), refused = 0;
+        struct timespec ts;
+        phcsync_time t;
+
+        for (int i = 0; i < CALLS; i++)
+            stamps[i] = (age ? now - below(age) : now + i) & MASK;
+        uint64_t a = raw_ns();
+        for (int i = 0; i < CALLS; i++) {
+            refused += phcsync_convert(&sim, stamps[i], &t) != 0;
+            KEEP(t.time_ns);
+            KEEP(t.bound_ns);
+            KEEP(t.status);
+        }
+        uint64_t b = raw_ns();
+        for (int i = 0; i < CALLS; i++) {
+            clock_gettime(CLOCK_REALTIME, &ts);
+            KEEP(ts.tv_nsec);
+        }
+        if (refused)
+            errx(1, "%lu stamps got no time", refused);
+        printf("%f %f\n", (double)(b - a) / CALLS, (double)(raw_ns() - b) / CALLS);
+    }
+}
+
+static void in_batches(int shuffled)
+{
+    struct mlx5dv_clock_info info = {1800000000000000000, counter(), 0, 53687091, 23, MASK};
+    uint64_t first = counter() - HOUR - HOUR / 100;
+
+    for (size_t i = 0; i < BATCH; i++)
+        stamps[i] = (first + (shuffled ? below(HOUR) : i * (HOUR / BATCH))) & MASK;
+    memset(time_ns, 1, sizeof time_ns);
+    KEEP(&info);
+    for (int round = 0; round < BATCH_ROUNDS; round++) {
+        struct mlx5dv_clock_info copy = info; /* so that it can stay in registers */
+        uint64_t a = raw_ns();
+        if (phcsync_convert_many(&sim, stamps, BATCH, time_ns, NULL, NULL))
+            errx(1, "some stamps got no time");
+        KEEP(time_ns);
+        uint64_t b = raw_ns();
+        for (size_t i = 0; i < BATCH; i++)
+            time_ns[i] = mlx5dv_ts_to_ns(&copy, stamps[i]);
+        KEEP(time_ns);
+        printf("%f %f\n", (double)(b - a) / BATCH, (double)(raw_ns() - b) / BATCH);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 3 || phcsync_open(&sim, argv[1], "sim"))
+        errx(1, "can't open the clock");
+    if (!strcmp(argv[2], "fresh") || !strcmp(argv[2], "anywhere"))
+        singly(argv[2][0] == 'a' ? 10 * HOUR : 0);
+    else
+        in_batches(!strcmp(argv[2], "shuffled"));
+}

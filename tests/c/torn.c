@@ -1,0 +1,32 @@
+/* torn RUNTIME_DIR READS: counts answers that mix two of the writer's updates.
+ *
+ * The writer makes every segment lie on time = 2 * stamp, with a bound that follows
+ * from its first stamp. So any mixture of two segments shows.
+ */
+#include <phcsync.h>
+
+enum { SPAN = 1024 };
+
+int main(int argc, char **argv)
+{
+    phcsync_clock clock;
+    uint64_t torn = 0, timed = 0, random = 1;
+
+    if (argc != 3 || phcsync_open(&clock, argv[1], "t"))
+        return 1;
+    for (long reads = atol(argv[2]); reads > 0; reads--) {
+        const struct phcsync_state_ *state = clock.states_[phcsync_read_begin_(&clock) & 1];
+        phcsync_time t;
+
+        /* The live line, the provisional segment, and the ring up to and past its oldest. */
+        random = random * 6364136223846793005u + 1442695040888963407u;
+        uint64_t back = (random >> 40) % (reads % 2 ? 3 * SPAN : 70 * SPAN);
+        uint64_t stamp = PHCSYNC_LOAD_(state->live.first) + SPAN - 1 - back;
+        if (phcsync_convert(&clock, stamp, &t))
+            continue;
+        timed++;
+        torn += (uint64_t)t.time_ns != 2 * stamp || (uint64_t)t.bound_ns != stamp / SPAN;
+    }
+    printf("%lu %lu\n", timed, torn);
+    return 0;
+}

@@ -1,0 +1,37 @@
+"""Histories that tests write themselves, with a line that is easy to work out by hand."""
+
+from phcsyncd.history.records import Context
+from phcsyncd.history.writer import DayFiles
+from tests.timelines import segment
+
+S = 10**9
+T0 = 1_700_000_000_123_456_789
+FIRST = 10**12
+NIC = Context("nic", "0000:03:00.0/cycles", "page", "boot-a", 250_000, 48, 48)
+PHC = Context("nic.phc", "0000:03:00.0/phc", "ptp", "boot-a", 10**6, 63, 63, True)
+
+
+def seconds(count, first=FIRST, time_ns=T0, count_ns=4, **fields):
+    """A segment for each second of a counter that ticks every `count_ns`."""
+    span = S // count_ns
+    return [
+        segment(first + i * span, time_ns + i * S, count_ns << 48, span, **fields)
+        for i in range(count)
+    ]
+
+
+def write(state_dir, context, segments):
+    files = DayFiles(str(state_dir), context)
+    files.append(segments)
+    files.close()
+    return state_dir
+
+
+def write_nic(state_dir):
+    """100 s of `nic`, and of `nic.phc` on TAI."""
+    write(state_dir, NIC, seconds(100, tai_offset_s=37))
+    return write(state_dir, PHC, seconds(100, T0 + 37 * S, count_ns=1, tai_offset_s=37))
+
+
+def time_of(stamp):
+    return T0 + 4 * (stamp - FIRST)

@@ -1,0 +1,121 @@
+/* Enough of an mlx4 adapter's queues for one UD receiver. A thread plays the hardware: it writes a
+ * stamped completion for each receive that the real provider posts, and logs the stamp with the
+ * CLOCK_REALTIME on either side of it in $FAKEHCA_ROOT/completions.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+#include <rdma/ib_user_verbs.h>
+#include <rdma/mlx4-abi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fakehca.h"
+
+enum { QPN = 0x48, OWNER = 0x80, RECEIVED_SEND = 1, STATE_RTR = 2, PERIOD_US = 2000 };
+
+/* Big-endian, as the hardware writes it. */
+struct cqe {
+	uint32_t qpn, unused[2], stamp_high, status, bytes;
+	uint8_t more[5], stamp_low[2], owner_opcode;
+};
+_Static_assert(sizeof(struct cqe) == 32, "mlx4 CQE layout");
+
+static struct cqe *cq;
+static uint32_t cq_entries, *posted;
+static pthread_t hardware;
+static int running;
+
+static uint64_t now(clockid_t clock)
+{
+	struct timespec t;
+
+	clock_gettime(clock, &t);
+	return ns_of(&t);
+}
+
+static void *deliver(void *unused)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof path, "%s/completions", getenv("FAKEHCA_ROOT"));
+	FILE *log = fopen(path, "a");
+	for (uint32_t n = 0; __atomic_load_n(&running, __ATOMIC_ACQUIRE); usleep(PERIOD_US)) {
+		if ((uint16_t)be32toh(__atomic_load_n(posted, __ATOMIC_ACQUIRE)) == (uint16_t)n)
+			continue;
+		uint64_t before = now(CLOCK_REALTIME), raw = now(CLOCK_MONOTONIC_RAW), after = now(CLOCK_REALTIME);
+		uint64_t stamp = cycles_at(&hcas[MLX4], raw) & hcas[MLX4].stamp_mask;
+		struct cqe *entry = &cq[n % cq_entries];
+
+		fprintf(log, "%lu %lu %lu\n", stamp, before, after);
+		fflush(log);
+		entry->qpn = htobe32(QPN);
+		entry->bytes = htobe32(64);
+		entry->stamp_high = htobe32(stamp >> 16);
+		entry->stamp_low[0] = stamp >> 8;
+		entry->stamp_low[1] = stamp;
+		__atomic_store_n(&entry->owner_opcode, RECEIVED_SEND | (n++ & cq_entries ? OWNER : 0), __ATOMIC_RELEASE);
+	}
+	fclose(log);
+	return unused;
+}
+
+int create_cq(const void *request, void *response)
+{
+	const struct ib_uverbs_ex_create_cq *core = request;
+	const struct mlx4_ib_create_cq *driver = (const void *)(core + 1);
+	struct ib_uverbs_ex_create_cq_resp r = { .base.cqe = core->cqe, .response_length = sizeof r };
+
+	if (!(core->flags & IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION))
+		return EOPNOTSUPP;
+	cq = (struct cqe *)driver->buf_addr;
+	cq_entries = core->cqe + 1;
+	for (uint32_t i = 0; i < cq_entries; i++)
+		cq[i].owner_opcode = OWNER;
+	memcpy(response, &r, sizeof r);
+	return 0;
+}
+
+int queue_command(uint32_t command, const void *request)
+{
+	void *response = *(void *const *)request; /* where the command has one */
+
+	switch (command) {
+	case IB_USER_VERBS_CMD_ALLOC_PD:
+		memset(response, 0, sizeof(struct ib_uverbs_alloc_pd_resp));
+		return 0;
+	case IB_USER_VERBS_CMD_REG_MR:
+		memset(response, 0, sizeof(struct ib_uverbs_reg_mr_resp));
+		return 0;
+	case IB_USER_VERBS_CMD_CREATE_QP: {
+		const struct ib_uverbs_create_qp *core = request;
+		const struct mlx4_ib_create_qp *driver = (const void *)(core + 1);
+
+		posted = (uint32_t *)driver->db_addr;
+		*(struct ib_uverbs_create_qp_resp *)response = (struct ib_uverbs_create_qp_resp){
+			.qpn = QPN, .max_send_wr = core->max_send_wr, .max_recv_wr = core->max_recv_wr,
+			.max_send_sge = core->max_send_sge, .max_recv_sge = core->max_recv_sge };
+		return 0;
+	}
+	case IB_USER_VERBS_CMD_MODIFY_QP:
+		if (((const struct ib_uverbs_modify_qp *)request)->qp_state != STATE_RTR)
+			return 0;
+		running = 1;
+		return pthread_create(&hardware, NULL, deliver, NULL);
+	case IB_USER_VERBS_CMD_DESTROY_QP:
+		if (__atomic_exchange_n(&running, 0, __ATOMIC_ACQ_REL))
+			pthread_join(hardware, NULL);
+		memset(response, 0, sizeof(struct ib_uverbs_destroy_qp_resp));
+		return 0;
+	case IB_USER_VERBS_CMD_DESTROY_CQ:
+		memset(response, 0, sizeof(struct ib_uverbs_destroy_cq_resp));
+		return 0;
+	case IB_USER_VERBS_CMD_DEREG_MR:
+	case IB_USER_VERBS_CMD_DEALLOC_PD:
+		return 0;
+	}
+	return EOPNOTSUPP;
+}

@@ -1,0 +1,223 @@
+"""pcap and pcapng, with tshark as the judge."""
+
+import contextlib
+import socket
+import struct
+import subprocess
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import phcsyncd
+from tests.converting import HISTORY, convert
+from tests.harness import cli, need, needs_root, run
+from tests.histories import FIRST, PHC, T0, S, seconds, time_of, write
+
+PAYLOAD = bytes(range(61))
+TAI = 37 * S
+WHOLE = T0 // S * S + 2 * S
+
+
+def pcap(counts, order="<", units=S):
+    head = struct.pack(
+        order + "IHH4I", 0xA1B23C4D if units == S else 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1
+    )
+    return head + b"".join(
+        struct.pack(order + "4I", *divmod(c, units), 61, 61) + PAYLOAD for c in counts
+    )
+
+
+class Pcapng:
+    def __init__(self, order="<"):
+        self.order, self.data = order, b""
+        self.block(0x0A0D0D0A, "IHHq", 0x1A2B3C4D, 1, 0, -1)
+
+    def block(self, kind, layout, *fields, options=()):
+        body = struct.pack(self.order + layout, *fields)
+        for code, value in [*options, (0, b"")] if options else ():
+            body += (
+                struct.pack(self.order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
+            )
+        length = struct.pack(self.order + "I", len(body) + 12)
+        self.data += struct.pack(self.order + "I", kind) + length + body + length
+        return self
+
+    def interface(self, *options):
+        return self.block(1, "HHI", 1, 0, 65535, options=options)
+
+    def packet(self, count, interface=0, options=()):
+        return self.block(
+            6, "5I64s", interface, *divmod(count, 2**32), 61, 61, PAYLOAD, options=options
+        )
+
+
+def tshark(data, field="frame.time_epoch"):
+    need("tshark")
+    lines = (
+        run("tshark", "-r", "-", "-T", "fields", "-e", field, input=data, text=False)
+        .stdout.decode()
+        .splitlines()
+    )
+    return [int(line.replace(".", "")) for line in lines if line] if "time" in field else lines
+
+
+def by_command(data, *options, status=0):
+    return cli(
+        "convert",
+        "--history",
+        HISTORY,
+        "--input",
+        "-",
+        *options,
+        input=data,
+        text=False,
+        status=status,
+    )
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("units", [10**6, S])
+def test_pcap_as_phc_time_and_as_ticks(order, units):
+    times_ns = [WHOLE + i * 7_000_001_000 + 789 * (units == S) for i in range(5)]
+    got = convert(pcap([(t + TAI) * units // S for t in times_ns], order, units), clock="nic.phc")
+    assert tshark(got) == times_ns and got.count(PAYLOAD) == 5
+    assert tshark(convert(pcap([FIRST, FIRST + 5], order, units))) == [T0, T0 + 20]
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    ("resolution", "units"), [(None, 10**6), (3, 10**3), (9, S), (12, 10**12), (0x80 | 20, 2**20)]
+)
+def test_pcapng_in_every_resolution_with_an_offset(order, resolution, units):
+    options = [(14, struct.pack(order + "q", (WHOLE + TAI) // S))] + (
+        [(9, bytes([resolution]))] if resolution else []
+    )
+    capture = Pcapng(order).interface(*options).packet(units // 8).packet(5 * units)
+    assert tshark(convert(capture.data, clock="nic.phc")) == [WHOLE + S // 8, WHOLE + 5 * S]
+
+
+def test_a_clock_for_each_interface_and_all_else_kept():
+    capture = (
+        Pcapng().interface((2, b"eth0"), (9, b"\x09")).interface((2, b"ib0")).interface((2, b"lo"))
+    )
+    capture.packet(T0 + TAI, 0, [(1, b"a comment")]).block(0x7777, "12s", b"unknown kind")
+    capture.packet(FIRST + 1, 1).packet(1234_000_001, 2).block(5, "3I", 2, 0, 99)
+    capture.block(2, "HH4I64s", 1, 0, *divmod(FIRST + 2, 2**32), 61, 61, PAYLOAD)
+    second = Pcapng(">").interface((9, b"\x09"), (2, b"eth0")).packet(T0 + TAI + 9)
+    done = by_command(capture.data + second.data, "--clock", "eth0=nic.phc", "--clock", "1=nic")
+    assert tshark(done.stdout) == [T0, T0 + 4, 1234_000_001_000, T0 + 8, T0 + 9]
+    assert b"unknown kind" in done.stdout and "a comment" in tshark(done.stdout, "frame.comment")
+    assert b"interface lo has no --clock" in done.stderr
+    assert b"no interface eth9" in by_command(capture.data, "--clock", "eth9=nic", status=1).stderr
+
+
+def test_a_packet_with_no_time_is_not_passed_off_as_converted():
+    capture = (
+        Pcapng()
+        .interface((9, b"\x09"))
+        .packet(FIRST)
+        .packet(77, options=[(1, b"mine")])
+        .packet(FIRST + 1)
+    )
+    for data in (pcap([FIRST, 77, FIRST + 1]), capture.data):
+        done = by_command(data, "--clock", "nic", status=3)
+        assert tshark(done.stdout) == [T0, 0, T0 + 4] and b"1 out_of_range" in done.stderr
+    assert (
+        tshark(done.stdout, "frame.comment")[1]
+        == "mine,phcsyncd: no time (out_of_range); the stamp was 77"
+    )
+
+
+def test_mixed_hardware_and_software_stamps_are_refused():
+    mixed = pcap([T0 + 50 * S + TAI, T0 + 50 * S + 1000, T0 + 50 * S + 2000 + TAI])
+    assert b"seem mixed" in by_command(mixed, "--clock", "nic.phc", status=1).stderr
+    by_command(mixed, "--clock", "nic.phc", "--all-hardware")
+    assert b"--clock nic.phc" in by_command(mixed, "--clock", "nic", status=1).stderr
+
+
+def test_a_capture_of_many_chunks_that_is_cut_short():
+    stamps = range(FIRST, FIRST + 10_000)
+    capture = Pcapng().interface()
+    for stamp in stamps:
+        capture.packet(stamp)
+    for data in (pcap(stamps), capture.data):
+        done = by_command(data[:-9], "--clock", "nic", status=3)
+        assert (
+            tshark(done.stdout) == list(map(time_of, stamps[:-1])) and b"cut short" in done.stderr
+        )
+
+
+@pytest.mark.parametrize("kind", ["pcap", "nsecpcap", "pcapng"])
+def test_what_editcap_writes(tmp_path, kind):
+    need("editcap")
+    (tmp_path / "in").write_bytes(pcap([WHOLE + 1000, WHOLE + 5000]))
+    run("editcap", "-F", kind, "-t", 37, tmp_path / "in", tmp_path / "out")
+    assert tshark(convert((tmp_path / "out").read_bytes(), clock="nic.phc")) == [
+        WHOLE + 1000,
+        WHOLE + 5000,
+    ]
+
+
+@needs_root
+@pytest.mark.parametrize("precision", ["micro", "nano"])
+def test_what_tcpdump_writes(tmp_path, precision):
+    """Its stamps are taken for those of a PHC that is 160 s ahead."""
+    need("tcpdump")
+    with socket.socket(type=socket.SOCK_DGRAM) as ours:
+        ours.bind(("127.0.0.1", 0))
+        options = (
+            f"-i lo -c 3 -w - --time-stamp-precision {precision} udp port {ours.getsockname()[1]}"
+        )
+        with subprocess.Popen(
+            ["tcpdump", *options.split()], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        ) as tcpdump:
+            while b"listening" not in tcpdump.stderr.readline():
+                assert tcpdump.poll() is None
+            start_ns = time.time_ns() - S
+            for _ in range(3):
+                ours.sendto(b"hello", ours.getsockname())
+            data = tcpdump.stdout.read()
+    write(tmp_path, PHC, seconds(100, start_ns, start_ns - 160 * S, count_ns=1))
+    done = cli(
+        "convert",
+        "--clock",
+        "nic.phc",
+        "--history",
+        tmp_path,
+        "--input",
+        "-",
+        input=data,
+        text=False,
+    )
+    assert tshark(done.stdout) == [stamp - 160 * S for stamp in tshark(data)] != []
+
+
+SAMPLES = [
+    pcap([FIRST, 5, T0 + TAI]),
+    Pcapng()
+    .interface((9, b"\x09"), (14, bytes(8)))
+    .packet(FIRST)
+    .packet(5, options=[(1, b"x")])
+    .block(5, "3I", 0, 0, 9, options=[(2, bytes(8))])
+    .data,
+]
+
+
+@settings(max_examples=2000)
+@given(
+    st.sampled_from(SAMPLES),
+    st.lists(st.tuples(st.integers(4, 300), st.binary(min_size=1, max_size=4)), max_size=4),
+    st.integers(4, 600),
+    st.sampled_from(["nic", "nic.phc"]),
+)
+def test_any_damage_gives_output_or_a_clear_error(sample, edits, length, clock):
+    data = bytearray(sample)
+    for at, new in edits:
+        data[at : at + len(new)] = new
+    with contextlib.suppress(phcsyncd.Error):
+        assert convert(bytes(data[:length]), clock=clock)[:4] in (
+            b"\x0a\x0d\x0d\x0a",
+            b"\x4d\x3c\xb2\xa1",
+        )

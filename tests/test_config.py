@@ -1,0 +1,82 @@
+import contextlib
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from phcsyncd import Error
+from phcsyncd.daemon.config import ClockConfig, Config, load_config
+from tests.harness import ROOT, SIM, cli
+
+EXAMPLE = ROOT / "config/phcsyncd.toml"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "a.toml").write_bytes(text.encode(encoding))
+        return load_config(str(tmp_path / "a.toml"))
+
+    return load
+
+
+def test_the_example_shows_every_default_and_its_clocks_are_valid(load):
+    example = load(EXAMPLE.read_text())
+    assert example.model_dump() == Config().model_dump()
+    assert example.model_fields_set == set(Config.model_fields) - {"clock"}
+    assert len(load(re.sub(r"(?m)^# (\[\[|\w+ = )", r"\1", EXAMPLE.read_text())).clock) == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_as_windows_saves_it(load, encoding):
+    assert load(f"# café\n{SIM}".replace("\n", "\r\n"), encoding).clock[0].khz == 156_250
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("holdover_second = 1", "did you mean `holdover_seconds`"),
+        (SIM.replace("name", "Name"), "number 1: unknown key `Name`; did you mean `name`"),
+        (SIM + "history_days = 1", "move it above"),
+        (SIM.replace("[[clock]]", "[clock]"), "double brackets"),
+        (SIM.replace("simulated", "simulate"), "'simulated'"),
+        (SIM.replace('"sim"', '"../x"'), "letters, digits"),
+        (SIM.replace("156250", "156.25"), "khz = 156.25: it should be a valid integer"),
+        (SIM.replace("48", "20"), "would wrap"),
+        (SIM + SIM, "two clocks are named sim"),
+        ('[[clock]]\nname = "a"', "add `device`"),
+        ('[[clock]]\nname = "a"\nsource = "cpu"\nbits = 40', "`bits` has no meaning"),
+        ("allowance_ppm = nan", "finite"),
+        ("holdover_seconds = 0.1", "two bursts"),
+        ('metrics = "19588"', "HOST:PORT"),
+        ("socket_mode = 660", "octal"),
+        ("metrics = off", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_mistake_is_named_with_its_cure(load, text, message):
+    with pytest.raises(Error, match=message):
+        load(text + "\n")
+
+
+KEYS = st.sampled_from([*Config.model_fields, *ClockConfig.model_fields])
+VALUES = st.sampled_from(
+    ['"cpu"', "[]", "[1]", "[{}]", "{}", "true", "inf", "-1", "1e400", "9" * 5000, "2020-01-01"]
+)
+
+
+@given(
+    st.lists(st.just("[[clock]]") | st.builds("{} = {}".format, KEYS, VALUES) | st.text(max_size=9))
+)
+def test_any_text_is_a_config_or_a_clear_error(load, lines):
+    with contextlib.suppress(Error):
+        assert load("\n".join(lines)).settings.interval_ns > 0
+
+
+def test_the_commands_print_one_line(tmp_path):
+    assert "is valid" in cli("check-config", EXAMPLE).stdout
+    (tmp_path / "bad.toml").write_text('"\\u001b[2J" = 1')
+    for command in (["check-config"], ["run", "--config"]):
+        message = cli(*command, tmp_path / "bad.toml", status=1).stderr
+        assert message.count("\n") == 1 and "\x1b" not in message and "unknown key" in message
+        assert "No such file" in cli(*command, tmp_path / "none.toml", status=1).stderr

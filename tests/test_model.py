@@ -1,0 +1,287 @@
+"""One scenario for each thing that a host or a counter can do."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from phcsyncd import Status
+from phcsyncd.model.burst import Counter, Settings
+from tests.world import CYCLES, PHC, T0, S, World
+
+
+def counted(world):
+    return {str(kind): count for kind, count in world.model.events.items() if count}
+
+
+@pytest.mark.parametrize("khz", [78_125, 156_250, 1_000_000, 9_000_000])
+def test_a_seconds_worth_of_ticks_is_a_second(khz):
+    world = World(Counter(khz, 48, 48)).run(4)
+    stamp = world.events[20].stamp
+    assert abs(world.ask(stamp + khz * 1000).time_ns - world.ask(stamp).time_ns - S) < 20
+    assert world.wrong() == [] and counted(world) == {}
+
+
+def test_a_stamp_older_than_the_newest_burst_comes_earlier():
+    world = World().run(2)
+    now = world.event()
+    assert abs(world.ask(now.stamp - 1000).time_ns - (now.earliest_ns - 6400)) < 20
+
+
+def test_from_the_first_burst_on_an_answer_is_true_or_not_ready():
+    world, statuses = World(ppm=50, read_at=0.98), set()
+    for _ in range(40):
+        world.run(bursts=1).wait(S // 20)
+        answer = world.ask(world.event().stamp)
+        assert answer.status == Status.NOT_READY or world.event().admits(answer)
+        statuses.add(answer.status)
+    assert statuses == {Status.NOT_READY, Status.LIVE}
+
+
+def test_averaging_never_shrinks_the_bound_below_half_the_bracket():
+    world = World(bracket_ns=1000, read_at=0.9).run(30)
+    assert world.wrong() == []
+    assert min(segment.bound_ns for segment in world.segments) >= 500
+
+
+def test_a_stamp_is_live_and_then_settled_within_a_second():
+    world = World().run(2)
+    for _ in range(40):
+        world.run(bursts=1)
+        assert world.ask(world.events[-1].stamp).status == Status.LIVE
+        assert world.ask(world.events[-16].stamp).status == Status.SETTLED
+
+
+def test_silence_is_holdover_with_a_growing_bound_and_then_stale():
+    world, seen = World(ppm=20).run(3), []
+    world.is_silent = True
+    for _ in range(22):
+        world.run(0.5)
+        seen.append(world.ask(world.event().stamp))
+        assert seen[-1].status == Status.STALE or world.event().admits(seen[-1])
+    assert [answer.status for answer in seen] == [Status.HOLDOVER] * 19 + [Status.STALE] * 3
+    assert all(a.bound_ns < b.bound_ns for a, b in pairwise(seen))
+    world.is_silent = False
+    world.run(2)
+    assert world.wrong() == [] and {segment.epoch for segment in world.segments} == {1}
+
+
+def test_the_system_clock_is_still_watched_while_the_device_is_silent():
+    world = World().run(3)
+    world.is_silent = True
+    world.run(1).step_ns += 3600 * S
+    world.run(1).system_ppm = 80_000
+    world.run(1)
+    assert world.event().admits(world.ask(world.event().stamp)) and world.wrong() == []
+    world.is_silent = False
+    assert world.run(2).wrong() == []
+
+
+def test_a_long_silence_is_not_bridged():
+    world = World().run(3)
+    world.wait(200 * S)
+    unwatched = world.event()
+    world.wait(200 * S)
+    world.run(2)
+    assert world.ask(unwatched.stamp).status == Status.OUT_OF_RANGE
+    assert world.wrong() == [] and counted(world) == {"long_gap": 1}
+
+
+def test_a_stamp_from_the_future_or_too_wide_gets_no_time():
+    world = World().run(2)
+    now = world.event().stamp
+    for stamp in (0, now + 156_250_000, now + 2**48, 5):
+        assert world.ask(stamp).status == Status.OUT_OF_RANGE
+
+
+def test_system_steps_are_flagged_and_move_neither_the_rate_nor_earlier_answers():
+    world = World(ppm=25).run(3)
+    early = world.events[10].stamp
+    before = world.ask(early)
+    for step_ns in (2 * S, -S):
+        world.step_ns += step_ns
+        world.run(bursts=1)
+        inside = world.ask(world.events[-1].stamp)
+        assert inside.status == Status.STEPPED and inside.bound_ns >= abs(step_ns)
+        assert world.ask(world.event().stamp).bound_ns < 1000
+        assert abs(world.model.figures().drift_ppb - 25_000) < 1000
+        assert world.run(2).ask(world.events[-33].stamp) == inside
+    assert world.ask(early) == before and world.wrong() == []
+    assert counted(world) == {"system_step": 2}
+
+
+def test_a_leap_second_is_told_from_a_step():
+    world = World()
+    world.tai_offset_s = 37
+    world.run(2).step_ns -= S
+    world.tai_offset_s = 38
+    assert world.run(2).wrong() == [] and counted(world) == {"leap_second": 1}
+    assert [s.tai_offset_s for s in (world.segments[0], world.segments[-1])] == [37, 38]
+
+
+def test_a_fast_slew_is_no_step():
+    world = World().run(2)
+    world.system_ppm = 100_000
+    world.run(2).system_ppm = 0
+    assert world.run(2).wrong() == [] and counted(world) == {"system_slew": 2}
+
+
+def test_suspend_begins_an_epoch_even_if_the_counter_seems_unbroken():
+    world = World().run(2)
+    world.step_ns += 60 * S
+    world.suspended_ns += 60 * S
+    world.run(2)
+    assert world.wrong() == [] and counted(world) == {"suspend": 1}
+    assert world.ask(world.event().stamp).epoch == 2
+
+
+@pytest.mark.parametrize("ppm", [20, 400, 700, 5000, -100_000])
+@pytest.mark.parametrize("after_ms", [0, 30, 62])
+def test_steering_a_phc_keeps_its_epoch(ppm, after_ms):
+    world = World(PHC, start=T0).run(3)
+    world.wait(after_ms * 10**6)
+    world.ppm = ppm
+    world.wait((63 - after_ms) * 10**6)
+    world.burst()
+    world.run(bursts=1).wait(S // 20)  # the change now lies before the last burst but one
+    assert world.event().admits(world.ask(world.event().stamp))
+    assert world.run(3).wrong() == [] and counted(world) == {"phc_steering": 1}
+
+
+def test_an_unsteered_phc_far_ahead_still_gives_system_time():
+    world = World(PHC, start=T0 + 160 * S, ppm=20).run(3)
+    assert world.wrong() == [] and world.ask(world.events[10].stamp).status == Status.SETTLED
+
+
+def test_a_phc_stepped_back_is_ambiguous_where_it_repeats():
+    world = World(PHC, start=T0).run(5)
+    world.count -= 2 * S
+    world.run(5)
+    statuses = [world.ask(event.stamp).status for event in world.events]
+    assert statuses[20] == statuses[135] == Status.SETTLED
+    assert statuses[60] == statuses[100] == Status.AMBIGUOUS
+    assert world.wrong() == [] and counted(world) == {"phc_step": 1}
+
+
+def test_a_phc_step_too_small_to_tell_widens_the_bound():
+    world = World(PHC, start=T0).run(3)
+    world.count += 10_000
+    world.run(3)
+    assert world.wrong() == [] and world.ask(world.events[48].stamp).bound_ns > 5000
+    assert "phc_step" not in counted(world)
+
+
+def test_a_phc_stepped_and_rerated_at_once():
+    world = World(PHC, start=T0).run(3)
+    world.count, world.ppm = world.count + 1040 * S, 20_000
+    world.run(3)
+    assert world.wrong() == [] and counted(world) == {"phc_step": 1}
+
+
+def test_after_a_reset_old_stamps_keep_the_old_line():
+    world = World().run(3)
+    old = world.ask(world.events[10].stamp)
+    world.count = 5
+    world.run(bursts=2)
+    assert world.event().admits(world.ask(world.event().stamp))
+    assert world.run(2).ask(world.events[10].stamp) == old and world.wrong() == []
+    assert counted(world) == {"counter_reset": 1}
+
+
+def test_a_narrow_counter_is_taken_to_be_in_its_latest_wrap():
+    world = World(Counter(10**6, 32, 32), start=5).run(14)
+    del world.events[:-60]  # older ones have come round again
+    assert world.wrong() == [] and counted(world) == {"wrap": 3}
+    assert all(world.ask(event.stamp).status.has_time for event in world.events)
+    world.wait(2 * S)  # nearly half a wrap: a fresh stamp could pass for an old one
+    assert world.ask(world.event().stamp).status == Status.STALE
+
+
+def test_a_stuck_counter_gives_no_time():
+    world = World().run(3)
+    world.ppm = -(10**6)
+    world.run(1)
+    assert world.ask(world.event().stamp).status == Status.NOT_READY
+    assert "stands still" in world.model.fault
+    world.ppm = 0
+    assert world.run(3).wrong() == [] and counted(world) == {"stuck_counter": 1, "counter_reset": 1}
+
+
+@pytest.mark.parametrize("spoilt", [1, 4], ids=["one reading", "a whole burst"])
+@pytest.mark.parametrize("wrong", [lambda v: v + 2**32, lambda v: 0, lambda v: 2**63 - 1])
+def test_one_bad_sample_is_rejected_and_counted(spoilt, wrong):
+    world = World(PHC, start=T0).run(3)
+    world.spoil = lambda rs: [
+        (a, wrong(v) if i < spoilt else v, b) for i, (a, v, b) in enumerate(rs)
+    ]
+    world.run(bursts=1).spoil = list
+    assert world.run(3).wrong() == []
+    assert world.model.rejected_samples == spoilt and counted(world) == {}
+
+
+def test_a_counter_that_keeps_jumping_is_withdrawn():
+    world = World().run(3)
+    for _ in range(3):
+        world.count += world.rng.randrange(10**9, 10**10)
+        world.run(bursts=1)
+    assert world.ask(world.events[10].stamp).status == Status.NOT_READY
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_a_restart_goes_on_with_the_epoch_if_the_counter_did(reset):
+    world = World(ppm=25).run(3)
+    world.wait(S)
+    world.events.append(world.event())
+    world.step_ns += 5 * S
+    world.count += reset * 10**11
+    world.wait(S)
+    world.restart()
+    assert world.run(2).wrong() == []
+    assert world.ask(world.event().stamp).epoch == 1 + reset
+
+
+def test_however_the_clock_is_steered_segments_keep_their_pace():
+    world = World()
+    for _ in range(16 * 300):
+        world.system_ppm = world.rng.uniform(-50, 50)
+        world.run(bursts=1)
+    assert len(world.segments) <= 200 + 300 * 2.7
+
+
+@pytest.mark.parametrize("rate", [1, 128])
+def test_the_slowest_and_the_fastest_burst_rate(rate):
+    world = World(ppm=25, settings=Settings(interval_ns=S // rate)).run(6)
+    world.system_ppm = 3
+    assert world.run(4).wrong() == []
+    assert world.ask(world.events[5 * rate].stamp).status == Status.SETTLED
+
+
+UPSETS = st.one_of(
+    st.tuples(st.just("step_ns"), st.integers(-(10**15), 10**15)),
+    st.tuples(st.just("system_ppm"), st.integers(-100_000, 100_000)),
+    st.tuples(st.just("count"), st.integers(-(10**10), 10**10)),
+    st.tuples(st.just("is_silent"), st.booleans()),
+    st.tuples(st.just("restart"), st.integers(0, 5 * S)),
+)
+
+
+@settings(max_examples=120)
+@given(st.sampled_from([CYCLES, PHC]), st.lists(st.tuples(UPSETS, st.integers(4, 30)), max_size=6))
+def test_no_run_of_upsets_gives_a_wrong_time_or_turns_time_back(counter, upsets):
+    world = World(counter, start=10**13, ppm=25, read_at=0.05).run(2)
+    for (what, value), bursts in upsets:
+        if what == "restart":
+            world.run(1).wait(value)
+            world.restart()
+        elif what == "step_ns" or (what == "count" and not world.is_silent):
+            setattr(world, what, getattr(world, what) + value)
+        elif what != "count":
+            setattr(world, what, value)
+        world.run(bursts=bursts)
+    world.is_silent = False
+    assert world.run(2).wrong() == []
+    for a, b in pairwise(world.segments):
+        if a.epoch == b.epoch:
+            assert a.end == b.first
+            assert a.end_ns <= b.time_ns or a.status == Status.STEPPED

@@ -1,0 +1,115 @@
+"""Every way of installing it, from a copy of the tree and used outside it."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.conftest import open_folder
+from tests.harness import NOBODY, ROOT, SIM, need, run, settled, simulated, wait_for
+
+IGNORED = shutil.ignore_patterns(
+    ".git", ".venv", "build", "dist", "*.so", "*.egg-info", "__pycache__", ".*_cache"
+)
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "tree", ignore=IGNORED)
+    for command in (
+        "init -q",
+        "add -A",
+        "-c user.name=test -c user.email=test@example.org commit -qm test",
+    ):
+        run("git", "-C", folder, *command.split())
+    run(sys.executable, "-m", "build", cwd=folder)  # the sdist, and the wheel from it
+    return folder
+
+
+@pytest.mark.parametrize("route", ["*-abi3-*.whl", "*.tar.gz", "git"])
+def test_installed_by_pip_it_runs_and_converts(tree, route, new_daemon, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path)
+    run(
+        tmp_path / "bin/pip",
+        "install",
+        f"git+file://{tree}" if route == "git" else next((tree / "dist").glob(route)),
+    )
+    daemon = new_daemon(command=[tmp_path / "bin/phcsyncd"]).start("sim")
+    truth = simulated()
+    answer = settled(daemon.open(), truth)
+    code = f"import phcsyncd as p; print(p.get_include(), p.open('sim').convert({truth.stamp}).time_ns)"
+    include, time_ns = run(
+        tmp_path / "bin/python", "-c", code, env=daemon.env, cwd="/"
+    ).stdout.split()
+    assert int(time_ns) == answer.time_ns and truth.admits(answer)
+    assert include.startswith(str(tmp_path)) and os.path.exists(f"{include}/phcsync.h")
+    with daemon.socket() as connection:
+        connection.sendall(
+            b'{"method":"org.varlink.service.GetInterfaceDescription","parameters":{"interface":"io.phcsyncd.Clocks"}}\0'
+        )
+        assert b"method Convert" in connection.recv(65536)
+
+
+def test_make_install_and_uninstall(tree, new_daemon, tmp_path):
+    need("pkg-config")
+    prefix = tmp_path / "prefix"
+    run("make", "-C", tree, "install", f"PREFIX={prefix}")
+    new_daemon(SIM, command=[prefix / "bin/phcsyncd"]).start("sim")
+    flags = run(
+        "pkg-config",
+        "--cflags",
+        "phcsync",
+        env=os.environ | {"PKG_CONFIG_PATH": prefix / "share/pkgconfig"},
+    ).stdout
+    run("gcc", *flags.split(), tree / "tests/c/convert.c", "-o", tmp_path / "convert")
+    unit = (prefix / "lib/systemd/system/phcsyncd.service").read_text()
+    assert f"ExecStart={prefix}/bin/phcsyncd run --config {prefix}/etc/phcsyncd.toml" in unit
+    script = f'. {prefix}/share/bash-completion/completions/phcsyncd; COMP_WORDS=(phcsyncd st); COMP_CWORD=1; _phcsyncd_completion {prefix}/bin/phcsyncd; echo "$COMPREPLY"'
+    assert run("bash", "-c", script).stdout == "status\n"
+    run("make", "-C", tree, "uninstall", f"PREFIX={prefix}")
+    assert [path for path in prefix.rglob("*") if path.is_file()] == []
+
+
+def test_make_run_as_an_ordinary_user_prints_a_command_that_works(tree):
+    with open_folder() as home:
+        run("git", "clone", "-q", tree, home / "clone")
+        user = {}
+        if os.geteuid() == 0:
+            run("chown", "-R", NOBODY, home)
+            user = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("PHCSYNCD", "MAKE"))} | {
+            "HOME": str(home)
+        }
+        command = ["make", "run", "ARGS=--metrics off"]
+        with (home / "log").open("w") as log:
+            make = subprocess.Popen(
+                command, cwd=home / "clone", env=env, stderr=log, start_new_session=True, **user
+            )
+        try:
+            said = wait_for(
+                lambda: re.search("try: (.*)\n", (home / "log").read_text()) or make.poll(),
+                timeout_s=240,
+            )
+            assert make.poll() is None and "cpu: tracking" in (home / "log").read_text()
+            assert "Z" in run("sh", "-c", said[1], cwd="/", **user).stdout
+        finally:
+            print((home / "log").read_text())
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(make.pid, signal.SIGINT)
+            make.wait(60)
+
+
+def test_the_daemonset_fits_the_kubernetes_schema():
+    manifest = yaml.safe_load((ROOT / "config/daemonset.yaml").read_text())
+    version = kubernetes_validate.latest_version()
+    kubernetes_validate.validate(manifest, version, strict=True)
+    manifest["spec"]["template"]["spec"]["hostNetwrok"] = True
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(manifest, version, strict=True)
