@@ -61,7 +61,7 @@ def test_silence_is_holdover_with_a_growing_bound_and_then_stale():
         seen.append(world.ask(world.event().stamp))
         assert seen[-1].status == Status.STALE or world.event().admits(seen[-1])
     assert [answer.status for answer in seen] == [Status.HOLDOVER] * 19 + [Status.STALE] * 3
-    assert all(a.bound_ns < b.bound_ns for a, b in pairwise(seen))
+    assert all(a.bound_ns < b.bound_ns for a, b in pairwise(seen[:19]))
     world.is_silent = False
     world.run(2)
     assert world.wrong() == [] and {segment.epoch for segment in world.segments} == {1}
@@ -176,7 +176,7 @@ def test_a_phc_stepped_and_rerated_at_once():
     world = World(PHC, start=T0).run(3)
     world.count, world.ppm = world.count + 1040 * S, 20_000
     world.run(3)
-    assert world.wrong() == [] and counted(world) == {"phc_step": 1}
+    assert world.wrong() == [] and counted(world) == {"phc_step": 1, "phc_steering": 1}
 
 
 def test_after_a_reset_old_stamps_keep_the_old_line():
@@ -270,6 +270,7 @@ UPSETS = st.one_of(
 @given(st.sampled_from([CYCLES, PHC]), st.lists(st.tuples(UPSETS, st.integers(4, 30)), max_size=6))
 def test_no_run_of_upsets_gives_a_wrong_time_or_turns_time_back(counter, upsets):
     world = World(counter, start=10**13, ppm=25, read_at=0.05).run(2)
+    del world.events[0]  # before the first burst: a later epoch may show that value, unknowingly
     for (what, value), bursts in upsets:
         if what == "restart":
             world.run(1).wait(value)

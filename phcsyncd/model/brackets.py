@@ -18,7 +18,7 @@ ENOUGH = 16
 #: the standard deviation of a good burst's midpoint,
 SIGMA_SPREADS = 0.4
 #: and the excess width past which it is congestion, a bias that does not average out.
-KNEE_SPREADS = 6
+KNEE_SPREADS = 3
 
 
 class Interval(NamedTuple):

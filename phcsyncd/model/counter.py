@@ -8,8 +8,8 @@ from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.model.system import Knot, is_smeared
 from phcsyncd.model.track import Point, Track
 
-# The rate's random walk, in ppb^2/s: a bare oscillator's, and a PHC's under a servo.
-FREE_WANDER = 100.0
+# The rate's least random walk, in ppb^2/s: a bare oscillator's, and a PHC's under a servo.
+FREE_WANDER = 10.0
 STEERED_WANDER = 1500.0
 #: A burst that misses the line by more than this rate explains is a stranger.
 JUMP_PPB = 500_000

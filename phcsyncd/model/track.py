@@ -9,6 +9,11 @@ from math import sqrt
 #: An innovation, or their running mean, past this many sigmas is a change of rate.
 SURPRISE_SIGMAS = 5
 MEAN_WEIGHT = 0.25
+# Innovations that lean one way for longer, as when a NIC warms up, raise the assumed wander:
+#: their weight in a slower mean, and how many of that mean's sigmas are no lean;
+LEAN_WEIGHT, LEAN_SIGMAS = 0.1, 3
+#: the wander for each further sigma squared, in ppb^2/s, and what is left of it a burst later.
+LEAN_WANDER, WANDER_DECAY = 200, 0.99
 #: The rate's standard deviation when it is not known. The next point then sets it.
 UNKNOWN_RATE_PPB = 1e6
 #: Smoothing further back than this changes nothing.
@@ -30,6 +35,8 @@ class Point:
     p00: float = 0.0
     p01: float = 0.0
     p11: float = 0.0
+    #: The rate's random walk on from here, in ppb^2/s.
+    wander: float = 0.0
     #: The rate changed since the point before, so the filter began again here.
     restarted: bool = False
     # Smoothed, once later points are known.
@@ -56,10 +63,11 @@ class Track:
     """The filter, and the points that it may still smooth."""
 
     def __init__(self, wander: float, first: Point) -> None:
-        """`wander` is the rate's random walk, in ppb^2/s."""
-        self._wander = wander
+        """`wander` is the least that the rate's random walk is taken to be, in ppb^2/s."""
+        self._least_wander = wander
+        first.wander = max(first.wander, wander)
         self._points = [first]
-        self._mean_sigmas = 0.0
+        self._mean_sigmas = self._lean_sigmas = 0.0
         self.last = first
         self.residual_ns = 0.0
 
@@ -74,7 +82,7 @@ class Track:
         point.slope_in_ppb = last.slope_out_ppb = (point.middle_ns - last.middle_ns) / dt_s
         point.doubt_in_ppb = last.doubt_out_ppb = (point.jitter_ns + last.jitter_ns) / dt_s
 
-        p00, p01, p11 = self._predicted_covariance(last, dt_s)
+        p00, p01, p11 = _predicted_covariance(last, dt_s)
         expected_ns = last.offset_ns + last.rate_ppb * dt_s
         self.residual_ns = residual_ns = point.middle_ns - expected_ns
         total = p00 + variance
@@ -86,12 +94,15 @@ class Track:
             change_ppb = residual_ns / dt_s
             unknown_ppb = UNKNOWN_RATE_PPB + 30 * abs(change_ppb)
             _restart(point, variance, last.rate_ppb + change_ppb, unknown_ppb)
-            self._mean_sigmas = 0.0
+            self._mean_sigmas = self._lean_sigmas = 0.0
         else:
+            self._lean_sigmas += LEAN_WEIGHT * (sigmas - self._lean_sigmas)
             point.best_ns = point.offset_ns = expected_ns + p00 / total * residual_ns
             point.best_ppb = point.rate_ppb = last.rate_ppb + p01 / total * residual_ns
             point.p00, point.p01 = p00 * variance / total, p01 * variance / total
-            point.p11 = max(p11 - p01 * p01 / total, self._wander * dt_s / 4)
+            point.p11 = max(p11 - p01 * p01 / total, last.wander * dt_s / 4)
+        lean = self._lean_sigmas**2 * (2 / LEAN_WEIGHT - 1) - LEAN_SIGMAS**2
+        point.wander = max(self._least_wander, WANDER_DECAY * last.wander, LEAN_WANDER * lean)
         self.last = point
         self._points.append(point)
         if len(self._points) > 2 * SMOOTHED_POINTS:
@@ -103,7 +114,7 @@ class Track:
         for i in range(len(points) - 1, 0, -1):
             a, b = points[i - 1], points[i]
             dt_s = (b.raw_ns - a.raw_ns) * 1e-9
-            p00, p01, p11 = self._predicted_covariance(a, dt_s)
+            p00, p01, p11 = _predicted_covariance(a, dt_s)
             determinant = p00 * p11 - p01 * p01
             if b.restarted or determinant <= 0:
                 continue
@@ -118,13 +129,14 @@ class Track:
             a.best_ns = a.offset_ns + a.p00 * u + a.p01 * v
             a.best_ppb = a.rate_ppb + a.p01 * u + a.p11 * v
 
-    def _predicted_covariance(self, point: Point, dt_s: float) -> tuple[float, float, float]:
-        q = self._wander * dt_s
-        return (
-            point.p00 + dt_s * (2 * point.p01 + dt_s * (point.p11 + q / 3)),
-            point.p01 + dt_s * (point.p11 + q / 2),
-            point.p11 + q,
-        )
+
+def _predicted_covariance(point: Point, dt_s: float) -> tuple[float, float, float]:
+    q = point.wander * dt_s
+    return (
+        point.p00 + dt_s * (2 * point.p01 + dt_s * (point.p11 + q / 3)),
+        point.p01 + dt_s * (point.p11 + q / 2),
+        point.p11 + q,
+    )
 
 
 def _restart(point: Point, variance: float, rate_ppb: float, rate_sigma_ppb: float) -> None:
