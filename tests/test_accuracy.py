@@ -39,6 +39,16 @@ def test_hardware_with_other_latencies(name, scale):
     assert targets.measure(scorer).settled_rms < 14 * max(scale, 1)
 
 
+@pytest.mark.parametrize("name", ["ntp", "steered"])
+def test_bounds_hold_when_the_read_jumps_from_edge_to_edge(name):
+    def legs(rng, starts, burst, _):
+        out = 700 * (rng.uniform(size=(starts.size, 1)) < 0.5)
+        return [leg + rng.gamma(2, 5, (starts.size, burst)) for leg in (out, 700 - out)]
+
+    scenario = dataclasses.replace(tracegen.SCENARIOS[name], legs=legs)
+    assert targets.broken(targets.replay(scenario, SEED)) == []
+
+
 @pytest.mark.parametrize("name", ["step", "reset"])
 def test_replay_cannot_see_ahead(name, tmp_path):
     trace = tracegen.generate(tracegen.SCENARIOS[name], SEED)

@@ -172,6 +172,14 @@ def test_a_phc_step_too_small_to_tell_widens_the_bound():
     assert "phc_step" not in counted(world)
 
 
+def test_a_phc_step_just_over_the_limit_begins_an_epoch():
+    world = World(PHC, start=T0).run(3)
+    world.count += 45_000
+    world.run(bursts=2).wait(S // 20)
+    assert world.event().admits(world.ask(world.event().stamp))
+    assert counted(world) == {"phc_step": 1}
+
+
 def test_a_phc_stepped_and_rerated_at_once():
     world = World(PHC, start=T0).run(3)
     world.count, world.ppm = world.count + 1040 * S, 20_000

@@ -12,13 +12,17 @@ from phcsyncd.model.burst import Counter, Reading
 
 #: The least width among this many bursts is taken as the hardware's fixed latency.
 WINDOW = 1024
-#: With fewer bursts than this, no part of a width is taken as fixed.
-ENOUGH = 16
+#: With fewer bursts than the first the widths tell little, and than the second, the midpoints.
+ENOUGH_WIDTHS, ENOUGH_KINKS = 16, 64
 # The noise model, in units of the spread of widths (their lower quartile less their least):
 #: the standard deviation of a good burst's midpoint,
 SIGMA_SPREADS = 0.4
 #: and the excess width past which it is congestion, a bias that does not average out.
 KNEE_SPREADS = 3
+#: Three in five second differences of independent midpoints are within this many sigmas.
+KINK_SIGMAS = 2.06
+#: A midpoint is taken to stray by no more than this many sigmas.
+JITTER_SIGMAS = 2.5
 
 
 class Interval(NamedTuple):
@@ -100,23 +104,28 @@ class Noise:
         self._least_spread_ns = max(2.0, resolution_ns)
         self._floor_ns = float("inf")
         self._spread_ns = self._least_spread_ns
+        self._kinks: deque[float] = deque([0.0], maxlen=2 * ENOUGH_KINKS)
         self._count = 0
+        self.sigma_ns = SIGMA_SPREADS * self._spread_ns
 
-    @property
-    def sigma_ns(self) -> float:
-        return SIGMA_SPREADS * self._spread_ns
-
-    def learn(self, width_ns: float) -> None:
+    def learn(self, width_ns: float, kink_ns: float | None) -> None:
+        """`kink_ns` is how far the midpoint lies off the line through the last two."""
         self._widths.append(width_ns)
+        if kink_ns is not None:
+            self._kinks.append(abs(kink_ns))
         self._count += 1
         self._floor_ns = min(self._floor_ns, width_ns)
-        if self._count <= 4 * ENOUGH or self._count % 64 == 0:
+        if self._count <= ENOUGH_KINKS or self._count % ENOUGH_KINKS == 0:
             widths = sorted(self._widths)
             self._floor_ns = widths[0]
             spread_ns = widths[len(widths) // 4] - widths[0]
-            if self._count < ENOUGH:
+            if self._count < ENOUGH_WIDTHS:
                 spread_ns = max(widths[len(widths) // 2] - widths[0], widths[0] / 20)
             self._spread_ns = max(spread_ns, self._least_spread_ns)
+            # A read that moves about inside its bracket shows in the midpoints, not the widths.
+            kink_ns = sorted(self._kinks)[len(self._kinks) * 3 // 5]
+            scatter_ns = min(kink_ns / KINK_SIGMAS, self._floor_ns / 2)
+            self.sigma_ns = max(SIGMA_SPREADS * self._spread_ns, scatter_ns)
 
     def variance(self, width_ns: float) -> float:
         excess_ns = max(0.0, width_ns - self._floor_ns - self._spread_ns)
@@ -125,7 +134,7 @@ class Noise:
 
     def jitter_ns(self, interval: Interval) -> float:
         """How far the midpoint can have moved for reasons other than the clock's own."""
-        if self._count < ENOUGH:
+        if self._count < ENOUGH_KINKS:
             return interval.half_ns
         excess_ns = max(0.0, interval.width_ns - self._floor_ns)
-        return min(interval.half_ns, (excess_ns + 2 * self._spread_ns) / 2)
+        return min(interval.half_ns, excess_ns / 2 + JITTER_SIGMAS * self.sigma_ns)

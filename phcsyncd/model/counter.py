@@ -1,10 +1,12 @@
 """The first stage: fits readings to a counter's track, and makes sense of those that don't fit."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd.model.brackets import Frame, Interval, Noise
-from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.model.burst import NS_PER_S, Counter, Reading
+from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
 from phcsyncd.model.system import Knot, is_smeared
 from phcsyncd.model.track import Point, Track
 
@@ -15,6 +17,8 @@ STEERED_WANDER = 1500.0
 JUMP_PPB = 500_000
 #: No servo takes a clock this far from nominal, so the nominal rate is wrong.
 MAX_RATE_PPB = 250_000_000
+#: The long chord reaches back one to two of these.
+BASELINE_NS = 2 * NS_PER_S
 
 
 class Stranger(NamedTuple):
@@ -34,6 +38,7 @@ class Fitter:
         self.wander = STEERED_WANDER if counter.is_phc else FREE_WANDER
         self.noise = Noise(counter.resolution_ns)
         self.bracket_ns = 0.0
+        self._baselines: deque[Point] = deque(maxlen=2)
 
     def measure(
         self, frame: Frame, track: Track, raw_ns: int, readings: Sequence[Reading]
@@ -53,9 +58,31 @@ class Fitter:
         return interval, miss_ppb
 
     def accept(self, track: Track, knot: Knot, interval: Interval) -> None:
-        track.add(*self._attach(knot, interval))
+        last, kink_ns = track.last, None
+        if last.slope_in_ppb is not None:
+            rise_ns = last.slope_in_ppb * (knot.raw_ns - last.raw_ns) * 1e-9
+            kink_ns = interval.middle_ns - last.middle_ns - rise_ns
+        track.add(*self._attach(knot, interval, kink_ns))
+        if not self._counter.is_phc:
+            self._narrow_rate(track.last)
+
+    def _narrow_rate(self, point: Point) -> None:
+        """Nothing steers a bare oscillator, so a longer chord and the drift limit bound its rate."""
+        baselines = self._baselines
+        if point.restarted:
+            baselines.clear()
+        if not baselines or point.raw_ns - baselines[-1].raw_ns >= BASELINE_NS:
+            baselines.append(point)
+        old = baselines[0]
+        if old is not point:
+            dt_s = (point.raw_ns - old.raw_ns) * 1e-9
+            stray_ns = abs(point.middle_ns - old.middle_ns - point.rate_ppb * dt_s)
+            doubt_ppb = (stray_ns + point.half_ns + old.half_ns) / dt_s
+            doubt_ppb += DRIFT_LIMIT_PPB_PER_S * dt_s / 2
+            point.rate_doubt_ppb = min(point.rate_doubt_ppb, doubt_ppb)
 
     def begin(self, first: Stranger, rate_ppb: float) -> tuple[Frame, Track]:
+        self._baselines.clear()
         frame, interval = self._framed(first, rate_ppb)
         return frame, Track.begin(self.wander, *self._attach(first.knot, interval), rate_ppb)
 
@@ -91,9 +118,11 @@ class Fitter:
         frame = Frame(self._counter, before_ns, value & self._counter.wrap_mask)
         return frame, frame.reduce(first.readings, first.knot.raw_ns, 0.0, rate_ppb)
 
-    def _attach(self, knot: Knot, interval: Interval) -> tuple[Point, float]:
+    def _attach(
+        self, knot: Knot, interval: Interval, kink_ns: float | None = None
+    ) -> tuple[Point, float]:
         noise = self.noise
-        noise.learn(interval.width_ns)
+        noise.learn(interval.width_ns, kink_ns)
         self.bracket_ns = interval.width_ns
         jitter_ns = noise.jitter_ns(interval)
         knot.counter = Point(knot.raw_ns, interval.middle_ns, interval.half_ns, jitter_ns)

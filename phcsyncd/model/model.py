@@ -226,11 +226,15 @@ class Model:
             interval, miss_ppb = self._fitter.measure(
                 epoch.frame, epoch.track, knot.raw_ns, readings
             )
-            if miss_ppb <= JUMP_PPB:
+            silent_ns = knot.raw_ns - epoch.track.last.raw_ns
+            # The same jump must not pass for a change of rate by being spread over two intervals.
+            since_ns = (
+                knot.raw_ns - self._strangers[-1].knot.raw_ns if self._strangers else silent_ns
+            )
+            if miss_ppb * silent_ns <= JUMP_PPB * since_ns:
                 self._drop_strangers()
                 self._accept(epoch, Stranger(knot, readings), interval)
                 return
-            silent_ns = knot.raw_ns - epoch.track.last.raw_ns
             lone = not self._strangers and silent_ns < LIVE_INTERVALS * self._settings.interval_ns
             self._trusted &= lone
             # If it was a change of rate, that may have begun before the last burst.

@@ -47,16 +47,11 @@ class Point:
     doubt_in_ppb: float = 0.0
     slope_out_ppb: float | None = None
     doubt_out_ppb: float = 0.0
+    #: How far the filtered rate can be from the true one, if that has not just changed.
+    rate_doubt_ppb: float = UNKNOWN_RATE_PPB
 
     def predict_ns(self, raw_ns: int) -> float:
         return self.offset_ns + self.rate_ppb * (raw_ns - self.raw_ns) * 1e-9
-
-    @property
-    def rate_doubt_ppb(self) -> float:
-        """How far the filtered rate can be from the true mean rate of the last interval."""
-        if self.slope_in_ppb is None:
-            return UNKNOWN_RATE_PPB
-        return abs(self.rate_ppb - self.slope_in_ppb) + self.doubt_in_ppb
 
 
 class Track:
@@ -101,6 +96,7 @@ class Track:
             point.best_ppb = point.rate_ppb = last.rate_ppb + p01 / total * residual_ns
             point.p00, point.p01 = p00 * variance / total, p01 * variance / total
             point.p11 = max(p11 - p01 * p01 / total, last.wander * dt_s / 4)
+        point.rate_doubt_ppb = abs(point.rate_ppb - point.slope_in_ppb) + point.doubt_in_ppb
         lean = self._lean_sigmas**2 * (2 / LEAN_WEIGHT - 1) - LEAN_SIGMAS**2
         point.wander = max(self._least_wander, WANDER_DECAY * last.wander, LEAN_WANDER * lean)
         self.last = point

@@ -1,4 +1,3 @@
-
 import phcsyncd
 from tests.harness import ROOT, run, scrape, settled, wait_for
 from tests.prometheus import dashboard_queries, prometheus
