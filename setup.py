@@ -10,10 +10,11 @@ native = Extension(
         "phcsyncd/timeline/module.c",
         "phcsyncd/timeline/reader.c",
         "phcsyncd/timeline/store.c",
+        "phcsyncd/timeline/timeline.c",
     ],
     depends=["phcsyncd/timeline/native.h", "phcsyncd/timeline/phcsync.h"],
     include_dirs=["phcsyncd/timeline"],
-    extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-fvisibility=hidden"],
+    extra_compile_args=["-O3", "-std=gnu11", "-Wall", "-fvisibility=hidden"],
     py_limited_api=True,
 )
 setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})

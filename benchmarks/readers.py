@@ -7,6 +7,7 @@ import sys
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,17 +66,18 @@ def in_python(clock):
     ordered = (first + np.arange(BATCH) * (HOUR // BATCH)).astype(np.uint64) & np.uint64(2**48 - 1)
     shuffled = np.random.default_rng(1).permutation(ordered)
     assert set(clock.convert_many(ordered[::1000]).status) == {1}
-    for what, stamps, most in (
-        ("`clock.convert_many`, ordered, a stamp", ordered, 1),
-        ("the same, shuffled", shuffled, None),
+
+    def with_bounds(stamps):
+        times = clock.convert_many(stamps)
+        return times, times.bound_ns, times.status
+
+    for what, convert, stamps, most in (
+        ("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1),
+        ("the same, with `bound_ns` and `status` read", with_bounds, ordered, None),
+        ("the same, shuffled, times only", clock.convert_many, shuffled, None),
     ):
-        rounds = [
-            (
-                timed(lambda s=stamps: clock.convert_many(s), BATCH),
-                timed(lambda s=stamps: (s - float(first)) * 6.4 + 1.8e18, BATCH),
-            )
-            for _ in range(11)
-        ]
+        ours, floats = partial(convert, stamps), lambda s=stamps: (s - float(first)) * 6.4 + 1.8e18
+        rounds = [(timed(ours, BATCH), timed(floats, BATCH)) for _ in range(11)]
         compare(what, "NumPy's float subtract, multiply, add", rounds, most)
 
 

@@ -17,19 +17,18 @@ class Time:
     def epoch(self) -> int: ...
 
 class Store:
-    # Returns how many stamps got no time. The cursor is empty, or near_ns, a stamp and a rate.
+    # Returns how many stamps got no time, and how many pieces were written.
+    # The cursor is empty, or near_ns, a stamp and a rate.
     def convert_into(
         self,
         stamps: ReadableBuffer,
         time_ns: WriteableBuffer,
-        bound_ns: WriteableBuffer,
-        status: WriteableBuffer,
-        epoch: WriteableBuffer,
+        pieces: WriteableBuffer,
         cursor: WriteableBuffer,
         follow: bool,
         tai: bool,
         /,
-    ) -> int: ...
+    ) -> tuple[int, int]: ...
 
 @final
 class Timeline(Store):
@@ -52,6 +51,7 @@ class Reader:
     def convert(self, stamp: int, *, near_ns: int | None = None, to: str = "realtime") -> Time: ...
 
 def address(buffer: ReadableBuffer, /) -> int: ...
+def spell_out(pieces: ReadableBuffer, column: WriteableBuffer, width: int, /) -> None: ...
 def set_statuses(by_number: tuple[Any, ...], /) -> None: ...
 def store_words(file: WriteableBuffer, offset: int, data: ReadableBuffer, /) -> None: ...
 

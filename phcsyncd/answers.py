@@ -2,8 +2,10 @@
 
 import contextlib
 import mmap
+from array import array
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from functools import cached_property
+from typing import Any, overload
 
 from phcsyncd import _native
 from phcsyncd._native import Time as Time
@@ -15,6 +17,7 @@ NO_TIME = -(2**63)
 NO_BOUND = 2**63 - 1
 
 _HUGE_PAGE_BYTES = 2 << 20
+_PIECE_BYTES = 24
 
 _native.set_statuses((None, *Status))
 
@@ -26,16 +29,25 @@ def no_time(status: int) -> Time:
 class Times(Sequence[Time]):
     """A batch's answers: a sequence of Time, kept as one buffer a field."""
 
-    __slots__ = ("bound_ns", "epoch", "status", "time_ns")
-
     def __init__(self, count: int) -> None:
-        self.time_ns = _column(count * 8, "q")
-        self.bound_ns = _column(count * 8, "q")
-        self.status = _column(count, "B")
-        self.epoch = _column(count * 4, "I")
+        self.time_ns = _memory(count * 8).cast("q")
+        #: The other fields, once for each stretch of stamps that share them.
+        self._pieces = memoryview(b"")
+
+    @cached_property
+    def bound_ns(self) -> memoryview:
+        return self._spell_out(8).cast("q")
+
+    @cached_property
+    def status(self) -> memoryview:
+        return self._spell_out(1)
+
+    @cached_property
+    def epoch(self) -> memoryview:
+        return self._spell_out(4).cast("I")
 
     def __len__(self) -> int:
-        return len(self.status)
+        return len(self.time_ns)
 
     @overload
     def __getitem__(self, index: int) -> Time: ...
@@ -55,12 +67,28 @@ class Times(Sequence[Time]):
         self.time_ns[index], self.bound_ns[index] = time.time_ns, time.bound_ns
         self.status[index], self.epoch[index] = time.status, time.epoch
 
+    def _spell_out(self, width: int) -> memoryview:
+        column = _memory(len(self) * width)
+        _native.spell_out(self._pieces, column, width)
+        return column
 
-def _column(size: int, code: Literal["q", "B", "I"]) -> memoryview:
+
+def convert_batch(
+    store: _native.Store, stamps: memoryview, cursor: "array[int]", follow: bool, tai: bool
+) -> tuple[Times, int]:
+    """Return the answers, and how many have no time."""
+    # Room for a piece a stamp costs nothing until it is touched.
+    times, pieces = Times(len(stamps)), _memory(len(stamps) * _PIECE_BYTES)
+    refused, count = store.convert_into(stamps, times.time_ns, pieces, cursor, follow, tai)
+    times._pieces = pieces[: count * _PIECE_BYTES]
+    return times, refused
+
+
+def _memory(size: int) -> memoryview:
     if size < _HUGE_PAGE_BYTES:
-        return memoryview(bytearray(size)).cast(code)
+        return memoryview(bytearray(size))
     # Faulting in small pages would take longer than the conversion.
     memory = mmap.mmap(-1, size + -size % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)[:size].cast(code)
+    return memoryview(memory)[:size]

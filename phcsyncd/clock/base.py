@@ -5,7 +5,7 @@ from array import array
 from typing import Any, Self
 
 from phcsyncd import _native
-from phcsyncd.answers import Time, Times
+from phcsyncd.answers import Time, Times, convert_batch
 from phcsyncd.clock.phc import Extent, to_phc
 from phcsyncd.errors import Error, NoSuchClock, NoTime, TimescaleUnavailable, Unavailable
 from phcsyncd.places import PHC_SUFFIX
@@ -72,11 +72,11 @@ class Clock(_native.Reader):
         """With `follow`, each stamp is sought near the one before, and the cursor moves on."""
         if to not in TIMESCALES:
             raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai or phc")
-        times = Times(len(stamps))
-        columns = times.time_ns, times.bound_ns, times.status, times.epoch
-        refused = self._open_store().convert_into(stamps, *columns, cursor, follow, to == "tai")
+        start = cursor[:]
+        times, refused = convert_batch(self._open_store(), stamps, cursor, follow, to == "tai")
         if refused and self._recover(times):
-            self._open_store().convert_into(stamps, *columns, cursor, follow, to == "tai")
+            cursor[:] = start
+            times, refused = convert_batch(self._open_store(), stamps, cursor, follow, to == "tai")
         if to == "tai" and refused and not self._knows_tai():
             raise TimescaleUnavailable(
                 "the kernel's TAI offset is unset, so TAI would really be UTC; have the time "

@@ -13,11 +13,9 @@ from phcsyncd.timeline.writer import DamagedTimeline, Writer, file_bytes
 def open_writer(path: str, wanted: Header) -> Writer:
     """Go on with the file if it is this counter's in this boot, or else replace it."""
     found = read_header(path)
-    if found and found.capacity >= wanted.capacity:
-        same = wanted._replace(capacity=found.capacity, sequence=found.sequence)
-        if found == same:
-            with contextlib.suppress(DamagedTimeline, OSError, ValueError):
-                return Writer(_map(path, file_bytes(found.capacity)))
+    if found and found == wanted._replace(sequence=found.sequence, hint_shift=found.hint_shift):
+        with contextlib.suppress(DamagedTimeline, OSError, ValueError):
+            return Writer(_map(path, file_bytes(wanted)))
 
     fresh = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.new")
     with contextlib.suppress(FileNotFoundError):
@@ -25,9 +23,9 @@ def open_writer(path: str, wanted: Header) -> Writer:
     with open(fresh, "xb") as file:
         os.fchmod(file.fileno(), 0o644)
         # A hole that the file system could not fill later would be SIGBUS.
-        os.posix_fallocate(file.fileno(), 0, file_bytes(wanted.capacity))
+        os.posix_fallocate(file.fileno(), 0, file_bytes(wanted))
         file.write(layout.HEADER.pack(*wanted))
-    writer = Writer(_map(fresh, file_bytes(wanted.capacity)))
+    writer = Writer(_map(fresh, file_bytes(wanted)))
     _mark_retired(path)
     os.rename(fresh, path)
     return writer

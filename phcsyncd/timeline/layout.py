@@ -11,9 +11,9 @@ VERSION = 1
 MAX_RUNS = 128
 U64 = 2**64 - 1
 
-HEADER = struct.Struct("<8s11Q32x64s192s")
+HEADER = struct.Struct("<8s14Q8x64s192s")
 SEGMENT = struct.Struct("<QqQqIIB?hi")
-RUN = struct.Struct("<5Q8x")
+RUN = struct.Struct("<4Q16x")
 STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q40x")
 WORD = struct.Struct("<Q")
 
@@ -42,6 +42,9 @@ class Header(NamedTuple):
     retired: int
     wrap_bits: int
     is_phc: int
+    hint_offset: int
+    hint_count: int
+    hint_shift: int
     boot_id: bytes
     identity: bytes
 
@@ -53,8 +56,6 @@ class Run(NamedTuple):
     span: int
     begin: int
     end: int
-    #: Segments a stamp, with 64 fraction bits: a search's first guess.
-    density: int = 0
 
 
 class State(NamedTuple):

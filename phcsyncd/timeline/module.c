@@ -20,6 +20,7 @@ PyMODINIT_FUNC PyInit__native(void)
         (time_type = add_type(module, &time_spec, NULL)) &&
         add_type(module, &timeline_spec, store_type) && add_type(module, &archive_spec, store_type) &&
         add_type(module, &reader_spec, NULL) && !PyModule_AddFunctions(module, clock_functions) &&
+        !PyModule_AddFunctions(module, store_functions) &&
         !PyModule_AddFunctions(module, writer_functions) &&
         !PyModule_AddFunctions(module, reader_functions))
         return module;

@@ -15,7 +15,7 @@ typedef struct Store {
 
 extern PyTypeObject *store_type;
 extern PyType_Spec store_spec, timeline_spec, archive_spec, reader_spec, time_spec;
-extern PyMethodDef clock_functions[], writer_functions[], reader_functions[];
+extern PyMethodDef clock_functions[], store_functions[], writer_functions[], reader_functions[];
 
 extern PyTypeObject *time_type;
 PyObject *new_time(const phcsync_time *answer);

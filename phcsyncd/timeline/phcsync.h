@@ -67,7 +67,8 @@ typedef struct {
     const struct phcsync_header_ *header_;
     const struct phcsync_state_ *states_[2];
     const struct phcsync_segment_ *ring_;
-    uint64_t slot_mask_, stamp_mask_, wrap_mask_, bytes_;
+    const uint16_t *hints_;
+    uint64_t slot_mask_, hint_mask_, hint_shift_, stamp_mask_, wrap_mask_, bytes_;
 } phcsync_clock;
 
 /* Returns 0 or -errno: ENOENT no such clock, EINVAL a bad name, EPROTO not a timeline of this
@@ -89,7 +90,7 @@ static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint
 /* "settled", "out_of_range" and so on. */
 static inline const char *phcsync_status_name(uint32_t status);
 
-/* ---- The file. It is all 64-bit words, so that each can be loaded atomically. ---- */
+/* ---- The file. Each word of it is loaded atomically. ---- */
 
 #define PHCSYNC_MAGIC_ 0x00434e5953434850ULL /* "PHCSYNC" */
 #define PHCSYNC_VERSION_ 1
@@ -101,7 +102,7 @@ struct phcsync_header_ {
     uint64_t magic, version, segment_bytes, state_offset, state_bytes, ring_offset, capacity;
     uint64_t stamp_bits;
     uint64_t sequence, retired; /* the only words here that change */
-    uint64_t wrap_bits, is_phc, reserved[4];
+    uint64_t wrap_bits, is_phc, hint_offset, hint_count, hint_shift, reserved;
     char boot_id[64], identity[192];
 };
 
@@ -114,7 +115,7 @@ struct phcsync_segment_ {
 
 /* Consecutive segments of one epoch: the ring's numbers begin to end - 1. */
 struct phcsync_run_ {
-    uint64_t first, span, begin, end, density, reserved;
+    uint64_t first, span, begin, end, reserved[2];
 };
 
 struct phcsync_state_ {
@@ -235,33 +236,26 @@ typedef struct {
 /* Not a status: the place is known, but the counter can't have reached it yet. */
 enum { PHCSYNC_FUTURE_ = -1 };
 
-/* Segments are of much the same length, so a few proportional guesses beat a bisection's
- * sixteen cache misses. It finds the last one that starts at or before the position. */
+/* Finds the last segment that starts at or before the position. A bisection would miss the cache
+ * a dozen times, so first try the slot that the hints give, and the few after it. */
 PHCSYNC_INLINE_ int phcsync_in_ring_(const phcsync_clock *clock, const struct phcsync_run_ *run,
                                      uint64_t position, phcsync_place_ *place)
 {
-    uint64_t low = PHCSYNC_LOAD_(run->begin), density = PHCSYNC_LOAD_(run->density);
-    uint64_t left = phcsync_min_(PHCSYNC_LOAD_(run->end) - low, clock->slot_mask_);
-    uint64_t ahead = position - PHCSYNC_LOAD_(run->first);
-    uint64_t guess = (uint64_t)((phcsync_wide_)ahead * density >> 64);
+    const struct phcsync_segment_ *ring = clock->ring_;
+    uint64_t mask = clock->slot_mask_, low = PHCSYNC_LOAD_(run->begin);
+    uint64_t left = phcsync_min_(PHCSYNC_LOAD_(run->end) - low, mask);
+    uint64_t slot = PHCSYNC_LOAD_(clock->hints_[position >> clock->hint_shift_ & clock->hint_mask_]);
 
-    for (int tries = 0; left > 1; tries++) {
-        guess = tries < 6 ? phcsync_min_(guess, left - 1) : left / 2;
-        const struct phcsync_segment_ *segment = &clock->ring_[(low + guess) & clock->slot_mask_];
-        ahead = position - PHCSYNC_LOAD_(segment->first);
-        if (ahead < (uint32_t)PHCSYNC_LOAD_(segment->span_epoch))
-            return phcsync_enter_(segment, position, 1, place);
-        if ((int64_t)ahead < 0) {
-            left = guess;
-            guess -= phcsync_min_(guess, 1 + (uint64_t)((phcsync_wide_)-ahead * density >> 64));
-        } else {
-            low += guess;
-            left -= guess;
-            guess = (uint64_t)((phcsync_wide_)ahead * density >> 64);
-            guess += !guess;
-        }
+    __builtin_prefetch(&ring[(slot + 1) & mask].tags);
+    for (int tries = 0; tries < 8 && ((slot - low) & mask) < left; tries++, slot++)
+        if (!phcsync_enter_(&ring[slot & mask], position, 1, place))
+            return 0;
+    while (left > 1) {
+        uint64_t half = left / 2;
+        low += (int64_t)(position - PHCSYNC_LOAD_(ring[(low + half) & mask].first)) < 0 ? 0 : half;
+        left -= half;
     }
-    return phcsync_enter_(&clock->ring_[low & clock->slot_mask_], position, 1, place);
+    return phcsync_enter_(&ring[low & mask], position, 1, place);
 }
 
 PHCSYNC_INLINE_ void phcsync_on_live_line_(const struct phcsync_state_ *state, uint64_t position,
@@ -463,8 +457,9 @@ PHCSYNC_OUTLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp,
     }
 }
 
-/* The common case in a polling loop: on the live line, where no other run competes. */
-PHCSYNC_INLINE_ int phcsync_is_fresh_(const phcsync_clock *clock, uint64_t stamp, uint64_t now_ns,
+/* The common case in a polling loop: on the live line, where no other run competes, and not stale
+ * at any moment of this second. time() is the coarse clock's seconds, and cheaper. */
+PHCSYNC_INLINE_ int phcsync_is_fresh_(const phcsync_clock *clock, uint64_t stamp, uint64_t now_s,
                                       phcsync_place_ *place)
 {
     if (stamp - 1 >= clock->stamp_mask_) /* also true of any stamp once the clock is closed */
@@ -475,11 +470,25 @@ PHCSYNC_INLINE_ int phcsync_is_fresh_(const phcsync_clock *clock, uint64_t stamp
 
     phcsync_on_live_line_(state, stamp, place);
     place->offset &= clock->wrap_mask_;
-    return place->offset < PHCSYNC_LOAD_(state->unique_span) && !phcsync_is_stale_(state, now_ns) &&
+    uint64_t apart_ns = phcsync_apart_(now_s * 1000000000u + 500000000u, PHCSYNC_LOAD_(state->newest_ns));
+    return place->offset < PHCSYNC_LOAD_(state->unique_span) &&
+           apart_ns + 500000000u <= PHCSYNC_LOAD_(state->holdover_ns) &&
            !PHCSYNC_LOAD_(clock->header_->retired) && phcsync_read_whole_(clock, sequence);
 }
 
 /* ---- Batches: find one stamp, then follow its line for as long as the stamps stay on it ---- */
+
+typedef struct {
+    uint64_t finds, now_ns;
+} phcsync_batch_;
+
+PHCSYNC_INLINE_ int phcsync_find_next_(const phcsync_clock *clock, phcsync_batch_ *batch,
+                                       uint64_t stamp, phcsync_place_ *place)
+{
+    if (batch->finds++ % 256 == 0)
+        batch->now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    return phcsync_find_(clock, stamp, NULL, batch->now_ns, place);
+}
 
 #ifdef PHCSYNC_AVX2_
 /* With offset < 2^32 and rate = high * 2^32 + low, offset * rate >> 48 is exactly
@@ -535,36 +544,6 @@ PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_place_ *found, const uint64
     return i;
 }
 
-PHCSYNC_INLINE_ size_t phcsync_many_(const phcsync_clock *clock, const uint64_t *stamps, size_t n,
-                                     int64_t *time_ns, int64_t *bound_ns, uint8_t *status,
-                                     uint32_t *epoch)
-{
-    uint64_t now_ns = 0;
-    size_t refused = 0;
-
-    for (size_t i = 0, finds = 0, done; i < n; i += done) {
-        phcsync_place_ place;
-
-        if (finds++ % 256 == 0)
-            now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-        int refusal = phcsync_find_(clock, stamps[i], NULL, now_ns, &place);
-        if (refusal) {
-            time_ns[i] = PHCSYNC_NO_TIME;
-            if (bound_ns)
-                bound_ns[i] = PHCSYNC_NO_BOUND;
-            refused += done = 1;
-        } else {
-            done = phcsync_follow_(&place, stamps + i, n - i, time_ns + i,
-                                   bound_ns ? bound_ns + i : NULL);
-        }
-        if (status)
-            memset(status + i, refusal ? refusal : (uint8_t)place.segment.tags, done);
-        for (size_t j = 0; epoch && j < done; j++)
-            epoch[i + j] = refusal ? 0 : (uint32_t)(place.segment.span_epoch >> 32);
-    }
-    return refused;
-}
-
 /* ---- Opening ---- */
 
 /* Checks every size once and keeps its own copy, so that no later damage leads out of the file. */
@@ -580,17 +559,22 @@ static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64
     if (h.magic != PHCSYNC_MAGIC_ || h.version != PHCSYNC_VERSION_ ||
         h.segment_bytes != sizeof(struct phcsync_segment_) ||
         h.state_bytes < sizeof(struct phcsync_state_) ||
-        (h.state_offset | h.state_bytes | h.ring_offset) % 8 || h.state_offset > bytes ||
+        (h.state_offset | h.state_bytes | h.ring_offset | h.hint_offset) % 8 ||
+        h.state_offset > bytes ||
         h.state_bytes > (bytes - h.state_offset) / 2 || h.ring_offset > bytes || !h.capacity ||
         h.capacity & (h.capacity - 1) || h.capacity > (bytes - h.ring_offset) / h.segment_bytes ||
-        h.stamp_bits - 1 > 63 || h.wrap_bits - 1 > 63)
+        h.hint_offset > bytes || !h.hint_count || h.hint_count > (bytes - h.hint_offset) / 2 ||
+        h.hint_shift > 63 || h.stamp_bits - 1 > 63 || h.wrap_bits - 1 > 63)
         return -EPROTO;
     clock->header_ = (const struct phcsync_header_ *)file;
     for (uint64_t i = 0; i < 2; i++)
         clock->states_[i] =
             (const struct phcsync_state_ *)(const void *)(base + h.state_offset + i * h.state_bytes);
     clock->ring_ = (const struct phcsync_segment_ *)(const void *)(base + h.ring_offset);
+    clock->hints_ = (const uint16_t *)(const void *)(base + h.hint_offset);
     clock->slot_mask_ = h.capacity - 1;
+    clock->hint_mask_ = h.hint_count - 1;
+    clock->hint_shift_ = h.hint_shift;
     clock->stamp_mask_ = UINT64_MAX >> (64 - h.stamp_bits);
     clock->wrap_mask_ = UINT64_MAX >> (64 - h.wrap_bits);
     clock->bytes_ = bytes;
@@ -664,11 +648,11 @@ static inline void phcsync_close(phcsync_clock *clock)
 
 static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
 {
-    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     phcsync_place_ fresh, found; /* two, so that the first can stay in registers */
 
-    if (__builtin_expect(phcsync_is_fresh_(clock, stamp, now_ns, &fresh), 1))
+    if (__builtin_expect(phcsync_is_fresh_(clock, stamp, (uint64_t)time(NULL), &fresh), 1))
         return phcsync_answer_(0, &fresh, out);
+    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     return phcsync_answer_(phcsync_find_(clock, stamp, NULL, now_ns, &found), &found, out);
 }
 
@@ -685,7 +669,26 @@ static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint
                                           size_t n, int64_t *time_ns, int64_t *bound_ns,
                                           uint8_t *status)
 {
-    return phcsync_many_(clock, stamps, n, time_ns, bound_ns, status, NULL);
+    phcsync_batch_ batch = {0, 0};
+    size_t refused = 0;
+
+    for (size_t i = 0, done; i < n; i += done) {
+        phcsync_place_ place;
+        int refusal = phcsync_find_next_(clock, &batch, stamps[i], &place);
+
+        if (refusal) {
+            time_ns[i] = PHCSYNC_NO_TIME;
+            if (bound_ns)
+                bound_ns[i] = PHCSYNC_NO_BOUND;
+            refused += done = 1;
+        } else {
+            done = phcsync_follow_(&place, stamps + i, n - i, time_ns + i,
+                                   bound_ns ? bound_ns + i : NULL);
+        }
+        if (status)
+            memset(status + i, refusal ? refusal : (uint8_t)place.segment.tags, done);
+    }
+    return refused;
 }
 
 static inline const char *phcsync_status_name(uint32_t status)

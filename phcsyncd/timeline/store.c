@@ -1,10 +1,8 @@
-/* Store, the base of all that converts; Timeline, which wraps phcsync.h; and the writer's stores. */
+/* Store, the base of Timeline and Archive: converts batches. */
 #include "native.h"
 
 #define NS_PER_S 1000000000LL
 #define NS_PER_DAY (86400 * NS_PER_S)
-
-/* ---- Store ---- */
 
 static int64_t tai_offset_ns(uint64_t tags) { return (int16_t)(tags >> 16) * NS_PER_S; }
 
@@ -51,59 +49,127 @@ static void advance(Cursor *cursor, uint64_t mask, uint64_t stamp, const phcsync
     cursor->stamp = stamp;
 }
 
-static size_t convert_each(Store *store, Py_buffer *columns, Cursor *cursor, int follow, int tai)
-{
-    const uint64_t *stamps = columns[0].buf;
-    size_t refused = 0;
+/* Neighbours mostly share all but their time, so those fields are kept once for each piece of the
+ * batch. Spelling them out costs more than converting, and is left until they are asked for. */
+typedef struct {
+    uint64_t end;
+    int64_t bound_ns;
+    uint32_t status, epoch;
+} Piece;
 
-    for (Py_ssize_t i = 0; i < columns[0].len / 8; i++) {
+typedef struct {
+    const uint64_t *stamps;
+    int64_t *time_ns;
+    Piece *pieces;
+    size_t count, piece_count, refused;
+} Batch;
+
+static void add_piece(Batch *batch, size_t end, const phcsync_time *answer)
+{
+    Piece *next = &batch->pieces[batch->piece_count];
+
+    if (batch->piece_count && next[-1].bound_ns == answer->bound_ns &&
+        next[-1].status == answer->status && next[-1].epoch == answer->epoch)
+        next[-1].end = end;
+    else
+        batch->pieces[batch->piece_count++] = (Piece){end, answer->bound_ns, answer->status, answer->epoch};
+}
+
+static void convert_along_lines(const phcsync_clock *clock, Batch *batch)
+{
+    phcsync_batch_ search = {0, 0};
+
+    for (size_t i = 0; i < batch->count;) {
         phcsync_place_ place;
         phcsync_time answer;
-        int refusal = store->find(store, stamps[i], cursor ? &cursor->near_ns : NULL, &place);
+        int refusal = phcsync_find_next_(clock, &search, batch->stamps[i], &place);
+
+        batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
+        if (refusal || place.growth)
+            batch->time_ns[i++] = answer.time_ns;
+        else
+            i += phcsync_follow_(&place, batch->stamps + i, batch->count - i, batch->time_ns + i, NULL);
+        add_piece(batch, i, &answer);
+    }
+}
+
+static void convert_each(Store *store, Batch *batch, Cursor *cursor, int follow, int tai)
+{
+    for (size_t i = 0; i < batch->count; i++) {
+        phcsync_place_ place;
+        phcsync_time answer;
+        int refusal = store->find(store, batch->stamps[i], cursor ? &cursor->near_ns : NULL, &place);
 
         if (cursor && follow)
-            advance(cursor, store->wrap_mask, stamps[i], refusal ? NULL : &place);
+            advance(cursor, store->wrap_mask, batch->stamps[i], refusal ? NULL : &place);
         if (!refusal && tai)
             refusal = shift_to_tai(store, &place);
-        refused += phcsync_answer_(refusal, &place, &answer) != 0;
-        ((int64_t *)columns[1].buf)[i] = answer.time_ns;
-        ((int64_t *)columns[2].buf)[i] = answer.bound_ns;
-        ((uint8_t *)columns[3].buf)[i] = (uint8_t)answer.status;
-        ((uint32_t *)columns[4].buf)[i] = answer.epoch;
+        batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
+        batch->time_ns[i] = answer.time_ns;
+        add_piece(batch, i + 1, &answer);
     }
-    return refused;
+}
+
+static int holds(const Py_buffer *buffer, size_t bytes)
+{
+    return (size_t)buffer->len == bytes && (!bytes || (uintptr_t)buffer->buf % 8 == 0);
 }
 
 static PyObject *store_convert_into(Store *self, PyObject *args)
 {
-    static const Py_ssize_t widths[] = {8, 8, 8, 1, 4, 8};
-    Py_buffer columns[6];
-    int follow, tai, fit = 1;
-    size_t refused = 0;
+    Py_buffer stamps, times, pieces, near;
+    int follow, tai;
 
-    if (!PyArg_ParseTuple(args, "y*w*w*w*w*w*pp", &columns[0], &columns[1], &columns[2], &columns[3],
-                          &columns[4], &columns[5], &follow, &tai))
+    if (!PyArg_ParseTuple(args, "y*w*w*w*pp", &stamps, &times, &pieces, &near, &follow, &tai))
         return NULL;
-    Py_ssize_t n = columns[0].len / 8;
-    Cursor *cursor = columns[5].len ? columns[5].buf : NULL;
-    for (int i = 0; i < 6; i++)
-        fit &= (!columns[i].len || (uintptr_t)columns[i].buf % widths[i] == 0) &&
-               columns[i].len == (i < 5 ? n * widths[i] : cursor ? (Py_ssize_t)sizeof(Cursor) : 0);
+    Batch batch = {stamps.buf, times.buf, pieces.buf, stamps.len / 8};
+    Cursor *cursor = near.len ? near.buf : NULL;
+    int fit = holds(&stamps, batch.count * 8) && holds(&times, batch.count * 8) &&
+              holds(&pieces, batch.count * sizeof(Piece)) && holds(&near, cursor ? sizeof *cursor : 0);
     if (fit) {
         /* Taking the GIL back can cost more than a small batch does. */
-        PyThreadState *thread = n > 256 ? PyEval_SaveThread() : NULL;
+        PyThreadState *thread = batch.count > 256 ? PyEval_SaveThread() : NULL;
         if (self->clock.header_ && !cursor && !tai)
-            refused = phcsync_many_(&self->clock, columns[0].buf, n, columns[1].buf, columns[2].buf,
-                                    columns[3].buf, columns[4].buf);
+            convert_along_lines(&self->clock, &batch);
         else
-            refused = convert_each(self, columns, cursor, follow, tai);
+            convert_each(self, &batch, cursor, follow, tai);
         if (thread)
             PyEval_RestoreThread(thread);
     }
-    for (int i = 0; i < 6; i++)
-        PyBuffer_Release(&columns[i]);
-    return fit ? PyLong_FromSize_t(refused) : PyErr_Format(PyExc_ValueError, "unfit buffers");
+    PyBuffer_Release(&stamps);
+    PyBuffer_Release(&times);
+    PyBuffer_Release(&pieces);
+    PyBuffer_Release(&near);
+    return fit ? Py_BuildValue("kk", batch.refused, batch.piece_count)
+               : PyErr_Format(PyExc_ValueError, "unfit buffers");
 }
+
+/* The column's width says which field it is. */
+static PyObject *spell_out(PyObject *module, PyObject *args)
+{
+    Py_buffer pieces, column;
+    unsigned char width;
+
+    if (!PyArg_ParseTuple(args, "y*w*b", &pieces, &column, &width))
+        return NULL;
+    const Piece *piece = pieces.buf;
+    for (size_t left = pieces.len / sizeof *piece, i = 0; left; left--, piece++) {
+        const Piece p = *piece;
+        size_t end = phcsync_min_(p.end, column.len / (width ? width : 1));
+
+        for (; width == 8 && i < end; i++)
+            ((int64_t *)column.buf)[i] = p.bound_ns;
+        for (; width == 4 && i < end; i++)
+            ((uint32_t *)column.buf)[i] = p.epoch;
+        for (; i < end; i++)
+            ((uint8_t *)column.buf)[i] = (uint8_t)p.status;
+    }
+    PyBuffer_Release(&pieces);
+    PyBuffer_Release(&column);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef store_functions[] = {{"spell_out", spell_out, METH_VARARGS, NULL}, {NULL}};
 
 static PyMethodDef store_methods[] = {
     {"convert_into", (PyCFunction)store_convert_into, METH_VARARGS, NULL}, {NULL}};
@@ -112,145 +178,3 @@ PyType_Spec store_spec = {
     "phcsyncd._native.Store", sizeof(Store), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     (PyType_Slot[]){{Py_tp_methods, store_methods}, {0}}};
-
-/* ---- Timeline. The mapping lasts as long as the object, so closing can't race a batch. ---- */
-
-typedef struct {
-    Store store;
-    Py_buffer memory; /* if it lies over a buffer and not a file */
-} Timeline;
-
-static int timeline_find(Store *self, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *place)
-{
-    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-
-    return phcsync_find_(&self->clock, stamp, near_ns, now_ns, place);
-}
-
-static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
-{
-    Timeline *self = (Timeline *)PyType_GenericAlloc(type, 0);
-    const char *runtime_dir, *name;
-    int error = 0;
-
-    if (!self)
-        return NULL;
-    if (PyTuple_Size(args) == 1) {
-        if (PyArg_ParseTuple(args, "y*", &self->memory))
-            error = phcsync_attach_(&self->store.clock, self->memory.buf, self->memory.len);
-    } else if (PyArg_ParseTuple(args, "ys", &runtime_dir, &name)) {
-        error = phcsync_open(&self->store.clock, runtime_dir, name);
-    }
-    if (error) {
-        errno = -error;
-        PyErr_SetFromErrno(PyExc_OSError);
-    }
-    if (PyErr_Occurred()) {
-        Py_DECREF(self);
-        return NULL;
-    }
-    self->store.find = timeline_find;
-    self->store.wrap_mask = self->store.clock.wrap_mask_;
-    return (PyObject *)self;
-}
-
-static void timeline_dealloc(Timeline *self)
-{
-    if (self->memory.obj)
-        PyBuffer_Release(&self->memory);
-    else
-        phcsync_close(&self->store.clock);
-    free_object((PyObject *)self);
-}
-
-static PyObject *timeline_convert_at(Store *self, PyObject *args)
-{
-    unsigned long long stamp;
-    long long now_ns;
-    phcsync_place_ place;
-    phcsync_time answer;
-
-    if (!PyArg_ParseTuple(args, "KL", &stamp, &now_ns))
-        return NULL;
-    int fresh = phcsync_is_fresh_(&self->clock, stamp, now_ns, &place);
-    phcsync_answer_(fresh ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place), &place,
-                    &answer);
-    return new_time(&answer);
-}
-
-static void load_words(void *to, const void *from, size_t bytes)
-{
-    for (size_t i = 0; i < bytes / 8; i++)
-        ((uint64_t *)to)[i] = PHCSYNC_LOAD_(((const uint64_t *)from)[i]);
-}
-
-static PyObject *timeline_header(Store *self, PyObject *unused)
-{
-    return PyBytes_FromStringAndSize((const char *)self->clock.header_, sizeof *self->clock.header_);
-}
-
-/* Returns the state up to its last run, and up to `most` ring slots from number `begin` on. */
-static PyObject *timeline_snapshot(Store *self, PyObject *args)
-{
-    const phcsync_clock *clock = &self->clock;
-    unsigned long long begin = 0, most = 0;
-    uint64_t head[offsetof(struct phcsync_state_, provisional) / 8], sequence, runs;
-
-    if (!PyArg_ParseTuple(args, "|KK", &begin, &most))
-        return NULL;
-    most = phcsync_min_(most, clock->slot_mask_);
-    struct phcsync_segment_ *slots = PyMem_Malloc(most * sizeof *slots);
-    if (!slots)
-        return PyErr_NoMemory();
-    size_t bytes;
-    do {
-        sequence = phcsync_read_begin_(clock);
-        runs = phcsync_run_count_(clock->states_[sequence & 1]);
-        bytes = offsetof(struct phcsync_state_, runs) + runs * sizeof(struct phcsync_run_);
-        load_words(head, clock->states_[sequence & 1], bytes);
-        for (uint64_t i = 0; i < most; i++)
-            phcsync_copy_(&slots[i], &clock->ring_[(begin + i) & clock->slot_mask_]);
-    } while (!phcsync_read_whole_(clock, sequence));
-    PyObject *both = Py_BuildValue("NN", PyBytes_FromStringAndSize((char *)head, bytes),
-                                   PyBytes_FromStringAndSize((char *)slots, most * sizeof *slots));
-    PyMem_Free(slots);
-    return both;
-}
-
-static PyMethodDef timeline_methods[] = {
-    {"convert_at", (PyCFunction)timeline_convert_at, METH_VARARGS, NULL},
-    {"header", (PyCFunction)timeline_header, METH_NOARGS, NULL},
-    {"snapshot", (PyCFunction)timeline_snapshot, METH_VARARGS, NULL},
-    {NULL}};
-
-PyType_Spec timeline_spec = {
-    "phcsyncd._native.Timeline", sizeof(Timeline), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){{Py_tp_new, timeline_new},
-                    {Py_tp_dealloc, timeline_dealloc},
-                    {Py_tp_methods, timeline_methods},
-                    {0}}};
-
-/* ---- The writer's half of the seqlock ---- */
-
-/* The fence puts all earlier stores before these. That orders the data before the sequence that
- * announces it, and the sequence before the data that later overwrites the other copy. */
-static PyObject *store_words(PyObject *module, PyObject *args)
-{
-    Py_buffer file, data;
-    Py_ssize_t offset;
-
-    if (!PyArg_ParseTuple(args, "w*ny*", &file, &offset, &data))
-        return NULL;
-    int fit = offset >= 0 && (offset | data.len) % 8 == 0 && data.len <= file.len - offset;
-    __atomic_thread_fence(__ATOMIC_RELEASE);
-    for (Py_ssize_t at = 0; fit && at < data.len; at += 8) {
-        uint64_t word;
-        memcpy(&word, (const char *)data.buf + at, 8);
-        __atomic_store_n((uint64_t *)((char *)file.buf + offset + at), word, __ATOMIC_RELAXED);
-    }
-    PyBuffer_Release(&file);
-    PyBuffer_Release(&data);
-    return fit ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "store outside the file");
-}
-
-PyMethodDef writer_functions[] = {{"store_words", store_words, METH_VARARGS, NULL}, {NULL}};

@@ -25,8 +25,8 @@ class DamagedTimeline(Exception):
     """The state and the ring do not agree."""
 
 
-def file_bytes(capacity: int) -> int:
-    return layout.RING_OFFSET + capacity * SEGMENT.size
+def file_bytes(header: layout.Header) -> int:
+    return header.hint_offset + header.hint_count * 2
 
 
 def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> layout.Header:
@@ -43,6 +43,10 @@ def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> 
         retired=0,
         wrap_bits=counter.wrap_bits,
         is_phc=counter.is_phc,
+        hint_offset=layout.RING_OFFSET + capacity * SEGMENT.size,
+        # Each hint is for 1/4 to 1/2 s, so that they outlast the ring.
+        hint_count=4 * capacity,
+        hint_shift=(counter.khz * 250).bit_length(),
         boot_id=boot_id.encode()[:63],
         identity=identity.encode()[:191],
     )
@@ -68,9 +72,8 @@ class _Run:
     end: int
 
     def pack(self, more_span: int = 0) -> bytes:
-        density = min(((self.end - self.begin) << 64) // self.span, U64) if self.span else 0
         span = (self.span + more_span) & U64
-        return layout.RUN.pack(self.first & U64, span, self.begin, self.end, density)
+        return layout.RUN.pack(self.first & U64, span, self.begin, self.end)
 
 
 class Writer:
@@ -80,6 +83,7 @@ class Writer:
         self._memory = memory
         self.timeline = _native.Timeline(memory)
         self._header = layout.unpack_header(self.timeline.header())
+        self._hints = memoryview(memory)[self._header.hint_offset :].cast("H")
         self._sequence = self._header.sequence
         snapshot = layout.take_snapshot(self.timeline)
         self._count = snapshot.state.count
@@ -143,6 +147,7 @@ class Writer:
         runs = self._runs
         for segment in segments:
             _native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
+            self._add_hints(segment)
             if not self._continues(segment):
                 runs.insert(0, _Run(segment.first, 0, self._count, self._count))
             self._count += 1
@@ -157,6 +162,12 @@ class Writer:
             runs.pop()
         if runs[-1].begin < oldest:
             runs[-1] = self._settled_run(oldest, runs[-1].end)
+
+    def _add_hints(self, segment: Segment) -> None:
+        """Readers check a hint before they believe it, so these need no ordering."""
+        shift, count = self._header.hint_shift, self._header.hint_count
+        for index in range(-(-segment.first >> shift), -(-segment.end >> shift))[-count:]:
+            self._hints[index % count] = self._count % self._header.capacity % 2**16
 
     def _flip(self, update: Update) -> None:
         """Write the copy that readers are not using, then send them to it."""
@@ -218,6 +229,7 @@ class Writer:
 
 def in_memory(counter: Counter, capacity: int = 2**16) -> Writer:
     """A timeline that no other process sees."""
-    memory = mmap.mmap(-1, file_bytes(capacity))
-    layout.HEADER.pack_into(memory, 0, *new_header(counter, capacity, "", ""))
+    header = new_header(counter, capacity, "", "")
+    memory = mmap.mmap(-1, file_bytes(header))
+    layout.HEADER.pack_into(memory, 0, *header)
     return Writer(memory)

@@ -32,7 +32,7 @@ int main(int argc, char **argv)
         phcsync_time t;
 
         for (uint64_t hits = next() % 6; hits > 0; hits--) {
-            size_t places[] = {next() % 12, state + next() % 42, state + next() % 42, words - 1 - next() % 1536};
+            size_t places[] = {next() % 15, state + next() % 42, state + next() % 42, words - 1 - next() % 1792};
             size_t at = places[next() % 4] % kept;
             uint64_t values[] = {next(), 0, ~0ULL, 1ULL << 63, next() % 300, copy[at] ^ 1ULL << next() % 64};
             copy[at] = values[next() % 6];
