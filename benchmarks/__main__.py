@@ -1,4 +1,4 @@
-"""python -m benchmarks [readers] [daemon] [files] [accuracy]: prints docs/performance.md's tables."""
+"""Prints docs/performance.md's tables. Its arguments choose among PARTS."""
 
 import importlib
 import sys

@@ -21,7 +21,10 @@ with open(sys.argv[1], newline="") as source, open(sys.argv[2], "w", newline="")
     csv.writer(copy).writerows(csv.reader(source))
 """
 # A fresh, small parent, since a child's peak starts at its parent's.
-PEAK = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+PEAK = """
+import os, sys
+print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)
+"""
 
 
 def write_history(folder, days):

@@ -72,8 +72,9 @@ def test_a_wr_log_gives_intervals_and_no_wall_time():
     def line(post, cqe, poll):
         deltas = [(poll - ticks) % 2**64 * 4000 % 2**64 // 1000 for ticks in (post, cqe)]
         return (
-            f"0001: nsec 0 qid 7 opcode 0 wrid 0x1 host_wr_delta nsec 9000 post_sge_ts {post:#x} cqe_sge_ts {cqe:#x} "
-            f"poll_sge_ts {poll:#x} post_poll_delta_ns {deltas[0]} cqe_poll_delta_ns {deltas[1]}\n"
+            f"0001: nsec 0 qid 7 opcode 0 wrid 0x1 host_wr_delta nsec 9000 "
+            f"post_sge_ts {post:#x} cqe_sge_ts {cqe:#x} poll_sge_ts {poll:#x} "
+            f"post_poll_delta_ns {deltas[0]} cqe_poll_delta_ns {deltas[1]}\n"
         )
 
     text = line(1000, 1500, 3000) + line(5000, 7010, 7000)

@@ -32,9 +32,10 @@ def test_a_hundred_kills_and_restarts(new_daemon):
     def read(clock):
         while not done.wait(0.005):
             taken.append(truth := simulated())
-            assert truth.admits(answer := clock.convert(truth.stamp)), (truth, answer)
+            assert truth.admits(clock.convert(truth.stamp))
             for old in rng.choices(taken, k=5):
-                assert old.admits(answer := clock.convert(old.stamp)), (old, answer)
+                answer = clock.convert(old.stamp)
+                assert old.admits(answer), (old, answer)
                 if answer.status == Status.SETTLED or old.stamp in finals:
                     assert finals.setdefault(old.stamp, answer) == answer
 

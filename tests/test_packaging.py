@@ -44,7 +44,8 @@ def test_installed_by_pip_it_runs_and_converts(tree, route, new_daemon, tmp_path
     daemon = new_daemon(command=[tmp_path / "bin/phcsyncd"]).start("sim")
     truth = simulated()
     answer = settled(daemon.open(), truth)
-    code = f"import phcsyncd as p; print(p.get_include(), p.open('sim').convert({truth.stamp}).time_ns)"
+    code = "import phcsyncd as p\n"
+    code += f"print(p.get_include(), p.open('sim').convert({truth.stamp}).time_ns)"
     include, time_ns = run(
         tmp_path / "bin/python", "-c", code, env=daemon.env, cwd="/"
     ).stdout.split()
@@ -71,7 +72,11 @@ def test_make_install_and_uninstall(tree, new_daemon, tmp_path):
     run("gcc", *flags.split(), tree / "tests/c/convert.c", "-o", tmp_path / "convert")
     unit = (prefix / "lib/systemd/system/phcsyncd.service").read_text()
     assert f"ExecStart={prefix}/bin/phcsyncd run --config {prefix}/etc/phcsyncd.toml" in unit
-    script = f'. {prefix}/share/bash-completion/completions/phcsyncd; COMP_WORDS=(phcsyncd st); COMP_CWORD=1; _phcsyncd_completion {prefix}/bin/phcsyncd; echo "$COMPREPLY"'
+    script = f"""
+        . {prefix}/share/bash-completion/completions/phcsyncd
+        COMP_WORDS=(phcsyncd st) COMP_CWORD=1
+        _phcsyncd_completion {prefix}/bin/phcsyncd && echo "$COMPREPLY"
+    """
     assert run("bash", "-c", script).stdout == "status\n"
     run("make", "-C", tree, "uninstall", f"PREFIX={prefix}")
     assert [path for path in prefix.rglob("*") if path.is_file()] == []

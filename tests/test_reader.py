@@ -190,7 +190,8 @@ import json, sys
 before = set(sys.modules)
 import phcsyncd
 phcsyncd.open("sim").convert_many([1]), phcsyncd.connect().list(), phcsyncd.open_history
-print(json.dumps(list({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)))
+new = {name.split(".")[0] for name in set(sys.modules) - before}
+print(json.dumps(list(new - sys.stdlib_module_names)))
 """
     assert json.loads(run(sys.executable, "-c", code, env=daemon.env).stdout) == ["phcsyncd"]
 

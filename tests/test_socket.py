@@ -13,7 +13,6 @@ import varlink
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phcsyncd import Status
 from tests.harness import NOBODY, child, needs_root, receive, settled, simulated, wait_for
 
 CLOCKS, SERVICE = "io.phcsyncd.Clocks", "org.varlink.service"
@@ -200,7 +199,7 @@ def test_a_thousand_unruly_connections_do_not_keep_out_another_user(new_daemon):
     assert peak_kib(daemon) - calm_kib < 48 * 1024  # the limit of 32 MiB, and one request's worth
     assert metrics["sampler_restarts_total", "sim"] == 0
     for truth in truths:
-        assert truth.admits(answer := settled(clock, truth)) and answer.status == Status.SETTLED
+        assert truth.admits(settled(clock, truth))
     print("bounds meanwhile:", [settled(clock, truth).bound_ns for truth in truths])
 
 

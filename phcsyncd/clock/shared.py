@@ -11,7 +11,7 @@ from phcsyncd.clock.base import Clock
 from phcsyncd.clock.phc import Extent
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.status import Status
-from phcsyncd.timeline.layout import Snapshot, take_snapshot, unpack_header
+from phcsyncd.timeline.layout import Header, Snapshot, take_snapshot, unpack_header
 
 _POLL_S = 0.02
 _CURES = {
@@ -69,6 +69,9 @@ class SharedClock(Clock):
         assert isinstance(store, _native.Timeline)
         return store
 
+    def _header(self) -> Header:
+        return unpack_header(self._timeline().header())
+
     def _snapshot(self, begin: int = 0, most: int = 0) -> Snapshot:
         return take_snapshot(self._timeline(), begin, most)
 
@@ -97,7 +100,7 @@ class SharedClock(Clock):
         return SharedClock(name, self._runtime)
 
     def _is_phc(self) -> bool:
-        return bool(unpack_header(self._timeline().header()).is_phc)
+        return bool(self._header().is_phc)
 
     def _knows_tai(self) -> bool:
         snapshot = self._snapshot()
@@ -109,7 +112,7 @@ class SharedClock(Clock):
         return last[0].rate if last else snapshot.live.rate
 
     def _extents(self) -> list[Extent]:
-        if not self._is_ready() or unpack_header(self._timeline().header()).retired:
+        if not self._is_ready() or self._header().retired:
             self._reopen()
         snapshot = self._snapshot()
         extents: list[Extent] = []

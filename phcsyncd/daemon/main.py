@@ -28,8 +28,8 @@ from phcsyncd.linux import files, system
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": None})
 
-#: It is ready once no clock is starting, or after this many ticks even so.
-READY_TICKS = 60
+#: It is ready once no clock is starting, or after this long even so.
+READY_S = 15
 #: Descriptors kept back from the socket's clients, for metrics, samplers and files.
 RESERVED_FDS = 768
 _ACCEPTS_AT_ONCE = 32
@@ -100,21 +100,24 @@ class _Daemon:
         _log.info("stopped")
 
     async def _supervise(self) -> None:
-        loop, ticks, is_ready = asyncio.get_running_loop(), 0, False
+        loop, is_ready = asyncio.get_running_loop(), False
+        ready_s, tick_s = loop.time() + READY_S, loop.time() + TICK_S
+        self._supervisor.watchers.add(self._wake.set)
         while not self._signals & {signal.SIGTERM, signal.SIGINT}:
-            timer = loop.call_later(TICK_S, self._wake.set)
+            timer = loop.call_at(tick_s, self._wake.set)
             await self._wake.wait()
             self._wake.clear()
             timer.cancel()
             if signal.SIGHUP in self._signals:
                 self._signals.discard(signal.SIGHUP)
                 await self._reload(is_ready)
-            ticks += 1
-            self._supervisor.tick()
+            if loop.time() >= tick_s:
+                tick_s = loop.time() + TICK_S
+                self._supervisor.tick()
+                if self._supervisor.take_progress():
+                    self._systemd.feed_watchdog()
             self._systemd.status(self._status_line())
-            if self._supervisor.take_progress():
-                self._systemd.feed_watchdog()
-            if not is_ready and (not self._supervisor.is_starting or ticks >= READY_TICKS):
+            if not is_ready and (not self._supervisor.is_starting or loop.time() >= ready_s):
                 is_ready = True
                 self._greet()
                 self._systemd.ready()

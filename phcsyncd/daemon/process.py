@@ -9,10 +9,11 @@ from collections.abc import Callable
 from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, Job, Report
 
 #: Waits are counted in the supervisor's ticks, so that a stall of our own blames no sampler.
-TICK_S = 0.25
-START_TICKS, SILENT_TICKS, STOP_TICKS = 120, 14, 8
-#: After each death in a row the wait doubles, up to this.
-MAX_BACKOFF_TICKS = 32
+TICK_S = 1
+START_TICKS, SILENT_TICKS, STOP_TICKS = 30, 4, 3
+#: It is replaced at once, but after each further death in a row the wait doubles, up to this.
+MAX_BACKOFF_TICKS = 8
+_EXIT_S = 0.25
 
 
 class SamplerProcess:
@@ -97,7 +98,7 @@ class SamplerProcess:
         asyncio.get_running_loop().remove_reader(process.stdout)
         process.stdout.close()
         try:
-            status = process.wait(TICK_S)
+            status = process.wait(_EXIT_S)
         except subprocess.TimeoutExpired:
             status = None  # stuck in a driver; its locks keep the next one off its files
         if self._is_stopping:
@@ -113,3 +114,5 @@ class SamplerProcess:
         self._on_exit(self._running_job, reason)
         self._ticks_left = self._backoff_ticks
         self._backoff_ticks = min(2 * self._backoff_ticks + 1, MAX_BACKOFF_TICKS)
+        if not self._ticks_left:
+            self._start()

@@ -11,7 +11,7 @@ from phcsyncd.errors import Error
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.epoch import LIVE_INTERVALS
 from phcsyncd.sampler.messages import Report
-from phcsyncd.timeline.layout import Snapshot, unpack_header
+from phcsyncd.timeline.layout import Snapshot
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +51,8 @@ class Served:
         return self._has_tracked or not (self.planned.plan.is_optional and self.report.reason)
 
     def take_report(self, report: Report) -> None:
-        if new := Tally(report.events) - Tally(self.report.events):
+        if report.events and report.events != self.report.events:
+            new = Tally(report.events) - Tally(self.report.events)
             _log.info("%s: %s", self.name, ", ".join(new), extra={"topic": f"{self.name} events"})
         self.report = report
         if report.counter:
@@ -63,14 +64,13 @@ class Served:
         self.report = self.report._replace(reason=reason, events=None, rejected_samples=0)
 
     def open_timeline(self) -> None:
-        if self.reader and not unpack_header(self.reader._timeline().header()).retired:
+        if self.reader and not self.reader._header().retired:
             return
         try:
             reader = SharedClock(self.name, self._runtime_dir)
         except Error:
             return
-        identity = unpack_header(reader._timeline().header()).identity
-        if identity == self.planned.plan.identity.encode():
+        if reader._header().identity == self.planned.plan.identity.encode():
             self.reader = reader
 
     def snapshot(self) -> Snapshot | None:

@@ -17,8 +17,7 @@ from phcsyncd.sources.base import ClockPlan
 from phcsyncd.sources.discovery import Device, discover
 from phcsyncd.timeline import files
 
-#: How often sysfs is looked at for devices that came, went or were renamed.
-SCAN_TICKS = 4
+_STOP_POLLS_PER_TICK = 100
 
 
 class Supervisor:
@@ -34,7 +33,6 @@ class Supervisor:
         self._leaving: list[SamplerProcess] = []
         self._fingerprint = sysfs.fingerprint()
         self._is_scan_due = False
-        self._ticks = 0
         self._has_heard = False
 
     def find(self, name: str) -> Served:
@@ -51,13 +49,11 @@ class Supervisor:
         self._arrange(retry_absent=True)
 
     def tick(self) -> None:
-        self._ticks += 1
-        if self._ticks % SCAN_TICKS == 0:
-            # Look once more after a change, as a device's entries do not all appear at once.
-            fingerprint, self._fingerprint = self._fingerprint, sysfs.fingerprint()
-            if self._is_scan_due or fingerprint != self._fingerprint:
-                self._arrange(retry_absent=self._is_scan_due)
-            self._is_scan_due = fingerprint != self._fingerprint
+        # Look once more after a change, as a device's entries do not all appear at once.
+        fingerprint, self._fingerprint = self._fingerprint, sysfs.fingerprint()
+        if self._is_scan_due or fingerprint != self._fingerprint:
+            self._arrange(retry_absent=self._is_scan_due)
+        self._is_scan_due = fingerprint != self._fingerprint
         self._leaving = [sampler for sampler in self._leaving if sampler.is_running]
         for sampler in [*self._samplers.values(), *self._leaving]:
             sampler.tick()
@@ -83,9 +79,9 @@ class Supervisor:
             sampler.stop()
         polls = 0
         while any(sampler.is_running for sampler in samplers):
-            await asyncio.sleep(TICK_S / 25)
+            await asyncio.sleep(TICK_S / _STOP_POLLS_PER_TICK)
             polls += 1
-            for sampler in samplers if polls % 25 == 0 else ():
+            for sampler in samplers if polls % _STOP_POLLS_PER_TICK == 0 else ():
                 sampler.tick()
 
     def _arrange(self, retry_absent: bool) -> None:

@@ -43,7 +43,7 @@ class Between:
         """Return the estimate, and its distance from the farther edge of the chord."""
         a, b = self._a, self._b
         if raw_ns == b.raw_ns:
-            return b.best_ns, abs(b.best_ns - b.middle_ns) + b.half_ns
+            return b.best_ns, b.error_ns
         f, length_s = (raw_ns - a.raw_ns) / self._length_ns, self._length_ns * 1e-9
         if self.kink_raw_ns is not None:
             near = a if raw_ns <= self.kink_raw_ns else b
@@ -82,8 +82,9 @@ class Beyond:
     def at(self, raw_ns: int) -> tuple[float, float]:
         point = self._point
         age_s = (raw_ns - point.raw_ns) * 1e-9
-        error_ns = abs(point.best_ns - point.middle_ns) + point.half_ns
-        error_ns += self._doubt_ppb * abs(age_s) + DRIFT_LIMIT_PPB_PER_S * age_s**2 / 2
+        error_ns = (
+            point.error_ns + self._doubt_ppb * abs(age_s) + DRIFT_LIMIT_PPB_PER_S * age_s**2 / 2
+        )
         return point.best_ns + self.rate_ppb * age_s, error_ns
 
     def slack(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:

@@ -6,6 +6,7 @@ stay small, so floats hold them to far under a nanosecond.
 
 from collections import deque
 from collections.abc import Sequence
+from operator import sub
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Reading
@@ -37,26 +38,11 @@ class Interval(NamedTuple):
     rejected: int = 0
 
 
-def intersect(
-    lows: list[float], highs: list[float], carried_ns: Sequence[int], alone: bool
-) -> Interval:
-    """Intersect the brackets that agree with their median, or take the narrowest `alone`."""
-    rejected = 0
-    if max(lows) > min(highs):
-        middle = len(lows) // 2
-        low, high = sorted(lows)[middle], sorted(highs)[middle]
-        kept = [i for i in range(len(lows)) if lows[i] <= high and highs[i] >= low]
-        rejected = len(lows) - len(kept)
-        lows, highs = [lows[i] for i in kept], [highs[i] for i in kept]
-        carried_ns = [carried_ns[i] for i in kept]
-    low, high = max(lows), min(highs)
-    widths = list(map(float.__sub__, highs, lows))
-    narrowest = min(widths)
-    if alone or low > high:
-        i = widths.index(narrowest)
-        low, high, carried_ns = lows[i], highs[i], [carried_ns[i]]
-    carried = max(abs(carried_ns[0]), abs(carried_ns[-1]))
-    return Interval((low + high) / 2, high - low, narrowest / 2, carried, rejected)
+def _agreeing(lows: list[float], highs: list[float]) -> list[int]:
+    """Which brackets meet their median."""
+    middle = len(lows) // 2
+    low, high = sorted(lows)[middle], sorted(highs)[middle]
+    return [i for i in range(len(lows)) if lows[i] <= high and highs[i] >= low]
 
 
 class Frame(NamedTuple):
@@ -81,19 +67,37 @@ class Frame(NamedTuple):
         rate_ppb: float,
         alone: bool = False,
     ) -> Interval:
-        """Return the offset at `raw_ns`. Wraps are counted from the expected offset."""
+        """Intersect the brackets, or take the narrowest `alone`, as of `raw_ns`.
+
+        Wraps are counted from the expected offset.
+        """
         counter = self.counter
         mask, count_ns, pad_ns = counter.wrap_mask, 1e6 / counter.khz, counter.resolution_ns / 2
         expected, late_ns = self.position_at(raw_ns, expected_ns)
         half_wrap, pace = mask >> 1, 1 + rate_ppb * 1e-9
-        lows, highs, carried_ns = [], [], []
+        lows, highs = [], []
         for before_ns, value, after_ns in readings:
             counts = ((value - expected + half_wrap) & mask) - half_wrap
             offset_ns = expected_ns - late_ns + counts * count_ns
             lows.append(offset_ns - pad_ns + (raw_ns - after_ns - 1) * pace)
             highs.append(offset_ns + pad_ns + (raw_ns - before_ns) * pace)
-            carried_ns.append(raw_ns - before_ns)
-        return intersect(lows, highs, carried_ns, alone)
+
+        low, high, rejected = max(lows), min(highs), 0
+        if low > high:
+            kept = _agreeing(lows, highs)
+            rejected = len(lows) - len(kept)
+            lows, highs = [lows[i] for i in kept], [highs[i] for i in kept]
+            low, high, readings = max(lows), min(highs), [readings[i] for i in kept]
+        narrowest_ns, first_ns, last_ns = (
+            min(map(sub, highs, lows)),
+            readings[0][0],
+            readings[-1][2],
+        )
+        if alone or low > high:
+            i = list(map(sub, highs, lows)).index(narrowest_ns)
+            low, high, (first_ns, _, last_ns) = lows[i], highs[i], readings[i]
+        carried_ns = max(raw_ns - first_ns, last_ns - raw_ns)
+        return Interval((low + high) / 2, high - low, narrowest_ns / 2, carried_ns, rejected)
 
 
 class Noise:

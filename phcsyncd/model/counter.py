@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from phcsyncd.model.brackets import Frame, Interval, Noise
@@ -20,6 +21,8 @@ MAX_RATE_PPB = 250_000_000
 #: The long chord reaches back one to two of these.
 BASELINE_NS = 2 * NS_PER_S
 
+_VALUE = itemgetter(1)
+
 
 class Stranger(NamedTuple):
     """A burst that fits no line yet: a bad one, or the first of a new epoch or a new rate."""
@@ -29,7 +32,7 @@ class Stranger(NamedTuple):
 
     @property
     def typical(self) -> Reading:
-        return sorted(self.readings, key=lambda reading: reading[1])[len(self.readings) // 2]
+        return sorted(self.readings, key=_VALUE)[len(self.readings) // 2]
 
 
 class Fitter:
@@ -47,7 +50,9 @@ class Fitter:
         last = track.last
         expected_ns = last.predict_ns(raw_ns)
         interval = frame.reduce(readings, raw_ns, expected_ns, last.rate_ppb)
-        smeared = is_smeared(track, raw_ns, interval)
+        smeared = is_smeared(
+            track, raw_ns, interval.middle_ns, interval.half_ns, interval.carried_ns
+        )
         if smeared:
             interval = frame.reduce(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
         miss_ns = abs(interval.middle_ns - expected_ns) - interval.half_ns - last.half_ns

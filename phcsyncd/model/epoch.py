@@ -8,7 +8,7 @@ from phcsyncd.model.bound import Between, Beyond, Stretch
 from phcsyncd.model.brackets import Frame
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.outline import Edge, Outliner, Vertex, kind_of, pace_of
-from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S, RATE_BITS, LiveLine, Segment
+from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S, MAX_SPAN, RATE_BITS, LiveLine, Segment
 from phcsyncd.model.system import Knot
 from phcsyncd.model.track import Point, Track
 from phcsyncd.status import Status
@@ -23,26 +23,30 @@ OVERLAP_NS = 1_000_000
 
 class Epoch:
     def __init__(
-        self, number: int, frame: Frame, track: Track, first: Knot, settings: Settings
+        self,
+        number: int,
+        frame: Frame,
+        track: Track,
+        first: Knot,
+        settings: Settings,
+        frontier: Vertex | None = None,
     ) -> None:
         self.number, self.frame, self.track = number, frame, track
         self._settings = settings
         self._outliner = Outliner(frame, number, settings)
         #: The last settled knot, which has a counter point, and all since.
         self.knots = [first]
-        #: Where the settled chain ends.
-        self.frontier = self._outliner.vertex(first.raw_ns, *self._lines(first, _point(first)))
-        #: For each interval between knots, its last vertex and its provisional segments.
-        self._drafts: list[tuple[Vertex, list[Segment]]] = []
-        self._final_drafts = 0
+        #: What surely fits in one segment.
+        self._longest_ns = MAX_SPAN * 10**6 // frame.counter.khz // 2
+        lines = self._lines(first, _point(first))
+        self._settled_to(frontier or self._outliner.vertex(first.raw_ns, *lines))
 
     def settle(self, through: int) -> list[Edge]:
         """Return the final edges up to knots[through], which has a counter point."""
         self.track.smooth(self.knots[0].raw_ns)
         edges = self._chain(self.frontier, self.knots, 0, through, Status.SETTLED)
-        self.frontier = edges[-1].end
+        self._settled_to(edges[-1].end)
         del self.knots[:through]
-        self._drafts, self._final_drafts = [], 0
         return edges
 
     def reach_forward(self) -> list[Edge]:
@@ -81,37 +85,40 @@ class Epoch:
                 start.raw_ns - overlap_ns,
             )
             edges[0] = edges[0]._replace(start=start)
-            self.frontier = edges[-1].end
+            self._settled_to(edges[-1].end)
         return edges
 
     def segments(self, edges: Sequence[Edge]) -> list[Segment]:
         return self._outliner.segments(edges)
 
     def provisional(self) -> list[Segment]:
-        """Redraw the intervals that the newest burst can have changed, and return them all."""
-        knots, drafts = self.knots, self._drafts
-        del drafts[self._final_drafts :]
-        live_until_ns = self.track.last.raw_ns + LIVE_INTERVALS * self._settings.interval_ns
-        for i in range(len(drafts), len(knots) - 1):
-            start = drafts[-1][0] if drafts else self.frontier
-            edges = self._chain(start, knots, i, i + 1, Status.LIVE)
-            segments = [segment for edge in edges for segment in self.segments([edge])]
-            if knots[i + 1].raw_ns > live_until_ns:
-                segments = [segment._replace(status=Status.HOLDOVER) for segment in segments]
-            drafts.append((edges[-1].end, segments))
-        # The next burst gives the last counted interval its second neighbour.
+        """Draw the new intervals, and again those that the newest burst has changed."""
+        knots, ends, segments = self.knots, self._draft_ends, self._drafts
+        if len(ends) == len(knots) - 1 and self._is_usual(knots[-2], knots[-1]):
+            end, segment = self._outliner.usual_segment(ends[-1][0], knots[-2], knots[-1])
+            segments.append(segment)
+            ends.append((end, len(segments)))
+            return segments[:]
+
+        # The newest counter point gives the interval before its own a second neighbour.
         counted = [i for i, knot in enumerate(knots) if knot.counter]
-        self._final_drafts = counted[-2] if len(counted) > 1 else 0
-        return [segment for _, segments in drafts for segment in segments]
+        del ends[1 + (counted[-3] if len(counted) > 2 else 0) :]
+        del segments[ends[-1][1] :]
+        live_until_ns = self.track.last.raw_ns + LIVE_INTERVALS * self._settings.interval_ns
+        for i in range(len(ends) - 1, len(knots) - 1):
+            edges = self._chain(ends[-1][0], knots, i, i + 1, Status.LIVE)
+            status = Status.HOLDOVER if knots[i + 1].raw_ns > live_until_ns else Status.LIVE
+            segments += [s._replace(status=status) for edge in edges for s in self.segments([edge])]
+            ends.append((edges[-1].end, len(segments)))
+        return segments[:]
 
     def live_line(self, extra_doubt_ppb: float) -> LiveLine:
         """The line on from the last knot. Call `provisional` first."""
         settings, knot, point = self._settings, self.knots[-1], self.track.last
-        counter, system = self._lines(knot, point)
-        start = self._drafts[-1][0] if self._drafts else self.frontier
+        start = self._draft_ends[-1][0]
         silent_ns = knot.raw_ns - point.raw_ns
         live_ns = LIVE_INTERVALS * settings.interval_ns
-        pace, count_ns = pace_of(counter, system), 1e6 / self.frame.counter.khz
+        pace, count_ns = pace_of(point, knot.system), 1e6 / self.frame.counter.khz
 
         growth_ppb = (
             settings.allowance_ppb
@@ -132,6 +139,27 @@ class Epoch:
             min(live_span, reach),
             reach,
         )
+
+    def _is_usual(self, a: Knot, b: Knot) -> bool:
+        """Whether nothing happened between two bursts, neither far apart nor close together."""
+        if not (a.counter and b.counter) or b.counter.restarted or b.system.restarted:
+            return False
+        interval_ns, length_ns = self._settings.interval_ns, b.raw_ns - a.raw_ns
+        return (
+            a.step_ns == b.step_ns
+            and not (a.counter.restarted or a.system.restarted)
+            and interval_ns // 2 < length_ns < min(2 * interval_ns, self._longest_ns)
+            and 8
+            * (a.counter.error_ns + b.counter.error_ns + a.system.error_ns + b.system.error_ns)
+            < length_ns
+        )
+
+    def _settled_to(self, frontier: Vertex) -> None:
+        #: Where the settled chain ends.
+        self.frontier = frontier
+        #: The provisional segments; and for each knot drawn so far, its vertex and their count.
+        self._drafts: list[Segment] = []
+        self._draft_ends = [(frontier, 0)]
 
     def _lines(self, knot: Knot, point: Point) -> tuple[Beyond, Beyond]:
         system = knot.system

@@ -91,9 +91,8 @@ class Model:
             number, frame, knot, frontier = checkpoint
             track = Track(self._fitter.wander, checkpoint.knot.counter)
             self._epoch = Epoch(
-                number, frame._replace(counter=counter), track, knot, self._settings
+                number, frame._replace(counter=counter), track, knot, self._settings, frontier
             )
-            self._epoch.frontier = frontier
             self._epoch_number = max(last_epoch, number)
             self._note_newest(knot, frontier.position & counter.wrap_mask)
 
@@ -106,10 +105,11 @@ class Model:
             return
         events: list[Event] = []
         knot = self._system.observe(burst, events)
-        self.events.update(events)
-        if Event.SUSPEND in events:
-            self._ended_by, self._trusted = Event.SUSPEND, False
-            self._drop_strangers()
+        for event in events:
+            self.events[event] += 1
+            if event == Event.SUSPEND:
+                self._ended_by, self._trusted = event, False
+                self._drop_strangers()
         self._trusted &= not burst.jumped
         readings = self._usable(burst.readings)
         self._keep(knot, bool(readings))
@@ -189,7 +189,7 @@ class Model:
         """Drop what a dead device reads as, and all of a burst in which the counter stood still."""
         mask = self.counter.wrap_mask
         usable = [r for r in readings if 0 < r[1] & mask < mask and r[0] <= r[2]]
-        if readings and all(reading[1] == self._last_value for reading in readings):
+        if readings and readings[0][1] == readings[-1][1] == self._last_value:
             self.events[Event.STUCK_COUNTER] += not self._stuck
             self._stuck, self._trusted, usable = True, False, []
             self.fault = f"the counter stands still at {self._last_value}; is the device up?"

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from phcsyncd.model.bound import Between, Stretch
 from phcsyncd.model.brackets import Frame
 from phcsyncd.model.burst import Settings
-from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
+from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S, MAX_SPAN, RATE_BITS, Segment
 from phcsyncd.model.system import LEAST_TAI_OFFSET_S, Knot
+from phcsyncd.model.track import Point
 from phcsyncd.status import Status
 
 #: Rounding, in the system's clocks and in a segment's integers.
@@ -89,6 +90,34 @@ class Outliner:
             start = end
         return edges
 
+    def usual_segment(self, start: Vertex, a: Knot, b: Knot) -> tuple[Vertex, Segment]:
+        """The provisional segment of an uneventful interval, and its end.
+
+        `edges` and `segments` would give the same line, with a bound no wider. This is nearly every
+        burst, and a sampler wakes to cold caches, so the less code it touches the better.
+        """
+        counter, system = b.counter, b.system
+        assert counter and a.counter
+        length_s, pace = (b.raw_ns - a.raw_ns) * 1e-9, pace_of(counter, system)
+        position, late_ns = self._frame.position_at(b.raw_ns, counter.offset_ns)
+        error_ns = counter.error_ns * max(pace, 1.0) + system.error_ns
+        end = Vertex(
+            position, b.raw_ns + round(system.offset_ns - late_ns * pace), error_ns, b.raw_ns
+        )
+
+        bend_ppb = abs((counter.slope_in_ppb or 0) - (a.counter.slope_in_ppb or 0))
+        bend_ppb += abs((system.slope_in_ppb or 0) - (a.system.slope_in_ppb or 0))
+        stray_ppb = (
+            bend_ppb + self._settings.allowance_ppb / 2 + DRIFT_LIMIT_PPB_PER_S * length_s / 8
+        )
+        bound_ns = (
+            max(start.error_ns, error_ns) + stray_ppb * length_s * max(pace, 1.0) + self.pad_ns
+        )
+        span = position - start.position
+        rate = (end.steady_ns - start.steady_ns << RATE_BITS) // span
+        kind = kind_of(a, Status.LIVE)
+        return end, self.segment(start, rate, ceil(bound_ns), span, kind, counter.rate_ppb)
+
     def _cuts(self, a_ns: int, b_ns: int, counter: Stretch, system: Stretch) -> list[int]:
         kinks = counter.kink_raw_ns, system.kink_raw_ns
         cuts = {raw_ns for raw_ns in kinks if raw_ns is not None and a_ns < raw_ns < b_ns}
@@ -135,7 +164,7 @@ class Outliner:
         )
 
 
-def pace_of(counter: Stretch, system: Stretch) -> float:
+def pace_of(counter: Stretch | Point, system: Stretch | Point) -> float:
     """Nanoseconds of system time to one of the counter's."""
     return (1e9 + system.rate_ppb) / max(1e9 + counter.rate_ppb, 1e8)
 

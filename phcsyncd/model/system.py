@@ -1,8 +1,8 @@
 """The second stage: CLOCK_MONOTONIC_RAW to CLOCK_REALTIME, with its steps taken out."""
 
 from dataclasses import dataclass
+from math import dist
 
-from phcsyncd.model.brackets import Interval, intersect
 from phcsyncd.model.burst import NS_PER_S, Burst
 from phcsyncd.model.events import Event, RateWatch
 from phcsyncd.model.track import Point, Track
@@ -33,10 +33,12 @@ class Knot:
     lead_ns: int = 0
 
 
-def is_smeared(track: Track, raw_ns: int, interval: Interval) -> bool:
+def is_smeared(
+    track: Track, raw_ns: int, middle_ns: float, half_ns: float, carried_ns: int
+) -> bool:
     """Whether the rate changed so much that the burst's readings can't be merged by the old one."""
-    miss_ns = abs(interval.middle_ns - track.last.predict_ns(raw_ns)) - interval.half_ns
-    return miss_ns * interval.carried_ns > SMEAR_NS * (raw_ns - track.last.raw_ns)
+    miss_ns = abs(middle_ns - track.last.predict_ns(raw_ns)) - half_ns
+    return miss_ns * carried_ns > SMEAR_NS * (raw_ns - track.last.raw_ns)
 
 
 class SystemClock:
@@ -57,19 +59,21 @@ class SystemClock:
         middle = len(pairs) // 2
         raw_ns = pairs[middle][0]
         rate = track.last.rate_ppb * 1e-9 if track else 0.0
-        carried_ns = [raw_ns - raw for raw, _ in pairs]
         offsets = [real - burst.step_ns - raw + (raw_ns - raw) * rate for raw, real in pairs]
-        lows = [offset - burst.pair_ns for offset in offsets]
-        highs = [offset + burst.pair_ns for offset in offsets]
-        interval = intersect(lows, highs, carried_ns, alone=False)
-        if track is None or interval.rejected or is_smeared(track, raw_ns, interval):
-            point = Point(raw_ns, offsets[middle], burst.pair_ns + 1, burst.pair_ns + 1)
-            variance = (burst.pair_ns / 3) ** 2 + 1
+        pair_ns, mean_ns = burst.pair_ns, sum(offsets) / len(offsets)
+        low_ns, high_ns = max(offsets) - pair_ns, min(offsets) + pair_ns
+        carried_ns = pairs[-1][0] - pairs[0][0]
+        if (
+            track is None
+            or low_ns > high_ns
+            or is_smeared(track, raw_ns, mean_ns, pair_ns, carried_ns)
+        ):
+            point = Point(raw_ns, offsets[middle], pair_ns + 1, pair_ns + 1)
+            variance = (pair_ns / 3) ** 2 + 1
         else:
-            mean_ns = sum(offsets) / len(offsets)
-            half_ns = abs(mean_ns - interval.middle_ns) + interval.width_ns / 2 + 1
+            half_ns = max(mean_ns - low_ns, high_ns - mean_ns) + 1
             point = Point(raw_ns, mean_ns, half_ns, half_ns)
-            variance = self._variance(offsets, mean_ns, burst.pair_ns)
+            variance = self._variance(offsets, mean_ns, pair_ns)
 
         if track is None:
             self.track = Track.begin(WANDER, point, variance, 0.0)
@@ -90,7 +94,7 @@ class SystemClock:
         count = len(offsets)
         if count == 1:
             return (pair_ns / 3) ** 2 + 1
-        seen = sum([(offset - mean_ns) ** 2 for offset in offsets]) / (count - 1) / count
+        seen = dist(offsets, [mean_ns] * count) ** 2 / (count - 1) / count
         usual = seen if self._pair_variance is None else self._pair_variance
         self._pair_variance = usual + 0.02 * (seen - usual)
         return max(self._pair_variance, (pair_ns / 10) ** 2, 1.0)

@@ -50,6 +50,11 @@ class Point:
     #: How far the filtered rate can be from the true one, if that has not just changed.
     rate_doubt_ppb: float = UNKNOWN_RATE_PPB
 
+    @property
+    def error_ns(self) -> float:
+        """From the best estimate to the interval's farther edge."""
+        return abs(self.best_ns - self.middle_ns) + self.half_ns
+
     def predict_ns(self, raw_ns: int) -> float:
         return self.offset_ns + self.rate_ppb * (raw_ns - self.raw_ns) * 1e-9
 
