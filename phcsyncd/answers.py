@@ -3,9 +3,8 @@
 import contextlib
 import mmap
 from array import array
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, overload
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, overload
 
 from phcsyncd import _native
 from phcsyncd._native import Time as Time
@@ -33,18 +32,20 @@ class Times(Sequence[Time]):
         self.time_ns = _memory(count * 8).cast("q")
         #: The other fields, once for each stretch of stamps that share them.
         self._pieces = memoryview(b"")
+        # Not cached_property, whose lock a fork could inherit while it is held.
+        self._columns: dict[int, memoryview] = {}
 
-    @cached_property
+    @property
     def bound_ns(self) -> memoryview:
-        return self._spell_out(8).cast("q")
+        return self._column(8, "q")
 
-    @cached_property
+    @property
     def status(self) -> memoryview:
-        return self._spell_out(1)
+        return self._column(1, "B")
 
-    @cached_property
+    @property
     def epoch(self) -> memoryview:
-        return self._spell_out(4).cast("I")
+        return self._column(4, "I")
 
     def __len__(self) -> int:
         return len(self.time_ns)
@@ -57,6 +58,9 @@ class Times(Sequence[Time]):
         fields = self.time_ns[index], self.bound_ns[index], self.status[index], self.epoch[index]
         return list(map(Time, *fields)) if isinstance(index, slice) else Time(*fields)
 
+    def __iter__(self) -> Iterator[Time]:
+        return map(Time, self.time_ns, self.bound_ns, self.status, self.epoch)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
@@ -67,10 +71,12 @@ class Times(Sequence[Time]):
         self.time_ns[index], self.bound_ns[index] = time.time_ns, time.bound_ns
         self.status[index], self.epoch[index] = time.status, time.epoch
 
-    def _spell_out(self, width: int) -> memoryview:
-        column = _memory(len(self) * width)
-        _native.spell_out(self._pieces, column, width)
-        return column
+    def _column(self, width: int, code: Literal["q", "B", "I"]) -> memoryview:
+        if width not in self._columns:
+            column = _memory(len(self) * width)
+            _native.spell_out(self._pieces, column, width)
+            self._columns[width] = column.cast(code)
+        return self._columns[width]
 
 
 def convert_batch(

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 
 from phcsyncd.cli.show import bound
+from phcsyncd.doctor.devices import routes_agree
+from phcsyncd.sources.simulated import SimulatedSource
 from tests.harness import COMMAND, ROOT, cli, compile_c, settled, simulated, wait_for
 
 
@@ -108,6 +110,13 @@ def test_a_recorded_trace_replays_to_the_times_in_it(daemon, tmp_path):
 def test_doctor_passes_a_good_daemon(daemon):
     report = json.loads(daemon.cli("doctor", "--json").stdout)
     assert [(clock["checked"], clock["wrong"]) for clock in report["clocks"]] == [(32, 0)] * 2
+
+
+def test_doctor_tells_whether_two_routes_show_one_counter():
+    """No rig has a NIC with two routes, so two simulated sources stand for them."""
+    counter = SimulatedSource(156_250, 0, 48)
+    assert routes_agree(counter, SimulatedSource(156_250, 0, 41))
+    assert not routes_agree(counter, SimulatedSource(156_250, 100_000, 48))
 
 
 def test_doctor_fails_a_daemon_whose_answers_are_wrong(new_daemon, tmp_path):

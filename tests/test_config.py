@@ -33,6 +33,10 @@ def test_as_windows_saves_it(load, encoding):
     assert load(f"# café\n{SIM}".replace("\n", "\r\n"), encoding).clock[0].khz == 156_250
 
 
+def test_letter_case_in_a_choice(load):
+    assert load(SIM.replace("simulated", "Simulated")).clock[0].source == "simulated"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

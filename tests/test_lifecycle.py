@@ -111,7 +111,7 @@ def test_a_file_from_another_boot_is_retired_and_never_used(new_daemon, convert_
         os.pwrite(old.fileno(), b"00000000-0000-0000-0000-000000000000", 128)
         daemon.start("sim")
         assert os.pread(old.fileno(), 1, 72) == b"\1"
-        assert status_now(clock).has_time
+        assert clock.convert(simulated().stamp).epoch == 2  # the history had the first
         assert clock.convert_many([early.stamp])[0].status == Status.OUT_OF_RANGE
 
         daemon.stop()

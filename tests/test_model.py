@@ -78,6 +78,18 @@ def test_the_system_clock_is_still_watched_while_the_device_is_silent():
     assert world.run(2).wrong() == []
 
 
+def test_a_silence_too_eventful_to_describe_is_not_ready_until_the_device_returns():
+    world = World(settings=Settings(holdover_ns=60 * S)).run(2)
+    world.is_silent = True
+    for i in range(300):
+        world.step_ns += 1000 + i
+        world.run(bursts=1)
+    assert world.ask(world.event().stamp).status == Status.NOT_READY
+    world.is_silent = False
+    world.run(bursts=1)
+    assert all(event.admits(world.ask(event.stamp)) for event in world.events[1:])
+
+
 def test_a_long_silence_is_not_bridged():
     world = World().run(3)
     world.wait(200 * S)

@@ -3,9 +3,12 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import struct
 import subprocess
+import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -112,6 +115,39 @@ def test_damaged_timelines_are_clean_under_sanitizers(tmp_path):
     several_epochs(tmp_path)
     program = compile_c(tmp_path / "damaged", C / "damaged.c", *SANITIZE)
     assert int(run(program, tmp_path / "clocks/v1/t", 100_000).stdout) > 100_000
+
+
+def test_the_extension_is_clean_under_sanitizers(tmp_path):
+    """Builds a copy of the package, and runs the tests that work its C hardest on that."""
+    for name in ("phcsyncd", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
+    flags = [
+        "-shared",
+        "-fPIC",
+        *SANITIZE,
+        f"-I{sysconfig.get_path('include')}",
+        f"-I{phcsyncd.get_include()}",
+    ]
+    run(
+        "gcc",
+        "-O1",
+        *flags,
+        *tmp_path.glob("phcsyncd/*/*.c"),
+        "-o",
+        tmp_path / "phcsyncd/_native.abi3.so",
+    )
+    runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
+    env = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    env |= {"PYTHONMALLOC": "malloc", "PYTHONPATH": tmp_path}
+    where = run(
+        sys.executable, "-c", "import phcsyncd; print(phcsyncd._native)", env=env, cwd=tmp_path
+    )
+    assert str(tmp_path) in where.stdout
+    chosen = (
+        "damage or near or live_line or two_epochs or any_integers or tai or closing or wrap[41]"
+    )
+    files = [f"tests/test_{name}.py" for name in ("arithmetic", "history", "reader")]
+    run(sys.executable, "-m", "pytest", "-q", "-k", chosen, *files, env=env, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

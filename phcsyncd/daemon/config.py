@@ -23,7 +23,7 @@ _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<po
 
 def parse_address(text: str) -> tuple[str, int] | None:
     """Read HOST:PORT, or return None for "off"."""
-    if text == "off":
+    if text.lower() == "off":
         return None
     match = _ADDRESS.fullmatch(text)
     if not match or int(match["port"]) > 65535:
@@ -43,6 +43,11 @@ class ClockConfig(_Table):
     khz: Annotated[int, Field(ge=100, le=10**7)] | None = None
     drift_ppb: Annotated[int, Field(ge=-(10**8), le=10**8)] = 0
     bits: Annotated[int, Field(ge=16, le=64)] = 48
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _ignore_case(cls, source: Any) -> Any:
+        return source.lower() if isinstance(source, str) else source
 
     @field_validator("name")
     @classmethod
@@ -129,7 +134,7 @@ def load_config(path: str | None) -> Config:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-        return Config.model_validate(tomllib.loads(text))
+        return Config.model_validate(tomllib.loads(re.sub(r"\r\n?", "\n", text)))
     except ValidationError as error:
         problems = error.errors()
         # A misspelt key also makes the real one missing; the misspelling is the cause.

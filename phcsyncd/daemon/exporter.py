@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import socket
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -10,6 +11,8 @@ from prometheus_client.registry import Collector
 
 from phcsyncd.daemon.config import parse_address
 from phcsyncd.errors import Error
+
+_log = logging.getLogger(__name__)
 
 #: One more than this cuts the oldest, so idle connections can't keep a scraper out.
 MAX_CONNECTIONS = 128
@@ -48,6 +51,8 @@ class Exporter:
             self._server = await asyncio.start_server(
                 self._serve, sock=listener, limit=MAX_REQUEST_BYTES, backlog=MAX_CONNECTIONS // 4
             )
+            host, port = listener.getsockname()[:2]
+            _log.info("metrics are on %s, port %d", host, port)
             listener.listen(1024)  # asyncio also takes its backlog as how many to accept at once
 
     def close(self) -> None:

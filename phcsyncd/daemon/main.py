@@ -62,7 +62,7 @@ class _Daemon:
         self._options, self._config = options, config
         self._systemd = Systemd()
         self._recorder = Recorder(options.state_dir)
-        self._supervisor = Supervisor(options.runtime_dir, self._recorder.offer)
+        self._supervisor = Supervisor(options.runtime_dir, self._recorder)
         service = Service(self._supervisor, self._recorder)
         self._server = server.Server(service.answer, _room_for_connections())
         self._exporter = exporter.Exporter(Metrics(self._supervisor, self._recorder, self._server))

@@ -24,7 +24,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         self._supervisor.refresh()
-        clocks = [clock for clock in self._supervisor.clocks.values() if not _is_no_clock(clock)]
+        clocks = [clock for clock in self._supervisor.clocks.values() if not clock.is_no_clock]
         yield InfoMetricFamily("phcsyncd_build", "The daemon's version.", {"version": __version__})
         yield from _states(clocks)
         yield from self._figures(clocks)
@@ -85,11 +85,6 @@ class Metrics(Collector):
         for reason, count in server.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped
-
-
-def _is_no_clock(clock: Served) -> bool:
-    """Discovery found a device, but it has no clock to be lost."""
-    return clock.report.is_absent and not clock.is_expected
 
 
 def _figure(name: str) -> _Value:

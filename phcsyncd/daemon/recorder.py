@@ -9,7 +9,7 @@ from phcsyncd import _native
 from phcsyncd.daemon.served import Served
 from phcsyncd.errors import Error
 from phcsyncd.history.records import Context
-from phcsyncd.history.writer import Copier, expire
+from phcsyncd.history.writer import Copier, expire, last_epoch
 from phcsyncd.linux import files, system
 
 _log = logging.getLogger(__name__)
@@ -57,6 +57,9 @@ class Recorder:
         self.days, self._expiry_s = days, 0.0
         if not days:
             self.faults = {}
+
+    def last_epoch(self, name: str) -> int:
+        return last_epoch(self._state_dir, name) if self.days else 0
 
     def offer(self, clock: Served) -> None:
         """Have whatever is new in the clock's ring written soon."""

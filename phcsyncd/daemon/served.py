@@ -24,9 +24,13 @@ class State(enum.StrEnum):
 
 
 class Served:
-    def __init__(self, planned: Planned, runtime_dir: str, interval_ns: int) -> None:
+    def __init__(
+        self, planned: Planned, runtime_dir: str, interval_ns: int, last_epoch: int
+    ) -> None:
         self.name = planned.plan.name
         self.planned, self.interval_ns, self._runtime_dir = planned, interval_ns, runtime_dir
+        #: Where its history stood when it was first served.
+        self.last_epoch = last_epoch
         self.report = Report(self.name)
         self.reader: SharedClock | None = None
         self.state = State.STARTING
@@ -49,6 +53,11 @@ class Served:
     def is_expected(self) -> bool:
         """False for what discovery found but has never worked, such as Soft-RoCE."""
         return self._has_tracked or not (self.planned.plan.is_optional and self.report.reason)
+
+    @property
+    def is_no_clock(self) -> bool:
+        """Discovery found a device, but it has no such clock to be lost."""
+        return self.report.is_absent and not self.is_expected
 
     def take_report(self, report: Report) -> None:
         if report.events and report.events != self.report.events:
@@ -84,7 +93,7 @@ class Served:
         reason = self.report.reason
         if (self.state, reason) != self._told:
             self._told = self.state, reason
-            is_fault = self.is_expected and (bool(reason) or self.state == State.LOST)
+            is_fault = bool(reason or self.state == State.LOST) and not self.is_no_clock
             level = logging.WARNING if is_fault else logging.INFO
             _log.log(level, "%s", self.summary(), extra={"topic": self.name})
         return self.state != before

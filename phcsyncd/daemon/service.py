@@ -4,6 +4,7 @@ import asyncio
 import re
 from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NotRequired
 
@@ -57,6 +58,7 @@ class _Convert(TypedDict):
 class Service:
     def __init__(self, supervisor: Supervisor, recorder: Recorder) -> None:
         self._supervisor, self._recorder = supervisor, recorder
+        self._turn = asyncio.Lock()
         methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
             (f"{CLOCKS}.Convert", _Convert, self._convert),
             (f"{CLOCKS}.Now", _Now, self._now),
@@ -93,7 +95,9 @@ class Service:
         to, near_ns = parameters.get("to") or "realtime", _read_near(parameters.get("near_ns"))
         times = _convert(clock, stamps, near_ns, to)
         if parameters.get("settle") and any(map(_may_change, times)):
-            return _settle(clock, array("Q", stamps), near_ns, to)
+            return _settle(
+                clock, partial(_convert, clock, array("Q", stamps), near_ns, to), self._turn
+            )
         return _times_reply(times)
 
     def _now(self, parameters: _Now, more: bool) -> Replies:
@@ -169,19 +173,25 @@ def _may_change(time: Time) -> bool:
 
 
 async def _settle(
-    clock: Served, stamps: "array[int]", near_ns: int | None, to: str
+    clock: Served, convert: Callable[[], Sequence[Time]], turn: asyncio.Lock
 ) -> AsyncIterator[bytes]:
     loop = asyncio.get_running_loop()
-    deadline_s, seen = loop.time() + WAIT_S, None
-    while True:
+    deadline_s, seen, reply = loop.time() + WAIT_S, None, b""
+
+    def final_reply(is_late: bool) -> bytes:
+        times = convert()
+        return _times_reply(times) if is_late or not any(map(_may_change, times)) else b""
+
+    while not reply:
         await asyncio.sleep(SETTLE_POLL_S)
         snapshot = clock.snapshot()
-        progress, is_late = snapshot and snapshot.state.count, loop.time() >= deadline_s
-        if progress != seen or is_late:
-            seen, times = progress, _convert(clock, stamps, near_ns, to)
-            if is_late or not any(map(_may_change, times)):
-                yield _times_reply(times)
-                return
+        progress = snapshot and snapshot.state.count
+        if progress != seen or loop.time() >= deadline_s:
+            # All who wait are woken by the same segment, so let others be served between them.
+            async with turn:
+                await asyncio.sleep(0)
+                seen, reply = progress, final_reply(loop.time() >= deadline_s)
+    yield reply
 
 
 async def _next_burst(clock: Served) -> AsyncIterator[bytes]:

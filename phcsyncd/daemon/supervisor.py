@@ -9,6 +9,7 @@ from phcsyncd import places
 from phcsyncd.daemon.config import Config
 from phcsyncd.daemon.planner import Planned, Planner
 from phcsyncd.daemon.process import TICK_S, SamplerProcess
+from phcsyncd.daemon.recorder import Recorder
 from phcsyncd.daemon.served import Served, State
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.linux import sysfs
@@ -21,11 +22,11 @@ _STOP_POLLS_PER_TICK = 100
 
 
 class Supervisor:
-    def __init__(self, runtime_dir: str, on_report: Callable[[Served], None]) -> None:
+    def __init__(self, runtime_dir: str, recorder: Recorder) -> None:
         self.clocks: dict[str, Served] = {}
         #: Each is called when a clock changes state, comes or goes.
         self.watchers: set[Callable[[], None]] = set()
-        self._runtime_dir, self._on_report = runtime_dir, on_report
+        self._runtime_dir, self._recorder = runtime_dir, recorder
         self._folder = places.clocks_dir(runtime_dir)
         self._config = Config()
         self._planner = Planner()
@@ -98,7 +99,8 @@ class Supervisor:
             self._leaving.append(self._samplers.pop(key))
             self._leaving[-1].stop()
         for key, plans in groups.items():
-            job = Job(self._runtime_dir, self._config.settings, tuple(plans))
+            last_epochs = tuple(self.clocks[plan.name].last_epoch for plan in plans)
+            job = Job(self._runtime_dir, self._config.settings, tuple(plans), last_epochs)
             sampler = self._samplers.get(key)
             has_absent = any(self.clocks[plan.name].report.is_absent for plan in plans)
             if sampler is None:
@@ -117,7 +119,9 @@ class Supervisor:
                 if entry.plan.is_optional and entry.plan.device:
                     with contextlib.suppress(OSError):
                         files.follow_rename(self._folder, name, entry.plan.identity, set(planned))
-                clock = Served(entry, self._runtime_dir, interval_ns)
+                clock = Served(
+                    entry, self._runtime_dir, interval_ns, self._recorder.last_epoch(name)
+                )
             clock.planned, clock.interval_ns = entry, interval_ns
             if entry.sampler is None:
                 found = ", ".join(device.label for device in devices) or "none"
@@ -132,7 +136,7 @@ class Supervisor:
         self._has_heard = True
         if clock := self.clocks.get(report.name):
             clock.take_report(report)
-            self._on_report(clock)
+            self._recorder.offer(clock)
             if clock.refresh():
                 self._tell_watchers()
 

@@ -54,7 +54,7 @@ class Source:
                 )
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise Error(f"{self.name} is a workbook, which rounds stamps; use the original log")
-        if b"\0" in head[:256] and not self._wide_encoding:
+        if 16 * head[:4096].count(0) > len(head[:4096]) and not self._wide_encoding:
             raise Error(f"{self.name} is not text or a capture; for raw stamps give --format u64")
         if _WR_LOG.match(head):
             return "wr_log"

@@ -160,6 +160,8 @@ def _map(path: str, complain: Complain) -> memoryview:
         version = records.HEADER.unpack_from(header)[1]
         if version > records.VERSION:
             raise Unavailable(f"{path} has format version {version}; upgrade phcsyncd to read it")
+    elif not size and path.endswith(records.SUFFIX):
+        pass  # just made, or made on a full disk
     elif any(records.is_sound(_record(memory, i)) for i in range(1, _PROBED_RECORDS)):
         complain(damage(path, 0))
     else:

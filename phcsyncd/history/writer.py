@@ -108,6 +108,15 @@ class Copier:
         return snapshot.oldest + found + 1
 
 
+def last_epoch(state_dir: str, name: str) -> int:
+    """The epoch that a clock's newest day ends in, or 0."""
+    with contextlib.suppress(OSError, Unavailable):
+        for path in reversed(day_files(os.path.join(history_dir(state_dir), name))):
+            if runs := read_runs(path, lambda _: None):
+                return runs[-1].last.epoch % 2**30
+    return 0
+
+
 def expire(state_dir: str, days: int, now_ns: int) -> None:
     """Remove each file whose whole day is more than `days` ago."""
     oldest = file_name(max(now_ns // NS_PER_DAY - days, 0))

@@ -72,7 +72,7 @@ class Fitter:
             self._narrow_rate(track.last)
 
     def _narrow_rate(self, point: Point) -> None:
-        """Nothing steers a bare oscillator, so a longer chord and the drift limit bound its rate."""
+        """Nothing steers a bare oscillator, so a long chord and the drift limit bound its rate."""
         baselines = self._baselines
         if point.restarted:
             baselines.clear()

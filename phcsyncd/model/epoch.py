@@ -8,7 +8,14 @@ from phcsyncd.model.bound import Between, Beyond, Stretch
 from phcsyncd.model.brackets import Frame
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.outline import Edge, Outliner, Vertex, kind_of, pace_of
-from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S, MAX_SPAN, RATE_BITS, LiveLine, Segment
+from phcsyncd.model.segment import (
+    DRIFT_LIMIT_PPB_PER_S,
+    MAX_PROVISIONAL,
+    MAX_SPAN,
+    RATE_BITS,
+    LiveLine,
+    Segment,
+)
 from phcsyncd.model.system import Knot
 from phcsyncd.model.track import Point, Track
 from phcsyncd.status import Status
@@ -91,14 +98,21 @@ class Epoch:
     def segments(self, edges: Sequence[Edge]) -> list[Segment]:
         return self._outliner.segments(edges)
 
-    def provisional(self) -> list[Segment]:
+    def provisional(self) -> list[Segment] | None:
+        """Return None if there are more than a timeline holds."""
+        if len(self.knots) > MAX_PROVISIONAL:
+            return None
+        self._draw()
+        return self._drafts[:] if len(self._drafts) <= MAX_PROVISIONAL else None
+
+    def _draw(self) -> None:
         """Draw the new intervals, and again those that the newest burst has changed."""
         knots, ends, segments = self.knots, self._draft_ends, self._drafts
         if len(ends) == len(knots) - 1 and self._is_usual(knots[-2], knots[-1]):
             end, segment = self._outliner.usual_segment(ends[-1][0], knots[-2], knots[-1])
             segments.append(segment)
             ends.append((end, len(segments)))
-            return segments[:]
+            return
 
         # The newest counter point gives the interval before its own a second neighbour.
         counted = [i for i, knot in enumerate(knots) if knot.counter]
@@ -110,7 +124,6 @@ class Epoch:
             status = Status.HOLDOVER if knots[i + 1].raw_ns > live_until_ns else Status.LIVE
             segments += [s._replace(status=status) for edge in edges for s in self.segments([edge])]
             ends.append((edges[-1].end, len(segments)))
-        return segments[:]
 
     def live_line(self, extra_doubt_ppb: float) -> LiveLine:
         """The line on from the last knot. Call `provisional` first."""

@@ -21,7 +21,7 @@ from phcsyncd.model.counter import JUMP_PPB, MAX_RATE_PPB, Fitter, Stranger
 from phcsyncd.model.epoch import LIVE_INTERVALS, Epoch
 from phcsyncd.model.events import Event, RateWatch
 from phcsyncd.model.outline import Edge, merge
-from phcsyncd.model.segment import MAX_PROVISIONAL, Newest, Segment, Update
+from phcsyncd.model.segment import Newest, Segment, Update
 from phcsyncd.model.system import Knot, SystemClock
 from phcsyncd.model.track import Track
 
@@ -64,7 +64,7 @@ class Model:
         self._watch = RateWatch(settings.allowance_ppb)
         self._system = SystemClock(settings.allowance_ppb, checkpoint.knot if checkpoint else None)
         self._epoch: Epoch | None = None
-        self._epoch_number = last_epoch
+        self.epoch_number = last_epoch
         self._rate_ppb = 0.0
         #: With no epoch, the recent knots; a new epoch's line reaches back over them.
         self._loose: list[Knot] = []
@@ -93,7 +93,7 @@ class Model:
             self._epoch = Epoch(
                 number, frame._replace(counter=counter), track, knot, self._settings, frontier
             )
-            self._epoch_number = max(last_epoch, number)
+            self.epoch_number = max(last_epoch, number)
             self._note_newest(knot, frontier.position & counter.wrap_mask)
 
     # Input
@@ -152,7 +152,7 @@ class Model:
     def update(self) -> Update:
         """Take what has settled since the last call, with all that is still changing."""
         epoch, last, holdover_ns = self._epoch, self._system.last, self._settings.holdover_ns
-        provisional, live = [], None
+        provisional = live = None
         if (
             epoch
             and last
@@ -160,16 +160,16 @@ class Model:
             and last.raw_ns - epoch.track.last.raw_ns < 2 * holdover_ns
         ):
             provisional = epoch.provisional()
-            if len(provisional) > MAX_PROVISIONAL:
+            if provisional is None:
                 self.finish()
                 provisional = epoch.provisional()
-            if len(provisional) <= MAX_PROVISIONAL:
+            if provisional is not None:
                 live = epoch.live_line(self._stranger_ppb)
         newest = self._newest
         if last and newest.time_ns and last.step_ns != self._newest_step_ns:
             newest = newest._replace(time_ns=newest.time_ns + last.step_ns - self._newest_step_ns)
         settled, self._settled = self._settled, []
-        return Update(settled, provisional if live else [], live, newest, holdover_ns)
+        return Update(settled, provisional or [], live, newest, holdover_ns)
 
     def checkpoint(self) -> Checkpoint | None:
         epoch = self._epoch
@@ -316,9 +316,9 @@ class Model:
             self._end_epoch()
         earlier, self._loose = self._loose[:-1], []
 
-        self._epoch_number += 1
+        self.epoch_number += 1
         frame, track = self._fitter.begin(strangers[0], rate_ppb)
-        self._epoch = epoch = Epoch(self._epoch_number, frame, track, first, self._settings)
+        self._epoch = epoch = Epoch(self.epoch_number, frame, track, first, self._settings)
         epoch.knots += later
         self._wraps = None
         self._accept_strangers(epoch, strangers[1:], rate_ppb)

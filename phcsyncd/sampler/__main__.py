@@ -18,7 +18,10 @@ LEAST_INTERVAL_NS = 2_000_000
 
 class Sampler:
     def __init__(self, job: Job, reports_fd: int, stop_fd: int) -> None:
-        self._feeds = [Feed(plan, job.settings, job.runtime_dir) for plan in job.plans]
+        self._feeds = [
+            Feed(plan, job.settings, job.runtime_dir, last_epoch)
+            for plan, last_epoch in zip(job.plans, job.last_epochs, strict=True)
+        ]
         self._interval_ns = job.settings.interval_ns
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
         self._alarm = system.StepAlarm()

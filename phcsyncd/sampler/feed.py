@@ -26,8 +26,11 @@ SAME_RATE_RATIO = 0.001
 
 
 class Feed:
-    def __init__(self, plan: ClockPlan, settings: Settings, runtime_dir: str) -> None:
+    def __init__(
+        self, plan: ClockPlan, settings: Settings, runtime_dir: str, last_epoch: int
+    ) -> None:
         self._plan, self._settings, self._runtime_dir = plan, settings, runtime_dir
+        self._last_epoch = last_epoch
         self._source: Source | None = None
         self._trail = Trail()
         self._lock: int | None = None
@@ -123,6 +126,7 @@ class Feed:
                 raise Unusable("the last sampler has not ended; waiting for it") from None
         if self._output:
             self.finish()
+            self._last_epoch = self._output[0].epoch_number
             self._events += self._output[0].events
             self._rejected_samples += self._output[0].rejected_samples
         header = new_header(counter, RING_CAPACITY, system.boot_id(), self._plan.identity)
@@ -134,7 +138,8 @@ class Feed:
             checkpoint = None
         if checkpoint and checkpoint.knot.raw_ns > system.raw_ns():
             checkpoint = None  # RAW never goes back within a boot, whatever the boot id says
-        self._output = Model(counter, self._settings, writer.last_epoch, checkpoint), writer
+        last_epoch = max(self._last_epoch, writer.last_epoch)
+        self._output = Model(counter, self._settings, last_epoch, checkpoint), writer
 
     def _is_same(self, old: Counter, new: Counter) -> bool:
         room_khz = 0 if self._plan.khz else SAME_RATE_RATIO * old.khz

@@ -19,14 +19,17 @@ class Job(NamedTuple):
     runtime_dir: str
     settings: Settings
     plans: tuple[ClockPlan, ...]
+    #: For each, the last epoch in its history, so that a reboot does not use a number again.
+    last_epochs: tuple[int, ...]
 
     def encode(self) -> str:
         return json.dumps(self)
 
     @classmethod
     def decode(cls, text: str) -> "Job":
-        runtime_dir, settings, plans = json.loads(text)
-        return cls(runtime_dir, Settings(*settings), tuple(ClockPlan(*plan) for plan in plans))
+        runtime_dir, settings, plans, last_epochs = json.loads(text)
+        plans = tuple(ClockPlan(*plan) for plan in plans)
+        return cls(runtime_dir, Settings(*settings), plans, tuple(last_epochs))
 
 
 class Report(NamedTuple):
