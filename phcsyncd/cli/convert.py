@@ -59,7 +59,10 @@ def command(
     packed: bool,
     **given: Any,
 ) -> None:
-    """Convert stamps (decimal or 0x), or with --input a whole file."""
+    """Convert stamps, or with --input a whole file.
+
+    A stamp is decimal or 0x.
+    """
     if bool(texts) == (given["input_path"] is not None):
         raise click.UsageError("give stamps or --input FILE, but not both")
     unfit = (

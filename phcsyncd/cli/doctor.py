@@ -13,7 +13,7 @@ from phcsyncd.errors import printable
 @json_option
 @runtime_dir_option
 def command(as_json: bool, runtime_dir: str) -> None:
-    """Check the devices, and the daemon's answers against fresh readings.
+    """Check the devices, and the daemon's answers.
 
     It needs the daemon's access to the devices, and fails if it finds a problem.
     """

@@ -94,6 +94,8 @@ class Copier:
             self._files.append(segments)
             self._next += len(segments)
             copied += len(segments)
+            if self._next == snapshot.state.count:
+                return copied
 
     def _find_place(self) -> int:
         """The ring's number after the newest segment that a day file ends with."""

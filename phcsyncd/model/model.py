@@ -79,7 +79,6 @@ class Model:
         self._stuck = self._wrong_rate = False
         self._newest = Newest()
         self._newest_step_ns = 0
-        self._wraps: int | None = None
         self._settled: list[Segment] = []
         self._spare_segments = float(SAVED_SEGMENTS)
 
@@ -287,11 +286,6 @@ class Model:
         self._note_newest(knot, burst.typical[1])
         if self._watch.has_changed(track.last):
             self.events[Event.PHC_STEERING if self.counter.is_phc else Event.COUNTER_RATE] += 1
-        position, _ = epoch.frame.position_at(knot.raw_ns, track.last.offset_ns)
-        wraps = position >> self.counter.wrap_bits
-        if self._wraps is not None and wraps > self._wraps:
-            self.events[Event.WRAP] += wraps - self._wraps
-        self._wraps = wraps
 
     def _note_newest(self, knot: Knot, stamp: int) -> None:
         time_ns = knot.raw_ns + round(knot.system.offset_ns) + knot.step_ns
@@ -320,7 +314,6 @@ class Model:
         frame, track = self._fitter.begin(strangers[0], rate_ppb)
         self._epoch = epoch = Epoch(self.epoch_number, frame, track, first, self._settings)
         epoch.knots += later
-        self._wraps = None
         self._accept_strangers(epoch, strangers[1:], rate_ppb)
         if earlier:
             self._emit(epoch, epoch.reach_back(earlier, old_rate_ppb))
@@ -337,7 +330,10 @@ class Model:
         ripe = [i for i, k in enumerate(epoch.knots) if k.counter and k.raw_ns <= until_raw_ns]
         if ripe and ripe[-1]:
             system.smooth(epoch.knots[0].raw_ns)
+            bits, start = self.counter.wrap_bits, epoch.frontier.position
             self._emit(epoch, epoch.settle(ripe[-1]))
+            if wraps := (epoch.frontier.position >> bits) - (max(start, 0) >> bits):
+                self.events[Event.WRAP] += wraps
 
     def _emit(self, epoch: Epoch, edges: list[Edge]) -> None:
         if not edges:

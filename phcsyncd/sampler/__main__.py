@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import sys
+from operator import attrgetter
 
 from phcsyncd._native import read_system
 from phcsyncd.linux import system
@@ -14,6 +15,10 @@ from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, Job
 
 #: However fast the clock is stepped, bursts come no closer than this.
 LEAST_INTERVAL_NS = 2_000_000
+#: How often the kernel's sync state is read, besides at each step, which clears it.
+SYNC_INTERVAL_NS = 8 * 10**9
+
+_HAS_NEWS, _IS_ABSENT = attrgetter("has_news"), attrgetter("is_absent")
 
 
 class Sampler:
@@ -26,12 +31,11 @@ class Sampler:
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
         self._alarm = system.StepAlarm()
         self._step_ns = read_system(1)[2]
-        self._synchronised = False
+        self._synchronised, self._next_sync_raw_ns = False, 0
         self._burst_raw_ns = self._next_burst_raw_ns = self._next_report_raw_ns = 0
 
     def run(self) -> int:
-        self._read_sync_state()
-        while not all(feed.is_absent for feed in self._feeds):
+        while not all(map(_IS_ABSENT, self._feeds)):
             wake_ns = min(self._next_burst_raw_ns, self._next_report_raw_ns)
             for feed in self._feeds:
                 wake_ns = min(wake_ns, feed.deadline_raw_ns or wake_ns)
@@ -56,12 +60,15 @@ class Sampler:
             for feed in self._feeds:
                 if raw_ns >= (feed.deadline_raw_ns or raw_ns + 1):
                     feed.advance(raw_ns)
-        if raw_ns >= self._next_report_raw_ns or any(feed.has_news for feed in self._feeds):
+        if raw_ns >= self._next_report_raw_ns or any(map(_HAS_NEWS, self._feeds)):
             self._report()
-            self._read_sync_state()
             self._next_report_raw_ns = raw_ns + REPORT_INTERVAL_NS
 
     def _burst(self, raw_ns: int) -> None:
+        if raw_ns >= self._next_sync_raw_ns:
+            timex = system.read_timex()
+            self._synchronised = bool(timex and timex.synchronised)
+            self._next_sync_raw_ns = raw_ns + SYNC_INTERVAL_NS
         for feed in self._feeds:
             feed.sample(self._synchronised)
         self._burst_raw_ns = raw_ns
@@ -73,16 +80,13 @@ class Sampler:
     def _on_step(self) -> None:
         """Live answers are wrong until the next burst, so take it now."""
         self._alarm.arm()
+        self._next_sync_raw_ns = 0
         step_ns, self._step_ns = self._step_ns, read_system(1)[2]
         if step_ns == self._step_ns:
             for feed in self._feeds:
                 feed.count_unseen_step()
         soonest_ns = max(system.raw_ns(), self._burst_raw_ns + LEAST_INTERVAL_NS)
         self._next_burst_raw_ns = min(self._next_burst_raw_ns, soonest_ns)
-
-    def _read_sync_state(self) -> None:
-        timex = system.read_timex()
-        self._synchronised = bool(timex and timex.synchronised)
 
     def _report(self) -> None:
         for feed in self._feeds:

@@ -13,13 +13,15 @@ class SimulatedSource:
 
     def __init__(self, khz: int, drift_ppb: int, bits: int) -> None:
         self.counter = Counter(khz, stamp_bits=bits, wrap_bits=bits)
-        self._rate = khz * (10**9 + drift_ppb)
+        self._rate, self._mask = khz * (10**9 + drift_ppb), self.counter.wrap_mask
 
     def read(self) -> list[Reading]:
         now, raw = clock_gettime_ns, CLOCK_MONOTONIC_RAW
-        instants = [(now(raw), now(raw), now(raw)) for _ in range(READINGS_PER_BURST)]
-        rate, mask = self._rate, self.counter.wrap_mask
-        return [(before, at * rate // 10**15 & mask, after) for before, at, after in instants]
+        readings = []
+        for _ in range(READINGS_PER_BURST):
+            before_ns, at_ns, after_ns = now(raw), now(raw), now(raw)
+            readings.append((before_ns, at_ns * self._rate // 10**15 & self._mask, after_ns))
+        return readings
 
     def close(self) -> None:
         pass

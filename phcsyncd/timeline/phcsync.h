@@ -246,7 +246,10 @@ PHCSYNC_INLINE_ int phcsync_in_ring_(const phcsync_clock *clock, const struct ph
     uint64_t left = phcsync_min_(PHCSYNC_LOAD_(run->end) - low, mask);
     uint64_t slot = PHCSYNC_LOAD_(clock->hints_[position >> clock->hint_shift_ & clock->hint_mask_]);
 
+    /* It is often the next one. A branch on that would hold up the cache misses of later calls. */
     __builtin_prefetch(&ring[(slot + 1) & mask].tags);
+    slot += position - PHCSYNC_LOAD_(ring[slot & mask].first) >=
+            (uint32_t)PHCSYNC_LOAD_(ring[slot & mask].span_epoch);
     for (int tries = 0; tries < 8 && ((slot - low) & mask) < left; tries++, slot++)
         if (!phcsync_enter_(&ring[slot & mask], position, 1, place))
             return 0;

@@ -118,7 +118,8 @@ class Writer:
             self._append(settled[:GUARD])
             self._flip(update._replace(provisional=(), live=None))
             settled = settled[GUARD:]
-        self._append(settled)
+        if settled:
+            self._append(settled)
         if checkpoint:
             self._checkpoint_slot ^= 1
             offset = layout.CHECKPOINT_OFFSET + self._checkpoint_slot * layout.CHECKPOINT_BYTES
@@ -154,8 +155,6 @@ class Writer:
             self._last = segment
             runs[0].span += segment.span
             runs[0].end = self._count
-        if not segments:
-            return
         oldest = self._count - self._header.capacity + GUARD
         # One place is kept for a run that has no settled segment yet.
         while runs[-1].end <= oldest or len(runs) >= layout.MAX_RUNS:
@@ -176,13 +175,16 @@ class Writer:
         runs = []
         if live:
             start = provisional[0] if provisional else live.start
-            current = _Run(start.first, 0, self._count, self._count)
             if self._continues(start):
                 current, older = older[0], older[1:]
+            else:
+                current = _Run(start.first, 0, self._count, self._count)
             runs.append(current.pack(live.start.first - start.first + live.reach))
             line = pack_segment(live.start)
-            unique_span = min([live.live_span, *(self._room(live.start.first, r) for r in older)])
-        runs += [run.pack() for run in older]
+            unique_span = live.live_span
+        for run in older:
+            runs.append(run.pack())
+            unique_span = min(unique_span, self._room(live.start.first, run)) if live else 0
         growth, live_span, reach = live[1:] if live else (0, 0, 0)
         state = layout.STATE.pack(
             newest.time_ns,
