@@ -29,7 +29,7 @@ run: $(VENV)/.run
 test: $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
-test-system: $(VENV)/.dev
+test-system: deps $(VENV)/.dev
 	$(BIN)/pytest tests/system $(ARGS)
 
 lint: $(VENV)/.dev

@@ -87,6 +87,8 @@ def test_make_run_as_an_ordinary_user_prints_a_command_that_works(tree):
         run("git", "clone", "-q", tree, home / "clone")
         user = {}
         if os.geteuid() == 0:
+            if run("/usr/bin/python3", "-c", "import ensurepip", status=None).returncode:
+                pytest.skip("another user needs the system's python3-venv; `make deps` installs it")
             run("chown", "-R", NOBODY, home)
             user = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
         env = {k: v for k, v in os.environ.items() if not k.startswith(("PHCSYNCD", "MAKE"))} | {

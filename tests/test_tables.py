@@ -73,6 +73,11 @@ def test_lists_raw_stamps_and_numbered_columns():
     assert convert(filled("x,@\n").encode(), "2") == filled("x,@,OK\n").encode()
 
 
+def test_a_comma_within_a_lone_cell_does_not_cut_it_into_a_stamp():
+    got = convert(filled("ts\n@\n@,5\n").encode(), "ts")
+    assert got == filled("ts,NEW\n@,OK\n@,5,,,invalid\n").encode()
+
+
 def test_json_lines():
     text = filled(
         '{"ts": @, "x": 1.10}\n\n{"cqe":{"ts":"@"},"ts":null}\nnonsense\n{"ts":1.7e18}\r\n{}'

@@ -11,6 +11,7 @@ import time
 import pytest
 
 from phcsyncd import Status, Time
+from phcsyncd.linux.uverbs import read_clock_info
 from tests.harness import ROOT, Truth, cli, compile_c, run, settled, simulated, wait_for
 
 RIG = ROOT / "tests/rigs/verbs"
@@ -142,6 +143,13 @@ def test_a_busy_clock_page_is_given_up_on_and_read_later(rig, tmp_path):
 
     assert "clock page is busy" in ionic(7)
     assert "clock page is busy" not in ionic(8)
+
+
+def test_the_page_is_not_read_while_its_sequence_is_odd():
+    page = bytearray(struct.pack("=I4xQQQIIQQ", 7, 10**18, 5, 0, 2**31, 31, 2**41 - 1, 0))
+    assert read_clock_info(page) is None
+    page[0] = 8
+    assert read_clock_info(page).cycles_at(10**18 + 100) == 105
 
 
 @pytest.mark.parametrize("language", ["c", "python"])

@@ -125,6 +125,8 @@ class Delimited:
                 else:
                     lead += raw
             else:
+                if width == 1 and any(row[1:]):  # 1,7E+18 is one bad cell, and not the stamp 1
+                    row = [body]
                 # New cells go under their headings, however many cells this row has.
                 cut = _end_of_cell(body, delimiter, width) if len(row) > width else len(body)
                 rows.append(body[:cut] + delimiter * (width - len(row)))
