@@ -261,6 +261,14 @@ def test_a_restart_goes_on_with_the_epoch_if_the_counter_did(reset):
     assert world.ask(world.event().stamp).epoch == 1 + reset
 
 
+def test_a_restart_does_not_bring_back_a_withdrawn_line():
+    world = World().run(3)
+    world.ppm = -(10**6)
+    world.run(1).restart()
+    world.is_silent = True
+    assert world.run(bursts=1).ask(world.event().stamp).status == Status.NOT_READY
+
+
 def test_however_the_clock_is_steered_segments_keep_their_pace():
     world = World()
     for _ in range(16 * 300):

@@ -72,7 +72,8 @@ class Model:
         self._skipped: Knot | None = None
         self._strangers: list[Stranger] = []
         self._stranger_ppb = 0.0
-        self._trusted = True
+        #: Set by each burst that fits. A checkpoint alone says nothing of the counter since.
+        self._trusted = False
         #: What has already ended the epoch, whatever the counter shows next.
         self._ended_by: Event | None = None
         self._last_value: int | None = None
@@ -113,9 +114,8 @@ class Model:
         readings = self._usable(burst.readings)
         self._keep(knot, bool(readings))
         epoch = self._epoch
-        if epoch and knot.raw_ns - epoch.track.last.raw_ns > max(
-            MAX_GAP_NS, self._settings.holdover_ns
-        ):
+        max_gap_ns = max(MAX_GAP_NS, self._settings.holdover_ns)
+        if epoch and knot.raw_ns - epoch.track.last.raw_ns > max_gap_ns:
             self.events[Event.LONG_GAP] += 1
             self._end_epoch()
         if readings:
