@@ -26,7 +26,9 @@ from phcsyncd.model.system import Knot, SystemClock
 from phcsyncd.model.track import Track
 
 #: A burst settles at the latest when this old. The promise is 1 s; the rest is for scheduling.
-DEADLINE_NS = 800_000_000
+DEADLINE_NS = 830_000_000
+#: A burst that comes this soon before the deadline does the settling, and saves a wake-up.
+EARLY_NS = 50_000_000
 #: All that is this old settles with it. What is younger waits for more bursts to smooth it.
 RIPE_NS = 170_000_000
 #: A line may stray from the estimate by this many sigmas of one burst before it is cut.
@@ -122,11 +124,11 @@ class Model:
             self._observe(knot, readings)
         if last and knot.counter and last.step_ns != knot.step_ns:
             self.finish()  # so that `stepped` is final as soon as it is given
-        self.advance(knot.raw_ns)
+        self.advance(knot.raw_ns, EARLY_NS)
 
-    def advance(self, raw_ns: int) -> None:
+    def advance(self, raw_ns: int, early_ns: int = 0) -> None:
         deadline_ns = self.deadline_raw_ns
-        if deadline_ns is not None and raw_ns >= deadline_ns:
+        if deadline_ns is not None and raw_ns + early_ns >= deadline_ns:
             self._settle(raw_ns - RIPE_NS)
 
     def finish(self) -> None:
