@@ -8,8 +8,9 @@ from pathlib import Path
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, earlier_segments, head, row, timed
 from phcsyncd.history.records import Context
-from phcsyncd.history.writer import NS_PER_DAY, DayFiles
+from phcsyncd.history.writer import NS_PER_DAY
 from phcsyncd.model.segment import Segment
+from tests import histories
 from tests.harness import COMMAND, run
 
 ROWS = 2_000_000
@@ -28,12 +29,8 @@ print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrs
 
 
 def write_history(folder, days):
-    files = DayFiles(
-        str(folder), Context("nic", "0000:03:00.0/cycles", "page", "boot", 156_250, 48, 48)
-    )
-    files.append(earlier_segments(END, days * SEGMENTS_A_DAY))
-    files.close()
-    return folder
+    context = Context("nic", "0000:03:00.0/cycles", "page", "boot", 156_250, 48, 48)
+    return histories.write(folder, context, earlier_segments(END, days * SEGMENTS_A_DAY))
 
 
 def stamps(count):

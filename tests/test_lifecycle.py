@@ -102,7 +102,7 @@ def test_a_reader_that_starts_first_or_loses_the_directory_recovers(new_daemon):
     )
 
 
-def test_a_file_from_another_boot_is_retired_and_never_used(new_daemon, convert_in_c):
+def test_a_file_from_another_boot_is_retired_and_never_used(new_daemon):
     daemon = new_daemon().start("sim")
     with daemon.open() as clock, open(daemon.runtime_dir / TIMELINE, "r+b") as old:
         early = simulated()

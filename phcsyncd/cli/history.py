@@ -1,19 +1,24 @@
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from phcsyncd.cli import show
-from phcsyncd.cli.options import history_option, instant_option, json_option, state_dir_option
+from phcsyncd.cli.options import (
+    Callback,
+    history_option,
+    instant_option,
+    json_option,
+    state_dir_option,
+)
 from phcsyncd.errors import Error
 from phcsyncd.formats.output import open_output
 from phcsyncd.history.export import export
 from phcsyncd.history.info import summarise
 from phcsyncd.history.reader import runs_of
 from phcsyncd.history.runs import Complain, History, Run
-
-_Command = Callable[..., None]
+from phcsyncd.history.survey import EMPTY_SPAN
 
 
 @click.group("history")
@@ -21,12 +26,12 @@ def command() -> None:
     """Look at, export or plot the history."""
 
 
-def _which(function: _Command) -> _Command:
+def _which(function: Callback) -> Callback:
     clock = click.option("--clock", "names", metavar="NAME", multiple=True, help="[every clock]")
     return history_option(state_dir_option(clock(function)))
 
 
-def _when(function: _Command) -> _Command:
+def _when(function: Callback) -> Callback:
     since = instant_option("--since", "ISO 8601 or Unix time. [the beginning]")
     return since(instant_option("--until", "Likewise. [the end]")(function))
 
@@ -37,11 +42,8 @@ def _when(function: _Command) -> _Command:
 def info(as_json: bool, **which: Any) -> None:
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
-    clocks = _select(lambda text: damage.setdefault(text), **which)
-    found = [
-        summarise(runs, lambda text: damage.setdefault(text)) | {"clock": name}
-        for name, runs in clocks.items()
-    ]
+    clocks = _select(damage.setdefault, **which)
+    found = [summarise(name, runs, damage.setdefault) for name, runs in clocks.items()]
     if as_json:
         show.print_json({"clocks": found, "damage": list(damage)})
     else:
@@ -73,9 +75,7 @@ def export_command(
     with open_output(output_path, {run.path for run in runs.values()}) as out:
         count = export(runs.values(), out, _span_ns(since_ns, until_ns), show.warn)
         if not count:
-            raise Error(
-                "the history holds nothing in that span of time; see `phcsyncd history info`"
-            )
+            raise Error(EMPTY_SPAN)
     show.warn(f"exported {count} segments")
 
 

@@ -12,7 +12,7 @@ from phcsyncd import places
 
 FAILED, NO_TIME_GIVEN = 1, 3
 
-_Command = Callable[..., None]
+Callback = Callable[..., None]
 
 runtime_dir_option = click.option(
     "--runtime-dir",
@@ -55,7 +55,7 @@ def _parse_instant(text: str) -> int | None:
     )
 
 
-def instant_option(flag: str, text: str) -> Callable[[_Command], _Command]:
+def instant_option(flag: str, text: str) -> Callable[[Callback], Callback]:
     """`--near` becomes the argument `near_ns`."""
 
     def read(_context: click.Context, _option: click.Parameter, value: str | None) -> int | None:

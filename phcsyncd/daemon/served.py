@@ -10,6 +10,7 @@ from phcsyncd.daemon.planner import Planned
 from phcsyncd.errors import Error
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.epoch import LIVE_INTERVALS
+from phcsyncd.model.segment import Segment
 from phcsyncd.sampler.messages import Report
 from phcsyncd.timeline.layout import Snapshot
 
@@ -107,13 +108,8 @@ class Served:
 
     def describe(self) -> dict[str, Any]:
         """The socket's Clock type."""
-        report, snapshot = self.report, self.snapshot()
+        report, live = self.report, self._live_line()
         counter, figures = report.counter, report.figures
-        live = (
-            snapshot.live
-            if snapshot and snapshot.state.ready and self.state != State.LOST
-            else None
-        )
         return {
             "name": self.name,
             "source": report.source or self.planned.plan.source or "none",
@@ -147,12 +143,12 @@ class Served:
         return time.bound_ns if time.status.has_time else None
 
     def phc_offset_ns(self) -> int | None:
-        snapshot = (
-            self.snapshot() if self.planned.plan.is_phc and self.state != State.LOST else None
-        )
-        if snapshot is None or not snapshot.state.ready:
-            return None
-        return snapshot.live.first - snapshot.live.time_ns
+        live = self._live_line() if self.planned.plan.is_phc else None
+        return live.first - live.time_ns if live else None
+
+    def _live_line(self) -> Segment | None:
+        snapshot = None if self.state == State.LOST else self.snapshot()
+        return snapshot.live if snapshot and snapshot.state.ready else None
 
     def _judge(self) -> State:
         snapshot, reason = self.snapshot(), self.report.reason

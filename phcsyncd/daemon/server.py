@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from phcsyncd.daemon.varlink import Refusal, Replies, invalid_parameter
+from phcsyncd.daemon.varlink import CLOCKS, Refusal, Replies, invalid_parameter
 
 MAX_REQUEST_BYTES = 1 << 20
 MAX_CONNECTIONS, MAX_CONNECTIONS_PER_UID = 1024, 256
@@ -23,7 +23,7 @@ STALL_S = 10
 #: A request this small costs less to answer than to queue.
 SMALL_REQUEST_BYTES = 1024
 
-_OVERLOADED = Refusal("io.phcsyncd.Clocks.Overloaded").reply
+_OVERLOADED = Refusal(f"{CLOCKS}.Overloaded").reply
 _TOO_LONG = invalid_parameter("message").reply
 
 

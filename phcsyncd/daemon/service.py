@@ -17,13 +17,12 @@ from phcsyncd.daemon import varlink
 from phcsyncd.daemon.recorder import Recorder
 from phcsyncd.daemon.served import Served, State
 from phcsyncd.daemon.supervisor import Supervisor
-from phcsyncd.daemon.varlink import Refusal, Replies
+from phcsyncd.daemon.varlink import CLOCKS, SERVICE, Refusal, Replies
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
 from phcsyncd.status import STATUS_WORDS, Status
 
-CLOCKS, SERVICE = "io.phcsyncd.Clocks", "org.varlink.service"
 #: The longest that `settle` and Now wait, and how often they look.
 WAIT_S, SETTLE_POLL_S, NOW_POLL_S = 2.0, 0.05, 0.01
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any, NotRequired
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+CLOCKS, SERVICE = "io.phcsyncd.Clocks", "org.varlink.service"
+
 #: A reply that is ready, or those that will be.
 Replies = bytes | AsyncIterator[bytes]
 
@@ -22,7 +24,7 @@ class Refusal(Exception):
 
 
 def invalid_parameter(name: str) -> Refusal:
-    return Refusal("org.varlink.service.InvalidParameter", parameter=name)
+    return Refusal(f"{SERVICE}.InvalidParameter", parameter=name)
 
 
 @with_config(ConfigDict(strict=True))

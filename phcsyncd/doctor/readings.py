@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from phcsyncd._native import read_system
-from phcsyncd.model.burst import Reading
+from phcsyncd.model.burst import Reading, narrowest
 from phcsyncd.sources.base import Jumped, Source, Unusable
 
 _TRIES = 20
@@ -41,7 +41,7 @@ def witness(source: Source) -> Witnessed:
     """It owes nothing to the model: only brackets, and the system clocks on both sides."""
     while True:
         [(raw_a, real_a)], pair_a_ns, step_a_ns, _, _ = read_system(1)
-        before_ns, stamp, after_ns = min(read(source), key=lambda r: r[2] - r[0])
+        before_ns, stamp, after_ns = narrowest(read(source))
         [(raw_b, real_b)], pair_b_ns, step_b_ns, _, _ = read_system(1)
         if step_a_ns == step_b_ns:
             least_ns = min(real_a - raw_a - pair_a_ns, real_b - raw_b - pair_b_ns)

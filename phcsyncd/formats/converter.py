@@ -38,6 +38,11 @@ class Tally:
         if len(self.notes) < MAX_NOTES and text not in self.notes:
             self.notes.append(text)
 
+    def reject(self, text: str, stamps: int = 1) -> None:
+        """Count stamps that could not even be found, and say why."""
+        self.counts[INVALID] += stamps
+        self.note(text)
+
     def summary(self) -> list[str]:
         counts = sorted(self.counts.items())
         advice = [f"{WORDS[status]}: {ADVICE[status]}" for status, _ in counts if status in ADVICE]

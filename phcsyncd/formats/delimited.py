@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.formats.converter import WORDS
-from phcsyncd.formats.source import Source, readable
+from phcsyncd.formats.source import Source, readable, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
+    DEFAULT_HEADINGS,
     SUFFIXES,
     Batch,
     NoSuchColumn,
@@ -38,11 +39,11 @@ class _Layout(NamedTuple):
 
 
 class Delimited:
-    def __init__(self, source: Source, wanted: Sequence[str], extend: bool = True) -> None:
+    def __init__(self, source: Source, wanted: Sequence[str], extend: bool) -> None:
         """With `extend`, the table is to be written out again with new columns."""
         csv.field_size_limit(MAX_QUOTED_BYTES)
         self._name, texts = source.name, source.texts()
-        lines = _lines(next(texts, ""))
+        lines = split_lines(next(texts, ""))
         self._layout = layout = _find_layout(lines[:HEADER_LINES], wanted, source.name)
         self._newline = _ending(lines[0]) or "\n" if lines else "\n"
         self._line_number = layout.head_lines + 1
@@ -64,8 +65,8 @@ class Delimited:
     def _new_head(self, lines: list[str]) -> str:
         delimiter, width, columns, _, names = self._layout
         if names is None:
-            added = [DEFAULT_COLUMN + suffix for suffix in ("", *SUFFIXES)]
-            return "".join(lines) + (delimiter.join(added) + self._newline if width == 1 else "")
+            header = delimiter.join(DEFAULT_HEADINGS) + self._newline
+            return "".join(lines) + (header if width == 1 else "")
         added = [names[i].strip() + suffix for i in columns for suffix in SUFFIXES]
         for name in set(added) & set(names):
             raise already_converted(self._name, readable(name))
@@ -108,7 +109,7 @@ class Delimited:
     def _general_batch(self, text: str, is_last: bool) -> tuple[Batch, str]:
         """Return a batch, and the text of a quoted row that has not ended yet."""
         delimiter, width, columns, _, _ = self._layout
-        lines, done = _lines(text), 0
+        lines, done = split_lines(text), 0
         cells: list[list[str]] = [[] for _ in columns]
         rows: list[str] = []
         tails: list[str] = []
@@ -155,10 +156,6 @@ def extend_rows(rows: list[str], answers: Sequence[Times], delimiter: str) -> li
             for row, time_ns, pair in zip(rows, times.time_ns.tolist(), pairs, strict=True)
         ]
     return rows
-
-
-def _lines(text: str) -> list[str]:
-    return io.StringIO(text, newline="").readlines()
 
 
 def _ending(line: str) -> str:

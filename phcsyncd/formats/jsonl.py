@@ -1,14 +1,13 @@
 """JSON Lines. Each line keeps its bytes, and gains members before its closing brace."""
 
-import io
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.errors import Error
-from phcsyncd.formats.converter import INVALID, WORDS, Tally
-from phcsyncd.formats.source import Source, readable
+from phcsyncd.formats.converter import WORDS, Tally
+from phcsyncd.formats.source import Source, readable, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     SUFFIXES,
@@ -24,9 +23,7 @@ _MISSING = object()
 
 
 class JsonLines:
-    def __init__(
-        self, source: Source, wanted: Sequence[str], tally: Tally, extend: bool = True
-    ) -> None:
+    def __init__(self, source: Source, wanted: Sequence[str], tally: Tally, extend: bool) -> None:
         self._source, self._tally, self._extend = source, tally, extend
         self._wanted = list(dict.fromkeys(wanted or [DEFAULT_COLUMN]))
         self._unseen = set(self._wanted)
@@ -36,7 +33,7 @@ class JsonLines:
     def batches(self) -> Iterator[Batch]:
         number = 1
         for text in self._source.texts():
-            lines = io.StringIO(text, newline="").readlines()
+            lines = split_lines(text)
             yield self._batch(lines, number)
             number += len(lines)
         if self._first_keys is None and self._bad_lines:
@@ -58,10 +55,8 @@ class JsonLines:
                     column.append(self._cell(record, name))
             elif line.strip():
                 self._bad_lines += 1
-                self._tally.add(bytes([INVALID] * len(cells)))
-                self._tally.note(
-                    f"line {first_number + i} is not a JSON object, and was left as it is"
-                )
+                text = f"line {first_number + i} is not a JSON object, and was left as it is"
+                self._tally.reject(text, len(cells))
 
         def render(answers: Sequence[Times]) -> str:
             for name, times in zip(self._wanted, answers, strict=True):

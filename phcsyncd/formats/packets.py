@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.errors import Error
-from phcsyncd.formats.converter import Converter
+from phcsyncd.formats.converter import Converter, Tally
 
 MAX_PACKET_BYTES = 1 << 27
 #: Counts that, read as time, fall in 2015 to 2100 are unlikely to be ticks.
@@ -23,6 +23,14 @@ class CaptureClocks(NamedTuple):
     stamps: str | None = None
     #: The user vouches that no software stamps are mixed in.
     all_hardware: bool = False
+
+
+def damaged(file_name: str, at_byte: int) -> Error:
+    return Error(f"{file_name} is damaged at byte {at_byte}; try pcapfix on it")
+
+
+def note_cut_short(tally: Tally, at_byte: int) -> None:
+    tally.reject(f"the capture is cut short in the packet at byte {at_byte}, which was left out")
 
 
 class Interface:

@@ -4,8 +4,14 @@ import struct
 from collections.abc import Iterator
 
 from phcsyncd.errors import Error
-from phcsyncd.formats.converter import INVALID, Tally
-from phcsyncd.formats.packets import MAX_PACKET_BYTES, CaptureClocks, Interface
+from phcsyncd.formats.converter import Tally
+from phcsyncd.formats.packets import (
+    MAX_PACKET_BYTES,
+    CaptureClocks,
+    Interface,
+    damaged,
+    note_cut_short,
+)
 from phcsyncd.formats.source import PCAP_MAGICS, Source
 
 _FILE_HEADER_BYTES, _PACKET_HEADER_BYTES = 24, 16
@@ -41,7 +47,7 @@ def convert_pcap(
             counts.append(seconds * units_per_s + fraction)
             at = end
         if length > MAX_PACKET_BYTES:
-            raise Error(f"{source.name} is damaged at byte {done_bytes + at}; try pcapfix on it")
+            raise damaged(source.name, done_bytes + at)
         for place, time_ns in zip(places, interface.convert(counts).time_ns.tolist(), strict=True):
             if 0 <= time_ns < _END_OF_TIME_NS:
                 write_time(data, place, time_ns // 1_000_000_000, time_ns % 1_000_000_000)
@@ -52,8 +58,3 @@ def convert_pcap(
         done_bytes += at
     if data:
         note_cut_short(tally, done_bytes)
-
-
-def note_cut_short(tally: Tally, at_byte: int) -> None:
-    tally.add(bytes([INVALID]))
-    tally.note(f"the capture is cut short in the packet at byte {at_byte}, which was left out")

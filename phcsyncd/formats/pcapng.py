@@ -6,8 +6,13 @@ from collections.abc import Iterator
 from phcsyncd.answers import NO_TIME
 from phcsyncd.errors import Error
 from phcsyncd.formats.converter import WORDS, Tally
-from phcsyncd.formats.packets import MAX_PACKET_BYTES, CaptureClocks, Interface
-from phcsyncd.formats.pcap import note_cut_short
+from phcsyncd.formats.packets import (
+    MAX_PACKET_BYTES,
+    CaptureClocks,
+    Interface,
+    damaged,
+    note_cut_short,
+)
 from phcsyncd.formats.source import Source
 
 MAX_INTERFACES = 4096
@@ -35,8 +40,7 @@ def convert_pcapng(
         try:
             yield from rewriter.rewrite(data)
         except (_Damaged, struct.error):
-            where = done_bytes + rewriter.at
-            raise Error(f"{source.name} is damaged at byte {where}; try pcapfix on it") from None
+            raise damaged(source.name, done_bytes + rewriter.at) from None
         del data[: rewriter.at]
         done_bytes += rewriter.at
     if not done_bytes:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from phcsyncd.errors import Error
 from phcsyncd.history.runs import Complain, Run
-from phcsyncd.history.survey import survey
+from phcsyncd.history.survey import EMPTY_SPAN, survey
 
 #: Segments are pooled into about this many points, so that two weeks draw as fast as an hour.
 POINTS = 2000
@@ -37,7 +37,7 @@ def plot(
             for row, when in enumerate(marks):
                 events.plot(when, [row] * len(when), "|", markersize=12, color=line.get_color())
     if not drift.lines:
-        raise Error("the history holds nothing in that span of time; see `phcsyncd history info`")
+        raise Error(EMPTY_SPAN)
     drift.set_ylabel("drift (ppm)")
     drift.ticklabel_format(axis="y", useOffset=False)
     for text in drift.legend(loc="best").get_texts():

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Iterator
 
-from phcsyncd.formats.converter import INVALID, Tally
+from phcsyncd.formats.converter import Tally
 from phcsyncd.formats.delimited import extend_rows
 from phcsyncd.formats.source import Source
-from phcsyncd.formats.table import DEFAULT_COLUMN, SUFFIXES, Batch
+from phcsyncd.formats.table import DEFAULT_HEADINGS, Batch
 
 
 class RawStamps:
@@ -14,7 +14,7 @@ class RawStamps:
         self._source, self._is_big_endian, self._tally = source, is_big_endian, tally
 
     def batches(self) -> Iterator[Batch]:
-        header = ",".join(DEFAULT_COLUMN + suffix for suffix in ("", *SUFFIXES)) + "\n"
+        header = ",".join(DEFAULT_HEADINGS) + "\n"
         yield Batch([[]], str, lambda _: header)
         count, rest = 0, b""
         for chunk in self._source.chunks():
@@ -26,8 +26,7 @@ class RawStamps:
             yield _batch(list(map(str, stamps)), count)
             count += len(stamps)
         if rest:
-            self._tally.add(bytes([INVALID]))
-            self._tally.note(
+            self._tally.reject(
                 f"the last {len(rest)} bytes are not a whole stamp; is the file cut short?"
             )
 

@@ -1,6 +1,7 @@
 """An input file: its first bytes, what kind it is, and its text in pieces."""
 
 import codecs
+import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -107,6 +108,11 @@ class Source:
         if self._on_read:
             self._on_read(len(data))
         return data
+
+
+def split_lines(text: str) -> list[str]:
+    """Endings are kept. Unlike str.splitlines, only CR and LF end a line."""
+    return io.StringIO(text, newline="").readlines()
 
 
 def readable(text: str) -> str:

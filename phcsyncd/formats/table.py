@@ -8,6 +8,8 @@ from phcsyncd.errors import Error
 
 SUFFIXES = ("_time_ns", "_bound_ns", "_status")
 DEFAULT_COLUMN = "stamp"
+#: For stamps that came with no header.
+DEFAULT_HEADINGS = tuple(DEFAULT_COLUMN + suffix for suffix in ("", *SUFFIXES))
 
 
 class Batch(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from phcsyncd.errors import Error
-from phcsyncd.formats.converter import INVALID, Tally
+from phcsyncd.formats.converter import Tally
 from phcsyncd.formats.source import Source
 
 NO_WALL_TIME = (
@@ -30,8 +30,7 @@ def intervals_ns(source: Source, start: str, end: str, tally: Tally) -> Iterator
         if before_poll_ns:
             yield before_poll_ns[first] - before_poll_ns[second]
         elif line.strip():
-            tally.add(bytes([INVALID]))
-            tally.note(f"line {number} is not a whole wr_log entry")
+            tally.reject(f"line {number} is not a whole wr_log entry")
 
 
 def _event(name: str) -> int:

@@ -8,7 +8,7 @@ from phcsyncd.history.runs import Complain, Run
 from phcsyncd.history.survey import survey
 
 
-def summarise(runs: Sequence[Run], complain: Complain) -> dict[str, Any]:
+def summarise(name: str, runs: Sequence[Run], complain: Complain) -> dict[str, Any]:
     """Times are strings, as in all our JSON."""
     events: Counter[str] = Counter()
     bounds_ns: Counter[int] = Counter()
@@ -21,7 +21,7 @@ def summarise(runs: Sequence[Run], complain: Complain) -> dict[str, Any]:
     count = below = bounds_ns.total()
     newest = runs[-1]
     return {
-        "clock": newest.context.clock,
+        "clock": name,
         "identity": newest.context.identity,
         "source": newest.context.source,
         "khz": newest.context.khz,

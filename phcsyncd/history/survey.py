@@ -9,6 +9,7 @@ from phcsyncd.status import Status
 
 #: A shorter hole is a damaged record or a rounding, and no gap in the watch.
 LEAST_GAP_NS = 2 * 10**9
+EMPTY_SPAN = "the history holds nothing in that span of time; see `phcsyncd history info`"
 
 
 class Seen(NamedTuple):

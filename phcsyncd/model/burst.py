@@ -9,6 +9,10 @@ NS_PER_S = 10**9
 Reading = tuple[int, int, int]
 
 
+def narrowest(readings: Sequence[Reading]) -> Reading:
+    return min(readings, key=lambda reading: reading[2] - reading[0])
+
+
 class Counter(NamedTuple):
     """What is known of a counter before it is read."""
 

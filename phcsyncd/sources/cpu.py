@@ -5,7 +5,7 @@ import time
 
 from phcsyncd._native import read_cpu
 from phcsyncd.linux.system import read_text
-from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.model.burst import Counter, Reading, narrowest
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
@@ -35,9 +35,9 @@ class CpuSource:
 
     def _measure_khz(self) -> int:
         """No interface tells the TSC's nominal rate to an ordinary user."""
-        a_before, a_value, a_after = min(self.read(), key=lambda r: r[2] - r[0])
+        a_before, a_value, a_after = narrowest(self.read())
         time.sleep(_MEASURE_S)
-        b_before, b_value, b_after = min(self.read(), key=lambda r: r[2] - r[0])
+        b_before, b_value, b_after = narrowest(self.read())
         return max(
             100, round((b_value - a_value) * 2e6 / (b_before + b_after - a_before - a_after))
         )

@@ -29,14 +29,6 @@ static uint32_t cq_entries, *posted;
 static pthread_t hardware;
 static int running;
 
-static uint64_t now(clockid_t clock)
-{
-	struct timespec t;
-
-	clock_gettime(clock, &t);
-	return ns_of(&t);
-}
-
 static void *deliver(void *unused)
 {
 	char path[PATH_MAX];
