@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import phcsyncd
 from phcsyncd import Status
 from phcsyncd.linux.uverbs import ClockInfo
-from tests.timelines import new_writer, segment, update
+from tests.timelines import HOUR_NS, new_writer, segment, update
 
 T0 = 1_700_000_000 * 10**9
 RATES = st.integers(2**44, 2**60)
@@ -102,6 +102,30 @@ def test_a_batch_never_runs_on_into_stamps_that_two_epochs_share(stamps):
     with clock_of(update(lines)) as clock:
         statuses = [5 if 100 <= s < 200 else 1 if s < 301 else 2 if s == 301 else 8 for s in stamps]
         assert list(clock.convert_many(stamps).status) == statuses
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 255), st.integers(1, 150)), min_size=1, max_size=4),
+    st.integers(1, 40),
+    st.booleans(),
+    st.sampled_from([0, 0, 0, -2 * HOUR_NS, 2 * HOUR_NS]),
+)
+def test_the_short_cuts_agree_with_the_full_search(epochs, reach, is_ready, age_ns):
+    """One stamp may take a short cut, and a batch never does."""
+    lines = [
+        segment(first + part * span, T0 + 1000 * i + part * span, 2**48, span, epoch=i)
+        for i, (first, span) in enumerate(epochs, 1)
+        for part in range(3)
+    ]
+    published = update(lines[:-1], 1, reach, provisional=[lines[-1]._replace(status=2)])
+    newest = published.newest._replace(time_ns=published.newest.time_ns - age_ns)
+    published = published._replace(newest=newest, live=published.live if is_ready else None)
+    with clock_of(published, 8, 8) as clock:
+        for stamp, expected in enumerate(clock.convert_many(range(258))):
+            try:
+                assert clock.convert(stamp) == expected
+            except phcsyncd.NoTime as refusal:
+                assert refusal.status == expected.status
 
 
 @pytest.mark.parametrize(

@@ -236,6 +236,11 @@ typedef struct {
 /* Not a status: the place is known, but the counter can't have reached it yet. */
 enum { PHCSYNC_FUTURE_ = -1 };
 
+PHCSYNC_INLINE_ uint64_t phcsync_hinted_slot_(const phcsync_clock *clock, uint64_t position)
+{
+    return PHCSYNC_LOAD_(clock->hints_[position >> clock->hint_shift_ & clock->hint_mask_]);
+}
+
 /* Finds the last segment that starts at or before the position. A bisection would miss the cache
  * a dozen times, so first try the slot that the hints give, and the few after it. */
 PHCSYNC_INLINE_ int phcsync_in_ring_(const phcsync_clock *clock, const struct phcsync_run_ *run,
@@ -244,7 +249,7 @@ PHCSYNC_INLINE_ int phcsync_in_ring_(const phcsync_clock *clock, const struct ph
     const struct phcsync_segment_ *ring = clock->ring_;
     uint64_t mask = clock->slot_mask_, low = PHCSYNC_LOAD_(run->begin);
     uint64_t left = phcsync_min_(PHCSYNC_LOAD_(run->end) - low, mask);
-    uint64_t slot = PHCSYNC_LOAD_(clock->hints_[position >> clock->hint_shift_ & clock->hint_mask_]);
+    uint64_t slot = phcsync_hinted_slot_(clock, position);
 
     /* It is often the next one. A branch on that would hold up the cache misses of later calls. */
     __builtin_prefetch(&ring[(slot + 1) & mask].tags);
@@ -460,8 +465,20 @@ PHCSYNC_OUTLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp,
     }
 }
 
-/* The common case in a polling loop: on the live line, where no other run competes, and not stale
- * at any moment of this second. time() is the coarse clock's seconds, and cheaper. */
+/* ---- Short cuts. Each gives the place that phcsync_find_ would, or returns 0. They take time(),
+ * which is the coarse clock's seconds, and cheaper. ---- */
+
+/* Not retired, and not stale at any moment of this second. */
+PHCSYNC_INLINE_ int phcsync_is_current_(const phcsync_clock *clock,
+                                        const struct phcsync_state_ *state, uint64_t now_s)
+{
+    uint64_t apart_ns = phcsync_apart_(now_s * 1000000000u + 500000000u, PHCSYNC_LOAD_(state->newest_ns));
+
+    return apart_ns + 500000000u <= PHCSYNC_LOAD_(state->holdover_ns) &&
+           !PHCSYNC_LOAD_(clock->header_->retired);
+}
+
+/* The common case in a polling loop: on the live line, where no other run competes. */
 PHCSYNC_INLINE_ int phcsync_is_fresh_(const phcsync_clock *clock, uint64_t stamp, uint64_t now_s,
                                       phcsync_place_ *place)
 {
@@ -473,10 +490,33 @@ PHCSYNC_INLINE_ int phcsync_is_fresh_(const phcsync_clock *clock, uint64_t stamp
 
     phcsync_on_live_line_(state, stamp, place);
     place->offset &= clock->wrap_mask_;
-    uint64_t apart_ns = phcsync_apart_(now_s * 1000000000u + 500000000u, PHCSYNC_LOAD_(state->newest_ns));
     return place->offset < PHCSYNC_LOAD_(state->unique_span) &&
-           apart_ns + 500000000u <= PHCSYNC_LOAD_(state->holdover_ns) &&
-           !PHCSYNC_LOAD_(clock->header_->retired) && phcsync_read_whole_(clock, sequence);
+           phcsync_is_current_(clock, state, now_s) && phcsync_read_whole_(clock, sequence);
+}
+
+/* The next most common: earlier in the newest run, and in no other. */
+PHCSYNC_INLINE_ int phcsync_is_recent_(const phcsync_clock *clock, uint64_t stamp, uint64_t now_s,
+                                       phcsync_place_ *place)
+{
+    if (stamp - 1 >= clock->stamp_mask_)
+        return 0;
+
+    uint64_t sequence = phcsync_read_begin_(clock), mask = clock->wrap_mask_;
+    const struct phcsync_state_ *state = clock->states_[sequence & 1];
+    uint64_t span = PHCSYNC_LOAD_(state->runs[0].span);
+    uint64_t last = PHCSYNC_LOAD_(state->runs[0].first) + span - 1, back = (last - stamp) & mask;
+    uint64_t slot = phcsync_hinted_slot_(clock, last - back);
+    phcsync_view_ view = {clock, state, now_s * 1000000000u};
+
+    /* The ring's cache misses cost more than all the rest, so they start before the checks. */
+    __builtin_prefetch(&clock->ring_[slot & clock->slot_mask_]);
+    __builtin_prefetch(&clock->ring_[(slot + 1) & clock->slot_mask_].tags);
+    for (uint64_t i = phcsync_run_count_(state); i-- > 1;)
+        if (((stamp - PHCSYNC_LOAD_(state->runs[i].first)) & mask) < PHCSYNC_LOAD_(state->runs[i].span))
+            return 0;
+    return PHCSYNC_LOAD_(state->ready) && back < span && back >= PHCSYNC_LOAD_(state->reach) &&
+           phcsync_is_current_(clock, state, now_s) &&
+           !phcsync_locate_(&view, 0, last - back, place) && phcsync_read_whole_(clock, sequence);
 }
 
 /* ---- Batches: find one stamp, then follow its line for as long as the stamps stay on it ---- */
@@ -649,14 +689,26 @@ static inline void phcsync_close(phcsync_clock *clock)
 
 /* ---- Converting ---- */
 
-static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+/* Out of line, so that a polling loop holds only the first short cut. */
+PHCSYNC_OUTLINE_ int phcsync_convert_older_(const phcsync_clock *clock, uint64_t stamp,
+                                            uint64_t now_s, phcsync_time *out)
 {
-    phcsync_place_ fresh, found; /* two, so that the first can stay in registers */
+    phcsync_place_ recent, found; /* two, so that the first can stay in registers */
 
-    if (__builtin_expect(phcsync_is_fresh_(clock, stamp, (uint64_t)time(NULL), &fresh), 1))
-        return phcsync_answer_(0, &fresh, out);
+    if (phcsync_is_recent_(clock, stamp, now_s, &recent))
+        return phcsync_answer_(0, &recent, out);
     uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     return phcsync_answer_(phcsync_find_(clock, stamp, NULL, now_ns, &found), &found, out);
+}
+
+static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+{
+    uint64_t now_s = (uint64_t)time(NULL);
+    phcsync_place_ place;
+
+    if (__builtin_expect(phcsync_is_fresh_(clock, stamp, now_s, &place), 1))
+        return phcsync_answer_(0, &place, out);
+    return phcsync_convert_older_(clock, stamp, now_s, out);
 }
 
 static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,

@@ -60,8 +60,9 @@ static PyObject *timeline_convert_at(Store *self, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "KL", &stamp, &now_ns))
         return NULL;
-    int fresh = phcsync_is_fresh_(&self->clock, stamp, now_ns / 1000000000, &place);
-    phcsync_answer_(fresh ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place), &place,
+    int known = phcsync_is_fresh_(&self->clock, stamp, now_ns / 1000000000, &place) ||
+                phcsync_is_recent_(&self->clock, stamp, now_ns / 1000000000, &place);
+    phcsync_answer_(known ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place), &place,
                     &answer);
     return new_time(&answer);
 }
