@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME, Times
@@ -79,7 +79,7 @@ class Delimited:
         """The quick way, for rows that are all one line long and as wide as the header."""
         delimiter, width, columns, _, _ = self._layout
         newline, rows = self._newline, text.split(self._newline)
-        if rows.pop() or text.count("\r") + text.count("\n") != len(rows) * len(newline):
+        if rows.pop() or not rows or len(_only(text, "\r\n")) != len(rows) * len(newline):
             return None
         if '"' in text:
             try:
@@ -89,7 +89,7 @@ class Delimited:
             if len(parsed) != len(rows) or set(map(len, parsed)) != {width}:
                 return None
             cells = [[row[i] for row in parsed] for i in columns]
-        elif set(map(str.count, rows, repeat(delimiter))) == {width - 1}:
+        elif not _only(text, delimiter + newline).replace(delimiter * (width - 1) + newline, ""):
             flat = delimiter.join(rows).split(delimiter)
             cells = [flat[i::width] for i in columns]
         else:
@@ -146,16 +146,29 @@ class Delimited:
 
 def extend_rows(rows: list[str], answers: Sequence[Times], delimiter: str) -> list[str]:
     for times in answers:
-        # Neighbours mostly share a bound and a status, so each pair is spelt once.
-        pairs = list(zip(times.bound_ns.tolist(), times.status.tolist(), strict=True))
-        ends = {pair: f"{delimiter}{pair[0]}{delimiter}{WORDS[pair[1]]}" for pair in set(pairs)}
-        rows = [
-            f"{row}{delimiter}{time_ns}{ends[pair]}"
-            if time_ns != NO_TIME
-            else f"{row}{delimiter * 3}{WORDS[pair[1]]}"
-            for row, time_ns, pair in zip(rows, times.time_ns.tolist(), pairs, strict=True)
-        ]
+        rows = _extended(rows, times, delimiter)
     return rows
+
+
+def _extended(rows: list[str], times: Times, delimiter: str) -> list[str]:
+    # Neighbours mostly share a bound and a status, so each pair is spelt once.
+    bounds_ns, statuses = times.bound_ns.tolist(), times.status.tobytes()
+    answers = zip(rows, times.time_ns.tolist(), bounds_ns, statuses, strict=True)
+    ends = {
+        status: {b: f"{delimiter}{b}{delimiter}{WORDS[status]}" for b in set(bounds_ns)}
+        for status in set(statuses)
+    }
+    return [
+        f"{row}{delimiter}{time_ns}{ends[status][bound_ns]}"
+        if time_ns != NO_TIME
+        else f"{row}{delimiter * 3}{WORDS[status]}"
+        for row, time_ns, bound_ns, status in answers
+    ]
+
+
+def _only(text: str, kept: str) -> str:
+    others = bytes(range(256)).translate(None, kept.encode())
+    return text.encode("latin-1").translate(None, others).decode()
 
 
 def _ending(line: str) -> str:
