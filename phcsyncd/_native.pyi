@@ -1,8 +1,11 @@
-from typing import Any, final, overload
+from collections.abc import Callable
+from typing import Any, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
 from phcsyncd.status import Status
+
+_T = TypeVar("_T")
 
 @final
 class Time:
@@ -58,7 +61,8 @@ def store_words(file: WriteableBuffer, offset: int, data: ReadableBuffer, /) -> 
 # (RAW, REALTIME) pairs, pair_ns, step_ns, tai_offset_s, suspended_ns
 def read_system(pairs: int, /) -> tuple[list[tuple[int, int]], int, int, int, int]: ...
 
-# RAW before, the counter, RAW after
+# RAW before, what was read, RAW after
+def bracket(read: Callable[[], _T], /) -> tuple[int, _T, int]: ...
 def read_cpu() -> tuple[int, int, int]: ...
 
 # None while the kernel is updating the page

@@ -62,6 +62,16 @@ static PyObject *read_system(PyObject *module, PyObject *argument)
                          boot.value_ns - boot.middle_ns);
 }
 
+/* (before_ns, read(), after_ns), by CLOCK_MONOTONIC_RAW. */
+static PyObject *bracket(PyObject *module, PyObject *read)
+{
+    int64_t before_ns = now_ns(CLOCK_MONOTONIC_RAW);
+    PyObject *value = PyObject_CallNoArgs(read);
+    int64_t after_ns = now_ns(CLOCK_MONOTONIC_RAW);
+
+    return value ? Py_BuildValue("lNl", before_ns, value, after_ns) : NULL;
+}
+
 #if defined(__x86_64__) || defined(__aarch64__)
 /* The barriers keep the read inside its bracket. */
 static uint64_t cpu_counter(void)
@@ -112,6 +122,7 @@ static PyObject *read_clock_page(PyObject *module, PyObject *argument)
 }
 
 PyMethodDef clock_functions[] = {{"read_system", read_system, METH_O, NULL},
+                                 {"bracket", bracket, METH_O, NULL},
                                  {"read_cpu", read_cpu, METH_NOARGS, NULL},
                                  {"read_clock_page", read_clock_page, METH_O, NULL},
                                  {NULL}};

@@ -3,8 +3,8 @@
 import errno
 import os
 from contextlib import ExitStack, suppress
-from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns
 
+from phcsyncd._native import bracket
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Unusable, explain
 from phcsyncd.sources.discovery import Device
@@ -52,9 +52,9 @@ class VerbsSource:
             stack.pop_all()
 
     def read(self) -> list[Reading]:
-        now, raw, query = clock_gettime_ns, CLOCK_MONOTONIC_RAW, self._context.query_rt_values_ex
+        query = self._context.query_rt_values_ex
         try:
-            reads = [(now(raw), query(), now(raw)) for _ in range(READINGS_PER_BURST)]
+            reads = [bracket(query) for _ in range(READINGS_PER_BURST)]
         except self._error as error:
             if getattr(error, "error_code", None) == errno.EOPNOTSUPP:
                 raise NoClock(
