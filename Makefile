@@ -27,7 +27,12 @@ run: $(VENV)/.run
 		--runtime-dir "$${PHCSYNCD_RUNTIME_DIR:-build/run}" --state-dir "$${PHCSYNCD_STATE_DIR:-build/state}"
 
 test: $(VENV)/.dev
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -m parallel --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not parallel"
+endif
 
 test-system: deps $(VENV)/.dev
 	$(BIN)/pytest tests/system $(ARGS)

@@ -8,6 +8,8 @@ import pytest
 from tests.harness import cli
 from tests.traces import targets, tracegen
 
+pytestmark = pytest.mark.parallel
+
 SEED = 20
 
 

@@ -10,6 +10,8 @@ from phcsyncd import Status
 from phcsyncd.model.burst import Counter, Settings
 from tests.world import CYCLES, PHC, T0, S, World
 
+pytestmark = pytest.mark.parallel
+
 
 def counted(world):
     return {str(kind): count for kind, count in world.model.events.items() if count}
