@@ -323,6 +323,12 @@ PHCSYNC_INLINE_ uint64_t phcsync_run_count_(const struct phcsync_state_ *state)
     return phcsync_min_(PHCSYNC_LOAD_(state->run_count), PHCSYNC_MAX_RUNS_);
 }
 
+/* Whether the counter showed the stamp in this run, in any wrap. */
+PHCSYNC_INLINE_ int phcsync_holds_(const struct phcsync_run_ *run, uint64_t mask, uint64_t stamp)
+{
+    return ((stamp - PHCSYNC_LOAD_(run->first)) & mask) < PHCSYNC_LOAD_(run->span);
+}
+
 /* The stamp's one place within the last wrap's worth of counting. */
 PHCSYNC_INLINE_ int phcsync_latest_(const phcsync_view_ *view, uint64_t stamp, phcsync_place_ *place)
 {
@@ -411,9 +417,9 @@ PHCSYNC_INLINE_ void phcsync_keep_unique_(const phcsync_view_ *view, uint64_t st
 
     place->room = phcsync_min_(place->room, view->clock->stamp_mask_ - stamp + 1);
     for (uint64_t i = 0; runs > 1 && i < runs; i++) {
-        uint64_t first = PHCSYNC_LOAD_(state->runs[i].first);
-        if (((stamp - first) & mask) >= PHCSYNC_LOAD_(state->runs[i].span))
-            place->room = phcsync_min_(place->room, (first - stamp) & mask);
+        const struct phcsync_run_ *run = &state->runs[i];
+        if (!phcsync_holds_(run, mask, stamp))
+            place->room = phcsync_min_(place->room, (PHCSYNC_LOAD_(run->first) - stamp) & mask);
         else if (holders++)
             place->room = 1;
     }
@@ -512,7 +518,7 @@ PHCSYNC_INLINE_ int phcsync_is_recent_(const phcsync_clock *clock, uint64_t stam
     __builtin_prefetch(&clock->ring_[slot & clock->slot_mask_]);
     __builtin_prefetch(&clock->ring_[(slot + 1) & clock->slot_mask_].tags);
     for (uint64_t i = phcsync_run_count_(state); i-- > 1;)
-        if (((stamp - PHCSYNC_LOAD_(state->runs[i].first)) & mask) < PHCSYNC_LOAD_(state->runs[i].span))
+        if (phcsync_holds_(&state->runs[i], mask, stamp))
             return 0;
     return PHCSYNC_LOAD_(state->ready) && back < span && back >= PHCSYNC_LOAD_(state->reach) &&
            phcsync_is_current_(clock, state, now_s) &&
