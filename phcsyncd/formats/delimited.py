@@ -79,7 +79,12 @@ class Delimited:
         """The quick way, for rows that are all one line long and as wide as the header."""
         delimiter, width, columns, _, _ = self._layout
         newline, rows = self._newline, text.split(self._newline)
-        if rows.pop() or not rows or len(_only(text, "\r\n")) != len(rows) * len(newline):
+        marks = _only(text, delimiter + "\r\n")
+        if (
+            rows.pop()
+            or not rows
+            or len(marks) - marks.count(delimiter) != len(rows) * len(newline)
+        ):
             return None
         if '"' in text:
             try:
@@ -89,7 +94,7 @@ class Delimited:
             if len(parsed) != len(rows) or set(map(len, parsed)) != {width}:
                 return None
             cells = [[row[i] for row in parsed] for i in columns]
-        elif not _only(text, delimiter + newline).replace(delimiter * (width - 1) + newline, ""):
+        elif not marks.replace(delimiter * (width - 1) + newline, ""):
             flat = delimiter.join(rows).split(delimiter)
             cells = [flat[i::width] for i in columns]
         else:
@@ -167,6 +172,7 @@ def _extended(rows: list[str], times: Times, delimiter: str) -> list[str]:
 
 
 def _only(text: str, kept: str) -> str:
+    """Drop every character but those in `kept`."""
     others = bytes(range(256)).translate(None, kept.encode())
     return text.encode("latin-1").translate(None, others).decode()
 
