@@ -1,0 +1,42 @@
+"""Builds the last release from git, beside today's code."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.harness import COMMAND, ROOT, need, run
+
+RELEASE = "b9c6460"  # 1.0.0
+
+
+class Release(NamedTuple):
+    tree: Path
+    packages: Path
+
+    @property
+    def python(self):
+        return ["env", f"PYTHONPATH={self.packages}", sys.executable, "-P"]
+
+    @property
+    def command(self):
+        return ["env", f"PYTHONPATH={self.packages}", *COMMAND]
+
+    @property
+    def include(self):
+        return run(*self.python, "-c", "import phcsyncd; print(phcsyncd.get_include())").stdout[:-1]
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    need("git")
+    archive = run("git", "-C", ROOT, "archive", RELEASE, text=False, status=None)
+    if archive.returncode:
+        pytest.skip(f"needs a git clone that has {RELEASE}: {os.fsdecode(archive.stderr)}")
+    built = Release(tmp_path_factory.mktemp("tree"), tmp_path_factory.mktemp("packages"))
+    run("tar", "-x", "-C", built.tree, input=archive.stdout, text=False)
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", built.packages, built.tree)
+    assert built.include.startswith(str(built.packages))
+    return built
