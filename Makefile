@@ -1,4 +1,4 @@
-# make run | test | test-system | lint | bench | install | uninstall | deps
+# make run | test | test-slow | coverage | test-system | format | lint | bench | install | uninstall | deps
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
@@ -12,7 +12,7 @@ NEW_VENV = $(or $(PYTHON),$(error Python 3.11 or later is needed, with venv and 
 
 VENV := .venv
 BIN := $(VENV)/bin
-C_SOURCES := $(wildcard phcsyncd/*/*.c phcsyncd/*/*.h)
+C_SOURCES := $(wildcard phcsyncd/native/*.[ch] phcsyncd/native/include/*.h)
 
 # What the tests and benchmarks use, by Debian 12's names.
 PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs ibverbs-providers \
@@ -20,22 +20,37 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
 	busybox-static cpio kmod e2fsprogs xz-utils
 
-.PHONY: run test test-system lint bench deps install uninstall clean
+.PHONY: run test test-slow coverage test-system format lint bench deps install uninstall clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
 		--runtime-dir "$${PHCSYNCD_RUNTIME_DIR:-build/run}" --state-dir "$${PHCSYNCD_STATE_DIR:-build/state}"
 
+# Most tests wait for a daemon, so twice as many run at once as two cores would suggest.
 test: $(VENV)/.dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -m parallel --numprocesses 2 --dist loadfile
-	$(BIN)/pytest -m "not parallel"
+	$(BIN)/pytest -m "not slow and not alone" --numprocesses 4 --dist worksteal
+	$(BIN)/pytest -m "not slow and alone"
 endif
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m "slow and not alone" --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m "slow and alone"
+
+coverage: $(VENV)/.dev
+	$(BIN)/coverage run -m pytest -m "not slow and not alone" \
+		$(patsubst %,tests/test_%.py,model bound arithmetic reader history lifecycle)
+	$(BIN)/coverage report --include 'phcsyncd/model/*'
+	$(BIN)/coverage report --include 'phcsyncd/clock/*'
 
 test-system: deps $(VENV)/.dev
 	$(BIN)/pytest tests/system $(ARGS)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format --quiet .
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -76,7 +91,7 @@ install:
 	umask 022 && "$(ROOT)/lib/phcsyncd/bin/python" -m pip install --quiet --ignore-installed .
 	printf '#!%s -P\nfrom phcsyncd.cli import main\n\nmain()\n' '$(PREFIX)/lib/phcsyncd/bin/python' | \
 		install -D -m755 /dev/stdin "$(ROOT)/bin/phcsyncd"
-	install -D -m644 phcsyncd/timeline/phcsync.h "$(ROOT)/include/phcsync.h"
+	install -D -m644 phcsyncd/native/include/phcsync.h "$(ROOT)/include/phcsync.h"
 	printf 'prefix=%s\n\nName: phcsync\nDescription: %s\nVersion: %s\nCflags: -I$${prefix}/include\n' \
 		'$(PREFIX)' 'Header-only reader for phcsyncd' '$(VERSION)' | \
 		install -D -m644 /dev/stdin "$(ROOT)/share/pkgconfig/phcsync.pc"
@@ -99,4 +114,4 @@ uninstall:
 		rm "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info phcsyncd/*.so
+	rm -rf $(VENV) build dist *.egg-info phcsyncd/native/*.so

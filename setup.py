@@ -1,19 +1,14 @@
 """The one C extension; everything else is in pyproject.toml."""
 
+from glob import glob
+
 from setuptools import Extension, setup
 
 native = Extension(
-    "phcsyncd._native",
-    sources=[
-        "phcsyncd/linux/clocks.c",
-        "phcsyncd/history/archive.c",
-        "phcsyncd/timeline/module.c",
-        "phcsyncd/timeline/reader.c",
-        "phcsyncd/timeline/store.c",
-        "phcsyncd/timeline/timeline.c",
-    ],
-    depends=["phcsyncd/timeline/native.h", "phcsyncd/timeline/phcsync.h"],
-    include_dirs=["phcsyncd/timeline"],
+    "phcsyncd.native._core",
+    sources=sorted(glob("phcsyncd/native/*.c")),
+    depends=["phcsyncd/native/native.h", "phcsyncd/native/include/phcsync.h"],
+    include_dirs=["phcsyncd/native/include"],
     extra_compile_args=["-O3", "-std=gnu11", "-Wall", "-fvisibility=hidden"],
     py_limited_api=True,
 )

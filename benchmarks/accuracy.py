@@ -7,7 +7,7 @@ from benchmarks.common import head, row, timed
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import RECORD_BYTES
 from phcsyncd.model.burst import Settings
-from phcsyncd.sampler.replay import Replay
+from phcsyncd.replay.player import Player
 from tests.traces import targets, tracegen
 
 SEED = 1
@@ -19,8 +19,8 @@ def cost(trace):
         tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
         counter, _, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
     bursts = list(bursts)
-    replay = Replay(counter, Settings(), iter(bursts))
-    burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1][0], 1), len(bursts))
+    replay = Player(counter, Settings(), iter(bursts))
+    burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1].raw_ns, 1), len(bursts))
     return burst_ns / 1000, replay.writer.count * 86_400 // tracegen.DURATION_S
 
 

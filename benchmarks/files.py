@@ -7,7 +7,7 @@ from pathlib import Path
 
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, earlier_segments, head, row, timed
-from phcsyncd.history.records import Context
+from phcsyncd.history.records import Description
 from phcsyncd.history.writer import NS_PER_DAY
 from phcsyncd.model.segment import Segment
 from tests import histories
@@ -29,8 +29,8 @@ print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrs
 
 
 def write_history(folder, days):
-    context = Context("nic", "0000:03:00.0/cycles", "page", "boot", 156_250, 48, 48)
-    return histories.write(folder, context, earlier_segments(END, days * SEGMENTS_A_DAY))
+    description = Description("nic", "0000:03:00.0/cycles", "page", "boot", 156_250, 48, 48)
+    return histories.write(folder, description, earlier_segments(END, days * SEGMENTS_A_DAY))
 
 
 def stamps(count):

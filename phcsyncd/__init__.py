@@ -4,11 +4,11 @@ The names in `__all__` are the whole public interface. Every module below is pri
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from phcsyncd.answers import NO_BOUND, NO_TIME, Time, Times
-from phcsyncd.clock import Clock, open
+from phcsyncd.clock.reader import Clock
+from phcsyncd.clock.shared import open
 from phcsyncd.errors import (
     Error,
     InvalidStamp,
@@ -17,13 +17,14 @@ from phcsyncd.errors import (
     TimescaleUnavailable,
     Unavailable,
 )
+from phcsyncd.native import INCLUDE_DIR
 from phcsyncd.stamps import unpack
 from phcsyncd.status import Status
 
 if TYPE_CHECKING:
     from phcsyncd.client.asynchronous import AsyncClient, connect_async
     from phcsyncd.client.blocking import Client, connect
-    from phcsyncd.history.reader import open_history
+    from phcsyncd.clock.history import open_history
 
 __version__ = "1.0.0"
 
@@ -56,13 +57,13 @@ _LAZY = {
     "connect_async": "client.asynchronous",
     "Client": "client.blocking",
     "connect": "client.blocking",
-    "open_history": "history.reader",
+    "open_history": "clock.history",
 }
 
 
 def get_include() -> str:
     """Return the folder that holds phcsync.h."""
-    return os.path.join(os.path.dirname(__file__), "timeline")
+    return INCLUDE_DIR
 
 
 def __getattr__(name: str) -> Any:

@@ -2,13 +2,12 @@
 
 import contextlib
 import mmap
-from array import array
+import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
-from phcsyncd import _native
-from phcsyncd._native import Time as Time
-from phcsyncd.status import Status
+from phcsyncd import native
+from phcsyncd.native import Time as Time
 
 #: The time of a stamp that got none: INT64_MIN, which is NumPy's NaT.
 NO_TIME = -(2**63)
@@ -16,9 +15,6 @@ NO_TIME = -(2**63)
 NO_BOUND = 2**63 - 1
 
 _HUGE_PAGE_BYTES = 2 << 20
-_PIECE_BYTES = 24
-
-_native.set_statuses((None, *Status))
 
 
 def no_time(status: int) -> Time:
@@ -33,19 +29,19 @@ class Times(Sequence[Time]):
         #: The other fields, once for each stretch of stamps that share them.
         self._pieces = memoryview(b"")
         # Not cached_property, whose lock a fork could inherit while it is held.
-        self._columns: dict[int, memoryview] = {}
+        self._columns: dict[str, memoryview] = {}
 
     @property
     def bound_ns(self) -> memoryview:
-        return self._column(8, "q")
+        return self._column("bound_ns", "q")
 
     @property
     def status(self) -> memoryview:
-        return self._column(1, "B")
+        return self._column("status", "B")
 
     @property
     def epoch(self) -> memoryview:
-        return self._column(4, "I")
+        return self._column("epoch", "I")
 
     def __len__(self) -> int:
         return len(self.time_ns)
@@ -67,27 +63,35 @@ class Times(Sequence[Time]):
     def __repr__(self) -> str:
         return f"Times({self[:3]!r}{f' and {len(self) - 3} more' if len(self) > 3 else ''})"
 
-    def _put(self, index: int, time: Time) -> None:
-        self.time_ns[index], self.bound_ns[index] = time.time_ns, time.bound_ns
-        self.status[index], self.epoch[index] = time.status, time.epoch
-
-    def _column(self, width: int, code: Literal["q", "B", "I"]) -> memoryview:
-        if width not in self._columns:
-            column = _memory(len(self) * width)
-            _native.spell_out(self._pieces, column, width)
-            self._columns[width] = column.cast(code)
-        return self._columns[width]
+    def _column(self, field: str, code: Literal["q", "B", "I"]) -> memoryview:
+        if field not in self._columns:
+            column = _memory(len(self) * struct.calcsize(code))
+            native.spell_out(self._pieces, field, column)
+            self._columns[field] = column.cast(code)
+        return self._columns[field]
 
 
-def convert_batch(
-    store: _native.Store, stamps: memoryview, cursor: "array[int]", follow: bool, tai: bool
-) -> tuple[Times, int]:
-    """Return the answers, and how many have no time."""
+def put(times: Times, index: int, time: Time) -> None:
+    times.time_ns[index], times.bound_ns[index] = time.time_ns, time.bound_ns
+    times.status[index], times.epoch[index] = time.status, time.epoch
+
+
+class Found(NamedTuple):
+    times: Times
+    #: How many have no time.
+    refused: int
+    cursor: native.Cursor | None
+
+
+def find_all(
+    finder: native.Finder, stamps: memoryview, cursor: native.Cursor | None, follow: bool, tai: bool
+) -> Found:
+    """With `follow`, each stamp is sought near the one before, and the cursor moves on."""
     # Room for a piece a stamp costs nothing until it is touched.
-    times, pieces = Times(len(stamps)), _memory(len(stamps) * _PIECE_BYTES)
-    refused, count = store.convert_into(stamps, times.time_ns, pieces, cursor, follow, tai)
-    times._pieces = pieces[: count * _PIECE_BYTES]
-    return times, refused
+    times, pieces = Times(len(stamps)), _memory(len(stamps) * native.PIECE_BYTES)
+    refused, count, moved = finder.convert_into(stamps, times.time_ns, pieces, cursor, follow, tai)
+    times._pieces = pieces[: count * native.PIECE_BYTES]  # noqa: SLF001
+    return Found(times, refused, cursor and native.Cursor(*moved))
 
 
 def _memory(size: int) -> memoryview:

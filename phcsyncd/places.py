@@ -1,9 +1,13 @@
-"""Where things are. A place is the argument, else the variable, else the default."""
+"""Where things are, and their names.
+
+A place is the argument, else the variable, else the default.
+"""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 StrPath = str | os.PathLike[str]
 
@@ -12,6 +16,24 @@ PHC_SUFFIX = ".phc"
 DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
 _MAX_SOCKET_PATH_BYTES = 107
+
+
+class DeviceCounter(NamedTuple):
+    """One of a device's two counters."""
+
+    device: str
+    is_phc: bool
+
+    @property
+    def identity(self) -> str:
+        return f"{self.device}/{'phc' if self.is_phc else 'cycles'}"
+
+
+def split_identity(identity: str) -> DeviceCounter | None:
+    """Return None for a counter that belongs to no device."""
+    device, _, counter = identity.rpartition("/")
+    is_known = device and counter in ("cycles", "phc")
+    return DeviceCounter(device, counter == "phc") if is_known else None
 
 
 def runtime_dir(given: StrPath | None = None) -> str:

@@ -3,11 +3,12 @@
 import operator
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
-from phcsyncd import _native
+from phcsyncd import native
 from phcsyncd.errors import InvalidStamp
+from phcsyncd.status import Status
 
 MAX_STAMP = 2**64 - 1
 #: The most that one call on the socket takes.
@@ -79,7 +80,7 @@ def as_buffer(stamps: Any) -> memoryview:
 
 
 def _is_aligned(view: memoryview) -> bool:
-    return _native.address(view) % 8 == 0
+    return native.address(view) % 8 == 0
 
 
 def _from_iterable(stamps: Any) -> memoryview:
@@ -103,13 +104,12 @@ def unpack(stamp: int) -> int:
     return seconds * 10**9 + nanoseconds
 
 
-def swapped(stamp: int) -> int:
-    """Return the stamp with its bytes the other way round."""
-    return int.from_bytes(stamp.to_bytes(8, "big"), "little")
-
-
-def byte_order_hint(stamp: int) -> str:
+def byte_order_hint(stamp: int, status: int, convert: Callable[[int], native.Time]) -> str:
+    """Return advice if a refused stamp has a time with its bytes the other way round, else ""."""
+    swapped = int.from_bytes(stamp.to_bytes(8, "big"), "little")
+    if status != Status.OUT_OF_RANGE or not convert(swapped).status.has_time:
+        return ""
     return (
-        f"with its byte order swapped it is {swapped(stamp)}, which has a time; "
+        f"with its byte order swapped it is {swapped}, which has a time; "
         "a completion's stamp is big-endian, so apply be64toh"
     )

@@ -1,14 +1,14 @@
 """Histories that tests write themselves, with a line that is easy to work out by hand."""
 
-from phcsyncd.history.records import Context
+from phcsyncd.history.records import Description
 from phcsyncd.history.writer import DayFiles
 from tests.timelines import segment
 
 S = 10**9
 T0 = 1_700_000_000_123_456_789
 FIRST = 10**12
-NIC = Context("nic", "0000:03:00.0/cycles", "page", "boot-a", 250_000, 48, 48)
-PHC = Context("nic.phc", "0000:03:00.0/phc", "ptp", "boot-a", 10**6, 63, 63, True)
+NIC = Description("nic", "0000:03:00.0/cycles", "page", "boot-a", 250_000, 48, 48)
+PHC = Description("nic.phc", "0000:03:00.0/phc", "ptp", "boot-a", 10**6, 63, 63, True)
 
 
 def seconds(count, first=FIRST, time_ns=T0, count_ns=4, **fields):
@@ -20,8 +20,8 @@ def seconds(count, first=FIRST, time_ns=T0, count_ns=4, **fields):
     ]
 
 
-def write(state_dir, context, segments):
-    files = DayFiles(str(state_dir), context)
+def write(state_dir, description, segments):
+    files = DayFiles(str(state_dir), description)
     files.append(segments)
     files.close()
     return state_dir

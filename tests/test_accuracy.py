@@ -8,8 +8,6 @@ import pytest
 from tests.harness import cli
 from tests.traces import targets, tracegen
 
-pytestmark = pytest.mark.parallel
-
 SEED = 20
 
 
@@ -21,6 +19,7 @@ def test_the_targets_are_met(name):
     assert {key: value for key, value in got.items() if value > most[key]} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asymmetry_ns", "again_s"), targets.HARSH)
 @pytest.mark.parametrize("name", ["congestion", "gap", "steered", "fastslew", "step"])
 def test_bounds_hold_with_the_read_at_the_brackets_edge(name, asymmetry_ns, again_s):
@@ -29,6 +28,7 @@ def test_bounds_hold_with_the_read_at_the_brackets_edge(name, asymmetry_ns, agai
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.1, 8])
 @pytest.mark.parametrize("name", ["congestion", "steered"])
 def test_hardware_with_other_latencies(name, scale):
@@ -41,6 +41,7 @@ def test_hardware_with_other_latencies(name, scale):
     assert targets.measure(scorer).settled_rms < 14 * max(scale, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ntp", "steered"])
 def test_bounds_hold_when_the_read_jumps_from_edge_to_edge(name):
     def legs(rng, starts, burst, _):

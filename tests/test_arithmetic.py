@@ -121,7 +121,10 @@ def test_the_short_cuts_agree_with_the_full_search(epochs, reach, is_ready, age_
     newest = published.newest._replace(time_ns=published.newest.time_ns - age_ns)
     published = published._replace(newest=newest, live=published.live if is_ready else None)
     with clock_of(published, 8, 8) as clock:
-        for stamp, expected in enumerate(clock.convert_many(range(258))):
+        batch = clock.convert_many(range(258))
+        is_searched = not set(batch.status).isdisjoint(range(Status.SETTLED, Status.AMBIGUOUS + 1))
+        assert is_searched == (is_ready and not age_ns)
+        for stamp, expected in enumerate(batch):
             try:
                 assert clock.convert(stamp) == expected
             except phcsyncd.NoTime as refusal:

@@ -1,6 +1,5 @@
 """pcap and pcapng, with tshark as the judge."""
 
-import contextlib
 import socket
 import struct
 import subprocess
@@ -216,8 +215,7 @@ def test_any_damage_gives_output_or_a_clear_error(sample, edits, length, clock):
     data = bytearray(sample)
     for at, new in edits:
         data[at : at + len(new)] = new
-    with contextlib.suppress(phcsyncd.Error):
-        assert convert(bytes(data[:length]), clock=clock)[:4] in (
-            b"\x0a\x0d\x0d\x0a",
-            b"\x4d\x3c\xb2\xa1",
-        )
+    try:
+        assert convert(bytes(data[:length]), clock=clock)[:4] == sample[:4]
+    except phcsyncd.Error:
+        assert edits or length < 28  # a capture that is only cut short keeps its whole packets

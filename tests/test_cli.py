@@ -9,6 +9,7 @@ import pytest
 
 from phcsyncd.cli.show import bound
 from phcsyncd.doctor.devices import routes_agree
+from phcsyncd.model.burst import Counter
 from phcsyncd.sources.simulated import SimulatedSource
 from tests.harness import COMMAND, ROOT, cli, compile_c, settled, simulated, wait_for
 
@@ -114,9 +115,9 @@ def test_doctor_passes_a_good_daemon(daemon):
 
 def test_doctor_tells_whether_two_routes_show_one_counter():
     """No rig has a NIC with two routes, so two simulated sources stand for them."""
-    counter = SimulatedSource(156_250, 0, 48)
-    assert routes_agree(counter, SimulatedSource(156_250, 0, 41))
-    assert not routes_agree(counter, SimulatedSource(156_250, 100_000, 48))
+    counter = SimulatedSource(Counter(156_250, 48, 48), 0)
+    assert routes_agree(counter, SimulatedSource(Counter(156_250, 41, 41), 0))
+    assert not routes_agree(counter, SimulatedSource(Counter(156_250, 48, 48), 100_000))
 
 
 def test_doctor_fails_a_daemon_whose_answers_are_wrong(new_daemon, tmp_path):

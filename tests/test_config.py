@@ -1,4 +1,3 @@
-import contextlib
 import re
 
 import pytest
@@ -6,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Error
-from phcsyncd.daemon.config import ClockConfig, Config, load_config
+from phcsyncd.config.load import load_config
+from phcsyncd.config.schema import ClockConfig, Config
 from tests.harness import ROOT, SIM, cli
 
 EXAMPLE = ROOT / "config/phcsyncd.toml"
@@ -28,7 +28,7 @@ def test_the_example_shows_every_default_and_its_clocks_are_valid(load):
     assert len(load(re.sub(r"(?m)^# (\[\[|\w+ = )", r"\1", EXAMPLE.read_text())).clock) == 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_as_windows_saves_it(load, encoding):
     assert load(f"# café\n{SIM}".replace("\n", "\r\n"), encoding).clock[0].khz == 156_250
 
@@ -73,8 +73,10 @@ VALUES = st.sampled_from(
     st.lists(st.just("[[clock]]") | st.builds("{} = {}".format, KEYS, VALUES) | st.text(max_size=9))
 )
 def test_any_text_is_a_config_or_a_clear_error(load, lines):
-    with contextlib.suppress(Error):
+    try:
         assert load("\n".join(lines)).settings.interval_ns > 0
+    except Error as error:
+        assert "".join(lines).strip(" ") and "a.toml" in str(error)
 
 
 def test_the_commands_print_one_line(tmp_path):

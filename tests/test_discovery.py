@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from phcsyncd.daemon.config import ClockConfig, Config
-from phcsyncd.daemon.planner import Planner
+from phcsyncd.config.planner import Planner
+from phcsyncd.config.schema import ClockConfig, Config
 from phcsyncd.sources.discovery import discover
 
 A, B = "0000:03:00.0", "0000:04:00.0"
@@ -39,7 +39,7 @@ def host(tmp_path, monkeypatch):
 
 def identities(planner, devices, *clocks):
     config = Config(clock=[ClockConfig(**clock) for clock in clocks])
-    return {name: planned.plan.identity for name, planned in planner.plan(config, devices).items()}
+    return {name: planned.identity for name, planned in planner.plan(config, devices).items()}
 
 
 def test_names_and_a_driver_that_the_name_belies(host):

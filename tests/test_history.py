@@ -147,10 +147,15 @@ def test_no_damage_gives_a_wrong_time_or_a_crash(tmp_path_factory, edits):
         data[at : at + length] = new
     path = tmp_path_factory.mktemp("history") / "file"
     path.write_bytes(data)
+    # Each second of `nic` is a record, after the file's header and two copies of four more.
+    unharmed = min((at for at, _, _ in edits), default=len(data)) // 56 - 9
     try:
-        assert set(statuses(path)) <= {Status.SETTLED, Status.OUT_OF_RANGE}
+        got = statuses(path)
     except phcsyncd.Error:
-        assert edits
+        assert unharmed <= 0
+    else:
+        assert set(got) <= {Status.SETTLED, Status.OUT_OF_RANGE}
+        assert set(got[: max(unharmed, 0)]) <= {Status.SETTLED}
 
 
 def test_what_is_no_history_or_a_later_one_is_refused(tmp_path):

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phcsyncd.formats.latency import histogram
+from phcsyncd.analysis.latency import histogram
 from tests.converting import HISTORY
 from tests.harness import cli, settled, simulated
 from tests.histories import FIRST, T0, S

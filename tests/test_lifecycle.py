@@ -15,7 +15,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from tests.harness import CPU, SIM, cli, need, needs_root, run, settled, simulated, wait_for
+from tests.harness import CPU, ROOT, SIM, cli, need, needs_root, run, settled, simulated, wait_for
 
 TIMELINE = "clocks/v1/sim"
 
@@ -24,6 +24,8 @@ def status_now(clock):
     return clock.convert_many([simulated().stamp])[0].status
 
 
+@pytest.mark.alone
+@pytest.mark.slow
 def test_a_hundred_kills_and_restarts(new_daemon):
     daemon, rng = new_daemon().start("sim"), random.Random(1)
     inode = (daemon.runtime_dir / TIMELINE).stat().st_ino
@@ -222,6 +224,12 @@ def test_the_daemon_loads_no_heavy_package(new_daemon):
     daemon.metrics()
     modules = {line.split("|")[-1].strip() for line in daemon.log.splitlines()}
     assert "pydantic" in modules and not modules & {"rich", "numpy", "matplotlib"}
+
+
+def test_a_sampler_runs_its_daemons_code_whatever_the_working_directory_holds(new_daemon, tmp_path):
+    (tmp_path / "json.py").write_text("raise SystemExit('the wrong json')")
+    daemon = new_daemon(prefix=["env", f"--chdir={tmp_path}", f"PYTHONPATH={ROOT}"])
+    assert "the wrong json" not in daemon.start("sim").log
 
 
 def test_systemd_is_told_and_a_deep_directory_works(new_daemon, tmp_path):

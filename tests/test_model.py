@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 
 from phcsyncd import Status
 from phcsyncd.model.burst import Counter, Settings
+from phcsyncd.model.checkpoint import Checkpoint
 from tests.world import CYCLES, PHC, T0, S, World
-
-pytestmark = pytest.mark.parallel
 
 
 def counted(world):
-    return {str(kind): count for kind, count in world.model.events.items() if count}
+    return {str(kind): count for kind, count in world.model.health.events.items() if count}
 
 
 @pytest.mark.parametrize("khz", [78_125, 156_250, 1_000_000, 9_000_000])
@@ -99,7 +98,8 @@ def test_a_long_silence_is_not_bridged():
     world.wait(200 * S)
     world.run(2)
     assert world.ask(unwatched.stamp).status == Status.OUT_OF_RANGE
-    assert world.wrong() == [] and counted(world) == {"long_gap": 1}
+    assert world.wrong(unanswered=[48]) == []  # it came before the first burst after the gap
+    assert counted(world) == {"long_gap": 1}
 
 
 def test_a_stamp_from_the_future_or_too_wide_gets_no_time():
@@ -146,8 +146,58 @@ def test_suspend_begins_an_epoch_even_if_the_counter_seems_unbroken():
     world.step_ns += 60 * S
     world.suspended_ns += 60 * S
     world.run(2)
-    assert world.wrong() == [] and counted(world) == {"suspend": 1}
-    assert world.ask(world.event().stamp).epoch == 2
+    assert world.wrong(unanswered=[32]) == []  # both epochs reach over the suspend
+    assert counted(world) == {"suspend": 1} and world.ask(world.event().stamp).epoch == 2
+
+
+def test_a_suspend_before_the_first_epoch_ends_nothing():
+    world = World().run(bursts=1)
+    world.step_ns += 60 * S
+    world.suspended_ns += 60 * S
+    assert world.run(2).wrong() == [] and world.ask(world.event().stamp).epoch == 1
+
+
+def test_a_jump_that_the_source_saw_withdraws_the_line_until_a_burst_fits():
+    world = World().run(2)
+    world.is_silent = world.has_jumped = True
+    assert world.run(bursts=1).ask(world.event().stamp).status == Status.NOT_READY
+    assert world.model.checkpoint().epoch == 1
+    world.is_silent = world.has_jumped = False
+    assert world.run(bursts=1).wrong() == [] and world.ask(world.event().stamp).epoch == 1
+
+
+def test_a_burst_from_before_the_last_is_rejected():
+    world = World().run(2)
+    world.wait(-S // 32)
+    world.burst()
+    world.wait(S // 32)
+    assert world.model.health.rejected_readings == 4
+    assert world.run(2).wrong() == [] and counted(world) == {}
+
+
+def test_a_nominal_rate_in_the_wrong_unit_is_named_and_gives_no_time():
+    world = World(ppm=999 * 10**6).run(1)
+    assert world.model.has_wrong_rate and "runs at 156250" in world.model.health.fault
+    assert {world.ask(event.stamp).status for event in world.events} == {Status.NOT_READY}
+    assert world.model.figures() is world.model.checkpoint() is None
+
+
+def test_a_device_that_is_silent_at_first_gets_a_line_that_reaches_back_one_holdover():
+    world = World(settings=Settings(holdover_ns=S))
+    world.is_silent = True
+    for _ in range(48):
+        world.step_ns += 1  # so that each burst is worth keeping
+        world.run(bursts=1)
+    world.is_silent = False
+    world.run(2)
+    assert world.wrong(unanswered=range(36)) == []
+    assert world.ask(world.events[30].stamp).status == Status.OUT_OF_RANGE
+
+
+@pytest.mark.parametrize("spoil", [lambda d: d[:-9], lambda d: d.replace(b"[1,", b"[2,", 1)])
+def test_a_checkpoint_that_is_torn_or_of_another_version_is_not_used(spoil):
+    data = World().run(2).model.checkpoint().encode()
+    assert Checkpoint.decode(data).encode() == data and Checkpoint.decode(spoil(data)) is None
 
 
 @pytest.mark.parametrize("ppm", [20, 400, 700, 5000, -100_000])
@@ -175,7 +225,9 @@ def test_a_phc_stepped_back_is_ambiguous_where_it_repeats():
     statuses = [world.ask(event.stamp).status for event in world.events]
     assert statuses[20] == statuses[135] == Status.SETTLED
     assert statuses[60] == statuses[100] == Status.AMBIGUOUS
-    assert world.wrong() == [] and counted(world) == {"phc_step": 1}
+    # Two seconds on each side of the step, and an interval more where each line reaches the other.
+    assert world.wrong(unanswered=range(80 - 33, 80 + 33)) == []
+    assert counted(world) == {"phc_step": 1}
 
 
 def test_a_phc_step_too_small_to_tell_widens_the_bound():
@@ -225,9 +277,11 @@ def test_a_stuck_counter_gives_no_time():
     world.ppm = -(10**6)
     world.run(1)
     assert world.ask(world.event().stamp).status == Status.NOT_READY
-    assert "stands still" in world.model.fault
+    assert "stands still" in world.model.health.fault
     world.ppm = 0
-    assert world.run(3).wrong() == [] and counted(world) == {"stuck_counter": 1, "counter_reset": 1}
+    # The new line reaches back over the second that it stood still, to values that came before.
+    assert world.run(3).wrong(unanswered=range(48 - 17, 64 + 17)) == []
+    assert counted(world) == {"stuck_counter": 1, "counter_reset": 1}
 
 
 @pytest.mark.parametrize("spoilt", [1, 4], ids=["one reading", "a whole burst"])
@@ -235,11 +289,11 @@ def test_a_stuck_counter_gives_no_time():
 def test_one_bad_sample_is_rejected_and_counted(spoilt, wrong):
     world = World(PHC, start=T0).run(3)
     world.spoil = lambda rs: [
-        (a, wrong(v) if i < spoilt else v, b) for i, (a, v, b) in enumerate(rs)
+        r._replace(value=wrong(r.value)) if i < spoilt else r for i, r in enumerate(rs)
     ]
     world.run(bursts=1).spoil = list
     assert world.run(3).wrong() == []
-    assert world.model.rejected_samples == spoilt and counted(world) == {}
+    assert world.model.health.rejected_readings == spoilt and counted(world) == {}
 
 
 def test_a_counter_that_keeps_jumping_is_withdrawn():
@@ -296,22 +350,38 @@ UPSETS = st.one_of(
 )
 
 
+def repeated(world, jumps):
+    """The events whose stamps the counter also showed, or all but showed, across some jump."""
+    stamps = [event.stamp for event in world.events]
+    reach = 2 * world.settings.interval_ns * world.counter.khz // 10**6
+    return {
+        number
+        for begin, end in pairwise([0, *jumps, len(stamps)])
+        for number, stamp in enumerate(stamps)
+        if not begin <= number < end and stamps[begin] - reach < stamp < stamps[end - 1] + reach
+    }
+
+
 @settings(max_examples=120)
 @given(st.sampled_from([CYCLES, PHC]), st.lists(st.tuples(UPSETS, st.integers(4, 30)), max_size=6))
 def test_no_run_of_upsets_gives_a_wrong_time_or_turns_time_back(counter, upsets):
     world = World(counter, start=10**13, ppm=25, read_at=0.05).run(2)
     del world.events[0]  # before the first burst: a later epoch may show that value, unknowingly
+    jumps = []
     for (what, value), bursts in upsets:
         if what == "restart":
             world.run(1).wait(value)
             world.restart()
-        elif what == "step_ns" or (what == "count" and not world.is_silent):
-            setattr(world, what, getattr(world, what) + value)
+        elif what == "step_ns":
+            world.step_ns += value
         elif what != "count":
             setattr(world, what, value)
+        elif not world.is_silent:
+            world.count += value
+            jumps.append(len(world.events))
         world.run(bursts=bursts)
     world.is_silent = False
-    assert world.run(2).wrong() == []
+    assert world.run(2).wrong(unanswered=repeated(world, jumps)) == []
     for a, b in pairwise(world.segments):
         if a.epoch == b.epoch:
             assert a.end == b.first

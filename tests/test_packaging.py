@@ -15,7 +15,7 @@ import yaml
 from tests.conftest import open_folder
 from tests.harness import NOBODY, ROOT, SIM, need, run, settled, simulated, wait_for
 
-pytestmark = pytest.mark.parallel
+pytestmark = pytest.mark.slow
 
 IGNORED = shutil.ignore_patterns(
     ".git", ".venv", "build", "dist", "*.so", "*.egg-info", "__pycache__", ".*_cache"

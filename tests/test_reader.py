@@ -32,6 +32,7 @@ def clock(daemon):
         yield opened
 
 
+@pytest.mark.alone
 def test_the_real_cpu_counter(daemon, tmp_path, check_every_route):
     lines = run(compile_c(tmp_path / "witness", ROOT / "tests/c/witness.c")).stdout.splitlines()
     truths = [Truth(*map(int, line.split())) for line in lines]

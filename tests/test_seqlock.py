@@ -3,12 +3,9 @@
 import errno
 import os
 import random
-import shutil
 import signal
 import struct
 import subprocess
-import sys
-import sysconfig
 import time
 from pathlib import Path
 
@@ -16,6 +13,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd.timeline.layout import STATE_BYTES, STATE_OFFSET
+from tests.copies import Copy
 from tests.harness import ROOT, compile_c, need, run
 from tests.timelines import new_writer, segment, update
 
@@ -65,10 +63,12 @@ def race(program, folder, reads):
     return torn
 
 
+@pytest.mark.alone
 def test_no_torn_answer_in_a_hundred_million_reads(tmp_path):
     assert race(compile_c(tmp_path / "torn", C / "torn.c"), tmp_path, 10**8) == 0
 
 
+@pytest.mark.alone
 def test_that_test_fails_without_the_sequence_check(tmp_path):
     header = Path(phcsyncd.get_include(), "phcsync.h").read_text()
     check = "return PHCSYNC_LOAD_(clock->header_->sequence) == sequence;"
@@ -78,6 +78,7 @@ def test_that_test_fails_without_the_sequence_check(tmp_path):
     assert any(race(program, tmp_path, 10**8) for _ in range(20))
 
 
+@pytest.mark.alone
 def test_the_race_is_clean_under_sanitizers(tmp_path):
     assert race(compile_c(tmp_path / "torn", C / "torn.c", *SANITIZE), tmp_path, 2 * 10**7) == 0
 
@@ -117,37 +118,21 @@ def test_damaged_timelines_are_clean_under_sanitizers(tmp_path):
     assert int(run(program, tmp_path / "clocks/v1/t", 100_000).stdout) > 100_000
 
 
+@pytest.mark.slow
 def test_the_extension_is_clean_under_sanitizers(tmp_path):
     """Builds a copy of the package, and runs the tests that work its C hardest on that."""
-    for name in ("phcsyncd", "tests"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
-    flags = [
-        "-shared",
-        "-fPIC",
-        *SANITIZE,
-        f"-I{sysconfig.get_path('include')}",
-        f"-I{phcsyncd.get_include()}",
-    ]
-    run(
-        "gcc",
-        "-O1",
-        *flags,
-        *tmp_path.glob("phcsyncd/*/*.c"),
-        "-o",
-        tmp_path / "phcsyncd/_native.abi3.so",
-    )
+    copy = Copy(tmp_path)
+    copy.build(*SANITIZE)
     runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
-    env = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
-    env |= {"PYTHONMALLOC": "malloc", "PYTHONPATH": tmp_path}
-    where = run(
-        sys.executable, "-c", "import phcsyncd; print(phcsyncd._native)", env=env, cwd=tmp_path
+    copy.env |= {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    assert (
+        str(tmp_path) in copy.python("-c", "import phcsyncd; print(phcsyncd.native._core)").stdout
     )
-    assert str(tmp_path) in where.stdout
     chosen = (
         "damage or near or live_line or two_epochs or any_integers or tai or closing or wrap[41]"
     )
     files = [f"tests/test_{name}.py" for name in ("arithmetic", "history", "reader")]
-    run(sys.executable, "-m", "pytest", "-q", "-k", chosen, *files, env=env, cwd=tmp_path)
+    copy.python("-m", "pytest", "-q", "-k", chosen, *files)
 
 
 @pytest.mark.parametrize(

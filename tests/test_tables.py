@@ -60,10 +60,49 @@ def test_only_the_new_cells_change(text, expected, delimiter):
     assert convert(text, "ts") == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "utf-8"])
-def test_encodings_and_letter_case(encoding):
-    got = convert(filled("Größe;Zeit Ä\né;@\n").encode(encoding), "zeit ä").decode(encoding)
-    assert got.splitlines()[1] == filled("é,@,OK").replace(",", ";") and ";Zeit Ä_time_ns;" in got
+WIDE = [f"utf-{bits}-{order}" for bits in (16, 32) for order in ("le", "be")]
+
+
+@pytest.mark.parametrize(
+    ("bom", "encoding"), [("", "cp1252"), ("", "utf-8"), *(("\ufeff", e) for e in ["utf-8", *WIDE])]
+)
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Größe;€ Ä\né;\xa0@\n", "Größe;€ Ä;€ Ä_time_ns;€ Ä_bound_ns;€ Ä_status\né;\xa0@;OK\n"),
+        ('{"é":1,"€ Ä":@}\r', '{"é":1,"€ Ä":@,"\\u20ac \\u00e4_time_ns":"1700000000123456789"'),
+    ],
+    ids=["csv", "jsonl"],
+)
+def test_a_file_keeps_its_encoding_and_its_names_are_found(bom, encoding, text, expected):
+    expected = filled(expected).replace(",100,", ";100;")
+    got = convert((bom + filled(text)).encode(encoding), "€ ä")
+    assert got.startswith((bom + expected).encode(encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_no_break_space_is_a_space_and_a_last_letter_is_not(encoding):
+    got = convert(filled("voilà\xa0\n\xa0@\n").encode(encoding)).decode(encoding)
+    assert got == filled("voilà\xa0,NEW\n\xa0@,OK\n").replace("ts_", "voilà_")
+
+
+def test_stray_bytes_spoil_nothing_and_are_kept():
+    rows = filled("x,@\n").encode() * 30_000  # more than is read at once
+    tail = b"\xe9\x81,%d\xa0\n\xff\xfe\xe9,%d\n\xc3" % (FIRST, FIRST)
+    got = convert("é,größe\n".encode() + b"\xe9" + rows + tail, "GRÖSSE")
+    ok = filled("OK").encode()
+    assert got.count(ok) == 30_002
+    assert got.endswith(b"\xa0,%s\n\xff\xfe\xe9,%d,%s\n\xc3,,,,blank" % (ok, FIRST, ok))
+
+
+def test_utf_16_with_half_a_pair_or_a_byte_appended():
+    def saved(text):
+        return filled(f"\ufeffa,{text}\n").encode("utf-16-le", "surrogatepass")
+
+    assert convert(saved("ts\n\ud800,@") + b"\n", "ts") == saved("ts,NEW\n\ud800,@,OK")
+    assert convert(b"\xff\xfe").decode("utf-16").startswith("stamp,")
+    with pytest.raises(phcsyncd.Error, match="not valid utf-32-be"):
+        convert("\ufeffts\n".encode("utf-32-be") + b"\x7f\x7f\x7f\x7f", "ts")
 
 
 def test_lists_raw_stamps_and_numbered_columns():
@@ -142,6 +181,12 @@ PIECES = st.sampled_from(
 def test_any_bytes_give_output_or_a_clear_error(data, columns):
     with contextlib.suppress(phcsyncd.Error):
         assert len(convert(data, *columns)) >= len(data) - 3  # less a character that was cut short
+
+
+@given(st.lists(PIECES | st.binary(max_size=3), max_size=25).map(b"".join))
+def test_no_bytes_further_down_cost_a_good_row_its_time(data):
+    head, converted = filled("a,ts\n1,@\n").encode(), filled("a,ts,NEW\n1,@,OK\n").encode()
+    assert convert(head + data.replace(b"\0", b""), "ts").startswith(converted)
 
 
 def test_the_command_counts_by_status_and_explains(tmp_path):

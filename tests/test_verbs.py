@@ -56,6 +56,7 @@ def rig(binaries, tmp_path):
         process.terminate()
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("device", KHZ)
 def test_ten_thousand_true_stamps(new_daemon, rig, device, check_every_route):
     daemon = new_daemon(verbs_config(device), env=rig).start(device)
@@ -152,6 +153,7 @@ def test_the_page_is_not_read_while_its_sequence_is_odd():
     assert read_clock_info(page).cycles_at(10**18 + 100) == 105
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("language", ["c", "python"])
 def test_the_example_receivers(new_daemon, rig, tmp_path, language):
     daemon = new_daemon(verbs_config("mlx4_0"), env=rig).start("mlx4_0")

@@ -3,7 +3,7 @@
 import random
 from fractions import Fraction
 
-from phcsyncd.model.burst import Burst, Counter, Settings
+from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.model import Model
 from phcsyncd.timeline.writer import in_memory
@@ -29,13 +29,13 @@ class World:
         )
         self.count, self.monotonic_ns = Fraction(start), Fraction(self.raw_ns)
         self.ppm, self.system_ppm = ppm, 0
-        self.is_silent = False
+        self.is_silent = self.has_jumped = False
         #: Applied to each burst's readings, to spoil them.
         self.spoil = lambda readings: readings
         self.model, self.writer = Model(counter, self.settings), in_memory(counter)
         self.rng = random.Random(1)
         self.events, self.segments = [], []
-        self._checkpoint = b""
+        self._unwatched = None
 
     def wait(self, ns):
         self.raw_ns += ns
@@ -47,18 +47,19 @@ class World:
         return Truth(int(self.count) & self.counter.wrap_mask, time_ns, time_ns + 1)
 
     def burst(self):
+        if self._unwatched is None:
+            self._unwatched = self.events[:]
         readings, pairs = [], []
         for _ in range(4):
             before_ns, out_ns = self.raw_ns, round(self.bracket_ns * self.read_at)
             self.wait(out_ns + self.rng.randrange(4))
             stamp = self.event().stamp
             self.wait(self.bracket_ns - out_ns + self.rng.randrange(4))
-            readings.append((before_ns, stamp, self.raw_ns))
-            pairs.append((self.raw_ns + self.rng.randint(-5, 5), self.event().earliest_ns))
+            readings.append(Reading(before_ns, stamp, self.raw_ns))
+            pairs.append(Pair(self.raw_ns + self.rng.randint(-5, 5), self.event().earliest_ns))
         readings = [] if self.is_silent else self.spoil(readings)
-        self.model.add(
-            Burst(readings, pairs, 20, self.step_ns, self.tai_offset_s, self.suspended_ns)
-        )
+        clocks = self.step_ns, self.tai_offset_s, self.suspended_ns
+        self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped))
         update = self.model.update()
         self.segments += update.settled
         checkpoint = self.model.checkpoint() if update.settled else None
@@ -81,7 +82,15 @@ class World:
     def ask(self, stamp):
         return self.writer.timeline.convert_at(stamp, self.event().earliest_ns)
 
-    def wrong(self):
-        """Every event so far whose answer has a time, and not the true one."""
-        answers = [(event, self.ask(event.stamp)) for event in self.events]
-        return [(e, a) for e, a in answers if a.status.has_time and not e.admits(a)]
+    def wrong(self, unanswered=()):
+        """Every event so far that does not get its true time. A refusal is wrong too.
+
+        `unanswered` numbers the events that may be refused. Those before the first burst may be.
+        """
+        answers = [(number, e, self.ask(e.stamp)) for number, e in enumerate(self.events)]
+        return [
+            (number, event, answer)
+            for number, event, answer in answers
+            if not event.admits(answer)
+            and (answer.status.has_time or not (number in unanswered or event in self._unwatched))
+        ]

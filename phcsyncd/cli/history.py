@@ -1,9 +1,10 @@
-import os
 from collections.abc import Sequence
-from typing import Any
+from pathlib import PurePath
 
 import click
 
+from phcsyncd.analysis.summary import Summary, summarise
+from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import show
 from phcsyncd.cli.options import (
     Callback,
@@ -12,13 +13,11 @@ from phcsyncd.cli.options import (
     json_option,
     state_dir_option,
 )
+from phcsyncd.cli.output import open_output
 from phcsyncd.errors import Error
-from phcsyncd.formats.output import open_output
 from phcsyncd.history.export import export
-from phcsyncd.history.info import summarise
-from phcsyncd.history.reader import runs_of
+from phcsyncd.history.identity import runs_of
 from phcsyncd.history.runs import Complain, History, Run
-from phcsyncd.history.survey import EMPTY_SPAN
 
 
 @click.group("history")
@@ -39,13 +38,13 @@ def _when(function: Callback) -> Callback:
 @command.command()
 @_which
 @json_option
-def info(as_json: bool, **which: Any) -> None:
+def info(as_json: bool, history_path: str | None, state_dir: str, names: Sequence[str]) -> None:
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
-    clocks = _select(damage.setdefault, **which)
+    clocks = _select(damage.setdefault, history_path or state_dir, names)
     found = [summarise(name, runs, damage.setdefault) for name, runs in clocks.items()]
     if as_json:
-        show.print_json({"clocks": found, "damage": list(damage)})
+        show.print_json({"clocks": list(map(_info_json, found)), "damage": list(damage)})
     else:
         headings = ["CLOCK", "SOURCE", "SINCE", "UNTIL", "SEGMENTS", "BOUND", "EVENTS", "IDENTITY"]
         show.print_table(headings, map(_info_row, found))
@@ -53,11 +52,19 @@ def info(as_json: bool, **which: Any) -> None:
         show.warn(text)
 
 
-def _info_row(clock: dict[str, Any]) -> list[str]:
-    since, until = (show.iso(int(clock[key]))[:19] + "Z" for key in ("since_ns", "until_ns"))
-    events = ", ".join(f"{kind} ×{count}" for kind, count in clock["events"].items())
-    figures = [str(clock["segments"]), show.bound(clock["median_bound_ns"]), events or "-"]
-    return [clock["clock"], clock["source"], since, until, *figures, clock["identity"]]
+def _info_json(summary: Summary) -> dict[str, object]:
+    """Times are strings, as in all our JSON."""
+    return summary._asdict() | {
+        "since_ns": str(summary.since_ns),
+        "until_ns": str(summary.until_ns),
+    }
+
+
+def _info_row(summary: Summary) -> list[str]:
+    since, until = (show.iso(ns)[:19] + "Z" for ns in (summary.since_ns, summary.until_ns))
+    events = ", ".join(f"{kind} ×{count}" for kind, count in summary.events.items())
+    figures = [str(summary.segments), show.bound(summary.median_bound_ns), events or "-"]
+    return [summary.clock, summary.source, since, until, *figures, summary.identity]
 
 
 @command.command("export")
@@ -65,13 +72,17 @@ def _info_row(clock: dict[str, Any]) -> list[str]:
 @_when
 @_which
 def export_command(
-    output_path: str, since_ns: int | None, until_ns: int | None, **which: Any
+    output_path: str,
+    since_ns: int | None,
+    until_ns: int | None,
+    history_path: str | None,
+    state_dir: str,
+    names: Sequence[str],
 ) -> None:
     """Write one portable file, for --history on any machine."""
+    clocks = _select(show.warn, history_path or state_dir, names)
     # Two names of one device yield the same runs.
-    runs = {
-        (run.path, run.start): run for runs in _select(show.warn, **which).values() for run in runs
-    }
+    runs = {(run.path, run.start): run for runs in clocks.values() for run in runs}
     with open_output(output_path, {run.path for run in runs.values()}) as out:
         count = export(runs.values(), out, _span_ns(since_ns, until_ns), show.warn)
         if not count:
@@ -91,16 +102,21 @@ def export_command(
 @_when
 @_which
 def plot_command(
-    output_path: str, since_ns: int | None, until_ns: int | None, **which: Any
+    output_path: str,
+    since_ns: int | None,
+    until_ns: int | None,
+    history_path: str | None,
+    state_dir: str,
+    names: Sequence[str],
 ) -> None:
     """Draw drift, bound and events over time."""
-    from phcsyncd.formats.plot import plot
+    from phcsyncd.analysis.plot import plot
 
-    kind = os.path.splitext(output_path)[1].lower()[1:]
+    kind = PurePath(output_path).suffix.lower().removeprefix(".")
     if kind not in ("png", "svg"):
         raise click.UsageError("--output must end in .png or .svg")
-    clocks = _select(show.warn, **which)
-    with open_output(output_path, [which["history_path"]]) as out:
+    clocks = _select(show.warn, history_path or state_dir, names)
+    with open_output(output_path, [history_path]) as out:
         plot(clocks, out, kind, _span_ns(since_ns, until_ns), show.warn)
     show.warn(f"wrote {output_path}")
 
@@ -109,15 +125,13 @@ def _span_ns(since_ns: int | None, until_ns: int | None) -> range:
     return range(since_ns or 0, 2**63 if until_ns is None else until_ns + 1)
 
 
-def _select(
-    complain: Complain, history_path: str | None, state_dir: str, names: Sequence[str]
-) -> dict[str, list[Run]]:
-    history = History(history_path or state_dir, complain)
+def _select(complain: Complain, path: str, names: Sequence[str]) -> dict[str, list[Run]]:
+    history = History(path, complain)
     if names:
         return {name: runs_of(history, name, complain) for name in names}
     clocks: dict[str, list[Run]] = {}
     for run in history.runs():
-        clocks.setdefault(run.context.clock, []).append(run)
+        clocks.setdefault(run.description.clock, []).append(run)
     if not clocks:
         raise Error(f"{history.path} holds no history yet; is it the daemon's --state-dir?")
     return clocks

@@ -39,9 +39,9 @@ def _parse_instant(text: str) -> int | None:
     if re.fullmatch(r"[0-9]{17,19}", text):
         return int(text)
     # The fraction is taken out first, as datetime would drop the nanoseconds.
-    fraction = re.search(r"[.,]([0-9]+)", text)
-    fraction_ns = int(fraction[1][:9].ljust(9, "0")) if fraction else 0
-    whole = text.replace(fraction[0], "", 1) if fraction else text
+    fraction = re.search(r"[.,](?P<digits>[0-9]+)", text)
+    fraction_ns = int(fraction["digits"][:9].ljust(9, "0")) if fraction else 0
+    whole = text.replace(fraction.group(), "", 1) if fraction else text
     if re.fullmatch(r"@?[0-9]{9,10}|0", whole):
         return int(whole.lstrip("@")) * 10**9 + fraction_ns
     if whole.isdigit() and len(whole) != len("20260131"):

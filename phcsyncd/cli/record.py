@@ -5,14 +5,14 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Seconds, runtime_dir_option
+from phcsyncd.cli.output import open_output
+from phcsyncd.config.published import published_plan
 from phcsyncd.errors import NoSuchClock
-from phcsyncd.formats.output import open_output
 from phcsyncd.formats.trace import write_trace
 from phcsyncd.places import clock_names, clocks_dir
-from phcsyncd.sampler.record import plan_of_served, record
-from phcsyncd.sources.choice import open_source
+from phcsyncd.replay.recorder import take_bursts
 from phcsyncd.sources.discovery import discover
-from phcsyncd.sources.page import Trail
+from phcsyncd.sources.opener import Opener
 
 
 @click.command("record")
@@ -28,16 +28,16 @@ def command(
 
     It reads the device itself, so it needs the daemon's access, but not the daemon.
     """
-    from phcsyncd.daemon.config import load_config
-    from phcsyncd.daemon.planner import Planner
+    from phcsyncd.config.load import load_config
+    from phcsyncd.config.planner import Planner
 
     config = load_config(config_path)
     plans = {n: planned.plan for n, planned in Planner().plan(config, discover()).items()}
-    plan = (None if config_path else plan_of_served(name, runtime_dir)) or plans.get(name)
+    plan = (None if config_path else published_plan(name, runtime_dir)) or plans.get(name)
     if plan is None:
         raise NoSuchClock(name, {*plans, *clock_names(clocks_dir(runtime_dir))})
-    with closing(open_source(plan, Trail())) as source, open_output(output, [config_path]) as out:
-        bursts = record(source, config.settings.interval_ns, round(seconds * 1e9), show.warn)
+    with closing(Opener(plan).open()) as source, open_output(output, [config_path]) as out:
+        bursts = take_bursts(source, config.settings.interval_ns, round(seconds * 1e9), show.warn)
         text = io.TextIOWrapper(out, encoding="ascii", newline="\n")
         write_trace(text, source.counter, config.bursts_per_second, bursts)
         text.detach()

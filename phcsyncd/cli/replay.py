@@ -4,7 +4,7 @@ import click
 
 from phcsyncd.formats.trace import ANSWER_COLUMNS, read_queries, read_trace
 from phcsyncd.model.burst import Settings
-from phcsyncd.sampler.replay import Replay
+from phcsyncd.replay.player import Player
 from phcsyncd.status import STATUS_WORDS
 
 
@@ -19,10 +19,10 @@ def command(trace_path: str, queries_path: str) -> None:
     ):
         trace = read_trace(trace_file, trace_path)
         queries = read_queries(queries_file, queries_path)
-        replay = Replay(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
+        player = Player(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
         write = sys.stdout.write
         write(ANSWER_COLUMNS + "\n")
         for asked_raw_ns, stamp in queries:
-            time = replay.ask(asked_raw_ns, stamp)
+            time = player.ask(asked_raw_ns, stamp)
             answer = f"{time.time_ns},{time.bound_ns}" if time.status.has_time else ","
             write(f"{asked_raw_ns},{stamp},{answer},{STATUS_WORDS[time.status]}\n")

@@ -10,11 +10,11 @@ from phcsyncd.cli.options import runtime_dir_option, state_dir_option
 @state_dir_option
 def command(config_path: str | None, metrics: str | None, runtime_dir: str, state_dir: str) -> None:
     """Run the daemon. SIGHUP reloads its config."""
-    from phcsyncd.daemon.config import parse_address
-    from phcsyncd.daemon.main import Options, run
+    from phcsyncd.config.schema import parse_address
+    from phcsyncd.daemon.main import Invocation, run
 
     try:
         parse_address(metrics or "off")
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--metrics") from None
-    run(Options(config_path, runtime_dir, state_dir, metrics))
+    run(Invocation(config_path, runtime_dir, state_dir, metrics))

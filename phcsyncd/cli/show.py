@@ -4,11 +4,11 @@ import datetime
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import click
 
 from phcsyncd.answers import Time
+from phcsyncd.client.protocol import TimeFields
 from phcsyncd.errors import printable
 from phcsyncd.status import STATUS_WORDS
 
@@ -65,16 +65,17 @@ def warn(text: str) -> None:
     say(f"phcsyncd: {printable(text)}", err=True)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def time_json(time: Time) -> dict[str, Any]:
-    """As the socket's Time type."""
-    fields = {"time_ns": str(time.time_ns), "bound_ns": time.bound_ns, "epoch": time.epoch}
-    return (fields if time.status.has_time else dict.fromkeys(fields)) | {
-        "status": STATUS_WORDS[time.status]
-    }
+def time_json(time: Time) -> TimeFields:
+    status = STATUS_WORDS[time.status]
+    if not time.status.has_time:
+        return TimeFields(time_ns=None, bound_ns=None, epoch=None, status=status)
+    return TimeFields(
+        time_ns=str(time.time_ns), bound_ns=time.bound_ns, epoch=time.epoch, status=status
+    )
 
 
 def print_times(stamps: Sequence[int], times: Sequence[Time], to: str = "realtime") -> None:

@@ -9,7 +9,7 @@ import click
 from phcsyncd.cli import show
 from phcsyncd.cli.options import json_option, runtime_dir_option
 from phcsyncd.client.blocking import Client, connect
-from phcsyncd.client.protocol import Fields
+from phcsyncd.client.protocol import ClockFields
 from phcsyncd.errors import Unavailable, printable
 
 HEADINGS = ["CLOCK", "STATE", "SOURCE", "DEVICE", "RATE", "DRIFT", "BOUND", "AGE"]
@@ -42,7 +42,7 @@ def command(as_json: bool, watch: bool, runtime_dir: str) -> None:
             pass
 
 
-def _row(clock: Fields) -> list[str]:
+def _row(clock: ClockFields) -> list[str]:
     khz, drift_ppb, age_ns = clock["khz"], clock["drift_ppb"], clock["sample_age_ns"]
     return [
         clock["name"],
@@ -56,7 +56,7 @@ def _row(clock: Fields) -> list[str]:
     ]
 
 
-def _notes(clocks: list[Fields]) -> list[str]:
+def _notes(clocks: list[ClockFields]) -> list[str]:
     notes = [f"{clock['name']}: {clock['reason']}" for clock in clocks if clock["reason"]]
     notes += sorted({clock["history_fault"] for clock in clocks if clock["history_fault"]})
     return list(map(printable, notes))

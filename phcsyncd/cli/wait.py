@@ -5,9 +5,11 @@ import click
 from phcsyncd import places
 from phcsyncd.cli.options import Seconds, runtime_dir_option
 from phcsyncd.client.blocking import connect
-from phcsyncd.client.protocol import Fields
+from phcsyncd.client.protocol import ClockFields
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.linux.sysfs import link_name
+from phcsyncd.sources.kind import Kind
+from phcsyncd.sources.registry import KINDS
 
 POLL_S = 0.05
 
@@ -40,12 +42,12 @@ def command(names: tuple[str, ...], timeout_s: float, is_any: bool, runtime_dir:
             return
 
 
-def _check(names: list[str], clocks: list[Fields]) -> None:
+def _check(names: list[str], clocks: list[ClockFields]) -> None:
     by_name = {clock["name"]: clock for clock in clocks}
     for name in names:
         if name not in by_name:
             raise NoSuchClock(name, by_name)
-    nics = [clock for clock in clocks if clock["source"] != "cpu"]
+    nics = [clock for clock in clocks if KINDS.get(clock["source"], Kind).is_nic]
     wanted = [by_name[name] for name in names] or [c for c in nics if c["expected"]] or nics
     if not wanted:
         raise Unavailable("no NIC clock was found; see `phcsyncd doctor`, or give --clock cpu")

@@ -7,8 +7,7 @@ from typing import Any, Self
 from phcsyncd import places
 from phcsyncd.answers import Times
 from phcsyncd.client import protocol
-from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, Fields, Now
-from phcsyncd.errors import Unavailable
+from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now
 
 _MAX_REPLY_BYTES = 1 << 24
 
@@ -48,21 +47,20 @@ class AsyncClient:
     async def now(self, clock: str) -> Now:
         return protocol.read_now(await self._call(protocol.request("Now", clock=clock)))
 
-    async def watch(self) -> AsyncIterator[list[Fields]]:
+    async def watch(self) -> AsyncIterator[list[ClockFields]]:
         try:
             reader, writer = await self._open()
             try:
                 writer.write(protocol.request("Watch", more=True))
                 while True:
-                    yield protocol.read_reply(await _receive(reader))["clocks"]
+                    yield protocol.read_clocks(await _receive(reader))
             finally:
                 writer.close()
         except OSError as error:
             raise protocol.unreachable(self._runtime_dir, error) from None
 
-    async def list(self) -> list[Fields]:
-        clocks: list[Fields] = (await self._call(protocol.request("List")))["clocks"]
-        return clocks
+    async def list(self) -> list[ClockFields]:
+        return protocol.read_clocks(await self._call(protocol.request("List")))
 
     async def close(self) -> None:
         self._is_closed = True
@@ -85,18 +83,17 @@ class AsyncClient:
         with places.socket_address(self._runtime_dir) as address:
             return await asyncio.open_unix_connection(address, limit=_MAX_REPLY_BYTES)
 
-    async def _call(self, request: bytes) -> Fields:
+    async def _call(self, request: bytes) -> bytes:
         if self._is_closed:
-            raise Unavailable("the client is closed; connect again")
+            raise protocol.closed()
         try:
             async with self._lock, asyncio.timeout(self._timeout_s):
                 try:
-                    message = await self._exchange(request)
+                    return await self._exchange(request)
                 except (ConnectionResetError, BrokenPipeError):
-                    message = await self._exchange(request)
+                    return await self._exchange(request)
         except OSError as error:
             raise protocol.unreachable(self._runtime_dir, error) from None
-        return protocol.read_reply(message)
 
     async def _exchange(self, request: bytes) -> bytes:
         try:
@@ -110,7 +107,8 @@ class AsyncClient:
     def _hang_up(self) -> None:
         streams, self._streams = self._streams, None
         if streams:
-            streams[1].close()
+            _, writer = streams
+            writer.close()
 
 
 async def _receive(reader: asyncio.StreamReader) -> bytes:

@@ -10,8 +10,7 @@ from typing import Any, Self
 from phcsyncd import places
 from phcsyncd.answers import Times
 from phcsyncd.client import protocol
-from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, Fields, Now
-from phcsyncd.errors import Unavailable
+from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now
 
 
 def connect(
@@ -78,21 +77,20 @@ class Client:
         """Return the counter at the next burst, and its time."""
         return protocol.read_now(self._call(protocol.request("Now", clock=clock)))
 
-    def watch(self) -> Iterator[list[Fields]]:
+    def watch(self) -> Iterator[list[ClockFields]]:
         """Yield the clocks now, and again at each change of state."""
         try:
             connection = _Connection(self._runtime_dir, None)
             with connection.socket:
                 connection.send(protocol.request("Watch", more=True))
                 while True:
-                    yield protocol.read_reply(connection.receive())["clocks"]
+                    yield protocol.read_clocks(connection.receive())
         except OSError as error:
             raise protocol.unreachable(self._runtime_dir, error) from None
 
-    def list(self) -> list[Fields]:
+    def list(self) -> list[ClockFields]:
         """Return each clock's fields, as the socket's Clock type has them."""
-        clocks: list[Fields] = self._call(protocol.request("List"))["clocks"]
-        return clocks
+        return protocol.read_clocks(self._call(protocol.request("List")))
 
     def close(self) -> None:
         self._is_closed = True
@@ -104,21 +102,20 @@ class Client:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _call(self, request: bytes) -> Fields:
+    def _call(self, request: bytes) -> bytes:
         if self._is_closed:
-            raise Unavailable("the client is closed; connect again")
+            raise protocol.closed()
         if self._pid != os.getpid():
             self._lock, self._pid = threading.Lock(), os.getpid()
             self._hang_up()
         with self._lock:
             try:
                 try:
-                    message = self._exchange(request)
+                    return self._exchange(request)
                 except ConnectionResetError:  # no call changes anything, so any may be repeated
-                    message = self._exchange(request)
+                    return self._exchange(request)
             except OSError as error:
                 raise protocol.unreachable(self._runtime_dir, error) from None
-        return protocol.read_reply(message)
 
     def _exchange(self, request: bytes) -> bytes:
         try:

@@ -3,9 +3,9 @@
 import json
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from phcsyncd.answers import Time, Times, no_time
+from phcsyncd.answers import NO_BOUND, Time, Times, no_time, put
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, TimescaleUnavailable, Unavailable
 from phcsyncd.places import SOCKET_NAME
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, as_buffer
@@ -14,9 +14,39 @@ from phcsyncd.status import STATUS_WORDS, Status
 INTERFACE = "io.phcsyncd.Clocks"
 DEFAULT_TIMEOUT_S = 10.0
 
-Fields = dict[str, Any]
+#: The parameters of any call or reply, as JSON has them.
+_Parameters = dict[str, Any]
 
 _STATUSES = {word: number for number, word in STATUS_WORDS.items()}
+
+
+class ClockFields(TypedDict):
+    """The socket's Clock type."""
+
+    name: str
+    source: str
+    state: str
+    expected: bool
+    device: str | None
+    reason: str | None
+    is_phc: bool
+    khz: int | None
+    stamp_bits: int | None
+    wrap_bits: int | None
+    epoch: int | None
+    drift_ppb: float | None
+    bound_ns: int | None
+    sample_age_ns: int | None
+    history_fault: str | None
+
+
+class TimeFields(TypedDict):
+    """The socket's Time type."""
+
+    time_ns: str | None
+    bound_ns: int | None
+    epoch: int | None
+    status: str
 
 
 class Now(NamedTuple):
@@ -27,7 +57,7 @@ class Now(NamedTuple):
 
 
 def request(method: str, more: bool = False, **parameters: Any) -> bytes:
-    message: Fields = {"method": f"{INTERFACE}.{method}", "parameters": parameters}
+    message: _Parameters = {"method": f"{INTERFACE}.{method}", "parameters": parameters}
     return json.dumps(message | {"more": True} if more else message).encode() + b"\0"
 
 
@@ -36,29 +66,26 @@ def convert_requests(
 ) -> tuple[Times, Iterator[tuple[int, bytes]]]:
     """Return room for the answers, and each request with the index of its first stamp."""
     values = as_buffer(stamps)
-    options: Fields = {"clock": clock}
+    options: _Parameters = {"clock": clock}
     if near_ns is not None:
         options["near_ns"] = str(operator.index(near_ns))
     if to != "realtime":
         options["to"] = to
     if settle:
         options["settle"] = True
-    return Times(len(values)), (
-        (
-            at,
-            request(
-                "Convert", stamps=[*map(str, values[at : at + MAX_STAMPS_PER_CALL])], **options
-            ),
-        )
-        for at in range(0, max(len(values), 1), MAX_STAMPS_PER_CALL)
+    step = MAX_STAMPS_PER_CALL
+    requests = (
+        (at, request("Convert", stamps=[*map(str, values[at : at + step])], **options))
+        for at in range(0, max(len(values), 1), step)
     )
+    return Times(len(values)), requests
 
 
-def read_reply(message: bytes) -> Fields:
+def _read_reply(message: bytes) -> _Parameters:
     """Return a reply's parameters, or raise its error."""
     try:
         reply = json.loads(message)
-        fields: Fields = reply.get("parameters") or {}
+        fields: _Parameters = reply.get("parameters") or {}
         error = reply.get("error")
     except (ValueError, AttributeError):
         raise Unavailable("what answers on the socket is not phcsyncd") from None
@@ -76,20 +103,32 @@ def read_reply(message: bytes) -> Fields:
     raise Error(f"the daemon refused the request: {error} {json.dumps(fields)}")
 
 
-def read_time(fields: Fields) -> Time:
-    if fields.get("time_ns") is None:
+def read_times(message: bytes, times: Times, start: int) -> None:
+    for index, fields in enumerate(_read_reply(message)["times"], start):
+        put(times, index, _read_time(fields))
+
+
+def read_now(message: bytes) -> Now:
+    reply = _read_reply(message)
+    return Now(int(reply["stamp"]), _read_time(reply["time"]))
+
+
+def read_clocks(message: bytes) -> list[ClockFields]:
+    clocks: list[ClockFields] = _read_reply(message)["clocks"]
+    return clocks
+
+
+def _read_time(fields: TimeFields) -> Time:
+    time_ns = fields.get("time_ns")
+    if time_ns is None:
         return no_time(_STATUSES.get(fields["status"], Status.NOT_READY))
     status = _STATUSES.get(fields["status"], Status.HOLDOVER)  # a later daemon may have more
-    return Time(int(fields["time_ns"]), fields["bound_ns"], status, fields["epoch"])
+    bound_ns, epoch = fields["bound_ns"], fields["epoch"]
+    return Time(int(time_ns), NO_BOUND if bound_ns is None else bound_ns, status, epoch or 0)
 
 
-def read_times(fields: Fields, times: Times, start: int) -> None:
-    for index, time in enumerate(fields["times"], start):
-        times._put(index, read_time(time))
-
-
-def read_now(fields: Fields) -> Now:
-    return Now(int(fields["stamp"]), read_time(fields["time"]))
+def closed() -> Unavailable:
+    return Unavailable("the client is closed; connect again")
 
 
 def unreachable(runtime_dir: str, error: OSError) -> Unavailable:

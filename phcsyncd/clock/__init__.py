@@ -1,6 +1,1 @@
-"""The Python reader."""
-
-from phcsyncd.clock.base import Clock
-from phcsyncd.clock.shared import open
-
-__all__ = ["Clock", "open"]
+"""The Python reader, over one interface to where segments are kept: `store.Store`."""

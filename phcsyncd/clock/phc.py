@@ -1,25 +1,15 @@
 """Gives a CLOCK_REALTIME answer as PHC time, by running the PHC's own timeline backwards."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from phcsyncd.answers import Time, no_time
+from phcsyncd.clock.store import Extent
 from phcsyncd.status import Status
 
 #: A NIC's two clocks are read this close together, so their runs end this close together.
 _EDGE_NS = 1_000_000
+#: A step cuts the miss to a third or less, so this many bring any first guess home.
 _MAX_STEPS = 24
-
-
-class Extent(NamedTuple):
-    """The ends of one run of a PHC's timeline, within which time only rises."""
-
-    first: int
-    first_ns: int
-    last: int
-    last_ns: int
-    #: The live line goes on from its end.
-    is_open: bool = False
 
 
 def to_phc(time: Time, extents: Sequence[Extent], find: Callable[[int, int], Time]) -> Time:

@@ -1,15 +1,16 @@
-"""A clock that reads the daemon's shared memory."""
+"""The store in the daemon's shared memory."""
 
 import errno
 import math
 import os
 import time
 
-from phcsyncd import _native, places
+from phcsyncd import native, places
 from phcsyncd.answers import Times
-from phcsyncd.clock.base import Clock
-from phcsyncd.clock.phc import Extent
+from phcsyncd.clock.reader import Clock, clock_over
+from phcsyncd.clock.store import Extent
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
+from phcsyncd.model.segment import Segment
 from phcsyncd.status import Status
 from phcsyncd.timeline.layout import Header, Snapshot, take_snapshot, unpack_header
 
@@ -32,9 +33,9 @@ def open(
     deadline_s = time.monotonic() + (math.inf if wait is True else wait or 0)
     while True:
         try:
-            clock = SharedClock(name, runtime)
-            if not wait or clock._is_ready():
-                return clock
+            store = SharedStore(name, runtime)
+            if not wait or store.is_ready():
+                return clock_over(store)
             raise Unavailable(f"{name} gave no time within {wait} s; see `phcsyncd status`")
         except Error:
             if time.monotonic() >= deadline_s:
@@ -42,17 +43,66 @@ def open(
         time.sleep(_POLL_S)
 
 
-class SharedClock(Clock):
-    def __init__(self, name: str, runtime: str) -> None:
-        super().__init__(name)
-        self._runtime = runtime
-        self._store = self._map()
+class SharedStore:
+    def __init__(self, name: str, runtime_dir: str) -> None:
+        self.name, self._runtime = name, runtime_dir
+        self.finder = self._map()
+        self._phc: SharedStore | None = None
 
-    def _map(self) -> _native.Timeline:
+    def header(self) -> Header:
+        return unpack_header(self.finder.header())
+
+    def snapshot(self) -> Snapshot:
+        return take_snapshot(self.finder)
+
+    def is_ready(self) -> bool:
+        state = self.snapshot().state
+        return bool(state.ready) and abs(time.time_ns() - state.newest_ns) <= state.holdover_ns
+
+    def recover(self, times: Times) -> bool:
+        statuses = times.status.tobytes()
+        return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
+
+    def phc(self) -> "SharedStore":
+        self._phc = self._phc or SharedStore(self.name + places.PHC_SUFFIX, self._runtime)
+        return self._phc
+
+    def is_phc(self) -> bool:
+        return bool(self.header().is_phc)
+
+    def knows_tai(self) -> bool:
+        snapshot = self.snapshot()
+        return not snapshot.state.ready or bool(snapshot.live.tai_offset_s)
+
+    def rate(self) -> int:
+        snapshot = self.snapshot()
+        return (self._segment(max(snapshot.state.count - 1, 0)) or snapshot.live).rate
+
+    def extents(self) -> list[Extent]:
+        if not self.is_ready() or self.header().retired:
+            self._reopen()
+        snapshot = self.snapshot()
+        extents: list[Extent] = []
+        for run in snapshot.runs:
+            # The ring's oldest segment may go at any moment, but its successor stays a while.
+            head = self._segment(run.begin) or self._segment(run.begin + 1)
+            if snapshot.state.ready and not extents:
+                live = snapshot.live
+                first_ns = live.time_ns - (live.first - run.first)
+                first_ns = head.time_ns if head and run.begin < run.end else first_ns
+                extents.append(Extent(run.first, first_ns, live.first, live.time_ns, is_open=True))
+            elif head and (tail := self._segment(run.end - 1)):
+                extents.append(Extent(head.first, head.time_ns, tail.end - 1, tail.end_ns))
+        return extents
+
+    def _segment(self, number: int) -> Segment | None:
+        return next(iter(take_snapshot(self.finder, number, 1).segments), None)
+
+    def _map(self) -> native.Timeline:
         folder = places.clocks_dir(self._runtime)
         try:
             if places.CLOCK_NAME.fullmatch(self.name):
-                return _native.Timeline(os.fsencode(self._runtime), self.name)
+                return native.Timeline(os.fsencode(self._runtime), self.name)
         except (FileNotFoundError, NotADirectoryError):
             if not os.path.isdir(folder):
                 raise Unavailable(
@@ -64,70 +114,14 @@ class SharedClock(Clock):
             raise Unavailable(f"can't open {folder}/{self.name}: {cure}") from None
         raise NoSuchClock(self.name, places.clock_names(folder))
 
-    def _timeline(self) -> _native.Timeline:
-        store = self._open_store()
-        assert isinstance(store, _native.Timeline)
-        return store
-
-    def _header(self) -> Header:
-        return unpack_header(self._timeline().header())
-
-    def _snapshot(self, begin: int = 0, most: int = 0) -> Snapshot:
-        return take_snapshot(self._timeline(), begin, most)
-
-    def _is_ready(self) -> bool:
-        state = self._snapshot().state
-        return bool(state.ready) and abs(time.time_ns() - state.newest_ns) <= state.holdover_ns
-
-    def _recover(self, times: Times) -> bool:
-        statuses = times.status.tobytes()
-        return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
-
     def _reopen(self) -> bool:
         """Move to the file that now has our name, if ours was retired or left behind."""
-        old = self._timeline()
         try:
             new = self._map()
         except Error:
             return False
-        is_newer = take_snapshot(new).state.newest_raw_ns > take_snapshot(old).state.newest_raw_ns
-        if self._store is None or not (is_newer or unpack_header(old.header()).retired):
+        is_newer = take_snapshot(new).state.newest_raw_ns > self.snapshot().state.newest_raw_ns
+        if not (is_newer or self.header().retired):
             return False
-        self._store = new
+        self.finder = new
         return True
-
-    def _open_other(self, name: str) -> Clock:
-        return SharedClock(name, self._runtime)
-
-    def _is_phc(self) -> bool:
-        return bool(self._header().is_phc)
-
-    def _knows_tai(self) -> bool:
-        snapshot = self._snapshot()
-        return not snapshot.state.ready or bool(snapshot.live.tai_offset_s)
-
-    def _rate(self) -> int:
-        snapshot = self._snapshot()
-        last = self._snapshot(max(snapshot.state.count - 1, 0), 1).segments
-        return last[0].rate if last else snapshot.live.rate
-
-    def _extents(self) -> list[Extent]:
-        if not self._is_ready() or self._header().retired:
-            self._reopen()
-        snapshot = self._snapshot()
-        extents: list[Extent] = []
-        for run in snapshot.runs:
-            # The ring's oldest segment may go at any moment, but its successor stays a while.
-            heads = (
-                self._snapshot(run.begin, 1).segments or self._snapshot(run.begin + 1, 1).segments
-            )
-            if snapshot.state.ready and not extents:
-                live = snapshot.live
-                first_ns = live.time_ns - (live.first - run.first)
-                first_ns = heads[0].time_ns if heads and run.begin < run.end else first_ns
-                extents.append(Extent(run.first, first_ns, live.first, live.time_ns, is_open=True))
-            elif heads and (tails := self._snapshot(run.end - 1, 1).segments):
-                extents.append(
-                    Extent(heads[0].first, heads[0].time_ns, tails[0].end - 1, tails[0].end_ns)
-                )
-        return extents

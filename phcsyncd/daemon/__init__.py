@@ -1,1 +1,1 @@
-"""Supervision, the socket service, metrics and systemd."""
+"""Supervision, the socket, metrics and systemd."""

@@ -9,7 +9,7 @@ import socket
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.registry import Collector
 
-from phcsyncd.daemon.config import parse_address
+from phcsyncd.config.schema import parse_address
 from phcsyncd.errors import Error
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def bind_metrics(text: str) -> socket.socket | None:
         return None
     try:
         return socket.create_server(
-            address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET, backlog=1024
+            address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET, backlog=1024
         )
     except OSError as error:
         cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
@@ -51,7 +51,7 @@ class Exporter:
             self._server = await asyncio.start_server(
                 self._serve, sock=listener, limit=MAX_REQUEST_BYTES, backlog=MAX_CONNECTIONS // 4
             )
-            host, port = listener.getsockname()[:2]
+            host, port, *_ = listener.getsockname()
             _log.info("metrics are on %s, port %d", host, port)
             listener.listen(1024)  # asyncio also takes its backlog as how many to accept at once
 
@@ -83,9 +83,10 @@ class Exporter:
 
     def _respond(self, request: bytes) -> bytes:
         method, target, *_ = [*request.split(b" ", 2), b""]
+        path, _, _query = target.partition(b"?")
         if method not in (b"GET", b"HEAD"):
             status, body = "405 Method Not Allowed", b"Use GET.\n"
-        elif target.partition(b"?")[0] not in (b"/", b"/metrics"):
+        elif path not in (b"/", b"/metrics"):
             status, body = "404 Not Found", b"The metrics are at /metrics.\n"
         else:
             status, body = "200 OK", generate_latest(self._registry)

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from typing import NamedTuple
 
 from phcsyncd.errors import printable
 
@@ -13,9 +14,15 @@ BURST_LINES, PERIOD_S = 10, 60
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
 
 
+class _Ration(NamedTuple):
+    lines: float
+    at_s: float
+    skipped: int
+
+
 class _Limiter(logging.Filter):
     def __init__(self) -> None:
-        self._topics: dict[str, tuple[float, float, int]] = {}
+        self._topics: dict[str, _Ration] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         topic, now_s = getattr(record, "topic", record.name), time.monotonic()
@@ -23,7 +30,8 @@ class _Limiter(logging.Filter):
             return True
         lines, then_s, skipped = self._topics.get(topic, (BURST_LINES, now_s, 0))
         lines = min(BURST_LINES, lines + (now_s - then_s) / PERIOD_S)
-        self._topics[topic] = (lines - 1, now_s, 0) if lines >= 1 else (lines, now_s, skipped + 1)
+        spent = _Ration(lines - 1, now_s, 0)
+        self._topics[topic] = spent if lines >= 1 else _Ration(lines, now_s, skipped + 1)
         record.skipped = skipped
         return lines >= 1
 

@@ -13,14 +13,16 @@ import sys
 from typing import Any, NamedTuple
 
 from phcsyncd import __version__, places
-from phcsyncd.daemon import exporter, server
-from phcsyncd.daemon.config import Config, load_config
+from phcsyncd.config.load import load_config
+from phcsyncd.config.schema import Config
+from phcsyncd.daemon import exporter
+from phcsyncd.daemon.clock_state import ClockState
+from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.log import start_log
 from phcsyncd.daemon.metrics import Metrics
 from phcsyncd.daemon.process import TICK_S
-from phcsyncd.daemon.recorder import Recorder
-from phcsyncd.daemon.served import State
-from phcsyncd.daemon.service import Service
+from phcsyncd.daemon.socket import connections
+from phcsyncd.daemon.socket.methods import Methods
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.systemd import Systemd
 from phcsyncd.errors import Error
@@ -35,7 +37,9 @@ RESERVED_FDS = 768
 _ACCEPTS_AT_ONCE = 32
 
 
-class Options(NamedTuple):
+class Invocation(NamedTuple):
+    """What `phcsyncd run` was given."""
+
     config_path: str | None
     runtime_dir: str
     state_dir: str
@@ -43,9 +47,9 @@ class Options(NamedTuple):
     metrics: str | None
 
 
-def run(options: Options) -> None:
+def run(given: Invocation) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    config = load_config(options.config_path)
+    config = load_config(given.config_path)
     if system.is_time_shifted():
         raise Error(
             "this time namespace shifts the monotonic clocks, which would make answers wrong; "
@@ -53,20 +57,22 @@ def run(options: Options) -> None:
         )
     os.umask(0o022)  # readers of any user must reach the timelines and the history
     start_log()
-    _hold_runtime_dir(options.runtime_dir)
-    asyncio.run(_Daemon(options, config).run())
+    _hold_runtime_dir(given.runtime_dir)
+    asyncio.run(_Daemon(given, config).run())
 
 
 class _Daemon:
-    def __init__(self, options: Options, config: Config) -> None:
-        self._options, self._config = options, config
+    def __init__(self, given: Invocation, config: Config) -> None:
+        self._given, self._config = given, config
         self._systemd = Systemd()
-        self._recorder = Recorder(options.state_dir)
-        self._supervisor = Supervisor(options.runtime_dir, self._recorder)
-        service = Service(self._supervisor, self._recorder)
-        self._server = server.Server(service.answer, _room_for_connections())
-        self._exporter = exporter.Exporter(Metrics(self._supervisor, self._recorder, self._server))
-        self._socket_path = os.path.join(options.runtime_dir, places.SOCKET_NAME)
+        self._history = HistoryThread(given.state_dir)
+        self._supervisor = Supervisor(given.runtime_dir, self._history)
+        methods = Methods(self._supervisor, self._history)
+        self._connections = connections.Pool(methods.answer, _room_for_connections())
+        self._exporter = exporter.Exporter(
+            Metrics(self._supervisor, self._history, self._connections)
+        )
+        self._socket_path = os.path.join(given.runtime_dir, places.SOCKET_NAME)
         self._signals: set[int] = set()
         self._wake = asyncio.Event()
 
@@ -77,22 +83,22 @@ class _Daemon:
         async with contextlib.AsyncExitStack() as stack:
             await self._exporter.listen(exporter.bind_metrics(self._metrics_address(self._config)))
             stack.callback(self._exporter.close)
-            self._recorder.start(self._config.history_days)
-            stack.callback(self._recorder.stop)
+            self._history.start(self._config.history_days)
+            stack.callback(self._history.stop)
             listener = self._systemd.listener or self._bind(stack)
-            _log.info("phcsyncd %s, in %s", __version__, self._options.runtime_dir)
+            _log.info("phcsyncd %s, in %s", __version__, self._given.runtime_dir)
             self._supervisor.configure(self._config)
             stack.push_async_callback(self._supervisor.stop)
             # Python 3.13 would unlink the socket, which may be systemd's.
             keep: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
             accepting = await loop.create_unix_server(
-                lambda: server.Connection(self._server),
+                lambda: connections.Connection(self._connections),
                 sock=listener,
                 backlog=_ACCEPTS_AT_ONCE,
                 **keep,
             )
             listener.listen(socket.SOMAXCONN)
-            stack.callback(self._server.close)
+            stack.callback(self._connections.close)
             stack.callback(accepting.close)
             gc.freeze()
             await self._supervise()
@@ -129,14 +135,14 @@ class _Daemon:
     async def _reload(self, is_ready: bool) -> None:
         self._systemd.reloading()
         try:
-            config = load_config(self._options.config_path)
+            config = load_config(self._given.config_path)
             if self._metrics_address(config) != self._metrics_address(self._config):
                 await self._exporter.listen(exporter.bind_metrics(self._metrics_address(config)))
         except Error as error:
             _log.error("not reloaded, so the old config stays: %s", error)
         else:
             self._config = config
-            self._recorder.configure(config.history_days)
+            self._history.configure(config.history_days)
             self._supervisor.configure(config)
             if not self._systemd.listener:
                 with contextlib.suppress(FileNotFoundError):
@@ -146,14 +152,14 @@ class _Daemon:
             self._systemd.ready()
 
     def _metrics_address(self, config: Config) -> str:
-        return self._options.metrics or config.metrics
+        return self._given.metrics or config.metrics
 
     def _bind(self, stack: contextlib.AsyncExitStack) -> socket.socket:
         """We hold the directory's lock, so any socket here is a dead daemon's."""
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         try:
             _unlink(self._socket_path)
-            with places.socket_address(self._options.runtime_dir) as address:
+            with places.socket_address(self._given.runtime_dir) as address:
                 listener.bind(address)
             os.chmod(self._socket_path, self._config.socket_mode)
         except OSError as error:
@@ -163,17 +169,17 @@ class _Daemon:
 
     def _status_line(self) -> str:
         clocks = [clock for clock in self._supervisor.clocks.values() if clock.is_expected]
-        others = [f"; {c.name} {c.state}" for c in clocks if c.state != State.TRACKING]
+        others = [f"; {c.name} {c.state}" for c in clocks if c.state != ClockState.TRACKING]
         return f"Tracking {len(clocks) - len(others)} of {len(clocks)} clocks{''.join(others)}"
 
     def _greet(self) -> None:
-        names = [c.name for c in self._supervisor.clocks.values() if c.state == State.TRACKING]
+        names = [c.name for c in self._supervisor.clocks.values() if c.state == ClockState.TRACKING]
         # Spell the command so that it works as typed, in another terminal.
         program = os.path.abspath(sys.argv[0])
         command = [sys.executable, "-m", "phcsyncd"] if program.endswith(".py") else [program]
         command += ["now", "--clock", names[0]] if names else ["doctor"]
-        if self._options.runtime_dir != places.DEFAULT_RUNTIME_DIR:
-            command += ["--runtime-dir", self._options.runtime_dir]
+        if self._given.runtime_dir != places.DEFAULT_RUNTIME_DIR:
+            command += ["--runtime-dir", self._given.runtime_dir]
         _log.info("ready, with %s; try: %s", ", ".join(names) or "no clock", shlex.join(command))
 
 
@@ -196,9 +202,9 @@ def _hold_runtime_dir(path: str) -> None:
 
 def _room_for_connections() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, server.MAX_CONNECTIONS + 4 * RESERVED_FDS))
+    soft = max(soft, min(hard, connections.MAX_CONNECTIONS + 4 * RESERVED_FDS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return min(server.MAX_CONNECTIONS, max(soft - RESERVED_FDS, soft // 4))
+    return min(connections.MAX_CONNECTIONS, max(soft - RESERVED_FDS, soft // 4))
 
 
 def _unlink(path: str) -> None:

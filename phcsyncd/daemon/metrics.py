@@ -7,20 +7,20 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from phcsyncd import __version__
-from phcsyncd.daemon.recorder import Recorder
-from phcsyncd.daemon.served import Served, State
-from phcsyncd.daemon.server import Server
+from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
+from phcsyncd.daemon.history_thread import HistoryThread
+from phcsyncd.daemon.socket.connections import Pool
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.linux import system
 from phcsyncd.model.events import Event
 from phcsyncd.places import PHC_SUFFIX
 
-_Value = Callable[[Served], float | None]
+_Value = Callable[[SupervisedClock], float | None]
 
 
 class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, recorder: Recorder, server: Server) -> None:
-        self._supervisor, self._recorder, self._server = supervisor, recorder, server
+    def __init__(self, supervisor: Supervisor, history: HistoryThread, connections: Pool) -> None:
+        self._supervisor, self._history, self._connections = supervisor, history, connections
 
     def collect(self) -> Iterator[Metric]:
         self._supervisor.refresh()
@@ -28,36 +28,40 @@ class Metrics(Collector):
         yield InfoMetricFamily("phcsyncd_build", "The daemon's version.", {"version": __version__})
         yield from _states(clocks)
         yield from self._figures(clocks)
-        yield from self._history(clocks)
+        yield from self._writes(clocks)
         yield from _kernel()
         yield from self._socket()
 
-    def _figures(self, clocks: list[Served]) -> Iterator[Metric]:
+    def _figures(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
         nano: list[tuple[str, str, _Value]] = [
             ("drift_ratio", "The counter's rate over nominal, less one.", _figure("drift_ppb")),
             ("system_rate_ratio", "The system clock's, likewise.", _figure("system_rate_ppb")),
-            ("error_bound_seconds", "The bound of a stamp taken now.", Served.bound_ns),
+            ("error_bound_seconds", "The bound of a stamp taken now.", SupervisedClock.bound_ns),
             ("residual_seconds", "The newest burst less its prediction.", _figure("residual_ns")),
             ("bracket_seconds", "The width of the newest burst's interval.", _figure("bracket_ns")),
-            ("sample_age_seconds", "The age of the newest believed burst.", Served.sample_age_ns),
+            (
+                "sample_age_seconds",
+                "The age of the newest believed burst.",
+                SupervisedClock.sample_age_ns,
+            ),
             ("phc_offset_seconds", "PHC time less CLOCK_REALTIME.", self._phc_offset_ns),
         ]
         for name, text, value in nano:
             yield _by_clock(GaugeMetricFamily, name, text, clocks, value, 1e9)
 
-    def _phc_offset_ns(self, clock: Served) -> int | None:
+    def _phc_offset_ns(self, clock: SupervisedClock) -> int | None:
         return self._supervisor.clocks.get(clock.name + PHC_SUFFIX, clock).phc_offset_ns()
 
-    def _history(self, clocks: list[Served]) -> Iterator[Metric]:
-        recorder = self._recorder
-        clocks = clocks if recorder.days else []
+    def _writes(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
+        history = self._history
+        clocks = clocks if history.days else []
         text = "Whether the last write of the history worked."
         yield _by_clock(
             GaugeMetricFamily,
             "history_healthy",
             text,
             clocks,
-            lambda c: not recorder.faults.get(c.name),
+            lambda c: not history.faults.get(c.name),
         )
         text = "Segments written to the history."
         yield _by_clock(
@@ -65,7 +69,7 @@ class Metrics(Collector):
             "history_segments",
             text,
             clocks,
-            lambda c: recorder.segments.get(c.name, 0),
+            lambda c: history.segments.get(c.name, 0),
         )
         text = "Failed writes of the history."
         yield _by_clock(
@@ -73,24 +77,26 @@ class Metrics(Collector):
             "history_errors",
             text,
             clocks,
-            lambda c: recorder.errors.get(c.name, 0),
+            lambda c: history.errors.get(c.name, 0),
         )
 
     def _socket(self) -> Iterator[Metric]:
-        server, prefix = self._server, "phcsyncd_socket"
-        yield GaugeMetricFamily(f"{prefix}_connections", "Open now.", server.connection_count)
-        yield GaugeMetricFamily(f"{prefix}_held_bytes", "Buffered for clients.", server.held_bytes)
-        yield CounterMetricFamily(f"{prefix}_requests", "Requests answered.", server.requests)
-        dropped = CounterMetricFamily(f"{prefix}_dropped", "Connections cut.", labels=["reason"])
-        for reason, count in server.dropped.items():
+        connections, prefix = self._connections, "phcsyncd_socket"
+        yield GaugeMetricFamily(f"{prefix}_connections", "Open now.", connections.connection_count)
+        yield GaugeMetricFamily(
+            f"{prefix}_held_bytes", "Buffered for clients.", connections.held_bytes
+        )
+        yield CounterMetricFamily(f"{prefix}_requests", "Requests answered.", connections.requests)
+        dropped = CounterMetricFamily(f"{prefix}_dropped", "Pool cut.", labels=["reason"])
+        for reason, count in connections.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped
 
 
 def _figure(name: str) -> _Value:
-    def value(clock: Served) -> float | None:
+    def value(clock: SupervisedClock) -> float | None:
         figures = clock.report.figures
-        return getattr(figures, name) if figures and clock.state != State.LOST else None
+        return getattr(figures, name) if figures and clock.state != ClockState.LOST else None
 
     return value
 
@@ -99,7 +105,7 @@ def _by_clock(
     kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
     name: str,
     text: str,
-    clocks: list[Served],
+    clocks: list[SupervisedClock],
     value: _Value,
     per_unit: float = 1,
 ) -> Metric:
@@ -110,13 +116,13 @@ def _by_clock(
     return family
 
 
-def _states(clocks: list[Served]) -> Iterator[Metric]:
+def _states(clocks: list[SupervisedClock]) -> Iterator[Metric]:
     text = "1 for the state that the clock is in."
     states = GaugeMetricFamily("phcsyncd_clock_state", text, labels=["clock", "state"])
     text = "Steps, resets and the like."
     events = CounterMetricFamily("phcsyncd_discontinuities", text, labels=["clock", "kind"])
     for clock in clocks:
-        for state in State:
+        for state in ClockState:
             states.add_metric([clock.name, state], clock.state == state)
         counts = clock.events
         for kind in Event:
@@ -126,7 +132,7 @@ def _states(clocks: list[Served]) -> Iterator[Metric]:
     yield _by_clock(GaugeMetricFamily, "clock_expected", text, clocks, lambda c: c.is_expected)
     text = "Readings that were not believed."
     yield _by_clock(
-        CounterMetricFamily, "rejected_samples", text, clocks, lambda c: c.rejected_samples
+        CounterMetricFamily, "rejected_samples", text, clocks, lambda c: c.rejected_readings
     )
     text = "Samplers that died or hung."
     yield _by_clock(

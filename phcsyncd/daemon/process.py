@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, Job, Report
 
@@ -64,8 +65,8 @@ class SamplerProcess:
 
     def _start(self) -> None:
         # -P keeps the working directory off the path, unless that is where this package came from.
-        package_parent = __file__.rsplit(os.sep, 3)[0]
-        safe_path = [] if sys.path[0] == package_parent else ["-P"]
+        is_from_here = not sys.flags.safe_path and Path(sys.path[0]) == Path(__file__).parents[2]
+        safe_path = [] if is_from_here else ["-P"]
         command = [sys.executable, *safe_path, "-m", "phcsyncd.sampler"]
         self._running_job, self._unread, self._is_stopping = self.job, b"", False
         try:

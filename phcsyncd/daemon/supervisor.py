@@ -6,27 +6,27 @@ import os
 from collections.abc import Callable
 
 from phcsyncd import places
-from phcsyncd.daemon.config import Config
-from phcsyncd.daemon.planner import Planned, Planner
+from phcsyncd.config.planner import Planned, Planner
+from phcsyncd.config.schema import Config
+from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
+from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.process import TICK_S, SamplerProcess
-from phcsyncd.daemon.recorder import Recorder
-from phcsyncd.daemon.served import Served, State
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.linux import sysfs
 from phcsyncd.sampler.messages import Job, Report
-from phcsyncd.sources.base import ClockPlan
-from phcsyncd.sources.discovery import Device, discover
+from phcsyncd.sources.discovery import Device, discover, labels
+from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.timeline import files
 
 _STOP_POLLS_PER_TICK = 100
 
 
 class Supervisor:
-    def __init__(self, runtime_dir: str, recorder: Recorder) -> None:
-        self.clocks: dict[str, Served] = {}
+    def __init__(self, runtime_dir: str, history: HistoryThread) -> None:
+        self.clocks: dict[str, SupervisedClock] = {}
         #: Each is called when a clock changes state, comes or goes.
         self.watchers: set[Callable[[], None]] = set()
-        self._runtime_dir, self._recorder = runtime_dir, recorder
+        self._runtime_dir, self._history = runtime_dir, history
         self._folder = places.clocks_dir(runtime_dir)
         self._config = Config()
         self._planner = Planner()
@@ -36,7 +36,7 @@ class Supervisor:
         self._is_scan_due = False
         self._has_heard = False
 
-    def find(self, name: str) -> Served:
+    def find(self, name: str) -> SupervisedClock:
         """A renamed clock also answers to its old name, as it does in shared memory."""
         clock = self.clocks.get(name)
         if clock is None and places.CLOCK_NAME.fullmatch(name):
@@ -72,7 +72,7 @@ class Supervisor:
 
     @property
     def is_starting(self) -> bool:
-        return any(clock.state == State.STARTING for clock in self.clocks.values())
+        return any(clock.state == ClockState.STARTING for clock in self.clocks.values())
 
     async def stop(self) -> None:
         samplers = [*self._samplers.values(), *self._leaving]
@@ -115,16 +115,16 @@ class Supervisor:
         interval_ns = self._config.settings.interval_ns
         for name, entry in planned.items():
             clock = old.get(name)
-            if clock is None or clock.planned.plan.identity != entry.plan.identity:
+            if clock is None or clock.planned.identity != entry.identity:
                 if entry.plan.is_optional and entry.plan.device:
                     with contextlib.suppress(OSError):
-                        files.follow_rename(self._folder, name, entry.plan.identity, set(planned))
-                clock = Served(
-                    entry, self._runtime_dir, interval_ns, self._recorder.last_epoch(name)
+                        files.follow_rename(self._folder, name, entry.identity, set(planned))
+                clock = SupervisedClock(
+                    entry, self._runtime_dir, interval_ns, self._history.last_epoch(name)
                 )
             clock.planned, clock.interval_ns = entry, interval_ns
             if entry.sampler is None:
-                found = ", ".join(device.label for device in devices) or "none"
+                found = labels(devices)
                 reason = f"no device is called {entry.label} (found: {found}); waiting for it"
                 clock.take_report(Report(name, reason=reason))
             self.clocks[name] = clock
@@ -136,7 +136,7 @@ class Supervisor:
         self._has_heard = True
         if clock := self.clocks.get(report.name):
             clock.take_report(report)
-            self._recorder.offer(clock)
+            self._history.offer(clock)
             if clock.refresh():
                 self._tell_watchers()
 

@@ -2,84 +2,92 @@
 
 import time
 from contextlib import closing
-from typing import Any
+from typing import NamedTuple
 
-from phcsyncd import clock
 from phcsyncd.answers import Time
 from phcsyncd.client.blocking import Client
-from phcsyncd.client.protocol import Fields
+from phcsyncd.client.protocol import ClockFields
+from phcsyncd.clock.lookup import convert_one
+from phcsyncd.clock.shared import SharedStore
+from phcsyncd.config.published import published_plan
 from phcsyncd.doctor.readings import Finding, Witnessed, witness
 from phcsyncd.errors import Error
-from phcsyncd.sampler.record import plan_of_served
-from phcsyncd.sources.choice import open_source
-from phcsyncd.sources.page import Trail
+from phcsyncd.sources.opener import Opener
 from phcsyncd.status import ADVICE, STATUS_WORDS
 
 READINGS = 16
 _PAUSE_S = 0.01
 
 
-def check(client: Client, runtime_dir: str) -> tuple[list[dict[str, Any]], list[Finding]]:
+class ClockReport(NamedTuple):
+    """`doctor --json` prints these fields."""
+
+    name: str
+    state: str
+    checked: int
+    wrong: int
+    #: The widest of the final answers'.
+    bound_ns: int | None
+
+
+class _Asked(NamedTuple):
+    reading: Witnessed
+    answer: Time
+
+
+def check(client: Client, runtime_dir: str) -> tuple[list[ClockReport], list[Finding]]:
     findings: list[Finding] = []
-    seen: dict[str, tuple[list[Witnessed], list[Time]]] = {}
+    at_once: dict[str, list[_Asked]] = {}
     clocks = client.list()
-    for served in clocks:
-        name = served["name"]
-        findings += _complaints(served)
-        if served["state"] == "tracking":
-            try:
-                seen[name] = _take_readings(name, runtime_dir)
-            except Error as error:
-                findings.append(Finding(name, f"its answers can't be checked: {error}"))
+    for clock in clocks:
+        name = clock["name"]
+        findings += _complaints(clock)
+        try:
+            at_once[name] = _ask_memory(name, runtime_dir) if clock["state"] == "tracking" else []
+        except Error as error:
+            findings.append(Finding(name, f"its answers can't be checked: {error}"))
 
-    results = []
-    for served in clocks:
-        name = served["name"]
-        readings, at_once = seen.get(name, ([], []))
-        stamps = [reading.stamp for reading in readings]
-        near_ns = readings[0].earliest_ns if readings else None
-        final = list(client.convert(name, stamps, near_ns=near_ns, settle=True)) if stamps else []
-        faults = [
-            f for pair in zip(readings * 2, at_once + final, strict=True) if (f := _fault(*pair))
-        ]
-        results.append(
-            {
-                "name": name,
-                "state": served["state"],
-                "checked": 2 * len(readings),
-                "wrong": len(faults),
-            }
-            | {"bound_ns": max((t.bound_ns for t in final if t.status.has_time), default=None)}
-        )
+    reports = []
+    for clock in clocks:  # only now, so that all settle in one wait
+        name = clock["name"]
+        first = at_once.get(name, [])
+        final = _ask_socket(client, name, [asked.reading for asked in first]) if first else []
+        faults = [fault for asked in first + final if (fault := _fault(*asked))]
+        bounds_ns = [answer.bound_ns for _, answer in final if answer.status.has_time]
+        checked, widest_ns = len(first + final), max(bounds_ns, default=None)
+        reports.append(ClockReport(name, clock["state"], checked, len(faults), widest_ns))
         if faults:
-            findings.append(
-                Finding(name, f"{len(faults)} of {2 * len(readings)} answers {faults[-1]}")
-            )
-    return results, list(dict.fromkeys(findings))
+            findings.append(Finding(name, f"{len(faults)} of {checked} answers {faults[-1]}"))
+    return reports, list(dict.fromkeys(findings))
 
 
-def _complaints(served: Fields) -> list[Finding]:
-    findings = [Finding("history", served["history_fault"])] if served["history_fault"] else []
-    if served["state"] != "tracking":
-        reason = served["reason"] or "no fresh burst has come; see the daemon's log"
-        text = f"the daemon has it as {served['state']}: {reason}"
-        findings.append(Finding(served["name"], text, served["expected"]))
+def _complaints(clock: ClockFields) -> list[Finding]:
+    findings = [Finding("history", clock["history_fault"])] if clock["history_fault"] else []
+    if clock["state"] != "tracking":
+        reason = clock["reason"] or "no fresh burst has come; see the daemon's log"
+        text = f"the daemon has it as {clock['state']}: {reason}"
+        findings.append(Finding(clock["name"], text, clock["expected"]))
     return findings
 
 
-def _take_readings(name: str, runtime_dir: str) -> tuple[list[Witnessed], list[Time]]:
-    """Return readings, and what shared memory said of each at once."""
-    readings, times = [], []
-    with clock.open(name, runtime_dir=runtime_dir) as reader:
-        plan = plan_of_served(name, runtime_dir)
-        if plan is None:
-            raise Error("its timeline names no device; restart the daemon")
-        with closing(open_source(plan, Trail())) as source:
-            for _ in range(READINGS):
-                readings.append(reading := witness(source))
-                times.append(reader._find(reading.stamp, reading.earliest_ns))
-                time.sleep(_PAUSE_S)
-    return readings, times
+def _ask_memory(name: str, runtime_dir: str) -> list[_Asked]:
+    """Take readings, and ask shared memory about each at once."""
+    store, plan = SharedStore(name, runtime_dir), published_plan(name, runtime_dir)
+    if plan is None:
+        raise Error("its timeline names no device; restart the daemon")
+    asked = []
+    with closing(Opener(plan).open()) as source:
+        for _ in range(READINGS):
+            reading = witness(source)
+            asked.append(_Asked(reading, convert_one(store, reading.stamp, reading.earliest_ns)))
+            time.sleep(_PAUSE_S)
+    return asked
+
+
+def _ask_socket(client: Client, name: str, readings: list[Witnessed]) -> list[_Asked]:
+    stamps = [reading.stamp for reading in readings]
+    answers = client.convert(name, stamps, near_ns=readings[0].earliest_ns, settle=True)
+    return list(map(_Asked, readings, answers))
 
 
 def _fault(reading: Witnessed, answer: Time) -> str:

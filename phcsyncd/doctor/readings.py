@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from phcsyncd._native import read_system
+from phcsyncd.linux.system import watch_offset
 from phcsyncd.model.burst import Reading, narrowest
 from phcsyncd.sources.base import Jumped, Source, Unusable
 
@@ -40,10 +40,7 @@ def read(source: Source) -> list[Reading]:
 def witness(source: Source) -> Witnessed:
     """It owes nothing to the model: only brackets, and the system clocks on both sides."""
     while True:
-        [(raw_a, real_a)], pair_a_ns, step_a_ns, _, _ = read_system(1)
-        before_ns, stamp, after_ns = narrowest(read(source))
-        [(raw_b, real_b)], pair_b_ns, step_b_ns, _, _ = read_system(1)
-        if step_a_ns == step_b_ns:
-            least_ns = min(real_a - raw_a - pair_a_ns, real_b - raw_b - pair_b_ns)
-            most_ns = max(real_a - raw_a + pair_a_ns, real_b - raw_b + pair_b_ns)
-            return Witnessed(stamp, before_ns + least_ns, after_ns + most_ns)
+        readings, offset = watch_offset(lambda: read(source))
+        if offset:
+            before_ns, stamp, after_ns = narrowest(readings)
+            return Witnessed(stamp, before_ns + offset.least_ns, after_ns + offset.most_ns)

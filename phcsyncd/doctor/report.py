@@ -1,22 +1,31 @@
 """Puts the doctor's examinations together."""
 
-from typing import Any
+from typing import NamedTuple
 
 from phcsyncd.client.blocking import connect
-from phcsyncd.doctor import answers, devices
+from phcsyncd.doctor.answers import ClockReport, check
+from phcsyncd.doctor.devices import DeviceReport, examine
 from phcsyncd.doctor.readings import Finding
 from phcsyncd.errors import Unavailable
 from phcsyncd.linux.system import read_timex
 from phcsyncd.sources.discovery import discover
 
 
-def examine_host(runtime_dir: str) -> dict[str, Any]:
-    examined = [devices.examine(device) for device in discover()]
+class HostReport(NamedTuple):
+    devices: list[DeviceReport]
+    #: None if the daemon could not be asked.
+    clocks: list[ClockReport] | None
+    notes: list[Finding]
+    problems: list[Finding]
+
+
+def examine_host(runtime_dir: str) -> HostReport:
+    examined = [examine(device) for device in discover()]
     findings = [finding for _, found in examined for finding in found]
     if not examined:
         text = "no RDMA or PTP device was found; if there is a NIC, load its driver and ib_uverbs"
         findings.append(Finding("host", text, False))
-    elif not any(facts["source"] for facts, _ in examined):
+    elif not any(report.source for report, _ in examined):
         findings = [finding._replace(is_problem=True) for finding in findings]
 
     clocks = None
@@ -27,7 +36,7 @@ def examine_host(runtime_dir: str) -> dict[str, Any]:
     else:
         try:
             with client:
-                clocks, more = answers.check(client, runtime_dir)
+                clocks, more = check(client, runtime_dir)
         except Unavailable as error:
             more = [Finding("daemon", str(error))]
         findings += more
@@ -40,14 +49,9 @@ def examine_host(runtime_dir: str) -> dict[str, Any]:
         )
         findings.append(Finding("host", text, False))
 
-    def listed(is_problem: bool) -> list[dict[str, str]]:
-        return [
-            {"subject": f.subject, "text": f.text} for f in findings if f.is_problem == is_problem
-        ]
-
-    return {
-        "devices": [facts for facts, _ in examined],
-        "clocks": clocks,
-        "notes": listed(False),
-        "problems": listed(True),
-    }
+    return HostReport(
+        [report for report, _ in examined],
+        clocks,
+        [finding for finding in findings if not finding.is_problem],
+        [finding for finding in findings if finding.is_problem],
+    )

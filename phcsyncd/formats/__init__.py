@@ -1,1 +1,1 @@
-"""Users' files: tables, captures and traces."""
+"""Codecs for users' files. They know no clock: columns go out, and answers come back in."""

@@ -1,20 +1,18 @@
 """pcapng. Only times change, to nanoseconds; every other block and option is kept."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
-from phcsyncd.answers import NO_TIME
+from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.columns import WORDS, Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.converter import WORDS, Tally
-from phcsyncd.formats.packets import (
-    MAX_PACKET_BYTES,
-    CaptureClocks,
-    Interface,
-    damaged,
-    note_cut_short,
-)
-from phcsyncd.formats.source import Source
+from phcsyncd.formats.capture import MAX_PACKET_BYTES, Numbering, damaged, reject_cut_short
+from phcsyncd.formats.codec import Interface, Packets, Reject
+from phcsyncd.formats.input_file import InputFile
 
+MAGIC = b"\x0a\x0d\x0d\x0a"
 MAX_INTERFACES = 4096
 
 _SECTION, _INTERFACE, _OLD_PACKET, _STATISTICS, _PACKET = 0x0A0D0D0A, 1, 2, 5, 6
@@ -30,122 +28,135 @@ class _Damaged(Exception):
     pass
 
 
-def convert_pcapng(
-    source: Source, clocks: CaptureClocks, tally: Tally
-) -> Iterator[bytes | bytearray]:
+class _Found(NamedTuple):
+    """One interface's packets in a run of them."""
+
+    places: list[int]
+    counts: list[int]
+
+
+def read(file: InputFile, reject: Reject) -> Iterator[Packets]:
     """A packet that gets no time is dated 1970, with a comment that gives its stamp and status."""
-    rewriter, data, done_bytes = _Rewriter(clocks), bytearray(), 0
-    for chunk in source.chunks():
-        data += chunk
+    blocks = _Blocks(file.name)
+    for chunk in file.chunks():
+        yield from blocks.read(chunk)
+    if not blocks.done_bytes:
+        raise Error(f"{file.name} is cut short in its header")
+    if blocks.data:
+        reject_cut_short(reject, blocks.done_bytes)
+
+
+class _Blocks:
+    def __init__(self, file_name: str) -> None:
+        self._file_name, self._order = file_name, "<"
+        self._interfaces: list[Numbering] = []
+        #: What has not been passed on, and how much has.
+        self.data, self.done_bytes = bytearray(), 0
+
+    def read(self, chunk: bytes) -> Iterator[Packets]:
+        """Yield each block that is now whole, and keep the rest."""
+        self.data += chunk
+        at = 0
         try:
-            yield from rewriter.rewrite(data)
+            while True:
+                packets, at = self._packets(at)
+                yield packets
+                block = self._other_block(at)
+                if block is None:
+                    break
+                yield self._rewrite(block)
+                at += len(block)
         except (_Damaged, struct.error):
-            raise damaged(source.name, done_bytes + rewriter.at) from None
-        del data[: rewriter.at]
-        done_bytes += rewriter.at
-    if not done_bytes:
-        raise Error(f"{source.name} is cut short in its header")
-    if data:
-        note_cut_short(tally, done_bytes)
+            raise damaged(self._file_name, self.done_bytes + at) from None
+        del self.data[:at]
+        self.done_bytes += at
 
-
-class _Rewriter:
-    def __init__(self, clocks: CaptureClocks) -> None:
-        self._clocks = clocks
-        self._order = "<"
-        self._interfaces: list[Interface] = []
-        #: Where the next block begins.
-        self.at = 0
-
-    def rewrite(self, data: bytearray) -> Iterator[bytes | bytearray]:
-        """Yield the new form of each whole block, and leave `at` after the last."""
-        self.at = 0
-        while True:
-            yield from self._rewrite_packets(data)
-            at = self.at
-            if at + 12 > len(data):
-                return
-            kind = self._unpack("I", data, at)[0]
-            if kind == _SECTION:
-                if (order := _BYTE_ORDERS.get(bytes(data[at + 8 : at + 12]))) is None:
-                    raise _Damaged
-                self._order = order
-            length = self._unpack("I", data, at + 4)[0]
-            if length % 4 or not _LEAST_BYTES.get(kind, 12) <= length <= MAX_PACKET_BYTES:
+    def _other_block(self, at: int) -> bytearray | None:
+        """Return None if it is not whole yet."""
+        data = self.data
+        if at + 12 > len(data):
+            return None
+        (kind,) = self._unpack("I", data, at)
+        if kind == _SECTION:
+            if (order := _BYTE_ORDERS.get(bytes(data[at + 8 : at + 12]))) is None:
                 raise _Damaged
-            if at + length > len(data):
-                return
-            block = data[at : at + length]
-            if kind in (_PACKET, _OLD_PACKET) or block[-4:] != block[4:8]:
-                raise _Damaged  # a sound packet would have been taken above
-            yield self._rewrite_block(kind, block)
-            self.at += length
+            self._order = order
+        (length,) = self._unpack("I", data, at + 4)
+        if length % 4 or not _LEAST_BYTES.get(kind, 12) <= length <= MAX_PACKET_BYTES:
+            raise _Damaged
+        if at + length > len(data):
+            return None
+        block = data[at : at + length]
+        if kind in (_PACKET, _OLD_PACKET) or block[-4:] != block[4:8]:
+            raise _Damaged  # a sound packet would have been taken with its neighbours
+        return block
 
-    def _rewrite_packets(self, data: bytearray) -> Iterator[bytes | bytearray]:
-        """Convert the run of packets that begins here, a batch an interface."""
-        read_header = struct.Struct(self._order + "6I").unpack_from
-        write_time = struct.Struct(self._order + "II").pack_into
-        batches: dict[int, tuple[list[int], list[int]]] = {}
-        start = at = self.at
-        size, known = len(data), len(self._interfaces)
+    def _packets(self, start: int) -> tuple[Packets, int]:
+        """Return the run of packets that begins here, and where it ends."""
+        read_header, data = struct.Struct(self._order + "6I").unpack_from, self.data
+        by_number: dict[int, _Found] = {}
+        at, size, known = start, len(data), len(self._interfaces)
         while at + 32 <= size:
             kind, length, number, high, low, captured = read_header(data, at)
             if kind == _OLD_PACKET:
-                number = self._unpack("H", data, at + 8)[0]
+                (number,) = self._unpack("H", data, at + 8)
             elif kind != _PACKET:
                 break
             if at + length > size or captured + 32 > length or length & 3 or number >= known:
                 break
-            places, counts = batches.get(number) or batches.setdefault(number, ([], []))
-            places.append(at)
-            counts.append(high << 32 | low)
+            its = by_number.get(number) or by_number.setdefault(number, _Found([], []))
+            its.places.append(at)
+            its.counts.append(high << 32 | low)
             at += length
+        found, columns = {}, {}
+        for number, its in by_number.items():
+            numbering = self._interfaces[number]
+            found[numbering.interface] = its
+            columns[numbering.interface] = numbering.column(its.counts)
+        return Packets(columns, partial(self._render, found, start, at)), at
 
+    def _render(
+        self,
+        found: Mapping[Interface, _Found],
+        start: int,
+        end: int,
+        answers: Mapping[Interface, Times],
+    ) -> Iterator[bytearray]:
+        write_time, data = struct.Struct(self._order + "II").pack_into, self.data
         comments = {}
-        for number, (places, counts) in batches.items():
-            interface = self._interfaces[number]
-            times = interface.convert(counts) if interface.converter else None
-            times_ns = times.time_ns.tolist() if times else list(map(interface.as_ns, counts))
+        for interface, (places, counts) in found.items():
+            times = answers.get(interface)
+            times_ns = times.time_ns.tolist() if times else map(interface.as_ns, counts)
             for i, time_ns in enumerate(times_ns):
-                if times and time_ns == NO_TIME:
-                    time_ns = 0
-                    text = (
-                        f"phcsyncd: no time ({WORDS[times.status[i]]}); the stamp was {counts[i]}"
-                    )
-                    comments[places[i]] = text.encode()
-                write_time(
-                    data, places[i] + _TIME_OFFSET, time_ns >> 32 & 0xFFFFFFFF, time_ns & 0xFFFFFFFF
-                )
-        for place in sorted(comments):
-            self.at = place
+                if time_ns == NO_TIME and times:
+                    time_ns, word = 0, WORDS[times.status[i]]
+                    comments[places[i]] = f"phcsyncd: no time ({word}); the stamp was {counts[i]}"
+                high, low = time_ns >> 32 & 0xFFFFFFFF, time_ns & 0xFFFFFFFF
+                write_time(data, places[i] + _TIME_OFFSET, high, low)
+        for place, comment in sorted(comments.items()):
             yield data[start:place]
-            _, length, _, _, _, captured = read_header(data, place)
+            _, length, _, _, _, captured = self._unpack("6I", data, place)
             block, fixed = data[place : place + length], 28 + captured + -captured % 4
-            yield self._block(
-                block[:fixed], [*self._options(block, fixed), (_COMMENT, comments[place])]
-            )
+            try:
+                options = self._options(block, fixed)
+            except _Damaged:
+                raise damaged(self._file_name, self.done_bytes + place) from None
+            yield self._block(block[:fixed], [*options, (_COMMENT, comment.encode())])
             start = place + length
-        yield data[start:at]
-        self.at = at
+        yield data[start:end]
 
-    def _rewrite_block(self, kind: int, block: bytearray) -> bytearray:
+    def _rewrite(self, block: bytearray) -> Packets:
+        (kind,) = self._unpack("I", block)
+        declared = {}
         if kind == _SECTION:
             self._interfaces = []
             block[16:24] = b"\xff" * 8  # its length is no longer known
         elif kind == _INTERFACE:
-            return self._add_interface(block)
+            block = self._add_interface(block)
+            declared = {self._interfaces[-1].interface: Column.empty()}
         elif kind == _STATISTICS:
-            number = self._unpack("I", block, 8)[0]
-            if number >= len(self._interfaces):
-                raise _Damaged
-            # The capturing program wrote these from the system clock: only their unit changes.
-            interface = self._interfaces[number]
-            options = [
-                (code, self._rescale(value, interface) if code in _ISB_TIMES else value)
-                for code, value in self._options(block, 20)
-            ]
-            return self._block(block[:12] + self._rescale(bytes(block[12:20]), interface), options)
-        return block
+            block = self._rescale_statistics(block)
+        return Packets(declared, lambda _: [block])
 
     def _add_interface(self, block: bytearray) -> bytearray:
         options = self._options(block, 16)
@@ -157,9 +168,21 @@ class _Rewriter:
         number = len(self._interfaces)
         if number >= MAX_INTERFACES:
             raise Error(f"a section has over {MAX_INTERFACES} interfaces; split the capture")
-        self._interfaces.append(Interface(self._clocks, number, name, units_per_s, offset_s))
-        kept = [option for option in options if option[0] not in (_IF_TSRESOL, _IF_TSOFFSET)]
+        self._interfaces.append(Numbering(Interface(number, name, units_per_s, offset_s)))
+        kept = [(code, value) for code, value in options if code not in (_IF_TSRESOL, _IF_TSOFFSET)]
         return self._block(block[:16], [*kept, (_IF_TSRESOL, b"\x09")])
+
+    def _rescale_statistics(self, block: bytearray) -> bytearray:
+        """The capturing program wrote these from the system clock: only their unit changes."""
+        (number,) = self._unpack("I", block, 8)
+        if number >= len(self._interfaces):
+            raise _Damaged
+        interface = self._interfaces[number].interface
+        options = [
+            (code, self._rescale(value, interface) if code in _ISB_TIMES else value)
+            for code, value in self._options(block, 20)
+        ]
+        return self._block(block[:12] + self._rescale(bytes(block[12:20]), interface), options)
 
     def _rescale(self, value: bytes, interface: Interface) -> bytes:
         high, low = self._unpack("II", value)

@@ -2,14 +2,31 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, TextIO
 
 from phcsyncd.errors import Error
-from phcsyncd.model.burst import NS_PER_S, Burst, Counter
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Burst, Counter, Pair, Reading
+
+
+class _Row(NamedTuple):
+    burst: int
+    raw_before_ns: int
+    cycles: int
+    raw_after_ns: int
+    realtime_ns: int
+    realtime_raw_ns: int
+    step_ns: int
+
+
+class Query(NamedTuple):
+    asked_raw_ns: int
+    stamp: int
+
 
 VERSION = 1
-TRACE_COLUMNS = "burst,raw_before_ns,cycles,raw_after_ns,realtime_ns,realtime_raw_ns,step_ns"
-QUERY_COLUMNS = "asked_raw_ns,stamp"
+TRACE_COLUMNS = ",".join(_Row._fields)
+QUERY_COLUMNS = ",".join(Query._fields)
 ANSWER_COLUMNS = "asked_raw_ns,stamp,time_ns,bound_ns,status"
 
 # The range of each column. Times leave room for sums in 64 bits.
@@ -49,7 +66,7 @@ def read_trace(lines: Iterable[str], name: str) -> Trace:
         raise Error(f"{name}: the mask must be one less than a power of two")
     bits = mask.bit_length()
     counter = Counter(
-        khz=int(setting("nominal_khz", 100, 10**7)),
+        khz=int(setting("nominal_khz", LEAST_KHZ, MOST_KHZ)),
         stamp_bits=int(setting("stamp_bits", bits, 64, str(bits))),
         wrap_bits=bits,
         is_phc=bool(setting("steered", 0, 1, "0")),
@@ -60,11 +77,10 @@ def read_trace(lines: Iterable[str], name: str) -> Trace:
     return Trace(counter, interval_ns, _bursts(rows, int(setting("pair_ns", 0, NS_PER_S))))
 
 
-def read_queries(lines: Iterable[str], name: str) -> Iterator[list[int]]:
-    """Yield [asked_raw_ns, stamp]."""
+def read_queries(lines: Iterable[str], name: str) -> Iterator[Query]:
     numbered = enumerate(lines, 1)
     _read_preamble(numbered, name, QUERY_COLUMNS)
-    return _read_rows(numbered, name, QUERY_COLUMNS)
+    return map(Query._make, _read_rows(numbered, name, QUERY_COLUMNS))
 
 
 def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[Burst]) -> None:
@@ -113,12 +129,12 @@ def _read_rows(lines: _Lines, name: str, columns: str) -> Iterator[list[int]]:
 
 def _bursts(rows: Iterator[list[int]], pair_ns: int) -> Iterator[Burst]:
     origin_ns = None
-    for _, group in groupby(rows, key=lambda row: row[0]):
+    for _, group in groupby(map(_Row._make, rows), key=attrgetter("burst")):
         burst = list(group)
         if origin_ns is None:  # only changes of step_ns matter, but the model needs small offsets
-            origin_ns = burst[0][4] - burst[0][5] - burst[0][6]
+            origin_ns = burst[0].realtime_ns - burst[0].realtime_raw_ns - burst[0].step_ns
         # If the clock was stepped within the burst, the step lies before the pairs that are kept.
-        step_ns = burst[-1][6]
-        readings = [(row[1], row[2], row[3]) for row in burst]
-        pairs = [(row[5], row[4]) for row in burst if row[6] == step_ns]
+        step_ns = burst[-1].step_ns
+        readings = [Reading(row.raw_before_ns, row.cycles, row.raw_after_ns) for row in burst]
+        pairs = [Pair(r.realtime_raw_ns, r.realtime_ns) for r in burst if r.step_ns == step_ns]
         yield Burst(readings, pairs, pair_ns, step_ns + origin_ns)

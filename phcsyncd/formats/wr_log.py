@@ -4,49 +4,55 @@ import re
 from collections.abc import Iterator
 
 from phcsyncd.errors import Error
-from phcsyncd.formats.converter import Tally
-from phcsyncd.formats.source import Source
+from phcsyncd.formats.codec import IntervalFormat, Reject
+from phcsyncd.formats.input_file import InputFile
 
-NO_WALL_TIME = (
+_NO_WALL_TIME = (
     "a wr_log holds intervals only, with no host time to anchor them, so it can't give wall time; "
     "use `phcsyncd latency FILE --start post --end cqe`, with no clock"
 )
 EVENTS = ("post", "cqe", "poll")
 #: A completion carries this many bits of the adapter's clock.
 _TICK_BITS = 60
+_START = re.compile(rb"\s*[0-9]{4,}: nsec [0-9]+ qid ")
 _LINE = re.compile(
-    r".* post_sge_ts 0x([0-9a-f]{1,16}) cqe_sge_ts 0x([0-9a-f]{1,16}) "
-    r"poll_sge_ts 0x([0-9a-f]{1,16}) post_poll_delta_ns ([0-9]{1,20}) "
-    r"cqe_poll_delta_ns ([0-9]{1,20})\s*"
+    r".* post_sge_ts 0x(?P<post>[0-9a-f]{1,16}) cqe_sge_ts 0x(?P<cqe>[0-9a-f]{1,16}) "
+    r"poll_sge_ts 0x(?P<poll>[0-9a-f]{1,16}) post_poll_delta_ns (?P<post_ns>[0-9]{1,20}) "
+    r"cqe_poll_delta_ns (?P<cqe_ns>[0-9]{1,20})\s*"
 )
 
 
-def intervals_ns(source: Source, start: str, end: str, tally: Tally) -> Iterator[int]:
+def _intervals_ns(file: InputFile, start: str, end: str, reject: Reject) -> Iterator[int]:
     first, second = _event(start), _event(end)
-    lines = (line for text in source.texts() for line in text.splitlines())
+    lines = (line for text in file.texts() for line in text.splitlines())
     for number, line in enumerate(lines, 1):
         match = _LINE.fullmatch(line)
         before_poll_ns = _before_poll_ns(match) if match else None
         if before_poll_ns:
             yield before_poll_ns[first] - before_poll_ns[second]
         elif line.strip():
-            tally.reject(f"line {number} is not a whole wr_log entry")
+            reject(f"line {number} is not a whole wr_log entry", 1)
 
 
-def _event(name: str) -> int:
+def _event(name: str) -> str:
     event = name.lower().removesuffix("_sge_ts")
     if event not in EVENTS:
         raise Error(f"a wr_log has no column {name!r}; choose post, cqe or poll (or post_sge_ts)")
-    return EVENTS.index(event)
+    return event
 
 
-def _before_poll_ns(match: re.Match[str]) -> tuple[int, int, int] | None:
-    post, cqe, poll = (int(match[i], 16) for i in (1, 2, 3))
-    post_ns, cqe_ns = int(match[4]), int(match[5])
+def _before_poll_ns(match: re.Match[str]) -> dict[str, int] | None:
+    post, cqe, poll = (int(match[event], 16) for event in EVENTS)
+    post_ns, cqe_ns = int(match["post_ns"]), int(match["cqe_ns"])
     half = 1 << _TICK_BITS - 1
     post_ticks, cqe_ticks = ((poll - ticks + half) % (2 * half) - half for ticks in (post, cqe))
     if post_ticks <= 0 or post_ns >= 2**62:
         return None
     if cqe_ticks != poll - cqe or cqe_ticks < 0:  # the kernel's unsigned difference has wrapped
         cqe_ns = cqe_ticks * post_ns // post_ticks
-    return (post_ns, cqe_ns, 0) if abs(cqe_ns) < 2**62 else None
+    return {"post": post_ns, "cqe": cqe_ns, "poll": 0} if abs(cqe_ns) < 2**62 else None
+
+
+WR_LOG = IntervalFormat(
+    "wr_log", lambda file: bool(_START.match(file.head)), _intervals_ns, _NO_WALL_TIME
+)

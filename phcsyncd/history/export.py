@@ -15,7 +15,7 @@ def export(runs: Iterable[Run], out: BinaryIO, span_ns: range, complain: Complai
         for segment in run.segments(complain):
             if segment.end_ns >= span_ns.start and segment.time_ns < span_ns.stop:
                 if not is_begun:
-                    out.write(encoder.begin_run(run.context))
+                    out.write(encoder.begin_run(run.description))
                     is_begun = True
                 out.write(encoder.segment(segment))
                 count += 1

@@ -5,8 +5,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from phcsyncd.model.segment import Segment
-from phcsyncd.timeline.layout import SEGMENT, pack_segment
+from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
 
 MAGIC = b"PHCHIST\0"
 VERSION = 1
@@ -15,17 +14,17 @@ SUFFIX = ".phch"
 RECORD_BYTES = 56
 #: A segment's status lies here; other kinds of record have a number that no status takes.
 KIND_OFFSET = 40
-CONTEXT_KIND, HEADER_KIND = 0x80, 0x81
+DESCRIPTION_KIND, HEADER_KIND = 0x80, 0x81
 
 HEADER = struct.Struct("<8sI28xB7x")
-CONTEXT_PART = struct.Struct("<40sBBB5x")
+DESCRIPTION_PART = struct.Struct("<40sBBB5x")
 U32 = struct.Struct("<I")
-#: The context is written twice, so that no one record's loss costs the run.
-_CONTEXT_COPIES = 2
+#: The description is written twice, so that no one record's loss costs the run.
+_DESCRIPTION_COPIES = 2
 
 
-class Context(NamedTuple):
-    """Whose segments a run holds. The defaults are safe ones for a run whose context is lost."""
+class Description(NamedTuple):
+    """Whose segments a run holds. The defaults are safe ones, for a run that has lost it."""
 
     clock: str = ""
     identity: str = ""
@@ -37,14 +36,18 @@ class Context(NamedTuple):
     is_phc: bool = False
 
     @classmethod
-    def decode(cls, text: bytes) -> "Context | None":
+    def decode(cls, text: bytes) -> "Description | None":
         try:
             fields = json.loads(text)
-            context = cls(*(fields[name] for name in cls._fields))
+            description = cls(*(fields[name] for name in cls._fields))
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
-        is_typed = all(type(a) is type(b) for a, b in zip(context, cls(), strict=True))
-        return context if is_typed and 0 < context.wrap_bits <= context.stamp_bits <= 64 else None
+        is_typed = all(type(a) is type(b) for a, b in zip(description, cls(), strict=True))
+        return (
+            description
+            if is_typed and 0 < description.wrap_bits <= description.stamp_bits <= 64
+            else None
+        )
 
 
 def seal(body: bytes | memoryview, run_start: int) -> bytes:
@@ -57,12 +60,11 @@ def is_sound(record: bytes | memoryview) -> bool:
 
 
 def is_segment(record: bytes | memoryview) -> bool:
-    return is_sound(record) and record[KIND_OFFSET] < CONTEXT_KIND
+    return is_sound(record) and record[KIND_OFFSET] < DESCRIPTION_KIND
 
 
 def run_start_of(record: bytes | memoryview) -> int:
-    start: int = U32.unpack_from(record, SEGMENT.size)[0]
-    return start
+    return int.from_bytes(record[SEGMENT.size : SEGMENT.size + U32.size], "little")
 
 
 class Encoder:
@@ -72,13 +74,17 @@ class Encoder:
         self.count = count
         self._run_start = 0
 
-    def begin_run(self, context: Context) -> bytes:
+    def begin_run(self, description: Description) -> bytes:
         header = [] if self.count else [seal(HEADER.pack(MAGIC, VERSION, HEADER_KIND), 0)]
-        text = json.dumps(context._asdict(), separators=(",", ":")).encode()
+        text = json.dumps(description._asdict(), separators=(",", ":")).encode()
         pieces = [text[at : at + 40] for at in range(0, len(text), 40)]
-        parts = [CONTEXT_PART.pack(p, CONTEXT_KIND, i, len(pieces)) for i, p in enumerate(pieces)]
-        self._run_start = self.count = self.count + len(header) + _CONTEXT_COPIES * len(parts)
-        return b"".join(header + _CONTEXT_COPIES * [seal(part, self._run_start) for part in parts])
+        parts = [
+            DESCRIPTION_PART.pack(p, DESCRIPTION_KIND, i, len(pieces)) for i, p in enumerate(pieces)
+        ]
+        self._run_start = self.count = self.count + len(header) + _DESCRIPTION_COPIES * len(parts)
+        return b"".join(
+            header + _DESCRIPTION_COPIES * [seal(part, self._run_start) for part in parts]
+        )
 
     def segment(self, segment: Segment) -> bytes:
         self.count += 1

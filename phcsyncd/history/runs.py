@@ -9,9 +9,8 @@ from typing import NamedTuple
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
-from phcsyncd.history.records import RECORD_BYTES, Context
-from phcsyncd.model.segment import Segment
-from phcsyncd.timeline.layout import unpack_segment
+from phcsyncd.history.records import RECORD_BYTES, Description
+from phcsyncd.model.segment import Segment, unpack_segment
 
 #: Is told, in a sentence, of each piece of damage that is met.
 Complain = Callable[[str], None]
@@ -24,7 +23,7 @@ class Run(NamedTuple):
     """Consecutive segments of one epoch. The first and the last are sound."""
 
     path: str
-    context: Context
+    description: Description
     #: The number, in its file, of the first record.
     start: int
     memory: memoryview
@@ -97,10 +96,10 @@ class History:
         for path in paths:
             if path not in self._runs:
                 self._runs[path] = self._read(path)
-        return [r for p in paths for r in self._runs[p] if clock in (None, r.context.clock)]
+        return [r for p in paths for r in self._runs[p] if clock in (None, r.description.clock)]
 
     def clock_names(self) -> list[str]:
-        return sorted({run.context.clock for run in self.runs()})
+        return sorted({run.description.clock for run in self.runs()})
 
     def _list(self, path: str) -> dict[str, list[str]]:
         """The files of each clock's folder. Those under "" may hold any clock."""
@@ -138,12 +137,12 @@ def read_runs(path: str, complain: Complain) -> list[Run]:
     while (last := _find_segment(memory, range(end - 1, 0, -1), path, complain)) is not None:
         start = max(1, min(records.run_start_of(_record(memory, last)), last))
         first = _find_segment(memory, range(start, last + 1), path, complain) or last
-        context, end = _read_context(memory, start), start
-        if context is None:
+        description, end = _read_description(memory, start), start
+        if description is None:
             complain(f"{path}: the run at record {start} has lost its description")
-            context = Context(os.path.basename(os.path.dirname(os.path.abspath(path))))
+            description = Description(os.path.basename(os.path.dirname(os.path.abspath(path))))
         runs.append(
-            Run(path, context, first, memory[first * RECORD_BYTES : (last + 1) * RECORD_BYTES])
+            Run(path, description, first, memory[first * RECORD_BYTES : (last + 1) * RECORD_BYTES])
         )
     return runs[::-1]
 
@@ -157,7 +156,7 @@ def _map(path: str, complain: Complain) -> memoryview:
         os.close(fd)
     header = _record(memory, 0)
     if records.is_sound(header) and header[:8] == records.MAGIC:
-        version = records.HEADER.unpack_from(header)[1]
+        _, version, _ = records.HEADER.unpack_from(header)
         if version > records.VERSION:
             raise Unavailable(f"{path} has format version {version}; upgrade phcsyncd to read it")
     elif not size and path.endswith(records.SUFFIX):
@@ -189,7 +188,7 @@ def _find_segment(memory: memoryview, numbers: range, path: str, complain: Compl
     return found
 
 
-def _read_context(memory: memoryview, start: int) -> Context | None:
+def _read_description(memory: memoryview, start: int) -> Description | None:
     """Gather the parts that precede a run, from whichever copy has each."""
     parts: dict[int, bytes] = {}
     total = -1
@@ -197,11 +196,11 @@ def _read_context(memory: memoryview, start: int) -> Context | None:
         record = _record(memory, number)
         if not records.is_sound(record):
             continue
-        if record[records.KIND_OFFSET] != records.CONTEXT_KIND:
+        if record[records.KIND_OFFSET] != records.DESCRIPTION_KIND:
             break
         if records.run_start_of(record) == start:
-            text, _, index, total = records.CONTEXT_PART.unpack_from(record)
+            text, _, index, total = records.DESCRIPTION_PART.unpack_from(record)
             parts[index] = text.rstrip(b"\0")
         if len(parts) == total:
-            return Context.decode(b"".join(parts[i] for i in sorted(parts)))
+            return Description.decode(b"".join(parts[i] for i in sorted(parts)))
     return None

@@ -1,21 +1,18 @@
-"""Copies one timeline's settled segments to its day files, and expires old ones."""
+"""Appends a clock's segments to its day files, and expires old ones."""
 
 import contextlib
 import datetime
 import os
 
-from phcsyncd import _native, places
+from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
-from phcsyncd.history.records import RECORD_BYTES, Context, Encoder
+from phcsyncd.history.records import RECORD_BYTES, Description, Encoder
 from phcsyncd.history.runs import day_files, history_dir, read_runs
 from phcsyncd.linux.files import write_all
-from phcsyncd.model.segment import Segment
-from phcsyncd.timeline.layout import SEGMENT, pack_segment, take_snapshot
-from phcsyncd.timeline.writer import continues
+from phcsyncd.model.segment import Segment, continues
 
 NS_PER_DAY = 86_400 * 10**9
-_BATCH = 1024
 
 
 def file_name(day: int) -> str:
@@ -25,10 +22,10 @@ def file_name(day: int) -> str:
 class DayFiles:
     """Appends one clock's segments. After an OSError, close it and make another."""
 
-    def __init__(self, state_dir: str, context: Context) -> None:
-        self.folder = os.path.join(history_dir(state_dir), context.clock)
+    def __init__(self, state_dir: str, description: Description) -> None:
+        self.folder = os.path.join(history_dir(state_dir), description.clock)
         os.makedirs(self.folder, exist_ok=True)
-        self._context = context
+        self._description = description
         self._fd: int | None = None
         self._day: int | None = None
         self._encoder = Encoder()
@@ -41,8 +38,8 @@ class DayFiles:
             if day != self._day:
                 self._write(pending)
                 pending.append(self._open(day))
-            if not (self._last and continues(self._last, segment, self._context.is_phc)):
-                pending.append(self._encoder.begin_run(self._context))
+            if not (self._last and continues(self._last, segment, self._description.is_phc)):
+                pending.append(self._encoder.begin_run(self._description))
             pending.append(self._encoder.segment(segment))
             self._last = segment
         self._write(pending)
@@ -70,44 +67,6 @@ class DayFiles:
             raise FileNotFoundError(2, "the day's file was removed")
         write_all(self._fd, b"".join(pending))
         pending.clear()
-
-
-class Copier:
-    """Follows a timeline's ring, from wherever the history left off."""
-
-    def __init__(self, timeline: _native.Timeline, state_dir: str, context: Context) -> None:
-        self.timeline, self.context = timeline, context
-        self._files = DayFiles(state_dir, context)
-        self._next = self._find_place()
-        self.close = self._files.close
-
-    def copy(self) -> int:
-        """Write all that is new, and return how many segments that was."""
-        copied = 0
-        while True:
-            snapshot = take_snapshot(self.timeline)
-            self._next = max(self._next, snapshot.oldest)
-            waiting = min(snapshot.state.count - self._next, _BATCH)
-            if waiting <= 0:
-                return copied
-            segments = take_snapshot(self.timeline, self._next, waiting).segments
-            self._files.append(segments)
-            self._next += len(segments)
-            copied += len(segments)
-            if self._next == snapshot.state.count:
-                return copied
-
-    def _find_place(self) -> int:
-        """The ring's number after the newest segment that a day file ends with."""
-        snapshot = take_snapshot(self.timeline)
-        _, slots = self.timeline.snapshot(snapshot.oldest, snapshot.state.count - snapshot.oldest)
-        found = -1
-        # After a step back, the file written last need not have the latest date.
-        for path in day_files(self._files.folder):
-            with contextlib.suppress(Unavailable):
-                for run in read_runs(path, lambda _: None)[-1:]:
-                    found = max(found, slots.rfind(pack_segment(run.last)) // SEGMENT.size)
-        return snapshot.oldest + found + 1
 
 
 def last_epoch(state_dir: str, name: str) -> int:

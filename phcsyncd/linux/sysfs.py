@@ -40,10 +40,12 @@ def fingerprint() -> frozenset[tuple[str, int]]:
 
 def phc_index(netdev: str) -> int | None:
     info = array("i", [_ETHTOOL_GET_TS_INFO, *[0] * 10])
-    request = struct.pack("=16sQ16x", os.fsencode(netdev), info.buffer_info()[0])
+    address, _ = info.buffer_info()
+    request = struct.pack("=16sQ16x", os.fsencode(netdev), address)
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as any_socket:
             fcntl.ioctl(any_socket, _SIOCETHTOOL, request)
     except OSError:
         return None
-    return info[2] if info[2] >= 0 else None
+    _command, _stamping, index, *_ = info
+    return index if index >= 0 else None

@@ -5,7 +5,12 @@ import os
 import signal
 import struct
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from phcsyncd.native import read_system
+
+_T = TypeVar("_T")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -21,6 +26,27 @@ class Timex(NamedTuple):
     max_error_us: int
     synchronised: bool
     tai_offset_s: int
+
+
+class Offset(NamedTuple):
+    """The range of CLOCK_REALTIME - CLOCK_MONOTONIC_RAW over a moment."""
+
+    least_ns: int
+    most_ns: int
+
+
+def watch_offset(read: Callable[[], _T]) -> tuple[_T, Offset | None]:
+    """Call `read`, and tell what the offset did meanwhile, or None if the clock was stepped."""
+    before, result, after = read_system(), read(), read_system()
+    if before.step_ns != after.step_ns:
+        return result, None
+    limits_ns = [
+        realtime_ns - at_ns + error_ns
+        for clocks in (before, after)
+        for at_ns, realtime_ns in clocks.pairs
+        for error_ns in (-clocks.pair_ns, clocks.pair_ns)
+    ]
+    return result, Offset(min(limits_ns), max(limits_ns))
 
 
 def raw_ns() -> int:

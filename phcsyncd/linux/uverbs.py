@@ -6,7 +6,7 @@ import struct
 from array import array
 from typing import NamedTuple
 
-from phcsyncd import _native
+from phcsyncd import native
 
 #: For each driver with a clock page: its part of GET_CONTEXT, and the whole reply's size.
 _REQUESTS = {"ionic": (bytes(8), 48), "mlx5_core": (struct.pack("=I12xB7xQ", 16, 1, 3), 80)}
@@ -43,7 +43,7 @@ class ClockInfo(NamedTuple):
 
 def read_clock_info(page: mmap.mmap) -> ClockInfo | None:
     """Return None if the kernel is in the middle of an update."""
-    data = _native.read_clock_page(page)
+    data = native.read_clock_page(page)
     return ClockInfo._make(_CLOCK_INFO.unpack(data)) if data else None
 
 
@@ -54,7 +54,7 @@ class Context:
         words = 4 + len(request) // 4, reply_bytes // 4
         self._fd = os.open(node, os.O_RDWR)
         try:
-            os.write(self._fd, struct.pack("=IHHQ", 0, *words, reply.buffer_info()[0]) + request)
+            os.write(self._fd, struct.pack("=IHHQ", 0, *words, native.address(reply)) + request)
         except OSError:
             os.close(self._fd)  # a number in the reply's async_fd is not ours to close
             raise
@@ -81,7 +81,8 @@ class Context:
         """Whether the device was reset or removed. The kernel says so once."""
         try:
             while len(event := os.read(self._events_fd, _EVENT.size)) == _EVENT.size:
-                if _EVENT.unpack(event)[0] == _DEVICE_FATAL:
+                (kind,) = _EVENT.unpack(event)
+                if kind == _DEVICE_FATAL:
                     return True
         except BlockingIOError:
             pass

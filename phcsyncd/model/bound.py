@@ -1,95 +1,223 @@
-"""One clock's offset between two points or beyond one: an estimate, and how wrong it can be.
+"""The bound, term by term. No sigma enters it: no filter can see where in a bracket a read lay.
 
-No sigma appears here. Between two points the truth lies within their intervals' chord, but for the
-bend, the drift and the allowance. Beyond one it lies within that point's interval, carried on.
+Each stage's error is bounded on its own, and the two are added. The counter's is in the counter's
+nanoseconds, so it is first scaled by the rate ratio, where that is over 1.
+
+At a sample:
+
+    half        The truth is within `half_ns` of the measured middle.
+    off middle  The answer is the filter's estimate, so its distance from that middle counts too.
+
+Between two samples L apart, u from the nearer. If the rate were constant, the truth would lie in
+the band that joins the two measurements, and those two terms would do. The rest cover what the
+rate may have done unseen:
+
+    bend        One change of rate, by r, takes the truth at most r L / 4 from the chord. It shows
+                as a difference between this chord's slope and a neighbour's. L times the larger
+                difference covers any two changes in three intervals, and a small step. Nothing
+                steers a bare oscillator, so there, what jitter can explain is left out.
+    drift       An oscillator whose rate changes by D a second is D u (L - u) / 2 from its chord.
+    allowance   A rate that is off by A, for u, and then brought back, costs A u and shows nowhere.
+    step        If the system clock was stepped, the stamp may be from either side of the step.
+
+Past a sample, by an age of t:
+
+    skew        The filtered rate may be off by its skew, which costs skew * t.
+    drift       D t^2 / 2.
+    allowance   A t, as a servo may have changed the rate since.
+    pending     A pending burst may be the first of a new rate, so what it shows joins the skew.
+
+Always:
+
+    half tick   A stamp stands for a whole tick, and is answered with its middle.
+    rounding    In the system's clocks, and in a segment's integers.
+    stray       Where edges are merged into one line, how far each vertex lies off it.
+
+A segment has one bound: the largest anywhere along it. The live line's is a straight line in t.
+That takes the drift by its chord, which is above it while the answer is `live`; in holdover,
+phcsync.h adds D t^2 / 2 again.
 """
 
+from phcsyncd.model.burst import Counter, Settings
+from phcsyncd.model.filter import Estimate
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
-from phcsyncd.model.track import Point
+
+#: A nanosecond each for the system's clocks, a segment's start, and the product along it.
+ROUNDING_NS = 3
+#: A crossing this near either end of an interval would make an edge of no length.
+LEAST_CROSSING, MOST_CROSSING = 0.001, 0.999
+#: A float can't hold a step of years to the nanosecond, so it is rounded up by this factor.
+STEP_ROUNDING = 1 + 1e-15
+#: A counter is taken to run at a tenth of its nominal rate or more, so that the ratio is finite.
+LEAST_RATE_PPB = 1e8
 
 
-class Between:
-    """The stretch from `a` to `b`."""
+def sample_error_ns(estimate: Estimate) -> float:
+    """Off middle, and half."""
+    return abs(estimate.smoothed_ns - estimate.middle_ns) + estimate.half_ns
 
-    __slots__ = ("_a", "_b", "_bend_ns", "_drifts", "_length_ns", "kink_raw_ns")
 
-    def __init__(self, a: Point, b: Point, steered: bool) -> None:
-        self._a, self._b, self._drifts = a, b, not steered
+class Interpolation:
+    """One clock's offset from sample `a` to sample `b`."""
+
+    __slots__ = ("_a", "_b", "_bend_ns", "_is_steered", "_length_ns", "crossing_raw_ns", "rate_ppb")
+
+    def __init__(self, a: Estimate, b: Estimate, is_steered: bool) -> None:
+        self._a, self._b, self._is_steered, self.rate_ppb = a, b, is_steered, b.smoothed_ppb
         self._length_ns = length_ns = b.raw_ns - a.raw_ns
         slope_ppb = (b.middle_ns - a.middle_ns) / length_ns * 1e9
-
-        # The bend: the length times the larger difference from a neighbour's slope. It covers any
-        # two changes of rate in three intervals, and a small step. Nothing steers a bare
-        # oscillator, so there only what jitter can't explain is taken for a bend.
         before_ppb = 0.0 if a.slope_in_ppb is None else abs(slope_ppb - a.slope_in_ppb)
         after_ppb = 0.0 if b.slope_out_ppb is None else abs(slope_ppb - b.slope_out_ppb)
-        if not steered:
-            doubt_ppb = (a.jitter_ns + b.jitter_ns) / length_ns * 1e9
-            before_ppb -= doubt_ppb + a.doubt_in_ppb
-            after_ppb -= doubt_ppb + b.doubt_out_ppb
+        if not is_steered:
+            jitter_ppb = (a.jitter_ns + b.jitter_ns) / length_ns * 1e9
+            before_ppb -= jitter_ppb + a.slope_in_jitter_ppb
+            after_ppb -= jitter_ppb + b.slope_out_jitter_ppb
         self._bend_ns = max(before_ppb, after_ppb, 0.0) * length_ns * 1e-9
-
         #: Where the lines on either side of a change of rate cross.
-        self.kink_raw_ns = None
-        if b.restarted and a.best_ppb != b.best_ppb:
-            since_ns = length_ns * (slope_ppb - b.best_ppb) / (a.best_ppb - b.best_ppb)
-            since_ns += (b.best_ns - b.middle_ns - a.best_ns + a.middle_ns) / (
-                (a.best_ppb - b.best_ppb) * 1e-9
-            )
-            if 0.001 < since_ns / length_ns < 0.999:
-                self.kink_raw_ns = a.raw_ns + int(since_ns)
+        self.crossing_raw_ns = _crossing_raw_ns(a, b, slope_ppb) if b.restarted else None
 
     def at(self, raw_ns: int) -> tuple[float, float]:
-        """Return the estimate, and its distance from the farther edge of the chord."""
+        """Return the estimate, and its distance from the farther edge of the band."""
         a, b = self._a, self._b
         if raw_ns == b.raw_ns:
-            return b.best_ns, b.error_ns
-        f, length_s = (raw_ns - a.raw_ns) / self._length_ns, self._length_ns * 1e-9
-        if self.kink_raw_ns is not None:
-            near = a if raw_ns <= self.kink_raw_ns else b
-            offset_ns = near.best_ns + near.best_ppb * (raw_ns - near.raw_ns) * 1e-9
+            return b.smoothed_ns, sample_error_ns(b)
+        share = (raw_ns - a.raw_ns) / self._length_ns
+        if self.crossing_raw_ns is not None:
+            near = a if raw_ns <= self.crossing_raw_ns else b
+            offset_ns = near.smoothed_ns + near.smoothed_ppb * (raw_ns - near.raw_ns) * 1e-9
         else:
-            rise_ns = b.best_ns - a.best_ns
-            offset_ns = a.best_ns + f * rise_ns
+            rise_ns, length_s = b.smoothed_ns - a.smoothed_ns, self._length_ns * 1e-9
+            offset_ns = a.smoothed_ns + share * rise_ns
             if not b.restarted:  # a cubic through both rates, as a wandering oscillator would go
-                early_ns, late_ns = a.best_ppb * length_s - rise_ns, b.best_ppb * length_s - rise_ns
-                offset_ns += f * (1 - f) * ((1 - f) * early_ns - f * late_ns)
-        chord_ns = a.middle_ns + f * (b.middle_ns - a.middle_ns)
-        return offset_ns, abs(offset_ns - chord_ns) + a.half_ns + f * (b.half_ns - a.half_ns)
+                early_ns = a.smoothed_ppb * length_s - rise_ns
+                late_ns = b.smoothed_ppb * length_s - rise_ns
+                offset_ns += share * (1 - share) * ((1 - share) * early_ns - share * late_ns)
+        off_middle_ns = abs(offset_ns - (a.middle_ns + share * (b.middle_ns - a.middle_ns)))
+        half_ns = a.half_ns + share * (b.half_ns - a.half_ns)
+        return offset_ns, off_middle_ns + half_ns
 
-    def slack(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
-        """For a piece: what the truth may stray by, and its most seconds from a point."""
+    def margin(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
+        """For a piece of it: the bend and the drift, and its most seconds from a sample."""
         length_s = self._length_ns * 1e-9
         unseen_ns = min(to_raw_ns - self._a.raw_ns, self._b.raw_ns - from_raw_ns)
         unseen_s = min(unseen_ns * 1e-9, length_s / 2)
         drift_ns = DRIFT_LIMIT_PPB_PER_S * unseen_s * (length_s - unseen_s) / 2
-        return self._bend_ns + drift_ns * self._drifts, unseen_s
-
-    @property
-    def rate_ppb(self) -> float:
-        return self._b.best_ppb
+        return self._bend_ns + (0.0 if self._is_steered else drift_ns), unseen_s
 
 
-class Beyond:
-    """The line carried on from a point, forwards or backwards."""
+def _crossing_raw_ns(a: Estimate, b: Estimate, slope_ppb: float) -> int | None:
+    change_ppb, length_ns = a.smoothed_ppb - b.smoothed_ppb, b.raw_ns - a.raw_ns
+    if not change_ppb:
+        return None
+    since_ns = length_ns * (slope_ppb - b.smoothed_ppb) / change_ppb
+    since_ns += (b.smoothed_ns - b.middle_ns - a.smoothed_ns + a.middle_ns) / (change_ppb * 1e-9)
+    is_inside = LEAST_CROSSING < since_ns / length_ns < MOST_CROSSING
+    return a.raw_ns + int(since_ns) if is_inside else None
 
-    __slots__ = ("_doubt_ppb", "_point", "rate_ppb")
-    kink_raw_ns = None
 
-    def __init__(self, point: Point, rate_ppb: float, doubt_ppb: float) -> None:
-        self._point, self.rate_ppb, self._doubt_ppb = point, rate_ppb, doubt_ppb
+class Extrapolation:
+    """One clock's offset, carried forwards or backwards from a sample."""
+
+    __slots__ = ("_from", "rate_ppb", "skew_ppb")
+    crossing_raw_ns = None
+
+    def __init__(self, estimate: Estimate, rate_ppb: float, skew_ppb: float) -> None:
+        self._from, self.rate_ppb, self.skew_ppb = estimate, rate_ppb, skew_ppb
+
+    @classmethod
+    def onward(cls, estimate: Estimate) -> "Extrapolation":
+        return cls(estimate, estimate.rate_ppb, estimate.skew_ppb)
+
+    @classmethod
+    def backward(cls, first: Estimate, old_rate_ppb: float) -> "Extrapolation":
+        """From an epoch's first sample, along its first chord."""
+        slope_ppb = first.slope_out_ppb or 0.0
+        jitter_ppb = first.slope_out_jitter_ppb
+        # Whether the rate changed before the break or just after it, no one saw.
+        change_ppb = abs(slope_ppb - old_rate_ppb)
+        return cls(first, slope_ppb, jitter_ppb + change_ppb)
 
     def at(self, raw_ns: int) -> tuple[float, float]:
-        point = self._point
-        age_s = (raw_ns - point.raw_ns) * 1e-9
-        error_ns = (
-            point.error_ns + self._doubt_ppb * abs(age_s) + DRIFT_LIMIT_PPB_PER_S * age_s**2 / 2
+        age_s = (raw_ns - self._from.raw_ns) * 1e-9
+        skew_ns = self.skew_ppb * abs(age_s)
+        drift_ns = DRIFT_LIMIT_PPB_PER_S * age_s**2 / 2
+        error_ns = sample_error_ns(self._from) + skew_ns + drift_ns
+        return self._from.smoothed_ns + self.rate_ppb * age_s, error_ns
+
+    def margin(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
+        sample_ns = self._from.raw_ns
+        return 0.0, max(abs(from_raw_ns - sample_ns), abs(to_raw_ns - sample_ns)) * 1e-9
+
+
+Curve = Interpolation | Extrapolation
+
+
+def rate_ratio(counter: Curve | Estimate, system: Curve | Estimate) -> float:
+    """Nanoseconds of system time to one of the counter's."""
+    counter_ppb = 1e9 + counter.rate_ppb
+    return (1e9 + system.rate_ppb) / (
+        counter_ppb if counter_ppb > LEAST_RATE_PPB else LEAST_RATE_PPB
+    )
+
+
+def both_stages_ns(counter_ns: float, system_ns: float, ratio: float) -> float:
+    scale = ratio if ratio > 1 else 1.0
+    return counter_ns * scale + system_ns
+
+
+class Terms:
+    """Adds up the terms that depend on the counter and the settings."""
+
+    def __init__(self, counter: Counter, settings: Settings) -> None:
+        self._allowance_ppb, self._live_ns = settings.allowance_ppb, settings.live_ns
+        half_tick_ns = counter.resolution_ns / 2
+        self._always_ns = half_tick_ns + ROUNDING_NS
+
+    def edge_margin_ns(
+        self, counter: Curve, system: Curve, from_raw_ns: int, to_raw_ns: int, step_ns: int
+    ) -> float:
+        """What an edge adds to the larger error of its two ends."""
+        counter_ns, counter_unseen_s = counter.margin(from_raw_ns, to_raw_ns)
+        system_ns, system_unseen_s = system.margin(from_raw_ns, to_raw_ns)
+        allowance_ns = self._allowance_ppb * max(counter_unseen_s, system_unseen_s)
+        stepped_ns = abs(step_ns) * STEP_ROUNDING
+        stages_ns = both_stages_ns(
+            counter_ns + allowance_ns, system_ns, rate_ratio(counter, system)
         )
-        return point.best_ns + self.rate_ppb * age_s, error_ns
+        return stages_ns + self._always_ns + stepped_ns
 
-    def slack(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
-        point_ns = self._point.raw_ns
-        return 0.0, max(abs(from_raw_ns - point_ns), abs(to_raw_ns - point_ns)) * 1e-9
+    def draft_margin_ns(self, bend_ppb: float, length_ns: int, ratio: float) -> float:
+        """As `edge_margin_ns` for a whole interval, where u is L / 2, and never less.
+
+        It leaves the jitter in the bend, and gives a steered clock the drift too.
+        """
+        length_s = length_ns * 1e-9
+        allowance_ppb = self._allowance_ppb / 2
+        drift_ppb = DRIFT_LIMIT_PPB_PER_S * length_s / 8
+        unseen_ns = (bend_ppb + allowance_ppb + drift_ppb) * length_s
+        return both_stages_ns(unseen_ns, 0.0, ratio) + self._always_ns
+
+    def overlap_error_ns(self, line: Extrapolation, overlap_ns: int) -> float:
+        """What carrying a line back a little further adds. The nanosecond is for rounding."""
+        unseen_ppb = line.skew_ppb + self._allowance_ppb
+        return unseen_ppb * overlap_ns * 1e-9 + 1
+
+    def live_start_ns(self, error_ns: float, silent_ns: int, pending_ppb: float) -> float:
+        """The live bound at the newest sample, `silent_ns` after the counter's newest."""
+        silence_ns = (self._allowance_ppb + pending_ppb) * silent_ns * 1e-9
+        return error_ns + self._always_ns + silence_ns
+
+    def live_growth_ppb(
+        self, counter: Estimate, system: Estimate, silent_ns: int, pending_ppb: float
+    ) -> float:
+        """How fast the live bound grows from there, by the counter's nanoseconds."""
+        off_rate_ppb = self._allowance_ppb + counter.skew_ppb + system.skew_ppb + pending_ppb
+        drift_ppb = DRIFT_LIMIT_PPB_PER_S * (silent_ns + self._live_ns / 2) * 1e-9
+        # Once as the age is in the counter's nanoseconds, and once as its error is.
+        scale = max(rate_ratio(counter, system), 1.0) ** 2
+        return (off_rate_ppb + drift_ppb) * scale
 
 
-Stretch = Between | Beyond
+def draft_bend_ppb(a: Estimate, b: Estimate) -> float:
+    """The newest interval has a neighbour on one side only."""
+    return abs((b.slope_in_ppb or 0) - (a.slope_in_ppb or 0))

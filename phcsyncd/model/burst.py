@@ -4,13 +4,37 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 NS_PER_S = 10**9
+#: The nominal rates that a counter may have.
+LEAST_KHZ, MOST_KHZ = 100, 10**7
+#: An answer is `live` for this many intervals past the newest burst, then `holdover`.
+LIVE_INTERVALS = 4
+#: No servo takes a clock this far from nominal, so the nominal rate is wrong.
+MAX_RATE_PPB = 250_000_000
 
-#: CLOCK_MONOTONIC_RAW before, the counter, CLOCK_MONOTONIC_RAW after.
-Reading = tuple[int, int, int]
+
+class Reading(NamedTuple):
+    """One read of the counter, bracketed by CLOCK_MONOTONIC_RAW."""
+
+    before_ns: int
+    value: int
+    after_ns: int
+
+
+class Pair(NamedTuple):
+    """CLOCK_MONOTONIC_RAW and CLOCK_REALTIME at one instant."""
+
+    raw_ns: int
+    realtime_ns: int
 
 
 def narrowest(readings: Sequence[Reading]) -> Reading:
-    return min(readings, key=lambda reading: reading[2] - reading[0])
+    return min(readings, key=lambda reading: reading.after_ns - reading.before_ns)
+
+
+def measured_khz(a: Reading, b: Reading, wrap_mask: int) -> float:
+    """The counter's rate from the middle of one bracket to the middle of a later one."""
+    elapsed_ns = (b.before_ns + b.after_ns - a.before_ns - a.after_ns) / 2
+    return ((b.value - a.value) & wrap_mask) / max(elapsed_ns, 1) * 1e6
 
 
 class Counter(NamedTuple):
@@ -41,8 +65,8 @@ class Burst(NamedTuple):
     """A few counter reads with the system clocks beside them. A silent device gives no readings."""
 
     readings: Sequence[Reading]
-    #: (CLOCK_MONOTONIC_RAW, CLOCK_REALTIME), each true to within `pair_ns`.
-    pairs: Sequence[tuple[int, int]]
+    #: Each is true to within `pair_ns`.
+    pairs: Sequence[Pair]
     pair_ns: int
     #: CLOCK_REALTIME - CLOCK_MONOTONIC at every pair. Only a step changes it.
     step_ns: int
@@ -55,6 +79,11 @@ class Burst(NamedTuple):
     #: The source saw the counter jump, and can't yet tell where to.
     jumped: bool = False
 
+    @property
+    def raw_ns(self) -> int:
+        """The instant that it stands for."""
+        return self.pairs[len(self.pairs) // 2].raw_ns
+
 
 class Settings(NamedTuple):
     """The config's limits, in the model's units."""
@@ -62,3 +91,7 @@ class Settings(NamedTuple):
     interval_ns: int = NS_PER_S // 16
     holdover_ns: int = 10 * NS_PER_S
     allowance_ppb: int = 5000
+
+    @property
+    def live_ns(self) -> int:
+        return LIVE_INTERVALS * self.interval_ns

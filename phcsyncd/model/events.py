@@ -1,12 +1,14 @@
-"""The kinds of discontinuity that are counted, and the test for a change of rate."""
+"""What the model counts and reports. No answer depends on any of it."""
 
+import collections
 import enum
+from dataclasses import dataclass, field
 from math import sqrt
 
-from phcsyncd.model.track import Point
+from phcsyncd.model.filter import Estimate
 
 #: A change of rate is counted only when it clears the allowance by this many sigmas.
-SIGMAS = 6
+CHANGE_SIGMAS = 6
 
 
 class Event(enum.StrEnum):
@@ -24,23 +26,35 @@ class Event(enum.StrEnum):
     DEVICE_LOST = "device_lost"
 
 
+@dataclass(slots=True)
+class Health:
+    events: collections.Counter[Event] = field(default_factory=collections.Counter)
+    #: Readings that were not believed.
+    rejected_readings: int = 0
+    #: Why readings that do arrive can't be used, or "".
+    fault: str = ""
+    #: The counter has been seen to run at nothing like its nominal rate.
+    has_wrong_rate: bool = False
+
+
 class RateWatch:
     """Tells, once each, of changes of rate beyond the allowance. A slew begins and ends: two."""
 
     def __init__(self, allowance_ppb: int) -> None:
         self._allowance_ppb = allowance_ppb
-        self._known: Point | None = None
+        #: The last estimate whose rate was known well enough to compare with.
+        self._known: Estimate | None = None
         self._told = False
 
-    def has_changed(self, point: Point) -> bool:
+    def has_changed(self, new: Estimate) -> bool:
         known, was_told = self._known, self._told
-        sigma_ppb = SIGMAS * sqrt(point.p11)
-        if known is not None and point.slope_in_ppb is not None:
-            limit_ppb = self._allowance_ppb + SIGMAS * sqrt(known.p11)
-            by_filter = abs(point.rate_ppb - known.rate_ppb) - sigma_ppb
-            by_chord = abs(point.slope_in_ppb - known.rate_ppb) - 2 * point.doubt_in_ppb
+        noise_ppb = CHANGE_SIGMAS * sqrt(new.rate_variance)
+        if known is not None and new.slope_in_ppb is not None:
+            limit_ppb = self._allowance_ppb + CHANGE_SIGMAS * sqrt(known.rate_variance)
+            by_filter = abs(new.rate_ppb - known.rate_ppb) - noise_ppb
+            by_chord = abs(new.slope_in_ppb - known.rate_ppb) - 2 * new.slope_in_jitter_ppb
             self._told |= max(by_filter, by_chord) > limit_ppb
         changed = self._told and not was_told
-        if sigma_ppb < self._allowance_ppb / 2:
-            self._known, self._told = point, False
+        if noise_ppb < self._allowance_ppb / 2:
+            self._known, self._told = new, False
         return changed

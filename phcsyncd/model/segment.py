@@ -1,15 +1,24 @@
 """What comes out of the model. Integers only."""
 
+import struct
 from collections.abc import Sequence
+from itertools import starmap
 from typing import NamedTuple
+
+from phcsyncd.status import Status
 
 #: Rates are nanoseconds a stamp, with this many fraction bits.
 RATE_BITS = 48
 #: A 32-bit span lets vector units convert exactly.
 MAX_SPAN = 2**32 - 1
+#: The most provisional segments that a timeline holds.
 MAX_PROVISIONAL = 256
 #: The fastest that an oscillator's rate is taken to wander, in ppb a second.
 DRIFT_LIMIT_PPB_PER_S = 200
+#: Positions are stored modulo 2^64.
+U64 = 2**64 - 1
+#: A segment, as both shared memory and a history hold it.
+SEGMENT = struct.Struct("<QqQqIIB?hi")
 
 
 class Segment(NamedTuple):
@@ -35,6 +44,32 @@ class Segment(NamedTuple):
     @property
     def end_ns(self) -> int:
         return self.time_ns + (self.span * self.rate >> RATE_BITS)
+
+
+def pack_segment(segment: Segment) -> bytes:
+    return pack_segments([segment])
+
+
+def pack_segments(rising: Sequence[Segment]) -> bytes:
+    if rising and not 0 <= rising[0].first <= rising[-1].first <= U64:
+        rising = [segment._replace(first=segment.first & U64) for segment in rising]
+    return b"".join(starmap(SEGMENT.pack, rising))
+
+
+def unpack_segment(data: bytes | memoryview) -> Segment:
+    return Segment._make(SEGMENT.unpack_from(data))
+
+
+def continues(before: Segment, segment: Segment, is_phc: bool) -> bool:
+    """Whether two segments belong to one run.
+
+    A PHC's run also ends at a system step. Time then rises within each, so it can be inverted.
+    """
+    return (
+        before.epoch == segment.epoch
+        and (segment.first - before.end) & U64 == 0
+        and not (is_phc and before.status == Status.STEPPED and segment.status != Status.STEPPED)
+    )
 
 
 class LiveLine(NamedTuple):

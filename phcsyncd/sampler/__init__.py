@@ -1,1 +1,1 @@
-"""Drives sources and models into timelines: in a process for each device, or from a trace."""
+"""The process that drives one device's sources through their models into timelines."""

@@ -8,8 +8,8 @@ import signal
 import sys
 from operator import attrgetter
 
-from phcsyncd._native import read_system
 from phcsyncd.linux import system
+from phcsyncd.native import read_system
 from phcsyncd.sampler.feed import Feed
 from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, Job
 
@@ -30,7 +30,7 @@ class Sampler:
         self._interval_ns = job.settings.interval_ns
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
         self._alarm = system.StepAlarm()
-        self._step_ns = read_system(1)[2]
+        self._step_ns = read_system().step_ns
         self._synchronised, self._next_sync_raw_ns = False, 0
         self._burst_raw_ns = self._next_burst_raw_ns = self._next_report_raw_ns = 0
 
@@ -81,7 +81,7 @@ class Sampler:
         """Live answers are wrong until the next burst, so take it now."""
         self._alarm.arm()
         self._next_sync_raw_ns = 0
-        step_ns, self._step_ns = self._step_ns, read_system(1)[2]
+        step_ns, self._step_ns = self._step_ns, read_system().step_ns
         if step_ns == self._step_ns:
             for feed in self._feeds:
                 feed.count_unseen_step()

@@ -1,7 +1,7 @@
 """Takes one burst: the counter, then the system clocks."""
 
-from phcsyncd._native import read_system
-from phcsyncd.model.burst import Burst
+from phcsyncd.model.burst import Burst, Pair
+from phcsyncd.native import read_system
 from phcsyncd.sources.base import Jumped, Source
 
 PAIRS_PER_BURST = 4
@@ -15,4 +15,14 @@ def take_burst(
         readings, jumped = source.read() if source else [], False
     except Jumped:
         readings, jumped = [], True
-    return Burst(readings, *read_system(pairs), synchronised, jumped)
+    clocks = read_system(pairs)
+    return Burst(
+        readings,
+        list(map(Pair._make, clocks.pairs)),
+        clocks.pair_ns,
+        clocks.step_ns,
+        clocks.tai_offset_s,
+        clocks.suspended_ns,
+        synchronised,
+        jumped,
+    )

@@ -1,7 +1,8 @@
 """Feeds one clock: keeps its source open, and carries bursts through the model to the timeline."""
 
+import collections
 import os
-from collections import Counter as Tally
+from typing import NamedTuple
 
 from phcsyncd import places
 from phcsyncd.linux import files, system
@@ -11,9 +12,10 @@ from phcsyncd.model.events import Event
 from phcsyncd.model.model import Model
 from phcsyncd.sampler.burst import take_burst
 from phcsyncd.sampler.messages import Report
-from phcsyncd.sources.base import ClockPlan, NoClock, Source, Unusable
-from phcsyncd.sources.choice import open_source
-from phcsyncd.sources.page import Trail
+from phcsyncd.sources.base import NoClock, Source, Unusable
+from phcsyncd.sources.kind import ClockPlan
+from phcsyncd.sources.opener import Opener
+from phcsyncd.sources.registry import identity_of
 from phcsyncd.timeline.files import open_writer
 from phcsyncd.timeline.writer import Writer, new_header
 
@@ -25,6 +27,11 @@ FIRST_RETRY_NS, LAST_RETRY_NS = NS_PER_S // 16, NS_PER_S
 SAME_RATE_RATIO = 0.001
 
 
+class _Output(NamedTuple):
+    model: Model
+    writer: Writer
+
+
 class Feed:
     def __init__(
         self, plan: ClockPlan, settings: Settings, runtime_dir: str, last_epoch: int
@@ -32,22 +39,22 @@ class Feed:
         self._plan, self._settings, self._runtime_dir = plan, settings, runtime_dir
         self._last_epoch = last_epoch
         self._source: Source | None = None
-        self._trail = Trail()
+        self._opener = Opener(plan)
         self._lock: int | None = None
-        self._output: tuple[Model, Writer] | None = None
-        self._kind = self._reason = ""
+        self._output: _Output | None = None
+        self._reason = ""
         self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
         self._was_ready = False
         #: What the model does not see, and what earlier models counted.
-        self._events: Tally[Event] = Tally()
-        self._rejected_samples = 0
+        self._events: collections.Counter[Event] = collections.Counter()
+        self._rejected_readings = 0
         self.is_absent = False
         #: The daemon should hear of it now.
         self.has_news = True
 
     @property
     def deadline_raw_ns(self) -> int | None:
-        return self._output[0].deadline_raw_ns if self._output else None
+        return self._output.model.deadline_raw_ns if self._output else None
 
     def sample(self, synchronised: bool) -> None:
         if self._source is None and not self.is_absent and system.raw_ns() >= self._retry_raw_ns:
@@ -60,17 +67,17 @@ class Feed:
             self._events[Event.DEVICE_LOST] += 1
             self._fail(error)
             burst = take_burst(None, synchronised)
-        self._output[0].add(burst)
+        self._output.model.add(burst)
         self._publish()
 
     def advance(self, raw_ns: int) -> None:
         if self._output:
-            self._output[0].advance(raw_ns)
+            self._output.model.advance(raw_ns)
             self._publish()
 
     def finish(self) -> None:
         if self._output:
-            self._output[0].finish()
+            self._output.model.finish()
             self._publish()
 
     def count_unseen_step(self) -> None:
@@ -79,24 +86,26 @@ class Feed:
 
     def report(self) -> Report:
         self.has_news = False
-        report = Report(self._plan.name, self._kind, self._reason, self.is_absent)
+        report = Report(self._plan.name, self._opener.kind, self._reason, self.is_absent)
         if self._output is None:
             return report
-        model = self._output[0]
+        model = self._output.model
         return report._replace(
-            reason=self._reason or model.fault,
+            reason=self._reason or model.health.fault,
             counter=model.counter,
             figures=model.figures(),
-            events={str(kind): count for kind, count in (self._events + model.events).items()},
-            rejected_samples=self._rejected_samples + model.rejected_samples,
+            events={
+                str(kind): count for kind, count in (self._events + model.health.events).items()
+            },
+            rejected_readings=self._rejected_readings + model.health.rejected_readings,
         )
 
     def _open(self) -> None:
         try:
-            # Stay with a route that has worked: another may see a counter of another width.
-            plan = self._plan._replace(source=self._plan.source or self._kind or None)
-            self._source = source = open_source(plan, self._trail)
-            if self._output is None or not self._is_same(self._output[0].counter, source.counter):
+            self._source = source = self._opener.open()
+            if self._output is None or not self._is_same(
+                self._output.model.counter, source.counter
+            ):
                 self._begin_output(source.counter)
         except Unusable as error:
             self._fail(error)
@@ -105,7 +114,7 @@ class Feed:
                 Unusable(f"can't write the timeline in {self._runtime_dir}: {error.strerror}")
             )
         else:
-            self._kind, self._reason, self._retry_ns = source.kind, "", FIRST_RETRY_NS
+            self._reason, self._retry_ns = "", FIRST_RETRY_NS
             self.has_news = True
 
     def _fail(self, error: Unusable) -> None:
@@ -126,24 +135,25 @@ class Feed:
                 raise Unusable("the last sampler has not ended; waiting for it") from None
         if self._output:
             self.finish()
-            self._last_epoch = self._output[0].epoch_number
-            self._events += self._output[0].events
-            self._rejected_samples += self._output[0].rejected_samples
-        header = new_header(counter, RING_CAPACITY, system.boot_id(), self._plan.identity)
+            self._last_epoch = self._output.model.epoch_number
+            self._events += self._output.model.health.events
+            self._rejected_readings += self._output.model.health.rejected_readings
+        header = new_header(counter, RING_CAPACITY, system.boot_id(), identity_of(self._plan))
         writer = open_writer(os.path.join(folder, name), header)
         checkpoint = Checkpoint.decode(writer.read_checkpoint() or b"")
-        if checkpoint and self._is_same(checkpoint.frame.counter, counter):
-            counter = checkpoint.frame.counter
+        if checkpoint and self._is_same(checkpoint.origin.counter, counter):
+            counter = checkpoint.origin.counter
         else:
             checkpoint = None
-        if checkpoint and checkpoint.knot.raw_ns > system.raw_ns():
+        if checkpoint and checkpoint.sample.raw_ns > system.raw_ns():
             checkpoint = None  # RAW never goes back within a boot, whatever the boot id says
         last_epoch = max(self._last_epoch, writer.last_epoch)
-        self._output = Model(counter, self._settings, last_epoch, checkpoint), writer
+        self._output = _Output(Model(counter, self._settings, last_epoch, checkpoint), writer)
 
     def _is_same(self, old: Counter, new: Counter) -> bool:
         room_khz = 0 if self._plan.khz else SAME_RATE_RATIO * old.khz
-        return old[1:4] == new[1:4] and abs(old.khz - new.khz) <= room_khz
+        is_alike = old == new._replace(khz=old.khz, tick_ns=old.tick_ns)
+        return is_alike and abs(old.khz - new.khz) <= room_khz
 
     def _publish(self) -> None:
         assert self._output is not None

@@ -1,11 +1,12 @@
 """What the daemon and a sampler tell each other, as JSON: a job one way, reports the other."""
 
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.model.model import Figures
-from phcsyncd.sources.base import ClockPlan
+from phcsyncd.sources.kind import ClockPlan
 
 #: A sampler reports at least this often. Silence means that it hangs.
 REPORT_INTERVAL_NS = 10**9
@@ -36,21 +37,22 @@ class Report(NamedTuple):
     """One clock, as its sampler sees it. Counts run from the sampler's start."""
 
     name: str
-    source: str = ""
+    #: The kind of source that has worked, or "".
+    kind: str = ""
     #: Why it can't be read or believed, or "".
     reason: str = ""
     #: The device does not have this clock.
     is_absent: bool = False
     counter: Counter | None = None
     figures: Figures | None = None
-    events: dict[str, int] | None = None
-    rejected_samples: int = 0
+    events: Mapping[str, int] | None = None
+    rejected_readings: int = 0
 
     def encode(self) -> bytes:
         return json.dumps(self).encode() + b"\n"
 
     @classmethod
     def decode(cls, line: bytes) -> "Report":
-        name, source, reason, is_absent, counter, figures, *counts = json.loads(line)
+        name, kind, reason, is_absent, counter, figures, *counts = json.loads(line)
         counter, figures = counter and Counter(*counter), figures and Figures(*figures)
-        return cls(name, source, reason, is_absent, counter, figures, *counts)
+        return cls(name, kind, reason, is_absent, counter, figures, *counts)

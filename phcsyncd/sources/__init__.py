@@ -1,1 +1,1 @@
-"""Hardware in, readings out: one file a kind, behind the protocol in `base`."""
+"""Hardware in, readings out. Each kind of source is one file, and one line in `registry`."""

@@ -1,53 +1,18 @@
 """What every source is."""
 
 import errno
-import re
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import Counter, Reading
 
+#: More would narrow the intersection of their brackets little.
 READINGS_PER_BURST = 8
 
 
-class ClockPlan(NamedTuple):
-    """One clock to serve, as the config or discovery describes it."""
-
-    name: str
-    #: None is the best that the device offers.
-    source: str | None = None
-    #: The device's identity, or what the config called it if it has not been seen.
-    device: str = ""
-    is_phc: bool = False
-    ptp_path: str | None = None
-    khz: int | None = None
-    drift_ppb: int = 0
-    bits: int = 48
-    #: Nobody asked for it by name, so it is no fault if the device can't give it.
-    is_optional: bool = False
-
-    @property
-    def identity(self) -> str:
-        """The same for as long as the counter is, whatever it is called."""
-        if self.source == "simulated":
-            return f"simulated/{self.khz}/{self.drift_ppb}/{self.bits}"
-        return (
-            "cpu" if self.source == "cpu" else f"{self.device}/{'phc' if self.is_phc else 'cycles'}"
-        )
-
-    @classmethod
-    def of_identity(cls, name: str, identity: str) -> "ClockPlan | None":
-        if identity == "cpu":
-            return cls(name, "cpu")
-        if match := re.fullmatch(r"simulated/([1-9][0-9]*)/(-?[0-9]+)/([0-9]{1,2})", identity):
-            khz, drift_ppb, bits = map(int, match.groups())
-            return cls(name, "simulated", khz=khz, drift_ppb=drift_ppb, bits=bits)
-        device, _, kind = identity.rpartition("/")
-        return cls(name, device=device, is_phc=kind == "phc") if device else None
-
-
 class Source(Protocol):
-    kind: str
+    """An open counter."""
+
     counter: Counter
 
     def read(self) -> list[Reading]:
@@ -66,6 +31,10 @@ class NoClock(Unusable):
 
 class Jumped(Exception):
     """The counter has jumped, and the source can't yet tell where to."""
+
+
+def gone(label: str) -> Unusable:
+    return Unusable(f"{label} was reset or removed; waiting for it to return")
 
 
 def explain(error: OSError, path: str) -> Unusable:

@@ -3,18 +3,25 @@
 import os
 import time
 
-from phcsyncd._native import read_cpu
 from phcsyncd.linux.system import read_text
-from phcsyncd.model.burst import Counter, Reading, narrowest
+from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, measured_khz, narrowest
+from phcsyncd.native import read_cpu
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock
+from phcsyncd.sources.kind import ClockPlan, Standalone
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
 _MEASURE_S = 0.05
 
 
-class CpuSource:
-    kind = "cpu"
+class Cpu(Standalone):
+    name = "cpu"
+    is_default, is_nic = True, False
 
+    def open(self, plan: ClockPlan) -> "CpuSource":
+        return CpuSource()
+
+
+class CpuSource:
     def __init__(self) -> None:
         trusted = read_text(_CLOCKSOURCES).split()
         if os.uname().machine == "x86_64" and trusted and "tsc" not in trusted:
@@ -28,16 +35,13 @@ class CpuSource:
         self.counter = Counter(khz, stamp_bits=64, wrap_bits=64)
 
     def read(self) -> list[Reading]:
-        return [read_cpu() for _ in range(READINGS_PER_BURST)]
+        return [Reading._make(read_cpu()) for _ in range(READINGS_PER_BURST)]
 
     def close(self) -> None:
         pass
 
     def _measure_khz(self) -> int:
         """No interface tells the TSC's nominal rate to an ordinary user."""
-        a_before, a_value, a_after = narrowest(self.read())
+        first = narrowest(self.read())
         time.sleep(_MEASURE_S)
-        b_before, b_value, b_after = narrowest(self.read())
-        return max(
-            100, round((b_value - a_value) * 2e6 / (b_before + b_after - a_before - a_after))
-        )
+        return max(LEAST_KHZ, round(measured_khz(first, narrowest(self.read()), 2**64 - 1)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from phcsyncd.linux import sysfs
 from phcsyncd.linux.system import read_text
+from phcsyncd.sources.base import Unusable
 
 
 class Device(NamedTuple):
@@ -21,6 +22,11 @@ class Device(NamedTuple):
     @property
     def label(self) -> str:
         return self.rdma_name or next(iter(self.netdevs), "") or os.path.basename(self.ptp_path)
+
+    def verbs_node(self) -> str:
+        if not self.uverbs_path:
+            raise Unusable(f"{self.label} has no verbs node; wait out a reset, or load ib_uverbs")
+        return self.uverbs_path
 
     def answers_to(self, name: str) -> bool:
         if name.startswith("/"):
@@ -51,6 +57,10 @@ def discover() -> list[Device]:
 
 def find_device(name: str, devices: list[Device]) -> Device | None:
     return next((device for device in devices if device.answers_to(name)), None)
+
+
+def labels(devices: list[Device]) -> str:
+    return ", ".join(device.label for device in devices) or "none"
 
 
 def _rdma_device(name: str, uverbs_path: str, known: dict[str, Device]) -> Device:

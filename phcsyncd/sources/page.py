@@ -7,79 +7,36 @@ PHC reading turns back into the count that the kernel saw, whatever a servo has 
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from phcsyncd.linux import uverbs
-from phcsyncd.linux.uverbs import ClockInfo
-from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.base import Jumped, NoClock, Unusable, explain
+from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE, ClockInfo
+from phcsyncd.model.burst import Reading
+from phcsyncd.sources.base import Jumped, NoClock, Unusable, gone
 from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.mapped_page import MappedPage
 from phcsyncd.sources.ptp import PtpSource, phc_counter
 
-#: mlx5's stamps are wider than its page, so their high bits can't be checked. This many still
-#: refuse a packed real-time stamp.
-UNCHECKED_STAMP_BITS = 61
 #: A count this far off nominal since the last reading has jumped.
 JUMP_RATIO = 0.002
 _TRIES = 3
 
 
-class Page:
-    """An open context with its page mapped."""
+class Page(Route):
+    name, rank = "page", 30
+    why = "the counter can't be read, so PHC readings are inverted through the clock page"
 
-    def __init__(self, device: Device) -> None:
-        if device.driver not in uverbs.DRIVERS_WITH_PAGE:
-            raise NoClock(f"the {device.driver or 'unknown'} driver has no clock page")
-        if not device.uverbs_path:
-            raise Unusable(f"{device.label} has no verbs node; wait out a reset, or load ib_uverbs")
-        self._device = device
-        with ExitStack() as stack:
-            try:
-                self.context = uverbs.Context(device.uverbs_path, device.driver)
-                stack.callback(self.context.close)
-                memory = self.context.map_page()
-            except OSError as error:
-                raise explain(error, device.uverbs_path) from None
-            if memory is None:
-                raise NoClock(_why_no_page(device))
-            self._memory = stack.enter_context(memory)
-            info = self.read()
-            if info is None:
-                raise Unusable(f"{device.label}'s clock page is busy or not yet valid; waiting")
-            self.first = info
-            self.close = stack.pop_all().close
+    def __init__(self) -> None:
+        self._trail = _Trail()
 
-    def read(self) -> ClockInfo | None:
-        info = uverbs.read_clock_info(self._memory)
-        return info if info and info.is_valid else None
+    @classmethod
+    def suits(cls, device: Device) -> bool:
+        return device.driver in DRIVERS_WITH_PAGE
 
-    def counter(self, steered_ppb: float) -> Counter:
-        info, bits = self.first, self.first.mask.bit_length()
-        khz = round((10**6 << info.shift) / info.mult * (1 + steered_ppb * 1e-9))
-        is_mlx5 = self._device.driver == "mlx5_core"
-        return Counter(max(khz, 100), max(bits, UNCHECKED_STAMP_BITS) if is_mlx5 else bits, bits)
-
-    def refresh_ns(self, info: ClockInfo) -> int:
-        if self._device.driver == "ionic":
-            return info.overflow_period
-        # mlx5 gives its period in jiffies, so work it out as the driver does.
-        return min(2**63 // info.mult, info.mask // 3) * info.mult >> info.shift
-
-
-def _why_no_page(device: Device) -> str:
-    if not device.ptp_path:
-        return (
-            f"{device.label} has no clock: its firmware offers no timestamps; "
-            "update the firmware, or enable hardware timestamping in it"
-        )
-    if device.driver == "ionic":
-        return (
-            f"this kernel's ionic driver offers no clock page for {device.label}; cycles need "
-            "Linux 7.3 or later, though the .phc clock works without"
-        )
-    return f"{device.label} offers no clock page; that needs Linux 4.16 or later"
+    def open(self, plan: ClockPlan, device: Device) -> "PageSource":
+        return PageSource(device, self._trail)
 
 
 @dataclass(slots=True)
-class Trail:
+class _Trail:
     """The last believed reading. It outlives the source, as resets are when it is needed."""
 
     raw_ns: int = 0
@@ -90,12 +47,10 @@ class Trail:
 
 
 class PageSource:
-    kind = "page"
-
-    def __init__(self, device: Device, trail: Trail) -> None:
+    def __init__(self, device: Device, trail: _Trail) -> None:
         self._device, self._trail = device, trail
         with ExitStack() as stack:
-            self._page = Page(device)
+            self._page = MappedPage(device)
             stack.callback(self._page.close)
             if self._page.context.is_real_time:
                 raise NoClock(
@@ -111,7 +66,7 @@ class PageSource:
 
     def read(self) -> list[Reading]:
         if self._page.context.has_failed():
-            raise Unusable(f"{self._device.label} was reset or removed; waiting for it to return")
+            raise gone(self._device.label)
         for _ in range(_TRIES):
             info = self._page.read()
             readings = self._phc.read() if info else []
@@ -127,7 +82,7 @@ class PageSource:
         # A refresh is due long before.
         latest_ns = info.nsec + min(4 * self._page.refresh_ns(info) + 10**9, 1 << (64 - info.shift))
         inverted = [
-            (before_ns, info.cycles_at(phc_ns), after_ns)
+            Reading(before_ns, info.cycles_at(phc_ns), after_ns)
             for before_ns, phc_ns, after_ns in readings
             if info.nsec <= phc_ns <= latest_ns
         ]
@@ -139,12 +94,8 @@ class PageSource:
         if trail.raw_ns and not self._can_believe(info, cycles, before_ns, after_ns):
             self._note_jump(info)
             raise Jumped
-        trail.raw_ns, trail.cycles, trail.anchor, trail.jump_anchor = (
-            before_ns,
-            cycles,
-            anchor,
-            None,
-        )
+        trail.raw_ns, trail.cycles = before_ns, cycles
+        trail.anchor, trail.jump_anchor = anchor, None
         return inverted
 
     def _note_jump(self, info: ClockInfo) -> None:
@@ -162,6 +113,5 @@ class PageSource:
         if trail.jump_anchor not in (None, anchor):
             return True
         # An anchor that the old count could not have reached was set after the jump.
-        return (anchor - trail.anchor) & mask > (
-            (trail.cycles - trail.anchor) & mask
-        ) + elapsed + room
+        reachable = ((trail.cycles - trail.anchor) & mask) + elapsed + room
+        return (anchor - trail.anchor) & mask > reachable

@@ -3,11 +3,17 @@
 import errno
 import time
 from collections.abc import Callable
+from contextlib import closing
+from math import ceil
 
-from phcsyncd._native import read_system
 from phcsyncd.linux.ptp import PtpDevice, Triple
+from phcsyncd.linux.system import watch_offset
+from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Unusable, explain
+from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.mapped_page import MappedPage
 
 #: A cross-timestamp has no bracket. It is taken to be true to within this.
 PRECISE_NS = 100
@@ -20,10 +26,31 @@ def phc_counter(tick_ns: int = ASSUMED_TICK_NS) -> Counter:
     return Counter(khz=10**6, stamp_bits=63, wrap_bits=63, is_phc=True, tick_ns=tick_ns)
 
 
+class Ptp(Route):
+    name, rank = "ptp", 20
+    why = "the kernel reads the counter itself"
+
+    @classmethod
+    def suits(cls, device: Device) -> bool:
+        """Only the clock page tells the counter's rate and width."""
+        return device.driver in DRIVERS_WITH_PAGE
+
+    def open(self, plan: ClockPlan, device: Device) -> "PtpSource":
+        counter = _counter_on_page(device)
+        return PtpSource(_path(device), counter)
+
+
+def open_phc(device: Device) -> "PtpSource":
+    path = _path(device)
+    try:
+        counter = phc_counter(tick_ns=ceil(_counter_on_page(device).resolution_ns))
+    except Unusable:
+        counter = phc_counter()
+    return PtpSource(path, counter)
+
+
 class PtpSource:
     """Reads PHC time, or with a counter that is no PHC, raw cycles."""
-
-    kind = "ptp"
 
     def __init__(self, path: str, counter: Counter) -> None:
         self.counter, self._cycles = counter, not counter.is_phc
@@ -87,10 +114,11 @@ class PtpSource:
 
     def _precise(self) -> list[Reading]:
         value, raw_ns = self.device.precise(self._cycles)
-        return [(raw_ns - PRECISE_NS, value, raw_ns + PRECISE_NS)]
+        return [Reading(raw_ns - PRECISE_NS, value, raw_ns + PRECISE_NS)]
 
     def _extended(self) -> list[Reading]:
-        return self.device.extended(READINGS_PER_BURST, self._cycles, time.CLOCK_MONOTONIC_RAW)
+        triples = self.device.extended(READINGS_PER_BURST, self._cycles, time.CLOCK_MONOTONIC_RAW)
+        return list(map(Reading._make, triples))
 
     def _extended_by_realtime(self) -> list[Reading]:
         return _onto_raw(lambda: self.device.extended(READINGS_PER_BURST, self._cycles))
@@ -101,11 +129,24 @@ class PtpSource:
 
 def _onto_raw(read: Callable[[], list[Triple]]) -> list[Reading]:
     """Move CLOCK_REALTIME brackets onto RAW, widened by all that the offset did meanwhile."""
-    [(raw_a, real_a)], pair_a_ns, step_a_ns, _, _ = read_system(1)
-    triples = read()
-    [(raw_b, real_b)], pair_b_ns, step_b_ns, _, _ = read_system(1)
-    if step_a_ns != step_b_ns:
+    triples, offset = watch_offset(read)
+    if offset is None:
         return []
-    least_ns = min(raw_a - real_a - pair_a_ns, raw_b - real_b - pair_b_ns)
-    most_ns = max(raw_a - real_a + pair_a_ns, raw_b - real_b + pair_b_ns)
-    return [(before + least_ns, value, after + most_ns) for before, value, after in triples]
+    return [
+        Reading(before_ns - offset.most_ns, value, after_ns - offset.least_ns)
+        for before_ns, value, after_ns in triples
+    ]
+
+
+def _path(device: Device) -> str:
+    if not device.ptp_path:
+        raise NoClock(f"{device.label} has no PHC; if it should, set `ptp` to its /dev/ptpN")
+    return device.ptp_path
+
+
+def _counter_on_page(device: Device) -> Counter:
+    with (
+        closing(MappedPage(device)) as page,
+        closing(PtpSource(_path(device), phc_counter())) as phc,
+    ):
+        return page.counter(phc.device.frequency_ppb())

@@ -2,19 +2,39 @@
 
 import errno
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
-from phcsyncd._native import bracket
+from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
 from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Unusable, explain
+from phcsyncd.native import bracket
+from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Unusable, explain, gone
 from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.mapped_page import MappedPage
 
 _ALL_ONES = 2**64 - 1
 
 
-class VerbsSource:
-    kind = "verbs"
+class Verbs(Route):
+    name, rank = "verbs", 10
+    why = "it reads the whole counter, with no system call"
 
+    @classmethod
+    def suits(cls, device: Device) -> bool:
+        """A driver with a clock page tells us whether it has the register too."""
+        if device.driver not in DRIVERS_WITH_PAGE:
+            return True
+        try:
+            with closing(MappedPage(device)) as page:
+                return page.context.has_counter_register
+        except Unusable:
+            return False  # the page's route will say why
+
+    def open(self, plan: ClockPlan, device: Device) -> "VerbsSource":
+        return VerbsSource(device)
+
+
+class VerbsSource:
     def __init__(self, device: Device) -> None:
         try:
             from pyverbs.device import Context
@@ -24,12 +44,11 @@ class VerbsSource:
                 f"pyverbs can't be imported ({error}); install the distribution's python3-pyverbs, "
                 "and make the venv from the system's Python with --system-site-packages"
             ) from None
-        if not device.rdma_name or not device.uverbs_path:
-            raise Unusable(f"{device.label} has no verbs node; wait out a reset, or load ib_uverbs")
+        node = device.verbs_node()
         try:
-            os.close(os.open(device.uverbs_path, os.O_RDWR))  # pyverbs would hide the cause
+            os.close(os.open(node, os.O_RDWR))  # pyverbs would hide the cause
         except OSError as error:
-            raise explain(error, device.uverbs_path) from None
+            raise explain(error, node) from None
 
         self._label, self._error = device.label, PyverbsError
         with ExitStack() as stack:
@@ -64,9 +83,9 @@ class VerbsSource:
             raise Unusable(f"{self._label}: {error}") from None
         # A removed device reads as zeros, and a dead one as ones, both with no error.
         if all(value & _ALL_ONES in (0, _ALL_ONES) for _, (_, value), _ in reads):
-            raise Unusable(f"{self._label} was reset or removed; waiting for it to return")
+            raise gone(self._label)
         mask = self.counter.wrap_mask
-        return [(before, value & mask, after) for before, (_, value), after in reads]
+        return [Reading(before, value & mask, after) for before, (_, value), after in reads]
 
     def close(self) -> None:
         with suppress(self._error):  # a removed device refuses even this

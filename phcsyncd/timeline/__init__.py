@@ -1,1 +1,1 @@
-"""The shared-memory file: its layout, its writer, and phcsync.h, which reads it."""
+"""The shared-memory file: its layout and its writer. native/include/phcsync.h reads it."""

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 
-from phcsyncd import _native, places
+from phcsyncd import native, places
 from phcsyncd.timeline import layout
 from phcsyncd.timeline.layout import Header
 from phcsyncd.timeline.writer import DamagedTimeline, Writer, file_bytes
@@ -66,7 +66,7 @@ def read_header(path: str) -> Header | None:
 
 def _mark_retired(path: str) -> None:
     with contextlib.suppress(OSError, ValueError), _map(path, layout.HEADER.size) as memory:
-        _native.store_words(memory, layout.RETIRED_OFFSET, layout.WORD.pack(1))
+        native.store_words(memory, layout.RETIRED_OFFSET, layout.WORD.pack(1))
 
 
 def _map(path: str, size: int) -> mmap.mmap:

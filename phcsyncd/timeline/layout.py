@@ -1,18 +1,16 @@
-"""The timeline file's records, as phcsync.h declares them. See docs/shared-memory.md."""
+"""The timeline file's parts, as phcsync.h declares them. See docs/shared-memory.md."""
 
 import struct
 from typing import NamedTuple
 
-from phcsyncd import _native
-from phcsyncd.model.segment import MAX_PROVISIONAL, Segment
+from phcsyncd import native
+from phcsyncd.model.segment import MAX_PROVISIONAL, SEGMENT, Segment, unpack_segment
 
 MAGIC = b"PHCSYNC\0"
 VERSION = 1
 MAX_RUNS = 128
-U64 = 2**64 - 1
 
 HEADER = struct.Struct("<8s14Q8x64s192s")
-SEGMENT = struct.Struct("<QqQqIIB?hi")
 RUN = struct.Struct("<4Q16x")
 STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q40x")
 WORD = struct.Struct("<Q")
@@ -49,7 +47,7 @@ class Header(NamedTuple):
     identity: bytes
 
 
-class Run(NamedTuple):
+class RingRun(NamedTuple):
     """Consecutive segments of one epoch: the ring's numbers `begin` to `end` - 1."""
 
     first: int
@@ -58,7 +56,7 @@ class Run(NamedTuple):
     end: int
 
 
-class State(NamedTuple):
+class TimelineState(NamedTuple):
     newest_ns: int
     holdover_ns: int
     unique_span: int
@@ -78,8 +76,8 @@ class State(NamedTuple):
 class Snapshot(NamedTuple):
     """One consistent view of a timeline."""
 
-    state: State
-    runs: list[Run]
+    state: TimelineState
+    runs: list[RingRun]
     #: The ring's segments from the number asked for, or none if that one is no longer kept.
     segments: list[Segment]
 
@@ -92,14 +90,6 @@ class Snapshot(NamedTuple):
         return unpack_segment(self.state.live)
 
 
-def pack_segment(segment: Segment) -> bytes:
-    return SEGMENT.pack(segment.first & U64, *segment[1:])
-
-
-def unpack_segment(data: bytes | memoryview, offset: int = 0) -> Segment:
-    return Segment._make(SEGMENT.unpack_from(data, offset))
-
-
 def unpack_header(data: bytes) -> Header:
     header = Header._make(HEADER.unpack_from(data))
     return header._replace(
@@ -107,10 +97,10 @@ def unpack_header(data: bytes) -> Header:
     )
 
 
-def take_snapshot(timeline: _native.Timeline, begin: int = 0, most: int = 0) -> Snapshot:
+def take_snapshot(timeline: native.Timeline, begin: int = 0, most: int = 0) -> Snapshot:
     head, slots = timeline.snapshot(begin, most)
-    state = State._make(STATE.unpack_from(head))
-    snapshot = Snapshot(state, list(map(Run._make, RUN.iter_unpack(head[STATE.size :]))), [])
+    state = TimelineState._make(STATE.unpack_from(head))
+    snapshot = Snapshot(state, list(map(RingRun._make, RUN.iter_unpack(head[STATE.size :]))), [])
     if snapshot.oldest <= begin < state.count:
         kept = slots[: (state.count - begin) * SEGMENT.size]
         snapshot.segments.extend(map(Segment._make, SEGMENT.iter_unpack(kept)))

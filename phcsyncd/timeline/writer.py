@@ -6,12 +6,20 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from phcsyncd import _native
+from phcsyncd import native
 from phcsyncd.model.burst import Counter
-from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S, Segment, Update
-from phcsyncd.status import Status
+from phcsyncd.model.segment import (
+    DRIFT_LIMIT_PPB_PER_S,
+    SEGMENT,
+    U64,
+    Segment,
+    Update,
+    continues,
+    pack_segment,
+    pack_segments,
+    unpack_segment,
+)
 from phcsyncd.timeline import layout
-from phcsyncd.timeline.layout import SEGMENT, U64, pack_segment
 
 #: The ring's oldest slots that no state refers to. Only those are ever overwritten, so this is
 #: also the most that one publication may append.
@@ -52,18 +60,6 @@ def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> 
     )
 
 
-def continues(before: Segment, segment: Segment, is_phc: bool) -> bool:
-    """Whether two segments belong to one run.
-
-    A PHC's run also ends at a system step. Time then rises within each, so it can be inverted.
-    """
-    return (
-        before.epoch == segment.epoch
-        and (segment.first - before.end) & U64 == 0
-        and not (is_phc and before.status == Status.STEPPED and segment.status != Status.STEPPED)
-    )
-
-
 @dataclass(slots=True)
 class _Run:
     first: int
@@ -81,7 +77,7 @@ class Writer:
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self.timeline = _native.Timeline(memory)
+        self.timeline = native.Timeline(memory)
         self._header = layout.unpack_header(self.timeline.header())
         self._hints = memoryview(memory)[self._header.hint_offset :].cast("H")
         self._sequence = self._header.sequence
@@ -104,9 +100,8 @@ class Writer:
         for slot in (0, 1):
             offset = layout.CHECKPOINT_OFFSET + slot * layout.CHECKPOINT_BYTES
             count, length, checksum = _CHECKPOINT.unpack_from(self._memory, offset)
-            data = self._memory[offset + _CHECKPOINT.size : offset + layout.CHECKPOINT_BYTES][
-                :length
-            ]
+            end = offset + min(_CHECKPOINT.size + length, layout.CHECKPOINT_BYTES)
+            data = self._memory[offset + _CHECKPOINT.size : end]
             if length and count == self._count and zlib.crc32(data) == checksum:
                 self._checkpoint_slot = slot
                 return data
@@ -147,7 +142,7 @@ class Writer:
     def _append(self, segments: Sequence[Segment]) -> None:
         runs = self._runs
         for segment in segments:
-            _native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
+            native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
             self._add_hints(segment)
             if not self._continues(segment):
                 runs.insert(0, _Run(segment.first, 0, self._count, self._count))
@@ -170,7 +165,7 @@ class Writer:
 
     def _flip(self, update: Update) -> None:
         """Write the copy that readers are not using, then send them to it."""
-        _, provisional, live, newest, holdover_ns = update
+        provisional, live, newest = update.provisional, update.live, update.newest
         older, line, unique_span = self._runs, _NO_LINE, 0
         runs = []
         if live:
@@ -185,15 +180,14 @@ class Writer:
         for run in older:
             runs.append(run.pack())
             unique_span = min(unique_span, self._room(live.start.first, run)) if live else 0
-        growth, live_span, reach = live[1:] if live else (0, 0, 0)
         state = layout.STATE.pack(
             newest.time_ns,
-            holdover_ns,
+            update.holdover_ns,
             unique_span,
-            growth,
+            live.growth if live else 0,
             line,
-            live_span,
-            reach,
+            live.live_span if live else 0,
+            live.reach if live else 0,
             DRIFT_LIMIT_PPB_PER_S,
             live is not None,
             self._count,
@@ -204,10 +198,10 @@ class Writer:
         )
         self._sequence = sequence = (self._sequence + 1) & U64
         offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES
-        drafts = b"".join(map(pack_segment, provisional))
-        _native.store_words(self._memory, offset, b"".join([state, *runs]))
-        _native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, drafts)
-        _native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
+        drafts = pack_segments(provisional)
+        native.store_words(self._memory, offset, b"".join([state, *runs]))
+        native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, drafts)
+        native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
 
     def _continues(self, segment: Segment) -> bool:
         return self._last is not None and continues(self._last, segment, bool(self._header.is_phc))
@@ -223,7 +217,7 @@ class Writer:
 
     def _slot(self, number: int) -> Segment:
         offset = self._slot_offset(number)
-        return layout.unpack_segment(self._memory[offset : offset + SEGMENT.size])
+        return unpack_segment(self._memory[offset : offset + SEGMENT.size])
 
     def _slot_offset(self, number: int) -> int:
         return layout.RING_OFFSET + number % self._header.capacity * SEGMENT.size

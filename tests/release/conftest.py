@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.harness import COMMAND, ROOT, need, run
+from tests.harness import ROOT, need, run
 
 RELEASE = "b9c6460"  # 1.0.0
 
@@ -18,11 +18,12 @@ class Release(NamedTuple):
 
     @property
     def python(self):
-        return ["env", f"PYTHONPATH={self.packages}", sys.executable, "-P"]
+        """It runs elsewhere, or its samplers would import today's code from this directory."""
+        return ["env", "--chdir=/", f"PYTHONPATH={self.packages}", sys.executable, "-P"]
 
     @property
     def command(self):
-        return ["env", f"PYTHONPATH={self.packages}", *COMMAND]
+        return [*self.python, "-m", "phcsyncd"]
 
     @property
     def include(self):

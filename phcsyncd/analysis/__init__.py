@@ -1,0 +1,1 @@
+"""What can be learnt from stamps and histories: latency, summaries and plots."""

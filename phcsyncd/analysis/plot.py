@@ -1,0 +1,87 @@
+"""Draws a history: drift, bound and events over time."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from math import nan
+from typing import Any, BinaryIO, NamedTuple
+
+from phcsyncd.analysis.survey import EMPTY_SPAN, survey
+from phcsyncd.errors import Error
+from phcsyncd.history.runs import Complain, Run
+
+#: Segments are pooled into about this many points, so that two weeks draw as fast as an hour.
+POINTS = 2000
+_EVENT_ROWS = ("step", "new epoch", "gap", "reboot")
+
+
+class _Series(NamedTuple):
+    moments: list[datetime.datetime]
+    drifts_ppm: list[float]
+    bounds_ns: list[float]
+    #: When each kind of event came, in the order of _EVENT_ROWS.
+    marks: list[list[datetime.datetime]]
+
+
+def plot(
+    clocks: Mapping[str, Sequence[Run]],
+    out: BinaryIO,
+    kind: str,
+    span_ns: range,
+    complain: Complain,
+) -> None:
+    try:
+        from matplotlib import dates
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise Error('plots need matplotlib; in the source tree, `pip install ".[plot]"`') from None
+
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    drift, bound, events = figure.subplots(3, sharex=True, height_ratios=(3, 3, 1.3))
+    for name, runs in clocks.items():
+        moments, drifts_ppm, bounds_ns, marks = _pool(runs, span_ns, complain)
+        if moments:
+            (line,) = drift.plot(moments, drifts_ppm, linewidth=1, label=name)
+            bound.plot(moments, bounds_ns, linewidth=1, color=line.get_color())
+            for row, when in enumerate(marks):
+                events.plot(when, [row] * len(when), "|", markersize=12, color=line.get_color())
+    if not drift.lines:
+        raise Error(EMPTY_SPAN)
+    drift.set_ylabel("drift (ppm)")
+    drift.ticklabel_format(axis="y", useOffset=False)
+    for text in drift.legend(loc="best").get_texts():
+        text.set_parse_math(False)
+    bound.set(ylabel="widest bound (ns)", yscale="log")
+    events.set(ylim=(-0.7, len(_EVENT_ROWS) - 0.3), xlabel="UTC")
+    events.set_yticks(range(len(_EVENT_ROWS)), _EVENT_ROWS)
+    formatter: Any = dates.ConciseDateFormatter
+    events.xaxis.set_major_formatter(formatter(events.xaxis.get_major_locator()))
+    for axes in (drift, bound, events):
+        axes.grid(alpha=0.3)
+    figure.savefig(out, format=kind, dpi=110)
+
+
+def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
+    since_ns = max(span_ns.start, min(run.first.time_ns for run in runs))
+    width_ns = (min(span_ns.stop, max(run.last.end_ns for run in runs)) - since_ns) // POINTS + 1
+    moments: list[datetime.datetime] = []
+    drifts_ppm: list[float] = []
+    bounds_ns: list[float] = []
+    marks: list[list[datetime.datetime]] = [[] for _ in _EVENT_ROWS]
+    pool = None
+    for segment, event in survey(runs, complain):
+        if segment.time_ns not in span_ns:
+            continue
+        if not event and segment.time_ns // width_ns == pool:
+            bounds_ns[-1] = max(bounds_ns[-1], segment.bound_ns)
+            continue
+        pool = segment.time_ns // width_ns
+        moment = datetime.datetime.fromtimestamp(segment.time_ns / 1e9, datetime.UTC)
+        points = [(segment.drift_ppb / 1000, float(segment.bound_ns))]
+        if event:
+            marks[_EVENT_ROWS.index(event)].append(moment)
+            points.insert(0, (nan, nan))  # no line is drawn across it
+        for drift_ppm, bound_ns in points:
+            moments.append(moment)
+            drifts_ppm.append(drift_ppm)
+            bounds_ns.append(bound_ns)
+    return _Series(moments, drifts_ppm, bounds_ns, marks)

@@ -1,0 +1,60 @@
+"""Sums up what a history holds of one clock."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from phcsyncd.analysis.survey import survey
+from phcsyncd.history.runs import Complain, Run
+
+
+class Summary(NamedTuple):
+    """`history info --json` prints these fields."""
+
+    clock: str
+    identity: str
+    source: str
+    khz: int
+    since_ns: int
+    until_ns: int
+    segments: int
+    boot_ids: Sequence[str]
+    events: Mapping[str, int]
+    median_bound_ns: int
+    synchronised_segments: int
+    tai_offset_s: int
+
+
+def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
+    events: Counter[str] = Counter()
+    bounds_ns: Counter[int] = Counter()
+    synchronised = 0
+    for segment, event in survey(runs, complain):
+        events[event] += 1
+        bounds_ns[segment.bound_ns] += 1
+        synchronised += segment.synchronised
+    del events[""]
+    newest = runs[-1]
+    return Summary(
+        clock=name,
+        identity=newest.description.identity,
+        source=newest.description.source,
+        khz=newest.description.khz,
+        since_ns=min(run.first.time_ns for run in runs),
+        until_ns=max(run.last.end_ns for run in runs),
+        segments=bounds_ns.total(),
+        boot_ids=list(dict.fromkeys(filter(None, (run.description.boot_id for run in runs)))),
+        events=events,
+        median_bound_ns=_median(bounds_ns),
+        synchronised_segments=synchronised,
+        tai_offset_s=newest.last.tai_offset_s,
+    )
+
+
+def _median(counts: Counter[int]) -> int:
+    above = total = counts.total()
+    for value in sorted(counts):
+        above -= counts[value]
+        if above <= total // 2:
+            break
+    return value

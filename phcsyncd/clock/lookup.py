@@ -1,0 +1,82 @@
+"""Converts stamps from a store, onto any timescale. A stamp that gets no time raises nothing."""
+
+import operator
+from array import array
+from functools import partial
+
+from phcsyncd.answers import Found, Time, Times, find_all, put
+from phcsyncd.clock.phc import to_phc
+from phcsyncd.clock.store import Store
+from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable
+from phcsyncd.native import Cursor
+from phcsyncd.places import PHC_SUFFIX
+
+TIMESCALES = ("realtime", "tai", "phc")
+
+
+def convert(
+    store: Store, stamps: memoryview, near_ns: int | None = None, to: str = "realtime"
+) -> Times:
+    return _convert(store, stamps, _cursor_at(near_ns), to, follow=False).times
+
+
+def convert_one(store: Store, stamp: int, near_ns: int | None, to: str = "realtime") -> Time:
+    return convert(store, memoryview(array("Q", [stamp])), near_ns, to)[0]
+
+
+class Follower:
+    """Converts an ordered log, batch by batch. Each stamp is sought near the one before."""
+
+    def __init__(self, store: Store, near_ns: int | None, to: str) -> None:
+        self._store, self._to = store, to
+        cursor = _cursor_at(near_ns)
+        self._cursor = cursor and cursor._replace(rate=store.rate())
+
+    def convert(self, stamps: memoryview) -> Times:
+        found = _convert(self._store, stamps, self._cursor, self._to, follow=True)
+        self._cursor = found.cursor
+        return found.times
+
+
+def _cursor_at(near_ns: int | None) -> Cursor | None:
+    if near_ns is None:
+        return None
+    if not -(2**63) <= operator.index(near_ns) < 2**63:
+        raise Error("near_ns must be nanoseconds since 1970, within 64 bits")
+    return Cursor(operator.index(near_ns))
+
+
+def _convert(
+    store: Store, stamps: memoryview, cursor: Cursor | None, to: str, follow: bool
+) -> Found:
+    if to not in TIMESCALES:
+        raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai or phc")
+    found = find_all(store.finder, stamps, cursor, follow, to == "tai")
+    if found.refused and store.recover(found.times):
+        found = find_all(store.finder, stamps, cursor, follow, to == "tai")
+    if to == "tai" and found.refused and not store.knows_tai():
+        raise TimescaleUnavailable(
+            "the kernel's TAI offset is unset, so TAI would really be UTC; have the time "
+            "daemon set it (chrony: leapsectz; phc2sys: -a -r), or convert to realtime"
+        )
+    if to == "phc":
+        _move_to_phc(store, stamps, found.times)
+    return found
+
+
+def _move_to_phc(store: Store, stamps: memoryview, times: Times) -> None:
+    if store.is_phc():
+        for i, time in enumerate(times):
+            if time.status.has_time:
+                put(times, i, Time(stamps[i], 0, time.status, time.epoch))
+        return
+    try:
+        phc = store.phc()
+    except NoSuchClock:
+        raise TimescaleUnavailable(
+            f"{store.name} has no PHC, which would be the clock {store.name}{PHC_SUFFIX}; "
+            "convert to realtime"
+        ) from None
+    extents, on_phc = phc.extents(), partial(convert_one, phc)
+    for i, time in enumerate(times):
+        put(times, i, to_phc(time, extents, on_phc))

@@ -1,0 +1,69 @@
+"""Clock, the public face of a store."""
+
+from typing import Any, Self
+
+from phcsyncd import native
+from phcsyncd.answers import Time, Times
+from phcsyncd.clock import lookup
+from phcsyncd.clock.store import Store
+from phcsyncd.errors import NoTime, Unavailable
+from phcsyncd.stamps import as_buffer, as_stamp, byte_order_hint
+
+
+class Clock(native.Reader):
+    """Converts one counter's stamps. It is safe across threads and forks.
+
+    `convert(stamp, *, near_ns=None, to="realtime")` returns a Time or raises NoTime.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._store: Store | None = None
+
+    def convert_many(
+        self, stamps: Any, *, near_ns: int | None = None, to: str = "realtime"
+    ) -> Times:
+        """Convert a uint64 buffer or an iterable. A stamp that gets no time has NO_TIME."""
+        times = lookup.convert(self._open_store(), as_buffer(stamps), near_ns, to)
+        self._follow_store()
+        return times
+
+    def close(self) -> None:
+        self._store = self._finder = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<phcsyncd.Clock {self.name!r}>"
+
+    def _convert(self, stamp: Any, *, near_ns: int | None = None, to: str = "realtime") -> Time:
+        """All of `convert` that C leaves to Python."""
+        value, store = as_stamp(stamp), self._open_store()
+        time = lookup.convert_one(store, value, near_ns, to)
+        self._follow_store()
+        if time.status.has_time:
+            return time
+        hint = byte_order_hint(value, time.status, lambda s: lookup.convert_one(store, s, near_ns))
+        raise NoTime(time.status, stamp, hint)
+
+    def _open_store(self) -> Store:
+        store = self._store
+        if store is None:
+            raise Unavailable(f"the clock {self.name} is closed; open it again")
+        return store
+
+    def _follow_store(self) -> None:
+        """C converts by our own reference to the finder, which the store may have replaced."""
+        store = self._store
+        if store and self._finder is not store.finder:
+            self._finder = store.finder
+
+
+def clock_over(store: Store) -> Clock:
+    clock = Clock(store.name)
+    clock._store, clock._finder = store, store.finder  # noqa: SLF001
+    return clock

@@ -1,0 +1,42 @@
+"""Where one clock's segments are kept: shared memory, or a history."""
+
+from typing import NamedTuple, Protocol
+
+from phcsyncd.answers import Times
+from phcsyncd.native import Finder
+
+
+class Extent(NamedTuple):
+    """The ends of one run of a PHC's timeline, within which time only rises."""
+
+    first: int
+    first_ns: int
+    last: int
+    last_ns: int
+    #: The live line goes on from its end.
+    is_open: bool = False
+
+
+class Store(Protocol):
+    """`lookup` converts stamps from any store, and `reader.Clock` is its public face."""
+
+    name: str
+
+    @property
+    def finder(self) -> Finder:
+        """Finds stamps in it. `recover` may replace it."""
+
+    def recover(self, times: Times) -> bool:
+        """Called when some stamps got no time. Return whether to try again."""
+
+    def phc(self) -> "Store":
+        """The store of the same NIC's PHC. Raises NoSuchClock."""
+
+    def is_phc(self) -> bool: ...
+
+    def knows_tai(self) -> bool: ...
+
+    def rate(self) -> int:
+        """A recent segment's rate, or 0."""
+
+    def extents(self) -> list[Extent]: ...

@@ -1,0 +1,1 @@
+"""The config file, and the plan of clocks that follows from it."""

@@ -1,0 +1,63 @@
+"""Reads the config file, and names each mistake in it with its cure."""
+
+import difflib
+import json
+import re
+import tomllib
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from phcsyncd.config.schema import ClockConfig, Config
+from phcsyncd.errors import Error
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def load_config(path: str | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise Error(f"can't read the config {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise Error(f"{path} is over 1 MiB; is it the config file?")
+    try:
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        return Config.model_validate(tomllib.loads(re.sub(r"\r\n?", "\n", text)))
+    except ValidationError as error:
+        problems = error.errors()
+        # A misspelt key also makes the real one missing; the misspelling is the cause.
+        unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+        raise Error(f"{path}: {'; '.join(map(_describe, (unknown or problems)[:5]))}") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid TOML: {error}") from None
+
+
+def _describe(problem: ErrorDetails) -> str:
+    match problem["loc"]:
+        case ("clock", int(index), *place):
+            in_clock, prefix = True, f"[[clock]] number {index + 1}: "
+        case (*place,):
+            in_clock, prefix = False, ""
+    key = str(place[-1]) if place else ""
+    if problem["type"] == "extra_forbidden":
+        return f"{prefix}unknown key `{key[:64]}`; {_suggest(key, in_clock)}"
+    if problem["type"] == "missing":
+        return f"{prefix}add `{key}`"
+    if problem["loc"] == ("clock",) and problem["type"] == "list_type":
+        return "write each clock as [[clock]], with double brackets"
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{prefix}{key} = {problem['input']!r:.64}: {message}" if key else prefix + message
+
+
+def _suggest(key: str, in_clock: bool) -> str:
+    here, other = (ClockConfig, Config) if in_clock else (Config, ClockConfig)
+    if key in other.model_fields:
+        return "move it above the first [[clock]]" if in_clock else "move it under a [[clock]]"
+    close = difflib.get_close_matches(key.lower(), here.model_fields, n=1)
+    return (
+        f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(here.model_fields)}"
+    )

@@ -1,0 +1,153 @@
+"""The config's keys and their limits. config/phcsyncd.toml shows every one."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
+
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
+from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
+from phcsyncd.sources.kind import ClockPlan, Kind
+from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE
+
+MAX_CLOCKS = 256
+#: A counter must not wrap within this many bursts, nor within the time that it takes to settle.
+LEAST_WRAP_BURSTS, LEAST_WRAP_S = 16, 2
+
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def parse_address(text: str) -> Address | None:
+    """Read HOST:PORT, or return None for "off"."""
+    if text.lower() == "off":
+        return None
+    match = _ADDRESS.fullmatch(text)
+    if not match or int(match["port"]) > 65535:
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:19588", or "off"')
+    return Address(match["v6"] or match["host"], int(match["port"]))
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+if TYPE_CHECKING:
+    _KindName = str
+
+    class _KindKeys(_Table): ...
+
+else:
+    _KindName = Literal[*KINDS]
+    _KindKeys = create_model(
+        "_KindKeys",
+        __base__=_Table,
+        **{
+            key.name: (Annotated[int, Field(ge=key.least, le=key.most)], key.default)
+            for kind in KINDS.values()
+            for key in kind.keys
+        },
+    )
+
+
+class _CommonKeys(_Table):
+    name: str
+    source: _KindName | None = None
+    device: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
+    ptp: Annotated[str, Field(pattern=r"^/[!-~]{1,127}$")] | None = None
+    khz: Annotated[int, Field(ge=LEAST_KHZ, le=MOST_KHZ)] | None = None
+
+
+class ClockConfig(_KindKeys, _CommonKeys):
+    """One [[clock]]: the keys that all have, then those that kinds of source bring."""
+
+    @property
+    def plan(self) -> ClockPlan:
+        """All but the device, which the planner finds."""
+        kind = KINDS[self.source] if self.source else Kind
+        options = {key.name: getattr(self, key.name) for key in kind.keys}
+        khz = self.khz or kind.default_khz
+        return ClockPlan(self.name, self.source, ptp_path=self.ptp, khz=khz, options=options)
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _ignore_case(cls, source: Any) -> Any:
+        return source.lower() if isinstance(source, str) else source
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not CLOCK_NAME.fullmatch(name):
+            raise ValueError("use up to 63 letters, digits, _ . and -, with no mark at the start")
+        return name
+
+    @model_validator(mode="after")
+    def _check_keys_fit_source(self) -> Self:
+        has_device = self.source not in STANDALONE
+        if has_device and not self.device:
+            raise ValueError("add `device`: an RDMA name, a netdev, a PCI address or /dev/ptpN")
+        unfit = set() if has_device else {"device", "ptp"}
+        unfit |= _KindKeys.model_fields.keys() - self.plan.options.keys()
+        if misplaced := sorted(unfit & self.model_fields_set):
+            raise ValueError(f"`{misplaced[0]}` has no meaning for this source; remove it")
+        if self.name.endswith(PHC_SUFFIX) and self.source not in (None, PHC_KIND):
+            raise ValueError(
+                f'a name that ends in {PHC_SUFFIX} is PHC time: use source = "{PHC_KIND}"'
+            )
+        return self
+
+
+class Config(_Table):
+    holdover_seconds: Annotated[float, Field(gt=0, le=3600)] = 10
+    allowance_ppm: Annotated[float, Field(ge=0, le=200_000)] = 5
+    bursts_per_second: Annotated[float, Field(ge=1, le=128)] = 16
+    metrics: str = "127.0.0.1:19588"
+    history_days: Annotated[int, Field(ge=0, le=36_500)] = 14
+    socket_mode: int = 0o666
+    clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = []
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(
+            interval_ns=round(NS_PER_S / self.bursts_per_second),
+            holdover_ns=round(self.holdover_seconds * NS_PER_S),
+            allowance_ppb=round(self.allowance_ppm * 1000),
+        )
+
+    @field_validator("metrics")
+    @classmethod
+    def _check_metrics(cls, text: str) -> str:
+        parse_address(text)
+        return text
+
+    @field_validator("socket_mode", mode="before")
+    @classmethod
+    def _read_mode(cls, mode: Any) -> Any:
+        if isinstance(mode, str) and re.fullmatch(r"0?[0-7]{3}", mode):
+            return int(mode, 8)
+        # A decimal 660 is over 0o777, so that slip is caught.
+        if not isinstance(mode, int) or not 0o600 <= mode <= 0o777:
+            raise ValueError('write it in octal, as "0660" or 0o660')
+        return mode
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.holdover_seconds * self.bursts_per_second < 2:
+            raise ValueError("holdover_seconds must span two bursts; raise it or bursts_per_second")
+        least_s = max(LEAST_WRAP_S, LEAST_WRAP_BURSTS / self.bursts_per_second)
+        names = [clock.name for clock in self.clock]
+        for clock in self.clock:
+            if names.count(clock.name) > 1:
+                raise ValueError(f"two clocks are named {clock.name}; rename one")
+            kind = STANDALONE.get(clock.source or "")
+            counter = kind.planned_counter(clock.plan) if kind else None
+            if counter and (wrap_s := counter.wrap_ns / NS_PER_S) < least_s:
+                raise ValueError(
+                    f"{clock.name} would wrap every {wrap_s:.3g} s, and the least is "
+                    f"{least_s:g} s; raise `bits` or lower `khz`"
+                )
+        return self

@@ -1,0 +1,39 @@
+"""Which store a file's stamps are converted through."""
+
+import contextlib
+from collections.abc import Callable
+
+from phcsyncd.clock.history import HistoryStore
+from phcsyncd.clock.shared import SharedStore
+from phcsyncd.clock.store import Store
+from phcsyncd.errors import Error, NoSuchClock
+from phcsyncd.history.runs import Complain, History
+from phcsyncd.places import PHC_SUFFIX
+
+#: Takes a clock's name.
+OpenStore = Callable[[str], Store]
+
+
+def store_opener(history_path: str | None, runtime_dir: str, complain: Complain) -> OpenStore:
+    if history_path is None:
+        return lambda name: SharedStore(name, runtime_dir)
+    history = History(history_path, complain)
+    return lambda name: HistoryStore(history, name, complain)
+
+
+def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
+    if is_packed:
+        name = phc_name(name, lambda other: open_store(other).is_phc())
+    return open_store(name)
+
+
+def phc_name(name: str, is_phc: Callable[[str], bool]) -> str:
+    """A packed stamp is PHC time, so it belongs to the NIC's other clock."""
+    if is_phc(name):
+        return name
+    with contextlib.suppress(NoSuchClock):
+        if is_phc(name + PHC_SUFFIX):
+            return name + PHC_SUFFIX
+    raise Error(
+        f"a packed stamp is PHC time, but {name} counts cycles and has no {PHC_SUFFIX} clock"
+    )

@@ -1,0 +1,1 @@
+"""The Varlink socket: its connections, its methods and its messages."""

@@ -1,0 +1,249 @@
+"""The socket's methods: io.phcsyncd.Clocks and org.varlink.service."""
+
+import asyncio
+import re
+from array import array
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NotRequired
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from phcsyncd import __version__
+from phcsyncd.answers import Time, no_time
+from phcsyncd.client.protocol import ClockFields
+from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
+from phcsyncd.daemon.history_thread import HistoryThread
+from phcsyncd.daemon.socket import varlink
+from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Refusal, Replies
+from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
+from phcsyncd.linux.system import raw_ns
+from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
+from phcsyncd.status import STATUS_WORDS, Status
+
+#: The longest that `settle` and Now wait, and how often they look.
+WAIT_S, SETTLE_POLL_S, NOW_POLL_S = 2.0, 0.05, 0.01
+
+_NEAR = re.compile(r"-?[0-9]{1,19}")
+_STRICT = ConfigDict(strict=True, extra="forbid")
+
+
+@with_config(_STRICT)
+class _Nothing(TypedDict):
+    pass
+
+
+@with_config(_STRICT)
+class _Interface(TypedDict):
+    interface: str
+
+
+@with_config(_STRICT)
+class _Now(TypedDict):
+    clock: str
+
+
+@with_config(_STRICT)
+class _Convert(TypedDict):
+    clock: str
+    stamps: list[Any]  # read below, so that an error can give the index
+    to: NotRequired[str | None]
+    near_ns: NotRequired[str | None]
+    settle: NotRequired[bool | None]
+
+
+class Methods:
+    def __init__(self, supervisor: Supervisor, history: HistoryThread) -> None:
+        self._supervisor, self._history = supervisor, history
+        self._turn = asyncio.Lock()
+        methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
+            (f"{CLOCKS}.Convert", _Convert, self._convert),
+            (f"{CLOCKS}.Now", _Now, self._now),
+            (f"{CLOCKS}.List", _Nothing, self._list),
+            (f"{CLOCKS}.Watch", _Nothing, self._watch),
+            (f"{SERVICE}.GetInfo", _Nothing, _get_info),
+            (f"{SERVICE}.GetInterfaceDescription", _Interface, _get_description),
+        ]
+        self._methods = {
+            name: (TypeAdapter(shape).validator.validate_python, method)
+            for name, shape, method in methods
+        }
+
+    def answer(self, message: bytes) -> Replies:
+        call = None
+        try:
+            call = varlink.read_call(message)
+            if call["method"] not in self._methods:
+                raise _not_found(call["method"])
+            if call.get("oneway"):
+                return b""  # no method changes anything, so there is nothing to do
+            validate, method = self._methods[call["method"]]
+            return method(validate(call.get("parameters") or {}), bool(call.get("more")))
+        except ValidationError as error:
+            return varlink.refusal_for(error).reply
+        except NoSuchClock as error:
+            return Refusal(f"{CLOCKS}.NoSuchClock", clock=error.clock, known=error.known).reply
+        except Refusal as refusal:
+            return b"" if call and call.get("oneway") else refusal.reply
+
+    def _convert(self, parameters: _Convert, more: bool) -> Replies:
+        clock = self._supervisor.find(parameters["clock"])
+        stamps = _read_stamps(parameters["stamps"])
+        to, near_ns = parameters.get("to") or "realtime", _read_near(parameters.get("near_ns"))
+        times = _times(clock, stamps, near_ns, to)
+        if parameters.get("settle") and any(map(_may_change, times)):
+            return _settle(
+                clock, partial(_times, clock, array("Q", stamps), near_ns, to), self._turn
+            )
+        return _times_reply(times)
+
+    def _now(self, parameters: _Now, more: bool) -> Replies:
+        return _next_burst(self._supervisor.find(parameters["clock"]))
+
+    def _list(self, parameters: _Nothing, more: bool) -> bytes:
+        return varlink.reply(clocks=self._clocks())
+
+    def _watch(self, parameters: _Nothing, more: bool) -> Replies:
+        return self._changes() if more else self._list(parameters, more)
+
+    async def _changes(self) -> AsyncIterator[bytes]:
+        changed = asyncio.Event()
+        self._supervisor.watchers.add(changed.set)
+        try:
+            while True:
+                clocks = self._clocks()
+                changed.clear()
+                yield varlink.reply(continues=True, clocks=clocks)
+                await changed.wait()
+        finally:
+            self._supervisor.watchers.discard(changed.set)
+
+    def _clocks(self) -> list[ClockFields]:
+        self._supervisor.refresh()
+        faults = self._history.faults
+        return [
+            clock.describe(faults.get(clock.name, "")) for clock in self._supervisor.clocks.values()
+        ]
+
+
+def _read_stamps(texts: list[Any]) -> list[int]:
+    if len(texts) > MAX_STAMPS_PER_CALL:
+        raise Refusal(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
+    stamps: list[int] = []
+    try:
+        for text in texts:
+            if not isinstance(text, str):
+                raise InvalidStamp("send each stamp as a string, since JSON numbers get rounded")
+            stamps.append(parse_stamp(text))
+    except InvalidStamp as error:
+        raise Refusal(f"{CLOCKS}.InvalidStamp", index=len(stamps), reason=str(error)) from None
+    return stamps
+
+
+def _read_near(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not _NEAR.fullmatch(text) or abs(int(text)) >= 2**63:
+        raise varlink.invalid_parameter("near_ns")
+    return int(text)
+
+
+def _times(
+    clock: SupervisedClock, stamps: Sequence[int], near_ns: int | None, to: str
+) -> Sequence[Time]:
+    reader = clock.reader
+    if reader is None:
+        return [no_time(Status.NOT_READY)] * len(stamps)
+    try:
+        if len(stamps) == 1 and near_ns is None and to == "realtime":
+            return [reader.convert(stamps[0])]
+        return reader.convert_many(stamps, near_ns=near_ns, to=to)
+    except NoTime as error:
+        return [no_time(error.status)]
+    except TimescaleUnavailable as error:
+        raise Refusal(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=str(error)) from None
+
+
+def _may_change(time: Time) -> bool:
+    return time.status in (Status.LIVE, Status.HOLDOVER, Status.NOT_READY)
+
+
+async def _settle(
+    clock: SupervisedClock, convert: Callable[[], Sequence[Time]], turn: asyncio.Lock
+) -> AsyncIterator[bytes]:
+    loop = asyncio.get_running_loop()
+    deadline_s, seen, reply = loop.time() + WAIT_S, None, b""
+
+    def final_reply(is_late: bool) -> bytes:
+        times = convert()
+        return _times_reply(times) if is_late or not any(map(_may_change, times)) else b""
+
+    while not reply:
+        await asyncio.sleep(SETTLE_POLL_S)
+        snapshot = clock.snapshot()
+        progress = snapshot and snapshot.state.count
+        if progress != seen or loop.time() >= deadline_s:
+            # All who wait are woken by the same segment, so let others be served between them.
+            async with turn:
+                await asyncio.sleep(0)
+                seen, reply = progress, final_reply(loop.time() >= deadline_s)
+    yield reply
+
+
+async def _next_burst(clock: SupervisedClock) -> AsyncIterator[bytes]:
+    loop = asyncio.get_running_loop()
+    deadline_s, asked_ns = loop.time() + WAIT_S, raw_ns()
+    stamp, time = 0, None
+    while time is None and loop.time() < deadline_s:
+        await asyncio.sleep(NOW_POLL_S)
+        snapshot = clock.snapshot()
+        # The margin is for a burst that was under way when we were asked.
+        if snapshot and snapshot.state.newest_raw_ns > asked_ns + clock.interval_ns // 16:
+            stamp = snapshot.state.newest_stamp
+            [time] = _times(clock, [stamp], snapshot.state.newest_ns, "realtime")
+    time = time or no_time(
+        Status.STALE if clock.snapshot() and clock.state == ClockState.LOST else Status.NOT_READY
+    )
+    yield f'{{"parameters":{{"stamp":"{stamp}","time":{_time_json(time)}}}}}\0'.encode()
+
+
+def _time_json(time: Time) -> str:
+    """By hand, as `json` would take longer than all the rest of a call."""
+    status = time.status
+    if status > Status.STEPPED:
+        return f'{{"time_ns":null,"bound_ns":null,"status":"{STATUS_WORDS[status]}","epoch":null}}'
+    return (
+        f'{{"time_ns":"{time.time_ns}","bound_ns":{time.bound_ns},'
+        f'"status":"{STATUS_WORDS[status]}","epoch":{time.epoch}}}'
+    )
+
+
+def _times_reply(times: Sequence[Time]) -> bytes:
+    return f'{{"parameters":{{"times":[{",".join(map(_time_json, times))}]}}}}\0'.encode()
+
+
+def _get_info(parameters: _Nothing, more: bool) -> bytes:
+    return varlink.reply(
+        vendor="phcsyncd",
+        product="phcsyncd",
+        version=__version__,
+        url="",
+        interfaces=[SERVICE, CLOCKS],
+    )
+
+
+def _get_description(parameters: _Interface, more: bool) -> bytes:
+    name = parameters["interface"]
+    if name not in (SERVICE, CLOCKS):
+        raise Refusal(f"{SERVICE}.InterfaceNotFound", interface=name)
+    return varlink.reply(description=Path(__file__).with_name(f"{name}.varlink").read_text())
+
+
+def _not_found(method: str) -> Refusal:
+    interface, _, _ = method.rpartition(".")
+    if interface in (SERVICE, CLOCKS):
+        return Refusal(f"{SERVICE}.MethodNotFound", method=method)
+    return Refusal(f"{SERVICE}.InterfaceNotFound", interface=interface)

@@ -1,0 +1,42 @@
+"""Every file format. To add one, write its file and list it here."""
+
+from phcsyncd.errors import Error
+from phcsyncd.formats import delimited, jsonl, pcap, raw, wr_log
+from phcsyncd.formats.codec import Format, IntervalFormat
+from phcsyncd.formats.input_file import InputFile
+
+#: The later are the more particular, and are asked first. The first takes any text.
+_ALL: tuple[Format, ...] = (
+    delimited.CSV,
+    jsonl.JSONL,
+    wr_log.WR_LOG,
+    raw.U64,
+    raw.U64BE,
+    pcap.PCAP,
+)
+
+#: Those that hold stamps, by the name that `--format` gives.
+FORMATS = {each.name: each for each in _ALL if not isinstance(each, IntervalFormat)}
+
+_COMPRESSORS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def recognise(file: InputFile) -> Format:
+    for each in reversed(_ALL):
+        if each.is_text:
+            _refuse_binary(file)
+        if each.recognises(file):
+            break
+    return each
+
+
+def _refuse_binary(file: InputFile) -> None:
+    for magic, program in _COMPRESSORS.items():
+        if file.head.startswith(magic):
+            raise Error(f"{file.name} is compressed; pipe it through `{program} -dc` to --input -")
+    if file.head.startswith(_WORKBOOKS):
+        raise Error(f"{file.name} is a workbook, which rounds stamps; use the original log")
+    start = file.head[:4096]
+    if 16 * start.count(0) > len(start) and not file.encoding.is_wide:
+        raise Error(f"{file.name} is not text or a capture; for raw stamps give --format u64")

@@ -1,0 +1,86 @@
+"""Reduces a burst's readings to one measurement of the counter's offset.
+
+Each reading says that the offset lay within its bracket. Carried to one instant, the brackets of
+a burst all hold the truth, and so does their intersection.
+"""
+
+from collections.abc import Sequence
+from operator import sub
+from typing import NamedTuple
+
+from phcsyncd.model.burst import Counter, Reading
+
+
+class Measurement(NamedTuple):
+    """Where an offset lay at one instant."""
+
+    middle_ns: float
+    width_ns: float
+    #: Never under half the narrowest bracket: nothing can see where in it the read happened.
+    half_ns: float
+    #: How far the furthest reading was carried to that instant, by a rate that may be wrong.
+    carried_ns: int
+    #: How many readings disagreed with the rest.
+    rejected: int = 0
+
+
+class Origin(NamedTuple):
+    """Where one epoch's offsets count from: `position` at `raw_ns`.
+
+    It keeps them small, so that floats hold them to far under a nanosecond.
+    """
+
+    counter: Counter
+    raw_ns: int
+    position: int
+
+    def position_at(self, raw_ns: int, offset_ns: float) -> tuple[int, float]:
+        """Return the position at an instant, and how many nanoseconds before then it began."""
+        khz = self.counter.khz
+        whole, rest = divmod((raw_ns - self.raw_ns) * khz, 10**6)
+        more, fraction = divmod((rest + offset_ns * khz) / 1e6, 1)
+        return self.position + whole + int(more), fraction * 1e6 / khz
+
+    def measure(
+        self,
+        readings: Sequence[Reading],
+        raw_ns: int,
+        expected_ns: float,
+        rate_ppb: float,
+        alone: bool = False,
+    ) -> Measurement:
+        """Intersect the brackets, or take the narrowest `alone`, as of `raw_ns`.
+
+        Wraps are counted from the expected offset.
+        """
+        counter = self.counter
+        mask, count_ns, pad_ns = counter.wrap_mask, 1e6 / counter.khz, counter.resolution_ns / 2
+        expected, late_ns = self.position_at(raw_ns, expected_ns)
+        half_wrap, rate = mask >> 1, 1 + rate_ppb * 1e-9
+        lows, highs = [], []
+        expected_from_ns, shift = expected_ns - late_ns, half_wrap - expected
+        for reading in readings:
+            counts = ((reading.value + shift) & mask) - half_wrap
+            offset_ns = expected_from_ns + counts * count_ns
+            # RAW rounds down, so the bracket may end a nanosecond later than it says.
+            lows.append(offset_ns - pad_ns + (raw_ns - reading.after_ns - 1) * rate)
+            highs.append(offset_ns + pad_ns + (raw_ns - reading.before_ns) * rate)
+
+        low, high, rejected = max(lows), min(highs), 0
+        if low > high:
+            kept = _meeting_median(lows, highs)
+            rejected = len(lows) - len(kept)
+            lows, highs = [lows[i] for i in kept], [highs[i] for i in kept]
+            low, high, readings = max(lows), min(highs), [readings[i] for i in kept]
+        narrowest_ns = min(map(sub, highs, lows))
+        if alone or low > high:
+            i = list(map(sub, highs, lows)).index(narrowest_ns)
+            low, high, readings = lows[i], highs[i], [readings[i]]
+        carried_ns = max(raw_ns - readings[0].before_ns, readings[-1].after_ns - raw_ns)
+        return Measurement((low + high) / 2, high - low, narrowest_ns / 2, carried_ns, rejected)
+
+
+def _meeting_median(lows: list[float], highs: list[float]) -> list[int]:
+    middle = len(lows) // 2
+    low, high = sorted(lows)[middle], sorted(highs)[middle]
+    return [i for i in range(len(lows)) if lows[i] <= high and highs[i] >= low]

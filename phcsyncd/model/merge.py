@@ -1,0 +1,119 @@
+"""Merges edges into straight lines, and makes those into segments."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import ceil, copysign
+from typing import NamedTuple
+
+from phcsyncd.model.chain import Edge, Tags, Vertex
+from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, U64, Segment
+
+#: Merged edges may have a bound this many times that of the narrowest among them.
+BOUND_SPREAD = 1.5
+#: A cut costs a segment, so one made for the bound's sake must narrow its mean by this factor.
+LEAST_SAVING = 1.15
+#: Readers add a bound to a time, in 64 bits.
+MAX_BOUND_NS = 2**62
+#: A segment holds its drift in 32 bits.
+MAX_DRIFT_PPB = 1e9
+
+
+class _Cut(NamedTuple):
+    #: How many times too crooked or too uneven the line is without it.
+    need: float
+    before_edge: int
+
+
+def merge(edges: Sequence[Edge], tolerance_ns: float, spare_cuts: int) -> list[Sequence[Edge]]:
+    """Group edges into straight lines, cutting the worst first, at most `spare_cuts` times."""
+    starts = [i for i in range(len(edges)) if i == 0 or edges[i].tags != edges[i - 1].tags]
+    lines = [edges[i:j] for i, j in pairwise([*starts, len(edges)])]
+    cuts = [_best_cut(line, tolerance_ns) for line in lines]
+    for _ in range(spare_cuts):
+        cut = max(cuts)
+        if cut.need <= 1:
+            break
+        i = cuts.index(cut)
+        halves = [lines[i][: cut.before_edge], lines[i][cut.before_edge :]]
+        lines[i : i + 1] = halves
+        cuts[i : i + 1] = [_best_cut(half, tolerance_ns) for half in halves]
+    return lines
+
+
+def segments_along(edges: Sequence[Edge], epoch: int) -> list[Segment]:
+    """One straight line along edges with the same tags; several segments only if it is long."""
+    start, end = edges[0].start, edges[-1].end
+    span = end.position - start.position
+    rate = min((end.monotonic_ns - start.monotonic_ns << RATE_BITS) // span, U64)
+    strays_ns = _strays_ns(edges)
+    bound_ns = max(_bounds_ns(edges, strays_ns))
+    whole = segment_from(start, rate, bound_ns, span, epoch, edges[0].tags, edges[-1].drift_ppb)
+    if span <= MAX_SPAN:
+        return [whole]
+    return [
+        whole._replace(
+            first=whole.first + done,
+            time_ns=whole.time_ns + (done * rate >> RATE_BITS),
+            span=min(MAX_SPAN, span - done),
+        )
+        for done in range(0, span, MAX_SPAN)
+    ]
+
+
+def segment_from(
+    start: Vertex, rate: int, bound_ns: float, span: int, epoch: int, tags: Tags, drift_ppb: float
+) -> Segment:
+    if abs(drift_ppb) > MAX_DRIFT_PPB:
+        drift_ppb = copysign(MAX_DRIFT_PPB, drift_ppb)
+    return Segment(
+        start.position,
+        start.monotonic_ns + tags.step_ns,
+        rate,
+        ceil(bound_ns) if bound_ns < MAX_BOUND_NS else MAX_BOUND_NS,
+        span,
+        epoch,
+        tags.status,
+        tags.synchronised,
+        tags.tai_offset_s,
+        round(drift_ppb),
+    )
+
+
+def _best_cut(edges: Sequence[Edge], tolerance_ns: float) -> _Cut:
+    if len(edges) == 1:
+        return _Cut(0.0, 0)
+    strays_ns = _strays_ns(edges)
+    stray_ns = max(strays_ns)
+    straighter = _Cut(stray_ns / tolerance_ns, strays_ns.index(stray_ns))
+    bounds_ns = _bounds_ns(edges, [0.0] * len(strays_ns))
+    widest_ns = max(bounds_ns)
+    unevenness = widest_ns / min(bounds_ns) / BOUND_SPREAD
+    if straighter.need >= unevenness:
+        return straighter
+    count = len(edges)
+    sums_ns = [max(bounds_ns[:i]) * i + max(bounds_ns[i:]) * (count - i) for i in range(1, count)]
+    saving = widest_ns * count / min(sums_ns)
+    narrower = _Cut(min(unevenness, saving / LEAST_SAVING), sums_ns.index(min(sums_ns)) + 1)
+    return max(straighter, narrower)
+
+
+def _strays_ns(edges: Sequence[Edge]) -> Sequence[float]:
+    """How far each vertex lies from the chord through the first and the last."""
+    if len(edges) == 1:
+        return 0.0, 0.0
+    position, time_ns = edges[0].start.position, edges[0].start.monotonic_ns
+    end = edges[-1].end
+    slope = (end.monotonic_ns - time_ns) / (end.position - position)
+    inner = [
+        abs(edge.end.monotonic_ns - time_ns - (edge.end.position - position) * slope)
+        for edge in edges[:-1]
+    ]
+    return [0.0, *inner, 0.0]
+
+
+def _bounds_ns(edges: Sequence[Edge], strays_ns: Sequence[float]) -> list[float]:
+    return [
+        max(edge.start.error_ns + strays_ns[i], edge.end.error_ns + strays_ns[i + 1])
+        + edge.margin_ns
+        for i, edge in enumerate(edges)
+    ]

@@ -1,0 +1,158 @@
+"""Decides whether a burst is accepted, pending or rejected.
+
+1. A burst that fits the track is accepted. Any that were pending were bad, and are rejected.
+2. A burst that does not fit, or has no track to fit, is pending. One alone proves nothing: it may
+   be a bad read, a jump, or a change of rate.
+3. Once two are pending, the first row of RULES that is true gives the verdict. Those that it names
+   are accepted, and older ones are rejected. If no row is true, they wait.
+4. At most three wait. A suspend or a stuck counter rejects them all.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from phcsyncd.model.burst import MAX_RATE_PPB, Counter, Reading, measured_khz
+from phcsyncd.model.counter import Track, measure_first, median_reading
+from phcsyncd.model.events import Health
+from phcsyncd.model.sample import Sample
+
+#: A burst fits if a change of rate this large explains its miss. It is the most that the kernel
+#: lets a servo set as a clock's frequency.
+FIT_PPB = 500_000
+#: If a pending burst shows a change of rate, that may have begun late in its interval. So the
+#: live bound grows by this many times the change that it shows.
+PENDING_SKEW_FACTOR = 1.5
+#: Two measurements of an impossible rate are of the same one if they agree to a part in this many.
+SAME_RATE_DIVISOR = 20
+#: A new rate is known from one interval only, so its line may miss by a part in this many.
+MEETING_DIVISOR = 8
+MAX_PENDING = 3
+
+
+class PendingBurst(NamedTuple):
+    """Readings not yet accepted or rejected."""
+
+    sample: Sample
+    readings: Sequence[Reading]
+
+
+class Verdict(enum.Enum):
+    WAIT = enum.auto()
+    #: The last two begin a new epoch, at the old rate.
+    JUMPED = enum.auto()
+    #: The last two join the epoch, at the new rate.
+    RATE_CHANGED = enum.auto()
+    #: All three begin a new epoch, at the new rate.
+    JUMPED_AND_RATE_CHANGED = enum.auto()
+    #: They wait, and the user is told that the nominal rate is wrong.
+    WRONG_NOMINAL_RATE = enum.auto()
+
+
+class Evidence(NamedTuple):
+    """Two or three pending bursts, oldest first, and what was believed before them."""
+
+    counter: Counter
+    bursts: Sequence[PendingBurst]
+    track: Track | None
+    old_rate_ppb: float
+
+    @property
+    def new_khz(self) -> float:
+        return self._khz(*self.bursts[-2:])
+
+    @property
+    def new_rate_ppb(self) -> float:
+        return (self.new_khz / self.counter.khz - 1) * 1e9
+
+    def two_keep_the_old_rate(self) -> bool:
+        return self._are_in_line(self.bursts[-2:], self.old_rate_ppb)
+
+    def two_show_an_impossible_rate(self) -> bool:
+        return abs(self.new_rate_ppb) > MAX_RATE_PPB
+
+    def three_show_one_impossible_rate(self) -> bool:
+        return (
+            len(self.bursts) == MAX_PENDING
+            and self.two_show_an_impossible_rate()
+            and abs(self._khz(*self.bursts[:2]) - self.new_khz) < self.new_khz / SAME_RATE_DIVISOR
+        )
+
+    def two_lead_back_to_the_track(self) -> bool:
+        """Whether their line meets the track's since its last burst, so that nothing jumped."""
+        if self.track is None:
+            return False
+        (sample, readings), last = self.bursts[-2], self.track.filter.last
+        found = self.track.measure_at_rate(readings, sample.raw_ns, self.new_rate_ppb)
+        miss_ns = found.middle_ns - last.predict_ns(sample.raw_ns)
+        # The miss if the rate changed at once; it is nothing if it changed at the last moment.
+        whole_ns = (self.new_rate_ppb - last.rate_ppb) * (sample.raw_ns - last.raw_ns) * 1e-9
+        room_ns = found.half_ns + last.half_ns + abs(whole_ns) / MEETING_DIVISOR
+        return min(whole_ns, 0) - room_ns <= miss_ns <= max(whole_ns, 0) + room_ns
+
+    def three_keep_a_new_rate(self) -> bool:
+        return len(self.bursts) == MAX_PENDING and self._are_in_line(self.bursts, self.new_rate_ppb)
+
+    def _khz(self, a: PendingBurst, b: PendingBurst) -> float:
+        mask = self.counter.wrap_mask
+        return measured_khz(median_reading(a.readings), median_reading(b.readings), mask)
+
+    def _are_in_line(self, bursts: Sequence[PendingBurst], rate_ppb: float) -> bool:
+        start_ns = bursts[0].sample.raw_ns
+        origin, first = measure_first(self.counter, bursts[0].readings, start_ns, rate_ppb)
+        for sample, readings in bursts[1:]:
+            dt_s = (sample.raw_ns - start_ns) * 1e-9
+            expected_ns = first.middle_ns + rate_ppb * dt_s
+            found = origin.measure(readings, sample.raw_ns, expected_ns, rate_ppb)
+            if abs(found.middle_ns - expected_ns) > first.half_ns + found.half_ns + FIT_PPB * dt_s:
+                return False
+        return True
+
+
+# fmt: off
+RULES: Sequence[tuple[Callable[[Evidence], bool], Verdict]] = (
+    (Evidence.two_keep_the_old_rate,           Verdict.JUMPED),
+    (Evidence.three_show_one_impossible_rate,  Verdict.WRONG_NOMINAL_RATE),
+    (Evidence.two_show_an_impossible_rate,     Verdict.WAIT),
+    (Evidence.two_lead_back_to_the_track,      Verdict.RATE_CHANGED),
+    (Evidence.three_keep_a_new_rate,           Verdict.JUMPED_AND_RATE_CHANGED),
+)
+# fmt: on
+
+
+def judge(evidence: Evidence) -> Verdict:
+    return next((verdict for is_true, verdict in RULES if is_true(evidence)), Verdict.WAIT)
+
+
+class Pending:
+    """The bursts that wait, oldest first."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self.bursts: list[PendingBurst] = []
+        #: What the live bound grows by while they wait.
+        self.skew_ppb = 0.0
+
+    def fits(self, raw_ns: int, silent_ns: int, miss_ppb: float) -> bool:
+        """Rule 1, for a burst that comes `silent_ns` after the track's last."""
+        # One jump must not pass for a change of rate by being spread over two intervals.
+        since_ns = raw_ns - self.bursts[-1].sample.raw_ns if self.bursts else silent_ns
+        return miss_ppb * silent_ns <= FIT_PPB * since_ns
+
+    def add(self, burst: PendingBurst, miss_ppb: float, oldest_raw_ns: int) -> None:
+        """Those from before the backlog's oldest sample can begin no epoch, and are rejected."""
+        recent = self.bursts[1 - MAX_PENDING :]
+        self.reject(keep=sum(other.sample.raw_ns >= oldest_raw_ns for other in recent))
+        self.bursts.append(burst)
+        # A miss that no servo could cause is no change of rate.
+        self.skew_ppb = PENDING_SKEW_FACTOR * miss_ppb if miss_ppb < MAX_RATE_PPB else 0.0
+
+    def take(self, count: int) -> list[PendingBurst]:
+        """Return the newest, to be accepted, and reject the rest."""
+        self.reject(keep=count)
+        taken, self.bursts, self.skew_ppb = self.bursts, [], 0.0
+        return taken
+
+    def reject(self, keep: int = 0) -> None:
+        while len(self.bursts) > keep:
+            self._health.rejected_readings += len(self.bursts.pop(0).readings)

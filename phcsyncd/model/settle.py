@@ -1,0 +1,69 @@
+"""Decides when samples settle, and how many segments they may become."""
+
+from itertools import islice
+from math import sqrt
+
+from phcsyncd.model.chain import Edge
+from phcsyncd.model.epoch import Epoch
+from phcsyncd.model.events import Event, Health
+from phcsyncd.model.merge import merge, segments_along
+from phcsyncd.model.noise import Noise
+from phcsyncd.model.segment import Segment
+from phcsyncd.model.system import SystemTracker
+
+#: A burst settles at the latest when this old. The promise is 1 s; the rest is for scheduling.
+DEADLINE_NS = 830_000_000
+#: A burst that comes this soon before the deadline does the settling, and saves a wake-up.
+EARLY_NS = 50_000_000
+#: All that is this old settles with it. What is younger waits for more bursts to smooth it.
+RIPE_NS = 170_000_000
+#: A line may stray from the estimate by this many sigmas of one burst before it is cut,
+TOLERANCE_SIGMAS = 0.5
+#: and always by what rounding its vertices can cause.
+LEAST_TOLERANCE_NS = 2.0
+#: Past this pace, edges are merged and their bounds widened instead: 233,280 segments a day.
+SEGMENTS_PER_S = 2.7
+#: How many may be saved up in quiet times, or owed after an upset.
+SAVED_SEGMENTS = 200
+
+
+def deadline_raw_ns(epoch: Epoch) -> int | None:
+    for sample in islice(epoch.samples, 1, None):
+        if sample.counter:
+            return sample.raw_ns + DEADLINE_NS
+    return None
+
+
+class Settler:
+    """Gathers final segments until they are taken."""
+
+    def __init__(self, noise: Noise, system: SystemTracker, health: Health) -> None:
+        self._noise, self._system, self._health = noise, system, health
+        self._segments: list[Segment] = []
+        self._spare = float(SAVED_SEGMENTS)
+
+    def settle(self, epoch: Epoch, until_raw_ns: int) -> None:
+        ripe = [i for i, s in enumerate(epoch.samples) if s.counter and s.raw_ns <= until_raw_ns]
+        if not (ripe and ripe[-1]):
+            return
+        assert self._system.filter is not None
+        self._system.filter.smooth(epoch.samples[0].raw_ns)
+        bits, start = epoch.track.origin.counter.wrap_bits, epoch.frontier.position
+        self.add(epoch, epoch.settle(ripe[-1]))
+        if wraps := (epoch.frontier.position >> bits) - (max(start, 0) >> bits):
+            self._health.events[Event.WRAP] += wraps
+
+    def add(self, epoch: Epoch, edges: list[Edge]) -> None:
+        if not edges:
+            return
+        earned = SEGMENTS_PER_S * (edges[-1].end.raw_ns - edges[0].start.raw_ns) * 1e-9
+        spare = min(self._spare + earned, SAVED_SEGMENTS)
+        sigma_ns = sqrt(self._noise.sigma_ns**2 + self._system.sigma_ns**2)
+        lines = merge(edges, max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS), int(spare) - 1)
+        segments = [segment for line in lines for segment in segments_along(line, epoch.number)]
+        self._spare = max(spare - len(segments), -SAVED_SEGMENTS)
+        self._segments += segments
+
+    def take(self) -> list[Segment]:
+        taken, self._segments = self._segments, []
+        return taken

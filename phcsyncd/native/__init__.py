@@ -1,0 +1,64 @@
+"""All the C, and its typed face. No other module imports `_core`.
+
+C is for memory ordering, tight clock reads and conversion. include/phcsync.h is the one
+implementation of conversion, which the extension wraps and users' programs include.
+"""
+
+import os
+from typing import NamedTuple
+
+from phcsyncd.native import _core
+from phcsyncd.status import Status
+
+# _core.pyi describes these.
+Time = _core.Time
+Finder = _core.Finder
+Timeline = _core.Timeline
+Archive = _core.Archive
+Reader = _core.Reader
+address = _core.address
+bracket = _core.bracket
+read_clock_page = _core.read_clock_page
+read_cpu = _core.read_cpu
+spell_out = _core.spell_out
+store_words = _core.store_words
+
+INCLUDE_DIR = os.path.join(os.path.dirname(__file__), "include")
+#: The size of finder.c's Piece.
+PIECE_BYTES = 24
+
+_core.set_statuses((None, *Status))
+
+
+class ArchiveRun(NamedTuple):
+    """A history's records, of which the first and the last are sound segments."""
+
+    records: memoryview
+    stamp_mask: int
+    wrap_mask: int
+
+
+class Cursor(NamedTuple):
+    """Where a search stands."""
+
+    near_ns: int
+    #: The stamp seen last, and the counter's rate, to reckon across stamps that get no time.
+    stamp: int = 0
+    rate: int = 0
+
+
+class SystemClocks(NamedTuple):
+    """The system's clocks at one moment, with no step among the reads."""
+
+    #: CLOCK_MONOTONIC_RAW and CLOCK_REALTIME, each pair true to within `pair_ns`.
+    pairs: list[tuple[int, int]]
+    pair_ns: int
+    #: CLOCK_REALTIME - CLOCK_MONOTONIC.
+    step_ns: int
+    tai_offset_s: int
+    #: CLOCK_BOOTTIME - CLOCK_MONOTONIC.
+    suspended_ns: int
+
+
+def read_system(pairs: int = 1) -> SystemClocks:
+    return SystemClocks._make(_core.read_system(pairs))

@@ -1,0 +1,30 @@
+/* What the extension's files share. */
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+#include <structmember.h>
+
+#include "phcsync.h"
+
+/* Something that finds stamps: a timeline in shared memory, or the runs of a history. */
+typedef struct Finder {
+    PyObject_HEAD
+    int (*find)(struct Finder *, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *);
+    phcsync_clock clock; /* all zero in a history */
+    uint64_t wrap_mask;
+} Finder;
+
+extern PyTypeObject *finder_type;
+extern PyType_Spec finder_spec, timeline_spec, archive_spec, reader_spec, time_spec;
+extern PyMethodDef clock_functions[], finder_functions[], writer_functions[], reader_functions[];
+
+extern PyTypeObject *time_type;
+PyObject *new_time(const phcsync_time *answer);
+
+/* Ends every tp_dealloc. */
+static inline void free_object(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}

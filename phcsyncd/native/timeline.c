@@ -1,0 +1,145 @@
+/* Timeline, which wraps phcsync.h, and the writer's half of the seqlock. */
+#include "native.h"
+
+/* ---- Timeline. The mapping lasts as long as the object, so closing can't race a batch. ---- */
+
+typedef struct {
+    Finder finder;
+    Py_buffer memory; /* if it lies over a buffer and not a file */
+} Timeline;
+
+static int timeline_find(Finder *self, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *place)
+{
+    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+
+    return phcsync_find_(&self->clock, stamp, near_ns, now_ns, place);
+}
+
+static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    Timeline *self = (Timeline *)PyType_GenericAlloc(type, 0);
+    const char *runtime_dir, *name;
+    int error = 0;
+
+    if (!self)
+        return NULL;
+    if (PyTuple_Size(args) == 1) {
+        if (PyArg_ParseTuple(args, "y*", &self->memory))
+            error = phcsync_attach_(&self->finder.clock, self->memory.buf, self->memory.len);
+    } else if (PyArg_ParseTuple(args, "ys", &runtime_dir, &name)) {
+        error = phcsync_open(&self->finder.clock, runtime_dir, name);
+    }
+    if (error) {
+        errno = -error;
+        PyErr_SetFromErrno(PyExc_OSError);
+    }
+    if (PyErr_Occurred()) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    self->finder.find = timeline_find;
+    self->finder.wrap_mask = self->finder.clock.wrap_mask_;
+    return (PyObject *)self;
+}
+
+static void timeline_dealloc(Timeline *self)
+{
+    if (self->memory.obj)
+        PyBuffer_Release(&self->memory);
+    else
+        phcsync_close(&self->finder.clock);
+    free_object((PyObject *)self);
+}
+
+static PyObject *timeline_convert_at(Finder *self, PyObject *args)
+{
+    unsigned long long stamp;
+    long long now_ns;
+    phcsync_place_ place;
+    phcsync_time answer;
+
+    if (!PyArg_ParseTuple(args, "KL", &stamp, &now_ns))
+        return NULL;
+    int known = phcsync_is_fresh_(&self->clock, stamp, now_ns / 1000000000, &place) ||
+                phcsync_is_recent_(&self->clock, stamp, now_ns / 1000000000, &place);
+    phcsync_answer_(known ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place), &place,
+                    &answer);
+    return new_time(&answer);
+}
+
+static void load_words(void *to, const void *from, size_t bytes)
+{
+    for (size_t i = 0; i < bytes / 8; i++)
+        ((uint64_t *)to)[i] = PHCSYNC_LOAD_(((const uint64_t *)from)[i]);
+}
+
+static PyObject *timeline_header(Finder *self, PyObject *unused)
+{
+    return PyBytes_FromStringAndSize((const char *)self->clock.header_, sizeof *self->clock.header_);
+}
+
+/* Returns the state up to its last run, and up to `most` ring slots from number `begin` on. */
+static PyObject *timeline_snapshot(Finder *self, PyObject *args)
+{
+    const phcsync_clock *clock = &self->clock;
+    unsigned long long begin = 0, most = 0;
+    uint64_t head[offsetof(struct phcsync_state_, provisional) / 8], sequence, runs;
+
+    if (!PyArg_ParseTuple(args, "|KK", &begin, &most))
+        return NULL;
+    most = phcsync_min_(most, clock->slot_mask_);
+    struct phcsync_segment_ *slots = PyMem_Malloc(most * sizeof *slots);
+    if (!slots)
+        return PyErr_NoMemory();
+    size_t bytes;
+    do {
+        sequence = phcsync_read_begin_(clock);
+        runs = phcsync_run_count_(clock->states_[sequence & 1]);
+        bytes = offsetof(struct phcsync_state_, runs) + runs * sizeof(struct phcsync_run_);
+        load_words(head, clock->states_[sequence & 1], bytes);
+        for (uint64_t i = 0; i < most; i++)
+            phcsync_copy_(&slots[i], &clock->ring_[(begin + i) & clock->slot_mask_]);
+    } while (!phcsync_read_whole_(clock, sequence));
+    PyObject *both = Py_BuildValue("NN", PyBytes_FromStringAndSize((char *)head, bytes),
+                                   PyBytes_FromStringAndSize((char *)slots, most * sizeof *slots));
+    PyMem_Free(slots);
+    return both;
+}
+
+static PyMethodDef timeline_methods[] = {
+    {"convert_at", (PyCFunction)timeline_convert_at, METH_VARARGS, NULL},
+    {"header", (PyCFunction)timeline_header, METH_NOARGS, NULL},
+    {"snapshot", (PyCFunction)timeline_snapshot, METH_VARARGS, NULL},
+    {NULL}};
+
+PyType_Spec timeline_spec = {
+    "phcsyncd.native._core.Timeline", sizeof(Timeline), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, timeline_new},
+                    {Py_tp_dealloc, timeline_dealloc},
+                    {Py_tp_methods, timeline_methods},
+                    {0}}};
+
+/* ---- The writer's half of the seqlock ---- */
+
+/* The fence puts all earlier stores before these. That orders the data before the sequence that
+ * announces it, and the sequence before the data that later overwrites the other copy. */
+static PyObject *store_words(PyObject *module, PyObject *args)
+{
+    Py_buffer file, data;
+    Py_ssize_t offset;
+
+    if (!PyArg_ParseTuple(args, "w*ny*", &file, &offset, &data))
+        return NULL;
+    int fit = offset >= 0 && (offset | data.len) % 8 == 0 && data.len <= file.len - offset;
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    for (Py_ssize_t at = 0; fit && at < data.len; at += 8) {
+        uint64_t word;
+        memcpy(&word, (const char *)data.buf + at, 8);
+        __atomic_store_n((uint64_t *)((char *)file.buf + offset + at), word, __ATOMIC_RELAXED);
+    }
+    PyBuffer_Release(&file);
+    PyBuffer_Release(&data);
+    return fit ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "store outside the file");
+}
+
+PyMethodDef writer_functions[] = {{"store_words", store_words, METH_VARARGS, NULL}, {NULL}};

@@ -1,0 +1,25 @@
+"""Takes a clock's bursts from outside the daemon, for a trace."""
+
+import time
+from collections.abc import Callable
+
+from phcsyncd.linux.system import raw_ns
+from phcsyncd.model.burst import Burst
+from phcsyncd.sampler.burst import take_burst
+from phcsyncd.sources.base import READINGS_PER_BURST, Source, Unusable
+
+
+def take_bursts(
+    source: Source, interval_ns: int, length_ns: int, warn: Callable[[str], None]
+) -> list[Burst]:
+    """If the device goes or the user interrupts, what was taken so far is kept."""
+    bursts, start_ns = [], raw_ns()
+    try:
+        for due_ns in range(start_ns, start_ns + length_ns + 1, interval_ns):
+            wait_ns = due_ns - raw_ns()
+            if wait_ns > -interval_ns // 2:
+                time.sleep(max(wait_ns, 0) / 1e9)
+                bursts.append(take_burst(source, pairs=READINGS_PER_BURST))
+    except (Unusable, KeyboardInterrupt) as error:
+        warn(f"stopped early: {str(error) or 'interrupted'}")
+    return [burst for burst in bursts if burst.readings]

@@ -1,0 +1,66 @@
+"""A device's clock page, mapped through a verbs context of our own."""
+
+from contextlib import ExitStack
+
+from phcsyncd.linux import uverbs
+from phcsyncd.linux.uverbs import ClockInfo
+from phcsyncd.model.burst import LEAST_KHZ, Counter
+from phcsyncd.sources.base import NoClock, Unusable, explain
+from phcsyncd.sources.discovery import Device
+
+#: mlx5's stamps are wider than its page, so their high bits can't be checked. This many still
+#: refuse a packed real-time stamp.
+UNCHECKED_STAMP_BITS = 61
+
+
+class MappedPage:
+    def __init__(self, device: Device) -> None:
+        if device.driver not in uverbs.DRIVERS_WITH_PAGE:
+            raise NoClock(f"the {device.driver or 'unknown'} driver has no clock page")
+        self._device, node = device, device.verbs_node()
+        with ExitStack() as stack:
+            try:
+                self.context = uverbs.Context(node, device.driver)
+                stack.callback(self.context.close)
+                memory = self.context.map_page()
+            except OSError as error:
+                raise explain(error, node) from None
+            if memory is None:
+                raise NoClock(_why_no_page(device))
+            self._memory = stack.enter_context(memory)
+            info = self.read()
+            if info is None:
+                raise Unusable(f"{device.label}'s clock page is busy or not yet valid; waiting")
+            self.first = info
+            self.close = stack.pop_all().close
+
+    def read(self) -> ClockInfo | None:
+        info = uverbs.read_clock_info(self._memory)
+        return info if info and info.is_valid else None
+
+    def counter(self, steered_ppb: float) -> Counter:
+        info, bits = self.first, self.first.mask.bit_length()
+        khz = round((10**6 << info.shift) / info.mult * (1 + steered_ppb * 1e-9))
+        is_mlx5 = self._device.driver == "mlx5_core"
+        stamp_bits = max(bits, UNCHECKED_STAMP_BITS) if is_mlx5 else bits
+        return Counter(max(khz, LEAST_KHZ), stamp_bits, bits)
+
+    def refresh_ns(self, info: ClockInfo) -> int:
+        if self._device.driver == "ionic":
+            return info.overflow_period
+        # mlx5 gives its period in jiffies, so work it out as the driver does.
+        return min(2**63 // info.mult, info.mask // 3) * info.mult >> info.shift
+
+
+def _why_no_page(device: Device) -> str:
+    if not device.ptp_path:
+        return (
+            f"{device.label} has no clock: its firmware offers no timestamps; "
+            "update the firmware, or enable hardware timestamping in it"
+        )
+    if device.driver == "ionic":
+        return (
+            f"this kernel's ionic driver offers no clock page for {device.label}; cycles need "
+            "Linux 7.3 or later, though the .phc clock works without"
+        )
+    return f"{device.label} offers no clock page; that needs Linux 4.16 or later"

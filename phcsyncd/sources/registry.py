@@ -1,0 +1,40 @@
+"""Every kind of source. To add one, write its file and list it here."""
+
+from phcsyncd import places
+from phcsyncd.sources import cpu, page, ptp, simulated, verbs
+from phcsyncd.sources.kind import ClockPlan, Kind, Route, Standalone
+
+_ALL: tuple[type[Kind], ...] = (
+    page.Page,
+    verbs.Verbs,
+    ptp.Ptp,
+    cpu.Cpu,
+    simulated.Simulated,
+)
+
+#: By the name that the config's `source` gives.
+KINDS = {kind.name: kind for kind in _ALL}
+STANDALONE = {kind.name: kind for kind in _ALL if issubclass(kind, Standalone)}
+#: Best first.
+ROUTES = {
+    route.name: route
+    for route in sorted((kind for kind in _ALL if issubclass(kind, Route)), key=lambda r: r.rank)
+}
+#: The kind that reads PHC time.
+PHC_KIND = ptp.Ptp.name
+
+
+def identity_of(plan: ClockPlan) -> str:
+    """The same for as long as the counter is, whatever it is called."""
+    if plan.kind in STANDALONE:
+        return STANDALONE[plan.kind].identity(plan)
+    return places.DeviceCounter(plan.device, plan.is_phc).identity
+
+
+def plan_of(name: str, identity: str) -> ClockPlan | None:
+    """How to read the counter that has this identity."""
+    for kind in STANDALONE.values():
+        if plan := kind.plan_of(name, identity):
+            return plan
+    counter = places.split_identity(identity)
+    return ClockPlan(name, device=counter.device, is_phc=counter.is_phc) if counter else None
