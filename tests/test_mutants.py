@@ -1,0 +1,133 @@
+"""Tests of the tests: each makes one mistake in a copy of the package, which must be noticed."""
+
+import pytest
+
+from tests.copies import Copy
+from tests.harness import ROOT
+
+pytestmark = pytest.mark.slow
+
+#: For each file, a term of a bound: the text that has it, and the same text without it.
+TERMS = {
+    "model/bound.py": [
+        ("+ estimate.half_ns", ""),
+        ("abs(estimate.smoothed_ns - estimate.middle_ns)", "0"),
+        ("half_ns = a.half_ns + share *", "half_ns = 0 *"),
+        ("off_middle_ns = abs(offset_ns", "off_middle_ns = 0 * abs(offset_ns"),
+        ("max(before_ppb, after_ppb, 0.0)", "max(before_ppb, 0.0)"),
+        ("max(before_ppb, after_ppb, 0.0)", "max(after_ppb, 0.0)"),
+        ("drift_ns = DRIFT_LIMIT_PPB_PER_S * unseen_s", "drift_ns = 0 * unseen_s"),
+        ("jitter_ppb + change_ppb", "jitter_ppb"),
+        ("jitter_ppb + change_ppb", "change_ppb"),
+        ("+ skew_ns + drift_ns", "+ skew_ns"),
+        ("+ skew_ns + drift_ns", "+ drift_ns"),
+        ("sample_error_ns(self._from) +", ""),
+        ("counter_ns * scale + system_ns", "counter_ns + system_ns"),
+        ("counter_ns * scale + system_ns", "counter_ns * scale"),
+        ("counter_ns * scale + system_ns", "system_ns"),
+        ("half_tick_ns + ROUNDING_NS", "half_tick_ns"),
+        ("half_tick_ns + ROUNDING_NS", "ROUNDING_NS"),
+        ("counter_ns + allowance_ns", "counter_ns"),
+        ("counter_ns + allowance_ns", "allowance_ns"),
+        ("max(counter_unseen_s, system_unseen_s)", "system_unseen_s"),
+        ("+ self._always_ns + stepped_ns", "+ self._always_ns"),
+        ("+ self._always_ns + stepped_ns", "+ stepped_ns"),
+        ("bend_ppb + allowance_ppb + drift_ppb", "bend_ppb + allowance_ppb"),
+        ("bend_ppb + allowance_ppb + drift_ppb", "bend_ppb + drift_ppb"),
+        ("0.0, ratio) + self._always_ns", "0.0, ratio)"),
+        ("line.skew_ppb + self._allowance_ppb", "line.skew_ppb"),
+        ("line.skew_ppb + self._allowance_ppb", "self._allowance_ppb"),
+        ("overlap_ns * 1e-9 + 1", "overlap_ns * 1e-9"),
+        ("return error_ns + self._always_ns", "return error_ns"),
+        ("return error_ns + self._always_ns", "return self._always_ns"),
+        ("(self._allowance_ppb + pending_ppb)", "pending_ppb"),
+        ("(self._allowance_ppb + pending_ppb)", "self._allowance_ppb"),
+        ("self._allowance_ppb + counter.skew_ppb", "counter.skew_ppb"),
+        ("self._allowance_ppb + counter.skew_ppb", "self._allowance_ppb"),
+        ("+ system.skew_ppb + pending_ppb", "+ system.skew_ppb"),
+        ("+ system.skew_ppb + pending_ppb", "+ pending_ppb"),
+        ("silent_ns + self._live_ns / 2", "silent_ns"),
+        ("silent_ns + self._live_ns / 2", "self._live_ns / 2"),
+        ("system), 1.0) ** 2", "system), 1.0)"),
+    ],
+    "model/chain.py": [
+        ("counter_bend_ppb + system_bend_ppb", "counter_bend_ppb"),
+        ("counter_bend_ppb + system_bend_ppb", "system_bend_ppb"),
+        ("2 * end.error_ns + moved_ns", "2 * end.error_ns"),
+        ("2 * end.error_ns + moved_ns", "moved_ns"),
+        ("start.error_ns + 2 *", "2 *"),
+    ],
+    "model/merge.py": [
+        ("max(_bounds_ns(edges, strays_ns))", "max(_bounds_ns(edges, [0] * len(strays_ns)))"),
+        ("edge.start.error_ns + strays", "strays"),
+        ("edge.end.error_ns + strays", "strays"),
+    ],
+    "model/measurement.py": [
+        ("narrowest_ns / 2", "(high - low) / 2"),
+        ("counter.resolution_ns / 2", "0"),
+    ],
+    "model/system.py": [
+        ("pair_ns + ROUNDING_NS", "ROUNDING_NS"),
+        ("high_ns - mean_ns) + ROUNDING_NS", "high_ns - mean_ns)"),
+        ("max(mean_ns - low_ns, high_ns - mean_ns)", "0"),
+    ],
+    "model/filter.py": [
+        ("new.slope_in_ppb) + jitter_ppb", "new.slope_in_ppb)"),
+        ("abs(new.rate_ppb - new.slope_in_ppb) +", ""),
+    ],
+    "model/counter.py": [
+        ("found.half_ns + carry_ns", "found.half_ns"),
+        ("off_chord_ns + new.half_ns + old.half_ns", "off_chord_ns"),
+        ("off_chord_ns + new.half_ns", "new.half_ns"),
+        ("chord_ppb + drift_ppb", "chord_ppb"),
+    ],
+    "model/model.py": [("live_line(self._pending.skew_ppb)", "live_line(0)")],
+    "native/include/phcsync.h": [
+        ("bound_ns += age_ms * age_ms", "bound_ns += 0 * age_ms"),
+        ("(place->offset, place->growth)", "(place->offset, 0)"),
+    ],
+}
+
+
+def failures(copy, *tests):
+    """Status 1 is a test that failed, and not one that could not be run."""
+    return copy.python("-m", "pytest", "-qx", "--tb=short", *tests, status=1).stdout
+
+
+def test_a_copy_passes_until_it_is_altered(tmp_path):
+    Copy(tmp_path).python("-m", "pytest", "-q", "tests/test_bound.py")
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new"), [(path, *change) for path in TERMS for change in TERMS[path]]
+)
+def test_taking_a_term_out_of_a_bound(tmp_path, path, old, new):
+    copy = Copy(tmp_path)
+    copy.replace(path, old, new)
+    if path.endswith(".h"):
+        copy.build()
+    assert "E   assert " in failures(copy, "tests/test_bound.py").replace("AssertionError: ", "")
+
+
+@pytest.fixture
+def clone(tmp_path):
+    copy = Copy(tmp_path)
+    (tmp_path / ".git").symlink_to(ROOT / ".git")
+    return copy
+
+
+def test_renaming_a_flag(clone):
+    clone.replace("cli/convert.py", '"--all-hardware",', '"--only-hardware", "all_hardware",')
+    assert "--all-hardware takes nothing" in failures(clone, "tests/release", "-k", "flags")
+
+
+def test_moving_a_field_of_shared_memory_in_the_writer_and_the_readers_alike(clone):
+    header = "native/include/phcsync.h"
+    clone.replace(header, "newest_stamp, newest_raw_ns,", "newest_raw_ns, newest_stamp,")
+    for path, first, second in (
+        ("timeline/layout.py", "    newest_stamp: int\n", "    newest_raw_ns: int\n"),
+        ("timeline/writer.py", "            newest.stamp,\n", "            newest.raw_ns,\n"),
+    ):
+        clone.replace(path, first + second, second + first)
+    clone.build()
+    assert "'state.newest_stamp': '94'" in failures(clone, "tests/release", "-k", "shared_memory")
