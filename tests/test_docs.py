@@ -77,6 +77,14 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_path_of_a_stamp_names_real_code_and_no_file_twice():
+    text = (ROOT / "docs/contributing.md").read_text()
+    steps = re.findall(r"(?m)^\| \d+ \| \[.*?\]\((.*?)\) \|.*in `(?:\w+\.)?(\w+)`", text)
+    assert len(steps) == len(dict(steps)) > 10
+    for path, function in steps:
+        assert re.search(rf"(def |\*|int ){function}\(", (ROOT / "docs" / path).read_text())
+
+
 def test_every_public_name_and_command_is_described():
     readers, commands = (
         (ROOT / "docs" / name).read_text() for name in ("readers.md", "commands.md")

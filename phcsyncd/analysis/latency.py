@@ -161,11 +161,10 @@ def histogram(ordered: Sequence[int]) -> list[Bin]:
     widths = (digit * 10**power for power in range(20) for digit in (1, 2, 5))
     width = next(w for w in widths if high // w - low // w < MAX_BINS)
     edges = list(range(low // width * width, high + width + 1, width))
-    edges = (
-        [ordered[0]] * (ordered[0] < edges[0])
-        + edges
-        + [ordered[-1] + 1] * (ordered[-1] >= edges[-1])
-    )
+    if ordered[0] < edges[0]:
+        edges.insert(0, ordered[0])
+    if ordered[-1] >= edges[-1]:
+        edges.append(ordered[-1] + 1)
     return [
         Bin(a, b, bisect.bisect_left(ordered, b) - bisect.bisect_left(ordered, a))
         for a, b in pairwise(edges)

@@ -1,6 +1,6 @@
 """Sums up what a history holds of one clock."""
 
-from collections import Counter
+import collections
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,8 +26,8 @@ class Summary(NamedTuple):
 
 
 def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
-    events: Counter[str] = Counter()
-    bounds_ns: Counter[int] = Counter()
+    events: collections.Counter[str] = collections.Counter()
+    bounds_ns: collections.Counter[int] = collections.Counter()
     synchronised = 0
     for segment, event in survey(runs, complain):
         events[event] += 1
@@ -51,7 +51,7 @@ def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
     )
 
 
-def _median(counts: Counter[int]) -> int:
+def _median(counts: collections.Counter[int]) -> int:
     above = total = counts.total()
     for value in sorted(counts):
         above -= counts[value]

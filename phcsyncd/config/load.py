@@ -40,8 +40,8 @@ def _describe(problem: ErrorDetails) -> str:
     match problem["loc"]:
         case ("clock", int(index), *place):
             in_clock, prefix = True, f"[[clock]] number {index + 1}: "
-        case (*place,):
-            in_clock, prefix = False, ""
+        case top_level:
+            in_clock, prefix, place = False, "", list(top_level)
     key = str(place[-1]) if place else ""
     if problem["type"] == "extra_forbidden":
         return f"{prefix}unknown key `{key[:64]}`; {_suggest(key, in_clock)}"

@@ -1,6 +1,6 @@
 """The count by status that closes a conversion, with what went wrong."""
 
-from collections import Counter
+import collections
 
 from phcsyncd.columns import INVALID, MAX_REASONS, WORDS
 from phcsyncd.status import ADVICE, Status
@@ -8,7 +8,7 @@ from phcsyncd.status import ADVICE, Status
 
 class Tally:
     def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
+        self._counts: collections.Counter[int] = collections.Counter()
         self._notes: list[str] = []
 
     @property

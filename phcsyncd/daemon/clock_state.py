@@ -8,9 +8,9 @@ Its state is read from the table below, whenever it is asked for.
 4. A line that is withdrawn with no reason is on its way back, so that is `starting` too.
 """
 
+import collections
 import enum
 import logging
-from collections import Counter
 from typing import NamedTuple
 
 from phcsyncd.client.protocol import ClockFields
@@ -66,14 +66,14 @@ class SupervisedClock:
         self.state = ClockState.STARTING
         self.sampler_restarts = 0
         self._has_tracked = False
-        self._earlier_events: Counter[str] = Counter()
+        self._earlier_events: collections.Counter[str] = collections.Counter()
         self._earlier_rejected_readings = 0
         self._told = self.state, ""
         self.open_timeline()  # the last daemon's file answers until the sampler takes it over
 
     @property
-    def events(self) -> Counter[str]:
-        return self._earlier_events + Counter(self.report.events)
+    def events(self) -> collections.Counter[str]:
+        return self._earlier_events + collections.Counter(self.report.events)
 
     @property
     def rejected_readings(self) -> int:
@@ -91,7 +91,7 @@ class SupervisedClock:
 
     def take_report(self, report: Report) -> None:
         if report.events and report.events != self.report.events:
-            new = Counter(report.events) - Counter(self.report.events)
+            new = collections.Counter(report.events) - collections.Counter(self.report.events)
             _log.info("%s: %s", self.name, ", ".join(new), extra={"topic": f"{self.name} events"})
         self.report = report
         if report.counter:

@@ -1,6 +1,7 @@
 """The metrics, read afresh at each scrape. docs/metrics.md lists them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
@@ -47,7 +48,7 @@ class Metrics(Collector):
             ("phc_offset_seconds", "PHC time less CLOCK_REALTIME.", self._phc_offset_ns),
         ]
         for name, text, value in nano:
-            yield _by_clock(GaugeMetricFamily, name, text, clocks, value, 1e9)
+            yield _gauge(name, text, clocks, value, 1e9)
 
     def _phc_offset_ns(self, clock: SupervisedClock) -> int | None:
         return self._supervisor.clocks.get(clock.name + PHC_SUFFIX, clock).phc_offset_ns()
@@ -56,39 +57,19 @@ class Metrics(Collector):
         history = self._history
         clocks = clocks if history.days else []
         text = "Whether the last write of the history worked."
-        yield _by_clock(
-            GaugeMetricFamily,
-            "history_healthy",
-            text,
-            clocks,
-            lambda c: not history.faults.get(c.name),
-        )
+        yield _gauge("history_healthy", text, clocks, lambda c: not history.faults.get(c.name))
         text = "Segments written to the history."
-        yield _by_clock(
-            CounterMetricFamily,
-            "history_segments",
-            text,
-            clocks,
-            lambda c: history.segments.get(c.name, 0),
-        )
+        yield _counter("history_segments", text, clocks, lambda c: history.segments.get(c.name, 0))
         text = "Failed writes of the history."
-        yield _by_clock(
-            CounterMetricFamily,
-            "history_errors",
-            text,
-            clocks,
-            lambda c: history.errors.get(c.name, 0),
-        )
+        yield _counter("history_errors", text, clocks, lambda c: history.errors.get(c.name, 0))
 
     def _socket(self) -> Iterator[Metric]:
-        connections, prefix = self._connections, "phcsyncd_socket"
-        yield GaugeMetricFamily(f"{prefix}_connections", "Open now.", connections.connection_count)
-        yield GaugeMetricFamily(
-            f"{prefix}_held_bytes", "Buffered for clients.", connections.held_bytes
-        )
-        yield CounterMetricFamily(f"{prefix}_requests", "Requests answered.", connections.requests)
-        dropped = CounterMetricFamily(f"{prefix}_dropped", "Pool cut.", labels=["reason"])
-        for reason, count in connections.dropped.items():
+        pool, prefix = self._connections, "phcsyncd_socket"
+        yield GaugeMetricFamily(f"{prefix}_connections", "Open now.", pool.connection_count)
+        yield GaugeMetricFamily(f"{prefix}_held_bytes", "Buffered for clients.", pool.held_bytes)
+        yield CounterMetricFamily(f"{prefix}_requests", "Requests answered.", pool.requests)
+        dropped = CounterMetricFamily(f"{prefix}_dropped", "Connections cut.", labels=["reason"])
+        for reason, count in pool.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped
 
@@ -116,6 +97,9 @@ def _by_clock(
     return family
 
 
+_gauge, _counter = partial(_by_clock, GaugeMetricFamily), partial(_by_clock, CounterMetricFamily)
+
+
 def _states(clocks: list[SupervisedClock]) -> Iterator[Metric]:
     text = "1 for the state that the clock is in."
     states = GaugeMetricFamily("phcsyncd_clock_state", text, labels=["clock", "state"])
@@ -129,15 +113,11 @@ def _states(clocks: list[SupervisedClock]) -> Iterator[Metric]:
             events.add_metric([clock.name, kind], counts[kind])
     yield from (states, events)
     text = "0 for a clock that was discovered but has never worked."
-    yield _by_clock(GaugeMetricFamily, "clock_expected", text, clocks, lambda c: c.is_expected)
+    yield _gauge("clock_expected", text, clocks, lambda c: c.is_expected)
     text = "Readings that were not believed."
-    yield _by_clock(
-        CounterMetricFamily, "rejected_samples", text, clocks, lambda c: c.rejected_readings
-    )
+    yield _counter("rejected_samples", text, clocks, lambda c: c.rejected_readings)
     text = "Samplers that died or hung."
-    yield _by_clock(
-        CounterMetricFamily, "sampler_restarts", text, clocks, lambda c: c.sampler_restarts
-    )
+    yield _counter("sampler_restarts", text, clocks, lambda c: c.sampler_restarts)
 
 
 def _kernel() -> Iterator[Metric]:

@@ -54,30 +54,14 @@ class _Rows:
 
     def _plain_batch(self, text: str) -> Batch | None:
         """The quick way, for rows that are all one line long and as wide as the header."""
-        delimiter, width, columns, _, _ = self._layout
-        newline, rows = self._newline, text.split(self._newline)
+        delimiter, newline = self._layout.delimiter, self._newline
+        *rows, unended = text.split(newline)
         marks = _only(text, delimiter + "\r\n")
-        if (
-            rows.pop()
-            or not rows
-            or len(marks) - marks.count(delimiter) != len(rows) * len(newline)
-        ):
+        has_other_endings = len(marks) - marks.count(delimiter) != len(rows) * len(newline)
+        if unended or not rows or has_other_endings or _has_comment(text):
             return None
-        if '"' in text:
-            try:
-                parsed = list(csv.reader(rows, delimiter=delimiter, strict=True))
-            except csv.Error:
-                return None
-            if len(parsed) != len(rows) or set(map(len, parsed)) != {width}:
-                return None
-            cells = [[row[i] for row in parsed] for i in columns]
-        elif not marks.replace(delimiter * (width - 1) + newline, ""):
-            flat = delimiter.join(rows).split(delimiter)
-            cells = [flat[i::width] for i in columns]
-        else:
-            return None
-        has_empty_row = "" in cells[0] and any(_is_empty(row, delimiter) for row in rows)
-        if has_empty_row or _has_comment(text):
+        cells = self._quoted_cells(rows) if '"' in text else self._bare_cells(rows, marks)
+        if cells is None or ("" in cells[0] and any(_is_empty(row, delimiter) for row in rows)):
             return None
         first = self._line_number
         self._line_number += len(rows)
@@ -86,6 +70,24 @@ class _Rows:
             lambda i: f"line {first + i}",
             lambda answers: newline.join(extend_rows(rows, answers, delimiter)) + newline,
         )
+
+    def _bare_cells(self, rows: list[str], marks: str) -> list[list[str]] | None:
+        """Each column's cells, or None unless the delimiters and endings make whole rows."""
+        delimiter, width, columns, _, _ = self._layout
+        if marks.replace(delimiter * (width - 1) + self._newline, ""):
+            return None
+        flat = delimiter.join(rows).split(delimiter)
+        return [flat[i::width] for i in columns]
+
+    def _quoted_cells(self, rows: list[str]) -> list[list[str]] | None:
+        delimiter, width, columns, _, _ = self._layout
+        try:
+            parsed = list(csv.reader(rows, delimiter=delimiter, strict=True))
+        except csv.Error:
+            return None
+        if len(parsed) != len(rows) or set(map(len, parsed)) != {width}:
+            return None
+        return [[row[i] for row in parsed] for i in columns]
 
     def _general_batch(self, text: str, is_last: bool) -> tuple[Batch, str]:
         """Return a batch, and the text of a quoted row that has not ended yet."""
@@ -169,11 +171,11 @@ def _read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
     texts = file.texts()
     lines = split_lines(next(texts, ""))
     layout = find_layout(lines, wanted.columns, file)
-    rows = _Rows(file, layout, newline=_ending(lines[0]) or "\n" if lines else "\n")
+    rows = _Rows(file, layout, newline=_ending(next(iter(lines), "")) or "\n")
     head = rows.new_head(lines[: layout.head_lines]) if wanted.is_rendered else ""
     yield Batch([Column.empty() for _ in layout.columns], lambda _: file.encode(head))
     texts = chain(["".join(lines[layout.head_lines :])], texts)
-    del lines
+    del lines  # or they would be kept for as long as the file lasts
     yield from rows.batches(texts)
 
 

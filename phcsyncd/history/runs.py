@@ -91,12 +91,13 @@ class History:
 
     def runs(self, clock: str | None = None) -> list[Run]:
         """Every run, or those recorded under one name, oldest file first."""
-        folders = self._folders
-        paths = [p for name in folders if clock in (None, name) or not name for p in folders[name]]
-        for path in paths:
-            if path not in self._runs:
-                self._runs[path] = self._read(path)
-        return [r for p in paths for r in self._runs[p] if clock in (None, r.description.clock)]
+        found = []
+        for folder, paths in self._folders.items():
+            for path in paths if clock is None or folder in ("", clock) else ():
+                if path not in self._runs:
+                    self._runs[path] = self._read(path)
+                found += self._runs[path]
+        return [run for run in found if clock in (None, run.description.clock)]
 
     def clock_names(self) -> list[str]:
         return sorted({run.description.clock for run in self.runs()})

@@ -54,7 +54,8 @@ class Edge(NamedTuple):
     #: Added to the larger error of the two ends.
     margin_ns: float
     tags: Tags
-    drift_ppb: float
+    #: The counter's rate over nominal.
+    counter_ppb: float
 
 
 class Chain:

@@ -1,5 +1,4 @@
-"""One unbroken stretch of counting, and what is drawn from its samples: settled edges, then
-provisional segments, then the live line."""
+"""One unbroken stretch of counting, and its settled edges, provisional segments and live line."""
 
 from collections.abc import Sequence
 from itertools import pairwise

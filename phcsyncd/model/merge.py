@@ -14,8 +14,8 @@ BOUND_SPREAD = 1.5
 LEAST_SAVING = 1.15
 #: Readers add a bound to a time, in 64 bits.
 MAX_BOUND_NS = 2**62
-#: A segment holds its drift in 32 bits.
-MAX_DRIFT_PPB = 1e9
+#: A segment holds the counter's rate in 32 bits.
+MAX_COUNTER_PPB = 1e9
 
 
 class _Cut(NamedTuple):
@@ -47,7 +47,7 @@ def segments_along(edges: Sequence[Edge], epoch: int) -> list[Segment]:
     rate = min((end.monotonic_ns - start.monotonic_ns << RATE_BITS) // span, U64)
     strays_ns = _strays_ns(edges)
     bound_ns = max(_bounds_ns(edges, strays_ns))
-    whole = segment_from(start, rate, bound_ns, span, epoch, edges[0].tags, edges[-1].drift_ppb)
+    whole = segment_from(start, rate, bound_ns, span, epoch, edges[0].tags, edges[-1].counter_ppb)
     if span <= MAX_SPAN:
         return [whole]
     return [
@@ -61,10 +61,10 @@ def segments_along(edges: Sequence[Edge], epoch: int) -> list[Segment]:
 
 
 def segment_from(
-    start: Vertex, rate: int, bound_ns: float, span: int, epoch: int, tags: Tags, drift_ppb: float
+    start: Vertex, rate: int, bound_ns: float, span: int, epoch: int, tags: Tags, counter_ppb: float
 ) -> Segment:
-    if abs(drift_ppb) > MAX_DRIFT_PPB:
-        drift_ppb = copysign(MAX_DRIFT_PPB, drift_ppb)
+    if abs(counter_ppb) > MAX_COUNTER_PPB:
+        counter_ppb = copysign(MAX_COUNTER_PPB, counter_ppb)
     return Segment(
         start.position,
         start.monotonic_ns + tags.step_ns,
@@ -75,7 +75,7 @@ def segment_from(
         tags.status,
         tags.synchronised,
         tags.tai_offset_s,
-        round(drift_ppb),
+        round(counter_ppb),
     )
 
 

@@ -85,7 +85,7 @@ class Model:
         sample, step = self._system.observe(burst)
         is_stuck = self._screen.is_stuck(burst.readings)
         readings = [] if is_stuck else self._screen.usable(burst.readings)
-        is_suspend = step is not None and step == Event.SUSPEND
+        is_suspend = step == Event.SUSPEND
         if is_suspend:
             self._change(Change.SUSPEND)
         if is_stuck or burst.jumped:

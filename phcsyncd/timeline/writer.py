@@ -12,6 +12,7 @@ from phcsyncd.model.segment import (
     DRIFT_LIMIT_PPB_PER_S,
     SEGMENT,
     U64,
+    LiveLine,
     Segment,
     Update,
     continues,
@@ -166,26 +167,16 @@ class Writer:
     def _flip(self, update: Update) -> None:
         """Write the copy that readers are not using, then send them to it."""
         provisional, live, newest = update.provisional, update.live, update.newest
-        older, line, unique_span = self._runs, _NO_LINE, 0
-        runs = []
         if live:
-            start = provisional[0] if provisional else live.start
-            if self._continues(start):
-                current, older = older[0], older[1:]
-            else:
-                current = _Run(start.first, 0, self._count, self._count)
-            runs.append(current.pack(live.start.first - start.first + live.reach))
-            line = pack_segment(live.start)
-            unique_span = live.live_span
-        for run in older:
-            runs.append(run.pack())
-            unique_span = min(unique_span, self._room(live.start.first, run)) if live else 0
+            runs, unique_span = self._runs_up_to(live, provisional)
+        else:
+            runs, unique_span = [run.pack() for run in self._runs], 0
         state = layout.STATE.pack(
             newest.time_ns,
             update.holdover_ns,
             unique_span,
             live.growth if live else 0,
-            line,
+            pack_segment(live.start) if live else _NO_LINE,
             live.live_span if live else 0,
             live.reach if live else 0,
             DRIFT_LIMIT_PPB_PER_S,
@@ -202,6 +193,24 @@ class Writer:
         native.store_words(self._memory, offset, b"".join([state, *runs]))
         native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, drafts)
         native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
+
+    def _runs_up_to(
+        self, live: LiveLine, provisional: Sequence[Segment]
+    ) -> tuple[list[bytes], int]:
+        """Return the runs up to the reach, and how many live stamps are in no older one."""
+        start = provisional[0] if provisional else live.start
+        if self._continues(start):
+            current, *older = self._runs
+        else:
+            current, older = _Run(start.first, 0, self._count, self._count), self._runs
+        runs, unique_span = (
+            [current.pack(live.start.first - start.first + live.reach)],
+            live.live_span,
+        )
+        for run in older:
+            runs.append(run.pack())
+            unique_span = min(unique_span, self._room(live.start.first, run))
+        return runs, unique_span
 
     def _continues(self, segment: Segment) -> bool:
         return self._last is not None and continues(self._last, segment, bool(self._header.is_phc))

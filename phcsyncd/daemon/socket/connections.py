@@ -123,9 +123,8 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         data = self._pool.read_buffer[:nbytes].tobytes()
         end = data.find(0)
-        if end == nbytes - 1 < SMALL_REQUEST_BYTES and not (
-            self._unread or self._task or self._is_unsent
-        ):
+        is_one_small_request = end == nbytes - 1 and nbytes <= SMALL_REQUEST_BYTES
+        if is_one_small_request and not (self._unread or self._task or self._is_unsent):
             self._answer(data[:end])
             if not self._is_unsent:
                 return
@@ -223,14 +222,18 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.pause_reading()
         else:
             self._transport.resume_reading()
+        self._time_stall()
+        self._hold(len(self._unread) + self._transport.get_write_buffer_size())
+        self._pool.limit_memory(self._user)
+
+    def _time_stall(self) -> None:
+        is_half_read = bool(self._unread) and not self._has_request
         # One that has stopped sending is timed too, as its later hanging up would go unseen.
         is_unwatched = self._task is not None and (self._is_ended or self._has_request)
-        if not (self._is_unsent or is_unwatched or (self._unread and not self._has_request)):
+        if not (self._is_unsent or is_half_read or is_unwatched):
             self._clear_stall()
         elif self._stall is None:
             self._stall = asyncio.get_running_loop().call_later(STALL_S, self.drop, "stalled")
-        self._hold(len(self._unread) + self._transport.get_write_buffer_size())
-        self._pool.limit_memory(self._user)
 
     def _has_hung_up(self) -> bool:
         """A client that has only shut down its sending side still wants its replies."""
