@@ -92,6 +92,12 @@ def test_merged_edges_own_up_to_the_vertex_between_them():
     assert [segment.bound_ns for segment in segments_along(edges, 1)] == [54]
 
 
+@pytest.mark.parametrize("halves_ns", [(100, 0, 0), (0, 0, 100)])
+def test_merged_edges_keep_the_error_of_both_outer_ends(halves_ns):
+    edges = settled(*(sample(i, {"half_ns": half_ns}) for i, half_ns in enumerate(halves_ns)))
+    assert [segment.bound_ns for segment in segments_along(edges, 1)] == [104]
+
+
 def test_through_a_gap():
     """Four seconds are cut at 1 s and 3 s."""
 

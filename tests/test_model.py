@@ -292,6 +292,7 @@ def test_one_bad_sample_is_rejected_and_counted(spoilt, wrong):
         r._replace(value=wrong(r.value)) if i < spoilt else r for i, r in enumerate(rs)
     ]
     world.run(bursts=1).spoil = list
+    assert world.ask(world.model.update().newest.stamp).status.has_time
     assert world.run(3).wrong() == []
     assert world.model.health.rejected_readings == spoilt and counted(world) == {}
 

@@ -56,11 +56,15 @@ TERMS = {
         ("2 * end.error_ns + moved_ns", "2 * end.error_ns"),
         ("2 * end.error_ns + moved_ns", "moved_ns"),
         ("start.error_ns + 2 *", "2 *"),
+        ("max(self.start.error_ns, self.end.error_ns)", "self.start.error_ns"),
+        ("max(self.start.error_ns, self.end.error_ns)", "self.end.error_ns"),
+        (" + self.margin_ns", ""),
     ],
     "model/merge.py": [
-        ("max(_bounds_ns(edges, strays_ns))", "max(_bounds_ns(edges, [0] * len(strays_ns)))"),
-        ("edge.start.error_ns + strays", "strays"),
-        ("edge.end.error_ns + strays", "strays"),
+        ("error_ns + start_ns, edge.end.error_ns + end_ns", "error_ns, edge.end.error_ns"),
+        ("edge.start.error_ns + start_ns", "start_ns"),
+        ("edge.end.error_ns + end_ns", "end_ns"),
+        (" + edge.margin_ns", ""),
     ],
     "model/measurement.py": [
         ("narrowest_ns / 2", "(high - low) / 2"),

@@ -57,6 +57,10 @@ class Edge(NamedTuple):
     #: The counter's rate over nominal.
     counter_ppb: float
 
+    @property
+    def bound_ns(self) -> float:
+        return max(self.start.error_ns, self.end.error_ns) + self.margin_ns
+
 
 class Chain:
     """Draws one epoch's vertices and edges."""

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from phcsyncd.model.burst import NS_PER_S, Counter, Reading
@@ -18,12 +17,10 @@ FREE_WANDER, STEERED_WANDER = 10.0, 1500.0
 #: The long chord reaches back one to two of these. Further, drift costs more than length saves.
 BASELINE_NS = 2 * NS_PER_S
 
-_VALUE = attrgetter("value")
-
 
 def median_reading(readings: Sequence[Reading]) -> Reading:
     """No one bad reading can be it."""
-    return sorted(readings, key=_VALUE)[len(readings) // 2]
+    return sorted(readings, key=lambda reading: reading.value)[len(readings) // 2]
 
 
 def measure_first(

@@ -12,7 +12,7 @@ from phcsyncd.model.counter import Track
 from phcsyncd.model.filter import Estimate
 from phcsyncd.model.merge import segment_from, segments_along
 from phcsyncd.model.sample import Sample
-from phcsyncd.model.segment import MAX_PROVISIONAL, MAX_SPAN, RATE_BITS, LiveLine, Segment
+from phcsyncd.model.segment import MAX_PROVISIONAL, MAX_SPAN, RATE_ONE, LiveLine, Segment
 from phcsyncd.status import Status
 
 #: The live line reaches this far past the holdover limit, as readers judge that by a coarse clock.
@@ -105,12 +105,12 @@ class Epoch:
         bound_ns = terms.live_start_ns(start.error_ns, silent_ns, pending_ppb)
         growth_ppb = terms.live_growth_ppb(counter, sample.system, silent_ns, pending_ppb)
         rate_ns = rate_ratio(counter, sample.system) * count_ns
-        rate, tags = round(rate_ns * 2**RATE_BITS), Tags.of(sample, Status.LIVE)
+        rate, tags = round(rate_ns * RATE_ONE), Tags.of(sample, Status.LIVE)
         live_span = int(max(settings.live_ns - silent_ns, 0) / count_ns)
         reach = int((settings.holdover_ns + REACH_MARGIN_NS) / rate_ns)
         return LiveLine(
             segment_from(start, rate, bound_ns, 0, self.number, tags, counter.rate_ppb),
-            min(ceil(growth_ppb * 1e-9 * count_ns * 2**RATE_BITS), MAX_GROWTH),
+            min(ceil(growth_ppb * 1e-9 * count_ns * RATE_ONE), MAX_GROWTH),
             min(live_span, reach),
             reach,
         )

@@ -20,8 +20,9 @@ class Measurement(NamedTuple):
     half_ns: float
     #: How far the furthest reading was carried to that instant, by a rate that may be wrong.
     carried_ns: int
-    #: How many readings disagreed with the rest.
-    rejected: int = 0
+    #: How many readings disagreed with the rest, and the counter in one that did not.
+    rejected: int
+    stamp: int
 
 
 class Origin(NamedTuple):
@@ -77,7 +78,10 @@ class Origin(NamedTuple):
             i = list(map(sub, highs, lows)).index(narrowest_ns)
             low, high, readings = lows[i], highs[i], [readings[i]]
         carried_ns = max(raw_ns - readings[0].before_ns, readings[-1].after_ns - raw_ns)
-        return Measurement((low + high) / 2, high - low, narrowest_ns / 2, carried_ns, rejected)
+        stamp = readings[len(readings) // 2].value
+        return Measurement(
+            (low + high) / 2, high - low, narrowest_ns / 2, carried_ns, rejected, stamp
+        )
 
 
 def _meeting_median(lows: list[float], highs: list[float]) -> list[int]:

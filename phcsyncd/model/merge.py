@@ -45,8 +45,7 @@ def segments_along(edges: Sequence[Edge], epoch: int) -> list[Segment]:
     start, end = edges[0].start, edges[-1].end
     span = end.position - start.position
     rate = min((end.monotonic_ns - start.monotonic_ns << RATE_BITS) // span, U64)
-    strays_ns = _strays_ns(edges)
-    bound_ns = max(_bounds_ns(edges, strays_ns))
+    bound_ns = _merged_bound_ns(edges) if len(edges) > 1 else edges[0].bound_ns
     whole = segment_from(start, rate, bound_ns, span, epoch, edges[0].tags, edges[-1].counter_ppb)
     if span <= MAX_SPAN:
         return [whole]
@@ -85,7 +84,7 @@ def _best_cut(edges: Sequence[Edge], tolerance_ns: float) -> _Cut:
     strays_ns = _strays_ns(edges)
     stray_ns = max(strays_ns)
     straighter = _Cut(stray_ns / tolerance_ns, strays_ns.index(stray_ns))
-    bounds_ns = _bounds_ns(edges, [0.0] * len(strays_ns))
+    bounds_ns = [edge.bound_ns for edge in edges]
     widest_ns = max(bounds_ns)
     unevenness = widest_ns / min(bounds_ns) / BOUND_SPREAD
     if straighter.need >= unevenness:
@@ -97,10 +96,8 @@ def _best_cut(edges: Sequence[Edge], tolerance_ns: float) -> _Cut:
     return max(straighter, narrower)
 
 
-def _strays_ns(edges: Sequence[Edge]) -> Sequence[float]:
+def _strays_ns(edges: Sequence[Edge]) -> list[float]:
     """How far each vertex lies from the chord through the first and the last."""
-    if len(edges) == 1:
-        return 0.0, 0.0
     position, time_ns = edges[0].start.position, edges[0].start.monotonic_ns
     end = edges[-1].end
     slope = (end.monotonic_ns - time_ns) / (end.position - position)
@@ -111,9 +108,8 @@ def _strays_ns(edges: Sequence[Edge]) -> Sequence[float]:
     return [0.0, *inner, 0.0]
 
 
-def _bounds_ns(edges: Sequence[Edge], strays_ns: Sequence[float]) -> list[float]:
-    return [
-        max(edge.start.error_ns + strays_ns[i], edge.end.error_ns + strays_ns[i + 1])
-        + edge.margin_ns
-        for i, edge in enumerate(edges)
-    ]
+def _merged_bound_ns(edges: Sequence[Edge]) -> float:
+    return max(
+        max(edge.start.error_ns + start_ns, edge.end.error_ns + end_ns) + edge.margin_ns
+        for edge, (start_ns, end_ns) in zip(edges, pairwise(_strays_ns(edges)), strict=True)
+    )

@@ -12,10 +12,9 @@ settle.py    old edges become final segments (merge.py)
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phcsyncd.model import settle
 from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
-from phcsyncd.model.counter import CounterTracker, Track, median_reading
+from phcsyncd.model.counter import CounterTracker, Track
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.measurement import Measurement
@@ -23,6 +22,7 @@ from phcsyncd.model.pending import Evidence, Pending, PendingBurst, Verdict, jud
 from phcsyncd.model.sample import Backlog, Sample
 from phcsyncd.model.screen import Screen
 from phcsyncd.model.segment import Newest, Update
+from phcsyncd.model.settle import DEADLINE_NS, EARLY_NS, RIPE_NS, Settler
 from phcsyncd.model.states import TRANSITIONS, Change, LineState
 from phcsyncd.model.system import SystemTracker
 
@@ -42,11 +42,6 @@ class Figures(NamedTuple):
     system_rate_ppb: float
     residual_ns: float
     bracket_ns: float
-
-
-class _Accepted(NamedTuple):
-    sample: Sample
-    stamp: int
 
 
 class Model:
@@ -69,10 +64,12 @@ class Model:
         self._screen = Screen(counter.wrap_mask, health)
         self._tracker = CounterTracker(counter, settings.allowance_ppb, health)
         self._pending = Pending(health)
-        self._settler = settle.Settler(self._tracker.noise, self._system, health)
+        self._settler = Settler(self._tracker.noise, self._system, health)
         self._state = LineState.NO_EPOCH
         self._epoch: Epoch | None = None
-        self._newest: _Accepted | None = None
+        #: The newest accepted burst's sample, and a value that the counter showed in it.
+        self._newest: Sample | None = None
+        self._newest_stamp = 0
         if checkpoint:
             self._resume(checkpoint)
 
@@ -105,12 +102,12 @@ class Model:
             self._consider(sample, readings)
         if step and sample.counter:
             self.finish()  # so that `stepped` is final as soon as it is given
-        self.advance(sample.raw_ns, settle.EARLY_NS)
+        self.advance(sample.raw_ns, EARLY_NS)
 
     def advance(self, raw_ns: int, early_ns: int = 0) -> None:
         deadline_ns = self.deadline_raw_ns
         if self._epoch and deadline_ns is not None and raw_ns + early_ns >= deadline_ns:
-            self._settler.settle(self._epoch, raw_ns - settle.RIPE_NS)
+            self._settler.settle(self._epoch, raw_ns - RIPE_NS)
 
     def finish(self) -> None:
         """Settle all that has a burst on both sides."""
@@ -121,7 +118,11 @@ class Model:
 
     @property
     def deadline_raw_ns(self) -> int | None:
-        return settle.deadline_raw_ns(self._epoch) if self._epoch else None
+        """When the oldest accepted burst that has not settled must."""
+        for sample in self._epoch.samples[1:] if self._epoch else ():
+            if sample.counter:
+                return sample.raw_ns + DEADLINE_NS
+        return None
 
     @property
     def has_wrong_rate(self) -> bool:
@@ -132,11 +133,10 @@ class Model:
         """Take what has settled since the last call, with all that is still changing."""
         epoch, last, holdover_ns = self._epoch, self._system.last, self._settings.holdover_ns
         provisional, live, newest = None, None, _NO_BURST
-        if last and self._newest:
-            sample, stamp = self._newest
+        if last and (sample := self._newest):
             # Readers hold it against CLOCK_REALTIME as that now stands, so it follows each step.
             time_ns = sample.raw_ns + round(sample.system.offset_ns) + last.step_ns
-            newest = Newest(time_ns, sample.raw_ns, stamp)
+            newest = Newest(time_ns, sample.raw_ns, self._newest_stamp)
             # Readers call it stale after one holdover. After two, drawing it is wasted work.
             is_wanted = last.raw_ns - sample.raw_ns < 2 * holdover_ns
             if epoch and self._state is LineState.TRUSTED and is_wanted:
@@ -170,8 +170,9 @@ class Model:
             measurement, miss_ppb = epoch.track.measure(readings, sample.raw_ns)
             silent_ns = sample.raw_ns - epoch.newest_raw_ns
             if pending.fits(sample.raw_ns, silent_ns, miss_ppb):
-                pending.take(0)
-                self._accept(epoch.track, sample, readings, measurement)
+                if pending.bursts:
+                    pending.reject()
+                self._accept(epoch.track, sample, measurement)
                 return
             if pending.bursts or silent_ns >= self._settings.live_ns:
                 self._change(Change.DOUBT)
@@ -180,7 +181,7 @@ class Model:
             self._judge_pending(epoch.track if epoch else None)
 
     def _judge_pending(self, track: Track | None) -> None:
-        newest = self._newest.sample.counter if self._newest else None
+        newest = self._newest.counter if self._newest else None
         old_ppb = newest.rate_ppb if newest else 0.0
         evidence = Evidence(self.counter, self._pending.bursts, track, old_ppb)
         verdict, new_ppb = judge(evidence), evidence.new_rate_ppb
@@ -200,13 +201,11 @@ class Model:
     def _accept_pending(self, track: Track, bursts: list[PendingBurst], rate_ppb: float) -> None:
         for sample, readings in bursts:
             measurement = track.measure_at_rate(readings, sample.raw_ns, rate_ppb)
-            self._accept(track, sample, readings, measurement)
+            self._accept(track, sample, measurement)
 
-    def _accept(
-        self, track: Track, sample: Sample, readings: Sequence[Reading], measurement: Measurement
-    ) -> None:
+    def _accept(self, track: Track, sample: Sample, measurement: Measurement) -> None:
         self._tracker.accept(track, sample, measurement)
-        self._newest = _Accepted(sample, median_reading(readings).value)
+        self._newest, self._newest_stamp = sample, measurement.stamp
         self.health.fault = ""
         self._change(Change.BURST_ACCEPTED)
 
@@ -226,7 +225,7 @@ class Model:
         self._backlog.samples = [sample]
         self._epoch = Epoch(number, track, self._backlog.samples, self._settings, frontier)
         self.epoch_number = max(self.epoch_number, number)
-        self._newest = _Accepted(sample, frontier.position & self.counter.wrap_mask)
+        self._newest, self._newest_stamp = sample, frontier.position & self.counter.wrap_mask
         self._change(Change.EPOCH_BEGAN)
 
     def _begin_epoch(self, bursts: list[PendingBurst], rate_ppb: float, old_ppb: float) -> None:

@@ -150,9 +150,10 @@ class Pending:
     def take(self, count: int) -> list[PendingBurst]:
         """Return the newest, to be accepted, and reject the rest."""
         self.reject(keep=count)
-        taken, self.bursts, self.skew_ppb = self.bursts, [], 0.0
+        taken, self.bursts = self.bursts, []
         return taken
 
     def reject(self, keep: int = 0) -> None:
+        self.skew_ppb = 0.0
         while len(self.bursts) > keep:
             self._health.rejected_readings += len(self.bursts.pop(0).readings)

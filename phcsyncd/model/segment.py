@@ -9,6 +9,7 @@ from phcsyncd.status import Status
 
 #: Rates are nanoseconds a stamp, with this many fraction bits.
 RATE_BITS = 48
+RATE_ONE = float(2**RATE_BITS)
 #: A 32-bit span lets vector units convert exactly.
 MAX_SPAN = 2**32 - 1
 #: The most provisional segments that a timeline holds.

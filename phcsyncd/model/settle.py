@@ -1,6 +1,5 @@
 """Decides when samples settle, and how many segments they may become."""
 
-from itertools import islice
 from math import sqrt
 
 from phcsyncd.model.chain import Edge
@@ -25,13 +24,6 @@ LEAST_TOLERANCE_NS = 2.0
 SEGMENTS_PER_S = 2.7
 #: How many may be saved up in quiet times, or owed after an upset.
 SAVED_SEGMENTS = 200
-
-
-def deadline_raw_ns(epoch: Epoch) -> int | None:
-    for sample in islice(epoch.samples, 1, None):
-        if sample.counter:
-            return sample.raw_ns + DEADLINE_NS
-    return None
 
 
 class Settler:
