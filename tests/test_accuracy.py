@@ -9,9 +9,16 @@ from tests.harness import cli
 from tests.traces import targets, tracegen
 
 SEED = 20
+QUICK = ("congestion", "steered", "reset")
 
 
-@pytest.mark.parametrize("name", tracegen.SCENARIOS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in tracegen.SCENARIOS
+    ],
+)
 def test_the_targets_are_met(name):
     scorer = targets.replay(tracegen.SCENARIOS[name], SEED)
     got, most = vars(targets.measure(scorer)), vars(targets.TARGETS[name])
@@ -52,6 +59,7 @@ def test_bounds_hold_when_the_read_jumps_from_edge_to_edge(name):
     assert targets.broken(targets.replay(scenario, SEED)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["step", "reset"])
 def test_replay_cannot_see_ahead(name, tmp_path):
     trace = tracegen.generate(tracegen.SCENARIOS[name], SEED)

@@ -69,6 +69,7 @@ def test_no_torn_answer_in_a_hundred_million_reads(tmp_path):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_that_test_fails_without_the_sequence_check(tmp_path):
     header = Path(phcsyncd.get_include(), "phcsync.h").read_text()
     check = "return PHCSYNC_LOAD_(clock->header_->sequence) == sequence;"
@@ -79,6 +80,7 @@ def test_that_test_fails_without_the_sequence_check(tmp_path):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_the_race_is_clean_under_sanitizers(tmp_path):
     assert race(compile_c(tmp_path / "torn", C / "torn.c", *SANITIZE), tmp_path, 2 * 10**7) == 0
 
@@ -112,6 +114,7 @@ def several_epochs(folder):
     new_writer(folder, 48, 18, capacity=256).publish(update(lines, 5000, 9000, 2**30, drafts))
 
 
+@pytest.mark.slow
 def test_damaged_timelines_are_clean_under_sanitizers(tmp_path):
     several_epochs(tmp_path)
     program = compile_c(tmp_path / "damaged", C / "damaged.c", *SANITIZE)
