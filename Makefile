@@ -41,7 +41,7 @@ test-slow: $(VENV)/.dev
 
 coverage: $(VENV)/.dev
 	$(BIN)/coverage run -m pytest -m "not slow and not alone" \
-		$(patsubst %,tests/test_%.py,model bound arithmetic reader history lifecycle)
+		$(patsubst %,tests/test_%.py,model bound arithmetic reader stores history lifecycle)
 	$(BIN)/coverage report --include 'phcsyncd/model/*'
 	$(BIN)/coverage report --include 'phcsyncd/clock/*'
 
