@@ -20,8 +20,8 @@ _Cell = TypeVar("_Cell")
 class Column(NamedTuple):
     #: 0 where masked.
     values: "array[int]"
-    #: Says where a row is in its file, for messages.
-    where: Callable[[int], str] = str
+    #: Takes an index into `values`, and says where that row is in its file: "line 7".
+    where: Callable[[int], str]
     #: A byte a row: 0, BLANK or INVALID. It may be empty if all would be 0.
     mask: bytes = b""
     #: What is wrong with the first few invalid cells.
@@ -29,7 +29,7 @@ class Column(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Column":
-        return cls(array("Q"))
+        return cls(array("Q"), lambda row: "")
 
     def masked(self) -> dict[int, int]:
         """The status of each row that holds no value."""

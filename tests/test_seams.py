@@ -1,9 +1,11 @@
 """A new kind of source, and a new file format, are each one file and one line."""
 
 import json
+import os
 
 import pytest
 
+from phcsyncd.sources.registry import identity_of, plan_of
 from tests.converting import HISTORY
 from tests.copies import Copy
 from tests.harness import COMMAND, bracket, raw_ns, run, settled
@@ -13,16 +15,18 @@ AHEAD = """
 from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns
 
 from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.kind import ClockPlan, Key, Standalone
+from phcsyncd.sources.kind import Key, Standalone
+
+AHEAD_NS = Key("ahead_ns", default=0, least=0, most=10**12)
 
 
 class Ahead(Standalone):
     name = "ahead"
-    keys = (Key("ahead_ns", default=0, least=0, most=10**12),)
+    keys = (AHEAD_NS,)
     counter = Counter(10**6, 63, 63)
 
     def open(self, plan):
-        self._ahead_ns = plan.options["ahead_ns"]
+        self._ahead_ns = AHEAD_NS.value_in(plan)
         return self
 
     def read(self):
@@ -31,16 +35,25 @@ class Ahead(Standalone):
 
     def close(self):
         pass
+"""
+
+ROUTE = """
+from phcsyncd.sources.kind import Key, Route
+from phcsyncd.sources.simulated import Counter, SimulatedSource
+
+WIDTH = Key("width", default=40, least=32, most=64)
+
+
+class Toy(Route):
+    name, rank, why, keys = "toy", 0, "it is a toy", (WIDTH,)
 
     @classmethod
-    def identity(cls, plan):
-        return f"ahead/{plan.options['ahead_ns']}"
+    def suits(cls, device):
+        return True
 
-    @classmethod
-    def plan_of(cls, name, identity):
-        kind, _, ahead_ns = identity.partition("/")
-        if kind == cls.name:
-            return ClockPlan(name, kind, options={"ahead_ns": int(ahead_ns)})
+    def open(self, plan, device):
+        bits = WIDTH.value_in(plan)
+        return SimulatedSource(Counter(10**5, bits, bits), drift_ppb=0)
 """
 
 WORDS = """
@@ -86,6 +99,44 @@ def test_a_new_kind_of_source(add, new_daemon):
     assert "`ahead_ns` has no meaning" in refusal
 
 
+def test_a_new_route_needs_no_config_for_its_keys(add, tmp_path):
+    command = add("sources", ROUTE, "simulated.Simulated", "Toy")
+    (tmp_path / "sys/class/infiniband/toy_0").mkdir(parents=True)
+    env = os.environ | {"SYSFS_PATH": tmp_path / "sys", "PHCSYNCD_RUNTIME_DIR": tmp_path / "run"}
+    [device] = json.loads(run(*command, "doctor", "--json", env=env).stdout)["devices"]
+    assert (device["source"], device["stamp_bits"]) == ("toy", 40)
+
+    trace, config = tmp_path / "trace.csv", tmp_path / "config.toml"
+    config.write_text('[[clock]]\nname = "toy_0"\ndevice = "toy_0"\nsource = "toy"\nwidth = 50\n')
+    record = [*command, "record", "--clock", "toy_0", "--seconds", "0.2", "--output", trace]
+    for more, bits in (([], 40), (["--config", config], 50)):
+        run(*record, *more, env=env)
+        assert f"# stamp_bits={bits}\n" in trace.read_text()
+
+
+def test_a_new_kind_cannot_change_anothers_key(add, tmp_path):
+    command = add("sources", AHEAD.replace('"ahead_ns"', '"bits"'), "simulated.Simulated", "Ahead")
+    (tmp_path / "empty.toml").touch()
+    done = run(*command, "check-config", tmp_path / "empty.toml", status=1)
+    assert "ahead's key `bits` is another kind's" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("identity", "is_known"),
+    [
+        ("cpu", True),
+        ("simulated/156250/-5/48", True),
+        ("simulated/0/0/48", False),
+        ("simulated/156250/0/65", False),
+        ("simulated/156250/0", False),
+        ("cpu/1", False),
+    ],
+)
+def test_an_identity_leads_back_to_its_plan(identity, is_known):
+    plan = plan_of("name", identity)
+    assert (plan and identity_of(plan)) == (identity if is_known else None)
+
+
 def test_a_new_file_format(add, tmp_path):
     command = add("formats", WORDS, "pcap.PCAP", "WORDS")
     (tmp_path / "a.words").write_text(f"{FIRST} {FIRST + 1}")
@@ -93,3 +144,6 @@ def test_a_new_file_format(add, tmp_path):
     assert run(*convert, tmp_path / "a.words").stdout == f"{T0} {T0 + 4}"
     done = run(*convert, "-", "--format", "words", input=f"{FIRST} x", status=3)
     assert "word 2: 'x' is not a stamp" in done.stderr and "1 settled, 1 invalid" in done.stderr
+    # A text format, wherever it is listed, takes nothing from the binary ones.
+    (tmp_path / "a.u64").write_bytes(FIRST.to_bytes(8, "little"))
+    assert f"{FIRST},{T0}," in run(*convert, tmp_path / "a.u64").stdout

@@ -120,7 +120,7 @@ def _as_written(index: int, bound_index: int | None, tally: Tally) -> _ReadEnd:
 
     def read(columns: Sequence[Column]) -> tuple[Sequence[int], Sequence[int]]:
         times = columns[index]
-        no_bounds = Column(array("Q", bytes(8 * len(times.values))))
+        no_bounds = Column(array("Q", bytes(8 * len(times.values))), times.where)
         bounds = no_bounds if bound_index is None else columns[bound_index]
         tally.note(*times.reasons, *bounds.reasons)
         masked = bounds.masked() | times.masked()

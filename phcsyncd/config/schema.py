@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
 from phcsyncd.sources.kind import ClockPlan, Kind
-from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE
+from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys
 
 MAX_CLOCKS = 256
 #: A counter must not wrap within this many bursts, nor within the time that it takes to settle.
@@ -48,8 +48,7 @@ else:
         __base__=_Table,
         **{
             key.name: (Annotated[int, Field(ge=key.least, le=key.most)], key.default)
-            for kind in KINDS.values()
-            for key in kind.keys
+            for key in all_keys()
         },
     )
 

@@ -5,7 +5,7 @@ from phcsyncd.formats import delimited, jsonl, pcap, raw, wr_log
 from phcsyncd.formats.codec import Format, IntervalFormat
 from phcsyncd.formats.input_file import InputFile
 
-#: The later are the more particular, and are asked first. The first takes any text.
+#: Binary formats are asked before text ones, and the later before the earlier. CSV takes any text.
 _ALL: tuple[Format, ...] = (
     delimited.CSV,
     jsonl.JSONL,
@@ -24,11 +24,10 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 def recognise(file: InputFile) -> Format:
     for each in reversed(_ALL):
-        if each.is_text:
-            _refuse_binary(file)
-        if each.recognises(file):
-            break
-    return each
+        if not each.is_text and each.recognises(file):
+            return each
+    _refuse_binary(file)
+    return next(each for each in reversed(_ALL) if each.is_text and each.recognises(file))
 
 
 def _refuse_binary(file: InputFile) -> None:

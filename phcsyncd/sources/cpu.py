@@ -15,7 +15,7 @@ _MEASURE_S = 0.05
 
 class Cpu(Standalone):
     name = "cpu"
-    is_default, is_nic = True, False
+    is_default = True
 
     def open(self, plan: ClockPlan) -> "CpuSource":
         return CpuSource()

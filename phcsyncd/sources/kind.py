@@ -1,5 +1,6 @@
 """What a kind of source owns: its keys in the config, its identity, and how it is opened."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
@@ -20,19 +21,23 @@ class ClockPlan(NamedTuple):
     is_phc: bool = False
     ptp_path: str | None = None
     khz: int | None = None
-    #: The value of each of the kind's own keys. Only the kind reads them.
+    #: What the config gives for the kind's own keys. Read it with `Key.value_in`.
     options: Mapping[str, int] = {}
     #: Nobody asked for it by name, so it is no fault if the device can't give it.
     is_optional: bool = False
 
 
 class Key(NamedTuple):
-    """A key of [[clock]] that only one kind takes."""
+    """An integer key of [[clock]] that a kind brings."""
 
     name: str
     default: int
     least: int
     most: int
+
+    def value_in(self, plan: ClockPlan) -> int:
+        """The default, where the plan comes from discovery and not from a config."""
+        return plan.options.get(self.name, self.default)
 
 
 class Kind:
@@ -71,6 +76,7 @@ class Route(Kind, ABC):
 class Standalone(Kind, ABC):
     """A counter that belongs to no device."""
 
+    is_nic = False
     #: Whether it is served, under the kind's name, when the config lists no clocks.
     is_default: ClassVar[bool] = False
 
@@ -80,12 +86,23 @@ class Standalone(Kind, ABC):
 
     @classmethod
     def identity(cls, plan: ClockPlan) -> str:
-        return cls.name
+        """The kind's name, its rate if that is the plan's to give, and each key's value."""
+        khz = [plan.khz or cls.default_khz] if cls.default_khz else []
+        return "/".join(map(str, [cls.name, *khz, *(key.value_in(plan) for key in cls.keys)]))
 
     @classmethod
     def plan_of(cls, name: str, identity: str) -> ClockPlan | None:
         """The inverse of `identity`, or None for another kind's."""
-        return ClockPlan(name, cls.name) if identity == cls.name else None
+        khz_pattern = "/([1-9][0-9]*)" if cls.default_khz else "()"
+        pattern = re.escape(cls.name) + khz_pattern + "/(-?[0-9]+)" * len(cls.keys)
+        match = re.fullmatch(pattern, identity)
+        if match is None:
+            return None
+        khz, *values = match.groups()
+        options = {key.name: int(value) for key, value in zip(cls.keys, values, strict=True)}
+        if not all(key.least <= options[key.name] <= key.most for key in cls.keys):
+            return None
+        return ClockPlan(name, cls.name, khz=int(khz) if khz else None, options=options)
 
     @classmethod
     def planned_counter(cls, plan: ClockPlan) -> Counter | None:

@@ -2,7 +2,7 @@
 
 from phcsyncd import places
 from phcsyncd.sources import cpu, page, ptp, simulated, verbs
-from phcsyncd.sources.kind import ClockPlan, Kind, Route, Standalone
+from phcsyncd.sources.kind import ClockPlan, Key, Kind, Route, Standalone
 
 _ALL: tuple[type[Kind], ...] = (
     page.Page,
@@ -22,6 +22,16 @@ ROUTES = {
 }
 #: The kind that reads PHC time.
 PHC_KIND = ptp.Ptp.name
+
+
+def all_keys() -> list[Key]:
+    """All that the kinds bring. A key has one meaning, whichever kind takes it."""
+    by_name: dict[str, Key] = {}
+    for kind in _ALL:
+        for key in kind.keys:
+            if by_name.setdefault(key.name, key) != key:
+                raise TypeError(f"{kind.name}'s key `{key.name}` is another kind's; rename it")
+    return list(by_name.values())
 
 
 def identity_of(plan: ClockPlan) -> str:

@@ -1,6 +1,5 @@
 """A counter that is an exact function of CLOCK_MONOTONIC_RAW, for trying things out."""
 
-import re
 from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns
 
 from phcsyncd.model.burst import Counter, Reading
@@ -8,35 +7,22 @@ from phcsyncd.sources.base import READINGS_PER_BURST
 from phcsyncd.sources.kind import ClockPlan, Key, Standalone
 
 _DEFAULT_KHZ = 156_250
-_IDENTITY = re.compile(r"simulated/([1-9][0-9]*)/(-?[0-9]+)/([0-9]{1,2})")
+_DRIFT_PPB = Key("drift_ppb", default=0, least=-(10**8), most=10**8)
+_BITS = Key("bits", default=48, least=16, most=64)
 
 
 class Simulated(Standalone):
     name = "simulated"
+    keys = (_DRIFT_PPB, _BITS)
     default_khz = _DEFAULT_KHZ
-    keys = (
-        Key("drift_ppb", default=0, least=-(10**8), most=10**8),
-        Key("bits", default=48, least=16, most=64),
-    )
+    is_nic = True  # it stands in for one
 
     def open(self, plan: ClockPlan) -> "SimulatedSource":
-        return SimulatedSource(self.planned_counter(plan), plan.options["drift_ppb"])
-
-    @classmethod
-    def identity(cls, plan: ClockPlan) -> str:
-        return f"simulated/{plan.khz}/{plan.options['drift_ppb']}/{plan.options['bits']}"
-
-    @classmethod
-    def plan_of(cls, name: str, identity: str) -> ClockPlan | None:
-        match = _IDENTITY.fullmatch(identity)
-        if match is None:
-            return None
-        khz, drift_ppb, bits = map(int, match.groups())
-        return ClockPlan(name, cls.name, khz=khz, options={"drift_ppb": drift_ppb, "bits": bits})
+        return SimulatedSource(self.planned_counter(plan), _DRIFT_PPB.value_in(plan))
 
     @classmethod
     def planned_counter(cls, plan: ClockPlan) -> Counter:
-        bits = plan.options["bits"]
+        bits = _BITS.value_in(plan)
         return Counter(plan.khz or _DEFAULT_KHZ, stamp_bits=bits, wrap_bits=bits)
 
 
