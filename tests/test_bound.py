@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from phcsyncd import Status
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
-from phcsyncd.model.counter import Track, long_chord_skew_ppb
+from phcsyncd.model.counter import long_chord_skew_ppb
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Health
 from phcsyncd.model.filter import Estimate, Filter
@@ -20,6 +20,7 @@ from phcsyncd.model.merge import segments_along
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import Newest, Update
 from phcsyncd.model.system import SystemTracker
+from phcsyncd.model.track import Track
 from phcsyncd.timeline.writer import in_memory
 from tests.world import CYCLES, PHC, T0, S, World
 

@@ -71,16 +71,16 @@ TERMS = {
         ("counter.resolution_ns / 2", "0"),
     ],
     "model/system.py": [
-        ("pair_ns + ROUNDING_NS", "ROUNDING_NS"),
-        ("high_ns - mean_ns) + ROUNDING_NS", "high_ns - mean_ns)"),
+        ("pair_ns + PAIR_ROUNDING_NS", "PAIR_ROUNDING_NS"),
+        ("high_ns - mean_ns) + PAIR_ROUNDING_NS", "high_ns - mean_ns)"),
         ("max(mean_ns - low_ns, high_ns - mean_ns)", "0"),
     ],
     "model/filter.py": [
         ("new.slope_in_ppb) + jitter_ppb", "new.slope_in_ppb)"),
         ("abs(new.rate_ppb - new.slope_in_ppb) +", ""),
     ],
+    "model/track.py": [("found.half_ns + carry_ns", "found.half_ns")],
     "model/counter.py": [
-        ("found.half_ns + carry_ns", "found.half_ns"),
         ("off_chord_ns + new.half_ns + old.half_ns", "off_chord_ns"),
         ("off_chord_ns + new.half_ns", "new.half_ns"),
         ("chord_ppb + drift_ppb", "chord_ppb"),

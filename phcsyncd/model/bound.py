@@ -49,7 +49,7 @@ LEAST_CROSSING, MOST_CROSSING = 0.001, 0.999
 #: A float can't hold a step of years to the nanosecond, so it is rounded up by this factor.
 STEP_ROUNDING = 1 + 1e-15
 #: A counter is taken to run at a tenth of its nominal rate or more, so that the ratio is finite.
-LEAST_RATE_PPB = 1e8
+LEAST_COUNTED_NS_PER_S = 1e8
 
 
 def sample_error_ns(estimate: Estimate) -> float:
@@ -89,15 +89,15 @@ class Interpolation:
             rise_ns, length_s = b.smoothed_ns - a.smoothed_ns, self._length_ns * 1e-9
             offset_ns = a.smoothed_ns + share * rise_ns
             if not b.restarted:  # a cubic through both rates, as a wandering oscillator would go
-                early_ns = a.smoothed_ppb * length_s - rise_ns
-                late_ns = b.smoothed_ppb * length_s - rise_ns
-                offset_ns += share * (1 - share) * ((1 - share) * early_ns - share * late_ns)
+                a_excess_ns = a.smoothed_ppb * length_s - rise_ns
+                b_excess_ns = b.smoothed_ppb * length_s - rise_ns
+                offset_ns += share * (1 - share) * ((1 - share) * a_excess_ns - share * b_excess_ns)
         off_middle_ns = abs(offset_ns - (a.middle_ns + share * (b.middle_ns - a.middle_ns)))
         half_ns = a.half_ns + share * (b.half_ns - a.half_ns)
         return offset_ns, off_middle_ns + half_ns
 
     def margin(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
-        """For a piece of it: the bend and the drift, and its most seconds from a sample."""
+        """For a piece of it: the bend plus the drift in ns, and the largest u in seconds."""
         length_s = self._length_ns * 1e-9
         unseen_ns = min(to_raw_ns - self._a.raw_ns, self._b.raw_ns - from_raw_ns)
         unseen_s = min(unseen_ns * 1e-9, length_s / 2)
@@ -154,10 +154,10 @@ Curve = Interpolation | Extrapolation
 
 def rate_ratio(counter: Curve | Estimate, system: Curve | Estimate) -> float:
     """Nanoseconds of system time to one of the counter's."""
-    counter_ppb = 1e9 + counter.rate_ppb
-    return (1e9 + system.rate_ppb) / (
-        counter_ppb if counter_ppb > LEAST_RATE_PPB else LEAST_RATE_PPB
-    )
+    counted_ns_per_s = 1e9 + counter.rate_ppb
+    if counted_ns_per_s < LEAST_COUNTED_NS_PER_S:
+        counted_ns_per_s = LEAST_COUNTED_NS_PER_S
+    return (1e9 + system.rate_ppb) / counted_ns_per_s
 
 
 def both_stages_ns(counter_ns: float, system_ns: float, ratio: float) -> float:
@@ -174,13 +174,13 @@ class Terms:
         self._always_ns = half_tick_ns + ROUNDING_NS
 
     def edge_margin_ns(
-        self, counter: Curve, system: Curve, from_raw_ns: int, to_raw_ns: int, step_ns: int
+        self, counter: Curve, system: Curve, from_raw_ns: int, to_raw_ns: int, step_size_ns: int
     ) -> float:
         """What an edge adds to the larger error of its two ends."""
         counter_ns, counter_unseen_s = counter.margin(from_raw_ns, to_raw_ns)
         system_ns, system_unseen_s = system.margin(from_raw_ns, to_raw_ns)
         allowance_ns = self._allowance_ppb * max(counter_unseen_s, system_unseen_s)
-        stepped_ns = abs(step_ns) * STEP_ROUNDING
+        stepped_ns = abs(step_size_ns) * STEP_ROUNDING
         stages_ns = both_stages_ns(
             counter_ns + allowance_ns, system_ns, rate_ratio(counter, system)
         )

@@ -70,9 +70,10 @@ class Chain:
         self.terms = Terms(origin.counter, settings)
 
     def vertex(self, raw_ns: int, counter: Curve, system: Curve) -> Vertex:
-        return self._join(
-            raw_ns, *counter.at(raw_ns), *system.at(raw_ns), rate_ratio(counter, system)
-        )
+        counter_ns, counter_error_ns = counter.at(raw_ns)
+        system_ns, system_error_ns = system.at(raw_ns)
+        ratio = rate_ratio(counter, system)
+        return self._join(raw_ns, counter_ns, counter_error_ns, system_ns, system_error_ns, ratio)
 
     def vertex_at(self, sample: Sample) -> Vertex:
         counter, system = sample.counter, sample.system
@@ -92,12 +93,14 @@ class Chain:
         """Return the edges from `a`, where the chain so far ends at `start`, to `b`."""
         system = Interpolation(a.system, b.system, is_steered=True)
         start = start or self.vertex(a.raw_ns, counter, system)
-        step_ns = b.step_ns - a.step_ns
-        tags = Tags.of(a, Status.STEPPED if step_ns and status != Status.LIVE else status)
+        step_size_ns = b.step_ns - a.step_ns
+        tags = Tags.of(a, Status.STEPPED if step_size_ns and status != Status.LIVE else status)
         edges = []
         for raw_ns in self._cuts(a.raw_ns, b.raw_ns, counter, system):
             end = _rising(start, self.vertex(raw_ns, counter, system))
-            margin_ns = self.terms.edge_margin_ns(counter, system, start.raw_ns, raw_ns, step_ns)
+            margin_ns = self.terms.edge_margin_ns(
+                counter, system, start.raw_ns, raw_ns, step_size_ns
+            )
             edges.append(Edge(start, end, margin_ns, tags, counter.rate_ppb))
             start = end
         return edges
@@ -136,14 +139,15 @@ class Chain:
         system_error_ns: float,
         ratio: float,
     ) -> Vertex:
-        position, late_ns = self._origin.position_at(raw_ns, counter_ns)
+        position, into_count_ns = self._origin.position_at(raw_ns, counter_ns)
         error_ns = both_stages_ns(counter_error_ns, system_error_ns, ratio)
-        return Vertex(position, raw_ns + round(system_ns - late_ns * ratio), error_ns, raw_ns)
+        return Vertex(position, raw_ns + round(system_ns - into_count_ns * ratio), error_ns, raw_ns)
 
     def _cuts(self, a_ns: int, b_ns: int, counter: Curve, system: Curve) -> list[int]:
         """Where edges end: at each crossing, and through a gap so that its bound can grow."""
         crossings = counter.crossing_raw_ns, system.crossing_raw_ns
         cuts = {raw_ns for raw_ns in crossings if raw_ns is not None and a_ns < raw_ns < b_ns}
+        # From both ends inwards, each edge as long as all that are done on its side.
         edge_ns = done_ns = self._interval_ns
         length_ns = b_ns - a_ns
         while 2 * done_ns + edge_ns < length_ns:
@@ -158,5 +162,6 @@ def _rising(start: Vertex, end: Vertex) -> Vertex:
     if end.position > start.position and end.monotonic_ns >= start.monotonic_ns:
         return end
     moved_ns = abs(end.monotonic_ns - start.monotonic_ns)
+    # If its position moves too, it is a count past the start, and no error is under half a count.
     error_ns = start.error_ns + 2 * end.error_ns + moved_ns
     return Vertex(max(end.position, start.position + 1), start.monotonic_ns, error_ns, end.raw_ns)

@@ -1,8 +1,7 @@
-"""The counter's stage: measures bursts against its track, and adds the accepted ones to it."""
+"""The counter's stage: adds each accepted burst to the track, and learns from it."""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from phcsyncd.model.burst import NS_PER_S, Counter, Reading
 from phcsyncd.model.events import Event, Health, RateWatch
@@ -11,52 +10,13 @@ from phcsyncd.model.measurement import Measurement, Origin
 from phcsyncd.model.noise import Noise
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
+from phcsyncd.model.track import Track, measure_first
 
 #: The rate's least random walk, in ppb^2/s: a bare oscillator's, and a PHC's under a servo.
+#: In a second, the one's rate moves by about 3 ppb and the other's by about 40.
 FREE_WANDER, STEERED_WANDER = 10.0, 1500.0
 #: The long chord reaches back one to two of these. Further, drift costs more than length saves.
 BASELINE_NS = 2 * NS_PER_S
-
-
-def median_reading(readings: Sequence[Reading]) -> Reading:
-    """No one bad reading can be it."""
-    return sorted(readings, key=lambda reading: reading.value)[len(readings) // 2]
-
-
-def measure_first(
-    counter: Counter, readings: Sequence[Reading], raw_ns: int, rate_ppb: float
-) -> tuple[Origin, Measurement]:
-    """Measure a burst against an origin of its own."""
-    reading = median_reading(readings)
-    origin = Origin(counter, reading.before_ns, reading.value & counter.wrap_mask)
-    return origin, origin.measure(readings, raw_ns, 0.0, rate_ppb)
-
-
-class Track(NamedTuple):
-    """The counter through one epoch."""
-
-    origin: Origin
-    filter: Filter
-
-    def measure_at_rate(
-        self, readings: Sequence[Reading], raw_ns: int, rate_ppb: float
-    ) -> Measurement:
-        return self.origin.measure(readings, raw_ns, self.filter.last.predict_ns(raw_ns), rate_ppb)
-
-    def measure(self, readings: Sequence[Reading], raw_ns: int) -> tuple[Measurement, float]:
-        """Return a burst's measurement, and the change of rate that would explain its miss."""
-        last = self.filter.last
-        expected_ns = last.predict_ns(raw_ns)
-        found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb)
-        is_misled = last.misleads(raw_ns, found.middle_ns, found.half_ns, found.carried_ns)
-        if is_misled:
-            found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
-        miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - last.half_ns
-        miss_ppb = max(miss_ns, 0.0) / (raw_ns - last.raw_ns) * 1e9
-        if is_misled:  # even the one reading was carried by the old rate
-            carry_ns = miss_ppb * found.carried_ns * 1e-9
-            found = found._replace(half_ns=found.half_ns + carry_ns)
-        return found, miss_ppb
 
 
 class CounterTracker:

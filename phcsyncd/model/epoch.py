@@ -8,11 +8,11 @@ from typing import NamedTuple
 from phcsyncd.model.bound import Curve, Extrapolation, Interpolation, rate_ratio, sample_error_ns
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.chain import Chain, Edge, Tags, Vertex
-from phcsyncd.model.counter import Track
 from phcsyncd.model.filter import Estimate
 from phcsyncd.model.merge import segment_from, segments_along
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import MAX_PROVISIONAL, MAX_SPAN, RATE_ONE, LiveLine, Segment
+from phcsyncd.model.track import Track
 from phcsyncd.status import Status
 
 #: The live line reaches this far past the holdover limit, as readers judge that by a coarse clock.
@@ -92,10 +92,12 @@ class Epoch:
         if len(samples) > MAX_PROVISIONAL:
             return None
         if len(self._drawn) == len(samples) - 1 and self._is_uneventful(samples[-2], samples[-1]):
-            self._add_drafts([self._chain.draft(self._drawn[-1].end, samples[-2], samples[-1])])
+            self._add_provisional(
+                [self._chain.draft(self._drawn[-1].end, samples[-2], samples[-1])]
+            )
         else:
             self._redraw()
-        return self._drafts[:] if len(self._drafts) <= MAX_PROVISIONAL else None
+        return self._provisional[:] if len(self._provisional) <= MAX_PROVISIONAL else None
 
     def live_line(self, pending_ppb: float) -> LiveLine:
         """The line on from the last sample. Call `provisional` first."""
@@ -154,26 +156,28 @@ class Epoch:
     def _redraw(self) -> None:
         """Draw the new intervals, and again those that the newest burst has changed."""
         samples = self.samples
-        # The newest accepted burst gives the interval before its own a second neighbour.
+        # The newest accepted burst gives the interval before its own a second neighbour. So the
+        # last two intervals change, and they begin at the third newest.
         accepted = [i for i, sample in enumerate(samples) if sample.counter]
-        del self._drawn[1 + (accepted[-3] if len(accepted) > 2 else 0) :]
-        del self._drafts[self._drawn[-1].segment_count :]
+        unchanged_through = min(accepted[-3:])
+        del self._drawn[unchanged_through + 1 :]
+        del self._provisional[self._drawn[-1].segment_count :]
         live_until_ns = self.newest_raw_ns + self._settings.live_ns
         for i in range(len(self._drawn) - 1, len(samples) - 1):
             edges = self.edges(self._drawn[-1].end, i, i + 1, Status.LIVE)
             if samples[i + 1].raw_ns > live_until_ns:
                 edges = [e._replace(tags=e.tags._replace(status=Status.HOLDOVER)) for e in edges]
-            self._add_drafts(edges)
+            self._add_provisional(edges)
 
-    def _add_drafts(self, edges: Sequence[Edge]) -> None:
+    def _add_provisional(self, edges: Sequence[Edge]) -> None:
         for edge in edges:
-            self._drafts += segments_along([edge], self.number)
-        self._drawn.append(_Drawn(edges[-1].end, len(self._drafts)))
+            self._provisional += segments_along([edge], self.number)
+        self._drawn.append(_Drawn(edges[-1].end, len(self._provisional)))
 
     def _settled_to(self, frontier: Vertex) -> None:
         #: Where the settled chain ends.
         self.frontier = frontier
-        self._drafts: list[Segment] = []
+        self._provisional: list[Segment] = []
         self._drawn = [_Drawn(frontier, 0)]
 
 

@@ -9,6 +9,10 @@ from phcsyncd.model.filter import Estimate
 
 #: A change of rate is counted only when it clears the allowance by this many sigmas.
 CHANGE_SIGMAS = 6
+#: Or, by one chord alone, when it clears it by this many times that chord's jitter.
+CHANGE_JITTERS = 2
+#: A rate is known well enough to compare with once its noise is under this share of the allowance.
+KNOWN_DIVISOR = 2
 
 
 class Event(enum.StrEnum):
@@ -47,14 +51,18 @@ class RateWatch:
         self._told = False
 
     def has_changed(self, new: Estimate) -> bool:
-        known, was_told = self._known, self._told
         noise_ppb = CHANGE_SIGMAS * sqrt(new.rate_variance)
-        if known is not None and new.slope_in_ppb is not None:
-            limit_ppb = self._allowance_ppb + CHANGE_SIGMAS * sqrt(known.rate_variance)
-            by_filter = abs(new.rate_ppb - known.rate_ppb) - noise_ppb
-            by_chord = abs(new.slope_in_ppb - known.rate_ppb) - 2 * new.slope_in_jitter_ppb
-            self._told |= max(by_filter, by_chord) > limit_ppb
-        changed = self._told and not was_told
-        if noise_ppb < self._allowance_ppb / 2:
+        has_changed = not self._told and self._is_beyond_allowance(new, noise_ppb)
+        self._told |= has_changed
+        if noise_ppb < self._allowance_ppb / KNOWN_DIVISOR:
             self._known, self._told = new, False
-        return changed
+        return has_changed
+
+    def _is_beyond_allowance(self, new: Estimate, noise_ppb: float) -> bool:
+        known = self._known
+        if known is None or new.slope_in_ppb is None:
+            return False
+        limit_ppb = self._allowance_ppb + CHANGE_SIGMAS * sqrt(known.rate_variance)
+        by_filter = abs(new.rate_ppb - known.rate_ppb) - noise_ppb
+        by_chord = abs(new.slope_in_ppb - known.rate_ppb) - CHANGE_JITTERS * new.slope_in_jitter_ppb
+        return by_filter > limit_ppb or by_chord > limit_ppb

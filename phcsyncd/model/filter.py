@@ -38,13 +38,15 @@ RESTART_SIGMAS = 5
 QUICK_WEIGHT, SLOW_WEIGHT = 0.25, 0.1
 #: A slow mean within this many of its own sigmas is no bias.
 BIAS_SIGMAS = 3
-#: The wander for each sigma squared of bias beyond that, in ppb^2/s.
+#: The wander for each sigma squared of bias beyond that, in ppb^2/s. A bias of four sigmas then
+#: gives a bare oscillator about the wander of a steered one.
 BIAS_WANDER = 200
 #: What is left of a raised wander one burst later: it halves in 70.
 WANDER_DECAY = 0.99
 #: The rate's standard deviation when it is not known. The next measurement then sets it.
 UNKNOWN_RATE_PPB = 1e6
-#: A change that came late in an interval is this many times what the interval's slope shows.
+#: A change in the last thirtieth of an interval is this many times what the interval's slope
+#: shows, so the new rate's deviation allows for that much.
 LATE_CHANGE_FACTOR = 30
 #: Smoothing further back than this changes nothing.
 SMOOTHED_ESTIMATES = 256
@@ -85,7 +87,7 @@ class Estimate:
     def predict_ns(self, raw_ns: int) -> float:
         return self.offset_ns + self.rate_ppb * (raw_ns - self.raw_ns) * 1e-9
 
-    def misleads(self, raw_ns: int, middle_ns: float, half_ns: float, carried_ns: int) -> bool:
+    def cannot_carry(self, raw_ns: int, middle_ns: float, half_ns: float, carried_ns: int) -> bool:
         """Whether the rate has changed so much that a burst's reads can't be merged by this one."""
         miss_ns = abs(middle_ns - self.predict_ns(raw_ns)) - half_ns
         return miss_ns * carried_ns > CARRY_TOLERANCE_NS * (raw_ns - self.raw_ns)
@@ -178,7 +180,7 @@ def _smooth(a: Estimate, b: Estimate) -> None:
         return
     miss_ns = b.smoothed_ns - a.offset_ns - a.rate_ppb * dt_s
     miss_ppb = b.smoothed_ppb - a.rate_ppb
-    # F^T (P')^-1 times the miss.
+    # F^T (P')^-1 times the miss: how hard it pulls on each of a's two states.
     offset_pull = (rate_variance * miss_ns - covariance * miss_ppb) / determinant
     rate_pull = (offset_variance * miss_ppb - covariance * miss_ns) / determinant
     rate_pull += dt_s * offset_pull

@@ -50,29 +50,15 @@ class Origin(NamedTuple):
         rate_ppb: float,
         alone: bool = False,
     ) -> Measurement:
-        """Intersect the brackets, or take the narrowest `alone`, as of `raw_ns`.
-
-        Wraps are counted from the expected offset.
-        """
-        counter = self.counter
-        mask, count_ns, pad_ns = counter.wrap_mask, 1e6 / counter.khz, counter.resolution_ns / 2
-        expected, late_ns = self.position_at(raw_ns, expected_ns)
-        half_wrap, rate = mask >> 1, 1 + rate_ppb * 1e-9
-        lows, highs = [], []
-        expected_from_ns, shift = expected_ns - late_ns, half_wrap - expected
-        for reading in readings:
-            counts = ((reading.value + shift) & mask) - half_wrap
-            offset_ns = expected_from_ns + counts * count_ns
-            # RAW rounds down, so the bracket may end a nanosecond later than it says.
-            lows.append(offset_ns - pad_ns + (raw_ns - reading.after_ns - 1) * rate)
-            highs.append(offset_ns + pad_ns + (raw_ns - reading.before_ns) * rate)
-
+        """Intersect the brackets, or take the narrowest `alone`, as of `raw_ns`."""
+        lows, highs = self._brackets(readings, raw_ns, expected_ns, rate_ppb)
         low, high, rejected = max(lows), min(highs), 0
-        if low > high:
+        if low > high:  # one at least is wrong
             kept = _meeting_median(lows, highs)
             rejected = len(lows) - len(kept)
             lows, highs = [lows[i] for i in kept], [highs[i] for i in kept]
-            low, high, readings = max(lows), min(highs), [readings[i] for i in kept]
+            readings = [readings[i] for i in kept]
+            low, high = max(lows), min(highs)
         narrowest_ns = min(map(sub, highs, lows))
         if alone or low > high:
             i = list(map(sub, highs, lows)).index(narrowest_ns)
@@ -82,6 +68,27 @@ class Origin(NamedTuple):
         return Measurement(
             (low + high) / 2, high - low, narrowest_ns / 2, carried_ns, rejected, stamp
         )
+
+    def _brackets(
+        self, readings: Sequence[Reading], raw_ns: int, expected_ns: float, rate_ppb: float
+    ) -> tuple[list[float], list[float]]:
+        """The least and the most offset that each reading allows, carried to `raw_ns`.
+
+        Wraps are counted from the expected offset.
+        """
+        counter = self.counter
+        mask, count_ns, pad_ns = counter.wrap_mask, 1e6 / counter.khz, counter.resolution_ns / 2
+        expected, into_count_ns = self.position_at(raw_ns, expected_ns)
+        half_wrap, per_raw_ns = mask >> 1, 1 + rate_ppb * 1e-9
+        lows, highs = [], []
+        expected_from_ns, shift = expected_ns - into_count_ns, half_wrap - expected
+        for reading in readings:
+            counts = ((reading.value + shift) & mask) - half_wrap
+            offset_ns = expected_from_ns + counts * count_ns
+            # RAW rounds down, so the bracket may end a nanosecond later than it says.
+            lows.append(offset_ns - pad_ns + (raw_ns - reading.after_ns - 1) * per_raw_ns)
+            highs.append(offset_ns + pad_ns + (raw_ns - reading.before_ns) * per_raw_ns)
+        return lows, highs
 
 
 def _meeting_median(lows: list[float], highs: list[float]) -> list[int]:

@@ -20,18 +20,18 @@ MAX_COUNTER_PPB = 1e9
 
 class _Cut(NamedTuple):
     #: How many times too crooked or too uneven the line is without it.
-    need: float
+    excess: float
     before_edge: int
 
 
-def merge(edges: Sequence[Edge], tolerance_ns: float, spare_cuts: int) -> list[Sequence[Edge]]:
-    """Group edges into straight lines, cutting the worst first, at most `spare_cuts` times."""
+def merge(edges: Sequence[Edge], tolerance_ns: float, most_cuts: int) -> list[Sequence[Edge]]:
+    """Group edges into straight lines, cutting the worst first, at most `most_cuts` times."""
     starts = [i for i in range(len(edges)) if i == 0 or edges[i].tags != edges[i - 1].tags]
     lines = [edges[i:j] for i, j in pairwise([*starts, len(edges)])]
     cuts = [_best_cut(line, tolerance_ns) for line in lines]
-    for _ in range(spare_cuts):
+    for _ in range(most_cuts):
         cut = max(cuts)
-        if cut.need <= 1:
+        if cut.excess <= 1:
             break
         i = cuts.index(cut)
         halves = [lines[i][: cut.before_edge], lines[i][cut.before_edge :]]
@@ -44,7 +44,7 @@ def segments_along(edges: Sequence[Edge], epoch: int) -> list[Segment]:
     """One straight line along edges with the same tags; several segments only if it is long."""
     start, end = edges[0].start, edges[-1].end
     span = end.position - start.position
-    rate = min((end.monotonic_ns - start.monotonic_ns << RATE_BITS) // span, U64)
+    rate = min(((end.monotonic_ns - start.monotonic_ns) << RATE_BITS) // span, U64)
     bound_ns = _merged_bound_ns(edges) if len(edges) > 1 else edges[0].bound_ns
     whole = segment_from(start, rate, bound_ns, span, epoch, edges[0].tags, edges[-1].counter_ppb)
     if span <= MAX_SPAN:
@@ -79,6 +79,7 @@ def segment_from(
 
 
 def _best_cut(edges: Sequence[Edge], tolerance_ns: float) -> _Cut:
+    """At the vertex that strays most, or where that narrows the bounds most, if that is worse."""
     if len(edges) == 1:
         return _Cut(0.0, 0)
     strays_ns = _strays_ns(edges)
@@ -87,8 +88,9 @@ def _best_cut(edges: Sequence[Edge], tolerance_ns: float) -> _Cut:
     bounds_ns = [edge.bound_ns for edge in edges]
     widest_ns = max(bounds_ns)
     unevenness = widest_ns / min(bounds_ns) / BOUND_SPREAD
-    if straighter.need >= unevenness:
+    if straighter.excess >= unevenness:
         return straighter
+    # Each half would have its widest edge's bound. Sum those over the edges, for each cut.
     count = len(edges)
     sums_ns = [max(bounds_ns[:i]) * i + max(bounds_ns[i:]) * (count - i) for i in range(1, count)]
     saving = widest_ns * count / min(sums_ns)

@@ -2,8 +2,9 @@
 
 system.py    its pairs become a sample, which joins the backlog (sample.py)
 screen.py    plainly bad readings are dropped
-counter.py   the rest are measured against the counter's track
+track.py     the rest are measured against the counter's track (measurement.py)
 pending.py   the burst is accepted, pending or rejected
+counter.py   an accepted one joins the track (filter.py)
 states.py    the live line is trusted or withdrawn
 epoch.py     samples become edges (chain.py) with their bounds (bound.py)
 settle.py    old edges become final segments (merge.py)
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
-from phcsyncd.model.counter import CounterTracker, Track
+from phcsyncd.model.counter import CounterTracker
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.measurement import Measurement
@@ -22,9 +23,10 @@ from phcsyncd.model.pending import Evidence, Pending, PendingBurst, Verdict, jud
 from phcsyncd.model.sample import Backlog, Sample
 from phcsyncd.model.screen import Screen
 from phcsyncd.model.segment import Newest, Update
-from phcsyncd.model.settle import DEADLINE_NS, EARLY_NS, RIPE_NS, Settler
+from phcsyncd.model.settle import DEADLINE_NS, EARLY_NS, LEAST_AGE_NS, Settler
 from phcsyncd.model.states import TRANSITIONS, Change, LineState
 from phcsyncd.model.system import SystemTracker
+from phcsyncd.model.track import Track
 
 #: A longer silence (or the holdover limit, if that is more) is not bridged.
 MAX_GAP_NS = 300 * NS_PER_S
@@ -79,10 +81,10 @@ class Model:
         if self._system.last and burst.raw_ns <= self._system.last.raw_ns:
             self.health.rejected_readings += len(burst.readings)
             return
-        sample, step = self._system.observe(burst)
+        sample, kind_of_step = self._system.observe(burst)
         is_stuck = self._screen.is_stuck(burst.readings)
         readings = [] if is_stuck else self._screen.usable(burst.readings)
-        is_suspend = step == Event.SUSPEND
+        is_suspend = kind_of_step == Event.SUSPEND
         if is_suspend:
             self._change(Change.SUSPEND)
         if is_stuck or burst.jumped:
@@ -100,14 +102,14 @@ class Model:
             self._end_epoch(self._epoch)
         if readings:
             self._consider(sample, readings)
-        if step and sample.counter:
+        if kind_of_step and sample.counter:
             self.finish()  # so that `stepped` is final as soon as it is given
         self.advance(sample.raw_ns, EARLY_NS)
 
     def advance(self, raw_ns: int, early_ns: int = 0) -> None:
         deadline_ns = self.deadline_raw_ns
         if self._epoch and deadline_ns is not None and raw_ns + early_ns >= deadline_ns:
-            self._settler.settle(self._epoch, raw_ns - RIPE_NS)
+            self._settler.settle(self._epoch, raw_ns - LEAST_AGE_NS)
 
     def finish(self) -> None:
         """Settle all that has a burst on both sides."""
@@ -157,9 +159,12 @@ class Model:
     def figures(self) -> Figures | None:
         if not (self._epoch and self._system.filter):
             return None
-        counter, system = self._epoch.track.filter, self._system.filter
+        counter_filter = self._epoch.track.filter
         return Figures(
-            counter.last.rate_ppb, system.last.rate_ppb, counter.residual_ns, self._tracker.width_ns
+            drift_ppb=counter_filter.last.rate_ppb,
+            system_rate_ppb=self._system.filter.last.rate_ppb,
+            residual_ns=counter_filter.residual_ns,
+            bracket_ns=self._tracker.width_ns,
         )
 
     # Bursts: see pending.py for the rules
@@ -229,6 +234,7 @@ class Model:
         self._change(Change.EPOCH_BEGAN)
 
     def _begin_epoch(self, bursts: list[PendingBurst], rate_ppb: float, old_ppb: float) -> None:
+        """The old epoch ends at the first of these bursts, and each reaches over the break."""
         first, backlog = bursts[0], self._backlog
         later = backlog.take_after(first.sample)
         if self._open_epoch():

@@ -19,13 +19,14 @@ EARLY_SPREAD_DIVISOR = 20
 SCATTER_BURSTS = 64
 #: Rounding, at both ends of a bracket, spreads widths by this much on any hardware.
 LEAST_SPREAD_NS = 2.0
-#: The standard deviation of a good burst's midpoint, in spreads.
+#: The least standard deviation of a good burst's midpoint, in spreads. The midpoints' own scatter
+#: raises it.
 SIGMA_SPREADS = 0.4
 #: Excess width past this many spreads is congestion, a bias that does not average out.
 KNEE_SPREADS = 3
-#: A second difference of independent midpoints has a deviation of sqrt(6) sigmas, so three in
-#: five are within 0.84 * sqrt(6) of zero.
-SECOND_DIFFERENCE_SIGMAS = 2.06
+#: A second difference of independent midpoints has a deviation of sqrt(6) sigmas. So this
+#: percentile of their sizes, which outliers can't move, is 0.84 * sqrt(6) sigmas.
+SCATTER_PERCENTILE, SCATTER_SIGMAS = 60, 2.06
 #: A midpoint is taken to stray by no more than this many sigmas.
 JITTER_SIGMAS = 2.5
 
@@ -72,5 +73,6 @@ class Noise:
         self._spread_ns = max(spread_ns, self._least_spread_ns)
         # A read that moves about inside its bracket shows in the midpoints, not the widths.
         differences_ns = sorted(self._second_differences_ns)
-        scatter_ns = differences_ns[len(differences_ns) * 3 // 5] / SECOND_DIFFERENCE_SIGMAS
+        rank = len(differences_ns) * SCATTER_PERCENTILE // 100
+        scatter_ns = differences_ns[rank] / SCATTER_SIGMAS
         self.sigma_ns = max(SIGMA_SPREADS * self._spread_ns, min(scatter_ns, floor_ns / 2))

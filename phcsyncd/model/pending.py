@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from phcsyncd.model.burst import MAX_RATE_PPB, Counter, Reading, measured_khz
-from phcsyncd.model.counter import Track, measure_first, median_reading
 from phcsyncd.model.events import Health
 from phcsyncd.model.sample import Sample
+from phcsyncd.model.track import Track, measure_first, median_reading
 
 #: A burst fits if a change of rate this large explains its miss. It is the most that the kernel
 #: lets a servo set as a clock's frequency.
@@ -27,6 +27,7 @@ PENDING_SKEW_FACTOR = 1.5
 SAME_RATE_DIVISOR = 20
 #: A new rate is known from one interval only, so its line may miss by a part in this many.
 MEETING_DIVISOR = 8
+#: Two bursts give a new rate, and a third confirms it.
 MAX_PENDING = 3
 
 
@@ -141,8 +142,8 @@ class Pending:
 
     def add(self, burst: PendingBurst, miss_ppb: float, oldest_raw_ns: int) -> None:
         """Those from before the backlog's oldest sample can begin no epoch, and are rejected."""
-        recent = self.bursts[1 - MAX_PENDING :]
-        self.reject(keep=sum(other.sample.raw_ns >= oldest_raw_ns for other in recent))
+        in_backlog = [other for other in self.bursts if other.sample.raw_ns >= oldest_raw_ns]
+        self.reject(keep=min(len(in_backlog), MAX_PENDING - 1))
         self.bursts.append(burst)
         # A miss that no servo could cause is no change of rate.
         self.skew_ppb = PENDING_SKEW_FACTOR * miss_ppb if miss_ppb < MAX_RATE_PPB else 0.0
@@ -154,6 +155,7 @@ class Pending:
         return taken
 
     def reject(self, keep: int = 0) -> None:
+        """All but the newest `keep`."""
         self.skew_ppb = 0.0
         while len(self.bursts) > keep:
             self._health.rejected_readings += len(self.bursts.pop(0).readings)

@@ -7,7 +7,7 @@ from phcsyncd.model.filter import Estimate
 
 #: While the device is silent, a change of the system's rate under this share of the allowance
 #: needs no sample of its own.
-NEWS_DIVISOR = 10
+CHANGE_DIVISOR = 10
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Backlog:
         self._skipped: Sample | None = None
 
     def add(self, sample: Sample, is_silent: bool) -> None:
-        if is_silent and self.samples and not self._is_news(self.samples[-1], sample):
+        if is_silent and self.samples and not self._has_changed(self.samples[-1], sample):
             self._skipped = sample
             return
         # The skipped one shows how long the system clock stayed on its old line.
@@ -57,11 +57,11 @@ class Backlog:
         del self.samples[len(self.samples) - len(later) :]
         return later
 
-    def _is_news(self, kept: Sample, sample: Sample) -> bool:
+    def _has_changed(self, kept: Sample, sample: Sample) -> bool:
         change_ppb = abs(sample.system.rate_ppb - kept.system.rate_ppb)
         return (
             kept.system.restarted
             or sample.system.restarted
-            or change_ppb > self._settings.allowance_ppb / NEWS_DIVISOR
+            or change_ppb > self._settings.allowance_ppb / CHANGE_DIVISOR
             or (sample.step_ns, sample.tai_offset_s) != (kept.step_ns, kept.tai_offset_s)
         )

@@ -15,7 +15,7 @@ DEADLINE_NS = 830_000_000
 #: A burst that comes this soon before the deadline does the settling, and saves a wake-up.
 EARLY_NS = 50_000_000
 #: All that is this old settles with it. What is younger waits for more bursts to smooth it.
-RIPE_NS = 170_000_000
+LEAST_AGE_NS = 170_000_000
 #: A line may stray from the estimate by this many sigmas of one burst before it is cut,
 TOLERANCE_SIGMAS = 0.5
 #: and always by what rounding its vertices can cause.
@@ -32,16 +32,17 @@ class Settler:
     def __init__(self, noise: Noise, system: SystemTracker, health: Health) -> None:
         self._noise, self._system, self._health = noise, system, health
         self._segments: list[Segment] = []
-        self._spare = float(SAVED_SEGMENTS)
+        self._saved = float(SAVED_SEGMENTS)
 
     def settle(self, epoch: Epoch, until_raw_ns: int) -> None:
-        ripe = [i for i, s in enumerate(epoch.samples) if s.counter and s.raw_ns <= until_raw_ns]
-        if not (ripe and ripe[-1]):
+        due = [i for i, s in enumerate(epoch.samples) if s.counter and s.raw_ns <= until_raw_ns]
+        through = max(due, default=0)
+        if not through:  # the first has settled already
             return
         assert self._system.filter is not None
         self._system.filter.smooth(epoch.samples[0].raw_ns)
         bits, start = epoch.track.origin.counter.wrap_bits, epoch.frontier.position
-        self.add(epoch, epoch.settle(ripe[-1]))
+        self.add(epoch, epoch.settle(through))
         if wraps := (epoch.frontier.position >> bits) - (max(start, 0) >> bits):
             self._health.events[Event.WRAP] += wraps
 
@@ -49,11 +50,11 @@ class Settler:
         if not edges:
             return
         earned = SEGMENTS_PER_S * (edges[-1].end.raw_ns - edges[0].start.raw_ns) * 1e-9
-        spare = min(self._spare + earned, SAVED_SEGMENTS)
+        saved = min(self._saved + earned, SAVED_SEGMENTS)
         sigma_ns = sqrt(self._noise.sigma_ns**2 + self._system.sigma_ns**2)
-        lines = merge(edges, max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS), int(spare) - 1)
+        lines = merge(edges, max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS), int(saved) - 1)
         segments = [segment for line in lines for segment in segments_along(line, epoch.number)]
-        self._spare = max(spare - len(segments), -SAVED_SEGMENTS)
+        self._saved = max(saved - len(segments), -SAVED_SEGMENTS)
         self._segments += segments
 
     def take(self) -> list[Segment]:

@@ -12,7 +12,7 @@ WANDER = 1.0
 #: Time in suspend is measured to about a microsecond; less than this is not one.
 LEAST_SUSPEND_NS = 10**7
 #: Both clocks of a pair round down to this.
-ROUNDING_NS = 1
+PAIR_ROUNDING_NS = 1
 #: A lone pair's stated error is taken to be this many of its sigmas.
 PAIR_SIGMAS = 3
 #: Pairs read together share some error, so it is at most this many of their mean's sigmas.
@@ -54,26 +54,30 @@ class SystemTracker:
         )
         if before is None or before.step_ns == sample.step_ns:
             return sample, None
-        step = _kind_of_step(before, sample)
-        self._health.events[step] += 1
-        return sample, step
+        kind = _kind_of_step(before, sample)
+        self._health.events[kind] += 1
+        return sample, kind
 
     def _measure(self, burst: Burst) -> tuple[Estimate, float]:
         """The mean of the pairs, carried to the middle one; or that alone, if they can't be."""
         pairs, pair_ns, raw_ns = burst.pairs, burst.pair_ns, burst.raw_ns
         last = self.filter.last if self.filter else None
-        rate = last.rate_ppb * 1e-9 if last else 0.0
+        slope = last.rate_ppb * 1e-9 if last else 0.0
         offsets = [
-            p.realtime_ns - burst.step_ns - p.raw_ns + (raw_ns - p.raw_ns) * rate for p in pairs
+            p.realtime_ns - burst.step_ns - p.raw_ns + (raw_ns - p.raw_ns) * slope for p in pairs
         ]
         mean_ns = sum(offsets) / len(offsets)
         low_ns, high_ns = max(offsets) - pair_ns, min(offsets) + pair_ns
         carried_ns = pairs[-1].raw_ns - pairs[0].raw_ns
-        if last is None or low_ns > high_ns or last.misleads(raw_ns, mean_ns, pair_ns, carried_ns):
-            half_ns: float = pair_ns + ROUNDING_NS
+        if (
+            last is None
+            or low_ns > high_ns
+            or last.cannot_carry(raw_ns, mean_ns, pair_ns, carried_ns)
+        ):
+            half_ns: float = pair_ns + PAIR_ROUNDING_NS
             middle_ns, variance = offsets[len(pairs) // 2], _lone_variance(pair_ns)
         else:
-            half_ns = max(mean_ns - low_ns, high_ns - mean_ns) + ROUNDING_NS
+            half_ns = max(mean_ns - low_ns, high_ns - mean_ns) + PAIR_ROUNDING_NS
             middle_ns, variance = mean_ns, self._learn_variance(offsets, mean_ns, pair_ns)
         return Estimate(raw_ns, middle_ns, half_ns, half_ns), variance
 
@@ -84,11 +88,11 @@ class SystemTracker:
         seen = dist(offsets, [mean_ns] * count) ** 2 / (count - 1) / count
         usual = seen if self._mean_variance is None else self._mean_variance
         self._mean_variance = usual + VARIANCE_WEIGHT * (seen - usual)
-        return max(self._mean_variance, (pair_ns / MEAN_SIGMAS) ** 2, ROUNDING_NS**2)
+        return max(self._mean_variance, (pair_ns / MEAN_SIGMAS) ** 2, PAIR_ROUNDING_NS**2)
 
 
 def _lone_variance(pair_ns: int) -> float:
-    return (pair_ns / PAIR_SIGMAS) ** 2 + ROUNDING_NS**2
+    return (pair_ns / PAIR_SIGMAS) ** 2 + PAIR_ROUNDING_NS**2
 
 
 def _kind_of_step(before: Sample, after: Sample) -> Event:

@@ -1,0 +1,51 @@
+"""Measures a burst against where the counter was expected to be."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.model.filter import Filter
+from phcsyncd.model.measurement import Measurement, Origin
+
+
+def median_reading(readings: Sequence[Reading]) -> Reading:
+    """No one bad reading can be it."""
+    return sorted(readings, key=lambda reading: reading.value)[len(readings) // 2]
+
+
+def measure_first(
+    counter: Counter, readings: Sequence[Reading], raw_ns: int, rate_ppb: float
+) -> tuple[Origin, Measurement]:
+    """Measure a burst against an origin of its own."""
+    reading = median_reading(readings)
+    origin = Origin(counter, reading.before_ns, reading.value & counter.wrap_mask)
+    return origin, origin.measure(readings, raw_ns, 0.0, rate_ppb)
+
+
+class Track(NamedTuple):
+    """The counter through one epoch."""
+
+    origin: Origin
+    filter: Filter
+
+    def measure_at_rate(
+        self, readings: Sequence[Reading], raw_ns: int, rate_ppb: float
+    ) -> Measurement:
+        return self.origin.measure(readings, raw_ns, self.filter.last.predict_ns(raw_ns), rate_ppb)
+
+    def measure(self, readings: Sequence[Reading], raw_ns: int) -> tuple[Measurement, float]:
+        """Return a burst's measurement, and the change of rate that would explain its miss."""
+        last = self.filter.last
+        expected_ns = last.predict_ns(raw_ns)
+        found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb)
+        rate_has_changed = last.cannot_carry(
+            raw_ns, found.middle_ns, found.half_ns, found.carried_ns
+        )
+        if rate_has_changed:
+            found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
+        miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - last.half_ns
+        miss_ppb = max(miss_ns, 0.0) / (raw_ns - last.raw_ns) * 1e9
+        if rate_has_changed:  # even the one reading was carried by the old rate
+            carry_ns = miss_ppb * found.carried_ns * 1e-9
+            found = found._replace(half_ns=found.half_ns + carry_ns)
+        return found, miss_ppb
