@@ -20,14 +20,14 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
 	busybox-static cpio kmod e2fsprogs xz-utils
 
-.PHONY: run test test-slow coverage test-system format lint bench deps install uninstall clean
+.PHONY: run test test-slow coverage test-system format lint bench bytecode deps install uninstall clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
 		--runtime-dir "$${PHCSYNCD_RUNTIME_DIR:-build/run}" --state-dir "$${PHCSYNCD_STATE_DIR:-build/state}"
 
 # Most tests wait for a daemon, so twice as many run at once as two cores would suggest.
-test: $(VENV)/.dev
+test: bytecode
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
@@ -35,11 +35,11 @@ else
 	$(BIN)/pytest -m "not slow and alone"
 endif
 
-test-slow: $(VENV)/.dev
+test-slow: bytecode
 	$(BIN)/pytest -m "slow and not alone" --numprocesses 2 --dist worksteal
 	$(BIN)/pytest -m "slow and alone"
 
-coverage: $(VENV)/.dev
+coverage: bytecode
 	$(BIN)/coverage run -m pytest -m "not slow and not alone" \
 		$(patsubst %,tests/test_%.py,model bound arithmetic reader stores history lifecycle)
 	$(BIN)/coverage report --include 'phcsyncd/model/*'
@@ -58,8 +58,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# As an install has it. Under PYTHONDONTWRITEBYTECODE, every command would compile the package anew.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q phcsyncd
 
 deps:
 	apt-get update -qq

@@ -9,7 +9,7 @@ from tests.harness import cli
 from tests.traces import targets, tracegen
 
 SEED = 20
-QUICK = ("congestion", "steered", "reset")
+QUICK = ("steered",)
 
 
 @pytest.mark.parametrize(

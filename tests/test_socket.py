@@ -127,6 +127,7 @@ CONVERTS = st.dictionaries(NAMES, JSON, max_size=2).map(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(
     st.binary().map(lambda b: b.replace(b"\0", b""))
@@ -170,6 +171,7 @@ def is_closed(connection):
 
 
 @needs_root
+@pytest.mark.slow
 def test_a_thousand_unruly_connections_do_not_keep_out_another_user(new_daemon):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     daemon = new_daemon().start("sim")

@@ -173,6 +173,7 @@ PIECES = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(
     st.lists(PIECES | st.binary(max_size=3), max_size=25).map(b"".join),

@@ -57,6 +57,7 @@ def rig(binaries, tmp_path):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 @pytest.mark.parametrize("device", KHZ)
 def test_ten_thousand_true_stamps(new_daemon, rig, device, check_every_route):
     daemon = new_daemon(verbs_config(device), env=rig).start(device)
