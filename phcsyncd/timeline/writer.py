@@ -189,9 +189,9 @@ class Writer:
         )
         self._sequence = sequence = (self._sequence + 1) & U64
         offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES
-        drafts = pack_segments(provisional)
+        packed = pack_segments(provisional)
         native.store_words(self._memory, offset, b"".join([state, *runs]))
-        native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, drafts)
+        native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, packed)
         native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
 
     def _runs_up_to(
