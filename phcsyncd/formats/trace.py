@@ -1,4 +1,4 @@
-"""Traces, which `record` writes and `replay` reads. docs/files.md gives the format."""
+"""Traces, which `record` writes and `replay` reads. docs/traces.md gives the format."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby

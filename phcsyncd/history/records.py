@@ -1,4 +1,4 @@
-"""A history's records: 56 bytes each, with a checksum of its own. See docs/files.md."""
+"""A history's records: 56 bytes each, with a checksum of its own. See docs/history.md."""
 
 import json
 import struct
