@@ -46,6 +46,10 @@ class HistoryStore:
     def is_phc(self) -> bool:
         return any(run.description.is_phc for run in self._runs)
 
+    def bits(self) -> tuple[int, int]:
+        about = self._runs[-1].description
+        return about.stamp_bits, about.wrap_bits
+
     def knows_tai(self) -> bool:
         return any(run.last.tai_offset_s for run in self._runs)
 

@@ -70,6 +70,10 @@ class SharedStore:
     def is_phc(self) -> bool:
         return bool(self.header().is_phc)
 
+    def bits(self) -> tuple[int, int]:
+        header = self.header()
+        return header.stamp_bits, header.wrap_bits
+
     def knows_tai(self) -> bool:
         snapshot = self.snapshot()
         return not snapshot.state.ready or bool(snapshot.live.tai_offset_s)

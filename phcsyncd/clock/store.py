@@ -34,6 +34,9 @@ class Store(Protocol):
 
     def is_phc(self) -> bool: ...
 
+    def bits(self) -> tuple[int, int]:
+        """How wide a stamp is, and how much of it counts before it wraps."""
+
     def knows_tai(self) -> bool: ...
 
     def rate(self) -> int:
