@@ -7,7 +7,7 @@ import click
 from phcsyncd.answers import Times
 from phcsyncd.cli import options as shared
 from phcsyncd.cli import show
-from phcsyncd.cli.inputs import open_input
+from phcsyncd.cli.inputs import delimiter_option, header_line_option, open_input
 from phcsyncd.cli.output import open_output
 from phcsyncd.client.blocking import connect
 from phcsyncd.clock.lookup import TIMESCALES
@@ -19,11 +19,20 @@ from phcsyncd.convert.tables import convert_table
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, TableFormat
+from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS, recognise
 from phcsyncd.stamps import byte_order_hint, parse_stamp, unpack
 from phcsyncd.status import ADVICE, STATUS_WORDS
 
-_FOR_FILES = ("columns", "output_path", "format_name", "stamps_are", "all_hardware")
+_FOR_FILES = (
+    "columns",
+    "output_path",
+    "format_name",
+    "delimiter",
+    "header_line",
+    "stamps_are",
+    "all_hardware",
+)
 _FOR_STAMPS = ("as_json", "settle")
 
 
@@ -40,6 +49,8 @@ class _Given(NamedTuple):
     columns: Sequence[str]
     output_path: str | None
     format_name: str | None
+    delimiter: str | None
+    header_line: int | None
     stamps_are: str | None
     all_hardware: bool
     runtime_dir: str
@@ -78,6 +89,8 @@ class _Given(NamedTuple):
 @click.option(
     "--format", "format_name", type=click.Choice(list(FORMATS)), help="[told from the file]"
 )
+@delimiter_option
+@header_line_option
 @click.option(
     "--stamps",
     "stamps_are",
@@ -95,8 +108,10 @@ def command(**arguments: Any) -> None:
     if bool(given.texts) == (given.input_path is not None):
         raise click.UsageError("give stamps or --input FILE, but not both")
     unfit, fit = (_FOR_FILES, "--input") if given.texts else (_FOR_STAMPS, "stamps")
-    for option in click.get_current_context().command.params:
-        if option.name in unfit and arguments[option.name]:
+    context = click.get_current_context()
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name in unfit and source is click.core.ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{option.opts[0]} is only for {fit}")
     path = given.input_path
     has_times = _convert_stamps(given.name, given) if path is None else _convert_file(path, given)
@@ -142,12 +157,13 @@ def _converter_of_stamps(name: str, given: _Given) -> Callable[[list[int]], Time
 def _convert_file(path: str, given: _Given) -> bool:
     open_store, tally = given.store_opener(), Tally()
     how = Conversion(given.near_ns, given.to, given.packed)
+    dialect = Dialect(given.delimiter, given.header_line)
     is_to_terminal = given.output_path in (None, "-") and sys.stdout.isatty()
     with (
         open_output(given.output_path, [path, given.history_path]) as out,
-        open_input(path, may_show_progress=not is_to_terminal) as file,
+        open_input(path, dialect, may_show_progress=not is_to_terminal) as file,
     ):
-        codec = FORMATS[given.format_name] if given.format_name else recognise(file)
+        codec = recognise(file, given.format_name)
         pieces: Iterator[bytes | bytearray]
         match codec:
             case IntervalFormat():

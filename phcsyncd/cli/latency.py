@@ -5,11 +5,12 @@ import click
 from phcsyncd.analysis.latency import Delays, End, Statistics, measure, statistics
 from phcsyncd.cli import options as shared
 from phcsyncd.cli import show
-from phcsyncd.cli.inputs import open_input
+from phcsyncd.cli.inputs import delimiter_option, header_line_option, open_input
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import IntervalFormat
+from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import recognise
 
 BAR_WIDTH = 40
@@ -22,6 +23,8 @@ BAR_WIDTH = 40
 @click.option("--clock", metavar="NAME", help="Both columns' clock, or `realtime` for nanoseconds.")
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")
+@delimiter_option
+@header_line_option
 @shared.history_option
 @shared.near_option
 @shared.json_option
@@ -33,6 +36,8 @@ def command(
     clock: str | None,
     start_clock: str | None,
     end_clock: str | None,
+    delimiter: str | None,
+    header_line: int | None,
     history_path: str | None,
     near_ns: int | None,
     as_json: bool,
@@ -43,7 +48,7 @@ def command(
     A column with no clock must have been through `convert` already.
     """
     ends, tally = [End(start, start_clock or clock), End(end, end_clock or clock)], Tally()
-    with open_input(path) as file:
+    with open_input(path, Dialect(delimiter, header_line)) as file:
         codec = recognise(file)
         if not isinstance(codec, IntervalFormat):
             open_store = store_opener(history_path, runtime_dir, show.warn)

@@ -29,11 +29,26 @@ class Encoding(NamedTuple):
         return "surrogatepass" if self.is_wide else "surrogateescape"
 
 
+class Dialect(NamedTuple):
+    """What the user says of a delimited table. Whatever is None is guessed."""
+
+    delimiter: str | None = None
+    #: Counted from 1. With 0, there is no header.
+    header_line: int | None = None
+
+
+GUESSED = Dialect()
+
+
 class InputFile:
     def __init__(
-        self, file: BinaryIO, name: str, on_read: Callable[[int], None] | None = None
+        self,
+        file: BinaryIO,
+        name: str,
+        on_read: Callable[[int], None] | None = None,
+        dialect: Dialect = GUESSED,
     ) -> None:
-        self._file, self.name, self._on_read = file, name, on_read
+        self._file, self.name, self._on_read, self.dialect = file, name, on_read, dialect
         _, self.suffix = os.path.splitext(name.lower())
         self.head = self._read()
 

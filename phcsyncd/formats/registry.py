@@ -3,7 +3,7 @@
 from phcsyncd.errors import Error
 from phcsyncd.formats import delimited, jsonl, pcap, raw, wr_log
 from phcsyncd.formats.codec import Format, IntervalFormat
-from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.input_file import GUESSED, InputFile
 
 #: Binary formats are asked before text ones, and the later before the earlier. CSV takes any text.
 _ALL: tuple[Format, ...] = (
@@ -22,7 +22,18 @@ _COMPRESSORS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def recognise(file: InputFile) -> Format:
+def recognise(file: InputFile, name: str | None = None) -> Format:
+    """`name` is one of FORMATS, and overrules the guess."""
+    codec = FORMATS[name] if name else _guess(file)
+    if file.dialect != GUESSED and codec is not delimited.CSV:
+        raise Error(
+            f"--delimiter and --header-line are only for CSV and the like, and {file.name} is "
+            f"read as {codec.name}; leave them out"
+        )
+    return codec
+
+
+def _guess(file: InputFile) -> Format:
     for each in reversed(_ALL):
         if not each.is_text and each.recognises(file):
             return each
