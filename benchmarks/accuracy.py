@@ -17,7 +17,7 @@ def cost(trace):
     """Return µs a burst, through the model and into the timeline, and segments a day."""
     with tempfile.TemporaryDirectory() as folder:
         tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
-        counter, _, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
+        counter, *_, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
     bursts = list(bursts)
     replay = Player(counter, Settings(), iter(bursts))
     burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1].raw_ns, 1), len(bursts))

@@ -84,12 +84,11 @@ class Found(NamedTuple):
 
 
 def find_all(
-    finder: native.Finder, stamps: memoryview, cursor: native.Cursor | None, follow: bool, tai: bool
+    finder: native.Finder, stamps: memoryview, cursor: native.Cursor | None, search: native.Search
 ) -> Found:
-    """With `follow`, each stamp is sought near the one before, and the cursor moves on."""
     # Room for a piece a stamp costs nothing until it is touched.
     times, pieces = Times(len(stamps)), _memory(len(stamps) * native.PIECE_BYTES)
-    refused, count, moved = finder.convert_into(stamps, times.time_ns, pieces, cursor, follow, tai)
+    refused, count, moved = finder.convert_into(stamps, times.time_ns, pieces, cursor, search)
     times._pieces = pieces[: count * native.PIECE_BYTES]  # noqa: SLF001
     return Found(times, refused, cursor and native.Cursor(*moved))
 

@@ -3,7 +3,7 @@ import sys
 import click
 
 from phcsyncd.formats.trace import ANSWER_COLUMNS, read_queries, read_trace
-from phcsyncd.model.burst import Settings
+from phcsyncd.model.burst import Pair, Settings
 from phcsyncd.replay.player import Player
 from phcsyncd.status import STATUS_WORDS
 
@@ -22,7 +22,10 @@ def command(trace_path: str, queries_path: str) -> None:
         player = Player(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
         write = sys.stdout.write
         write(ANSWER_COLUMNS + "\n")
-        for asked_raw_ns, stamp in queries:
-            time = player.ask(asked_raw_ns, stamp)
+        for asked_raw_ns, stamp, realtime_ns in queries:
+            if realtime_ns is None:
+                time = player.ask(asked_raw_ns, stamp)
+            else:
+                time = player.ask_checked(Pair(asked_raw_ns, realtime_ns), trace.pair_ns, stamp)
             answer = f"{time.time_ns},{time.bound_ns}" if time.status.has_time else ","
             write(f"{asked_raw_ns},{stamp},{answer},{STATUS_WORDS[time.status]}\n")

@@ -36,10 +36,11 @@ class AsyncClient:
         stamps: Any,
         *,
         near_ns: int | None = None,
+        within_ns: int | None = None,
         to: str = "realtime",
         settle: bool = False,
     ) -> Times:
-        times, requests = protocol.convert_requests(clock, stamps, near_ns, to, settle)
+        times, requests = protocol.convert_requests(clock, stamps, near_ns, within_ns, to, settle)
         for start, request in requests:
             protocol.read_times(await self._call(request), times, start)
         return times

@@ -64,11 +64,12 @@ class Client:
         stamps: Any,
         *,
         near_ns: int | None = None,
+        within_ns: int | None = None,
         to: str = "realtime",
         settle: bool = False,
     ) -> Times:
         """Convert any number of stamps. `settle` waits up to 2 s for final answers."""
-        times, requests = protocol.convert_requests(clock, stamps, near_ns, to, settle)
+        times, requests = protocol.convert_requests(clock, stamps, near_ns, within_ns, to, settle)
         for start, request in requests:
             protocol.read_times(self._call(request), times, start)
         return times

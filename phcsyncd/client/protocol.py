@@ -62,13 +62,15 @@ def request(method: str, more: bool = False, **parameters: Any) -> bytes:
 
 
 def convert_requests(
-    clock: str, stamps: Any, near_ns: int | None, to: str, settle: bool
+    clock: str, stamps: Any, near_ns: int | None, within_ns: int | None, to: str, settle: bool
 ) -> tuple[Times, Iterator[tuple[int, bytes]]]:
     """Return room for the answers, and each request with the index of its first stamp."""
     values = as_buffer(stamps)
     options: _Parameters = {"clock": clock}
     if near_ns is not None:
         options["near_ns"] = str(operator.index(near_ns))
+    if within_ns is not None:
+        options["within_ns"] = str(operator.index(within_ns))
     if to != "realtime":
         options["to"] = to
     if settle:

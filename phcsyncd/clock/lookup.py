@@ -8,16 +8,24 @@ from phcsyncd.answers import Found, Time, Times, find_all, put
 from phcsyncd.clock.phc import to_phc
 from phcsyncd.clock.store import Store
 from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable
-from phcsyncd.native import Cursor
+from phcsyncd.native import Cursor, Search
 from phcsyncd.places import PHC_SUFFIX
 
 TIMESCALES = ("realtime", "tai", "phc")
 
 
 def convert(
-    store: Store, stamps: memoryview, near_ns: int | None = None, to: str = "realtime"
+    store: Store,
+    stamps: memoryview,
+    near_ns: int | None = None,
+    to: str = "realtime",
+    *,
+    within_ns: int | None = None,
+    checked: bool = False,
 ) -> Times:
-    return _convert(store, stamps, _cursor_at(near_ns), to, follow=False).times
+    cursor = _cursor_at(near_ns)
+    search = _search_within(cursor, within_ns)._replace(checked=checked)
+    return _convert(store, stamps, cursor, to, search).times
 
 
 def convert_one(store: Store, stamp: int, near_ns: int | None, to: str = "realtime") -> Time:
@@ -25,15 +33,18 @@ def convert_one(store: Store, stamp: int, near_ns: int | None, to: str = "realti
 
 
 class Follower:
-    """Converts an ordered log, batch by batch. Each stamp is sought near the one before."""
+    """Converts an ordered log, batch by batch, checked. Each stamp is sought near the last."""
 
-    def __init__(self, store: Store, near_ns: int | None, to: str) -> None:
+    def __init__(
+        self, store: Store, near_ns: int | None, to: str, within_ns: int | None = None
+    ) -> None:
         self._store, self._to = store, to
         cursor = _cursor_at(near_ns)
+        self._search = _search_within(cursor, within_ns)._replace(follow=True, checked=True)
         self._cursor = cursor and cursor._replace(rate=store.rate())
 
     def convert(self, stamps: memoryview) -> Times:
-        found = _convert(self._store, stamps, self._cursor, self._to, follow=True)
+        found = _convert(self._store, stamps, self._cursor, self._to, self._search)
         self._cursor = found.cursor
         return found.times
 
@@ -46,14 +57,28 @@ def _cursor_at(near_ns: int | None) -> Cursor | None:
     return Cursor(operator.index(near_ns))
 
 
+def _search_within(cursor: Cursor | None, within_ns: int | None) -> Search:
+    anywhere = Search()
+    if within_ns is None:
+        return anywhere
+    if cursor is None or (within_ns := operator.index(within_ns)) < 0:
+        raise Error("within_ns is a distance from near_ns: give both, and make it 0 or more")
+    return Search(
+        earliest_ns=max(cursor.near_ns - within_ns, anywhere.earliest_ns),
+        latest_ns=min(cursor.near_ns + within_ns, anywhere.latest_ns),
+    )
+
+
 def _convert(
-    store: Store, stamps: memoryview, cursor: Cursor | None, to: str, follow: bool
+    store: Store, stamps: memoryview, cursor: Cursor | None, to: str, search: Search
 ) -> Found:
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai or phc")
-    found = find_all(store.finder, stamps, cursor, follow, to == "tai")
+    if to == "tai":
+        search = search._replace(tai=True)
+    found = find_all(store.finder, stamps, cursor, search)
     if found.refused and store.recover(found.times):
-        found = find_all(store.finder, stamps, cursor, follow, to == "tai")
+        found = find_all(store.finder, stamps, cursor, search)
     if to == "tai" and found.refused and not store.knows_tai():
         raise TimescaleUnavailable(
             "the kernel's TAI offset is unset, so TAI would really be UTC; have the time "

@@ -1,5 +1,6 @@
 """Clock, the public face of a store."""
 
+from array import array
 from typing import Any, Self
 
 from phcsyncd import native
@@ -13,7 +14,7 @@ from phcsyncd.stamps import as_buffer, as_stamp, byte_order_hint
 class Clock(native.Reader):
     """Converts one counter's stamps. It is safe across threads and forks.
 
-    `convert(stamp, *, near_ns=None, to="realtime")` returns a Time or raises NoTime.
+    `convert(stamp)` takes the keywords of `convert_many`, and returns a Time or raises NoTime.
     """
 
     def __init__(self, name: str) -> None:
@@ -21,10 +22,18 @@ class Clock(native.Reader):
         self._store: Store | None = None
 
     def convert_many(
-        self, stamps: Any, *, near_ns: int | None = None, to: str = "realtime"
+        self,
+        stamps: Any,
+        *,
+        near_ns: int | None = None,
+        within_ns: int | None = None,
+        to: str = "realtime",
+        checked: bool = False,
     ) -> Times:
         """Convert a uint64 buffer or an iterable. A stamp that gets no time has NO_TIME."""
-        times = lookup.convert(self._open_store(), as_buffer(stamps), near_ns, to)
+        times = lookup.convert(
+            self._open_store(), as_buffer(stamps), near_ns, to, within_ns=within_ns, checked=checked
+        )
         self._follow_store()
         return times
 
@@ -40,10 +49,19 @@ class Clock(native.Reader):
     def __repr__(self) -> str:
         return f"<phcsyncd.Clock {self.name!r}>"
 
-    def _convert(self, stamp: Any, *, near_ns: int | None = None, to: str = "realtime") -> Time:
+    def _convert(
+        self,
+        stamp: Any,
+        *,
+        near_ns: int | None = None,
+        within_ns: int | None = None,
+        to: str = "realtime",
+        checked: bool = False,
+    ) -> Time:
         """All of `convert` that C leaves to Python."""
         value, store = as_stamp(stamp), self._open_store()
-        time = lookup.convert_one(store, value, near_ns, to)
+        stamps = memoryview(array("Q", [value]))
+        time = lookup.convert(store, stamps, near_ns, to, within_ns=within_ns, checked=checked)[0]
         self._follow_store()
         if time.status.has_time:
             return time

@@ -1,7 +1,7 @@
 """Traces, which `record` writes and `replay` reads. docs/traces.md gives the format."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice, starmap
 from operator import attrgetter
 from typing import NamedTuple, TextIO
 
@@ -22,35 +22,42 @@ class _Row(NamedTuple):
 class Query(NamedTuple):
     asked_raw_ns: int
     stamp: int
+    #: The asker's own reading of CLOCK_REALTIME, for a checked answer.
+    asked_realtime_ns: int | None = None
 
 
 VERSION = 1
 TRACE_COLUMNS = ",".join(_Row._fields)
-QUERY_COLUMNS = ",".join(Query._fields)
 ANSWER_COLUMNS = "asked_raw_ns,stamp,time_ns,bound_ns,status"
 
 # The range of each column. Times leave room for sums in 64 bits.
 _TIME, _STAMP, _STEP = range(2**62), range(2**64), range(-(2**62), 2**62)
-_RANGES = {
-    TRACE_COLUMNS: (range(2**63), _TIME, _STAMP, _TIME, _TIME, _TIME, _STEP),
-    QUERY_COLUMNS: (_TIME, _STAMP),
-}
+_RANGES = {"burst": range(2**63), "cycles": _STAMP, "stamp": _STAMP, "step_ns": _STEP}
+_DELIMITERS = ",;\t|"
+_MAX_PREAMBLE_LINES = 100_000
 
-_Lines = Iterator[tuple[int, str]]
+
+class _Header(NamedTuple):
+    #: From the `# key=value` lines above it.
+    keys: dict[str, str]
+    columns: tuple[str, ...]
+    delimiter: str
+    line_number: int
 
 
 class Trace(NamedTuple):
     counter: Counter
     interval_ns: int
+    pair_ns: int
     bursts: Iterator[Burst]
 
 
 def read_trace(lines: Iterable[str], name: str) -> Trace:
-    numbered = enumerate(lines, 1)
-    keys = _read_preamble(numbered, name, TRACE_COLUMNS)
+    lines = iter(lines)
+    header = _read_header(lines, name, _Row._fields)
 
     def setting(key: str, least: float, most: float, default: str | None = None) -> float:
-        text = keys.get(key, default)
+        text = header.keys.get(key, default)
         try:
             value = float(text or "") if key == "rate_hz" else int(text or "", 0)
         except ValueError:
@@ -73,14 +80,14 @@ def read_trace(lines: Iterable[str], name: str) -> Trace:
         tick_ns=int(setting("tick_ns", 0, NS_PER_S, "0")),
     )
     interval_ns = round(NS_PER_S / setting("rate_hz", 0.001, 1000))
-    rows = _read_rows(numbered, name, TRACE_COLUMNS)
-    return Trace(counter, interval_ns, _bursts(rows, int(setting("pair_ns", 0, NS_PER_S))))
+    pair_ns = int(setting("pair_ns", 0, NS_PER_S))
+    return Trace(counter, interval_ns, pair_ns, _bursts(_read_rows(lines, name, header), pair_ns))
 
 
 def read_queries(lines: Iterable[str], name: str) -> Iterator[Query]:
-    numbered = enumerate(lines, 1)
-    _read_preamble(numbered, name, QUERY_COLUMNS)
-    return map(Query._make, _read_rows(numbered, name, QUERY_COLUMNS))
+    lines = iter(lines)
+    header = _read_header(lines, name, Query._fields[:-1], Query._fields)
+    return starmap(Query, _read_rows(lines, name, header))
 
 
 def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[Burst]) -> None:
@@ -101,29 +108,31 @@ def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[
             print(number, *reading, realtime_ns, raw_ns, burst.step_ns, sep=",", file=out)
 
 
-def _read_preamble(lines: _Lines, name: str, columns: str) -> dict[str, str]:
+def _read_header(lines: Iterator[str], name: str, *choices: tuple[str, ...]) -> _Header:
     keys = {}
-    for _, line in lines:
-        if line.startswith("#"):
-            key, _, value = line[1:].partition("=")
+    for number, line in enumerate(islice(lines, _MAX_PREAMBLE_LINES), 1):
+        text = line.replace('"', "").lower().strip().rstrip(_DELIMITERS)
+        if text.startswith("#"):
+            key, _, value = text[1:].partition("=")
             keys[key.strip()] = value.strip()
-        elif line.strip() == columns:
-            return keys
-        elif line.strip():
-            break
-    raise Error(f"{name}: the header must be {columns}")
+        for delimiter in _DELIMITERS:
+            if (columns := tuple(map(str.strip, text.split(delimiter)))) in choices:
+                return _Header(keys, columns, delimiter, number)
+    raise Error(f"{name}: the header must be {' or '.join(map(','.join, choices))}, in UTF-8")
 
 
-def _read_rows(lines: _Lines, name: str, columns: str) -> Iterator[list[int]]:
-    ranges = _RANGES[columns]
-    for number, line in lines:
+def _read_rows(lines: Iterator[str], name: str, header: _Header) -> Iterator[list[int]]:
+    ranges = [_RANGES.get(column, _TIME) for column in header.columns]
+    for number, line in enumerate(lines, header.line_number + 1):
+        text = line.replace('"', "").strip().rstrip(header.delimiter)
         try:
-            row = list(map(int, line.split(",")))
+            row = list(map(int, text.split(header.delimiter)))
         except ValueError:
             row = []
         if len(row) == len(ranges) and all(map(range.__contains__, ranges, row)):
             yield row
-        elif line.strip():
+        elif text:
+            columns = ",".join(header.columns)
             raise Error(f"{name}, line {number}: expected {columns}, as integers in range")
 
 

@@ -217,6 +217,10 @@ class Terms:
         scale = max(rate_ratio(counter, system), 1.0) ** 2
         return (off_rate_ppb + drift_ppb) * scale
 
+    def check_growth_ppb(self, system: Estimate) -> float:
+        """How fast the system clock may come back to its line, from a stamp to its check."""
+        return self._allowance_ppb + system.skew_ppb
+
 
 def draft_bend_ppb(a: Estimate, b: Estimate) -> float:
     """The newest interval has a neighbour on one side only."""

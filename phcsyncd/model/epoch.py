@@ -11,7 +11,14 @@ from phcsyncd.model.chain import Chain, Edge, Tags, Vertex
 from phcsyncd.model.filter import Estimate
 from phcsyncd.model.merge import segment_from, segments_along
 from phcsyncd.model.sample import Sample
-from phcsyncd.model.segment import MAX_PROVISIONAL, MAX_SPAN, RATE_ONE, LiveLine, Segment
+from phcsyncd.model.segment import (
+    MAX_PROVISIONAL,
+    MAX_SPAN,
+    RATE_ONE,
+    LiveLine,
+    Segment,
+    SystemLine,
+)
 from phcsyncd.model.track import Track
 from phcsyncd.status import Status
 
@@ -115,6 +122,16 @@ class Epoch:
             min(ceil(growth_ppb * 1e-9 * count_ns * RATE_ONE), MAX_GROWTH),
             min(live_span, reach),
             reach,
+            self._system_line(sample, silent_ns),
+        )
+
+    def _system_line(self, sample: Sample, silent_ns: int) -> SystemLine:
+        system = sample.system
+        offset_ns = system.smoothed_ns - system.rate_ppb * silent_ns * 1e-9
+        return SystemLine(
+            sample.raw_ns - silent_ns + round(offset_ns) + sample.step_ns,
+            _per_ns(1e9 + system.rate_ppb),
+            _per_ns(self._chain.terms.check_growth_ppb(system)),
         )
 
     def edges(self, start: Vertex, begin: int, end: int, status: int) -> list[Edge]:
@@ -179,6 +196,10 @@ class Epoch:
         self.frontier = frontier
         self._provisional: list[Segment] = []
         self._drawn = [_Drawn(frontier, 0)]
+
+
+def _per_ns(ppb: float) -> int:
+    return max(0, min(ceil(ppb * 1e-9 * RATE_ONE), MAX_GROWTH - 1))
 
 
 def _counter(sample: Sample) -> Estimate:

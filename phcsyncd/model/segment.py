@@ -73,6 +73,19 @@ def continues(before: Segment, segment: Segment, is_phc: bool) -> bool:
     )
 
 
+class SystemLine(NamedTuple):
+    """Where the live line takes CLOCK_REALTIME to be, by RAW. Readers check it."""
+
+    #: At the newest burst that was believed.
+    time_ns: int
+    #: Both for each nanosecond of RAW, with RATE_BITS fraction bits.
+    rate: int
+    growth: int
+
+
+NO_SYSTEM_LINE = SystemLine(0, 0, 0)
+
+
 class LiveLine(NamedTuple):
     """The line past the newest burst."""
 
@@ -82,6 +95,7 @@ class LiveLine(NamedTuple):
     growth: int
     live_span: int
     reach: int
+    system: SystemLine = NO_SYSTEM_LINE
 
 
 class Newest(NamedTuple):

@@ -47,6 +47,18 @@ class Cursor(NamedTuple):
     rate: int = 0
 
 
+class Search(NamedTuple):
+    """What a batch asks for."""
+
+    #: Each stamp is sought near the one before, and the cursor moves on.
+    follow: bool = False
+    tai: bool = False
+    checked: bool = False
+    #: With a cursor, an answer whose CLOCK_REALTIME lies outside these is out of range.
+    earliest_ns: int = -(2**63)
+    latest_ns: int = 2**63 - 1
+
+
 class SystemClocks(NamedTuple):
     """The system's clocks at one moment, with no step among the reads."""
 

@@ -3,7 +3,7 @@ from typing import Any, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
-from phcsyncd.native import ArchiveRun, Cursor
+from phcsyncd.native import ArchiveRun, Cursor, Search
 from phcsyncd.status import Status
 
 _T = TypeVar("_T")
@@ -22,15 +22,13 @@ class Time:
 
 class Finder:
     # Returns how many stamps got no time, how many pieces were written, and the Cursor's fields.
-    # With `follow`, each stamp is sought near the one before, and the cursor moves on.
     def convert_into(
         self,
         stamps: ReadableBuffer,
         time_ns: WriteableBuffer,
         pieces: WriteableBuffer,
         cursor: Cursor | None,
-        follow: bool,
-        tai: bool,
+        search: Search,
         /,
     ) -> tuple[int, int, tuple[int, int, int]]: ...
 
@@ -41,6 +39,9 @@ class Timeline(Finder):
     @overload
     def __new__(cls, memory: ReadableBuffer, /) -> Timeline: ...
     def convert_at(self, stamp: int, now_ns: int, /) -> Time: ...
+    def convert_checked_at(
+        self, stamp: int, realtime_ns: int, raw_ns: int, pair_ns: int, /
+    ) -> Time: ...
     def header(self) -> bytes: ...
     # The state with its runs, and up to `most` of the ring's slots
     def snapshot(self, begin: int = 0, most: int = 0, /) -> tuple[bytes, bytes]: ...
@@ -52,7 +53,15 @@ class Archive(Finder):
 
 class Reader:
     _finder: Finder | None
-    def convert(self, stamp: int, *, near_ns: int | None = None, to: str = "realtime") -> Time: ...
+    def convert(
+        self,
+        stamp: int,
+        *,
+        near_ns: int | None = None,
+        within_ns: int | None = None,
+        to: str = "realtime",
+        checked: bool = False,
+    ) -> Time: ...
 
 def address(buffer: ReadableBuffer, /) -> int: ...
 def spell_out(pieces: ReadableBuffer, field: str, column: WriteableBuffer, /) -> None: ...

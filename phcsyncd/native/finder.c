@@ -49,6 +49,12 @@ static void advance(Cursor *cursor, uint64_t mask, uint64_t stamp, const phcsync
     cursor->stamp = stamp;
 }
 
+/* What a batch asks for: Search in __init__.py. */
+typedef struct {
+    int follow, tai, checked;
+    int64_t earliest_ns, latest_ns;
+} Search;
+
 /* Neighbours mostly share all but their time, so those fields are kept once for each piece of the
  * batch. Spelling them out costs more than converting, and is left until they are asked for. */
 typedef struct {
@@ -76,14 +82,15 @@ static void add_piece(Batch *batch, size_t end, const phcsync_time *answer)
         batch->pieces[batch->piece_count++] = (Piece){end, answer->bound_ns, answer->status, answer->epoch};
 }
 
-static void convert_along_lines(const phcsync_clock *clock, Batch *batch)
+static void convert_along_lines(const phcsync_clock *clock, Batch *batch, const phcsync_pair_ *pair)
 {
     phcsync_batch_ search = {0, 0};
 
     for (size_t i = 0; i < batch->count;) {
         phcsync_place_ place;
         phcsync_time answer;
-        int refusal = phcsync_find_next_(clock, &search, batch->stamps[i], &place);
+        int refusal = pair ? phcsync_find_checked_(clock, batch->stamps[i], NULL, pair, &place)
+                           : phcsync_find_next_(clock, &search, batch->stamps[i], &place);
 
         batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
         if (refusal || place.growth)
@@ -94,21 +101,50 @@ static void convert_along_lines(const phcsync_clock *clock, Batch *batch)
     }
 }
 
-static void convert_each(Finder *finder, Batch *batch, Cursor *cursor, int follow, int tai)
+static int is_within(const Search *search, const phcsync_place_ *place)
 {
+    int64_t time_ns = (int64_t)phcsync_time_at_(place);
+
+    return search->earliest_ns <= time_ns && time_ns <= search->latest_ns;
+}
+
+static void convert_each(Finder *finder, Batch *batch, Cursor *cursor, const Search *search,
+                         const phcsync_pair_ *pair)
+{
+    const int64_t *near_ns = cursor ? &cursor->near_ns : NULL;
+
     for (size_t i = 0; i < batch->count; i++) {
         phcsync_place_ place;
         phcsync_time answer;
-        int refusal = finder->find(finder, batch->stamps[i], cursor ? &cursor->near_ns : NULL, &place);
+        uint64_t stamp = batch->stamps[i];
+        int refusal = pair ? phcsync_find_checked_(&finder->clock, stamp, near_ns, pair, &place)
+                           : finder->find(finder, stamp, near_ns, &place);
 
-        if (cursor && follow)
-            advance(cursor, finder->wrap_mask, batch->stamps[i], refusal ? NULL : &place);
-        if (!refusal && tai)
+        if (cursor && search->follow)
+            advance(cursor, finder->wrap_mask, stamp, refusal ? NULL : &place);
+        if (!refusal && !is_within(search, &place))
+            refusal = PHCSYNC_OUT_OF_RANGE;
+        if (!refusal && search->tai)
             refusal = shift_to_tai(finder, &place);
         batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
         batch->time_ns[i] = answer.time_ns;
         add_piece(batch, i + 1, &answer);
     }
+}
+
+static void convert(Finder *finder, Batch *batch, Cursor *cursor, const Search *search)
+{
+    int is_live = finder->clock.header_ != NULL; /* all that a history holds is final */
+    phcsync_pair_ now, *pair = NULL;
+
+    if (is_live && search->checked) {
+        now = phcsync_read_pair_(&finder->clock);
+        pair = &now;
+    }
+    if (is_live && !cursor && !search->tai)
+        convert_along_lines(&finder->clock, batch, pair);
+    else
+        convert_each(finder, batch, cursor, search, pair);
 }
 
 static int holds(const Py_buffer *buffer, size_t bytes)
@@ -121,9 +157,10 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     Py_buffer stamps, times, pieces;
     PyObject *start;
     Cursor cursor = {0, 0, 0};
-    int follow, tai;
+    Search search;
 
-    if (!PyArg_ParseTuple(args, "y*w*w*Opp", &stamps, &times, &pieces, &start, &follow, &tai))
+    if (!PyArg_ParseTuple(args, "y*w*w*O(pppll)", &stamps, &times, &pieces, &start, &search.follow,
+                          &search.tai, &search.checked, &search.earliest_ns, &search.latest_ns))
         return NULL;
     Batch batch = {stamps.buf, times.buf, pieces.buf, stamps.len / 8};
     int is_near = start != Py_None;
@@ -133,10 +170,7 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     if (fit) {
         /* Taking the GIL back can cost more than a small batch does. */
         PyThreadState *thread = batch.count > 256 ? PyEval_SaveThread() : NULL;
-        if (self->clock.header_ && !is_near && !tai)
-            convert_along_lines(&self->clock, &batch);
-        else
-            convert_each(self, &batch, is_near ? &cursor : NULL, follow, tai);
+        convert(self, &batch, is_near ? &cursor : NULL, &search);
         if (thread)
             PyEval_RestoreThread(thread);
     }

@@ -1,5 +1,5 @@
 /* Time and Reader.convert, which are in C only because a call to Python would cost more than the
- * conversion. Anything but a plain stamp with a time goes to Clock._convert. */
+ * conversion. Anything but a stamp with a time, plain or checked, goes to Clock._convert. */
 #include "native.h"
 
 typedef struct {
@@ -8,13 +8,15 @@ typedef struct {
     unsigned int status, epoch;
 } Time;
 
-static PyObject *statuses; /* a tuple: each Status at its number */
+static PyObject *statuses;     /* a tuple: each Status at its number */
+static PyObject *checked_name; /* interned, as the keywords of a call are */
 
 static PyObject *set_statuses(PyObject *module, PyObject *tuple)
 {
     Py_XDECREF(statuses);
     statuses = Py_NewRef(tuple);
-    Py_RETURN_NONE;
+    checked_name = PyUnicode_InternFromString("checked");
+    return checked_name ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *address(PyObject *module, PyObject *exporter)
@@ -144,15 +146,24 @@ static PyObject *fall_back(Reader *self, PyObject *const *args, Py_ssize_t count
     return result;
 }
 
+/* Whether `checked=True` is all that follows the stamp. */
+static int asks_for_check(PyObject *const *args, PyObject *names)
+{
+    return PyTuple_Size(names) == 1 && args[1] == Py_True && PyTuple_GetItem(names, 0) == checked_name;
+}
+
 static PyObject *reader_convert(Reader *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    if (count == 1 && !names && self->finder && PyLong_CheckExact(args[0])) {
+    if (count == 1 && (!names || asks_for_check(args, names)) && self->finder &&
+        PyLong_CheckExact(args[0])) {
+        const phcsync_clock *clock = &self->finder->clock;
         uint64_t stamp = PyLong_AsUnsignedLong(args[0]);
         phcsync_time answer;
 
         if (stamp == UINT64_MAX)
             PyErr_Clear();
-        else if (phcsync_convert(&self->finder->clock, stamp, &answer) == 0)
+        else if (!(names ? phcsync_convert_checked(clock, stamp, &answer)
+                         : phcsync_convert(clock, stamp, &answer)))
             return new_time(&answer);
     }
     return fall_back(self, args, count, names);
@@ -184,7 +195,7 @@ static void reader_dealloc(Reader *self)
 
 static PyMethodDef reader_methods[] = {
     {"convert", (PyCFunction)(void (*)(void))reader_convert, METH_FASTCALL | METH_KEYWORDS,
-     "convert($self, stamp, *, near_ns=None, to='realtime')\n--\n\n"
+     "convert($self, stamp, *, near_ns=None, within_ns=None, to='realtime', checked=False)\n--\n\n"
      "Return the stamp's Time, or raise NoTime."},
     {NULL}};
 static PyGetSetDef reader_properties[] = {

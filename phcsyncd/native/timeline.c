@@ -67,6 +67,19 @@ static PyObject *timeline_convert_at(Finder *self, PyObject *args)
     return new_time(&answer);
 }
 
+static PyObject *timeline_convert_checked_at(Finder *self, PyObject *args)
+{
+    uint64_t stamp;
+    phcsync_pair_ pair;
+    phcsync_place_ place;
+    phcsync_time answer;
+
+    if (!PyArg_ParseTuple(args, "kkkk", &stamp, &pair.realtime_ns, &pair.raw_ns, &pair.error_ns))
+        return NULL;
+    phcsync_answer_(phcsync_find_checked_(&self->clock, stamp, NULL, &pair, &place), &place, &answer);
+    return new_time(&answer);
+}
+
 static void load_words(void *to, const void *from, size_t bytes)
 {
     for (size_t i = 0; i < bytes / 8; i++)
@@ -108,6 +121,7 @@ static PyObject *timeline_snapshot(Finder *self, PyObject *args)
 
 static PyMethodDef timeline_methods[] = {
     {"convert_at", (PyCFunction)timeline_convert_at, METH_VARARGS, NULL},
+    {"convert_checked_at", (PyCFunction)timeline_convert_checked_at, METH_VARARGS, NULL},
     {"header", (PyCFunction)timeline_header, METH_NOARGS, NULL},
     {"snapshot", (PyCFunction)timeline_snapshot, METH_VARARGS, NULL},
     {NULL}};

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from phcsyncd.errors import Error
-from phcsyncd.model.burst import Burst, Counter, Settings
+from phcsyncd.model.burst import Burst, Counter, Pair, Settings
 from phcsyncd.model.model import Model
 from phcsyncd.native import Time
 from phcsyncd.timeline.writer import in_memory
@@ -22,6 +22,15 @@ class Player:
         self._realtime_offset_ns = 0
 
     def ask(self, asked_raw_ns: int, stamp: int) -> Time:
+        self._play_until(asked_raw_ns)
+        return self.writer.timeline.convert_at(stamp, asked_raw_ns + self._realtime_offset_ns)
+
+    def ask_checked(self, asked: Pair, pair_ns: int, stamp: int) -> Time:
+        self._play_until(asked.raw_ns)
+        timeline = self.writer.timeline
+        return timeline.convert_checked_at(stamp, asked.realtime_ns, asked.raw_ns, pair_ns)
+
+    def _play_until(self, asked_raw_ns: int) -> None:
         if asked_raw_ns < self._asked_ns:
             raise Error(f"the query at {asked_raw_ns} is out of order; sort them by asked_raw_ns")
         self._asked_ns = asked_raw_ns
@@ -33,7 +42,6 @@ class Player:
             self._publish()
             self._next = next(self._bursts, None)
         self._run_timer(asked_raw_ns)
-        return self.writer.timeline.convert_at(stamp, asked_raw_ns + self._realtime_offset_ns)
 
     def _run_timer(self, raw_ns: int) -> None:
         while self._deadline_ns is not None and self._deadline_ns <= raw_ns:

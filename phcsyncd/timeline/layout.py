@@ -12,7 +12,7 @@ MAX_RUNS = 128
 
 HEADER = struct.Struct("<8s14Q8x64s192s")
 RUN = struct.Struct("<4Q16x")
-STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q40x")
+STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q2qQ16x")
 WORD = struct.Struct("<Q")
 
 SEQUENCE_OFFSET = 64
@@ -71,6 +71,9 @@ class TimelineState(NamedTuple):
     provisional_count: int
     newest_stamp: int
     newest_raw_ns: int
+    system_ns: int
+    system_rate: int
+    system_growth: int
 
 
 class Snapshot(NamedTuple):

@@ -10,6 +10,7 @@ from phcsyncd import native
 from phcsyncd.model.burst import Counter
 from phcsyncd.model.segment import (
     DRIFT_LIMIT_PPB_PER_S,
+    NO_SYSTEM_LINE,
     SEGMENT,
     U64,
     LiveLine,
@@ -186,6 +187,7 @@ class Writer:
             len(provisional),
             newest.stamp,
             newest.raw_ns,
+            *(live.system if live else NO_SYSTEM_LINE),
         )
         self._sequence = sequence = (self._sequence + 1) & U64
         offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES

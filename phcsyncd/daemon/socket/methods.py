@@ -27,7 +27,7 @@ from phcsyncd.status import STATUS_WORDS, Status
 #: The longest that `settle` and Now wait, and how often they look.
 WAIT_S, SETTLE_POLL_S, NOW_POLL_S = 2.0, 0.05, 0.01
 
-_NEAR = re.compile(r"-?[0-9]{1,19}")
+_NS = re.compile(r"-?[0-9]{1,19}")
 _STRICT = ConfigDict(strict=True, extra="forbid")
 
 
@@ -52,6 +52,7 @@ class _Convert(TypedDict):
     stamps: list[Any]  # read below, so that an error can give the index
     to: NotRequired[str | None]
     near_ns: NotRequired[str | None]
+    within_ns: NotRequired[str | None]
     settle: NotRequired[bool | None]
 
 
@@ -92,12 +93,14 @@ class Methods:
     def _convert(self, parameters: _Convert, more: bool) -> Replies:
         clock = self._supervisor.find(parameters["clock"])
         stamps = _read_stamps(parameters["stamps"])
-        to, near_ns = parameters.get("to") or "realtime", _read_near(parameters.get("near_ns"))
-        times = _times(clock, stamps, near_ns, to)
+        near_ns = _read_ns("near_ns", parameters.get("near_ns"))
+        within_ns = _read_ns("within_ns", parameters.get("within_ns"))
+        if within_ns is not None and (near_ns is None or within_ns < 0):
+            raise varlink.invalid_parameter("within_ns")
+        options = near_ns, within_ns, parameters.get("to") or "realtime"
+        times = _times(clock, stamps, *options)
         if parameters.get("settle") and any(map(_may_change, times)):
-            return _settle(
-                clock, partial(_times, clock, array("Q", stamps), near_ns, to), self._turn
-            )
+            return _settle(clock, partial(_times, clock, array("Q", stamps), *options), self._turn)
         return _times_reply(times)
 
     def _now(self, parameters: _Now, more: bool) -> Replies:
@@ -143,24 +146,30 @@ def _read_stamps(texts: list[Any]) -> list[int]:
     return stamps
 
 
-def _read_near(text: str | None) -> int | None:
+def _read_ns(name: str, text: str | None) -> int | None:
     if text is None:
         return None
-    if not _NEAR.fullmatch(text) or abs(int(text)) >= 2**63:
-        raise varlink.invalid_parameter("near_ns")
+    if not _NS.fullmatch(text) or abs(int(text)) >= 2**63:
+        raise varlink.invalid_parameter(name)
     return int(text)
 
 
 def _times(
-    clock: SupervisedClock, stamps: Sequence[int], near_ns: int | None, to: str
+    clock: SupervisedClock,
+    stamps: Sequence[int],
+    near_ns: int | None,
+    within_ns: int | None,
+    to: str,
 ) -> Sequence[Time]:
     reader = clock.reader
     if reader is None:
         return [no_time(Status.NOT_READY)] * len(stamps)
     try:
         if len(stamps) == 1 and near_ns is None and to == "realtime":
-            return [reader.convert(stamps[0])]
-        return reader.convert_many(stamps, near_ns=near_ns, to=to)
+            return [reader.convert(stamps[0], checked=True)]
+        return reader.convert_many(
+            stamps, near_ns=near_ns, within_ns=within_ns, to=to, checked=True
+        )
     except NoTime as error:
         return [no_time(error.status)]
     except TimescaleUnavailable as error:
@@ -203,7 +212,7 @@ async def _next_burst(clock: SupervisedClock) -> AsyncIterator[bytes]:
         # The margin is for a burst that was under way when we were asked.
         if snapshot and snapshot.state.newest_raw_ns > asked_ns + clock.interval_ns // 16:
             stamp = snapshot.state.newest_stamp
-            [time] = _times(clock, [stamp], snapshot.state.newest_ns, "realtime")
+            [time] = _times(clock, [stamp], snapshot.state.newest_ns, None, "realtime")
     time = time or no_time(
         Status.STALE if clock.snapshot() and clock.state == ClockState.LOST else Status.NOT_READY
     )

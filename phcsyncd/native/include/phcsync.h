@@ -69,6 +69,7 @@ typedef struct {
     const struct phcsync_segment_ *ring_;
     const uint16_t *hints_;
     uint64_t slot_mask_, hint_mask_, hint_shift_, stamp_mask_, wrap_mask_, bytes_;
+    uint64_t raw_shift_ns_; /* by this process's time namespace */
 } phcsync_clock;
 
 /* Returns 0 or -errno: ENOENT no such clock, EINVAL a bad name, EPROTO not a timeline of this
@@ -81,6 +82,12 @@ static inline void phcsync_close(phcsync_clock *clock);
 static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
 static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
                                        phcsync_time *out);
+
+/* As phcsync_convert, but an answer that is not yet final is held against the system's clocks as
+ * they now stand, and its bound grows by the miss. So it holds through a step or a slew that the
+ * daemon has yet to see. It reads those clocks three times. */
+static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
+                                          phcsync_time *out);
 
 /* Returns how many stamps got no time. bound_ns and status may be NULL. */
 static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
@@ -122,7 +129,7 @@ struct phcsync_state_ {
     uint64_t newest_ns, holdover_ns, unique_span, growth;
     struct phcsync_segment_ live;
     uint64_t live_span, reach, drift_limit, ready, count, run_count, provisional_count;
-    uint64_t newest_stamp, newest_raw_ns, reserved[5];
+    uint64_t newest_stamp, newest_raw_ns, system_ns, system_rate, system_growth, reserved[2];
     struct phcsync_run_ runs[PHCSYNC_MAX_RUNS_]; /* newest first; runs[0] ends at the reach */
     struct phcsync_segment_ provisional[PHCSYNC_MAX_PROVISIONAL_];
 };
@@ -145,12 +152,15 @@ PHCSYNC_ASSERT_(sizeof(struct phcsync_state_) == 18624);
 #define PHCSYNC_OUTLINE_ static __attribute__((noinline, unused))
 #define PHCSYNC_LOAD_(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
 #define PHCSYNC_COARSE_LAG_NS_ 100000000ULL /* how far the coarse clock may trail the fine one */
+#define PHCSYNC_PREEMPTED_NS_ 10000         /* two clock reads take this long only if interrupted */
 
 __extension__ typedef unsigned __int128 phcsync_wide_;
+__extension__ typedef __int128 phcsync_signed_wide_;
 
 /* Under -std=c11 the C library hides these, and a header can't choose the feature macros. */
 extern int phcsync_gettime_(int, struct timespec *) __asm__("clock_gettime");
-enum { PHCSYNC_REALTIME_COARSE_ = 5, PHCSYNC_BOOTTIME_ = 7, PHCSYNC_CLOEXEC_ = 02000000 };
+enum { PHCSYNC_REALTIME_ = 0, PHCSYNC_RAW_ = 4, PHCSYNC_REALTIME_COARSE_ = 5, PHCSYNC_BOOTTIME_ = 7 };
+enum { PHCSYNC_CLOEXEC_ = 02000000 };
 
 /* Where a stamp lies: `offset` stamps into a segment that goes on for `room` more. */
 typedef struct {
@@ -537,6 +547,73 @@ PHCSYNC_INLINE_ int phcsync_is_recent_(const phcsync_clock *clock, uint64_t stam
            !phcsync_locate_(&view, 0, last - back, place) && phcsync_read_whole_(clock, sequence);
 }
 
+/* ---- Checking an answer against the system's clocks ---- */
+
+/* CLOCK_REALTIME, and the host's CLOCK_MONOTONIC_RAW at that moment to within error_ns. */
+typedef struct {
+    uint64_t realtime_ns, raw_ns, error_ns;
+} phcsync_pair_;
+
+PHCSYNC_INLINE_ phcsync_pair_ phcsync_read_pair_(const phcsync_clock *clock)
+{
+    uint64_t realtime_ns, before_ns, after_ns = phcsync_clock_ns_(PHCSYNC_RAW_);
+    int tries = 2;
+
+    do {
+        before_ns = after_ns;
+        realtime_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_);
+        after_ns = phcsync_clock_ns_(PHCSYNC_RAW_);
+    } while (after_ns - before_ns > PHCSYNC_PREEMPTED_NS_ && --tries);
+    uint64_t half_ns = (after_ns - before_ns) / 2;
+    phcsync_pair_ pair = {realtime_ns, before_ns + half_ns - clock->raw_shift_ns_,
+                          half_ns + 2}; /* both clocks round down */
+    return pair;
+}
+
+/* Widens a place that is not final by how far the system clock is from the line that the daemon
+ * expects of it. model/bound.py says why that is enough. Returns 0, or NOT_READY with no line. */
+PHCSYNC_INLINE_ int phcsync_check_(const struct phcsync_state_ *state, const phcsync_pair_ *pair,
+                                   phcsync_place_ *place)
+{
+    uint64_t line_ns = PHCSYNC_LOAD_(state->system_ns);
+
+    if (place->final)
+        return 0;
+    if (!line_ns)
+        return PHCSYNC_NOT_READY;
+    phcsync_signed_wide_ age_ns = (int64_t)(pair->raw_ns - PHCSYNC_LOAD_(state->newest_raw_ns));
+    line_ns += (uint64_t)(age_ns * (int64_t)PHCSYNC_LOAD_(state->system_rate) >> PHCSYNC_RATE_BITS_);
+
+    uint64_t miss_ns = phcsync_apart_(line_ns, pair->realtime_ns) + pair->error_ns;
+    uint64_t since_ns = line_ns - phcsync_time_at_(place);
+    if (place->growth && (int64_t)since_ns > 0)
+        miss_ns += phcsync_scale_(since_ns, PHCSYNC_LOAD_(state->system_growth));
+    place->segment.bound_ns += phcsync_min_(miss_ns, INT64_MAX / 2); /* the sum must stay signed */
+    return 0;
+}
+
+/* As phcsync_find_, and checked by the same state. The pair must be read after the event. */
+PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t stamp,
+                                          const int64_t *near_ns, const phcsync_pair_ *pair,
+                                          phcsync_place_ *place)
+{
+    if (!clock->header_)
+        return PHCSYNC_RETIRED;
+    for (;;) {
+        uint64_t sequence = phcsync_read_begin_(clock);
+        int refusal = 0;
+
+        if (near_ns || !phcsync_is_fresh_(clock, stamp, pair->realtime_ns / 1000000000u, place))
+            refusal = phcsync_find_(clock, stamp, near_ns, pair->realtime_ns, place);
+        else
+            place->room = 1;
+        if (!refusal)
+            refusal = phcsync_check_(clock->states_[sequence & 1], pair, place);
+        if (phcsync_read_whole_(clock, sequence))
+            return refusal;
+    }
+}
+
 /* ---- Batches: find one stamp, then follow its line for as long as the stamps stay on it ---- */
 
 typedef struct {
@@ -642,22 +719,40 @@ static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64
     return 0;
 }
 
+/* Reads the start of a small file as a string, which is empty if that fails. */
+static inline void phcsync_read_text_(const char *path, char *text, size_t bytes)
+{
+    int fd = open(path, O_RDONLY | PHCSYNC_CLOEXEC_);
+    ssize_t got = fd < 0 ? 0 : read(fd, text, bytes - 1);
+
+    text[got < 0 ? 0 : got] = 0;
+    if (fd >= 0)
+        close(fd);
+}
+
+/* The file's first line is for the monotonic clocks. Were this wrong, checks would miss by as much,
+ * so their bounds would be wide and still hold. */
+static inline uint64_t phcsync_raw_shift_ns_(void)
+{
+    char text[64];
+    long long s, ns;
+
+    phcsync_read_text_("/proc/self/timens_offsets", text, sizeof text);
+    return sscanf(text, "%*s %lld %lld", &s, &ns) == 2 ? (uint64_t)s * 1000000000u + (uint64_t)ns : 0;
+}
+
 /* A container may have a boot id of its own, so the newest burst must also predate the boot. */
 static inline int phcsync_is_from_earlier_boot_(const phcsync_clock *clock)
 {
     const struct phcsync_state_ *state = clock->states_[phcsync_read_begin_(clock) & 1];
     uint64_t newest_ns = PHCSYNC_LOAD_(state->newest_ns);
     uint64_t age_ns = phcsync_apart_(phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), newest_ns);
-    char id[36];
+    char id[37];
 
     if (!newest_ns || age_ns < phcsync_clock_ns_(PHCSYNC_BOOTTIME_))
         return 0;
-    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | PHCSYNC_CLOEXEC_);
-    if (fd < 0)
-        return 0;
-    ssize_t got = read(fd, id, sizeof id);
-    close(fd);
-    return got == (ssize_t)sizeof id && memcmp(id, clock->header_->boot_id, sizeof id) != 0;
+    phcsync_read_text_("/proc/sys/kernel/random/boot_id", id, sizeof id);
+    return strlen(id) == sizeof id - 1 && memcmp(id, clock->header_->boot_id, sizeof id - 1) != 0;
 }
 
 static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
@@ -694,8 +789,10 @@ static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, co
     if (error) {
         munmap(file, (size_t)about.st_size);
         memset(clock, 0, sizeof *clock);
+        return error;
     }
-    return error;
+    clock->raw_shift_ns_ = phcsync_raw_shift_ns_();
+    return 0;
 }
 
 static inline void phcsync_close(phcsync_clock *clock)
@@ -736,6 +833,15 @@ static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stam
     phcsync_place_ place;
 
     return phcsync_answer_(phcsync_find_(clock, stamp, &near_ns, now_ns, &place), &place, out);
+}
+
+static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
+                                          phcsync_time *out)
+{
+    phcsync_pair_ pair = phcsync_read_pair_(clock);
+    phcsync_place_ place;
+
+    return phcsync_answer_(phcsync_find_checked_(clock, stamp, NULL, &pair, &place), &place, out);
 }
 
 static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
