@@ -1,14 +1,12 @@
 """Options and exit statuses that commands share."""
 
-import datetime
-import re
-import time
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from phcsyncd import places
+from phcsyncd.cli.times import parse_duration, parse_instant
 
 FAILED, NO_TIME_GIVEN = 1, 3
 
@@ -32,42 +30,22 @@ history_option = click.option(
 )
 
 
-def _parse_instant(text: str) -> int | None:
-    """ISO 8601 (UTC unless it says otherwise), seconds or nanoseconds since 1970, or `now`."""
-    if text == "now":
-        return time.time_ns()
-    if re.fullmatch(r"[0-9]{17,19}", text):
-        return int(text)
-    # The fraction is taken out first, as datetime would drop the nanoseconds.
-    fraction = re.search(r"[.,](?P<digits>[0-9]+)", text)
-    fraction_ns = int(fraction["digits"][:9].ljust(9, "0")) if fraction else 0
-    whole = text.replace(fraction.group(), "", 1) if fraction else text
-    if re.fullmatch(r"@?[0-9]{9,10}|0", whole):
-        return int(whole.lstrip("@")) * 10**9 + fraction_ns
-    if whole.isdigit() and len(whole) != len("20260131"):
-        return None  # milliseconds or microseconds: we can't tell which
-    try:
-        moment = datetime.datetime.fromisoformat(whole)
-    except ValueError:
-        return None
-    return (
-        int(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()) * 10**9 + fraction_ns
-    )
-
-
-def instant_option(flag: str, text: str) -> Callable[[Callback], Callback]:
+def _nanoseconds_option(
+    flag: str, metavar: str, parse: Callable[[str], int], text: str
+) -> Callable[[Callback], Callback]:
     """`--near` becomes the argument `near_ns`."""
 
     def read(_context: click.Context, _option: click.Parameter, value: str | None) -> int | None:
-        time_ns = None if value is None else _parse_instant(value.strip())
-        if value is not None and (time_ns is None or not 0 <= time_ns < 2**63):
-            raise click.BadParameter(
-                f"{value!r:.64} is not a time; write ISO 8601 (2026-01-31T12:00Z), "
-                "seconds or nanoseconds since 1970, or now"
-            )
-        return time_ns
+        try:
+            return None if value is None else parse(value.strip())
+        except ValueError as error:
+            raise click.BadParameter(f"{value!r:.64} {error}") from None
 
-    return click.option(flag, f"{flag[2:]}_ns", metavar="TIME", callback=read, help=text)
+    return click.option(flag, f"{flag[2:]}_ns", metavar=metavar, callback=read, help=text)
+
+
+def instant_option(flag: str, text: str) -> Callable[[Callback], Callback]:
+    return _nanoseconds_option(flag, "TIME", parse_instant, text)
 
 
 class Seconds(click.FloatRange):
@@ -80,4 +58,14 @@ class Seconds(click.FloatRange):
         return number
 
 
-near_option = instant_option("--near", "Roughly when it was: ISO 8601, Unix time or `now`.")
+near_option = instant_option(
+    "--near", "Roughly when it was, or when a file begins: ISO 8601, Unix time or `now`."
+)
+within_option = _nanoseconds_option(
+    "--within", "DURATION", parse_duration, "Give no time that is farther from --near: 100us, 5m."
+)
+
+
+def check_within(near_ns: int | None, within_ns: int | None) -> None:
+    if within_ns is not None and near_ns is None:
+        raise click.UsageError("--within needs --near, the time that it is measured from")

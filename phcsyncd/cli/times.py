@@ -1,0 +1,94 @@
+"""Times and durations as users type them. Text that has two readings is refused."""
+
+import datetime
+import re
+import time
+from fractions import Fraction
+
+_NS_PER_S = 10**9
+_UNITS_NS = {
+    "ns": 1,
+    "us": 10**3,
+    "ms": 10**6,
+    "s": _NS_PER_S,
+    "m": 60 * _NS_PER_S,
+    "min": 60 * _NS_PER_S,
+    "h": 3600 * _NS_PER_S,
+    "d": 86_400 * _NS_PER_S,
+}
+_DURATION = re.compile(r"(?P<number>\d{1,19}(\.\d{1,19})?|\.\d{1,19}) ?(?P<unit>[a-z]+)", re.ASCII)
+_MICRO_SIGNS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", "uu")
+
+_NANOSECONDS = re.compile(r"@?(?P<whole>\d{17,19})", re.ASCII)
+_SECONDS = re.compile(r"@?(?P<whole>\d{9,10}|0)([.,](?P<fraction>\d+))?", re.ASCII)
+#: As `date +%Y%m%d%H` begins, in this century.
+_DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])")
+#: datetime alone takes any character to begin the time of day, even a zone's sign, and any
+#: fraction for one of a second.
+_ISO_8601 = re.compile(
+    r"""
+    (?P<date> \d{4}-\d\d-\d\d | \d{8} | \d{4}-?W\d\d(-?\d)? )
+    (
+        ( [T_ ] | [,/:@]\ ?(?=\d\d:) )
+        (?P<time> \d\d:\d\d:\d\d | \d{6} | \d\d(:?\d\d)?(?![.,]) )
+        ( [.,] (?P<fraction>\d+) )?
+        ( \ ? ( Z | UTC | (?P<zone> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
+    )?
+    """,
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
+)
+_NOT_A_TIME = (
+    "is not a time; write ISO 8601 (2026-01-31T12:00Z), seconds or nanoseconds since 1970, or now"
+)
+
+
+def parse_instant(text: str) -> int:
+    """ISO 8601 (UTC unless it says otherwise), seconds or nanoseconds since 1970, or `now`.
+
+    A ValueError says what the text is instead.
+    """
+    if text == "now":
+        return time.time_ns()
+    if _DATE_AND_HOUR.match(text):
+        raise ValueError(
+            "may be a date or a count since 1970; write ISO 8601 (2026-01-31T12:00Z), "
+            "or put @ before a count"
+        )
+    # Milliseconds and microseconds are not among these, as we can't tell which it is.
+    if parts := _NANOSECONDS.fullmatch(text):
+        time_ns = int(parts["whole"])
+    elif parts := _SECONDS.fullmatch(text):
+        time_ns = int(parts["whole"]) * _NS_PER_S + _fraction_ns(parts)
+    elif parts := _ISO_8601.fullmatch(text):
+        time_ns = _whole_seconds(parts) * _NS_PER_S + _fraction_ns(parts)
+    else:
+        raise ValueError(_NOT_A_TIME)
+    if not 0 <= time_ns < 2**63:
+        raise ValueError("is not a time from 1970 to 2262")
+    return time_ns
+
+
+def _whole_seconds(parts: re.Match[str]) -> int:
+    try:
+        day = datetime.date.fromisoformat(parts["date"])
+        of_day = datetime.time.fromisoformat((parts["time"] or "00") + (parts["zone"] or "Z"))
+    except ValueError:
+        raise ValueError(_NOT_A_TIME) from None
+    return int(datetime.datetime.combine(day, of_day).timestamp())
+
+
+def _fraction_ns(parts: re.Match[str]) -> int:
+    return int((parts["fraction"] or "")[:9].ljust(9, "0"))
+
+
+def parse_duration(text: str) -> int:
+    """A number and a unit, in nanoseconds. A ValueError says what the text is instead."""
+    parts = _DURATION.fullmatch(text.translate(_MICRO_SIGNS))
+    if not parts or parts["unit"] not in _UNITS_NS:
+        raise ValueError(
+            "is not a duration; write a number and ns, us, ms, s, m, h or d, as in 100us or 5m"
+        )
+    duration_ns = int(Fraction(parts["number"]) * _UNITS_NS[parts["unit"]])
+    if duration_ns >= 2**63:
+        raise ValueError("is too long; a duration must be under 292 years")
+    return duration_ns
