@@ -19,12 +19,13 @@ TAI = 37 * S
 WHOLE = T0 // S * S + 2 * S
 
 
-def pcap(counts, order="<", units=S):
+def pcap(counts, order="<", units=S, link_type=1, payloads=None):
     head = struct.pack(
-        order + "IHH4I", 0xA1B23C4D if units == S else 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1
+        order + "IHH4I", 0xA1B23C4D if units == S else 0xA1B2C3D4, 2, 4, 0, 0, 65535, link_type
     )
     return head + b"".join(
-        struct.pack(order + "4I", *divmod(c, units), 61, 61) + PAYLOAD for c in counts
+        struct.pack(order + "4I", *divmod(c, units), 61, 61) + payload
+        for c, payload in zip(counts, payloads or [PAYLOAD] * len(counts), strict=True)
     )
 
 
@@ -43,12 +44,12 @@ class Pcapng:
         self.data += struct.pack(self.order + "I", kind) + length + body + length
         return self
 
-    def interface(self, *options):
-        return self.block(1, "HHI", 1, 0, 65535, options=options)
+    def interface(self, *options, link_type=1):
+        return self.block(1, "HHI", link_type, 0, 65535, options=options)
 
-    def packet(self, count, interface=0, options=()):
+    def packet(self, count, interface=0, options=(), payload=PAYLOAD):
         return self.block(
-            6, "5I64s", interface, *divmod(count, 2**32), 61, 61, PAYLOAD, options=options
+            6, "5I64s", interface, *divmod(count, 2**32), 61, 61, payload, options=options
         )
 
 
@@ -136,6 +137,88 @@ def test_mixed_hardware_and_software_stamps_are_refused():
     assert b"--clock nic.phc" in by_command(mixed, "--clock", "nic", status=1).stderr
 
 
+NOW = T0 + 50 * S
+MARKS = ["flags", "big-endian flags", "SLL pcap", "SLL2 pcap", "SLL pcapng", "SLL2 pcapng"]
+
+
+def directed(ways, counts, mark="SLL pcap"):
+    """`ways` has an s for each packet sent, and an r for each received."""
+    link_type = 276 if "SLL2" in mark else 113 if "SLL" in mark else 1
+    cooked = {113: "!H59x", 276: "!10xB50x", 1: "!60xB"}[link_type]
+    payloads = [struct.pack(cooked, 4 if way == "s" else 0) for way in ways]
+    if mark.endswith("pcap"):
+        return pcap(counts, link_type=link_type, payloads=payloads)
+    capture = Pcapng(">" if "big" in mark else "<").interface((9, b"\x09"), link_type=link_type)
+    for way, count, payload in zip(ways, counts, payloads, strict=True):
+        flags = struct.pack(capture.order + "I", 4 | (2 if way == "s" else 1))
+        options = [(1, b"first"), (2, flags)] if "flags" in mark else []
+        capture.packet(count, options=options, payload=payload)
+    return capture.data
+
+
+def as_linux_stamps(ways, step_ns=1000):
+    """Return the packets' times, and their stamps."""
+    times_ns = [NOW + i * step_ns for i in range(len(ways))]
+    return times_ns, [t + TAI * (way == "r") for t, way in zip(times_ns, ways, strict=True)]
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_sent_packets_keep_their_software_stamps(mark):
+    ways = "srrsrs" * 600  # more than is read at once
+    times_ns, stamps = as_linux_stamps(ways)
+    assert convert(directed(ways, stamps, mark), clock="nic.phc") == directed(ways, times_ns, mark)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mark", MARKS)
+def test_tshark_agrees_on_which_were_sent(mark):
+    field, sent = ("frame.packet_flags_direction", 2) if "flags" in mark else ("sll.pkttype", 4)
+    got = convert(directed("sr", [NOW, NOW + TAI + 1], mark), clock="nic.phc")
+    assert [int(way, 0) == sent for way in tshark(got, field)] == [True, False]
+    assert tshark(got) == [NOW, NOW + 1]
+
+
+@pytest.mark.parametrize("ways", ["srr", "rrs", "sss", "s", "rrr"])
+@pytest.mark.parametrize("step_ns", [1000, 20 * S])
+def test_sent_packets_first_last_or_alone(ways, step_ns):
+    times_ns, stamps = as_linux_stamps(ways, step_ns)
+    assert convert(directed(ways, stamps), clock="nic.phc") == directed(ways, times_ns)
+
+
+@pytest.mark.parametrize("ways", ["srr", "rrs", "rsr"])
+def test_sent_packets_with_hardware_stamps_are_refused(ways):
+    with pytest.raises(phcsyncd.Error, match=r"seem stamped by one clock.*--all-hardware"):
+        convert(directed(ways, as_linux_stamps("rrr")[1]), clock="nic.phc")
+
+
+def test_the_user_is_told_of_sent_packets_and_may_vouch_for_them():
+    times_ns, stamps = as_linux_stamps("srr")
+    data, clock = directed("srr", stamps), ["--clock", "nic.phc"]
+    assert b"sent packets keep their times" in by_command(data, *clock).stderr
+    assert b"can't be given as tai" in by_command(data, *clock, "--to", "tai", status=1).stderr
+    done = by_command(directed("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware")
+    assert done.stdout == directed("srr", times_ns) and b"sent" not in done.stderr
+
+
+def test_among_ticks_a_sent_packet_is_kept_if_its_stamp_is_a_date():
+    got = convert(directed("srsr", [T0 - 5, FIRST, FIRST + 1, FIRST + 2]))
+    assert got == directed("srsr", [T0 - 5, T0, T0 + 4, T0 + 8])
+
+
+@pytest.mark.parametrize("ways", ["srr", "ssr", "rrs", "rsr"])
+def test_with_no_directions_a_mixture_shows_by_its_jump(ways):
+    with pytest.raises(phcsyncd.Error, match="seem mixed"):
+        convert(pcap(as_linux_stamps(ways)[1]), clock="nic.phc")
+
+
+def test_a_pause_is_no_mixture():
+    times_ns, stamps = as_linux_stamps("rr", TAI)
+    assert convert(directed("rr", stamps), clock="nic.phc") == directed("rr", times_ns)
+    times_ns, stamps = as_linux_stamps("rr", 40 * S)
+    done = by_command(pcap(stamps), "--clock", "nic.phc")
+    assert done.stdout == pcap(times_ns) and b"does not say which packets were sent" in done.stderr
+
+
 def test_a_capture_of_many_chunks_that_is_cut_short():
     stamps = range(FIRST, FIRST + 10_000)
     capture = Pcapng().interface()
@@ -195,6 +278,8 @@ def test_what_tcpdump_writes(tmp_path, precision):
 
 SAMPLES = [
     pcap([FIRST, 5, T0 + TAI]),
+    directed("rs", [FIRST, T0], "flags"),
+    directed("rs", [FIRST, T0], "SLL2 pcap"),
     Pcapng()
     .interface((9, b"\x09"), (14, bytes(8)))
     .packet(FIRST)

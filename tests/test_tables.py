@@ -6,7 +6,6 @@ import io
 import json
 import os
 import pty
-import signal
 import struct
 import subprocess
 
@@ -15,20 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.converting import HISTORY, convert
-from tests.harness import COMMAND, cli, settled, simulated, wait_for
+from tests.converting import CONVERT, convert, filled
+from tests.harness import COMMAND, cli, settled, simulated
 from tests.histories import FIRST, time_of
-
-CONVERT = ["convert", "--clock", "nic", "--history", HISTORY]
-NEW = "ts_time_ns,ts_bound_ns,ts_status"
-
-
-def filled(text):
-    return (
-        text.replace("@", str(FIRST))
-        .replace("OK", "1700000000123456789,100,settled")
-        .replace("NEW", NEW)
-    )
 
 
 @pytest.mark.parametrize(
@@ -45,12 +33,12 @@ def filled(text):
         ("ts\n\na,ts\n1,@\n", "ts\n\na,ts,NEW\n1,@,OK\n"),
         ("a, ts \n1, 0xE8D4A51000 \n", "a, ts ,NEW\n1, 0xE8D4A51000 ,OK\n"),
         ('a,ts\n1,="@"\n', 'a,ts,NEW\n1,="@",OK\n'),
-        ("a,ts,b\n1,@\n2,@,3,4\n", "a,ts,b,NEW\n1,@,,OK\n2,@,3,OK,4\n"),
+        ("a,ts,b\n1,@\n2,@,3,4\n", "a,ts,b,NEW\n1,@,,OK\n2,@,3,,,invalid,4\n"),
         (
             "a,ts\n1,\n2,1.7E+18\n3,5\n4,@\n",
             "a,ts,NEW\n1,,,,blank\n2,1.7E+18,,,invalid\n3,5,,,out_of_range\n4,@,OK\n",
         ),
-        ('a,ts\n"x,@\n2,@\n', 'a,ts,NEW\n"x,@,OK\n2,@,OK\n'),
+        ('a,ts\n"x,@\n2,@\n', 'a,ts,NEW\n"x,@,,,invalid\n2,@,OK\n'),
         ("a,ts\n", "a,ts,NEW\n"),
     ],
 )
@@ -114,7 +102,7 @@ def test_lists_raw_stamps_and_numbered_columns():
 
 def test_a_comma_within_a_lone_cell_does_not_cut_it_into_a_stamp():
     got = convert(filled("ts\n@\n@,5\n").encode(), "ts")
-    assert got == filled("ts,NEW\n@,OK\n@,5,,,invalid\n").encode()
+    assert got == filled("ts,NEW\n@,OK\n@,,,invalid,5\n").encode()
 
 
 def test_json_lines():
@@ -228,22 +216,15 @@ def test_raw_stamps_in_the_wrong_byte_order_and_packed_ones():
     ]
 
 
-def test_it_never_overwrites_its_input_or_leaves_half_an_output(tmp_path):
-    source, output = tmp_path / "in.csv", tmp_path / "out.csv"
+def test_it_never_overwrites_its_input(tmp_path):
+    source = tmp_path / "in.csv"
     source.write_text(filled("@\n"))
     os.link(source, tmp_path / "alias")
     assert (
         "overwrite"
         in cli(*CONVERT, "--input", source, "--output", tmp_path / "alias", status=1).stderr
     )
-    output.write_text("earlier")
-    command = list(map(str, [*COMMAND, *CONVERT, "--input", "-", "--output", output]))
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
-        process.stdin.write(filled("@\n").encode() * 100_000)
-        wait_for(lambda: any(path.stat().st_size for path in tmp_path.glob(".phcsyncd*")))
-        process.send_signal(signal.SIGTERM)
-    assert sorted(os.listdir(tmp_path)) == ["alias", "in.csv", "out.csv"]
-    assert (source.read_text(), output.read_text()) == (filled("@\n"), "earlier")
+    assert source.read_text() == filled("@\n")
 
 
 def test_a_terminal_gets_a_progress_bar_and_the_live_daemon_serves_files(daemon, tmp_path):

@@ -1,15 +1,18 @@
 """Output files that appear whole or not at all, and never in an input's place."""
 
 import contextlib
+import errno
 import os
 import signal
 import stat
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from phcsyncd.errors import Error
+
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
+_DESCRIPTORS = "/proc/self/fd"
 
 
 @contextlib.contextmanager
@@ -25,33 +28,73 @@ def open_output(path: str | None, inputs: Iterable[str | None] = ()) -> Iterator
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     elif target and not stat.S_ISREG(target.st_mode):  # /dev/null or a pipe can't be renamed over
-        with open(path, "wb") as device:
+        with _explain_no_room(path), open(path, "wb") as device:
             yield device
     else:
-        with _replace(os.path.realpath(path), target) as file:
+        with _explain_no_room(path), _replace(os.path.realpath(path), target) as file:
             yield file
 
 
 @contextlib.contextmanager
 def _replace(path: str, old: os.stat_result | None) -> Iterator[BinaryIO]:
     folder = os.path.dirname(path)
+    scratch = os.path.join(folder, f".phcsyncd-{os.urandom(8).hex()}")
+    with _exit_on_signals():
+        try:
+            fd, is_named = _create(scratch, stat.S_IMODE(old.st_mode) if old else 0o666)
+            with open(fd, "wb") as file:
+                if old:
+                    os.fchmod(fd, stat.S_IMODE(old.st_mode))
+                yield file
+                if not is_named:
+                    file.flush()
+                    # With a directory's descriptor, Python calls linkat, which follows the link.
+                    os.link(f"{_DESCRIPTORS}/{fd}", scratch, src_dir_fd=fd)
+            os.rename(scratch, path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(scratch)
+
+
+def _create(scratch: str, mode: int) -> tuple[int, bool]:
+    """Return a new file, and whether it has its name yet. Not even SIGKILL leaves one with none."""
+    folder = os.path.dirname(scratch)
+    if os.path.isdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError):  # NFS, for one, has no such files
+            return os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode), False
     try:
-        fd, scratch = tempfile.mkstemp(prefix=".phcsyncd-", dir=folder)
+        return os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
     except OSError as error:
         raise Error(f"can't write in {folder}: {error.strerror}; give another --output") from None
-    umask = os.umask(0)
-    os.umask(umask)
-    # Leave by an exception, so that the scratch file is removed.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+@contextlib.contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Leave by an exception, so that a scratch file is removed. What nohup ignores stays so."""
+    numbers = [number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+
+    def leave(number: int, _: object) -> None:
+        for each in numbers:  # a shell passes the terminal's hang-up on, so it comes twice
+            signal.signal(each, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    for number in numbers:
+        signal.signal(number, leave)
     try:
-        with open(fd, "wb") as file:
-            os.fchmod(fd, stat.S_IMODE(old.st_mode) if old else 0o666 & ~umask)
-            yield file
-        os.rename(scratch, path)
+        yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(scratch)
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _explain_no_room(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise Error(f"{path}: {error.strerror}; make room, or give another --output") from None
 
 
 def _stat(what: int | str | None) -> os.stat_result | None:

@@ -1,24 +1,30 @@
 """Converts a capture, as a stream: which clock stamped each interface, and in what unit."""
 
-import operator
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
 from phcsyncd.convert.converter import Conversion, Converter
+from phcsyncd.convert.mixtures import HardwareCheck, SoftwareCheck
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import CaptureFormat, Interface
+from phcsyncd.formats.codec import NO_DIRECTION, SENT, CaptureFormat, Dates, Interface, Packets
 from phcsyncd.formats.input_file import InputFile
 
 #: Counts that, read as time, fall in 2015 to 2100 are unlikely to be ticks.
 _PLAUSIBLE_DATES_NS = range(1_420_070_400 * 10**9, 4_102_444_800 * 10**9)
-#: A smaller PHC offset can't be told from the reordering that several queues cause.
-_LEAST_TELLING_OFFSET_NS = 10**7
+_NO_DIRECTIONS = (
+    "the capture does not say which packets were sent, so all were taken to have hardware stamps; "
+    "to leave sent ones out, capture with `tcpdump -Q in`"
+)
+_KEPT = (
+    "sent packets keep their times, as Linux stamps them by the system clock; "
+    "if the NIC stamped these, give --all-hardware"
+)
 
 
 class CaptureClocks(NamedTuple):
@@ -33,51 +39,126 @@ class CaptureClocks(NamedTuple):
 def convert_capture(
     file: InputFile, codec: CaptureFormat, clocks: CaptureClocks, how: Conversion, tally: Tally
 ) -> Iterator[bytes | bytearray]:
-    unused, labels = set(clocks.stores) - {""}, set()
-
-    def declare(interface: Interface) -> "_Port | None":
-        labels.add(label := interface.name or str(interface.number))
-        for key in (str(interface.number), interface.name, ""):
-            if store := clocks.stores.get(key):
-                unused.discard(key)
-                return _Port(store, clocks, Converter(store, how, tally))
-        if interface.is_sole:
-            raise Error(f"{file.name} has one interface, numbered 0; give --clock NAME")
-        tally.note(f"interface {label} has no --clock, so its times are as they were")
-        return None
-
-    # Weak, so that a capture of many sections keeps only those that its codec does.
-    ports: WeakKeyDictionary[Interface, _Port | None] = WeakKeyDictionary()
+    ports = _Ports(file.name, clocks, how, tally)
     for packets in codec.read(file, tally.reject):
+        yield from packets.render(ports.convert(packets))
+    ports.finish()
+
+
+class _Ports:
+    """Gives each interface its clock."""
+
+    def __init__(
+        self, file_name: str, clocks: CaptureClocks, how: Conversion, tally: Tally
+    ) -> None:
+        self._file_name, self._clocks, self._how, self._tally = file_name, clocks, how, tally
+        self._unused = set(clocks.stores) - {""}
+        self._labels: set[str] = set()
+        self._unclocked: dict[str, None] = {}
+        # Weak, so that a capture of many sections keeps only those that its codec does.
+        self._ports: WeakKeyDictionary[Interface, _Port | None] = WeakKeyDictionary()
+        self._suspicious: set[SoftwareCheck] = set()
+
+    def convert(self, packets: Packets) -> dict[Interface, Dates]:
         answers = {}
         for interface, column in packets.columns.items():
-            if interface not in ports:
-                ports[interface] = declare(interface)
-            if (port := ports[interface]) and column.values:
-                answers[interface] = port.convert(interface, column)
-        yield from packets.render(answers)
-    if unused:
-        raise Error(
-            f"{file.name} has no interface {min(unused)}; it has {', '.join(sorted(labels))}"
-        )
+            if interface not in self._ports:
+                self._ports[interface] = self._declare(interface)
+            if (port := self._ports[interface]) and column.values:
+                answers[interface] = port.convert(interface, packets)
+                if port.software_check.suspect:
+                    self._suspicious.add(port.software_check)
+        return answers
 
+    def finish(self) -> None:
+        if self._unused:
+            labels = ", ".join(sorted(self._labels))
+            raise Error(f"{self._file_name} has no interface {min(self._unused)}; it has {labels}")
+        for check in self._suspicious:
+            check.finish()
+        # These come last, as only so many notes are shown.
+        for label in self._unclocked:
+            self._tally.note(f"interface {label} has no --clock, so its times are as they were")
 
-class _Packet(NamedTuple):
-    stamp: int
-    time_ns: int
+    def _declare(self, interface: Interface) -> "_Port | None":
+        self._labels.add(label := interface.name or str(interface.number))
+        for key in (str(interface.number), interface.name, ""):
+            if store := self._clocks.stores.get(key):
+                self._unused.discard(key)
+                return _Port(store, self._clocks, self._how, self._tally)
+        if interface.is_sole:
+            raise Error(f"{self._file_name} has one interface, numbered 0; give --clock NAME")
+        self._unclocked[label] = None
+        return None
 
 
 class _Port:
     """Converts one interface's packets."""
 
-    def __init__(self, store: Store, clocks: CaptureClocks, converter: Converter) -> None:
-        self._name, self._converter, is_phc = store.name, converter, store.is_phc()
+    def __init__(self, store: Store, clocks: CaptureClocks, how: Conversion, tally: Tally) -> None:
+        self._name, self._to, self._tally, is_phc = store.name, how.to, tally, store.is_phc()
+        self._converter = Converter(store, how, tally)
         self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         self._is_guess = not (clocks.stamps or is_phc)
-        self._may_be_mixed = is_phc and not clocks.all_hardware
-        self._last: _Packet | None = None
+        self._all_hardware = clocks.all_hardware
+        self._hardware_check = HardwareCheck() if is_phc and not clocks.all_hardware else None
+        self.software_check = SoftwareCheck()
 
-    def convert(self, interface: Interface, column: Column) -> Times:
+    def convert(self, interface: Interface, packets: Packets) -> Dates:
+        column = packets.columns[interface]
+        directions = b"" if self._all_hardware else packets.directions(interface)
+        are_sent = self._sent_by_software(interface, column, directions)
+        may_be_sent = not directions or NO_DIRECTION in directions
+        counts = column.values
+        if self._is_time and not interface.counts_ns:
+            column = column._replace(values=array("Q", map(interface.as_ns, counts)))
+        if any(are_sent):
+            dates = self._convert_received(interface, column, counts, are_sent, may_be_sent)
+            self.software_check.add(column.values, dates.times_ns, column.where, are_sent)
+            return dates
+        dates = self._convert_all(interface, column, may_be_sent)
+        for row in (0, -1) if any(directions) else ():  # only these can be next to a sent packet
+            where = partial(_where_among, column, [row % len(counts)])
+            self.software_check.add([column.values[row]], [dates.times_ns[row]], where, [False])
+        return dates
+
+    def _sent_by_software(
+        self, interface: Interface, column: Column, directions: bytes
+    ) -> list[bool]:
+        """Linux stamps a sent packet as it hands it to the driver, so by the system clock."""
+        if SENT not in directions:
+            return []
+        return [
+            direction == SENT and (self._is_time or interface.as_ns(count) in _PLAUSIBLE_DATES_NS)
+            for direction, count in zip(directions, column.values, strict=True)
+        ]
+
+    def _convert_received(
+        self,
+        interface: Interface,
+        column: Column,
+        counts: Sequence[int],
+        are_sent: list[bool],
+        may_be_sent: bool,
+    ) -> Dates:
+        if self._to != "realtime":
+            raise Error(
+                f"{column.where(are_sent.index(True))}: it was sent, so its stamp is the system "
+                f"clock's, and can't be given as {self._to}; leave out --to, or split the capture "
+                "by direction, or give --all-hardware"
+            )
+        rows = [row for row, is_sent in enumerate(are_sent) if not is_sent]
+        self._tally.note(_KEPT)
+        times_ns, statuses = list(map(interface.as_ns, counts)), bytearray(len(counts))
+        if rows:
+            stamps = array("Q", map(column.values.__getitem__, rows))
+            received = Column(stamps, partial(_where_among, column, rows))
+            dates = self._convert_all(interface, received, may_be_sent)
+            for row, time_ns, status in zip(rows, *dates, strict=True):
+                times_ns[row], statuses[row] = time_ns, status
+        return Dates(times_ns, bytes(statuses))
+
+    def _convert_all(self, interface: Interface, column: Column, may_be_sent: bool) -> Dates:
         if self._is_guess and interface.as_ns(column.values[0]) in _PLAUSIBLE_DATES_NS:
             raise Error(
                 f"interface {interface.number}'s stamps look like dates, but {self._name} counts "
@@ -85,32 +166,14 @@ class _Port:
                 "ticks, --stamps ticks"
             )
         self._is_guess = False
-        if self._is_time and not interface.counts_ns:
-            column = column._replace(values=array("Q", map(interface.as_ns, column.values)))
         times = self._converter.convert(column)
-        if self._may_be_mixed:
-            self._refuse_mixture(column, times)
-        return times
-
-    def _refuse_mixture(self, column: Column, times: Times) -> None:
-        stamps = column.values
-        last, self._last = self._last, _Packet(stamps[-1], times.time_ns[-1])
-        if (last is None or last.stamp <= stamps[0]) and all(map(operator.le, stamps, stamps[1:])):
-            return
-        for row, packet in enumerate(map(_Packet, stamps, times.time_ns)):
-            if last and packet.stamp < last.stamp and _seems_software(last, packet):
-                raise Error(
-                    f"{column.where(row)}: it goes back by {(last.stamp - packet.stamp) / 1e9:.3f} "
-                    "s, about the PHC's offset, so hardware and software stamps seem mixed, and "
-                    "nothing tells which is which; split the capture by direction, or give "
-                    "--all-hardware"
-                )
-            last = packet
+        dates = Dates(times.time_ns.tolist(), times.status.tobytes())
+        if self._hardware_check:
+            self._hardware_check.add(column.values, dates.times_ns, column.where, may_be_sent)
+            if may_be_sent and self._hardware_check.is_offset_telling:
+                self._tally.note(_NO_DIRECTIONS)
+        return dates
 
 
-def _seems_software(last: _Packet, packet: _Packet) -> bool:
-    """Among PHC stamps, a software one shows as a jump back by about the PHC's offset."""
-    known = last if packet.time_ns == NO_TIME else packet
-    offset_ns, back_ns = abs(known.stamp - known.time_ns), last.stamp - packet.stamp
-    is_phc_step = NO_TIME != last.time_ns <= packet.time_ns
-    return not is_phc_step and _LEAST_TELLING_OFFSET_NS < offset_ns < 2 * back_ns < 4 * offset_ns
+def _where_among(column: Column, rows: Sequence[int], index: int) -> str:
+    return column.where(rows[index])

@@ -40,9 +40,15 @@ class Interface:
     """One of a capture's interfaces. Another section's, of the same number, is another."""
 
     def __init__(
-        self, number: int, name: str, units_per_s: int, offset_s: int = 0, is_sole: bool = False
+        self,
+        number: int,
+        name: str,
+        link_type: int,
+        units_per_s: int,
+        offset_s: int = 0,
+        is_sole: bool = False,
     ) -> None:
-        self.number, self.name = number, name
+        self.number, self.name, self.link_type = number, name, link_type
         #: The format can have no other, so its times can't be left as they were.
         self.is_sole = is_sole
         self._units_per_s, self._offset_ns = units_per_s, offset_s * 10**9
@@ -54,6 +60,18 @@ class Interface:
         return time_ns if 0 <= time_ns < 2**64 else 0
 
 
+#: Which way a packet went, numbered as in pcapng's flags.
+NO_DIRECTION, RECEIVED, SENT = 0, 1, 2
+
+
+class Dates(NamedTuple):
+    """The new times of some packets."""
+
+    times_ns: Sequence[int]
+    #: Says why, where the time is NO_TIME.
+    statuses: bytes
+
+
 class Packets(NamedTuple):
     """Some blocks of a capture."""
 
@@ -61,7 +79,9 @@ class Packets(NamedTuple):
     columns: Mapping[Interface, Column]
     #: Returns the blocks with their new times. An interface with no answers keeps its own times.
     #: Use it up before asking for more packets.
-    render: Callable[[Mapping[Interface, Times]], Iterable[bytes | bytearray]]
+    render: Callable[[Mapping[Interface, Dates]], Iterable[bytes | bytearray]]
+    #: A byte for each of an interface's packets. It may be empty if all would be NO_DIRECTION.
+    directions: Callable[[Interface], bytes] = lambda interface: b""
 
 
 class CaptureFormat(NamedTuple):

@@ -1,21 +1,18 @@
 """Finds a delimited table's separator, its header and the columns asked for."""
 
-import csv
-import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from phcsyncd.formats.csv_records import NUMBER, filled_width, split_records, trimmed
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.table import DEFAULT_COLUMN, NoSuchColumn, find_column
 
 DELIMITERS = ",;\t|"
 #: The header is sought among this many lines, below any title or comments.
 HEADER_LINES = 100
-
-#: A no-break space, as Windows saves it.
-_STRAY_SPACE = "\udca0"
-_SPACES = rf"[\s{_STRAY_SPACE}]*"
-NUMBER = re.compile(rf"""{_SPACES}["'=]*[-+]?[0-9][0-9a-fA-FxX.+-]*"?{_SPACES}""")
+#: Stamps nearly always have this many characters, and a row's other numbers seldom do.
+LONG_NUMBER_LENGTH = 9
 
 
 class Layout(NamedTuple):
@@ -36,77 +33,149 @@ class Row(NamedTuple):
     next_line: int
 
 
-def trimmed(cell: str) -> str:
-    return cell.strip().strip(_STRAY_SPACE).strip()
-
-
-def split_rows(lines: list[str], delimiter: str, is_last: bool) -> Iterator[tuple[list[str], int]]:
-    """Yield each row's cells and how many lines it has. A stray quote spoils only its own line."""
-    done = 0
-    while done < len(lines):
-        start = done
-        reader = csv.reader(
-            map(lines.__getitem__, range(start, len(lines))), delimiter=delimiter, strict=True
-        )
-        try:
-            for row in reader:
-                yield row, start + reader.line_num - done
-                done = start + reader.line_num
-        except csv.Error as error:
-            if not is_last and "end of data" in str(error):
-                return
-            yield lines[done].rstrip("\r\n").split(delimiter), 1
-            done += 1
-
-
 def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> Layout:
-    lines = lines[:HEADER_LINES]
-    delimiters = "\t" + DELIMITERS if file.name.lower().endswith(".tsv") else DELIMITERS
-    candidates = [_candidates(lines, line, delimiters) for line in range(len(lines))]
-    # Each line that is not empty, by the delimiter that gives it most cells.
-    filled = [best for best, *_ in candidates if any(best.cells)]
-    for row in (row for rows in candidates for row in rows):
-        names = list(map(file.readable, row.cells))
-        found = [find_column(name, names, file.name) for name in wanted or [DEFAULT_COLUMN]]
-        if None not in found and not _is_title(row, filled):
-            columns = list(dict.fromkeys(i for i in found if i is not None))
-            return Layout(row.delimiter, len(row.cells), columns, row.next_line, row.cells)
+    """If the user gave the header's line, `lines` begin with it."""
+    search = _Search(lines[:HEADER_LINES], wanted, file)
+    if file.dialect.header_line is None:
+        return search.by_name() or search.by_position(may_have_header=True)
+    if file.dialect.header_line == 0:
+        return search.by_position(may_have_header=False)
+    return search.at_first_line()
 
-    rows = [row for row in filled if not lines[row.line].startswith("#")]
-    if not rows and not wanted:
-        return Layout(",", 1, [0], len(lines), None)
-    start = next((i for i, row in enumerate(rows) if any(map(NUMBER.fullmatch, row.cells))), None)
-    above = rows[start - 1] if start else None
-    if start is not None and (layout := _by_position(rows[start], above, wanted)):
-        return layout
-    shown = (above or rows[0]).cells if rows else []
-    raise NoSuchColumn(file.name, wanted, list(map(file.readable, shown)))
+
+def is_long_number(cell: str, length: int = LONG_NUMBER_LENGTH) -> bool:
+    return len(cell) >= length and len(trimmed(cell)) >= length and bool(NUMBER.fullmatch(cell))
+
+
+def sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    """The cells of the first rows of data, which show what is usual."""
+    records = split_records(lines[:HEADER_LINES], delimiter, is_last=True)
+    rows = (record.cells for record in records if not record.is_misquoted)
+    return [row for row in rows if _has_number(row) and not row[0].startswith("#")]
+
+
+class _Search:
+    def __init__(self, lines: list[str], wanted: Sequence[str], file: InputFile) -> None:
+        self._lines, self._wanted, self._file = lines, wanted, file
+        guesses = "\t" + DELIMITERS if file.suffix == ".tsv" else DELIMITERS
+        delimiters = file.dialect.delimiter or guesses
+        self._candidates = [_candidates(lines, line, delimiters) for line in range(len(lines))]
+        #: Each line that is not empty, by the delimiter that gives it most cells.
+        self._filled = [best for best, *_ in self._candidates if filled_width(best.cells)]
+        self._rows = [row for row in self._filled if not lines[row.line].startswith("#")]
+
+    def at_first_line(self) -> Layout:
+        header = self._candidates[0]
+        for row in header:
+            if layout := self._under(row):
+                return layout
+        if not self._wanted and filled_width(header[0].cells) == 1:
+            return _headed(header[0], [0])
+        raise self._no_such_column(header[0])
+
+    def by_name(self) -> Layout | None:
+        wanted = self._wanted or [DEFAULT_COLUMN]
+        for row in (row for rows in self._candidates for row in rows):
+            is_named = any(self._heading(name, row) is not None for name in wanted)
+            if is_named and not self._is_title(row) and (layout := self._under(row)):
+                return layout
+        return None
+
+    def by_position(self, may_have_header: bool) -> Layout:
+        """For columns given by number, or a table of one column."""
+        rows, wanted = self._rows, self._wanted
+        if not rows and not wanted:
+            delimiter = self._file.dialect.delimiter or ","
+            return Layout(delimiter, 1, [0], len(self._lines), None)
+        start = next((i for i, row in enumerate(rows) if _has_number(row.cells)), None)
+        if start is None:
+            raise self._no_such_column(rows[0] if rows else None)
+        first, above = rows[start], rows[start - 1] if start and may_have_header else None
+        sample = sample_rows(self._lines[first.line :], first.delimiter) or [first.cells]
+        positions = [i for i in map(_position, wanted) if i is not None]
+        columns = list(dict.fromkeys(positions)) or [0]
+        header = above and _candidates(self._lines, above.line, first.delimiter)[0]
+        header = header if header and _heads(header.cells, sample, columns) else None
+        width = len(header.cells) if header else _usual_width(sample, max(columns) + 1)
+        if width == 1 and (not wanted or (header is None and len(wanted) == 1)):
+            columns = [0]
+        elif not (len(positions) == len(wanted) > 0 and max(columns) < width):
+            raise self._no_such_column(above or rows[0])
+        if header:
+            return _headed(header, columns)
+        return Layout(first.delimiter, width, columns, first.line if may_have_header else 0, None)
+
+    def _under(self, header: Row) -> Layout | None:
+        found = [self._column(name, header) for name in self._wanted or [DEFAULT_COLUMN]]
+        columns = [i for i in found if i is not None]
+        return _headed(header, columns) if columns == found else None
+
+    def _column(self, name: str, header: Row) -> int | None:
+        i = self._heading(name, header)
+        i = _position(name) if i is None else i
+        return i if i is not None and i < len(header.cells) else None
+
+    def _heading(self, name: str, row: Row) -> int | None:
+        if name.isdigit() and not self._may_have_numbers_for_headings(row):
+            return None
+        i = find_column(name, list(map(self._file.readable, row.cells)), self._file.name)
+        if i is None or not name.isdigit():
+            return i
+        return i if any(map(is_long_number, self._below(row)[i : i + 1])) else None
+
+    def _may_have_numbers_for_headings(self, row: Row) -> bool:
+        """pandas writes the header 0,1. It is told from data by the stamps that it lacks."""
+        numbered = (other for other in self._rows if _has_number(other.cells))
+        is_first = next(numbered, row).line >= row.line
+        is_distinct = len(set(row.cells)) == len(row.cells)
+        return is_first and is_distinct and not any(map(is_long_number, row.cells))
+
+    def _below(self, row: Row) -> list[str]:
+        return next((other.cells for other in self._filled if other.line >= row.next_line), [])
+
+    def _is_title(self, row: Row) -> bool:
+        """A title may be the same word as a heading, but the next row then shows more cells."""
+        below = self._below(row)
+        return len(row.cells) == 1 and len(below) > 1 and not NUMBER.match(below[0])
+
+    def _no_such_column(self, header: Row | None) -> NoSuchColumn:
+        missing = [n for n in self._wanted if not header or self._column(n, header) is None]
+        names = list(map(self._file.readable, header.cells if header else []))
+        cure = "; if that is not its header, give --delimiter or --header-line"
+        return NoSuchColumn(self._file.name, missing or self._wanted, names, cure)
 
 
 def _candidates(lines: list[str], line: int, delimiters: str) -> list[Row]:
     """The row with most cells first."""
     rows = []
     for delimiter in delimiters:
-        cells, line_count = next(split_rows(lines[line:], delimiter, is_last=True))
-        rows.append(Row(line, delimiter, cells, line + line_count))
+        record = next(split_records(lines[line:], delimiter, is_last=True))
+        rows.append(Row(line, delimiter, record.cells, line + record.line_count))
     return sorted(rows, key=lambda row: -len(row.cells))
 
 
-def _is_title(row: Row, filled: list[Row]) -> bool:
-    """A title may be the same word as a heading, but the next row then shows more cells."""
-    below = next((other.cells for other in filled if other.line >= row.next_line), [])
-    return len(row.cells) == 1 and len(below) > 1 and not NUMBER.match(below[0])
+def _headed(header: Row, columns: list[int]) -> Layout:
+    distinct = list(dict.fromkeys(columns))
+    return Layout(header.delimiter, len(header.cells), distinct, header.next_line, header.cells)
 
 
-def _by_position(first: Row, above: Row | None, wanted: Sequence[str]) -> Layout | None:
-    """For columns given by number, or a table of one column. `first` is the first row of data."""
-    width = len(first.cells)
-    header = above if above and len(above.cells) == width else None
-    columns = [int(c) - 1 for c in wanted if c.isascii() and c.isdigit() and len(c) < 9]
-    if width == 1 and (not wanted or (header is None and len(wanted) == 1)):
-        columns = [0]
-    elif not (len(columns) == len(wanted) > 0 and all(0 <= i < width for i in columns)):
-        return None
-    if header is None:
-        return Layout(first.delimiter, width, columns, first.line, None)
-    return Layout(first.delimiter, width, columns, header.next_line, header.cells)
+def _position(name: str) -> int | None:
+    """The index of a column that is given by its number."""
+    is_number = name.isascii() and name.isdigit() and len(name) < LONG_NUMBER_LENGTH
+    return int(name) - 1 if is_number and int(name) else None
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(map(NUMBER.fullmatch, cells))
+
+
+def _heads(cells: list[str], sample: list[list[str]], columns: list[int]) -> bool:
+    """Whether the line above the data is its header, and not a title."""
+    is_named = all(i < len(cells) and trimmed(cells[i]) for i in columns)
+    return is_named and any(filled_width(row) <= len(cells) <= len(row) for row in sample)
+
+
+def _usual_width(sample: list[list[str]], least: int) -> int:
+    """In a tie the narrower, as a stray delimiter is likelier than a lost one."""
+    counts = Counter(map(len, sample))
+    return max(counts, key=lambda width: (counts[width], width >= least, -width))

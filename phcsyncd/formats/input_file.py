@@ -13,6 +13,8 @@ from phcsyncd.errors import Error
 #: Files are read this much at a time, whatever their size.
 CHUNK_BYTES = 1 << 18
 MAX_LINE_LENGTH = 1 << 24
+#: Where files were joined, one may begin a line.
+BOM = "\ufeff"
 
 
 class Encoding(NamedTuple):
@@ -59,6 +61,11 @@ class InputFile:
         start = self.head[:4].ljust(4)
         rest, name = EncodingDetector.strip_byte_order_mark(start)
         return Encoding(codecs.lookup(name or "utf-8").name, bom=start[: len(start) - len(rest)])
+
+    @cached_property
+    def opening(self) -> bytes:
+        """How its text begins, in ASCII whatever the encoding, less any white space."""
+        return self.head[len(self.encoding.bom) :].replace(b"\0", b"").lstrip()
 
     def chunks(self, skip: int = 0) -> Iterator[bytes]:
         """All but the first `skip` bytes, which must be among the head's."""

@@ -1,6 +1,7 @@
 """JSON Lines. Each line keeps its bytes, and gains members before its closing brace."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,20 +9,36 @@ from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.columns import WORDS
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Reject, TableFormat, Wanted
-from phcsyncd.formats.input_file import InputFile, split_lines
+from phcsyncd.formats.input_file import BOM, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     SUFFIXES,
     TIME_SUFFIX,
+    Doubt,
     NoSuchColumn,
     already_converted,
     find_column,
     parse_cells,
 )
 
-# Numbers stay text, so that none is rounded on the way in.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
 _MISSING = object()
+_REPEATED = Doubt("its key comes twice, with different values; keep one")
+#: A table's title may begin with a bracket too, as in "[2026-01-31] run 7".
+_ARRAY = re.compile(rb'\[\s*(\{|\]\s*\Z|"?[0-9]+"?\s*(,|\]\s*\Z))')
+_CURE = "write one whole object on each line, as `jq -c {}` does (before 1.7 it rounds stamps)"
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entry = dict(pairs)
+    if len(entry) < len(pairs):
+        entry.update([(key, _REPEATED) for key, value in pairs if value != entry[key]])
+    return entry
+
+
+# Numbers stay text, so that none is rounded on the way in.
+_decode = json.JSONDecoder(
+    object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=str, strict=False
+).decode
 
 
 class _Lines:
@@ -33,30 +50,33 @@ class _Lines:
         self._bad_lines = 0
 
     def batches(self) -> Iterator[Batch]:
+        if _ARRAY.match(self._file.opening):
+            raise Error(f"{self._file.name} is one JSON array; " + _CURE.format("'.[]'"))
         number = 1
         for text in self._file.texts():
             lines = split_lines(text)
             yield self._batch(lines, number)
             number += len(lines)
         if self._first_keys is None and self._bad_lines:
-            raise Error(f"{self._file.name} is not JSON Lines: write one whole object on each line")
+            raise Error(f"{self._file.name} is not JSON Lines; " + _CURE.format("."))
         if self._first_keys is not None and self._unseen:
             raise NoSuchColumn(self._file.name, sorted(self._unseen), self._first_keys)
 
     def _batch(self, lines: list[str], first_number: int) -> Batch:
-        cells: list[list[str]] = [[] for _ in self._wanted]
+        cells: list[list[str | Doubt]] = [[] for _ in self._wanted]
         places = []
         for i, line in enumerate(lines):
-            entry = _parse(line if line.isascii() else self._file.readable(line))
+            text = line if line.isascii() else self._file.readable(line).removeprefix(BOM)
+            entry = _parse(text)
             if entry is not None:
                 self._first_keys = list(entry) if self._first_keys is None else self._first_keys
                 places.append(i)
                 for column, name in zip(cells, self._wanted, strict=True):
                     column.append(self._cell(entry, name))
-            elif line.strip():
+            elif text.strip():
                 self._bad_lines += 1
-                text = f"line {first_number + i} is not a JSON object, and was left as it is"
-                self._reject(text, len(cells))
+                reason = f"line {first_number + i} is not a JSON object, and was left as it is"
+                self._reject(reason, len(cells))
 
         def render(answers: Sequence[Times]) -> bytes:
             for name, times in zip(self._wanted, answers, strict=True):
@@ -72,19 +92,21 @@ class _Lines:
 
         return Batch([parse_cells(column, where) for column in cells], render)
 
-    def _cell(self, entry: dict[str, Any], name: str) -> str:
+    def _cell(self, entry: dict[str, Any], name: str) -> str | Doubt:
         if self._is_rendered and name + TIME_SUFFIX in entry:
             raise already_converted(self._file.name, name + TIME_SUFFIX)
         value = self._member(entry, name)
         if value is _MISSING:
             return ""
         self._unseen.discard(name)
-        return "" if value is None else value if isinstance(value, str) else type(value).__name__
+        if isinstance(value, str | Doubt):
+            return value
+        return "" if value is None else type(value).__name__
 
     def _member(self, entry: Any, path: str) -> Any:
         """A dotted name leads into nested objects."""
         if not isinstance(entry, dict):
-            return _MISSING
+            return entry if entry is _REPEATED else _MISSING
         if path in entry:
             return entry[path]
         keys = list(entry)
@@ -105,7 +127,7 @@ def _parse(line: str) -> dict[str, Any] | None:
 def _extend(line: str, keys: list[str], time_ns: int, bound_ns: int, status: int) -> str:
     """The time is a string, as on the socket: many JSON readers would round the number."""
     end = line.rindex("}")
-    comma = "" if line[:end].strip() == "{" else ","
+    comma = "" if line[:end].rstrip().endswith("{") else ","
     time, bound = ("null", "null") if time_ns == NO_TIME else (f'"{time_ns}"', bound_ns)
     time_key, bound_key, status_key = keys
     members = f'{time_key}:{time},{bound_key}:{bound},{status_key}:"{WORDS[status]}"'
@@ -113,8 +135,8 @@ def _extend(line: str, keys: list[str], time_ns: int, bound_ns: int, status: int
 
 
 def _recognises(file: InputFile) -> bool:
-    start = file.head[len(file.encoding.bom) :].replace(b"\0", b"").lstrip()
-    return start.startswith(b"{") or file.suffix in (".jsonl", ".ndjson")
+    is_json = file.opening.startswith(b"{") or bool(_ARRAY.match(file.opening))
+    return is_json or file.suffix in (".jsonl", ".ndjson")
 
 
 JSONL = TableFormat("jsonl", _recognises, lambda *given: _Lines(*given).batches(), is_text=True)

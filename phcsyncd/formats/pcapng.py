@@ -5,11 +5,17 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import WORDS, Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.capture import MAX_PACKET_BYTES, Numbering, damaged, reject_cut_short
-from phcsyncd.formats.codec import Interface, Packets, Reject
+from phcsyncd.formats.capture import (
+    MAX_PACKET_BYTES,
+    Numbering,
+    cooked_directions,
+    damaged,
+    reject_cut_short,
+)
+from phcsyncd.formats.codec import NO_DIRECTION, RECEIVED, SENT, Dates, Interface, Packets, Reject
 from phcsyncd.formats.input_file import InputFile
 
 MAGIC = b"\x0a\x0d\x0d\x0a"
@@ -19,7 +25,8 @@ _SECTION, _INTERFACE, _OLD_PACKET, _STATISTICS, _PACKET = 0x0A0D0D0A, 1, 2, 5, 6
 _BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _LEAST_BYTES = {_SECTION: 28, _INTERFACE: 20, _OLD_PACKET: 32, _STATISTICS: 24, _PACKET: 32}
 _COMMENT, _IF_NAME, _IF_TSRESOL, _IF_TSOFFSET, _ISB_TIMES = 1, 2, 9, 14, (2, 3)
-_TIME_OFFSET = 12
+_FLAGS, _DIRECTION_MASK = 2, 0b11
+_TIME_OFFSET, _PAYLOAD_OFFSET = 12, 28
 
 _Options = list[tuple[int, bytes]]
 
@@ -33,6 +40,8 @@ class _Found(NamedTuple):
 
     places: list[int]
     counts: list[int]
+    #: The indices of those that have options.
+    with_options: list[int]
 
 
 def read(file: InputFile, reject: Reject) -> Iterator[Packets]:
@@ -104,7 +113,9 @@ class _Blocks:
                 break
             if at + length > size or captured + 32 > length or length & 3 or number >= known:
                 break
-            its = by_number.get(number) or by_number.setdefault(number, _Found([], []))
+            its = by_number.get(number) or by_number.setdefault(number, _Found([], [], []))
+            if length > captured + 35:  # more than the fixed fields and the payload's padding
+                its.with_options.append(len(its.places))
             its.places.append(at)
             its.counts.append(high << 32 | low)
             at += length
@@ -113,23 +124,45 @@ class _Blocks:
             numbering = self._interfaces[number]
             found[numbering.interface] = its
             columns[numbering.interface] = numbering.column(its.counts)
-        return Packets(columns, partial(self._render, found, start, at)), at
+        render = partial(self._render, found, start, at)
+        return Packets(columns, render, partial(self._directions, found)), at
+
+    def _directions(self, found: Mapping[Interface, _Found], interface: Interface) -> bytes:
+        """By the flags, or else by the payload's cooked header."""
+        places, _, with_options = found[interface]
+        read_header, data = struct.Struct(self._order + "4xI12xI").unpack_from, self.data
+        spans = ((at + _PAYLOAD_OFFSET, read_header(data, at)[1]) for at in places)
+        directions = bytearray(cooked_directions(interface.link_type, data, spans) or len(places))
+        for i in with_options:
+            length, captured = read_header(data, at := places[i])
+            options_at = at + _PAYLOAD_OFFSET + captured + -captured % 4
+            directions[i] = self._flagged(options_at, at + length - 4) or directions[i]
+        return bytes(directions)
+
+    def _flagged(self, at: int, end: int) -> int:
+        """The direction among a packet's options. Damage to them does not cost it its time."""
+        while at + 8 <= end:
+            code, length, flags = self._unpack("HHI", self.data, at)
+            if (code, length) == (_FLAGS, 4) and flags & _DIRECTION_MASK in (RECEIVED, SENT):
+                return flags & _DIRECTION_MASK
+            at += 4 + length + -length % 4
+        return NO_DIRECTION
 
     def _render(
         self,
         found: Mapping[Interface, _Found],
         start: int,
         end: int,
-        answers: Mapping[Interface, Times],
+        answers: Mapping[Interface, Dates],
     ) -> Iterator[bytearray]:
         write_time, data = struct.Struct(self._order + "II").pack_into, self.data
         comments = {}
-        for interface, (places, counts) in found.items():
-            times = answers.get(interface)
-            times_ns = times.time_ns.tolist() if times else map(interface.as_ns, counts)
+        for interface, (places, counts, _) in found.items():
+            dates = answers.get(interface)
+            times_ns = dates.times_ns if dates else map(interface.as_ns, counts)
             for i, time_ns in enumerate(times_ns):
-                if time_ns == NO_TIME and times:
-                    time_ns, word = 0, WORDS[times.status[i]]
+                if time_ns == NO_TIME and dates:
+                    time_ns, word = 0, WORDS[dates.statuses[i]]
                     comments[places[i]] = f"phcsyncd: no time ({word}); the stamp was {counts[i]}"
                 high, low = time_ns >> 32 & 0xFFFFFFFF, time_ns & 0xFFFFFFFF
                 write_time(data, places[i] + _TIME_OFFSET, high, low)
@@ -168,7 +201,9 @@ class _Blocks:
         number = len(self._interfaces)
         if number >= MAX_INTERFACES:
             raise Error(f"a section has over {MAX_INTERFACES} interfaces; split the capture")
-        self._interfaces.append(Numbering(Interface(number, name, units_per_s, offset_s)))
+        (link_type,) = self._unpack("H", block, 8)
+        interface = Interface(number, name, link_type, units_per_s, offset_s)
+        self._interfaces.append(Numbering(interface))
         kept = [(code, value) for code, value in options if code not in (_IF_TSRESOL, _IF_TSOFFSET)]
         return self._block(block[:16], [*kept, (_IF_TSRESOL, b"\x09")])
 

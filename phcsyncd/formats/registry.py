@@ -1,5 +1,7 @@
 """Every file format. To add one, write its file and list it here."""
 
+import re
+
 from phcsyncd.errors import Error
 from phcsyncd.formats import delimited, jsonl, pcap, raw, wr_log
 from phcsyncd.formats.codec import Format, IntervalFormat
@@ -20,6 +22,14 @@ FORMATS = {each.name: each for each in _ALL if not isinstance(each, IntervalForm
 
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+#: How Latin text begins in each wide encoding, if it has no BOM.
+_WIDE_TEXTS = {
+    "UTF-16LE": re.compile(rb"([\t-\xff]\0)+"),
+    "UTF-16BE": re.compile(rb"(\0[\t-\xff])+"),
+    "UTF-32LE": re.compile(rb"([\t-\xff]\0\0\0)+"),
+    "UTF-32BE": re.compile(rb"(\0\0\0[\t-\xff])+"),
+}
+_WIDE_TEXT_BYTES = 32
 
 
 def recognise(file: InputFile, name: str | None = None) -> Format:
@@ -28,7 +38,7 @@ def recognise(file: InputFile, name: str | None = None) -> Format:
     if file.dialect != GUESSED and codec is not delimited.CSV:
         raise Error(
             f"--delimiter and --header-line are only for CSV and the like, and {file.name} is "
-            f"read as {codec.name}; leave them out"
+            f"read as {codec.name}; leave them out, or convert with --format csv"
         )
     return codec
 
@@ -47,6 +57,12 @@ def _refuse_binary(file: InputFile) -> None:
             raise Error(f"{file.name} is compressed; pipe it through `{program} -dc` to --input -")
     if file.head.startswith(_WORKBOOKS):
         raise Error(f"{file.name} is a workbook, which rounds stamps; use the original log")
+    for name, pattern in _WIDE_TEXTS.items():
+        if not file.encoding.bom and pattern.fullmatch(file.head[:_WIDE_TEXT_BYTES]):
+            raise Error(
+                f"{file.name} seems to be {name} with no BOM; save it as UTF-8, or pipe it "
+                f"through `iconv -f {name} -t UTF-8`"
+            )
     start = file.head[:4096]
     if 16 * start.count(0) > len(start) and not file.encoding.is_wide:
         raise Error(f"{file.name} is not text or a capture; for raw stamps give --format u64")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import IntervalFormat, Reject
-from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.input_file import InputFile, split_lines
+from phcsyncd.formats.table import is_cut_short
 
 _NO_WALL_TIME = (
     "a wr_log holds intervals only, with no host time to anchor them, so it can't give wall time; "
@@ -14,7 +15,7 @@ _NO_WALL_TIME = (
 EVENTS = ("post", "cqe", "poll")
 #: A completion carries this many bits of the adapter's clock.
 _TICK_BITS = 60
-_START = re.compile(rb"\s*[0-9]{4,}: nsec [0-9]+ qid ")
+_START = re.compile(rb"[0-9]{4,}: nsec [0-9]+ qid ")
 _LINE = re.compile(
     r".* post_sge_ts 0x(?P<post>[0-9a-f]{1,16}) cqe_sge_ts 0x(?P<cqe>[0-9a-f]{1,16}) "
     r"poll_sge_ts 0x(?P<poll>[0-9a-f]{1,16}) post_poll_delta_ns (?P<post_ns>[0-9]{1,20}) "
@@ -24,13 +25,13 @@ _LINE = re.compile(
 
 def _intervals_ns(file: InputFile, start: str, end: str, reject: Reject) -> Iterator[int]:
     first, second = _event(start), _event(end)
-    lines = (line for text in file.texts() for line in text.splitlines())
+    lines = (line for text in file.texts() for line in split_lines(text))
     for number, line in enumerate(lines, 1):
         match = _LINE.fullmatch(line)
         before_poll_ns = _before_poll_ns(match) if match else None
         if before_poll_ns:
             yield before_poll_ns[first] - before_poll_ns[second]
-        elif line.strip():
+        elif file.readable(line).strip():
             reject(f"line {number} is not a whole wr_log entry", 1)
 
 
@@ -48,11 +49,14 @@ def _before_poll_ns(match: re.Match[str]) -> dict[str, int] | None:
     post_ticks, cqe_ticks = ((poll - ticks + half) % (2 * half) - half for ticks in (post, cqe))
     if post_ticks <= 0 or post_ns >= 2**62:
         return None
+    by_rate_ns = cqe_ticks * post_ns // post_ticks
     if cqe_ticks != poll - cqe or cqe_ticks < 0:  # the kernel's unsigned difference has wrapped
-        cqe_ns = cqe_ticks * post_ns // post_ticks
+        cqe_ns = by_rate_ns
+    elif match.end("cqe_ns") == len(match.string) and is_cut_short(cqe_ns, by_rate_ns):
+        return None
     return {"post": post_ns, "cqe": cqe_ns, "poll": 0} if abs(cqe_ns) < 2**62 else None
 
 
 WR_LOG = IntervalFormat(
-    "wr_log", lambda file: bool(_START.match(file.head)), _intervals_ns, _NO_WALL_TIME
+    "wr_log", lambda file: bool(_START.match(file.opening)), _intervals_ns, _NO_WALL_TIME
 )
