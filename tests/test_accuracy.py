@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.harness import cli
-from tests.traces import targets, tracegen
+from tests.traces import promises, recordings, targets, tracegen
+from tests.traces.hosts import Host
 
 SEED = 20
 QUICK = ("steered",)
@@ -57,6 +58,48 @@ def test_bounds_hold_when_the_read_jumps_from_edge_to_edge(name):
 
     scenario = dataclasses.replace(tracegen.SCENARIOS[name], legs=legs)
     assert targets.broken(targets.replay(scenario, SEED)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checked", [False, True], ids=["plain", "checked"])
+@pytest.mark.parametrize("name", ["chrony-starting", "ptp4l-loaded", "phc2sys-vm"])
+def test_real_daemons_steering(name, checked):
+    scorer = targets.replay(recordings.scenario(name), SEED, checked=checked)
+    report = scorer.report()
+    fresh, settled = report["first"]["timed"], report["second"]["settled"]
+    most_outside = 0 if checked else recordings.MOST_SHARE_OUTSIDE * fresh["count"]
+    assert fresh["outside_bound"] <= most_outside and settled["outside_bound"] == 0
+    assert fresh["median_bound"] <= recordings.MOST_MEDIAN_BOUND_NS[name]
+    assert scorer.timed[scorer.warm].all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["step", "slew", "fastslew"])
+def test_no_step_or_slew_puts_a_checked_answer_outside_its_bound(name):
+    assert not targets.replay(tracegen.SCENARIOS[name], SEED, checked=True).outside.any()
+
+
+HARD_HOSTS = {
+    "a read that moves in its bracket": (90, {}),
+    "a slew between slow bursts": (704, {"bus": ""}),
+    "a bare counter's small jump": (276, {"upsets": "jump", "steering": "none"}),
+    "a change of rate in a gap": (77, {}),
+    "a pending burst that is accepted": (444, {}),
+    "wide brackets on a PHC": (387, {}),
+    "wide brackets and late settling": (2112, {}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "changes"), HARD_HOSTS.values(), ids=HARD_HOSTS)
+def test_hard_hosts(seed, changes):
+    assert promises.broken(dataclasses.replace(Host.draw(seed), **changes)) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_random_hosts(seed):
+    assert promises.broken(Host.draw(seed), checked=bool(seed % 2)) == {}
 
 
 @pytest.mark.slow

@@ -14,8 +14,10 @@ rate may have done unseen:
 
     bend        One change of rate, by r, takes the truth at most r L / 4 from the chord. It shows
                 as a difference between this chord's slope and a neighbour's. L times the larger
-                difference covers any two changes in three intervals, and a small step. Nothing
-                steers a bare oscillator, so there, what jitter can explain is left out.
+                difference covers any two changes in three intervals, and a small step. Until
+                there is a neighbour after, the three intervals are this and the two before.
+                A short chord beside a gap may be so noisy as to hide a change, so there its jitter
+                is added.
     drift       An oscillator whose rate changes by D a second is D u (L - u) / 2 from its chord.
     allowance   A rate that is off by A, for u, and then brought back, costs A u and shows nowhere.
     step        If the system clock was stepped, the stamp may be from either side of the step.
@@ -24,8 +26,16 @@ Past a sample, by an age of t:
 
     skew        The filtered rate may be off by its skew, which costs skew * t.
     drift       D t^2 / 2.
-    allowance   A t, as a servo may have changed the rate since.
+    allowance   A t, as a servo may have changed the rate since. Here A is raised to match the
+                changes lately seen.
     pending     A pending burst may be the first of a new rate, so what it shows joins the skew.
+
+A checked answer, for which the reader holds its own pair against the system's line:
+
+    miss        A lasting step or slew has taken the system clock no further from that line at the
+                stamp than it is now. The pair's own error counts too.
+    return      Except that it may have come back a little, by the system's skew and the allowance,
+                in the time from the stamp to the pair.
 
 Always:
 
@@ -38,12 +48,16 @@ That takes the drift by its chord, which is above it while the answer is `live`;
 phcsync.h adds D t^2 / 2 again.
 """
 
+from typing import NamedTuple
+
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.model.filter import Estimate
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
 
 #: A nanosecond each for the system's clocks, a segment's start, and the product along it.
 ROUNDING_NS = 3
+#: Jitter in a neighbour's slope counts once it is this many times that in the interval's own.
+GAP_FACTOR = 4
 #: A crossing this near either end of an interval would make an edge of no length.
 LEAST_CROSSING, MOST_CROSSING = 0.001, 0.999
 #: A float can't hold a step of years to the nanosecond, so it is rounded up by this factor.
@@ -57,6 +71,18 @@ def sample_error_ns(estimate: Estimate) -> float:
     return abs(estimate.smoothed_ns - estimate.middle_ns) + estimate.half_ns
 
 
+def bend_ppb(a: Estimate, b: Estimate) -> float:
+    """The most that the chord from `a` to `b` differs from a neighbour."""
+    if b.slope_in_ppb is None:
+        return 0.0
+    usual_ppb = GAP_FACTOR * b.slope_in_jitter_ppb
+    before_ppb = b.turn_ppb + max(a.slope_in_jitter_ppb - usual_ppb, 0.0)
+    if b.slope_out_ppb is None:
+        return max(before_ppb, a.turn_ppb)
+    after_ppb = abs(b.slope_out_ppb - b.slope_in_ppb) + max(b.slope_out_jitter_ppb - usual_ppb, 0.0)
+    return max(before_ppb, after_ppb)
+
+
 class Interpolation:
     """One clock's offset from sample `a` to sample `b`."""
 
@@ -66,13 +92,7 @@ class Interpolation:
         self._a, self._b, self._is_steered, self.rate_ppb = a, b, is_steered, b.smoothed_ppb
         self._length_ns = length_ns = b.raw_ns - a.raw_ns
         slope_ppb = (b.middle_ns - a.middle_ns) / length_ns * 1e9
-        before_ppb = 0.0 if a.slope_in_ppb is None else abs(slope_ppb - a.slope_in_ppb)
-        after_ppb = 0.0 if b.slope_out_ppb is None else abs(slope_ppb - b.slope_out_ppb)
-        if not is_steered:
-            jitter_ppb = (a.jitter_ns + b.jitter_ns) / length_ns * 1e9
-            before_ppb -= jitter_ppb + a.slope_in_jitter_ppb
-            after_ppb -= jitter_ppb + b.slope_out_jitter_ppb
-        self._bend_ns = max(before_ppb, after_ppb, 0.0) * length_ns * 1e-9
+        self._bend_ns = bend_ppb(a, b) * length_ns * 1e-9
         #: Where the lines on either side of a change of rate cross.
         self.crossing_raw_ns = _crossing_raw_ns(a, b, slope_ppb) if b.restarted else None
 
@@ -165,6 +185,15 @@ def both_stages_ns(counter_ns: float, system_ns: float, ratio: float) -> float:
     return counter_ns * scale + system_ns
 
 
+class RateDoubt(NamedTuple):
+    """What bursts show of the live line's rate, besides its skew."""
+
+    #: How large a change to expect, by those lately seen.
+    steering_ppb: float = 0.0
+    #: The change that a pending burst may be the first of.
+    pending_ppb: float = 0.0
+
+
 class Terms:
     """Adds up the terms that depend on the counter and the settings."""
 
@@ -189,7 +218,7 @@ class Terms:
     def draft_margin_ns(self, bend_ppb: float, length_ns: int, ratio: float) -> float:
         """As `edge_margin_ns` for a whole interval, where u is L / 2, and never less.
 
-        It leaves the jitter in the bend, and gives a steered clock the drift too.
+        It gives a steered clock the drift too.
         """
         length_s = length_ns * 1e-9
         allowance_ppb = self._allowance_ppb / 2
@@ -202,26 +231,25 @@ class Terms:
         unseen_ppb = line.skew_ppb + self._allowance_ppb
         return unseen_ppb * overlap_ns * 1e-9 + 1
 
-    def live_start_ns(self, error_ns: float, silent_ns: int, pending_ppb: float) -> float:
+    def live_start_ns(self, error_ns: float, silent_ns: int, doubt: RateDoubt) -> float:
         """The live bound at the newest sample, `silent_ns` after the counter's newest."""
-        silence_ns = (self._allowance_ppb + pending_ppb) * silent_ns * 1e-9
+        silence_ns = (self._live_allowance_ppb(doubt) + doubt.pending_ppb) * silent_ns * 1e-9
         return error_ns + self._always_ns + silence_ns
 
     def live_growth_ppb(
-        self, counter: Estimate, system: Estimate, silent_ns: int, pending_ppb: float
+        self, counter: Estimate, system: Estimate, silent_ns: int, doubt: RateDoubt
     ) -> float:
         """How fast the live bound grows from there, by the counter's nanoseconds."""
-        off_rate_ppb = self._allowance_ppb + counter.skew_ppb + system.skew_ppb + pending_ppb
+        skew_ppb = counter.skew_ppb + system.skew_ppb + doubt.pending_ppb
+        off_rate_ppb = self._live_allowance_ppb(doubt) + skew_ppb
         drift_ppb = DRIFT_LIMIT_PPB_PER_S * (silent_ns + self._live_ns / 2) * 1e-9
         # Once as the age is in the counter's nanoseconds, and once as its error is.
         scale = max(rate_ratio(counter, system), 1.0) ** 2
         return (off_rate_ppb + drift_ppb) * scale
 
-    def check_growth_ppb(self, system: Estimate) -> float:
+    def check_growth_ppb(self, system: Estimate, doubt: RateDoubt) -> float:
         """How fast the system clock may come back to its line, from a stamp to its check."""
-        return self._allowance_ppb + system.skew_ppb
+        return self._live_allowance_ppb(doubt) + system.skew_ppb
 
-
-def draft_bend_ppb(a: Estimate, b: Estimate) -> float:
-    """The newest interval has a neighbour on one side only."""
-    return abs((b.slope_in_ppb or 0) - (a.slope_in_ppb or 0))
+    def _live_allowance_ppb(self, doubt: RateDoubt) -> float:
+        return max(self._allowance_ppb, doubt.steering_ppb)

@@ -8,6 +8,8 @@ NS_PER_S = 10**9
 LEAST_KHZ, MOST_KHZ = 100, 10**7
 #: An answer is `live` for this many intervals past the newest burst, then `holdover`.
 LIVE_INTERVALS = 4
+#: Clocks wander by less than this all the time, so it is no news even past the allowance.
+LEAST_NOTABLE_PPB = 1000
 #: No servo takes a clock this far from nominal, so the nominal rate is wrong.
 MAX_RATE_PPB = 250_000_000
 
@@ -91,6 +93,11 @@ class Settings(NamedTuple):
     interval_ns: int = NS_PER_S // 16
     holdover_ns: int = 10 * NS_PER_S
     allowance_ppb: int = 5000
+
+    @property
+    def notable_ppb(self) -> int:
+        """The least change of rate that counts as an event."""
+        return max(self.allowance_ppb, LEAST_NOTABLE_PPB)
 
     @property
     def live_ns(self) -> int:

@@ -7,8 +7,8 @@ from phcsyncd.model.bound import (
     Extrapolation,
     Interpolation,
     Terms,
+    bend_ppb,
     both_stages_ns,
-    draft_bend_ppb,
     rate_ratio,
     sample_error_ns,
 )
@@ -111,8 +111,8 @@ class Chain:
         That is nearly every burst, and a sampler wakes to cold caches.
         """
         assert a.counter and b.counter
-        counter_bend_ppb = draft_bend_ppb(a.counter, b.counter)
-        system_bend_ppb = draft_bend_ppb(a.system, b.system)
+        counter_bend_ppb = bend_ppb(a.counter, b.counter)
+        system_bend_ppb = bend_ppb(a.system, b.system)
         margin_ns = self.terms.draft_margin_ns(
             counter_bend_ppb + system_bend_ppb, b.raw_ns - a.raw_ns, rate_ratio(b.counter, b.system)
         )

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Sequence
 
-from phcsyncd.model.burst import NS_PER_S, Counter, Reading
+from phcsyncd.model.burst import NS_PER_S, Counter, Reading, Settings
 from phcsyncd.model.events import Event, Health, RateWatch
 from phcsyncd.model.filter import Estimate, Filter
 from phcsyncd.model.measurement import Measurement, Origin
 from phcsyncd.model.noise import Noise
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
+from phcsyncd.model.steering import Steering
 from phcsyncd.model.track import Track, measure_first
 
 #: The rate's least random walk, in ppb^2/s: a bare oscillator's, and a PHC's under a servo.
@@ -22,10 +23,11 @@ BASELINE_NS = 2 * NS_PER_S
 class CounterTracker:
     """It outlives epochs, as what it learns of the hardware does."""
 
-    def __init__(self, counter: Counter, allowance_ppb: int, health: Health) -> None:
+    def __init__(self, counter: Counter, settings: Settings, health: Health) -> None:
         self._counter, self._health = counter, health
         self._wander = STEERED_WANDER if counter.is_phc else FREE_WANDER
-        self._watch = RateWatch(allowance_ppb)
+        self._watch = RateWatch(settings)
+        self.steering = Steering(settings)
         self._baselines: deque[Estimate] = deque(maxlen=2)
         self.noise = Noise(counter.resolution_ns)
         #: The newest accepted measurement's.
@@ -49,7 +51,9 @@ class CounterTracker:
         track.filter.add(new, variance)
         self._health.rejected_readings += measurement.rejected
         is_phc = self._counter.is_phc
-        if not is_phc:
+        if is_phc:
+            self.steering.learn(new)
+        else:
             self._narrow_skew(new)
         if self._watch.has_changed(new):
             self._health.events[Event.PHC_STEERING if is_phc else Event.COUNTER_RATE] += 1

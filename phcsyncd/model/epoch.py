@@ -5,7 +5,14 @@ from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
-from phcsyncd.model.bound import Curve, Extrapolation, Interpolation, rate_ratio, sample_error_ns
+from phcsyncd.model.bound import (
+    Curve,
+    Extrapolation,
+    Interpolation,
+    RateDoubt,
+    rate_ratio,
+    sample_error_ns,
+)
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.chain import Chain, Edge, Tags, Vertex
 from phcsyncd.model.filter import Estimate
@@ -93,6 +100,10 @@ class Epoch:
             self._settled_to(edges[-1].end)
         return edges
 
+    def forget_provisional(self) -> None:
+        """Call it when pending bursts join, as the chain was drawn past them by a guess."""
+        self._settled_to(self.frontier)
+
     def provisional(self) -> list[Segment] | None:
         """Return None if there are more than a timeline holds."""
         samples = self.samples
@@ -106,13 +117,13 @@ class Epoch:
             self._redraw()
         return self._provisional[:] if len(self._provisional) <= MAX_PROVISIONAL else None
 
-    def live_line(self, pending_ppb: float) -> LiveLine:
+    def live_line(self, doubt: RateDoubt) -> LiveLine:
         """The line on from the last sample. Call `provisional` first."""
         settings, terms = self._settings, self._chain.terms
         sample, counter, start = self.samples[-1], self.track.filter.last, self._drawn[-1].end
         silent_ns, count_ns = sample.raw_ns - counter.raw_ns, 1e6 / self.track.origin.counter.khz
-        bound_ns = terms.live_start_ns(start.error_ns, silent_ns, pending_ppb)
-        growth_ppb = terms.live_growth_ppb(counter, sample.system, silent_ns, pending_ppb)
+        bound_ns = terms.live_start_ns(start.error_ns, silent_ns, doubt)
+        growth_ppb = terms.live_growth_ppb(counter, sample.system, silent_ns, doubt)
         rate_ns = rate_ratio(counter, sample.system) * count_ns
         rate, tags = round(rate_ns * RATE_ONE), Tags.of(sample, Status.LIVE)
         live_span = int(max(settings.live_ns - silent_ns, 0) / count_ns)
@@ -122,16 +133,16 @@ class Epoch:
             min(ceil(growth_ppb * 1e-9 * count_ns * RATE_ONE), MAX_GROWTH),
             min(live_span, reach),
             reach,
-            self._system_line(sample, silent_ns),
+            self._system_line(sample, silent_ns, doubt),
         )
 
-    def _system_line(self, sample: Sample, silent_ns: int) -> SystemLine:
+    def _system_line(self, sample: Sample, silent_ns: int, doubt: RateDoubt) -> SystemLine:
         system = sample.system
         offset_ns = system.smoothed_ns - system.rate_ppb * silent_ns * 1e-9
         return SystemLine(
             sample.raw_ns - silent_ns + round(offset_ns) + sample.step_ns,
             _per_ns(1e9 + system.rate_ppb),
-            _per_ns(self._chain.terms.check_growth_ppb(system)),
+            _per_ns(self._chain.terms.check_growth_ppb(system, doubt)),
         )
 
     def edges(self, start: Vertex, begin: int, end: int, status: int) -> list[Edge]:

@@ -5,6 +5,7 @@ import enum
 from dataclasses import dataclass, field
 from math import sqrt
 
+from phcsyncd.model.burst import Settings
 from phcsyncd.model.filter import Estimate
 
 #: A change of rate is counted only when it clears the allowance by this many sigmas.
@@ -44,8 +45,8 @@ class Health:
 class RateWatch:
     """Tells, once each, of changes of rate beyond the allowance. A slew begins and ends: two."""
 
-    def __init__(self, allowance_ppb: int) -> None:
-        self._allowance_ppb = allowance_ppb
+    def __init__(self, settings: Settings) -> None:
+        self._allowance_ppb = settings.notable_ppb
         #: The last estimate whose rate was known well enough to compare with.
         self._known: Estimate | None = None
         self._told = False

@@ -83,6 +83,8 @@ class Estimate:
     slope_out_jitter_ppb: float = 0.0
     #: How far the filtered rate can be from the true one, if that has not just changed.
     skew_ppb: float = UNKNOWN_RATE_PPB
+    #: How far the slope in differs from the one before it.
+    turn_ppb: float = 0.0
 
     def predict_ns(self, raw_ns: int) -> float:
         return self.offset_ns + self.rate_ppb * (raw_ns - self.raw_ns) * 1e-9
@@ -116,8 +118,8 @@ class Filter:
         last = self.last
         dt_s = (new.raw_ns - last.raw_ns) * 1e-9
         new.slope_in_ppb = last.slope_out_ppb = (new.middle_ns - last.middle_ns) / dt_s
-        jitter_ppb = (new.jitter_ns + last.jitter_ns) / dt_s
-        new.slope_in_jitter_ppb = last.slope_out_jitter_ppb = jitter_ppb
+        if last.slope_in_ppb is not None:
+            new.turn_ppb = abs(new.slope_in_ppb - last.slope_in_ppb)
 
         offset_variance, covariance, rate_variance = _predicted_covariance(last, dt_s)
         expected_ns = last.offset_ns + last.rate_ppb * dt_s
@@ -142,6 +144,8 @@ class Filter:
             # Even exact offsets leave a quarter of Q's. The subtraction can round to less.
             rate_variance -= covariance * covariance / residual_variance
             new.rate_variance = max(rate_variance, last.wander * dt_s / 4)
+        jitter_ppb = _chord_jitter_ns(last, new) / dt_s
+        new.slope_in_jitter_ppb = last.slope_out_jitter_ppb = jitter_ppb
         # The true mean rate over the interval is the chord's slope, but for jitter.
         new.skew_ppb = abs(new.rate_ppb - new.slope_in_ppb) + jitter_ppb
         bias = self._slow_mean**2 * (2 / SLOW_WEIGHT - 1) - BIAS_SIGMAS**2
@@ -155,6 +159,16 @@ class Filter:
         kept = self._estimates = [e for e in self._estimates if e.raw_ns >= since_raw_ns]
         for i in range(len(kept) - 1, 0, -1):
             _smooth(kept[i - 1], kept[i])
+
+
+def _chord_jitter_ns(a: Estimate, b: Estimate) -> float:
+    """A restart may be a read that moved within its bracket, and not a new rate at all.
+
+    Nor can the filter tell if it moves again in the next interval, where any rate would fit.
+    """
+    if a.restarted or b.restarted:
+        return a.half_ns + b.half_ns
+    return a.jitter_ns + b.jitter_ns
 
 
 def _predicted_covariance(last: Estimate, dt_s: float) -> tuple[float, float, float]:

@@ -4,7 +4,7 @@ system.py    its pairs become a sample, which joins the backlog (sample.py)
 screen.py    plainly bad readings are dropped
 track.py     the rest are measured against the counter's track (measurement.py)
 pending.py   the burst is accepted, pending or rejected
-counter.py   an accepted one joins the track (filter.py)
+counter.py   an accepted one joins the track (filter.py, steering.py), or a new one (breaks.py)
 states.py    the live line is trusted or withdrawn
 epoch.py     samples become edges (chain.py) with their bounds (bound.py)
 settle.py    old edges become final segments (merge.py)
@@ -13,6 +13,8 @@ settle.py    old edges become final segments (merge.py)
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from phcsyncd.model import breaks
+from phcsyncd.model.bound import RateDoubt
 from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.counter import CounterTracker
@@ -23,7 +25,7 @@ from phcsyncd.model.pending import Evidence, Pending, PendingBurst, Verdict, jud
 from phcsyncd.model.sample import Backlog, Sample
 from phcsyncd.model.screen import Screen
 from phcsyncd.model.segment import Newest, Update
-from phcsyncd.model.settle import DEADLINE_NS, EARLY_NS, LEAST_AGE_NS, Settler
+from phcsyncd.model.settle import EARLY_NS, LEAST_AGE_NS, Settler, deadline_raw_ns
 from phcsyncd.model.states import TRANSITIONS, Change, LineState
 from phcsyncd.model.system import SystemTracker
 from phcsyncd.model.track import Track
@@ -61,10 +63,10 @@ class Model:
         self.epoch_number = last_epoch
         self.health = health = Health()
         last = checkpoint.sample if checkpoint else None
-        self._system = SystemTracker(settings.allowance_ppb, health, last)
+        self._system = SystemTracker(settings, health, last)
         self._backlog = Backlog(self._settings)
         self._screen = Screen(counter.wrap_mask, health)
-        self._tracker = CounterTracker(counter, settings.allowance_ppb, health)
+        self._tracker = CounterTracker(counter, settings, health)
         self._pending = Pending(health)
         self._settler = Settler(self._tracker.noise, self._system, health)
         self._state = LineState.NO_EPOCH
@@ -99,7 +101,7 @@ class Model:
             MAX_GAP_NS, self._settings.holdover_ns
         ):
             self.health.events[Event.LONG_GAP] += 1
-            self._end_epoch(self._epoch)
+            self._end_epoch(self._epoch, self._stood_still(sample, readings))
         if readings:
             self._consider(sample, readings)
         if kind_of_step and sample.counter:
@@ -107,9 +109,11 @@ class Model:
         self.advance(sample.raw_ns, EARLY_NS)
 
     def advance(self, raw_ns: int, early_ns: int = 0) -> None:
-        deadline_ns = self.deadline_raw_ns
-        if self._epoch and deadline_ns is not None and raw_ns + early_ns >= deadline_ns:
-            self._settler.settle(self._epoch, raw_ns - LEAST_AGE_NS)
+        epoch, now_ns = self._epoch, raw_ns + early_ns
+        if epoch and self._is_due(now_ns):
+            self._settler.settle(epoch, min(raw_ns - LEAST_AGE_NS, epoch.newest_raw_ns - 1))
+            if self._is_due(now_ns):  # the newest too, though no burst has followed it
+                self.finish()
 
     def finish(self) -> None:
         """Settle all that has a burst on both sides."""
@@ -120,11 +124,7 @@ class Model:
 
     @property
     def deadline_raw_ns(self) -> int | None:
-        """When the oldest accepted burst that has not settled must."""
-        for sample in self._epoch.samples[1:] if self._epoch else ():
-            if sample.counter:
-                return sample.raw_ns + DEADLINE_NS
-        return None
+        return deadline_raw_ns(self._epoch, self._settings) if self._epoch else None
 
     @property
     def has_wrong_rate(self) -> bool:
@@ -147,7 +147,7 @@ class Model:
                     self.finish()
                     provisional = epoch.provisional()
                 if provisional is not None:
-                    live = epoch.live_line(self._pending.skew_ppb)
+                    live = epoch.live_line(self._rate_doubt())
         return Update(self._settler.take(), provisional or [], live, newest, holdover_ns)
 
     def checkpoint(self) -> Checkpoint | None:
@@ -167,6 +167,14 @@ class Model:
             bracket_ns=self._tracker.width_ns,
         )
 
+    def _is_due(self, raw_ns: int) -> bool:
+        deadline_ns = self.deadline_raw_ns
+        return deadline_ns is not None and raw_ns >= deadline_ns
+
+    def _rate_doubt(self) -> RateDoubt:
+        steering_ppb = self._system.steering.expected_ppb + self._tracker.steering.expected_ppb
+        return RateDoubt(steering_ppb, self._pending.skew_ppb)
+
     # Bursts: see pending.py for the rules
 
     def _consider(self, sample: Sample, readings: Sequence[Reading]) -> None:
@@ -183,9 +191,10 @@ class Model:
                 self._change(Change.DOUBT)
         pending.add(PendingBurst(sample, readings), miss_ppb, self._backlog.samples[0].raw_ns)
         if len(pending.bursts) > 1:
-            self._judge_pending(epoch.track if epoch else None)
+            self._judge_pending(epoch)
 
-    def _judge_pending(self, track: Track | None) -> None:
+    def _judge_pending(self, epoch: Epoch | None) -> None:
+        track = epoch.track if epoch else None
         newest = self._newest.counter if self._newest else None
         old_ppb = newest.rate_ppb if newest else 0.0
         evidence = Evidence(self.counter, self._pending.bursts, track, old_ppb)
@@ -194,8 +203,9 @@ class Model:
             self._begin_epoch(self._pending.take(2), old_ppb, old_ppb)
         elif verdict is Verdict.JUMPED_AND_RATE_CHANGED:
             self._begin_epoch(self._pending.take(3), new_ppb, old_ppb)
-        elif verdict is Verdict.RATE_CHANGED and track:
-            self._accept_pending(track, self._pending.take(2), new_ppb)
+        elif verdict is Verdict.RATE_CHANGED and epoch:
+            self._accept_pending(epoch.track, self._pending.take(2), new_ppb)
+            epoch.forget_provisional()
         elif verdict is Verdict.WRONG_NOMINAL_RATE:
             self.health.has_wrong_rate = True
             self.health.fault = (
@@ -213,6 +223,12 @@ class Model:
         self._newest, self._newest_stamp = sample, measurement.stamp
         self.health.fault = ""
         self._change(Change.BURST_ACCEPTED)
+
+    def _stood_still(self, sample: Sample, readings: Sequence[Reading]) -> bool:
+        if not (self._newest and readings):
+            return False
+        moved_ns = breaks.counted_ns(self.counter, self._newest_stamp, readings)
+        return breaks.stood_still(moved_ns, sample.raw_ns - self._newest.raw_ns, self._settings)
 
     # Epochs: see states.py for the rules
 
@@ -236,11 +252,12 @@ class Model:
     def _begin_epoch(self, bursts: list[PendingBurst], rate_ppb: float, old_ppb: float) -> None:
         """The old epoch ends at the first of these bursts, and each reaches over the break."""
         first, backlog = bursts[0], self._backlog
+        stood_still = self._stood_still(*first)
         later = backlog.take_after(first.sample)
         if self._open_epoch():
             self.health.events[Event.PHC_STEP if self.counter.is_phc else Event.COUNTER_RESET] += 1
         if self._epoch:
-            self._end_epoch(self._epoch)
+            self._end_epoch(self._epoch, stood_still)
         earlier, backlog.samples = backlog.samples[:-1], [first.sample, *later]
 
         self.epoch_number += 1
@@ -248,10 +265,12 @@ class Model:
         self._epoch = epoch = Epoch(self.epoch_number, track, backlog.samples, self._settings)
         self._change(Change.EPOCH_BEGAN)
         self._accept_pending(track, bursts[1:], rate_ppb)
-        self._settler.add(epoch, epoch.reach_back(earlier, old_ppb))
+        if not stood_still:
+            self._settler.add(epoch, epoch.reach_back(earlier, old_ppb))
 
-    def _end_epoch(self, epoch: Epoch) -> None:
+    def _end_epoch(self, epoch: Epoch, stood_still: bool) -> None:
         self.finish()
-        self._settler.add(epoch, epoch.reach_forward())
+        if not stood_still:
+            self._settler.add(epoch, epoch.reach_forward())
         self._epoch = None
         self._change(Change.EPOCH_ENDED)

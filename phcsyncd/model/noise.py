@@ -5,6 +5,7 @@ The spread of widths, their lower quartile less the floor, is the unit of the no
 """
 
 from collections import deque
+from itertools import islice
 
 from phcsyncd.model.measurement import Measurement
 
@@ -27,6 +28,9 @@ KNEE_SPREADS = 3
 #: A second difference of independent midpoints has a deviation of sqrt(6) sigmas. So this
 #: percentile of their sizes, which outliers can't move, is 0.84 * sqrt(6) sigmas.
 SCATTER_PERCENTILE, SCATTER_SIGMAS = 60, 2.06
+#: This many widths in a row, all past the knee, are a new floor if the middle one is within this
+#: many spreads of the least. Congestion is never so steady.
+STEADY_BURSTS, STEADY_SPREADS = 16, 2
 #: A midpoint is taken to stray by no more than this many sigmas.
 JITTER_SIGMAS = 2.5
 
@@ -35,7 +39,7 @@ class Noise:
     def __init__(self, resolution_ns: float) -> None:
         self._widths_ns: deque[float] = deque(maxlen=FLOOR_BURSTS)
         self._second_differences_ns: deque[float] = deque([0.0], maxlen=2 * SCATTER_BURSTS)
-        self._count = 0
+        self._count = self._raised_bursts = 0
         self._floor_ns = float("inf")
         self._spread_ns = self._least_spread_ns = max(LEAST_SPREAD_NS, resolution_ns)
         self.sigma_ns = SIGMA_SPREADS * self._spread_ns
@@ -47,7 +51,8 @@ class Noise:
             self._second_differences_ns.append(abs(second_difference_ns))
         self._count += 1
         self._floor_ns = min(self._floor_ns, width_ns)
-        if self._count <= SCATTER_BURSTS or self._count % SCATTER_BURSTS == 0:
+        is_due = self._count <= SCATTER_BURSTS or self._count % SCATTER_BURSTS == 0
+        if self._follow_floor(width_ns) or is_due:
             self._rescale()
 
     def variance(self, width_ns: float) -> float:
@@ -62,6 +67,22 @@ class Noise:
             return measurement.half_ns
         excess_ns = max(0.0, measurement.width_ns - self._floor_ns)
         return min(measurement.half_ns, excess_ns / 2 + JITTER_SIGMAS * self.sigma_ns)
+
+    def _follow_floor(self, width_ns: float) -> bool:
+        """Forget the widths from before a lasting rise, as when the link changes power state."""
+        is_raised = width_ns > self._floor_ns + KNEE_SPREADS * self._spread_ns
+        self._raised_bursts = self._raised_bursts + 1 if is_raised else 0
+        if self._raised_bursts < STEADY_BURSTS:
+            return False
+        recent_ns = list(islice(reversed(self._widths_ns), STEADY_BURSTS))
+        if (
+            sorted(recent_ns)[STEADY_BURSTS // 2] - min(recent_ns)
+            > STEADY_SPREADS * self._spread_ns
+        ):
+            return False
+        self._widths_ns = deque(recent_ns, maxlen=FLOOR_BURSTS)
+        self._raised_bursts = 0
+        return True
 
     def _rescale(self) -> None:
         widths_ns = sorted(self._widths_ns)

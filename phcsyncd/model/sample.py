@@ -62,6 +62,6 @@ class Backlog:
         return (
             kept.system.restarted
             or sample.system.restarted
-            or change_ppb > self._settings.allowance_ppb / CHANGE_DIVISOR
+            or change_ppb > self._settings.notable_ppb / CHANGE_DIVISOR
             or (sample.step_ns, sample.tai_offset_s) != (kept.step_ns, kept.tai_offset_s)
         )

@@ -2,6 +2,7 @@
 
 from math import sqrt
 
+from phcsyncd.model.burst import NS_PER_S, Settings
 from phcsyncd.model.chain import Edge
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
@@ -16,6 +17,9 @@ DEADLINE_NS = 830_000_000
 EARLY_NS = 50_000_000
 #: All that is this old settles with it. What is younger waits for more bursts to smooth it.
 LEAST_AGE_NS = 170_000_000
+#: The newest interval waits for the next, which its bend needs. Where bursts are far apart the
+#: promise is this many intervals, less the same time for scheduling.
+WAITING_INTERVALS = 2.5
 #: A line may stray from the estimate by this many sigmas of one burst before it is cut,
 TOLERANCE_SIGMAS = 0.5
 #: and always by what rounding its vertices can cause.
@@ -24,6 +28,17 @@ LEAST_TOLERANCE_NS = 2.0
 SEGMENTS_PER_S = 2.7
 #: How many may be saved up in quiet times, or owed after an upset.
 SAVED_SEGMENTS = 200
+
+
+def deadline_raw_ns(epoch: Epoch, settings: Settings) -> int | None:
+    """When the oldest accepted burst that has not settled must."""
+    for sample in epoch.samples[1:]:
+        if sample.counter and sample.raw_ns < epoch.newest_raw_ns:
+            return sample.raw_ns + DEADLINE_NS
+        if sample.counter:
+            longer_ns = int(WAITING_INTERVALS * settings.interval_ns) - NS_PER_S
+            return sample.raw_ns + DEADLINE_NS + max(longer_ns, 0)
+    return None
 
 
 class Settler:

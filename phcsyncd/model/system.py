@@ -2,10 +2,11 @@
 
 from math import dist
 
-from phcsyncd.model.burst import NS_PER_S, Burst
+from phcsyncd.model.burst import NS_PER_S, Burst, Settings
 from phcsyncd.model.events import Event, Health, RateWatch
 from phcsyncd.model.filter import Estimate, Filter
 from phcsyncd.model.sample import Sample
+from phcsyncd.model.steering import Steering
 
 #: Between changes of rate the system clock is all but a straight line, in ppb^2/s.
 WANDER = 1.0
@@ -24,8 +25,9 @@ VARIANCE_WEIGHT = 0.02
 class SystemTracker:
     """Turns each burst's pairs into a sample."""
 
-    def __init__(self, allowance_ppb: int, health: Health, last: Sample | None) -> None:
-        self._watch, self._health = RateWatch(allowance_ppb), health
+    def __init__(self, settings: Settings, health: Health, last: Sample | None) -> None:
+        self._watch, self._health = RateWatch(settings), health
+        self.steering = Steering(settings)
         self._mean_variance: float | None = None
         self.last = last
         self.filter = Filter(WANDER, last.system) if last else None
@@ -41,6 +43,7 @@ class SystemTracker:
             self.filter.add(estimate, variance)
         else:
             self.filter = Filter.begin(WANDER, estimate, variance, 0.0)
+        self.steering.learn(estimate)
         if self._watch.has_changed(estimate):
             self._health.events[Event.SYSTEM_SLEW] += 1
         before = self.last

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from phcsyncd.model.bound import sample_error_ns
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.model.filter import Filter
 from phcsyncd.model.measurement import Measurement, Origin
@@ -43,9 +44,10 @@ class Track(NamedTuple):
         )
         if rate_has_changed:
             found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
-        miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - last.half_ns
-        miss_ppb = max(miss_ns, 0.0) / (raw_ns - last.raw_ns) * 1e9
+        miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - sample_error_ns(last)
+        off_rate_ppb = max(miss_ns, 0.0) / (raw_ns - last.raw_ns) * 1e9
         if rate_has_changed:  # even the one reading was carried by the old rate
-            carry_ns = miss_ppb * found.carried_ns * 1e-9
+            carry_ns = off_rate_ppb * found.carried_ns * 1e-9
             found = found._replace(half_ns=found.half_ns + carry_ns)
-        return found, miss_ppb
+        # The filter's own rate may be off by its skew, with no change at all.
+        return found, max(off_rate_ppb - last.skew_ppb, 0.0)

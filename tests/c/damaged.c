@@ -41,6 +41,7 @@ int main(int argc, char **argv)
             for (int i = 0; i < 32; i++) {
                 stamps[i] = i % 8 ? stamps[i - 1] + 1 : i ? next() % 300000 : next();
                 timed += !phcsync_convert(&clock, stamps[i], &t);
+                timed += !phcsync_convert_checked(&clock, stamps[i], &t);
                 timed += !phcsync_convert_near(&clock, stamps[i], (int64_t)(next() >> next() % 64), &t);
             }
             phcsync_convert_many(&clock, stamps, 32, time_ns, bound_ns, NULL);

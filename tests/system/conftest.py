@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, need, run
+from tests.harness import ROOT, compile_c, need, run
 
 RIG = ROOT / "tests/rigs/lab"
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}
@@ -35,6 +35,7 @@ class Lab:
         if not source.exists():
             run("make", "-C", ROOT, "install", f"DESTDIR={source}/root", "PYTHON=/usr/bin/python3")
             shutil.copy(shutil.which("prometheus"), source)
+            compile_c(source / "poller", ROOT / "tests/c/poller.c")
             for name in ("tests", "config", "docs"):
                 shutil.copytree(ROOT / name, source / name)
             version = PYTHONS[suite]

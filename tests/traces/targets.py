@@ -37,6 +37,7 @@ TARGETS = {
     "reset": Figures(recovery_s=0.4),
     "fastslew": Figures(settled_rms=inf, live_rms=inf),
     "glitch": Figures(),
+    "storm": Figures(330, 700, inf, 800, 2200, inf),  # 300 ns is a perfect RMS here
 }
 
 # Runs in which only the promises count: (asymmetry in ns, age at the second asking in s).
@@ -48,12 +49,13 @@ def replay(
     seed: int,
     asymmetry_ns: int | None = None,
     again_s: float = tracegen.AGAIN_S,
+    checked: bool = False,
 ) -> tracegen.Scorer:
     trace = tracegen.generate(scenario, seed, asymmetry_ns=asymmetry_ns)
     queries = tracegen.ask(trace, again_s)
     with tempfile.TemporaryDirectory() as folder:
         stem, answers = Path(folder, "run"), Path(folder, "answers.csv")
-        tracegen.write(trace, queries, stem)
+        tracegen.write(trace, queries, stem, checked)
         with answers.open("w") as out:
             files = [f"{stem}.trace.csv", f"{stem}.queries.csv"]
             subprocess.run([*COMMAND, "replay", *files], stdout=out, check=True)
