@@ -28,7 +28,7 @@ static uint64_t counter(void)
 
 static uint64_t below(uint64_t limit) { return ((uint64_t)random() << 31 | random()) % limit; }
 
-static void singly(uint64_t age)
+static inline __attribute__((always_inline)) void singly(uint64_t age, int checked)
 {
     for (int round = 0; round < ROUNDS; round++) {
         uint64_t now = counter(), refused = 0;
@@ -39,7 +39,7 @@ static void singly(uint64_t age)
             stamps[i] = (age ? now - below(age) : now + i) & MASK;
         uint64_t a = raw_ns();
         for (int i = 0; i < CALLS; i++) {
-            refused += phcsync_convert(&sim, stamps[i], &t) != 0;
+            refused += (checked ? phcsync_convert_checked : phcsync_convert)(&sim, stamps[i], &t) != 0;
             KEEP(t.time_ns);
             KEEP(t.bound_ns);
             KEEP(t.status);
@@ -83,7 +83,9 @@ int main(int argc, char **argv)
     if (argc != 3 || phcsync_open(&sim, argv[1], "sim"))
         errx(1, "can't open the clock");
     if (!strcmp(argv[2], "fresh") || !strcmp(argv[2], "anywhere"))
-        singly(argv[2][0] == 'a' ? 10 * HOUR : 0);
+        singly(argv[2][0] == 'a' ? 10 * HOUR : 0, 0);
+    else if (!strcmp(argv[2], "checked"))
+        singly(0, 1);
     else
         in_batches(!strcmp(argv[2], "shuffled"));
 }

@@ -50,17 +50,22 @@ def in_c(daemon):
         first, second = pool.map(rounds, ["fresh"] * 2)
     compare("the same, two readers at once", gettime, first + second)
     compare("the same, anywhere in the ring", gettime, rounds("anywhere"), 4)
+    compare("`phcsync_convert_checked`, fresh stamp", gettime, rounds("checked"), 5)
     compare("`phcsync_convert_many`, ordered, a stamp", vendor, rounds("ordered"), 1)
     compare("the same, shuffled", vendor, rounds("shuffled"))
 
 
 def in_python(clock):
-    def one_round():
+    def one_round(call):
         names = {"clock": clock, "time": time, "s": simulated().stamp}
-        ours = timeit.timeit("clock.convert(s).time_ns", number=20_000, globals=names)
+        ours = timeit.timeit(call, number=20_000, globals=names)
         return ours / 20e-6, timeit.timeit("time.time_ns()", number=20_000, globals=names) / 20e-6
 
-    compare("`clock.convert(s).time_ns`", "`time.time_ns()`", [one_round() for _ in range(201)], 2)
+    for call, most in (
+        ("clock.convert(s).time_ns", 2),
+        ("clock.convert(s, checked=True).time_ns", 5),
+    ):
+        compare(f"`{call}`", "`time.time_ns()`", [one_round(call) for _ in range(201)], most)
 
     first = simulated().stamp - HOUR - HOUR // 100
     ordered = (first + np.arange(BATCH) * (HOUR // BATCH)).astype(np.uint64) & np.uint64(2**48 - 1)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Status
+from phcsyncd.model.bound import RateDoubt
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.counter import long_chord_skew_ppb
 from phcsyncd.model.epoch import Epoch
@@ -19,6 +20,7 @@ from phcsyncd.model.measurement import Origin
 from phcsyncd.model.merge import segments_along
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import Newest, Update
+from phcsyncd.model.steering import Steering
 from phcsyncd.model.system import SystemTracker
 from phcsyncd.model.track import Track
 from phcsyncd.timeline.writer import in_memory
@@ -35,6 +37,7 @@ def sample(at_s, counter=(), system=(), step_ns=0, lead_ns=0):
 
     def estimate(fields):
         exact = {"middle_ns": 0.0, "half_ns": 0.0, "jitter_ns": 0.0, "skew_ppb": 0.0}
+        exact["slope_in_ppb"] = 0.0
         return Estimate(at_s * S, **exact | dict(fields))
 
     counted = None if counter is SILENT else estimate(counter)
@@ -57,8 +60,9 @@ def settled(*samples, **options):
 
 
 HALF, OFF_MIDDLE = {"half_ns": 100}, {"smoothed_ns": 30}
-BENT_IN, BENT_OUT = {"slope_in_ppb": 700}, {"slope_out_ppb": -600}
-JITTERY = {"slope_in_ppb": 700, "slope_in_jitter_ppb": 100, "jitter_ns": 100}
+BENT_IN, BENT_OUT, STRAIGHT_OUT = {"turn_ppb": 700}, {"slope_out_ppb": -600}, {"slope_out_ppb": 0}
+NOISY_IN, NOISY_OUT = {"slope_in_jitter_ppb": 900}, STRAIGHT_OUT | {"slope_out_jitter_ppb": 800}
+CALM = {"slope_in_jitter_ppb": 100}
 HALF_RATE = {"half_ns": 100, "rate_ppb": -5e8, "smoothed_ppb": -5e8}
 
 
@@ -73,11 +77,14 @@ HALF_RATE = {"half_ns": 100, "rate_ppb": -5e8, "smoothed_ppb": -5e8}
         pytest.param({}, {"counter": OFF_MIDDLE, "system": OFF_MIDDLE}, {}, 64, id="off middle"),
         pytest.param({}, {}, {"allowance_ppb": 1000}, 500 + 4, id="allowance"),
         pytest.param({}, {}, {"counter": BARE}, 200 // 8 + 4, id="drift"),
-        pytest.param({"counter": BENT_IN}, {}, {}, 704, id="counter's bend before"),
+        pytest.param({}, {"counter": BENT_IN}, {}, 704, id="counter's bend before"),
         pytest.param({}, {"counter": BENT_OUT}, {}, 604, id="counter's bend after"),
-        pytest.param({"system": BENT_IN}, {"system": BENT_OUT}, {}, 704, id="system's bend"),
-        pytest.param({"counter": JITTERY}, {}, {}, 704, id="a steered clock's jitter is bend"),
-        pytest.param({"counter": JITTERY}, {}, {"counter": BARE}, 529, id="a bare one's is not"),
+        pytest.param({}, {"system": BENT_IN | BENT_OUT}, {}, 704, id="system's bend"),
+        pytest.param({"counter": BENT_IN}, {}, {}, 704, id="with none after, the bend two back"),
+        pytest.param({"counter": BENT_IN}, {"counter": STRAIGHT_OUT}, {}, 4, id="else not"),
+        pytest.param({}, {"counter": BENT_IN | CALM}, {"counter": BARE}, 729, id="a bare one's"),
+        pytest.param({"counter": NOISY_IN}, {"counter": CALM}, {}, 504, id="noisy chord before"),
+        pytest.param({}, {"counter": NOISY_OUT | CALM}, {}, 404, id="noisy chord after"),
         pytest.param({}, {"step_ns": -(10**6)}, {}, 10**6 + 4, id="step"),
         pytest.param({}, {"counter": HALF_RATE}, {}, 204, id="rate ratio"),
     ],
@@ -151,12 +158,19 @@ def test_the_newest_interval(b, options, expected_ns):
     assert (segment.bound_ns, segment.status) == (expected_ns, Status.LIVE)
 
 
-def live(*samples, age_s=1, pending_ppb=0, **options):
-    """The C reader's answer for a stamp `age_s` of the counter's seconds past the last sample."""
+def live(*samples, age_s=1, pending_ppb=0, steering_ppb=0, check=None, **options):
+    """The C reader's answer for a stamp `age_s` of the counter's seconds past the last sample.
+
+    `check` is the reader's own pair: RAW, how far the system clock is ahead, and the pair's error.
+    """
     epoch, writer = epoch_of(*samples, **options), in_memory(PHC, capacity=128)
-    provisional, line = epoch.provisional(), epoch.live_line(pending_ppb)
+    provisional, line = epoch.provisional(), epoch.live_line(RateDoubt(steering_ppb, pending_ppb))
     now_ns = line.start.time_ns + 8 * S
-    writer.publish(Update([], provisional, line, Newest(now_ns, 1, 1), 10 * S))
+    writer.publish(Update([], provisional, line, Newest(now_ns, epoch.newest_raw_ns, 1), 10 * S))
+    if check:
+        raw_ns, ahead_ns, pair_ns = check
+        stamp = line.start.first + age_s * S
+        return writer.timeline.convert_checked_at(stamp, T0 + raw_ns + ahead_ns, raw_ns, pair_ns)
     return writer.timeline.convert_at(line.start.first + age_s * S, now_ns)
 
 
@@ -175,6 +189,8 @@ DRIFT_PPB = 400
         pytest.param({"counter": {"skew_ppb": 70}}, {}, 474, id="counter's skew"),
         pytest.param({"system": {"skew_ppb": 80}}, {}, 484, id="system's skew"),
         pytest.param({}, {"pending_ppb": 9000}, 9404, id="pending"),
+        pytest.param({}, {"allowance_ppb": 1000, "steering_ppb": 900}, 1404, id="calm steering"),
+        pytest.param({}, {"allowance_ppb": 1000, "steering_ppb": 3000}, 3404, id="hard steering"),
         pytest.param({"counter": HALF_RATE}, {}, 200 + 4 * DRIFT_PPB + 4, id="rate ratio"),
     ],
 )
@@ -191,6 +207,45 @@ def test_the_live_line_after_a_silence():
     assert live(*samples, **options).bound_ns == start_ns + 70 + 1000 + 9000 + 200 + DRIFT_PPB
 
 
+@pytest.mark.parametrize(
+    ("system", "check", "options", "more_ns"),
+    [
+        pytest.param({}, (2 * S, 700, 0), {}, 700, id="miss"),
+        pytest.param({}, (2 * S, -700, 0), {}, 700, id="miss the other way"),
+        pytest.param({}, (2 * S, 0, 30), {}, 30, id="the pair's error"),
+        pytest.param({}, (4 * S, 0, 0), {"allowance_ppb": 1000}, 2000, id="return by allowance"),
+        pytest.param({}, (4 * S, 0, 0), {"steering_ppb": 3000}, 6000, id="return by steering"),
+        pytest.param({"skew_ppb": 80}, (4 * S, 0, 0), {}, 160, id="return by skew"),
+        pytest.param({"rate_ppb": 500}, (2 * S, 500, 0), {}, 0, id="on a line that slopes"),
+        pytest.param({}, (4 * S, 700, 0), {"age_s": -1, "allowance_ppb": 9}, 700, id="provisional"),
+    ],
+)
+def test_a_checked_answer(system, check, options, more_ns):
+    plain = live(sample(0), sample(1, system=system), **options)
+    checked = live(sample(0), sample(1, system=system), check=check, **options)
+    assert (checked.time_ns, checked.status) == (plain.time_ns, Status.LIVE)
+    assert checked.bound_ns - plain.bound_ns == more_ns
+
+
+@pytest.mark.parametrize(
+    ("rates_ppb", "expected_ppb"),
+    [
+        pytest.param({}, 0, id="none"),
+        pytest.param({93: 9000, 96: 0}, 9000, id="recent"),
+        pytest.param({50: 9000, 60: 0}, 0, id="a slew that is over"),
+        pytest.param({50: 9000}, 9000, id="a slew under way"),
+        pytest.param({20: 9000}, 0, id="a rate that has lasted"),
+        pytest.param({50: 9000, 60: 0, 70: 7000, 80: 0}, 7000, id="habit"),
+    ],
+)
+def test_the_steering_to_expect_after_100_s(rates_ppb, expected_ppb):
+    steering, rate_ppb = Steering(Settings(interval_ns=S)), 0
+    for at_s in range(100):
+        rate_ppb = rates_ppb.get(at_s, rate_ppb)
+        steering.learn(sample(at_s, {"slope_in_ppb": rate_ppb}).counter)
+    assert steering.expected_ppb == 1.5 * expected_ppb
+
+
 def test_in_holdover_the_reader_adds_the_drift():
     answer = live(sample(0), sample(1), age_s=5)
     # It rounds the age up to 5001 ms.
@@ -204,15 +259,20 @@ def test_a_measurements_half_is_that_of_its_narrowest_bracket_and_a_tick():
 
 
 def test_a_reading_carried_by_a_rate_that_has_changed():
-    track = Track(Origin(PHC, 0, 0), Filter(1.0, Estimate(0, 0.0, 0.0, 0.0)))
+    track = Track(Origin(PHC, 0, 0), Filter(1.0, Estimate(0, 0.0, 0.0, 0.0, skew_ppb=30_000)))
     at_ns = S - S // 100
     found, miss_ppb = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
-    assert miss_ppb == pytest.approx(100_000, abs=2)
-    assert found.half_ns == pytest.approx(1 + 1000, abs=0.1)
+    assert miss_ppb == pytest.approx(100_000 - 30_000, abs=2)
+    assert found.half_ns == pytest.approx(1 + 1000 + 300, abs=0.1)
+
+
+def test_a_prediction_that_lags_is_no_miss():
+    last = Estimate(0, 5000.0, 10.0, 0.0, skew_ppb=0.0)  # the filter is still at 0
+    assert Track(Origin(PHC, 0, 0), Filter(1.0, last)).measure([Reading(S, S + 5000, S)], S)[1] == 0
 
 
 def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow():
-    system = SystemTracker(0, Health(), None)
+    system = SystemTracker(Settings(), Health(), None)
     first, _ = system.observe(Burst([], [Pair(S, S)], 20, 0))
     pairs = [Pair(2 * S + i, 2 * S + i + offset_ns) for i, offset_ns in enumerate((0, 0, 0, 12))]
     second, _ = system.observe(Burst([], pairs, 20, 0))
@@ -225,6 +285,15 @@ def test_the_skew_by_the_last_chord_and_by_a_long_one():
     Filter(1e-9, old).add(new, variance=1e6)  # it is sure of a rate of 0
     assert new.skew_ppb == pytest.approx(40 / 2 + (5 + 7) / 2)
     assert long_chord_skew_ppb(old, new) == pytest.approx((40 + 30 + 50) / 2 + 200 * 2 / 2)
+
+
+def test_the_skew_after_a_restart_takes_in_both_halves():
+    estimates = [Estimate(i * S, min(i, 1) * 900.0, 500.0, 5.0) for i in range(4)]
+    counter_filter = Filter(1e-9, estimates[0])
+    for estimate in estimates[1:]:
+        counter_filter.add(estimate, variance=1.0)
+    assert [round(estimate.skew_ppb) for estimate in estimates[1:]] == [1000, 1000, 10]
+    assert [estimate.turn_ppb for estimate in estimates[1:]] == [0, 900, 0]
 
 
 FIELDS = st.fixed_dictionaries(
@@ -245,6 +314,7 @@ def test_a_draft_is_the_general_edge_with_a_bound_no_narrower(counter, allowance
     for earlier, later in ((before, a), (a, b)):
         for old, new in ((earlier.counter, later.counter), (earlier.system, later.system)):
             new.slope_in_ppb = old.slope_out_ppb = new.middle_ns - old.middle_ns
+            new.turn_ppb = abs(new.slope_in_ppb - old.slope_in_ppb)
             new.slope_in_jitter_ppb = old.slope_out_jitter_ppb = new.jitter_ns + old.jitter_ns
             new.smoothed_ppb = new.rate_ppb = new.slope_in_ppb
     epoch = epoch_of(a, b, counter=counter, allowance_ppb=allowance_ppb)
@@ -296,3 +366,34 @@ def test_live_answers_hold_while_a_burst_at_a_new_rate_is_pending():
     world.ppm = 2000
     world.run(bursts=1).wait(S // 20)
     assert error_ns(world, world.event()) > 200_000
+
+
+@pytest.mark.parametrize("late_burst", [0, 1])
+def test_an_epochs_first_readings_are_carried_by_a_rate_that_is_not_yet_known(late_burst):
+    world = World(ppm=100, bracket_ns=20)
+    for number in range(2):
+        world.preempted_ns = S // 50 * (number == late_burst)
+        world.run(bursts=1)
+    world.preempted_ns = 0
+    world.wait(1000)
+    world.events.append(world.event())
+    assert world.run(2).wrong() == []
+    assert all(e.admits(world.ask(e.stamp)) for e in world.sampled)
+
+
+def test_live_answers_hold_under_steering_like_that_lately_seen():
+    world = World().run(2)
+    for ppm in (40, -40, 40):
+        world.system_ppm = ppm
+        world.run(1)
+    world.system_ppm = -40
+    world.wait(S // 20)
+    assert error_ns(world, world.event()) > 3900
+
+
+def test_and_so_they_do_when_it_is_the_phc_that_is_steered():
+    world = World(PHC, start=T0).run(2)
+    world.ppm = 80
+    world.run(1).ppm = 0
+    world.wait(S // 20)
+    assert error_ns(world, world.event()) > 3900

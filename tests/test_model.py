@@ -1,6 +1,7 @@
 """One scenario for each thing that a host or a counter can do."""
 
-from itertools import pairwise
+from fractions import Fraction
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -340,6 +341,81 @@ def test_the_slowest_and_the_fastest_burst_rate(rate):
     world.system_ppm = 3
     assert world.run(4).wrong() == []
     assert world.ask(world.events[5 * rate].stamp).status == Status.SETTLED
+
+
+def test_at_a_slow_rate_an_interval_waits_for_the_next_but_not_for_ever():
+    world = World(settings=Settings(interval_ns=S)).run(6)
+    stamp, newest_ns = world.events[-1].stamp, world.raw_ns
+    world.model.advance(newest_ns + S)
+    world.writer.publish(world.model.update())
+    assert world.ask(stamp).status == Status.LIVE
+    assert world.model.deadline_raw_ns < newest_ns + 2.4 * S
+    world.model.advance(world.model.deadline_raw_ns)
+    world.writer.publish(world.model.update())
+    assert world.ask(stamp).status == Status.SETTLED
+
+
+@pytest.mark.parametrize("pause_s", [3, 20, 60, 600, 86_400])
+@pytest.mark.parametrize("counter", [CYCLES, PHC], ids=["cycles", "phc"])
+def test_a_restored_virtual_machine_costs_only_the_stamps_of_one_interval(counter, pause_s):
+    world = World(counter, ppm=25).run(12)
+    before = [world.ask(event.stamp) for event in world.events[:160]]
+    world.raw_ns += pause_s * S
+    world.monotonic_ns += pause_s * S
+    world.run(bursts=2)
+    for _ in range(32):
+        world.run(bursts=1).wait(1000)
+        assert world.event().admits(world.ask(world.event().stamp))
+    assert world.wrong(unanswered=[192]) == []
+    assert [world.ask(event.stamp) for event in world.events[:160]] == before
+
+
+def test_a_counter_that_goes_back_in_a_gap_is_not_taken_for_one_that_stood_still():
+    world = World().run(6)
+    world.count -= 3 * 156_250_000
+    world.wait(S)
+    repeated = world.event()
+    world.wait(4 * S)
+    assert world.run(2).ask(repeated.stamp).status == Status.AMBIGUOUS
+
+
+def test_a_latency_floor_that_rises_is_not_congestion():
+    world = World(bracket_ns=2400).run(10)
+    world.bracket_ns = 2900
+    world.run(2).ppm = Fraction(1, 10)
+    event = world.run(4).events[-20]
+    assert abs(world.ask(event.stamp).time_ns - event.earliest_ns) < 20
+
+
+@pytest.mark.parametrize("allowance_ppb", [0, 1, 5000])
+def test_whatever_the_allowance_only_a_real_slew_counts_as_one(allowance_ppb):
+    world = World(settings=Settings(holdover_ns=60 * S, allowance_ppb=allowance_ppb)).run(4)
+    world.is_silent = True
+    world.run(20)  # had each burst shown a change, there would be more than a timeline holds
+    assert world.event().admits(world.ask(world.event().stamp)) and counted(world) == {}
+    world.system_ppm = 50
+    assert counted(world.run(1)) == {"system_slew": 1}
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(-(10**9), 10**9),
+    st.integers(0, 100_000),
+    st.lists(st.integers(1, 2 * S // 16), min_size=2, max_size=2),
+)
+def test_no_lasting_step_or_slew_puts_a_checked_answer_outside_its_bound(step_ns, ppm, lengths_ns):
+    """A wait, then a step and a slew the same way, which may end between any two bursts."""
+    world, events = World(ppm=25, read_at=0.05).run(1), []
+    begin_ns, end_ns = accumulate([world.raw_ns + lengths_ns[0], lengths_ns[1]])
+    for tick in range(1, 48):
+        was_begun = world.raw_ns >= begin_ns
+        world.wait(S // 128)
+        world.step_ns += step_ns * (world.raw_ns >= begin_ns and not was_begun)
+        world.system_ppm = (ppm if step_ns > 0 else -ppm) * (begin_ns <= world.raw_ns < end_ns)
+        if tick % 8 == 0:
+            world.burst()
+        events.append(world.event())
+        assert all(event.admits(world.ask_checked(event.stamp)) for event in events)
 
 
 UPSETS = st.one_of(

@@ -33,6 +33,8 @@ class World:
         #: Applied to each burst's readings, to spoil them.
         self.spoil = lambda readings: readings
         self.model, self.writer = Model(counter, self.settings), in_memory(counter)
+        #: How long after its readings a burst's pairs are read, and an event at each such burst.
+        self.preempted_ns, self.sampled = 0, []
         self.rng = random.Random(1)
         self.events, self.segments = [], []
         self._unwatched = None
@@ -57,6 +59,10 @@ class World:
             self.wait(self.bracket_ns - out_ns + self.rng.randrange(4))
             readings.append(Reading(before_ns, stamp, self.raw_ns))
             pairs.append(Pair(self.raw_ns + self.rng.randint(-5, 5), self.event().earliest_ns))
+        if self.preempted_ns:
+            self.wait(self.preempted_ns)
+            pairs = [Pair(self.raw_ns, self.event().earliest_ns)]
+            self.sampled.append(self.event())
         readings = [] if self.is_silent else self.spoil(readings)
         clocks = self.step_ns, self.tai_offset_s, self.suspended_ns
         self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped))
@@ -81,6 +87,10 @@ class World:
 
     def ask(self, stamp):
         return self.writer.timeline.convert_at(stamp, self.event().earliest_ns)
+
+    def ask_checked(self, stamp):
+        timeline = self.writer.timeline
+        return timeline.convert_checked_at(stamp, self.event().earliest_ns, self.raw_ns, 1)
 
     def wrong(self, unanswered=()):
         """Every event so far that does not get its true time. A refusal is wrong too.

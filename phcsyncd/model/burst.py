@@ -10,6 +10,8 @@ LEAST_KHZ, MOST_KHZ = 100, 10**7
 LIVE_INTERVALS = 4
 #: Clocks wander by less than this all the time, so it is no news even past the allowance.
 LEAST_NOTABLE_PPB = 1000
+#: The most that the kernel lets a servo set as a clock's frequency.
+SERVO_LIMIT_PPB = 500_000
 #: No servo takes a clock this far from nominal, so the nominal rate is wrong.
 MAX_RATE_PPB = 250_000_000
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from phcsyncd.model.burst import NS_PER_S, Counter, Reading, Settings
+from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB, Counter, Reading, Settings
 from phcsyncd.model.events import Event, Health, RateWatch
 from phcsyncd.model.filter import Estimate, Filter
 from phcsyncd.model.measurement import Measurement, Origin
@@ -36,7 +36,7 @@ class CounterTracker:
     def begin(self, sample: Sample, readings: Sequence[Reading], rate_ppb: float) -> Track:
         self._baselines.clear()
         origin, measurement = measure_first(self._counter, readings, sample.raw_ns, rate_ppb)
-        first, variance = self._attach(sample, measurement, None)
+        first, variance = self._attach(sample, measurement.carried_within(SERVO_LIMIT_PPB), None)
         return Track(origin, Filter.begin(self._wander, first, variance, rate_ppb))
 
     def resume(self, origin: Origin, last: Estimate) -> Track:

@@ -24,6 +24,10 @@ class Measurement(NamedTuple):
     rejected: int
     stamp: int
 
+    def carried_within(self, off_rate_ppb: float) -> "Measurement":
+        """Own up to the rate that carried its readings being that far off."""
+        return self._replace(half_ns=self.half_ns + off_rate_ppb * self.carried_ns * 1e-9)
+
 
 class Origin(NamedTuple):
     """Where one epoch's offsets count from: `position` at `raw_ns`.

@@ -21,7 +21,7 @@ from phcsyncd.model.counter import CounterTracker
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.measurement import Measurement
-from phcsyncd.model.pending import Evidence, Pending, PendingBurst, Verdict, judge
+from phcsyncd.model.pending import FIT_PPB, Evidence, Pending, PendingBurst, Verdict, judge
 from phcsyncd.model.sample import Backlog, Sample
 from phcsyncd.model.screen import Screen
 from phcsyncd.model.segment import Newest, Update
@@ -216,7 +216,7 @@ class Model:
     def _accept_pending(self, track: Track, bursts: list[PendingBurst], rate_ppb: float) -> None:
         for sample, readings in bursts:
             measurement = track.measure_at_rate(readings, sample.raw_ns, rate_ppb)
-            self._accept(track, sample, measurement)
+            self._accept(track, sample, measurement.carried_within(FIT_PPB))
 
     def _accept(self, track: Track, sample: Sample, measurement: Measurement) -> None:
         self._tracker.accept(track, sample, measurement)

@@ -12,14 +12,13 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from phcsyncd.model.burst import MAX_RATE_PPB, Counter, Reading, measured_khz
+from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Counter, Reading, measured_khz
 from phcsyncd.model.events import Health
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.track import Track, measure_first, median_reading
 
-#: A burst fits if a change of rate this large explains its miss. It is the most that the kernel
-#: lets a servo set as a clock's frequency.
-FIT_PPB = 500_000
+#: A burst fits if a change of rate this large explains its miss.
+FIT_PPB = SERVO_LIMIT_PPB
 #: If a pending burst shows a change of rate, that may have begun late in its interval. So the
 #: live bound grows by this many times the change that it shows.
 PENDING_SKEW_FACTOR = 1.5

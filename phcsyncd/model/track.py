@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd.model.bound import sample_error_ns
-from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.model.burst import SERVO_LIMIT_PPB, Counter, Reading
 from phcsyncd.model.filter import Filter
 from phcsyncd.model.measurement import Measurement, Origin
 
@@ -46,8 +46,7 @@ class Track(NamedTuple):
             found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
         miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - sample_error_ns(last)
         off_rate_ppb = max(miss_ns, 0.0) / (raw_ns - last.raw_ns) * 1e9
-        if rate_has_changed:  # even the one reading was carried by the old rate
-            carry_ns = off_rate_ppb * found.carried_ns * 1e-9
-            found = found._replace(half_ns=found.half_ns + carry_ns)
+        # The limit keeps a wide half and the skew that it causes from feeding each other.
+        skew_ppb = min(last.skew_ppb, abs(last.rate_ppb) + SERVO_LIMIT_PPB)
         # The filter's own rate may be off by its skew, with no change at all.
-        return found, max(off_rate_ppb - last.skew_ppb, 0.0)
+        return found.carried_within(off_rate_ppb + skew_ppb), max(off_rate_ppb - last.skew_ppb, 0.0)

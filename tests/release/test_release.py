@@ -263,7 +263,13 @@ def test_what_the_release_stored_gives_the_same_answers(release, new_daemon, tmp
     queries.write_text("".join(["asked_raw_ns,stamp\n", *asked]))
     replayed = then("replay", trace, queries)
     assert ",live" in replayed and ",settled" in replayed
-    assert cli("replay", trace, queries).stdout == replayed
+    # The model may improve, so a trace's answers need only agree within their bounds.
+    both = zip(
+        replayed.splitlines(), cli("replay", trace, queries).stdout.splitlines(), strict=True
+    )
+    for old, new in ((a.split(","), b.split(",")) for a, b in list(both)[1:]):
+        assert old[:2] == new[:2] and bool(old[2]) == bool(new[2])
+        assert not old[2] or abs(int(old[2]) - int(new[2])) <= int(old[3]) + int(new[3])
 
     # Today's daemon goes on in the same files, and spoils nothing in them.
     daemon.command = COMMAND
