@@ -66,6 +66,7 @@ def test_a_doubtful_row_takes_no_neighbours_number(rows, expected, delimiter):
     ("text", "column", "expected"),
     [
         ("a,p,ts\nx,%,@,\nx,%,@,\nx,y,%,@,\n", "ts", "oox"),
+        ("a,p,ts,note\nx,y,%,@,\nx,y,%,@,\nx,%,@,\n", "ts", "xxo"),
         ("a,p,ts,\nx,%,@,\nx,y,%,@\nx,%,@,my note\n", "ts", "oxo"),  # saved by a spreadsheet
         ("a,ts,\n1,@,x\n2,,y\n3,@,z\n", "ts", "o-o"),
         ("p,ts\n1,%,@\n2,%,@\n", "ts", "xx"),  # R leaves its row names without a heading
@@ -84,7 +85,13 @@ def test_a_doubtful_row_takes_no_neighbours_number(rows, expected, delimiter):
         ("1,@\n2,@\n3,@\n", "2", "ooo"),
         ("2,@\n2,@\n", "2", "oo"),
         ("x,\n2,@\n", "2", "o"),
+        ("1,2\n2,@\n", "2", "?o"),
+        ("2,5\n%,@\n", "2", "?o"),
         ("0,1\n%,@\n", "1", "o"),
+        ("id,1,2\n7,%,@\n", "2", "o"),
+        ("id,2026\n7,@\n", "2026", "o"),
+        ("a,p,ts\nx,y,%,@\n", "3", "x"),
+        ("Run 7, host a\nx,@,%\n", "2", "o"),
     ],
 )
 def test_the_usual_rows_show_which_are_doubtful(text, column, expected):
@@ -94,6 +101,18 @@ def test_the_usual_rows_show_which_are_doubtful(text, column, expected):
 def test_a_doubtful_row_keeps_its_bytes_and_nothing_else_is_under_the_new_headings():
     got = converted('a,p,ts\n"x,y",z,%,@\r\n"x,y,%,@\n', "ts")
     assert got == filled('a,p,ts,NEW\n"x,y",z,%,,,invalid,@\r\n"x,y,%,,,invalid,@\n')
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,ts\n1,@,,\n2,@,,\n", "a,ts,NEW\n1,@,OK,,\n2,@,OK,,\n"),
+        ('a,ts\n1,@,""\n', 'a,ts,NEW\n1,@,OK,""\n'),
+        ("a,ts,b,c\n1,@\n2,@\n", "a,ts,b,c,NEW\n1,@,,,OK\n2,@,,,OK\n"),
+    ],
+)
+def test_rows_that_are_all_padded_or_all_short(text, expected):
+    assert converted(text, "ts") == filled(expected)
 
 
 @pytest.mark.parametrize("repeats", [1, 20_000])

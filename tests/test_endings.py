@@ -68,6 +68,11 @@ def test_a_broken_stream_fails_with_one_line_at_most(arguments, spoil, fd, messa
     assert done.stderr == (message and f"phcsyncd: {message}\n")
 
 
+def test_a_trace_that_cannot_be_written(daemon):
+    command = ["record", "--clock", "sim", "--seconds", 0.1, "--output", "-"]
+    assert "No space" in daemon.cli(*command, preexec_fn=partial(fill, 1), status=1).stderr
+
+
 @pytest.mark.parametrize("spoil", [os.close, fill, break_pipe])
 def test_streams_that_the_work_does_not_need_may_be_broken(spoil, tmp_path):
     (tmp_path / "in").write_text(filled("@\nx\n"))

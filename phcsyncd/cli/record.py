@@ -1,5 +1,6 @@
-import io
+import codecs
 from contextlib import closing
+from typing import TextIO, cast
 
 import click
 
@@ -38,7 +39,7 @@ def command(
         raise NoSuchClock(name, {*plans, *clock_names(clocks_dir(runtime_dir))})
     with closing(Opener(plan).open()) as source, open_output(output, [config_path]) as out:
         bursts = take_bursts(source, config.settings.interval_ns, round(seconds * 1e9), show.warn)
-        text = io.TextIOWrapper(out, encoding="ascii", newline="\n")
+        # A TextIOWrapper would close `out` if a write failed.
+        text = cast(TextIO, codecs.getwriter("ascii")(out))
         write_trace(text, source.counter, config.bursts_per_second, bursts)
-        text.detach()
     show.warn(f"recorded {len(bursts)} bursts of {name}")

@@ -23,12 +23,15 @@ class Judge:
         self._has_commented_header = "".join(layout.names or []).startswith("#")
         rows = [row for row in sample if filled_width(row) <= self._width]
         #: Cells from here on are usually blank. A spreadsheet pads a header to the widest row.
-        self.filled_width = self._width
+        self._filled_width = self._width
         if layout.names:
             always = min(map(filled_width, rows), default=0)
-            self.filled_width = max(filled_width(layout.names), always, max(self._columns) + 1)
-        #: Some programs end each row with a delimiter, but not the header.
-        self._padded_width = max(_commonest([len(row) for row in rows]), self._width)
+            self._filled_width = max(filled_width(layout.names), always, max(self._columns) + 1)
+        #: Some programs end each row but the header with a delimiter, or leave out a blank end.
+        widths = [len(row) for row in rows if len(row) > max(self._columns)]
+        self.usual_width = (
+            self._width if self._width in widths else _commonest(widths) or self._width
+        )
         rows = [row for row in rows if self._is_regular(row)] or rows
         stamps = [trimmed(row[i]) for row in rows for i in self._columns if i < len(row)]
         lengths = [len(stamp) for stamp in stamps if NUMBER.fullmatch(stamp)]
@@ -39,13 +42,26 @@ class Judge:
         #: Since the last quote that was not closed: nothing has closed it; no row was regular.
         self._is_quote_open = self._may_be_tail = False
 
-    def trusts_regular_rows(self, has_quotes: bool) -> bool:
-        """Whether rows as wide as the header, and filled no further, need not be shown."""
+    def is_at_ease(self, has_quotes: bool) -> bool:
+        """Whether no fault above casts doubt on the next rows."""
         return not (self._other_header or self._may_be_tail or (has_quotes and self._is_quote_open))
+
+    def trusts_cells(self, cells: list[str]) -> bool:
+        """A quick look at many rows of the usual width, end to end. Others go to `doubt`."""
+        width = self.usual_width
+        if width >= self._width:
+            return not any(any(cells[i::width]) for i in range(self._filled_width, width))
+        places = self._usual_places
+        return places.issuperset(self._columns) and all(
+            i < width
+            and min(map(len, cells[i::width])) >= self._long_length
+            and "".join(cells[i::width]).isdigit()
+            for i in places
+        )
 
     def repeats_header(self, cells: list[str], line: int) -> bool:
         """Joined files have several headers. Rows under one that differs are doubtful."""
-        if not self._is_header(cells):
+        if not self.is_header(cells):
             return False
         names = [_plain(cell) for cell in cells]
         is_alike = len(names) == self._width and all(
@@ -86,23 +102,23 @@ class Judge:
         if len(cells) < self._width:
             count, usual, cure = len(cells), self._width, "keep the delimiters of blank cells"
         else:
-            count = len(cells) if filled <= self.filled_width else filled
-            usual = self.filled_width
+            count = len(cells) if filled <= self._filled_width else filled
+            usual = self._filled_width
             cure = "quote any cell that holds the delimiter, and write no separator in a number"
         return Doubt(f"it has {count} cells, not {usual}, so they may have shifted; {cure}")
 
     def _is_regular(self, cells: list[str]) -> bool:
-        return len(cells) in (self._width, self._padded_width) and (
-            len(cells) == self.filled_width or filled_width(cells) <= self.filled_width
+        return len(cells) in (self._width, max(self.usual_width, self._width)) and (
+            len(cells) == self._filled_width or filled_width(cells) <= self._filled_width
         )
 
     def _places(self, cells: list[str]) -> frozenset[int]:
         return frozenset(i for i, c in enumerate(cells) if is_long_number(c, self._long_length))
 
-    def _is_header(self, cells: list[str]) -> bool:
+    def is_header(self, cells: list[str]) -> bool:
         """Distinct words, of which the first header has some, and no stamp."""
         first = self._columns[0]
-        if not self._names or (first < len(cells) and cells[first].isdigit()):
+        if not self._names or (first < len(cells) and NUMBER.fullmatch(cells[first])):
             return False
         names = [_plain(cell) for cell in cells]
         if names == self._names:

@@ -116,19 +116,24 @@ class _Search:
         return i if i is not None and i < len(header.cells) else None
 
     def _heading(self, name: str, row: Row) -> int | None:
-        if name.isdigit() and not self._may_have_numbers_for_headings(row):
+        if name.isdigit() and not self._may_be_heading(name, row):
             return None
         i = find_column(name, list(map(self._file.readable, row.cells)), self._file.name)
         if i is None or not name.isdigit():
             return i
         return i if any(map(is_long_number, self._below(row)[i : i + 1])) else None
 
-    def _may_have_numbers_for_headings(self, row: Row) -> bool:
-        """pandas writes the header 0,1. It is told from data by the stamps that it lacks."""
+    def _may_be_heading(self, number: str, row: Row) -> bool:
+        """pandas writes the header 0,1, but mostly a row with a number in it is data."""
+        if self._file.dialect.header_line:
+            return True
         numbered = (other for other in self._rows if _has_number(other.cells))
-        is_first = next(numbered, row).line >= row.line
-        is_distinct = len(set(row.cells)) == len(row.cells)
-        return is_first and is_distinct and not any(map(is_long_number, row.cells))
+        if next(numbered, row).line < row.line or any(map(is_long_number, row.cells)):
+            return False
+        numbers = [trimmed(cell) for cell in row.cells if NUMBER.fullmatch(cell)]
+        start = int(numbers[:1] == ["1"] and len(numbers) < len(row.cells))
+        is_counting = numbers == [str(start + i) for i in range(len(numbers))]
+        return is_counting or _position(number) not in range(len(row.cells))
 
     def _below(self, row: Row) -> list[str]:
         return next((other.cells for other in self._filled if other.line >= row.next_line), [])
@@ -141,7 +146,9 @@ class _Search:
     def _no_such_column(self, header: Row | None) -> NoSuchColumn:
         missing = [n for n in self._wanted if not header or self._column(n, header) is None]
         names = list(map(self._file.readable, header.cells if header else []))
-        cure = "; if that is not its header, give --delimiter or --header-line"
+        cure = (
+            "; if that is not its header, give --delimiter or --header-line" if self._filled else ""
+        )
         return NoSuchColumn(self._file.name, missing or self._wanted, names, cure)
 
 
@@ -172,7 +179,9 @@ def _has_number(cells: list[str]) -> bool:
 def _heads(cells: list[str], sample: list[list[str]], columns: list[int]) -> bool:
     """Whether the line above the data is its header, and not a title."""
     is_named = all(i < len(cells) and trimmed(cells[i]) for i in columns)
-    return is_named and any(filled_width(row) <= len(cells) <= len(row) for row in sample)
+    fits = any(filled_width(row) <= len(cells) <= len(row) for row in sample)
+    is_prose = len(cells) == 1 or any(" " in cell for cell in cells)
+    return is_named and (fits or not is_prose)
 
 
 def _usual_width(sample: list[list[str]], least: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 from phcsyncd.answers import Times
-from phcsyncd.columns import INVALID, Column
+from phcsyncd.columns import Column
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Reject, TableFormat, Wanted
 from phcsyncd.formats.csv_doubts import MAX_QUOTED_LENGTH, Judge
@@ -78,44 +78,54 @@ class _Rows:
         return header.removesuffix(ending(header)) + self._new_headings + ending(header)
 
     def _plain_batch(self, text: str) -> Batch | None:
-        """The quick way, for rows that are all one line long and as wide as the header."""
+        """The quick way, for rows that are all one line long and of the usual width."""
         delimiter, newline, has_quotes = self._layout.delimiter, self._newline, '"' in text
         is_plain = delimiter != SPACE and len(text) <= MAX_QUOTED_LENGTH
-        if not (is_plain and self._judge.trusts_regular_rows(has_quotes)):
+        if not (is_plain and self._judge.is_at_ease(has_quotes)):
             return None
         *rows, unended = text.split(newline)
         marks = _only(text, delimiter + "\r\n")
         has_other_endings = len(marks) - marks.count(delimiter) != len(rows) * len(newline)
         if unended or not rows or has_other_endings or _has_comment(text):
             return None
-        flat = self._quoted_cells(rows) if has_quotes else self._bare_cells(rows, marks)
-        width, first = self._layout.width, self._line_number
-        if flat is None or any(any(flat[i::width]) for i in range(self._judge.filled_width, width)):
+        width, first = self._judge.usual_width, self._line_number
+        flat = (
+            self._quoted_cells(rows, width) if has_quotes else self._bare_cells(rows, marks, width)
+        )
+        if flat is None or not self._judge.trusts_cells(flat):
             return None
         cells = [flat[i::width] for i in self._layout.columns]
         columns = self._parse(cells, lambda i: f"line {first + i}")
-        if any(INVALID in column.mask for column in columns):  # it may be a second header
+        for i in columns[0].masked():
+            if _is_empty(rows[i], delimiter) or self._judge.is_header(
+                flat[i * width : (i + 1) * width]
+            ):
+                return None
+        surplus = delimiter * (width - self._layout.width)
+        if surplus and text.count(surplus + newline) < len(rows):
             return None
-        if any(_is_empty(rows[i], delimiter) for i in columns[0].masked()):
-            return None
+        if width != self._layout.width:
+            padding = delimiter * (self._layout.width - width)
+            rows = [row.removesuffix(surplus) + padding for row in rows]
         self._line_number += len(rows)
+        end = surplus + newline
         return self._batch(
-            columns, lambda answers: newline.join(extend_rows(rows, answers, delimiter)) + newline
+            columns, lambda answers: end.join(extend_rows(rows, answers, delimiter)) + end
         )
 
-    def _bare_cells(self, rows: list[str], marks: str) -> list[str] | None:
+    def _bare_cells(self, rows: list[str], marks: str, width: int) -> list[str] | None:
         """All the cells, or None unless the delimiters and endings make whole rows."""
-        delimiter, width, _, _, _ = self._layout
+        delimiter = self._layout.delimiter
         if marks != (delimiter * (width - 1) + self._newline) * len(rows):
             return None
         return delimiter.join(rows).split(delimiter)
 
-    def _quoted_cells(self, rows: list[str]) -> list[str] | None:
+    def _quoted_cells(self, rows: list[str], width: int) -> list[str] | None:
         try:
             parsed = list(reader(rows, self._layout.delimiter))
         except csv.Error:
             return None
-        if len(parsed) != len(rows) or set(map(len, parsed)) != {self._layout.width}:
+        if len(parsed) != len(rows) or set(map(len, parsed)) != {width}:
             return None
         return list(chain.from_iterable(parsed))
 

@@ -99,7 +99,7 @@ class _Lines:
         if value is _MISSING:
             return ""
         self._unseen.discard(name)
-        if isinstance(value, str | Doubt):
+        if isinstance(value, str) or value is _REPEATED:
             return value
         return "" if value is None else type(value).__name__
 
