@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 native = Extension(
     "phcsyncd.native._core",
     sources=sorted(glob("phcsyncd/native/*.c")),
-    depends=["phcsyncd/native/native.h", "phcsyncd/native/include/phcsync.h"],
+    depends=sorted(glob("phcsyncd/native/**/*.h", recursive=True)),
     include_dirs=["phcsyncd/native/include"],
     extra_compile_args=["-O3", "-std=gnu11", "-Wall", "-fvisibility=hidden"],
     py_limited_api=True,

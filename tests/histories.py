@@ -1,6 +1,10 @@
 """Histories that tests write themselves, with a line that is easy to work out by hand."""
 
+import io
+
+from phcsyncd.history.export import export
 from phcsyncd.history.records import Description
+from phcsyncd.history.runs import History
 from phcsyncd.history.writer import DayFiles
 from tests.timelines import segment
 
@@ -35,3 +39,16 @@ def write_nic(state_dir):
 
 def time_of(stamp):
     return T0 + 4 * (stamp - FIRST)
+
+
+def export_of(path, span_ns=range(2**63)):
+    """The bytes that `history export` would write."""
+    out, damage = io.BytesIO(), []
+    export(History(path, damage.append).runs(), out, span_ns, damage.append)
+    return out.getvalue()
+
+
+def as_day_file(folder, description, segments):
+    """Those of a day file, which is also what 1.0.0 exported."""
+    [path] = (write(folder, description, segments) / "history" / description.clock).iterdir()
+    return path.read_bytes()

@@ -1,13 +1,13 @@
 """Draws a history: drift, bound and events over time."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import nan
 from typing import Any, BinaryIO, NamedTuple
 
 from phcsyncd.analysis.survey import EMPTY_SPAN, survey
 from phcsyncd.errors import Error
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.stored_run import Complain, Run
 
 #: Segments are pooled into about this many points, so that two weeks draw as fast as an hour.
 POINTS = 2000
@@ -23,7 +23,7 @@ class _Series(NamedTuple):
 
 
 def plot(
-    clocks: Mapping[str, Sequence[Run]],
+    clocks: Iterable[tuple[str, Sequence[Run]]],
     out: BinaryIO,
     kind: str,
     span_ns: range,
@@ -37,7 +37,7 @@ def plot(
 
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     drift, bound, events = figure.subplots(3, sharex=True, height_ratios=(3, 3, 1.3))
-    for name, runs in clocks.items():
+    for name, runs in clocks:
         moments, drifts_ppm, bounds_ns, marks = _pool(runs, span_ns, complain)
         if moments:
             (line,) = drift.plot(moments, drifts_ppm, linewidth=1, label=name)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from phcsyncd.analysis.survey import survey
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.stored_run import Complain, Run
 
 
 class Summary(NamedTuple):
@@ -34,7 +34,7 @@ def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
         bounds_ns[segment.bound_ns] += 1
         synchronised += segment.synchronised
     del events[""]
-    newest = runs[-1]
+    newest = max(runs, key=lambda run: (not run.description.is_lost, run.last.time_ns))
     return Summary(
         clock=name,
         identity=newest.description.identity,

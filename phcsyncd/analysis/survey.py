@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.epochs import epochs_of
+from phcsyncd.history.stored_run import Complain, Run
 from phcsyncd.model.segment import Segment
 from phcsyncd.status import Status
 
@@ -20,9 +21,9 @@ class Seen(NamedTuple):
 
 def survey(runs: Sequence[Run], complain: Complain) -> Iterator[Seen]:
     last, last_boot_id = None, ""
-    for run in runs:
-        boot_id = run.description.boot_id or last_boot_id
-        for segment in run.segments(complain):
+    for stretch in (stretch for epoch in epochs_of(runs) for stretch in epoch.stretches):
+        boot_id = stretch.runs[0].description.boot_id or last_boot_id
+        for segment in stretch.segments(complain):
             yield Seen(segment, _event(last, segment, boot_id != last_boot_id) if last else "")
             last, last_boot_id = segment, boot_id
 

@@ -1,5 +1,7 @@
+import functools
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
 import click
 
@@ -14,10 +16,26 @@ from phcsyncd.cli.options import (
     state_dir_option,
 )
 from phcsyncd.cli.output import open_output
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, printable
 from phcsyncd.history.export import export
-from phcsyncd.history.identity import runs_of
-from phcsyncd.history.runs import Complain, History, Run
+from phcsyncd.history.hosts import devices_of
+from phcsyncd.history.identity import check_one_host, device_named
+from phcsyncd.history.runs import History
+from phcsyncd.history.stored_run import Complain, Run
+
+#: Stands for the clock of runs that have lost their description.
+_NAMELESS = "(unknown)"
+
+
+class _Shown(NamedTuple):
+    name: str
+    runs: list[Run]
+    #: Its file, if the name does not tell it from the others.
+    origin: str = ""
+
+    @property
+    def label(self) -> str:
+        return printable(f"{self.name} in {self.origin}" if self.origin else self.name)
 
 
 @click.group("history")
@@ -41,30 +59,31 @@ def _when(function: Callback) -> Callback:
 def info(as_json: bool, history_path: str | None, state_dir: str, names: Sequence[str]) -> None:
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
-    clocks = _select(damage.setdefault, history_path or state_dir, names)
-    found = [summarise(name, runs, damage.setdefault) for name, runs in clocks.items()]
+    shown = _devices(damage.setdefault, history_path or state_dir, names)
+    found = [summarise(each.name, each.runs, damage.setdefault) for each in shown]
     if as_json:
-        show.print_json({"clocks": list(map(_info_json, found)), "damage": list(damage)})
+        show.print_json({"clocks": list(map(_info_json, shown, found)), "damage": list(damage)})
     else:
         headings = ["CLOCK", "SOURCE", "SINCE", "UNTIL", "SEGMENTS", "BOUND", "EVENTS", "IDENTITY"]
-        show.print_table(headings, map(_info_row, found))
+        show.print_table(headings, map(_info_row, shown, found))
     for text in damage:
         show.warn(text)
 
 
-def _info_json(summary: Summary) -> dict[str, object]:
+def _info_json(shown: _Shown, summary: Summary) -> dict[str, object]:
     """Times are strings, as in all our JSON."""
     return summary._asdict() | {
         "since_ns": str(summary.since_ns),
         "until_ns": str(summary.until_ns),
+        **({"origin": shown.origin} if shown.origin else {}),
     }
 
 
-def _info_row(summary: Summary) -> list[str]:
+def _info_row(shown: _Shown, summary: Summary) -> list[str]:
     since, until = (show.iso(ns)[:19] + "Z" for ns in (summary.since_ns, summary.until_ns))
     events = ", ".join(f"{kind} ×{count}" for kind, count in summary.events.items())
     figures = [str(summary.segments), show.bound(summary.median_bound_ns), events or "-"]
-    return [summary.clock, summary.source, since, until, *figures, summary.identity]
+    return [shown.label, summary.source, since, until, *figures, summary.identity]
 
 
 @command.command("export")
@@ -80,11 +99,10 @@ def export_command(
     names: Sequence[str],
 ) -> None:
     """Write one portable file, for --history on any machine."""
-    clocks = _select(show.warn, history_path or state_dir, names)
-    # Two names of one device yield the same runs.
-    runs = {(run.path, run.start): run for runs in clocks.values() for run in runs}
-    with open_output(output_path, {run.path for run in runs.values()}) as out:
-        count = export(runs.values(), out, _span_ns(since_ns, until_ns), show.warn)
+    warn = _warn_once()
+    runs = _to_export(warn, history_path or state_dir, names)
+    with open_output(output_path, {run.path for run in runs}) as out:
+        count = export(runs, out, _span_ns(since_ns, until_ns), warn)
         if not count:
             raise Error(EMPTY_SPAN)
     show.warn(f"exported {count} segments")
@@ -115,9 +133,10 @@ def plot_command(
     kind = PurePath(output_path).suffix.lower().removeprefix(".")
     if kind not in ("png", "svg"):
         raise click.UsageError("--output must end in .png or .svg")
-    clocks = _select(show.warn, history_path or state_dir, names)
+    warn = _warn_once()
+    clocks = [(each.label, each.runs) for each in _devices(warn, history_path or state_dir, names)]
     with open_output(output_path, [history_path]) as out:
-        plot(clocks, out, kind, _span_ns(since_ns, until_ns), show.warn)
+        plot(clocks, out, kind, _span_ns(since_ns, until_ns), warn)
     show.warn(f"wrote {output_path}")
 
 
@@ -125,13 +144,42 @@ def _span_ns(since_ns: int | None, until_ns: int | None) -> range:
     return range(since_ns or 0, 2**63 if until_ns is None else until_ns + 1)
 
 
-def _select(complain: Complain, path: str, names: Sequence[str]) -> dict[str, list[Run]]:
-    history = History(path, complain)
-    if names:
-        return {name: runs_of(history, name, complain) for name in names}
-    clocks: dict[str, list[Run]] = {}
-    for run in history.runs():
+def _warn_once() -> Complain:
+    return functools.cache(show.warn)
+
+
+def _named(history: History, names: Sequence[str]) -> dict[str, list[Run]]:
+    """The runs recorded under each name, or under every one."""
+    clocks: dict[str, list[Run]] = {name: history.runs(name) for name in names}
+    for run in () if names else history.runs():
         clocks.setdefault(run.description.clock, []).append(run)
     if not clocks:
         raise Error(f"{history.path} holds no history yet; is it the daemon's --state-dir?")
     return clocks
+
+
+def _devices(complain: Complain, path: str, names: Sequence[str]) -> list[_Shown]:
+    """Each device by itself, where several hosts' share a name."""
+    history, shown = History(path, complain), []
+    for name, runs in _named(history, names).items():
+        devices = devices_of(runs)
+        if len(devices) > 1:
+            shown += [_Shown(name or _NAMELESS, own, str(own[0].origin)) for own in devices]
+        elif names:
+            shown.append(_Shown(name, device_named(history, name, complain).runs))
+        else:
+            shown.append(_Shown(name or _NAMELESS, runs))
+    return shown
+
+
+def _to_export(complain: Complain, path: str, names: Sequence[str]) -> list[Run]:
+    history = History(path, complain)
+    if not names:
+        for name, runs in _named(history, names).items():
+            if name:
+                check_one_host(name, runs, complain)
+        return history.runs()
+    devices = [device_named(history, name, complain) for name in names]
+    runs = [run for device in devices for run in device.runs + device.doubtful]
+    # Two names of one device yield the same runs, of which one may be cut where they overlap.
+    return list({(r.path, r.offset): r for r in sorted(runs, key=lambda r: r.length)}.values())

@@ -1,22 +1,97 @@
 """Writes runs into one portable file, in the history's own format."""
 
-from collections.abc import Iterable
-from typing import BinaryIO
+import collections
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, NamedTuple
 
-from phcsyncd.history.records import Encoder
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.epochs import Epoch, Stretch, epochs_of
+from phcsyncd.history.hosts import hosts_of
+from phcsyncd.history.records import Description, Encoder, Notes
+from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, knows_tai
+from phcsyncd.model.segment import Segment
 
 
-def export(runs: Iterable[Run], out: BinaryIO, span_ns: range, complain: Complain) -> int:
-    """Write the sound segments that touch the span of time, and return how many."""
+class _Piece(NamedTuple):
+    """The part of a stretch that is exported."""
+
+    epoch: Epoch
+    stretch: Stretch
+    first: Segment
+    last: Segment
+
+    @property
+    def description(self) -> Description:
+        return self.stretch.runs[0].description
+
+
+def export(runs: Sequence[Run], out: BinaryIO, span_ns: range, complain: Complain) -> int:
+    """Write the sound segments that touch the span of time, each once, and return how many."""
     encoder, count = Encoder(), 0
-    for run in runs:
-        is_begun = False
-        for segment in run.segments(complain):
-            if segment.end_ns >= span_ns.start and segment.time_ns < span_ns.stop:
-                if not is_begun:
-                    out.write(encoder.begin_run(run.description))
-                    is_begun = True
-                out.write(encoder.segment(segment))
-                count += 1
+    for origin, host in enumerate(hosts_of(runs)):
+        clocks = collections.defaultdict(list)
+        for run in host:
+            clocks[run.description.clock].append(run)
+        for named in clocks.values():
+            pieces = list(_pieces(epochs_of(named), span_ns, complain))
+            totals = _totals(pieces, Notes(origin, knows_tai=knows_tai(named)))
+            for piece in pieces:
+                notes = _with_losses(totals[piece.description.identity], piece)
+                for i, segment in enumerate(_within(piece.stretch, span_ns, complain)):
+                    # An epoch ends with a run of one segment. Its description, far from the
+                    # first, can be borrowed if that is lost.
+                    if not i or segment == piece.epoch.last:
+                        out.write(encoder.begin_run(piece.description, notes))
+                    out.write(encoder.segment(segment))
+                    count += 1
+    if count:
+        out.write(encoder.trailer())
     return count
+
+
+def _touches(segment: Segment, span_ns: range) -> bool:
+    return segment.end_ns >= span_ns.start and segment.time_ns < span_ns.stop
+
+
+def _within(stretch: Stretch, span_ns: range, complain: Complain) -> Iterator[Segment]:
+    return (segment for segment in stretch.segments(complain) if _touches(segment, span_ns))
+
+
+def _pieces(epochs: Sequence[Epoch], span_ns: range, complain: Complain) -> Iterator[_Piece]:
+    for epoch in epochs:
+        for stretch in epoch.stretches:
+            if _touches(stretch.first, span_ns) and _touches(stretch.last, span_ns):
+                yield _Piece(epoch, stretch, stretch.first, stretch.last)
+                continue
+            # With steps of the system clock, its ends don't say what lies between them.
+            segments = _within(stretch, span_ns, complain)
+            if first := next(segments, None):
+                [last] = collections.deque(segments, maxlen=1) or [first]
+                yield _Piece(epoch, stretch, first, last)
+
+
+def _totals(pieces: Sequence[_Piece], common: Notes) -> dict[str, Notes]:
+    """By identity."""
+    devices = collections.defaultdict(list)
+    for piece in pieces:
+        devices[piece.description.identity].append(piece)
+    return {
+        identity: common._replace(
+            epochs=len({(piece.description.boot_id, piece.first.epoch) for piece in own}),
+            since_ns=min(piece.first.time_ns for piece in own),
+            until_ns=max(piece.last.end_ns for piece in own),
+        )
+        for identity, own in devices.items()
+    }
+
+
+def _with_losses(notes: Notes, piece: _Piece) -> Notes:
+    """What the history had lost must stay known, though no damaged record is exported."""
+    epoch = piece.epoch
+    before = epoch.before if piece.first == epoch.first else NO_LOSS
+    after = epoch.after if piece.last == epoch.last else NO_LOSS
+    return notes._replace(
+        lost_before_ns=before.reach_ns,
+        lost_before=before.what.value,
+        lost_after_ns=after.reach_ns,
+        lost_after=after.what.value,
+    )

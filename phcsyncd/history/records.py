@@ -1,5 +1,6 @@
 """A history's records: 56 bytes each, with a checksum of its own. See docs/history.md."""
 
+import functools
 import json
 import struct
 import zlib
@@ -14,17 +15,18 @@ SUFFIX = ".phch"
 RECORD_BYTES = 56
 #: A segment's status lies here; other kinds of record have a number that no status takes.
 KIND_OFFSET = 40
-DESCRIPTION_KIND, HEADER_KIND = 0x80, 0x81
+DESCRIPTION_KIND, HEADER_KIND, TRAILER_KIND = 0x80, 0x81, 0x82
 
 HEADER = struct.Struct("<8sI28xB7x")
+TRAILER = struct.Struct("<Q32xB7x")
 DESCRIPTION_PART = struct.Struct("<40sBBB5x")
 U32 = struct.Struct("<I")
 #: The description is written twice, so that no one record's loss costs the run.
-_DESCRIPTION_COPIES = 2
+DESCRIPTION_COPIES = 2
 
 
 class Description(NamedTuple):
-    """Whose segments a run holds. The defaults are safe ones, for a run that has lost it."""
+    """Whose segments a run holds. A run that has lost it has the defaults, and perhaps a name."""
 
     clock: str = ""
     identity: str = ""
@@ -35,19 +37,53 @@ class Description(NamedTuple):
     wrap_bits: int = 64
     is_phc: bool = False
 
-    @classmethod
-    def decode(cls, text: bytes) -> "Description | None":
-        try:
-            fields = json.loads(text)
-            description = cls(*(fields[name] for name in cls._fields))
-        except (ValueError, KeyError, TypeError, RecursionError):
-            return None
-        is_typed = all(type(a) is type(b) for a, b in zip(description, cls(), strict=True))
-        return (
-            description
-            if is_typed and 0 < description.wrap_bits <= description.stamp_bits <= 64
-            else None
-        )
+    @property
+    def is_lost(self) -> bool:
+        return not self.khz
+
+
+class Notes(NamedTuple):
+    """What an export adds to a description, so that a part says no less than the whole did."""
+
+    #: Tells apart the sources of an export that was made from several.
+    origin: int = 0
+    #: What the export holds of this clock, by which a damaged one knows what it lacks.
+    epochs: int = 0
+    since_ns: int = 0
+    until_ns: int = 0
+    #: The fields of the run's two Losses.
+    lost_before_ns: int = 0
+    lost_before: int = 0
+    lost_after_ns: int = 0
+    lost_after: int = 0
+    #: Whether the clock ever had a TAI offset, in the export's span or not.
+    knows_tai: bool = False
+
+
+NO_NOTES = Notes()
+
+
+def encode_description(description: Description, notes: Notes) -> bytes:
+    fields = description._asdict() | {key: value for key, value in notes._asdict().items() if value}
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+# Most runs of a history have the same one.
+@functools.lru_cache(64)
+def decode_description(text: bytes) -> tuple[Description, Notes] | None:
+    try:
+        fields = json.loads(text)
+        description = Description(*(fields[name] for name in Description._fields))
+        notes = Notes(*(fields.get(name, unset) for name, unset in NO_NOTES._asdict().items()))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    values, defaults = (*description, *notes), (*Description(), *NO_NOTES)
+    is_valid = (
+        all(type(a) is type(b) for a, b in zip(values, defaults, strict=True))
+        and 0 < description.wrap_bits <= description.stamp_bits <= 64
+        and all(abs(number) < 2**63 for number in notes)
+    )
+    return (description, notes) if is_valid else None
 
 
 def seal(body: bytes | memoryview, run_start: int) -> bytes:
@@ -67,6 +103,11 @@ def run_start_of(record: bytes | memoryview) -> int:
     return int.from_bytes(record[SEGMENT.size : SEGMENT.size + U32.size], "little")
 
 
+def trailer(number: int) -> bytes:
+    """An export's last record. Its number is its place, unless something was joined on before."""
+    return seal(TRAILER.pack(number, TRAILER_KIND), 0)
+
+
 class Encoder:
     """Turns runs into the bytes that follow a file's first `count` records."""
 
@@ -74,18 +115,21 @@ class Encoder:
         self.count = count
         self._run_start = 0
 
-    def begin_run(self, description: Description) -> bytes:
+    def begin_run(self, description: Description, notes: Notes = NO_NOTES) -> bytes:
         header = [] if self.count else [seal(HEADER.pack(MAGIC, VERSION, HEADER_KIND), 0)]
-        text = json.dumps(description._asdict(), separators=(",", ":")).encode()
+        text = encode_description(description, notes)
         pieces = [text[at : at + 40] for at in range(0, len(text), 40)]
         parts = [
             DESCRIPTION_PART.pack(p, DESCRIPTION_KIND, i, len(pieces)) for i, p in enumerate(pieces)
         ]
-        self._run_start = self.count = self.count + len(header) + _DESCRIPTION_COPIES * len(parts)
+        self._run_start = self.count = self.count + len(header) + DESCRIPTION_COPIES * len(parts)
         return b"".join(
-            header + _DESCRIPTION_COPIES * [seal(part, self._run_start) for part in parts]
+            header + DESCRIPTION_COPIES * [seal(part, self._run_start) for part in parts]
         )
 
     def segment(self, segment: Segment) -> bytes:
         self.count += 1
         return seal(pack_segment(segment), self._run_start)
+
+    def trailer(self) -> bytes:
+        return trailer(self.count)

@@ -2,21 +2,21 @@
 
 import contextlib
 import datetime
+import errno
 import os
 
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
 from phcsyncd.history.records import RECORD_BYTES, Description, Encoder
-from phcsyncd.history.runs import day_files, history_dir, read_runs
+from phcsyncd.history.runs import EPOCH_DATE, day_files, history_dir, read_runs
+from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.linux.files import write_all
 from phcsyncd.model.segment import Segment, continues
 
-NS_PER_DAY = 86_400 * 10**9
-
 
 def file_name(day: int) -> str:
-    return f"{datetime.date(1970, 1, 1) + datetime.timedelta(day)}{records.SUFFIX}"
+    return f"{EPOCH_DATE + datetime.timedelta(day)}{records.SUFFIX}"
 
 
 class DayFiles:
@@ -30,6 +30,8 @@ class DayFiles:
         self._day: int | None = None
         self._encoder = Encoder()
         self._last: Segment | None = None
+        #: The open file, as we left it.
+        self._path, self._size, self._tail = "", 0, b""
 
     def append(self, segments: list[Segment]) -> None:
         pending: list[bytes] = []
@@ -52,21 +54,32 @@ class DayFiles:
         self._fd = self._day = self._last = None
 
     def _open(self, day: int) -> bytes:
-        """Return what pads a torn tail to a whole record. Truncating could crash a reader."""
+        """Return what pads a torn tail to a whole record. Truncating could crash an old reader."""
         self.close()
-        path = os.path.join(self.folder, file_name(day))
-        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-        size = os.fstat(self._fd).st_size
-        self._day, self._encoder = day, Encoder(-(-size // RECORD_BYTES))
-        return bytes(-size % RECORD_BYTES)
+        self._path = os.path.join(self.folder, file_name(day))
+        self._fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        self._size, self._tail = os.fstat(self._fd).st_size, b""
+        self._day, self._encoder = day, Encoder(-(-self._size // RECORD_BYTES))
+        return bytes(-self._size % RECORD_BYTES)
 
     def _write(self, pending: list[bytes]) -> None:
         if self._fd is None:
             return
-        if not os.fstat(self._fd).st_nlink:
-            raise FileNotFoundError(2, "the day's file was removed")
-        write_all(self._fd, b"".join(pending))
+        self._check(self._fd)
+        data = b"".join(pending)
+        write_all(self._fd, data)
+        self._size += len(data)
+        self._tail = data[-RECORD_BYTES:] or self._tail
         pending.clear()
+
+    def _check(self, fd: int) -> None:
+        """More records would go to a file that no reader finds, or with the wrong numbers."""
+        ours = os.fstat(fd)
+        if not (os.path.lexists(self._path) and os.path.samestat(ours, os.lstat(self._path))):
+            raise OSError(errno.ESTALE, "the day's file was moved, removed or replaced")
+        tail = os.pread(fd, len(self._tail), self._size - len(self._tail))
+        if (ours.st_size, tail) != (self._size, self._tail):
+            raise OSError(errno.ESTALE, "the day's file was cut short or written over")
 
 
 def last_epoch(state_dir: str, name: str) -> int:

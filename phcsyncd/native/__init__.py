@@ -18,6 +18,8 @@ Archive = _core.Archive
 Reader = _core.Reader
 address = _core.address
 bracket = _core.bracket
+count_following = _core.count_following
+find_record = _core.find_record
 read_clock_page = _core.read_clock_page
 read_cpu = _core.read_cpu
 spell_out = _core.spell_out
@@ -31,11 +33,24 @@ _core.set_statuses((None, *Status))
 
 
 class ArchiveRun(NamedTuple):
-    """A history's records, of which the first and the last are sound segments."""
+    """Positions that a counter passed in one epoch, and the records that give their times."""
 
-    records: memoryview
+    #: The segments at its ends, packed.
+    first: bytes
+    last: bytes
+    span: int
     stamp_mask: int
+    #: If the width is not known, the narrowest that a counter with wider stamps may have.
     wrap_mask: int
+    is_width_known: bool
+    #: Runs that share this give one time for one position.
+    epoch_id: int
+    path: bytes = b""
+    #: Without one, the file is opened whenever it is read.
+    fd: int = -1
+    offset: int = 0
+    #: 0 if the records were lost. `first` then gives a rough time, and no answer.
+    records: int = 0
 
 
 class Cursor(NamedTuple):

@@ -1,175 +1,244 @@
 /* Archive: finds stamps in the runs of a history. The arithmetic and the choice of wrap are
- * phcsync.h's. What differs is that every wrap counts, and that a record may be damaged. */
-#include "native.h"
+ * phcsync.h's. What differs is that every wrap counts, that a segment may be there twice, and that
+ * what was lost still competes for a stamp. ArchiveRun, in __init__.py, describes a run's fields. */
+#include "stored_run.h"
 
 typedef struct {
-    struct phcsync_segment_ segment;
-    uint32_t run_start, checksum;
-} Record;
-_Static_assert(sizeof(Record) == 56, "RECORD_BYTES in history/records.py");
-
-typedef struct {
-    Py_buffer memory; /* records; the first and the last are sound segments */
-    uint64_t count, first, span, stamp_mask, wrap_mask;
-    uint64_t recent;  /* the sound record found last; any thread's will do */
-    uint64_t damaged; /* one more than the number of the last damaged record that a stamp needed */
+    uint64_t first, span, stamp_mask, wrap_mask;
+    Py_ssize_t epoch_id;
+    int is_width_known;
+    StoredRun *stored; /* with no records, if they were lost */
 } Run;
+
+/* A time in which the counter may have shown any value. */
+typedef struct {
+    int64_t since_ns, until_ns;
+} Blank;
 
 typedef struct {
     Finder finder;
+    PyObject *arguments; /* they own the paths and the descriptors */
     Run *runs;
-    Py_ssize_t run_count;
+    StoredRun *stored;
+    Blank *blanks;
+    Py_ssize_t run_count, blank_count;
+    Block **cache;
 } Archive;
 
-static uint32_t crc_table[4][256];
+/* One moment at which the counter showed a stamp. Copies of a run give the same. */
+typedef struct {
+    Py_ssize_t epoch_id;
+    uint64_t position;
+} Moment;
 
-static void make_crc_table(void)
+static int is_same(Moment a, Moment b) { return a.epoch_id == b.epoch_id && a.position == b.position; }
+
+/* A counter of unknown width is at least as wide as the stamp, and is taken to be no wider. That
+ * finds every wrap that it could have had. */
+static uint64_t mask_for(const Run *run, uint64_t stamp)
 {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-        for (int bit = 1; bit <= 32; bit++) {
-            crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
-            if (bit % 8 == 0)
-                crc_table[bit / 8 - 1][byte] = crc;
-        }
-    }
+    return run->is_width_known ? run->wrap_mask : run->wrap_mask & UINT64_MAX >> __builtin_clzll(stamp);
 }
 
-/* zlib's CRC-32, a word at a time. */
-static int is_sound(const Record *record)
+static int holds(const Run *run, uint64_t stamp)
 {
-    uint32_t crc = ~0u, word;
-
-    for (size_t at = 0; at < offsetof(Record, checksum); at += 4) {
-        memcpy(&word, (const char *)record + at, 4);
-        crc ^= word;
-        crc = crc_table[3][crc & 255] ^ crc_table[2][crc >> 8 & 255] ^
-              crc_table[1][crc >> 16 & 255] ^ crc_table[0][crc >> 24];
-    }
-    return ~crc == record->checksum;
+    return stamp - 1 < run->stamp_mask && ((stamp - run->first) & mask_for(run, stamp)) < run->span;
 }
 
-/* The last record that starts at or before the position. A careful search steps over damage. */
-static uint64_t bisect(const Run *run, uint64_t position, int careful)
+/* Only a position that equals the stamp is the stamp's at every width. */
+static int is_certain(const Run *run, uint64_t stamp, uint64_t position)
 {
-    const Record *records = run->memory.buf;
-    uint64_t low = 0, high = run->count;
-
-    while (high - low > 1) {
-        uint64_t middle = low + (high - low) / 2, probe = middle;
-        while (careful && probe < high && !is_sound(&records[probe]))
-            probe++;
-        if (probe < high && (int64_t)(position - records[probe].segment.first) >= 0)
-            low = probe;
-        else
-            high = middle;
-    }
-    return low;
+    return run->is_width_known || position == stamp;
 }
 
 static int locate(const void *finder, uint64_t number, uint64_t position, phcsync_place_ *place)
 {
-    Run *run = &((const Archive *)finder)->runs[number];
-    const Record *records = run->memory.buf;
-    uint64_t i = PHCSYNC_LOAD_(run->recent);
+    StoredRun *stored = ((const Archive *)finder)->runs[number].stored;
 
-    if (!phcsync_enter_(&records[i].segment, position, 1, place))
-        return 0;
-    i = bisect(run, position, 0);
-    if (phcsync_enter_(&records[i].segment, position, 1, place) || !is_sound(&records[i]))
-        i = bisect(run, position, 1);
-    __atomic_store_n(&run->recent, i, __ATOMIC_RELAXED);
-    int refusal = phcsync_enter_(&records[i].segment, position, 1, place);
-    if (refusal && i + 1 < run->count && !is_sound(&records[i + 1]))
-        __atomic_store_n(&run->damaged, i + 2, __ATOMIC_RELAXED);
+    if (stored->count)
+        return locate_in_file(stored, position, place);
+    phcsync_enter_(&stored->first, position, 1, place);
+    return PHCSYNC_OUT_OF_RANGE;
+}
+
+static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *place)
+{
+    Moment moment = {-1, 0};
+    int refusal = PHCSYNC_OUT_OF_RANGE, is_kept = 0, is_repeated = self->blank_count > 0;
+
+    for (Py_ssize_t i = 0; i < self->run_count; i++) {
+        const Run *run = &self->runs[i];
+        if (!holds(run, stamp))
+            continue;
+        uint64_t mask = mask_for(run, stamp), offset = (stamp - run->first) & mask;
+        Moment here = {run->epoch_id, run->first + offset};
+
+        is_repeated |= run->span - offset - 1 > mask || (moment.epoch_id >= 0 && !is_same(here, moment));
+        is_kept |= run->stored->count > 0;
+        if (is_repeated && is_kept)
+            return PHCSYNC_AMBIGUOUS;
+        moment = here;
+        if (refusal && is_certain(run, stamp, here.position))
+            refusal = locate(self, i, here.position, place);
+    }
     return refusal;
+}
+
+static uint64_t apart_from(int64_t since_ns, int64_t until_ns, int64_t near_ns)
+{
+    return phcsync_apart_(near_ns < since_ns ? since_ns : near_ns > until_ns ? until_ns : near_ns, near_ns);
+}
+
+/* A counter wider than we took it to be may have shown the stamp farther off than half our wrap. */
+static uint64_t least_apart_if_wider(const Run *run, uint64_t stamp, int64_t near_ns)
+{
+    const struct phcsync_segment_ *line = &run->stored->first;
+    uint64_t end_ns = line->time_ns + phcsync_scale_(run->span, line->rate);
+    uint64_t apart_ns = apart_from((int64_t)line->time_ns, (int64_t)end_ns, near_ns);
+    uint64_t half_wrap_ns = phcsync_scale_(mask_for(run, stamp) / 2, line->rate);
+
+    return apart_ns > half_wrap_ns ? apart_ns : half_wrap_ns;
+}
+
+static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, phcsync_place_ *place)
+{
+    phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
+    Moment moment = {-1, 0};
+    uint64_t doubt_apart_ns = UINT64_MAX; /* the nearest that an unknown moment can be */
+
+    for (Py_ssize_t i = 0; i < self->run_count; i++) {
+        const Run *run = &self->runs[i];
+        phcsync_place_ found;
+        phcsync_choice_ offer = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, &found};
+
+        if (!holds(run, stamp))
+            continue;
+        phcsync_offer_(locate, self, i, run->first, run->span, mask_for(run, stamp), stamp,
+                       (uint64_t)near_ns, &offer);
+        if (offer.apart_ns == UINT64_MAX) {
+            if (!run->is_width_known)
+                doubt_apart_ns = phcsync_min_(doubt_apart_ns, least_apart_if_wider(run, stamp, near_ns));
+            continue;
+        }
+        Moment here = {run->epoch_id, found.segment.first + found.offset};
+        if (is_same(here, moment) ? best.refusal : offer.apart_ns < best.apart_ns) {
+            moment = here;
+            best.apart_ns = offer.apart_ns;
+            best.refusal = is_certain(run, stamp, here.position) ? offer.refusal : PHCSYNC_OUT_OF_RANGE;
+            *place = found;
+        }
+    }
+    for (const Blank *blank = self->blanks; blank < self->blanks + self->blank_count; blank++)
+        doubt_apart_ns = phcsync_min_(doubt_apart_ns, apart_from(blank->since_ns, blank->until_ns, near_ns));
+    return !best.refusal && doubt_apart_ns < best.apart_ns ? PHCSYNC_AMBIGUOUS : best.refusal;
 }
 
 static int archive_find(Finder *finder, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *place)
 {
     const Archive *self = (const Archive *)finder;
-    phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
-    Py_ssize_t holder = -1;
 
-    for (Py_ssize_t i = 0; i < self->run_count; i++) {
-        const Run *run = &self->runs[i];
-        uint64_t offset = (stamp - run->first) & run->wrap_mask;
-
-        if (stamp - 1 >= run->stamp_mask || offset >= run->span)
-            continue;
-        if (near_ns)
-            phcsync_offer_(locate, self, i, run->first, run->span, run->wrap_mask, stamp,
-                           (uint64_t)*near_ns, &best);
-        else if (holder >= 0 || run->span - offset - 1 > run->wrap_mask)
-            return PHCSYNC_AMBIGUOUS;
-        else
-            holder = i;
-    }
-    if (holder < 0)
-        return best.refusal;
-    const Run *run = &self->runs[holder];
-    return locate(self, holder, run->first + ((stamp - run->first) & run->wrap_mask), place);
+    return near_ns ? find_nearest(self, stamp, *near_ns, place) : find_unique(self, stamp, place);
 }
 
-static int read_run(PyObject *description, Run *run)
+static int read_run(PyObject *fields, Run *run, StoredRun *stored)
 {
-    if (!PyArg_ParseTuple(description, "y*KK", &run->memory, &run->stamp_mask, &run->wrap_mask))
-        return -1;
-    const Record *records = run->memory.buf;
-    run->count = run->memory.len / sizeof(Record);
-    if (!run->count || (uintptr_t)records % 8) {
-        PyErr_SetString(PyExc_ValueError, "a run needs an aligned record");
-        return -1;
+    const char *first, *last;
+    Py_ssize_t first_bytes, last_bytes;
+
+    if (!PyArg_ParseTuple(fields, "y#y#KKKpnyiKK", &first, &first_bytes, &last, &last_bytes, &run->span,
+                          &run->stamp_mask, &run->wrap_mask, &run->is_width_known, &run->epoch_id,
+                          &stored->path, &stored->fd, &stored->offset, &stored->count))
+        return 0;
+    if (first_bytes != sizeof stored->first || last_bytes != sizeof stored->last) {
+        PyErr_SetString(PyExc_ValueError, "a run's ends must be packed segments");
+        return 0;
     }
-    const struct phcsync_segment_ *last = &records[run->count - 1].segment;
-    run->first = records->segment.first;
-    run->span = last->first + (uint32_t)last->span_epoch - run->first;
-    return 0;
+    memcpy(&stored->first, first, sizeof stored->first);
+    memcpy(&stored->last, last, sizeof stored->last);
+    stored->recent.segment = stored->first;
+    stored->span = run->span;
+    run->first = stored->first.first;
+    run->stored = stored;
+    return 1;
+}
+
+static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks)
+{
+    self->run_count = PyTuple_Size(runs);
+    self->blank_count = PyTuple_Size(blanks);
+    self->runs = PyMem_Calloc(self->run_count, sizeof(Run));
+    self->stored = PyMem_Calloc(self->run_count, sizeof(StoredRun));
+    self->blanks = PyMem_Calloc(self->blank_count, sizeof(Blank));
+    self->cache = PyMem_Calloc(CACHED_BLOCKS, sizeof(Block *));
+    if (!self->runs || !self->stored || !self->blanks || !self->cache) {
+        PyErr_NoMemory();
+        return 0;
+    }
+    for (Py_ssize_t i = 0, key = 0; i < self->run_count; i++) {
+        StoredRun *stored = &self->stored[i];
+        if (!read_run(PyTuple_GetItem(runs, i), &self->runs[i], stored))
+            return 0;
+        stored->cache = self->cache;
+        stored->first_key = key;
+        key += (stored->count + BLOCK_RECORDS - 1) / BLOCK_RECORDS;
+    }
+    for (Py_ssize_t i = 0; i < self->blank_count; i++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(blanks, i), "ll", &self->blanks[i].since_ns,
+                              &self->blanks[i].until_ns))
+            return 0;
+    return 1;
 }
 
 static PyObject *archive_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    PyObject *runs;
+    PyObject *runs, *blanks, *keeper;
+    unsigned long long wrap_mask;
 
-    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &runs))
+    if (!PyArg_ParseTuple(args, "O!O!KO", &PyTuple_Type, &runs, &PyTuple_Type, &blanks, &wrap_mask, &keeper))
         return NULL;
-    if (!crc_table[0][1])
-        make_crc_table();
     Archive *self = (Archive *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->finder.find = archive_find;
-    if (!(self->runs = PyMem_Calloc(PyList_Size(runs), sizeof(Run))))
-        PyErr_NoMemory();
-    while (!PyErr_Occurred() && self->run_count < PyList_Size(runs)) {
-        Run *run = &self->runs[self->run_count];
-        if (read_run(PyList_GetItem(runs, self->run_count++), run) == 0)
-            self->finder.wrap_mask = run->wrap_mask;
-    }
-    if (PyErr_Occurred())
+    self->finder.wrap_mask = wrap_mask;
+    self->arguments = Py_NewRef(args);
+    if (!read_arguments(self, runs, blanks))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void archive_dealloc(Archive *self)
 {
-    for (Py_ssize_t i = 0; i < self->run_count; i++)
-        PyBuffer_Release(&self->runs[i].memory);
+    for (size_t i = 0; self->cache && i < CACHED_BLOCKS; i++)
+        free(self->cache[i]);
+    PyMem_Free(self->cache);
+    PyMem_Free(self->blanks);
+    PyMem_Free(self->stored);
     PyMem_Free(self->runs);
+    Py_XDECREF(self->arguments);
     free_object((PyObject *)self);
 }
 
-static PyObject *archive_damaged(Archive *self, PyObject *number)
+static PyObject *archive_take_damage(Archive *self, PyObject *unused)
 {
-    Py_ssize_t i = PyLong_AsSsize_t(number);
+    for (Py_ssize_t i = 0; i < self->run_count; i++) {
+        StoredRun *stored = &self->stored[i];
+        uint64_t damaged = stored->damaged;
 
-    if (i < 0 || i >= self->run_count)
-        return PyErr_Format(PyExc_IndexError, "no such run");
-    uint64_t damaged = PHCSYNC_LOAD_(self->runs[i].damaged);
-    return damaged ? PyLong_FromUnsignedLong(damaged - 1) : Py_NewRef(Py_None);
+        if (stored->has_changed) {
+            stored->has_changed = 0;
+            return Py_BuildValue("nO", i, Py_None);
+        }
+        if (damaged) {
+            stored->damaged = 0;
+            return Py_BuildValue("nK", i, (unsigned long long)damaged - 1);
+        }
+    }
+    Py_RETURN_NONE;
 }
 
-static PyMethodDef archive_methods[] = {{"damaged", (PyCFunction)archive_damaged, METH_O}, {NULL}};
+static PyMethodDef archive_methods[] = {
+    {"take_damage", (PyCFunction)archive_take_damage, METH_NOARGS}, {NULL}};
 
 PyType_Spec archive_spec = {
     "phcsyncd.native._core.Archive", sizeof(Archive), 0, Py_TPFLAGS_DEFAULT,

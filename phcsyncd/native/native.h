@@ -1,5 +1,6 @@
 /* What the extension's files share. */
 #define Py_LIMITED_API 0x030b0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <structmember.h>
 
@@ -16,6 +17,7 @@ typedef struct Finder {
 extern PyTypeObject *finder_type;
 extern PyType_Spec finder_spec, timeline_spec, archive_spec, reader_spec, time_spec;
 extern PyMethodDef clock_functions[], finder_functions[], writer_functions[], reader_functions[];
+extern PyMethodDef scan_functions[];
 
 extern PyTypeObject *time_type;
 PyObject *new_time(const phcsync_time *answer);

@@ -1,0 +1,79 @@
+"""Lays out one device's runs and holes for the native Archive, which finds stamps in them."""
+
+import contextlib
+import os
+import weakref
+
+from phcsyncd import native
+from phcsyncd.history.epochs import Hole, epochs_of
+from phcsyncd.history.identity import Device
+from phcsyncd.history.records import Description
+from phcsyncd.history.stored_run import Run
+from phcsyncd.model.segment import U64, pack_segment
+
+#: The newest files are held open, so that they may be moved or removed. Any other is opened
+#: whenever it is read.
+HELD_FILES = 8
+#: Of the counters whose stamps are wider than their wrap, mlx5's by `page` has the narrowest.
+_NARROWEST_HIDDEN_WRAP_BITS = 41
+#: No counter that began within such a wrap gets this far.
+_BEYOND_HIDDEN_WRAPS = range(2**59, 2**63)
+
+
+class ArchivePlan:
+    def __init__(self, device: Device) -> None:
+        described = [run for run in device.runs if not run.description.is_lost] or device.runs
+        self.newest = described[-1].description
+        self._fds = _hold([run.path for run in reversed(device.runs)])
+        weakref.finalize(self, _close, list(self._fds.values()))
+        #: Numbered as in the Archive.
+        self.runs: list[Run] = []
+        kept: list[native.ArchiveRun] = []
+        lost: list[native.ArchiveRun] = []
+        blanks: list[tuple[int, int]] = []
+        epochs = epochs_of(device.runs)
+        for number, epoch in enumerate(epochs):
+            runs = epoch.runs
+            self.runs += runs
+            kept += [self._kept(run, number) for run in runs]
+            lost += [_lost(hole, runs[0].description, number) for hole in epoch.holes()]
+            blanks += epoch.blanks()
+        # These matter only if they are this device's, so they may be given its widths.
+        for number, epoch in enumerate(epochs_of(device.doubtful), len(epochs)):
+            holes = [Hole(run.first, run.span) for run in epoch.runs] + epoch.holes()
+            lost += [_lost(hole, self.newest, number) for hole in holes]
+        self._runs_and_holes, self._blanks = (*kept, *lost), tuple(blanks)
+
+    def new_archive(self) -> native.Archive:
+        wrap_mask = 2**self.newest.wrap_bits - 1
+        return native.Archive(self._runs_and_holes, self._blanks, wrap_mask, self)
+
+    def _kept(self, run: Run, epoch_id: int) -> native.ArchiveRun:
+        return _lost(Hole(run.first, run.span), run.description, epoch_id)._replace(
+            last=pack_segment(run.last),
+            path=os.fsencode(run.path),
+            fd=self._fds.get(run.path, -1),
+            offset=run.offset,
+            records=run.length,
+        )
+
+
+def _lost(hole: Hole, about: Description, epoch_id: int) -> native.ArchiveRun:
+    line, span, wrap_bits = pack_segment(hole.line), min(hole.span, U64), about.wrap_bits
+    if about.is_lost and hole.line.first not in _BEYOND_HIDDEN_WRAPS:
+        wrap_bits = _NARROWEST_HIDDEN_WRAP_BITS
+    masks = 2**about.stamp_bits - 1, 2**wrap_bits - 1
+    return native.ArchiveRun(line, line, span, *masks, not about.is_lost, epoch_id)
+
+
+def _hold(paths: list[str]) -> dict[str, int]:
+    fds = {}
+    for path in list(dict.fromkeys(paths))[:HELD_FILES]:
+        with contextlib.suppress(OSError):  # it is named when a stamp needs it
+            fds[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    return fds
+
+
+def _close(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)

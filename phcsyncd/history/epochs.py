@@ -1,0 +1,201 @@
+"""Gathers one clock's runs into epochs, and works out where its counter went unrecorded.
+
+A stamp fits every moment at which the counter showed it. If the records of one such moment are
+lost, the others must not pass for the only one, or the nearest. So each epoch has holes: the
+positions between its runs, and as many beyond its ends as the lost records could have covered.
+Where a whole epoch is known to be lost, the counter may have shown anything: that is a blank.
+"""
+
+import bisect
+import collections
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from phcsyncd.history.stored_run import (
+    NO_LOSS,
+    Complain,
+    Loss,
+    Lost,
+    Run,
+    ahead,
+    stamps_between,
+    stamps_in,
+)
+from phcsyncd.model.segment import RATE_BITS, U64, Segment
+
+#: An epoch's line overlaps its neighbour's by at most a holdover, which is seldom longer than this.
+_OVERLAP_NS = 60 * 10**9
+
+
+class Stretch(NamedTuple):
+    """One run, or several that overlap, as copies in joined exports do."""
+
+    runs: list[Run]
+
+    @property
+    def first(self) -> Segment:
+        return self.runs[0].first
+
+    @property
+    def last(self) -> Segment:
+        return max((run.last for run in self.runs), key=self._place)
+
+    def segments(self, complain: Complain) -> Iterator[Segment]:
+        """Each once, from whichever copy has it sound."""
+        if len(self.runs) == 1:
+            return self.runs[0].segments(complain)
+        return self._merged(complain)
+
+    def _merged(self, complain: Complain) -> Iterator[Segment]:
+        last = None
+        for segment in heapq.merge(*(run.segments(complain) for run in self.runs), key=self._place):
+            if not last or segment.first != last.first:
+                yield segment
+            last = segment
+
+    def _place(self, segment: Segment) -> int:
+        return ahead(self.first.first, segment.first)
+
+
+class Hole(NamedTuple):
+    #: It begins at the hole's first position, and gives a rough time.
+    line: Segment
+    span: int
+
+
+@dataclass
+class Epoch:
+    #: In the order of their positions.
+    stretches: list[Stretch]
+    before: Loss = NO_LOSS
+    after: Loss = NO_LOSS
+    #: How many positions those losses cover.
+    lost_head: int = 0
+    lost_tail: int = 0
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for stretch in self.stretches for run in stretch.runs]
+
+    @property
+    def first(self) -> Segment:
+        return self.stretches[0].first
+
+    @property
+    def last(self) -> Segment:
+        return self.stretches[-1].last
+
+    @property
+    def wrap_bits(self) -> int:
+        return self.stretches[0].runs[0].description.wrap_bits
+
+    def holes(self) -> list[Hole]:
+        ends = [stretch.last for stretch in self.stretches]
+        spans = [
+            ahead(a.end, b.first.first) for a, b in zip(ends, self.stretches[1:], strict=False)
+        ]
+        holes = [
+            Hole(_moved(last, last.span), span)
+            for last, span in zip(ends, [*spans, self.lost_tail], strict=True)
+            if span > 0
+        ]
+        if self.lost_head > 0:
+            holes.append(Hole(_moved(self.first, -self.lost_head), self.lost_head))
+        return holes
+
+    def blanks(self) -> Iterator[tuple[int, int]]:
+        if self.before.what == Lost.OTHER_EPOCHS:
+            yield self.first.time_ns - self.before.reach_ns, self.first.time_ns
+        if self.after.what == Lost.OTHER_EPOCHS:
+            yield self.last.end_ns, self.last.end_ns + self.after.reach_ns
+
+    def take(self, run: Run) -> bool:
+        """Add a run that begins no earlier than those before it, if it belongs here."""
+        stretch = self.stretches[-1]
+        if ahead(stretch.last.end, run.first.first) < 0:
+            if not all(_agree(other, run) for other in stretch.runs):
+                return False
+            stretch.runs.append(run)
+            return True
+        # Each name counts its own epochs and wraps, unless one took over the other's timeline.
+        is_renamed = stretch.runs[0].description.clock != run.description.clock
+        if is_renamed and stamps_between(stretch.last, run.first) is None:
+            return False
+        self.stretches.append(Stretch([run]))
+        return True
+
+
+def epochs_of(runs: Iterable[Run]) -> list[Epoch]:
+    """Oldest first, each with its losses."""
+    alike = collections.defaultdict(list)
+    for run in runs:
+        alike[run.description.identity, run.description.boot_id, run.first.epoch].append(run)
+    epochs = [epoch for runs in alike.values() for epoch in _gather(runs)]
+    epochs.sort(key=lambda epoch: epoch.first.time_ns)
+    for epoch in epochs:
+        _take_losses(epoch)
+    _limit_losses(epochs)
+    return epochs
+
+
+def _gather(runs: Sequence[Run]) -> list[Epoch]:
+    """Runs with one epoch's number are of one epoch, unless they contradict each other."""
+    epochs: list[Epoch] = []
+    for run in sorted(runs, key=lambda run: ahead(runs[0].first.first, run.first.first)):
+        if not any(epoch.take(run) for epoch in epochs):
+            epochs.append(Epoch([Stretch([run])]))
+    return epochs
+
+
+def _agree(earlier: Run, later: Run) -> bool:
+    if ahead(earlier.last.end, later.first.first) >= 0:
+        return True
+    ends = [(earlier, later.first), (earlier, later.last), (later, earlier.last)]
+    return all(run.segment_at(end.first) in (None, end) for run, end in ends)
+
+
+def _take_losses(epoch: Epoch) -> None:
+    """A loss between two of its runs is a hole already. What counts is at each origin's ends."""
+    runs, since_ns, until_ns = epoch.runs, epoch.first.time_ns, epoch.last.end_ns
+    for run in {run.origin: run for run in reversed(runs)}.values():
+        if (reach_ns := run.before.reach_ns - (run.first.time_ns - since_ns)) >= 0:
+            epoch.before = epoch.before.joined(Loss(reach_ns, run.before.what))
+    for run in {run.origin: run for run in runs}.values():
+        if (reach_ns := run.after.reach_ns - (until_ns - run.last.end_ns)) >= 0:
+            epoch.after = epoch.after.joined(Loss(reach_ns, run.after.what))
+    epoch.lost_head = stamps_in(epoch.before.reach_ns, epoch.first)
+    epoch.lost_tail = stamps_in(epoch.after.reach_ns, epoch.last)
+
+
+def _limit_losses(epochs: Sequence[Epoch]) -> None:
+    """A loss ends at the neighbouring epoch, and held others only if their numbers are missing."""
+    starts_ns = [epoch.first.time_ns for epoch in epochs]
+    for i, epoch in enumerate(epochs):
+        if epoch.before.what == Lost.MAYBE_OTHER_RUNS:
+            last = epochs[i - 1].last.epoch if i else 1
+            is_next = epoch.first.epoch in (1, last) or (i and epoch.first.epoch == last + 1)
+            what = Lost.OWN_SEGMENTS if is_next else Lost.OTHER_EPOCHS
+            epoch.before = epoch.before._replace(what=what)
+        if epoch.after.what == Lost.MAYBE_OTHER_RUNS:
+            epoch.after = epoch.after._replace(what=Lost.OWN_SEGMENTS)
+        later = bisect.bisect_left(starts_ns, epoch.last.end_ns - _OVERLAP_NS, lo=i + 1)
+        if later < len(epochs):
+            _limit_between(epoch, epochs[later])
+
+
+def _limit_between(a: Epoch, b: Epoch) -> None:
+    apart_ns = max(b.first.time_ns - a.last.end_ns, 0)
+    a.after = a.after._replace(reach_ns=min(a.after.reach_ns, apart_ns))
+    b.before = b.before._replace(reach_ns=min(b.before.reach_ns, apart_ns))
+    # If the counter ran on, a hole that reached further would only dispute the other's stamps.
+    most = stamps_between(a.last, b.first, min(a.wrap_bits, b.wrap_bits))
+    if most is None:
+        most = stamps_in(apart_ns + _OVERLAP_NS, a.last)
+    a.lost_tail, b.lost_head = min(a.lost_tail, most), min(b.lost_head, most)
+
+
+def _moved(segment: Segment, stamps: int) -> Segment:
+    time_ns = segment.time_ns + (stamps * segment.rate >> RATE_BITS)
+    return segment._replace(first=(segment.first + stamps) & U64, time_ns=time_ns, span=0)

@@ -1,0 +1,178 @@
+"""A run as it lies in a file, and what was lost beside it."""
+
+import bisect
+import contextlib
+import enum
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from phcsyncd.history import records
+from phcsyncd.history.records import RECORD_BYTES, Description, Notes
+from phcsyncd.model.segment import RATE_BITS, U64, Segment, unpack_segment
+
+#: Is told, in a sentence, of each piece of damage that is met.
+Complain = Callable[[str], None]
+
+NS_PER_DAY = 86_400 * 10**9
+_CHUNK_RECORDS = 4096
+#: One counter's line, carried across a hole, misses by less than this and a part of the hole.
+_LINE_MISS_NS, _LINE_MISS_PARTS = 1_000_000, 1000
+
+
+class Lost(enum.IntEnum):
+    """What the records that are missing beside a run may have held."""
+
+    OWN_SEGMENTS = 0
+    MAYBE_OTHER_RUNS = 1
+    OTHER_EPOCHS = 2
+
+
+class Loss(NamedTuple):
+    #: How far from the run's end those records can have reached.
+    reach_ns: int = 0
+    what: Lost = Lost.OWN_SEGMENTS
+
+    def joined(self, other: "Loss") -> "Loss":
+        return Loss(max(self.reach_ns, other.reach_ns), max(self.what, other.what))
+
+
+NO_LOSS = Loss()
+
+
+class Origin(NamedTuple):
+    """A state directory or an export. All that one holds is from one host."""
+
+    path: str
+    #: Where it begins, among files that were joined.
+    byte: int = 0
+    #: Notes.origin
+    number: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.path} from byte {self.byte}" if self.byte else self.path
+
+
+class Run(NamedTuple):
+    """Consecutive segments of one epoch. The first and the last were sound when it was found."""
+
+    path: str
+    offset: int
+    length: int
+    first: Segment
+    last: Segment
+    description: Description
+    notes: Notes
+    origin: Origin
+    before: Loss = NO_LOSS
+    after: Loss = NO_LOSS
+
+    @property
+    def span(self) -> int:
+        return (self.last.end - self.first.first) & U64
+
+    def segments(self, complain: Complain) -> Iterator[Segment]:
+        damaged = 0
+        for start in range(0, self.length, _CHUNK_RECORDS):
+            chunk = self._read(start, min(_CHUNK_RECORDS, self.length - start))
+            if chunk is None:
+                complain(changed(self.path))
+                return
+            for number, at in enumerate(range(0, len(chunk), RECORD_BYTES), start):
+                record = chunk[at : at + RECORD_BYTES]
+                if not records.is_segment(record):
+                    damaged += 1
+                    continue
+                if damaged:
+                    complain(self.damage(number - damaged, damaged))
+                    damaged = 0
+                yield unpack_segment(record)
+        if damaged:
+            complain(self.damage(self.length - damaged, damaged))
+
+    def damage(self, number: int, count: int = 1) -> str:
+        return damage(self.path, self.offset + number * RECORD_BYTES, count)
+
+    def segment_at(self, position: int) -> Segment | None:
+        """The sound segment that holds a position."""
+        _, segment = self._last_where(lambda segment: ahead(segment.first, position) >= 0)
+        return segment if segment and 0 <= ahead(segment.first, position) < segment.span else None
+
+    def until(self, time_ns: int) -> "Run | None":
+        """The leading segments that end by then."""
+        count, last = self._last_where(lambda segment: segment.end_ns <= time_ns)
+        return self._replace(length=count, last=last, after=NO_LOSS) if last else None
+
+    def _last_where(self, holds: Callable[[Segment], bool]) -> tuple[int, Segment | None]:
+        """How many records lead up to the last sound segment of which it holds, and that."""
+
+        def is_past(number: int) -> bool:
+            segment = self._sound_from(number)
+            return not (segment and holds(segment))
+
+        count = bisect.bisect(range(self.length), False, key=is_past)
+        return count, self._sound_from(count - 1) if count else None
+
+    def _sound_from(self, start: int) -> Segment | None:
+        count = 1
+        while start < self.length and (chunk := self._read(start, min(count, self.length - start))):
+            for at in range(0, len(chunk), RECORD_BYTES):
+                if records.is_segment(record := chunk[at : at + RECORD_BYTES]):
+                    return unpack_segment(record)
+            start, count = start + count, _CHUNK_RECORDS
+        return None
+
+    def _read(self, number: int, count: int) -> bytes | None:
+        """None if the file is gone or another. What was cut off reads as zeros."""
+        size = count * RECORD_BYTES
+        with contextlib.suppress(FileNotFoundError), opened(self.path) as fd:
+            data = os.pread(fd, size, self.offset + number * RECORD_BYTES)
+            for at, end in ((0, self.first), (self.length - 1, self.last)):
+                record = os.pread(fd, RECORD_BYTES, self.offset + at * RECORD_BYTES)
+                if records.is_sound(record):
+                    return data.ljust(size, b"\0") if unpack_segment(record) == end else None
+        return None
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def knows_tai(runs: Iterable[Run]) -> bool:
+    return any(r.first.tai_offset_s or r.last.tai_offset_s or r.notes.knows_tai for r in runs)
+
+
+def ahead(position: int, other: int) -> int:
+    """How far the other lies after it. Positions are modulo 2^64."""
+    return ((other - position + 2**63) & U64) - 2**63
+
+
+def stamps_in(duration_ns: int, segment: Segment) -> int:
+    return (duration_ns << RATE_BITS) // max(segment.rate, 1)
+
+
+def stamps_between(a: Segment, b: Segment, wrap_bits: int = 64) -> int | None:
+    """From the end of one to the start of the other, or None if they are not on one line."""
+    apart_ns, wrap = b.time_ns - a.end_ns, 2**wrap_bits
+    expected = stamps_in(apart_ns, a)
+    miss = (b.first - a.end - expected + wrap // 2) % wrap - wrap // 2
+    most = stamps_in(_LINE_MISS_NS + abs(apart_ns) // _LINE_MISS_PARTS, a)
+    return expected + miss if abs(miss) <= most else None
+
+
+def damage(path: str, offset: int, count: int = 1) -> str:
+    number = offset // RECORD_BYTES
+    which = f"record {number} is" if count == 1 else f"records {number} to {number + count - 1} are"
+    return f"{path}: {which} damaged, at byte {offset}; the rest is still used"
+
+
+def changed(path: str) -> str:
+    return (
+        f"{path} was moved, emptied or replaced while it was read, or can't be read now; "
+        "the rest is still used; open the history again"
+    )

@@ -1,0 +1,153 @@
+/* Finds a position among a run's records. They are read and not mapped: a mapped file that is cut
+ * short kills its reader with SIGBUS, and each would cost a mapping. */
+#include "stored_run.h"
+
+/* Segments are much of a length, so this many guesses by proportion nearly always land. */
+#define GUESSES 6
+
+/* What the file no longer holds reads as zeros, and so as damage. */
+static int read_records(const StoredRun *run, int fd, uint64_t number, uint64_t count, Record *into)
+{
+    size_t bytes = count * sizeof(Record);
+    ssize_t got;
+
+    do
+        got = pread(fd, into, bytes, (off_t)(run->offset + number * sizeof(Record)));
+    while (got < 0 && errno == EINTR);
+    if (got >= 0)
+        memset((char *)into + got, 0, bytes - (size_t)got);
+    return got >= 0;
+}
+
+/* Another history that was written over ours has sound records too, but not our run's ends. */
+static int is_same_file(const StoredRun *run, int fd)
+{
+    Record end;
+
+    if (!read_records(run, fd, 0, 1, &end))
+        return 0;
+    if (is_sound(&end))
+        return !memcmp(&end.segment, &run->first, sizeof end.segment);
+    return read_records(run, fd, run->count - 1, 1, &end) &&
+           !memcmp(&end.segment, &run->last, sizeof end.segment);
+}
+
+static int read_block(const StoredRun *run, uint64_t number, Block *block)
+{
+    int fd = run->fd >= 0 ? run->fd : open(run->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    uint64_t count = phcsync_min_(run->count - number, BLOCK_RECORDS);
+    int is_read = fd >= 0 && read_records(run, fd, number, count, block->records) &&
+                  is_same_file(run, fd);
+
+    if (fd >= 0 && fd != run->fd)
+        close(fd);
+    return is_read;
+}
+
+/* Returns NULL for what can't be one of the run's segments. The checksum is left to the caller. */
+static const Record *record_at(StoredRun *run, uint64_t number)
+{
+    uint64_t key = run->first_key + number / BLOCK_RECORDS;
+    Block **slot = &run->cache[key % CACHED_BLOCKS];
+
+    if (!*slot || (*slot)->key != key) {
+        if (!*slot)
+            *slot = malloc(sizeof(Block));
+        run->is_unreadable = !*slot || !read_block(run, number - number % BLOCK_RECORDS, *slot);
+        if (*slot)
+            (*slot)->key = run->is_unreadable ? UINT64_MAX : key;
+        if (run->is_unreadable)
+            return NULL;
+    }
+    const Record *record = &(*slot)->records[number % BLOCK_RECORDS];
+    int is_ours = is_segment_kind(kind_of(record)) &&
+                  epoch_of(&record->segment) == epoch_of(&run->first) &&
+                  record->segment.first - run->first.first < run->span;
+    return is_ours ? record : NULL;
+}
+
+static int holds(const Record *record, uint64_t position)
+{
+    return position - record->segment.first < span_of(&record->segment);
+}
+
+/* Moves run->recent to the position's segment, if a few jumps find it. */
+static int guess(StoredRun *run, uint64_t position)
+{
+    int64_t mean_span = (int64_t)(run->span / run->count % INT64_MAX) + 1;
+    uint64_t number = run->recent_number;
+    const Record *record = &run->recent;
+
+    for (int tries = 0; tries < GUESSES; tries++) {
+        int64_t ahead = (int64_t)(position - record->segment.first), jump = ahead / mean_span;
+
+        if (ahead < 0)
+            number -= phcsync_min_(jump ? -(uint64_t)jump : 1, number);
+        else
+            number += phcsync_min_(jump ? (uint64_t)jump : 1, run->count - 1 - number);
+        if (!(record = record_at(run, number)))
+            return 0;
+        if (holds(record, position) && is_sound(record)) {
+            run->recent = *record;
+            run->recent_number = number;
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* Moves run->recent to the last sound segment that starts at or before the position, stepping over
+ * damage. Returns where the next sound one starts. */
+static uint64_t bisect(StoredRun *run, uint64_t position)
+{
+    uint64_t low = 0, high = run->count, next = run->first.first + run->span;
+
+    run->recent.segment = run->first;
+    while (high - low > 1 && !run->is_unreadable) {
+        uint64_t middle = low + (high - low) / 2, probe = middle;
+        const Record *record = NULL;
+
+        while (probe < high && !run->is_unreadable &&
+               !((record = record_at(run, probe)) && is_sound(record)))
+            probe++;
+        if (probe == high || run->is_unreadable) {
+            high = middle;
+        } else if ((int64_t)(position - record->segment.first) >= 0) {
+            low = probe;
+            run->recent = *record;
+        } else {
+            high = middle;
+            next = record->segment.first;
+        }
+    }
+    run->recent_number = low;
+    return next;
+}
+
+static void note_hole(StoredRun *run, uint64_t next)
+{
+    uint64_t after = run->recent_number + 1;
+    const Record *record = after < run->count ? record_at(run, after) : NULL;
+
+    run->before_hole = run->recent.segment;
+    run->hole_first = run->before_hole.first + span_of(&run->before_hole);
+    run->hole_span = next - run->hole_first;
+    if (after < run->count && !(record && is_sound(record)))
+        run->damaged = after + 1;
+}
+
+int locate_in_file(StoredRun *run, uint64_t position, phcsync_place_ *place)
+{
+    if (position - run->hole_first < run->hole_span)
+        return phcsync_enter_(&run->before_hole, position, 1, place);
+    run->is_unreadable = 0;
+    if (!holds(&run->recent, position) && !guess(run, position)) {
+        uint64_t next = bisect(run, position);
+
+        if (run->is_unreadable)
+            run->has_changed = 1;
+        else if (!holds(&run->recent, position))
+            note_hole(run, next);
+    }
+    return phcsync_enter_(&run->recent.segment, position, 1, place);
+}

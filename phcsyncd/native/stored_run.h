@@ -1,0 +1,32 @@
+/* One run in a history file, as archive.c asks stored_run.c for its segments. */
+#include "records.h"
+
+/* Records are read a block at a time, and an Archive keeps at most this many: 29 MB. */
+enum { BLOCK_RECORDS = 64, CACHED_BLOCKS = 8192 };
+
+typedef struct {
+    uint64_t key; /* its number among all the Archive's blocks */
+    Record records[BLOCK_RECORDS];
+} Block;
+
+typedef struct {
+    const char *path;
+    int fd; /* -1 if the file is opened for each block */
+    uint64_t offset, count, span;
+    struct phcsync_segment_ first, last; /* as they were when the history was opened */
+    Block **cache;
+    uint64_t first_key;
+
+    Record recent; /* the sound segment found last */
+    uint64_t recent_number;
+    uint64_t hole_first, hole_span; /* the positions last found to be in no sound segment */
+    struct phcsync_segment_ before_hole;
+    int is_unreadable; /* in this search */
+
+    /* What searches have met, until Archive.take_damage tells of it. */
+    int has_changed;
+    uint64_t damaged; /* one more than a damaged record's number */
+} StoredRun;
+
+/* Returns 0 or OUT_OF_RANGE. Even then the place has a rough time. */
+int locate_in_file(StoredRun *run, uint64_t position, phcsync_place_ *place);
