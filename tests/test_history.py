@@ -24,7 +24,8 @@ from tests.harness import (
     simulated,
     wait_for,
 )
-from tests.histories import FIRST, NIC, T0, S, seconds, time_of, write, write_nic
+from tests.histories import FIRST, NIC, T0, S, export_of, seconds, time_of, write, write_nic
+from tests.timelines import new_writer, update
 
 SECOND = S // 4
 EACH_SECOND = [FIRST + i * SECOND + 5 for i in range(100)]
@@ -263,3 +264,23 @@ def test_a_bad_disk_is_reported_and_costs_nothing_once_mended(new_daemon, fault)
         f"/proc/{daemon.process.pid}/root{daemon.state_dir}", "sim"
     ) as history:
         assert history.convert(truth.stamp) == answer
+
+
+def test_tai_is_the_same_by_every_route(tmp_path):
+    """Today the offset is unset at first, then set wrongly, and then mended."""
+    start_ns, offsets_s = time.time_ns() - 10 * S, [0, 0, 36, 37]
+    segments = [
+        segment._replace(tai_offset_s=offset_s)
+        for segment, offset_s in zip(seconds(4, time_ns=start_ns), offsets_s, strict=True)
+    ]
+    new_writer(tmp_path, name="nic").publish(update(segments))
+    state_dir = write(tmp_path / "state", NIC, segments)
+    for i, (segment, offset_s) in enumerate(zip(segments, offsets_s, strict=True)):
+        (tmp_path / f"{i}").write_bytes(export_of(state_dir))
+        only_ns = range(segment.time_ns + 1, segment.time_ns + 2)
+        (tmp_path / f"{i}-only").write_bytes(export_of(state_dir, only_ns))
+        paths = state_dir, tmp_path / f"{i}", tmp_path / f"{i}-only"
+        clocks = [phcsyncd.open_history(path, "nic") for path in paths]
+        expected_ns = segment.time_ns + offset_s * S if offset_s else phcsyncd.NO_TIME
+        for clock in [phcsyncd.open("nic", runtime_dir=tmp_path), *clocks]:
+            assert clock.convert_many([segment.first], to="tai")[0].time_ns == expected_ns

@@ -2,27 +2,13 @@
 #include "native.h"
 
 #define NS_PER_S 1000000000LL
-#define NS_PER_DAY (86400 * NS_PER_S)
 
-static int64_t tai_offset_ns(uint64_t tags) { return (int16_t)(tags >> 16) * NS_PER_S; }
-
-/* Moves a place onto TAI. A segment from before the kernel was told the offset borrows the
- * present one, but only within the UTC day, as no leap second can lie between. */
-static int shift_to_tai(const Finder *finder, phcsync_place_ *place)
+/* Moves a place onto TAI, by its own segment's offset. One borrowed from a later segment would make
+ * the answer depend on what else a store holds, and on when it is asked. */
+static int shift_to_tai(phcsync_place_ *place)
 {
-    int64_t offset_ns = tai_offset_ns(place->segment.tags);
+    int64_t offset_ns = (int16_t)(place->segment.tags >> 16) * NS_PER_S;
 
-    while (!offset_ns && finder->clock.header_) {
-        uint64_t sequence = phcsync_read_begin_(&finder->clock);
-        struct phcsync_segment_ live;
-
-        phcsync_copy_(&live, &finder->clock.states_[sequence & 1]->live);
-        if (!phcsync_read_whole_(&finder->clock, sequence))
-            continue;
-        if (live.time_ns / NS_PER_DAY == phcsync_time_at_(place) / NS_PER_DAY)
-            offset_ns = tai_offset_ns(live.tags);
-        break;
-    }
     place->segment.time_ns += (uint64_t)offset_ns;
     return offset_ns ? 0 : PHCSYNC_OUT_OF_RANGE;
 }
@@ -125,7 +111,7 @@ static void convert_each(Finder *finder, Batch *batch, Cursor *cursor, const Sea
         if (!refusal && !is_within(search, &place))
             refusal = PHCSYNC_OUT_OF_RANGE;
         if (!refusal && search->tai)
-            refusal = shift_to_tai(finder, &place);
+            refusal = shift_to_tai(&place);
         batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
         batch->time_ns[i] = answer.time_ns;
         add_piece(batch, i + 1, &answer);
