@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import phcsyncd
@@ -225,6 +225,13 @@ def has_description_of_nic(data, left):
 
 
 @settings(max_examples=25)
+@example(  # another export has only a part of the lost epoch
+    bits=32,
+    boots=[Boot(0, 1, [2], False), Boot(0, 1, [1, 3], False)],
+    route="overlapping",
+    harms=[Harm("zero start", 1, 0.246, 1)],
+    is_under_reader=False,
+)
 @given(**CASES)
 def test_every_answer_is_the_original_one_or_has_no_time(
     bits, boots, route, harms, is_under_reader

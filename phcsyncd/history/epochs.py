@@ -9,6 +9,7 @@ Where a whole epoch is known to be lost, the counter may have shown anything: th
 import bisect
 import collections
 import heapq
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,10 +30,12 @@ from phcsyncd.model.segment import RATE_BITS, U64, Segment
 _OVERLAP_NS = 60 * 10**9
 
 
-class Stretch(NamedTuple):
+class Stretch:
     """One run, or several that overlap, as copies in joined exports do."""
 
-    runs: list[Run]
+    def __init__(self, run: Run) -> None:
+        self.runs = [run]
+        self._furthest = run
 
     @property
     def first(self) -> Segment:
@@ -40,7 +43,18 @@ class Stretch(NamedTuple):
 
     @property
     def last(self) -> Segment:
-        return max((run.last for run in self.runs), key=self._place)
+        return self._furthest.last
+
+    def take(self, run: Run) -> bool:
+        """Add a run that begins within it, unless they have different segments for a position."""
+        ours = self._furthest
+        ends = [(ours, run.first), (ours, run.last), (run, ours.last)]
+        if not all(_admits(holder, segment) for holder, segment in ends):
+            return False
+        self.runs.append(run)
+        if ahead(ours.last.end, run.last.end) > 0:
+            self._furthest = run
+        return True
 
     def segments(self, complain: Complain) -> Iterator[Segment]:
         """Each once, from whichever copy has it sound."""
@@ -49,8 +63,10 @@ class Stretch(NamedTuple):
         return self._merged(complain)
 
     def _merged(self, complain: Complain) -> Iterator[Segment]:
+        # Each gives its known first segment first, so that none is read before its turn.
+        copies = [itertools.chain([run.first], run.segments(complain)) for run in self.runs]
         last = None
-        for segment in heapq.merge(*(run.segments(complain) for run in self.runs), key=self._place):
+        for segment in heapq.merge(*copies, key=self._place):
             if not last or segment.first != last.first:
                 yield segment
             last = segment
@@ -115,15 +131,12 @@ class Epoch:
         """Add a run that begins no earlier than those before it, if it belongs here."""
         stretch = self.stretches[-1]
         if ahead(stretch.last.end, run.first.first) < 0:
-            if not all(_agree(other, run) for other in stretch.runs):
-                return False
-            stretch.runs.append(run)
-            return True
+            return stretch.take(run)
         # Each name counts its own epochs and wraps, unless one took over the other's timeline.
         is_renamed = stretch.runs[0].description.clock != run.description.clock
         if is_renamed and stamps_between(stretch.last, run.first) is None:
             return False
-        self.stretches.append(Stretch([run]))
+        self.stretches.append(Stretch(run))
         return True
 
 
@@ -145,15 +158,15 @@ def _gather(runs: Sequence[Run]) -> list[Epoch]:
     epochs: list[Epoch] = []
     for run in sorted(runs, key=lambda run: ahead(runs[0].first.first, run.first.first)):
         if not any(epoch.take(run) for epoch in epochs):
-            epochs.append(Epoch([Stretch([run])]))
+            epochs.append(Epoch([Stretch(run)]))
     return epochs
 
 
-def _agree(earlier: Run, later: Run) -> bool:
-    if ahead(earlier.last.end, later.first.first) >= 0:
+def _admits(run: Run, segment: Segment) -> bool:
+    is_outside = not 0 <= ahead(run.first.first, segment.first) < run.span
+    if is_outside or segment in (run.first, run.last):
         return True
-    ends = [(earlier, later.first), (earlier, later.last), (later, earlier.last)]
-    return all(run.segment_at(end.first) in (None, end) for run, end in ends)
+    return run.segment_at(segment.first) in (None, segment)
 
 
 def _take_losses(epoch: Epoch) -> None:

@@ -36,10 +36,11 @@ def export(runs: Sequence[Run], out: BinaryIO, span_ns: range, complain: Complai
             totals = _totals(pieces, Notes(origin, knows_tai=knows_tai(named)))
             for piece in pieces:
                 notes = _with_losses(totals[piece.description.identity], piece)
+                # An epoch ends with a run of one segment. Its description, far from the first,
+                # can be borrowed if that is lost.
+                last = piece.epoch.last
                 for i, segment in enumerate(_within(piece.stretch, span_ns, complain)):
-                    # An epoch ends with a run of one segment. Its description, far from the
-                    # first, can be borrowed if that is lost.
-                    if not i or segment == piece.epoch.last:
+                    if not i or segment == last:
                         out.write(encoder.begin_run(piece.description, notes))
                     out.write(encoder.segment(segment))
                     count += 1

@@ -100,9 +100,9 @@ def _held_to_notes(runs: list[Run], every: Sequence[Run]) -> list[Run]:
     until_ns = max(run.last.end_ns for run in runs)
 
     def held(loss: Loss, room_ns: int, is_outermost: bool, noted: Loss) -> Loss:
-        reach_ns = room_ns if is_outermost else min(loss.reach_ns, room_ns)
-        is_wide = loss.what or (is_outermost and room_ns > 0)
-        return Loss(reach_ns, what if is_wide else Lost.OWN_SEGMENTS).joined(noted)
+        if loss.what or (is_outermost and room_ns > 0):
+            return Loss(room_ns, what).joined(noted)
+        return Loss(min(loss.reach_ns, room_ns)).joined(noted)
 
     return [
         run._replace(
@@ -132,10 +132,15 @@ def _epochs(runs: Sequence[Run]) -> set[tuple[str, int]]:
 
 
 def _found(run: Run, every: Sequence[Run]) -> set[tuple[str, int]]:
-    """The epochs of a run's clock that any export has from its export's time, named or not."""
+    """The epochs from an export's time that are left in it nameless, or in a copy of it."""
     about, notes = run.description, run.notes
     then = [r for r in every if notes.since_ns < r.last.end_ns and r.first.time_ns < notes.until_ns]
-    named = _epochs([r for r in then if r.description.identity == about.identity])
-    nameless = _epochs([r for r in then if r.description.is_lost and may_be_one_counter(r, run)])
+    copies = [
+        r for r in then if r.notes.since_ns <= notes.since_ns and notes.until_ns <= r.notes.until_ns
+    ]
+    named = _epochs([r for r in copies if r.description.identity == about.identity])
+    nameless = [r for r in then if r.description.is_lost and r.path == run.path]
     numbers = {number for _, number in named}
-    return named | {epoch for epoch in nameless if epoch[1] not in numbers}
+    return named | _epochs(
+        [r for r in nameless if may_be_one_counter(r, run) and r.first.epoch not in numbers]
+    )

@@ -340,5 +340,7 @@ class Scan:
 
 
 def _reach_ns(lost_records: int, beside: Segment) -> int:
-    """The longest that so many segments can last. No run lasts over a day."""
-    return min(lost_records * MAX_SPAN * beside.rate >> RATE_BITS, NS_PER_DAY)
+    """The longest that so many segments can last. If uncounted, a day file's whole run."""
+    if lost_records >= _UNCOUNTED:
+        return NS_PER_DAY
+    return lost_records * MAX_SPAN * beside.rate >> RATE_BITS

@@ -178,9 +178,14 @@ static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks)
         StoredRun *stored = &self->stored[i];
         if (!read_run(PyTuple_GetItem(runs, i), &self->runs[i], stored))
             return 0;
+        size_t blocks = (stored->count + BLOCK_RECORDS - 1) / BLOCK_RECORDS;
         stored->cache = self->cache;
         stored->first_key = key;
-        key += (stored->count + BLOCK_RECORDS - 1) / BLOCK_RECORDS;
+        key += blocks;
+        if (!(stored->block_starts = PyMem_Calloc(blocks, sizeof(uint64_t)))) {
+            PyErr_NoMemory();
+            return 0;
+        }
     }
     for (Py_ssize_t i = 0; i < self->blank_count; i++)
         if (!PyArg_ParseTuple(PyTuple_GetItem(blanks, i), "ll", &self->blanks[i].since_ns,
@@ -211,6 +216,8 @@ static void archive_dealloc(Archive *self)
 {
     for (size_t i = 0; self->cache && i < CACHED_BLOCKS; i++)
         free(self->cache[i]);
+    for (Py_ssize_t i = 0; self->stored && i < self->run_count; i++)
+        PyMem_Free(self->stored[i].block_starts);
     PyMem_Free(self->cache);
     PyMem_Free(self->blanks);
     PyMem_Free(self->stored);

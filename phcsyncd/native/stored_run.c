@@ -58,6 +58,8 @@ static const Record *record_at(StoredRun *run, uint64_t number)
             (*slot)->key = run->is_unreadable ? UINT64_MAX : key;
         if (run->is_unreadable)
             return NULL;
+        if (is_sound((*slot)->records))
+            run->block_starts[number / BLOCK_RECORDS] = (*slot)->records->segment.first - run->first.first;
     }
     const Record *record = &(*slot)->records[number % BLOCK_RECORDS];
     int is_ours = is_segment_kind(kind_of(record)) &&
@@ -69,6 +71,20 @@ static const Record *record_at(StoredRun *run, uint64_t number)
 static int holds(const Record *record, uint64_t position)
 {
     return position - record->segment.first < span_of(&record->segment);
+}
+
+/* Moves a guess to the position's block, as far as the blocks that were once read tell. */
+static uint64_t refine(const StoredRun *run, uint64_t number, uint64_t position)
+{
+    uint64_t block = number / BLOCK_RECORDS, last = (run->count - 1) / BLOCK_RECORDS;
+    uint64_t offset = position - run->first.first;
+    const uint64_t *starts = run->block_starts;
+
+    while (block && starts[block] > offset)
+        number = block-- * BLOCK_RECORDS - 1;
+    while (block < last && starts[block + 1] && starts[block + 1] <= offset)
+        number = ++block * BLOCK_RECORDS;
+    return number;
 }
 
 /* Moves run->recent to the position's segment, if a few jumps find it. */
@@ -85,6 +101,7 @@ static int guess(StoredRun *run, uint64_t position)
             number -= phcsync_min_(jump ? -(uint64_t)jump : 1, number);
         else
             number += phcsync_min_(jump ? (uint64_t)jump : 1, run->count - 1 - number);
+        number = refine(run, number, position);
         if (!(record = record_at(run, number)))
             return 0;
         if (holds(record, position) && is_sound(record)) {

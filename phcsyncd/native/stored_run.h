@@ -16,6 +16,7 @@ typedef struct {
     struct phcsync_segment_ first, last; /* as they were when the history was opened */
     Block **cache;
     uint64_t first_key;
+    uint64_t *block_starts; /* how far into the run each begins, or 0 until it has been read */
 
     Record recent; /* the sound segment found last */
     uint64_t recent_number;
