@@ -5,14 +5,18 @@ Its state is read from the table below, whenever it is asked for.
 1. The row is what readers are given now, which only the timeline decides.
 2. A clock whose sampler gives a reason is never `tracking`, and never `starting`.
 3. One that has not yet tracked under this daemon is `starting` until it does, or has a reason.
-4. A line that is withdrawn with no reason is on its way back, so that is `starting` too.
+4. A line that is withdrawn with no reason is on its way back, so that is `starting` too. So is
+   one whose file is being put back, as no new reader can open it.
 """
 
 import collections
+import contextlib
 import enum
 import logging
+import os
 from typing import NamedTuple
 
+from phcsyncd import native, places
 from phcsyncd.client.protocol import ClockFields
 from phcsyncd.clock import lookup
 from phcsyncd.clock.reader import Clock, clock_over
@@ -23,9 +27,13 @@ from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import LIVE_INTERVALS
 from phcsyncd.model.segment import Segment
 from phcsyncd.sampler.messages import Report
-from phcsyncd.timeline.layout import Snapshot
+from phcsyncd.timeline import files
+from phcsyncd.timeline.layout import Snapshot, take_snapshot
 
 _log = logging.getLogger(__name__)
+
+#: A damaged file must not hand on a number so high that the next ones would not fit.
+EPOCH_LIMIT = 2**30
 
 
 class ClockState(enum.StrEnum):
@@ -57,15 +65,19 @@ class SupervisedClock:
     ) -> None:
         self.name = planned.plan.name
         self.planned, self.interval_ns, self._runtime_dir = planned, interval_ns, runtime_dir
-        #: Where its history stood when it was first served.
-        self.last_epoch = last_epoch
+        self._path = os.path.join(places.clocks_dir(runtime_dir), self.name)
+        #: The highest in its history when it was first served, and in files that it has left.
+        self._earlier_epoch = last_epoch
+        self._held: files.HeldTimeline | None = None
+        #: The held file's mapping. The store's may move on by itself, as any reader's does.
+        self.ring: native.Timeline | None = None
         self.report = Report(self.name)
         self.store: SharedStore | None = None
         #: Over the same store, for the socket.
         self.reader: Clock | None = None
         self.state = ClockState.STARTING
         self.sampler_restarts = 0
-        self._has_tracked = False
+        self._has_tracked = self._is_moving = False
         self._earlier_events: collections.Counter[str] = collections.Counter()
         self._earlier_rejected_readings = 0
         self._told = self.state, ""
@@ -78,6 +90,22 @@ class SupervisedClock:
     @property
     def rejected_readings(self) -> int:
         return self._earlier_rejected_readings + self.report.rejected_readings
+
+    @property
+    def last_epoch(self) -> int:
+        return max(self._earlier_epoch, _last_epoch(self.ring) if self.ring else 0)
+
+    @property
+    def has_lost_timeline(self) -> bool:
+        """Whether its file was removed or moved, other than by its sampler."""
+        return bool(self._held and not self._held.is_in_place and not self._held.is_retired)
+
+    @property
+    def lacks_files(self) -> bool:
+        """Whether the lock or the timeline that its sampler reports having is not there."""
+        lock_path = files.lock_path(self._path)
+        paths = [lock_path] if self.ring else [lock_path, self._path]
+        return bool(self.report.counter) and not all(map(os.path.lexists, paths))
 
     @property
     def is_expected(self) -> bool:
@@ -101,16 +129,52 @@ class SupervisedClock:
         """Counts go on from here, as the next sampler's begin at zero."""
         self._earlier_events, self._earlier_rejected_readings = self.events, self.rejected_readings
         self.report = self.report._replace(reason=reason, events=None, rejected_readings=0)
+        if reason:
+            self.sampler_restarts += 1
+            self._told = self.state, reason  # its keeper has logged that
 
     def open_timeline(self) -> None:
-        if self.store and not self.store.header().retired:
+        if self._held and not self._held.is_retired:
             return
-        try:
+        self._let_go()
+        with contextlib.suppress(Error, OSError), contextlib.ExitStack() as unless_ours:
+            held = files.HeldTimeline(self._path)
+            unless_ours.callback(held.close)
             store = SharedStore(self.name, self._runtime_dir)
-        except Error:
-            return
-        if store.header().identity == self.planned.identity.encode():
-            self.store, self.reader = store, clock_over(store)
+            if held.is_in_place and store.header().identity == self.planned.identity.encode():
+                self._held, self.ring = held, store.finder
+                self.store, self.reader = store, clock_over(store)
+                unless_ours.pop_all()
+
+    def prepare_to_move(self) -> None:
+        """Raise OSError if a lost timeline could not be put back."""
+        if self._held and self.has_lost_timeline:
+            self._held.check_room()
+            self._is_moving = True
+
+    def put_timeline_back(self) -> None:
+        """If it was lost, with its ring and its epoch. No sampler may be running."""
+        self._is_moving = False
+        if self._held and self.has_lost_timeline:
+            with contextlib.suppress(Error):  # a sampler may have begun another file meanwhile
+                other = SharedStore(self.name, self._runtime_dir).finder
+                self._earlier_epoch = max(self._earlier_epoch, _last_epoch(other))
+            self._held.put_back()
+            self.open_timeline()
+            topic = {"topic": f"{self.name} timeline"}
+            _log.warning("%s was removed, and has been put back", self._path, extra=topic)
+
+    def retire(self) -> None:
+        """Tell its readers that it has gone, unless its file lives on under a new name."""
+        if self._held and not os.path.islink(self._path):
+            with contextlib.suppress(OSError):
+                self._held.retire()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._held:
+            self._held.close()
+        self._earlier_epoch, self._held, self.ring = self.last_epoch, None, None
 
     def snapshot(self) -> Snapshot | None:
         snapshot = self.store.snapshot() if self.store else None
@@ -192,8 +256,14 @@ class SupervisedClock:
         age_ns = raw_ns() - snapshot.state.newest_raw_ns
         if age_ns > snapshot.state.holdover_ns:
             return _STALE
-        if not snapshot.state.ready:
+        if not snapshot.state.ready or self._is_moving:
             return _NO_LINE
         if age_ns > LIVE_INTERVALS * self.interval_ns:
             return _PAST_LIVE
         return _LIVE if self.report.counter else _INHERITED
+
+
+def _last_epoch(timeline: native.Timeline) -> int:
+    count = take_snapshot(timeline).state.count
+    snapshot = take_snapshot(timeline, max(count - 1, 0), 1)
+    return max(segment.epoch for segment in [snapshot.live, *snapshot.segments]) % EPOCH_LIMIT

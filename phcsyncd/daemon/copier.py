@@ -1,51 +1,99 @@
 """Copies one timeline's settled segments to its history."""
 
 import contextlib
+import os
 
 from phcsyncd import native
 from phcsyncd.errors import Unavailable
 from phcsyncd.history.records import Description
-from phcsyncd.history.runs import day_files, read_runs
-from phcsyncd.history.writer import DayFiles
-from phcsyncd.model.segment import SEGMENT, pack_segment
+from phcsyncd.history.runs import read_runs
+from phcsyncd.history.writer import NS_PER_DAY, DayFiles, file_name
+from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
 from phcsyncd.timeline.layout import take_snapshot
 
 _BATCH = 1024
+#: A ring holds under a day of segments, unless its clock was lost or stepped meanwhile.
+_WATCHED_DAYS = 3
+_TIME_FIELD = Segment._fields.index("time_ns")
 
 
 class Copier:
-    """Follows a timeline's ring, from wherever the history left off."""
+    """Writes all that a ring holds and the day files lack, and then follows the ring.
+
+    After an OSError, or once it `is_disturbed`, close it and make another.
+    """
 
     def __init__(self, timeline: native.Timeline, state_dir: str, description: Description) -> None:
-        self.timeline, self.description = timeline, description
+        self._timeline = timeline
         self._files = DayFiles(state_dir, description)
-        self._next = self._find_place()
+        #: The files that hold the ring's segments, as we left them. The last was written last.
+        self._watched: dict[str, tuple[int, ...]] = {}
+        #: The ring's numbers that the files lack: these, and all from `_next` on.
+        self._holes: list[range] = []
+        self._next = 0
+        for written in sorted(self._find_written(), key=lambda numbers: numbers.start):
+            self._holes.append(range(self._next, written.start))
+            self._next = max(self._next, written.stop)
         self.close = self._files.close
 
-    def copy(self) -> int:
-        """Write all that is new, and return how many segments that was."""
-        copied = 0
-        while True:
-            snapshot = take_snapshot(self.timeline)
-            self._next = max(self._next, snapshot.oldest)
-            waiting = min(snapshot.state.count - self._next, _BATCH)
-            if waiting <= 0:
-                return copied
-            segments = take_snapshot(self.timeline, self._next, waiting).segments
-            self._files.append(segments)
-            self._next += len(segments)
-            copied += len(segments)
-            if self._next == snapshot.state.count:
-                return copied
+    def copy(self, first_day: int) -> int:
+        """Write all that is lacking but for expired days, and return how many segments that was."""
+        snapshot = take_snapshot(self._timeline)
+        lacking, self._holes = [*self._holes, range(self._next, snapshot.state.count)], []
+        self._next = snapshot.state.count
+        return sum(self._copy(numbers, snapshot.oldest, first_day) for numbers in lacking)
 
-    def _find_place(self) -> int:
-        """The ring's number after the newest segment that a day file ends with."""
-        snapshot = take_snapshot(self.timeline)
-        _, slots = self.timeline.snapshot(snapshot.oldest, snapshot.state.count - snapshot.oldest)
-        found = -1
-        # After a step back, the file written last need not have the latest date.
-        for path in day_files(self._files.folder):
-            with contextlib.suppress(Unavailable):
-                for run in read_runs(path, lambda _: None)[-1:]:
-                    found = max(found, slots.rfind(pack_segment(run.last)) // SEGMENT.size)
-        return snapshot.oldest + found + 1
+    def is_disturbed(self) -> bool:
+        """Whether a file has been removed, replaced or written by anyone else."""
+        try:
+            return any(_fingerprint(path) != ours for path, ours in self._watched.items())
+        except OSError:
+            return True
+
+    def _copy(self, numbers: range, oldest: int, first_day: int) -> int:
+        number, copied = numbers.start, 0
+        while (number := max(number, oldest)) < numbers.stop:
+            batch = take_snapshot(self._timeline, number, min(numbers.stop - number, _BATCH))
+            if not batch.segments and batch.oldest <= number:
+                break  # the timeline is damaged
+            number, oldest = number + len(batch.segments), batch.oldest
+            kept = [s for s in batch.segments if s.time_ns // NS_PER_DAY >= first_day]
+            self._files.append(kept)
+            for day in dict.fromkeys(segment.time_ns // NS_PER_DAY for segment in kept):
+                self._watch(day)
+            copied += len(kept)
+        return copied
+
+    def _watch(self, day: int) -> str:
+        path = os.path.join(self._files.folder, file_name(day))
+        self._watched.pop(path, None)
+        self._watched[path] = _fingerprint(path)
+        if len(self._watched) > _WATCHED_DAYS:
+            del self._watched[next(iter(self._watched))]
+        return path
+
+    def _find_written(self) -> list[range]:
+        """A run in a file is consecutive in the ring too, so its ends tell what it covers."""
+        snapshot = take_snapshot(self._timeline)
+        oldest, count = snapshot.oldest, snapshot.state.count
+        _, slots = self._timeline.snapshot(oldest, count - oldest)
+
+        def number_of(segment: Segment) -> int | None:
+            at = slots.rfind(pack_segment(segment))
+            return oldest + at // SEGMENT.size if at >= 0 else None
+
+        written = []
+        days = dict.fromkeys(s[_TIME_FIELD] // NS_PER_DAY for s in SEGMENT.iter_unpack(slots))
+        for day in days:
+            with contextlib.suppress(FileNotFoundError, Unavailable):
+                for run in read_runs(self._watch(day), lambda _: None):
+                    first, last = number_of(run.first), number_of(run.last)
+                    # It may begin before the ring, or end after it in a copy of the timeline.
+                    if first is not None or last is not None:
+                        written.append(range(first or 0, count if last is None else last + 1))
+        return written
+
+
+def _fingerprint(path: str) -> tuple[int, ...]:
+    about = os.stat(path)
+    return about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns

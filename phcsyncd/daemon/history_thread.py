@@ -1,37 +1,68 @@
 """Writes the history from a thread of its own, so that a slow disk holds up nothing else."""
 
+import contextlib
+import errno
 import logging
 import os
+import queue
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from phcsyncd import native
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.copier import Copier
 from phcsyncd.errors import Error
 from phcsyncd.history.records import Description
-from phcsyncd.history.writer import expire, last_epoch
+from phcsyncd.history.writer import NS_PER_DAY, expire, last_epoch
 from phcsyncd.linux import files, system
 
-_log = logging.getLogger(__name__)
+_log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
 
+#: A ring that is not offered, or could not be written, is visited again after this long.
 RETRY_S = 2
+#: The least time between rounds, which look for such rings and check the directory.
+ROUND_S = 0.5
 #: Seldom, so that a system clock which is briefly years ahead is unlikely to expire everything.
 EXPIRY_S = 3600
 STOP_S = 3
+#: While the history can't be written, this many rings of clocks that have gone are kept for it.
+MAX_WAITING_RINGS = 64
+_CAUSES = {errno.EAGAIN: "another phcsyncd holds it"}
+
+
+@dataclass(eq=False)
+class _Ring:
+    timeline: native.Timeline
+    description: Description
+    copier: Copier | None = None
+    #: When it is visited even if it is not offered; after a failure, the soonest too.
+    due_s: float = 0
+    has_failed: bool = False
+
+    def close(self) -> None:
+        if self.copier:
+            self.copier.close()
+        self.copier = None
 
 
 class HistoryThread:
+    """Its public methods are for the daemon's thread, and the rest are run by its own."""
+
     def __init__(self, state_dir: str) -> None:
         self._state_dir = state_dir
         self._boot_id = system.boot_id()
-        self._lock_fd: int | None = None
-        self._copiers: dict[str, Copier] = {}
-        self._retry_s: dict[str, float] = {}
+        self._lock = files.DirectoryLock(state_dir)
+        self._rings: dict[str, _Ring] = {}
+        #: Those that will grow no more, until they are written. Oldest first.
+        self._ended: list[_Ring] = []
         self._expiry_s = 0.0
-        self._wake = threading.Condition()
-        self._pending: dict[str, tuple[native.Timeline, Description]] = {}
-        self._is_stopping = False
+        #: None ends the thread.
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        #: The offers that are in the queue, so that a stuck disk can't make it grow.
+        self._offered: set[tuple[native.Timeline, Description]] = set()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self.days = 0
         #: By clock: why its history is not being written, or "".
@@ -44,7 +75,7 @@ class HistoryThread:
         self.days = days
         try:
             if days:
-                self._hold_directory()
+                self._lock.hold()
         except BlockingIOError:
             raise Error(
                 f"another phcsyncd is writing its history in {self._state_dir}; "
@@ -52,12 +83,15 @@ class HistoryThread:
             ) from None
         except OSError:
             pass  # reported at the first write
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            raise Error("can't start a thread; raise the limit on memory or on tasks") from None
 
     def configure(self, days: int) -> None:
         self.days, self._expiry_s = days, 0.0
         if not days:
-            self.faults = {}
+            self._work.put(self._let_go)
 
     def last_epoch(self, name: str) -> int:
         return last_epoch(self._state_dir, name) if self.days else 0
@@ -65,7 +99,7 @@ class HistoryThread:
     def offer(self, clock: SupervisedClock) -> None:
         """Have whatever is new in the clock's ring written soon."""
         counter = clock.report.counter
-        if not (self.days and clock.store and counter):
+        if not (self.days and clock.ring and counter):
             return
         description = Description(
             clock.name,
@@ -77,71 +111,128 @@ class HistoryThread:
             counter.wrap_bits,
             counter.is_phc,
         )
-        with self._wake:
-            self._pending[clock.name] = clock.store.finder, description
-            self._wake.notify()
+        if (offer := (clock.ring, description)) not in self._offered:
+            self._offered.add(offer)
+            self._work.put(partial(self._follow, *offer))
+
+    def release(self, name: str) -> None:
+        """Have the rest of a clock's ring written, and the clock forgotten."""
+        self._work.put(partial(self._forget, name))
 
     def stop(self) -> None:
-        with self._wake:
-            self._is_stopping = True
-            self._wake.notify()
+        self._work.put(None)
         self._thread.join(STOP_S)
 
     def _run(self) -> None:
-        is_last = False
-        while not is_last:
-            with self._wake:
-                self._wake.wait_for(lambda: self._pending or self._is_stopping)
-                pending, self._pending, is_last = self._pending, {}, self._is_stopping
-            self._expire()
-            for name, (timeline, description) in pending.items():
-                if is_last or time.monotonic() >= self._retry_s.get(name, 0):
-                    self._write(name, timeline, description)
-        for copier in self._copiers.values():
-            copier.close()
+        round_s = time.monotonic() + ROUND_S
+        while True:
+            # While there are offers they wake us, and the rounds cost no waking of their own.
+            with contextlib.suppress(queue.Empty, MemoryError):
+                if (work := self._work.get(timeout=RETRY_S)) is None:
+                    break
+                work()
+            if time.monotonic() >= round_s:
+                round_s = time.monotonic() + ROUND_S
+                with contextlib.suppress(MemoryError):
+                    self._go_round()
+        for ring in list(self._ended):
+            self._finish(ring)
+        for ring in self._rings.values():
+            self._write(ring)
+        self._let_go()
 
-    def _write(self, name: str, timeline: native.Timeline, description: Description) -> None:
+    def _follow(self, timeline: native.Timeline, description: Description) -> None:
+        self._offered.discard((timeline, description))
+        ring = self._rings.get(description.clock)
+        if ring is None or ring.timeline is not timeline or ring.description != description:
+            self._end(description.clock)
+            ring = self._rings[description.clock] = _Ring(timeline, description)
+        if not ring.has_failed:
+            self._write(ring)
+
+    def _forget(self, name: str) -> None:
+        self._end(name)
+        self._drop_figures(name)
+
+    def _drop_figures(self, name: str) -> None:
+        if name not in self._rings and all(r.description.clock != name for r in self._ended):
+            for figures in (self.faults, self.segments, self.errors):
+                figures.pop(name, None)
+
+    def _end(self, name: str) -> None:
+        if ring := self._rings.pop(name, None):
+            self._ended = [*self._ended, ring][-MAX_WAITING_RINGS:]
+            self._finish(ring)
+
+    def _finish(self, ring: _Ring) -> None:
+        # One copier at a time has a clock's files, so the next will find its place afresh.
+        if successor := self._rings.get(ring.description.clock):
+            successor.close()
+        self._write(ring)
+        ring.close()
+        if not ring.has_failed:
+            self._ended.remove(ring)
+
+    def _let_go(self) -> None:
+        for ring in self._rings.values():
+            ring.close()
+        self._rings, self._ended, self.faults = {}, [], {}
+        self._lock.release()
+
+    def _go_round(self) -> None:
+        if not self.days:
+            return
+        now_s = time.monotonic()
+        for ring in [ring for ring in self._ended if now_s >= ring.due_s]:
+            self._finish(ring)
+            self._drop_figures(ring.description.clock)
+        for ring in self._rings.values():
+            if now_s >= ring.due_s:
+                self._write(ring)
+        with contextlib.suppress(OSError):  # reported at the next write
+            self._hold_directory()
+            self._expire()
+
+    def _write(self, ring: _Ring) -> None:
+        if not self.days:
+            return
+        name, ring.due_s = ring.description.clock, time.monotonic() + RETRY_S
         try:
             self._hold_directory()
-            copier = self._copiers.get(name)
-            if copier and (copier.timeline is not timeline or copier.description != description):
-                copier.copy()
-                self._copiers.pop(name).close()
-            if name not in self._copiers:
-                self._copiers[name] = Copier(timeline, self._state_dir, description)
-            copied = self._copiers[name].copy()
+            if ring.copier and ring.copier.is_disturbed():
+                ring.close()
+            if ring.copier is None:
+                ring.copier = Copier(ring.timeline, self._state_dir, ring.description)
+            copied = ring.copier.copy(time.time_ns() // NS_PER_DAY - self.days)
         except OSError as error:
-            self._fail(name, error)
-            return
-        self.segments[name] = self.segments.get(name, 0) + copied
-        if copied and self.faults.get(name):
-            _log.info("%s: its history is being written again", name, extra={"topic": "history"})
-            self.faults[name] = ""
+            self._fail(ring, _CAUSES.get(error.errno or 0) or error.strerror or str(error))
+        except MemoryError:
+            self._fail(ring, os.strerror(errno.ENOMEM))
+        else:
+            ring.has_failed = False
+            self.segments[name] = self.segments.get(name, 0) + copied
+            if copied and self.faults.pop(name, ""):
+                _log.info("%s: its history is being written again", name)
 
-    def _fail(self, name: str, error: OSError) -> None:
+    def _fail(self, ring: _Ring, cause: str) -> None:
         """The ring keeps what was missed, and the next copier starts from the files."""
-        if copier := self._copiers.pop(name, None):
-            copier.close()
-        self._retry_s[name] = time.monotonic() + RETRY_S
+        ring.close()
+        name, ring.has_failed = ring.description.clock, True
         self.errors[name] = self.errors.get(name, 0) + 1
-        cause = (
-            "another phcsyncd holds it" if isinstance(error, BlockingIOError) else error.strerror
-        )
         fault = (
             f"can't write the history in {self._state_dir}: {cause}; live conversion goes on; "
             "mend that, give another --state-dir, or set history_days = 0"
         )
         if fault not in self.faults.values():
-            _log.warning("%s", fault, extra={"topic": "history"})
+            _log.warning("%s", fault)
         self.faults[name] = fault
 
     def _hold_directory(self) -> None:
-        if self._lock_fd is None:
-            os.makedirs(self._state_dir, exist_ok=True)
-            self._lock_fd = files.lock(os.path.join(self._state_dir, ".lock"))
+        if self._lock.hold():
+            _log.warning("%s or its lock was removed, and has been made again", self._state_dir)
 
     def _expire(self) -> None:
-        if self.days and self._lock_fd is not None and time.monotonic() >= self._expiry_s:
+        if time.monotonic() >= self._expiry_s:
             self._expiry_s = time.monotonic() + EXPIRY_S
             try:
                 expire(self._state_dir, self.days, time.time_ns())

@@ -1,16 +1,18 @@
 """The daemon's log: one line a message, and no floods."""
 
+import contextlib
 import logging
 import os
-import sys
 import time
 from typing import NamedTuple
 
 from phcsyncd.errors import printable
+from phcsyncd.linux.files import write_all
 
 #: Each topic may log this many lines at once, and then one in each period.
 BURST_LINES, PERIOD_S = 10, 60
 
+_STDERR = 2
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
 
 
@@ -28,12 +30,29 @@ class _Limiter(logging.Filter):
         topic, now_s = getattr(record, "topic", record.name), time.monotonic()
         if topic is None:
             return True
+        if topic not in self._topics:
+            self._forget_quiet_topics(now_s)
         lines, then_s, skipped = self._topics.get(topic, (BURST_LINES, now_s, 0))
         lines = min(BURST_LINES, lines + (now_s - then_s) / PERIOD_S)
         spent = _Ration(lines - 1, now_s, 0)
         self._topics[topic] = spent if lines >= 1 else _Ration(lines, now_s, skipped + 1)
         record.skipped = skipped
         return lines >= 1
+
+    def _forget_quiet_topics(self, now_s: float) -> None:
+        """Clocks come and go, and their topics with them."""
+        self._topics = {
+            topic: ration
+            for topic, ration in list(self._topics.items())
+            if ration.skipped or now_s - ration.at_s < BURST_LINES * PERIOD_S
+        }
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        """A log that has hung up stops nothing. It has no buffer, whose flush could fail later."""
+        with contextlib.suppress(OSError, MemoryError):
+            write_all(_STDERR, f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
 
 class _Formatter(logging.Formatter):
@@ -45,7 +64,10 @@ class _Formatter(logging.Formatter):
         line = printable(record.getMessage())
         if skipped := getattr(record, "skipped", 0):
             line += f" ({skipped} earlier lines about this were left out)"
-        if record.exc_info:
+        error = record.exc_info[1] if record.exc_info else None
+        if isinstance(error, MemoryError | OSError):  # the host's trouble, and no bug of ours
+            line += f": {printable(str(error)) or 'out of memory'}"
+        elif record.exc_info:
             line += "\n" + self.formatException(record.exc_info)
         if self._to_journal:
             return f"<{_PRIORITIES.get(record.levelno, 3)}>{line}"
@@ -55,8 +77,12 @@ class _Formatter(logging.Formatter):
 
 def start_log() -> None:
     """Records with the same `topic` share a limit, and a topic of None has none."""
-    about = os.fstat(sys.stderr.fileno())
-    handler = logging.StreamHandler()
+    # A closed stream's number would go to the next file opened, and the log with it.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        pass
+    os.close(fd)
+    about = os.fstat(_STDERR)
+    handler = _Handler()
     handler.addFilter(_Limiter())
     handler.setFormatter(
         _Formatter(os.environ.get("JOURNAL_STREAM") == f"{about.st_dev}:{about.st_ino}")

@@ -1,119 +1,179 @@
-"""Keeps one sampler process running, and passes on its reports."""
+"""One sampler process, from its start to its end: its reports, and why it ended."""
 
 import asyncio
+import contextlib
+import logging
 import os
+import re
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
-from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, Job, Report
+from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, SIGNALS, Job, Report
+
+_log = logging.getLogger(__name__)
 
 #: Waits are counted in the supervisor's ticks, so that a stall of our own blames no sampler.
 TICK_S = 1
 START_TICKS, SILENT_TICKS, STOP_TICKS = 30, 4, 3
-#: It is replaced at once, but after each further death in a row the wait doubles, up to this.
-MAX_BACKOFF_TICKS = 8
-_EXIT_S = 0.25
+#: For one that is stopped before its first report, and so has yet to open its device.
+EARLY_STOP_TICKS = 6
+_EXIT_POLL_S = 0.005
+_PIPE_BYTES = 65536
+_MAX_LINE_CHARACTERS = 300
+#: All of a traceback but the exception itself.
+_TRACEBACK = re.compile(r"\s|$|Traceback \(|During handling of|The above exception")
+_FRAME = re.compile(r'\s+File "(?:.*/)?(?P<file>.+)", line (?P<line>\d+)')
 
 
 class SamplerProcess:
     def __init__(
-        self, job: Job, on_report: Callable[[Report], None], on_exit: Callable[[Job, str], None]
+        self, job: Job, on_report: Callable[[Report], None], on_end: Callable[[str], None]
     ) -> None:
-        """`on_exit` is given the job that ended, and why if it should not have."""
-        self.job, self._on_report, self._on_exit = job, on_report, on_exit
-        self._running_job = job
-        self._process: subprocess.Popen[bytes] | None = None
-        self._unread = b""
-        self._ticks_left = self._backoff_ticks = 0
-        self._is_stopping = False
-        #: It is not to be started again.
-        self._is_done = False
-        self._start()
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None
-
-    @property
-    def is_idle(self) -> bool:
-        return self._is_done and self._process is None
-
-    def restart(self, job: Job) -> None:
-        self.stop()
-        self.job, self._is_done = job, False
-        if self._process is None:
-            self._start()
+        """`on_end` is told what went wrong, or "". Raises OSError if it can't be started."""
+        self._on_report, self._on_end = on_report, on_end
+        self._loop = asyncio.get_running_loop()
+        self._process = process = _spawn(job)
+        assert process.stdout and process.stderr
+        self._pipes = [_Pipe(process.stdout, self._hear, self._await_exit)]
+        self._pipes.append(_Pipe(process.stderr, self._overhear, lambda: None))
+        self._label = job.label
+        self._ticks_left = START_TICKS
+        self._frame = self._last_words = ""
+        self._is_killed = self._has_ended = False
+        self.has_reported = self.is_stopping = False
 
     def stop(self) -> None:
-        """Ask it to settle what it has and end."""
-        self._is_done = True
-        if self._process and not self._is_stopping:
-            self._is_stopping, self._ticks_left = True, STOP_TICKS
+        """Ask it to take a last burst, settle what it has and end."""
+        if not (self.is_stopping or self._is_killed):
+            self.is_stopping = True
+            self._ticks_left = STOP_TICKS if self.has_reported else EARLY_STOP_TICKS
             self._process.terminate()
 
     def tick(self) -> None:
         self._ticks_left -= 1
         if self._ticks_left > 0:
             return
-        if self._process:
-            self._process.kill()
-            self._end("its sampler hung, and is being replaced")
-        elif not self._is_done:
-            self._start()
-
-    def _start(self) -> None:
-        # -P keeps the working directory off the path, unless that is where this package came from.
-        is_from_here = not sys.flags.safe_path and Path(sys.path[0]) == Path(__file__).parents[2]
-        safe_path = [] if is_from_here else ["-P"]
-        command = [sys.executable, *safe_path, "-m", "phcsyncd.sampler"]
-        self._running_job, self._unread, self._is_stopping = self.job, b"", False
-        try:
-            self._process = process = subprocess.Popen(
-                [*command, self.job.encode(), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-            )
-        except OSError as error:
-            self._fail(f"its sampler can't be started: {error.strerror}")
-            return
-        self._ticks_left = START_TICKS
-        assert process.stdout is not None
-        asyncio.get_running_loop().add_reader(process.stdout, self._read, process.stdout.fileno())
-
-    def _read(self, fd: int) -> None:
-        data = os.read(fd, 65536)
-        if not data:
-            self._end("its sampler died, and is being replaced")
-            return
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        if not self._is_stopping:
-            self._ticks_left, self._backoff_ticks = SILENT_TICKS, self._backoff_ticks // 2
-        for line in lines:
-            self._on_report(Report.decode(line))
-
-    def _end(self, reason: str) -> None:
-        process, self._process = self._process, None
-        assert process is not None and process.stdout is not None
-        asyncio.get_running_loop().remove_reader(process.stdout)
-        process.stdout.close()
-        try:
-            status = process.wait(_EXIT_S)
-        except subprocess.TimeoutExpired:
-            status = None  # stuck in a driver; its locks keep the next one off its files
-        if self._is_stopping:
-            self._on_exit(self._running_job, "")
-            if not self._is_done:
-                self._start()
-        elif status == NOTHING_TO_SAMPLE:
-            self._is_done = True
+        if self._is_killed:
+            self._end()  # stuck in a driver; its locks keep the next one off its files
+            self._await_exit()
+        elif self._process.poll() is not None:
+            self._end()
         else:
-            self._fail(reason)
+            self._is_killed = True
+            self._process.kill()
 
-    def _fail(self, reason: str) -> None:
-        self._on_exit(self._running_job, reason)
-        self._ticks_left = self._backoff_ticks
-        self._backoff_ticks = min(2 * self._backoff_ticks + 1, MAX_BACKOFF_TICKS)
-        if not self._ticks_left:
-            self._start()
+    @property
+    def has_nothing_to_sample(self) -> bool:
+        return self._process.returncode == NOTHING_TO_SAMPLE
+
+    def _hear(self, line: bytes) -> None:
+        try:
+            report = Report.decode(line)
+        except (ValueError, TypeError):
+            self._overhear(line)  # printed as Python started, by a sitecustomize or the like
+            return
+        self.has_reported = True
+        if not (self.is_stopping or self._is_killed):
+            self._ticks_left = SILENT_TICKS
+        self._on_report(report)
+
+    def _overhear(self, line: bytes) -> None:
+        """Log what it prints. An exception is kept to be given as the cause of death."""
+        text = line.decode(errors="replace")
+        if frame := _FRAME.match(text):
+            self._frame = f" ({frame['file']}, line {frame['line']})"
+        elif not _TRACEBACK.match(text):
+            self._last_words = text[:_MAX_LINE_CHARACTERS] + self._frame
+            if not self._frame:
+                topic = {"topic": f"{self._label} output"}
+                _log.warning("%s: its sampler says: %s", self._label, self._last_words, extra=topic)
+            self._frame = ""
+
+    def _await_exit(self) -> None:
+        """Its pipes close a moment before it has a status."""
+        if self._process.poll() is None:
+            self._loop.call_later(TICK_S if self._has_ended else _EXIT_POLL_S, self._await_exit)
+        else:
+            self._end()
+
+    def _end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            for pipe in self._pipes:
+                pipe.drain()
+            self._on_end(self._fault())
+
+    def _fault(self) -> str:
+        status = self._process.returncode
+        if self._is_killed:
+            return "hung, and was killed"
+        if status < 0:
+            return f"died of {_signal_name(-status)}"
+        if status == 0:
+            return "" if self.is_stopping else "was ended by a SIGTERM from elsewhere"
+        if self.has_nothing_to_sample:
+            return ""
+        return f"died with exit status {status}{self._last_words and ': '}{self._last_words}"
+
+
+class _Pipe:
+    """Passes on a pipe's lines as they come."""
+
+    def __init__(
+        self, file: IO[bytes], on_line: Callable[[bytes], None], on_close: Callable[[], None]
+    ) -> None:
+        self._file, self._on_line, self._on_close = file, on_line, on_close
+        self._unread = b""
+        os.set_blocking(file.fileno(), False)
+        asyncio.get_running_loop().add_reader(file, self._on_readable)
+
+    def drain(self) -> None:
+        """Pass on what is left, and close it."""
+        if not self._file.closed:
+            with contextlib.suppress(BlockingIOError):
+                self._read()
+            self._close()
+
+    def _on_readable(self) -> None:
+        if not self._read():
+            self._close()
+            self._on_close()
+
+    def _read(self) -> bool:
+        data = os.read(self._file.fileno(), _PIPE_BYTES)
+        *lines, self._unread = (self._unread[:_PIPE_BYTES] + data).split(b"\n")
+        for line in lines:
+            self._on_line(line)
+        return bool(data)
+
+    def _close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._file)
+        self._file.close()
+        if self._unread:
+            self._on_line(self._unread)
+
+
+def _spawn(job: Job) -> subprocess.Popen[bytes]:
+    # -P keeps the working directory off the path, unless that is where this package came from.
+    is_from_here = not sys.flags.safe_path and Path(sys.path[0]) == Path(__file__).parents[2]
+    safe_path = [] if is_from_here else ["-P"]
+    command = [sys.executable, *safe_path, "-m", "phcsyncd.sampler", job.encode(), str(os.getpid())]
+    # It inherits the mask, so a signal that comes while Python starts waits for its handler.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

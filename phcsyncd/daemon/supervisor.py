@@ -1,4 +1,8 @@
-"""Keeps the clocks and their samplers in step with the config and the devices."""
+"""Keeps the clocks and their samplers in step with the config and the devices.
+
+A clock changes or goes only once its sampler has ended, so that its last stamps are settled and
+in the history first. Until then it is served as it was, and the others do not wait for it.
+"""
 
 import asyncio
 import contextlib
@@ -10,11 +14,13 @@ from phcsyncd.config.planner import Planned, Planner
 from phcsyncd.config.schema import Config
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
-from phcsyncd.daemon.process import TICK_S, SamplerProcess
+from phcsyncd.daemon.keeper import Keeper
+from phcsyncd.daemon.process import TICK_S
+from phcsyncd.daemon.runtime_dir import RuntimeDir
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.linux import sysfs
 from phcsyncd.sampler.messages import Job, Report
-from phcsyncd.sources.discovery import Device, discover, labels
+from phcsyncd.sources.discovery import discover, labels
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.timeline import files
 
@@ -22,19 +28,28 @@ _STOP_POLLS_PER_TICK = 100
 
 
 class Supervisor:
-    def __init__(self, runtime_dir: str, history: HistoryThread) -> None:
+    def __init__(self, directory: RuntimeDir, history: HistoryThread) -> None:
         self.clocks: dict[str, SupervisedClock] = {}
         #: Each is called when a clock changes state, comes or goes.
         self.watchers: set[Callable[[], None]] = set()
-        self._runtime_dir, self._history = runtime_dir, history
-        self._folder = places.clocks_dir(runtime_dir)
+        #: Whether the clocks are those of the last config.
+        self.is_arranged = True
+        self.on_arranged: Callable[[], None] = lambda: None
+        self._directory, self._history = directory, history
+        self._folder = directory.clocks_dir
         self._config = Config()
         self._planner = Planner()
-        self._samplers: dict[str, SamplerProcess] = {}
-        self._leaving: list[SamplerProcess] = []
+        self._planned: dict[str, Planned] = {}
+        self._found = ""
+        self._keepers: dict[str, Keeper] = {}
+        self._leaving: dict[str, Keeper] = {}
+        #: Of clocks that have gone, by name and by device, in case they come back.
+        self._last_epochs: dict[str, int] = {}
+        #: From the old name of each renamed clock to its new one.
+        self._links: dict[str, str] = {}
         self._fingerprint = sysfs.fingerprint()
         self._is_scan_due = False
-        self._has_heard = False
+        self._has_heard = self._is_stopping = False
 
     def find(self, name: str) -> SupervisedClock:
         """A renamed clock also answers to its old name, as it does in shared memory."""
@@ -47,18 +62,35 @@ class Supervisor:
 
     def configure(self, config: Config) -> None:
         self._config = config
-        self._arrange(retry_absent=True)
+        self._plan(retry_absent=True)
+        for keeper in self._keepers.values():
+            keeper.retry()
 
     def tick(self) -> None:
         # Look once more after a change, as a device's entries do not all appear at once.
         fingerprint, self._fingerprint = self._fingerprint, sysfs.fingerprint()
         if self._is_scan_due or fingerprint != self._fingerprint:
-            self._arrange(retry_absent=self._is_scan_due)
+            self._plan(retry_absent=self._is_scan_due)
         self._is_scan_due = fingerprint != self._fingerprint
-        self._leaving = [sampler for sampler in self._leaving if sampler.is_running]
-        for sampler in [*self._samplers.values(), *self._leaving]:
-            sampler.tick()
+        for keeper in [*self._keepers.values(), *self._leaving.values()]:
+            keeper.tick()
         self.refresh()
+
+    def mend(self) -> None:
+        """Put back what the clocks' directory has lost. A sampler is restarted to move to it."""
+        for keeper in self._keepers.values():
+            clocks = keeper.clocks.values()
+            if any(c.has_lost_timeline or (keeper.is_sampling and c.lacks_files) for c in clocks):
+                for clock in clocks:
+                    clock.prepare_to_move()
+                keeper.restart()
+        for clock in self.clocks.values():
+            owner = self._keepers.get(clock.planned.sampler or "")
+            if self.is_arranged and (owner is None or owner.is_done):
+                clock.put_timeline_back()
+        for link, name in self._links.items():
+            if link not in self.clocks and not os.path.lexists(os.path.join(self._folder, link)):
+                os.symlink(name, os.path.join(self._folder, link))
 
     def refresh(self) -> None:
         changes = [clock.refresh() for clock in self.clocks.values()]
@@ -68,84 +100,141 @@ class Supervisor:
     def take_progress(self) -> bool:
         """Whether a sampler has reported since the last call, or none is needed."""
         has_heard, self._has_heard = self._has_heard, False
-        return has_heard or all(sampler.is_idle for sampler in self._samplers.values())
+        return has_heard or all(keeper.is_done for keeper in self._keepers.values())
 
     @property
     def is_starting(self) -> bool:
         return any(clock.state == ClockState.STARTING for clock in self.clocks.values())
 
     async def stop(self) -> None:
-        samplers = [*self._samplers.values(), *self._leaving]
-        for sampler in samplers:
-            sampler.stop()
+        self._is_stopping = True
+        keepers = [*self._keepers.values(), *self._leaving.values()]
+        for keeper in [*self._keepers.values(), *self._awaited(self._jobs()).values()]:
+            keeper.stop()
         polls = 0
-        while any(sampler.is_running for sampler in samplers):
+        while any(keeper.is_running for keeper in keepers):
             await asyncio.sleep(TICK_S / _STOP_POLLS_PER_TICK)
             polls += 1
-            for sampler in samplers if polls % _STOP_POLLS_PER_TICK == 0 else ():
-                sampler.tick()
+            for keeper in keepers if polls % _STOP_POLLS_PER_TICK == 0 else ():
+                keeper.tick()
+        for clock in self.clocks.values():
+            if clock.has_lost_timeline:
+                try:
+                    self._directory.hold()
+                    clock.put_timeline_back()
+                except OSError:
+                    clock.retire()  # or its readers would never look for the next daemon's
 
-    def _arrange(self, retry_absent: bool) -> None:
-        devices = discover()
-        planned = self._planner.plan(self._config, devices)
-        names = list(self.clocks)
-        self._arrange_clocks(planned, devices)
+    def _plan(self, retry_absent: bool) -> None:
+        devices, old_jobs = discover(), self._jobs()
+        self._planned, self._found = self._planner.plan(self._config, devices), labels(devices)
+        jobs = self._jobs()
+        for key, keeper in self._awaited(old_jobs).items():
+            if old_jobs[key] != jobs.get(key):
+                keeper.stop()
+        for key, keeper in list(self._keepers.items()):
+            has_absent = any(clock.report.is_absent for clock in keeper.clocks.values())
+            if keeper.job != jobs.get(key) or (retry_absent and has_absent):
+                self._leaving[key] = self._keepers.pop(key)
+                keeper.stop()
+        self._arrange()
 
+    def _awaited(self, jobs: dict[str, Job]) -> dict[str, Keeper]:
+        """Those leaving that a job waits for. If it never starts, they owe its last burst."""
+        return {key: keeper for key, keeper in self._leaving.items() if key in jobs}
+
+    def _jobs(self) -> dict[str, Job]:
         groups: dict[str, list[ClockPlan]] = {}
-        for plan, key, _ in planned.values():
+        for plan, key, _ in self._planned.values():
             if key is not None:
                 groups.setdefault(key, []).append(plan)
-        for key in self._samplers.keys() - groups.keys():
-            self._leaving.append(self._samplers.pop(key))
-            self._leaving[-1].stop()
-        for key, plans in groups.items():
-            last_epochs = tuple(self.clocks[plan.name].last_epoch for plan in plans)
-            job = Job(self._runtime_dir, self._config.settings, tuple(plans), last_epochs)
-            sampler = self._samplers.get(key)
-            has_absent = any(self.clocks[plan.name].report.is_absent for plan in plans)
-            if sampler is None:
-                self._samplers[key] = SamplerProcess(job, self._take_report, self._lose_sampler)
-            elif sampler.job != job or (retry_absent and has_absent):
-                sampler.restart(job)
-        if names != list(self.clocks):
+        path, settings = self._directory.path, self._config.settings
+        return {key: Job(path, settings, tuple(plans)) for key, plans in groups.items()}
+
+    def _arrange(self) -> None:
+        """Carry out as much of the plan as the samplers that are leaving allow."""
+        self._leaving = {key: keeper for key, keeper in self._leaving.items() if keeper.is_running}
+        self.is_arranged = not self._leaving
+        jobs = self._jobs()
+        waiting = {name for keeper in self._leaving.values() for name in keeper.clocks}
+        for key, job in list(jobs.items()):
+            names = {plan.name for plan in job.plans}
+            if key in self._leaving or names & waiting:
+                waiting |= names
+                del jobs[key]
+        names_before = list(self.clocks)
+        self._arrange_clocks(waiting)
+        for key, job in jobs.items():
+            if key not in self._keepers and not self._is_stopping:
+                clocks = [self.clocks[plan.name] for plan in job.plans]
+                self._keepers[key] = Keeper(
+                    job, clocks, self._directory, self._take_report, self._take_end
+                )
+        if names_before != list(self.clocks):
+            self._tell_watchers()
+        if self.is_arranged:
+            self.on_arranged()
+
+    def _arrange_clocks(self, waiting: set[str]) -> None:
+        old, self.clocks = self.clocks, {}
+        for name, entry in self._planned.items():
+            if name not in waiting:
+                self.clocks[name] = self._serve(entry, old.pop(name, None))
+            elif name in old:
+                self.clocks[name] = old.pop(name)
+        # A device's new name may be waiting for the file of an old one.
+        devices = {self._planned[name].identity for name in waiting & self._planned.keys()}
+        for name, clock in old.items():
+            if name in waiting or clock.planned.identity in devices:
+                self.clocks[name] = clock
+            else:
+                self._dismiss(clock)
+        with contextlib.suppress(OSError):
+            self._directory.hold()
+            for name in old.keys() - self.clocks.keys():
+                if not os.path.islink(path := os.path.join(self._folder, name)):
+                    files.retire(path)
+            links = self._links | files.sweep(self._folder, self.clocks.keys() | waiting)
+            self._links = {link: name for link, name in links.items() if name in self.clocks}
+
+    def _serve(self, entry: Planned, clock: SupervisedClock | None) -> SupervisedClock:
+        name, interval_ns = entry.plan.name, self._config.settings.interval_ns
+        if clock is None or clock.planned.identity != entry.identity:
+            if clock:
+                self._dismiss(clock)
+            if entry.plan.is_optional and entry.plan.device:
+                with contextlib.suppress(OSError):
+                    self._directory.hold()
+                    files.follow_rename(self._folder, name, entry.identity, set(self._planned))
+            known = [self._last_epochs.get(key, 0) for key in _epoch_keys(entry)]
+            last_epoch = max(self._history.last_epoch(name), *known)
+            clock = SupervisedClock(entry, self._directory.path, interval_ns, last_epoch)
+        clock.planned, clock.interval_ns = entry, interval_ns
+        if entry.sampler is None:
+            reason = f"no device is called {entry.label} (found: {self._found}); waiting for it"
+            clock.take_report(Report(name, reason=reason))
+        return clock
+
+    def _dismiss(self, clock: SupervisedClock) -> None:
+        self._history.release(clock.name)
+        self._last_epochs |= dict.fromkeys(_epoch_keys(clock.planned), clock.last_epoch)
+        clock.retire()
+
+    def _take_report(self, clock: SupervisedClock) -> None:
+        self._has_heard = True
+        self._history.offer(clock)
+        if clock.refresh():
             self._tell_watchers()
 
-    def _arrange_clocks(self, planned: dict[str, Planned], devices: list[Device]) -> None:
-        old, self.clocks = self.clocks, {}
-        interval_ns = self._config.settings.interval_ns
-        for name, entry in planned.items():
-            clock = old.get(name)
-            if clock is None or clock.planned.identity != entry.identity:
-                if entry.plan.is_optional and entry.plan.device:
-                    with contextlib.suppress(OSError):
-                        files.follow_rename(self._folder, name, entry.identity, set(planned))
-                clock = SupervisedClock(
-                    entry, self._runtime_dir, interval_ns, self._history.last_epoch(name)
-                )
-            clock.planned, clock.interval_ns = entry, interval_ns
-            if entry.sampler is None:
-                found = labels(devices)
-                reason = f"no device is called {entry.label} (found: {found}); waiting for it"
-                clock.take_report(Report(name, reason=reason))
-            self.clocks[name] = clock
-        for name in old.keys() - planned.keys():
-            if not os.path.islink(path := os.path.join(self._folder, name)):
-                files.retire(path)
-
-    def _take_report(self, report: Report) -> None:
-        self._has_heard = True
-        if clock := self.clocks.get(report.name):
-            clock.take_report(report)
-            self._history.offer(clock)
-            if clock.refresh():
-                self._tell_watchers()
-
-    def _lose_sampler(self, job: Job, reason: str) -> None:
-        for plan in job.plans:
-            if clock := self.clocks.get(plan.name):
-                clock.lose_sampler(reason)
-                clock.sampler_restarts += bool(reason)
+    def _take_end(self) -> None:
+        if not self.is_arranged:
+            self._arrange()
 
     def _tell_watchers(self) -> None:
         for watcher in list(self.watchers):
             watcher()
+
+
+def _epoch_keys(entry: Planned) -> list[str]:
+    """Only a device's identity is its own: any two clocks may be `cpu`."""
+    return [entry.plan.name, entry.identity] if entry.plan.device else [entry.plan.name]

@@ -1,5 +1,6 @@
-"""Lock files, and whole writes."""
+"""Lock files, files that may lose their names, and whole writes."""
 
+import contextlib
 import fcntl
 import os
 
@@ -16,6 +17,43 @@ def lock(path: str) -> int:
         os.close(fd)
         raise
     return fd
+
+
+class DirectoryLock:
+    """Keeps a directory for one process. A lock that has lost its name keeps nobody out."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._path = folder, os.path.join(folder, ".lock")
+        self._fd: int | None = None
+        self._held: os.stat_result | None = None
+
+    def hold(self) -> bool:
+        """Make and lock the directory, or raise as `lock` does. Return whether it was lost."""
+        if self._held and is_at(self._path, self._held):
+            return False
+        os.makedirs(self._folder, exist_ok=True)
+        fd, was_lost = lock(self._path), self._held is not None
+        self.release()
+        self._fd, self._held = fd, os.fstat(fd)
+        return was_lost
+
+    def release(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = self._held = None
+
+
+def is_at(path: str, file: os.stat_result) -> bool:
+    """Whether a file has this name. Keep it open, or another may be given its number."""
+    try:
+        return os.path.samestat(os.lstat(path), file)
+    except OSError:
+        return False
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -6,17 +6,21 @@ import os
 import select
 import signal
 import sys
+import time
 from operator import attrgetter
 
 from phcsyncd.linux import system
 from phcsyncd.native import read_system
 from phcsyncd.sampler.feed import Feed
-from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, Job
+from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, SIGNALS, Job
 
 #: However fast the clock is stepped, bursts come no closer than this.
 LEAST_INTERVAL_NS = 2_000_000
 #: How often the kernel's sync state is read, besides at each step, which clears it.
 SYNC_INTERVAL_NS = 8 * 10**9
+#: After a gap or a change, a burst is believed only once others agree with it. So a sampler that
+#: is stopped takes up to this many, this far apart.
+LAST_BURSTS, LAST_BURSTS_APART_S = 4, 1 / 16
 
 _HAS_NEWS, _IS_ABSENT = attrgetter("has_news"), attrgetter("is_absent")
 
@@ -42,15 +46,24 @@ class Sampler:
             timeout_s = max(wake_ns - system.raw_ns(), 0) / 1e9
             ready, _, _ = select.select([self._stop_fd, self._alarm.fd], [], [], timeout_s)
             if self._stop_fd in ready:
-                self._burst(system.raw_ns())
-                for feed in self._feeds:
-                    feed.finish()
-                self._report()
+                self._finish()
                 return 0
             if ready:
                 self._on_step()
             self._work(system.raw_ns())
         return NOTHING_TO_SAMPLE
+
+    def _finish(self) -> None:
+        """Put a believed burst after every stamp so far, and settle them."""
+        stop_raw_ns = system.raw_ns()
+        for _ in range(LAST_BURSTS):
+            self._burst(system.raw_ns())
+            if not any(feed.awaits_burst_after(stop_raw_ns) for feed in self._feeds):
+                break
+            time.sleep(LAST_BURSTS_APART_S)
+        for feed in self._feeds:
+            feed.finish()
+        self._report()
 
     def _work(self, raw_ns: int) -> None:
         # select() sleeps by the steered clock, so it may wake a little early by RAW.
@@ -90,7 +103,7 @@ class Sampler:
 
     def _report(self) -> None:
         for feed in self._feeds:
-            # A line is under PIPE_BUF, so it goes whole or not at all. Sampling never waits.
+            # A line is under PIPE_BUF, so it goes whole or not at all.
             with contextlib.suppress(BlockingIOError, BrokenPipeError):
                 os.write(self._reports_fd, feed.report().encode())
 
@@ -102,12 +115,14 @@ def main(job: Job, daemon_pid: int) -> int:
     # Libraries may print, so the reports get a descriptor of their own.
     reports_fd = os.dup(1)
     os.dup2(2, 1)
-    os.set_blocking(reports_fd, False)
+    for fd in (reports_fd, 2):
+        os.set_blocking(fd, False)  # sampling never waits for the daemon
     stop_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_fd)
     signal.signal(signal.SIGTERM, lambda *_: None)
     for meant_for_the_daemon in (signal.SIGINT, signal.SIGHUP):
         signal.signal(meant_for_the_daemon, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     gc.freeze()
     return Sampler(job, reports_fd, stop_fd).run()
 

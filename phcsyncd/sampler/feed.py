@@ -2,7 +2,7 @@
 
 import collections
 import os
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from phcsyncd import places
 from phcsyncd.linux import files, system
@@ -16,7 +16,7 @@ from phcsyncd.sources.base import NoClock, Source, Unusable
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.opener import Opener
 from phcsyncd.sources.registry import identity_of
-from phcsyncd.timeline.files import open_writer
+from phcsyncd.timeline.files import claim, lock_path, open_writer
 from phcsyncd.timeline.writer import Writer, new_header
 
 #: The model's pace of segments fills this in six hours at the least.
@@ -41,7 +41,9 @@ class Feed:
         self._source: Source | None = None
         self._opener = Opener(plan)
         self._lock: int | None = None
+        self._claim: BinaryIO | None = None
         self._output: _Output | None = None
+        self._newest_raw_ns = 0
         self._reason = ""
         self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
         self._was_ready = False
@@ -79,6 +81,10 @@ class Feed:
         if self._output:
             self._output.model.finish()
             self._publish()
+
+    def awaits_burst_after(self, raw_ns: int) -> bool:
+        """Whether its source is open, but no burst since then has been believed."""
+        return self._source is not None and self._newest_raw_ns < raw_ns
 
     def count_unseen_step(self) -> None:
         """The clock was stepped and brought back, so no burst shows it."""
@@ -127,19 +133,20 @@ class Feed:
         self._retry_ns = min(2 * self._retry_ns, LAST_RETRY_NS)
 
     def _begin_output(self, counter: Counter) -> None:
-        folder, name = places.clocks_dir(self._runtime_dir), self._plan.name
-        if self._lock is None:
-            try:
-                self._lock = files.lock(os.path.join(folder, f".{name}.lock"))
-            except BlockingIOError:
-                raise Unusable("the last sampler has not ended; waiting for it") from None
+        path = os.path.join(places.clocks_dir(self._runtime_dir), self._plan.name)
+        try:
+            if self._lock is None:
+                self._lock = files.lock(lock_path(path))
+            self._claim_file(path)
+        except BlockingIOError:
+            raise Unusable("the last sampler has not ended; waiting for it") from None
         if self._output:
             self.finish()
             self._last_epoch = self._output.model.epoch_number
             self._events += self._output.model.health.events
             self._rejected_readings += self._output.model.health.rejected_readings
         header = new_header(counter, RING_CAPACITY, system.boot_id(), identity_of(self._plan))
-        writer = open_writer(os.path.join(folder, name), header)
+        writer = open_writer(path, header)
         checkpoint = Checkpoint.decode(writer.read_checkpoint() or b"")
         if checkpoint and self._is_same(checkpoint.origin.counter, counter):
             counter = checkpoint.origin.counter
@@ -149,6 +156,12 @@ class Feed:
             checkpoint = None  # RAW never goes back within a boot, whatever the boot id says
         last_epoch = max(self._last_epoch, writer.last_epoch)
         self._output = _Output(Model(counter, self._settings, last_epoch, checkpoint), writer)
+        self._claim_file(path)  # again, as it was closed meanwhile, or is another file
+
+    def _claim_file(self, path: str) -> None:
+        if self._claim:
+            self._claim.close()
+        self._claim = claim(path)
 
     def _is_same(self, old: Counter, new: Counter) -> bool:
         room_khz = 0 if self._plan.khz else SAME_RATE_RATIO * old.khz
@@ -163,5 +176,5 @@ class Feed:
         is_news = bool(update.settled) or is_ready != self._was_ready
         checkpoint = model.checkpoint() if is_news else None
         writer.publish(update, checkpoint.encode() if checkpoint else b"")
-        self._was_ready = is_ready
+        self._was_ready, self._newest_raw_ns = is_ready, update.newest.raw_ns
         self.has_news |= is_news

@@ -1,6 +1,7 @@
 """What the daemon and a sampler tell each other, as JSON: a job one way, reports the other."""
 
 import json
+import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from phcsyncd.sources.kind import ClockPlan
 REPORT_INTERVAL_NS = 10**9
 #: Its exit status when the device has none of the clocks, so that it is not worth restarting.
 NOTHING_TO_SAMPLE = 3
+#: It is started with these blocked. SIGTERM stops it, and the others are meant for the daemon.
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Job(NamedTuple):
@@ -20,8 +23,12 @@ class Job(NamedTuple):
     runtime_dir: str
     settings: Settings
     plans: tuple[ClockPlan, ...]
-    #: For each, the last epoch in its history, so that a reboot does not use a number again.
-    last_epochs: tuple[int, ...]
+    #: For each, the last epoch that it is known to have had, so that no number is used again.
+    last_epochs: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return ", ".join(plan.name for plan in self.plans)
 
     def encode(self) -> str:
         return json.dumps(self)
