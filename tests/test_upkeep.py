@@ -17,7 +17,7 @@ import phcsyncd
 from phcsyncd import Status
 from phcsyncd.daemon.copier import Copier
 from phcsyncd.history import records
-from phcsyncd.history.writer import NS_PER_DAY
+from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.model.burst import Counter
 from phcsyncd.model.segment import Newest, Update
 from phcsyncd.timeline.writer import in_memory

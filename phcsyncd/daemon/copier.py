@@ -7,7 +7,8 @@ from phcsyncd import native
 from phcsyncd.errors import Unavailable
 from phcsyncd.history.records import Description
 from phcsyncd.history.runs import read_runs
-from phcsyncd.history.writer import NS_PER_DAY, DayFiles, file_name
+from phcsyncd.history.stored_run import NS_PER_DAY
+from phcsyncd.history.writer import DayFiles, file_name
 from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
 from phcsyncd.timeline.layout import take_snapshot
 

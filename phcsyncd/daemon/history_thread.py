@@ -16,7 +16,8 @@ from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.copier import Copier
 from phcsyncd.errors import Error
 from phcsyncd.history.records import Description
-from phcsyncd.history.writer import NS_PER_DAY, expire, last_epoch
+from phcsyncd.history.stored_run import NS_PER_DAY
+from phcsyncd.history.writer import expire, last_epoch
 from phcsyncd.linux import files, system
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})

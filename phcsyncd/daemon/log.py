@@ -1,18 +1,16 @@
 """The daemon's log: one line a message, and no floods."""
 
-import contextlib
 import logging
 import os
+import sys
 import time
 from typing import NamedTuple
 
 from phcsyncd.errors import printable
-from phcsyncd.linux.files import write_all
 
 #: Each topic may log this many lines at once, and then one in each period.
 BURST_LINES, PERIOD_S = 10, 60
 
-_STDERR = 2
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
 
 
@@ -48,13 +46,6 @@ class _Limiter(logging.Filter):
         }
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        """A log that has hung up stops nothing. It has no buffer, whose flush could fail later."""
-        with contextlib.suppress(OSError, MemoryError):
-            write_all(_STDERR, f"{self.format(record)}\n".encode(errors="backslashreplace"))
-
-
 class _Formatter(logging.Formatter):
     def __init__(self, to_journal: bool) -> None:
         super().__init__()
@@ -77,12 +68,9 @@ class _Formatter(logging.Formatter):
 
 def start_log() -> None:
     """Records with the same `topic` share a limit, and a topic of None has none."""
-    # A closed stream's number would go to the next file opened, and the log with it.
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
-        pass
-    os.close(fd)
-    about = os.fstat(_STDERR)
-    handler = _Handler()
+    logging.raiseExceptions = False  # a line that can't be written is no cause for a traceback
+    about = os.fstat(sys.stderr.fileno())
+    handler = logging.StreamHandler()
     handler.addFilter(_Limiter())
     handler.setFormatter(
         _Formatter(os.environ.get("JOURNAL_STREAM") == f"{about.st_dev}:{about.st_ino}")
