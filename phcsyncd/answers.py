@@ -76,6 +76,13 @@ def put(times: Times, index: int, time: Time) -> None:
     times.status[index], times.epoch[index] = time.status, time.epoch
 
 
+def joined(parts: Sequence[Times]) -> Times:
+    times = Times(sum(map(len, parts)))
+    for field in ("time_ns", "bound_ns", "status", "epoch"):
+        getattr(times, field).cast("B")[:] = b"".join(getattr(part, field) for part in parts)
+    return times
+
+
 class Found(NamedTuple):
     times: Times
     #: How many have no time.

@@ -3,12 +3,11 @@
 import operator
 import re
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from phcsyncd import native
 from phcsyncd.errors import InvalidStamp
-from phcsyncd.status import Status
 
 MAX_STAMP = 2**64 - 1
 #: The most that one call on the socket takes.
@@ -102,14 +101,3 @@ def unpack(stamp: int) -> int:
             f"{stamp:#x} is not a packed stamp, whose low word is under 10^9; is it in cycles?"
         )
     return seconds * 10**9 + nanoseconds
-
-
-def byte_order_hint(stamp: int, status: int, convert: Callable[[int], native.Time]) -> str:
-    """Return advice if a refused stamp has a time with its bytes the other way round, else ""."""
-    swapped = int.from_bytes(stamp.to_bytes(8, "big"), "little")
-    if status != Status.OUT_OF_RANGE or not convert(swapped).status.has_time:
-        return ""
-    return (
-        f"with its byte order swapped it is {swapped}, which has a time; "
-        "a completion's stamp is big-endian, so apply be64toh"
-    )

@@ -35,3 +35,52 @@ ADVICE: dict[int, str] = {
     "kept; check that it is this clock's",
     Status.RETIRED: "the daemon no longer serves this clock; see `phcsyncd status`",
 }
+
+
+class Cause(enum.IntEnum):
+    """Why a stamp is out of range. Commands spell it in lower case."""
+
+    ZERO = enum.auto()
+    TOO_WIDE = enum.auto()
+    SWAPPED = enum.auto()
+    PACKED = enum.auto()
+    FUTURE = enum.auto()
+    TOO_OLD = enum.auto()
+    EARLIER_WRAP = enum.auto()
+    AFTER_END = enum.auto()
+    UNWATCHED = enum.auto()
+    DAMAGED = enum.auto()
+    HALF_WRAP = enum.auto()
+    BEYOND_WITHIN = enum.auto()
+    NO_TAI = enum.auto()
+    NO_PHC = enum.auto()
+
+
+#: Each cause in words, and its cure.
+CAUSE_ADVICE: dict[Cause, str] = {
+    Cause.ZERO: "it is zero, which is what a NIC leaves where it made no stamp; "
+    "check that stamps were asked for, and that the completion succeeded",
+    Cause.TOO_WIDE: "it is too wide for this clock's counter; "
+    "check that it is this clock's, and a raw count and not a time",
+    Cause.SWAPPED: "with its byte order swapped it is {swapped}, which has a time; "
+    "a completion's stamp is big-endian, so apply be64toh",
+    Cause.PACKED: "it looks packed, as mlx5's seconds << 32 | nanoseconds; "
+    "give --packed, or unpack it for the NIC's .phc clock",
+    Cause.FUTURE: "it is in the future, as the counter has not come to it yet; "
+    "check that it is this clock's, and this boot's",
+    Cause.TOO_OLD: "it is older than what is kept; give a --history (open_history) that goes "
+    "back that far",
+    Cause.EARLIER_WRAP: "it is from before the counter's latest wrap; "
+    "say roughly when the event was (--near, or near_ns)",
+    Cause.AFTER_END: "it is after the history's end; export the history again, "
+    "or convert through the daemon",
+    Cause.UNWATCHED: "it is from a time that was not watched, as when the daemon or the device "
+    "was down; nothing can date it, but the daemon's log says what happened",
+    Cause.DAMAGED: "its record in the history is damaged; use another copy or export",
+    Cause.HALF_WRAP: "each time that is kept of it is over half a wrap from --near (near_ns); "
+    "correct that, or give a --history that covers it",
+    Cause.BEYOND_WITHIN: "its time is farther from --near than --within (within_ns) allows; "
+    "check both, and that it is this clock's",
+    Cause.NO_TAI: "the kernel had no TAI offset then; convert it to realtime",
+    Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime",
+}

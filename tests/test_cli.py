@@ -70,6 +70,8 @@ def test_a_bound_is_never_rounded_down():
         ("convert --clock sim", 2, "--input"),
         ("convert --clock sim --near 1700000000000 5", 2, "ISO 8601"),
         ("convert --clock sim --column a 5", 2, "only for --input"),
+        ("convert --clock sim --within 5m 5", 2, "needs --near"),
+        ("convert --clock sim --near now --within 5 5", 2, "a number and ns"),
         ("convert --clock sim --packed 0x6553f100ffffffff", 2, "low word"),
         ("convert --clock sim --packed 0x6553f100075bcd15", 1, "counts cycles"),
         ("convert --clock sim 0x6553f100075bcd15", 3, "out_of_range"),

@@ -66,7 +66,7 @@ def measure(
     codec: TableFormat | CaptureFormat,
     ends: Sequence[End],
     open_store: OpenStore,
-    near_ns: int | None,
+    how: Conversion,
     tally: Tally,
 ) -> Delays:
     names: list[str] = []
@@ -77,7 +77,7 @@ def measure(
         if clock in (None, REALTIME):
             readers.append(_as_written(first, None if clock else first + 1, tally))
         else:
-            converter = Converter(open_store(clock), Conversion(near_ns), tally)
+            converter = Converter(open_store(clock), how, tally)
             readers.append(_by_clock(first, converter))
     if isinstance(codec, CaptureFormat):
         raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")

@@ -1,17 +1,19 @@
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
 
-from phcsyncd.answers import Times
 from phcsyncd.cli import options as shared
 from phcsyncd.cli import show
+from phcsyncd.cli.held import once_sure, written_ns
 from phcsyncd.cli.inputs import delimiter_option, header_line_option, open_input
 from phcsyncd.cli.output import open_output
+from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
 from phcsyncd.client.blocking import connect
+from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
-from phcsyncd.clock.reader import clock_over
 from phcsyncd.convert.captures import CaptureClocks, convert_capture
 from phcsyncd.convert.clocks import OpenStore, phc_name, store_for, store_opener
 from phcsyncd.convert.converter import Conversion
@@ -21,8 +23,7 @@ from phcsyncd.errors import Error, InvalidStamp, NoSuchClock
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, TableFormat
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS, recognise
-from phcsyncd.stamps import byte_order_hint, parse_stamp, unpack
-from phcsyncd.status import ADVICE, STATUS_WORDS
+from phcsyncd.stamps import parse_stamp, unpack
 
 _FOR_FILES = (
     "columns",
@@ -41,6 +42,7 @@ class _Given(NamedTuple):
     names: Sequence[str]
     to: str
     near_ns: int | None
+    within_ns: int | None
     packed: bool
     settle: bool
     as_json: bool
@@ -77,6 +79,7 @@ class _Given(NamedTuple):
 )
 @click.option("--to", type=click.Choice(TIMESCALES), default="realtime", show_default=True)
 @shared.near_option
+@shared.within_option
 @click.option("--packed", is_flag=True, help="Stamps are mlx5's seconds << 32 | nanoseconds.")
 @click.option("--settle", is_flag=True, help="Wait up to 2 s for final answers.")
 @shared.json_option
@@ -105,6 +108,7 @@ def command(**arguments: Any) -> None:
     A stamp is decimal or 0x.
     """
     given = _Given(**arguments)
+    shared.check_within(given.near_ns, given.within_ns)
     if bool(given.texts) == (given.input_path is not None):
         raise click.UsageError("give stamps or --input FILE, but not both")
     unfit, fit = (_FOR_FILES, "--input") if given.texts else (_FOR_STAMPS, "stamps")
@@ -125,40 +129,42 @@ def _convert_stamps(name: str, given: _Given) -> bool:
         values = [unpack(stamp) for stamp in stamps] if given.packed else stamps
     except InvalidStamp as error:
         raise click.UsageError(str(error)) from None
-    convert = _converter_of_stamps(name, given)
-    times = convert(values)
+    question = Question(given.near_ns, given.within_ns, given.to)
+    found = StampList(_route_to(name, given), values, question)
+    warnings = found.check_wraps(stamps)
     if given.as_json:
-        rows = [{"stamp": str(s), **show.time_json(t)} for s, t in zip(stamps, times, strict=True)]
+        rows = [
+            {"stamp": str(stamp), **show.time_json(found.times[row]), **found.cause_json(row)}
+            for row, stamp in enumerate(stamps)
+        ]
         show.print_json({"times": rows})
     else:
-        show.print_times(stamps, times, given.to)
-
-    untimed = {t.status: s for s, t in zip(values, times, strict=True) if not t.status.has_time}
-    for status, stamp in untimed.items():
-        hint = byte_order_hint(stamp, status, lambda other: convert([other])[0])
-        show.warn(f"{stamp} is {STATUS_WORDS[status]}: {hint or ADVICE[status]}")
-    return not untimed
+        show.print_times(stamps, found.times, given.to)
+    for line in warnings:
+        show.warn(line)
+    return not found.warn_of_untimed(stamps)
 
 
-def _converter_of_stamps(name: str, given: _Given) -> Callable[[list[int]], Times]:
-    near_ns, to = given.near_ns, given.to
+def _route_to(name: str, given: _Given) -> Route:
     if given.history_path is not None:
-        clock = clock_over(store_for(given.store_opener(), name, given.packed))
-        return lambda stamps: clock.convert_many(stamps, near_ns=near_ns, to=to)
+        return through_store(store_for(given.store_opener(), name, given.packed))
     client = click.get_current_context().with_resource(connect(runtime_dir=given.runtime_dir))
     if given.packed:
         is_phc = {clock["name"]: clock["is_phc"] for clock in client.list()}
         if name not in is_phc:
             raise NoSuchClock(name, is_phc)
         name = phc_name(name, lambda other: is_phc.get(other, False))
-    return lambda stamps: client.convert(name, stamps, near_ns=near_ns, to=to, settle=given.settle)
+    return through_socket(client, name, given.runtime_dir, given.settle)
 
 
 def _convert_file(path: str, given: _Given) -> bool:
     open_store, tally = given.store_opener(), Tally()
-    how = Conversion(given.near_ns, given.to, given.packed)
+    how = Conversion(
+        given.near_ns, given.to, given.packed, given.within_ns, partial(written_ns, path)
+    )
     dialect = Dialect(given.delimiter, given.header_line)
-    is_to_terminal = given.output_path in (None, "-") and sys.stdout.isatty()
+    is_to_stdout = given.output_path in (None, "-")
+    is_to_terminal = is_to_stdout and sys.stdout.isatty()
     with (
         open_output(given.output_path, [path, given.history_path]) as out,
         open_input(path, dialect, may_show_progress=not is_to_terminal) as file,
@@ -176,7 +182,8 @@ def _convert_file(path: str, given: _Given) -> bool:
                     raise click.UsageError("a capture is binary; give --output FILE, or pipe it")
                 clocks = _capture_clocks(open_store, given)
                 pieces = convert_capture(file, codec, clocks, how, tally)
-        out.writelines(pieces)
+        # A file appears only when it is whole, but what went down a pipe can't be taken back.
+        out.writelines(once_sure(pieces, tally) if is_to_stdout or not out.seekable() else pieces)
     if isinstance(codec, CaptureFormat) and tally.untimed:
         show.warn("each packet that got no time is dated 1970-01-01")
     for line in tally.summary():

@@ -1,12 +1,15 @@
 import sys
+from functools import partial
 
 import click
 
 from phcsyncd.analysis.latency import Delays, End, Statistics, measure, statistics
 from phcsyncd.cli import options as shared
 from phcsyncd.cli import show
+from phcsyncd.cli.held import written_ns
 from phcsyncd.cli.inputs import delimiter_option, header_line_option, open_input
 from phcsyncd.convert.clocks import store_opener
+from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import IntervalFormat
@@ -27,6 +30,7 @@ BAR_WIDTH = 40
 @header_line_option
 @shared.history_option
 @shared.near_option
+@shared.within_option
 @shared.json_option
 @shared.runtime_dir_option
 def command(
@@ -40,6 +44,7 @@ def command(
     header_line: int | None,
     history_path: str | None,
     near_ns: int | None,
+    within_ns: int | None,
     as_json: bool,
     runtime_dir: str,
 ) -> None:
@@ -47,18 +52,20 @@ def command(
 
     A column with no clock must have been through `convert` already.
     """
+    shared.check_within(near_ns, within_ns)
+    how = Conversion(near_ns, within_ns=within_ns, written_ns=partial(written_ns, path))
     ends, tally = [End(start, start_clock or clock), End(end, end_clock or clock)], Tally()
     with open_input(path, Dialect(delimiter, header_line)) as file:
         codec = recognise(file)
         if not isinstance(codec, IntervalFormat):
             open_store = store_opener(history_path, runtime_dir, show.warn)
-            found = measure(file, codec, ends, open_store, near_ns, tally)
+            found = measure(file, codec, ends, open_store, how, tally)
         elif any(each.clock for each in ends) or history_path or near_ns is not None:
             raise Error(codec.no_wall_time)
         else:
             found = Delays()
             found.delays_ns.extend(codec.read(file, start, end, tally.reject))
-    for line in tally.summary() if tally.untimed else ():
+    for line in tally.summary() if tally.untimed else tally.warnings:
         show.warn(line)
     if found.delays_ns:
         (_print_json if as_json else _print)(statistics(found))

@@ -41,11 +41,12 @@ class Follower:
         self._store, self._to = store, to
         cursor = _cursor_at(near_ns)
         self._search = _search_within(cursor, within_ns)._replace(follow=True, checked=True)
-        self._cursor = cursor and cursor._replace(rate=store.rate())
+        #: Set it to go on from another place.
+        self.cursor = cursor and cursor._replace(rate=store.rate())
 
     def convert(self, stamps: memoryview) -> Times:
-        found = _convert(self._store, stamps, self._cursor, self._to, self._search)
-        self._cursor = found.cursor
+        found = _convert(self._store, stamps, self.cursor, self._to, self._search)
+        self.cursor = found.cursor
         return found.times
 
 

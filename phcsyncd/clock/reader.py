@@ -6,9 +6,11 @@ from typing import Any, Self
 from phcsyncd import native
 from phcsyncd.answers import Time, Times
 from phcsyncd.clock import lookup
+from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.clock.store import Store
 from phcsyncd.errors import NoTime, Unavailable
-from phcsyncd.stamps import as_buffer, as_stamp, byte_order_hint
+from phcsyncd.stamps import as_buffer, as_stamp
+from phcsyncd.status import Cause, Status
 
 
 class Clock(native.Reader):
@@ -61,12 +63,20 @@ class Clock(native.Reader):
         """All of `convert` that C leaves to Python."""
         value, store = as_stamp(stamp), self._open_store()
         stamps = memoryview(array("Q", [value]))
-        time = lookup.convert(store, stamps, near_ns, to, within_ns=within_ns, checked=checked)[0]
+        times = lookup.convert(store, stamps, near_ns, to, within_ns=within_ns, checked=checked)
         self._follow_store()
+        [time] = times
         if time.status.has_time:
             return time
-        hint = byte_order_hint(value, time.status, lambda s: lookup.convert_one(store, s, near_ns))
-        raise NoTime(time.status, stamp, hint)
+        if time.status != Status.OUT_OF_RANGE:
+            raise NoTime(time.status, stamp)
+        question = Question(near_ns, within_ns, to)
+        plain = times if question.is_plain else lookup.convert(store, stamps, near_ns)
+        [cause] = Diagnosis.over(store, question).causes(stamps, Answers(times, plain))
+        # What no counter can show came here as 0.
+        raise NoTime(
+            time.status, stamp, explain(Cause(cause) if value == stamp else Cause.TOO_WIDE, value)
+        )
 
     def _open_store(self) -> Store:
         store = self._store

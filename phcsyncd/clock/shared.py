@@ -10,7 +10,7 @@ from phcsyncd.answers import Times
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.store import Extent
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
-from phcsyncd.model.segment import Segment
+from phcsyncd.model.segment import RATE_BITS, Segment
 from phcsyncd.status import Status
 from phcsyncd.timeline.layout import Header, Snapshot, take_snapshot, unpack_header
 
@@ -92,7 +92,7 @@ class SharedStore:
             head = self._segment(run.begin) or self._segment(run.begin + 1)
             if snapshot.state.ready and not extents:
                 live = snapshot.live
-                first_ns = live.time_ns - (live.first - run.first)
+                first_ns = live.time_ns - ((live.first - run.first) * live.rate >> RATE_BITS)
                 first_ns = head.time_ns if head and run.begin < run.end else first_ns
                 extents.append(Extent(run.first, first_ns, live.first, live.time_ns, is_open=True))
             elif head and (tail := self._segment(run.end - 1)):

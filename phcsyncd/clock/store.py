@@ -7,7 +7,7 @@ from phcsyncd.native import Finder
 
 
 class Extent(NamedTuple):
-    """The ends of one run of a PHC's timeline, within which time only rises."""
+    """The ends of one run of a timeline. Within a PHC's, time only rises."""
 
     first: int
     first_ns: int

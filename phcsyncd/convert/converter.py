@@ -1,15 +1,20 @@
 """Converts a file's columns through a store."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from phcsyncd.answers import Times
-from phcsyncd.clock.lookup import Follower, convert_one
+from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.clock import lookup
+from phcsyncd.clock.causes import Diagnosis, Question
+from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column, read_column
+from phcsyncd.convert import wraps
+from phcsyncd.convert.follower import LogFollower
 from phcsyncd.convert.tally import Tally
-from phcsyncd.stamps import byte_order_hint, unpack
-from phcsyncd.status import Status
+from phcsyncd.errors import Error
+from phcsyncd.stamps import unpack
 
 
 class Conversion(NamedTuple):
@@ -18,15 +23,30 @@ class Conversion(NamedTuple):
     near_ns: int | None = None
     to: str = "realtime"
     is_packed: bool = False
+    within_ns: int | None = None
+    #: Says when the file was last written, if it can.
+    written_ns: Callable[[], int | None] = lambda: None
 
 
 class Converter:
-    """One column's or interface's stamps, in the file's order: each is sought near the last."""
+    """One column's or interface's stamps, in the file's order: each is sought near the last.
+
+    It raises an Error on finding that the times so far are of the wrong wrap. While that may
+    still happen it is among the tally's doubters.
+    """
 
     def __init__(self, store: Store, how: Conversion, tally: Tally) -> None:
         self._store, self._how, self._tally = store, how, tally
-        self._follower = Follower(store, how.near_ns, how.to)
-        self._has_probed = False
+        self._coverage = coverage_of(store)
+        question = Question(how.near_ns, how.within_ns, how.to)
+        self._follower = LogFollower(store, question, self._coverage)
+        plain = partial(lookup.convert, store, near_ns=how.near_ns)
+        self._diagnosis = Diagnosis(question, self._fresh_coverage, plain, follows=True)
+        self._latest_wrap, self._turns = wraps.LatestWrapCheck(tally), wraps.TurnsCheck(tally)
+        self._followed = None
+        if how.near_ns is not None:
+            self._followed = wraps.FollowedCheck(how.near_ns, how.within_ns is not None, tally)
+        self._pace, self._has_times = wraps.Pace(), False
 
     def convert(self, column: Column) -> Times:
         self._tally.note(*column.reasons)
@@ -35,14 +55,42 @@ class Converter:
             column = read_column(column.values, unpack, column.where)
             self._tally.note(*column.reasons)
             masked |= column.masked()
-        times = self._follower.convert(memoryview(column.values))
+        stamps = memoryview(column.values)
+        times, plain = answers = self._follower.convert(stamps)
         for row, status in masked.items():
             times.status[row] = status
-        statuses = times.status.tobytes()
-        self._tally.add(statuses)
-        if not self._has_probed and (row := statuses.find(Status.OUT_OF_RANGE)) >= 0:
-            self._has_probed = True
-            probe = partial(convert_one, self._store, near_ns=self._how.near_ns)
-            if hint := byte_order_hint(column.values[row], Status.OUT_OF_RANGE, probe):
-                self._tally.note(f"{column.where(row)}: {hint}")
+        causes = self._diagnosis.causes(stamps, answers)
+        if stamps:
+            self._check(wraps.Rows(stamps, plain, causes, column.where))
+        self._tally.add(times.status.tobytes())
+        self._tally.add_causes(causes, stamps, column.where)
         return times
+
+    def _fresh_coverage(self) -> Coverage:
+        if self._coverage.is_live:
+            self._coverage = coverage_of(self._store)
+        return self._coverage
+
+    def _check(self, rows: wraps.Rows) -> None:
+        coverage, latest_ns = self._fresh_coverage(), max(rows.plain.time_ns)
+        self._has_times |= latest_ns != NO_TIME
+        is_in_doubt = coverage.is_live and coverage.has_wrapped()
+        if self._followed:
+            self._followed.add(rows, coverage, self._follower.met_strays)
+        elif is_in_doubt:
+            self._latest_wrap.add(rows, coverage, self._has_times)
+        elif coverage.can_wrap and not coverage.is_live:
+            self._turns.add(rows, coverage, self._has_times)
+        self._check_file_date(rows, latest_ns, coverage)
+        if is_in_doubt and not self._pace.is_kept(latest_ns):
+            self._tally.doubters.add(self)
+        else:
+            self._tally.doubters.discard(self)
+            self._latest_wrap.forget()
+
+    def _check_file_date(self, rows: wraps.Rows, latest_ns: int, coverage: Coverage) -> None:
+        written_ns = self._how.written_ns()
+        if written_ns and (text := wraps.check_file_date(rows, latest_ns, written_ns, coverage)):
+            if coverage.is_live:
+                raise Error(text)
+            self._tally.warn("file date", text)  # the file may have been dated by another host

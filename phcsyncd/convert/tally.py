@@ -1,15 +1,22 @@
 """The count by status that closes a conversion, with what went wrong."""
 
 import collections
+from collections.abc import Callable, Sequence
 
+from phcsyncd.clock.causes import explain
 from phcsyncd.columns import INVALID, MAX_REASONS, WORDS
-from phcsyncd.status import ADVICE, Status
+from phcsyncd.status import ADVICE, Cause, Status
 
 
 class Tally:
     def __init__(self) -> None:
         self._counts: collections.Counter[int] = collections.Counter()
         self._notes: list[str] = []
+        self._causes: collections.Counter[Cause] = collections.Counter()
+        self._examples: dict[Cause, str] = {}
+        self._warnings: dict[str, str] = {}
+        #: Whoever may yet find that the times so far are wrong. Until none may, show no row.
+        self.doubters: set[object] = set()
 
     @property
     def untimed(self) -> int:
@@ -20,6 +27,23 @@ class Tally:
             rest = statuses.replace(statuses[:1], b"")
             self._counts[statuses[0]] += len(statuses) - len(rest)
             statuses = rest
+
+    def add_causes(
+        self, causes: bytearray, stamps: Sequence[int], where: Callable[[int], str]
+    ) -> None:
+        for cause in Cause:
+            if (row := causes.find(cause)) >= 0:
+                self._causes[cause] += causes.count(cause)
+                if cause not in self._examples:
+                    self._examples[cause] = f"{where(row)}: {explain(cause, stamps[row])}"
+
+    def warn(self, kind: str, text: str) -> None:
+        """Unlike a note it is always shown, but only the first of its kind."""
+        self._warnings.setdefault(kind, text)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._warnings.values())
 
     def note(self, *texts: str) -> None:
         for text in texts:
@@ -33,6 +57,19 @@ class Tally:
 
     def summary(self) -> list[str]:
         counts, total = sorted(self._counts.items()), self._counts.total()
-        advice = [f"{WORDS[status]}: {ADVICE[status]}" for status, _ in counts if status in ADVICE]
+        advice = [
+            f"{WORDS[status]}: {ADVICE[status]}"
+            for status, _ in counts
+            if status in ADVICE and status != Status.OUT_OF_RANGE
+        ]
+        advice += [
+            f"{count} out_of_range, first at {self._examples[cause]}"
+            for cause, count in sorted(self._causes.items())
+        ]
         parts = ", ".join(f"{count} {WORDS[status]}" for status, count in counts)
-        return [*self._notes, *advice, f"{total} stamps{': ' if parts else ''}{parts}"]
+        return [
+            *self._notes,
+            *advice,
+            *self.warnings,
+            f"{total} stamps{': ' if parts else ''}{parts}",
+        ]

@@ -1,0 +1,51 @@
+"""Holds a conversion's output back while its times may yet prove to be of the wrong wrap."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error
+
+#: So much is held in memory, and the rest in a file that has no name.
+_MEMORY_BYTES = 1 << 20
+
+
+def written_ns(path: str) -> int | None:
+    """When an input was last written, unless it is a pipe or has gone."""
+    try:
+        about = os.stat(0 if path == "-" else path)
+    except OSError:
+        return None
+    return about.st_mtime_ns if stat.S_ISREG(about.st_mode) else None
+
+
+def once_sure(pieces: Iterable[bytes | bytearray], tally: Tally) -> Iterator[bytes | bytearray]:
+    with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as held:
+        for piece in pieces:
+            if tally.doubters:
+                _hold(held, piece)
+            else:
+                yield from _release(held)
+                yield piece
+        yield from _release(held)
+
+
+def _hold(held: IO[bytes], piece: bytes | bytearray) -> None:
+    try:
+        held.write(piece)
+    except OSError as error:
+        raise Error(
+            f"can't hold the output back until its wrap is sure: {error.strerror}; "
+            "give --output FILE, or set TMPDIR to a folder with room"
+        ) from None
+
+
+def _release(held: IO[bytes]) -> Iterator[bytes]:
+    if held.tell():
+        held.seek(0)
+        yield from iter(lambda: held.read(_MEMORY_BYTES), b"")
+        held.seek(0)
+        held.truncate()

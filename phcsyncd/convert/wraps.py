@@ -1,0 +1,288 @@
+"""Watches a log's times for signs that they are of the wrong wrap or boot.
+
+A stamp does not say which wrap it is from, so only its neighbours and its file's date can.
+What they show to be wrong raises an Error. What they leave open gets a warning.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from operator import sub
+from typing import NamedTuple
+
+from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.clock.coverage import Coverage
+from phcsyncd.convert.follower import DISORDER_PER_WRAP, timed_ns
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error
+from phcsyncd.status import Cause, Status
+
+_S = 10**9
+#: An answer is far from --near beyond this, or beyond a quarter of a wrap if that is less.
+_FAR_NS = 3600 * _S
+#: How far a file's date may trail its last write. FAT's is in steps of 2 s.
+_FILE_DATE_NS = 2 * _S
+#: A log is being made as we read it if it stays within _LAG_NS of the present for _PACE_NS.
+_LAG_NS, _PACE_NS = _S // 4, 2 * _S
+#: Fewer stamps than this that do not fit are bad stamps, and say nothing of the log.
+_LEAST_TELLING = 3
+#: A log that is a wrap too late runs a wrap past the end, in steps of under half of one.
+_LEAST_OVERRUN = 2
+#: An unordered log that is too long to follow falls far in at least one row of this many.
+_ROWS_PER_FAR_FALL = 8
+_UNSEEN = (Cause.TOO_OLD, Cause.FUTURE, Cause.UNWATCHED)
+_GIVE_NEAR = "give --near, with roughly the time of the first stamp"
+
+
+class Rows(NamedTuple):
+    """A batch, with its answers on CLOCK_REALTIME."""
+
+    stamps: memoryview
+    plain: Times
+    #: A Cause for each that is out of range.
+    causes: bytearray
+    where: Callable[[int], str]
+
+    def place_of(self, time_ns: int) -> str:
+        return self.where(self.plain.time_ns.tolist().index(time_ns))
+
+
+def span(ns: int) -> str:
+    """A rough length of time, for a message."""
+    for unit_s, name in ((86_400, "days"), (3600, "h"), (60, "min")):
+        if ns >= 2 * unit_s * _S:
+            return f"{ns / _S / unit_s:.1f} {name}"
+    return f"{ns / _S:.3g} s"
+
+
+def far_ns(coverage: Coverage) -> int:
+    return min(_FAR_NS, coverage.wrap_ns // 4)
+
+
+def far_from_near(place: str, apart_ns: int) -> str:
+    return (
+        f"{place}: its time is {span(abs(apart_ns))} {'after' if apart_ns > 0 else 'before'} "
+        "--near, so it may be another wrap's or boot's; check --near, and give --within to "
+        "say how far is too far"
+    )
+
+
+def check_file_date(rows: Rows, latest_ns: int, written_ns: int, coverage: Coverage) -> str:
+    """Return a complaint if a stamp's time is later than the file that holds it."""
+    late_ns = latest_ns - written_ns
+    is_possible = coverage.has_wrapped() or written_ns < coverage.first_ns
+    if late_ns <= min(_FILE_DATE_NS, coverage.wrap_ns // 2) or not is_possible:
+        return ""
+    return (
+        f"{rows.place_of(latest_ns)}: its time would be {span(late_ns)} after the file was last "
+        f"written, so the log is from an earlier wrap or boot; {_GIVE_NEAR}, and for an earlier "
+        "boot its --history; or if the file's date is wrong, pipe it in"
+    )
+
+
+class Pace:
+    """Tells a log that is being made as we read it, whose stamps must be of the latest wrap."""
+
+    def __init__(self) -> None:
+        self._looked_ns = time.time_ns()
+        self._kept_since_ns: int | None = None
+
+    def is_kept(self, latest_ns: int) -> bool:
+        now_ns = time.time_ns()
+        if latest_ns < self._looked_ns - _LAG_NS:
+            self._kept_since_ns = None
+        elif self._kept_since_ns is None:
+            self._kept_since_ns = now_ns
+        self._looked_ns = now_ns
+        return now_ns - (self._kept_since_ns or now_ns) >= _PACE_NS
+
+
+class LatestWrapCheck:
+    """With no --near, a live counter's stamps are all taken to be from its latest wrap.
+
+    A longer log is folded into that wrap, so it spreads over most of it and falls back.
+    """
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._ends_ns: list[int] = []
+        self._fall, self._unseen = "", 0
+
+    def forget(self) -> None:
+        self._ends_ns, self._fall = [], ""
+
+    def add(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
+        times_ns = rows.plain.time_ns.tolist()
+        self._unseen += (unseen := sum(map(rows.causes.count, _UNSEEN)))
+        if unseen and self._unseen >= _LEAST_TELLING and coverage.extents:
+            _reckon_unseen(times_ns, rows, coverage)
+        known_ns = [ns for ns in times_ns if ns != NO_TIME] if NO_TIME in times_ns else times_ns
+        if not known_ns:
+            return
+        ordered_ns = sorted(known_ns)
+        is_ordered = ordered_ns == known_ns and self._ends_ns[-1:] <= known_ns[:1]
+        if not (is_ordered or self._fall):
+            self._fall = self._find_fall(known_ns, times_ns, rows, coverage)
+        ends_ns = [*self._ends_ns, ordered_ns[0], ordered_ns[-1]]
+        self._ends_ns = [min(ends_ns), max(ends_ns)]
+        if not has_times:
+            return
+        wrap = span(coverage.wrap_ns)
+        if self._fall and max(ends_ns) - min(ends_ns) > coverage.wrap_ns // 2:
+            raise Error(
+                f"{self._fall}, so these stamps seem not to be all from the counter's latest wrap, "
+                f"which lasts {wrap}; put them in order, and {_GIVE_NEAR}"
+            )
+        self._tally.warn(
+            "latest wrap",
+            f"the counter wraps every {wrap}, and stamps were taken to be from the last {wrap}; "
+            "if any is older, give --near",
+        )
+
+    def _find_fall(
+        self, known_ns: list[int], times_ns: list[int], rows: Rows, coverage: Coverage
+    ) -> str:
+        peaks_ns = accumulate(known_ns, max, initial=max(self._ends_ns, default=0))
+        falls_ns = list(map(sub, peaks_ns, known_ns))
+        if (fall_ns := max(falls_ns)) <= coverage.wrap_ns // DISORDER_PER_WRAP:
+            return ""
+        row = times_ns.index(known_ns[falls_ns.index(fall_ns)])
+        return f"{rows.where(row)}: its time would go back by {span(fall_ns)}"
+
+
+def _reckon_unseen(times_ns: list[int], rows: Rows, coverage: Coverage) -> None:
+    """Fill in the latest wrap's times where the daemon was not there to see them."""
+    newest, wrap = coverage.extents[-1], coverage.wrap
+    for row, cause in enumerate(rows.causes):
+        if cause in _UNSEEN:
+            times_ns[row] = newest.last_ns - coverage.as_ns((newest.last - rows.stamps[row]) % wrap)
+
+
+class TurnsCheck:
+    """With no --near, a history of less than a wrap takes another wrap's stamps for its own."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._stamp: int | None = None
+        #: How far the log has come from its first stamp: now, at the least and at the most.
+        self._travel = self._least = self._most = 0
+
+    def add(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
+        stamps: Sequence[int] = rows.stamps.tolist()
+        if Status.OUT_OF_RANGE in rows.plain.status.tobytes():
+            stamps = [stamp for stamp in stamps if 0 < stamp < 1 << coverage.stamp_bits]
+        if not stamps:
+            return
+        if max(stamps) - min(stamps) < coverage.wrap // 2:
+            stamps = stamps[0], stamps[-1]
+        for before, after in pairwise([self._stamp or stamps[0], *stamps]):
+            self._travel += coverage.step(before, after)
+            self._least, self._most = min(self._least, self._travel), max(self._most, self._travel)
+        self._stamp = stamps[-1]
+        if has_times and self._most - self._least >= coverage.wrap:
+            self._tally.warn(
+                "turns",
+                f"the log is longer than the counter's wrap of {span(coverage.wrap_ns)}, so some "
+                f"of its times may be another wrap's; {_GIVE_NEAR}",
+            )
+
+
+class FollowedCheck:
+    """With --near, a log is followed from there, by steps of under half a wrap."""
+
+    def __init__(self, near_ns: int, has_within: bool, tally: Tally) -> None:
+        self._near_ns, self._has_within, self._tally = near_ns, has_within, tally
+        self._first_stamp = 0
+        #: The last two times.
+        self._tail_ns: list[int] = []
+        self._has_fallen = False
+        #: How many stamps since the last time lay past the end of what is kept.
+        self._overrun = 0
+
+    def add(self, rows: Rows, coverage: Coverage, met_strays: bool) -> None:
+        times_ns = timed_ns(rows.plain)
+        self._first_stamp = self._first_stamp or next(filter(None, rows.stamps), 0)
+        if times_ns:
+            if not self._has_within:
+                self._check_distance(rows, times_ns, coverage)
+            self._check_order(rows, self._tail_ns + times_ns, coverage, met_strays)
+            self._tail_ns = (self._tail_ns + times_ns[-2:])[-2:]
+        if self._tail_ns and coverage.has_wrapped():
+            self._check_end(rows, coverage, bool(times_ns))
+
+    def _check_distance(self, rows: Rows, times_ns: list[int], coverage: Coverage) -> None:
+        """A log may run on as far as it likes, but it must begin near."""
+        suspect_ns, apart_ns = min(times_ns), self._near_ns - min(times_ns)
+        if not self._tail_ns and apart_ns <= far_ns(coverage):
+            suspect_ns = times_ns[0]
+            stamp = rows.stamps[rows.plain.time_ns.tolist().index(suspect_ns)]
+            # It may have begun before what is kept did.
+            begin_ns = suspect_ns - coverage.as_ns((stamp - self._first_stamp) % coverage.wrap)
+            apart_ns = min(abs(suspect_ns - self._near_ns), abs(begin_ns - self._near_ns))
+        if apart_ns > far_ns(coverage):
+            text = far_from_near(rows.place_of(suspect_ns), suspect_ns - self._near_ns)
+            self._tally.warn("far", text)
+
+    def _check_order(
+        self, rows: Rows, times_ns: list[int], coverage: Coverage, met_strays: bool
+    ) -> None:
+        """A pause of over half a wrap shows as a fall, if a wrap later is a time that has been."""
+        if sorted(times_ns) == times_ns:
+            return
+        wrap_ns, seen = coverage.wrap_ns, len(self._tail_ns)
+        least_ns = min(wrap_ns // DISORDER_PER_WRAP, _FAR_NS)
+        end_ns = (time.time_ns() if coverage.is_live else coverage.last_ns) + least_ns
+        falls = {
+            i: fall_ns
+            for i, fall_ns in enumerate(map(sub, times_ns, times_ns[1:]), 1)
+            if fall_ns > least_ns
+            and i >= seen
+            and (times_ns[i] + wrap_ns <= end_ns or fall_ns > far_ns(coverage))
+        }
+        if not falls:
+            return
+        far = [i for i in falls if falls[i] > wrap_ns // 4 and times_ns[i] + wrap_ns <= end_ns]
+        i = (far or list(falls))[0]
+        timed = [row for row, time_ns in enumerate(rows.plain.time_ns) if time_ns != NO_TIME]
+        fall = f"{rows.where(timed[i - seen])}: its time goes back by {span(falls[i])}"
+        is_alone = len(falls) == 1 and not (self._has_fallen or met_strays)
+        is_pause = far and is_alone and _stays_behind(times_ns, i)
+        is_scattered = len(far) >= max(_LEAST_TELLING, len(times_ns) // _ROWS_PER_FAR_FALL)
+        if is_pause or (is_scattered and max(times_ns) - min(times_ns) > wrap_ns // 2):
+            raise Error(
+                f"{fall}, as it would after a pause of over half a wrap ({span(wrap_ns // 2)}); "
+                "put the log in order, or split it at each such pause and give each part its --near"
+            )
+        self._has_fallen = True
+        self._tally.warn(
+            "fall",
+            f"{fall}; it or the stamp before is bad or out of order, or else the log paused for "
+            "over half a wrap and needs a new --near from there; --within limits how far a time "
+            "may stray",
+        )
+
+    def _check_end(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
+        """A log that is followed from a --near at its end runs on past the present."""
+        begin = max(map(rows.plain.status.tobytes().rfind, range(Status.STEPPED + 1))) + 1
+        past = Cause.FUTURE if coverage.is_live else Cause.AFTER_END
+        self._overrun = rows.causes.count(past, begin) + (0 if has_times else self._overrun)
+        if self._overrun < _LEAST_OVERRUN or (row := rows.causes.find(past, begin)) < 0:
+            return
+        cure = "--near must be roughly the time of the log's first stamp, and not its last, or now"
+        if coverage.is_live:
+            raise Error(
+                f"{rows.where(row)}: the log runs on into the future, so its times are whole "
+                f"wraps of {span(coverage.wrap_ns)} too late; {cure}"
+            )
+        self._tally.warn(
+            "overrun",
+            f"{rows.where(row)}: the log outlasts the history, as it also would if its times were "
+            f"whole wraps too late; {cure}",
+        )
+
+
+def _stays_behind(times_ns: list[int], i: int) -> bool:
+    """Whether a fall is the log's own, and not one stamp's that is too late or too early."""
+    if not 2 <= i < len(times_ns) - 1:
+        return False
+    return times_ns[i] < times_ns[i - 2] and times_ns[i + 1] < times_ns[i - 1]
