@@ -109,3 +109,13 @@ def test_a_replaced_cards_run_gives_no_time_for_having_lost_its_description(tmp_
     path.write_bytes(bytes(9 * 56) + path.read_bytes()[9 * 56 :])
     times = phcsyncd.open_history(tmp_path, "nic").convert_many([FIRST, FIRST + 9 * S])
     assert list(times.time_ns) == [T0, phcsyncd.NO_TIME]
+
+
+@pytest.mark.parametrize("names", [("a/2023-11-14", "b/2023-11-14"), ("2023-11-14", "2023-11-15")])
+def test_exports_that_are_named_like_day_files_are_kept_apart_too(tmp_path, names):
+    for name, about in zip(names, (NIC, OTHER_BOOT), strict=True):
+        path = tmp_path / "fleet" / f"{name}.phch"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(exported(tmp_path / about.boot_id, about, seconds(9)))
+    with pytest.raises(phcsyncd.Unavailable, match="2 devices"):
+        phcsyncd.open_history(tmp_path / "fleet", "nic")

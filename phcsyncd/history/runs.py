@@ -49,7 +49,7 @@ class History:
             for name, paths in folders.items()
         }
         self._exports = [path for path in paths if _day_ns(path) is None]
-        self._day_runs: dict[str, list[Run]] = {}
+        self._runs_by_folder: dict[str, list[Run]] = {}
         self._export_runs: list[Run] | None = None
 
     def runs(self, clock: str | None = None) -> list[Run]:
@@ -57,17 +57,23 @@ class History:
         if self._export_runs is None:
             runs = [run for path in self._exports for run in self._read(path) or ()]
             self._export_runs = mend_exports(runs)
-        found = self._export_runs[:]
-        for folder, days in self._days.items():
-            if clock is None or folder in ("", clock):
-                if folder not in self._day_runs:
-                    read = [(day_ns, self._read(path)) for day_ns, path in days]
-                    self._day_runs[folder] = mend_days([(n, r) for n, r in read if r is not None])
-                found += self._day_runs[folder]
-        return [run for run in found if clock in (None, run.description.clock)]
+        folders = [folder for folder in self._days if clock is None or folder in ("", clock)]
+        found = self._export_runs + [run for folder in folders for run in self._day_runs(folder)]
+        named = [run for run in found if clock in (None, run.description.clock)]
+        if clock and not named:  # the folders may be named after hosts
+            return [run for run in self.runs() if run.description.clock == clock]
+        return named
 
     def clock_names(self) -> list[str]:
         return sorted({run.description.clock for run in self.runs()} - {""})
+
+    def _day_runs(self, folder: str) -> list[Run]:
+        if folder not in self._runs_by_folder:
+            read = [(day_ns, self._read(path)) for day_ns, path in self._days[folder]]
+            runs = mend_days([(day_ns, runs) for day_ns, runs in read if runs is not None])
+            # An export may be named after its day too.
+            self._runs_by_folder[folder] = mend_exports(runs)
+        return self._runs_by_folder[folder]
 
     def _list(self, path: str) -> dict[str, list[str]]:
         """The files of each clock's folder. Those under "" may hold any clock."""

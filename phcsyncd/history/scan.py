@@ -88,8 +88,9 @@ class Scan:
         self.runs: list[Run] = []
         self._path, self._fd, self._complain = path, fd, complain
         self._size = os.fstat(fd).st_size
-        self._is_day_file = bool(DAY_FILE.fullmatch(os.path.basename(path)))
-        self._is_one_file = self._is_day_file or self._has_true_trailer()
+        is_export = self._has_true_trailer()
+        self._is_day_file = not is_export and bool(DAY_FILE.fullmatch(os.path.basename(path)))
+        self._is_one_file = self._is_day_file or is_export
         self._run_ends = self._walk_back() if self._is_one_file else {}
         #: The offset that record numbers count from, and those at which joined files begin.
         self._base = 0
@@ -222,7 +223,7 @@ class Scan:
             described = Description(os.path.basename(folder) * self._is_day_file), Notes()
         description, notes = described
         origin = Origin(self._path, self._base, notes.origin)
-        if self._is_day_file and self._base not in self._joins:
+        if self._is_day_file and not notes.epochs and self._base not in self._joins:
             is_in_place = os.path.basename(folder) == description.clock
             origin = Origin(os.path.dirname(folder) if is_in_place else folder)
 
