@@ -346,6 +346,22 @@ def test_a_reload_during_start_up_or_shutdown_is_harmless(new_daemon):
     assert sorted(os.listdir(daemon.runtime_dir / "clocks/v1")) == [".sim.lock", "sim"]
 
 
+@pytest.mark.slow
+def test_a_daemon_that_is_stopped_as_it_starts_still_takes_a_last_burst(new_daemon):
+    daemon = new_daemon().start("sim")
+    daemon.stop()
+    truth = simulated()  # in holdover
+    daemon.config.unlink()
+    os.mkfifo(daemon.config)
+    command = [*COMMAND, "run", "--config", daemon.config, "--metrics", "off"]
+    daemon.process = subprocess.Popen(command, env=daemon.env)
+    with daemon.config.open("wb", buffering=0) as pipe:
+        pipe.write(SIM.encode())
+        daemon.process.terminate()
+    assert daemon.process.wait(60) == 0
+    check_history(daemon, [truth])
+
+
 # Samplers
 
 

@@ -12,7 +12,8 @@ from phcsyncd.cli.options import runtime_dir_option, state_dir_option
 @state_dir_option
 def command(config_path: str | None, metrics: str | None, runtime_dir: str, state_dir: str) -> None:
     """Run the daemon. SIGHUP reloads its config."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # before the slow imports
+    # Before the slow imports.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
     from phcsyncd.config.schema import parse_address
     from phcsyncd.daemon.main import Invocation, run
 

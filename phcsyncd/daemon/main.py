@@ -50,7 +50,7 @@ class Invocation(NamedTuple):
 
 
 def run(given: Invocation) -> None:
-    """Call it with SIGHUP blocked, so that a reload which comes early waits and is not lost."""
+    """Call it with SIGHUP and SIGTERM blocked, so that one which comes early waits its turn."""
     start_log()
     config = load_config(given.config_path)
     if system.is_time_shifted():
