@@ -169,16 +169,44 @@ def test_a_log_of_several_wraps_is_doubted_by_a_history_of_less_than_one(tmp_pat
 def test_any_ordered_log_is_followed(past, steps, batch):
     times_ns = [T0 + 4 * sum(steps[:i]) for i in range(len(steps) + 1)]
     times_ns = [time_ns for time_ns in times_ns if time_ns < T0 + KEPT_NS]
-    assert past.convert(past.stamps(times_ns), T0, batch) == (times_ns, "")
+    got, warnings = past.convert(past.stamps(times_ns), T0, batch)
+    assert got == times_ns and "--within" not in warnings
 
 
 @settings(max_examples=60)
 @given(st.lists(st.integers(0, 2**33), min_size=1, max_size=3), st.sampled_from([23, 41, 1000]))
 def test_bad_stamps_cost_only_themselves(past, bad, batch):
-    times_ns = log(T0 + 50 * S, T0 + 54 * S, 50 * MS)
+    times_ns = log(T0 + 50 * S, T0 + 50 * S + 8 * MS, MS // 10)
     stamps = past.stamps(times_ns)
     got, _ = past.convert(stamps[:30] + bad + stamps[30:], times_ns[0], batch)
     assert got[:30] + got[30 + len(bad) :] == times_ns
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(1, 2**32 - 1), min_size=1, max_size=5))
+def test_in_a_slower_log_several_may_cost_a_warning(past, bad):
+    times_ns = log(T0 + 80 * S, T0 + 84 * S, 50 * MS)
+    stamps = past.stamps(times_ns)
+    got, warnings = past.convert(stamps[:30] + bad + stamps[30:], times_ns[0])
+    is_right = got[:30] + got[30 + len(bad) :] == times_ns
+    assert is_right or (len(bad) > 1 and "once round the counter" in warnings)
+
+
+def test_strays_that_may_be_a_sparse_turn_of_the_counter_are_doubted(past):
+    first = log(T0 + 50 * S, T0 + 51 * S, 50 * MS)
+    times_ns = [*first, T0 + 57 * S, T0 + 63 * S, first[-1] + WRAP_NS + 100 * MS]
+    got, warnings = past.convert(past.stamps(times_ns), first[0])
+    assert got == times_ns and warnings.startswith("#22: the few stamps before it go once round")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_log_of_bursts_and_lulls_is_followed(past, seed):
+    chance, times_ns = random.Random(seed), [T0]
+    while times_ns[-1] < T0 + 140 * S:
+        most = chance.choice([10**6, 5 * 10**7, 10**9])
+        for _ in range(chance.randrange(1, 15)):
+            times_ns.append(times_ns[-1] + 4 * chance.randrange(most))
+    assert past.convert(past.stamps(times_ns), T0, batch=37)[0] == times_ns
 
 
 def test_nor_does_one_lead_a_sparse_log_astray(past):
@@ -227,6 +255,13 @@ def test_an_answer_far_from_near_gets_a_warning_unless_within_settles_it(tmp_pat
     assert "--within" in cli(*convert, week_before_ns, "--within", "5m", status=3).stderr
     assert "7.0 days after --near" in nic.convert([FIRST], week_before_ns)[1]
     assert nic.convert([FIRST], T0 - 3000 * S)[1] == ""
+
+
+def test_a_list_of_stamps_is_not_folded_round_near(past):
+    convert = ["convert", *past.options, "--near", T0 + 50 * S]
+    done = cli(*convert, *past.stamps(log(T0 + 50 * S, T0 + 70 * S, 4 * S)), status=1)
+    assert done.stdout == "" and re.search("half a wrap .*--near.*--input", done.stderr)
+    assert cli(*convert, *past.stamps([T0 + s * S for s in (53, 47, 50)])).stderr == ""
 
 
 def test_a_log_that_begins_near_but_before_the_history_is_not_far(past):

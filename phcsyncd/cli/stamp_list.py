@@ -13,7 +13,7 @@ from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.shared import SharedStore
 from phcsyncd.clock.store import Extent, Store
-from phcsyncd.convert import wraps
+from phcsyncd.convert import near, wraps
 from phcsyncd.convert.follower import timed_ns
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
@@ -85,12 +85,12 @@ class StampList:
         """Return warnings, or raise an Error if the times can't all be right."""
         rows = wraps.Rows(self._values, self._plain, self._causes, lambda row: str(labels[row]))
         near_ns, within_ns, _ = self._question
-        if not (times_ns := timed_ns(self._plain)):
+        if not timed_ns(self._plain):
             return []
         coverage, tally = self._route.coverage(), Tally()
         if near_ns is not None:
-            return _doubts(rows, times_ns, near_ns, coverage) if within_ns is None else []
-        if coverage.is_live and coverage.has_wrapped():
+            near.check_list(rows, near_ns, within_ns is not None, coverage, tally)
+        elif coverage.is_live and coverage.has_wrapped():
             wraps.LatestWrapCheck(tally).add(rows, coverage, has_times=True)
         elif coverage.can_wrap and not coverage.is_live:
             wraps.TurnsCheck(tally).add(rows, coverage, has_times=True)
@@ -107,16 +107,3 @@ class StampList:
         for line in lines.values():
             show.warn(line)
         return bool(lines)
-
-
-def _doubts(rows: wraps.Rows, times_ns: list[int], near_ns: int, coverage: Coverage) -> list[str]:
-    doubts = []
-    farthest_ns = max(times_ns, key=lambda time_ns: abs(time_ns - near_ns))
-    if abs(farthest_ns - near_ns) > wraps.far_ns(coverage):
-        doubts.append(wraps.far_from_near(rows.place_of(farthest_ns), farthest_ns - near_ns))
-    if coverage.has_wrapped() and max(times_ns) - min(times_ns) > coverage.wrap_ns // 2:
-        doubts.append(
-            f"each stamp was taken to be within half a wrap ({wraps.span(coverage.wrap_ns // 2)}) "
-            "of --near; to follow a longer log from there, give it as --input"
-        )
-    return doubts

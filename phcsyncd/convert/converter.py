@@ -10,7 +10,7 @@ from phcsyncd.clock.causes import Diagnosis, Question
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column, read_column
-from phcsyncd.convert import wraps
+from phcsyncd.convert import near, wraps
 from phcsyncd.convert.follower import LogFollower
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
@@ -45,7 +45,7 @@ class Converter:
         self._latest_wrap, self._turns = wraps.LatestWrapCheck(tally), wraps.TurnsCheck(tally)
         self._followed = None
         if how.near_ns is not None:
-            self._followed = wraps.FollowedCheck(how.near_ns, how.within_ns is not None, tally)
+            self._followed = near.FollowedCheck(how.near_ns, how.within_ns is not None, tally)
         self._pace, self._has_times = wraps.Pace(), False
 
     def convert(self, column: Column) -> Times:
@@ -76,7 +76,7 @@ class Converter:
         self._has_times |= latest_ns != NO_TIME
         is_in_doubt = coverage.is_live and coverage.has_wrapped()
         if self._followed:
-            self._followed.add(rows, coverage, self._follower.met_strays)
+            self._followed.add(rows, coverage, self._follower)
         elif is_in_doubt:
             self._latest_wrap.add(rows, coverage, self._has_times)
         elif coverage.can_wrap and not coverage.is_live:

@@ -19,9 +19,11 @@ DISORDER_PER_WRAP = 64
 _LONGEST_STEP_NS = 60 * 10**9
 #: After more stamps than this have strayed, the log has moved on.
 _MOST_STRAYS = 8
-#: A sparse log comes round to its own trail by chance. So on a counter that wraps sooner than
-#: this, a trail is so many short steps, and a stamp must fit on at about their pace.
-_SLOW_WRAP_NS, _TRAIL_STEPS = 7 * 86_400 * 10**9, 8
+#: A sparse log comes round to where it left off by chance. So a stamp must fit on to within this
+#: share of a wrap, unless the strays were so few, and went back, that they made no turn.
+_FITS_PER_WRAP, _STRAYS_SHORT_OF_A_TURN = 10_000, 2
+#: So many steps give a log's pace.
+_TRAIL_STEPS = 8
 #: With more falls than this, and one in every few rows, a batch has no order to keep to.
 _MOST_FALLS, _ROWS_PER_FALL = 16, 4
 
@@ -45,22 +47,26 @@ class LogFollower:
         near_ns, within_ns, to = question
         self._plain = Follower(store, near_ns, "realtime")
         self._asked = None if question.is_plain else Follower(store, near_ns, to, within_ns)
-        self._stamp_bits = coverage.stamp_bits
+        self._coverage = coverage
         self._step_ns = min(coverage.wrap_ns // DISORDER_PER_WRAP, _LONGEST_STEP_NS)
+        self._wraps_slowly = self._step_ns <= coverage.wrap_ns // _FITS_PER_WRAP
         self._last_ns: int | None = None
-        self._is_rising, self._wraps_slowly = True, coverage.wrap_ns > _SLOW_WRAP_NS
+        self._is_rising = True
         #: The times of the log's last short steps, and how many stamps have strayed since.
         self._trail_ns: deque[int] = deque(maxlen=_TRAIL_STEPS + 1)
-        self._strays = 0
+        self._strays, self._went_back = 0, False
+        #: A stamp of the newest batch that fits on, but was taken for another wrap's; or 0.
+        self.doubted = 0
         #: Whether the newest batch came back to its trail.
         self.met_strays = False
 
     def convert(self, stamps: memoryview) -> Answers:
         if self._plain.cursor is None:
             return self._answers(stamps, None, self._plain.convert(stamps))
-        self.met_strays = False
-        if max(stamps, default=0) >> self._stamp_bits:  # these must not be reckoned from
-            narrow = (0 if stamp >> self._stamp_bits else stamp for stamp in stamps)
+        self.met_strays, self.doubted = False, 0
+        bits = self._coverage.stamp_bits
+        if max(stamps, default=0) >> bits:  # these must not be reckoned from
+            narrow = (0 if stamp >> bits else stamp for stamp in stamps)
             stamps = memoryview(array("Q", narrow))
         parts = self._follow(stamps)
         if len(parts) == 1:
@@ -104,18 +110,34 @@ class LogFollower:
         """The stamp's answers, if it fits on where the log left off."""
         if not (self._strays and (start := self._plain.cursor)):
             return None
-        left_ns, reach_ns = self._trail_ns[-1], self._step_ns
-        if not self._wraps_slowly:
-            pace_ns = max(abs(b - a) for a, b in pairwise(self._trail_ns))
-            reach_ns = min(2 * (self._strays + 1) * pace_ns, (self._strays + 1) * self._step_ns)
+        self._note_step(start, stamp[0])
+        left_ns, wrap_ns = self._trail_ns[-1], self._coverage.wrap_ns
         self._plain.cursor = left = start._replace(near_ns=left_ns)
         plain = self._plain.convert(stamp)
-        if abs(plain.time_ns[0] - left_ns) > reach_ns:
-            self._plain.cursor = start
-            return None
-        self._strays, self.met_strays = 0, True
-        self._walk([plain.time_ns[0]])
-        return self._answers(stamp, left, plain)
+        [time_ns], reach_ns = plain.time_ns, self._reach_ns()
+        if abs(time_ns - left_ns) <= reach_ns:
+            is_no_turn = abs(time_ns - start.near_ns) < wrap_ns // 2 or (
+                self._went_back and self._strays <= _STRAYS_SHORT_OF_A_TURN
+            )
+            if is_no_turn or reach_ns <= wrap_ns // _FITS_PER_WRAP:
+                self.met_strays |= self._went_back or time_ns < start.near_ns
+                self._strays, self._went_back = 0, False
+                self._walk([time_ns])
+                return self._answers(stamp, left, plain)
+            self.doubted = self.doubted or stamp[0]
+        self._plain.cursor = start
+        return None
+
+    def _reach_ns(self) -> int:
+        """How far the log would have come, had no stamp strayed."""
+        if self._wraps_slowly:
+            return self._step_ns
+        pace_ns = max(abs(b - a) for a, b in pairwise(self._trail_ns))
+        return (self._strays + 1) * min(2 * pace_ns, self._step_ns)
+
+    def _note_step(self, start: Cursor, stamp: int) -> None:
+        step = self._coverage.step(start.stamp, stamp)
+        self._went_back |= self._coverage.as_ns(step) < -self._step_ns
 
     def _jump(self, stamp: memoryview) -> Answers:
         start = self._plain.cursor
@@ -125,10 +147,12 @@ class LogFollower:
             if time_ns < self._last_ns - self._step_ns and self._is_rising:
                 self._plain.cursor = start
             self._last_ns, self._is_rising = time_ns, time_ns > self._last_ns
+        if start:
+            self._note_step(start, stamp[0])
         self._strays += 1
-        is_trail = len(self._trail_ns) > (0 if self._wraps_slowly else _TRAIL_STEPS)
-        if not is_trail or self._strays > _MOST_STRAYS:
-            self._strays = 0
+        has_trail = len(self._trail_ns) > (0 if self._wraps_slowly else _TRAIL_STEPS)
+        if not has_trail or self._strays > _MOST_STRAYS:
+            self._strays, self._went_back = 0, False
             self._trail_ns.clear()
         return self._answers(stamp, start, plain)
 

@@ -12,24 +12,18 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.clock.coverage import Coverage
-from phcsyncd.convert.follower import DISORDER_PER_WRAP, timed_ns
+from phcsyncd.convert.follower import DISORDER_PER_WRAP
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.status import Cause, Status
 
 _S = 10**9
-#: An answer is far from --near beyond this, or beyond a quarter of a wrap if that is less.
-_FAR_NS = 3600 * _S
 #: How far a file's date may trail its last write. FAT's is in steps of 2 s.
 _FILE_DATE_NS = 2 * _S
 #: A log is being made as we read it if it stays within _LAG_NS of the present for _PACE_NS.
 _LAG_NS, _PACE_NS = _S // 4, 2 * _S
 #: Fewer stamps than this that do not fit are bad stamps, and say nothing of the log.
-_LEAST_TELLING = 3
-#: A log that is a wrap too late runs a wrap past the end, in steps of under half of one.
-_LEAST_OVERRUN = 2
-#: An unordered log that is too long to follow falls far in at least one row of this many.
-_ROWS_PER_FAR_FALL = 8
+LEAST_TELLING = 3
 _UNSEEN = (Cause.TOO_OLD, Cause.FUTURE, Cause.UNWATCHED)
 _GIVE_NEAR = "give --near, with roughly the time of the first stamp"
 
@@ -53,18 +47,6 @@ def span(ns: int) -> str:
         if ns >= 2 * unit_s * _S:
             return f"{ns / _S / unit_s:.1f} {name}"
     return f"{ns / _S:.3g} s"
-
-
-def far_ns(coverage: Coverage) -> int:
-    return min(_FAR_NS, coverage.wrap_ns // 4)
-
-
-def far_from_near(place: str, apart_ns: int) -> str:
-    return (
-        f"{place}: its time is {span(abs(apart_ns))} {'after' if apart_ns > 0 else 'before'} "
-        "--near, so it may be another wrap's or boot's; check --near, and give --within to "
-        "say how far is too far"
-    )
 
 
 def check_file_date(rows: Rows, latest_ns: int, written_ns: int, coverage: Coverage) -> str:
@@ -114,7 +96,7 @@ class LatestWrapCheck:
     def add(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
         times_ns = rows.plain.time_ns.tolist()
         self._unseen += (unseen := sum(map(rows.causes.count, _UNSEEN)))
-        if unseen and self._unseen >= _LEAST_TELLING and coverage.extents:
+        if unseen and self._unseen >= LEAST_TELLING and coverage.extents:
             _reckon_unseen(times_ns, rows, coverage)
         known_ns = [ns for ns in times_ns if ns != NO_TIME] if NO_TIME in times_ns else times_ns
         if not known_ns:
@@ -185,104 +167,3 @@ class TurnsCheck:
                 f"the log is longer than the counter's wrap of {span(coverage.wrap_ns)}, so some "
                 f"of its times may be another wrap's; {_GIVE_NEAR}",
             )
-
-
-class FollowedCheck:
-    """With --near, a log is followed from there, by steps of under half a wrap."""
-
-    def __init__(self, near_ns: int, has_within: bool, tally: Tally) -> None:
-        self._near_ns, self._has_within, self._tally = near_ns, has_within, tally
-        self._first_stamp = 0
-        #: The last two times.
-        self._tail_ns: list[int] = []
-        self._has_fallen = False
-        #: How many stamps since the last time lay past the end of what is kept.
-        self._overrun = 0
-
-    def add(self, rows: Rows, coverage: Coverage, met_strays: bool) -> None:
-        times_ns = timed_ns(rows.plain)
-        self._first_stamp = self._first_stamp or next(filter(None, rows.stamps), 0)
-        if times_ns:
-            if not self._has_within:
-                self._check_distance(rows, times_ns, coverage)
-            self._check_order(rows, self._tail_ns + times_ns, coverage, met_strays)
-            self._tail_ns = (self._tail_ns + times_ns[-2:])[-2:]
-        if self._tail_ns and coverage.has_wrapped():
-            self._check_end(rows, coverage, bool(times_ns))
-
-    def _check_distance(self, rows: Rows, times_ns: list[int], coverage: Coverage) -> None:
-        """A log may run on as far as it likes, but it must begin near."""
-        suspect_ns, apart_ns = min(times_ns), self._near_ns - min(times_ns)
-        if not self._tail_ns and apart_ns <= far_ns(coverage):
-            suspect_ns = times_ns[0]
-            stamp = rows.stamps[rows.plain.time_ns.tolist().index(suspect_ns)]
-            # It may have begun before what is kept did.
-            begin_ns = suspect_ns - coverage.as_ns((stamp - self._first_stamp) % coverage.wrap)
-            apart_ns = min(abs(suspect_ns - self._near_ns), abs(begin_ns - self._near_ns))
-        if apart_ns > far_ns(coverage):
-            text = far_from_near(rows.place_of(suspect_ns), suspect_ns - self._near_ns)
-            self._tally.warn("far", text)
-
-    def _check_order(
-        self, rows: Rows, times_ns: list[int], coverage: Coverage, met_strays: bool
-    ) -> None:
-        """A pause of over half a wrap shows as a fall, if a wrap later is a time that has been."""
-        if sorted(times_ns) == times_ns:
-            return
-        wrap_ns, seen = coverage.wrap_ns, len(self._tail_ns)
-        least_ns = min(wrap_ns // DISORDER_PER_WRAP, _FAR_NS)
-        end_ns = (time.time_ns() if coverage.is_live else coverage.last_ns) + least_ns
-        falls = {
-            i: fall_ns
-            for i, fall_ns in enumerate(map(sub, times_ns, times_ns[1:]), 1)
-            if fall_ns > least_ns
-            and i >= seen
-            and (times_ns[i] + wrap_ns <= end_ns or fall_ns > far_ns(coverage))
-        }
-        if not falls:
-            return
-        far = [i for i in falls if falls[i] > wrap_ns // 4 and times_ns[i] + wrap_ns <= end_ns]
-        i = (far or list(falls))[0]
-        timed = [row for row, time_ns in enumerate(rows.plain.time_ns) if time_ns != NO_TIME]
-        fall = f"{rows.where(timed[i - seen])}: its time goes back by {span(falls[i])}"
-        is_alone = len(falls) == 1 and not (self._has_fallen or met_strays)
-        is_pause = far and is_alone and _stays_behind(times_ns, i)
-        is_scattered = len(far) >= max(_LEAST_TELLING, len(times_ns) // _ROWS_PER_FAR_FALL)
-        if is_pause or (is_scattered and max(times_ns) - min(times_ns) > wrap_ns // 2):
-            raise Error(
-                f"{fall}, as it would after a pause of over half a wrap ({span(wrap_ns // 2)}); "
-                "put the log in order, or split it at each such pause and give each part its --near"
-            )
-        self._has_fallen = True
-        self._tally.warn(
-            "fall",
-            f"{fall}; it or the stamp before is bad or out of order, or else the log paused for "
-            "over half a wrap and needs a new --near from there; --within limits how far a time "
-            "may stray",
-        )
-
-    def _check_end(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
-        """A log that is followed from a --near at its end runs on past the present."""
-        begin = max(map(rows.plain.status.tobytes().rfind, range(Status.STEPPED + 1))) + 1
-        past = Cause.FUTURE if coverage.is_live else Cause.AFTER_END
-        self._overrun = rows.causes.count(past, begin) + (0 if has_times else self._overrun)
-        if self._overrun < _LEAST_OVERRUN or (row := rows.causes.find(past, begin)) < 0:
-            return
-        cure = "--near must be roughly the time of the log's first stamp, and not its last, or now"
-        if coverage.is_live:
-            raise Error(
-                f"{rows.where(row)}: the log runs on into the future, so its times are whole "
-                f"wraps of {span(coverage.wrap_ns)} too late; {cure}"
-            )
-        self._tally.warn(
-            "overrun",
-            f"{rows.where(row)}: the log outlasts the history, as it also would if its times were "
-            f"whole wraps too late; {cure}",
-        )
-
-
-def _stays_behind(times_ns: list[int], i: int) -> bool:
-    """Whether a fall is the log's own, and not one stamp's that is too late or too early."""
-    if not 2 <= i < len(times_ns) - 1:
-        return False
-    return times_ns[i] < times_ns[i - 2] and times_ns[i + 1] < times_ns[i - 1]
