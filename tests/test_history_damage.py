@@ -110,6 +110,14 @@ def test_a_lost_wrap_does_not_leave_its_stamps_to_another(tmp_path, harm):
         assert timed(clock, 30, is_near=True, bits=32) == list(kept)
 
 
+def test_a_loss_still_counts_when_a_part_of_it_is_written_again(tmp_path):
+    [path] = day_files(write(tmp_path, NARROW, seconds(30)))
+    zero(path, 9 * RECORD, 25 * RECORD)
+    clock = opened(write(tmp_path, NARROW, seconds(30)[20:25]))
+    assert timed(clock, 30, bits=32) == []
+    assert timed(clock, 30, is_near=True, bits=32) == list(range(20, 30))
+
+
 def test_a_lost_boot_does_not_leave_its_stamps_to_another(tmp_path):
     for boot in range(3):
         segments = seconds(10, FIRST + boot * 5 * SECOND, T0 + boot * NS_PER_DAY, epoch=boot + 1)

@@ -172,14 +172,20 @@ def _admits(run: Run, segment: Segment) -> bool:
 def _take_losses(epoch: Epoch) -> None:
     """A loss between two of its runs is a hole already. What counts is at each origin's ends."""
     runs, since_ns, until_ns = epoch.runs, epoch.first.time_ns, epoch.last.end_ns
-    for run in {run.origin: run for run in reversed(runs)}.values():
+    # The daemon may have written again, further on in a file, a part of what that lost.
+    orders = runs, sorted(runs, key=lambda run: (run.path, run.offset))
+    for run in (run for order in orders for run in _last_of_each_origin(order[::-1])):
         if (reach_ns := run.before.reach_ns - (run.first.time_ns - since_ns)) >= 0:
             epoch.before = epoch.before.joined(Loss(reach_ns, run.before.what))
-    for run in {run.origin: run for run in runs}.values():
+    for run in (run for order in orders for run in _last_of_each_origin(order)):
         if (reach_ns := run.after.reach_ns - (until_ns - run.last.end_ns)) >= 0:
             epoch.after = epoch.after.joined(Loss(reach_ns, run.after.what))
     epoch.lost_head = stamps_in(epoch.before.reach_ns, epoch.first)
     epoch.lost_tail = stamps_in(epoch.after.reach_ns, epoch.last)
+
+
+def _last_of_each_origin(runs: Sequence[Run]) -> Iterable[Run]:
+    return {run.origin: run for run in runs}.values()
 
 
 def _limit_losses(epochs: Sequence[Epoch]) -> None:
