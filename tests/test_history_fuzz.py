@@ -225,6 +225,13 @@ def has_description_of_nic(data, left):
 
 
 @settings(max_examples=25)
+@example(  # another export ends within the time that this one lost
+    bits=32,
+    boots=[Boot(0, 1, [1, 27, 25], False), Boot(0, 1, [6], False), Boot(0, 1, [1, 1, 24], False)],
+    route="overlapping",
+    harms=[Harm("cut", 0, 0.042, 1)],
+    is_under_reader=False,
+)
 @example(  # another export has only a part of the lost epoch
     bits=32,
     boots=[Boot(0, 1, [2], False), Boot(0, 1, [1, 3], False)],

@@ -71,5 +71,5 @@ class HistoryStore:
         return self._runs[-1].last.rate
 
     def extents(self) -> list[Extent]:
-        ends = [(run.first, run.last) for run in self._runs]
+        ends = [(stretch.first, stretch.last) for stretch in self._plan.stretches]
         return [Extent(a.first, a.time_ns, b.end - 1, b.end_ns) for a, b in ends]

@@ -32,6 +32,7 @@ class ArchivePlan:
         lost: list[native.ArchiveRun] = []
         blanks: list[tuple[int, int]] = []
         epochs = epochs_of(device.runs)
+        self.stretches = [stretch for epoch in epochs for stretch in epoch.stretches]
         for number, epoch in enumerate(epochs):
             runs = epoch.runs
             self.runs += runs

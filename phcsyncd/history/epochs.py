@@ -147,6 +147,7 @@ def epochs_of(runs: Iterable[Run]) -> list[Epoch]:
         alike[run.description.identity, run.description.boot_id, run.first.epoch].append(run)
     epochs = [epoch for runs in alike.values() for epoch in _gather(runs)]
     epochs.sort(key=lambda epoch: epoch.first.time_ns)
+    _share_losses(epochs)
     for epoch in epochs:
         _take_losses(epoch)
     _limit_losses(epochs)
@@ -167,6 +168,33 @@ def _admits(run: Run, segment: Segment) -> bool:
     if is_outside or segment in (run.first, run.last):
         return True
     return run.segment_at(segment.first) in (None, segment)
+
+
+def _share_losses(epochs: Sequence[Epoch]) -> None:
+    """Where one export lost a time, what another holds of it may be only a part."""
+    origins = collections.defaultdict(list)
+    for run in (run for epoch in epochs for run in epoch.runs):
+        origins[run.origin].append(run)
+    for runs in origins.values() if len(origins) > 1 else ():
+        for since_ns, until_ns, what in _lost_times(runs):
+            for epoch in epochs:
+                if since_ns < epoch.first.time_ns < until_ns:
+                    epoch.before = epoch.before.joined(Loss(epoch.first.time_ns - since_ns, what))
+                if since_ns < epoch.last.end_ns < until_ns:
+                    epoch.after = epoch.after.joined(Loss(until_ns - epoch.last.end_ns, what))
+
+
+def _lost_times(runs: list[Run]) -> Iterator[tuple[int, int, Lost]]:
+    runs.sort(key=lambda run: run.first.time_ns)
+    for earlier, run, later in zip([None, *runs], runs, [*runs[1:], None], strict=False):
+        if run.before.reach_ns > 0:
+            since_ns = run.first.time_ns - run.before.reach_ns
+            since_ns = max(since_ns, earlier.last.end_ns) if earlier else since_ns
+            yield since_ns, run.first.time_ns, run.before.what
+        if run.after.reach_ns > 0:
+            until_ns = run.last.end_ns + run.after.reach_ns
+            until_ns = min(until_ns, later.first.time_ns) if later else until_ns
+            yield run.last.end_ns, until_ns, run.after.what
 
 
 def _take_losses(epoch: Epoch) -> None:

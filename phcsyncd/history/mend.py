@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable, Sequence
 
-from phcsyncd.history.stored_run import NS_PER_DAY, Loss, Lost, Run, stamps_between
+from phcsyncd.history.stored_run import NO_LOSS, NS_PER_DAY, Loss, Lost, Run, stamps_between
 
 #: A segment ends this close to where the next begins.
 _JOINT_NS = 1000
@@ -45,7 +45,23 @@ def mend_exports(runs: list[Run]) -> list[Run]:
         held = _held_to_notes([runs[i] for i in numbers], runs)
         for i, run in zip(numbers, held, strict=True):
             runs[i] = run
+    harmed = {key for key, numbers in clocks.items() if any(_has_loss(runs[i]) for i in numbers)}
+    for key in harmed:
+        whole = [runs[clocks[k][0]] for k in clocks if k not in harmed and k[1:] == key[1:]]
+        for i in clocks[key]:
+            is_noted = runs[i].notes.lost_before_ns or runs[i].notes.lost_after_ns
+            if not is_noted and any(_covers(copy, runs[i]) for copy in whole):
+                runs[i] = runs[i]._replace(before=NO_LOSS, after=NO_LOSS)
     return runs
+
+
+def _has_loss(run: Run) -> bool:
+    return (run.before, run.after) != (NO_LOSS, NO_LOSS)
+
+
+def _covers(a: Run, b: Run) -> bool:
+    """Whether one's export spans all of the other's."""
+    return a.notes.since_ns <= b.notes.since_ns and b.notes.until_ns <= a.notes.until_ns
 
 
 def may_be_one_counter(a: Run, b: Run) -> bool:
@@ -135,10 +151,9 @@ def _found(run: Run, every: Sequence[Run]) -> set[tuple[str, int]]:
     """The epochs from an export's time that are left in it nameless, or in a copy of it."""
     about, notes = run.description, run.notes
     then = [r for r in every if notes.since_ns < r.last.end_ns and r.first.time_ns < notes.until_ns]
-    copies = [
-        r for r in then if r.notes.since_ns <= notes.since_ns and notes.until_ns <= r.notes.until_ns
-    ]
-    named = _epochs([r for r in copies if r.description.identity == about.identity])
+    named = _epochs(
+        [r for r in then if r.description.identity == about.identity and _covers(r, run)]
+    )
     nameless = [r for r in then if r.description.is_lost and r.path == run.path]
     numbers = {number for _, number in named}
     return named | _epochs(
