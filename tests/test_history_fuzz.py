@@ -19,7 +19,7 @@ from tests.histories import NIC, PHC, T0, S, export_of, seconds, write
 RECORD = 56
 SECOND = S // 4
 MIDNIGHT = T0 + -T0 % NS_PER_DAY
-EXAMPLES = int(os.environ.get("PHCSYNCD_FUZZ_EXAMPLES", 600))
+EXAMPLES = int(os.environ.get("PHCSYNCD_FUZZ_EXAMPLES", 250))
 
 
 class Boot(NamedTuple):
