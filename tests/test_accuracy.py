@@ -79,6 +79,7 @@ def test_no_step_or_slew_puts_a_checked_answer_outside_its_bound(name):
     assert not targets.replay(tracegen.SCENARIOS[name], SEED, checked=True).outside.any()
 
 
+ROUGH = {"bus": "drifting,power,tails", "upsets": "preempted,misses,step,slew,jump,stall,migration"}
 HARD_HOSTS = {
     "a read that moves in its bracket": (90, {}),
     "a slew between slow bursts": (704, {"bus": ""}),
@@ -87,6 +88,9 @@ HARD_HOSTS = {
     "a pending burst that is accepted": (444, {}),
     "wide brackets on a PHC": (387, {}),
     "wide brackets and late settling": (2112, {}),
+    "readings carried far by a wrong rate": (76, {}),
+    "a jump spread over two intervals": (3059, ROUGH),
+    "a pending burst after a jump in a gap": (3061, ROUGH),
 }
 
 

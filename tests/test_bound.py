@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Status
-from phcsyncd.model.bound import RateDoubt
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.counter import long_chord_skew_ppb
 from phcsyncd.model.epoch import Epoch
@@ -154,17 +153,17 @@ def test_before_an_epochs_start():
     ],
 )
 def test_the_newest_interval(b, options, expected_ns):
-    [segment] = epoch_of(sample(0), sample(1, **b), **options).provisional()
+    [segment] = epoch_of(sample(0), sample(1, **b), **options).provisional(0)
     assert (segment.bound_ns, segment.status) == (expected_ns, Status.LIVE)
 
 
-def live(*samples, age_s=1, pending_ppb=0, steering_ppb=0, check=None, **options):
+def live(*samples, age_s=1, doubt_ppb=0, check=None, **options):
     """The C reader's answer for a stamp `age_s` of the counter's seconds past the last sample.
 
     `check` is the reader's own pair: RAW, how far the system clock is ahead, and the pair's error.
     """
     epoch, writer = epoch_of(*samples, **options), in_memory(PHC, capacity=128)
-    provisional, line = epoch.provisional(), epoch.live_line(RateDoubt(steering_ppb, pending_ppb))
+    provisional, line = epoch.provisional(doubt_ppb), epoch.live_line(doubt_ppb)
     now_ns = line.start.time_ns + 8 * S
     writer.publish(Update([], provisional, line, Newest(now_ns, epoch.newest_raw_ns, 1), 10 * S))
     if check:
@@ -188,9 +187,7 @@ DRIFT_PPB = 400
         pytest.param({}, {"allowance_ppb": 1000}, 1404, id="allowance"),
         pytest.param({"counter": {"skew_ppb": 70}}, {}, 474, id="counter's skew"),
         pytest.param({"system": {"skew_ppb": 80}}, {}, 484, id="system's skew"),
-        pytest.param({}, {"pending_ppb": 9000}, 9404, id="pending"),
-        pytest.param({}, {"allowance_ppb": 1000, "steering_ppb": 900}, 1404, id="calm steering"),
-        pytest.param({}, {"allowance_ppb": 1000, "steering_ppb": 3000}, 3404, id="hard steering"),
+        pytest.param({}, {"doubt_ppb": 9000}, 9404, id="doubt"),
         pytest.param({"counter": HALF_RATE}, {}, 200 + 4 * DRIFT_PPB + 4, id="rate ratio"),
     ],
 )
@@ -201,8 +198,9 @@ def test_a_second_along_the_live_line(newest, options, expected_ns):
 
 def test_the_live_line_after_a_silence():
     samples = sample(0, {"skew_ppb": 70}), sample(1, SILENT)
-    options = {"allowance_ppb": 1000, "pending_ppb": 9000}
+    options = {"allowance_ppb": 1000, "doubt_ppb": 9000}
     start_ns = 70 + 200 // 2 + 1000 + 9000 + 4
+    assert live(*samples, age_s=-1, **options).bound_ns == start_ns  # the provisional edge
     assert live(*samples, age_s=0, **options).bound_ns == start_ns
     assert live(*samples, **options).bound_ns == start_ns + 70 + 1000 + 9000 + 200 + DRIFT_PPB
 
@@ -214,7 +212,7 @@ def test_the_live_line_after_a_silence():
         pytest.param({}, (2 * S, -700, 0), {}, 700, id="miss the other way"),
         pytest.param({}, (2 * S, 0, 30), {}, 30, id="the pair's error"),
         pytest.param({}, (4 * S, 0, 0), {"allowance_ppb": 1000}, 2000, id="return by allowance"),
-        pytest.param({}, (4 * S, 0, 0), {"steering_ppb": 3000}, 6000, id="return by steering"),
+        pytest.param({}, (4 * S, 0, 0), {"doubt_ppb": 3000}, 6000, id="return by doubt"),
         pytest.param({"skew_ppb": 80}, (4 * S, 0, 0), {}, 160, id="return by skew"),
         pytest.param({"rate_ppb": 500}, (2 * S, 500, 0), {}, 0, id="on a line that slopes"),
         pytest.param({}, (4 * S, 700, 0), {"age_s": -1, "allowance_ppb": 9}, 700, id="provisional"),
@@ -318,7 +316,7 @@ def test_a_draft_is_the_general_edge_with_a_bound_no_narrower(counter, allowance
             new.slope_in_jitter_ppb = old.slope_out_jitter_ppb = new.jitter_ns + old.jitter_ns
             new.smoothed_ppb = new.rate_ppb = new.slope_in_ppb
     epoch = epoch_of(a, b, counter=counter, allowance_ppb=allowance_ppb)
-    [draft] = epoch.provisional()
+    [draft] = epoch.provisional(0)
     [general] = segments_along(epoch.edges(epoch.frontier, 0, 1, Status.LIVE), 1)
     assert draft._replace(bound_ns=0) == general._replace(bound_ns=0)
     assert draft.bound_ns >= general.bound_ns

@@ -30,6 +30,8 @@ Past a sample, by an age of t:
                 changes lately seen.
     pending     A pending burst may be the first of a new rate, so what it shows joins the skew.
 
+The pending term and the raise of the allowance are together the doubt.
+
 A checked answer, for which the reader holds its own pair against the system's line:
 
     miss        A lasting step or slew has taken the system clock no further from that line at the
@@ -47,8 +49,6 @@ A segment has one bound: the largest anywhere along it. The live line's is a str
 That takes the drift by its chord, which is above it while the answer is `live`; in holdover,
 phcsync.h adds D t^2 / 2 again.
 """
-
-from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.model.filter import Estimate
@@ -145,8 +145,8 @@ class Extrapolation:
         self._from, self.rate_ppb, self.skew_ppb = estimate, rate_ppb, skew_ppb
 
     @classmethod
-    def onward(cls, estimate: Estimate) -> "Extrapolation":
-        return cls(estimate, estimate.rate_ppb, estimate.skew_ppb)
+    def onward(cls, estimate: Estimate, doubt_ppb: float) -> "Extrapolation":
+        return cls(estimate, estimate.rate_ppb, estimate.skew_ppb + doubt_ppb)
 
     @classmethod
     def backward(cls, first: Estimate, old_rate_ppb: float) -> "Extrapolation":
@@ -183,15 +183,6 @@ def rate_ratio(counter: Curve | Estimate, system: Curve | Estimate) -> float:
 def both_stages_ns(counter_ns: float, system_ns: float, ratio: float) -> float:
     scale = ratio if ratio > 1 else 1.0
     return counter_ns * scale + system_ns
-
-
-class RateDoubt(NamedTuple):
-    """What bursts show of the live line's rate, besides its skew."""
-
-    #: How large a change to expect, by those lately seen.
-    steering_ppb: float = 0.0
-    #: The change that a pending burst may be the first of.
-    pending_ppb: float = 0.0
 
 
 class Terms:
@@ -231,25 +222,21 @@ class Terms:
         unseen_ppb = line.skew_ppb + self._allowance_ppb
         return unseen_ppb * overlap_ns * 1e-9 + 1
 
-    def live_start_ns(self, error_ns: float, silent_ns: int, doubt: RateDoubt) -> float:
+    def live_start_ns(self, error_ns: float, silent_ns: int) -> float:
         """The live bound at the newest sample, `silent_ns` after the counter's newest."""
-        silence_ns = (self._live_allowance_ppb(doubt) + doubt.pending_ppb) * silent_ns * 1e-9
+        silence_ns = self._allowance_ppb * silent_ns * 1e-9
         return error_ns + self._always_ns + silence_ns
 
     def live_growth_ppb(
-        self, counter: Estimate, system: Estimate, silent_ns: int, doubt: RateDoubt
+        self, counter: Estimate, system: Estimate, silent_ns: int, doubt_ppb: float
     ) -> float:
         """How fast the live bound grows from there, by the counter's nanoseconds."""
-        skew_ppb = counter.skew_ppb + system.skew_ppb + doubt.pending_ppb
-        off_rate_ppb = self._live_allowance_ppb(doubt) + skew_ppb
+        off_rate_ppb = self._allowance_ppb + counter.skew_ppb + system.skew_ppb + doubt_ppb
         drift_ppb = DRIFT_LIMIT_PPB_PER_S * (silent_ns + self._live_ns / 2) * 1e-9
         # Once as the age is in the counter's nanoseconds, and once as its error is.
         scale = max(rate_ratio(counter, system), 1.0) ** 2
         return (off_rate_ppb + drift_ppb) * scale
 
-    def check_growth_ppb(self, system: Estimate, doubt: RateDoubt) -> float:
+    def check_growth_ppb(self, system: Estimate, doubt_ppb: float) -> float:
         """How fast the system clock may come back to its line, from a stamp to its check."""
-        return self._live_allowance_ppb(doubt) + system.skew_ppb
-
-    def _live_allowance_ppb(self, doubt: RateDoubt) -> float:
-        return max(self._allowance_ppb, doubt.steering_ppb)
+        return self._allowance_ppb + doubt_ppb + system.skew_ppb

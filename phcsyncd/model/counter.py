@@ -50,10 +50,9 @@ class CounterTracker:
         new, variance = self._attach(sample, measurement, second_difference_ns)
         track.filter.add(new, variance)
         self._health.rejected_readings += measurement.rejected
+        self.steering.learn(new)  # a bare counter's too, as a small jump passes for a new rate
         is_phc = self._counter.is_phc
-        if is_phc:
-            self.steering.learn(new)
-        else:
+        if not is_phc:
             self._narrow_skew(new)
         if self._watch.has_changed(new):
             self._health.events[Event.PHC_STEERING if is_phc else Event.COUNTER_RATE] += 1

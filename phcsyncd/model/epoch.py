@@ -9,7 +9,6 @@ from phcsyncd.model.bound import (
     Curve,
     Extrapolation,
     Interpolation,
-    RateDoubt,
     rate_ratio,
     sample_error_ns,
 )
@@ -104,7 +103,7 @@ class Epoch:
         """Call it when pending bursts join, as the chain was drawn past them by a guess."""
         self._settled_to(self.frontier)
 
-    def provisional(self) -> list[Segment] | None:
+    def provisional(self, doubt_ppb: float) -> list[Segment] | None:
         """Return None if there are more than a timeline holds."""
         samples = self.samples
         if len(samples) > MAX_PROVISIONAL:
@@ -114,16 +113,16 @@ class Epoch:
                 [self._chain.draft(self._drawn[-1].end, samples[-2], samples[-1])]
             )
         else:
-            self._redraw()
+            self._redraw(doubt_ppb)
         return self._provisional[:] if len(self._provisional) <= MAX_PROVISIONAL else None
 
-    def live_line(self, doubt: RateDoubt) -> LiveLine:
+    def live_line(self, doubt_ppb: float) -> LiveLine:
         """The line on from the last sample. Call `provisional` first."""
         settings, terms = self._settings, self._chain.terms
         sample, counter, start = self.samples[-1], self.track.filter.last, self._drawn[-1].end
         silent_ns, count_ns = sample.raw_ns - counter.raw_ns, 1e6 / self.track.origin.counter.khz
-        bound_ns = terms.live_start_ns(start.error_ns, silent_ns, doubt)
-        growth_ppb = terms.live_growth_ppb(counter, sample.system, silent_ns, doubt)
+        bound_ns = terms.live_start_ns(start.error_ns, silent_ns)
+        growth_ppb = terms.live_growth_ppb(counter, sample.system, silent_ns, doubt_ppb)
         rate_ns = rate_ratio(counter, sample.system) * count_ns
         rate, tags = round(rate_ns * RATE_ONE), Tags.of(sample, Status.LIVE)
         live_span = int(max(settings.live_ns - silent_ns, 0) / count_ns)
@@ -133,30 +132,32 @@ class Epoch:
             min(ceil(growth_ppb * 1e-9 * count_ns * RATE_ONE), MAX_GROWTH),
             min(live_span, reach),
             reach,
-            self._system_line(sample, silent_ns, doubt),
+            self._system_line(sample, silent_ns, doubt_ppb),
         )
 
-    def _system_line(self, sample: Sample, silent_ns: int, doubt: RateDoubt) -> SystemLine:
+    def _system_line(self, sample: Sample, silent_ns: int, doubt_ppb: float) -> SystemLine:
         system = sample.system
         offset_ns = system.smoothed_ns - system.rate_ppb * silent_ns * 1e-9
         return SystemLine(
             sample.raw_ns - silent_ns + round(offset_ns) + sample.step_ns,
             _per_ns(1e9 + system.rate_ppb),
-            _per_ns(self._chain.terms.check_growth_ppb(system, doubt)),
+            _per_ns(self._chain.terms.check_growth_ppb(system, doubt_ppb)),
         )
 
-    def edges(self, start: Vertex, begin: int, end: int, status: int) -> list[Edge]:
+    def edges(
+        self, start: Vertex, begin: int, end: int, status: int, doubt_ppb: float = 0.0
+    ) -> list[Edge]:
         """The chain from samples[begin], where it stands at `start`, to samples[end]."""
         samples, counter = self.samples, None
         edges: list[Edge] = []
         for i in range(begin, end):
             if counter is None or samples[i].counter:
-                counter = self._counter_from(i)
+                counter = self._counter_from(i, doubt_ppb)
             edges += self._chain.edges(start, samples[i], samples[i + 1], counter, status)
             start = edges[-1].end
         return edges
 
-    def _counter_from(self, i: int) -> Curve:
+    def _counter_from(self, i: int, doubt_ppb: float) -> Curve:
         """The counter's curve over the interval that begins at samples[i]."""
         samples, before, after = self.samples, i, i + 1
         while not samples[before].counter:
@@ -164,7 +165,7 @@ class Epoch:
         while after < len(samples) and not samples[after].counter:
             after += 1
         if after == len(samples):
-            return Extrapolation.onward(_counter(samples[before]))
+            return Extrapolation.onward(_counter(samples[before]), doubt_ppb)
         is_steered = self.track.origin.counter.is_phc
         return Interpolation(_counter(samples[before]), _counter(samples[after]), is_steered)
 
@@ -181,7 +182,7 @@ class Epoch:
         least_ns = max(interval_ns // 2, RISING_FACTOR * error_ns)
         return least_ns < length_ns < min(2 * interval_ns, self._longest_ns)
 
-    def _redraw(self) -> None:
+    def _redraw(self, doubt_ppb: float) -> None:
         """Draw the new intervals, and again those that the newest burst has changed."""
         samples = self.samples
         # The newest accepted burst gives the interval before its own a second neighbour. So the
@@ -192,7 +193,7 @@ class Epoch:
         del self._provisional[self._drawn[-1].segment_count :]
         live_until_ns = self.newest_raw_ns + self._settings.live_ns
         for i in range(len(self._drawn) - 1, len(samples) - 1):
-            edges = self.edges(self._drawn[-1].end, i, i + 1, Status.LIVE)
+            edges = self.edges(self._drawn[-1].end, i, i + 1, Status.LIVE, doubt_ppb)
             if samples[i + 1].raw_ns > live_until_ns:
                 edges = [e._replace(tags=e.tags._replace(status=Status.HOLDOVER)) for e in edges]
             self._add_provisional(edges)

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd.model import breaks
-from phcsyncd.model.bound import RateDoubt
 from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.counter import CounterTracker
@@ -142,12 +141,13 @@ class Model:
             # Readers call it stale after one holdover. After two, drawing it is wasted work.
             is_wanted = last.raw_ns - sample.raw_ns < 2 * holdover_ns
             if epoch and self._state is LineState.TRUSTED and is_wanted:
-                provisional = epoch.provisional()
+                doubt_ppb = self._doubt_ppb()
+                provisional = epoch.provisional(doubt_ppb)
                 if provisional is None:
                     self.finish()
-                    provisional = epoch.provisional()
+                    provisional = epoch.provisional(doubt_ppb)
                 if provisional is not None:
-                    live = epoch.live_line(self._rate_doubt())
+                    live = epoch.live_line(doubt_ppb)
         return Update(self._settler.take(), provisional or [], live, newest, holdover_ns)
 
     def checkpoint(self) -> Checkpoint | None:
@@ -171,9 +171,10 @@ class Model:
         deadline_ns = self.deadline_raw_ns
         return deadline_ns is not None and raw_ns >= deadline_ns
 
-    def _rate_doubt(self) -> RateDoubt:
+    def _doubt_ppb(self) -> float:
+        """What the allowance is raised by, past the newest accepted burst."""
         steering_ppb = self._system.steering.expected_ppb + self._tracker.steering.expected_ppb
-        return RateDoubt(steering_ppb, self._pending.skew_ppb)
+        return max(steering_ppb - self._settings.allowance_ppb, 0.0) + self._pending.skew_ppb
 
     # Bursts: see pending.py for the rules
 
