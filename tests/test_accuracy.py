@@ -89,6 +89,8 @@ HARD_HOSTS = {
     "wide brackets on a PHC": (387, {}),
     "wide brackets and late settling": (2112, {}),
     "readings carried far by a wrong rate": (76, {}),
+    "a read that moves twice running": (625, {}),
+    "a jump of a few brackets": (382, {}),
     "a jump spread over two intervals": (3059, ROUGH),
     "a pending burst after a jump in a gap": (3061, ROUGH),
 }

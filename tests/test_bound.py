@@ -259,14 +259,15 @@ def test_a_measurements_half_is_that_of_its_narrowest_bracket_and_a_tick():
 def test_a_reading_carried_by_a_rate_that_has_changed():
     track = Track(Origin(PHC, 0, 0), Filter(1.0, Estimate(0, 0.0, 0.0, 0.0, skew_ppb=30_000)))
     at_ns = S - S // 100
-    found, miss_ppb = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
-    assert miss_ppb == pytest.approx(100_000 - 30_000, abs=2)
+    found, miss = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
+    assert miss.change_ppb == pytest.approx(100_000 - 30_000, abs=2)
     assert found.half_ns == pytest.approx(1 + 1000 + 300, abs=0.1)
 
 
 def test_a_prediction_that_lags_is_no_miss():
     last = Estimate(0, 5000.0, 10.0, 0.0, skew_ppb=0.0)  # the filter is still at 0
-    assert Track(Origin(PHC, 0, 0), Filter(1.0, last)).measure([Reading(S, S + 5000, S)], S)[1] == 0
+    _, miss = Track(Origin(PHC, 0, 0), Filter(1.0, last)).measure([Reading(S, S + 5000, S)], S)
+    assert miss.change_ppb == 0
 
 
 def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow():

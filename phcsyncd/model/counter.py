@@ -52,8 +52,7 @@ class CounterTracker:
         self._health.rejected_readings += measurement.rejected
         self.steering.learn(new)  # a bare counter's too, as a small jump passes for a new rate
         is_phc = self._counter.is_phc
-        if not is_phc:
-            self._narrow_skew(new)
+        self._compare_with_long_chord(new)
         if self._watch.has_changed(new):
             self._health.events[Event.PHC_STEERING if is_phc else Event.COUNTER_RATE] += 1
 
@@ -67,18 +66,21 @@ class CounterTracker:
         sample.counter, sample.lead_ns = new, measurement.carried_ns
         return new, self.noise.variance(measurement.width_ns)
 
-    def _narrow_skew(self, new: Estimate) -> None:
+    def _compare_with_long_chord(self, new: Estimate) -> None:
         baselines = self._baselines
         if new.restarted:
             baselines.clear()
         if not baselines or new.raw_ns - baselines[-1].raw_ns >= BASELINE_NS:
             baselines.append(new)
         if baselines[0] is not new:
-            new.skew_ppb = min(new.skew_ppb, long_chord_skew_ppb(baselines[0], new))
+            # Unlike the short chord, it holds wherever in their brackets the reads lay. But a
+            # servo may have made a small change since, which only the short one shows.
+            long_ppb = long_chord_skew_ppb(baselines[0], new)
+            new.skew_ppb = max(new.skew_ppb, long_ppb) if self._counter.is_phc else long_ppb
 
 
 def long_chord_skew_ppb(old: Estimate, new: Estimate) -> float:
-    """Nothing steers a bare oscillator, so its rate is a long chord's, but for drift since."""
+    """Since the filter last restarted, the rate is a long chord's, but for drift."""
     dt_s = (new.raw_ns - old.raw_ns) * 1e-9
     off_chord_ns = abs(new.middle_ns - old.middle_ns - new.rate_ppb * dt_s)
     chord_ppb = (off_chord_ns + new.half_ns + old.half_ns) / dt_s

@@ -27,7 +27,7 @@ from phcsyncd.model.segment import Newest, Update
 from phcsyncd.model.settle import EARLY_NS, LEAST_AGE_NS, Settler, deadline_raw_ns
 from phcsyncd.model.states import TRANSITIONS, Change, LineState
 from phcsyncd.model.system import SystemTracker
-from phcsyncd.model.track import Track
+from phcsyncd.model.track import Miss, Track
 
 #: A longer silence (or the holdover limit, if that is more) is not bridged.
 MAX_GAP_NS = 300 * NS_PER_S
@@ -179,18 +179,18 @@ class Model:
     # Bursts: see pending.py for the rules
 
     def _consider(self, sample: Sample, readings: Sequence[Reading]) -> None:
-        epoch, pending, miss_ppb = self._open_epoch(), self._pending, 0.0
+        epoch, pending, miss = self._open_epoch(), self._pending, Miss()
         if epoch:
-            measurement, miss_ppb = epoch.track.measure(readings, sample.raw_ns)
+            measurement, miss = epoch.track.measure(readings, sample.raw_ns)
             silent_ns = sample.raw_ns - epoch.newest_raw_ns
-            if pending.fits(sample.raw_ns, silent_ns, miss_ppb):
+            if pending.fits(sample.raw_ns, silent_ns, miss):
                 if pending.bursts:
                     pending.reject()
                 self._accept(epoch.track, sample, measurement)
                 return
             if pending.bursts or silent_ns >= self._settings.live_ns:
                 self._change(Change.DOUBT)
-        pending.add(PendingBurst(sample, readings), miss_ppb, self._backlog.samples[0].raw_ns)
+        pending.add(PendingBurst(sample, readings), miss, self._backlog.samples[0].raw_ns)
         if len(pending.bursts) > 1:
             self._judge_pending(epoch)
 

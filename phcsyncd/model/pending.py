@@ -1,6 +1,7 @@
 """Decides whether a burst is accepted, pending or rejected.
 
-1. A burst that fits the track is accepted. Any that were pending were bad, and are rejected.
+1. A burst that fits the track, and lies nearer to it than to the newest pending one, is accepted.
+   Any that were pending were bad, and are rejected.
 2. A burst that does not fit, or has no track to fit, is pending. One alone proves nothing: it may
    be a bad read, a jump, or a change of rate.
 3. Once two are pending, the first row of RULES that is true gives the verdict. Those that it names
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Counter, Reading, measured_khz
 from phcsyncd.model.events import Health
 from phcsyncd.model.sample import Sample
-from phcsyncd.model.track import Track, measure_first, median_reading
+from phcsyncd.model.track import Miss, Track, measure_first, median_reading
 
 #: A burst fits if a change of rate this large explains its miss.
 FIT_PPB = SERVO_LIMIT_PPB
@@ -130,22 +131,27 @@ class Pending:
     def __init__(self, health: Health) -> None:
         self._health = health
         self.bursts: list[PendingBurst] = []
+        self._residual_ns = 0.0
         #: What the live bound grows by while they wait.
         self.skew_ppb = 0.0
 
-    def fits(self, raw_ns: int, silent_ns: int, miss_ppb: float) -> bool:
+    def fits(self, raw_ns: int, silent_ns: int, miss: Miss) -> bool:
         """Rule 1, for a burst that comes `silent_ns` after the track's last."""
+        if not self.bursts:
+            return miss.change_ppb <= FIT_PPB
+        if abs(miss.residual_ns - self._residual_ns) < abs(miss.residual_ns):
+            return False
         # One jump must not pass for a change of rate by being spread over two intervals.
-        since_ns = raw_ns - self.bursts[-1].sample.raw_ns if self.bursts else silent_ns
-        return miss_ppb * silent_ns <= FIT_PPB * since_ns
+        return miss.change_ppb * silent_ns <= FIT_PPB * (raw_ns - self.bursts[-1].sample.raw_ns)
 
-    def add(self, burst: PendingBurst, miss_ppb: float, oldest_raw_ns: int) -> None:
+    def add(self, burst: PendingBurst, miss: Miss, oldest_raw_ns: int) -> None:
         """Those from before the backlog's oldest sample can begin no epoch, and are rejected."""
         in_backlog = [other for other in self.bursts if other.sample.raw_ns >= oldest_raw_ns]
         self.reject(keep=min(len(in_backlog), MAX_PENDING - 1))
         self.bursts.append(burst)
+        self._residual_ns, change_ppb = miss
         # A miss that no servo could cause is no change of rate.
-        self.skew_ppb = PENDING_SKEW_FACTOR * miss_ppb if miss_ppb < MAX_RATE_PPB else 0.0
+        self.skew_ppb = PENDING_SKEW_FACTOR * change_ppb if change_ppb < MAX_RATE_PPB else 0.0
 
     def take(self, count: int) -> list[PendingBurst]:
         """Return the newest, to be accepted, and reject the rest."""

@@ -23,6 +23,14 @@ def measure_first(
     return origin, origin.measure(readings, raw_ns, 0.0, rate_ppb)
 
 
+class Miss(NamedTuple):
+    """How a burst differs from what its track expected."""
+
+    residual_ns: float = 0.0
+    #: The least change of rate that would explain it.
+    change_ppb: float = 0.0
+
+
 class Track(NamedTuple):
     """The counter through one epoch."""
 
@@ -34,8 +42,7 @@ class Track(NamedTuple):
     ) -> Measurement:
         return self.origin.measure(readings, raw_ns, self.filter.last.predict_ns(raw_ns), rate_ppb)
 
-    def measure(self, readings: Sequence[Reading], raw_ns: int) -> tuple[Measurement, float]:
-        """Return a burst's measurement, and the change of rate that would explain its miss."""
+    def measure(self, readings: Sequence[Reading], raw_ns: int) -> tuple[Measurement, Miss]:
         last = self.filter.last
         expected_ns = last.predict_ns(raw_ns)
         found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb)
@@ -49,4 +56,5 @@ class Track(NamedTuple):
         # The limit keeps a wide half and the skew that it causes from feeding each other.
         skew_ppb = min(last.skew_ppb, abs(last.rate_ppb) + SERVO_LIMIT_PPB)
         # The filter's own rate may be off by its skew, with no change at all.
-        return found.carried_within(off_rate_ppb + skew_ppb), max(off_rate_ppb - last.skew_ppb, 0.0)
+        miss = Miss(found.middle_ns - expected_ns, max(off_rate_ppb - last.skew_ppb, 0.0))
+        return found.carried_within(off_rate_ppb + skew_ppb), miss
