@@ -266,16 +266,19 @@ def test_a_bad_disk_is_reported_and_costs_nothing_once_mended(new_daemon, fault)
         assert history.convert(truth.stamp) == answer
 
 
-def test_tai_is_the_same_by_every_route(tmp_path):
-    """Today the offset is unset at first, then set wrongly, and then mended."""
-    start_ns, offsets_s = time.time_ns() - 10 * S, [0, 0, 36, 37]
+@pytest.mark.parametrize(
+    ("since_midnight_s", "expected_s"), [(5, [36, 36, 36, 37]), (-1, [None, 36, 36, 37])]
+)
+def test_tai_is_the_same_by_every_route(tmp_path, since_midnight_s, expected_s):
+    """The offset is unset at first, then set wrongly, and then mended."""
+    start_ns, offsets_s = (19_000 * 86_400 + since_midnight_s) * S, [0, 0, 36, 37]
     segments = [
         segment._replace(tai_offset_s=offset_s)
         for segment, offset_s in zip(seconds(4, time_ns=start_ns), offsets_s, strict=True)
     ]
     new_writer(tmp_path, name="nic").publish(update(segments))
     state_dir = write(tmp_path / "state", NIC, segments)
-    for i, (segment, offset_s) in enumerate(zip(segments, offsets_s, strict=True)):
+    for i, (segment, offset_s) in enumerate(zip(segments, expected_s, strict=True)):
         (tmp_path / f"{i}").write_bytes(export_of(state_dir))
         only_ns = range(segment.time_ns + 1, segment.time_ns + 2)
         (tmp_path / f"{i}-only").write_bytes(export_of(state_dir, only_ns))

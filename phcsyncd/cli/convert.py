@@ -81,7 +81,7 @@ class _Given(NamedTuple):
 @shared.near_option
 @shared.within_option
 @click.option("--packed", is_flag=True, help="Stamps are mlx5's seconds << 32 | nanoseconds.")
-@click.option("--settle", is_flag=True, help="Wait up to 2 s for final answers.")
+@click.option("--settle", is_flag=True, help="Wait a few seconds for final answers.")
 @shared.json_option
 @shared.history_option
 @click.option("--input", "input_path", metavar="FILE|-", help="A table, raw stamps or a capture.")

@@ -68,7 +68,7 @@ class Client:
         to: str = "realtime",
         settle: bool = False,
     ) -> Times:
-        """Convert any number of stamps. `settle` waits up to 2 s for final answers."""
+        """Convert any number of stamps. `settle` waits a few seconds for final answers."""
         times, requests = protocol.convert_requests(clock, stamps, near_ns, within_ns, to, settle)
         for start, request in requests:
             protocol.read_times(self._call(request), times, start)

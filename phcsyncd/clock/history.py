@@ -11,7 +11,8 @@ from phcsyncd.clock.store import Extent
 from phcsyncd.history.archive import ArchivePlan
 from phcsyncd.history.identity import device_named
 from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run, changed, knows_tai
+from phcsyncd.history.stored_run import Complain, Run, changed, tai_settings
+from phcsyncd.model.segment import TaiSetting
 
 _log = logging.getLogger("phcsyncd")
 
@@ -33,6 +34,7 @@ class HistoryStore:
         self._runs, self._plan = device.runs, ArchivePlan(device)
         self._told: set[str] = set()
         self._phc: HistoryStore | None = None
+        self._tai_settings: list[TaiSetting] | None = None
         self._threads = threading.local()
 
     @property
@@ -65,7 +67,12 @@ class HistoryStore:
         return self._plan.newest.stamp_bits, self._plan.newest.wrap_bits
 
     def knows_tai(self) -> bool:
-        return knows_tai(self._runs)
+        return bool(self.tai_settings())
+
+    def tai_settings(self) -> list[TaiSetting]:
+        if self._tai_settings is None:
+            self._tai_settings = tai_settings(self._runs)
+        return self._tai_settings
 
     def rate(self) -> int:
         return self._runs[-1].last.rate

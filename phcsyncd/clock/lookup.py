@@ -3,6 +3,7 @@
 import operator
 from array import array
 from functools import partial
+from itertools import chain
 
 from phcsyncd.answers import Found, Time, Times, find_all, put
 from phcsyncd.clock.phc import to_phc
@@ -80,14 +81,22 @@ def _convert(
     found = find_all(store.finder, stamps, cursor, search)
     if found.refused and store.recover(found.times):
         found = find_all(store.finder, stamps, cursor, search)
-    if to == "tai" and found.refused and not store.knows_tai():
+    if to == "tai" and found.refused:
+        found = find_all(store.finder, stamps, cursor, _with_tai_settings(store, search))
+    if to == "phc":
+        _move_to_phc(store, stamps, found.times)
+    return found
+
+
+def _with_tai_settings(store: Store, search: Search) -> Search:
+    """They take some finding, so they are left until a stamp has been refused."""
+    if not store.knows_tai():
         raise TimescaleUnavailable(
             "the kernel's TAI offset is unset, so TAI would really be UTC; have the time "
             "daemon set it (chrony: leapsectz; phc2sys: -a -r), or convert to realtime"
         )
-    if to == "phc":
-        _move_to_phc(store, stamps, found.times)
-    return found
+    fields = array("q", chain.from_iterable(sorted(store.tai_settings())))
+    return search._replace(tai_settings=fields.tobytes())
 
 
 def _move_to_phc(store: Store, stamps: memoryview, times: Times) -> None:

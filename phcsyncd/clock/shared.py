@@ -1,5 +1,6 @@
 """The store in the daemon's shared memory."""
 
+import bisect
 import errno
 import math
 import os
@@ -10,7 +11,7 @@ from phcsyncd.answers import Times
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.store import Extent
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
-from phcsyncd.model.segment import RATE_BITS, Segment
+from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.status import Status
 from phcsyncd.timeline.layout import Header, Snapshot, take_snapshot, unpack_header
 
@@ -77,6 +78,17 @@ class SharedStore:
     def knows_tai(self) -> bool:
         snapshot = self.snapshot()
         return not snapshot.state.ready or bool(snapshot.live.tai_offset_s)
+
+    def tai_settings(self) -> list[TaiSetting]:
+        def has_offset(number: int) -> bool:
+            return bool((segment := self._segment(number)) and segment.tai_offset_s)
+
+        snapshot = self.snapshot()
+        firsts: list[Segment | None] = [snapshot.live]
+        for run in snapshot.runs:
+            number = bisect.bisect(range(run.end), False, run.begin, key=has_offset)
+            firsts.append(self._segment(number))
+        return [TaiSetting(s.time_ns, s.tai_offset_s) for s in firsts if s and s.tai_offset_s]
 
     def rate(self) -> int:
         snapshot = self.snapshot()

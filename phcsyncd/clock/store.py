@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from phcsyncd.answers import Times
+from phcsyncd.model.segment import TaiSetting
 from phcsyncd.native import Finder
 
 
@@ -38,6 +39,8 @@ class Store(Protocol):
         """How wide a stamp is, and how much of it counts before it wraps."""
 
     def knows_tai(self) -> bool: ...
+
+    def tai_settings(self) -> list[TaiSetting]: ...
 
     def rate(self) -> int:
         """A recent segment's rate, or 0."""

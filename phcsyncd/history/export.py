@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple
 from phcsyncd.history.epochs import Epoch, Stretch, epochs_of
 from phcsyncd.history.hosts import hosts_of
 from phcsyncd.history.records import Description, Encoder, Notes
-from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, knows_tai
-from phcsyncd.model.segment import Segment
+from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
+from phcsyncd.model.segment import Segment, TaiSetting
 
 
 class _Piece(NamedTuple):
@@ -33,9 +33,11 @@ def export(runs: Sequence[Run], out: BinaryIO, span_ns: range, complain: Complai
             clocks[run.description.clock].append(run)
         for named in clocks.values():
             pieces = list(_pieces(epochs_of(named), span_ns, complain))
-            totals = _totals(pieces, Notes(origin, knows_tai=knows_tai(named)))
+            totals = _totals(pieces, Notes(origin))
+            settings = tai_settings(named)
             for piece in pieces:
                 notes = _with_losses(totals[piece.description.identity], piece)
+                notes = _with_tai(notes, piece, settings)
                 # An epoch ends with a run of one segment. Its description, far from the first,
                 # can be borrowed if that is lost.
                 last = piece.epoch.last
@@ -96,3 +98,11 @@ def _with_losses(notes: Notes, piece: _Piece) -> Notes:
         lost_after_ns=after.reach_ns,
         lost_after=after.what.value,
     )
+
+
+def _with_tai(notes: Notes, piece: _Piece, settings: Sequence[TaiSetting]) -> Notes:
+    """A piece that ends with no TAI offset borrows one, perhaps from after the span."""
+    if piece.last.tai_offset_s or not settings:
+        return notes
+    setting = next((s for s in settings if s.since_ns > piece.last.time_ns), settings[-1])
+    return notes._replace(tai_since_ns=setting.since_ns, tai_offset_s=setting.offset_s)

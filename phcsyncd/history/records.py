@@ -56,8 +56,9 @@ class Notes(NamedTuple):
     lost_before: int = 0
     lost_after_ns: int = 0
     lost_after: int = 0
-    #: Whether the clock ever had a TAI offset, in the export's span or not.
-    knows_tai: bool = False
+    #: The clock's next TaiSetting, or else its last, which may lie outside the export's span.
+    tai_since_ns: int = 0
+    tai_offset_s: int = 0
 
 
 NO_NOTES = Notes()

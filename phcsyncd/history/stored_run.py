@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from phcsyncd.history import records
 from phcsyncd.history.records import RECORD_BYTES, Description, Notes
-from phcsyncd.model.segment import RATE_BITS, U64, Segment, unpack_segment
+from phcsyncd.model.segment import RATE_BITS, U64, Segment, TaiSetting, unpack_segment
 
 #: Is told, in a sentence, of each piece of damage that is met.
 Complain = Callable[[str], None]
@@ -103,6 +103,14 @@ class Run(NamedTuple):
         count, last = self._last_where(lambda segment: segment.end_ns <= time_ns)
         return self._replace(length=count, last=last, after=NO_LOSS) if last else None
 
+    def first_with_tai(self) -> Segment | None:
+        if self.first.tai_offset_s:
+            return self.first
+        if not self.last.tai_offset_s:
+            return None
+        count, _ = self._last_where(lambda segment: not segment.tai_offset_s)
+        return self._sound_from(count)
+
     def _last_where(self, holds: Callable[[Segment], bool]) -> tuple[int, Segment | None]:
         """How many records lead up to the last sound segment of which it holds, and that."""
 
@@ -143,8 +151,14 @@ def opened(path: str) -> Iterator[int]:
         os.close(fd)
 
 
-def knows_tai(runs: Iterable[Run]) -> bool:
-    return any(r.first.tai_offset_s or r.last.tai_offset_s or r.notes.knows_tai for r in runs)
+def tai_settings(runs: Iterable[Run]) -> list[TaiSetting]:
+    """Oldest first, with those that an export noted from outside its span."""
+    settings = set()
+    for run in runs:
+        settings.add(TaiSetting(run.notes.tai_since_ns, run.notes.tai_offset_s))
+        if first := run.first_with_tai():
+            settings.add(TaiSetting(first.time_ns, first.tai_offset_s))
+    return sorted(setting for setting in settings if setting.offset_s)
 
 
 def ahead(position: int, other: int) -> int:

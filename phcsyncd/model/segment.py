@@ -47,6 +47,13 @@ class Segment(NamedTuple):
         return self.time_ns + (self.span * self.rate >> RATE_BITS)
 
 
+class TaiSetting(NamedTuple):
+    """The first that a run knew of the kernel's TAI offset."""
+
+    since_ns: int
+    offset_s: int
+
+
 def pack_segment(segment: Segment) -> bytes:
     return pack_segments([segment])
 

@@ -72,6 +72,8 @@ class Search(NamedTuple):
     #: With a cursor, an answer whose CLOCK_REALTIME lies outside these is out of range.
     earliest_ns: int = -(2**63)
     latest_ns: int = 2**63 - 1
+    #: The fields of each TaiSetting as int64s, oldest first.
+    tai_settings: bytes = b""
 
 
 class SystemClocks(NamedTuple):

@@ -2,15 +2,32 @@
 #include "native.h"
 
 #define NS_PER_S 1000000000LL
+#define NS_PER_DAY (86400 * NS_PER_S)
 
-/* Moves a place onto TAI, by its own segment's offset. One borrowed from a later segment would make
- * the answer depend on what else a store holds, and on when it is asked. */
-static int shift_to_tai(phcsync_place_ *place)
+/* What a batch asks for: Search in __init__.py. */
+typedef struct {
+    int follow, tai, checked;
+    int64_t earliest_ns, latest_ns;
+    Py_buffer tai_settings;
+} Search;
+
+/* TaiSetting in model/segment.py. */
+typedef struct {
+    int64_t since_ns, offset_s;
+} TaiSetting;
+
+/* Moves a place onto TAI. A segment from before the kernel was told the offset borrows the next
+ * that it was told, but only within the UTC day, as no leap second can lie between. */
+static int shift_to_tai(const Search *search, phcsync_place_ *place)
 {
-    int64_t offset_ns = (int16_t)(place->segment.tags >> 16) * NS_PER_S;
+    const TaiSetting *setting = search->tai_settings.buf;
+    int64_t offset_s = (int16_t)(place->segment.tags >> 16), time_ns = (int64_t)phcsync_time_at_(place);
 
-    place->segment.time_ns += (uint64_t)offset_ns;
-    return offset_ns ? 0 : PHCSYNC_OUT_OF_RANGE;
+    for (size_t left = search->tai_settings.len / sizeof *setting; left && !offset_s; left--, setting++)
+        if (time_ns <= setting->since_ns && time_ns / NS_PER_DAY == setting->since_ns / NS_PER_DAY)
+            offset_s = setting->offset_s;
+    place->segment.time_ns += (uint64_t)offset_s * NS_PER_S;
+    return offset_s ? 0 : PHCSYNC_OUT_OF_RANGE;
 }
 
 /* Where a search by near_ns stands. When it follows an ordered file, each stamp is sought near the
@@ -34,12 +51,6 @@ static void advance(Cursor *cursor, uint64_t mask, uint64_t stamp, const phcsync
     }
     cursor->stamp = stamp;
 }
-
-/* What a batch asks for: Search in __init__.py. */
-typedef struct {
-    int follow, tai, checked;
-    int64_t earliest_ns, latest_ns;
-} Search;
 
 /* Neighbours mostly share all but their time, so those fields are kept once for each piece of the
  * batch. Spelling them out costs more than converting, and is left until they are asked for. */
@@ -111,7 +122,7 @@ static void convert_each(Finder *finder, Batch *batch, Cursor *cursor, const Sea
         if (!refusal && !is_within(search, &place))
             refusal = PHCSYNC_OUT_OF_RANGE;
         if (!refusal && search->tai)
-            refusal = shift_to_tai(&place);
+            refusal = shift_to_tai(search, &place);
         batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
         batch->time_ns[i] = answer.time_ns;
         add_piece(batch, i + 1, &answer);
@@ -145,8 +156,9 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     Cursor cursor = {0, 0, 0};
     Search search;
 
-    if (!PyArg_ParseTuple(args, "y*w*w*O(pppll)", &stamps, &times, &pieces, &start, &search.follow,
-                          &search.tai, &search.checked, &search.earliest_ns, &search.latest_ns))
+    if (!PyArg_ParseTuple(args, "y*w*w*O(ppplly*)", &stamps, &times, &pieces, &start, &search.follow,
+                          &search.tai, &search.checked, &search.earliest_ns, &search.latest_ns,
+                          &search.tai_settings))
         return NULL;
     Batch batch = {stamps.buf, times.buf, pieces.buf, stamps.len / 8};
     int is_near = start != Py_None;
@@ -163,6 +175,7 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     PyBuffer_Release(&stamps);
     PyBuffer_Release(&times);
     PyBuffer_Release(&pieces);
+    PyBuffer_Release(&search.tai_settings);
     if (!fit)
         return PyErr_Format(PyExc_ValueError, "unfit buffers or cursor");
     return Py_BuildValue("kk(lkk)", batch.refused, batch.piece_count, cursor.near_ns, cursor.stamp,

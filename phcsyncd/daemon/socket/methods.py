@@ -21,9 +21,12 @@ from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Refusal, Replies
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
 from phcsyncd.linux.system import raw_ns
+from phcsyncd.model.settle import WAITING_INTERVALS
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
 from phcsyncd.status import STATUS_WORDS, Status
 
+#: `settle` waits this many intervals, if that is longer: one for the next burst, and then its due.
+SETTLE_INTERVALS = 1 + WAITING_INTERVALS
 #: The longest that `settle` and Now wait, and how often they look.
 WAIT_S, SETTLE_POLL_S, NOW_POLL_S = 2.0, 0.05, 0.01
 
@@ -184,7 +187,8 @@ async def _settle(
     clock: SupervisedClock, convert: Callable[[], Sequence[Time]], turn: asyncio.Lock
 ) -> AsyncIterator[bytes]:
     loop = asyncio.get_running_loop()
-    deadline_s, seen, reply = loop.time() + WAIT_S, None, b""
+    wait_s = max(WAIT_S, SETTLE_INTERVALS * clock.interval_ns / 1e9)
+    deadline_s, seen, reply = loop.time() + wait_s, None, b""
 
     def final_reply(is_late: bool) -> bytes:
         times = convert()
