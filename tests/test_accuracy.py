@@ -91,6 +91,7 @@ HARD_HOSTS = {
     "readings carried far by a wrong rate": (76, {}),
     "a read that moves twice running": (625, {}),
     "a jump of a few brackets": (382, {}),
+    "a jump that only the next interval shows": (1079, {}),
     "a jump spread over two intervals": (3059, ROUGH),
     "a pending burst after a jump in a gap": (3061, ROUGH),
 }

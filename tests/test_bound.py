@@ -157,6 +157,14 @@ def test_the_newest_interval(b, options, expected_ns):
     assert (segment.bound_ns, segment.status) == (expected_ns, Status.LIVE)
 
 
+def test_a_provisional_interval_takes_the_bend_that_the_next_one_shows():
+    epoch = epoch_of(sample(0), sample(1))
+    assert [segment.bound_ns for segment in epoch.provisional(0)] == [29]
+    epoch.samples[1].counter.slope_out_ppb = 700
+    epoch.samples.append(sample(2, BENT_IN))
+    assert [segment.bound_ns for segment in epoch.provisional(0)] == [729, 729]
+
+
 def live(*samples, age_s=1, doubt_ppb=0, check=None, **options):
     """The C reader's answer for a stamp `age_s` of the counter's seconds past the last sample.
 

@@ -106,7 +106,7 @@ class Chain:
         return edges
 
     def draft(self, start: Vertex, a: Sample, b: Sample) -> Edge:
-        """The one edge of an uneventful newest interval, with a margin that is cheap to find.
+        """The one edge of an uneventful recent interval, with a margin that is cheap to find.
 
         That is nearly every burst, and a sampler wakes to cold caches.
         """

@@ -51,10 +51,10 @@ class CounterTracker:
         track.filter.add(new, variance)
         self._health.rejected_readings += measurement.rejected
         self.steering.learn(new)  # a bare counter's too, as a small jump passes for a new rate
-        is_phc = self._counter.is_phc
         self._compare_with_long_chord(new)
         if self._watch.has_changed(new):
-            self._health.events[Event.PHC_STEERING if is_phc else Event.COUNTER_RATE] += 1
+            kind = Event.PHC_STEERING if self._counter.is_phc else Event.COUNTER_RATE
+            self._health.events[kind] += 1
 
     def _attach(
         self, sample: Sample, measurement: Measurement, second_difference_ns: float | None
@@ -73,10 +73,9 @@ class CounterTracker:
         if not baselines or new.raw_ns - baselines[-1].raw_ns >= BASELINE_NS:
             baselines.append(new)
         if baselines[0] is not new:
-            # Unlike the short chord, it holds wherever in their brackets the reads lay. But a
-            # servo may have made a small change since, which only the short one shows.
-            long_ppb = long_chord_skew_ppb(baselines[0], new)
-            new.skew_ppb = max(new.skew_ppb, long_ppb) if self._counter.is_phc else long_ppb
+            # Unlike the short chord, it holds wherever in their brackets the reads lay. But only
+            # the short one shows a change too small to have restarted the filter.
+            new.skew_ppb = max(new.skew_ppb, long_chord_skew_ppb(baselines[0], new))
 
 
 def long_chord_skew_ppb(old: Estimate, new: Estimate) -> float:

@@ -1,7 +1,7 @@
 """One unbroken stretch of counting, and its settled edges, provisional segments and live line."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 from math import ceil
 from typing import NamedTuple
 
@@ -108,10 +108,14 @@ class Epoch:
         samples = self.samples
         if len(samples) > MAX_PROVISIONAL:
             return None
-        if len(self._drawn) == len(samples) - 1 and self._is_uneventful(samples[-2], samples[-1]):
-            self._add_provisional(
-                [self._chain.draft(self._drawn[-1].end, samples[-2], samples[-1])]
-            )
+        # A sharp turn is also the bend of the interval before, which was drawn without it.
+        changed = samples[-3 if self._turns_sharply(samples[-1]) else -2 :]
+        if len(self._drawn) == len(samples) - 1 and all(
+            starmap(self._is_uneventful, pairwise(changed))
+        ):
+            self._keep_drawn_through(len(samples) - len(changed))
+            for a, b in pairwise(changed):
+                self._add_provisional([self._chain.draft(self._drawn[-1].end, a, b)])
         else:
             self._redraw(doubt_ppb)
         return self._provisional[:] if len(self._provisional) <= MAX_PROVISIONAL else None
@@ -169,6 +173,11 @@ class Epoch:
         is_steered = self.track.origin.counter.is_phc
         return Interpolation(_counter(samples[before]), _counter(samples[after]), is_steered)
 
+    def _turns_sharply(self, sample: Sample) -> bool:
+        """Whether by more than the allowance's own term covers."""
+        turn_ppb = sample.system.turn_ppb + (sample.counter.turn_ppb if sample.counter else 0.0)
+        return turn_ppb > self._settings.allowance_ppb / 2
+
     def _is_uneventful(self, a: Sample, b: Sample) -> bool:
         """Whether the interval is one edge: no step, change of rate, gap, or turning back."""
         if not (a.counter and b.counter) or a.step_ns != b.step_ns:
@@ -188,15 +197,17 @@ class Epoch:
         # The newest accepted burst gives the interval before its own a second neighbour. So the
         # last two intervals change, and they begin at the third newest.
         accepted = [i for i, sample in enumerate(samples) if sample.counter]
-        unchanged_through = min(accepted[-3:])
-        del self._drawn[unchanged_through + 1 :]
-        del self._provisional[self._drawn[-1].segment_count :]
+        self._keep_drawn_through(min(accepted[-3:]))
         live_until_ns = self.newest_raw_ns + self._settings.live_ns
         for i in range(len(self._drawn) - 1, len(samples) - 1):
             edges = self.edges(self._drawn[-1].end, i, i + 1, Status.LIVE, doubt_ppb)
             if samples[i + 1].raw_ns > live_until_ns:
                 edges = [e._replace(tags=e.tags._replace(status=Status.HOLDOVER)) for e in edges]
             self._add_provisional(edges)
+
+    def _keep_drawn_through(self, sample_index: int) -> None:
+        del self._drawn[sample_index + 1 :]
+        del self._provisional[self._drawn[-1].segment_count :]
 
     def _add_provisional(self, edges: Sequence[Edge]) -> None:
         for edge in edges:
