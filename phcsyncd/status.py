@@ -28,7 +28,8 @@ STATUS_WORDS: dict[int, str] = {status.value: status.name.lower() for status in 
 ADVICE: dict[int, str] = {
     Status.AMBIGUOUS: "the counter showed this value more than once; "
     "say roughly when the event was (--near, or near_ns)",
-    Status.NOT_READY: "the daemon has no trustworthy line yet; see `phcsyncd status`",
+    Status.NOT_READY: "the daemon has no trustworthy line yet; see `phcsyncd status`, "
+    "and after an upgrade restart it",
     Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`, "
     "or give --near (near_ns) for an earlier stamp",
     Status.OUT_OF_RANGE: "the stamp is zero, too wide, in the future, or from a time that is not "
@@ -69,13 +70,13 @@ CAUSE_ADVICE: dict[Cause, str] = {
     Cause.FUTURE: "it is in the future, as the counter has not come to it yet; "
     "check that it is this clock's, and this boot's",
     Cause.TOO_OLD: "it is older than what is kept; give a --history (open_history) that goes "
-    "back that far",
+    "back that far, and check any --near (near_ns is in nanoseconds)",
     Cause.EARLIER_WRAP: "it is from before the counter's latest wrap; "
     "say roughly when the event was (--near, or near_ns)",
     Cause.AFTER_END: "it is after the history's end; export the history again, "
     "or convert through the daemon",
-    Cause.UNWATCHED: "it is from a time that was not watched, as when the daemon or the device "
-    "was down; nothing can date it, but the daemon's log says what happened",
+    Cause.UNWATCHED: "it is from a gap in what is kept; if that is between two exports, export "
+    "the rest; if the daemon or the device was down, it was not watched, and nothing can date it",
     Cause.DAMAGED: "its record in the history is damaged; use another copy or export",
     Cause.HALF_WRAP: "each time that is kept of it is over half a wrap from --near (near_ns); "
     "correct that, or give a --history that covers it",

@@ -290,3 +290,20 @@ def test_a_real_daemon_refuses_a_long_list_and_streams_a_log_that_keeps_pace(new
     assert process.returncode == 0
     done = daemon.cli("convert", "--clock", "sim", *stamps[::20], status=1)
     assert done.stdout == "" and "--near" in done.stderr
+
+
+@pytest.mark.parametrize("missing", ["", "0"])
+def test_a_sparse_column_follows_the_dense_one_beside_it(past, missing):
+    times_ns = log(T0 + S, T0 + 190 * S, S)
+    stamps = past.stamps(times_ns)
+    rows = [f"{s},{missing if i % 20 != 19 else s + 25}\n" for i, s in enumerate(stamps)]
+    given = {"input": "".join(["dense,sparse\n", *rows]), "status": 3}
+    options = [*past.options, "--near", times_ns[0]]
+    columns = "--column", "sparse", "--column", "dense"
+    lines = cli("convert", *options, "--input", "-", *columns, **given).stdout.splitlines()[1:]
+    assert [line.split(",")[2] for line in lines] == [
+        str(time_ns + 100) if i % 20 == 19 else "" for i, time_ns in enumerate(times_ns)
+    ]
+    assert lines[0].split(",")[4] == ("out_of_range" if missing else "blank")
+    done = cli("latency", "-", *options, "--start", "dense", "--end", "sparse", "--json", **given)
+    assert set(json.loads(done.stdout)["delay_ns"].values()) == {100}

@@ -78,7 +78,7 @@ def measure(
             readers.append(_as_written(first, None if clock else first + 1, tally))
         else:
             converter = Converter(open_store(clock), how, tally)
-            readers.append(_by_clock(first, converter))
+            readers.append(_by_clock(first, converter, ends[0].clock == ends[1].clock))
     if isinstance(codec, CaptureFormat):
         raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
     found = Delays()
@@ -107,9 +107,9 @@ def _add_rows(found: Delays, columns: Sequence[Column], start: _ReadEnd, end: _R
             found.bounds_ns.append(start_bound_ns + end_bound_ns)
 
 
-def _by_clock(index: int, converter: Converter) -> _ReadEnd:
+def _by_clock(index: int, converter: Converter, is_shared: bool) -> _ReadEnd:
     def read(columns: Sequence[Column]) -> tuple[Sequence[int], Sequence[int]]:
-        times = converter.convert(columns[index])
+        times = converter.convert(columns[index], columns if is_shared else ())
         return times.time_ns, times.bound_ns
 
     return read

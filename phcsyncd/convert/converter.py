@@ -1,10 +1,10 @@
 """Converts a file's columns through a store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.answers import NO_TIME, Times, no_time, put
 from phcsyncd.clock import lookup
 from phcsyncd.clock.causes import Diagnosis, Question
 from phcsyncd.clock.coverage import Coverage, coverage_of
@@ -15,6 +15,7 @@ from phcsyncd.convert.follower import LogFollower
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.stamps import unpack
+from phcsyncd.status import Cause, Status
 
 
 class Conversion(NamedTuple):
@@ -48,9 +49,13 @@ class Converter:
             self._followed = near.FollowedCheck(how.near_ns, how.within_ns is not None, tally)
         self._pace, self._has_times = wraps.Pace(), False
 
-    def convert(self, column: Column) -> Times:
+    def convert(self, column: Column, beside: Sequence[Column] = ()) -> Times:
+        """`beside` are the same rows' columns on this clock, which show a sparse one its wrap."""
         self._tally.note(*column.reasons)
         masked = column.masked()
+        column, lent_rows = _filled_from(beside, column) if self._followed else (column, [])
+        # A stamp that was lent is followed like any other, and its answer then taken away.
+        unanswered = {row: masked.pop(row, Status.OUT_OF_RANGE) for row in lent_rows}
         if self._how.is_packed:
             column = read_column(column.values, unpack, column.where)
             self._tally.note(*column.reasons)
@@ -62,6 +67,9 @@ class Converter:
         causes = self._diagnosis.causes(stamps, answers)
         if stamps:
             self._check(wraps.Rows(stamps, plain, causes, column.where))
+        for row, status in unanswered.items():
+            put(times, row, no_time(status))
+            causes[row] = Cause.ZERO if status == Status.OUT_OF_RANGE else 0
         self._tally.add(times.status.tobytes())
         self._tally.add_causes(causes, stamps, column.where)
         return times
@@ -94,3 +102,16 @@ class Converter:
             if coverage.is_live:
                 raise Error(text)
             self._tally.warn("file date", text)  # the file may have been dated by another host
+
+
+def _filled_from(beside: Sequence[Column], column: Column) -> tuple[Column, list[int]]:
+    """Lend each row that has no stamp another column's. Return which rows those are."""
+    others = [other.values for other in beside if other is not column]
+    if not others or all(column.values):
+        return column, []
+    values, lent_rows = column.values[:], []
+    for other in others:
+        for row in [row for row, stamp in enumerate(values) if not stamp and other[row]]:
+            values[row] = other[row]
+            lent_rows.append(row)
+    return column._replace(values=values), lent_rows

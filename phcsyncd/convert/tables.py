@@ -21,6 +21,7 @@ def convert_table(
     bom = file.encoding.bom if codec.is_text else b""
     for batch in codec.read(file, Wanted(columns, is_rendered=True), tally.reject):
         pairs = zip(converters, batch.columns, strict=False)  # a column may be asked for twice
-        yield bom + batch.render([converter.convert(column) for converter, column in pairs])
+        answers = [converter.convert(column, batch.columns) for converter, column in pairs]
+        yield bom + batch.render(answers)
         bom = b""
     yield bom

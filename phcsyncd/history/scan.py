@@ -120,10 +120,11 @@ class Scan:
 
     def _take_tail(self, offset: int) -> None:
         if not self._size and self._path.endswith(records.SUFFIX):
-            self._complain(f"{self._path} is empty; the rest is still used")
+            self._complain(f"{self._path} is empty; any other files are still used")
         elif not offset and not self._is_day_file:
             raise NotAHistory(
-                f"{self._path} is not a phcsyncd history; give an export or a state directory"
+                f"{self._path} is not a phcsyncd history; "
+                "give a state directory or an export, as a file and not a pipe"
             )
         torn = (self._size - offset) % RECORD_BYTES
         self._note_damage(offset, self._size - torn)
