@@ -32,7 +32,8 @@ def polled(daemon):
     print(results)
     for result in results:
         assert result.checked_outside == 0 < result.plain_outside
-        assert result.narrow > result.timed // 4
+        # Hard steering widens them, but each begins with 100 answers on a calm clock.
+        assert result.narrow > 50
 
 
 def hold_other_routes(daemon):
