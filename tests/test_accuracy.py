@@ -92,6 +92,7 @@ HARD_HOSTS = {
     "a read that moves twice running": (625, {}),
     "a jump of a few brackets": (382, {}),
     "a jump that only the next interval shows": (1079, {}),
+    "readings carried far just after a jump": (10516, {}),
     "a jump spread over two intervals": (3059, ROUGH),
     "a pending burst after a jump in a gap": (3061, ROUGH),
 }

@@ -269,7 +269,7 @@ def test_a_reading_carried_by_a_rate_that_has_changed():
     at_ns = S - S // 100
     found, miss = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
     assert miss.change_ppb == pytest.approx(100_000 - 30_000, abs=2)
-    assert found.half_ns == pytest.approx(1 + 1000 + 300, abs=0.1)
+    assert found.half_ns == pytest.approx(1 + 1000 / 0.99 + 300, abs=0.1)
 
 
 def test_a_prediction_that_lags_is_no_miss():

@@ -95,6 +95,7 @@ TERMS = {
     ],
     "model/track.py": [
         ("off_rate_ppb + skew_ppb", "skew_ppb"),
+        ("interval_ns - found.carried_ns", "interval_ns"),
         ("off_rate_ppb + skew_ppb", "off_rate_ppb"),
     ],
     "model/counter.py": [

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd.model.bound import sample_error_ns
-from phcsyncd.model.burst import SERVO_LIMIT_PPB, Counter, Reading
+from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Counter, Reading
 from phcsyncd.model.filter import Filter
 from phcsyncd.model.measurement import Measurement, Origin
 
@@ -52,9 +52,12 @@ class Track(NamedTuple):
         if rate_has_changed:
             found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
         miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - sample_error_ns(last)
-        off_rate_ppb = max(miss_ns, 0.0) / (raw_ns - last.raw_ns) * 1e9
+        miss_ns, interval_ns = max(miss_ns, 0.0), raw_ns - last.raw_ns
+        # The filter's own rate may be off by its skew, with no change at all.
+        change_ppb = max(miss_ns / interval_ns * 1e9 - last.skew_ppb, 0.0)
+        # The miss built up before the readings were taken, which may be well before the sample.
+        off_rate_ppb = min(miss_ns / max(interval_ns - found.carried_ns, 1) * 1e9, MAX_RATE_PPB)
         # The limit keeps a wide half and the skew that it causes from feeding each other.
         skew_ppb = min(last.skew_ppb, abs(last.rate_ppb) + SERVO_LIMIT_PPB)
-        # The filter's own rate may be off by its skew, with no change at all.
-        miss = Miss(found.middle_ns - expected_ns, max(off_rate_ppb - last.skew_ppb, 0.0))
+        miss = Miss(found.middle_ns - expected_ns, change_ppb)
         return found.carried_within(off_rate_ppb + skew_ppb), miss
