@@ -8,7 +8,7 @@ from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import RECORD_BYTES
 from phcsyncd.model.burst import Settings
 from phcsyncd.replay.player import Player
-from tests.traces import targets, tracegen
+from tests.traces import recordings, targets, tracegen
 
 SEED = 1
 
@@ -45,3 +45,14 @@ def main():
         )
         costs = f"{burst_us:.0f} µs", f"{segments:,}", f"{segments * RECORD_BYTES / 1e6:.1f} MB"
         row(name, *errors, len(targets.broken(scorer)), *costs)
+    head("Steering", "Fresh answers outside", "Median bound", "Checked outside", "Median bound")
+    for name in recordings.NAMES:
+        cells = []
+        for checked in (False, True):
+            scorer = targets.replay(recordings.scenario(name), SEED, checked=checked)
+            fresh = scorer.report()["first"]["timed"]
+            cells += [
+                f"{fresh['outside_bound']} of {fresh['count']:,}",
+                f"{fresh['median_bound']:g} ns",
+            ]
+        row(name, *cells)

@@ -381,11 +381,8 @@ def test_an_epochs_first_readings_are_carried_by_a_rate_that_is_not_yet_known(la
     for number in range(2):
         world.preempted_ns = S // 50 * (number == late_burst)
         world.run(bursts=1)
-    world.preempted_ns = 0
-    world.wait(1000)
-    world.events.append(world.event())
-    assert world.run(2).wrong() == []
-    assert all(e.admits(world.ask(e.stamp)) for e in world.sampled)
+    world.wait(S // 20)
+    assert error_ns(world, world.event()) > 1000
 
 
 def test_live_answers_hold_under_steering_like_that_lately_seen():

@@ -91,7 +91,7 @@ TERMS = {
     "model/steering.py": [
         ("*recent_ppb, ", ""),
         ("*habit_ppb, ", ""),
-        (", undoing_ppb, ", ", "),
+        (", undoing_ppb, ", ", 0.0, "),
     ],
     "model/track.py": [
         ("off_rate_ppb + skew_ppb", "skew_ppb"),

@@ -33,8 +33,8 @@ class World:
         #: Applied to each burst's readings, to spoil them.
         self.spoil = lambda readings: readings
         self.model, self.writer = Model(counter, self.settings), in_memory(counter)
-        #: How long after its readings a burst's pairs are read, and an event at each such burst.
-        self.preempted_ns, self.sampled = 0, []
+        #: How long after its readings a burst's pairs are read.
+        self.preempted_ns = 0
         self.rng = random.Random(1)
         self.events, self.segments = [], []
         self._unwatched = None
@@ -62,7 +62,6 @@ class World:
         if self.preempted_ns:
             self.wait(self.preempted_ns)
             pairs = [Pair(self.raw_ns, self.event().earliest_ns)]
-            self.sampled.append(self.event())
         readings = [] if self.is_silent else self.spoil(readings)
         clocks = self.step_ns, self.tai_offset_s, self.suspended_ns
         self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped))
