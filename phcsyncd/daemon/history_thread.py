@@ -60,6 +60,9 @@ class HistoryThread:
         #: Those that will grow no more, until they are written. Oldest first.
         self._ended: list[_Ring] = []
         self._expiry_s = 0.0
+        #: Days are expired by this time and not the present, or a step of years would lose the
+        #: segments that settle just after it.
+        self._expiry_realtime_ns = time.time_ns()
         #: None ends the thread.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         #: The offers that are in the queue, so that a stuck disk can't make it grow.
@@ -204,7 +207,7 @@ class HistoryThread:
                 ring.close()
             if ring.copier is None:
                 ring.copier = Copier(ring.timeline, self._state_dir, ring.description)
-            copied = ring.copier.copy(time.time_ns() // NS_PER_DAY - self.days)
+            copied = ring.copier.copy(self._expiry_realtime_ns // NS_PER_DAY - self.days)
         except OSError as error:
             self._fail(ring, _CAUSES.get(error.errno or 0) or error.strerror or str(error))
         except MemoryError:
@@ -235,7 +238,8 @@ class HistoryThread:
     def _expire(self) -> None:
         if time.monotonic() >= self._expiry_s:
             self._expiry_s = time.monotonic() + EXPIRY_S
+            self._expiry_realtime_ns = time.time_ns()
             try:
-                expire(self._state_dir, self.days, time.time_ns())
+                expire(self._state_dir, self.days, self._expiry_realtime_ns)
             except OSError as error:
                 _log.warning("can't expire %s: %s", error.filename, error.strerror)

@@ -115,6 +115,8 @@ class Scene:
 def scene():
     with fakephc(), open_folder() as folder, Daemon(folder, "") as daemon:
         daemon.start(*READERS)
+        # Those that we do not read count steps too.
+        wait_for(lambda: all(clock["state"] != "starting" for clock in daemon.clocks().values()))
         with contextlib.closing(Scene(daemon)) as running:
             yield running
         adjtimex(status=0, freq=0, tick=10_000, constant=0)
