@@ -45,6 +45,7 @@ def main():
         )
         costs = f"{burst_us:.0f} µs", f"{segments:,}", f"{segments * RECORD_BYTES / 1e6:.1f} MB"
         row(name, *errors, len(targets.broken(scorer)), *costs)
+    print()
     head("Steering", "Fresh answers outside", "Median bound", "Checked outside", "Median bound")
     for name in recordings.NAMES:
         cells = []
