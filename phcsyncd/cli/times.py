@@ -5,16 +5,17 @@ import re
 import time
 from fractions import Fraction
 
-_NS_PER_S = 10**9
+from phcsyncd.model.burst import NS_PER_S
+
 _UNITS_NS = {
     "ns": 1,
     "us": 10**3,
     "ms": 10**6,
-    "s": _NS_PER_S,
-    "m": 60 * _NS_PER_S,
-    "min": 60 * _NS_PER_S,
-    "h": 3600 * _NS_PER_S,
-    "d": 86_400 * _NS_PER_S,
+    "s": NS_PER_S,
+    "m": 60 * NS_PER_S,
+    "min": 60 * NS_PER_S,
+    "h": 3600 * NS_PER_S,
+    "d": 86_400 * NS_PER_S,
 }
 _DURATION = re.compile(r"(?P<number>\d{1,19}(\.\d{1,19})?|\.\d{1,19}) ?(?P<unit>[a-z]+)", re.ASCII)
 _MICRO_SIGNS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", "uu")
@@ -58,9 +59,9 @@ def parse_instant(text: str) -> int:
     if parts := _NANOSECONDS.fullmatch(text):
         time_ns = int(parts["whole"])
     elif parts := _SECONDS.fullmatch(text):
-        time_ns = int(parts["whole"]) * _NS_PER_S + _fraction_ns(parts)
+        time_ns = int(parts["whole"]) * NS_PER_S + _fraction_ns(parts)
     elif parts := _ISO_8601.fullmatch(text):
-        time_ns = _whole_seconds(parts) * _NS_PER_S + _fraction_ns(parts)
+        time_ns = _whole_seconds(parts) * NS_PER_S + _fraction_ns(parts)
     else:
         raise ValueError(_NOT_A_TIME)
     if not 0 <= time_ns < 2**63:

@@ -15,13 +15,13 @@ from phcsyncd.clock.coverage import Coverage
 from phcsyncd.convert.follower import DISORDER_PER_WRAP
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
+from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.status import Cause, Status
 
-_S = 10**9
 #: How far a file's date may trail its last write. FAT's is in steps of 2 s.
-_FILE_DATE_NS = 2 * _S
+_FILE_DATE_NS = 2 * NS_PER_S
 #: A log is being made as we read it if it stays within _LAG_NS of the present for _PACE_NS.
-_LAG_NS, _PACE_NS = _S // 4, 2 * _S
+_LAG_NS, _PACE_NS = NS_PER_S // 4, 2 * NS_PER_S
 #: Fewer stamps than this that do not fit are bad stamps, and say nothing of the log.
 LEAST_TELLING = 3
 _UNSEEN = (Cause.TOO_OLD, Cause.FUTURE, Cause.UNWATCHED)
@@ -44,9 +44,9 @@ class Rows(NamedTuple):
 def span(ns: int) -> str:
     """A rough length of time, for a message."""
     for unit_s, name in ((86_400, "days"), (3600, "h"), (60, "min")):
-        if ns >= 2 * unit_s * _S:
-            return f"{ns / _S / unit_s:.1f} {name}"
-    return f"{ns / _S:.3g} s"
+        if ns >= 2 * unit_s * NS_PER_S:
+            return f"{ns / NS_PER_S / unit_s:.1f} {name}"
+    return f"{ns / NS_PER_S:.3g} s"
 
 
 def check_file_date(rows: Rows, latest_ns: int, written_ns: int, coverage: Coverage) -> str:
