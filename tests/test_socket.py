@@ -100,6 +100,69 @@ def test_pipelined_and_split_calls_are_answered_in_order_even_after_a_half_close
         assert connection.recv(1) == b""
 
 
+def replies_to(daemon, call):
+    """All that come before the reply to a second call, which shows that Varlink is still spoken."""
+    with daemon.socket() as connection:
+        connection.sendall(call + message("Last"))
+        replies = [receive(connection)]
+        while not replies[-1]["parameters"].get("method", "").endswith("Last"):
+            replies.append(receive(connection))
+    return replies[:-1]
+
+
+@pytest.mark.parametrize("method", ["List", "Watch"])
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ({"upgrade": True}, "upgrade"),
+        ({"upgrade": True, "more": True}, "upgrade"),
+        ({"upgrade": True, "oneway": False}, "upgrade"),
+        *(
+            ({flag: value}, flag)
+            for flag in ("more", "oneway", "upgrade")
+            for value in (0, 1, "true", [])
+        ),
+    ],
+)
+def test_an_upgrade_or_a_flag_of_the_wrong_type_is_refused(daemon, method, flags, refused):
+    assert replies_to(daemon, message(method, **flags)) == [
+        {"error": f"{SERVICE}.InvalidParameter", "parameters": {"parameter": refused}}
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"more": False, "oneway": False, "upgrade": False},
+        {"more": None, "oneway": None, "upgrade": None},
+        {"more": True},
+        {"org.example.vendor": {"upgrade": True}},
+    ],
+)
+def test_flags_that_change_nothing(daemon, flags):
+    [reply] = replies_to(daemon, message("List", **flags))
+    assert list(reply) == ["parameters"] and "clocks" in reply["parameters"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"more": True},
+        {"upgrade": True},
+        {"more": 1},
+        {"upgrade": "yes"},
+        {"method": f"{CLOCKS}.Nothing"},
+        {"method": 5},
+        {"parameters": []},
+        {"parameters": {"unknown": 1}},
+        {"parameters": dict.fromkeys(map(str, range(100)))},
+    ],
+)
+def test_a_oneway_call_gets_no_reply_whatever_is_wrong_with_it(daemon, fields):
+    call = {"method": f"{CLOCKS}.Watch", "oneway": True} | fields
+    assert replies_to(daemon, json.dumps(call).encode() + b"\0") == []
+
+
 JSON = st.recursive(
     st.none()
     | st.booleans()

@@ -77,13 +77,12 @@ class Methods:
         }
 
     def answer(self, message: bytes) -> Replies:
-        call = None
         try:
             call = varlink.read_call(message)
+            if call is None:
+                return b""  # no method changes anything, so there is nothing to do
             if call["method"] not in self._methods:
                 raise _not_found(call["method"])
-            if call.get("oneway"):
-                return b""  # no method changes anything, so there is nothing to do
             validate, method = self._methods[call["method"]]
             return method(validate(call.get("parameters") or {}), bool(call.get("more")))
         except ValidationError as error:
@@ -91,7 +90,7 @@ class Methods:
         except NoSuchClock as error:
             return Refusal(f"{CLOCKS}.NoSuchClock", clock=error.clock, known=error.known).reply
         except Refusal as refusal:
-            return b"" if call and call.get("oneway") else refusal.reply
+            return refusal.reply
 
     def _convert(self, parameters: _Convert, more: bool) -> Replies:
         clock = self._supervisor.find(parameters["clock"])

@@ -33,17 +33,38 @@ class Call(TypedDict):
     parameters: NotRequired[Annotated[dict[str, Any], Field(max_length=16)] | None]
     more: NotRequired[bool | None]
     oneway: NotRequired[bool | None]
+    upgrade: NotRequired[bool | None]
+
+
+@with_config(ConfigDict(strict=True))
+class _Oneway(TypedDict):
+    oneway: bool
 
 
 _validate_call = TypeAdapter(Call).validator.validate_json
+_validate_oneway = TypeAdapter(_Oneway).validator.validate_json
 
 
-def read_call(message: bytes) -> Call:
+def read_call(message: bytes) -> Call | None:
+    """Return None if it wants no reply. Even an error would be taken for the next call's reply."""
     try:
         call: Call = _validate_call(message)
     except ValidationError as error:
+        if _is_oneway(message):
+            return None
         raise refusal_for(error) from None
+    if call.get("oneway"):
+        return None
+    if call.get("upgrade"):  # any reply but an error would be consent to leave Varlink
+        raise invalid_parameter("upgrade")
     return call
+
+
+def _is_oneway(message: bytes) -> bool:
+    try:
+        return bool(_validate_oneway(message)["oneway"])
+    except ValidationError:
+        return False
 
 
 def refusal_for(error: ValidationError) -> Refusal:
