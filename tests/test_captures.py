@@ -30,9 +30,9 @@ def pcap(counts, order="<", units=S, link_type=1, payloads=None):
 
 
 class Pcapng:
-    def __init__(self, order="<"):
+    def __init__(self, order="<", options=()):
         self.order, self.data = order, b""
-        self.block(0x0A0D0D0A, "IHHq", 0x1A2B3C4D, 1, 0, -1)
+        self.block(0x0A0D0D0A, "IHHq", 0x1A2B3C4D, 1, 0, -1, options=options)
 
     def block(self, kind, layout, *fields, options=()):
         body = struct.pack(self.order + layout, *fields)
@@ -128,6 +128,57 @@ def test_a_packet_with_no_time_is_not_passed_off_as_converted():
         tshark(done.stdout, "frame.comment")[1]
         == "mine,phcsyncd: no time (out_of_range); the stamp was 77"
     )
+
+
+COPYABLE, UNCOPYABLE = (2988, 2989), (19372, 19373)
+EXAMPLE_VENDOR = 32473
+
+
+def customised(order, counts, codes, custom_blocks):
+    """Every kind of block that has options, with custom ones before and after a comment."""
+    vendor = struct.pack(order + "I", EXAMPLE_VENDOR)
+    custom = [(code, vendor + b"odd" * (code % 3)) for code in codes]
+    options = [*custom, (1, b"note"), *custom]
+    lookalike = struct.pack(order + "HH", UNCOPYABLE[0], 4) * 2  # data, though, and no option
+    capture = Pcapng(order, options).interface(*options, (9, b"\x09"))
+    capture.block(4, "HH4s8s4x", 1, 11, lookalike, b"a.host", options=options)
+    capture.block(10, "II8s", 0x544C534B, 7, lookalike[:7], options=options)
+    capture.packet(counts[0], options=options, payload=lookalike.rjust(61))
+    for kind in custom_blocks:
+        capture.block(kind, "I8s", EXAMPLE_VENDOR, lookalike)
+    capture.packet(counts[1], options=[(1, lookalike)]).packet(counts[2], options=custom)
+    capture.block(2, "HH4I64s", 0, 0, *divmod(counts[3], 2**32), 61, 61, PAYLOAD, options=options)
+    return capture.block(5, "3I", 0, 0, 99, options=options).data
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("kept", [COPYABLE, ()])
+def test_only_what_is_marked_not_to_be_copied_is_dropped(order, kept):
+    stamps = range(FIRST, FIRST + 4)
+    times_ns = list(map(time_of, stamps))
+    data = bytearray(customised(order, stamps, kept + UNCOPYABLE, [0x40000BAD, 0xBAD, 0x40000BAD]))
+    (header_bytes,) = struct.unpack_from(order + "I", data, 4)
+    struct.pack_into(order + "q", data, 16, len(data) - header_bytes)
+    got = convert(bytes(data) * 300)  # sections, and more than is read at once
+    assert got == customised(order, times_ns, kept, [0xBAD]) * 300
+    assert tshark(got) == times_ns * 300
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_uncopyable_options_go_from_packets_with_no_time_or_no_clock(order):
+    options = [(UNCOPYABLE[1], b"PEN secret"), (1, b"mine")]
+    capture = Pcapng(order).interface().interface().packet(77, 0, options).packet(5, 1, options)
+    got = by_command(capture.data, "--clock", "0=nic", status=3).stdout
+    assert b"secret" not in got and tshark(got) == [0, 5000]
+    assert [text[:13] for text in tshark(got, "frame.comment")] == ["mine,phcsyncd", "mine"]
+
+
+def test_damaged_options_cost_a_packet_neither_its_time_nor_its_other_options():
+    def capture(count, *options):
+        data = Pcapng().interface((9, b"\x09")).packet(count, 0, [*options, (1, b"long")]).data
+        return data.replace(b"\x04\x00long", b"\xff\x00long")
+
+    assert convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text"))) == capture(T0)
 
 
 def test_mixed_hardware_and_software_stamps_are_refused():
@@ -276,10 +327,12 @@ def test_what_tcpdump_writes(tmp_path, precision):
     assert tshark(done.stdout) == [stamp - 160 * S for stamp in tshark(data)] != []
 
 
+CUSTOMISED = customised(">", [FIRST, 5, FIRST, FIRST], UNCOPYABLE[:1], [0x40000BAD])
 SAMPLES = [
     pcap([FIRST, 5, T0 + TAI]),
     directed("rs", [FIRST, T0], "flags"),
     directed("rs", [FIRST, T0], "SLL2 pcap"),
+    CUSTOMISED,
     Pcapng()
     .interface((9, b"\x09"), (14, bytes(8)))
     .packet(FIRST)
@@ -293,15 +346,20 @@ SAMPLES = [
 @settings(max_examples=2000)
 @given(
     st.sampled_from(SAMPLES),
-    st.lists(st.tuples(st.integers(4, 300), st.binary(min_size=1, max_size=4)), max_size=4),
-    st.integers(4, 600),
+    st.lists(
+        st.tuples(st.integers(4, 300) | st.integers(4, 800), st.binary(min_size=1, max_size=4)),
+        max_size=4,
+    ),
+    st.integers(4, 900),
     st.sampled_from(["nic", "nic.phc"]),
 )
 def test_any_damage_gives_output_or_a_clear_error(sample, edits, length, clock):
     data = bytearray(sample)
     for at, new in edits:
         data[at : at + len(new)] = new
+    header_bytes = int.from_bytes(sample[4:8], "big") if sample is CUSTOMISED else 28
     try:
         assert convert(bytes(data[:length]), clock=clock)[:4] == sample[:4]
     except phcsyncd.Error:
-        assert edits or length < 28  # a capture that is only cut short keeps its whole packets
+        # A capture that is only cut short, after its header, keeps its whole packets.
+        assert edits or length < header_bytes

@@ -1,4 +1,4 @@
-"""pcapng. Only times change, to nanoseconds; every other block and option is kept."""
+"""pcapng. Times change, to nanoseconds; all else is kept, unless it is marked not to be copied."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -17,22 +17,28 @@ from phcsyncd.formats.capture import (
 )
 from phcsyncd.formats.codec import NO_DIRECTION, RECEIVED, SENT, Dates, Interface, Packets, Reject
 from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.pcapng_blocks import (
+    INTERFACE,
+    OLD_PACKET,
+    PACKET,
+    SECTION,
+    STATISTICS,
+    UNCOPYABLE_BLOCK,
+    UNCOPYABLE_BYTE,
+    Damaged,
+    read_options,
+    with_options,
+    without_uncopyable,
+)
 
 MAGIC = b"\x0a\x0d\x0d\x0a"
 MAX_INTERFACES = 4096
 
-_SECTION, _INTERFACE, _OLD_PACKET, _STATISTICS, _PACKET = 0x0A0D0D0A, 1, 2, 5, 6
 _BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
-_LEAST_BYTES = {_SECTION: 28, _INTERFACE: 20, _OLD_PACKET: 32, _STATISTICS: 24, _PACKET: 32}
+_LEAST_BYTES = {SECTION: 28, INTERFACE: 20, OLD_PACKET: 32, STATISTICS: 24, PACKET: 32}
 _COMMENT, _IF_NAME, _IF_TSRESOL, _IF_TSOFFSET, _ISB_TIMES = 1, 2, 9, 14, (2, 3)
 _FLAGS, _DIRECTION_MASK = 2, 0b11
 _TIME_OFFSET, _PAYLOAD_OFFSET = 12, 28
-
-_Options = list[tuple[int, bytes]]
-
-
-class _Damaged(Exception):
-    pass
 
 
 class _Found(NamedTuple):
@@ -41,7 +47,9 @@ class _Found(NamedTuple):
     places: list[int]
     counts: list[int]
     #: The indices of those that have options.
-    with_options: list[int]
+    optioned: list[int]
+    #: The places of those whose options may hold one that is not to be copied.
+    maybe_uncopyable: list[int]
 
 
 def read(file: InputFile, reject: Reject) -> Iterator[Packets]:
@@ -75,7 +83,7 @@ class _Blocks:
                     break
                 yield self._rewrite(block)
                 at += len(block)
-        except (_Damaged, struct.error):
+        except (Damaged, struct.error):
             raise damaged(self._file_name, self.done_bytes + at) from None
         del self.data[:at]
         self.done_bytes += at
@@ -86,18 +94,18 @@ class _Blocks:
         if at + 12 > len(data):
             return None
         (kind,) = self._unpack("I", data, at)
-        if kind == _SECTION:
+        if kind == SECTION:
             if (order := _BYTE_ORDERS.get(bytes(data[at + 8 : at + 12]))) is None:
-                raise _Damaged
+                raise Damaged
             self._order = order
         (length,) = self._unpack("I", data, at + 4)
         if length % 4 or not _LEAST_BYTES.get(kind, 12) <= length <= MAX_PACKET_BYTES:
-            raise _Damaged
+            raise Damaged
         if at + length > len(data):
             return None
         block = data[at : at + length]
-        if kind in (_PACKET, _OLD_PACKET) or block[-4:] != block[4:8]:
-            raise _Damaged  # a sound packet would have been taken with its neighbours
+        if kind in (PACKET, OLD_PACKET) or block[-4:] != block[4:8]:
+            raise Damaged  # a sound packet would have been taken with its neighbours
         return block
 
     def _packets(self, start: int) -> tuple[Packets, int]:
@@ -107,15 +115,17 @@ class _Blocks:
         at, size, known = start, len(data), len(self._interfaces)
         while at + 32 <= size:
             kind, length, number, high, low, captured = read_header(data, at)
-            if kind == _OLD_PACKET:
+            if kind == OLD_PACKET:
                 (number,) = self._unpack("H", data, at + 8)
-            elif kind != _PACKET:
+            elif kind != PACKET:
                 break
             if at + length > size or captured + 32 > length or length & 3 or number >= known:
                 break
-            its = by_number.get(number) or by_number.setdefault(number, _Found([], [], []))
+            its = by_number.get(number) or by_number.setdefault(number, _Found([], [], [], []))
             if length > captured + 35:  # more than the fixed fields and the payload's padding
-                its.with_options.append(len(its.places))
+                its.optioned.append(len(its.places))
+                if data.find(UNCOPYABLE_BYTE, at + _PAYLOAD_OFFSET + captured, at + length) >= 0:
+                    its.maybe_uncopyable.append(at)
             its.places.append(at)
             its.counts.append(high << 32 | low)
             at += length
@@ -129,11 +139,11 @@ class _Blocks:
 
     def _directions(self, found: Mapping[Interface, _Found], interface: Interface) -> bytes:
         """By the flags, or else by the payload's cooked header."""
-        places, _, with_options = found[interface]
+        places, _, optioned, _ = found[interface]
         read_header, data = struct.Struct(self._order + "4xI12xI").unpack_from, self.data
         spans = ((at + _PAYLOAD_OFFSET, read_header(data, at)[1]) for at in places)
         directions = bytearray(cooked_directions(interface.link_type, data, spans) or len(places))
-        for i in with_options:
+        for i in optioned:
             length, captured = read_header(data, at := places[i])
             options_at = at + _PAYLOAD_OFFSET + captured + -captured % 4
             directions[i] = self._flagged(options_at, at + length - 4) or directions[i]
@@ -157,7 +167,7 @@ class _Blocks:
     ) -> Iterator[bytearray]:
         write_time, data = struct.Struct(self._order + "II").pack_into, self.data
         comments = {}
-        for interface, (places, counts, _) in found.items():
+        for interface, (places, counts, _, _) in found.items():
             dates = answers.get(interface)
             times_ns = dates.times_ns if dates else map(interface.as_ns, counts)
             for i, time_ns in enumerate(times_ns):
@@ -166,33 +176,41 @@ class _Blocks:
                     comments[places[i]] = f"phcsyncd: no time ({word}); the stamp was {counts[i]}"
                 high, low = time_ns >> 32 & 0xFFFFFFFF, time_ns & 0xFFFFFFFF
                 write_time(data, places[i] + _TIME_OFFSET, high, low)
-        for place, comment in sorted(comments.items()):
+        to_rebuild = set(comments).union(*(its.maybe_uncopyable for its in found.values()))
+        for place in sorted(to_rebuild):
             yield data[start:place]
-            _, length, _, _, _, captured = self._unpack("6I", data, place)
-            block, fixed = data[place : place + length], 28 + captured + -captured % 4
-            try:
-                options = self._options(block, fixed)
-            except _Damaged:
-                raise damaged(self._file_name, self.done_bytes + place) from None
-            yield self._block(block[:fixed], [*options, (_COMMENT, comment.encode())])
+            (length,) = self._unpack("I", data, place + 4)
+            yield self._rebuild_packet(place, length, comments.get(place))
             start = place + length
         yield data[start:end]
 
+    def _rebuild_packet(self, place: int, length: int, comment: str | None) -> bytearray:
+        block = without_uncopyable(self._order, self.data[place : place + length])
+        if comment is None:
+            return block
+        try:
+            options = read_options(self._order, block)
+        except Damaged:
+            raise damaged(self._file_name, self.done_bytes + place) from None
+        return with_options(self._order, block, [*options, (_COMMENT, comment.encode())])
+
     def _rewrite(self, block: bytearray) -> Packets:
         (kind,) = self._unpack("I", block)
+        if kind == UNCOPYABLE_BLOCK:
+            return Packets({}, lambda _: [])
         declared = {}
-        if kind == _SECTION:
+        if kind == SECTION:
             self._interfaces = []
             block[16:24] = b"\xff" * 8  # its length is no longer known
-        elif kind == _INTERFACE:
+        elif kind == INTERFACE:
             block = self._add_interface(block)
             declared = {self._interfaces[-1].interface: Column.empty()}
-        elif kind == _STATISTICS:
+        elif kind == STATISTICS:
             block = self._rescale_statistics(block)
-        return Packets(declared, lambda _: [block])
+        return Packets(declared, lambda _: [without_uncopyable(self._order, block)])
 
     def _add_interface(self, block: bytearray) -> bytearray:
-        options = self._options(block, 16)
+        options = read_options(self._order, block)
         values = dict(options)
         (resolution,) = self._unpack("B", values.get(_IF_TSRESOL, b"\x06"))
         units_per_s = 2 ** (resolution - 128) if resolution >= 128 else 10**resolution
@@ -205,43 +223,24 @@ class _Blocks:
         interface = Interface(number, name, link_type, units_per_s, offset_s)
         self._interfaces.append(Numbering(interface))
         kept = [(code, value) for code, value in options if code not in (_IF_TSRESOL, _IF_TSOFFSET)]
-        return self._block(block[:16], [*kept, (_IF_TSRESOL, b"\x09")])
+        return with_options(self._order, block, [*kept, (_IF_TSRESOL, b"\x09")])
 
     def _rescale_statistics(self, block: bytearray) -> bytearray:
         """The capturing program wrote these from the system clock: only their unit changes."""
         (number,) = self._unpack("I", block, 8)
         if number >= len(self._interfaces):
-            raise _Damaged
+            raise Damaged
         interface = self._interfaces[number].interface
         options = [
             (code, self._rescale(value, interface) if code in _ISB_TIMES else value)
-            for code, value in self._options(block, 20)
+            for code, value in read_options(self._order, block)
         ]
-        return self._block(block[:12] + self._rescale(bytes(block[12:20]), interface), options)
+        block[12:20] = self._rescale(bytes(block[12:20]), interface)
+        return with_options(self._order, block, options)
 
     def _rescale(self, value: bytes, interface: Interface) -> bytes:
         high, low = self._unpack("II", value)
         return struct.pack(self._order + "II", *divmod(interface.as_ns(high << 32 | low), 2**32))
-
-    def _options(self, block: bytearray, at: int) -> _Options:
-        options = []
-        while at + 8 <= len(block):
-            code, length = self._unpack("HH", block, at)
-            if code == 0:
-                break
-            if at + 8 + length > len(block):
-                raise _Damaged
-            options.append((code, bytes(block[at + 4 : at + 4 + length])))
-            at += 4 + length + -length % 4
-        return options
-
-    def _block(self, fixed: bytearray, options: _Options) -> bytearray:
-        for code, value in [*options, (0, b"")]:
-            fixed += (
-                struct.pack(self._order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
-            )
-        fixed[4:8] = struct.pack(self._order + "I", len(fixed) + 4)
-        return fixed + fixed[4:8]
 
     def _unpack(self, layout: str, data: bytes | bytearray, at: int = 0) -> tuple[int, ...]:
         return struct.unpack_from(self._order + layout, data, at)
