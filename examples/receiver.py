@@ -5,8 +5,10 @@ it then took to reach this program.
 """
 
 import errno
+import os
 import sys
 import time
+from pathlib import Path
 
 from pyverbs.cq import CQEX, CqInitAttrEx, PollCqAttr
 from pyverbs.device import Context
@@ -21,6 +23,27 @@ import phcsyncd
 # By number, as pyverbs has moved its enums between releases.
 WC_EX_WITH_COMPLETION_TIMESTAMP, ACCESS_LOCAL_WRITE, QPT_UD = 128, 1, 4
 DEPTH, MESSAGE_BYTES, QKEY = 64, 4096 + 40, 0x11111111
+# An mlx4 stamp whose low 16 bits are zero may lack the carry into its high part. The kernel's
+# Ethernet driver adds it, and libibverbs does not.
+MLX4_CARRY, MLX4_STAMP_MASK = 2**16, 2**48 - 1
+
+
+def is_mlx4(device: str) -> bool:
+    """By its driver, since a device can be given any name."""
+    sysfs = os.environ.get("SYSFS_PATH", "/sys")  # as in libibverbs
+    return Path(sysfs, "class/infiniband", device, "device/driver").readlink().name == "mlx4_core"
+
+
+def convert(clock: phcsyncd.Clock, stamp: int, mlx4: bool) -> phcsyncd.Time:
+    """Where the carry is in doubt, the answer spans the times with it and without it."""
+    plain = clock.convert(stamp)
+    if not mlx4 or stamp % MLX4_CARRY:
+        return plain
+    carried = clock.convert((stamp + MLX4_CARRY) & MLX4_STAMP_MASK)
+    earliest_ns = min(t.time_ns - t.bound_ns for t in (plain, carried))
+    latest_ns = max(t.time_ns + t.bound_ns for t in (plain, carried))
+    bound_ns = (latest_ns - earliest_ns + 1) // 2
+    return phcsyncd.Time(earliest_ns + bound_ns, bound_ns, carried.status, carried.epoch)
 
 
 def receive(device: str, count: int, clock_name: str) -> None:
@@ -28,7 +51,7 @@ def receive(device: str, count: int, clock_name: str) -> None:
     attributes = context.query_device_ex()
     if not attributes.hca_core_clock or not attributes.completion_timestamp_mask:
         sys.exit(f"{device} does not stamp completions; see `phcsyncd doctor`")
-    clock = phcsyncd.open(clock_name, wait=5)
+    clock, mlx4 = phcsyncd.open(clock_name, wait=5), is_mlx4(device)
 
     # This flag gives cycles. The WALLCLOCK one would give PHC time, for the clock NAME.phc.
     cq = CQEX(context, CqInitAttrEx(cqe=DEPTH, wc_flags=WC_EX_WITH_COMPLETION_TIMESTAMP))
@@ -57,7 +80,7 @@ def receive(device: str, count: int, clock_name: str) -> None:
         stamp, slot = cq.read_timestamp(), cq.wr_id
         cq.end_poll()
         try:
-            t = clock.convert(stamp)
+            t = convert(clock, stamp, mlx4)
         except phcsyncd.NoTime as refusal:
             print(f"stamp={stamp} status={refusal.status.name.lower()}")
         else:
@@ -74,5 +97,5 @@ if __name__ == "__main__":
     device, count, clock_name = (*sys.argv[1:], *("10", sys.argv[1])[len(sys.argv) - 2 :])
     try:
         receive(device, int(count), clock_name)
-    except (phcsyncd.Error, PyverbsError) as failure:
+    except (phcsyncd.Error, PyverbsError, OSError) as failure:
         sys.exit(str(failure))

@@ -1,6 +1,10 @@
 /* Enough of an mlx4 adapter's queues for one UD receiver. A thread plays the hardware: it writes a
  * stamped completion for each receive that the real provider posts, and logs the stamp with the
  * CLOCK_REALTIME on either side of it in $FAKEHCA_ROOT/completions.
+ *
+ * With $FAKEHCA_CARRY, every other completion falls just as the stamp's low 16 bits turn to zero.
+ * If it is "late", the high part has not yet taken the carry, as the kernel's mlx4_en_get_cqe_ts
+ * expects; if "prompt", it has.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -15,7 +19,7 @@
 
 #include "fakehca.h"
 
-enum { QPN = 0x48, OWNER = 0x80, RECEIVED_SEND = 1, STATE_RTR = 2, PERIOD_US = 2000 };
+enum { QPN = 0x48, OWNER = 0x80, RECEIVED_SEND = 1, STATE_RTR = 2, PERIOD_US = 2000, CARRY = 1 << 16 };
 
 /* Big-endian, as the hardware writes it. */
 struct cqe {
@@ -29,8 +33,32 @@ static uint32_t cq_entries, *posted;
 static pthread_t hardware;
 static int running;
 
+/* A count, and CLOCK_REALTIME on either side of when the counter reached it. */
+struct moment {
+	uint64_t count, before, after;
+};
+
+static struct moment at_once(void)
+{
+	uint64_t before = now(CLOCK_REALTIME), raw = now(CLOCK_MONOTONIC_RAW), after = now(CLOCK_REALTIME);
+
+	return (struct moment){ cycles_at(&hcas[MLX4], raw), before, after };
+}
+
+static struct moment at_next_carry(void)
+{
+	struct moment last = at_once(), next;
+	uint64_t count = (last.count / CARRY + 1) * CARRY;
+
+	while ((next = at_once()).count < count)
+		last = next;
+	return (struct moment){ count, last.before, next.after };
+}
+
 static void *deliver(void *unused)
 {
+	const char *carry = getenv("FAKEHCA_CARRY");
+	int is_late = carry && !strcmp(carry, "late");
 	char path[PATH_MAX];
 
 	snprintf(path, sizeof path, "%s/completions", getenv("FAKEHCA_ROOT"));
@@ -38,11 +66,12 @@ static void *deliver(void *unused)
 	for (uint32_t n = 0; __atomic_load_n(&running, __ATOMIC_ACQUIRE); usleep(PERIOD_US)) {
 		if ((uint16_t)be32toh(__atomic_load_n(posted, __ATOMIC_ACQUIRE)) == (uint16_t)n)
 			continue;
-		uint64_t before = now(CLOCK_REALTIME), raw = now(CLOCK_MONOTONIC_RAW), after = now(CLOCK_REALTIME);
-		uint64_t stamp = cycles_at(&hcas[MLX4], raw) & hcas[MLX4].stamp_mask;
+		struct moment done = carry && n % 2 ? at_next_carry() : at_once();
+		uint64_t lost = is_late && done.count % CARRY == 0 ? CARRY : 0;
+		uint64_t stamp = (done.count - lost) & hcas[MLX4].stamp_mask;
 		struct cqe *entry = &cq[n % cq_entries];
 
-		fprintf(log, "%lu %lu %lu\n", stamp, before, after);
+		fprintf(log, "%lu %lu %lu\n", stamp, done.before, done.after);
 		fflush(log);
 		entry->qpn = htobe32(QPN);
 		entry->bytes = htobe32(64);
