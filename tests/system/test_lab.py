@@ -7,7 +7,14 @@ pytestmark = pytest.mark.timeout(1800)
 
 def test_nics_on_linux_6_12(lab):
     lab.guest(
-        "6.12-amd64", "test_devices.py", "test_upsets.py", "test_checked.py", "test_unit_on_nic.py"
+        "6.12-amd64",
+        "test_devices.py",
+        "test_real_time.py",
+        "test_precise.py",
+        "test_ration.py",
+        "test_upsets.py",
+        "test_checked.py",
+        "test_unit_on_nic.py",
     )
 
 

@@ -2,14 +2,30 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
+import struct
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-from tests.harness import bracket, raw_ns, run
+from tests.harness import Truth, bracket, raw_ns, run
 
 # Whatever imports this may set clocks. A container would set the host's.
 assert "systemd.unit=lab-job.service" in Path("/proc/cmdline").read_text(), "only in the QEMU guest"
+
+PTP_SYS_OFFSET_PRECISE = 0xC0403D08
+#: How long the counter shows one count, at the default 156.25 MHz.
+TICK_NS = 7
+
+
+class Reads(NamedTuple):
+    """Of one PHC, by anyone, as the driver counted them."""
+
+    asked: int
+    refused: int
+    precise: int
+    most_in_a_second: int
 
 
 class Nic:
@@ -33,10 +49,30 @@ class Nic:
     def bind(self):
         (self.driver / "bind").write_text(self.folder.name)
 
+    def reads(self):
+        return Reads(*map(int, (self.folder / "reads").read_text().split()))
+
     def cycles(self):
+        return self._cycles_at(lambda: bracket(raw_ns))
+
+    def exact_cycles(self):
+        """With no bracket for an error to hide in. It needs an honest `precise=1`."""
+        return self._cycles_at(lambda: self._cross_timestamp()[1])
+
+    def exact_phc(self):
+        return self._cross_timestamp()[0]
+
+    def _cross_timestamp(self):
+        """The PHC and CLOCK_MONOTONIC_RAW, at one instant."""
+        with open(self.ptp, "rb", buffering=0) as device:
+            reply = fcntl.ioctl(device, PTP_SYS_OFFSET_PRECISE, bytes(64))
+        phc, real, raw = (s * 10**9 + ns for s, ns in struct.iter_unpack("=qI4x", reply[:48]))
+        return [Truth(stamp, real - TICK_NS, real + TICK_NS) for stamp in (phc, raw)]
+
+    def _cycles_at(self, read_raw):
         while True:
             terms = (self.folder / "oscillator").read_text()
-            truth = bracket(raw_ns)
+            truth = read_raw()
             if terms == (self.folder / "oscillator").read_text():
                 origin_ns, origin, nanohertz, mask = map(int, terms.split())
                 count = origin + (truth.stamp - origin_ns) * nanohertz // 10**18
@@ -60,13 +96,17 @@ READERS = {
 
 
 @contextlib.contextmanager
-def fakephc(*parameters):
-    run("modprobe", "fakephc", "nics=ionic,mlx5", "drift_ppb=25000", *parameters)
+def fakephc(*parameters, nics="ionic,mlx5"):
+    run("modprobe", "fakephc", f"nics={nics}", "drift_ppb=25000", *parameters)
     run("udevadm", "settle")
     try:
         yield
     finally:
         run("rmmod", "fakephc")
+
+
+def set_parameter(name, value):
+    Path("/sys/module/fakephc/parameters", name).write_text(str(value))
 
 
 class _Timex(ctypes.Structure):

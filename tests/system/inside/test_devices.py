@@ -28,7 +28,7 @@ def problems(**options):
 
 
 def test_both_nics_are_found_and_converted_with_no_config(new_daemon):
-    with fakephc(), new_daemon("") as daemon:
+    with fakephc("precise=1"), new_daemon("") as daemon:
         for nic in (IONIC, MLX5):
             truth = nic.phc()
             nic.phc_ctl("adj", f"{37 - (truth.stamp - truth.earliest_ns) / 1e9:.9f}")
@@ -87,18 +87,22 @@ def test_both_nics_are_found_and_converted_with_no_config(new_daemon):
             "TAI",
         )
         assert {clock["name"] for clock in report["clocks"] if clock["checked"]} >= set(READERS)
+        assert IONIC.reads().precise == MLX5.reads().precise == 0  # offered, but not asked for
 
 
 @pytest.mark.parametrize(
     "parameters", [("precise=1", "khz=1000000"), ("extended=0",)], ids=["precise", "basic"]
 )
 def test_the_other_rungs_of_the_ioctl_ladder(new_daemon, parameters):
-    with fakephc(*parameters), new_daemon('[[clock]]\nname = "nic"\ndevice = "ionic_0"') as daemon:
+    config = '[[clock]]\nname = "nic"\ndevice = "ionic_0"\ncross_timestamps = true'
+    with fakephc(*parameters), new_daemon(config) as daemon:
         IONIC.phc_ctl("freq", 40_000)  # the nominal rate must not be read off a steered page
         daemon.start("nic", "nic.phc")
         assert daemon.clocks()["nic"]["khz"] == (10**6 if "precise=1" in parameters else 156_250)
         check_conversions(daemon, "nic", IONIC.cycles)
+        before = IONIC.reads().precise
         check_conversions(daemon, "nic.phc", IONIC.phc)
+        assert (IONIC.reads().precise > before) == ("precise=1" in parameters)
 
 
 def test_devices_that_come_late_are_renamed_or_have_no_clock(new_daemon):
