@@ -5,20 +5,25 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import FAILED, json_option, runtime_dir_option
+from phcsyncd.config.load import load_config
+from phcsyncd.config.published import published_config
 from phcsyncd.doctor.devices import DeviceReport
 from phcsyncd.doctor.report import HostReport, examine_host
 from phcsyncd.errors import printable
 
 
 @click.command("doctor")
+@click.option("--daemon", "needs_daemon", is_flag=True, help="A daemon that is down is a problem.")
+@click.option("--config", "config_path", metavar="FILE", help="[the last that the daemon loaded]")
 @json_option
 @runtime_dir_option
-def command(as_json: bool, runtime_dir: str) -> None:
+def command(needs_daemon: bool, config_path: str | None, as_json: bool, runtime_dir: str) -> None:
     """Check the devices, and the daemon's answers.
 
     It needs the daemon's access to the devices, and fails if it finds a problem.
     """
-    report = examine_host(runtime_dir)
+    config = load_config(config_path) if config_path else published_config(runtime_dir)
+    report = examine_host(runtime_dir, config, needs_daemon)
     show.print_json(_as_json(report)) if as_json else _print(report)
     if report.problems:
         sys.exit(FAILED)
@@ -47,13 +52,17 @@ def _print(report: HostReport) -> None:
         label = click.style("problem", fg="red") if is_problem else click.style("note", fg="yellow")
         show.say(f"{label}: {printable(f'{subject}: {text}')}")
     count = len(report.problems)
-    show.say(f"{count or 'No'} problem{'' if count == 1 else 's'} found.")
+    unchecked = " The daemon's answers were not checked." if report.clocks is None else ""
+    show.say(f"{count or 'No'} problem{'' if count == 1 else 's'} found.{unchecked}")
 
 
 def _print_device(device: DeviceReport) -> None:
     stamps = f"{device.stamp_format}, {device.stamp_bits} bits" if device.stamp_format else ""
     if device.khz:
         stamps += f" (matched on {device.wrap_bits}), at {device.khz} kHz"
+    tick = f", with a tick of {device.tick_ns} ns at most" if device.tick_ns else ""
+    reads, budget = device.reads_per_second, device.budget_per_second
+    page_ns = device.page_less_phc_ns
     lines = {
         "driver": device.driver or "unknown",
         "capabilities": ", ".join(device.capabilities) or "none",
@@ -61,6 +70,9 @@ def _print_device(device: DeviceReport) -> None:
         "timescale": device.timescale,
         "stamps": stamps,
         "source": f"{device.source}: {device.why}" if device.source else "none",
+        "method": device.method and device.method + tick,
+        "reads": f"{reads:g} a second, of a budget of {budget}" if reads else None,
+        "page less PHC": None if page_ns is None else f"{page_ns:+} ns",
         "routes": {True: "agree", False: "DISAGREE", None: None}[device.routes_agree],
     }
     show.say(click.style(printable(f"{device.name} ({device.identity})"), bold=True))

@@ -7,11 +7,11 @@ import click
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Seconds, runtime_dir_option
 from phcsyncd.cli.output import open_output
-from phcsyncd.config.published import published_plan
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.formats.trace import write_trace
 from phcsyncd.places import clock_names, clocks_dir
 from phcsyncd.replay.recorder import take_bursts
+from phcsyncd.sources.card import Card
 from phcsyncd.sources.discovery import discover
 from phcsyncd.sources.opener import Opener
 
@@ -31,15 +31,25 @@ def command(
     """
     from phcsyncd.config.load import load_config
     from phcsyncd.config.planner import Planner
+    from phcsyncd.config.published import published_config, published_plan
 
-    config = load_config(config_path)
-    plans = {n: planned.plan for n, planned in Planner().plan(config, discover()).items()}
-    plan = (None if config_path else published_plan(name, runtime_dir)) or plans.get(name)
-    if plan is None:
-        raise NoSuchClock(name, {*plans, *clock_names(clocks_dir(runtime_dir))})
-    with closing(Opener(plan).open()) as source, open_output(output, [config_path]) as out:
-        bursts = take_bursts(source, config.settings.interval_ns, round(seconds * 1e9), show.warn)
+    config = load_config(config_path) if config_path else published_config(runtime_dir)
+    planned = Planner().plan(config, discover(config.scope))
+    plan = None if config_path else published_plan(name, runtime_dir, planned)
+    if plan is None and name not in planned and not config_path:
+        found = config.model_copy(update={"clock": []})
+        planned |= Planner().plan(found, discover(found.scope))
+    if plan is None and name not in planned:
+        raise NoSuchClock(name, {*planned, *clock_names(clocks_dir(runtime_dir))})
+    plan = (plan or planned[name].plan)._replace(stride=1)
+    interval_ns = plan.settings_from(config.settings).interval_ns
+    with (
+        closing(Card([plan.device])) as card,
+        closing(Opener(plan, card).open_patiently()) as source,
+        open_output(output, [config_path]) as out,
+    ):
+        bursts = take_bursts(source, interval_ns, round(seconds * 1e9), show.warn)
         # A TextIOWrapper would close `out` if a write failed.
         text = cast(TextIO, codecs.getwriter("ascii")(out))
-        write_trace(text, source.counter, config.bursts_per_second, bursts)
+        write_trace(text, source.counter, round(1e9 / interval_ns, 3), bursts)
     show.warn(f"recorded {len(bursts)} bursts of {name}")

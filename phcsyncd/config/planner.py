@@ -1,25 +1,21 @@
-"""Decides which clocks to serve, from the config and the devices seen. It does no I/O."""
+"""Decides which clocks to serve, from the config and the devices seen. It opens none."""
 
 import re
 from typing import NamedTuple
 
 from phcsyncd.config.schema import ClockConfig, Config
+from phcsyncd.config.sharing import Planned, share
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
-from phcsyncd.sources.discovery import Device, find_device
+from phcsyncd.sources.device import Device, find_device, without
 from phcsyncd.sources.kind import ClockPlan
-from phcsyncd.sources.registry import PHC_KIND, STANDALONE, identity_of
+from phcsyncd.sources.registry import CYCLES_KIND, PHC_KIND, STANDALONE
 
 
-class Planned(NamedTuple):
-    plan: ClockPlan
-    #: Clocks with the same key share a sampler. None waits for its device to be seen.
-    sampler: str | None
-    #: The device's present name, for people.
-    label: str = ""
+class _Match(NamedTuple):
+    """What a config's `device` was first found to mean."""
 
-    @property
-    def identity(self) -> str:
-        return identity_of(self.plan)
+    identity: str
+    phc_owner: str
 
 
 class Planner:
@@ -27,14 +23,11 @@ class Planner:
 
     def __init__(self) -> None:
         self._seen: dict[str, Device] = {}
-        self._identities: dict[str, str] = {}
+        self._matches: dict[str, _Match] = {}
 
     def plan(self, config: Config, present: list[Device]) -> dict[str, Planned]:
         for device in present:
-            # In a firmware reset the RDMA function is gone while the PHC lives on.
-            known = self._seen.get(device.identity)
-            if device.rdma_name or not (known and known.rdma_name):
-                self._seen[device.identity] = device
+            self._remember(device)
         # A name goes to a device that is here before one that has left.
         here = {device.identity for device in present}
         devices = sorted(self._seen.values(), key=lambda device: device.identity not in here)
@@ -43,10 +36,11 @@ class Planner:
             wanted += [
                 _phc_of(planned)
                 for planned in wanted
-                if not planned.plan.is_phc and (planned.plan.ptp_path or self._has_phc(planned))
+                if planned.device and planned.device.has_phc and not planned.plan.is_phc
             ]
         else:
-            wanted = [planned for device in devices for planned in _discovered(device)]
+            kept = without(config.exclude, devices)
+            wanted = [planned for device in kept for planned in _discovered(device)]
             wanted += [
                 Planned(ClockConfig(name=name, source=name).plan._replace(is_optional=True), name)
                 for name, kind in STANDALONE.items()
@@ -56,37 +50,60 @@ class Planner:
         for planned in wanted:
             if CLOCK_NAME.fullmatch(planned.plan.name):
                 plans.setdefault(planned.plan.name, planned)
-        return plans
+        return {planned.plan.name: planned for planned in share(list(plans.values()), config)}
 
-    def _has_phc(self, planned: Planned) -> bool:
-        device = self._seen.get(planned.plan.device)
-        return bool(device and device.ptp_path)
+    def _remember(self, device: Device) -> None:
+        """In a reset, a device's RDMA function or its PHC may be gone while the rest lives on."""
+        known = self._seen.get(device.identity, device)
+        if known.rdma_name and not device.rdma_name:
+            return
+        if known.phc and not device.phc:
+            device = device._replace(phc=known.phc, possible_phcs=())
+        self._seen[device.identity] = device._replace(
+            has_cycles=device.has_cycles or known.has_cycles
+        )
 
     def _configured(self, clock: ClockConfig, devices: list[Device]) -> Planned:
         plan = clock.plan
         if not clock.device:
             return Planned(plan, f"{clock.source} {clock.name}")
 
-        device = self._seen.get(self._identities.get(clock.device, ""))
-        device = device or find_device(clock.device, devices)
-        is_node = clock.device.startswith("/")
+        device, is_node = self._find(clock.device, devices), clock.device.startswith("/")
         is_phc = clock.name.endswith(PHC_SUFFIX) or (clock.source == PHC_KIND and is_node)
         if device is None:
-            # A container may have the node and no sysfs entry for it.
             plan = plan._replace(device=clock.device, is_phc=is_phc)
-            return Planned(plan, clock.device if is_node and is_phc else None, clock.device)
-        self._identities[clock.device] = device.identity
+            if not (is_node and is_phc):
+                return Planned(plan, None, clock.device)
+            # A container may have the node and no sysfs entry for it.
+            node = Device(clock.device).with_ptp(clock.ptp or clock.device, devices)
+            return Planned(plan, clock.device, clock.device, node)
         is_phc |= clock.source in (None, PHC_KIND) and not device.rdma_name
-        return Planned(
-            plan._replace(device=device.identity, is_phc=is_phc), device.identity, device.label
-        )
+        plan = plan._replace(device=device.identity, is_phc=is_phc)
+        return Planned(plan, device.identity, device.label, device.with_ptp(clock.ptp, devices))
+
+    def _find(self, name: str, devices: list[Device]) -> Device | None:
+        match = self._matches.get(name)
+        device = self._seen[match.identity] if match else None
+        # A node stays with its own clock when its netdev goes over to a PHY's.
+        if device is None or (name.startswith("/") and _match_of(device) != match):
+            device = find_device(name, devices)
+        # A netdev with no clock is not yet worth following, and may be about to be renamed.
+        if device and device.may_have_clock:
+            self._matches[name] = _match_of(device)
+        return device
+
+
+def _match_of(device: Device) -> _Match:
+    return _Match(device.identity, device.phc.owner if device.phc else "")
 
 
 def _discovered(device: Device) -> list[Planned]:
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", device.label).lstrip("_.-")[: 63 - len(PHC_SUFFIX)]
-    plan = ClockPlan(name, device=device.identity, is_optional=True)
-    cycles = Planned(plan, device.identity, device.label)
-    return [cycles] * bool(device.rdma_name) + [_phc_of(cycles)] * bool(device.ptp_path)
+    kind = None if device.rdma_name else CYCLES_KIND
+    plan = ClockPlan(name, kind, device.identity, is_optional=True)
+    cycles = Planned(plan, device.identity, device.label, device)
+    has_cycles = bool(device.rdma_name) or device.has_cycles
+    return [cycles] * has_cycles + [_phc_of(cycles)] * device.has_phc
 
 
 def _phc_of(cycles: Planned) -> Planned:

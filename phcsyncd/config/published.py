@@ -1,14 +1,42 @@
-"""The plan of a clock that a daemon already serves, from its timeline."""
+"""What a daemon has published of its config, so that commands read devices as it does."""
 
 import os
 
+from pydantic import ValidationError
+
 from phcsyncd import places
+from phcsyncd.config.schema import Config
+from phcsyncd.config.sharing import Planned
+from phcsyncd.linux.system import read_text
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.registry import plan_of
 from phcsyncd.timeline.files import read_header
 
 
-def published_plan(name: str, runtime_dir: str) -> ClockPlan | None:
+def config_path(runtime_dir: str) -> str:
+    return os.path.join(runtime_dir, "config.json")
+
+
+def encode_config(config: Config) -> str:
+    return config.model_dump_json(exclude_unset=True)
+
+
+def published_config(runtime_dir: str) -> Config:
+    """The last daemon's, or the defaults."""
+    try:
+        return Config.model_validate_json(read_text(config_path(runtime_dir)))
+    except ValidationError:
+        return Config()
+
+
+def published_plan(name: str, runtime_dir: str, planned: dict[str, Planned]) -> ClockPlan | None:
+    """How to read the counter that a timeline names: as planned, if any plan is for that one."""
     path = os.path.realpath(os.path.join(places.clocks_dir(runtime_dir), name))
     header = read_header(path) if places.CLOCK_NAME.fullmatch(name) else None
-    return plan_of(name, header.identity.decode(errors="replace")) if header else None
+    if header is None:
+        return None
+    identity = header.identity.decode(errors="replace")
+    for entry in (planned.get(name), *planned.values()):
+        if entry and entry.identity == identity:
+            return entry.plan._replace(name=name)
+    return plan_of(name, identity)

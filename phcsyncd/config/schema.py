@@ -7,14 +7,19 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
+from phcsyncd.sources.discovery import Scope
 from phcsyncd.sources.kind import ClockPlan, Kind
 from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys
 
 MAX_CLOCKS = 256
+MAX_PATTERNS = 256
+MOST_READS_PER_SECOND = 100_000
 #: A counter must not wrap within this many bursts, nor within the time that it takes to settle.
 LEAST_WRAP_BURSTS, LEAST_WRAP_S = 16, 2
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
+
+_Name = Annotated[str, Field(pattern=r"^[!-~]{1,128}$")]
 
 
 class Address(NamedTuple):
@@ -56,9 +61,11 @@ else:
 class _CommonKeys(_Table):
     name: str
     source: _KindName | None = None
-    device: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
+    device: _Name | None = None
     ptp: Annotated[str, Field(pattern=r"^/[!-~]{1,127}$")] | None = None
     khz: Annotated[int, Field(ge=LEAST_KHZ, le=MOST_KHZ)] | None = None
+    reads_per_second: Annotated[int, Field(ge=1, le=MOST_READS_PER_SECOND)] | None = None
+    cross_timestamps: bool | None = None
 
 
 class ClockConfig(_KindKeys, _CommonKeys):
@@ -89,7 +96,7 @@ class ClockConfig(_KindKeys, _CommonKeys):
         has_device = self.source not in STANDALONE
         if has_device and not self.device:
             raise ValueError("add `device`: an RDMA name, a netdev, a PCI address or /dev/ptpN")
-        unfit = set() if has_device else {"device", "ptp"}
+        unfit = set() if has_device else {"device", "ptp", "reads_per_second", "cross_timestamps"}
         unfit |= _KindKeys.model_fields.keys() - self.plan.options.keys()
         if misplaced := sorted(unfit & self.model_fields_set):
             raise ValueError(f"`{misplaced[0]}` has no meaning for this source; remove it")
@@ -107,6 +114,7 @@ class Config(_Table):
     metrics: str = "127.0.0.1:19588"
     history_days: Annotated[int, Field(ge=0, le=36_500)] = 14
     socket_mode: int = 0o666
+    exclude: Annotated[list[_Name], Field(max_length=MAX_PATTERNS)] = []
     clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = []
 
     @property
@@ -116,6 +124,17 @@ class Config(_Table):
             holdover_ns=round(self.holdover_seconds * NS_PER_S),
             allowance_ppb=round(self.allowance_ppm * 1000),
         )
+
+    @property
+    def scope(self) -> Scope:
+        """What discovery must look for."""
+        named = tuple(clock.device for clock in self.clock if clock.device)
+        return Scope(named, ask_all_but=None if self.clock else tuple(self.exclude))
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _take_one_as_a_list(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns
 
     @field_validator("metrics")
     @classmethod

@@ -7,6 +7,7 @@ Its state is read from the table below, whenever it is asked for.
 3. One that has not yet tracked under this daemon is `starting` until it does, or has a reason.
 4. A line that is withdrawn with no reason is on its way back, so that is `starting` too. So is
    one whose file is being put back, as no new reader can open it.
+5. One that is not `tracking` always has a reason: its sampler's, or else what we can tell.
 """
 
 import collections
@@ -21,7 +22,7 @@ from phcsyncd.client.protocol import ClockFields
 from phcsyncd.clock import lookup
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.shared import SharedStore
-from phcsyncd.config.planner import Planned
+from phcsyncd.config.sharing import Planned
 from phcsyncd.errors import Error
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import LIVE_INTERVALS
@@ -113,6 +114,15 @@ class SupervisedClock:
         return self._has_tracked or not (self.planned.plan.is_optional and self.report.reason)
 
     @property
+    def reason(self) -> str:
+        """Why it is not tracking, or ""."""
+        if self.report.reason or self.state == ClockState.TRACKING:
+            return self.report.reason
+        if self.state == ClockState.STARTING:
+            return "waiting for bursts that agree with each other"
+        return "its sampler is late with its bursts; see that it is not short of CPU time"
+
+    @property
     def is_no_clock(self) -> bool:
         """Discovery found a device, but it has no such clock to be lost."""
         return self.report.is_absent and not self.is_expected
@@ -194,8 +204,8 @@ class SupervisedClock:
 
     def summary(self) -> str:
         report = self.report
-        if report.reason:
-            return f"{self.name}: {self.state}: {report.reason}"
+        if report.reason or self.state in (ClockState.HOLDOVER, ClockState.LOST):
+            return f"{self.name}: {self.state}: {self.reason}"
         how = f" ({report.kind}, {report.counter.khz / 1000:g} MHz)" if report.counter else ""
         return f"{self.name}: {self.state}{how}"
 
@@ -208,7 +218,7 @@ class SupervisedClock:
             "state": self.state,
             "expected": self.is_expected,
             "device": self.planned.label or None,
-            "reason": report.reason or None,
+            "reason": self.reason or None,
             "is_phc": self.planned.plan.is_phc,
             "khz": counter.khz if counter else None,
             "stamp_bits": counter.stamp_bits if counter else None,

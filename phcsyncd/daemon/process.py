@@ -161,7 +161,14 @@ def _spawn(job: Job) -> subprocess.Popen[bytes]:
     # -P keeps the working directory off the path, unless that is where this package came from.
     is_from_here = not sys.flags.safe_path and Path(sys.path[0]) == Path(__file__).parents[2]
     safe_path = [] if is_from_here else ["-P"]
-    command = [sys.executable, *safe_path, "-m", "phcsyncd.sampler", job.encode(), str(os.getpid())]
+    command = [
+        sys.executable,
+        *safe_path,
+        "-m",
+        "phcsyncd.sampler",
+        str(os.getpid()),
+        *job.encode(),
+    ]
     # It inherits the mask, so a signal that comes while Python starts waits for its handler.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:

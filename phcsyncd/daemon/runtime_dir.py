@@ -1,13 +1,15 @@
 """The runtime directory: held against other daemons, and made again if it is lost."""
 
+import contextlib
 import errno
 import logging
 import os
 from collections.abc import Callable
 
 from phcsyncd import places
+from phcsyncd.config.published import config_path
 from phcsyncd.errors import Error
-from phcsyncd.linux.files import DirectoryLock
+from phcsyncd.linux.files import DirectoryLock, replace_file
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +22,8 @@ class RuntimeDir:
     def __init__(self, path: str) -> None:
         self.path, self.clocks_dir = path, places.clocks_dir(path)
         self._lock = DirectoryLock(path)
-        self._fault = ""
+        self._fault = self._config_text = ""
+        self._is_config_written = False
         self._rival_checks = 0
         try:
             self.hold()
@@ -45,11 +48,17 @@ class RuntimeDir:
         if not os.path.isdir(self.clocks_dir):
             os.makedirs(self.clocks_dir, exist_ok=True)
 
+    def publish_config(self, text: str) -> None:
+        self._config_text, self._is_config_written = text, False
+        with contextlib.suppress(OSError):  # the next check tries again, and tells of it
+            self.hold()
+            self._mend_config()
+
     def check(self, *menders: Callable[[], None]) -> None:
         """Hold it, and have each mender put back what it lacks. Raises Error if we must end."""
         try:
             self.hold()
-            for mend in menders:
+            for mend in (*menders, self._mend_config):
                 mend()
         except BlockingIOError:
             self._rival_checks += 1
@@ -62,6 +71,12 @@ class RuntimeDir:
             self._tell(error.strerror or str(error))
         else:
             self._tell("")
+
+    def _mend_config(self) -> None:
+        path = config_path(self.path)
+        if not (self._is_config_written and os.path.lexists(path)):
+            replace_file(path, self._config_text.encode())
+            self._is_config_written = True
 
     def _tell(self, fault: str) -> None:
         if fault and fault != self._fault:

@@ -10,17 +10,19 @@ import os
 from collections.abc import Callable
 
 from phcsyncd import places
-from phcsyncd.config.planner import Planned, Planner
+from phcsyncd.config.planner import Planner
+from phcsyncd.config.published import encode_config
 from phcsyncd.config.schema import Config
+from phcsyncd.config.sharing import Planned
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.keeper import Keeper
 from phcsyncd.daemon.process import TICK_S
 from phcsyncd.daemon.runtime_dir import RuntimeDir
+from phcsyncd.daemon.scout import Scout
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.linux import sysfs
 from phcsyncd.sampler.messages import Job, Report
-from phcsyncd.sources.discovery import discover, labels
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.timeline import files
 
@@ -40,15 +42,13 @@ class Supervisor:
         self._config = Config()
         self._planner = Planner()
         self._planned: dict[str, Planned] = {}
-        self._found = ""
+        self._scout = Scout(self._take_devices)
         self._keepers: dict[str, Keeper] = {}
         self._leaving: dict[str, Keeper] = {}
         #: Of clocks that have gone, by name and by device, in case they come back.
         self._last_epochs: dict[str, int] = {}
         #: From the old name of each renamed clock to its new one.
         self._links: dict[str, str] = {}
-        self._fingerprint = sysfs.fingerprint()
-        self._is_scan_due = False
         self._has_heard = self._is_stopping = False
 
     def find(self, name: str) -> SupervisedClock:
@@ -62,16 +62,14 @@ class Supervisor:
 
     def configure(self, config: Config) -> None:
         self._config = config
-        self._plan(retry_absent=True)
+        self._directory.publish_config(encode_config(config))
+        self._scout.configure(config)
+        self._plan(is_reload=True)
         for keeper in self._keepers.values():
             keeper.retry()
 
     def tick(self) -> None:
-        # Look once more after a change, as a device's entries do not all appear at once.
-        fingerprint, self._fingerprint = self._fingerprint, sysfs.fingerprint()
-        if self._is_scan_due or fingerprint != self._fingerprint:
-            self._plan(retry_absent=self._is_scan_due)
-        self._is_scan_due = fingerprint != self._fingerprint
+        self._scout.tick()
         for keeper in [*self._keepers.values(), *self._leaving.values()]:
             keeper.tick()
         self.refresh()
@@ -104,10 +102,12 @@ class Supervisor:
 
     @property
     def is_starting(self) -> bool:
-        return any(clock.state == ClockState.STARTING for clock in self.clocks.values())
+        states = (clock.state for clock in self.clocks.values())
+        return self._scout.is_waiting or ClockState.STARTING in states
 
     async def stop(self) -> None:
         self._is_stopping = True
+        self._scout.stop()
         keepers = [*self._keepers.values(), *self._leaving.values()]
         for keeper in [*self._keepers.values(), *self._awaited(self._jobs()).values()]:
             keeper.stop()
@@ -125,16 +125,22 @@ class Supervisor:
                 except OSError:
                     clock.retire()  # or its readers would never look for the next daemon's
 
-    def _plan(self, retry_absent: bool) -> None:
-        devices, old_jobs = discover(), self._jobs()
-        self._planned, self._found = self._planner.plan(self._config, devices), labels(devices)
+    def _take_devices(self) -> None:
+        self._plan(is_reload=False)
+        self.refresh()
+
+    def _plan(self, is_reload: bool) -> None:
+        """A clock that was absent is tried again at a reload, and when its device changes."""
+        old, old_jobs = self._planned, self._jobs()
+        self._planned = self._planner.plan(self._config, self._scout.devices)
+        changed = {entry.sampler for name, entry in self._planned.items() if entry != old.get(name)}
         jobs = self._jobs()
         for key, keeper in self._awaited(old_jobs).items():
             if old_jobs[key] != jobs.get(key):
                 keeper.stop()
         for key, keeper in list(self._keepers.items()):
             has_absent = any(clock.report.is_absent for clock in keeper.clocks.values())
-            if keeper.job != jobs.get(key) or (retry_absent and has_absent):
+            if keeper.job != jobs.get(key) or (has_absent and (is_reload or key in changed)):
                 self._leaving[key] = self._keepers.pop(key)
                 keeper.stop()
         self._arrange()
@@ -145,9 +151,9 @@ class Supervisor:
 
     def _jobs(self) -> dict[str, Job]:
         groups: dict[str, list[ClockPlan]] = {}
-        for plan, key, _ in self._planned.values():
-            if key is not None:
-                groups.setdefault(key, []).append(plan)
+        for entry in self._planned.values():
+            if entry.sampler is not None:
+                groups.setdefault(entry.sampler, []).append(entry.plan)
         path, settings = self._directory.path, self._config.settings
         return {key: Job(path, settings, tuple(plans)) for key, plans in groups.items()}
 
@@ -198,7 +204,8 @@ class Supervisor:
             self._links = {link: name for link, name in links.items() if name in self.clocks}
 
     def _serve(self, entry: Planned, clock: SupervisedClock | None) -> SupervisedClock:
-        name, interval_ns = entry.plan.name, self._config.settings.interval_ns
+        name = entry.plan.name
+        interval_ns = entry.plan.settings_from(self._config.settings).interval_ns
         if clock is None or clock.planned.identity != entry.identity:
             if clock:
                 self._dismiss(clock)
@@ -211,8 +218,7 @@ class Supervisor:
             clock = SupervisedClock(entry, self._directory.path, interval_ns, last_epoch)
         clock.planned, clock.interval_ns = entry, interval_ns
         if entry.sampler is None:
-            reason = f"no device is called {entry.label} (found: {self._found}); waiting for it"
-            clock.take_report(Report(name, reason=reason))
+            clock.take_report(Report(name, reason=self._scout.why_missing(entry.label)))
         return clock
 
     def _dismiss(self, clock: SupervisedClock) -> None:

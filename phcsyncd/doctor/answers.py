@@ -1,7 +1,8 @@
 """Checks a running daemon's answers against fresh readings."""
 
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phcsyncd.answers import Time
@@ -10,12 +11,18 @@ from phcsyncd.client.protocol import ClockFields
 from phcsyncd.clock.lookup import convert_one
 from phcsyncd.clock.shared import SharedStore
 from phcsyncd.config.published import published_plan
-from phcsyncd.doctor.readings import Finding, Witnessed, witness
+from phcsyncd.config.sharing import Planned
+from phcsyncd.doctor.readings import Finding, Patience, Witnessed, read_now
 from phcsyncd.errors import Error
+from phcsyncd.linux.system import watch_offset
+from phcsyncd.model.burst import Reading
+from phcsyncd.sources.base import NoReading, Source
+from phcsyncd.sources.card import Card
 from phcsyncd.sources.opener import Opener
 from phcsyncd.status import ADVICE, STATUS_WORDS
 
-READINGS = 16
+#: So many of each clock, or as many as its budget allows in a second, but never fewer than these.
+READINGS, LEAST_READINGS = 16, 3
 _PAUSE_S = 0.01
 
 
@@ -35,22 +42,51 @@ class _Asked(NamedTuple):
     answer: Time
 
 
-def check(client: Client, runtime_dir: str) -> tuple[list[ClockReport], list[Finding]]:
-    findings: list[Finding] = []
-    at_once: dict[str, list[_Asked]] = {}
-    clocks = client.list()
-    for clock in clocks:
-        name = clock["name"]
-        findings += _complaints(clock)
+@dataclass(slots=True)
+class _Probe:
+    """One clock, with a source of our own."""
+
+    store: SharedStore
+    source: Source
+    wanted: int
+    asked: list[_Asked] = field(default_factory=list)
+    patience: Patience = field(default_factory=Patience)
+    fault: Error | None = None
+
+    def read(self) -> list[Reading]:
         try:
-            at_once[name] = _ask_memory(name, runtime_dir) if clock["state"] == "tracking" else []
+            try:
+                readings, self.patience = read_now(self.source), Patience()
+                return readings
+            except NoReading as error:
+                self.patience.bear(error)
         except Error as error:
-            findings.append(Finding(name, f"its answers can't be checked: {error}"))
+            self.fault = error
+        return []
+
+
+def check(
+    client: Client, runtime_dir: str, planned: dict[str, Planned], card: Card
+) -> tuple[list[ClockReport], list[Finding]]:
+    clocks = client.list()
+    findings = [finding for clock in clocks for finding in _complaints(clock)]
+    probes: dict[str, _Probe] = {}
+    errors: dict[str, Error] = {}
+    with ExitStack() as stack:
+        for name in (clock["name"] for clock in clocks if clock["state"] == "tracking"):
+            try:
+                probes[name] = _open_probe(name, runtime_dir, planned, card)
+                stack.enter_context(closing(probes[name].source))
+            except Error as error:
+                errors[name] = error
+        _ask_memory(list(probes.values()), card)
+    errors |= {name: probe.fault for name, probe in probes.items() if probe.fault}
+    findings += [Finding(name, f"its answers can't be checked: {e}") for name, e in errors.items()]
 
     reports = []
     for clock in clocks:  # only now, so that all settle in one wait
         name = clock["name"]
-        first = at_once.get(name, [])
+        first = probes[name].asked if name in probes else []
         final = _ask_socket(client, name, [asked.reading for asked in first]) if first else []
         faults = [fault for asked in first + final if (fault := _fault(*asked))]
         bounds_ns = [answer.bound_ns for _, answer in final if answer.status.has_time]
@@ -70,18 +106,27 @@ def _complaints(clock: ClockFields) -> list[Finding]:
     return findings
 
 
-def _ask_memory(name: str, runtime_dir: str) -> list[_Asked]:
-    """Take readings, and ask shared memory about each at once."""
-    store, plan = SharedStore(name, runtime_dir), published_plan(name, runtime_dir)
+def _open_probe(name: str, runtime_dir: str, planned: dict[str, Planned], card: Card) -> _Probe:
+    store, plan = SharedStore(name, runtime_dir), published_plan(name, runtime_dir, planned)
     if plan is None:
         raise Error("its timeline names no device; restart the daemon")
-    asked = []
-    with closing(Opener(plan).open()) as source:
-        for _ in range(READINGS):
-            reading = witness(source)
-            asked.append(_Asked(reading, convert_one(store, reading.stamp, reading.earliest_ns)))
-            time.sleep(_PAUSE_S)
-    return asked
+    wanted = max(min(READINGS, plan.pace.budget_per_second), LEAST_READINGS)
+    return _Probe(store, Opener(plan, card).open_patiently(), wanted)
+
+
+def _ask_memory(probes: list[_Probe], card: Card) -> None:
+    """Take readings, and ask shared memory about each at once. A PHC's names share its reads."""
+    for probe in probes:
+        probe.patience = Patience()
+    while probes := [p for p in probes if len(p.asked) < p.wanted and not p.fault]:
+        with card.round():
+            taken, offset = watch_offset(lambda: [probe.read() for probe in probes])
+        for probe, readings in zip(probes, taken, strict=True):
+            if readings and offset:
+                seen = Witnessed.of(readings, offset)
+                answer = convert_one(probe.store, seen.stamp, seen.earliest_ns)
+                probe.asked.append(_Asked(seen, answer))
+        time.sleep(_PAUSE_S)
 
 
 def _ask_socket(client: Client, name: str, readings: list[Witnessed]) -> list[_Asked]:

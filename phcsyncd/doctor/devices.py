@@ -6,19 +6,24 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from phcsyncd.doctor.readings import Finding, read, witness
+from phcsyncd.doctor.real_time import examine_page
 from phcsyncd.linux.system import read_timex
 from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
-from phcsyncd.model.burst import MAX_RATE_PPB, measured_khz
+from phcsyncd.model.burst import MAX_RATE_PPB, Settings, measured_khz
+from phcsyncd.sources.agreement import lies_between
 from phcsyncd.sources.base import NoClock, Source, Unusable
-from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.card import Card
+from phcsyncd.sources.device import Device
 from phcsyncd.sources.kind import ClockPlan
+from phcsyncd.sources.ladder import PRECISE_FAILURES
 from phcsyncd.sources.mapped_page import MappedPage
-from phcsyncd.sources.opener import most_telling
-from phcsyncd.sources.ptp import open_phc
-from phcsyncd.sources.registry import PHC_KIND, ROUTES
+from phcsyncd.sources.opener import Opener, most_telling
+from phcsyncd.sources.ptp import PhcSource
+from phcsyncd.sources.registry import CYCLES_KIND, PHC_KIND, ROUTES
 
 #: TAI - UTC since 2017, for when the kernel has not been told.
 USUAL_TAI_OFFSET_S = 37
+REAL_TIME = "real-time mode"
 _RATE_S = 0.1
 #: Inverting the page may be a count out.
 _ROUNDING_COUNTS = 2
@@ -41,33 +46,150 @@ class DeviceReport:
     source: str | None = None
     why: str | None = None
     routes_agree: bool | None = None
+    #: The ioctl that reads its PHC, or its source if it has none.
+    method: str | None = None
+    tick_ns: int | None = None
+    #: What the daemon's regular bursts come to, and the most that they may.
+    reads_per_second: float | None = None
+    budget_per_second: int | None = None
+    page_less_phc_ns: int | None = None
 
 
-def examine(device: Device) -> tuple[DeviceReport, list[Finding]]:
-    report = DeviceReport(
-        device.label, device.identity, device.driver or None, phc=device.ptp_path or None
-    )
-    findings: list[Finding] = []
-    for is_there, part in ((device.ptp_path, _examine_phc), (device.rdma_name, _examine_cycles)):
+class Examination:
+    """Of one device, as the plans of its clocks would read it."""
+
+    def __init__(self, device: Device, card: Card, settings: Settings) -> None:
+        self._device, self._card, self._settings = device, card, settings
+        self.report = DeviceReport(
+            device.label, device.identity, device.driver or None, phc=device.ptp_path or None
+        )
+        self.findings: list[Finding] = []
+        self._phc: PhcSource | None = None
+
+    def run(self, phc: ClockPlan | None, cycles: ClockPlan | None) -> None:
+        for plan, part in ((phc, self._examine_phc), (cycles, self._examine_cycles)):
+            try:
+                if plan:
+                    part(plan)
+            except Unusable as error:
+                # Many devices have no clock. Only from these drivers is one to be expected.
+                is_expected = self._device.driver in DRIVERS_WITH_PAGE
+                self._find(str(error), is_expected or not isinstance(error, NoClock))
+
+    def _examine_phc(self, plan: ClockPlan) -> None:
+        report, source = self.report, Opener(plan, self._card).open_patiently()
+        assert isinstance(source, PhcSource)
+        ladder, path = source.phc.time, source.phc.device.path
+        _check_rate(source, f"{path}'s time", plan)
+        for _ in range(PRECISE_FAILURES if plan.pace.cross_timestamps else 0):
+            read(source)
+        seen, self._phc = witness(source), source
+        report.capabilities.append(f"PHC ({ladder.method})")
+        report.method, report.tick_ns = ladder.method, ladder.tick.ns
+        report.timescale = _timescale((seen.stamp - seen.earliest_ns) / 1e9)
+        self._count_reads(plan)
+        for method, why in ladder.distrusted.items():
+            self._find(f"{path}'s {method} method is not used, as {why}", False)
+        if not self._device.rdma_name:
+            report.source, report.why = PHC_KIND, "it has a PHC and no RDMA function"
+            report.stamp_format, report.stamp_bits = "PHC nanoseconds", source.counter.stamp_bits
+
+    def _examine_cycles(self, plan: ClockPlan) -> None:
+        report = self.report
+        self._note_page()
+        with ExitStack() as stack:
+            sources = self._open_routes(plan, stack)
+            kind = plan.kind or next(iter(sources))
+            best = sources[kind]
+            _check_rate(best, "its counter", plan)
+            report.source, report.why = kind, ROUTES[kind].why
+            report.method, report.khz = report.method or kind, best.counter.khz
+            report.stamp_bits, report.wrap_bits = best.counter.stamp_bits, best.counter.wrap_bits
+            report.capabilities += [f"cycles by {kind}" for kind in sources]
+            if kind != "page" or not self._phc:  # else it shares the PHC's reads
+                self._count_reads(plan)
+            self._compare_routes(sources, plan)
+            if "clock page" in report.capabilities:
+                self._compare_page(sources)
+        packed = "; packed PHC time from CQs that ask only for wallclock"
+        report.stamp_format = "cycles" + packed * (REAL_TIME in report.capabilities)
+
+    def _open_routes(self, plan: ClockPlan, stack: ExitStack) -> dict[str, Source]:
+        """Return each that works, best first. Raises if the plan's does not, or none does."""
+        sources: dict[str, Source] = {}
+        failures, device = [], self._device
+        for kind, route in ROUTES.items():
+            is_possible = bool(device.rdma_name or not route.needs_rdma) and route.suits(device)
+            is_last_resort = kind == CYCLES_KIND and bool(sources)
+            if kind != plan.kind and (is_last_resort or not is_possible):
+                continue
+            try:
+                source = Opener(plan._replace(kind=kind), self._card).open_patiently()
+                sources[kind] = stack.enter_context(closing(source))
+            except Unusable as error:
+                if kind == plan.kind:
+                    raise
+                if not (sources or plan.kind):  # it would have been the better one
+                    failures.append(error)
+        if not sources:
+            raise most_telling(failures)
+        for failure in failures:
+            if not isinstance(failure, NoClock):
+                self._find(str(failure), False)
+        return sources
+
+    def _compare_routes(self, sources: dict[str, Source], plan: ClockPlan) -> None:
+        report = self.report
+        for a, b in combinations(sources, 2):
+            agree = routes_agree(sources[a], sources[b])
+            report.routes_agree = agree and report.routes_agree is not False
+            if not agree:
+                text = (
+                    f"{a} and {b} show different counts, so one is wrong; check that "
+                    f'{self._device.ptp_path} is this function\'s own PHC, and set source = "{a}"'
+                )
+                self._find(text, plan.kind is None or plan.kind == b)
+
+    def _compare_page(self, sources: dict[str, Source]) -> None:
+        direct = next((source for kind, source in sources.items() if kind != "page"), None)
+        if self._phc and self._device.driver == "mlx5_core":
+            found = examine_page(self._device, direct, self._phc)
+            self.report.page_less_phc_ns = found.page_less_phc_ns
+            if found.note:
+                self._find(found.note, False)
+            if found.differs and REAL_TIME not in self.report.capabilities:
+                self.report.capabilities.append(f"{REAL_TIME} (unannounced)")
+                self.report.routes_agree = False
+
+    def _note_page(self) -> None:
         try:
-            findings += part(device, report) if is_there else []
-        except Unusable as error:
-            # Many devices have no clock. Only from these drivers is one to be expected.
-            is_problem = device.driver in DRIVERS_WITH_PAGE or not isinstance(error, NoClock)
-            findings.append(Finding(device.label, str(error), is_problem))
-    return report, list(dict.fromkeys(findings))
+            with closing(MappedPage(self._device)) as page:
+                has = {
+                    "clock page": True,
+                    REAL_TIME: page.is_real_time,
+                    "counter register": page.context.has_counter_register,
+                }
+        except Unusable:
+            return
+        self.report.capabilities += [name for name, is_there in has.items() if is_there]
+
+    def _count_reads(self, plan: ClockPlan) -> None:
+        pace, interval_ns = plan.pace, plan.settings_from(self._settings).interval_ns
+        reads = pace.reads_per_burst * 1e9 / interval_ns
+        reads += pace.tick_reads - pace.reads_per_burst if plan.is_phc else 0
+        self.report.reads_per_second = round((self.report.reads_per_second or 0) + reads, 1)
+        self.report.budget_per_second = pace.budget_per_second
+
+    def _find(self, text: str, is_problem: bool) -> None:
+        if (finding := Finding(self._device.label, text, is_problem)) not in self.findings:
+            self.findings.append(finding)
 
 
-def _examine_phc(device: Device, report: DeviceReport) -> list[Finding]:
-    with closing(open_phc(device)) as phc:
-        report.capabilities.append(f"PHC ({phc.method})")
-        _check_rate(phc, f"{device.ptp_path}'s time")
-        seen = witness(phc)
-    report.timescale = _timescale((seen.stamp - seen.earliest_ns) / 1e9)
-    if not device.rdma_name:
-        report.source, report.why = PHC_KIND, "it has a PHC and no RDMA function"
-        report.stamp_format, report.stamp_bits = "PHC nanoseconds", phc.counter.stamp_bits
-    return []
+def routes_agree(a: Source, b: Source) -> bool:
+    """Whether b's count lies between a's just before and just after, by their brackets."""
+    first, other, last = read(a), read(b), read(a)
+    mask = min(a.counter.wrap_mask, b.counter.wrap_mask)
+    return lies_between(first, other, last, mask, _ROUNDING_COUNTS)
 
 
 def _timescale(offset_s: float) -> str:
@@ -79,75 +201,14 @@ def _timescale(offset_s: float) -> str:
     return f"{name} ({offset_s:+.6f} s from CLOCK_REALTIME)"
 
 
-def _examine_cycles(device: Device, report: DeviceReport) -> list[Finding]:
-    is_real_time = _note_page(device, report.capabilities)
-    with ExitStack() as stack:
-        sources, failures = _open_routes(device, stack)
-        kind, best = next(iter(sources.items()))
-        packed = "; packed PHC time from CQs that ask only for wallclock" if is_real_time else ""
-        report.source, report.why, report.stamp_format = kind, ROUTES[kind].why, f"cycles{packed}"
-        report.khz = best.counter.khz
-        report.stamp_bits, report.wrap_bits = best.counter.stamp_bits, best.counter.wrap_bits
-        report.capabilities += [f"cycles by {kind}" for kind in sources]
-        _check_rate(best, "its counter")
-
-        findings = [
-            Finding(device.label, str(e), False) for e in failures if not isinstance(e, NoClock)
-        ]
-        for a, b in combinations(sources, 2):
-            agree = routes_agree(sources[a], sources[b])
-            report.routes_agree = agree and report.routes_agree is not False
-            if not agree:
-                text = (
-                    f"{a} and {b} show different counts, so one is wrong; check that "
-                    f'{device.ptp_path} is this function\'s own PHC, and set source = "{a}"'
-                )
-                findings.append(Finding(device.label, text))
-    return findings
-
-
-def _open_routes(device: Device, stack: ExitStack) -> tuple[dict[str, Source], list[Unusable]]:
-    """Return each that works, best first, and why the others do not. Raises if none works."""
-    sources, failures = {}, []
-    for kind, route in ROUTES.items():
-        if route.suits(device):
-            try:
-                source = route().open(ClockPlan(device.label, kind, device.identity), device)
-                sources[kind] = stack.enter_context(closing(source))
-            except Unusable as error:
-                failures.append(error)
-    if not sources:
-        raise most_telling(failures)
-    return sources, failures
-
-
-def routes_agree(a: Source, b: Source) -> bool:
-    """Whether b's count lies between a's just before and just after, by their brackets."""
-    mask = min(a.counter.wrap_mask, b.counter.wrap_mask)
-    first, other, last = read(a)[-1], read(b)[-1], read(a)[0]
-    counts = (last.value - first.value) & mask
-    least = counts * (other.before_ns - first.after_ns) / (last.after_ns - first.after_ns)
-    most = counts * (other.after_ns - first.before_ns) / (last.before_ns - first.before_ns)
-    return least - _ROUNDING_COUNTS <= (other.value - first.value) & mask <= most + _ROUNDING_COUNTS
-
-
-def _note_page(device: Device, capabilities: list[str]) -> bool:
-    """Return whether the device is in real-time mode."""
-    try:
-        with closing(MappedPage(device)) as page:
-            context = page.context
-    except Unusable:
-        return False
-    capabilities += ["clock page"] + ["real-time mode"] * context.is_real_time
-    capabilities += ["counter register"] * context.has_counter_register
-    return context.is_real_time
-
-
-def _check_rate(source: Source, what: str) -> None:
-    first, counter = read(source)[-1], source.counter
+def _check_rate(source: Source, what: str, plan: ClockPlan) -> None:
+    first, counter = read(source), source.counter
     time.sleep(_RATE_S)
-    khz = measured_khz(first, read(source)[-1], counter.wrap_mask)
+    khz = measured_khz(first, read(source), counter.wrap_mask)
     if not khz:
         raise NoClock(f"{what} stands still; bring the interface up, or enable timestamping on it")
     if abs(khz / counter.khz - 1) * 1e9 > MAX_RATE_PPB:
-        raise Unusable(f"{what} runs at {khz:.0f} kHz, not the nominal {counter.khz}; set `khz`")
+        raise Unusable(
+            f"{what} runs at {khz:.0f} kHz, not the nominal {counter.khz}; "
+            f"set `khz` in a [[clock]] named {plan.name}"
+        )

@@ -56,6 +56,15 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
+def replace_file(path: str, data: bytes) -> None:
+    """A reader sees all of the old file or all of the new."""
+    fresh = f"{path}.new"
+    remove(fresh)
+    with open(fresh, "xb") as file:
+        file.write(data)
+    os.rename(fresh, path)
+
+
 def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:

@@ -1,5 +1,6 @@
 """The read-only calls on /dev/ptpN, from include/uapi/linux/ptp_clock.h."""
 
+import errno
 import fcntl
 import os
 import struct
@@ -12,6 +13,8 @@ _SYS_OFFSET = 0x43403D05
 _PRECISE, _PRECISE_CYCLES = 0xC0403D08, 0xC0403D15
 _EXTENDED, _EXTENDED_CYCLES = 0xC4C03D09, 0xC4C03D16
 _TIME = struct.Struct("=qI4x")
+#: The kernel lacks the call, the driver does, or either lacks the clock that was asked for.
+UNSUPPORTED = (errno.ENOTTY, errno.EOPNOTSUPP, errno.EINVAL)
 
 #: A system clock before, the device, the same system clock after.
 Triple = tuple[int, int, int]
@@ -28,6 +31,16 @@ class PtpDevice:
     def check(self) -> None:
         """Raise ENODEV if the device is gone, or ENOTTY if it is no PTP clock."""
         self._call(_GETCAPS, b"", 0, 0)
+
+    def has_cycles(self) -> bool:
+        """Whether the kernel can read a free-running counter. Asking for no sample reads none."""
+        try:
+            self.extended(0, cycles=True)
+        except OSError as error:
+            if error.errno in UNSUPPORTED:
+                return False
+            raise
+        return True
 
     def frequency_ppb(self) -> float:
         """How far a servo has steered it."""

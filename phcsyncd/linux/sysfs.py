@@ -5,6 +5,9 @@ import os
 import socket
 import struct
 from array import array
+from collections.abc import Iterable
+
+from phcsyncd.linux.system import read_text
 
 _SIOCETHTOOL = 0x8946
 _ETHTOOL_GET_TS_INFO = 0x41
@@ -26,19 +29,41 @@ def link_name(path: str) -> str:
     return os.path.basename(os.path.realpath(path)) if os.path.islink(path) else ""
 
 
-def fingerprint() -> frozenset[tuple[str, int]]:
-    """Changes whenever a device comes, goes or is renamed."""
-    found: list[tuple[str, int]] = []
-    for kind in ("infiniband", "infiniband_verbs", "ptp", "net"):
+def netdevs(also: Iterable[str] = ()) -> list[str]:
+    """Those that belong to a device, and any of `also` that exist."""
+    wanted = set(also)
+    return [
+        name
+        for name in entries(class_path("net"))
+        if name in wanted or os.path.islink(class_path("net", name, "device"))
+    ]
+
+
+def bonds() -> dict[str, list[str]]:
+    """Each bond's ports."""
+    names = entries(class_path("net"))
+    ports = {name: read_text(class_path("net", name, "bonding", "slaves")) for name in names}
+    return {name: text.split() for name, text in ports.items() if text}
+
+
+def fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
+    """Changes whenever a device comes, goes or is renamed, or a link of `netdevs` does."""
+    found: list[tuple[object, ...]] = []
+    for kind in ("infiniband", "infiniband_verbs", "ptp"):
         try:
             with os.scandir(class_path(kind)) as scan:
                 found += [(entry.name, entry.inode()) for entry in scan]
         except OSError:
             pass
+    for name in netdevs(also):
+        # Unlike `carrier`, these are read without the RTNL lock.
+        files = (class_path("net", name, file) for file in ("operstate", "carrier_up_count"))
+        found.append((name, *map(read_text, files)))
     return frozenset(found)
 
 
 def phc_index(netdev: str) -> int | None:
+    """It waits for the kernel's RTNL lock, which another process may hold for seconds."""
     info = array("i", [_ETHTOOL_GET_TS_INFO, *[0] * 10])
     address, _ = info.buffer_info()
     request = struct.pack("=16sQ16x", os.fsencode(netdev), address)

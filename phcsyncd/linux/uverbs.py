@@ -1,4 +1,4 @@
-"""A verbs context of our own, made by one write(), and the clock page that it may map."""
+"""A verbs context of our own, made by one write(), and the pages that it may map."""
 
 import mmap
 import os
@@ -12,10 +12,13 @@ from phcsyncd import native
 _REQUESTS = {"ionic": (bytes(8), 48), "mlx5_core": (struct.pack("=I12xB7xQ", 16, 1, 3), 80)}
 DRIVERS_WITH_PAGE = frozenset(_REQUESTS)
 
-_MLX5_PAGE_OFFSET = 0x700 * mmap.PAGESIZE
+_MLX5_REGISTER_OFFSET, _MLX5_PAGE_OFFSET = 0x500 * mmap.PAGESIZE, 0x700 * mmap.PAGESIZE
 _MLX5_CORE_CLOCK_OFFSET, _MLX5_REAL_TIME_TS = 1 << 0, 1 << 4
 _EVENT = struct.Struct("=8xI4x")
 _DEVICE_FATAL = 8
+_EX_QUERY_DEVICE = 1 << 31 | 1
+#: Both headers, and an empty request; the reply as far as timestamp_mask and hca_core_clock.
+_QUERY, _QUERY_REPLY = struct.Struct("=IHHQ8x8x"), struct.Struct("=208xQQ")
 _CLOCK_INFO = struct.Struct("=I4xQQQIIQQ")
 
 
@@ -34,6 +37,12 @@ class ClockInfo(NamedTuple):
     @property
     def is_valid(self) -> bool:
         return bool(self.mult and self.mask and not self.mask & (self.mask + 1) and self.shift < 64)
+
+    def time_at(self, cycles: int) -> int:
+        """The kernel's timecounter, for a count within half a wrap of the anchor."""
+        half_wrap = self.mask >> 1
+        counts = ((cycles - self.cycles + half_wrap) & self.mask) - half_wrap
+        return self.nsec + (counts * self.mult + self.frac >> self.shift)
 
     def cycles_at(self, phc_ns: int) -> int:
         """Invert the kernel's timecounter: the first count at which it shows this time."""
@@ -62,20 +71,30 @@ class Context:
         os.set_blocking(self._events_fd, False)
 
         self.has_counter_register = self.is_real_time = False
+        #: Where the register lies in its page.
+        self.register_offset = 0
         if driver == "ionic":
             (self._page_offset,) = struct.unpack_from("=Q", reply, 40)
         else:
             (comp_mask,) = struct.unpack_from("=I", reply, 44)
             self.has_counter_register = bool(comp_mask & _MLX5_CORE_CLOCK_OFFSET)
+            self.register_offset = struct.unpack_from("=Q", reply, 56)[0] % mmap.PAGESIZE
             self.is_real_time = bool(comp_mask & _MLX5_REAL_TIME_TS)
             self._page_offset = _MLX5_PAGE_OFFSET if reply[55] & 1 else 0
 
     def map_page(self) -> mmap.mmap | None:
-        if not self._page_offset:  # mapping offset 0 would succeed, and be the doorbell
-            return None
-        return mmap.mmap(
-            self._fd, mmap.PAGESIZE, mmap.MAP_SHARED, mmap.PROT_READ, offset=self._page_offset
-        )
+        # Mapping offset 0 would succeed, and be the doorbell.
+        return self._map(self._page_offset) if self._page_offset else None
+
+    def map_register(self) -> mmap.mmap | None:
+        return self._map(_MLX5_REGISTER_OFFSET) if self.has_counter_register else None
+
+    def query_clock(self) -> tuple[int, int]:
+        """Return the counter's nominal kHz and the stamps' mask. Either is 0 if it is not told."""
+        reply = array("B", bytes(_QUERY_REPLY.size))
+        os.write(self._fd, _QUERY.pack(_EX_QUERY_DEVICE, 1, len(reply) // 8, native.address(reply)))
+        mask, khz = _QUERY_REPLY.unpack(reply)
+        return khz, mask
 
     def has_failed(self) -> bool:
         """Whether the device was reset or removed. The kernel says so once."""
@@ -91,3 +110,6 @@ class Context:
     def close(self) -> None:
         os.close(self._events_fd)
         os.close(self._fd)
+
+    def _map(self, offset: int) -> mmap.mmap:
+        return mmap.mmap(self._fd, mmap.PAGESIZE, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset)

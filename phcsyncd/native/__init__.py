@@ -22,6 +22,7 @@ count_following = _core.count_following
 find_record = _core.find_record
 read_clock_page = _core.read_clock_page
 read_cpu = _core.read_cpu
+read_register = _core.read_register
 spell_out = _core.spell_out
 store_words = _core.store_words
 

@@ -1,6 +1,8 @@
 /* Clock reads that must lie close together, which from Python they would not. */
 #include "native.h"
 
+#include <endian.h>
+
 #define TRIES 3 /* the narrowest is kept, so that one interrupt does not spoil a pair */
 #define MAX_PAIRS 16
 
@@ -101,6 +103,56 @@ static PyObject *read_cpu(PyObject *module, PyObject *unused)
 }
 #endif
 
+/* Keeps a load from a device and a clock read in their order. */
+static void order_loads(void)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("lfence" : : : "memory");
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb ld; isb" : : : "memory");
+#else
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
+static uint32_t load_word(const volatile uint32_t *word)
+{
+    order_loads();
+    uint32_t value = *word;
+    order_loads();
+    return be32toh(value);
+}
+
+/* A counter in two big-endian words, high then low. While the high one stands still, the low one
+ * alone tells the instant, so only it is bracketed. */
+static PyObject *read_register(PyObject *module, PyObject *arguments)
+{
+    Py_ssize_t offset;
+    Py_buffer page;
+    int64_t before_ns, after_ns;
+    uint32_t high, low;
+    int whole = 0;
+
+    if (!PyArg_ParseTuple(arguments, "y*n", &page, &offset))
+        return NULL;
+    if (offset < 0 || offset % 4 || offset > page.len - 8) {
+        PyBuffer_Release(&page);
+        return PyErr_Format(PyExc_ValueError, "no register lies at %zd", offset);
+    }
+    const volatile uint32_t *words = (const volatile uint32_t *)page.buf + offset / 4;
+    for (int tries = 0; !whole && tries < TRIES; tries++) {
+        high = load_word(&words[0]);
+        before_ns = now_ns(CLOCK_MONOTONIC_RAW);
+        low = load_word(&words[1]);
+        after_ns = now_ns(CLOCK_MONOTONIC_RAW);
+        whole = high == load_word(&words[0]);
+    }
+    PyBuffer_Release(&page);
+    if (!whole)
+        Py_RETURN_NONE;
+    return Py_BuildValue("lkl", before_ns, (uint64_t)high << 32 | low, after_ns);
+}
+
 /* The reader's half of a vendor's seqlock: `sign` leads the page and is odd during an update. */
 static PyObject *read_clock_page(PyObject *module, PyObject *argument)
 {
@@ -124,5 +176,6 @@ static PyObject *read_clock_page(PyObject *module, PyObject *argument)
 PyMethodDef clock_functions[] = {{"read_system", read_system, METH_O, NULL},
                                  {"bracket", bracket, METH_O, NULL},
                                  {"read_cpu", read_cpu, METH_NOARGS, NULL},
+                                 {"read_register", read_register, METH_VARARGS, NULL},
                                  {"read_clock_page", read_clock_page, METH_O, NULL},
                                  {NULL}};

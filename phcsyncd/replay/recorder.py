@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import Burst
-from phcsyncd.sampler.burst import take_burst
-from phcsyncd.sources.base import READINGS_PER_BURST, Source, Unusable
+from phcsyncd.sampler.burst import burst_of
+from phcsyncd.sources.base import READINGS_PER_BURST, NoReading, Source, Unusable
 
 
 def take_bursts(
@@ -19,7 +20,8 @@ def take_bursts(
             wait_ns = due_ns - raw_ns()
             if wait_ns > -interval_ns // 2:
                 time.sleep(max(wait_ns, 0) / 1e9)
-                bursts.append(take_burst(source, pairs=READINGS_PER_BURST))
+                with suppress(NoReading):
+                    bursts.append(burst_of(source.read(), pairs=READINGS_PER_BURST))
     except (Unusable, KeyboardInterrupt) as error:
         warn(f"stopped early: {str(error) or 'interrupted'}")
     return [burst for burst in bursts if burst.readings]

@@ -1,6 +1,5 @@
-"""The process that samples one device. The daemon starts it, with a job as its argument."""
+"""The process that samples one card. The daemon starts it, with a job as its arguments."""
 
-import contextlib
 import gc
 import os
 import select
@@ -11,36 +10,41 @@ from operator import attrgetter
 
 from phcsyncd.linux import system
 from phcsyncd.native import read_system
+from phcsyncd.sampler.beat import beats_of
 from phcsyncd.sampler.feed import Feed
 from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, SIGNALS, Job
+from phcsyncd.sources.card import Card
 
-#: However fast the clock is stepped, bursts come no closer than this.
-LEAST_INTERVAL_NS = 2_000_000
 #: How often the kernel's sync state is read, besides at each step, which clears it.
 SYNC_INTERVAL_NS = 8 * 10**9
 #: After a gap or a change, a burst is believed only once others agree with it. So a sampler that
-#: is stopped takes up to this many, this far apart.
-LAST_BURSTS, LAST_BURSTS_APART_S = 4, 1 / 16
+#: is stopped takes up to this many, this far apart; more if a small budget makes it wait.
+LAST_BURSTS, LAST_BURSTS_APART_NS = 4, 10**9 // 16
+#: Opening stops for this round once it has taken this long, so that clocks that run are not late.
+OPENING_NS = 100_000_000
 
-_HAS_NEWS, _IS_ABSENT = attrgetter("has_news"), attrgetter("is_absent")
+_IS_ABSENT = attrgetter("is_absent")
 
 
 class Sampler:
     def __init__(self, job: Job, reports_fd: int, stop_fd: int) -> None:
+        self._card = card = Card(plan.device for plan in job.plans)
         self._feeds = [
-            Feed(plan, job.settings, job.runtime_dir, last_epoch)
+            Feed(plan, job.settings, job.runtime_dir, last_epoch, card)
             for plan, last_epoch in zip(job.plans, job.last_epochs, strict=True)
         ]
-        self._interval_ns = job.settings.interval_ns
+        self._beats = beats_of(self._feeds, job.settings.interval_ns)
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
         self._alarm = system.StepAlarm()
         self._step_ns = read_system().step_ns
         self._synchronised, self._next_sync_raw_ns = False, 0
-        self._burst_raw_ns = self._next_burst_raw_ns = self._next_report_raw_ns = 0
+        self._next_report_raw_ns = 0
 
     def run(self) -> int:
         while not all(map(_IS_ABSENT, self._feeds)):
-            wake_ns = min(self._next_burst_raw_ns, self._next_report_raw_ns)
+            wake_ns = self._next_report_raw_ns
+            for beat in self._beats:
+                wake_ns = min(wake_ns, beat.next_raw_ns)
             for feed in self._feeds:
                 wake_ns = min(wake_ns, feed.deadline_raw_ns or wake_ns)
             timeout_s = max(wake_ns - system.raw_ns(), 0) / 1e9
@@ -55,40 +59,50 @@ class Sampler:
 
     def _finish(self) -> None:
         """Put a believed burst after every stamp so far, and settle them."""
-        stop_raw_ns = system.raw_ns()
-        for _ in range(LAST_BURSTS):
-            self._burst(system.raw_ns())
-            if not any(feed.awaits_burst_after(stop_raw_ns) for feed in self._feeds):
+        stop_raw_ns, feeds = system.raw_ns(), [f for beat in self._beats for f in beat.take_all()]
+        slowest_ns = max(feed.plan.pace.interval_ns for feed in feeds)
+        for _ in range(max(LAST_BURSTS, slowest_ns // LAST_BURSTS_APART_NS + 1)):
+            self._burst(feeds, system.raw_ns(), opening_ns=None)
+            if not (feeds := [feed for feed in feeds if feed.awaits_burst_after(stop_raw_ns)]):
                 break
-            time.sleep(LAST_BURSTS_APART_S)
+            time.sleep(LAST_BURSTS_APART_NS / 1e9)
         for feed in self._feeds:
             feed.finish()
-        self._report()
+        self._report(self._feeds)
 
     def _work(self, raw_ns: int) -> None:
-        # select() sleeps by the steered clock, so it may wake a little early by RAW.
-        if raw_ns >= self._next_burst_raw_ns - self._interval_ns // 64:
-            self._burst(raw_ns)
-        else:
-            for feed in self._feeds:
-                if raw_ns >= (feed.deadline_raw_ns or raw_ns + 1):
-                    feed.advance(raw_ns)
-        if raw_ns >= self._next_report_raw_ns or any(map(_HAS_NEWS, self._feeds)):
-            self._report()
+        if due := [feed for beat in self._beats for feed in beat.take_due(raw_ns)]:
+            self._burst(due, raw_ns, OPENING_NS)
+        for feed in self._feeds if len(due) < len(self._feeds) else ():
+            if raw_ns >= (feed.deadline_raw_ns or raw_ns + 1):
+                feed.advance(raw_ns)
+        if raw_ns >= self._next_report_raw_ns:
+            self._report(self._feeds)
             self._next_report_raw_ns = raw_ns + REPORT_INTERVAL_NS
+        else:
+            self._report([feed for feed in self._feeds if feed.has_news])
 
-    def _burst(self, raw_ns: int) -> None:
+    def _burst(self, feeds: list[Feed], raw_ns: int, opening_ns: int | None) -> None:
         if raw_ns >= self._next_sync_raw_ns:
             timex = system.read_timex()
             self._synchronised = bool(timex and timex.synchronised)
             self._next_sync_raw_ns = raw_ns + SYNC_INTERVAL_NS
-        for feed in self._feeds:
-            feed.sample(self._synchronised)
-        self._burst_raw_ns = raw_ns
-        # After a late start, keep the next interval long enough to measure a rate over.
-        self._next_burst_raw_ns = max(
-            self._next_burst_raw_ns + self._interval_ns, raw_ns + self._interval_ns * 3 // 4
-        )
+        self._open([feed for feed in feeds if feed.is_due_to_open], opening_ns)
+        # All are read before any model works, so that readings which they share stay fresh.
+        with self._card.round():
+            bursts = [feed.take_burst(self._synchronised) for feed in feeds]
+        for feed, burst in zip(feeds, bursts, strict=True):
+            feed.add(burst)
+
+    def _open(self, feeds: list[Feed], within_ns: int | None) -> None:
+        if not feeds:
+            return
+        start_ns = system.raw_ns()
+        with self._card.round():
+            for feed in feeds:
+                feed.open()
+                if within_ns and system.raw_ns() - start_ns > within_ns:
+                    break
 
     def _on_step(self) -> None:
         """Live answers are wrong until the next burst, so take it now."""
@@ -98,14 +112,16 @@ class Sampler:
         if step_ns == self._step_ns:
             for feed in self._feeds:
                 feed.count_unseen_step()
-        soonest_ns = max(system.raw_ns(), self._burst_raw_ns + LEAST_INTERVAL_NS)
-        self._next_burst_raw_ns = min(self._next_burst_raw_ns, soonest_ns)
+        for beat in self._beats:
+            beat.hasten(system.raw_ns())
 
-    def _report(self) -> None:
-        for feed in self._feeds:
-            # A line is under PIPE_BUF, so it goes whole or not at all.
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+    def _report(self, feeds: list[Feed]) -> None:
+        for feed in feeds:
+            try:
+                # A line is under PIPE_BUF, so it goes whole or not at all.
                 os.write(self._reports_fd, feed.report().encode())
+            except (BlockingIOError, BrokenPipeError):
+                feed.has_news = True
 
 
 def main(job: Job, daemon_pid: int) -> int:
@@ -128,4 +144,4 @@ def main(job: Job, daemon_pid: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Job.decode(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main(Job.decode(sys.argv[2:]), int(sys.argv[1])))

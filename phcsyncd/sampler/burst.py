@@ -1,20 +1,20 @@
-"""Takes one burst: the counter, then the system clocks."""
+"""Makes one burst: the counter's readings, then the system clocks."""
 
-from phcsyncd.model.burst import Burst, Pair
+from collections.abc import Sequence
+
+from phcsyncd.model.burst import Burst, Pair, Reading
 from phcsyncd.native import read_system
-from phcsyncd.sources.base import Jumped, Source
 
 PAIRS_PER_BURST = 4
 
 
-def take_burst(
-    source: Source | None, synchronised: bool = False, pairs: int = PAIRS_PER_BURST
+def burst_of(
+    readings: Sequence[Reading],
+    jumped: bool = False,
+    synchronised: bool = False,
+    pairs: int = PAIRS_PER_BURST,
 ) -> Burst:
-    """With no source, the system clocks alone. Raises Unusable if the device has gone."""
-    try:
-        readings, jumped = source.read() if source else [], False
-    except Jumped:
-        readings, jumped = [], True
+    """Call it as soon as the readings are taken."""
     clocks = read_system(pairs)
     return Burst(
         readings,

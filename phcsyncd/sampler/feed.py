@@ -1,4 +1,4 @@
-"""Feeds one clock: keeps its source open, and carries bursts through the model to the timeline."""
+"""Feeds one clock: carries its bursts through the model to the timeline."""
 
 import collections
 import os
@@ -6,25 +6,30 @@ from typing import BinaryIO, NamedTuple
 
 from phcsyncd import places
 from phcsyncd.linux import files, system
-from phcsyncd.model.burst import NS_PER_S, Counter, Settings
+from phcsyncd.model.burst import LIVE_INTERVALS, Burst, Counter, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.events import Event
 from phcsyncd.model.model import Model
-from phcsyncd.sampler.burst import take_burst
 from phcsyncd.sampler.messages import Report
-from phcsyncd.sources.base import NoClock, Source, Unusable
+from phcsyncd.sampler.supply import Supply
+from phcsyncd.sources.base import Unusable
+from phcsyncd.sources.card import Card
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.opener import Opener
 from phcsyncd.sources.registry import identity_of
-from phcsyncd.timeline.files import claim, lock_path, open_writer
+from phcsyncd.timeline.files import claim, lock_path, open_writer, read_header
 from phcsyncd.timeline.writer import Writer, new_header
 
 #: The model's pace of segments fills this in six hours at the least.
 RING_CAPACITY = 2**16
-#: Waits between tries to open a source double, up to the second of these.
-FIRST_RETRY_NS, LAST_RETRY_NS = NS_PER_S // 16, NS_PER_S
+#: For each of a large card's many clocks.
+SMALL_RING_CAPACITY = RING_CAPACITY // 2
 #: A nominal rate that was itself measured may differ by this much from one opening to the next.
 SAME_RATE_RATIO = 0.001
+#: After this many bursts in a row that were not believed, the clock must say why. A source that
+#: has just been opened may have a rate or a tick to measure first.
+PATIENT_BURSTS, FIRST_PATIENT_BURSTS = LIVE_INTERVALS, 24
+_UNBELIEVED = "its readings agree neither with the earlier ones nor with each other; see `doctor`"
 
 
 class _Output(NamedTuple):
@@ -34,43 +39,63 @@ class _Output(NamedTuple):
 
 class Feed:
     def __init__(
-        self, plan: ClockPlan, settings: Settings, runtime_dir: str, last_epoch: int
+        self, plan: ClockPlan, settings: Settings, runtime_dir: str, last_epoch: int, card: Card
     ) -> None:
-        self._plan, self._settings, self._runtime_dir = plan, settings, runtime_dir
-        self._last_epoch = last_epoch
-        self._source: Source | None = None
-        self._opener = Opener(plan)
+        self.plan, self._runtime_dir = plan, runtime_dir
+        self._settings, self._last_epoch = plan.settings_from(settings), last_epoch
+        self._supply = Supply(Opener(plan, card))
         self._lock: int | None = None
         self._claim: BinaryIO | None = None
         self._output: _Output | None = None
         self._newest_raw_ns = 0
-        self._reason = ""
-        self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
-        self._was_ready = False
+        self._patient_bursts = FIRST_PATIENT_BURSTS
+        self._was_ready, self._told_reason = False, ""
         #: What the model does not see, and what earlier models counted.
         self._events: collections.Counter[Event] = collections.Counter()
         self._rejected_readings = 0
-        self.is_absent = False
         #: The daemon should hear of it now.
         self.has_news = True
+
+    @property
+    def is_absent(self) -> bool:
+        return self._supply.has_no_clock and self._output is None
 
     @property
     def deadline_raw_ns(self) -> int | None:
         return self._output.model.deadline_raw_ns if self._output else None
 
-    def sample(self, synchronised: bool) -> None:
-        if self._source is None and not self.is_absent and system.raw_ns() >= self._retry_raw_ns:
-            self._open()
-        if self._output is None:
+    @property
+    def is_due_to_open(self) -> bool:
+        return self._supply.is_due_to_open and not self.is_absent
+
+    def open(self) -> None:
+        counter = self._supply.open()
+        if counter is None:
             return
         try:
-            burst = take_burst(self._source, synchronised)
+            if self._output is None or not self._is_same(self._output.model.counter, counter):
+                self._begin_output(counter)
         except Unusable as error:
-            self._events[Event.DEVICE_LOST] += 1
-            self._fail(error)
-            burst = take_burst(None, synchronised)
-        self._output.model.add(burst)
-        self._publish()
+            self._supply.fail(error)
+        except OSError as error:
+            why = f"can't write the timeline in {self._runtime_dir}: {error.strerror}"
+            self._supply.fail(Unusable(why))
+        else:
+            self._supply.confirm()
+            self._patient_bursts, self.has_news = FIRST_PATIENT_BURSTS, True
+
+    def take_burst(self, synchronised: bool) -> Burst:
+        return self._supply.take_burst(synchronised)
+
+    def add(self, burst: Burst) -> None:
+        if self._output or self._supply.silence:  # else it has yet to be tried
+            self._patient_bursts -= 1
+        if self._output:
+            self._output.model.add(burst)
+            self._publish()
+            if self._newest_raw_ns == burst.raw_ns:
+                self._patient_bursts = PATIENT_BURSTS
+        self.has_news |= self._reason() != self._told_reason
 
     def advance(self, raw_ns: int) -> None:
         if self._output:
@@ -84,56 +109,35 @@ class Feed:
 
     def awaits_burst_after(self, raw_ns: int) -> bool:
         """Whether its source is open, but no burst since then has been believed."""
-        return self._source is not None and self._newest_raw_ns < raw_ns
+        return self._supply.is_open and self._newest_raw_ns < raw_ns
 
     def count_unseen_step(self) -> None:
         """The clock was stepped and brought back, so no burst shows it."""
         self._events[Event.SYSTEM_STEP] += 1
 
     def report(self) -> Report:
-        self.has_news = False
-        report = Report(self._plan.name, self._opener.kind, self._reason, self.is_absent)
+        self.has_news, self._told_reason = False, self._reason()
+        supply = self._supply
+        report = Report(self.plan.name, supply.opener.kind, self._told_reason, self.is_absent)
         if self._output is None:
             return report
-        model = self._output.model
+        model, losses = self._output.model, collections.Counter({Event.DEVICE_LOST: supply.losses})
+        events = self._events + model.health.events + losses
         return report._replace(
-            reason=self._reason or model.health.fault,
             counter=model.counter,
             figures=model.figures(),
-            events={
-                str(kind): count for kind, count in (self._events + model.health.events).items()
-            },
+            events={str(kind): count for kind, count in events.items()},
             rejected_readings=self._rejected_readings + model.health.rejected_readings,
         )
 
-    def _open(self) -> None:
-        try:
-            self._source = source = self._opener.open()
-            if self._output is None or not self._is_same(
-                self._output.model.counter, source.counter
-            ):
-                self._begin_output(source.counter)
-        except Unusable as error:
-            self._fail(error)
-        except OSError as error:
-            self._fail(
-                Unusable(f"can't write the timeline in {self._runtime_dir}: {error.strerror}")
-            )
-        else:
-            self._reason, self._retry_ns = "", FIRST_RETRY_NS
-            self.has_news = True
-
-    def _fail(self, error: Unusable) -> None:
-        if self._source:
-            self._source.close()
-        self.has_news |= str(error) != self._reason
-        self._source, self._reason = None, str(error)
-        self.is_absent = isinstance(error, NoClock) and self._output is None
-        self._retry_raw_ns = system.raw_ns() + self._retry_ns
-        self._retry_ns = min(2 * self._retry_ns, LAST_RETRY_NS)
+    def _reason(self) -> str:
+        fault = self._supply.fault or (self._output.model.health.fault if self._output else "")
+        if fault or self._patient_bursts > 0:
+            return fault
+        return self._supply.silence or _UNBELIEVED
 
     def _begin_output(self, counter: Counter) -> None:
-        path = os.path.join(places.clocks_dir(self._runtime_dir), self._plan.name)
+        path = os.path.join(places.clocks_dir(self._runtime_dir), self.plan.name)
         try:
             if self._lock is None:
                 self._lock = files.lock(lock_path(path))
@@ -145,7 +149,7 @@ class Feed:
             self._last_epoch = self._output.model.epoch_number
             self._events += self._output.model.health.events
             self._rejected_readings += self._output.model.health.rejected_readings
-        header = new_header(counter, RING_CAPACITY, system.boot_id(), identity_of(self._plan))
+        header = new_header(counter, self._capacity(path), system.boot_id(), identity_of(self.plan))
         writer = open_writer(path, header)
         checkpoint = Checkpoint.decode(writer.read_checkpoint() or b"")
         if checkpoint and self._is_same(checkpoint.origin.counter, counter):
@@ -158,13 +162,20 @@ class Feed:
         self._output = _Output(Model(counter, self._settings, last_epoch, checkpoint), writer)
         self._claim_file(path)  # again, as it was closed meanwhile, or is another file
 
+    def _capacity(self, path: str) -> int:
+        """A ring keeps its size, as a new one would lose its segments and its readers."""
+        found = read_header(path)
+        if found and found.capacity in (RING_CAPACITY, SMALL_RING_CAPACITY):
+            return found.capacity
+        return RING_CAPACITY if self.plan.stride == 1 else SMALL_RING_CAPACITY
+
     def _claim_file(self, path: str) -> None:
         if self._claim:
             self._claim.close()
         self._claim = claim(path)
 
     def _is_same(self, old: Counter, new: Counter) -> bool:
-        room_khz = 0 if self._plan.khz else SAME_RATE_RATIO * old.khz
+        room_khz = 0 if self.plan.khz else SAME_RATE_RATIO * old.khz
         is_alike = old == new._replace(khz=old.khz, tick_ns=old.tick_ns)
         return is_alike and abs(old.khz - new.khz) <= room_khz
 

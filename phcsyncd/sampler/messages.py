@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.model.model import Figures
+from phcsyncd.sources.budget import Pace
 from phcsyncd.sources.kind import ClockPlan
 
 #: A sampler reports at least this often. Silence means that it hangs.
@@ -15,10 +16,11 @@ REPORT_INTERVAL_NS = 10**9
 NOTHING_TO_SAMPLE = 3
 #: It is started with these blocked. SIGTERM stops it, and the others are meant for the daemon.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_NAMES_IN_LABEL = 4
 
 
 class Job(NamedTuple):
-    """One device's clocks."""
+    """One card's clocks."""
 
     runtime_dir: str
     settings: Settings
@@ -28,16 +30,21 @@ class Job(NamedTuple):
 
     @property
     def label(self) -> str:
-        return ", ".join(plan.name for plan in self.plans)
+        names = [plan.name for plan in self.plans]
+        more = len(names) - _NAMES_IN_LABEL
+        return ", ".join(names[:_NAMES_IN_LABEL]) + (f" and {more} more" if more > 0 else "")
 
-    def encode(self) -> str:
-        return json.dumps(self)
+    def encode(self) -> list[str]:
+        """As arguments: one for each clock, as the kernel limits the size of any one."""
+        parts = [(self.runtime_dir, self.settings, self.last_epochs), *self.plans]
+        return list(map(json.dumps, parts))
 
     @classmethod
-    def decode(cls, text: str) -> "Job":
-        runtime_dir, settings, plans, last_epochs = json.loads(text)
-        plans = tuple(ClockPlan(*plan) for plan in plans)
-        return cls(runtime_dir, Settings(*settings), plans, tuple(last_epochs))
+    def decode(cls, arguments: list[str]) -> "Job":
+        (runtime_dir, settings, last_epochs), *fields = map(json.loads, arguments)
+        plans = [ClockPlan(*plan) for plan in fields]
+        plans = [plan._replace(pace=Pace(*plan.pace)) for plan in plans]
+        return cls(runtime_dir, Settings(*settings), tuple(plans), tuple(last_epochs))
 
 
 class Report(NamedTuple):

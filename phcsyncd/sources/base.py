@@ -16,7 +16,7 @@ class Source(Protocol):
     counter: Counter
 
     def read(self) -> list[Reading]:
-        """Return a burst's readings, or none if the device is busy. Raises Unusable or Jumped."""
+        """Return a burst's readings. Raises NoReading or Unusable."""
 
     def close(self) -> None: ...
 
@@ -29,8 +29,34 @@ class NoClock(Unusable):
     """The device does not have this clock. Trying again will not help."""
 
 
-class Jumped(Exception):
+class NotOffered(NoClock):
+    """The device has no such route to its counter, though it may have another."""
+
+
+class Untrusted(Unusable):
+    """The counter is not what it was, so answers must not be carried on from earlier bursts."""
+
+
+class NoReading(Error):
+    """There is none for now. The source stays open, and the next burst tries again."""
+
+
+class Busy(NoReading):
+    """The device refused a read."""
+
+
+class Jumped(NoReading):
     """The counter has jumped, and the source can't yet tell where to."""
+
+
+class OverBudget(NoReading):
+    """We have read the device as often as we may."""
+
+
+def over_budget(label: str) -> OverBudget:
+    return OverBudget(
+        f"{label}'s budget of reads is spent; if that lasts, raise `reads_per_second`"
+    )
 
 
 def gone(label: str) -> Unusable:
@@ -40,8 +66,7 @@ def gone(label: str) -> Unusable:
 def explain(error: OSError, path: str) -> Unusable:
     if error.errno in (errno.EACCES, errno.EPERM):
         cure = (
-            "give the daemon's group read access with a udev rule, as `make install` does: "
-            'SUBSYSTEM=="ptp", GROUP="phcsyncd", MODE="0640"'
+            "give the daemon's group read access by an ACL, as the udev rule of `make install` does"
             if "ptp" in path
             else "make it readable and writable by the daemon's user"
         )

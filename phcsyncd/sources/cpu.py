@@ -3,14 +3,17 @@
 import os
 import time
 
-from phcsyncd.linux.system import read_text
+from phcsyncd.linux.system import raw_ns, read_text
 from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, measured_khz, narrowest
 from phcsyncd.native import read_cpu
-from phcsyncd.sources.base import READINGS_PER_BURST, NoClock
+from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Untrusted
 from phcsyncd.sources.kind import ClockPlan, Standalone
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
 _MEASURE_S = 0.05
+#: The kernel's watchdog may give the TSC up at any time. It looks this often.
+_CHECK_INTERVAL_NS = 500_000_000
+_UNSTABLE = "the kernel found the TSC unstable, so it may differ between cores; see dmesg"
 
 
 class Cpu(Standalone):
@@ -23,11 +26,9 @@ class Cpu(Standalone):
 
 class CpuSource:
     def __init__(self) -> None:
-        trusted = read_text(_CLOCKSOURCES).split()
-        if os.uname().machine == "x86_64" and trusted and "tsc" not in trusted:
-            raise NoClock(
-                "the kernel found the TSC unstable, so it may differ between cores; see dmesg"
-            )
+        if _is_unstable():
+            raise NoClock(_UNSTABLE)
+        self._next_check_raw_ns = raw_ns() + _CHECK_INTERVAL_NS
         try:
             khz = self._measure_khz()
         except NotImplementedError as error:
@@ -35,6 +36,10 @@ class CpuSource:
         self.counter = Counter(khz, stamp_bits=64, wrap_bits=64)
 
     def read(self) -> list[Reading]:
+        if (now_ns := raw_ns()) >= self._next_check_raw_ns:
+            self._next_check_raw_ns = now_ns + _CHECK_INTERVAL_NS
+            if _is_unstable():
+                raise Untrusted(_UNSTABLE)
         return [Reading._make(read_cpu()) for _ in range(READINGS_PER_BURST)]
 
     def close(self) -> None:
@@ -45,3 +50,8 @@ class CpuSource:
         first = narrowest(self.read())
         time.sleep(_MEASURE_S)
         return max(LEAST_KHZ, round(measured_khz(first, narrowest(self.read()), 2**64 - 1)))
+
+
+def _is_unstable() -> bool:
+    trusted = read_text(_CLOCKSOURCES).split()
+    return os.uname().machine == "x86_64" and bool(trusted) and "tsc" not in trusted

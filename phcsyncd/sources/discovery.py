@@ -1,92 +1,179 @@
-"""Finds the devices that may have a clock. It reads sysfs and opens none of them."""
+"""Finds the devices that may have a clock, and the PHC of each.
 
+1. Sysfs names them: each RDMA device, and then each PHC that is not the first of one of those.
+2. Ethtool says which PHC stamps each netdev's packets, and its word beats sysfs's. That PHC may
+   be another port's, a PHY's, or one of several that sub-functions have put under one function.
+3. A netdev that no device so far speaks for is a device of its own, and so is a PHC.
+
+Ethtool can keep it waiting, so whatever must not wait uses a Survey.
+"""
+
+import functools
 import os
+import re
+from collections.abc import Callable
+from contextlib import closing
 from typing import NamedTuple
 
 from phcsyncd.linux import sysfs
+from phcsyncd.linux.ptp import PtpDevice
 from phcsyncd.linux.system import read_text
-from phcsyncd.sources.base import Unusable
+from phcsyncd.sources.device import Device, Phc, without
+
+_PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]")
+_DRIVER_OF = {"mlx5_core.sf": "mlx5_core"}
+
+#: From a netdev to the name of its PHC, or "".
+_Ethtool = Callable[[str], str]
 
 
-class Device(NamedTuple):
-    """One PCI function, or whatever else owns an RDMA device or a PHC."""
-
-    #: Its bus address, else its GUID. Names and numbers change; this does not.
-    identity: str
-    driver: str = ""
-    rdma_name: str = ""
-    uverbs_path: str = ""
-    ptp_path: str = ""
-    netdevs: tuple[str, ...] = ()
-
-    @property
-    def label(self) -> str:
-        return self.rdma_name or next(iter(self.netdevs), "") or os.path.basename(self.ptp_path)
-
-    def verbs_node(self) -> str:
-        if not self.uverbs_path:
-            raise Unusable(f"{self.label} has no verbs node; wait out a reset, or load ib_uverbs")
-        return self.uverbs_path
-
-    def answers_to(self, name: str) -> bool:
-        if name.startswith("/"):
-            return os.path.realpath(name) == self.ptp_path
-        address = name.lower()
-        return name in (self.identity, self.rdma_name, *self.netdevs) or self.identity in (
-            address,
-            f"0000:{address}",
-        )
+class Scope(NamedTuple):
+    #: Devices that are wanted by name. A VLAN or a bond is found only so.
+    named: tuple[str, ...] = ()
+    #: PHCs are opened to ask for cycles, but for those of the devices that these patterns match.
+    #: With None, no device is opened.
+    ask_all_but: tuple[str, ...] | None = None
 
 
-def discover() -> list[Device]:
+def discover(scope: Scope = Scope()) -> list[Device]:  # noqa: B008
+    ethtool, netdevs = functools.cache(_ask_ethtool), sysfs.netdevs(scope.named)
+    devices, folders = _named_by_sysfs(ethtool)
+    named = set(map(ethtool, netdevs))
+    for identity, folder in folders.items():
+        devices[identity] = _with_its_phc(devices[identity], folder, ethtool, named)
+
+    owners = {netdev: device.identity for device in devices.values() for netdev in device.netdevs}
+    for netdev in netdevs:
+        phc, owner = _phc(ethtool(netdev)), devices.get(owners.get(netdev, ""))
+        if owner and phc in (None, owner.phc):
+            continue
+        if owner:
+            others = tuple(other for other in owner.netdevs if other != netdev)
+            devices[owner.identity] = owner._replace(netdevs=others)
+        port = _port(netdev, phc, devices)
+        devices[port.identity] = port
+
+    used = {device.ptp_path for device in devices.values()}
+    for name in sysfs.entries(sysfs.class_path("ptp")):
+        if f"/dev/{name}" not in used:
+            device = _ptp_device(name, devices, is_first=False)
+            devices[device.identity] = device
+
+    if scope.ask_all_but is not None:
+        for device in without(scope.ask_all_but, list(devices.values())):
+            if device.phc and not device.rdma_name and _has_cycles(device.phc.path):
+                devices[device.identity] = device._replace(has_cycles=True)
+    return list(devices.values())
+
+
+def _named_by_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str]]:
+    """Return them by identity, and the folder of each that is a whole function."""
     devices: dict[str, Device] = {}
+    folders = {}
     nodes = {
         read_text(sysfs.class_path("infiniband_verbs", node, "ibdev")): f"/dev/infiniband/{node}"
         for node in sysfs.entries(sysfs.class_path("infiniband_verbs"))
     }
     for name in sysfs.entries(sysfs.class_path("infiniband")):
-        device = _rdma_device(name, nodes.get(name, ""), devices)
-        devices[device.identity] = device
+        folder = sysfs.class_path("infiniband", name)
+        function, guid = os.path.join(folder, "device"), read_text(f"{folder}/node_guid")
+        address = sysfs.link_name(function)
+        # A software device (rxe, siw) names a `parent` netdev, and has no share in its clock.
+        if address in devices or os.path.exists(os.path.join(folder, "parent")):
+            device = Device(f"{name}-{guid}")
+        else:
+            device = _function(address or guid or name, function)
+            phcs = [*sysfs.entries(f"{function}/ptp"), *filter(None, map(ethtool, device.netdevs))]
+            device = device._replace(phc=_phc(phcs[0]) if phcs else None)
+            folders[device.identity] = function
+        devices[device.identity] = device._replace(rdma_name=name, uverbs_path=nodes.get(name, ""))
     claimed = {device.ptp_path for device in devices.values()}
     for name in sysfs.entries(sysfs.class_path("ptp")):
         if f"/dev/{name}" not in claimed:
-            device = _ptp_device(name, devices)
+            device = _ptp_device(name, devices, is_first=True)
             devices[device.identity] = device
-    return list(devices.values())
+            if device.netdevs:
+                folders[device.identity] = sysfs.class_path("ptp", name, "device")
+    return devices, folders
 
 
-def find_device(name: str, devices: list[Device]) -> Device | None:
-    return next((device for device in devices if device.answers_to(name)), None)
+def _with_its_phc(device: Device, function: str, ethtool: _Ethtool, named: set[str]) -> Device:
+    """`named` are the PHCs that any netdev has."""
+    if name := next(filter(None, map(ethtool, device.netdevs)), ""):
+        return device._replace(phc=_phc(name))
+    under_it = sysfs.entries(os.path.join(function, "ptp"))
+    if len(under_it) < 2:
+        return device
+    possible = [name for name in under_it if name not in named] or under_it
+    if len(possible) == 1:
+        return device._replace(phc=_phc(possible[0]))
+    return device._replace(phc=None, possible_phcs=tuple(f"/dev/{name}" for name in possible))
 
 
-def labels(devices: list[Device]) -> str:
-    return ", ".join(device.label for device in devices) or "none"
+def _function(identity: str, folder: str) -> Device:
+    netdevs = tuple(sysfs.entries(os.path.join(folder, "net")))
+    return Device(identity, _driver(folder), netdevs=netdevs, card=_card(folder))
 
 
-def _rdma_device(name: str, uverbs_path: str, known: dict[str, Device]) -> Device:
-    folder = sysfs.class_path("infiniband", name)
-    function = os.path.join(folder, "device")
-    address, guid = sysfs.link_name(function), read_text(os.path.join(folder, "node_guid"))
-    # A software device (rxe, siw) names a `parent` netdev, and has no share in that NIC's clock.
-    if address in known or os.path.exists(os.path.join(folder, "parent")):
-        return Device(f"{name}-{guid}", rdma_name=name, uverbs_path=uverbs_path)
-    netdevs = tuple(sysfs.entries(os.path.join(function, "net")))
-    ptp = next(iter(sysfs.entries(os.path.join(function, "ptp"))), "")
-    if not ptp:  # mlx5 functions that share a real-time clock register it with no parent
-        indices = (sysfs.phc_index(netdev) for netdev in netdevs)
-        ptp = next((f"ptp{index}" for index in indices if index is not None), "")
-    driver = sysfs.link_name(os.path.join(function, "driver"))
-    return Device(
-        address or guid or name, driver, name, uverbs_path, ptp and f"/dev/{ptp}", netdevs
-    )
+def _port(netdev: str, phc: Phc | None, known: dict[str, Device]) -> Device:
+    function = sysfs.class_path("net", netdev, "device")
+    address = sysfs.link_name(function)
+    device = _function(address or netdev, function)
+    if address and (address in known or len(device.netdevs) > 1):
+        device = device._replace(identity=f"{address}-{netdev}")
+    return device._replace(phc=phc, netdevs=(netdev,))
 
 
-def _ptp_device(name: str, known: dict[str, Device]) -> Device:
+def _ptp_device(name: str, known: dict[str, Device], is_first: bool) -> Device:
+    """A function's first PHC stands for the function, and any other for itself alone."""
+    phc = _phc(name)
+    assert phc is not None
+    device = _function(phc.owner, sysfs.class_path("ptp", name, "device"))._replace(phc=phc)
+    is_virtual = phc.owner.startswith("ptp")
+    if is_first and phc.owner not in known and not is_virtual:
+        return device
+    return device._replace(identity=f"{phc.owner}-{name}", netdevs=())
+
+
+def _phc(name: str) -> Phc | None:
+    if not name:
+        return None
     folder = sysfs.class_path("ptp", name)
-    function = os.path.join(folder, "device")
-    identity = sysfs.link_name(function) or read_text(os.path.join(folder, "clock_name")) or name
-    netdevs = tuple(sysfs.entries(os.path.join(function, "net")))
-    if identity in known or identity.startswith("ptp"):  # a second PHC, or a virtual one
-        identity, netdevs = f"{identity}-{name}", ()
-    driver = sysfs.link_name(os.path.join(function, "driver"))
-    return Device(identity, driver, ptp_path=f"/dev/{name}", netdevs=netdevs)
+    function, clock_name = os.path.join(folder, "device"), read_text(f"{folder}/clock_name")
+    owner = sysfs.link_name(function) or clock_name or name
+    return Phc(f"/dev/{name}", owner, _driver(function) or clock_name)
+
+
+def _driver(function: str) -> str:
+    name = sysfs.link_name(os.path.join(function, "driver"))
+    return _DRIVER_OF.get(name, name)
+
+
+def _card(function: str) -> str:
+    """A PCIe slot is a bus of its own. On the root bus, as in a guest, each device is a card."""
+    folder = os.path.realpath(function)
+    for candidate in (sysfs.link_name(f"{folder}/physfn"), *reversed(folder.split(os.sep)[-2:])):
+        if match := _PCI_ADDRESS.fullmatch(candidate):  # a sub-function lies within its parent
+            return candidate.rpartition(".")[0] if match["bus"].endswith(":00") else match["bus"]
+    return ""
+
+
+def _ask_ethtool(netdev: str) -> str:
+    index = sysfs.phc_index(netdev)
+    return "" if index is None else f"ptp{index}"
+
+
+def _has_cycles(path: str) -> bool:
+    try:
+        return _ask_for_cycles(
+            path, os.stat(sysfs.class_path("ptp", os.path.basename(path))).st_ino
+        )
+    except OSError:
+        return False  # its .phc clock will say why
+
+
+@functools.lru_cache(maxsize=1024)
+def _ask_for_cycles(path: str, _inode: int) -> bool:
+    """Once for each clock that the kernel registers."""
+    with closing(PtpDevice(path)) as device:
+        return device.has_cycles()

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
-from phcsyncd.model.burst import Counter
+from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.sources.base import Source
-from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.budget import Pace
+from phcsyncd.sources.card import Card
+from phcsyncd.sources.device import Device
 
 
 class ClockPlan(NamedTuple):
@@ -25,6 +27,18 @@ class ClockPlan(NamedTuple):
     options: Mapping[str, int] = {}
     #: Nobody asked for it by name, so it is no fault if the device can't give it.
     is_optional: bool = False
+    #: The same for all the clocks that share a PHC.
+    pace: Pace = Pace()
+    #: Its PHC when it was planned, so that a change of that is a change of plan.
+    phc_path: str = ""
+    #: It is one of a large card's many. It takes one burst in this many, and has a smaller ring.
+    stride: int = 1
+
+    def settings_from(self, settings: Settings) -> Settings:
+        """The config's, for this clock's own bursts. Holdover must span two of them."""
+        interval_ns = max(settings.interval_ns, self.pace.interval_ns) * self.stride
+        holdover_ns = max(settings.holdover_ns, 2 * interval_ns)
+        return settings._replace(interval_ns=interval_ns, holdover_ns=holdover_ns)
 
 
 class Key(NamedTuple):
@@ -62,6 +76,10 @@ class Route(Kind, ABC):
     rank: ClassVar[int]
     #: Why it is preferred to those after it.
     why: ClassVar[str]
+    needs_rdma: ClassVar[bool] = True
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
 
     @classmethod
     @abstractmethod
@@ -70,7 +88,7 @@ class Route(Kind, ABC):
 
     @abstractmethod
     def open(self, plan: ClockPlan, device: Device) -> Source:
-        """Raises Unusable."""
+        """Raises Unusable, or NoReading if it needs another try."""
 
 
 class Standalone(Kind, ABC):

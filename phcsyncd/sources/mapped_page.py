@@ -6,25 +6,37 @@ from phcsyncd.linux import uverbs
 from phcsyncd.linux.uverbs import ClockInfo
 from phcsyncd.model.burst import LEAST_KHZ, Counter
 from phcsyncd.sources.base import NoClock, Unusable, explain
-from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.device import Device
 
 #: mlx5's stamps are wider than its page, so their high bits can't be checked. This many still
 #: refuse a packed real-time stamp.
 UNCHECKED_STAMP_BITS = 61
+#: What an ionic completion holds, however wide the firmware says that the counter is.
+IONIC_STAMP_BITS = 48
+#: Only in real-time mode do functions share a PHC, which then has no owner but its own name.
+_SHARED_MLX5_CLOCK = "mlx5_ptp"
+
+
+def open_context(device: Device) -> uverbs.Context:
+    node = device.verbs_node()
+    try:
+        return uverbs.Context(node, device.driver)
+    except OSError as error:
+        raise explain(error, node) from None
 
 
 class MappedPage:
     def __init__(self, device: Device) -> None:
         if device.driver not in uverbs.DRIVERS_WITH_PAGE:
             raise NoClock(f"the {device.driver or 'unknown'} driver has no clock page")
-        self._device, node = device, device.verbs_node()
+        self._device = device
         with ExitStack() as stack:
+            self.context = open_context(device)
+            stack.callback(self.context.close)
             try:
-                self.context = uverbs.Context(node, device.driver)
-                stack.callback(self.context.close)
                 memory = self.context.map_page()
             except OSError as error:
-                raise explain(error, node) from None
+                raise explain(error, device.verbs_node()) from None
             if memory is None:
                 raise NoClock(_why_no_page(device))
             self._memory = stack.enter_context(memory)
@@ -34,6 +46,12 @@ class MappedPage:
             self.first = info
             self.close = stack.pop_all().close
 
+    @property
+    def is_real_time(self) -> bool:
+        """Whether anything shows it. The mode can be on even so."""
+        phc = self._device.phc
+        return self.context.is_real_time or bool(phc and phc.owner == _SHARED_MLX5_CLOCK)
+
     def read(self) -> ClockInfo | None:
         info = uverbs.read_clock_info(self._memory)
         return info if info and info.is_valid else None
@@ -41,8 +59,10 @@ class MappedPage:
     def counter(self, steered_ppb: float) -> Counter:
         info, bits = self.first, self.first.mask.bit_length()
         khz = round((10**6 << info.shift) / info.mult * (1 + steered_ppb * 1e-9))
-        is_mlx5 = self._device.driver == "mlx5_core"
-        stamp_bits = max(bits, UNCHECKED_STAMP_BITS) if is_mlx5 else bits
+        if self._device.driver == "ionic":
+            stamp_bits = bits = min(bits, IONIC_STAMP_BITS)
+        else:
+            stamp_bits = max(bits, UNCHECKED_STAMP_BITS)
         return Counter(max(khz, LEAST_KHZ), stamp_bits, bits)
 
     def refresh_ns(self, info: ClockInfo) -> int:
@@ -53,7 +73,7 @@ class MappedPage:
 
 
 def _why_no_page(device: Device) -> str:
-    if not device.ptp_path:
+    if not device.has_phc:
         return (
             f"{device.label} has no clock: its firmware offers no timestamps; "
             "update the firmware, or enable hardware timestamping in it"

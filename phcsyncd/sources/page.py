@@ -2,18 +2,26 @@
 
 The page never tells the present count. But it says how the kernel turns counts into PHC time, so a
 PHC reading turns back into the count that the kernel saw, whatever a servo has done to the PHC.
+
+That fails in mlx5's real-time mode, where the PHC is another clock than the page describes, and the
+device does not always say that it is in that mode. So where there is a counter register, every
+burst is held against it.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from phcsyncd.linux.system import raw_ns
 from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE, ClockInfo
-from phcsyncd.model.burst import Reading
-from phcsyncd.sources.base import Jumped, NoClock, Unusable, gone
-from phcsyncd.sources.discovery import Device
+from phcsyncd.model.burst import Reading, narrowest
+from phcsyncd.sources.agreement import when_shown
+from phcsyncd.sources.base import Jumped, NoClock, NoReading, Unusable, gone
+from phcsyncd.sources.card import Card
+from phcsyncd.sources.device import Device
+from phcsyncd.sources.direct import DirectCounter
 from phcsyncd.sources.kind import ClockPlan, Route
 from phcsyncd.sources.mapped_page import MappedPage
-from phcsyncd.sources.ptp import PtpSource, phc_counter
+from phcsyncd.sources.register import map_register
 
 #: A count this far off nominal since the last reading has jumped.
 JUMP_RATIO = 0.002
@@ -24,7 +32,8 @@ class Page(Route):
     name, rank = "page", 30
     why = "the counter can't be read, so PHC readings are inverted through the clock page"
 
-    def __init__(self) -> None:
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
         self._trail = _Trail()
 
     @classmethod
@@ -32,7 +41,7 @@ class Page(Route):
         return device.driver in DRIVERS_WITH_PAGE
 
     def open(self, plan: ClockPlan, device: Device) -> "PageSource":
-        return PageSource(device, self._trail)
+        return PageSource(self.card, plan, device, self._trail)
 
 
 @dataclass(slots=True)
@@ -47,35 +56,58 @@ class _Trail:
 
 
 class PageSource:
-    def __init__(self, device: Device, trail: _Trail) -> None:
-        self._device, self._trail = device, trail
+    def __init__(self, card: Card, plan: ClockPlan, device: Device, trail: _Trail) -> None:
+        self._label, self._trail = device.label, trail
         with ExitStack() as stack:
-            self._page = MappedPage(device)
-            stack.callback(self._page.close)
-            if self._page.context.is_real_time:
+            self._page = page = MappedPage(device)
+            stack.callback(page.close)
+            self._register: DirectCounter | None = None
+            with suppress(Unusable):
+                self._register = map_register(page.context, device, plan.pace, stack)
+            if page.is_real_time and not self._register:
                 raise NoClock(
-                    f"{device.label} is in real-time mode, where its page and its PHC can differ; "
-                    'use source = "verbs" for cycles'
+                    f"{device.label} is in real-time mode, where its page and its PHC can differ, "
+                    "and its counter can't be read; cycles need a kernel with 4 KiB pages, or "
+                    "Linux 6.18, though the .phc clock works without"
                 )
-            if not device.ptp_path:
+            if not device.has_phc:
                 raise Unusable(f"{device.label}'s PHC was not found; set `ptp` to its /dev/ptpN")
-            self._phc = PtpSource(device.ptp_path, phc_counter())
-            stack.callback(self._phc.close)
-            self.counter = self._page.counter(self._phc.device.frequency_ppb())
-            self._resources = stack.pop_all()
+            self._phc = card.phc(device.ptp_node(), plan.pace)
+            self.counter = page.counter(self._phc.device.frequency_ppb())
+            #: The page as it was last seen, and since when it is known to have been so.
+            self._info, self._info_raw_ns = page.first, raw_ns()
+            self.close = stack.pop_all().close
 
     def read(self) -> list[Reading]:
         if self._page.context.has_failed():
-            raise gone(self._device.label)
-        for _ in range(_TRIES):
-            info = self._page.read()
-            readings = self._phc.read() if info else []
-            if info and readings and info == self._page.read():
-                return self._invert(info, readings)
-        return []
+            raise gone(self._label)
+        if self._register is None:
+            return self._read_page()
+        inverted: list[Reading] = []
+        with suppress(NoReading):
+            inverted = self._read_page()
+        return self._held_against(inverted, self._register.read())
 
-    def close(self) -> None:
-        self._resources.close()
+    def _held_against(self, inverted: list[Reading], direct: list[Reading]) -> list[Reading]:
+        """The page's readings, widened to hold if only the register is right; else its own."""
+        mask, held = self.counter.wrap_mask, []
+        for before_ns, cycles, after_ns in inverted if direct else ():
+            shown = when_shown(cycles, narrowest(direct), self.counter)
+            if shown.before_ns <= after_ns and before_ns <= shown.after_ns:
+                held.append(
+                    Reading(min(before_ns, shown.before_ns), cycles, max(after_ns, shown.after_ns))
+                )
+        return held or [Reading(before, value & mask, after) for before, value, after in direct]
+
+    def _read_page(self) -> list[Reading]:
+        for _ in range(_TRIES):
+            if info := self._page.read():
+                if info != self._info:
+                    self._info, self._info_raw_ns = info, raw_ns()
+                readings = self._phc.read(self._phc.time, self._info_raw_ns)
+                if info == self._page.read():
+                    return self._invert(info, readings) if readings else []
+        raise NoReading(f"{self._label}'s clock page is busy or not valid; waiting")
 
     def _invert(self, info: ClockInfo, readings: list[Reading]) -> list[Reading]:
         # The kernel's own product overflows this far from the anchor, and the PHC is then wrong.
@@ -87,20 +119,23 @@ class PageSource:
             if info.nsec <= phc_ns <= latest_ns
         ]
         if not inverted:
-            self._note_jump(info)
-            raise Jumped
+            raise self._jumped(info)
         before_ns, cycles, after_ns = inverted[len(inverted) // 2]
         trail, anchor = self._trail, info.cycles & info.mask
         if trail.raw_ns and not self._can_believe(info, cycles, before_ns, after_ns):
-            self._note_jump(info)
-            raise Jumped
+            raise self._jumped(info)
         trail.raw_ns, trail.cycles = before_ns, cycles
         trail.anchor, trail.jump_anchor = anchor, None
-        return inverted
+        mask = self.counter.wrap_mask
+        return [Reading(before, value & mask, after) for before, value, after in inverted]
 
-    def _note_jump(self, info: ClockInfo) -> None:
+    def _jumped(self, info: ClockInfo) -> Jumped:
         if self._trail.jump_anchor is None:
             self._trail.jump_anchor = info.cycles & info.mask
+        return Jumped(
+            f"{self._label}'s PHC does not fit its clock page, as after a reset; waiting for the "
+            "page's next refresh"
+        )
 
     def _can_believe(self, info: ClockInfo, cycles: int, before_ns: int, after_ns: int) -> bool:
         """After a jump, readings invert to plausible nonsense until the page is next refreshed."""

@@ -1,29 +1,24 @@
-"""/dev/ptpN, through the best ioctl that works: PRECISE, EXTENDED, then basic."""
+"""/dev/ptpN: its PHC time, and where the kernel has the _CYCLES ioctls, its raw counter."""
 
-import errno
-import time
-from collections.abc import Callable
 from contextlib import closing
 from math import ceil
 
-from phcsyncd.linux.ptp import PtpDevice, Triple
-from phcsyncd.linux.system import watch_offset
 from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
-from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Unusable, explain
-from phcsyncd.sources.discovery import Device
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, measured_khz, narrowest
+from phcsyncd.sources.base import NoReading, NotOffered, Unusable, explain
+from phcsyncd.sources.card import Card
+from phcsyncd.sources.device import Device
 from phcsyncd.sources.kind import ClockPlan, Route
 from phcsyncd.sources.mapped_page import MappedPage
+from phcsyncd.sources.shared_phc import SharedPhc
 
-#: A cross-timestamp has no bracket. It is taken to be true to within this.
-PRECISE_NS = 100
-#: A PHC's tick where no clock page tells it: that of a 25 MHz oscillator.
-ASSUMED_TICK_NS = 40
-_PROBES = 3
-
-
-def phc_counter(tick_ns: int = ASSUMED_TICK_NS) -> Counter:
-    return Counter(khz=10**6, stamp_bits=63, wrap_bits=63, is_phc=True, tick_ns=tick_ns)
+NANOSECOND_KHZ = 10**6
+#: The ioctls give a signed count of nanoseconds.
+_VALUE_BITS = 63
+#: A rate is measured over this many times its brackets' widths, and for this long at least.
+_RATE_WIDTHS, _LEAST_RATE_NS = 10_000, 50_000_000
+#: A counter whose rate is this close to a nanosecond's counts nanoseconds.
+_NANOSECOND_RATIO = 0.001
 
 
 class Ptp(Route):
@@ -32,121 +27,96 @@ class Ptp(Route):
 
     @classmethod
     def suits(cls, device: Device) -> bool:
-        """Only the clock page tells the counter's rate and width."""
+        """The clock page tells the counter's rate and width."""
         return device.driver in DRIVERS_WITH_PAGE
 
-    def open(self, plan: ClockPlan, device: Device) -> "PtpSource":
-        counter = _counter_on_page(device)
-        return PtpSource(_path(device), counter)
+    def open(self, plan: ClockPlan, device: Device) -> "CyclesSource":
+        with closing(MappedPage(device)) as page:
+            phc = _with_cycles(self.card, plan, device)
+            return CyclesSource(phc, page.counter(phc.device.frequency_ppb()))
 
 
-def open_phc(device: Device) -> "PtpSource":
-    path = _path(device)
-    try:
-        counter = phc_counter(tick_ns=ceil(_counter_on_page(device).resolution_ns))
-    except Unusable:
-        counter = phc_counter()
-    return PtpSource(path, counter)
+class Cycles(Route):
+    name, rank = "cycles", 40
+    why = "the kernel reads the free-running counter behind the PHC"
+    needs_rdma = False
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self._first: tuple[SharedPhc, Reading] | None = None
+
+    @classmethod
+    def suits(cls, device: Device) -> bool:
+        return device.phc is not None
+
+    def open(self, plan: ClockPlan, device: Device) -> "CyclesSource":
+        phc = _with_cycles(self.card, plan, device)
+        return CyclesSource(phc, Counter(plan.khz or self._khz(phc), _VALUE_BITS, _VALUE_BITS))
+
+    def _khz(self, phc: SharedPhc) -> int:
+        """Nothing tells it. It is measured from one try to the next, so that no burst waits."""
+        measuring = NoReading(f"measuring the rate of {phc.device.path}'s counter")
+        if not (readings := phc.read(phc.cycles)):
+            raise measuring
+        last = narrowest(readings)
+        if self._first is None or self._first[0] is not phc:
+            self._first = phc, last
+        _, first = self._first
+        widths_ns = first.after_ns - first.before_ns + last.after_ns - last.before_ns
+        if last.before_ns - first.after_ns < max(_RATE_WIDTHS * widths_ns // 2, _LEAST_RATE_NS):
+            raise measuring
+        self._first, khz = None, round(measured_khz(first, last, 2**_VALUE_BITS - 1))
+        if not LEAST_KHZ <= khz <= MOST_KHZ:
+            raise Unusable(f"{phc.device.path}'s counter stands still or jumps; is the device up?")
+        return NANOSECOND_KHZ if abs(khz / NANOSECOND_KHZ - 1) < _NANOSECOND_RATIO else khz
 
 
-class PtpSource:
-    """Reads PHC time, or with a counter that is no PHC, raw cycles."""
-
-    def __init__(self, path: str, counter: Counter) -> None:
-        self.counter, self._cycles = counter, not counter.is_phc
-        try:
-            self.device = PtpDevice(path)
-        except OSError as error:
-            raise explain(error, path) from None
-        try:
-            self._ladder = self._probe()
-        except Unusable:
-            self.close()
-            raise
-
-    @property
-    def method(self) -> str:
-        return self._ladder[0].__name__.strip("_").replace("_", " ")
+class CyclesSource:
+    def __init__(self, phc: SharedPhc, counter: Counter) -> None:
+        self._phc, self.counter = phc, counter
 
     def read(self) -> list[Reading]:
-        for method in self._ladder:
-            try:
-                return method()
-            except OSError:
-                self._check_present()
-        return []
+        readings, ladder = self._phc.read(self._phc.cycles), self._phc.cycles
+        # A timer that counts nanoseconds may advance by several at once.
+        is_timer = self.counter.khz == NANOSECOND_KHZ
+        return _widened(readings, ladder.tick.ns or 0) if is_timer else readings
 
     def close(self) -> None:
-        self.device.close()
+        pass
 
-    def _probe(self) -> list[Callable[[], list[Reading]]]:
-        methods = [self._precise, self._extended, self._extended_by_realtime]
-        ladder, is_busy = [], False
-        for method in methods if self._cycles else [*methods, self._basic]:
-            for _ in range(_PROBES):
-                try:
-                    method()
-                except OSError as error:
-                    self._check_present()
-                    is_busy |= error.errno == errno.EBUSY
-                else:
-                    ladder.append(method)
-                    break
-        if ladder:
-            return ladder
-        if is_busy or not self._cycles:
-            raise Unusable(f"{self.device.path} is busy, as in a firmware reset; waiting for it")
-        raise NoClock(
-            f"{self.device.path} can't give raw cycles, for want of the kernel's _CYCLES ioctls; "
+
+class PhcSource:
+    def __init__(self, phc: SharedPhc) -> None:
+        self.phc = phc
+        self.counter = Counter(NANOSECOND_KHZ, _VALUE_BITS, _VALUE_BITS, is_phc=True)
+
+    def read(self) -> list[Reading]:
+        phc = self.phc
+        readings, tick = phc.read(phc.time), phc.time.tick.ns
+        if tick is None and phc.time.tick.stands_still:
+            return readings  # so that it is reported as stuck
+        if tick is None:
+            raise NoReading(f"measuring {phc.device.path}'s tick")
+        return _widened(readings, ceil(tick * NANOSECOND_KHZ / self.counter.khz))
+
+    def close(self) -> None:
+        pass
+
+
+def _widened(readings: list[Reading], tick_ns: int) -> list[Reading]:
+    """A reading and a stamp may each lie at either end of their ticks."""
+    return [Reading(before - tick_ns, value, after + tick_ns) for before, value, after in readings]
+
+
+def _with_cycles(card: Card, plan: ClockPlan, device: Device) -> SharedPhc:
+    phc = card.phc(device.ptp_node(), plan.pace)
+    try:
+        has_cycles = phc.device.has_cycles()
+    except OSError as error:
+        raise explain(error, phc.device.path) from None
+    if not has_cycles:
+        raise NotOffered(
+            f"{phc.device.path} can't give raw cycles, for want of the kernel's _CYCLES ioctls; "
             "for PHC time, end the clock's name in .phc"
         )
-
-    def _check_present(self) -> None:
-        """PRECISE also answers ENODEV when the system's clocksource does not suit it."""
-        try:
-            self.device.check()
-        except OSError as error:
-            if error.errno == errno.ENOTTY:
-                raise NoClock(
-                    f"{self.device.path} is not a PTP clock; see /sys/class/ptp"
-                ) from None
-            raise explain(error, self.device.path) from None
-
-    def _precise(self) -> list[Reading]:
-        value, raw_ns = self.device.precise(self._cycles)
-        return [Reading(raw_ns - PRECISE_NS, value, raw_ns + PRECISE_NS)]
-
-    def _extended(self) -> list[Reading]:
-        triples = self.device.extended(READINGS_PER_BURST, self._cycles, time.CLOCK_MONOTONIC_RAW)
-        return list(map(Reading._make, triples))
-
-    def _extended_by_realtime(self) -> list[Reading]:
-        return _onto_raw(lambda: self.device.extended(READINGS_PER_BURST, self._cycles))
-
-    def _basic(self) -> list[Reading]:
-        return _onto_raw(lambda: self.device.basic(READINGS_PER_BURST))
-
-
-def _onto_raw(read: Callable[[], list[Triple]]) -> list[Reading]:
-    """Move CLOCK_REALTIME brackets onto RAW, widened by all that the offset did meanwhile."""
-    triples, offset = watch_offset(read)
-    if offset is None:
-        return []
-    return [
-        Reading(before_ns - offset.most_ns, value, after_ns - offset.least_ns)
-        for before_ns, value, after_ns in triples
-    ]
-
-
-def _path(device: Device) -> str:
-    if not device.ptp_path:
-        raise NoClock(f"{device.label} has no PHC; if it should, set `ptp` to its /dev/ptpN")
-    return device.ptp_path
-
-
-def _counter_on_page(device: Device) -> Counter:
-    with (
-        closing(MappedPage(device)) as page,
-        closing(PtpSource(_path(device), phc_counter())) as phc,
-    ):
-        return page.counter(phc.device.frequency_ppb())
+    return phc

@@ -1,13 +1,15 @@
 """Every kind of source. To add one, write its file and list it here."""
 
 from phcsyncd import places
-from phcsyncd.sources import cpu, page, ptp, simulated, verbs
+from phcsyncd.sources import cpu, page, ptp, register, simulated, verbs
 from phcsyncd.sources.kind import ClockPlan, Key, Kind, Route, Standalone
 
 _ALL: tuple[type[Kind], ...] = (
+    register.Register,
     page.Page,
     verbs.Verbs,
     ptp.Ptp,
+    ptp.Cycles,
     cpu.Cpu,
     simulated.Simulated,
 )
@@ -22,6 +24,8 @@ ROUTES = {
 }
 #: The kind that reads PHC time.
 PHC_KIND = ptp.Ptp.name
+#: The kind that gives cycles with no RDMA function.
+CYCLES_KIND = ptp.Cycles.name
 
 
 def all_keys() -> list[Key]:

@@ -7,8 +7,10 @@ from contextlib import ExitStack, closing, suppress
 from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.native import bracket
-from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Unusable, explain, gone
-from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.base import NoClock, Unusable, explain
+from phcsyncd.sources.budget import Pace
+from phcsyncd.sources.device import Device
+from phcsyncd.sources.direct import DirectCounter
 from phcsyncd.sources.kind import ClockPlan, Route
 from phcsyncd.sources.mapped_page import MappedPage
 
@@ -31,11 +33,11 @@ class Verbs(Route):
             return False  # the page's route will say why
 
     def open(self, plan: ClockPlan, device: Device) -> "VerbsSource":
-        return VerbsSource(device)
+        return VerbsSource(device, plan.pace)
 
 
 class VerbsSource:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, pace: Pace) -> None:
         try:
             from pyverbs.device import Context
             from pyverbs.pyverbs_error import PyverbsError
@@ -67,13 +69,18 @@ class VerbsSource:
                     "the hardware can stamp completions, update its firmware to enable timestamps"
                 )
             self.counter = Counter(khz, mask.bit_length(), mask.bit_length())
-            self.read()
+            self._register = DirectCounter(self._read_one, device.label, pace)
             stack.pop_all()
 
     def read(self) -> list[Reading]:
-        query = self._context.query_rt_values_ex
+        mask = self.counter.wrap_mask
+        return [
+            Reading(before, value & mask, after) for before, value, after in self._register.read()
+        ]
+
+    def _read_one(self) -> Reading:
         try:
-            reads = [bracket(query) for _ in range(READINGS_PER_BURST)]
+            before_ns, (_, value), after_ns = bracket(self._context.query_rt_values_ex)
         except self._error as error:
             if getattr(error, "error_code", None) == errno.EOPNOTSUPP:
                 raise NoClock(
@@ -81,11 +88,7 @@ class VerbsSource:
                     'virtual mlx4 function or 64 KiB pages; try source = "page"'
                 ) from None
             raise Unusable(f"{self._label}: {error}") from None
-        # A removed device reads as zeros, and a dead one as ones, both with no error.
-        if all(value & _ALL_ONES in (0, _ALL_ONES) for _, (_, value), _ in reads):
-            raise gone(self._label)
-        mask = self.counter.wrap_mask
-        return [Reading(before, value & mask, after) for before, (_, value), after in reads]
+        return Reading(before_ns, value & _ALL_ONES, after_ns)
 
     def close(self) -> None:
         with suppress(self._error):  # a removed device refuses even this

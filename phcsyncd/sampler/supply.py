@@ -1,0 +1,68 @@
+"""Keeps one clock's source open, takes its readings, and knows why there are none."""
+
+from phcsyncd.linux.system import raw_ns
+from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading
+from phcsyncd.sampler.burst import burst_of
+from phcsyncd.sources.base import Jumped, NoClock, NoReading, Source, Untrusted, Unusable
+from phcsyncd.sources.opener import Opener
+
+#: Waits between tries to open a source double, up to the second of these.
+FIRST_RETRY_NS, LAST_RETRY_NS = NS_PER_S // 16, NS_PER_S
+
+
+class Supply:
+    def __init__(self, opener: Opener) -> None:
+        self.opener = opener
+        self._source: Source | None = None
+        self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
+        #: Why the source is closed, or "".
+        self.fault = ""
+        #: Why the last try gave nothing, though nothing has failed, or "".
+        self.silence = ""
+        #: Whether the fault is that the device has no such clock.
+        self.has_no_clock = False
+        self.losses = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._source is not None
+
+    @property
+    def is_due_to_open(self) -> bool:
+        return self._source is None and raw_ns() >= self._retry_raw_ns
+
+    def open(self) -> Counter | None:
+        """Return the source's counter, if that works."""
+        try:
+            self._source = self.opener.open()
+        except NoReading as error:
+            self.silence = str(error)
+        except Unusable as error:
+            self.fail(error)
+        return self._source.counter if self._source else None
+
+    def confirm(self) -> None:
+        """The source that was opened is in use."""
+        self.fault, self.has_no_clock, self._retry_ns = "", False, FIRST_RETRY_NS
+
+    def fail(self, error: Unusable) -> None:
+        if self._source:
+            self._source.close()
+        self._source, self.fault, self.has_no_clock = None, str(error), isinstance(error, NoClock)
+        self._retry_raw_ns = raw_ns() + self._retry_ns
+        self._retry_ns = min(2 * self._retry_ns, LAST_RETRY_NS)
+
+    def take_burst(self, synchronised: bool) -> Burst:
+        """With no readings, it has the system clocks alone."""
+        readings: list[Reading] = []
+        is_in_doubt = False
+        try:
+            if self._source:
+                readings, self.silence = self._source.read(), ""
+        except NoReading as error:
+            self.silence, is_in_doubt = str(error), isinstance(error, Jumped)
+        except Unusable as error:
+            self.losses += 1
+            self.fail(error)
+            is_in_doubt = isinstance(error, Untrusted)
+        return burst_of(readings, is_in_doubt, synchronised)

@@ -1,0 +1,192 @@
+"""Reads one counter of a PTP device by the best ioctl that proves true.
+
+1. Brackets come from EXTENDED by RAW, else EXTENDED by REALTIME, else the basic call.
+2. At every call, the system times that it gives must lie in order between our own reads around
+   it. A method that fails this, or is not supported, is dropped.
+3. PRECISE, where it is allowed, is taken between two brackets, and is used only if it lies where
+   they put it. It is dropped by rule 2, or if it keeps failing.
+4. EBUSY ends the burst, with no other call. Bursts are then one read long until one is answered.
+"""
+
+import errno
+import time
+from collections.abc import Callable
+from itertools import chain
+
+from phcsyncd.linux.ptp import UNSUPPORTED, PtpDevice, Triple
+from phcsyncd.linux.system import raw_ns, watch_offset
+from phcsyncd.model.burst import Reading, narrowest
+from phcsyncd.sources.agreement import lies_between
+from phcsyncd.sources.base import Busy, NoClock, NoReading, explain, over_budget
+from phcsyncd.sources.budget import CROSS_READS, Budget, Pace
+from phcsyncd.sources.tick import ASSUMED_TICK_NS, Tick
+
+#: A cross-timestamp has no bracket. One that passes is taken to be true to within this.
+PRECISE_NS = 100
+#: A servo's step can fail one. This many in a row are the method's own fault.
+PRECISE_FAILURES = 3
+_ALL_BITS = 2**64 - 1
+
+_Method = Callable[[int], list[Reading]]
+
+
+class _OutOfOrder(Exception):
+    """The system times that a call gave were not taken during it."""
+
+
+class Ladder:
+    def __init__(self, device: PtpDevice, budget: Budget, pace: Pace, cycles: bool) -> None:
+        self._may_use_extended = pace.may_use_extended
+        self._device, self._budget, self._cycles = device, budget, cycles
+        self._methods = self._all_methods()
+        self._precise_failures = 0 if pace.cross_timestamps else PRECISE_FAILURES
+        self._is_precise = self._was_busy = False
+        #: Why a method last failed, until one works.
+        self._fault = ""
+        #: Each method that was dropped for giving false times, and how.
+        self.distrusted: dict[str, str] = {}
+        self.tick = Tick()
+
+    @property
+    def method(self) -> str:
+        """The one that gave the last readings."""
+        return "precise" if self._is_precise else _name(self._methods[0])
+
+    def read(self, count: int) -> list[Reading]:
+        """Make up to that many reads. Raises NoReading or Unusable."""
+        count = self._budget.allow(1 if self._was_busy else count)
+        self._is_precise = False
+        if count < CROSS_READS or self._precise_failures >= PRECISE_FAILURES:
+            return self._brackets(count)
+        before = self._brackets((count - 1) // 2)
+        try:
+            crossed = self._precise() if before and self._budget.allow(2) == 2 else None
+            after = self._brackets((count - 1) // 2) if crossed else []
+        except NoReading:
+            return before
+        if not (crossed and after):
+            return before
+        slack = self.tick.ns or ASSUMED_TICK_NS
+        if lies_between(narrowest(before), crossed, narrowest(after), _ALL_BITS, slack):
+            self._precise_failures, self._is_precise = 0, True
+            return [crossed]
+        self._precise_failures += 1
+        if self._precise_failures >= PRECISE_FAILURES:
+            self.distrusted["precise"] = "it disagrees with bracketed reads"
+        return before + after
+
+    def _brackets(self, wanted: int) -> list[Reading]:
+        for method in self._methods.copy():
+            if not (count := self._budget.allow(wanted)):
+                raise NoReading(self._fault) if self._fault else over_budget(self._device.path)
+            try:
+                readings = self._call(method, count)
+            except _OutOfOrder:
+                self._methods.remove(method)
+                self._distrust(_name(method))
+            except OSError as error:
+                self._fault = f"{self._device.path} can't be read: {error.strerror}; see dmesg"
+                if error.errno in UNSUPPORTED:
+                    self._methods.remove(method)
+            else:
+                if readings:
+                    self.tick.learn([reading.value for reading in readings])
+                self._fault = ""
+                return readings
+        self._methods = self._methods or self._all_methods()
+        raise NoReading(self._fault)
+
+    def _precise(self) -> Reading | None:
+        self._precise_failures += 1
+        try:
+            [reading] = self._call(self._cross, 1)
+        except _OutOfOrder:
+            self._precise_failures = PRECISE_FAILURES
+            self._distrust("precise")
+        except OSError as error:
+            if error.errno == errno.EOPNOTSUPP:
+                self._precise_failures = PRECISE_FAILURES
+        else:
+            self._precise_failures -= 1
+            return reading
+        return None
+
+    def _distrust(self, name: str) -> None:
+        self.distrusted[name] = why = "its system times are not those of the call"
+        self._fault = f"{self._device.path} can't be trusted, as {why}; update its driver"
+
+    def _call(self, method: _Method, count: int) -> list[Reading]:
+        try:
+            readings, self._was_busy = method(count), False
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                self._was_busy = True
+                raise Busy(
+                    f"{self._device.path} is busy, as in a firmware reset or when its ration of "
+                    "reads is spent; waiting for it"
+                ) from None
+            if error.errno in UNSUPPORTED:
+                count = 0  # it never reached the device
+            check_present(self._device)
+            raise
+        finally:
+            self._budget.spend(count)
+        return readings
+
+    def _all_methods(self) -> list[_Method]:
+        extended: list[_Method] = [self._extended, self._extended_by_realtime]
+        if self._cycles:
+            return extended
+        return [*extended, self._basic] if self._may_use_extended else [self._basic]
+
+    def _cross(self, _count: int) -> list[Reading]:
+        start_ns, (value, at_ns), end_ns = raw_ns(), self._device.precise(self._cycles), raw_ns()
+        if not start_ns <= at_ns <= end_ns:
+            raise _OutOfOrder
+        return [Reading(at_ns - PRECISE_NS, value, at_ns + PRECISE_NS)]
+
+    def _extended(self, count: int) -> list[Reading]:
+        start_ns = raw_ns()
+        triples = self._device.extended(count, self._cycles, time.CLOCK_MONOTONIC_RAW)
+        _check_order(start_ns, triples, raw_ns())
+        return list(map(Reading._make, triples))
+
+    def _extended_by_realtime(self, count: int) -> list[Reading]:
+        return _onto_raw(lambda: self._device.extended(count, self._cycles))
+
+    def _basic(self, count: int) -> list[Reading]:
+        return _onto_raw(lambda: self._device.basic(count))
+
+
+def check_present(device: PtpDevice) -> None:
+    """PRECISE also answers ENODEV when the system's clocksource does not suit it."""
+    try:
+        device.check()
+    except OSError as error:
+        if error.errno == errno.ENOTTY:
+            raise NoClock(f"{device.path} is not a PTP clock; see /sys/class/ptp") from None
+        raise explain(error, device.path) from None
+
+
+def _name(method: _Method) -> str:
+    return method.__name__.strip("_").replace("_", " ")
+
+
+def _check_order(start_ns: int, triples: list[Triple], end_ns: int) -> None:
+    times_ns = [start_ns, *chain.from_iterable(triple[::2] for triple in triples), end_ns]
+    if times_ns != sorted(times_ns):
+        raise _OutOfOrder
+
+
+def _onto_raw(read: Callable[[], list[Triple]]) -> list[Reading]:
+    """Move CLOCK_REALTIME brackets onto RAW, widened by all that the offset did meanwhile."""
+    (start_ns, triples, end_ns), offset = watch_offset(
+        lambda: (time.time_ns(), read(), time.time_ns())
+    )
+    if offset is None:
+        return []
+    _check_order(start_ns, triples, end_ns)
+    return [
+        Reading(before_ns - offset.most_ns, value, after_ns - offset.least_ns)
+        for before_ns, value, after_ns in triples
+    ]
