@@ -23,6 +23,7 @@ from phcsyncd.daemon.scout import Scout
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.linux import sysfs
 from phcsyncd.sampler.messages import Job, Report
+from phcsyncd.sources.device import Device
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.timeline import files
 
@@ -43,6 +44,8 @@ class Supervisor:
         self._planner = Planner()
         self._planned: dict[str, Planned] = {}
         self._scout = Scout(self._take_devices)
+        #: Those that the plan was made for.
+        self._devices: list[Device] = []
         self._keepers: dict[str, Keeper] = {}
         self._leaving: dict[str, Keeper] = {}
         #: Of clocks that have gone, by name and by device, in case they come back.
@@ -131,16 +134,16 @@ class Supervisor:
 
     def _plan(self, is_reload: bool) -> None:
         """A clock that was absent is tried again at a reload, and when its device changes."""
-        old, old_jobs = self._planned, self._jobs()
-        self._planned = self._planner.plan(self._config, self._scout.devices)
-        changed = {entry.sampler for name, entry in self._planned.items() if entry != old.get(name)}
+        old_devices, old_jobs, self._devices = self._devices, self._jobs(), self._scout.devices
+        self._planned = self._planner.plan(self._config, self._devices)
+        changed = {device.identity for device in set(self._devices).difference(old_devices)}
         jobs = self._jobs()
         for key, keeper in self._awaited(old_jobs).items():
             if old_jobs[key] != jobs.get(key):
                 keeper.stop()
         for key, keeper in list(self._keepers.items()):
-            has_absent = any(clock.report.is_absent for clock in keeper.clocks.values())
-            if keeper.job != jobs.get(key) or (has_absent and (is_reload or key in changed)):
+            absent = {c.planned.plan.device for c in keeper.clocks.values() if c.report.is_absent}
+            if keeper.job != jobs.get(key) or (absent if is_reload else absent & changed):
                 self._leaving[key] = self._keepers.pop(key)
                 keeper.stop()
         self._arrange()

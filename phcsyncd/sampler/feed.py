@@ -15,9 +15,11 @@ from phcsyncd.sampler.supply import Supply
 from phcsyncd.sources.base import Unusable
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.kind import ClockPlan
+from phcsyncd.sources.mapped_page import MLX5_PAGE_BITS
 from phcsyncd.sources.opener import Opener
 from phcsyncd.sources.registry import identity_of
 from phcsyncd.timeline.files import claim, lock_path, open_writer, read_header
+from phcsyncd.timeline.layout import Header
 from phcsyncd.timeline.writer import Writer, new_header
 
 #: The model's pace of segments fills this in six hours at the least.
@@ -37,12 +39,18 @@ class _Output(NamedTuple):
     writer: Writer
 
 
+def _is_cut_by_page(header: Header, counter: Counter) -> bool:
+    """Only mlx5's page shows fewer bits of a counter than its stamps have."""
+    return MLX5_PAGE_BITS == header.wrap_bits < header.stamp_bits <= counter.wrap_bits
+
+
 class Feed:
     def __init__(
         self, plan: ClockPlan, settings: Settings, runtime_dir: str, last_epoch: int, card: Card
     ) -> None:
         self.plan, self._runtime_dir = plan, runtime_dir
         self._settings, self._last_epoch = plan.settings_from(settings), last_epoch
+        self._path = os.path.join(places.clocks_dir(runtime_dir), plan.name)
         self._supply = Supply(Opener(plan, card))
         self._lock: int | None = None
         self._claim: BinaryIO | None = None
@@ -72,6 +80,7 @@ class Feed:
         counter = self._supply.open()
         if counter is None:
             return
+        counter = self._as_narrow_as_timeline(counter)
         try:
             if self._output is None or not self._is_same(self._output.model.counter, counter):
                 self._begin_output(counter)
@@ -81,7 +90,7 @@ class Feed:
             why = f"can't write the timeline in {self._runtime_dir}: {error.strerror}"
             self._supply.fail(Unusable(why))
         else:
-            self._supply.confirm()
+            self._supply.confirm(counter)
             self._patient_bursts, self.has_news = FIRST_PATIENT_BURSTS, True
 
     def take_burst(self, synchronised: bool) -> Burst:
@@ -136,8 +145,18 @@ class Feed:
             return fault
         return self._supply.silence or _UNBELIEVED
 
+    def _as_narrow_as_timeline(self, counter: Counter) -> Counter:
+        """A better route sees more of the counter, but a wider file would lose its readers."""
+        found = read_header(self._path)
+        if self.plan.kind or not found or not _is_cut_by_page(found, counter):
+            return counter
+        is_ours = found.identity == identity_of(self.plan).encode() and not found.retired
+        if not is_ours or found.boot_id != system.boot_id().encode():
+            return counter
+        return counter._replace(stamp_bits=found.stamp_bits, wrap_bits=found.wrap_bits)
+
     def _begin_output(self, counter: Counter) -> None:
-        path = os.path.join(places.clocks_dir(self._runtime_dir), self.plan.name)
+        path = self._path
         try:
             if self._lock is None:
                 self._lock = files.lock(lock_path(path))

@@ -14,6 +14,7 @@ class Supply:
     def __init__(self, opener: Opener) -> None:
         self.opener = opener
         self._source: Source | None = None
+        self._mask: int | None = None
         self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
         #: Why the source is closed, or "".
         self.fault = ""
@@ -41,8 +42,10 @@ class Supply:
             self.fail(error)
         return self._source.counter if self._source else None
 
-    def confirm(self) -> None:
-        """The source that was opened is in use."""
+    def confirm(self, counter: Counter) -> None:
+        """The source that was opened is in use, as this counter, which may be narrower."""
+        assert self._source is not None
+        self._mask = counter.wrap_mask if counter != self._source.counter else None
         self.fault, self.has_no_clock, self._retry_ns = "", False, FIRST_RETRY_NS
 
     def fail(self, error: Unusable) -> None:
@@ -65,4 +68,6 @@ class Supply:
             self.losses += 1
             self.fail(error)
             is_in_doubt = isinstance(error, Untrusted)
+        if mask := self._mask:
+            readings = [Reading(before, value & mask, after) for before, value, after in readings]
         return burst_of(readings, is_in_doubt, synchronised)

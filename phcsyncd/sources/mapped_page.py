@@ -11,6 +11,7 @@ from phcsyncd.sources.device import Device
 #: mlx5's stamps are wider than its page, so their high bits can't be checked. This many still
 #: refuse a packed real-time stamp.
 UNCHECKED_STAMP_BITS = 61
+MLX5_PAGE_BITS = 41
 #: What an ionic completion holds, however wide the firmware says that the counter is.
 IONIC_STAMP_BITS = 48
 #: Only in real-time mode do functions share a PHC, which then has no owner but its own name.
