@@ -1,4 +1,5 @@
 import dataclasses
+import resource
 import sys
 
 import click
@@ -23,6 +24,8 @@ def command(needs_daemon: bool, config_path: str | None, as_json: bool, runtime_
     It needs the daemon's access to the devices, and fails if it finds a problem.
     """
     config = load_config(config_path) if config_path else published_config(runtime_dir)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # it opens every clock
     report = examine_host(runtime_dir, config, needs_daemon)
     show.print_json(_as_json(report)) if as_json else _print(report)
     if report.problems:

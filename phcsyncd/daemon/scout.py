@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from phcsyncd.config.schema import Config
 from phcsyncd.sources.device import Device, labels
+from phcsyncd.sources.discovery import guess
 from phcsyncd.sources.survey import ETHTOOL_WAIT, Survey
 
 #: A new config's survey is waited for this long, which spares most a plan without its devices.
@@ -38,6 +39,9 @@ class Scout:
     def tick(self) -> None:
         if self._survey:
             self._survey.current()
+            if self.is_waiting and not self.devices:
+                self.devices = guess(self._survey.scope)
+                self._on_change()
 
     def stop(self) -> None:
         self._survey = None

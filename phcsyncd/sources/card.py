@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.sources.base import NoReading, Unusable
 from phcsyncd.sources.budget import Budget, Pace
-from phcsyncd.sources.device import Device
-from phcsyncd.sources.discovery import Scope
+from phcsyncd.sources.device import Device, Phc, find_device, labels
+from phcsyncd.sources.discovery import Scope, guess
 from phcsyncd.sources.shared_phc import SharedPhc
 from phcsyncd.sources.survey import ETHTOOL_WAIT, Survey
 
 #: How long a survey is waited for: at the start, and once other clocks may be running.
-FIRST_WAIT_S, WAIT_S = 2, 0.02
+FIRST_WAIT_S, WAIT_S = 0.5, 0.02
 
 
 class Card:
@@ -21,7 +21,8 @@ class Card:
         """`devices` are those that it may be asked for."""
         self._survey = Survey(Scope(tuple(devices)))
         self._wait_s: float = FIRST_WAIT_S
-        self._devices: list[Device] | None = None
+        self._devices: list[Device] = []
+        self._is_guess = False
         self._surveyed_raw_ns = -1
         self._phcs: dict[str, SharedPhc] = {}
         #: They outlive the descriptors, so that opening one again buys no reads.
@@ -37,14 +38,23 @@ class Card:
         finally:
             self._round_raw_ns = None
 
-    def devices(self) -> list[Device]:
-        """Raises NoReading if they are not yet known."""
+    def find(self, name: str, ptp_path: str | None, planned_phc_path: str) -> Device:
+        """Raises Unusable if it is not there, or NoReading if ethtool has yet to say."""
         if self._surveyed_raw_ns < self._round_began_raw_ns():
             self._surveyed_raw_ns = raw_ns()
-            self._devices, self._wait_s = self._survey.current(self._wait_s), WAIT_S
-        if self._devices is None:
+            surveyed, self._wait_s = self._survey.current(self._wait_s), WAIT_S
+            self._is_guess = surveyed is None
+            self._devices = guess(self._survey.scope) if surveyed is None else surveyed
+        device = find_device(name, self._devices)
+        if device is None and name.startswith("/"):  # a container may have no sysfs entry for it
+            device = Device(name, phc=Phc(name))
+        device = device and device.with_ptp(ptp_path, self._devices)
+        if self._is_guess and not (device and device.ptp_path == planned_phc_path):
             raise NoReading(ETHTOOL_WAIT)
-        return self._devices
+        if device is None:
+            found = labels(self._devices)
+            raise Unusable(f"the device {name} is not present (found: {found}); waiting for it")
+        return device
 
     def phc(self, path: str, pace: Pace) -> SharedPhc:
         """The first to ask for a PHC sets its pace. Raises Unusable."""

@@ -36,7 +36,16 @@ class Scope(NamedTuple):
 
 
 def discover(scope: Scope = Scope()) -> list[Device]:  # noqa: B008
-    ethtool, netdevs = functools.cache(_ask_ethtool), sysfs.netdevs(scope.named)
+    return _discover(scope, functools.cache(_ask_ethtool))
+
+
+def guess(scope: Scope) -> list[Device]:
+    """Those with a clock, by sysfs alone. It is for when ethtool does not answer."""
+    return [device for device in _discover(scope, lambda _: "") if device.may_have_clock]
+
+
+def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
+    netdevs = sysfs.netdevs(scope.named)
     devices, folders = _named_by_sysfs(ethtool)
     named = set(map(ethtool, netdevs))
     for identity, folder in folders.items():

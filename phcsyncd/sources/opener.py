@@ -4,7 +4,7 @@ import time
 
 from phcsyncd.sources.base import NoClock, NoReading, NotOffered, Source, Unusable
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.device import Device, Phc, find_device, labels
+from phcsyncd.sources.device import Device
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.ptp import PhcSource
 from phcsyncd.sources.registry import PHC_KIND, ROUTES, STANDALONE
@@ -53,16 +53,8 @@ class Opener:
                 time.sleep(RETRY_S)
 
     def _find_device(self) -> Device:
-        plan, devices = self._plan, self._card.devices()
-        device = find_device(plan.device, devices)
-        if device is None and plan.is_phc and plan.device.startswith("/"):
-            device = Device(plan.device, phc=Phc(plan.device))
-        if device is None:
-            raise Unusable(
-                f"the device {plan.device} is not present (found: {labels(devices)}); "
-                "waiting for it"
-            )
-        return device.with_ptp(plan.ptp_path, devices)
+        plan = self._plan
+        return self._card.find(plan.device, plan.ptp_path, plan.phc_path)
 
     def _open_cycles(self, device: Device) -> tuple[Source, str]:
         chosen = self._plan.kind or (self.kind if self._failures < FAILURES_BEFORE_NEXT else "")

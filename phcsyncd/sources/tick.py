@@ -58,11 +58,11 @@ class Tick:
 
 
 def _least_difference(advances: Iterable[int]) -> int:
-    """Or 0, if none is beyond what rounding and steering explain."""
+    """With all that rounding and steering may have taken off it; or 0, if they explain all."""
     ordered = sorted({0, *advances})
-    least = 0
+    limits = []
     for advance in ordered:
         explained = ROUNDING_NS + advance * 2 * SERVO_LIMIT_PPB // 10**9
         if (i := bisect_right(ordered, advance + explained)) < len(ordered):
-            least = min(least or ordered[i], ordered[i] - advance)
-    return least
+            limits.append(ordered[i] - advance + explained)
+    return min(limits, default=0)
