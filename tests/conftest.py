@@ -8,6 +8,7 @@ import pytest
 
 from phcsyncd import Status, Time
 from tests.harness import CPU, ROOT, SIM, Daemon, compile_c, run, settled
+from tests.nics import Host
 
 with contextlib.suppress(ImportError):  # the guest has no Hypothesis, and needs none
     from hypothesis import HealthCheck, settings
@@ -48,6 +49,18 @@ def new_daemon():
         yield lambda *a, **k: stack.enter_context(
             Daemon(stack.enter_context(open_folder()), *a, **k)
         )
+
+
+@pytest.fixture
+def host():
+    with open_folder() as folder:
+        yield Host(folder)
+
+
+@pytest.fixture
+def on_host(host, new_daemon):
+    """Makes a daemon that sees the made-up host's devices."""
+    return lambda config="", **options: new_daemon(config, env=host.env, **options)
 
 
 @pytest.fixture(scope="module")

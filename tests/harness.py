@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -189,6 +190,16 @@ class Daemon:
 
         return wait_for(reached, f"{name} to be {state}")
 
+    def wait_reason(self, name, words):
+        def reached():
+            clock = self.clocks().get(name, {})
+            return words in (clock.get("reason") or "") and clock
+
+        return wait_for(reached, f"{name} to say {words!r}")
+
+    def doctor(self, *arguments, status=0):
+        return json.loads(self.cli("doctor", "--json", *arguments, status=status).stdout)
+
     def metrics(self):
         return scrape(self.port)
 
@@ -223,6 +234,29 @@ def settled(clock, truth):
         return time.status in FINAL and time
 
     return wait_for(answer, "a final answer")
+
+
+def clock_config(name, device, **keys):
+    keys = {"name": name, "device": device, **keys}
+    return "[[clock]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+
+
+def check_answers(daemon, truth_of, count=40):
+    """Hold each named clock's final answers to its truth. Return each one's median bound."""
+    truths = {name: [] for name in truth_of}
+    for name in truth_of:
+        daemon.wait_state(name, "tracking")
+    for _ in range(count):
+        time.sleep(0.005)  # so that they lie between several bursts
+        for name, read in truth_of.items():
+            truths[name].append(read())
+    bounds_ns = {}
+    for name, taken in truths.items():
+        with daemon.open(name) as clock:
+            answers = [settled(clock, truth) for truth in taken]
+        assert [(name, t, a) for t, a in zip(taken, answers, strict=True) if not t.admits(a)] == []
+        bounds_ns[name] = statistics.median(answer.bound_ns for answer in answers)
+    return bounds_ns
 
 
 @contextlib.contextmanager
