@@ -4,9 +4,10 @@ import re
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.common import head, row, verdict
-from tests.harness import SIM, Daemon
+from tests.harness import SIM, Daemon, raw_ns
 
 WARM_S, REST_S = 5, 20
 
@@ -24,30 +25,38 @@ def pss_mb(pid):
     )
 
 
-def at_rest(count):
+class Rest(NamedTuple):
+    percent: float
+    mb: float
+    since_raw_ns: int
+
+
+def at_rest(daemon):
+    time.sleep(WARM_S)
+    pids = [daemon.process.pid, *daemon.samplers()]
+    since_ns, before_ns = raw_ns(), cpu_ns(pids)
+    time.sleep(REST_S)
+    percent = (cpu_ns(pids) - before_ns) / REST_S / 1e7
+    # The rings are still nearly empty, so count them as full.
+    rings_mb = sum(path.stat().st_size for path in daemon.runtime_dir.glob("clocks/v1/*")) / 1e6
+    return Rest(percent, sum(map(pss_mb, pids)) + rings_mb, since_ns)
+
+
+def with_clocks(count):
+    """Return the share of a core for each, and the memory of all."""
     names = [f"sim{i}" for i in range(count)]
     with tempfile.TemporaryDirectory() as folder:
         daemon = Daemon(folder, "".join(SIM.replace('"sim"', f'"{name}"') for name in names))
         try:
-            daemon.start(*names)
-            time.sleep(WARM_S)
-            pids = [daemon.process.pid, *daemon.samplers()]
-            before_ns = cpu_ns(pids)
-            time.sleep(REST_S)
-            percent = (cpu_ns(pids) - before_ns) / REST_S / 1e7 / count
-            # The rings are still nearly empty, so count them as full.
-            rings_mb = (
-                sum(path.stat().st_size for path in (daemon.runtime_dir / "clocks/v1").iterdir())
-                / 1e6
-            )
-            return percent, sum(map(pss_mb, pids)) + rings_mb
+            rest = at_rest(daemon.start(*names))
+            return rest.percent / count, rest.mb
         finally:
             daemon.stop()
 
 
 def main():
     head("Clocks", "Of a core, each", "Target", "PSS, with full rings", "Target")
-    percent, first_mb = at_rest(1)
+    percent, first_mb = with_clocks(1)
     row(
         1,
         f"{percent:.2f}%",
@@ -56,7 +65,7 @@ def main():
         verdict(first_mb, 70, " MB"),
     )
     for count in (8, 32):
-        percent, total_mb = at_rest(count)
+        percent, total_mb = with_clocks(count)
         each_mb = (total_mb - first_mb) / (count - 1)
         memory = f"{total_mb:.0f} MB: {each_mb:.1f} for each more"
         row(count, f"{percent:.2f}%", verdict(percent, 1, "%"), memory, verdict(each_mb, 15, " MB"))

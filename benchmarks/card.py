@@ -1,0 +1,36 @@
+"""What a card's many functions cost the host, and the PHC that they share."""
+
+import tempfile
+
+from benchmarks.common import head, row, verdict
+from benchmarks.daemon import at_rest
+from tests.harness import Daemon, check_answers
+from tests.nics import READS, Host
+
+FUNCTIONS = 64
+
+
+def measure(count):
+    with tempfile.TemporaryDirectory() as folder:
+        host = Host(f"{folder}/host")
+        first, *_ = host.shared_card(count)
+        truths = {f"mlx5_{i}": first.counter.truth for i in range(count)}
+        truths |= {f"mlx5_{i}.phc": first.phc.truth for i in range(count)}
+        daemon = Daemon(folder, "", env=host.env)
+        try:
+            rest = at_rest(daemon.start(*truths))
+            calls = first.phc.calls(*READS, since_ns=rest.since_raw_ns)
+            check_answers(daemon, truths, count=3)
+        finally:
+            daemon.stop()
+    reads_per_s = sum(call.reads for call in calls[1:]) * 1e9 / (calls[-1].raw_ns - calls[0].raw_ns)
+    return rest, round(reads_per_s)
+
+
+def main():
+    head("Functions", "Of a core", "PSS, with full rings", "Target", "PHC reads a second", "Target")
+    one, one_reads = measure(1)
+    row(1, f"{one.percent:.1f}%", f"{one.mb:.0f} MB", "", one_reads, "")
+    many, reads = measure(FUNCTIONS)
+    memory = f"{many.mb:.0f} MB", verdict(many.mb, 350, " MB")
+    row(FUNCTIONS, f"{many.percent:.1f}%", *memory, reads, verdict(reads, one_reads, ""))
