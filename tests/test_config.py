@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from phcsyncd import Error
 from phcsyncd.config.load import load_config
 from phcsyncd.config.schema import ClockConfig, Config
-from tests.harness import ROOT, SIM, cli
+from tests.harness import ROOT, SIM, cli, clock_config
 
 EXAMPLE = ROOT / "config/phcsyncd.toml"
+NIC = clock_config("nic", "eth0")
 
 
 @pytest.fixture
@@ -33,6 +34,10 @@ def test_as_windows_saves_it(load, encoding):
     assert load(f"# café\n{SIM}".replace("\n", "\r\n"), encoding).clock[0].khz == 156_250
 
 
+def test_one_pattern_needs_no_brackets(load):
+    assert load('exclude = "enp1s0v*"').exclude == ["enp1s0v*"]
+
+
 def test_letter_case_in_a_choice(load):
     assert load(SIM.replace("simulated", "Simulated")).clock[0].source == "simulated"
 
@@ -51,6 +56,12 @@ def test_letter_case_in_a_choice(load):
         (SIM + SIM, "two clocks are named sim"),
         ('[[clock]]\nname = "a"', "add `device`"),
         ('[[clock]]\nname = "a"\nsource = "cpu"\nbits = 40', "`bits` has no meaning"),
+        (SIM + "reads_per_second = 16", "`reads_per_second` has no meaning"),
+        (NIC + "reads_per_second = 0", "reads_per_second = 0: .* equal to 1"),
+        (NIC + 'cross_timestamps = "no"', "cross_timestamps = .*boolean"),
+        (NIC + 'exclude = ["eth1"]', "move it above"),
+        ("reads_per_second = 16", r"\[\[clock\]\]"),
+        ('exclude = ["eth0, eth1"]', "exclude"),
         ("allowance_ppm = nan", "finite"),
         ("holdover_seconds = 0.1", "two bursts"),
         ('metrics = "19588"', "HOST:PORT"),

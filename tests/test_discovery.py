@@ -12,7 +12,7 @@ A, B = "0000:03:00.0", "0000:04:00.0"
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def found(tmp_path, monkeypatch):
     """Lays out sysfs anew from (address, driver, RDMA name, netdev, PTP name) for each function."""
     monkeypatch.setenv("SYSFS_PATH", str(tmp_path / "sys"))
 
@@ -42,8 +42,8 @@ def identities(planner, devices, *clocks):
     return {name: planned.identity for name, planned in planner.plan(config, devices).items()}
 
 
-def test_names_and_a_driver_that_the_name_belies(host):
-    devices = host(
+def test_names_and_a_driver_that_the_name_belies(found):
+    devices = found(
         (A, "ionic", "mlx5_0", "eth0", "ptp1"),
         (B, "ice", "", "eth1", "ptp0"),
         ("kvm", "kvm", "", "", "ptp2"),
@@ -63,29 +63,29 @@ def test_names_and_a_driver_that_the_name_belies(host):
 
 
 @pytest.mark.parametrize("device", ["mlx5_0", "eth0", A, "03:00.0", "/dev/ptp0"])
-def test_a_configured_clock_follows_its_device_when_names_and_numbers_swap(host, device):
+def test_a_configured_clock_follows_its_device_when_names_and_numbers_swap(found, device):
     planner, clock = Planner(), {"name": "nic", "device": device}
     expected = {"nic": f"{A}/cycles", "nic.phc": f"{A}/phc"}
-    before = host(
+    before = found(
         (A, "mlx5_core", "mlx5_0", "eth0", "ptp0"), (B, "mlx5_core", "mlx5_1", "eth1", "ptp1")
     )
     assert identities(planner, before, clock) == expected
-    after = host(
+    after = found(
         (A, "mlx5_core", "rocep3s0", "eth1", "ptp1"), (B, "mlx5_core", "mlx5_0", "eth0", "ptp0")
     )
     assert identities(planner, after, clock) == expected
 
 
-def test_clocks_outlast_a_firmware_reset_and_an_unplug(host):
+def test_clocks_outlast_a_firmware_reset_and_an_unplug(found):
     planner = Planner()
-    first = identities(planner, host((A, "ionic", "ionic_0", "eth0", "ptp0")))
+    first = identities(planner, found((A, "ionic", "ionic_0", "eth0", "ptp0")))
     assert (
-        identities(planner, host((A, "ionic", "", "eth0", "ptp0")))
-        == identities(planner, host())
+        identities(planner, found((A, "ionic", "", "eth0", "ptp0")))
+        == identities(planner, found())
         == first
     )
 
 
-def test_a_strange_device_name_stays_a_plain_file_name(host):
-    names = identities(Planner(), host((A, "x", '..a b"\x1b', "eth0", "")))
+def test_a_strange_device_name_stays_a_plain_file_name(found):
+    names = identities(Planner(), found((A, "x", '..a b"\x1b', "eth0", "")))
     assert list(names) == ["a_b__", "cpu"]

@@ -75,10 +75,10 @@ def test_ten_thousand_true_stamps(new_daemon, rig, device, check_every_route):
     assert bound_ns < 1000
 
 
-def test_discovery_prefers_verbs_and_lists_what_it_cannot_use(new_daemon, rig):
+def test_discovery_takes_the_best_source_and_lists_what_it_cannot_use(new_daemon, rig):
     daemon = new_daemon("", env=rig).start(*KHZ, "cpu")
     clocks = daemon.clocks()
-    assert [clocks[name]["source"] for name in KHZ] == ["verbs", "verbs"]
+    assert [clocks[name]["source"] for name in KHZ] == ["verbs", "register"]
     assert "PHC was not found" in daemon.wait_state("ionic_0", "lost")["reason"]
     daemon.cli("wait")
 
@@ -103,11 +103,11 @@ def test_no_pyverbs_is_named_with_its_cure(new_daemon, rig, tmp_path):
             ):
                 (packages / name).symlink_to(os.path.join(folder, name))
     command = [tmp_path / "venv/bin/python", "-P", "-m", "phcsyncd"]
-    daemon = new_daemon("", env=rig, command=command).start("cpu")
+    daemon = new_daemon("", env=rig, command=command).start("cpu", "mlx5_0")
     reason = daemon.wait_state("mlx4_0", "lost")["reason"]
     for text in (reason, run(*command, "doctor", env=daemon.env, status=1).stdout):
         assert "pyverbs can't be imported" in text and "python3-pyverbs" in text
-    daemon.wait_state("mlx5_0", "lost")
+    assert daemon.clocks()["mlx5_0"]["source"] == "register"
     assert daemon.log.count("mlx4_0: lost") == 1
 
 

@@ -9,10 +9,12 @@ from phcsyncd.cli.options import Seconds, runtime_dir_option
 from phcsyncd.cli.output import open_output
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.formats.trace import write_trace
+from phcsyncd.model.burst import Settings
 from phcsyncd.places import clock_names, clocks_dir
 from phcsyncd.replay.recorder import take_bursts
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.discovery import discover
+from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.opener import Opener
 
 
@@ -29,20 +31,9 @@ def command(
 
     It reads the device itself, so it needs the daemon's access, but not the daemon.
     """
-    from phcsyncd.config.load import load_config
-    from phcsyncd.config.planner import Planner
-    from phcsyncd.config.published import published_config, published_plan
-
-    config = load_config(config_path) if config_path else published_config(runtime_dir)
-    planned = Planner().plan(config, discover(config.scope))
-    plan = None if config_path else published_plan(name, runtime_dir, planned)
-    if plan is None and name not in planned and not config_path:
-        found = config.model_copy(update={"clock": []})
-        planned |= Planner().plan(found, discover(found.scope))
-    if plan is None and name not in planned:
-        raise NoSuchClock(name, {*planned, *clock_names(clocks_dir(runtime_dir))})
-    plan = (plan or planned[name].plan)._replace(stride=1)
-    interval_ns = plan.settings_from(config.settings).interval_ns
+    plan, settings = _find_plan(name, config_path, runtime_dir)
+    plan = plan._replace(stride=1)
+    interval_ns = plan.settings_from(settings).interval_ns
     with (
         closing(Card([plan.device])) as card,
         closing(Opener(plan, card).open_patiently()) as source,
@@ -53,3 +44,22 @@ def command(
         text = cast(TextIO, codecs.getwriter("ascii")(out))
         write_trace(text, source.counter, round(1e9 / interval_ns, 3), bursts)
     show.warn(f"recorded {len(bursts)} bursts of {name}")
+
+
+def _find_plan(name: str, config_path: str | None, runtime_dir: str) -> tuple[ClockPlan, Settings]:
+    """The file's, if one is given. Else the daemon's, or failing that what discovery finds."""
+    from phcsyncd.config.load import load_config
+    from phcsyncd.config.planner import Planner
+    from phcsyncd.config.published import published_config, published_plan
+
+    config = load_config(config_path) if config_path else published_config(runtime_dir)
+    planned = Planner().plan(config, discover(config.scope))
+    if not config_path:
+        if plan := published_plan(name, runtime_dir, planned):
+            return plan, config.settings
+        if name not in planned:
+            unlisted = config.model_copy(update={"clock": []})
+            planned |= Planner().plan(unlisted, discover(unlisted.scope))
+    if name not in planned:
+        raise NoSuchClock(name, {*planned, *clock_names(clocks_dir(runtime_dir))})
+    return planned[name].plan, config.settings

@@ -1,7 +1,7 @@
 """Shares out what clocks have in common: a PHC's budget of reads, and a card's process."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from math import ceil
 from typing import NamedTuple
 
@@ -34,57 +34,62 @@ class Planned(NamedTuple):
         return identity_of(self.plan)
 
 
+class _User(NamedTuple):
+    """A clock whose device has been seen."""
+
+    plan: ClockPlan
+    device: Device
+
+    @property
+    def shared_clock(self) -> Hashable:
+        return self.device.phc or self.device.identity
+
+    @property
+    def card(self) -> str:
+        return self.device.card or self.device.identity
+
+    @property
+    def precedence(self) -> tuple[bool, str, bool]:
+        """By address, where physical functions come before virtual ones and sub-functions."""
+        is_on_card = self.device.identity.startswith(self.device.card)
+        return not is_on_card, self.plan.device, self.plan.is_phc
+
+    @property
+    def reads_a_counter(self) -> bool:
+        may_have_one = bool(self.plan.kind) or self.device.driver in _DRIVERS_WITH_COUNTER
+        return may_have_one and not self.plan.is_phc
+
+
 def share(clocks: list[Planned], config: Config) -> list[Planned]:
     """Give each clock of a device its pace and its sampler."""
-    by_phc: dict[Hashable, list[Planned]] = defaultdict(list)
-    for clock in clocks:
-        if clock.device:
-            by_phc[_shared_clock(clock.device)].append(clock)
+    users = [_User(clock.plan, clock.device) for clock in clocks if clock.device]
+    by_phc: dict[Hashable, list[_User]] = defaultdict(list)
+    for user in users:
+        by_phc[user.shared_clock].append(user)
     given = {clock.name: clock for clock in config.clock}
-    paces = {key: _pace(users, given, config.settings) for key, users in by_phc.items()}
-    samplers = _samplers(list(by_phc.values()))
+    paces = {key: _pace(group, given, config.settings) for key, group in by_phc.items()}
+    samplers = _samplers(by_phc.values())
 
-    shared = {}
-    totals = Counter(samplers[_card(clock)] for users in by_phc.values() for clock in users)
+    by_name = {clock.plan.name: clock for clock in clocks}
+    totals = Counter(samplers[user.card] for user in users)
     places: Counter[str] = Counter()
-    for clock in sorted((clock for clock in clocks if clock.device), key=_precedence):
-        assert clock.device is not None
-        pace, sampler = paces[_shared_clock(clock.device)], samplers[_card(clock)]
+    for user in sorted(users, key=lambda user: user.precedence):
+        pace, sampler = paces[user.shared_clock], samplers[user.card]
         places[sampler] += 1
         is_full = places[sampler] <= FULL_CLOCKS
         stride = 1 if is_full else _stride(totals[sampler] - FULL_CLOCKS, pace)
-        plan = clock.plan._replace(pace=pace, phc_path=clock.device.ptp_path, stride=stride)
-        shared[plan.name] = clock._replace(plan=plan, sampler=sampler)
-    return [shared.get(clock.plan.name, clock) for clock in clocks]
+        plan = user.plan._replace(pace=pace, phc_path=user.device.ptp_path, stride=stride)
+        by_name[plan.name] = by_name[plan.name]._replace(plan=plan, sampler=sampler)
+    return list(by_name.values())
 
 
-def _shared_clock(device: Device) -> Hashable:
-    return device.phc or device.identity
-
-
-def _card(clock: Planned) -> str:
-    assert clock.device is not None
-    return clock.device.card or clock.device.identity
-
-
-def _precedence(clock: Planned) -> tuple[bool, str, bool]:
-    """By address, where physical functions come before virtual ones and sub-functions."""
-    assert clock.device is not None
-    return (
-        not clock.device.identity.startswith(clock.device.card),
-        clock.plan.device,
-        clock.plan.is_phc,
-    )
-
-
-def _pace(users: list[Planned], given: dict[str, ClockConfig], settings: Settings) -> Pace:
+def _pace(users: list[_User], given: dict[str, ClockConfig], settings: Settings) -> Pace:
     """Where names of one PHC differ, the strictest holds for all."""
     device = users[0].device
-    assert device is not None
     keys = [given[user.plan.name] for user in users if user.plan.name in given]
     budgets = [key.reads_per_second for key in keys if key.reads_per_second]
     crosses = [key.cross_timestamps for key in keys if key.cross_timestamps is not None]
-    has_two = any(user.plan.is_phc for user in users) and any(map(_reads_a_counter, users))
+    has_two = any(user.plan.is_phc for user in users) and any(u.reads_a_counter for u in users)
     return pace_of(
         driver_named(device.phc.driver or device.driver if device.phc else device.driver),
         min(budgets, default=None),
@@ -94,17 +99,11 @@ def _pace(users: list[Planned], given: dict[str, ClockConfig], settings: Setting
     )
 
 
-def _reads_a_counter(clock: Planned) -> bool:
-    assert clock.device is not None
-    plan = clock.plan
-    return not plan.is_phc and (bool(plan.kind) or clock.device.driver in _DRIVERS_WITH_COUNTER)
-
-
-def _samplers(users_of_each_phc: list[list[Planned]]) -> dict[str, str]:
+def _samplers(users_of_each_phc: Iterable[list[_User]]) -> dict[str, str]:
     """From each card to its sampler's key. Cards that share a PHC share a sampler."""
     groups: list[set[str]] = []
     for users in users_of_each_phc:
-        cards = set(map(_card, users))
+        cards = {user.card for user in users}
         apart = [group for group in groups if group.isdisjoint(cards)]
         groups = [*apart, cards.union(*(group for group in groups if group not in apart))]
     return {card: min(group) for group in groups for card in group}

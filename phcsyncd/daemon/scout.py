@@ -39,8 +39,8 @@ class Scout:
     def tick(self) -> None:
         if self._survey:
             self._survey.current()
-            if self.is_waiting and not self.devices:
-                self.devices = guess(self._survey.scope)
+            if self.is_waiting and not self.devices and (guessed := guess(self._survey.scope)):
+                self.devices = guessed
                 self._on_change()
 
     def stop(self) -> None:
