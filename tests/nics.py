@@ -112,6 +112,9 @@ class Phc(Shared):
 
     def remove(self):
         self.is_removed = True
+        for answer in self.host.root.glob("ethtool/*"):
+            if int(answer.read_text()) == self.index:
+                self.host._write(answer, -1)
         self.host.unlist("ptp", f"ptp{self.index}")
         (self.host.root / self.path[1:]).unlink()
 

@@ -114,7 +114,7 @@ def test_a_log_followed_over_many_wraps_keeps_its_causes_apart(tmp_path):
 
 def test_through_the_socket_with_or_without_shared_memory(daemon, tmp_path):
     now = simulated().stamp
-    stamps = [0, 2**50, now + 10**12, now - 10**11]
+    stamps = [0, 2**50, (now + 10**12) % 2**48, (now - 10**11) % 2**48]
     (tmp_path / "phcsyncd.sock").symlink_to(daemon.runtime_dir / "phcsyncd.sock")
     for folder in (daemon.runtime_dir, tmp_path):
         done = cli(

@@ -43,6 +43,17 @@ def test_a_bond_whose_ports_clocks_differ(host, on_host, is_one_clock):
     assert all("(mlx5_bond_0.phc)" in text and "(eth1.phc)" in text for text in texts)
 
 
+def test_a_pattern_that_excludes_nothing(host, on_host):
+    host.nic("eth0", A, "igb")
+    host.nic("eth1", B, "igb")
+    daemon = on_host('exclude = ["eth1", "ETH0"]')
+    texts = [note["text"] for note in daemon.doctor("--config", daemon.config)["notes"]]
+    assert [text for text in texts if "exclude" in text] == [
+        "`exclude` has ETH0, which matches no device here",
+        "`exclude` leaves out eth1",
+    ]
+
+
 def test_a_daemon_that_is_down(host, on_host):
     host.nic("eth0", A, "igb")
     daemon = on_host()

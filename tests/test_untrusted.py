@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-import phcsyncd
 from tests.harness import CPU, check_answers, clock_config, wait_for
 from tests.nics import Request
 
@@ -184,8 +183,7 @@ def test_a_tsc_that_the_kernel_gives_up_gives_no_time(host, on_host):
         khz = daemon.clocks()["cpu"]["khz"]
         host.set_clocksources("hpet")
         assert daemon.wait_reason("cpu", "TSC unstable")["state"] != "tracking"
-        with pytest.raises(phcsyncd.Error):
-            client.now("cpu")
+        assert not client.now("cpu").time.status.has_time
         [later] = client.convert("cpu", [before.stamp + 3000 * khz])
     assert not later.status.has_time
 
@@ -205,5 +203,5 @@ def test_a_clock_that_is_not_tracking_always_says_why(host, on_host):
     wait_for(lambda: has_reached(["lost", "lost", "tracking", "lost"]))
     gone.remove()
     wait_for(lambda: has_reached(["lost", "lost", "holdover", "lost"]))
-    for name, words in zip(names, ["stands still", "is busy", "gone", "no device"], strict=True):
+    for name, words in zip(names, ["stands still", "is busy", "no PHC", "no device"], strict=True):
         daemon.wait_reason(f"{name}.phc", words)

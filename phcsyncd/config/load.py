@@ -42,7 +42,7 @@ def _describe(problem: ErrorDetails) -> str:
             in_clock, prefix = True, f"[[clock]] number {index + 1}: "
         case top_level:
             in_clock, prefix, place = False, "", list(top_level)
-    key = str(place[-1]) if place else ""
+    key = str(place[0]) if place else ""
     if problem["type"] == "extra_forbidden":
         return f"{prefix}unknown key `{key[:64]}`; {_suggest(key, in_clock)}"
     if problem["type"] == "missing":

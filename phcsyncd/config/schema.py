@@ -3,7 +3,15 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
@@ -19,7 +27,23 @@ LEAST_WRAP_BURSTS, LEAST_WRAP_S = 16, 2
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
 
-_Name = Annotated[str, Field(pattern=r"^[!-~]{1,128}$")]
+
+def _spelt(pattern: str, cure: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(cure)
+        return text
+
+    return AfterValidator(check)
+
+
+_Name = Annotated[str, _spelt(r"[!-~]{1,128}", "write one name, in ASCII and with no spaces")]
+_Node = Annotated[str, _spelt(r"/[!-~]{1,127}", 'write a whole path, such as "/dev/ptp0"')]
+#: A list within one string would match nothing, and so leave its devices to be read.
+_Pattern = Annotated[
+    str,
+    _spelt(r"(?!.*[,;|])[!-~]{1,128}", 'give each pattern its own quotes: ["eth1", "enp1s0v*"]'),
+]
 
 
 class Address(NamedTuple):
@@ -62,7 +86,7 @@ class _CommonKeys(_Table):
     name: str
     source: _KindName | None = None
     device: _Name | None = None
-    ptp: Annotated[str, Field(pattern=r"^/[!-~]{1,127}$")] | None = None
+    ptp: _Node | None = None
     khz: Annotated[int, Field(ge=LEAST_KHZ, le=MOST_KHZ)] | None = None
     reads_per_second: Annotated[int, Field(ge=1, le=MOST_READS_PER_SECOND)] | None = None
     cross_timestamps: bool | None = None
@@ -114,7 +138,7 @@ class Config(_Table):
     metrics: str = "127.0.0.1:19588"
     history_days: Annotated[int, Field(ge=0, le=36_500)] = 14
     socket_mode: int = 0o666
-    exclude: Annotated[list[_Name], Field(max_length=MAX_PATTERNS)] = []
+    exclude: Annotated[list[_Pattern], Field(max_length=MAX_PATTERNS)] = []
     clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = []
 
     @property

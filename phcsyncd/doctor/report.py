@@ -93,6 +93,11 @@ def _examine_devices(
 
     if reports and not any(report.source for report in reports):
         findings = [finding._replace(is_problem=True) for finding in findings]
+    findings += [
+        Finding("host", f"`exclude` has {pattern}, which matches no device here", False)
+        for pattern in config.exclude
+        if not any(device.matches([pattern]) for device in devices)
+    ]
     left_out = [d.label for d in devices if d.may_have_clock and d.identity not in by_device]
     if left_out:
         findings.append(Finding("host", f"`exclude` leaves out {', '.join(left_out)}", False))
