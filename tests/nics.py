@@ -114,7 +114,7 @@ class Phc(Shared):
         self.is_removed = True
         for answer in self.host.root.glob("ethtool/*"):
             if int(answer.read_text()) == self.index:
-                self.host._write(answer, -1)
+                self.host.write(answer, -1)
         self.host.unlist("ptp", f"ptp{self.index}")
         (self.host.root / self.path[1:]).unlink()
 
@@ -214,8 +214,8 @@ class Host:
     def set_clocksources(self, *names):
         """The first is in use."""
         folder = "sys/devices/system/clocksource/clocksource0"
-        self._write(f"{folder}/available_clocksource", " ".join(names))
-        self._write(f"{folder}/current_clocksource", names[0])
+        self.write(f"{folder}/available_clocksource", " ".join(names))
+        self.write(f"{folder}/current_clocksource", names[0])
 
     # Whole NICs
 
@@ -286,7 +286,7 @@ class Host:
             has_extended=True,
             has_clock_choice=True,
         ).set(**fields)
-        self._write(phc.path[1:], phc.slot)
+        self.write(phc.path[1:], phc.slot)
         self._list("ptp", f"ptp{phc.index}", parent, clock_name=clock_name or f"clock {phc.slot}")
         return phc
 
@@ -302,27 +302,27 @@ class Host:
         function.name, function.phc = name, phc
         function.page_bits = page_bits or (48 if is_ionic else 41)
         node = f"uverbs{self._free_number('infiniband_verbs', 'uverbs')}"
-        function.node = self._write(f"dev/infiniband/{node}", function.slot)
+        function.node = self.write(f"dev/infiniband/{node}", function.slot)
         os.truncate(function.node, function.page_at + mmap.PAGESIZE)
         function.publish_page(page_less_phc_ns)
         function.set(**fields)
-        self._write(f"events/{function.slot}", "").write_bytes(b"")
+        self.write(f"events/{function.slot}", "").write_bytes(b"")
         self._list("infiniband_verbs", node, parent, ibdev=name)
         self._list("infiniband", name, parent, node_guid=f"0200:0000:0000:{function.slot:04x}")
         return function
 
     def netdev(self, name, parent, phc, is_up=True, **files):
         """ethtool names `phc`, which may be None."""
-        self._write(f"ethtool/{name}", phc.index if phc else -1)
+        self.write(f"ethtool/{name}", phc.index if phc else -1)
         state = {"operstate": "up" if is_up else "down", "carrier_up_count": int(is_up)}
         return self._list("net", name, parent, **state, **files)
 
     def link_up(self, netdev, phc):
         """The link comes up, and from now on ethtool names this PHC."""
         folder = self.sys / "class/net" / netdev
-        self._write(f"ethtool/{netdev}", phc.index)
-        self._write(folder / "carrier_up_count", int((folder / "carrier_up_count").read_text()) + 1)
-        self._write(folder / "operstate", "up")
+        self.write(f"ethtool/{netdev}", phc.index)
+        self.write(folder / "carrier_up_count", int((folder / "carrier_up_count").read_text()) + 1)
+        self.write(folder / "operstate", "up")
 
     def vlan(self, lower, number, phc):
         folder = self.netdev(f"{lower}.{number}", None, phc, uevent="DEVTYPE=vlan")
@@ -345,7 +345,7 @@ class Host:
         """Add an entry to a class of sysfs. It is whole by the time that the class has it."""
         folder = (parent or self.sys / "devices/virtual") / kind / name
         for file, text in files.items():
-            self._write(folder / file, text)
+            self.write(folder / file, text)
         if parent:
             self._link(folder / "device", parent)
         self._link(self.sys / "class" / kind / name, folder)
@@ -361,7 +361,7 @@ class Host:
         folder = self.sys / "class" / kind
         return next(n for n in itertools.count() if not (folder / f"{prefix}{n}").exists())
 
-    def _write(self, path, text):
+    def write(self, path, text):
         path, draft = self.root / path, self.root / "draft"
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(f"{text}\n")

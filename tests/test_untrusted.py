@@ -1,6 +1,7 @@
 """Devices whose readings are false, or stop being true. mlx4's carry is in test_examples.py."""
 
 import os
+import signal
 
 import pytest
 
@@ -205,3 +206,33 @@ def test_a_clock_that_is_not_tracking_always_says_why(host, on_host):
     wait_for(lambda: has_reached(["lost", "lost", "holdover", "lost"]))
     for name, words in zip(names, ["stands still", "is busy", "no PHC", "no device"], strict=True):
         daemon.wait_reason(f"{name}.phc", words)
+
+
+@pytest.mark.parametrize("fault", ["is_busy", "is_removed"])
+def test_a_clock_on_its_way_back_blames_neither_the_cpu_nor_its_readings(host, on_host, fault):
+    phc = host.nic("eth0", "0000:04:00.0", "igb").phc
+    daemon = on_host("holdover_seconds = 1\n" + clock_config("a.phc", "eth0")).start("a.phc")
+    phc.set(**{fault: True})
+    daemon.wait_reason("a.phc", "waiting for it")
+    daemon.wait_state("a.phc", "lost")
+    phc.set(**{fault: False, "start_ns": phc.start_ns + 10**9})  # so its first bursts are doubted
+    reasons = set()
+
+    def is_tracking():
+        [clock] = daemon.clocks().values()
+        reasons.add(clock["reason"] or "")
+        return clock["state"] == "tracking"
+
+    wait_for(is_tracking)
+    assert [reason for reason in reasons if reason and "waiting for" not in reason] == []
+
+
+def test_a_sampler_that_gets_no_cpu_is_said_to_be_late(host, on_host):
+    host.nic("eth0", "0000:04:00.0", "igb")
+    daemon = on_host(clock_config("a.phc", "eth0")).start("a.phc")
+    [sampler] = daemon.samplers()
+    os.kill(sampler, signal.SIGSTOP)
+    try:
+        assert daemon.wait_reason("a.phc", "late with its bursts")["state"] != "tracking"
+    finally:
+        os.kill(sampler, signal.SIGCONT)

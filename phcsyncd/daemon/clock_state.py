@@ -27,7 +27,7 @@ from phcsyncd.errors import Error
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import LIVE_INTERVALS
 from phcsyncd.model.segment import Segment
-from phcsyncd.sampler.messages import Report
+from phcsyncd.sampler.messages import AWAITING_BURSTS, Report
 from phcsyncd.timeline import files
 from phcsyncd.timeline.layout import Snapshot, take_snapshot
 
@@ -118,8 +118,8 @@ class SupervisedClock:
         """Why it is not tracking, or ""."""
         if self.report.reason or self.state == ClockState.TRACKING:
             return self.report.reason
-        if self.state == ClockState.STARTING:
-            return "waiting for bursts that agree with each other"
+        if self.report.delay or self.state == ClockState.STARTING:
+            return self.report.delay or AWAITING_BURSTS
         return "its sampler is late with its bursts; see that it is not short of CPU time"
 
     @property
@@ -138,7 +138,9 @@ class SupervisedClock:
     def lose_sampler(self, reason: str) -> None:
         """Counts go on from here, as the next sampler's begin at zero."""
         self._earlier_events, self._earlier_rejected_readings = self.events, self.rejected_readings
-        self.report = self.report._replace(reason=reason, events=None, rejected_readings=0)
+        self.report = self.report._replace(
+            reason=reason, delay="its sampler is starting", events=None, rejected_readings=0
+        )
         if reason:
             self.sampler_restarts += 1
             self._told = self.state, reason  # its keeper has logged that

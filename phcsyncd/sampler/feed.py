@@ -10,7 +10,7 @@ from phcsyncd.model.burst import LIVE_INTERVALS, Burst, Counter, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.events import Event
 from phcsyncd.model.model import Model
-from phcsyncd.sampler.messages import Report
+from phcsyncd.sampler.messages import AWAITING_BURSTS, Report
 from phcsyncd.sampler.supply import Supply
 from phcsyncd.sources.base import Unusable
 from phcsyncd.sources.card import Card
@@ -57,7 +57,10 @@ class Feed:
         self._output: _Output | None = None
         self._newest_raw_ns = 0
         self._patient_bursts = FIRST_PATIENT_BURSTS
-        self._was_ready, self._told_reason = False, ""
+        self._was_believed = False
+        #: Those since the last believed one that had readings.
+        self._doubted_bursts = 0
+        self._was_ready, self._told = False, ("", "")
         #: What the model does not see, and what earlier models counted.
         self._events: collections.Counter[Event] = collections.Counter()
         self._rejected_readings = 0
@@ -102,9 +105,12 @@ class Feed:
         if self._output:
             self._output.model.add(burst)
             self._publish()
-            if self._newest_raw_ns == burst.raw_ns:
-                self._patient_bursts = PATIENT_BURSTS
-        self.has_news |= self._reason() != self._told_reason
+        self._was_believed = self._newest_raw_ns == burst.raw_ns
+        if self._was_believed:
+            self._patient_bursts, self._doubted_bursts = PATIENT_BURSTS, 0
+        elif burst.readings:
+            self._doubted_bursts += 1
+        self.has_news |= (self._reason(), self._delay()) != self._told
 
     def advance(self, raw_ns: int) -> None:
         if self._output:
@@ -125,9 +131,9 @@ class Feed:
         self._events[Event.SYSTEM_STEP] += 1
 
     def report(self) -> Report:
-        self.has_news, self._told_reason = False, self._reason()
-        supply = self._supply
-        report = Report(self.plan.name, supply.opener.kind, self._told_reason, self.is_absent)
+        supply, reason, delay = self._supply, self._reason(), self._delay()
+        self.has_news, self._told = False, (reason, delay)
+        report = Report(self.plan.name, supply.opener.kind, reason, self.is_absent, delay)
         if self._output is None:
             return report
         model, losses = self._output.model, collections.Counter({Event.DEVICE_LOST: supply.losses})
@@ -141,9 +147,13 @@ class Feed:
 
     def _reason(self) -> str:
         fault = self._supply.fault or (self._output.model.health.fault if self._output else "")
-        if fault or self._patient_bursts > 0:
-            return fault
-        return self._supply.silence or _UNBELIEVED
+        return fault if fault or self._patient_bursts > 0 else self._delay()
+
+    def _delay(self) -> str:
+        if self._was_believed:
+            return ""
+        is_hopeless = self._doubted_bursts >= FIRST_PATIENT_BURSTS
+        return self._supply.silence or (_UNBELIEVED if is_hopeless else AWAITING_BURSTS)
 
     def _as_narrow_as_timeline(self, counter: Counter) -> Counter:
         """A better route sees more of the counter, but a wider file would lose its readers."""

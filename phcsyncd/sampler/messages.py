@@ -16,6 +16,7 @@ REPORT_INTERVAL_NS = 10**9
 NOTHING_TO_SAMPLE = 3
 #: It is started with these blocked. SIGTERM stops it, and the others are meant for the daemon.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+AWAITING_BURSTS = "waiting for bursts that agree with each other"
 _NAMES_IN_LABEL = 4
 
 
@@ -57,6 +58,8 @@ class Report(NamedTuple):
     reason: str = ""
     #: The device does not have this clock.
     is_absent: bool = False
+    #: Why its last burst gave no sample, or "". It is the reason if that goes on.
+    delay: str = ""
     counter: Counter | None = None
     figures: Figures | None = None
     events: Mapping[str, int] | None = None
@@ -67,6 +70,6 @@ class Report(NamedTuple):
 
     @classmethod
     def decode(cls, line: bytes) -> "Report":
-        name, kind, reason, is_absent, counter, figures, *counts = json.loads(line)
+        name, kind, reason, is_absent, delay, counter, figures, *counts = json.loads(line)
         counter, figures = counter and Counter(*counter), figures and Figures(*figures)
-        return cls(name, kind, reason, is_absent, counter, figures, *counts)
+        return cls(name, kind, reason, is_absent, delay, counter, figures, *counts)

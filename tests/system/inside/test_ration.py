@@ -10,12 +10,11 @@ from tests.harness import run, settled, wait_for
 from tests.system.inside.nics import Nic, adjtimex, fakephc
 
 ENA = Nic("ena.0")
-BUDGET_PER_S = 20
+BUDGET_PER_S, RATION_PER_S = 20, 125
 
 
-def config(**keys):
-    lines = "".join(f"{key} = {value}\n" for key, value in keys.items())
-    return f'[[clock]]\nname = "ena.phc"\ndevice = "{ENA.ptp}"\n{lines}'
+def config():
+    return f'[[clock]]\nname = "ena.phc"\ndevice = "{ENA.ptp}"'
 
 
 class TimeDaemons:
@@ -50,6 +49,13 @@ class TimeDaemons:
             process.wait()
         print(self._output.read_text())
         adjtimex(status=0, freq=0, tick=10_000)
+
+
+def starves_chronyd():
+    with contextlib.suppress(OSError):
+        for _ in range(RATION_PER_S):
+            ENA.phc()
+    return "refused a read to chronyd" in run("dmesg").stdout
 
 
 @pytest.fixture
@@ -92,7 +98,6 @@ def test_no_read_fails_while_the_daemon_starts_reloads_and_is_examined(time_daem
         print(ENA.reads())
         assert ENA.reads().refused == 0, run("dmesg").stdout
 
-        # The control: a budget over the ration does starve them, and this test would see it.
-        daemon.reload(config(reads_per_second=300))
-        wait_for(lambda: "refused a read to chronyd" in run("dmesg").stdout, "chronyd to starve")
-        assert ENA.reads().refused > 0
+    # The control: a reader with no budget does starve them, and this test would see it.
+    wait_for(starves_chronyd, "chronyd to starve")
+    assert ENA.reads().refused > 0

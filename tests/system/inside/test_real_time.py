@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import open_folder
-from tests.harness import Daemon, run
+from tests.harness import Daemon, run, wait_for
 from tests.system.inside.nics import Nic, fakephc
 from tests.system.inside.scene import Scene
 
@@ -26,8 +26,9 @@ source = "page"
 """
 READERS = {"nic": NIC.exact_cycles, "paged": NIC.exact_cycles, "nic.phc": NIC.exact_phc}
 PHCS = ("nic.phc", "paged.phc")
-#: Wider than the page's 41 bits, which wrap 20 s later, as does the register's low word.
-FIRST_COUNT = (5 << 41) - 20 * 156_250_000
+#: Wider than the page's 41 bits, which wrap 12 s later, as does the register's low word.
+WRAP_COUNT = 5 << 41
+FIRST_COUNT = WRAP_COUNT - 12 * 156_250_000
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,9 @@ def scene(request, no_pyverbs):
         Daemon(folder, CONFIG) as daemon,
         contextlib.closing(Scene(daemon.start(*READERS), READERS)) as running,
     ):
+        # The first upset judges these answers, and none counts the wrap as its own doing.
+        wait_for(lambda: NIC.cycles().stamp > WRAP_COUNT, "the page's bits to wrap")
+        running.calm()
         yield running
 
 
