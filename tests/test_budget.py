@@ -39,17 +39,20 @@ def test_no_driver_here_needs_slower_bursts_than_the_default(driver, reads):
     assert (pace.interval_ns, pace.reads_per_burst) == (S // 16, reads)
 
 
-def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts):
+def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts, drift_ppb=0):
     """Yield the tick as measured after each burst of a clock that a servo steers between them."""
     tick, now_ns, value, ticks = Tick(), rng.randrange(S), Fraction(rng.randrange(S * S)), 0
     for _ in range(bursts):
-        step, values = tick_ns * (1 + Fraction(rng.randint(-steer_ppb, steer_ppb), S)), []
+        step, readings = (
+            tick_ns * (1 + Fraction(drift_ppb + rng.randint(-steer_ppb, steer_ppb), S)),
+            [],
+        )
         now_ns += S // 16 + rng.randrange(200_000)
         for _ in range(reads):
             now_ns += read_ns + rng.randrange(read_ns // 4)
             value, ticks = value + (now_ns // tick_ns - ticks) * step, now_ns // tick_ns
-            values.append(int(value))
-        tick.learn(values)
+            readings.append(Reading(now_ns - read_ns // 2, int(value), now_ns + read_ns // 2))
+        tick.learn(readings)
         yield tick.ns
 
 
@@ -63,6 +66,14 @@ def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts):
 def test_a_tick_is_never_measured_short(seed, tick_ns, reads, read_ns, steer_ppb):
     for measured_ns in measure(random.Random(seed), tick_ns, reads, read_ns, steer_ppb, 30):
         assert measured_ns is None or measured_ns >= tick_ns * 0.999 - 2
+
+
+@pytest.mark.parametrize("tick_ns", [100, 1000, 8000])
+def test_a_steered_tick_shows_in_the_scatter_of_lone_readings(tick_ns):
+    runs = [measure(random.Random(seed), tick_ns, 1, 700, 100, 100, 12_345) for seed in range(40)]
+    measured = sorted(ns for run in runs for ns in run if ns)
+    assert len(measured) > 3600
+    assert tick_ns <= measured[len(measured) // 100] and measured[-1] <= 5 * tick_ns + 100
 
 
 @pytest.mark.parametrize(

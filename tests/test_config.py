@@ -61,7 +61,7 @@ def test_letter_case_in_a_choice(load):
         (NIC + 'cross_timestamps = "no"', "cross_timestamps = .*boolean"),
         (NIC + 'exclude = ["eth1"]', "move it above"),
         ("reads_per_second = 16", r"\[\[clock\]\]"),
-        ('exclude = ["eth0, eth1"]', "exclude = 'eth0, eth1': give each pattern its own quotes"),
+        ('exclude = ["eth0, eth1"]', "exclude = 'eth0, eth1': give each shell pattern its own"),
         ('exclude = "eth{0,1}"', "its own quotes"),
         (NIC + 'ptp = "ptp0"', "ptp = 'ptp0': write a whole path"),
         (clock_config("nic", "eth0 "), "device = 'eth0 ': .* no spaces"),

@@ -81,3 +81,17 @@ def test_the_cure_for_a_phc_that_was_not_found_is_accepted(host, on_host):
     assert "set `ptp`" in problem["text"]
     daemon.config.write_text(clock_config("nic", "ionic_0", ptp=phc.path))
     daemon.start("nic", "nic.phc").doctor("--daemon")
+
+
+def test_keys_that_may_not_do_what_was_meant_are_noted(host, on_host):
+    host.nic("eth0", "0000:03:00.0", "igb")
+    host.nic("eth1", "0000:04:00.0", "igb", has_precise=True)
+    host.nic("eth2", "0000:05:00.0", "igb", has_precise=True)
+    config = clock_config("a.phc", "eth0", ptp="/dev/ptp2", cross_timestamps=True)
+    config += clock_config(
+        "b.phc", "eth1", ptp="/dev/ptp1", cross_timestamps=True, reads_per_second=2
+    )
+    report = on_host(config).start("a.phc", "b.phc").doctor()
+    notes = {note["subject"]: note["text"] for note in report["notes"]}
+    assert "the kernel gives /dev/ptp0 as eth0's PHC" in notes["a.phc"]
+    assert "`cross_timestamps` has no effect" in notes["b.phc"]

@@ -46,6 +46,7 @@ def test_a_false_precise_spoils_no_answer_and_is_left_alone(host, on_host, drive
         ({"extended_ignores_clock": True}, "extended by realtime"),  # an older ptp_vmclock
         ({"before_error_ns": -(10**9), "after_error_ns": -(10**9)}, "basic"),
         ({"before_error_ns": 300_000}, "basic"),
+        ({"before_error_ns": 50_000, "after_error_ns": 50_000}, "basic"),
     ],
 )
 @pytest.mark.parametrize("is_later", [False, True], ids=["from the start", "later"])
@@ -81,6 +82,13 @@ def test_the_tick_is_measured_and_in_the_bound(host, on_host, clock_name, tick_n
     assert daemon.doctor()["devices"][0]["tick_ns"] >= tick_ns * 0.999 - 2
 
 
+@pytest.mark.parametrize("tick_ns", [1000, 8000])
+def test_a_tick_is_in_the_bound_with_one_read_a_burst(host, on_host, tick_ns):
+    """The oscillator's drift leaves its values no common divisor."""
+    phc = host.nic("eth0", ADDRESS, "ena", tick_ns=tick_ns).phc
+    check_answers(on_host().start(), {"eth0.phc": phc.truth}, count=200)
+
+
 def test_a_slow_read_is_in_the_bound(host, on_host):
     """The value is that of the read's very end, as from firmware."""
     phc = host.nic("eth0", ADDRESS, "sfc", read_ns=200_000, has_extended=False).phc
@@ -109,12 +117,29 @@ def test_the_register_needs_no_phc_and_gives_all_its_bits(host, on_host):
 
 @pytest.mark.parametrize("fault", ["register_is_stuck", "register_reads_zeros"])
 @pytest.mark.parametrize("is_later", [False, True], ids=["from the start", "later"])
-def test_a_dead_register_gives_way_to_the_page(host, on_host, fault, is_later):
+def test_a_dead_register_gives_way_to_the_ioctls(host, on_host, fault, is_later):
     nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS)
+    nic.phc.has_cycles = True
     nic.counter.set(**{fault: not is_later})
     daemon = on_host().start("mlx5_0")
     nic.counter.set(**{fault: True})
-    wait_for(lambda: daemon.clocks()["mlx5_0"]["source"] == "page", "the next source")
+    wait_for(lambda: daemon.clocks()["mlx5_0"]["source"] == "ptp", "the next source")
+    check_answers(daemon, {"mlx5_0": nic.counter.truth})
+
+
+@pytest.mark.parametrize("fault", ["register_is_stuck", "register_reads_zeros"])
+@pytest.mark.parametrize("is_later", [False, True], ids=["from the start", "later"])
+def test_a_dead_register_never_gives_way_to_the_page(host, on_host, fault, is_later):
+    """It would hide real-time mode."""
+    nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS, page_less_phc_ns=300_000)
+    nic.counter.set(**{fault: not is_later})
+    daemon = on_host("holdover_seconds = 1").start(*["mlx5_0"] * is_later)
+    nic.counter.set(**{fault: True})
+    daemon.wait_reason("mlx5_0", "counter register")
+    tried = nic.function.contexts_opened
+    wait_for(lambda: nic.function.contexts_opened > tried + 10, "every source to be tried")
+    assert daemon.clocks()["mlx5_0"]["state"] == "lost"
+    nic.counter.set(**{fault: False})
     check_answers(daemon, {"mlx5_0": nic.counter.truth})
 
 

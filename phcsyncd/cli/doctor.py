@@ -76,7 +76,7 @@ def _print_device(device: DeviceReport) -> None:
         "method": device.method and device.method + tick,
         "reads": f"{reads:g} a second, of a budget of {budget}" if reads else None,
         "page less PHC": None if page_ns is None else f"{page_ns:+} ns",
-        "routes": {True: "agree", False: "DISAGREE", None: None}[device.routes_agree],
+        "routes": {True: "agree", False: "DISAGREE: see below", None: None}[device.routes_agree],
     }
     show.say(click.style(printable(f"{device.name} ({device.identity})"), bold=True))
     for label, text in lines.items():

@@ -56,7 +56,9 @@ def _describe(problem: ErrorDetails) -> str:
 def _suggest(key: str, in_clock: bool) -> str:
     here, other = (ClockConfig, Config) if in_clock else (Config, ClockConfig)
     if key in other.model_fields:
-        return "move it above the first [[clock]]" if in_clock else "move it under a [[clock]]"
+        if in_clock:
+            return "move it above the first [[clock]]"
+        return "move it under a [[clock]], and list every clock that you want served"
     close = difflib.get_close_matches(key.lower(), here.model_fields, n=1)
     return (
         f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(here.model_fields)}"

@@ -42,7 +42,10 @@ _Node = Annotated[str, _spelt(r"/[!-~]{1,127}", 'write a whole path, such as "/d
 #: A list within one string would match nothing, and so leave its devices to be read.
 _Pattern = Annotated[
     str,
-    _spelt(r"(?!.*[,;|])[!-~]{1,128}", 'give each pattern its own quotes: ["eth1", "enp1s0v*"]'),
+    _spelt(
+        r"(?!.*[,;|])[!-~]{1,128}",
+        'give each shell pattern its own quotes, with no braces: ["eth1", "enp1s0v*"]',
+    ),
 ]
 
 

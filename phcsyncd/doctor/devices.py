@@ -103,6 +103,8 @@ class Examination:
             best = sources[kind]
             _check_rate(best, "its counter", plan)
             report.source, report.why = kind, ROUTES[kind].why
+            if kind != next(iter(sources)):
+                report.why = "the config names it"
             report.method, report.khz = report.method or kind, best.counter.khz
             report.stamp_bits, report.wrap_bits = best.counter.stamp_bits, best.counter.wrap_bits
             report.capabilities += [f"cycles by {kind}" for kind in sources]

@@ -11,7 +11,7 @@ from phcsyncd.sources.base import NoReading, OverBudget, Source, Unusable
 _T = TypeVar("_T")
 
 #: Long enough to measure a tick on the smallest budget, where it keeps saying that it is spent.
-PATIENCE_S, BUSY_S = 8, 2
+PATIENCE_S, BUSY_S = 12, 2
 RETRY_S = 0.07
 
 

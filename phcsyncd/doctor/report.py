@@ -10,6 +10,7 @@ from phcsyncd.config.sharing import Planned
 from phcsyncd.doctor.answers import ClockReport, check
 from phcsyncd.doctor.bonds import examine_bonds
 from phcsyncd.doctor.devices import REAL_TIME, DeviceReport, Examination
+from phcsyncd.doctor.keys import examine_keys
 from phcsyncd.doctor.readings import Finding
 from phcsyncd.errors import Unavailable
 from phcsyncd.linux.system import read_timex
@@ -93,11 +94,7 @@ def _examine_devices(
 
     if reports and not any(report.source for report in reports):
         findings = [finding._replace(is_problem=True) for finding in findings]
-    findings += [
-        Finding("host", f"`exclude` has {pattern}, which matches no device here", False)
-        for pattern in config.exclude
-        if not any(device.matches([pattern]) for device in devices)
-    ]
+    findings += examine_keys(config, devices, planned)
     left_out = [d.label for d in devices if d.may_have_clock and d.identity not in by_device]
     if left_out:
         findings.append(Finding("host", f"`exclude` leaves out {', '.join(left_out)}", False))

@@ -5,6 +5,7 @@ import fcntl
 import os
 import struct
 import time
+from typing import NamedTuple
 
 from phcsyncd.linux.system import read_timex
 
@@ -20,6 +21,14 @@ UNSUPPORTED = (errno.ENOTTY, errno.EOPNOTSUPP, errno.EINVAL)
 Triple = tuple[int, int, int]
 
 
+class Reply(NamedTuple):
+    """A call's samples, between our own closest reads of the same system clock."""
+
+    start_ns: int
+    triples: list[Triple]
+    end_ns: int
+
+
 class PtpDevice:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -30,7 +39,7 @@ class PtpDevice:
 
     def check(self) -> None:
         """Raise ENODEV if the device is gone, or ENOTTY if it is no PTP clock."""
-        self._call(_GETCAPS, b"", 0, 0)
+        self._call(_GETCAPS, b"", 0, 0, time.CLOCK_REALTIME)
 
     def has_cycles(self) -> bool:
         """Whether the kernel can read a free-running counter. Asking for no sample reads none."""
@@ -47,26 +56,37 @@ class PtpDevice:
         timex = read_timex(~self._fd << 3 | 3)
         return timex.frequency_ppb if timex else 0.0
 
-    def precise(self, cycles: bool) -> tuple[int, int]:
-        """Return the device's value and CLOCK_MONOTONIC_RAW, latched together."""
-        value, _, raw_ns = self._call(_PRECISE_CYCLES if cycles else _PRECISE, b"", 0, 3)
-        return value, raw_ns
+    def precise(self, cycles: bool) -> Reply:
+        """The device's value and CLOCK_MONOTONIC_RAW, latched together: a bracket of no width."""
+        number = _PRECISE_CYCLES if cycles else _PRECISE
+        start_ns, times, end_ns = self._call(number, b"", 0, 3, time.CLOCK_MONOTONIC_RAW)
+        value, _, raw_ns = times
+        return Reply(start_ns, [(raw_ns, value, raw_ns)], end_ns)
 
-    def extended(
-        self, count: int, cycles: bool, clock_id: int = time.CLOCK_REALTIME
-    ) -> list[Triple]:
+    def extended(self, count: int, cycles: bool, clock_id: int = time.CLOCK_REALTIME) -> Reply:
         """Linux 6.1 answers EINVAL to any clock but CLOCK_REALTIME."""
+        number = _EXTENDED_CYCLES if cycles else _EXTENDED
         request = struct.pack("=Ii", count, clock_id)
-        times = self._call(_EXTENDED_CYCLES if cycles else _EXTENDED, request, 16, 3 * count)
-        return list(zip(times[::3], times[1::3], times[2::3], strict=True))
+        start_ns, times, end_ns = self._call(number, request, 16, 3 * count, clock_id)
+        return Reply(start_ns, list(zip(times[::3], times[1::3], times[2::3], strict=True)), end_ns)
 
-    def basic(self, count: int) -> list[Triple]:
+    def basic(self, count: int) -> Reply:
         """Bracketed by CLOCK_REALTIME."""
-        times = self._call(_SYS_OFFSET, struct.pack("=I", count), 16, 2 * count + 1)
-        return list(zip(times[:-1:2], times[1::2], times[2::2], strict=True))
+        request, clock_id = struct.pack("=I", count), time.CLOCK_REALTIME
+        start_ns, times, end_ns = self._call(_SYS_OFFSET, request, 16, 2 * count + 1, clock_id)
+        triples = list(zip(times[:-1:2], times[1::2], times[2::2], strict=True))
+        return Reply(start_ns, triples, end_ns)
 
-    def _call(self, number: int, request: bytes, offset: int, count: int) -> list[int]:
-        buffer = bytearray(request.ljust(number >> 16 & 0x3FFF, b"\0"))
+    def _call(
+        self, number: int, request: bytes, offset: int, count: int, clock_id: int
+    ) -> tuple[int, list[int], int]:
+        """Return the reply's times, between two reads of that clock."""
+        buffer, now_ns = (
+            bytearray(request.ljust(number >> 16 & 0x3FFF, b"\0")),
+            time.clock_gettime_ns,
+        )
+        start_ns = now_ns(clock_id)
         fcntl.ioctl(self._fd, number, buffer)
+        end_ns = now_ns(clock_id)
         times = _TIME.iter_unpack(buffer[offset : offset + count * _TIME.size])
-        return [seconds * 10**9 + nanoseconds for seconds, nanoseconds in times]
+        return start_ns, [seconds * 10**9 + nanoseconds for seconds, nanoseconds in times], end_ns

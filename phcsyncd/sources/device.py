@@ -66,8 +66,8 @@ class Device(NamedTuple):
                 "not say which; bring its netdev up in this namespace, or set `ptp`"
             )
         raise NoClock(
-            f"{self.label} has no PHC; if it should, bring its link up, or set `ptp` to its "
-            "/dev/ptpN"
+            f"{self.label} has no PHC; if it should, wait out a reset, bring its link up, or set "
+            "`ptp` to its /dev/ptpN"
         )
 
     def with_ptp(self, path: str | None, known: Sequence["Device"]) -> "Device":
@@ -100,7 +100,9 @@ def find_device(name: str, devices: Sequence[Device]) -> Device | None:
 
 
 def labels(devices: Sequence[Device]) -> str:
-    return ", ".join(device.label for device in devices if device.may_have_clock) or "none"
+    """Those with a clock, as the config's `device` would name them."""
+    found = [device for device in devices if device.may_have_clock]
+    return ", ".join(d.label if d.rdma_name or d.netdevs else d.ptp_path for d in found) or "none"
 
 
 def without(patterns: Sequence[str], devices: Sequence[Device]) -> list[Device]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from phcsyncd.model.burst import LEAST_KHZ, LIVE_INTERVALS, Reading
-from phcsyncd.sources.base import Untrusted, gone, over_budget
+from phcsyncd.sources.base import Untrusted, Unusable, over_budget
 from phcsyncd.sources.budget import Budget, Pace
 
 #: A removed device reads as zeros, and a dead one as ones.
@@ -39,7 +39,10 @@ class DirectCounter:
         readings = [reading for _ in range(count) if (reading := self._read_one())]
         if readings:
             if all(reading.value in _DEAD_VALUES for reading in readings):
-                raise gone(self._label)
+                raise Unusable(
+                    f"{self._label}'s counter register reads as all zeros or all ones, as when it "
+                    "is reset or removed; waiting for it to return"
+                )
             is_still = readings[-1].value == self._last_value
             self._still_bursts = self._still_bursts + 1 if is_still else 0
             self._last_value = readings[-1].value

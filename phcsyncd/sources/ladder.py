@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from itertools import chain
 
-from phcsyncd.linux.ptp import UNSUPPORTED, PtpDevice, Triple
-from phcsyncd.linux.system import raw_ns, watch_offset
+from phcsyncd.linux.ptp import UNSUPPORTED, PtpDevice, Reply, Triple
+from phcsyncd.linux.system import watch_offset
 from phcsyncd.model.burst import Reading, narrowest
 from phcsyncd.sources.agreement import lies_between
 from phcsyncd.sources.base import Busy, NoClock, NoReading, explain, over_budget
@@ -90,7 +90,7 @@ class Ladder:
                     self._methods.remove(method)
             else:
                 if readings:
-                    self.tick.learn([reading.value for reading in readings])
+                    self.tick.learn(readings)
                 self._fault = ""
                 return readings
         self._methods = self._methods or self._all_methods()
@@ -140,16 +140,12 @@ class Ladder:
         return [*extended, self._basic] if self._may_use_extended else [self._basic]
 
     def _cross(self, _count: int) -> list[Reading]:
-        start_ns, (value, at_ns), end_ns = raw_ns(), self._device.precise(self._cycles), raw_ns()
-        if not start_ns <= at_ns <= end_ns:
-            raise _OutOfOrder
+        [(at_ns, value, _)] = _in_order(self._device.precise(self._cycles))
         return [Reading(at_ns - PRECISE_NS, value, at_ns + PRECISE_NS)]
 
     def _extended(self, count: int) -> list[Reading]:
-        start_ns = raw_ns()
-        triples = self._device.extended(count, self._cycles, time.CLOCK_MONOTONIC_RAW)
-        _check_order(start_ns, triples, raw_ns())
-        return list(map(Reading._make, triples))
+        reply = self._device.extended(count, self._cycles, time.CLOCK_MONOTONIC_RAW)
+        return list(map(Reading._make, _in_order(reply)))
 
     def _extended_by_realtime(self, count: int) -> list[Reading]:
         return _onto_raw(lambda: self._device.extended(count, self._cycles))
@@ -172,21 +168,20 @@ def _name(method: _Method) -> str:
     return method.__name__.strip("_").replace("_", " ")
 
 
-def _check_order(start_ns: int, triples: list[Triple], end_ns: int) -> None:
+def _in_order(reply: Reply) -> list[Triple]:
+    start_ns, triples, end_ns = reply
     times_ns = [start_ns, *chain.from_iterable(triple[::2] for triple in triples), end_ns]
     if times_ns != sorted(times_ns):
         raise _OutOfOrder
+    return triples
 
 
-def _onto_raw(read: Callable[[], list[Triple]]) -> list[Reading]:
+def _onto_raw(read: Callable[[], Reply]) -> list[Reading]:
     """Move CLOCK_REALTIME brackets onto RAW, widened by all that the offset did meanwhile."""
-    (start_ns, triples, end_ns), offset = watch_offset(
-        lambda: (time.time_ns(), read(), time.time_ns())
-    )
+    reply, offset = watch_offset(read)
     if offset is None:
         return []
-    _check_order(start_ns, triples, end_ns)
     return [
         Reading(before_ns - offset.most_ns, value, after_ns - offset.least_ns)
-        for before_ns, value, after_ns in triples
+        for before_ns, value, after_ns in _in_order(reply)
     ]

@@ -5,7 +5,8 @@ PHC reading turns back into the count that the kernel saw, whatever a servo has 
 
 That fails in mlx5's real-time mode, where the PHC is another clock than the page describes, and the
 device does not always say that it is in that mode. So where there is a counter register, every
-burst is held against it.
+burst is held against it. If that register is dead, the page is not used at all: outside real-time
+mode the PHC is made from the same register, so one that still runs is another clock.
 """
 
 from contextlib import ExitStack, suppress
@@ -61,9 +62,10 @@ class PageSource:
         with ExitStack() as stack:
             self._page = page = MappedPage(device)
             stack.callback(page.close)
-            self._register: DirectCounter | None = None
+            read_one = None
             with suppress(Unusable):
-                self._register = map_register(page.context, device, plan.pace, stack)
+                read_one = map_register(page.context, device, stack)
+            self._register = DirectCounter(read_one, device.label, plan.pace) if read_one else None
             if page.is_real_time and not self._register:
                 raise NoClock(
                     f"{device.label} is in real-time mode, where its page and its PHC can differ, "

@@ -1,5 +1,6 @@
 """mlx5's counter register, mapped through a verbs context of our own."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from phcsyncd.linux.uverbs import Context
@@ -35,7 +36,8 @@ class RegisterSource:
         self._label = device.label
         with ExitStack() as stack:
             self._context = stack.enter_context(closing(open_context(device)))
-            self._register = map_register(self._context, device, pace, stack)
+            read_one = map_register(self._context, device, stack)
+            self._register = DirectCounter(read_one, device.label, pace)
             self.counter = self._ask_counter(device)
             self.close = stack.pop_all().close
 
@@ -57,8 +59,10 @@ class RegisterSource:
             return Counter(page.counter(steered_ppb=0).khz, MLX5_BITS, MLX5_BITS)
 
 
-def map_register(context: Context, device: Device, pace: Pace, stack: ExitStack) -> DirectCounter:
-    """It stays mapped until `stack` is closed. Raises Unusable."""
+def map_register(
+    context: Context, device: Device, stack: ExitStack
+) -> Callable[[], Reading | None]:
+    """Return what reads it, until `stack` is closed. Raises Unusable."""
     try:
         memory = context.map_register()
     except OSError as error:
@@ -76,4 +80,4 @@ def map_register(context: Context, device: Device, pace: Pace, stack: ExitStack)
         triple = read_register(memory, offset)
         return triple and Reading._make(triple)
 
-    return DirectCounter(read_one, device.label, pace)
+    return read_one
