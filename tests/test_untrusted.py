@@ -256,8 +256,14 @@ def test_a_sampler_that_gets_no_cpu_is_said_to_be_late(host, on_host):
     host.nic("eth0", "0000:04:00.0", "igb")
     daemon = on_host(clock_config("a.phc", "eth0")).start("a.phc")
     [sampler] = daemon.samplers()
-    os.kill(sampler, signal.SIGSTOP)
-    try:
-        assert daemon.wait_reason("a.phc", "late with its bursts")["state"] != "tracking"
-    finally:
-        os.kill(sampler, signal.SIGCONT)
+
+    def reason_while_stopped():
+        daemon.wait_state("a.phc", "tracking")
+        os.kill(sampler, signal.SIGSTOP)
+        try:
+            return daemon.wait_state("a.phc", "holdover")["reason"]
+        finally:
+            os.kill(sampler, signal.SIGCONT)
+
+    # If it is stopped just after a doubted burst, that is the reason.
+    wait_for(lambda: "late with its bursts" in reason_while_stopped())
