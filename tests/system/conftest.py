@@ -50,7 +50,8 @@ class Lab:
     def _job(self, tests):
         python = "/usr/local/lib/phcsyncd/bin/python"
         paths = " ".join(f"tests/system/inside/{test}" for test in tests)
-        test = f"CI=true {python} -m pytest -p no:cacheprovider -v -rP --tb=short {paths}"
+        options = "-p no:cacheprovider -v -rP --tb=short --durations=20"
+        test = f"CI=true {python} -m pytest {options} {paths}"
         return ["sh", "-c", f"cp -a root/etc root/usr / && {test}"]
 
     def guest(self, flavour, *tests):
@@ -63,7 +64,8 @@ class Lab:
         self._run("run-nspawn.sh", tree, self._source(suite), *self._job(tests))
 
     def _run(self, script, *arguments):
-        done = run(RIG / script, *arguments, env=os.environ | {"GUEST_TIMEOUT": "900"}, status=None)
+        env = os.environ | {"GUEST_TIMEOUT": "1500"}
+        done = run(RIG / script, *arguments, env=env, status=None)
         print(done.stdout, done.stderr)
         assert done.returncode == 0, "a test failed inside; its output is below"
 

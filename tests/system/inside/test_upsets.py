@@ -130,6 +130,7 @@ def test_the_nic_is_unbound_and_comes_back_with_another_ptp_number(scene):
         scene.daemon.wait_state("ionic_0", "lost")
         assert scene.clocks["ionic_0"].convert_many([12345])[0].status == Status.STALE
         (MLX5.folder / "ptp" / MLX5.ptp[5:] / "n_vclocks").write_text("1")  # takes the old number
+        scene.daemon.wait_state(f"{old_path[5:]}.phc", "tracking")
         IONIC.bind()
         assert old_path != IONIC.ptp
 
