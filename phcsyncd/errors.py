@@ -25,13 +25,13 @@ class TimescaleUnavailable(Error):
 class NoSuchClock(Error):
     """No clock has that name. `known` lists those that exist."""
 
-    def __init__(self, clock: str, known: Iterable[str] = ()) -> None:
-        self.clock, self.known = clock, sorted(known)
+    def __init__(self, clock: str, known: Iterable[str] = (), _hint: str = "") -> None:
+        self.clock, self.known, self._hint = clock, sorted(known), _hint
         others = f"the clocks are {', '.join(self.known)}" if self.known else "there are none"
-        super().__init__(f"no clock is named {clock[:80]!r}; {others}")
+        super().__init__(f"no clock is named {clock[:80]!r}; {others}{_hint and f'; {_hint}'}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.clock, self.known)
+        return type(self), (self.clock, self.known, self._hint)
 
 
 class NoTime(Error):

@@ -65,6 +65,8 @@ def test_letter_case_in_a_choice(load):
         ('exclude = "eth{0,1}"', "its own quotes"),
         (NIC + 'ptp = "ptp0"', "ptp = 'ptp0': write a whole path"),
         (clock_config("nic", "eth0 "), "device = 'eth0 ': .* no spaces"),
+        pytest.param(f"exclude = {['a'] * 257}", "257 entries, and the most is 256", id="patterns"),
+        pytest.param(SIM * 257, "`clock` has 257 entries", id="clocks"),
         ("allowance_ppm = nan", "finite"),
         ("holdover_seconds = 0.1", "two bursts"),
         ('metrics = "19588"', "HOST:PORT"),
@@ -91,6 +93,11 @@ def test_any_text_is_a_config_or_a_clear_error(load, lines):
         assert load("\n".join(lines)).settings.interval_ns > 0
     except Error as error:
         assert "".join(lines).strip(" ") and "a.toml" in str(error)
+
+
+def test_a_boolean_is_shown_as_toml_spells_it(tmp_path):
+    (tmp_path / "a.toml").write_text(NIC + "cross_timestamps = true")
+    assert "cross_timestamps = true" in cli("check-config", tmp_path / "a.toml").stdout
 
 
 def test_the_commands_print_one_line(tmp_path):

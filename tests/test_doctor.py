@@ -54,6 +54,18 @@ def test_a_pattern_that_excludes_nothing(host, on_host):
     ]
 
 
+@pytest.mark.parametrize("device", ["eth9", "0000:09:00.0"])
+def test_a_configured_device_that_is_missing_is_one_problem(host, on_host, device):
+    host.nic("eth0", A, "igb")
+    daemon = on_host(clock_config("good", "eth0") + clock_config("typo", device))
+    cause = f"no device is called {device} (found: eth0)"
+    [problem] = daemon.doctor("--config", daemon.config, status=1)["problems"]
+    assert problem["subject"] == "typo" and f"{cause}; correct `device`" in problem["text"]
+    daemon.start("good").wait_reason("typo", cause)
+    [problem] = daemon.doctor(status=1)["problems"]
+    assert problem["subject"] == "typo" and cause in problem["text"]
+
+
 def test_a_daemon_that_is_down(host, on_host):
     host.nic("eth0", A, "igb")
     daemon = on_host()

@@ -267,3 +267,19 @@ def test_a_sampler_that_gets_no_cpu_is_said_to_be_late(host, on_host):
 
     # If it is stopped just after a doubted burst, that is the reason.
     wait_for(lambda: "late with its bursts" in reason_while_stopped())
+
+
+def test_each_command_says_why_a_clock_was_never_read(host, on_host, tmp_path):
+    host.nic("eth0", ADDRESS, "igb")
+    cause = "no device is called eth9 (found: eth0)"
+    daemon = on_host(clock_config("good", "eth0") + clock_config("typo", "eth9")).start("good")
+    daemon.wait_reason("typo", cause)
+    (tmp_path / "log.csv").write_text("stamp\n123\n")
+    for arguments, status, words in [
+        (["now"], 3, f"no burst came, so 0 is no reading; typo is lost: {cause}"),
+        (["convert", "123"], 3, f"typo is lost: {cause}"),
+        (["wait", "--timeout", "0"], 1, f"typo is lost: {cause}"),
+        (["record", "--seconds", "1", "--output", tmp_path / "trace"], 1, f"{cause}; correct"),
+        (["convert", "--input", tmp_path / "log.csv"], 1, "shown only by `phcsyncd status`"),
+    ]:
+        assert words in daemon.cli(*arguments, "--clock", "typo", status=status).stderr

@@ -16,10 +16,12 @@ def command(path: str) -> None:
         say(f"  {key} = {value:04o}" if key == "socket_mode" else f"  {key} = {_plain(value)}")
     for clock in config.clock:
         keys = clock.model_dump(exclude={"name"}, exclude_unset=True)
-        say(f"  clock {clock.name}: " + ", ".join(f"{key} = {keys[key]}" for key in keys))
+        say(f"  clock {clock.name}: " + ", ".join(f"{key} = {_plain(keys[key])}" for key in keys))
     if not config.clock:
         say("  clocks: all that are discovered, and cpu")
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()  # as TOML spells it
     return f"{value:g}" if isinstance(value, float) else value

@@ -16,16 +16,19 @@ from phcsyncd.clock.causes import Question
 @runtime_dir_option
 def command(name: str, as_json: bool, runtime_dir: str) -> None:
     """Show the counter at the next burst, and its time."""
-    with connect(runtime_dir=runtime_dir) as client:
-        stamp, time = client.now(name)
-        times = Times(1)
-        put(times, 0, time)
-        found = StampList(through_socket(client, name, runtime_dir), [stamp], Question(), times)
+    client = click.get_current_context().with_resource(connect(runtime_dir=runtime_dir))
+    stamp, time = client.now(name)
+    times, route = Times(1), through_socket(client, name, runtime_dir)
+    put(times, 0, time)
+    found = StampList(route, [stamp], Question(), times)
     if as_json:
         show.print_json(
             {"stamp": str(stamp), "time": {**show.time_json(time), **found.cause_json(0)}}
         )
     else:
         show.print_times([stamp], [time])
+    if not stamp and not time.status.has_time:
+        show.warn(f"no burst came, so 0 is no reading; {route.fault() or 'try again'}")
+        sys.exit(NO_TIME_GIVEN)
     if found.warn_of_untimed([stamp]):
         sys.exit(NO_TIME_GIVEN)

@@ -7,12 +7,13 @@ import click
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Seconds, runtime_dir_option
 from phcsyncd.cli.output import open_output
-from phcsyncd.errors import NoSuchClock
+from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.trace import write_trace
 from phcsyncd.model.burst import Settings
 from phcsyncd.places import clock_names, clocks_dir
 from phcsyncd.replay.recorder import take_bursts
 from phcsyncd.sources.card import Card
+from phcsyncd.sources.device import why_not_found
 from phcsyncd.sources.discovery import discover
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.opener import Opener
@@ -53,7 +54,8 @@ def _find_plan(name: str, config_path: str | None, runtime_dir: str) -> tuple[Cl
     from phcsyncd.config.published import published_config, published_plan
 
     config = load_config(config_path) if config_path else published_config(runtime_dir)
-    planned = Planner().plan(config, discover(config.scope))
+    devices = discover(config.scope)
+    planned = Planner().plan(config, devices)
     if not config_path:
         if plan := published_plan(name, runtime_dir, planned):
             return plan, config.settings
@@ -62,4 +64,6 @@ def _find_plan(name: str, config_path: str | None, runtime_dir: str) -> tuple[Cl
             planned |= Planner().plan(unlisted, discover(unlisted.scope))
     if name not in planned:
         raise NoSuchClock(name, {*planned, *clock_names(clocks_dir(runtime_dir))})
+    if planned[name].sampler is None:
+        raise Error(why_not_found(planned[name].label, devices))
     return planned[name].plan, config.settings

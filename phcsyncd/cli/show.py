@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from phcsyncd.answers import Time
-from phcsyncd.client.protocol import TimeFields
+from phcsyncd.client.protocol import ClockFields, TimeFields
 from phcsyncd.errors import printable
 from phcsyncd.status import STATUS_WORDS
 
@@ -59,6 +59,11 @@ def say(text: str, err: bool = False) -> None:
     """Print, whatever the terminal's encoding can't hold."""
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
     click.echo(text.encode(encoding, "replace").decode(encoding), err=err)
+
+
+def state_and_reason(clock: ClockFields) -> str:
+    reason = f": {clock['reason']}" if clock["reason"] else ""
+    return f"{clock['name']} is {clock['state']}{reason}"
 
 
 def warn(text: str) -> None:

@@ -18,7 +18,7 @@ from phcsyncd.convert.follower import timed_ns
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.model.segment import RATE_BITS
-from phcsyncd.status import ADVICE, STATUS_WORDS, Cause
+from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 
 class Route(NamedTuple):
@@ -26,6 +26,8 @@ class Route(NamedTuple):
 
     convert: Callable[[memoryview, Question], Times]
     coverage: Callable[[], Coverage]
+    #: Why the clock is not tracking, if the daemon can say.
+    fault: Callable[[], str | None] = lambda: None
 
 
 def through_store(store: Store) -> Route:
@@ -45,7 +47,11 @@ def through_socket(client: Client, name: str, runtime_dir: str, settle: bool = F
         except Error:
             return _present_coverage(client, name)
 
-    return Route(convert, cache(coverage))
+    def fault() -> str | None:
+        clocks = (c for c in client.list() if c["name"] == name and c["state"] != "tracking")
+        return next(map(show.state_and_reason, clocks), None)
+
+    return Route(convert, cache(coverage), fault)
 
 
 def _present_coverage(client: Client, name: str) -> Coverage:
@@ -106,4 +112,7 @@ class StampList:
                 lines.setdefault((status, label if advice else 0), line)
         for line in lines.values():
             show.warn(line)
+        is_down = any(status in (Status.NOT_READY, Status.STALE) for status, _ in lines)
+        if is_down and (fault := self._route.fault()):
+            show.warn(fault)
         return bool(lines)

@@ -4,6 +4,7 @@ import click
 
 from phcsyncd import places
 from phcsyncd.cli.options import Seconds, runtime_dir_option
+from phcsyncd.cli.show import state_and_reason
 from phcsyncd.client.blocking import connect
 from phcsyncd.client.protocol import ClockFields
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
@@ -53,5 +54,4 @@ def _check(names: list[str], clocks: list[ClockFields]) -> None:
         raise Unavailable("no NIC clock was found; see `phcsyncd doctor`, or give --clock cpu")
     for clock in wanted:
         if clock["state"] != "tracking":
-            reason = f": {clock['reason']}" if clock["reason"] else ""
-            raise Unavailable(f"{clock['name']} is {clock['state']}{reason}")
+            raise Unavailable(state_and_reason(clock))

@@ -128,7 +128,8 @@ class SharedStore:
         except OSError as error:
             cure = _CURES.get(error.errno or 0, error.strerror)
             raise Unavailable(f"can't open {folder}/{self.name}: {cure}") from None
-        raise NoSuchClock(self.name, places.clock_names(folder))
+        hint = "one whose device has yet to be read is shown only by `phcsyncd status`, with why"
+        raise NoSuchClock(self.name, places.clock_names(folder), hint)
 
     def _reopen(self) -> bool:
         """Move to the file that now has our name, if ours was retired or left behind."""

@@ -49,6 +49,9 @@ def _describe(problem: ErrorDetails) -> str:
         return f"{prefix}add `{key}`"
     if problem["loc"] == ("clock",) and problem["type"] == "list_type":
         return "write each clock as [[clock]], with double brackets"
+    if problem["type"] == "too_long":
+        count, most = problem["ctx"]["actual_length"], problem["ctx"]["max_length"]
+        return f"`{key}` has {count} entries, and the most is {most}; remove some"
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{prefix}{key} = {problem['input']!r:.64}: {message}" if key else prefix + message
 

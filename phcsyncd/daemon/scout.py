@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 from phcsyncd.config.schema import Config
-from phcsyncd.sources.device import Device, labels
+from phcsyncd.sources.device import Device, why_not_found
 from phcsyncd.sources.discovery import guess
 from phcsyncd.sources.survey import ETHTOOL_WAIT, Survey
 
@@ -49,7 +49,7 @@ class Scout:
     def why_missing(self, name: str) -> str:
         if self.is_waiting:
             return ETHTOOL_WAIT
-        return f"no device is called {name} (found: {labels(self.devices)}); waiting for it"
+        return why_not_found(name, self.devices, "waiting for it")
 
     def _take_result(self) -> None:
         devices = self._survey.latest if self._survey else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from phcsyncd.config.schema import Config
 from phcsyncd.config.sharing import Planned
 from phcsyncd.doctor.readings import Finding
-from phcsyncd.sources.device import Device, find_device
+from phcsyncd.sources.device import Device, find_device, why_not_found
 
 
 def examine_keys(
@@ -31,3 +31,9 @@ def examine_keys(
                 "clock of its PHC turns it off"
             )
             yield Finding(clock.name, text, False)
+
+
+def missing_devices(devices: list[Device], planned: dict[str, Planned]) -> Iterator[Finding]:
+    for name, entry in planned.items():
+        if entry.sampler is None:
+            yield Finding(name, why_not_found(entry.label, devices))

@@ -10,7 +10,7 @@ from phcsyncd.config.sharing import Planned
 from phcsyncd.doctor.answers import ClockReport, check
 from phcsyncd.doctor.bonds import examine_bonds
 from phcsyncd.doctor.devices import REAL_TIME, DeviceReport, Examination
-from phcsyncd.doctor.keys import examine_keys
+from phcsyncd.doctor.keys import examine_keys, missing_devices
 from phcsyncd.doctor.readings import Finding
 from phcsyncd.errors import Unavailable
 from phcsyncd.linux.system import read_timex
@@ -48,6 +48,9 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
             except Unavailable as error:
                 more = [Finding("daemon", str(error))]
             findings += more
+
+    lost = {clock.name for clock in clocks or () if clock.state == "lost"}  # reported already
+    findings += [found for found in missing_devices(devices, planned) if found.subject not in lost]
 
     timex = read_timex()
     if timex and not timex.synchronised:

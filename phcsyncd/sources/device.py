@@ -99,6 +99,12 @@ def find_device(name: str, devices: Sequence[Device]) -> Device | None:
     return next((device for device in devices if device.answers_to(name)), None)
 
 
+def why_not_found(
+    name: str, devices: Sequence[Device], cure: str = "correct `device`, or load its driver"
+) -> str:
+    return f"no device is called {name} (found: {labels(devices)}); {cure}"
+
+
 def labels(devices: Sequence[Device]) -> str:
     """Those with a clock, as the config's `device` would name them."""
     found = [device for device in devices if device.may_have_clock]
