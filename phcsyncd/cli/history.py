@@ -10,7 +10,7 @@ from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import show
 from phcsyncd.cli.options import (
     Callback,
-    history_option,
+    histories_option,
     instant_option,
     json_option,
     state_dir_option,
@@ -45,7 +45,7 @@ def command() -> None:
 
 def _which(function: Callback) -> Callback:
     clock = click.option("--clock", "names", metavar="NAME", multiple=True, help="[every clock]")
-    return history_option(state_dir_option(clock(function)))
+    return histories_option(state_dir_option(clock(function)))
 
 
 def _when(function: Callback) -> Callback:
@@ -56,10 +56,10 @@ def _when(function: Callback) -> Callback:
 @command.command()
 @_which
 @json_option
-def info(as_json: bool, history_path: str | None, state_dir: str, names: Sequence[str]) -> None:
+def info(as_json: bool, history_paths: Sequence[str], state_dir: str, names: Sequence[str]) -> None:
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
-    shown = _devices(damage.setdefault, history_path or state_dir, names)
+    shown = _devices(damage.setdefault, history_paths or [state_dir], names)
     found = [summarise(each.name, each.runs, damage.setdefault) for each in shown]
     if as_json:
         show.print_json({"clocks": list(map(_info_json, shown, found)), "damage": list(damage)})
@@ -94,13 +94,13 @@ def export_command(
     output_path: str,
     since_ns: int | None,
     until_ns: int | None,
-    history_path: str | None,
+    history_paths: Sequence[str],
     state_dir: str,
     names: Sequence[str],
 ) -> None:
     """Write one portable file, for --history on any machine."""
     warn = _warn_once()
-    runs = _to_export(warn, history_path or state_dir, names)
+    runs = _to_export(warn, history_paths or [state_dir], names)
     with open_output(output_path, {run.path for run in runs}) as out:
         count = export(runs, out, _span_ns(since_ns, until_ns), warn)
         if not count:
@@ -123,7 +123,7 @@ def plot_command(
     output_path: str,
     since_ns: int | None,
     until_ns: int | None,
-    history_path: str | None,
+    history_paths: Sequence[str],
     state_dir: str,
     names: Sequence[str],
 ) -> None:
@@ -134,8 +134,10 @@ def plot_command(
     if kind not in ("png", "svg"):
         raise click.UsageError("--output must end in .png or .svg")
     warn = _warn_once()
-    clocks = [(each.label, each.runs) for each in _devices(warn, history_path or state_dir, names)]
-    with open_output(output_path, [history_path]) as out:
+    clocks = [
+        (each.label, each.runs) for each in _devices(warn, history_paths or [state_dir], names)
+    ]
+    with open_output(output_path, history_paths) as out:
         plot(clocks, out, kind, _span_ns(since_ns, until_ns), warn)
     show.warn(f"wrote {output_path}")
 
@@ -154,13 +156,14 @@ def _named(history: History, names: Sequence[str]) -> dict[str, list[Run]]:
     for run in () if names else history.runs():
         clocks.setdefault(run.description.clock, []).append(run)
     if not clocks:
-        raise Error(f"{history.path} holds no history yet; is it the daemon's --state-dir?")
+        where = " or ".join(history.paths)
+        raise Error(f"there is no history yet in {where}; is it the daemon's --state-dir?")
     return clocks
 
 
-def _devices(complain: Complain, path: str, names: Sequence[str]) -> list[_Shown]:
+def _devices(complain: Complain, paths: Sequence[str], names: Sequence[str]) -> list[_Shown]:
     """Each device by itself, where several hosts' share a name."""
-    history, shown = History(path, complain), []
+    history, shown = History(paths, complain), []
     for name, runs in _named(history, names).items():
         devices = devices_of(runs)
         if len(devices) > 1:
@@ -172,8 +175,8 @@ def _devices(complain: Complain, path: str, names: Sequence[str]) -> list[_Shown
     return shown
 
 
-def _to_export(complain: Complain, path: str, names: Sequence[str]) -> list[Run]:
-    history = History(path, complain)
+def _to_export(complain: Complain, paths: Sequence[str], names: Sequence[str]) -> list[Run]:
+    history = History(paths, complain)
     if not names:
         for name, runs in _named(history, names).items():
             if name:

@@ -28,6 +28,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 history_option = click.option(
     "--history", "history_path", metavar="PATH", help="Read an export or a state directory."
 )
+histories_option = click.option(
+    "--history",
+    "history_paths",
+    metavar="PATH",
+    multiple=True,
+    help="Read an export, a folder of exports or a state directory. It may be repeated.",
+)
 
 
 def _nanoseconds_option(
