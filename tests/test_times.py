@@ -1,12 +1,21 @@
 """Times and durations as users type them."""
 
+import os
+import sys
+import time
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from phcsyncd.cli.times import parse_duration, parse_instant
+from tests.harness import cli, run
+from tests.histories import NIC, seconds, write
 
 S = 10**9
 #: By `date -u -d 2026-01-31T12:00 +%s`.
 NOON_NS = 1_769_860_800 * S
+MINUTE, HOUR, DAY = 60 * S, 3600 * S, 86_400 * S
 
 
 @pytest.mark.parametrize(
@@ -60,12 +69,101 @@ def test_a_time_is_read_as_it_was_meant(text, after_noon_ns):
         "1769860,800000",
         "1969-12-31",
         "9999-01-01",
+        *["01/02/2026", "1.2.2026", "5", "2h", "22:00", "monday", "last week", "ago", "in"],
+        *["2M ago", "1h 2 M ago", "2 months ago", "1y ago", "2 ago", "-2h ago", "in 2h ago"],
+        *["1 hour 2 hours ago", "1,5 hours ago", "1 30 minutes ago", "2h and ago", "in 2 hours,"],
+        *["today 25:00", "today 9:60", "today 13pm", "today 0:30 am", "today 9", "today 9.30"],
+        *["yesterday midnight", "yesterday today", "today 09:30 CET", "today 09:30-13:00"],
+        *["today +02:00", "2 hours ago 09:30", "2 hours ago or so", "hace 2 horas", "am ago"],
+        *["9999 weeks ago", "9999999999 weeks ago", "in 9999999999 days", "99999 days ago 9:00"],
         "",
     ],
 )
 def test_text_that_may_mean_another_time_is_refused(text):
     with pytest.raises(ValueError, match=r"ISO 8601|1970 to 2262"):
         parse_instant(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "after_noon_ns"),
+    [
+        ("NOW", 7),
+        ("2h ago", 7 - 2 * HOUR),
+        ("2m ago", 7 - 2 * MINUTE),
+        ("in 2s", 7 + 2 * S),
+        ("in 1.5 us", 1507),
+        ("  90   Minutes\tAGO ", 7 - 90 * MINUTE),
+        ("1h30m ago", 7 - 90 * MINUTE),
+        ("1 day, 2 hrs and 3 secs ago", 7 - 26 * HOUR - 3 * S),
+        ("1.5 hours ago", 7 - 90 * MINUTE),
+        ("an hour ago", 7 - HOUR),
+        ("2 days ago", 7 - 2 * DAY),
+        ("in a week", 7 + 7 * DAY),
+        ("yesterday", -36 * HOUR),
+        ("Yesterday 22:00", -14 * HOUR),
+        ("10 PM yesterday", -14 * HOUR),
+        ("today 09:30", -150 * MINUTE),
+        ("today, 12am", -12 * HOUR),
+        ("today at noon UTC", 0),
+        ("tomorrow 12:00:01.25", DAY + S + S // 4),
+        ("3 days ago 8:00", -76 * HOUR),
+        ("today 07:00 -0500", 0),
+        ("today 01:00+13:00", 0),  # it is February there
+    ],
+)
+def test_words_are_read_from_the_present(text, after_noon_ns):
+    assert parse_instant(text, NOON_NS + 7) == NOON_NS + after_noon_ns
+
+
+NOWS = st.integers(NOON_NS, NOON_NS + 4000 * DAY)
+UNITS = {"weeks": 7 * DAY, "d": DAY, "Hours": HOUR, "min": MINUTE, "SECONDS": S}
+
+
+@given(NOWS, st.dictionaries(st.sampled_from(list(UNITS)), st.integers(0, 2100), min_size=1))
+def test_any_length_is_the_sum_of_its_parts(now_ns, counts):
+    text = " ".join(f"{counts[unit]} {unit}" for unit in UNITS if unit in counts)
+    length_ns = sum(count * UNITS[unit] for unit, count in counts.items())
+    assert parse_instant(f"{text} ago", now_ns) == now_ns - length_ns
+    assert parse_instant(f"in {text}", now_ns) == now_ns + length_ns
+
+
+@given(NOWS, st.integers(0, 24 * 60 - 1), st.integers(-12, 14), st.booleans())
+def test_any_time_of_day_in_any_zone(now_ns, minutes, zone_hours, is_am_pm):
+    hour, minute = divmod(minutes, 60)
+    of_day = f"{hour}:{minute:02}"
+    if is_am_pm:
+        of_day = f"{hour % 12 or 12}:{minute:02} {'ap'[hour // 12]}m"
+    midnight_ns = now_ns - (now_ns + zone_hours * HOUR) % DAY
+    found_ns = parse_instant(f"yesterday {of_day} {zone_hours:+03}:00", now_ns)
+    assert found_ns == midnight_ns - DAY + minutes * MINUTE
+
+
+WORDS = st.sampled_from(["2", "1.5", "h", "days", "ago", "in", "today", "9:30", "pm", "at", "and"])
+
+
+@given(st.lists(WORDS | st.text(max_size=3), max_size=5), st.integers(0, 5))
+def test_a_word_that_means_nothing_is_never_passed_over(words, place):
+    with pytest.raises(ValueError, match="ISO 8601"):
+        parse_instant(" ".join([*words[:place], "xq", *words[place:]]))
+
+
+def test_the_hosts_zone_changes_nothing_and_only_words_load_the_library():
+    program = f"""
+import sys
+from phcsyncd.cli.times import parse_instant
+for text in ("2026-01-31 12:00", "in 0s", "today 12:00"):
+    print(parse_instant(text, {NOON_NS}) - {NOON_NS}, "dateparser" in sys.modules)
+"""
+    printed = run(sys.executable, "-c", program, env=os.environ | {"TZ": "NZDT-13"}).stdout
+    assert printed.splitlines() == ["0 False", "0 False", "0 True"]
+
+
+def test_an_export_is_cut_by_words(tmp_path):
+    for epoch, hours in enumerate((3, 1), 1):
+        write(tmp_path, NIC, seconds(hours, time_ns=time.time_ns() - hours * HOUR, epoch=epoch))
+    export = ["history", "export", "--state-dir", tmp_path, "--output", tmp_path / "out"]
+    assert "exported 3 " in cli(*export, "--since", "4h ago", "--until", "90 minutes ago").stderr
+    assert "is not a time" in cli(*export, "--since", "today 25:00", status=2).stderr
 
 
 def test_a_duration_is_a_number_and_a_unit():

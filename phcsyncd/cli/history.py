@@ -49,7 +49,9 @@ def _which(function: Callback) -> Callback:
 
 
 def _when(function: Callback) -> Callback:
-    since = instant_option("--since", "ISO 8601 or Unix time. [the beginning]")
+    since = instant_option(
+        "--since", "ISO 8601, Unix time, 2h ago or yesterday 22:00, in UTC. [the beginning]"
+    )
     return since(instant_option("--until", "Likewise. [the end]")(function))
 
 

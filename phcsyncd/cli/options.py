@@ -66,7 +66,7 @@ class Seconds(click.FloatRange):
 
 
 near_option = instant_option(
-    "--near", "Roughly when it was, or when a file begins: ISO 8601, Unix time or `now`."
+    "--near", "Roughly when it was, or when a file begins: ISO 8601, Unix time, now or 2h ago."
 )
 within_option = _nanoseconds_option(
     "--within", "DURATION", parse_duration, "Give no time that is farther from --near: 100us, 5m."

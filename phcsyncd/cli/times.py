@@ -1,5 +1,6 @@
 """Times and durations as users type them. Text that has two readings is refused."""
 
+import contextlib
 import datetime
 import re
 import time
@@ -38,18 +39,20 @@ _ISO_8601 = re.compile(
     """,
     re.ASCII | re.IGNORECASE | re.VERBOSE,
 )
+_DURATION_FROM_NOW = re.compile(r"in ?(?P<hence>.+)|(?P<ago>.+?) ?ago")
+_CAPITAL_M = re.compile(r"\d ?M(?![A-Za-z])")
 _NOT_A_TIME = (
-    "is not a time; write ISO 8601 (2026-01-31T12:00Z), seconds or nanoseconds since 1970, or now"
+    "is not a time; write ISO 8601 (2026-01-31T12:00Z), seconds or nanoseconds since 1970, "
+    "or such as now, 2h ago, in 90 seconds or yesterday 22:00"
 )
 
 
-def parse_instant(text: str) -> int:
-    """ISO 8601 (UTC unless it says otherwise), seconds or nanoseconds since 1970, or `now`.
+def parse_instant(text: str, now_ns: int | None = None) -> int:
+    """ISO 8601, seconds or nanoseconds since 1970, or words. With no zone it is UTC.
 
     A ValueError says what the text is instead.
     """
-    if text == "now":
-        return time.time_ns()
+    text = " ".join(text.split())
     if _DATE_AND_HOUR.match(text):
         raise ValueError(
             "may be a date or a count since 1970; write ISO 8601 (2026-01-31T12:00Z), "
@@ -63,10 +66,35 @@ def parse_instant(text: str) -> int:
     elif parts := _ISO_8601.fullmatch(text):
         time_ns = _whole_seconds(parts) * NS_PER_S + _fraction_ns(parts)
     else:
-        raise ValueError(_NOT_A_TIME)
+        time_ns = _from_words(text, time.time_ns() if now_ns is None else now_ns)
     if not 0 <= time_ns < 2**63:
         raise ValueError("is not a time from 1970 to 2262")
     return time_ns
+
+
+def _from_words(text: str, now_ns: int) -> int:
+    words = text.lower()
+    if words == "now":
+        return now_ns
+    time_ns = _by_duration(words, now_ns)
+    if time_ns is None:
+        from phcsyncd.cli.phrases import read_phrase
+
+        time_ns = read_phrase(words, now_ns)
+    if time_ns is None:
+        raise ValueError(_NOT_A_TIME)
+    if _CAPITAL_M.search(text):
+        raise ValueError("may mean minutes or months; write min, or ISO 8601 (2026-01-31T12:00Z)")
+    return time_ns
+
+
+def _by_duration(words: str, now_ns: int) -> int | None:
+    """`2h ago` and `in 500us` are exact, and wait for no library to load."""
+    if parts := _DURATION_FROM_NOW.fullmatch(words):
+        with contextlib.suppress(ValueError):
+            duration_ns = parse_duration(parts["hence"] or parts["ago"])
+            return now_ns + duration_ns if parts["hence"] else now_ns - duration_ns
+    return None
 
 
 def _whole_seconds(parts: re.Match[str]) -> int:
