@@ -35,7 +35,7 @@ class Copier:
         for written in sorted(self._find_written(), key=lambda numbers: numbers.start):
             self._holes.append(range(self._next, written.start))
             self._next = max(self._next, written.stop)
-        self.close = self._files.close
+        self.close, self.set_tick = self._files.close, self._files.set_tick
 
     def copy(self, first_day: int) -> int:
         """Write all that is lacking but for expired days, and return how many segments that was."""

@@ -114,6 +114,7 @@ class HistoryThread:
             counter.stamp_bits,
             counter.wrap_bits,
             counter.is_phc,
+            clock.report.tick_ns,
         )
         if (offer := (clock.ring, description)) not in self._offered:
             self._offered.add(offer)
@@ -148,9 +149,14 @@ class HistoryThread:
     def _follow(self, timeline: native.Timeline, description: Description) -> None:
         self._offered.discard((timeline, description))
         ring = self._rings.get(description.clock)
-        if ring is None or ring.timeline is not timeline or ring.description != description:
+        if (
+            ring is None
+            or ring.timeline is not timeline
+            or not ring.description.is_alike(description)
+        ):
             self._end(description.clock)
             ring = self._rings[description.clock] = _Ring(timeline, description)
+        ring.description = description
         if not ring.has_failed:
             self._write(ring)
 
@@ -207,6 +213,7 @@ class HistoryThread:
                 ring.close()
             if ring.copier is None:
                 ring.copier = Copier(ring.timeline, self._state_dir, ring.description)
+            ring.copier.set_tick(ring.description.tick_ns)
             copied = ring.copier.copy(self._expiry_realtime_ns // NS_PER_DAY - self.days)
         except OSError as error:
             self._fail(ring, _CAUSES.get(error.errno or 0) or error.strerror or str(error))

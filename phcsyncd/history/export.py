@@ -21,7 +21,8 @@ class _Piece(NamedTuple):
 
     @property
     def description(self) -> Description:
-        return self.stretch.runs[0].description
+        runs = self.stretch.runs
+        return runs[0].description._replace(tick_ns=max(run.description.tick_ns for run in runs))
 
 
 def export(runs: Sequence[Run], out: BinaryIO, span_ns: range, complain: Complain) -> int:

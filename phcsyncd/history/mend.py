@@ -98,13 +98,14 @@ def _borrow_from_both_sides(runs: list[Run]) -> None:
     described = [i for i, run in enumerate(runs) if not run.description.is_lost]
     for i, j in itertools.pairwise(described):
         a, b = runs[i], runs[j]
-        for k in range(i + 1, j) if a.description == b.description else ():
+        for k in range(i + 1, j) if a.description.is_alike(b.description) else ():
             if a.last.epoch <= runs[k].last.epoch <= b.last.epoch:
                 runs[k] = _described_as(runs[k], a)
 
 
 def _described_as(run: Run, lender: Run) -> Run:
-    return run._replace(description=lender.description, notes=lender.notes, origin=lender.origin)
+    description = lender.description._replace(tick_ns=0)  # its own may have been longer
+    return run._replace(description=description, notes=lender.notes, origin=lender.origin)
 
 
 def _held_to_notes(runs: list[Run], every: Sequence[Run]) -> list[Run]:

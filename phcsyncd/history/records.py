@@ -36,6 +36,12 @@ class Description(NamedTuple):
     stamp_bits: int = 64
     wrap_bits: int = 64
     is_phc: bool = False
+    #: The longest that the counter showed one value, or 0 if unknown. It is measured, so it tells
+    #: nothing of whose the run is.
+    tick_ns: int = 0
+
+    def is_alike(self, other: "Description") -> bool:
+        return self._replace(tick_ns=other.tick_ns) == other
 
     @property
     def is_lost(self) -> bool:
@@ -62,26 +68,30 @@ class Notes(NamedTuple):
 
 
 NO_NOTES = Notes()
+#: The keys that are left out when they are 0.
+_OPTIONAL = dict.fromkeys(("tick_ns", *Notes._fields), 0)
 
 
 def encode_description(description: Description, notes: Notes) -> bytes:
-    fields = description._asdict() | {key: value for key, value in notes._asdict().items() if value}
-    return json.dumps(fields, separators=(",", ":")).encode()
+    fields = description._asdict() | notes._asdict()
+    written = {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
+    return json.dumps(written, separators=(",", ":")).encode()
 
 
 # Most runs of a history have the same one.
 @functools.lru_cache(64)
 def decode_description(text: bytes) -> tuple[Description, Notes] | None:
     try:
-        fields = json.loads(text)
+        fields = _OPTIONAL | json.loads(text)
         description = Description(*(fields[name] for name in Description._fields))
-        notes = Notes(*(fields.get(name, unset) for name, unset in NO_NOTES._asdict().items()))
+        notes = Notes(*(fields[name] for name in Notes._fields))
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
     values, defaults = (*description, *notes), (*Description(), *NO_NOTES)
     is_valid = (
         all(type(a) is type(b) for a, b in zip(values, defaults, strict=True))
         and 0 < description.wrap_bits <= description.stamp_bits <= 64
+        and 0 <= description.tick_ns < 2**63
         and all(abs(number) < 2**63 for number in notes)
     )
     return (description, notes) if is_valid else None

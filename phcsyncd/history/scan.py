@@ -63,6 +63,9 @@ class _Parts:
         return records.decode_description(text) if len(self.texts) == self.total else None
 
     def differs_from(self, other: "_Parts") -> bool:
+        ours, theirs = self.decode(), other.decode()
+        if ours and theirs:
+            return not ours[0].is_alike(theirs[0]) or ours[1] != theirs[1]
         return any(other.texts.get(index, text) != text for index, text in self.texts.items())
 
 

@@ -30,8 +30,16 @@ class DayFiles:
         self._day: int | None = None
         self._encoder = Encoder()
         self._last: Segment | None = None
+        #: What the open run's description says.
+        self._run_tick_ns = 0
         #: The open file, as we left it.
         self._path, self._size, self._tail = "", 0, b""
+
+    def set_tick(self, tick_ns: int) -> None:
+        """The open run goes on, unless it would then understate its segments' tick."""
+        self._description = self._description._replace(tick_ns=tick_ns)
+        if tick_ns > self._run_tick_ns:
+            self._last = None
 
     def append(self, segments: list[Segment]) -> None:
         pending: list[bytes] = []
@@ -42,6 +50,7 @@ class DayFiles:
                 pending.append(self._open(day))
             if not (self._last and continues(self._last, segment, self._description.is_phc)):
                 pending.append(self._encoder.begin_run(self._description))
+                self._run_tick_ns = self._description.tick_ns
             pending.append(self._encoder.segment(segment))
             self._last = segment
         self._write(pending)

@@ -143,6 +143,7 @@ class Feed:
             figures=model.figures(),
             events={str(kind): count for kind, count in events.items()},
             rejected_readings=self._rejected_readings + model.health.rejected_readings,
+            tick_ns=self._output.writer.tick_ns,
         )
 
     def _reason(self) -> str:
@@ -214,7 +215,10 @@ class Feed:
         update = model.update()
         is_ready = update.live is not None
         is_news = bool(update.settled) or is_ready != self._was_ready
-        checkpoint = model.checkpoint() if is_news else None
+        checkpoint = None
+        if is_news:
+            checkpoint = model.checkpoint()
+            writer.set_tick(self._supply.tick_ns or writer.tick_ns)
         writer.publish(update, checkpoint.encode() if checkpoint else b"")
         self._was_ready, self._newest_raw_ns = is_ready, update.newest.raw_ns
         self.has_news |= is_news

@@ -64,6 +64,8 @@ class Report(NamedTuple):
     figures: Figures | None = None
     events: Mapping[str, int] | None = None
     rejected_readings: int = 0
+    #: As in its timeline's header.
+    tick_ns: int = 0
 
     def encode(self) -> bytes:
         return json.dumps(self).encode() + b"\n"

@@ -3,7 +3,15 @@
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading
 from phcsyncd.sampler.burst import burst_of
-from phcsyncd.sources.base import Jumped, NoClock, NoReading, Source, Untrusted, Unusable
+from phcsyncd.sources.base import (
+    Jumped,
+    MeasuresTick,
+    NoClock,
+    NoReading,
+    Source,
+    Untrusted,
+    Unusable,
+)
 from phcsyncd.sources.opener import Opener
 
 #: Waits between tries to open a source double, up to the second of these.
@@ -15,6 +23,7 @@ class Supply:
         self.opener = opener
         self._source: Source | None = None
         self._mask: int | None = None
+        self._ticking: MeasuresTick | None = None
         self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
         #: Why the source is closed, or "".
         self.fault = ""
@@ -32,6 +41,14 @@ class Supply:
     def is_due_to_open(self) -> bool:
         return self._source is None and raw_ns() >= self._retry_raw_ns
 
+    @property
+    def tick_ns(self) -> int:
+        """The longest that the counter shows one value at its nominal rate, or 0 if unknown."""
+        if self._source is None:
+            return 0
+        counts = self._ticking.tick_counts() if self._ticking else 1
+        return -(-counts * 10**6 // self._source.counter.khz)
+
     def open(self) -> Counter | None:
         """Return the source's counter, if that works."""
         try:
@@ -46,6 +63,7 @@ class Supply:
         """The source that was opened is in use, as this counter, which may be narrower."""
         assert self._source is not None
         self._mask = counter.wrap_mask if counter != self._source.counter else None
+        self._ticking = self._source if isinstance(self._source, MeasuresTick) else None
         self.fault, self.has_no_clock, self._retry_ns = "", False, FIRST_RETRY_NS
 
     def fail(self, error: Unusable) -> None:

@@ -1,7 +1,7 @@
 """What every source is."""
 
 import errno
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import Counter, Reading
@@ -19,6 +19,14 @@ class Source(Protocol):
         """Return a burst's readings. Raises NoReading or Unusable."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class MeasuresTick(Protocol):
+    """A source whose counter may advance by several counts at once."""
+
+    def tick_counts(self) -> int:
+        """The most that it does, or 0 until that is known."""
 
 
 class Unusable(Error):

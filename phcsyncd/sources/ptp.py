@@ -75,11 +75,17 @@ class CyclesSource:
     def __init__(self, phc: SharedPhc, counter: Counter) -> None:
         self._phc, self.counter = phc, counter
 
+    @property
+    def _is_timer(self) -> bool:
+        """A timer that counts nanoseconds may advance by several at once."""
+        return self.counter.khz == NANOSECOND_KHZ
+
     def read(self) -> list[Reading]:
         readings, ladder = self._phc.read(self._phc.cycles), self._phc.cycles
-        # A timer that counts nanoseconds may advance by several at once.
-        is_timer = self.counter.khz == NANOSECOND_KHZ
-        return _widened(readings, ladder.tick.ns or 0) if is_timer else readings
+        return _widened(readings, ladder.tick.ns or 0) if self._is_timer else readings
+
+    def tick_counts(self) -> int:
+        return self._phc.cycles.tick.steady_ns if self._is_timer else 1
 
     def close(self) -> None:
         pass
@@ -98,6 +104,9 @@ class PhcSource:
         if tick is None:
             raise NoReading(f"measuring {phc.device.path}'s tick")
         return _widened(readings, ceil(tick * NANOSECOND_KHZ / self.counter.khz))
+
+    def tick_counts(self) -> int:
+        return self.phc.time.tick.steady_ns
 
     def close(self) -> None:
         pass

@@ -28,6 +28,8 @@ KEPT_WITHIN, KEPT_BETWEEN, LEAST_BETWEEN = 48, 6, 3
 KEPT_READINGS, LEAST_READINGS = 32, 8
 #: A quarter of the misses are over 0.42 of a tick. This leaves room for a sample that falls short.
 TICKS_PER_QUARTILE = 5
+#: Readers are told the middle one of this many bursts' limits.
+KEPT_LIMITS = 15
 
 
 class Tick:
@@ -37,6 +39,7 @@ class Tick:
         self._within: deque[int] = deque(maxlen=KEPT_WITHIN)
         self._between: deque[int] = deque(maxlen=KEPT_BETWEEN)
         self._firsts: deque[Reading] = deque(maxlen=KEPT_READINGS)
+        self._limits: deque[int] = deque(maxlen=KEPT_LIMITS)
         self._last: int | None = None
         self._outlasts_a_read = False
         #: Whether the last burst showed only the value that the one before it ended on.
@@ -67,6 +70,16 @@ class Tick:
             scatter = _scatter_ns(self._firsts) if divisor else None
             # A step passes for scatter while there are few, but no tick is longer than an advance.
             self.ns = scatter and min(scatter, *self._between)
+        if self.ns:
+            self._limits.append(self.ns)
+
+    @property
+    def steady_ns(self) -> int:
+        """A limit for readers to keep, or 0. One burst's may be far too high, as after a step."""
+        if not self._limits:
+            return 0
+        limit_ns = sorted(self._limits)[len(self._limits) // 2]
+        return limit_ns + _explained_ns(limit_ns)
 
 
 def _scatter_ns(readings: Sequence[Reading]) -> int | None:
@@ -83,12 +96,17 @@ def _scatter_ns(readings: Sequence[Reading]) -> int | None:
     return max(TICKS_PER_QUARTILE * misses[3 * len(misses) // 4], ASSUMED_TICK_NS)
 
 
+def _explained_ns(advance_ns: int) -> int:
+    """How far rounding and steering may take an advance from its whole ticks."""
+    return ROUNDING_NS + advance_ns * 2 * SERVO_LIMIT_PPB // 10**9
+
+
 def _least_difference(advances: Iterable[int]) -> int:
     """With all that rounding and steering may have taken off it; or 0, if they explain all."""
     ordered = sorted({0, *advances})
     limits = []
     for advance in ordered:
-        explained = ROUNDING_NS + advance * 2 * SERVO_LIMIT_PPB // 10**9
+        explained = _explained_ns(advance)
         if (i := bisect_right(ordered, advance + explained)) < len(ordered):
             limits.append(ordered[i] - advance + explained)
     return min(limits, default=0)

@@ -25,7 +25,9 @@ def lock_path(path: str) -> str:
 def open_writer(path: str, wanted: Header) -> Writer:
     """Go on with the file if it is this counter's in this boot, or else replace it."""
     found = read_header(path)
-    if found and found == wanted._replace(sequence=found.sequence, hint_shift=found.hint_shift):
+    if found and found == wanted._replace(
+        sequence=found.sequence, hint_shift=found.hint_shift, tick_ns=found.tick_ns
+    ):
         with contextlib.suppress(DamagedTimeline, OSError, ValueError):
             return Writer(_map(path, file_bytes(wanted)))
 

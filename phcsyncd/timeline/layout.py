@@ -10,13 +10,14 @@ MAGIC = b"PHCSYNC\0"
 VERSION = 1
 MAX_RUNS = 128
 
-HEADER = struct.Struct("<8s14Q8x64s192s")
+HEADER = struct.Struct("<8s15Q64s192s")
 RUN = struct.Struct("<4Q16x")
 STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q2qQ16x")
 WORD = struct.Struct("<Q")
 
 SEQUENCE_OFFSET = 64
 RETIRED_OFFSET = 72
+TICK_OFFSET = 120
 PROVISIONAL_OFFSET = STATE.size + MAX_RUNS * RUN.size
 STATE_BYTES = PROVISIONAL_OFFSET + MAX_PROVISIONAL * SEGMENT.size
 
@@ -43,6 +44,8 @@ class Header(NamedTuple):
     hint_offset: int
     hint_count: int
     hint_shift: int
+    #: The longest that the counter shows one value, or 0 if unknown. It may change at any time.
+    tick_ns: int
     boot_id: bytes
     identity: bytes
 

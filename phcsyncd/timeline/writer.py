@@ -57,6 +57,7 @@ def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> 
         # Each hint is for 1/4 to 1/2 s, so that they outlast the ring.
         hint_count=4 * capacity,
         hint_shift=(counter.khz * 250).bit_length(),
+        tick_ns=0,
         boot_id=boot_id.encode()[:63],
         identity=identity.encode()[:191],
     )
@@ -91,6 +92,7 @@ class Writer:
         self._last = self._slot(self._count - 1) if self._runs else None
         self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
         self._checkpoint_slot = 0
+        self.tick_ns = self._header.tick_ns
 
     @property
     def count(self) -> int:
@@ -108,6 +110,11 @@ class Writer:
                 self._checkpoint_slot = slot
                 return data
         return None
+
+    def set_tick(self, tick_ns: int) -> None:
+        if tick_ns != self.tick_ns:
+            native.store_words(self._memory, layout.TICK_OFFSET, layout.WORD.pack(tick_ns))
+            self.tick_ns = tick_ns
 
     def publish(self, update: Update, checkpoint: bytes = b"") -> None:
         settled = update.settled
