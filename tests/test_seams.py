@@ -129,6 +129,8 @@ def test_a_new_kind_cannot_change_anothers_key(add, tmp_path):
         ("simulated/0/0/48", False),
         ("simulated/156250/0/65", False),
         ("simulated/156250/0", False),
+        ("simulated.phc/-5", True),
+        ("simulated.phc/" + "9" * 19, False),
         ("cpu/1", False),
     ],
 )

@@ -8,7 +8,7 @@ from phcsyncd.config.sharing import Planned, share
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
 from phcsyncd.sources.device import Device, find_device, without
 from phcsyncd.sources.kind import ClockPlan
-from phcsyncd.sources.registry import CYCLES_KIND, PHC_KIND, STANDALONE
+from phcsyncd.sources.registry import CYCLES_KIND, PHC_KIND, STANDALONE, phc_beside
 
 
 class _Match(NamedTuple):
@@ -33,11 +33,7 @@ class Planner:
         devices = sorted(self._seen.values(), key=lambda device: device.identity not in here)
         if config.clock:
             wanted = [self._configured(clock, devices) for clock in config.clock]
-            wanted += [
-                _phc_of(planned)
-                for planned in wanted
-                if planned.device and planned.device.has_phc and not planned.plan.is_phc
-            ]
+            wanted += [phc for planned in wanted if (phc := _phc_of(planned))]
         else:
             kept = without(config.exclude, devices)
             wanted = [planned for device in kept for planned in _discovered(device)]
@@ -103,11 +99,17 @@ def _discovered(device: Device) -> list[Planned]:
     plan = ClockPlan(name, kind, device.identity, is_optional=True)
     cycles = Planned(plan, device.identity, device.label, device)
     has_cycles = bool(device.rdma_name) or device.has_cycles
-    return [cycles] * has_cycles + [_phc_of(cycles)] * device.has_phc
+    phc = _phc_of(cycles)
+    return [cycles] * has_cycles + ([phc] if phc else [])
 
 
-def _phc_of(cycles: Planned) -> Planned:
+def _phc_of(cycles: Planned) -> Planned | None:
+    """The clock NAME.phc, which shares the sampler of NAME."""
     plan = cycles.plan
+    if beside := phc_beside(plan):
+        return cycles._replace(plan=beside)
+    if plan.is_phc or not (cycles.device and cycles.device.has_phc):
+        return None
     name = plan.name + PHC_SUFFIX
     return cycles._replace(
         plan=ClockPlan(name, PHC_KIND, plan.device, True, plan.ptp_path, is_optional=True)

@@ -17,7 +17,7 @@ from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
 from phcsyncd.sources.discovery import Scope
 from phcsyncd.sources.kind import ClockPlan, Kind
-from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys
+from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, phc_beside
 
 MAX_CLOCKS = 256
 MAX_PATTERNS = 256
@@ -102,7 +102,8 @@ class ClockConfig(_KindKeys, _CommonKeys):
     def plan(self) -> ClockPlan:
         """All but the device, which the planner finds."""
         kind = KINDS[self.source] if self.source else Kind
-        options = {key.name: getattr(self, key.name) for key in kind.keys}
+        values = {key.name: getattr(self, key.name) for key in kind.keys}
+        options = {name: value for name, value in values.items() if value is not None}
         khz = self.khz or kind.default_khz
         return ClockPlan(self.name, self.source, ptp_path=self.ptp, khz=khz, options=options)
 
@@ -129,7 +130,12 @@ class ClockConfig(_KindKeys, _CommonKeys):
             raise ValueError(f"`{misplaced[0]}` has no meaning for this source; remove it")
         if self.name.endswith(PHC_SUFFIX) and self.source not in (None, PHC_KIND):
             raise ValueError(
-                f'a name that ends in {PHC_SUFFIX} is PHC time: use source = "{PHC_KIND}"'
+                f'a name that ends in {PHC_SUFFIX} is PHC time: use source = "{PHC_KIND}", '
+                f"or leave out {PHC_SUFFIX} to get it beside a clock that has a PHC"
+            )
+        if (phc := phc_beside(self.plan)) and not CLOCK_NAME.fullmatch(phc.name):
+            raise ValueError(
+                f"its PHC would be {phc.name}, which is over 63 characters; shorten `name`"
             )
         return self
 
@@ -188,6 +194,11 @@ class Config(_Table):
         for clock in self.clock:
             if names.count(clock.name) > 1:
                 raise ValueError(f"two clocks are named {clock.name}; rename one")
+            if (phc := phc_beside(clock.plan)) and phc.name in names:
+                raise ValueError(
+                    f"two clocks are named {phc.name}, as {clock.name} has a PHC of its own; "
+                    "rename one"
+                )
             kind = STANDALONE.get(clock.source or "")
             counter = kind.planned_counter(clock.plan) if kind else None
             if counter and (wrap_s := counter.wrap_ns / NS_PER_S) < least_s:

@@ -3,13 +3,15 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.sources.base import Source
 from phcsyncd.sources.budget import Pace
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.device import Device
+
+_Default = TypeVar("_Default", bound=int | None)
 
 
 class ClockPlan(NamedTuple):
@@ -41,17 +43,21 @@ class ClockPlan(NamedTuple):
         return settings._replace(interval_ns=interval_ns, holdover_ns=holdover_ns)
 
 
-class Key(NamedTuple):
+class Key(NamedTuple, Generic[_Default]):
     """An integer key of [[clock]] that a kind brings."""
 
     name: str
-    default: int
+    #: None for a key that adds something beside the counter, and so is not in its identity.
+    default: _Default
     least: int
     most: int
 
-    def value_in(self, plan: ClockPlan) -> int:
+    def value_in(self, plan: ClockPlan) -> int | _Default:
         """The default, where the plan comes from discovery and not from a config."""
         return plan.options.get(self.name, self.default)
+
+
+AnyKey = Key[int] | Key[None]
 
 
 class Kind:
@@ -62,7 +68,7 @@ class Kind:
     """
 
     name: ClassVar[str]
-    keys: ClassVar[tuple[Key, ...]] = ()
+    keys: ClassVar[tuple[AnyKey, ...]] = ()
     #: For a config that gives no `khz`. None leaves it to the source.
     default_khz: ClassVar[int | None] = None
     #: Whether `phcsyncd wait`, given no name, waits for it.
@@ -106,19 +112,21 @@ class Standalone(Kind, ABC):
     def identity(cls, plan: ClockPlan) -> str:
         """The kind's name, its rate if that is the plan's to give, and each key's value."""
         khz = [plan.khz or cls.default_khz] if cls.default_khz else []
-        return "/".join(map(str, [cls.name, *khz, *(key.value_in(plan) for key in cls.keys)]))
+        values = [key.value_in(plan) for key in cls._counter_keys()]
+        return "/".join(map(str, [cls.name, *khz, *values]))
 
     @classmethod
     def plan_of(cls, name: str, identity: str) -> ClockPlan | None:
         """The inverse of `identity`, or None for another kind's."""
+        keys = cls._counter_keys()
         khz_pattern = "/([1-9][0-9]*)" if cls.default_khz else "()"
-        pattern = re.escape(cls.name) + khz_pattern + "/(-?[0-9]+)" * len(cls.keys)
+        pattern = re.escape(cls.name) + khz_pattern + "/(-?[0-9]+)" * len(keys)
         match = re.fullmatch(pattern, identity)
         if match is None:
             return None
         khz, *values = match.groups()
-        options = {key.name: int(value) for key, value in zip(cls.keys, values, strict=True)}
-        if not all(key.least <= options[key.name] <= key.most for key in cls.keys):
+        options = {key.name: int(value) for key, value in zip(keys, values, strict=True)}
+        if not all(key.least <= options[key.name] <= key.most for key in keys):
             return None
         return ClockPlan(name, cls.name, khz=int(khz) if khz else None, options=options)
 
@@ -126,3 +134,12 @@ class Standalone(Kind, ABC):
     def planned_counter(cls, plan: ClockPlan) -> Counter | None:
         """The counter, if the plan alone decides it, so that the config can be checked."""
         return None
+
+    @classmethod
+    def phc_beside(cls, plan: ClockPlan) -> ClockPlan | None:
+        """The clock NAME.phc, if the plan asks for one."""
+        return None
+
+    @classmethod
+    def _counter_keys(cls) -> list[AnyKey]:
+        return [key for key in cls.keys if key.default is not None]

@@ -15,6 +15,7 @@ from phcsyncd.sources.shared_phc import SharedPhc
 NANOSECOND_KHZ = 10**6
 #: The ioctls give a signed count of nanoseconds.
 _VALUE_BITS = 63
+PHC_COUNTER = Counter(NANOSECOND_KHZ, _VALUE_BITS, _VALUE_BITS, is_phc=True)
 #: A rate is measured over this many times its brackets' widths, and for this long at least.
 _RATE_WIDTHS, _LEAST_RATE_NS = 10_000, 50_000_000
 #: A counter whose rate is this close to a nanosecond's counts nanoseconds.
@@ -93,8 +94,7 @@ class CyclesSource:
 
 class PhcSource:
     def __init__(self, phc: SharedPhc) -> None:
-        self.phc = phc
-        self.counter = Counter(NANOSECOND_KHZ, _VALUE_BITS, _VALUE_BITS, is_phc=True)
+        self.phc, self.counter = phc, PHC_COUNTER
 
     def read(self) -> list[Reading]:
         phc = self.phc

@@ -2,7 +2,7 @@
 
 from phcsyncd import places
 from phcsyncd.sources import cpu, page, ptp, register, simulated, verbs
-from phcsyncd.sources.kind import ClockPlan, Key, Kind, Route, Standalone
+from phcsyncd.sources.kind import AnyKey, ClockPlan, Kind, Route, Standalone
 
 _ALL: tuple[type[Kind], ...] = (
     register.Register,
@@ -28,9 +28,9 @@ PHC_KIND = ptp.Ptp.name
 CYCLES_KIND = ptp.Cycles.name
 
 
-def all_keys() -> list[Key]:
+def all_keys() -> list[AnyKey]:
     """All that the kinds bring. A key has one meaning, whichever kind takes it."""
-    by_name: dict[str, Key] = {}
+    by_name: dict[str, AnyKey] = {}
     for kind in _ALL:
         for key in kind.keys:
             if by_name.setdefault(key.name, key) != key:
@@ -43,6 +43,11 @@ def identity_of(plan: ClockPlan) -> str:
     if plan.kind in STANDALONE:
         return STANDALONE[plan.kind].identity(plan)
     return places.DeviceCounter(plan.device, plan.is_phc).identity
+
+
+def phc_beside(plan: ClockPlan) -> ClockPlan | None:
+    """The PHC that a clock with no device asks for. A device's is the planner's to find."""
+    return STANDALONE[plan.kind].phc_beside(plan) if plan.kind in STANDALONE else None
 
 
 def plan_of(name: str, identity: str) -> ClockPlan | None:

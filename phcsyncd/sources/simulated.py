@@ -1,29 +1,65 @@
-"""A counter that is an exact function of CLOCK_MONOTONIC_RAW, for trying things out."""
+"""A NIC's two clocks, for trying things out.
 
-from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns
+The counter is an exact function of CLOCK_MONOTONIC_RAW. The PHC, if there is one, is CLOCK_REALTIME
+and an offset, as if a perfect servo held it there.
+"""
+
+import re
+from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns, time_ns
 
 from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.base import READINGS_PER_BURST
+from phcsyncd.native import bracket
+from phcsyncd.places import PHC_SUFFIX
+from phcsyncd.sources.base import READINGS_PER_BURST, Source
 from phcsyncd.sources.kind import ClockPlan, Key, Standalone
+from phcsyncd.sources.ptp import PHC_COUNTER
 
 _DEFAULT_KHZ = 156_250
 _DRIFT_PPB = Key("drift_ppb", default=0, least=-(10**8), most=10**8)
 _BITS = Key("bits", default=48, least=16, most=64)
+#: About 31 years either way, which keeps PHC time after 1970.
+_PHC_OFFSET_NS = Key("phc_offset_ns", default=None, least=-(10**18), most=10**18)
+#: It does not end in /phc as a device's does, for any two simulated PHCs may be alike.
+_PHC_IDENTITY = "simulated.phc/"
 
 
 class Simulated(Standalone):
     name = "simulated"
-    keys = (_DRIFT_PPB, _BITS)
+    keys = (_DRIFT_PPB, _BITS, _PHC_OFFSET_NS)
     default_khz = _DEFAULT_KHZ
     is_nic = True  # it stands in for one
 
-    def open(self, plan: ClockPlan) -> "SimulatedSource":
+    def open(self, plan: ClockPlan) -> Source:
+        if plan.is_phc:
+            return SimulatedPhc(plan.options[_PHC_OFFSET_NS.name])
         return SimulatedSource(self.planned_counter(plan), _DRIFT_PPB.value_in(plan))
 
     @classmethod
     def planned_counter(cls, plan: ClockPlan) -> Counter:
         bits = _BITS.value_in(plan)
         return Counter(plan.khz or _DEFAULT_KHZ, stamp_bits=bits, wrap_bits=bits)
+
+    @classmethod
+    def phc_beside(cls, plan: ClockPlan) -> ClockPlan | None:
+        offset_ns = _PHC_OFFSET_NS.value_in(plan)
+        return None if offset_ns is None else cls._phc_plan(plan.name + PHC_SUFFIX, offset_ns)
+
+    @classmethod
+    def identity(cls, plan: ClockPlan) -> str:
+        if plan.is_phc:
+            return f"{_PHC_IDENTITY}{_PHC_OFFSET_NS.value_in(plan)}"
+        return super().identity(plan)
+
+    @classmethod
+    def plan_of(cls, name: str, identity: str) -> ClockPlan | None:
+        match = re.fullmatch(re.escape(_PHC_IDENTITY) + "(-?[0-9]+)", identity)
+        if match and _PHC_OFFSET_NS.least <= int(match[1]) <= _PHC_OFFSET_NS.most:
+            return cls._phc_plan(name, int(match[1]))
+        return super().plan_of(name, identity)
+
+    @classmethod
+    def _phc_plan(cls, name: str, offset_ns: int) -> ClockPlan:
+        return ClockPlan(name, cls.name, is_phc=True, options={_PHC_OFFSET_NS.name: offset_ns})
 
 
 class SimulatedSource:
@@ -38,6 +74,21 @@ class SimulatedSource:
             before_ns, at_ns, after_ns = now(raw), now(raw), now(raw)
             readings.append(Reading(before_ns, at_ns * self._rate // 10**15 & self._mask, after_ns))
         return readings
+
+    def close(self) -> None:
+        pass
+
+
+class SimulatedPhc:
+    def __init__(self, offset_ns: int) -> None:
+        self.counter, self._offset_ns = PHC_COUNTER, offset_ns
+
+    def read(self) -> list[Reading]:
+        triples = [bracket(time_ns) for _ in range(READINGS_PER_BURST)]
+        return [
+            Reading(before_ns, (realtime_ns + self._offset_ns) & PHC_COUNTER.wrap_mask, after_ns)
+            for before_ns, realtime_ns, after_ns in triples
+        ]
 
     def close(self) -> None:
         pass
