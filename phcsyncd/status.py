@@ -29,12 +29,13 @@ ADVICE: dict[int, str] = {
     Status.AMBIGUOUS: "the counter showed this value more than once; "
     "say roughly when the event was (--near, or near_ns)",
     Status.NOT_READY: "the daemon has no trustworthy line yet; see `phcsyncd status`, "
-    "and after an upgrade restart it",
+    "and after an upgrade restart it; for an earlier stamp, give --history (open_history)",
     Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`, "
-    "or give --near (near_ns) for an earlier stamp",
+    "for an earlier stamp, give --near (near_ns) or --history (open_history)",
     Status.OUT_OF_RANGE: "the stamp is zero, too wide, in the future, or from a time that is not "
-    "kept; check that it is this clock's",
-    Status.RETIRED: "the daemon no longer serves this clock; see `phcsyncd status`",
+    "kept; check that it is this clock's, and if it is old give --history (open_history)",
+    Status.RETIRED: "the daemon no longer serves this clock; see `phcsyncd status`; "
+    "for an earlier stamp, give --history (open_history)",
 }
 
 
@@ -68,20 +69,24 @@ CAUSE_ADVICE: dict[Cause, str] = {
     Cause.PACKED: "it looks packed, as mlx5's seconds << 32 | nanoseconds; "
     "give --packed, or unpack it for the NIC's .phc clock",
     Cause.FUTURE: "it is in the future, as the counter has not come to it yet; "
-    "check that it is this clock's, and this boot's",
+    "check that it is this clock's; if it is from before a reboot or a reset, give --history "
+    "(open_history)",
     Cause.TOO_OLD: "it is older than what is kept; give a --history (open_history) that goes "
     "back that far, and check any --near (near_ns is in nanoseconds)",
     Cause.EARLIER_WRAP: "it is from before the counter's latest wrap; "
-    "say roughly when the event was (--near, or near_ns)",
+    "say roughly when the event was (--near, or near_ns), and if that is no longer kept give "
+    "--history (open_history)",
     Cause.AFTER_END: "it is after the history's end; export the history again, "
     "or convert through the daemon",
-    Cause.UNWATCHED: "it is from a gap in what is kept; if that is between two exports, export "
-    "the rest; if the daemon or the device was down, it was not watched, and nothing can date it",
+    Cause.UNWATCHED: "it is from a gap in what is kept; give a --history (open_history) that "
+    "covers it, or export the rest; if the daemon or the device was down, it was not watched, and "
+    "nothing can date it",
     Cause.DAMAGED: "its record in the history is damaged; use another copy or export",
     Cause.HALF_WRAP: "each time that is kept of it is over half a wrap from --near (near_ns); "
-    "correct that, or give a --history that covers it",
+    "correct that, or give a --history (open_history) that covers it",
     Cause.BEYOND_WITHIN: "its time is farther from --near than --within (within_ns) allows; "
-    "check both, and that it is this clock's",
+    "check both, and that it is this clock's; for an earlier boot, give --history (open_history)",
     Cause.NO_TAI: "the kernel had no TAI offset then; convert it to realtime",
-    Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime",
+    Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime, "
+    "or give a --history (open_history) that has the PHC's",
 }

@@ -65,12 +65,19 @@ def test_by_what_was_asked(kept):
     assert told(kept.store(), FIRST, to="phc") == Cause.NO_PHC
 
 
+def test_an_earlier_boots_stamp_is_old_and_not_in_the_future_if_near_says_so(tmp_path):
+    kept = InSharedMemory(tmp_path)
+    kept.put(NIC, KEPT)
+    assert told(kept.store(), stamp_at(3600 * S), near_ns=T0 - 600 * S) == Cause.TOO_OLD
+
+
 def test_a_stamp_kept_only_from_before_the_latest_wrap(tmp_path):
     kept = InSharedMemory(tmp_path)
     earlier = seconds(2, first=stamp_at(10 * S))
     later = seconds(9, time_ns=T0 + 20 * S, epoch=2) + seconds(9, FIRST, T0 + 40 * S, epoch=3)
     kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), earlier + later)
     assert told(kept.store(), stamp_at(11 * S) % 2**32) == Cause.EARLIER_WRAP
+    assert "--history" in explain(Cause.EARLIER_WRAP, 0)
 
 
 @pytest.mark.parametrize("near", [{}, {"near_ns": T0}])

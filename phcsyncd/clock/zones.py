@@ -95,4 +95,6 @@ def _by_time(
         return Cause.UNWATCHED
     if holders and not is_trusted:
         return Cause.HALF_WRAP
+    if coverage.is_live and not is_trusted and near_ns < coverage.first_ns:
+        return Cause.TOO_OLD  # in an earlier boot, the counter may have been further on than now
     return Cause.TOO_OLD if time_ns < coverage.first_ns else _past_the_end(coverage)
