@@ -45,6 +45,18 @@ static int holds(const Run *run, uint64_t stamp)
     return stamp - 1 < run->stamp_mask && ((stamp - run->first) & mask_for(run, stamp)) < run->span;
 }
 
+/* Keeps the leeway to the stamps of which `holds` and `mask_for` say the same. */
+static void stop_at_edges(const Run *run, uint64_t stamp, phcsync_leeway_ *leeway)
+{
+    uint64_t mask = mask_for(run, stamp), top_bit = 1ULL << (63 - __builtin_clzll(stamp));
+
+    phcsync_stop_at_(leeway, stamp, run->first, mask);
+    phcsync_stop_at_(leeway, stamp, run->first + run->span, mask);
+    phcsync_stop_at_(leeway, stamp, run->stamp_mask + 1, UINT64_MAX);
+    if (!run->is_width_known)
+        phcsync_stop_at_(leeway, stamp, top_bit, top_bit - 1);
+}
+
 /* Only a position that equals the stamp is the stamp's at every width. */
 static int is_certain(const Run *run, uint64_t stamp, uint64_t position)
 {
@@ -58,10 +70,12 @@ static int locate(const void *finder, uint64_t number, uint64_t position, phcsyn
     if (stored->count)
         return locate_in_file(stored, position, place);
     phcsync_enter_(&stored->first, position, 1, place);
+    place->before = place->offset;
+    place->after = stored->span - place->offset - 1;
     return PHCSYNC_OUT_OF_RANGE;
 }
 
-static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *place)
+static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     Moment moment = {-1, 0};
     int refusal = PHCSYNC_OUT_OF_RANGE, is_kept = 0, is_repeated = self->blank_count > 0;
@@ -78,8 +92,10 @@ static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *plac
         if (is_repeated && is_kept)
             return PHCSYNC_AMBIGUOUS;
         moment = here;
-        if (refusal && is_certain(run, stamp, here.position))
+        if (refusal && is_certain(run, stamp, here.position)) {
             refusal = locate(self, i, here.position, place);
+            phcsync_narrow_(leeway, place->before, place->after);
+        }
     }
     return refusal;
 }
@@ -100,7 +116,8 @@ static uint64_t least_apart_if_wider(const Run *run, uint64_t stamp, int64_t nea
     return apart_ns > half_wrap_ns ? apart_ns : half_wrap_ns;
 }
 
-static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, phcsync_place_ *place)
+static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, phcsync_place_ *place,
+                        phcsync_leeway_ *leeway)
 {
     phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
     Moment moment = {-1, 0};
@@ -114,14 +131,14 @@ static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, ph
         if (!holds(run, stamp))
             continue;
         phcsync_offer_(locate, self, i, run->first, run->span, mask_for(run, stamp), stamp,
-                       (uint64_t)near_ns, &offer);
+                       (uint64_t)near_ns, &offer, leeway);
         if (offer.apart_ns == UINT64_MAX) {
             if (!run->is_width_known)
                 doubt_apart_ns = phcsync_min_(doubt_apart_ns, least_apart_if_wider(run, stamp, near_ns));
             continue;
         }
         Moment here = {run->epoch_id, found.segment.first + found.offset};
-        if (is_same(here, moment) ? best.refusal : offer.apart_ns < best.apart_ns) {
+        if (is_same(here, moment) ? best.refusal : phcsync_is_nearer_(leeway, offer.apart_ns, best.apart_ns)) {
             moment = here;
             best.apart_ns = offer.apart_ns;
             best.refusal = is_certain(run, stamp, here.position) ? offer.refusal : PHCSYNC_OUT_OF_RANGE;
@@ -130,14 +147,23 @@ static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, ph
     }
     for (const Blank *blank = self->blanks; blank < self->blanks + self->blank_count; blank++)
         doubt_apart_ns = phcsync_min_(doubt_apart_ns, apart_from(blank->since_ns, blank->until_ns, near_ns));
-    return !best.refusal && doubt_apart_ns < best.apart_ns ? PHCSYNC_AMBIGUOUS : best.refusal;
+    if (!best.refusal && phcsync_is_nearer_(leeway, doubt_apart_ns, best.apart_ns))
+        return PHCSYNC_AMBIGUOUS;
+    return best.refusal;
 }
 
-static int archive_find(Finder *finder, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *place)
+/* All that a history holds is final, so there is nothing to check. */
+static int archive_find(Finder *finder, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *pair,
+                        phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     const Archive *self = (const Archive *)finder;
 
-    return near_ns ? find_nearest(self, stamp, *near_ns, place) : find_unique(self, stamp, place);
+    phcsync_begin_leeway_(leeway, stamp, UINT64_MAX);
+    int refusal = near_ns ? find_nearest(self, stamp, *near_ns, place, leeway)
+                          : find_unique(self, stamp, place, leeway);
+    for (Py_ssize_t i = 0; leeway && !refusal && i < self->run_count; i++)
+        stop_at_edges(&self->runs[i], stamp, leeway);
+    return refusal;
 }
 
 static int read_run(PyObject *fields, Run *run, StoredRun *stored)

@@ -1,34 +1,5 @@
 /* Finder, the base of Timeline and Archive: converts batches. */
-#include "native.h"
-
-#define NS_PER_S 1000000000LL
-#define NS_PER_DAY (86400 * NS_PER_S)
-
-/* What a batch asks for: Search in __init__.py. */
-typedef struct {
-    int follow, tai, checked;
-    int64_t earliest_ns, latest_ns;
-    Py_buffer tai_settings;
-} Search;
-
-/* TaiSetting in model/segment.py. */
-typedef struct {
-    int64_t since_ns, offset_s;
-} TaiSetting;
-
-/* Moves a place onto TAI. A segment from before the kernel was told the offset borrows the next
- * that it was told, but only within the UTC day, as no leap second can lie between. */
-static int shift_to_tai(const Search *search, phcsync_place_ *place)
-{
-    const TaiSetting *setting = search->tai_settings.buf;
-    int64_t offset_s = (int16_t)(place->segment.tags >> 16), time_ns = (int64_t)phcsync_time_at_(place);
-
-    for (size_t left = search->tai_settings.len / sizeof *setting; left && !offset_s; left--, setting++)
-        if (time_ns <= setting->since_ns && time_ns / NS_PER_DAY == setting->since_ns / NS_PER_DAY)
-            offset_s = setting->offset_s;
-    place->segment.time_ns += (uint64_t)offset_s * NS_PER_S;
-    return offset_s ? 0 : PHCSYNC_OUT_OF_RANGE;
-}
+#include "search.h"
 
 /* Where a search by near_ns stands. When it follows an ordered file, each stamp is sought near the
  * one before; across stamps that get no time it moves by dead reckoning, or it would lose a wrap. */
@@ -65,12 +36,18 @@ typedef struct {
     const uint64_t *stamps;
     int64_t *time_ns;
     Piece *pieces;
-    size_t count, piece_count, refused;
+    size_t count, done, piece_count, refused;
+    Finder *finder;
+    const Search *search;
+    Cursor *cursor;            /* NULL with no near_ns */
+    const phcsync_pair_ *pair; /* NULL unless answers are checked */
 } Batch;
 
-static void add_piece(Batch *batch, size_t end, const phcsync_time *answer)
+/* The next `count` stamps have their times, and share the rest of the answer. */
+static inline void add_piece(Batch *batch, size_t count, const phcsync_time *answer)
 {
     Piece *next = &batch->pieces[batch->piece_count];
+    size_t end = batch->done += count;
 
     if (batch->piece_count && next[-1].bound_ns == answer->bound_ns &&
         next[-1].status == answer->status && next[-1].epoch == answer->epoch)
@@ -79,69 +56,151 @@ static void add_piece(Batch *batch, size_t end, const phcsync_time *answer)
         batch->pieces[batch->piece_count++] = (Piece){end, answer->bound_ns, answer->status, answer->epoch};
 }
 
-static void convert_along_lines(const phcsync_clock *clock, Batch *batch, const phcsync_pair_ *pair)
+static inline void add_answer(Batch *batch, const phcsync_time *answer)
 {
-    phcsync_batch_ search = {0, 0};
+    batch->time_ns[batch->done] = answer->time_ns;
+    batch->refused += answer->status > PHCSYNC_STEPPED;
+    add_piece(batch, 1, answer);
+}
 
-    for (size_t i = 0; i < batch->count;) {
-        phcsync_place_ place;
-        phcsync_time answer;
-        int refusal = pair ? phcsync_find_checked_(clock, batch->stamps[i], NULL, pair, &place)
-                           : phcsync_find_next_(clock, &search, batch->stamps[i], &place);
+static void add_refusal(Batch *batch, int refusal)
+{
+    add_answer(batch, &(phcsync_time){PHCSYNC_NO_TIME, PHCSYNC_NO_BOUND, refusal});
+}
 
-        batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
-        if (refusal || place.growth)
-            batch->time_ns[i++] = answer.time_ns;
-        else
-            i += phcsync_follow_(&place, batch->stamps + i, batch->count - i, batch->time_ns + i, NULL);
-        add_piece(batch, i, &answer);
+/* ---- Lines. One search answers every stamp that it would have answered from the same segment. ---- */
+
+typedef struct {
+    phcsync_line_ stamps;
+    uint64_t shift_ns;          /* from CLOCK_REALTIME to the line's timescale */
+    uint64_t near_ns, drift_ns; /* it holds while the cursor is within the second of the first */
+} Line;
+
+static int is_on(const Line *line, uint64_t stamp, const Cursor *cursor)
+{
+    return stamp - line->stamps.first < line->stamps.span &&
+           (!cursor || phcsync_apart_(cursor->near_ns, line->near_ns) <= line->drift_ns);
+}
+
+static phcsync_place_ place_on(const Line *line, uint64_t stamp)
+{
+    phcsync_place_ place = line->stamps.place;
+
+    place.offset += stamp - line->stamps.first;
+    return place;
+}
+
+/* Shares a search's slack between the stamps and the cursor. */
+static void spend_slack(Line *line, const Search *search, phcsync_leeway_ *leeway)
+{
+    uint64_t half_ns = leeway->slack_ns / 2, rounding_ns = 2;
+    const phcsync_place_ *place = &line->stamps.place;
+
+    line->drift_ns = half_ns > rounding_ns ? half_ns - rounding_ns : 0;
+    keep_within_ns(leeway, leeway->rate, line->drift_ns, line->drift_ns);
+    if (search->follow) { /* the cursor will move to each stamp's time */
+        uint64_t moved_ns = phcsync_apart_(phcsync_time_at_(place), line->near_ns);
+        uint64_t left_ns = line->drift_ns > moved_ns ? line->drift_ns - moved_ns : 0;
+
+        keep_within_ns(leeway, place->segment.rate, left_ns, left_ns);
     }
 }
 
-static int is_within(const Search *search, const phcsync_place_ *place)
+/* Returns 0 and the stamp's line; or the status that refuses it, and then the cursor has moved on. */
+static int find_line(Batch *batch, uint64_t stamp, Line *line)
 {
-    int64_t time_ns = (int64_t)phcsync_time_at_(place);
+    const Search *search = batch->search;
+    Cursor *cursor = batch->cursor;
+    phcsync_place_ *place = &line->stamps.place;
+    phcsync_leeway_ leeway;
+    int refusal = batch->finder->find(batch->finder, stamp, cursor ? &cursor->near_ns : NULL, batch->pair,
+                                      place, &leeway);
+    int is_placed = !refusal;
 
-    return search->earliest_ns <= time_ns && time_ns <= search->latest_ns;
-}
-
-static void convert_each(Finder *finder, Batch *batch, Cursor *cursor, const Search *search,
-                         const phcsync_pair_ *pair)
-{
-    const int64_t *near_ns = cursor ? &cursor->near_ns : NULL;
-
-    for (size_t i = 0; i < batch->count; i++) {
-        phcsync_place_ place;
-        phcsync_time answer;
-        uint64_t stamp = batch->stamps[i];
-        int refusal = pair ? phcsync_find_checked_(&finder->clock, stamp, near_ns, pair, &place)
-                           : finder->find(finder, stamp, near_ns, &place);
-
+    line->stamps.span = 0;
+    if (is_placed)
+        refusal = admit(search, place, &line->shift_ns, &leeway);
+    if (refusal) {
         if (cursor && search->follow)
-            advance(cursor, finder->wrap_mask, stamp, refusal ? NULL : &place);
-        if (!refusal && !is_within(search, &place))
-            refusal = PHCSYNC_OUT_OF_RANGE;
-        if (!refusal && search->tai)
-            refusal = shift_to_tai(search, &place);
-        batch->refused += phcsync_answer_(refusal, &place, &answer) != 0;
-        batch->time_ns[i] = answer.time_ns;
-        add_piece(batch, i + 1, &answer);
+            advance(cursor, batch->finder->wrap_mask, stamp, is_placed ? place : NULL);
+        return refusal;
     }
+    if (cursor) {
+        line->near_ns = cursor->near_ns;
+        spend_slack(line, search, &leeway);
+    }
+    if (place->growth) /* each has a bound of its own */
+        phcsync_narrow_(&leeway, 0, 0);
+    phcsync_draw_(&line->stamps, stamp, &leeway);
+    place->segment.time_ns += line->shift_ns;
+    return 0;
 }
 
-static void convert(Finder *finder, Batch *batch, Cursor *cursor, const Search *search)
+/* Answers the next stamp, which is on the line, and as many after it as are. */
+static void follow(Batch *batch, const Line *line)
 {
-    int is_live = finder->clock.header_ != NULL; /* all that a history holds is final */
-    phcsync_pair_ now, *pair = NULL;
+    size_t at = batch->done;
+    size_t count = phcsync_follow_(&line->stamps, batch->stamps + at, batch->count - at,
+                                   batch->time_ns + at, NULL);
 
-    if (is_live && search->checked) {
-        now = phcsync_read_pair_(&finder->clock);
-        pair = &now;
+    if (!count) /* another thread has changed the stamp since it was read */
+        return;
+    uint64_t last = batch->stamps[at + count - 1];
+    phcsync_place_ place = place_on(line, last);
+    phcsync_time answer;
+
+    phcsync_answer_(0, &place, &answer);
+    add_piece(batch, count, &answer);
+    place.segment.time_ns -= line->shift_ns;
+    if (batch->cursor && batch->search->follow)
+        advance(batch->cursor, batch->finder->wrap_mask, last, &place);
+}
+
+static void gather(Batch *batch)
+{
+    phcsync_time answers[PHCSYNC_GATHERED_];
+    size_t count = phcsync_min_(batch->count - batch->done, PHCSYNC_GATHERED_);
+
+    phcsync_gather_(&batch->finder->clock, batch->stamps + batch->done, count, batch->pair, answers);
+    for (size_t i = 0; i < count; i++)
+        add_answer(batch, &answers[i]);
+}
+
+static void convert(Batch *batch)
+{
+    int can_gather = batch->finder->clock.header_ && !batch->cursor && !batch->search->tai;
+    int zero_refusal = 0; /* every zero has the same, and leaves the cursor where it is */
+    size_t searched_at = 0, short_lines = 0;
+    Line lines[2] = {0}; /* where segments meet, stamps that are nearly ordered go to and fro */
+    Line *line = &lines[0], *other = &lines[1];
+
+    while (batch->done < batch->count) {
+        uint64_t stamp = batch->stamps[batch->done];
+        int refusal = stamp ? 0 : zero_refusal;
+
+        if (!refusal && !is_on(line, stamp, batch->cursor)) {
+            Line *older = other;
+
+            other = line;
+            line = older;
+            if (!is_on(line, stamp, batch->cursor)) {
+                short_lines = batch->done - searched_at < PHCSYNC_SHORT_LINE_ ? short_lines + 1 : 0;
+                if (can_gather && short_lines > 2) {
+                    gather(batch);
+                    searched_at = batch->done;
+                    short_lines = 1;
+                    continue;
+                }
+                searched_at = batch->done;
+                refusal = find_line(batch, stamp, line);
+                zero_refusal = stamp ? zero_refusal : refusal;
+            }
+        }
+        if (refusal)
+            add_refusal(batch, refusal);
+        else
+            follow(batch, line);
     }
-    if (is_live && !cursor && !search->tai)
-        convert_along_lines(&finder->clock, batch, pair);
-    else
-        convert_each(finder, batch, cursor, search, pair);
 }
 
 static int holds(const Py_buffer *buffer, size_t bytes)
@@ -160,7 +219,7 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
                           &search.tai, &search.checked, &search.earliest_ns, &search.latest_ns,
                           &search.tai_settings))
         return NULL;
-    Batch batch = {stamps.buf, times.buf, pieces.buf, stamps.len / 8};
+    Batch batch = {stamps.buf, times.buf, pieces.buf, stamps.len / 8, .finder = self, .search = &search};
     int is_near = start != Py_None;
     int fit = holds(&stamps, batch.count * 8) && holds(&times, batch.count * 8) &&
               holds(&pieces, batch.count * sizeof(Piece)) &&
@@ -168,7 +227,11 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     if (fit) {
         /* Taking the GIL back can cost more than a small batch does. */
         PyThreadState *thread = batch.count > 256 ? PyEval_SaveThread() : NULL;
-        convert(self, &batch, is_near ? &cursor : NULL, &search);
+        phcsync_pair_ pair;
+
+        batch.cursor = is_near ? &cursor : NULL;
+        batch.pair = pair_for(self, &search, &pair);
+        convert(&batch);
         if (thread)
             PyEval_RestoreThread(thread);
     }

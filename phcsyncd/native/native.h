@@ -9,7 +9,9 @@
 /* Something that finds stamps: a timeline in shared memory, or the runs of a history. */
 typedef struct Finder {
     PyObject_HEAD
-    int (*find)(struct Finder *, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *);
+    /* As phcsync_find_, and checked if there is a pair. */
+    int (*find)(struct Finder *, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *,
+                phcsync_place_ *, phcsync_leeway_ *);
     phcsync_clock clock; /* all zero in a history */
     uint64_t wrap_mask;
 } Finder;

@@ -153,10 +153,18 @@ static void note_hole(StoredRun *run, uint64_t next)
         run->damaged = after + 1;
 }
 
+static int enter_hole(const StoredRun *run, uint64_t position, phcsync_place_ *place)
+{
+    phcsync_enter_(&run->before_hole, position, 1, place);
+    place->before = position - run->hole_first;
+    place->after = run->hole_span - place->before - 1;
+    return PHCSYNC_OUT_OF_RANGE;
+}
+
 int locate_in_file(StoredRun *run, uint64_t position, phcsync_place_ *place)
 {
     if (position - run->hole_first < run->hole_span)
-        return phcsync_enter_(&run->before_hole, position, 1, place);
+        return enter_hole(run, position, place);
     run->is_unreadable = 0;
     if (!holds(&run->recent, position) && !guess(run, position)) {
         uint64_t next = bisect(run, position);
@@ -165,6 +173,8 @@ int locate_in_file(StoredRun *run, uint64_t position, phcsync_place_ *place)
             run->has_changed = 1;
         else if (!holds(&run->recent, position))
             note_hole(run, next);
+        if (position - run->hole_first < run->hole_span)
+            return enter_hole(run, position, place);
     }
     return phcsync_enter_(&run->recent.segment, position, 1, place);
 }

@@ -8,11 +8,14 @@ typedef struct {
     Py_buffer memory; /* if it lies over a buffer and not a file */
 } Timeline;
 
-static int timeline_find(Finder *self, uint64_t stamp, const int64_t *near_ns, phcsync_place_ *place)
+static int timeline_find(Finder *self, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *pair,
+                         phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
-    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    if (pair)
+        return phcsync_find_checked_(&self->clock, stamp, near_ns, pair, place, leeway);
 
-    return phcsync_find_(&self->clock, stamp, near_ns, now_ns, place);
+    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    return phcsync_find_(&self->clock, stamp, near_ns, now_ns, place, leeway);
 }
 
 static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -62,7 +65,7 @@ static PyObject *timeline_convert_at(Finder *self, PyObject *args)
         return NULL;
     int known = phcsync_is_fresh_(&self->clock, stamp, now_ns / 1000000000, &place) ||
                 phcsync_is_recent_(&self->clock, stamp, now_ns / 1000000000, &place);
-    phcsync_answer_(known ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place), &place,
+    phcsync_answer_(known ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place, NULL), &place,
                     &answer);
     return new_time(&answer);
 }
@@ -76,7 +79,8 @@ static PyObject *timeline_convert_checked_at(Finder *self, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "kkkk", &stamp, &pair.realtime_ns, &pair.raw_ns, &pair.error_ns))
         return NULL;
-    phcsync_answer_(phcsync_find_checked_(&self->clock, stamp, NULL, &pair, &place), &place, &answer);
+    phcsync_answer_(phcsync_find_checked_(&self->clock, stamp, NULL, &pair, &place, NULL), &place,
+                    &answer);
     return new_time(&answer);
 }
 

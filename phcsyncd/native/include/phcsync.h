@@ -162,10 +162,10 @@ extern int phcsync_gettime_(int, struct timespec *) __asm__("clock_gettime");
 enum { PHCSYNC_REALTIME_ = 0, PHCSYNC_RAW_ = 4, PHCSYNC_REALTIME_COARSE_ = 5, PHCSYNC_BOOTTIME_ = 7 };
 enum { PHCSYNC_CLOEXEC_ = 02000000 };
 
-/* Where a stamp lies: `offset` stamps into a segment that goes on for `room` more. */
+/* Where a stamp lies: `offset` stamps into a segment. So many `before` and `after` it lie there too. */
 typedef struct {
     struct phcsync_segment_ segment;
-    uint64_t offset, room, growth;
+    uint64_t offset, before, after, growth;
     int final;
 } phcsync_place_;
 
@@ -178,6 +178,8 @@ PHCSYNC_INLINE_ uint64_t phcsync_clock_ns_(int id)
 }
 
 PHCSYNC_INLINE_ uint64_t phcsync_min_(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+PHCSYNC_INLINE_ uint64_t phcsync_max_(uint64_t a, uint64_t b) { return a < b ? b : a; }
 
 PHCSYNC_INLINE_ uint64_t phcsync_apart_(uint64_t a_ns, uint64_t b_ns)
 {
@@ -211,10 +213,13 @@ PHCSYNC_INLINE_ int phcsync_enter_(const struct phcsync_segment_ *segment, uint6
     phcsync_copy_(&place->segment, segment);
     uint64_t span = (uint32_t)place->segment.span_epoch;
     place->offset = position - place->segment.first;
-    place->room = span - place->offset;
-    place->growth = 0;
+    place->before = place->after = place->growth = 0;
     place->final = final;
-    return place->offset < span ? 0 : PHCSYNC_OUT_OF_RANGE;
+    if (place->offset >= span)
+        return PHCSYNC_OUT_OF_RANGE;
+    place->before = place->offset;
+    place->after = span - place->offset - 1;
+    return 0;
 }
 
 PHCSYNC_INLINE_ int phcsync_answer_(int refusal, const phcsync_place_ *place, phcsync_time *out)
@@ -303,7 +308,8 @@ PHCSYNC_INLINE_ int phcsync_past_newest_(const phcsync_view_ *view, uint64_t pos
     uint64_t live_span = PHCSYNC_LOAD_(view->state->live_span);
 
     phcsync_on_live_line_(view->state, position, place);
-    place->room = live_span - place->offset;
+    place->before = place->offset;
+    place->after = live_span - place->offset - 1;
     if (place->offset < live_span)
         return 0;
 
@@ -311,9 +317,11 @@ PHCSYNC_INLINE_ int phcsync_past_newest_(const phcsync_view_ *view, uint64_t pos
     uint64_t age_ms = phcsync_scale_(place->offset, place->segment.rate) / 1000000 + 1;
     place->segment.bound_ns += age_ms * age_ms * PHCSYNC_LOAD_(view->state->drift_limit) / 2000000;
     place->segment.tags = (place->segment.tags & ~0xffULL) | PHCSYNC_HOLDOVER;
-    place->room = 1;
-    uint64_t latest_ns = view->now_ns + PHCSYNC_COARSE_LAG_NS_;
-    return (int64_t)phcsync_time_at_(place) > (int64_t)latest_ns ? PHCSYNC_FUTURE_ : 0;
+    place->before = place->after = 0;
+    if ((int64_t)phcsync_time_at_(place) <= (int64_t)(view->now_ns + PHCSYNC_COARSE_LAG_NS_))
+        return 0;
+    place->after = PHCSYNC_LOAD_(view->state->reach) - place->offset - 1;
+    return PHCSYNC_FUTURE_;
 }
 
 /* Always fills the place, so that even a refusal has a rough time. */
@@ -338,6 +346,53 @@ PHCSYNC_INLINE_ int phcsync_locate_(const void *store, uint64_t run, uint64_t po
     return phcsync_in_ring_(view->clock, &state->runs[run], position, place);
 }
 
+/* ---- Leeway: how far a stamp could move, and its search still take every turn that it took. A
+ * batch answers those neighbours with no search. Any other caller passes NULL. ---- */
+
+typedef struct {
+    uint64_t before, after; /* in stamps */
+    uint64_t run;           /* the one that was chosen, if there was no near_ns */
+    /* How far near_ns and the times that were held against it may move, together; and the greatest
+     * rate among those times. */
+    uint64_t slack_ns, rate;
+} phcsync_leeway_;
+
+PHCSYNC_INLINE_ void phcsync_begin_leeway_(phcsync_leeway_ *leeway, uint64_t stamp, uint64_t stamp_mask)
+{
+    phcsync_leeway_ all = {stamp - 1, stamp_mask - stamp, 0, UINT64_MAX, 0};
+
+    if (leeway)
+        *leeway = all;
+}
+
+PHCSYNC_INLINE_ void phcsync_narrow_(phcsync_leeway_ *leeway, uint64_t before, uint64_t after)
+{
+    if (leeway) {
+        leeway->before = phcsync_min_(leeway->before, before);
+        leeway->after = phcsync_min_(leeway->after, after);
+    }
+}
+
+/* The search goes another way from the stamp `edge` on, in any wrap. */
+PHCSYNC_INLINE_ void phcsync_stop_at_(phcsync_leeway_ *leeway, uint64_t stamp, uint64_t edge,
+                                      uint64_t mask)
+{
+    phcsync_narrow_(leeway, (stamp - edge) & mask, (edge - stamp - 1) & mask);
+}
+
+PHCSYNC_INLINE_ void phcsync_limit_slack_(phcsync_leeway_ *leeway, phcsync_wide_ slack_ns)
+{
+    if (leeway && slack_ns < leeway->slack_ns)
+        leeway->slack_ns = (uint64_t)slack_ns;
+}
+
+/* Compares two distances from near_ns. As it moves, one may grow while the other shrinks. */
+PHCSYNC_INLINE_ int phcsync_is_nearer_(phcsync_leeway_ *leeway, uint64_t a_ns, uint64_t b_ns)
+{
+    phcsync_limit_slack_(leeway, (phcsync_max_(a_ns, b_ns) - phcsync_min_(a_ns, b_ns)) / 2);
+    return a_ns < b_ns;
+}
+
 /* ---- Choosing among wraps and epochs ---- */
 
 PHCSYNC_INLINE_ uint64_t phcsync_run_count_(const struct phcsync_state_ *state)
@@ -352,7 +407,8 @@ PHCSYNC_INLINE_ int phcsync_holds_(const struct phcsync_run_ *run, uint64_t mask
 }
 
 /* The stamp's one place within the last wrap's worth of counting. */
-PHCSYNC_INLINE_ int phcsync_latest_(const phcsync_view_ *view, uint64_t stamp, phcsync_place_ *place)
+PHCSYNC_INLINE_ int phcsync_latest_(const phcsync_view_ *view, uint64_t stamp, phcsync_place_ *place,
+                                    phcsync_leeway_ *leeway)
 {
     const struct phcsync_state_ *state = view->state;
     uint64_t mask = view->clock->wrap_mask_, left = mask, runs = phcsync_run_count_(state);
@@ -363,10 +419,17 @@ PHCSYNC_INLINE_ int phcsync_latest_(const phcsync_view_ *view, uint64_t stamp, p
         uint64_t last = PHCSYNC_LOAD_(state->runs[i].first) + span - 1;
         uint64_t back = (last - stamp) & mask;
 
+        phcsync_stop_at_(leeway, stamp, last + 1, mask);
+        phcsync_stop_at_(leeway, stamp, last + 1 - span, mask);
+        phcsync_stop_at_(leeway, stamp, last - left, mask);
         if (back < span && back <= left) {
             if (found)
                 return PHCSYNC_AMBIGUOUS;
             refusal = phcsync_locate_(view, i, last - back, place);
+            if (leeway)
+                leeway->run = i;
+            if (refusal == PHCSYNC_FUTURE_)
+                phcsync_narrow_(leeway, place->before, place->after);
             if (refusal == PHCSYNC_FUTURE_ && span - back - 1 > mask)
                 refusal = phcsync_locate_(view, i, last - back - mask - 1, place);
             found = refusal != PHCSYNC_FUTURE_;
@@ -389,19 +452,29 @@ typedef struct {
 /* Offers `best` the one wrap of a run that lies within half a wrap of near_ns, if it has one. */
 PHCSYNC_INLINE_ void phcsync_offer_(phcsync_locator_ *locate, const void *store, uint64_t run,
                                     uint64_t first, uint64_t span, uint64_t mask, uint64_t stamp,
-                                    uint64_t near_ns, phcsync_choice_ *best)
+                                    uint64_t near_ns, phcsync_choice_ *best, phcsync_leeway_ *leeway)
 {
     uint64_t offset = (stamp - first) & mask;
     phcsync_place_ place;
 
+    phcsync_stop_at_(leeway, stamp, first, mask);
+    phcsync_stop_at_(leeway, stamp, first + span, mask);
     /* A jump of whole wraps lands at once, unless the system clock was stepped on the way. */
     for (int tries = 0; offset < span && tries < 4; tries++) {
         int refusal = locate(store, run, first + offset, &place);
         uint64_t time_ns = phcsync_time_at_(&place), apart_ns = phcsync_apart_(time_ns, near_ns);
         phcsync_wide_ wrap_ns = (phcsync_wide_)mask * place.segment.rate >> PHCSYNC_RATE_BITS_;
 
+        if (leeway) {
+            phcsync_wide_ past_edge_ns = wrap_ns ? (apart_ns + wrap_ns / 2) % wrap_ns : 0;
+
+            phcsync_narrow_(leeway, place.before, place.after);
+            phcsync_limit_slack_(leeway, past_edge_ns);
+            phcsync_limit_slack_(leeway, wrap_ns - past_edge_ns);
+            leeway->rate = phcsync_max_(leeway->rate, place.segment.rate);
+        }
         if (apart_ns <= wrap_ns / 2) {
-            if (refusal != PHCSYNC_FUTURE_ && apart_ns < best->apart_ns) {
+            if (refusal != PHCSYNC_FUTURE_ && phcsync_is_nearer_(leeway, apart_ns, best->apart_ns)) {
                 best->apart_ns = apart_ns;
                 best->refusal = refusal;
                 *best->place = place;
@@ -419,32 +492,15 @@ PHCSYNC_INLINE_ void phcsync_offer_(phcsync_locator_ *locate, const void *store,
 }
 
 PHCSYNC_OUTLINE_ int phcsync_nearest_(const phcsync_view_ *view, uint64_t stamp, uint64_t near_ns,
-                                      phcsync_place_ *place)
+                                      phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
 
     for (uint64_t i = 0, runs = phcsync_run_count_(view->state); i < runs; i++)
         phcsync_offer_(phcsync_locate_, view, i, PHCSYNC_LOAD_(view->state->runs[i].first),
                        PHCSYNC_LOAD_(view->state->runs[i].span), view->clock->wrap_mask_, stamp,
-                       near_ns, &best);
+                       near_ns, &best, leeway);
     return best.refusal;
-}
-
-/* Cuts place->room short of the first later stamp that another run holds too. */
-PHCSYNC_INLINE_ void phcsync_keep_unique_(const phcsync_view_ *view, uint64_t stamp,
-                                          phcsync_place_ *place)
-{
-    const struct phcsync_state_ *state = view->state;
-    uint64_t mask = view->clock->wrap_mask_, runs = phcsync_run_count_(state), holders = 0;
-
-    place->room = phcsync_min_(place->room, view->clock->stamp_mask_ - stamp + 1);
-    for (uint64_t i = 0; runs > 1 && i < runs; i++) {
-        const struct phcsync_run_ *run = &state->runs[i];
-        if (!phcsync_holds_(run, mask, stamp))
-            place->room = phcsync_min_(place->room, (PHCSYNC_LOAD_(run->first) - stamp) & mask);
-        else if (holders++)
-            place->room = 1;
-    }
 }
 
 PHCSYNC_INLINE_ int phcsync_is_stale_(const struct phcsync_state_ *state, uint64_t now_ns)
@@ -454,40 +510,43 @@ PHCSYNC_INLINE_ int phcsync_is_stale_(const struct phcsync_state_ *state, uint64
     return now_ns - PHCSYNC_LOAD_(state->newest_ns) + holdover_ns > 2 * holdover_ns;
 }
 
-PHCSYNC_INLINE_ int phcsync_decide_(const phcsync_view_ *view, uint64_t stamp,
-                                    const int64_t *near_ns, phcsync_place_ *place)
+/* Returns 0, or the status that refuses every answer that is not final. */
+PHCSYNC_INLINE_ int phcsync_doubt_(const struct phcsync_state_ *state, uint64_t now_ns)
 {
-    const struct phcsync_state_ *state = view->state;
-    int doubt = 0;
+    if (PHCSYNC_LOAD_(state->newest_ns) && phcsync_is_stale_(state, now_ns))
+        return PHCSYNC_STALE;
+    return PHCSYNC_LOAD_(state->ready) ? 0 : PHCSYNC_NOT_READY;
+}
 
+PHCSYNC_OUTLINE_ int phcsync_decide_(const phcsync_view_ *view, uint64_t stamp, const int64_t *near_ns,
+                                     phcsync_place_ *place, phcsync_leeway_ *leeway)
+{
     if (PHCSYNC_LOAD_(view->clock->header_->retired))
         return PHCSYNC_RETIRED;
     if (stamp - 1 >= view->clock->stamp_mask_)
         return PHCSYNC_OUT_OF_RANGE;
-    if (PHCSYNC_LOAD_(state->newest_ns) && phcsync_is_stale_(state, view->now_ns))
-        doubt = PHCSYNC_STALE;
-    else if (!PHCSYNC_LOAD_(state->ready))
-        doubt = PHCSYNC_NOT_READY;
-    if (!near_ns)
-        return doubt ? doubt : phcsync_latest_(view, stamp, place);
 
-    int refusal = phcsync_nearest_(view, stamp, (uint64_t)*near_ns, place);
+    int doubt = phcsync_doubt_(view->state, view->now_ns);
+
+    phcsync_begin_leeway_(leeway, stamp, view->clock->stamp_mask_);
+    if (!near_ns)
+        return doubt ? doubt : phcsync_latest_(view, stamp, place, leeway);
+
+    int refusal = phcsync_nearest_(view, stamp, (uint64_t)*near_ns, place, leeway);
     return doubt && (refusal || !place->final) ? doubt : refusal;
 }
 
 /* Returns 0 and the stamp's place, or the status that refuses it. */
-PHCSYNC_OUTLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp,
-                                   const int64_t *near_ns, uint64_t now_ns, phcsync_place_ *place)
+PHCSYNC_INLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp, const int64_t *near_ns,
+                                  uint64_t now_ns, phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     if (!clock->header_)
         return PHCSYNC_RETIRED;
     for (;;) {
         uint64_t sequence = phcsync_read_begin_(clock);
         phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
-        int refusal = phcsync_decide_(&view, stamp, near_ns, place);
+        int refusal = phcsync_decide_(&view, stamp, near_ns, place, leeway);
 
-        if (!refusal)
-            phcsync_keep_unique_(&view, stamp, place);
         if (phcsync_read_whole_(clock, sequence))
             return refusal;
     }
@@ -595,7 +654,7 @@ PHCSYNC_INLINE_ int phcsync_check_(const struct phcsync_state_ *state, const phc
 /* As phcsync_find_, and checked by the same state. The pair must be read after the event. */
 PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t stamp,
                                           const int64_t *near_ns, const phcsync_pair_ *pair,
-                                          phcsync_place_ *place)
+                                          phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     if (!clock->header_)
         return PHCSYNC_RETIRED;
@@ -603,10 +662,8 @@ PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t s
         uint64_t sequence = phcsync_read_begin_(clock);
         int refusal = 0;
 
-        if (near_ns || !phcsync_is_fresh_(clock, stamp, pair->realtime_ns / 1000000000u, place))
-            refusal = phcsync_find_(clock, stamp, near_ns, pair->realtime_ns, place);
-        else
-            place->room = 1;
+        if (near_ns || leeway || !phcsync_is_fresh_(clock, stamp, pair->realtime_ns / 1000000000u, place))
+            refusal = phcsync_find_(clock, stamp, near_ns, pair->realtime_ns, place, leeway);
         if (!refusal)
             refusal = phcsync_check_(clock->states_[sequence & 1], pair, place);
         if (phcsync_read_whole_(clock, sequence))
@@ -616,30 +673,34 @@ PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t s
 
 /* ---- Batches: find one stamp, then follow its line for as long as the stamps stay on it ---- */
 
+/* The `span` stamps from `first` on all lie in one segment. `place` is that of the first. */
 typedef struct {
-    uint64_t finds, now_ns;
-} phcsync_batch_;
+    uint64_t first, span;
+    phcsync_place_ place;
+} phcsync_line_;
 
-PHCSYNC_INLINE_ int phcsync_find_next_(const phcsync_clock *clock, phcsync_batch_ *batch,
-                                       uint64_t stamp, phcsync_place_ *place)
+/* Widens the line from the one stamp whose place it holds, as far as the search's leeway allows. */
+PHCSYNC_INLINE_ void phcsync_draw_(phcsync_line_ *line, uint64_t stamp, phcsync_leeway_ *leeway)
 {
-    if (batch->finds++ % 256 == 0)
-        batch->now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-    return phcsync_find_(clock, stamp, NULL, batch->now_ns, place);
+    phcsync_narrow_(leeway, line->place.before, line->place.after);
+    line->first = stamp - leeway->before;
+    line->span = leeway->before + 1 + leeway->after;
+    line->place.offset -= leeway->before;
 }
 
 #ifdef PHCSYNC_AVX2_
 /* With offset < 2^32 and rate = high * 2^32 + low, offset * rate >> 48 is exactly
  * (offset * high + (offset * low >> 32)) >> 16, and nothing overflows. */
 __attribute__((target("avx2"))) static inline size_t
-phcsync_follow_avx2_(const phcsync_place_ *place, const uint64_t *stamps, size_t n, int64_t *time_ns)
+phcsync_follow_avx2_(const phcsync_line_ *line, const uint64_t *stamps, size_t n, int64_t *time_ns)
 {
-    const __m256i start = _mm256_set1_epi64x((long long)stamps[0]);
+    const phcsync_place_ *place = &line->place;
+    const __m256i start = _mm256_set1_epi64x((long long)line->first);
     const __m256i offset = _mm256_set1_epi64x((long long)place->offset);
     const __m256i base = _mm256_set1_epi64x((long long)place->segment.time_ns);
     const __m256i low = _mm256_set1_epi64x((long long)place->segment.rate);
     const __m256i high = _mm256_srli_epi64(low, 32);
-    const __m256i most = _mm256_set1_epi64x((long long)(place->room - 1));
+    const __m256i most = _mm256_set1_epi64x((long long)(line->span - 1));
     const __m256i sign = _mm256_set1_epi64x(INT64_MIN);
     size_t i = 0;
 
@@ -657,29 +718,98 @@ phcsync_follow_avx2_(const phcsync_place_ *place, const uint64_t *stamps, size_t
 }
 #endif
 
-/* Answers the leading stamps that share the place of stamps[0], and returns how many: 1 or more. */
-PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_place_ *found, const uint64_t *stamps, size_t n,
+/* Answers the leading stamps that lie on the line, and returns how many. */
+PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_line_ *line, const uint64_t *stamps, size_t n,
                                        int64_t *time_ns, int64_t *bound_ns)
 {
-    const phcsync_place_ place = *found;
-    const uint64_t start = stamps[0];
+    const phcsync_place_ place = line->place;
+    const uint64_t first = line->first, span = line->span;
     size_t i = 0;
 
 #ifdef PHCSYNC_AVX2_
-    if (n >= 4 && stamps[3] - start < place.room && place.offset + place.room <= UINT32_MAX &&
+    if (n >= 4 && stamps[3] - first < span && place.offset + span <= UINT32_MAX &&
         !(bound_ns && place.growth) && __builtin_cpu_supports("avx2")) {
-        i = phcsync_follow_avx2_(&place, stamps, n, time_ns);
+        i = phcsync_follow_avx2_(line, stamps, n, time_ns);
         for (size_t j = 0; bound_ns && j < i; j++)
             bound_ns[j] = (int64_t)place.segment.bound_ns;
     }
 #endif
-    for (; i < n && (!i || stamps[i] - start < place.room); i++) {
-        uint64_t offset = stamps[i] - start + place.offset;
+    for (; i < n && stamps[i] - first < span; i++) {
+        uint64_t offset = stamps[i] - first + place.offset;
         time_ns[i] = (int64_t)(place.segment.time_ns + phcsync_scale_(offset, place.segment.rate));
         if (bound_ns)
             bound_ns[i] = (int64_t)(place.segment.bound_ns + phcsync_scale_(offset, place.growth));
     }
     return i;
+}
+
+/* ---- Batches in no order: choose the run and the wrap once, and then only look in the ring ---- */
+
+/* A line that answers fewer stamps than the first did not pay for its search, so the second many are
+ * then gathered. */
+enum { PHCSYNC_SHORT_LINE_ = 8, PHCSYNC_GATHERED_ = 128 };
+
+/* The `span` stamps from `first` on are settled, in one run, at the positions from `position` on. */
+typedef struct {
+    uint64_t first, span, position;
+    const struct phcsync_run_ *run;
+} phcsync_zone_;
+
+/* Answers by a whole search, and moves the zone to the stamp if that is settled. */
+PHCSYNC_OUTLINE_ void phcsync_find_zone_(const phcsync_view_ *view, uint64_t stamp,
+                                         const phcsync_pair_ *pair, phcsync_zone_ *zone,
+                                         phcsync_time *out)
+{
+    phcsync_place_ place;
+    phcsync_leeway_ leeway;
+    int refusal = phcsync_decide_(view, stamp, NULL, &place, &leeway);
+
+    if (!refusal && pair)
+        refusal = phcsync_check_(view->state, pair, &place);
+    if (phcsync_answer_(refusal, &place, out) || !place.final)
+        return;
+
+    const struct phcsync_run_ *run = &view->state->runs[leeway.run];
+    const struct phcsync_segment_ *last =
+        &view->clock->ring_[(PHCSYNC_LOAD_(run->end) - 1) & view->clock->slot_mask_];
+    uint64_t position = place.segment.first + place.offset;
+    uint64_t end = PHCSYNC_LOAD_(last->first) + (uint32_t)PHCSYNC_LOAD_(last->span_epoch);
+
+    zone->first = stamp - leeway.before;
+    zone->span = leeway.before + 1 + phcsync_min_(leeway.after, end - position - 1);
+    zone->position = position - leeway.before;
+    zone->run = run;
+}
+
+/* Answers each stamp, all by one state. They are checked if there is a pair. */
+PHCSYNC_INLINE_ void phcsync_gather_(const phcsync_clock *clock, const uint64_t *stamps, size_t n,
+                                     const phcsync_pair_ *pair, phcsync_time *__restrict answers)
+{
+    uint64_t sequence, now_ns = pair ? pair->realtime_ns : phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+
+    if (!clock->header_) {
+        for (size_t i = 0; i < n; i++)
+            phcsync_answer_(PHCSYNC_RETIRED, NULL, &answers[i]);
+        return;
+    }
+    do {
+        sequence = phcsync_read_begin_(clock);
+        phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
+        phcsync_zone_ zone = {0, 0, 0, NULL};
+
+        for (size_t i = 0; i < n; i++) {
+            uint64_t into = stamps[i] - zone.first;
+            phcsync_place_ place;
+
+            if (__builtin_expect(into < zone.span, 1))
+                phcsync_answer_(phcsync_in_ring_(clock, zone.run, zone.position + into, &place), &place,
+                                &answers[i]);
+            else if (!stamps[i] && zone.span) /* with a zone, the clock is not retired */
+                phcsync_answer_(PHCSYNC_OUT_OF_RANGE, NULL, &answers[i]);
+            else
+                phcsync_find_zone_(&view, stamps[i], pair, &zone, &answers[i]);
+        }
+    } while (!phcsync_read_whole_(clock, sequence));
 }
 
 /* ---- Opening ---- */
@@ -813,7 +943,7 @@ PHCSYNC_OUTLINE_ int phcsync_convert_older_(const phcsync_clock *clock, uint64_t
     if (phcsync_is_recent_(clock, stamp, now_s, &recent))
         return phcsync_answer_(0, &recent, out);
     uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-    return phcsync_answer_(phcsync_find_(clock, stamp, NULL, now_ns, &found), &found, out);
+    return phcsync_answer_(phcsync_find_(clock, stamp, NULL, now_ns, &found, NULL), &found, out);
 }
 
 static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
@@ -832,7 +962,7 @@ static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stam
     uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     phcsync_place_ place;
 
-    return phcsync_answer_(phcsync_find_(clock, stamp, &near_ns, now_ns, &place), &place, out);
+    return phcsync_answer_(phcsync_find_(clock, stamp, &near_ns, now_ns, &place, NULL), &place, out);
 }
 
 static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
@@ -841,31 +971,51 @@ static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t s
     phcsync_pair_ pair = phcsync_read_pair_(clock);
     phcsync_place_ place;
 
-    return phcsync_answer_(phcsync_find_checked_(clock, stamp, NULL, &pair, &place), &place, out);
+    return phcsync_answer_(phcsync_find_checked_(clock, stamp, NULL, &pair, &place, NULL), &place, out);
+}
+
+/* Converts the first stamp and those after it that share its line. Returns how many: 0 if it has no
+ * time. */
+PHCSYNC_INLINE_ size_t phcsync_convert_line_(const phcsync_clock *clock, const uint64_t *stamps,
+                                             size_t n, int64_t *time_ns, int64_t *bound_ns,
+                                             uint8_t *status)
+{
+    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    phcsync_leeway_ leeway;
+    phcsync_line_ line;
+
+    if (phcsync_find_(clock, stamps[0], NULL, now_ns, &line.place, &leeway))
+        return 0;
+    phcsync_draw_(&line, stamps[0], &leeway);
+    size_t done = phcsync_follow_(&line, stamps, n, time_ns, bound_ns);
+    if (status)
+        memset(status, (uint8_t)line.place.segment.tags, done);
+    return done;
 }
 
 static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
                                           size_t n, int64_t *time_ns, int64_t *bound_ns,
                                           uint8_t *status)
 {
-    phcsync_batch_ batch = {0, 0};
+    phcsync_time answers[PHCSYNC_GATHERED_];
     size_t refused = 0;
 
-    for (size_t i = 0, done; i < n; i += done) {
-        phcsync_place_ place;
-        int refusal = phcsync_find_next_(clock, &batch, stamps[i], &place);
-
-        if (refusal) {
-            time_ns[i] = PHCSYNC_NO_TIME;
+    for (size_t i = 0; i < n;) {
+        size_t done = phcsync_convert_line_(clock, stamps + i, n - i, time_ns + i,
+                                            bound_ns ? bound_ns + i : NULL, status ? status + i : NULL);
+        i += done;
+        if (done >= PHCSYNC_SHORT_LINE_ || i == n)
+            continue;
+        size_t count = phcsync_min_(n - i, PHCSYNC_GATHERED_);
+        phcsync_gather_(clock, stamps + i, count, NULL, answers);
+        for (size_t j = 0; j < count; j++, i++) {
+            time_ns[i] = answers[j].time_ns;
             if (bound_ns)
-                bound_ns[i] = PHCSYNC_NO_BOUND;
-            refused += done = 1;
-        } else {
-            done = phcsync_follow_(&place, stamps + i, n - i, time_ns + i,
-                                   bound_ns ? bound_ns + i : NULL);
+                bound_ns[i] = answers[j].bound_ns;
+            if (status)
+                status[i] = (uint8_t)answers[j].status;
+            refused += answers[j].time_ns == PHCSYNC_NO_TIME;
         }
-        if (status)
-            memset(status + i, refusal ? refusal : (uint8_t)place.segment.tags, done);
     }
     return refused;
 }

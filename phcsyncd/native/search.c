@@ -1,0 +1,65 @@
+/* Holds a stamp's place to the times that were asked for, and moves it onto another timescale. */
+#include "search.h"
+
+#define NS_PER_S 1000000000LL
+#define NS_PER_DAY (86400 * NS_PER_S)
+
+/* TaiSetting in model/segment.py. */
+typedef struct {
+    int64_t since_ns, offset_s;
+} TaiSetting;
+
+/* The most of `stamps` that take no longer than this, however their times are rounded. */
+static uint64_t stamps_within(uint64_t stamps, uint64_t rate, uint64_t duration_ns)
+{
+    phcsync_wide_ most = (phcsync_wide_)duration_ns << PHCSYNC_RATE_BITS_;
+
+    return (phcsync_wide_)stamps * rate <= most ? stamps : (uint64_t)(most / rate);
+}
+
+void keep_within_ns(phcsync_leeway_ *leeway, uint64_t rate, uint64_t earlier_ns, uint64_t later_ns)
+{
+    leeway->before = stamps_within(leeway->before, rate, earlier_ns);
+    leeway->after = stamps_within(leeway->after, rate, later_ns);
+}
+
+/* Whether the place's time is in a range. The leeway is kept to stamps of which the same is true. */
+static int is_between(const phcsync_place_ *place, int64_t earliest_ns, int64_t latest_ns,
+                      phcsync_leeway_ *leeway)
+{
+    int64_t time_ns = (int64_t)phcsync_time_at_(place);
+    int is_early = time_ns < earliest_ns, is_late = time_ns > latest_ns;
+
+    if (leeway) {
+        int64_t from_ns = is_early ? INT64_MIN : is_late ? latest_ns + 1 : earliest_ns;
+        int64_t to_ns = is_early ? earliest_ns - 1 : is_late ? INT64_MAX : latest_ns;
+
+        phcsync_narrow_(leeway, place->before, place->after); /* which mostly saves dividing */
+        keep_within_ns(leeway, place->segment.rate, phcsync_apart_(from_ns, time_ns),
+                       phcsync_apart_(time_ns, to_ns));
+    }
+    return !is_early && !is_late;
+}
+
+/* A segment from before the kernel was told the offset borrows the next that it was told, but only
+ * within the UTC day, as no leap second can lie between. Returns 0 if there is none. */
+static int64_t tai_offset_s(const Search *search, const phcsync_place_ *place, phcsync_leeway_ *leeway)
+{
+    const TaiSetting *setting = search->tai_settings.buf;
+    int64_t offset_s = (int16_t)(place->segment.tags >> 16);
+
+    for (size_t left = search->tai_settings.len / sizeof *setting; left && !offset_s; left--, setting++)
+        if (is_between(place, setting->since_ns / NS_PER_DAY * NS_PER_DAY, setting->since_ns, leeway))
+            offset_s = setting->offset_s;
+    return offset_s;
+}
+
+int admit(const Search *search, const phcsync_place_ *place, uint64_t *shift_ns, phcsync_leeway_ *leeway)
+{
+    int is_limited = search->earliest_ns > INT64_MIN || search->latest_ns < INT64_MAX;
+
+    if (is_limited && !is_between(place, search->earliest_ns, search->latest_ns, leeway))
+        return PHCSYNC_OUT_OF_RANGE;
+    *shift_ns = search->tai ? (uint64_t)tai_offset_s(search, place, leeway) * NS_PER_S : 0;
+    return search->tai && !*shift_ns ? PHCSYNC_OUT_OF_RANGE : 0;
+}

@@ -1,0 +1,24 @@
+/* What is asked beside the stamps, for one of them (reader.c) or a batch (finder.c). */
+#include "native.h"
+
+/* Search, in __init__.py. */
+typedef struct {
+    int follow, tai, checked;
+    int64_t earliest_ns, latest_ns;
+    Py_buffer tai_settings;
+} Search;
+
+/* Reads the system's clocks into `pair` and returns it, or returns NULL if nothing is to be checked. */
+static inline const phcsync_pair_ *pair_for(const Finder *finder, const Search *search, phcsync_pair_ *pair)
+{
+    if (!search->checked || !finder->clock.header_)
+        return NULL;
+    *pair = phcsync_read_pair_(&finder->clock);
+    return pair;
+}
+
+/* Keeps the leeway to stamps whose times are at most so much earlier and later, at this rate. */
+void keep_within_ns(phcsync_leeway_ *, uint64_t rate, uint64_t earlier_ns, uint64_t later_ns);
+
+/* Returns 0 and what moves the place's time onto TAI, if that was asked for; or OUT_OF_RANGE. */
+int admit(const Search *, const phcsync_place_ *, uint64_t *shift_ns, phcsync_leeway_ *);

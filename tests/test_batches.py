@@ -1,0 +1,109 @@
+"""A batch shares one search among many stamps, and must answer as if each had had its own."""
+
+import random
+from array import array
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import phcsyncd
+from phcsyncd import native
+from phcsyncd.answers import find_all
+from phcsyncd.clock import lookup
+from phcsyncd.model.segment import pack_segment
+from tests.scenes import in_history, in_shared_memory, random_scene
+from tests.timelines import segment
+
+SEEDS = st.integers(0, 2**32)
+STORES = pytest.mark.parametrize(
+    "keep",
+    [in_shared_memory, in_history, partial(in_history, damaged=3)],
+    ids=["shared memory", "history", "damaged history"],
+)
+
+
+def some_order(rng, stamps):
+    """Ordered, nearly so, backwards or shuffled; and perhaps with many zeros."""
+    jitter, sign = rng.choice([0, 0, 5, 10**6]), rng.choice([1, 1, -1])
+    order = sorted(range(len(stamps)), key=lambda i: sign * i + rng.uniform(0, jitter))
+    zeros = rng.choice([0, 0, 0.3])
+    return memoryview(array("Q", [0 if rng.random() < zeros else stamps[i] for i in order]))
+
+
+def log_of(scene, rng):
+    positions = [p for line in scene.segments for p in range(line.first - 2, line.end + 2)]
+    positions += range(positions[-1], positions[-1] + 25)
+    return some_order(rng, [p % 2**scene.stamp_bits for p in positions])
+
+
+def a_time_in(scene, rng):
+    line = rng.choice(scene.segments)
+    return rng.randint(line.time_ns - 2, line.end_ns + 2)
+
+
+def singly(convert, stamps):
+    return [convert(stamps[i : i + 1])[0] for i in range(len(stamps))]
+
+
+@STORES
+@settings(max_examples=60)
+@given(seed=SEEDS)
+def test_a_batch_answers_as_its_stamps_do_alone(keep, seed):
+    rng = random.Random(seed)
+    scene = random_scene(rng)
+    stamps, near_ns = log_of(scene, rng), rng.choice([None, a_time_in(scene, rng)])
+    within_ns = near_ns and rng.choice([None, abs(near_ns - a_time_in(scene, rng))])
+    with keep(scene, rng) as store:
+        to = rng.choice(["realtime", "tai"]) if store.knows_tai() else "realtime"
+        convert = partial(lookup.convert, store, near_ns=near_ns, to=to, within_ns=within_ns)
+        assert list(convert(stamps)) == singly(convert, stamps)
+
+
+@STORES
+@settings(max_examples=60)
+@given(seed=SEEDS)
+def test_a_log_is_followed_in_one_batch_as_it_is_stamp_by_stamp(keep, seed):
+    rng = random.Random(seed)
+    scene = random_scene(rng)
+    stamps, near_ns = log_of(scene, rng), a_time_in(scene, rng)
+    within_ns = rng.choice([None, abs(near_ns - a_time_in(scene, rng))])
+    with keep(scene, rng) as store:
+        to = rng.choice(["realtime", "tai"]) if store.knows_tai() else "realtime"
+        whole, apart = (lookup.Follower(store, near_ns, to, within_ns) for _ in range(2))
+        assert list(whole.convert(stamps)) == singly(apart.convert, stamps)
+        assert whole.cursor == apart.cursor
+
+
+@settings(max_examples=100)
+@given(seed=SEEDS)
+def test_blanks_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
+    rng = random.Random(seed)
+    scene = random_scene(rng)
+    stamps, masks = log_of(scene, rng), (2**scene.stamp_bits - 1, 2**scene.wrap_bits - 1)
+    with in_history(scene, rng) as store:
+        runs = list(store._plan._runs_and_holes)  # noqa: SLF001
+        runs += rng.sample(runs, rng.randint(0, 1))
+        runs = [run._replace(is_width_known=rng.random() < 0.8) for run in runs]
+        line = rng.choice(scene.segments)
+        lost = pack_segment(segment(line.first + 7, a_time_in(scene, rng), line.rate, 0))
+        runs.append(native.ArchiveRun(lost, lost, rng.randint(1, 99), *masks, True, len(runs)))
+        blanks = [tuple(sorted(a_time_in(scene, rng) for _ in "ab"))][: rng.randint(0, 1)]
+        archive = native.Archive(tuple(runs), tuple(blanks), masks[1], store)
+        cursor = rng.choice([None, *[native.Cursor(a_time_in(scene, rng))] * 3])
+
+        def convert(stamps):
+            return find_all(archive, stamps, cursor, native.Search()).times
+
+        assert list(convert(stamps)) == singly(convert, stamps)
+
+
+def test_the_scenes_give_every_kind_of_answer():
+    statuses = set()
+    for seed in range(20):
+        rng = random.Random(seed)
+        scene = random_scene(rng)
+        with in_shared_memory(scene, rng) as store:
+            statuses |= set(lookup.convert(store, log_of(scene, rng)).status)
+    assert statuses >= {*range(1, phcsyncd.Status.NOT_READY), phcsyncd.Status.OUT_OF_RANGE}
