@@ -12,7 +12,7 @@ NEW_VENV = $(or $(PYTHON),$(error Python 3.11 or later is needed, with venv and 
 
 VENV := .venv
 BIN := $(VENV)/bin
-C_SOURCES := $(wildcard phcsyncd/native/*.[ch] phcsyncd/native/include/*.h)
+C_SOURCES := $(wildcard phcsyncd/native/*.[ch] phcsyncd/native/*/*.[ch])
 
 # What the tests and benchmarks use, by Debian 12's names.
 PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs ibverbs-providers \
@@ -118,4 +118,4 @@ uninstall:
 		rm "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info phcsyncd/native/*.so
+	rm -rf $(VENV) build dist *.egg-info phcsyncd/native/*.so phcsyncd/native/*/*.so

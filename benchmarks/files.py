@@ -1,31 +1,64 @@
-"""`phcsyncd convert` on files and histories. Each figure is a whole command, start-up included."""
+"""`convert` and `latency` on files. Each figure is a whole command's CPU time, with its start."""
 
 import struct
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
 
 import phcsyncd
-from benchmarks.common import HEADINGS, compare, earlier_segments, head, row, timed
+from benchmarks.common import HEADINGS, compare, earlier_segments, head, row, timed, verdict
 from phcsyncd.history.records import Description
 from phcsyncd.history.writer import NS_PER_DAY
 from phcsyncd.model.segment import Segment
 from tests import histories
 from tests.harness import COMMAND, run
 
-ROWS = 2_000_000
+ROWS, ROUNDS = 10_000_000, 3
+PAYLOAD_BYTES = 128
 SEGMENTS_A_DAY = 150_000
 END = Segment(2**47 + 2**46, 20_000 * NS_PER_DAY, int(6.4 * 2**48), 640, 1, 1, 1, True, 37, 25_000)
-CSV_COPY = """
-import csv, sys
-with open(sys.argv[1], newline="") as source, open(sys.argv[2], "w", newline="") as copy:
-    csv.writer(copy).writerows(csv.reader(source))
+
+POLARS_CSV = """
+import sys, numpy as np, phcsyncd, polars as pl
+history, source, target = sys.argv[1:]
+frame = pl.read_csv(source)
+times = phcsyncd.open_history(history, "nic").convert_many(frame["stamp"].to_numpy())
+added = {f"stamp_{name}": np.asarray(getattr(times, name)) for name in ("time_ns", "bound_ns", "status")}
+frame.hstack(pl.DataFrame(added)).write_csv(target)
+"""
+#: It reads the result itself, so that its table has that shape and those values at no cost.
+PYARROW = """
+import sys, pyarrow.parquet as pq
+pq.write_table(pq.ParquetFile(sys.argv[1]).read(), sys.argv[2])
+"""
+#: The delays in ticks, so it is spared the conversion and the bounds.
+POLARS_LATENCY = """
+import sys, polars as pl
+delays = pl.read_csv(sys.argv[1], columns=["post", "cqe"]).select(pl.col("cqe") - pl.col("post"))
+print([delays["cqe"].quantile(q, "nearest") for q in (0, 0.5, 0.9, 0.99, 0.999, 1)])
 """
 # A fresh, small parent, since a child's peak starts at its parent's.
-PEAK = """
+MEASURE = """
 import os, sys
-print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)
+_, status, used = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+sys.exit(status != 0)
 """
+
+
+class Cost(NamedTuple):
+    cpu_ns: float
+    peak_mb: float
+
+
+def cost(command):
+    cpu_s, peak_kib = run(sys.executable, "-S", "-c", MEASURE, *command).stdout.split()[-2:]
+    return Cost(float(cpu_s) * 1e9, int(peak_kib) * 1024 / 1e6)
 
 
 def write_history(folder, days):
@@ -34,80 +67,136 @@ def write_history(folder, days):
 
 
 def stamps(count):
-    return range(END.first - count * 50_000, END.first, 50_000)
+    gaps = np.random.default_rng(1).integers(1, 100_000, count)
+    return END.first - 10**9 - np.cumsum(gaps)[::-1]
+
+
+def log(count):
+    numbers = np.arange(count)
+    columns = {"wr_id": numbers, "stamp": stamps(count), "qp": numbers % 64}
+    return pl.DataFrame(columns).with_columns(bytes=4096)
 
 
 def write_csv(path, count):
-    rows = (f"{i},{stamp},{i % 64},4096\n" for i, stamp in enumerate(stamps(count)))
-    path.write_text("".join(["wr_id,stamp,qp,bytes\n", *rows]))
-    return path
+    log(count).write_csv(path)
+
+
+def write_parquet(path, count):
+    pq.write_table(log(count).to_arrow(), path)
+
+
+def write_pairs(path, count):
+    ticks = np.random.default_rng(2).lognormal(6.5, 0.7, count).astype(int)
+    log(count).rename({"stamp": "post"}).with_columns(cqe=pl.col("post") + ticks).write_csv(path)
+
+
+def write_packets(path, header, fields, count):
+    with path.open("wb") as file:
+        file.write(header)
+        for some in np.array_split(stamps(count), count // 100_000):
+            file.write(np.column_stack(np.broadcast_arrays(*fields(some))).astype("<u4").tobytes())
 
 
 def write_pcap(path, count):
-    packets = (
-        struct.pack("<4I", *divmod(stamp, 10**9), 128, 128) + bytes(128) for stamp in stamps(count)
-    )
-    path.write_bytes(struct.pack("<IHH4I", 0xA1B23C4D, 2, 4, 0, 0, 65535, 1) + b"".join(packets))
-    return path
+    def fields(stamps):
+        return *np.divmod(stamps, 10**9), PAYLOAD_BYTES, PAYLOAD_BYTES, *[0] * (PAYLOAD_BYTES // 4)
+
+    write_packets(path, struct.pack("<IHH4I", 0xA1B23C4D, 2, 4, 0, 0, 65535, 1), fields, count)
 
 
-def main():
-    head(*HEADINGS)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        day, fortnight, out = (
-            write_history(folder / "1", 1),
-            write_history(folder / "14", 14),
-            folder / "out",
-        )
+def write_pcapng(path, count):
+    def fields(stamps):
+        length, payload = PAYLOAD_BYTES + 32, [0] * (PAYLOAD_BYTES // 4)
+        return 6, length, 0, *np.divmod(stamps, 2**32), *[PAYLOAD_BYTES] * 2, *payload, length
 
-        def convert(path):
-            return [
-                *COMMAND,
-                "convert",
-                "--clock",
-                "nic",
-                "--history",
-                day,
-                "--input",
-                path,
-                "--output",
-                out,
-            ]
+    section = struct.pack("<3IHHqI", 0x0A0D0D0A, 28, 0x1A2B3C4D, 1, 0, -1, 28)
+    interface = struct.pack("<2IHHIHHB7xI", 1, 32, 1, 0, 65535, 9, 1, 9, 32)
+    write_packets(path, section + interface, fields, count)
 
-        def rounds(ours, theirs, count=5):
-            return [(timed(lambda: run(*ours)), timed(lambda: run(*theirs))) for _ in range(count)]
 
-        def peak_mb(path):
-            return (
-                f"{int(run(sys.executable, '-S', '-c', PEAK, *convert(path)).stdout) / 1000:.0f} MB"
-            )
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.day = folder, write_history(folder / "1", 1)
+        self.clock = ["--clock", "nic", "--history", self.day]
 
-        for kind, write, baseline, command, most in (
-            ("CSV", write_csv, "a copy through `csv`", [sys.executable, "-c", CSV_COPY], 2),
-            ("pcap", write_pcap, "`editcap -t`", ["editcap", "-F", "nsecpcap", "-t", "1"], 3),
+    def case(self, what, write, suffix, baseline, theirs, most, most_mb, ours=None):
+        """`theirs` and `ours` take an input and an output, and return a command."""
+        large, small, out, copy = (self.folder / f"{name}{suffix}" for name in "abcd")
+        write(large, ROWS)
+        write(small, ROWS // 10)
+        ours, rounds = ours or self.convert, []
+        for _ in range(ROUNDS):
+            commands = ours(small, copy), ours(large, out), theirs(large, out, copy)
+            for path in (out, copy):
+                path.unlink(missing_ok=True)  # freeing an old output is no part of the work
+            rounds.append(list(map(cost, commands)))
+        tenth, whole, other = zip(*rounds, strict=True)
+        for name, against, costs, limit in (
+            (what, baseline, other, most),
+            ("the same", "a tenth of it", tenth, 11),
         ):
-            large, small = write(folder / "large", ROWS), write(folder / "small", ROWS // 10)
-            compare(
-                f"{kind}, 2 million stamps",
-                baseline,
-                rounds(convert(large), [*command, large, out]),
-                most,
-            )
-            compare("the same", "a tenth of it", rounds(convert(large), convert(small), 3), 11)
-            row("its peak memory", peak_mb(large), "a tenth of it", peak_mb(small), "", "the same")
-
-        stamp = END.first - 10**9
-        one = [*COMMAND, "convert", "--clock", "nic", stamp, "--history"]
-        compare(
-            "one stamp from 14 days of history",
-            "from one day",
-            rounds([*one, fortnight], [*one, day], 15),
-            2,
+            pairs = [(a.cpu_ns, b.cpu_ns) for a, b in zip(whole, costs, strict=True)]
+            compare(name, against, pairs, limit)
+        peak_mb, tenth_mb = (max(each.peak_mb for each in costs) for costs in (whole, tenth))
+        target = verdict(peak_mb, most_mb, " MB")
+        row(
+            "its peak memory",
+            f"{peak_mb:.0f} MB",
+            "a tenth of it",
+            f"{tenth_mb:.0f} MB",
+            "",
+            target,
         )
+        for path in (large, small, out, copy):
+            path.unlink(missing_ok=True)
+
+    def convert(self, path, out):
+        return [*COMMAND, "convert", *self.clock, "--input", path, "--output", out]
+
+    def latency(self, path, out):
+        return [*COMMAND, "latency", path, "--start", "post", "--end", "cqe", *self.clock]
+
+    def files(self):
+        python = sys.executable, "-c"
+        self.case(
+            *("CSV", write_csv, ".csv", "Polars `read_csv`, `convert_many`, `write_csv`"),
+            *(lambda path, _, copy: [*python, POLARS_CSV, self.day, path, copy], 1, 100),
+        )
+        for kind, write, name in (
+            ("pcap", write_pcap, "nsecpcap"),
+            ("pcapng", write_pcapng, "pcapng"),
+        ):
+            editcap = ["editcap", "-F", name, "-t", "1"]
+            self.case(
+                *(kind, write, f".{kind}", "`editcap -t`"),
+                *(lambda path, _, copy, editcap=editcap: [*editcap, path, copy], 0.6, 100),
+            )
+        self.case(
+            *("Parquet", write_parquet, ".parquet", "pyarrow reading and writing the result"),
+            *(lambda _, out, copy: [*python, PYARROW, out, copy], 1.5, 400),
+        )
+        self.case(
+            *("`latency` on CSV", write_pairs, ".csv", "the same percentiles in Polars"),
+            *(lambda path, *_: [*python, POLARS_LATENCY, path], 1, 100 + 16 * ROWS // 10**6),
+            self.latency,
+        )
+
+    def histories(self):
+        fortnight, stamp = write_history(self.folder / "14", 14), END.first - 10**9
+        one = [*COMMAND, "convert", "--clock", "nic", stamp, "--history"]
+        rounds = [[cost([*one, path]).cpu_ns for path in (fortnight, self.day)] for _ in range(15)]
+        compare("one stamp from 14 days of history", "from one day", rounds, 2)
 
         def in_process(path):
             return timed(lambda: phcsyncd.open_history(path, "nic").convert(stamp))
 
-        pairs = [(in_process(fortnight), in_process(day)) for _ in range(51)]
+        pairs = [(in_process(fortnight), in_process(self.day)) for _ in range(51)]
         compare("the same, `open_history` and `convert` alone", "from one day", pairs)
+
+
+def main():
+    head(*HEADINGS)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder))
+        bench.files()
+        bench.histories()

@@ -3,10 +3,11 @@
 import contextlib
 import mmap
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
-from phcsyncd import native
+from phcsyncd import frames, native
 from phcsyncd.native import Time as Time
 
 #: The time of a stamp that got none: INT64_MIN, which is NumPy's NaT.
@@ -43,6 +44,14 @@ class Times(Sequence[Time]):
     def epoch(self) -> memoryview:
         return self._column("epoch", "I")
 
+    def to_pandas(self) -> Any:
+        """A DataFrame over the same memory, with nulls where there is no time."""
+        return frames.to_pandas(self)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """What `pyarrow.table`, Polars and DuckDB ask for."""
+        return frames.to_arrow(self).__arrow_c_stream__(requested_schema)
+
     def __len__(self) -> int:
         return len(self.time_ns)
 
@@ -55,6 +64,8 @@ class Times(Sequence[Time]):
         return list(map(Time, *fields)) if isinstance(index, slice) else Time(*fields)
 
     def __iter__(self) -> Iterator[Time]:
+        if "polars" in sys.modules:  # it may be Polars that asks
+            frames.introduce_to_polars(Time)
         return map(Time, self.time_ns, self.bound_ns, self.status, self.epoch)
 
     def __eq__(self, other: object) -> bool:

@@ -2,15 +2,21 @@
 
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.errors import InvalidStamp
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import Integers
+from phcsyncd.stamps import Dotted, not_a_count
 from phcsyncd.status import STATUS_WORDS
 
 #: Two more statuses, for cells that hold no stamp. They exist only in files.
 BLANK, INVALID = 254, 255
 WORDS = STATUS_WORDS | {BLANK: "blank", INVALID: "invalid"}
+#: Masks a value that was written as a time, until it is known whether its clock counts time.
+DOTTED = 253
 #: Only this many faults are explained. The rest are counted.
 MAX_REASONS = 5
 
@@ -18,11 +24,11 @@ _Cell = TypeVar("_Cell")
 
 
 class Column(NamedTuple):
-    #: 0 where masked.
-    values: "array[int]"
+    #: 0 where blank or invalid.
+    values: Integers
     #: Takes an index into `values`, and says where that row is in its file: "line 7".
     where: Callable[[int], str]
-    #: A byte a row: 0, BLANK or INVALID. It may be empty if all would be 0.
+    #: A byte a row: 0, BLANK, INVALID or DOTTED. It may be empty if all would be 0.
     mask: bytes = b""
     #: What is wrong with the first few invalid cells.
     reasons: Sequence[str] = ()
@@ -31,9 +37,41 @@ class Column(NamedTuple):
     def empty(cls) -> "Column":
         return cls(array("Q"), lambda row: "")
 
-    def masked(self) -> dict[int, int]:
-        """The status of each row that holds no value."""
-        return {row.start(): ord(row.group()) for row in re.finditer(rb"[^\0]", self.mask)}
+    def take(self, rows: Integers) -> "Column":
+        mask = self.mask and bulk.take(self.mask, rows).tobytes()
+        return Column(
+            bulk.take(self.values, rows), lambda i: self.where(rows[i]), mask, self.reasons
+        )
+
+    def for_clock(self, counts_time: bool) -> "Column":
+        """With no row left DOTTED."""
+        if DOTTED not in self.mask:
+            return self
+        if counts_time:
+            return self._replace(mask=self.mask.replace(bytes([DOTTED]), bytes(1)))
+        return self.without(list(rows_with(DOTTED, self.mask)), not_a_count)
+
+    def without(self, rows: Sequence[int], why: Callable[[int], str]) -> "Column":
+        """Make some rows invalid. `why` takes the value of one."""
+        values, mask = array("Q", bytes(self.values)), bytearray(self.mask or len(self.values))
+        reasons = [f"{self.where(row)}: {why(values[row])}" for row in islice(rows, MAX_REASONS)]
+        for row in rows:
+            values[row], mask[row] = 0, INVALID
+        return Column(values, self.where, bytes(mask), [*self.reasons, *reasons])
+
+
+def rows_with(byte: int, mask: bytes | bytearray) -> Iterator[int]:
+    return (match.start() for match in re.finditer(re.escape(bytes([byte])), mask))
+
+
+def unsigned(column: Column) -> Column:
+    """For one whose values were stored as int64."""
+    signed = bulk.view(memoryview(column.values).cast("B"), "q")
+    column = column._replace(values=bulk.view(signed.cast("B"), "Q"))
+    if bulk.outline(signed, 0).least >= 0:
+        return column
+    negative = [row for row, value in enumerate(signed) if value < 0]
+    return column.without(negative, lambda v: f"{v - 2**64} is negative; store stamps as unsigned")
 
 
 def read_column(
@@ -50,5 +88,6 @@ def read_column(
             if len(reasons) < MAX_REASONS:
                 reasons.append(f"{where(row)}: {error}")
         else:
-            values[row], mask[row] = (0, BLANK) if value is None else (value, 0)
+            values[row] = value or 0
+            mask[row] = BLANK if value is None else DOTTED * isinstance(value, Dotted)
     return Column(values, where, bytes(mask), reasons)

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
-from phcsyncd import native
+from phcsyncd import frames, native
 from phcsyncd.errors import InvalidStamp
 
 MAX_STAMP = 2**64 - 1
@@ -15,6 +15,7 @@ MAX_STAMPS_PER_CALL = 4096
 
 _HEX = re.compile(r"0[xX][0-9a-fA-F]{1,32}")
 _FLOAT = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_DOTTED = re.compile(r"[0-9]{1,11}\.[0-9]{9}")
 _NO_FLOATS = "a float can't hold every stamp exactly, so keep stamps as integers"
 
 
@@ -31,6 +32,25 @@ def parse_stamp(text: str) -> int:
     return stamp
 
 
+class Dotted(int):
+    """Nanoseconds that were written as a time, and so are a stamp only on a PHC."""
+
+
+def parse_stamp_or_time(text: str) -> int:
+    """Also read seconds, a dot and nine digits, as linuxptp and tshark print a PHC's time."""
+    if _DOTTED.fullmatch(text) and (time_ns := Dotted(text.replace(".", ""))) <= MAX_STAMP:
+        return time_ns
+    return parse_stamp(text)
+
+
+def not_a_count(time_ns: int) -> str:
+    """Why a Dotted is no stamp of the clock that it was given to."""
+    return (
+        f"{time_ns // 10**9}.{time_ns % 10**9:09} is a time, and this clock's stamps are counts; "
+        "for PHC time give the NIC's .phc clock, and no --packed"
+    )
+
+
 def _why_not(text: str) -> str:
     if not _FLOAT.fullmatch(text) or text.lstrip("+").isdigit():
         return "write a whole number, in decimal or with 0x"
@@ -38,7 +58,7 @@ def _why_not(text: str) -> str:
         return "it is negative; print stamps as unsigned"
     return (
         "it is a float, and may have been rounded, as spreadsheets do; "
-        "take the whole number from the original log"
+        "take the whole number from the original log, or PHC time with a dot and all nine digits"
     )
 
 
@@ -60,7 +80,8 @@ def as_buffer(stamps: Any) -> memoryview:
     try:
         view = memoryview(stamps)
     except (TypeError, ValueError):
-        return _from_iterable(stamps)
+        column = frames.stamps_in(stamps)
+        return _from_iterable(stamps) if column is None else as_buffer(column)
     code = view.format.lstrip("@=<")
     if code[:1] in (">", "!"):
         raise InvalidStamp("the buffer is big-endian; swap it to the host's byte order")
@@ -89,7 +110,7 @@ def _from_iterable(stamps: Any) -> memoryview:
     try:
         return memoryview(array("Q", values))
     except (OverflowError, TypeError):
-        return memoryview(array("Q", map(as_stamp, values)))
+        return memoryview(array("Q", (0 if v is None else as_stamp(v) for v in values)))
 
 
 def unpack(stamp: int) -> int:

@@ -5,7 +5,7 @@ import io
 from phcsyncd.convert.captures import CaptureClocks, convert_capture
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.convert.converter import Conversion
-from phcsyncd.convert.tables import convert_table
+from phcsyncd.convert.tables import Table, TableClocks, convert_tables
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.codec import CaptureFormat
 from phcsyncd.formats.input_file import Dialect, InputFile
@@ -26,10 +26,13 @@ def filled(text):
     )
 
 
-def convert(data, *columns, name="file", clock="nic", **dialect):
+def convert(data, *columns, name="file", clock="nic", writer="", **dialect):
     file = InputFile(io.BytesIO(data), name, dialect=Dialect(**dialect))
-    store = store_opener(HISTORY, "", print)(clock)
-    codec, rest = recognise(file), (Conversion(), Tally())
+    store = store_opener([HISTORY], "", print)(clock)
+    codec, how, tally = recognise(file), Conversion(), Tally()
     if isinstance(codec, CaptureFormat):
-        return b"".join(convert_capture(file, codec, CaptureClocks({"": store}), *rest))
-    return b"".join(convert_table(file, codec, columns, store, *rest))
+        return b"".join(convert_capture(file, codec, CaptureClocks({"": store}), how, tally))
+    clocks = TableClocks(columns, [store] * (len(columns) or 1))
+    return b"".join(
+        convert_tables([Table(file, codec, how)], clocks, writer or codec.written_as, tally)
+    )

@@ -31,8 +31,12 @@ def pcap(counts, order="<", units=S, link_type=1, payloads=None):
 
 class Pcapng:
     def __init__(self, order="<", options=()):
-        self.order, self.data = order, b""
+        self.order, self._data = order, bytearray()
         self.block(0x0A0D0D0A, "IHHq", 0x1A2B3C4D, 1, 0, -1, options=options)
+
+    @property
+    def data(self):
+        return bytes(self._data)
 
     def block(self, kind, layout, *fields, options=()):
         body = struct.pack(self.order + layout, *fields)
@@ -41,7 +45,7 @@ class Pcapng:
                 struct.pack(self.order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
             )
         length = struct.pack(self.order + "I", len(body) + 12)
-        self.data += struct.pack(self.order + "I", kind) + length + body + length
+        self._data += struct.pack(self.order + "I", kind) + length + body + length
         return self
 
     def interface(self, *options, link_type=1):
@@ -51,6 +55,32 @@ class Pcapng:
         return self.block(
             6, "5I64s", interface, *divmod(count, 2**32), 61, 61, payload, options=options
         )
+
+
+def blocks_of(data):
+    """Yield each one's byte order, kind and body."""
+    at = 0
+    while at < len(data):
+        if data[at : at + 4] == b"\n\r\r\n":
+            order = "<" if data[at + 8] == 0x4D else ">"
+        kind, length = struct.unpack_from(order + "II", data, at)
+        yield order, kind, data[at + 8 : at + length - 4]
+        at += length
+
+
+def unremarked(data):
+    """Less the comments on its conversion, which are each block's last option."""
+    if not data.startswith(b"\n\r\r\n"):
+        return data
+    kept = bytearray()
+    for order, kind, body in blocks_of(data):
+        if (at := body.find(b"Converted by phcsyncd")) >= 0:
+            if kind == 5:
+                continue
+            body = body[: at - 4] + bytes(4 * (at - 4 > {0x0A0D0D0A: 16, 1: 8}[kind]))
+        length = struct.pack(order + "I", len(body) + 12)
+        kept += struct.pack(order + "I", kind) + length + body + length
+    return kept
 
 
 def tshark(data, field="frame.time_epoch"):
@@ -159,9 +189,9 @@ def test_only_what_is_marked_not_to_be_copied_is_dropped(order, kept):
     data = bytearray(customised(order, stamps, kept + UNCOPYABLE, [0x40000BAD, 0xBAD, 0x40000BAD]))
     (header_bytes,) = struct.unpack_from(order + "I", data, 4)
     struct.pack_into(order + "q", data, 16, len(data) - header_bytes)
-    got = convert(bytes(data) * 300)  # sections, and more than is read at once
-    assert got == customised(order, times_ns, kept, [0xBAD]) * 300
-    assert tshark(got) == times_ns * 300
+    got = convert(bytes(data) * 2400)  # sections, and more than is read at once
+    assert unremarked(got) == customised(order, times_ns, kept, [0xBAD]) * 2400
+    assert tshark(got) == times_ns * 2400
 
 
 @pytest.mark.parametrize("order", "<>")
@@ -178,7 +208,7 @@ def test_damaged_options_cost_a_packet_neither_its_time_nor_its_other_options():
         data = Pcapng().interface((9, b"\x09")).packet(count, 0, [*options, (1, b"long")]).data
         return data.replace(b"\x04\x00long", b"\xff\x00long")
 
-    assert convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text"))) == capture(T0)
+    assert unremarked(convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text")))) == capture(T0)
 
 
 def test_mixed_hardware_and_software_stamps_are_refused():
@@ -215,9 +245,10 @@ def as_linux_stamps(ways, step_ns=1000):
 
 @pytest.mark.parametrize("mark", MARKS)
 def test_sent_packets_keep_their_software_stamps(mark):
-    ways = "srrsrs" * 600  # more than is read at once
+    ways = "srrsrs" * 2400  # more than is read at once
     times_ns, stamps = as_linux_stamps(ways)
-    assert convert(directed(ways, stamps, mark), clock="nic.phc") == directed(ways, times_ns, mark)
+    got = convert(directed(ways, stamps, mark), clock="nic.phc")
+    assert unremarked(got) == directed(ways, times_ns, mark)
 
 
 @pytest.mark.slow
@@ -271,7 +302,7 @@ def test_a_pause_is_no_mixture():
 
 
 def test_a_capture_of_many_chunks_that_is_cut_short():
-    stamps = range(FIRST, FIRST + 10_000)
+    stamps = range(FIRST, FIRST + 15_000)
     capture = Pcapng().interface()
     for stamp in stamps:
         capture.packet(stamp)

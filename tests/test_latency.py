@@ -1,9 +1,11 @@
 import json
+from array import array
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd.analysis.latency import histogram
+from phcsyncd.analysis.ranks import Pile, Ranks
 from tests.converting import HISTORY
 from tests.harness import cli, settled, simulated
 from tests.histories import FIRST, T0, S
@@ -26,12 +28,13 @@ def test_percentiles_of_two_columns_raw_or_converted():
         "p99.9": 99_900,
         "max": 100_000,
     }
-    assert got["bound_ns"] == {"p50": 200, "max": 200}
+    # 2 * 100 ns * delay / 2 ms and 1 for rounding that up; a tick of 4 ns; 6 for rounding.
+    assert got["bound_ns"] == {"p50": 5 + 1 + 4 + 6, "max": 10 + 1 + 4 + 6}
     columns = ["--column", "post", "--column", "cqe"]
     converted = cli(
         "convert", "--clock", "nic", "--history", HISTORY, "--input", "-", *columns, input=text
     ).stdout
-    assert figures(converted) == got
+    assert figures(converted) == got | {"bound_ns": {"p50": 200, "max": 200}}
     assert "--clock" in cli(*POST_TO_CQE, input=text, status=1).stderr
 
 
@@ -87,8 +90,14 @@ def test_a_wr_log_gives_intervals_and_no_wall_time():
         assert "intervals only" in cli(*command, input=text, status=1).stderr
 
 
+def ranks_of(values):
+    pile = Pile()
+    pile.add(memoryview(array("q", values)))
+    return Ranks([pile])
+
+
 @given(st.lists(st.integers(-(2**62), 2**62), min_size=1).map(sorted))
 def test_a_histogram_holds_every_delay_once(delays):
-    bins = histogram(delays)
+    bins = histogram(ranks_of(delays))
     assert [sum(a <= d < b for d in delays) for a, b, _ in bins] == [rows for _, _, rows in bins]
     assert sum(rows for _, _, rows in bins) == len(delays) and len(bins) <= 19

@@ -63,7 +63,7 @@ def live(folder, kept_s=200, bits=32):
 
 
 def in_history(folder, bits=32):
-    return Nic(store_opener(folder, "", print)("nic"), T0, "--history", folder, bits=bits)
+    return Nic(store_opener([folder], "", print)("nic"), T0, "--history", folder, bits=bits)
 
 
 @pytest.fixture(scope="module")

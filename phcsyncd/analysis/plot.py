@@ -3,8 +3,9 @@
 import datetime
 from collections.abc import Iterable, Sequence
 from math import nan
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from phcsyncd.analysis.figures import new_figure, save, show_dates, show_legend
 from phcsyncd.analysis.survey import EMPTY_SPAN, survey
 from phcsyncd.errors import Error
 from phcsyncd.history.stored_run import Complain, Run
@@ -29,13 +30,7 @@ def plot(
     span_ns: range,
     complain: Complain,
 ) -> None:
-    try:
-        from matplotlib import dates
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise Error('plots need matplotlib; in the source tree, `pip install ".[plot]"`') from None
-
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    figure = new_figure()
     drift, bound, events = figure.subplots(3, sharex=True, height_ratios=(3, 3, 1.3))
     for name, runs in clocks:
         moments, drifts_ppm, bounds_ns, marks = _pool(runs, span_ns, complain)
@@ -48,16 +43,12 @@ def plot(
         raise Error(EMPTY_SPAN)
     drift.set_ylabel("drift (ppm)")
     drift.ticklabel_format(axis="y", useOffset=False)
-    for text in drift.legend(loc="best").get_texts():
-        text.set_parse_math(False)
+    show_legend(drift)
     bound.set(ylabel="widest bound (ns)", yscale="log")
-    events.set(ylim=(-0.7, len(_EVENT_ROWS) - 0.3), xlabel="UTC")
+    events.set(ylim=(-0.7, len(_EVENT_ROWS) - 0.3))
     events.set_yticks(range(len(_EVENT_ROWS)), _EVENT_ROWS)
-    formatter: Any = dates.ConciseDateFormatter
-    events.xaxis.set_major_formatter(formatter(events.xaxis.get_major_locator()))
-    for axes in (drift, bound, events):
-        axes.grid(alpha=0.3)
-    figure.savefig(out, format=kind, dpi=110)
+    show_dates(events)
+    save(figure, out, kind)
 
 
 def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:

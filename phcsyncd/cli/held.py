@@ -8,6 +8,7 @@ from typing import IO
 
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
+from phcsyncd.formats.codec import Piece
 
 #: So much is held in memory, and the rest in a file that has no name.
 _MEMORY_BYTES = 1 << 20
@@ -22,7 +23,7 @@ def written_ns(path: str) -> int | None:
     return about.st_mtime_ns if stat.S_ISREG(about.st_mode) else None
 
 
-def once_sure(pieces: Iterable[bytes | bytearray], tally: Tally) -> Iterator[bytes | bytearray]:
+def once_sure(pieces: Iterable[Piece], tally: Tally) -> Iterator[Piece]:
     with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as held:
         for piece in pieces:
             if tally.doubters:
@@ -33,7 +34,7 @@ def once_sure(pieces: Iterable[bytes | bytearray], tally: Tally) -> Iterator[byt
         yield from _release(held)
 
 
-def _hold(held: IO[bytes], piece: bytes | bytearray) -> None:
+def _hold(held: IO[bytes], piece: Piece) -> None:
     try:
         held.write(piece)
     except OSError as error:

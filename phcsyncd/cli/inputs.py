@@ -1,13 +1,22 @@
-"""Opens the file that `convert` or `latency` reads, with a progress bar at a terminal."""
+"""Opens the files that `convert` or `latency` reads, with a progress bar at a terminal."""
 
 import contextlib
 import os
+import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import click
 
+from phcsyncd.cli.held import written_ns
+from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error
+from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import GUESSED, Dialect, InputFile
+from phcsyncd.formats.registry import recognise
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -41,6 +50,57 @@ header_line_option = click.option(
     type=click.IntRange(min=0),
     help="The line of a table's header, from 1; 0 if it has none. [told from the file]",
 )
+layout_option = click.option(
+    "--layout",
+    metavar="FIELDS",
+    help="Read binary records, by NumPy's types: rx:u8,tsc:u8,symbol:S8.",
+)
+clock_column_option = click.option(
+    "--clock-column", metavar="COLUMN", help="A column that names each row's clock."
+)
+allow_blank_option = click.option(
+    "--allow-blank", is_flag=True, help="A blank cell or a null is no fault."
+)
+
+
+def check_paths(paths: Sequence[str]) -> None:
+    """Before any is read, so that a slip in the last does not cost the work on the others."""
+    seen = set()
+    for path in paths:
+        if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
+            raise Error(f"{path} is a folder; name its files, as with {os.path.join(path, '*')}")
+        if (real := os.path.realpath(path)) in seen:
+            raise click.UsageError(f"the input {path} is given twice; give it once")
+        seen.add(real)
+
+
+@contextlib.contextmanager
+def naming_the_file(tally: Tally) -> Iterator[None]:
+    """Among several inputs, an error must say which it is about."""
+    try:
+        yield
+    except Error as error:
+        if tally.prefix.removesuffix(": ") in str(error):
+            raise
+        raise Error(f"{tally.prefix}{error}") from None
+
+
+class Inputs(NamedTuple):
+    """The files of one command, and how they are read."""
+
+    paths: Sequence[str]
+    dialect: Dialect
+    how: Conversion
+    format_name: str | None = None
+    may_show_progress: bool = True
+
+    def each(self, tally: Tally) -> Generator[tuple[InputFile, Format, Conversion], None, None]:
+        """A file is closed when the next is asked for."""
+        for path in self.paths:
+            with open_input(path, self.dialect, self.may_show_progress) as file:
+                tally.prefix = f"{file.name}: " * (len(self.paths) > 1)
+                how = self.how._replace(written_ns=partial(written_ns, path))
+                yield file, recognise(file, self.format_name), how
 
 
 @contextlib.contextmanager
@@ -48,7 +108,7 @@ def open_input(
     path: str, dialect: Dialect = GUESSED, may_show_progress: bool = True
 ) -> Iterator[InputFile]:
     with contextlib.ExitStack() as stack:
-        file = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         on_read = None
         if may_show_progress and sys.stderr.isatty():
             on_read = stack.enter_context(_progress(os.fstat(file.fileno()).st_size or None))

@@ -1,85 +1,223 @@
+import contextlib
+import os
 import sys
-from functools import partial
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import click
 
-from phcsyncd.analysis.latency import Delays, End, Statistics, measure, statistics
+from phcsyncd.analysis import latency_plot
+from phcsyncd.analysis.delays import Delays, End, Meter, of_intervals
+from phcsyncd.analysis.figures import KINDS, check_installed
+from phcsyncd.analysis.latency import (
+    MAX_WORST,
+    PERCENTILES,
+    Groups,
+    Slow,
+    Statistics,
+    Worst,
+    statistics,
+)
+from phcsyncd.cli import inputs, show
 from phcsyncd.cli import options as shared
-from phcsyncd.cli import show
-from phcsyncd.cli.held import written_ns
-from phcsyncd.cli.inputs import delimiter_option, header_line_option, open_input
+from phcsyncd.cli.output import open_output
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
-from phcsyncd.errors import Error
-from phcsyncd.formats.codec import IntervalFormat
+from phcsyncd.errors import Error, printable
+from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
 from phcsyncd.formats.input_file import Dialect
-from phcsyncd.formats.registry import recognise
 
 BAR_WIDTH = 40
+_BLANK = "(blank)"
+
+
+class _Given(NamedTuple):
+    paths: Sequence[str]
+    start: str
+    end: str
+    clock: str | None
+    start_clock: str | None
+    end_clock: str | None
+    clock_column: str | None
+    by: str | None
+    worst_count: int | None
+    plot_path: str | None
+    allow_blank: bool
+    delimiter: str | None
+    header_line: int | None
+    layout: str | None
+    history_paths: Sequence[str]
+    near_ns: int | None
+    within_ns: int | None
+    as_json: bool
+    runtime_dir: str
+
+    @property
+    def ends(self) -> list[End]:
+        start_clock, end_clock = self.start_clock or self.clock, self.end_clock or self.clock
+        return [End(self.start, start_clock), End(self.end, end_clock)]
 
 
 @click.command("latency")
-@click.argument("path", metavar="FILE")
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("--start", metavar="COLUMN", required=True)
 @click.option("--end", metavar="COLUMN", required=True)
 @click.option("--clock", metavar="NAME", help="Both columns' clock, or `realtime` for nanoseconds.")
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")
-@delimiter_option
-@header_line_option
-@shared.history_option
+@inputs.clock_column_option
+@click.option("--by", metavar="COLUMN", help="Also give the figures for each value of a column.")
+@click.option(
+    "--worst",
+    "worst_count",
+    metavar="N",
+    type=click.IntRange(1, MAX_WORST),
+    help="List the rows with the longest delays.",
+)
+@click.option("--plot", "plot_path", metavar="FILE", help="Draw the delays, as .png or .svg.")
+@inputs.allow_blank_option
+@inputs.delimiter_option
+@inputs.header_line_option
+@inputs.layout_option
+@shared.histories_option
 @shared.near_option
 @shared.within_option
 @shared.json_option
 @shared.runtime_dir_option
-def command(
-    path: str,
-    start: str,
-    end: str,
-    clock: str | None,
-    start_clock: str | None,
-    end_clock: str | None,
-    delimiter: str | None,
-    header_line: int | None,
-    history_path: str | None,
-    near_ns: int | None,
-    within_ns: int | None,
-    as_json: bool,
-    runtime_dir: str,
-) -> None:
+def command(**arguments: Any) -> None:
     """Show the time between two columns of stamps.
 
     A column with no clock must have been through `convert` already.
     """
-    shared.check_within(near_ns, within_ns)
-    how = Conversion(near_ns, within_ns=within_ns, written_ns=partial(written_ns, path))
-    ends, tally = [End(start, start_clock or clock), End(end, end_clock or clock)], Tally()
-    with open_input(path, Dialect(delimiter, header_line)) as file:
-        codec = recognise(file)
-        if not isinstance(codec, IntervalFormat):
-            open_store = store_opener(history_path, runtime_dir, show.warn)
-            found = measure(file, codec, ends, open_store, how, tally)
-        elif any(each.clock for each in ends) or history_path or near_ns is not None:
-            raise Error(codec.no_wall_time)
-        else:
-            found = Delays()
-            found.delays_ns.extend(codec.read(file, start, end, tally.reject))
-    for line in tally.summary() if tally.untimed else tally.warnings:
-        show.warn(line)
-    if found.delays_ns:
-        (_print_json if as_json else _print)(statistics(found))
-    elif not tally.untimed:
-        raise Error(f"{path} has no rows of data")
+    given = _Given(**arguments)
+    _check(given)
+    tally, groups = Tally(given.allow_blank), Groups()
+    worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks()
+    with contextlib.ExitStack() as stack:
+        if given.plot_path:
+            out = stack.enter_context(
+                open_output(given.plot_path, [*given.paths, *given.history_paths])
+            )
+        with inputs.naming_the_file(tally), contextlib.closing(_delays(given, tally)) as batches:
+            for delays in batches:
+                groups.add(delays)
+                if given.worst_count:
+                    worst.add(delays, tally.prefix)
+                if given.plot_path:
+                    peaks.add(delays)
+        for line in tally.summary() if tally.untimed else tally.warnings:
+            show.warn(line)
+        whole = statistics(groups.every)
+        if not whole.rows:
+            _give_up(given, tally)
+        if given.plot_path:
+            latency_plot.plot(
+                peaks, groups.every, groups.by_name(), out, _plot_kind(given.plot_path)
+            )
+    by_name = {name: statistics([group]) for name, group in groups.by_name().items()}
+    (_print_json if given.as_json else _print)(whole, by_name, worst.rows, given.by)
     if tally.untimed:
         sys.exit(shared.NO_TIME_GIVEN)
 
 
-def _print_json(figures: Statistics) -> None:
-    show.print_json(figures._asdict() | {"histogram": [row._asdict() for row in figures.histogram]})
+def _check(given: _Given) -> None:
+    shared.check_within(given.near_ns, given.within_ns)
+    if given.clock_column and all(end.clock for end in given.ends):
+        raise click.UsageError("both columns have a clock, so --clock-column is for neither")
+    if given.plot_path is not None:
+        if _plot_kind(given.plot_path) not in KINDS:
+            raise click.UsageError("--plot must end in .png or .svg")
+        check_installed()
+    inputs.check_paths(given.paths)
 
 
-def _print(figures: Statistics) -> None:
+def _plot_kind(path: str) -> str:
+    return os.path.splitext(path)[1].lower().removeprefix(".")
+
+
+def _give_up(given: _Given, tally: Tally) -> None:
+    if tally.untimed:
+        sys.exit(shared.NO_TIME_GIVEN)
+    raise Error(f"{', '.join(given.paths):.200} has no rows of data with both stamps")
+
+
+def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
+    how = Conversion(
+        given.near_ns, within_ns=given.within_ns, is_one_of_several=len(given.paths) > 1
+    )
+    dialect, meter = Dialect(given.delimiter, given.header_line, given.layout), None
+    is_clocked = given.clock_column or any(end.clock for end in given.ends) or given.history_paths
+    for file, codec, its_how in inputs.Inputs(given.paths, dialect, how).each(tally):
+        if isinstance(codec, CaptureFormat):
+            raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
+        if not isinstance(codec, IntervalFormat):
+            meter = meter or Meter(
+                given.ends,
+                store_opener(given.history_paths, given.runtime_dir, show.warn),
+                given.clock_column,
+                given.by,
+                tally,
+            )
+            yield from meter.measure(Table(file, codec, its_how))
+        elif is_clocked or given.near_ns is not None:
+            raise Error(codec.no_wall_time)
+        elif given.by:
+            raise Error(f"{file.name} is a {codec.name}, which has no column for --by")
+        else:
+            yield from of_intervals(codec.read(file, given.start, given.end, tally.reject))
+
+
+def _print_json(
+    whole: Statistics, by_name: Mapping[str, Statistics], worst: Sequence[Slow], by: str | None
+) -> None:
+    def of(figures: Statistics) -> dict[str, Any]:
+        return figures._asdict() | {"histogram": [row._asdict() for row in figures.histogram]}
+
+    groups = {"groups": {name: of(figures) for name, figures in by_name.items()}} if by else {}
+    rows = [
+        {
+            "delay_ns": row.delay_ns,
+            "bound_ns": row.bound_ns,
+            "start_ns": row.start_ns and str(row.start_ns),
+            "place": row.place,
+            "group": row.group,
+        }
+        for row in worst
+    ]
+    show.print_json(of(whole) | groups | ({"worst": rows} if rows else {}))
+
+
+def _print(
+    whole: Statistics, by_name: Mapping[str, Statistics], worst: Sequence[Slow], by: str | None
+) -> None:
+    _print_whole(whole)
+    heading = [printable(by.upper())] if by else []
+    if by_name:
+        show.say("")
+        show.print_table(
+            [*heading, "ROWS", *map(str.upper, PERCENTILES), "MAX BOUND"],
+            [_group_row(name, figures) for name, figures in by_name.items()],
+        )
+    if worst:
+        show.say("")
+        show.print_table(["DELAY", "BOUND", "START", *heading, "WHERE"], map(_worst_row, worst))
+
+
+def _group_row(name: str, figures: Statistics) -> list[str]:
+    delays = [*map(show.duration, figures.delay_ns.values())] or ["-"] * len(PERCENTILES)
+    bound = show.bound(figures.bound_ns["max"] if figures.bound_ns else None)
+    return [name or _BLANK, str(figures.rows), *delays, bound]
+
+
+def _worst_row(row: Slow) -> list[str]:
+    start = show.iso(row.start_ns) if row.start_ns else "-"
+    group = [] if row.group is None else [row.group or _BLANK]
+    return [show.duration(row.delay_ns), show.bound(row.bound_ns), start, *group, row.place]
+
+
+def _print_whole(figures: Statistics) -> None:
     show.print_table(
         ["ROWS", *map(str.upper, figures.delay_ns)],
         [[str(figures.rows), *map(show.duration, figures.delay_ns.values())]],

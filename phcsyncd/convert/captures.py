@@ -1,19 +1,32 @@
 """Converts a capture, as a stream: which clock stamped each interface, and in what unit."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
+from phcsyncd.convert import provenance
 from phcsyncd.convert.converter import Conversion, Converter
 from phcsyncd.convert.mixtures import HardwareCheck, SoftwareCheck
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import NO_DIRECTION, SENT, CaptureFormat, Dates, Interface, Packets
+from phcsyncd.formats.codec import (
+    NO_DIRECTION,
+    SENT,
+    CaptureFormat,
+    Dates,
+    Interface,
+    Packets,
+    Piece,
+    Remarks,
+)
 from phcsyncd.formats.input_file import InputFile
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import Integers
 
 #: Counts that, read as time, fall in 2015 to 2100 are unlikely to be ticks.
 _PLAUSIBLE_DATES_NS = range(1_420_070_400 * 10**9, 4_102_444_800 * 10**9)
@@ -36,13 +49,44 @@ class CaptureClocks(NamedTuple):
     all_hardware: bool = False
 
 
+class Patch(NamedTuple):
+    """What is to be written over an earlier part of the output."""
+
+    offset: int
+    data: bytes
+
+
 def convert_capture(
-    file: InputFile, codec: CaptureFormat, clocks: CaptureClocks, how: Conversion, tally: Tally
-) -> Iterator[bytes | bytearray]:
-    ports = _Ports(file.name, clocks, how, tally)
-    for packets in codec.read(file, tally.reject):
-        yield from packets.render(ports.convert(packets))
+    file: InputFile,
+    codec: CaptureFormat,
+    clocks: CaptureClocks,
+    how: Conversion,
+    tally: Tally,
+    suffix: str = "",
+    patches: list[Patch] | None = None,
+) -> Iterator[Piece]:
+    """`suffix` is the output's. If that can be written over, give a list for what is to be."""
+    ports, room = _Ports(file.name, clocks, how, tally), provenance.BOUND_TO_COME.encode()
+    names = {key: store.name for key, store in clocks.stores.items()}
+
+    def closing() -> str:
+        return provenance.of_capture(names, how.to, provenance.worst(ports.worst_bound_ns))
+
+    remarks = Remarks(
+        provenance.of_capture(names, how.to, provenance.BOUND_TO_COME),
+        ports.remark_on,
+        closing if patches is None else str,
+    )
+    pieces = chain.from_iterable(
+        packets.render(ports.convert(packets))
+        for packets in codec.read(file, suffix, remarks, tally.reject)
+    )
+    yield (header := next(pieces))
+    yield from pieces
     ports.finish()
+    if patches is not None and room in header:
+        worst = provenance.worst(ports.worst_bound_ns).encode().ljust(len(room))
+        patches.append(Patch(header.rindex(room), worst))
 
 
 class _Ports:
@@ -58,6 +102,7 @@ class _Ports:
         # Weak, so that a capture of many sections keeps only those that its codec does.
         self._ports: WeakKeyDictionary[Interface, _Port | None] = WeakKeyDictionary()
         self._suspicious: set[SoftwareCheck] = set()
+        self.worst_bound_ns = -1
 
     def convert(self, packets: Packets) -> dict[Interface, Dates]:
         answers = {}
@@ -66,9 +111,14 @@ class _Ports:
                 self._ports[interface] = self._declare(interface)
             if (port := self._ports[interface]) and column.values:
                 answers[interface] = port.convert(interface, packets)
+                self.worst_bound_ns = max(self.worst_bound_ns, port.worst_bound_ns)
                 if port.software_check.suspect:
                     self._suspicious.add(port.software_check)
         return answers
+
+    def remark_on(self, interface: Interface) -> str:
+        port = self._ports[interface]
+        return provenance.of_interface(port.name, self._how.to) if port else ""
 
     def finish(self) -> None:
         if self._unused:
@@ -85,6 +135,7 @@ class _Ports:
         for key in (str(interface.number), interface.name, ""):
             if store := self._clocks.stores.get(key):
                 self._unused.discard(key)
+                provenance.refuse_converted(self._file_name, label, interface.comments, store)
                 return _Port(store, self._clocks, self._how, self._tally)
         if interface.is_sole:
             raise Error(f"{self._file_name} has one interface, numbered 0; give --clock NAME")
@@ -96,30 +147,31 @@ class _Port:
     """Converts one interface's packets."""
 
     def __init__(self, store: Store, clocks: CaptureClocks, how: Conversion, tally: Tally) -> None:
-        self._name, self._to, self._tally, is_phc = store.name, how.to, tally, store.is_phc()
+        self.name, self._to, self._tally, is_phc = store.name, how.to, tally, store.is_phc()
         self._converter = Converter(store, how, tally)
         self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         self._is_guess = not (clocks.stamps or is_phc)
         self._all_hardware = clocks.all_hardware
         self._hardware_check = HardwareCheck() if is_phc and not clocks.all_hardware else None
-        self.software_check = SoftwareCheck()
+        self.software_check, self.worst_bound_ns = SoftwareCheck(), -1
 
     def convert(self, interface: Interface, packets: Packets) -> Dates:
         column = packets.columns[interface]
-        directions = b"" if self._all_hardware else packets.directions(interface)
+        directions = b"" if self._all_hardware else packets.directions.get(interface, b"")
         are_sent = self._sent_by_software(interface, column, directions)
         may_be_sent = not directions or NO_DIRECTION in directions
         counts = column.values
-        if self._is_time and not interface.counts_ns:
-            column = column._replace(values=array("Q", map(interface.as_ns, counts)))
+        if self._is_time:
+            column = column._replace(values=interface.all_as_ns(counts))
         if any(are_sent):
             dates = self._convert_received(interface, column, counts, are_sent, may_be_sent)
             self.software_check.add(column.values, dates.times_ns, column.where, are_sent)
             return dates
         dates = self._convert_all(interface, column, may_be_sent)
-        for row in (0, -1) if any(directions) else ():  # only these can be next to a sent packet
-            where = partial(_where_among, column, [row % len(counts)])
-            self.software_check.add([column.values[row]], [dates.times_ns[row]], where, [False])
+        if directions.count(NO_DIRECTION) < len(directions):
+            rows = array("I", [0, len(counts) - 1])  # only these can be next to a sent packet
+            ends, times_ns = column.take(rows), bulk.take(dates.times_ns, rows)
+            self.software_check.add(ends.values, times_ns, ends.where, [False, False])
         return dates
 
     def _sent_by_software(
@@ -137,7 +189,7 @@ class _Port:
         self,
         interface: Interface,
         column: Column,
-        counts: Sequence[int],
+        counts: Integers,
         are_sent: list[bool],
         may_be_sent: bool,
     ) -> Dates:
@@ -147,13 +199,14 @@ class _Port:
                 f"clock's, and can't be given as {self._to}; leave out --to, or split the capture "
                 "by direction, or give --all-hardware"
             )
-        rows = [row for row, is_sent in enumerate(are_sent) if not is_sent]
+        rows = array("I", [row for row, is_sent in enumerate(are_sent) if not is_sent])
         self._tally.note(_KEPT)
-        times_ns, statuses = list(map(interface.as_ns, counts)), bytearray(len(counts))
+        times_ns, statuses = (
+            bulk.view(bytearray(interface.all_as_ns(counts)), "q"),
+            bytearray(len(counts)),
+        )
         if rows:
-            stamps = array("Q", map(column.values.__getitem__, rows))
-            received = Column(stamps, partial(_where_among, column, rows))
-            dates = self._convert_all(interface, received, may_be_sent)
+            dates = self._convert_all(interface, column.take(rows), may_be_sent)
             for row, time_ns, status in zip(rows, *dates, strict=True):
                 times_ns[row], statuses[row] = time_ns, status
         return Dates(times_ns, bytes(statuses))
@@ -161,19 +214,17 @@ class _Port:
     def _convert_all(self, interface: Interface, column: Column, may_be_sent: bool) -> Dates:
         if self._is_guess and interface.as_ns(column.values[0]) in _PLAUSIBLE_DATES_NS:
             raise Error(
-                f"interface {interface.number}'s stamps look like dates, but {self._name} counts "
-                f"cycles; for PHC time give --clock {self._name}.phc, and if they really are "
+                f"interface {interface.number}'s stamps look like dates, but {self.name} counts "
+                f"cycles; for PHC time give --clock {self.name}.phc, and if they really are "
                 "ticks, --stamps ticks"
             )
         self._is_guess = False
         times = self._converter.convert(column)
-        dates = Dates(times.time_ns.tolist(), times.status.tobytes())
+        dates = Dates(times.time_ns, times.status.tobytes())
+        if (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
+            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most)
         if self._hardware_check:
             self._hardware_check.add(column.values, dates.times_ns, column.where, may_be_sent)
             if may_be_sent and self._hardware_check.is_offset_telling:
                 self._tally.note(_NO_DIRECTIONS)
         return dates
-
-
-def _where_among(column: Column, rows: Sequence[int], index: int) -> str:
-    return column.where(rows[index])

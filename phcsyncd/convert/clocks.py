@@ -1,7 +1,8 @@
 """Which store a file's stamps are converted through."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 
 from phcsyncd.clock.history import HistoryStore
 from phcsyncd.clock.shared import SharedStore
@@ -14,11 +15,12 @@ from phcsyncd.places import PHC_SUFFIX
 OpenStore = Callable[[str], Store]
 
 
-def store_opener(history_path: str | None, runtime_dir: str, complain: Complain) -> OpenStore:
-    if history_path is None:
-        return lambda name: SharedStore(name, runtime_dir)
-    history = History(history_path, complain)
-    return lambda name: HistoryStore(history, name, complain)
+def store_opener(history_paths: Sequence[str], runtime_dir: str, complain: Complain) -> OpenStore:
+    """It gives the same store for the same name."""
+    if not history_paths:
+        return cache(lambda name: SharedStore(name, runtime_dir))
+    history = History(history_paths, complain)
+    return cache(lambda name: HistoryStore(history, name, complain))
 
 
 def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:

@@ -1,5 +1,7 @@
 """Converts a file's columns through a store."""
 
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from phcsyncd.convert import near, wraps
 from phcsyncd.convert.follower import LogFollower
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
+from phcsyncd.native import bulk
 from phcsyncd.stamps import unpack
 from phcsyncd.status import Cause, Status
 
@@ -27,6 +30,8 @@ class Conversion(NamedTuple):
     within_ns: int | None = None
     #: Says when the file was last written, if it can.
     written_ns: Callable[[], int | None] = lambda: None
+    #: Other files begin near `near_ns` too.
+    is_one_of_several: bool = False
 
 
 class Converter:
@@ -39,6 +44,7 @@ class Converter:
     def __init__(self, store: Store, how: Conversion, tally: Tally) -> None:
         self._store, self._how, self._tally = store, how, tally
         self._coverage = coverage_of(store)
+        self._counts_time = store.is_phc() and not how.is_packed
         question = Question(how.near_ns, how.within_ns, how.to)
         self._follower = LogFollower(store, question, self._coverage)
         plain = partial(lookup.convert, store, near_ns=how.near_ns)
@@ -51,19 +57,22 @@ class Converter:
 
     def convert(self, column: Column, beside: Sequence[Column] = ()) -> Times:
         """`beside` are the same rows' columns on this clock, which show a sparse one its wrap."""
+        others = [other for other in beside if other is not column] if self._followed else []
+        column = column.for_clock(self._counts_time)
         self._tally.note(*column.reasons)
-        masked = column.masked()
-        column, lent_rows = _filled_from(beside, column) if self._followed else (column, [])
+        mask = bytearray(column.mask or len(column.values))
         # A stamp that was lent is followed like any other, and its answer then taken away.
-        unanswered = {row: masked.pop(row, Status.OUT_OF_RANGE) for row in lent_rows}
+        column, lent_rows = _filled_from([c.for_clock(self._counts_time) for c in others], column)
+        unanswered = {row: mask[row] or Status.OUT_OF_RANGE for row in lent_rows}
+        for row in lent_rows:
+            mask[row] = 0
         if self._how.is_packed:
             column = read_column(column.values, unpack, column.where)
             self._tally.note(*column.reasons)
-            masked |= column.masked()
+            bulk.overlay(mask, column.mask)
         stamps = memoryview(column.values)
         times, plain = answers = self._follower.convert(stamps)
-        for row, status in masked.items():
-            times.status[row] = status
+        bulk.overlay(times.status, mask)
         causes = self._diagnosis.causes(stamps, answers)
         if stamps:
             self._check(wraps.Rows(stamps, plain, causes, column.where))
@@ -80,7 +89,8 @@ class Converter:
         return self._coverage
 
     def _check(self, rows: wraps.Rows) -> None:
-        coverage, latest_ns = self._fresh_coverage(), max(rows.plain.time_ns)
+        coverage, timed = self._fresh_coverage(), bulk.outline(rows.plain.time_ns, NO_TIME)
+        latest_ns = timed.most if timed.present else NO_TIME
         self._has_times |= latest_ns != NO_TIME
         is_in_doubt = coverage.is_live and coverage.has_wrapped()
         if self._followed:
@@ -90,6 +100,8 @@ class Converter:
         elif coverage.can_wrap and not coverage.is_live:
             self._turns.add(rows, coverage, self._has_times)
         self._check_file_date(rows, latest_ns, coverage)
+        if self._followed and self._how.is_one_of_several and self._how.within_ns is None:
+            near.warn_of_several(coverage, self._tally)
         if is_in_doubt and not self._pace.is_kept(latest_ns):
             self._tally.doubters.add(self)
         else:
@@ -104,13 +116,23 @@ class Converter:
             self._tally.warn("file date", text)  # the file may have been dated by another host
 
 
-def _filled_from(beside: Sequence[Column], column: Column) -> tuple[Column, list[int]]:
+class OneClock:
+    """The columns of a table that share a clock."""
+
+    def __init__(self, store: Store, how: Conversion, tally: Tally) -> None:
+        self.store = store
+        self._converters: dict[int, Converter] = defaultdict(lambda: Converter(store, how, tally))
+
+    def convert(self, columns: Sequence[Column]) -> list[Times]:
+        return [self._converters[i].convert(column, columns) for i, column in enumerate(columns)]
+
+
+def _filled_from(others: Sequence[Column], column: Column) -> tuple[Column, list[int]]:
     """Lend each row that has no stamp another column's. Return which rows those are."""
-    others = [other.values for other in beside if other is not column]
-    if not others or all(column.values):
+    if not others or bulk.outline(column.values, 0).present == len(column.values):
         return column, []
-    values, lent_rows = column.values[:], []
-    for other in others:
+    values, lent_rows = array("Q", bytes(column.values)), []
+    for other in (other.values for other in others):
         for row in [row for row, stamp in enumerate(values) if not stamp and other[row]]:
             values[row] = other[row]
             lent_rows.append(row)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from itertools import pairwise
 from operator import sub
 
@@ -10,7 +11,7 @@ from phcsyncd.clock.causes import Answers, Question
 from phcsyncd.clock.coverage import Coverage
 from phcsyncd.clock.lookup import Follower
 from phcsyncd.clock.store import Store
-from phcsyncd.native import Cursor
+from phcsyncd.native import Cursor, bulk
 from phcsyncd.status import Status
 
 #: Neighbours in a log may be out of order by this share of a wrap, as several queues' are.
@@ -26,14 +27,18 @@ _FITS_PER_WRAP, _STRAYS_SHORT_OF_A_TURN = 10_000, 2
 _TRAIL_STEPS = 8
 #: With more falls than this, and one in every few rows, a batch has no order to keep to.
 _MOST_FALLS, _ROWS_PER_FALL = 16, 4
+_WITH_TIME = bytes(range(Status.STEPPED + 1))
 
 
-def timed_ns(times: Times) -> list[int]:
-    times_ns = times.time_ns.tolist()
-    statuses = times.status.tobytes()
-    if statuses.translate(None, bytes(range(Status.STEPPED + 1))):
-        return [time_ns for time_ns in times_ns if time_ns != NO_TIME]
-    return times_ns
+def timed_ns(times: Times) -> memoryview:
+    """The times, less those that are NO_TIME."""
+    if not times.status.tobytes().translate(None, _WITH_TIME):
+        return times.time_ns
+    return bulk.take(times.time_ns, bulk.rows_above(times.time_ns, NO_TIME))
+
+
+def after(earlier_ns: Sequence[int], times_ns: memoryview) -> memoryview:
+    return bulk.view(b"".join([array("q", earlier_ns), times_ns]), "q")
 
 
 class LogFollower:
@@ -65,7 +70,7 @@ class LogFollower:
             return self._answers(stamps, None, self._plain.convert(stamps))
         self.met_strays, self.doubted = False, 0
         bits = self._coverage.stamp_bits
-        if max(stamps, default=0) >> bits:  # these must not be reckoned from
+        if bulk.outline(stamps, 0).most >> bits:  # these must not be reckoned from
             narrow = (0 if stamp >> bits else stamp for stamp in stamps)
             stamps = memoryview(array("Q", narrow))
         parts = self._follow(stamps)
@@ -90,18 +95,17 @@ class LogFollower:
         half = len(stamps) // 2
         return self._follow(stamps[:half]) + self._follow(stamps[half:])
 
-    def _has_jump(self, times_ns: list[int]) -> bool:
+    def _has_jump(self, times_ns: memoryview) -> bool:
         if self._last_ns is not None:
-            times_ns = [self._last_ns, *times_ns]
-        if not times_ns or max(times_ns) - min(times_ns) <= self._step_ns:
+            times_ns = after([self._last_ns], times_ns)
+        outline = bulk.outline(times_ns, NO_TIME)
+        if max(outline.most_rise, outline.most_fall) <= self._step_ns:
             return False
         steps_ns = list(map(sub, times_ns[1:], times_ns))
-        if max(steps_ns) <= self._step_ns and min(steps_ns) >= -self._step_ns:
-            return False
         falls = sum(step_ns < -self._step_ns for step_ns in steps_ns)
         return falls <= max(_MOST_FALLS, len(steps_ns) // _ROWS_PER_FALL)
 
-    def _walk(self, times_ns: list[int]) -> None:
+    def _walk(self, times_ns: Sequence[int]) -> None:
         if times_ns:
             self._trail_ns.extend(times_ns[-_TRAIL_STEPS - 1 :])
             self._last_ns, self._is_rising = times_ns[-1], times_ns[-1] >= self._trail_ns[0]

@@ -4,13 +4,14 @@ Packets are captured in order. So where one is stamped by the system clock and t
 their stamps differ by about the PHC's offset, and where both have one clock they do not.
 """
 
-import operator
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME
 from phcsyncd.errors import Error
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import Integers
+from phcsyncd.stamps import MAX_STAMP
 
 #: A smaller PHC offset can't be told from the reordering that several queues cause.
 _LEAST_TELLING_OFFSET_NS = 10**7
@@ -41,7 +42,7 @@ class HardwareCheck:
 
     def add(
         self,
-        stamps: Sequence[int],
+        stamps: Integers,
         times_ns: Sequence[int],
         where: Callable[[int], str],
         may_be_sent: bool,
@@ -49,9 +50,9 @@ class HardwareCheck:
         last = self._last or Packet(stamps[0], times_ns[0])
         self._last = Packet(stamps[-1], times_ns[-1])
         may_pause = may_be_sent and not self._has_paused and stamps[-1] - last.stamp > _REPLY_NS
-        is_ordered = last.stamp <= stamps[0] and all(map(operator.le, stamps, stamps[1:]))
-        jumps_ns = map(operator.sub, stamps, chain([last.stamp], stamps))
-        if is_ordered and not (may_pause and max(jumps_ns) > _REPLY_NS):
+        outline, first_jump_ns = bulk.outline(stamps, MAX_STAMP), stamps[0] - last.stamp
+        goes_back = 2 * max(outline.most_fall, -first_jump_ns) > _LEAST_TELLING_OFFSET_NS
+        if not (goes_back or (may_pause and max(outline.most_rise, first_jump_ns) > _REPLY_NS)):
             return
         for row, packet in enumerate(map(Packet, stamps, times_ns)):
             jump_ns = packet.stamp - last.stamp

@@ -6,10 +6,11 @@ from operator import sub
 
 from phcsyncd.answers import NO_TIME
 from phcsyncd.clock.coverage import Coverage
-from phcsyncd.convert.follower import DISORDER_PER_WRAP, LogFollower, timed_ns
+from phcsyncd.convert.follower import DISORDER_PER_WRAP, LogFollower, after, timed_ns
 from phcsyncd.convert.tally import Tally
 from phcsyncd.convert.wraps import LEAST_TELLING, Rows, span
 from phcsyncd.errors import Error
+from phcsyncd.native import bulk
 from phcsyncd.status import Cause, Status
 
 #: An answer is far from --near beyond this, or beyond a quarter of a wrap if that is less.
@@ -30,6 +31,16 @@ def _far_from_near(place: str, apart_ns: int) -> str:
         "--near, so it may be another wrap's or boot's; check --near, and give --within to "
         "say how far is too far"
     )
+
+
+def warn_of_several(coverage: Coverage, tally: Tally) -> None:
+    """Logs may run side by side, or one after another, and only the user knows which."""
+    if coverage.has_wrapped():
+        tally.warn(
+            "several",
+            f"each input was taken to begin within half a wrap ({span(coverage.wrap_ns // 2)}) of "
+            "--near; if they follow each other, join them in order, or give each its own --near",
+        )
 
 
 def check_list(
@@ -82,8 +93,8 @@ class FollowedCheck:
         if times_ns:
             if not self._has_within:
                 self._check_distance(rows, times_ns, coverage)
-            self._check_order(rows, self._tail_ns + times_ns, coverage, follower.met_strays)
-            self._tail_ns = (self._tail_ns + times_ns[-2:])[-2:]
+            self._check_order(rows, after(self._tail_ns, times_ns), coverage, follower.met_strays)
+            self._tail_ns = [*self._tail_ns, *times_ns[-2:]][-2:]
         if follower.doubted:
             place = rows.where(rows.stamps.tolist().index(follower.doubted))
             self._tally.warn(
@@ -95,9 +106,10 @@ class FollowedCheck:
         if self._tail_ns and coverage.has_wrapped():
             self._check_end(rows, coverage, bool(times_ns))
 
-    def _check_distance(self, rows: Rows, times_ns: list[int], coverage: Coverage) -> None:
+    def _check_distance(self, rows: Rows, times_ns: memoryview, coverage: Coverage) -> None:
         """A log may run on as far as it likes, but it must begin near."""
-        suspect_ns, apart_ns = min(times_ns), self._near_ns - min(times_ns)
+        suspect_ns = bulk.outline(times_ns, NO_TIME).least
+        apart_ns = self._near_ns - suspect_ns
         if not self._tail_ns and apart_ns <= _far_ns(coverage):
             suspect_ns = times_ns[0]
             stamp = rows.stamps[rows.plain.time_ns.tolist().index(suspect_ns)]
@@ -109,13 +121,13 @@ class FollowedCheck:
             self._tally.warn("far", text)
 
     def _check_order(
-        self, rows: Rows, times_ns: list[int], coverage: Coverage, met_strays: bool
+        self, rows: Rows, times_ns: memoryview, coverage: Coverage, met_strays: bool
     ) -> None:
         """A pause of over half a wrap shows as a fall, if a wrap later is a time that has been."""
-        if sorted(times_ns) == times_ns:
-            return
         wrap_ns, seen = coverage.wrap_ns, len(self._tail_ns)
         least_ns = min(wrap_ns // DISORDER_PER_WRAP, _FAR_NS)
+        if bulk.outline(times_ns, NO_TIME).most_fall <= least_ns:
+            return
         end_ns = (time.time_ns() if coverage.is_live else coverage.last_ns) + least_ns
         falls = {
             i: fall_ns
@@ -166,7 +178,7 @@ class FollowedCheck:
         )
 
 
-def _stays_behind(times_ns: list[int], i: int) -> bool:
+def _stays_behind(times_ns: memoryview, i: int) -> bool:
     """Whether a fall is the log's own, and not one stamp's that is too late or too early."""
     if not 2 <= i < len(times_ns) - 1:
         return False

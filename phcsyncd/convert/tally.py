@@ -4,12 +4,15 @@ import collections
 from collections.abc import Callable, Sequence
 
 from phcsyncd.clock.causes import explain
-from phcsyncd.columns import INVALID, MAX_REASONS, WORDS
+from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS
 from phcsyncd.status import ADVICE, Cause, Status
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, allows_blank: bool = False) -> None:
+        self._allows_blank = allows_blank
+        #: Begins each note, where several files are counted together.
+        self.prefix = ""
         self._counts: collections.Counter[int] = collections.Counter()
         self._notes: list[str] = []
         self._causes: collections.Counter[Cause] = collections.Counter()
@@ -20,11 +23,13 @@ class Tally:
 
     @property
     def untimed(self) -> int:
-        return sum(count for status, count in self._counts.items() if status > Status.STEPPED)
+        """How many stamps lack a time that they should have."""
+        lacking = sum(count for status, count in self._counts.items() if status > Status.STEPPED)
+        return lacking - self._counts[BLANK] * self._allows_blank
 
     def add(self, statuses: bytes) -> None:
         while statuses:
-            rest = statuses.replace(statuses[:1], b"")
+            rest = statuses.translate(None, statuses[:1])
             self._counts[statuses[0]] += len(statuses) - len(rest)
             statuses = rest
 
@@ -35,18 +40,19 @@ class Tally:
             if (row := causes.find(cause)) >= 0:
                 self._causes[cause] += causes.count(cause)
                 if cause not in self._examples:
-                    self._examples[cause] = f"{where(row)}: {explain(cause, stamps[row])}"
+                    advice = explain(cause, stamps[row])
+                    self._examples[cause] = f"{self.prefix}{where(row)}: {advice}"
 
     def warn(self, kind: str, text: str) -> None:
         """Unlike a note it is always shown, but only the first of its kind."""
-        self._warnings.setdefault(kind, text)
+        self._warnings.setdefault(kind, self.prefix + text)
 
     @property
     def warnings(self) -> list[str]:
         return list(self._warnings.values())
 
     def note(self, *texts: str) -> None:
-        for text in texts:
+        for text in (self.prefix + text for text in texts):
             if len(self._notes) < MAX_REASONS and text not in self._notes:
                 self._notes.append(text)
 
@@ -66,6 +72,8 @@ class Tally:
             f"{count} out_of_range, first at {self._examples[cause]}"
             for cause, count in sorted(self._causes.items())
         ]
+        if self._counts[BLANK] and not self._allows_blank:
+            advice.append("blank: a cell has no stamp; if that is as expected, give --allow-blank")
         parts = ", ".join(f"{count} {WORDS[status]}" for status, count in counts)
         return [
             *self._notes,

@@ -5,7 +5,7 @@ What they show to be wrong raises an Error. What they leave open gets a warning.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from operator import sub
 from typing import NamedTuple
@@ -16,7 +16,8 @@ from phcsyncd.convert.follower import DISORDER_PER_WRAP
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import NS_PER_S
-from phcsyncd.status import Cause, Status
+from phcsyncd.native import bulk
+from phcsyncd.status import Cause
 
 #: How far a file's date may trail its last write. FAT's is in steps of 2 s.
 _FILE_DATE_NS = 2 * NS_PER_S
@@ -94,18 +95,18 @@ class LatestWrapCheck:
         self._ends_ns, self._fall = [], ""
 
     def add(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
-        times_ns = rows.plain.time_ns.tolist()
+        times_ns = rows.plain.time_ns
         self._unseen += (unseen := sum(map(rows.causes.count, _UNSEEN)))
         if unseen and self._unseen >= LEAST_TELLING and coverage.extents:
-            _reckon_unseen(times_ns, rows, coverage)
-        known_ns = [ns for ns in times_ns if ns != NO_TIME] if NO_TIME in times_ns else times_ns
-        if not known_ns:
+            times_ns = _with_unseen_reckoned(rows, coverage)
+        known = bulk.outline(times_ns, NO_TIME)
+        if not known.present:
             return
-        ordered_ns = sorted(known_ns)
-        is_ordered = ordered_ns == known_ns and self._ends_ns[-1:] <= known_ns[:1]
-        if not (is_ordered or self._fall):
-            self._fall = self._find_fall(known_ns, times_ns, rows, coverage)
-        ends_ns = [*self._ends_ns, ordered_ns[0], ordered_ns[-1]]
+        is_ordered = not known.most_fall and self._ends_ns[-1:] <= [known.first]
+        ends_ns = [*self._ends_ns, known.least, known.most]
+        may_fall = max(ends_ns) - known.least > coverage.wrap_ns // DISORDER_PER_WRAP
+        if may_fall and not (is_ordered or self._fall):
+            self._fall = self._find_fall(times_ns.tolist(), rows, coverage)
         self._ends_ns = [min(ends_ns), max(ends_ns)]
         if not has_times:
             return
@@ -121,9 +122,8 @@ class LatestWrapCheck:
             "if any is older, give --near",
         )
 
-    def _find_fall(
-        self, known_ns: list[int], times_ns: list[int], rows: Rows, coverage: Coverage
-    ) -> str:
+    def _find_fall(self, times_ns: list[int], rows: Rows, coverage: Coverage) -> str:
+        known_ns = [time_ns for time_ns in times_ns if time_ns != NO_TIME]
         peaks_ns = accumulate(known_ns, max, initial=max(self._ends_ns, default=0))
         falls_ns = list(map(sub, peaks_ns, known_ns))
         if (fall_ns := max(falls_ns)) <= coverage.wrap_ns // DISORDER_PER_WRAP:
@@ -132,12 +132,14 @@ class LatestWrapCheck:
         return f"{rows.where(row)}: its time would go back by {span(fall_ns)}"
 
 
-def _reckon_unseen(times_ns: list[int], rows: Rows, coverage: Coverage) -> None:
+def _with_unseen_reckoned(rows: Rows, coverage: Coverage) -> memoryview:
     """Fill in the latest wrap's times where the daemon was not there to see them."""
     newest, wrap = coverage.extents[-1], coverage.wrap
+    times_ns = bulk.view(bytearray(rows.plain.time_ns), "q")
     for row, cause in enumerate(rows.causes):
         if cause in _UNSEEN:
             times_ns[row] = newest.last_ns - coverage.as_ns((newest.last - rows.stamps[row]) % wrap)
+    return times_ns
 
 
 class TurnsCheck:
@@ -150,13 +152,13 @@ class TurnsCheck:
         self._travel = self._least = self._most = 0
 
     def add(self, rows: Rows, coverage: Coverage, has_times: bool) -> None:
-        stamps: Sequence[int] = rows.stamps.tolist()
-        if Status.OUT_OF_RANGE in rows.plain.status.tobytes():
-            stamps = [stamp for stamp in stamps if 0 < stamp < 1 << coverage.stamp_bits]
+        outline, limit = bulk.outline(rows.stamps, 0), 1 << coverage.stamp_bits
+        if outline.least and outline.most < min(limit, outline.least + coverage.wrap // 2):
+            stamps = [outline.first, outline.last]
+        else:
+            stamps = [stamp for stamp in rows.stamps if 0 < stamp < limit]
         if not stamps:
             return
-        if max(stamps) - min(stamps) < coverage.wrap // 2:
-            stamps = stamps[0], stamps[-1]
         for before, after in pairwise([self._stamp or stamps[0], *stamps]):
             self._travel += coverage.step(before, after)
             self._least, self._most = min(self._least, self._travel), max(self._most, self._travel)

@@ -1,18 +1,13 @@
 """What pcap and pcapng share."""
 
-from array import array
-from collections.abc import Iterable, Sequence
-
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import NO_DIRECTION, RECEIVED, SENT, Interface, Reject
+from phcsyncd.formats.codec import Interface, Reject
+from phcsyncd.native.bulk import Integers
 
 MAX_PACKET_BYTES = 1 << 27
-
-#: Where Linux's cooked headers, LINUX_SLL and LINUX_SLL2, keep the packet type's low byte.
-_PACKET_TYPE_OFFSETS = {113: 1, 276: 10}
-#: To this host, broadcast, multicast, to another host, and from this one.
-_PACKET_TYPES = {0: RECEIVED, 1: RECEIVED, 2: RECEIVED, 3: RECEIVED, 4: SENT}
+#: More than for text, as a chunk holds few packets, and each chunk has a cost of its own.
+CAPTURE_CHUNK_BYTES = 1 << 20
 
 
 class Numbering:
@@ -21,24 +16,17 @@ class Numbering:
     def __init__(self, interface: Interface) -> None:
         self.interface, self._count = interface, 0
 
-    def column(self, counts: Sequence[int]) -> Column:
+    def column(self, counts: Integers) -> Column:
         number, first = self.interface.number, self._count + 1
         self._count += len(counts)
-        return Column(array("Q", counts), lambda i: f"interface {number}, packet {first + i}")
-
-
-def cooked_directions(link_type: int, data: bytearray, spans: Iterable[tuple[int, int]]) -> bytes:
-    """Each span is where a packet starts in `data`, and how many of its bytes were captured."""
-    if (offset := _PACKET_TYPE_OFFSETS.get(link_type)) is None:
-        return b""
-    return bytes(
-        _PACKET_TYPES.get(data[start + offset], NO_DIRECTION) if offset < size else NO_DIRECTION
-        for start, size in spans
-    )
+        return Column(counts, lambda i: f"interface {number}, packet {first + i}")
 
 
 def damaged(file_name: str, at_byte: int) -> Error:
-    return Error(f"{file_name} is damaged at byte {at_byte}; try pcapfix on it")
+    return Error(
+        f"{file_name} is damaged at byte {at_byte}, or has a packet of over 128 MiB there; "
+        "try pcapfix on it"
+    )
 
 
 def reject_cut_short(reject: Reject, at_byte: int) -> None:

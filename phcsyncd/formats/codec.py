@@ -1,14 +1,30 @@
 """What a file format is. Its file defines one of the three kinds here, for `registry`."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from phcsyncd.answers import Times
 from phcsyncd.columns import Column
+from phcsyncd.formats.fields import Field
 from phcsyncd.formats.input_file import InputFile
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import Integers
 
 #: Is told why, and how many, when stamps can't even be found.
 Reject = Callable[[str, int], None]
+#: Of an output.
+Piece = bytes | bytearray
+
+
+class Shape(NamedTuple):
+    """What tables must share to follow each other in one output."""
+
+    columns: tuple[str, ...]
+    #: The names of those that are converted.
+    stamps: tuple[str, ...]
+    #: Its types, or if it is to be rendered, its encoding and delimiter.
+    spelling: str = ""
 
 
 class Batch(NamedTuple):
@@ -16,8 +32,18 @@ class Batch(NamedTuple):
 
     #: One for each column asked for, but none twice.
     columns: Sequence[Column]
-    #: Takes each column's answers, and returns the rows with them added.
-    render: Callable[[Sequence[Times]], bytes]
+    #: Takes each column's answers, and returns the rows as they came, with them added.
+    render: Callable[[Sequence[Times]], Piece] | None = None
+    #: The cells of each of Wanted.labels.
+    labels: Sequence[Sequence[str]] = ()
+    #: Every column, to be written in another format.
+    fields: Callable[[], list[Field]] | None = None
+    #: The same, if they came as a pyarrow.RecordBatch.
+    record_batch: Any = None
+    #: It has no rows, only a title or a header.
+    is_head: bool = False
+    #: The last batch of the head has it.
+    shape: Shape | None = None
 
 
 class Wanted(NamedTuple):
@@ -26,7 +52,11 @@ class Wanted(NamedTuple):
     #: With none, the format's default.
     columns: Sequence[str]
     #: It is to be written out again, so it must not have the new columns yet.
-    is_rendered: bool
+    is_written: bool
+    #: That is to be by `Batch.render`.
+    is_rendered: bool = False
+    #: Columns to be read as text.
+    labels: Sequence[str] = ()
 
 
 class TableFormat(NamedTuple):
@@ -34,6 +64,10 @@ class TableFormat(NamedTuple):
     recognises: Callable[[InputFile], bool]
     read: Callable[[InputFile, Wanted, Reject], Iterator[Batch]]
     is_text: bool
+    #: Whether what it renders is what an output with a writer's suffix should hold.
+    renders_as: Callable[[InputFile, str], bool] = lambda file, suffix: False
+    #: If it does not render, the suffix of the format that it is written in by default.
+    written_as: str = ""
 
 
 class Interface:
@@ -47,17 +81,24 @@ class Interface:
         units_per_s: int,
         offset_s: int = 0,
         is_sole: bool = False,
+        comments: Sequence[str] = (),
     ) -> None:
         self.number, self.name, self.link_type = number, name, link_type
         #: The format can have no other, so its times can't be left as they were.
-        self.is_sole = is_sole
-        self._units_per_s, self._offset_ns = units_per_s, offset_s * 10**9
-        self.counts_ns = (units_per_s, offset_s) == (10**9, 0)
+        self.is_sole, self.comments = is_sole, comments
+        self._units_per_s, self._offset_s = units_per_s, offset_s
 
     def as_ns(self, count: int) -> int:
         """The file's own reading of a count; 0 if that is not a time."""
-        time_ns = count * 10**9 // self._units_per_s + self._offset_ns
+        time_ns = count * 10**9 // self._units_per_s + self._offset_s * 10**9
         return time_ns if 0 <= time_ns < 2**64 else 0
+
+    def all_as_ns(self, counts: Integers) -> Integers:
+        if (self._units_per_s, self._offset_s) == (10**9, 0):
+            return counts
+        if self._units_per_s >= 2**64:
+            return array("Q", map(self.as_ns, counts))
+        return bulk.view(bulk.counts_as_ns(counts, self._units_per_s, self._offset_s), "Q")
 
 
 #: Which way a packet went, numbered as in pcapng's flags.
@@ -67,7 +108,7 @@ NO_DIRECTION, RECEIVED, SENT = 0, 1, 2
 class Dates(NamedTuple):
     """The new times of some packets."""
 
-    times_ns: Sequence[int]
+    times_ns: Integers
     #: Says why, where the time is NO_TIME.
     statuses: bytes
 
@@ -79,15 +120,26 @@ class Packets(NamedTuple):
     columns: Mapping[Interface, Column]
     #: Returns the blocks with their new times. An interface with no answers keeps its own times.
     #: Use it up before asking for more packets.
-    render: Callable[[Mapping[Interface, Dates]], Iterable[bytes | bytearray]]
-    #: A byte for each of an interface's packets. It may be empty if all would be NO_DIRECTION.
-    directions: Callable[[Interface], bytes] = lambda interface: b""
+    render: Callable[[Mapping[Interface, Dates]], Iterable[Piece]]
+    #: A byte for each of an interface's packets.
+    directions: Mapping[Interface, bytes] = {}
+
+
+class Remarks(NamedTuple):
+    """Comments on a conversion, for a format that has a place for them. "" is none."""
+
+    opening: str = ""
+    #: Is asked once the interface has been declared.
+    on_interface: Callable[[Interface], str] = lambda interface: ""
+    #: Is asked after the last packet.
+    closing: Callable[[], str] = str
 
 
 class CaptureFormat(NamedTuple):
     name: str
     recognises: Callable[[InputFile], bool]
-    read: Callable[[InputFile, Reject], Iterator[Packets]]
+    #: It is also given the output's suffix.
+    read: Callable[[InputFile, str, Remarks, Reject], Iterator[Packets]]
     is_text: bool = False
 
 

@@ -1,10 +1,11 @@
 """Tells which rows of a delimited table may have another cell where their stamp should be."""
 
 from collections import Counter
+from collections.abc import Callable
 
-from phcsyncd.formats.csv_layout import LONG_NUMBER_LENGTH, Layout, is_long_number
+from phcsyncd.formats.csv_layout import Layout, is_long_number
 from phcsyncd.formats.csv_records import NUMBER, Record, filled_width, trimmed
-from phcsyncd.formats.table import Doubt, loosely
+from phcsyncd.formats.table import LONG_NUMBER_LENGTH, Doubt, loosely
 
 #: A longer quoted cell is more likely to be many rows between two stray quotes.
 MAX_QUOTED_LENGTH = 1 << 20
@@ -46,17 +47,17 @@ class Judge:
         """Whether no fault above casts doubt on the next rows."""
         return not (self._other_header or self._may_be_tail or (has_quotes and self._is_quote_open))
 
-    def trusts_cells(self, cells: list[str]) -> bool:
-        """A quick look at many rows of the usual width, end to end. Others go to `doubt`."""
+    def trusts_cells(self, cells_of: Callable[[int], list[str]]) -> bool:
+        """A quick look at many rows of the usual width, by column. Others go to `doubt`."""
         width = self.usual_width
         if width >= self._width:
-            return not any(any(cells[i::width]) for i in range(self._filled_width, width))
+            return not any(any(cells_of(i)) for i in range(self._filled_width, width))
         places = self._usual_places
-        return places.issuperset(self._columns) and all(
-            i < width
-            and min(map(len, cells[i::width])) >= self._long_length
-            and "".join(cells[i::width]).isdigit()
-            for i in places
+        if not places.issuperset(self._columns) or max(places) >= width:
+            return False
+        return all(
+            min(map(len, cells)) >= self._long_length and "".join(cells).isdigit()
+            for cells in map(cells_of, places)
         )
 
     def repeats_header(self, cells: list[str], line: int) -> bool:

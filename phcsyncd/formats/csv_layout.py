@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 from phcsyncd.formats.csv_records import NUMBER, filled_width, split_records, trimmed
 from phcsyncd.formats.input_file import InputFile
-from phcsyncd.formats.table import DEFAULT_COLUMN, NoSuchColumn, find_column
+from phcsyncd.formats.table import (
+    DEFAULT_COLUMN,
+    LONG_NUMBER_LENGTH,
+    NoSuchColumn,
+    find_column,
+    position,
+)
 
 DELIMITERS = ",;\t|"
 #: The header is sought among this many lines, below any title or comments.
 HEADER_LINES = 100
-#: Stamps nearly always have this many characters, and a row's other numbers seldom do.
-LONG_NUMBER_LENGTH = 9
 
 
 class Layout(NamedTuple):
@@ -41,6 +45,17 @@ def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> Lay
     if file.dialect.header_line == 0:
         return search.by_position(may_have_header=False)
     return search.at_first_line()
+
+
+def is_certain(lines: list[str], wanted: Sequence[str], file: InputFile) -> bool:
+    """Whether a row with its stamps has come, so that a slow pipe need not wait for more."""
+    try:
+        layout = find_layout(lines, wanted, file)
+    except NoSuchColumn:
+        return False
+    rows = sample_rows(lines[layout.head_lines :], layout.delimiter)
+    is_stamp = NUMBER.fullmatch if layout.names else is_long_number
+    return any(is_stamp(row[i]) for row in rows for i in layout.columns if i < len(row))
 
 
 def is_long_number(cell: str, length: int = LONG_NUMBER_LENGTH) -> bool:
@@ -92,7 +107,7 @@ class _Search:
             raise self._no_such_column(rows[0] if rows else None)
         first, above = rows[start], rows[start - 1] if start and may_have_header else None
         sample = sample_rows(self._lines[first.line :], first.delimiter) or [first.cells]
-        positions = [i for i in map(_position, wanted) if i is not None]
+        positions = [i for i in map(position, wanted) if i is not None]
         columns = list(dict.fromkeys(positions)) or [0]
         header = above and _candidates(self._lines, above.line, first.delimiter)[0]
         header = header if header and _heads(header.cells, sample, columns) else None
@@ -112,7 +127,7 @@ class _Search:
 
     def _column(self, name: str, header: Row) -> int | None:
         i = self._heading(name, header)
-        i = _position(name) if i is None else i
+        i = position(name) if i is None else i
         return i if i is not None and i < len(header.cells) else None
 
     def _heading(self, name: str, row: Row) -> int | None:
@@ -133,7 +148,7 @@ class _Search:
         numbers = [trimmed(cell) for cell in row.cells if NUMBER.fullmatch(cell)]
         start = int(numbers[:1] == ["1"] and len(numbers) < len(row.cells))
         is_counting = numbers == [str(start + i) for i in range(len(numbers))]
-        return is_counting or _position(number) not in range(len(row.cells))
+        return is_counting or position(number) not in range(len(row.cells))
 
     def _below(self, row: Row) -> list[str]:
         return next((other.cells for other in self._filled if other.line >= row.next_line), [])
@@ -164,12 +179,6 @@ def _candidates(lines: list[str], line: int, delimiters: str) -> list[Row]:
 def _headed(header: Row, columns: list[int]) -> Layout:
     distinct = list(dict.fromkeys(columns))
     return Layout(header.delimiter, len(header.cells), distinct, header.next_line, header.cells)
-
-
-def _position(name: str) -> int | None:
-    """The index of a column that is given by its number."""
-    is_number = name.isascii() and name.isdigit() and len(name) < LONG_NUMBER_LENGTH
-    return int(name) - 1 if is_number and int(name) else None
 
 
 def _has_number(cells: list[str]) -> bool:

@@ -2,15 +2,18 @@
 
 import csv
 import io
+from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from functools import partial
+from itertools import accumulate, chain
 
 from phcsyncd.answers import Times
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Batch, Reject, TableFormat, Wanted
+from phcsyncd.formats.codec import Batch, Piece, Reject, Shape, TableFormat, Wanted
 from phcsyncd.formats.csv_doubts import MAX_QUOTED_LENGTH, Judge
-from phcsyncd.formats.csv_layout import HEADER_LINES, Layout, find_layout, sample_rows
+from phcsyncd.formats.csv_layout import HEADER_LINES, Layout, find_layout, is_certain, sample_rows
+from phcsyncd.formats.csv_plain import PlainRows, blank_cell, with_answers
 from phcsyncd.formats.csv_records import (
     NUMBER,
     SPACE,
@@ -18,38 +21,55 @@ from phcsyncd.formats.csv_records import (
     Texts,
     end_of_cell,
     ending,
-    reader,
     split_line,
     split_records,
     trimmed,
 )
+from phcsyncd.formats.fields import Field, Kind, distinct
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
+    DEFAULT_COLUMN,
     DEFAULT_HEADINGS,
     SUFFIXES,
     Doubt,
     already_converted,
-    blank_cell,
-    extend_rows,
+    index_of,
     is_cut_short,
     parse_cells,
 )
+from phcsyncd.native.bulk import Integers
 
 _CUT_SHORT = Doubt("the file seems cut short within this stamp; if it is whole, end the line")
 
 
 class _Rows:
-    def __init__(self, file: InputFile, layout: Layout, lines: list[str], first_line: int) -> None:
-        """`lines` are those that the layout was found in, and begin at the file's `first_line`."""
-        self._file, self._layout = file, layout
+    def __init__(self, file: InputFile, wanted: Wanted, lines: list[str]) -> None:
+        """`lines` begin at the header, if the user said where that is."""
+        self._file, self._wanted = file, wanted
+        self._layout = layout = find_layout(lines, wanted.columns, file)
+        self._head_lines = lines[: layout.head_lines]
+        self._rest = "".join(lines[layout.head_lines :])
+        unnamed = [DEFAULT_COLUMN] if layout.width == 1 else [""] * layout.width
+        self._names = [trimmed(file.readable(name)) for name in layout.names or unnamed]
+        self._labels = [index_of(name, self._names, file.name) for name in wanted.labels]
+        self._names = distinct(self._names)
         self._newline = ending(next(iter(lines), "")) or "\n"
-        self._line_number = first_line + layout.head_lines
+        self._line_number = (file.dialect.header_line or 1) + layout.head_lines
         self._judge = Judge(layout, sample_rows(lines[layout.head_lines :], layout.delimiter))
         self._new_headings = ""
         #: Each column's last stamp in the batches so far.
         self._last_stamps = [0] * len(layout.columns)
 
-    def batches(self, texts: Texts) -> Iterator[Batch]:
+    def head(self) -> Batch:
+        file, (delimiter, _, columns, _, _) = self._file, self._layout
+        text = self._new_head(self._head_lines) if self._wanted.is_written else ""
+        spelling = f"in {file.encoding.name}, parted by {delimiter!r}" * self._wanted.is_rendered
+        shape = Shape(tuple(self._names), tuple(self._names[i] for i in columns), spelling)
+        fields = partial(self._fields, lambda _: [])
+        return _head(file, text, len(columns))._replace(fields=fields, shape=shape)
+
+    def batches(self, more: Iterator[str]) -> Iterator[Batch]:
+        texts = Texts(chain([self._rest], more), self._layout.delimiter)
         for text in texts:
             if batch := self._plain_batch(text):
                 yield batch
@@ -57,11 +77,11 @@ class _Rows:
             batch, rest = self._general_batch(text, is_last=False)
             yield batch
             while rest:
-                more = texts.rest_of_cell(len(rest))
-                batch, rest = self._general_batch(rest + more, is_last=not more)
+                cell = texts.rest_of_cell(len(rest))
+                batch, rest = self._general_batch(rest + cell, is_last=not cell)
                 yield batch
 
-    def new_head(self, lines: list[str]) -> str:
+    def _new_head(self, lines: list[str]) -> str:
         delimiter, width, columns, _, names = self._layout
         if names is None:
             header = delimiter.join(DEFAULT_HEADINGS) + self._newline
@@ -79,55 +99,25 @@ class _Rows:
 
     def _plain_batch(self, text: str) -> Batch | None:
         """The quick way, for rows that are all one line long and of the usual width."""
-        delimiter, newline, has_quotes = self._layout.delimiter, self._newline, '"' in text
-        is_plain = delimiter != SPACE and len(text) <= MAX_QUOTED_LENGTH
-        if not (is_plain and self._judge.is_at_ease(has_quotes)):
+        (delimiter, named_width, indices, _, _), judge = self._layout, self._judge
+        if delimiter == SPACE or len(text) > MAX_QUOTED_LENGTH or not judge.is_at_ease('"' in text):
             return None
-        *rows, unended = text.split(newline)
-        marks = _only(text, delimiter + "\r\n")
-        has_other_endings = len(marks) - marks.count(delimiter) != len(rows) * len(newline)
-        if unended or not rows or has_other_endings or _has_comment(text):
+        width, first = judge.usual_width, self._line_number
+        wanted = [*indices, *self._labels]
+        rows = PlainRows(self._file, text, (delimiter, self._newline), width, wanted)
+        if not rows.ends or not judge.trusts_cells(rows.texts):
             return None
-        width, first = self._judge.usual_width, self._line_number
-        flat = (
-            self._quoted_cells(rows, width) if has_quotes else self._bare_cells(rows, marks, width)
-        )
-        if flat is None or not self._judge.trusts_cells(flat):
-            return None
-        cells = [flat[i::width] for i in self._layout.columns]
-        columns = self._parse(cells, lambda i: f"line {first + i}")
-        for i in columns[0].masked():
-            if _is_empty(rows[i], delimiter) or self._judge.is_header(
-                flat[i * width : (i + 1) * width]
-            ):
+        columns = [rows.stamps(i, lambda row: f"line {first + row}") for i in indices]
+        for line in rows.may_not_be_data(columns[0].mask):
+            if _is_empty(line, delimiter) or judge.is_header(split_line(line, delimiter).cells):
                 return None
-        surplus = delimiter * (width - self._layout.width)
-        if surplus and text.count(surplus + newline) < len(rows):
-            return None
-        if width != self._layout.width:
-            padding = delimiter * (self._layout.width - width)
-            rows = [row.removesuffix(surplus) + padding for row in rows]
-        self._line_number += len(rows)
-        end = surplus + newline
-        return self._batch(
-            columns, lambda answers: end.join(extend_rows(rows, answers, delimiter)) + end
-        )
+        self._line_number += len(rows.ends)
 
-    def _bare_cells(self, rows: list[str], marks: str, width: int) -> list[str] | None:
-        """All the cells, or None unless the delimiters and endings make whole rows."""
-        delimiter = self._layout.delimiter
-        if marks != (delimiter * (width - 1) + self._newline) * len(rows):
-            return None
-        return delimiter.join(rows).split(delimiter)
+        def render(answers: Sequence[Times]) -> Piece:
+            cuts = rows.cell_ends(min(width, named_width) - 1)
+            return self._render(rows.data, cuts, answers, delimiter * (named_width - width))
 
-    def _quoted_cells(self, rows: list[str], width: int) -> list[str] | None:
-        try:
-            parsed = list(reader(rows, self._layout.delimiter))
-        except csv.Error:
-            return None
-        if len(parsed) != len(rows) or set(map(len, parsed)) != {width}:
-            return None
-        return list(chain.from_iterable(parsed))
+        return self._batch(columns, render, rows.texts)
 
     def _general_batch(self, text: str, is_last: bool) -> tuple[Batch, str]:
         """Return a batch, and the text of a quoted row that has not ended yet."""
@@ -136,6 +126,7 @@ class _Rows:
         cells: list[list[str | Doubt]] = [[] for _ in columns]
         rows: list[str] = []
         numbers: list[int] = []
+        records: list[list[str]] = []
         #: What comes before the first row, and after each one's new cells.
         gaps: list[list[str]] = [[]]
         for record in self._records(lines, is_last):
@@ -160,14 +151,24 @@ class _Rows:
                 rows.append(body[:cut] + blank_cell(delimiter) * (width - len(row)))
                 gaps.append([raw[cut:]])
                 numbers.append(number)
+                records.append(row)
         self._line_number += done
 
-        def render(answers: Sequence[Times]) -> str:
-            extended = ["", *extend_rows(rows, answers, delimiter)]
-            return "".join(map(str.__add__, extended, map("".join, gaps)))
+        def render(answers: Sequence[Times]) -> Piece:
+            texts = map(str.__add__, map("".join, gaps), [*rows, ""])
+            pieces = [text.encode("utf-8", self._file.encoding.errors) for text in texts]
+            cuts = array("I", accumulate(map(len, pieces[:-1])))
+            return self._render(b"".join(pieces), cuts, answers)
 
-        parsed = self._parse(cells, lambda i: f"line {numbers[i]}")
-        return self._batch(parsed, render), "".join(lines[done:])
+        def cells_of(i: int) -> list[str]:
+            end = None if i == width - 1 else i + 1  # the last column takes any surplus
+            return [delimiter.join(filter(None, row[i:end])) for row in records]
+
+        def where(row: int) -> str:
+            return f"line {numbers[row]}"
+
+        parsed = [parse_cells(column, where, self._file.readable) for column in cells]
+        return self._batch(parsed, render, cells_of), "".join(lines[done:])
 
     def _records(self, lines: list[str], is_last: bool) -> Iterator[Record]:
         """Two stray quotes make one record of the rows between them, mostly of another width."""
@@ -187,31 +188,40 @@ class _Rows:
         if is_cut_short(stamp, next(filter(None, reversed(above)), self._last_stamps[which])):
             cells[which][-1] = _CUT_SHORT
 
-    def _parse(
-        self, cells: Sequence[Sequence[str | Doubt]], where: Callable[[int], str]
-    ) -> list[Column]:
-        return [parse_cells(column, where, self._file.readable) for column in cells]
-
-    def _batch(self, columns: list[Column], render: Callable[[Sequence[Times]], str]) -> Batch:
+    def _batch(
+        self,
+        columns: list[Column],
+        render: Callable[[Sequence[Times]], Piece],
+        cells_of: Callable[[int], list[str]],
+    ) -> Batch:
         self._last_stamps = [
             next(filter(None, reversed(column.values)), last)
             for column, last in zip(columns, self._last_stamps, strict=True)
         ]
-        return Batch(columns, lambda answers: self._file.encode(render(answers)))
+        labels = [self._file.all_readable(cells_of(i)) for i in self._labels]
+        return Batch(columns, render, labels, partial(self._fields, cells_of))
 
+    def _fields(self, cells_of: Callable[[int], list[str]]) -> list[Field]:
+        def texts(i: int) -> list[str | None]:
+            return [cell or None for cell in self._file.all_readable(cells_of(i))]
 
-def _only(text: str, kept: str) -> str:
-    """Drop every character but those in `kept`."""
-    others = bytes(range(256)).translate(None, kept.encode())
-    return text.encode("ascii", "ignore").translate(None, others).decode()
+        kinds = dict.fromkeys(self._layout.columns, Kind.UNKNOWN_STAMPS)
+        names = enumerate(self._names)
+        return [Field(name, kinds.get(i, Kind.UNKNOWN), partial(texts, i)) for i, name in names]
+
+    def _render(
+        self, data: bytes, cuts: Integers, answers: Sequence[Times], padding: str = ""
+    ) -> Piece:
+        """`data` is UTF-8, whatever the file is."""
+        rows = with_answers(data, cuts, answers, self._layout.delimiter, padding)
+        encoding = self._file.encoding
+        return (
+            self._file.encode(rows.decode("utf-8", encoding.errors)) if encoding.is_wide else rows
+        )
 
 
 def _is_empty(body: str, delimiter: str) -> bool:
     return not body[:1].isalnum() and not trimmed(body.replace(delimiter, "").replace('"', ""))
-
-
-def _has_comment(text: str) -> bool:
-    return "#" in text and (text[0] == "#" or "\n#" in text or "\r#" in text)
 
 
 def _is_comment(body: str, row: list[str], layout: Layout) -> bool:
@@ -221,13 +231,17 @@ def _is_comment(body: str, row: list[str], layout: Layout) -> bool:
     )
 
 
-def _unchanged(file: InputFile, text: str, column_count: int) -> Batch:
-    return Batch([Column.empty()] * column_count, lambda _: file.encode(text))
+def _head(file: InputFile, text: str, column_count: int) -> Batch:
+    return Batch([Column.empty()] * column_count, lambda _: file.encode(text), is_head=True)
 
 
-def _first_lines(lines: list[str], texts: Iterator[str]) -> list[str]:
-    """Add enough to find the layout in, unless the lines are very long."""
+def _first_lines(
+    file: InputFile, wanted: Wanted, lines: list[str], texts: Iterator[str]
+) -> list[str]:
+    """Add enough to find the layout in, unless the lines are very long or slow to come."""
     while len(lines) < HEADER_LINES and sum(map(len, lines)) < CHUNK_BYTES:
+        if file.is_idle() and is_certain(lines, wanted.columns, file):
+            break
         if (text := next(texts, None)) is None:
             break
         lines += split_lines(text)
@@ -241,17 +255,22 @@ def _read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
         if (text := next(texts, None)) is None:
             count = first_line - 1 - to_skip + len(lines)
             raise Error(f"{file.name} has {count} lines, so --header-line can't be {first_line}")
-        yield _unchanged(file, "".join(lines), len(wanted.columns) or 1)
+        yield _head(file, "".join(lines), 0)
         lines, to_skip = split_lines(text), to_skip - len(lines)
-    title, lines = "".join(lines[:to_skip]), _first_lines(lines[to_skip:], texts)
-
-    layout = find_layout(lines, wanted.columns, file)
-    rows = _Rows(file, layout, lines, first_line)
-    head = rows.new_head(lines[: layout.head_lines]) if wanted.is_rendered else ""
-    yield _unchanged(file, title + head, len(layout.columns))
-    texts = chain(["".join(lines[layout.head_lines :])], texts)
+    rows = _Rows(file, wanted, _first_lines(file, wanted, lines[to_skip:], texts))
+    if to_skip:
+        yield _head(file, "".join(lines[:to_skip]), 0)
     del lines  # or they would be kept for as long as the file lasts
-    yield from rows.batches(Texts(texts, layout.delimiter))
+    yield rows.head()
+    yield from rows.batches(texts)
 
 
-CSV = TableFormat("csv", lambda file: True, _read, is_text=True)
+def _renders_as(file: InputFile, suffix: str) -> bool:
+    """CSV has many delimiters, but TSV has one."""
+    if suffix != ".tsv":
+        return suffix == ".csv"
+    has_tabs = 2 * file.head.count(b"\t") >= file.head.count(b"\n")
+    return file.dialect.delimiter == "\t" if file.dialect.delimiter else has_tabs
+
+
+CSV = TableFormat("csv", lambda file: True, _read, is_text=True, renders_as=_renders_as)

@@ -2,19 +2,30 @@
 
 import codecs
 import io
-import os
+import re
+import select
+import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cached_property
-from typing import BinaryIO, NamedTuple
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property, partial
+from itertools import chain
+from typing import IO, NamedTuple
 
 from phcsyncd.errors import Error
+from phcsyncd.formats.compression import Compression, Name, compression_of, expanded
 
 #: Files are read this much at a time, whatever their size.
 CHUNK_BYTES = 1 << 18
 MAX_LINE_LENGTH = 1 << 24
 #: Where files were joined, one may begin a line.
 BOM = "\ufeff"
+
+#: A pipe's chunk ends when nothing has come for this long, or it has taken this long.
+_PATIENCE_MS, _LONGEST_WAIT_S = 20, 0.2
+_MAGIC_BYTES = 4
+_LINE = re.compile(rb"[^\s\0][ \t\0]*[\r\n]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Encoding(NamedTuple):
@@ -32,27 +43,59 @@ class Encoding(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """What the user says of a delimited table. Whatever is None is guessed."""
+    """What the user says of a table. Whatever is None is guessed."""
 
     delimiter: str | None = None
     #: Counted from 1. With 0, there is no header.
     header_line: int | None = None
+    #: The fields of a binary record.
+    layout: str | None = None
 
 
 GUESSED = Dialect()
 
 
 class InputFile:
+    """If it is compressed, all is as if it were not."""
+
     def __init__(
         self,
-        file: BinaryIO,
+        file: io.BufferedIOBase,
         name: str,
         on_read: Callable[[int], None] | None = None,
         dialect: Dialect = GUESSED,
     ) -> None:
         self._file, self.name, self._on_read, self.dialect = file, name, on_read, dialect
-        _, self.suffix = os.path.splitext(name.lower())
-        self.head = self._read()
+        self.suffix = Name.of(name).suffix
+        self._arrivals = None
+        if not file.seekable():
+            self._arrivals = select.poll()
+            self._arrivals.register(file)
+        self._read_some: Callable[[int], bytes] = self._read_stored
+        self.head = b""
+        self.read_head(_MAGIC_BYTES)
+        self._compression = compression_of(self.head)
+        if self._compression:
+            stored = chain([self.head], iter(partial(self._read_stored, CHUNK_BYTES), b""))
+            stream = expanded(self._compression, stored)
+            self._read_some, self.head = partial(self._expand, self._compression, stream), b""
+            self.read_head(_MAGIC_BYTES)
+
+    def read_head(self, least_bytes: int) -> None:
+        """A slow pipe's head is only what had come, so wait for more if that is too little."""
+        while len(self.head) < least_bytes and (more := self._read()):
+            self.head += more
+
+    def read_first_line(self) -> None:
+        """Likewise, for text."""
+        while len(self.head) < CHUNK_BYTES and not _LINE.search(self.head):
+            if not (more := self._read()):
+                break
+            self.head += more
+
+    def is_idle(self) -> bool:
+        """Whether it is a pipe that has nothing more for now."""
+        return bool(self._arrivals and not self._arrivals.poll(_PATIENCE_MS))
 
     @cached_property
     def encoding(self) -> Encoding:
@@ -62,15 +105,27 @@ class InputFile:
         rest, name = EncodingDetector.strip_byte_order_mark(start)
         return Encoding(codecs.lookup(name or "utf-8").name, bom=start[: len(start) - len(rest)])
 
-    @cached_property
+    @property
     def opening(self) -> bytes:
         """How its text begins, in ASCII whatever the encoding, less any white space."""
         return self.head[len(self.encoding.bom) :].replace(b"\0", b"").lstrip()
 
-    def chunks(self, skip: int = 0) -> Iterator[bytes]:
+    def chunks(self, skip: int = 0, size: int = CHUNK_BYTES) -> Iterator[bytes]:
         """All but the first `skip` bytes, which must be among the head's."""
         yield self.head[skip:]
-        yield from iter(self._read, b"")
+        yield from iter(partial(self._read, size), b"")
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes] | io.BufferedIOBase]:
+        """For a format that is read from its end. A pipe is first copied to a nameless file."""
+        if not (self._compression or self._arrivals) and self._file.tell() == len(self.head):
+            self._file.seek(0)
+            yield self._file
+            return
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(self.chunks())
+            copy.seek(0)
+            yield copy
 
     def texts(self) -> Iterator[str]:
         """Whole lines, a chunk's worth at a time."""
@@ -104,11 +159,39 @@ class InputFile:
         data = b" " + text.encode("utf-8", self.encoding.errors)
         return str(UnicodeDammit(data, ["utf-8", "cp1252", "latin-1"]).unicode_markup)[1:]
 
-    def _read(self) -> bytes:
-        data = self._file.read(CHUNK_BYTES)
+    def all_readable(self, cells: list[str]) -> list[str]:
+        text = "".join(cells)
+        if text.isascii() or not _SURROGATE.search(text):
+            return cells
+        return list(map(cache(self.readable), cells))
+
+    def _read(self, size: int = CHUNK_BYTES) -> bytes:
+        """A whole chunk, but a slow pipe's rows don't wait for one."""
+        parts = [self._read_some(size)]
+        deadline_s = time.monotonic() + _LONGEST_WAIT_S
+        while parts[-1] and (size := size - len(parts[-1])) > 0:
+            if self._arrivals and (time.monotonic() > deadline_s or self.is_idle()):
+                break
+            parts.append(self._read_some(size))
+        return b"".join(parts)
+
+    def _read_stored(self, size: int) -> bytes:
+        data = self._file.read1(size)
         if self._on_read:
             self._on_read(len(data))
         return data
+
+    def _expand(self, compression: Compression, stream: io.BufferedIOBase, size: int) -> bytes:
+        try:
+            return stream.read1(size)
+        except Exception as error:  # each library under xopen has its own
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            raise Error(
+                f"{self.name} is {'cut short' if isinstance(error, EOFError) else 'damaged'}, as "
+                f"{compression.program} reads it; copy it again, or convert the whole lines that "
+                f"`{compression.program} -dc` still gives"
+            ) from None
 
 
 def split_lines(text: str) -> list[str]:

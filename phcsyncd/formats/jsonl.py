@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from phcsyncd.answers import NO_TIME, Times
-from phcsyncd.columns import WORDS
+from phcsyncd.columns import WORDS, Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Batch, Reject, TableFormat, Wanted
+from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
+from phcsyncd.formats.fields import Field, Kind
 from phcsyncd.formats.input_file import BOM, InputFile, split_lines
+from phcsyncd.formats.json_cells import flattened
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     SUFFIXES,
@@ -18,9 +21,11 @@ from phcsyncd.formats.table import (
     NoSuchColumn,
     already_converted,
     find_column,
+    loosely,
     parse_cells,
 )
 
+_SUFFIXES = (".jsonl", ".ndjson")
 _MISSING = object()
 _REPEATED = Doubt("its key comes twice, with different values; keep one")
 #: A table's title may begin with a bracket too, as in "[2026-01-31] run 7".
@@ -43,15 +48,22 @@ _decode = json.JSONDecoder(
 
 class _Lines:
     def __init__(self, file: InputFile, wanted: Wanted, reject: Reject) -> None:
-        self._file, self._reject, self._is_rendered = file, reject, wanted.is_rendered
+        self._file, self._reject, self._labels = file, reject, wanted.labels
+        self._is_written, self._is_rendered = wanted.is_written, wanted.is_rendered
         self._wanted = list(dict.fromkeys(wanted.columns or [DEFAULT_COLUMN]))
-        self._unseen = set(self._wanted)
+        self._unseen = {*self._wanted, *self._labels}
         self._first_keys: list[str] | None = None
         self._bad_lines = 0
 
     def batches(self) -> Iterator[Batch]:
         if _ARRAY.match(self._file.opening):
             raise Error(f"{self._file.name} is one JSON array; " + _CURE.format("'.[]'"))
+        spelling = f"in {self._file.encoding.name}" * self._is_rendered
+        shape, columns = (
+            Shape((), tuple(self._wanted), spelling),
+            [Column.empty()] * len(self._wanted),
+        )
+        yield Batch(columns, lambda _: b"", fields=list, is_head=True, shape=shape)
         number = 1
         for text in self._file.texts():
             lines = split_lines(text)
@@ -64,36 +76,49 @@ class _Lines:
 
     def _batch(self, lines: list[str], first_number: int) -> Batch:
         cells: list[list[str | Doubt]] = [[] for _ in self._wanted]
-        places = []
+        labels: list[list[str]] = [[] for _ in self._labels]
+        places, texts = [], []
         for i, line in enumerate(lines):
             text = line if line.isascii() else self._file.readable(line).removeprefix(BOM)
             entry = _parse(text)
             if entry is not None:
                 self._first_keys = list(entry) if self._first_keys is None else self._first_keys
                 places.append(i)
+                texts.append(text)
+                for label, name in zip(labels, self._labels, strict=True):
+                    label.append(cell if isinstance(cell := self._cell(entry, name), str) else "")
                 for column, name in zip(cells, self._wanted, strict=True):
                     column.append(self._cell(entry, name))
             elif text.strip():
                 self._bad_lines += 1
-                reason = f"line {first_number + i} is not a JSON object, and was left as it is"
+                fate = "as it is" if self._is_rendered else "out"
+                reason = f"line {first_number + i} is not a JSON object, and was left {fate}"
                 self._reject(reason, len(cells))
 
         def render(answers: Sequence[Times]) -> bytes:
             for name, times in zip(self._wanted, answers, strict=True):
-                keys = [json.dumps(name + suffix) for suffix in SUFFIXES]
-                for i, *answer in zip(
-                    places, times.time_ns, times.bound_ns, times.status, strict=True
-                ):
-                    lines[i] = _extend(lines[i], keys, *answer)
+                for i, members in zip(places, members_of(name, times), strict=True):
+                    lines[i] = _extend(lines[i], members)
             return self._file.encode("".join(lines))
 
         def where(row: int) -> str:
             return f"line {first_number + places[row]}"
 
-        return Batch([parse_cells(column, where) for column in cells], render)
+        columns = [parse_cells(column, where) for column in cells]
+        return Batch(columns, render, labels, partial(self._fields, texts))
+
+    def _fields(self, texts: list[str]) -> list[Field]:
+        rows = list(map(flattened, texts))
+        stamps = set(map(loosely, self._wanted))
+
+        def field(name: str) -> Field:
+            kind = Kind.UNKNOWN_STAMPS if loosely(name) in stamps else Kind.UNKNOWN
+            return Field(name, kind, lambda: [row.get(name) for row in rows])
+
+        return list(map(field, {name: None for row in rows for name in row}))
 
     def _cell(self, entry: dict[str, Any], name: str) -> str | Doubt:
-        if self._is_rendered and name + TIME_SUFFIX in entry:
+        if self._is_written and name + TIME_SUFFIX in entry:
             raise already_converted(self._file.name, name + TIME_SUFFIX)
         value = self._member(entry, name)
         if value is _MISSING:
@@ -101,6 +126,8 @@ class _Lines:
         self._unseen.discard(name)
         if isinstance(value, str) or value is _REPEATED:
             return value
+        if isinstance(value, bool):
+            return json.dumps(value)
         return "" if value is None else type(value).__name__
 
     def _member(self, entry: Any, path: str) -> Any:
@@ -124,19 +151,34 @@ def _parse(line: str) -> dict[str, Any] | None:
     return entry if isinstance(entry, dict) else None
 
 
-def _extend(line: str, keys: list[str], time_ns: int, bound_ns: int, status: int) -> str:
+def members_of(name: str, times: Times) -> list[str]:
     """The time is a string, as on the socket: many JSON readers would round the number."""
+    time_key, bound_key, status_key = (json.dumps(name + suffix) for suffix in SUFFIXES)
+    return [
+        f'{time_key}:"{time_ns}",{bound_key}:{bound_ns},{status_key}:"{WORDS[status]}"'
+        if time_ns != NO_TIME
+        else f'{time_key}:null,{bound_key}:null,{status_key}:"{WORDS[status]}"'
+        for time_ns, bound_ns, status in zip(
+            times.time_ns, times.bound_ns, times.status, strict=True
+        )
+    ]
+
+
+def _extend(line: str, members: str) -> str:
     end = line.rindex("}")
     comma = "" if line[:end].rstrip().endswith("{") else ","
-    time, bound = ("null", "null") if time_ns == NO_TIME else (f'"{time_ns}"', bound_ns)
-    time_key, bound_key, status_key = keys
-    members = f'{time_key}:{time},{bound_key}:{bound},{status_key}:"{WORDS[status]}"'
     return f"{line[:end]}{comma}{members}{line[end:]}"
 
 
 def _recognises(file: InputFile) -> bool:
     is_json = file.opening.startswith(b"{") or bool(_ARRAY.match(file.opening))
-    return is_json or file.suffix in (".jsonl", ".ndjson")
+    return is_json or file.suffix in _SUFFIXES
 
 
-JSONL = TableFormat("jsonl", _recognises, lambda *given: _Lines(*given).batches(), is_text=True)
+JSONL = TableFormat(
+    "jsonl",
+    _recognises,
+    lambda *given: _Lines(*given).batches(),
+    is_text=True,
+    renders_as=lambda file, suffix: suffix in _SUFFIXES,
+)

@@ -1,23 +1,24 @@
-"""Classic pcap. It comes out in the same byte order, in nanoseconds."""
+"""Classic pcap. It comes out in the same byte order, in nanoseconds, or else as pcapng."""
 
 import struct
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import chain, pairwise
 from typing import NamedTuple
 
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
 from phcsyncd.formats import pcapng
 from phcsyncd.formats.capture import (
+    CAPTURE_CHUNK_BYTES,
     MAX_PACKET_BYTES,
     Numbering,
-    cooked_directions,
     damaged,
     reject_cut_short,
 )
-from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Reject
+from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Reject, Remarks
 from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.pcapng_blocks import new_interface, new_section
+from phcsyncd.native import bulk
 
 
 class _Variant(NamedTuple):
@@ -31,74 +32,76 @@ _MAGICS = {
     b"\x4d\x3c\xb2\xa1": _Variant("<", 10**9),
     b"\xa1\xb2\x3c\x4d": _Variant(">", 10**9),
 }
-_FILE_HEADER_BYTES, _PACKET_HEADER_BYTES = 24, 16
-_LINK_TYPE_OFFSET, _LINK_TYPE_MASK = 20, 0xFFFF
+_FILE_HEADER_BYTES, _PACKET_HEADER_BYTES, _CAPTURED_OFFSET = 24, 16, 8
+_SNAP_LENGTH_OFFSET, _LINK_TYPE_MASK = 16, 0xFFFF
 _NANOSECOND_MAGIC = 0xA1B23C4D
-_END_OF_TIME_NS = 2**32 * 10**9
 
 
-def _read(file: InputFile, reject: Reject) -> Iterator[Packets]:
-    if file.head[:4] not in _MAGICS or len(file.head) < _FILE_HEADER_BYTES:
-        raise Error(f"{file.name} is not a pcap or pcapng file, or is cut short in its header")
-    order, units_per_s = _MAGICS[file.head[:4]]
-    (link_type,) = struct.unpack_from(order + "I", file.head, _LINK_TYPE_OFFSET)
-    interface = Interface(0, "", link_type & _LINK_TYPE_MASK, units_per_s, is_sole=True)
-    header = struct.pack(order + "I", _NANOSECOND_MAGIC) + file.head[4:_FILE_HEADER_BYTES]
-    yield Packets({interface: Column.empty()}, lambda _: [header])
-
-    read_header, numbering = struct.Struct(order + "III").unpack_from, Numbering(interface)
-    data, done_bytes = bytearray(), _FILE_HEADER_BYTES
-    for chunk in file.chunks(_FILE_HEADER_BYTES):
-        data += chunk
-        places, counts = [], []
-        at, size, length = 0, len(data), 0
-        while at + _PACKET_HEADER_BYTES <= size:
-            seconds, fraction, length = read_header(data, at)
-            end = at + _PACKET_HEADER_BYTES + length
-            if end > size:
-                break
-            places.append(at)
-            counts.append(seconds * units_per_s + fraction)
-            at = end
-        if length > MAX_PACKET_BYTES:
-            raise damaged(file.name, done_bytes + at)
-        whole = data[:at]
-        yield Packets(
-            {interface: numbering.column(counts)},
-            partial(_render, whole, order, places),
-            partial(_directions, whole, places),
+class _Pcap:
+    def __init__(self, file: InputFile, reject: Reject) -> None:
+        file.read_head(_FILE_HEADER_BYTES)
+        if file.head[:4] not in _MAGICS or len(file.head) < _FILE_HEADER_BYTES:
+            raise Error(f"{file.name} is not a pcap or pcapng file, or is cut short in its header")
+        self._file, self._reject = file, reject
+        self._order, self._units_per_s = _MAGICS[file.head[:4]]
+        self._is_big_endian = self._order == ">"
+        self._snap_length, link = struct.unpack_from(
+            self._order + "II", file.head, _SNAP_LENGTH_OFFSET
         )
-        del data[:at]
-        done_bytes += at
-    if data:
-        reject_cut_short(reject, done_bytes)
+        self._link_type = link & _LINK_TYPE_MASK
+
+    def packets(self) -> Iterator[Packets]:
+        """One that gets no time is dated 1970, as the format has no place for a status."""
+        interface = Interface(0, "", self._link_type, self._units_per_s, is_sole=True)
+        magic, numbering = struct.pack(self._order + "I", _NANOSECOND_MAGIC), Numbering(interface)
+        header = magic + self._file.head[len(magic) : _FILE_HEADER_BYTES]
+        yield Packets({interface: Column.empty()}, lambda _: [header])
+        for data, walk in self._walks():
+            yield Packets(
+                {interface: numbering.column(walk.counts)},
+                partial(self._render, data, walk.places),
+                {interface: bytes(walk.directions)},
+            )
+
+    def as_pcapng(self) -> Iterator[bytes | bytearray]:
+        yield new_section(self._order)
+        yield new_interface(self._order, self._link_type, self._snap_length, self._units_per_s)
+        for data, walk in self._walks():
+            yield bulk.as_packet_blocks(data, self._is_big_endian, walk.counts)
+
+    def _walks(self) -> Iterator[tuple[bytearray, bulk.Walk]]:
+        data, done_bytes = bytearray(), _FILE_HEADER_BYTES
+        for chunk in self._file.chunks(_FILE_HEADER_BYTES, CAPTURE_CHUNK_BYTES):
+            data += chunk
+            walk = bulk.walk_pcap(data, self._is_big_endian, self._units_per_s, self._link_type)
+            if walk.end:
+                whole, data = data, data[walk.end :]
+                del whole[walk.end :]
+                yield whole, walk
+                done_bytes += walk.end
+            if len(data) >= _PACKET_HEADER_BYTES:
+                (captured,) = struct.unpack_from(self._order + "I", data, _CAPTURED_OFFSET)
+                if captured > MAX_PACKET_BYTES:
+                    raise damaged(self._file.name, done_bytes)
+        if data:
+            reject_cut_short(self._reject, done_bytes)
+
+    def _render(
+        self, data: bytearray, places: memoryview, answers: Mapping[Interface, Dates]
+    ) -> list[bytearray]:
+        for dates in answers.values():
+            bulk.date_packets(data, self._is_big_endian, False, places, dates.times_ns)
+        return [data]
 
 
-def _directions(data: bytearray, places: list[int], interface: Interface) -> bytes:
-    spans = (
-        (place + _PACKET_HEADER_BYTES, end - place - _PACKET_HEADER_BYTES)
-        for place, end in pairwise(chain(places, [len(data)]))
-    )
-    return cooked_directions(interface.link_type, data, spans)
-
-
-def _render(
-    data: bytearray, order: str, places: list[int], answers: Mapping[Interface, Dates]
-) -> list[bytearray]:
-    """A packet that gets no time is dated 1970, as the format has no place for a status."""
-    write_time = struct.Struct(order + "II").pack_into
-    for dates in answers.values():
-        for place, time_ns in zip(places, dates.times_ns, strict=True):
-            if 0 <= time_ns < _END_OF_TIME_NS:
-                write_time(data, place, time_ns // 1_000_000_000, time_ns % 1_000_000_000)
-            else:
-                write_time(data, place, 0, 0)
-    return [data]
+def _read(file: InputFile, suffix: str, remarks: Remarks, reject: Reject) -> Iterator[Packets]:
+    """pcapng stays pcapng, whose interfaces and comments pcap could not hold."""
+    if file.head[:4] == pcapng.MAGIC:
+        return pcapng.read(file.name, file.chunks(size=CAPTURE_CHUNK_BYTES), remarks, reject)
+    if suffix == ".pcapng":
+        return pcapng.read(file.name, _Pcap(file, reject).as_pcapng(), remarks, reject)
+    return _Pcap(file, reject).packets()
 
 
 #: Users call both "pcap", and the first bytes tell them apart.
-PCAP = CaptureFormat(
-    "pcap",
-    lambda file: file.head[:4] in (*_MAGICS, pcapng.MAGIC),
-    lambda file, reject: (pcapng.read if file.head[:4] == pcapng.MAGIC else _read)(file, reject),
-)
+PCAP = CaptureFormat("pcap", lambda file: file.head[:4] in (*_MAGICS, pcapng.MAGIC), _read)

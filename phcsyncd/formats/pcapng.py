@@ -1,87 +1,88 @@
 """pcapng. Times change, to nanoseconds; all else is kept, unless it is marked not to be copied."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME
-from phcsyncd.columns import WORDS, Column
+from phcsyncd.columns import WORDS, Column, rows_with
 from phcsyncd.errors import Error
-from phcsyncd.formats.capture import (
-    MAX_PACKET_BYTES,
-    Numbering,
-    cooked_directions,
-    damaged,
-    reject_cut_short,
-)
-from phcsyncd.formats.codec import NO_DIRECTION, RECEIVED, SENT, Dates, Interface, Packets, Reject
-from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.capture import MAX_PACKET_BYTES, Numbering, damaged, reject_cut_short
+from phcsyncd.formats.codec import Dates, Interface, Packets, Reject, Remarks
 from phcsyncd.formats.pcapng_blocks import (
+    COMMENT,
+    IF_NAME,
+    IF_TSOFFSET,
+    IF_TSRESOL,
     INTERFACE,
     OLD_PACKET,
     PACKET,
     SECTION,
     STATISTICS,
     UNCOPYABLE_BLOCK,
-    UNCOPYABLE_BYTE,
     Damaged,
+    new_section,
+    new_statistics,
     read_options,
+    with_comment,
     with_options,
     without_uncopyable,
 )
+from phcsyncd.native import bulk
 
 MAGIC = b"\x0a\x0d\x0d\x0a"
 MAX_INTERFACES = 4096
 
 _BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _LEAST_BYTES = {SECTION: 28, INTERFACE: 20, OLD_PACKET: 32, STATISTICS: 24, PACKET: 32}
-_COMMENT, _IF_NAME, _IF_TSRESOL, _IF_TSOFFSET, _ISB_TIMES = 1, 2, 9, 14, (2, 3)
-_FLAGS, _DIRECTION_MASK = 2, 0b11
-_TIME_OFFSET, _PAYLOAD_OFFSET = 12, 28
+_ISB_TIMES = (2, 3)
+
+#: Each interface's packets in a run of them: their places, and their counts.
+_Found = Mapping[Interface, tuple[memoryview, memoryview]]
 
 
-class _Found(NamedTuple):
-    """One interface's packets in a run of them."""
-
-    places: list[int]
-    counts: list[int]
-    #: The indices of those that have options.
-    optioned: list[int]
-    #: The places of those whose options may hold one that is not to be copied.
-    maybe_uncopyable: list[int]
-
-
-def read(file: InputFile, reject: Reject) -> Iterator[Packets]:
+def read(
+    file_name: str, chunks: Iterable[bytes | bytearray], remarks: Remarks, reject: Reject
+) -> Iterator[Packets]:
     """A packet that gets no time is dated 1970, with a comment that gives its stamp and status."""
-    blocks = _Blocks(file.name)
-    for chunk in file.chunks():
+    blocks = _Blocks(file_name, remarks)
+    for chunk in chunks:
         yield from blocks.read(chunk)
     if not blocks.done_bytes:
-        raise Error(f"{file.name} is cut short in its header")
+        raise Error(f"{file_name} is cut short in its header")
     if blocks.data:
         reject_cut_short(reject, blocks.done_bytes)
+    yield Packets({}, lambda _: blocks.closing())
 
 
 class _Blocks:
-    def __init__(self, file_name: str) -> None:
-        self._file_name, self._order = file_name, "<"
+    def __init__(self, file_name: str, remarks: Remarks) -> None:
+        self._file_name, self._remarks, self._order = file_name, remarks, "<"
         self._interfaces: list[Numbering] = []
+        self._link_types = array("I")
         #: What has not been passed on, and how much has.
         self.data, self.done_bytes = bytearray(), 0
 
-    def read(self, chunk: bytes) -> Iterator[Packets]:
+    def closing(self) -> list[bytearray]:
+        """Statistics are what a capture usually ends with, but they need an interface."""
+        block = (new_statistics if self._interfaces else new_section)(self._order)
+        comment = self._remarks.closing()
+        return [with_comment(self._order, block, comment)] if comment else []
+
+    def read(self, chunk: bytes | bytearray) -> Iterator[Packets]:
         """Yield each block that is now whole, and keep the rest."""
         self.data += chunk
         at = 0
         try:
             while True:
                 packets, at = self._packets(at)
-                yield packets
+                if packets.columns:
+                    yield packets
                 block = self._other_block(at)
                 if block is None:
                     break
-                yield self._rewrite(block)
+                yield self._rewrite(block, is_first=not self.done_bytes + at)
                 at += len(block)
         except (Damaged, struct.error):
             raise damaged(self._file_name, self.done_bytes + at) from None
@@ -110,120 +111,76 @@ class _Blocks:
 
     def _packets(self, start: int) -> tuple[Packets, int]:
         """Return the run of packets that begins here, and where it ends."""
-        read_header, data = struct.Struct(self._order + "6I").unpack_from, self.data
-        by_number: dict[int, _Found] = {}
-        at, size, known = start, len(data), len(self._interfaces)
-        while at + 32 <= size:
-            kind, length, number, high, low, captured = read_header(data, at)
-            if kind == OLD_PACKET:
-                (number,) = self._unpack("H", data, at + 8)
-            elif kind != PACKET:
-                break
-            if at + length > size or captured + 32 > length or length & 3 or number >= known:
-                break
-            its = by_number.get(number) or by_number.setdefault(number, _Found([], [], [], []))
-            if length > captured + 35:  # more than the fixed fields and the payload's padding
-                its.optioned.append(len(its.places))
-                if data.find(UNCOPYABLE_BYTE, at + _PAYLOAD_OFFSET + captured, at + length) >= 0:
-                    its.maybe_uncopyable.append(at)
-            its.places.append(at)
-            its.counts.append(high << 32 | low)
-            at += length
-        found, columns = {}, {}
-        for number, its in by_number.items():
-            numbering = self._interfaces[number]
-            found[numbering.interface] = its
-            columns[numbering.interface] = numbering.column(its.counts)
-        render = partial(self._render, found, start, at)
-        return Packets(columns, render, partial(self._directions, found)), at
-
-    def _directions(self, found: Mapping[Interface, _Found], interface: Interface) -> bytes:
-        """By the flags, or else by the payload's cooked header."""
-        places, _, optioned, _ = found[interface]
-        read_header, data = struct.Struct(self._order + "4xI12xI").unpack_from, self.data
-        spans = ((at + _PAYLOAD_OFFSET, read_header(data, at)[1]) for at in places)
-        directions = bytearray(cooked_directions(interface.link_type, data, spans) or len(places))
-        for i in optioned:
-            length, captured = read_header(data, at := places[i])
-            options_at = at + _PAYLOAD_OFFSET + captured + -captured % 4
-            directions[i] = self._flagged(options_at, at + length - 4) or directions[i]
-        return bytes(directions)
-
-    def _flagged(self, at: int, end: int) -> int:
-        """The direction among a packet's options. Damage to them does not cost it its time."""
-        while at + 8 <= end:
-            code, length, flags = self._unpack("HHI", self.data, at)
-            if (code, length) == (_FLAGS, 4) and flags & _DIRECTION_MASK in (RECEIVED, SENT):
-                return flags & _DIRECTION_MASK
-            at += 4 + length + -length % 4
-        return NO_DIRECTION
+        walk = bulk.walk_pcapng(self.data, start, self._order == ">", self._link_types)
+        found, columns, directions = {}, {}, {}
+        for number, rows in bulk.group_rows(walk.interfaces, len(self._interfaces)).rows.items():
+            numbering, counts = self._interfaces[number], bulk.take(walk.counts, rows)
+            found[numbering.interface] = bulk.take(walk.places, rows), counts
+            columns[numbering.interface] = numbering.column(counts)
+            directions[numbering.interface] = bulk.take(walk.directions, rows).tobytes()
+        return Packets(columns, partial(self._render, found, start, walk), directions), walk.end
 
     def _render(
-        self,
-        found: Mapping[Interface, _Found],
-        start: int,
-        end: int,
-        answers: Mapping[Interface, Dates],
+        self, found: _Found, start: int, walk: bulk.Walk, answers: Mapping[Interface, Dates]
     ) -> Iterator[bytearray]:
-        write_time, data = struct.Struct(self._order + "II").pack_into, self.data
-        comments = {}
-        for interface, (places, counts, _, _) in found.items():
+        data = self.data
+        comments: dict[int, str] = {}
+        for interface, (places, counts) in found.items():
             dates = answers.get(interface)
-            times_ns = dates.times_ns if dates else map(interface.as_ns, counts)
-            for i, time_ns in enumerate(times_ns):
-                if time_ns == NO_TIME and dates:
-                    time_ns, word = 0, WORDS[dates.statuses[i]]
-                    comments[places[i]] = f"phcsyncd: no time ({word}); the stamp was {counts[i]}"
-                high, low = time_ns >> 32 & 0xFFFFFFFF, time_ns & 0xFFFFFFFF
-                write_time(data, places[i] + _TIME_OFFSET, high, low)
-        to_rebuild = set(comments).union(*(its.maybe_uncopyable for its in found.values()))
-        for place in sorted(to_rebuild):
+            times_ns = dates.times_ns if dates else interface.all_as_ns(counts)
+            bulk.date_packets(data, self._order == ">", True, places, times_ns)
+            if dates and bulk.outline(times_ns, NO_TIME).present < len(times_ns):
+                comments |= {
+                    place: f"phcsyncd: no time ({WORDS[status]}); the stamp was {count}"
+                    for place, count, time_ns, status in zip(places, counts, *dates, strict=True)
+                    if time_ns == NO_TIME
+                }
+        for place in sorted({*comments, *(walk.places[i] for i in rows_with(1, walk.uncopyable))}):
             yield data[start:place]
             (length,) = self._unpack("I", data, place + 4)
-            yield self._rebuild_packet(place, length, comments.get(place))
+            yield self._rebuilt(data[place : place + length], comments.get(place, ""), place)
             start = place + length
-        yield data[start:end]
+        yield data[start : walk.end]
 
-    def _rebuild_packet(self, place: int, length: int, comment: str | None) -> bytearray:
-        block = without_uncopyable(self._order, self.data[place : place + length])
-        if comment is None:
-            return block
+    def _rebuilt(self, block: bytearray, comment: str, place: int = 0) -> bytearray:
+        block = without_uncopyable(self._order, block)
         try:
-            options = read_options(self._order, block)
+            return with_comment(self._order, block, comment) if comment else block
         except Damaged:
             raise damaged(self._file_name, self.done_bytes + place) from None
-        return with_options(self._order, block, [*options, (_COMMENT, comment.encode())])
 
-    def _rewrite(self, block: bytearray) -> Packets:
+    def _rewrite(self, block: bytearray, is_first: bool) -> Packets:
         (kind,) = self._unpack("I", block)
         if kind == UNCOPYABLE_BLOCK:
             return Packets({}, lambda _: [])
-        declared = {}
+        if kind == INTERFACE:
+            block, interface = self._add_interface(block), self._interfaces[-1].interface
+            remark = partial(self._remarks.on_interface, interface)
+            return Packets({interface: Column.empty()}, lambda _: [self._rebuilt(block, remark())])
         if kind == SECTION:
-            self._interfaces = []
+            self._interfaces, self._link_types = [], array("I")
             block[16:24] = b"\xff" * 8  # its length is no longer known
-        elif kind == INTERFACE:
-            block = self._add_interface(block)
-            declared = {self._interfaces[-1].interface: Column.empty()}
         elif kind == STATISTICS:
             block = self._rescale_statistics(block)
-        return Packets(declared, lambda _: [without_uncopyable(self._order, block)])
+        return Packets({}, lambda _: [self._rebuilt(block, self._remarks.opening * is_first)])
 
     def _add_interface(self, block: bytearray) -> bytearray:
         options = read_options(self._order, block)
         values = dict(options)
-        (resolution,) = self._unpack("B", values.get(_IF_TSRESOL, b"\x06"))
+        (resolution,) = self._unpack("B", values.get(IF_TSRESOL, b"\x06"))
         units_per_s = 2 ** (resolution - 128) if resolution >= 128 else 10**resolution
-        (offset_s,) = self._unpack("q", values.get(_IF_TSOFFSET, bytes(8)))
-        name = values.get(_IF_NAME, b"").rstrip(b"\0").decode(errors="replace")
+        (offset_s,) = self._unpack("q", values.get(IF_TSOFFSET, bytes(8)))
+        name = values.get(IF_NAME, b"").rstrip(b"\0").decode(errors="replace")
         number = len(self._interfaces)
         if number >= MAX_INTERFACES:
             raise Error(f"a section has over {MAX_INTERFACES} interfaces; split the capture")
         (link_type,) = self._unpack("H", block, 8)
-        interface = Interface(number, name, link_type, units_per_s, offset_s)
+        comments = [value.decode(errors="replace") for code, value in options if code == COMMENT]
+        interface = Interface(number, name, link_type, units_per_s, offset_s, comments=comments)
         self._interfaces.append(Numbering(interface))
-        kept = [(code, value) for code, value in options if code not in (_IF_TSRESOL, _IF_TSOFFSET)]
-        return with_options(self._order, block, [*kept, (_IF_TSRESOL, b"\x09")])
+        self._link_types.append(link_type)
+        kept = [(code, value) for code, value in options if code not in (IF_TSRESOL, IF_TSOFFSET)]
+        return with_options(self._order, block, [*kept, (IF_TSRESOL, b"\x09")])
 
     def _rescale_statistics(self, block: bytearray) -> bytearray:
         """The capturing program wrote these from the system clock: only their unit changes."""

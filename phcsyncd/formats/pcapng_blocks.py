@@ -10,8 +10,7 @@ SECTION, INTERFACE, OLD_PACKET, NAMES, STATISTICS, PACKET, SECRETS = 0x0A0D0D0A,
 #: A vendor's block, or option, that may depend on the rest of the file, and so is not to be copied
 #: once that has changed.
 UNCOPYABLE_BLOCK, _UNCOPYABLE_OPTIONS = 0x40000BAD, (19372, 19373)
-#: The high byte of both codes. Options that lack it need not be walked.
-UNCOPYABLE_BYTE = _UNCOPYABLE_OPTIONS[0] >> 8
+COMMENT, IF_NAME, IF_TSRESOL, IF_TSOFFSET = 1, 2, 9, 14
 
 #: The type, the length, and the fields that every block of the type has.
 _FIXED_BYTES = {
@@ -49,6 +48,27 @@ def with_options(order: str, block: bytearray, options: Options) -> bytearray:
     for code, value in options:
         body += struct.pack(order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
     return _closed(order, body + _END_OF_OPTIONS)
+
+
+def with_comment(order: str, block: bytearray, comment: str) -> bytearray:
+    """An option holds up to 65,535 bytes, so a comment that is longer is cut."""
+    value = comment.encode(errors="replace")[:0xFFFF]
+    return with_options(order, block, [*read_options(order, block), (COMMENT, value)])
+
+
+def new_section(order: str) -> bytearray:
+    return _closed(order, bytearray(struct.pack(order + "I4xIHHq", SECTION, 0x1A2B3C4D, 1, 0, -1)))
+
+
+def new_interface(order: str, link_type: int, snap_length: int, units_per_s: int) -> bytearray:
+    """The units are a power of ten."""
+    body = bytearray(struct.pack(order + "I4xH2xI", INTERFACE, link_type, snap_length))
+    return with_options(order, body, [(IF_TSRESOL, bytes([len(str(units_per_s)) - 1]))])
+
+
+def new_statistics(order: str) -> bytearray:
+    """Of the first interface. It has no figures."""
+    return _closed(order, bytearray(struct.pack(order + "I16x", STATISTICS)))
 
 
 def without_uncopyable(order: str, block: bytearray) -> bytearray:

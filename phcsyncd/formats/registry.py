@@ -1,10 +1,14 @@
 """Every file format. To add one, write its file and list it here."""
 
 import re
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from phcsyncd.errors import Error
-from phcsyncd.formats import delimited, jsonl, pcap, raw, wr_log
-from phcsyncd.formats.codec import Format, IntervalFormat
+from phcsyncd.formats import arrow, arrow_out, delimited, jsonl, pcap, records, text_out, wr_log
+from phcsyncd.formats.codec import Format, IntervalFormat, Piece
+from phcsyncd.formats.compression import compression_of
+from phcsyncd.formats.fields import Rows
 from phcsyncd.formats.input_file import GUESSED, InputFile
 
 #: Binary formats are asked before text ones, and the later before the earlier. CSV takes any text.
@@ -12,15 +16,28 @@ _ALL: tuple[Format, ...] = (
     delimited.CSV,
     jsonl.JSONL,
     wr_log.WR_LOG,
-    raw.U64,
-    raw.U64BE,
+    arrow.ARROW,
+    records.RECORDS,
+    records.U64,
+    records.U64BE,
+    arrow.PARQUET,
     pcap.PCAP,
 )
+
+#: What writes a table of another format, by the output's suffix.
+WRITERS: dict[str, Callable[[Iterator[Rows]], Iterator[Piece]]] = {
+    ".csv": partial(text_out.write_delimited, delimiter=","),
+    ".tsv": partial(text_out.write_delimited, delimiter="\t"),
+    **dict.fromkeys([".jsonl", ".ndjson"], text_out.write_jsonl),
+    **dict.fromkeys([".parquet", ".pq"], arrow_out.write_parquet),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow_out.write_ipc_file),
+    ".arrows": arrow_out.write_ipc_stream,
+}
+CAPTURE_SUFFIXES = (".pcap", ".pcapng")
 
 #: Those that hold stamps, by the name that `--format` gives.
 FORMATS = {each.name: each for each in _ALL if not isinstance(each, IntervalFormat)}
 
-_COMPRESSORS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 #: How Latin text begins in each wide encoding, if it has no BOM.
 _WIDE_TEXTS = {
@@ -34,8 +51,11 @@ _WIDE_TEXT_BYTES = 32
 
 def recognise(file: InputFile, name: str | None = None) -> Format:
     """`name` is one of FORMATS, and overrules the guess."""
+    if file.dialect.layout is not None and name not in (None, records.RECORDS.name):
+        raise Error(f"--layout is only for binary records; leave out it or --format {name}")
+    name = name if file.dialect.layout is None else records.RECORDS.name
     codec = FORMATS[name] if name else _guess(file)
-    if file.dialect != GUESSED and codec is not delimited.CSV:
+    if file.dialect._replace(layout=None) != GUESSED and codec is not delimited.CSV:
         raise Error(
             f"--delimiter and --header-line are only for CSV and the like, and {file.name} is "
             f"read as {codec.name}; leave them out, or convert with --format csv"
@@ -44,17 +64,17 @@ def recognise(file: InputFile, name: str | None = None) -> Format:
 
 
 def _guess(file: InputFile) -> Format:
-    for each in reversed(_ALL):
+    for each in _ALL[::-1]:
         if not each.is_text and each.recognises(file):
             return each
+    file.read_first_line()
     _refuse_binary(file)
-    return next(each for each in reversed(_ALL) if each.is_text and each.recognises(file))
+    return next(each for each in _ALL[::-1] if each.is_text and each.recognises(file))
 
 
 def _refuse_binary(file: InputFile) -> None:
-    for magic, program in _COMPRESSORS.items():
-        if file.head.startswith(magic):
-            raise Error(f"{file.name} is compressed; pipe it through `{program} -dc` to --input -")
+    if inner := compression_of(file.head):
+        raise Error(f"{file.name} is compressed twice; undo one, as with `{inner.program} -d`")
     if file.head.startswith(_WORKBOOKS):
         raise Error(f"{file.name} is a workbook, which rounds stamps; use the original log")
     for name, pattern in _WIDE_TEXTS.items():
@@ -65,4 +85,7 @@ def _refuse_binary(file: InputFile) -> None:
             )
     start = file.head[:4096]
     if 16 * start.count(0) > len(start) and not file.encoding.is_wide:
-        raise Error(f"{file.name} is not text or a capture; for raw stamps give --format u64")
+        raise Error(
+            f"{file.name} is not text or a capture; for raw stamps give --format u64, and for "
+            "binary records --layout"
+        )

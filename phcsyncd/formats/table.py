@@ -1,21 +1,23 @@
-"""What the formats of table share: finding a column, reading its cells, and the cells added."""
+"""What the formats of table share: finding a column, and reading its cells."""
 
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, cast
 
-from phcsyncd.answers import NO_TIME, Times
-from phcsyncd.columns import WORDS, Column, read_column
+from phcsyncd.columns import Column, read_column
 from phcsyncd.errors import Error, InvalidStamp
+from phcsyncd.formats.codec import Wanted
 from phcsyncd.formats.input_file import BOM
-from phcsyncd.stamps import parse_stamp
+from phcsyncd.stamps import parse_stamp_or_time
 
 TIME_SUFFIX, BOUND_SUFFIX = "_time_ns", "_bound_ns"
 SUFFIXES = (TIME_SUFFIX, BOUND_SUFFIX, "_status")
 DEFAULT_COLUMN = "stamp"
 #: For stamps that came with no header.
 DEFAULT_HEADINGS = tuple(DEFAULT_COLUMN + suffix for suffix in ("", *SUFFIXES))
+#: Stamps nearly always have this many characters, and a row's other numbers seldom do.
+LONG_NUMBER_LENGTH = 9
 #: A number that has lost a digit is ten times too small. This leaves room for it to have grown.
 _CUT_SHORT_RATIO = 5
 
@@ -44,6 +46,31 @@ def find_column(wanted: str, names: Sequence[str], file_name: str) -> int | None
     return found[0] if found else None
 
 
+def position(name: str) -> int | None:
+    """The index of a column that is given by its number."""
+    is_number = name.isascii() and name.isdigit() and len(name) < LONG_NUMBER_LENGTH
+    return int(name) - 1 if is_number and int(name) else None
+
+
+def index_of(wanted: str, names: Sequence[str], file_name: str) -> int:
+    """By name, or else by number."""
+    i = find_column(wanted, names, file_name)
+    i = position(wanted) if i is None else i
+    if i is None or i >= len(names):
+        raise NoSuchColumn(file_name, [wanted], names)
+    return i
+
+
+def stamp_indices(wanted: Wanted, names: Sequence[str], file_name: str) -> list[int]:
+    """For a format whose columns all have names."""
+    asked = wanted.columns or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
+    indices = list(dict.fromkeys(index_of(name, names, file_name) for name in asked))
+    for added in (names[i] + suffix for i in indices for suffix in SUFFIXES):
+        if wanted.is_written and added in names:
+            raise already_converted(file_name, added)
+    return indices
+
+
 def already_converted(file_name: str, column: str) -> Error:
     return Error(f"{file_name} already has a column {column!r}; convert the original file")
 
@@ -68,37 +95,9 @@ def parse_cells(
         text = (cell if cell.isascii() else readable(cell).removeprefix(BOM)).strip()
         # Spreadsheets keep a long number whole as ="123" or '123.
         text = text.removeprefix("=").strip("\"'") if text[:1] in "=\"'" else text
-        return parse_stamp(text) if text else None
+        return parse_stamp_or_time(text) if text else None
 
     return read_column(cells, parse, where)
-
-
-def blank_cell(delimiter: str) -> str:
-    """With its delimiter before it. Between spaces it must be quoted to be seen."""
-    return ' ""' if delimiter == " " else delimiter
-
-
-def extend_rows(rows: list[str], answers: Sequence[Times], delimiter: str) -> list[str]:
-    for times in answers:
-        rows = _extended(rows, times, delimiter)
-    return rows
-
-
-def _extended(rows: list[str], times: Times, delimiter: str) -> list[str]:
-    # Neighbours mostly share a bound and a status, so each pair is spelt once.
-    bounds_ns, statuses = times.bound_ns.tolist(), times.status.tobytes()
-    answers = zip(rows, times.time_ns.tolist(), bounds_ns, statuses, strict=True)
-    ends = {
-        status: {b: f"{delimiter}{b}{delimiter}{WORDS[status]}" for b in set(bounds_ns)}
-        for status in set(statuses)
-    }
-    no_time = blank_cell(delimiter) * 2 + delimiter
-    return [
-        f"{row}{delimiter}{time_ns}{ends[status][bound_ns]}"
-        if time_ns != NO_TIME
-        else f"{row}{no_time}{WORDS[status]}"
-        for row, time_ns, bound_ns, status in answers
-    ]
 
 
 def loosely(name: str) -> str:

@@ -1,0 +1,174 @@
+"""The time between two columns of a table, batch by batch, with its bound."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from phcsyncd.analysis.shared_error import narrow, shared_error
+from phcsyncd.answers import Times
+from phcsyncd.clock.store import Store
+from phcsyncd.columns import Column
+from phcsyncd.convert.clocks import OpenStore
+from phcsyncd.convert.groups import picked
+from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, TableConverter
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error
+from phcsyncd.formats.codec import Batch, Wanted
+from phcsyncd.formats.table import BOUND_SUFFIX, TIME_SUFFIX, NoSuchColumn
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import Integers, SharedError
+
+#: The name that stands for a column of CLOCK_REALTIME nanoseconds.
+REALTIME = "realtime"
+#: Anything smaller is from before 1973, so it is more likely to be in another unit.
+_LEAST_REALTIME_NS = 10**17
+_INTERVALS_AT_ONCE = 4096
+
+
+class End(NamedTuple):
+    column: str
+    #: With none it is the row's own, or else the column must have been converted already.
+    clock: str | None
+
+
+class Delays(NamedTuple):
+    """Of a batch's rows that have both times."""
+
+    delay_ns: memoryview
+    #: Empty, as are the start's times, for a log of intervals.
+    bound_ns: memoryview
+    #: Which of the batch's rows they are. The fields below are of all its rows.
+    rows: Integers
+    length: int
+    start_ns: Integers
+    where: Callable[[int], str]
+    labels: Sequence[str] = ()
+
+
+def of_intervals(intervals_ns: Iterator[int]) -> Iterator[Delays]:
+    none, count = memoryview(array("q")), 0
+    while some_ns := array("q", islice(intervals_ns, _INTERVALS_AT_ONCE)):
+        rows, numbers = array("I", range(len(some_ns))), range(count + 1, 2**63)
+        yield Delays(memoryview(some_ns), none, rows, len(rows), none, _entry(numbers))
+        count += len(rows)
+
+
+def _entry(numbers: range) -> Callable[[int], str]:
+    return lambda row: f"entry {numbers[row]}"
+
+
+class Meter:
+    def __init__(
+        self,
+        ends: Sequence[End],
+        open_store: OpenStore,
+        clock_column: str | None,
+        by: str | None,
+        tally: Tally,
+    ) -> None:
+        self._ends, self._by, self._tally = ends, by, tally
+        self._names: list[str] = []
+        #: For each end, its columns' places among the names; and for those with stamps, the one.
+        self._places: list[range] = []
+        self._stamped: list[int] = []
+        stores = []
+        for column, clock in ends:
+            first, is_raw = len(self._names), clock or clock_column
+            self._names += [column] if is_raw else [column + TIME_SUFFIX, column + BOUND_SUFFIX]
+            self._places.append(range(first, len(self._names)))
+            if is_raw and clock != REALTIME:
+                self._stamped.append(first)
+                stores.append(open_store(clock) if clock else None)
+        by_row = ClockColumn(clock_column, open_store) if clock_column else None
+        self._clocks = TableClocks((), stores, by_row)
+        self._shared_errors: dict[Store, SharedError] = {}
+
+    def measure(self, table: Table) -> Iterator[Delays]:
+        converter = TableConverter(self._clocks, table.how, self._tally)
+        labels = [*self._clocks.labels, *filter(None, [self._by])]
+        try:
+            for batch in table.codec.read(
+                table.file, Wanted(self._names, False, labels=labels), self._tally.reject
+            ):
+                if 0 < len(batch.columns) < len(self._names):
+                    raise Error("--start and --end are the same column; give two")
+                if not batch.is_head:
+                    yield self._delays(batch, converter)
+        except NoSuchColumn as error:
+            if len(self._names) == len(self._ends):
+                raise
+            raise Error(
+                f"say whose stamps these are, with --clock, or --start-clock and --end-clock "
+                f"({REALTIME} for nanoseconds), or convert the file first: {error}"
+            ) from None
+
+    def _delays(self, batch: Batch, converter: TableConverter) -> Delays:
+        stamped = [batch.columns[i] for i in self._stamped]
+        answers = dict(zip(self._stamped, converter.convert(stamped, batch.labels), strict=True))
+        (start_ns, start_bound_ns), (end_ns, end_bound_ns) = (
+            (times.time_ns, times.bound_ns)
+            if (times := answers.get(places[0])) is not None
+            else self._as_written(*(batch.columns[i] for i in places))
+            for places in self._places
+        )
+        bound_ns = bulk.view(bulk.add_bounds(start_bound_ns, end_bound_ns), "q")
+        if len(stamped) == 2:
+            stamps = [column.values for column in stamped]
+            bound_ns = self._narrowed(bound_ns, stamps, list(answers.values()), batch, converter)
+        rows, delays, bounds = bulk.subtract_times(start_ns, end_ns, bound_ns)
+        kept = bulk.view(delays, "q"), bulk.view(bounds, "q"), bulk.view(rows, "I")
+        labels = batch.labels[-1] if self._by else ()
+        return Delays(*kept, len(start_ns), start_ns, batch.columns[0].where, labels)
+
+    def _narrowed(
+        self,
+        bound_ns: memoryview,
+        stamps: list[Integers],
+        answers: list[Times],
+        batch: Batch,
+        converter: TableConverter,
+    ) -> memoryview:
+        start, end = self._clocks.stores
+        if start and start is end:
+            narrow(bound_ns, stamps, answers, self._shared_error(start))
+        if start or end or not converter.by_row:
+            return bound_ns
+        groups, parts = converter.by_row.split(batch.labels[0]), []
+        for code, rows in groups.rows.items():
+            parts.append(bulk.take(bound_ns, rows))
+            if store := converter.by_row.store(code):
+                its = [bulk.take(s, rows) for s in stamps], [picked(t, rows) for t in answers]
+                narrow(parts[-1], *its, self._shared_error(store))
+        return bulk.take(bulk.view(b"".join(parts), "q"), groups.places)
+
+    def _shared_error(self, store: Store) -> SharedError:
+        if store not in self._shared_errors:
+            self._shared_errors[store] = shared_error(store)
+        return self._shared_errors[store]
+
+    def _as_written(self, times: Column, bounds: Column | None = None) -> tuple[Integers, Integers]:
+        """For a column of CLOCK_REALTIME nanoseconds, with or without one of bounds."""
+        times, count = times.for_clock(counts_time=True), len(times.values)
+        mask = times.mask or bytes(count)
+        bounds = bounds or Column(bulk.view(bytes(8 * count), "Q"), times.where, mask)
+        bounds = bounds.for_clock(counts_time=False)
+        bounds_mask, outline = bounds.mask or bytes(count), bulk.outline(times.values, 0)
+        if not (
+            outline.present == mask.count(0)
+            and _LEAST_REALTIME_NS <= outline.least <= outline.most < 2**63
+            and bounds_mask == mask
+            and bulk.outline(bounds.values, 0).most < 2**63
+        ):
+            cells = zip(mask, times.values, bounds_mask, bounds.values, strict=True)
+            unfit = [
+                row
+                for row, (masked, time_ns, lacks_bound, bound_ns) in enumerate(cells)
+                if not masked
+                and (lacks_bound or bound_ns >= 2**63 or not _LEAST_REALTIME_NS <= time_ns < 2**63)
+            ]
+            why = "{} is not CLOCK_REALTIME in nanoseconds, or lacks its bound"
+            times = times.without(unfit, why.format)
+        self._tally.note(*times.reasons, *bounds.reasons)
+        self._tally.add(times.mask.translate(None, bytes(1)))
+        return times.values, bounds.values

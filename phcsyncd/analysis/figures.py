@@ -1,0 +1,42 @@
+"""What plots share. matplotlib is loaded only when one is drawn."""
+
+import warnings
+from importlib.util import find_spec
+from typing import Any, BinaryIO
+
+from phcsyncd.errors import Error
+
+KINDS = ("png", "svg")
+
+
+def check_installed() -> None:
+    if not find_spec("matplotlib"):
+        raise Error('plots need matplotlib; in the source tree, `pip install ".[plot]"`')
+
+
+def new_figure() -> Any:
+    check_installed()
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(10, 6.5), layout="constrained")
+
+
+def show_dates(axes: Any) -> None:
+    from matplotlib import dates
+
+    formatter: Any = dates.ConciseDateFormatter
+    axes.xaxis.set_major_formatter(formatter(axes.xaxis.get_major_locator()))
+    axes.set_xlabel("UTC")
+
+
+def show_legend(axes: Any) -> None:
+    for text in axes.legend(loc="best").get_texts():
+        text.set_parse_math(False)
+
+
+def save(figure: Any, out: BinaryIO, kind: str) -> None:
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a box is drawn for it
+        figure.savefig(out, format=kind, dpi=110)

@@ -1,0 +1,103 @@
+"""Sorts a batch's rows into groups by a column of text, such as one that names their clocks."""
+
+from array import array
+from collections.abc import Sequence
+
+from phcsyncd.answers import NO_BOUND, NO_TIME, Times, joined
+from phcsyncd.clock.store import Store
+from phcsyncd.columns import INVALID, Column
+from phcsyncd.convert.clocks import OpenStore
+from phcsyncd.convert.converter import Conversion, OneClock
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error, NoSuchClock
+from phcsyncd.native import bulk
+
+#: Each name is sought in the history, so a column of other text must soon be seen for what it is.
+MAX_CLOCKS = 1024
+
+_UNNAMED = "it names no clock; fill in its cell of --clock-column"
+
+
+class Labels(dict[str, int]):
+    """Numbers the different cells of a column, from 0. Spaces around one do not count."""
+
+    def __init__(self, option: str, most: int) -> None:
+        self._option, self._most = option, most
+        self.names: list[str] = []
+
+    def __missing__(self, cell: str) -> int:
+        if cell != cell.strip():
+            return self[cell.strip()]
+        if len(self.names) == self._most:
+            raise Error(
+                f"the column of {self._option} has over {self._most} different values; "
+                "is it the right one?"
+            )
+        self[cell] = len(self.names)
+        self.names.append(cell)
+        return self[cell]
+
+    def codes(self, cells: Sequence[str]) -> "array[int]":
+        return array("I", map(self.__getitem__, cells))
+
+    def group(self, codes: bulk.Integers) -> bulk.Groups:
+        return bulk.group_rows(codes, len(self.names))
+
+
+class RowClocks:
+    """Converts columns on the clock that each row names."""
+
+    def __init__(self, open_store: OpenStore, how: Conversion, tally: Tally) -> None:
+        self._open_store, self._how, self._tally = open_store, how, tally
+        self._labels = Labels("--clock-column", MAX_CLOCKS)
+        #: By the labels' numbers; or why there is none.
+        self._clocks: dict[int, OneClock | str] = {}
+
+    def split(self, cells: Sequence[str]) -> bulk.Groups:
+        return self._labels.group(self._labels.codes(cells))
+
+    def store(self, code: int) -> Store | None:
+        clock = self._clock(code)
+        return None if isinstance(clock, str) else clock.store
+
+    def convert(self, groups: bulk.Groups, columns: Sequence[Column]) -> list[Times]:
+        """Each column's answers, in the rows' own order."""
+        parts = [
+            self._convert_group(code, [column.take(rows) for column in columns])
+            for code, rows in groups.rows.items()
+        ]
+        return [picked(joined([p[i] for p in parts]), groups.places) for i in range(len(columns))]
+
+    def _convert_group(self, code: int, columns: list[Column]) -> list[Times]:
+        if isinstance(clock := self._clock(code), str):
+            return [self._refuse(column, clock) for column in columns]
+        return clock.convert(columns)
+
+    def _clock(self, code: int) -> OneClock | str:
+        if code not in self._clocks:
+            name = self._labels.names[code]
+            try:
+                self._clocks[code] = OneClock(self._open_store(name), self._how, self._tally)
+            except NoSuchClock as error:
+                self._clocks[code] = str(error) if name else _UNNAMED
+        return self._clocks[code]
+
+    def _refuse(self, column: Column, why: str) -> Times:
+        """A blank stamp needs no clock."""
+        count, column = len(column.values), column.for_clock(counts_time=True)
+        times = Times(count)
+        times.time_ns[:], times.bound_ns[:] = (array("q", [n]) * count for n in (NO_TIME, NO_BOUND))
+        times.status[:] = bytes([INVALID]) * count
+        bulk.overlay(times.status, column.mask)
+        if (row := (column.mask or bytes(1)).find(0)) >= 0:
+            self._tally.warn("row's clock", f"{column.where(row)}: {why}")
+        self._tally.note(*column.reasons)
+        self._tally.add(times.status.tobytes())
+        return times
+
+
+def picked(times: Times, rows: bulk.Integers) -> Times:
+    picked = Times(len(rows))
+    for field in ("time_ns", "bound_ns", "status", "epoch"):
+        getattr(picked, field)[:] = bulk.take(getattr(times, field), rows)
+    return picked

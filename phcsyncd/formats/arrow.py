@@ -1,0 +1,219 @@
+"""Reads Parquet, and Arrow's IPC files and streams, through pyarrow."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from phcsyncd import frames
+from phcsyncd.columns import BLANK, DOTTED, Column, unsigned
+from phcsyncd.errors import Error
+from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
+from phcsyncd.formats.compression import replayed
+from phcsyncd.formats.fields import Field, Kind, Texts, distinct
+from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile
+from phcsyncd.formats.table import index_of, parse_cells, stamp_indices
+
+#: A batch is cut to the less of these.
+_BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 22
+#: So many of a row group's rows show how far its dictionaries swell.
+_PROBED_ROWS = 4
+_IPC_FILE, _IPC_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+
+#: Takes a schema, and returns the indices of the columns to read.
+_Choose = Callable[[Any], list[int]]
+#: Yields record batches, of which the first is empty.
+_Source = Callable[[InputFile, _Choose], Iterator[Any]]
+
+
+def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
+    with file.seekable() as stored:
+        parquet = frames.pyarrow(".parquet").ParquetFile(
+            stored, buffer_size=CHUNK_BYTES, pre_buffer=False
+        )
+        schema = parquet.schema_arrow
+        indices = choose(schema)
+        names = None if len(indices) == len(schema) else [schema.names[i] for i in indices]
+        yield _empty(schema).select(indices)
+        for number in range(parquet.num_row_groups):
+            read = partial(
+                parquet.iter_batches, row_groups=[number], columns=names, use_threads=False
+            )
+            group = parquet.metadata.row_group(number)
+            row_bytes = _checked(file, group.total_byte_size // max(group.num_rows, 1))
+            if not all(map(_is_fixed, (schema.types[i] for i in indices))):
+                probe = next(read(batch_size=_PROBED_ROWS), None)
+                row_bytes = max(row_bytes, _row_bytes(file, probe) if probe else 0)
+            yield from read(batch_size=_rows_at_once(row_bytes))
+
+
+def _ipc_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
+    ipc = frames.pyarrow(".ipc")
+    options = ipc.IpcReadOptions(use_threads=False)
+    if file.head.startswith(_IPC_STREAM):
+        reader = ipc.open_stream(replayed(file.chunks()), options=options)
+        yield from _cut(file, reader.schema, reader, choose)
+        return
+    with file.seekable() as stored:
+        reader = ipc.open_file(stored, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+        yield from _cut(file, reader.schema, batches, choose)
+
+
+def _cut(file: InputFile, schema: Any, batches: Iterator[Any], choose: _Choose) -> Iterator[Any]:
+    indices = choose(schema)
+    yield _empty(schema).select(indices)
+    for batch in batches:
+        rows = _rows_at_once(_row_bytes(file, batch))
+        for start in range(0, len(batch), rows):
+            yield batch.slice(start, rows).select(indices)
+
+
+def _empty(schema: Any) -> Any:
+    pa = frames.pyarrow()
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
+def _is_fixed(kind: Any) -> bool:
+    return bool(frames.pyarrow().types.is_primitive(kind))
+
+
+def _row_bytes(file: InputFile, batch: Any) -> int:
+    return _checked(file, batch.nbytes // max(len(batch), 1))
+
+
+def _checked(file: InputFile, row_bytes: int) -> int:
+    if row_bytes > MAX_LINE_LENGTH:
+        raise Error(f"{file.name} has rows of over 16 MiB; leave out its largest columns")
+    return row_bytes
+
+
+def _rows_at_once(row_bytes: int) -> int:
+    return min(_BATCH_BYTES // (row_bytes + 1) + 1, _BATCH_ROWS)
+
+
+class _Table:
+    def __init__(self, file: InputFile, wanted: Wanted) -> None:
+        self._file, self._wanted = file, wanted
+        #: Among the columns that are read.
+        self._stamps: list[int] = []
+        self._labels: list[int] = []
+
+    def batches(self, source: _Source, name: str) -> Iterator[Batch]:
+        pa, count = frames.pyarrow(), 0
+        try:
+            batches = source(self._file, self._choose)
+            empty = next(batches)
+            names = distinct(empty.schema.names)
+            types = f"of the types {', '.join(map(str, empty.schema.types))}"
+            shape = Shape(tuple(names), tuple(names[i] for i in self._stamps), types)
+            yield self._batch(empty, 0)._replace(is_head=True, shape=shape)
+            for batch in batches:
+                batch.validate(full=source is _ipc_batches)  # its offsets are as the file has them
+                yield self._batch(batch, count + 1)
+                count += len(batch)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            raise Error(
+                f"{self._file.name} can't be read as {name}, and may be damaged or cut short; "
+                f"write or copy it again: {str(error).strip():.200}"
+            ) from None
+
+    def _choose(self, schema: Any) -> list[int]:
+        wanted, names, file_name = self._wanted, schema.names, self._file.name
+        stamps = stamp_indices(wanted, names, file_name)
+        labels = [index_of(name, names, file_name) for name in wanted.labels]
+        read = list(range(len(names))) if wanted.is_written else sorted({*stamps, *labels})
+        self._stamps = list(map(read.index, stamps))
+        self._labels = list(map(read.index, labels))
+        return read
+
+    def _batch(self, batch: Any, first: int) -> Batch:
+        def where(row: int) -> str:
+            return f"row {first + row}"
+
+        def fields() -> list[Field]:
+            columns = zip(distinct(batch.schema.names), map(_decoded, batch.columns), strict=True)
+            return [Field(name, _kind(c.type), partial(_texts, c)) for name, c in columns]
+
+        labels = [[text or "" for text in _texts(_decoded(batch.column(i)))] for i in self._labels]
+        stamps = [self._column(batch, i, where) for i in self._stamps]
+        return Batch(stamps, labels=labels, fields=fields, record_batch=batch)
+
+    def _column(self, batch: Any, index: int, where: Callable[[int], str]) -> Column:
+        pa, column = frames.pyarrow(), _decoded(batch.column(index))
+        kind, is_time = column.type, pa.types.is_timestamp(column.type)
+        if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
+            values = frames.integers_in(column.view(pa.int64()) if is_time else column)
+            found = Column(values, where, _mask(column, DOTTED * is_time))
+            return unsigned(found) if values.format == "q" else found
+        if (_kind(kind) is Kind.TEXT and not pa.types.is_temporal(kind)) or pa.types.is_decimal(
+            kind
+        ):
+            return parse_cells([text or "" for text in _texts(column)], where)
+        raise Error(
+            f"{self._file.name}'s column {batch.schema.names[index]!r} is of {kind}, which can't "
+            "hold every stamp exactly; write it again from the original log, as uint64"
+        )
+
+
+def _mask(column: Any, present: int) -> bytes:
+    if not column.null_count:
+        return bytes([present]) * len(column) if present else b""
+    are_null = column.is_null().cast(frames.pyarrow().uint8()).buffers()[1].to_pybytes()
+    return bytes(
+        are_null[: len(column)].translate(bytes.maketrans(b"\0\1", bytes([present, BLANK])))
+    )
+
+
+def _decoded(column: Any) -> Any:
+    return (
+        column.dictionary_decode() if frames.pyarrow().types.is_dictionary(column.type) else column
+    )
+
+
+def _kind(kind: Any) -> Kind:
+    types = frames.pyarrow().types
+    tests = {
+        Kind.INT: types.is_integer,
+        Kind.REAL: types.is_floating,
+        Kind.BOOL: types.is_boolean,
+        Kind.JSON: types.is_nested,
+    }
+    return next((found for found, test in tests.items() if test(kind)), Kind.TEXT)
+
+
+def _texts(column: Any) -> Texts:
+    pa = frames.pyarrow()
+    if _kind(column.type) is Kind.JSON:
+        encode = json.JSONEncoder(default=_spelt, separators=(",", ":")).encode
+        return [None if value is None else encode(value) for value in column.to_pylist()]
+    if "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        return [None if value is None else _spelt(value) for value in column.to_pylist()]
+    texts: Texts = column.cast(pa.large_string()).to_pylist()
+    return texts
+
+
+def _spelt(value: Any) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _format(name: str, source: _Source, recognises: Callable[[InputFile], bool]) -> TableFormat:
+    def read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
+        return _Table(file, wanted).batches(source, name.title())
+
+    return TableFormat(name, recognises, read, is_text=False, written_as=f".{name}")
+
+
+def _is_parquet(file: InputFile) -> bool:
+    """A table's first heading may be PAR1 too, but no page header is text."""
+    return file.head.startswith(b"PAR1\x15")
+
+
+def _is_ipc(file: InputFile) -> bool:
+    return file.head.startswith((_IPC_FILE, _IPC_STREAM))
+
+
+PARQUET = _format("parquet", _parquet_batches, _is_parquet)
+ARROW = _format("arrow", _ipc_batches, _is_ipc)

@@ -1,0 +1,112 @@
+"""Writes a table of any format as Parquet, or as Arrow's IPC file or stream, through pyarrow."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from phcsyncd import frames
+from phcsyncd.columns import WORDS
+from phcsyncd.formats.codec import Piece
+from phcsyncd.formats.fields import Field, Kind, Rows, settled
+from phcsyncd.formats.table import SUFFIXES, TIME_SUFFIX
+
+#: A row group ends at the first of these.
+_GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25
+_TYPES = {Kind.BOOL: "bool", Kind.INT: "int64", Kind.UINT: "uint64", Kind.REAL: "float64"}
+
+
+class _Outbox(io.RawIOBase):
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(bytes(data))
+        return len(self._pieces[-1])
+
+    def take(self) -> list[bytes]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+
+def write_parquet(batches: Iterator[Rows]) -> Iterator[Piece]:
+    def begin(out: _Outbox, schema: Any) -> Any:
+        # Times never repeat, so a dictionary of them would only be built and given up.
+        repeating = [name for name in schema.names if not name.endswith(TIME_SUFFIX)]
+        return frames.pyarrow(".parquet").ParquetWriter(out, schema, use_dictionary=repeating)
+
+    return _write(batches, begin)
+
+
+def write_ipc_file(batches: Iterator[Rows]) -> Iterator[Piece]:
+    return _write(batches, frames.pyarrow(".ipc").new_file, has_fixed_dictionaries=True)
+
+
+def write_ipc_stream(batches: Iterator[Rows]) -> Iterator[Piece]:
+    return _write(batches, frames.pyarrow(".ipc").new_stream)
+
+
+def _write(
+    batches: Iterator[Rows],
+    begin: Callable[[_Outbox, Any], Any],
+    has_fixed_dictionaries: bool = False,
+) -> Iterator[Piece]:
+    pa, out, batches = frames.pyarrow(), _Outbox(), settled(batches)
+    first = next(batches)
+    schema = _schema(first, has_fixed_dictionaries)
+    group, rows, size = [_record_batch(first, schema)], 0, 0
+    with begin(out, schema) as writer:
+        for batch in (_record_batch(each, schema) for each in batches):
+            group.append(batch)
+            rows, size = rows + len(batch), size + batch.nbytes
+            if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group, schema))
+                group, rows, size = [], 0, 0
+                yield from out.take()
+        if any(map(len, group)):
+            writer.write_table(pa.Table.from_batches(group, schema))
+    yield from out.take()
+
+
+def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
+    pa = frames.pyarrow()
+    if first.record_batch is None:
+        given = pa.schema([(field.name, _array(field).type) for field in first.fields])
+        unsure = [field.name for field in first.fields if field.numbers is None]
+    else:
+        given, unsure = first.record_batch.schema, []
+    fields = [
+        field.with_type(field.type.value_type)
+        if has_fixed_dictionaries and pa.types.is_dictionary(field.type)
+        else field
+        for field in given
+    ]
+    added = {name: column.type for name, column in _added(first).items()}
+    schema = pa.schema([*fields, *added.items()], given.metadata)
+    return frames.keeping_integers(schema, [*unsure, *added])
+
+
+def _record_batch(rows: Rows, schema: Any) -> Any:
+    given = map(_array, rows.fields) if rows.record_batch is None else rows.record_batch.columns
+    columns = [*given, *_added(rows).values()]
+    return frames.pyarrow().RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _added(rows: Rows) -> dict[str, Any]:
+    added: dict[str, Any] = {}
+    for name, times in rows.answers.items():
+        columns = frames.arrow_columns(times, WORDS)
+        added |= {name + suffix: columns[suffix[1:]] for suffix in SUFFIXES}
+    return added
+
+
+def _array(field: Field) -> Any:
+    pa = frames.pyarrow()
+    if (numbers := field.numbers) is not None:
+        base = (
+            "float" if field.kind is Kind.REAL else "uint" if numbers.typecode.isupper() else "int"
+        )
+        return frames.over(numbers, pa.type_for_alias(f"{base}{8 * numbers.itemsize}"))
+    return pa.array(field.texts(), pa.string()).cast(_TYPES.get(field.kind, "string"))

@@ -1,0 +1,166 @@
+"""A table's columns on their way to another format, and the types of those that came as text."""
+
+import enum
+import marshal
+import re
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import IO, Any, NamedTuple
+
+from phcsyncd.answers import Times
+from phcsyncd.errors import Error
+
+#: Each key of JSON becomes a column, and a null in every row that lacks it.
+MAX_FIELDS = 4096
+
+#: None is a null.
+Texts = Sequence[str | None]
+
+
+class Kind(enum.Enum):
+    #: Text whose type shows only once all of it has been seen; and the same, of stamps.
+    UNKNOWN = enum.auto()
+    UNKNOWN_STAMPS = enum.auto()
+    TEXT = enum.auto()
+    BOOL = enum.auto()
+    INT = enum.auto()
+    UINT = enum.auto()
+    REAL = enum.auto()
+    JSON = enum.auto()
+
+
+class Field(NamedTuple):
+    name: str
+    kind: Kind
+    texts: Callable[[], Texts]
+    #: Its values, if they came as binary numbers.
+    numbers: "array[Any] | None" = None
+
+
+class Rows(NamedTuple):
+    """What a writer takes. The first may have no rows, and is never left out."""
+
+    fields: Sequence[Field]
+    #: By the name of the column converted.
+    answers: Mapping[str, Times]
+    #: The fields again, if they came as a pyarrow.RecordBatch.
+    record_batch: Any = None
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.answers.values())))
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Names that any reader can tell apart."""
+    found: dict[str, None] = {}
+    for number, name in enumerate(names, 1):
+        name = name or f"column_{number}"
+        while name in found:
+            name = f"{name}_{number}"
+        found[name] = None
+    return list(found)
+
+
+def _each(cell: str) -> Callable[[str], object]:
+    return re.compile(f"(?: *(?:{cell}) *\\n)*+").fullmatch
+
+
+#: Only what comes back as the same number: not 007, nor more digits than a float holds.
+_ARE_INTEGERS = _each("0|-?[1-9][0-9]{0,19}")
+_ARE_REALS = _each(
+    r"-?(?=0\.0*[0-9]{0,17}(?![0-9])|[0-9.]{1,18}(?![0-9.]))"
+    r"(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"
+)
+_ARE_BOOLS = _each("true|false")
+#: A number with fewer characters than this fits 64 bits, signed or not.
+_LONG_INTEGER = 19
+#: In the order that they are preferred.
+_CANDIDATES = {
+    Kind.UNKNOWN: (Kind.INT, Kind.UINT, Kind.REAL, Kind.BOOL),
+    Kind.UNKNOWN_STAMPS: (Kind.UINT,),
+}
+
+
+def _still_fit(kinds: Sequence[Kind], texts: Texts) -> list[Kind]:
+    cells = list(filter(None, texts)) if kinds else []
+    if not cells:
+        return list(kinds)
+    lines = "\n".join(cells) + "\n"
+    if lines.count("\n") > len(cells):
+        return []
+    longest = max(map(len, cells))
+    fits = {Kind.BOOL: _ARE_BOOLS(lines)}
+    if _ARE_INTEGERS(lines):
+        numbers = list(map(int, cells)) if longest >= _LONG_INTEGER else [-("-" in lines)]
+        fits[Kind.INT] = min(numbers) >= -(2**63) and max(numbers) < 2**63
+        fits[Kind.UINT] = min(numbers) >= 0 and max(numbers) < 2**64
+    if Kind.REAL in kinds:
+        fits[Kind.REAL] = (fits.get(Kind.INT) and longest <= 15) or _ARE_REALS(lines)
+    return [kind for kind in kinds if fits.get(kind)]
+
+
+def settled(batches: Iterator[Rows]) -> Iterator[Rows]:
+    """Give every batch the same fields, each of a known kind.
+
+    A guess from the first rows would fail a long job at its first odd cell, and a JSON key may
+    come late. So unless the kinds are known, all the rows wait in a file that has no name.
+    """
+    first = next(batches)
+    if first.fields and not any(field.kind in _CANDIDATES for field in first.fields):
+        yield first
+        yield from batches
+        return
+    with tempfile.TemporaryFile() as spool:
+        kinds = _set_aside(chain([first], batches), spool)
+        spool.seek(0)
+        while size := int.from_bytes(spool.read(8), "little"):
+            texts, answers = marshal.loads(spool.read(size))
+            yield _taken_back(texts, answers, kinds)
+
+
+def _set_aside(batches: Iterator[Rows], spool: IO[bytes]) -> dict[str, Kind]:
+    kinds: dict[str, Sequence[Kind]] = {}
+    filled = set()
+    for rows in batches:
+        texts = {field.name: list(field.texts()) for field in rows.fields}
+        for name, kind, *_ in rows.fields:
+            kinds[name] = _still_fit(kinds.get(name, _CANDIDATES[kind]), texts[name])
+            if kind is Kind.UNKNOWN_STAMPS or any(texts[name]):
+                filled.add(name)
+        if len(kinds) > MAX_FIELDS:
+            raise Error(f"the table has over {MAX_FIELDS} columns; keep it in its own format")
+        answers = {n: (t.time_ns, t.bound_ns, t.status) for n, t in rows.answers.items()}
+        _write(spool, marshal.dumps((texts, answers)))
+    return {name: fit[0] if fit and name in filled else Kind.TEXT for name, fit in kinds.items()}
+
+
+def _write(spool: IO[bytes], data: bytes) -> None:
+    try:
+        spool.writelines([len(data).to_bytes(8, "little"), data])
+        spool.flush()
+    except OSError as error:
+        raise Error(
+            f"can't set the rows aside until their types are known: {error.strerror}; "
+            "set TMPDIR to a folder with room"
+        ) from None
+
+
+def _taken_back(
+    texts: dict[str, Texts], columns: dict[str, tuple[bytes, ...]], kinds: dict[str, Kind]
+) -> Rows:
+    answers, length = {}, 0
+    for name, (time_ns, bound_ns, status) in columns.items():
+        times = answers[name] = Times(length := len(status))
+        times.time_ns.cast("B")[:], times.bound_ns.cast("B")[:] = time_ns, bound_ns
+        times.status[:] = status
+    nulls = [None] * length
+    fields = [Field(n, kind, partial(_as, kind, texts.get(n, nulls))) for n, kind in kinds.items()]
+    return Rows(fields, answers)
+
+
+def _as(kind: Kind, texts: Texts) -> Texts:
+    return texts if kind is Kind.TEXT else [text.strip() if text else None for text in texts]

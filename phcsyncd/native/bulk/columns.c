@@ -1,0 +1,160 @@
+/* Columns of integers: their outline, and their rows picked or put in groups. */
+#include "bulk.h"
+
+static PyObject *outline(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0};
+    uint64_t absent, least = UINT64_MAX, most = 0, rise = 0, fall = 0;
+    int is_signed;
+
+    if (!PyArg_ParseTuple(args, "y*pK", &column, &is_signed, &absent))
+        return NULL;
+    const u64 *at = column.buf, *end = at + COUNT(column, u64);
+    const uint64_t bias = (uint64_t)is_signed << 63; /* with it, signed values compare as unsigned */
+    while (at < end && *at == absent)
+        at++;
+    uint64_t first = at < end ? *at ^ bias : bias, last = first;
+    size_t count = end - at;
+    for (; at < end; at++) {
+        uint64_t value = *at ^ bias;
+
+        if (*at == absent) {
+            count--;
+        } else if (value >= last) {
+            rise = value - last > rise ? value - last : rise;
+            most = value > most ? value : most;
+            last = value;
+        } else {
+            fall = last - value > fall ? last - value : fall;
+            least = value < least ? value : least;
+            last = value;
+        }
+    }
+    least = phcsync_min_(least, first), most = count ? most : first;
+    return Py_BuildValue(is_signed ? "nLLLLKK" : "nKKKKKK", count, first ^ bias, last ^ bias, least ^ bias,
+                         most ^ bias, rise, fall);
+}
+
+static PyObject *overlay(PyObject *module, PyObject *args)
+{
+    BORROWED under = {0}, over = {0};
+
+    if (!PyArg_ParseTuple(args, "w*y*", &under, &over))
+        return NULL;
+    uint8_t *to = under.buf;
+    const uint8_t *from = over.buf;
+    for (size_t i = 0, count = phcsync_min_(under.len, over.len); i < count; i++)
+        to[i] = from[i] ? from[i] : to[i];
+    Py_RETURN_NONE;
+}
+
+static PyObject *take(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0}, rows = {0};
+    OWNED result = NULL;
+    size_t size;
+
+    if (!PyArg_ParseTuple(args, "y*ny*", &column, &size, &rows))
+        return NULL;
+    if (size != 1 && size != 4 && size != 8)
+        return unfit();
+    size_t count = COUNT(rows, u32), limit = column.len / size;
+    void *out = allocate(&result, count * size);
+    for (size_t i = 0; out && i < count; i++) {
+        size_t row = ((const u32 *)rows.buf)[i];
+        if (row >= limit)
+            return unfit();
+        if (size == 8)
+            ((u64 *)out)[i] = ((const u64 *)column.buf)[row];
+        else if (size == 4)
+            ((u32 *)out)[i] = ((const u32 *)column.buf)[row];
+        else
+            ((uint8_t *)out)[i] = ((const uint8_t *)column.buf)[row];
+    }
+    return Py_XNewRef(result);
+}
+
+/* A counting sort, so each group keeps its rows' order. */
+static PyObject *sort_rows(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0};
+    OWNED order = NULL;
+    OWNED inverse = NULL;
+    OWNED group_ends = NULL;
+    unsigned int groups;
+
+    if (!PyArg_ParseTuple(args, "y*I", &column, &groups))
+        return NULL;
+    const u32 *codes = column.buf;
+    size_t count = COUNT(column, u32);
+    u32 *rows, *places, *ends;
+    if (!(rows = allocate(&order, count * sizeof *rows)) ||
+        !(places = allocate(&inverse, count * sizeof *places)) ||
+        !(ends = allocate(&group_ends, groups * sizeof *ends)))
+        return NULL;
+    memset(ends, 0, groups * sizeof *ends);
+    for (size_t row = 0; row < count; row++) {
+        if (codes[row] >= groups)
+            return unfit();
+        ends[codes[row]]++;
+    }
+    for (uint32_t group = 0, begin = 0; group < groups; group++) {
+        uint32_t size = ends[group];
+        ends[group] = begin;
+        begin += size;
+    }
+    for (size_t row = 0; row < count; row++)
+        rows[places[row] = ends[codes[row]]++] = row;
+    return PyTuple_Pack(3, order, inverse, group_ends);
+}
+
+static PyObject *rows_above(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0};
+    OWNED result = NULL;
+    long long limit;
+    size_t found = 0;
+
+    if (!PyArg_ParseTuple(args, "y*L", &column, &limit))
+        return NULL;
+    u32 *rows = allocate(&result, COUNT(column, i64) * sizeof *rows);
+    if (!rows)
+        return NULL;
+    for (size_t row = 0; row < COUNT(column, i64); row++)
+        if (((const i64 *)column.buf)[row] > limit)
+            rows[found++] = row;
+    return shrink(result, found * sizeof *rows) ? Py_NewRef(result) : NULL;
+}
+
+static PyObject *count_bins(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0}, bins = {0};
+    uint64_t low, width;
+    size_t below = 0;
+
+    if (!PyArg_ParseTuple(args, "y*LKw*", &column, &low, &width, &bins))
+        return NULL;
+    if (!width)
+        return unfit();
+    const i64 *values = column.buf;
+    u64 *counts = bins.buf;
+    const size_t count = COUNT(column, i64), bin_count = COUNT(bins, u64);
+    const int shift = width & (width - 1) ? -1 : __builtin_ctzll(width);
+    for (size_t row = 0; row < count; row++) {
+        uint64_t past = (uint64_t)values[row] - low, bin = shift < 0 ? past / width : past >> shift;
+        int is_below = values[row] < (int64_t)low;
+
+        below += is_below;
+        if ((bin < bin_count) & !is_below)
+            counts[bin]++;
+    }
+    return PyLong_FromSize_t(below);
+}
+
+PyMethodDef column_functions[] = {{"outline", outline, METH_VARARGS, NULL},
+                                  {"overlay", overlay, METH_VARARGS, NULL},
+                                  {"take", take, METH_VARARGS, NULL},
+                                  {"sort_rows", sort_rows, METH_VARARGS, NULL},
+                                  {"rows_above", rows_above, METH_VARARGS, NULL},
+                                  {"count_bins", count_bins, METH_VARARGS, NULL},
+                                  {NULL}};

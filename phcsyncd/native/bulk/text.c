@@ -1,0 +1,398 @@
+/* Delimited text: finds the cells of regular rows, reads their stamps, and adds their answers.
+ * Whatever is not regular is handed back, for formats/ to judge. */
+#include "bulk.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+/* Where a cell lies, with any quotes. */
+typedef struct {
+    u32 begin, end;
+} Span;
+
+/* ---- Splitting ---- */
+
+enum { BLOCK_BYTES = 64 };
+
+typedef struct {
+    const char *text, *newline;
+    size_t length, newline_length, width;
+    char delimiter;
+    Span **spans; /* for each column; NULL if it is not wanted */
+    u32 *ends;
+} Table;
+
+static int is_ending(char c) { return c == '\n' || c == '\r'; }
+
+/* A bit for each delimiter, quote or line ending in the block that begins here. */
+static uint64_t marks_at(const Table *table, size_t at)
+{
+    uint64_t bits = 0;
+    size_t i = 0, count = phcsync_min_(table->length - at, BLOCK_BYTES);
+
+#ifdef __SSE2__
+    for (; i + 16 <= count; i += 16) {
+        __m128i bytes = _mm_loadu_si128((const __m128i *)(table->text + at + i));
+        __m128i found = _mm_cmpeq_epi8(bytes, _mm_set1_epi8(table->delimiter)) |
+                        _mm_cmpeq_epi8(bytes, _mm_set1_epi8('"')) |
+                        _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\n')) |
+                        _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\r'));
+        bits |= (uint64_t)_mm_movemask_epi8(found) << i;
+    }
+#endif
+    for (; i < count; i++) {
+        char c = table->text[at + i];
+        bits |= (uint64_t)(c == table->delimiter || c == '"' || is_ending(c)) << i;
+    }
+    return bits;
+}
+
+/* Where the quoted cell that opens here ends, or 0 if it is not closed within its line. */
+static size_t end_of_quoted(const Table *table, size_t at)
+{
+    const char *text = table->text;
+
+    for (at++; at + 1 < table->length && !is_ending(text[at]); at++)
+        if (text[at] == '"' && text[++at] != '"')
+            return text[at] == table->delimiter || is_ending(text[at]) ? at : 0;
+    return 0;
+}
+
+static int is_newline(const Table *table, size_t at)
+{
+    size_t last = table->newline_length - 1;
+
+    return at + last < table->length && table->text[at] == table->newline[0] &&
+           table->text[at + last] == table->newline[last];
+}
+
+/* Returns whether every row is regular. The text ends with a newline. */
+static int split(const Table table)
+{
+    size_t row = 0, column = 0, begin = 0, skip_to = 0;
+
+    for (size_t block = 0; block < table.length; block += BLOCK_BYTES) {
+        for (uint64_t bits = marks_at(&table, block); bits; bits &= bits - 1) {
+            size_t at = block + __builtin_ctzll(bits);
+
+            if (at < skip_to)
+                continue;
+            if (table.text[at] == '"') {
+                if (at == begin && !(skip_to = end_of_quoted(&table, at)))
+                    return 0;
+                continue;
+            }
+            if (!column && table.text[begin] == '#')
+                return 0;
+            if (table.spans[column])
+                table.spans[column][row] = (Span){begin, at};
+            if (++column < table.width) {
+                if (table.text[at] != table.delimiter)
+                    return 0;
+                begin = at + 1;
+            } else {
+                if (!is_newline(&table, at))
+                    return 0;
+                table.ends[row++] = at;
+                column = 0;
+                skip_to = begin = at + table.newline_length;
+            }
+        }
+    }
+    return 1;
+}
+
+static size_t count_of(char wanted, const char *text, size_t length)
+{
+    size_t count = 0;
+
+    for (size_t at = 0; at < length;) {
+        uint8_t some = 0; /* narrow, so that the compiler counts many at once */
+        for (size_t end = phcsync_min_(at + 240, length); at < end; at++)
+            some += text[at] == wanted;
+        count += some;
+    }
+    return count;
+}
+
+static PyObject *split_rows(PyObject *module, PyObject *args)
+{
+    BORROWED text = {0}, newline = {0}, columns = {0};
+    OWNED ends = NULL;
+    OWNED pointers = NULL;
+    Table table;
+
+    if (!PyArg_ParseTuple(args, "y*cy*ny*", &text, &table.delimiter, &newline, &table.width, &columns))
+        return NULL;
+    table.text = text.buf, table.length = text.len;
+    table.newline = newline.buf, table.newline_length = newline.len;
+    if (table.length > UINT32_MAX || table.newline_length - 1 > 1 || table.width - 1 > UINT32_MAX)
+        return unfit();
+    if (table.length < table.newline_length || !is_newline(&table, table.length - table.newline_length))
+        Py_RETURN_NONE;
+
+    size_t rows = count_of(table.newline[table.newline_length - 1], table.text, table.length);
+    if (table.width > table.length / rows)
+        Py_RETURN_NONE;
+    OWNED found = PyDict_New();
+    if (!found || !(table.ends = allocate(&ends, rows * sizeof(u32))) ||
+        !(table.spans = allocate(&pointers, table.width * sizeof(Span *))))
+        return NULL;
+    memset(table.spans, 0, table.width * sizeof(Span *));
+    for (size_t i = 0; i < COUNT(columns, u32); i++) {
+        size_t column = ((const u32 *)columns.buf)[i];
+        if (column >= table.width)
+            return unfit();
+        OWNED key = PyLong_FromSize_t(column);
+        OWNED spans = NULL;
+        if (!key || !(table.spans[column] = allocate(&spans, rows * sizeof(Span))) ||
+            PyDict_SetItem(found, key, spans))
+            return NULL;
+    }
+    return split(table) ? PyTuple_Pack(2, ends, found) : Py_NewRef(Py_None);
+}
+
+/* ---- Reading cells ---- */
+
+#define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
+
+/* Returns whether these are 1 to 20 digits, of a number that fits. */
+static inline int read_decimal(const char *at, const char *end, uint64_t *number)
+{
+    uint64_t sum = 0;
+
+    if (at == end || end - at > 20)
+        return 0;
+    for (; end - at >= 8; at += 8) {
+        uint64_t eight = *(const u64 *)at ^ EACH_BYTE('0');
+
+        if (((eight + EACH_BYTE(0x80 - 10)) | eight) & EACH_BYTE(0x80))
+            return 0;
+        eight = (eight * 10 + (eight >> 8)) & 0x00ff00ff00ff00ff;
+        eight = (eight * 100 + (eight >> 16)) & 0x0000ffff0000ffff;
+        sum = sum * 100000000 + (uint32_t)(eight * 10000 + (eight >> 32));
+    }
+    for (; at < end; at++) {
+        uint8_t digit = (uint8_t)(*at - '0');
+        if (digit > 9 || __builtin_mul_overflow(sum, 10, &sum) || __builtin_add_overflow(sum, digit, &sum))
+            return 0;
+    }
+    *number = sum;
+    return 1;
+}
+
+static int read_hex(const char *at, const char *end, uint64_t *number)
+{
+    if (end - at < 3 || end - at > 18 || at[0] != '0' || (at[1] | 0x20) != 'x')
+        return 0;
+    *number = 0;
+    for (at += 2; at < end; at++) {
+        if (((uint8_t)(*at - '0') > 9) & ((uint8_t)((*at | 0x20) - 'a') > 5))
+            return 0;
+        *number = *number << 4 | ((*at & 15) + 9 * (*at >> 6));
+    }
+    return 1;
+}
+
+static int read_dotted(const char *at, const char *end, uint64_t *number)
+{
+    uint64_t s, ns;
+
+    return end - at > 10 && end[-10] == '.' && read_decimal(at, end - 10, &s) &&
+           read_decimal(end - 9, end, &ns) && !__builtin_mul_overflow(s, NS_PER_S, number) &&
+           !__builtin_add_overflow(*number, ns, number);
+}
+
+/* Returns the cell's mask. */
+static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
+{
+    if (end - at >= 2 && *at == '"')
+        at++, end--;
+    while (at < end && *at == ' ')
+        at++;
+    while (at < end && end[-1] == ' ')
+        end--;
+    if (read_hex(at, end, stamp) || read_decimal(at, end, stamp))
+        return 0;
+    if (read_dotted(at, end, stamp))
+        return DOTTED;
+    *stamp = 0;
+    return at == end ? BLANK : INVALID;
+}
+
+static int lies_in(Span span, const Py_buffer *text)
+{
+    return span.begin <= span.end && span.end <= (size_t)text->len;
+}
+
+static PyObject *read_stamps(PyObject *module, PyObject *args)
+{
+    BORROWED text = {0}, spans = {0};
+    OWNED values = NULL;
+    OWNED masks = NULL;
+
+    if (!PyArg_ParseTuple(args, "y*y*", &text, &spans))
+        return NULL;
+    size_t rows = COUNT(spans, Span);
+    uint64_t *stamps = allocate(&values, rows * sizeof *stamps);
+    uint8_t *mask = stamps ? allocate(&masks, rows) : NULL, any = 0;
+    if (!mask)
+        return NULL;
+    for (size_t row = 0; row < rows; row++) {
+        Span span = ((const Span *)spans.buf)[row];
+        if (!lies_in(span, &text))
+            return unfit();
+        const char *at = (const char *)text.buf + span.begin, *end = (const char *)text.buf + span.end;
+        any |= mask[row] = read_decimal(at, end, &stamps[row]) ? 0 : read_cell(at, end, &stamps[row]);
+    }
+    return any || shrink(masks, 0) ? PyTuple_Pack(2, values, masks) : NULL;
+}
+
+static PyObject *unquoted(const char *at, size_t length, const char *errors)
+{
+    OWNED scratch = NULL;
+    char *plain = allocate(&scratch, length);
+    size_t kept = 0;
+
+    if (!plain)
+        return NULL;
+    for (size_t i = 1; i + 1 < length; i += 1 + (at[i] == '"'))
+        plain[kept++] = at[i];
+    return PyUnicode_DecodeUTF8(plain, kept, errors);
+}
+
+static PyObject *read_texts(PyObject *module, PyObject *args)
+{
+    BORROWED text = {0}, spans = {0};
+    const char *errors;
+
+    if (!PyArg_ParseTuple(args, "y*y*s", &text, &spans, &errors))
+        return NULL;
+    OWNED cells = PyList_New(COUNT(spans, Span));
+    for (size_t row = 0; cells && row < COUNT(spans, Span); row++) {
+        Span span = ((const Span *)spans.buf)[row];
+        if (!lies_in(span, &text))
+            return unfit();
+        const char *at = (const char *)text.buf + span.begin;
+        size_t length = span.end - span.begin;
+        PyObject *cell = length && *at == '"' ? unquoted(at, length, errors)
+                                              : PyUnicode_DecodeUTF8(at, length, errors);
+        if (!cell || PyList_SetItem(cells, row, cell))
+            return NULL;
+    }
+    return Py_XNewRef(cells);
+}
+
+/* ---- Adding answers ---- */
+
+/* A number has at most 20 characters. Short pieces are copied at this fixed length, which is
+ * quicker than at their own, so whatever they are copied to has as much to spare. */
+enum { PIECE_BYTES = 32, ANSWER_BYTES = 2 * 21 + PIECE_BYTES };
+
+typedef struct {
+    char bytes[PIECE_BYTES - 1];
+    uint8_t length;
+} Piece;
+
+/* What follows a row with each status: after its bound, or in place of all three cells. */
+typedef Piece Endings[256];
+
+static char *put(char *out, const Piece *piece)
+{
+    memcpy(out, piece, sizeof *piece);
+    return out + piece->length % sizeof *piece;
+}
+
+static void spell(Piece *piece, char delimiter, int64_t number)
+{
+    char digits[20], *at = digits + sizeof digits;
+    uint64_t rest = number < 0 ? -(uint64_t)number : (uint64_t)number;
+
+    do
+        *--at = (char)('0' + rest % 10);
+    while (rest /= 10);
+    if (number < 0)
+        *--at = '-';
+    piece->bytes[0] = delimiter;
+    piece->length = (uint8_t)(digits + sizeof digits - at + 1);
+    memcpy(piece->bytes + 1, at, piece->length - 1);
+}
+
+/* All at once: into two fours, four twos and eight digits. */
+static char *put_eight_digits(char *out, uint64_t number)
+{
+    uint64_t fours = number / 10000 | number % 10000 << 32;
+    uint64_t hundreds = (fours * 10486 >> 20) & 0x0000007f0000007f;
+    uint64_t twos = hundreds | (fours - 100 * hundreds) << 16;
+    uint64_t tens = (twos * 103 >> 10) & 0x000f000f000f000f;
+
+    *(u64 *)out = (tens | (twos - 10 * tens) << 8) + EACH_BYTE('0');
+    return out + 8;
+}
+
+/* One converted column. Neighbours mostly share a bound and a time's leading digits. */
+typedef struct {
+    const i64 *time_ns, *bound_ns;
+    const uint8_t *status;
+    int64_t last_lead, last_bound_ns;
+    Piece lead, bound;
+} Answers;
+
+static char *put_answer(char *out, Answers *column, size_t row, char delimiter, const Endings endings)
+{
+    int64_t time_ns = column->time_ns[row], lead = time_ns / 100000000;
+
+    if (time_ns != PHCSYNC_NO_TIME) {
+        if (lead <= 0 || lead != column->last_lead)
+            spell(&column->lead, delimiter, lead > 0 ? lead : time_ns);
+        if (column->bound_ns[row] != column->last_bound_ns || !column->bound.length)
+            spell(&column->bound, delimiter, column->bound_ns[row]);
+        column->last_lead = lead, column->last_bound_ns = column->bound_ns[row];
+        out = put(out, &column->lead);
+        out = lead > 0 ? put_eight_digits(out, time_ns % 100000000) : out;
+        out = put(out, &column->bound);
+    }
+    return put(out, &endings[column->status[row]]);
+}
+
+static PyObject *insert_answers(PyObject *module, PyObject *args)
+{
+    BORROWED text = {0}, cuts = {0}, padding = {0}, endings = {0}, times = {0}, bounds = {0}, status = {0};
+    OWNED state = NULL;
+    OWNED result = NULL;
+    char delimiter;
+
+    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*", &text, &cuts, &padding, &delimiter, &endings, &times,
+                          &bounds, &status))
+        return NULL;
+    size_t rows = COUNT(cuts, u32), answers = status.len, width = rows ? answers / rows : 0, done = 0;
+    if (endings.len != sizeof(Endings) || COUNT(times, i64) != answers || COUNT(bounds, i64) != answers)
+        return unfit();
+    size_t most = text.len + rows * padding.len + answers * ANSWER_BYTES + PIECE_BYTES;
+    Answers *columns = allocate(&state, width * sizeof *columns);
+    char *start = columns ? allocate(&result, most) : NULL, *out = start;
+    if (!start)
+        return NULL;
+    for (size_t i = 0; i < width; i++)
+        columns[i] = (Answers){(const i64 *)times.buf + i * rows, (const i64 *)bounds.buf + i * rows,
+                               (const uint8_t *)status.buf + i * rows};
+    for (size_t row = 0; row < rows; row++) {
+        size_t cut = ((const u32 *)cuts.buf)[row];
+        if (!lies_in((Span){done, cut}, &text))
+            return unfit();
+        out = mempcpy(out, (const char *)text.buf + done, cut - done);
+        out = padding.len ? mempcpy(out, padding.buf, padding.len) : out;
+        for (size_t i = 0; i < width; i++)
+            out = put_answer(out, &columns[i], row, delimiter, endings.buf);
+        done = cut;
+    }
+    out = mempcpy(out, (const char *)text.buf + done, text.len - done);
+    return shrink(result, out - start) ? Py_NewRef(result) : NULL;
+}
+
+PyMethodDef text_functions[] = {{"split_rows", split_rows, METH_VARARGS, NULL},
+                                {"read_stamps", read_stamps, METH_VARARGS, NULL},
+                                {"read_texts", read_texts, METH_VARARGS, NULL},
+                                {"insert_answers", insert_answers, METH_VARARGS, NULL},
+                                {NULL}};
