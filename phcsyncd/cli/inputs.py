@@ -17,6 +17,7 @@ from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import GUESSED, Dialect, InputFile
 from phcsyncd.formats.registry import recognise
+from phcsyncd.native import bulk
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -96,6 +97,7 @@ class Inputs(NamedTuple):
 
     def each(self, tally: Tally) -> Generator[tuple[InputFile, Format, Conversion], None, None]:
         """A file is closed when the next is asked for."""
+        bulk.keep_heap()
         for path in self.paths:
             with open_input(path, self.dialect, self.may_show_progress) as file:
                 tally.prefix = f"{file.name}: " * (len(self.paths) > 1)

@@ -13,7 +13,8 @@ from phcsyncd.clock.store import Store
 from phcsyncd.clock.zones import Zones
 from phcsyncd.status import CAUSE_ADVICE, Cause, Status
 
-_OUT_OF_RANGE_ROWS = re.compile(re.escape(bytes([Status.OUT_OF_RANGE])) + b"+")
+#: Not written with +, as `re` is quick only to find a pattern that begins with a plain byte.
+_OUT_OF_RANGE_ROWS = re.compile(re.escape(bytes([Status.OUT_OF_RANGE])) * 2 + b"*")
 #: A PHC that keeps the date is this near to the system clock, on any timescale or zone.
 _PHC_OFFSET_S = 86_400
 _TOP_BYTE = 1 << 56

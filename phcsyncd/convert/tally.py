@@ -36,7 +36,7 @@ class Tally:
     def add_causes(
         self, causes: bytearray, stamps: Sequence[int], where: Callable[[int], str]
     ) -> None:
-        for cause in Cause:
+        for cause in Cause if causes != bytes(len(causes)) else ():
             if (row := causes.find(cause)) >= 0:
                 self._causes[cause] += causes.count(cause)
                 if cause not in self._examples:

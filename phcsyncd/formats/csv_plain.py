@@ -20,11 +20,15 @@ class PlainRows:
     """Rows that are all one line long and of one width. If any is not, `ends` is empty."""
 
     def __init__(
-        self, file: InputFile, text: str, marks: tuple[str, str], width: int, columns: Iterable[int]
+        self,
+        file: InputFile,
+        data: bytes,
+        marks: tuple[str, str],
+        width: int,
+        columns: Iterable[int],
     ) -> None:
         """`marks` are the delimiter and the newline. Other `columns` cost another pass."""
-        self._file, self._width = file, width
-        self.data = text.encode("utf-8", file.encoding.errors)
+        self._file, self.data, self._width = file, data, width
         self._delimiter, self._newline = map(str.encode, marks)
         self._split(columns)
 
@@ -44,6 +48,8 @@ class PlainRows:
 
     def may_not_be_data(self, mask: bytes) -> Iterator[str]:
         """The lines with no stamp that may be empty, or a header."""
+        if not mask:
+            return
         blank = set(rows_with(BLANK, mask))
         for column in range(min(self._width, _TELLING_COLUMNS)):
             if blank:
@@ -51,7 +57,7 @@ class PlainRows:
                 blank = {row for row in blank if other[row] >= BLANK} if other else set()
         for row in blank.union(rows_with(INVALID, mask)):
             begin = self.ends[row - 1] + len(self._newline) if row else 0
-            yield self.data[begin : self.ends[row]].decode("utf-8", self._file.encoding.errors)
+            yield self._file.decode(self.data[begin : self.ends[row]])
 
     def _split(self, columns: Iterable[int]) -> None:
         wanted = array("I", {column for column in columns if column < self._width})

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from phcsyncd.formats.input_file import BOM, MAX_LINE_LENGTH
+from phcsyncd.formats.input_file import BOM, MAX_LINE_LENGTH, InputFile
 
 #: As a delimiter, a run of these counts as one, since such tables are padded into columns.
 SPACE = " "
@@ -15,6 +15,7 @@ SPACE = " "
 #: The first is a no-break space, as Windows saves it.
 _STRAY_SPACES = "\udca0" + BOM
 _SPACES = rf"[\s{_STRAY_SPACES}]*"
+_LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 NUMBER = re.compile(rf"""{_SPACES}["'=]*[-+]?[0-9][0-9a-fA-FxX.+-]*"?{_SPACES}""")
 
 
@@ -94,30 +95,38 @@ def end_of_cell(body: str, delimiter: str, count: int, is_misquoted: bool) -> in
     return last.end() - 1 if last else len(body)
 
 
-class Texts:
-    """A file's pieces of text, with a look ahead for the end of a quoted cell."""
+class Pieces:
+    """A file's lines, some at a time, with a look ahead for the end of a quoted cell."""
 
-    def __init__(self, texts: Iterator[str], delimiter: str) -> None:
-        self._texts, self._delimiter = texts, delimiter
-        self._ahead: deque[str] = deque()
+    def __init__(self, file: InputFile, pieces: Iterator[bytes], delimiter: str) -> None:
+        self._file, self._pieces, self._delimiter = file, pieces, delimiter
+        self._ahead: deque[bytes] = deque()
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[bytes]:
         while (
-            text := self._ahead.popleft() if self._ahead else next(self._texts, None)
+            piece := self._ahead.popleft() if self._ahead else next(self._pieces, None)
         ) is not None:
-            yield text
+            yield piece
+
+    def halve(self, piece: bytes) -> bool:
+        """Put the last piece back, as two. Return False if it has no line's end past its middle."""
+        found = _LINE_END.search(piece, len(piece) // 2, len(piece) - 1)
+        end = found.end() if found else 0
+        if end:
+            self._ahead.extendleft([piece[end:], piece[:end]])
+        return bool(end)
 
     def rest_of_cell(self, open_length: int) -> str:
         """Take the pieces up to the one that closes an open quote, or none if it is a stray one."""
         count, length = 0, open_length
         while length <= MAX_LINE_LENGTH:
-            self._ahead.extend(islice(self._texts, int(count == len(self._ahead))))
+            self._ahead.extend(islice(self._pieces, int(count == len(self._ahead))))
             if count == len(self._ahead):
                 break
-            text = self._ahead[count]
+            text = self._file.decode(self._ahead[count])
             count, length = count + 1, length + len(text)
             _, quote, after = text.replace('""', "").partition('"')
             if quote:
-                is_closed = after[:1] in self._delimiter + "\r\n"
-                return "".join(self._ahead.popleft() for _ in range(count if is_closed else 0))
+                taken = count if after[:1] in self._delimiter + "\r\n" else 0
+                return self._file.decode(b"".join(self._ahead.popleft() for _ in range(taken)))
         return ""

@@ -17,8 +17,8 @@ from phcsyncd.formats.csv_plain import PlainRows, blank_cell, with_answers
 from phcsyncd.formats.csv_records import (
     NUMBER,
     SPACE,
+    Pieces,
     Record,
-    Texts,
     end_of_cell,
     ending,
     split_line,
@@ -39,6 +39,8 @@ from phcsyncd.formats.table import (
 )
 from phcsyncd.native.bulk import Integers
 
+#: So much is read at once. Where some row is not regular, it is halved down to the second.
+_PLAIN_BYTES, _GENERAL_BYTES = 3 << 18, 1 << 15
 _CUT_SHORT = Doubt("the file seems cut short within this stamp; if it is whole, end the line")
 
 
@@ -48,7 +50,7 @@ class _Rows:
         self._file, self._wanted = file, wanted
         self._layout = layout = find_layout(lines, wanted.columns, file)
         self._head_lines = lines[: layout.head_lines]
-        self._rest = "".join(lines[layout.head_lines :])
+        self._rest = file.narrow("".join(lines[layout.head_lines :]))
         unnamed = [DEFAULT_COLUMN] if layout.width == 1 else [""] * layout.width
         self._names = [trimmed(file.readable(name)) for name in layout.names or unnamed]
         self._labels = [index_of(name, self._names, file.name) for name in wanted.labels]
@@ -68,16 +70,18 @@ class _Rows:
         fields = partial(self._fields, lambda _: [])
         return _head(file, text, len(columns))._replace(fields=fields, shape=shape)
 
-    def batches(self, more: Iterator[str]) -> Iterator[Batch]:
-        texts = Texts(chain([self._rest], more), self._layout.delimiter)
-        for text in texts:
-            if batch := self._plain_batch(text):
+    def batches(self, more: Iterator[bytes]) -> Iterator[Batch]:
+        pieces = Pieces(self._file, chain([self._rest], more), self._layout.delimiter)
+        for piece in pieces:
+            if batch := self._plain_batch(piece):
                 yield batch
                 continue
-            batch, rest = self._general_batch(text, is_last=False)
+            if len(piece) > _GENERAL_BYTES and pieces.halve(piece):
+                continue
+            batch, rest = self._general_batch(self._file.decode(piece), is_last=False)
             yield batch
             while rest:
-                cell = texts.rest_of_cell(len(rest))
+                cell = pieces.rest_of_cell(len(rest))
                 batch, rest = self._general_batch(rest + cell, is_last=not cell)
                 yield batch
 
@@ -97,14 +101,18 @@ class _Rows:
     def _with_new_headings(self, header: str) -> str:
         return header.removesuffix(ending(header)) + self._new_headings + ending(header)
 
-    def _plain_batch(self, text: str) -> Batch | None:
+    def _plain_batch(self, data: bytes) -> Batch | None:
         """The quick way, for rows that are all one line long and of the usual width."""
         (delimiter, named_width, indices, _, _), judge = self._layout, self._judge
-        if delimiter == SPACE or len(text) > MAX_QUOTED_LENGTH or not judge.is_at_ease('"' in text):
+        if (
+            delimiter == SPACE
+            or len(data) > MAX_QUOTED_LENGTH
+            or not judge.is_at_ease(b'"' in data)
+        ):
             return None
         width, first = judge.usual_width, self._line_number
         wanted = [*indices, *self._labels]
-        rows = PlainRows(self._file, text, (delimiter, self._newline), width, wanted)
+        rows = PlainRows(self._file, data, (delimiter, self._newline), width, wanted)
         if not rows.ends or not judge.trusts_cells(rows.texts):
             return None
         columns = [rows.stamps(i, lambda row: f"line {first + row}") for i in indices]
@@ -156,7 +164,7 @@ class _Rows:
 
         def render(answers: Sequence[Times]) -> Piece:
             texts = map(str.__add__, map("".join, gaps), [*rows, ""])
-            pieces = [text.encode("utf-8", self._file.encoding.errors) for text in texts]
+            pieces = list(map(self._file.narrow, texts))
             cuts = array("I", accumulate(map(len, pieces[:-1])))
             return self._render(b"".join(pieces), cuts, answers)
 
@@ -212,12 +220,9 @@ class _Rows:
     def _render(
         self, data: bytes, cuts: Integers, answers: Sequence[Times], padding: str = ""
     ) -> Piece:
-        """`data` is UTF-8, whatever the file is."""
+        file = self._file
         rows = with_answers(data, cuts, answers, self._layout.delimiter, padding)
-        encoding = self._file.encoding
-        return (
-            self._file.encode(rows.decode("utf-8", encoding.errors)) if encoding.is_wide else rows
-        )
+        return file.encode(file.decode(rows)) if file.encoding.is_wide else rows
 
 
 def _is_empty(body: str, delimiter: str) -> bool:
@@ -249,7 +254,8 @@ def _first_lines(
 
 
 def _read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
-    texts, first_line = file.texts(), file.dialect.header_line or 1
+    pieces, first_line = file.lines(_PLAIN_BYTES), file.dialect.header_line or 1
+    texts = map(file.decode, pieces)
     lines, to_skip = split_lines(next(texts, "")), first_line - 1
     while file.dialect.header_line and len(lines) <= to_skip:
         if (text := next(texts, None)) is None:
@@ -262,7 +268,7 @@ def _read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
         yield _head(file, "".join(lines[:to_skip]), 0)
     del lines  # or they would be kept for as long as the file lasts
     yield rows.head()
-    yield from rows.batches(texts)
+    yield from rows.batches(pieces)
 
 
 def _renders_as(file: InputFile, suffix: str) -> bool:

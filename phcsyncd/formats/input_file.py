@@ -7,7 +7,7 @@ import select
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import chain
 from typing import IO, NamedTuple
@@ -127,26 +127,42 @@ class InputFile:
             copy.seek(0)
             yield copy
 
-    def texts(self) -> Iterator[str]:
-        """Whole lines, a chunk's worth at a time."""
-        encoding, rest = self.encoding, ""
-        decoder = codecs.getincrementaldecoder(encoding.name)(encoding.errors)
-        try:
-            for text in map(decoder.decode, self.chunks(len(encoding.bom))):
-                end = (text.rfind("\n") + 1) or (text.rfind("\r", 0, -1) + 1)
-                if end:
-                    yield rest + text[:end]
-                    rest = ""
-                rest += text[end:]
-                if len(rest) > MAX_LINE_LENGTH:
-                    raise Error(f"{self.name} has a line of over 16 MiB; is it a table?")
-        except UnicodeError:
-            message = f"{self.name} is not valid {encoding.name}; save it again as UTF-8"
-            raise Error(message) from None
-        with suppress(UnicodeError):  # half of a last character costs only itself
-            rest += decoder.decode(b"", final=True)
+    def lines(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        """Whole lines, a chunk's worth at a time, in UTF-8 or whatever is not wide."""
+        chunks, rest = self.chunks(len(self.encoding.bom), size), bytearray()
+        length = 0
+        for chunk in self._narrowed(chunks) if self.encoding.is_wide else chunks:
+            end = (chunk.rfind(b"\n") + 1) or (chunk.rfind(b"\r", 0, -1) + 1)
+            if end:
+                yield b"".join([rest, memoryview(chunk)[:end]])
+                rest.clear()
+            rest += chunk[end:]
+            length = (0 if end else length) + len(self.decode(chunk[end:]))
+            if length > MAX_LINE_LENGTH:
+                raise Error(f"{self.name} has a line of over 16 MiB; is it a table?")
         if rest:
-            yield rest
+            yield bytes(rest)
+
+    def _narrowed(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Half of a last character costs only itself."""
+        name, errors = self.encoding.name, self.encoding.errors
+        try:
+            yield from map(
+                self.narrow, map(codecs.getincrementaldecoder(name)(errors).decode, chunks)
+            )
+        except UnicodeError:
+            raise Error(f"{self.name} is not valid {name}; save it again as UTF-8") from None
+
+    def texts(self) -> Iterator[str]:
+        return map(self.decode, self.lines())
+
+    def decode(self, data: bytes | bytearray) -> str:
+        """Of what `lines` gives."""
+        return data.decode("utf-8", self.encoding.errors)
+
+    def narrow(self, text: str) -> bytes:
+        """As `lines` would give it."""
+        return text.encode("utf-8", self.encoding.errors)
 
     def encode(self, text: str) -> bytes:
         return text.encode(self.encoding.name, self.encoding.errors)
@@ -156,7 +172,7 @@ class InputFile:
         from bs4.dammit import UnicodeDammit
 
         # After a space, nothing in the piece can pass for a file's start, or for an empty file.
-        data = b" " + text.encode("utf-8", self.encoding.errors)
+        data = b" " + self.narrow(text)
         return str(UnicodeDammit(data, ["utf-8", "cp1252", "latin-1"]).unicode_markup)[1:]
 
     def all_readable(self, cells: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ count_negative = _loops.count_negative
 counts_as_ns = _loops.counts_as_ns
 date_packets = _loops.date_packets
 insert_answers = _loops.insert_answers
+keep_heap = _loops.keep_heap
 narrow_bounds = _loops.narrow_bounds
 overlay = _loops.overlay
 read_stamps = _loops.read_stamps

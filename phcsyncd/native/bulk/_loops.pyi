@@ -6,6 +6,9 @@ _In = ReadableBuffer
 _End = tuple[_In, _In, _In, _In, _In]
 _Walk = tuple[int, bytearray, bytearray, bytearray, bytearray, bytearray]
 
+# For a process that is about to work through many batches.
+def keep_heap() -> None: ...
+
 # Where each row ends, and the spans of each column asked for. None unless every row is one line
 # of `width` cells, is no comment, and ends in `newline`.
 def split_rows(

@@ -1,7 +1,20 @@
 /* phcsyncd.native.bulk._loops: gathers the functions. */
 #include "bulk.h"
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "phcsyncd.native.bulk._loops", NULL, -1};
+#include <malloc.h>
+
+/* glibc would give each batch's memory back, and fault it in again for the next. */
+static PyObject *keep_heap(PyObject *module, PyObject *unused)
+{
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
+    mallopt(M_TRIM_THRESHOLD, 16 << 20);
+#endif
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {{"keep_heap", keep_heap, METH_NOARGS, NULL}, {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "phcsyncd.native.bulk._loops", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__loops(void)
 {

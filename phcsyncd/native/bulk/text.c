@@ -157,29 +157,35 @@ static PyObject *split_rows(PyObject *module, PyObject *args)
 
 #define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
 
+/* Takes eight characters less '0', the first lowest. Any that is no digit leaves a bit in `faults`. */
+static inline uint64_t eight_digits(uint64_t eight, uint64_t *faults)
+{
+    *faults |= ((eight + EACH_BYTE(0x80 - 10)) | eight) & EACH_BYTE(0x80);
+    eight = (eight * 10 + (eight >> 8)) & 0x00ff00ff00ff00ff;
+    eight = (eight * 100 + (eight >> 16)) & 0x0000ffff0000ffff;
+    return (uint32_t)(eight * 10000 + (eight >> 32));
+}
+
 /* Returns whether these are 1 to 20 digits, of a number that fits. */
 static inline int read_decimal(const char *at, const char *end, uint64_t *number)
 {
-    uint64_t sum = 0;
+    size_t length = end - at, odd = (length - 1) % 8 + 1;
+    uint64_t first = 0, faults = 0;
 
-    if (at == end || end - at > 20)
+    if (length - 1 >= 20)
         return 0;
-    for (; end - at >= 8; at += 8) {
-        uint64_t eight = *(const u64 *)at ^ EACH_BYTE('0');
-
-        if (((eight + EACH_BYTE(0x80 - 10)) | eight) & EACH_BYTE(0x80))
-            return 0;
-        eight = (eight * 10 + (eight >> 8)) & 0x00ff00ff00ff00ff;
-        eight = (eight * 100 + (eight >> 16)) & 0x0000ffff0000ffff;
-        sum = sum * 100000000 + (uint32_t)(eight * 10000 + (eight >> 32));
-    }
-    for (; at < end; at++) {
-        uint8_t digit = (uint8_t)(*at - '0');
-        if (digit > 9 || __builtin_mul_overflow(sum, 10, &sum) || __builtin_add_overflow(sum, digit, &sum))
-            return 0;
+    if (length >= 8)
+        first = *(const u64 *)at;
+    else
+        memcpy(&first, at, length);
+    uint64_t sum = eight_digits((first ^ EACH_BYTE('0')) << 8 * (8 - odd), &faults);
+    for (at += odd; at < end; at += 8) {
+        faults |= __builtin_mul_overflow(sum, 100000000, &sum);
+        uint64_t low = eight_digits(*(const u64 *)at ^ EACH_BYTE('0'), &faults);
+        faults |= __builtin_add_overflow(sum, low, &sum);
     }
     *number = sum;
-    return 1;
+    return !faults;
 }
 
 static int read_hex(const char *at, const char *end, uint64_t *number)
