@@ -55,6 +55,36 @@ static inline __attribute__((always_inline)) void singly(uint64_t age, int check
     }
 }
 
+/* Times up to `ahead_ns` from now, or as far back if that is negative. */
+static void to_stamps(int64_t ahead_ns)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        uint64_t refused = 0;
+        struct timespec ts;
+        phcsync_stamp s;
+
+        clock_gettime(CLOCK_REALTIME, &ts);
+        for (int i = 0; i < CALLS; i++)
+            time_ns[i] = ts.tv_sec * 1000000000LL + ts.tv_nsec +
+                         (ahead_ns < 0 ? -below(-ahead_ns) : below(ahead_ns));
+        uint64_t a = raw_ns();
+        for (int i = 0; i < CALLS; i++) {
+            refused += phcsync_to_stamp(&sim, time_ns[i], &s) != 0;
+            KEEP(s.stamp);
+            KEEP(s.bound_ns);
+            KEEP(s.status);
+        }
+        uint64_t b = raw_ns();
+        for (int i = 0; i < CALLS; i++) {
+            clock_gettime(CLOCK_REALTIME, &ts);
+            KEEP(ts.tv_nsec);
+        }
+        if (refused)
+            errx(1, "%lu times got no stamp", refused);
+        printf("%f %f\n", (double)(b - a) / CALLS, (double)(raw_ns() - b) / CALLS);
+    }
+}
+
 static void in_batches(int shuffled)
 {
     struct mlx5dv_clock_info info = {1800000000000000000, counter(), 0, 53687091, 23, MASK};
@@ -86,6 +116,10 @@ int main(int argc, char **argv)
         singly(argv[2][0] == 'a' ? 10 * HOUR : 0, 0);
     else if (!strcmp(argv[2], "checked"))
         singly(0, 1);
+    else if (!strcmp(argv[2], "soon"))
+        to_stamps(1000000000);
+    else if (!strcmp(argv[2], "past"))
+        to_stamps(-10 * 3600 * 1000000000LL);
     else
         in_batches(!strcmp(argv[2], "shuffled"));
 }

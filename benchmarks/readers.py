@@ -1,9 +1,11 @@
 """The C and Python readers, and the socket, against a running daemon with a full ring."""
 
 import json
+import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import HEADINGS, compare, full_daemon, head, timed
+import phcsyncd
+from benchmarks.common import HEADINGS, compare, earlier_segments, full_daemon, head, timed
 from tests.harness import compile_c, run, simulated, wait_for
+from tests.histories import NIC, T0, write
+from tests.timelines import new_writer, segment, update
 
 BATCH, HOUR = 10_000_000, 3600 * 156_250_000
+CALLS = 20_000
+#: As many segments as a steered host makes in a day, and as a ring holds.
+DAY_SEGMENTS, RING_SEGMENTS = 160_000, 2**16
+NUMPY = "NumPy's float subtract, multiply, add"
 ECHO = """
 import asyncio, sys
 async def echo(reader, writer):
@@ -35,6 +44,9 @@ def main():
         with daemon.open() as clock:
             in_python(clock)
         over_the_socket(daemon)
+    with tempfile.TemporaryDirectory() as folder:
+        from_a_history(Path(folder))
+        onto_other_timescales(Path(folder))
 
 
 def in_c(daemon):
@@ -52,23 +64,42 @@ def in_c(daemon):
     compare("the same, anywhere in the ring", gettime, rounds("anywhere"), 4)
     compare("`phcsync_convert_checked`, fresh stamp", gettime, rounds("checked"), 5)
     compare("`phcsync_convert_many`, ordered, a stamp", vendor, rounds("ordered"), 1)
-    compare("the same, shuffled", vendor, rounds("shuffled"))
+    compare("the same, shuffled", vendor, rounds("shuffled"), 6)
+    compare("`phcsync_to_stamp`, in the next second", gettime, rounds("soon"), 1)
+    compare("the same, anywhere in the ring", gettime, rounds("past"))
+
+
+def singly(what, call, clock, new_stamps, most=None, **names):
+    """Each round takes new stamps, so that a cache holds only what it would in a long run."""
+
+    def one_round():
+        known = {"clock": clock, "time": time, "stamps": new_stamps(), **names}
+        return [
+            timeit.timeit(f"for s in stamps: {each}", number=1, globals=known) * 1e9 / CALLS
+            for each in (call, "time.time_ns()")
+        ]
+
+    compare(what or f"`{call}`", "`time.time_ns()`", [one_round() for _ in range(101)], most)
+
+
+def in_batches(what, convert, stamps, most=None):
+    ours, floats = partial(convert, stamps), lambda: (stamps - float(stamps[0])) * 6.4 + 1.8e18
+    compare(what, NUMPY, [(timed(ours, BATCH), timed(floats, BATCH)) for _ in range(7)], most)
+
+
+def an_hour_from(first):
+    return (first + np.arange(BATCH) * (HOUR // BATCH)).astype(np.uint64) & np.uint64(2**48 - 1)
 
 
 def in_python(clock):
-    def one_round(call):
-        names = {"clock": clock, "time": time, "s": simulated().stamp}
-        ours = timeit.timeit(call, number=20_000, globals=names)
-        return ours / 20e-6, timeit.timeit("time.time_ns()", number=20_000, globals=names) / 20e-6
+    def fresh():
+        return [simulated().stamp] * CALLS
 
-    for call, most in (
-        ("clock.convert(s).time_ns", 2),
-        ("clock.convert(s, checked=True).time_ns", 5),
-    ):
-        compare(f"`{call}`", "`time.time_ns()`", [one_round(call) for _ in range(201)], most)
+    singly("", "clock.convert(s).time_ns", clock, fresh, 2)
+    singly("", "clock.convert(s, checked=True).time_ns", clock, fresh, 5)
+    singly("", "clock.convert(s, near_ns=n).time_ns", clock, fresh, n=time.time_ns())
 
-    first = simulated().stamp - HOUR - HOUR // 100
-    ordered = (first + np.arange(BATCH) * (HOUR // BATCH)).astype(np.uint64) & np.uint64(2**48 - 1)
+    ordered = an_hour_from(simulated().stamp - HOUR - HOUR // 100)
     shuffled = np.random.default_rng(1).permutation(ordered)
     assert set(clock.convert_many(ordered[::1000]).status) == {1}
 
@@ -76,14 +107,69 @@ def in_python(clock):
         times = clock.convert_many(stamps)
         return times, times.bound_ns, times.status
 
-    for what, convert, stamps, most in (
-        ("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1),
-        ("the same, with `bound_ns` and `status` read", with_bounds, ordered, None),
-        ("the same, shuffled, times only", clock.convert_many, shuffled, None),
-    ):
-        ours, floats = partial(convert, stamps), lambda s=stamps: (s - float(first)) * 6.4 + 1.8e18
-        rounds = [(timed(ours, BATCH), timed(floats, BATCH)) for _ in range(11)]
-        compare(what, "NumPy's float subtract, multiply, add", rounds, most)
+    in_batches("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1)
+    in_batches("the same, with `bound_ns` and `status` read", with_bounds, ordered)
+    in_batches("the same, shuffled, times only", clock.convert_many, shuffled)
+
+
+def from_a_history(folder):
+    day = earlier_segments(segment(2**46, T0, (32 << 48) // 5, 1), DAY_SEGMENTS)
+    clock = phcsyncd.open_history(write(folder, NIC, day), "nic")
+
+    def anywhere():
+        return [random.randrange(day[0].first, day[-1].end) for _ in range(CALLS)]
+
+    def neighbours():
+        first = random.choice(day[:-1]).first
+        return list(range(first, first + 1000 * CALLS, 1000))
+
+    call = "clock.convert(s).time_ns"
+    singly("from a history, one stamp after its neighbour", call, clock, neighbours, 5)
+    singly("the same, anywhere in a day", call, clock, anywhere, 5)
+
+    ordered, rng = an_hour_from(day[0].first), np.random.default_rng(1)
+    near = partial(clock.convert_many, near_ns=day[0].time_ns)
+    assert set(near(ordered[::1000]).status) == {1}
+    nearly = ordered[np.argsort(np.arange(BATCH) + rng.uniform(0, 50, BATCH))]
+    in_batches("from a history, an ordered batch, a stamp", clock.convert_many, ordered, 1)
+    in_batches("the same, with `near_ns`", near, ordered, 1)
+    in_batches("the same, each up to 50 places out of order", clock.convert_many, nearly)
+    half_zeros = ordered * rng.integers(0, 2, BATCH, np.uint64)
+    in_batches("the same, half of them zeros", clock.convert_many, half_zeros)
+    in_batches("the same, shuffled", clock.convert_many, rng.permutation(ordered))
+
+
+def onto_other_timescales(folder):
+    """Two full timelines that end now, with no daemon behind them."""
+    now_ns = time.time_ns()
+    cycles = segment(2**46, now_ns, (32 << 48) // 5, 1, tai_offset_s=37)
+    lines = earlier_segments(cycles, RING_SEGMENTS)
+    phc_lines, phc_ns = [], now_ns
+    for line in lines:  # a servo gives each its own rate
+        length_ns = line.end_ns - line.time_ns
+        span = length_ns + random.randrange(-1000, 1000)
+        phc_lines.append(segment(phc_ns, line.time_ns, (length_ns << 48) // span, span))
+        phc_ns += span
+    for name, segments, bits in (("nic", lines, 48), ("nic.phc", phc_lines, 63)):
+        writer = new_writer(folder, bits, bits, RING_SEGMENTS, name, is_phc=segments is phc_lines)
+        writer.publish(update(segments, 10**9, 10**10, 2**30))
+    with phcsyncd.open("nic", runtime_dir=folder) as clock:
+
+        def fresh():
+            return [cycles.first + 10**6] * CALLS
+
+        def older():
+            return [cycles.first - random.randrange(HOUR) for _ in range(CALLS)]
+
+        singly("", 'clock.convert(s, to="tai").time_ns', clock, fresh)
+        singly("", 'clock.convert(s, to="phc").time_ns', clock, fresh, 4)
+        singly(
+            "the same, anywhere in an hour", 'clock.convert(s, to="phc").time_ns', clock, older, 4
+        )
+        for to in ("tai", "phc"):
+            convert, ordered = partial(clock.convert_many, to=to), an_hour_from(cycles.first - HOUR)
+            assert set(convert(ordered[::1000]).status) == {1}
+            in_batches(f'an ordered batch with `to="{to}"`, a stamp', convert, ordered)
 
 
 def over_the_socket(daemon):

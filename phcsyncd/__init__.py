@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from phcsyncd.answers import NO_BOUND, NO_TIME, Time, Times
+from phcsyncd.clock.inverse import Stamp
 from phcsyncd.clock.reader import Clock
 from phcsyncd.clock.shared import open
 from phcsyncd.errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "InvalidStamp",
     "NoSuchClock",
     "NoTime",
+    "Stamp",
     "Status",
     "Time",
     "Times",

@@ -18,6 +18,10 @@ class InvalidStamp(Error, TypeError, ValueError):
     """What was given as a stamp is not one."""
 
 
+class InvalidTime(InvalidStamp):
+    """What was given as a time is not one. Users know it by its base."""
+
+
 class TimescaleUnavailable(Error):
     """The time can't be given as TAI or PHC time."""
 
@@ -43,6 +47,18 @@ class NoTime(Error):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status, self.stamp, self._hint)
+
+
+class NoStamp(NoTime):
+    """A time got no stamp. Users know it by its base, whose `stamp` is then 0."""
+
+    def __init__(self, status: Status, time_ns: int, hint: str) -> None:
+        super().__init__(status, 0, hint)
+        self.time_ns = time_ns
+        self.args = (f"time {time_ns} is {STATUS_WORDS[status]}: {hint}",)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, self.time_ns, self._hint)
 
 
 def printable(text: str) -> str:

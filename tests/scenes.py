@@ -82,3 +82,7 @@ def in_history(scene, rng, damaged=0):
             path.write_bytes(data)
         told = []
         yield HistoryStore(History(folder, told.append), "nic", told.append)
+
+
+def scene_folder(store):
+    return store._runtime  # noqa: SLF001

@@ -12,8 +12,10 @@ import phcsyncd
 from phcsyncd import native
 from phcsyncd.answers import find_all
 from phcsyncd.clock import lookup
+from phcsyncd.clock.reader import clock_over
 from phcsyncd.model.segment import pack_segment
-from tests.scenes import in_history, in_shared_memory, random_scene
+from tests.harness import ROOT, compile_c, run
+from tests.scenes import in_history, in_shared_memory, random_scene, scene_folder
 from tests.timelines import segment
 
 SEEDS = st.integers(0, 2**32)
@@ -35,6 +37,7 @@ def some_order(rng, stamps):
 def log_of(scene, rng):
     positions = [p for line in scene.segments for p in range(line.first - 2, line.end + 2)]
     positions += range(positions[-1], positions[-1] + 25)
+    positions = [p for p in positions for _ in range(rng.choice([1, 1, 1, 2]))]
     return some_order(rng, [p % 2**scene.stamp_bits for p in positions])
 
 
@@ -58,7 +61,15 @@ def test_a_batch_answers_as_its_stamps_do_alone(keep, seed):
     with keep(scene, rng) as store:
         to = rng.choice(["realtime", "tai"]) if store.knows_tai() else "realtime"
         convert = partial(lookup.convert, store, near_ns=near_ns, to=to, within_ns=within_ns)
-        assert list(convert(stamps)) == singly(convert, stamps)
+        alone = singly(convert, stamps)
+        assert list(convert(stamps)) == alone
+        # A call for one stamp has a way of its own, in C.
+        clock = clock_over(store)
+        for stamp, expected in rng.sample(list(zip(stamps, alone, strict=True)), 20):
+            try:
+                assert clock.convert(stamp, near_ns=near_ns, to=to, within_ns=within_ns) == expected
+            except phcsyncd.NoTime as refusal:
+                assert refusal.status == expected.status
 
 
 @STORES
@@ -97,6 +108,21 @@ def test_blanks_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
             return find_all(archive, stamps, cursor, native.Search()).times
 
         assert list(convert(stamps)) == singly(convert, stamps)
+
+
+def test_a_batch_in_c_answers_as_its_stamps_do_alone(tmp_path):
+    """The program compares them, and fails if they differ."""
+    program = compile_c(tmp_path / "convert", ROOT / "tests/c/convert.c")
+    for seed in range(60):
+        rng = random.Random(seed)
+        scene = random_scene(rng)
+        stamps = log_of(scene, rng)
+        with in_shared_memory(scene, rng) as store:
+            printed = run(
+                program, scene_folder(store), "t", input=" ".join(map(str, stamps))
+            ).stdout
+            expected = list(lookup.convert(store, stamps))
+        assert [phcsyncd.Time(*map(int, line.split())) for line in printed.splitlines()] == expected
 
 
 def test_the_scenes_give_every_kind_of_answer():

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 import phcsyncd
+from phcsyncd.clock.inverse import to_stamp
+from phcsyncd.clock.shared import SharedStore
 from phcsyncd.timeline.layout import STATE_BYTES, STATE_OFFSET
 from tests.copies import Copy
 from tests.harness import ROOT, compile_c, need, run
@@ -136,6 +138,8 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
     )
     files = [f"tests/test_{name}.py" for name in ("arithmetic", "history", "reader")]
     copy.python("-m", "pytest", "-q", "-k", chosen, *files)
+    scenes = "tests/test_batches.py", "tests/test_to_stamp.py"
+    copy.python("-m", "pytest", "-q", "-k", "(damaged or blanks) and not in_c", *scenes)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +165,11 @@ def test_every_build_gives_the_extensions_answers(tmp_path, compiler, flags, run
         run(*program, tmp_path, "t", input=" ".join(map(str, stamps))).stdout.splitlines()
         == expected
     )
+    inverse = compile_c(tmp_path / "to_stamp", *flags, C / "to_stamp.c", compiler=compiler)
+    times_ns = range(0, 2_100_000, 997)
+    found = [to_stamp(SharedStore("t", str(tmp_path)), time_ns) for time_ns in times_ns]
+    printed = run(*runner, inverse, tmp_path, "t", input=" ".join(map(str, times_ns))).stdout
+    assert [tuple(map(int, line.split())) for line in printed.splitlines()] == found
     (tmp_path / "clocks/v1/text").write_text("no timeline" * 100)
     for name, error in (("other", errno.ENOENT), ("../v1/t", errno.EINVAL), ("text", errno.EPROTO)):
         run(*program, tmp_path, name, status=error)

@@ -41,6 +41,8 @@ def test_pypis_client_introspects_and_calls_every_method(daemon):
                 abs(int(time["time_ns"]) - int(now["time"]["time_ns"]))
                 <= time["bound_ns"] + now["time"]["bound_ns"]
             )
+            [found] = clocks.ToStamp("sim", [time["time_ns"]])["stamps"]
+            assert (found["stamp"], found["status"]) == (now["stamp"], "settled")
             listed = clocks.List()["clocks"]
             assert [clock["name"] for clock in listed] == ["sim", "cpu"]
             with pytest.raises(varlink.VarlinkError, match="NoSuchClock"):
@@ -77,6 +79,21 @@ def test_a_time_survives_a_parser_that_knows_only_doubles(daemon):
 )
 def test_errors(daemon, parameters, error, fields):
     reply = daemon.call("Convert", **{"clock": "sim", "stamps": ["1"]} | parameters)
+    assert reply["error"].endswith(f".{error}") and fields.items() <= reply["parameters"].items()
+
+
+@pytest.mark.parametrize(
+    ("parameters", "error", "fields"),
+    [
+        ({"clock": "x"}, "NoSuchClock", {"clock": "x"}),
+        ({"times_ns": [12]}, "InvalidParameter", {"parameter": "times_ns"}),
+        ({"times_ns": ["1.7e18"]}, "InvalidParameter", {"parameter": "times_ns"}),
+        ({"times_ns": [str(2**63)]}, "InvalidParameter", {"parameter": "times_ns"}),
+        ({"times_ns": ["1"] * 4097}, "TooManyStamps", {"limit": 4096}),
+    ],
+)
+def test_errors_of_to_stamp(daemon, parameters, error, fields):
+    reply = daemon.call("ToStamp", **{"clock": "sim", "times_ns": ["1"]} | parameters)
     assert reply["error"].endswith(f".{error}") and fields.items() <= reply["parameters"].items()
 
 

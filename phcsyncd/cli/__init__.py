@@ -22,6 +22,7 @@ _COMMANDS = (
     "wait",
     "now",
     "convert",
+    "stamp",
     "latency",
     "history",
     "record",

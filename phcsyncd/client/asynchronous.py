@@ -1,13 +1,14 @@
 """The socket client for asyncio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Generator, Iterable
 from typing import Any, Self
 
 from phcsyncd import places
 from phcsyncd.answers import Times
 from phcsyncd.client import protocol
 from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now
+from phcsyncd.clock.inverse import Stamp
 
 _MAX_REPLY_BYTES = 1 << 24
 
@@ -44,6 +45,12 @@ class AsyncClient:
         for start, request in requests:
             protocol.read_times(await self._call(request), times, start)
         return times
+
+    async def to_stamp(self, clock: str, times_ns: Iterable[int]) -> list[Stamp]:
+        stamps = []
+        for request in protocol.to_stamp_requests(clock, times_ns):
+            stamps += protocol.read_stamps(await self._call(request))
+        return stamps
 
     async def now(self, clock: str) -> Now:
         return protocol.read_now(await self._call(protocol.request("Now", clock=clock)))

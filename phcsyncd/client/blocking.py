@@ -4,13 +4,14 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from phcsyncd import places
 from phcsyncd.answers import Times
 from phcsyncd.client import protocol
 from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now
+from phcsyncd.clock.inverse import Stamp
 
 
 def connect(
@@ -73,6 +74,13 @@ class Client:
         for start, request in requests:
             protocol.read_times(self._call(request), times, start)
         return times
+
+    def to_stamp(self, clock: str, times_ns: Iterable[int]) -> list[Stamp]:
+        """Return a Stamp for each of any number of times. One that gets none has the stamp 0."""
+        requests = protocol.to_stamp_requests(clock, times_ns)
+        return [
+            found for request in requests for found in protocol.read_stamps(self._call(request))
+        ]
 
     def now(self, clock: str) -> Now:
         """Return the counter at the next burst, and its time."""

@@ -2,11 +2,19 @@
 
 import json
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
 from phcsyncd.answers import NO_BOUND, Time, Times, no_time, put
-from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, TimescaleUnavailable, Unavailable
+from phcsyncd.clock.inverse import Stamp, as_time, no_stamp
+from phcsyncd.errors import (
+    Error,
+    InvalidStamp,
+    InvalidTime,
+    NoSuchClock,
+    TimescaleUnavailable,
+    Unavailable,
+)
 from phcsyncd.places import SOCKET_NAME
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, as_buffer
 from phcsyncd.status import STATUS_WORDS, Status
@@ -49,6 +57,24 @@ class TimeFields(TypedDict):
     status: str
 
 
+class StampFields(TypedDict):
+    """The socket's Stamp type."""
+
+    stamp: str | None
+    bound_ns: int | None
+    epoch: int | None
+    status: str
+
+
+def stamp_fields(found: Stamp) -> StampFields:
+    status = STATUS_WORDS[found.status]
+    if not found.status.has_time:
+        return StampFields(stamp=None, bound_ns=None, epoch=None, status=status)
+    return StampFields(
+        stamp=str(found.stamp), bound_ns=found.bound_ns, epoch=found.epoch, status=status
+    )
+
+
 class Now(NamedTuple):
     """A reading of the counter, and its time."""
 
@@ -83,6 +109,16 @@ def convert_requests(
     return Times(len(values)), requests
 
 
+def to_stamp_requests(clock: str, times_ns: Iterable[int]) -> list[bytes]:
+    if isinstance(times_ns, str | bytes) or not isinstance(times_ns, Iterable):
+        raise InvalidTime("give the times as an iterable of integers")
+    texts, step = [str(as_time(time_ns)) for time_ns in times_ns], MAX_STAMPS_PER_CALL
+    return [
+        request("ToStamp", clock=clock, times_ns=texts[at : at + step])
+        for at in range(0, max(len(texts), 1), step)
+    ]
+
+
 def _read_reply(message: bytes) -> _Parameters:
     """Return a reply's parameters, or raise its error."""
     try:
@@ -100,6 +136,8 @@ def _read_reply(message: bytes) -> _Parameters:
             raise InvalidStamp(fields["reason"])
         case "TimescaleUnavailable":
             raise TimescaleUnavailable(fields["reason"])
+        case "org.varlink.service.MethodNotFound":
+            raise Unavailable("the daemon is older than this client; restart it, or upgrade it")
         case "Overloaded":
             raise Unavailable("the daemon has too many connections from this user; close some")
     raise Error(f"the daemon refused the request: {error} {json.dumps(fields)}")
@@ -108,6 +146,10 @@ def _read_reply(message: bytes) -> _Parameters:
 def read_times(message: bytes, times: Times, start: int) -> None:
     for index, fields in enumerate(_read_reply(message)["times"], start):
         put(times, index, _read_time(fields))
+
+
+def read_stamps(message: bytes) -> list[Stamp]:
+    return [_read_stamp(fields) for fields in _read_reply(message)["stamps"]]
 
 
 def read_now(message: bytes) -> Now:
@@ -127,6 +169,15 @@ def _read_time(fields: TimeFields) -> Time:
     status = _STATUSES.get(fields["status"], Status.HOLDOVER)  # a later daemon may have more
     bound_ns, epoch = fields["bound_ns"], fields["epoch"]
     return Time(int(time_ns), NO_BOUND if bound_ns is None else bound_ns, status, epoch or 0)
+
+
+def _read_stamp(fields: StampFields) -> Stamp:
+    stamp = fields.get("stamp")
+    if stamp is None:
+        return no_stamp(_STATUSES.get(fields["status"], Status.NOT_READY))
+    status = Status(_STATUSES.get(fields["status"], Status.HOLDOVER))
+    bound_ns, epoch = fields["bound_ns"], fields["epoch"]
+    return Stamp(int(stamp), NO_BOUND if bound_ns is None else bound_ns, status, epoch or 0)
 
 
 def closed() -> Unavailable:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 
 from phcsyncd import native, places
-from phcsyncd.answers import Times
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.store import Extent
 from phcsyncd.history.archive import ArchivePlan
@@ -45,7 +44,7 @@ class HistoryStore:
             archive = self._threads.archive = self._plan.new_archive()
         return archive
 
-    def recover(self, times: Times) -> bool:
+    def recover(self, statuses: bytes) -> bool:
         """Nothing can be mended, but damage that a stamp met is named, once."""
         while met := self.finder.take_damage():
             run, record = self._plan.runs[met[0]], met[1]

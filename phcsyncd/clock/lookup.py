@@ -2,11 +2,9 @@
 
 import operator
 from array import array
-from functools import partial
 from itertools import chain
 
-from phcsyncd.answers import Found, Time, Times, find_all, put
-from phcsyncd.clock.phc import to_phc
+from phcsyncd.answers import Found, Time, Times, find_all
 from phcsyncd.clock.store import Store
 from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable
 from phcsyncd.native import Cursor, Search
@@ -76,15 +74,20 @@ def _convert(
 ) -> Found:
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai or phc")
-    if to == "tai":
-        search = search._replace(tai=True)
-    found = find_all(store.finder, stamps, cursor, search)
-    if found.refused and store.recover(found.times):
-        found = find_all(store.finder, stamps, cursor, search)
+    phc = phc_of(store) if to == "phc" else None
+
+    def find(search: Search) -> Found:
+        search = search._replace(tai=to == "tai", phc=phc.finder if phc else None)
+        return find_all(store.finder, stamps, cursor, search)
+
+    found = find(search)
+    if found.refused:
+        statuses = found.times.status.tobytes()
+        has_moved = store.recover(statuses)
+        if (phc and phc.recover(statuses)) or has_moved:
+            found = find(search)
     if to == "tai" and found.refused:
-        found = find_all(store.finder, stamps, cursor, _with_tai_settings(store, search))
-    if to == "phc":
-        _move_to_phc(store, stamps, found.times)
+        found = find(_with_tai_settings(store, search))
     return found
 
 
@@ -99,19 +102,12 @@ def _with_tai_settings(store: Store, search: Search) -> Search:
     return search._replace(tai_settings=fields.tobytes())
 
 
-def _move_to_phc(store: Store, stamps: memoryview, times: Times) -> None:
-    if store.is_phc():
-        for i, time in enumerate(times):
-            if time.status.has_time:
-                put(times, i, Time(stamps[i], 0, time.status, time.epoch))
-        return
+def phc_of(store: Store) -> Store:
+    """The store whose stamps are this one's PHC time."""
     try:
-        phc = store.phc()
+        return store if store.is_phc() else store.phc()
     except NoSuchClock:
         raise TimescaleUnavailable(
             f"{store.name} has no PHC, which would be the clock {store.name}{PHC_SUFFIX}; "
             "convert to realtime"
         ) from None
-    extents, on_phc = phc.extents(), partial(convert_one, phc)
-    for i, time in enumerate(times):
-        put(times, i, to_phc(time, extents, on_phc))

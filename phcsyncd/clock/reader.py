@@ -5,10 +5,11 @@ from typing import Any, Self
 
 from phcsyncd import native
 from phcsyncd.answers import Time, Times
-from phcsyncd.clock import lookup
+from phcsyncd.clock import inverse, lookup
 from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
+from phcsyncd.clock.inverse import Stamp
 from phcsyncd.clock.store import Store
-from phcsyncd.errors import NoTime, Unavailable
+from phcsyncd.errors import NoStamp, NoTime, Unavailable
 from phcsyncd.stamps import as_buffer, as_stamp
 from phcsyncd.status import Cause, Status
 
@@ -36,11 +37,25 @@ class Clock(native.Reader):
         times = lookup.convert(
             self._open_store(), as_buffer(stamps), near_ns, to, within_ns=within_ns, checked=checked
         )
-        self._follow_store()
+        self._follow_store(to)
         return times
 
+    def to_stamp(self, time_ns: int, *, checked: bool = False) -> Stamp:
+        """Return the first stamp at or after a CLOCK_REALTIME, or raise NoTime.
+
+        The time may be still to come, by up to the holdover limit.
+        """
+        time_ns, store = inverse.as_time(time_ns), self._open_store()
+        found = inverse.to_stamp(store, time_ns, checked)
+        self._follow_store()
+        if not found.status.has_time:
+            why = inverse.explain(found.status, time_ns, store.extents())
+            raise NoStamp(found.status, time_ns, why)
+        return found
+
     def close(self) -> None:
-        self._store = self._finder = None
+        self._store = None
+        self._use(None, None)
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +79,7 @@ class Clock(native.Reader):
         value, store = as_stamp(stamp), self._open_store()
         stamps = memoryview(array("Q", [value]))
         times = lookup.convert(store, stamps, near_ns, to, within_ns=within_ns, checked=checked)
-        self._follow_store()
+        self._follow_store(to)
         [time] = times
         if time.status.has_time:
             return time
@@ -84,14 +99,16 @@ class Clock(native.Reader):
             raise Unavailable(f"the clock {self.name} is closed; open it again")
         return store
 
-    def _follow_store(self) -> None:
-        """C converts by our own reference to the finder, which the store may have replaced."""
-        store = self._store
-        if store and self._finder is not store.finder:
-            self._finder = store.finder
+    def _follow_store(self, to: str = "realtime") -> None:
+        """C converts by our own references to finders, which the stores may have replaced."""
+        if store := self._store:
+            self._use(store.finder, lookup.phc_of(store).finder if to == "phc" else None)
+            if self._store is None:  # another thread has closed it meanwhile
+                self.close()
 
 
 def clock_over(store: Store) -> Clock:
     clock = Clock(store.name)
-    clock._store, clock._finder = store, store.finder  # noqa: SLF001
+    clock._store = store  # noqa: SLF001
+    clock._follow_store()  # noqa: SLF001
     return clock

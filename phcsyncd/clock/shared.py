@@ -7,7 +7,6 @@ import os
 import time
 
 from phcsyncd import native, places
-from phcsyncd.answers import Times
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.store import Extent
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
@@ -60,8 +59,7 @@ class SharedStore:
         state = self.snapshot().state
         return bool(state.ready) and abs(time.time_ns() - state.newest_ns) <= state.holdover_ns
 
-    def recover(self, times: Times) -> bool:
-        statuses = times.status.tobytes()
+    def recover(self, statuses: bytes) -> bool:
         return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
 
     def phc(self) -> "SharedStore":

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple, Protocol
 
-from phcsyncd.answers import Times
 from phcsyncd.model.segment import TaiSetting
 from phcsyncd.native import Finder
 
 
 class Extent(NamedTuple):
-    """The ends of one run of a timeline. Within a PHC's, time only rises."""
+    """The ends of one run of a timeline."""
 
     first: int
     first_ns: int
@@ -27,8 +26,8 @@ class Store(Protocol):
     def finder(self) -> Finder:
         """Finds stamps in it. `recover` may replace it."""
 
-    def recover(self, times: Times) -> bool:
-        """Called when some stamps got no time. Return whether to try again."""
+    def recover(self, statuses: bytes) -> bool:
+        """Called when some of these answers are refusals. Return whether to try again."""
 
     def phc(self) -> "Store":
         """The store of the same NIC's PHC. Raises NoSuchClock."""

@@ -27,7 +27,7 @@ spell_out = _core.spell_out
 store_words = _core.store_words
 
 INCLUDE_DIR = os.path.join(os.path.dirname(__file__), "include")
-#: The size of finder.c's Piece.
+#: The size of batch.h's Piece.
 PIECE_BYTES = 24
 
 _core.set_statuses((None, *Status))
@@ -75,6 +75,8 @@ class Search(NamedTuple):
     latest_ns: int = 2**63 - 1
     #: The fields of each TaiSetting as int64s, oldest first.
     tai_settings: bytes = b""
+    #: Times are given as this clock's stamps. It may be the batch's own.
+    phc: Finder | None = None
 
 
 class SystemClocks(NamedTuple):

@@ -31,6 +31,8 @@ class Finder:
         search: Search,
         /,
     ) -> tuple[int, int, tuple[int, int, int]]: ...
+    # The fields of a Stamp
+    def to_stamp(self, time_ns: int, checked: bool, /) -> tuple[int, int, int, int]: ...
 
 @final
 class Timeline(Finder):
@@ -48,8 +50,8 @@ class Timeline(Finder):
 
 @final
 class Archive(Finder):
-    # For one thread. In a blank, from one time to another, the counter may have shown any value.
-    # `keeper` is kept alive, with the descriptors that it owns.
+    # For one thread, and for any Reader. In a blank, from one time to another, the counter may have
+    # shown any value. `keeper` is kept alive, with the descriptors that it owns.
     def __new__(
         cls,
         runs: tuple[ArchiveRun, ...],
@@ -62,7 +64,8 @@ class Archive(Finder):
     def take_damage(self) -> tuple[int, int | None] | None: ...
 
 class Reader:
-    _finder: Finder | None
+    # What `convert` tries before `_convert`. With no PHC, an unchanged finder keeps its own.
+    def _use(self, finder: Finder | None, phc: Finder | None, /) -> None: ...
     def convert(
         self,
         stamp: int,

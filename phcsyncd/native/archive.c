@@ -1,29 +1,7 @@
 /* Archive: finds stamps in the runs of a history. The arithmetic and the choice of wrap are
  * phcsync.h's. What differs is that every wrap counts, that a segment may be there twice, and that
- * what was lost still competes for a stamp. ArchiveRun, in __init__.py, describes a run's fields. */
-#include "stored_run.h"
-
-typedef struct {
-    uint64_t first, span, stamp_mask, wrap_mask;
-    Py_ssize_t epoch_id;
-    int is_width_known;
-    StoredRun *stored; /* with no records, if they were lost */
-} Run;
-
-/* A time in which the counter may have shown any value. */
-typedef struct {
-    int64_t since_ns, until_ns;
-} Blank;
-
-typedef struct {
-    Finder finder;
-    PyObject *arguments; /* they own the paths and the descriptors */
-    Run *runs;
-    StoredRun *stored;
-    Blank *blanks;
-    Py_ssize_t run_count, blank_count;
-    Block **cache;
-} Archive;
+ * what was lost still competes for a stamp. */
+#include "archive.h"
 
 /* One moment at which the counter showed a stamp. Copies of a run give the same. */
 typedef struct {
@@ -63,7 +41,7 @@ static int is_certain(const Run *run, uint64_t stamp, uint64_t position)
     return run->is_width_known || position == stamp;
 }
 
-static int locate(const void *finder, uint64_t number, uint64_t position, phcsync_place_ *place)
+int locate_in_archive(const void *finder, uint64_t number, uint64_t position, phcsync_place_ *place)
 {
     StoredRun *stored = ((const Archive *)finder)->runs[number].stored;
 
@@ -93,7 +71,7 @@ static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *plac
             return PHCSYNC_AMBIGUOUS;
         moment = here;
         if (refusal && is_certain(run, stamp, here.position)) {
-            refusal = locate(self, i, here.position, place);
+            refusal = locate_in_archive(self, i, here.position, place);
             phcsync_narrow_(leeway, place->before, place->after);
         }
     }
@@ -130,14 +108,14 @@ static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, ph
 
         if (!holds(run, stamp))
             continue;
-        phcsync_offer_(locate, self, i, run->first, run->span, mask_for(run, stamp), stamp,
+        phcsync_offer_(locate_in_archive, self, i, run->first, run->span, mask_for(run, stamp), stamp,
                        (uint64_t)near_ns, &offer, leeway);
         if (offer.apart_ns == UINT64_MAX) {
             if (!run->is_width_known)
                 doubt_apart_ns = phcsync_min_(doubt_apart_ns, least_apart_if_wider(run, stamp, near_ns));
             continue;
         }
-        Moment here = {run->epoch_id, found.segment.first + found.offset};
+        Moment here = {run->epoch_id, phcsync_position_(&found)};
         if (is_same(here, moment) ? best.refusal : phcsync_is_nearer_(leeway, offer.apart_ns, best.apart_ns)) {
             moment = here;
             best.apart_ns = offer.apart_ns;
@@ -195,7 +173,7 @@ static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks)
     self->runs = PyMem_Calloc(self->run_count, sizeof(Run));
     self->stored = PyMem_Calloc(self->run_count, sizeof(StoredRun));
     self->blanks = PyMem_Calloc(self->blank_count, sizeof(Blank));
-    self->cache = PyMem_Calloc(CACHED_BLOCKS, sizeof(Block *));
+    self->cache = PyMem_Calloc(CACHED_BLOCKS, sizeof(Block));
     if (!self->runs || !self->stored || !self->blanks || !self->cache) {
         PyErr_NoMemory();
         return 0;
@@ -231,6 +209,7 @@ static PyObject *archive_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     if (!self)
         return NULL;
     self->finder.find = archive_find;
+    self->finder.hunt = archive_hunt;
     self->finder.wrap_mask = wrap_mask;
     self->arguments = Py_NewRef(args);
     if (!read_arguments(self, runs, blanks))
@@ -241,9 +220,10 @@ static PyObject *archive_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 static void archive_dealloc(Archive *self)
 {
     for (size_t i = 0; self->cache && i < CACHED_BLOCKS; i++)
-        free(self->cache[i]);
+        free(self->cache[i].records);
     for (Py_ssize_t i = 0; self->stored && i < self->run_count; i++)
         PyMem_Free(self->stored[i].block_starts);
+    free(self->stretches);
     PyMem_Free(self->cache);
     PyMem_Free(self->blanks);
     PyMem_Free(self->stored);

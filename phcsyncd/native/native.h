@@ -12,9 +12,22 @@ typedef struct Finder {
     /* As phcsync_find_, and checked if there is a pair. */
     int (*find)(struct Finder *, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *,
                 phcsync_place_ *, phcsync_leeway_ *);
-    phcsync_clock clock; /* all zero in a history */
+    /* As phcsync_hunt_in_, or NO_MEMORY. */
+    int (*hunt)(struct Finder *, const phcsync_pair_ *, phcsync_hunt_ *);
     uint64_t wrap_mask;
+    int is_lent;         /* a history's, to a thread that has let go of the GIL */
+    phcsync_clock clock; /* all zero in a history */
 } Finder;
+
+enum { NO_MEMORY = -1 };
+
+/* A history caches with no lock. So only the thread that it was made for may use it without the GIL,
+ * and says so first. Any thread that holds the GIL may use it at other times. */
+static inline void lend(Finder *finder, int is_lent)
+{
+    if (finder && !finder->clock.header_)
+        finder->is_lent = is_lent;
+}
 
 extern PyTypeObject *finder_type;
 extern PyType_Spec finder_spec, timeline_spec, archive_spec, reader_spec, time_spec;

@@ -1,6 +1,6 @@
 /* Time and Reader.convert, which are in C only because a call to Python would cost more than the
- * conversion. Anything but a stamp with a time, plain or checked, goes to Clock._convert. */
-#include "native.h"
+ * conversion. Anything but a stamp that has a time, asked for in a usual way, goes to Clock._convert. */
+#include "search.h"
 
 typedef struct {
     PyObject_HEAD
@@ -8,15 +8,22 @@ typedef struct {
     unsigned int status, epoch;
 } Time;
 
-static PyObject *statuses;     /* a tuple: each Status at its number */
-static PyObject *checked_name; /* interned, as the keywords of a call are */
+static PyObject *statuses; /* a tuple: each Status at its number */
+
+/* Interned, as the keywords of a call and the strings in a program are. */
+enum { NEAR_NS, WITHIN_NS, TO, CHECKED, REALTIME, TAI, PHC, WORD_COUNT };
+static PyObject *words[WORD_COUNT];
 
 static PyObject *set_statuses(PyObject *module, PyObject *tuple)
 {
+    static const char *texts[] = {"near_ns", "within_ns", "to", "checked", "realtime", "tai", "phc"};
+
     Py_XDECREF(statuses);
     statuses = Py_NewRef(tuple);
-    checked_name = PyUnicode_InternFromString("checked");
-    return checked_name ? Py_NewRef(Py_None) : NULL;
+    for (int i = 0; i < WORD_COUNT; i++)
+        if (!(words[i] = PyUnicode_InternFromString(texts[i])))
+            return NULL;
+    Py_RETURN_NONE;
 }
 
 static PyObject *address(PyObject *module, PyObject *exporter)
@@ -126,6 +133,7 @@ PyType_Spec time_spec = {
 typedef struct {
     PyObject_HEAD
     Finder *finder; /* NULL once closed */
+    Finder *phc;    /* its PHC's, once PHC time has been asked for */
 } Reader;
 
 static PyObject *fall_back(Reader *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
@@ -146,50 +154,134 @@ static PyObject *fall_back(Reader *self, PyObject *const *args, Py_ssize_t count
     return result;
 }
 
-/* Whether `checked=True` is all that follows the stamp. */
-static int asks_for_check(PyObject *const *args, PyObject *names)
+/* What the keywords of one call ask for. */
+typedef struct {
+    Search search;
+    int64_t near_ns, within_ns;
+    int is_near, is_within;
+} Question;
+
+static int is_word(PyObject *text, int word)
 {
-    return PyTuple_Size(names) == 1 && args[1] == Py_True && PyTuple_GetItem(names, 0) == checked_name;
+    return text == words[word] || (PyUnicode_CheckExact(text) && !PyUnicode_Compare(text, words[word]));
+}
+
+static int read_ns(PyObject *value, int *is_given, int64_t *ns)
+{
+    int overflow = 0;
+
+    if ((*is_given = PyLong_CheckExact(value)))
+        *ns = PyLong_AsLongAndOverflow(value, &overflow);
+    return *is_given ? !overflow : value == Py_None;
+}
+
+static int read_timescale(const Reader *self, PyObject *to, Search *search)
+{
+    if (to != words[REALTIME] && to != words[TAI] && is_word(to, PHC))
+        return (search->phc = self->phc) && !self->phc->is_lent;
+    return to == words[REALTIME] || (search->tai = is_word(to, TAI)) || is_word(to, REALTIME);
+}
+
+/* Each returns 0 for what is left to Python. */
+static int read_keyword(const Reader *self, PyObject *name, PyObject *value, Question *question)
+{
+    if (name == words[CHECKED])
+        return (question->search.checked = value == Py_True) || value == Py_False;
+    if (name == words[TO])
+        return read_timescale(self, value, &question->search);
+    if (name == words[NEAR_NS])
+        return read_ns(value, &question->is_near, &question->near_ns);
+    return name == words[WITHIN_NS] && read_ns(value, &question->is_within, &question->within_ns);
+}
+
+static int read_question(const Reader *self, PyObject *const *values, PyObject *names, Question *question)
+{
+    Search *search = &question->search;
+
+    search->tai = search->checked = search->tai_settings.len = question->is_near = question->is_within = 0;
+    search->earliest_ns = INT64_MIN;
+    search->latest_ns = INT64_MAX;
+    search->phc = NULL;
+    for (Py_ssize_t i = 0, count = names ? PyTuple_Size(names) : 0; i < count; i++)
+        if (!read_keyword(self, PyTuple_GetItem(names, i), values[i], question))
+            return 0;
+    return !question->is_within ||
+           (question->is_near && question->within_ns >= 0 &&
+            !__builtin_sub_overflow(question->near_ns, question->within_ns, &search->earliest_ns) &&
+            !__builtin_add_overflow(question->near_ns, question->within_ns, &search->latest_ns));
+}
+
+/* Returns 0 if there is a time. */
+static int answer_question(Finder *finder, uint64_t stamp, const Question *question, phcsync_time *answer)
+{
+    const Search *search = &question->search;
+    int refusal;
+
+    if (finder->clock.header_ && !question->is_near && !search->tai) { /* these have short cuts */
+        refusal = search->checked ? phcsync_convert_checked(&finder->clock, stamp, answer)
+                                  : phcsync_convert(&finder->clock, stamp, answer);
+    } else {
+        phcsync_pair_ pair;
+        phcsync_place_ place;
+        uint64_t shift_ns;
+
+        if (finder->find(finder, stamp, question->is_near ? &question->near_ns : NULL,
+                         pair_for(finder, search, &pair), &place, NULL) ||
+            admit(search, &place, &shift_ns, NULL))
+            return 1;
+        place.segment.time_ns += shift_ns;
+        refusal = phcsync_answer_(0, &place, answer);
+    }
+    return refusal || (search->phc && move_to_phc(finder, search->phc, stamp, answer));
 }
 
 static PyObject *reader_convert(Reader *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    if (count == 1 && (!names || asks_for_check(args, names)) && self->finder &&
-        PyLong_CheckExact(args[0])) {
-        const phcsync_clock *clock = &self->finder->clock;
+    if (count == 1 && self->finder && !self->finder->is_lent && PyLong_CheckExact(args[0])) {
         uint64_t stamp = PyLong_AsUnsignedLong(args[0]);
+        Question question;
         phcsync_time answer;
 
-        if (stamp == UINT64_MAX)
+        if (stamp == UINT64_MAX) {
             PyErr_Clear();
-        else if (!(names ? phcsync_convert_checked(clock, stamp, &answer)
-                         : phcsync_convert(clock, stamp, &answer)))
+        } else if (!names && self->finder->clock.header_) { /* a polling loop's call */
+            if (!phcsync_convert(&self->finder->clock, stamp, &answer))
+                return new_time(&answer);
+        } else if (read_question(self, args + 1, names, &question) &&
+                   !answer_question(self->finder, stamp, &question, &answer)) {
             return new_time(&answer);
+        }
     }
     return fall_back(self, args, count, names);
 }
 
-static PyObject *reader_get_finder(Reader *self, void *unused)
+static int is_finder_or_none(PyObject *object)
 {
-    return Py_NewRef(self->finder ? (PyObject *)self->finder : Py_None);
+    return object == Py_None || PyObject_TypeCheck(object, finder_type);
 }
 
-static int reader_set_finder(Reader *self, PyObject *finder, void *unused)
+static PyObject *reader_use(Reader *self, PyObject *args)
 {
-    Finder *old = self->finder;
+    Finder *old = self->finder, *old_phc = self->phc;
+    PyObject *finder, *phc;
 
-    if (!finder || (finder != Py_None && !PyObject_TypeCheck(finder, finder_type))) {
-        PyErr_SetString(PyExc_TypeError, "finder must be a Finder or None");
-        return -1;
-    }
+    if (!PyArg_ParseTuple(args, "OO", &finder, &phc))
+        return NULL;
+    if (!is_finder_or_none(finder) || !is_finder_or_none(phc))
+        return PyErr_Format(PyExc_TypeError, "each must be a Finder or None");
+    if (phc == Py_None && finder == (PyObject *)old) /* it has not changed, so its PHC stays */
+        Py_RETURN_NONE;
     self->finder = finder == Py_None ? NULL : (Finder *)Py_NewRef(finder);
+    self->phc = phc == Py_None ? NULL : (Finder *)Py_NewRef(phc);
     Py_XDECREF((PyObject *)old);
-    return 0;
+    Py_XDECREF((PyObject *)old_phc);
+    Py_RETURN_NONE;
 }
 
 static void reader_dealloc(Reader *self)
 {
     Py_XDECREF((PyObject *)self->finder);
+    Py_XDECREF((PyObject *)self->phc);
     free_object((PyObject *)self);
 }
 
@@ -197,14 +289,12 @@ static PyMethodDef reader_methods[] = {
     {"convert", (PyCFunction)(void (*)(void))reader_convert, METH_FASTCALL | METH_KEYWORDS,
      "convert($self, stamp, *, near_ns=None, within_ns=None, to='realtime', checked=False)\n--\n\n"
      "Return the stamp's Time, or raise NoTime."},
+    {"_use", (PyCFunction)reader_use, METH_VARARGS, NULL},
     {NULL}};
-static PyGetSetDef reader_properties[] = {
-    {"_finder", (getter)reader_get_finder, (setter)reader_set_finder}, {NULL}};
 
 PyType_Spec reader_spec = {
     "phcsyncd.native._core.Reader", sizeof(Reader), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
                     {Py_tp_dealloc, reader_dealloc},
                     {Py_tp_methods, reader_methods},
-                    {Py_tp_getset, reader_properties},
                     {0}}};

@@ -63,3 +63,53 @@ int admit(const Search *search, const phcsync_place_ *place, uint64_t *shift_ns,
     *shift_ns = search->tai ? (uint64_t)tai_offset_s(search, place, leeway) * NS_PER_S : 0;
     return search->tai && !*shift_ns ? PHCSYNC_OUT_OF_RANGE : 0;
 }
+
+/* A NIC's two clocks are read this close together, so their runs end this close together. */
+#define PHC_EDGE_NS 1000000
+
+/* The PHC's time, carried on from the moment to the answer's time. A servo may run the PHC a third
+ * faster than the system clock, and the bounds with it. */
+static phcsync_time on_phc(const phcsync_time *answer, const phcsync_place_ *moment)
+{
+    phcsync_time at;
+
+    phcsync_answer_(0, moment, &at);
+    uint64_t bounds_ns = phcsync_min_((uint64_t)answer->bound_ns + (uint64_t)at.bound_ns, INT64_MAX);
+    uint64_t bound_ns = bounds_ns + bounds_ns / 3 + phcsync_apart_(answer->time_ns, at.time_ns) / 3 + 1;
+
+    return (phcsync_time){phcsync_position_(moment) + answer->time_ns - at.time_ns,
+                          phcsync_min_(bound_ns, INT64_MAX), phcsync_max_(answer->status, at.status),
+                          answer->epoch};
+}
+
+int move_to_phc(const Finder *finder, Finder *phc, uint64_t stamp, phcsync_time *answer)
+{
+    phcsync_hunt_ hunt;
+
+    if (phc == finder) {
+        answer->time_ns = (int64_t)stamp;
+        answer->bound_ns = 0;
+        return 0;
+    }
+    hunt.time_ns = answer->time_ns;
+    hunt.edge_ns = PHC_EDGE_NS + (uint64_t)answer->bound_ns;
+    int refusal = phc->hunt(phc, NULL, &hunt);
+
+    if (refusal || hunt.count > PHCSYNC_MAX_MOMENTS_)
+        return phcsync_answer_(refusal ? refusal : PHCSYNC_AMBIGUOUS, NULL, answer);
+
+    /* Near the end of a run there are two. The better one will do, if they agree. */
+    phcsync_time best = on_phc(answer, &hunt.moments[0].place);
+
+    for (size_t i = 1; i < hunt.count; i++) {
+        phcsync_time other = on_phc(answer, &hunt.moments[i].place);
+        best = other.bound_ns < best.bound_ns ? other : best;
+    }
+    for (size_t i = 0; hunt.count > 1 && i < hunt.count; i++) {
+        phcsync_time other = on_phc(answer, &hunt.moments[i].place);
+        if (phcsync_apart_(other.time_ns, best.time_ns) > (uint64_t)other.bound_ns + best.bound_ns)
+            return phcsync_answer_(PHCSYNC_AMBIGUOUS, NULL, answer);
+    }
+    *answer = best;
+    return 0;
+}

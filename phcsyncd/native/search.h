@@ -1,4 +1,4 @@
-/* What is asked beside the stamps, for one of them (reader.c) or a batch (finder.c). */
+/* What is asked beside the stamps, for one of them (reader.c) or a batch (batch.c). */
 #include "native.h"
 
 /* Search, in __init__.py. */
@@ -6,6 +6,7 @@ typedef struct {
     int follow, tai, checked;
     int64_t earliest_ns, latest_ns;
     Py_buffer tai_settings;
+    Finder *phc; /* NULL unless PHC time is wanted */
 } Search;
 
 /* Reads the system's clocks into `pair` and returns it, or returns NULL if nothing is to be checked. */
@@ -19,6 +20,10 @@ static inline const phcsync_pair_ *pair_for(const Finder *finder, const Search *
 
 /* Keeps the leeway to stamps whose times are at most so much earlier and later, at this rate. */
 void keep_within_ns(phcsync_leeway_ *, uint64_t rate, uint64_t earlier_ns, uint64_t later_ns);
+
+/* Moves a stamp's answer from CLOCK_REALTIME onto PHC time, or makes it a refusal. Returns as
+ * phcsync_answer_. If the PHC's finder is the stamp's own, the stamp is that time already. */
+int move_to_phc(const Finder *, Finder *phc, uint64_t stamp, phcsync_time *answer);
 
 /* Returns 0 and what moves the place's time onto TAI, if that was asked for; or OUT_OF_RANGE. */
 int admit(const Search *, const phcsync_place_ *, uint64_t *shift_ns, phcsync_leeway_ *);

@@ -32,40 +32,48 @@ static int is_same_file(const StoredRun *run, int fd)
            !memcmp(&end.segment, &run->last, sizeof end.segment);
 }
 
-static int read_block(const StoredRun *run, uint64_t number, Block *block)
+static int is_ours(const StoredRun *run, const Record *record)
+{
+    return is_segment_kind(kind_of(record)) && epoch_of(&record->segment) == epoch_of(&run->first) &&
+           record->segment.first - run->first.first < run->span && is_sound(record);
+}
+
+static int read_block(StoredRun *run, uint64_t block, Record *records)
 {
     int fd = run->fd >= 0 ? run->fd : open(run->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    uint64_t count = phcsync_min_(run->count - number, BLOCK_RECORDS);
-    int is_read = fd >= 0 && read_records(run, fd, number, count, block->records) &&
-                  is_same_file(run, fd);
+    uint64_t number = block * BLOCK_RECORDS, count = phcsync_min_(run->count - number, BLOCK_RECORDS);
+    int is_read = fd >= 0 && read_records(run, fd, number, count, records) && is_same_file(run, fd);
 
     if (fd >= 0 && fd != run->fd)
         close(fd);
+    for (uint64_t i = 0; is_read && i < count; i++)
+        if (!is_ours(run, &records[i]))
+            records[i].segment.span_epoch = 0;
+    if (is_read && span_of(&records->segment))
+        run->block_starts[block] = records->segment.first - run->first.first;
     return is_read;
 }
 
-/* Returns NULL for what can't be one of the run's segments. The checksum is left to the caller. */
-static const Record *record_at(StoredRun *run, uint64_t number)
+/* Returns NULL for what is not one of the run's sound segments. */
+static inline const Record *record_at(StoredRun *run, uint64_t number)
 {
     uint64_t key = run->first_key + number / BLOCK_RECORDS;
-    Block **slot = &run->cache[key % CACHED_BLOCKS];
+    Block *block = &run->cache[key % CACHED_BLOCKS];
 
-    if (!*slot || (*slot)->key != key) {
-        if (!*slot)
-            *slot = malloc(sizeof(Block));
-        run->is_unreadable = !*slot || !read_block(run, number - number % BLOCK_RECORDS, *slot);
-        if (*slot)
-            (*slot)->key = run->is_unreadable ? UINT64_MAX : key;
+    if (!block->records || block->key != key) {
+        if (!block->records)
+            block->records = malloc(BLOCK_RECORDS * sizeof(Record));
+        run->is_unreadable = !block->records || !read_block(run, number / BLOCK_RECORDS, block->records);
+        block->key = run->is_unreadable ? UINT64_MAX : key;
         if (run->is_unreadable)
             return NULL;
-        if (is_sound((*slot)->records))
-            run->block_starts[number / BLOCK_RECORDS] = (*slot)->records->segment.first - run->first.first;
     }
-    const Record *record = &(*slot)->records[number % BLOCK_RECORDS];
-    int is_ours = is_segment_kind(kind_of(record)) &&
-                  epoch_of(&record->segment) == epoch_of(&run->first) &&
-                  record->segment.first - run->first.first < run->span;
-    return is_ours ? record : NULL;
+    const Record *record = &block->records[number % BLOCK_RECORDS];
+
+    /* A guess that misses is seldom out by more than one. */
+    __builtin_prefetch((const void *)((uintptr_t)record - sizeof *record));
+    __builtin_prefetch((const void *)((uintptr_t)record + 2 * sizeof *record - 1));
+    return span_of(&record->segment) ? record : NULL;
 }
 
 static int holds(const Record *record, uint64_t position)
@@ -73,8 +81,9 @@ static int holds(const Record *record, uint64_t position)
     return position - record->segment.first < span_of(&record->segment);
 }
 
-/* Moves a guess to the position's block, as far as the blocks that were once read tell. */
-static uint64_t refine(const StoredRun *run, uint64_t number, uint64_t position)
+/* Moves a guess to the position's block, as far as the blocks that were once read tell. One that
+ * is from far away is then placed in that block by proportion. */
+static uint64_t refine(const StoredRun *run, uint64_t number, uint64_t position, int is_far)
 {
     uint64_t block = number / BLOCK_RECORDS, last = (run->count - 1) / BLOCK_RECORDS;
     uint64_t offset = position - run->first.first;
@@ -84,6 +93,10 @@ static uint64_t refine(const StoredRun *run, uint64_t number, uint64_t position)
         number = block-- * BLOCK_RECORDS - 1;
     while (block < last && starts[block + 1] && starts[block + 1] <= offset)
         number = ++block * BLOCK_RECORDS;
+    if (is_far && block < last && (starts[block] || !block) && starts[block] <= offset &&
+        offset < starts[block + 1])
+        return block * BLOCK_RECORDS +
+               (offset - starts[block]) / ((starts[block + 1] - starts[block]) / BLOCK_RECORDS + 1);
     return number;
 }
 
@@ -101,10 +114,10 @@ static int guess(StoredRun *run, uint64_t position)
             number -= phcsync_min_(jump ? -(uint64_t)jump : 1, number);
         else
             number += phcsync_min_(jump ? (uint64_t)jump : 1, run->count - 1 - number);
-        number = refine(run, number, position);
+        number = refine(run, number, position, !tries && jump);
         if (!(record = record_at(run, number)))
             return 0;
-        if (holds(record, position) && is_sound(record)) {
+        if (holds(record, position)) {
             run->recent = *record;
             run->recent_number = number;
             return 1;
@@ -124,8 +137,7 @@ static uint64_t bisect(StoredRun *run, uint64_t position)
         uint64_t middle = low + (high - low) / 2, probe = middle;
         const Record *record = NULL;
 
-        while (probe < high && !run->is_unreadable &&
-               !((record = record_at(run, probe)) && is_sound(record)))
+        while (probe < high && !run->is_unreadable && !(record = record_at(run, probe)))
             probe++;
         if (probe == high || run->is_unreadable) {
             high = middle;
@@ -149,7 +161,7 @@ static void note_hole(StoredRun *run, uint64_t next)
     run->before_hole = run->recent.segment;
     run->hole_first = run->before_hole.first + span_of(&run->before_hole);
     run->hole_span = next - run->hole_first;
-    if (after < run->count && !(record && is_sound(record)))
+    if (after < run->count && !record)
         run->damaged = after + 1;
 }
 

@@ -5,8 +5,8 @@
 enum { BLOCK_RECORDS = 64, CACHED_BLOCKS = 8192 };
 
 typedef struct {
-    uint64_t key; /* its number among all the Archive's blocks */
-    Record records[BLOCK_RECORDS];
+    uint64_t key;    /* its number among all the Archive's blocks */
+    Record *records; /* any that is not one of the run's sound segments has a span of 0 */
 } Block;
 
 typedef struct {
@@ -14,7 +14,7 @@ typedef struct {
     int fd; /* -1 if the file is opened for each block */
     uint64_t offset, count, span;
     struct phcsync_segment_ first, last; /* as they were when the history was opened */
-    Block **cache;
+    Block *cache;
     uint64_t first_key;
     uint64_t *block_starts; /* how far into the run each begins, or 0 until it has been read */
 

@@ -18,6 +18,11 @@ static int timeline_find(Finder *self, uint64_t stamp, const int64_t *near_ns, c
     return phcsync_find_(&self->clock, stamp, near_ns, now_ns, place, leeway);
 }
 
+static int timeline_hunt(Finder *self, const phcsync_pair_ *pair, phcsync_hunt_ *hunt)
+{
+    return phcsync_hunt_in_(&self->clock, pair, hunt);
+}
+
 static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     Timeline *self = (Timeline *)PyType_GenericAlloc(type, 0);
@@ -41,6 +46,7 @@ static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keyw
         return NULL;
     }
     self->finder.find = timeline_find;
+    self->finder.hunt = timeline_hunt;
     self->finder.wrap_mask = self->finder.clock.wrap_mask_;
     return (PyObject *)self;
 }

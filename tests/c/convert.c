@@ -22,7 +22,8 @@ int main(int argc, char **argv)
     while (n < MOST && scanf("%" SCNu64, &stamps[n]) == 1)
         n++;
     size_t untimed = phcsync_convert_many(&clock, stamps, n, time_ns, bound_ns, status);
-    phcsync_convert_many(&clock, stamps, n, times_only_ns, NULL, NULL);
+    memcpy(times_only_ns, stamps, sizeof stamps); /* in place */
+    phcsync_convert_many(&clock, (const uint64_t *)times_only_ns, n, times_only_ns, NULL, NULL);
     for (size_t i = 0; i < n; i++) {
         refused += phcsync_convert(&clock, stamps[i], &t) != 0;
         if (t.time_ns != time_ns[i] || t.time_ns != times_only_ns[i] || t.bound_ns != bound_ns[i] ||
@@ -31,5 +32,8 @@ int main(int argc, char **argv)
         printf("%" PRId64 " %" PRId64 " %u %u\n", t.time_ns, t.bound_ns, t.status, t.epoch);
     }
     phcsync_close(&clock);
+    if (phcsync_convert_many(&clock, stamps, n, time_ns, bound_ns, status) != n ||
+        (n && status[n - 1] != PHCSYNC_RETIRED))
+        return 202;
     return refused == untimed && phcsync_convert(&clock, 1, &t) == PHCSYNC_RETIRED ? 0 : 201;
 }

@@ -30,6 +30,7 @@ int main(int argc, char **argv)
         int64_t time_ns[32], bound_ns[32];
         phcsync_clock clock;
         phcsync_time t;
+        phcsync_stamp s;
 
         for (uint64_t hits = next() % 6; hits > 0; hits--) {
             size_t places[] = {next() % 15, state + next() % 42, state + next() % 42, words - 1 - next() % 1792};
@@ -43,8 +44,12 @@ int main(int argc, char **argv)
                 timed += !phcsync_convert(&clock, stamps[i], &t);
                 timed += !phcsync_convert_checked(&clock, stamps[i], &t);
                 timed += !phcsync_convert_near(&clock, stamps[i], (int64_t)(next() >> next() % 64), &t);
+                timed += i % 8 == 0 && !phcsync_to_stamp(&clock, (int64_t)(i ? next() % 2100000 : next()), &s);
             }
             phcsync_convert_many(&clock, stamps, 32, time_ns, bound_ns, NULL);
+            for (int i = 0; i < 32; i++)
+                stamps[i] = next() % 300000;
+            phcsync_convert_many(&clock, stamps, 32, time_ns, round % 2 ? bound_ns : NULL, NULL);
         }
         free(copy);
     }

@@ -5,7 +5,29 @@
  */
 #include <phcsync.h>
 
-enum { SPAN = 1024 };
+enum { SPAN = 1024, BATCH = 64 };
+
+static int is_torn_backwards(const phcsync_clock *clock, uint64_t stamp)
+{
+    phcsync_stamp s;
+    int refusal = phcsync_to_stamp(clock, 2 * (int64_t)stamp, &s);
+
+    return refusal ? refusal == PHCSYNC_AMBIGUOUS : s.stamp != stamp || (uint64_t)s.bound_ns != stamp / SPAN;
+}
+
+static uint64_t torn_in_a_batch(const phcsync_clock *clock, uint64_t newest, uint64_t random)
+{
+    uint64_t stamps[BATCH], torn = 0;
+    int64_t time_ns[BATCH], bound_ns[BATCH];
+
+    for (uint64_t i = 0; i < BATCH; i++)
+        stamps[i] = newest - (random * (2 * i + 1) >> 40) % (70 * SPAN);
+    phcsync_convert_many(clock, stamps, BATCH, time_ns, bound_ns, NULL);
+    for (int i = 0; i < BATCH; i++)
+        torn += time_ns[i] != PHCSYNC_NO_TIME &&
+                ((uint64_t)time_ns[i] != 2 * stamps[i] || (uint64_t)bound_ns[i] != stamps[i] / SPAN);
+    return torn;
+}
 
 int main(int argc, char **argv)
 {
@@ -22,6 +44,10 @@ int main(int argc, char **argv)
         random = random * 6364136223846793005u + 1442695040888963407u;
         uint64_t back = (random >> 40) % (reads % 2 ? 3 * SPAN : 70 * SPAN);
         uint64_t stamp = PHCSYNC_LOAD_(state->live.first) + SPAN - 1 - back;
+        if (reads % 63 == 0)
+            torn += is_torn_backwards(&clock, stamp);
+        if (reads % 1023 == 0)
+            torn += torn_in_a_batch(&clock, stamp, random);
         if (phcsync_convert(&clock, stamp, &t))
             continue;
         timed++;

@@ -107,6 +107,17 @@ def test_the_released_client_is_served(release, daemon):
         run(*release.command, *command.split(), env=daemon.env)
 
 
+def test_the_released_daemons_memory_gives_stamps_though_its_socket_does_not(released_daemon):
+    truth = simulated()
+    with released_daemon.open() as clock:
+        assert clock.to_stamp(settled(clock, truth).time_ns).stamp == truth.stamp
+        soon_ns = truth.latest_ns + 5 * 10**9
+        assert clock.to_stamp(soon_ns).stamp > truth.stamp
+        with pytest.raises(phcsyncd.NoTime, match=r"not_ready.*restart"):
+            clock.to_stamp(soon_ns, checked=True)
+    assert "older" in released_daemon.cli("stamp", "--clock", "sim", "now", status=1).stderr
+
+
 def test_metric_names_types_and_labels(released_daemon, daemon):
     def series(of):
         text = fetch(f"{of.port}/metrics").replace(f'version="{phcsyncd.__version__}"', "version")

@@ -13,7 +13,8 @@ from typing_extensions import TypedDict
 
 from phcsyncd import __version__
 from phcsyncd.answers import Time, no_time
-from phcsyncd.client.protocol import ClockFields
+from phcsyncd.client.protocol import ClockFields, stamp_fields
+from phcsyncd.clock import inverse
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
@@ -59,12 +60,19 @@ class _Convert(TypedDict):
     settle: NotRequired[bool | None]
 
 
+@with_config(_STRICT)
+class _ToStamp(TypedDict):
+    clock: str
+    times_ns: list[str]
+
+
 class Methods:
     def __init__(self, supervisor: Supervisor, history: HistoryThread) -> None:
         self._supervisor, self._history = supervisor, history
         self._turn = asyncio.Lock()
         methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
             (f"{CLOCKS}.Convert", _Convert, self._convert),
+            (f"{CLOCKS}.ToStamp", _ToStamp, self._to_stamp),
             (f"{CLOCKS}.Now", _Now, self._now),
             (f"{CLOCKS}.List", _Nothing, self._list),
             (f"{CLOCKS}.Watch", _Nothing, self._watch),
@@ -104,6 +112,17 @@ class Methods:
         if parameters.get("settle") and any(map(_may_change, times)):
             return _settle(clock, partial(_times, clock, array("Q", stamps), *options), self._turn)
         return _times_reply(times)
+
+    def _to_stamp(self, parameters: _ToStamp, more: bool) -> bytes:
+        store, texts = self._supervisor.find(parameters["clock"]).store, parameters["times_ns"]
+        if len(texts) > MAX_STAMPS_PER_CALL:
+            raise Refusal(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
+        times_ns = [_parse_ns("times_ns", text) for text in texts]
+        if store is None:
+            stamps = [inverse.no_stamp(Status.NOT_READY)] * len(times_ns)
+        else:
+            stamps = [inverse.to_stamp(store, time_ns, checked=True) for time_ns in times_ns]
+        return varlink.reply(stamps=[*map(stamp_fields, stamps)])
 
     def _now(self, parameters: _Now, more: bool) -> Replies:
         return _next_burst(self._supervisor.find(parameters["clock"]))
@@ -149,9 +168,11 @@ def _read_stamps(texts: list[Any]) -> list[int]:
 
 
 def _read_ns(name: str, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not _NS.fullmatch(text) or abs(int(text)) >= 2**63:
+    return None if text is None else _parse_ns(name, text)
+
+
+def _parse_ns(name: str, text: str) -> int:
+    if not _NS.fullmatch(text) or not -(2**63) <= int(text) < 2**63:
         raise varlink.invalid_parameter(name)
     return int(text)
 

@@ -46,7 +46,7 @@ enum phcsync_status {
     PHCSYNC_LIVE = 2,         /* not yet final */
     PHCSYNC_HOLDOVER = 3,     /* several burst intervals from the nearest burst */
     PHCSYNC_STEPPED = 4,      /* the system clock was stepped; the bound covers the step */
-    PHCSYNC_AMBIGUOUS = 5,    /* the counter showed this value twice: give near_ns */
+    PHCSYNC_AMBIGUOUS = 5,    /* the counter showed this value twice (give near_ns), or the time came twice */
     PHCSYNC_NOT_READY = 6,    /* no trustworthy line yet */
     PHCSYNC_STALE = 7,        /* the newest burst is older than the holdover limit */
     PHCSYNC_OUT_OF_RANGE = 8, /* zero, too wide, in the future, or not kept */
@@ -63,6 +63,24 @@ typedef struct {
     uint64_t reserved[2];
 } phcsync_time;
 
+/* An answer with no stamp holds 0 and PHCSYNC_NO_BOUND. */
+typedef struct {
+    uint64_t stamp;
+    int64_t bound_ns;
+    uint32_t status, epoch;
+    uint64_t reserved[2];
+} phcsync_stamp;
+
+/* What this process has learnt of where a timeline's time falls back. See phcsync_survey_. */
+#define PHCSYNC_BLOCKS_ 32
+#define PHCSYNC_BLOCK_SEGMENTS_ 2048
+struct phcsync_falls_ {
+    uint64_t sequence; /* one more than that of the last state surveyed */
+    uint64_t count;    /* of the ring's segments, in that state */
+    int64_t peak_ns;   /* the latest time before any fall, or in any run but the newest */
+    int64_t newest[PHCSYNC_BLOCKS_]; /* in each block of the ring, the last segment to begin at one */
+};
+
 typedef struct {
     const struct phcsync_header_ *header_;
     const struct phcsync_state_ *states_[2];
@@ -70,6 +88,7 @@ typedef struct {
     const uint16_t *hints_;
     uint64_t slot_mask_, hint_mask_, hint_shift_, stamp_mask_, wrap_mask_, bytes_;
     uint64_t raw_shift_ns_; /* by this process's time namespace */
+    struct phcsync_falls_ falls_;
 } phcsync_clock;
 
 /* Returns 0 or -errno: ENOENT no such clock, EINVAL a bad name, EPROTO not a timeline of this
@@ -93,6 +112,11 @@ static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t s
 static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
                                           size_t n, int64_t *time_ns, int64_t *bound_ns,
                                           uint8_t *status);
+
+/* The first stamp whose time is time_ns or later. The counter showed it, or will, within bound_ns of
+ * time_ns. Returns 0 if there is a stamp, else the status: AMBIGUOUS if the system clock came to that
+ * time twice, and OUT_OF_RANGE if it stepped over it, or if it is not kept or is past the holdover. */
+static inline int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out);
 
 /* "settled", "out_of_range" and so on. */
 static inline const char *phcsync_status_name(uint32_t status);
@@ -191,9 +215,19 @@ PHCSYNC_INLINE_ uint64_t phcsync_scale_(uint64_t stamps, uint64_t rate)
     return (uint64_t)((phcsync_wide_)stamps * rate >> PHCSYNC_RATE_BITS_);
 }
 
+PHCSYNC_INLINE_ uint64_t phcsync_position_(const phcsync_place_ *place)
+{
+    return place->segment.first + place->offset;
+}
+
+PHCSYNC_INLINE_ uint64_t phcsync_time_on_(const struct phcsync_segment_ *segment, uint64_t offset)
+{
+    return segment->time_ns + phcsync_scale_(offset, segment->rate);
+}
+
 PHCSYNC_INLINE_ uint64_t phcsync_time_at_(const phcsync_place_ *place)
 {
-    return place->segment.time_ns + phcsync_scale_(place->offset, place->segment.rate);
+    return phcsync_time_on_(&place->segment, place->offset);
 }
 
 PHCSYNC_INLINE_ void phcsync_copy_(struct phcsync_segment_ *to, const struct phcsync_segment_ *from)
@@ -268,6 +302,27 @@ PHCSYNC_INLINE_ uint64_t phcsync_hinted_slot_(const phcsync_clock *clock, uint64
     return PHCSYNC_LOAD_(clock->hints_[position >> clock->hint_shift_ & clock->hint_mask_]);
 }
 
+/* Begins to fetch the hinted segment and the next. Those cache misses cost more than all the rest. */
+PHCSYNC_INLINE_ void phcsync_prefetch_(const phcsync_clock *clock, uint64_t position)
+{
+    const struct phcsync_segment_ *hinted =
+        &clock->ring_[phcsync_hinted_slot_(clock, position) & clock->slot_mask_];
+
+    __builtin_prefetch(hinted);
+    __builtin_prefetch((const void *)((uintptr_t)&hinted->tags + sizeof *hinted));
+}
+
+/* The slot that most likely holds the position. */
+PHCSYNC_INLINE_ uint64_t phcsync_likely_slot_(const phcsync_clock *clock, uint64_t position)
+{
+    const struct phcsync_segment_ *ring = clock->ring_;
+    uint64_t mask = clock->slot_mask_, slot = phcsync_hinted_slot_(clock, position);
+
+    /* It is often the next one. A branch on that would hold up the cache misses of later calls. */
+    return slot + (position - PHCSYNC_LOAD_(ring[slot & mask].first) >=
+                   (uint32_t)PHCSYNC_LOAD_(ring[slot & mask].span_epoch));
+}
+
 /* Finds the last segment that starts at or before the position. A bisection would miss the cache
  * a dozen times, so first try the slot that the hints give, and the few after it. */
 PHCSYNC_INLINE_ int phcsync_in_ring_(const phcsync_clock *clock, const struct phcsync_run_ *run,
@@ -276,12 +331,10 @@ PHCSYNC_INLINE_ int phcsync_in_ring_(const phcsync_clock *clock, const struct ph
     const struct phcsync_segment_ *ring = clock->ring_;
     uint64_t mask = clock->slot_mask_, low = PHCSYNC_LOAD_(run->begin);
     uint64_t left = phcsync_min_(PHCSYNC_LOAD_(run->end) - low, mask);
-    uint64_t slot = phcsync_hinted_slot_(clock, position);
 
-    /* It is often the next one. A branch on that would hold up the cache misses of later calls. */
-    __builtin_prefetch(&ring[(slot + 1) & mask].tags);
-    slot += position - PHCSYNC_LOAD_(ring[slot & mask].first) >=
-            (uint32_t)PHCSYNC_LOAD_(ring[slot & mask].span_epoch);
+    phcsync_prefetch_(clock, position);
+    uint64_t slot = phcsync_likely_slot_(clock, position);
+
     for (int tries = 0; tries < 8 && ((slot - low) & mask) < left; tries++, slot++)
         if (!phcsync_enter_(&ring[slot & mask], position, 1, place))
             return 0;
@@ -592,12 +645,9 @@ PHCSYNC_INLINE_ int phcsync_is_recent_(const phcsync_clock *clock, uint64_t stam
     const struct phcsync_state_ *state = clock->states_[sequence & 1];
     uint64_t span = PHCSYNC_LOAD_(state->runs[0].span);
     uint64_t last = PHCSYNC_LOAD_(state->runs[0].first) + span - 1, back = (last - stamp) & mask;
-    uint64_t slot = phcsync_hinted_slot_(clock, last - back);
     phcsync_view_ view = {clock, state, now_s * 1000000000u};
 
-    /* The ring's cache misses cost more than all the rest, so they start before the checks. */
-    __builtin_prefetch(&clock->ring_[slot & clock->slot_mask_]);
-    __builtin_prefetch(&clock->ring_[(slot + 1) & clock->slot_mask_].tags);
+    phcsync_prefetch_(clock, last - back); /* before the checks, which then cost nothing */
     for (uint64_t i = phcsync_run_count_(state); i-- > 1;)
         if (phcsync_holds_(&state->runs[i], mask, stamp))
             return 0;
@@ -745,20 +795,40 @@ PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_line_ *line, const uint64_t
 
 /* ---- Batches in no order: choose the run and the wrap once, and then only look in the ring ---- */
 
-/* A line that answers fewer stamps than the first did not pay for its search, so the second many are
- * then gathered. */
-enum { PHCSYNC_SHORT_LINE_ = 8, PHCSYNC_GATHERED_ = 128 };
+enum {
+    PHCSYNC_SHORT_LINE_ = 8, /* a search costs about as much as gathering this many stamps */
+    PHCSYNC_GATHERED_ = 256, /* at a time */
+    PHCSYNC_AHEAD_ = 12      /* so many stamps take as long as a segment does to reach the cache */
+};
 
-/* The `span` stamps from `first` on are settled, in one run, at the positions from `position` on. */
+/* The `span` stamps from `first` on are those of the positions from `position` on, in the run that has
+ * the `count` segments from number `begin`. They have no other place. */
 typedef struct {
-    uint64_t first, span, position;
-    const struct phcsync_run_ *run;
+    uint64_t first, span, position, begin, count;
 } phcsync_zone_;
 
-/* Answers by a whole search, and moves the zone to the stamp if that is settled. */
-PHCSYNC_OUTLINE_ void phcsync_find_zone_(const phcsync_view_ *view, uint64_t stamp,
-                                         const phcsync_pair_ *pair, phcsync_zone_ *zone,
-                                         phcsync_time *out)
+/* Answers, kept here until they are known to be whole, as a caller may convert in place. */
+typedef struct {
+    int64_t time_ns[PHCSYNC_GATHERED_], bound_ns[PHCSYNC_GATHERED_];
+    uint32_t epoch[PHCSYNC_GATHERED_];
+    uint8_t status[PHCSYNC_GATHERED_];
+    size_t refused;
+} phcsync_gathered_;
+
+PHCSYNC_INLINE_ void phcsync_put_(int refusal, const phcsync_place_ *place, phcsync_gathered_ *out, size_t i)
+{
+    phcsync_time answer;
+
+    out->refused += phcsync_answer_(refusal, place, &answer) != 0;
+    out->time_ns[i] = answer.time_ns;
+    out->bound_ns[i] = answer.bound_ns;
+    out->epoch[i] = answer.epoch;
+    out->status[i] = (uint8_t)answer.status;
+}
+
+/* Answers one stamp by a whole search, and moves the zone to it if it is settled. */
+PHCSYNC_INLINE_ void phcsync_find_zone_(const phcsync_view_ *view, uint64_t stamp, const phcsync_pair_ *pair,
+                                        phcsync_zone_ *zone, phcsync_gathered_ *out, size_t i)
 {
     phcsync_place_ place;
     phcsync_leeway_ leeway;
@@ -766,50 +836,491 @@ PHCSYNC_OUTLINE_ void phcsync_find_zone_(const phcsync_view_ *view, uint64_t sta
 
     if (!refusal && pair)
         refusal = phcsync_check_(view->state, pair, &place);
-    if (phcsync_answer_(refusal, &place, out) || !place.final)
+    phcsync_put_(refusal, &place, out, i);
+    if (refusal || !place.final)
         return;
-
-    const struct phcsync_run_ *run = &view->state->runs[leeway.run];
-    const struct phcsync_segment_ *last =
-        &view->clock->ring_[(PHCSYNC_LOAD_(run->end) - 1) & view->clock->slot_mask_];
-    uint64_t position = place.segment.first + place.offset;
-    uint64_t end = PHCSYNC_LOAD_(last->first) + (uint32_t)PHCSYNC_LOAD_(last->span_epoch);
-
     zone->first = stamp - leeway.before;
-    zone->span = leeway.before + 1 + phcsync_min_(leeway.after, end - position - 1);
-    zone->position = position - leeway.before;
-    zone->run = run;
+    zone->span = leeway.before + 1 + leeway.after;
+    zone->position = phcsync_position_(&place) - leeway.before;
+    zone->begin = PHCSYNC_LOAD_(view->state->runs[leeway.run].begin);
+    zone->count = PHCSYNC_LOAD_(view->state->runs[leeway.run].end) - zone->begin;
 }
 
-/* Answers each stamp, all by one state. They are checked if there is a pair. */
-PHCSYNC_INLINE_ void phcsync_gather_(const phcsync_clock *clock, const uint64_t *stamps, size_t n,
-                                     const phcsync_pair_ *pair, phcsync_time *__restrict answers)
+/* Answers from stamp `i` on, for as long as they are in the zone and the hints lead to them. Returns
+ * where it stopped. Its cost is that of its instructions, so it loads only the words that it needs. */
+PHCSYNC_INLINE_ size_t phcsync_gather_zone_(const phcsync_clock *clock, const phcsync_zone_ zone,
+                                            const uint64_t *stamps, size_t i, size_t n, int is_times_only,
+                                            phcsync_gathered_ *__restrict out)
+{
+    const struct phcsync_segment_ *ring = clock->ring_, *segment;
+    const uint64_t mask = clock->slot_mask_;
+
+    for (; i < n && stamps[i] - zone.first < zone.span; i++) {
+        uint64_t position = stamps[i] - zone.first + zone.position, offset, span_epoch;
+        uint64_t slot = phcsync_likely_slot_(clock, position);
+
+        if (i + PHCSYNC_AHEAD_ < n)
+            phcsync_prefetch_(clock, stamps[i + PHCSYNC_AHEAD_] - zone.first + zone.position);
+        for (uint64_t last = slot + 4;; slot++) {
+            segment = &ring[slot & mask];
+            offset = position - PHCSYNC_LOAD_(segment->first);
+            span_epoch = PHCSYNC_LOAD_(segment->span_epoch);
+            if (__builtin_expect(offset < (uint32_t)span_epoch, 1))
+                break;
+            if (slot == last)
+                return i;
+        }
+        if (((slot - zone.begin) & mask) >= zone.count)
+            break;
+        out->time_ns[i] = (int64_t)(PHCSYNC_LOAD_(segment->time_ns) +
+                                    phcsync_scale_(offset, PHCSYNC_LOAD_(segment->rate)));
+        if (!is_times_only) {
+            out->bound_ns[i] = (int64_t)PHCSYNC_LOAD_(segment->bound_ns);
+            out->epoch[i] = (uint32_t)(span_epoch >> 32);
+            out->status[i] = (uint8_t)PHCSYNC_LOAD_(segment->tags);
+        }
+    }
+    return i;
+}
+
+/* Answers up to PHCSYNC_GATHERED_ stamps, all by one state. They are checked if there is a pair. */
+PHCSYNC_OUTLINE_ void phcsync_gather_(const phcsync_clock *clock, const uint64_t *stamps, size_t n,
+                                      const phcsync_pair_ *pair, int is_times_only, phcsync_gathered_ *out)
 {
     uint64_t sequence, now_ns = pair ? pair->realtime_ns : phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
 
-    if (!clock->header_) {
-        for (size_t i = 0; i < n; i++)
-            phcsync_answer_(PHCSYNC_RETIRED, NULL, &answers[i]);
-        return;
-    }
     do {
         sequence = phcsync_read_begin_(clock);
         phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
-        phcsync_zone_ zone = {0, 0, 0, NULL};
+        phcsync_zone_ zone = {0, 0, 0, 0, 0};
 
-        for (size_t i = 0; i < n; i++) {
-            uint64_t into = stamps[i] - zone.first;
-            phcsync_place_ place;
-
-            if (__builtin_expect(into < zone.span, 1))
-                phcsync_answer_(phcsync_in_ring_(clock, zone.run, zone.position + into, &place), &place,
-                                &answers[i]);
-            else if (!stamps[i] && zone.span) /* with a zone, the clock is not retired */
-                phcsync_answer_(PHCSYNC_OUT_OF_RANGE, NULL, &answers[i]);
-            else
-                phcsync_find_zone_(&view, stamps[i], pair, &zone, &answers[i]);
+        out->refused = 0;
+        for (size_t i = 0; i < n;) {
+            phcsync_find_zone_(&view, stamps[i], pair, &zone, out, i);
+            i = is_times_only ? phcsync_gather_zone_(clock, zone, stamps, i + 1, n, 1, out)
+                              : phcsync_gather_zone_(clock, zone, stamps, i + 1, n, 0, out);
         }
     } while (!phcsync_read_whole_(clock, sequence));
+}
+
+/* ---- From a time to a position. Time rises with the position, but for a step back of the system
+ * clock: a fall. So each run is cut at its falls into stretches, and each stretch is inverted. ---- */
+
+/* A time may be still to come. To a view from here, no place is in the future. */
+#define PHCSYNC_END_OF_TIME_ (INT64_MAX - PHCSYNC_COARSE_LAG_NS_)
+
+/* Lines are so nearly alike that two or three guesses land, unless a step forward is in the way. */
+enum { PHCSYNC_GUESSES_ = 8, PHCSYNC_MAX_MOMENTS_ = 8 };
+
+/* Positions of one run through which time never falls. */
+typedef struct {
+    uint64_t run, first, span;
+    uint64_t epoch; /* stretches that share it give one time for one position */
+    uint64_t mask;  /* from a position to its stamp, or 0 if that is not known */
+    int64_t since_ns, until_ns;
+    /* The times that may have come again, unseen, on the way to it. The second is not among them. */
+    int64_t doubt_since_ns, doubt_until_ns;
+} phcsync_stretch_;
+
+typedef struct {
+    phcsync_place_ place;
+    uint64_t epoch, mask;
+} phcsync_moment_;
+
+/* A search for each moment at which it was time_ns. A stretch that ends within edge_ns of that time
+ * gives its end. */
+typedef struct {
+    int64_t time_ns;
+    uint64_t edge_ns;
+    int is_doubted; /* there may be one that no segment shows */
+    size_t count;   /* which may be more than are kept */
+    phcsync_moment_ moments[PHCSYNC_MAX_MOMENTS_];
+} phcsync_hunt_;
+
+/* Where a segment's line first comes to a time, if it begins at `start`; but from `low` to `high`. */
+PHCSYNC_INLINE_ uint64_t phcsync_guess_(const struct phcsync_segment_ *segment, uint64_t start,
+                                        int64_t time_ns, uint64_t low, uint64_t high)
+{
+    int is_earlier = time_ns < (int64_t)segment->time_ns;
+    uint64_t rate = phcsync_max_(segment->rate, 1);
+    phcsync_wide_ apart = (phcsync_wide_)phcsync_apart_(segment->time_ns, (uint64_t)time_ns)
+                          << PHCSYNC_RATE_BITS_;
+    phcsync_wide_ stamps = (apart + (is_earlier ? 0 : rate - 1)) / rate;
+    uint64_t room = is_earlier ? start : UINT64_MAX - start;
+    uint64_t moved = stamps < room ? (uint64_t)stamps : room;
+
+    return phcsync_min_(phcsync_max_(is_earlier ? start - moved : start + moved, low), high);
+}
+
+/* Finds the first of `span` positions whose time is time_ns or later, beginning with the one that is
+ * `at` into them. Each guess is by the last one's line, which is Newton's method. */
+PHCSYNC_INLINE_ int phcsync_invert_(phcsync_locator_ *locate, const void *store, uint64_t run,
+                                    uint64_t first, uint64_t span, uint64_t at, int64_t time_ns,
+                                    phcsync_place_ *place)
+{
+    uint64_t low = 0, high = span; /* it lies from one to the other, and `span` means nowhere */
+
+    for (int tries = 1;; tries++) {
+        int refusal = locate(store, run, first + at, place);
+
+        if (low >= high)
+            return high < span ? refusal : PHCSYNC_OUT_OF_RANGE;
+        if ((int64_t)phcsync_time_at_(place) < time_ns)
+            low = at + 1;
+        else if (place->offset && (int64_t)phcsync_time_on_(&place->segment, place->offset - 1) < time_ns)
+            return refusal;
+        else
+            high = at;
+        if (low >= high)
+            at = phcsync_min_(high, span - 1);
+        else if (tries >= PHCSYNC_GUESSES_)
+            at = low + (high - low) / 2;
+        else
+            at = phcsync_guess_(&place->segment, at - place->offset, time_ns, low, high - 1);
+    }
+}
+
+/* Whether a step forward passed over the time, so that the first place after it is long after. */
+PHCSYNC_INLINE_ int phcsync_is_skipped_(const phcsync_place_ *place, int64_t time_ns, uint64_t edge_ns)
+{
+    uint64_t late_ns = phcsync_time_at_(place) - (uint64_t)time_ns;
+
+    return late_ns > edge_ns + place->segment.bound_ns + phcsync_scale_(1, place->segment.rate);
+}
+
+/* How long the interval was, at a stretch's end, in which the system clock was stepped by step_ns.
+ * Its segments are those whose bounds cover the step. */
+PHCSYNC_INLINE_ uint64_t phcsync_stepped_ns_(phcsync_locator_ *locate, const void *store,
+                                             const phcsync_stretch_ *stretch, uint64_t step_ns)
+{
+    uint64_t left = stretch->span, length_ns = 0;
+    phcsync_place_ place;
+
+    for (int i = 0; left && i < PHCSYNC_MAX_PROVISIONAL_; i++) {
+        if (locate(store, stretch->run, stretch->first + left - 1, &place) ||
+            place.segment.bound_ns < step_ns ||
+            (place.final && (uint8_t)place.segment.tags != PHCSYNC_STEPPED))
+            break;
+        length_ns += phcsync_scale_(place.offset + 1, place.segment.rate) + 1;
+        left -= phcsync_min_(left, place.offset + 1);
+    }
+    return length_ns;
+}
+
+/* Fills in a stretch's times. `before` is the one before it, whose span is 0 if there is none. */
+PHCSYNC_INLINE_ void phcsync_measure_(phcsync_locator_ *locate, const void *store,
+                                      const phcsync_stretch_ *before, phcsync_stretch_ *stretch)
+{
+    phcsync_place_ place;
+
+    locate(store, stretch->run, stretch->first + stretch->span - 1, &place);
+    stretch->until_ns = (int64_t)phcsync_time_at_(&place);
+    locate(store, stretch->run, stretch->first, &place);
+    stretch->since_ns = (int64_t)phcsync_time_at_(&place);
+    stretch->doubt_since_ns = stretch->doubt_until_ns = 0;
+    if (!before->span || before->epoch != stretch->epoch || before->first + before->span != stretch->first)
+        return;
+    if (stretch->since_ns >= before->until_ns) { /* the times between two stamps go to the later */
+        stretch->since_ns = (int64_t)((uint64_t)before->until_ns + 1);
+        return;
+    }
+    /* The step came somewhere in its interval, whose segments have the times from before it. So the
+     * times that it has by the clock after the step came twice, though no segment shows it. Those
+     * that are among its own are left to its bound. */
+    uint64_t fall_ns = (uint64_t)before->until_ns - (uint64_t)stretch->since_ns;
+    uint64_t length_ns = phcsync_stepped_ns_(locate, store, before, fall_ns);
+
+    stretch->doubt_since_ns = (int64_t)((uint64_t)stretch->since_ns - length_ns);
+    stretch->doubt_until_ns = (int64_t)((uint64_t)before->until_ns - phcsync_max_(length_ns, fall_ns));
+}
+
+/* Adds the stretch's moment to the hunt, if it has one that is new. */
+PHCSYNC_INLINE_ void phcsync_consider_(phcsync_locator_ *locate, const void *store,
+                                       const phcsync_stretch_ *stretch, phcsync_hunt_ *hunt)
+{
+    int64_t since_ns = stretch->since_ns, until_ns = stretch->until_ns, time_ns = hunt->time_ns;
+    phcsync_moment_ moment;
+
+    hunt->is_doubted |= stretch->doubt_since_ns <= time_ns && time_ns < stretch->doubt_until_ns;
+    time_ns = time_ns < since_ns ? since_ns : time_ns > until_ns ? until_ns : time_ns;
+    if (since_ns > until_ns || phcsync_apart_((uint64_t)time_ns, (uint64_t)hunt->time_ns) > hunt->edge_ns)
+        return;
+
+    phcsync_wide_ part = (phcsync_wide_)((uint64_t)time_ns - (uint64_t)since_ns) * (stretch->span - 1);
+    uint64_t at = (uint64_t)(part / phcsync_max_((uint64_t)until_ns - (uint64_t)since_ns, 1));
+
+    if (phcsync_invert_(locate, store, stretch->run, stretch->first, stretch->span, at, time_ns,
+                        &moment.place)) {
+        hunt->is_doubted = 1;
+        return;
+    }
+    if (phcsync_is_skipped_(&moment.place, time_ns, hunt->edge_ns))
+        return;
+    /* Copies of a run give one moment, though a fast counter has several stamps for a nanosecond. */
+    for (size_t i = 0; i < hunt->count && i < PHCSYNC_MAX_MOMENTS_; i++) {
+        const phcsync_moment_ *other = &hunt->moments[i];
+        uint64_t apart = phcsync_apart_(phcsync_position_(&other->place), phcsync_position_(&moment.place));
+
+        if (other->epoch == stretch->epoch && apart < UINT32_MAX &&
+            !phcsync_scale_(apart, moment.place.segment.rate))
+            return;
+    }
+    moment.epoch = stretch->epoch;
+    moment.mask = stretch->mask;
+    if (hunt->count++ < PHCSYNC_MAX_MOMENTS_)
+        hunt->moments[hunt->count - 1] = moment;
+}
+
+/* Answers with a place that is at time_ns or just after it, unless there is a refusal. */
+PHCSYNC_INLINE_ int phcsync_answer_stamp_(int refusal, const phcsync_place_ *place, uint64_t mask,
+                                          int64_t time_ns, phcsync_stamp *out)
+{
+    phcsync_time at;
+
+    phcsync_answer_(refusal, place, &at);
+    out->reserved[0] = out->reserved[1] = out->stamp = 0;
+    out->bound_ns = at.bound_ns;
+    out->status = at.status;
+    out->epoch = at.epoch;
+    if (refusal)
+        return refusal;
+
+    uint64_t late_ns = (uint64_t)at.time_ns - (uint64_t)time_ns;
+
+    out->stamp = phcsync_position_(place) & mask;
+    if (!out->stamp) { /* which would mean no stamp, so it is the next */
+        out->stamp = 1;
+        late_ns += phcsync_scale_(1, place->segment.rate) + 1;
+    }
+    out->bound_ns = (int64_t)phcsync_min_((uint64_t)at.bound_ns + late_ns, INT64_MAX);
+    return 0;
+}
+
+/* Answers from a hunt that has ended with this refusal, or 0. */
+PHCSYNC_INLINE_ int phcsync_conclude_(int refusal, const phcsync_hunt_ *hunt, phcsync_stamp *out)
+{
+    const phcsync_moment_ *moment = &hunt->moments[0];
+
+    if (!refusal && (hunt->count > 1 || hunt->is_doubted))
+        refusal = PHCSYNC_AMBIGUOUS;
+    else if (!refusal && !moment->mask)
+        refusal = PHCSYNC_OUT_OF_RANGE;
+    return phcsync_answer_stamp_(refusal, &moment->place, refusal ? 0 : moment->mask, hunt->time_ns, out);
+}
+
+/* ---- The falls of a timeline. Its file does not list them, so a reader looks at each segment once,
+ * and notes what it saw in its own phcsync_clock. Threads share the notes with no lock: they only ever
+ * rise, and too high a note costs nothing but a longer look. ---- */
+
+/* A run's segments in order: the ring's, and in the newest run the provisional and the live. */
+typedef struct {
+    const phcsync_view_ *view;
+    uint64_t begin, settled, count;
+} phcsync_chain_;
+
+PHCSYNC_INLINE_ phcsync_chain_ phcsync_chain_of_(const phcsync_view_ *view, uint64_t run)
+{
+    const struct phcsync_state_ *state = view->state;
+    uint64_t begin = PHCSYNC_LOAD_(state->runs[run].begin);
+    uint64_t settled = phcsync_min_(PHCSYNC_LOAD_(state->runs[run].end) - begin, view->clock->slot_mask_);
+    phcsync_chain_ chain = {view, begin, settled, settled};
+
+    if (run == 0 && PHCSYNC_LOAD_(state->ready))
+        chain.count += phcsync_min_(PHCSYNC_LOAD_(state->provisional_count), PHCSYNC_MAX_PROVISIONAL_) + 1;
+    return chain;
+}
+
+PHCSYNC_INLINE_ const struct phcsync_segment_ *phcsync_link_(const phcsync_chain_ *chain, uint64_t i)
+{
+    const phcsync_view_ *view = chain->view;
+
+    if (i < chain->settled)
+        return &view->clock->ring_[(chain->begin + i) & view->clock->slot_mask_];
+    return i + 1 < chain->count ? &view->state->provisional[i - chain->settled] : &view->state->live;
+}
+
+PHCSYNC_INLINE_ int64_t phcsync_last_ns_(const struct phcsync_segment_ *segment)
+{
+    uint32_t last = (uint32_t)PHCSYNC_LOAD_(segment->span_epoch) - 1;
+
+    return (int64_t)(PHCSYNC_LOAD_(segment->time_ns) + phcsync_scale_(last, PHCSYNC_LOAD_(segment->rate)));
+}
+
+PHCSYNC_INLINE_ int phcsync_falls_at_(const phcsync_chain_ *chain, uint64_t i)
+{
+    return (int64_t)PHCSYNC_LOAD_(phcsync_link_(chain, i)->time_ns) <
+           phcsync_last_ns_(phcsync_link_(chain, i - 1));
+}
+
+PHCSYNC_INLINE_ struct phcsync_falls_ *phcsync_notes_(const phcsync_clock *clock)
+{
+    return (struct phcsync_falls_ *)(uintptr_t)&clock->falls_; /* they change no answer */
+}
+
+PHCSYNC_INLINE_ int64_t *phcsync_block_note_(const phcsync_chain_ *chain, uint64_t i)
+{
+    uint64_t block = (chain->begin + i) / PHCSYNC_BLOCK_SEGMENTS_;
+
+    return &phcsync_notes_(chain->view->clock)->newest[block % PHCSYNC_BLOCKS_];
+}
+
+PHCSYNC_INLINE_ void phcsync_raise_(int64_t *note, int64_t value)
+{
+    int64_t old = PHCSYNC_LOAD_(*note);
+
+    while (old < value && !__atomic_compare_exchange_n(note, &old, value, 1, __ATOMIC_RELAXED,
+                                                       __ATOMIC_RELAXED))
+        ;
+}
+
+/* Notes the falls that are new in this state. `sequence` and `count` say how much the other notes
+ * cover, so they are stored after those, with release, and loaded before them, with acquire. */
+PHCSYNC_OUTLINE_ void phcsync_survey_(const phcsync_view_ *view, uint64_t sequence)
+{
+    struct phcsync_falls_ *notes = phcsync_notes_(view->clock);
+    uint64_t seen = __atomic_load_n(&notes->count, __ATOMIC_ACQUIRE);
+    uint64_t count = PHCSYNC_LOAD_(view->state->count);
+    int64_t peak_ns = 0;
+
+    for (uint64_t run = 0, runs = phcsync_run_count_(view->state); run < runs; run++) {
+        phcsync_chain_ chain = phcsync_chain_of_(view, run);
+        uint64_t known = seen > chain.begin ? phcsync_min_(seen - chain.begin, chain.settled) : 0;
+
+        for (uint64_t i = phcsync_max_(known, 1); i <= chain.count; i++) {
+            if (i < chain.count ? !phcsync_falls_at_(&chain, i) : run == 0)
+                continue;
+            int64_t last_ns = phcsync_last_ns_(phcsync_link_(&chain, i - 1));
+            peak_ns = last_ns > peak_ns ? last_ns : peak_ns;
+            if (i < chain.settled)
+                phcsync_raise_(phcsync_block_note_(&chain, i), (int64_t)(chain.begin + i));
+        }
+    }
+    if (!phcsync_read_whole_(view->clock, sequence))
+        return;
+    phcsync_raise_(&notes->peak_ns, peak_ns);
+    __atomic_store_n(&notes->count, count, __ATOMIC_RELEASE);
+    __atomic_store_n(&notes->sequence, sequence + 1, __ATOMIC_RELEASE);
+}
+
+/* Returns the first link from `i` on that begins at a fall, or the chain's count. */
+PHCSYNC_INLINE_ uint64_t phcsync_next_fall_(const phcsync_chain_ *chain, uint64_t i)
+{
+    while (i < chain->count) {
+        uint64_t number = chain->begin + i;
+
+        if (i < chain->settled && PHCSYNC_LOAD_(*phcsync_block_note_(chain, i)) < (int64_t)number)
+            i = phcsync_min_(i + PHCSYNC_BLOCK_SEGMENTS_ - number % PHCSYNC_BLOCK_SEGMENTS_, chain->settled);
+        else if (phcsync_falls_at_(chain, i))
+            break;
+        else
+            i++;
+    }
+    return i;
+}
+
+PHCSYNC_OUTLINE_ int phcsync_locate_anywhere_(const void *view, uint64_t run, uint64_t position,
+                                              phcsync_place_ *place)
+{
+    return phcsync_locate_(view, run, position, place);
+}
+
+PHCSYNC_OUTLINE_ void phcsync_hunt_everywhere_(const phcsync_view_ *view, phcsync_hunt_ *hunt)
+{
+    phcsync_stretch_ before = {0, 0, 0, 0, 0, 0, 0, 0, 0}, stretch = before;
+
+    stretch.mask = view->clock->wrap_mask_;
+    for (stretch.run = phcsync_run_count_(view->state); stretch.run--;) {
+        const struct phcsync_run_ *run = &view->state->runs[stretch.run];
+        uint64_t end = PHCSYNC_LOAD_(run->first) + PHCSYNC_LOAD_(run->span);
+        phcsync_chain_ chain = phcsync_chain_of_(view, stretch.run);
+
+        for (uint64_t i = 0; i < chain.count; before = stretch) {
+            stretch.first = PHCSYNC_LOAD_(phcsync_link_(&chain, i)->first);
+            stretch.epoch = PHCSYNC_LOAD_(phcsync_link_(&chain, i)->span_epoch) >> 32;
+            i = phcsync_next_fall_(&chain, i + 1);
+            stretch.span = (i < chain.count ? PHCSYNC_LOAD_(phcsync_link_(&chain, i)->first) : end) -
+                           stretch.first;
+            phcsync_measure_(phcsync_locate_anywhere_, view, &before, &stretch);
+            phcsync_consider_(phcsync_locate_anywhere_, view, &stretch, hunt);
+        }
+    }
+}
+
+/* A short cut: past the peak, only the newest stretch has the time, and all before it is earlier. */
+PHCSYNC_INLINE_ int phcsync_hunt_newest_(const phcsync_view_ *view, phcsync_hunt_ *hunt)
+{
+    const struct phcsync_state_ *state = view->state;
+    uint64_t first = PHCSYNC_LOAD_(state->runs[0].first), span = PHCSYNC_LOAD_(state->runs[0].span);
+    phcsync_moment_ *moment = &hunt->moments[0];
+    struct phcsync_segment_ live;
+
+    phcsync_copy_(&live, &state->live);
+    uint64_t at = phcsync_guess_(&live, live.first - first, hunt->time_ns, 0, span - 1);
+
+    if ((phcsync_signed_wide_)hunt->time_ns - hunt->edge_ns <= PHCSYNC_LOAD_(view->clock->falls_.peak_ns) ||
+        !PHCSYNC_LOAD_(state->ready) ||
+        phcsync_invert_(phcsync_locate_, view, 0, first, span, at, hunt->time_ns, &moment->place) ||
+        phcsync_position_(&moment->place) == first || phcsync_is_skipped_(&moment->place, hunt->time_ns, 0))
+        return 0;
+    moment->mask = view->clock->wrap_mask_;
+    hunt->count = 1;
+    return 1;
+}
+
+/* Returns 0 if the hunt found any moment, or else the status. They are checked if there is a pair. */
+PHCSYNC_INLINE_ int phcsync_hunt_in_(const phcsync_clock *clock, const phcsync_pair_ *pair,
+                                     phcsync_hunt_ *hunt)
+{
+    uint64_t sequence, now_ns = pair ? pair->realtime_ns : phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    int refusal;
+
+    if (!clock->header_)
+        return PHCSYNC_RETIRED;
+    do {
+        sequence = phcsync_read_begin_(clock);
+        phcsync_view_ view = {clock, clock->states_[sequence & 1], PHCSYNC_END_OF_TIME_};
+        int doubt = phcsync_doubt_(view.state, now_ns);
+
+        if (PHCSYNC_LOAD_(clock->header_->retired))
+            return PHCSYNC_RETIRED;
+        if (__atomic_load_n(&clock->falls_.sequence, __ATOMIC_ACQUIRE) != sequence + 1)
+            phcsync_survey_(&view, sequence);
+        hunt->count = 0;
+        hunt->is_doubted = 0;
+        if (!phcsync_hunt_newest_(&view, hunt))
+            phcsync_hunt_everywhere_(&view, hunt);
+        refusal = hunt->count ? 0 : doubt ? doubt : PHCSYNC_OUT_OF_RANGE;
+        for (size_t i = 0; !refusal && i < hunt->count && i < PHCSYNC_MAX_MOMENTS_; i++) {
+            phcsync_place_ *place = &hunt->moments[i].place;
+            refusal = doubt && !place->final ? doubt : pair ? phcsync_check_(view.state, pair, place) : 0;
+        }
+    } while (!phcsync_read_whole_(clock, sequence));
+    return refusal;
+}
+
+/* The common case for a scheduled send: on the live line, past the peak. Gives the place that a hunt
+ * would, or returns 0. */
+PHCSYNC_INLINE_ int phcsync_is_soon_(const phcsync_clock *clock, int64_t time_ns, uint64_t now_s,
+                                     phcsync_place_ *place)
+{
+    if (!clock->header_)
+        return 0;
+
+    uint64_t sequence = phcsync_read_begin_(clock);
+    const struct phcsync_state_ *state = clock->states_[sequence & 1];
+    phcsync_view_ view = {clock, state, PHCSYNC_END_OF_TIME_};
+    struct phcsync_segment_ live;
+
+    phcsync_copy_(&live, &state->live);
+    if (__atomic_load_n(&clock->falls_.sequence, __ATOMIC_ACQUIRE) != sequence + 1 ||
+        time_ns <= PHCSYNC_LOAD_(clock->falls_.peak_ns) || time_ns <= (int64_t)live.time_ns ||
+        !PHCSYNC_LOAD_(state->ready) || !phcsync_is_current_(clock, state, now_s))
+        return 0;
+
+    uint64_t offset = phcsync_guess_(&live, 0, time_ns, 0, UINT64_MAX);
+
+    return offset < PHCSYNC_LOAD_(state->reach) && !phcsync_past_newest_(&view, live.first + offset, place) &&
+           phcsync_read_whole_(clock, sequence);
 }
 
 /* ---- Opening ---- */
@@ -997,9 +1508,19 @@ static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint
                                           size_t n, int64_t *time_ns, int64_t *bound_ns,
                                           uint8_t *status)
 {
-    phcsync_time answers[PHCSYNC_GATHERED_];
+    phcsync_gathered_ answers;
     size_t refused = 0;
 
+    if (!clock->header_) { /* closed */
+        for (size_t i = 0; i < n; i++) {
+            time_ns[i] = PHCSYNC_NO_TIME;
+            if (bound_ns)
+                bound_ns[i] = PHCSYNC_NO_BOUND;
+            if (status)
+                status[i] = PHCSYNC_RETIRED;
+        }
+        return n;
+    }
     for (size_t i = 0; i < n;) {
         size_t done = phcsync_convert_line_(clock, stamps + i, n - i, time_ns + i,
                                             bound_ns ? bound_ns + i : NULL, status ? status + i : NULL);
@@ -1007,17 +1528,38 @@ static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint
         if (done >= PHCSYNC_SHORT_LINE_ || i == n)
             continue;
         size_t count = phcsync_min_(n - i, PHCSYNC_GATHERED_);
-        phcsync_gather_(clock, stamps + i, count, NULL, answers);
-        for (size_t j = 0; j < count; j++, i++) {
-            time_ns[i] = answers[j].time_ns;
-            if (bound_ns)
-                bound_ns[i] = answers[j].bound_ns;
-            if (status)
-                status[i] = (uint8_t)answers[j].status;
-            refused += answers[j].time_ns == PHCSYNC_NO_TIME;
+        for (size_t j = i; j < i + count; j += 8) { /* a cache line at a time */
+            __builtin_prefetch(&time_ns[j], 1);
+            __builtin_prefetch(&stamps[phcsync_min_(j + count, n - 1)]);
         }
+        phcsync_gather_(clock, stamps + i, count, NULL, !bound_ns && !status, &answers);
+        memcpy(time_ns + i, answers.time_ns, count * sizeof *time_ns);
+        if (bound_ns)
+            memcpy(bound_ns + i, answers.bound_ns, count * sizeof *bound_ns);
+        if (status)
+            memcpy(status + i, answers.status, count);
+        refused += answers.refused;
+        i += count;
     }
     return refused;
+}
+
+PHCSYNC_OUTLINE_ int phcsync_to_older_stamp_(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out)
+{
+    phcsync_hunt_ hunt;
+
+    hunt.time_ns = time_ns;
+    hunt.edge_ns = 0;
+    return phcsync_conclude_(phcsync_hunt_in_(clock, NULL, &hunt), &hunt, out);
+}
+
+static inline int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out)
+{
+    phcsync_place_ place;
+
+    if (__builtin_expect(phcsync_is_soon_(clock, time_ns, (uint64_t)time(NULL), &place), 1))
+        return phcsync_answer_stamp_(0, &place, clock->wrap_mask_, time_ns, out);
+    return phcsync_to_older_stamp_(clock, time_ns, out);
 }
 
 static inline const char *phcsync_status_name(uint32_t status)

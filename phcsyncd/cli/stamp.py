@@ -1,0 +1,70 @@
+import sys
+from collections.abc import Sequence
+
+import click
+
+from phcsyncd.cli import options, show
+from phcsyncd.cli.times import parse_instant
+from phcsyncd.client.blocking import connect
+from phcsyncd.client.protocol import stamp_fields
+from phcsyncd.clock import inverse
+from phcsyncd.clock.inverse import Stamp
+from phcsyncd.clock.shared import SharedStore
+from phcsyncd.clock.store import Extent
+from phcsyncd.convert.clocks import store_opener
+from phcsyncd.errors import Error
+from phcsyncd.status import STATUS_WORDS
+
+
+@click.command("stamp")
+@click.argument("texts", metavar="TIME...", nargs=-1, required=True)
+@click.option("--clock", "name", metavar="NAME", required=True)
+@options.history_option
+@options.json_option
+@options.runtime_dir_option
+def command(
+    texts: Sequence[str], name: str, history_path: str | None, as_json: bool, runtime_dir: str
+) -> None:
+    """Show the counter's value at each time.
+
+    A time is ISO 8601, Unix time or `now`. It may be up to the holdover limit ahead.
+    """
+    times_ns = [_read_time(text) for text in texts]
+    if history_path is None:
+        with connect(runtime_dir=runtime_dir) as client:
+            stamps, extents = client.to_stamp(name, times_ns), _live_extents(name, runtime_dir)
+    else:
+        store = store_opener(history_path, runtime_dir, show.warn)(name)
+        stamps, extents = [inverse.to_stamp(store, ns) for ns in times_ns], store.extents()
+    answers = list(zip(times_ns, stamps, strict=True))
+    if as_json:
+        show.print_json({"stamps": [{"time_ns": str(ns), **stamp_fields(s)} for ns, s in answers]})
+    else:
+        show.print_table(["TIME", "STAMP", "BOUND", "STATUS", "EPOCH"], [_row(*a) for a in answers])
+    refusals = {ns: found.status for ns, found in answers if not found.status.has_time}
+    for time_ns, status in refusals.items():
+        why = inverse.explain(status, time_ns, extents)
+        show.warn(f"{show.iso(time_ns)} is {STATUS_WORDS[status]}: {why}")
+    if refusals:
+        sys.exit(options.NO_TIME_GIVEN)
+
+
+def _read_time(text: str) -> int:
+    try:
+        return parse_instant(text.strip())
+    except ValueError as error:
+        raise click.UsageError(f"{text!r:.64} {error}") from None
+
+
+def _live_extents(name: str, runtime_dir: str) -> list[Extent]:
+    try:
+        return SharedStore(name, runtime_dir).extents()
+    except Error:  # a container may have been given only the socket
+        return []
+
+
+def _row(time_ns: int, found: Stamp) -> list[str]:
+    time, status = show.iso(time_ns), STATUS_WORDS[found.status]
+    if not found.status.has_time:
+        return [time, "-", "-", status, "-"]
+    return [time, str(found.stamp), show.bound(found.bound_ns), status, str(found.epoch)]

@@ -1,0 +1,31 @@
+/* The runs of a history, in which archive.c finds stamps and archive_times.c finds times. ArchiveRun,
+ * in __init__.py, describes a run's fields. */
+#include "stored_run.h"
+
+typedef struct {
+    uint64_t first, span, stamp_mask, wrap_mask;
+    Py_ssize_t epoch_id;
+    int is_width_known;
+    StoredRun *stored; /* with no records, if they were lost */
+} Run;
+
+/* A time in which the counter may have shown any value. */
+typedef struct {
+    int64_t since_ns, until_ns;
+} Blank;
+
+typedef struct {
+    Finder finder;
+    PyObject *arguments; /* they own the paths and the descriptors */
+    Run *runs;
+    StoredRun *stored;
+    Blank *blanks;
+    Py_ssize_t run_count, blank_count;
+    Block *cache;
+    int is_surveyed; /* it is left until a time is first sought */
+    phcsync_stretch_ *stretches;
+    size_t stretch_count;
+} Archive;
+
+phcsync_locator_ locate_in_archive;
+int archive_hunt(Finder *, const phcsync_pair_ *, phcsync_hunt_ *);

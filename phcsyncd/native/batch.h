@@ -1,0 +1,33 @@
+/* A batch of stamps, as finder.c hands it to batch.c. */
+#include "search.h"
+
+/* Where a search by near_ns stands. When it follows an ordered file, each stamp is sought near the
+ * one before; across stamps that get no time it moves by dead reckoning, or it would lose a wrap. */
+typedef struct {
+    int64_t near_ns;
+    uint64_t stamp, rate;
+} Cursor;
+
+/* Neighbours mostly share all but their time, so those fields are kept once for each piece of the
+ * batch. Spelling them out costs more than converting, and is left until they are asked for. */
+typedef struct {
+    uint64_t end;
+    int64_t bound_ns;
+    uint32_t status, epoch;
+} Piece;
+_Static_assert(sizeof(Piece) == 24, "PIECE_BYTES in __init__.py");
+
+typedef struct {
+    const uint64_t *stamps;
+    int64_t *time_ns;
+    Piece *pieces;
+    size_t count, done, piece_count, refused;
+    Finder *finder;
+    const Search *search;
+    Cursor *cursor;            /* NULL with no near_ns */
+    const phcsync_pair_ *pair; /* NULL unless answers are checked */
+    int zero_refusal;          /* once one is met: all get the same, and none moves the cursor */
+} Batch;
+
+/* Needs no GIL. */
+void convert_batch(Batch *batch);
