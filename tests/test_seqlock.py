@@ -139,7 +139,7 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
     files = [f"tests/test_{name}.py" for name in ("arithmetic", "history", "reader")]
     copy.python("-m", "pytest", "-q", "-k", chosen, *files)
     scenes = "tests/test_batches.py", "tests/test_to_stamp.py"
-    copy.python("-m", "pytest", "-q", "-k", "(damaged or blanks) and not in_c", *scenes)
+    copy.python("-m", "pytest", "-q", "-k", "blanks or lost_with or overlap or long_ring", *scenes)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from tests.histories import FIRST, NIC, T0, S, export_of, seconds, write
 from tests.scenes import in_history, in_shared_memory, random_scene, scene_folder
 from tests.test_stores import kept  # noqa: F401
 from tests.timelines import HOUR_NS, new_writer, segment, update
+from tests.world import CYCLES, PHC, World
 
 SEEDS = st.integers(0, 2**32)
 STORES = pytest.mark.parametrize("keep", [in_shared_memory, in_history])
@@ -70,7 +71,8 @@ def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(keep, seed)
         clock = clock_over(store)
         for time_ns in times_in(scene, rng):
             found = to_stamp(store, time_ns)
-            if found.status.has_time and can_choose:
+            # 1 may stand in for 0, and so lie just past the end of a run.
+            if found.status.has_time and can_choose and found.stamp != 1:
                 [back] = clock.convert_many([found.stamp], near_ns=time_ns)
                 assert back.status.has_time and abs(back.time_ns - time_ns) <= found.bound_ns
         stamps = [scene.stamp(rng.randrange(s.first, s.end)) for s in scene.segments * 4]
@@ -78,9 +80,10 @@ def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(keep, seed)
             if there.status.has_time:
                 back = to_stamp(store, there.time_ns)
                 if back.status != Status.AMBIGUOUS:
-                    # They differ only where a fast counter has several stamps for a nanosecond.
                     apart_ns = (stamp - back.stamp) % 2**scene.wrap_bits * least_rate >> 48
-                    assert apart_ns < 2 < back.bound_ns and back.epoch == there.epoch
+                    assert apart_ns <= back.bound_ns and back.epoch == there.epoch
+                    # They differ only where a counter has several stamps for a nanosecond.
+                    assert back.stamp == stamp or least_rate < 2**49
 
 
 @pytest.mark.parametrize("keep", [in_shared_memory, in_history, partial(in_history, damaged=2)])
@@ -173,6 +176,32 @@ def test_a_time_that_was_stepped_over_has_no_stamp(kept):  # noqa: F811
     assert clock.to_stamp(T0 + 20 * S + 4)[1:3] == (100 + HOUR_NS, Status.STEPPED)
     assert "stepped over" in str(refusal(clock, T0 + HOUR_NS // 2))
     assert clock.to_stamp(T0 + HOUR_NS + 21 * S).stamp == FIRST + 21 * S // 4
+
+
+@pytest.mark.parametrize("counter", [CYCLES, PHC], ids=["cycles", "phc"])
+@pytest.mark.parametrize("step_ns", [0, 700, -700, S // 50, -S // 50, S, -S])
+@pytest.mark.parametrize("share", [0.1, 0.9], ids=["early", "late"])
+def test_the_models_own_segments_give_true_stamps_around_a_step(counter, step_ns, share):
+    """The step comes early or late in an interval. Every event is asked for by its true time."""
+    world = World(counter, ppm=30).run(3)
+    interval_ns, events = world.settings.interval_ns, world.events[2:]
+    for part in range(50):
+        if part == round(share * 50):
+            twice_ns = range(world.event().earliest_ns + step_ns, world.event().earliest_ns)
+            world.step_ns += step_ns
+        world.wait(interval_ns // 50)
+        events.append(world.event())
+    world.burst()
+    world.system_ppm = 100
+    events += world.run(4).events[-64:-20]
+    for stamp, time_ns, _ in events:
+        found = Stamp(*world.writer.timeline.to_stamp(time_ns, False))
+        if Status(found.status).has_time:
+            assert abs(found.stamp - stamp) * 10**12 // (counter.khz * 1_000_030) <= found.bound_ns
+            assert time_ns not in twice_ns or found.bound_ns >= -step_ns
+        else:
+            after_ns = time_ns - twice_ns.stop
+            assert step_ns and min(step_ns, 0) - interval_ns < after_ns < abs(step_ns) + interval_ns
 
 
 def test_an_open_clock_learns_of_each_step_in_a_long_ring_and_forgets_it_when_it_goes(tmp_path):
