@@ -156,7 +156,7 @@ def test_moving_a_field_of_shared_memory_in_the_writer_and_the_readers_alike(clo
     clone.replace(header, "newest_stamp, newest_raw_ns,", "newest_raw_ns, newest_stamp,")
     for path, first, second in (
         ("timeline/layout.py", "    newest_stamp: int\n", "    newest_raw_ns: int\n"),
-        ("timeline/writer.py", "            newest.stamp,\n", "            newest.raw_ns,\n"),
+        ("timeline/writer.py", "            newest_stamp,\n", "            newest_raw_ns,\n"),
     ):
         clone.replace(path, first + second, second + first)
     clone.build()

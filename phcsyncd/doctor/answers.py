@@ -119,7 +119,7 @@ def _ask_memory(probes: list[_Probe], card: Card) -> None:
     for probe in probes:
         probe.patience = Patience()
     while probes := [p for p in probes if len(p.asked) < p.wanted and not p.fault]:
-        with card.round():
+        with card.round:
             taken, offset = watch_offset(lambda: [probe.read() for probe in probes])
         for probe, readings in zip(probes, taken, strict=True):
             if readings and offset:

@@ -6,6 +6,7 @@ import signal
 import struct
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.native import read_system
@@ -49,8 +50,7 @@ def watch_offset(read: Callable[[], _T]) -> tuple[_T, Offset | None]:
     return result, Offset(min(limits_ns), max(limits_ns))
 
 
-def raw_ns() -> int:
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+raw_ns: Callable[[], int] = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
 
 
 def read_timex(clock_id: int = time.CLOCK_REALTIME) -> Timex | None:

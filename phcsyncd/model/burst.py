@@ -1,6 +1,7 @@
 """What goes into the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 NS_PER_S = 10**9
@@ -29,6 +30,11 @@ class Pair(NamedTuple):
 
     raw_ns: int
     realtime_ns: int
+
+
+#: As `_make`, but with no Python frame, which is most of the cost of a burst's dozen.
+as_reading: Callable[[tuple[int, int, int]], Reading] = partial(tuple.__new__, Reading)
+as_pair: Callable[[tuple[int, int]], Pair] = partial(tuple.__new__, Pair)
 
 
 def narrowest(readings: Sequence[Reading]) -> Reading:

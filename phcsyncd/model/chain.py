@@ -1,6 +1,6 @@
 """Joins the two stages into a chain of edges, from the counter's positions to time."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from phcsyncd.model.bound import (
     Curve,
@@ -24,7 +24,8 @@ GAP_EDGES = 32
 TAI_OFFSETS_S = range(10, 2**15)
 
 
-class Vertex(NamedTuple):
+@dataclass(slots=True)
+class Vertex:
     """A position and its time. A checkpoint holds these fields in this order."""
 
     position: int
@@ -34,7 +35,8 @@ class Vertex(NamedTuple):
     raw_ns: int
 
 
-class Tags(NamedTuple):
+@dataclass(slots=True)
+class Tags:
     """What edges must share to be merged."""
 
     status: int
@@ -48,7 +50,8 @@ class Tags(NamedTuple):
         return cls(status, sample.step_ns, tai_offset_s, sample.synchronised)
 
 
-class Edge(NamedTuple):
+@dataclass(slots=True)
+class Edge:
     start: Vertex
     end: Vertex
     #: Added to the larger error of the two ends.

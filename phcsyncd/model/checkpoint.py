@@ -13,7 +13,7 @@ from phcsyncd.model.sample import Sample
 #: Fields are stored by position, so change this with them. A model that can't read a checkpoint
 #: begins a new epoch.
 _VERSION = 1
-_FIELDS = {kind: [field.name for field in fields(kind)] for kind in (Sample, Estimate)}
+_FIELDS = {kind: [field.name for field in fields(kind)] for kind in (Sample, Estimate, Vertex)}
 
 
 class Checkpoint(NamedTuple):
@@ -40,5 +40,5 @@ class Checkpoint(NamedTuple):
         return checkpoint if version == _VERSION else None
 
 
-def _values(part: Sample | Estimate) -> list[Any]:
+def _values(part: Sample | Estimate | Vertex) -> list[Any]:
     return [getattr(part, name) for name in _FIELDS[type(part)]]

@@ -1,9 +1,9 @@
 """One unbroken stretch of counting, and its settled edges, provisional segments and live line."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise, starmap
 from math import ceil
-from typing import NamedTuple
 
 from phcsyncd.model.bound import (
     Curve,
@@ -38,7 +38,8 @@ RISING_FACTOR = 8
 MAX_GROWTH = 2**63
 
 
-class _Drawn(NamedTuple):
+@dataclass(slots=True)
+class _Drawn:
     """How far the provisional chain had come at one sample."""
 
     end: Vertex
@@ -95,7 +96,7 @@ class Epoch:
             # The break may have come between the old epoch's last reading and its sample.
             overlap_ns = OVERLAP_NS + earlier[0].lead_ns
             start = self._chain.moved_back(edges[0].start, overlap_ns, line, earlier[0])
-            edges[0] = edges[0]._replace(start=start)
+            edges[0] = replace(edges[0], start=start)
             self._settled_to(edges[-1].end)
         return edges
 
@@ -202,7 +203,7 @@ class Epoch:
         for i in range(len(self._drawn) - 1, len(samples) - 1):
             edges = self.edges(self._drawn[-1].end, i, i + 1, Status.LIVE, doubt_ppb)
             if samples[i + 1].raw_ns > live_until_ns:
-                edges = [e._replace(tags=e.tags._replace(status=Status.HOLDOVER)) for e in edges]
+                edges = [replace(e, tags=replace(e.tags, status=Status.HOLDOVER)) for e in edges]
             self._add_provisional(edges)
 
     def _keep_drawn_through(self, sample_index: int) -> None:

@@ -5,13 +5,15 @@ a burst all hold the truth, and so does their intersection.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import sub
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Reading
 
 
-class Measurement(NamedTuple):
+@dataclass(slots=True)
+class Measurement:
     """Where an offset lay at one instant."""
 
     middle_ns: float
@@ -26,7 +28,10 @@ class Measurement(NamedTuple):
 
     def carried_within(self, off_rate_ppb: float) -> "Measurement":
         """Own up to the rate that carried its readings being that far off."""
-        return self._replace(half_ns=self.half_ns + off_rate_ppb * self.carried_ns * 1e-9)
+        half_ns = self.half_ns + off_rate_ppb * self.carried_ns * 1e-9
+        return Measurement(
+            self.middle_ns, self.width_ns, half_ns, self.carried_ns, self.rejected, self.stamp
+        )
 
 
 class Origin(NamedTuple):
@@ -41,10 +46,11 @@ class Origin(NamedTuple):
 
     def position_at(self, raw_ns: int, offset_ns: float) -> tuple[int, float]:
         """Return the position at an instant, and how many nanoseconds before then it began."""
-        khz = self.counter.khz
-        whole, rest = divmod((raw_ns - self.raw_ns) * khz, 10**6)
+        counter, origin_ns, position = self
+        khz = counter.khz
+        whole, rest = divmod((raw_ns - origin_ns) * khz, 10**6)
         more, fraction = divmod((rest + offset_ns * khz) / 1e6, 1)
-        return self.position + whole + int(more), fraction * 1e6 / khz
+        return position + whole + int(more), fraction * 1e6 / khz
 
     def measure(
         self,
@@ -86,12 +92,12 @@ class Origin(NamedTuple):
         half_wrap, per_raw_ns = mask >> 1, 1 + rate_ppb * 1e-9
         lows, highs = [], []
         expected_from_ns, shift = expected_ns - into_count_ns, half_wrap - expected
-        for reading in readings:
-            counts = ((reading.value + shift) & mask) - half_wrap
+        for before_ns, value, after_ns in readings:
+            counts = ((value + shift) & mask) - half_wrap
             offset_ns = expected_from_ns + counts * count_ns
             # RAW rounds down, so the bracket may end a nanosecond later than it says.
-            lows.append(offset_ns - pad_ns + (raw_ns - reading.after_ns - 1) * per_raw_ns)
-            highs.append(offset_ns + pad_ns + (raw_ns - reading.before_ns) * per_raw_ns)
+            lows.append(offset_ns - pad_ns + (raw_ns - after_ns - 1) * per_raw_ns)
+            highs.append(offset_ns + pad_ns + (raw_ns - before_ns) * per_raw_ns)
         return lows, highs
 
 

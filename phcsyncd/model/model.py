@@ -35,7 +35,7 @@ MAX_GAP_NS = 300 * NS_PER_S
 #: tenths of one, which leaves room for the counter to run fast.
 HOLDOVER_WRAP_TENTHS = 4
 
-_NO_BURST = Newest()
+_NO_BURST, _NO_MISS = Newest(), Miss()
 
 
 class Figures(NamedTuple):
@@ -179,7 +179,7 @@ class Model:
     # Bursts: see pending.py for the rules
 
     def _consider(self, sample: Sample, readings: Sequence[Reading]) -> None:
-        epoch, pending, miss = self._open_epoch(), self._pending, Miss()
+        epoch, pending, miss = self._open_epoch(), self._pending, _NO_MISS
         if epoch:
             measurement, miss = epoch.track.measure(readings, sample.raw_ns)
             silent_ns = sample.raw_ns - epoch.newest_raw_ns

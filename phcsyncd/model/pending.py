@@ -149,7 +149,7 @@ class Pending:
         in_backlog = [other for other in self.bursts if other.sample.raw_ns >= oldest_raw_ns]
         self.reject(keep=min(len(in_backlog), MAX_PENDING - 1))
         self.bursts.append(burst)
-        self._residual_ns, change_ppb = miss
+        self._residual_ns, change_ppb = miss.residual_ns, miss.change_ppb
         # A miss that no servo could cause is no change of rate.
         self.skew_ppb = PENDING_SKEW_FACTOR * change_ppb if change_ppb < MAX_RATE_PPB else 0.0
 

@@ -1,5 +1,6 @@
 """Decides when samples settle, and how many segments they may become."""
 
+from itertools import islice
 from math import sqrt
 
 from phcsyncd.model.burst import NS_PER_S, Settings
@@ -32,7 +33,7 @@ SAVED_SEGMENTS = 200
 
 def deadline_raw_ns(epoch: Epoch, settings: Settings) -> int | None:
     """When the oldest accepted burst that has not settled must."""
-    for sample in epoch.samples[1:]:
+    for sample in islice(epoch.samples, 1, None):
         if sample.counter and sample.raw_ns < epoch.newest_raw_ns:
             return sample.raw_ns + DEADLINE_NS
         if sample.counter:

@@ -63,11 +63,11 @@ class SystemTracker:
 
     def _measure(self, burst: Burst) -> tuple[Estimate, float]:
         """The mean of the pairs, carried to the middle one; or that alone, if they can't be."""
-        pairs, pair_ns, raw_ns = burst.pairs, burst.pair_ns, burst.raw_ns
+        pairs, pair_ns, step_ns, raw_ns = burst.pairs, burst.pair_ns, burst.step_ns, burst.raw_ns
         last = self.filter.last if self.filter else None
         slope = last.rate_ppb * 1e-9 if last else 0.0
         offsets = [
-            p.realtime_ns - burst.step_ns - p.raw_ns + (raw_ns - p.raw_ns) * slope for p in pairs
+            realtime_ns - step_ns - at_ns + (raw_ns - at_ns) * slope for at_ns, realtime_ns in pairs
         ]
         mean_ns = sum(offsets) / len(offsets)
         low_ns, high_ns = max(offsets) - pair_ns, min(offsets) + pair_ns

@@ -1,7 +1,7 @@
 """Measures a burst against where the counter was expected to be."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from phcsyncd.model.bound import sample_error_ns
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Counter, Reading
@@ -23,7 +23,8 @@ def measure_first(
     return origin, origin.measure(readings, raw_ns, 0.0, rate_ppb)
 
 
-class Miss(NamedTuple):
+@dataclass(slots=True)
+class Miss:
     """How a burst differs from what its track expected."""
 
     residual_ns: float = 0.0
@@ -31,7 +32,8 @@ class Miss(NamedTuple):
     change_ppb: float = 0.0
 
 
-class Track(NamedTuple):
+@dataclass(slots=True)
+class Track:
     """The counter through one epoch."""
 
     origin: Origin

@@ -38,23 +38,21 @@ class Sampler:
         self._alarm = system.StepAlarm()
         self._step_ns = read_system().step_ns
         self._synchronised, self._next_sync_raw_ns = False, 0
-        self._next_report_raw_ns = 0
+        # select() would join each descriptor's queue anew at every sleep.
+        self._poller = select.epoll()
+        for fd in (stop_fd, self._alarm.fd):
+            self._poller.register(fd, select.EPOLLIN)
 
     def run(self) -> int:
+        wake_raw_ns = 0
         while not all(map(_IS_ABSENT, self._feeds)):
-            wake_ns = self._next_report_raw_ns
-            for beat in self._beats:
-                wake_ns = min(wake_ns, beat.next_raw_ns)
-            for feed in self._feeds:
-                wake_ns = min(wake_ns, feed.deadline_raw_ns or wake_ns)
-            timeout_s = max(wake_ns - system.raw_ns(), 0) / 1e9
-            ready, _, _ = select.select([self._stop_fd, self._alarm.fd], [], [], timeout_s)
-            if self._stop_fd in ready:
-                self._finish()
-                return 0
-            if ready:
+            timeout_s = max(wake_raw_ns - system.raw_ns(), 0) / 1e9
+            if ready := self._poller.poll(timeout_s, 2):
+                if self._stop_fd in dict(ready):
+                    self._finish()
+                    return 0
                 self._on_step()
-            self._work(system.raw_ns())
+            wake_raw_ns = self._work(system.raw_ns())
         return NOTHING_TO_SAMPLE
 
     def _finish(self) -> None:
@@ -68,37 +66,43 @@ class Sampler:
             time.sleep(LAST_BURSTS_APART_NS / 1e9)
         for feed in self._feeds:
             feed.finish()
-        self._report(self._feeds)
+            self._report(feed, stop_raw_ns)
 
-    def _work(self, raw_ns: int) -> None:
-        if due := [feed for beat in self._beats for feed in beat.take_due(raw_ns)]:
+    def _work(self, raw_ns: int) -> int:
+        """Do all that is due, and return when more will be."""
+        due, wake_raw_ns = [], raw_ns + REPORT_INTERVAL_NS
+        for beat in self._beats:
+            due += beat.take_due(raw_ns)
+            wake_raw_ns = min(wake_raw_ns, beat.next_raw_ns)
+        if due:
             self._burst(due, raw_ns, OPENING_NS)
-        for feed in self._feeds if len(due) < len(self._feeds) else ():
-            if raw_ns >= (feed.deadline_raw_ns or raw_ns + 1):
+        next_burst_raw_ns = wake_raw_ns
+        for feed in self._feeds:
+            if feed.deadline_raw_ns <= raw_ns:
                 feed.advance(raw_ns)
-        if raw_ns >= self._next_report_raw_ns:
-            self._report(self._feeds)
-            self._next_report_raw_ns = raw_ns + REPORT_INTERVAL_NS
-        else:
-            self._report([feed for feed in self._feeds if feed.has_news])
+            # A report that would fall due before the next burst goes now, and costs no waking.
+            if feed.has_news or feed.report_by_raw_ns < next_burst_raw_ns:
+                self._report(feed, raw_ns)
+            if feed.deadline_raw_ns < wake_raw_ns:
+                wake_raw_ns = feed.deadline_raw_ns
+        return wake_raw_ns
 
     def _burst(self, feeds: list[Feed], raw_ns: int, opening_ns: int | None) -> None:
         if raw_ns >= self._next_sync_raw_ns:
             timex = system.read_timex()
             self._synchronised = bool(timex and timex.synchronised)
             self._next_sync_raw_ns = raw_ns + SYNC_INTERVAL_NS
-        self._open([feed for feed in feeds if feed.is_due_to_open], opening_ns)
+        if closed := [feed for feed in feeds if not feed.supply.is_open]:
+            self._open([feed for feed in closed if feed.is_due_to_open], opening_ns)
         # All are read before any model works, so that readings which they share stay fresh.
-        with self._card.round():
-            bursts = [feed.take_burst(self._synchronised) for feed in feeds]
-        for feed, burst in zip(feeds, bursts, strict=True):
+        with self._card.round:
+            taken = [(feed, feed.supply.take_burst(self._synchronised)) for feed in feeds]
+        for feed, burst in taken:
             feed.add(burst)
 
     def _open(self, feeds: list[Feed], within_ns: int | None) -> None:
-        if not feeds:
-            return
         start_ns = system.raw_ns()
-        with self._card.round():
+        with self._card.round:
             for feed in feeds:
                 feed.open()
                 if within_ns and system.raw_ns() - start_ns > within_ns:
@@ -115,13 +119,13 @@ class Sampler:
         for beat in self._beats:
             beat.hasten(system.raw_ns())
 
-    def _report(self, feeds: list[Feed]) -> None:
-        for feed in feeds:
-            try:
-                # A line is under PIPE_BUF, so it goes whole or not at all.
-                os.write(self._reports_fd, feed.report().encode())
-            except (BlockingIOError, BrokenPipeError):
-                feed.has_news = True
+    def _report(self, feed: Feed, raw_ns: int) -> None:
+        feed.report_by_raw_ns = raw_ns + REPORT_INTERVAL_NS
+        try:
+            # A line is under PIPE_BUF, so it goes whole or not at all.
+            os.write(self._reports_fd, feed.report().encode())
+        except (BlockingIOError, BrokenPipeError):
+            feed.has_news = True
 
 
 def main(job: Job, daemon_pid: int) -> int:

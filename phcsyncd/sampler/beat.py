@@ -4,7 +4,7 @@ from phcsyncd.sampler.feed import Feed
 
 #: However fast the system clock is stepped, bursts come no closer than this.
 LEAST_INTERVAL_NS = 2_000_000
-#: select() sleeps by the steered clock, so by RAW it may wake this share of an interval early.
+#: epoll sleeps by the steered clock, so by RAW it may wake this share of an interval early.
 EARLY_DIVISOR = 64
 
 
@@ -17,6 +17,7 @@ class Beat:
         # A PHC's clocks take the same turns, and PHCs take different ones.
         paths = dict.fromkeys(feed.plan.phc_path for feed in self._feeds)
         self._turns = {path: turn for turn, path in enumerate(paths)}
+        self._has_strides = any(feed.plan.stride > 1 for feed in feeds)
         self._interval_ns = interval_ns
         self._count = self._last_raw_ns = self.next_raw_ns = 0
         self._is_for_all = True
@@ -30,10 +31,12 @@ class Beat:
         )
         is_for_all, self._is_for_all = self._is_for_all, False
         self._count, self._last_raw_ns = self._count + 1, raw_ns
+        if is_for_all or not self._has_strides:
+            return self._feeds
         return [
             feed
             for feed in self._feeds
-            if is_for_all or (self._count + self._turns[feed.plan.phc_path]) % feed.plan.stride == 0
+            if (self._count + self._turns[feed.plan.phc_path]) % feed.plan.stride == 0
         ]
 
     def take_all(self) -> list[Feed]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from phcsyncd.model.burst import Burst, Pair, Reading
+from phcsyncd.model.burst import Burst, Reading, as_pair
 from phcsyncd.native import read_system
 
 PAIRS_PER_BURST = 4
@@ -15,14 +15,14 @@ def burst_of(
     pairs: int = PAIRS_PER_BURST,
 ) -> Burst:
     """Call it as soon as the readings are taken."""
-    clocks = read_system(pairs)
+    taken, pair_ns, step_ns, tai_offset_s, suspended_ns = read_system(pairs)
     return Burst(
         readings,
-        list(map(Pair._make, clocks.pairs)),
-        clocks.pair_ns,
-        clocks.step_ns,
-        clocks.tai_offset_s,
-        clocks.suspended_ns,
+        [*map(as_pair, taken)],
+        pair_ns,
+        step_ns,
+        tai_offset_s,
+        suspended_ns,
         synchronised,
         jumped,
     )

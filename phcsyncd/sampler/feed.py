@@ -2,7 +2,8 @@
 
 import collections
 import os
-from typing import BinaryIO, NamedTuple
+from dataclasses import dataclass
+from typing import BinaryIO
 
 from phcsyncd import places
 from phcsyncd.linux import files, system
@@ -31,10 +32,14 @@ SAME_RATE_RATIO = 0.001
 #: After this many bursts in a row that were not believed, the clock must say why. A source that
 #: has just been opened may have a rate or a tick to measure first.
 PATIENT_BURSTS, FIRST_PATIENT_BURSTS = LIVE_INTERVALS, 24
+_NEVER_NS = 2**63
+#: No reason, and no delay.
+_ALL_WELL = "", ""
 _UNBELIEVED = "its readings agree neither with the earlier ones nor with each other; see `doctor`"
 
 
-class _Output(NamedTuple):
+@dataclass(slots=True)
+class _Output:
     model: Model
     writer: Writer
 
@@ -51,7 +56,7 @@ class Feed:
         self.plan, self._runtime_dir = plan, runtime_dir
         self._settings, self._last_epoch = plan.settings_from(settings), last_epoch
         self._path = os.path.join(places.clocks_dir(runtime_dir), plan.name)
-        self._supply = Supply(Opener(plan, card))
+        self.supply = Supply(Opener(plan, card))
         self._lock: int | None = None
         self._claim: BinaryIO | None = None
         self._output: _Output | None = None
@@ -60,47 +65,44 @@ class Feed:
         self._was_believed = False
         #: Those since the last believed one that had readings.
         self._doubted_bursts = 0
-        self._was_ready, self._told = False, ("", "")
+        self._was_ready, self._told = False, _ALL_WELL
         #: What the model does not see, and what earlier models counted.
         self._events: collections.Counter[Event] = collections.Counter()
         self._rejected_readings = 0
         #: The daemon should hear of it now.
         self.has_news = True
-
-    @property
-    def is_absent(self) -> bool:
-        return self._supply.has_no_clock and self._output is None
-
-    @property
-    def deadline_raw_ns(self) -> int | None:
-        return self._output.model.deadline_raw_ns if self._output else None
+        #: When it should, news or none.
+        self.report_by_raw_ns = 0
+        #: When to `advance` it, if no burst comes first.
+        self.deadline_raw_ns = _NEVER_NS
+        #: The device does not have this clock.
+        self.is_absent = False
 
     @property
     def is_due_to_open(self) -> bool:
-        return self._supply.is_due_to_open and not self.is_absent
+        return self.supply.is_due_to_open and not self.is_absent
 
     def open(self) -> None:
-        counter = self._supply.open()
-        if counter is None:
-            return
-        counter = self._as_narrow_as_timeline(counter)
+        counter = self.supply.open()
+        if counter is not None:
+            self._take_counter(self._as_narrow_as_timeline(counter))
+        self.is_absent = self.supply.has_no_clock and self._output is None
+
+    def _take_counter(self, counter: Counter) -> None:
         try:
             if self._output is None or not self._is_same(self._output.model.counter, counter):
                 self._begin_output(counter)
         except Unusable as error:
-            self._supply.fail(error)
+            self.supply.fail(error)
         except OSError as error:
             why = f"can't write the timeline in {self._runtime_dir}: {error.strerror}"
-            self._supply.fail(Unusable(why))
+            self.supply.fail(Unusable(why))
         else:
-            self._supply.confirm(counter)
+            self.supply.confirm(counter)
             self._patient_bursts, self.has_news = FIRST_PATIENT_BURSTS, True
 
-    def take_burst(self, synchronised: bool) -> Burst:
-        return self._supply.take_burst(synchronised)
-
     def add(self, burst: Burst) -> None:
-        if self._output or self._supply.silence:  # else it has yet to be tried
+        if self._output or self.supply.silence:  # else it has yet to be tried
             self._patient_bursts -= 1
         if self._output:
             self._output.model.add(burst)
@@ -110,7 +112,10 @@ class Feed:
             self._patient_bursts, self._doubted_bursts = PATIENT_BURSTS, 0
         elif burst.readings:
             self._doubted_bursts += 1
-        self.has_news |= (self._reason(), self._delay()) != self._told
+        # A burst is believed only if nothing is at fault.
+        self.has_news |= self._told != (
+            _ALL_WELL if self._was_believed else (self._reason(), self._delay())
+        )
 
     def advance(self, raw_ns: int) -> None:
         if self._output:
@@ -124,14 +129,14 @@ class Feed:
 
     def awaits_burst_after(self, raw_ns: int) -> bool:
         """Whether its source is open, but no burst since then has been believed."""
-        return self._supply.is_open and self._newest_raw_ns < raw_ns
+        return self.supply.is_open and self._newest_raw_ns < raw_ns
 
     def count_unseen_step(self) -> None:
         """The clock was stepped and brought back, so no burst shows it."""
         self._events[Event.SYSTEM_STEP] += 1
 
     def report(self) -> Report:
-        supply, reason, delay = self._supply, self._reason(), self._delay()
+        supply, reason, delay = self.supply, self._reason(), self._delay()
         self.has_news, self._told = False, (reason, delay)
         report = Report(self.plan.name, supply.opener.kind, reason, self.is_absent, delay)
         if self._output is None:
@@ -147,14 +152,14 @@ class Feed:
         )
 
     def _reason(self) -> str:
-        fault = self._supply.fault or (self._output.model.health.fault if self._output else "")
+        fault = self.supply.fault or (self._output.model.health.fault if self._output else "")
         return fault if fault or self._patient_bursts > 0 else self._delay()
 
     def _delay(self) -> str:
         if self._was_believed:
             return ""
         is_hopeless = self._doubted_bursts >= FIRST_PATIENT_BURSTS
-        return self._supply.silence or (_UNBELIEVED if is_hopeless else AWAITING_BURSTS)
+        return self.supply.silence or (_UNBELIEVED if is_hopeless else AWAITING_BURSTS)
 
     def _as_narrow_as_timeline(self, counter: Counter) -> Counter:
         """A better route sees more of the counter, but a wider file would lose its readers."""
@@ -190,6 +195,7 @@ class Feed:
             checkpoint = None  # RAW never goes back within a boot, whatever the boot id says
         last_epoch = max(self._last_epoch, writer.last_epoch)
         self._output = _Output(Model(counter, self._settings, last_epoch, checkpoint), writer)
+        self.deadline_raw_ns = _NEVER_NS
         self._claim_file(path)  # again, as it was closed meanwhile, or is another file
 
     def _capacity(self, path: str) -> int:
@@ -211,14 +217,15 @@ class Feed:
 
     def _publish(self) -> None:
         assert self._output is not None
-        model, writer = self._output
+        model, writer = self._output.model, self._output.writer
         update = model.update()
         is_ready = update.live is not None
         is_news = bool(update.settled) or is_ready != self._was_ready
         checkpoint = None
         if is_news:
             checkpoint = model.checkpoint()
-            writer.set_tick(self._supply.tick_ns or writer.tick_ns)
+            writer.set_tick(self.supply.tick_ns or writer.tick_ns)
         writer.publish(update, checkpoint.encode() if checkpoint else b"")
         self._was_ready, self._newest_raw_ns = is_ready, update.newest.raw_ns
+        self.deadline_raw_ns = model.deadline_raw_ns or _NEVER_NS
         self.has_news |= is_news

@@ -25,6 +25,7 @@ class Supply:
         self._mask: int | None = None
         self._ticking: MeasuresTick | None = None
         self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
+        self.is_open = False
         #: Why the source is closed, or "".
         self.fault = ""
         #: Why the last try gave nothing, though nothing has failed, or "".
@@ -32,10 +33,6 @@ class Supply:
         #: Whether the fault is that the device has no such clock.
         self.has_no_clock = False
         self.losses = 0
-
-    @property
-    def is_open(self) -> bool:
-        return self._source is not None
 
     @property
     def is_due_to_open(self) -> bool:
@@ -52,7 +49,7 @@ class Supply:
     def open(self) -> Counter | None:
         """Return the source's counter, if that works."""
         try:
-            self._source = self.opener.open()
+            self._source, self.is_open = self.opener.open(), True
         except NoReading as error:
             self.silence = str(error)
         except Unusable as error:
@@ -69,7 +66,8 @@ class Supply:
     def fail(self, error: Unusable) -> None:
         if self._source:
             self._source.close()
-        self._source, self.fault, self.has_no_clock = None, str(error), isinstance(error, NoClock)
+        self._source, self.is_open = None, False
+        self.fault, self.has_no_clock = str(error), isinstance(error, NoClock)
         self._retry_raw_ns = raw_ns() + self._retry_ns
         self._retry_ns = min(2 * self._retry_ns, LAST_RETRY_NS)
 

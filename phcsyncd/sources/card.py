@@ -1,8 +1,7 @@
 """What the clocks of one process share: the devices found, and the PHCs that are open."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.sources.base import NoReading, Unusable
@@ -16,6 +15,23 @@ from phcsyncd.sources.survey import ETHTOOL_WAIT, Survey
 FIRST_WAIT_S, WAIT_S = 0.5, 0.02
 
 
+class Round:
+    """A context within which what has been read may be used again."""
+
+    def __init__(self) -> None:
+        self._raw_ns: int | None = None
+
+    def __enter__(self) -> None:
+        self._raw_ns = raw_ns()
+
+    def __exit__(self, *error: object) -> None:
+        self._raw_ns = None
+
+    def began_raw_ns(self) -> int:
+        """Outside a round, nothing is used twice."""
+        return self._raw_ns or raw_ns()
+
+
 class Card:
     def __init__(self, devices: Iterable[str] = ()) -> None:
         """`devices` are those that it may be asked for."""
@@ -27,20 +43,12 @@ class Card:
         self._phcs: dict[str, SharedPhc] = {}
         #: They outlive the descriptors, so that opening one again buys no reads.
         self._budgets: dict[str, Budget] = {}
-        self._round_raw_ns: int | None = None
-
-    @contextmanager
-    def round(self) -> Iterator[None]:
-        """Within it, each PHC is read once, and devices are looked for once."""
-        self._round_raw_ns = raw_ns()
-        try:
-            yield
-        finally:
-            self._round_raw_ns = None
+        #: Within it, each PHC is read once, and devices are looked for once.
+        self.round = Round()
 
     def find(self, name: str, ptp_path: str | None, planned_phc_path: str) -> Device:
         """Raises Unusable if it is not there, or NoReading if ethtool has yet to say."""
-        if self._surveyed_raw_ns < self._round_began_raw_ns():
+        if self._surveyed_raw_ns < self.round.began_raw_ns():
             self._surveyed_raw_ns = raw_ns()
             surveyed, self._wait_s = self._survey.current(self._wait_s), WAIT_S
             self._is_guess = surveyed is None
@@ -63,7 +71,7 @@ class Card:
             phc.check()  # its number may be another device's by now
         if phc is None or phc.loss:
             budget = self._budgets.setdefault(node, Budget(pace.budget_per_second))
-            phc = self._phcs[node] = SharedPhc(path, pace, budget, self._round_began_raw_ns)
+            phc = self._phcs[node] = SharedPhc(path, pace, budget, self.round.began_raw_ns)
             phc.check()
         if phc.loss:
             raise phc.loss
@@ -72,7 +80,3 @@ class Card:
     def close(self) -> None:
         for phc in self._phcs.values():
             phc.close(Unusable(f"{phc.device.path} was closed"))
-
-    def _round_began_raw_ns(self) -> int:
-        """Outside a round, nothing is used twice."""
-        return self._round_raw_ns or raw_ns()

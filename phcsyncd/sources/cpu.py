@@ -4,7 +4,7 @@ import os
 import time
 
 from phcsyncd.linux.system import raw_ns, read_text
-from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, measured_khz, narrowest
+from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, as_reading, measured_khz, narrowest
 from phcsyncd.native import read_cpu
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Untrusted
 from phcsyncd.sources.kind import ClockPlan, Standalone
@@ -40,7 +40,7 @@ class CpuSource:
             self._next_check_raw_ns = now_ns + _CHECK_INTERVAL_NS
             if _is_unstable():
                 raise Untrusted(_UNSTABLE)
-        return [Reading._make(read_cpu()) for _ in range(READINGS_PER_BURST)]
+        return [as_reading(read_cpu()) for _ in range(READINGS_PER_BURST)]
 
     def close(self) -> None:
         pass

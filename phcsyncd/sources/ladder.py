@@ -15,7 +15,7 @@ from itertools import chain
 
 from phcsyncd.linux.ptp import UNSUPPORTED, PtpDevice, Reply, Triple
 from phcsyncd.linux.system import watch_offset
-from phcsyncd.model.burst import Reading, narrowest
+from phcsyncd.model.burst import Reading, as_reading, narrowest
 from phcsyncd.sources.agreement import lies_between
 from phcsyncd.sources.base import Busy, NoClock, NoReading, explain, over_budget
 from phcsyncd.sources.budget import CROSS_READS, Budget, Pace
@@ -145,7 +145,7 @@ class Ladder:
 
     def _extended(self, count: int) -> list[Reading]:
         reply = self._device.extended(count, self._cycles, time.CLOCK_MONOTONIC_RAW)
-        return list(map(Reading._make, _in_order(reply)))
+        return list(map(as_reading, _in_order(reply)))
 
     def _extended_by_realtime(self, count: int) -> list[Reading]:
         return _onto_raw(lambda: self._device.extended(count, self._cycles))

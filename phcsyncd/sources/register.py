@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from phcsyncd.linux.uverbs import Context
-from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, as_reading
 from phcsyncd.native import read_register
 from phcsyncd.sources.base import NotOffered, explain, gone
 from phcsyncd.sources.budget import Pace
@@ -78,6 +78,6 @@ def map_register(
 
     def read_one() -> Reading | None:
         triple = read_register(memory, offset)
-        return triple and Reading._make(triple)
+        return triple and as_reading(triple)
 
     return read_one

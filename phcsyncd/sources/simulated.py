@@ -5,9 +5,10 @@ and an offset, as if a perfect servo held it there.
 """
 
 import re
-from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns, time_ns
+from time import time_ns
 
-from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.linux.system import raw_ns
+from phcsyncd.model.burst import Counter, Reading, as_reading
 from phcsyncd.native import bracket
 from phcsyncd.places import PHC_SUFFIX
 from phcsyncd.sources.base import READINGS_PER_BURST, Source
@@ -68,12 +69,10 @@ class SimulatedSource:
         self._rate, self._mask = counter.khz * (10**9 + drift_ppb), counter.wrap_mask
 
     def read(self) -> list[Reading]:
-        now, raw = clock_gettime_ns, CLOCK_MONOTONIC_RAW
-        readings = []
-        for _ in range(READINGS_PER_BURST):
-            before_ns, at_ns, after_ns = now(raw), now(raw), now(raw)
-            readings.append(Reading(before_ns, at_ns * self._rate // 10**15 & self._mask, after_ns))
-        return readings
+        return [
+            as_reading((before_ns, at_ns * self._rate // 10**15 & self._mask, after_ns))
+            for before_ns, at_ns, after_ns in map(bracket, [raw_ns] * READINGS_PER_BURST)
+        ]
 
     def close(self) -> None:
         pass
@@ -84,10 +83,10 @@ class SimulatedPhc:
         self.counter, self._offset_ns = PHC_COUNTER, offset_ns
 
     def read(self) -> list[Reading]:
-        triples = [bracket(time_ns) for _ in range(READINGS_PER_BURST)]
+        offset_ns, mask = self._offset_ns, PHC_COUNTER.wrap_mask
         return [
-            Reading(before_ns, (realtime_ns + self._offset_ns) & PHC_COUNTER.wrap_mask, after_ns)
-            for before_ns, realtime_ns, after_ns in triples
+            as_reading((before_ns, (at_ns + offset_ns) & mask, after_ns))
+            for before_ns, at_ns, after_ns in map(bracket, [time_ns] * READINGS_PER_BURST)
         ]
 
     def close(self) -> None:

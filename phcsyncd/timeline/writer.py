@@ -13,7 +13,6 @@ from phcsyncd.model.segment import (
     NO_SYSTEM_LINE,
     SEGMENT,
     U64,
-    LiveLine,
     Segment,
     Update,
     continues,
@@ -92,6 +91,9 @@ class Writer:
         self._last = self._slot(self._count - 1) if self._runs else None
         self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
         self._checkpoint_slot = 0
+        #: The provisional segments that were published last, and their bytes.
+        self._provisional: list[Segment] = []
+        self._packed = b""
         self.tick_ns = self._header.tick_ns
 
     @property
@@ -174,51 +176,60 @@ class Writer:
 
     def _flip(self, update: Update) -> None:
         """Write the copy that readers are not using, then send them to it."""
-        provisional, live, newest = update.provisional, update.live, update.newest
+        _, provisional, live, (newest_ns, newest_raw_ns, newest_stamp), holdover_ns = update
         if live:
-            runs, unique_span = self._runs_up_to(live, provisional)
+            start, growth, live_span, reach, system = live
+            runs, unique_span = self._runs_up_to(start, live_span, reach, provisional)
+            line = pack_segment(start)
         else:
-            runs, unique_span = [run.pack() for run in self._runs], 0
+            runs, line, system = [run.pack() for run in self._runs], _NO_LINE, NO_SYSTEM_LINE
+            unique_span = growth = live_span = reach = 0
         state = layout.STATE.pack(
-            newest.time_ns,
-            update.holdover_ns,
+            newest_ns,
+            holdover_ns,
             unique_span,
-            live.growth if live else 0,
-            pack_segment(live.start) if live else _NO_LINE,
-            live.live_span if live else 0,
-            live.reach if live else 0,
+            growth,
+            line,
+            live_span,
+            reach,
             DRIFT_LIMIT_PPB_PER_S,
             live is not None,
             self._count,
             len(runs),
             len(provisional),
-            newest.stamp,
-            newest.raw_ns,
-            *(live.system if live else NO_SYSTEM_LINE),
+            newest_stamp,
+            newest_raw_ns,
+            *system,
         )
         self._sequence = sequence = (self._sequence + 1) & U64
         offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES
-        packed = pack_segments(provisional)
+        packed = self._pack_provisional(list(provisional))
         native.store_words(self._memory, offset, b"".join([state, *runs]))
         native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, packed)
         native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
 
+    def _pack_provisional(self, segments: list[Segment]) -> bytes:
+        """Most bursts only add one."""
+        kept = len(self._provisional)
+        if segments[:kept] != self._provisional:
+            kept, self._packed = 0, b""
+        self._provisional = segments
+        self._packed += pack_segments(segments[kept:])
+        return self._packed
+
     def _runs_up_to(
-        self, live: LiveLine, provisional: Sequence[Segment]
+        self, live: Segment, live_span: int, reach: int, provisional: Sequence[Segment]
     ) -> tuple[list[bytes], int]:
         """Return the runs up to the reach, and how many live stamps are in no older one."""
-        start = provisional[0] if provisional else live.start
+        start = provisional[0] if provisional else live
         if self._continues(start):
             current, *older = self._runs
         else:
             current, older = _Run(start.first, 0, self._count, self._count), self._runs
-        runs, unique_span = (
-            [current.pack(live.start.first - start.first + live.reach)],
-            live.live_span,
-        )
+        runs, unique_span = [current.pack(live.first - start.first + reach)], live_span
         for run in older:
             runs.append(run.pack())
-            unique_span = min(unique_span, self._room(live.start.first, run))
+            unique_span = min(unique_span, self._room(live.first, run))
         return runs, unique_span
 
     def _continues(self, segment: Segment) -> bool:
