@@ -28,7 +28,8 @@ import sys, numpy as np, phcsyncd, polars as pl
 history, source, target = sys.argv[1:]
 frame = pl.read_csv(source)
 times = phcsyncd.open_history(history, "nic").convert_many(frame["stamp"].to_numpy())
-added = {f"stamp_{name}": np.asarray(getattr(times, name)) for name in ("time_ns", "bound_ns", "status")}
+names = "time_ns", "bound_ns", "status"
+added = {f"stamp_{name}": np.asarray(getattr(times, name)) for name in names}
 frame.hstack(pl.DataFrame(added)).write_csv(target)
 """
 #: It reads the result itself, so that its table has that shape and those values at no cost.

@@ -174,14 +174,14 @@ def introduce_to_polars(item_type: type) -> None:
     Times is both. So name it in the table that Polars consults for a sequence's first item.
     """
     polars = sys.modules["polars"]
-    construction = sys.modules.get("polars._utils.construction.dataframe")
-    if dispatcher := getattr(construction, "_sequence_to_pydf_dispatcher", None):
-        by_item = dispatcher.dispatch(item_type)
+    internals = vars(sys.modules.get("polars._utils.construction.dataframe", polars))
 
-        def build(first: Any, data: Any, **options: Any) -> Any:
-            if not hasattr(data, "__arrow_c_stream__"):
-                return by_item(first, data=data, **options)
-            schema = {key: options[key] for key in ("schema", "schema_overrides")}
-            return polars.DataFrame(to_arrow(data), **schema)._df  # noqa: SLF001
+    def build(first: Any, data: Any, **options: Any) -> Any:
+        if not hasattr(data, "__arrow_c_stream__"):
+            return internals["_sequence_of_elements_to_pydf"](first, data=data, **options)
+        schema = {key: options[key] for key in ("schema", "schema_overrides")}
+        return polars.DataFrame(to_arrow(data), **schema)._df  # noqa: SLF001
 
+    if dispatcher := internals.get("_sequence_to_pydf_dispatcher"):
         dispatcher.register(item_type, build)
+        internals.get("_resolved_sequence_handlers", {}).pop(item_type, None)

@@ -2,6 +2,9 @@
 
 import io
 
+import pytest
+
+from phcsyncd.cli.convert import command
 from phcsyncd.convert.captures import CaptureClocks, convert_capture
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.convert.converter import Conversion
@@ -24,6 +27,13 @@ def filled(text):
         .replace("OK", "1700000000123456789,100,settled")
         .replace("NEW", "ts_time_ns,ts_bound_ns,ts_status")
     )
+
+
+def here(*arguments, status=0):
+    """Runs `convert` on files in this process, which has pyarrow loaded already."""
+    with pytest.raises(SystemExit) as end:
+        command.main(["--history", str(HISTORY), *map(str, arguments)], standalone_mode=False)
+    assert end.value.code == status
 
 
 def convert(data, *columns, name="file", clock="nic", writer="", **dialect):

@@ -7,6 +7,8 @@ import sysconfig
 
 from tests.harness import ROOT, run
 
+SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
 
 class Copy:
     def __init__(self, folder):
@@ -22,10 +24,22 @@ class Copy:
         assert text.count(old) == 1, f"{path} has changed; say anew what is to be altered"
         file.write_text(text.replace(old, new))
 
-    def build(self, *flags):
+    def build(self, *flags, extension="_core"):
         includes = [f"-I{sysconfig.get_path('include')}", f"-I{self.native}/include"]
-        sources, output = self.native.glob("*.c"), self.native / "_core.abi3.so"
+        output = self.native / f"{extension}.abi3.so"
+        sources = output.parent.glob("*.c")
         run("gcc", "-O1", "-shared", "-fPIC", *flags, *includes, *sources, "-o", output)
+
+    def sanitize(self, extension="_core"):
+        """With Python's own allocator off, a buffer's every end is watched."""
+        self.build(*SANITIZE, extension=extension)
+        runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
+        self.env |= {
+            "LD_PRELOAD": runtime,
+            "ASAN_OPTIONS": "detect_leaks=0",
+            "PYTHONMALLOC": "malloc",
+        }
+        assert str(self.folder) in self.python("-c", "import phcsyncd; print(phcsyncd)").stdout
 
     def python(self, *arguments, **options):
         return run(sys.executable, *arguments, env=self.env, cwd=self.folder, **options)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.harness import cli
-from tests.traces import promises, recordings, targets, tracegen
+from tests.traces import differences, promises, recordings, targets, tracegen
 from tests.traces.hosts import Host
 
 SEED = 20
@@ -108,6 +108,13 @@ def test_hard_hosts(seed, changes):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_hosts(seed):
     assert promises.broken(Host.draw(seed), checked=bool(seed % 2)) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_the_time_between_two_stamps_on_random_hosts(seed):
+    verdict = differences.judge(Host.draw(seed))
+    assert verdict.broken == 0 and verdict.median_share < 0.75
 
 
 @pytest.mark.slow

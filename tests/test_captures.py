@@ -1,5 +1,6 @@
 """pcap and pcapng, with tshark as the judge."""
 
+import gzip
 import socket
 import struct
 import subprocess
@@ -10,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.converting import HISTORY, convert
+from tests.converting import HISTORY, convert, here
 from tests.harness import cli, need, needs_root, run
-from tests.histories import FIRST, PHC, T0, S, seconds, time_of, write
+from tests.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write
 
 PAYLOAD = bytes(range(61))
 TAI = 37 * S
@@ -158,6 +159,48 @@ def test_a_packet_with_no_time_is_not_passed_off_as_converted():
         tshark(done.stdout, "frame.comment")[1]
         == "mine,phcsyncd: no time (out_of_range); the stamp was 77"
     )
+
+
+def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
+    need("capinfos", "editcap")
+    write(
+        tmp_path, NIC, seconds(1, bound_ns=77) + seconds(1, FIRST + S // 4, T0 + S, bound_ns=4321)
+    )
+    capture = Pcapng(options=[(1, b"mine")]).interface((2, b"ib0")).interface((2, b"ib1"))
+    capture.packet(FIRST).packet(FIRST + S // 4).packet(FIRST + 1).packet(FIRST, 1)
+    source, out, edited = (tmp_path / f"{name}.pcapng" for name in "abc")
+    source.write_bytes(capture.data)
+    start = ["convert", "--history", tmp_path, "--input"]
+    cli(*start, source, "--clock", "ib0=nic", "--output", out)
+    said = f"Converted by phcsyncd {phcsyncd.__version__} from the clock nic for interface ib0"
+    shown = run("capinfos", out).stdout
+    assert f"{said} to realtime; worst bound 4321 ns" in shown and b"mine" in out.read_bytes()
+    piped = cli(*start, source, "--clock", "ib0=nic", text=False).stdout
+    assert b"worst bound 4321 ns" in list(blocks_of(piped))[-1][2] and tshark(piped)[0] == T0
+
+    run("editcap", out, edited)
+    for path, clock in ((out, "nic"), (edited, "ib0=nic")):
+        refusal = cli(*start, path, "--clock", clock, "--stamps", "ticks", status=1).stderr
+        assert "ib0" in refusal and "already converted, from the clock nic" in refusal
+
+
+def test_phc_time_may_be_converted_on_to_realtime():
+    on_phc = by_command(
+        Pcapng().interface().packet(FIRST + S).data, "--clock", "nic", "--to", "phc"
+    )
+    assert tshark(by_command(on_phc.stdout, "--clock", "nic.phc").stdout) == [T0 + 4 * S]
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("suffix", [".pcapng", ".pcapng.gz", ".pcap.zst"])
+def test_the_outputs_extension_makes_pcap_into_pcapng_or_compresses_it(tmp_path, order, suffix):
+    times_ns = [WHOLE + 1000 * i for i in range(20_000)]
+    source, out = tmp_path / "a.pcap.gz", tmp_path / f"b{suffix}"
+    source.write_bytes(gzip.compress(pcap([(t + TAI) // 1000 for t in times_ns], order, 10**6), 1))
+    here("--clock", "nic.phc", "--input", source, "--output", out)
+    assert ("pcapng" in run("capinfos", "-t", out).stdout.split("File type")[1]) == ("ng" in suffix)
+    fields = run("tshark", "-r", out, "-T", "fields", "-e", "frame.time_epoch", "-e", "frame.len")
+    assert fields.stdout.splitlines() == [f"{t // S}.{t % S:09}\t61" for t in times_ns]
 
 
 COPYABLE, UNCOPYABLE = (2988, 2989), (19372, 19373)

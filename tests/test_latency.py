@@ -1,14 +1,19 @@
 import json
+import math
 from array import array
 
+import numpy as np
+import polars as pl
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from phcsyncd import Status
 from phcsyncd.analysis.latency import histogram
 from phcsyncd.analysis.ranks import Pile, Ranks
 from tests.converting import HISTORY
 from tests.harness import cli, settled, simulated
-from tests.histories import FIRST, T0, S
+from tests.histories import FIRST, NIC, T0, S, seconds, time_of, write
 
 POST_TO_CQE = ["latency", "-", "--start", "post", "--end", "cqe"]
 
@@ -90,13 +95,109 @@ def test_a_wr_log_gives_intervals_and_no_wall_time():
         assert "intervals only" in cli(*command, input=text, status=1).stderr
 
 
+def test_a_difference_is_narrowed_only_where_its_ends_share_their_error(tmp_path):
+    second = S // 4
+    fields = [{}, {"bound_ns": 900}, {"status": Status.STEPPED}, {}, {"epoch": 2}]
+    write(tmp_path, NIC._replace(tick_ns=20), [
+        seconds(1, FIRST + i * second, T0 + i * S, **own)[0] for i, own in enumerate(fields)
+    ])  # fmt: skip
+    always_ns = 1 + 20 + 6
+    expected_ns = {
+        (100, 2600): 1 + always_ns,  # 10 us, at the least bound that is kept
+        (second + 100, second + 2600): 800 + 9 + always_ns,  # its excess may be a jump
+        (100, 100 + 500_000): 200,  # as far apart as two bursts can be
+        (2 * second + 100, 2 * second + 2600): 200,
+        (4 * second - 100, 4 * second + 100): 200,
+    }
+    text = "post,cqe\n" + "".join(f"{FIRST + a},{FIRST + b}\n" for a, b in expected_ns)
+    worst = figures(text, "--clock", "nic", "--history", tmp_path, "--worst", 9)["worst"]
+    bounds_ns = {row["place"]: row["bound_ns"] for row in worst}
+    assert bounds_ns == {f"line {n}": ns for n, ns in enumerate(expected_ns.values(), 2)}
+
+
+def test_a_real_daemons_differences_are_within_their_narrower_bounds(daemon):
+    pairs = [(simulated(), simulated()) for _ in range(200)]
+    one_ns = settled(daemon.open(), pairs[-1][1]).bound_ns
+    text = "post,cqe\n" + "".join(f"{a.stamp},{b.stamp}\n" for a, b in pairs)
+    got = figures(text, "--clock", "sim", "--worst", 200, env=daemon.env)
+    for row in got["worst"]:
+        a, b = pairs[int(row["place"].removeprefix("line ")) - 2]
+        least_ns, most_ns = b.earliest_ns - a.latest_ns, b.latest_ns - a.earliest_ns
+        assert least_ns - row["bound_ns"] <= row["delay_ns"] <= most_ns + row["bound_ns"]
+    assert len(got["worst"]) == 200 and got["bound_ns"]["p50"] < 2 * one_ns
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
+def test_groups_and_the_worst_rows_over_several_files_as_polars_has_them(tmp_path, suffix):
+    rng, count = np.random.default_rng(1), 30_000
+    post, ticks = FIRST + 1000 * np.arange(count), rng.lognormal(6, 2, count).astype(int) - 9
+    frame = pl.DataFrame({"qp": rng.choice([9, 10, 2], count), "post": post, "cqe": post + ticks})
+    frame = frame.with_columns(cqe=pl.when(pl.int_range(count) % 97 > 0).then("cqe"))
+    paths = [tmp_path / f"{name}.{suffix}" for name in "ab"]
+    for path, half in zip(paths, (frame[:20_000], frame[20_000:]), strict=True):
+        getattr(half, f"write_{suffix.replace('jsonl', 'ndjson')}")(path)
+    options = ["--clock", "nic", "--history", HISTORY, "--by", "QP", "--worst", 3, "--allow-blank"]
+    got = json.loads(cli("latency", *paths, *POST_TO_CQE[2:], *options, "--json").stdout)
+
+    def expected(rows):
+        delays = sorted(4 * (rows["cqe"] - rows["post"]).drop_nulls())
+        ranks = [max(math.ceil(len(delays) * n / 1000), 1) for n in (0, 500, 900, 990, 999, 1000)]
+        return rows["cqe"].null_count(), sum(d < 0 for d in delays), [delays[r - 1] for r in ranks]
+
+    def found(group):
+        return group["skipped"], group["negative"], list(group["delay_ns"].values())
+
+    assert list(got["groups"]) == ["2", "9", "10"] and found(got) == expected(frame)
+    for name, group in got["groups"].items():
+        assert found(group) == expected(frame.filter(pl.col("qp") == int(name)))
+    worst = frame.with_row_index().drop_nulls().top_k(3, by=pl.col("cqe") - pl.col("post"))
+    for row, (index, qp, post, cqe) in zip(got["worst"], worst.rows(), strict=True):
+        number = index % 20_000 + (2 if suffix == "csv" else 1)
+        assert row["place"].startswith(f"{paths[index // 20_000]}: ")
+        assert row["place"].endswith(f" {number}") and row["group"] == str(qp)
+        assert (row["delay_ns"], row["start_ns"]) == (4 * (cqe - post), str(time_of(post)))
+
+
+def test_each_row_may_name_its_clock():
+    text = f"port,post,cqe\nnic,{FIRST},{FIRST + 100}\nnic.phc,{T0 + 38 * S},{T0 + 38 * S + 100}\n"
+    got = figures(text, "--clock-column", "port", "--by", "port", "--history", HISTORY)["groups"]
+    found = {name: (g["delay_ns"]["max"], g["bound_ns"]["max"]) for name, g in got.items()}
+    # This history is from before ticks were recorded, so its PHC's is taken to be 40 ns.
+    assert found == {"nic": (400, 1 + 4 + 6), "nic.phc": (100, 1 + 40 + 6)}
+
+
+def test_a_plot_and_the_tables_keep_users_text_as_text(tmp_path):
+    names = ["$x^$", "_hidden", "\x1b[31m", "", "名"]
+    rows = (f"{names[i % 5]},{T0 + 1000 * i},{T0 + 1000 * i + i % 977}\n" for i in range(9000))
+    options = ["--clock", "realtime", "--by", "who", "--worst", 2, "--plot", tmp_path / "a.SVG"]
+    done = cli(*POST_TO_CQE, *options, input="who,post,cqe\n" + "".join(rows))
+    assert done.stderr == "" and "\x1b" not in done.stdout and "(blank)" in done.stdout
+    assert "976 ns" in done.stdout.splitlines()[-1] and "line 1955" in done.stdout
+    drawing = (tmp_path / "a.SVG").read_text()
+    assert all(text in drawing for text in ("$x^$", "_hidden", "longest of each 4 rows"))
+    assert ".png or .svg" in cli(*POST_TO_CQE, "--plot", "a.txt", input="", status=2).stderr
+
+
 def ranks_of(values):
     pile = Pile()
     pile.add(memoryview(array("q", values)))
     return Ranks([pile])
 
 
-@given(st.lists(st.integers(-(2**62), 2**62), min_size=1).map(sorted))
+DELAYS = st.lists(st.integers(1 - 2**63, 2**63 - 1) | st.integers(-300, 300), min_size=1).map(
+    sorted
+)
+
+
+@given(DELAYS, st.integers(0, 10_000))
+def test_a_percentile_is_that_of_the_sorted_values(delays, rank):
+    assert (
+        ranks_of(delays[::-1]).percentile(rank)
+        == delays[max(-(-len(delays) * rank // 10_000), 1) - 1]
+    )
+
+
+@given(DELAYS)
 def test_a_histogram_holds_every_delay_once(delays):
     bins = histogram(ranks_of(delays))
     assert [sum(a <= d < b for d in delays) for a, b, _ in bins] == [rows for _, _, rows in bins]

@@ -15,13 +15,12 @@ import phcsyncd
 from phcsyncd.clock.inverse import to_stamp
 from phcsyncd.clock.shared import SharedStore
 from phcsyncd.timeline.layout import STATE_BYTES, STATE_OFFSET
-from tests.copies import Copy
+from tests.copies import SANITIZE, Copy
 from tests.harness import ROOT, compile_c, need, run
 from tests.timelines import new_writer, segment, update
 
 C = ROOT / "tests/c"
 SPAN = 1024
-SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 def publish_next(writer):
@@ -127,12 +126,7 @@ def test_damaged_timelines_are_clean_under_sanitizers(tmp_path):
 def test_the_extension_is_clean_under_sanitizers(tmp_path):
     """Builds a copy of the package, and runs the tests that work its C hardest on that."""
     copy = Copy(tmp_path)
-    copy.build(*SANITIZE)
-    runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
-    copy.env |= {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    assert (
-        str(tmp_path) in copy.python("-c", "import phcsyncd; print(phcsyncd.native._core)").stdout
-    )
+    copy.sanitize()
     chosen = (
         "damage or near or live_line or two_epochs or any_integers or tai or closing or wrap[41]"
     )

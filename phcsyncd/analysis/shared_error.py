@@ -8,10 +8,10 @@ from phcsyncd.clock import lookup
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.store import Store
 from phcsyncd.model.bound import ROUNDING_NS
+from phcsyncd.model.burst import LEAST_INTERVAL_NS
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers, SharedError
-from phcsyncd.sampler.beat import LEAST_INTERVAL_NS
 from phcsyncd.sources.tick import ASSUMED_TICK_NS
 from phcsyncd.status import Status
 
@@ -22,7 +22,7 @@ FLOOR_PROBES = 256
 def shared_error(store: Store) -> SharedError:
     coverage = coverage_of(store)
     count_ns = -(-coverage.rate >> RATE_BITS)
-    tick_ns = max(getattr(store, "tick_ns", int)() or ASSUMED_TICK_NS * store.is_phc(), count_ns)
+    tick_ns = max(store.tick_ns() or ASSUMED_TICK_NS * store.is_phc(), count_ns)
     always_ns = tick_ns + 2 * ROUNDING_NS
     floor_ns = _floor_ns(store, coverage)
     return SharedError(coverage.wrap - 1, coverage.rate, floor_ns, always_ns, LEAST_INTERVAL_NS)

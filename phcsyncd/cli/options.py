@@ -25,9 +25,6 @@ state_dir_option = click.option(
     help="The daemon's history. [$PHCSYNCD_STATE_DIR, or /var/lib/phcsyncd]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-history_option = click.option(
-    "--history", "history_path", metavar="PATH", help="Read an export or a state directory."
-)
 histories_option = click.option(
     "--history",
     "history_paths",

@@ -19,22 +19,23 @@ from phcsyncd.status import STATUS_WORDS
 @click.command("stamp")
 @click.argument("texts", metavar="TIME...", nargs=-1, required=True)
 @click.option("--clock", "name", metavar="NAME", required=True)
-@options.history_option
+@options.histories_option
 @options.json_option
 @options.runtime_dir_option
 def command(
-    texts: Sequence[str], name: str, history_path: str | None, as_json: bool, runtime_dir: str
+    texts: Sequence[str], name: str, history_paths: Sequence[str], as_json: bool, runtime_dir: str
 ) -> None:
     """Show the counter's value at each time.
 
-    A time is ISO 8601, Unix time or `now`. It may be up to the holdover limit ahead.
+    A time is ISO 8601, Unix time, `now`, `2h ago` or `in 2s`. It may be up to the
+    holdover limit ahead.
     """
     times_ns = [_read_time(text) for text in texts]
-    if history_path is None:
+    if not history_paths:
         with connect(runtime_dir=runtime_dir) as client:
             stamps, extents = client.to_stamp(name, times_ns), _live_extents(name, runtime_dir)
     else:
-        store = store_opener(history_path, runtime_dir, show.warn)(name)
+        store = store_opener(history_paths, runtime_dir, show.warn)(name)
         stamps, extents = [inverse.to_stamp(store, ns) for ns in times_ns], store.extents()
     answers = list(zip(times_ns, stamps, strict=True))
     if as_json:

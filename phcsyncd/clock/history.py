@@ -65,6 +65,9 @@ class HistoryStore:
     def bits(self) -> tuple[int, int]:
         return self._plan.newest.stamp_bits, self._plan.newest.wrap_bits
 
+    def tick_ns(self) -> int:
+        return max(run.description.tick_ns for run in self._runs)
+
     def knows_tai(self) -> bool:
         return bool(self.tai_settings())
 

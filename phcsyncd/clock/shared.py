@@ -73,6 +73,9 @@ class SharedStore:
         header = self.header()
         return header.stamp_bits, header.wrap_bits
 
+    def tick_ns(self) -> int:
+        return self.header().tick_ns
+
     def knows_tai(self) -> bool:
         snapshot = self.snapshot()
         return not snapshot.state.ready or bool(snapshot.live.tai_offset_s)

@@ -37,6 +37,9 @@ class Store(Protocol):
     def bits(self) -> tuple[int, int]:
         """How wide a stamp is, and how much of it counts before it wraps."""
 
+    def tick_ns(self) -> int:
+        """The longest that the counter shows one value, or 0 if that was not recorded."""
+
     def knows_tai(self) -> bool: ...
 
     def tai_settings(self) -> list[TaiSetting]: ...

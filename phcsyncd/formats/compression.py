@@ -70,7 +70,6 @@ def replayed(chunks: Iterator[bytes]) -> io.BufferedIOBase:
 
 
 def expanded(compression: Compression, chunks: Iterator[bytes]) -> io.BufferedIOBase:
-    # With no buffer, which would wait for a slow pipe to fill it.
     stream: io.BufferedIOBase = _open(compression, _Replay(chunks), "rb")
     return stream
 

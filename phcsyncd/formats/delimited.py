@@ -274,7 +274,7 @@ def _read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
 def _renders_as(file: InputFile, suffix: str) -> bool:
     """CSV has many delimiters, but TSV has one."""
     if suffix != ".tsv":
-        return suffix == ".csv"
+        return suffix == ".csv" and file.suffix != ".tsv"
     has_tabs = 2 * file.head.count(b"\t") >= file.head.count(b"\n")
     return file.dialect.delimiter == "\t" if file.dialect.delimiter else has_tabs
 

@@ -5,6 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 NS_PER_S = 10**9
+#: However fast the system clock is stepped, bursts come no closer than this.
+LEAST_INTERVAL_NS = 2_000_000
 #: The nominal rates that a counter may have.
 LEAST_KHZ, MOST_KHZ = 100, 10**7
 #: An answer is `live` for this many intervals past the newest burst, then `holdover`.

@@ -1,9 +1,8 @@
 """When clocks take their bursts. Those that share a beat can share their reads."""
 
+from phcsyncd.model.burst import LEAST_INTERVAL_NS
 from phcsyncd.sampler.feed import Feed
 
-#: However fast the system clock is stepped, bursts come no closer than this.
-LEAST_INTERVAL_NS = 2_000_000
 #: epoll sleeps by the steered clock, so by RAW it may wake this share of an interval early.
 EARLY_DIVISOR = 64
 

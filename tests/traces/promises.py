@@ -28,6 +28,17 @@ class Answer(NamedTuple):
     status: str
 
 
+def trace_of(world: World) -> str:
+    host = world.host
+    return (
+        f"# nominal_khz={host.khz}\n# mask={world.mask}\n# rate_hz={host.rate_hz}\n"
+        f"# pair_ns={world.pair_ns}\n# steered={int(host.servo_hz > 0)}\n"
+        f"# tick_ns={world.tick if world.tick > 1 else 0}\n"
+        "burst,raw_before_ns,cycles,raw_after_ns,realtime_ns,realtime_raw_ns,step_ns\n"
+        + "".join(map("{},{},{},{},{},{},{}\n".format, *world.columns))
+    )
+
+
 def replay(world: World, folder: Path, checked: bool) -> list[Answer]:
     """Ask for each event at once, 0.3 s later, when it must have settled, and much later."""
     host, dice = world.host, Dice(world.host.seed, "events")
@@ -45,13 +56,7 @@ def replay(world: World, folder: Path, checked: bool) -> list[Answer]:
     stamps, truths = world.stamp(events).tolist(), world.realtime(events).tolist()
 
     trace, queries = folder / f"{host.seed}.trace.csv", folder / f"{host.seed}.queries.csv"
-    trace.write_text(
-        f"# nominal_khz={host.khz}\n# mask={world.mask}\n# rate_hz={host.rate_hz}\n"
-        f"# pair_ns={world.pair_ns}\n# steered={int(host.servo_hz > 0)}\n"
-        f"# tick_ns={world.tick if world.tick > 1 else 0}\n"
-        "burst,raw_before_ns,cycles,raw_after_ns,realtime_ns,realtime_raw_ns,step_ns\n"
-        + "".join(map("{},{},{},{},{},{},{}\n".format, *world.columns))
-    )
+    trace.write_text(trace_of(world))
     columns = {"asked_raw_ns": (asked + RAW_ORIGIN).tolist(), "stamp": stamps}
     if checked:
         columns["asked_realtime_ns"] = world.realtime(asked).tolist()

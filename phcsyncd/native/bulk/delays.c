@@ -99,8 +99,8 @@ static PyObject *narrow_bounds(PyObject *module, PyObject *args)
         if (AT(uint8_t, a.statuses) != PHCSYNC_SETTLED || AT(uint8_t, b.statuses) != PHCSYNC_SETTLED ||
             AT(u32, a.epochs) != AT(u32, b.epochs) || apart_ns >= interval_ns || (a_ns | b_ns) >> 32)
             continue;
-        uint64_t excess_ns = larger(a_ns, floor_ns) + larger(b_ns, floor_ns) - 2 * floor_ns;
-        uint64_t slope_ns = phcsync_scale_(2 * larger(a_ns, b_ns) * apart_ns, per_interval) + 1;
+        uint64_t widest_ns = larger(a_ns, b_ns), excess_ns = larger(widest_ns, floor_ns) - floor_ns;
+        uint64_t slope_ns = phcsync_scale_(2 * widest_ns * apart_ns, per_interval) + 1;
         bounds_ns[row] = phcsync_min_(bounds_ns[row], excess_ns + slope_ns + always_ns);
     }
     Py_RETURN_NONE;
