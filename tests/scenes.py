@@ -26,12 +26,12 @@ class Scene(NamedTuple):
         return position % 2**self.wrap_bits
 
 
-def random_scene(rng, upsets=("step", "reset", "gap"), longest=40):
+def random_scene(rng, upsets=("step", "reset", "gap"), longest=40, midnight_ns=MIDNIGHT_NS):
     """Segments are short, so that a test can afford to ask about every stamp."""
     stamp_bits, wrap_bits = rng.choice([(7, 7), (9, 9), (12, 8), (16, 16), (64, 64)])
     count_ns, tai_from = rng.choice([0.4, 1, 6.4, 1000]), rng.choice([0, 0, 5, 12])
     position, epoch = rng.choice([rng.randrange(200), 2**wrap_bits - rng.randrange(100)]), 1
-    time_ns, segments = MIDNIGHT_NS - int(rng.randrange(4 * longest) * count_ns), []
+    time_ns, segments = midnight_ns - int(rng.randrange(4 * longest) * count_ns), []
     count = rng.randint(2, 24)
     for number in range(count):
         rate = int(count_ns * rng.uniform(0.9, 1.1) * 2**48)

@@ -15,7 +15,7 @@ from phcsyncd.clock import lookup
 from phcsyncd.clock.reader import clock_over
 from phcsyncd.model.segment import pack_segment
 from tests.harness import ROOT, compile_c, run
-from tests.scenes import in_history, in_shared_memory, random_scene, scene_folder
+from tests.scenes import MIDNIGHT_NS, in_history, in_shared_memory, random_scene, scene_folder
 from tests.timelines import segment
 
 SEEDS = st.integers(0, 2**32)
@@ -24,6 +24,11 @@ STORES = pytest.mark.parametrize(
     [in_shared_memory, in_history, partial(in_history, damaged=3)],
     ids=["shared memory", "history", "damaged history"],
 )
+
+
+def a_scene(rng):
+    """If it is still to come, its holdover is refused as the future, and leaves an earlier wrap."""
+    return random_scene(rng, midnight_ns=rng.choice([1, 1, 4]) * MIDNIGHT_NS)
 
 
 def some_order(rng, stamps):
@@ -38,7 +43,8 @@ def log_of(scene, rng):
     positions = [p for line in scene.segments for p in range(line.first - 2, line.end + 2)]
     positions += range(positions[-1], positions[-1] + 25)
     positions = [p for p in positions for _ in range(rng.choice([1, 1, 1, 2]))]
-    return some_order(rng, [p % 2**scene.stamp_bits for p in positions])
+    bits = rng.choice([scene.stamp_bits] * 3 + [64])  # some run on into stamps that are too wide
+    return some_order(rng, [p % 2**bits for p in positions])
 
 
 def a_time_in(scene, rng):
@@ -55,7 +61,7 @@ def singly(convert, stamps):
 @given(seed=SEEDS)
 def test_a_batch_answers_as_its_stamps_do_alone(keep, seed):
     rng = random.Random(seed)
-    scene = random_scene(rng)
+    scene = a_scene(rng)
     stamps, near_ns = log_of(scene, rng), rng.choice([None, a_time_in(scene, rng)])
     within_ns = near_ns and rng.choice([None, abs(near_ns - a_time_in(scene, rng))])
     with keep(scene, rng) as store:
@@ -77,7 +83,7 @@ def test_a_batch_answers_as_its_stamps_do_alone(keep, seed):
 @given(seed=SEEDS)
 def test_a_log_is_followed_in_one_batch_as_it_is_stamp_by_stamp(keep, seed):
     rng = random.Random(seed)
-    scene = random_scene(rng)
+    scene = a_scene(rng)
     stamps, near_ns = log_of(scene, rng), a_time_in(scene, rng)
     within_ns = rng.choice([None, abs(near_ns - a_time_in(scene, rng))])
     with keep(scene, rng) as store:
@@ -91,7 +97,7 @@ def test_a_log_is_followed_in_one_batch_as_it_is_stamp_by_stamp(keep, seed):
 @given(seed=SEEDS)
 def test_blanks_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
     rng = random.Random(seed)
-    scene = random_scene(rng)
+    scene = a_scene(rng)
     stamps, masks = log_of(scene, rng), (2**scene.stamp_bits - 1, 2**scene.wrap_bits - 1)
     with in_history(scene, rng) as store:
         runs = list(store._plan._runs_and_holes)  # noqa: SLF001
@@ -115,7 +121,7 @@ def test_a_batch_in_c_answers_as_its_stamps_do_alone(tmp_path):
     program = compile_c(tmp_path / "convert", ROOT / "tests/c/convert.c")
     for seed in range(60):
         rng = random.Random(seed)
-        scene = random_scene(rng)
+        scene = a_scene(rng)
         stamps = log_of(scene, rng)
         with in_shared_memory(scene, rng) as store:
             printed = run(
@@ -129,7 +135,7 @@ def test_the_scenes_give_every_kind_of_answer():
     statuses = set()
     for seed in range(20):
         rng = random.Random(seed)
-        scene = random_scene(rng)
+        scene = a_scene(rng)
         with in_shared_memory(scene, rng) as store:
             statuses |= set(lookup.convert(store, log_of(scene, rng)).status)
     assert statuses >= {*range(1, phcsyncd.Status.NOT_READY), phcsyncd.Status.OUT_OF_RANGE}

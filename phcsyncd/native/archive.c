@@ -116,7 +116,8 @@ static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, ph
             continue;
         }
         Moment here = {run->epoch_id, phcsync_position_(&found)};
-        if (is_same(here, moment) ? best.refusal : phcsync_is_nearer_(leeway, offer.apart_ns, best.apart_ns)) {
+        if (is_same(here, moment) ? best.refusal
+                                  : phcsync_is_nearer_(leeway, offer.apart_ns, best.apart_ns)) {
             moment = here;
             best.apart_ns = offer.apart_ns;
             best.refusal = is_certain(run, stamp, here.position) ? offer.refusal : PHCSYNC_OUT_OF_RANGE;

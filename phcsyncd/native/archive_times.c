@@ -64,8 +64,9 @@ static int survey_run(Archive *self, uint64_t number, phcsync_stretch_ *furthest
 
         if (refusal || (int64_t)phcsync_time_at_(&place) < last_ns) {
             int is_unreadable = run->stored->is_unreadable;
+            phcsync_stretch_ ended = stretch_of(self, number, begin, offset - begin);
 
-            if (begin < offset && !add_stretch(self, stretch_of(self, number, begin, offset - begin), furthest))
+            if (ended.span && !add_stretch(self, ended, furthest))
                 return 0;
             if (refusal && is_unreadable)
                 return 1;
