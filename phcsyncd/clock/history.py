@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from phcsyncd import native, places
 from phcsyncd.clock.reader import Clock, clock_over
@@ -44,7 +44,7 @@ class HistoryStore:
             archive = self._threads.archive = self._plan.new_archive()
         return archive
 
-    def recover(self, statuses: bytes) -> bool:
+    def recover(self, get_statuses: Callable[[], bytes]) -> bool:
         """Nothing can be mended, but damage that a stamp met is named, once."""
         while met := self.finder.take_damage():
             run, record = self._plan.runs[met[0]], met[1]

@@ -52,7 +52,8 @@ def to_stamp(store: Store, time_ns: int, checked: bool = False) -> Stamp:
         return Stamp(stamp, bound_ns, Status(status), epoch)
 
     found = find()
-    return find() if not found.status.has_time and store.recover(bytes([found.status])) else found
+    is_worth_retrying = not found.status.has_time and store.recover(lambda: bytes([found.status]))
+    return find() if is_worth_retrying else found
 
 
 def explain(status: Status, time_ns: int, extents: Sequence[Extent]) -> str:

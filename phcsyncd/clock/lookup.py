@@ -82,10 +82,9 @@ def _convert(
 
     found = find(search)
     if found.refused:
-        statuses = found.times.status.tobytes()
-        has_moved = store.recover(statuses)
-        if (phc and phc.recover(statuses)) or has_moved:
-            found = find(search)
+        times = found.times
+        moved = [each.recover(lambda: times.status.tobytes()) for each in {store, phc or store}]
+        found = find(search) if any(moved) else found
     if to == "tai" and found.refused:
         found = find(_with_tai_settings(store, search))
     return found

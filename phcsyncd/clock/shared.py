@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import time
+from collections.abc import Callable
 
 from phcsyncd import native, places
 from phcsyncd.clock.reader import Clock, clock_over
@@ -59,7 +60,8 @@ class SharedStore:
         state = self.snapshot().state
         return bool(state.ready) and abs(time.time_ns() - state.newest_ns) <= state.holdover_ns
 
-    def recover(self, statuses: bytes) -> bool:
+    def recover(self, get_statuses: Callable[[], bytes]) -> bool:
+        statuses = get_statuses()
         return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
 
     def phc(self) -> "SharedStore":

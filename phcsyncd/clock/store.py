@@ -1,5 +1,6 @@
 """Where one clock's segments are kept: shared memory, or a history."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from phcsyncd.model.segment import TaiSetting
@@ -26,8 +27,8 @@ class Store(Protocol):
     def finder(self) -> Finder:
         """Finds stamps in it. `recover` may replace it."""
 
-    def recover(self, statuses: bytes) -> bool:
-        """Called when some of these answers are refusals. Return whether to try again."""
+    def recover(self, get_statuses: Callable[[], bytes]) -> bool:
+        """Called when some answers are refusals. Return whether to try again."""
 
     def phc(self) -> "Store":
         """The store of the same NIC's PHC. Raises NoSuchClock."""
