@@ -162,8 +162,8 @@ def test_each_row_may_name_its_clock():
     text = f"port,post,cqe\nnic,{FIRST},{FIRST + 100}\nnic.phc,{T0 + 38 * S},{T0 + 38 * S + 100}\n"
     got = figures(text, "--clock-column", "port", "--by", "port", "--history", HISTORY)["groups"]
     found = {name: (g["delay_ns"]["max"], g["bound_ns"]["max"]) for name, g in got.items()}
-    # This history is from before ticks were recorded, so its PHC's is taken to be 40 ns.
-    assert found == {"nic": (400, 1 + 4 + 6), "nic.phc": (100, 1 + 40 + 6)}
+    # This history does not say how coarse its PHC is.
+    assert found == {"nic": (400, 1 + 4 + 6), "nic.phc": (100, 200)}
 
 
 def test_a_plot_and_the_tables_keep_users_text_as_text(tmp_path):

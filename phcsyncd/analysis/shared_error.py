@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from phcsyncd.answers import Times
+from phcsyncd.answers import NO_BOUND, Times
 from phcsyncd.clock import lookup
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.store import Store
@@ -12,7 +12,6 @@ from phcsyncd.model.burst import LEAST_INTERVAL_NS
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers, SharedError
-from phcsyncd.sources.tick import ASSUMED_TICK_NS
 from phcsyncd.status import Status
 
 #: The floor is the least bound at so many places in all that a store holds.
@@ -22,8 +21,9 @@ FLOOR_PROBES = 256
 def shared_error(store: Store) -> SharedError:
     coverage = coverage_of(store)
     count_ns = -(-coverage.rate >> RATE_BITS)
-    tick_ns = max(store.tick_ns() or ASSUMED_TICK_NS * store.is_phc(), count_ns)
-    always_ns = tick_ns + 2 * ROUNDING_NS
+    # A PHC counts nanoseconds, but may advance by very many at once.
+    tick_ns = store.tick_ns() or (NO_BOUND if store.is_phc() else count_ns)
+    always_ns = max(tick_ns, count_ns) + 2 * ROUNDING_NS
     floor_ns = _floor_ns(store, coverage)
     return SharedError(coverage.wrap - 1, coverage.rate, floor_ns, always_ns, LEAST_INTERVAL_NS)
 

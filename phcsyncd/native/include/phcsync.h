@@ -132,7 +132,7 @@ static inline const char *phcsync_status_name(uint32_t status);
 struct phcsync_header_ {
     uint64_t magic, version, segment_bytes, state_offset, state_bytes, ring_offset, capacity;
     uint64_t stamp_bits;
-    uint64_t sequence, retired; /* the only words here that change */
+    uint64_t sequence, retired; /* these change, and so may tick_ns */
     uint64_t wrap_bits, is_phc, hint_offset, hint_count, hint_shift, tick_ns;
     char boot_id[64], identity[192];
 };
