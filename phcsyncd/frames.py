@@ -7,7 +7,7 @@ import importlib
 import json
 import sys
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -95,9 +95,7 @@ def integers_in(column: Any) -> memoryview:
     if column.null_count:
         column = column.fill_null(over(array("q", [0]), wide)[0])
     data = memoryview(column.buffers()[1] or b"").cast("B")
-    return data[8 * column.offset : 8 * (column.offset + len(column))].cast(
-        "q" if is_signed else "Q"
-    )
+    return data[8 * column.offset :][: 8 * len(column)].cast("q" if is_signed else "Q")
 
 
 def over(values: Any, kind: Any, validity: Any = None) -> Any:
@@ -131,13 +129,16 @@ def _codes(words: Iterable[int]) -> bytes:
     return bytes.maketrans(statuses, bytes(range(len(statuses))))
 
 
-def keeping_integers(schema: Any, names: Iterable[str]) -> Any:
+def keeping_integers(schema: Any, names: Container[str]) -> Any:
     """pandas turns an integer column with a null into floats, unless the schema tells it not to."""
-    metadata = dict(schema.metadata or {})
-    about = json.loads(metadata.get(b"pandas", '{"index_columns": [], "columns": []}'))
-    for name in names:
-        kind = schema.field(name).type
-        if pyarrow().types.is_integer(kind):
+    metadata = schema.metadata or {}
+    try:
+        about = json.loads(metadata[b"pandas"])
+        described = {column["name"] for column in about["columns"]}
+    except (KeyError, TypeError, ValueError):
+        about, described = {"index_columns": [], "columns": []}, set()
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if name in names and name not in described and pyarrow().types.is_integer(kind):
             nullable = str(kind).replace("u", "U").replace("i", "I")
             entry = {"pandas_type": str(kind), "numpy_type": nullable, "metadata": None}
             about["columns"].append({"name": name, "field_name": name, **entry})

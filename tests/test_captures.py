@@ -1,6 +1,7 @@
 """pcap and pcapng, with tshark as the judge."""
 
 import gzip
+import os
 import socket
 import struct
 import subprocess
@@ -180,7 +181,7 @@ def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
 
     run("editcap", out, edited)
     for path, clock in ((out, "nic"), (edited, "ib0=nic")):
-        refusal = cli(*start, path, "--clock", clock, "--stamps", "ticks", status=1).stderr
+        refusal = cli(*start, path, "--clock", clock, "--output", os.devnull, status=1).stderr
         assert "ib0" in refusal and "already converted, from the clock nic" in refusal
 
 

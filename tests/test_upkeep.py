@@ -33,7 +33,7 @@ if "phcsyncd.sampler" in sys.orig_argv and orders.exists():
     exec(orders.read_text())
 """
 #: Once Python has started, so that it ends as any other exception in a sampler does.
-RAISE = "import select\ndef fail(*_): raise {}\nselect.select = fail"
+RAISE = "import select\ndef fail(*_): raise {}\nselect.epoll = fail"
 
 
 def slow(*values):

@@ -14,7 +14,7 @@ from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
 from phcsyncd.convert.clocks import OpenStore, phc_name, store_for, store_opener
 from phcsyncd.convert.converter import Conversion
-from phcsyncd.errors import InvalidStamp, NoSuchClock
+from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS
 from phcsyncd.stamps import Dotted, not_a_count, parse_stamp_or_time, unpack
@@ -164,7 +164,7 @@ def _convert_stamps(name: str, given: _Given) -> bool:
 def _route_to(name: str, given: _Given) -> Route:
     if given.history_paths:
         return through_store(store_for(given.store_opener(), name, given.packed))
-    client = click.get_current_context().with_resource(connect(runtime_dir=given.runtime_dir))
+    client = _connect(given)
     if given.packed:
         is_phc = _are_phcs(client, name)
         name = phc_name(name, lambda other: is_phc.get(other, False))
@@ -174,8 +174,14 @@ def _route_to(name: str, given: _Given) -> Route:
 def _is_phc(name: str, given: _Given) -> bool:
     if given.history_paths:
         return given.store_opener()(name).is_phc()
-    with connect(runtime_dir=given.runtime_dir) as client:
-        return _are_phcs(client, name)[name]
+    return _are_phcs(_connect(given), name)[name]
+
+
+def _connect(given: _Given) -> Client:
+    try:
+        return click.get_current_context().with_resource(connect(runtime_dir=given.runtime_dir))
+    except Unavailable as error:
+        raise Unavailable(f"{error}; old stamps need only --history") from None
 
 
 def _are_phcs(client: Client, name: str) -> dict[str, bool]:

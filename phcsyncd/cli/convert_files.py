@@ -20,7 +20,7 @@ from phcsyncd.convert.clocks import OpenStore, store_for
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, convert_tables, writer_for
 from phcsyncd.convert.tally import Tally
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, Format, IntervalFormat, Piece, TableFormat
 from phcsyncd.formats.compression import Name, compressing
 from phcsyncd.formats.input_file import InputFile
@@ -118,9 +118,13 @@ class Job(NamedTuple):
         os.makedirs(os.path.dirname(output), exist_ok=True)
         try:
             return self._convert([path], output, f"{path}: ")
+        except (NoSuchClock, Unavailable):
+            raise  # it would be every input's
+        except PermissionError as error:
+            show.warn(f"{error.filename}: {error.strerror}")
         except Error as error:
             show.warn(str(error) if path in str(error) else f"{path}: {error}")
-            return FAILED
+        return FAILED
 
     def _convert(self, paths: Sequence[str], output_path: str | None, prefix: str = "") -> int:
         is_to_stdout = output_path in (None, "-")

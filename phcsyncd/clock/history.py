@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from phcsyncd import native, places
 from phcsyncd.clock.reader import Clock, clock_over
@@ -16,8 +16,8 @@ from phcsyncd.model.segment import TaiSetting
 _log = logging.getLogger("phcsyncd")
 
 
-def open_history(path: places.StrPath, name: str) -> Clock:
-    """Open a clock in an export or a state directory, as it stands now.
+def open_history(path: places.StrPath | Iterable[places.StrPath], name: str) -> Clock:
+    """Open a clock in an export or a state directory, or in several, as it stands now.
 
     Damage is named as a warning on the "phcsyncd" logger.
     """

@@ -19,7 +19,8 @@ _POLL_S = 0.02
 _CURES = {
     errno.EACCES: "this user may not read it; check the modes of the directories above it",
     errno.EPROTO: "it is damaged, or not a timeline; restart the daemon, which will replace it",
-    errno.ESTALE: "it is from an earlier boot; start the daemon, which will replace it",
+    errno.ESTALE: "it is from an earlier boot; start the daemon, which will replace it, or for "
+    "that boot's stamps give --history (open_history)",
 }
 
 
@@ -126,7 +127,8 @@ class SharedStore:
             if not os.path.isdir(folder):
                 raise Unavailable(
                     f"no daemon has run in {self._runtime}; start `phcsyncd run`, "
-                    "or set PHCSYNCD_RUNTIME_DIR to its directory"
+                    "or set PHCSYNCD_RUNTIME_DIR to its directory; for old stamps give --history "
+                    "(open_history)"
                 ) from None
         except OSError as error:
             cure = _CURES.get(error.errno or 0, error.strerror)

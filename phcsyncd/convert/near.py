@@ -29,7 +29,7 @@ def _far_from_near(place: str, apart_ns: int) -> str:
     return (
         f"{place}: its time is {span(abs(apart_ns))} {'after' if apart_ns > 0 else 'before'} "
         "--near, so it may be another wrap's or boot's; check --near, and give --within to "
-        "say how far is too far"
+        "say how far is too far; an earlier boot's stamps need its --history"
     )
 
 

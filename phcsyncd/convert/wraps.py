@@ -114,12 +114,13 @@ class LatestWrapCheck:
         if self._fall and max(ends_ns) - min(ends_ns) > coverage.wrap_ns // 2:
             raise Error(
                 f"{self._fall}, so these stamps seem not to be all from the counter's latest wrap, "
-                f"which lasts {wrap}; put them in order, and {_GIVE_NEAR}"
+                f"which lasts {wrap}; put them in order, and {_GIVE_NEAR}; for a log from "
+                "hours ago give --history too"
             )
         self._tally.warn(
             "latest wrap",
             f"the counter wraps every {wrap}, and stamps were taken to be from the last {wrap}; "
-            "if any is older, give --near",
+            "if any is older, give --near, and for one from hours ago --history",
         )
 
     def _find_fall(self, times_ns: list[int], rows: Rows, coverage: Coverage) -> str:

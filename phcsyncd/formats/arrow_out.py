@@ -76,7 +76,7 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
         given = pa.schema([(field.name, _array(field).type) for field in first.fields])
         unsure = [field.name for field in first.fields if field.numbers is None]
     else:
-        given, unsure = first.record_batch.schema, []
+        given, unsure = first.record_batch.schema, list(first.answers)
     fields = [
         field.with_type(field.type.value_type)
         if has_fixed_dictionaries and pa.types.is_dictionary(field.type)
@@ -85,7 +85,7 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
     ]
     added = {name: column.type for name, column in _added(first).items()}
     schema = pa.schema([*fields, *added.items()], given.metadata)
-    return frames.keeping_integers(schema, [*unsure, *added])
+    return frames.keeping_integers(schema, {*unsure, *added})
 
 
 def _record_batch(rows: Rows, schema: Any) -> Any:
