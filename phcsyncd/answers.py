@@ -31,6 +31,7 @@ class Times(Sequence[Time]):
         self._pieces = memoryview(b"")
         # Not cached_property, whose lock a fork could inherit while it is held.
         self._columns: dict[str, memoryview] = {}
+        self._index: Any = None
 
     @property
     def bound_ns(self) -> memoryview:
@@ -45,8 +46,11 @@ class Times(Sequence[Time]):
         return self._column("epoch", "I")
 
     def to_pandas(self) -> Any:
-        """A DataFrame over the same memory, with nulls where there is no time."""
-        return frames.to_pandas(self)
+        """A DataFrame over the same memory, with nulls where there is no time.
+
+        If the stamps were a Series, it has their index.
+        """
+        return frames.to_pandas(self, self._index)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """What `pyarrow.table`, Polars and DuckDB ask for."""
@@ -80,6 +84,11 @@ class Times(Sequence[Time]):
             native.spell_out(self._pieces, field, column)
             self._columns[field] = column.cast(code)
         return self._columns[field]
+
+
+def indexed_as(stamps: Any, times: Times) -> Times:
+    times._index = frames.index_of(stamps)  # noqa: SLF001
+    return times
 
 
 def put(times: Times, index: int, time: Time) -> None:

@@ -61,6 +61,10 @@ def _from_pandas(column: Any) -> Any:
     kind = column.dtype.kind
     if kind == "f":
         raise InvalidStamp(_NO_FLOATS)
+    if kind in "mM":
+        raise InvalidStamp(
+            f'a column of {column.dtype} holds no stamps; cast it, with astype("int64")'
+        )
     if kind not in "iu":
         return [
             None if is_null else value for value, is_null in zip(column, column.isna(), strict=True)
@@ -70,13 +74,13 @@ def _from_pandas(column: Any) -> Any:
 
 
 def _from_arrow(column: Any) -> memoryview:
-    pa = pyarrow()
-    chunks = pa.chunked_array(
-        [pa.array(column)] if hasattr(column, "__arrow_c_array__") else column
-    )
+    pa, is_whole = pyarrow(), hasattr(column, "__arrow_c_array__")
+    try:
+        chunks = pa.chunked_array([pa.array(column)] if is_whole else column)
+    except pa.ArrowException:
+        raise InvalidStamp("Arrow has no type for this column; cast it to uint64") from None
     whole = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    if pa.types.is_dictionary(whole.type):
-        whole = whole.dictionary_decode()
+    whole = decoded(whole)
     if pa.types.is_floating(whole.type):
         raise InvalidStamp(_NO_FLOATS)
     if not (pa.types.is_integer(whole.type) or pa.types.is_null(whole.type)):
@@ -84,6 +88,21 @@ def _from_arrow(column: Any) -> memoryview:
     if pa.types.is_signed_integer(whole.type) and (pyarrow(".compute").min(whole).as_py() or 0) < 0:
         whole = pyarrow(".compute").max_element_wise(whole, 0)
     return integers_in(whole)
+
+
+def decoded(column: Any) -> Any:
+    """A dictionary's values, one for each row; any other Arrow array as it is."""
+    if not pyarrow().types.is_dictionary(column.type):
+        return column
+    return column.dictionary.cast(unviewed(column.type.value_type)).take(column.indices)
+
+
+def unviewed(kind: Any) -> Any:
+    """Polars writes text as views, with which pyarrow can do little."""
+    pa = pyarrow()
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
+        kind, kind
+    )
 
 
 def integers_in(column: Any) -> memoryview:
@@ -137,6 +156,9 @@ def keeping_integers(schema: Any, names: Container[str]) -> Any:
         described = {column["name"] for column in about["columns"]}
     except (KeyError, TypeError, ValueError):
         about, described = {"index_columns": [], "columns": []}, set()
+    # pandas would read each new name as it does the old ones, which may be numbers or tuples.
+    if [level.get("pandas_type") for level in about.get("column_indexes", [])] != ["unicode"]:
+        about["column_indexes"] = []
     for name, kind in zip(schema.names, schema.types, strict=True):
         if name in names and name not in described and pyarrow().types.is_integer(kind):
             nullable = str(kind).replace("u", "U").replace("i", "I")
@@ -151,7 +173,13 @@ def to_arrow(answers: Answers) -> Any:
     return pa.Table.from_arrays(list(columns.values()), schema=keeping_integers(schema, columns))
 
 
-def to_pandas(answers: Answers) -> Any:
+def index_of(column: Any) -> Any:
+    """A pandas Series' index, or None. Without it, pandas would join answers to the wrong rows."""
+    pandas = sys.modules.get("pandas")
+    return column.index if pandas and isinstance(column, pandas.Series) else None
+
+
+def to_pandas(answers: Answers, index: Any) -> Any:
     numpy, pandas = map(importlib.import_module, ("numpy", "pandas"))
     lacks_time = numpy.asarray(answers.status) > Status.STEPPED
     codes = numpy.frombuffer(answers.status.tobytes().translate(_codes(STATUS_WORDS)), "i1")
@@ -165,7 +193,7 @@ def to_pandas(answers: Answers) -> Any:
         "status": pandas.Categorical.from_codes(codes, list(STATUS_WORDS.values())),
         "epoch": nullable(answers.epoch),
     }
-    return pandas.DataFrame(columns, copy=False)
+    return pandas.DataFrame(columns, index, copy=False)
 
 
 @cache

@@ -77,6 +77,8 @@ def _as_integer(value: Any) -> int:
 
 def as_buffer(stamps: Any) -> memoryview:
     """Return native uint64 stamps, sharing the caller's memory where that is what it holds."""
+    if hasattr(stamps, "filled"):  # a masked array's buffer shows what lies under its mask
+        stamps = stamps.filled(0)
     try:
         view = memoryview(stamps)
     except (TypeError, ValueError):

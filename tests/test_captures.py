@@ -185,6 +185,15 @@ def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
         assert "ib0" in refusal and "already converted, from the clock nic" in refusal
 
 
+@pytest.mark.parametrize(("resolution", "bound_ns"), [(6, 1100), (9, 100), (10, 100)])
+def test_the_worst_bound_covers_what_the_capture_had_cut_off(resolution, bound_ns):
+    count = (WHOLE + TAI) * 10**resolution // S
+    data = Pcapng().interface((9, bytes([resolution]))).packet(count).data
+    done = by_command(data, "--clock", "nic.phc")
+    assert b"worst bound %d ns" % bound_ns in done.stdout
+    assert (b"only to 1000 ns" in done.stderr) == (resolution == 6)
+
+
 def test_phc_time_may_be_converted_on_to_realtime():
     on_phc = by_command(
         Pcapng().interface().packet(FIRST + S).data, "--clock", "nic", "--to", "phc"

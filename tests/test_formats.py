@@ -163,6 +163,50 @@ def test_arrows_other_types_are_kept_or_spelt(tmp_path):
     ]
 
 
+def test_like_tables_from_different_tools_follow_each_other(tmp_path):
+    """Their text and their dictionaries are laid out in different ways."""
+    words = [f"q{i}" for i in range(300)]
+    few = pd.DataFrame({"stamp": FIRST, "q": pd.Categorical(words[:3]), "who": "me"})
+    few.to_parquet(tmp_path / "a", index=False)
+    many = pl.DataFrame({"q": words}).select(stamp=pl.lit(FIRST, pl.Int64), q="q", who=pl.lit("me"))
+    many.cast({"q": pl.Categorical}).write_ipc(tmp_path / "b")
+    many.write_ipc_stream(tmp_path / "c")
+    for order in ("abc", "bca", "cab"):
+        expected = [word for name in order for word in (words[:3] if name == "a" else words)]
+        for suffix, read in READ.items():
+            out, inputs = tmp_path / f"out{suffix}", [tmp_path / name for name in order]
+            here("--clock", "nic", "--input", *inputs, "--output", out)
+            assert read(out)["q", "stamp_time_ns"].rows() == [(word, T0) for word in expected]
+    many.cast({"stamp": pl.UInt64}).write_parquet(tmp_path / "d")
+    with pytest.raises(phcsyncd.Error, match=r"'stamp' as uint64, but .* 'stamp' as int64"):
+        here("--clock", "nic", "--input", tmp_path / "a", tmp_path / "d", "--output", out)
+
+
+@pytest.mark.parametrize("columns", [[0, 1], pd.MultiIndex.from_tuples(["ab", "cd"]), ["x", "y"]])
+def test_pandas_reads_back_what_it_wrote_with_any_columns_and_index(tmp_path, columns):
+    pd.DataFrame([[5, FIRST]], ["row"], columns).to_parquet(source := tmp_path / "a.parquet")
+    here("--clock", "nic", "--input", source, "--column", 2, "--output", tmp_path / "b.parquet")
+    assert list(pd.read_parquet(tmp_path / "b.parquet").loc["row"]) == [
+        5,
+        FIRST,
+        T0,
+        100,
+        "settled",
+    ]
+
+
+def test_an_extension_that_is_not_written_gets_a_note(tmp_path, capsys):
+    LOG[:5].write_parquet(tmp_path / "a")
+    LOG[:5].write_csv(tmp_path / "b")
+    for source, target, kind in (
+        ("a", "c.txt", "parquet"),
+        ("b", "c.xlsx", "csv"),
+        ("b", "c.txt", ""),
+    ):
+        converted(tmp_path / source, tmp_path / target)
+        assert (f"the output is {kind}" in capsys.readouterr().err) == bool(kind)
+
+
 PHC_NS = T0 + 38 * S
 
 

@@ -36,6 +36,7 @@ COLUMNS = {
     "pandas, index": pd.Index(STAMPS, dtype="Int64"),
     "polars": pl.Series(STAMPS, dtype=pl.UInt64),
     "polars, chunked": pl.concat([pl.Series(STAMPS[:2]), pl.Series(STAMPS[2:])], rechunk=False),
+    "numpy, masked": np.ma.array([FIRST, FIRST, FIRST + 1, 5], mask=[0, 1, 0, 0]),
     "list": STAMPS,
 }
 
@@ -62,6 +63,8 @@ def test_a_value_under_a_null_is_not_converted(clock):
         (pd.Series(STAMPS), "UInt64"),
         (pl.Series([1.0]), "floats"),
         (pa.array(["5"]), "cast it"),
+        (pl.Series([5], dtype=pl.Int128), "cast it"),
+        (pd.Series(pd.to_datetime([T0])), "cast it"),
         (pl.DataFrame({"stamp": STAMPS}), "whole table"),
         (pd.DataFrame({1: STAMPS}), "whole table"),
     ],
@@ -82,6 +85,12 @@ def test_the_answers_as_each_ones_table(clock):
         assert list(found) == NAMES and found["time_ns"].dtype == "Int64"
         assert [tuple(None if v is pd.NA else v for v in row) for row in found.values] == ROWS
     assert pl.DataFrame(list(times)).dtypes == [pl.Object]
+
+
+def test_pandas_joins_each_answer_to_its_own_row(clock):
+    log = pd.DataFrame({"stamp": FIRST + np.arange(5)}).iloc[[4, 0, 2]]
+    joined = log.join(clock.convert_many(log["stamp"]).to_pandas())
+    assert list(joined["time_ns"]) == [T0 + 16, T0, T0 + 8]
 
 
 def test_no_time_is_copied(clock):

@@ -12,7 +12,7 @@ import pytest
 import phcsyncd
 from tests.converting import CONVERT, HISTORY, convert, filled, here
 from tests.harness import COMMAND, cli
-from tests.histories import FIRST, NIC, T0, S, seconds, time_of, write
+from tests.histories import FIRST, NIC, T0, S, export_of, seconds, time_of, write
 
 PHC_NS = T0 + 37 * S
 DOTTED = f"{PHC_NS // S}.{PHC_NS % S:09}"
@@ -77,6 +77,13 @@ def test_a_message_names_its_file_and_several_histories_serve_one_log(tmp_path):
     paths = saved(tmp_path, {"a": f"@\n{later}\n", "b": "@\n1e9\n"})
     done = cli(*CONVERT, "--history", tmp_path / "later", "--input", *paths, status=3)
     assert f"{later},{T0 + 200 * S}," in done.stdout and f"{paths[1]}: line 2: '1e9'" in done.stderr
+
+
+def test_a_shell_may_put_several_histories_after_one_flag(tmp_path):
+    write(tmp_path, NIC, seconds(5, later := FIRST + 50 * S, T0 + 200 * S))
+    (tmp_path / "later.phch").write_bytes(export_of(tmp_path))
+    done = cli(*CONVERT, tmp_path / "later.phch", "--input", "-", input=f"{FIRST}\n{later}\n")
+    assert done.stdout.count("settled") == 2
 
 
 def test_near_is_said_to_be_for_each_input_where_that_matters(tmp_path):

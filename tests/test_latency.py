@@ -40,6 +40,11 @@ def test_percentiles_of_two_columns_raw_or_converted():
         "convert", "--clock", "nic", "--history", HISTORY, "--input", "-", *columns, input=text
     ).stdout
     assert figures(converted) == got | {"bound_ns": {"p50": 200, "max": 200}}
+    assert figures(converted) == json.loads(
+        cli(
+            "latency", "-", "--start", "post_time_ns", "--end", "cqe", "--json", input=converted
+        ).stdout
+    )
     assert "--clock" in cli(*POST_TO_CQE, input=text, status=1).stderr
 
 

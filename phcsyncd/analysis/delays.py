@@ -75,7 +75,8 @@ class Meter:
         stores = []
         for column, clock in ends:
             first, is_raw = len(self._names), clock or clock_column
-            self._names += [column] if is_raw else [column + TIME_SUFFIX, column + BOUND_SUFFIX]
+            stem = column.removesuffix(TIME_SUFFIX)
+            self._names += [column] if is_raw else [stem + TIME_SUFFIX, stem + BOUND_SUFFIX]
             self._places.append(range(first, len(self._names)))
             if is_raw and clock != REALTIME:
                 self._stamped.append(first)

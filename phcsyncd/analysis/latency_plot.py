@@ -18,6 +18,8 @@ POINTS = 2000
 #: Only the groups with the longest tails are drawn.
 MAX_CURVES = 9
 _POINTS_A_DECADE = 8
+#: Delays that spread over more medians than this would lie flat on a linear axis.
+_MOST_LINEAR = 20
 
 
 class _Peak(NamedTuple):
@@ -68,12 +70,18 @@ def plot(
     groups.sort(key=lambda pair: -Ranks([pair[1]]).percentile(9900))
     for name, pile in groups[:MAX_CURVES]:
         # A label that begins with _ would be left out.
-        tail.plot(*_curve(Ranks([pile])), linewidth=1, label=f" {printable(name):.40}")
+        tail.plot(*_curve(Ranks([pile])), linewidth=1, label=f" {printable(name) or '(blank)':.40}")
     nines = range(1, len(str(whole.count)))
     tail.set(xscale="log", xlabel="percentile", ylabel="delay (µs)")
     labels = [f"{100 - 10 ** (2 - n):.{max(n - 2, 0)}f}" for n in nines]
     tail.set_xticks([1, 2, *(10**n for n in nines)], ["0", "50", *labels])
     tail.minorticks_off()
+    median_ns = max(abs(whole.percentile(5000)), 1)
+    for axes in (over_time, tail) if whole.most - whole.least > _MOST_LINEAR * median_ns else ():
+        if whole.least > 0:
+            axes.set_yscale("log")
+        else:
+            axes.set_yscale("symlog", linthresh=median_ns / 1000)
     if groups:
         show_legend(tail)
     save(figure, out, kind)

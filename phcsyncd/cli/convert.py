@@ -120,6 +120,8 @@ def command(**arguments: Any) -> None:
     shared.check_within(given.near_ns, given.within_ns)
     if not (given.names or given.clock_column):
         raise click.UsageError("give --clock NAME, or for a table --clock-column COLUMN")
+    texts, history_paths = inputs.part_histories(given.texts, given.history_paths)
+    given = given._replace(texts=texts, history_paths=history_paths)
     if given.input_paths and all(map(os.path.exists, given.texts)):  # as from --input *.csv
         given = given._replace(input_paths=[*given.input_paths, *given.texts], texts=())
     if bool(given.texts) == bool(given.input_paths):

@@ -25,7 +25,7 @@ from phcsyncd.formats.codec import CaptureFormat, Format, IntervalFormat, Piece,
 from phcsyncd.formats.compression import Name, compressing
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.records import RAW_SUFFIXES
-from phcsyncd.formats.registry import CAPTURE_SUFFIXES, WRITERS
+from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, loosely
 
 _JOINED = "{} is a capture, which can't share an output; give a folder as --output"
@@ -177,7 +177,12 @@ def _as_table(opened: _Opened) -> Table:
 def _writer(table: Table, suffix: str, is_to_stdout: bool) -> str:
     if suffix in CAPTURE_SUFFIXES and suffix != table.file.suffix:
         raise Error(f"{table.file.name} is a table, and can't be a capture; give --output FILE.csv")
-    return ".csv" if is_to_stdout and table.codec.written_as else writer_for(table, suffix)
+    writer = ".csv" if is_to_stdout and table.codec.written_as else writer_for(table, suffix)
+    is_binary = writer not in ("", ".csv", suffix)
+    if suffix not in ("", table.file.suffix) and (is_binary or suffix in FOREIGN_SUFFIXES):
+        kind = writer[1:] or table.codec.name
+        show.warn(f"the output is {kind}, as {suffix} is none of {', '.join(WRITERS)}")
+    return writer
 
 
 def _check_capture(file: InputFile, suffix: str, input_count: int, is_to_terminal: bool) -> None:

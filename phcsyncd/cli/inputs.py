@@ -17,6 +17,7 @@ from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import GUESSED, Dialect, InputFile
 from phcsyncd.formats.registry import recognise
+from phcsyncd.history.records import SUFFIX as HISTORY_SUFFIX
 from phcsyncd.native import bulk
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -62,6 +63,12 @@ clock_column_option = click.option(
 allow_blank_option = click.option(
     "--allow-blank", is_flag=True, help="A blank cell or a null is no fault."
 )
+
+
+def part_histories(words: Sequence[str], histories: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Of `--history *.phch`, the option takes only the first. Move the others over to it."""
+    more = [word for word in words if histories and word.endswith(HISTORY_SUFFIX)]
+    return [word for word in words if word not in more], [*histories, *more]
 
 
 def check_paths(paths: Sequence[str]) -> None:

@@ -92,13 +92,15 @@ def command(**arguments: Any) -> None:
     A column with no clock must have been through `convert` already.
     """
     given = _Given(**arguments)
+    paths, history_paths = inputs.part_histories(given.paths, given.history_paths)
+    given = given._replace(paths=paths, history_paths=history_paths)
     _check(given)
     tally, groups = Tally(given.allow_blank), Groups()
     worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks()
     with contextlib.ExitStack() as stack:
         if given.plot_path:
             out = stack.enter_context(
-                open_output(given.plot_path, [*given.paths, *given.history_paths])
+                open_output(given.plot_path, [*given.paths, *given.history_paths], "--plot")
             )
         with inputs.naming_the_file(tally), contextlib.closing(_delays(given, tally)) as batches:
             for delays in batches:
@@ -124,6 +126,8 @@ def command(**arguments: Any) -> None:
 
 def _check(given: _Given) -> None:
     shared.check_within(given.near_ns, given.within_ns)
+    if not given.paths:
+        raise click.UsageError("give a FILE of stamps, beside the histories")
     if given.clock_column and all(end.clock for end in given.ends):
         raise click.UsageError("both columns have a clock, so --clock-column is for neither")
     if given.plot_path is not None:

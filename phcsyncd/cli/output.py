@@ -16,32 +16,34 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 @contextlib.contextmanager
-def open_output(path: str | None, inputs: Iterable[str | None] = ()) -> Iterator[BinaryIO]:
+def open_output(
+    path: str | None, inputs: Iterable[str | None] = (), flag: str = "--output"
+) -> Iterator[BinaryIO]:
     """None and "-" are standard output, and "-" among the inputs is standard input."""
     is_stdout = path in (None, "-")
     target = _stat(1 if is_stdout else path)
     for name in filter(None, inputs):
         read = _stat(0 if name == "-" else name)
         if target and read and stat.S_ISREG(target.st_mode) and os.path.samestat(target, read):
-            raise Error(f"the output would overwrite the input {name}; give another --output")
+            raise Error(f"the output would overwrite the input {name}; give another {flag}")
     if path is None or is_stdout:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     elif target and not stat.S_ISREG(target.st_mode):  # /dev/null or a pipe can't be renamed over
-        with _explain_no_room(path), open(path, "wb") as device:
+        with _explain_no_room(path, flag), open(path, "wb") as device:
             yield device
     else:
-        with _explain_no_room(path), _replace(os.path.realpath(path), target) as file:
+        with _explain_no_room(path, flag), _replace(os.path.realpath(path), target, flag) as file:
             yield file
 
 
 @contextlib.contextmanager
-def _replace(path: str, old: os.stat_result | None) -> Iterator[BinaryIO]:
+def _replace(path: str, old: os.stat_result | None, flag: str) -> Iterator[BinaryIO]:
     folder = os.path.dirname(path)
     scratch = os.path.join(folder, f".phcsyncd-{os.urandom(8).hex()}")
     with _exit_on_signals():
         try:
-            fd, is_named = _create(scratch, stat.S_IMODE(old.st_mode) if old else 0o666)
+            fd, is_named = _create(scratch, stat.S_IMODE(old.st_mode) if old else 0o666, flag)
             with open(fd, "wb") as file:
                 if old:
                     os.fchmod(fd, stat.S_IMODE(old.st_mode))
@@ -56,7 +58,7 @@ def _replace(path: str, old: os.stat_result | None) -> Iterator[BinaryIO]:
                 os.unlink(scratch)
 
 
-def _create(scratch: str, mode: int) -> tuple[int, bool]:
+def _create(scratch: str, mode: int, flag: str) -> tuple[int, bool]:
     """Return a new file, and whether it has its name yet. Not even SIGKILL leaves one with none."""
     folder = os.path.dirname(scratch)
     if os.path.isdir(_DESCRIPTORS):
@@ -65,7 +67,7 @@ def _create(scratch: str, mode: int) -> tuple[int, bool]:
     try:
         return os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
     except OSError as error:
-        raise Error(f"can't write in {folder}: {error.strerror}; give another --output") from None
+        raise Error(f"can't write in {folder}: {error.strerror}; give another {flag}") from None
 
 
 @contextlib.contextmanager
@@ -88,13 +90,13 @@ def _exit_on_signals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explain_no_room(path: str) -> Iterator[None]:
+def _explain_no_room(path: str, flag: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise Error(f"{path}: {error.strerror}; make room, or give another --output") from None
+        raise Error(f"{path}: {error.strerror}; make room, or give another {flag}") from None
 
 
 def _stat(what: int | str | None) -> os.stat_result | None:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
-from phcsyncd.answers import NO_BOUND, Time, Times, no_time, put
+from phcsyncd.answers import NO_BOUND, Time, Times, indexed_as, no_time, put
 from phcsyncd.clock.inverse import Stamp, as_time, no_stamp
 from phcsyncd.errors import (
     Error,
@@ -106,7 +106,7 @@ def convert_requests(
         (at, request("Convert", stamps=[*map(str, values[at : at + step])], **options))
         for at in range(0, max(len(values), 1), step)
     )
-    return Times(len(values)), requests
+    return indexed_as(stamps, Times(len(values))), requests
 
 
 def to_stamp_requests(clock: str, times_ns: Iterable[int]) -> list[bytes]:

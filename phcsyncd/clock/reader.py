@@ -4,7 +4,7 @@ from array import array
 from typing import Any, Self
 
 from phcsyncd import native
-from phcsyncd.answers import Time, Times
+from phcsyncd.answers import Time, Times, indexed_as
 from phcsyncd.clock import inverse, lookup
 from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.clock.inverse import Stamp
@@ -38,7 +38,7 @@ class Clock(native.Reader):
             self._open_store(), as_buffer(stamps), near_ns, to, within_ns=within_ns, checked=checked
         )
         self._follow_store(to)
-        return times
+        return indexed_as(stamps, times)
 
     def to_stamp(self, time_ns: int, *, checked: bool = False) -> Stamp:
         """Return the first stamp at or after a CLOCK_REALTIME, or raise NoTime.

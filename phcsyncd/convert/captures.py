@@ -34,6 +34,10 @@ _NO_DIRECTIONS = (
     "the capture does not say which packets were sent, so all were taken to have hardware stamps; "
     "to leave sent ones out, capture with `tcpdump -Q in`"
 )
+_COARSE = (
+    "the capture has its stamps only to {} ns, so its times are no better; next time capture with "
+    "`tcpdump --time-stamp-precision nano`"
+)
 _KEPT = (
     "sent packets keep their times, as Linux stamps them by the system clock; "
     "if the NIC stamped these, give --all-hardware"
@@ -222,7 +226,10 @@ class _Port:
         times = self._converter.convert(column)
         dates = Dates(times.time_ns, times.status.tobytes())
         if (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
-            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most)
+            lost_ns = interface.lost_ns * self._is_time
+            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + lost_ns)
+            if lost_ns:
+                self._tally.note(_COARSE.format(lost_ns))
         if self._hardware_check:
             self._hardware_check.add(column.values, dates.times_ns, column.where, may_be_sent)
             if may_be_sent and self._hardware_check.is_offset_telling:

@@ -84,15 +84,23 @@ def _in_turn(
 
 
 def _check_alike(first_name: str, first: Shape, name: str, shape: Shape) -> None:
-    def described(shape: Shape) -> str:
-        columns = f"has the columns {', '.join(shape.columns):.300}" if shape.columns else "is JSON"
-        return f"{columns} {shape.spelling:.300}".strip()
-
     if shape != first:
+        facts = zip(_facts(shape), _facts(first), strict=False)
+        ours, theirs = next((a, b) for a, b in facts if a != b)
         raise Error(
-            f"{name} {described(shape)}, but {first_name} {described(first)}; only tables of one "
-            "shape can follow each other, so give a folder as --output"
+            f"{name} {ours:.100}, but {first_name} {theirs:.100}; only tables of one shape can "
+            "follow each other, so give a folder as --output"
         )
+
+
+def _facts(shape: Shape) -> Iterator[str]:
+    yield f"is {shape.spelling}"
+    yield f"has {len(shape.columns)} columns"
+    yield from (f"has {name!r} as column {n}" for n, name in enumerate(shape.columns, 1))
+    yield from (
+        f"has {name!r} as {kind}" for name, kind in zip(shape.columns, shape.types, strict=False)
+    )
+    yield f"has stamps in {', '.join(shape.stamps)}"
 
 
 class TableConverter:

@@ -105,8 +105,8 @@ class _Table:
             batches = source(self._file, self._choose)
             empty = next(batches)
             names = distinct(empty.schema.names)
-            types = f"of the types {', '.join(map(str, empty.schema.types))}"
-            shape = Shape(tuple(names), tuple(names[i] for i in self._stamps), types)
+            types = tuple(map(_family, empty.schema.types))
+            shape = Shape(tuple(names), tuple(names[i] for i in self._stamps), "Arrow", types)
             yield self._batch(empty, 0)._replace(is_head=True, shape=shape)
             for batch in batches:
                 batch.validate(full=source is _ipc_batches)  # its offsets are as the file has them
@@ -116,8 +116,8 @@ class _Table:
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
             raise Error(
-                f"{self._file.name} can't be read as {name}, and may be damaged or cut short; "
-                f"write or copy it again: {str(error).strip():.200}"
+                f"{self._file.name} can't be read as {name}; if it is damaged or cut short, copy "
+                f"it again, and if pyarrow lacks a column's type, cast that: {error!s:.200}"
             ) from None
 
     def _choose(self, schema: Any) -> list[int]:
@@ -134,27 +134,30 @@ class _Table:
             return f"row {first + row}"
 
         def fields() -> list[Field]:
-            columns = zip(distinct(batch.schema.names), map(_decoded, batch.columns), strict=True)
+            columns = zip(
+                distinct(batch.schema.names), map(frames.decoded, batch.columns), strict=True
+            )
             return [Field(name, _kind(c.type), partial(_texts, c)) for name, c in columns]
 
-        labels = [[text or "" for text in _texts(_decoded(batch.column(i)))] for i in self._labels]
+        labels = [
+            [text or "" for text in _texts(frames.decoded(batch.column(i)))] for i in self._labels
+        ]
         stamps = [self._column(batch, i, where) for i in self._stamps]
         return Batch(stamps, labels=labels, fields=fields, record_batch=batch)
 
     def _column(self, batch: Any, index: int, where: Callable[[int], str]) -> Column:
-        pa, column = frames.pyarrow(), _decoded(batch.column(index))
+        pa, column = frames.pyarrow(), frames.decoded(batch.column(index))
         kind, is_time = column.type, pa.types.is_timestamp(column.type)
         if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
             values = frames.integers_in(column.view(pa.int64()) if is_time else column)
             found = Column(values, where, _mask(column, DOTTED * is_time))
             return unsigned(found) if values.format == "q" else found
-        if (_kind(kind) is Kind.TEXT and not pa.types.is_temporal(kind)) or pa.types.is_decimal(
-            kind
-        ):
+        is_exact = pa.types.is_decimal(kind) and kind.scale in (0, 9)
+        if is_exact or _family(kind) in ("string", "null"):
             return parse_cells([text or "" for text in _texts(column)], where)
         raise Error(
             f"{self._file.name}'s column {batch.schema.names[index]!r} is of {kind}, which can't "
-            "hold every stamp exactly; write it again from the original log, as uint64"
+            "hold every stamp exactly; write it as uint64, from the original log"
         )
 
 
@@ -167,10 +170,10 @@ def _mask(column: Any, present: int) -> bytes:
     )
 
 
-def _decoded(column: Any) -> Any:
-    return (
-        column.dictionary_decode() if frames.pyarrow().types.is_dictionary(column.type) else column
-    )
+def _family(kind: Any) -> str:
+    """The same for types that differ only in how they are laid out."""
+    kind = kind.value_type if frames.pyarrow().types.is_dictionary(kind) else kind
+    return str(frames.unviewed(kind)).replace("large_", "")
 
 
 def _kind(kind: Any) -> Kind:

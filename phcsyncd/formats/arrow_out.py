@@ -6,6 +6,7 @@ from typing import Any
 
 from phcsyncd import frames
 from phcsyncd.columns import WORDS
+from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Piece
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
 from phcsyncd.formats.table import SUFFIXES, TIME_SUFFIX
@@ -53,6 +54,20 @@ def _write(
     begin: Callable[[_Outbox, Any], Any],
     has_fixed_dictionaries: bool = False,
 ) -> Iterator[Piece]:
+    pa = frames.pyarrow()
+    try:
+        yield from _pieces(batches, begin, has_fixed_dictionaries)
+    except pa.ArrowException as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise Error(
+            f"a column can't be written in this format; give --output FILE.arrows: {error!s:.200}"
+        ) from None
+
+
+def _pieces(
+    batches: Iterator[Rows], begin: Callable[[_Outbox, Any], Any], has_fixed_dictionaries: bool
+) -> Iterator[Piece]:
     pa, out, batches = frames.pyarrow(), _Outbox(), settled(batches)
     first = next(batches)
     schema = _schema(first, has_fixed_dictionaries)
@@ -78,9 +93,7 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
     else:
         given, unsure = first.record_batch.schema, list(first.answers)
     fields = [
-        field.with_type(field.type.value_type)
-        if has_fixed_dictionaries and pa.types.is_dictionary(field.type)
-        else field
+        field.with_type(_roomy(field.type, has_fixed_dictionaries)).with_nullable(True)
         for field in given
     ]
     added = {name: column.type for name, column in _added(first).items()}
@@ -88,10 +101,28 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
     return frames.keeping_integers(schema, {*unsure, *added})
 
 
+def _roomy(kind: Any, has_fixed_dictionaries: bool) -> Any:
+    """A type that will also hold the later batches, whose dictionaries may be other and larger."""
+    pa = frames.pyarrow()
+    if not pa.types.is_dictionary(kind):
+        return kind
+    values = frames.unviewed(kind.value_type)
+    return values if has_fixed_dictionaries else pa.dictionary(pa.int32(), values, kind.ordered)
+
+
 def _record_batch(rows: Rows, schema: Any) -> Any:
     given = map(_array, rows.fields) if rows.record_batch is None else rows.record_batch.columns
-    columns = [*given, *_added(rows).values()]
-    return frames.pyarrow().RecordBatch.from_arrays(columns, schema=schema)
+    columns = map(_cast, [*given, *_added(rows).values()], schema.types)
+    return frames.pyarrow().RecordBatch.from_arrays(list(columns), schema=schema)
+
+
+def _cast(column: Any, kind: Any) -> Any:
+    if column.type == kind:
+        return column
+    is_dictionary = frames.pyarrow().types.is_dictionary
+    if is_dictionary(kind) and not is_dictionary(column.type):
+        return column.cast(kind.value_type).dictionary_encode().cast(kind)
+    return (column if is_dictionary(kind) else frames.decoded(column)).cast(kind)
 
 
 def _added(rows: Rows) -> dict[str, Any]:

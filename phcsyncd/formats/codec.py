@@ -23,8 +23,10 @@ class Shape(NamedTuple):
     columns: tuple[str, ...]
     #: The names of those that are converted.
     stamps: tuple[str, ...]
-    #: Its types, or if it is to be rendered, its encoding and delimiter.
-    spelling: str = ""
+    #: Its kind of format, and if it is to be rendered, its encoding and delimiter.
+    spelling: str
+    #: Its columns', if its format has them.
+    types: tuple[str, ...] = ()
 
 
 class Batch(NamedTuple):
@@ -87,6 +89,8 @@ class Interface:
         #: The format can have no other, so its times can't be left as they were.
         self.is_sole, self.comments = is_sole, comments
         self._units_per_s, self._offset_s = units_per_s, offset_s
+        #: How much of a time the file may have cut off.
+        self.lost_ns = -(-(10**9) // units_per_s) if units_per_s < 10**9 else 0
 
     def as_ns(self, count: int) -> int:
         """The file's own reading of a count; 0 if that is not a time."""

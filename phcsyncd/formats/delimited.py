@@ -25,7 +25,7 @@ from phcsyncd.formats.csv_records import (
     split_records,
     trimmed,
 )
-from phcsyncd.formats.fields import Field, Kind, distinct
+from phcsyncd.formats.fields import Field, Kind, Texts, distinct
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
@@ -65,7 +65,8 @@ class _Rows:
     def head(self) -> Batch:
         file, (delimiter, _, columns, _, _) = self._file, self._layout
         text = self._new_head(self._head_lines) if self._wanted.is_written else ""
-        spelling = f"in {file.encoding.name}, parted by {delimiter!r}" * self._wanted.is_rendered
+        dialect = f" in {file.encoding.name}, parted by {delimiter!r}"
+        spelling = "delimited text" + dialect * self._wanted.is_rendered
         shape = Shape(tuple(self._names), tuple(self._names[i] for i in columns), spelling)
         fields = partial(self._fields, lambda _: [])
         return _head(file, text, len(columns))._replace(fields=fields, shape=shape)
@@ -210,8 +211,9 @@ class _Rows:
         return Batch(columns, render, labels, partial(self._fields, cells_of))
 
     def _fields(self, cells_of: Callable[[int], list[str]]) -> list[Field]:
-        def texts(i: int) -> list[str | None]:
-            return [cell or None for cell in self._file.all_readable(cells_of(i))]
+        def texts(i: int) -> Texts:
+            cells = self._file.all_readable(cells_of(i))
+            return cells if all(cells) else [cell or None for cell in cells]
 
         kinds = dict.fromkeys(self._layout.columns, Kind.UNKNOWN_STAMPS)
         names = enumerate(self._names)

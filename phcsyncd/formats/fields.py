@@ -76,13 +76,19 @@ _ARE_REALS = _each(
     r"(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"
 )
 _ARE_BOOLS = _each("true|false")
-#: A number with fewer characters than this fits 64 bits, signed or not.
-_LONG_INTEGER = 19
+#: A number with fewer characters than this fits 64 bits, signed or not. None has the second.
+_LONG_INTEGER, _LONGEST_NUMBER = 19, 64
 #: In the order that they are preferred.
 _CANDIDATES = {
     Kind.UNKNOWN: (Kind.INT, Kind.UINT, Kind.REAL, Kind.BOOL),
     Kind.UNKNOWN_STAMPS: (Kind.UINT,),
 }
+
+
+def _are_plain_digits(lines: str) -> bool:
+    """The usual case, which the pattern would take longer over than all else."""
+    data = b"\n" + lines.encode()
+    return not data.translate(None, b"\n0123456789") and not re.search(rb"\n0[0-9]", data)
 
 
 def _still_fit(kinds: Sequence[Kind], texts: Texts) -> list[Kind]:
@@ -93,8 +99,10 @@ def _still_fit(kinds: Sequence[Kind], texts: Texts) -> list[Kind]:
     if lines.count("\n") > len(cells):
         return []
     longest = max(map(len, cells))
+    if longest > _LONGEST_NUMBER:
+        return []
     fits = {Kind.BOOL: _ARE_BOOLS(lines)}
-    if _ARE_INTEGERS(lines):
+    if _are_plain_digits(lines) or _ARE_INTEGERS(lines):
         numbers = list(map(int, cells)) if longest >= _LONG_INTEGER else [-("-" in lines)]
         fits[Kind.INT] = min(numbers) >= -(2**63) and max(numbers) < 2**63
         fits[Kind.UINT] = min(numbers) >= 0 and max(numbers) < 2**64
@@ -163,4 +171,6 @@ def _taken_back(
 
 
 def _as(kind: Kind, texts: Texts) -> Texts:
-    return texts if kind is Kind.TEXT else [text.strip() if text else None for text in texts]
+    if kind is Kind.TEXT or (all(texts) and " " not in "".join(filter(None, texts))):
+        return texts
+    return [text.strip() if text else None for text in texts]

@@ -58,7 +58,7 @@ class _Lines:
     def batches(self) -> Iterator[Batch]:
         if _ARRAY.match(self._file.opening):
             raise Error(f"{self._file.name} is one JSON array; " + _CURE.format("'.[]'"))
-        spelling = f"in {self._file.encoding.name}" * self._is_rendered
+        spelling = "JSON Lines" + f" in {self._file.encoding.name}" * self._is_rendered
         shape, columns = (
             Shape((), tuple(self._wanted), spelling),
             [Column.empty()] * len(self._wanted),
@@ -180,5 +180,5 @@ JSONL = TableFormat(
     _recognises,
     lambda *given: _Lines(*given).batches(),
     is_text=True,
-    renders_as=lambda file, suffix: suffix in _SUFFIXES,
+    renders_as=lambda file, suffix: suffix in (*_SUFFIXES, ".json"),
 )

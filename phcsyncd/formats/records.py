@@ -130,7 +130,7 @@ def _read(
             fields=lambda: [member.field(data, size) for member in members],
         )
 
-    shape = Shape(tuple(names), tuple(member.name for member in stamps), "as binary records")
+    shape = Shape(tuple(names), tuple(member.name for member in stamps), "binary records")
     yield batch(b"", 0)._replace(is_head=True, shape=shape)
     count, rest = 0, b""
     for chunk in file.chunks(size=max(CHUNK_BYTES, size)):

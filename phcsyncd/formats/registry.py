@@ -28,11 +28,13 @@ _ALL: tuple[Format, ...] = (
 WRITERS: dict[str, Callable[[Iterator[Rows]], Iterator[Piece]]] = {
     ".csv": partial(text_out.write_delimited, delimiter=","),
     ".tsv": partial(text_out.write_delimited, delimiter="\t"),
-    **dict.fromkeys([".jsonl", ".ndjson"], text_out.write_jsonl),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], text_out.write_jsonl),
     **dict.fromkeys([".parquet", ".pq"], arrow_out.write_parquet),
     **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow_out.write_ipc_file),
     ".arrows": arrow_out.write_ipc_stream,
 }
+#: Of formats that users may expect, and that are not written.
+FOREIGN_SUFFIXES = (".xlsx", ".xls", ".zip", ".7z", ".tar", ".lz4", ".orc", ".avro", ".npy", ".bin")
 CAPTURE_SUFFIXES = (".pcap", ".pcapng")
 
 #: Those that hold stamps, by the name that `--format` gives.
@@ -76,7 +78,10 @@ def _refuse_binary(file: InputFile) -> None:
     if inner := compression_of(file.head):
         raise Error(f"{file.name} is compressed twice; undo one, as with `{inner.program} -d`")
     if file.head.startswith(_WORKBOOKS):
-        raise Error(f"{file.name} is a workbook, which rounds stamps; use the original log")
+        raise Error(
+            f"{file.name} is a zip archive, which must be unpacked, or a workbook, which rounds "
+            "stamps; use the original log"
+        )
     for name, pattern in _WIDE_TEXTS.items():
         if not file.encoding.bom and pattern.fullmatch(file.head[:_WIDE_TEXT_BYTES]):
             raise Error(

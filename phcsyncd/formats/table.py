@@ -33,6 +33,7 @@ class NoSuchColumn(Error):
         self, file_name: str, wanted: Sequence[str], found: Sequence[str], cure: str = ""
     ) -> None:
         names = ", ".join(name[:40] for name in found[:20]) or "none"
+        names += f" and {len(found) - 20} more" * (len(found) > 20)
         what = f"has no column {' and '.join(map(repr, wanted))}" if wanted else "needs --column"
         super().__init__(f"{file_name} {what}; its columns are: {names}{cure}")
 

@@ -32,9 +32,10 @@ def write_delimited(batches: Iterator[Rows], delimiter: str) -> Iterator[Piece]:
 
 def _quoted(texts: Sequence[str | None], delimiter: str) -> list[str]:
     cells = [text or "" for text in texts]
-    needs_quotes = re.compile(f'[{delimiter}"\r\n]').search
-    if not needs_quotes("".join(cells)):
+    marks = delimiter + '"\r\n'
+    if not any(map("".join(cells).__contains__, marks)):
         return cells
+    needs_quotes = re.compile(f"[{marks}]").search
     return ['"' + cell.replace('"', '""') + '"' if needs_quotes(cell) else cell for cell in cells]
 
 

@@ -126,7 +126,7 @@ class Scan:
             self._complain(f"{self._path} is empty; any other files are still used")
         elif not offset and not self._is_day_file:
             raise NotAHistory(
-                f"{self._path} is not a phcsyncd history; "
+                f"{self._path} is not a phcsyncd history, or must first be uncompressed; "
                 "give a state directory or an export, as a file and not a pipe"
             )
         torn = (self._size - offset) % RECORD_BYTES
