@@ -32,10 +32,13 @@ names = "time_ns", "bound_ns", "status"
 added = {f"stamp_{name}": np.asarray(getattr(times, name)) for name in names}
 frame.hstack(pl.DataFrame(added)).write_csv(target)
 """
-#: It reads the result itself, so that its table has that shape and those values at no cost.
+#: The stamps stand in for the times, and two other columns for the bounds and the statuses.
 PYARROW = """
 import sys, pyarrow.parquet as pq
-pq.write_table(pq.ParquetFile(sys.argv[1]).read(), sys.argv[2])
+table = pq.ParquetFile(sys.argv[1]).read()
+for name, like in (("time_ns", "stamp"), ("bound_ns", "bytes"), ("status", "bytes")):
+    table = table.append_column(name, table[like])
+pq.write_table(table, sys.argv[2])
 """
 #: The delays in ticks, so it is spared the conversion and the bounds.
 POLARS_LATENCY = """
@@ -127,7 +130,7 @@ class Bench:
         write(small, ROWS // 10)
         ours, rounds = ours or self.convert, []
         for _ in range(ROUNDS):
-            commands = ours(small, copy), ours(large, out), theirs(large, out, copy)
+            commands = ours(small, copy), ours(large, out), theirs(large, copy)
             for path in (out, copy):
                 path.unlink(missing_ok=True)  # freeing an old output is no part of the work
             rounds.append(list(map(cost, commands)))
@@ -161,7 +164,7 @@ class Bench:
         python = sys.executable, "-c"
         self.case(
             *("CSV", write_csv, ".csv", "Polars `read_csv`, `convert_many`, `write_csv`"),
-            *(lambda path, _, copy: [*python, POLARS_CSV, self.day, path, copy], 1, 100),
+            *(lambda path, copy: [*python, POLARS_CSV, self.day, path, copy], 1, 100),
         )
         for kind, write, name in (
             ("pcap", write_pcap, "nsecpcap"),
@@ -170,15 +173,20 @@ class Bench:
             editcap = ["editcap", "-F", name, "-t", "1"]
             self.case(
                 *(kind, write, f".{kind}", "`editcap -t`"),
-                *(lambda path, _, copy, editcap=editcap: [*editcap, path, copy], 0.6, 100),
+                *(lambda path, copy, editcap=editcap: [*editcap, path, copy], 0.6, 100),
             )
         self.case(
-            *("Parquet", write_parquet, ".parquet", "pyarrow reading and writing the result"),
-            *(lambda _, out, copy: [*python, PYARROW, out, copy], 1.5, 400),
+            *(
+                "Parquet",
+                write_parquet,
+                ".parquet",
+                "pyarrow reading, and writing the result's shape",
+            ),
+            *(lambda path, copy: [*python, PYARROW, path, copy], 1.5, 400),
         )
         self.case(
             *("`latency` on CSV", write_pairs, ".csv", "the same percentiles in Polars"),
-            *(lambda path, *_: [*python, POLARS_LATENCY, path], 1, 100 + 16 * ROWS // 10**6),
+            *(lambda path, _: [*python, POLARS_LATENCY, path], 1, 100 + 16 * ROWS // 10**6),
             self.latency,
         )
 

@@ -52,6 +52,9 @@ class Ranks:
         if rank in (1, self.count):
             return self.least if rank == 1 else self.most
         low, span = self.least, self.most - self.least
+        lowest = self._below(low, 1, min(span + 1, 1 << self._bits))
+        if rank <= lowest[-1]:  # as all but a few outliers usually are
+            return low + bisect.bisect_left(lowest, rank) - 1
         while span:
             shift = (span.bit_length() - 1) // self._bits * self._bits
             below = self._below(low, 1 << shift, (span >> shift) + 1)

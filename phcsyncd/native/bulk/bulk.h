@@ -39,4 +39,6 @@ static inline int shrink(PyObject *array, size_t bytes)
     return PyByteArray_Resize(array, (Py_ssize_t)bytes) == 0;
 }
 
+static inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
 static inline PyObject *unfit(void) { return PyErr_Format(PyExc_ValueError, "unfit arguments"); }

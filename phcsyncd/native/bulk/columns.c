@@ -1,38 +1,70 @@
 /* Columns of integers: their outline, and their rows picked or put in groups. */
 #include "bulk.h"
 
+/* Outline in __init__.py. Values are shifted by a bias, so that signed ones compare as unsigned. */
+typedef struct {
+    uint64_t present, first, last, least, most, rise, fall;
+} Outline;
+
+static Outline outline_of(const u64 *values, size_t count, uint64_t bias, uint64_t absent)
+{
+    Outline found = {0, bias, bias, bias, bias, 0, 0};
+
+    for (size_t i = 0; i < count; i++) {
+        uint64_t value = values[i] ^ bias;
+
+        if (values[i] == absent)
+            continue;
+        if (!found.present++)
+            found.first = found.last = found.least = found.most = value;
+        found.least = phcsync_min_(found.least, value);
+        found.most = larger(found.most, value);
+        found.rise = larger(found.rise, value - phcsync_min_(value, found.last));
+        found.fall = larger(found.fall, found.last - phcsync_min_(value, found.last));
+        found.last = value;
+    }
+    return found;
+}
+
+#ifdef PHCSYNC_AVX2_
+/* The same for one or more values, in a form that the compiler can vectorise. It holds only if
+ * `present` is all of them. */
+__attribute__((target("avx2"))) static Outline outline_whole(const u64 *values, size_t count, uint64_t bias,
+                                                              uint64_t absent)
+{
+    uint64_t first = values[0] ^ bias, least = first, most = first, rise = 0, fall = 0;
+    uint64_t present = values[0] != absent;
+
+    for (size_t i = 1; i < count; i++) {
+        uint64_t value = values[i] ^ bias, last = values[i - 1] ^ bias, lower = phcsync_min_(value, last);
+
+        present += values[i] != absent;
+        least = phcsync_min_(least, value), most = larger(most, value);
+        rise = larger(rise, value - lower), fall = larger(fall, last - lower);
+    }
+    return (Outline){present, first, values[count - 1] ^ bias, least, most, rise, fall};
+}
+#endif
+
 static PyObject *outline(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
-    uint64_t absent, least = UINT64_MAX, most = 0, rise = 0, fall = 0;
+    uint64_t absent;
     int is_signed;
+    Outline found = {0};
 
     if (!PyArg_ParseTuple(args, "y*pK", &column, &is_signed, &absent))
         return NULL;
-    const u64 *at = column.buf, *end = at + COUNT(column, u64);
-    const uint64_t bias = (uint64_t)is_signed << 63; /* with it, signed values compare as unsigned */
-    while (at < end && *at == absent)
-        at++;
-    uint64_t first = at < end ? *at ^ bias : bias, last = first;
-    size_t count = end - at;
-    for (; at < end; at++) {
-        uint64_t value = *at ^ bias;
-
-        if (*at == absent) {
-            count--;
-        } else if (value >= last) {
-            rise = value - last > rise ? value - last : rise;
-            most = value > most ? value : most;
-            last = value;
-        } else {
-            fall = last - value > fall ? last - value : fall;
-            least = value < least ? value : least;
-            last = value;
-        }
-    }
-    least = phcsync_min_(least, first), most = count ? most : first;
-    return Py_BuildValue(is_signed ? "nLLLLKK" : "nKKKKKK", count, first ^ bias, last ^ bias, least ^ bias,
-                         most ^ bias, rise, fall);
+    const size_t count = COUNT(column, u64);
+    const uint64_t bias = (uint64_t)is_signed << 63;
+#ifdef PHCSYNC_AVX2_
+    if (count && __builtin_cpu_supports("avx2"))
+        found = outline_whole(column.buf, count, bias, absent);
+#endif
+    if (!count || found.present < count)
+        found = outline_of(column.buf, count, bias, absent);
+    return Py_BuildValue(is_signed ? "KLLLLKK" : "KKKKKKK", found.present, found.first ^ bias, found.last ^ bias,
+                         found.least ^ bias, found.most ^ bias, found.rise, found.fall);
 }
 
 static PyObject *overlay(PyObject *module, PyObject *args)
@@ -139,13 +171,17 @@ static PyObject *count_bins(PyObject *module, PyObject *args)
     const i64 *values = column.buf;
     u64 *counts = bins.buf;
     const size_t count = COUNT(column, i64), bin_count = COUNT(bins, u64);
+    /* Dividing 64 bits can take longer than all the rest. */
     const int shift = width & (width - 1) ? -1 : __builtin_ctzll(width);
     for (size_t row = 0; row < count; row++) {
-        uint64_t past = (uint64_t)values[row] - low, bin = shift < 0 ? past / width : past >> shift;
-        int is_below = values[row] < (int64_t)low;
+        uint64_t past = (uint64_t)values[row] - low;
 
-        below += is_below;
-        if ((bin < bin_count) & !is_below)
+        if (values[row] < (int64_t)low) {
+            below++;
+            continue;
+        }
+        uint64_t bin = shift >= 0 ? past >> shift : (past | width) >> 32 ? past / width : (uint32_t)past / (uint32_t)width;
+        if (bin < bin_count)
             counts[bin]++;
     }
     return PyLong_FromSize_t(below);

@@ -73,8 +73,6 @@ static int has_rows(const End *end, size_t count)
 
 #define AT(type, buffer) (((const type *)(buffer).buf)[row])
 
-static uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
-
 static PyObject *narrow_bounds(PyObject *module, PyObject *args)
 {
     __attribute__((cleanup(release_end))) End a = {0}, b = {0};
