@@ -67,7 +67,7 @@ def test_a_folder_gets_each_input_by_its_own_name_whatever_befalls_another(tmp_p
     assert str(T0).encode() in gzip.decompress((out / "a/log.gz").read_bytes())
     assert "bad.csv needs --column" in said and "b/log.gz: 1 stamps: 1 out_of_range" in said
     assert "overwrite" in cli(*CONVERT, "--input", *paths, "--output", tmp_path, status=1).stderr
-    assert "twice" in cli(*CONVERT, "--input", paths[0], paths[0], status=2).stderr
+    assert "twice" in cli(*CONVERT, "--input", paths[0], paths[0]).stderr
     assert "is a folder" in cli(*CONVERT, "--input", out, status=1).stderr
 
 

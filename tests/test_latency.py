@@ -4,6 +4,8 @@ from array import array
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -161,6 +163,14 @@ def test_groups_and_the_worst_rows_over_several_files_as_polars_has_them(tmp_pat
         assert row["place"].startswith(f"{paths[index // 20_000]}: ")
         assert row["place"].endswith(f" {number}") and row["group"] == str(qp)
         assert (row["delay_ns"], row["start_ns"]) == (4 * (cqe - post), str(time_of(post)))
+
+
+def test_parquet_columns_that_share_a_name_are_told_apart_by_number(tmp_path):
+    pq.write_table(pa.table([[T0], [T0 + 1], [T0 + 10]], names=["a", "a", "b"]), tmp_path / "a")
+    done = cli(
+        "latency", tmp_path / "a", "--start", 2, "--end", "b", "--clock", "realtime", "--json"
+    )
+    assert json.loads(done.stdout)["delay_ns"]["max"] == 9
 
 
 def test_each_row_may_name_its_clock():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import click
 
+from phcsyncd.analysis.figures import KINDS
 from phcsyncd.analysis.summary import Summary, summarise
 from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import show
@@ -133,7 +134,7 @@ def plot_command(
     from phcsyncd.analysis.plot import plot
 
     kind = PurePath(output_path).suffix.lower().removeprefix(".")
-    if kind not in ("png", "svg"):
+    if kind not in KINDS:
         raise click.UsageError("--output must end in .png or .svg")
     warn = _warn_once()
     clocks = [

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from phcsyncd.cli import show
 from phcsyncd.cli.held import written_ns
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.tally import Tally
@@ -78,7 +79,9 @@ def check_paths(paths: Sequence[str]) -> None:
         if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
             raise Error(f"{path} is a folder; name its files, as with {os.path.join(path, '*')}")
         if (real := os.path.realpath(path)) in seen:
-            raise click.UsageError(f"the input {path} is given twice; give it once")
+            if path == "-":
+                raise click.UsageError("standard input can be read only once; give - once")
+            show.warn(f"the input {path} is given twice")
         seen.add(real)
 
 

@@ -33,7 +33,9 @@ def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
         )
         schema = parquet.schema_arrow
         indices = choose(schema)
-        names = None if len(indices) == len(schema) else [schema.names[i] for i in indices]
+        # pyarrow chooses columns by name, which would take both of two that share one.
+        is_whole = len(indices) == len(schema) or len(set(schema.names)) < len(schema)
+        names = None if is_whole else [schema.names[i] for i in indices]
         yield _empty(schema).select(indices)
         for number in range(parquet.num_row_groups):
             read = partial(
@@ -44,7 +46,8 @@ def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
             if not all(map(_is_fixed, (schema.types[i] for i in indices))):
                 probe = next(read(batch_size=_PROBED_ROWS), None)
                 row_bytes = max(row_bytes, _row_bytes(file, probe) if probe else 0)
-            yield from read(batch_size=_rows_at_once(row_bytes))
+            for batch in read(batch_size=_rows_at_once(row_bytes)):
+                yield batch.select(indices) if is_whole else batch
 
 
 def _ipc_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:

@@ -28,7 +28,7 @@ read_texts = _loops.read_texts
 split_rows = _loops.split_rows
 subtract_times = _loops.subtract_times
 
-#: The size of text.c's Piece: its bytes, and then their number in the last.
+#: The size of answers.c's Piece: its bytes, and then their number in the last.
 PIECE_BYTES = 32
 
 

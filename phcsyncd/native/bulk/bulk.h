@@ -16,8 +16,10 @@ typedef int64_t i64 __attribute__((aligned(1), may_alias));
 enum { DOTTED = 253, BLANK = 254, INVALID = 255 };
 
 #define NS_PER_S 1000000000ULL
+#define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
 
-extern PyMethodDef text_functions[], column_functions[], packet_functions[], delay_functions[];
+extern PyMethodDef text_functions[], answer_functions[], column_functions[];
+extern PyMethodDef packet_functions[], delay_functions[];
 
 static inline void drop(PyObject **object) { Py_XDECREF(*object); }
 

@@ -63,8 +63,8 @@ static PyObject *outline(PyObject *module, PyObject *args)
 #endif
     if (!count || found.present < count)
         found = outline_of(column.buf, count, bias, absent);
-    return Py_BuildValue(is_signed ? "KLLLLKK" : "KKKKKKK", found.present, found.first ^ bias, found.last ^ bias,
-                         found.least ^ bias, found.most ^ bias, found.rise, found.fall);
+    return Py_BuildValue(is_signed ? "KLLLLKK" : "KKKKKKK", found.present, found.first ^ bias,
+                         found.last ^ bias, found.least ^ bias, found.most ^ bias, found.rise, found.fall);
 }
 
 static PyObject *overlay(PyObject *module, PyObject *args)
@@ -158,6 +158,9 @@ static PyObject *rows_above(PyObject *module, PyObject *args)
     return shrink(result, found * sizeof *rows) ? Py_NewRef(result) : NULL;
 }
 
+/* On older processors, dividing 64 bits takes longer than all the rest of a count. */
+static uint64_t quotient(uint64_t a, uint64_t b) { return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b; }
+
 static PyObject *count_bins(PyObject *module, PyObject *args)
 {
     BORROWED column = {0}, bins = {0};
@@ -171,7 +174,6 @@ static PyObject *count_bins(PyObject *module, PyObject *args)
     const i64 *values = column.buf;
     u64 *counts = bins.buf;
     const size_t count = COUNT(column, i64), bin_count = COUNT(bins, u64);
-    /* Dividing 64 bits can take longer than all the rest. */
     const int shift = width & (width - 1) ? -1 : __builtin_ctzll(width);
     for (size_t row = 0; row < count; row++) {
         uint64_t past = (uint64_t)values[row] - low;
@@ -180,7 +182,7 @@ static PyObject *count_bins(PyObject *module, PyObject *args)
             below++;
             continue;
         }
-        uint64_t bin = shift >= 0 ? past >> shift : (past | width) >> 32 ? past / width : (uint32_t)past / (uint32_t)width;
+        uint64_t bin = shift >= 0 ? past >> shift : quotient(past, width);
         if (bin < bin_count)
             counts[bin]++;
     }

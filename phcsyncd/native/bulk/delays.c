@@ -89,10 +89,12 @@ static PyObject *narrow_bounds(PyObject *module, PyObject *args)
         return unfit();
     const uint64_t per_interval = (1ULL << PHCSYNC_RATE_BITS_) / interval_ns + 1;
     for (size_t row = 0; row < count; row++) {
-        uint64_t ahead = AT(u64, b.stamps) - AT(u64, a.stamps), a_ns = AT(u64, a.bounds), b_ns = AT(u64, b.bounds);
+        uint64_t ahead = AT(u64, b.stamps) - AT(u64, a.stamps);
+        uint64_t a_ns = AT(u64, a.bounds), b_ns = AT(u64, b.bounds);
         uint64_t ticks = phcsync_min_(ahead & wrap_mask, -ahead & wrap_mask);
         /* By both, as a step between the two may shorten one, and a wrap the other. */
-        uint64_t apart_ns = larger(phcsync_apart_(AT(u64, a.times), AT(u64, b.times)), phcsync_scale_(ticks, rate));
+        uint64_t apart_ns = larger(phcsync_apart_(AT(u64, a.times), AT(u64, b.times)),
+                                   phcsync_scale_(ticks, rate));
 
         if (AT(uint8_t, a.statuses) != PHCSYNC_SETTLED || AT(uint8_t, b.statuses) != PHCSYNC_SETTLED ||
             AT(u32, a.epochs) != AT(u32, b.epochs) || apart_ns >= interval_ns || (a_ns | b_ns) >> 32)

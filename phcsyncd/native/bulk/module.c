@@ -14,14 +14,15 @@ static PyObject *keep_heap(PyObject *module, PyObject *unused)
 }
 
 static PyMethodDef functions[] = {{"keep_heap", keep_heap, METH_NOARGS, NULL}, {NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "phcsyncd.native.bulk._loops", NULL, -1, functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "phcsyncd.native.bulk._loops", NULL, -1,
+                                        functions};
 
 PyMODINIT_FUNC PyInit__loops(void)
 {
     OWNED module = PyModule_Create(&definition);
 
     if (!module || PyModule_AddFunctions(module, text_functions) ||
-        PyModule_AddFunctions(module, column_functions) ||
+        PyModule_AddFunctions(module, answer_functions) || PyModule_AddFunctions(module, column_functions) ||
         PyModule_AddFunctions(module, packet_functions) || PyModule_AddFunctions(module, delay_functions))
         return NULL;
     return Py_NewRef(module);

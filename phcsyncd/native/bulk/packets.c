@@ -242,7 +242,8 @@ static PyObject *as_packet_blocks(PyObject *module, PyObject *args)
             return unfit();
         size_t captured = get(&from, at + RECORD_CAPTURED), length = LEAST_BLOCK_BYTES + padded(captured);
         uint64_t count = ((const u64 *)counts.buf)[i];
-        const uint32_t head[] = {PACKET, length, 0, count >> 32, count, captured, get(&from, at + RECORD_LENGTH)};
+        const uint32_t head[] = {PACKET, length, 0, count >> 32, count, captured,
+                                 get(&from, at + RECORD_LENGTH)};
 
         for (size_t word = 0; word < sizeof head / sizeof *head; word++)
             set(&to, done + 4 * word, head[word]);
