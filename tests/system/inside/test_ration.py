@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -52,9 +53,11 @@ class TimeDaemons:
 
 
 def starves_chronyd():
-    with contextlib.suppress(OSError):
-        for _ in range(RATION_PER_S):
+    """chronyd's last read frees its place just before its next, so the greed must not pause."""
+    for _ in range(4 * RATION_PER_S):
+        with contextlib.suppress(OSError):
             ENA.phc()
+        time.sleep(0.001)  # or our own refusals would push chronyd's out of the log
     return "refused a read to chronyd" in run("dmesg").stdout
 
 
