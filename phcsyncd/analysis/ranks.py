@@ -1,6 +1,7 @@
 """Exact percentiles of many integers, in eight bytes each and with no sorting."""
 
 import bisect
+import mmap
 from array import array
 from collections.abc import Sequence
 from functools import cache
@@ -9,8 +10,8 @@ from itertools import accumulate
 from phcsyncd.answers import NO_TIME
 from phcsyncd.native import bulk
 
-#: A buffer that grew without end would be copied, or leave holes in the heap.
-_PIECE_BYTES = 1 << 15
+#: So much gets pages of its own. On the heap, the holes beside it would add an eighth.
+_PIECE_BYTES = 1 << 16
 #: A pass over the values counts them into up to 2 to this many bins.
 _LEAST_BIN_BITS, _MOST_BIN_BITS = 4, 16
 
@@ -19,18 +20,20 @@ class Pile:
     """Keeps int64s."""
 
     def __init__(self) -> None:
-        self._full: list[bytes] = []
+        self._full: list[mmap.mmap] = []
         self._open = bytearray()
 
     def add(self, values: memoryview) -> None:
         self._open += values
         if len(self._open) >= _PIECE_BYTES:
-            self._full.append(bytes(self._open))
-            self._open.clear()
+            size = len(self._open) // mmap.PAGESIZE * mmap.PAGESIZE
+            self._full.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            self._full[-1][:] = memoryview(self._open)[:size]
+            self._open = self._open[size:]
 
     @property
-    def pieces(self) -> list[bytes | bytearray]:
-        return [*self._full, self._open]
+    def pieces(self) -> list[memoryview]:
+        return [*(memoryview(piece) for piece in self._full), memoryview(self._open)]
 
 
 class Ranks:
