@@ -173,6 +173,14 @@ def test_parquet_columns_that_share_a_name_are_told_apart_by_number(tmp_path):
     assert json.loads(done.stdout)["delay_ns"]["max"] == 9
 
 
+def test_groups_that_look_alike_are_one_or_are_pointed_out():
+    rows = (f"{name},{T0},{T0 + 5}\n" for name in ("\xe9", " e\u0301", "\xc9"))
+    options = "--clock", "realtime", "--by", "who", "--json"
+    done = cli(*POST_TO_CQE, *options, input="who,post,cqe\n" + "".join(rows))
+    assert {n: g["rows"] for n, g in json.loads(done.stdout)["groups"].items()} == {"é": 2, "É": 1}
+    assert "'é' and 'É' are two groups" in done.stderr
+
+
 def test_each_row_may_name_its_clock():
     text = f"port,post,cqe\nnic,{FIRST},{FIRST + 100}\nnic.phc,{T0 + 38 * S},{T0 + 38 * S + 100}\n"
     got = figures(text, "--clock-column", "port", "--by", "port", "--history", HISTORY)["groups"]

@@ -2,6 +2,7 @@
 
 import heapq
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from phcsyncd.analysis.delays import Delays
 from phcsyncd.analysis.ranks import Pile, Ranks
 from phcsyncd.answers import NO_TIME
-from phcsyncd.convert.groups import Labels
+from phcsyncd.convert.groups import Labels, as_label
 from phcsyncd.native import bulk
 
 #: In ten-thousandths.
@@ -86,6 +87,15 @@ class Groups:
         named = {name: self._groups[code] for code, name in enumerate(self._labels.names)}
         return {name: named[name] for name in sorted(named, key=_natural)}
 
+    def lookalikes(self) -> tuple[str, str] | None:
+        """Two names that differ only in letter case or width, and so may be meant as one."""
+        seen: dict[str, str] = {}
+        for name in self._labels.names:
+            first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+            if first != name:
+                return first, name
+        return None
+
 
 def _natural(name: str) -> str:
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
@@ -121,7 +131,7 @@ class Worst:
                 delays.bound_ns[i] if delays.bound_ns else None,
                 delays.start_ns[row] if delays.start_ns else None,
                 prefix + delays.where(row),
-                delays.labels[row].strip() if delays.labels else None,
+                as_label(delays.labels[row]) if delays.labels else None,
             )
             (heapq.heappush if len(heap) < self._count else heapq.heappushpop)(heap, slow)
         self._seen += len(delays_ns)

@@ -118,6 +118,10 @@ def command(**arguments: Any) -> None:
             latency_plot.plot(
                 peaks, groups.every, groups.by_name(), out, _plot_kind(given.plot_path)
             )
+    if pair := groups.lookalikes():
+        show.warn(
+            "{!r:.64} and {!r:.64} are two groups; if they are one, spell them alike".format(*pair)
+        )
     by_name = {name: statistics([group]) for name, group in groups.by_name().items()}
     (_print_json if given.as_json else _print)(whole, by_name, worst.rows, given.by)
     if tally.untimed:

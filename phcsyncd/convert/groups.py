@@ -1,5 +1,6 @@
 """Sorts a batch's rows into groups by a column of text, such as one that names their clocks."""
 
+import unicodedata
 from array import array
 from collections.abc import Sequence
 
@@ -18,16 +19,21 @@ MAX_CLOCKS = 1024
 _UNNAMED = "it names no clock; fill in its cell of --clock-column"
 
 
+def as_label(cell: str) -> str:
+    """Neither the spaces around it count, nor how its accents are stored."""
+    return unicodedata.normalize("NFC", cell.strip())
+
+
 class Labels(dict[str, int]):
-    """Numbers the different cells of a column, from 0. Spaces around one do not count."""
+    """Numbers the different cells of a column, from 0."""
 
     def __init__(self, option: str, most: int) -> None:
         self._option, self._most = option, most
         self.names: list[str] = []
 
     def __missing__(self, cell: str) -> int:
-        if cell != cell.strip():
-            return self[cell.strip()]
+        if (label := as_label(cell)) != cell:
+            return self[label]
         if len(self.names) == self._most:
             raise Error(
                 f"the column of {self._option} has over {self._most} different values; "
