@@ -10,6 +10,8 @@ from phcsyncd import frames, native
 from phcsyncd.errors import InvalidStamp
 
 MAX_STAMP = 2**64 - 1
+#: 1973 in nanoseconds. Any date in seconds, milliseconds or microseconds is less.
+LEAST_DATE_NS = 10**17
 #: The most that one call on the socket takes.
 MAX_STAMPS_PER_CALL = 4096
 

@@ -18,11 +18,10 @@ from phcsyncd.formats.codec import Batch, Wanted
 from phcsyncd.formats.table import BOUND_SUFFIX, TIME_SUFFIX, NoSuchColumn
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers, SharedError
+from phcsyncd.stamps import LEAST_DATE_NS
 
 #: The name that stands for a column of CLOCK_REALTIME nanoseconds.
 REALTIME = "realtime"
-#: Anything smaller is from before 1973, so it is more likely to be in another unit.
-_LEAST_REALTIME_NS = 10**17
 _INTERVALS_AT_ONCE = 4096
 
 
@@ -157,7 +156,7 @@ class Meter:
         bounds_mask, outline = bounds.mask or bytes(count), bulk.outline(times.values, 0)
         if not (
             outline.present == mask.count(0)
-            and _LEAST_REALTIME_NS <= outline.least <= outline.most < 2**63
+            and LEAST_DATE_NS <= outline.least <= outline.most < 2**63
             and bounds_mask == mask
             and bulk.outline(bounds.values, 0).most < 2**63
         ):
@@ -166,7 +165,7 @@ class Meter:
                 row
                 for row, (masked, time_ns, lacks_bound, bound_ns) in enumerate(cells)
                 if not masked
-                and (lacks_bound or bound_ns >= 2**63 or not _LEAST_REALTIME_NS <= time_ns < 2**63)
+                and (lacks_bound or bound_ns >= 2**63 or not LEAST_DATE_NS <= time_ns < 2**63)
             ]
             why = "{} is not CLOCK_REALTIME in nanoseconds, or lacks its bound"
             times = times.without(unfit, why.format)

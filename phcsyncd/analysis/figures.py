@@ -2,11 +2,17 @@
 
 import warnings
 from importlib.util import find_spec
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from phcsyncd.errors import Error
 
 KINDS = ("png", "svg")
+
+
+def kind_of(path: str) -> str:
+    """By its extension, which may be none of KINDS."""
+    return PurePath(path).suffix.lower().removeprefix(".")
 
 
 def check_installed() -> None:

@@ -19,6 +19,8 @@ PERCENTILES = {"min": 0, "p50": 5000, "p90": 9000, "p99": 9900, "p99.9": 9990, "
 MAX_BINS = 16
 MAX_GROUPS = 16_384
 MAX_WORST = 10_000
+#: How people are shown the group whose cells are blank.
+BLANK_LABEL = "(blank)"
 
 
 class Bin(NamedTuple):

@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 from phcsyncd.analysis.delays import Delays
 from phcsyncd.analysis.figures import new_figure, save, show_dates, show_legend
-from phcsyncd.analysis.latency import Group
+from phcsyncd.analysis.latency import BLANK_LABEL, Group
 from phcsyncd.analysis.ranks import Ranks
 from phcsyncd.answers import NO_TIME
 from phcsyncd.errors import printable
@@ -70,7 +70,9 @@ def plot(
     groups.sort(key=lambda pair: -Ranks([pair[1]]).percentile(9900))
     for name, pile in groups[:MAX_CURVES]:
         # A label that begins with _ would be left out.
-        tail.plot(*_curve(Ranks([pile])), linewidth=1, label=f" {printable(name) or '(blank)':.40}")
+        tail.plot(
+            *_curve(Ranks([pile])), linewidth=1, label=f" {printable(name) or BLANK_LABEL:.40}"
+        )
     nines = range(1, len(str(whole.count)))
     tail.set(xscale="log", xlabel="percentile", ylabel="delay (µs)")
     labels = [f"{100 - 10 ** (2 - n):.{max(n - 2, 0)}f}" for n in nines]

@@ -1,11 +1,10 @@
 import functools
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 import click
 
-from phcsyncd.analysis.figures import KINDS
+from phcsyncd.analysis.figures import KINDS, kind_of
 from phcsyncd.analysis.summary import Summary, summarise
 from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import show
@@ -133,7 +132,7 @@ def plot_command(
     """Draw drift, bound and events over time."""
     from phcsyncd.analysis.plot import plot
 
-    kind = PurePath(output_path).suffix.lower().removeprefix(".")
+    kind = kind_of(output_path)
     if kind not in KINDS:
         raise click.UsageError("--output must end in .png or .svg")
     warn = _warn_once()

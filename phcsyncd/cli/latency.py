@@ -1,5 +1,4 @@
 import contextlib
-import os
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +7,9 @@ import click
 
 from phcsyncd.analysis import latency_plot
 from phcsyncd.analysis.delays import Delays, End, Meter, of_intervals
-from phcsyncd.analysis.figures import KINDS, check_installed
+from phcsyncd.analysis.figures import KINDS, check_installed, kind_of
 from phcsyncd.analysis.latency import (
+    BLANK_LABEL,
     MAX_WORST,
     PERCENTILES,
     Groups,
@@ -30,7 +30,6 @@ from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
 from phcsyncd.formats.input_file import Dialect
 
 BAR_WIDTH = 40
-_BLANK = "(blank)"
 
 
 class _Given(NamedTuple):
@@ -111,18 +110,16 @@ def command(**arguments: Any) -> None:
                     peaks.add(delays)
         for line in tally.summary() if tally.untimed else tally.warnings:
             show.warn(line)
-        whole = statistics(groups.every)
+        whole, named = statistics(groups.every), groups.by_name()
         if not whole.rows:
             _give_up(given, tally)
         if given.plot_path:
-            latency_plot.plot(
-                peaks, groups.every, groups.by_name(), out, _plot_kind(given.plot_path)
-            )
+            latency_plot.plot(peaks, groups.every, named, out, kind_of(given.plot_path))
     if pair := groups.lookalikes():
         show.warn(
             "{!r:.64} and {!r:.64} are two groups; if they are one, spell them alike".format(*pair)
         )
-    by_name = {name: statistics([group]) for name, group in groups.by_name().items()}
+    by_name = {name: statistics([group]) for name, group in named.items()}
     (_print_json if given.as_json else _print)(whole, by_name, worst.rows, given.by)
     if tally.untimed:
         sys.exit(shared.NO_TIME_GIVEN)
@@ -135,14 +132,10 @@ def _check(given: _Given) -> None:
     if given.clock_column and all(end.clock for end in given.ends):
         raise click.UsageError("both columns have a clock, so --clock-column is for neither")
     if given.plot_path is not None:
-        if _plot_kind(given.plot_path) not in KINDS:
+        if kind_of(given.plot_path) not in KINDS:
             raise click.UsageError("--plot must end in .png or .svg")
         check_installed()
     inputs.check_paths(given.paths)
-
-
-def _plot_kind(path: str) -> str:
-    return os.path.splitext(path)[1].lower().removeprefix(".")
 
 
 def _give_up(given: _Given, tally: Tally) -> None:
@@ -216,12 +209,12 @@ def _print(
 def _group_row(name: str, figures: Statistics) -> list[str]:
     delays = [*map(show.duration, figures.delay_ns.values())] or ["-"] * len(PERCENTILES)
     bound = show.bound(figures.bound_ns["max"] if figures.bound_ns else None)
-    return [name or _BLANK, str(figures.rows), *delays, bound]
+    return [name or BLANK_LABEL, str(figures.rows), *delays, bound]
 
 
 def _worst_row(row: Slow) -> list[str]:
     start = show.iso(row.start_ns) if row.start_ns else "-"
-    group = [] if row.group is None else [row.group or _BLANK]
+    group = [] if row.group is None else [row.group or BLANK_LABEL]
     return [show.duration(row.delay_ns), show.bound(row.bound_ns), start, *group, row.place]
 
 

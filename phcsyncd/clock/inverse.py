@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, SupportsIndex
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.clock.store import Extent, Store
 from phcsyncd.errors import InvalidTime
+from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import ADVICE, Status
 
-#: 1973 in nanoseconds. Any date in seconds, milliseconds or microseconds is less.
-_LEAST_DATE_NS = 10**17
 _ADVICE: dict[int, str] = ADVICE | {
     Status.AMBIGUOUS: "the system clock came to it twice, as after a step back, or the counter "
     "was reset then; use a time from before or after that",
@@ -61,7 +60,7 @@ def explain(status: Status, time_ns: int, extents: Sequence[Extent]) -> str:
     if status != Status.OUT_OF_RANGE or not extents:
         return _ADVICE[status]
     if time_ns < min(extent.first_ns for extent in extents):
-        if time_ns < _LEAST_DATE_NS:
+        if time_ns < LEAST_DATE_NS:
             return "it is from before 1974; give it in nanoseconds since 1970"
         return "it is older than what is kept; give a --history (open_history) that has it"
     if time_ns < max(extent.last_ns for extent in extents):

@@ -137,14 +137,10 @@ class _Table:
             return f"row {first + row}"
 
         def fields() -> list[Field]:
-            columns = zip(
-                distinct(batch.schema.names), map(frames.decoded, batch.columns), strict=True
-            )
+            columns = zip(distinct(batch.schema.names), batch.columns, strict=True)
             return [Field(name, _kind(c.type), partial(_texts, c)) for name, c in columns]
 
-        labels = [
-            [text or "" for text in _texts(frames.decoded(batch.column(i)))] for i in self._labels
-        ]
+        labels = [[text or "" for text in _texts(batch.column(i))] for i in self._labels]
         stamps = [self._column(batch, i, where) for i in self._stamps]
         return Batch(stamps, labels=labels, fields=fields, record_batch=batch)
 
@@ -173,10 +169,13 @@ def _mask(column: Any, present: int) -> bytes:
     )
 
 
+def _of_values(kind: Any) -> Any:
+    return kind.value_type if frames.pyarrow().types.is_dictionary(kind) else kind
+
+
 def _family(kind: Any) -> str:
     """The same for types that differ only in how they are laid out."""
-    kind = kind.value_type if frames.pyarrow().types.is_dictionary(kind) else kind
-    return str(frames.unviewed(kind)).replace("large_", "")
+    return str(frames.unviewed(_of_values(kind))).replace("large_", "")
 
 
 def _kind(kind: Any) -> Kind:
@@ -187,11 +186,11 @@ def _kind(kind: Any) -> Kind:
         Kind.BOOL: types.is_boolean,
         Kind.JSON: types.is_nested,
     }
-    return next((found for found, test in tests.items() if test(kind)), Kind.TEXT)
+    return next((found for found, test in tests.items() if test(_of_values(kind))), Kind.TEXT)
 
 
 def _texts(column: Any) -> Texts:
-    pa = frames.pyarrow()
+    pa, column = frames.pyarrow(), frames.decoded(column)
     if _kind(column.type) is Kind.JSON:
         encode = json.JSONEncoder(default=_spelt, separators=(",", ":")).encode
         return [None if value is None else encode(value) for value in column.to_pylist()]

@@ -42,11 +42,9 @@ def ending(line: str) -> str:
     return "\r\n" if line.endswith("\r\n") else line[-1:] if line.endswith(("\n", "\r")) else ""
 
 
-def reader(lines: Iterable[str], delimiter: str, is_strict: bool = True) -> Iterator[list[str]]:
+def reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     csv.field_size_limit(MAX_LINE_LENGTH)
-    return csv.reader(
-        lines, delimiter=delimiter, strict=is_strict, skipinitialspace=delimiter == SPACE
-    )
+    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter == SPACE)
 
 
 def split_records(lines: list[str], delimiter: str, is_last: bool) -> Iterator[Record]:
