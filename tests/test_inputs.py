@@ -79,6 +79,13 @@ def test_a_message_names_its_file_and_several_histories_serve_one_log(tmp_path):
     assert f"{later},{T0 + 200 * S}," in done.stdout and f"{paths[1]}: line 2: '1e9'" in done.stderr
 
 
+def test_an_input_that_cannot_be_opened_is_not_blamed_on_the_one_before(tmp_path):
+    first, second = saved(tmp_path, {"first": "@\n", "second.gz": "@\n"})
+    second.write_bytes(second.read_bytes()[:12])
+    said = cli(*CONVERT, "--input", first, second, status=1).stderr
+    assert f"{second} is cut short" in said and str(first) not in said
+
+
 def test_a_shell_may_put_several_histories_after_one_flag(tmp_path):
     write(tmp_path, NIC, seconds(5, later := FIRST + 50 * S, T0 + 200 * S))
     (tmp_path / "later.phch").write_bytes(export_of(tmp_path))

@@ -1,5 +1,6 @@
 """Times and durations as users type them."""
 
+import json
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd.cli.times import parse_duration, parse_instant
+from tests.converting import HISTORY
 from tests.harness import cli, run
 from tests.histories import NIC, seconds, write
 
@@ -176,3 +178,9 @@ def test_a_duration_is_a_number_and_a_unit():
 def test_any_other_duration_is_refused(text):
     with pytest.raises(ValueError, match="duration"):
         parse_duration(text)
+
+
+def test_the_times_of_one_command_share_their_present():
+    words = "stamp", "--clock", "nic", "--history", HISTORY, "--json", "now", "2 hours ago"
+    now, earlier = json.loads(cli(*words, status=3).stdout)["stamps"]
+    assert int(now["time_ns"]) - int(earlier["time_ns"]) == 7200 * S

@@ -109,10 +109,14 @@ class Inputs(NamedTuple):
         """A file is closed when the next is asked for."""
         bulk.keep_heap()
         for path in self.paths:
+            tally.prefix = f"{_name_of(path)}: " * (len(self.paths) > 1)
             with open_input(path, self.dialect, self.may_show_progress) as file:
-                tally.prefix = f"{file.name}: " * (len(self.paths) > 1)
                 how = self.how._replace(written_ns=partial(written_ns, path))
                 yield file, recognise(file, self.format_name), how
+
+
+def _name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
 
 
 @contextlib.contextmanager
@@ -124,7 +128,7 @@ def open_input(
         on_read = None
         if may_show_progress and sys.stderr.isatty():
             on_read = stack.enter_context(_progress(os.fstat(file.fileno()).st_size or None))
-        yield InputFile(file, "standard input" if path == "-" else path, on_read, dialect)
+        yield InputFile(file, _name_of(path), on_read, dialect)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 import sys
+import time
 from collections.abc import Sequence
 
 import click
@@ -30,7 +31,8 @@ def command(
     A time is ISO 8601, Unix time, `now`, `2h ago` or `in 2s`. It may be up to the
     holdover limit ahead.
     """
-    times_ns = [_read_time(text) for text in texts]
+    now_ns = time.time_ns()
+    times_ns = [_read_time(text, now_ns) for text in texts]
     if not history_paths:
         with connect(runtime_dir=runtime_dir) as client:
             stamps, extents = client.to_stamp(name, times_ns), _live_extents(name, runtime_dir)
@@ -50,9 +52,9 @@ def command(
         sys.exit(options.NO_TIME_GIVEN)
 
 
-def _read_time(text: str) -> int:
+def _read_time(text: str, now_ns: int) -> int:
     try:
-        return parse_instant(text.strip())
+        return parse_instant(text, now_ns)
     except ValueError as error:
         raise click.UsageError(f"{text!r:.64} {error}") from None
 
@@ -65,7 +67,7 @@ def _live_extents(name: str, runtime_dir: str) -> list[Extent]:
 
 
 def _row(time_ns: int, found: Stamp) -> list[str]:
-    time, status = show.iso(time_ns), STATUS_WORDS[found.status]
+    when, status = show.iso(time_ns), STATUS_WORDS[found.status]
     if not found.status.has_time:
-        return [time, "-", "-", status, "-"]
-    return [time, str(found.stamp), show.bound(found.bound_ns), status, str(found.epoch)]
+        return [when, "-", "-", status, "-"]
+    return [when, str(found.stamp), show.bound(found.bound_ns), status, str(found.epoch)]
