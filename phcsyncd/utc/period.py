@@ -1,0 +1,59 @@
+"""What the UTC history keeps, and what shared memory says of the present."""
+
+from typing import NamedTuple
+
+from phcsyncd.utc.reading import Standing, Terms
+
+#: As PHCSYNC_NO_BOUND.
+NO_BOUND = 2**63 - 1
+#: No period is longer, unless the daemon was held up or not running.
+PERIOD_NS = 10 * 10**9
+
+
+class Period(NamedTuple):
+    """An interval of one boot, through which the host had one standing.
+
+    The next one begins at `raw_ns + length_ns`, unless nothing was recorded in between.
+    """
+
+    boot_id: str
+    #: CLOCK_MONOTONIC_RAW at its start, and how far that went on.
+    raw_ns: int
+    length_ns: int
+    #: CLOCK_REALTIME at its start and at its end. After a step back, the end may be the earlier.
+    since_ns: int
+    until_ns: int
+    standing: Standing
+    #: The worst at any moment of it, which is at least the sum of the terms; or NO_BOUND.
+    bound_ns: int = NO_BOUND
+    #: As they were when the bound was at its worst.
+    terms: Terms = Terms()
+    #: False for the time between two runs of the daemon, and while no source was asked.
+    is_watched: bool = True
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """The times that CLOCK_REALTIME showed in it: one span, or two about a long step back."""
+        before = self.since_ns, self.since_ns + self.length_ns
+        after = self.until_ns - self.length_ns, self.until_ns
+        if after[1] < before[0]:
+            return [after, before]
+        return [(min(before[0], after[0]), max(before[1], after[1]))]
+
+
+class Present(NamedTuple):
+    """The bound at the last poll, and what a reader needs to carry it on."""
+
+    standing: Standing
+    #: The two clocks at that poll.
+    raw_ns: int
+    realtime_ns: int
+    #: CLOCK_REALTIME less CLOCK_MONOTONIC, which only a step changes.
+    step_ns: int
+    #: How much faster than CLOCK_MONOTONIC_RAW the system clock steadily runs.
+    rate_ppb: int = 0
+    #: The sum of the terms, or NO_BOUND.
+    bound_ns: int = NO_BOUND
+    growth_ppb: int = 0
+    terms: Terms = Terms()
+    reason: str = ""
