@@ -1,0 +1,217 @@
+"""Time daemons for tests, each on ports of its own. None of them can touch the clock."""
+
+import contextlib
+import fcntl
+import functools
+import math
+import os
+import pwd
+import random
+import socket
+import struct
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from tests.harness import NOBODY, need, run, wait_for
+
+
+def free_udp_port():
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def utc_config(port, **keys):
+    lines = ['source = "chrony"', f'address = "127.0.0.1:{port}"']
+    return "\n".join(["[utc]", *lines, *(f"{key} = {value}" for key, value in keys.items()), ""])
+
+
+@functools.cache
+def unpacked_chrony():
+    """Debian's package, unpacked. Installing it would start a service that steers the clock."""
+    need("apt-get", "dpkg")
+    cache = Path(tempfile.gettempdir()) / f"phcsyncd-chrony-{os.geteuid()}"
+    cache.mkdir(exist_ok=True)
+    assert cache.lstat().st_uid == os.geteuid(), f"{cache} is another user's"
+    cache.chmod(0o755)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (cache / "done").exists():
+            run("apt-get", "download", "chrony", cwd=cache)
+            run("dpkg", "-x", max(cache.glob("chrony_*.deb")), cache / "tree")
+            (cache / "done").touch()
+    return cache / "tree"
+
+
+class Chronyd:
+    """A real chronyd, unprivileged and with -x. It answers at `port`, and serves at `ntp_port`."""
+
+    def __init__(self, *directives):
+        self.port, self.ntp_port = free_udp_port(), free_udp_port()
+        self.directives, self.process = directives, None
+        self._folder = tempfile.TemporaryDirectory(prefix="phc-chrony-")
+        self._user = {}
+        if os.geteuid() == 0:
+            os.chown(self._folder.name, NOBODY, NOBODY)
+            self._user = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+
+    @classmethod
+    def local(cls):
+        """One that follows nothing, and serves this machine's clock."""
+        return cls("local stratum 1")
+
+    @classmethod
+    def following(cls, server, offset_s=0):
+        """It polls 16 times a second, and takes UTC to be `offset_s` ahead of the server."""
+        polling = f"minpoll -4 maxpoll -4 offset {offset_s:.9f}"
+        return cls(f"server 127.0.0.1 port {server.ntp_port} {polling}")
+
+    def start(self):
+        own = [
+            *(f"port {self.ntp_port}", "bindaddress 127.0.0.1", "allow 127.0.0.1"),
+            *(f"cmdport {self.port}", "bindcmdaddress 127.0.0.1", "bindcmdaddress /"),
+            f"pidfile {self._folder.name}/pid",
+        ]
+        Path(self._folder.name, "pid").unlink(missing_ok=True)
+        user = pwd.getpwuid(os.geteuid() or NOBODY).pw_name
+        command = [unpacked_chrony() / "usr/sbin/chronyd", "-x", "-U", "-d", "-4", "-u", user]
+        self.process = subprocess.Popen([*command, *own, *self.directives], **self._user)
+        wait_for(lambda: self.process.poll() is not None or self.tracking(), "chronyd")
+        assert self.process.poll() is None, "chronyd ended; its log is below"
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def tracking(self):
+        """What `chronyc tracking` prints, by name; or {}."""
+        chronyc = unpacked_chrony() / "usr/bin/chronyc"
+        done = run(chronyc, "-c", "-h", "127.0.0.1", "-p", self.port, "tracking", status=None)
+        return {} if done.returncode else parse_tracking(done.stdout)
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error):
+        self.stop()
+        self._folder.cleanup()
+
+
+def parse_tracking(line):
+    """A line of `chronyc -c tracking`. Its times are in seconds, and its rates in ppm."""
+    identity, reference, *figures, leap = line.strip().split(",")
+    names = "stratum time correction last_offset rms rate residual skew delay dispersion interval"
+    found = dict(zip(names.split(), map(float, figures), strict=True))
+    found["bound"] = abs(found["correction"]) + found["dispersion"] + found["delay"] / 2
+    return found | {"id": identity, "reference": reference, "leap": leap}
+
+
+def chrony_float(value):
+    """Rounded towards zero, so that rounding up gives back a small count of nanoseconds."""
+    fraction, exponent = math.frexp(value)
+    return (exponent + 1) % 2**7 << 25 | int(fraction * 2**24) % 2**25
+
+
+class StandInChronyd:
+    """Answers `tracking` at `port` with its attributes, which a test may set at any time.
+
+    Its bound is abs(offset_ns) + dispersion_ns + delay_ns / 2.
+    """
+
+    #: What it would add to the clock.
+    offset_ns = 0
+    dispersion_ns = 10_000
+    delay_ns = 20_000
+    skew_ppm = residual_ppm = 0.0
+    #: 3 is "not synchronised".
+    leap = 0
+    stratum = 2
+    #: 0x7F7F0101 is `local`. With no `address`, its four letters name a refclock.
+    ref_id = 0xC0000201
+    address = "192.0.2.1"
+    #: It is updated when asked, at most this often, and only while `is_updated`.
+    interval_s = 0.5
+    is_updated = True
+    #: "answer", "hang", "nonsense" or "flood"; or a function from the reply to a list of them.
+    manner = "answer"
+
+    def __init__(self, **attributes):
+        self.port, self.requests, self.updates = 0, 0, 0
+        self._updated_ns, self._thread = 0, None
+        self.set(**attributes)
+
+    def set(self, **attributes):
+        assert all(hasattr(self, name) for name in attributes), attributes
+        vars(self).update(attributes)
+
+    def start(self):
+        """After `stop`, which leaves the port refused, it comes back on the same one."""
+        self._socket = socket.socket(type=socket.SOCK_DGRAM)
+        self._socket.bind(("127.0.0.1", self.port))
+        self._socket.settimeout(0.05)
+        self.port, self._is_running = self._socket.getsockname()[1], True
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+        return self
+
+    def stop(self):
+        if self._thread:
+            self._is_running = False
+            self._thread.join()
+            self._socket.close()
+            self._thread = None
+
+    __enter__ = start
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def reply(self, sequence):
+        now_ns = time.time_ns() + self.offset_ns
+        is_due = abs(now_ns - self._updated_ns) >= self.interval_s * 1e9
+        if not self.updates or (self.is_updated and is_due):
+            self.updates, self._updated_ns = self.updates + 1, now_ns
+        family, address = 0, b""
+        if self.address:
+            family, kind = (2, socket.AF_INET6) if ":" in self.address else (1, socket.AF_INET)
+            address = socket.inet_pton(kind, self.address)
+        figures = [self.offset_ns / 1e9, self.updates / 1e9, 0, 0, self.residual_ppm, self.skew_ppm]
+        figures += [self.delay_ns / 1e9, self.dispersion_ns / 1e9, self.interval_s]
+        return (
+            struct.pack("!BBxxHHH6xI8x", 6, 2, 33, 5, 0, sequence)
+            + struct.pack("!I16sHxxHH", self.ref_id, address, family, self.stratum, self.leap)
+            + struct.pack("!QI9I", *divmod(self._updated_ns, 10**9), *map(chrony_float, figures))
+        )
+
+    def _serve(self):
+        while self._is_running:
+            with contextlib.suppress(TimeoutError):
+                request, client = self._socket.recvfrom(1500)
+                self.requests += 1
+                for reply in self._replies(self.reply(int.from_bytes(request[8:12]))):
+                    self._socket.sendto(reply, client)
+
+    def _replies(self, reply):
+        manner = self.manner
+        if callable(manner):
+            yield from manner(reply)
+        elif manner == "answer":
+            yield reply
+        elif manner == "nonsense":
+            yield from (b"", reply[:-1], random.Random(self.requests).randbytes(len(reply)))
+        elif manner == "flood":
+            until_s = time.monotonic() + 2
+            while self._is_running and self.manner == manner and time.monotonic() < until_s:
+                yield bytes(len(reply))
+        else:
+            assert manner == "hang", manner
