@@ -16,6 +16,8 @@ RECORD_BYTES = 56
 #: A segment's status lies here; other kinds of record have a number that no status takes.
 KIND_OFFSET = 40
 DESCRIPTION_KIND, HEADER_KIND, TRAILER_KIND = 0x80, 0x81, 0x82
+#: These bring the UTC history along in an export.
+MARK_KIND, CARRIER_KIND = 0x83, 0x84
 
 HEADER = struct.Struct("<8sI28xB7x")
 TRAILER = struct.Struct("<Q32xB7x")
@@ -127,7 +129,7 @@ class Encoder:
         self._run_start = 0
 
     def begin_run(self, description: Description, notes: Notes = NO_NOTES) -> bytes:
-        header = [] if self.count else [seal(HEADER.pack(MAGIC, VERSION, HEADER_KIND), 0)]
+        header = self._header()
         text = encode_description(description, notes)
         pieces = [text[at : at + 40] for at in range(0, len(text), 40)]
         parts = [
@@ -144,3 +146,13 @@ class Encoder:
 
     def trailer(self) -> bytes:
         return trailer(self.count)
+
+    def numbered(self, bodies: list[bytes]) -> bytes:
+        """Records that are in no run have their own number in its place."""
+        header = self._header()
+        first = self.count + len(header)
+        self.count = first + len(bodies)
+        return b"".join([*header, *map(seal, bodies, range(first, self.count))])
+
+    def _header(self) -> list[bytes]:
+        return [] if self.count else [seal(HEADER.pack(MAGIC, VERSION, HEADER_KIND), 0)]

@@ -15,7 +15,7 @@ from phcsyncd.history.stored_run import NS_PER_DAY, Run, opened
 from phcsyncd.history.stored_run import Complain as Complain
 
 EPOCH_DATE = datetime.date(1970, 1, 1)
-_CURE = "give an export or the daemon's state directory"
+CURE = "give an export or the daemon's state directory"
 
 
 def history_dir(state_dir: str) -> str:
@@ -64,7 +64,7 @@ class History:
         self.paths = list(dict.fromkeys(os.fspath(path) for path in given))
         self._complain = complain
         if not self.paths:
-            raise Unavailable(f"the list of histories is empty; {_CURE}")
+            raise Unavailable(f"the list of histories is empty; {CURE}")
         #: Each folder that has files, by its real path, so that none is read twice.
         self._folders: dict[str, _Folder] = {}
         #: Files that were given by name, and so must be histories.
@@ -74,7 +74,7 @@ class History:
             self._listings = [self._list(p and str(Path(p).absolute())) for p in self.paths]
         except OSError as error:
             raise Unavailable(
-                f"can't read the history in {error.filename}: {error.strerror}; {_CURE}"
+                f"can't read the history in {error.filename}: {error.strerror}; {CURE}"
             ) from None
         self._export_runs: list[Run] | None = None
 

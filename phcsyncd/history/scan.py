@@ -25,6 +25,7 @@ from phcsyncd.history.stored_run import (
     damage,
     stamps_between,
 )
+from phcsyncd.history.utc_sections import MARK, Section
 from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment, unpack_segment
 
 DAY_FILE = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})\.phch")
@@ -77,6 +78,8 @@ class _Break:
     #: The file before it was cut, so any amount may be missing.
     is_cut: bool = False
     has_file_end: bool = False
+    #: The kind of the last record that was a mark or a carrier.
+    utc_kind: int = 0
     descriptions: list[_Parts] = field(default_factory=list)
 
     @property
@@ -85,10 +88,11 @@ class _Break:
 
 
 class Scan:
-    """`runs` is the result."""
+    """`runs` is the result, with the `sections` that carry UTC periods."""
 
     def __init__(self, path: str, fd: int, complain: Complain) -> None:
         self.runs: list[Run] = []
+        self.sections: list[Section] = []
         self._path, self._fd, self._complain = path, fd, complain
         self._size = os.fstat(fd).st_size
         is_export = self._has_true_trailer()
@@ -117,6 +121,8 @@ class Scan:
                 self._take_part(at, record)
             elif kind == records.HEADER_KIND:
                 self._take_header(at, record)
+            elif kind in (records.MARK_KIND, records.CARRIER_KIND):
+                offset = self._take_utc(at, record)
             else:
                 self._end_file(offset, is_whole=True)
         self._take_tail(offset)
@@ -154,6 +160,27 @@ class Scan:
         if at:
             self._end_file(at, is_whole=False)
 
+    def _take_utc(self, at: int, record: bytes) -> int:
+        """Return where to go on. These come before an export's runs, so no run was lost in them."""
+        number, kind = records.run_start_of(record), record[records.KIND_OFFSET]
+        base = at - number * RECORD_BYTES
+        is_same_file = base == self._base and self._break.utc_kind
+        if not is_same_file:
+            self._end_file(at, is_whole=False)
+        goes_on = is_same_file and self._break.utc_kind == records.CARRIER_KIND
+        self._base, self._break = base, _Break(has_file_end=True, utc_kind=kind)
+        if kind == records.CARRIER_KIND:
+            start = self.sections.pop().offset if goes_on else at
+            self.sections.append(Section(start, (at - start) // RECORD_BYTES + 1))
+            return at + RECORD_BYTES
+        since_ns, until_ns, length, _ = MARK.unpack_from(record)
+        end: int = at + (length + 1) * RECORD_BYTES
+        twin = records.seal(record[: MARK.size], (number + length + 1) % 2**32)
+        if os.pread(self._fd, RECORD_BYTES, end) != twin:
+            return at + RECORD_BYTES
+        self.sections.append(Section(at + RECORD_BYTES, length, (since_ns, until_ns)))
+        return end + RECORD_BYTES
+
     def _take_part(self, at: int, record: bytes) -> None:
         padded, _, index, total = records.DESCRIPTION_PART.unpack_from(record)
         text, run_start = padded.rstrip(b"\0"), records.run_start_of(record)
@@ -172,10 +199,11 @@ class Scan:
     def _end_file(self, offset: int, is_whole: bool) -> None:
         """One of several joined files ends here, or the only one. A trailer shows it whole."""
         gap = self._break
-        if self.runs and not gap.has_file_end:
-            is_export = self.runs[-1].notes.epochs > 0
-            if is_export and not (is_whole or gap.is_cut or gap.damaged_bytes):
-                self._complain(f"{self._path}: an export is cut short, at byte {offset}")
+        has_run = self.runs and not gap.has_file_end
+        is_export = self.runs[-1].notes.epochs if has_run else gap.utc_kind
+        if is_export and not (is_whole or gap.is_cut or gap.damaged_bytes):
+            self._complain(f"{self._path}: an export is cut short, at byte {offset}")
+        if has_run:
             # A description is written with its first segment.
             gap.is_cut |= bool(gap.descriptions and not gap.damaged_bytes)
             self._close_run(_UNCOUNTED if gap.is_cut else gap.damaged_records, [self._parts])

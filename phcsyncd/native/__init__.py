@@ -19,6 +19,7 @@ Reader = _core.Reader
 address = _core.address
 bracket = _core.bracket
 count_following = _core.count_following
+find_periods = _core.find_periods
 find_record = _core.find_record
 read_clock_page = _core.read_clock_page
 read_cpu = _core.read_cpu

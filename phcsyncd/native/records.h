@@ -7,7 +7,7 @@ typedef struct {
 } Record;
 _Static_assert(sizeof(Record) == 56, "RECORD_BYTES in history/records.py");
 
-enum { DESCRIPTION_KIND = 0x80, TRAILER_KIND = 0x82 };
+enum { DESCRIPTION_KIND = 0x80, CARRIER_KIND = 0x84 };
 
 int is_sound(const Record *record);
 

@@ -1,4 +1,4 @@
-/* The loops that walk a history file's bytes, for history/scan.py. */
+/* The loops that walk a history file's bytes, for history/scan.py and utc_blocks.py. */
 #include "records.h"
 
 static uint32_t crc_table[4][256];
@@ -16,17 +16,22 @@ __attribute__((constructor)) static void make_crc_table(void)
 }
 
 /* zlib's CRC-32, a word at a time. */
-int is_sound(const Record *record)
+static uint32_t crc_of(const void *data, size_t size)
 {
     uint32_t crc = ~0u, word;
 
-    for (size_t at = 0; at < offsetof(Record, checksum); at += 4) {
-        memcpy(&word, (const char *)record + at, 4);
+    for (size_t at = 0; at < size; at += 4) {
+        memcpy(&word, (const char *)data + at, 4);
         crc ^= word;
         crc = crc_table[3][crc & 255] ^ crc_table[2][crc >> 8 & 255] ^
               crc_table[1][crc >> 16 & 255] ^ crc_table[0][crc >> 24];
     }
-    return ~crc == record->checksum;
+    return ~crc;
+}
+
+int is_sound(const Record *record)
+{
+    return crc_of(record, offsetof(Record, checksum)) == record->checksum;
 }
 
 static Record record_in(const Py_buffer *data, size_t at)
@@ -47,7 +52,7 @@ static PyObject *find_record(PyObject *module, PyObject *args)
         return NULL;
     for (size_t at = 0; found < 0 && at + sizeof(Record) <= (size_t)data.len; at++) {
         uint8_t kind = ((const uint8_t *)data.buf)[at + offsetof(Record, segment.tags)];
-        if (is_segment_kind(kind) || (kind >= DESCRIPTION_KIND && kind <= TRAILER_KIND)) {
+        if (is_segment_kind(kind) || (kind >= DESCRIPTION_KIND && kind <= CARRIER_KIND)) {
             Record record = record_in(&data, at);
             found = is_sound(&record) ? (Py_ssize_t)at : -1;
         }
@@ -86,6 +91,51 @@ static PyObject *count_following(PyObject *module, PyObject *args)
     return PyLong_FromSize_t(count);
 }
 
+/* A negative length marks a record of another kind. */
+typedef struct {
+    int64_t length_ns, raw_ns, since_ns, until_ns, bound_ns;
+    uint32_t terms[6], key, checksum;
+} Period;
+_Static_assert(sizeof(Period) == 72, "RECORD_BYTES in history/utc_records.py");
+
+/* Whether a sound record lies here. A period's times must also add up without overflow. */
+static int read_period(const Py_buffer *data, size_t at, Period *p)
+{
+    if (at + sizeof *p > (size_t)data->len)
+        return 0;
+    memcpy(p, (const char *)data->buf + at, sizeof *p);
+    if (crc_of(p, offsetof(Period, checksum)) != p->checksum)
+        return 0;
+    return p->length_ns < 0 ||
+           (p->bound_ns >= 0 && p->raw_ns <= INT64_MAX - p->length_ns &&
+            p->since_ns <= INT64_MAX - p->length_ns && p->until_ns >= INT64_MIN + p->length_ns);
+}
+
+static PyObject *find_periods(PyObject *module, PyObject *args)
+{
+    Py_buffer data;
+    Py_ssize_t at, count = 0;
+    Period p = {0};
+    long long since_ns = INT64_MAX, until_ns = INT64_MIN;
+
+    if (!PyArg_ParseTuple(args, "y*n", &data, &at))
+        return NULL;
+    at = Py_MAX(at, 0);
+    while (at < data.len && !read_period(&data, at, &p))
+        at++;
+    for (int goes_on = at < data.len && p.length_ns >= 0; goes_on;) {
+        int64_t end_ns = p.raw_ns + p.length_ns;
+        since_ns = Py_MIN(since_ns, Py_MIN(p.since_ns, p.until_ns - p.length_ns));
+        until_ns = Py_MAX(until_ns, Py_MAX(p.until_ns, p.since_ns + p.length_ns));
+        count++;
+        goes_on = p.length_ns && read_period(&data, at + count * sizeof p, &p) &&
+                  p.length_ns >= 0 && p.raw_ns == end_ns;
+    }
+    PyBuffer_Release(&data);
+    return Py_BuildValue("nnLL", at, count, since_ns, until_ns);
+}
+
 PyMethodDef scan_functions[] = {{"find_record", find_record, METH_VARARGS, NULL},
                                 {"count_following", count_following, METH_VARARGS, NULL},
+                                {"find_periods", find_periods, METH_VARARGS, NULL},
                                 {NULL}};

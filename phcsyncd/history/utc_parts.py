@@ -1,0 +1,110 @@
+"""Finds the files, and the sections of exports, that hold a UTC history."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from phcsyncd import places
+from phcsyncd.errors import Unavailable
+from phcsyncd.history import records, utc_files, utc_records
+from phcsyncd.history.runs import CURE, history_dir
+from phcsyncd.history.scan import NotAHistory, Scan
+from phcsyncd.history.stored_run import Complain, opened
+from phcsyncd.history.utc_blocks import Found
+from phcsyncd.history.utc_sections import Section, find_in_section
+
+EARLIEST_NS, LATEST_NS = -(2**63), 2**63 - 1
+
+
+class Part(NamedTuple):
+    """What is read at one go."""
+
+    path: str
+    size_bytes: int
+    read: Callable[[], list[Found]]
+    #: None of its periods has a span outside these times.
+    since_ns: int = EARLIEST_NS
+    until_ns: int = LATEST_NS
+
+
+def find_parts(paths: Iterable[str], complain: Complain) -> list[Part]:
+    # Files are opened again later, perhaps from another working directory.
+    given = [path and str(Path(path).absolute()) for path in paths]
+    parts: list[Part] = []
+    # The growing period is read first. If it is closed meanwhile, a day's file has it.
+    for is_open in (True, False):
+        for path in _list(given):
+            if (os.path.basename(path) == utc_files.OPEN_NAME) == is_open:
+                with explained(path):
+                    parts += _parts_of(path, path in given, complain)
+    return parts
+
+
+@contextlib.contextmanager
+def explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass  # expired since it was listed
+    except OSError as error:
+        raise Unavailable(f"can't read {path}: {error.strerror}") from None
+
+
+def _list(given: list[str]) -> Iterable[str]:
+    """Each file once."""
+    try:
+        found = [file for path in given for file in _files_in(path)]
+    except OSError as error:
+        raise Unavailable(
+            f"can't read the history in {error.filename}: {error.strerror}; {CURE}"
+        ) from None
+    real = functools.cache(os.path.realpath)
+    return {(real(os.path.dirname(path)), os.path.basename(path)): path for path in found}.values()
+
+
+def _files_in(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        os.stat(path)
+        return [path]
+    if os.path.isdir(history_dir(path)):
+        folders = [utc_files.utc_dir(path), history_dir(path)]
+    else:
+        folders = [path, *(os.path.join(path, name) for name in places.clock_names(path))]
+    return [
+        os.path.join(folder, name)
+        for folder in filter(os.path.isdir, folders)
+        for name in sorted(os.listdir(folder))
+        if name.endswith((utc_records.SUFFIX, records.SUFFIX))
+    ]
+
+
+def _parts_of(path: str, is_named: bool, complain: Complain) -> list[Part]:
+    name, size = os.path.basename(path), os.stat(path).st_size
+    if name == utc_files.OPEN_NAME:
+        return [Part(path, size, utc_files.read_open(path, complain).copy)]
+    if name.endswith(utc_records.SUFFIX):
+        day = utc_files.day_of(name)
+        read = functools.partial(utc_files.read_closed, path, complain)
+        return [Part(path, size, read, *(() if day is None else utc_files.reach_of(day)))]
+    try:
+        with opened(path) as fd:
+            sections = Scan(path, fd, complain).sections
+    except NotAHistory as error:
+        if is_named:
+            raise
+        complain(str(error))
+        return []
+    return [_part_for(path, section, complain) for section in sections]
+
+
+def _part_for(path: str, section: Section, complain: Complain) -> Part:
+    size = section.length * records.RECORD_BYTES
+
+    def read() -> list[Found]:
+        with opened(path) as fd:
+            return find_in_section(os.pread(fd, size, section.offset), path, section, complain)
+
+    return Part(path, size, read, *(section.reach or ()))
