@@ -48,6 +48,10 @@ def clocks_dir(runtime: str) -> str:
     return os.path.join(runtime, "clocks", "v1")
 
 
+def utc_path(runtime: str) -> str:
+    return os.path.join(runtime, "utc", "v1")
+
+
 def clock_names(folder: str) -> list[str]:
     try:
         return sorted(filter(CLOCK_NAME.fullmatch, os.listdir(folder)))

@@ -15,6 +15,7 @@ class Status(enum.IntEnum):
     STALE = 7
     OUT_OF_RANGE = 8
     RETIRED = 9
+    UNSYNCHRONISED = 10
 
     @property
     def has_time(self) -> bool:
@@ -36,6 +37,9 @@ ADVICE: dict[int, str] = {
     "kept; check that it is this clock's, and if it is old give --history (open_history)",
     Status.RETIRED: "the daemon no longer serves this clock; see `phcsyncd status`; "
     "for an earlier stamp, give --history (open_history)",
+    Status.UNSYNCHRONISED: "the host had no bound to UTC then, or none is kept; have chrony or "
+    "ptp4l follow a reference, and name it under [utc] in the config; `phcsyncd status` shows the "
+    "present and `phcsyncd history events` the past; or convert to realtime",
 }
 
 

@@ -21,6 +21,7 @@ bracket = _core.bracket
 count_following = _core.count_following
 find_periods = _core.find_periods
 find_record = _core.find_record
+load_words = _core.load_words
 read_clock_page = _core.read_clock_page
 read_cpu = _core.read_cpu
 read_register = _core.read_register

@@ -166,4 +166,23 @@ static PyObject *store_words(PyObject *module, PyObject *args)
     return fit ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "store outside the file");
 }
 
-PyMethodDef writer_functions[] = {{"store_words", store_words, METH_VARARGS, NULL}, {NULL}};
+/* Its counterpart, for a reader in Python. The fence puts these loads before all later ones. */
+static PyObject *load_fenced(PyObject *module, PyObject *args)
+{
+    Py_buffer file;
+    Py_ssize_t offset, size;
+
+    if (!PyArg_ParseTuple(args, "y*nn", &file, &offset, &size))
+        return NULL;
+    int fit = (offset | size) >= 0 && (offset | size) % 8 == 0 && size <= file.len - offset;
+    PyObject *data = fit ? PyBytes_FromStringAndSize(NULL, size)
+                         : PyErr_Format(PyExc_ValueError, "load outside the file");
+    if (data)
+        load_words(PyBytes_AsString(data), (const char *)file.buf + offset, size);
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    PyBuffer_Release(&file);
+    return data;
+}
+
+PyMethodDef writer_functions[] = {
+    {"store_words", store_words, METH_VARARGS, NULL}, {"load_words", load_fenced, METH_VARARGS, NULL}, {NULL}};

@@ -31,11 +31,11 @@ def open_writer(path: str, wanted: Header) -> Writer:
         with contextlib.suppress(DamagedTimeline, OSError, ValueError):
             return Writer(_map(path, file_bytes(wanted)))
 
-    with _scratch(path, file_bytes(wanted)) as file:
+    with scratch(path, file_bytes(wanted)) as file:
         file.write(layout.HEADER.pack(*wanted))
         file.flush()
         writer = Writer(mmap.mmap(file.fileno(), file_bytes(wanted)))
-        _mark_retired(path)
+        mark_retired(path)
         os.rename(file.name, path)
     return writer
 
@@ -47,7 +47,7 @@ def claim(path: str) -> BinaryIO | None:
     closes any descriptor of the file.
     """
     try:
-        file = open(path, "r+b", opener=_open_regular)  # noqa: SIM115
+        file = open(path, "r+b", opener=open_regular)  # noqa: SIM115
     except OSError:
         return None
     try:
@@ -66,7 +66,7 @@ class HeldTimeline:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._file = open(path, "r+b", buffering=0, opener=_open_regular)  # noqa: SIM115
+        self._file = open(path, "r+b", buffering=0, opener=open_regular)  # noqa: SIM115
         self._about = os.fstat(self._file.fileno())
 
     @property
@@ -79,20 +79,20 @@ class HeldTimeline:
 
     def check_room(self) -> None:
         """Raise the OSError that `put_back` would."""
-        with _scratch(self._path, self._about.st_size):
+        with scratch(self._path, self._about.st_size):
             pass
 
     def put_back(self) -> None:
         """Give its name to a copy, and send readers there. Its writer must have ended."""
-        with _scratch(self._path, self._about.st_size) as file:
+        with scratch(self._path, self._about.st_size) as file:
             file.write(os.pread(self._file.fileno(), self._about.st_size, 0))
             file.flush()
-            _mark_retired(self._path)
+            mark_retired(self._path)
             os.rename(file.name, self._path)
         self.retire()
 
     def retire(self) -> None:
-        _set_retired(self._file)
+        set_retired(self._file)
         if self.is_in_place:
             remove(self._path)
 
@@ -102,7 +102,7 @@ class HeldTimeline:
 
 def retire(path: str) -> None:
     """Tell readers that the clock is gone, and remove its name."""
-    _mark_retired(path)
+    mark_retired(path)
     remove(path)
 
 
@@ -144,7 +144,7 @@ def sweep(folder: str, in_use: Container[str]) -> dict[str, str]:
 
 def read_header(path: str) -> Header | None:
     try:
-        with open(path, "rb", opener=_open_regular) as file:
+        with open(path, "rb", opener=open_regular) as file:
             data = file.read(layout.HEADER.size)
     except OSError:
         return None
@@ -152,7 +152,7 @@ def read_header(path: str) -> Header | None:
 
 
 @contextlib.contextmanager
-def _scratch(path: str, size: int) -> Iterator[BinaryIO]:
+def scratch(path: str, size: int) -> Iterator[BinaryIO]:
     """A new file beside `path`, which is removed unless it has been renamed."""
     fresh = _companion(path, "new")
     remove(fresh)
@@ -171,21 +171,21 @@ def _companion(path: str, suffix: str) -> str:
     return os.path.join(folder, f".{name}.{suffix}")
 
 
-def _mark_retired(path: str) -> None:
-    with contextlib.suppress(OSError), open(path, "r+b", opener=_open_regular) as file:
-        _set_retired(file)
+def mark_retired(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "r+b", opener=open_regular) as file:
+        set_retired(file)
 
 
-def _set_retired(file: BinaryIO) -> None:
+def set_retired(file: BinaryIO) -> None:
     with contextlib.suppress(ValueError), mmap.mmap(file.fileno(), layout.HEADER.size) as memory:
         native.store_words(memory, layout.RETIRED_OFFSET, layout.WORD.pack(1))
 
 
 def _map(path: str, size: int) -> mmap.mmap:
-    with open(path, "r+b", opener=_open_regular) as file:
+    with open(path, "r+b", opener=open_regular) as file:
         return mmap.mmap(file.fileno(), size)
 
 
-def _open_regular(path: str, flags: int) -> int:
+def open_regular(path: str, flags: int) -> int:
     """A link is another clock's old name: its file is not ours to write."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
