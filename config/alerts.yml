@@ -62,3 +62,30 @@ groups:
         annotations:
           summary: "{{ $labels.clock }} on {{ $labels.instance }} is not being recorded"
           description: "The state directory is full or read-only. Live conversion goes on."
+
+      - alert: PhcsyncdNotSynchronised
+        expr: avg_over_time(phcsyncd_utc_state{state="synchronised", source!="none"}[5m]) < 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.source }} on {{ $labels.instance }} is not following UTC"
+          description: "Stamps have no bound to UTC, or a growing one. phcsyncd status says why."
+
+      - alert: PhcsyncdFarFromUtc
+        expr: phcsyncd_utc_bound_seconds > 50e-3  # set your own limit
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} may be {{ $value | humanizeDuration }} from UTC"
+          description: "phcsyncd status shows the bound's terms, and history events what happened."
+
+      - alert: PhcsyncdUtcHistoryFailing
+        expr: phcsyncd_utc_history_healthy == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The bound to UTC on {{ $labels.instance }} is not being recorded"
+          description: "The state directory is full or read-only. The live bound goes on."

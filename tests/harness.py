@@ -120,12 +120,18 @@ class Daemon:
         self.folder = Path(folder)
         self.runtime_dir, self.state_dir = self.folder / "run", self.folder / "state"
         self.config, self.log_path = self.folder / "phcsyncd.toml", self.folder / "log"
-        self.config.write_text(config)
+        self._knows_utc = command is COMMAND
+        self._write_config(config)
         self.port = free_port()
         places = {"PHCSYNCD_RUNTIME_DIR": self.runtime_dir, "PHCSYNCD_STATE_DIR": self.state_dir}
         self.env = os.environ | {key: str(value) for key, value in (places | dict(env)).items()}
         self.command = [*prefix, *command]
         self.process = None
+
+    def _write_config(self, config):
+        """Left to itself, it would ask any chronyd that runs on this machine."""
+        is_left = self._knows_utc and "[utc]" not in config
+        self.config.write_text(config + '\n[utc]\nsource = "none"\n' * is_left)
 
     def start(self, *tracking):
         arguments = ["run", "--config", self.config, "--metrics", f"127.0.0.1:{self.port}"]
@@ -197,6 +203,13 @@ class Daemon:
 
         return wait_for(reached, f"{name} to say {words!r}")
 
+    def utc(self):
+        with self.connect() as client:
+            return client.utc()
+
+    def wait_utc(self, state):
+        return wait_for(lambda: (utc := self.utc())["state"] == state and utc, f"UTC to be {state}")
+
     def doctor(self, *arguments, status=0):
         return json.loads(self.cli("doctor", "--json", *arguments, status=status).stdout)
 
@@ -211,7 +224,7 @@ class Daemon:
 
     def reload(self, config):
         before = self.log.count("reloaded")
-        self.config.write_text(config)
+        self._write_config(config)
         self.process.send_signal(signal.SIGHUP)
         wait_for(lambda: self.log.count("reloaded") > before, "the reload")
 

@@ -33,6 +33,6 @@ def prometheus(program, daemon_port, folder):
 
 def dashboard_queries():
     for panel in json.loads((ROOT / "config/grafana-dashboard.json").read_text())["panels"]:
-        for target in panel["targets"]:
+        for target in panel.get("targets", []):
             expression = re.sub(r"\$(instance|clock)", ".*", target["expr"])
             yield expression.replace("$__rate_interval", "1m")

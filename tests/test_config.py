@@ -38,6 +38,12 @@ def test_one_pattern_needs_no_brackets(load):
     assert load('exclude = "enp1s0v*"').exclude == ["enp1s0v*"]
 
 
+def test_no_history_means_none_of_utc_unless_it_is_asked_for(load):
+    assert load("").utc_history_days == 1830
+    assert load("history_days = 0").utc_history_days == 0
+    assert load("history_days = 0\n[utc]\nhistory_days = 9").utc_history_days == 9
+
+
 def test_letter_case_in_a_choice(load):
     assert load(SIM.replace("simulated", "Simulated")).clock[0].source == "simulated"
 
@@ -48,6 +54,17 @@ def test_letter_case_in_a_choice(load):
         ("holdover_second = 1", "did you mean `holdover_seconds`"),
         (SIM.replace("name", "Name"), "number 1: unknown key `Name`; did you mean `name`"),
         (SIM + "history_days = 1", "move it above"),
+        ("smeared = true", r"move it under \[utc\]"),
+        ("[utc]\nallowance_ppm = 1", r"move it above \[utc\]"),
+        ("[utc]\nextra = 1", "did you mean `extra_ns`"),
+        ("[utc]\nextra_ns = -1", "greater than or equal to 0"),
+        ('[[utc]]\nsource = "none"', "single brackets"),
+        ('[utc]\nsource = "ntpd"', "'chrony', 'ptp4l' or 'none'"),
+        ('[utc]\naddress = "192.0.2.1:323"', "this host's chronyd"),
+        ('[utc]\naddress = "/run/ptp4lro"', 'set source = "ptp4l"'),
+        ('[utc]\nsource = "chrony"\ndomain = 1', "`domain` is for"),
+        ('[utc]\nsource = "ptp4l"\naddress = "127.0.0.1:323"', "whole path"),
+        ('[utc]\nsource = "ptp4l"\nclock = "/dev/ptp0"', "name a PHC"),
         (SIM.replace("[[clock]]", "[clock]"), "double brackets"),
         (SIM.replace("simulated", "simulate"), "'simulated'"),
         (SIM.replace('"sim"', '"../x"'), "letters, digits"),

@@ -4,12 +4,27 @@ import os
 import re
 import signal
 
+import pytest
 import yaml
 
-from tests.harness import ROOT, SIM, fetch, need, run, wait_for
+from tests.conftest import open_folder
+from tests.harness import CPU, ROOT, SIM, Daemon, fetch, need, run, wait_for
 from tests.prometheus import dashboard_queries, prometheus
+from tests.time_daemons import StandInChronyd, utc_config
 
 STATES = ("starting", "tracking", "holdover", "lost")
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    """One with a bound to UTC, so that it has every metric."""
+    with (
+        StandInChronyd() as chronyd,
+        open_folder() as folder,
+        Daemon(folder, SIM + CPU + utc_config(chronyd.port)) as shared,
+    ):
+        shared.start("sim", "cpu").wait_utc("synchronised")
+        yield shared
 
 
 def test_promtool_finds_no_fault_and_the_manual_lists_each(daemon):

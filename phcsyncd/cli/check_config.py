@@ -12,13 +12,21 @@ def command(path: str) -> None:
 
     config = load_config(path)
     say(f"{printable(path)} is valid")
-    for key, value in config.model_dump(exclude={"clock"}).items():
+    for key, value in config.model_dump(exclude={"clock", "utc"}).items():
         say(f"  {key} = {value:04o}" if key == "socket_mode" else f"  {key} = {_plain(value)}")
     for clock in config.clock:
         keys = clock.model_dump(exclude={"name"}, exclude_unset=True)
-        say(f"  clock {clock.name}: " + ", ".join(f"{key} = {_plain(keys[key])}" for key in keys))
+        say(f"  clock {clock.name}: {_listed(keys)}")
     if not config.clock:
         say("  clocks: all that are discovered, and cpu")
+    unfit = set() if config.utc.source == "ptp4l" else {"domain"}
+    keys = config.utc.model_dump(exclude=unfit, exclude_none=True)
+    keys["history_days"] = config.utc_history_days
+    say(printable(f"  utc: {_listed(keys)}"))
+
+
+def _listed(keys: dict[str, object]) -> str:
+    return ", ".join(f"{key} = {_plain(value)}" for key, value in keys.items())
 
 
 def _plain(value: object) -> object:

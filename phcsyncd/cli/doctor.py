@@ -19,7 +19,7 @@ from phcsyncd.errors import printable
 @json_option
 @runtime_dir_option
 def command(needs_daemon: bool, config_path: str | None, as_json: bool, runtime_dir: str) -> None:
-    """Check the devices, and the daemon's answers.
+    """Check the devices, the daemon's answers and its bound to UTC.
 
     It needs the daemon's access to the devices, and fails if it finds a problem.
     """
@@ -36,6 +36,7 @@ def _as_json(report: HostReport) -> dict[str, object]:
     return {
         "devices": list(map(dataclasses.asdict, report.devices)),
         "clocks": report.clocks and [clock._asdict() for clock in report.clocks],
+        "utc": report.utc,
         "notes": [{"subject": f.subject, "text": f.text} for f in report.notes],
         "problems": [{"subject": f.subject, "text": f.text} for f in report.problems],
     }
@@ -50,6 +51,10 @@ def _print(report: HostReport) -> None:
             for c in report.clocks
         ]
         show.print_table(["CLOCK", "STATE", "CHECKED", "WRONG", "BOUND"], rows)
+        show.say("")
+    if report.utc:
+        for line in show.utc_lines(report.utc):
+            show.say(line)
         show.say("")
     for subject, text, is_problem in report.notes + report.problems:
         label = click.style("problem", fg="red") if is_problem else click.style("note", fg="yellow")

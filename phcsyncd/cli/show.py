@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 import click
 
 from phcsyncd.answers import Time
-from phcsyncd.client.protocol import ClockFields, TimeFields
+from phcsyncd.client.protocol import ClockFields, TimeFields, UtcFields
 from phcsyncd.errors import printable
 from phcsyncd.status import STATUS_WORDS
+from phcsyncd.utc.reading import NO_SOURCE
 
 _COLOURS = {
     "green": ("tracking", "settled", "live"),
@@ -64,6 +65,25 @@ def say(text: str, err: bool = False) -> None:
 def state_and_reason(clock: ClockFields) -> str:
     reason = f": {clock['reason']}" if clock["reason"] else ""
     return f"{clock['name']} is {clock['state']}{reason}"
+
+
+def utc_lines(utc: UtcFields) -> list[str]:
+    """The host's standing, and the terms of its bound."""
+    if utc["source"] == NO_SOURCE:
+        return ["UTC: not watched"]
+    line = f"UTC: {utc['state']}, by {utc['source']}"
+    if utc["reference"]:
+        rank = "class" if utc["source"] == "ptp4l" else "stratum"
+        line += f", following {printable(utc['reference'])}"
+        line += f" ({rank} {utc['stratum']})" if utc["stratum"] else ""
+    if not utc["terms"]:
+        return [line, "  no bound"]
+    terms = [
+        f"{name.removesuffix('_ns')} {duration(term_ns, round_up=True)}"
+        for name, term_ns in utc["terms"].items()
+        if term_ns
+    ]
+    return [line, f"  {bound(utc['bound_ns'])} = {' + '.join(terms) or 0}"]
 
 
 def warn(text: str) -> None:

@@ -9,7 +9,7 @@ import click
 from phcsyncd.cli import show
 from phcsyncd.cli.options import json_option, runtime_dir_option
 from phcsyncd.client.blocking import Client, connect
-from phcsyncd.client.protocol import ClockFields
+from phcsyncd.client.protocol import ClockFields, UtcFields
 from phcsyncd.errors import Unavailable, printable
 
 HEADINGS = ["CLOCK", "STATE", "SOURCE", "DEVICE", "RATE", "DRIFT", "BOUND", "AGE"]
@@ -23,20 +23,20 @@ _BARS = "▁▂▃▄▅▆▇█"
 @click.option("--watch", is_flag=True, help="Keep it up to date. With --json, a line a change.")
 @runtime_dir_option
 def command(as_json: bool, watch: bool, runtime_dir: str) -> None:
-    """Show each clock's state, drift and bound."""
+    """Show each clock's state, drift and bound, and the host's bound to UTC."""
     with connect(runtime_dir=runtime_dir) as client:
         try:
             if watch and as_json:
                 for clocks in client.watch():
-                    click.echo(json.dumps({"clocks": clocks}))
+                    click.echo(json.dumps({"clocks": clocks, "utc": client.utc()}))
             elif watch:
                 _watch(client)
             elif as_json:
-                show.print_json({"clocks": client.list()})
+                show.print_json({"clocks": client.list(), "utc": client.utc()})
             else:
                 clocks = client.list()
                 show.print_table(HEADINGS, map(_row, clocks))
-                for note in _notes(clocks):
+                for note in _notes(clocks, client.utc()):
                     show.say(note)
         except KeyboardInterrupt:
             pass
@@ -56,9 +56,12 @@ def _row(clock: ClockFields) -> list[str]:
     ]
 
 
-def _notes(clocks: list[ClockFields]) -> list[str]:
+def _notes(clocks: list[ClockFields], utc: UtcFields | None) -> list[str]:
     notes = [f"{clock['name']}: {clock['reason']}" for clock in clocks if clock["reason"]]
     notes += sorted({clock["history_fault"] for clock in clocks if clock["history_fault"]})
+    if utc:
+        notes += show.utc_lines(utc)
+        notes += [f"  {text}" for text in (utc["reason"], utc["history_fault"]) if text]
     return list(map(printable, notes))
 
 
@@ -73,7 +76,7 @@ def _watch(client: Client) -> None:
         while True:
             try:
                 clocks = client.list()
-                notes = _notes(clocks)
+                notes = _notes(clocks, client.utc())
             except Unavailable as error:
                 clocks, notes = [], [str(error)]
             table = Table("CLOCK", "STATE", "DRIFT", "BOUND", "AGE", "DRIFT TREND", box=None)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from phcsyncd import places
 from phcsyncd.answers import Times
 from phcsyncd.client import protocol
-from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now
+from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now, UtcFields
 from phcsyncd.clock.inverse import Stamp
 
 _MAX_REPLY_BYTES = 1 << 24
@@ -69,6 +69,9 @@ class AsyncClient:
 
     async def list(self) -> list[ClockFields]:
         return protocol.read_clocks(await self._call(protocol.request("List")))
+
+    async def utc(self) -> UtcFields | None:
+        return protocol.read_utc(await self._call(protocol.request("List")))
 
     async def close(self) -> None:
         self._is_closed = True

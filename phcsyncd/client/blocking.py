@@ -10,7 +10,7 @@ from typing import Any, Self
 from phcsyncd import places
 from phcsyncd.answers import Times
 from phcsyncd.client import protocol
-from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now
+from phcsyncd.client.protocol import DEFAULT_TIMEOUT_S, ClockFields, Now, UtcFields
 from phcsyncd.clock.inverse import Stamp
 
 
@@ -100,6 +100,10 @@ class Client:
     def list(self) -> list[ClockFields]:
         """Return each clock's fields, as the socket's Clock type has them."""
         return protocol.read_clocks(self._call(protocol.request("List")))
+
+    def utc(self) -> UtcFields | None:
+        """Return the host's bound to UTC, as the socket's Utc type has it. 1.0.0 gives None."""
+        return protocol.read_utc(self._call(protocol.request("List")))
 
     def close(self) -> None:
         self._is_closed = True

@@ -9,9 +9,15 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from phcsyncd.config.schema import ClockConfig, Config
+from phcsyncd.config.table import Table
+from phcsyncd.config.utc import UtcConfig
 from phcsyncd.errors import Error
 
 MAX_FILE_BYTES = 1 << 20
+_HOMES: dict[type[Table], str] = {
+    ClockConfig: "a [[clock]], and list every clock that you want served",
+    UtcConfig: "[utc]",
+}
 
 
 def load_config(path: str | None) -> Config:
@@ -37,14 +43,19 @@ def load_config(path: str | None) -> Config:
 
 
 def _describe(problem: ErrorDetails) -> str:
+    table: type[Table]
     match problem["loc"]:
         case ("clock", int(index), *place):
-            in_clock, prefix = True, f"[[clock]] number {index + 1}: "
+            table, prefix = ClockConfig, f"[[clock]] number {index + 1}: "
+        case ("utc",) if problem["type"] == "model_type":
+            return "write [utc] on a line of its own, with single brackets, and its keys below"
+        case ("utc", *place):
+            table, prefix = UtcConfig, "[utc]: "
         case top_level:
-            in_clock, prefix, place = False, "", list(top_level)
+            table, prefix, place = Config, "", list(top_level)
     key = str(place[0]) if place else ""
     if problem["type"] == "extra_forbidden":
-        return f"{prefix}unknown key `{key[:64]}`; {_suggest(key, in_clock)}"
+        return f"{prefix}unknown key `{key[:64]}`; {_suggest(key, table)}"
     if problem["type"] == "missing":
         return f"{prefix}add `{key}`"
     if problem["loc"] == ("clock",) and problem["type"] == "list_type":
@@ -56,12 +67,12 @@ def _describe(problem: ErrorDetails) -> str:
     return f"{prefix}{key} = {problem['input']!r:.64}: {message}" if key else prefix + message
 
 
-def _suggest(key: str, in_clock: bool) -> str:
-    here, other = (ClockConfig, Config) if in_clock else (Config, ClockConfig)
-    if key in other.model_fields:
-        if in_clock:
-            return "move it above the first [[clock]]"
-        return "move it under a [[clock]], and list every clock that you want served"
+def _suggest(key: str, here: type[Table]) -> str:
+    if key in Config.model_fields:
+        return f"move it above {'[utc] and ' * (here is UtcConfig)}the first [[clock]]"
+    homes = [home for table, home in _HOMES.items() if key in table.model_fields]
+    if homes:
+        return f"move it under {'; or under '.join(homes)}"
     close = difflib.get_close_matches(key.lower(), here.model_fields, n=1)
     return (
         f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(here.model_fields)}"

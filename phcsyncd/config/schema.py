@@ -1,18 +1,18 @@
 """The config's keys and their limits. config/phcsyncd.toml shows every one."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     create_model,
     field_validator,
     model_validator,
 )
 
+from phcsyncd.config.table import Address, Table, split_address
+from phcsyncd.config.utc import UtcConfig
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
 from phcsyncd.sources.discovery import Scope
@@ -24,8 +24,6 @@ MAX_PATTERNS = 256
 MOST_READS_PER_SECOND = 100_000
 #: A counter must not wrap within this many bursts, nor within the time that it takes to settle.
 LEAST_WRAP_BURSTS, LEAST_WRAP_S = 16, 2
-
-_ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
 
 
 def _spelt(pattern: str, cure: str) -> AfterValidator:
@@ -49,35 +47,26 @@ _Pattern = Annotated[
 ]
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-
-
 def parse_address(text: str) -> Address | None:
     """Read HOST:PORT, or return None for "off"."""
     if text.lower() == "off":
         return None
-    match = _ADDRESS.fullmatch(text)
-    if not match or int(match["port"]) > 65535:
+    address = split_address(text)
+    if address is None:
         raise ValueError('write HOST:PORT, such as "127.0.0.1:19588", or "off"')
-    return Address(match["v6"] or match["host"], int(match["port"]))
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    return address
 
 
 if TYPE_CHECKING:
     _KindName = str
 
-    class _KindKeys(_Table): ...
+    class _KindKeys(Table): ...
 
 else:
     _KindName = Literal[*KINDS]
     _KindKeys = create_model(
         "_KindKeys",
-        __base__=_Table,
+        __base__=Table,
         **{
             key.name: (Annotated[int, Field(ge=key.least, le=key.most)], key.default)
             for key in all_keys()
@@ -85,7 +74,7 @@ else:
     )
 
 
-class _CommonKeys(_Table):
+class _CommonKeys(Table):
     name: str
     source: _KindName | None = None
     device: _Name | None = None
@@ -140,15 +129,22 @@ class ClockConfig(_KindKeys, _CommonKeys):
         return self
 
 
-class Config(_Table):
+class Config(Table):
     holdover_seconds: Annotated[float, Field(gt=0, le=3600)] = 10
     allowance_ppm: Annotated[float, Field(ge=0, le=200_000)] = 5
     bursts_per_second: Annotated[float, Field(ge=1, le=128)] = 16
     metrics: str = "127.0.0.1:19588"
     history_days: Annotated[int, Field(ge=0, le=36_500)] = 14
     socket_mode: int = 0o666
-    exclude: Annotated[list[_Pattern], Field(max_length=MAX_PATTERNS)] = []
-    clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = []
+    exclude: Annotated[list[_Pattern], Field(max_length=MAX_PATTERNS)] = Field(default=[])
+    clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = Field(default=[])
+    utc: UtcConfig = UtcConfig()
+
+    @property
+    def utc_history_days(self) -> int:
+        """A config that asks for no history gets none of UTC either, unless it says so."""
+        is_wanted = self.history_days or "history_days" in self.utc.model_fields_set
+        return self.utc.history_days if is_wanted else 0
 
     @property
     def settings(self) -> Settings:

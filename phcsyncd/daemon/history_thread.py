@@ -14,6 +14,7 @@ from functools import partial
 from phcsyncd import native
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.copier import Copier
+from phcsyncd.daemon.utc_recorder import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.history.records import Description
 from phcsyncd.history.stored_run import NS_PER_DAY
@@ -69,16 +70,18 @@ class HistoryThread:
         self._offered: set[tuple[native.Timeline, Description]] = set()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self.days = 0
+        self.utc = UtcRecorder(state_dir)
         #: By clock: why its history is not being written, or "".
         self.faults: dict[str, str] = {}
         self.segments: dict[str, int] = {}
         self.errors: dict[str, int] = {}
 
-    def start(self, days: int) -> None:
+    def start(self, days: int, utc_days: int) -> None:
         """Refuse a directory that another daemon holds, but not one that can't be written."""
         self.days = days
+        self.utc.configure(utc_days)
         try:
-            if days:
+            if days or utc_days:
                 self._lock.hold()
         except BlockingIOError:
             raise Error(
@@ -92,8 +95,9 @@ class HistoryThread:
         except RuntimeError:
             raise Error("can't start a thread; raise the limit on memory or on tasks") from None
 
-    def configure(self, days: int) -> None:
+    def configure(self, days: int, utc_days: int) -> None:
         self.days, self._expiry_s = days, 0.0
+        self.utc.configure(utc_days)
         if not days:
             self._work.put(self._let_go)
 
@@ -144,7 +148,10 @@ class HistoryThread:
             self._finish(ring)
         for ring in self._rings.values():
             self._write(ring)
+        self.utc.write(self._hold_directory)
+        self.utc.close()
         self._let_go()
+        self._lock.release()
 
     def _follow(self, timeline: native.Timeline, description: Description) -> None:
         self._offered.discard((timeline, description))
@@ -187,9 +194,11 @@ class HistoryThread:
         for ring in self._rings.values():
             ring.close()
         self._rings, self._ended, self.faults = {}, [], {}
-        self._lock.release()
+        if not self.utc.days:
+            self._lock.release()
 
     def _go_round(self) -> None:
+        self.utc.write(self._hold_directory)
         if not self.days:
             return
         now_s = time.monotonic()

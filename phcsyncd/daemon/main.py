@@ -26,8 +26,10 @@ from phcsyncd.daemon.socket.listener import Listener
 from phcsyncd.daemon.socket.methods import Methods
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.systemd import Systemd
+from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
 from phcsyncd.linux import system
+from phcsyncd.utc.reading import Standing
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": None})
 
@@ -69,10 +71,12 @@ class _Daemon:
         self._directory = RuntimeDir(given.runtime_dir)
         self._history = HistoryThread(given.state_dir)
         self._supervisor = Supervisor(self._directory, self._history)
-        methods = Methods(self._supervisor, self._history)
+        self._utc = UtcThread(given.runtime_dir, self._history.utc)
+        self._utc_standing: Standing | None = None
+        methods = Methods(self._supervisor, self._history, self._utc)
         self._connections = connections.Pool(methods.answer, _room_for_connections())
         self._exporter = exporter.Exporter(
-            Metrics(self._supervisor, self._history, self._connections)
+            Metrics(self._supervisor, self._history, self._utc, self._connections)
         )
         #: Those that wait for a sampler to end.
         self._unfinished_reloads = 0
@@ -89,8 +93,9 @@ class _Daemon:
             stack.callback(signal.pthread_sigmask, signal.SIG_BLOCK, [*_STOPS, signal.SIGHUP])
             await self._exporter.listen(exporter.bind_metrics(self._metrics_address(self._config)))
             stack.callback(self._exporter.close)
-            self._history.start(self._config.history_days)
+            self._history.start(self._config.history_days, self._config.utc_history_days)
             stack.callback(self._history.stop)
+            stack.callback(self._utc.stop)
             stack.push_async_callback(self._supervisor.stop)
             stack.callback(self._connections.close)
             listener = Listener(
@@ -101,6 +106,7 @@ class _Daemon:
             )
             stack.callback(listener.close)
             _log.info("phcsyncd %s, in %s", __version__, self._given.runtime_dir)
+            self._utc.start(self._config.utc)
             self._supervisor.configure(self._config)
             await listener.serve()
             gc.freeze()
@@ -136,9 +142,12 @@ class _Daemon:
                 self._systemd.ready()
 
     async def _tick(self, listener: Listener) -> None:
-        self._directory.check(listener.mend, self._supervisor.mend)
+        self._directory.check(listener.mend, self._utc.mend, self._supervisor.mend)
         await listener.serve()
         self._supervisor.tick()
+        before, self._utc_standing = self._utc_standing, self._utc.present.standing
+        if before and before != self._utc_standing:
+            self._supervisor.tell_watchers()
         if self._supervisor.take_progress():
             self._systemd.feed_watchdog()
 
@@ -158,7 +167,8 @@ class _Daemon:
                 self._systemd.ready()
         else:
             self._config = config
-            self._history.configure(config.history_days)
+            self._history.configure(config.history_days, config.utc_history_days)
+            self._utc.configure(config.utc)
             self._supervisor.configure(config)
             listener.set_mode(config.socket_mode)
             self._unfinished_reloads += 1

@@ -8,20 +8,26 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from phcsyncd import __version__
+from phcsyncd.client.protocol import UtcFields
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket.connections import Pool
 from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.linux import system
 from phcsyncd.model.events import Event
 from phcsyncd.places import PHC_SUFFIX
+from phcsyncd.utc.reading import State
 
 _Value = Callable[[SupervisedClock], float | None]
 
 
 class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, history: HistoryThread, connections: Pool) -> None:
+    def __init__(
+        self, supervisor: Supervisor, history: HistoryThread, utc: UtcThread, connections: Pool
+    ) -> None:
         self._supervisor, self._history, self._connections = supervisor, history, connections
+        self._utc = utc
 
     def collect(self) -> Iterator[Metric]:
         self._supervisor.refresh()
@@ -30,6 +36,7 @@ class Metrics(Collector):
         yield from _states(clocks)
         yield from self._figures(clocks)
         yield from self._writes(clocks)
+        yield from _utc(self._utc.describe(), is_recorded=bool(self._history.utc.days))
         yield from _kernel()
         yield from self._socket()
 
@@ -118,6 +125,26 @@ def _states(clocks: list[SupervisedClock]) -> Iterator[Metric]:
     yield _counter("rejected_samples", text, clocks, lambda c: c.rejected_readings)
     text = "Samplers that died or hung."
     yield _counter("sampler_restarts", text, clocks, lambda c: c.sampler_restarts)
+
+
+def _utc(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
+    prefix, text = "phcsyncd_utc", "1 for the state that the source of UTC is in."
+    states = GaugeMetricFamily(f"{prefix}_state", text, labels=["source", "state"])
+    for word in (state.name.lower() for state in State):
+        states.add_metric([utc["source"], word], utc["state"] == word)
+    yield states
+    followed = {"reference": utc["reference"] or "", "stratum": str(utc["stratum"] or "")}
+    yield InfoMetricFamily(f"{prefix}_reference", "Whom the source follows.", followed)
+    if utc["bound_ns"] is not None and utc["terms"]:
+        text = "How far the system clock may be from UTC."
+        yield GaugeMetricFamily(f"{prefix}_bound_seconds", text, utc["bound_ns"] / 1e9)
+        terms = GaugeMetricFamily(f"{prefix}_term_seconds", "That bound's parts.", labels=["term"])
+        for name, term_ns in utc["terms"].items():
+            terms.add_metric([name.removesuffix("_ns")], term_ns / 1e9)
+        yield terms
+    if is_recorded:
+        text = "Whether the last write of the UTC history worked."
+        yield GaugeMetricFamily(f"{prefix}_history_healthy", text, not utc["history_fault"])
 
 
 def _kernel() -> Iterator[Metric]:

@@ -96,7 +96,7 @@ class Supervisor:
     def refresh(self) -> None:
         changes = [clock.refresh() for clock in self.clocks.values()]
         if any(changes):
-            self._tell_watchers()
+            self.tell_watchers()
 
     def take_progress(self) -> bool:
         """Whether a sampler has reported since the last call, or none is needed."""
@@ -180,7 +180,7 @@ class Supervisor:
                     job, clocks, self._directory, self._take_report, self._take_end
                 )
         if names_before != list(self.clocks):
-            self._tell_watchers()
+            self.tell_watchers()
         if self.is_arranged:
             self.on_arranged()
 
@@ -233,13 +233,13 @@ class Supervisor:
         self._has_heard = True
         self._history.offer(clock)
         if clock.refresh():
-            self._tell_watchers()
+            self.tell_watchers()
 
     def _take_end(self) -> None:
         if not self.is_arranged:
             self._arrange()
 
-    def _tell_watchers(self) -> None:
+    def tell_watchers(self) -> None:
         for watcher in list(self.watchers):
             watcher()
 

@@ -4,6 +4,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from phcsyncd.client.blocking import connect
+from phcsyncd.client.protocol import UtcFields
 from phcsyncd.config.planner import Planner
 from phcsyncd.config.schema import Config
 from phcsyncd.config.sharing import Planned
@@ -12,8 +13,8 @@ from phcsyncd.doctor.bonds import examine_bonds
 from phcsyncd.doctor.devices import REAL_TIME, DeviceReport, Examination
 from phcsyncd.doctor.keys import examine_keys, missing_devices
 from phcsyncd.doctor.readings import Finding
+from phcsyncd.doctor.utc import examine_utc
 from phcsyncd.errors import Unavailable
-from phcsyncd.linux.system import read_timex
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.device import Device
 from phcsyncd.sources.discovery import discover
@@ -24,6 +25,7 @@ class HostReport(NamedTuple):
     devices: list[DeviceReport]
     #: None if the daemon could not be asked.
     clocks: list[ClockReport] | None
+    utc: UtcFields | None
     notes: list[Finding]
     problems: list[Finding]
 
@@ -35,7 +37,7 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
     planned = Planner().plan(config, devices)
     with closing(Card(scope.named)) as card:
         reports, findings = _examine_devices(devices, planned, config, card)
-        clocks = None
+        clocks = utc = None
         try:
             client = connect(runtime_dir=runtime_dir)
         except Unavailable as error:
@@ -45,24 +47,19 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
             try:
                 with client:
                     clocks, more = check(client, runtime_dir, planned, card)
+                    utc = client.utc()
             except Unavailable as error:
                 more = [Finding("daemon", str(error))]
             findings += more
 
     lost = {clock.name for clock in clocks or () if clock.state == "lost"}  # reported already
     findings += [found for found in missing_devices(devices, planned) if found.subject not in lost]
-
-    timex = read_timex()
-    if timex and not timex.synchronised:
-        text = (
-            "the kernel calls the system clock unsynchronised, and bounds are against that clock; "
-            "run chrony (with rtcsync), ntpd or phc2sys"
-        )
-        findings.append(Finding("host", text, False))
+    findings += examine_utc(utc, config.utc)
 
     return HostReport(
         reports,
         clocks,
+        utc,
         [finding for finding in findings if not finding.is_problem],
         [finding for finding in findings if finding.is_problem],
     )

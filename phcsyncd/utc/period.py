@@ -6,8 +6,17 @@ from phcsyncd.utc.reading import Standing, Terms
 
 #: As PHCSYNC_NO_BOUND.
 NO_BOUND = 2**63 - 1
-#: No period is longer, unless the daemon was held up or not running.
+#: How long a period usually is.
 PERIOD_NS = 10 * 10**9
+#: A bound grows at its source's rate until the next poll is overdue, and then at least as fast as
+#: NTP allows any oscillator to stray. phcsync.h has the same rule.
+OVERDUE_NS, LEAST_OVERDUE_PPB = 2 * 10**9, 15_000
+
+
+def growth_ns(growth_ppb: int, age_ns: int) -> int:
+    overdue_ns = max(age_ns - OVERDUE_NS, 0)
+    grown = growth_ppb * (age_ns - overdue_ns) + max(growth_ppb, LEAST_OVERDUE_PPB) * overdue_ns
+    return -(-grown // 10**9)
 
 
 class Period(NamedTuple):

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 #: A source that has gone this many of its intervals with no update is in holdover. It is also how
 #: many updates a source is given to notice that the clock has moved.
 PATIENCE_UPDATES = 8
+#: In place of a source's name, while none is asked.
+NO_SOURCE = "none"
 
 
 class State(enum.IntEnum):
@@ -51,6 +53,12 @@ class Standing(NamedTuple):
     reference: str = ""
     #: The host's own NTP stratum, or the grandmaster's clock class. 0 if there is none.
     stratum: int = 0
+
+    def __str__(self) -> str:
+        if self.source == NO_SOURCE:
+            return "not watched"
+        reference = f", following {self.reference}" if self.reference else ""
+        return f"{self.state.name.lower()}, by {self.source}{reference}"
 
 
 class Reading(NamedTuple):

@@ -107,3 +107,47 @@ tests:
       - expr: 'count(ALERTS{alertname="PhcsyncdHistoryFailing", alertstate="firing"})'
         eval_time: 60m
         exp_samples: []
+  - interval: 1m
+    input_series:
+      - series: 'phcsyncd_utc_state{instance="a", source="chrony", state="synchronised"}'
+        values: 1x9 0x19 1x40
+      - series: 'phcsyncd_utc_state{instance="b", source="none", state="synchronised"}'
+        values: 0x70
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="PhcsyncdNotSynchronised", alertstate="firing"})'
+        eval_time: 5m
+        exp_samples: []
+      - expr: 'count(ALERTS{alertname="PhcsyncdNotSynchronised", alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+      - expr: 'count(ALERTS{alertname="PhcsyncdNotSynchronised", alertstate="firing"})'
+        eval_time: 60m
+        exp_samples: []
+  - interval: 1m
+    input_series:
+      - series: 'phcsyncd_utc_bound_seconds{instance="a"}'
+        values: 0.00002x9 0.2x19 0.00002x40
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="PhcsyncdFarFromUtc", alertstate="firing"})'
+        eval_time: 5m
+        exp_samples: []
+      - expr: 'count(ALERTS{alertname="PhcsyncdFarFromUtc", alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+      - expr: 'count(ALERTS{alertname="PhcsyncdFarFromUtc", alertstate="firing"})'
+        eval_time: 60m
+        exp_samples: []
+  - interval: 1m
+    input_series:
+      - series: 'phcsyncd_utc_history_healthy{instance="a"}'
+        values: 1x9 0x19 1x40
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="PhcsyncdUtcHistoryFailing", alertstate="firing"})'
+        eval_time: 5m
+        exp_samples: []
+      - expr: 'count(ALERTS{alertname="PhcsyncdUtcHistoryFailing", alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+      - expr: 'count(ALERTS{alertname="PhcsyncdUtcHistoryFailing", alertstate="firing"})'
+        eval_time: 60m
+        exp_samples: []

@@ -20,6 +20,7 @@ from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
 from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Refusal, Replies
 from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.settle import WAITING_INTERVALS
@@ -67,8 +68,8 @@ class _ToStamp(TypedDict):
 
 
 class Methods:
-    def __init__(self, supervisor: Supervisor, history: HistoryThread) -> None:
-        self._supervisor, self._history = supervisor, history
+    def __init__(self, supervisor: Supervisor, history: HistoryThread, utc: UtcThread) -> None:
+        self._supervisor, self._history, self._utc = supervisor, history, utc
         self._turn = asyncio.Lock()
         methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
             (f"{CLOCKS}.Convert", _Convert, self._convert),
@@ -128,7 +129,7 @@ class Methods:
         return _next_burst(self._supervisor.find(parameters["clock"]))
 
     def _list(self, parameters: _Nothing, more: bool) -> bytes:
-        return varlink.reply(clocks=self._clocks())
+        return varlink.reply(clocks=self._clocks(), utc=self._utc.describe())
 
     def _watch(self, parameters: _Nothing, more: bool) -> Replies:
         return self._changes() if more else self._list(parameters, more)
@@ -140,7 +141,7 @@ class Methods:
             while True:
                 clocks = self._clocks()
                 changed.clear()
-                yield varlink.reply(continues=True, clocks=clocks)
+                yield varlink.reply(continues=True, clocks=clocks, utc=self._utc.describe())
                 await changed.wait()
         finally:
             self._supervisor.watchers.discard(changed.set)

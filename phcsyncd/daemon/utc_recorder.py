@@ -1,0 +1,88 @@
+"""Carries periods from the UTC thread to the history's thread, which writes them."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+
+from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.utc.period import Period
+
+_log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc history"})
+
+#: While the history can't be written, about a week of periods is kept for it.
+MAX_WAITING_PERIODS = 65_536
+EXPIRY_S = 3600
+
+
+class UtcRecorder:
+    def __init__(self, state_dir: str) -> None:
+        self._state_dir = state_dir
+        self._writer: UtcWriter | None = None
+        self._closed: deque[Period] = deque()
+        self._growing: Period | None = None
+        self._written: Period | None = None
+        self._expiry_s = 0.0
+        self.days = 0
+        #: Why it is not being written, or "".
+        self.fault = ""
+
+    def configure(self, days: int) -> None:
+        self.days, self._expiry_s = days, 0.0
+
+    def offer(self, closed: Period | None, growing: Period | None) -> None:
+        if closed and self.days and len(self._closed) < MAX_WAITING_PERIODS:
+            self._closed.append(closed)
+        self._growing = growing if self.days else None
+
+    def write(self, hold_directory: Callable[[], None]) -> None:
+        """Write what has been offered. A failure is reported, and tried again at the next call."""
+        growing = self._growing  # first, as each period before it has been offered by then
+        if not self.days:
+            self.close()
+            self.fault = ""
+        elif self._closed or growing is not self._written:
+            try:
+                hold_directory()
+                self._write(growing)
+            except OSError as error:
+                self._fail(error)
+            else:
+                if self.fault:
+                    _log.info("the UTC history is being written again")
+                self.fault = ""
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            with contextlib.suppress(OSError):  # the next writer takes up the growing period
+                writer.close()
+
+    def _write(self, growing: Period | None) -> None:
+        writer = self._writer = self._writer or UtcWriter(self._state_dir)
+        while self._closed:
+            if growing and self._closed[0].raw_ns == growing.raw_ns:
+                growing = None  # it has ended meanwhile
+            writer.append(self._closed[0])
+            self._closed.popleft()
+        if growing:
+            writer.keep_open(growing)
+        self._written = growing
+        if time.monotonic() >= self._expiry_s:
+            self._expiry_s = time.monotonic() + EXPIRY_S
+            try:
+                writer.prune(self.days)
+            except OSError as error:
+                _log.warning("can't expire %s: %s", error.filename, error.strerror)
+
+    def _fail(self, error: OSError) -> None:
+        is_held = isinstance(error, BlockingIOError)
+        cause = "another phcsyncd holds it" if is_held else error.strerror or str(error)
+        fault = (
+            f"can't write the UTC history in {self._state_dir}: {cause}; the live bound goes on; "
+            "mend that, give another --state-dir, or set [utc] history_days = 0"
+        )
+        if fault != self.fault:
+            _log.warning("%s", fault)
+        self.fault = fault
