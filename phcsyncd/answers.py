@@ -78,7 +78,7 @@ class Times(Sequence[Time]):
     def __repr__(self) -> str:
         return f"Times({self[:3]!r}{f' and {len(self) - 3} more' if len(self) > 3 else ''})"
 
-    def _column(self, field: str, code: Literal["q", "B", "I"]) -> memoryview:
+    def _column(self, field: str, code: Literal["q", "B", "H", "I"]) -> memoryview:
         if field not in self._columns:
             column = _memory(len(self) * struct.calcsize(code))
             native.spell_out(self._pieces, field, column)
@@ -89,6 +89,15 @@ class Times(Sequence[Time]):
 def indexed_as(stamps: Any, times: Times) -> Times:
     times._index = frames.index_of(stamps)  # noqa: SLF001
     return times
+
+
+def columns_of(times: Times) -> tuple[memoryview, memoryview, memoryview, memoryview]:
+    return times.time_ns, times.bound_ns, times.status, times.epoch
+
+
+def boots_of(times: Times) -> memoryview:
+    """For answers from a history: the number of each one's boot."""
+    return times._column("boot", "H")  # noqa: SLF001
 
 
 def put(times: Times, index: int, time: Time) -> None:
@@ -105,7 +114,7 @@ def joined(parts: Sequence[Times]) -> Times:
 
 class Found(NamedTuple):
     times: Times
-    #: How many have no time.
+    #: How many have no time on the timescale. A want of a bound to UTC is not counted.
     refused: int
     cursor: native.Cursor | None
 

@@ -24,7 +24,8 @@ STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
 def iso(time_ns: int, to: str = "realtime") -> str:
     seconds, nanoseconds = divmod(time_ns, 10**9)
     moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=seconds)
-    return f"{moment.isoformat()}.{nanoseconds:09d}{'Z' if to == 'realtime' else ' ' + to.upper()}"
+    scale = "Z" if to in ("realtime", "utc") else f" {to.upper()}"
+    return f"{moment.isoformat()}.{nanoseconds:09d}{scale}"
 
 
 def duration(ns: int, round_up: bool = False) -> str:

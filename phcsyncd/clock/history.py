@@ -1,16 +1,20 @@
 """The store in a history."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
 from phcsyncd import native, places
+from phcsyncd.answers import Found
 from phcsyncd.clock.reader import Clock, clock_over
+from phcsyncd.clock.recorded_utc import RecordedUtc
 from phcsyncd.clock.store import Extent
 from phcsyncd.history.archive import ArchivePlan
 from phcsyncd.history.identity import device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run, changed, tai_settings
+from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.segment import TaiSetting
 
 _log = logging.getLogger("phcsyncd")
@@ -34,6 +38,9 @@ class HistoryStore:
         self._told: set[str] = set()
         self._phc: HistoryStore | None = None
         self._tai_settings: list[TaiSetting] | None = None
+        # The UTC part is opened later, perhaps from another working directory.
+        self._paths = [os.path.abspath(path) for path in history.paths]
+        self._utc: RecordedUtc | None = None
         self._threads = threading.local()
 
     @property
@@ -48,11 +55,15 @@ class HistoryStore:
         """Nothing can be mended, but damage that a stamp met is named, once."""
         while met := self.finder.take_damage():
             run, record = self._plan.runs[met[0]], met[1]
-            text = changed(run.path) if record is None else run.damage(record)
-            if text not in self._told:
-                self._told.add(text)
-                self._complain(text)
+            self._tell(changed(run.path) if record is None else run.damage(record))
         return False
+
+    def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
+        if self._utc is None:
+            self._utc = RecordedUtc(UtcHistory(self._paths, self._tell), self._plan.boot_ids)
+        found = find(self.finder)
+        self._utc.widen(found.times)
+        return found
 
     def phc(self) -> "HistoryStore":
         name = self.name + places.PHC_SUFFIX
@@ -82,3 +93,8 @@ class HistoryStore:
     def extents(self) -> list[Extent]:
         ends = [(stretch.first, stretch.last) for stretch in self._plan.stretches]
         return [Extent(a.first, a.time_ns, b.end - 1, b.end_ns) for a, b in ends]
+
+    def _tell(self, damage: str) -> None:
+        if damage not in self._told:
+            self._told.add(damage)
+            self._complain(damage)

@@ -10,7 +10,7 @@ from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable
 from phcsyncd.native import Cursor, Search
 from phcsyncd.places import PHC_SUFFIX
 
-TIMESCALES = ("realtime", "tai", "phc")
+TIMESCALES = ("realtime", "tai", "phc", "utc")
 
 
 def convert(
@@ -73,11 +73,13 @@ def _convert(
     store: Store, stamps: memoryview, cursor: Cursor | None, to: str, search: Search
 ) -> Found:
     if to not in TIMESCALES:
-        raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai or phc")
+        raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     phc = phc_of(store) if to == "phc" else None
 
     def find(search: Search) -> Found:
         search = search._replace(tai=to == "tai", phc=phc.finder if phc else None)
+        if to == "utc":
+            return store.find_to_utc(lambda finder: find_all(finder, stamps, cursor, search))
         return find_all(store.finder, stamps, cursor, search)
 
     found = find(search)

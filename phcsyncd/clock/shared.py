@@ -1,6 +1,7 @@
 """The store in the daemon's shared memory."""
 
 import bisect
+import contextlib
 import errno
 import math
 import os
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from phcsyncd import native, places
+from phcsyncd.answers import Found, columns_of
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.store import Extent
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
@@ -50,6 +52,8 @@ class SharedStore:
         self.name, self._runtime = name, runtime_dir
         self.finder = self._map()
         self._phc: SharedStore | None = None
+        #: The UTC file's inode and its time of change, when it was last mapped for its own sake.
+        self._utc_seen = 0, 0
 
     def header(self) -> Header:
         return unpack_header(self.finder.header())
@@ -64,6 +68,17 @@ class SharedStore:
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
         statuses = get_statuses()
         return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
+
+    def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
+        while True:
+            if not (was_kept_up := self.finder.is_utc_kept_up()):
+                self._follow_utc_file()
+            finder = self.finder
+            line = finder.system_line()
+            found = find(finder)
+            finder.widen_to_utc(columns_of(found.times), line)
+            if not was_kept_up or finder.is_utc_kept_up():  # or it may have been retired meanwhile
+                return found
 
     def phc(self) -> "SharedStore":
         self._phc = self._phc or SharedStore(self.name + places.PHC_SUFFIX, self._runtime)
@@ -135,6 +150,15 @@ class SharedStore:
             raise Unavailable(f"can't open {folder}/{self.name}: {cure}") from None
         hint = "one whose device has yet to be read is shown only by `phcsyncd status`, with why"
         raise NoSuchClock(self.name, places.clock_names(folder), hint)
+
+    def _follow_utc_file(self) -> None:
+        """A timeline maps the UTC file as it is opened, so open it again if that file is new."""
+        with contextlib.suppress(OSError, Error):
+            about = os.stat(places.utc_path(self._runtime))
+            if self._utc_seen != (seen := (about.st_ino, about.st_ctime_ns)):
+                ours_ns, new = self.snapshot().state.newest_raw_ns, self._map()
+                if take_snapshot(new).state.newest_raw_ns >= ours_ns:
+                    self.finder, self._utc_seen = new, seen
 
     def _reopen(self) -> bool:
         """Move to the file that now has our name, if ours was retired or left behind."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from phcsyncd.answers import Found
 from phcsyncd.model.segment import TaiSetting
 from phcsyncd.native import Finder
 
@@ -29,6 +30,9 @@ class Store(Protocol):
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
         """Called when some answers are refusals. Return whether to try again."""
+
+    def find_to_utc(self, find: Callable[[Finder], Found]) -> Found:
+        """Have `find` convert a batch, and widen its bounds to UTC."""
 
     def phc(self) -> "Store":
         """The store of the same NIC's PHC. Raises NoSuchClock."""

@@ -28,6 +28,10 @@ class ArchivePlan:
         weakref.finalize(self, _close, list(self._fds.values()))
         #: Numbered as in the Archive.
         self.runs: list[Run] = []
+        boot_ids = dict.fromkeys(["", *(run.description.boot_id for run in reversed(device.runs))])
+        #: Likewise. The first stands for any that is not known.
+        self.boot_ids = list(boot_ids)[: native.MOST_BOOTS]
+        self._boots = {boot_id: number for number, boot_id in enumerate(self.boot_ids)}
         kept: list[native.ArchiveRun] = []
         lost: list[native.ArchiveRun] = []
         blanks: list[tuple[int, int]] = []
@@ -56,6 +60,7 @@ class ArchivePlan:
             fd=self._fds.get(run.path, -1),
             offset=run.offset,
             records=run.length,
+            boot=self._boots.get(run.description.boot_id, 0),
         )
 
 

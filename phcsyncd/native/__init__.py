@@ -27,10 +27,13 @@ read_cpu = _core.read_cpu
 read_register = _core.read_register
 spell_out = _core.spell_out
 store_words = _core.store_words
+widen_by_rows = _core.widen_by_rows
 
 INCLUDE_DIR = os.path.join(os.path.dirname(__file__), "include")
 #: The size of batch.h's Piece.
 PIECE_BYTES = 24
+#: An Archive numbers its boots below this.
+MOST_BOOTS = 2**16 - 1
 
 _core.set_statuses((None, *Status))
 
@@ -54,6 +57,16 @@ class ArchiveRun(NamedTuple):
     offset: int = 0
     #: 0 if the records were lost. `first` then gives a rough time, and no answer.
     records: int = 0
+    #: The number of its boot, which a batch keeps with each answer. 0 if that is not known.
+    boot: int = 0
+
+
+class Window(NamedTuple):
+    """A boot, and the days since 1970 in which an answer's bound begins and ends."""
+
+    boot: int
+    first_day: int
+    last_day: int
 
 
 class Cursor(NamedTuple):

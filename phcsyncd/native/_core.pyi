@@ -1,12 +1,14 @@
 from collections.abc import Callable
-from typing import Any, TypeVar, final, overload
+from typing import Any, TypeAlias, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
-from phcsyncd.native import ArchiveRun, Cursor, Search
+from phcsyncd.native import ArchiveRun, Cursor, Search, Window
 from phcsyncd.status import Status
 
 _T = TypeVar("_T")
+# time_ns, bound_ns, status and epoch
+_Columns: TypeAlias = tuple[memoryview, memoryview, memoryview, memoryview]
 
 @final
 class Time:
@@ -45,6 +47,11 @@ class Timeline(Finder):
         self, stamp: int, realtime_ns: int, raw_ns: int, pair_ns: int, /
     ) -> Time: ...
     def header(self) -> bytes: ...
+    # Whether a UTC file is mapped, and a daemon has written it within the last two seconds or so
+    def is_utc_kept_up(self) -> bool: ...
+    def system_line(self) -> tuple[int, int, int]: ...
+    # Takes the system's line from before the batch was converted
+    def widen_to_utc(self, columns: _Columns, line: tuple[int, int, int], /) -> None: ...
     # The state with its runs, and up to `most` of the ring's slots
     def snapshot(self, begin: int = 0, most: int = 0, /) -> tuple[bytes, bytes]: ...
 
@@ -81,6 +88,16 @@ def spell_out(pieces: ReadableBuffer, field: str, column: WriteableBuffer, /) ->
 def set_statuses(by_number: tuple[Any, ...], /) -> None: ...
 def load_words(file: ReadableBuffer, offset: int, size: int, /) -> bytes: ...
 def store_words(file: WriteableBuffer, offset: int, data: ReadableBuffer, /) -> None: ...
+
+# Widens the answers of one window to UTC. Returns the fields of the next, if any answer is left.
+def widen_by_rows(
+    columns: _Columns,
+    boots: WriteableBuffer,
+    window: Window,
+    since_ns: ReadableBuffer,
+    bound_ns: ReadableBuffer,
+    /,
+) -> tuple[int, int, int] | None: ...
 
 # The offset of the first sound record, or -1
 def find_record(data: ReadableBuffer, /) -> int: ...

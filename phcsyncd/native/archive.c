@@ -53,7 +53,7 @@ int locate_in_archive(const void *finder, uint64_t number, uint64_t position, ph
     return PHCSYNC_OUT_OF_RANGE;
 }
 
-static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *place, phcsync_leeway_ *leeway)
+static int find_unique(Archive *self, uint64_t stamp, phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     Moment moment = {-1, 0};
     int refusal = PHCSYNC_OUT_OF_RANGE, is_kept = 0, is_repeated = self->blank_count > 0;
@@ -72,6 +72,7 @@ static int find_unique(const Archive *self, uint64_t stamp, phcsync_place_ *plac
         moment = here;
         if (refusal && is_certain(run, stamp, here.position)) {
             refusal = locate_in_archive(self, i, here.position, place);
+            self->finder.boot = run->boot;
             phcsync_narrow_(leeway, place->before, place->after);
         }
     }
@@ -94,7 +95,7 @@ static uint64_t least_apart_if_wider(const Run *run, uint64_t stamp, int64_t nea
     return apart_ns > half_wrap_ns ? apart_ns : half_wrap_ns;
 }
 
-static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, phcsync_place_ *place,
+static int find_nearest(Archive *self, uint64_t stamp, int64_t near_ns, phcsync_place_ *place,
                         phcsync_leeway_ *leeway)
 {
     phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
@@ -122,6 +123,7 @@ static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, ph
             best.apart_ns = offer.apart_ns;
             best.refusal = is_certain(run, stamp, here.position) ? offer.refusal : PHCSYNC_OUT_OF_RANGE;
             *place = found;
+            self->finder.boot = run->boot;
         }
     }
     for (const Blank *blank = self->blanks; blank < self->blanks + self->blank_count; blank++)
@@ -135,7 +137,7 @@ static int find_nearest(const Archive *self, uint64_t stamp, int64_t near_ns, ph
 static int archive_find(Finder *finder, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *pair,
                         phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
-    const Archive *self = (const Archive *)finder;
+    Archive *self = (Archive *)finder;
 
     phcsync_begin_leeway_(leeway, stamp, UINT64_MAX);
     int refusal = near_ns ? find_nearest(self, stamp, *near_ns, place, leeway)
@@ -150,9 +152,9 @@ static int read_run(PyObject *fields, Run *run, StoredRun *stored)
     const char *first, *last;
     Py_ssize_t first_bytes, last_bytes;
 
-    if (!PyArg_ParseTuple(fields, "y#y#KKKpnyiKK", &first, &first_bytes, &last, &last_bytes, &run->span,
+    if (!PyArg_ParseTuple(fields, "y#y#KKKpnyiKKH", &first, &first_bytes, &last, &last_bytes, &run->span,
                           &run->stamp_mask, &run->wrap_mask, &run->is_width_known, &run->epoch_id,
-                          &stored->path, &stored->fd, &stored->offset, &stored->count))
+                          &stored->path, &stored->fd, &stored->offset, &stored->count, &run->boot))
         return 0;
     if (first_bytes != sizeof stored->first || last_bytes != sizeof stored->last) {
         PyErr_SetString(PyExc_ValueError, "a run's ends must be packed segments");

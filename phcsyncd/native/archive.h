@@ -6,6 +6,7 @@ typedef struct {
     uint64_t first, span, stamp_mask, wrap_mask;
     Py_ssize_t epoch_id;
     int is_width_known;
+    uint16_t boot;
     StoredRun *stored; /* with no records, if they were lost */
 } Run;
 

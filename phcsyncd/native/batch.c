@@ -17,23 +17,24 @@ static void advance(Cursor *cursor, uint64_t mask, uint64_t stamp, const phcsync
 }
 
 /* The next `count` stamps have their times, and share the rest of the answer. */
-static inline void add_piece(Batch *batch, size_t count, const phcsync_time *answer)
+static inline void add_piece(Batch *batch, size_t count, const phcsync_time *answer, uint16_t boot)
 {
     Piece *next = &batch->pieces[batch->piece_count];
     size_t end = batch->done += count;
 
     if (batch->piece_count && next[-1].bound_ns == answer->bound_ns &&
-        next[-1].status == answer->status && next[-1].epoch == answer->epoch)
+        next[-1].status == answer->status && next[-1].epoch == answer->epoch && next[-1].boot == boot)
         next[-1].end = end;
     else
-        batch->pieces[batch->piece_count++] = (Piece){end, answer->bound_ns, answer->status, answer->epoch};
+        batch->pieces[batch->piece_count++] =
+            (Piece){end, answer->bound_ns, answer->status, boot, answer->epoch};
 }
 
 static inline void add_answer(Batch *batch, const phcsync_time *answer)
 {
     batch->time_ns[batch->done] = answer->time_ns;
     batch->refused += answer->status > PHCSYNC_STEPPED;
-    add_piece(batch, 1, answer);
+    add_piece(batch, 1, answer, 0);
 }
 
 static void add_refusal(Batch *batch, int refusal)
@@ -51,6 +52,7 @@ typedef struct {
     uint64_t shift_ns;          /* from CLOCK_REALTIME to the line's timescale */
     uint64_t near_ns, drift_ns; /* it holds while the cursor is at most drift_ns from near_ns */
     int is_for_one;             /* the first answer takes the cursor farther than that */
+    uint16_t boot;
 } Line;
 
 static int is_on(const Line *line, uint64_t stamp, const Cursor *cursor)
@@ -96,6 +98,7 @@ static int find_line(Batch *batch, uint64_t stamp, Line *line)
     int is_placed = !refusal;
 
     line->stamps.span = 0;
+    line->boot = batch->finder->boot;
     if (is_placed)
         refusal = admit(search, place, &line->shift_ns, &leeway);
     if (refusal) {
@@ -130,7 +133,7 @@ static uint64_t follow_among_zeros(Batch *batch, const Line *line, uint64_t last
 {
     const phcsync_line_ on = line->stamps;
     Piece *piece = &batch->pieces[batch->piece_count - 1];
-    const Piece kinds[2] = {*piece, {0, PHCSYNC_NO_BOUND, batch->zero_refusal, 0}};
+    const Piece kinds[2] = {*piece, {0, PHCSYNC_NO_BOUND, batch->zero_refusal, 0, 0}};
     size_t i = batch->done, zeros = 0, since_zero = 0, was_zero = 0;
 
     for (; i < batch->count && since_zero < MANY_STAMPS; i++) {
@@ -167,7 +170,7 @@ static void follow(Batch *batch, const Line *line)
     uint64_t last = batch->stamps[at + count - 1];
 
     phcsync_answer_(0, &line->stamps.place, &answer);
-    add_piece(batch, count, &answer);
+    add_piece(batch, count, &answer, line->boot);
     if (count < most && batch->zero_refusal)
         last = follow_among_zeros(batch, line, last);
     move_cursor(batch, line, last);

@@ -13,7 +13,8 @@ typedef struct {
 typedef struct {
     uint64_t end;
     int64_t bound_ns;
-    uint32_t status, epoch;
+    uint16_t status, boot;
+    uint32_t epoch;
 } Piece;
 _Static_assert(sizeof(Piece) == 24, "PIECE_BYTES in __init__.py");
 

@@ -102,6 +102,8 @@ static PyObject *spell_out(PyObject *module, PyObject *args)
         SPELL_OUT(uint8_t, status)
     else if (!strcmp(field, "epoch"))
         SPELL_OUT(uint32_t, epoch)
+    else if (!strcmp(field, "boot"))
+        SPELL_OUT(uint16_t, boot)
     else
         PyErr_Format(PyExc_ValueError, "a piece has no %s", field);
     PyBuffer_Release(&pieces);

@@ -22,7 +22,7 @@ PyMODINIT_FUNC PyInit__core(void)
         add_type(module, &reader_spec, NULL) && !PyModule_AddFunctions(module, clock_functions) &&
         !PyModule_AddFunctions(module, finder_functions) &&
         !PyModule_AddFunctions(module, writer_functions) &&
-        !PyModule_AddFunctions(module, scan_functions) &&
+        !PyModule_AddFunctions(module, scan_functions) && !PyModule_AddFunctions(module, utc_functions) &&
         !PyModule_AddFunctions(module, reader_functions))
         return module;
     Py_XDECREF(module);

@@ -16,8 +16,12 @@ typedef struct Finder {
     int (*hunt)(struct Finder *, const phcsync_pair_ *, phcsync_hunt_ *);
     uint64_t wrap_mask;
     int is_lent;         /* a history's, to a thread that has let go of the GIL */
+    uint16_t boot;       /* in a history, that of the run in which the last stamp was found */
     phcsync_clock clock; /* all zero in a history */
 } Finder;
+
+/* No boot has this number. It marks an answer whose bound is to UTC already. */
+enum { WIDENED = UINT16_MAX };
 
 enum { NO_MEMORY = -1 };
 
@@ -32,7 +36,21 @@ static inline void lend(Finder *finder, int is_lent)
 extern PyTypeObject *finder_type;
 extern PyType_Spec finder_spec, timeline_spec, archive_spec, reader_spec, time_spec;
 extern PyMethodDef clock_functions[], finder_functions[], writer_functions[], reader_functions[];
-extern PyMethodDef scan_functions[];
+extern PyMethodDef scan_functions[], utc_functions[];
+
+/* Timeline's methods in utc.c. */
+PyObject *timeline_system_line(Finder *, PyObject *), *timeline_widen_to_utc(Finder *, PyObject *);
+PyObject *timeline_is_utc_kept_up(Finder *, PyObject *);
+
+/* Whether a daemon still writes the UTC file that is mapped. If not, another may have its name. */
+static inline int is_utc_kept_up(const phcsync_clock *clock)
+{
+    if (phcsync_utc_doubt_(clock))
+        return 0;
+    uint64_t poll_ns = PHCSYNC_LOAD_(clock->utc_states_[phcsync_utc_begin_(clock) & 1]->realtime_ns);
+
+    return phcsync_apart_(poll_ns, (uint64_t)time(NULL) * 1000000000u) <= PHCSYNC_OVERDUE_NS_;
+}
 
 extern PyTypeObject *time_type;
 PyObject *new_time(const phcsync_time *answer);

@@ -11,12 +11,12 @@ typedef struct {
 static PyObject *statuses; /* a tuple: each Status at its number */
 
 /* Interned, as the keywords of a call and the strings in a program are. */
-enum { NEAR_NS, WITHIN_NS, TO, CHECKED, REALTIME, TAI, PHC, WORD_COUNT };
+enum { NEAR_NS, WITHIN_NS, TO, CHECKED, REALTIME, TAI, PHC, UTC, WORD_COUNT };
 static PyObject *words[WORD_COUNT];
 
 static PyObject *set_statuses(PyObject *module, PyObject *tuple)
 {
-    static const char *texts[] = {"near_ns", "within_ns", "to", "checked", "realtime", "tai", "phc"};
+    static const char *texts[] = {"near_ns", "within_ns", "to", "checked", "realtime", "tai", "phc", "utc"};
 
     Py_XDECREF(statuses);
     statuses = Py_NewRef(tuple);
@@ -158,7 +158,7 @@ static PyObject *fall_back(Reader *self, PyObject *const *args, Py_ssize_t count
 typedef struct {
     Search search;
     int64_t near_ns, within_ns;
-    int is_near, is_within;
+    int is_near, is_within, is_utc;
 } Question;
 
 static int is_word(PyObject *text, int word)
@@ -175,8 +175,12 @@ static int read_ns(PyObject *value, int *is_given, int64_t *ns)
     return *is_given ? !overflow : value == Py_None;
 }
 
-static int read_timescale(const Reader *self, PyObject *to, Search *search)
+static int read_timescale(const Reader *self, PyObject *to, Question *question)
 {
+    Search *search = &question->search;
+
+    if (to != words[REALTIME] && to != words[TAI] && to != words[PHC] && is_word(to, UTC))
+        return question->is_utc = is_utc_kept_up(&self->finder->clock);
     if (to != words[REALTIME] && to != words[TAI] && is_word(to, PHC))
         return (search->phc = self->phc) && !self->phc->is_lent;
     return to == words[REALTIME] || (search->tai = is_word(to, TAI)) || is_word(to, REALTIME);
@@ -188,7 +192,7 @@ static int read_keyword(const Reader *self, PyObject *name, PyObject *value, Que
     if (name == words[CHECKED])
         return (question->search.checked = value == Py_True) || value == Py_False;
     if (name == words[TO])
-        return read_timescale(self, value, &question->search);
+        return read_timescale(self, value, question);
     if (name == words[NEAR_NS])
         return read_ns(value, &question->is_near, &question->near_ns);
     return name == words[WITHIN_NS] && read_ns(value, &question->is_within, &question->within_ns);
@@ -199,6 +203,7 @@ static int read_question(const Reader *self, PyObject *const *values, PyObject *
     Search *search = &question->search;
 
     search->tai = search->checked = search->tai_settings.len = question->is_near = question->is_within = 0;
+    question->is_utc = 0;
     search->earliest_ns = INT64_MIN;
     search->latest_ns = INT64_MAX;
     search->phc = NULL;
@@ -235,6 +240,16 @@ static int answer_question(Finder *finder, uint64_t stamp, const Question *quest
     return refusal || (search->phc && move_to_phc(finder, search->phc, stamp, answer));
 }
 
+static int answer_to_utc(Finder *finder, uint64_t stamp, const Question *question, phcsync_time *answer)
+{
+    const phcsync_clock *clock = &finder->clock;
+    uint64_t sequence = phcsync_read_begin_(clock);
+    phcsync_system_line_ line = phcsync_system_line_of_(clock->states_[sequence & 1]);
+
+    return answer_question(finder, stamp, question, answer) || !phcsync_read_whole_(clock, sequence) ||
+           phcsync_widen_(clock, &line, answer);
+}
+
 static PyObject *reader_convert(Reader *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     if (count == 1 && self->finder && !self->finder->is_lent && PyLong_CheckExact(args[0])) {
@@ -248,7 +263,7 @@ static PyObject *reader_convert(Reader *self, PyObject *const *args, Py_ssize_t 
             if (!phcsync_convert(&self->finder->clock, stamp, &answer))
                 return new_time(&answer);
         } else if (read_question(self, args + 1, names, &question) &&
-                   !answer_question(self->finder, stamp, &question, &answer)) {
+                   !(question.is_utc ? answer_to_utc : answer_question)(self->finder, stamp, &question, &answer)) {
             return new_time(&answer);
         }
     }

@@ -133,6 +133,9 @@ static PyMethodDef timeline_methods[] = {
     {"convert_at", (PyCFunction)timeline_convert_at, METH_VARARGS, NULL},
     {"convert_checked_at", (PyCFunction)timeline_convert_checked_at, METH_VARARGS, NULL},
     {"header", (PyCFunction)timeline_header, METH_NOARGS, NULL},
+    {"is_utc_kept_up", (PyCFunction)timeline_is_utc_kept_up, METH_NOARGS, NULL},
+    {"system_line", (PyCFunction)timeline_system_line, METH_NOARGS, NULL},
+    {"widen_to_utc", (PyCFunction)timeline_widen_to_utc, METH_VARARGS, NULL},
     {"snapshot", (PyCFunction)timeline_snapshot, METH_VARARGS, NULL},
     {NULL}};
 

@@ -90,6 +90,9 @@ typedef struct {
     uint64_t slot_mask_, hint_mask_, hint_shift_, stamp_mask_, wrap_mask_, bytes_;
     uint64_t raw_shift_ns_; /* by this process's time namespace */
     struct phcsync_falls_ falls_;
+    const struct phcsync_utc_header_ *utc_; /* NULL if there was no sound UTC file */
+    const struct phcsync_utc_state_ *utc_states_[2];
+    uint64_t utc_bytes_;
 } phcsync_clock;
 
 /* Returns 0 or -errno: ENOENT no such clock, EINVAL a bad name, EPROTO not a timeline of this
@@ -108,6 +111,10 @@ static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stam
  * daemon has yet to see. It reads those clocks three times. */
 static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
                                           phcsync_time *out);
+
+/* As phcsync_convert, and with the same time, but the bound is to UTC. It is UNSYNCHRONISED if the
+ * host had no such bound then, or if the daemon had published none when the clock was opened. */
+static inline int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
 
 /* Returns how many stamps got no time. bound_ns and status may be NULL. */
 static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
@@ -159,6 +166,27 @@ struct phcsync_state_ {
     struct phcsync_segment_ provisional[PHCSYNC_MAX_PROVISIONAL_];
 };
 
+/* The host's bound to UTC is a file of its own. */
+#define PHCSYNC_UTC_MAGIC_ 0x0043545553434850ULL /* "PHCSUTC" */
+#define PHCSYNC_UTC_VERSION_ 1
+#define PHCSYNC_UTC_ROWS_ 16384
+#define PHCSYNC_UNCOVERED_ (-1)
+
+struct phcsync_utc_header_ {
+    uint64_t magic, version, state_offset, state_bytes, reserved[4];
+    uint64_t sequence, retired, more_reserved[6];
+    char boot_id[64];
+};
+
+/* The last poll, and the past: row i holds from rows_since_ns[i] until the next row. */
+struct phcsync_utc_state_ {
+    int64_t raw_ns, realtime_ns, bound_ns, rate;
+    uint64_t growth, overdue_growth, row_count;
+    int64_t step_ns, rate_ppb, growth_ppb, state, stratum, terms[6];
+    char source[16], reference[64], reason[1024], reserved[32];
+    int64_t rows_since_ns[PHCSYNC_UTC_ROWS_], rows_bound_ns[PHCSYNC_UTC_ROWS_];
+};
+
 #ifdef __cplusplus
 #define PHCSYNC_ASSERT_(fact) static_assert(fact, "the layout of version 1")
 #else
@@ -170,6 +198,9 @@ PHCSYNC_ASSERT_(sizeof(struct phcsync_segment_) == 48 && sizeof(struct phcsync_r
 PHCSYNC_ASSERT_(offsetof(struct phcsync_state_, live) == 32);
 PHCSYNC_ASSERT_(offsetof(struct phcsync_state_, runs) == 192);
 PHCSYNC_ASSERT_(sizeof(struct phcsync_state_) == 18624);
+PHCSYNC_ASSERT_(sizeof(struct phcsync_utc_header_) == 192);
+PHCSYNC_ASSERT_(offsetof(struct phcsync_utc_header_, sequence) == 64);
+PHCSYNC_ASSERT_(offsetof(struct phcsync_utc_state_, rows_since_ns) == 1280);
 
 /* ---- Small parts. Arithmetic is unsigned, so that a damaged file can't make it undefined. ---- */
 
@@ -1324,6 +1355,193 @@ PHCSYNC_INLINE_ int phcsync_is_soon_(const phcsync_clock *clock, int64_t time_ns
            phcsync_read_whole_(clock, sequence);
 }
 
+/* ---- The bound to UTC: an answer's own, which is its link, plus the host's. The table has the host's
+ * up to the last poll, and the present carries it on. docs/shared-memory.md gives the reasons. ---- */
+
+#define PHCSYNC_OVERDUE_NS_ 2000000000u /* polls are a second apart */
+
+/* CLOCK_REALTIME by RAW, as a timeline has it. With no live line the rate is 0. */
+typedef struct {
+    uint64_t time_ns, raw_ns, rate;
+} phcsync_system_line_;
+
+/* What is known of the host's bound. A history has only the rows. */
+typedef struct {
+    const int64_t *rows_since_ns, *rows_bound_ns;
+    uint64_t row_count;
+    int64_t since_ns; /* the present's part begins here, with this bound */
+    uint64_t bound_ns, growth, overdue_growth;
+    int64_t line_ns; /* from here on, the timeline leaves the present's line at this rate */
+    uint64_t slew;
+} phcsync_host_;
+
+/* A row that was met before, as far as the present's part leaves it alone. Both ends are within it. */
+typedef struct {
+    int64_t since_ns, until_ns;
+    uint64_t bound_ns;
+} phcsync_row_;
+#define PHCSYNC_NO_ROW_ {INT64_MAX, INT64_MIN, 0}
+
+PHCSYNC_INLINE_ uint64_t phcsync_utc_begin_(const phcsync_clock *clock)
+{
+    return __atomic_load_n(&clock->utc_->sequence, __ATOMIC_ACQUIRE);
+}
+
+PHCSYNC_INLINE_ int phcsync_utc_whole_(const phcsync_clock *clock, uint64_t sequence)
+{
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return PHCSYNC_LOAD_(clock->utc_->sequence) == sequence;
+}
+
+/* Returns 0, or the status that refuses every bound to UTC. */
+PHCSYNC_INLINE_ int phcsync_utc_doubt_(const phcsync_clock *clock)
+{
+    if (!clock->utc_)
+        return PHCSYNC_UNSYNCHRONISED;
+    return PHCSYNC_LOAD_(clock->utc_->retired) ? PHCSYNC_RETIRED : 0;
+}
+
+PHCSYNC_INLINE_ phcsync_system_line_ phcsync_system_line_of_(const struct phcsync_state_ *state)
+{
+    phcsync_system_line_ line = {PHCSYNC_LOAD_(state->system_ns), PHCSYNC_LOAD_(state->newest_raw_ns),
+                                 PHCSYNC_LOAD_(state->system_rate)};
+
+    if (__builtin_expect(!line.time_ns, 0)) { /* the newest burst's time also follows each step */
+        line.time_ns = PHCSYNC_LOAD_(state->newest_ns);
+        line.rate = 0;
+    }
+    return line;
+}
+
+/* Either the sampler or the watcher may be the first to see a step or a slew. Until both have, their
+ * lines miss each other by as much. */
+PHCSYNC_INLINE_ phcsync_host_ phcsync_host_of_(const phcsync_clock *clock, uint64_t sequence,
+                                               const phcsync_system_line_ *line)
+{
+    const struct phcsync_utc_state_ *state = clock->utc_states_[sequence & 1];
+    int64_t poll_ns = PHCSYNC_LOAD_(state->realtime_ns), rate = PHCSYNC_LOAD_(state->rate);
+    int64_t later_ns = (int64_t)(line->raw_ns - (uint64_t)PHCSYNC_LOAD_(state->raw_ns));
+    phcsync_signed_wide_ carried_ns = (phcsync_signed_wide_)later_ns * rate >> PHCSYNC_RATE_BITS_;
+    int64_t expected_ns, miss_ns;
+    phcsync_host_ host;
+
+    host.rows_since_ns = state->rows_since_ns;
+    host.rows_bound_ns = state->rows_bound_ns;
+    host.row_count = phcsync_min_(PHCSYNC_LOAD_(state->row_count), PHCSYNC_UTC_ROWS_);
+    host.growth = PHCSYNC_LOAD_(state->growth);
+    host.overdue_growth = PHCSYNC_LOAD_(state->overdue_growth);
+    host.line_ns = (int64_t)line->time_ns;
+    host.slew = line->rate ? phcsync_apart_(line->rate, (uint64_t)rate) : 0;
+    if (__builtin_expect(!line->time_ns || carried_ns != (int64_t)carried_ns ||
+                         __builtin_add_overflow(poll_ns, (int64_t)carried_ns, &expected_ns) ||
+                         __builtin_sub_overflow(host.line_ns, expected_ns, &miss_ns) ||
+                         __builtin_add_overflow(poll_ns, miss_ns < 0 ? miss_ns : 0, &host.since_ns), 0)) {
+        host.since_ns = INT64_MIN; /* any stamp may be from after the poll */
+        host.bound_ns = PHCSYNC_NO_BOUND;
+    } else {
+        host.bound_ns = phcsync_min_((uint64_t)PHCSYNC_LOAD_(state->bound_ns), PHCSYNC_NO_BOUND) +
+                        phcsync_apart_((uint64_t)miss_ns, 0);
+    }
+    return host;
+}
+
+/* Returns 0 if an answer has no bound, or reaches past what a time can hold. */
+PHCSYNC_INLINE_ int phcsync_reach_(int64_t time_ns, int64_t link_ns, int64_t *low_ns, int64_t *high_ns)
+{
+    return (uint64_t)link_ns < PHCSYNC_NO_BOUND && !__builtin_sub_overflow(time_ns, link_ns, low_ns) &&
+           !__builtin_add_overflow(time_ns, link_ns, high_ns);
+}
+
+/* Never too little, and too much by at most 1 ns. */
+PHCSYNC_INLINE_ phcsync_wide_ phcsync_grown_(uint64_t age_ns, uint64_t growth)
+{
+    return ((phcsync_wide_)age_ns * growth + ((1ULL << PHCSYNC_RATE_BITS_) - 1)) >> PHCSYNC_RATE_BITS_;
+}
+
+PHCSYNC_INLINE_ uint64_t phcsync_present_part_(const phcsync_host_ *host, int64_t high_ns)
+{
+    uint64_t age_ns = (uint64_t)high_ns - (uint64_t)host->since_ns;
+    phcsync_wide_ sum_ns = host->bound_ns + phcsync_grown_(phcsync_min_(age_ns, PHCSYNC_OVERDUE_NS_), host->growth);
+
+    if (age_ns > PHCSYNC_OVERDUE_NS_)
+        sum_ns += phcsync_grown_(age_ns - PHCSYNC_OVERDUE_NS_, host->overdue_growth);
+    if (high_ns > host->line_ns)
+        sum_ns += phcsync_grown_((uint64_t)high_ns - (uint64_t)host->line_ns, host->slew);
+    return sum_ns < PHCSYNC_NO_BOUND ? (uint64_t)sum_ns : PHCSYNC_NO_BOUND;
+}
+
+/* The worst row from low_ns to high_ns. Uncovered time has no bound, unless it is the present's. */
+PHCSYNC_OUTLINE_ uint64_t phcsync_table_part_(const int64_t *rows_since_ns, const int64_t *rows_bound_ns,
+                                              uint64_t count, int64_t present_ns, int64_t low_ns,
+                                              int64_t high_ns, phcsync_row_ *row)
+{
+    uint64_t i = 0, worst_ns = 0;
+
+    for (uint64_t left = count; left > 1; left -= left / 2)
+        i += PHCSYNC_LOAD_(rows_since_ns[i + left / 2]) <= low_ns ? left / 2 : 0;
+    if ((!count || PHCSYNC_LOAD_(rows_since_ns[i]) > low_ns) && low_ns < present_ns)
+        return PHCSYNC_NO_BOUND;
+    for (; i < count; i++) {
+        int64_t since_ns = PHCSYNC_LOAD_(rows_since_ns[i]), bound_ns = PHCSYNC_LOAD_(rows_bound_ns[i]);
+
+        if (since_ns > high_ns)
+            break;
+        if (bound_ns != PHCSYNC_UNCOVERED_ || (since_ns < present_ns && low_ns < present_ns))
+            worst_ns = phcsync_max_(worst_ns, phcsync_min_((uint64_t)bound_ns, PHCSYNC_NO_BOUND));
+        if (row && i + 1 < count) {
+            int64_t next_ns = PHCSYNC_LOAD_(rows_since_ns[i + 1]);
+
+            row->since_ns = since_ns;
+            row->until_ns = (int64_t)((uint64_t)(next_ns < present_ns ? next_ns : present_ns) - 1);
+            row->bound_ns = phcsync_min_((uint64_t)bound_ns, PHCSYNC_NO_BOUND);
+            if (row->until_ns == INT64_MAX) /* it wrapped */
+                row->since_ns = INT64_MAX;
+        }
+    }
+    return worst_ns;
+}
+
+/* The link plus the host's bound, or NO_BOUND. A batch passes a row, to spare most searches. */
+PHCSYNC_INLINE_ int64_t phcsync_utc_bound_(const phcsync_host_ *host, int64_t time_ns, int64_t link_ns,
+                                           phcsync_row_ *row)
+{
+    uint64_t count = host->row_count, host_ns;
+    int64_t low_ns, high_ns;
+
+    if (!phcsync_reach_(time_ns, link_ns, &low_ns, &high_ns))
+        return PHCSYNC_NO_BOUND;
+    if (row && row->since_ns <= low_ns && high_ns <= row->until_ns) {
+        host_ns = row->bound_ns;
+    } else {
+        host_ns = high_ns < host->since_ns ? 0 : phcsync_present_part_(host, high_ns);
+        /* The last row is uncovered, so a fresh stamp needs no search. */
+        if (low_ns < host->since_ns || (count && low_ns < PHCSYNC_LOAD_(host->rows_since_ns[count - 1])))
+            host_ns = phcsync_max_(host_ns, phcsync_table_part_(host->rows_since_ns, host->rows_bound_ns, count,
+                                                                host->since_ns, low_ns, high_ns, row));
+    }
+    return (int64_t)phcsync_min_(host_ns + (uint64_t)link_ns, PHCSYNC_NO_BOUND);
+}
+
+/* Widens an answer that has a time, by the line of the state that gave it. Returns as phcsync_answer_. */
+PHCSYNC_INLINE_ int phcsync_widen_(const phcsync_clock *clock, const phcsync_system_line_ *line,
+                                   phcsync_time *answer)
+{
+    int refusal = phcsync_utc_doubt_(clock);
+    uint64_t sequence;
+    int64_t bound_ns;
+
+    if (refusal)
+        return phcsync_answer_(refusal, NULL, answer);
+    do {
+        sequence = phcsync_utc_begin_(clock);
+        phcsync_host_ host = phcsync_host_of_(clock, sequence, line);
+
+        bound_ns = phcsync_utc_bound_(&host, answer->time_ns, answer->bound_ns, NULL);
+    } while (!phcsync_utc_whole_(clock, sequence));
+    answer->bound_ns = bound_ns;
+    return bound_ns == PHCSYNC_NO_BOUND ? phcsync_answer_(PHCSYNC_UNSYNCHRONISED, NULL, answer) : 0;
+}
+
 /* ---- Opening ---- */
 
 /* Checks every size once and keeps its own copy, so that no later damage leads out of the file. */
@@ -1359,6 +1577,47 @@ static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64
     clock->wrap_mask_ = UINT64_MAX >> (64 - h.wrap_bits);
     clock->bytes_ = bytes;
     return 0;
+}
+
+/* Likewise for the UTC file. It must be of the timeline's boot, or their RAW would differ. */
+static inline int phcsync_attach_utc_(phcsync_clock *clock, const void *file, uint64_t bytes)
+{
+    struct phcsync_utc_header_ h;
+
+    if (bytes < sizeof h)
+        return -EPROTO;
+    memcpy(&h, file, sizeof h);
+    if (h.magic != PHCSYNC_UTC_MAGIC_ || h.version != PHCSYNC_UTC_VERSION_ ||
+        h.state_bytes < sizeof(struct phcsync_utc_state_) || (h.state_offset | h.state_bytes) % 8 ||
+        h.state_offset < sizeof h || h.state_offset > bytes || h.state_bytes > (bytes - h.state_offset) / 2)
+        return -EPROTO;
+    if (memcmp(h.boot_id, clock->header_->boot_id, sizeof h.boot_id))
+        return -ESTALE;
+    clock->utc_ = (const struct phcsync_utc_header_ *)file;
+    for (uint64_t i = 0; i < 2; i++)
+        clock->utc_states_[i] = (const struct phcsync_utc_state_ *)(const void *)(
+            (const char *)file + h.state_offset + i * h.state_bytes);
+    clock->utc_bytes_ = bytes;
+    return 0;
+}
+
+/* Maps a whole file. Returns 0 or -errno. */
+static inline int phcsync_map_(const char *path, void **file, size_t *bytes)
+{
+    int fd = open(path, O_RDONLY | O_NONBLOCK | PHCSYNC_CLOEXEC_);
+    struct stat about;
+
+    if (fd < 0)
+        return -errno;
+    if (fstat(fd, &about) || !S_ISREG(about.st_mode) || !about.st_size) {
+        close(fd);
+        return -EPROTO;
+    }
+    *bytes = (size_t)about.st_size;
+    *file = mmap(NULL, *bytes, PROT_READ, MAP_SHARED, fd, 0);
+    int error = *file == MAP_FAILED ? -errno : 0;
+    close(fd);
+    return error;
 }
 
 /* Reads the start of a small file as a string, which is empty if that fails. */
@@ -1401,7 +1660,8 @@ static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, co
 {
     static const char allowed[] = "_.-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
     char path[4096];
-    struct stat about;
+    void *file = NULL;
+    size_t bytes = 0;
 
     memset(clock, 0, sizeof *clock);
     if (!name || !*name || strlen(name) > 63 || name[strspn(name, allowed)] || strchr("_.-", *name))
@@ -1413,27 +1673,21 @@ static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, co
     if ((size_t)snprintf(path, sizeof path, "%s/clocks/v1/%s", runtime_dir, name) >= sizeof path)
         return -ENAMETOOLONG;
 
-    int fd = open(path, O_RDONLY | O_NONBLOCK | PHCSYNC_CLOEXEC_);
-    if (fd < 0)
-        return -errno;
-    if (fstat(fd, &about) || !S_ISREG(about.st_mode) || !about.st_size) {
-        close(fd);
-        return -EPROTO;
-    }
-    void *file = mmap(NULL, (size_t)about.st_size, PROT_READ, MAP_SHARED, fd, 0);
-    int error = file == MAP_FAILED ? -errno : 0;
-    close(fd);
+    int error = phcsync_map_(path, &file, &bytes);
     if (error)
         return error;
-    error = phcsync_attach_(clock, file, (uint64_t)about.st_size);
+    error = phcsync_attach_(clock, file, bytes);
     if (!error && phcsync_is_from_earlier_boot_(clock))
         error = -ESTALE;
     if (error) {
-        munmap(file, (size_t)about.st_size);
+        munmap(file, bytes);
         memset(clock, 0, sizeof *clock);
         return error;
     }
     clock->raw_shift_ns_ = phcsync_raw_shift_ns_();
+    if ((size_t)snprintf(path, sizeof path, "%s/utc/v1", runtime_dir) < sizeof path &&
+        !phcsync_map_(path, &file, &bytes) && phcsync_attach_utc_(clock, file, bytes))
+        munmap(file, bytes);
     return 0;
 }
 
@@ -1441,6 +1695,8 @@ static inline void phcsync_close(phcsync_clock *clock)
 {
     if (clock->header_)
         munmap((void *)(uintptr_t)clock->header_, clock->bytes_);
+    if (clock->utc_)
+        munmap((void *)(uintptr_t)clock->utc_, clock->utc_bytes_);
     memset(clock, 0, sizeof *clock);
 }
 
@@ -1484,6 +1740,24 @@ static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t s
     phcsync_place_ place;
 
     return phcsync_answer_(phcsync_find_checked_(clock, stamp, NULL, &pair, &place, NULL), &place, out);
+}
+
+static inline int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+{
+    phcsync_system_line_ line;
+    uint64_t sequence;
+
+    if (!clock->header_)
+        return phcsync_answer_(PHCSYNC_RETIRED, NULL, out);
+    do {
+        sequence = phcsync_read_begin_(clock);
+        int refusal = phcsync_convert(clock, stamp, out);
+
+        if (refusal)
+            return refusal;
+        line = phcsync_system_line_of_(clock->states_[sequence & 1]);
+    } while (!phcsync_read_whole_(clock, sequence));
+    return phcsync_widen_(clock, &line, out);
 }
 
 /* Converts the first stamp and those after it that share its line. Returns how many: 0 if it has no
