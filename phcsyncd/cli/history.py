@@ -22,6 +22,7 @@ from phcsyncd.history.hosts import devices_of
 from phcsyncd.history.identity import check_one_host, device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.utc_history import UtcHistory
 
 #: Stands for the clock of runs that have lost their description.
 _NAMELESS = "(unknown)"
@@ -36,6 +37,14 @@ class _Shown(NamedTuple):
     @property
     def label(self) -> str:
         return printable(f"{self.name} in {self.origin}" if self.origin else self.name)
+
+
+class _UtcHeld(NamedTuple):
+    since_ns: int
+    until_ns: int
+    periods: int
+    boots: int
+    size_bytes: int
 
 
 @click.group("history")
@@ -61,13 +70,20 @@ def _when(function: Callback) -> Callback:
 def info(as_json: bool, history_paths: Sequence[str], state_dir: str, names: Sequence[str]) -> None:
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
-    shown = _devices(damage.setdefault, history_paths or [state_dir], names)
+    paths = history_paths or [state_dir]
+    utc_history = UtcHistory(paths, damage.setdefault)
+    utc, has_utc = _utc_held(utc_history), utc_history.size_bytes > 0
+    shown = _devices(damage.setdefault, paths, names, may_be_none=has_utc)
     found = [summarise(each.name, each.runs, damage.setdefault) for each in shown]
     if as_json:
-        show.print_json({"clocks": list(map(_info_json, shown, found)), "damage": list(damage)})
+        clocks = list(map(_info_json, shown, found))
+        show.print_json({"clocks": clocks, "utc": utc and _utc_json(utc), "damage": list(damage)})
     else:
         headings = ["CLOCK", "SOURCE", "SINCE", "UNTIL", "SEGMENTS", "BOUND", "EVENTS", "IDENTITY"]
-        show.print_table(headings, map(_info_row, shown, found))
+        if shown:
+            show.print_table(headings, map(_info_row, shown, found))
+        if utc:
+            show.say(_utc_line(utc))
     for text in damage:
         show.warn(text)
 
@@ -88,6 +104,23 @@ def _info_row(shown: _Shown, summary: Summary) -> list[str]:
     return [shown.label, summary.source, since, until, *figures, summary.identity]
 
 
+def _utc_held(history: UtcHistory) -> _UtcHeld | None:
+    periods = sum(block.length for block in history.blocks())
+    span = history.span()
+    return span and _UtcHeld(*span, periods, len(history.boots()), history.size_bytes)
+
+
+def _utc_json(held: _UtcHeld) -> dict[str, object]:
+    return held._asdict() | {"since_ns": str(held.since_ns), "until_ns": str(held.until_ns)}
+
+
+def _utc_line(held: _UtcHeld) -> str:
+    since, until = (show.iso(ns)[:19] + "Z" for ns in (held.since_ns, held.until_ns))
+    periods = f"{held.periods} period{'s' * (held.periods != 1)}"
+    size_kb = -(-held.size_bytes // 1000)
+    return f"The bound to UTC is kept from {since} to {until}: {periods} in {size_kb:,} kB."
+
+
 @command.command("export")
 @click.option("--output", "output_path", metavar="FILE", required=True)
 @_when
@@ -102,12 +135,16 @@ def export_command(
 ) -> None:
     """Write one portable file, for --history on any machine."""
     warn = _warn_once()
-    runs = _to_export(warn, history_paths or [state_dir], names)
-    with open_output(output_path, {run.path for run in runs}) as out:
-        count = export(runs, out, _span_ns(since_ns, until_ns), warn)
-        if not count:
+    history = History(history_paths or [state_dir], warn)
+    utc, span_ns = UtcHistory(history.paths, warn), _span_ns(since_ns, until_ns)
+    runs = _to_export(warn, history, names, may_be_none=bool(utc.files))
+    ends_ns = span_ns.start, span_ns.stop - 1
+    boots = utc.boots(*ends_ns) - _boots_elsewhere(history, runs)
+    with open_output(output_path, {run.path for run in runs} | utc.files) as out:
+        segments, periods = export(runs, out, span_ns, warn, utc.blocks(*ends_ns, boots))
+        if not (segments or periods):
             raise Error(EMPTY_SPAN)
-    show.warn(f"exported {count} segments")
+    show.warn(f"exported {segments} segments" + f" and {periods} UTC periods" * (periods > 0))
 
 
 @command.command("plot")
@@ -152,21 +189,25 @@ def _warn_once() -> Complain:
     return functools.cache(show.warn)
 
 
-def _named(history: History, names: Sequence[str]) -> dict[str, list[Run]]:
+def _named(
+    history: History, names: Sequence[str], may_be_none: bool = False
+) -> dict[str, list[Run]]:
     """The runs recorded under each name, or under every one."""
     clocks: dict[str, list[Run]] = {name: history.runs(name) for name in names}
     for run in () if names else history.runs():
         clocks.setdefault(run.description.clock, []).append(run)
-    if not clocks:
+    if not (clocks or may_be_none):
         where = " or ".join(history.paths)
         raise Error(f"there is no history yet in {where}; is it the daemon's --state-dir?")
     return clocks
 
 
-def _devices(complain: Complain, paths: Sequence[str], names: Sequence[str]) -> list[_Shown]:
+def _devices(
+    complain: Complain, paths: Sequence[str], names: Sequence[str], may_be_none: bool = False
+) -> list[_Shown]:
     """Each device by itself, where several hosts' share a name."""
     history, shown = History(paths, complain), []
-    for name, runs in _named(history, names).items():
+    for name, runs in _named(history, names, may_be_none).items():
         devices = devices_of(runs)
         if len(devices) > 1:
             shown += [_Shown(name or _NAMELESS, own, str(own[0].origin)) for own in devices]
@@ -177,10 +218,18 @@ def _devices(complain: Complain, paths: Sequence[str], names: Sequence[str]) -> 
     return shown
 
 
-def _to_export(complain: Complain, paths: Sequence[str], names: Sequence[str]) -> list[Run]:
-    history = History(paths, complain)
+def _boots_elsewhere(history: History, runs: Sequence[Run]) -> set[str]:
+    """Those known only from sources that have none of these runs, and so may be another host's."""
+    origins, every = {run.origin for run in runs}, history.runs()
+    ours = {run.description.boot_id for run in every if run.origin in origins}
+    return {run.description.boot_id for run in every} - ours
+
+
+def _to_export(
+    complain: Complain, history: History, names: Sequence[str], may_be_none: bool
+) -> list[Run]:
     if not names:
-        for name, runs in _named(history, names).items():
+        for name, runs in _named(history, names, may_be_none).items():
             if name:
                 check_one_host(name, runs, complain)
         return history.runs()

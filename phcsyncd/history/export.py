@@ -1,13 +1,15 @@
-"""Writes runs into one portable file, in the history's own format."""
+"""Writes runs and UTC periods into one portable file, in the history's own format."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from phcsyncd.history.epochs import Epoch, Stretch, epochs_of
 from phcsyncd.history.hosts import hosts_of
 from phcsyncd.history.records import Description, Encoder, Notes
 from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
+from phcsyncd.history.utc_blocks import Block
+from phcsyncd.history.utc_sections import write_sections
 from phcsyncd.model.segment import Segment, TaiSetting
 
 
@@ -25,9 +27,21 @@ class _Piece(NamedTuple):
         return runs[0].description._replace(tick_ns=max(run.description.tick_ns for run in runs))
 
 
-def export(runs: Sequence[Run], out: BinaryIO, span_ns: range, complain: Complain) -> int:
-    """Write the sound segments that touch the span of time, each once, and return how many."""
+class Exported(NamedTuple):
+    segments: int
+    periods: int
+
+
+def export(
+    runs: Sequence[Run],
+    out: BinaryIO,
+    span_ns: range,
+    complain: Complain,
+    utc: Iterable[Block] = (),
+) -> Exported:
+    """Write the UTC periods, and then the sound segments that touch the span of time, each once."""
     encoder, count = Encoder(), 0
+    periods = write_sections(utc, out, encoder)
     for origin, host in enumerate(hosts_of(runs)):
         clocks = collections.defaultdict(list)
         for run in host:
@@ -47,9 +61,9 @@ def export(runs: Sequence[Run], out: BinaryIO, span_ns: range, complain: Complai
                         out.write(encoder.begin_run(piece.description, notes))
                     out.write(encoder.segment(segment))
                     count += 1
-    if count:
+    if count or periods:
         out.write(encoder.trailer())
-    return count
+    return Exported(count, periods)
 
 
 def _touches(segment: Segment, span_ns: range) -> bool:

@@ -145,11 +145,11 @@ def _without_copies(blocks: Iterator[tuple[Block, _Entry]]) -> Iterator[tuple[Bl
         return
     for block, entry in blocks:
         last, starts = held[0].period(-1), block.column("raw_ns")
-        new = bisect.bisect_left(starts, last.raw_ns)
+        end_ns, new = last.raw_ns + last.length_ns, bisect.bisect_left(starts, last.raw_ns)
         if new < block.length and _supersedes(block.period(new), last):
             held = held[0].cut(0, held[0].length - 1), held[1]
-        elif entry.end_raw_ns > last.raw_ns + last.length_ns:
-            new = max(bisect.bisect_right(starts, last.raw_ns + last.length_ns) - 1, 0)
+        elif (entry.end_raw_ns, starts[-1]) > (end_ns, last.raw_ns):
+            new = max(bisect.bisect_right(starts, end_ns) - 1, 0)
         else:
             continue
         if held[0].records:

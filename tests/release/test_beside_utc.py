@@ -1,0 +1,29 @@
+"""The last release is not disturbed by a UTC history."""
+
+import json
+
+from phcsyncd.history.utc_writer import UtcWriter
+from tests.harness import cli, run
+from tests.histories import FIRST, time_of, write_nic
+from tests.utc_histories import record, steady
+
+
+def test_the_release_reads_a_state_directory_and_an_export_as_before(release, tmp_path):
+    def seen(path):
+        info = run(*release.command, "history", "info", "--json", "--history", path)
+        flags = "--clock", "nic", "--json", "--history", path
+        converted = run(*release.command, "convert", *flags, FIRST + 5)
+        assert info.stderr == converted.stderr == ""
+        assert json.loads(converted.stdout)["times"][0]["time_ns"] == str(time_of(FIRST + 5))
+        return json.loads(info.stdout)
+
+    state, output = write_nic(tmp_path / "state"), tmp_path / "export.phch"
+    before = seen(state)
+    *closed, growing = steady(9000)
+    UtcWriter(str(record(state, closed))).keep_open(growing)
+    said = cli("history", "export", "--history", state, "--output", output).stderr
+    assert "200 segments and 9000 UTC periods" in said
+    assert seen(state) == before
+    (tmp_path / "state/utc").rename(tmp_path / "away")
+    cli("history", "export", "--history", state, "--output", tmp_path / "plain.phch")
+    assert seen(output) == seen(tmp_path / "plain.phch")
