@@ -10,8 +10,14 @@ from phcsyncd.model.segment import RATE_BITS, Newest, Update
 from phcsyncd.sampler.feed import RING_CAPACITY
 from phcsyncd.timeline import files
 from phcsyncd.timeline.layout import take_snapshot
+from phcsyncd.timeline.utc_file import UtcFile
+from phcsyncd.timeline.utc_layout import MAX_ROWS
 from phcsyncd.timeline.writer import new_header
-from tests.harness import Daemon, settled, simulated
+from phcsyncd.utc.period import PERIOD_NS, Period
+from phcsyncd.utc.reading import Standing, State
+from phcsyncd.utc.table import BoundTable
+from tests.harness import SIM, Daemon, settled, simulated
+from tests.time_daemons import StandInChronyd, utc_config
 
 HEADINGS = ("What", "Ours", "Baseline", "Its cost", "Ratio", "Target")
 
@@ -63,11 +69,32 @@ def earlier_segments(first, count):
     return segments[:0:-1]
 
 
+def periods(boot, since_ns, until_ns):
+    """Each has a bound of its own, and so takes a row of a table."""
+    rng, standing = random.Random(1), Standing("chrony", State.SYNCHRONISED, "192.0.2.1", 2)
+    for at_ns in range(since_ns, until_ns, PERIOD_NS):
+        bound_ns = rng.randrange(10_000, 90_000)
+        yield Period(
+            boot, at_ns - since_ns, PERIOD_NS, at_ns, at_ns + PERIOD_NS, standing, bound_ns
+        )
+
+
+def fill_utc_file(runtime_dir):
+    with contextlib.closing(UtcFile(runtime_dir)) as file:
+        file.table, now_ns = BoundTable(), time.time_ns()
+        for period in periods(boot_id(), now_ns - (MAX_ROWS + 1) * PERIOD_NS, now_ns - PERIOD_NS):
+            file.table.add(period)
+        file.publish(file.left)
+
+
 @contextlib.contextmanager
 def full_daemon():
-    """A running daemon whose ring is full: its own segments, after 11 hours of made-up ones."""
-    with tempfile.TemporaryDirectory() as folder:
-        daemon = Daemon(folder).start("sim")
+    """A running daemon whose ring is full: its own segments, after 11 hours of made-up ones.
+
+    Its table of bounds to UTC is full too.
+    """
+    with tempfile.TemporaryDirectory() as folder, StandInChronyd() as chronyd:
+        daemon = Daemon(folder, SIM + utc_config(chronyd.port)).start("sim")
         try:
             settled(daemon.open(), simulated())
             daemon.stop()
@@ -82,7 +109,8 @@ def full_daemon():
             files.retire(path)
             update = Update(earlier_segments(real[0], RING_CAPACITY) + real, (), None, Newest(), 0)
             files.open_writer(path, header).publish(update, checkpoint)
-            daemon.start("sim")
+            fill_utc_file(daemon.runtime_dir)
+            daemon.start("sim").wait_utc("synchronised")
             settled(daemon.open(), simulated())
             yield daemon
         finally:

@@ -28,7 +28,9 @@ static uint64_t counter(void)
 
 static uint64_t below(uint64_t limit) { return ((uint64_t)random() << 31 | random()) % limit; }
 
-static inline __attribute__((always_inline)) void singly(uint64_t age, int checked)
+typedef int converter(const phcsync_clock *, uint64_t, phcsync_time *);
+
+static inline __attribute__((always_inline)) void singly(uint64_t age, converter *convert)
 {
     for (int round = 0; round < ROUNDS; round++) {
         uint64_t now = counter(), refused = 0;
@@ -39,7 +41,7 @@ static inline __attribute__((always_inline)) void singly(uint64_t age, int check
             stamps[i] = (age ? now - below(age) : now + i) & MASK;
         uint64_t a = raw_ns();
         for (int i = 0; i < CALLS; i++) {
-            refused += (checked ? phcsync_convert_checked : phcsync_convert)(&sim, stamps[i], &t) != 0;
+            refused += convert(&sim, stamps[i], &t) != 0;
             KEEP(t.time_ns);
             KEEP(t.bound_ns);
             KEEP(t.status);
@@ -113,9 +115,11 @@ int main(int argc, char **argv)
     if (argc != 3 || phcsync_open(&sim, argv[1], "sim"))
         errx(1, "can't open the clock");
     if (!strcmp(argv[2], "fresh") || !strcmp(argv[2], "anywhere"))
-        singly(argv[2][0] == 'a' ? 10 * HOUR : 0, 0);
+        singly(argv[2][0] == 'a' ? 10 * HOUR : 0, phcsync_convert);
     else if (!strcmp(argv[2], "checked"))
-        singly(0, 1);
+        singly(0, phcsync_convert_checked);
+    else if (!strcmp(argv[2], "utc") || !strcmp(argv[2], "utc anywhere"))
+        singly(argv[2][3] ? 10 * HOUR : 0, phcsync_convert_utc);
     else if (!strcmp(argv[2], "soon"))
         to_stamps(1000000000);
     else if (!strcmp(argv[2], "past"))

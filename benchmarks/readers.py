@@ -1,5 +1,6 @@
 """The C and Python readers, and the socket, against a running daemon with a full ring."""
 
+import contextlib
 import json
 import random
 import socket
@@ -15,7 +16,9 @@ from pathlib import Path
 import numpy as np
 
 import phcsyncd
-from benchmarks.common import HEADINGS, compare, earlier_segments, full_daemon, head, timed
+from benchmarks.common import HEADINGS, compare, earlier_segments, full_daemon, head, periods, timed
+from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.utc.period import PERIOD_NS
 from tests.harness import compile_c, run, simulated, wait_for
 from tests.histories import NIC, T0, write
 from tests.timelines import new_writer, segment, update
@@ -63,6 +66,8 @@ def in_c(daemon):
     compare("the same, two readers at once", gettime, first + second)
     compare("the same, anywhere in the ring", gettime, rounds("anywhere"), 4)
     compare("`phcsync_convert_checked`, fresh stamp", gettime, rounds("checked"), 5)
+    compare("`phcsync_convert_utc`, fresh stamp", gettime, rounds("utc"), 1.5)
+    compare("the same, anywhere in the ring", gettime, rounds("utc anywhere"))
     compare("`phcsync_convert_many`, ordered, a stamp", vendor, rounds("ordered"), 1)
     compare("the same, shuffled", vendor, rounds("shuffled"), 6)
     compare("`phcsync_to_stamp`, in the next second", gettime, rounds("soon"), 1)
@@ -98,6 +103,7 @@ def in_python(clock):
     singly("", "clock.convert(s).time_ns", clock, fresh, 2)
     singly("", "clock.convert(s, checked=True).time_ns", clock, fresh, 5)
     singly("", "clock.convert(s, near_ns=n).time_ns", clock, fresh, n=time.time_ns())
+    singly("", 'clock.convert(s, to="utc").time_ns', clock, fresh)
 
     ordered = an_hour_from(simulated().stamp - HOUR - HOUR // 100)
     shuffled = np.random.default_rng(1).permutation(ordered)
@@ -110,10 +116,17 @@ def in_python(clock):
     in_batches("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1)
     in_batches("the same, with `bound_ns` and `status` read", with_bounds, ordered)
     in_batches("the same, shuffled, times only", clock.convert_many, shuffled)
+    to_utc = partial(clock.convert_many, to="utc")
+    assert set(to_utc(ordered[::1000]).status) == {1}
+    in_batches('`clock.convert_many` with `to="utc"`, ordered, a stamp', to_utc, ordered)
+    in_batches("the same, shuffled", to_utc, shuffled)
 
 
 def from_a_history(folder):
     day = earlier_segments(segment(2**46, T0, (32 << 48) // 5, 1), DAY_SEGMENTS)
+    with contextlib.closing(UtcWriter(str(folder))) as writer:
+        for period in periods(NIC.boot_id, day[0].time_ns - PERIOD_NS, T0):
+            writer.append(period)
     clock = phcsyncd.open_history(write(folder, NIC, day), "nic")
 
     def anywhere():
@@ -133,7 +146,10 @@ def from_a_history(folder):
     nearly = ordered[np.argsort(np.arange(BATCH) + rng.uniform(0, 50, BATCH))]
     in_batches("from a history, an ordered batch, a stamp", clock.convert_many, ordered, 1)
     in_batches("the same, with `near_ns`", near, ordered, 1)
-    in_batches("the same, each up to 50 places out of order", clock.convert_many, nearly)
+    to_utc = partial(clock.convert_many, to="utc")
+    assert set(to_utc(ordered[::1000]).status) == {1}
+    in_batches('the same, with `to="utc"` instead', to_utc, ordered)
+    in_batches("the same, plain, each up to 50 places out of order", clock.convert_many, nearly)
     half_zeros = ordered * rng.integers(0, 2, BATCH, np.uint64)
     in_batches("the same, half of them zeros", clock.convert_many, half_zeros)
     in_batches("the same, shuffled", clock.convert_many, rng.permutation(ordered))

@@ -13,7 +13,7 @@ from phcsyncd.convert.clocks import OpenStore
 from phcsyncd.convert.groups import picked
 from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, TableConverter
 from phcsyncd.convert.tally import Tally
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.formats.codec import Batch, Wanted
 from phcsyncd.formats.table import BOUND_SUFFIX, TIME_SUFFIX, NoSuchColumn
 from phcsyncd.native import bulk
@@ -22,7 +22,13 @@ from phcsyncd.stamps import LEAST_DATE_NS
 
 #: The name that stands for a column of CLOCK_REALTIME nanoseconds.
 REALTIME = "realtime"
+#: With bounds to UTC, it stands for a column of times that are taken as exact, if no clock has it.
+UTC = "utc"
 _INTERVALS_AT_ONCE = 4096
+_CONVERTED = (
+    "{} is taken to be a bound to UTC; a table does not say, so check that it is from "
+    "`convert --to utc`"
+)
 
 
 class End(NamedTuple):
@@ -57,6 +63,14 @@ def _entry(numbers: range) -> Callable[[int], str]:
     return lambda row: f"entry {numbers[row]}"
 
 
+def _exists(open_store: OpenStore, name: str) -> bool:
+    try:
+        open_store(name)
+    except (NoSuchClock, Unavailable):
+        return False
+    return True
+
+
 class Meter:
     def __init__(
         self,
@@ -64,9 +78,12 @@ class Meter:
         open_store: OpenStore,
         clock_column: str | None,
         by: str | None,
+        to: str,
         tally: Tally,
     ) -> None:
         self._ends, self._by, self._tally = ends, by, tally
+        # What the host's clock is off by may change by any part of its bound between two stamps.
+        self._may_share_error = to != UTC
         self._names: list[str] = []
         #: For each end, its columns' places among the names; and for those with stamps, the one.
         self._places: list[range] = []
@@ -77,7 +94,10 @@ class Meter:
             stem = column.removesuffix(TIME_SUFFIX)
             self._names += [column] if is_raw else [stem + TIME_SUFFIX, stem + BOUND_SUFFIX]
             self._places.append(range(first, len(self._names)))
-            if is_raw and clock != REALTIME:
+            if to == UTC and not is_raw:
+                tally.warn(column, _CONVERTED.format(stem + BOUND_SUFFIX))
+            is_time = clock == REALTIME or (to == clock == UTC and not _exists(open_store, UTC))
+            if is_raw and not is_time:
                 self._stamped.append(first)
                 stores.append(open_store(clock) if clock else None)
         by_row = ClockColumn(clock_column, open_store) if clock_column else None
@@ -113,7 +133,7 @@ class Meter:
             for places in self._places
         )
         bound_ns = bulk.view(bulk.add_bounds(start_bound_ns, end_bound_ns), "q")
-        if len(stamped) == 2:
+        if len(stamped) == 2 and self._may_share_error:
             stamps = [column.values for column in stamped]
             bound_ns = self._narrowed(bound_ns, stamps, list(answers.values()), batch, converter)
         rows, delays, bounds = bulk.subtract_times(start_ns, end_ns, bound_ns)

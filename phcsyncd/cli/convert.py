@@ -9,6 +9,7 @@ from phcsyncd.cli import inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.convert_files import Clocks, Job
 from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
+from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
 from phcsyncd.client.blocking import Client, connect
 from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
@@ -77,7 +78,13 @@ class _Given(NamedTuple):
     help="For a file also COLUMN=NAME or INTERFACE=NAME, once for each.",
 )
 @inputs.clock_column_option
-@click.option("--to", type=click.Choice(TIMESCALES), default="realtime", show_default=True)
+@click.option(
+    "--to",
+    type=click.Choice(TIMESCALES),
+    default="realtime",
+    show_default=True,
+    help="utc is realtime, with bounds to UTC.",
+)
 @shared.near_option
 @shared.within_option
 @click.option("--packed", is_flag=True, help="Stamps are mlx5's seconds << 32 | nanoseconds.")
@@ -132,6 +139,8 @@ def command(**arguments: Any) -> None:
         source = context.get_parameter_source(option.name or "")
         if option.name in unfit and source is click.core.ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{option.opts[0]} is only for {fit}")
+    if given.to == "realtime" and not given.history_paths:
+        warn_if_unsynchronised(given.runtime_dir)
     if given.input_paths:
         sys.exit(_job(given).run(given.output_path))
     if not _convert_stamps(given.name, given):

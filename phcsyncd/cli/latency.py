@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import click
 
 from phcsyncd.analysis import latency_plot
-from phcsyncd.analysis.delays import Delays, End, Meter, of_intervals
+from phcsyncd.analysis.delays import REALTIME, UTC, Delays, End, Meter, of_intervals
 from phcsyncd.analysis.figures import KINDS, check_installed, kind_of
 from phcsyncd.analysis.latency import (
     BLANK_LABEL,
@@ -40,6 +40,7 @@ class _Given(NamedTuple):
     start_clock: str | None
     end_clock: str | None
     clock_column: str | None
+    to: str
     by: str | None
     worst_count: int | None
     plot_path: str | None
@@ -67,6 +68,7 @@ class _Given(NamedTuple):
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")
 @inputs.clock_column_option
+@shared.to_utc_option
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of a column.")
 @click.option(
     "--worst",
@@ -131,6 +133,13 @@ def _check(given: _Given) -> None:
         raise click.UsageError("give a FILE of stamps, beside the histories")
     if given.clock_column and all(end.clock for end in given.ends):
         raise click.UsageError("both columns have a clock, so --clock-column is for neither")
+    for column, clock in given.ends if given.to == UTC else ():
+        if clock == REALTIME:
+            raise click.UsageError(
+                f"{column} is {REALTIME}, so nothing says how far it is from UTC; on the host that "
+                f"took it, convert stamps with --to utc, and give that column no clock; or give it "
+                f"the clock {UTC} if it is exact; or leave out --to if both ends are this host's"
+            )
     if given.plot_path is not None:
         if kind_of(given.plot_path) not in KINDS:
             raise click.UsageError("--plot must end in .png or .svg")
@@ -146,7 +155,7 @@ def _give_up(given: _Given, tally: Tally) -> None:
 
 def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
     how = Conversion(
-        given.near_ns, within_ns=given.within_ns, is_one_of_several=len(given.paths) > 1
+        given.near_ns, given.to, within_ns=given.within_ns, is_one_of_several=len(given.paths) > 1
     )
     dialect, meter = Dialect(given.delimiter, given.header_line, given.layout), None
     is_clocked = given.clock_column or any(end.clock for end in given.ends) or given.history_paths
@@ -159,10 +168,11 @@ def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
                 store_opener(given.history_paths, given.runtime_dir, show.warn),
                 given.clock_column,
                 given.by,
+                given.to,
                 tally,
             )
             yield from meter.measure(Table(file, codec, its_how))
-        elif is_clocked or given.near_ns is not None:
+        elif is_clocked or given.near_ns is not None or given.to == UTC:
             raise Error(codec.no_wall_time)
         elif given.by:
             raise Error(f"{file.name} is a {codec.name}, which has no column for --by")

@@ -7,6 +7,7 @@ import click
 
 from phcsyncd import places
 from phcsyncd.cli.times import parse_duration, parse_instant
+from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 
 FAILED, NO_TIME_GIVEN = 1, 3
 
@@ -25,6 +26,13 @@ state_dir_option = click.option(
     help="The daemon's history. [$PHCSYNCD_STATE_DIR, or /var/lib/phcsyncd]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+to_utc_option = click.option(
+    "--to",
+    type=click.Choice(SYSTEM_TIMESCALES),
+    default="realtime",
+    show_default=True,
+    help="With utc, bounds are to UTC.",
+)
 histories_option = click.option(
     "--history",
     "history_paths",

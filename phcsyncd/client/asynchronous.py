@@ -52,8 +52,8 @@ class AsyncClient:
             stamps += protocol.read_stamps(await self._call(request))
         return stamps
 
-    async def now(self, clock: str) -> Now:
-        return protocol.read_now(await self._call(protocol.request("Now", clock=clock)))
+    async def now(self, clock: str, *, to: str = "realtime") -> Now:
+        return protocol.read_now(await self._call(protocol.now_request(clock, to)))
 
     async def watch(self) -> AsyncIterator[list[ClockFields]]:
         try:

@@ -82,9 +82,9 @@ class Client:
             found for request in requests for found in protocol.read_stamps(self._call(request))
         ]
 
-    def now(self, clock: str) -> Now:
+    def now(self, clock: str, *, to: str = "realtime") -> Now:
         """Return the counter at the next burst, and its time."""
-        return protocol.read_now(self._call(protocol.request("Now", clock=clock)))
+        return protocol.read_now(self._call(protocol.now_request(clock, to)))
 
     def watch(self) -> Iterator[list[ClockFields]]:
         """Yield the clocks now, and again at each change of state."""

@@ -140,6 +140,11 @@ def convert_requests(
     return indexed_as(stamps, Times(len(values))), requests
 
 
+def now_request(clock: str, to: str) -> bytes:
+    """A 1.0.0 daemon knows no `to` here."""
+    return request("Now", clock=clock) if to == "realtime" else request("Now", clock=clock, to=to)
+
+
 def to_stamp_requests(clock: str, times_ns: Iterable[int]) -> list[bytes]:
     if isinstance(times_ns, str | bytes) or not isinstance(times_ns, Iterable):
         raise InvalidTime("give the times as an iterable of integers")

@@ -11,6 +11,8 @@ from phcsyncd.native import Cursor, Search
 from phcsyncd.places import PHC_SUFFIX
 
 TIMESCALES = ("realtime", "tai", "phc", "utc")
+#: These give the system clock's time, and differ only in what the bound is to.
+SYSTEM_TIMESCALES = ("realtime", "utc")
 
 
 def convert(

@@ -15,6 +15,7 @@ from phcsyncd import __version__
 from phcsyncd.answers import Time, no_time
 from phcsyncd.client.protocol import ClockFields, stamp_fields
 from phcsyncd.clock import inverse
+from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
@@ -49,6 +50,7 @@ class _Interface(TypedDict):
 @with_config(_STRICT)
 class _Now(TypedDict):
     clock: str
+    to: NotRequired[str | None]
 
 
 @with_config(_STRICT)
@@ -126,7 +128,11 @@ class Methods:
         return varlink.reply(stamps=[*map(stamp_fields, stamps)])
 
     def _now(self, parameters: _Now, more: bool) -> Replies:
-        return _next_burst(self._supervisor.find(parameters["clock"]))
+        clock, to = self._supervisor.find(parameters["clock"]), parameters.get("to") or "realtime"
+        if to not in SYSTEM_TIMESCALES:
+            reason = "Now gives realtime or utc; for any other timescale, convert its stamp"
+            raise Refusal(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=reason)
+        return _next_burst(clock, to)
 
     def _list(self, parameters: _Nothing, more: bool) -> bytes:
         return varlink.reply(clocks=self._clocks(), utc=self._utc.describe())
@@ -189,8 +195,8 @@ def _times(
     if reader is None:
         return [no_time(Status.NOT_READY)] * len(stamps)
     try:
-        if len(stamps) == 1 and near_ns is None and to == "realtime":
-            return [reader.convert(stamps[0], checked=True)]
+        if len(stamps) == 1 and near_ns is None and to in SYSTEM_TIMESCALES:
+            return [reader.convert(stamps[0], to=to, checked=True)]
         return reader.convert_many(
             stamps, near_ns=near_ns, within_ns=within_ns, to=to, checked=True
         )
@@ -227,7 +233,7 @@ async def _settle(
     yield reply
 
 
-async def _next_burst(clock: SupervisedClock) -> AsyncIterator[bytes]:
+async def _next_burst(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
     loop = asyncio.get_running_loop()
     deadline_s, asked_ns = loop.time() + WAIT_S, raw_ns()
     stamp, time = 0, None
@@ -237,7 +243,7 @@ async def _next_burst(clock: SupervisedClock) -> AsyncIterator[bytes]:
         # The margin is for a burst that was under way when we were asked.
         if snapshot and snapshot.state.newest_raw_ns > asked_ns + clock.interval_ns // 16:
             stamp = snapshot.state.newest_stamp
-            [time] = _times(clock, [stamp], snapshot.state.newest_ns, None, "realtime")
+            [time] = _times(clock, [stamp], snapshot.state.newest_ns, None, to)
     time = time or no_time(
         Status.STALE if clock.snapshot() and clock.state == ClockState.LOST else Status.NOT_READY
     )
