@@ -7,7 +7,7 @@ import click
 from phcsyncd.analysis.figures import KINDS, kind_of
 from phcsyncd.analysis.summary import Summary, summarise
 from phcsyncd.analysis.survey import EMPTY_SPAN
-from phcsyncd.cli import show
+from phcsyncd.cli import history_audit, history_events, show
 from phcsyncd.cli.options import (
     Callback,
     histories_option,
@@ -49,7 +49,11 @@ class _UtcHeld(NamedTuple):
 
 @click.group("history")
 def command() -> None:
-    """Look at, export or plot the history."""
+    """Look at, audit, export or plot the history."""
+
+
+command.add_command(history_events.command)
+command.add_command(history_audit.command)
 
 
 def _which(function: Callback) -> Callback:

@@ -9,7 +9,7 @@ from phcsyncd import places
 from phcsyncd.cli.times import parse_duration, parse_instant
 from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 
-FAILED, NO_TIME_GIVEN = 1, 3
+FAILED, NO_TIME_GIVEN, BREACH, UNWATCHED = 1, 3, 4, 5
 
 Callback = Callable[..., None]
 
@@ -75,6 +75,9 @@ near_option = instant_option(
 )
 within_option = _nanoseconds_option(
     "--within", "DURATION", parse_duration, "Give no time that is farther from --near: 100us, 5m."
+)
+limit_option = _nanoseconds_option(
+    "--limit", "DURATION", parse_duration, "The widest bound that is allowed: 100us. [required]"
 )
 
 

@@ -1,0 +1,186 @@
+"""Finds slews in the system clock's rate against CLOCK_MONOTONIC_RAW.
+
+The rate is cut into levels, wherever it changes by more than a limit. A slew is the levels from one
+steady level to the next that is like it. The limit is the default allowance, as a history does not
+hold the config's. Like the model, we raise it on a host whose time daemon often steers harder.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from phcsyncd.analysis.happening import Happening, Kind
+from phcsyncd.model.burst import NS_PER_S, Settings
+from phcsyncd.model.steering import LEAST_APART_NS
+
+ALLOWANCE_PPB = Settings().allowance_ppb
+#: The limit is set anew for each block of this length, from that block and the one before.
+BLOCK_NS = 600 * NS_PER_S
+#: A change is a habit if this many are as large. The limit is then so many times that change,
+HABIT_CHANGES, HEADROOM = 8, 2
+#: but however often it comes, a faster slew than this is told of.
+MOST_LIMIT_PPB = 100_000
+#: A level's rate is the mean over about this long, so that it follows the oscillator's wander.
+MEAN_NS = 8 * NS_PER_S
+#: A level is steady once it is this long, and may be the new usual rate once it is that long.
+STEADY_NS, LASTING_NS = 2 * NS_PER_S, 30 * NS_PER_S
+#: A slew has ended at a lasting level that is off by at most one part in this many of its peak.
+ENDED_DIVISOR = 4
+
+
+class Piece(NamedTuple):
+    """An interval, and how much the system clock gained on RAW in it, apart from steps."""
+
+    place_ns: int
+    since_ns: int
+    until_ns: int
+    length_ns: int
+    gained_ns: float
+    #: How wrong that gain may be.
+    doubt_ns: int
+    #: Whether a step may hide in it.
+    may_hold_step: bool = False
+
+    @property
+    def rate_ppb(self) -> float:
+        return self.gained_ns * 1e9 / self.length_ns
+
+
+@dataclass(slots=True)
+class _Level:
+    first: Piece
+    last: Piece
+    limit_ppb: float
+    length_ns: int
+    gained_ns: float
+    least_doubt_ns: int
+    early_ppb: float
+    late_ppb: float
+
+    def take(self, piece: Piece, rate_ppb: float) -> None:
+        is_early = self.length_ns < MEAN_NS
+        self.last = piece
+        self.length_ns += piece.length_ns
+        self.gained_ns += piece.gained_ns
+        self.least_doubt_ns = min(self.least_doubt_ns, piece.doubt_ns)
+        weight = min(piece.length_ns / min(self.length_ns, MEAN_NS), 1)
+        self.late_ppb += (rate_ppb - self.late_ppb) * weight
+        if is_early:
+            self.early_ppb = self.late_ppb
+
+    def is_surely_off(self, usual_ppb: float) -> bool:
+        doubt_ppb = max(self.first.doubt_ns, self.last.doubt_ns) * 1e9 / self.length_ns
+        return abs(self.early_ppb - usual_ppb) > self.limit_ppb + doubt_ppb
+
+
+class SlewFinder:
+    """Takes pieces that follow each other."""
+
+    def __init__(self) -> None:
+        self._block: list[Piece] = []
+        self._earlier_changes_ppb: list[float] = []
+        self._levels: list[_Level] = []
+
+    def add(self, piece: Piece) -> None:
+        if piece.length_ns > 0:
+            self._block.append(piece)
+            if piece.place_ns - self._block[0].place_ns >= BLOCK_NS:
+                self._end_block()
+
+    def finish(self) -> list[tuple[int, Happening]]:
+        """Return each slew with its place, and begin afresh."""
+        self._end_block()
+        levels, self._levels = self._levels, []
+        return list(_slews(levels))
+
+    def _end_block(self) -> None:
+        block, self._block, levels = self._block, [], self._levels
+        rates_ppb = [piece.rate_ppb for piece in block]
+        changes_ppb = heapq.nlargest(HABIT_CHANGES, _changes_ppb(block, rates_ppb))
+        largest_ppb = sorted(changes_ppb + self._earlier_changes_ppb, reverse=True)
+        habit_ppb = sum(largest_ppb[HABIT_CHANGES - 1 : HABIT_CHANGES])
+        limit_ppb = min(max(ALLOWANCE_PPB, HEADROOM * habit_ppb), MOST_LIMIT_PPB)
+        self._earlier_changes_ppb = changes_ppb
+        for piece, rate_ppb in zip(block, rates_ppb, strict=True):
+            if levels and abs(rate_ppb - levels[-1].late_ppb) <= limit_ppb:
+                levels[-1].take(piece, rate_ppb)
+            else:
+                totals = piece.length_ns, piece.gained_ns, piece.doubt_ns
+                levels.append(_Level(piece, piece, limit_ppb, *totals, rate_ppb, rate_ppb))
+
+
+def _changes_ppb(pieces: Sequence[Piece], rates_ppb: Sequence[float]) -> list[float]:
+    """One change may show in several short pieces, and counts once."""
+    changes_ppb: list[float] = []
+    last_ns = 0
+    for piece, (before_ppb, after_ppb) in zip(pieces[1:], pairwise(rates_ppb), strict=True):
+        size_ppb = abs(after_ppb - before_ppb)
+        if size_ppb * HEADROOM <= ALLOWANCE_PPB:
+            continue
+        if changes_ppb and piece.place_ns - last_ns < LEAST_APART_NS:
+            changes_ppb[-1] = max(changes_ppb[-1], size_ppb)
+        else:
+            changes_ppb.append(size_ppb)
+            last_ns = piece.place_ns
+    return changes_ppb
+
+
+def _slews(levels: Sequence[_Level]) -> Iterator[tuple[int, Happening]]:
+    usual = next((i for i, level in enumerate(levels) if level.length_ns >= STEADY_NS), len(levels))
+    while usual + 1 < len(levels):
+        end, has_ended = _end_of_slew(levels, usual)
+        usual_ppb = levels[end].early_ppb if has_ended else levels[usual].late_ppb
+        moved = levels[usual + 1 : end if has_ended else end + 1]
+        if moved and (slew := _slew(levels[usual], moved, levels[end], usual_ppb)):
+            yield moved[0].first.place_ns, slew
+        usual = end
+
+
+def _end_of_slew(levels: Sequence[_Level], usual: int) -> tuple[int, bool]:
+    """The next level of the usual rate, and whether the rate has come back there."""
+    usual_ppb, peak_ppb, last = levels[usual].late_ppb, 0.0, len(levels) - 1
+    for i in range(usual + 1, last):
+        level = levels[i]
+        off_ppb = abs(level.early_ppb - usual_ppb)
+        peak_ppb = max(peak_ppb, off_ppb)
+        if level.length_ns >= STEADY_NS and off_ppb <= level.limit_ppb:
+            return i, True
+        if level.length_ns >= LASTING_NS:
+            if off_ppb * ENDED_DIVISOR <= peak_ppb:
+                return i, True
+            if not _comes_nearer(levels, i, usual_ppb):
+                return i, False
+    off_ppb = abs(levels[last].early_ppb - usual_ppb)
+    return last, off_ppb <= max(levels[last].limit_ppb, peak_ppb / ENDED_DIVISOR)
+
+
+def _comes_nearer(levels: Sequence[_Level], i: int, usual_ppb: float) -> bool:
+    """Whether the next lasting level is nearer to the usual rate than this one."""
+    later = (levels[j] for j in range(i + 1, len(levels)) if levels[j].length_ns >= LASTING_NS)
+    level = next(later, levels[-1])
+    return abs(level.early_ppb - usual_ppb) + level.limit_ppb < abs(levels[i].late_ppb - usual_ppb)
+
+
+def _slew(
+    before: _Level, moved: Sequence[_Level], after: _Level, usual_ppb: float
+) -> Happening | None:
+    first, last = moved[0].first, moved[-1].last
+    size_ns = sum(level.gained_ns - usual_ppb * level.length_ns / 1e9 for level in moved)
+    off = [level for level in moved if level.is_surely_off(usual_ppb)]
+    if not off:
+        # A brief slew widens its own segments' bounds, but still shows between its neighbours.
+        allowed_ns = sum(level.limit_ppb * level.length_ns / 1e9 for level in moved)
+        if abs(size_ns) <= allowed_ns + before.least_doubt_ns + after.least_doubt_ns:
+            return None
+    rates_ppb = [round(level.early_ppb - usual_ppb) for level in off or moved]
+    return Happening(
+        Kind.SLEW,
+        first.since_ns,
+        last.until_ns,
+        round(size_ns),
+        rate_ppb=max(rates_ppb, key=abs),
+        is_lasting=after is moved[-1],
+        is_doubtful=first is last and first.may_hold_step,
+    )

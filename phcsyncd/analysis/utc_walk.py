@@ -1,0 +1,75 @@
+"""Reads a span of the UTC history in raw order, for `history events`, `audit` and `plot`."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+
+from phcsyncd.history.utc_blocks import Block
+from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.utc.period import Period
+
+#: The kernel slews by a tenth at most, so a gain of one part in this many is a step.
+_STEP_DIVISOR = 8
+#: The two clocks are read at most about this far apart.
+PAIR_DOUBT_NS = 5000
+SEVERAL_HOSTS = (
+    "boots {:.40} and {:.40} ran at the same time, so these are several hosts' histories; "
+    "give one host's at a time with --history"
+)
+
+
+def walk(
+    history: UtcHistory, since_ns: int, until_ns: int
+) -> Iterator[tuple[str, Iterator[Block]]]:
+    """Each boot, from its first period in the span to its last, whatever it showed between."""
+    by_boot = itertools.groupby(history.blocks(since_ns, until_ns), lambda block: block.boot_id)
+    for boot_id, blocks in by_boot:
+        yield boot_id, _with_excursions(history, blocks, range(since_ns, until_ns))
+
+
+def end_raw_ns(period: Period) -> int:
+    return period.raw_ns + period.length_ns
+
+
+def gained_ns(period: Period) -> int:
+    """How far the system clock moved against RAW."""
+    return period.until_ns - period.since_ns - period.length_ns
+
+
+def is_surely_stepped(period: Period) -> bool:
+    return abs(gained_ns(period)) > period.length_ns // _STEP_DIVISOR + PAIR_DOUBT_NS
+
+
+def joined(first: Period, last: Period) -> Period:
+    """The first, stretched to the end of the last."""
+    return first._replace(length_ns=end_raw_ns(last) - first.raw_ns, until_ns=last.until_ns)
+
+
+def _with_excursions(
+    history: UtcHistory, blocks: Iterator[Block], span_ns: range
+) -> Iterator[Block]:
+    """A clock that is stepped out of the span and back must not hide the time between."""
+    last = None
+    for block in blocks:
+        first = block.period(0)
+        while last and end_raw_ns(last) < first.raw_ns and last.until_ns not in span_ns:
+            found = None
+            for found in _between(history, last, first):
+                yield found
+            last = found.period(-1) if found else None
+        yield block
+        last = block.period(-1)
+
+
+def _between(history: UtcHistory, a: Period, b: Period) -> Iterator[Block]:
+    """Those that go on from the first, up to the next step."""
+    reach_ns = min(a.until_ns + b.raw_ns - end_raw_ns(a), 2**63 - 1)
+    next_raw_ns = end_raw_ns(a)
+    for block in history.blocks(a.until_ns, reach_ns, {a.boot_id}):
+        starts = block.column("raw_ns")
+        start, stop = (bisect.bisect_left(starts, ns) for ns in (next_raw_ns, b.raw_ns))
+        if start < stop:
+            if starts[start] > next_raw_ns > end_raw_ns(a):
+                return
+            yield block.cut(start, stop)
+            next_raw_ns = max(end_raw_ns(block.period(stop - 1)), starts[stop - 1] + 1)

@@ -1,0 +1,216 @@
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+
+from phcsyncd.analysis.audit import Audit, Breach, audit
+from phcsyncd.cli import history_options as shared
+from phcsyncd.cli import show
+from phcsyncd.cli.history_options import GRACE_NS, length, moment
+from phcsyncd.cli.options import BREACH, UNWATCHED, json_option, limit_option
+from phcsyncd.errors import Error, printable
+from phcsyncd.history.runs import History
+from phcsyncd.history.stored_run import Complain
+from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.utc.period import Period
+
+#: The most rows of a list in text. JSON has them all.
+_MOST_ROWS = 50
+_STATUSES = {"within": 0, "breach": BREACH, "unwatched": UNWATCHED}
+_VERDICTS = {
+    "within": "The bound was within the limit for all of the span.",
+    "breach": "The bound was over the limit, or there was none, for some of the span.",
+    "unwatched": "No breach was seen, but some or all of the span was not watched.",
+}
+_REASONS = {
+    "before": "nothing is recorded this early in the span",
+    "after": "nothing is recorded this late in the span; see whether phcsyncd was running",
+    "no_history": "no bound to UTC is recorded",
+    "reboot": "the host was rebooted",
+    "hole": "the records are missing or damaged",
+    "no_source": "no source was asked; see [utc] in the config",
+    "not_running": "phcsyncd was not running, or was held up",
+}
+_SCOPE = (
+    "This is evidence of the system clock's bound to UTC, as its time daemon vouched for it. "
+    "A stamp adds its own bound to the system clock."
+)
+_NO_UTC = "this history has no UTC part: phcsyncd 1.0.0 recorded none, and nor do its exports"
+
+
+@click.command("audit")
+@limit_option
+@shared.when
+@shared.where
+@json_option
+def command(
+    as_json: bool,
+    limit_ns: int | None,
+    since_ns: int | None,
+    until_ns: int | None,
+    history_paths: Sequence[str],
+    state_dir: str,
+) -> None:
+    """Hold the system clock's bound to UTC against a limit.
+
+    It exits with 4 if there was a breach, or else with 5 if any time was not watched.
+    """
+    if limit_ns is None:
+        raise click.UsageError("give the widest bound that is allowed, as in --limit 100us")
+    shared.check_order(since_ns, until_ns)
+    paths, notes = history_paths or [state_dir], list[str]()
+    until_ns = _end_ns(paths, since_ns, until_ns, notes)
+    damage: dict[str, None] = {}
+    history = UtcHistory(paths, damage.setdefault)
+    if history.span():
+        found = audit(history, limit_ns, since_ns, until_ns, shared.is_one_host(paths))
+    else:
+        notes.append(_NO_UTC)
+        found = _wholly_unwatched(paths, since_ns, until_ns, damage.setdefault)
+    if not found.length_ns:
+        notes.append("the history holds nothing in that span")
+    for text in damage:
+        show.warn(text)
+    if as_json:
+        show.print_json(_json(found, limit_ns) | {"notes": notes, "damage": list(damage)})
+    else:
+        _print(found, limit_ns, notes)
+    sys.exit(_STATUSES[found.verdict])
+
+
+def _end_ns(
+    paths: Sequence[str], since_ns: int | None, until_ns: int | None, notes: list[str]
+) -> int | None:
+    """A daemon's own history must reach the present, so that a dead one fails the audit."""
+    is_live = any(map(shared.is_state_dir, paths))
+    now_ns = time.time_ns() - GRACE_NS * is_live
+    if until_ns is None and not is_live:
+        return None
+    if until_ns is not None and until_ns <= now_ns:
+        return until_ns
+    if since_ns is not None and since_ns >= now_ns:
+        raise click.UsageError(f"--since must be earlier than {moment(now_ns)}, the present")
+    if until_ns is not None:
+        notes.append(f"--until is later than can be recorded yet, so it is cut to {moment(now_ns)}")
+    return now_ns
+
+
+def _wholly_unwatched(
+    paths: Sequence[str], since_ns: int | None, until_ns: int | None, complain: Complain
+) -> Audit:
+    runs = History(paths, complain).runs()
+    if not runs:
+        raise Error(shared.no_history(paths))
+    since_ns = min(run.first.time_ns for run in runs) if since_ns is None else since_ns
+    until_ns = max(run.last.end_ns for run in runs) if until_ns is None else until_ns
+    found = Audit(since_ns=since_ns, until_ns=until_ns)
+    if since_ns < until_ns:
+        found.add_unwatched(since_ns, until_ns, "no_history")
+    return found
+
+
+def _millionths(found: Audit) -> int:
+    """The share within the limit. It is rounded down, and is whole only if nothing is amiss."""
+    share = found.within_ns * 10**6 // max(found.length_ns, 1)
+    return share if found.verdict == "within" else min(share, 10**6 - 1)
+
+
+def _largest_term(period: Period) -> str:
+    terms = period.terms._asdict()
+    return max(terms, key=terms.__getitem__).removesuffix("_ns")
+
+
+def _states(breach: Breach) -> list[str]:
+    return [state.name.lower() for state in sorted(breach.unbounded)]
+
+
+def _print(found: Audit, limit_ns: int, notes: Sequence[str]) -> None:
+    worst, (percent, fraction) = found.worst, divmod(_millionths(found), 10**4)
+    since, until = ("-" if ns is None else moment(ns) for ns in (found.since_ns, found.until_ns))
+    widest = f"{_bound_and_term(worst)}, at {moment(worst.since_ns)}" if worst else "none is known"
+    lines = {
+        "Span": f"{since} to {until} ({length(found.length_ns)})",
+        "Limit": show.bound(limit_ns),
+        "Worst bound": widest,
+        "Within": f"{percent}.{fraction:04d}% ({length(found.within_ns)})",
+        "Breaches": f"{len(found.breaches)} ({length(found.breach_ns)})",
+        "Unwatched": f"{len(found.unwatched)} ({length(found.unwatched_ns)})",
+    }
+    for name, text in lines.items():
+        show.say(f"{name:<12} {text}")
+    breaches = [[*_times(b[:3]), _why(b)] for b in found.breaches[:_MOST_ROWS]]
+    _print_list(["BREACH FROM", "UNTIL", "LENGTH", "WORST"], breaches, len(found.breaches))
+    unwatched = [[*_times(u[:3]), _REASONS[u.reason]] for u in found.unwatched[:_MOST_ROWS]]
+    _print_list(["UNWATCHED FROM", "UNTIL", "LENGTH", "WHY"], unwatched, len(found.unwatched))
+    followed = found.references.most_common(_MOST_ROWS)
+    references = [[name or "-", source, length(ns)] for (source, name), ns in followed]
+    _print_list(["REFERENCE", "SOURCE", "FOLLOWED FOR"], references, len(found.references))
+    show.say("")
+    for note in notes:
+        show.say(f"Note: {printable(note)}.")
+    show.say(f"{_VERDICTS[found.verdict]}\n{_SCOPE}")
+
+
+def _print_list(headings: Sequence[str], rows: Sequence[Sequence[str]], count: int) -> None:
+    if rows:
+        show.say("")
+        show.print_table(headings, rows)
+    if count > len(rows):
+        show.say(f"and {count - len(rows):,} more, which --json lists")
+
+
+def _times(times_ns: tuple[int, int, int]) -> list[str]:
+    return [moment(times_ns[0]), moment(times_ns[1]), length(times_ns[2])]
+
+
+def _bound_and_term(period: Period) -> str:
+    return f"{show.bound(period.bound_ns)} (largest term: {_largest_term(period)})"
+
+
+def _why(breach: Breach) -> str:
+    unbounded = [f"no bound: {' and '.join(_states(breach))}"] if breach.unbounded else []
+    return "; otherwise ".join(
+        unbounded + ([_bound_and_term(breach.worst)] if breach.worst else [])
+    )
+
+
+def _json(found: Audit, limit_ns: int) -> dict[str, object]:
+    """Times are strings, as in all our JSON."""
+    return {
+        "verdict": found.verdict,
+        "limit_ns": limit_ns,
+        **_times_json((found.since_ns, found.until_ns, found.length_ns)),
+        "within_ns": found.within_ns,
+        "breach_ns": found.breach_ns,
+        "unwatched_ns": found.unwatched_ns,
+        "share_within": _millionths(found) / 10**6,
+        "worst": _worst_json(found.worst),
+        "breaches": [
+            _times_json(breach[:3])
+            | {"worst": _worst_json(breach.worst), "unbounded_states": _states(breach)}
+            for breach in found.breaches
+        ],
+        "unwatched": [_times_json(u[:3]) | {"reason": u.reason} for u in found.unwatched],
+        "references": [
+            {"source": source, "reference": name, "length_ns": length_ns}
+            for (source, name), length_ns in found.references.most_common()
+        ],
+        "scope": _SCOPE,
+    }
+
+
+def _times_json(times_ns: tuple[int | None, int | None, int]) -> dict[str, object]:
+    since, until = (None if ns is None else str(ns) for ns in times_ns[:2])
+    return {"since_ns": since, "until_ns": until, "length_ns": times_ns[2]}
+
+
+def _worst_json(period: Period | None) -> dict[str, object] | None:
+    if period is None:
+        return None
+    return {
+        "bound_ns": period.bound_ns,
+        "time_ns": str(period.since_ns),
+        "largest_term": _largest_term(period),
+        "terms": period.terms._asdict(),
+    }

@@ -1,0 +1,77 @@
+"""What the commands of `history` share."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+import click
+
+from phcsyncd.cli import show
+from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
+from phcsyncd.history.runs import history_dir
+from phcsyncd.history.stored_run import Complain
+from phcsyncd.history.utc_files import utc_dir
+from phcsyncd.model.burst import NS_PER_S
+
+#: A running daemon's history is never further behind the present than this.
+GRACE_NS = 3 * NS_PER_S
+
+
+def where(function: Callback) -> Callback:
+    return histories_option(state_dir_option(function))
+
+
+def which(function: Callback) -> Callback:
+    clock = click.option("--clock", "names", metavar="NAME", multiple=True, help="[every clock]")
+    return where(clock(function))
+
+
+def when(function: Callback) -> Callback:
+    since = instant_option(
+        "--since", "ISO 8601, Unix time, 2h ago or yesterday 22:00, in UTC. [the beginning]"
+    )
+    return since(instant_option("--until", "Likewise. [the end]")(function))
+
+
+def span_of(since_ns: int | None, until_ns: int | None) -> range:
+    return range(since_ns or 0, 2**63 if until_ns is None else until_ns + 1)
+
+
+def check_order(since_ns: int | None, until_ns: int | None) -> None:
+    if until_ns is not None and until_ns <= (since_ns or 0):
+        raise click.UsageError("--until must be later than --since")
+
+
+def warn_once() -> Complain:
+    return functools.cache(show.warn)
+
+
+def is_state_dir(path: str) -> bool:
+    return os.path.isdir(history_dir(path)) or os.path.isdir(utc_dir(path))
+
+
+def is_one_host(paths: Sequence[str]) -> bool:
+    return len(set(paths)) == 1 and is_state_dir(paths[0])
+
+
+def no_history(paths: Sequence[str]) -> str:
+    return f"there is no history yet in {' or '.join(paths)}; is it the daemon's --state-dir?"
+
+
+def moment(time_ns: int) -> str:
+    """To the millisecond."""
+    return show.iso(time_ns)[:-7] + "Z"
+
+
+def length(ns: int) -> str:
+    """Two units of a long time."""
+    if ns < NS_PER_S:
+        return show.duration(ns)
+    if ns < 120 * NS_PER_S:
+        return f"{ns / NS_PER_S:.3f} s"
+    minutes, seconds = divmod(round(ns / NS_PER_S), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
