@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import phcsyncd
@@ -139,6 +139,7 @@ def test_an_export_that_is_cut_anywhere_is_named_and_spares_the_next(samples, tm
 harms = st.tuples(st.integers(0, 10**6), st.integers(0, 150), st.binary(max_size=150))
 
 
+@example(False, [(5540, 141, b"")])  # three records of the first label
 @given(st.booleans(), st.lists(harms, min_size=1, max_size=3))
 def test_damage_is_named_costs_little_and_invents_nothing(samples, is_export, harms):
     whole = samples[1] + samples[2] if is_export else samples[0]

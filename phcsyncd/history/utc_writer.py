@@ -14,8 +14,8 @@ from phcsyncd.history.utc_records import RECORD_BYTES, header, label_of, pack_pe
 from phcsyncd.linux.files import is_at, remove, write_all
 from phcsyncd.utc.period import Period
 
-#: A label is written twice before its first period. It comes again after this many, which is in
-#: another block of the disk, and then at intervals.
+#: A label is written on both sides of its first period. It comes again after this many, which is
+#: in another block of the disk, and then at intervals.
 _LABEL_AGAIN, _LABEL_INTERVAL = 64, 2048
 _FILE_MODE, _FOLDER_MODE = 0o644, 0o755
 
@@ -123,8 +123,11 @@ class _DayFile:
     def append(self, period: Period) -> None:
         label = label_of(period)
         uses = self._uses[label.text]
-        copies = (uses in (0, _LABEL_AGAIN)) + (uses % _LABEL_INTERVAL == 0)
-        data = header() * (not self._tail) + label.pack() * copies + pack_period(period, label.key)
+        data = pack_period(period, label.key)
+        if uses == _LABEL_AGAIN or uses % _LABEL_INTERVAL == 0:
+            data = label.pack() + data + (b"" if uses else label.pack())
+        if not self._tail:
+            data = header() + data
         try:
             write_all(self._fd, data)
         except OSError:
