@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from phcsyncd.analysis.audit import audit
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.utc.reading import Standing, State
+from tests import histories
 from tests.harness import ROOT, cli, run
 from tests.nights import GOOD, HOLDOVER, LOCAL, MS, OTHER, T0, UNKNOWN, US, Night, S, ask
 
@@ -94,6 +95,19 @@ def test_a_clock_that_was_stepped_out_of_the_span_hides_no_time(tmp_path, size_s
     assert (found["within_ns"], found["unwatched"]) == (40 * S, [])
 
 
+def test_a_step_near_an_end_of_the_span_adds_no_time(tmp_path):
+    night = Night().run(20, UNKNOWN).add(S, UNKNOWN, moved_ns=3600 * S).run(20)
+    span = "--since", T0 + 10 * S, "--until", night.time_ns + 50 * S
+    night.add(S, UNKNOWN, moved_ns=-86_400 * S).run(100, UNKNOWN)
+    assert audited(night, tmp_path, 4, *span)["length_ns"] == 81 * S
+
+
+def test_the_days_before_an_upgrade_are_unwatched(tmp_path):
+    histories.write(tmp_path, histories.NIC, histories.seconds(200, time_ns=T0 - 100 * S))
+    found = audited(Night().run(100), tmp_path, 5)
+    assert seconds(found["unwatched"], "reason") == [(-100, 100, "before")]
+
+
 def test_a_dead_daemon_fails_tonights_job_but_its_export_passes(tmp_path):
     state = Night(time.time_ns() - 700 * S).run(600).write(tmp_path / "state")
     [stretch] = ask("audit", state, *LIMIT, status=5)["unwatched"]
@@ -135,9 +149,10 @@ def test_one_host_never_covers_for_another(tmp_path):
         )
 
 
-def test_a_host_that_starts_with_its_clock_behind_is_one_host(tmp_path):
-    night = Night().run(100).reboot(60 - 86_400).run(20, UNKNOWN)
-    night.add(S, UNKNOWN, moved_ns=86_400 * S).run(100).write(tmp_path / "state")
+@pytest.mark.parametrize("wrong_s", [-86_400, 3600])
+def test_a_host_that_starts_with_its_clock_wrong_is_one_host(tmp_path, wrong_s):
+    night = Night().run(100).reboot(60 + wrong_s).run(20, UNKNOWN)
+    night.add(S, UNKNOWN, moved_ns=-wrong_s * S).run(100).write(tmp_path / "state")
     cli("history", "export", "--history", tmp_path / "state", "--output", tmp_path / "a.phch")
     found = ask("audit", tmp_path / "a.phch", *LIMIT, status=4)
     assert seconds(found["unwatched"], "reason") == [(100, 60, "reboot")]
@@ -213,3 +228,14 @@ def test_against_a_count_of_every_second(moves, since_s, length_s):
     for (_, reference), length_ns in found.references.items():
         assert length_ns == S * sum(name == reference for _, name in bounded)
     assert (found.verdict == "within") == all(s and not is_breach(s) for s in asked)
+
+
+def test_the_plot_has_the_bound_to_utc_where_the_history_has(tmp_path):
+    def drawn(path):
+        cli("history", "plot", "--history", path, "--output", tmp_path / "a.svg")
+        text = (tmp_path / "a.svg").read_text()
+        return [words for words in ("drift", "to UTC", "no bound", "not watched") if words in text]
+
+    assert drawn(histories.write_nic(tmp_path / "both")) == ["drift"]
+    assert drawn(Night().run(100).write(tmp_path / "both")) == ["drift", "to UTC"]
+    assert drawn(bad_night().write(tmp_path / "utc")) == ["to UTC", "no bound", "not watched"]

@@ -1,18 +1,17 @@
 """Holds the system clock's bound to UTC against a limit, over a span.
 
 Every length is of CLOCK_MONOTONIC_RAW, but where nothing was recorded before, between or after
-boots. Blocks are summed up by their columns, so that years take seconds and need no NumPy.
+boots.
 """
 
 import collections
 import itertools
-import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phcsyncd.analysis.boots import Extent, check_apart, extents_of
-from phcsyncd.analysis.utc_walk import end_raw_ns, is_surely_stepped, joined, walk
+from phcsyncd.analysis.utc_walk import Stretch, end_raw_ns, is_surely_stepped, stretches_of, walk
 from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
@@ -73,13 +72,6 @@ class Audit:
         self.unwatched.append(Unwatched(since_ns, until_ns, max(until_ns - since_ns, 0), reason))
 
 
-class _Stretch(NamedTuple):
-    """Adjoining periods of one standing, on one side of the limit."""
-
-    whole: Period
-    worst: Period
-
-
 def audit(
     history: UtcHistory,
     limit_ns: int,
@@ -104,12 +96,15 @@ def audit(
     total = Audit(since_ns=since_ns, until_ns=until_ns)
     reached_ns = since_ns
     for number, (extent, own) in enumerate(boots):
+        assert own.since_ns is not None
         if reached_ns is None:
             total.since_ns = own.since_ns
-        elif number or reached_ns < extent.since_ns:
-            total.add_unwatched(reached_ns, extent.since_ns, "reboot" if number else "before")
+        elif number:
+            total.add_unwatched(reached_ns, min(extent.since_ns, ends_ns[1]), "reboot")
+        elif reached_ns < (began_ns := min(own.since_ns, extent.since_ns)):
+            total.add_unwatched(reached_ns, began_ns, "before")
         _add(total, own)
-        reached_ns = max(extent.until_ns, ends_ns[0])
+        reached_ns = extent.left_at_ns(ends_ns[0])
     if until_ns is None:
         total.until_ns = reached_ns
     elif reached_ns is not None and reached_ns < until_ns:
@@ -129,7 +124,7 @@ def _worse(a: Period | None, b: Period | None) -> Period | None:
     return b if a is None or (b and b.bound_ns > a.bound_ns) else a
 
 
-def _audit_boot(stretches: Iterable[_Stretch], limit_ns: int) -> Audit:
+def _audit_boot(stretches: Iterable[Stretch], limit_ns: int) -> Audit:
     own = Audit()
     last, is_in_breach, last_reason = None, False, ""
     for whole, worst in stretches:
@@ -174,7 +169,7 @@ def _merged(a: Breach, b: Breach) -> Breach:
 
 def _stretches(
     blocks: Iterator[Block], limit_ns: int, since_ns: int, until_ns: int
-) -> Iterator[_Stretch]:
+) -> Iterator[Stretch]:
     """One boot's, with its first and last periods cut to the span."""
     for number, (block, later) in enumerate(itertools.pairwise(itertools.chain(blocks, [None]))):
         assert block
@@ -183,32 +178,12 @@ def _stretches(
             only = not later and block.length == 1
             yield from _cut(block.period(0), since_ns, until_ns if only else LATEST_NS)
         if start < stop:
-            yield from _alike(block.cut(start, stop), limit_ns)
+            yield from stretches_of(block.cut(start, stop), limit_ns)
         if start <= stop < block.length:
             yield from _cut(block.period(-1), EARLIEST_NS, until_ns)
 
 
-def _alike(block: Block, limit_ns: int) -> Iterator[_Stretch]:
-    bounds_ns, keys = block.column("bound_ns").tolist(), block.label_keys().tolist()
-    starts = {0, block.length}
-    if keys.count(keys[0]) < len(keys):
-        starts.update(_changes(keys))
-    if max(bounds_ns) > limit_ns:
-        starts.update(_changes(list(map(limit_ns.__lt__, bounds_ns))))
-    for start, stop in itertools.pairwise(sorted(starts)):
-        first = block.period(start)
-        if stop - start == 1:
-            yield _Stretch(first, first)
-        else:
-            worst = block.period(bounds_ns.index(max(bounds_ns[start:stop]), start))
-            yield _Stretch(joined(first, block.period(stop - 1)), worst)
-
-
-def _changes(values: list[int] | list[bool]) -> Iterator[int]:
-    return itertools.compress(itertools.count(1), map(operator.ne, values, values[1:]))
-
-
-def _cut(period: Period, since_ns: int, until_ns: int) -> Iterator[_Stretch]:
+def _cut(period: Period, since_ns: int, until_ns: int) -> Iterator[Stretch]:
     """Nothing tells when in a period its step came, so one with a large step stays whole."""
     shown_ns = period.until_ns - period.since_ns
     if shown_ns > 0 and not is_surely_stepped(period):
@@ -224,4 +199,4 @@ def _cut(period: Period, since_ns: int, until_ns: int) -> Iterator[_Stretch]:
             until_ns=until_ns,
         )
     if period.length_ns > 0:
-        yield _Stretch(period, period)
+        yield Stretch(period, period)

@@ -1,5 +1,6 @@
 """What plots share. matplotlib is loaded only when one is drawn."""
 
+import datetime
 import warnings
 from importlib.util import find_spec
 from pathlib import PurePath
@@ -25,6 +26,10 @@ def new_figure() -> Any:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(10, 6.5), layout="constrained")
+
+
+def moment_of(time_ns: int) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(time_ns / 1e9, datetime.UTC)
 
 
 def show_dates(axes: Any) -> None:

@@ -1,14 +1,16 @@
-"""Draws a history: drift, bound and events over time."""
+"""Draws a history: drift, bounds and events over time."""
 
 import datetime
 from collections.abc import Iterable, Sequence
 from math import nan
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from phcsyncd.analysis.figures import new_figure, save, show_dates, show_legend
+from phcsyncd.analysis.figures import moment_of, new_figure, save, show_dates, show_legend
 from phcsyncd.analysis.survey import EMPTY_SPAN, survey
+from phcsyncd.analysis.utc_plot import draw_utc, pool_utc
 from phcsyncd.errors import Error
 from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.utc_history import UtcHistory
 
 #: Segments are pooled into about this many points, so that two weeks draw as fast as an hour.
 POINTS = 2000
@@ -25,30 +27,47 @@ class _Series(NamedTuple):
 
 def plot(
     clocks: Iterable[tuple[str, Sequence[Run]]],
+    utc_history: UtcHistory,
     out: BinaryIO,
     kind: str,
     span_ns: range,
     complain: Complain,
 ) -> None:
     figure = new_figure()
-    drift, bound, events = figure.subplots(3, sharex=True, height_ratios=(3, 3, 1.3))
-    for name, runs in clocks:
-        moments, drifts_ppm, bounds_ns, marks = _pool(runs, span_ns, complain)
-        if moments:
-            (line,) = drift.plot(moments, drifts_ppm, linewidth=1, label=name)
-            bound.plot(moments, bounds_ns, linewidth=1, color=line.get_color())
-            for row, when in enumerate(marks):
-                events.plot(when, [row] * len(when), "|", markersize=12, color=line.get_color())
-    if not drift.lines:
+    pooled = [(name, _pool(runs, span_ns, complain)) for name, runs in clocks]
+    pooled = [(name, series) for name, series in pooled if series.moments]
+    utc = pool_utc(utc_history, span_ns, POINTS)
+    rows = [
+        *["drift", "bound"] * bool(pooled),
+        *["utc"] * utc.was_watched,
+        *["events"] * bool(pooled),
+    ]
+    if not rows:
         raise Error(EMPTY_SPAN)
+    heights = [1.3 if row == "events" else 3 for row in rows]
+    axes = figure.subplot_mosaic([[row] for row in rows], sharex=True, height_ratios=heights)
+    if pooled:
+        _draw_clocks(axes["drift"], axes["bound"], axes["events"], pooled)
+    if utc.was_watched:
+        draw_utc(axes["utc"], utc)
+    if pooled and utc.was_watched:
+        figure.set_figheight(8.5)
+    show_dates(axes[rows[-1]])
+    save(figure, out, kind)
+
+
+def _draw_clocks(drift: Any, bound: Any, events: Any, pooled: list[tuple[str, _Series]]) -> None:
+    for name, (moments, drifts_ppm, bounds_ns, marks) in pooled:
+        (line,) = drift.plot(moments, drifts_ppm, linewidth=1, label=name)
+        bound.plot(moments, bounds_ns, linewidth=1, color=line.get_color())
+        for row, when in enumerate(marks):
+            events.plot(when, [row] * len(when), "|", markersize=12, color=line.get_color())
     drift.set_ylabel("drift (ppm)")
     drift.ticklabel_format(axis="y", useOffset=False)
     show_legend(drift)
     bound.set(ylabel="widest bound (ns)", yscale="log")
     events.set(ylim=(-0.7, len(_EVENT_ROWS) - 0.3))
     events.set_yticks(range(len(_EVENT_ROWS)), _EVENT_ROWS)
-    show_dates(events)
-    save(figure, out, kind)
 
 
 def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
@@ -66,7 +85,7 @@ def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
             bounds_ns[-1] = max(bounds_ns[-1], segment.bound_ns)
             continue
         pool = segment.time_ns // width_ns
-        moment = datetime.datetime.fromtimestamp(segment.time_ns / 1e9, datetime.UTC)
+        moment = moment_of(segment.time_ns)
         points = [(segment.drift_ppb / 1000, float(segment.bound_ns))]
         if event:
             marks[_EVENT_ROWS.index(event)].append(moment)

@@ -2,7 +2,9 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_history import UtcHistory
@@ -16,6 +18,13 @@ SEVERAL_HOSTS = (
     "boots {:.40} and {:.40} ran at the same time, so these are several hosts' histories; "
     "give one host's at a time with --history"
 )
+
+
+class Stretch(NamedTuple):
+    """Adjoining periods of one standing, on one side of the limit."""
+
+    whole: Period
+    worst: Period
 
 
 def walk(
@@ -43,6 +52,27 @@ def is_surely_stepped(period: Period) -> bool:
 def joined(first: Period, last: Period) -> Period:
     """The first, stretched to the end of the last."""
     return first._replace(length_ns=end_raw_ns(last) - first.raw_ns, until_ns=last.until_ns)
+
+
+def stretches_of(block: Block, limit_ns: int) -> Iterator[Stretch]:
+    """It works on whole columns, so that years take seconds with no NumPy."""
+    bounds_ns, keys = block.column("bound_ns").tolist(), block.label_keys().tolist()
+    starts = {0, block.length}
+    if keys.count(keys[0]) < len(keys):
+        starts.update(_changes(keys))
+    if max(bounds_ns) > limit_ns:
+        starts.update(_changes(list(map(limit_ns.__lt__, bounds_ns))))
+    for start, stop in itertools.pairwise(sorted(starts)):
+        first = block.period(start)
+        if stop - start == 1:
+            yield Stretch(first, first)
+        else:
+            worst = block.period(bounds_ns.index(max(bounds_ns[start:stop]), start))
+            yield Stretch(joined(first, block.period(stop - 1)), worst)
+
+
+def _changes(values: list[int] | list[bool]) -> Iterator[int]:
+    return itertools.compress(itertools.count(1), map(operator.ne, values, values[1:]))
 
 
 def _with_excursions(

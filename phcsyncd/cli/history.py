@@ -170,18 +170,18 @@ def plot_command(
     state_dir: str,
     names: Sequence[str],
 ) -> None:
-    """Draw drift, bound and events over time."""
+    """Draw drift, bound, the bound to UTC and events over time."""
     from phcsyncd.analysis.plot import plot
 
     kind = kind_of(output_path)
     if kind not in KINDS:
         raise click.UsageError("--output must end in .png or .svg")
-    warn = _warn_once()
-    clocks = [
-        (each.label, each.runs) for each in _devices(warn, history_paths or [state_dir], names)
-    ]
+    warn, paths = _warn_once(), history_paths or [state_dir]
+    utc = UtcHistory(paths, warn)
+    shown = _devices(warn, paths, names, may_be_none=bool(utc.files))
+    clocks = [(each.label, each.runs) for each in shown]
     with open_output(output_path, history_paths) as out:
-        plot(clocks, out, kind, _span_ns(since_ns, until_ns), warn)
+        plot(clocks, utc, out, kind, _span_ns(since_ns, until_ns), warn)
     show.warn(f"wrote {output_path}")
 
 

@@ -11,7 +11,6 @@ from phcsyncd.cli.history_options import GRACE_NS, length, moment
 from phcsyncd.cli.options import BREACH, UNWATCHED, json_option, limit_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.utc.period import Period
 
@@ -63,11 +62,9 @@ def command(
     until_ns = _end_ns(paths, since_ns, until_ns, notes)
     damage: dict[str, None] = {}
     history = UtcHistory(paths, damage.setdefault)
-    if history.span():
-        found = audit(history, limit_ns, since_ns, until_ns, shared.is_one_host(paths))
-    else:
+    found = _audit(history, limit_ns, since_ns, until_ns)
+    if not history.span():
         notes.append(_NO_UTC)
-        found = _wholly_unwatched(paths, since_ns, until_ns, damage.setdefault)
     if not found.length_ns:
         notes.append("the history holds nothing in that span")
     for text in damage:
@@ -96,18 +93,25 @@ def _end_ns(
     return now_ns
 
 
-def _wholly_unwatched(
-    paths: Sequence[str], since_ns: int | None, until_ns: int | None, complain: Complain
-) -> Audit:
-    runs = History(paths, complain).runs()
+def _clocks_span_ns(paths: Sequence[str]) -> tuple[int, int] | None:
+    runs = History(paths, lambda _: None).runs()  # their damage costs an audit nothing
     if not runs:
-        raise Error(shared.no_history(paths))
-    since_ns = min(run.first.time_ns for run in runs) if since_ns is None else since_ns
-    until_ns = max(run.last.end_ns for run in runs) if until_ns is None else until_ns
-    found = Audit(since_ns=since_ns, until_ns=until_ns)
-    if since_ns < until_ns:
-        found.add_unwatched(since_ns, until_ns, "no_history")
-    return found
+        return None
+    return min(run.first.time_ns for run in runs), max(run.last.end_ns for run in runs)
+
+
+def _audit(history: UtcHistory, limit_ns: int, since_ns: int | None, until_ns: int | None) -> Audit:
+    """Where the clocks' history reaches beyond the UTC part, so does a span with an open end."""
+    utc_ns = history.span()
+    is_closed = since_ns is not None and until_ns is not None
+    if clocks_ns := None if utc_ns and is_closed else _clocks_span_ns(history.paths):
+        if since_ns is None and not (utc_ns and utc_ns[0] - clocks_ns[0] <= GRACE_NS):
+            since_ns = clocks_ns[0]
+        if until_ns is None and not (utc_ns and clocks_ns[1] - utc_ns[1] <= GRACE_NS):
+            until_ns = clocks_ns[1]
+    elif not utc_ns:
+        raise Error(shared.no_history(history.paths))
+    return audit(history, limit_ns, since_ns, until_ns, shared.is_one_host(history.paths))
 
 
 def _millionths(found: Audit) -> int:

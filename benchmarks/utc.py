@@ -1,0 +1,94 @@
+"""The UTC history's size, and how an audit's cost grows with its span."""
+
+import json
+import os
+import random
+import tempfile
+from pathlib import Path
+
+from benchmarks.common import HEADINGS, compare, head, row, verdict
+from benchmarks.files import cost
+from phcsyncd.history import utc_files, utc_records
+from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.utc.moves import Poll
+from phcsyncd.utc.reading import Reading, Standing, State, Terms
+from phcsyncd.utc.tracker import Tracker
+from tests.harness import COMMAND
+
+S, DAY_S = 10**9, 86_400
+MIDNIGHT_NS = 18_000 * DAY_S * S
+FOLLOWING = Standing("chrony", State.SYNCHRONISED, "192.0.2.7", 2)
+BOOT_ID = "5f0c1a52-8c0e-4c57-9d0b-3a7f6e2d9b41"
+YEARS_DAYS, MONTHS_DAYS, ROUNDS = 1826, 183, 3
+
+
+def write_day(state_dir, is_restless):
+    """A poll a second through the daemon's own tracker and writer. The source updates every 16."""
+    rng, tracker, writer = random.Random(1), Tracker(BOOT_ID), UtcWriter(state_dir)
+    for second in range(DAY_S):
+        dispersion_ns = 10_000 + second % 16 * 1100
+        if is_restless:
+            dispersion_ns = round(10 ** rng.uniform(4, 7))
+        terms = Terms(rng.randrange(2000), dispersion_ns, 20_000)
+        reading = Reading(FOLLOWING, "", terms, 1100, 0, second // 16)
+        news = tracker.observe(Poll(reading, (100 + second) * S, MIDNIGHT_NS + second * S, 0, 30))
+        if news.closed:
+            writer.append(news.closed)
+    writer.append(news.growing)
+    writer.close()
+    return UtcHistory(state_dir, print)
+
+
+def repeat_day(periods, years, months):
+    """The same day over and over, with a breach in each. The six months are the first of them."""
+    label = utc_records.label_of(periods[0])
+    periods[4000] = periods[4000]._replace(bound_ns=10**6)
+    fields = [
+        utc_records.PERIOD.unpack_from(utc_records.pack_period(p, label.key)) for p in periods
+    ]
+    folders = [Path(utc_files.utc_dir(path)) for path in (years, months)]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    pack, seal = utc_records.PERIOD.pack, utc_records.seal
+    for day in range(YEARS_DAYS):
+        by_ns = day * DAY_S * S
+        records = [
+            seal(pack(length_ns, raw_ns + by_ns, since_ns + by_ns, until_ns + by_ns, *rest))
+            for length_ns, raw_ns, since_ns, until_ns, *rest in fields
+        ]
+        first = periods[0]._replace(since_ns=MIDNIGHT_NS + by_ns, until_ns=MIDNIGHT_NS + by_ns + S)
+        path = folders[0] / utc_files.name_for(first)
+        path.write_bytes(utc_records.header() + 2 * label.pack() + b"".join(records))
+        if day < MONTHS_DAYS:
+            os.link(path, folders[1] / path.name)
+
+
+def audit(state_dir, days):
+    report, until_ns = Path(state_dir, "report.json"), MIDNIGHT_NS + days * DAY_S * S
+    arguments = "--limit", "100us", "--json", "--history", state_dir, "--until", until_ns
+    spent = cost(
+        ["sh", "-c", '"$@" > "$0"; [ $? = 4 ]', report, *COMMAND, "history", "audit", *arguments]
+    )
+    found = json.loads(report.read_text())
+    assert (len(found["breaches"]), found["unwatched"]) == (days, [])
+    return spent
+
+
+def main():
+    head(*HEADINGS)
+    with tempfile.TemporaryDirectory() as folder:
+        steady, restless = write_day(f"{folder}/a", False), write_day(f"{folder}/b", True)
+        for what, history in (("a day of UTC history", steady), ("the same, restless", restless)):
+            size_mb = history.size_bytes / 1e6
+            row(what, f"{size_mb:.2f} MB", "", "", "", verdict(size_mb, 1, " MB"))
+        *periods, last = steady.periods()
+        # The day's last second ends at the next day's first poll.
+        periods.append(last._replace(length_ns=last.length_ns + S, until_ns=last.until_ns + S))
+        years, months = f"{folder}/years", f"{folder}/months"
+        repeat_day(periods, years, months)
+        rounds = [(audit(years, YEARS_DAYS), audit(months, MONTHS_DAYS)) for _ in range(ROUNDS)]
+        times_ns = [(ours.cpu_ns, theirs.cpu_ns) for ours, theirs in rounds]
+        compare("`history audit` of five years", "of six months", times_ns, 11)
+        ours, theirs = (f"{spent.peak_mb:.0f} MB" for spent in rounds[0])
+        row("its peak memory", ours, "of six months", theirs, "", "")
