@@ -87,7 +87,7 @@ def command(
     if found.happenings:
         show.print_table(["TIME", "KIND", "CLOCK", "SIZE", "WHAT"], map(_row, found.happenings))
     else:
-        show.say("No events: the history shows nothing amiss in that span.")
+        show.say("No events in that span.")
     for note in notes:
         show.say(f"Note: {printable(note)}.")
 
