@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import json
 import math
 import os
 import pwd
@@ -15,7 +16,7 @@ import threading
 import time
 from pathlib import Path
 
-from tests.harness import NOBODY, need, run, wait_for
+from tests.harness import NOBODY, ROOT, need, raw_ns, run, wait_for
 
 
 def free_udp_port():
@@ -196,10 +197,10 @@ class StandInChronyd:
     def _serve(self):
         while self._is_running:
             with contextlib.suppress(TimeoutError):
-                request, client = self._socket.recvfrom(1500)
+                request, self.client = self._socket.recvfrom(1500)
                 self.requests += 1
                 for reply in self._replies(self.reply(int.from_bytes(request[8:12]))):
-                    self._socket.sendto(reply, client)
+                    self._socket.sendto(reply, self.client)
 
     def _replies(self, reply):
         manner = self.manner
@@ -215,3 +216,95 @@ class StandInChronyd:
                 yield bytes(len(reply))
         else:
             assert manner == "hang", manner
+
+
+@functools.cache
+def recorded_ptp4l(version="4.2"):
+    """By scene: a real ptp4l's replies in domain 7, and for "following", what `pmc` printed."""
+    return json.loads((ROOT / "tests/data/ptp4l.json").read_text())[version]
+
+
+class StandInPtp4l:
+    """Replays a real ptp4l's replies at `path`, with the fields that a test has `set`."""
+
+    #: Each field's data set, its place there, and its layout.
+    FIELDS = (
+        ("ports", "DEFAULT_DATA_SET", 2, "!H"),
+        ("steps", "CURRENT_DATA_SET", 0, "!H"),
+        ("path_delay", "CURRENT_DATA_SET", 10, "!q"),
+        ("clock_class", "PARENT_DATA_SET", 19, "B"),
+        ("accuracy", "PARENT_DATA_SET", 20, "B"),
+        ("grandmaster", "PARENT_DATA_SET", 24, "8s"),
+        ("utc_offset_s", "TIME_PROPERTIES_DATA_SET", 0, "!h"),
+        ("flags", "TIME_PROPERTIES_DATA_SET", 2, "B"),
+        ("state", "PORT_DATA_SET", 10, "B"),
+        ("peer_delay", "PORT_DATA_SET", 12, "!q"),
+        ("log_sync_interval", "PORT_DATA_SET", 22, "b"),
+        ("offset_ns", "TIME_STATUS_NP", 0, "!q"),
+        ("ingress_ns", "TIME_STATUS_NP", 8, "!q"),
+    )
+
+    def __init__(self, path, scene="following", version="4.2"):
+        recorded = recorded_ptp4l(version)[scene]["replies"]
+        self.replies = {name: bytearray.fromhex(text) for name, text in recorded.items()}
+        self.path, self.requests, self._thread = str(path), [], None
+        #: Whether a Sync has just come, whenever it is asked.
+        self.has_syncs = scene == "following"
+        #: The states of ports that answer before the recorded one.
+        self.other_ports = ()
+        #: While false, it leaves its socket unread.
+        self.is_reading = True
+        #: From each reply to what is sent instead.
+        self.manner = lambda reply: [reply]
+
+    def set(self, **values):
+        for field, name, place, layout in self.FIELDS:
+            if field in values:
+                struct.pack_into(layout, self.replies[name], 54 + place, values.pop(field))
+        assert not values, values
+
+    def start(self):
+        Path(self.path).unlink(missing_ok=True)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(self.path)
+        self._socket.settimeout(0.05)
+        self._is_running = True
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+        return self
+
+    def stop(self):
+        """As if killed: the socket's file stays."""
+        if self._thread:
+            self._is_running = False
+            self._thread.join()
+            self._socket.close()
+            self._thread = None
+
+    __enter__ = start
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def _serve(self):
+        while self._is_running:
+            with contextlib.suppress(OSError):  # nobody asked, or whoever did has gone
+                self._socket.recv(1, socket.MSG_PEEK)
+                if not self.is_reading:
+                    time.sleep(0.01)
+                    continue
+                request, client = self._socket.recvfrom(1500)
+                self.requests.append(request)
+                for reply in self._replies(request):
+                    for sent in self.manner(reply):
+                        self._socket.sendto(sent, client)
+
+    def _replies(self, request):
+        if self.has_syncs:
+            self.set(ingress_ns=raw_ns())
+        for name, recorded in self.replies.items():
+            if (request[4], request[52:54]) == (recorded[4], recorded[52:54]):
+                reply = bytes(recorded[:30] + request[30:32] + recorded[32:])
+                if name == "PORT_DATA_SET":
+                    yield from (reply[:64] + bytes([s]) + reply[65:] for s in self.other_ports)
+                yield reply
