@@ -37,6 +37,8 @@ static inline __attribute__((always_inline)) void singly(uint64_t age, converter
         struct timespec ts;
         phcsync_time t;
 
+        if (age && convert == phcsync_convert_utc) /* the daemon's restart left a gap */
+            now -= HOUR / 4;
         for (int i = 0; i < CALLS; i++)
             stamps[i] = (age ? now - below(age) : now + i) & MASK;
         uint64_t a = raw_ns();
@@ -119,7 +121,7 @@ int main(int argc, char **argv)
     else if (!strcmp(argv[2], "checked"))
         singly(0, phcsync_convert_checked);
     else if (!strcmp(argv[2], "utc") || !strcmp(argv[2], "utc anywhere"))
-        singly(argv[2][3] ? 10 * HOUR : 0, phcsync_convert_utc);
+        singly(argv[2][3] ? 9 * HOUR : 0, phcsync_convert_utc);
     else if (!strcmp(argv[2], "soon"))
         to_stamps(1000000000);
     else if (!strcmp(argv[2], "past"))

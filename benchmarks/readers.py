@@ -116,7 +116,12 @@ def in_python(clock):
     in_batches("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1)
     in_batches("the same, with `bound_ns` and `status` read", with_bounds, ordered)
     in_batches("the same, shuffled, times only", clock.convert_many, shuffled)
-    to_utc = partial(clock.convert_many, to="utc")
+    # An earlier hour, as the daemon's restart left a gap in the bound to UTC.
+    ordered, to_utc = (
+        an_hour_from(simulated().stamp - 2 * HOUR),
+        partial(clock.convert_many, to="utc"),
+    )
+    shuffled = np.random.default_rng(1).permutation(ordered)
     assert set(to_utc(ordered[::1000]).status) == {1}
     in_batches('`clock.convert_many` with `to="utc"`, ordered, a stamp', to_utc, ordered)
     in_batches("the same, shuffled", to_utc, shuffled)

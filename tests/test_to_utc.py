@@ -375,6 +375,23 @@ def test_a_history_gives_each_periods_bound(tmp_path):
     assert answers == [singly(clock, stamp, checked=True) for stamp in stamps]
 
 
+@settings(max_examples=30)
+@given(st.lists(BOUNDS, min_size=1, max_size=12), st.integers(-3000, 0), st.randoms())
+def test_a_history_gives_the_rule_in_any_order(tmp_path_factory, bounds_ns, before_ns, rng):
+    folder, midnight_ns = tmp_path_factory.mktemp("state"), (T0 // DAY + 1) * DAY
+    write(folder, NIC, seconds(1, time_ns=midnight_ns - 4000, bound_ns=20))
+    record(folder, "boot-a", since_ns := midnight_ns + before_ns, bounds_ns, 400)
+    covers = [(since_ns + 400 * i, since_ns + 400 * (i + 1), b) for i, b in enumerate(bounds_ns)]
+    clock, stamps = phcsyncd.open_history(folder, "nic"), list(range(FIRST, FIRST + 2300, 5))
+    never, line = Present(ADRIFT, 0, 2**62, 0), Line(2**62, 0, Fraction(1))
+    exact_ns = {
+        stamp: exact_bound(own.time_ns, own.bound_ns, covers, never, line)
+        for stamp, own in zip(stamps, clock.convert_many(stamps), strict=True)
+    }
+    for order in (stamps, stamps[::-1], rng.sample(stamps, 50)):
+        assert list(clock.convert_many(order, to="utc").bound_ns) == [exact_ns[s] for s in order]
+
+
 def test_no_boot_borrows_anothers_bound(tmp_path):
     """A host with no battery begins each boot at the same date, and in the same epoch."""
     firsts = {"boot-a": FIRST, "boot-b": 2 * FIRST, "boot-c": 3 * FIRST}

@@ -13,6 +13,7 @@ from phcsyncd.utc.table import BoundTable
 KEPT_TABLES = 256
 #: A stamp whose own bound spans more days, as a step of years gives it, gets no bound to UTC.
 MOST_DAYS = 3
+_BEFORE_ANY = native.Window(-1, 0, 0)
 
 
 class RecordedUtc:
@@ -22,13 +23,10 @@ class RecordedUtc:
 
     def widen(self, times: Times) -> None:
         columns, boots = columns_of(times), boots_of(times)
-        window = native.Window(0, 0, 0)
-        while True:
-            table = self._table(window)
-            after = native.widen_by_rows(columns, boots, window, table.since_ns, table.bound_ns)
-            if after is None:
-                return
-            window = native.Window(*after)
+        fields = native.widen_by_rows(columns, boots, _BEFORE_ANY, b"", b"")
+        while fields:
+            table = self._table(window := native.Window(*fields))
+            fields = native.widen_by_rows(columns, boots, window, table.since_ns, table.bound_ns)
 
 
 def _read_table(history: UtcHistory, boot_ids: Sequence[str], window: native.Window) -> BoundTable:

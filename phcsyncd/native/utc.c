@@ -132,13 +132,9 @@ typedef struct {
 
 static long day_of(int64_t time_ns) { return time_ns / NS_PER_DAY - (time_ns % NS_PER_DAY < 0); }
 
-static int compare(Window a, Window b)
+static int is_same(Window a, Window b)
 {
-    long apart = a.boot != b.boot             ? a.boot - b.boot
-                 : a.first_day != b.first_day ? a.first_day - b.first_day
-                                              : a.last_day - b.last_day;
-
-    return (apart > 0) - (apart < 0);
+    return a.boot == b.boot && a.first_day == b.first_day && a.last_day == b.last_day;
 }
 
 static Window window_of(long boot, int64_t time_ns, int64_t link_ns)
@@ -150,45 +146,77 @@ static Window window_of(long boot, int64_t time_ns, int64_t link_ns)
     return (Window){boot, day_of(low_ns), day_of(high_ns)};
 }
 
-/* Bounds the answers that lie in the window, and strikes out their boots. Returns the next window in
- * which any lies, or None. */
+/* A short cut: if so, phcsync_utc_bound_ would give the link plus the row's bound. With both below
+ * 2^62, their sum can't saturate. */
+static inline int is_within(const phcsync_row_ *row, int64_t time_ns, int64_t link_ns)
+{
+    return row->since_ns <= time_ns && time_ns <= row->until_ns && !((row->bound_ns | link_ns) >> 62) &&
+           (uint64_t)link_ns <= phcsync_min_((uint64_t)time_ns - row->since_ns, (uint64_t)row->until_ns - time_ns);
+}
+
+/* Bounds the answers from `i` on that lie in the window, and strikes out their boots. Returns the
+ * first that is left, or the count. */
+static size_t widen_window(const Columns *c, uint16_t *boots, size_t i, Window window,
+                           const phcsync_host_ *host)
+{
+    const int64_t *time_ns = c->time_ns.buf, *link_ns = c->bound_ns.buf;
+    size_t count = c->status.len, left = count;
+    phcsync_row_ row = PHCSYNC_NO_ROW_;
+
+    while (i < count) {
+        if (boots[i] == WIDENED || !has_time(c, i)) {
+            i++;
+        } else if (!is_same(window_of(boots[i], time_ns[i], link_ns[i]), window)) {
+            left = phcsync_min_(left, i++);
+        } else {
+            put(c, i, phcsync_utc_bound_(host, time_ns[i], link_ns[i], &row), PHCSYNC_UNSYNCHRONISED);
+            boots[i++] = WIDENED;
+            /* A row at the window's edge may lack a period from beyond it. */
+            if (day_of(row.since_ns) < window.first_day || day_of(row.until_ns) > window.last_day)
+                continue;
+            for (; i < count && boots[i] == window.boot && is_within(&row, time_ns[i], link_ns[i]); i++) {
+                ((int64_t *)c->bound_ns.buf)[i] += row.bound_ns;
+                boots[i] = WIDENED;
+            }
+        }
+    }
+    return left;
+}
+
+/* Takes a window and its rows, or at first a window of no boot. Returns the next, or None. */
 static PyObject *widen_by_rows(PyObject *module, PyObject *args)
 {
-    const Window none = {LONG_MAX, 0, 0};
     Py_buffer boots, since, bounds;
-    Window window, next = none;
+    PyObject *result = NULL;
+    Window window;
     Columns c;
 
     if (!PyArg_ParseTuple(args, COLUMNS_FORMAT "w*(lll)y*y*", COLUMNS_FIELDS(c), &boots, &window.boot,
                           &window.first_day, &window.last_day, &since, &bounds))
         return NULL;
-    int fit = are_columns(&c) && is_column(&boots, c.status.len, 2) &&
-              is_column(&since, since.len / 8, 8) && is_column(&bounds, since.len / 8, 8);
-    const phcsync_host_ host = {since.buf, bounds.buf, since.len / 8, INT64_MAX, PHCSYNC_NO_BOUND};
-    const int64_t *time_ns = c.time_ns.buf, *link_ns = c.bound_ns.buf;
-    phcsync_row_ row = PHCSYNC_NO_ROW_;
-    uint16_t *boot = boots.buf;
+    if (are_columns(&c) && is_column(&boots, c.status.len, 2) && is_column(&since, since.len / 8, 8) &&
+        is_column(&bounds, since.len / 8, 8)) {
+        const phcsync_host_ host = {since.buf, bounds.buf, since.len / 8, INT64_MAX, PHCSYNC_NO_BOUND};
+        const int64_t *time_ns = c.time_ns.buf, *link_ns = c.bound_ns.buf;
+        size_t i = 0, count = c.status.len;
+        uint16_t *boot = boots.buf;
 
-    for (size_t i = 0, count = fit ? c.status.len : 0; i < count; i++) {
-        if (boot[i] == WIDENED || !has_time(&c, i))
-            continue;
-        Window own = window_of(boot[i], time_ns[i], link_ns[i]);
-
-        if (!compare(own, window)) {
-            put(&c, i, phcsync_utc_bound_(&host, time_ns[i], link_ns[i], &row), PHCSYNC_UNSYNCHRONISED);
-            boot[i] = WIDENED;
-        } else if (compare(own, next) < 0) {
-            next = own;
-        }
+        while (i < count && !has_time(&c, i))
+            i++;
+        if (window.boot >= 0)
+            i = widen_window(&c, boot, i, window, &host);
+        if (i < count)
+            window = window_of(boot[i], time_ns[i], link_ns[i]);
+        result = i < count ? Py_BuildValue("lll", window.boot, window.first_day, window.last_day)
+                           : Py_NewRef(Py_None);
+    } else {
+        PyErr_Format(PyExc_ValueError, "unfit columns");
     }
     release(&c);
     PyBuffer_Release(&boots);
     PyBuffer_Release(&since);
     PyBuffer_Release(&bounds);
-    if (!fit)
-        return PyErr_Format(PyExc_ValueError, "unfit columns");
-    return compare(next, none) ? Py_BuildValue("lll", next.boot, next.first_day, next.last_day)
-                               : Py_NewRef(Py_None);
+    return result;
 }
 
 PyMethodDef utc_functions[] = {{"widen_by_rows", widen_by_rows, METH_VARARGS, NULL}, {NULL}};
