@@ -126,7 +126,7 @@ def test_tai_and_phc_time(tmp_path):
         assert clock.convert_many([1000 + 5 * 10**8], to="phc")[0].status == Status.AMBIGUOUS
     with phcsyncd.open("unset", runtime_dir=tmp_path) as clock:
         assert clock.convert(1010).time_ns == start_ns + 40
-        for to, cause in (("tai", "unset"), ("phc", "no PHC"), ("utc", "unknown")):
+        for to, cause in (("tai", "unset"), ("phc", "no PHC"), ("gps", "unknown")):
             with pytest.raises(phcsyncd.TimescaleUnavailable, match=cause):
                 clock.convert(1010, to=to)
 

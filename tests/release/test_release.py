@@ -29,6 +29,7 @@ from tests.harness import (
     simulated,
     wait_for,
 )
+from tests.time_daemons import StandInChronyd, utc_config
 from tests.timelines import new_writer, segment, update
 
 HERE = Path(__file__).parent
@@ -245,6 +246,23 @@ def test_released_readers_stay_open_across_an_upgrade(release, new_daemon, tmp_p
         daemon.start("sim")
         assert final_answers(before) == answer
         assert final_answers(between).epoch == final_answers(simulated()).epoch == answer.epoch
+
+
+def test_an_open_reader_gains_bounds_to_utc_with_the_upgrade(release, new_daemon):
+    daemon = new_daemon(command=release.command).start("sim")
+    with daemon.open() as clock, StandInChronyd() as chronyd:
+
+        def status(truth):
+            return clock.convert_many([truth.stamp], to="utc")[0].status
+
+        settled(clock, before := simulated())
+        assert status(before) == Status.UNSYNCHRONISED
+        daemon.stop()
+        daemon.command = COMMAND
+        daemon.config.write_text(daemon.config.read_text() + utc_config(chronyd.port))
+        daemon.start("sim")
+        wait_for(lambda: status(simulated()).has_time, "a bound to UTC")
+        assert status(before) == Status.UNSYNCHRONISED
 
 
 def test_what_the_release_stored_gives_the_same_answers(release, new_daemon, tmp_path):
