@@ -46,31 +46,55 @@ static inline void put(const Columns *c, size_t i, int64_t bound_ns, int refusal
     }
 }
 
+/* A short cut: if so, phcsync_utc_bound_ would give the link plus the row's bound. With both below
+ * 2^62, their sum can't saturate. */
+static inline int is_within(const phcsync_row_ *row, int64_t time_ns, int64_t link_ns)
+{
+    return row->since_ns <= time_ns && time_ns <= row->until_ns && !((row->bound_ns | link_ns) >> 62) &&
+           (uint64_t)link_ns <= phcsync_min_((uint64_t)time_ns - row->since_ns, (uint64_t)row->until_ns - time_ns);
+}
+
 /* ---- From shared memory ---- */
+
+/* Returns whether each has a bound. */
+static int bound_all(const phcsync_host_ *host, const int64_t *time_ns, const int64_t *link_ns, size_t count,
+                     int64_t *__restrict bounds_ns)
+{
+    phcsync_row_ met = PHCSYNC_NO_ROW_;
+    int are_bounded = 1;
+
+    for (size_t i = 0; i < count;) {
+        bounds_ns[i] = phcsync_utc_bound_(host, time_ns[i], link_ns[i], &met);
+        are_bounded &= bounds_ns[i++] != PHCSYNC_NO_BOUND;
+        for (const phcsync_row_ row = met; i < count && is_within(&row, time_ns[i], link_ns[i]); i++)
+            bounds_ns[i] = link_ns[i] + row.bound_ns;
+    }
+    return are_bounded;
+}
 
 /* Bounds up to PHCSYNC_GATHERED_ answers by one state of the UTC file, and by each line in turn. */
 static void widen_some(const phcsync_clock *clock, const phcsync_system_line_ *lines, int line_count,
                        const Columns *c, size_t at, size_t count)
 {
-    const int64_t *time_ns = (int64_t *)c->time_ns.buf + at, *link_ns = (int64_t *)c->bound_ns.buf + at;
-    int64_t bounds_ns[PHCSYNC_GATHERED_];
+    int64_t *time_ns = (int64_t *)c->time_ns.buf + at, *link_ns = (int64_t *)c->bound_ns.buf + at;
+    int64_t bounds_ns[2][PHCSYNC_GATHERED_];
     uint64_t sequence;
+    int are_bounded = 1;
 
     do {
         sequence = phcsync_utc_begin_(clock);
         for (int line = 0; line < line_count; line++) {
             const phcsync_host_ host = phcsync_host_of_(clock, sequence, &lines[line]);
-            phcsync_row_ row = PHCSYNC_NO_ROW_;
 
-            for (size_t i = 0; i < count; i++) {
-                int64_t bound_ns = phcsync_utc_bound_(&host, time_ns[i], link_ns[i], &row);
-                bounds_ns[i] = line && bounds_ns[i] > bound_ns ? bounds_ns[i] : bound_ns;
-            }
+            are_bounded &= bound_all(&host, time_ns, link_ns, count, bounds_ns[line]);
         }
     } while (!phcsync_utc_whole_(clock, sequence));
-    for (size_t i = 0; i < count; i++)
-        if (bounds_ns[i] != PHCSYNC_NO_BOUND || has_time(c, at + i))
-            put(c, at + i, bounds_ns[i], PHCSYNC_UNSYNCHRONISED);
+    for (size_t i = 0; line_count > 1 && i < count; i++)
+        bounds_ns[0][i] = phcsync_max_(bounds_ns[0][i], bounds_ns[1][i]);
+    memcpy(link_ns, bounds_ns[0], count * sizeof *link_ns);
+    for (size_t i = 0; !are_bounded && i < count; i++)
+        if (has_time(c, at + i))
+            put(c, at + i, bounds_ns[0][i], PHCSYNC_UNSYNCHRONISED);
 }
 
 static phcsync_system_line_ system_line(const phcsync_clock *clock)
@@ -144,14 +168,6 @@ static Window window_of(long boot, int64_t time_ns, int64_t link_ns)
     if (!phcsync_reach_(time_ns, link_ns, &low_ns, &high_ns))
         return (Window){0, 0, 0}; /* no boot has this number */
     return (Window){boot, day_of(low_ns), day_of(high_ns)};
-}
-
-/* A short cut: if so, phcsync_utc_bound_ would give the link plus the row's bound. With both below
- * 2^62, their sum can't saturate. */
-static inline int is_within(const phcsync_row_ *row, int64_t time_ns, int64_t link_ns)
-{
-    return row->since_ns <= time_ns && time_ns <= row->until_ns && !((row->bound_ns | link_ns) >> 62) &&
-           (uint64_t)link_ns <= phcsync_min_((uint64_t)time_ns - row->since_ns, (uint64_t)row->until_ns - time_ns);
 }
 
 /* Bounds the answers from `i` on that lie in the window, and strikes out their boots. Returns the
