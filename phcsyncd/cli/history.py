@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,12 +7,9 @@ from phcsyncd.analysis.figures import KINDS, kind_of
 from phcsyncd.analysis.summary import Summary, summarise
 from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import history_audit, history_events, show
+from phcsyncd.cli.history_options import no_history, span_of, warn_once, when, which
 from phcsyncd.cli.options import (
-    Callback,
-    histories_option,
-    instant_option,
     json_option,
-    state_dir_option,
 )
 from phcsyncd.cli.output import open_output
 from phcsyncd.errors import Error, printable
@@ -56,20 +52,8 @@ command.add_command(history_events.command)
 command.add_command(history_audit.command)
 
 
-def _which(function: Callback) -> Callback:
-    clock = click.option("--clock", "names", metavar="NAME", multiple=True, help="[every clock]")
-    return histories_option(state_dir_option(clock(function)))
-
-
-def _when(function: Callback) -> Callback:
-    since = instant_option(
-        "--since", "ISO 8601, Unix time, 2h ago or yesterday 22:00, in UTC. [the beginning]"
-    )
-    return since(instant_option("--until", "Likewise. [the end]")(function))
-
-
 @command.command()
-@_which
+@which
 @json_option
 def info(as_json: bool, history_paths: Sequence[str], state_dir: str, names: Sequence[str]) -> None:
     """Show what is held, and check every record."""
@@ -127,8 +111,8 @@ def _utc_line(held: _UtcHeld) -> str:
 
 @command.command("export")
 @click.option("--output", "output_path", metavar="FILE", required=True)
-@_when
-@_which
+@when
+@which
 def export_command(
     output_path: str,
     since_ns: int | None,
@@ -138,9 +122,9 @@ def export_command(
     names: Sequence[str],
 ) -> None:
     """Write one portable file, for --history on any machine."""
-    warn = _warn_once()
+    warn = warn_once()
     history = History(history_paths or [state_dir], warn)
-    utc, span_ns = UtcHistory(history.paths, warn), _span_ns(since_ns, until_ns)
+    utc, span_ns = UtcHistory(history.paths, warn), span_of(since_ns, until_ns)
     runs = _to_export(warn, history, names, may_be_none=bool(utc.files))
     ends_ns = span_ns.start, span_ns.stop - 1
     boots = utc.boots(*ends_ns) - _boots_elsewhere(history, runs)
@@ -160,8 +144,8 @@ def export_command(
     show_default=True,
     help="A .png or .svg file.",
 )
-@_when
-@_which
+@when
+@which
 def plot_command(
     output_path: str,
     since_ns: int | None,
@@ -176,21 +160,13 @@ def plot_command(
     kind = kind_of(output_path)
     if kind not in KINDS:
         raise click.UsageError("--output must end in .png or .svg")
-    warn, paths = _warn_once(), history_paths or [state_dir]
+    warn, paths = warn_once(), history_paths or [state_dir]
     utc = UtcHistory(paths, warn)
     shown = _devices(warn, paths, names, may_be_none=bool(utc.files))
     clocks = [(each.label, each.runs) for each in shown]
     with open_output(output_path, history_paths) as out:
-        plot(clocks, utc, out, kind, _span_ns(since_ns, until_ns), warn)
+        plot(clocks, utc, out, kind, span_of(since_ns, until_ns), warn)
     show.warn(f"wrote {output_path}")
-
-
-def _span_ns(since_ns: int | None, until_ns: int | None) -> range:
-    return range(since_ns or 0, 2**63 if until_ns is None else until_ns + 1)
-
-
-def _warn_once() -> Complain:
-    return functools.cache(show.warn)
 
 
 def _named(
@@ -201,8 +177,7 @@ def _named(
     for run in () if names else history.runs():
         clocks.setdefault(run.description.clock, []).append(run)
     if not (clocks or may_be_none):
-        where = " or ".join(history.paths)
-        raise Error(f"there is no history yet in {where}; is it the daemon's --state-dir?")
+        raise Error(no_history(history.paths))
     return clocks
 
 
