@@ -63,6 +63,35 @@ def test_a_bad_night(tmp_path):
     assert (found["within_ns"], found["length_ns"]) == (240 * S, 457.5 * S)
 
 
+def test_an_export_that_lacks_part_of_its_span_does_not_pass(tmp_path):
+    state = Night().run(100).write(tmp_path / "state")
+
+    def exported(source, name, *span):
+        cli("history", "export", "--history", source, "--output", tmp_path / name, *span)
+        return tmp_path / name
+
+    whole = exported(state, "whole.phch", "--since", T0 + 20 * S, "--until", T0 + 100 * S)
+    assert ask("audit", whole, *LIMIT, status=0)["damage"] == []
+    short = exported(state, "short.phch", "--since", T0 - 30 * S, "--until", T0 + 160 * S)
+    for path in (short, exported(short, "again.phch")):
+        found = ask("audit", path, *LIMIT, status=5)
+        assert seconds(found["unwatched"], "reason") == [(-30, 30, "before"), (100, 60, "after")]
+    # Last night's job, on a host whose daemon has died since.
+    found = ask("audit", exported(state, "late.phch", "--since", T0), *LIMIT, status=5)
+    assert found["unwatched"][0]["reason"] == "after"
+
+
+def test_no_cut_turns_an_exports_breach_into_a_pass(tmp_path):
+    state = Night().run(200).run(10, bound_ns=MS).write(tmp_path / "state")
+    path = tmp_path / "night.phch"
+    cli("history", "export", "--history", state, "--output", path)
+    data = path.read_bytes()
+    for size in (100, 10 * 56, 20 * 56 + 9, len(data) - 8 * 56):
+        path.write_bytes(data[:size])
+        done = cli("history", "audit", *LIMIT, "--history", path, status=None)
+        assert done.returncode in (1, 4, 5) and "--state-dir" not in done.stderr
+
+
 def test_the_text_is_evidence_and_stored_words_stay_words(tmp_path):
     night = bad_night().run(10, GOOD._replace(reference="\x1b[2J"))
     text = cli("history", "audit", *LIMIT, "--history", night.write(tmp_path), status=4).stdout

@@ -65,6 +65,7 @@ def test_letter_case_in_a_choice(load):
         ('[utc]\nsource = "chrony"\ndomain = 1', "`domain` is for"),
         ('[utc]\nsource = "ptp4l"\naddress = "127.0.0.1:323"', "whole path"),
         ('[utc]\nsource = "ptp4l"\nclock = "/dev/ptp0"', "name a PHC"),
+        (SIM + '[utc]\nsource = "ptp4l"\nclock = "nic0.phc"', "no .*clock.* has that name"),
         (SIM.replace("[[clock]]", "[clock]"), "double brackets"),
         (SIM.replace("simulated", "simulate"), "'simulated'"),
         (SIM.replace('"sim"', '"../x"'), "letters, digits"),

@@ -1,3 +1,4 @@
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,15 @@ from phcsyncd.analysis.figures import KINDS, kind_of
 from phcsyncd.analysis.summary import Summary, summarise
 from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import history_audit, history_events, show
-from phcsyncd.cli.history_options import no_history, span_of, warn_once, when, which
+from phcsyncd.cli.history_options import (
+    GRACE_NS,
+    is_state_dir,
+    no_history,
+    span_of,
+    warn_once,
+    when,
+    which,
+)
 from phcsyncd.cli.options import (
     json_option,
 )
@@ -19,6 +28,7 @@ from phcsyncd.history.identity import check_one_host, device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
 from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
 
 #: Stands for the clock of runs that have lost their description.
 _NAMELESS = "(unknown)"
@@ -128,8 +138,9 @@ def export_command(
     runs = _to_export(warn, history, names, may_be_none=bool(utc.files))
     ends_ns = span_ns.start, span_ns.stop - 1
     boots = utc.boots(*ends_ns) - _boots_elsewhere(history, runs)
+    asked_ns = _asked_ns(utc, since_ns, until_ns)
     with open_output(output_path, {run.path for run in runs} | utc.files) as out:
-        segments, periods = export(runs, out, span_ns, warn, utc.blocks(*ends_ns, boots))
+        segments, periods = export(runs, out, span_ns, warn, utc.blocks(*ends_ns, boots), asked_ns)
         if not (segments or periods):
             raise Error(EMPTY_SPAN)
     show.warn(f"exported {segments} segments" + f" and {periods} UTC periods" * (periods > 0))
@@ -195,6 +206,20 @@ def _devices(
         else:
             shown.append(_Shown(name or _NAMELESS, runs))
     return shown
+
+
+def _asked_ns(
+    utc: UtcHistory, since_ns: int | None, until_ns: int | None
+) -> tuple[int, int] | None:
+    """The span that an audit of the export must account for, if it is not just what that holds."""
+    is_live = any(map(is_state_dir, utc.paths))
+    if until_ns is not None or (is_live and since_ns is not None):
+        until_ns = min(until_ns or LATEST_NS, time.time_ns() - GRACE_NS * is_live)
+    earlier_since_ns, earlier_until_ns = utc.asked()
+    since_ns, until_ns = since_ns or earlier_since_ns, until_ns or earlier_until_ns
+    if not (utc.files and (since_ns or until_ns)):
+        return None
+    return since_ns or EARLIEST_NS, until_ns or LATEST_NS
 
 
 def _boots_elsewhere(history: History, runs: Sequence[Run]) -> set[str]:

@@ -35,7 +35,10 @@ _SCOPE = (
     "This is evidence of the system clock's bound to UTC, as its time daemon vouched for it. "
     "A stamp adds its own bound to the system clock."
 )
-_NO_UTC = "this history has no UTC part: phcsyncd 1.0.0 recorded none, and nor do its exports"
+_NO_UTC = (
+    "this history has no UTC part: it was written by a release that kept none, or with "
+    "[utc] history_days = 0, or its utc folder was lost"
+)
 
 
 @click.command("audit")
@@ -62,13 +65,19 @@ def command(
     until_ns = _end_ns(paths, since_ns, until_ns, notes)
     damage: dict[str, None] = {}
     history = UtcHistory(paths, damage.setdefault)
-    found = _audit(history, limit_ns, since_ns, until_ns)
+    try:
+        found = _audit(history, limit_ns, since_ns, until_ns)
+    finally:  # damage may be why there is nothing to audit
+        for text in damage:
+            show.warn(text)
+    if damage and found.verdict == "within" and None in (since_ns, until_ns):
+        end_ns = (found.until_ns if until_ns is None else found.since_ns) or 0
+        found.add_unwatched(end_ns, end_ns, "hole")
+        notes.append("damage may have cut the span short; give both --since and --until")
     if not history.span():
         notes.append(_NO_UTC)
     if not found.length_ns:
         notes.append("the history holds nothing in that span")
-    for text in damage:
-        show.warn(text)
     if as_json:
         show.print_json(_json(found, limit_ns) | {"notes": notes, "damage": list(damage)})
     else:
@@ -101,8 +110,12 @@ def _clocks_span_ns(paths: Sequence[str]) -> tuple[int, int] | None:
 
 
 def _audit(history: UtcHistory, limit_ns: int, since_ns: int | None, until_ns: int | None) -> Audit:
-    """Where the clocks' history reaches beyond the UTC part, so does a span with an open end."""
-    utc_ns = history.span()
+    """An open end reaches as far as the clocks' history, or as an export was asked to."""
+    utc_ns, (asked_since_ns, asked_until_ns) = history.span(), history.asked()
+    if since_ns is None and asked_since_ns and not (utc_ns and utc_ns[0] <= asked_since_ns):
+        since_ns = asked_since_ns
+    if until_ns is None and asked_until_ns and not (utc_ns and utc_ns[1] >= asked_until_ns):
+        until_ns = asked_until_ns
     is_closed = since_ns is not None and until_ns is not None
     if clocks_ns := None if utc_ns and is_closed else _clocks_span_ns(history.paths):
         if since_ns is None and not (utc_ns and utc_ns[0] - clocks_ns[0] <= GRACE_NS):
@@ -111,6 +124,8 @@ def _audit(history: UtcHistory, limit_ns: int, since_ns: int | None, until_ns: i
             until_ns = clocks_ns[1]
     elif not utc_ns:
         raise Error(shared.no_history(history.paths))
+    if since_ns is not None and until_ns is not None:  # one may be given, beyond the history
+        since_ns = min(since_ns, until_ns)
     return audit(history, limit_ns, since_ns, until_ns, shared.is_one_host(history.paths))
 
 

@@ -134,7 +134,8 @@ def _notes(
         if last_ns - times_ns.stop > GRACE_NS:
             yield text.format(f" after {moment(times_ns.stop)}")
     if utc_ns and found.standing:
-        yield f"the UTC source was all the while {found.standing}"
+        since, until = moment(utc_ns.start), moment(utc_ns.stop)
+        yield f"wherever it is recorded from {since} to {until}, UTC was {found.standing}"
 
 
 def _row(event: Happening) -> list[str]:

@@ -55,6 +55,8 @@ def is_one_host(paths: Sequence[str]) -> bool:
 
 
 def no_history(paths: Sequence[str]) -> str:
+    if not any(map(os.path.isdir, paths)):
+        return f"nothing sound is left in {' or '.join(paths)}; use another copy, or export again"
     return f"there is no history yet in {' or '.join(paths)}; is it the daemon's --state-dir?"
 
 

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from phcsyncd.config.table import Address, Table, split_address
-from phcsyncd.config.utc import UtcConfig
+from phcsyncd.config.utc import SYSTEM_CLOCK, UtcConfig
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
 from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
 from phcsyncd.sources.discovery import Scope
@@ -187,6 +187,9 @@ class Config(Table):
             raise ValueError("holdover_seconds must span two bursts; raise it or bursts_per_second")
         least_s = max(LEAST_WRAP_S, LEAST_WRAP_BURSTS / self.bursts_per_second)
         names = [clock.name for clock in self.clock]
+        steered = self.utc.clock or SYSTEM_CLOCK
+        if names and {steered, steered.removesuffix(PHC_SUFFIX)}.isdisjoint([SYSTEM_CLOCK, *names]):
+            raise ValueError(f"[utc] clock is {steered}, but no [[clock]] has that name; add one")
         for clock in self.clock:
             if names.count(clock.name) > 1:
                 raise ValueError(f"two clocks are named {clock.name}; rename one")

@@ -70,7 +70,7 @@ class HistoryThread:
         self._offered: set[tuple[native.Timeline, Description]] = set()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self.days = 0
-        self.utc = UtcRecorder(state_dir)
+        self.utc = UtcRecorder(state_dir, lambda: self._work.put(self._write_utc))
         #: By clock: why its history is not being written, or "".
         self.faults: dict[str, str] = {}
         self.segments: dict[str, int] = {}
@@ -148,7 +148,7 @@ class HistoryThread:
             self._finish(ring)
         for ring in self._rings.values():
             self._write(ring)
-        self.utc.write(self._hold_directory)
+        self._write_utc()
         self.utc.close()
         self._let_go()
         self._lock.release()
@@ -197,8 +197,10 @@ class HistoryThread:
         if not self.utc.days:
             self._lock.release()
 
-    def _go_round(self) -> None:
+    def _write_utc(self) -> None:
         self.utc.write(self._hold_directory)
+
+    def _go_round(self) -> None:
         if not self.days:
             return
         now_s = time.monotonic()

@@ -17,8 +17,11 @@ EXPIRY_S = 3600
 
 
 class UtcRecorder:
-    def __init__(self, state_dir: str) -> None:
-        self._state_dir = state_dir
+    def __init__(self, state_dir: str, wake: Callable[[], None]) -> None:
+        """`wake` has the history's thread call `write` soon."""
+        self._state_dir, self._wake = state_dir, wake
+        #: So that a stuck disk can't make its queue grow.
+        self._is_awaited = False
         self._writer: UtcWriter | None = None
         self._closed: deque[Period] = deque()
         self._growing: Period | None = None
@@ -35,9 +38,13 @@ class UtcRecorder:
         if closed and self.days and len(self._closed) < MAX_WAITING_PERIODS:
             self._closed.append(closed)
         self._growing = growing if self.days else None
+        if not self._is_awaited:
+            self._is_awaited = True
+            self._wake()
 
     def write(self, hold_directory: Callable[[], None]) -> None:
         """Write what has been offered. A failure is reported, and tried again at the next call."""
+        self._is_awaited = False
         growing = self._growing  # first, as each period before it has been offered by then
         if not self.days:
             self.close()

@@ -9,7 +9,7 @@ from phcsyncd.history.hosts import hosts_of
 from phcsyncd.history.records import Description, Encoder, Notes
 from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
 from phcsyncd.history.utc_blocks import Block
-from phcsyncd.history.utc_sections import write_sections
+from phcsyncd.history.utc_sections import write_asked, write_sections
 from phcsyncd.model.segment import Segment, TaiSetting
 
 
@@ -38,9 +38,12 @@ def export(
     span_ns: range,
     complain: Complain,
     utc: Iterable[Block] = (),
+    asked_ns: tuple[int, int] | None = None,
 ) -> Exported:
     """Write the UTC periods, and then the sound segments that touch the span of time, each once."""
     encoder, count = Encoder(), 0
+    if asked_ns:
+        write_asked(asked_ns, out, encoder)
     periods = write_sections(utc, out, encoder)
     for origin, host in enumerate(hosts_of(runs)):
         clocks = collections.defaultdict(list)

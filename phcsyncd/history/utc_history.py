@@ -44,7 +44,9 @@ class UtcHistory:
         if not self.paths:
             raise Unavailable(f"the list of histories is empty; {CURE}")
         self._complain = functools.cache(complain)
-        self._parts = find_parts(self.paths, self._complain)
+        parts = find_parts(self.paths, self._complain)
+        self._parts = [part for part in parts if not part.is_asked]
+        self._asked = [part for part in parts if part.is_asked]
         self._entries: dict[Part, list[_Entry]] = {}
         self._read = functools.lru_cache(_CACHED_PARTS)(_read)
 
@@ -55,6 +57,12 @@ class UtcHistory:
     @property
     def size_bytes(self) -> int:
         return sum(part.size_bytes for part in self._parts)
+
+    def asked(self) -> tuple[int | None, int | None]:
+        """The earliest --since and the latest --until with which its exports were made."""
+        since = (part.since_ns for part in self._asked if part.since_ns != EARLIEST_NS)
+        until = (part.until_ns for part in self._asked if part.until_ns != LATEST_NS)
+        return min(since, default=None), max(until, default=None)
 
     def boots(self, since_ns: int = EARLIEST_NS, until_ns: int = LATEST_NS) -> set[str]:
         """Without a span, this reads every file."""

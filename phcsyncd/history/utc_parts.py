@@ -28,6 +28,8 @@ class Part(NamedTuple):
     #: None of its periods has a span outside these times.
     since_ns: int = EARLIEST_NS
     until_ns: int = LATEST_NS
+    #: It has no periods, and those times are the span that an export was asked for.
+    is_asked: bool = False
 
 
 def find_parts(paths: Iterable[str], complain: Complain) -> list[Part]:
@@ -107,4 +109,4 @@ def _part_for(path: str, section: Section, complain: Complain) -> Part:
         with opened(path) as fd:
             return find_in_section(os.pread(fd, size, section.offset), path, section, complain)
 
-    return Part(path, size, read, *(section.reach or ()))
+    return Part(path, size, read, *(section.reach or ()))._replace(is_asked=not size)

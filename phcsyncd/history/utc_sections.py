@@ -29,6 +29,11 @@ class Section(NamedTuple):
     reach: tuple[int, int] | None = None
 
 
+def write_asked(ends_ns: tuple[int, int], out: BinaryIO, encoder: Encoder) -> None:
+    """An empty section tells the span that was asked for, so that an audit sees what it lacks."""
+    out.write(encoder.numbered([MARK.pack(*ends_ns, 0, MARK_KIND)] * 2))
+
+
 def write_sections(blocks: Iterable[Block], out: BinaryIO, encoder: Encoder) -> int:
     """Return how many periods were written."""
     count = 0

@@ -32,6 +32,7 @@ class Chrony:
         self._family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         self._host, self._port = "127.0.0.1" if host == "localhost" else host, port
         self._name = f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
+        self._command = f"`chronyc -h {self._host} -p {port} tracking`"
         self._updates = Updates()
 
     def read(self, timeout_s: float) -> Reading:
@@ -50,7 +51,7 @@ class Chrony:
         except chrony_wire.Refusal as refusal:
             return _unknown(
                 f"chronyd at {self._name} refuses `tracking`, with status {refusal}; "
-                "make `chronyc -h 127.0.0.1 tracking` work"
+                f"make {self._command} work"
             )
         self._updates.observe(tracking)
         return judge(tracking, time.time_ns(), self._updates)
@@ -69,7 +70,7 @@ class Chrony:
                 if tracking := chrony_wire.parse(reply, sequence):
                     return tracking
         raise Silence(
-            f"chronyd at {self._name} gave no sound answer in time; see if `chronyc tracking` does"
+            f"chronyd at {self._name} gave no sound answer in time; see if {self._command} does"
         )
 
 
