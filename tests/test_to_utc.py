@@ -179,6 +179,8 @@ def test_figures_worked_by_hand(scene):
     assert [scene.bound(stamp) for stamp in (100, 2989, 2990, 4000)] == [510, 510, 710, 711]
     scene.poll(4000 - 10 * S, 700, growth_ppb=1000)
     assert scene.bound(3990) == pytest.approx(10 + 700 + 2000 + 8 * 15_000, abs=2)
+    scene.poll(3999 - 10 * S, 700, growth_ppb=1000)  # the daemon is held up, but not its sampler
+    assert scene.bound(3990) == NO_BOUND
 
 
 @pytest.mark.parametrize("step_ns", [5_000_000, -5_000_000])

@@ -6,14 +6,12 @@ from typing import NamedTuple
 from phcsyncd.errors import printable
 from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import RATE_BITS, U64
-from phcsyncd.utc.period import NO_BOUND, Present
+from phcsyncd.utc.period import LEAST_OVERDUE_PPB, NO_BOUND, Present
 from phcsyncd.utc.reading import Standing, State, Terms
 
 MAGIC = b"PHCSUTC\0"
 VERSION = 1
 MAX_ROWS = 16_384
-#: Once a poll is overdue, the bound grows at least as fast as NTP takes any oscillator to drift.
-OVERDUE_GROWTH_PPB = 15_000
 
 #: `sequence` and `retired` lie where a timeline's do.
 HEADER = struct.Struct("<8s3Q32x2Q48x64s")
@@ -74,7 +72,7 @@ def state_of(present: Present) -> UtcState:
         bound_ns=_signed(present.bound_ns) if standing.state.has_bound else NO_BOUND,
         rate=_signed(_per_ns(NS_PER_S + present.rate_ppb)),
         growth=min(_per_ns(max(present.growth_ppb, 0)), U64),
-        overdue_growth=min(_per_ns(max(present.growth_ppb, OVERDUE_GROWTH_PPB)), U64),
+        overdue_growth=min(_per_ns(max(present.growth_ppb, LEAST_OVERDUE_PPB)), U64),
         step_ns=present.step_ns,
         rate_ppb=_signed(present.rate_ppb),
         growth_ppb=_signed(present.growth_ppb),

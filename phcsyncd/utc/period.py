@@ -8,6 +8,8 @@ from phcsyncd.utc.reading import Standing, Terms
 NO_BOUND = 2**63 - 1
 #: How long a period usually is.
 PERIOD_NS = 10 * 10**9
+#: Nothing is claimed between two polls that are farther apart. phcsync.h has it too.
+LONGEST_GAP_NS = 10 * 10**9
 #: A bound grows at its source's rate until the next poll is overdue, and then at least as fast as
 #: NTP allows any oscillator to stray. phcsync.h has the same rule.
 OVERDUE_NS, LEAST_OVERDUE_PPB = 2 * 10**9, 15_000

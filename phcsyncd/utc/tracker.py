@@ -3,12 +3,10 @@
 from typing import NamedTuple
 
 from phcsyncd.utc.moves import Poll, UnseenMoves
-from phcsyncd.utc.period import NO_BOUND, PERIOD_NS, Period, Present, growth_ns
+from phcsyncd.utc.period import LONGEST_GAP_NS, NO_BOUND, PERIOD_NS, Period, Present, growth_ns
 from phcsyncd.utc.reading import NO_SOURCE, Standing, State, Terms
 
 POLL_NS = 10**9
-#: Nothing is claimed between two polls that are farther apart.
-LONGEST_GAP_NS = 10 * POLL_NS
 #: While no source is asked there is nothing to tell but the steps.
 IDLE_PERIOD_NS = 3600 * 10**9
 #: A period also ends when the bound changes by this factor, so that a breach is dated to a second.

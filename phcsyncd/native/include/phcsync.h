@@ -1359,6 +1359,7 @@ PHCSYNC_INLINE_ int phcsync_is_soon_(const phcsync_clock *clock, int64_t time_ns
  * up to the last poll, and the present carries it on. docs/shared-memory.md gives the reasons. ---- */
 
 #define PHCSYNC_OVERDUE_NS_ 2000000000u /* polls are a second apart */
+#define PHCSYNC_UNWATCHED_NS_ 10000000000LL /* the history will claim nothing for so long a gap */
 
 /* CLOCK_REALTIME by RAW, as a timeline has it. With no live line the rate is 0. */
 typedef struct {
@@ -1442,6 +1443,8 @@ PHCSYNC_INLINE_ phcsync_host_ phcsync_host_of_(const phcsync_clock *clock, uint6
         host.bound_ns = phcsync_min_((uint64_t)PHCSYNC_LOAD_(state->bound_ns), PHCSYNC_NO_BOUND) +
                         phcsync_apart_((uint64_t)miss_ns, 0);
     }
+    if (later_ns > PHCSYNC_UNWATCHED_NS_)
+        host.bound_ns = PHCSYNC_NO_BOUND;
     return host;
 }
 
