@@ -35,7 +35,8 @@ class Lab:
         if not source.exists():
             run("make", "-C", ROOT, "install", f"DESTDIR={source}/root", "PYTHON=/usr/bin/python3")
             shutil.copy(shutil.which("prometheus"), source)
-            compile_c(source / "poller", ROOT / "tests/c/poller.c")
+            for name in ("poller", "utc_poller"):
+                compile_c(source / name, ROOT / f"tests/c/{name}.c")
             for name in ("tests", "config", "docs"):
                 shutil.copytree(ROOT / name, source / name)
             version = PYTHONS[suite]

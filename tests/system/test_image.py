@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,7 +11,8 @@ import pytest
 
 import phcsyncd
 from tests.conftest import open_folder
-from tests.harness import ROOT, cli, need, needs_root, run, scrape
+from tests.harness import ROOT, SIM, Truth, cli, need, needs_root, run, scrape, simulated, wait_for
+from tests.time_daemons import Chronyd, StandInPtp4l, utc_config
 
 pytestmark = [pytest.mark.timeout(1800), needs_root]
 
@@ -32,39 +34,64 @@ def descendants(pid):
                 yield from descendants(child)
 
 
-def test_the_images_entry_point_serves_a_client_outside_it(tmp_path, monkeypatch):
-    need("buildah", "mmdebstrap")
-    storage = tmp_path / "storage.conf"
-    storage.write_text(
-        f'[storage]\ndriver="vfs"\ngraphroot="{tmp_path}/g"\nrunroot="{tmp_path}/r"\n'
-    )
-    monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(storage))
-    monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
-    run(ROOT / "tests/rigs/lab/build-base-image.sh")
-    run(
-        "buildah",
-        "bud",
-        "--pull-never",
-        "--format=docker",
-        *mirror_mounts(tmp_path),
-        "-t",
-        "app",
-        ROOT,
-    )
-    config = json.loads(run("buildah", "inspect", "--type=image", "app").stdout)["Docker"]["config"]
-    container = run("buildah", "from", "--pull-never", "app").stdout.strip()
-    uid = int(config["User"].split(":")[0])
-    assert uid != 0
+class Image:
+    def __init__(self):
+        about = json.loads(run("buildah", "inspect", "--type=image", "app").stdout)
+        self.config = about["Docker"]["config"]
+        self.container = run("buildah", "from", "--pull-never", "app").stdout.strip()
+        self.uid = int(self.config["User"].split(":")[0])
+        assert self.uid != 0
 
-    with open_folder() as shared:
-        os.chown(shared, uid, uid)
-        inside = ["buildah", "run", "-v", f"{shared}:/run/phcsyncd", container, "--"]
-        run(*inside, "/opt/phcsyncd/bin/python", "-c", "import pyverbs.device")
-        health_check = [*inside, *config["Healthcheck"]["Test"][1:]]
-        run(*health_check, status=1)
+    def inside(self, *options):
+        """What goes before a command that is to run in the container."""
+        return ["buildah", "run", *options, self.container, "--"]
+
+    def _its_own(self, process):
+        for pid in list(descendants(process.pid)):
+            with contextlib.suppress(FileNotFoundError):
+                if os.stat(f"/proc/{pid}").st_uid == self.uid:
+                    yield pid
+
+    @contextlib.contextmanager
+    def running(self, inside, *arguments):
+        """Yields a function that lists the container's processes."""
         socket.create_server(("127.0.0.1", 19588)).close()  # it is free, so what answers is ours
-        process = subprocess.Popen([*inside, *config["Entrypoint"], *config["Cmd"]])
+        command = [*self.config["Entrypoint"], *self.config["Cmd"], *arguments]
+        process = subprocess.Popen([*inside, *command])
         try:
+            yield lambda: list(self._its_own(process))
+        finally:
+            for pid in self._its_own(process):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGTERM)
+            process.wait(60)
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    need("buildah", "mmdebstrap")
+    work = tmp_path_factory.mktemp("image")
+    storage = work / "storage.conf"
+    storage.write_text(f'[storage]\ndriver="vfs"\ngraphroot="{work}/g"\nrunroot="{work}/r"\n')
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(storage))
+        monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
+        run(ROOT / "tests/rigs/lab/build-base-image.sh")
+        options = ["--pull-never", "--format=docker", *mirror_mounts(work)]
+        run("buildah", "bud", *options, "-t", "app", ROOT)
+        yield Image()
+        run("buildah", "rm", "--all")
+        run("buildah", "rmi", "--all", "--force")
+
+
+def test_the_images_entry_point_serves_a_client_outside_it(image):
+    with open_folder() as shared:
+        os.chown(shared, image.uid, image.uid)
+        inside = image.inside("-v", f"{shared}:/run/phcsyncd")
+        run(*inside, "/opt/phcsyncd/bin/python", "-c", "import pyverbs.device")
+        health_check = [*inside, *image.config["Healthcheck"]["Test"][1:]]
+        run(*health_check, status=1)
+        with image.running(inside):
             with phcsyncd.open("cpu", runtime_dir=shared, wait=120) as clock:
                 now = json.loads(
                     cli("now", "--clock", "cpu", "--json", "--runtime-dir", shared).stdout
@@ -75,15 +102,46 @@ def test_the_images_entry_point_serves_a_client_outside_it(tmp_path, monkeypatch
                 <= answer.bound_ns + now["time"]["bound_ns"]
             )
             cli("doctor", "--runtime-dir", shared)
-            assert (shared / "phcsyncd.sock").stat().st_uid == uid
+            assert (shared / "phcsyncd.sock").stat().st_uid == image.uid
             assert ("drift_ratio", "cpu") in scrape(19588)
             assert "00000000:4C84" in Path("/proc/net/tcp").read_text()  # on every address
             run(*health_check)
-        finally:
-            for pid in list(descendants(process.pid)):
-                with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                    if os.stat(f"/proc/{pid}").st_uid == uid:
-                        os.kill(pid, signal.SIGTERM)
-            process.wait(60)
-    run("buildah", "rm", "--all")
-    run("buildah", "rmi", "--all", "--force")
+
+
+@contextlib.contextmanager
+def with_no_capability(image, shared, config):
+    """Yields the daemon's state of UTC, and an answer with its truth, once it is synchronised."""
+    os.chown(shared, image.uid, image.uid)
+    (shared / "config").write_text(SIM + config)
+    inside = image.inside("--cap-drop=all", "-v", f"{shared}:{shared}")
+    with (
+        image.running(inside, "--config", shared / "config", "--runtime-dir", shared) as pids,
+        phcsyncd.open("sim", runtime_dir=shared, wait=120) as clock,
+        phcsyncd.connect(runtime_dir=shared) as client,
+    ):
+        utc = wait_for(lambda: (utc := client.utc())["state"] == "synchronised" and utc)
+        truth = simulated()
+        yield utc, clock.convert(truth.stamp, to="utc"), truth
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in pids()]
+        assert statuses and all(re.search(r"CapEff:\s+0+\n", status) for status in statuses)
+
+
+def test_it_asks_the_hosts_chronyd(image):
+    ahead_ns = 5_000_000
+    with (
+        Chronyd.local() as server,
+        Chronyd.following(server, ahead_ns / 1e9) as chronyd,
+        open_folder() as shared,
+        with_no_capability(image, shared, utc_config(chronyd.port)) as (utc, answer, truth),
+    ):
+        assert (utc["source"], utc["reference"]) == ("chrony", "127.0.0.1")
+        assert Truth(truth.stamp, *(ns + ahead_ns for ns in truth[1:])).admits(answer)
+
+
+def test_a_ptp4l_outside_it_can_answer(image):
+    with open_folder() as shared, StandInPtp4l(shared / "ptp4lro") as ptp4l:
+        os.chmod(ptp4l.path, 0o666)
+        keys = f'address = "{ptp4l.path}"\ndomain = 7\nclock = "CLOCK_REALTIME"\n'
+        config = f'[utc]\nsource = "ptp4l"\n{keys}'
+        with with_no_capability(image, shared, config) as (utc, answer, truth):
+            assert utc["reference"] == "020000.fffe.000001" and truth.admits(answer)

@@ -15,6 +15,8 @@ def test_nics_on_linux_6_12(lab):
         "test_upsets.py",
         "test_checked.py",
         "test_unit_on_nic.py",
+        "test_utc.py",
+        "test_utc_unit.py",
     )
 
 

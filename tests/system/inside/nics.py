@@ -15,6 +15,7 @@ from tests.harness import Truth, bracket, raw_ns, run
 assert "systemd.unit=lab-job.service" in Path("/proc/cmdline").read_text(), "only in the QEMU guest"
 
 PTP_SYS_OFFSET_PRECISE = 0xC0403D08
+ADJ_SETOFFSET = 0x100
 #: How long the counter shows one count, at the default 156.25 MHz.
 TICK_NS = 7
 
@@ -123,9 +124,17 @@ class _Timex(ctypes.Structure):
 
 
 _MODES = {"freq": 0x2, "maxerror": 0x4, "status": 0x10, "constant": 0x80, "tick": 0x4000}
+_MODES["offset"] = 0x8001
 
 
 def adjtimex(**fields):
-    """`constant` sets the TAI offset."""
+    """`constant` sets the TAI offset. `offset` slews by that many µs, at 500 ppm."""
     timex = _Timex(modes=sum(_MODES[name] for name in fields), **fields)
+    assert ctypes.CDLL(None).adjtimex(ctypes.byref(timex)) >= 0
+
+
+def step_by(by_ns):
+    """Exactly, to a microsecond. Between a reading and a setting, the guest may be held up."""
+    seconds, microseconds = divmod(by_ns // 1000, 10**6)
+    timex = _Timex(modes=ADJ_SETOFFSET, s=seconds, us=microseconds)
     assert ctypes.CDLL(None).adjtimex(ctypes.byref(timex)) >= 0

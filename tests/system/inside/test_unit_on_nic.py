@@ -10,6 +10,7 @@ import pytest
 import phcsyncd
 from tests.harness import NOBODY, ROOT, run, scrape, settled, wait_for
 from tests.prometheus import dashboard_queries, prometheus
+from tests.system.inside.chrony import following_the_phc
 from tests.system.inside.nics import IONIC, MLX5, READERS, fakephc
 from tests.system.inside.units import journal, set_up, show
 
@@ -78,7 +79,8 @@ def test_the_hardened_unit_tracks_the_nics(service, tmp_path):
         assert {clock["name"]: clock["source"] for clock in client.list()}["mlx5_0"] == "register"
     assert ("kernel_synchronised",) in scrape(19588)  # so adjtimex got through
     run("phcsyncd", "doctor", user="phcsyncd", group="phcsyncd", extra_groups=[])
-    with prometheus(ROOT / "prometheus", 19588, tmp_path) as query:
+    # Some panels are empty until there is a bound to UTC.
+    with following_the_phc(), prometheus(ROOT / "prometheus", 19588, tmp_path) as query:
         for expression in dashboard_queries():
             wait_for(lambda e=expression: query(e), expression, timeout_s=120)
 

@@ -1,0 +1,31 @@
+"""A real chronyd that steers the guest's clock."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+from tests.harness import run
+from tests.system.inside.nics import IONIC, adjtimex
+from tests.time_daemons import parse_tracking
+
+
+@contextlib.contextmanager
+def chronyd(*directives):
+    """At the default port and directory."""
+    run("ip", "link", "set", "lo", "up")
+    Path("/run/chrony/chronyd.pid").unlink(missing_ok=True)
+    with subprocess.Popen(["chronyd", "-d", *directives]) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+            adjtimex(status=0, freq=0, tick=10_000)
+
+
+def following_the_phc():
+    return chronyd(f"refclock PHC {IONIC.ptp} poll 0 dpoll -2 delay 0.00002", "makestep 0.001 1")
+
+
+def chronys_bound_ns():
+    return parse_tracking(run("chronyc", "-c", "tracking").stdout)["bound"] * 1e9
