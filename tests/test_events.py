@@ -104,6 +104,16 @@ def test_a_slew_is_one_event_however_long(tmp_path, ppm, seconds):
     assert int(slew["time_ns"]) == near(T0 + 10 * S, S)
 
 
+@pytest.mark.parametrize("ppm", [500, -500])
+def test_a_slew_that_is_undone_at_once_keeps_its_size(tmp_path, ppm):
+    world = World()
+    world.run(10).system_ppm += ppm
+    world.run(4).system_ppm -= 5 * ppm
+    world.run(1).system_ppm += 4 * ppm
+    found = sizes(listed(keep(tmp_path, world.run(10))))
+    assert found == [("slew", pytest.approx(way * ppm * 4 * US, rel=0.03)) for way in (1, -1)]
+
+
 def test_a_rate_that_stays_changed_does_not_hide_a_later_slew(tmp_path):
     night = Night().run(100).run(3000, slew_ppm=20).run(30, slew_ppm=520).run(100, slew_ppm=20)
     change, slew = listed(night.write(tmp_path))
@@ -112,7 +122,11 @@ def test_a_rate_that_stays_changed_does_not_hide_a_later_slew(tmp_path):
 
 
 #: When each recording's rate was truly off by several allowances, and not as a habit.
-_TRUE_SLEWS_S = {"chrony-pool": [21.5], "chrony-starting": [51.1, 116.3], "ptp4l-loaded": [240.2]}
+_TRUE_SLEWS_S = {
+    "chrony-pool": [21.5],
+    "chrony-starting": [51.1, 116.3, 181.1],
+    "ptp4l-loaded": [240.2],
+}
 
 
 @pytest.mark.parametrize("name", recordings.NAMES)

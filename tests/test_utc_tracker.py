@@ -5,7 +5,7 @@ import random
 import statistics
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.utc.moves import Poll
@@ -24,7 +24,7 @@ class Host:
 
     def __init__(self, interval_s=1, lag=4, seed=0):
         self.tracker, self.interval_s, self.lag = Tracker("boot"), interval_s, lag
-        self.random = random.Random(seed)
+        self.random, self.jitter_ns = random.Random(seed), 300
         self.raw_ns, self.error_ns, self.step_ns = 1000 * S, 0, 0
         self.correction_ns, self.errors_at_updates, self.seconds = 0, [], 0
         self.standing, self.claim_ns, self.utc_ppb = FOLLOWING, CLAIM_NS, 25_000
@@ -44,7 +44,7 @@ class Host:
             known_ns = ([0] * (self.lag + 1) + self.errors_at_updates[-self.lag - 1 :])[
                 -self.lag - 1
             ]
-            self.correction_ns = -known_ns + self.random.randint(-300, 300)
+            self.correction_ns = -known_ns + self.random.randint(-1, 1) * self.jitter_ns
         terms = Terms(abs(self.correction_ns), self.claim_ns)
         updates = len(self.errors_at_updates)
         reading = Reading(self.standing, "", terms, 1100, self.correction_ns, updates)
@@ -115,6 +115,17 @@ def test_a_lasting_change_of_rate_is_taken_up():
     host.utc_ppb += 40_000
     assert host.run(3).present.terms.unseen_ns >= 100 * US
     assert host.run(20).present.terms.unseen_ns == 0
+
+
+@given(seed=st.integers(0, 999), jitter_ns=st.integers(0, 8 * US), by_ppb=st.integers(0, 10**6))
+@settings(max_examples=30)
+def test_a_jittery_source_finds_its_rate_again(seed, jitter_ns, by_ppb):
+    host = Host(seed=seed)
+    host.jitter_ns = jitter_ns
+    host.run(20)
+    host.utc_ppb += by_ppb
+    host.run(90)
+    assert statistics.median(host.second().present.terms.unseen_ns for _ in range(50)) == 0
 
 
 @pytest.mark.parametrize("state", [State.LOCAL, State.UNKNOWN])

@@ -8,7 +8,7 @@ hold the config's. Like the model, we raise it on a host whose time daemon often
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from phcsyncd.analysis.happening import Happening, Kind
@@ -28,6 +28,8 @@ MEAN_NS = 8 * NS_PER_S
 STEADY_NS, LASTING_NS = 2 * NS_PER_S, 30 * NS_PER_S
 #: A slew has ended at a lasting level that is off by at most one part in this many of its peak.
 ENDED_DIVISOR = 4
+#: It was undone if less than one part in this many of its farthest reach is left.
+UNDONE_DIVISOR = 2
 
 
 class Piece(NamedTuple):
@@ -69,6 +71,9 @@ class _Level:
         self.late_ppb += (rate_ppb - self.late_ppb) * weight
         if is_early:
             self.early_ppb = self.late_ppb
+
+    def gain_over_ns(self, usual_ppb: float) -> float:
+        return self.gained_ns - usual_ppb * self.length_ns / 1e9
 
     def is_surely_off(self, usual_ppb: float) -> bool:
         doubt_ppb = max(self.first.doubt_ns, self.last.doubt_ns) * 1e9 / self.length_ns
@@ -133,9 +138,20 @@ def _slews(levels: Sequence[_Level]) -> Iterator[tuple[int, Happening]]:
         end, has_ended = _end_of_slew(levels, usual)
         usual_ppb = levels[end].early_ppb if has_ended else levels[usual].late_ppb
         moved = levels[usual + 1 : end if has_ended else end + 1]
-        if moved and (slew := _slew(levels[usual], moved, levels[end], usual_ppb)):
-            yield moved[0].first.place_ns, slew
+        for part in _out_and_back(moved, usual_ppb):
+            if slew := _slew(levels[usual], part, levels[end], usual_ppb):
+                yield part[0].first.place_ns, slew
         usual = end
+
+
+def _out_and_back(moved: Sequence[_Level], usual_ppb: float) -> list[Sequence[_Level]]:
+    """A time daemon undoes another's slew at once. As one event, the two would have no size."""
+    if not moved:
+        return []
+    reached_ns = [abs(ns) for ns in accumulate(level.gain_over_ns(usual_ppb) for level in moved)]
+    turn = reached_ns.index(max(reached_ns)) + 1
+    is_undone = reached_ns[-1] * UNDONE_DIVISOR < max(reached_ns)
+    return [moved[:turn], moved[turn:]] if is_undone else [moved]
 
 
 def _end_of_slew(levels: Sequence[_Level], usual: int) -> tuple[int, bool]:
@@ -167,7 +183,7 @@ def _slew(
     before: _Level, moved: Sequence[_Level], after: _Level, usual_ppb: float
 ) -> Happening | None:
     first, last = moved[0].first, moved[-1].last
-    size_ns = sum(level.gained_ns - usual_ppb * level.length_ns / 1e9 for level in moved)
+    size_ns = sum(level.gain_over_ns(usual_ppb) for level in moved)
     off = [level for level in moved if level.is_surely_off(usual_ppb)]
     if not off:
         # A brief slew widens its own segments' bounds, but still shows between its neighbours.

@@ -33,6 +33,11 @@ class Poll(NamedTuple):
         """The steered clock less CLOCK_MONOTONIC_RAW, and less the system clock's steps."""
         return self.realtime_ns + self.lead_ns - self.step_ns - self.raw_ns
 
+    @property
+    def utc_ns(self) -> int:
+        """UTC as the source has it, likewise. Its own slews leave this on a line."""
+        return self.steered_ns + self.reading.correction_ns
+
 
 class UnseenMoves:
     def __init__(self, inherited_ns: int = 0) -> None:
@@ -42,6 +47,7 @@ class UnseenMoves:
         self._sums_ns = deque([0], PATIENCE_UPDATES)
         #: A source may change its rate, at an update, by as much as it doubted the old one.
         self._growths_ppb = deque([0], 2)
+        self._at_updates: deque[Poll] = deque(maxlen=PATIENCE_UPDATES)
         self._inherited_ns = inherited_ns
         self._updates = self._updates_astray = 0
         self._step_ns: int | None = None
@@ -56,6 +62,8 @@ class UnseenMoves:
     def forget_rate(self) -> None:
         """Call it when another source, or another clock, is to be read."""
         self.rate_ppb = self._last_bounded = None
+        self._at_updates.clear()
+        self._updates_astray = 0
 
     def observe(self, poll: Poll) -> int:
         """Return the size of the move since the last poll."""
@@ -68,6 +76,7 @@ class UnseenMoves:
                 self._updates += 1
                 self._sums_ns.appendleft(0)
                 self._growths_ppb.appendleft(0)
+                self._at_updates.append(poll)
             self._growths_ppb[0] = max(self._growths_ppb[0], poll.reading.growth_ppb)
             if last and poll.raw_ns > last.raw_ns:
                 slew_ns = self._slew_ns(last, poll, is_updated)
@@ -76,26 +85,27 @@ class UnseenMoves:
 
     def _slew_ns(self, last: Poll, poll: Poll, is_updated: bool) -> int:
         length_ns = poll.raw_ns - last.raw_ns
-        clock_ns = poll.steered_ns - last.steered_ns
-        # The source's own slew uses up its correction, and so leaves their sum on a line.
-        utc_ns = clock_ns + poll.reading.correction_ns - last.reading.correction_ns
-        is_plain = poll.step_ns == last.step_ns
         if self.rate_ppb is None:
-            self.rate_ppb = utc_ns * 1e9 / length_ns if is_plain else None
+            self.rate_ppb = _rate_ppb(last, poll) if poll.step_ns == last.step_ns else None
             return 0
 
         steady_ns = round(self.rate_ppb * length_ns / 1e9)
-        slew_ns = utc_ns - steady_ns
+        slew_ns = poll.utc_ns - last.utc_ns - steady_ns
         if is_updated:  # which moves the correction alone, whereas another's slew moves both
-            slew_ns = min(slew_ns, clock_ns - steady_ns, key=abs)
+            slew_ns = min(slew_ns, poll.steered_ns - last.steered_ns - steady_ns, key=abs)
         # The source's bound already grows by as much as its rate may be out.
         doubt_ns = max(self._growths_ppb) * length_ns // 10**9 + last.error_ns + poll.error_ns
         if abs(slew_ns) <= doubt_ns:
             self.rate_ppb += slew_ns * 1e9 / max(length_ns, RATE_MEMORY_NS)
-            self._updates_astray = 0
+            self._updates_astray = max(self._updates_astray - 1, 0)
             return 0
 
         self._updates_astray += is_updated
-        if self._updates_astray >= PATIENCE_UPDATES and is_plain:  # it has lived with this rate
-            self.rate_ppb, self._updates_astray = utc_ns * 1e9 / length_ns, 0
+        if self._updates_astray >= PATIENCE_UPDATES:
+            # The source has lived with this rate. One interval would show mostly its jitter.
+            self.rate_ppb, self._updates_astray = _rate_ppb(self._at_updates[0], poll), 0
         return slew_ns
+
+
+def _rate_ppb(first: Poll, last: Poll) -> float:
+    return (last.utc_ns - first.utc_ns) * 1e9 / max(last.raw_ns - first.raw_ns, 1)

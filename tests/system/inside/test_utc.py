@@ -196,8 +196,9 @@ def test_events_names_each_happening(night):
     assert lock["to"]["reference"] == "PHC0"
     for act, by_ns in (("locking", 10**8), ("forward", STEP_NS), ("back", -STEP_NS)):
         assert [e["size_ns"] for e in during(act, "step")] == [pytest.approx(by_ns, rel=0.05)]
-    # chronyd undoes it at once, so the two may be one event, whose size is what was left.
-    assert max(abs(event["rate_ppb"]) for event in during("slew", "slew")) > 400_000
+    # chronyd begins to undo it before it is all made.
+    sizes_ns = [event["size_ns"] for event in during("slew", "slew")]
+    assert min(max(sizes_ns), -min(sizes_ns)) > SLEW_NS / 10
     assert during("killed", "state")[-1]["to"]["state"] == "unknown"
 
 
