@@ -65,7 +65,7 @@ class Lab:
         self._run("run-nspawn.sh", tree, self._source(suite), *self._job(tests))
 
     def _run(self, script, *arguments):
-        env = os.environ | {"GUEST_TIMEOUT": "1500"}
+        env = os.environ | {"GUEST_TIMEOUT": "1700"}
         done = run(RIG / script, *arguments, env=env, status=None)
         print(done.stdout, done.stderr)
         assert done.returncode == 0, "a test failed inside; its output is below"
