@@ -15,7 +15,7 @@ CLOCK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 PHC_SUFFIX = ".phc"
 DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
-_MAX_SOCKET_PATH_BYTES = 107
+MAX_SOCKET_PATH_BYTES = 107
 
 
 class DeviceCounter(NamedTuple):
@@ -63,7 +63,7 @@ def clock_names(folder: str) -> list[str]:
 def socket_address(runtime: str) -> Iterator[str]:
     """Yield a name for the socket that fits a sockaddr_un, however deep the directory lies."""
     path = os.path.join(runtime, SOCKET_NAME)
-    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:
+    if len(os.fsencode(path)) <= MAX_SOCKET_PATH_BYTES:
         yield path
         return
     folder = os.open(runtime, os.O_PATH | os.O_DIRECTORY)

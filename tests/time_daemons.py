@@ -123,7 +123,34 @@ def chrony_float(value):
     return (exponent + 1) % 2**7 << 25 | int(fraction * 2**24) % 2**25
 
 
-class StandInChronyd:
+class _StandIn:
+    """Runs `_serve` in a thread, on the socket that `start` has bound."""
+
+    _thread = None
+
+    def _begin_serving(self):
+        self._socket.settimeout(0.05)
+        self._is_running = True
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+        return self
+
+    def stop(self):
+        """As if killed: a socket's file stays."""
+        if self._thread:
+            self._is_running = False
+            self._thread.join()
+            self._socket.close()
+            self._thread = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        self.stop()
+
+
+class StandInChronyd(_StandIn):
     """Answers `tracking` at `port` with its attributes, which a test may set at any time.
 
     Its bound is abs(offset_ns) + dispersion_ns + delay_ns / 2.
@@ -148,7 +175,7 @@ class StandInChronyd:
 
     def __init__(self, **attributes):
         self.port, self.requests, self.updates = 0, 0, 0
-        self._updated_ns, self._thread = 0, None
+        self._updated_ns = 0
         self.set(**attributes)
 
     def set(self, **attributes):
@@ -159,23 +186,8 @@ class StandInChronyd:
         """After `stop`, which leaves the port refused, it comes back on the same one."""
         self._socket = socket.socket(type=socket.SOCK_DGRAM)
         self._socket.bind(("127.0.0.1", self.port))
-        self._socket.settimeout(0.05)
-        self.port, self._is_running = self._socket.getsockname()[1], True
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
-        return self
-
-    def stop(self):
-        if self._thread:
-            self._is_running = False
-            self._thread.join()
-            self._socket.close()
-            self._thread = None
-
-    __enter__ = start
-
-    def __exit__(self, *error):
-        self.stop()
+        self.port = self._socket.getsockname()[1]
+        return self._begin_serving()
 
     def reply(self, sequence):
         now_ns = time.time_ns() + self.offset_ns
@@ -224,7 +236,7 @@ def recorded_ptp4l(version="4.2"):
     return json.loads((ROOT / "tests/data/ptp4l.json").read_text())[version]
 
 
-class StandInPtp4l:
+class StandInPtp4l(_StandIn):
     """Replays a real ptp4l's replies at `path`, with the fields that a test has `set`."""
 
     #: Each field's data set, its place there, and its layout.
@@ -247,7 +259,7 @@ class StandInPtp4l:
     def __init__(self, path, scene="following", version="4.2"):
         recorded = recorded_ptp4l(version)[scene]["replies"]
         self.replies = {name: bytearray.fromhex(text) for name, text in recorded.items()}
-        self.path, self.requests, self._thread = str(path), [], None
+        self.path, self.requests = str(path), []
         #: Whether a Sync has just come, whenever it is asked.
         self.has_syncs = scene == "following"
         #: The states of ports that answer before the recorded one.
@@ -267,24 +279,7 @@ class StandInPtp4l:
         Path(self.path).unlink(missing_ok=True)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(self.path)
-        self._socket.settimeout(0.05)
-        self._is_running = True
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
-        return self
-
-    def stop(self):
-        """As if killed: the socket's file stays."""
-        if self._thread:
-            self._is_running = False
-            self._thread.join()
-            self._socket.close()
-            self._thread = None
-
-    __enter__ = start
-
-    def __exit__(self, *error):
-        self.stop()
+        return self._begin_serving()
 
     def _serve(self):
         while self._is_running:

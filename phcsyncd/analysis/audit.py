@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from phcsyncd.analysis.boots import Extent, check_apart, extents_of
 from phcsyncd.analysis.utc_walk import Stretch, end_raw_ns, is_surely_stepped, stretches_of, walk
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
-from phcsyncd.utc.period import NO_BOUND, Period
+from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import NO_SOURCE, State
 
 

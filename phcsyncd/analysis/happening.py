@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from phcsyncd.history.stored_run import NS_PER_DAY
+from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.utc.reading import Standing
 
 
@@ -77,15 +79,14 @@ class Account:
 
 #: Where one segment ends and the next begins may differ by this much, with no step.
 ROUNDING_NS = 2
-_SECOND_NS, _DAY_NS = 10**9, 86_400 * 10**9
 #: How closely a leap second's size is measured, and how soon after midnight it is seen.
-_LEAP_MISS_NS, _LEAP_LATE_NS = 10**6, 2 * _SECOND_NS
+_LEAP_MISS_NS, _LEAP_LATE_NS = 10**6, 2 * NS_PER_S
 
 
 def kind_of_step(size_ns: int, time_ns: int, tai_change_s: int = 0) -> Kind:
     """A leap second moves the kernel's TAI offset the other way. If it is unset, go by the hour."""
-    from_midnight_ns = abs((time_ns + _DAY_NS // 2) % _DAY_NS - _DAY_NS // 2)
-    is_leap = abs(abs(size_ns) - _SECOND_NS) <= _LEAP_MISS_NS and (
+    from_midnight_ns = abs((time_ns + NS_PER_DAY // 2) % NS_PER_DAY - NS_PER_DAY // 2)
+    is_leap = abs(abs(size_ns) - NS_PER_S) <= _LEAP_MISS_NS and (
         tai_change_s == (1 if size_ns < 0 else -1) or from_midnight_ns <= _LEAP_LATE_NS
     )
     return Kind.LEAP_SECOND if is_leap else Kind.STEP

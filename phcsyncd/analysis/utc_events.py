@@ -14,10 +14,11 @@ from phcsyncd.analysis.utc_walk import (
     joined,
     walk,
 )
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.burst import NS_PER_S
-from phcsyncd.utc.period import NO_BOUND, PERIOD_NS, Period
+from phcsyncd.utc.period import PERIOD_NS, Period
 from phcsyncd.utc.reading import NO_SOURCE, Standing
 
 #: An hour. So many periods are taken as one, if nothing happened in them.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from phcsyncd.analysis.figures import moment_of, show_legend
 from phcsyncd.analysis.utc_walk import end_raw_ns, stretches_of
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.utc.period import NO_BOUND, PERIOD_NS
+from phcsyncd.utc.period import PERIOD_NS
 
 _COLOURS = {"no bound": "tab:red", "not watched": "tab:gray"}
 

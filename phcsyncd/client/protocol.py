@@ -18,7 +18,6 @@ from phcsyncd.errors import (
 from phcsyncd.places import SOCKET_NAME
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, as_buffer
 from phcsyncd.status import STATUS_WORDS, Status
-from phcsyncd.utc.period import Present, growth_ns
 
 INTERFACE = "io.phcsyncd.Clocks"
 DEFAULT_TIMEOUT_S = 10.0
@@ -60,23 +59,6 @@ class UtcFields(TypedDict):
     terms: dict[str, int] | None
     reason: str | None
     history_fault: str | None
-
-
-def utc_fields(present: Present, raw_ns: int, history_fault: str) -> UtcFields:
-    """The bound and its terms are as they have grown by `raw_ns`."""
-    standing, terms = present.standing, present.terms
-    grown_ns = growth_ns(present.growth_ppb, raw_ns - present.raw_ns)
-    terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
-    return UtcFields(
-        source=standing.source,
-        state=standing.state.name.lower(),
-        reference=standing.reference or None,
-        stratum=standing.stratum or None,
-        bound_ns=sum(terms) if standing.state.has_bound else None,
-        terms=terms._asdict() if standing.state.has_bound else None,
-        reason=present.reason or None,
-        history_fault=history_fault or None,
-    )
 
 
 class TimeFields(TypedDict):

@@ -7,13 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from phcsyncd.config.table import Address, Table, split_address
-from phcsyncd.places import CLOCK_NAME
+from phcsyncd.places import CLOCK_NAME, MAX_SOCKET_PATH_BYTES
 
 #: As `clock`, it says that ptp4l takes software stamps. linuxptp's own tools spell it so.
 SYSTEM_CLOCK = "CLOCK_REALTIME"
 CHRONY_ADDRESS = "127.0.0.1:323"
 PTP4L_PATH = "/var/run/ptp4lro"
-MAX_PATH_BYTES = 107
 
 
 class UtcConfig(Table):
@@ -41,10 +40,11 @@ class UtcConfig(Table):
     @property
     def ptp4l_path(self) -> str:
         path = self.address or PTP4L_PATH
-        if not path.startswith("/") or "\0" in path or len(os.fsencode(path)) > MAX_PATH_BYTES:
+        is_long = len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES
+        if not path.startswith("/") or "\0" in path or is_long:
             raise ValueError(
                 f'`address` must be the whole path of ptp4l\'s socket, such as "{PTP4L_PATH}", '
-                f"in at most {MAX_PATH_BYTES} bytes"
+                f"in at most {MAX_SOCKET_PATH_BYTES} bytes"
             )
         return path
 

@@ -14,6 +14,7 @@ from functools import partial
 from phcsyncd import native
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.copier import Copier
+from phcsyncd.daemon.threads import EXPIRY_S, cause_of, start_thread
 from phcsyncd.daemon.utc_recorder import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.history.records import Description
@@ -27,12 +28,9 @@ _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
 RETRY_S = 2
 #: The least time between rounds, which look for such rings and check the directory.
 ROUND_S = 0.5
-#: Seldom, so that a system clock which is briefly years ahead is unlikely to expire everything.
-EXPIRY_S = 3600
 STOP_S = 3
 #: While the history can't be written, this many rings of clocks that have gone are kept for it.
 MAX_WAITING_RINGS = 64
-_CAUSES = {errno.EAGAIN: "another phcsyncd holds it"}
 
 
 @dataclass(eq=False)
@@ -90,10 +88,7 @@ class HistoryThread:
             ) from None
         except OSError:
             pass  # reported at the first write
-        try:
-            self._thread.start()
-        except RuntimeError:
-            raise Error("can't start a thread; raise the limit on memory or on tasks") from None
+        start_thread(self._thread)
 
     def configure(self, days: int, utc_days: int) -> None:
         self.days, self._expiry_s = days, 0.0
@@ -227,7 +222,7 @@ class HistoryThread:
             ring.copier.set_tick(ring.description.tick_ns)
             copied = ring.copier.copy(self._expiry_realtime_ns // NS_PER_DAY - self.days)
         except OSError as error:
-            self._fail(ring, _CAUSES.get(error.errno or 0) or error.strerror or str(error))
+            self._fail(ring, cause_of(error))
         except MemoryError:
             self._fail(ring, os.strerror(errno.ENOMEM))
         else:

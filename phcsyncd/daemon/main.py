@@ -71,7 +71,7 @@ class _Daemon:
         self._directory = RuntimeDir(given.runtime_dir)
         self._history = HistoryThread(given.state_dir)
         self._supervisor = Supervisor(self._directory, self._history)
-        self._utc = UtcThread(given.runtime_dir, self._history.utc)
+        self._utc = UtcThread(given.runtime_dir, config.utc, self._history.utc)
         self._utc_standing: Standing | None = None
         methods = Methods(self._supervisor, self._history, self._utc)
         self._connections = connections.Pool(methods.answer, _room_for_connections())
@@ -106,7 +106,7 @@ class _Daemon:
             )
             stack.callback(listener.close)
             _log.info("phcsyncd %s, in %s", __version__, self._given.runtime_dir)
-            self._utc.start(self._config.utc)
+            self._utc.start()
             self._supervisor.configure(self._config)
             await listener.serve()
             gc.freeze()

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from phcsyncd.daemon.threads import EXPIRY_S, cause_of
 from phcsyncd.history.utc_writer import UtcWriter
 from phcsyncd.utc.period import Period
 
@@ -13,7 +14,6 @@ _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc history
 
 #: While the history can't be written, about a week of periods is kept for it.
 MAX_WAITING_PERIODS = 65_536
-EXPIRY_S = 3600
 
 
 class UtcRecorder:
@@ -84,8 +84,7 @@ class UtcRecorder:
                 _log.warning("can't expire %s: %s", error.filename, error.strerror)
 
     def _fail(self, error: OSError) -> None:
-        is_held = isinstance(error, BlockingIOError)
-        cause = "another phcsyncd holds it" if is_held else error.strerror or str(error)
+        cause = cause_of(error)
         fault = (
             f"can't write the UTC history in {self._state_dir}: {cause}; the live bound goes on; "
             "mend that, give another --state-dir, or set [utc] history_days = 0"

@@ -6,15 +6,16 @@ import select
 import threading
 import time
 
-from phcsyncd.client.protocol import UtcFields, utc_fields
+from phcsyncd.client.protocol import UtcFields
 from phcsyncd.config.utc import UtcConfig
+from phcsyncd.daemon.threads import start_thread
 from phcsyncd.daemon.utc_asker import UtcAsker
 from phcsyncd.daemon.utc_recorder import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.linux import system
 from phcsyncd.timeline.utc_file import UtcFile
 from phcsyncd.utc.moves import Poll
-from phcsyncd.utc.period import Present
+from phcsyncd.utc.period import Present, growth_ns
 from phcsyncd.utc.reading import NO_SOURCE, Standing, State
 from phcsyncd.utc.tracker import POLL_NS, Tracker
 
@@ -28,7 +29,7 @@ STOP_S = 2
 class UtcThread:
     """Its public methods are for the daemon's thread."""
 
-    def __init__(self, runtime_dir: str, recorder: UtcRecorder) -> None:
+    def __init__(self, runtime_dir: str, config: UtcConfig, recorder: UtcRecorder) -> None:
         self._runtime_dir, self._recorder = runtime_dir, recorder
         try:
             self._file = UtcFile(runtime_dir)
@@ -40,22 +41,16 @@ class UtcThread:
         #: Held to write the file, or to mend it.
         self._file_lock = threading.Lock()
         self._tracker = Tracker(system.boot_id(), self._file.left)
-        self._config = UtcConfig()
-        self._asker = UtcAsker(self._config, runtime_dir)
+        self._config, self._asker = config, UtcAsker(config, runtime_dir)
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="utc", daemon=True)
         self._told: Standing | None = None
-        self.present = Present(Standing(NO_SOURCE, State.UNKNOWN), 0, 0, 0)
-
-    def start(self, config: UtcConfig) -> None:
-        self._config, self._asker = config, UtcAsker(config, self._runtime_dir)
         unasked = Standing(self._asker.name, State.UNKNOWN)
-        self.present = self.present._replace(standing=unasked, reason="it has yet to answer")
-        try:
-            self._thread.start()
-        except RuntimeError:
-            raise Error("can't start a thread; raise the limit on memory or on tasks") from None
+        self.present = Present(unasked, 0, 0, 0, reason="it has yet to answer")
+
+    def start(self) -> None:
+        start_thread(self._thread)
 
     def configure(self, config: UtcConfig) -> None:
         self._config = config
@@ -67,7 +62,21 @@ class UtcThread:
                 self._file.mend()
 
     def describe(self) -> UtcFields:
-        return utc_fields(self.present, system.raw_ns(), self._recorder.fault)
+        """The bound and its terms are as they have grown since the last poll."""
+        present = self.present
+        standing, terms = present.standing, present.terms
+        grown_ns = growth_ns(present.growth_ppb, system.raw_ns() - present.raw_ns)
+        terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
+        return UtcFields(
+            source=standing.source,
+            state=standing.state.name.lower(),
+            reference=standing.reference or None,
+            stratum=standing.stratum or None,
+            bound_ns=sum(terms) if standing.state.has_bound else None,
+            terms=terms._asdict() if standing.state.has_bound else None,
+            reason=present.reason or None,
+            history_fault=self._recorder.fault or None,
+        )
 
     def stop(self) -> None:
         """A last poll takes the history up to the clocks' last stamps."""

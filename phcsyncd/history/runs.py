@@ -54,17 +54,21 @@ class _Folder:
 _Listing = dict[str, _Folder]
 
 
+def distinct_paths(paths: places.StrPath | Iterable[places.StrPath]) -> list[str]:
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if distinct := list(dict.fromkeys(os.fspath(path) for path in given)):
+        return distinct
+    raise Unavailable(f"the list of histories is empty; {CURE}")
+
+
 class History:
     """Exports, state directories, or any folders or files within them. It holds no file open."""
 
     def __init__(
         self, paths: places.StrPath | Iterable[places.StrPath], complain: Complain
     ) -> None:
-        given = [paths] if isinstance(paths, str | os.PathLike) else paths
-        self.paths = list(dict.fromkeys(os.fspath(path) for path in given))
+        self.paths = distinct_paths(paths)
         self._complain = complain
-        if not self.paths:
-            raise Unavailable(f"the list of histories is empty; {CURE}")
         #: Each folder that has files, by its real path, so that none is read twice.
         self._folders: dict[str, _Folder] = {}
         #: Files that were given by name, and so must be histories.

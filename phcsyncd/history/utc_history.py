@@ -3,13 +3,11 @@
 import bisect
 import functools
 import itertools
-import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from phcsyncd import places
-from phcsyncd.errors import Unavailable
-from phcsyncd.history.runs import CURE
+from phcsyncd.history.runs import distinct_paths
 from phcsyncd.history.stored_run import Complain, changed
 from phcsyncd.history.utc_blocks import Block, Found
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS, Part, explained, find_parts
@@ -39,10 +37,7 @@ class UtcHistory:
     def __init__(
         self, paths: places.StrPath | Iterable[places.StrPath], complain: Complain
     ) -> None:
-        given = [paths] if isinstance(paths, str | os.PathLike) else paths
-        self.paths = list(dict.fromkeys(os.fspath(path) for path in given))
-        if not self.paths:
-            raise Unavailable(f"the list of histories is empty; {CURE}")
+        self.paths = distinct_paths(paths)
         self._complain = functools.cache(complain)
         parts = find_parts(self.paths, self._complain)
         self._parts = [part for part in parts if not part.is_asked]

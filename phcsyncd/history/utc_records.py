@@ -6,8 +6,9 @@ import struct
 import zlib
 from typing import NamedTuple
 
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.records import U32
-from phcsyncd.utc.period import NO_BOUND, Period
+from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
 
 MAGIC = b"PHCUTC\0"

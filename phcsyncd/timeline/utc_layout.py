@@ -3,10 +3,11 @@
 import struct
 from typing import NamedTuple
 
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import printable
 from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import RATE_BITS, U64
-from phcsyncd.utc.period import LEAST_OVERDUE_PPB, NO_BOUND, Present
+from phcsyncd.utc.period import LEAST_OVERDUE_PPB, Present
 from phcsyncd.utc.reading import Standing, State, Terms
 
 MAGIC = b"PHCSUTC\0"

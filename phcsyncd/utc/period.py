@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.utc.reading import Standing, Terms
 
-#: As PHCSYNC_NO_BOUND.
-NO_BOUND = 2**63 - 1
 #: How long a period usually is.
 PERIOD_NS = 10 * 10**9
 #: Nothing is claimed between two polls that are farther apart. phcsync.h has it too.

@@ -11,11 +11,12 @@ import termios
 import time
 from collections.abc import Iterator
 
+from phcsyncd.linux.files import is_at, remove
+from phcsyncd.places import MAX_SOCKET_PATH_BYTES
 from phcsyncd.utc import ptp_wire
 from phcsyncd.utc.datagrams import replies
 from phcsyncd.utc.ptp_wire import DataSet
 
-_MAX_SOCKET_PATH_BYTES = 107
 _NOTHING_QUEUED = bytes(4)
 
 
@@ -28,13 +29,12 @@ class PtpLink:
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
             address = self._path
-            if len(os.fsencode(address)) > _MAX_SOCKET_PATH_BYTES:
+            if len(os.fsencode(address)) > MAX_SOCKET_PATH_BYTES:
                 # ptp4l looks the name up for each reply, so /proc/self would not do.
                 folder = os.open(os.path.dirname(address), os.O_PATH | os.O_DIRECTORY)
                 stack.callback(os.close, folder)
                 address = f"/proc/{os.getpid()}/fd/{folder}/{os.path.basename(address)}"
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path)
+            remove(self._path)
             self._socket.bind(address)
             self._file = os.stat(self._path)
             # ptp4l may be any user. Once we are connected, the kernel lets no other socket send.
@@ -44,10 +44,7 @@ class PtpLink:
     @property
     def is_lost(self) -> bool:
         """Whether the path has ceased to name our socket."""
-        try:
-            return not os.path.samestat(os.stat(self._path), self._file)
-        except OSError:
-            return True
+        return not is_at(self._path, self._file)
 
     def connect(self, path: str) -> None:
         """Turn to whichever ptp4l has that path now."""

@@ -3,7 +3,8 @@
 from array import array
 from bisect import bisect_left, bisect_right
 
-from phcsyncd.utc.period import NO_BOUND, Period
+from phcsyncd.answers import NO_BOUND
+from phcsyncd.utc.period import Period
 
 #: Marks the time that nothing has covered. It too gives no bound, but it yields to any period.
 UNCOVERED = -1

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.utc.moves import Poll, UnseenMoves
-from phcsyncd.utc.period import LONGEST_GAP_NS, NO_BOUND, PERIOD_NS, Period, Present, growth_ns
+from phcsyncd.utc.period import LONGEST_GAP_NS, PERIOD_NS, Period, Present, growth_ns
 from phcsyncd.utc.reading import NO_SOURCE, Standing, State, Terms
 
 POLL_NS = 10**9
