@@ -55,11 +55,17 @@ class Night:
         enough = len(self.taken) + count
         wait_for(lambda: len(self.taken) >= enough, "stamps")
 
-    def wait_until_locked(self):
+    def wait_until_locked(self, was_upset=False):
+        """An upset can leave chronyd's own figure wide for minutes. Ours must then be near it."""
+
         def is_locked():
             time.sleep(0.2)
             utc = self.daemon.utc()
-            return utc["terms"] and not utc["terms"]["unseen_ns"] and utc["bound_ns"] < 50_000
+            if not utc["terms"] or utc["terms"]["unseen_ns"]:
+                return False
+            if utc["bound_ns"] < 50_000:
+                return True
+            return was_upset and utc["bound_ns"] < min(1.5 * chronys_bound_ns(), LIMIT_NS * 0.8)
 
         try:
             wait_for(is_locked, "chronyd to lock", timeout_s=180)
@@ -110,12 +116,12 @@ def upset_chronyd(night):
         night.begin(act)
         step_by(by_ns)
         night.wait_until_upset()
-        night.wait_until_locked()
+        night.wait_until_locked(was_upset=True)
         night.wait_for_stamps(100)
     night.begin("slew")
     adjtimex(offset=SLEW_NS // 1000)
     night.wait_until_upset()
-    night.wait_until_locked()
+    night.wait_until_locked(was_upset=True)
     night.wait_for_stamps(100)
 
 
