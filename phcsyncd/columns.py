@@ -14,7 +14,10 @@ from phcsyncd.status import STATUS_WORDS
 
 #: Two more statuses, for cells that hold no stamp. They exist only in files.
 BLANK, INVALID = 254, 255
+#: And two for a message: its delay's interval is only assumed, or it arrived before it left.
+ASSUMED, IMPOSSIBLE = 251, 252
 WORDS = STATUS_WORDS | {BLANK: "blank", INVALID: "invalid"}
+DELAY_WORDS = WORDS | {ASSUMED: "assumed", IMPOSSIBLE: "impossible"}
 #: Masks a value that was written as a time, until it is known whether its clock counts time.
 DOTTED = 253
 #: Only this many faults are explained. The rest are counted.

@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     OUT_OF_RANGE = 8
     RETIRED = 9
     UNSYNCHRONISED = 10
+    UNALIGNED = 11
 
     @property
     def has_time(self) -> bool:
@@ -40,6 +41,8 @@ ADVICE: dict[int, str] = {
     Status.UNSYNCHRONISED: "the host had no bound to UTC then, or none is kept; have chrony or "
     "ptp4l follow a reference, and name it under [utc] in the config; `phcsyncd status` shows the "
     "present and `phcsyncd history events` the past; or convert to realtime",
+    Status.UNALIGNED: "the alignment does not cover it; align again, with messages from that "
+    "time that pass both ways between its host and the reference, or through other hosts",
 }
 
 

@@ -1,0 +1,1 @@
+"""The alignment file: what it holds, and its bytes."""
