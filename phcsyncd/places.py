@@ -5,6 +5,7 @@ A place is the argument, else the variable, else the default.
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,6 +14,8 @@ StrPath = str | os.PathLike[str]
 
 CLOCK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 PHC_SUFFIX = ".phc"
+#: As for a name in the DNS.
+MAX_HOST_BYTES = 253
 DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
 MAX_SOCKET_PATH_BYTES = 107
@@ -34,6 +37,20 @@ def split_identity(identity: str) -> DeviceCounter | None:
     device, _, counter = identity.rpartition("/")
     is_known = device and counter in ("cycles", "phc")
     return DeviceCounter(device, counter == "phc") if is_known else None
+
+
+def fits_host(text: str) -> bool:
+    """HOST/CLOCK and HOST=PATH must part in one way only."""
+    is_plain = text.isprintable() and set(text).isdisjoint("/= ")
+    return is_plain and 0 < len(text.encode()) <= MAX_HOST_BYTES
+
+
+def as_host(text: str) -> str:
+    """Its accents are stored as those in a table's cells are read. Raises ValueError."""
+    host = unicodedata.normalize("NFC", text)
+    if not fits_host(host):
+        raise ValueError(f"use 1 to {MAX_HOST_BYTES} bytes, with no /, =, space or control mark")
+    return host
 
 
 def runtime_dir(given: StrPath | None = None) -> str:

@@ -15,7 +15,11 @@ TICK_WORD = slice(120, 128)
 
 
 def ticks(path, name="nic"):
-    return [run.description.tick_ns for run in History(path, lambda _: None).runs(name)]
+    return [
+        run.description.tick_ns
+        for run in History(path, lambda _: None).runs()
+        if run.description.clock == name
+    ]
 
 
 def test_a_timeline_without_one_gains_it_in_place(new_daemon):
@@ -75,7 +79,7 @@ def test_a_lost_description_is_borrowed_across_a_change_of_it(tmp_path):
     path = sorted((tmp_path / "history/nic").iterdir())[1]
     data = path.read_bytes()
     path.write_bytes(data[-9 * RECORD_BYTES :].rjust(len(data), b"\0"))
-    runs = History(tmp_path, lambda _: None).runs("nic")
+    runs = History(tmp_path, lambda _: None).runs()
     assert [run.description for run in runs] == [NIC._replace(tick_ns=ns) for ns in (4, 0, 5)]
 
 

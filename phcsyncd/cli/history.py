@@ -184,7 +184,9 @@ def _named(
     history: History, names: Sequence[str], may_be_none: bool = False
 ) -> dict[str, list[Run]]:
     """The runs recorded under each name, or under every one."""
-    clocks: dict[str, list[Run]] = {name: history.runs(name) for name in names}
+    clocks: dict[str, list[Run]] = {
+        name: [r for r in history.runs() if r.description.clock == name] for name in names
+    }
     for run in () if names else history.runs():
         clocks.setdefault(run.description.clock, []).append(run)
     if not (clocks or may_be_none):

@@ -8,9 +8,8 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
-from phcsyncd.history.runs import history_dir
+from phcsyncd.history.paths import is_state_dir as is_state_dir
 from phcsyncd.history.stored_run import Complain
-from phcsyncd.history.utc_files import utc_dir
 from phcsyncd.model.burst import NS_PER_S
 
 #: A running daemon's history is never further behind the present than this.
@@ -44,10 +43,6 @@ def check_order(since_ns: int | None, until_ns: int | None) -> None:
 
 def warn_once() -> Complain:
     return functools.cache(show.warn)
-
-
-def is_state_dir(path: str) -> bool:
-    return os.path.isdir(history_dir(path)) or os.path.isdir(utc_dir(path))
 
 
 def is_one_host(paths: Sequence[str]) -> bool:

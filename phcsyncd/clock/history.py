@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from phcsyncd import native, places
 from phcsyncd.answers import Found
@@ -11,9 +11,9 @@ from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.recorded_utc import RecordedUtc
 from phcsyncd.clock.store import Extent
 from phcsyncd.history.archive import ArchivePlan
-from phcsyncd.history.identity import device_named
+from phcsyncd.history.identity import Device, device_named
 from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run, changed, tai_settings
+from phcsyncd.history.stored_run import Complain, changed, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.segment import TaiSetting
 
@@ -30,10 +30,10 @@ def open_history(path: places.StrPath | Iterable[places.StrPath], name: str) -> 
 
 class HistoryStore:
     def __init__(
-        self, history: History, name: str, complain: Complain, beside: Sequence[Run] = ()
+        self, history: History, name: str, complain: Complain, beside: Device | None = None
     ) -> None:
         self.name, self._history, self._complain = name, history, complain
-        device = device_named(history, name, complain, beside)
+        self._device = device = device_named(history, name, complain, beside)
         self._runs, self._plan = device.runs, ArchivePlan(device)
         self._told: set[str] = set()
         self._phc: HistoryStore | None = None
@@ -67,7 +67,7 @@ class HistoryStore:
 
     def phc(self) -> "HistoryStore":
         name = self.name + places.PHC_SUFFIX
-        self._phc = self._phc or HistoryStore(self._history, name, self._complain, self._runs)
+        self._phc = self._phc or HistoryStore(self._history, name, self._complain, self._device)
         return self._phc
 
     def is_phc(self) -> bool:

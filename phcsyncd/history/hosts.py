@@ -1,7 +1,8 @@
 """Tells whether runs from several exports are one device's.
 
-A history names no host, and neither a clock's name nor its identity is unique among hosts. But one
-host has a single timeline: its exports agree wherever they overlap, and its epochs' numbers rise.
+A history may name no host, or one that two machines call themselves, and neither a clock's name nor
+its identity is unique among hosts. But one host has a single timeline: its exports agree wherever
+they overlap, and its epochs' numbers rise.
 """
 
 import collections
@@ -57,6 +58,20 @@ def are_concurrent(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
             return True
         until_ns[side] = max(until_ns[side], end_ns)
     return False
+
+
+def rival_boots(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs of two boots that ran at once and share no origin, or else none."""
+    described = sorted((r for r in runs if r.description.boot_id), key=lambda r: r.first.time_ns)
+    origins = collections.defaultdict(set)
+    for run in described:
+        origins[run.description.boot_id].add(run.origin)
+    furthest = itertools.accumulate(described, lambda *both: max(both, key=lambda r: r.last.end_ns))
+    for earlier, run in zip(furthest, described[1:], strict=False):
+        a, b = earlier.description.boot_id, run.description.boot_id
+        if run.first.time_ns < earlier.last.end_ns and origins[a].isdisjoint(origins[b]):
+            return [[r for r in described if r.description.boot_id == boot] for boot in (a, b)]
+    return []
 
 
 def boots_of(runs: Sequence[Run]) -> set[tuple[str, str]]:

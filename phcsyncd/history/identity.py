@@ -2,11 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from phcsyncd import places
-from phcsyncd.errors import NoSuchClock, Unavailable
+from phcsyncd.errors import NoSuchClock, Unavailable, printable
+from phcsyncd.history.fleet import Host
 from phcsyncd.history.hosts import are_concurrent, boots_of, devices_of, hosts_of
 from phcsyncd.history.mend import may_be_one_counter
 from phcsyncd.history.records import Description
@@ -14,6 +16,8 @@ from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
 
 _MOST_CHOICES = 8
+#: What a machine calls itself until it is given a name, which so proves nothing.
+_UNSET_HOST = "localhost"
 
 
 class Device(NamedTuple):
@@ -21,57 +25,122 @@ class Device(NamedTuple):
     runs: list[Run]
     #: Runs that may be its own or another's. They give no time, but can make a stamp ambiguous.
     doubtful: list[Run]
+    #: One; and before it the nameless, if a bare name takes in exports that have no host.
+    hosts: Sequence[Host]
 
 
 def device_named(
-    history: History, name: str, complain: Complain, beside: Sequence[Run] = ()
+    history: History, name: str, complain: Complain, beside: Device | None = None
 ) -> Device:
-    """The device that last had this name, under whichever name each run was written.
+    """The device that last had this CLOCK or HOST/CLOCK, under whichever name each run was written.
 
-    Given another clock's runs, only its host is searched.
+    Given another clock, only its host is searched.
     """
-    named = history.runs(name) if places.CLOCK_NAME.fullmatch(name) else []
+    clock = name.rpartition("/")[2]
+    hosts = beside.hosts if beside else hosts_for(history, name, complain)
+    named = [run for host in hosts for run in host.clocks.get(clock, ())]
     if beside:
-        origins, boots = {run.origin for run in beside}, {r.description.boot_id for r in beside}
+        origins = {run.origin for run in beside.runs}
+        boots = {run.description.boot_id for run in beside.runs}
         named = [r for r in named if r.origin in origins or r.description.boot_id in boots]
-    if not named:
-        raise NoSuchClock(name, history.clock_names())
+    if not (named and places.CLOCK_NAME.fullmatch(clock)):
+        raise _no_such_clock(history, name, hosts)
+    if len(hosts) > 1 and len(devices_of(named)) > 1:
+        raise _fits_several(clock, hosts)
     check_one_host(name, named, complain)
+    check_one_machine(hosts[-1])
     named.sort(key=lambda run: run.first.time_ns)
     newest = max(named, key=lambda run: (not run.description.is_lost, run.last.time_ns))
     identity = newest.description.identity
-    doubtful = [run for run in history.runs("") if may_be_one_counter(run, newest)]
+    owners = dict.fromkeys(filter(None, [*hosts, history.hosts.get("")]))
+    nameless = [run for host in owners for run in host.clocks.get("", ())]
+    doubtful = [run for run in nameless if may_be_one_counter(run, newest)]
     if not places.split_identity(identity):
-        return Device(named, doubtful)  # only a device's identity is its own
+        return Device(named, doubtful, hosts)  # only a device's identity is its own
     runs = named
     if any(run.description.identity not in (identity, "") for run in named):
         complain(f"another device was once named {name}; only {identity}'s history is used")
         runs, unsure = _without_other_devices(named, identity)
         doubtful += unsure
-    for run in _under_other_names(history, runs, newest.description):
+    for run in _under_other_names(hosts, runs, newest.description):
         # Where both names were written at once, keep ours.
         ours = [other.first.time_ns for other in runs if _overlap(other, run)]
         if part := run.until(min(ours)) if ours else run:
             runs.append(part)
-    return Device(sorted(runs, key=lambda run: run.first.time_ns), doubtful)
+    return Device(sorted(runs, key=lambda run: run.first.time_ns), doubtful, hosts)
+
+
+def hosts_for(history: History, name: str, complain: Complain) -> list[Host]:
+    """The host of HOST/CLOCK, or those that have a bare CLOCK, of which one at most has a name."""
+    host_name, has_host, clock = name.rpartition("/")
+    if not has_host:
+        hosts = history.hosts_with(clock)
+        if len(hosts) > 1 and hosts[-2].name:
+            raise _fits_several(clock, hosts)
+        return hosts
+    host_name = unicodedata.normalize("NFC", host_name)
+    renamed = history.hosts_once_named(host_name)
+    if host := history.hosts.get(host_name):
+        if renamed:
+            others = _listed((other.name for other in renamed), len(renamed))
+            complain(f"{host_name} was once the name of {others}; only its present host is used")
+        return [host]
+    if len(renamed) > 1:
+        choices = _listed((other.full_name(clock) for other in renamed), len(renamed))
+        raise Unavailable(
+            printable(f"{len(renamed)} hosts were once named {host_name}; give one of {choices}")
+        )
+    return renamed
 
 
 def check_one_host(name: str, runs: Sequence[Run], complain: Complain) -> None:
     """Refuse runs of one name that are from several hosts."""
     devices = devices_of(runs)
     if len(devices) > 1:
-        choices = "; ".join(map(_choice, devices[:_MOST_CHOICES]))
         raise Unavailable(
             f"{len(devices)} devices are named {name}, as in several hosts' exports, and a stamp "
-            f"does not say whose it is: {choices}{'; and more' * (len(devices) > _MOST_CHOICES)}. "
-            "Give the export of the host that took the stamps, by itself"
+            f"does not say whose it is: {_listed(map(_choice, devices), len(devices), '; ')}. "
+            "Give the export of the host that took the stamps, by itself; "
+            "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
         )
-    hosts = hosts_of(runs)
-    if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(hosts)):
+    if all(run.description.host.partition(".")[0] not in ("", _UNSET_HOST) for run in runs):
+        return
+    if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(hosts_of(runs))):
         complain(
             f"exports of {name} from different boots are taken for one host's; "
             "if they are not, give one host's by itself"
         )
+
+
+def check_one_machine(host: Host) -> None:
+    """Its clocks would pass for ones that share a system clock, whatever their names."""
+    if host.rivals:
+        raise Unavailable(
+            f"two machines that ran at once are both named {host.name}: "
+            f"{'; '.join(map(_choice, host.rivals))}. Give each its own host with HOST=PATH"
+        )
+
+
+def _no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuchClock:
+    searched = hosts or list(history.hosts.values())
+    is_full = "/" in name or len(history.hosts) > 1
+    known = {h.full_name(c) if is_full else c for h in searched for c in h.clocks if c}
+    may_be_nameless = "/" in name and not hosts and "" in history.hosts
+    return NoSuchClock(name, known, "a history with no host needs HOST=PATH" * may_be_nameless)
+
+
+def _fits_several(clock: str, hosts: Sequence[Host]) -> Unavailable:
+    named = [host.full_name(clock) for host in hosts if host.name]
+    text = f"several hosts have a clock named {clock}; say which: {_listed(named, len(named))}"
+    if not hosts[0].name:
+        origin = hosts[0].clocks[clock][0].origin
+        text += f"; or give {origin.path}, which names no host, as HOST=PATH"
+    return Unavailable(printable(text))
+
+
+def _listed(choices: Iterable[str], count: int, mark: str = ", ") -> str:
+    more = [f"and {count - _MOST_CHOICES:,} more"] * (count > _MOST_CHOICES)
+    return mark.join([*itertools.islice(choices, _MOST_CHOICES), *more])
 
 
 def _choice(runs: Sequence[Run]) -> str:
@@ -96,11 +165,12 @@ def _without_other_devices(named: list[Run], identity: str) -> tuple[list[Run], 
     return runs, doubtful
 
 
-def _under_other_names(history: History, ours: Sequence[Run], about: Description) -> list[Run]:
+def _under_other_names(hosts: Sequence[Host], ours: Sequence[Run], about: Description) -> list[Run]:
     """Another host may have a device at the same address, so the host must be ours."""
     renamed = [
         run
-        for run in history.runs()
+        for host in hosts
+        for run in host.runs
         if run.description.identity == about.identity and run.description.clock != about.clock
     ]
     origins, found = {run.origin for run in ours}, []

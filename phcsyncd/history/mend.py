@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from phcsyncd.history.stored_run import NO_LOSS, NS_PER_DAY, Loss, Lost, Run, stamps_between
 
 #: A segment ends this close to where the next begins.
-_JOINT_NS = 1000
+JOINT_NS = 1000
 #: A counter's rate changes by less than this factor, even under a servo.
 _RATE_SPREAD = 1.5
 
@@ -37,6 +37,11 @@ def mend_days(days: Sequence[tuple[int, list[Run]]]) -> list[Run]:
 def mend_exports(runs: list[Run]) -> list[Run]:
     """Take every export's runs in order."""
     _borrow(runs, _abut)
+    return runs
+
+
+def hold_to_notes(runs: list[Run]) -> None:
+    """Take one host's runs, as another's export makes up for nothing that this one's lost."""
     clocks = collections.defaultdict(list)
     for i, run in enumerate(runs):
         if run.notes.epochs:
@@ -52,7 +57,6 @@ def mend_exports(runs: list[Run]) -> list[Run]:
             is_noted = runs[i].notes.lost_before_ns or runs[i].notes.lost_after_ns
             if not is_noted and any(_covers(copy, runs[i]) for copy in whole):
                 runs[i] = runs[i]._replace(before=NO_LOSS, after=NO_LOSS)
-    return runs
 
 
 def _has_loss(run: Run) -> bool:
@@ -79,7 +83,7 @@ def _lost_since(run: Run, time_ns: int) -> Run:
 
 
 def _abut(a: Run, b: Run) -> bool:
-    return a.last.end == b.first.first and abs(b.first.time_ns - a.last.end_ns) < _JOINT_NS
+    return a.last.end == b.first.first and abs(b.first.time_ns - a.last.end_ns) < JOINT_NS
 
 
 def _borrow(runs: list[Run], is_one_line: Callable[[Run, Run], bool]) -> None:

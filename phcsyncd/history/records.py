@@ -7,6 +7,7 @@ import zlib
 from typing import NamedTuple
 
 from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
+from phcsyncd.places import fits_host
 
 MAGIC = b"PHCHIST\0"
 VERSION = 1
@@ -41,6 +42,8 @@ class Description(NamedTuple):
     #: The longest that the counter showed one value, or 0 if unknown. It is measured, so it tells
     #: nothing of whose the run is.
     tick_ns: int = 0
+    #: "" in all that 1.0.0 wrote. A History puts in the name that the host has now.
+    host: str = ""
 
     def is_alike(self, other: "Description") -> bool:
         return self._replace(tick_ns=other.tick_ns) == other
@@ -67,11 +70,13 @@ class Notes(NamedTuple):
     #: The clock's next TaiSetting, or else its last, which may lie outside the export's span.
     tai_since_ns: int = 0
     tai_offset_s: int = 0
+    #: What the host was called when the run was recorded, if it has been renamed since.
+    former_host: str = ""
 
 
 NO_NOTES = Notes()
-#: The keys that are left out when they are 0.
-_OPTIONAL = dict.fromkeys(("tick_ns", *Notes._fields), 0)
+#: The keys that are left out when they are 0 or "".
+_OPTIONAL = {"tick_ns": 0, "host": "", **NO_NOTES._asdict()}
 
 
 def encode_description(description: Description, notes: Notes) -> bytes:
@@ -94,9 +99,13 @@ def decode_description(text: bytes) -> tuple[Description, Notes] | None:
         all(type(a) is type(b) for a, b in zip(values, defaults, strict=True))
         and 0 < description.wrap_bits <= description.stamp_bits <= 64
         and 0 <= description.tick_ns < 2**63
-        and all(abs(number) < 2**63 for number in notes)
+        and all(abs(number) < 2**63 for number in notes if isinstance(number, int))
+        and all(map(fits_host, filter(None, (description.host, notes.former_host))))
     )
-    return (description, notes) if is_valid else None
+    if not is_valid:
+        return None
+    # An export of several hosts may have HOST/CLOCK, to keep their clocks apart for 1.0.0.
+    return description._replace(clock=description.clock.removeprefix(f"{description.host}/")), notes
 
 
 def seal(body: bytes | memoryview, run_start: int) -> bytes:

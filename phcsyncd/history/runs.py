@@ -4,22 +4,26 @@ import datetime
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
+from phcsyncd.history.fleet import Host, sort_by_host
 from phcsyncd.history.mend import mend_days, mend_exports
+from phcsyncd.history.paths import (
+    Paths,
+    Source,
+    explained_listing,
+    history_dir,
+    one_host,
+    sources_of,
+    with_state_dirs,
+)
+from phcsyncd.history.paths import bare_paths as bare_paths
 from phcsyncd.history.scan import DAY_FILE, NotAHistory, Scan
-from phcsyncd.history.stored_run import NS_PER_DAY, Run, opened
+from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY, Run, opened
 from phcsyncd.history.stored_run import Complain as Complain
-
-EPOCH_DATE = datetime.date(1970, 1, 1)
-CURE = "give an export or the daemon's state directory"
-
-
-def history_dir(state_dir: str) -> str:
-    return os.path.join(state_dir, "history")
 
 
 def day_files(folder: str) -> list[str]:
@@ -37,8 +41,8 @@ class _Folder:
     """The files to read in one folder. Its day files go together, and never with another's."""
 
     path: str
-    names: set[str] = field(default_factory=set)
-    day_runs: list[Run] | None = None
+    #: Each file's name, and the HOST= that it was given.
+    names: dict[str, str] = field(default_factory=dict)
 
     def days(self) -> list[tuple[int, str]]:
         return [(day_ns, path) for path in self._paths() if (day_ns := _day_ns(path)) is not None]
@@ -50,79 +54,76 @@ class _Folder:
         return [os.path.join(self.path, name) for name in sorted(self.names)]
 
 
-#: One path's folders, by the clock that each is named after. The one under "" may hold any.
-_Listing = dict[str, _Folder]
-
-
-def distinct_paths(paths: places.StrPath | Iterable[places.StrPath]) -> list[str]:
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if distinct := list(dict.fromkeys(os.fspath(path) for path in given)):
-        return distinct
-    raise Unavailable(f"the list of histories is empty; {CURE}")
-
-
 class History:
     """Exports, state directories, or any folders or files within them. It holds no file open."""
 
-    def __init__(
-        self, paths: places.StrPath | Iterable[places.StrPath], complain: Complain
-    ) -> None:
-        self.paths = distinct_paths(paths)
+    def __init__(self, paths: Paths, complain: Complain) -> None:
+        self.sources = sources_of(paths)
+        self.paths = list(dict.fromkeys(source.path for source in self.sources))
         self._complain = complain
         #: Each folder that has files, by its real path, so that none is read twice.
         self._folders: dict[str, _Folder] = {}
         #: Files that were given by name, and so must be histories.
         self._named_files: set[str] = set()
-        try:
-            # Files are opened again later, perhaps from another working directory.
-            self._listings = [self._list(p and str(Path(p).absolute())) for p in self.paths]
-        except OSError as error:
-            raise Unavailable(
-                f"can't read the history in {error.filename}: {error.strerror}; {CURE}"
-            ) from None
-        self._export_runs: list[Run] | None = None
+        with explained_listing():
+            for source in with_state_dirs(self.sources):
+                self._list(source)
 
-    def runs(self, clock: str | None = None) -> list[Run]:
-        """Every run, or those recorded under one name. "" is for those whose name is lost."""
-        if self._export_runs is None:
-            paths = [path for folder in self._folders.values() for path in folder.exports()]
-            self._export_runs = mend_exports([r for path in paths for r in self._read(path) or ()])
-        folders = [f for listing in self._listings for f in self._to_search(listing, clock)]
-        found = [run for folder in dict.fromkeys(folders) for run in self._day_runs(folder)]
-        return [run for run in self._export_runs + found if clock in (None, run.description.clock)]
+    @cached_property
+    def hosts(self) -> dict[str, Host]:
+        """Those that have runs, in the order of their names."""
+        folders = self._folders.values()
+        exports = [run for f in folders for path in f.exports() for run in self._read(path) or ()]
+        runs = mend_exports(exports) + [run for folder in folders for run in self._day_runs(folder)]
+        given = {os.path.join(f.path, name): h for f in folders for name, h in f.names.items()}
+        return sort_by_host(runs, given.__getitem__)
 
-    def clock_names(self) -> list[str]:
-        return sorted({run.description.clock for run in self.runs()} - {""})
+    def hosts_once_named(self, name: str) -> list[Host]:
+        return self._by_former_name.get(name, [])
 
-    def _to_search(self, listing: _Listing, clock: str | None) -> Iterable[_Folder]:
-        likely = [folder for name, folder in listing.items() if name in ("", clock)]
-        is_there = (r.description.clock == clock for f in likely for r in self._day_runs(f))
-        # Where it is not under its own name, the folders may be named after hosts.
-        return likely if clock == "" or (clock and any(is_there)) else listing.values()
+    def hosts_with(self, clock: str) -> list[Host]:
+        return self._by_clock.get(clock, [])
+
+    def runs(self) -> list[Run]:
+        return [run for host in self.hosts.values() for run in host.runs]
+
+    def clocks_by_host(self) -> dict[str, list[str]]:
+        """Those whose host is not known are under an empty name."""
+        clocks = {name: sorted(filter(None, host.clocks)) for name, host in self.hosts.items()}
+        return {name: own for name, own in clocks.items() if own}
+
+    @cached_property
+    def _by_former_name(self) -> dict[str, list[Host]]:
+        return _index((name, h) for h in self.hosts.values() for name in h.former_names)
+
+    @cached_property
+    def _by_clock(self) -> dict[str, list[Host]]:
+        return _index((clock, h) for h in self.hosts.values() for clock in h.clocks)
 
     def _day_runs(self, folder: _Folder) -> list[Run]:
-        if folder.day_runs is None:
-            read = [(day_ns, self._read(path)) for day_ns, path in folder.days()]
-            runs = mend_days([(day_ns, runs) for day_ns, runs in read if runs is not None])
-            # An export may be named after its day too.
-            folder.day_runs = mend_exports(runs)
-        return folder.day_runs
+        read = [(day_ns, self._read(path)) for day_ns, path in folder.days()]
+        runs = mend_days([(day_ns, runs) for day_ns, runs in read if runs is not None])
+        # An export may be named after its day too.
+        return mend_exports(runs)
 
-    def _list(self, path: str) -> _Listing:
+    def _list(self, source: Source) -> None:
+        path, host = source
         if not os.path.isdir(path):
             os.stat(path)
-            folder = self._add(os.path.dirname(path), [path])
+            folder = self._add(os.path.dirname(path), [path], host)
             self._named_files.add(os.path.join(folder.path, os.path.basename(path)))
-            return {"": folder}
+            return
         if os.path.isdir(history_dir(path)):
             path = history_dir(path)
-        inner = {name: os.path.join(path, name) for name in places.clock_names(path)}
-        paths = {"": path} | {name: p for name, p in inner.items() if os.path.isdir(p)}
-        return {name: self._add(p, day_files(p)) for name, p in paths.items()}
+        inner = [os.path.join(path, name) for name in places.clock_names(path)]
+        for each in [path, *filter(os.path.isdir, inner)]:
+            self._add(each, day_files(each), host)
 
-    def _add(self, path: str, files: list[str]) -> _Folder:
+    def _add(self, path: str, files: list[str], host: str) -> _Folder:
         folder = self._folders.setdefault(os.path.realpath(path), _Folder(path))
-        folder.names.update(map(os.path.basename, files))
+        for file in files:
+            name = os.path.basename(file)
+            folder.names[name] = one_host(file, folder.names.get(name, ""), host)
         return folder
 
     def _read(self, path: str) -> list[Run] | None:
@@ -137,6 +138,13 @@ class History:
         except OSError as error:
             raise Unavailable(f"can't read {path}: {error.strerror}") from None
         return None
+
+
+def _index(pairs: Iterable[tuple[str, Host]]) -> dict[str, list[Host]]:
+    index: dict[str, list[Host]] = {}
+    for key, host in pairs:
+        index.setdefault(key, []).append(host)
+    return index
 
 
 def _day_ns(path: str) -> int | None:

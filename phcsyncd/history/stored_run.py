@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import datetime
 import enum
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from phcsyncd.model.segment import RATE_BITS, U64, Segment, TaiSetting, unpack_s
 #: Is told, in a sentence, of each piece of damage that is met.
 Complain = Callable[[str], None]
 
+EPOCH_DATE = datetime.date(1970, 1, 1)
 NS_PER_DAY = 86_400 * 10**9
 _CHUNK_RECORDS = 4096
 #: One counter's line, carried across a hole, misses by less than this and a part of the hole.

@@ -5,8 +5,7 @@ import os
 import re
 import time
 
-from phcsyncd.history.runs import EPOCH_DATE
-from phcsyncd.history.stored_run import NS_PER_DAY, Complain, opened
+from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY, Complain, opened
 from phcsyncd.history.utc_blocks import Found, find_blocks
 from phcsyncd.history.utc_records import RECORD_BYTES, SUFFIX
 from phcsyncd.utc.period import Period
@@ -20,10 +19,6 @@ _REACH_NS = 2 * 3600 * 10**9
 _DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}" + re.escape(SUFFIX))
 #: A reader can overtake a write, so what looks torn is read again after this long.
 _WRITE_S = 0.02
-
-
-def utc_dir(state_dir: str) -> str:
-    return os.path.join(state_dir, "utc")
 
 
 def reach_of(day: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from phcsyncd import places
-from phcsyncd.history.runs import distinct_paths
+from phcsyncd.history.paths import sources_of
 from phcsyncd.history.stored_run import Complain, changed
 from phcsyncd.history.utc_blocks import Block, Found
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS, Part, explained, find_parts
@@ -37,7 +37,7 @@ class UtcHistory:
     def __init__(
         self, paths: places.StrPath | Iterable[places.StrPath], complain: Complain
     ) -> None:
-        self.paths = distinct_paths(paths)
+        self.paths = [source.path for source in sources_of(paths)]
         self._complain = functools.cache(complain)
         parts = find_parts(self.paths, self._complain)
         self._parts = [part for part in parts if not part.is_asked]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records, utc_files, utc_records
-from phcsyncd.history.runs import CURE, history_dir
+from phcsyncd.history.paths import CURE, history_dir, utc_dir
 from phcsyncd.history.scan import NotAHistory, Scan
 from phcsyncd.history.stored_run import Complain, opened
 from phcsyncd.history.utc_blocks import Found
@@ -72,7 +72,7 @@ def _files_in(path: str) -> list[str]:
         os.stat(path)
         return [path]
     if os.path.isdir(history_dir(path)):
-        folders = [utc_files.utc_dir(path), history_dir(path)]
+        folders = [utc_dir(path), history_dir(path)]
     else:
         folders = [path, *(os.path.join(path, name) for name in places.clock_names(path))]
     return [

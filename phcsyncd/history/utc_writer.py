@@ -8,6 +8,7 @@ import time
 
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import utc_files
+from phcsyncd.history.paths import utc_dir
 from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.history.utc_files import OPEN_NAME, SLOT_BYTES
 from phcsyncd.history.utc_records import RECORD_BYTES, header, label_of, pack_period
@@ -24,7 +25,7 @@ class UtcWriter:
     """For one thread. Any call may raise OSError, and may then be made again."""
 
     def __init__(self, state_dir: str) -> None:
-        self.folder = utc_files.utc_dir(state_dir)
+        self.folder = utc_dir(state_dir)
         self._open_path = os.path.join(self.folder, OPEN_NAME)
         self._day: _DayFile | None = None
         self._has_adopted = False

@@ -8,9 +8,10 @@ import os
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
+from phcsyncd.history.paths import history_dir
 from phcsyncd.history.records import RECORD_BYTES, Description, Encoder
-from phcsyncd.history.runs import EPOCH_DATE, day_files, history_dir, read_runs
-from phcsyncd.history.stored_run import NS_PER_DAY
+from phcsyncd.history.runs import day_files, read_runs
+from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY
 from phcsyncd.linux.files import write_all
 from phcsyncd.model.segment import Segment, continues
 
