@@ -14,8 +14,9 @@ from phcsyncd.convert.groups import picked
 from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, TableConverter
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
+from phcsyncd.formats.added import BOUND_SUFFIX, TIME_SUFFIX
 from phcsyncd.formats.codec import Batch, Wanted
-from phcsyncd.formats.table import BOUND_SUFFIX, TIME_SUFFIX, NoSuchColumn
+from phcsyncd.formats.table import NoSuchColumn
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers, SharedError
 from phcsyncd.stamps import LEAST_DATE_NS

@@ -2,7 +2,6 @@
 
 import heapq
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -90,13 +89,7 @@ class Groups:
         return {name: named[name] for name in sorted(named, key=_natural)}
 
     def lookalikes(self) -> tuple[str, str] | None:
-        """Two names that differ only in letter case or width, and so may be meant as one."""
-        seen: dict[str, str] = {}
-        for name in self._labels.names:
-            first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
-            if first != name:
-                return first, name
-        return None
+        return self._labels.lookalikes()
 
 
 def _natural(name: str) -> str:

@@ -109,13 +109,13 @@ class Inputs(NamedTuple):
         """A file is closed when the next is asked for."""
         bulk.keep_heap()
         for path in self.paths:
-            tally.prefix = f"{_name_of(path)}: " * (len(self.paths) > 1)
+            tally.prefix = f"{name_of(path)}: " * (len(self.paths) > 1)
             with open_input(path, self.dialect, self.may_show_progress) as file:
                 how = self.how._replace(written_ns=partial(written_ns, path))
                 yield file, recognise(file, self.format_name), how
 
 
-def _name_of(path: str) -> str:
+def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
@@ -123,12 +123,23 @@ def _name_of(path: str) -> str:
 def open_input(
     path: str, dialect: Dialect = GUESSED, may_show_progress: bool = True
 ) -> Iterator[InputFile]:
+    with open_bytes(path) as file, as_input(file, path, dialect, may_show_progress) as opened:
+        yield opened
+
+
+def open_bytes(path: str) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb")
+
+
+@contextlib.contextmanager
+def as_input(
+    file: Any, path: str, dialect: Dialect, may_show_progress: bool
+) -> Iterator[InputFile]:
     with contextlib.ExitStack() as stack:
-        file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         on_read = None
         if may_show_progress and sys.stderr.isatty():
             on_read = stack.enter_context(_progress(os.fstat(file.fileno()).st_size or None))
-        yield InputFile(file, _name_of(path), on_read, dialect)
+        yield InputFile(file, name_of(path), on_read, dialect)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from phcsyncd.convert.clocks import OpenStore
 from phcsyncd.convert.converter import Conversion, OneClock
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock
+from phcsyncd.formats.codec import Coded
 from phcsyncd.native import bulk
 
 #: Each name is sought in the history, so a column of other text must soon be seen for what it is.
@@ -43,11 +44,22 @@ class Labels(dict[str, int]):
         self.names.append(cell)
         return self[cell]
 
-    def codes(self, cells: Sequence[str]) -> "array[int]":
+    def codes(self, cells: Sequence[str]) -> bulk.Integers:
+        if isinstance(cells, Coded):
+            return bulk.take(self.codes(cells.texts), cells.indices)
         return array("I", map(self.__getitem__, cells))
 
     def group(self, codes: bulk.Integers) -> bulk.Groups:
         return bulk.group_rows(codes, len(self.names))
+
+    def lookalikes(self) -> tuple[str, str] | None:
+        """Two names that differ only in letter case or width, and so may be meant as one."""
+        seen: dict[str, str] = {}
+        for name in self.names:
+            first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+            if first != name:
+                return first, name
+        return None
 
 
 class RowClocks:

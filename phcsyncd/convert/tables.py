@@ -12,10 +12,11 @@ from phcsyncd.convert.converter import Conversion, OneClock
 from phcsyncd.convert.groups import RowClocks
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Batch, Piece, Shape, TableFormat, Wanted
+from phcsyncd.formats.codec import Batch, Piece, TableFormat, Wanted
 from phcsyncd.formats.fields import Rows
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import WRITERS
+from phcsyncd.formats.shapes import OneShape
 
 
 class ClockColumn(NamedTuple):
@@ -72,35 +73,13 @@ class _Answered(NamedTuple):
 def _in_turn(
     tables: Iterable[Table], wanted: Wanted, clocks: TableClocks, tally: Tally
 ) -> Iterator[_Answered]:
-    first: tuple[str, Shape] | None = None
+    shapes = OneShape("give a folder as --output")
     for number, table in enumerate(tables):
         converter = TableConverter(clocks, table.how, tally)
         for batch in table.codec.read(table.file, wanted, tally.reject):
-            if batch.shape:
-                first = first or (table.file.name, batch.shape)
-                _check_alike(*first, table.file.name, batch.shape)
+            shapes.check(table.file.name, batch.shape)
             if not (number and batch.is_head):
                 yield _Answered(table, batch, converter.convert(batch.columns, batch.labels))
-
-
-def _check_alike(first_name: str, first: Shape, name: str, shape: Shape) -> None:
-    if shape != first:
-        facts = zip(_facts(shape), _facts(first), strict=False)
-        ours, theirs = next((a, b) for a, b in facts if a != b)
-        raise Error(
-            f"{name} {ours:.100}, but {first_name} {theirs:.100}; only tables of one shape can "
-            "follow each other, so give a folder as --output"
-        )
-
-
-def _facts(shape: Shape) -> Iterator[str]:
-    yield f"is {shape.spelling}"
-    yield f"has {len(shape.columns)} columns"
-    yield from (f"has {name!r} as column {n}" for n, name in enumerate(shape.columns, 1))
-    yield from (
-        f"has {name!r} as {kind}" for name, kind in zip(shape.columns, shape.types, strict=False)
-    )
-    yield f"has stamps in {', '.join(shape.stamps)}"
 
 
 class TableConverter:

@@ -1,18 +1,19 @@
 """Reads Parquet, and Arrow's IPC files and streams, through pyarrow."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from phcsyncd import frames
 from phcsyncd.columns import BLANK, DOTTED, Column, unsigned
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
+from phcsyncd.formats.codec import Batch, Coded, Reject, Shape, TableFormat, Wanted
 from phcsyncd.formats.compression import replayed
 from phcsyncd.formats.fields import Field, Kind, Texts, distinct
 from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile
 from phcsyncd.formats.table import index_of, parse_cells, stamp_indices
+from phcsyncd.native import bulk
 
 #: A batch is cut to the less of these.
 _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 22
@@ -20,19 +21,33 @@ _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 22
 _PROBED_ROWS = 4
 _IPC_FILE, _IPC_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
-#: Takes a schema, and returns the indices of the columns to read.
-_Choose = Callable[[Any], list[int]]
+
+class _Choice(NamedTuple):
+    """The indices of the columns to read, and of those that may as well be dictionaries."""
+
+    read: list[int]
+    coded: list[int]
+
+
+#: Takes a schema.
+_Choose = Callable[[Any], _Choice]
 #: Yields record batches, of which the first is empty.
 _Source = Callable[[InputFile, _Choose], Iterator[Any]]
 
 
 def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
     with file.seekable() as stored:
-        parquet = frames.pyarrow(".parquet").ParquetFile(
-            stored, buffer_size=CHUNK_BYTES, pre_buffer=False
+        open_file = partial(
+            frames.pyarrow(".parquet").ParquetFile,
+            stored,
+            buffer_size=CHUNK_BYTES,
+            pre_buffer=False,
         )
+        parquet = open_file()
         schema = parquet.schema_arrow
-        indices = choose(schema)
+        indices, coded = choose(schema)
+        if texts := [schema.names[i] for i in coded if _family(schema.types[i]) == "string"]:
+            parquet = open_file(metadata=parquet.metadata, read_dictionary=texts)
         # pyarrow chooses columns by name, which would take both of two that share one.
         is_whole = len(indices) == len(schema) or len(set(schema.names)) < len(schema)
         names = None if is_whole else [schema.names[i] for i in indices]
@@ -45,7 +60,7 @@ def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
             row_bytes = _checked(file, group.total_byte_size // max(group.num_rows, 1))
             if not all(map(_is_fixed, (schema.types[i] for i in indices))):
                 probe = next(read(batch_size=_PROBED_ROWS), None)
-                row_bytes = max(row_bytes, _row_bytes(file, probe) if probe else 0)
+                row_bytes = max(row_bytes, _checked(file, _swollen_bytes(probe)) if probe else 0)
             for batch in read(batch_size=_rows_at_once(row_bytes)):
                 yield batch.select(indices) if is_whole else batch
 
@@ -64,7 +79,7 @@ def _ipc_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
 
 
 def _cut(file: InputFile, schema: Any, batches: Iterator[Any], choose: _Choose) -> Iterator[Any]:
-    indices = choose(schema)
+    indices = choose(schema).read
     yield _empty(schema).select(indices)
     for batch in batches:
         rows = _rows_at_once(_row_bytes(file, batch))
@@ -85,6 +100,11 @@ def _row_bytes(file: InputFile, batch: Any) -> int:
     return _checked(file, batch.nbytes // max(len(batch), 1))
 
 
+def _swollen_bytes(batch: Any) -> int:
+    """Of a row, which is charged for its own entry of a dictionary and not for the rest."""
+    return int(sum(frames.decoded(column).nbytes for column in batch.columns) // len(batch))
+
+
 def _checked(file: InputFile, row_bytes: int) -> int:
     if row_bytes > MAX_LINE_LENGTH:
         raise Error(f"{file.name} has rows of over 16 MiB; leave out its largest columns")
@@ -101,16 +121,13 @@ class _Table:
         #: Among the columns that are read.
         self._stamps: list[int] = []
         self._labels: list[int] = []
+        self._shape: Shape | None = None
 
     def batches(self, source: _Source, name: str) -> Iterator[Batch]:
         pa, count = frames.pyarrow(), 0
         try:
             batches = source(self._file, self._choose)
-            empty = next(batches)
-            names = distinct(empty.schema.names)
-            types = tuple(map(_family, empty.schema.types))
-            shape = Shape(tuple(names), tuple(names[i] for i in self._stamps), "Arrow", types)
-            yield self._batch(empty, 0)._replace(is_head=True, shape=shape)
+            yield self._batch(next(batches), 0)._replace(is_head=True, shape=self._shape)
             for batch in batches:
                 batch.validate(full=source is _ipc_batches)  # its offsets are as the file has them
                 yield self._batch(batch, count + 1)
@@ -123,14 +140,17 @@ class _Table:
                 f"it again, and if pyarrow lacks a column's type, cast that: {error!s:.200}"
             ) from None
 
-    def _choose(self, schema: Any) -> list[int]:
+    def _choose(self, schema: Any) -> _Choice:
         wanted, names, file_name = self._wanted, schema.names, self._file.name
         stamps = stamp_indices(wanted, names, file_name)
         labels = [index_of(name, names, file_name) for name in wanted.labels]
-        read = list(range(len(names))) if wanted.is_written else sorted({*stamps, *labels})
+        is_copied = wanted.is_written and not wanted.is_read_again
+        read = list(range(len(names))) if is_copied else sorted({*stamps, *labels})
         self._stamps = list(map(read.index, stamps))
         self._labels = list(map(read.index, labels))
-        return read
+        names, types = distinct(names), tuple(map(_family, schema.types))
+        self._shape = Shape(tuple(names), tuple(names[i] for i in stamps), "Arrow", types)
+        return _Choice(read, [] if is_copied else labels)
 
     def _batch(self, batch: Any, first: int) -> Batch:
         def where(row: int) -> str:
@@ -140,7 +160,7 @@ class _Table:
             columns = zip(distinct(batch.schema.names), batch.columns, strict=True)
             return [Field(name, _kind(c.type), partial(_texts, c)) for name, c in columns]
 
-        labels = [[text or "" for text in _texts(batch.column(i))] for i in self._labels]
+        labels = [_labels(batch.column(i)) for i in self._labels]
         stamps = [self._column(batch, i, where) for i in self._stamps]
         return Batch(stamps, labels=labels, fields=fields, record_batch=batch)
 
@@ -153,7 +173,7 @@ class _Table:
             return unsigned(found) if values.format == "q" else found
         is_exact = pa.types.is_decimal(kind) and kind.scale in (0, 9)
         if is_exact or _family(kind) in ("string", "null"):
-            return parse_cells([text or "" for text in _texts(column)], where)
+            return parse_cells(_cells(column), where)
         raise Error(
             f"{self._file.name}'s column {batch.schema.names[index]!r} is of {kind}, which can't "
             "hold every stamp exactly; write it as uint64, from the original log"
@@ -198,6 +218,27 @@ def _texts(column: Any) -> Texts:
         return [None if value is None else _spelt(value) for value in column.to_pylist()]
     texts: Texts = column.cast(pa.large_string()).to_pylist()
     return texts
+
+
+def _cells(column: Any) -> list[str]:
+    return [text or "" for text in _texts(column)]
+
+
+def _labels(column: Any) -> Sequence[str]:
+    pa, kind = frames.pyarrow(), column.type
+    is_dictionary = pa.types.is_dictionary(kind)
+    if not (
+        len(column) and (is_dictionary or pa.types.is_integer(kind) or _family(kind) == "string")
+    ):
+        return _cells(column)
+    # A dictionary is coded afresh, as it may have many entries that these rows do not use.
+    keys = column.indices if is_dictionary else column.cast(frames.unviewed(kind))
+    coded = keys.dictionary_encode(null_encoding="encode")
+    used = coded.dictionary
+    if is_dictionary:
+        used = pa.DictionaryArray.from_arrays(used, column.dictionary)
+    indices = memoryview(coded.indices.buffers()[1])[: 4 * len(coded)]
+    return Coded(_cells(used), bulk.view(indices, "I"))
 
 
 def _spelt(value: Any) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 from phcsyncd import frames
 from phcsyncd.columns import WORDS
 from phcsyncd.errors import Error
+from phcsyncd.formats.added import TIME_SUFFIX
 from phcsyncd.formats.codec import Piece
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
-from phcsyncd.formats.table import SUFFIXES, TIME_SUFFIX
+from phcsyncd.formats.table import SUFFIXES
 
 #: A row group ends at the first of these.
 _GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25

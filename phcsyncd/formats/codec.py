@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from phcsyncd.answers import Times
 from phcsyncd.columns import Column
+from phcsyncd.formats.added import TIMES, Addition
 from phcsyncd.formats.fields import Field
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
@@ -29,6 +30,26 @@ class Shape(NamedTuple):
     types: tuple[str, ...] = ()
 
 
+class Coded(Sequence[str]):
+    """A column of text, with no string for each row."""
+
+    def __init__(self, texts: Sequence[str], indices: Integers) -> None:
+        """Each of the texts is some row's. The indices are uint32."""
+        self.texts, self.indices = texts, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @overload
+    def __getitem__(self, row: int) -> str: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[str]: ...
+    def __getitem__(self, row: int | slice) -> str | list[str]:
+        if isinstance(row, slice):
+            return [self.texts[i] for i in self.indices[row]]
+        return self.texts[self.indices[row]]
+
+
 class Batch(NamedTuple):
     """Some rows of a table."""
 
@@ -36,7 +57,7 @@ class Batch(NamedTuple):
     columns: Sequence[Column]
     #: Takes each column's answers, and returns the rows as they came, with them added.
     render: Callable[[Sequence[Times]], Piece] | None = None
-    #: The cells of each of Wanted.labels.
+    #: The cells of each of Wanted.labels, which may be Coded.
     labels: Sequence[Sequence[str]] = ()
     #: Every column, to be written in another format.
     fields: Callable[[], list[Field]] | None = None
@@ -59,6 +80,11 @@ class Wanted(NamedTuple):
     is_rendered: bool = False
     #: Columns to be read as text.
     labels: Sequence[str] = ()
+    #: Other names for `columns`. A table has one set or the other.
+    other_names: Sequence[str] = ()
+    addition: Addition = TIMES
+    #: It is written only from a later reading, so this one needs no `Batch.fields`.
+    is_read_again: bool = False
 
 
 class TableFormat(NamedTuple):

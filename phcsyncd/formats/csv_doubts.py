@@ -18,8 +18,9 @@ _HUGE = Doubt("a quoted cell has over 1 Mi characters; shorten it, or close its 
 class Judge:
     """Is shown a table's rows in order, as a fault in one casts doubt on those below."""
 
-    def __init__(self, layout: Layout, sample: list[list[str]]) -> None:
+    def __init__(self, layout: Layout, labels: list[int], sample: list[list[str]]) -> None:
         self._width, self._columns = layout.width, layout.columns
+        self._read_columns = [*layout.columns, *labels]
         self._names = [_plain(name) for name in layout.names or []]
         self._has_commented_header = "".join(layout.names or []).startswith("#")
         rows = [row for row in sample if filled_width(row) <= self._width]
@@ -66,7 +67,7 @@ class Judge:
             return False
         names = [_plain(cell) for cell in cells]
         is_alike = len(names) == self._width and all(
-            names[i] == self._names[i] for i in self._columns
+            names[i] == self._names[i] for i in self._read_columns
         )
         reason = (
             f"line {line} is a second header, with other columns; convert joined files one by "

@@ -30,9 +30,9 @@ from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     DEFAULT_HEADINGS,
-    SUFFIXES,
     Doubt,
-    already_converted,
+    NoSuchColumn,
+    as_named,
     index_of,
     is_cut_short,
     parse_cells,
@@ -48,7 +48,7 @@ class _Rows:
     def __init__(self, file: InputFile, wanted: Wanted, lines: list[str]) -> None:
         """`lines` begin at the header, if the user said where that is."""
         self._file, self._wanted = file, wanted
-        self._layout = layout = find_layout(lines, wanted.columns, file)
+        self._layout = layout = _find_layout(lines, wanted, file)
         self._head_lines = lines[: layout.head_lines]
         self._rest = file.narrow("".join(lines[layout.head_lines :]))
         unnamed = [DEFAULT_COLUMN] if layout.width == 1 else [""] * layout.width
@@ -57,7 +57,8 @@ class _Rows:
         self._names = distinct(self._names)
         self._newline = ending(next(iter(lines), "")) or "\n"
         self._line_number = (file.dialect.header_line or 1) + layout.head_lines
-        self._judge = Judge(layout, sample_rows(lines[layout.head_lines :], layout.delimiter))
+        sample = sample_rows(lines[layout.head_lines :], layout.delimiter)
+        self._judge = Judge(layout, self._labels, sample)
         self._new_headings = ""
         #: Each column's last stamp in the batches so far.
         self._last_stamps = [0] * len(layout.columns)
@@ -91,9 +92,10 @@ class _Rows:
         if names is None:
             header = delimiter.join(DEFAULT_HEADINGS) + self._newline
             return "".join(lines) + (header if width == 1 else "")
-        added = [trimmed(names[i]) + suffix for i in columns for suffix in SUFFIXES]
-        for name in set(added) & set(names):
-            raise already_converted(self._file.name, self._file.readable(name))
+        addition = self._wanted.addition
+        added = addition.names([trimmed(names[i]) for i in columns])
+        for name in filter(set(map(trimmed, names)).__contains__, added):
+            raise addition.refusal(self._file.name, self._file.readable(name))
         text = io.StringIO()
         csv.writer(text, delimiter=delimiter, lineterminator="").writerow(added)
         self._new_headings = delimiter + text.getvalue()
@@ -225,6 +227,19 @@ class _Rows:
         file = self._file
         rows = with_answers(data, cuts, answers, self._layout.delimiter, padding)
         return file.encode(file.decode(rows)) if file.encoding.is_wide else rows
+
+
+def _find_layout(lines: list[str], wanted: Wanted, file: InputFile) -> Layout:
+    """Under whichever names the columns have."""
+    if not wanted.other_names:
+        return find_layout(lines, wanted.columns, file)
+    for columns in (wanted.columns, wanted.other_names):
+        try:
+            header = list(map(file.readable, find_layout(lines, columns, file).names or ()))
+            break
+        except NoSuchColumn as error:
+            header = list(error.found)
+    return find_layout(lines, as_named(wanted, header, file.name) or wanted.columns, file)
 
 
 def _is_empty(body: str, delimiter: str) -> bool:

@@ -16,10 +16,9 @@ from phcsyncd.formats.json_cells import flattened
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     SUFFIXES,
-    TIME_SUFFIX,
     Doubt,
     NoSuchColumn,
-    already_converted,
+    as_named,
     find_column,
     loosely,
     parse_cells,
@@ -49,9 +48,14 @@ _decode = json.JSONDecoder(
 class _Lines:
     def __init__(self, file: InputFile, wanted: Wanted, reject: Reject) -> None:
         self._file, self._reject, self._labels = file, reject, wanted.labels
-        self._is_written, self._is_rendered = wanted.is_written, wanted.is_rendered
+        self._addition, self._is_rendered = wanted.addition, wanted.is_rendered
         self._wanted = list(dict.fromkeys(wanted.columns or [DEFAULT_COLUMN]))
         self._unseen = {*self._wanted, *self._labels}
+        #: Until an object shows which names the columns have.
+        self._undecided = wanted if wanted.other_names else None
+        added = self._addition.names(self._wanted) if wanted.is_written else []
+        # Like 1.0.0, know a converted line by its time alone.
+        self._refused = added if self._addition.stem else added[:: len(self._addition.suffixes)]
         self._first_keys: list[str] | None = None
         self._bad_lines = 0
 
@@ -82,7 +86,7 @@ class _Lines:
             text = line if line.isascii() else self._file.readable(line).removeprefix(BOM)
             entry = _parse(text)
             if entry is not None:
-                self._first_keys = list(entry) if self._first_keys is None else self._first_keys
+                self._check_keys(entry)
                 places.append(i)
                 texts.append(text)
                 for label, name in zip(labels, self._labels, strict=True):
@@ -107,6 +111,16 @@ class _Lines:
         columns = [parse_cells(column, where) for column in cells]
         return Batch(columns, render, labels, partial(self._fields, texts))
 
+    def _check_keys(self, entry: dict[str, Any]) -> None:
+        if self._first_keys is None:
+            self._first_keys = list(entry)
+        for name in self._refused:
+            if name in entry:
+                raise self._addition.refusal(self._file.name, name)
+        if self._undecided and (names := as_named(self._undecided, list(entry), self._file.name)):
+            self._unseen = self._unseen.difference(self._wanted).union(names)
+            self._wanted, self._undecided = list(names), None
+
     def _fields(self, texts: list[str]) -> list[Field]:
         rows = list(map(flattened, texts))
         stamps = set(map(loosely, self._wanted))
@@ -118,8 +132,6 @@ class _Lines:
         return list(map(field, {name: None for row in rows for name in row}))
 
     def _cell(self, entry: dict[str, Any], name: str) -> str | Doubt:
-        if self._is_written and name + TIME_SUFFIX in entry:
-            raise already_converted(self._file.name, name + TIME_SUFFIX)
         value = self._member(entry, name)
         if value is _MISSING:
             return ""

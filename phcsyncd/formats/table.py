@@ -7,12 +7,12 @@ from typing import NamedTuple, cast
 
 from phcsyncd.columns import Column, read_column
 from phcsyncd.errors import Error, InvalidStamp
+from phcsyncd.formats.added import TIMES
 from phcsyncd.formats.codec import Wanted
 from phcsyncd.formats.input_file import BOM
 from phcsyncd.stamps import parse_stamp_or_time
 
-TIME_SUFFIX, BOUND_SUFFIX = "_time_ns", "_bound_ns"
-SUFFIXES = (TIME_SUFFIX, BOUND_SUFFIX, "_status")
+SUFFIXES = TIMES.suffixes
 DEFAULT_COLUMN = "stamp"
 #: For stamps that came with no header.
 DEFAULT_HEADINGS = tuple(DEFAULT_COLUMN + suffix for suffix in ("", *SUFFIXES))
@@ -36,6 +36,7 @@ class NoSuchColumn(Error):
         names += f" and {len(found) - 20} more" * (len(found) > 20)
         what = f"has no column {' and '.join(map(repr, wanted))}" if wanted else "needs --column"
         super().__init__(f"{file_name} {what}; its columns are: {names}{cure}")
+        self.found = found
 
 
 def find_column(wanted: str, names: Sequence[str], file_name: str) -> int | None:
@@ -62,18 +63,29 @@ def index_of(wanted: str, names: Sequence[str], file_name: str) -> int:
     return i
 
 
+def as_named(wanted: Wanted, names: Sequence[str], file_name: str) -> Sequence[str]:
+    """The wanted columns' names or their other ones, if the table has any of that set."""
+    usual, other = (
+        [name for name in each if find_column(name, names, file_name) is not None]
+        for each in (wanted.columns, wanted.other_names)
+    )
+    if usual and other:
+        raise Error(
+            f"{file_name} has both {usual[0]!r} and {other[-1]!r}; rename columns so that it has "
+            f"only {' and '.join(wanted.columns)}, or only {' and '.join(wanted.other_names)}"
+        )
+    return wanted.other_names if other else wanted.columns if usual else ()
+
+
 def stamp_indices(wanted: Wanted, names: Sequence[str], file_name: str) -> list[int]:
     """For a format whose columns all have names."""
-    asked = wanted.columns or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
+    asked = as_named(wanted, names, file_name) or wanted.columns
+    asked = asked or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
     indices = list(dict.fromkeys(index_of(name, names, file_name) for name in asked))
-    for added in (names[i] + suffix for i in indices for suffix in SUFFIXES):
+    for added in wanted.addition.names([names[i] for i in indices]):
         if wanted.is_written and added in names:
-            raise already_converted(file_name, added)
+            raise wanted.addition.refusal(file_name, added)
     return indices
-
-
-def already_converted(file_name: str, column: str) -> Error:
-    return Error(f"{file_name} already has a column {column!r}; convert the original file")
 
 
 def is_cut_short(number: int, expected: int) -> bool:

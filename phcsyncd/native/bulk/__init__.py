@@ -72,8 +72,13 @@ class Groups(NamedTuple):
     places: memoryview
 
 
+def sort_rows(codes: Integers, code_count: int) -> list[memoryview]:
+    """The rows in the order of their codes, each row's place in that, and each code's end."""
+    return [view(part, "I") for part in _loops.sort_rows(codes, code_count)]
+
+
 def group_rows(codes: Integers, code_count: int) -> Groups:
-    order, places, ends = (view(part, "I") for part in _loops.sort_rows(codes, code_count))
+    order, places, ends = sort_rows(codes, code_count)
     spans = enumerate(pairwise([0, *ends]))
     return Groups({code: order[a:b] for code, (a, b) in spans if a < b}, places)
 

@@ -1,0 +1,96 @@
+"""`align`'s tables: the messages that it reads, and the same rows again with their delays."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from phcsyncd.analysis.align.messages import Messages
+from phcsyncd.analysis.align.reading import NAMES, STAMPS, Gatherer
+from phcsyncd.cli import inputs
+from phcsyncd.cli.rereading import Reread
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error
+from phcsyncd.formats.added import DELAYS
+from phcsyncd.formats.codec import CaptureFormat, TableFormat, Wanted
+from phcsyncd.formats.input_file import Dialect, InputFile
+from phcsyncd.formats.records import U64, U64BE
+from phcsyncd.formats.registry import recognise
+from phcsyncd.formats.shapes import OneShape
+from phcsyncd.formats.table import NoSuchColumn
+
+_WANTED = Wanted(
+    STAMPS, True, labels=NAMES, other_names=[f"{name}_ns" for name in STAMPS], addition=DELAYS
+)
+_NEEDED = "align needs the columns from, to, sent and received (or sent_ns and received_ns)"
+_UNLIKE = "make them alike, or leave out --delays"
+
+
+class MessageFiles:
+    """Several files are one table, with their rows numbered on."""
+
+    def __init__(
+        self, paths: Sequence[str], dialect: Dialect, format_name: str | None, is_rewritten: bool
+    ) -> None:
+        self._paths, self._dialect, self._format_name = paths, dialect, format_name
+        self._is_rewritten = is_rewritten
+        self._stack = contextlib.ExitStack()
+        #: Each file that is to be read again, and the number of the row after its last.
+        self._kept: list[tuple[Reread, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def read(self, tally: Tally, counts_time: Callable[[str], bool]) -> Messages:
+        """`counts_time` says whether a name's stamps may be written as times."""
+        inputs.check_paths(self._paths)
+        gatherer, shapes = Gatherer(tally, counts_time), OneShape(_UNLIKE)
+        wanted = _WANTED._replace(is_written=self._is_rewritten, is_read_again=True)
+        for path in self._paths:
+            kept = Reread(path, self._stack) if self._is_rewritten else None
+            with self._open(path, kept, tally) as (file, codec):
+                # What is not even a row has no status to be counted by.
+                for batch in codec.read(file, wanted, lambda why, _: tally.warn("no row", why)):
+                    if kept:
+                        shapes.check(file.name, batch.shape)
+                    gatherer.add(batch)
+            if kept:
+                self._kept.append((kept, len(gatherer)))
+        if not len(gatherer):
+            names = ", ".join(map(inputs.name_of, self._paths))
+            raise Error(f"{names:.200} has no rows; give a table with a row for each message")
+        return gatherer.finish()
+
+    @contextlib.contextmanager
+    def _open(
+        self, path: str, kept: Reread | None, tally: Tally, may_show_progress: bool = True
+    ) -> Iterator[tuple[InputFile, TableFormat]]:
+        tally.prefix = f"{inputs.name_of(path)}: " * (len(self._paths) > 1)
+        with (
+            inputs.naming_the_file(tally),
+            kept.open() if kept else inputs.open_bytes(path) as stored,
+            inputs.as_input(stored, path, self._dialect, may_show_progress) as file,
+        ):
+            try:
+                yield file, self._codec(file)
+            except NoSuchColumn as error:
+                fault = error if file.opening else f"{file.name} is empty"
+                raise Error(f"{fault}; {_NEEDED}") from None
+        tally.prefix = ""
+
+    def _codec(self, file: InputFile) -> TableFormat:
+        codec = recognise(file, self._format_name)
+        if codec in (U64, U64BE):
+            raise Error(
+                f"{file.name} is read as raw stamps, but {_NEEDED}; for binary records give "
+                "--layout, such as from:u2,to:u2,sent:u8,received:u8"
+            )
+        if not isinstance(codec, TableFormat):
+            kind = "capture" if isinstance(codec, CaptureFormat) else codec.name
+            raise Error(
+                f"{file.name} is a {kind}, which has only one host's side; join the senders' and "
+                f"the receivers' stamps in a table, as {_NEEDED}"
+            )
+        return codec

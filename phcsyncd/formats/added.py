@@ -1,0 +1,40 @@
+"""The columns that a table gains when it is written again: some numbers, and then a status."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from phcsyncd.columns import DELAY_WORDS, WORDS
+from phcsyncd.errors import Error
+
+TIME_SUFFIX, BOUND_SUFFIX = "_time_ns", "_bound_ns"
+
+
+@dataclass(frozen=True, eq=False)
+class Addition:
+    """A kind of them."""
+
+    #: The last is the status's.
+    suffixes: tuple[str, ...]
+    words: Mapping[int, str]
+    #: For a table that has them already.
+    cure: str
+    #: What their names begin with. With none, each column of stamps gains its own.
+    stem: str = ""
+
+    def stems(self, stamps: Sequence[str]) -> Sequence[str]:
+        return [self.stem] if self.stem else stamps
+
+    def names(self, stamps: Sequence[str]) -> list[str]:
+        return [stem + suffix for stem in self.stems(stamps) for suffix in self.suffixes]
+
+    def refusal(self, file_name: str, column: str) -> Error:
+        return Error(f"{file_name} already has a column {column!r}; {self.cure}")
+
+
+TIMES = Addition((TIME_SUFFIX, BOUND_SUFFIX, "_status"), WORDS, "convert the original file")
+DELAYS = Addition(
+    ("_ns", "_least_ns", "_most_ns", "_status"),
+    DELAY_WORDS,
+    "--delays adds one of that name, so rename it, or align the original file",
+    "delay",
+)
