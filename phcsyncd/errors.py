@@ -1,6 +1,6 @@
 """The errors that users see. Each message names the cause and the cure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from phcsyncd.status import ADVICE, STATUS_WORDS, Status
@@ -59,6 +59,11 @@ class NoStamp(NoTime):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status, self.time_ns, self._hint)
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = len(names) - most
+    return ", ".join(name[:200] for name in names[:most]) + f" and {more:,} more" * (more > 0)
 
 
 def printable(text: str) -> str:

@@ -24,6 +24,7 @@ _COMMANDS = (
     "convert",
     "stamp",
     "latency",
+    "align",
     "history",
     "record",
     "replay",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from phcsyncd.analysis.figures import KINDS, check_installed, kind_of
 from phcsyncd.cli import show
 from phcsyncd.cli.held import written_ns
 from phcsyncd.convert.converter import Conversion
@@ -83,6 +84,12 @@ def check_paths(paths: Sequence[str]) -> None:
                 raise click.UsageError("standard input can be read only once; give - once")
             show.warn(f"the input {path} is given twice")
         seen.add(real)
+
+
+def check_plot_path(path: str) -> None:
+    if kind_of(path) not in KINDS:
+        raise click.UsageError("--plot must end in .png or .svg")
+    check_installed()
 
 
 @contextlib.contextmanager

@@ -51,6 +51,10 @@ class Tally:
     def warnings(self) -> list[str]:
         return list(self._warnings.values())
 
+    @property
+    def notes(self) -> list[str]:
+        return list(self._notes)
+
     def note(self, *texts: str) -> None:
         for text in (self.prefix + text for text in texts):
             if len(self._notes) < MAX_REASONS and text not in self._notes:

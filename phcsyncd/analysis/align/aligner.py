@@ -13,7 +13,7 @@ from phcsyncd.analysis.align.messages import Messages
 from phcsyncd.analysis.align.progress import Progress
 from phcsyncd.analysis.align.solution import Links, Solution, find_links, solve
 from phcsyncd.convert.tally import Tally
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, listed
 
 
 class Sent(enum.StrEnum):
@@ -101,8 +101,9 @@ def _check_names(names: dict[str, str], clocks: Clocks, reference: str | None) -
         )
     hosts = set(map(clocks.host_of, names.values()))
     if reference is not None and _host_meant(reference, clocks) not in hosts:
-        some = ", ".join(f"{host:.80}" for host in sorted(hosts)[:8]) + ", ..." * (len(hosts) > 8)
-        raise Error(f"--reference {reference!r:.80} is in no message; choose from {some}")
+        raise Error(
+            f"--reference {reference!r:.80} is in no message; choose from {listed(sorted(hosts))}"
+        )
 
 
 def _host_meant(label: str, clocks: Clocks) -> str:
@@ -116,11 +117,19 @@ def _check_sent(links: Links, sent: Sent) -> None:
         raise Error(f"{turned} of {count} links contradict --sent {sent}: {sent.hint}")
 
 
-def _reference(label: str | None, links: Links, clocks: Clocks, mains: dict[str, str]) -> str | None:
+def _reference(
+    label: str | None, links: Links, clocks: Clocks, mains: dict[str, str]
+) -> str | None:
     """A counter. By default it is of the first host, by name, in the largest group."""
-    groups = sorted(links.groups(), key=lambda group: (-len({*map(clocks.host_of, group)}), min(group)))
+    groups = sorted(
+        links.groups(), key=lambda group: (-len({*map(clocks.host_of, group)}), min(group))
+    )
     if label is None:
-        return mains[min(map(clocks.host_of, groups[0]))] if groups else min(mains.values(), default=None)
+        return (
+            mains[min(map(clocks.host_of, groups[0]))]
+            if groups
+            else min(mains.values(), default=None)
+        )
     if clocks.of_host(label):
         return mains.get(label, clocks.of_host(label)[0])
     counter = clocks.counter_for(clocks.named(label))

@@ -53,7 +53,7 @@ class Ceiling:
 
     def at(self, at_s: Floats) -> Floats:
         """Infinite before the first lag and after the last."""
-        chord_ns = np.interp(at_s, self._at_s, self._bent_ns, left=np.inf, right=np.inf)
+        chord_ns: Floats = np.interp(at_s, self._at_s, self._bent_ns, left=np.inf, right=np.inf)
         return chord_ns - self._half_drift * at_s**2
 
     def corners_around(self, at_s: float) -> Ints:

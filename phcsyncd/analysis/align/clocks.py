@@ -2,12 +2,11 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cache
 
 from phcsyncd.analysis.align.pieces import Pieces
 from phcsyncd.analysis.align.recorded import Recorded, as_given, read_recorded
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, listed
 from phcsyncd.history.identity import device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain
@@ -15,7 +14,6 @@ from phcsyncd.places import PHC_SUFFIX
 
 #: HOST/realtime is that host's system clock.
 REALTIME = "realtime"
-_MOST_CHOICES = 8
 
 
 class Kind(enum.StrEnum):
@@ -52,7 +50,7 @@ class Clocks:
             return next(iter(self._free_counters(label)), names[0])
         if len(names) > 1:
             raise Error(
-                f"{label!r:.80} may be {_choices(names)}; in the messages, name the clock that "
+                f"{label!r:.80} may be {listed(names)}; in the messages, name the clock that "
                 "took each stamp as HOST/CLOCK"
             )
         return names[0]
@@ -67,7 +65,7 @@ class Clocks:
         return name in self._hosts
 
     def known(self) -> str:
-        return _choices(sorted(self._hosts)) or "none"
+        return listed(sorted(self._hosts)) or "none"
 
     def host_of(self, name: str) -> str:
         return self._hosts.get(name, name)
@@ -100,8 +98,3 @@ class Clocks:
         ours, theirs = self.recorded(name), self.recorded(other)
         assert ours and theirs
         return ours.realtime.onto(theirs.realtime)
-
-
-def _choices(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_CHOICES
-    return ", ".join(names[:_MOST_CHOICES]) + f" and {more} more" * (more > 0)

@@ -62,7 +62,9 @@ class Counters:
         statuses[flow.rows] = Status.UNALIGNED
         slack_ns = STAMP_NOISE_NS + sum(clock.about.tick_ns for clock in ends if clock)
         stamps_ns = flow.sent.view(np.int64), flow.received.view(np.int64)
-        leg = Leg(sender, receiver, flow.rows, *stamps_ns, np.broadcast_to(slack_ns, len(flow.rows)))
+        leg = Leg(
+            sender, receiver, flow.rows, *stamps_ns, np.broadcast_to(slack_ns, len(flow.rows))
+        )
         if not all(ends):
             return leg.take(np.arange(0))
         is_fit = self._can_be(flow.sent, sender) & self._can_be(flow.received, receiver)
@@ -115,7 +117,7 @@ class Counters:
         return leg
 
     def _paired(self, directions: list[Direction]) -> list[Direction]:
-        """Two hosts may send by one clock and receive by another. Then each keeps to its main one."""
+        """Hosts that send by one clock and receive by another are each put on their main one."""
         host_of, legs = self._clocks.host_of, [d.leg for d in directions if len(d.leg.rows)]
         ways, mains = {leg[:2] for leg in legs}, main_counters(legs, self._clocks)
         host_ways = {(host_of(a), host_of(b)) for a, b in ways}

@@ -70,7 +70,7 @@ def spells(first: Track, second: Track, out: Leg, back: Leg) -> Iterator[Spell]:
 
 
 class Line(NamedTuple):
-    """Roughly the second counter, by the first. Whole nanoseconds are taken off before any float."""
+    """Roughly the second counter, by the first. Its origins are taken off before any float."""
 
     first_ns: int
     second_ns: int

@@ -137,7 +137,7 @@ class Network:
         return step_ns, np.concatenate(spans)
 
     def _ends_ns(self, link: Link) -> Floats:
-        own_ns = _zero_ns(link) + np.array([link.since_s, link.until_s]) * NS_PER_S
+        own_ns: Floats = _zero_ns(link) + np.array([link.since_s, link.until_s]) * NS_PER_S
         return (own_ns - self._starts_ns[link.first]) / self.rates[link.first]
 
     def _estimate(self, readings_ns: Floats) -> tuple[Floats, _Seen]:

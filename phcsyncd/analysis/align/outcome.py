@@ -48,7 +48,8 @@ def aligned_clocks(aligned: Aligned, report: Report, progress: Progress) -> Iter
 
 
 def _aligned(name: str, clock: Recorded, pieces: Pieces, offset_ns: int | None) -> AlignedClock:
-    about, stretches, extents = clock.about, [], []
+    about, extents = clock.about, []
+    stretches: list[Stretch] = []
     for epoch in clock.epochs or _epochs_of(pieces, about.khz):
         its = pieces.take(slice(*np.searchsorted(pieces.start_ns, [epoch.start_ns, epoch.end_ns])))
         stretches += _stretches(epoch, its)

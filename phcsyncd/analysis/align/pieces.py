@@ -81,13 +81,12 @@ class Pieces(NamedTuple):
         ours, theirs = _mirrored(ours.take(is_left)), theirs.take(is_left)
         low_ns, high_ns = low_ns[is_left], high_ns[is_left]
 
-        steepest = np.maximum(theirs.slopes, 1)
         both = Pieces(
             _along(ours, low_ns),
             _along(ours, high_ns),
             _along(theirs, low_ns),
             _along(theirs, high_ns),
-            _ceil(ours.bound_ns * steepest) + theirs.bound_ns + _ROUNDING_NS,
+            _stretched(ours.bound_ns, theirs) + theirs.bound_ns + _ROUNDING_NS,
             np.maximum(ours.statuses, theirs.statuses),
         )
         return both.take(both.end_ns > both.start_ns)
@@ -100,7 +99,9 @@ class Pieces(NamedTuple):
         """It leaves out each value that the map may come to twice, as after a step back."""
         steady = _mirrored(self.steady())
         shadow_starts_ns, shadow_ends_ns = _shadows(self)
-        edges_ns = np.concatenate([steady.start_ns, shadow_starts_ns, steady.end_ns, shadow_ends_ns])
+        edges_ns = np.concatenate(
+            [steady.start_ns, shadow_starts_ns, steady.end_ns, shadow_ends_ns]
+        )
         order = np.argsort(edges_ns, kind="stable")
         # Sweep along. Where just one piece is open, the sum of the open ones' numbers is its own.
         numbers = np.append(np.arange(len(steady.start_ns)), np.full(len(shadow_starts_ns), -1))
@@ -109,7 +110,7 @@ class Pieces(NamedTuple):
         starts_ns, ends_ns = edges_ns[order][:-1], edges_ns[order][1:]
         is_sole = (open_counts == 1) & (owners >= 0) & (starts_ns < ends_ns)
         its, starts_ns, ends_ns = steady.take(owners[is_sole]), starts_ns[is_sole], ends_ns[is_sole]
-        bound_ns = _ceil(its.bound_ns * np.maximum(its.slopes, 1)) + _ROUNDING_NS
+        bound_ns = _stretched(its.bound_ns, its) + _ROUNDING_NS
         values_ns = _along(its, starts_ns), _along(its, ends_ns)
         return Pieces(starts_ns, ends_ns, *values_ns, bound_ns, its.statuses)
 
@@ -139,8 +140,8 @@ def _mirrored(p: Pieces) -> Pieces:
     return Pieces(p.first_ns, p.last_ns, p.start_ns, p.end_ns, p.bound_ns, p.statuses)
 
 
-def _ceil(ns: Floats) -> Ints:
-    return np.ceil(ns).astype(np.int64)
+def _stretched(bound_ns: Ints, by: Pieces) -> Ints:
+    return np.ceil(np.maximum(by.slopes, 1) * bound_ns).astype(np.int64)
 
 
 def _steps_around(pieces: Pieces) -> tuple[Ints, Ints]:

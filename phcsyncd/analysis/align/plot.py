@@ -55,7 +55,9 @@ def _draw_offsets(axes: Any, aligned: Aligned, report: Report, is_dated: bool) -
         some = np.argsort(offsets.at_ns)[:: len(offsets.at_ns) // _POINTS + 1]
         at_ns, offset_ns, least_ns, most_ns = (column[some] for column in offsets)
         base_ns = np.zeros_like(offset_ns) if is_dated else _line(at_ns, offset_ns)
-        at, *curves = _broken(at_ns, is_dated, *(ns - base_ns for ns in (offset_ns, least_ns, most_ns)))
+        at, *curves = _broken(
+            at_ns, is_dated, *(ns - base_ns for ns in (offset_ns, least_ns, most_ns))
+        )
         [line] = axes.plot(at, curves[0], linewidth=1, label=f" {printable(name):.40}")
         axes.fill_between(at, *curves[1:], color=line.get_color(), alpha=0.15, linewidth=0)
     what = "offset" if is_dated else "offset less a straight line"

@@ -53,6 +53,12 @@ class Report(NamedTuple):
     #: How many rows have each status.
     rows: dict[str, int]
 
+    @property
+    def is_whole(self) -> bool:
+        """The first and the last few messages never have a delay, so they are no fault."""
+        has_reason = any(c.reason for c in self.clocks) or any(d.reason for d in self.directions)
+        return not has_reason and self.rows.keys() <= {"settled", "assumed", "unaligned"}
+
     def most_queued(self) -> list[DirectionReport]:
         tails_ns = [(d.queueing_ns["p99"], d) for d in self.directions if d.queueing_ns]
         return [direction for _, direction in sorted(tails_ns, key=lambda pair: -pair[0])]

@@ -1,0 +1,77 @@
+"""`align`, once its options are checked: its stages, its outputs and its exit status."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO, TypeVar
+
+from phcsyncd.alignment import file as alignment_file
+from phcsyncd.analysis.align import outcome
+from phcsyncd.analysis.align.aligner import Sent, align
+from phcsyncd.analysis.align.clocks import Clocks, Kind
+from phcsyncd.analysis.align.plot import plot
+from phcsyncd.analysis.align.report import no_delays, survey
+from phcsyncd.analysis.figures import kind_of
+from phcsyncd.cli import align_report, history_options, show
+from phcsyncd.cli.align import Given
+from phcsyncd.cli.align_files import MessageFiles
+from phcsyncd.cli.options import NO_TIME_GIVEN
+from phcsyncd.cli.output import open_output
+from phcsyncd.convert.tally import Tally
+from phcsyncd.formats.input_file import Dialect
+from phcsyncd.history.paths import bare_paths
+from phcsyncd.history.runs import History
+
+_T = TypeVar("_T")
+
+
+def run(given: Given) -> int:
+    """Return the exit status."""
+    tally, complain, kind = Tally(), history_options.warn_once(), Kind(given.stamps_are)
+    history = History(given.history_paths, complain) if given.history_paths else None
+    clocks = Clocks(
+        kind, history, history_options.span_of(given.since_ns, given.until_ns), complain
+    )
+    dialect = Dialect(given.delimiter, given.header_line, given.layout)
+    with contextlib.ExitStack() as stack:
+
+        def opened(path: str | None, flag: str) -> BinaryIO | None:
+            read = [*given.paths, *bare_paths(given.history_paths)]
+            return stack.enter_context(open_output(path, read, flag)) if path else None
+
+        # Before the long work, which a slip in a path would waste.
+        out, delays_out = (
+            opened(given.output_path, "--output"),
+            opened(given.delays_path, "--delays"),
+        )
+        plot_out = opened(given.plot_path, "--plot")
+        files = stack.enter_context(MessageFiles(given.paths, dialect, None, bool(delays_out)))
+        messages = files.read(tally, clocks.counts_time)
+        aligned = align(messages, clocks, Sent(given.sent or ""), given.reference, tally, _progress)
+        delays = no_delays(messages.statuses) if delays_out else None
+        report = survey(aligned, messages.statuses, delays, _progress)
+        if out:
+            contents = outcome.aligned_clocks(aligned, report, _progress)
+            alignment_file.write(out, outcome.heading_of(aligned), contents)
+        if delays_out and delays:
+            files.write_delays(delays_out, given.delays_path or "", delays)
+        if plot_out:
+            plot(aligned, report, plot_out, kind_of(given.plot_path or ""))
+    warnings = [*tally.notes, *tally.warnings, *align_report.warnings(report, kind)]
+    if given.as_json:
+        show.print_json(align_report.as_json(report, aligned, warnings))
+    else:
+        with contextlib.redirect_stdout(sys.stderr if given.delays_path == "-" else sys.stdout):
+            align_report.print_report(report, aligned)
+    for line in warnings:
+        show.warn(line)
+    return 0 if report.is_whole else NO_TIME_GIVEN
+
+
+def _progress(items: Sequence[_T], what: str, /) -> Iterable[_T]:
+    if not sys.stderr.isatty():
+        return items
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, what, console=Console(stderr=True), transient=True)
