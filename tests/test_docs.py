@@ -95,4 +95,4 @@ def test_every_public_name_and_command_is_described():
         if f"`{name}" not in readers or not getattr(phcsyncd, name)
     ] == []
     names = re.findall(r"(?m)^  ([a-z-]+)  ", cli("--help").stdout.split("Commands:")[1])
-    assert len(names) == 12 and [name for name in names if f"| `{name}" not in commands] == []
+    assert len(names) == 13 and [name for name in names if f"| `{name}" not in commands] == []
