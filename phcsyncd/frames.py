@@ -123,23 +123,27 @@ def over(values: Any, kind: Any, validity: Any = None) -> Any:
     return pa.Array.from_buffers(kind, len(values), [validity, pa.py_buffer(values)])
 
 
-def arrow_columns(answers: Answers, words: Mapping[int, str] = STATUS_WORDS) -> dict[str, Any]:
+def arrow_columns(answers: Answers) -> dict[str, Any]:
     """With a null wherever there is no time."""
     pa, statuses = pyarrow(), answers.status.tobytes()
     has_time = statuses.translate(_HAS_TIME)
     validity = over(has_time, pa.uint8()).cast(pa.bool_()).buffers()[1] if 0 in has_time else None
-    ends = array("i", [0])
+    return {
+        "time_ns": over(answers.time_ns, pa.int64(), validity),
+        "bound_ns": over(answers.bound_ns, pa.int64(), validity),
+        "status": arrow_words(statuses, STATUS_WORDS),
+        "epoch": over(answers.epoch, pa.uint32(), validity),
+    }
+
+
+def arrow_words(statuses: bytes, words: Mapping[int, str]) -> Any:
+    pa, ends = pyarrow(), array("i", [0])
     for word in words.values():
         ends.append(ends[-1] + len(word))
     spellings = pa.py_buffer("".join(words.values()).encode())
     dictionary = pa.StringArray.from_buffers(len(words), pa.py_buffer(ends), spellings)
     codes = over(statuses.translate(_codes(words)), pa.int8())
-    return {
-        "time_ns": over(answers.time_ns, pa.int64(), validity),
-        "bound_ns": over(answers.bound_ns, pa.int64(), validity),
-        "status": pa.DictionaryArray.from_arrays(codes, dictionary, safe=False),
-        "epoch": over(answers.epoch, pa.uint32(), validity),
-    }
+    return pa.DictionaryArray.from_arrays(codes, dictionary, safe=False)
 
 
 def _codes(words: Iterable[int]) -> bytes:

@@ -13,9 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import BLANK, DOTTED, INVALID
-from phcsyncd.formats.csv_plain import with_answers
+from phcsyncd.formats.added import DELAYS, TIMES, Added
+from phcsyncd.formats.csv_plain import with_added
 from phcsyncd.native import bulk
 from phcsyncd.stamps import Dotted, parse_stamp_or_time
 from tests.copies import Copy
@@ -68,15 +69,17 @@ def test_a_cell_is_the_stamp_that_python_reads_or_is_left_to_python(cell, form):
         )
 
 
-@given(st.lists(st.tuples(INT64 | st.integers(-5, 2 * 10**8), INT64 | st.just(0)), max_size=6))
-def test_answers_are_spelt_as_python_spells_them(answers):
-    times = Times(len(answers))
-    for row, (time_ns, bound_ns) in enumerate(answers):
-        times.time_ns[row], times.bound_ns[row] = time_ns, bound_ns
-        times.status[row] = 8 if time_ns == NO_TIME else 1
-    got = with_answers(b"a\n" * len(times), array("I", range(1, 2 * len(times), 2)), [times], ";")
-    lines = ["a;;;out_of_range" if t == NO_TIME else f"a;{t};{b};settled" for t, b in answers]
-    assert got.decode().splitlines() == lines
+NUMBERS = INT64 | st.integers(-5, 2 * 10**8) | st.sampled_from([0, 1, 10**8, NO_TIME])
+
+
+@given(st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), max_size=6), st.sampled_from([TIMES, DELAYS]))
+def test_answers_are_spelt_as_python_spells_them(rows, addition):
+    rows = [row[: len(addition.suffixes) - 1] for row in rows]
+    numbers = [array("q", column) for column in zip(*rows, strict=True)]
+    added, cuts = Added(numbers, bytes([8]) * len(rows)), array("I", range(1, 2 * len(rows), 2))
+    got = with_added(b"a\n" * len(rows), cuts, addition, [added], ";")
+    cells = [";".join("" if NO_TIME in (n, row[0]) else str(n) for n in row) for row in rows]
+    assert got.decode().splitlines() == [f"a;{each};out_of_range" for each in cells]
 
 
 @given(st.lists(INT64 | st.integers(-2, 2)), st.sampled_from("qQ"))
@@ -122,10 +125,9 @@ def work_text(rng):
         bulk.read_stamps(data, exactly(bytes(spans)))
         bulk.read_texts(data, spans, "surrogateescape")
     cuts = bulk.view(found[0], "I") if found else wild
-    times = Times(len(cuts))
-    for column in (times.time_ns, times.bound_ns, times.status):
-        column.cast("B")[:] = rng.randbytes(column.nbytes)
-    with_answers(data, cuts, [times] * rng.randint(1, 3), rng.choice(", "), "," * rng.randrange(3))
+    numbers = [rng.randbytes(8 * len(cuts)) for _ in range(rng.randint(1, 3))]
+    added = [Added(numbers, rng.randbytes(len(cuts)))] * rng.randint(1, 3)
+    with_added(data, cuts, DELAYS, added, rng.choice(", "), "," * rng.randrange(3))
 
 
 def work_packets(rng):

@@ -64,7 +64,7 @@ from phcsyncd.formats.table import parse_cells
 def read(file, wanted, reject):
     for text in file.texts():
         column = parse_cells(text.split(), lambda row: f"word {row + 1}")
-        yield Batch([column], lambda answers: file.encode(" ".join(map(str, answers[0].time_ns))))
+        yield Batch([column], lambda added: file.encode(" ".join(map(str, added[0].numbers[0]))))
 
 
 WORDS = TableFormat("words", lambda file: file.suffix == ".words", read, is_text=True)

@@ -1,22 +1,27 @@
 """`align`'s tables: the messages that it reads, and the same rows again with their delays."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Self
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import BinaryIO, Self
 
-from phcsyncd.analysis.align.messages import Messages
+from phcsyncd.analysis.align.messages import Delays, Messages
 from phcsyncd.analysis.align.reading import NAMES, STAMPS, Gatherer
 from phcsyncd.cli import inputs
 from phcsyncd.cli.rereading import Reread
+from phcsyncd.cli.writing import choose_writer, write_pieces
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import DELAYS
+from phcsyncd.formats.added import DELAYS, Added
 from phcsyncd.formats.codec import CaptureFormat, TableFormat, Wanted
+from phcsyncd.formats.compression import Name
 from phcsyncd.formats.input_file import Dialect, InputFile
 from phcsyncd.formats.records import U64, U64BE
 from phcsyncd.formats.registry import recognise
+from phcsyncd.formats.rewriting import Extended, rewrite
 from phcsyncd.formats.shapes import OneShape
 from phcsyncd.formats.table import NoSuchColumn
+from phcsyncd.native import bulk
 
 _WANTED = Wanted(
     STAMPS, True, labels=NAMES, other_names=[f"{name}_ns" for name in STAMPS], addition=DELAYS
@@ -63,6 +68,32 @@ class MessageFiles:
             raise Error(f"{names:.200} has no rows; give a table with a row for each message")
         return gatherer.finish()
 
+    def write_delays(self, out: BinaryIO, output_path: str, delays: Delays) -> None:
+        """After `read`. The path chooses the format and the compression."""
+        name, is_to_stdout = Name.of(output_path), output_path == "-"
+        with self._open(self._paths[0], self._kept[0][0], Tally(), False) as (file, codec):
+            writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays")
+        wanted = _WANTED._replace(is_rendered=not writer)
+        is_to_terminal = is_to_stdout and sys.stdout.isatty()
+        with contextlib.closing(self._extended(wanted, delays, not is_to_terminal)) as batches:
+            write_pieces(rewrite(batches, DELAYS, writer), out, name, is_piped=False)
+
+    def _extended(
+        self, wanted: Wanted, delays: Delays, may_show_progress: bool
+    ) -> Generator[Extended, None, None]:
+        shapes, end = OneShape(_UNLIKE), 0
+        for path, (kept, last_end) in zip(self._paths, self._kept, strict=True):
+            with self._open(path, kept, Tally(), may_show_progress) as (file, codec):
+                for batch in codec.read(file, wanted, lambda why, count: None):
+                    kept.check()  # before each batch, as what went down a pipe can't be taken back
+                    shapes.check(file.name, batch.shape)
+                    start, end = end, end + batch.length
+                    if end > last_end:
+                        break
+                    yield Extended(file, codec, batch, [_added(delays, slice(start, end))])
+            if end != last_end:
+                raise kept.changed()
+
     @contextlib.contextmanager
     def _open(
         self, path: str, kept: Reread | None, tally: Tally, may_show_progress: bool = True
@@ -94,3 +125,9 @@ class MessageFiles:
                 f"the receivers' stamps in a table, as {_NEEDED}"
             )
         return codec
+
+
+def _added(delays: Delays, rows: slice) -> Added:
+    columns = delays.delay_ns, delays.least_ns, delays.most_ns
+    numbers = [bulk.view(column[rows].tobytes(), "q") for column in columns]
+    return Added(numbers, memoryview(delays.statuses[rows].tobytes()))

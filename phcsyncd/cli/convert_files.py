@@ -3,9 +3,9 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import click
 
@@ -14,18 +14,19 @@ from phcsyncd.cli.held import once_sure
 from phcsyncd.cli.inputs import Inputs, naming_the_file
 from phcsyncd.cli.options import FAILED, NO_TIME_GIVEN
 from phcsyncd.cli.output import open_output
+from phcsyncd.cli.writing import choose_writer, write_pieces
 from phcsyncd.clock.store import Store
 from phcsyncd.convert.captures import CaptureClocks, Patch, convert_capture
 from phcsyncd.convert.clocks import OpenStore, store_for
 from phcsyncd.convert.converter import Conversion
-from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, convert_tables, writer_for
+from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, convert_tables
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
-from phcsyncd.formats.codec import CaptureFormat, Format, IntervalFormat, Piece, TableFormat
-from phcsyncd.formats.compression import Name, compressing
+from phcsyncd.formats.codec import CaptureFormat, Format, IntervalFormat, TableFormat
+from phcsyncd.formats.compression import Name
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.records import RAW_SUFFIXES
-from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
+from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, loosely
 
 _JOINED = "{} is a capture, which can't share an output; give a folder as --output"
@@ -145,10 +146,12 @@ class Job(NamedTuple):
                 clocks = self.clocks.for_capture()
                 pieces = convert_capture(file, codec, clocks, how, tally, name.suffix, patches)
             else:
-                writer = _writer(_as_table(first), name.suffix, is_to_stdout)
+                writer = choose_writer(
+                    file, _as_table(first).codec, name.suffix, is_to_stdout, "--output"
+                )
                 tables = map(_as_table, chain([first], opened))
                 pieces = convert_tables(tables, self.clocks.for_table(), writer, tally)
-            _write(once_sure(pieces, tally) if is_piped else pieces, out, name, is_piped)
+            write_pieces(once_sure(pieces, tally) if is_piped else pieces, out, name, is_piped)
             for patch in patches or ():
                 out.seek(patch.offset)
                 out.write(patch.data)
@@ -174,17 +177,6 @@ def _as_table(opened: _Opened) -> Table:
     )
 
 
-def _writer(table: Table, suffix: str, is_to_stdout: bool) -> str:
-    if suffix in CAPTURE_SUFFIXES and suffix != table.file.suffix:
-        raise Error(f"{table.file.name} is a table, and can't be a capture; give --output FILE.csv")
-    writer = ".csv" if is_to_stdout and table.codec.written_as else writer_for(table, suffix)
-    is_binary = writer not in ("", ".csv", suffix)
-    if suffix not in ("", table.file.suffix) and (is_binary or suffix in FOREIGN_SUFFIXES):
-        kind = writer[1:] or table.codec.name
-        show.warn(f"the output is {kind}, as {suffix} is none of {', '.join(WRITERS)}")
-    return writer
-
-
 def _check_capture(file: InputFile, suffix: str, input_count: int, is_to_terminal: bool) -> None:
     if input_count > 1:
         raise Error(_JOINED.format(file.name))
@@ -197,13 +189,3 @@ def _check_capture(file: InputFile, suffix: str, input_count: int, is_to_termina
         )
     if suffix == ".pcap" and file.suffix == ".pcapng":
         show.warn("pcapng stays pcapng, whatever its name; `editcap -F nsecpcap` makes it pcap")
-
-
-def _write(pieces: Iterable[Piece], out: BinaryIO, name: Name, is_piped: bool) -> None:
-    with contextlib.ExitStack() as stack:
-        if name.compression:
-            out = stack.enter_context(compressing(name.compression, out))
-        for piece in pieces:
-            out.write(piece)
-            if is_piped and not name.compression:
-                out.flush()

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from phcsyncd.answers import Times
 from phcsyncd.columns import DELAY_WORDS, WORDS
 from phcsyncd.errors import Error
 
@@ -20,6 +22,8 @@ class Addition:
     cure: str
     #: What their names begin with. With none, each column of stamps gains its own.
     stem: str = ""
+    #: So many of its numbers, from the first, are too long for many readers of JSON.
+    long_numbers: int = 0
 
     def stems(self, stamps: Sequence[str]) -> Sequence[str]:
         return [self.stem] if self.stem else stamps
@@ -31,10 +35,25 @@ class Addition:
         return Error(f"{file_name} already has a column {column!r}; {self.cure}")
 
 
-TIMES = Addition((TIME_SUFFIX, BOUND_SUFFIX, "_status"), WORDS, "convert the original file")
+TIMES = Addition(
+    (TIME_SUFFIX, BOUND_SUFFIX, "_status"), WORDS, "convert the original file", long_numbers=1
+)
 DELAYS = Addition(
     ("_ns", "_least_ns", "_most_ns", "_status"),
     DELAY_WORDS,
     "--delays adds one of that name, so rename it, or align the original file",
     "delay",
 )
+
+
+class Added(NamedTuple):
+    """One stem's cells in some rows."""
+
+    #: Of int64. A cell is blank if it, or its row's first, is NO_TIME.
+    numbers: Sequence[memoryview]
+    #: Keys of Addition.words.
+    status: memoryview
+
+    @classmethod
+    def of(cls, times: Times) -> "Added":
+        return cls((times.time_ns, times.bound_ns), times.status)

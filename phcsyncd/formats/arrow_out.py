@@ -1,16 +1,17 @@
 """Writes a table of any format as Parquet, or as Arrow's IPC file or stream, through pyarrow."""
 
 import io
+from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from phcsyncd import frames
-from phcsyncd.columns import WORDS
+from phcsyncd.answers import NO_TIME
 from phcsyncd.errors import Error
 from phcsyncd.formats.added import TIME_SUFFIX
 from phcsyncd.formats.codec import Piece
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
-from phcsyncd.formats.table import SUFFIXES
+from phcsyncd.native import bulk
 
 #: A row group ends at the first of these.
 _GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25
@@ -62,7 +63,7 @@ def _write(
         if isinstance(error, MemoryError):
             raise
         raise Error(
-            f"a column can't be written in this format; give --output FILE.arrows: {error!s:.200}"
+            f"a column can't be written in this format; name the output FILE.arrows: {error!s:.200}"
         ) from None
 
 
@@ -92,7 +93,7 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
         given = pa.schema([(field.name, _array(field).type) for field in first.fields])
         unsure = [field.name for field in first.fields if field.numbers is None]
     else:
-        given, unsure = first.record_batch.schema, list(first.answers)
+        given, unsure = first.record_batch.schema, list(first.stamps)
     fields = [
         field.with_type(_roomy(field.type, has_fixed_dictionaries)).with_nullable(True)
         for field in given
@@ -128,10 +129,22 @@ def _cast(column: Any, kind: Any) -> Any:
 
 def _added(rows: Rows) -> dict[str, Any]:
     added: dict[str, Any] = {}
-    for name, times in rows.answers.items():
-        columns = frames.arrow_columns(times, WORDS)
-        added |= {name + suffix: columns[suffix[1:]] for suffix in SUFFIXES}
+    for stem, (numbers, status) in rows.added.items():
+        columns = [_with_nulls(each, numbers[0]) for each in numbers]
+        columns.append(frames.arrow_words(status.tobytes(), rows.addition.words))
+        added.update(zip(rows.addition.names([stem]), columns, strict=True))
     return added
+
+
+def _with_nulls(numbers: memoryview, firsts: memoryview) -> Any:
+    pa = frames.pyarrow()
+    if all(bulk.outline(each, NO_TIME).present == len(each) for each in (numbers, firsts)):
+        return frames.over(numbers, pa.int64())
+    compute, blank = frames.pyarrow(".compute"), frames.over(array("q", [NO_TIME]), pa.int64())[0]
+    are_given = (
+        compute.not_equal(frames.over(each, pa.int64()), blank) for each in (numbers, firsts)
+    )
+    return frames.over(numbers, pa.int64(), compute.and_(*are_given).buffers()[1])
 
 
 def _array(field: Field) -> Any:

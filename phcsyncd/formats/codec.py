@@ -4,9 +4,8 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
-from phcsyncd.answers import Times
 from phcsyncd.columns import Column
-from phcsyncd.formats.added import TIMES, Addition
+from phcsyncd.formats.added import TIMES, Added, Addition
 from phcsyncd.formats.fields import Field
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
@@ -55,8 +54,9 @@ class Batch(NamedTuple):
 
     #: One for each column asked for, but none twice.
     columns: Sequence[Column]
-    #: Takes each column's answers, and returns the rows as they came, with them added.
-    render: Callable[[Sequence[Times]], Piece] | None = None
+    #: Takes the cells of each of the Addition's stems, and
+    #: returns the rows as they came, with them added.
+    render: Callable[[Sequence[Added]], Piece] | None = None
     #: The cells of each of Wanted.labels, which may be Coded.
     labels: Sequence[Sequence[str]] = ()
     #: Every column, to be written in another format.
@@ -67,6 +67,10 @@ class Batch(NamedTuple):
     is_head: bool = False
     #: The last batch of the head has it.
     shape: Shape | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.columns[0].values) if self.columns else 0
 
 
 class Wanted(NamedTuple):

@@ -1,16 +1,15 @@
 """Delimited text by way of C: the cells of regular rows, and the answers added to any row."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 
-from phcsyncd.answers import Times
-from phcsyncd.columns import BLANK, INVALID, WORDS, Column, rows_with
+from phcsyncd.columns import BLANK, INVALID, Column, rows_with
+from phcsyncd.formats.added import Added, Addition
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.table import parse_cells
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
-from phcsyncd.status import Status
 
 #: So many columns are searched for a number, which shows a row with no stamp to be data.
 _TELLING_COLUMNS = 16
@@ -78,19 +77,26 @@ def blank_cell(delimiter: str) -> str:
     return ' ""' if delimiter == " " else delimiter
 
 
-def with_answers(
-    data: bytes, cuts: Integers, answers: Iterable[Times], delimiter: str, padding: str = ""
+def with_added(
+    data: bytes,
+    cuts: Integers,
+    addition: Addition,
+    added: Collection[Added],
+    delimiter: str,
+    padding: str = "",
 ) -> bytearray:
     """Each cut is where a row's new cells go, after the padding."""
-    columns: Sequence[Sequence[memoryview]] = [(t.time_ns, t.bound_ns, t.status) for t in answers]
-    time_ns, bound_ns, status = map(b"".join, zip(*columns, strict=True))
-    marks = padding.encode(), delimiter.encode(), _endings(delimiter)
-    return bulk.insert_answers(data, cuts, *marks, time_ns, bound_ns, status)
+    numbers = b"".join(column for each in added for column in each.numbers)
+    status = b"".join(each.status for each in added)
+    marks = padding.encode(), delimiter.encode(), _piece(blank_cell(delimiter))
+    return bulk.insert_answers(data, cuts, *marks, _endings(addition, delimiter), numbers, status)
 
 
 @cache
-def _endings(delimiter: str) -> bytes:
-    """For each status, what follows a row's bound, or with no time its own cells."""
-    blanks = blank_cell(delimiter) * 2
-    texts = (f"{blanks * (n > Status.STEPPED)}{delimiter}{WORDS.get(n, '')}" for n in range(256))
-    return b"".join(t.encode().ljust(bulk.PIECE_BYTES - 1) + bytes([len(t)]) for t in texts)
+def _endings(addition: Addition, delimiter: str) -> bytes:
+    """Each status's cell."""
+    return b"".join(_piece(delimiter + addition.words.get(n, "")) for n in range(256))
+
+
+def _piece(text: str) -> bytes:
+    return text.encode().ljust(bulk.PIECE_BYTES - 1) + bytes([len(text)])

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain
 
-from phcsyncd.answers import Times
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
+from phcsyncd.formats.added import Added
 from phcsyncd.formats.codec import Batch, Piece, Reject, Shape, TableFormat, Wanted
 from phcsyncd.formats.csv_doubts import MAX_QUOTED_LENGTH, Judge
 from phcsyncd.formats.csv_layout import HEADER_LINES, Layout, find_layout, is_certain, sample_rows
-from phcsyncd.formats.csv_plain import PlainRows, blank_cell, with_answers
+from phcsyncd.formats.csv_plain import PlainRows, blank_cell, with_added
 from phcsyncd.formats.csv_records import (
     NUMBER,
     SPACE,
@@ -124,9 +124,9 @@ class _Rows:
                 return None
         self._line_number += len(rows.ends)
 
-        def render(answers: Sequence[Times]) -> Piece:
+        def render(added: Sequence[Added]) -> Piece:
             cuts = rows.cell_ends(min(width, named_width) - 1)
-            return self._render(rows.data, cuts, answers, delimiter * (named_width - width))
+            return self._render(rows.data, cuts, added, delimiter * (named_width - width))
 
         return self._batch(columns, render, rows.texts)
 
@@ -165,11 +165,11 @@ class _Rows:
                 records.append(row)
         self._line_number += done
 
-        def render(answers: Sequence[Times]) -> Piece:
+        def render(added: Sequence[Added]) -> Piece:
             texts = map(str.__add__, map("".join, gaps), [*rows, ""])
             pieces = list(map(self._file.narrow, texts))
             cuts = array("I", accumulate(map(len, pieces[:-1])))
-            return self._render(b"".join(pieces), cuts, answers)
+            return self._render(b"".join(pieces), cuts, added)
 
         def cells_of(i: int) -> list[str]:
             end = None if i == width - 1 else i + 1  # the last column takes any surplus
@@ -202,7 +202,7 @@ class _Rows:
     def _batch(
         self,
         columns: list[Column],
-        render: Callable[[Sequence[Times]], Piece],
+        render: Callable[[Sequence[Added]], Piece],
         cells_of: Callable[[int], list[str]],
     ) -> Batch:
         self._last_stamps = [
@@ -222,10 +222,10 @@ class _Rows:
         return [Field(name, kinds.get(i, Kind.UNKNOWN), partial(texts, i)) for i, name in names]
 
     def _render(
-        self, data: bytes, cuts: Integers, answers: Sequence[Times], padding: str = ""
+        self, data: bytes, cuts: Integers, added: Sequence[Added], padding: str = ""
     ) -> Piece:
         file = self._file
-        rows = with_answers(data, cuts, answers, self._layout.delimiter, padding)
+        rows = with_added(data, cuts, self._wanted.addition, added, self._layout.delimiter, padding)
         return file.encode(file.decode(rows)) if file.encoding.is_wide else rows
 
 

@@ -10,8 +10,9 @@ from functools import partial
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from phcsyncd.answers import Times
 from phcsyncd.errors import Error
+from phcsyncd.formats.added import Added, Addition
+from phcsyncd.native import bulk
 
 #: Each key of JSON becomes a column, and a null in every row that lacks it.
 MAX_FIELDS = 4096
@@ -44,14 +45,17 @@ class Rows(NamedTuple):
     """What a writer takes. The first may have no rows, and is never left out."""
 
     fields: Sequence[Field]
-    #: By the name of the column converted.
-    answers: Mapping[str, Times]
+    addition: Addition
+    #: By their stems.
+    added: Mapping[str, Added]
+    #: The names of the columns of stamps.
+    stamps: Sequence[str] = ()
     #: The fields again, if they came as a pyarrow.RecordBatch.
     record_batch: Any = None
 
     @property
     def length(self) -> int:
-        return len(next(iter(self.answers.values())))
+        return len(next(iter(self.added.values())).status)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -126,8 +130,8 @@ def settled(batches: Iterator[Rows]) -> Iterator[Rows]:
         kinds = _set_aside(chain([first], batches), spool)
         spool.seek(0)
         while size := int.from_bytes(spool.read(8), "little"):
-            texts, answers = marshal.loads(spool.read(size))
-            yield _taken_back(texts, answers, kinds)
+            texts, added = marshal.loads(spool.read(size))
+            yield _taken_back(texts, first.addition, added, kinds)
 
 
 def _set_aside(batches: Iterator[Rows], spool: IO[bytes]) -> dict[str, Kind]:
@@ -141,8 +145,8 @@ def _set_aside(batches: Iterator[Rows], spool: IO[bytes]) -> dict[str, Kind]:
                 filled.add(name)
         if len(kinds) > MAX_FIELDS:
             raise Error(f"the table has over {MAX_FIELDS} columns; keep it in its own format")
-        answers = {n: (t.time_ns, t.bound_ns, t.status) for n, t in rows.answers.items()}
-        _write(spool, marshal.dumps((texts, answers)))
+        added = {stem: (list(each.numbers), each.status) for stem, each in rows.added.items()}
+        _write(spool, marshal.dumps((texts, added)))
     return {name: fit[0] if fit and name in filled else Kind.TEXT for name, fit in kinds.items()}
 
 
@@ -158,16 +162,19 @@ def _write(spool: IO[bytes], data: bytes) -> None:
 
 
 def _taken_back(
-    texts: dict[str, Texts], columns: dict[str, tuple[bytes, ...]], kinds: dict[str, Kind]
+    texts: dict[str, Texts],
+    addition: Addition,
+    columns: dict[str, tuple[list[bytes], bytes]],
+    kinds: dict[str, Kind],
 ) -> Rows:
-    answers, length = {}, 0
-    for name, (time_ns, bound_ns, status) in columns.items():
-        times = answers[name] = Times(length := len(status))
-        times.time_ns.cast("B")[:], times.bound_ns.cast("B")[:] = time_ns, bound_ns
-        times.status[:] = status
-    nulls = [None] * length
+    added = {
+        stem: Added([bulk.view(each, "q") for each in numbers], memoryview(status))
+        for stem, (numbers, status) in columns.items()
+    }
+    rows = Rows([], addition, added)
+    nulls = [None] * rows.length
     fields = [Field(n, kind, partial(_as, kind, texts.get(n, nulls))) for n, kind in kinds.items()]
-    return Rows(fields, answers)
+    return rows._replace(fields=fields)
 
 
 def _as(kind: Kind, texts: Texts) -> Texts:

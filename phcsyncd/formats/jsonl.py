@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
-from phcsyncd.answers import NO_TIME, Times
-from phcsyncd.columns import WORDS, Column
+from phcsyncd.answers import NO_TIME
+from phcsyncd.columns import Column
 from phcsyncd.errors import Error
+from phcsyncd.formats.added import Added, Addition
 from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
 from phcsyncd.formats.fields import Field, Kind
 from phcsyncd.formats.input_file import BOM, InputFile, split_lines
 from phcsyncd.formats.json_cells import flattened
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
-    SUFFIXES,
     Doubt,
     NoSuchColumn,
     as_named,
@@ -99,9 +99,9 @@ class _Lines:
                 reason = f"line {first_number + i} is not a JSON object, and was left {fate}"
                 self._reject(reason, len(cells))
 
-        def render(answers: Sequence[Times]) -> bytes:
-            for name, times in zip(self._wanted, answers, strict=True):
-                for i, members in zip(places, members_of(name, times), strict=True):
+        def render(added: Sequence[Added]) -> bytes:
+            for stem, each in zip(self._addition.stems(self._wanted), added, strict=True):
+                for i, members in zip(places, members_of(self._addition, stem, each), strict=True):
                     lines[i] = _extend(lines[i], members)
             return self._file.encode("".join(lines))
 
@@ -163,16 +163,25 @@ def _parse(line: str) -> dict[str, Any] | None:
     return entry if isinstance(entry, dict) else None
 
 
-def members_of(name: str, times: Times) -> list[str]:
-    """The time is a string, as on the socket: many JSON readers would round the number."""
-    time_key, bound_key, status_key = (json.dumps(name + suffix) for suffix in SUFFIXES)
-    return [
-        f'{time_key}:"{time_ns}",{bound_key}:{bound_ns},{status_key}:"{WORDS[status]}"'
-        if time_ns != NO_TIME
-        else f'{time_key}:null,{bound_key}:null,{status_key}:"{WORDS[status]}"'
-        for time_ns, bound_ns, status in zip(
-            times.time_ns, times.bound_ns, times.status, strict=True
+def members_of(addition: Addition, stem: str, added: Added) -> list[str]:
+    """A time is a string, as on the socket: many JSON readers would round the number."""
+    *keys, status_key = (
+        json.dumps(stem + suffix).replace("%", "%%") for suffix in addition.suffixes
+    )
+    forms = ['"%d"' if i < addition.long_numbers else "%d" for i in range(len(keys))]
+
+    def template(blanks: Iterable[bool]) -> str:
+        cells = (
+            "null%.0s" if is_blank else form for is_blank, form in zip(blanks, forms, strict=True)
         )
+        return ",".join([*map("{}:{}".format, keys, cells), f'{status_key}:"%s"'])
+
+    whole, with_blanks = template([False] * len(keys)), cache(template)
+    rows = zip(*added.numbers, map(addition.words.__getitem__, added.status), strict=True)
+    return [
+        (with_blanks(tuple(NO_TIME in (row[0], n) for n in row[:-1])) if NO_TIME in row else whole)
+        % row
+        for row in rows
     ]
 
 

@@ -12,10 +12,9 @@ from phcsyncd.formats.codec import Wanted
 from phcsyncd.formats.input_file import BOM
 from phcsyncd.stamps import parse_stamp_or_time
 
-SUFFIXES = TIMES.suffixes
 DEFAULT_COLUMN = "stamp"
 #: For stamps that came with no header.
-DEFAULT_HEADINGS = tuple(DEFAULT_COLUMN + suffix for suffix in ("", *SUFFIXES))
+DEFAULT_HEADINGS = (DEFAULT_COLUMN, *TIMES.names([DEFAULT_COLUMN]))
 #: Stamps nearly always have this many characters, and a row's other numbers seldom do.
 LONG_NUMBER_LENGTH = 9
 #: A number that has lost a digit is ten times too small. This leaves room for it to have grown.

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from phcsyncd.formats.codec import Piece
-from phcsyncd.formats.csv_plain import with_answers
+from phcsyncd.formats.csv_plain import with_added
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
 from phcsyncd.formats.jsonl import members_of
-from phcsyncd.formats.table import SUFFIXES
 
 _NOT_JSON_NUMBERS = frozenset(["nan", "inf", "-inf"])
 
@@ -19,7 +18,7 @@ def write_delimited(batches: Iterator[Rows], delimiter: str) -> Iterator[Piece]:
     for number, rows in enumerate(settled(batches)):
         if not number:
             names = [field.name for field in rows.fields]
-            added = [name + suffix for name in rows.answers for suffix in SUFFIXES]
+            added = rows.addition.names(list(rows.added))
             yield f"{delimiter.join(_quoted([*names, *added], delimiter))}\n".encode()
         if rows.length:
             columns = [_quoted(field.texts(), delimiter) for field in rows.fields]
@@ -27,7 +26,8 @@ def write_delimited(batches: Iterator[Rows], delimiter: str) -> Iterator[Piece]:
             cuts = array(
                 "I", accumulate((len(line) + 1 for line in lines[1:]), initial=len(lines[0]))
             )
-            yield with_answers(b"\n".join([*lines, b""]), cuts, rows.answers.values(), delimiter)
+            data = b"\n".join([*lines, b""])
+            yield with_added(data, cuts, rows.addition, rows.added.values(), delimiter)
 
 
 def _quoted(texts: Sequence[str | None], delimiter: str) -> list[str]:
@@ -43,7 +43,7 @@ def write_jsonl(batches: Iterator[Rows]) -> Iterator[Piece]:
     for rows in settled(batches):
         columns = [
             *map(_members, rows.fields),
-            *(members_of(*pair) for pair in rows.answers.items()),
+            *(members_of(rows.addition, *pair) for pair in rows.added.items()),
         ]
         yield "".join(f"{{{','.join(row)}}}\n" for row in zip(*columns, strict=True)).encode()
 

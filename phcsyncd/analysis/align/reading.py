@@ -47,7 +47,7 @@ class Gatherer:
         return len(self._statuses)
 
     def add(self, batch: Batch) -> None:
-        if batch.is_head or not (count := len(batch.columns[0].values)):
+        if not (count := batch.length):
             return
         if len(self) + count > MAX_ROWS:
             raise Error(f"there are over {MAX_ROWS} messages; align a shorter time")

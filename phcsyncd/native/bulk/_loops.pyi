@@ -25,9 +25,9 @@ def insert_answers(
     cuts: _In,
     padding: _In,
     delimiter: bytes,
+    blank: _In,
     endings: _In,
-    time_ns: _In,
-    bound_ns: _In,
+    numbers: _In,
     status: _In,
     /,
 ) -> bytearray: ...

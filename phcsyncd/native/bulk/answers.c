@@ -3,14 +3,14 @@
 
 /* A number has at most 20 characters. Short pieces are copied at this fixed length, which is
  * quicker than at their own, so whatever they are copied to has as much to spare. */
-enum { PIECE_BYTES = 32, ANSWER_BYTES = 2 * 21 + PIECE_BYTES };
+enum { PIECE_BYTES = 32 };
 
 typedef struct {
     char bytes[PIECE_BYTES - 1];
     uint8_t length;
 } Piece;
 
-/* What follows a row with each status: after its bound, or in place of all three cells. */
+/* Each status's cell. */
 typedef Piece Endings[256];
 
 static char *put(char *out, const Piece *piece)
@@ -46,60 +46,69 @@ static char *put_eight_digits(char *out, uint64_t number)
     return out + 8;
 }
 
-/* One converted column. Neighbours mostly share a bound and a time's leading digits. */
+/* One column of numbers. Neighbours mostly share a bound, and a time's leading digits. */
 typedef struct {
-    const i64 *time_ns, *bound_ns;
-    const uint8_t *status;
-    int64_t last_lead, last_bound_ns;
-    Piece lead, bound;
-} Answers;
+    const i64 *values;
+    int64_t last_lead;
+    Piece lead;
+} Numbers;
 
-static char *put_answer(char *out, Answers *column, size_t row, char delimiter, const Endings endings)
+static char *put_number(char *out, Numbers *column, int64_t number, char delimiter)
 {
-    int64_t time_ns = column->time_ns[row], lead = time_ns / 100000000;
+    int is_long = number >= 100000000;
+    int64_t lead = is_long ? number / 100000000 : number;
 
-    if (time_ns != PHCSYNC_NO_TIME) {
-        if (lead <= 0 || lead != column->last_lead)
-            spell(&column->lead, delimiter, lead > 0 ? lead : time_ns);
-        if (column->bound_ns[row] != column->last_bound_ns || !column->bound.length)
-            spell(&column->bound, delimiter, column->bound_ns[row]);
-        column->last_lead = lead, column->last_bound_ns = column->bound_ns[row];
-        out = put(out, &column->lead);
-        out = lead > 0 ? put_eight_digits(out, time_ns % 100000000) : out;
-        out = put(out, &column->bound);
+    if (lead != column->last_lead)
+        spell(&column->lead, delimiter, column->last_lead = lead);
+    out = put(out, &column->lead);
+    return is_long ? put_eight_digits(out, number % 100000000) : out;
+}
+
+/* An answer's `depth` numbers. If the first is blank, all are. */
+static char *put_answer(char *out, Numbers *columns, size_t depth, size_t row, char delimiter,
+                        const Piece *blank)
+{
+    int is_blank = columns[0].values[row] == PHCSYNC_NO_TIME;
+
+    for (size_t i = 0; i < depth; i++) {
+        int64_t number = columns[i].values[row];
+        out = is_blank || number == PHCSYNC_NO_TIME ? put(out, blank)
+                                                    : put_number(out, &columns[i], number, delimiter);
     }
-    return put(out, &endings[column->status[row]]);
+    return out;
 }
 
 static PyObject *insert_answers(PyObject *module, PyObject *args)
 {
-    BORROWED text = {0}, cuts = {0}, padding = {0}, endings = {0}, times = {0}, bounds = {0}, status = {0};
+    BORROWED text = {0}, cuts = {0}, padding = {0}, blank = {0}, endings = {0}, numbers = {0}, status = {0};
     OWNED state = NULL;
     OWNED result = NULL;
     char delimiter;
 
-    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*", &text, &cuts, &padding, &delimiter, &endings, &times,
-                          &bounds, &status))
+    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*", &text, &cuts, &padding, &delimiter, &blank, &endings,
+                          &numbers, &status))
         return NULL;
     size_t rows = COUNT(cuts, u32), answers = status.len, width = rows ? answers / rows : 0, done = 0;
-    if (endings.len != sizeof(Endings) || COUNT(times, i64) != answers || COUNT(bounds, i64) != answers)
+    size_t depth = answers ? COUNT(numbers, i64) / answers : 1;
+    if (blank.len != sizeof(Piece) || endings.len != sizeof(Endings) || !depth)
         return unfit();
-    size_t most = text.len + rows * padding.len + answers * ANSWER_BYTES + PIECE_BYTES;
-    Answers *columns = allocate(&state, width * sizeof *columns);
+    size_t most = text.len + rows * padding.len + (answers * (depth + 1) + 1) * PIECE_BYTES;
+    Numbers *columns = allocate(&state, width * depth * sizeof *columns);
     char *start = columns ? allocate(&result, most) : NULL, *out = start;
     if (!start)
         return NULL;
-    for (size_t i = 0; i < width; i++)
-        columns[i] = (Answers){(const i64 *)times.buf + i * rows, (const i64 *)bounds.buf + i * rows,
-                               (const uint8_t *)status.buf + i * rows};
+    for (size_t i = 0; i < width * depth; i++)
+        columns[i] = (Numbers){(const i64 *)numbers.buf + i * rows, PHCSYNC_NO_TIME};
     for (size_t row = 0; row < rows; row++) {
         size_t cut = ((const u32 *)cuts.buf)[row];
         if (cut < done || cut > (size_t)text.len)
             return unfit();
         out = mempcpy(out, (const char *)text.buf + done, cut - done);
         out = padding.len ? mempcpy(out, padding.buf, padding.len) : out;
-        for (size_t i = 0; i < width; i++)
-            out = put_answer(out, &columns[i], row, delimiter, endings.buf);
+        for (size_t i = 0; i < width; i++) {
+            out = put_answer(out, &columns[i * depth], depth, row, delimiter, blank.buf);
+            out = put(out, (const Piece *)endings.buf + ((const uint8_t *)status.buf)[i * rows + row]);
+        }
         done = cut;
     }
     out = mempcpy(out, (const char *)text.buf + done, text.len - done);
