@@ -81,6 +81,6 @@ def judge(folder, table, *options):
     messages, delays = folder / "messages.parquet", folder / "delays.parquet"
     pq.write_table(table if isinstance(table, pa.Table) else table_of(table), messages)
     outputs = "--delays", delays, "--output", folder / "fleet.phca", "--json"
-    done = cli("align", messages, *outputs, *options, check=False)
+    done = cli("align", messages, *outputs, *options, status=None)
     assert done.returncode in (0, 3), done.stderr
     return Verdict(done, pq.read_table(delays))
