@@ -96,6 +96,8 @@ class Tracks:
         self._starts_ns = {clock: spell_ends(ns)[0] for clock, ns in stamps_by_clock(legs).items()}
 
     def parts(self, leg: Leg) -> Iterator[tuple[Track, Track, Leg]]:
+        if not len(leg.rows):
+            return
         ours, theirs = self._starts_ns[leg.sender], self._starts_ns[leg.receiver]
         keys = spells_of(leg.sent_ns, ours) * len(theirs) + spells_of(leg.received_ns, theirs)
         for key, part in leg.split(keys):

@@ -12,7 +12,7 @@ from phcsyncd.analysis.align import curve
 from phcsyncd.analysis.align.assumptions import Assumptions
 from phcsyncd.analysis.align.ceiling import Ceiling, Lags, fastest, without_impossible
 from phcsyncd.analysis.align.legs import Leg, Track, spell_ends, spells_of
-from phcsyncd.analysis.align.messages import Floats, Ints
+from phcsyncd.analysis.align.messages import Floats, Ints, Rows
 from phcsyncd.model.burst import NS_PER_S
 
 #: A link may have this many impossible messages in each ten minutes, if they are few of all.
@@ -95,6 +95,8 @@ class Link:
     curve: curve.Curve
     #: Its first and last message, by the first's counter.
     ends_ns: tuple[int, int]
+    #: The rows that were impossible.
+    dropped: Rows
     #: What its estimate counts for, beside other links'.
     weight: float = 1.0
 
@@ -164,44 +166,51 @@ def _fitted(spell: Spell, line: Line, assumed: Assumptions) -> Link | None:
 
 
 def _fitted_on(spell: Spell, line: Line, assumed: Assumptions) -> Link | None:
-    legs, length_s = (spell.out, spell.back), spell.shared_s
     every = line.lags(spell.out, True), line.lags(spell.back, False)
-    bin_s = _bin_s(every, assumed)
-    chosen = [fastest(lags, bin_s) for lags in every]
-    loose = [_loosened(*each) for each in zip(every, legs, chosen, strict=True)]
-    most_dropped = MOST_DROPPED * math.ceil(length_s / _DROPPED_PER_S)
-    if not (kept := without_impossible(loose, assumed.drift_limit, most_dropped)):
+    bin_s = min(assumed.bin_s, max(float(np.ptp(lags.at_s)) for lags in every) / _LEAST_BINS)
+    out, back = _Side(spell.out, every[0], bin_s), _Side(spell.back, every[1], bin_s)
+    most_dropped = MOST_DROPPED * math.ceil(spell.shared_s / _DROPPED_PER_S)
+    kept = without_impossible([out.loosened(), back.loosened()], assumed.drift_limit, most_dropped)
+    if not kept:
         return None
-    out, back = (Ceiling(lags, assumed.drift_limit) for lags in kept)
-    if max(out.since_s, back.since_s) >= min(out.until_s, back.until_s):
+    ceilings = [Ceiling(lags, assumed.drift_limit) for lags in kept]
+    dropped = out.drop(kept[0], ceilings[1]), back.drop(kept[1], ceilings[0])
+    if sum(map(len, dropped)) > most_dropped or not (out.is_mostly_sound and back.is_mostly_sound):
         return None
-    if kept is not loose:
-        dropped = [_count_impossible(*each) for each in zip(every, legs, (back, out), strict=True)]
-        shares = [count / len(leg.rows) for count, leg in zip(dropped, legs, strict=True)]
-        if sum(dropped) > most_dropped or max(shares) > _MOST_DROPPED_SHARE:
-            return None
-    sound = [
-        lags.take(indices[np.isin(lags.at_s[indices], its.at_s, assume_unique=True)])
-        for lags, indices, its in zip(every, chosen, kept, strict=True)
-    ]
-    fitted = curve.fit(sound[0], sound[1], assumed)
+    if max(each.since_s for each in ceilings) >= min(each.until_s for each in ceilings):
+        return None
+    fitted = curve.fit(out.fastest(), back.fastest(), assumed)
     # Sparse messages leave the ceilings room even for a round trip that is negative.
-    if fitted.half_trip_ns < -max(int(leg.slack_ns.max()) for leg in legs):
+    if fitted.half_trip_ns < -max(spell.out.slack_ns.max(), spell.back.slack_ns.max()):
         return None
-    return Link(spell.first, spell.second, line, out, back, fitted, spell.ends_ns)
+    ends = spell.first, spell.second
+    return Link(*ends, line, ceilings[0], ceilings[1], fitted, spell.ends_ns, np.append(*dropped))
 
 
-def _bin_s(every: tuple[Lags, Lags], assumed: Assumptions) -> float:
-    length_s = max(float(np.ptp(lags.at_s)) for lags in every)
-    return min(assumed.bin_s, length_s / _LEAST_BINS)
+class _Side:
+    """One direction's messages, and which of them are used."""
 
+    def __init__(self, leg: Leg, lags: Lags, bin_s: float) -> None:
+        self._leg, self._lags, self._used = leg, lags, fastest(lags, bin_s)
+        self.is_mostly_sound = True
 
-def _loosened(lags: Lags, leg: Leg, indices: Ints) -> Lags:
-    return Lags(lags.at_s[indices], lags.lag_ns[indices] + leg.slack_ns[indices])
+    def fastest(self) -> Lags:
+        return self._lags.take(self._used)
 
+    def loosened(self) -> Lags:
+        at_s, lag_ns = self.fastest()
+        return Lags(at_s, lag_ns + self._leg.slack_ns[self._used])
 
-def _count_impossible(lags: Lags, leg: Leg, other: Ceiling) -> int:
-    return int(np.count_nonzero(longest_delays_ns(lags, leg, other) < 0))
+    def drop(self, kept: Lags, other: Ceiling) -> Rows:
+        """Use only those that were kept. Return the impossible rows, used or not."""
+        if len(kept.at_s) == len(self._used):
+            return self._leg.rows[:0]
+        is_kept = np.isin(self._lags.at_s[self._used], kept.at_s, assume_unique=True)
+        is_impossible = longest_delays_ns(self._lags, self._leg, other) < 0
+        is_impossible[self._used[~is_kept]] = True
+        self._used = self._used[is_kept]
+        self.is_mostly_sound = bool(is_impossible.mean() <= _MOST_DROPPED_SHARE)
+        return self._leg.rows[is_impossible]
 
 
 def longest_delays_ns(lags: Lags, leg: Leg, other: Ceiling) -> Floats:

@@ -79,7 +79,6 @@ def _queueing(direction: Direction, aligned: Aligned, to_time: Pieces) -> tuple[
     for part in aligned.meter.measure(direction.leg):
         if isinstance(part, Measured):
             at_ns, _, is_known = pieces.at(part.leg.sent_ns)
-            is_known &= part.most_ns >= 0
             times_ns.append(at_ns[is_known])
             values_ns.append(part.queueing_ns[is_known])
     at_ns, queueing_ns = np.concatenate(times_ns), np.concatenate(values_ns)

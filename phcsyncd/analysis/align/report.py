@@ -8,7 +8,7 @@ import numpy as np
 
 from phcsyncd.analysis.align.aligner import Aligned
 from phcsyncd.analysis.align.counters import Direction
-from phcsyncd.analysis.align.measure import Contradicted, Measured
+from phcsyncd.analysis.align.measure import Contradicted, Dropped, Measured
 from phcsyncd.analysis.align.messages import Delays, Statuses
 from phcsyncd.analysis.align.offsets import offsets_of
 from phcsyncd.analysis.align.progress import Progress
@@ -103,23 +103,21 @@ def _direction_report(
     parts = list(aligned.meter.measure(direction.leg))
     measured = [part for part in parts if isinstance(part, Measured)]
     faults = [part.fault for part in parts if isinstance(part, Contradicted) and len(part.leg.rows)]
-    for part in measured:
-        is_possible = part.most_ns >= 0
-        timed = ASSUMED if aligned.is_assumed else Status.SETTLED.value
-        statuses[part.leg.rows] = np.where(is_possible, timed, IMPOSSIBLE)
+    dropped = [part.rows for part in parts if isinstance(part, Dropped)]
+    for rows in dropped:
+        statuses[rows] = IMPOSSIBLE
+    for leg, delay_ns, least_ns, most_ns, *_ in measured:
+        statuses[leg.rows] = ASSUMED if aligned.is_assumed else Status.SETTLED
         if delays:
-            rows = part.leg.rows[is_possible]
-            delays.delay_ns[rows] = part.delay_ns[is_possible]
-            delays.least_ns[rows] = part.least_ns[is_possible]
-            delays.most_ns[rows] = part.most_ns[is_possible]
-    dropped = sum(int(np.count_nonzero(part.most_ns < 0)) for part in measured)
+            delays.delay_ns[leg.rows] = delay_ns
+            delays.least_ns[leg.rows], delays.most_ns[leg.rows] = least_ns, most_ns
     trips_ns = [round(part.round_trip_ns) for part in measured if part.round_trip_ns is not None]
     return DirectionReport(
         direction.sender,
         direction.receiver,
         direction.messages,
-        sum(len(part.most_ns) for part in measured) - dropped,
-        dropped,
+        sum(len(part.leg.rows) for part in measured),
+        sum(map(len, dropped)),
         min(trips_ns, default=None),
         _queueing(measured),
         explain(faults[0], aligned.sent) if faults else None,
@@ -127,7 +125,7 @@ def _direction_report(
 
 
 def _queueing(parts: Sequence[Measured]) -> dict[str, int] | None:
-    queueing_ns = np.concatenate([[], *(part.queueing_ns[part.most_ns >= 0] for part in parts)])
+    queueing_ns = np.concatenate([[], *(part.queueing_ns for part in parts)])
     if not len(queueing_ns):
         return None
     ranks = [int(share * (len(queueing_ns) - 1)) for share in QUEUEING.values()]
