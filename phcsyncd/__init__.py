@@ -25,6 +25,7 @@ from phcsyncd.status import Status
 if TYPE_CHECKING:
     from phcsyncd.client.asynchronous import AsyncClient, connect_async
     from phcsyncd.client.blocking import Client, connect
+    from phcsyncd.clock.alignment import Alignment, open_alignment
     from phcsyncd.clock.history import open_history
 
 __version__ = "1.0.0"
@@ -32,6 +33,7 @@ __version__ = "1.0.0"
 __all__ = [
     "NO_BOUND",
     "NO_TIME",
+    "Alignment",
     "AsyncClient",
     "Client",
     "Clock",
@@ -49,6 +51,7 @@ __all__ = [
     "connect_async",
     "get_include",
     "open",
+    "open_alignment",
     "open_history",
     "unpack",
 ]
@@ -59,6 +62,8 @@ _LAZY = {
     "connect_async": "client.asynchronous",
     "Client": "client.blocking",
     "connect": "client.blocking",
+    "Alignment": "clock.alignment",
+    "open_alignment": "clock.alignment",
     "open_history": "clock.history",
 }
 

@@ -75,6 +75,9 @@ class Times(Sequence[Time]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (len(self), [c.tobytes() for c in columns_of(self)], self._index)
+
     def __repr__(self) -> str:
         return f"Times({self[:3]!r}{f' and {len(self) - 3} more' if len(self) > 3 else ''})"
 
@@ -84,6 +87,14 @@ class Times(Sequence[Time]):
             native.spell_out(self._pieces, field, column)
             self._columns[field] = column.cast(code)
         return self._columns[field]
+
+
+def _unpickled(count: int, columns: Sequence[bytes], index: Any) -> Times:
+    times = Times(count)
+    for column, data in zip(columns_of(times), columns, strict=True):
+        column[:] = memoryview(data).cast(column.format)  # type: ignore[call-overload]
+    times._index = index  # noqa: SLF001
+    return times
 
 
 def indexed_as(stamps: Any, times: Times) -> Times:

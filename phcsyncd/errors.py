@@ -5,13 +5,20 @@ from typing import Any
 
 from phcsyncd.status import ADVICE, STATUS_WORDS, Status
 
+#: An alignment may have thousands of clocks.
+_MOST_LISTED = 64
+
 
 class Error(Exception):
     """The base of every error that phcsyncd raises."""
 
 
 class Unavailable(Error):
-    """The daemon, a timeline or a history can't be reached or read."""
+    """The daemon, a timeline, a history or an alignment can't be reached or read."""
+
+
+class Unpicklable(Unavailable, TypeError):
+    """A clock can't be sent to another process. Users know it by its bases."""
 
 
 class InvalidStamp(Error, TypeError, ValueError):
@@ -23,7 +30,7 @@ class InvalidTime(InvalidStamp):
 
 
 class TimescaleUnavailable(Error):
-    """The time can't be given as TAI or PHC time."""
+    """The time can't be given on the timescale that was asked for."""
 
 
 class NoSuchClock(Error):
@@ -31,7 +38,8 @@ class NoSuchClock(Error):
 
     def __init__(self, clock: str, known: Iterable[str] = (), _hint: str = "") -> None:
         self.clock, self.known, self._hint = clock, sorted(known), _hint
-        others = f"the clocks are {', '.join(self.known)}" if self.known else "there are none"
+        names = printable(listed(self.known, _MOST_LISTED))
+        others = f"the clocks are {names}" if self.known else "there are none"
         super().__init__(f"no clock is named {clock[:80]!r}; {others}{_hint and f'; {_hint}'}")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -192,8 +192,8 @@ def test_a_clock_for_each_row():
 
 
 def test_a_column_of_other_text_is_soon_seen_to_name_no_clocks():
-    text = "port,stamp\n" + "".join(f"{i},@\n" for i in range(2000))
-    assert "over 1024 different" in by_command(text, "--clock-column", "port", status=1)[1]
+    text = "port,stamp\n" + "".join(f"{i},@\n" for i in range(5000))
+    assert "over 4096 different" in by_command(text, "--clock-column", "port", status=1)[1]
 
 
 def test_only_blank_cells_are_allowed_by_allow_blank():

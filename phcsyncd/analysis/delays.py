@@ -34,8 +34,14 @@ _CONVERTED = (
 
 class End(NamedTuple):
     column: str
-    #: With none it is the row's own, or else the column must have been converted already.
     clock: str | None
+    #: In place of a clock: the column that names each row's own.
+    clock_column: str | None = None
+
+    @property
+    def is_raw(self) -> bool:
+        """Or else it must have been converted already."""
+        return bool(self.clock or self.clock_column)
 
 
 class Delays(NamedTuple):
@@ -77,12 +83,13 @@ class Meter:
         self,
         ends: Sequence[End],
         open_store: OpenStore,
-        clock_column: str | None,
         by: str | None,
         to: str,
         tally: Tally,
+        has_dates: bool = True,
     ) -> None:
         self._ends, self._by, self._tally = ends, by, tally
+        self._least_ns = LEAST_DATE_NS if has_dates else 1
         # What the host's clock is off by may change by any part of its bound between two stamps.
         self._may_share_error = to != UTC
         self._names: list[str] = []
@@ -90,8 +97,8 @@ class Meter:
         self._places: list[range] = []
         self._stamped: list[int] = []
         stores = []
-        for column, clock in ends:
-            first, is_raw = len(self._names), clock or clock_column
+        for end in ends:
+            column, clock, first, is_raw = end.column, end.clock, len(self._names), end.is_raw
             stem = column.removesuffix(TIME_SUFFIX)
             self._names += [column] if is_raw else [stem + TIME_SUFFIX, stem + BOUND_SUFFIX]
             self._places.append(range(first, len(self._names)))
@@ -101,13 +108,18 @@ class Meter:
             if is_raw and not is_time:
                 self._stamped.append(first)
                 stores.append(open_store(clock) if clock else None)
-        by_row = ClockColumn(clock_column, open_store) if clock_column else None
-        self._clocks = TableClocks((), stores, by_row)
+        clock_columns = dict.fromkeys(end.clock_column for end in ends if end.clock_column)
+        by_row = [ClockColumn(name, open_store) for name in clock_columns]
+        #: For both ends; or for each, where each has its own column of clocks.
+        self._clocks = [TableClocks((), [None], each) for each in by_row]
+        if len(by_row) < len(ends):
+            self._clocks = [TableClocks((), stores, *by_row)]
         self._shared_errors: dict[Store, SharedError] = {}
 
     def measure(self, table: Table) -> Iterator[Delays]:
-        converter = TableConverter(self._clocks, table.how, self._tally)
-        labels = [*self._clocks.labels, *filter(None, [self._by])]
+        converters = [TableConverter(each, table.how, self._tally) for each in self._clocks]
+        labels = [name for each in self._clocks for name in each.labels]
+        labels += filter(None, [self._by])
         try:
             for batch in table.codec.read(
                 table.file, Wanted(self._names, False, labels=labels), self._tally.reject
@@ -115,7 +127,7 @@ class Meter:
                 if 0 < len(batch.columns) < len(self._names):
                     raise Error("--start and --end are the same column; give two")
                 if not batch.is_head:
-                    yield self._delays(batch, converter)
+                    yield self._delays(batch, converters)
         except NoSuchColumn as error:
             if len(self._names) == len(self._ends):
                 raise
@@ -124,9 +136,14 @@ class Meter:
                 f"({REALTIME} for nanoseconds), or convert the file first: {error}"
             ) from None
 
-    def _delays(self, batch: Batch, converter: TableConverter) -> Delays:
-        stamped = [batch.columns[i] for i in self._stamped]
-        answers = dict(zip(self._stamped, converter.convert(stamped, batch.labels), strict=True))
+    def _delays(self, batch: Batch, converters: Sequence[TableConverter]) -> Delays:
+        stamped, (converter, *other) = [batch.columns[i] for i in self._stamped], converters
+        if other:
+            found = converter.convert(stamped[:1], batch.labels)
+            found += other[0].convert(stamped[1:], batch.labels[1:])
+        else:
+            found = converter.convert(stamped, batch.labels)
+        answers = dict(zip(self._stamped, found, strict=True))
         (start_ns, start_bound_ns), (end_ns, end_bound_ns) = (
             (times.time_ns, times.bound_ns)
             if (times := answers.get(places[0])) is not None
@@ -134,9 +151,9 @@ class Meter:
             for places in self._places
         )
         bound_ns = bulk.view(bulk.add_bounds(start_bound_ns, end_bound_ns), "q")
-        if len(stamped) == 2 and self._may_share_error:
+        if len(stamped) == 2 and self._may_share_error and not other:
             stamps = [column.values for column in stamped]
-            bound_ns = self._narrowed(bound_ns, stamps, list(answers.values()), batch, converter)
+            bound_ns = self._narrowed(bound_ns, stamps, found, batch, converter)
         rows, delays, bounds = bulk.subtract_times(start_ns, end_ns, bound_ns)
         kept = bulk.view(delays, "q"), bulk.view(bounds, "q"), bulk.view(rows, "I")
         labels = batch.labels[-1] if self._by else ()
@@ -150,15 +167,16 @@ class Meter:
         batch: Batch,
         converter: TableConverter,
     ) -> memoryview:
-        start, end = self._clocks.stores
-        if start and start is end:
+        """An alignment's error is not made of bursts' errors, so none of it is taken as shared."""
+        start, end = self._clocks[0].stores
+        if start and start is end and not start.aligned:
             narrow(bound_ns, stamps, answers, self._shared_error(start))
         if start or end or not converter.by_row:
             return bound_ns
         groups, parts = converter.by_row.split(batch.labels[0]), []
         for code, rows in groups.rows.items():
             parts.append(bulk.take(bound_ns, rows))
-            if store := converter.by_row.store(code):
+            if (store := converter.by_row.store(code)) and not store.aligned:
                 its = [bulk.take(s, rows) for s in stamps], [picked(t, rows) for t in answers]
                 narrow(parts[-1], *its, self._shared_error(store))
         return bulk.take(bulk.view(b"".join(parts), "q"), groups.places)
@@ -177,7 +195,7 @@ class Meter:
         bounds_mask, outline = bounds.mask or bytes(count), bulk.outline(times.values, 0)
         if not (
             outline.present == mask.count(0)
-            and LEAST_DATE_NS <= outline.least <= outline.most < 2**63
+            and self._least_ns <= outline.least <= outline.most < 2**63
             and bounds_mask == mask
             and bulk.outline(bounds.values, 0).most < 2**63
         ):
@@ -186,7 +204,7 @@ class Meter:
                 row
                 for row, (masked, time_ns, lacks_bound, bound_ns) in enumerate(cells)
                 if not masked
-                and (lacks_bound or bound_ns >= 2**63 or not LEAST_DATE_NS <= time_ns < 2**63)
+                and (lacks_bound or bound_ns >= 2**63 or not self._least_ns <= time_ns < 2**63)
             ]
             why = "{} is not CLOCK_REALTIME in nanoseconds, or lacks its bound"
             times = times.without(unfit, why.format)

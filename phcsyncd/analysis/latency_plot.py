@@ -31,7 +31,8 @@ class _Peak(NamedTuple):
 class Peaks:
     """The longest delay of each stretch of rows. The stretches double as the log grows."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_dates: bool = True) -> None:
+        self.has_dates = has_dates
         self.points: list[_Peak] = []
         self.stride, self.has_times, self._seen = 1, True, 0
 
@@ -57,12 +58,15 @@ def plot(
 ) -> None:
     figure = new_figure()
     over_time, tail = figure.subplots(2)
-    places = [_moment(at) if peaks.has_times else at for _, at in peaks.points]
+    as_place = (_moment if peaks.has_dates else _seconds) if peaks.has_times else int
+    places = [as_place(at) for _, at in peaks.points]
     over_time.plot(places, [delay_ns / 1000 for delay_ns, _ in peaks.points], ".", markersize=3)
     longest = f"longest of each {peaks.stride} rows" if peaks.stride > 1 else "delay"
     over_time.set(ylabel=f"{longest} (µs)", xlabel="entry")
-    if peaks.has_times:
+    if peaks.has_times and peaks.has_dates:
         show_dates(over_time)
+    elif peaks.has_times:
+        over_time.set(xlabel="the reference's counter (s)")
 
     whole = Ranks([group.delays_ns for group in every])
     tail.plot(*_curve(whole), color="black", label="all")
@@ -91,6 +95,10 @@ def plot(
 
 def _moment(time_ns: int) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(time_ns / 1e9, datetime.UTC)
+
+
+def _seconds(time_ns: int) -> float:
+    return time_ns / 1e9
 
 
 def _curve(delays: Ranks) -> tuple[list[float], list[float]]:

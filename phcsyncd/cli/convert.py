@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import click
 
-from phcsyncd.cli import inputs, show
+from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.convert_files import Clocks, Job
 from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
 from phcsyncd.client.blocking import Client, connect
+from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
-from phcsyncd.convert.clocks import OpenStore, phc_name, store_for, store_opener
+from phcsyncd.convert.clocks import OpenStore, aligned_opener, phc_name, store_for, store_opener
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
 from phcsyncd.formats.input_file import Dialect
@@ -45,6 +46,7 @@ class _Given(NamedTuple):
     settle: bool
     as_json: bool
     history_paths: Sequence[str]
+    align_path: str | None
     input_paths: Sequence[str]
     columns: Sequence[str]
     clock_column: str | None
@@ -57,6 +59,7 @@ class _Given(NamedTuple):
     stamps_are: str | None
     all_hardware: bool
     runtime_dir: str
+    alignment: AlignedStores | None = None
 
     @property
     def name(self) -> str:
@@ -64,7 +67,24 @@ class _Given(NamedTuple):
             raise click.UsageError("give --clock once; only a file may have several")
         return self.names[0]
 
+    @property
+    def is_live(self) -> bool:
+        return not (self.history_paths or self.alignment)
+
+    @property
+    def has_dates(self) -> bool:
+        return not self.alignment or self.alignment.has_dates
+
+    def with_alignment(self) -> "_Given":
+        if self.align_path is None:
+            return self
+        stores = aligned.open_stores(self.align_path, self.to, self.near_ns is not None)
+        given = self._replace(alignment=stores)
+        return given if stores.has_dates else given._replace(near_ns=None, within_ns=None)
+
     def store_opener(self) -> OpenStore:
+        if self.alignment:
+            return aligned_opener(self.alignment)
         return store_opener(self.history_paths, self.runtime_dir, show.warn)
 
 
@@ -91,6 +111,7 @@ class _Given(NamedTuple):
 @click.option("--settle", is_flag=True, help="Wait a few seconds for final answers.")
 @shared.json_option
 @shared.histories_option
+@aligned.align_option
 @click.option(
     "--input", "input_paths", metavar="FILE|-", multiple=True, help="Tables, records or captures."
 )
@@ -139,7 +160,8 @@ def command(**arguments: Any) -> None:
         source = context.get_parameter_source(option.name or "")
         if option.name in unfit and source is click.core.ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{option.opts[0]} is only for {fit}")
-    if given.to == "realtime" and not given.history_paths:
+    given = given.with_alignment()
+    if given.to == "realtime" and given.is_live:
         warn_if_unsynchronised(given.runtime_dir)
     if given.input_paths:
         sys.exit(_job(given).run(given.output_path))
@@ -166,14 +188,14 @@ def _convert_stamps(name: str, given: _Given) -> bool:
         ]
         show.print_json({"times": rows})
     else:
-        show.print_times(stamps, found.times, given.to)
+        show.print_times(stamps, found.times, given.to, given.has_dates)
     for line in warnings:
         show.warn(line)
     return not found.warn_of_untimed(stamps)
 
 
 def _route_to(name: str, given: _Given) -> Route:
-    if given.history_paths:
+    if not given.is_live:
         return through_store(store_for(given.store_opener(), name, given.packed))
     client = _connect(given)
     if given.packed:
@@ -183,7 +205,7 @@ def _route_to(name: str, given: _Given) -> Route:
 
 
 def _is_phc(name: str, given: _Given) -> bool:
-    if given.history_paths:
+    if not given.is_live:
         return given.store_opener()(name).is_phc()
     return _are_phcs(_connect(given), name)[name]
 
@@ -220,4 +242,4 @@ def _job(given: _Given) -> Job:
         given.all_hardware,
     )
     files = inputs.Inputs(paths, dialect, how, given.format_name)
-    return Job(files, clocks, given.history_paths, given.allow_blank)
+    return Job(files, clocks, [*given.history_paths, given.align_path], given.allow_blank)

@@ -86,7 +86,8 @@ class Clocks(NamedTuple):
 class Job(NamedTuple):
     inputs: Inputs
     clocks: Clocks
-    history_paths: Sequence[str]
+    #: The histories and the alignment, which no output may replace.
+    clock_paths: Sequence[str | None]
     allows_blank: bool
 
     def run(self, output_path: str | None) -> int:
@@ -133,7 +134,7 @@ class Job(NamedTuple):
         is_to_terminal = is_to_stdout and sys.stdout.isatty()
         inputs = self.inputs._replace(paths=paths, may_show_progress=not is_to_terminal)
         with (
-            open_output(output_path, [*paths, *self.history_paths]) as out,
+            open_output(output_path, [*paths, *self.clock_paths]) as out,
             contextlib.closing(inputs.each(tally)) as opened,
             naming_the_file(tally),
         ):

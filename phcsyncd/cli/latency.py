@@ -18,10 +18,11 @@ from phcsyncd.analysis.latency import (
     Worst,
     statistics,
 )
-from phcsyncd.cli import inputs, show
+from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.output import open_output
-from phcsyncd.convert.clocks import store_opener
+from phcsyncd.clock.alignment import AlignedStores
+from phcsyncd.convert.clocks import OpenStore, aligned_opener, store_opener
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
@@ -40,6 +41,8 @@ class _Given(NamedTuple):
     start_clock: str | None
     end_clock: str | None
     clock_column: str | None
+    start_clock_column: str | None
+    end_clock_column: str | None
     to: str
     by: str | None
     worst_count: int | None
@@ -49,15 +52,36 @@ class _Given(NamedTuple):
     header_line: int | None
     layout: str | None
     history_paths: Sequence[str]
+    align_path: str | None
     near_ns: int | None
     within_ns: int | None
     as_json: bool
     runtime_dir: str
+    alignment: AlignedStores | None = None
 
     @property
     def ends(self) -> list[End]:
-        start_clock, end_clock = self.start_clock or self.clock, self.end_clock or self.clock
-        return [End(self.start, start_clock), End(self.end, end_clock)]
+        return [
+            self._end(self.start, self.start_clock, self.start_clock_column),
+            self._end(self.end, self.end_clock, self.end_clock_column),
+        ]
+
+    @property
+    def has_dates(self) -> bool:
+        return not self.alignment or self.alignment.has_dates
+
+    def store_opener(self) -> OpenStore:
+        if self.alignment:
+            return aligned_opener(self.alignment)
+        return store_opener(self.history_paths, self.runtime_dir, show.warn)
+
+    def _end(self, column: str, clock: str | None, clock_column: str | None) -> End:
+        """What is said of one end comes before what is said of both."""
+        if clock and clock_column:
+            raise click.UsageError(f"give {column} a clock or a column of clocks, but not both")
+        if not (clock or clock_column):
+            clock, clock_column = self.clock, None if self.clock else self.clock_column
+        return End(column, clock, clock_column)
 
 
 @click.command("latency")
@@ -68,6 +92,8 @@ class _Given(NamedTuple):
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")
 @inputs.clock_column_option
+@click.option("--start-clock-column", metavar="COLUMN", help="The start's, if it differs.")
+@click.option("--end-clock-column", metavar="COLUMN", help="The end's, if it differs.")
 @shared.to_utc_option
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of a column.")
 @click.option(
@@ -83,6 +109,7 @@ class _Given(NamedTuple):
 @inputs.header_line_option
 @inputs.layout_option
 @shared.histories_option
+@aligned.align_option
 @shared.near_option
 @shared.within_option
 @shared.json_option
@@ -96,13 +123,13 @@ def command(**arguments: Any) -> None:
     paths, history_paths = inputs.part_histories(given.paths, given.history_paths)
     given = given._replace(paths=paths, history_paths=history_paths)
     _check(given)
+    given = _with_alignment(given)
     tally, groups = Tally(given.allow_blank), Groups()
-    worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks()
+    worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks(given.has_dates)
     with contextlib.ExitStack() as stack:
         if given.plot_path:
-            out = stack.enter_context(
-                open_output(given.plot_path, [*given.paths, *given.history_paths], "--plot")
-            )
+            read = [*given.paths, *given.history_paths, given.align_path]
+            out = stack.enter_context(open_output(given.plot_path, read, "--plot"))
         with inputs.naming_the_file(tally), contextlib.closing(_delays(given, tally)) as batches:
             for delays in batches:
                 groups.add(delays)
@@ -122,7 +149,7 @@ def command(**arguments: Any) -> None:
             "{!r:.64} and {!r:.64} are two groups; if they are one, spell them alike".format(*pair)
         )
     by_name = {name: statistics([group]) for name, group in named.items()}
-    (_print_json if given.as_json else _print)(whole, by_name, worst.rows, given.by)
+    (_print_json if given.as_json else _print)(whole, by_name, worst.rows, given)
     if tally.untimed:
         sys.exit(shared.NO_TIME_GIVEN)
 
@@ -131,9 +158,9 @@ def _check(given: _Given) -> None:
     shared.check_within(given.near_ns, given.within_ns)
     if not given.paths:
         raise click.UsageError("give a FILE of stamps, beside the histories")
-    if given.clock_column and all(end.clock for end in given.ends):
+    if given.clock_column not in {None, "", *(end.clock_column for end in given.ends)}:
         raise click.UsageError("both columns have a clock, so --clock-column is for neither")
-    for column, clock in given.ends if given.to == UTC else ():
+    for column, clock, _ in given.ends if given.to == UTC and not given.align_path else ():
         if clock == REALTIME:
             raise click.UsageError(
                 f"{column} is {REALTIME}, so nothing says how far it is from UTC; on the host that "
@@ -147,6 +174,20 @@ def _check(given: _Given) -> None:
     inputs.check_paths(given.paths)
 
 
+def _with_alignment(given: _Given) -> _Given:
+    if given.align_path is None:
+        return given
+    stores = aligned.open_stores(given.align_path, given.to, given.near_ns is not None)
+    if stores.has_dates:
+        return given._replace(alignment=stores)
+    for end in (end for end in given.ends if end.clock == REALTIME):
+        raise Error(
+            f"{end.column} is {REALTIME}, but the alignment knows no system clock; "
+            "align with the hosts' --history"
+        )
+    return given._replace(alignment=stores, near_ns=None, within_ns=None)
+
+
 def _give_up(given: _Given, tally: Tally) -> None:
     if tally.untimed:
         sys.exit(shared.NO_TIME_GIVEN)
@@ -158,18 +199,13 @@ def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
         given.near_ns, given.to, within_ns=given.within_ns, is_one_of_several=len(given.paths) > 1
     )
     dialect, meter = Dialect(given.delimiter, given.header_line, given.layout), None
-    is_clocked = given.clock_column or any(end.clock for end in given.ends) or given.history_paths
+    is_clocked = any(end.is_raw for end in given.ends) or given.history_paths or given.alignment
     for file, codec, its_how in inputs.Inputs(given.paths, dialect, how).each(tally):
         if isinstance(codec, CaptureFormat):
             raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
         if not isinstance(codec, IntervalFormat):
             meter = meter or Meter(
-                given.ends,
-                store_opener(given.history_paths, given.runtime_dir, show.warn),
-                given.clock_column,
-                given.by,
-                given.to,
-                tally,
+                given.ends, given.store_opener(), given.by, given.to, tally, given.has_dates
             )
             yield from meter.measure(Table(file, codec, its_how))
         elif is_clocked or given.near_ns is not None or given.to == UTC:
@@ -181,12 +217,14 @@ def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
 
 
 def _print_json(
-    whole: Statistics, by_name: Mapping[str, Statistics], worst: Sequence[Slow], by: str | None
+    whole: Statistics, by_name: Mapping[str, Statistics], worst: Sequence[Slow], given: _Given
 ) -> None:
     def of(figures: Statistics) -> dict[str, Any]:
         return figures._asdict() | {"histogram": [row._asdict() for row in figures.histogram]}
 
-    groups = {"groups": {name: of(figures) for name, figures in by_name.items()}} if by else {}
+    groups = (
+        {"groups": {name: of(figures) for name, figures in by_name.items()}} if given.by else {}
+    )
     rows = [
         {
             "delay_ns": row.delay_ns,
@@ -201,10 +239,10 @@ def _print_json(
 
 
 def _print(
-    whole: Statistics, by_name: Mapping[str, Statistics], worst: Sequence[Slow], by: str | None
+    whole: Statistics, by_name: Mapping[str, Statistics], worst: Sequence[Slow], given: _Given
 ) -> None:
     _print_whole(whole)
-    heading = [printable(by.upper())] if by else []
+    heading = [printable(given.by.upper())] if given.by else []
     if by_name:
         show.say("")
         show.print_table(
@@ -213,7 +251,8 @@ def _print(
         )
     if worst:
         show.say("")
-        show.print_table(["DELAY", "BOUND", "START", *heading, "WHERE"], map(_worst_row, worst))
+        rows = (_worst_row(row, given.has_dates) for row in worst)
+        show.print_table(["DELAY", "BOUND", "START", *heading, "WHERE"], rows)
 
 
 def _group_row(name: str, figures: Statistics) -> list[str]:
@@ -222,8 +261,8 @@ def _group_row(name: str, figures: Statistics) -> list[str]:
     return [name or BLANK_LABEL, str(figures.rows), *delays, bound]
 
 
-def _worst_row(row: Slow) -> list[str]:
-    start = show.iso(row.start_ns) if row.start_ns else "-"
+def _worst_row(row: Slow, has_dates: bool) -> list[str]:
+    start = show.moment(row.start_ns, is_date=has_dates) if row.start_ns else "-"
     group = [] if row.group is None else [row.group or BLANK_LABEL]
     return [show.duration(row.delay_ns), show.bound(row.bound_ns), start, *group, row.place]
 

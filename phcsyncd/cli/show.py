@@ -4,6 +4,7 @@ import datetime
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import click
 
@@ -105,9 +106,17 @@ def time_json(time: Time) -> TimeFields:
     )
 
 
-def print_times(stamps: Sequence[int], times: Sequence[Time], to: str = "realtime") -> None:
+def moment(time_ns: int, to: str = "realtime", is_date: bool = True) -> str:
+    """An alignment's times may be only a counter's nanoseconds."""
+    return iso(time_ns, to) if is_date else f"{time_ns} ns"
+
+
+def print_times(
+    stamps: Sequence[int], times: Sequence[Time], to: str = "realtime", are_dates: bool = True
+) -> None:
+    when = partial(moment, to=to, is_date=are_dates)
     rows = [
-        [str(stamp), iso(t.time_ns, to), bound(t.bound_ns), STATUS_WORDS[t.status], str(t.epoch)]
+        [str(stamp), when(t.time_ns), bound(t.bound_ns), STATUS_WORDS[t.status], str(t.epoch)]
         if t.status.has_time
         else [str(stamp), "-", "-", STATUS_WORDS[t.status], "-"]
         for stamp, t in zip(stamps, times, strict=True)

@@ -22,7 +22,7 @@ from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 
 class Route(NamedTuple):
-    """To one clock, in a history or through the socket."""
+    """To one clock, in a history or an alignment, or through the socket."""
 
     convert: Callable[[memoryview, Question], Times]
     coverage: Callable[[], Coverage]
@@ -78,10 +78,12 @@ class StampList:
             return route.convert(stamps, Question(question.near_ns))
 
         self._plain = self.times if question.is_plain else convert_plain(stamps)
-        diagnosis = Diagnosis(question, route.coverage, convert_plain)
-        self._causes = diagnosis.causes(stamps, Answers(self.times, self._plain))
+        self._diagnosis = Diagnosis(question, route.coverage, convert_plain)
+        self._causes = self._diagnosis.causes(stamps, Answers(self.times, self._plain))
 
     def cause_json(self, row: int) -> dict[str, str]:
+        if self.times.status[row] == Status.UNALIGNED:
+            return {"advice": self._diagnosis.why_unaligned(self._values[row])}
         if not self._causes[row]:
             return {}
         cause = Cause(self._causes[row])
@@ -103,7 +105,7 @@ class StampList:
         return tally.warnings
 
     def warn_of_untimed(self, labels: Sequence[int]) -> bool:
-        """Name each stamp that is out of range, and one of each other refusal. Return if any."""
+        """Name each stamp with advice of its own, and one of each other refusal. Return if any."""
         lines: dict[tuple[int, int], str] = {}
         for row, (label, status) in enumerate(zip(labels, self.times.status, strict=True)):
             if status in ADVICE:

@@ -1,4 +1,4 @@
-"""Works out why stamps are `out_of_range`. A conversion only says that they are."""
+"""Works out why stamps are `out_of_range` or `unaligned`. A conversion only says that they are."""
 
 import re
 from array import array
@@ -11,7 +11,7 @@ from phcsyncd.clock import lookup
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.store import Store
 from phcsyncd.clock.zones import Zones
-from phcsyncd.status import CAUSE_ADVICE, Cause, Status
+from phcsyncd.status import ADVICE, CAUSE_ADVICE, Cause, Status
 
 #: Not written with +, as `re` is quick only to find a pattern that begins with a plain byte.
 _OUT_OF_RANGE_ROWS = re.compile(re.escape(bytes([Status.OUT_OF_RANGE])) * 2 + b"*")
@@ -87,6 +87,14 @@ class Diagnosis:
             done = end
         self._pass(plain_ns[done:])
         return causes
+
+    def why_unaligned(self, stamp: int) -> str:
+        """The cause and its cure."""
+        coverage = self._get_coverage()
+        if coverage.aligned and coverage.aligned.reason:
+            return coverage.aligned.reason
+        cause = self._misread(memoryview(array("Q", [stamp])))(coverage, 0)
+        return explain(cause, stamp) if cause else ADVICE[Status.UNALIGNED]
 
     def _pass(self, times_ns: memoryview) -> None:
         if times_ns and times_ns[-1] != NO_TIME:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd import native
-from phcsyncd.clock.store import Extent, Store
+from phcsyncd.clock.store import Aligned, Extent, Store
 from phcsyncd.model.segment import RATE_BITS
 
 #: A counter this wide lasts for years, so it never wraps within a boot.
@@ -21,6 +21,7 @@ class Coverage(NamedTuple):
     extents: Sequence[Extent]
     #: It is a daemon's, so it ends at the present.
     is_live: bool
+    aligned: Aligned | None = None
 
     @property
     def wrap(self) -> int:
@@ -33,6 +34,11 @@ class Coverage(NamedTuple):
     @property
     def can_wrap(self) -> bool:
         return self.wrap_bits < _ENDLESS_BITS
+
+    @property
+    def has_dates(self) -> bool:
+        """An alignment's times may be only a counter's nanoseconds."""
+        return not self.aligned or self.aligned.heading.is_realtime
 
     @property
     def first_ns(self) -> int:
@@ -64,4 +70,4 @@ class Coverage(NamedTuple):
 def coverage_of(store: Store) -> Coverage:
     extents = sorted(store.extents(), key=lambda extent: (extent.is_open, extent.first_ns))
     is_live = isinstance(store.finder, native.Timeline)
-    return Coverage(*store.bits(), store.rate(), extents, is_live)
+    return Coverage(*store.bits(), store.rate(), extents, is_live, store.aligned)

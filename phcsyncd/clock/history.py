@@ -29,6 +29,8 @@ def open_history(path: places.StrPath | Iterable[places.StrPath], name: str) -> 
 
 
 class HistoryStore:
+    aligned = None
+
     def __init__(
         self, history: History, name: str, complain: Complain, beside: Device | None = None
     ) -> None:

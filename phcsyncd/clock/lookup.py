@@ -4,9 +4,10 @@ import operator
 from array import array
 from itertools import chain
 
+from phcsyncd.alignment.contents import Heading
 from phcsyncd.answers import Found, Time, Times, find_all
 from phcsyncd.clock.store import Store
-from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable
+from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.native import Cursor, Search
 from phcsyncd.places import PHC_SUFFIX
 
@@ -76,6 +77,8 @@ def _convert(
 ) -> Found:
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
+    if store.aligned:
+        check_timescale(store.aligned.heading, to)
     phc = phc_of(store) if to == "phc" else None
 
     def find(search: Search) -> Found:
@@ -92,6 +95,22 @@ def _convert(
     if to == "tai" and found.refused:
         found = find(_with_tai_settings(store, search))
     return found
+
+
+def check_timescale(heading: Heading, to: str) -> None:
+    """An alignment has only its own axis, which goes by the default's name."""
+    if to != "realtime":
+        raise TimescaleUnavailable(
+            f"an alignment's times are {axis_of(heading)}, and can't be given as {to}; "
+            "leave out --to (to=), or convert through the clock's own history instead"
+        )
+
+
+def axis_of(heading: Heading) -> str:
+    reference = printable(heading.reference)
+    if heading.is_realtime:
+        return f"CLOCK_REALTIME on the host of {reference}"
+    return f"nanoseconds of {reference}'s own counter"
 
 
 def _with_tai_settings(store: Store, search: Search) -> Search:

@@ -9,7 +9,7 @@ from phcsyncd.clock import inverse, lookup
 from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.clock.inverse import Stamp
 from phcsyncd.clock.store import Store
-from phcsyncd.errors import NoStamp, NoTime, Unavailable
+from phcsyncd.errors import NoStamp, NoTime, Unavailable, Unpicklable
 from phcsyncd.stamps import as_buffer, as_stamp
 from phcsyncd.status import Cause, Status
 
@@ -49,7 +49,8 @@ class Clock(native.Reader):
         found = inverse.to_stamp(store, time_ns, checked)
         self._follow_store()
         if not found.status.has_time:
-            why = inverse.explain(found.status, time_ns, store.extents())
+            reason = store.aligned and store.aligned.reason
+            why = reason or inverse.explain(found.status, time_ns, store.extents())
             raise NoStamp(found.status, time_ns, why)
         return found
 
@@ -62,6 +63,11 @@ class Clock(native.Reader):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (store := self._store) is None:
+            raise Unpicklable(f"the clock {self.name} is closed; open it again, and pickle that")
+        return clock_over, (store,)
 
     def __repr__(self) -> str:
         return f"<phcsyncd.Clock {self.name!r}>"
@@ -83,9 +89,11 @@ class Clock(native.Reader):
         [time] = times
         if time.status.has_time:
             return time
+        question = Question(near_ns, within_ns, to)
+        if time.status == Status.UNALIGNED:
+            raise NoTime(time.status, stamp, Diagnosis.over(store, question).why_unaligned(value))
         if time.status != Status.OUT_OF_RANGE:
             raise NoTime(time.status, stamp)
-        question = Question(near_ns, within_ns, to)
         plain = times if question.is_plain else lookup.convert(store, stamps, near_ns)
         [cause] = Diagnosis.over(store, question).causes(stamps, Answers(times, plain))
         # What no counter can show came here as 0.

@@ -7,12 +7,13 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from phcsyncd import native, places
 from phcsyncd.answers import Found, columns_of
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.store import Extent
-from phcsyncd.errors import Error, NoSuchClock, Unavailable
+from phcsyncd.errors import Error, NoSuchClock, Unavailable, Unpicklable
 from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.status import Status
 from phcsyncd.timeline.layout import Header, Snapshot, take_snapshot, unpack_header
@@ -48,12 +49,20 @@ def open(
 
 
 class SharedStore:
+    aligned = None
+
     def __init__(self, name: str, runtime_dir: str) -> None:
         self.name, self._runtime = name, runtime_dir
         self.finder = self._map()
         self._phc: SharedStore | None = None
         #: The UTC file's inode and its time of change, when it was last mapped for its own sake.
         self._utc_seen = 0, 0
+
+    def __reduce__(self) -> NoReturn:
+        raise Unpicklable(
+            f"the clock {self.name} is this host's shared memory, and can't be pickled; have each "
+            "process call phcsyncd.open, or send a clock from open_history or open_alignment"
+        )
 
     def header(self) -> Header:
         return unpack_header(self.finder.header())

@@ -1,8 +1,9 @@
-"""Where one clock's segments are kept: shared memory, or a history."""
+"""Where one clock's segments are kept: shared memory, a history or an alignment."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from phcsyncd.alignment.contents import Heading
 from phcsyncd.answers import Found
 from phcsyncd.model.segment import TaiSetting
 from phcsyncd.native import Finder
@@ -19,10 +20,22 @@ class Extent(NamedTuple):
     is_open: bool = False
 
 
+class Aligned(NamedTuple):
+    """What is known of an alignment's clock, beside its segments."""
+
+    heading: Heading
+    #: Why it has none, and the cure.
+    reason: str
+
+
 class Store(Protocol):
     """`lookup` converts stamps from any store, and `reader.Clock` is its public face."""
 
     name: str
+
+    @property
+    def aligned(self) -> Aligned | None:
+        """None if its times are its own host's."""
 
     @property
     def finder(self) -> Finder:

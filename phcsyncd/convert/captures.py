@@ -6,7 +6,9 @@ from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from phcsyncd.alignment.names import SYSTEM_CLOCK, host_of, is_system_clock
 from phcsyncd.answers import NO_BOUND
+from phcsyncd.clock.lookup import axis_of
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
 from phcsyncd.convert import provenance
@@ -70,8 +72,15 @@ def convert_capture(
     patches: list[Patch] | None = None,
 ) -> Iterator[Piece]:
     """`suffix` is the output's. If that can be written over, give a list for what is to be."""
+    for aligned in (store.aligned for store in clocks.stores.values()):
+        if aligned and not aligned.heading.is_realtime:
+            raise Error(
+                f"a capture holds dates, but the alignment's times are {axis_of(aligned.heading)}; "
+                "align with the hosts' --history, or make a table with `tshark -T fields` and "
+                "convert that"
+            )
     ports, room = _Ports(file.name, clocks, how, tally), provenance.BOUND_TO_COME.encode()
-    names = {key: store.name for key, store in clocks.stores.items()}
+    names = {key: provenance.clock_of(store) for key, store in clocks.stores.items()}
 
     def closing() -> str:
         return provenance.of_capture(names, how.to, provenance.worst(ports.worst_bound_ns))
@@ -122,7 +131,9 @@ class _Ports:
 
     def remark_on(self, interface: Interface) -> str:
         port = self._ports[interface]
-        return provenance.of_interface(port.name, self._how.to) if port else ""
+        return (
+            provenance.of_interface(provenance.clock_of(port.store), self._how.to) if port else ""
+        )
 
     def finish(self) -> None:
         if self._unused:
@@ -147,21 +158,26 @@ class _Ports:
         return None
 
 
+def _share_host(name: str, other: str) -> bool:
+    return (host_of(name) or name) == (host_of(other) or other)
+
+
 class _Port:
     """Converts one interface's packets."""
 
     def __init__(self, store: Store, clocks: CaptureClocks, how: Conversion, tally: Tally) -> None:
         self.name, self._to, self._tally, is_phc = store.name, how.to, tally, store.is_phc()
-        self._converter = Converter(store, how, tally)
+        self.store, self._converter = store, Converter(store, how, tally)
         self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         self._is_guess = not (clocks.stamps or is_phc)
-        self._all_hardware = clocks.all_hardware
-        self._hardware_check = HardwareCheck() if is_phc and not clocks.all_hardware else None
+        # A system clock stamps both directions, so nothing can be mixed in.
+        self._is_unmixed = clocks.all_hardware or is_system_clock(store.name)
+        self._hardware_check = HardwareCheck() if is_phc and not self._is_unmixed else None
         self.software_check, self.worst_bound_ns = SoftwareCheck(), -1
 
     def convert(self, interface: Interface, packets: Packets) -> Dates:
         column = packets.columns[interface]
-        directions = b"" if self._all_hardware else packets.directions.get(interface, b"")
+        directions = b"" if self._is_unmixed else packets.directions.get(interface, b"")
         are_sent = self._sent_by_software(interface, column, directions)
         may_be_sent = not directions or NO_DIRECTION in directions
         counts = column.values
@@ -202,6 +218,13 @@ class _Port:
                 f"{column.where(are_sent.index(True))}: it was sent, so its stamp is the system "
                 f"clock's, and can't be given as {self._to}; leave out --to, or split the capture "
                 "by direction, or give --all-hardware"
+            )
+        aligned = self.store.aligned
+        if aligned and not _share_host(self.name, aligned.heading.reference):
+            raise Error(
+                f"{column.where(are_sent.index(True))}: it was sent, so its stamp is its own "
+                "host's system clock's, and not the reference's; split the capture by direction, "
+                f"and give the sent part --clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
             )
         rows = array("I", [row for row, is_sent in enumerate(are_sent) if not is_sent])
         self._tally.note(_KEPT)

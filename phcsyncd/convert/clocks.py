@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.clock.history import HistoryStore
 from phcsyncd.clock.shared import SharedStore
 from phcsyncd.clock.store import Store
@@ -23,9 +24,15 @@ def store_opener(history_paths: Sequence[str], runtime_dir: str, complain: Compl
     return cache(lambda name: HistoryStore(history, name, complain))
 
 
+def aligned_opener(stores: AlignedStores) -> OpenStore:
+    """It gives the same store for each of a clock's names."""
+    open_store = cache(stores.store)
+    return lambda name: open_store(stores.names.resolve(name))
+
+
 def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
     if is_packed:
-        name = phc_name(name, lambda other: open_store(other).is_phc())
+        name = phc_name(open_store(name).name, lambda other: open_store(other).is_phc())
     return open_store(name)
 
 

@@ -79,7 +79,10 @@ class Converter:
         for row, status in unanswered.items():
             put(times, row, no_time(status))
             causes[row] = Cause.ZERO if status == Status.OUT_OF_RANGE else 0
-        self._tally.add(times.status.tobytes())
+        self._tally.add(statuses := times.status.tobytes())
+        if (row := statuses.find(Status.UNALIGNED)) >= 0:
+            place = f"{column.where(row)}, on {self._store.name}"
+            self._tally.add_unaligned(place, self._diagnosis.why_unaligned(stamps[row]))
         self._tally.add_causes(causes, stamps, column.where)
         return times
 
@@ -109,7 +112,7 @@ class Converter:
             self._latest_wrap.forget()
 
     def _check_file_date(self, rows: wraps.Rows, latest_ns: int, coverage: Coverage) -> None:
-        written_ns = self._how.written_ns()
+        written_ns = self._how.written_ns() if coverage.has_dates else None
         if written_ns and (text := wraps.check_file_date(rows, latest_ns, written_ns, coverage)):
             if coverage.is_live:
                 raise Error(text)

@@ -65,6 +65,11 @@ class LogFollower:
         #: Whether the newest batch came back to its trail.
         self.met_strays = False
 
+    @property
+    def reached_ns(self) -> int:
+        """How far the log has come, as reckoned on across stamps that got no time."""
+        return self._plain.cursor.near_ns if self._plain.cursor else NO_TIME
+
     def convert(self, stamps: memoryview) -> Answers:
         if self._plain.cursor is None:
             return self._answers(stamps, None, self._plain.convert(stamps))

@@ -15,7 +15,8 @@ from phcsyncd.formats.codec import Coded
 from phcsyncd.native import bulk
 
 #: Each name is sought in the history, so a column of other text must soon be seen for what it is.
-MAX_CLOCKS = 1024
+#: An alignment may have this many.
+MAX_CLOCKS = 4096
 
 _UNNAMED = "it names no clock; fill in its cell of --clock-column"
 

@@ -19,6 +19,9 @@ _FAR_NS = 3600 * 10**9
 _LEAST_OVERRUN = 2
 #: An unordered log that is too long to follow falls far in at least one row of this many.
 _ROWS_PER_FAR_FALL = 8
+_NEAR_THE_FIRST = (
+    "--near must be roughly the time of the log's first stamp, and not its last, or now"
+)
 
 
 def _far_ns(coverage: Coverage) -> int:
@@ -104,7 +107,10 @@ class FollowedCheck:
                 "--near",
             )
         if self._tail_ns and coverage.has_wrapped():
-            self._check_end(rows, coverage, bool(times_ns))
+            if coverage.aligned:
+                self._check_aligned_end(rows, coverage, follower.reached_ns)
+            else:
+                self._check_end(rows, coverage, bool(times_ns))
 
     def _check_distance(self, rows: Rows, times_ns: memoryview, coverage: Coverage) -> None:
         """A log may run on as far as it likes, but it must begin near."""
@@ -165,16 +171,24 @@ class FollowedCheck:
         self._overrun = rows.causes.count(past, begin) + (0 if has_times else self._overrun)
         if self._overrun < _LEAST_OVERRUN or (row := rows.causes.find(past, begin)) < 0:
             return
-        cure = "--near must be roughly the time of the log's first stamp, and not its last, or now"
         if coverage.is_live:
             raise Error(
                 f"{rows.where(row)}: the log runs on into the future, so its times are whole "
-                f"wraps of {span(coverage.wrap_ns)} too late; {cure}"
+                f"wraps of {span(coverage.wrap_ns)} too late; {_NEAR_THE_FIRST}"
             )
+        self._warn_of_overrun(rows.where(row), "history")
+
+    def _check_aligned_end(self, rows: Rows, coverage: Coverage, reached_ns: int) -> None:
+        """Most logs outlast their alignment a little, as it ends with its last messages."""
+        row = rows.plain.status.tobytes().rfind(Status.UNALIGNED)
+        if row >= 0 and reached_ns - self._tail_ns[-1] > coverage.wrap_ns // 2:
+            self._warn_of_overrun(rows.where(row), "alignment")
+
+    def _warn_of_overrun(self, place: str, kept: str) -> None:
         self._tally.warn(
             "overrun",
-            f"{rows.where(row)}: the log outlasts the history, as it also would if its times were "
-            f"whole wraps too late; {cure}",
+            f"{place}: the log outlasts the {kept}, as it also would if its times were "
+            f"whole wraps too late; {_NEAR_THE_FIRST}",
         )
 
 

@@ -5,12 +5,21 @@ from collections.abc import Mapping, Sequence
 
 from phcsyncd import __version__
 from phcsyncd.clock.store import Store
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, printable
 
 #: It is written over where the output allows, so it is longer than any bound.
 BOUND_TO_COME = "the worst bound is in the last block's comment"
 
 _ON_INTERFACE = re.compile(r"Converted by phcsyncd \S+ from the clock (?P<clock>.+) to (?P<to>\w+)")
+
+
+def clock_of(store: Store) -> str:
+    """An aligned clock's times are another host's, so it says whose."""
+    if not store.aligned:
+        return store.name
+    heading = store.aligned.heading
+    assumed = ", with bounds that are only assumed" * heading.is_assumed
+    return printable(f"{store.name:.400} (aligned to {heading.reference:.400}{assumed})")
 
 
 def of_interface(clock: str, to: str) -> str:

@@ -17,6 +17,8 @@ class Tally:
         self._notes: list[str] = []
         self._causes: collections.Counter[Cause] = collections.Counter()
         self._examples: dict[Cause, str] = {}
+        #: By why stamps are unaligned, where the first was.
+        self._unaligned: dict[str, str] = {}
         self._warnings: dict[str, str] = {}
         #: Whoever may yet find that the times so far are wrong. Until none may, show no row.
         self.doubters: set[object] = set()
@@ -42,6 +44,9 @@ class Tally:
                 if cause not in self._examples:
                     advice = explain(cause, stamps[row])
                     self._examples[cause] = f"{self.prefix}{where(row)}: {advice}"
+
+    def add_unaligned(self, place: str, why: str) -> None:
+        self._unaligned.setdefault(why, self.prefix + place)
 
     def warn(self, kind: str, text: str) -> None:
         """Unlike a note it is always shown, but only the first of its kind."""
@@ -70,12 +75,16 @@ class Tally:
         advice = [
             f"{WORDS[status]}: {ADVICE[status]}"
             for status, _ in counts
-            if status in ADVICE and status != Status.OUT_OF_RANGE
+            if status in ADVICE and status not in (Status.OUT_OF_RANGE, Status.UNALIGNED)
         ]
         advice += [
             f"{count} out_of_range, first at {self._examples[cause]}"
             for cause, count in sorted(self._causes.items())
         ]
+        unaligned = [f"unaligned, first at {at}: {why}" for why, at in self._unaligned.items()]
+        advice += unaligned[:MAX_REASONS]
+        if more := len(unaligned[MAX_REASONS:]):
+            advice.append(f"unaligned for {more} more reasons, which the report of `align` gives")
         if self._counts[BLANK] and not self._allows_blank:
             advice.append("blank: a cell has no stamp; if that is as expected, give --allow-blank")
         parts = ", ".join(f"{count} {WORDS[status]}" for status, count in counts)

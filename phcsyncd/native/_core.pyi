@@ -58,13 +58,18 @@ class Timeline(Finder):
 @final
 class Archive(Finder):
     # For one thread, and for any Reader. In a blank, from one time to another, the counter may have
-    # shown any value. `keeper` is kept alive, with the descriptors that it owns.
+    # shown any value. `keeper` is kept alive, with the descriptors that it owns. With `held`, the
+    # runs' offsets are into that and no file, and records need no checksums. What no segment covers
+    # has the status `uncovered`, but for a stamp that is zero or wider than `stamp_mask`.
     def __new__(
         cls,
         runs: tuple[ArchiveRun, ...],
         blanks: tuple[tuple[int, int], ...],
         wrap_mask: int,
         keeper: object,
+        held: bytes = ...,
+        uncovered: int = Status.OUT_OF_RANGE,
+        stamp_mask: int = 0,
         /,
     ) -> Archive: ...
     # A run that a stamp needed, with its damaged record, or with None if its file has changed

@@ -144,7 +144,7 @@ static int archive_find(Finder *finder, uint64_t stamp, const int64_t *near_ns, 
                           : find_unique(self, stamp, place, leeway);
     for (Py_ssize_t i = 0; leeway && !refusal && i < self->run_count; i++)
         stop_at_edges(&self->runs[i], stamp, leeway);
-    return refusal;
+    return refusal == PHCSYNC_OUT_OF_RANGE && stamp - 1 < self->stamp_mask ? self->uncovered : refusal;
 }
 
 static int read_run(PyObject *fields, Run *run, StoredRun *stored)
@@ -169,15 +169,28 @@ static int read_run(PyObject *fields, Run *run, StoredRun *stored)
     return 1;
 }
 
-static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks)
+static int hold(StoredRun *stored, const char *held, uint64_t held_bytes)
+{
+    if (stored->offset > held_bytes || stored->count > (held_bytes - stored->offset) / sizeof(Record) ||
+        (uintptr_t)(held + stored->offset) % _Alignof(Record)) {
+        PyErr_SetString(PyExc_ValueError, "a run's records must lie within those that are held, aligned");
+        return 0;
+    }
+    stored->held = (const Record *)(held + stored->offset);
+    for (uint64_t i = 0; i < stored->count; i += BLOCK_RECORDS)
+        stored->block_starts[i / BLOCK_RECORDS] = stored->held[i].segment.first - stored->first.first;
+    return 1;
+}
+
+static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks, const char *held, size_t held_bytes)
 {
     self->run_count = PyTuple_Size(runs);
     self->blank_count = PyTuple_Size(blanks);
     self->runs = PyMem_Calloc(self->run_count, sizeof(Run));
     self->stored = PyMem_Calloc(self->run_count, sizeof(StoredRun));
     self->blanks = PyMem_Calloc(self->blank_count, sizeof(Blank));
-    self->cache = PyMem_Calloc(CACHED_BLOCKS, sizeof(Block));
-    if (!self->runs || !self->stored || !self->blanks || !self->cache) {
+    self->cache = held ? NULL : PyMem_Calloc(CACHED_BLOCKS, sizeof(Block));
+    if (!self->runs || !self->stored || !self->blanks || !(held || self->cache)) {
         PyErr_NoMemory();
         return 0;
     }
@@ -193,6 +206,8 @@ static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks)
             PyErr_NoMemory();
             return 0;
         }
+        if (held && !hold(stored, held, held_bytes))
+            return 0;
     }
     for (Py_ssize_t i = 0; i < self->blank_count; i++)
         if (!PyArg_ParseTuple(PyTuple_GetItem(blanks, i), "ll", &self->blanks[i].since_ns,
@@ -204,9 +219,13 @@ static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks)
 static PyObject *archive_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     PyObject *runs, *blanks, *keeper;
-    unsigned long long wrap_mask;
+    unsigned long long wrap_mask, stamp_mask = 0;
+    const char *held = NULL;
+    Py_ssize_t held_bytes = 0;
+    int uncovered = PHCSYNC_OUT_OF_RANGE;
 
-    if (!PyArg_ParseTuple(args, "O!O!KO", &PyTuple_Type, &runs, &PyTuple_Type, &blanks, &wrap_mask, &keeper))
+    if (!PyArg_ParseTuple(args, "O!O!KO|y#iK", &PyTuple_Type, &runs, &PyTuple_Type, &blanks, &wrap_mask,
+                          &keeper, &held, &held_bytes, &uncovered, &stamp_mask))
         return NULL;
     Archive *self = (Archive *)PyType_GenericAlloc(type, 0);
     if (!self)
@@ -214,8 +233,10 @@ static PyObject *archive_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     self->finder.find = archive_find;
     self->finder.hunt = archive_hunt;
     self->finder.wrap_mask = wrap_mask;
+    self->uncovered = uncovered;
+    self->stamp_mask = stamp_mask;
     self->arguments = Py_NewRef(args);
-    if (!read_arguments(self, runs, blanks))
+    if (!read_arguments(self, runs, blanks, held, held_bytes))
         Py_CLEAR(self);
     return (PyObject *)self;
 }

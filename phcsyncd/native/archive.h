@@ -1,5 +1,5 @@
-/* The runs of a history, in which archive.c finds stamps and archive_times.c finds times. ArchiveRun,
- * in __init__.py, describes a run's fields. */
+/* The runs of a history or an alignment, in which archive.c finds stamps and archive_times.c finds
+ * times. ArchiveRun, in __init__.py, describes a run's fields. */
 #include "stored_run.h"
 
 typedef struct {
@@ -17,12 +17,14 @@ typedef struct {
 
 typedef struct {
     Finder finder;
-    PyObject *arguments; /* they own the paths and the descriptors */
+    PyObject *arguments; /* they own the paths, the descriptors and any records that are held */
     Run *runs;
     StoredRun *stored;
     Blank *blanks;
     Py_ssize_t run_count, blank_count;
-    Block *cache;
+    int uncovered;       /* the status of a time that no segment covers, and of such a stamp */
+    uint64_t stamp_mask; /* unless that is zero, or wider than this */
+    Block *cache;        /* NULL if the records are held in memory */
     int is_surveyed; /* it is left until a time is first sought */
     phcsync_stretch_ *stretches;
     size_t stretch_count;

@@ -119,5 +119,5 @@ int archive_hunt(Finder *finder, const phcsync_pair_ *pair, phcsync_hunt_ *hunt)
         phcsync_consider_(locate_in_archive, self, &self->stretches[i], hunt);
     for (const Blank *blank = self->blanks; blank < self->blanks + self->blank_count; blank++)
         hunt->is_doubted |= blank->since_ns < hunt->time_ns && hunt->time_ns < blank->until_ns;
-    return hunt->count ? 0 : PHCSYNC_OUT_OF_RANGE;
+    return hunt->count ? 0 : self->uncovered;
 }

@@ -57,6 +57,8 @@ static int read_block(StoredRun *run, uint64_t block, Record *records)
 /* Returns NULL for what is not one of the run's sound segments. */
 static inline const Record *record_at(StoredRun *run, uint64_t number)
 {
+    if (run->held)
+        return &run->held[number];
     uint64_t key = run->first_key + number / BLOCK_RECORDS;
     Block *block = &run->cache[key % CACHED_BLOCKS];
 

@@ -1,4 +1,4 @@
-/* One run in a history file, as archive.c asks stored_run.c for its segments. */
+/* One run in a history file or in memory, as archive.c asks stored_run.c for its segments. */
 #include "records.h"
 
 /* Records are read a block at a time, and an Archive keeps at most this many: 29 MB. */
@@ -10,6 +10,7 @@ typedef struct {
 } Block;
 
 typedef struct {
+    const Record *held; /* all of them, and sound, if they are in no file */
     const char *path;
     int fd; /* -1 if the file is opened for each block */
     uint64_t offset, count, span;

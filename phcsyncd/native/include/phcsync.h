@@ -51,7 +51,8 @@ enum phcsync_status {
     PHCSYNC_STALE = 7,        /* the newest burst is older than the holdover limit */
     PHCSYNC_OUT_OF_RANGE = 8, /* zero, too wide, in the future, or not kept */
     PHCSYNC_RETIRED = 9,      /* the file was replaced: close the clock and open it again */
-    PHCSYNC_UNSYNCHRONISED = 10 /* UTC was asked for, and the host had no bound to it then */
+    PHCSYNC_UNSYNCHRONISED = 10, /* UTC was asked for, and the host had no bound to it then */
+    PHCSYNC_UNALIGNED = 11       /* an alignment does not cover it; no function here gives this */
 };
 
 /* An answer with no time holds these, so that a test of the bound fails safe. */
@@ -1843,7 +1844,8 @@ static inline int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, 
 static inline const char *phcsync_status_name(uint32_t status)
 {
     static const char *const names[] = {"settled",   "live",  "holdover",     "stepped", "ambiguous",
-                                        "not_ready", "stale", "out_of_range", "retired", "unsynchronised"};
+                                        "not_ready", "stale", "out_of_range", "retired", "unsynchronised",
+                                        "unaligned"};
 
     return status - 1 < sizeof names / sizeof *names ? names[status - 1] : "unknown";
 }

@@ -1,0 +1,24 @@
+"""`--align`, by which `convert` and `latency` give any host's stamps on one axis."""
+
+import click
+
+from phcsyncd.cli import show
+from phcsyncd.clock import lookup
+from phcsyncd.clock.alignment import AlignedStores
+
+align_option = click.option(
+    "--align",
+    "align_path",
+    metavar="FILE",
+    help="Give times on the axis of this output of `align`. It needs no --history.",
+)
+
+
+def open_stores(path: str, to: str, has_near: bool) -> AlignedStores:
+    """Say what its times are, if they are not what a reader would take them for."""
+    stores = AlignedStores.open(path, show.warn)
+    lookup.check_timescale(stores.heading, to)
+    if not stores.has_dates:
+        unused = ", so --near and --within are left unused" * has_near
+        show.warn(f"times are {lookup.axis_of(stores.heading)}, and not dates{unused}")
+    return stores
