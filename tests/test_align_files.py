@@ -23,7 +23,9 @@ from phcsyncd.cli.align_files import MessageFiles
 from phcsyncd.columns import ASSUMED, BLANK, IMPOSSIBLE, INVALID
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.input_file import Dialect
+from phcsyncd.formats.codec import Wanted
+from phcsyncd.formats.input_file import Dialect, InputFile
+from phcsyncd.formats.registry import recognise
 from phcsyncd.status import Status
 
 NAMES = ["from", "to", "sent", "received"]
@@ -310,3 +312,24 @@ def test_a_file_that_has_changed_gives_no_rows(rows):
         with pytest.raises(Error, match=r"m\.csv has changed"):
             files.write_delays(out, "-", delays_of(DELAYS))
     assert not out.getvalue()
+
+
+@pytest.mark.parametrize("kind", [".parquet", ".arrow"])
+def test_progress_is_told_of_a_file_that_is_read_from_its_end(kind):
+    stamps = np.random.default_rng(1).integers(2**62, size=200_000)
+    SAVERS[kind](pl.DataFrame({"stamp": stamps}), path := Path("m" + kind))
+    counts = []
+    with path.open("rb") as stored:
+        file = InputFile(stored, path.name, counts.append)
+        batches = recognise(file).read(file, Wanted([], False), print)
+        assert sum(batch.length for batch in batches) == len(stamps)
+    assert 0.9 < sum(counts) / path.stat().st_size < 1.3
+
+
+def test_a_large_dictionary_does_not_make_the_batches_small():
+    labels = pa.array([f"host-{n}/mlx5_0" for n in range(MAX_CLOCKS)] * 4).dictionary_encode()
+    pq.write_table(pa.table({"stamp": range(len(labels)), "clock": labels}), "m")
+    with open("m", "rb") as stored:
+        file = InputFile(stored, "m")
+        batches = recognise(file).read(file, Wanted([], True), print)
+        assert [batch.length for batch in batches] == [0, len(labels)]

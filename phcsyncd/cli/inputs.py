@@ -1,4 +1,4 @@
-"""Opens the files that `convert` or `latency` reads, with a progress bar at a terminal."""
+"""Opens the files that a command reads, with a progress bar at a terminal."""
 
 import contextlib
 import os

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from phcsyncd.answers import Times
+from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.columns import DELAY_WORDS, WORDS
 from phcsyncd.errors import Error
+from phcsyncd.native import bulk
 
 TIME_SUFFIX, BOUND_SUFFIX = "_time_ns", "_bound_ns"
 
@@ -57,3 +58,7 @@ class Added(NamedTuple):
     @classmethod
     def of(cls, times: Times) -> "Added":
         return cls((times.time_ns, times.bound_ns), times.status)
+
+
+def has_blanks(numbers: memoryview) -> bool:
+    return bulk.outline(numbers, NO_TIME).present < len(numbers)

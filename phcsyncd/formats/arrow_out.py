@@ -8,10 +8,9 @@ from typing import Any
 from phcsyncd import frames
 from phcsyncd.answers import NO_TIME
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import TIME_SUFFIX
+from phcsyncd.formats.added import TIME_SUFFIX, has_blanks
 from phcsyncd.formats.codec import Piece
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
-from phcsyncd.native import bulk
 
 #: A row group ends at the first of these.
 _GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25
@@ -138,7 +137,7 @@ def _added(rows: Rows) -> dict[str, Any]:
 
 def _with_nulls(numbers: memoryview, firsts: memoryview) -> Any:
     pa = frames.pyarrow()
-    if all(bulk.outline(each, NO_TIME).present == len(each) for each in (numbers, firsts)):
+    if not (has_blanks(numbers) or has_blanks(firsts)):
         return frames.over(numbers, pa.int64())
     compute, blank = frames.pyarrow(".compute"), frames.over(array("q", [NO_TIME]), pa.int64())[0]
     are_given = (

@@ -55,6 +55,23 @@ class Dialect(NamedTuple):
 GUESSED = Dialect()
 
 
+class _Watched(io.BufferedIOBase):
+    """Tells how much is read of a file, wherever in it."""
+
+    def __init__(self, file: io.BufferedIOBase, on_read: Callable[[int], None]) -> None:
+        self._file, self._on_read = file, on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._on_read(len(data := self._file.read(size)))
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+
 class InputFile:
     """If it is compressed, all is as if it were not."""
 
@@ -120,7 +137,7 @@ class InputFile:
         """For a format that is read from its end. A pipe is first copied to a nameless file."""
         if not (self._compression or self._arrivals) and self._file.tell() == len(self.head):
             self._file.seek(0)
-            yield self._file
+            yield _Watched(self._file, self._on_read) if self._on_read else self._file
             return
         with tempfile.TemporaryFile() as copy:
             copy.writelines(self.chunks())

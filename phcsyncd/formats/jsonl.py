@@ -9,7 +9,7 @@ from typing import Any
 from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import Added, Addition
+from phcsyncd.formats.added import Added, Addition, has_blanks
 from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
 from phcsyncd.formats.fields import Field, Kind
 from phcsyncd.formats.input_file import BOM, InputFile, split_lines
@@ -178,6 +178,8 @@ def members_of(addition: Addition, stem: str, added: Added) -> list[str]:
 
     whole, with_blanks = template([False] * len(keys)), cache(template)
     rows = zip(*added.numbers, map(addition.words.__getitem__, added.status), strict=True)
+    if not any(map(has_blanks, added.numbers)):
+        return list(map(whole.__mod__, rows))
     return [
         (with_blanks(tuple(NO_TIME in (row[0], n) for n in row[:-1])) if NO_TIME in row else whole)
         % row
