@@ -63,6 +63,14 @@ def test_a_path_that_leans_is_not_seen_but_is_within_the_interval(tmp_path):
     assert verdict.missed.empty and verdict.rms_ns == pytest.approx(15_000, abs=100)
 
 
+def test_a_run_may_begin_and_end_in_a_long_queue(tmp_path):
+    fleet, rng = fleet_of(8, episodes=0, least_rate=400, most_rate=400), np.random.default_rng(1)
+    for flow in fleet.flows[::2]:
+        is_queued = abs(flow.sent_ns - 20e9) > 14e9
+        flow.received_ns[is_queued] += rng.uniform(1e6, 3e6, is_queued.sum())
+    assert is_right(judge(tmp_path, traffic_of(fleet), *UNSTEERED))
+
+
 def test_a_run_of_milliseconds(tmp_path):
     fleet = fleet_of(3, seconds=0.005, least_rate=2e5, most_rate=2e5)
     verdict = judge(tmp_path, traffic_of(fleet), *UNSTEERED)

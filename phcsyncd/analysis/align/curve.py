@@ -15,12 +15,12 @@ from phcsyncd.analysis.align.assumptions import Assumptions
 from phcsyncd.analysis.align.ceiling import Ceiling, Lags
 from phcsyncd.analysis.align.messages import Floats
 
-#: In each round, the queueing at which a message is trusted by half.
-_TOLERANCES_NS = (800, 400, 200, 100, 50, 50, 50, 50)
+#: At the start and in each round, the queueing at which a message is trusted by half.
+_START_TOLERANCE_NS, _TOLERANCES_NS = 3200, (800, 400, 200, 100, 50, 50, 50, 50)
 #: The weight at first of a message that is on no hull, and the least of any later.
 _START_WEIGHT, _LEAST_WEIGHT = 1e-6, 1e-10
-#: The round trip is first taken from the narrowest quarter of the gap between the hulls.
-_UNQUEUED_SHARE = 0.25
+#: The round trip is first taken from the narrowest tenth of the gap between the hulls.
+_UNQUEUED_SHARE = 0.1
 #: A stiffer curve is no straighter, and its equations are ill-conditioned.
 _MOST_PENALTY = 1e3
 #: A knot is supported by the messages this near.
@@ -77,7 +77,7 @@ class _Problem:
             offset_ns = self._smoothed(self._sign * (self._lag_ns - half_trip_ns), weight)
             fitted_ns = offset_ns[self._knot] + self._share * np.diff(offset_ns)[self._knot]
             queueing_ns = self._lag_ns - self._sign * fitted_ns - half_trip_ns
-            trust = 1 / (1 + (np.maximum(queueing_ns, 0) / tolerance_ns) ** 2)
+            trust = _trust(queueing_ns, tolerance_ns)
             weight = np.maximum(trust**2, _LEAST_WEIGHT)
             for side in self._sides:
                 half_trip_ns += weight[side] @ queueing_ns[side] / weight[side].sum() / 2
@@ -87,11 +87,14 @@ class _Problem:
 
     def _start(self, drift: float) -> tuple[Floats, float]:
         ceilings = Ceiling(self._out, drift), Ceiling(self._back, drift)
+        gaps_ns = ceilings[0].at(self._at_s) + ceilings[1].at(self._at_s)
+        trip_ns = float(np.quantile(gaps_ns[np.isfinite(gaps_ns)], _UNQUEUED_SHARE))
         weight = np.full(len(self._at_s), _START_WEIGHT)
         for side, ceiling in zip(self._sides, ceilings, strict=True):
             weight[side][ceiling.corners[1:-1]] = 1  # a hull's ends are on it however late they are
-        gaps_ns = ceilings[0].at(self._at_s) + ceilings[1].at(self._at_s)
-        return weight, float(np.quantile(gaps_ns[np.isfinite(gaps_ns)], _UNQUEUED_SHARE)) / 2
+        # So are the corners near them, if the run begins or ends in a queue.
+        weight *= _trust(gaps_ns - trip_ns, _START_TOLERANCE_NS) ** 2
+        return np.maximum(weight, _LEAST_WEIGHT), trip_ns / 2
 
     def _smoothed(self, value_ns: Floats, weight: Floats) -> Floats:
         after = weight * self._share
@@ -115,3 +118,7 @@ class _Problem:
         near = np.interp(self._knots_s + _SUPPORT_S, at_s, total)
         near -= np.interp(self._knots_s - _SUPPORT_S, at_s, total, left=0)
         return near / (near + 1) + _LEAST_SUPPORT
+
+
+def _trust(queueing_ns: Floats, tolerance_ns: float) -> Floats:
+    return 1 / (1 + (np.maximum(queueing_ns, 0) / tolerance_ns) ** 2)
