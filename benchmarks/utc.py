@@ -9,7 +9,8 @@ from pathlib import Path
 from benchmarks.common import HEADINGS, compare, head, row, verdict
 from benchmarks.files import cost
 from phcsyncd.history import utc_files, utc_records
-from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.history.paths import utc_dir
+from phcsyncd.history.runs import History
 from phcsyncd.history.utc_writer import UtcWriter
 from phcsyncd.utc.moves import Poll
 from phcsyncd.utc.reading import Reading, Standing, State, Terms
@@ -37,7 +38,7 @@ def write_day(state_dir, is_restless):
             writer.append(news.closed)
     writer.append(news.growing)
     writer.close()
-    return UtcHistory(state_dir, print)
+    return History(state_dir, print).utc.of([""])
 
 
 def repeat_day(periods, years, months):
@@ -47,7 +48,7 @@ def repeat_day(periods, years, months):
     fields = [
         utc_records.PERIOD.unpack_from(utc_records.pack_period(p, label.key)) for p in periods
     ]
-    folders = [Path(utc_files.utc_dir(path)) for path in (years, months)]
+    folders = [Path(utc_dir(path)) for path in (years, months)]
     for folder in folders:
         folder.mkdir(parents=True)
     pack, seal = utc_records.PERIOD.pack, utc_records.seal

@@ -36,6 +36,9 @@ spec:
       containers:
         - name: phcsyncd
           image: phcsyncd:1.0.0
+          env:
+            - name: PHCSYNCD_HOST  # the history's name for this host, which a pod's own is not
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           securityContext:
             privileged: true  # the only way to open host devices without a device plugin
             runAsNonRoot: true

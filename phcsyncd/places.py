@@ -16,6 +16,8 @@ CLOCK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 PHC_SUFFIX = ".phc"
 #: As for a name in the DNS.
 MAX_HOST_BYTES = 253
+#: What a machine calls itself until it is given a name.
+UNSET_HOST = "localhost"
 DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
 MAX_SOCKET_PATH_BYTES = 107

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.analysis.audit import audit
-from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.utc.reading import Standing, State
 from tests import histories
 from tests.harness import ROOT, cli, run
 from tests.nights import GOOD, HOLDOVER, LOCAL, MS, OTHER, T0, UNKNOWN, US, Night, S, ask
+from tests.utc_histories import utc_of
 
 LIMIT = "--limit", "100us"
 
@@ -236,7 +236,7 @@ def test_against_a_count_of_every_second(moves, since_s, length_s):
     asked = [truth[i] if 0 <= i < len(truth) else None for i in range(since_s, since_s + length_s)]
     since_ns = midnight_ns + (since_s - 20) * S
     with tempfile.TemporaryDirectory() as folder:
-        history = UtcHistory(night.write(folder), pytest.fail)
+        history = utc_of(night.write(folder), pytest.fail)
         found = audit(history, 100, since_ns, since_ns + length_s * S, is_one_host=True)
 
     def is_breach(second):

@@ -7,13 +7,13 @@ import pytest
 
 from phcsyncd.analysis.events import events
 from phcsyncd.history.runs import History
-from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.burst import Settings
 from tests import histories
 from tests.harness import ROOT, SIM, cli, wait_for
 from tests.nights import HOLDOVER, MS, OTHER, T0, UNKNOWN, US, Night, S, ask
 from tests.time_daemons import StandInChronyd, utc_config
 from tests.traces import recordings
+from tests.utc_histories import utc_of
 from tests.world import PHC, World
 
 NIC = histories.NIC._replace(khz=156_250)
@@ -138,7 +138,7 @@ def test_ordinary_steering_is_no_slew(tmp_path, name):
         world.run(bursts=1)
     runs, utc = (
         History(keep(tmp_path, world), pytest.fail).runs(),
-        UtcHistory(tmp_path, pytest.fail),
+        utc_of(tmp_path, pytest.fail),
     )
     found = events([runs], utc, range(2**63), True, pytest.fail).happenings
     assert [(h.since_ns - T0) / S for h in found] == near(_TRUE_SLEWS_S.get(name, []), 1)

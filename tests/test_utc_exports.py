@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd.history.runs import History
-from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_writer import UtcWriter
 from tests.harness import cli
 from tests.histories import FIRST, NIC, T0, S, export_of, seconds, time_of, write, write_nic
-from tests.utc_histories import DAY, export_with_utc, read, record, steady
+from tests.utc_histories import DAY, export_with_utc, read, record, steady, utc_of
 
 OURS, THEIRS = steady(60), steady(60, T0 + 3, boot_id="boot-b")[::2]
 OTHER_NIC = NIC._replace(clock="other", boot_id="boot-b")
@@ -169,4 +168,4 @@ def test_a_file_that_is_no_history_is_refused_only_if_it_was_named(state, tmp_pa
     found, [said] = read(tmp_path)
     assert found == OURS and "bad.phch is not a phcsyncd history" in said
     with pytest.raises(phcsyncd.Unavailable, match="not a phcsyncd history"):
-        UtcHistory(tmp_path / "bad.phch", pytest.fail)
+        utc_of(tmp_path / "bad.phch", pytest.fail)

@@ -18,14 +18,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.errors import Unavailable
-from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_records import FIELDS
 from phcsyncd.history.utc_writer import UtcWriter
 from phcsyncd.utc.period import NO_BOUND, Period
 from phcsyncd.utc.reading import Standing, State, Terms
 from tests.harness import ROOT, wait_for
 from tests.histories import T0, S
-from tests.utc_histories import DAY, FIRST_SERVER, export_with_utc, read, record, steady
+from tests.utc_histories import DAY, FIRST_SERVER, export_with_utc, read, record, steady, utc_of
 
 MIDNIGHT = T0 // DAY * DAY
 TODAY = "utc/2023-11-14.phcu"
@@ -96,7 +95,7 @@ def test_each_period_that_touches_a_span_is_read_once(periods, data):
             assert (by_boot(found), damage) == (periods, [])
             assert by_boot(read(paths, since_ns, until_ns)[0]) == touching
             assert read(paths, boots={"boot-1"})[0] == [p for p in periods if p.boot_id == "boot-1"]
-            history = UtcHistory(paths, damage.append)
+            history = utc_of(paths, damage.append)
             assert history.span() == (min(edges), max(edges))
             assert history.boots() == {period.boot_id for period in periods}
 
@@ -113,7 +112,7 @@ def test_large_terms_are_rounded_up_and_stay_within_the_bound(terms):
 def test_a_day_of_flapping_is_under_a_megabyte_and_one_block_for_numpy(tmp_path):
     periods = steady(13_000, MIDNIGHT, length_ns=DAY // 13_000)
     assert (record(tmp_path, periods) / TODAY).stat().st_size < 10**6
-    [block] = UtcHistory(tmp_path, pytest.fail).blocks()
+    [block] = utc_of(tmp_path, pytest.fail).blocks()
     table = np.frombuffer(block.records, FIELDS)
     assert table["bound_ns"].tolist() == [period.bound_ns for period in periods]
     assert [block.labels[key].standing for key in table["key"]] == [p.standing for p in periods]
@@ -123,16 +122,16 @@ def test_only_the_days_of_a_span_are_read(tmp_path):
     periods = steady(24 * 9, MIDNIGHT, length_ns=3600 * S)
     (record(tmp_path, periods) / "utc/2023-11-17.phcu").write_bytes(b"spoilt")
     assert read(tmp_path, MIDNIGHT + 6 * DAY + 1, MIDNIGHT + 6 * DAY + 2) == ([periods[144]], [])
-    assert UtcHistory(tmp_path, pytest.fail).span() == (MIDNIGHT, MIDNIGHT + 9 * DAY)
+    assert utc_of(tmp_path, pytest.fail).span() == (MIDNIGHT, MIDNIGHT + 9 * DAY)
     assert read(tmp_path)[1]
 
 
 def test_a_history_with_no_utc_part_is_empty(tmp_path):
     for path in (tmp_path, ROOT / "tests/data/history-v1.phch"):
-        history = UtcHistory(path, pytest.fail)
+        history = utc_of(path, pytest.fail)
         assert (history.span(), history.boots(), list(history.periods())) == (None, set(), [])
     with pytest.raises(Unavailable, match="can't read the history in"):
-        UtcHistory(tmp_path / "missing", pytest.fail)
+        utc_of(tmp_path / "missing", pytest.fail)
 
 
 def test_the_format_is_as_documented_and_has_room_for_more(tmp_path):
@@ -315,7 +314,7 @@ def test_any_user_may_read_the_files(tmp_path):
 
 def test_a_file_that_changes_under_a_reader_is_named(tmp_path):
     periods, damage = steady(20, MIDNIGHT, length_ns=DAY), []
-    history = UtcHistory(record(tmp_path, periods), damage.append)
+    history = utc_of(record(tmp_path, periods), damage.append)
     assert history.boots() == {"boot-a"}
     (tmp_path / TODAY).unlink()
     assert list(history.periods()) == periods[1:]

@@ -4,7 +4,7 @@ import io
 
 from phcsyncd.history.export import export
 from phcsyncd.history.runs import History
-from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.history.utc_hosts import UtcByHost
 from phcsyncd.history.utc_writer import UtcWriter
 from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
@@ -32,22 +32,29 @@ def steady(count, since_ns=T0, raw_ns=5 * S, length_ns=10 * S, boot_id="boot-a")
     ]
 
 
-def record(state_dir, periods):
+def record(state_dir, periods, host=""):
     writer = UtcWriter(str(state_dir))
+    writer.host = host
     for period in periods:
         writer.append(period)
     writer.close()
     return state_dir
 
 
+def utc_of(paths, complain):
+    """Of all that names no host."""
+    history = History(paths, lambda _: None)
+    return UtcByHost(history.sources, history.hosts, complain).of([""])
+
+
 def read(paths, *span, **options):
     """The periods, and what was said of damage."""
     damage = []
-    return list(UtcHistory(paths, damage.append).periods(*span, **options)), damage
+    return list(utc_of(paths, damage.append).periods(*span, **options)), damage
 
 
 def export_with_utc(path):
     out, damage = io.BytesIO(), []
-    blocks = UtcHistory(path, damage.append).blocks()
+    blocks = [("", utc_of(path, damage.append).blocks())]
     export(History(path, damage.append).runs(), out, range(2**63), damage.append, blocks)
     return out.getvalue()

@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 from phcsyncd.errors import Error
 
 KINDS = ("png", "svg")
+#: The legend of more lines would hide them.
+MOST_NAMED = 16
 
 
 def kind_of(path: str) -> str:

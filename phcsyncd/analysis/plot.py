@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from math import nan
 from typing import Any, BinaryIO, NamedTuple
 
-from phcsyncd.analysis.figures import moment_of, new_figure, save, show_dates, show_legend
+from phcsyncd.analysis.figures import (
+    MOST_NAMED,
+    moment_of,
+    new_figure,
+    save,
+    show_dates,
+    show_legend,
+)
 from phcsyncd.analysis.survey import EMPTY_SPAN, survey
 from phcsyncd.analysis.utc_plot import draw_utc, pool_utc
 from phcsyncd.errors import Error
@@ -27,7 +34,7 @@ class _Series(NamedTuple):
 
 def plot(
     clocks: Iterable[tuple[str, Sequence[Run]]],
-    utc_history: UtcHistory,
+    utc_by_host: Iterable[tuple[str, UtcHistory]],
     out: BinaryIO,
     kind: str,
     span_ns: range,
@@ -36,10 +43,11 @@ def plot(
     figure = new_figure()
     pooled = [(name, _pool(runs, span_ns, complain)) for name, runs in clocks]
     pooled = [(name, series) for name, series in pooled if series.moments]
-    utc = pool_utc(utc_history, span_ns, POINTS)
+    utcs = [(host, pool_utc(history, span_ns, POINTS)) for host, history in utc_by_host]
+    was_watched = any(series.was_watched for _, series in utcs)
     rows = [
         *["drift", "bound"] * bool(pooled),
-        *["utc"] * utc.was_watched,
+        *["utc"] * was_watched,
         *["events"] * bool(pooled),
     ]
     if not rows:
@@ -48,9 +56,9 @@ def plot(
     axes = figure.subplot_mosaic([[row] for row in rows], sharex=True, height_ratios=heights)
     if pooled:
         _draw_clocks(axes["drift"], axes["bound"], axes["events"], pooled)
-    if utc.was_watched:
-        draw_utc(axes["utc"], utc)
-    if pooled and utc.was_watched:
+    if was_watched:
+        draw_utc(axes["utc"], utcs)
+    if pooled and was_watched:
         figure.set_figheight(8.5)
     show_dates(axes[rows[-1]])
     save(figure, out, kind)
@@ -64,7 +72,8 @@ def _draw_clocks(drift: Any, bound: Any, events: Any, pooled: list[tuple[str, _S
             events.plot(when, [row] * len(when), "|", markersize=12, color=line.get_color())
     drift.set_ylabel("drift (ppm)")
     drift.ticklabel_format(axis="y", useOffset=False)
-    show_legend(drift)
+    if len(pooled) <= MOST_NAMED:
+        show_legend(drift)
     bound.set(ylabel="widest bound (ns)", yscale="log")
     events.set(ylim=(-0.7, len(_EVENT_ROWS) - 0.3))
     events.set_yticks(range(len(_EVENT_ROWS)), _EVENT_ROWS)

@@ -1,10 +1,11 @@
 """Draws the system clock's bound to UTC, under a history's other plots."""
 
 import datetime
+from collections.abc import Sequence
 from math import nan
 from typing import Any, NamedTuple
 
-from phcsyncd.analysis.figures import moment_of, show_legend
+from phcsyncd.analysis.figures import MOST_NAMED, moment_of, show_legend
 from phcsyncd.analysis.utc_walk import end_raw_ns, stretches_of
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_history import UtcHistory
@@ -56,18 +57,35 @@ def pool_utc(history: UtcHistory, span_ns: range, points: int) -> UtcSeries:
     return series
 
 
-def draw_utc(axes: Any, series: UtcSeries) -> None:
-    axes.plot(series.moments, series.bounds_ns, linewidth=1, color="black")
+def draw_utc(axes: Any, hosts: Sequence[tuple[str, UtcSeries]]) -> None:
+    """Each host has a line, and a band of the height for its shading, the first at the top."""
+    labelled: set[str] = set()
+    for number, (host, series) in enumerate(hosts):
+        line = {"label": host if len(hosts) <= MOST_NAMED else None}
+        line = line if len(hosts) > 1 else {"color": "black"}
+        axes.plot(series.moments, series.bounds_ns, linewidth=1, **line)
+        band = 1 - (number + 1) / len(hosts), 1 / len(hosts)
+        for label, stretches_ns in series.stretches_ns.items():
+            if stretches_ns:
+                _shade(axes, stretches_ns, band, _COLOURS[label], label * (label not in labelled))
+                labelled.add(label)
     axes.set(ylabel="bound to UTC (ns)", yscale="log")
-    if not series.moments:
+    if not any(series.moments for _, series in hosts):
         axes.set_ylim(1e3, 1e9)
-    for label, stretches_ns in series.stretches_ns.items():
-        if stretches_ns:
-            starts = [moment_of(min(ends_ns)) for ends_ns in stretches_ns]
-            ends = [moment_of(max(ends_ns)) for ends_ns in stretches_ns]
-            bars = [(start, end - start) for start, end in zip(starts, ends, strict=True)]
-            # They have edges, so that a second still shows among years.
-            style = {"color": _COLOURS[label], "alpha": 0.35, "linewidth": 1, "label": label}
-            axes.broken_barh(bars, (0, 1), transform=axes.get_xaxis_transform(), **style)
-    if any(series.stretches_ns.values()):
+    if labelled or 1 < len(hosts) <= MOST_NAMED:
         show_legend(axes)
+
+
+def _shade(
+    axes: Any,
+    stretches_ns: Sequence[tuple[int, int]],
+    band: tuple[float, float],
+    colour: str,
+    label: str,
+) -> None:
+    starts = [moment_of(min(ends_ns)) for ends_ns in stretches_ns]
+    ends = [moment_of(max(ends_ns)) for ends_ns in stretches_ns]
+    bars = [(start, end - start) for start, end in zip(starts, ends, strict=True)]
+    # They have edges, so that a second still shows among years.
+    style = {"color": colour, "alpha": 0.35, "linewidth": 1, "label": label}
+    axes.broken_barh(bars, band, transform=axes.get_xaxis_transform(), **style)

@@ -16,7 +16,7 @@ _STEP_DIVISOR = 8
 PAIR_DOUBT_NS = 5000
 SEVERAL_HOSTS = (
     "boots {:.40} and {:.40} ran at the same time, so these are several hosts' histories; "
-    "give one host's at a time with --history"
+    "give one host's at a time with --history, or give each its own name with HOST=PATH"
 )
 
 

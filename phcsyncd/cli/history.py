@@ -1,5 +1,5 @@
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import click
@@ -8,9 +8,10 @@ from phcsyncd.analysis.figures import KINDS, kind_of
 from phcsyncd.analysis.summary import Summary, summarise
 from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import history_audit, history_events, show
+from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import (
     GRACE_NS,
-    is_state_dir,
+    is_live,
     no_history,
     span_of,
     warn_once,
@@ -23,10 +24,12 @@ from phcsyncd.cli.options import (
 from phcsyncd.cli.output import open_output
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.export import export
+from phcsyncd.history.fleet import Host
 from phcsyncd.history.hosts import devices_of
-from phcsyncd.history.identity import check_one_host, device_named
+from phcsyncd.history.identity import check_one_host, check_one_machine, device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
 
@@ -37,12 +40,13 @@ _NAMELESS = "(unknown)"
 class _Shown(NamedTuple):
     name: str
     runs: list[Run]
+    of: Chosen
     #: Its file, if the name does not tell it from the others.
     origin: str = ""
 
-    @property
-    def label(self) -> str:
-        return printable(f"{self.name} in {self.origin}" if self.origin else self.name)
+    def label(self, has_other_hosts: bool) -> str:
+        name = self.of.hosts[-1].full_name(self.name) if has_other_hosts else self.name
+        return printable(f"{name} in {self.origin}" if self.origin else name)
 
 
 class _UtcHeld(NamedTuple):
@@ -68,20 +72,31 @@ command.add_command(history_audit.command)
 def info(as_json: bool, history_paths: Sequence[str], state_dir: str, names: Sequence[str]) -> None:
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
-    paths = history_paths or [state_dir]
-    utc_history = UtcHistory(paths, damage.setdefault)
-    utc, has_utc = _utc_held(utc_history), utc_history.size_bytes > 0
-    shown = _devices(damage.setdefault, paths, names, may_be_none=has_utc)
+    history = History(history_paths or [state_dir], damage.setdefault)
+    hosts = choose(history, history.utc, names, damage.setdefault)
+    utcs = [_utc_held(host.utc) for host in hosts]
+    shown = [each for host in hosts for each in _devices(history, host, damage.setdefault)]
+    if not (shown or any(host.utc.size_bytes for host in hosts)):
+        raise Error(no_history(history.paths))
     found = [summarise(each.name, each.runs, damage.setdefault) for each in shown]
     if as_json:
-        clocks = list(map(_info_json, shown, found))
-        show.print_json({"clocks": clocks, "utc": utc and _utc_json(utc), "damage": list(damage)})
+        show.print_json(
+            {
+                "clocks": list(map(_info_json, shown, found)),
+                "utc": _utc_json(_in_all([utc for utc in utcs if utc])),
+                "hosts": list(map(_host_json, hosts, utcs)),
+                "damage": list(damage),
+            }
+        )
     else:
         headings = ["CLOCK", "SOURCE", "SINCE", "UNTIL", "SEGMENTS", "BOUND", "EVENTS", "IDENTITY"]
         if shown:
-            show.print_table(headings, map(_info_row, shown, found))
-        if utc:
-            show.say(_utc_line(utc))
+            labels = (each.label(len(hosts) > 1) for each in shown)
+            show.print_table(headings, map(_info_row, labels, found))
+        for host, utc in zip(hosts, utcs, strict=True):
+            title = [f"{host.title}."] * (bool(host.name) or len(hosts) > 1)
+            if sentences := title + ([_utc_line(utc)] if utc else []):
+                show.say(" ".join(sentences))
     for text in damage:
         show.warn(text)
 
@@ -89,17 +104,23 @@ def info(as_json: bool, history_paths: Sequence[str], state_dir: str, names: Seq
 def _info_json(shown: _Shown, summary: Summary) -> dict[str, object]:
     """Times are strings, as in all our JSON."""
     return summary._asdict() | {
+        "host": shown.of.name or None,
         "since_ns": str(summary.since_ns),
         "until_ns": str(summary.until_ns),
         **({"origin": shown.origin} if shown.origin else {}),
     }
 
 
-def _info_row(shown: _Shown, summary: Summary) -> list[str]:
+def _host_json(host: Chosen, utc: _UtcHeld | None) -> dict[str, object]:
+    former_names = sorted(host.hosts[-1].former_names)
+    return {"host": host.name or None, "former_names": former_names, "utc": _utc_json(utc)}
+
+
+def _info_row(label: str, summary: Summary) -> list[str]:
     since, until = (show.iso(ns)[:19] + "Z" for ns in (summary.since_ns, summary.until_ns))
     events = ", ".join(f"{kind} ×{count}" for kind, count in summary.events.items())
     figures = [str(summary.segments), show.bound(summary.median_bound_ns), events or "-"]
-    return [shown.label, summary.source, since, until, *figures, summary.identity]
+    return [label, summary.source, since, until, *figures, summary.identity]
 
 
 def _utc_held(history: UtcHistory) -> _UtcHeld | None:
@@ -108,7 +129,16 @@ def _utc_held(history: UtcHistory) -> _UtcHeld | None:
     return span and _UtcHeld(*span, periods, len(history.boots()), history.size_bytes)
 
 
-def _utc_json(held: _UtcHeld) -> dict[str, object]:
+def _in_all(held: Sequence[_UtcHeld]) -> _UtcHeld | None:
+    if not held:
+        return None
+    since_ns, until_ns, *counts = zip(*held, strict=True)
+    return _UtcHeld(min(since_ns), max(until_ns), *map(sum, counts))
+
+
+def _utc_json(held: _UtcHeld | None) -> dict[str, object] | None:
+    if held is None:
+        return None
     return held._asdict() | {"since_ns": str(held.since_ns), "until_ns": str(held.until_ns)}
 
 
@@ -134,13 +164,21 @@ def export_command(
     """Write one portable file, for --history on any machine."""
     warn = warn_once()
     history = History(history_paths or [state_dir], warn)
-    utc, span_ns = UtcHistory(history.paths, warn), span_of(since_ns, until_ns)
-    runs = _to_export(warn, history, names, may_be_none=bool(utc.files))
-    ends_ns = span_ns.start, span_ns.stop - 1
-    boots = utc.boots(*ends_ns) - _boots_elsewhere(history, runs)
-    asked_ns = _asked_ns(utc, since_ns, until_ns)
-    with open_output(output_path, {run.path for run in runs} | utc.files) as out:
-        segments, periods = export(runs, out, span_ns, warn, utc.blocks(*ends_ns, boots), asked_ns)
+    hosts, span_ns = choose(history, history.utc, names, warn), span_of(since_ns, until_ns)
+    own_runs = [_to_export(history, host, warn) for host in hosts]
+    # Several names may yield the same runs, of which one may be cut where two names overlap.
+    runs = _longest_copies([run for own in own_runs for run in own])
+    if not (runs or any(host.utc.files for host in hosts)):
+        raise Error(no_history(history.paths))
+    utc = (
+        (each.name, _blocks(history.utc.of([each.name]), span_ns, _boots_elsewhere(each, own)))
+        for host, own in zip(hosts, own_runs, strict=True)
+        for each in host.hosts
+    )
+    asked_ns = _asked_ns(history, hosts, since_ns, until_ns)
+    inputs = {run.path for run in history.runs()} | history.utc.of(history.utc.names).files
+    with open_output(output_path, inputs) as out:
+        segments, periods = export(runs, out, span_ns, warn, utc, asked_ns)
         if not (segments or periods):
             raise Error(EMPTY_SPAN)
     show.warn(f"exported {segments} segments" + f" and {periods} UTC periods" * (periods > 0))
@@ -171,52 +209,41 @@ def plot_command(
     kind = kind_of(output_path)
     if kind not in KINDS:
         raise click.UsageError("--output must end in .png or .svg")
-    warn, paths = warn_once(), history_paths or [state_dir]
-    utc = UtcHistory(paths, warn)
-    shown = _devices(warn, paths, names, may_be_none=bool(utc.files))
-    clocks = [(each.label, each.runs) for each in shown]
-    with open_output(output_path, history_paths) as out:
-        plot(clocks, utc, out, kind, span_of(since_ns, until_ns), warn)
+    warn = warn_once()
+    history = History(history_paths or [state_dir], warn)
+    hosts = choose(history, history.utc, names, warn)
+    shown = [each for host in hosts for each in _devices(history, host, warn)]
+    if not (shown or any(host.utc.files for host in hosts)):
+        raise Error(no_history(history.paths))
+    clocks = [(each.label(len(hosts) > 1), each.runs) for each in shown]
+    utcs = [(host.name or _NAMELESS, host.utc) for host in hosts]
+    with open_output(output_path, [*history.paths, *history.files()]) as out:
+        plot(clocks, utcs, out, kind, span_of(since_ns, until_ns), warn)
     show.warn(f"wrote {output_path}")
 
 
-def _named(
-    history: History, names: Sequence[str], may_be_none: bool = False
-) -> dict[str, list[Run]]:
-    """The runs recorded under each name, or under every one."""
-    clocks: dict[str, list[Run]] = {
-        name: [r for r in history.runs() if r.description.clock == name] for name in names
-    }
-    for run in () if names else history.runs():
-        clocks.setdefault(run.description.clock, []).append(run)
-    if not (clocks or may_be_none):
-        raise Error(no_history(history.paths))
-    return clocks
-
-
-def _devices(
-    complain: Complain, paths: Sequence[str], names: Sequence[str], may_be_none: bool = False
-) -> list[_Shown]:
-    """Each device by itself, where several hosts' share a name."""
-    history, shown = History(paths, complain), []
-    for name, runs in _named(history, names, may_be_none).items():
-        devices = devices_of(runs)
-        if len(devices) > 1:
-            shown += [_Shown(name or _NAMELESS, own, str(own[0].origin)) for own in devices]
-        elif names:
-            shown.append(_Shown(name, device_named(history, name, complain).runs))
+def _devices(history: History, host: Chosen, complain: Complain) -> list[_Shown]:
+    """Each device by itself, where several machines' share a name."""
+    shown = []
+    for name in host.names or host.hosts[-1].clocks:
+        runs, clock = host.recorded_as(name), name.rpartition("/")[2] or _NAMELESS
+        if len(devices := devices_of(runs)) > 1:
+            shown += [_Shown(clock, own, host, str(own[0].origin)) for own in devices]
+        elif host.names:
+            shown.append(_Shown(clock, device_named(history, name, complain).runs, host))
         else:
-            shown.append(_Shown(name or _NAMELESS, runs))
+            shown.append(_Shown(clock, runs, host))
     return shown
 
 
 def _asked_ns(
-    utc: UtcHistory, since_ns: int | None, until_ns: int | None
+    history: History, hosts: Sequence[Chosen], since_ns: int | None, until_ns: int | None
 ) -> tuple[int, int] | None:
     """The span that an audit of the export must account for, if it is not just what that holds."""
-    is_live = any(map(is_state_dir, utc.paths))
-    if until_ns is not None or (is_live and since_ns is not None):
-        until_ns = min(until_ns or LATEST_NS, time.time_ns() - GRACE_NS * is_live)
+    utc = history.utc.of(each.name for host in hosts for each in host.hosts)
+    has_live = any(is_live(host.paths) for host in hosts)
+    if until_ns is not None or (has_live and since_ns is not None):
+        until_ns = min(until_ns or LATEST_NS, time.time_ns() - GRACE_NS * has_live)
     earlier_since_ns, earlier_until_ns = utc.asked()
     since_ns, until_ns = since_ns or earlier_since_ns, until_ns or earlier_until_ns
     if not (utc.files and (since_ns or until_ns)):
@@ -224,22 +251,32 @@ def _asked_ns(
     return since_ns or EARLIEST_NS, until_ns or LATEST_NS
 
 
-def _boots_elsewhere(history: History, runs: Sequence[Run]) -> set[str]:
-    """Those known only from sources that have none of these runs, and so may be another host's."""
-    origins, every = {run.origin for run in runs}, history.runs()
+def _blocks(utc: UtcHistory, span_ns: range, boots_left_out: set[str]) -> Iterator[Block]:
+    ends_ns = span_ns.start, span_ns.stop - 1
+    return utc.blocks(*ends_ns, utc.boots(*ends_ns) - boots_left_out)
+
+
+def _boots_elsewhere(host: Host, runs: Sequence[Run]) -> set[str]:
+    """With no host, those known only from sources that have none of these runs may be another's."""
+    origins, every = {run.origin for run in runs}, [] if host.name else host.runs
     ours = {run.description.boot_id for run in every if run.origin in origins}
     return {run.description.boot_id for run in every} - ours
 
 
-def _to_export(
-    complain: Complain, history: History, names: Sequence[str], may_be_none: bool
-) -> list[Run]:
-    if not names:
-        for name, runs in _named(history, names, may_be_none).items():
-            if name:
-                check_one_host(name, runs, complain)
-        return history.runs()
-    devices = [device_named(history, name, complain) for name in names]
-    runs = [run for device in devices for run in device.runs + device.doubtful]
-    # Two names of one device yield the same runs, of which one may be cut where they overlap.
-    return list({(r.path, r.offset): r for r in sorted(runs, key=lambda r: r.length)}.values())
+def _to_export(history: History, host: Chosen, complain: Complain) -> list[Run]:
+    if host.names:
+        devices = [device_named(history, name, complain) for name in host.names]
+        return [run for device in devices for run in device.runs + device.doubtful]
+    whole = host.hosts[-1]
+    for clock in filter(None, whole.clocks):
+        check_one_host(whole.full_name(clock), whole.clocks[clock], complain)
+    check_one_machine(whole)
+    return host.runs
+
+
+def _longest_copies(runs: Sequence[Run]) -> list[Run]:
+    longest: dict[tuple[str, int], Run] = {}
+    for run in runs:
+        place = run.path, run.offset
+        longest[place] = max(longest.get(place, run), run, key=lambda each: each.length)
+    return list(longest.values())

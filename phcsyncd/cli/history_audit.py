@@ -1,22 +1,27 @@
+import collections
 import sys
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import click
 
 from phcsyncd.analysis.audit import Audit, Breach, audit
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
+from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import GRACE_NS, length, moment
 from phcsyncd.cli.options import BREACH, UNWATCHED, json_option, limit_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.runs import History
-from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.history.stored_run import Run
+from phcsyncd.history.utc_hosts import UtcByHost
 from phcsyncd.utc.period import Period
 
 #: The most rows of a list in text. JSON has them all.
 _MOST_ROWS = 50
-_STATUSES = {"within": 0, "breach": BREACH, "unwatched": UNWATCHED}
+#: The worst first.
+_STATUSES = {"breach": BREACH, "unwatched": UNWATCHED, "within": 0}
 _VERDICTS = {
     "within": "The bound was within the limit for all of the span.",
     "breach": "The bound was over the limit, or there was none, for some of the span.",
@@ -41,10 +46,16 @@ _NO_UTC = (
 )
 
 
+class _Report(NamedTuple):
+    host: Chosen
+    found: Audit
+    notes: list[str]
+
+
 @click.command("audit")
 @limit_option
 @shared.when
-@shared.where
+@shared.which
 @json_option
 def command(
     as_json: bool,
@@ -53,43 +64,76 @@ def command(
     until_ns: int | None,
     history_paths: Sequence[str],
     state_dir: str,
+    names: Sequence[str],
 ) -> None:
     """Hold the system clock's bound to UTC against a limit.
 
-    It exits with 4 if there was a breach, or else with 5 if any time was not watched.
+    Each host is audited apart. It exits with 4 if there was a breach, or else with 5 if any time
+    was not watched.
     """
     if limit_ns is None:
         raise click.UsageError("give the widest bound that is allowed, as in --limit 100us")
     shared.check_order(since_ns, until_ns)
-    paths, notes = history_paths or [state_dir], list[str]()
-    until_ns = _end_ns(paths, since_ns, until_ns, notes)
+    history = History(history_paths or [state_dir], lambda _: None)  # runs cost an audit nothing
     damage: dict[str, None] = {}
-    history = UtcHistory(paths, damage.setdefault)
     try:
-        found = _audit(history, limit_ns, since_ns, until_ns)
+        utc = UtcByHost(history.sources, history.hosts, damage.setdefault)
+        hosts = choose(history, utc, names, show.warn)
+        audits = [(host, _audit(host, limit_ns, since_ns, until_ns)) for host in hosts]
+        reports = [_Report(host, *done) for host, done in audits if done]
+        if not reports:
+            raise Error(shared.no_history(history.paths))
     finally:  # damage may be why there is nothing to audit
         for text in damage:
             show.warn(text)
-    if damage and found.verdict == "within" and None in (since_ns, until_ns):
-        end_ns = (found.until_ns if until_ns is None else found.since_ns) or 0
+    for report in reports:
+        _add_notes(report, bool(damage), since_ns, until_ns)
+    verdict = min((report.found.verdict for report in reports), key=list(_STATUSES).index)
+    if as_json:
+        each = [
+            _json(found, limit_ns) | {"host": host.name or None, "notes": notes}
+            for host, found, notes in reports
+        ]
+        whole = {"verdict": verdict, "limit_ns": limit_ns, "hosts": each}
+        show.print_json((whole if len(each) > 1 else each[0]) | {"damage": list(damage)})
+    else:
+        for host, found, notes in reports:
+            host.say_title(hosts)
+            _print(found, limit_ns, notes)
+        if len(reports) > 1:
+            show.say(f"\n{_tally(reports)}")
+        show.say(_SCOPE)
+    sys.exit(_STATUSES[verdict])
+
+
+def _add_notes(
+    report: _Report, has_damage: bool, since_ns: int | None, until_ns: int | None
+) -> None:
+    host, found, notes = report
+    is_end_open = until_ns is None and not shared.is_live(host.paths)
+    if has_damage and found.verdict == "within" and (since_ns is None or is_end_open):
+        end_ns = (found.until_ns if is_end_open else found.since_ns) or 0
         found.add_unwatched(end_ns, end_ns, "hole")
         notes.append("damage may have cut the span short; give both --since and --until")
-    if not history.span():
+    if not host.utc.span():
         notes.append(_NO_UTC)
     if not found.length_ns:
         notes.append("the history holds nothing in that span")
-    if as_json:
-        show.print_json(_json(found, limit_ns) | {"notes": notes, "damage": list(damage)})
-    else:
-        _print(found, limit_ns, notes)
-    sys.exit(_STATUSES[found.verdict])
+
+
+def _tally(reports: Sequence[_Report]) -> str:
+    counts = collections.Counter(report.found.verdict for report in reports)
+    return (
+        f"Of {len(reports):,} hosts, {counts['breach']:,} had a breach, {counts['unwatched']:,} "
+        f"had time that was not watched, and {counts['within']:,} stayed within the limit."
+    )
 
 
 def _end_ns(
     paths: Sequence[str], since_ns: int | None, until_ns: int | None, notes: list[str]
 ) -> int | None:
     """A daemon's own history must reach the present, so that a dead one fails the audit."""
-    is_live = any(map(shared.is_state_dir, paths))
+    is_live = shared.is_live(paths)
     now_ns = time.time_ns() - GRACE_NS * is_live
     if until_ns is None and not is_live:
         return None
@@ -102,31 +146,34 @@ def _end_ns(
     return now_ns
 
 
-def _clocks_span_ns(paths: Sequence[str]) -> tuple[int, int] | None:
-    runs = History(paths, lambda _: None).runs()  # their damage costs an audit nothing
+def _clocks_span_ns(runs: Sequence[Run]) -> tuple[int, int] | None:
     if not runs:
         return None
     return min(run.first.time_ns for run in runs), max(run.last.end_ns for run in runs)
 
 
-def _audit(history: UtcHistory, limit_ns: int, since_ns: int | None, until_ns: int | None) -> Audit:
+def _audit(
+    host: Chosen, limit_ns: int, since_ns: int | None, until_ns: int | None
+) -> tuple[Audit, list[str]] | None:
     """An open end reaches as far as the clocks' history, or as an export was asked to."""
+    history, notes = host.utc, list[str]()
+    until_ns = _end_ns(host.paths, since_ns, until_ns, notes)
     utc_ns, (asked_since_ns, asked_until_ns) = history.span(), history.asked()
     if since_ns is None and asked_since_ns and not (utc_ns and utc_ns[0] <= asked_since_ns):
         since_ns = asked_since_ns
     if until_ns is None and asked_until_ns and not (utc_ns and utc_ns[1] >= asked_until_ns):
         until_ns = asked_until_ns
     is_closed = since_ns is not None and until_ns is not None
-    if clocks_ns := None if utc_ns and is_closed else _clocks_span_ns(history.paths):
+    if clocks_ns := None if utc_ns and is_closed else _clocks_span_ns(host.runs):
         if since_ns is None and not (utc_ns and utc_ns[0] - clocks_ns[0] <= GRACE_NS):
             since_ns = clocks_ns[0]
         if until_ns is None and not (utc_ns and clocks_ns[1] - utc_ns[1] <= GRACE_NS):
             until_ns = clocks_ns[1]
     elif not utc_ns:
-        raise Error(shared.no_history(history.paths))
+        return None
     if since_ns is not None and until_ns is not None:  # one may be given, beyond the history
         since_ns = min(since_ns, until_ns)
-    return audit(history, limit_ns, since_ns, until_ns, shared.is_one_host(history.paths))
+    return audit(history, limit_ns, since_ns, until_ns, shared.is_one_host(host.paths)), notes
 
 
 def _millionths(found: Audit) -> int:
@@ -168,7 +215,7 @@ def _print(found: Audit, limit_ns: int, notes: Sequence[str]) -> None:
     show.say("")
     for note in notes:
         show.say(f"Note: {printable(note)}.")
-    show.say(f"{_VERDICTS[found.verdict]}\n{_SCOPE}")
+    show.say(_VERDICTS[found.verdict])
 
 
 def _print_list(headings: Sequence[str], rows: Sequence[Sequence[str]], count: int) -> None:

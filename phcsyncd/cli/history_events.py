@@ -1,5 +1,6 @@
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import click
 
@@ -8,13 +9,13 @@ from phcsyncd.analysis.happening import Happening, Kind
 from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
+from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import GRACE_NS, length, moment
 from phcsyncd.cli.options import json_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.identity import device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
-from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.utc.reading import Standing
 
 _SIZED = {
@@ -50,6 +51,12 @@ _NO_CLOCKS = (
 )
 
 
+class _Report(NamedTuple):
+    host: Chosen
+    happenings: list[Happening]
+    notes: list[str]
+
+
 @click.command("events")
 @shared.when
 @shared.which
@@ -64,42 +71,60 @@ def command(
 ) -> None:
     """List steps, slews, resets, restarts, gaps and changes of the UTC source."""
     shared.check_order(since_ns, until_ns)
-    paths, span_ns = history_paths or [state_dir], shared.span_of(since_ns, until_ns)
-    damage: dict[str, None] = {}
-    devices = _devices(paths, names, damage.setdefault)
-    utc = UtcHistory(paths, damage.setdefault)
-    if not (devices or utc.files):
-        raise Error(shared.no_history(paths))
-    is_one_host = shared.is_one_host(paths)
-    found = events(devices, utc, span_ns, is_one_host, damage.setdefault)
+    span_ns, damage = shared.span_of(since_ns, until_ns), dict[str, None]()
+    history = History(history_paths or [state_dir], damage.setdefault)
+    hosts = choose(history, history.utc, names, damage.setdefault)
+    if not any(host.paths for host in hosts):
+        raise Error(shared.no_history(history.paths))
+    found = [
+        events(
+            _devices(history, host, damage.setdefault),
+            host.utc,
+            span_ns,
+            shared.is_one_host(host.paths),
+            damage.setdefault,
+        )
+        for host in hosts
+    ]
     for text in damage:
         show.warn(text)
-    held = [_shared_part(times_ns, span_ns) for times_ns in (found.clocks_ns, found.utc_ns)]
-    if not (found.happenings or any(held)):
+    if not any(each.happenings or any(_held(each, span_ns)) for each in found):
         raise Error(EMPTY_SPAN)
-    if is_one_host:
-        until_ns = min(until_ns or 2**63, time.time_ns())
-    notes = list(_notes(found, held[0], held[1], since_ns, until_ns))
+    reports = [_report(*pair, since_ns, until_ns) for pair in zip(hosts, found, strict=True)]
     if as_json:
-        listed = list(map(_json, found.happenings))
-        show.print_json({"events": listed, "notes": notes, "damage": list(damage)})
+        show.print_json(_reports_json(reports) | {"damage": list(damage)})
         return
-    if found.happenings:
-        show.print_table(["TIME", "KIND", "CLOCK", "SIZE", "WHAT"], map(_row, found.happenings))
-    else:
-        show.say("No events in that span.")
-    for note in notes:
-        show.say(f"Note: {printable(note)}.")
+    for report in reports:
+        report.host.say_title(hosts)
+        if report.happenings:
+            show.print_table(
+                ["TIME", "KIND", "CLOCK", "SIZE", "WHAT"], map(_row, report.happenings)
+            )
+        else:
+            show.say("No events in that span.")
+        for note in report.notes:
+            show.say(f"Note: {printable(note)}.")
 
 
-def _devices(paths: Sequence[str], names: Sequence[str], complain: Complain) -> list[list[Run]]:
-    history = History(paths, complain)
-    if names:
-        return [device_named(history, name, complain).runs for name in dict.fromkeys(names)]
+def _devices(history: History, host: Chosen, complain: Complain) -> list[list[Run]]:
+    if host.names:
+        return [device_named(history, name, complain).runs for name in host.names]
     devices: dict[tuple[str, str], list[Run]] = {}
-    for run in history.runs():
+    for run in host.runs:
         devices.setdefault((run.description.clock, run.description.identity), []).append(run)
     return list(devices.values())
+
+
+def _report(host: Chosen, found: Events, since_ns: int | None, until_ns: int | None) -> _Report:
+    clocks_ns, utc_ns = _held(found, shared.span_of(since_ns, until_ns))
+    if shared.is_one_host(host.paths):
+        until_ns = min(until_ns or 2**63, time.time_ns())
+    notes = list(_notes(found, clocks_ns, utc_ns, since_ns, until_ns))
+    return _Report(host, found.happenings, notes)
+
+
+def _held(found: Events, span_ns: range) -> list[range | None]:
+    return [_shared_part(times_ns, span_ns) for times_ns in (found.clocks_ns, found.utc_ns)]
 
 
 def _shared_part(times_ns: range | None, span_ns: range) -> range | None:
@@ -119,6 +144,7 @@ def _notes(
     """What the list can't show."""
     held = [times_ns for times_ns in (clocks_ns, utc_ns) if times_ns]
     if not held:
+        yield from ["nothing is recorded in that span"] * (not found.happenings)
         return
     first_ns, last_ns = min(times.start for times in held), max(times.stop for times in held)
     if since_ns is not None and first_ns - since_ns > GRACE_NS:
@@ -168,6 +194,15 @@ def _words(event: Happening) -> str:
         lasted=length(lasted_ns),
         rate=f"{(event.rate_ppb or 0) / 1000:+,.1f} ppm",
     )
+
+
+def _reports_json(reports: Sequence[_Report]) -> dict[str, object]:
+    listed: list[dict[str, object]] = []
+    notes: list[str] = []
+    for host, happenings, own_notes in reports:
+        listed += (_json(event) | {"host": host.name or None} for event in happenings)
+        notes += (f"{host.title}: " * (len(reports) > 1) + note for note in own_notes)
+    return {"events": listed, "notes": notes}
 
 
 def _json(event: Happening) -> dict[str, object]:

@@ -8,7 +8,7 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
-from phcsyncd.history.paths import is_state_dir as is_state_dir
+from phcsyncd.history.paths import is_state_dir
 from phcsyncd.history.stored_run import Complain
 from phcsyncd.model.burst import NS_PER_S
 
@@ -16,13 +16,15 @@ from phcsyncd.model.burst import NS_PER_S
 GRACE_NS = 3 * NS_PER_S
 
 
-def where(function: Callback) -> Callback:
-    return histories_option(state_dir_option(function))
-
-
 def which(function: Callback) -> Callback:
-    clock = click.option("--clock", "names", metavar="NAME", multiple=True, help="[every clock]")
-    return where(clock(function))
+    clock = click.option(
+        "--clock",
+        "names",
+        metavar="[HOST/]NAME",
+        multiple=True,
+        help="HOST/ is all of one host's. [every clock]",
+    )
+    return histories_option(state_dir_option(clock(function)))
 
 
 def when(function: Callback) -> Callback:
@@ -43,6 +45,10 @@ def check_order(since_ns: int | None, until_ns: int | None) -> None:
 
 def warn_once() -> Complain:
     return functools.cache(show.warn)
+
+
+def is_live(paths: Sequence[str]) -> bool:
+    return any(map(is_state_dir, paths))
 
 
 def is_one_host(paths: Sequence[str]) -> bool:

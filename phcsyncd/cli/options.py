@@ -36,9 +36,9 @@ to_utc_option = click.option(
 histories_option = click.option(
     "--history",
     "history_paths",
-    metavar="PATH",
+    metavar="[HOST=]PATH",
     multiple=True,
-    help="Read an export, a folder of exports or a state directory. It may be repeated.",
+    help="Read an export, a state directory, or a folder of either. It may be repeated.",
 )
 
 

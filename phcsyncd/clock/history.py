@@ -1,9 +1,9 @@
 """The store in a history."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from phcsyncd import native, places
 from phcsyncd.answers import Found
@@ -14,7 +14,6 @@ from phcsyncd.history.archive import ArchivePlan
 from phcsyncd.history.identity import Device, device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, changed, tai_settings
-from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.segment import TaiSetting
 
 _log = logging.getLogger("phcsyncd")
@@ -23,9 +22,14 @@ _log = logging.getLogger("phcsyncd")
 def open_history(path: places.StrPath | Iterable[places.StrPath], name: str) -> Clock:
     """Open a clock in an export or a state directory, or in several, as it stands now.
 
+    A path may be HOST=PATH, and the name HOST/CLOCK.
     Damage is named as a warning on the "phcsyncd" logger.
     """
     return clock_over(HistoryStore(History(path, _log.warning), name, _log.warning))
+
+
+def _reopen(history: History, name: str) -> "HistoryStore":
+    return HistoryStore(history, name, _log.warning)
 
 
 class HistoryStore:
@@ -40,10 +44,17 @@ class HistoryStore:
         self._told: set[str] = set()
         self._phc: HistoryStore | None = None
         self._tai_settings: list[TaiSetting] | None = None
-        # The UTC part is opened later, perhaps from another working directory.
-        self._paths = [os.path.abspath(path) for path in history.paths]
         self._utc: RecordedUtc | None = None
         self._threads = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is opened again where it is unpickled, as the history stands there and then."""
+        return _reopen, (self._history, self.name)
+
+    @property
+    def host(self) -> str:
+        """Its present name, or "" if that is not known."""
+        return self._device.hosts[-1].name
 
     @property
     def finder(self) -> native.Archive:
@@ -62,7 +73,8 @@ class HistoryStore:
 
     def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
         if self._utc is None:
-            self._utc = RecordedUtc(UtcHistory(self._paths, self._tell), self._plan.boot_ids)
+            utc = self._history.utc.of(host.name for host in self._device.hosts)
+            self._utc = RecordedUtc(utc, self._plan.boot_ids)
         found = find(self.finder)
         self._utc.widen(found.times)
         return found

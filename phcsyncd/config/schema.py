@@ -11,10 +11,11 @@ from pydantic import (
     model_validator,
 )
 
+from phcsyncd.config.host import default_host
 from phcsyncd.config.table import Address, Table, split_address
 from phcsyncd.config.utc import SYSTEM_CLOCK, UtcConfig
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
-from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX
+from phcsyncd.places import CLOCK_NAME, PHC_SUFFIX, as_host
 from phcsyncd.sources.discovery import Scope
 from phcsyncd.sources.kind import ClockPlan, Kind
 from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, phc_beside
@@ -130,6 +131,7 @@ class ClockConfig(_KindKeys, _CommonKeys):
 
 
 class Config(Table):
+    host: Annotated[str, AfterValidator(as_host)] = Field(default_factory=default_host)
     holdover_seconds: Annotated[float, Field(gt=0, le=3600)] = 10
     allowance_ppm: Annotated[float, Field(ge=0, le=200_000)] = 5
     bursts_per_second: Annotated[float, Field(ge=1, le=128)] = 16

@@ -9,6 +9,7 @@ from phcsyncd.history.records import Description
 from phcsyncd.history.runs import read_runs
 from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.history.writer import DayFiles, file_name
+from phcsyncd.linux.files import fingerprint
 from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
 from phcsyncd.timeline.layout import take_snapshot
 
@@ -47,7 +48,7 @@ class Copier:
     def is_disturbed(self) -> bool:
         """Whether a file has been removed, replaced or written by anyone else."""
         try:
-            return any(_fingerprint(path) != ours for path, ours in self._watched.items())
+            return any(fingerprint(path) != ours for path, ours in self._watched.items())
         except OSError:
             return True
 
@@ -68,7 +69,7 @@ class Copier:
     def _watch(self, day: int) -> str:
         path = os.path.join(self._files.folder, file_name(day))
         self._watched.pop(path, None)
-        self._watched[path] = _fingerprint(path)
+        self._watched[path] = fingerprint(path)
         if len(self._watched) > _WATCHED_DAYS:
             del self._watched[next(iter(self._watched))]
         return path
@@ -93,8 +94,3 @@ class Copier:
                     if first is not None or last is not None:
                         written.append(range(first or 0, count if last is None else last + 1))
         return written
-
-
-def _fingerprint(path: str) -> tuple[int, ...]:
-    about = os.stat(path)
-    return about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from phcsyncd import native
+from phcsyncd.config.schema import Config
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.copier import Copier
 from phcsyncd.daemon.threads import EXPIRY_S, cause_of, start_thread
@@ -67,6 +68,7 @@ class HistoryThread:
         #: The offers that are in the queue, so that a stuck disk can't make it grow.
         self._offered: set[tuple[native.Timeline, Description]] = set()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
+        self._host = ""
         self.days = 0
         self.utc = UtcRecorder(state_dir, lambda: self._work.put(self._write_utc))
         #: By clock: why its history is not being written, or "".
@@ -74,12 +76,11 @@ class HistoryThread:
         self.segments: dict[str, int] = {}
         self.errors: dict[str, int] = {}
 
-    def start(self, days: int, utc_days: int) -> None:
+    def start(self, config: Config) -> None:
         """Refuse a directory that another daemon holds, but not one that can't be written."""
-        self.days = days
-        self.utc.configure(utc_days)
+        self.configure(config)
         try:
-            if days or utc_days:
+            if self.days or self.utc.days:
                 self._lock.hold()
         except BlockingIOError:
             raise Error(
@@ -90,10 +91,10 @@ class HistoryThread:
             pass  # reported at the first write
         start_thread(self._thread)
 
-    def configure(self, days: int, utc_days: int) -> None:
-        self.days, self._expiry_s = days, 0.0
-        self.utc.configure(utc_days)
-        if not days:
+    def configure(self, config: Config) -> None:
+        self._host, self.days, self._expiry_s = config.host, config.history_days, 0.0
+        self.utc.configure(config.utc_history_days, config.host)
+        if not self.days:
             self._work.put(self._let_go)
 
     def last_epoch(self, name: str) -> int:
@@ -114,6 +115,7 @@ class HistoryThread:
             counter.wrap_bits,
             counter.is_phc,
             clock.report.tick_ns,
+            self._host,
         )
         if (offer := (clock.ring, description)) not in self._offered:
             self._offered.add(offer)

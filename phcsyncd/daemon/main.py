@@ -93,7 +93,7 @@ class _Daemon:
             stack.callback(signal.pthread_sigmask, signal.SIG_BLOCK, [*_STOPS, signal.SIGHUP])
             await self._exporter.listen(exporter.bind_metrics(self._metrics_address(self._config)))
             stack.callback(self._exporter.close)
-            self._history.start(self._config.history_days, self._config.utc_history_days)
+            self._history.start(self._config)
             stack.callback(self._history.stop)
             stack.callback(self._utc.stop)
             stack.push_async_callback(self._supervisor.stop)
@@ -167,7 +167,7 @@ class _Daemon:
                 self._systemd.ready()
         else:
             self._config = config
-            self._history.configure(config.history_days, config.utc_history_days)
+            self._history.configure(config)
             self._utc.configure(config.utc)
             self._supervisor.configure(config)
             listener.set_mode(config.socket_mode)

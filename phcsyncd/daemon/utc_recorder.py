@@ -27,12 +27,13 @@ class UtcRecorder:
         self._growing: Period | None = None
         self._written: Period | None = None
         self._expiry_s = 0.0
+        self._host = ""
         self.days = 0
         #: Why it is not being written, or "".
         self.fault = ""
 
-    def configure(self, days: int) -> None:
-        self.days, self._expiry_s = days, 0.0
+    def configure(self, days: int, host: str) -> None:
+        self.days, self._host, self._expiry_s = days, host, 0.0
 
     def offer(self, closed: Period | None, growing: Period | None) -> None:
         if closed and self.days and len(self._closed) < MAX_WAITING_PERIODS:
@@ -68,6 +69,7 @@ class UtcRecorder:
 
     def _write(self, growing: Period | None) -> None:
         writer = self._writer = self._writer or UtcWriter(self._state_dir)
+        writer.host = self._host
         while self._closed:
             if growing and self._closed[0].raw_ns == growing.raw_ns:
                 growing = None  # it has ended meanwhile

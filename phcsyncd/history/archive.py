@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import weakref
 
 from phcsyncd import native
@@ -14,10 +15,14 @@ from phcsyncd.model.segment import U64, pack_segment
 #: The newest files are held open, so that they may be moved or removed. Any other is opened
 #: whenever it is read.
 HELD_FILES = 8
+#: All clocks together hold at most one in this many of the descriptors that the process may have.
+_HELD_DIVISOR = 4
 #: Of the counters whose stamps are wider than their wrap, mlx5's by `page` has the narrowest.
 _NARROWEST_HIDDEN_WRAP_BITS = 41
 #: No counter that began within such a wrap gets this far.
 _BEYOND_HIDDEN_WRAPS = range(2**59, 2**63)
+
+_held_fds: set[int] = set()
 
 
 class ArchivePlan:
@@ -74,12 +79,15 @@ def _lost(hole: Hole, about: Description, epoch_id: int) -> native.ArchiveRun:
 
 def _hold(paths: list[str]) -> dict[str, int]:
     fds = {}
-    for path in list(dict.fromkeys(paths))[:HELD_FILES]:
+    room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _HELD_DIVISOR - len(_held_fds)
+    for path in list(dict.fromkeys(paths))[: min(max(room, 0), HELD_FILES)]:
         with contextlib.suppress(OSError):  # it is named when a stamp needs it
             fds[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    _held_fds.update(fds.values())
     return fds
 
 
 def _close(fds: list[int]) -> None:
+    _held_fds.difference_update(fds)
     for fd in fds:
         os.close(fd)

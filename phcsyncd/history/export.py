@@ -1,7 +1,8 @@
 """Writes runs and UTC periods into one portable file, in the history's own format."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from phcsyncd.history.epochs import Epoch, Stretch, epochs_of
@@ -26,6 +27,10 @@ class _Piece(NamedTuple):
         runs = self.stretch.runs
         return runs[0].description._replace(tick_ns=max(run.description.tick_ns for run in runs))
 
+    @property
+    def former_host(self) -> str:
+        return max(run.notes.former_host for run in self.stretch.runs)
+
 
 class Exported(NamedTuple):
     segments: int
@@ -37,36 +42,48 @@ def export(
     out: BinaryIO,
     span_ns: range,
     complain: Complain,
-    utc: Iterable[Block] = (),
+    utc: Iterable[tuple[str, Iterable[Block]]] = (),
     asked_ns: tuple[int, int] | None = None,
 ) -> Exported:
-    """Write the UTC periods, and then the sound segments that touch the span of time, each once."""
-    encoder, count = Encoder(), 0
+    """Write each host's UTC periods, and then the sound segments that touch the span, each once."""
+    encoder, count, periods = Encoder(), 0, 0
     if asked_ns:
         write_asked(asked_ns, out, encoder)
-    periods = write_sections(utc, out, encoder)
-    for origin, host in enumerate(hosts_of(runs)):
-        clocks = collections.defaultdict(list)
-        for run in host:
-            clocks[run.description.clock].append(run)
-        for named in clocks.values():
+    for number, (host, blocks) in enumerate(utc):
+        periods += write_sections((b.with_host(host) for b in blocks), number, out, encoder)
+    clocks = {(run.description.host, run.description.clock) for run in runs}
+    hosts_with = collections.Counter(clock for _, clock in clocks)
+    by_host = _grouped(runs, lambda run: run.description.host)
+    for origin, own in enumerate(itertools.chain.from_iterable(map(hosts_of, by_host))):
+        for named in _grouped(own, lambda run: run.description.clock):
             pieces = list(_pieces(epochs_of(named), span_ns, complain))
             totals = _totals(pieces, Notes(origin))
             settings = tai_settings(named)
             for piece in pieces:
                 notes = _with_losses(totals[piece.description.identity], piece)
-                notes = _with_tai(notes, piece, settings)
+                notes = _with_tai(notes, piece, settings)._replace(former_host=piece.former_host)
+                about = piece.description
+                if about.host and about.clock and hosts_with[about.clock] > 1:
+                    # 1.0.0 knows no hosts, and would blend their clocks.
+                    about = about._replace(clock=f"{about.host}/{about.clock}")
                 # An epoch ends with a run of one segment. Its description, far from the first,
                 # can be borrowed if that is lost.
                 last = piece.epoch.last
                 for i, segment in enumerate(_within(piece.stretch, span_ns, complain)):
                     if not i or segment == last:
-                        out.write(encoder.begin_run(piece.description, notes))
+                        out.write(encoder.begin_run(about, notes))
                     out.write(encoder.segment(segment))
                     count += 1
     if count or periods:
         out.write(encoder.trailer())
     return Exported(count, periods)
+
+
+def _grouped(runs: Iterable[Run], key: Callable[[Run], str]) -> Iterable[list[Run]]:
+    groups = collections.defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups.values()
 
 
 def _touches(segment: Segment, span_ns: range) -> bool:

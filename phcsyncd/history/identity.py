@@ -16,8 +16,6 @@ from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
 
 _MOST_CHOICES = 8
-#: What a machine calls itself until it is given a name, which so proves nothing.
-_UNSET_HOST = "localhost"
 
 
 class Device(NamedTuple):
@@ -44,7 +42,7 @@ def device_named(
         boots = {run.description.boot_id for run in beside.runs}
         named = [r for r in named if r.origin in origins or r.description.boot_id in boots]
     if not (named and places.CLOCK_NAME.fullmatch(clock)):
-        raise _no_such_clock(history, name, hosts)
+        raise no_such_clock(history, name, hosts)
     if len(hosts) > 1 and len(devices_of(named)) > 1:
         raise _fits_several(clock, hosts)
     check_one_host(name, named, complain)
@@ -103,7 +101,7 @@ def check_one_host(name: str, runs: Sequence[Run], complain: Complain) -> None:
             "Give the export of the host that took the stamps, by itself; "
             "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
         )
-    if all(run.description.host.partition(".")[0] not in ("", _UNSET_HOST) for run in runs):
+    if all(run.description.host.partition(".")[0] not in ("", places.UNSET_HOST) for run in runs):
         return
     if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(hosts_of(runs))):
         complain(
@@ -121,7 +119,7 @@ def check_one_machine(host: Host) -> None:
         )
 
 
-def _no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuchClock:
+def no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuchClock:
     searched = hosts or list(history.hosts.values())
     is_full = "/" in name or len(history.hosts) > 1
     known = {h.full_name(c) if is_full else c for h in searched for c in h.clocks if c}

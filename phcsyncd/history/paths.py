@@ -37,12 +37,12 @@ def is_state_dir(path: str) -> bool:
 
 def bare_paths(paths: Paths) -> list[str]:
     """Without any HOST=."""
-    return list(dict.fromkeys(_parse(text).path for text in _texts(paths)))
+    return list(dict.fromkeys(_parse(text).path for text in as_texts(paths)))
 
 
 def sources_of(paths: Paths) -> list[Source]:
     """They are absolute, as files are opened again later, perhaps from another directory."""
-    sources = [_parse(text) for text in _texts(paths)]
+    sources = [_parse(text) for text in as_texts(paths)]
     if not sources:
         raise Unavailable(f"the list of histories is empty; {CURE}")
     return [Source(path and str(Path(path).absolute()), host) for path, host in sources]
@@ -75,9 +75,9 @@ def explained_listing() -> Iterator[None]:
         ) from None
 
 
-def _texts(paths: Paths) -> Iterable[str]:
+def as_texts(paths: Paths) -> list[str]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return dict.fromkeys(os.fspath(path) for path in given)
+    return list(dict.fromkeys(os.fspath(path) for path in given))
 
 
 def _parse(text: str) -> Source:

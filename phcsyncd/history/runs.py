@@ -1,10 +1,13 @@
 """Finds a history's files, and the runs in them."""
 
 import datetime
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+from typing import Any
 
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
@@ -14,8 +17,10 @@ from phcsyncd.history.mend import mend_days, mend_exports
 from phcsyncd.history.paths import (
     Paths,
     Source,
+    as_texts,
     explained_listing,
     history_dir,
+    is_state_dir,
     one_host,
     sources_of,
     with_state_dirs,
@@ -24,6 +29,14 @@ from phcsyncd.history.paths import bare_paths as bare_paths
 from phcsyncd.history.scan import DAY_FILE, NotAHistory, Scan
 from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY, Run, opened
 from phcsyncd.history.stored_run import Complain as Complain
+from phcsyncd.history.utc_hosts import UtcByHost
+from phcsyncd.history.utc_parts import list_files
+from phcsyncd.linux.files import fingerprint
+
+_log = logging.getLogger("phcsyncd")
+
+#: So many of those that were unpickled last are kept.
+_KEPT_HISTORIES = 4
 
 
 def day_files(folder: str) -> list[str]:
@@ -58,16 +71,23 @@ class History:
     """Exports, state directories, or any folders or files within them. It holds no file open."""
 
     def __init__(self, paths: Paths, complain: Complain) -> None:
+        paths = as_texts(paths)
         self.sources = sources_of(paths)
-        self.paths = list(dict.fromkeys(source.path for source in self.sources))
-        self._complain = complain
+        #: As they were typed, but for any HOST=.
+        self.paths = bare_paths(paths)
+        self._complain = cache(complain)
         #: Each folder that has files, by its real path, so that none is read twice.
         self._folders: dict[str, _Folder] = {}
         #: Files that were given by name, and so must be histories.
         self._named_files: set[str] = set()
+        self._state_dirs: set[str] = set()
         with explained_listing():
             for source in with_state_dirs(self.sources):
                 self._list(source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle of many clocks has their history once, so its files are looked over once."""
+        return _reopen, tuple(map(str, self.sources))
 
     @cached_property
     def hosts(self) -> dict[str, Host]:
@@ -77,6 +97,20 @@ class History:
         runs = mend_exports(exports) + [run for folder in folders for run in self._day_runs(folder)]
         given = {os.path.join(f.path, name): h for f in folders for name, h in f.names.items()}
         return sort_by_host(runs, given.__getitem__)
+
+    @cached_property
+    def utc(self) -> UtcByHost:
+        return UtcByHost(self.sources, self.hosts, self._complain)
+
+    def files(self) -> list[str]:
+        """All that it may read, for the clocks or for UTC."""
+        ours = (os.path.join(f.path, name) for f in self._folders.values() for name in f.names)
+        return sorted({*ours, *(file.path for file in list_files(self.sources))})
+
+    def home_of(self, file: str) -> str:
+        """The state directory that a file was found in, or else the file."""
+        folders = (os.path.realpath(folder) for folder in Path(file).parents[1:3])
+        return next(filter(self._state_dirs.__contains__, folders), file)
 
     def hosts_once_named(self, name: str) -> list[Host]:
         return self._by_former_name.get(name, [])
@@ -113,6 +147,8 @@ class History:
             folder = self._add(os.path.dirname(path), [path], host)
             self._named_files.add(os.path.join(folder.path, os.path.basename(path)))
             return
+        if is_state_dir(path):
+            self._state_dirs.add(os.path.realpath(path))
         if os.path.isdir(history_dir(path)):
             path = history_dir(path)
         inner = [os.path.join(path, name) for name in places.clock_names(path)]
@@ -137,6 +173,24 @@ class History:
             pass  # expired since it was listed
         except OSError as error:
             raise Unavailable(f"can't read {path}: {error.strerror}") from None
+        return None
+
+
+def _reopen(*paths: str) -> History:
+    """A worker unpickles the same for each task, so one whose files are unchanged is not read."""
+    files = History(paths, _log.warning).files()
+    return _unchanged(paths, tuple(zip(files, map(_state_of, files), strict=True)))
+
+
+@lru_cache(_KEPT_HISTORIES)
+def _unchanged(paths: tuple[str, ...], _states: Hashable) -> History:
+    return History(paths, _log.warning)
+
+
+def _state_of(path: str) -> tuple[int, ...] | None:
+    try:
+        return fingerprint(path)
+    except OSError:
         return None
 
 

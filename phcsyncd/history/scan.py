@@ -173,12 +173,13 @@ class Scan:
             start = self.sections.pop().offset if goes_on else at
             self.sections.append(Section(start, (at - start) // RECORD_BYTES + 1))
             return at + RECORD_BYTES
-        since_ns, until_ns, length, _ = MARK.unpack_from(record)
+        since_ns, until_ns, length, host_number, _ = MARK.unpack_from(record)
         end: int = at + (length + 1) * RECORD_BYTES
         twin = records.seal(record[: MARK.size], (number + length + 1) % 2**32)
         if os.pread(self._fd, RECORD_BYTES, end) != twin:
             return at + RECORD_BYTES
-        self.sections.append(Section(at + RECORD_BYTES, length, (since_ns, until_ns)))
+        reach, whose = (since_ns, until_ns), (base, host_number)
+        self.sections.append(Section(at + RECORD_BYTES, length, reach, whose))
         return end + RECORD_BYTES
 
     def _take_part(self, at: int, record: bytes) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from phcsyncd import native
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import utc_records
+from phcsyncd.history.records import U32
 from phcsyncd.history.stored_run import Complain
 from phcsyncd.history.utc_records import PERIOD, RECORD_BYTES, Label, expand
 from phcsyncd.utc.period import Period
@@ -40,6 +41,18 @@ class Block(NamedTuple):
 
     def cut(self, start: int, stop: int) -> "Block":
         return self._replace(records=self.records[start * RECORD_BYTES : stop * RECORD_BYTES])
+
+    def with_host(self, host: str) -> "Block":
+        """A label's key follows from its text, so each record is sealed anew."""
+        labels = {key: self.labels[key].with_host(host) for key in set(self.label_keys())}
+        if all(label is self.labels[key] for key, label in labels.items()):
+            return self
+        keys = {key: U32.pack(label.key) for key, label in labels.items()}
+        records = b"".join(
+            utc_records.seal(self.records[at : at + _KEY_PLACE * U32.size] + keys[key])
+            for at, key in zip(itertools.count(0, RECORD_BYTES), self.label_keys())
+        )
+        return Block(self.boot_id, records, {label.key: label for label in labels.values()})
 
     def period(self, number: int) -> Period:
         fields = PERIOD.unpack_from(self.records, number % self.length * RECORD_BYTES)

@@ -3,14 +3,12 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from phcsyncd import places
-from phcsyncd.history.paths import sources_of
 from phcsyncd.history.stored_run import Complain, changed
-from phcsyncd.history.utc_blocks import Block, Found
-from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS, Part, explained, find_parts
+from phcsyncd.history.utc_blocks import Block
+from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS, Part
 from phcsyncd.utc.period import Period
 
 #: How many parts are kept in memory. Each is about a megabyte.
@@ -32,18 +30,14 @@ class _Entry(NamedTuple):
 
 
 class UtcHistory:
-    """Takes the same paths as History. It holds no file open, and names each damage once."""
+    """One host's. It holds no file open, and names each damage once."""
 
-    def __init__(
-        self, paths: places.StrPath | Iterable[places.StrPath], complain: Complain
-    ) -> None:
-        self.paths = [source.path for source in sources_of(paths)]
+    def __init__(self, parts: Sequence[Part], complain: Complain) -> None:
         self._complain = functools.cache(complain)
-        parts = find_parts(self.paths, self._complain)
         self._parts = [part for part in parts if not part.is_asked]
         self._asked = [part for part in parts if part.is_asked]
         self._entries: dict[Part, list[_Entry]] = {}
-        self._read = functools.lru_cache(_CACHED_PARTS)(_read)
+        self._read = functools.lru_cache(_CACHED_PARTS)(Part.found)
 
     @property
     def files(self) -> set[str]:
@@ -128,12 +122,6 @@ class UtcHistory:
                 yield block, entry
             else:
                 self._complain(changed(entry.part.path))
-
-
-def _read(part: Part) -> list[Found]:
-    with explained(part.path):
-        return part.read()
-    return []
 
 
 def _raw_ends(block: Block) -> tuple[int, int]:

@@ -3,14 +3,20 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records, utc_files, utc_records
-from phcsyncd.history.paths import CURE, history_dir, utc_dir
+from phcsyncd.history.paths import (
+    Source,
+    explained_listing,
+    history_dir,
+    one_host,
+    utc_dir,
+    with_state_dirs,
+)
 from phcsyncd.history.scan import NotAHistory, Scan
 from phcsyncd.history.stored_run import Complain, opened
 from phcsyncd.history.utc_blocks import Found
@@ -25,28 +31,37 @@ class Part(NamedTuple):
     path: str
     size_bytes: int
     read: Callable[[], list[Found]]
+    #: Parts that have the same are one host's.
+    group: Hashable
     #: None of its periods has a span outside these times.
     since_ns: int = EARLIEST_NS
     until_ns: int = LATEST_NS
     #: It has no periods, and those times are the span that an export was asked for.
     is_asked: bool = False
+    #: Its HOST=, if it was given one.
+    host: str = ""
+
+    def found(self) -> list[Found]:
+        with _explained(self.path):
+            return self.read()
+        return []
 
 
-def find_parts(paths: Iterable[str], complain: Complain) -> list[Part]:
-    # Files are opened again later, perhaps from another working directory.
-    given = [path and str(Path(path).absolute()) for path in paths]
+def find_parts(sources: Sequence[Source], complain: Complain) -> list[Part]:
+    named = {source.path for source in sources}
     parts: list[Part] = []
     # The growing period is read first. If it is closed meanwhile, a day's file has it.
     for is_open in (True, False):
-        for path in _list(given):
+        for path, host in list_files(sources):
             if (os.path.basename(path) == utc_files.OPEN_NAME) == is_open:
-                with explained(path):
-                    parts += _parts_of(path, path in given, complain)
+                with _explained(path):
+                    found = _parts_of(path, path in named, complain)
+                    parts += (part._replace(host=host) for part in found)
     return parts
 
 
 @contextlib.contextmanager
-def explained(path: str) -> Iterator[None]:
+def _explained(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -55,16 +70,17 @@ def explained(path: str) -> Iterator[None]:
         raise Unavailable(f"can't read {path}: {error.strerror}") from None
 
 
-def _list(given: list[str]) -> Iterable[str]:
-    """Each file once."""
-    try:
-        found = [file for path in given for file in _files_in(path)]
-    except OSError as error:
-        raise Unavailable(
-            f"can't read the history in {error.filename}: {error.strerror}; {CURE}"
-        ) from None
+def list_files(sources: Iterable[Source]) -> Iterable[Source]:
+    """Each that may hold periods, once."""
     real = functools.cache(os.path.realpath)
-    return {(real(os.path.dirname(path)), os.path.basename(path)): path for path in found}.values()
+    files: dict[tuple[str, str], Source] = {}
+    with explained_listing():
+        for source in with_state_dirs(sources):
+            for path in _files_in(source.path):
+                key = real(os.path.dirname(path)), os.path.basename(path)
+                earlier = files.get(key, source)
+                files[key] = Source(path, one_host(path, earlier.host, source.host))
+    return files.values()
 
 
 def _files_in(path: str) -> list[str]:
@@ -84,13 +100,13 @@ def _files_in(path: str) -> list[str]:
 
 
 def _parts_of(path: str, is_named: bool, complain: Complain) -> list[Part]:
-    name, size = os.path.basename(path), os.stat(path).st_size
+    (folder, name), size = os.path.split(path), os.stat(path).st_size
     if name == utc_files.OPEN_NAME:
-        return [Part(path, size, utc_files.read_open(path, complain).copy)]
+        return [Part(path, size, utc_files.read_open(path, complain).copy, folder)]
     if name.endswith(utc_records.SUFFIX):
         day = utc_files.day_of(name)
         read = functools.partial(utc_files.read_closed, path, complain)
-        return [Part(path, size, read, *(() if day is None else utc_files.reach_of(day)))]
+        return [Part(path, size, read, folder, *(() if day is None else utc_files.reach_of(day)))]
     try:
         with opened(path) as fd:
             sections = Scan(path, fd, complain).sections
@@ -109,4 +125,5 @@ def _part_for(path: str, section: Section, complain: Complain) -> Part:
         with opened(path) as fd:
             return find_in_section(os.pread(fd, size, section.offset), path, section, complain)
 
-    return Part(path, size, read, *(section.reach or ()))._replace(is_asked=not size)
+    group = path, section.whose or section.offset
+    return Part(path, size, read, group, *(section.reach or ()))._replace(is_asked=not size)

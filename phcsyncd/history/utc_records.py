@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.records import U32
+from phcsyncd.places import fits_host
 from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
 
@@ -41,10 +42,17 @@ class Label(NamedTuple):
     is_watched: bool
     #: As stored, with any keys that a later release has added.
     text: bytes
+    host: str = ""
 
     @property
     def key(self) -> int:
         return zlib.crc32(self.text)
+
+    def with_host(self, host: str) -> "Label":
+        if host == self.host:
+            return self
+        fields = json.loads(self.text) | {"host": host}
+        return self._replace(text=_encode(fields), host=host)
 
     def pack(self) -> bytes:
         size = _PART_TEXT_BYTES
@@ -55,10 +63,14 @@ class Label(NamedTuple):
         )
 
 
-def label_of(period: Period) -> Label:
+def label_of(period: Period, host: str = "") -> Label:
     about = period.boot_id, period.standing, period.is_watched
     fields = {"boot_id": period.boot_id, **period.standing._asdict(), "watched": period.is_watched}
-    return Label(*about, json.dumps(fields, separators=(",", ":")).encode())
+    return Label(*about, _encode(fields)).with_host(host)
+
+
+def _encode(fields: dict[str, object]) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode()
 
 
 @functools.lru_cache(64)
@@ -69,7 +81,9 @@ def decode_label(text: bytes) -> Label | None:
         if list(map(type, values)) != [str, str, int, str, int, bool]:
             return None
         boot_id, source, state, reference, stratum, is_watched = values
-        return Label(boot_id, Standing(source, State(state), reference, stratum), is_watched, text)
+        standing, host = Standing(source, State(state), reference, stratum), fields.get("host", "")
+        is_fit = isinstance(host, str) and (not host or fits_host(host))
+        return Label(boot_id, standing, is_watched, text, host) if is_fit else None
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
 

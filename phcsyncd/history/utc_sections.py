@@ -12,8 +12,9 @@ from phcsyncd.history.stored_run import Complain, changed, damage
 from phcsyncd.history.utc_blocks import Block, Found, extent, find_blocks
 from phcsyncd.history.utc_records import Label
 
-#: The earliest and the latest time in a section, and how many carriers lie between its two marks.
-MARK = struct.Struct("<qqI20xB7x")
+#: The earliest and the latest time in a section, how many carriers lie between its two marks, and
+#: the number of its host among the export's.
+MARK = struct.Struct("<qqII16xB7x")
 _CARRIER, _CARGO = struct.Struct("<40sB7s"), struct.Struct("<40sx7s8x")
 _CARGO_BYTES = 47
 #: A section is closed once it has this many periods.
@@ -27,14 +28,18 @@ class Section(NamedTuple):
     length: int
     #: As its marks have it, if both are sound.
     reach: tuple[int, int] | None = None
+    #: Likewise: the byte at which its export begins, and its host's number there.
+    whose: tuple[int, int] | None = None
 
 
 def write_asked(ends_ns: tuple[int, int], out: BinaryIO, encoder: Encoder) -> None:
     """An empty section tells the span that was asked for, so that an audit sees what it lacks."""
-    out.write(encoder.numbered([MARK.pack(*ends_ns, 0, MARK_KIND)] * 2))
+    out.write(encoder.numbered([MARK.pack(*ends_ns, 0, 0, MARK_KIND)] * 2))
 
 
-def write_sections(blocks: Iterable[Block], out: BinaryIO, encoder: Encoder) -> int:
+def write_sections(
+    blocks: Iterable[Block], host_number: int, out: BinaryIO, encoder: Encoder
+) -> int:
     """Return how many periods were written."""
     count = 0
     for group, labels in _groups(blocks):
@@ -43,7 +48,7 @@ def write_sections(blocks: Iterable[Block], out: BinaryIO, encoder: Encoder) -> 
         cargo = b"".join([utc_records.header(), packed, *(b.records for b in group), packed])
         cargo += bytes(-len(cargo) % _CARGO_BYTES)
         times = [time_ns for block in group for time_ns in extent(block.records)]
-        mark = MARK.pack(min(times), max(times), len(cargo) // _CARGO_BYTES, MARK_KIND)
+        mark = MARK.pack(min(times), max(times), len(cargo) // _CARGO_BYTES, host_number, MARK_KIND)
         bodies = [_CARRIER.pack(a, CARRIER_KIND, b) for a, b in struct.iter_unpack("40s7s", cargo)]
         out.write(encoder.numbered([mark, *bodies, mark]))
         count += sum(block.length for block in group)

@@ -11,7 +11,7 @@ from phcsyncd.history import utc_files
 from phcsyncd.history.paths import utc_dir
 from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.history.utc_files import OPEN_NAME, SLOT_BYTES
-from phcsyncd.history.utc_records import RECORD_BYTES, header, label_of, pack_period
+from phcsyncd.history.utc_records import RECORD_BYTES, Label, header, label_of, pack_period
 from phcsyncd.linux.files import is_at, remove, write_all
 from phcsyncd.utc.period import Period
 
@@ -26,6 +26,8 @@ class UtcWriter:
 
     def __init__(self, state_dir: str) -> None:
         self.folder = utc_dir(state_dir)
+        #: For the labels of the periods to come.
+        self.host = ""
         self._open_path = os.path.join(self.folder, OPEN_NAME)
         self._day: _DayFile | None = None
         self._has_adopted = False
@@ -42,7 +44,7 @@ class UtcWriter:
     def keep_open(self, period: Period) -> None:
         """Show readers a period that will be given again, from the same start and no shorter."""
         self._adopt()
-        label = label_of(period)
+        label = label_of(period, self.host)
         slot = (header() + label.pack() + pack_period(period, label.key)).ljust(SLOT_BYTES, b"\0")
         fd = _create(self._open_path, os.O_WRONLY)
         try:
@@ -98,7 +100,7 @@ class UtcWriter:
         if not (self._day and self._day.is_intact_at(path)):
             self._close_day()
             self._day = _DayFile(path)
-        self._day.append(period)
+        self._day.append(period, label_of(period, self.host))
 
     def _close_day(self) -> None:
         day, self._day = self._day, None
@@ -121,8 +123,7 @@ class _DayFile:
             return False
         return os.pread(self._fd, len(self._tail), self._size - len(self._tail)) == self._tail
 
-    def append(self, period: Period) -> None:
-        label = label_of(period)
+    def append(self, period: Period, label: Label) -> None:
         uses = self._uses[label.text]
         data = pack_period(period, label.key)
         if uses == _LABEL_AGAIN or uses % _LABEL_INTERVAL == 0:

@@ -43,6 +43,12 @@ class DirectoryLock:
         self._fd = self._held = None
 
 
+def fingerprint(path: str) -> tuple[int, ...]:
+    """It changes when the file is written or replaced."""
+    about = os.stat(path)
+    return about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns
+
+
 def is_at(path: str, file: os.stat_result) -> bool:
     """Whether a file has this name. Keep it open, or another may be given its number."""
     try:
