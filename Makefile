@@ -41,7 +41,7 @@ test-slow: bytecode
 
 coverage: bytecode
 	$(BIN)/coverage run -m pytest -m "not slow and not alone" \
-		$(patsubst %,tests/test_%.py,model bound arithmetic reader checked causes stores history lifecycle to_stamp to_utc aligned)
+		$(patsubst %,tests/test_%.py,model bound arithmetic reader checked causes stores history lifecycle to_stamp to_utc aligned named_hosts)
 	$(BIN)/coverage report --include 'phcsyncd/model/*'
 	$(BIN)/coverage report --include 'phcsyncd/clock/*'
 

@@ -1,10 +1,13 @@
+import os
 import re
+import socket
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from phcsyncd import Error
+from phcsyncd.config.host import host_from
 from phcsyncd.config.load import load_config
 from phcsyncd.config.schema import ClockConfig, Config
 from tests.harness import ROOT, SIM, cli, clock_config
@@ -23,15 +26,40 @@ def load(tmp_path):
 
 
 def test_the_example_shows_every_default_and_its_clocks_are_valid(load):
-    example = load(EXAMPLE.read_text())
-    assert example.model_dump() == Config().model_dump()
-    assert example.model_fields_set == set(Config.model_fields) - {"clock"}
+    shown = load(EXAMPLE.read_text())
+    assert shown.model_dump() == Config().model_dump()
+    assert shown.model_fields_set == set(Config.model_fields) - {"clock", "host"}
     assert len(load(re.sub(r"(?m)^# (\[\[|\w+ = )", r"\1", EXAMPLE.read_text())).clock) == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_as_windows_saves_it(load, encoding):
     assert load(f"# café\n{SIM}".replace("\n", "\r\n"), encoding).clock[0].khz == 156_250
+
+
+@pytest.mark.parametrize(
+    "host", ["", "a/b", "a=b", "a b", "a\\tb", "a\\u00a0b", "\\u001b", "é" * 127]
+)
+def test_a_host_that_could_not_be_typed_is_refused(load, host):
+    with pytest.raises(Error, match=r"host = .*1 to 253 bytes"):
+        load(f'host = "{host}"')
+
+
+def test_the_host_is_the_keys_or_the_variables_or_the_machines(load, monkeypatch):
+    monkeypatch.delenv("PHCSYNCD_HOST", raising=False)
+    assert load("").host == socket.gethostname()
+    monkeypatch.setenv("PHCSYNCD_HOST", "node17")
+    assert (load("").host, load('host = "zu\u0308rich"').host) == ("node17", "zürich")
+    monkeypatch.setenv("PHCSYNCD_HOST", "a/b")
+    with pytest.raises(Error, match="PHCSYNCD_HOST = 'a/b'"):
+        load("")
+
+
+@given(st.binary(max_size=64))
+@example(b"")
+@example(b"my laptop/2=\xff")
+def test_any_hostname_makes_a_host(nodename):
+    assert re.fullmatch(r"[^/=\s\x00-\x1f]+", host_from(os.fsdecode(nodename)))
 
 
 def test_one_pattern_needs_no_brackets(load):

@@ -136,7 +136,7 @@ def test_a_history_with_no_utc_part_is_empty(tmp_path):
 
 def test_the_format_is_as_documented_and_has_room_for_more(tmp_path):
     unknown_kind = sealed(struct.pack("<7xB60x", 0x90))
-    (tmp_path / "a.phcu").write_bytes(unknown_kind + by_hand(ABOUT | {"host": "h"}))
+    (tmp_path / "a.phcu").write_bytes(unknown_kind + by_hand(ABOUT | {"rack": "h"}))
     standing, terms = Standing("ptp4l", State.HOLDOVER, "gm", 6), Terms(1, 2, 3, 4, 5, 6)
     assert read(tmp_path) == ([Period("b", 20, 10, T0, T0 + 11, standing, 99, terms)], [])
 

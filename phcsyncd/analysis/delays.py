@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from phcsyncd.analysis.shared_error import narrow, shared_error
 from phcsyncd.answers import Times
+from phcsyncd.clock.history import HistoryStore
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
 from phcsyncd.convert.clocks import OpenStore
@@ -29,6 +30,10 @@ _INTERVALS_AT_ONCE = 4096
 _CONVERTED = (
     "{} is taken to be a bound to UTC; a table does not say, so check that it is from "
     "`convert --to utc`"
+)
+_TWO_HOSTS = (
+    "the ends are on two hosts, and the bounds leave out how far apart their system clocks were; "
+    "give --to utc, or --align"
 )
 
 
@@ -78,6 +83,19 @@ def _exists(open_store: OpenStore, name: str) -> bool:
     return True
 
 
+def _minding_hosts(open_store: OpenStore, tally: Tally) -> OpenStore:
+    hosts = set()
+
+    def open_and_mind(name: str) -> Store:
+        if isinstance(store := open_store(name), HistoryStore):
+            hosts.add(store.host)
+        if len(hosts) > 1:
+            tally.warn("two hosts", _TWO_HOSTS)
+        return store
+
+    return open_and_mind
+
+
 class Meter:
     def __init__(
         self,
@@ -97,6 +115,8 @@ class Meter:
         self._places: list[range] = []
         self._stamped: list[int] = []
         stores = []
+        if to != UTC and len({(end.clock, end.clock_column) for end in ends}) > 1:
+            open_store = _minding_hosts(open_store, tally)
         for end in ends:
             column, clock, first, is_raw = end.column, end.clock, len(self._names), end.is_raw
             stem = column.removesuffix(TIME_SUFFIX)

@@ -242,4 +242,5 @@ def _job(given: _Given) -> Job:
         given.all_hardware,
     )
     files = inputs.Inputs(paths, dialect, how, given.format_name)
-    return Job(files, clocks, [*given.history_paths, given.align_path], given.allow_blank)
+    clock_paths = [*inputs.history_files(given.history_paths), given.align_path]
+    return Job(files, clocks, clock_paths, given.allow_blank)

@@ -176,7 +176,7 @@ def export_command(
         for each in host.hosts
     )
     asked_ns = _asked_ns(history, hosts, since_ns, until_ns)
-    inputs = {run.path for run in history.runs()} | history.utc.of(history.utc.names).files
+    inputs = {run.path for run in runs} | {file for host in hosts for file in host.utc.files}
     with open_output(output_path, inputs) as out:
         segments, periods = export(runs, out, span_ns, warn, utc, asked_ns)
         if not (segments or periods):
@@ -217,7 +217,7 @@ def plot_command(
         raise Error(no_history(history.paths))
     clocks = [(each.label(len(hosts) > 1), each.runs) for each in shown]
     utcs = [(host.name or _NAMELESS, host.utc) for host in hosts]
-    with open_output(output_path, [*history.paths, *history.files()]) as out:
+    with open_output(output_path, history.files()) as out:
         plot(clocks, utcs, out, kind, span_of(since_ns, until_ns), warn)
     show.warn(f"wrote {output_path}")
 

@@ -20,6 +20,7 @@ from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import GUESSED, Dialect, InputFile
 from phcsyncd.formats.registry import recognise
 from phcsyncd.history.records import SUFFIX as HISTORY_SUFFIX
+from phcsyncd.history.runs import History
 from phcsyncd.native import bulk
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -71,6 +72,11 @@ def part_histories(words: Sequence[str], histories: Sequence[str]) -> tuple[list
     """Of `--history *.phch`, the option takes only the first. Move the others over to it."""
     more = [word for word in words if histories and word.endswith(HISTORY_SUFFIX)]
     return [word for word in words if word not in more], [*histories, *more]
+
+
+def history_files(histories: Sequence[str]) -> list[str]:
+    """Those that no output may take the place of."""
+    return History(histories, show.warn).files() if histories else []
 
 
 def check_paths(paths: Sequence[str]) -> None:

@@ -31,9 +31,15 @@ def aligned_opener(stores: AlignedStores) -> OpenStore:
 
 
 def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
+    store = open_store(name)
+
+    def beside(other: str) -> Store:
+        """By its name alone, the PHC might be another host's."""
+        return store if other == store.name else store.phc()
+
     if is_packed:
-        name = phc_name(open_store(name).name, lambda other: open_store(other).is_phc())
-    return open_store(name)
+        return beside(phc_name(store.name, lambda other: beside(other).is_phc()))
+    return store
 
 
 def phc_name(name: str, is_phc: Callable[[str], bool]) -> str:

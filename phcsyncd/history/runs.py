@@ -11,7 +11,7 @@ from typing import Any
 
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
-from phcsyncd.history import records
+from phcsyncd.history import records, utc_records
 from phcsyncd.history.fleet import Host, sort_by_host
 from phcsyncd.history.mend import mend_days, mend_exports
 from phcsyncd.history.paths import (
@@ -144,6 +144,8 @@ class History:
         path, host = source
         if not os.path.isdir(path):
             os.stat(path)
+            if path.endswith(utc_records.SUFFIX):
+                return
             folder = self._add(os.path.dirname(path), [path], host)
             self._named_files.add(os.path.join(folder.path, os.path.basename(path)))
             return
