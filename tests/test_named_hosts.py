@@ -9,8 +9,6 @@ import sys
 import pytest
 
 import phcsyncd
-from phcsyncd.clock.history import HistoryStore
-from phcsyncd.clock.reader import clock_over
 from phcsyncd.history.runs import History, bare_paths
 from tests.harness import COMMAND, ROOT, SIM, cli, run, simulated, wait_for
 from tests.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write

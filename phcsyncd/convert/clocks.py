@@ -34,8 +34,8 @@ def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
     store = open_store(name)
 
     def beside(other: str) -> Store:
-        """By its name alone, the PHC might be another host's."""
-        return store if other == store.name else store.phc()
+        """In a history, the PHC of a bare name might be another host's."""
+        return open_store(other) if other == store.name or store.aligned else store.phc()
 
     if is_packed:
         return beside(phc_name(store.name, lambda other: beside(other).is_phc()))

@@ -3,11 +3,11 @@
 import itertools
 import time
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd import places
-from phcsyncd.errors import NoSuchClock, Unavailable, printable
+from phcsyncd.errors import NoSuchClock, Unavailable, listed, printable
 from phcsyncd.history.fleet import Host
 from phcsyncd.history.hosts import are_concurrent, boots_of, devices_of, hosts_of
 from phcsyncd.history.mend import may_be_one_counter
@@ -80,11 +80,11 @@ def hosts_for(history: History, name: str, complain: Complain) -> list[Host]:
     renamed = history.hosts_once_named(host_name)
     if host := history.hosts.get(host_name):
         if renamed:
-            others = _listed((other.name for other in renamed), len(renamed))
+            others = listed([other.name for other in renamed])
             complain(f"{host_name} was once the name of {others}; only its present host is used")
         return [host]
     if len(renamed) > 1:
-        choices = _listed((other.full_name(clock) for other in renamed), len(renamed))
+        choices = listed([other.full_name(clock) for other in renamed])
         raise Unavailable(
             printable(f"{len(renamed)} hosts were once named {host_name}; give one of {choices}")
         )
@@ -95,9 +95,10 @@ def check_one_host(name: str, runs: Sequence[Run], complain: Complain) -> None:
     """Refuse runs of one name that are from several hosts."""
     devices = devices_of(runs)
     if len(devices) > 1:
+        choices = "; ".join(map(_choice, devices[:_MOST_CHOICES]))
         raise Unavailable(
             f"{len(devices)} devices are named {name}, as in several hosts' exports, and a stamp "
-            f"does not say whose it is: {_listed(map(_choice, devices), len(devices), '; ')}. "
+            f"does not say whose it is: {choices}{'; and more' * (len(devices) > _MOST_CHOICES)}. "
             "Give the export of the host that took the stamps, by itself; "
             "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
         )
@@ -129,16 +130,11 @@ def no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuchC
 
 def _fits_several(clock: str, hosts: Sequence[Host]) -> Unavailable:
     named = [host.full_name(clock) for host in hosts if host.name]
-    text = f"several hosts have a clock named {clock}; say which: {_listed(named, len(named))}"
+    text = f"several hosts have a clock named {clock}; say which: {listed(named)}"
     if not hosts[0].name:
         origin = hosts[0].clocks[clock][0].origin
         text += f"; or give {origin.path}, which names no host, as HOST=PATH"
     return Unavailable(printable(text))
-
-
-def _listed(choices: Iterable[str], count: int, mark: str = ", ") -> str:
-    more = [f"and {count - _MOST_CHOICES:,} more"] * (count > _MOST_CHOICES)
-    return mark.join([*itertools.islice(choices, _MOST_CHOICES), *more])
 
 
 def _choice(runs: Sequence[Run]) -> str:
