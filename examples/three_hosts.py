@@ -1,0 +1,117 @@
+"""Three hosts exchange messages, and one direction is congested. `phcsyncd align` finds which.
+
+    python three_hosts.py FOLDER
+
+It needs no NIC and no root. The daemons are real, but their NICs and the network are simulated.
+It leaves the messages and each host's history in FOLDER, and prints the command to run.
+"""
+
+import contextlib
+import csv
+import random
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+SECOND = 1_000_000_000
+PHCSYNCD = sys.executable, "-P", "-m", "phcsyncd"
+CONFIG = """
+host = "{name}"
+metrics = "off"
+utc.source = "none"
+
+[[clock]]
+name = "nic"
+source = "simulated"
+khz = {khz}
+drift_ppb = {drift_ppb}
+bits = {bits}
+"""
+
+
+class Host(NamedTuple):
+    name: str
+    khz: int
+    drift_ppb: int
+    bits: int
+
+    def stamp(self, raw_ns: int) -> int:
+        """A simulated counter is an exact function of CLOCK_MONOTONIC_RAW."""
+        return raw_ns * self.khz * (SECOND + self.drift_ppb) // 10**15 % 2**self.bits
+
+
+ASH = Host("ash", khz=156_250, drift_ppb=25_000, bits=48)
+BEECH = Host("beech", khz=1_000_000, drift_ppb=-40_000, bits=64)
+CEDAR = Host("cedar", khz=322_266, drift_ppb=7_000, bits=32)  # it wraps every 13 s
+HOSTS = ASH, BEECH, CEDAR
+
+#: Each direction's delay when nothing is queued. Ash and cedar exchange nothing.
+BASE_NS = {(ASH, BEECH): 3_000, (BEECH, ASH): 3_000, (BEECH, CEDAR): 5_000, (CEDAR, BEECH): 5_000}
+CONGESTED, CONGESTED_NS = (BEECH, CEDAR), range(5 * SECOND, 11 * SECOND)
+RUN_NS, GAP_NS = 15 * SECOND, 1_000_000
+
+
+def messages(start_ns: int) -> Iterator[tuple[str, str, int, int, int]]:
+    rng = random.Random(1)
+    for since_ns in range(0, RUN_NS, GAP_NS):
+        sender, receiver = way = rng.choice(list(BASE_NS))
+        delay_ns = BASE_NS[way] + round(rng.expovariate(1 / 200))
+        if way == CONGESTED and since_ns in CONGESTED_NS:
+            delay_ns += rng.randrange(40_000, 60_000)
+        sent_ns = start_ns + since_ns
+        stamps = sender.stamp(sent_ns), receiver.stamp(sent_ns + delay_ns)
+        yield sender.name, receiver.name, *stamps, delay_ns
+
+
+def phcsyncd(*arguments: str | Path) -> None:
+    subprocess.run([*PHCSYNCD, *arguments], stdout=subprocess.DEVNULL, check=True)
+
+
+@contextlib.contextmanager
+def daemon(host: Host, export: Path) -> Iterator[None]:
+    """Runs a host's daemon, and afterwards exports its history."""
+    with tempfile.TemporaryDirectory() as home:
+        config = Path(home, "phcsyncd.toml")
+        config.write_text(CONFIG.format(**host._asdict()))
+        runtime, state = f"--runtime-dir={home}/run", f"--state-dir={home}/state"
+        with subprocess.Popen([*PHCSYNCD, "run", "--config", config, runtime, state]) as process:
+            try:
+                phcsyncd("wait", runtime)
+                yield
+            finally:
+                process.terminate()  # it writes its history up to this moment, and then exits
+        phcsyncd("history", "export", state, f"--output={export}")
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as daemons:
+        for host in HOSTS:
+            daemons.enter_context(daemon(host, folder / f"{host.name}.phch"))
+        print(f"Simulating {RUN_NS // SECOND} s of messages...", flush=True)
+        start_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+        time.sleep(RUN_NS / SECOND)
+    table = folder / "messages.csv"
+    with table.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["from", "to", "sent", "received", "true_delay_ns"])
+        writer.writerows(messages(start_ns))
+    print("The NICs and the network were simulated. To find the congested direction:")
+    print(shlex.join(["phcsyncd", "align", str(table), "--sent", "wire", "--history", str(folder)]))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+        sys.exit("usage: three_hosts.py FOLDER")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit("interrupted"))  # which stops the daemons
+    try:
+        main(Path(sys.argv[1]))
+    except (OSError, subprocess.CalledProcessError) as failure:
+        sys.exit(str(failure))
