@@ -14,7 +14,8 @@ from tests.fleets.judging import Traffic
 from tests.timelines import segment
 
 BOUND_NS = 600
-BURSTS_APART_NS = SECOND // 8
+#: So close that a line between two follows each change of steering to some 20 ns.
+BURSTS_APART_NS = SECOND // 32
 
 
 class Life(NamedTuple):
