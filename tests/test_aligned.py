@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 import phcsyncd
 from phcsyncd import NO_TIME, Status
 from phcsyncd.alignment.contents import AlignedClock, Extent, Stretch
+from phcsyncd.clock import lookup
+from phcsyncd.clock.alignment import AlignedStores
 from tests.alignments import (
     B_AHEAD_NS,
     B_FIRST,
@@ -174,6 +176,17 @@ def test_it_has_no_other_timescale(alignment, tmp_path, to):
             alignment.clock(name).convert(stamp, to=to)
     with pytest.raises(phcsyncd.TimescaleUnavailable, match="left's own counter"):
         phcsyncd.open_alignment(counters(tmp_path)).clock("left").convert_many([], to=to)
+
+
+def test_its_store_knows_of_none_either(tmp_path):
+    stores = AlignedStores.open(saved(tmp_path), print)
+    store = stores.store("b/nic")
+    assert stores.has_dates and stores.store("b/nic.phc").is_phc()
+    assert (store.knows_tai(), store.tai_settings(), store.tick_ns()) == (False, [], 0)
+    with pytest.raises(phcsyncd.TimescaleUnavailable):
+        lookup.phc_of(store)
+    with pytest.raises(phcsyncd.TimescaleUnavailable):
+        store.find_to_utc(print)
 
 
 def test_assumed_bounds_are_warned_of_once(tmp_path, caplog):
