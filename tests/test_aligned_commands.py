@@ -64,7 +64,8 @@ def test_a_packed_stamp_goes_to_the_phc_of_whichever_name(path):
 
 def test_each_row_and_column_has_its_clock(path):
     text = f"host,stamp,mine\na,{A},{A}\nb,{B},{A}\nb,5,{A}\nc,5,{A}\nd,5,{A}\n"
-    rows, said = table(path, text, "--clock-column", "host", "--clock", "mine=a/nic", status=3)
+    clocks = "--clock-column", "host", "--clock", "mine=a/nic", "--history", "b=left/behind"
+    rows, said = table(path, text, *clocks, status=3)
     assert [row["stamp_status"] for row in rows] == [
         *["settled"] * 2,
         *["unaligned"] * 2,
@@ -156,10 +157,12 @@ def test_refusals_leave_the_alignment_as_it_was(path, tmp_path):
     data, log, plot = path.read_bytes(), tmp_path / "log.csv", tmp_path / "link.svg"
     log.write_text(MESSAGES)
     plot.symlink_to(path)
+    (history := tmp_path / "a.phch").write_bytes(HISTORY.read_bytes())
     convert = "convert", "--clock", "sent=a", "--input", log, "--align"
     measure = "latency", log, *ENDS, *BY_ROW, "--align"
     for command, said in [
         ((*convert, path, "--output", path), "would overwrite"),
+        ((*convert, path, "--history", f"a={history}", "--output", history), "would overwrite"),
         ((*measure, path, "--plot", plot), "would overwrite"),
         ((*convert, path, "--to", "tai"), "can't be given as tai"),
         ((*measure, path, "--to", "utc"), "can't be given as utc"),

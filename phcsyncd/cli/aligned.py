@@ -1,10 +1,14 @@
 """`--align`, by which `convert` and `latency` give any host's stamps on one axis."""
 
+import contextlib
+from collections.abc import Sequence
+
 import click
 
-from phcsyncd.cli import show
+from phcsyncd.cli import inputs, show
 from phcsyncd.clock import lookup
 from phcsyncd.clock.alignment import AlignedStores
+from phcsyncd.errors import Error
 
 align_option = click.option(
     "--align",
@@ -12,6 +16,17 @@ align_option = click.option(
     metavar="FILE",
     help="Give times on the axis of this output of `align`. It needs no --history.",
 )
+
+
+def clock_files(histories: Sequence[str], align_path: str | None) -> list[str]:
+    """Those that no output may replace. Beside an alignment, a history need not even be there."""
+    if align_path is None:
+        return inputs.history_files(histories)
+    files = [align_path]
+    for history in histories:
+        with contextlib.suppress(Error):
+            files += inputs.history_files([history])
+    return files
 
 
 def open_stores(path: str, to: str, has_near: bool) -> AlignedStores:

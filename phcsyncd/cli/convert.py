@@ -242,5 +242,5 @@ def _job(given: _Given) -> Job:
         given.all_hardware,
     )
     files = inputs.Inputs(paths, dialect, how, given.format_name)
-    clock_paths = [*inputs.history_files(given.history_paths), given.align_path]
+    clock_paths = aligned.clock_files(given.history_paths, given.align_path)
     return Job(files, clocks, clock_paths, given.allow_blank)

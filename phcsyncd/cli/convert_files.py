@@ -87,7 +87,7 @@ class Job(NamedTuple):
     inputs: Inputs
     clocks: Clocks
     #: The histories and the alignment, which no output may replace.
-    clock_paths: Sequence[str | None]
+    clock_paths: Sequence[str]
     allows_blank: bool
 
     def run(self, output_path: str | None) -> int:

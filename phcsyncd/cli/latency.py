@@ -128,7 +128,7 @@ def command(**arguments: Any) -> None:
     worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks(given.has_dates)
     with contextlib.ExitStack() as stack:
         if given.plot_path:
-            read = [*given.paths, *inputs.history_files(given.history_paths), given.align_path]
+            read = [*given.paths, *aligned.clock_files(given.history_paths, given.align_path)]
             out = stack.enter_context(open_output(given.plot_path, read, "--plot"))
         with inputs.naming_the_file(tally), contextlib.closing(_delays(given, tally)) as batches:
             for delays in batches:
