@@ -3,7 +3,7 @@
     python three_hosts.py FOLDER
 
 It needs no NIC and no root. The daemons are real, but their NICs and the network are simulated.
-It leaves the messages and each host's history in FOLDER, and prints the command to run.
+It leaves the messages and each host's history and log in FOLDER, and prints the command to run.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 SECOND = 1_000_000_000
 PHCSYNCD = sys.executable, "-P", "-m", "phcsyncd"
@@ -46,54 +46,62 @@ class Host(NamedTuple):
         return raw_ns * self.khz * (SECOND + self.drift_ppb) // 10**15 % 2**self.bits
 
 
-ASH = Host("ash", khz=156_250, drift_ppb=25_000, bits=48)
-BEECH = Host("beech", khz=1_000_000, drift_ppb=-40_000, bits=64)
-CEDAR = Host("cedar", khz=322_266, drift_ppb=7_000, bits=32)  # it wraps every 13 s
-HOSTS = ASH, BEECH, CEDAR
+HOSTS = (
+    Host("ash", khz=156_250, drift_ppb=25_000, bits=48),
+    Host("beech", khz=1_000_000, drift_ppb=-40_000, bits=64),
+    Host("cedar", khz=322_266, drift_ppb=7_000, bits=41),
+)
 
 #: Each direction's delay when nothing is queued. Ash and cedar exchange nothing.
-BASE_NS = {(ASH, BEECH): 3_000, (BEECH, ASH): 3_000, (BEECH, CEDAR): 5_000, (CEDAR, BEECH): 5_000}
-CONGESTED, CONGESTED_NS = (BEECH, CEDAR), range(5 * SECOND, 11 * SECOND)
+BASE_NS = {
+    ("ash", "beech"): 3_000,
+    ("beech", "ash"): 3_000,
+    ("beech", "cedar"): 5_000,
+    ("cedar", "beech"): 5_000,
+}
+CONGESTED, CONGESTED_NS = ("beech", "cedar"), range(5 * SECOND, 11 * SECOND)
 RUN_NS, GAP_NS = 15 * SECOND, 1_000_000
 
 
-def messages(start_ns: int) -> Iterator[tuple[str, str, int, int, int]]:
-    rng = random.Random(1)
+def messages(hosts: Sequence[Host], start_ns: int) -> Iterator[tuple[str, str, int, int, int]]:
+    rng, named = random.Random(1), {host.name: host for host in hosts}
     for since_ns in range(0, RUN_NS, GAP_NS):
         sender, receiver = way = rng.choice(list(BASE_NS))
         delay_ns = BASE_NS[way] + round(rng.expovariate(1 / 200))
         if way == CONGESTED and since_ns in CONGESTED_NS:
             delay_ns += rng.randrange(40_000, 60_000)
         sent_ns = start_ns + since_ns
-        stamps = sender.stamp(sent_ns), receiver.stamp(sent_ns + delay_ns)
-        yield sender.name, receiver.name, *stamps, delay_ns
+        stamps = named[sender].stamp(sent_ns), named[receiver].stamp(sent_ns + delay_ns)
+        yield sender, receiver, *stamps, delay_ns
 
 
-def phcsyncd(*arguments: str | Path) -> None:
-    subprocess.run([*PHCSYNCD, *arguments], stdout=subprocess.DEVNULL, check=True)
+def phcsyncd(*arguments: str, log: TextIO) -> None:
+    if subprocess.run([*PHCSYNCD, *arguments], stdout=log, stderr=log, check=False).returncode:
+        sys.exit(f"phcsyncd {arguments[0]} failed; see {log.name}")
 
 
 @contextlib.contextmanager
-def daemon(host: Host, export: Path) -> Iterator[None]:
+def daemon(host: Host, folder: Path) -> Iterator[None]:
     """Runs a host's daemon, and afterwards exports its history."""
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, (folder / f"{host.name}.log").open("w") as log:
         config = Path(home, "phcsyncd.toml")
         config.write_text(CONFIG.format(**host._asdict()))
         runtime, state = f"--runtime-dir={home}/run", f"--state-dir={home}/state"
-        with subprocess.Popen([*PHCSYNCD, "run", "--config", config, runtime, state]) as process:
+        command = *PHCSYNCD, "run", f"--config={config}", runtime, state
+        with subprocess.Popen(command, stderr=log) as process:
             try:
-                phcsyncd("wait", runtime)
+                phcsyncd("wait", runtime, log=log)
                 yield
             finally:
                 process.terminate()  # it writes its history up to this moment, and then exits
-        phcsyncd("history", "export", state, f"--output={export}")
+        phcsyncd("history", "export", state, f"--output={folder / host.name}.phch", log=log)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, hosts: Sequence[Host] = HOSTS) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as daemons:
-        for host in HOSTS:
-            daemons.enter_context(daemon(host, folder / f"{host.name}.phch"))
+        for host in hosts:
+            daemons.enter_context(daemon(host, folder))
         print(f"Simulating {RUN_NS // SECOND} s of messages...", flush=True)
         start_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
         time.sleep(RUN_NS / SECOND)
@@ -101,7 +109,7 @@ def main(folder: Path) -> None:
     with table.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["from", "to", "sent", "received", "true_delay_ns"])
-        writer.writerows(messages(start_ns))
+        writer.writerows(messages(hosts, start_ns))
     print("The NICs and the network were simulated. To find the congested direction:")
     print(shlex.join(["phcsyncd", "align", str(table), "--sent", "wire", "--history", str(folder)]))
 
@@ -113,5 +121,5 @@ if __name__ == "__main__":
         signal.signal(number, lambda *_: sys.exit("interrupted"))  # which stops the daemons
     try:
         main(Path(sys.argv[1]))
-    except (OSError, subprocess.CalledProcessError) as failure:
+    except OSError as failure:
         sys.exit(str(failure))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -57,6 +58,17 @@ def cli(*arguments, **options):
     done = run(*COMMAND, *arguments, **options)
     assert "Traceback" not in str(done.stderr), done.stderr
     return done
+
+
+def check_as_shown(command, shown, env=os.environ, **options):
+    """A command from the manual must succeed, and print what is shown but for its numbers."""
+
+    def shape(output):
+        return re.sub(r"[-+]?[\d.]+( [nµm]s)?", "0", output).replace("settled", "live").split()
+
+    env = env | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    printed = run("sh", "-c", command, env=env, **options).stdout
+    assert not shown or shape(printed) == shape(shown)
 
 
 def compile_c(output, *arguments, compiler="gcc"):

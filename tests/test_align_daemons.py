@@ -1,8 +1,9 @@
-"""Aligns three real daemons' clocks. The scene is one run of examples/three_hosts.py."""
+"""Aligns three real daemons' clocks. The scene is one run of the example, with a narrow counter."""
 
 import io
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -16,12 +17,16 @@ import pyarrow as pa
 import pytest
 
 import phcsyncd
-from examples.three_hosts import ASH, BEECH, CEDAR, HOSTS, SECOND
+from examples import three_hosts
+from examples.three_hosts import SECOND
 from tests.conftest import open_folder
 from tests.fleets.judging import Verdict, judge
-from tests.harness import ROOT, cli, raw_ns, simulated, wait_for
+from tests.harness import ROOT, check_as_shown, cli, raw_ns, simulated, wait_for
 
 EXAMPLE = sys.executable, ROOT / "examples/three_hosts.py"
+#: Cedar wraps every 13 s.
+ASH, BEECH, CEDAR = HOSTS = (*three_hosts.HOSTS[:2], three_hosts.HOSTS[2]._replace(bits=32))
+WITH_A_WRAP = f"from examples.three_hosts import *; main(Path(sys.argv[1]), {HOSTS})"
 MOST_ERROR_NS = 100
 #: The least delay from ash to cedar, through beech. No interval can be narrower than that each way.
 PATH_NS = 8_000
@@ -66,7 +71,8 @@ def scene(tmp_path_factory):
         readings.append((raw_ns(), {host: simulated(*host[1:]) for host in HOSTS}))
         return example.poll() is not None
 
-    with subprocess.Popen([*EXAMPLE, folder], stdout=subprocess.PIPE, text=True) as example:
+    command = sys.executable, "-c", WITH_A_WRAP, folder
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as example:
         try:
             wait_for(read_until_done, "the example", timeout_s=120)
         finally:
@@ -185,6 +191,15 @@ def test_stamps_at_the_acknowledgement_are_refused_as_wire(scene, acknowledged, 
     done = cli("align", tmp_path / "acked.csv", "--sent", "wire", *options, status=1)
     assert "the likely choice is --sent acked" in done.stderr
     assert (done.stdout, os.listdir(tmp_path)) == ("", ["acked.csv"])
+
+
+def test_the_manual_s_walk_prints_what_it_shows(tmp_path):
+    page = (ROOT / "docs/alignment.md").read_text()
+    steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$`].*\n|\n)*)", page)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert len(steps) > 3
+    for command, shown in steps:
+        check_as_shown(command, shown, cwd=tmp_path)
 
 
 def test_an_interrupted_example_leaves_no_daemon(tmp_path):

@@ -1,13 +1,12 @@
 """Runs the manual's examples, and checks its links and its lists."""
 
-import os
 import re
 import sys
 
 import pytest
 
 import phcsyncd
-from tests.harness import ROOT, cli, compile_c, run, wait_for
+from tests.harness import ROOT, check_as_shown, cli, compile_c, run, wait_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,19 +45,12 @@ def test_toml(text, tmp_path):
 
 @pytest.mark.parametrize("text", blocks("console"))
 def test_console(text, daemon, stamp, tmp_path):
-    """Each command must succeed, and print what is shown but for its numbers."""
     (tmp_path / "log.csv").write_text(f"wr_id,post,cqe\n1,{stamp - 9000},{stamp}\n")
     history = ["convert", "--clock", "cpu", "--history", daemon.state_dir, stamp]
     wait_for(lambda: daemon.cli(*history, status=None).returncode == 0, "the history")
-    env = daemon.env | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-
-    def shape(output):
-        return re.sub(r"[\d.]+( [nµm]s)?", "0", output).replace("settled", "live").split()
-
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         command = re.sub(r"\b\d{12,}\b", str(stamp), command)
-        printed = run("sh", "-c", command, env=env, cwd=tmp_path).stdout
-        assert not shown or shape(printed) == shape(shown)
+        check_as_shown(command, shown, daemon.env, cwd=tmp_path)
 
 
 def test_shell_blocks_are_those_that_other_tests_run():

@@ -7,7 +7,7 @@ import click
 
 from phcsyncd.analysis import latency_plot
 from phcsyncd.analysis.delays import REALTIME, UTC, Delays, End, Meter, of_intervals
-from phcsyncd.analysis.figures import KINDS, check_installed, kind_of
+from phcsyncd.analysis.figures import kind_of
 from phcsyncd.analysis.latency import (
     BLANK_LABEL,
     MAX_WORST,
@@ -168,9 +168,7 @@ def _check(given: _Given) -> None:
                 f"the clock {UTC} if it is exact; or leave out --to if both ends are this host's"
             )
     if given.plot_path is not None:
-        if kind_of(given.plot_path) not in KINDS:
-            raise click.UsageError("--plot must end in .png or .svg")
-        check_installed()
+        inputs.check_plot_path(given.plot_path)
     inputs.check_paths(given.paths)
 
 

@@ -108,8 +108,8 @@ class Meter:
 
     def _on_one_counter(self, leg: Leg) -> Iterator[Part]:
         scale = self._scales.get(leg.sender, 1.0)
-        delay_ns: Floats = (leg.received_ns - leg.sent_ns) * scale
-        bound_ns: Floats = leg.slack_ns * scale
+        delay_ns = (leg.received_ns - leg.sent_ns).astype(np.float64) * scale
+        bound_ns = leg.slack_ns.astype(np.float64) * scale
         return _within(leg, delay_ns, bound_ns)
 
 

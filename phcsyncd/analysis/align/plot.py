@@ -36,6 +36,7 @@ def plot(aligned: Aligned, report: Report, out: BinaryIO, kind: str) -> None:
         label = f" {printable(each.sender):.30} → {printable(each.receiver):.30}"
         below.plot(*_broken(at_ns, is_dated, queueing_ns), linewidth=1, label=label)
     below.set_yscale("symlog", linthresh=_LINEAR_QUEUEING_US)
+    below.yaxis.set_major_formatter("{x:g}")
     below.set(ylabel="median queueing (µs)", xlabel="the reference's counter (s)", ylim=(0, None))
     if is_dated and below.lines:
         show_dates(below)
