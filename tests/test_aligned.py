@@ -148,6 +148,16 @@ def test_a_value_that_also_came_outside_the_alignment_is_ambiguous(tmp_path, bit
     assert refusal(clock, stamp, near_ns=other_ns)[0] == Status.UNALIGNED
 
 
+def test_near_finds_the_wrap_on_either_side_of_the_references_step_back(tmp_path):
+    times_ns = [T0 + (second - 27 * (second >= 50)) * S for second in range(100)]
+    ends_ns = [time_ns + S for time_ns in times_ns]
+    one = Stretch(1, W_FIRST, [S // 4] * 100, times_ns, ends_ns, [9] * 100, [1] * 100)
+    clock = only(tmp_path, one, bits=32)
+    for second, time_ns in enumerate(times_ns):
+        stamp = stamp_at(W_FIRST, second * S + 400, W_WRAP)
+        assert clock.convert(stamp, near_ns=time_ns).time_ns == time_ns + 400, second
+
+
 def test_a_segment_of_no_duration_still_knows_how_long_a_wrap_is(tmp_path):
     spans, times_ns = [3 * S, 1, 3 * S], [T0, T0 + S, T0 + S, T0 + 2 * S]
     one = Stretch(1, 5, spans, times_ns[:-1], times_ns[1:], [9] * 3, [1, 4, 1])

@@ -68,6 +68,18 @@ def test_a_log_is_followed_across_wraps_and_batches_with_no_time(kept):
         assert answer.time_ns == expected_ns, second
 
 
+def test_near_finds_the_wrap_on_either_side_of_a_step_back(kept):
+    """The counter wraps every 17 s. After 50 s the system clock is put back by 27."""
+    after = seconds(50, stamp_at(50 * S), T0 + 23 * S)
+    kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), seconds(50) + after)
+    clock = clock_over(kept.store())
+    for second in range(100):
+        stamp, true_ns = stamp_at(second * S + 400) % 2**32, T0 + second * S + 400
+        true_ns -= 27 * S * (second >= 50)
+        assert clock.convert(stamp, near_ns=true_ns).time_ns == true_ns, second
+        assert clock.convert_many([stamp], near_ns=true_ns)[0].time_ns == true_ns, second
+
+
 def test_a_stores_rate_is_its_newest_segments(kept):
     [first] = seconds(1)
     kept.put(NIC, [first, segment(first.end, first.end_ns, 5 << 48, 1000)])

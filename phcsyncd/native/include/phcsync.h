@@ -535,18 +535,17 @@ typedef struct {
     phcsync_place_ *place;
 } phcsync_choice_;
 
-/* Offers `best` the one wrap of a run that lies within half a wrap of near_ns, if it has one. */
-PHCSYNC_INLINE_ void phcsync_offer_(phcsync_locator_ *locate, const void *store, uint64_t run,
-                                    uint64_t first, uint64_t span, uint64_t mask, uint64_t stamp,
-                                    uint64_t near_ns, phcsync_choice_ *best, phcsync_leeway_ *leeway)
+/* Goes by whole wraps from `offset` to one within half a wrap of near_ns, and offers `best` that,
+ * unless it is `offered` already. Returns its offset, or UINT64_MAX. */
+PHCSYNC_INLINE_ uint64_t phcsync_walk_(phcsync_locator_ *locate, const void *store, uint64_t run,
+                                       uint64_t first, uint64_t span, uint64_t mask, uint64_t offset,
+                                       uint64_t offered, uint64_t near_ns, phcsync_choice_ *best,
+                                       phcsync_leeway_ *leeway)
 {
-    uint64_t offset = (stamp - first) & mask;
     phcsync_place_ place;
 
-    phcsync_stop_at_(leeway, stamp, first, mask);
-    phcsync_stop_at_(leeway, stamp, first + span, mask);
     /* A jump of whole wraps lands at once, unless the system clock was stepped on the way. */
-    for (int tries = 0; offset < span && tries < 4; tries++) {
+    for (int tries = 0; offset != offered && tries < 4; tries++) {
         int refusal = locate(store, run, first + offset, &place);
         uint64_t time_ns = phcsync_time_at_(&place), apart_ns = phcsync_apart_(time_ns, near_ns);
         phcsync_wide_ wrap_ns = (phcsync_wide_)mask * place.segment.rate >> PHCSYNC_RATE_BITS_;
@@ -565,16 +564,38 @@ PHCSYNC_INLINE_ void phcsync_offer_(phcsync_locator_ *locate, const void *store,
                 best->refusal = refusal;
                 *best->place = place;
             }
-            return;
+            return offset;
         }
         if (!wrap_ns || !~mask)
-            return;
+            break;
         uint64_t wraps = (uint64_t)((apart_ns + wrap_ns / 2) / wrap_ns);
         if ((int64_t)time_ns < (int64_t)near_ns)
             offset += phcsync_min_(wraps, (span - 1 - offset) / (mask + 1)) * (mask + 1);
         else
             offset -= phcsync_min_(wraps, offset / (mask + 1)) * (mask + 1);
     }
+    return UINT64_MAX;
+}
+
+/* Offers `best` the wrap of a run that lies within half a wrap of near_ns. After a step back of the
+ * system clock there may be one on each side of it, so it is sought from both ends. */
+PHCSYNC_INLINE_ void phcsync_offer_(phcsync_locator_ *locate, const void *store, uint64_t run,
+                                    uint64_t first, uint64_t span, uint64_t mask, uint64_t stamp,
+                                    uint64_t near_ns, phcsync_choice_ *best, phcsync_leeway_ *leeway)
+{
+    uint64_t earliest = (stamp - first) & mask;
+
+    phcsync_stop_at_(leeway, stamp, first, mask);
+    phcsync_stop_at_(leeway, stamp, first + span, mask);
+    if (earliest >= span)
+        return;
+
+    uint64_t latest = earliest + ((span - 1 - earliest) & ~mask);
+    uint64_t offered =
+        phcsync_walk_(locate, store, run, first, span, mask, earliest, UINT64_MAX, near_ns, best, leeway);
+
+    if (latest != earliest)
+        phcsync_walk_(locate, store, run, first, span, mask, latest, offered, near_ns, best, leeway);
 }
 
 PHCSYNC_OUTLINE_ int phcsync_nearest_(const phcsync_view_ *view, uint64_t stamp, uint64_t near_ns,
