@@ -131,6 +131,7 @@ BREAKS = {
     "a reset": ({}, RESET),
     "a reboot": ({}, {}, REBOOT),
     "the reference's reboot": (REBOOT,),
+    "epochs numbered anew": ({}, {"lives": [life._replace(epoch=1) for life in REBOOT["lives"]]}),
     "the reference's reset, with wraps": (RESET | {"bits": 31}, {"bits": 32}),
     "all at once": (
         REBOOT,
@@ -166,6 +167,35 @@ def test_a_step_of_a_system_clock_costs_no_delay(tmp_path, steps_ns):
     check_delays(aligned(tmp_path, traffic_on(fleet, nics), nics))
     for nic in nics:
         check_times(tmp_path, nic, fleet.hosts[0])
+
+
+def rebooted_hours_behind(folder, count):
+    fleet = fleet_of(2, seed=3)
+    fleet.hosts[1] = replace(fleet.hosts[1], step_ns=-7200 * SECOND, step_at_ns=30 * SECOND)
+    nics = nics_of(fleet, {}, {"lives": [Life(0, 25, 10**9), Life(35, 60.5, count, "second")]})
+    return nics, aligned(folder, traffic_on(fleet, nics), nics)
+
+
+def test_a_host_may_come_back_from_a_reboot_hours_behind(tmp_path):
+    nics, verdict = rebooted_hours_behind(tmp_path, 10**11)
+    check_delays(verdict)
+    check_times(tmp_path, nics[1], nics[0].host, share=0.9)
+
+
+def test_boots_that_neither_counter_nor_system_clock_tells_apart_are_not_mixed(tmp_path):
+    _, verdict = rebooted_hours_behind(tmp_path, 10**9)
+    assert verdict.exit_status == 3 and verdict.missed.empty
+    assert "fit several wraps or boots" in verdict.warnings
+
+
+def test_rows_in_no_order_are_not_folded_into_a_history_that_lacks_them(tmp_path):
+    fleet = fleet_of(2)
+    nics = nics_of(fleet, {}, {"khz": 10**6, "bits": 32})
+    table = table_of(traffic_on(fleet, nics))
+    shuffled = table.take(np.random.default_rng(1).permutation(len(table)))
+    verdict = aligned(tmp_path, shuffled, [nics[0], nics[1]._replace(lives=[Life(0, 45)])])
+    check_delays(verdict, share=0.7)
+    assert verdict.share_timed < 0.8
 
 
 @pytest.mark.parametrize("steps_ns", [STEPS["small"], STEPS["a leap second"]])

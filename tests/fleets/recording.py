@@ -26,6 +26,8 @@ class Life(NamedTuple):
     #: What the counter showed at its start.
     count: int = 10**12
     boot: str = "first"
+    #: By default they count up from 1.
+    epoch: int | None = None
 
 
 class Nic(NamedTuple):
@@ -52,7 +54,7 @@ class Nic(NamedTuple):
         about = Description(clock, f"pci/{clock}", "page", "", self.khz, self.bits, self.bits)
         about = about._replace(is_phc=self.is_phc, host=host)
         for epoch, life in enumerate(self.lives, 1):
-            segments = list(self._segments(life, epoch))
+            segments = list(self._segments(life, life.epoch or epoch))
             histories.write(state_dir, about._replace(boot_id=f"{host}-{life.boot}"), segments)
 
     def _positions(self, life, true_ns):

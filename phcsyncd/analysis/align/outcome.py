@@ -43,20 +43,27 @@ def aligned_clocks(aligned: Aligned, report: Report, progress: Progress) -> Iter
             pieces = aligned.meter.pieces(name)
             if clock and main and pieces.is_empty:
                 pieces = clock.realtime.onto(main.realtime).then(to_reference)
-            found = _aligned(name, clock or as_given(False), pieces.then(to_time), best.offset_ns)
+            found = _aligned(name, clock or as_given(False), pieces.then(to_time))
             yield found if found.stretches else found._replace(reason=best.reason or _UNSEEN)
 
 
-def _aligned(name: str, clock: Recorded, pieces: Pieces, offset_ns: int | None) -> AlignedClock:
+def _aligned(name: str, clock: Recorded, pieces: Pieces) -> AlignedClock:
     about, extents = clock.about, []
     stretches: list[Stretch] = []
     for epoch in clock.epochs or _epochs_of(pieces, about.khz):
         its = pieces.take(slice(*np.searchsorted(pieces.start_ns, [epoch.start_ns, epoch.end_ns])))
         stretches += _stretches(epoch, its)
-        [own_ns] = clock.realtime.at(np.array([epoch.start_ns])).value_ns.tolist()
-        extents.append(Extent(epoch.number, epoch.first, epoch.span, own_ns - (offset_ns or 0)))
+        time_ns = _rough_time_ns(epoch.start_ns, clock, pieces)
+        extents.append(Extent(epoch.number, epoch.first, epoch.span, time_ns))
     widths = about.stamp_bits, about.wrap_bits
     return AlignedClock(name, about.khz, *widths, about.is_phc, about.tick_ns, stretches, extents)
+
+
+def _rough_time_ns(at_ns: int, clock: Recorded, pieces: Pieces) -> int:
+    """By its own system clock, and the offset that this had when it was last or first aligned."""
+    i = max(int(np.searchsorted(pieces.start_ns, at_ns)) - 1, 0)
+    own_ns, *then_ns = clock.realtime.at(np.append(at_ns, pieces.start_ns[i : i + 1])).value_ns
+    return int(own_ns + (pieces.first_ns[i] - then_ns[0] if then_ns else 0))
 
 
 def _epochs_of(pieces: Pieces, khz: int) -> Iterator[Epoch]:

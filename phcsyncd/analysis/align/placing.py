@@ -2,6 +2,8 @@
 
 Rows that follow each other on both counters form a chain, which is placed as a whole. The best
 place is where both histories hold all of it, and where both system clocks agree on when it was.
+A step may have put a system clock right or wrong, so they are also compared as if all their steps
+had come before, and as if none had.
 """
 
 import math
@@ -28,6 +30,8 @@ _SAMPLES = 7
 AGREEMENT_NS = NS_PER_S
 #: Of places that fit alike, one is chosen only if the clocks agree so many times better there.
 _CLEARLY_BETTER = 16
+#: A chain with under this share of its flow's rows is a scrap, which fits a history by chance.
+_SCRAP_SHARE = 1 / 16
 #: The pairs of places that are weighed at once, and the most for each row of a flow.
 _BLOCK_PAIRS, _MOST_PAIRS_A_ROW = 1 << 18, 256
 #: No history holds so many counts.
@@ -49,9 +53,10 @@ class _Line(NamedTuple):
     """Epochs through which a counter ran on, each with how many counts it starts in."""
 
     epochs: list[tuple[int, Epoch]]
-    #: Rough times, at rising counts.
+    #: Rough times, at rising counts; and how far the system clock had been stepped by each.
     counts: Floats
     times_ns: Floats
+    stepped_ns: Floats
 
     @property
     def span(self) -> int:
@@ -66,12 +71,18 @@ class Locator:
         self.count_ns = clock.count_ns
         self.wrap_ns = self.count_ns * 2**self.wrap_bits
         self.lines: list[_Line] = []
+        self.all_steps_ns = 0.0
         for epoch in clock.epochs:
             ends = np.searchsorted(clock.realtime.start_ns, [epoch.start_ns, epoch.end_ns])
             pieces = clock.realtime.take(slice(*ends))
             counts = np.append(epoch.counts_of(pieces.start_ns), epoch.span).astype(float)
             times_ns = np.append(pieces.first_ns, pieces.last_ns[-1]).astype(float)
-            self._add(_Line([(0, epoch)], counts, times_ns))
+            passed_ns = np.diff(counts) * self.count_ns
+            steps_ns = np.diff(times_ns) - passed_ns
+            steps_ns[abs(steps_ns) < _JOINT_NS + passed_ns * _JOINT_SHARE] = 0
+            stepped_ns = np.cumsum(np.append(self.all_steps_ns, steps_ns))
+            self.all_steps_ns = stepped_ns[-1]
+            self._add(_Line([(0, epoch)], counts, times_ns, stepped_ns))
 
     def steps(self, stamps: Stamps) -> Ints:
         """From each stamp to the next, the shorter way round."""
@@ -91,6 +102,7 @@ class Locator:
                     [*last.epochs, (start, epoch)],
                     np.append(last.counts[kept], line.counts + start),
                     np.append(last.times_ns[kept], line.times_ns),
+                    np.append(last.stepped_ns[kept], line.stepped_ns),
                 )
                 return
         self.lines.append(line)
@@ -104,7 +116,7 @@ class _Places(NamedTuple):
     start: Ints
     #: How much of the chain the history lacks. It is infinite where this is no place.
     lacking_ns: Floats
-    #: And then by sampled row.
+    #: And then by sampled row: as shown, with no step, and with all of them.
     times_ns: Floats
 
 
@@ -138,6 +150,8 @@ class _End:
             counts = start[:, :, None] + self._travel[self._samples[chains]][:, None, :]
             beyond_ns = (counts - np.clip(counts, 0, line.span)) * locator.count_ns
             times_ns = np.interp(counts, line.counts, line.times_ns) + beyond_ns
+            unstepped_ns = times_ns - np.interp(counts, line.counts, line.stepped_ns)
+            times_ns = np.dstack([times_ns, unstepped_ns, unstepped_ns + locator.all_steps_ns])
             parts.append((np.full_like(start, number), start, lacking_ns, times_ns))
         return _Places._make(np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
 
@@ -170,13 +184,22 @@ def place(locators: Sequence[Locator], stamps: Sequence[Stamps]) -> Placed:
     choice = _Choice._make(np.concatenate(each, axis=-1) for each in zip(*chosen, strict=True))
 
     (sent_ns, ours), (received_ns, theirs) = map(_End.on_axis, ends, choice.lines, choice.starts)
-    statuses = np.repeat(choice.statuses, np.diff(firsts, append=count))
+    lengths = np.diff(firsts, append=count)
+    # Only the clocks vouch for a scrap. Its true wrap may be one that a history lacks.
+    is_far = choice.apart_ns > max(_agreement_ns(wrap_ns), wrap_ns / _CLEARLY_BETTER)
+    is_doubted = (choice.statuses == 0) & is_far & (lengths < count * _SCRAP_SHARE)
+    choice.statuses[is_doubted] = Status.AMBIGUOUS
+    statuses = np.repeat(choice.statuses, lengths)
     statuses[(statuses == 0) & (np.maximum(ours, theirs) > 1)] = Status.AMBIGUOUS
     statuses[(statuses == 0) & (np.minimum(ours, theirs) == 0)] = Status.OUT_OF_RANGE
     # A lone row may be a bad one, and says nothing of the clocks.
-    is_telling = (choice.statuses == 0) & ((np.diff(firsts, append=count) > 1) | (count == 1))
+    is_telling = (choice.statuses == 0) & ((lengths > 1) | (count == 1))
     apart_ns = choice.apart_ns.max(initial=0, where=is_telling)
     return Placed(sent_ns, received_ns, statuses, bool(choice.is_guessed.any()), float(apart_ns))
+
+
+def _agreement_ns(wrap_ns: float) -> float:
+    return min(AGREEMENT_NS, wrap_ns / 4)
 
 
 def _joints(locators: Sequence[Locator], steps: Sequence[Ints]) -> NDArray[np.bool_]:
@@ -211,18 +234,21 @@ def _choose(ours: _Places, theirs: _Places, wrap_ns: float) -> _Choice:
 
     apart_ns = by_pair(abs(ours.times_ns[:, :, None] - theirs.times_ns[:, None]).min(axis=3))
     # To move one end by a wrap may gain as much of the history, so agreement counts double.
-    cost_ns = by_pair(ours.lacking_ns[:, :, None] + theirs.lacking_ns[:, None])
-    cost_ns += 2 * np.minimum(apart_ns, wrap_ns)
+    lacking_ns = by_pair(ours.lacking_ns[:, :, None] + theirs.lacking_ns[:, None])
+    cost_ns = lacking_ns + 2 * np.minimum(apart_ns, wrap_ns)
     best = cost_ns.argmin(axis=1)
     best_cost_ns, best_apart_ns = cost_ns[chains, best, None], apart_ns[chains, best, None]
 
-    margin_ns = min(AGREEMENT_NS, wrap_ns / 4) + np.minimum(best_apart_ns, wrap_ns / 4)
-    is_rival = cost_ns < best_cost_ns + margin_ns
+    agreement_ns = _agreement_ns(wrap_ns)
+    is_rival = cost_ns < best_cost_ns + agreement_ns + np.minimum(best_apart_ns, wrap_ns / 4)
+    # Clocks that do not agree may be any way apart.
+    is_held_alike = lacking_ns < lacking_ns[chains, best, None] + agreement_ns
+    is_rival |= is_held_alike & (best_apart_ns > agreement_ns)
     rivals_apart_ns = np.where(is_rival, apart_ns, math.inf)
     best = rivals_apart_ns.argmin(axis=1)
     least_ns = rivals_apart_ns[chains, best, None]
-    # A place that the history holds less of may be the true one, if the clocks agree better there.
     is_doubted = (is_rival & (apart_ns <= least_ns * _CLEARLY_BETTER)).sum(axis=1) > 1
+    # A place that the history holds less of may be the true one, if the clocks agree better there.
     is_better = (cost_ns < best_cost_ns + 2 * wrap_ns) & (apart_ns * _CLEARLY_BETTER < least_ns)
     is_doubted |= is_better.any(axis=1)
 

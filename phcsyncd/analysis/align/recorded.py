@@ -12,6 +12,7 @@ import numpy as np
 from phcsyncd.analysis.align.assumptions import LONGEST_SILENCE_NS
 from phcsyncd.analysis.align.messages import Ints
 from phcsyncd.analysis.align.pieces import Pieces
+from phcsyncd.history.epochs import Epoch as StoredEpoch
 from phcsyncd.history.epochs import Stretch, epochs_of
 from phcsyncd.history.records import Description
 from phcsyncd.history.stored_run import Complain, Run, ahead
@@ -82,14 +83,14 @@ def read_recorded(runs: Sequence[Run], span_ns: range, complain: Complain) -> Re
     runs = [run for run in runs if not run.description.is_lost]
     epochs: list[Epoch] = []
     parts = []
-    for stored in epochs_of(runs):
+    for number, stored in _numbered(epochs_of(runs)):
         first, khz = stored.first, stored.runs[0].description.khz
         rows = (row for s in stored.stretches for row in _rows(s, first.first, span_ns, complain))
         counts, spans, *times, statuses = np.fromiter(rows, np.dtype((np.int64, 6))).T
         if len(counts):
             start_ns = _BETWEEN_EPOCHS_NS + (epochs[-1].end_ns if epochs else 0)
             position, counts = (first.first + int(counts[0])) & U64, counts - counts[0]
-            epochs.append(Epoch(first.epoch, khz, position, start_ns, int(counts[-1] + spans[-1])))
+            epochs.append(Epoch(number, khz, position, start_ns, int(counts[-1] + spans[-1])))
             ends_ns = epochs[-1].ns_of(counts), epochs[-1].ns_of(counts + spans)
             parts.append(_closed_up(Pieces._make([*ends_ns, *times, statuses.astype(np.uint8)])))
     if not epochs:
@@ -99,6 +100,12 @@ def read_recorded(runs: Sequence[Run], span_ns: range, complain: Complain) -> Re
         tick_ns=max(r.description.tick_ns or -(-_NS_PER_MS // r.description.khz) for r in runs),
     )
     return Recorded(about, epochs, Pieces.joined(parts))
+
+
+def _numbered(epochs: Sequence[StoredEpoch]) -> list[tuple[int, StoredEpoch]]:
+    """By their own numbers, which a step back does not upset, unless a daemon began them anew."""
+    by_number = {epoch.first.epoch: epoch for epoch in epochs}
+    return sorted(by_number.items()) if len(by_number) == len(epochs) else [*enumerate(epochs, 1)]
 
 
 def _rows(
