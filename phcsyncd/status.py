@@ -41,8 +41,9 @@ ADVICE: dict[int, str] = {
     Status.UNSYNCHRONISED: "the host had no bound to UTC then, or none is kept; have chrony or "
     "ptp4l follow a reference, and name it under [utc] in the config; `phcsyncd status` shows the "
     "present and `phcsyncd history events` the past; or convert to realtime",
-    Status.UNALIGNED: "the alignment does not cover it; align again, with messages from that "
-    "time that pass both ways between its host and the reference, or through other hosts",
+    Status.UNALIGNED: "the alignment does not cover it, nor ever the first and last moments of its "
+    "messages; align again, with messages from before and after that time that pass both ways "
+    "between its host and the reference, or through other hosts",
 }
 
 

@@ -127,6 +127,32 @@ def test_a_few_impossible_rows_are_dropped_and_counted(tmp_path, early_ns):
     assert [link["dropped"] for link in verdict.links.values()] == [4, 4]
 
 
+@pytest.mark.parametrize("column", ["sent", "received"])
+@pytest.mark.parametrize("off_ns", [-3600 * SECOND, 3600 * SECOND])
+def test_stamps_that_are_hours_off_are_dropped_and_counted(tmp_path, column, off_ns):
+    traffic = traffic_of(fleet_of(2, episodes=0))
+    for each in traffic:
+        getattr(each, column)[[500, 900]] += off_ns
+    verdict = judge(tmp_path, traffic, *UNSTEERED)
+    assert verdict.exit_status == 3 and is_right(verdict) and verdict.share_timed > 0.99
+    assert [link["dropped"] for link in verdict.links.values()] == [2, 2]
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+def test_a_queue_that_grows_all_through_a_run_may_be_in_either_direction(tmp_path, sender):
+    fleet = fleet_of(2, seconds=10, episodes=0)
+    flow = fleet.flows[sender]
+    flow.received_ns[:] += flow.sent_ns * 1e-5
+    verdict = judge(tmp_path, traffic_of(fleet), *UNSTEERED)
+    assert verdict.missed.empty and "in the other direction" in verdict.warnings
+    assert any(link["queued_throughout"] for link in verdict.links.values())
+
+
+def test_dates_are_not_taken_for_free_counters_unremarked(tmp_path):
+    verdict = judge(tmp_path, traffic_of(fleet_of(2), "realtime"), *UNSTEERED)
+    assert "give --stamps realtime" in verdict.warnings
+
+
 def shifted(traffic, name, by_ns, after_ns):
     """As if that counter had jumped."""
 
@@ -245,7 +271,23 @@ def test_too_few_messages_are_no_crash(tmp_path, rows):
     assert "no time for a" in done.stderr and "Warning" not in done.stderr
 
 
+def test_messages_of_which_none_gets_a_delay_are_no_success(tmp_path):
+    (tmp_path / "few.csv").write_text(
+        "from,to,sent,received\nb,a,766288550,171475236\na,b,775355045,1370208674\n"
+        "a,b,898213025,1493074297\nb,a,1579429192,984571069\n"
+    )
+    assert "log more" in cli("align", tmp_path / "few.csv", *UNSTEERED, status=3).stderr
+
+
+@pytest.mark.parametrize("row", ["a,b,5,", ",b,5,6", "a,b,548.0,549.0", "a,b,2026-01-31,noon"])
+def test_a_table_with_no_whole_row_is_refused_with_its_first_fault(tmp_path, row):
+    (tmp_path / "few.csv").write_text(f"from,to,sent,received\n{row}\n")
+    assert "line 2" in cli("align", tmp_path / "few.csv", *UNSTEERED, status=1).stderr
+
+
 MISUSES = {
+    "names a folder": [*UNSTEERED, "--delays", "out/"],
+    "add the header": [*UNSTEERED, "--header-line", "0"],
     "--sent posted": ["--stamps", "unsteered"],
     "ticks need each host's --history": ["--sent", "wire"],
     "leave out --history": [*UNSTEERED, "--history", "."],

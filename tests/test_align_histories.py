@@ -261,6 +261,17 @@ def test_a_phc_is_aligned_by_its_free_counter_or_else_assumed(tmp_path):
         check_times(folder, phcs[1], fleet.hosts[0], close_ns=500)
 
 
+@pytest.mark.parametrize("flag", ["--output", "--delays"])
+def test_no_output_replaces_a_history_that_was_found_in_a_folder(tmp_path, flag):
+    histories = record(nics_of(fleet_of(2)), tmp_path)
+    [day_file] = tmp_path.glob("h1/history/nic/*")
+    (tmp_path / "few.csv").write_text("from,to,sent,received\nh0,h1,5,6\n")
+    done = cli(
+        "align", tmp_path / "few.csv", "--sent", "wire", *histories, flag, day_file, status=1
+    )
+    assert "overwrite the input" in done.stderr
+
+
 def test_names_that_the_histories_lack_or_share(tmp_path):
     fleet = fleet_of(seed=8, seconds=10)
     nics = [nic._replace(lives=[Life(0, 10.5)]) for nic in nics_of(fleet)]

@@ -94,6 +94,8 @@ def _check_inputs(given: Given) -> None:
         )
     if (given.since_ns, given.until_ns) != (None, None) and not given.history_paths:
         raise click.UsageError("--since and --until choose from the histories; give --history")
+    if given.header_line == 0:
+        raise click.UsageError("align goes by names; add the header from,to,sent,received")
     history_options.check_order(given.since_ns, given.until_ns)
 
 

@@ -63,10 +63,17 @@ class MessageFiles:
                     gatherer.add(batch)
             if kept:
                 self._kept.append((kept, len(gatherer)))
+        names = ", ".join(map(inputs.name_of, self._paths))
         if not len(gatherer):
-            names = ", ".join(map(inputs.name_of, self._paths))
             raise Error(f"{names:.200} has no rows; give a table with a row for each message")
-        return gatherer.finish()
+        messages = gatherer.finish()
+        if not messages.flows:
+            why = "".join(f" ({note})" for note in tally.notes[:1])
+            raise Error(
+                f"no row of {names:.200} has two names and two stamps{why}; write each stamp as a "
+                "whole number, never through a float"
+            )
+        return messages
 
     def write_delays(self, out: BinaryIO, output_path: str, delays: Delays) -> None:
         """After `read`. The path chooses the format and the compression."""

@@ -65,7 +65,8 @@ def print_report(report: Report, aligned: Aligned) -> None:
     if worst and (queueing_ns := worst[0].queueing_ns):
         show.say(f"Most queued: {_way(worst[0])}, by {show.duration(queueing_ns['p99'])} at p99.")
     counts = ", ".join(f"{count} {word}" for word, count in report.rows.items())
-    show.say(f"{sum(report.rows.values())} messages: {counts}.")
+    total = sum(report.rows.values())
+    show.say(f"{total} message{'s' * (total != 1)}: {counts}.")
 
 
 def warnings(report: Report, kind: Kind) -> Iterator[str]:
@@ -76,8 +77,15 @@ def warnings(report: Report, kind: Kind) -> Iterator[str]:
             "where one link breaks the assumptions openly, others may break them unseen; "
             "find the cause before you rely on the rest"
         )
+    if ways := [_way(d) for d in report.directions if d.queued_throughout]:
+        yield (
+            f"{listed(ways)}: queued for nearly all of the run. A queue that grows steadily looks "
+            "like a faster clock, so it may be in the other direction; log some quiet time too"
+        )
+    if not (report.has_reason or any(direction.timed for direction in report.directions)):
+        yield "no message has others both ways before and after it; log more messages"
     if dropped := report.rows.get("impossible"):
-        yield f"dropped {dropped} that would have arrived before they left"
+        yield f"dropped {dropped} that would have arrived before they left, or minutes after"
     for word, advice in _UNPLACED.items():
         if count := report.rows.get(word):
             yield f"{count} {word}: {_UNFIT if kind is Kind.UNSTEERED else advice}"

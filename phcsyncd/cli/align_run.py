@@ -19,7 +19,6 @@ from phcsyncd.cli.options import NO_TIME_GIVEN
 from phcsyncd.cli.output import open_output
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.input_file import Dialect
-from phcsyncd.history.paths import bare_paths
 from phcsyncd.history.runs import History
 
 _T = TypeVar("_T")
@@ -36,7 +35,7 @@ def run(given: Given) -> int:
     with contextlib.ExitStack() as stack:
 
         def opened(path: str | None, flag: str) -> BinaryIO | None:
-            read = [*given.paths, *bare_paths(given.history_paths)]
+            read = [*given.paths, *(history.files() if history else ())]
             return stack.enter_context(open_output(path, read, flag)) if path else None
 
         # Before the long work, which a slip in a path would waste.

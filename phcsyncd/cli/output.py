@@ -20,6 +20,8 @@ def open_output(
     path: str | None, inputs: Iterable[str | None] = (), flag: str = "--output"
 ) -> Iterator[BinaryIO]:
     """None and "-" are standard output, and "-" among the inputs is standard input."""
+    if path and path.endswith(os.sep):
+        raise Error(f"{path} names a folder; give {flag} a file")
     is_stdout = path in (None, "-")
     target = _stat(1 if is_stdout else path)
     for name in filter(None, inputs):

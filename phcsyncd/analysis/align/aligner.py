@@ -15,6 +15,9 @@ from phcsyncd.analysis.align.solution import Links, Solution, find_links, solve
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, listed
 
+#: From 2017 to 2096.
+_DATES_NS = range(15 * 10**17, 4 * 10**18)
+
 
 class Sent(enum.StrEnum):
     """When the sender took its stamp."""
@@ -82,6 +85,12 @@ def align(
             f"{steered[0]:.80} is steered, and no history gives a free counter of its host. So "
             "every interval is only assumed: a step or a hard slew can break it unseen; give "
             "each host's --history",
+        )
+    if clocks.kind is Kind.UNSTEERED and any(int(leg.sent_ns[0]) in _DATES_NS for leg in legs):
+        tally.warn(
+            "dates",
+            "these stamps look like dates; if they are a system clock's or a steered PHC's, give "
+            "--stamps realtime, as these intervals hold only for free counters",
         )
     assumed = STEERED if steered else FREE
     links = find_links(legs, list(within_hosts(legs, clocks)), assumed, progress)

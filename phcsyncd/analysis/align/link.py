@@ -115,6 +115,12 @@ class Link:
         return self.line.first_ns + since_ns + 1, self.line.first_ns + until_ns - 1
 
     @property
+    def second_bounded_ns(self) -> tuple[int, int]:
+        """Roughly the same, by the second's."""
+        start_ns, second_ns = self.line.second_ns, self.line.ratio * NS_PER_S
+        return start_ns + int(self.since_s * second_ns), start_ns + int(self.until_s * second_ns)
+
+    @property
     def ratio(self) -> float:
         """The second's rate over the first's, or 1 if the link is too short to tell."""
         parting_ns = abs(self.line.ratio - 1) * (self.until_s - self.since_s) * NS_PER_S

@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from phcsyncd.analysis.align.assumptions import LONGEST_SILENCE_NS, RATE_ERROR
 from phcsyncd.analysis.align.legs import Leg, Track
@@ -13,6 +14,10 @@ from phcsyncd.analysis.align.link import MOST_DROPPED, Fault, Link, longest_dela
 from phcsyncd.analysis.align.messages import Floats, Rows
 from phcsyncd.analysis.align.pieces import NO_PIECES, Pieces
 from phcsyncd.analysis.align.solution import Contradiction, Solution
+from phcsyncd.model.burst import NS_PER_S
+
+#: A message may be on its way for so long before a counter is reset.
+_IN_FLIGHT_NS = NS_PER_S
 
 
 class Measured(NamedTuple):
@@ -49,6 +54,11 @@ class Meter:
         between: list[Link | Contradiction] = [*solution.links.by_messages]
         for each in between + solution.links.contradictions:
             self._between[frozenset([each.first, each.second])].append(each)
+        #: By a track and another clock: when the two were linked, by the track's counter.
+        self._linked_ns: dict[tuple[Track, str], list[tuple[int, int]]] = defaultdict(list)
+        for link in solution.links.by_messages:
+            self._linked_ns[link.first, link.second.clock].append(link.bounded_ns)
+            self._linked_ns[link.second, link.first.clock].append(link.second_bounded_ns)
         self.pieces = cache(self._pieces)
 
     def measure(self, leg: Leg) -> Iterator[Part]:
@@ -57,7 +67,11 @@ class Meter:
             if sender == receiver:
                 yield from self._on_one_counter(rest)
                 continue
-            for each in self._between.get(frozenset([sender, receiver]), ()):
+            between = self._between.get(frozenset([sender, receiver]), ())
+            if not between and (is_stray := self._is_stray(rest, sender, receiver)).any():
+                yield Dropped(rest.rows[is_stray])
+                rest = rest.take(~is_stray)
+            for each in between:
                 if isinstance(each, Link) and len(each.dropped):
                     is_dropped = np.isin(rest.rows, each.dropped)
                     yield Dropped(rest.rows[is_dropped])
@@ -73,6 +87,17 @@ class Meter:
                     yield from self._on_link(its, each, is_out)
             if len(rest.rows):
                 yield from self._through_others(rest)
+
+    def _is_stray(self, leg: Leg, sender: Track, receiver: Track) -> NDArray[np.bool_]:
+        """Whether one stamp is well within a link of these clocks, which the other is far from."""
+        is_stray = np.zeros(len(leg.rows), bool)
+        for ours, theirs, at_ns in (
+            (sender, receiver, leg.sent_ns),
+            (receiver, sender, leg.received_ns),
+        ):
+            for since_ns, until_ns in self._linked_ns.get((ours, theirs.clock), ()):
+                is_stray |= (since_ns + _IN_FLIGHT_NS < at_ns) & (at_ns < until_ns - _IN_FLIGHT_NS)
+        return is_stray
 
     def _pieces(self, clock: str) -> Pieces:
         readings = self._solution.readings.get(clock)

@@ -40,6 +40,7 @@ def plot(aligned: Aligned, report: Report, out: BinaryIO, kind: str) -> None:
     below.set(ylabel="median queueing (µs)", xlabel="the reference's counter (s)", ylim=(0, None))
     if is_dated and below.lines:
         show_dates(below)
+        below.set_xlabel("the reference's system clock, in the UTC zone")
     for axes in (above, below):
         if axes.lines:
             show_legend(axes)

@@ -8,8 +8,8 @@ from phcsyncd.analysis.align.link import Fault
 _FAULTS = {
     Fault.IMPOSSIBLE: "too many messages would have arrived before they left; check that each "
     "stamp is its own clock's, and after a reset or a step give ticks with their --history",
-    Fault.RATES: "its two counters run at very different rates; for stamps that are not "
-    "nanoseconds, give --stamps ticks and each host's --history",
+    Fault.RATES: "its two counters run at very different rates, or one went back over the same "
+    "values; for raw counts, or across a reset, give --stamps ticks and each host's --history",
     Fault.LOOP: "it lies on a loop of links that no offsets fit, so one of them is wrong; check "
     "that each name means one clock throughout",
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from phcsyncd.analysis.align.aligner import Aligned
+from phcsyncd.analysis.align.assumptions import STAMP_NOISE_NS
 from phcsyncd.analysis.align.counters import Direction
 from phcsyncd.analysis.align.measure import Contradicted, Dropped, Measured
 from phcsyncd.analysis.align.messages import Delays, Statuses
@@ -19,6 +20,8 @@ from phcsyncd.status import Status
 
 QUEUEING = {"p50": 0.5, "p99": 0.99, "max": 1.0}
 _ROWS_AT_ONCE = 1 << 20
+#: Only messages that met no queue show two clocks' rates. They should span this share of a run.
+_LEAST_CLEAR_SHARE = 0.2
 
 
 class ClockReport(NamedTuple):
@@ -42,6 +45,8 @@ class DirectionReport(NamedTuple):
     dropped: int
     least_round_trip_ns: int | None
     queueing_ns: dict[str, int] | None
+    #: If so, the queue may have been in the other direction.
+    queued_throughout: bool
     #: What is wrong, where some or all of it is contradictory.
     reason: str | None
 
@@ -54,10 +59,14 @@ class Report(NamedTuple):
     rows: dict[str, int]
 
     @property
+    def has_reason(self) -> bool:
+        return any(c.reason for c in self.clocks) or any(d.reason for d in self.directions)
+
+    @property
     def is_whole(self) -> bool:
         """The first and the last few messages never have a delay, so they are no fault."""
-        has_reason = any(c.reason for c in self.clocks) or any(d.reason for d in self.directions)
-        return not has_reason and self.rows.keys() <= {"settled", "assumed", "unaligned"}
+        others = self.rows.keys() - {"unaligned"}
+        return not self.has_reason and others in ({"settled"}, {"assumed"})
 
     def most_queued(self) -> list[DirectionReport]:
         tails_ns = [(d.queueing_ns["p99"], d) for d in self.directions if d.queueing_ns]
@@ -120,8 +129,17 @@ def _direction_report(
         sum(map(len, dropped)),
         min(trips_ns, default=None),
         _queueing(measured),
+        any(map(_is_queued_throughout, measured)),
         explain(faults[0], aligned.sent) if faults else None,
     )
+
+
+def _is_queued_throughout(part: Measured) -> bool:
+    if part.round_trip_ns is None:
+        return False
+    clear_ns = part.leg.sent_ns[part.queueing_ns < max(part.round_trip_ns, STAMP_NOISE_NS)]
+    clear_for_ns = np.ptp(clear_ns) if len(clear_ns) else 0
+    return bool(clear_for_ns < _LEAST_CLEAR_SHARE * np.ptp(part.leg.sent_ns))
 
 
 def _queueing(parts: Sequence[Measured]) -> dict[str, int] | None:
