@@ -146,6 +146,15 @@ def test_no_memory_for_a_latency():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [resource.RLIMIT_DATA, resource.RLIMIT_AS])
+@pytest.mark.parametrize("mib", [50, 70])
+def test_no_memory_for_numpy(kind, mib):
+    command = ["align", "-", "--sent", "wire", "--stamps", "unsteered"]
+    done = cli(*command, input="", preexec_fn=limited(kind, mib << 20), status=1)
+    assert "out of memory" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [resource.RLIMIT_DATA, resource.RLIMIT_AS])
 @pytest.mark.parametrize("mib", [50, 70, 90])
 def test_no_memory_for_matplotlib(tmp_path, kind, mib):
     command = ["history", "plot", "--history", HISTORY, "--output", tmp_path / "a.png"]

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from phcsyncd.errors import Error
+from phcsyncd.linux import memory
 
 KINDS = ("png", "svg")
 #: The legend of more lines would hide them.
@@ -25,6 +26,7 @@ def check_installed() -> None:
 
 def new_figure() -> Any:
     check_installed()
+    memory.check_room()
     from matplotlib.figure import Figure
 
     return Figure(figsize=(10, 6.5), layout="constrained")

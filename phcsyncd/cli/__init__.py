@@ -2,7 +2,6 @@
 
 import errno
 import importlib
-import mmap
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from phcsyncd.cli.options import FAILED, runtime_dir_option, state_dir_option
 from phcsyncd.cli.repeats import refuse_repeats
 from phcsyncd.cli.streams import finish_streams, prepare_streams
 from phcsyncd.errors import Error, printable
+from phcsyncd.linux import memory
 
 # Each is imported only when used, so that the daemon never loads rich.
 _COMMANDS = (
@@ -31,8 +31,6 @@ _COMMANDS = (
     "doctor",
     "check-config",
 )
-#: More than the largest library that we load, which is NumPy's OpenBLAS.
-_AMPLE_BYTES = 64 << 20
 
 
 class _Commands(click.Group):
@@ -111,7 +109,7 @@ def _is_for_lack_of_memory(error: Exception) -> bool:
         return False
     # A library that can't be mapped or a thread that can't start raises some other error.
     try:
-        mmap.mmap(-1, _AMPLE_BYTES, mmap.MAP_PRIVATE).close()
+        memory.check_room()
     except (OSError, MemoryError):
         return True
     return False

@@ -9,6 +9,7 @@ import click
 from phcsyncd.cli import history_options, inputs
 from phcsyncd.cli import options as shared
 from phcsyncd.errors import Error
+from phcsyncd.linux import memory
 
 
 class Given(NamedTuple):
@@ -68,6 +69,7 @@ def command(**arguments: Any) -> None:
     _check_outputs(given)
     if not (find_spec("numpy") and find_spec("scipy")):
         raise Error('align needs NumPy and SciPy; in the source tree, `pip install ".[analysis]"`')
+    memory.check_room()
     # The list of commands must be shown without NumPy.
     from phcsyncd.cli.align_run import run
 
