@@ -12,6 +12,8 @@ from phcsyncd.errors import InvalidStamp
 MAX_STAMP = 2**64 - 1
 #: 1973 in nanoseconds. Any date in seconds, milliseconds or microseconds is less.
 LEAST_DATE_NS = 10**17
+#: From 2015 to 2100. A count in this range is more likely a system clock's time.
+PLAUSIBLE_DATES_NS = range(1_420_070_400 * 10**9, 4_102_444_800 * 10**9)
 #: The most that one call on the socket takes.
 MAX_STAMPS_PER_CALL = 4096
 

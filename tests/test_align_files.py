@@ -17,10 +17,11 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from phcsyncd.analysis.align.messages import MAX_CLOCKS, Delays
+from phcsyncd.analysis.align.messages import Delays
 from phcsyncd.answers import NO_TIME
 from phcsyncd.cli.align_files import MessageFiles
 from phcsyncd.columns import ASSUMED, BLANK, IMPOSSIBLE, INVALID
+from phcsyncd.convert.groups import MAX_CLOCKS
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Wanted

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import phcsyncd
-from phcsyncd.history.runs import History, bare_paths
+from phcsyncd.history.paths import bare_paths
+from phcsyncd.history.runs import History
 from tests.harness import COMMAND, ROOT, SIM, cli, run, simulated, wait_for
 from tests.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write
 from tests.test_captures import pcap

@@ -8,6 +8,7 @@ import click
 from phcsyncd.cli import inputs, show
 from phcsyncd.clock import lookup
 from phcsyncd.clock.alignment import AlignedStores
+from phcsyncd.convert.clocks import OpenStore, aligned_opener, store_opener
 from phcsyncd.errors import Error
 
 align_option = click.option(
@@ -27,6 +28,11 @@ def clock_files(histories: Sequence[str], align_path: str | None) -> list[str]:
         with contextlib.suppress(Error):
             files += inputs.history_files([history])
     return files
+
+
+def opener(stores: AlignedStores | None, histories: Sequence[str], runtime_dir: str) -> OpenStore:
+    """An alignment comes before any history, and those before the daemon."""
+    return aligned_opener(stores) if stores else store_opener(histories, runtime_dir, show.warn)
 
 
 def open_stores(path: str, to: str, has_near: bool) -> AlignedStores:

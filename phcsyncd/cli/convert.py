@@ -14,7 +14,7 @@ from phcsyncd.client.blocking import Client, connect
 from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
-from phcsyncd.convert.clocks import OpenStore, aligned_opener, phc_name, store_for, store_opener
+from phcsyncd.convert.clocks import OpenStore, phc_name, store_for
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
 from phcsyncd.formats.input_file import Dialect
@@ -83,9 +83,7 @@ class _Given(NamedTuple):
         return given if stores.has_dates else given._replace(near_ns=None, within_ns=None)
 
     def store_opener(self) -> OpenStore:
-        if self.alignment:
-            return aligned_opener(self.alignment)
-        return store_opener(self.history_paths, self.runtime_dir, show.warn)
+        return aligned.opener(self.alignment, self.history_paths, self.runtime_dir)
 
 
 @click.command("convert")

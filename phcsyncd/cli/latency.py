@@ -22,7 +22,7 @@ from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.output import open_output
 from phcsyncd.clock.alignment import AlignedStores
-from phcsyncd.convert.clocks import OpenStore, aligned_opener, store_opener
+from phcsyncd.convert.clocks import OpenStore
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
@@ -71,9 +71,7 @@ class _Given(NamedTuple):
         return not self.alignment or self.alignment.has_dates
 
     def store_opener(self) -> OpenStore:
-        if self.alignment:
-            return aligned_opener(self.alignment)
-        return store_opener(self.history_paths, self.runtime_dir, show.warn)
+        return aligned.opener(self.alignment, self.history_paths, self.runtime_dir)
 
     def _end(self, column: str, clock: str | None, clock_column: str | None) -> End:
         """What is said of one end comes before what is said of both."""

@@ -29,9 +29,8 @@ from phcsyncd.formats.codec import (
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
-#: Counts that, read as time, fall in 2015 to 2100 are unlikely to be ticks.
-_PLAUSIBLE_DATES_NS = range(1_420_070_400 * 10**9, 4_102_444_800 * 10**9)
 _NO_DIRECTIONS = (
     "the capture does not say which packets were sent, so all were taken to have hardware stamps; "
     "to leave sent ones out, capture with `tcpdump -Q in`"
@@ -201,7 +200,7 @@ class _Port:
         if SENT not in directions:
             return []
         return [
-            direction == SENT and (self._is_time or interface.as_ns(count) in _PLAUSIBLE_DATES_NS)
+            direction == SENT and (self._is_time or interface.as_ns(count) in PLAUSIBLE_DATES_NS)
             for direction, count in zip(directions, column.values, strict=True)
         ]
 
@@ -239,7 +238,7 @@ class _Port:
         return Dates(times_ns, bytes(statuses))
 
     def _convert_all(self, interface: Interface, column: Column, may_be_sent: bool) -> Dates:
-        if self._is_guess and interface.as_ns(column.values[0]) in _PLAUSIBLE_DATES_NS:
+        if self._is_guess and interface.as_ns(column.values[0]) in PLAUSIBLE_DATES_NS:
             raise Error(
                 f"interface {interface.number}'s stamps look like dates, but {self.name} counts "
                 f"cycles; for PHC time give --clock {self.name}.phc, and if they really are "

@@ -18,6 +18,7 @@ from phcsyncd.history.paths import (
     Paths,
     Source,
     as_texts,
+    bare_paths,
     explained_listing,
     history_dir,
     is_state_dir,
@@ -25,7 +26,6 @@ from phcsyncd.history.paths import (
     sources_of,
     with_state_dirs,
 )
-from phcsyncd.history.paths import bare_paths as bare_paths
 from phcsyncd.history.scan import DAY_FILE, NotAHistory, Scan
 from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY, Run, opened
 from phcsyncd.history.stored_run import Complain as Complain

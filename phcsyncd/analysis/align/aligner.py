@@ -14,9 +14,7 @@ from phcsyncd.analysis.align.progress import Progress
 from phcsyncd.analysis.align.solution import Links, Solution, find_links, solve
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, listed
-
-#: From 2017 to 2096.
-_DATES_NS = range(15 * 10**17, 4 * 10**18)
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
 
 class Sent(enum.StrEnum):
@@ -86,7 +84,8 @@ def align(
             "every interval is only assumed: a step or a hard slew can break it unseen; give "
             "each host's --history",
         )
-    if clocks.kind is Kind.UNSTEERED and any(int(leg.sent_ns[0]) in _DATES_NS for leg in legs):
+    has_dates = any(int(leg.sent_ns[0]) in PLAUSIBLE_DATES_NS for leg in legs)
+    if has_dates and clocks.kind is Kind.UNSTEERED:
         tally.warn(
             "dates",
             "these stamps look like dates; if they are a system clock's or a steered PHC's, give "

@@ -12,9 +12,6 @@ from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain
 from phcsyncd.places import PHC_SUFFIX
 
-#: HOST/realtime is that host's system clock.
-REALTIME = "realtime"
-
 
 class Kind(enum.StrEnum):
     """What the stamps are."""

@@ -11,8 +11,6 @@ Stamps: TypeAlias = NDArray[np.uint64]
 Rows: TypeAlias = NDArray[np.uint32]
 Statuses: TypeAlias = NDArray[np.uint8]
 
-MAX_CLOCKS = 4096
-
 
 class Flow(NamedTuple):
     """The messages from one name to another, in the order of their rows."""

@@ -6,9 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from phcsyncd.alignment.contents import AlignedClock, Extent, Heading, Stretch
+from phcsyncd.alignment.names import SYSTEM_CLOCK
 from phcsyncd.analysis.align.aligner import Aligned
 from phcsyncd.analysis.align.assumptions import LONGEST_SILENCE_NS
-from phcsyncd.analysis.align.clocks import REALTIME, Kind
+from phcsyncd.analysis.align.clocks import Kind
 from phcsyncd.analysis.align.pieces import NO_PIECES, Pieces
 from phcsyncd.analysis.align.progress import Progress
 from phcsyncd.analysis.align.recorded import Epoch, Recorded, as_given
@@ -23,7 +24,7 @@ def heading_of(aligned: Aligned) -> Heading:
     for label, name in aligned.names.items():
         # Under its own name a clock takes ticks, but a host's takes what the messages had.
         is_time = clocks.kind is Kind.REALTIME and clocks.of_host(label) not in ([], [label])
-        if (meant := f"{label}/{REALTIME}" if is_time else name) != label:
+        if (meant := f"{label}/{SYSTEM_CLOCK}" if is_time else name) != label:
             aliases[label] = meant
     is_realtime = clocks.kind is not Kind.UNSTEERED
     return Heading(aligned.solution.reference, is_realtime, aligned.is_assumed, aliases)
@@ -36,7 +37,7 @@ def aligned_clocks(aligned: Aligned, report: Report, progress: Progress) -> Iter
     for host, best in progress(sorted(hosts.items()), "Writing the alignment"):
         held = {name: clocks.recorded(name) for name in clocks.of_host(host) or [best.clock]}
         if clocks.of_host(host):
-            held.setdefault(f"{host}/{REALTIME}", as_given(counts_time=True))
+            held.setdefault(f"{host}/{SYSTEM_CLOCK}", as_given(counts_time=True))
         counter = aligned.counter_of(best.clock)
         main, to_reference = clocks.recorded(counter), aligned.meter.pieces(counter)
         for name, clock in held.items():

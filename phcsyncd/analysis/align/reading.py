@@ -8,9 +8,9 @@ from operator import mul
 import numpy as np
 from numpy.typing import NDArray
 
-from phcsyncd.analysis.align.messages import MAX_CLOCKS, Flow, Messages, Rows, Stamps, Statuses
+from phcsyncd.analysis.align.messages import Flow, Messages, Rows, Stamps, Statuses
 from phcsyncd.columns import BLANK, DOTTED, INVALID, MAX_REASONS, Column
-from phcsyncd.convert.groups import Labels
+from phcsyncd.convert.groups import MAX_CLOCKS, Labels
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Coded
