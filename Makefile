@@ -1,4 +1,5 @@
-# make run | test | test-slow | coverage | test-system | format | lint | bench | install | uninstall | deps
+# make run | install | uninstall | library | deb | wheels
+# make deps | format | lint | test | test-slow | coverage | test-system | test-kubernetes | bench
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
@@ -18,9 +19,10 @@ C_SOURCES := $(wildcard phcsyncd/native/*.[ch] phcsyncd/native/*/*.[ch])
 PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs ibverbs-providers \
 	libibverbs-dev prometheus tshark tcpdump gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
-	busybox-static cpio kmod e2fsprogs xz-utils zstd
+	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper golang-go rustc man-db
 
-.PHONY: run test test-slow coverage test-system format lint bench bytecode deps install uninstall clean
+.PHONY: run test test-slow coverage test-system test-kubernetes format lint bench bytecode deps \
+	library install install-files uninstall deb wheels clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
@@ -46,7 +48,10 @@ coverage: bytecode
 	$(BIN)/coverage report --include 'phcsyncd/clock/*'
 
 test-system: deps $(VENV)/.dev
-	$(BIN)/pytest tests/system $(ARGS)
+	$(BIN)/pytest tests/system -m "not kubernetes" $(ARGS)
+
+test-kubernetes: deps $(VENV)/.dev
+	$(BIN)/pytest tests/system -m kubernetes $(ARGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --quiet --fix-only .
@@ -78,10 +83,36 @@ $(VENV)/.run: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.run $(VENV)/.packaging
+
+$(VENV)/.packaging: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[packaging]'
 	touch $@ $(VENV)/.run
 
-ROOT := $(DESTDIR)$(PREFIX)
+CFLAGS ?= -O3
+LIBRARY := build/library/libphcsync.so.1
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' phcsyncd/__init__.py)
+
+# pkg-config FILE-NAME, DESCRIPTION, INCLUDE-DIR, LIBRARY-DIR. With no library, it is the header alone.
+pkg-config = printf '%s\n' 'prefix=$(PREFIX)' '' 'Name: $1' 'Description: $2' 'Version: $(VERSION)' \
+	'Cflags: -I$3$(if $4, -DPHCSYNC_SHARED)' $(if $4,'Libs: -L$4 -lphcsync')
+
+# For use from the source tree, with PKG_CONFIG_PATH and LD_LIBRARY_PATH at build/library.
+library: $(LIBRARY)
+	ln -sf $(<F) $(<D)/libphcsync.so
+	$(call pkg-config,libphcsync,Reader for phcsyncd,$(CURDIR)/phcsyncd/native/include,$(abspath $(<D))) \
+		> $(<D)/libphcsync.pc
+
+$(LIBRARY): $(wildcard phcsyncd/native/library/*) phcsyncd/native/include/phcsync.h
+	mkdir -p $(@D)
+	$(CC) -std=gnu11 -Wall $(CPPFLAGS) $(CFLAGS) -fPIC -fno-semantic-interposition -shared $(LDFLAGS) \
+		-Wl,-soname,$(@F),--version-script,phcsyncd/native/library/exports.map,--no-undefined \
+		-Iphcsyncd/native/include phcsyncd/native/library/library.c -o $@
+
+ROOT := $(DESTDIR)$(PREFIX)
+LIBDIR := $(PREFIX)/lib
+# A Python that has this phcsyncd, to ask for its completion and its man pages.
+INSTALLED := $(ROOT)/lib/phcsyncd/bin/python
 COMPLETIONS := bash:bash-completion/completions/phcsyncd zsh:zsh/site-functions/_phcsyncd \
 	fish:fish/vendor_completions.d/phcsyncd.fish
 # Each file of systemd/, and where under PREFIX it goes.
@@ -92,30 +123,50 @@ FILES := phcsyncd.service:lib/systemd/system/phcsyncd.service \
 
 install:
 	umask 022 && $(NEW_VENV) "$(ROOT)/lib/phcsyncd"
-	umask 022 && "$(ROOT)/lib/phcsyncd/bin/python" -m pip install --quiet --ignore-installed .
+	umask 022 && "$(INSTALLED)" -m pip install --quiet --ignore-installed .
 	printf '#!%s -P\nfrom phcsyncd.cli import main\n\nmain()\n' '$(PREFIX)/lib/phcsyncd/bin/python' | \
 		install -D -m755 /dev/stdin "$(ROOT)/bin/phcsyncd"
+	$(MAKE) --no-print-directory install-files
+	test -e "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml" || \
+		install -D -m644 config/phcsyncd.toml "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
+
+# What the Debian package has in common with `make install`.
+install-files: $(LIBRARY)
 	install -D -m644 phcsyncd/native/include/phcsync.h "$(ROOT)/include/phcsync.h"
-	printf 'prefix=%s\n\nName: phcsync\nDescription: %s\nVersion: %s\nCflags: -I$${prefix}/include\n' \
-		'$(PREFIX)' 'Header-only reader for phcsyncd' '$(VERSION)' | \
+	install -D -m644 $< "$(DESTDIR)$(LIBDIR)/$(<F)"
+	ln -sf $(<F) "$(DESTDIR)$(LIBDIR)/libphcsync.so"
+	$(call pkg-config,phcsync,Header-only reader for phcsyncd,$${prefix}/include) | \
 		install -D -m644 /dev/stdin "$(ROOT)/share/pkgconfig/phcsync.pc"
+	$(call pkg-config,libphcsync,Reader for phcsyncd,$${prefix}/include,$(LIBDIR)) | \
+		install -D -m644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/libphcsync.pc"
 	set -e; for pair in $(FILES); do \
 		sed 's|/usr/local/|$(PREFIX)/|; s|/etc/phcsyncd.toml|$(SYSCONFDIR)/phcsyncd.toml|' "systemd/$${pair%:*}" | \
 		install -D -m644 /dev/stdin "$(ROOT)/$${pair#*:}"; done
 	set -e; for pair in $(COMPLETIONS); do \
-		_PHCSYNCD_COMPLETE=$${pair%:*}_source "$(ROOT)/lib/phcsyncd/bin/python" -P -m phcsyncd | \
+		_PHCSYNCD_COMPLETE=$${pair%:*}_source "$(INSTALLED)" -P -m phcsyncd | \
 		install -D -m644 /dev/stdin "$(ROOT)/share/$${pair#*:}"; done
-	test -e "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml" || \
-		install -D -m644 config/phcsyncd.toml "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
+	umask 022 && "$(INSTALLED)" packages/man_pages.py "$(ROOT)/share/man"
 
-# The history stays, and so does a config that was edited.
+# The history stays, and so does a config that was edited, or that the Debian package now uses.
 uninstall:
 	rm -rf "$(ROOT)/lib/phcsyncd"
-	rm -f "$(ROOT)/bin/phcsyncd" "$(ROOT)/include/phcsync.h" "$(ROOT)/share/pkgconfig/phcsync.pc"
+	rm -f "$(ROOT)/bin/phcsyncd" "$(ROOT)/include/phcsync.h" "$(ROOT)/share/pkgconfig/phcsync.pc" \
+		"$(DESTDIR)$(LIBDIR)"/libphcsync.so* "$(DESTDIR)$(LIBDIR)/pkgconfig/libphcsync.pc" \
+		"$(ROOT)"/share/man/man1/phcsyncd*.1 "$(ROOT)/share/man/man5/phcsyncd.toml.5"
 	for pair in $(FILES); do rm -f "$(ROOT)/$${pair#*:}"; done
 	for pair in $(COMPLETIONS); do rm -f "$(ROOT)/share/$${pair#*:}"; done
-	! cmp -s config/phcsyncd.toml "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml" || \
+	test -e "$(DESTDIR)/usr/share/phcsyncd/phcsyncd.toml" || \
+		! cmp -s config/phcsyncd.toml "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml" || \
 		rm "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
+
+DIST := dist
+DEBIAN_RELEASES := 12 13
+
+deb: $(VENV)/.packaging
+	set -e; for release in $(DEBIAN_RELEASES); do packages/build-deb.sh $(BIN)/python $$release "$(DIST)"; done
+
+wheels: $(VENV)/.packaging
+	packages/build-wheels.sh $(BIN)/python "$(DIST)"
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info phcsyncd/native/*.so phcsyncd/native/*/*.so

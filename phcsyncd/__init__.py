@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from phcsyncd.clock.alignment import Alignment, open_alignment
     from phcsyncd.clock.history import open_history
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "NO_BOUND",

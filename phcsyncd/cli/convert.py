@@ -124,7 +124,10 @@ class _Given(NamedTuple):
     help="Its extension chooses the format and the compression. [standard output]",
 )
 @click.option(
-    "--format", "format_name", type=click.Choice(list(FORMATS)), help="[told from the file]"
+    "--format",
+    "format_name",
+    type=click.Choice(list(FORMATS)),
+    help="The input's format. [told from the file]",
 )
 @inputs.delimiter_option
 @inputs.header_line_option

@@ -15,7 +15,12 @@ from phcsyncd.errors import printable
 
 @click.command("doctor")
 @click.option("--daemon", "needs_daemon", is_flag=True, help="A daemon that is down is a problem.")
-@click.option("--config", "config_path", metavar="FILE", help="[the last that the daemon loaded]")
+@click.option(
+    "--config",
+    "config_path",
+    metavar="FILE",
+    help="Where the clocks are described. [the last that the daemon loaded]",
+)
 @json_option
 @runtime_dir_option
 def command(needs_daemon: bool, config_path: str | None, as_json: bool, runtime_dir: str) -> None:

@@ -150,7 +150,7 @@ def _utc_line(held: _UtcHeld) -> str:
 
 
 @command.command("export")
-@click.option("--output", "output_path", metavar="FILE", required=True)
+@click.option("--output", "output_path", metavar="FILE", required=True, help="The file to write.")
 @when
 @which
 def export_command(

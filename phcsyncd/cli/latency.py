@@ -84,8 +84,8 @@ class _Given(NamedTuple):
 
 @click.command("latency")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
-@click.option("--start", metavar="COLUMN", required=True)
-@click.option("--end", metavar="COLUMN", required=True)
+@click.option("--start", metavar="COLUMN", required=True, help="The earlier stamps.")
+@click.option("--end", metavar="COLUMN", required=True, help="The later stamps.")
 @click.option("--clock", metavar="NAME", help="Both columns' clock, or `realtime` for nanoseconds.")
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")

@@ -12,7 +12,9 @@ from phcsyncd.clock.causes import Question
 
 
 @click.command("now")
-@click.option("--clock", "name", metavar="NAME", required=True)
+@click.option(
+    "--clock", "name", metavar="NAME", required=True, help="The clock, as `status` names it."
+)
 @to_utc_option
 @json_option
 @runtime_dir_option

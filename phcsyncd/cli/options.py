@@ -10,6 +10,14 @@ from phcsyncd.cli.times import parse_duration, parse_instant
 from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 
 FAILED, NO_TIME_GIVEN, BREACH, UNWATCHED = 1, 3, 4, 5
+EXIT_STATUSES = {
+    0: "All well.",
+    FAILED: "It failed, or doctor found a problem.",
+    click.UsageError.exit_code: "Wrong usage.",
+    NO_TIME_GIVEN: "Some stamps got no time, or align left something out.",
+    BREACH: "history audit found a breach.",
+    UNWATCHED: "history audit found no breach, but some time was not watched.",
+}
 
 Callback = Callable[..., None]
 

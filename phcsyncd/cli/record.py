@@ -20,9 +20,17 @@ from phcsyncd.sources.opener import Opener
 
 
 @click.command("record")
-@click.option("--clock", "name", metavar="NAME", required=True)
-@click.option("--seconds", metavar="S", type=Seconds(0, 3600, min_open=True), required=True)
-@click.option("--output", metavar="TRACE", required=True)
+@click.option(
+    "--clock", "name", metavar="NAME", required=True, help="The clock, as `status` names it."
+)
+@click.option(
+    "--seconds",
+    metavar="S",
+    type=Seconds(0, 3600, min_open=True),
+    required=True,
+    help="For how long.",
+)
+@click.option("--output", metavar="TRACE", required=True, help="The file to write.")
 @click.option("--config", "config_path", metavar="FILE", help="Where the clock is described.")
 @runtime_dir_option
 def command(

@@ -7,7 +7,11 @@ from phcsyncd.cli.options import runtime_dir_option, state_dir_option
 
 @click.command("run")
 @click.option("--config", "config_path", metavar="FILE", help="With none, serve all that is found.")
-@click.option("--metrics", metavar="HOST:PORT|off", help="[the config's, or 127.0.0.1:19588]")
+@click.option(
+    "--metrics",
+    metavar="HOST:PORT|off",
+    help="Where Prometheus may scrape. [the config's, or 127.0.0.1:19588]",
+)
 @runtime_dir_option
 @state_dir_option
 def command(config_path: str | None, metrics: str | None, runtime_dir: str, state_dir: str) -> None:

@@ -19,7 +19,9 @@ from phcsyncd.status import STATUS_WORDS
 
 @click.command("stamp")
 @click.argument("texts", metavar="TIME...", nargs=-1, required=True)
-@click.option("--clock", "name", metavar="NAME", required=True)
+@click.option(
+    "--clock", "name", metavar="NAME", required=True, help="The clock, as `status` names it."
+)
 @options.histories_option
 @options.json_option
 @options.runtime_dir_option

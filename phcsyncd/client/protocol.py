@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from phcsyncd.answers import NO_BOUND, Time, Times, indexed_as, no_time, put
 from phcsyncd.clock.inverse import Stamp, as_time, no_stamp
@@ -35,6 +35,8 @@ class ClockFields(TypedDict):
     source: str
     state: str
     expected: bool
+    #: A 1.0.0 daemon leaves it out.
+    absent: NotRequired[bool]
     device: str | None
     reason: str | None
     is_phc: bool

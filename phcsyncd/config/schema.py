@@ -1,4 +1,4 @@
-"""The config's keys and their limits. config/phcsyncd.toml shows every one."""
+"""The config's keys and their limits. The man page is made from them."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -69,20 +69,42 @@ else:
         "_KindKeys",
         __base__=Table,
         **{
-            key.name: (Annotated[int, Field(ge=key.least, le=key.most)], key.default)
+            key.name: (
+                Annotated[int, Field(ge=key.least, le=key.most, description=key.description)],
+                key.default,
+            )
             for key in all_keys()
         },
     )
 
 
 class _CommonKeys(Table):
-    name: str
-    source: _KindName | None = None
-    device: _Name | None = None
-    ptp: _Node | None = None
-    khz: Annotated[int, Field(ge=LEAST_KHZ, le=MOST_KHZ)] | None = None
-    reads_per_second: Annotated[int, Field(ge=1, le=MOST_READS_PER_SECOND)] | None = None
-    cross_timestamps: bool | None = None
+    name: str = Field(
+        description="Up to 63 letters, digits, _ . and -. A name that ends in .phc counts PHC time."
+    )
+    source: _KindName | None = Field(
+        default=None,
+        description="How the counter is read. Left out, the best that the device offers.",
+    )
+    device: _Name | None = Field(
+        default=None,
+        description="An RDMA name, a netdev, a PCI address or /dev/ptpN. It may appear later.",
+    )
+    ptp: _Node | None = Field(
+        default=None, description="The device's /dev/ptpN, if it can't be found."
+    )
+    khz: Annotated[int, Field(ge=LEAST_KHZ, le=MOST_KHZ)] | None = Field(
+        default=None, description="The counter's nominal rate. Left out, the device's."
+    )
+    reads_per_second: Annotated[int, Field(ge=1, le=MOST_READS_PER_SECOND)] | None = Field(
+        default=None,
+        description="The most that the device may be read. Left out, its driver's budget.",
+    )
+    cross_timestamps: bool | None = Field(
+        default=None,
+        description="Whether to call PTP_SYS_OFFSET_PRECISE. Left out, only where that is "
+        "known to be safe.",
+    )
 
 
 class ClockConfig(_KindKeys, _CommonKeys):
@@ -131,16 +153,47 @@ class ClockConfig(_KindKeys, _CommonKeys):
 
 
 class Config(Table):
-    host: Annotated[str, AfterValidator(as_host)] = Field(default_factory=default_host)
-    holdover_seconds: Annotated[float, Field(gt=0, le=3600)] = 10
-    allowance_ppm: Annotated[float, Field(ge=0, le=200_000)] = 5
-    bursts_per_second: Annotated[float, Field(ge=1, le=128)] = 16
-    metrics: str = "127.0.0.1:19588"
-    history_days: Annotated[int, Field(ge=0, le=36_500)] = 14
-    socket_mode: int = 0o666
-    exclude: Annotated[list[_Pattern], Field(max_length=MAX_PATTERNS)] = Field(default=[])
-    clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = Field(default=[])
-    utc: UtcConfig = UtcConfig()
+    """The daemon's config is TOML. Under systemd it is /etc/phcsyncd.toml.
+
+    Every key may be left out, but for a clock's name. SIGHUP makes the daemon read it again.
+    """
+
+    host: Annotated[str, AfterValidator(as_host)] = Field(
+        default_factory=default_host,
+        description="This host's name in its history. Left out, $PHCSYNCD_HOST, or the hostname.",
+    )
+    holdover_seconds: Annotated[float, Field(gt=0, le=3600)] = Field(
+        default=10,
+        description="How long answers go on after the newest burst, with a growing bound.",
+    )
+    allowance_ppm: Annotated[float, Field(ge=0, le=200_000)] = Field(
+        default=5, description="The unseen change of rate that bounds cover."
+    )
+    bursts_per_second: Annotated[float, Field(ge=1, le=128)] = Field(
+        default=16, description="How often each counter is read, if its device's budget allows."
+    )
+    metrics: str = Field(
+        default="127.0.0.1:19588", description="Where Prometheus may scrape: HOST:PORT, or off."
+    )
+    history_days: Annotated[int, Field(ge=0, le=36_500)] = Field(
+        default=14,
+        description="How long the history is kept. 0 writes none, and leaves what is there.",
+    )
+    socket_mode: int = Field(
+        default=0o666,
+        description="Who may use the socket, in octal. Under systemd, SocketMode= decides instead.",
+    )
+    exclude: Annotated[list[_Pattern], Field(max_length=MAX_PATTERNS)] = Field(
+        default=[],
+        description="Shell patterns for devices that discovery leaves alone, by any of "
+        "their names.",
+    )
+    clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = Field(
+        default=[],
+        description="With none, all that is discovered is served, and cpu. With any, only "
+        "those and their PHCs.",
+    )
+    utc: UtcConfig = Field(default=UtcConfig(), description="Where the bound to UTC comes from.")
 
     @property
     def utc_history_days(self) -> int:

@@ -16,13 +16,35 @@ PTP4L_PATH = "/var/run/ptp4lro"
 
 
 class UtcConfig(Table):
-    source: Literal["auto", "chrony", "ptp4l", "none"] = "auto"
-    address: str | None = None
-    domain: Annotated[int, Field(ge=0, le=255)] = 0
-    clock: str | None = None
-    extra_ns: Annotated[int, Field(ge=0, le=10**12)] = 0
-    smeared: bool = False
-    history_days: Annotated[int, Field(ge=0, le=36_500)] = 1830
+    source: Literal["auto", "chrony", "ptp4l", "none"] = Field(
+        default="auto",
+        description="The time daemon to ask. auto is chrony if address is set or "
+        "/run/chrony exists.",
+    )
+    address: str | None = Field(
+        default=None,
+        description="chronyd's command port (127.0.0.1:323), or ptp4l's socket (/var/run/ptp4lro).",
+    )
+    domain: Annotated[int, Field(ge=0, le=255)] = Field(
+        default=0, description="ptp4l's domainNumber."
+    )
+    clock: str | None = Field(
+        default=None,
+        description="The PHC that ptp4l steers, or CLOCK_REALTIME if it takes software stamps.",
+    )
+    extra_ns: Annotated[int, Field(ge=0, le=10**12)] = Field(
+        default=0, description="Error that the source can't see. It is added to every bound."
+    )
+    smeared: bool = Field(
+        default=False,
+        description="Whether the source's servers smear leap seconds. It adds a second to "
+        "every bound.",
+    )
+    history_days: Annotated[int, Field(ge=0, le=36_500)] = Field(
+        default=1830,
+        description="How long the UTC history is kept. Left out where the other "
+        "history_days is 0, so is this.",
+    )
 
     @property
     def chrony_address(self) -> Address:

@@ -111,7 +111,11 @@ class SupervisedClock:
     @property
     def is_expected(self) -> bool:
         """False for what discovery found but has never worked, such as Soft-RoCE."""
-        return self._has_tracked or not (self.planned.plan.is_optional and self.report.reason)
+        if self._has_tracked or not (self.planned.plan.is_optional and self.report.reason):
+            return True
+        # It may have worked under the last daemon, and a restart must not excuse its loss.
+        snapshot = self.snapshot()
+        return bool(snapshot and snapshot.state.count)
 
     @property
     def reason(self) -> str:
@@ -219,6 +223,7 @@ class SupervisedClock:
             "source": report.kind or self.planned.plan.kind or "none",
             "state": self.state,
             "expected": self.is_expected,
+            "absent": self.is_no_clock,
             "device": self.planned.label or None,
             "reason": self.reason or None,
             "is_phc": self.planned.plan.is_phc,

@@ -63,7 +63,8 @@ class _Formatter(logging.Formatter):
         if self._to_journal:
             return f"<{_PRIORITIES.get(record.levelno, 3)}>{line}"
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{line}"
+        date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+        return f"{date} {level}{line}"
 
 
 def start_log() -> None:

@@ -51,6 +51,8 @@ class Key(NamedTuple, Generic[_Default]):
     default: _Default
     least: int
     most: int
+    #: For the man page.
+    description: str = ""
 
     def value_in(self, plan: ClockPlan) -> int | _Default:
         """The default, where the plan comes from discovery and not from a config."""

@@ -16,10 +16,22 @@ from phcsyncd.sources.kind import ClockPlan, Key, Standalone
 from phcsyncd.sources.ptp import PHC_COUNTER
 
 _DEFAULT_KHZ = 156_250
-_DRIFT_PPB = Key("drift_ppb", default=0, least=-(10**8), most=10**8)
-_BITS = Key("bits", default=48, least=16, most=64)
+_DRIFT_PPB = Key(
+    "drift_ppb",
+    default=0,
+    least=-(10**8),
+    most=10**8,
+    description="A simulated counter's error of rate.",
+)
+_BITS = Key("bits", default=48, least=16, most=64, description="A simulated counter's width.")
 #: About 31 years either way, which keeps PHC time after 1970.
-_PHC_OFFSET_NS = Key("phc_offset_ns", default=None, least=-(10**18), most=10**18)
+_PHC_OFFSET_NS = Key(
+    "phc_offset_ns",
+    default=None,
+    least=-(10**18),
+    most=10**18,
+    description="Gives a simulated clock a PHC, NAME.phc, which is CLOCK_REALTIME plus this.",
+)
 #: It does not end in /phc as a device's does, for any two simulated PHCs may be alike.
 _PHC_IDENTITY = "simulated.phc/"
 

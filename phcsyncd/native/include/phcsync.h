@@ -5,8 +5,10 @@
  *     if (phcsync_open(&clock, NULL, "mlx5_0") == 0 && phcsync_convert(&clock, stamp, &t) == 0)
  *         use(t.time_ns, t.bound_ns);
  *
- * Header only; C11 or C++17; GCC or Clang; 64-bit little-endian Linux. Converting makes no system
- * call, takes no lock and allocates nothing. An open clock may be shared by threads and forks.
+ * C11 or C++17; GCC or Clang; 64-bit little-endian Linux. Converting makes no system call, takes
+ * no lock and allocates nothing. An open clock may be shared by threads and forks.
+ *
+ * It needs no library. With PHCSYNC_SHARED defined, it only declares libphcsync's functions.
  *
  * Names that end in an underscore are private. docs/shared-memory.md gives the layout, the
  * search and the memory-ordering argument.
@@ -29,9 +31,15 @@
 #if !defined(__SIZEOF_INT128__) || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "phcsync.h needs a 64-bit little-endian target"
 #endif
-#if defined(__x86_64__) && !defined(PHCSYNC_NO_SIMD)
+#if defined(__x86_64__) && !defined(PHCSYNC_NO_SIMD) && !defined(PHCSYNC_SHARED)
 #include <immintrin.h>
 #define PHCSYNC_AVX2_
+#endif
+
+#ifdef PHCSYNC_SHARED
+#define PHCSYNC_API_ extern
+#elif !defined(PHCSYNC_API_)
+#define PHCSYNC_API_ static inline
 #endif
 
 #ifdef __cplusplus
@@ -73,6 +81,14 @@ typedef struct {
     uint64_t reserved[2];
 } phcsync_stamp;
 
+/* The room that libphcsync.so.1 asks for a clock, in every release. It aligns as a uint64_t. */
+#define PHCSYNC_CLOCK_BYTES 1024
+
+#ifdef PHCSYNC_SHARED
+typedef struct {
+    uint64_t opaque_[PHCSYNC_CLOCK_BYTES / 8];
+} phcsync_clock;
+#else
 /* What this process has learnt of where a timeline's time falls back. See phcsync_survey_. */
 #define PHCSYNC_BLOCKS_ 32
 #define PHCSYNC_BLOCK_SEGMENTS_ 2048
@@ -95,40 +111,43 @@ typedef struct {
     const struct phcsync_utc_state_ *utc_states_[2];
     uint64_t utc_bytes_;
 } phcsync_clock;
+#endif
 
 /* Returns 0 or -errno: ENOENT no such clock, EINVAL a bad name, EPROTO not a timeline of this
  * version, ESTALE one from an earlier boot. NULL is $PHCSYNCD_RUNTIME_DIR, else /run/phcsyncd. */
-static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);
-static inline void phcsync_close(phcsync_clock *clock);
+PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);
+PHCSYNC_API_ void phcsync_close(phcsync_clock *clock);
 
 /* Both return 0 if there is a time, else the status. near_ns is a rough CLOCK_REALTIME of the
  * event; without it the stamp is taken to be from the latest wrap. */
-static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
-static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
-                                       phcsync_time *out);
+PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
+PHCSYNC_API_ int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
+                                      phcsync_time *out);
 
 /* As phcsync_convert, but an answer that is not yet final is held against the system's clocks as
  * they now stand, and its bound grows by the miss. So it holds through a step or a slew that the
  * daemon has yet to see. It reads those clocks three times. */
-static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
-                                          phcsync_time *out);
+PHCSYNC_API_ int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
+                                         phcsync_time *out);
 
 /* As phcsync_convert, and with the same time, but the bound is to UTC. It is UNSYNCHRONISED if the
  * host had no such bound then, or if the daemon had published none when the clock was opened. */
-static inline int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
+PHCSYNC_API_ int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
 
 /* Returns how many stamps got no time. bound_ns and status may be NULL. */
-static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
-                                          size_t n, int64_t *time_ns, int64_t *bound_ns,
-                                          uint8_t *status);
+PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
+                                         size_t n, int64_t *time_ns, int64_t *bound_ns,
+                                         uint8_t *status);
 
 /* The first stamp whose time is time_ns or later. The counter showed it, or will, within bound_ns of
  * time_ns. Returns 0 if there is a stamp, else the status: AMBIGUOUS if the system clock came to that
  * time twice, and OUT_OF_RANGE if it stepped over it, or if it is not kept or is past the holdover. */
-static inline int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out);
+PHCSYNC_API_ int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out);
 
 /* "settled", "out_of_range" and so on. */
-static inline const char *phcsync_status_name(uint32_t status);
+PHCSYNC_API_ const char *phcsync_status_name(uint32_t status);
+
+#ifndef PHCSYNC_SHARED
 
 /* ---- The file. Each word of it is loaded atomically. ---- */
 
@@ -1681,7 +1700,7 @@ static inline int phcsync_is_from_earlier_boot_(const phcsync_clock *clock)
     return strlen(id) == sizeof id - 1 && memcmp(id, clock->header_->boot_id, sizeof id - 1) != 0;
 }
 
-static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
+PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
 {
     static const char allowed[] = "_.-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
     char path[4096];
@@ -1716,7 +1735,7 @@ static inline int phcsync_open(phcsync_clock *clock, const char *runtime_dir, co
     return 0;
 }
 
-static inline void phcsync_close(phcsync_clock *clock)
+PHCSYNC_API_ void phcsync_close(phcsync_clock *clock)
 {
     if (clock->header_)
         munmap((void *)(uintptr_t)clock->header_, clock->bytes_);
@@ -1739,7 +1758,7 @@ PHCSYNC_OUTLINE_ int phcsync_convert_older_(const phcsync_clock *clock, uint64_t
     return phcsync_answer_(phcsync_find_(clock, stamp, NULL, now_ns, &found, NULL), &found, out);
 }
 
-static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
 {
     uint64_t now_s = (uint64_t)time(NULL);
     phcsync_place_ place;
@@ -1749,8 +1768,8 @@ static inline int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, ph
     return phcsync_convert_older_(clock, stamp, now_s, out);
 }
 
-static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
-                                       phcsync_time *out)
+PHCSYNC_API_ int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
+                                      phcsync_time *out)
 {
     uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     phcsync_place_ place;
@@ -1758,8 +1777,8 @@ static inline int phcsync_convert_near(const phcsync_clock *clock, uint64_t stam
     return phcsync_answer_(phcsync_find_(clock, stamp, &near_ns, now_ns, &place, NULL), &place, out);
 }
 
-static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
-                                          phcsync_time *out)
+PHCSYNC_API_ int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
+                                         phcsync_time *out)
 {
     phcsync_pair_ pair = phcsync_read_pair_(clock);
     phcsync_place_ place;
@@ -1767,7 +1786,7 @@ static inline int phcsync_convert_checked(const phcsync_clock *clock, uint64_t s
     return phcsync_answer_(phcsync_find_checked_(clock, stamp, NULL, &pair, &place, NULL), &place, out);
 }
 
-static inline int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+PHCSYNC_API_ int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
 {
     phcsync_system_line_ line;
     uint64_t sequence;
@@ -1804,9 +1823,9 @@ PHCSYNC_INLINE_ size_t phcsync_convert_line_(const phcsync_clock *clock, const u
     return done;
 }
 
-static inline size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
-                                          size_t n, int64_t *time_ns, int64_t *bound_ns,
-                                          uint8_t *status)
+PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint64_t *stamps,
+                                         size_t n, int64_t *time_ns, int64_t *bound_ns,
+                                         uint8_t *status)
 {
     phcsync_gathered_ answers;
     size_t refused = 0;
@@ -1853,7 +1872,7 @@ PHCSYNC_OUTLINE_ int phcsync_to_older_stamp_(const phcsync_clock *clock, int64_t
     return phcsync_conclude_(phcsync_hunt_in_(clock, NULL, &hunt), &hunt, out);
 }
 
-static inline int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out)
+PHCSYNC_API_ int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out)
 {
     phcsync_place_ place;
 
@@ -1862,7 +1881,7 @@ static inline int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, 
     return phcsync_to_older_stamp_(clock, time_ns, out);
 }
 
-static inline const char *phcsync_status_name(uint32_t status)
+PHCSYNC_API_ const char *phcsync_status_name(uint32_t status)
 {
     static const char *const names[] = {"settled",   "live",  "holdover",     "stepped", "ambiguous",
                                         "not_ready", "stale", "out_of_range", "retired", "unsynchronised",
@@ -1870,6 +1889,8 @@ static inline const char *phcsync_status_name(uint32_t status)
 
     return status - 1 < sizeof names / sizeof *names ? names[status - 1] : "unknown";
 }
+
+#endif /* PHCSYNC_SHARED */
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,39 @@
+#!/bin/bash
+# Usage: build-deb.sh PYTHON RELEASE OUTDIR    PYTHON has the `packaging` extra; RELEASE is 12 or 13.
+# Builds the package from the sdist. DEBFULLNAME and DEBEMAIL name its maintainer.
+set -euo pipefail
+PYTHON=$(realpath --no-symlinks "$1") release=$2 out=$(realpath -m "$3")
+cd "$(dirname "$0")/.."
+umask 022
+
+case $release in
+12) suite=bookworm MINOR=11 ;;
+13) suite=trixie MINOR=13 ;;
+*) echo "there is no package for Debian $release; give 12 or 13" >&2 && exit 2 ;;
+esac
+# It is compiled against this host's Python and C library, so it runs only on those and later ones.
+"$PYTHON" -c "import sys; sys.exit(sys.version_info.minor > $MINOR and
+    'this Python is later than that of Debian $release: build there, or set DEBIAN_RELEASES')"
+if ! command -v dh > /dev/null; then
+    echo "debhelper is missing: apt-get install debhelper" >&2 && exit 1
+fi
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+"$PYTHON" -m build --sdist --outdir "$work" .
+version=$("$PYTHON" -c 'import phcsyncd; print(phcsyncd.__version__)')
+maintainer="${DEBFULLNAME:-phcsyncd maintainers} <${DEBEMAIL:-maintainers@phcsyncd.invalid}>"
+tar -xf "$work"/*.tar.gz -C "$work"
+cd "$work/phcsyncd-$version"
+cp -r packages/debian .
+echo "Maintainer: $maintainer" | sed -i '/^Source:/r /dev/stdin' debian/control
+cat > debian/changelog <<END
+phcsyncd ($version+deb$release) $suite; urgency=medium
+
+  * Release $version. See CHANGELOG.md.
+
+ -- $maintainer  $(date -R ${SOURCE_DATE_EPOCH:+--date "@$SOURCE_DATE_EPOCH"})
+END
+export PYTHON MINOR RELEASE=$release
+MAKEFLAGS='' dpkg-buildpackage --build=binary --no-sign --no-pre-clean
+install -v -D -m644 -t "$out" "$work"/*.deb

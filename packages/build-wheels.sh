@@ -1,0 +1,31 @@
+#!/bin/bash
+# Usage: build-wheels.sh PYTHON OUTDIR    PYTHON has the `packaging` extra.
+# Makes the sdist, and from it a wheel for each architecture. They use Python's stable ABI, so one
+# serves every Python from 3.11.
+set -euo pipefail
+python=$(realpath --no-symlinks "$1") out=$(realpath -m "$2")
+glibc=2.17    # manylinux2014
+cd "$(dirname "$0")/.."
+
+# Some later headers leave out reference counts that 3.11 needs, even under the stable ABI.
+"$python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and
+    "wheels are built with Python 3.11: make clean wheels PYTHON=python3.11")'
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+"$python" -m build --sdist --outdir "$work" .
+
+for arch in x86_64 aarch64; do
+    mkdir "$work/$arch"
+    tar -xf "$work"/*.tar.gz -C "$work/$arch" --strip-components=1
+    # Debian's pyconfig.h includes the target's own. For the stable ABI, the host's is as good.
+    mkdir -p "$work/include/$arch-linux-gnu"
+    ln -s "/usr/include/$(uname -m)-linux-gnu/python3.11" "$work/include/$arch-linux-gnu/"
+    cc="$python -m ziglang cc -target $arch-linux-gnu.$glibc"
+    # Zig's runtime can't say whether the processor has AVX2, so GCC's does.
+    libgcc=$([[ $arch != x86_64 ]] || x86_64-linux-gnu-gcc -print-libgcc-file-name)
+    CC=$cc LDSHARED="$cc -shared -s $libgcc" CFLAGS="-DNDEBUG -fwrapv -I$work/include" \
+        _PYTHON_HOST_PLATFORM=manylinux_${glibc/./_}_$arch \
+        "$python" -m build --wheel --outdir "$work" "$work/$arch"
+done
+install -v -D -m644 -t "$out" "$work"/*.tar.gz "$work"/*.whl
