@@ -17,6 +17,6 @@ RUN apt-get update \
 COPY --from=build /opt/phcsyncd /opt/phcsyncd
 USER 19588:19588
 EXPOSE 19588
-HEALTHCHECK --interval=30s --timeout=10s CMD ["phcsyncd", "wait", "--any", "--timeout", "5"]
+HEALTHCHECK --interval=30s --timeout=10s CMD ["phcsyncd", "wait", "--allow-no-nic", "--timeout", "5"]
 ENTRYPOINT ["phcsyncd"]
 CMD ["run", "--metrics", "0.0.0.0:19588"]

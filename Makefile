@@ -22,7 +22,7 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper golang-go rustc man-db
 
 .PHONY: run test test-slow coverage test-system test-kubernetes format lint bench bytecode deps \
-	library install install-files uninstall deb wheels clean
+	library install install-files uninstall sdist deb deb12 deb13 wheels clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
@@ -160,13 +160,19 @@ uninstall:
 		rm "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
 
 DIST := dist
-DEBIAN_RELEASES := 12 13
+SDIST := $(DIST)/phcsyncd-$(VERSION).tar.gz
 
-deb: $(VENV)/.packaging
-	set -e; for release in $(DEBIAN_RELEASES); do packages/build-deb.sh $(BIN)/python $$release "$(DIST)"; done
+# Every package is built from it, so nothing stale in this tree gets into one.
+sdist: $(VENV)/.packaging
+	$(BIN)/python -m build --sdist --outdir "$(DIST)"
 
-wheels: $(VENV)/.packaging
-	packages/build-wheels.sh $(BIN)/python "$(DIST)"
+deb: deb12 deb13
+
+deb12 deb13: deb%: sdist
+	packages/build-deb.sh $(BIN)/python "$(SDIST)" $*
+
+wheels: sdist
+	packages/build-wheels.sh $(BIN)/python "$(SDIST)"
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info phcsyncd/native/*.so phcsyncd/native/*/*.so

@@ -1,5 +1,5 @@
-# One phcsyncd a node. A pod reads its clocks by mounting the same hostPath at /run/phcsyncd:
-# the directory, never a file in it. Build the image from the Dockerfile, and name it below.
+# One phcsyncd a node. reader-pod.yaml shows how a pod reads its clocks.
+# Build the image from the Dockerfile, and name it below.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -25,7 +25,7 @@ spec:
         runAsGroup: 19588  # it needs an ACL on the node's /dev/ptp*: see docs/deployment.md
       initContainers:
         - name: own-directories  # Kubernetes makes a hostPath for root
-          image: phcsyncd:1.0.0
+          image: phcsyncd:1.1.0
           command: [chown, "19588:19588", /run/phcsyncd, /var/lib/phcsyncd]
           securityContext:
             runAsUser: 0
@@ -35,10 +35,12 @@ spec:
             - {name: state, mountPath: /var/lib/phcsyncd}
       containers:
         - name: phcsyncd
-          image: phcsyncd:1.0.0
+          image: phcsyncd:1.1.0
           env:
             - name: PHCSYNCD_HOST  # the history's name for this host, which a pod's own is not
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: PHCSYNCD_ALLOW_NO_NIC  # "true" lets a node with no NIC clock be Ready
+              value: "false"
           securityContext:
             privileged: true  # the only way to open host devices without a device plugin
             runAsNonRoot: true
@@ -47,9 +49,10 @@ spec:
             - {name: metrics, containerPort: 19588}
           readinessProbe:
             exec:
-              command: [phcsyncd, wait, --any, --timeout, "5"]
-            periodSeconds: 30
-            timeoutSeconds: 10
+              command: [phcsyncd, wait, --timeout, "2"]  # for every NIC clock to be tracking
+            periodSeconds: 10
+            timeoutSeconds: 20
+            failureThreshold: 2
           livenessProbe:
             httpGet: {path: /metrics, port: metrics}
             periodSeconds: 30

@@ -1,9 +1,8 @@
 #!/bin/bash
-# Usage: build-deb.sh PYTHON RELEASE OUTDIR    PYTHON has the `packaging` extra; RELEASE is 12 or 13.
-# Builds the package from the sdist. DEBFULLNAME and DEBEMAIL name its maintainer.
+# Usage: build-deb.sh PYTHON SDIST RELEASE    PYTHON has the `packaging` extra; RELEASE is 12 or 13.
+# Leaves the package beside the sdist. DEBFULLNAME and DEBEMAIL name its maintainer.
 set -euo pipefail
-PYTHON=$(realpath --no-symlinks "$1") release=$2 out=$(realpath -m "$3")
-cd "$(dirname "$0")/.."
+PYTHON=$(realpath --no-symlinks "$1") sdist=$(realpath "$2") release=$3
 umask 022
 
 case $release in
@@ -13,18 +12,18 @@ case $release in
 esac
 # It is compiled against this host's Python and C library, so it runs only on those and later ones.
 "$PYTHON" -c "import sys; sys.exit(sys.version_info.minor > $MINOR and
-    'this Python is later than that of Debian $release: build there, or set DEBIAN_RELEASES')"
+    'this Python is later than that of Debian $release: build it there, or only make deb13')"
 if ! command -v dh > /dev/null; then
     echo "debhelper is missing: apt-get install debhelper" >&2 && exit 1
 fi
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-"$PYTHON" -m build --sdist --outdir "$work" .
-version=$("$PYTHON" -c 'import phcsyncd; print(phcsyncd.__version__)')
+name=$(basename "$sdist" .tar.gz)
+version=${name#phcsyncd-}
 maintainer="${DEBFULLNAME:-phcsyncd maintainers} <${DEBEMAIL:-maintainers@phcsyncd.invalid}>"
-tar -xf "$work"/*.tar.gz -C "$work"
-cd "$work/phcsyncd-$version"
+tar -xf "$sdist" -C "$work"
+cd "$work/$name"
 cp -r packages/debian .
 echo "Maintainer: $maintainer" | sed -i '/^Source:/r /dev/stdin' debian/control
 cat > debian/changelog <<END
@@ -36,4 +35,4 @@ phcsyncd ($version+deb$release) $suite; urgency=medium
 END
 export PYTHON MINOR RELEASE=$release
 MAKEFLAGS='' dpkg-buildpackage --build=binary --no-sign --no-pre-clean
-install -v -D -m644 -t "$out" "$work"/*.deb
+install -v -m644 -t "$(dirname "$sdist")" "$work"/*.deb

@@ -1,11 +1,10 @@
 #!/bin/bash
-# Usage: build-wheels.sh PYTHON OUTDIR    PYTHON has the `packaging` extra.
-# Makes the sdist, and from it a wheel for each architecture. They use Python's stable ABI, so one
-# serves every Python from 3.11.
+# Usage: build-wheels.sh PYTHON SDIST    PYTHON has the `packaging` extra.
+# Leaves a wheel for each architecture beside the sdist. They use Python's stable ABI, so one serves
+# every Python from 3.11.
 set -euo pipefail
-python=$(realpath --no-symlinks "$1") out=$(realpath -m "$2")
+python=$(realpath --no-symlinks "$1") sdist=$2
 glibc=2.17    # manylinux2014
-cd "$(dirname "$0")/.."
 
 # Some later headers leave out reference counts that 3.11 needs, even under the stable ABI.
 "$python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and
@@ -13,11 +12,10 @@ cd "$(dirname "$0")/.."
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-"$python" -m build --sdist --outdir "$work" .
 
 for arch in x86_64 aarch64; do
     mkdir "$work/$arch"
-    tar -xf "$work"/*.tar.gz -C "$work/$arch" --strip-components=1
+    tar -xf "$sdist" -C "$work/$arch" --strip-components=1
     # Debian's pyconfig.h includes the target's own. For the stable ABI, the host's is as good.
     mkdir -p "$work/include/$arch-linux-gnu"
     ln -s "/usr/include/$(uname -m)-linux-gnu/python3.11" "$work/include/$arch-linux-gnu/"
@@ -28,4 +26,4 @@ for arch in x86_64 aarch64; do
         _PYTHON_HOST_PLATFORM=manylinux_${glibc/./_}_$arch \
         "$python" -m build --wheel --outdir "$work" "$work/$arch"
 done
-install -v -D -m644 -t "$out" "$work"/*.tar.gz "$work"/*.whl
+install -v -m644 -t "$(dirname "$sdist")" "$work"/*.whl

@@ -38,7 +38,8 @@ def pyarrow(part: str = "") -> Any:
         return importlib.import_module("pyarrow" + part)
     except ModuleNotFoundError:
         raise Error(
-            'Arrow and Parquet need pyarrow; in the source tree, `pip install ".[arrow]"`'
+            "Arrow and Parquet need pyarrow; `pip install pyarrow`, "
+            'or in the source tree `pip install ".[arrow]"`'
         ) from None
 
 

@@ -60,15 +60,9 @@ def cli(*arguments, **options):
     return done
 
 
-def check_as_shown(command, shown, env=os.environ, **options):
-    """A command from the manual must succeed, and print what is shown but for its numbers."""
-
-    def shape(output):
-        return re.sub(r"[-+]?[\d.]+( [nµm]s)?", "0", output).replace("settled", "live").split()
-
-    env = env | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    printed = run("sh", "-c", command, env=env, **options).stdout
-    assert not shown or shape(printed) == shape(shown)
+def shape(output):
+    """What a command's output must have in common with the manual's: all but numbers and bars."""
+    return re.sub(r"[-+]?[\d.]+( [nµm]s)?( +#+)?", "0", output).replace("settled", "live").split()
 
 
 def compile_c(output, *arguments, compiler="gcc"):

@@ -8,6 +8,8 @@ import urllib.parse
 
 from tests.harness import ROOT, fetch, free_port
 
+DASHBOARD = ROOT / "config/grafana-dashboard.json"
+
 
 @contextlib.contextmanager
 def prometheus(program, daemon_port, folder):
@@ -32,7 +34,16 @@ def prometheus(program, daemon_port, folder):
 
 
 def dashboard_queries():
-    for panel in json.loads((ROOT / "config/grafana-dashboard.json").read_text())["panels"]:
-        for target in panel.get("targets", []):
-            expression = re.sub(r"\$(instance|clock)", ".*", target["expr"])
-            yield expression.replace("$__rate_interval", "1m")
+    """Those of its panels and of its variables, wherever they lie in the file."""
+    queries = []
+
+    def collect(part):
+        if "expr" in part:
+            expression = re.sub(r"\$(instance|clock)", ".*", part["expr"])
+            queries.append(expression.replace("$__rate_interval", "1m"))
+        elif part.get("type") == "query":  # Grafana asks for the series that have the label
+            metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", part["query"]).groups()
+            queries.append(f'{metric}{{{label}!=""}}')
+
+    json.loads(DASHBOARD.read_text(), object_hook=collect)
+    return queries

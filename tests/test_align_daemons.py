@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -21,7 +20,7 @@ from examples import three_hosts
 from examples.three_hosts import SECOND
 from tests.conftest import open_folder
 from tests.fleets.judging import Verdict, judge
-from tests.harness import ROOT, check_as_shown, cli, raw_ns, simulated, wait_for
+from tests.harness import ROOT, cli, raw_ns, simulated, wait_for
 
 EXAMPLE = sys.executable, ROOT / "examples/three_hosts.py"
 #: Cedar wraps every 13 s.
@@ -191,15 +190,6 @@ def test_stamps_at_the_acknowledgement_are_refused_as_wire(scene, acknowledged, 
     done = cli("align", tmp_path / "acked.csv", "--sent", "wire", *options, status=1)
     assert "the likely choice is --sent acked" in done.stderr
     assert (done.stdout, os.listdir(tmp_path)) == ("", ["acked.csv"])
-
-
-def test_the_manual_s_walk_prints_what_it_shows(tmp_path):
-    page = (ROOT / "docs/alignment.md").read_text()
-    steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$`].*\n|\n)*)", page)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    assert len(steps) > 3
-    for command, shown in steps:
-        check_as_shown(command, shown, cwd=tmp_path)
 
 
 def test_an_interrupted_example_leaves_no_daemon(tmp_path):

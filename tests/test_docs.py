@@ -1,14 +1,15 @@
 """Runs the manual's examples, and checks its links and its lists."""
 
+import os
 import re
 import sys
 
 import pytest
 
 import phcsyncd
-from tests.harness import ROOT, check_as_shown, cli, compile_c, run, wait_for
+from tests.harness import ROOT, cli, compile_c, run, shape, wait_for
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -48,16 +49,18 @@ def test_console(text, daemon, stamp, tmp_path):
     (tmp_path / "log.csv").write_text(f"wr_id,post,cqe\n1,{stamp - 9000},{stamp}\n")
     history = ["convert", "--clock", "cpu", "--history", daemon.state_dir, stamp]
     wait_for(lambda: daemon.cli(*history, status=None).returncode == 0, "the history")
+    env = daemon.env | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         command = re.sub(r"\b\d{12,}\b", str(stamp), command)
-        check_as_shown(command, shown, daemon.env, cwd=tmp_path)
+        printed = run("sh", "-c", command, env=env, cwd=tmp_path).stdout
+        assert not shown or shape(printed) == shape(shown)
 
 
 def test_shell_blocks_are_those_that_other_tests_run():
-    """test_packaging and .ci/run cover the targets; tests/system runs the deployment steps."""
+    """test_packaging and .ci/run cover the targets; tests/system runs those that install."""
     for param in blocks("sh"):
         commands = {line.split("#")[0].strip() for line in param.values[0].splitlines()}
-        assert param.id == "deployment.md" or commands <= {"make run", "make test"}
+        assert param.id == "install.md" or commands <= {"make run", "make test"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -67,6 +70,14 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_leads_to_every_page_and_the_manual_names_this_version():
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+    text = "".join(page.read_text() for page in PAGES)
+    assert set(re.findall(r"phcsyncd[-_: ](\d+\.\d+\.\d+)", text)) == {phcsyncd.__version__}
+    assert f"\n## {phcsyncd.__version__}\n" in PAGES[1].read_text()
 
 
 def test_the_path_of_a_stamp_names_real_code_and_no_file_twice():

@@ -1,5 +1,6 @@
 """The metrics, the alert rules and the dashboard, with a real Prometheus."""
 
+import json
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ import yaml
 
 from tests.conftest import open_folder
 from tests.harness import CPU, ROOT, SIM, Daemon, fetch, need, run, wait_for
-from tests.prometheus import dashboard_queries, prometheus
+from tests.prometheus import DASHBOARD, dashboard_queries, prometheus
 from tests.time_daemons import StandInChronyd, utc_config
 
 STATES = ("starting", "tracking", "holdover", "lost")
@@ -17,13 +18,14 @@ STATES = ("starting", "tracking", "holdover", "lost")
 
 @pytest.fixture(scope="module")
 def daemon():
-    """One with a bound to UTC, so that it has every metric."""
+    """One with a PHC and a bound to UTC, so that it has every metric."""
+    config = SIM + "phc_offset_ns = 37_000_000_000\n" + CPU
     with (
         StandInChronyd() as chronyd,
         open_folder() as folder,
-        Daemon(folder, SIM + CPU + utc_config(chronyd.port)) as shared,
+        Daemon(folder, config + utc_config(chronyd.port)) as shared,
     ):
-        shared.start("sim", "cpu").wait_utc("synchronised")
+        shared.start("sim", "sim.phc", "cpu").wait_utc("synchronised")
         yield shared
 
 
@@ -73,10 +75,15 @@ def test_prometheus_returns_the_drift_and_data_for_every_panel(daemon, tmp_path)
     with prometheus("prometheus", daemon.port, tmp_path) as query:
         drift = 'abs(phcsyncd_drift_ratio{clock="sim"} - 25e-6) < 0.1e-6'
         wait_for(lambda: query(drift), "a drift of 25 ppm")
-        # Only a host with a PHC has that offset: tests/system asks for it in the guest.
-        for expression in dashboard_queries():
-            if "phc_offset" not in expression:
-                wait_for(lambda e=expression: query(e), expression)
+        queries = dashboard_queries()
+        assert len(queries) == DASHBOARD.read_text().count("phcsyncd_") > 10
+        for expression in queries:
+            wait_for(lambda e=expression: query(e), expression)
+
+
+def test_the_dashboard_has_a_line_for_each_value():
+    text = DASHBOARD.read_text()
+    assert text == json.dumps(json.loads(text), indent=2, ensure_ascii=False) + "\n"
 
 
 def test_each_alert_fires_and_clears(daemon):

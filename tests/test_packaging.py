@@ -1,4 +1,4 @@
-"""Every way of installing it, from a copy of the tree and used outside it."""
+"""Installing it from source, from a copy of the tree and used outside it."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+import phcsyncd
 from tests.conftest import open_folder
 from tests.harness import NOBODY, ROOT, SIM, need, run, settled, simulated, wait_for
 
@@ -31,12 +32,13 @@ def tree(tmp_path_factory):
         "-c user.name=test -c user.email=test@example.org commit -qm test",
     ):
         run("git", "-C", folder, *command.split())
-    run(sys.executable, "-m", "build", cwd=folder)  # the sdist, and the wheel from it
+    run(sys.executable, "-m", "build", "--sdist", cwd=folder)
     return folder
 
 
-@pytest.mark.parametrize("route", ["*-abi3-*.whl", "*.tar.gz", "git"])
+@pytest.mark.parametrize("route", ["*.tar.gz", "git"])
 def test_installed_by_pip_it_runs_and_converts(tree, route, new_daemon, tmp_path):
+    """tests/system has the wheels, and the Debian packages."""
     run(sys.executable, "-m", "venv", tmp_path)
     run(
         tmp_path / "bin/pip",
@@ -65,13 +67,12 @@ def test_make_install_and_uninstall(tree, new_daemon, tmp_path):
     prefix = tmp_path / "prefix"
     run("make", "-C", tree, "install", f"PREFIX={prefix}")
     new_daemon(SIM, command=[prefix / "bin/phcsyncd"]).start("sim")
-    flags = run(
-        "pkg-config",
-        "--cflags",
-        "phcsync",
-        env=os.environ | {"PKG_CONFIG_PATH": prefix / "share/pkgconfig"},
-    ).stdout
-    run("gcc", *flags.split(), tree / "tests/c/convert.c", "-o", tmp_path / "convert")
+    for name, folder in (("phcsync", "share"), ("libphcsync", "lib")):
+        env = os.environ | {"PKG_CONFIG_PATH": prefix / folder / "pkgconfig"}
+        flags = run("pkg-config", "--cflags", "--libs", name, env=env).stdout
+        run("gcc", tree / "tests/c/convert.c", *flags.split(), "-o", tmp_path / name)
+        assert ("libphcsync.so.1" in run("ldd", tmp_path / name).stdout) == (name == "libphcsync")
+    assert (prefix / "share/man/man5/phcsyncd.toml.5").exists()
     unit = (prefix / "lib/systemd/system/phcsyncd.service").read_text()
     assert f"ExecStart={prefix}/bin/phcsyncd run --config {prefix}/etc/phcsyncd.toml" in unit
     script = f"""
@@ -81,7 +82,7 @@ def test_make_install_and_uninstall(tree, new_daemon, tmp_path):
     """
     assert run("bash", "-c", script).stdout == "status\n"
     run("make", "-C", tree, "uninstall", f"PREFIX={prefix}")
-    assert [path for path in prefix.rglob("*") if path.is_file()] == []
+    assert [path for path in prefix.rglob("*") if not path.is_dir()] == []
 
 
 def test_make_run_as_an_ordinary_user_prints_a_command_that_works(tree):
@@ -115,10 +116,13 @@ def test_make_run_as_an_ordinary_user_prints_a_command_that_works(tree):
             make.wait(60)
 
 
-def test_the_daemonset_fits_the_kubernetes_schema():
-    manifest = yaml.safe_load((ROOT / "config/daemonset.yaml").read_text())
+@pytest.mark.parametrize("name", ["daemonset.yaml", "reader-pod.yaml"])
+def test_a_manifest_fits_the_kubernetes_schema_and_names_this_version(name):
+    text = (ROOT / "config" / name).read_text()
+    assert set(re.findall(r"image: (\S+)", text)) == {f"phcsyncd:{phcsyncd.__version__}"}
+    manifest = yaml.safe_load(text)
     version = kubernetes_validate.latest_version()
     kubernetes_validate.validate(manifest, version, strict=True)
-    manifest["spec"]["template"]["spec"]["hostNetwrok"] = True
+    manifest["spec"]["hostNetwrok"] = True
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(manifest, version, strict=True)

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -419,3 +420,10 @@ def test_a_log_that_is_closed_full_or_hung_up_stops_nothing(new_daemon, streams)
     daemon.wait_state("sim", "tracking")
     assert daemon.open().convert(simulated().stamp).status in (Status.LIVE, Status.HOLDOVER)
     assert daemon.stop() == 0 and (daemon.runtime_dir / ".lock").read_bytes() == b""
+
+
+def test_each_line_of_the_log_has_the_date_in_utc(new_daemon):
+    since_s = int(time.time())
+    lines = new_daemon(env={"TZ": "XXX-13:45"}).start("sim").log.splitlines()
+    logged_s = [datetime.fromisoformat(line.split()[0]).timestamp() for line in lines]
+    assert lines and all(since_s <= at_s <= time.time() for at_s in logged_s)

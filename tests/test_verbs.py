@@ -4,7 +4,6 @@ import json
 import os
 import statistics
 import struct
-import subprocess
 import sys
 import time
 
@@ -12,9 +11,9 @@ import pytest
 
 from phcsyncd import Status, Time
 from phcsyncd.linux.uverbs import read_clock_info
+from tests import hcas
 from tests.harness import ROOT, Truth, cli, compile_c, run, settled, simulated, wait_for
 
-RIG = ROOT / "tests/rigs/verbs"
 KHZ = {"mlx4_0": 427_000, "mlx5_0": 156_250}
 WITNESS = """
 import sys, time
@@ -37,23 +36,13 @@ def binaries(tmp_path_factory):
     pytest.importorskip(
         "pyverbs.device", reason="needs python3-pyverbs; `make deps`, then `make clean`"
     )
-    folder = tmp_path_factory.mktemp("verbs")
-    shim = [RIG / "shim.c", RIG / "queues.c", "-shared", "-fPIC", "-U_FORTIFY_SOURCE"]
-    return compile_c(folder / "shim.so", *shim), compile_c(folder / "ticker", RIG / "ticker.c")
+    return hcas.build(tmp_path_factory.mktemp("verbs"))
 
 
 @pytest.fixture
 def rig(binaries, tmp_path):
-    """The environment in which a program sees mlx4_0, mlx5_0 and ionic_0."""
-    shim, ticker = binaries
-    with subprocess.Popen([ticker, tmp_path / "hca"], stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"ready\n"
-        yield {
-            "FAKEHCA_ROOT": tmp_path / "hca",
-            "SYSFS_PATH": tmp_path / "hca/sys",
-            "LD_PRELOAD": shim,
-        }
-        process.terminate()
+    with hcas.running(binaries, tmp_path / "hca") as env:
+        yield env
 
 
 @pytest.mark.alone

@@ -6,10 +6,13 @@ use phcsync::{Clock, Times};
 
 fn main() -> Result<(), String> {
     let mut arguments = std::env::args().skip(1);
-    let name = arguments.next().ok_or("usage: convert CLOCK STAMP...")?;
+    let name = arguments.next().unwrap_or_default();
     let stamps: Vec<u64> = arguments
         .map(|text| text.parse().map_err(|_| format!("{text} is not a stamp")))
         .collect::<Result<_, _>>()?;
+    if stamps.is_empty() {
+        return Err("usage: convert CLOCK STAMP...".into());
+    }
     let clock = Clock::open(&name).map_err(|e| format!("can't open the clock {name}: {e}"))?;
 
     if let [stamp] = stamps[..] {

@@ -21,7 +21,10 @@ def kind_of(path: str) -> str:
 
 def check_installed() -> None:
     if not find_spec("matplotlib"):
-        raise Error('plots need matplotlib; in the source tree, `pip install ".[plot]"`')
+        raise Error(
+            "plots need matplotlib; `pip install matplotlib`, or with the Debian package "
+            "`apt install python3-matplotlib`"
+        )
 
 
 def new_figure() -> Any:

@@ -11,6 +11,9 @@ from phcsyncd.cli import options as shared
 from phcsyncd.errors import Error
 from phcsyncd.linux import memory
 
+#: The first with isotonic_regression. Debian 12 has 1.10.
+_LEAST_SCIPY = (1, 12)
+
 
 class Given(NamedTuple):
     paths: Sequence[str]
@@ -67,13 +70,23 @@ def command(**arguments: Any) -> None:
     given = given._replace(paths=paths, history_paths=history_paths)
     _check_inputs(given)
     _check_outputs(given)
-    if not (find_spec("numpy") and find_spec("scipy")):
-        raise Error('align needs NumPy and SciPy; in the source tree, `pip install ".[analysis]"`')
+    _check_scipy()
     memory.check_room()
     # The list of commands must be shown without NumPy.
     from phcsyncd.cli.align_run import run
 
     sys.exit(run(given))
+
+
+def _check_scipy() -> None:
+    from importlib import metadata  # slow to import, and only this command needs it
+
+    found = metadata.version("scipy") if find_spec("numpy") and find_spec("scipy") else None
+    if not found or tuple(map(int, found.split(".")[:2])) < _LEAST_SCIPY:
+        raise Error(
+            f"align needs NumPy and SciPy 1.12 or later, and found {found or 'none'}; "
+            "`pip install --upgrade scipy`, or on Debian 13 `apt install python3-scipy`"
+        )
 
 
 def _check_inputs(given: Given) -> None:

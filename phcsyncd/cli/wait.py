@@ -81,7 +81,7 @@ def _nics(clocks: list[ClockFields], allow_no_nic: bool) -> list[ClockFields]:
     """Those that are expected to work; failing those, any whose fault can be told."""
     nics = [clock for clock in clocks if KINDS.get(clock["source"], Kind).is_nic]
     if allow_no_nic and all(clock.get("absent") for clock in nics):
-        return [clock for clock in clocks if clock not in nics]
+        return [clock for clock in clocks if clock["expected"]]
     if not nics:
         raise Unavailable(
             "no NIC clock was found; see `phcsyncd doctor`, or give --clock cpu or --allow-no-nic"

@@ -30,14 +30,19 @@ class Release(NamedTuple):
         return run(*self.python, "-c", "import phcsyncd; print(phcsyncd.get_include())").stdout[:-1]
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
+def unpack_release(folder):
     need("git")
     archive = run("git", "-C", ROOT, "archive", RELEASE, text=False, status=None)
     if archive.returncode:
         pytest.skip(f"needs a git clone that has {RELEASE}: {os.fsdecode(archive.stderr)}")
-    built = Release(tmp_path_factory.mktemp("tree"), tmp_path_factory.mktemp("packages"))
-    run("tar", "-x", "-C", built.tree, input=archive.stdout, text=False)
+    run("tar", "-x", "-C", folder, input=archive.stdout, text=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    tree = unpack_release(tmp_path_factory.mktemp("tree"))
+    built = Release(tree, tmp_path_factory.mktemp("packages"))
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", built.packages, built.tree)
     assert built.include.startswith(str(built.packages))
     return built

@@ -1,9 +1,11 @@
 """Builds the lab: Debian root trees and kernels, kept in $PHCSYNCD_LAB between runs."""
 
+import functools
 import hashlib
 import os
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,31 @@ from tests.harness import ROOT, compile_c, need, run
 
 RIG = ROOT / "tests/rigs/lab"
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}
+#: What each root tree has beside the rig's own list. None has a compiler.
+TREES = {
+    "bookworm": ("bookworm", "lintian,python3-venv"),
+    "trixie": ("trixie", "lintian,python3-venv"),
+    "kubernetes": ("bookworm", "containerd,runc,iptables,openssl,mount"),
+}
+PIP = [sys.executable, "-m", "pip", "-q"]
+VENV = "usr/local/lib/phcsyncd"
+
+
+def for_python(version):
+    return ["--python-version", version, "--only-binary", ":all:"]
+
+
+def make_install(tree, root, *more):
+    """Stage `make install` in `root`, with a venv that also serves under Debian 13's Python."""
+    run("make", "-C", tree, "install", f"DESTDIR={root}", "PYTHON=/usr/bin/python3")
+    own, other = (root / VENV / f"lib/python{v}/site-packages" for v in PYTHONS.values())
+    [about] = own.glob("phcsyncd-*.dist-info")
+    needs = tomllib.loads((tree / "pyproject.toml").read_text())["project"]["dependencies"]
+    run(*PIP, "install", "--target", other, *for_python(PYTHONS["trixie"]), *needs, *more)
+    for folder in (own / "phcsyncd", about):  # it uses the stable ABI
+        shutil.copytree(folder, other / folder.name)
+    if more:
+        run(*PIP, "install", "--target", own, *more)
 
 
 class Lab:
@@ -21,7 +48,7 @@ class Lab:
         self.cache = cache / hashlib.sha256(recipe).hexdigest()[:12]
         self.work = work
 
-    def _built(self, name, script, *arguments):
+    def built(self, name, script, *arguments):
         folder = self.cache / name
         if not (folder / "done").exists():
             shutil.rmtree(folder, ignore_errors=True)
@@ -29,46 +56,39 @@ class Lab:
             (folder / "done").touch()
         return folder
 
-    def _source(self, suite):
+    @functools.cached_property
+    def source(self):
         """What the guest sees as /src: the output of `make install`, the tests, and pytest."""
-        source, pip = self.work / suite, [sys.executable, "-m", "pip", "-q"]
-        if not source.exists():
-            run("make", "-C", ROOT, "install", f"DESTDIR={source}/root", "PYTHON=/usr/bin/python3")
-            shutil.copy(shutil.which("prometheus"), source)
-            for name in ("poller", "utc_poller"):
-                compile_c(source / name, ROOT / f"tests/c/{name}.c")
-            for name in ("tests", "config", "docs"):
-                shutil.copytree(ROOT / name, source / name)
-            version = PYTHONS[suite]
-            options, wanted = ["--python-version", version, "--only-binary", ":all:"], ["pytest"]
-            if suite != "bookworm":  # the same wheel, with its dependencies for another Python
-                run(*pip, "wheel", "--no-deps", "--wheel-dir", source, ROOT)
-                wanted += source.glob("*.whl")
-            packages = source / f"root/usr/local/lib/phcsyncd/lib/python{version}/site-packages"
-            run(*pip, "install", "--target", packages, *options, *wanted)
+        source = self.work / "src"
+        make_install(ROOT, source / "root", "pytest")
+        shutil.copy(shutil.which("prometheus"), source)
+        for name in ("poller", "utc_poller"):
+            compile_c(source / name, ROOT / f"tests/c/{name}.c")
+        for name in ("tests", "config", "docs"):
+            shutil.copytree(ROOT / name, source / name)
         return source
 
-    def _job(self, tests):
-        python = "/usr/local/lib/phcsyncd/bin/python"
-        paths = " ".join(f"tests/system/inside/{test}" for test in tests)
-        options = "-p no:cacheprovider -v -rP --tb=short --durations=20"
-        test = f"CI=true {python} -m pytest {options} {paths}"
-        return ["sh", "-c", f"cp -a root/etc root/usr / && {test}"]
+    def guest(self, flavour, *tests, tree="bookworm", **settings):
+        kernel = self.built(f"kernel-{flavour}", "build-kernel.sh", flavour)
+        image = self.built(tree, "build-rootfs.sh", *TREES[tree]) / "root.img"
+        self._run("run-guest.sh", kernel, image, self.source, *_job(tests, True), **settings)
 
-    def guest(self, flavour, *tests):
-        kernel = self._built(f"kernel-{flavour}", "build-kernel.sh", flavour)
-        image = self._built("bookworm", "build-rootfs.sh", "bookworm") / "root.img"
-        self._run("run-guest.sh", kernel, image, self._source("bookworm"), *self._job(tests))
+    def container(self, suite, *tests, is_installed=True):
+        tree = self.built(suite, "build-rootfs.sh", *TREES[suite]) / "tree"
+        self._run("run-nspawn.sh", tree, self.source, *_job(tests, is_installed))
 
-    def container(self, suite, *tests):
-        tree = self._built(suite, "build-rootfs.sh", suite) / "tree"
-        self._run("run-nspawn.sh", tree, self._source(suite), *self._job(tests))
-
-    def _run(self, script, *arguments):
-        env = os.environ | {"GUEST_TIMEOUT": "1700"}
+    def _run(self, script, *arguments, **settings):
+        env = os.environ | {"GUEST_TIMEOUT": "1700"} | settings
         done = run(RIG / script, *arguments, env=env, status=None)
         print(done.stdout, done.stderr)
         assert done.returncode == 0, "a test failed inside; its output is below"
+
+
+def _job(tests, is_installed):
+    paths = " ".join(f"tests/system/inside/{test}" for test in tests)
+    test = f"{VENV}/bin/python -m pytest -p no:cacheprovider -v -rP --tb=short --durations=20"
+    start = "cp -a root/etc root/usr / && CI=true /" if is_installed else "CI=true root/"
+    return ["sh", "-c", f"{start}{test} {paths}"]
 
 
 @pytest.fixture(scope="session")
@@ -77,3 +97,30 @@ def lab(tmp_path_factory):
         pytest.skip("the lab needs root")
     need("qemu-system-x86_64", "mmdebstrap", "systemd-nspawn", "prometheus")
     return Lab(tmp_path_factory.mktemp("lab"))
+
+
+def mirror_mounts(tmp_path):
+    """Let the build reach packages as this host does, if that takes a private CA."""
+    bundle = os.environ.get("PIP_CERT")
+    if not bundle:
+        return []
+    (tmp_path / "pip.conf").write_text("[global]\ncert = /run/ca.pem\n")
+    return ["-v", f"{bundle}:/run/ca.pem:ro", "-v", f"{tmp_path}/pip.conf:/etc/pip.conf:ro"]
+
+
+@pytest.fixture(scope="module")
+def image_store(tmp_path_factory):
+    """Points buildah at a store of its own, in which the Dockerfile has been built as `app`."""
+    need("buildah", "mmdebstrap")
+    work = tmp_path_factory.mktemp("image")
+    storage = work / "storage.conf"
+    storage.write_text(f'[storage]\ndriver="vfs"\ngraphroot="{work}/g"\nrunroot="{work}/r"\n')
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(storage))
+        monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
+        run(RIG / "build-base-image.sh")
+        options = ["--pull-never", "--format=docker", *mirror_mounts(work)]
+        run("buildah", "bud", *options, "-t", "app", ROOT)
+        yield
+        run("buildah", "rm", "--all")
+        run("buildah", "rmi", "--all", "--force")

@@ -11,19 +11,10 @@ import pytest
 
 import phcsyncd
 from tests.conftest import open_folder
-from tests.harness import ROOT, SIM, Truth, cli, need, needs_root, run, scrape, simulated, wait_for
+from tests.harness import SIM, Truth, cli, needs_root, run, scrape, simulated, wait_for
 from tests.time_daemons import Chronyd, StandInPtp4l, utc_config
 
 pytestmark = [pytest.mark.timeout(1800), needs_root]
-
-
-def mirror_mounts(tmp_path):
-    """Let the build reach packages as this host does, if that takes a private CA."""
-    bundle = os.environ.get("PIP_CERT")
-    if not bundle:
-        return []
-    (tmp_path / "pip.conf").write_text("[global]\ncert = /run/ca.pem\n")
-    return ["-v", f"{bundle}:/run/ca.pem:ro", "-v", f"{tmp_path}/pip.conf:/etc/pip.conf:ro"]
 
 
 def descendants(pid):
@@ -68,20 +59,8 @@ class Image:
 
 
 @pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    need("buildah", "mmdebstrap")
-    work = tmp_path_factory.mktemp("image")
-    storage = work / "storage.conf"
-    storage.write_text(f'[storage]\ndriver="vfs"\ngraphroot="{work}/g"\nrunroot="{work}/r"\n')
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(storage))
-        monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
-        run(ROOT / "tests/rigs/lab/build-base-image.sh")
-        options = ["--pull-never", "--format=docker", *mirror_mounts(work)]
-        run("buildah", "bud", *options, "-t", "app", ROOT)
-        yield Image()
-        run("buildah", "rm", "--all")
-        run("buildah", "rmi", "--all", "--force")
+def image(image_store):
+    return Image()
 
 
 def test_the_images_entry_point_serves_a_client_outside_it(image):

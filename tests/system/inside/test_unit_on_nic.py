@@ -103,7 +103,7 @@ def test_new_nodes_get_the_acl_and_keep_it(service):
 
 
 def test_the_manuals_rule_for_the_image_lets_its_gid_read(service):
-    [command] = re.findall(r"(?m)^sed .*", (ROOT / "docs/deployment.md").read_text())
+    [command] = re.findall(r"(?m)^sed .*", (ROOT / "docs/containers.md").read_text())
     run("sh", "-c", command.replace("systemd/", "/usr/local/lib/udev/rules.d/"))
     run("udevadm", "control", "--reload")
     trigger("add")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import phcsyncd
-from tests.harness import CPU, SIM, run, settled, simulated, wait_for
+from tests.harness import CPU, ROOT, SIM, run, settled, simulated, wait_for
 from tests.system.inside.units import CONFIG, journal, set_up, show
 
 SOCKET = "/run/phcsyncd/phcsyncd.sock"
@@ -77,9 +77,26 @@ def test_the_directory_and_the_timeline_outlive_a_stop(clock):
 def test_systemd_finds_no_fault_and_little_exposure(clock):
     done = run("systemd-analyze", "verify", "phcsyncd.service", "phcsyncd.socket")
     assert done.stdout + done.stderr == ""
-    summary = run("systemd-analyze", "security", "phcsyncd.service").stdout.splitlines()[-1]
-    assert float(re.search(r"\d+\.\d", summary)[0]) <= 2.0, summary
-    print(summary)
+    for unit in (["phcsyncd.service"], ["--offline=true", show("FragmentPath")]):
+        summary = run("systemd-analyze", "security", *unit).stdout.splitlines()[-1]
+        assert float(re.search(r"\d+\.\d", summary)[0]) <= 2.0, summary
+        print(summary)
+
+
+def test_the_manuals_drop_in_keeps_every_thread_off_other_cores(clock):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    drop_in = Path("/etc/systemd/system/phcsyncd.service.d/cores.conf")
+    drop_in.parent.mkdir()
+    core = min(os.sched_getaffinity(0))
+    text = re.search(r"(?s)```ini\n(\[Service\]\nCPUAffinity=.*?)```", manual)[1]
+    drop_in.write_text(re.sub("=.*", f"={core}", text))
+    run("systemctl", "daemon-reload")
+    run("systemctl", "restart", "phcsyncd")
+    check(clock)
+    pid = show("MainPID")
+    samplers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    threads = [int(task) for each in (pid, *samplers) for task in os.listdir(f"/proc/{each}/task")]
+    assert samplers and all(os.sched_getaffinity(thread) == {core} for thread in threads)
 
 
 if shutil.which("varlinkctl"):  # systemd 252 has none

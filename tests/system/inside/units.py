@@ -12,9 +12,7 @@ CONFIG = Path("/etc/phcsyncd.toml")
 
 def set_up():
     """Run the manual's own steps. The lab has already done the first, `make install`."""
-    steps = re.search(
-        r"(?s)```sh\nmake install\n(.*?)```", (ROOT / "docs/deployment.md").read_text()
-    )
+    steps = re.search(r"(?s)```sh\nmake install\n(.*?)```", (ROOT / "docs/install.md").read_text())
     for step in steps[1].splitlines():
         if not (step.startswith("udevadm") and Path("/run/systemd/container").exists()):
             run("sh", "-c", step)

@@ -1,0 +1,109 @@
+"""The shipped manifests, under a real kubelet. The tests run in order, on one node."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.harness import ROOT, bracket, raw_ns, run
+from tests.system.inside.cluster import cluster, eventually, kubectl
+from tests.system.inside.nics import IONIC, MLX5, TICK_NS
+
+DAEMON = "--selector=app.kubernetes.io/name=phcsyncd"
+READER = "phcsyncd-reader"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def node():
+    run("rmmod", "e1000e")  # its PHC never ticks, but is a NIC's clock all the same
+    [rule] = re.findall(r"(?m)^sed .*", (ROOT / "docs/containers.md").read_text())
+    run("sh", "-c", rule.replace("systemd/", "/usr/local/lib/udev/rules.d/"))
+    Path("/usr/local/lib/udev/rules.d/70-phcsyncd.rules").unlink()  # a node has no such group
+    run("udevadm", "control", "--reload")
+    with cluster():
+        kubectl("apply", "-f", ROOT / "config/daemonset.yaml")
+        yield
+        print(kubectl("get", "events").stdout, kubectl("logs", "--tail=-1", DAEMON).stdout)
+
+
+def daemon_pod():
+    """The only one, if it is not on its way out."""
+    pods = json.loads(kubectl("get", "pods", DAEMON, "-o", "json").stdout)["items"]
+    return len(pods) == 1 and "deletionTimestamp" not in pods[0]["metadata"] and pods[0]
+
+
+def number_ready():
+    return int(kubectl("get", "ds/phcsyncd", "-o", "jsonpath={.status.numberReady}").stdout)
+
+
+def wait_ready():
+    def is_ready():
+        statuses = pod["status"].get("containerStatuses", []) if (pod := daemon_pod()) else []
+        return any(status["ready"] for status in statuses) and number_ready() == 1
+
+    eventually(is_ready, "the DaemonSet to be Ready")
+
+
+def wait_not_ready(cause):
+    """For that cause, and not because the probe was slow or the pod is new."""
+
+    def is_refused():
+        if not (pod := daemon_pod()):
+            return False
+        about = f"--field-selector=involvedObject.uid={pod['metadata']['uid']},reason=Unhealthy"
+        return cause in kubectl("get", "events", about).stdout and number_ready() == 0
+
+    eventually(is_refused, f"the probe to say {cause!r}")
+
+
+def test_a_node_with_no_nic_is_ready_only_by_the_setting():
+    wait_not_ready("no NIC clock was found")
+    [command] = re.findall(r"(?m)^kubectl (set env .*)", (ROOT / "docs/containers.md").read_text())
+    kubectl(*command.split())
+    wait_ready()
+
+
+def test_it_is_not_ready_while_a_nic_is_lost_even_in_a_new_pod():
+    run("modprobe", "fakephc", "nics=ionic,mlx5", "drift_ppb=25000")
+    run("udevadm", "settle")
+    run("phcsyncd", "wait", "--clock", "ionic_0", "--clock", "mlx5_0", "--timeout", "200")
+    wait_ready()
+    IONIC.set("busy", 1)
+    wait_not_ready("ionic_0 is lost")
+    kubectl("delete", "pod", DAEMON)
+    wait_not_ready("ionic_0 is lost")
+    run("phcsyncd", "wait", "--clock", "mlx5_0", "--timeout", "200")  # the other is no excuse
+    assert number_ready() == 0
+    IONIC.set("busy", 0)
+    wait_ready()
+
+
+def answers():
+    said = kubectl("logs", READER, status=None).stdout
+    return [tuple(map(int, row)) for row in re.findall(r"(?m)^(\d+) (\d+) (\d+) [A-Z]+$", said)]
+
+
+def test_the_reader_pod_is_right_across_a_restart_of_the_daemons_pod():
+    # The lab has no network but the host's. The reader uses none.
+    manifest = (ROOT / "config/reader-pod.yaml").read_text()
+    kubectl("apply", "-f", "-", input=manifest.replace("\nspec:", "\nspec:\n  hostNetwork: true"))
+    eventually(lambda: len(answers()) >= 10, "the reader's first answers")
+    old = daemon_pod()["metadata"]["uid"]
+    kubectl("delete", "pod", DAEMON)
+    deleted_ns = time.time_ns()
+    wait_ready()
+    assert daemon_pod()["metadata"]["uid"] != old
+    eventually(lambda: sum(row[1] > deleted_ns for row in answers()) >= 10, "later answers")
+
+    # Nothing steers this guest's clock, so it keeps one offset from the raw one.
+    origin_ns, origin, nanohertz, mask = map(int, (MLX5.folder / "oscillator").read_text().split())
+    now, found = bracket(raw_ns), answers()
+    for stamp, time_ns, bound_ns in found:
+        ago_ns = now.stamp - origin_ns - ((stamp - origin) & mask) * 10**18 // nanohertz
+        assert now.earliest_ns - bound_ns - TICK_NS <= time_ns + ago_ns
+        assert time_ns + ago_ns <= now.latest_ns + bound_ns + TICK_NS
+    restarts = "jsonpath={.status.containerStatuses[0].restartCount}"
+    assert kubectl("get", "pod", READER, "-o", restarts).stdout == "0"
+    print(kubectl("logs", READER).stdout, f"{len(found)} answers were right")

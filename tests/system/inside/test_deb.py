@@ -1,0 +1,166 @@
+"""The Debian package's life under systemd. Each test begins and ends with none installed."""
+
+import contextlib
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import phcsyncd
+from phcsyncd import Status, Time
+from tests import hcas
+from tests.harness import ROOT, SIM, clock_config, run, settled, simulated, wait_for
+from tests.system.inside.units import CONFIG, journal, set_up, show
+
+[PACKAGE] = (ROOT / "dist").glob(f"*+deb{platform.freedesktop_os_release()['VERSION_ID']}_*.deb")
+STATE = Path("/var/lib/phcsyncd")
+OWN_CONFIG = SIM + "# edited\n"
+
+
+def install(package=PACKAGE):
+    """With no terminal, so that a question would fail it."""
+    done = run("dpkg", "--install", package, stdin=subprocess.DEVNULL)
+    print(done.stdout, done.stderr)
+    assert done.stderr.count("\n") == done.stderr.count("Created symlink") + done.stderr.count(
+        "Creating "
+    )
+    assert show("ActiveState") == "active" and show("UnitFileState") == "enabled"
+
+
+def traces():
+    places = "/etc", "/usr", "/var/lib", "/run/phcsyncd"
+    found = run("find", *places, "-name", "*phcsync*", "-prune", status=None).stdout.split()
+    return sorted(found)
+
+
+@pytest.fixture(autouse=True)
+def purged():
+    assert traces() == []
+    yield
+    print(journal())
+    done = run("dpkg", "--purge", "phcsyncd")
+    shutil.rmtree("/usr/local/lib/phcsyncd", ignore_errors=True)
+    assert (done.stderr, traces(), show("ActiveState")) == ("", [], "inactive")
+    assert "Traceback" not in journal()
+
+
+@contextlib.contextmanager
+def readers(*commands):
+    """Yields a function that asks each open reader for a stamp's final answer."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+
+    def final_answer(process, truth):
+        print(truth.stamp, file=process.stdin)
+        time_ns, bound_ns, status, epoch = map(int, process.stdout.readline().split())
+        return status == Status.SETTLED and Time(time_ns, bound_ns, Status(status), epoch)
+
+    def ask(truth):
+        first, *others = (wait_for(lambda p=p: final_answer(p, truth)) for p in processes)
+        assert truth.admits(first) and others == [first] * len(others)
+        return first
+
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(subprocess.Popen([*command, "/run/phcsyncd", "sim"], **pipes))
+            for command in commands
+        ]
+        yield ask
+
+
+def python_reader(python="/usr/bin/python3"):
+    return [python, ROOT / "tests/release/reader.py"]
+
+
+def running_version():
+    return re.findall(r"(?m)^phcsyncd (\S+), in /run", journal())[-1]
+
+
+def check_history(truth, answer):
+    arguments = "convert", "--clock", "sim", "--history", STATE, "--json", truth.stamp
+    found = json.loads(run("/usr/bin/phcsyncd", *arguments).stdout)["times"][0]
+    assert (found["time_ns"], found["status"]) == (str(answer.time_ns), "settled")
+
+
+def test_lintian_finds_no_error_but_the_missing_licence():
+    said = run("lintian", "--allow-root", "--show-overrides", PACKAGE, status=None).stdout
+    print(said)
+    assert re.findall(r"(?m)^[EO]: .*", said) == ["E: phcsyncd: no-copyright-file"]
+
+
+def test_a_first_install_starts_it_and_has_every_part(new_daemon, tmp_path):
+    assert not shutil.which("cc")
+    install()
+    run("phcsyncd", "wait", "--clock", "cpu")
+    assert (show("User"), running_version()) == ("phcsyncd", phcsyncd.__version__)
+    assert CONFIG.read_text() == (ROOT / "config/phcsyncd.toml").read_text()
+    assert "--allow-no-nic" in run("man", "phcsyncd", "wait").stdout
+    assert "holdover_seconds" in run("man", "5", "phcsyncd.toml").stdout
+    completes = ". /usr/share/bash-completion/completions/phcsyncd; complete -p phcsyncd"
+    assert "_phcsyncd_completion" in run("bash", "-c", completes).stdout
+    for path in ("/lib/udev/rules.d/70-phcsyncd.rules", "/usr/include/phcsync.h"):
+        assert os.path.exists(path)
+    assert run("systemd-analyze", "verify", "phcsyncd.service").stderr == ""
+
+    # Each of the dependencies that it brings along, the compressors among them.
+    stamp = json.loads(run("phcsyncd", "now", "--clock", "cpu", "--json").stdout)["stamp"]
+    (source := tmp_path / "log.csv").write_text(f"stamp\n{stamp}\n")
+    for suffix in ("gz", "zst", "xz", "bz2"):
+        target = tmp_path / f"out.csv.{suffix}"
+        run("phcsyncd", "convert", "--clock", "cpu", "--input", source, "--output", target)
+        ends = "--start", "stamp", "--end", "stamp"
+        assert json.loads(run("phcsyncd", "latency", target, *ends, "--json").stdout)["rows"] == 1
+    run("phcsyncd", "history", "events", "--since", "yesterday 22:00")
+    assert "tracking" in run("phcsyncd", "status").stdout
+
+    with hcas.running(ROOT, tmp_path / "hca") as rig:  # it sees the distribution's pyverbs
+        config = clock_config("hca", "mlx4_0", source="verbs")
+        new_daemon(config, env=rig, command=["/usr/bin/phcsyncd"]).start("hca").stop()
+
+
+def test_an_upgrade_keeps_the_config_the_history_and_open_readers(tmp_path):
+    run("dpkg-deb", "--raw-extract", PACKAGE, tmp_path / "next")
+    for path in ("DEBIAN/control", "usr/lib/python3/dist-packages/phcsyncd/__init__.py"):
+        run("sed", "-i", f"s/{phcsyncd.__version__}/9.0.0/", tmp_path / "next" / path)
+    run("dpkg-deb", "-Znone", "--build", tmp_path / "next", tmp_path / "next.deb")
+    install()
+    CONFIG.write_text(OWN_CONFIG)
+    run("systemctl", "reload", "phcsyncd")
+    run("phcsyncd", "wait", "--clock", "sim")
+    with readers([ROOT / "inline_reader"], [ROOT / "linked_reader"], python_reader()) as ask:
+        answer = ask(truth := simulated())
+        install(tmp_path / "next.deb")
+        assert (running_version(), CONFIG.read_text()) == ("9.0.0", OWN_CONFIG)
+        assert ask(truth) == answer and ask(simulated()).epoch == answer.epoch
+    check_history(truth, answer)
+
+    run("dpkg", "--remove", "phcsyncd")
+    assert (show("ActiveState"), CONFIG.read_text()) == ("inactive", OWN_CONFIG)
+    install()
+    check_history(truth, answer)
+
+
+@pytest.mark.parametrize("staged", ["released", "root"], ids=["1.0.0", "this version"])
+def test_it_takes_over_from_make_install(staged):
+    run("cp", "-a", ROOT / staged / "etc", ROOT / staged / "usr", "/")
+    CONFIG.write_text(OWN_CONFIG)
+    set_up()
+    run("phcsyncd", "wait")
+    old_python = "/usr/local/lib/phcsyncd/bin/python"
+    with readers([ROOT / "inline_reader"], python_reader(old_python)) as ask:
+        answer = ask(truth := simulated())
+        install()
+        assert "/usr/bin/phcsyncd" in Path(f"/proc/{show('MainPID')}/cmdline").read_text()
+        assert (shutil.which("phcsyncd"), CONFIG.read_text()) == ("/usr/bin/phcsyncd", OWN_CONFIG)
+        assert [path for path in traces() if "/local/" in path] == ["/usr/local/lib/phcsyncd"]
+        assert ask(truth) == answer and ask(simulated()).epoch == answer.epoch
+    shutil.rmtree("/usr/local/lib/phcsyncd")
+    run("systemctl", "restart", "phcsyncd")
+    with phcsyncd.open("sim") as clock:
+        assert settled(clock, truth) == answer
+    check_history(truth, answer)
+    assert os.path.exists("/etc/systemd/system/multi-user.target.wants/phcsyncd.service")
