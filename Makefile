@@ -19,7 +19,7 @@ C_SOURCES := $(wildcard phcsyncd/native/*.[ch] phcsyncd/native/*/*.[ch])
 PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs ibverbs-providers \
 	libibverbs-dev prometheus tshark tcpdump gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
-	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper golang-go rustc man-db
+	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper libzstd-dev golang-go rustc man-db
 
 .PHONY: run test test-slow coverage test-system test-kubernetes format lint bench bytecode deps \
 	library install install-files uninstall sdist deb deb12 deb13 wheels clean

@@ -6,15 +6,15 @@ PYTHON=$(realpath --no-symlinks "$1") sdist=$(realpath "$2") release=$3
 umask 022
 
 case $release in
-12) suite=bookworm MINOR=11 ;;
-13) suite=trixie MINOR=13 ;;
+12) SUITE=bookworm MINOR=11 ;;
+13) SUITE=trixie MINOR=13 ;;
 *) echo "there is no package for Debian $release; give 12 or 13" >&2 && exit 2 ;;
 esac
 # It is compiled against this host's Python and C library, so it runs only on those and later ones.
 "$PYTHON" -c "import sys; sys.exit(sys.version_info.minor > $MINOR and
     'this Python is later than that of Debian $release: build it there, or only make deb13')"
 if ! command -v dh > /dev/null; then
-    echo "debhelper is missing: apt-get install debhelper" >&2 && exit 1
+    echo "debhelper is missing: apt-get install debhelper libzstd-dev mmdebstrap" >&2 && exit 1
 fi
 
 work=$(mktemp -d)
@@ -27,12 +27,12 @@ cd "$work/$name"
 cp -r packages/debian .
 echo "Maintainer: $maintainer" | sed -i '/^Source:/r /dev/stdin' debian/control
 cat > debian/changelog <<END
-phcsyncd ($version+deb$release) $suite; urgency=medium
+phcsyncd ($version+deb$release) $SUITE; urgency=medium
 
   * Release $version. See CHANGELOG.md.
 
  -- $maintainer  $(date -R ${SOURCE_DATE_EPOCH:+--date "@$SOURCE_DATE_EPOCH"})
 END
-export PYTHON MINOR RELEASE=$release
+export PYTHON SUITE MINOR
 MAKEFLAGS='' dpkg-buildpackage --build=binary --no-sign --no-pre-clean
 install -v -m644 -t "$(dirname "$sdist")" "$work"/*.deb

@@ -80,6 +80,7 @@ def _configure():
     for path, text in {
         Path("/etc/containerd/config.toml"): CONTAINERD,
         Path("/etc/cni/net.d/99.conf"): json.dumps(network),
+        Path("/etc/hosts"): "127.0.0.1 localhost lab-guest\n",  # to reach kubelet for logs
         HOME / "config": json.dumps(access),
         HOME / "kubelet.json": json.dumps(KUBELET),
         HOME / "tokens": f"{token},admin,admin,system:masters\n",

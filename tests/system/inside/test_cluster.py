@@ -86,6 +86,7 @@ def answers():
 
 
 def test_the_reader_pod_is_right_across_a_restart_of_the_daemons_pod():
+    before = bracket(raw_ns)
     # The lab has no network but the host's. The reader uses none.
     manifest = (ROOT / "config/reader-pod.yaml").read_text()
     kubectl("apply", "-f", "-", input=manifest.replace("\nspec:", "\nspec:\n  hostNetwork: true"))
@@ -99,11 +100,15 @@ def test_the_reader_pod_is_right_across_a_restart_of_the_daemons_pod():
 
     # Nothing steers this guest's clock, so it keeps one offset from the raw one.
     origin_ns, origin, nanohertz, mask = map(int, (MLX5.folder / "oscillator").read_text().split())
-    now, found = bracket(raw_ns), answers()
+    ends, found = (before, bracket(raw_ns)), answers()
+    least_ns = min(end.earliest_ns - end.stamp for end in ends)
+    most_ns = max(end.latest_ns - end.stamp for end in ends)
     for stamp, time_ns, bound_ns in found:
-        ago_ns = now.stamp - origin_ns - ((stamp - origin) & mask) * 10**18 // nanohertz
-        assert now.earliest_ns - bound_ns - TICK_NS <= time_ns + ago_ns
-        assert time_ns + ago_ns <= now.latest_ns + bound_ns + TICK_NS
+        at_raw_ns = origin_ns + ((stamp - origin) & mask) * 10**18 // nanohertz
+        assert least_ns - bound_ns <= time_ns - at_raw_ns <= most_ns + TICK_NS + bound_ns
     restarts = "jsonpath={.status.containerStatuses[0].restartCount}"
     assert kubectl("get", "pod", READER, "-o", restarts).stdout == "0"
-    print(kubectl("logs", READER).stdout, f"{len(found)} answers were right")
+    print(
+        kubectl("logs", READER).stdout,
+        f"{len(found)} answers, by a truth of {most_ns - least_ns} ns",
+    )

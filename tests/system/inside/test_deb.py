@@ -26,9 +26,7 @@ def install(package=PACKAGE):
     """With no terminal, so that a question would fail it."""
     done = run("dpkg", "--install", package, stdin=subprocess.DEVNULL)
     print(done.stdout, done.stderr)
-    assert done.stderr.count("\n") == done.stderr.count("Created symlink") + done.stderr.count(
-        "Creating "
-    )
+    assert [line for line in done.stderr.splitlines() if not line.startswith("Creat")] == []
     assert show("ActiveState") == "active" and show("UnitFileState") == "enabled"
 
 
@@ -38,15 +36,14 @@ def traces():
     return sorted(found)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def purged():
     assert traces() == []
     yield
-    print(journal())
     done = run("dpkg", "--purge", "phcsyncd")
     shutil.rmtree("/usr/local/lib/phcsyncd", ignore_errors=True)
     assert (done.stderr, traces(), show("ActiveState")) == ("", [], "inactive")
-    assert "Traceback" not in journal()
+    assert "Traceback" not in journal(), journal()
 
 
 @contextlib.contextmanager
@@ -92,7 +89,7 @@ def test_lintian_finds_no_error_but_the_missing_licence():
     assert re.findall(r"(?m)^[EO]: .*", said) == ["E: phcsyncd: no-copyright-file"]
 
 
-def test_a_first_install_starts_it_and_has_every_part(new_daemon, tmp_path):
+def test_a_first_install_starts_it_and_has_every_part(purged, new_daemon, tmp_path):
     assert not shutil.which("cc")
     install()
     run("phcsyncd", "wait", "--clock", "cpu")
@@ -108,11 +105,20 @@ def test_a_first_install_starts_it_and_has_every_part(new_daemon, tmp_path):
 
     # Each of the dependencies that it brings along, the compressors among them.
     stamp = json.loads(run("phcsyncd", "now", "--clock", "cpu", "--json").stdout)["stamp"]
-    (source := tmp_path / "log.csv").write_text(f"stamp\n{stamp}\n")
+    (source := tmp_path / "log.csv").write_text(f"a,b\n{stamp},{stamp}\n")
     for suffix in ("gz", "zst", "xz", "bz2"):
         target = tmp_path / f"out.csv.{suffix}"
-        run("phcsyncd", "convert", "--clock", "cpu", "--input", source, "--output", target)
-        ends = "--start", "stamp", "--end", "stamp"
+        run(
+            "phcsyncd",
+            "convert",
+            "--clock=a=cpu",
+            "--clock=b=cpu",
+            "--input",
+            source,
+            "--output",
+            target,
+        )
+        ends = "--start", "a", "--end", "b"
         assert json.loads(run("phcsyncd", "latency", target, *ends, "--json").stdout)["rows"] == 1
     run("phcsyncd", "history", "events", "--since", "yesterday 22:00")
     assert "tracking" in run("phcsyncd", "status").stdout
@@ -122,7 +128,7 @@ def test_a_first_install_starts_it_and_has_every_part(new_daemon, tmp_path):
         new_daemon(config, env=rig, command=["/usr/bin/phcsyncd"]).start("hca").stop()
 
 
-def test_an_upgrade_keeps_the_config_the_history_and_open_readers(tmp_path):
+def test_an_upgrade_keeps_the_config_the_history_and_open_readers(purged, tmp_path):
     run("dpkg-deb", "--raw-extract", PACKAGE, tmp_path / "next")
     for path in ("DEBIAN/control", "usr/lib/python3/dist-packages/phcsyncd/__init__.py"):
         run("sed", "-i", f"s/{phcsyncd.__version__}/9.0.0/", tmp_path / "next" / path)
@@ -145,7 +151,7 @@ def test_an_upgrade_keeps_the_config_the_history_and_open_readers(tmp_path):
 
 
 @pytest.mark.parametrize("staged", ["released", "root"], ids=["1.0.0", "this version"])
-def test_it_takes_over_from_make_install(staged):
+def test_it_takes_over_from_make_install(purged, staged):
     run("cp", "-a", ROOT / staged / "etc", ROOT / staged / "usr", "/")
     CONFIG.write_text(OWN_CONFIG)
     set_up()
