@@ -22,7 +22,7 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsUser: 19588
-        runAsGroup: 19588  # it needs an ACL on the node's /dev/ptp*: see docs/deployment.md
+        runAsGroup: 19588  # it needs an ACL on the node's /dev/ptp*: see docs/containers.md
       initContainers:
         - name: own-directories  # Kubernetes makes a hostPath for root
           image: phcsyncd:1.1.0

@@ -38,8 +38,8 @@ def pyarrow(part: str = "") -> Any:
         return importlib.import_module("pyarrow" + part)
     except ModuleNotFoundError:
         raise Error(
-            "Arrow and Parquet need pyarrow; `pip install pyarrow`, "
-            'or in the source tree `pip install ".[arrow]"`'
+            "Arrow and Parquet need pyarrow; in phcsyncd's venv `pip install pyarrow`, or in the "
+            'source tree `pip install ".[arrow]"`. Debian has none, so there use the wheel'
         ) from None
 
 

@@ -17,7 +17,7 @@ def build_program(language, source_dir, env):
     """`source_dir` is laid out as examples/LANGUAGE is. Return the program."""
     need({"go": "go", "rust": "rustc"}[language])
     manual = (ROOT / "docs/library.md").read_text()
-    [command] = re.findall(rf"(?m)^cd examples/{language} && (.*)", manual)
+    [command] = re.findall(rf"(?m)^\(cd examples/{language} && (.*)\)$", manual)
     # Go's cache does not notice a change in a C header.
     run("sh", "-c", command, cwd=source_dir, env=env | {"GOCACHE": str(source_dir / "cache")})
     return source_dir / "convert"

@@ -29,6 +29,17 @@ def test_it_exports_the_headers_functions_and_no_more(env):
     assert re.findall(r"\[(lib.*)\]", dynamic) == ["libc.so.6", "libphcsync.so.1"]
 
 
+def test_the_manual_has_the_headers_declarations_and_numbers():
+    manual = " ".join((ROOT / "docs/library.md").read_text().split())
+    header = Path(phcsyncd.get_include(), "phcsync.h").read_text()
+    declared = [
+        " ".join(text.split()) for text in re.findall(r"(?m)^PHCSYNC_API_ ([^;{]*;)", header)
+    ]
+    assert len(declared) == 9 and [text for text in declared if text not in manual] == []
+    numbers = re.findall(r"\b(\d+) `([a-z_]+)`", manual)
+    assert len(numbers) == 10 and all(Status[name.upper()] == int(n) for n, name in numbers)
+
+
 def test_a_program_is_built_and_run_with_no_header(env, daemon, tmp_path):
     alone = tmp_path / "lib"
     alone.mkdir()

@@ -85,7 +85,8 @@ def _check_scipy() -> None:
     if not found or tuple(map(int, found.split(".")[:2])) < _LEAST_SCIPY:
         raise Error(
             f"align needs NumPy and SciPy 1.12 or later, and found {found or 'none'}; "
-            "`pip install --upgrade scipy`, or on Debian 13 `apt install python3-scipy`"
+            "`pip install --upgrade scipy` in phcsyncd's venv. With the Debian package, "
+            "`apt install python3-scipy` on 13, and use the wheel on 12"
         )
 
 

@@ -216,6 +216,6 @@ def unreachable(runtime_dir: str, error: OSError) -> Unavailable:
     if isinstance(error, TimeoutError | BlockingIOError):
         return Unavailable(f"the daemon at {path} does not answer; is it stopped or hung?")
     return Unavailable(
-        f"no daemon is listening on {path}; start `phcsyncd run`, "
-        "or give its directory with --runtime-dir or PHCSYNCD_RUNTIME_DIR"
+        f"no daemon is listening on {path}; start `phcsyncd run`, see `systemctl status phcsyncd` "
+        "if it is a service, or give its directory with --runtime-dir or PHCSYNCD_RUNTIME_DIR"
     )

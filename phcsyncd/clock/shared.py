@@ -150,7 +150,7 @@ class SharedStore:
         except (FileNotFoundError, NotADirectoryError):
             if not os.path.isdir(folder):
                 raise Unavailable(
-                    f"no daemon has run in {self._runtime}; start `phcsyncd run`, "
+                    f"no daemon has run in {self._runtime}; start `phcsyncd run` or the service, "
                     "or set PHCSYNCD_RUNTIME_DIR to its directory; for old stamps give --history "
                     "(open_history)"
                 ) from None

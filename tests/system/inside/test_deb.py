@@ -101,6 +101,11 @@ def test_a_first_install_starts_it_and_has_every_part(purged, new_daemon, tmp_pa
     assert "_phcsyncd_completion" in run("bash", "-c", completes).stdout
     for path in ("/lib/udev/rules.d/70-phcsyncd.rules", "/usr/include/phcsync.h"):
         assert os.path.exists(path)
+    for path in (
+        "config/alerts.yml",
+        "phcsyncd/native/include/phcsync.h",
+    ):  # the manual links there
+        assert os.path.exists(f"/usr/share/doc/phcsyncd/{path}")
     assert run("systemd-analyze", "verify", "phcsyncd.service").stderr == ""
 
     # Each of the dependencies that it brings along, the compressors among them.
@@ -148,6 +153,22 @@ def test_an_upgrade_keeps_the_config_the_history_and_open_readers(purged, tmp_pa
     assert (show("ActiveState"), CONFIG.read_text()) == ("inactive", OWN_CONFIG)
     install()
     check_history(truth, answer)
+
+
+def test_a_bad_config_stops_an_upgrade_and_not_the_daemon_and_a_mask_is_kept(purged):
+    install()
+    pid = show("MainPID")
+    CONFIG.write_text("holdover_secnds = 3\n")
+    said = run("dpkg", "--install", PACKAGE, status=1).stderr
+    assert "holdover_secnds" in said and (show("MainPID"), show("ActiveState")) == (pid, "active")
+    CONFIG.write_text(OWN_CONFIG)
+    run(*re.search("then: (.*)", said)[1].split())
+    run("phcsyncd", "wait", "--clock", "sim")
+
+    run("systemctl", "mask", "--now", "phcsyncd.socket", "phcsyncd.service")
+    assert "overrides" not in run("dpkg", "--install", PACKAGE).stderr
+    assert show("ActiveState") == "inactive"
+    run("systemctl", "unmask", "phcsyncd.socket", "phcsyncd.service")
 
 
 @pytest.mark.parametrize("staged", ["released", "root"], ids=["1.0.0", "this version"])
