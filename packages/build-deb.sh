@@ -34,5 +34,5 @@ phcsyncd ($version+deb$release) $SUITE; urgency=medium
  -- $maintainer  $(date -R ${SOURCE_DATE_EPOCH:+--date "@$SOURCE_DATE_EPOCH"})
 END
 export PYTHON SUITE MINOR
-MAKEFLAGS='' dpkg-buildpackage --build=binary --no-sign --no-pre-clean
+MAKEFLAGS='' dpkg-buildpackage --build=binary --no-sign --no-pre-clean --ignore-builtin-builddeps
 install -v -m644 -t "$(dirname "$sdist")" "$work"/*.deb
