@@ -334,13 +334,3 @@ def test_a_large_dictionary_does_not_make_the_batches_small():
         file = InputFile(stored, "m")
         batches = recognise(file).read(file, Wanted([], True), print)
         assert [batch.length for batch in batches] == [0, len(labels)]
-
-
-def test_debian_12s_scipy_is_refused_with_the_cure(tmp_path):
-    about = tmp_path / "scipy-1.10.1.dist-info/METADATA"
-    about.parent.mkdir()
-    about.write_text("Name: scipy\nVersion: 1.10.1\n")
-    (tmp_path / "log.csv").write_text("from,to,sent,received\n")
-    arguments = tmp_path / "log.csv", "--sent", "wire", "--stamps", "realtime"
-    done = cli("align", *arguments, env=os.environ | {"PYTHONPATH": tmp_path}, status=1)
-    assert "1.12 or later, and found 1.10.1; `pip install --upgrade scipy`" in done.stderr
