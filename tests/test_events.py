@@ -114,6 +114,29 @@ def test_a_slew_that_is_undone_at_once_keeps_its_size(tmp_path, ppm):
     assert found == [("slew", pytest.approx(way * ppm * 4 * US, rel=0.03)) for way in (1, -1)]
 
 
+@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize(
+    "sizes_us",
+    [(800, -1300), (800, -2400), (1000, -1600, 600), (1000, -1000, 1000), (2000, -700)],
+    ids=["overshot", "far_overshot", "ringing", "again", "partly_undone"],
+)
+def test_each_way_of_a_slew_that_turns_is_told(tmp_path, way, sizes_us):
+    world = World().run(10)
+    for size_us in sizes_us:
+        world.system_ppm = way * size_us / 2
+        world.run(2)
+    world.system_ppm = 0
+    found = sizes(listed(keep(tmp_path, world.run(10))))
+    assert found == [("slew", pytest.approx(way * us * US, rel=0.05)) for us in sizes_us]
+
+
+def test_a_slew_that_falters_is_one_event(tmp_path):
+    night = Night().run(100)
+    for ppm in (-20, 500, -50, 500, -20):
+        night.run(10, slew_ppm=ppm)
+    assert sizes(listed(night.run(100).write(tmp_path))) == [("slew", 9100 * US)]
+
+
 def test_a_rate_that_stays_changed_does_not_hide_a_later_slew(tmp_path):
     night = Night().run(100).run(3000, slew_ppm=20).run(30, slew_ppm=520).run(100, slew_ppm=20)
     change, slew = listed(night.write(tmp_path))

@@ -28,8 +28,8 @@ MEAN_NS = 8 * NS_PER_S
 STEADY_NS, LASTING_NS = 2 * NS_PER_S, 30 * NS_PER_S
 #: A slew has ended at a lasting level that is off by at most one part in this many of its peak.
 ENDED_DIVISOR = 4
-#: It was undone if less than one part in this many of its farthest reach is left.
-UNDONE_DIVISOR = 2
+#: Another begins where it turns back by more than one part in this many of its whole reach.
+TURN_DIVISOR = 4
 
 
 class Piece(NamedTuple):
@@ -138,20 +138,27 @@ def _slews(levels: Sequence[_Level]) -> Iterator[tuple[int, Happening]]:
         end, has_ended = _end_of_slew(levels, usual)
         usual_ppb = levels[end].early_ppb if has_ended else levels[usual].late_ppb
         moved = levels[usual + 1 : end if has_ended else end + 1]
-        for part in _out_and_back(moved, usual_ppb):
+        for part in _one_way_parts(moved, usual_ppb):
             if slew := _slew(levels[usual], part, levels[end], usual_ppb):
                 yield part[0].first.place_ns, slew
         usual = end
 
 
-def _out_and_back(moved: Sequence[_Level], usual_ppb: float) -> list[Sequence[_Level]]:
-    """A time daemon undoes another's slew at once. As one event, the two would have no size."""
-    if not moved:
-        return []
-    reached_ns = [abs(ns) for ns in accumulate(level.gain_over_ns(usual_ppb) for level in moved)]
-    turn = reached_ns.index(max(reached_ns)) + 1
-    is_undone = reached_ns[-1] * UNDONE_DIVISOR < max(reached_ns)
-    return [moved[:turn], moved[turn:]] if is_undone else [moved]
+def _one_way_parts(moved: Sequence[_Level], usual_ppb: float) -> list[Sequence[_Level]]:
+    """A time daemon undoes another's slew at once, and may overshoot. As one event, they cancel."""
+    gains_ns = (level.gain_over_ns(usual_ppb) for level in moved)
+    reached_ns = list(accumulate(gains_ns, initial=0.0))
+    least_turn_ns = (max(reached_ns) - min(reached_ns)) / TURN_DIVISOR
+    starts, farthest, way = [0], 0, 0
+    for i, here_ns in enumerate(reached_ns):
+        beyond_ns = here_ns - reached_ns[farthest]
+        if beyond_ns * way > 0:
+            farthest = i
+        elif abs(beyond_ns) > least_turn_ns:
+            if way:
+                starts.append(farthest)
+            farthest, way = i, 1 if beyond_ns > 0 else -1
+    return [moved[start:end] for start, end in pairwise([*starts, len(moved)]) if start < end]
 
 
 def _end_of_slew(levels: Sequence[_Level], usual: int) -> tuple[int, bool]:
