@@ -106,6 +106,7 @@ def test_the_reader_pod_is_right_across_a_restart_of_the_daemons_pod():
     for stamp, time_ns, bound_ns in found:
         at_raw_ns = origin_ns + ((stamp - origin) & mask) * 10**18 // nanohertz
         assert least_ns - bound_ns <= time_ns - at_raw_ns <= most_ns + TICK_NS + bound_ns
+    assert "stamp 0 " not in kubectl("logs", READER).stdout
     restarts = "jsonpath={.status.containerStatuses[0].restartCount}"
     assert kubectl("get", "pod", READER, "-o", restarts).stdout == "0"
     print(
