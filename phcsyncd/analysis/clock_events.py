@@ -194,6 +194,7 @@ def _is_restart(before: Stretch, stretch: Stretch) -> bool:
         and a.last.time_ns // NS_PER_DAY == b.first.time_ns // NS_PER_DAY
         and not (a.description.is_phc and a.last.status == Status.STEPPED)
         and b.description.tick_ns <= a.description.tick_ns
+        and b.description.addresses == a.description.addresses
         and not (b.notes.epochs and b.length == 1)  # an export ends each epoch so
     )
 

@@ -56,7 +56,8 @@ class Planner:
         if known.phc and not device.phc:
             device = device._replace(phc=known.phc, possible_phcs=())
         self._seen[device.identity] = device._replace(
-            has_cycles=device.has_cycles or known.has_cycles
+            has_cycles=device.has_cycles or known.has_cycles,
+            addresses=device.addresses if device.netdevs else known.addresses,
         )
 
     def _configured(self, clock: ClockConfig, devices: list[Device]) -> Planned:

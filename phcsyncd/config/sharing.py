@@ -33,6 +33,10 @@ class Planned(NamedTuple):
     def identity(self) -> str:
         return identity_of(self.plan)
 
+    @property
+    def addresses(self) -> str:
+        return self.device.addresses if self.device else ""
+
 
 class _User(NamedTuple):
     """A clock whose device has been seen."""

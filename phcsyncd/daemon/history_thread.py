@@ -116,6 +116,7 @@ class HistoryThread:
             counter.is_phc,
             clock.report.tick_ns,
             self._host,
+            clock.planned.addresses,
         )
         if (offer := (clock.ring, description)) not in self._offered:
             self._offered.add(offer)
@@ -160,6 +161,8 @@ class HistoryThread:
         ):
             self._end(description.clock)
             ring = self._rings[description.clock] = _Ring(timeline, description)
+        if ring.description.addresses != description.addresses:
+            ring.close()  # the next copier begins a new run, which has the new addresses
         ring.description = description
         if not ring.has_failed:
             self._write(ring)

@@ -44,9 +44,12 @@ class Description(NamedTuple):
     tick_ns: int = 0
     #: "" in all that 1.0.0 wrote. A History puts in the name that the host has now.
     host: str = ""
+    #: The Ethernet addresses of the clock's ports, as `linux/addresses.py` writes them, or "" if
+    #: they are unknown. They can be changed, so they too tell nothing of whose the run is.
+    addresses: str = ""
 
     def is_alike(self, other: "Description") -> bool:
-        return self._replace(tick_ns=other.tick_ns) == other
+        return self._replace(tick_ns=other.tick_ns, addresses=other.addresses) == other
 
     @property
     def is_lost(self) -> bool:
@@ -76,7 +79,7 @@ class Notes(NamedTuple):
 
 NO_NOTES = Notes()
 #: The keys that are left out when they are 0 or "".
-_OPTIONAL = {"tick_ns": 0, "host": "", **NO_NOTES._asdict()}
+_OPTIONAL = {"tick_ns": 0, "host": "", "addresses": "", **NO_NOTES._asdict()}
 
 
 def encode_description(description: Description, notes: Notes) -> bytes:

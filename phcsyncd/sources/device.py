@@ -35,6 +35,8 @@ class Device(NamedTuple):
     possible_phcs: tuple[str, ...] = ()
     #: Whether its PHC was asked, and has a free-running counter too.
     has_cycles: bool = False
+    #: The Ethernet addresses that its ports send from, as `linux/addresses.py` writes them.
+    addresses: str = ""
 
     @property
     def ptp_path(self) -> str:

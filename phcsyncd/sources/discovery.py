@@ -16,6 +16,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from phcsyncd.linux import sysfs
+from phcsyncd.linux.addresses import read_ports
 from phcsyncd.linux.ptp import PtpDevice
 from phcsyncd.linux.system import read_text
 from phcsyncd.sources.device import Device, Phc, without
@@ -72,7 +73,13 @@ def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
         for device in without(scope.ask_all_but, list(devices.values())):
             if device.phc and not device.rdma_name and _has_cycles(device.phc.path):
                 devices[device.identity] = device._replace(has_cycles=True)
-    return list(devices.values())
+    return [_with_addresses(device, ethtool) for device in devices.values()]
+
+
+def _with_addresses(device: Device, ethtool: _Ethtool) -> Device:
+    """A switchdev function also lists its VFs' representors, whose packets its PHC never stamps."""
+    stamped = [netdev for netdev in device.netdevs if ethtool(netdev)]
+    return device._replace(addresses=read_ports(stamped or device.netdevs))
 
 
 def _named_by_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str]]:
