@@ -69,7 +69,11 @@ class Client:
         to: str = "realtime",
         settle: bool = False,
     ) -> Times:
-        """Convert any number of stamps. `settle` waits a few seconds for final answers."""
+        """Convert any number of stamps.
+
+        `settle` waits for a new burst, and then a few seconds for final answers. With no stamps
+        it waits only for the burst.
+        """
         times, requests = protocol.convert_requests(clock, stamps, near_ns, within_ns, to, settle)
         for start, request in requests:
             protocol.read_times(self._call(request), times, start)

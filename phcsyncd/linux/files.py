@@ -3,6 +3,9 @@
 import contextlib
 import fcntl
 import os
+import struct
+
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 def lock(path: str) -> int:
@@ -17,6 +20,16 @@ def lock(path: str) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def is_locked(path: str) -> bool:
+    """Whether another process holds a record lock on a file. This takes no lock itself."""
+    try:
+        with open(path, "rb") as file:
+            found = fcntl.fcntl(file, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    except OSError:
+        return False
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 class DirectoryLock:

@@ -6,7 +6,7 @@ import signal
 import struct
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.native import read_system
@@ -91,6 +91,18 @@ def read_text(path: str) -> str:
 
 def boot_id() -> str:
     return read_text("/proc/sys/kernel/random/boot_id")
+
+
+def host_raw_ns() -> int:
+    """Read CLOCK_MONOTONIC_RAW as the daemon sees it, outside any time namespace."""
+    return raw_ns() - _raw_shift_ns()
+
+
+@cache
+def _raw_shift_ns() -> int:
+    # The first line is "monotonic SECONDS NANOSECONDS", and applies to RAW too.
+    words = read_text("/proc/self/timens_offsets").split()
+    return int(words[1]) * 10**9 + int(words[2]) if words else 0
 
 
 def is_time_shifted() -> bool:

@@ -92,6 +92,8 @@ class Feed:
         try:
             if self._output is None or not self._is_same(self._output.model.counter, counter):
                 self._begin_output(counter)
+            else:  # reading the header ended the claim, by which readers know that we run
+                self._claim_file(self._path)
         except Unusable as error:
             self.supply.fail(error)
         except OSError as error:

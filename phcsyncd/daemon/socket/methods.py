@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from phcsyncd import __version__
 from phcsyncd.answers import Time, no_time
 from phcsyncd.client.protocol import ClockFields, stamp_fields
-from phcsyncd.clock import inverse
+from phcsyncd.clock import bursts, inverse
 from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
@@ -28,10 +28,8 @@ from phcsyncd.model.settle import WAITING_INTERVALS
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
 from phcsyncd.status import STATUS_WORDS, Status
 
-#: `settle` waits this many intervals, if that is longer: one for the next burst, and then its due.
-SETTLE_INTERVALS = 1 + WAITING_INTERVALS
-#: The longest that `settle` and Now wait, and how often they look.
-WAIT_S, SETTLE_POLL_S, NOW_POLL_S = 2.0, 0.05, 0.01
+#: The longest that Now waits for a burst and `settle` for final answers, and how often they look.
+WAIT_S, SETTLE_POLL_S, BURST_POLL_S = 2.0, 0.05, 0.01
 
 _NS = re.compile(r"-?[0-9]{1,19}")
 _STRICT = ConfigDict(strict=True, extra="forbid")
@@ -111,10 +109,10 @@ class Methods:
         if within_ns is not None and (near_ns is None or within_ns < 0):
             raise varlink.invalid_parameter("within_ns")
         options = near_ns, within_ns, parameters.get("to") or "realtime"
-        times = _times(clock, stamps, *options)
-        if parameters.get("settle") and any(map(_may_change, times)):
+        if parameters.get("settle"):
+            _times(clock, stamps[:1], *options)  # a wrong timescale is refused with no wait
             return _settle(clock, partial(_times, clock, array("Q", stamps), *options), self._turn)
-        return _times_reply(times)
+        return _times_reply(_times(clock, stamps, *options))
 
     def _to_stamp(self, parameters: _ToStamp, more: bool) -> bytes:
         store, texts = self._supervisor.find(parameters["clock"]).store, parameters["times_ns"]
@@ -192,7 +190,8 @@ def _times(
     to: str,
 ) -> Sequence[Time]:
     reader = clock.reader
-    if reader is None:
+    # With near_ns a reader still gives settled answers, whose values a jump may have repeated.
+    if reader is None or (near_ns is not None and _is_suspect(clock)):
         return [no_time(Status.NOT_READY)] * len(stamps)
     try:
         if len(stamps) == 1 and near_ns is None and to in SYSTEM_TIMESCALES:
@@ -206,6 +205,11 @@ def _times(
         raise Refusal(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=str(error)) from None
 
 
+def _is_suspect(clock: SupervisedClock) -> bool:
+    snapshot = clock.snapshot()
+    return bool(snapshot and bursts.is_suspect(snapshot))
+
+
 def _may_change(time: Time) -> bool:
     return time.status in (Status.LIVE, Status.HOLDOVER, Status.NOT_READY)
 
@@ -214,23 +218,31 @@ async def _settle(
     clock: SupervisedClock, convert: Callable[[], Sequence[Time]], turn: asyncio.Lock
 ) -> AsyncIterator[bytes]:
     loop = asyncio.get_running_loop()
-    wait_s = max(WAIT_S, SETTLE_INTERVALS * clock.interval_ns / 1e9)
-    deadline_s, seen, reply = loop.time() + wait_s, None, b""
-
-    def final_reply(is_late: bool) -> bytes:
-        times = convert()
-        return _times_reply(times) if is_late or not any(map(_may_change, times)) else b""
-
-    while not reply:
-        await asyncio.sleep(SETTLE_POLL_S)
+    await _new_burst(clock)
+    wait_s = max(WAIT_S, WAITING_INTERVALS * clock.interval_ns / 1e9)
+    deadline_s, seen = loop.time() + wait_s, -1
+    while True:
         snapshot = clock.snapshot()
-        progress = snapshot and snapshot.state.count
-        if progress != seen or loop.time() >= deadline_s:
+        progress, is_late = snapshot.state.count if snapshot else 0, loop.time() >= deadline_s
+        if progress != seen or is_late:
             # All who wait are woken by the same segment, so let others be served between them.
             async with turn:
                 await asyncio.sleep(0)
-                seen, reply = progress, final_reply(loop.time() >= deadline_s)
-    yield reply
+                seen, times = progress, convert()
+                reply = _times_reply(times) if is_late or not any(map(_may_change, times)) else b""
+                del times  # many may be waiting, and each would hold a list of answers
+            if reply:
+                yield reply
+                return
+        await asyncio.sleep(SETTLE_POLL_S)
+
+
+async def _new_burst(clock: SupervisedClock) -> None:
+    """Wait for a burst that began after this call, unless none is coming."""
+    if clock.store:
+        wait = bursts.BurstWait(clock.store.finder)
+        while wait.outcome(is_sampled=clock.state != ClockState.LOST) is None:
+            await asyncio.sleep(BURST_POLL_S)
 
 
 async def _next_burst(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
@@ -238,7 +250,7 @@ async def _next_burst(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
     deadline_s, asked_ns = loop.time() + WAIT_S, raw_ns()
     stamp, time = 0, None
     while time is None and loop.time() < deadline_s:
-        await asyncio.sleep(NOW_POLL_S)
+        await asyncio.sleep(BURST_POLL_S)
         snapshot = clock.snapshot()
         # The margin is for a burst that was under way when we were asked.
         if snapshot and snapshot.state.newest_raw_ns > asked_ns + clock.interval_ns // 16:
