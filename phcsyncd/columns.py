@@ -20,8 +20,17 @@ WORDS = STATUS_WORDS | {BLANK: "blank", INVALID: "invalid"}
 DELAY_WORDS = WORDS | {ASSUMED: "assumed", IMPOSSIBLE: "impossible"}
 #: Masks a value that was written as a time, until it is known whether its clock counts time.
 DOTTED = 253
+#: The same with under nine decimal places, whose number is added to this. Such a value is invalid
+#: unless its reader calls `with_short_times`, and widens its bound.
+SHORT = 240
+_SHORT_MASKS = bytes(range(SHORT + 1, SHORT + 9))
 #: Only this many faults are explained. The rest are counted.
 MAX_REASONS = 5
+
+_SHORT_TIME = (
+    "it is a float, and may have been rounded; take the whole number from the original log, "
+    "or for a PHC's time give its .phc clock and all nine decimal places"
+)
 
 _Cell = TypeVar("_Cell")
 
@@ -31,7 +40,7 @@ class Column(NamedTuple):
     values: Integers
     #: Takes an index into `values`, and says where that row is in its file: "line 7".
     where: Callable[[int], str]
-    #: A byte a row: 0, BLANK, INVALID or DOTTED. It may be empty if all would be 0.
+    #: A byte a row: 0, BLANK, INVALID, DOTTED or SHORT. It may be empty if all would be 0.
     mask: bytes = b""
     #: What is wrong with the first few invalid cells.
     reasons: Sequence[str] = ()
@@ -46,8 +55,31 @@ class Column(NamedTuple):
             bulk.take(self.values, rows), lambda i: self.where(rows[i]), mask, self.reasons
         )
 
+    def rejoined(self, parts: Sequence["Column"], places: Integers) -> "Column":
+        """Undo a split by `take`. `places` says where each row lies among the parts' rows."""
+        values = bulk.view(b"".join(part.values for part in parts), "Q")
+        mask = b"".join(part.mask or bytes(len(part.values)) for part in parts)
+        reasons = list(dict.fromkeys(reason for part in parts for reason in part.reasons))
+        return Column(
+            bulk.take(values, places), self.where, bulk.take(mask, places).tobytes(), reasons
+        )
+
+    def with_short_times(self) -> tuple["Column", dict[int, int]]:
+        """Make the SHORT rows DOTTED. Also return the number of decimal places of each."""
+        if not any(map(self.mask.__contains__, _SHORT_MASKS)):
+            return self, {}
+        places = {row: byte - SHORT for row, byte in enumerate(self.mask) if byte in _SHORT_MASKS}
+        as_dotted = bytes.maketrans(_SHORT_MASKS, bytes([DOTTED]) * len(_SHORT_MASKS))
+        return self._replace(mask=self.mask.translate(as_dotted)), places
+
+    def without_short_times(self) -> "Column":
+        rows = list(self.with_short_times()[1])
+        return self.without(rows, lambda _: _SHORT_TIME) if rows else self
+
     def for_clock(self, counts_time: bool) -> "Column":
-        """With no row left DOTTED."""
+        """With no row left DOTTED or SHORT."""
+        if (column := self.without_short_times()) is not self:
+            return column.for_clock(counts_time)
         if DOTTED not in self.mask:
             return self
         if counts_time:
@@ -92,5 +124,8 @@ def read_column(
                 reasons.append(f"{where(row)}: {error}")
         else:
             values[row] = value or 0
-            mask[row] = BLANK if value is None else DOTTED * isinstance(value, Dotted)
+            if isinstance(value, Dotted):
+                mask[row] = DOTTED if value.places == 9 else SHORT + value.places
+            elif value is None:
+                mask[row] = BLANK
     return Column(values, where, bytes(mask), reasons)

@@ -19,7 +19,7 @@ MAX_STAMPS_PER_CALL = 4096
 
 _HEX = re.compile(r"0[xX][0-9a-fA-F]{1,32}")
 _FLOAT = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-_DOTTED = re.compile(r"[0-9]{1,11}\.[0-9]{9}")
+_DOTTED = re.compile(r"[0-9]{1,11}\.[0-9]{1,9}")
 _NO_FLOATS = "a float can't hold every stamp exactly, so keep stamps as integers"
 
 
@@ -39,11 +39,17 @@ def parse_stamp(text: str) -> int:
 class Dotted(int):
     """Nanoseconds that were written as a time, and so are a stamp only on a PHC."""
 
+    #: How many digits followed the dot.
+    places = 9
+
 
 def parse_stamp_or_time(text: str) -> int:
-    """Also read seconds, a dot and nine digits, as linuxptp and tshark print a PHC's time."""
-    if _DOTTED.fullmatch(text) and (time_ns := Dotted(text.replace(".", ""))) <= MAX_STAMP:
-        return time_ns
+    """Also read seconds, a dot and up to nine digits, as linuxptp and tshark print PHC time."""
+    if _DOTTED.fullmatch(text):
+        seconds, _, fraction = text.partition(".")
+        if (time_ns := Dotted(seconds + fraction.ljust(9, "0"))) <= MAX_STAMP:
+            time_ns.places = len(fraction)
+            return time_ns
     return parse_stamp(text)
 
 
@@ -62,7 +68,7 @@ def _why_not(text: str) -> str:
         return "it is negative; print stamps as unsigned"
     return (
         "it is a float, and may have been rounded, as spreadsheets do; "
-        "take the whole number from the original log, or PHC time with a dot and all nine digits"
+        "take the whole number from the original log, or PHC time as seconds with a dot"
     )
 
 

@@ -8,7 +8,9 @@ from phcsyncd.cli.convert import command
 from phcsyncd.convert.captures import CaptureClocks, convert_capture
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.convert.converter import Conversion
-from phcsyncd.convert.tables import Table, TableClocks, convert_tables
+from phcsyncd.convert.groups import TableClocks
+from phcsyncd.convert.meaning import Meaning
+from phcsyncd.convert.tables import Table, convert_tables
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.codec import CaptureFormat
 from phcsyncd.formats.input_file import Dialect, InputFile
@@ -44,5 +46,7 @@ def convert(data, *columns, name="file", clock="nic", writer="", **dialect):
         return b"".join(convert_capture(file, codec, CaptureClocks({"": store}), how, tally))
     clocks = TableClocks(columns, [store] * (len(columns) or 1))
     return b"".join(
-        convert_tables([Table(file, codec, how)], clocks, writer or codec.written_as, tally)
+        convert_tables(
+            [Table(file, codec, how)], clocks, writer or codec.written_as, tally, Meaning()
+        )
     )

@@ -23,7 +23,7 @@ from tests.harness import COMMAND, cli, need, run
 from tests.histories import FIRST, T0, S, time_of
 
 COUNT = 40_000  # more than a batch of any format
-STAMPS = [FIRST + 12_345 * i if i % 1000 != 7 else None for i in range(COUNT)]
+STAMPS = [FIRST + 12_347 * i if i % 1000 != 7 else None for i in range(COUNT)]
 TIMES = [stamp and time_of(stamp) for stamp in STAMPS]
 LOG = pl.DataFrame({"id": range(COUNT), "stamp": STAMPS, "who": ['a,"b"', "é"] * (COUNT // 2)})
 LAYOUT = "id:u4,_:V4,stamp:>u8,who:S8"

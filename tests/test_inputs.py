@@ -204,12 +204,14 @@ def test_only_blank_cells_are_allowed_by_allow_blank():
 
 
 @pytest.mark.parametrize("form", ["a,ts\n1,%s\n", 'a,ts\n# slow\n1," %s"\n', "%s\n", '{"ts":%s}\n'])
-def test_phc_time_has_a_dot_and_all_nine_digits(form):
+def test_phc_time_has_a_dot_and_up_to_nine_digits(form):
     def status(cell, clock):
         return convert((form % cell).encode(), "ts", clock=clock).decode()
 
     assert str(T0) in status(DOTTED, "nic.phc")
-    for cell in (DOTTED[:-1], DOTTED[:-3], DOTTED + "0", f"-{DOTTED}", "99999999999.000000000"):
+    assert "1700000001500000000" in status("1700000038.5", "nic.phc")
+    assert "invalid" in status("1000.5", "nic")
+    for cell in (DOTTED + "0", f"-{DOTTED}", "99999999999.000000000"):
         assert "invalid" in status(cell, "nic.phc")
     assert "invalid" in status(f"{FIRST // S}.000000000", "nic")
 

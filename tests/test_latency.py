@@ -25,7 +25,7 @@ def figures(text, *options, **keywords):
 
 
 def test_percentiles_of_two_columns_raw_or_converted():
-    text = "post,cqe\n" + "".join(f"{FIRST + i},{FIRST + i + 25 * i}\n" for i in range(1, 1001))
+    text = "post,cqe\n" + "".join(f"{FIRST + 1 + i},{FIRST + 1 + 26 * i}\n" for i in range(1, 1001))
     got = figures(text, "--clock", "nic", "--history", HISTORY)
     assert got["delay_ns"] == {
         "min": 100,

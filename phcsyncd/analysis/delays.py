@@ -11,8 +11,8 @@ from phcsyncd.clock.history import HistoryStore
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
 from phcsyncd.convert.clocks import OpenStore
-from phcsyncd.convert.groups import picked
-from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, TableConverter
+from phcsyncd.convert.groups import ClockColumn, TableClocks, TableConverter, picked
+from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.formats.added import BOUND_SUFFIX, TIME_SUFFIX

@@ -9,14 +9,18 @@ from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.convert_files import Clocks, Job
 from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
+from phcsyncd.cli.typed_stamps import TypedStamps
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
 from phcsyncd.client.blocking import Client, connect
 from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
+from phcsyncd.convert.axes import Axes
 from phcsyncd.convert.clocks import OpenStore, phc_name, store_for
 from phcsyncd.convert.converter import Conversion
-from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
+from phcsyncd.convert.meaning import Meaning, facts_of
+from phcsyncd.convert.resolution import ClockFacts, Stated
+from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, Unavailable
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS
 from phcsyncd.stamps import Dotted, not_a_count, parse_stamp_or_time, unpack
@@ -43,6 +47,8 @@ class _Given(NamedTuple):
     near_ns: int | None
     within_ns: int | None
     packed: bool
+    unit: str | None
+    resolution_ns: int | None
     settle: bool
     as_json: bool
     history_paths: Sequence[str]
@@ -75,6 +81,10 @@ class _Given(NamedTuple):
     def has_dates(self) -> bool:
         return not self.alignment or self.alignment.has_dates
 
+    @property
+    def stated(self) -> Stated:
+        return Stated(self.unit, self.resolution_ns, self.packed)
+
     def with_alignment(self) -> "_Given":
         if self.align_path is None:
             return self
@@ -106,6 +116,8 @@ class _Given(NamedTuple):
 @shared.near_option
 @shared.within_option
 @click.option("--packed", is_flag=True, help="Stamps are mlx5's seconds << 32 | nanoseconds.")
+@shared.unit_option
+@shared.resolution_option
 @click.option("--settle", is_flag=True, help="Wait a few seconds for final answers.")
 @shared.json_option
 @shared.histories_option
@@ -143,7 +155,7 @@ class _Given(NamedTuple):
 def command(**arguments: Any) -> None:
     """Convert stamps, or with --input whole files.
 
-    A stamp is decimal or 0x, or on a PHC also seconds, a dot and nine digits.
+    A stamp is decimal or 0x, or on a PHC also seconds, a dot and up to nine digits.
     """
     given = _Given(**arguments)
     shared.check_within(given.near_ns, given.within_ns)
@@ -174,14 +186,19 @@ def _convert_stamps(name: str, given: _Given) -> bool:
     try:
         stamps = [parse_stamp_or_time(text) for text in given.texts]
         dotted = [stamp for stamp in stamps if isinstance(stamp, Dotted)]
-        if dotted and (given.packed or not _is_phc(name, given)):
+        if dotted and given.packed:
             raise InvalidStamp(not_a_count(dotted[0]))
-        values = [unpack(stamp) for stamp in stamps] if given.packed else stamps
+        unpacked = [unpack(stamp) for stamp in stamps] if given.packed else None
+        route, clock = _route_to(name, given)
+        if dotted and not clock.counts_time:
+            raise InvalidStamp(not_a_count(dotted[0]))
     except InvalidStamp as error:
         raise click.UsageError(str(error)) from None
     question = Question(given.near_ns, given.within_ns, given.to)
-    found = StampList(_route_to(name, given), values, question)
+    typed = TypedStamps(stamps, clock, given.stated)
+    found = StampList(route, unpacked or typed.values, question)
     warnings = found.check_wraps(stamps)
+    typed.widen(found.times)
     if given.as_json:
         rows = [
             {"stamp": str(stamp), **show.time_json(found.times[row]), **found.cause_json(row)}
@@ -195,20 +212,23 @@ def _convert_stamps(name: str, given: _Given) -> bool:
     return not found.warn_of_untimed(stamps)
 
 
-def _route_to(name: str, given: _Given) -> Route:
+def _route_to(name: str, given: _Given) -> tuple[Route, ClockFacts]:
     if not given.is_live:
-        return through_store(store_for(given.store_opener(), name, given.packed))
+        store = store_for(given.store_opener(), name, given.packed)
+        return through_store(store), facts_of(store)
     client = _connect(given)
+    is_phc = _are_phcs(client, name)
     if given.packed:
-        is_phc = _are_phcs(client, name)
         name = phc_name(name, lambda other: is_phc.get(other, False))
-    return through_socket(client, name, given.runtime_dir, given.settle)
 
+    def tick_ns() -> int:
+        try:
+            return given.store_opener()(name).tick_ns()
+        except Error:
+            return 0  # a container may have been given only the socket
 
-def _is_phc(name: str, given: _Given) -> bool:
-    if not given.is_live:
-        return given.store_opener()(name).is_phc()
-    return _are_phcs(_connect(given), name)[name]
+    route = through_socket(client, name, given.runtime_dir, given.settle)
+    return route, ClockFacts(is_phc[name], tick_ns, route.coverage)
 
 
 def _connect(given: _Given) -> Client:
@@ -239,6 +259,7 @@ def _job(given: _Given) -> Job:
         given.columns,
         given.clock_column,
         given.packed,
+        Meaning(given.stated, Axes(given.to, given.runtime_dir, given.alignment)),
         given.stamps_are,
         given.all_hardware,
     )

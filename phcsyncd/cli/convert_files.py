@@ -19,7 +19,9 @@ from phcsyncd.clock.store import Store
 from phcsyncd.convert.captures import CaptureClocks, Patch, convert_capture
 from phcsyncd.convert.clocks import OpenStore, store_for
 from phcsyncd.convert.converter import Conversion
-from phcsyncd.convert.tables import ClockColumn, Table, TableClocks, convert_tables
+from phcsyncd.convert.groups import ClockColumn, TableClocks
+from phcsyncd.convert.meaning import Meaning, check_unit
+from phcsyncd.convert.tables import Table, convert_tables
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, Format, IntervalFormat, TableFormat
@@ -43,6 +45,7 @@ class Clocks(NamedTuple):
     columns: Sequence[str]
     clock_column: str | None
     is_packed: bool
+    meaning: Meaning
     stamps_are: str | None
     all_hardware: bool
 
@@ -58,6 +61,8 @@ class Clocks(NamedTuple):
     def for_capture(self) -> CaptureClocks:
         if self.columns or self.is_packed or self.clock_column:
             raise click.UsageError("--column, --clock-column and --packed are not for captures")
+        if self.meaning.stated.unit or self.meaning.stated.resolution_ns is not None:
+            raise click.UsageError("--unit and --resolution are not for captures, which state both")
         stores = {key: self.open_store(name) for key, name in self.by_key("interface").items()}
         return CaptureClocks(stores, self.stamps_are, self.all_hardware)
 
@@ -79,6 +84,7 @@ class Clocks(NamedTuple):
             raise click.UsageError(f"say whose stamps {column} holds: --clock {column}=NAME")
         names = [own.get(column, common) for column in columns] or [common]
         stores = [None if name is None else open_store(name) for name in names]
+        check_unit(self.meaning.stated, any(not store or store.is_phc() for store in stores))
         by_row = ClockColumn(self.clock_column, open_store) if self.clock_column else None
         return TableClocks(columns, stores, by_row)
 
@@ -151,7 +157,8 @@ class Job(NamedTuple):
                     file, _as_table(first).codec, name.suffix, is_to_stdout, "--output"
                 )
                 tables = map(_as_table, chain([first], opened))
-                pieces = convert_tables(tables, self.clocks.for_table(), writer, tally)
+                table_clocks = self.clocks.for_table()
+                pieces = convert_tables(tables, table_clocks, writer, tally, self.clocks.meaning)
             write_pieces(once_sure(pieces, tally) if is_piped else pieces, out, name, is_piped)
             for patch in patches or ():
                 out.seek(patch.offset)

@@ -87,6 +87,17 @@ within_option = _nanoseconds_option(
 limit_option = _nanoseconds_option(
     "--limit", "DURATION", parse_duration, "The widest bound that is allowed: 100us. [required]"
 )
+resolution_option = _nanoseconds_option(
+    "--resolution",
+    "DURATION",
+    parse_duration,
+    "The stamps' step, which is added to their bounds: 1us. [told from their values]",
+)
+unit_option = click.option(
+    "--unit",
+    type=click.Choice(["s", "ms", "us", "ns"]),
+    help="The unit of stamps that are times, and not a counter's cycles. [ns]",
+)
 
 
 def check_within(near_ns: int | None, within_ns: int | None) -> None:

@@ -3,6 +3,7 @@
 import unicodedata
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND, NO_TIME, Times, joined
 from phcsyncd.clock.store import Store
@@ -113,6 +114,50 @@ class RowClocks:
         self._tally.note(*column.reasons)
         self._tally.add(times.status.tobytes())
         return times
+
+
+class ClockColumn(NamedTuple):
+    """A column that names each row's clock."""
+
+    name: str
+    open_store: OpenStore
+
+
+class TableClocks(NamedTuple):
+    #: With none, the format's default.
+    columns: Sequence[str]
+    #: One for each of those, and at least one. None is the row's own.
+    stores: Sequence[Store | None]
+    by_row: ClockColumn | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.by_row.name] if self.by_row else []
+
+
+class TableConverter:
+    """Converts one table's columns, each on its clock."""
+
+    def __init__(self, clocks: TableClocks, how: Conversion, tally: Tally) -> None:
+        self._stores = clocks.stores
+        self._clocks = {store: OneClock(store, how, tally) for store in clocks.stores if store}
+        self.by_row = clocks.by_row and RowClocks(clocks.by_row.open_store, how, tally)
+
+    def convert(self, columns: Sequence[Column], labels: Sequence[Sequence[str]]) -> list[Times]:
+        """The first of the labels are the rows' clocks, if they have their own."""
+        stores = self._stores
+        if 0 < len(columns) < len(stores) and len(set(stores)) > 1:
+            raise Error("a column is asked for twice, and so may have two clocks; give it once")
+        answers: dict[int, Times] = {}
+        for store in dict.fromkeys(stores):
+            indices = [i for i in range(len(columns)) if stores[i] is store]
+            its = [columns[i] for i in indices]
+            if store:
+                answers.update(zip(indices, self._clocks[store].convert(its), strict=True))
+            elif self.by_row:
+                found = self.by_row.convert(self.by_row.split(labels[0] if labels else ()), its)
+                answers.update(zip(indices, found, strict=True))
+        return [answers[i] for i in range(len(columns))]
 
 
 def picked(times: Times, rows: bulk.Integers) -> Times:

@@ -51,6 +51,7 @@ class Gatherer:
             return
         if len(self) + count > MAX_ROWS:
             raise Error(f"there are over {MAX_ROWS} messages; align a shorter time")
+        batch = batch._replace(columns=[column.without_short_times() for column in batch.columns])
         masks = [np.frombuffer(column.mask or bytes(count), np.uint8) for column in batch.columns]
         is_invalid = np.maximum(*masks) == INVALID
         codes = [self._codes(cells, is_invalid) for cells in batch.labels]

@@ -1,0 +1,190 @@
+"""Converts columns with what their numbers mean: their unit, their resolution and their axis."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from phcsyncd.answers import Times
+from phcsyncd.clock.coverage import coverage_of
+from phcsyncd.clock.store import Store
+from phcsyncd.columns import Column
+from phcsyncd.convert import units
+from phcsyncd.convert.axes import Axes
+from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.groups import MAX_CLOCKS, Labels, TableClocks, TableConverter
+from phcsyncd.convert.resolution import ClockFacts, Resolution, Sampled, Stated
+from phcsyncd.convert.tally import Tally
+from phcsyncd.errors import Error
+from phcsyncd.formats.codec import Coded
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import Integers
+from phcsyncd.status import Status
+
+#: So many batches may wait for the rows that show whether their stamps are coarse.
+_MOST_WAITING = 8
+_HAS_TIME = bytes(0 < status <= Status.STEPPED for status in range(256))
+
+_Batch = TypeVar("_Batch")
+
+
+class Meaning(NamedTuple):
+    stated: Stated = Stated()
+    axes: Axes = Axes()
+
+
+def facts_of(store: Store) -> ClockFacts:
+    return ClockFacts(store.is_phc(), store.tick_ns, partial(coverage_of, store))
+
+
+def check_unit(stated: Stated, any_counts_time: bool) -> None:
+    if stated.unit not in (None, "ns") and (stated.is_packed or not any_counts_time):
+        what = "packed stamps" if stated.is_packed else "a counter's cycles"
+        raise Error(f"--unit is for times, such as a PHC's, and these are {what}; leave it out")
+
+
+class Part:
+    """Those of a batch's stamps that are in one column and on one clock."""
+
+    def __init__(self, column: Column, resolution: Resolution | None, stated: Stated) -> None:
+        """There is no resolution for the rows that name no clock."""
+        self._resolution, self._sampled = resolution, Sampled(0, is_small=False)
+        self._short_ns: Integers | None = None
+        self.column = column
+        if not (resolution and resolution.clock.counts_time) or stated.is_packed:
+            return
+        whole, places = column.with_short_times()
+        if coverage := resolution.clock.coverage:
+            self.column = units.as_phc_times(whole, stated.unit, coverage)
+        else:
+            self.column = units.as_dates(whole, stated.unit)
+        if places:
+            self._short_ns = resolution.of_short_times(self.column, places)
+
+    def observe(self, statuses: bytes) -> None:
+        if self._resolution:
+            has_time = statuses.translate(_HAS_TIME)
+            self._sampled = self._resolution.observe(self.column.values, has_time)
+
+    @property
+    def is_undecided(self) -> bool:
+        return bool(self._resolution and self._resolution.is_undecided(self._sampled))
+
+    def widening_ns(self, is_whole: bool) -> "Integers | None":
+        """Return what each row's bound gains, or None if no row's gains anything."""
+        each_ns = self._resolution.widening_ns(self._sampled, is_whole) if self._resolution else 0
+        if self._short_ns is not None:
+            return array("q", (max(each_ns, own_ns) for own_ns in self._short_ns))
+        return array("q", [each_ns]) * len(self.column.values) if each_ns else None
+
+
+class Converted:
+    """One column of a batch, with its answers."""
+
+    def __init__(
+        self,
+        column: Column,
+        times: Times,
+        parts: Sequence[tuple[Store | None, Part]],
+        groups: bulk.Groups | None = None,
+    ) -> None:
+        """With a clock for each row, there is a part for each of the groups."""
+        self.column, self.times, self.parts, self.groups = column, times, parts, groups
+        #: What `widen` added to each bound, if anything.
+        self.widening_ns: Integers | None = None
+        statuses = times.status
+        split = [bulk.take(statuses, rows) for rows in groups.rows.values()] if groups else None
+        for (_, part), own in zip(parts, [statuses] if split is None else split, strict=True):
+            part.observe(own.tobytes())
+
+    def widen(self, is_whole: bool) -> None:
+        found = [part.widening_ns(is_whole) for _, part in self.parts]
+        if all(each is None for each in found):
+            return
+        joined = b"".join(
+            bytes(8 * len(part.column.values)) if each is None else each
+            for (_, part), each in zip(self.parts, found, strict=True)
+        )
+        added_ns = bulk.view(joined, "q")
+        self.widening_ns = bulk.take(added_ns, self.groups.places) if self.groups else added_ns
+        sums_ns = bulk.add_bounds(self.times.bound_ns, self.widening_ns)
+        self.times.bound_ns[:] = bulk.view(sums_ns, "q")
+
+
+def with_final_bounds(
+    batches: Iterable[tuple[_Batch, list[Converted]]], is_idle: Callable[[], bool]
+) -> Iterator[tuple[_Batch, list[Converted]]]:
+    """Widen each batch's bounds by its columns' steps.
+
+    A batch with too few values to show its step waits for the next ones. If those are slow to
+    come, it is not held up, but gets the coarsest step that its values allow.
+    """
+    waiting: list[tuple[_Batch, list[Converted]]] = []
+
+    def release(is_whole: bool) -> Iterator[tuple[_Batch, list[Converted]]]:
+        while waiting:
+            for column in waiting[0][1]:
+                column.widen(is_whole)
+            yield waiting.pop(0)
+
+    for batch in batches:
+        waiting.append(batch)
+        parts = (part for _, columns in waiting for each in columns for _, part in each.parts)
+        if len(waiting) == _MOST_WAITING or not any(p.is_undecided for p in parts) or is_idle():
+            yield from release(is_whole=False)
+    yield from release(is_whole=True)
+
+
+class StampColumns:
+    """Converts one table's columns of stamps. Pass its batches through `with_final_bounds`."""
+
+    def __init__(
+        self, clocks: TableClocks, how: Conversion, tally: Tally, meaning: Meaning
+    ) -> None:
+        self._converter, self._stores = TableConverter(clocks, how, tally), clocks.stores
+        self._tally, self._stated = tally, meaning.stated
+        self._labels = Labels("--clock-column", MAX_CLOCKS)
+        self._resolutions: dict[tuple[int, Store], Resolution] = {}
+        #: What messages call the columns.
+        self.names: Sequence[str] = ()
+
+    def convert(
+        self, columns: Sequence[Column], labels: Sequence[Sequence[str]]
+    ) -> list[Converted]:
+        """The first of the labels are the rows' clocks, if they have their own."""
+        by_row, groups = self._converter.by_row, None
+        if by_row and labels and len(labels[0]):
+            # The cells are looked up once here, so that splitting them again costs little.
+            codes = self._labels.codes(labels[0])
+            labels = [Coded(list(self._labels.names), codes)]
+            groups = by_row.split(labels[0])
+        prepared: list[tuple[Column, list[tuple[Store | None, Part]], bulk.Groups | None]] = []
+        for i, (column, store) in enumerate(zip(columns, self._stores, strict=False)):
+            if store or not (by_row and groups):
+                part = self._part(i, column, store)
+                prepared.append((part.column, [(store, part)], None))
+                continue
+            taken = {by_code: column.take(rows) for by_code, rows in groups.rows.items()}
+            stores = map(by_row.store, taken)
+            parts = [(s, self._part(i, c, s)) for s, c in zip(stores, taken.values(), strict=True)]
+            read = [part.column for _, part in parts]
+            if any(a is not b for a, b in zip(read, taken.values(), strict=True)):
+                column = column.rejoined(read, groups.places)
+            prepared.append((column, parts, groups))
+        answers = self._converter.convert([column for column, _, _ in prepared], labels)
+        return [
+            Converted(column, times, parts, its_groups)
+            for (column, parts, its_groups), times in zip(prepared, answers, strict=True)
+        ]
+
+    def _part(self, index: int, column: Column, store: Store | None) -> Part:
+        if store is None:
+            return Part(column, None, self._stated)
+        if (index, store) not in self._resolutions:
+            say = partial(self._say, index, "" if self._stores[index] else f" on {store.name}")
+            self._resolutions[index, store] = Resolution(facts_of(store), self._stated, say)
+        return Part(column, self._resolutions[index, store], self._stated)
+
+    def _say(self, index: int, clock: str, text: str) -> None:
+        name = self.names[index]
+        self._tally.warn(f"resolution of {name}", f"the stamps of {name!r:.64}{clock} {text}")

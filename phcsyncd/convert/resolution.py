@@ -1,0 +1,137 @@
+"""Works out how much a column's coarse or rounded stamps add to their bounds."""
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import compress
+from typing import NamedTuple
+
+from phcsyncd.clock.coverage import Coverage
+from phcsyncd.columns import Column
+from phcsyncd.convert.steps import SAMPLE_SIZE, Step, possible_step, proven_step, sample_of
+from phcsyncd.convert.units import UNITS_NS
+from phcsyncd.errors import InvalidStamp
+from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB
+from phcsyncd.model.segment import RATE_BITS
+from phcsyncd.stamps import unpack
+
+#: A double of today's date in seconds prints with at most this many decimal places.
+_PLACES_OF_A_DOUBLE = 7
+
+
+class Stated(NamedTuple):
+    """What the options say about the stamps. None is an option that was not given."""
+
+    unit: str | None = None
+    resolution_ns: int | None = None
+    is_packed: bool = False
+
+
+class ClockFacts(NamedTuple):
+    """What must be known of a clock to read its stamps."""
+
+    counts_time: bool
+    #: Returns the tick that the clock's own bound already covers.
+    tick_ns: Callable[[], int]
+    #: None for readings of a system clock, which are not converted.
+    coverage: Callable[[], Coverage] | None = None
+
+
+class Sampled(NamedTuple):
+    """What one batch of a column shows by itself."""
+
+    step_ns: int
+    #: It has too few values to be judged without its neighbours.
+    is_small: bool
+
+
+class Resolution:
+    """Follows one column's stamps on one clock, and says how many nanoseconds each bound gains."""
+
+    def __init__(self, clock: ClockFacts, stated: Stated, say: Callable[[str], None]) -> None:
+        self.clock, self._stated, self._say = clock, stated, say
+        self._unit_ns = UNITS_NS[stated.unit or "ns"] if clock.counts_time else 1
+        #: The latest different values, and how many rows have had a time.
+        self._recent: list[int] = []
+        self._rows = 0
+
+    def observe(self, values: Sequence[int], has_time: bytes) -> Sampled:
+        """Take a batch's stamps. One that got no time may be anything, so it is not evidence."""
+        if self._stated.resolution_ns is not None or not (rows := has_time.count(1)):
+            return Sampled(0, is_small=False)
+        samples = [sample_of(compress(values, has_time))]
+        is_small = len(samples[0]) < SAMPLE_SIZE
+        if not is_small:  # logs that were joined may differ, so look at both ends
+            samples.append(sample_of(compress(reversed(values), reversed(has_time))))
+        self._recent, self._rows = sample_of([*samples[-1], *self._recent]), self._rows + rows
+        return Sampled(max(self._proven_ns(sample, rows) for sample in samples), is_small)
+
+    def is_undecided(self, sampled: Sampled) -> bool:
+        """Whether later rows may yet show a step that these are too few to prove."""
+        return self.widening_ns(sampled, is_whole=False) > self.widening_ns(sampled, is_whole=True)
+
+    def widening_ns(self, sampled: Sampled, is_whole: bool) -> int:
+        """Until the whole column has been seen, a step that is still possible counts too."""
+        if (stated_ns := self._stated.resolution_ns) is not None:
+            return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
+        found_ns = [sampled.step_ns, self._as_ns(Step(self._unit_ns))]
+        if sampled.is_small:
+            found_ns.append(self._proven_ns(self._recent, self._rows))
+            if not is_whole and self._rows < SAMPLE_SIZE:
+                steps = (possible_step(s, self.clock.counts_time) for s in self._readings())
+                found_ns += map(self._as_ns, steps)
+        return max(found_ns)
+
+    def of_short_times(self, column: Column, places: dict[int, int]) -> "array[int]":
+        """Return each row's widening for seconds that were written with under nine places."""
+        widening_ns = array("q", bytes(8 * len(column.values)))
+        if self._stated.resolution_ns is not None or not self.clock.counts_time:
+            return widening_ns
+        by_places = {count: self._as_ns(Step(10 ** (9 - count))) for count in set(places.values())}
+        if _PLACES_OF_A_DOUBLE in by_places:
+            spacing_ns = math.ceil(math.ulp(max(column.values) / NS_PER_S) * NS_PER_S)
+            by_places[_PLACES_OF_A_DOUBLE] = self._as_ns(Step(0, max(spacing_ns, 100)))
+        for row, count in places.items():
+            widening_ns[row] = by_places[count]
+        if most_ns := max(by_places.values()):
+            self._tell("have under nine decimal places", f"up to {most_ns}")
+        return widening_ns
+
+    def _readings(self, sample: list[int] | None = None) -> list[list[int]]:
+        """A packed stamp may have been rounded before it was packed, or after."""
+        readings = [self._recent if sample is None else sample]
+        if self._stated.is_packed:
+            with suppress(InvalidStamp):
+                readings.append(list(map(unpack, readings[0])))
+        return readings
+
+    def _proven_ns(self, sample: list[int], rows: int) -> int:
+        steps = [proven_step(s, rows, self.clock.counts_time) for s in self._readings(sample)]
+        step = max(steps, key=sum)
+        if step_ns := self._as_ns(step):
+            unit = "ns" if self.clock.counts_time else "counts"
+            why = f"are all multiples of {step.grid} {unit}"
+            self._tell("have been rounded to doubles" if step.rounding else why, str(step_ns))
+        return step_ns
+
+    def _tell(self, why: str, amount: str) -> None:
+        self._say(
+            f"{why}, so their bounds are {amount} ns wider; "
+            "if you know their resolution, give it with --resolution"
+        )
+
+    def _as_ns(self, step: Step) -> int:
+        if sum(step) <= 1:
+            return 0
+        rate = 1 << RATE_BITS
+        if not self.clock.counts_time and self.clock.coverage:
+            rate = self.clock.coverage().rate
+        is_own_tick = step.grid * rate >> RATE_BITS <= self.clock.tick_ns()
+        counts = step.rounding + (0 if is_own_tick else step.grid)
+        if not counts or not self.clock.coverage:
+            return counts
+        # A stamp is under a step from its value, but the two clocks may be steered apart meanwhile.
+        most_rate = rate + rate * 2 * SERVO_LIMIT_PPB // NS_PER_S
+        widest = max((counts - 1) * most_rate, counts * rate)
+        return min(-(-widest >> RATE_BITS), 2**62)
