@@ -25,7 +25,7 @@ def main():
 def in_c(daemon, env):
     flags = run("pkg-config", "--cflags", "--libs", "libphcsync", env=env).stdout.split()
     program = compile_c(daemon.folder / "readers", HERE / "readers.c", *flags)
-    lines = run(program, daemon.runtime_dir, "fresh", env=env).stdout.splitlines()
+    lines = run(program, daemon.runtime_dir, "polls", env=env).stdout.splitlines()
     compare("C, a call", "`clock_gettime`", [tuple(map(float, line.split())) for line in lines])
 
 

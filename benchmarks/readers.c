@@ -21,26 +21,74 @@ static uint64_t raw_ns(void)
     return t.tv_sec * 1000000000ULL + t.tv_nsec;
 }
 
-static uint64_t counter(void)
+static uint64_t counter_at(uint64_t at_ns)
 {
-    return (unsigned __int128)raw_ns() * 156250 * 1000025000 / 1000000000000000;
+    return (unsigned __int128)at_ns * 156250 * 1000025000 / 1000000000000000;
 }
+
+static uint64_t counter(void) { return counter_at(raw_ns()); }
 
 static uint64_t below(uint64_t limit) { return ((uint64_t)random() << 31 | random()) % limit; }
 
 typedef int converter(const phcsync_clock *, uint64_t, phcsync_time *);
 
+static double gettime_ns(void)
+{
+    struct timespec ts;
+    uint64_t start_ns = raw_ns();
+
+    for (int i = 0; i < CALLS; i++) {
+        clock_gettime(CLOCK_REALTIME, &ts);
+        KEEP(ts.tv_nsec);
+    }
+    return (double)(raw_ns() - start_ns) / CALLS;
+}
+
+/* Takes `size` stamps and then converts them, over and over. With no converter it only takes them. */
+static inline __attribute__((always_inline)) double poll_ns(int size, converter *convert)
+{
+    uint64_t start_ns = raw_ns(), first = counter_at(start_ns), refused = 0;
+    phcsync_time t;
+
+    for (int poll = 0; poll < CALLS / size; poll++) {
+        /* The counter runs at 0.15625390625 a nanosecond. The stamps are its last `size` values. */
+        uint64_t newest = first + ((raw_ns() - start_ns) * 671105417 >> 32);
+
+        for (int i = size; i--;) {
+            KEEP(newest);
+            if (!convert)
+                continue;
+            refused += convert(&sim, (newest - i) & MASK, &t) != 0;
+            KEEP(t.time_ns);
+            KEEP(t.bound_ns);
+            KEEP(t.status);
+        }
+    }
+    if (refused)
+        errx(1, "%lu stamps got no time", refused);
+    return (double)(raw_ns() - start_ns) / CALLS;
+}
+
+/* Each poll's stamps are later than the last poll's check, so each poll pays for one. */
+static inline __attribute__((always_inline)) void in_polls(int size, converter *convert)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        double polls_ns = poll_ns(size, convert) - poll_ns(size, NULL);
+
+        printf("%f %f\n", polls_ns, gettime_ns());
+    }
+}
+
 static inline __attribute__((always_inline)) void singly(uint64_t age, converter *convert)
 {
     for (int round = 0; round < ROUNDS; round++) {
         uint64_t now = counter(), refused = 0;
-        struct timespec ts;
         phcsync_time t;
 
         if (age && convert == phcsync_convert_utc) /* the daemon's restart left a gap */
             now -= HOUR / 4;
         for (int i = 0; i < CALLS; i++)
-            stamps[i] = (age ? now - below(age) : now + i) & MASK;
+            stamps[i] = (age ? now - below(age) : now - CALLS + i) & MASK;
         uint64_t a = raw_ns();
         for (int i = 0; i < CALLS; i++) {
             refused += convert(&sim, stamps[i], &t) != 0;
@@ -49,13 +97,9 @@ static inline __attribute__((always_inline)) void singly(uint64_t age, converter
             KEEP(t.status);
         }
         uint64_t b = raw_ns();
-        for (int i = 0; i < CALLS; i++) {
-            clock_gettime(CLOCK_REALTIME, &ts);
-            KEEP(ts.tv_nsec);
-        }
         if (refused)
             errx(1, "%lu stamps got no time", refused);
-        printf("%f %f\n", (double)(b - a) / CALLS, (double)(raw_ns() - b) / CALLS);
+        printf("%f %f\n", (double)(b - a) / CALLS, gettime_ns());
     }
 }
 
@@ -79,13 +123,9 @@ static void to_stamps(int64_t ahead_ns)
             KEEP(s.status);
         }
         uint64_t b = raw_ns();
-        for (int i = 0; i < CALLS; i++) {
-            clock_gettime(CLOCK_REALTIME, &ts);
-            KEEP(ts.tv_nsec);
-        }
         if (refused)
             errx(1, "%lu times got no stamp", refused);
-        printf("%f %f\n", (double)(b - a) / CALLS, (double)(raw_ns() - b) / CALLS);
+        printf("%f %f\n", (double)(b - a) / CALLS, gettime_ns());
     }
 }
 
@@ -116,12 +156,18 @@ int main(int argc, char **argv)
 {
     if (argc != 3 || phcsync_open(&sim, argv[1], "sim"))
         errx(1, "can't open the clock");
-    if (!strcmp(argv[2], "fresh") || !strcmp(argv[2], "anywhere"))
-        singly(argv[2][0] == 'a' ? 10 * HOUR : 0, phcsync_convert);
-    else if (!strcmp(argv[2], "checked"))
-        singly(0, phcsync_convert_checked);
-    else if (!strcmp(argv[2], "utc") || !strcmp(argv[2], "utc anywhere"))
-        singly(argv[2][3] ? 9 * HOUR : 0, phcsync_convert_utc);
+    if (!strcmp(argv[2], "polls"))
+        in_polls(16, phcsync_convert);
+    else if (!strcmp(argv[2], "alone"))
+        in_polls(1, phcsync_convert);
+    else if (!strcmp(argv[2], "unchecked"))
+        singly(0, phcsync_convert_unchecked);
+    else if (!strcmp(argv[2], "anywhere"))
+        singly(10 * HOUR, phcsync_convert);
+    else if (!strcmp(argv[2], "utc"))
+        in_polls(16, phcsync_convert_utc);
+    else if (!strcmp(argv[2], "utc anywhere"))
+        singly(9 * HOUR, phcsync_convert_utc);
     else if (!strcmp(argv[2], "soon"))
         to_stamps(1000000000);
     else if (!strcmp(argv[2], "past"))

@@ -60,17 +60,18 @@ def in_c(daemon):
         return [tuple(map(float, line.split())) for line in lines]
 
     gettime, vendor = "`clock_gettime`", "`mlx5dv_ts_to_ns` in a loop"
-    compare("`phcsync_convert`, fresh stamp", gettime, rounds("fresh"), 0.5)
+    compare("`phcsync_convert`, a stamp in polls of 16", gettime, rounds("polls"), 0.6)
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(rounds, ["fresh"] * 2)
+        first, second = pool.map(rounds, ["polls"] * 2)
     compare("the same, two readers at once", gettime, first + second)
+    compare("the same, alone: each stamp needs a new check", gettime, rounds("alone"), 4)
     compare("the same, anywhere in the ring", gettime, rounds("anywhere"), 4)
-    compare("`phcsync_convert_checked`, fresh stamp", gettime, rounds("checked"), 5)
-    compare("`phcsync_convert_utc`, fresh stamp", gettime, rounds("utc"), 1.5)
+    compare("`phcsync_convert_unchecked`, fresh stamp", gettime, rounds("unchecked"), 0.5)
+    compare("`phcsync_convert_utc`, a stamp in polls of 16", gettime, rounds("utc"), 1.5)
     compare("the same, anywhere in the ring", gettime, rounds("utc anywhere"))
     compare("`phcsync_convert_many`, ordered, a stamp", vendor, rounds("ordered"), 1)
     compare("the same, shuffled", vendor, rounds("shuffled"), 6)
-    compare("`phcsync_to_stamp`, in the next second", gettime, rounds("soon"), 1)
+    compare("`phcsync_to_stamp`, in the next second", gettime, rounds("soon"), 5)
     compare("the same, anywhere in the ring", gettime, rounds("past"))
 
 

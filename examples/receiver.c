@@ -92,7 +92,12 @@ static int convert(const phcsync_clock *clock, uint64_t stamp, bool mlx4, phcsyn
     if (refusal || !mlx4 || stamp % MLX4_CARRY)
         return refusal;
     phcsync_time plain = *t;
-    if ((refusal = phcsync_convert(clock, (stamp + MLX4_CARRY) & MLX4_STAMP_MASK, t)))
+    refusal = phcsync_convert(clock, (stamp + MLX4_CARRY) & MLX4_STAMP_MASK, t);
+    if (refusal == PHCSYNC_OUT_OF_RANGE && plain.status == PHCSYNC_LIVE) {
+        *t = plain; /* with the carry it would be in the future, so it has none */
+        return 0;
+    }
+    if (refusal)
         return refusal;
     int64_t earliest_ns = MIN(plain.time_ns - plain.bound_ns, t->time_ns - t->bound_ns);
     int64_t latest_ns = MAX(plain.time_ns + plain.bound_ns, t->time_ns + t->bound_ns);

@@ -39,7 +39,12 @@ def convert(clock: phcsyncd.Clock, stamp: int, mlx4: bool) -> phcsyncd.Time:
     plain = clock.convert(stamp)
     if not mlx4 or stamp % MLX4_CARRY:
         return plain
-    carried = clock.convert((stamp + MLX4_CARRY) & MLX4_STAMP_MASK)
+    try:
+        carried = clock.convert((stamp + MLX4_CARRY) & MLX4_STAMP_MASK)
+    except phcsyncd.NoTime as refusal:
+        if plain.status == phcsyncd.Status.LIVE and refusal.status == phcsyncd.Status.OUT_OF_RANGE:
+            return plain  # with the carry it would be in the future, so it has none
+        raise
     earliest_ns = min(t.time_ns - t.bound_ns for t in (plain, carried))
     latest_ns = max(t.time_ns + t.bound_ns for t in (plain, carried))
     bound_ns = (latest_ns - earliest_ns + 1) // 2

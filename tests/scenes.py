@@ -84,5 +84,20 @@ def in_history(scene, rng, damaged=0):
         yield HistoryStore(History(folder, told.append), "nic", told.append)
 
 
+def repeatable(answers):
+    """Leave out the bounds that a check has widened, as they depend on when it was made."""
+    return [
+        (first, status, epoch, None if status in (Status.LIVE, Status.HOLDOVER) else bound_ns)
+        for first, bound_ns, status, epoch in map(_fields, answers)
+    ]
+
+
+def _fields(answer):
+    """Those of a Stamp or of a Time."""
+    if isinstance(answer, tuple):
+        return answer
+    return answer.time_ns, answer.bound_ns, answer.status, answer.epoch
+
+
 def scene_folder(store):
     return store._runtime  # noqa: SLF001

@@ -73,8 +73,8 @@ def test_the_live_line_far_from_its_anchor(distance, rate, growth, first):
     published = update([segment(first - 1, T0, rate, 1)], 2**45, 2**45, growth)
     stamps = [(first + distance + i) % 2**64 or 1 for i in range(8)]
     with clock_of(published) as clock:
-        answers = [clock.convert(stamp) for stamp in stamps]
-        assert list(clock.convert_many(stamps)) == answers
+        answers = [clock.convert(stamp, checked=False) for stamp in stamps]
+        assert list(clock.convert_many(stamps, checked=False)) == answers
     for stamp, answer in zip(stamps, answers, strict=True):
         offset = (stamp - first) % 2**64
         assert answer.time_ns == exact(published.live.start, first + offset)
@@ -121,14 +121,17 @@ def test_the_short_cuts_agree_with_the_full_search(epochs, reach, is_ready, age_
     newest = published.newest._replace(time_ns=published.newest.time_ns - age_ns)
     published = published._replace(newest=newest, live=published.live if is_ready else None)
     with clock_of(published, 8, 8) as clock:
-        batch = clock.convert_many(range(258))
+        batch = clock.convert_many(range(258), checked=False)
         is_searched = not set(batch.status).isdisjoint(range(Status.SETTLED, Status.AMBIGUOUS + 1))
         assert is_searched == (is_ready and not age_ns)
         for stamp, expected in enumerate(batch):
             try:
-                assert clock.convert(stamp) == expected
+                assert clock.convert(stamp, checked=False) == expected
+                assert clock.convert(stamp).time_ns == expected.time_ns
             except phcsyncd.NoTime as refusal:
                 assert refusal.status == expected.status
+                with pytest.raises(phcsyncd.NoTime, match=expected.status.name.lower()):
+                    clock.convert(stamp)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def test_a_negative_rate_correction(ticks, expected_ns):
 def test_holdover_adds_the_drift_and_ends_at_the_present():
     now_ns = time.time_ns()
     with clock_of(update([segment(0, now_ns - 8 * 10**9, 2**48, 1)], 10, 10**12)) as clock:
-        answer = clock.convert(1 + 5 * 10**9)
+        answer = clock.convert(1 + 5 * 10**9, checked=False)
         assert answer.status == Status.HOLDOVER
         assert answer.bound_ns - 100 in range(2500, 2510)  # 200 ppb/s * (5 s)^2 / 2
         assert clock.convert_many([10**12 - 1])[0].status == Status.OUT_OF_RANGE

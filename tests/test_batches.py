@@ -15,7 +15,14 @@ from phcsyncd.clock import lookup
 from phcsyncd.clock.reader import clock_over
 from phcsyncd.model.segment import pack_segment
 from tests.harness import ROOT, compile_c, run
-from tests.scenes import MIDNIGHT_NS, in_history, in_shared_memory, random_scene, scene_folder
+from tests.scenes import (
+    MIDNIGHT_NS,
+    in_history,
+    in_shared_memory,
+    random_scene,
+    repeatable,
+    scene_folder,
+)
 from tests.timelines import segment
 
 SEEDS = st.integers(0, 2**32)
@@ -66,14 +73,16 @@ def test_a_batch_answers_as_its_stamps_do_alone(keep, seed):
     within_ns = near_ns and rng.choice([None, abs(near_ns - a_time_in(scene, rng))])
     with keep(scene, rng) as store:
         to = rng.choice(["realtime", "tai"]) if store.knows_tai() else "realtime"
-        convert = partial(lookup.convert, store, near_ns=near_ns, to=to, within_ns=within_ns)
+        checked = rng.random() < 0.5
+        options = {"near_ns": near_ns, "to": to, "within_ns": within_ns, "checked": checked}
+        convert, seen = partial(lookup.convert, store, **options), repeatable if checked else list
         alone = singly(convert, stamps)
-        assert list(convert(stamps)) == alone
+        assert seen(convert(stamps)) == seen(alone)
         # A call for one stamp has a way of its own, in C.
         clock = clock_over(store)
         for stamp, expected in rng.sample(list(zip(stamps, alone, strict=True)), 20):
             try:
-                assert clock.convert(stamp, near_ns=near_ns, to=to, within_ns=within_ns) == expected
+                assert seen([clock.convert(stamp, **options)]) == seen([expected])
             except phcsyncd.NoTime as refusal:
                 assert refusal.status == expected.status
 
@@ -89,7 +98,7 @@ def test_a_log_is_followed_in_one_batch_as_it_is_stamp_by_stamp(keep, seed):
     with keep(scene, rng) as store:
         to = rng.choice(["realtime", "tai"]) if store.knows_tai() else "realtime"
         whole, apart = (lookup.Follower(store, near_ns, to, within_ns) for _ in range(2))
-        assert list(whole.convert(stamps)) == singly(apart.convert, stamps)
+        assert repeatable(whole.convert(stamps)) == repeatable(singly(apart.convert, stamps))
         assert whole.cursor == apart.cursor
 
 
@@ -127,8 +136,8 @@ def test_a_batch_in_c_answers_as_its_stamps_do_alone(tmp_path):
             printed = run(
                 program, scene_folder(store), "t", input=" ".join(map(str, stamps))
             ).stdout
-            expected = list(lookup.convert(store, stamps))
-        assert [phcsyncd.Time(*map(int, line.split())) for line in printed.splitlines()] == expected
+            expected = repeatable(lookup.convert(store, stamps))
+        assert repeatable(tuple(map(int, row.split())) for row in printed.splitlines()) == expected
 
 
 def test_the_scenes_give_every_kind_of_answer():

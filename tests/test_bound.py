@@ -219,14 +219,15 @@ def test_the_live_line_after_a_silence():
         pytest.param({}, (2 * S, 700, 0), {}, 700, id="miss"),
         pytest.param({}, (2 * S, -700, 0), {}, 700, id="miss the other way"),
         pytest.param({}, (2 * S, 0, 30), {}, 30, id="the pair's error"),
-        pytest.param({}, (4 * S, 0, 0), {"allowance_ppb": 1000}, 2000, id="return by allowance"),
-        pytest.param({}, (4 * S, 0, 0), {"doubt_ppb": 3000}, 6000, id="return by doubt"),
-        pytest.param({"skew_ppb": 80}, (4 * S, 0, 0), {}, 160, id="return by skew"),
+        pytest.param({}, (4 * S, 0, 0), {"allowance_ppb": 1000}, 2800, id="return by allowance"),
+        pytest.param({}, (4 * S, 0, 0), {"doubt_ppb": 3000}, 6800, id="return by doubt"),
+        pytest.param({"skew_ppb": 80}, (4 * S, 0, 0), {}, 960, id="return by skew"),
         pytest.param({"rate_ppb": 500}, (2 * S, 500, 0), {}, 0, id="on a line that slopes"),
         pytest.param({}, (4 * S, 700, 0), {"age_s": -1, "allowance_ppb": 9}, 700, id="provisional"),
     ],
 )
 def test_a_checked_answer(system, check, options, more_ns):
+    """A check 2 s after the stamp adds what the live bound grows by in them, with its drift."""
     plain = live(sample(0), sample(1, system=system), **options)
     checked = live(sample(0), sample(1, system=system), check=check, **options)
     assert (checked.time_ns, checked.status) == (plain.time_ns, Status.LIVE)

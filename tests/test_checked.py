@@ -6,7 +6,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.model.segment import RATE_ONE, Newest, SystemLine
+from phcsyncd.model.segment import NO_SYSTEM_LINE, RATE_ONE, Newest, SystemLine
 from tests.harness import ROOT, compile_c, need, needs_root, raw_ns, settled, simulated, wait_for
 from tests.pollers import polling
 from tests.timelines import new_writer, segment, update
@@ -37,12 +37,15 @@ def test_a_line_that_the_system_clock_has_left(tmp_path, options):
     with phcsyncd.open("t", runtime_dir=tmp_path) as clock:
         final, *fresh = clock.convert_many([1500, *range(2500, 2510)], checked=True, **options)
         fresh.append(clock.convert(2500, checked=True, **options))
-        assert clock.convert(2500, **options).bound_ns == final.bound_ns == 100
+        assert clock.convert(2500, checked=False, **options).bound_ns == final.bound_ns == 100
     assert all(4.5 * S < answer.bound_ns < 5.5 * S for answer in fresh)
 
 
 def test_a_daemon_that_gives_no_line_to_check_gives_only_final_answers(tmp_path):
-    new_writer(tmp_path).publish(update([segment(1000, time.time_ns(), 2**48, 1000)], S, S))
+    published = update([segment(1000, time.time_ns(), 2**48, 1000)], S, S)
+    new_writer(tmp_path).publish(
+        published._replace(live=published.live._replace(system=NO_SYSTEM_LINE))
+    )
     with phcsyncd.open("t", runtime_dir=tmp_path) as clock:
         times = clock.convert_many([1500, 2500], checked=True)
     assert list(times.status) == [Status.SETTLED, Status.NOT_READY]

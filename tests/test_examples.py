@@ -47,8 +47,9 @@ def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, lan
     for carry in ("late", "prompt"):
         pairs = receive(command, daemon, tmp_path / carry, carry)
         assert all(truth.admits(answer) for truth, answer in pairs)
-        assert median_bound_ns(pairs, False) < CARRY_NS // 2 <= median_bound_ns(pairs, True)
-        assert median_bound_ns(pairs, True) < CARRY_NS
+        assert median_bound_ns(pairs, False) < CARRY_NS // 2
+        # A stamp that has its carry may be so fresh that another would put it in the future.
+        assert CARRY_NS // 2 * (carry == "late") <= median_bound_ns(pairs, True) < CARRY_NS
 
     # Another driver's stamps are taken as they are, whatever the device is called. That these
     # then miss the truth shows that the rig does lose the carry.

@@ -113,8 +113,9 @@ TERMS = {
     "native/include/phcsync.h": [
         ("bound_ns += age_ms * age_ms", "bound_ns += 0 * age_ms"),
         ("(place->offset, place->growth)", "(place->offset, 0)"),
-        ("phcsync_apart_(line_ns, pair->realtime_ns) + ", ""),
+        ("phcsync_apart_(check.line_ns, pair->realtime_ns) + ", ""),
         (" + pair->error_ns", ""),
+        ("bound_ns += check->grown_ns", "bound_ns += 0"),
     ],
 }
 

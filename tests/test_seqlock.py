@@ -17,6 +17,7 @@ from phcsyncd.clock.shared import SharedStore
 from phcsyncd.timeline.layout import STATE_BYTES, STATE_OFFSET
 from tests.copies import SANITIZE, Copy
 from tests.harness import ROOT, compile_c, need, run
+from tests.scenes import repeatable
 from tests.timelines import new_writer, segment, update
 
 C = ROOT / "tests/c"
@@ -152,18 +153,15 @@ def test_every_build_gives_the_extensions_answers(tmp_path, compiler, flags, run
     several_epochs(tmp_path)
     stamps = range(0, 300_000, 7)
     with phcsyncd.open("t", runtime_dir=tmp_path) as clock:
-        expected = [
-            f"{t.time_ns} {t.bound_ns} {t.status:d} {t.epoch}" for t in clock.convert_many(stamps)
-        ]
-    assert (
-        run(*program, tmp_path, "t", input=" ".join(map(str, stamps))).stdout.splitlines()
-        == expected
-    )
+        expected = repeatable(clock.convert_many(stamps))
+    printed = run(*program, tmp_path, "t", input=" ".join(map(str, stamps))).stdout
+    assert repeatable(tuple(map(int, row.split())) for row in printed.splitlines()) == expected
     inverse = compile_c(tmp_path / "to_stamp", *flags, C / "to_stamp.c", compiler=compiler)
     times_ns = range(0, 2_100_000, 997)
     found = [to_stamp(SharedStore("t", str(tmp_path)), time_ns) for time_ns in times_ns]
     printed = run(*runner, inverse, tmp_path, "t", input=" ".join(map(str, times_ns))).stdout
-    assert [tuple(map(int, line.split())) for line in printed.splitlines()] == found
+    rows = [tuple(map(int, row.split())) for row in printed.splitlines()]
+    assert repeatable(rows) == repeatable(found)
     (tmp_path / "clocks/v1/text").write_text("no timeline" * 100)
     for name, error in (("other", errno.ENOENT), ("../v1/t", errno.EINVAL), ("text", errno.EPROTO)):
         run(*program, tmp_path, name, status=error)

@@ -23,7 +23,7 @@ from phcsyncd.utc.period import Period, Present
 from phcsyncd.utc.reading import Standing, State
 from phcsyncd.utc.table import BoundTable
 from tests.copies import SANITIZE
-from tests.harness import ROOT, compile_c, run
+from tests.harness import ROOT, compile_c, raw_ns, run
 from tests.histories import FIRST, NIC, T0, S, seconds, write
 from tests.timelines import new_writer, segment, update
 
@@ -31,14 +31,20 @@ ONE, DAY = 2**48, 86_400 * S
 LOCKED, ADRIFT = Standing("chrony", State.SYNCHRONISED, "GPS", 1), Standing("chrony", State.UNKNOWN)
 UNSYNCHRONISED = Time(NO_TIME, NO_BOUND, Status.UNSYNCHRONISED, 0)
 RAW_NS = 1000 * S
+#: What a check adds to a live answer in tests/c/utc.c.
+CHECK_NS = 2
 
 
 class Scene:
-    """The clock "t" counts nanoseconds from `zero_ns`. Its live line begins at `newest`."""
+    """The clock "t" counts nanoseconds from `zero_ns`. Its live line begins at `newest`.
+
+    Its RAW is not this machine's, so Python asks it for unchecked answers.
+    """
 
     def __init__(self, folder, newest=4000):
         self.folder, self.newest, self.zero_ns = folder, newest, time.time_ns() - newest
         self.utc, self.writer = UtcFile(folder), new_writer(folder)
+        self.raw_ns = RAW_NS
 
     def burst(self, link_ns=10, step_ns=0, rate=ONE, has_line=True):
         """The sampler has seen the system clock `step_ns` off the line that it had."""
@@ -51,7 +57,7 @@ class Scene:
             published._replace(
                 settled=[] if self.writer.count else [settled],
                 live=live if has_line else None,
-                newest=Newest(now_ns, RAW_NS + self.newest, self.newest),
+                newest=Newest(now_ns, self.raw_ns + self.newest, self.newest),
             )
         )
 
@@ -62,7 +68,7 @@ class Scene:
         standing = ADRIFT if bound_ns == NO_BOUND else LOCKED
         realtime_ns = self.zero_ns + at + step_ns
         self.utc.publish(
-            Present(standing, RAW_NS + at, realtime_ns, 0, 0, bound_ns)._replace(**fields)
+            Present(standing, self.raw_ns + at, realtime_ns, 0, 0, bound_ns)._replace(**fields)
         )
 
     def open(self):
@@ -70,7 +76,7 @@ class Scene:
 
     def bound(self, stamp, **options):
         with self.open() as clock:
-            [answer] = clock.convert_many([stamp], to="utc", **options)
+            [answer] = clock.convert_many([stamp], to="utc", checked=False, **options)
         assert answer.status.has_time or answer == UNSYNCHRONISED
         return answer.bound_ns
 
@@ -103,9 +109,9 @@ def c_reader(program, folder):
     assert process.returncode == 0
 
 
-def singly(clock, stamp, **options):
+def singly(clock, stamp, checked=False, **options):
     try:
-        return clock.convert(stamp, to="utc", **options)
+        return clock.convert(stamp, to="utc", checked=checked, **options)
     except phcsyncd.NoTime as error:
         return Time(NO_TIME, NO_BOUND, error.status, 0)
 
@@ -162,16 +168,19 @@ def test_every_route_gives_the_rule(
     line = Line(scene.zero_ns + 120 + steps_ns[0], RAW_NS + 120, rate)
     stamps = [*range(1, 240, 3), *random.Random(at).sample(range(1, 240), 40)]
     with scene.open() as clock:
-        plain, answers = clock.convert_many(stamps), clock.convert_many(stamps, to="utc")
+        plain = clock.convert_many(stamps, checked=False)
+        answers = clock.convert_many(stamps, to="utc", checked=False)
         assert answers == [singly(clock, stamp) for stamp in stamps]
-    in_c = run(program, "convert", scene.folder, input="\n".join(map(str, stamps))).stdout
-    assert answers == [Time(*map(int, text.split())) for text in in_c.splitlines()]
+    printed = run(program, "convert", scene.folder, input="\n".join(map(str, stamps))).stdout
+    in_c = [Time(*map(int, text.split())) for text in printed.splitlines()]
     present = read_present(scene.folder)
-    for own, answer in zip(plain, answers, strict=True):
-        exact_ns = exact_bound(own.time_ns, own.bound_ns, covers, present, line)
-        assert exact_ns <= answer.bound_ns <= exact_ns + 3
-        timed = Time(own.time_ns, answer.bound_ns, own.status, own.epoch)
-        assert answer == (UNSYNCHRONISED if answer.bound_ns == NO_BOUND else timed)
+    for route, check_ns in ((answers, 0), (in_c, CHECK_NS)):
+        for own, answer in zip(plain, route, strict=True):
+            own_ns = own.bound_ns + check_ns * (own.status == Status.LIVE)
+            exact_ns = exact_bound(own.time_ns, own_ns, covers, present, line)
+            assert exact_ns <= answer.bound_ns <= exact_ns + 3
+            timed = Time(own.time_ns, answer.bound_ns, own.status, own.epoch)
+            assert answer == (UNSYNCHRONISED if answer.bound_ns == NO_BOUND else timed)
 
 
 def test_figures_worked_by_hand(scene):
@@ -211,18 +220,24 @@ def test_with_no_live_line_the_newest_burst_stands_in(scene):
 def test_the_other_keywords_and_refusals_stand(scene):
     with scene.open() as clock:
         near = {"near_ns": scene.zero_ns + 100, "within_ns": 5}
-        assert singly(clock, 100, checked=True, **near).bound_ns == 510
+        assert singly(clock, 100, **near).bound_ns == 510
         assert singly(clock, 200, **near).status == singly(clock, 0).status == Status.OUT_OF_RANGE
         scene.poll(3000, NO_BOUND)
-        assert clock.convert_many([0, 4100, 100], to="utc").status.tolist() == [8, 10, 1]
+        assert clock.convert_many([0, 4100, 100], to="utc", checked=False).status.tolist() == [
+            8,
+            10,
+            1,
+        ]
         with pytest.raises(phcsyncd.NoTime, match=r"unsynchronised: .*\[utc\].*phcsyncd status"):
-            clock.convert(4100, to="utc")
-        frame = clock.convert_many([4100, 100], to="utc").to_pandas()
+            clock.convert(4100, to="utc", checked=False)
+        frame = clock.convert_many([4100, 100], to="utc", checked=False).to_pandas()
         assert list(frame["status"]) == ["unsynchronised", "settled"]
 
 
 def test_a_checked_link_is_what_is_widened(scene):
-    """This machine's RAW is far from the scene's, so a check finds a large miss."""
+    """The scene's line is a minute behind this machine's clock, so a check finds a large miss."""
+    scene.raw_ns = raw_ns() + 60 * S
+    scene.burst()
     scene.cover(-(2**60), 3000, 500)
     scene.poll(3000, 700)
     with scene.open() as clock:
@@ -242,7 +257,7 @@ def test_python_follows_the_file_and_c_is_told_to(scene, program):
             scene.utc.close()
             scene.utc = UtcFile(scene.folder)
             scene.poll(3000, 800)
-            assert singly(clock, 4100).bound_ns == late(4100).bound_ns == 810
+            assert singly(clock, 4100).bound_ns == late(4100).bound_ns - CHECK_NS == 810
             path.unlink()
             scene.utc.mend()
             scene.poll(3000 - 10 * S, 900)
@@ -261,7 +276,7 @@ def test_an_unsound_file_or_another_boots_gives_no_bound(scene, offset):
     with open(scene.folder / "utc/v1", "r+b") as file:
         os.pwrite(file.fileno(), b"\x7f", offset)
     assert scene.bound(100) == NO_BOUND
-    assert scene.open().convert(100).bound_ns == 10
+    assert scene.open().convert(100, checked=False).bound_ns == 10
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: path.write_bytes(b"PHCSUTC\0")])
@@ -283,7 +298,7 @@ def test_damage_crashes_no_reader(scene, program):
         for _ in range(300):
             for at in (hits := rng.sample(places, 12)):
                 os.pwrite(file.fileno(), rng.choice([rng.randbytes(8), b"\xff" * 8, bytes(8)]), at)
-            answers = scene.open().convert_many(range(1, 5000, 7), to="utc")
+            answers = scene.open().convert_many(range(1, 5000, 7), to="utc", checked=False)
             assert min(answers.bound_ns) >= 10
             assert (present := read_present(scene.folder)) is None or present.reason.isprintable()
             for at in hits:
@@ -312,7 +327,7 @@ def test_no_answer_is_torn_while_writers_race_and_are_killed(scene, program):
                 finally:
                     os._exit(1)
             for _ in range(300):
-                wrong += set(clock.convert_many(stamps, to="utc").bound_ns) != {1000}
+                wrong += set(clock.convert_many(stamps, to="utc", checked=False).bound_ns) != {1000}
             os.kill(pid, signal.SIGKILL)
             assert os.waitpid(pid, 0)[1] == signal.SIGKILL
         assert (wrong, int(reader.stdout.read())) == (0, 0)

@@ -4,7 +4,7 @@ import time
 
 from phcsyncd.linux.system import boot_id
 from phcsyncd.model.burst import Counter
-from phcsyncd.model.segment import LiveLine, Newest, Segment, Update
+from phcsyncd.model.segment import RATE_ONE, LiveLine, Newest, Segment, SystemLine, Update
 from phcsyncd.timeline.files import open_writer
 from phcsyncd.timeline.writer import new_header
 
@@ -23,8 +23,12 @@ def segment(first, time_ns, rate, span, bound_ns=100, epoch=1, status=1, tai_off
 
 
 def update(settled, live_span=1, reach=1, growth=0, provisional=()):
-    """The live line goes on from the last segment, and is fresh by this machine's clock."""
+    """The live line goes on from the last segment, and is fresh by this machine's clock.
+
+    Its line for the system clock is this machine's too, so a check finds only a small miss.
+    """
     last = [*settled, *provisional][-1]
     start = last._replace(first=last.end, time_ns=last.end_ns, span=0, status=2)
-    live = LiveLine(start, growth, live_span, reach)
+    offset_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+    live = LiveLine(start, growth, live_span, reach, SystemLine(1 + offset_ns, int(RATE_ONE), 0))
     return Update(settled, provisional, live, Newest(time.time_ns(), 1, 1), HOUR_NS)

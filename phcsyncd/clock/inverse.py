@@ -45,7 +45,7 @@ def as_time(value: Any) -> int:
     return time_ns
 
 
-def to_stamp(store: Store, time_ns: int, checked: bool = False) -> Stamp:
+def to_stamp(store: Store, time_ns: int, checked: bool = True) -> Stamp:
     def find() -> Stamp:
         stamp, bound_ns, status, epoch = store.finder.to_stamp(time_ns, checked)
         return Stamp(stamp, bound_ns, Status(status), epoch)

@@ -23,26 +23,28 @@ def convert(
     to: str = "realtime",
     *,
     within_ns: int | None = None,
-    checked: bool = False,
+    checked: bool = True,
 ) -> Times:
     cursor = _cursor_at(near_ns)
     search = _search_within(cursor, within_ns)._replace(checked=checked)
     return _convert(store, stamps, cursor, to, search).times
 
 
-def convert_one(store: Store, stamp: int, near_ns: int | None, to: str = "realtime") -> Time:
-    return convert(store, memoryview(array("Q", [stamp])), near_ns, to)[0]
+def convert_one(
+    store: Store, stamp: int, near_ns: int | None, to: str = "realtime", *, checked: bool = True
+) -> Time:
+    return convert(store, memoryview(array("Q", [stamp])), near_ns, to, checked=checked)[0]
 
 
 class Follower:
-    """Converts an ordered log, batch by batch, checked. Each stamp is sought near the last."""
+    """Converts an ordered log, batch by batch. Each stamp is sought near the last."""
 
     def __init__(
         self, store: Store, near_ns: int | None, to: str, within_ns: int | None = None
     ) -> None:
         self._store, self._to = store, to
         cursor = _cursor_at(near_ns)
-        self._search = _search_within(cursor, within_ns)._replace(follow=True, checked=True)
+        self._search = _search_within(cursor, within_ns)._replace(follow=True)
         #: Set it to go on from another place.
         self.cursor = cursor and cursor._replace(rate=store.rate())
 

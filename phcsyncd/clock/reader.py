@@ -18,6 +18,7 @@ class Clock(native.Reader):
     """Converts one counter's stamps. It is safe across threads and forks.
 
     `convert(stamp)` takes the keywords of `convert_many`, and returns a Time or raises NoTime.
+    Answers that are not yet final are checked against the system clock, unless `checked` is False.
     """
 
     def __init__(self, name: str) -> None:
@@ -31,7 +32,7 @@ class Clock(native.Reader):
         near_ns: int | None = None,
         within_ns: int | None = None,
         to: str = "realtime",
-        checked: bool = False,
+        checked: bool = True,
     ) -> Times:
         """Convert a uint64 buffer or an iterable. A stamp that gets no time has NO_TIME."""
         times = lookup.convert(
@@ -40,7 +41,7 @@ class Clock(native.Reader):
         self._follow_store(to)
         return indexed_as(stamps, times)
 
-    def to_stamp(self, time_ns: int, *, checked: bool = False) -> Stamp:
+    def to_stamp(self, time_ns: int, *, checked: bool = True) -> Stamp:
         """Return the first stamp at or after a CLOCK_REALTIME, or raise NoTime.
 
         The time may be still to come, by up to the holdover limit.
@@ -79,7 +80,7 @@ class Clock(native.Reader):
         near_ns: int | None = None,
         within_ns: int | None = None,
         to: str = "realtime",
-        checked: bool = False,
+        checked: bool = True,
     ) -> Time:
         """All of `convert` that C leaves to Python."""
         value, store = as_stamp(stamp), self._open_store()
@@ -94,7 +95,9 @@ class Clock(native.Reader):
             raise NoTime(time.status, stamp, Diagnosis.over(store, question).why_unaligned(value))
         if time.status != Status.OUT_OF_RANGE:
             raise NoTime(time.status, stamp)
-        plain = times if question.is_plain else lookup.convert(store, stamps, near_ns)
+        plain = (
+            times if question.is_plain else lookup.convert(store, stamps, near_ns, checked=checked)
+        )
         [cause] = Diagnosis.over(store, question).causes(stamps, Answers(times, plain))
         # What no counter can show came here as 0.
         raise NoTime(

@@ -249,7 +249,8 @@ class SupervisedClock:
         counter, state = self.report.counter, snapshot.state
         age_ns = max(raw_ns() - state.newest_raw_ns, 0)
         stamp = (state.newest_stamp + age_ns * counter.khz // 10**6) & counter.wrap_mask
-        time = lookup.convert_one(self.store, stamp, state.newest_ns + age_ns)
+        # The stamp is estimated at the nominal rate, so a check could find it in the future.
+        time = lookup.convert_one(self.store, stamp, state.newest_ns + age_ns, checked=False)
         return time.bound_ns if time.status.has_time else None
 
     def phc_offset_ns(self) -> int | None:

@@ -124,7 +124,8 @@ def _ask_memory(probes: list[_Probe], card: Card) -> None:
         for probe, readings in zip(probes, taken, strict=True):
             if readings and offset:
                 seen = Witnessed.of(readings, offset)
-                answer = convert_one(probe.store, seen.stamp, seen.earliest_ns)
+                # A check would widen the bound over the very error that we are looking for.
+                answer = convert_one(probe.store, seen.stamp, seen.earliest_ns, checked=False)
                 probe.asked.append(_Asked(seen, answer))
         time.sleep(_PAUSE_S)
 

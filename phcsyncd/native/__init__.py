@@ -84,7 +84,7 @@ class Search(NamedTuple):
     #: Each stamp is sought near the one before, and the cursor moves on.
     follow: bool = False
     tai: bool = False
-    checked: bool = False
+    checked: bool = True
     #: With a cursor, an answer whose CLOCK_REALTIME lies outside these is out of range.
     earliest_ns: int = -(2**63)
     latest_ns: int = 2**63 - 1

@@ -85,7 +85,7 @@ class Reader:
         near_ns: int | None = None,
         within_ns: int | None = None,
         to: str = "realtime",
-        checked: bool = False,
+        checked: bool = True,
     ) -> Time: ...
 
 def address(buffer: ReadableBuffer, /) -> int: ...

@@ -183,7 +183,7 @@ static void follow_to_phc(Batch *batch, const Line *line, uint64_t stamp)
     phcsync_time answer;
 
     phcsync_answer_(0, &place, &answer);
-    move_to_phc(batch->finder, batch->search->phc, stamp, &answer);
+    move_to_phc(batch->finder, batch->search->phc, batch->pair, stamp, &answer);
     add_answer(batch, &answer);
     move_cursor(batch, line, stamp);
 }

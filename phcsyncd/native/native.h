@@ -18,6 +18,7 @@ typedef struct Finder {
     int is_lent;         /* a history's, to a thread that has let go of the GIL */
     uint16_t boot;       /* in a history, that of the run in which the last stamp was found */
     phcsync_clock clock; /* all zero in a history */
+    phcsync_last_check_ last_check; /* for single stamps; the GIL lets every thread share it */
 } Finder;
 
 /* No boot has this number. It marks an answer whose bound is to UTC already. */

@@ -202,7 +202,8 @@ static int read_question(const Reader *self, PyObject *const *values, PyObject *
 {
     Search *search = &question->search;
 
-    search->tai = search->checked = search->tai_settings.len = question->is_near = question->is_within = 0;
+    search->checked = 1;
+    search->tai = search->tai_settings.len = question->is_near = question->is_within = 0;
     question->is_utc = 0;
     search->earliest_ns = INT64_MIN;
     search->latest_ns = INT64_MAX;
@@ -220,24 +221,27 @@ static int read_question(const Reader *self, PyObject *const *values, PyObject *
 static int answer_question(Finder *finder, uint64_t stamp, const Question *question, phcsync_time *answer)
 {
     const Search *search = &question->search;
+    const int64_t *near_ns = question->is_near ? &question->near_ns : NULL;
+    const phcsync_clock *clock = &finder->clock;
+    phcsync_last_check_ *last = search->checked && clock->header_ ? &finder->last_check : NULL;
     int refusal;
 
-    if (finder->clock.header_ && !question->is_near && !search->tai) { /* these have short cuts */
-        refusal = search->checked ? phcsync_convert_checked(&finder->clock, stamp, answer)
-                                  : phcsync_convert(&finder->clock, stamp, answer);
+    if (clock->header_ && !near_ns && !search->tai) { /* these have short cuts */
+        refusal = last ? phcsync_convert_by_last_(clock, last, stamp, NULL, answer)
+                       : phcsync_convert_unchecked(clock, stamp, answer);
     } else {
-        phcsync_pair_ pair;
         phcsync_place_ place;
         uint64_t shift_ns;
 
-        if (finder->find(finder, stamp, question->is_near ? &question->near_ns : NULL,
-                         pair_for(finder, search, &pair), &place, NULL) ||
-            admit(search, &place, &shift_ns, NULL))
+        refusal = last ? phcsync_find_by_last_(clock, last, phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), stamp,
+                                               near_ns, &place)
+                       : finder->find(finder, stamp, near_ns, NULL, &place, NULL);
+        if (refusal || admit(search, &place, &shift_ns, NULL))
             return 1;
         place.segment.time_ns += shift_ns;
-        refusal = phcsync_answer_(0, &place, answer);
+        phcsync_answer_(0, &place, answer);
     }
-    return refusal || (search->phc && move_to_phc(finder, search->phc, stamp, answer));
+    return refusal || (search->phc && move_to_phc(finder, search->phc, last ? &last->pair : NULL, stamp, answer));
 }
 
 static int answer_to_utc(Finder *finder, uint64_t stamp, const Question *question, phcsync_time *answer)
@@ -260,7 +264,7 @@ static PyObject *reader_convert(Reader *self, PyObject *const *args, Py_ssize_t 
         if (stamp == UINT64_MAX) {
             PyErr_Clear();
         } else if (!names && self->finder->clock.header_) { /* a polling loop's call */
-            if (!phcsync_convert(&self->finder->clock, stamp, &answer))
+            if (!phcsync_convert_by_last_(&self->finder->clock, &self->finder->last_check, stamp, NULL, &answer))
                 return new_time(&answer);
         } else if (read_question(self, args + 1, names, &question) &&
                    !(question.is_utc ? answer_to_utc : answer_question)(self->finder, stamp, &question, &answer)) {
@@ -302,7 +306,7 @@ static void reader_dealloc(Reader *self)
 
 static PyMethodDef reader_methods[] = {
     {"convert", (PyCFunction)(void (*)(void))reader_convert, METH_FASTCALL | METH_KEYWORDS,
-     "convert($self, stamp, *, near_ns=None, within_ns=None, to='realtime', checked=False)\n--\n\n"
+     "convert($self, stamp, *, near_ns=None, within_ns=None, to='realtime', checked=True)\n--\n\n"
      "Return the stamp's Time, or raise NoTime."},
     {"_use", (PyCFunction)reader_use, METH_VARARGS, NULL},
     {NULL}};

@@ -82,7 +82,7 @@ static phcsync_time on_phc(const phcsync_time *answer, const phcsync_place_ *mom
                           answer->epoch};
 }
 
-int move_to_phc(const Finder *finder, Finder *phc, uint64_t stamp, phcsync_time *answer)
+int move_to_phc(const Finder *finder, Finder *phc, const phcsync_pair_ *pair, uint64_t stamp, phcsync_time *answer)
 {
     phcsync_hunt_ hunt;
 
@@ -93,7 +93,7 @@ int move_to_phc(const Finder *finder, Finder *phc, uint64_t stamp, phcsync_time 
     }
     hunt.time_ns = answer->time_ns;
     hunt.edge_ns = PHC_EDGE_NS + (uint64_t)answer->bound_ns;
-    int refusal = phc->hunt(phc, NULL, &hunt);
+    int refusal = phc->hunt(phc, answer->status == PHCSYNC_SETTLED ? NULL : pair, &hunt);
 
     if (refusal || hunt.count > PHCSYNC_MAX_MOMENTS_)
         return phcsync_answer_(refusal ? refusal : PHCSYNC_AMBIGUOUS, NULL, answer);

@@ -22,8 +22,9 @@ static inline const phcsync_pair_ *pair_for(const Finder *finder, const Search *
 void keep_within_ns(phcsync_leeway_ *, uint64_t rate, uint64_t earlier_ns, uint64_t later_ns);
 
 /* Moves a stamp's answer from CLOCK_REALTIME onto PHC time, or makes it a refusal. Returns as
- * phcsync_answer_. If the PHC's finder is the stamp's own, the stamp is that time already. */
-int move_to_phc(const Finder *, Finder *phc, uint64_t stamp, phcsync_time *answer);
+ * phcsync_answer_. If the PHC's finder is the stamp's own, the stamp is that time already. With a pair,
+ * the PHC's timeline is checked too, as it may be the later of the two to learn of a step. */
+int move_to_phc(const Finder *, Finder *phc, const phcsync_pair_ *, uint64_t stamp, phcsync_time *answer);
 
 /* Returns 0 and what moves the place's time onto TAI, if that was asked for; or OUT_OF_RANGE. */
 int admit(const Search *, const phcsync_place_ *, uint64_t *shift_ns, phcsync_leeway_ *);

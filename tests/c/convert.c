@@ -13,7 +13,7 @@ static uint8_t status[MOST];
 int main(int argc, char **argv)
 {
     phcsync_clock clock;
-    phcsync_time t;
+    phcsync_time t, plain;
     size_t n = 0, refused = 0;
     int error = argc == 3 ? phcsync_open(&clock, argv[1], argv[2]) : -EINVAL;
 
@@ -26,9 +26,14 @@ int main(int argc, char **argv)
     phcsync_convert_many(&clock, (const uint64_t *)times_only_ns, n, times_only_ns, NULL, NULL);
     for (size_t i = 0; i < n; i++) {
         refused += phcsync_convert(&clock, stamps[i], &t) != 0;
-        if (t.time_ns != time_ns[i] || t.time_ns != times_only_ns[i] || t.bound_ns != bound_ns[i] ||
-            t.status != status[i])
+        if (t.time_ns != time_ns[i] || t.time_ns != times_only_ns[i] || t.status != status[i])
             return 200;
+        /* A check widens these by an amount that depends on when it was made. */
+        if (t.bound_ns != bound_ns[i] && t.status != PHCSYNC_LIVE && t.status != PHCSYNC_HOLDOVER)
+            return 200;
+        if (t.status <= PHCSYNC_STEPPED && (phcsync_convert_unchecked(&clock, stamps[i], &plain) ||
+                                            plain.time_ns != t.time_ns || plain.bound_ns > t.bound_ns))
+            return 203;
         printf("%" PRId64 " %" PRId64 " %u %u\n", t.time_ns, t.bound_ns, t.status, t.epoch);
     }
     phcsync_close(&clock);

@@ -42,7 +42,7 @@ int main(int argc, char **argv)
             for (int i = 0; i < 32; i++) {
                 stamps[i] = i % 8 ? stamps[i - 1] + 1 : i ? next() % 300000 : next();
                 timed += !phcsync_convert(&clock, stamps[i], &t);
-                timed += !phcsync_convert_checked(&clock, stamps[i], &t);
+                timed += !phcsync_convert_unchecked(&clock, stamps[i], &t);
                 timed += !phcsync_convert_near(&clock, stamps[i], (int64_t)(next() >> next() % 64), &t);
                 timed += i % 8 == 0 && !phcsync_to_stamp(&clock, (int64_t)(i ? next() % 2100000 : next()), &s);
             }

@@ -7,25 +7,34 @@
 
 enum { SPAN = 1024, BATCH = 64 };
 
+/* A check widens the bound of any answer that is not final. */
+static int is_torn_bound(int64_t bound_ns, uint64_t stamp, int is_exact)
+{
+    return is_exact ? (uint64_t)bound_ns != stamp / SPAN : (uint64_t)bound_ns < stamp / SPAN;
+}
+
 static int is_torn_backwards(const phcsync_clock *clock, uint64_t stamp)
 {
     phcsync_stamp s;
     int refusal = phcsync_to_stamp(clock, 2 * (int64_t)stamp, &s);
 
-    return refusal ? refusal == PHCSYNC_AMBIGUOUS : s.stamp != stamp || (uint64_t)s.bound_ns != stamp / SPAN;
+    return refusal ? refusal == PHCSYNC_AMBIGUOUS
+                   : s.stamp != stamp || is_torn_bound(s.bound_ns, stamp, s.status == PHCSYNC_SETTLED);
 }
 
 static uint64_t torn_in_a_batch(const phcsync_clock *clock, uint64_t newest, uint64_t random)
 {
     uint64_t stamps[BATCH], torn = 0;
     int64_t time_ns[BATCH], bound_ns[BATCH];
+    uint8_t status[BATCH];
 
     for (uint64_t i = 0; i < BATCH; i++)
         stamps[i] = newest - (random * (2 * i + 1) >> 40) % (70 * SPAN);
-    phcsync_convert_many(clock, stamps, BATCH, time_ns, bound_ns, NULL);
+    phcsync_convert_many(clock, stamps, BATCH, time_ns, bound_ns, status);
     for (int i = 0; i < BATCH; i++)
         torn += time_ns[i] != PHCSYNC_NO_TIME &&
-                ((uint64_t)time_ns[i] != 2 * stamps[i] || (uint64_t)bound_ns[i] != stamps[i] / SPAN);
+                ((uint64_t)time_ns[i] != 2 * stamps[i] ||
+                 is_torn_bound(bound_ns[i], stamps[i], status[i] == PHCSYNC_SETTLED));
     return torn;
 }
 
@@ -48,10 +57,12 @@ int main(int argc, char **argv)
             torn += is_torn_backwards(&clock, stamp);
         if (reads % 1023 == 0)
             torn += torn_in_a_batch(&clock, stamp, random);
-        if (phcsync_convert(&clock, stamp, &t))
+        int is_checked = reads % 3 == 0;
+        if ((is_checked ? phcsync_convert : phcsync_convert_unchecked)(&clock, stamp, &t))
             continue;
         timed++;
-        torn += (uint64_t)t.time_ns != 2 * stamp || (uint64_t)t.bound_ns != stamp / SPAN;
+        torn += (uint64_t)t.time_ns != 2 * stamp ||
+                is_torn_bound(t.bound_ns, stamp, !is_checked || t.status == PHCSYNC_SETTLED);
     }
     printf("%lu %lu\n", timed, torn);
     return 0;

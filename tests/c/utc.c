@@ -5,12 +5,31 @@
  *   utc damaged RUNTIME_DIR N   damages a copy on the heap N times, and counts the answers
  *   utc offsets                 prints where the fields lie
  */
+#define _GNU_SOURCE
 #include <inttypes.h>
+#include <sys/syscall.h>
 
 #include <phcsync.h>
 
 enum { STAMPS = 4000 };
 static phcsync_clock timeline;
+
+/* The timeline's clocks are made up, so this program's stand still on its line, a little after its
+ * newest burst. A check then adds only the 2 ns by which the clocks round down. */
+int clock_gettime(clockid_t id, struct timespec *t)
+{
+    const uint64_t age_ns = 4096;
+
+    if (!timeline.header_ || id == CLOCK_BOOTTIME)
+        return (int)syscall(SYS_clock_gettime, id, t);
+
+    phcsync_system_line_ line = phcsync_system_line_of_(timeline.states_[phcsync_read_begin_(&timeline) & 1]);
+    uint64_t now_ns = id == CLOCK_MONOTONIC_RAW ? line.raw_ns + age_ns + timeline.raw_shift_ns_
+                                                : line.time_ns + phcsync_scale_(age_ns, line.rate);
+
+    *t = (struct timespec){(time_t)(now_ns / 1000000000), (long)(now_ns % 1000000000)};
+    return 0;
+}
 
 static uint64_t next(void)
 {
@@ -41,7 +60,7 @@ static void torn(long reads)
     phcsync_time t;
 
     for (long i = 0; i < reads; i++) {
-        phcsync_convert_utc(&timeline, 1 + next() % STAMPS, &t);
+        phcsync_convert_utc(&timeline, 1 + next() % (STAMPS - 1), &t); /* the last is live */
         wrong += t.bound_ns != 1000;
     }
     printf("%ld\n", wrong);

@@ -113,9 +113,9 @@ def test_the_released_daemons_memory_gives_stamps_though_its_socket_does_not(rel
     with released_daemon.open() as clock:
         assert clock.to_stamp(settled(clock, truth).time_ns).stamp == truth.stamp
         soon_ns = truth.latest_ns + 5 * 10**9
-        assert clock.to_stamp(soon_ns).stamp > truth.stamp
+        assert clock.to_stamp(soon_ns, checked=False).stamp > truth.stamp
         with pytest.raises(phcsyncd.NoTime, match=r"not_ready.*restart"):
-            clock.to_stamp(soon_ns, checked=True)
+            clock.to_stamp(soon_ns)
     assert "older" in released_daemon.cli("stamp", "--clock", "sim", "now", status=1).stderr
 
 
@@ -232,7 +232,11 @@ def test_released_readers_stay_open_across_an_upgrade(release, new_daemon, tmp_p
         ]
 
         def final_answers(truth):
-            assert all(truth.admits(ask(truth.stamp)) for ask in readers)
+            for ask in readers:
+                fresh = ask(truth.stamp)
+                # 1.0.0's daemon publishes no line for today's header to check an answer against.
+                has_no_line = ask is readers[1] and daemon.command == release.command
+                assert truth.admits(fresh) or (has_no_line and fresh.status == Status.NOT_READY)
             wait_for(lambda: readers[0](truth.stamp).status == Status.SETTLED, "a final answer")
             [answer] = {ask(truth.stamp) for ask in readers}
             assert truth.admits(answer)

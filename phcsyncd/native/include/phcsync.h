@@ -106,6 +106,7 @@ typedef struct {
     const uint16_t *hints_;
     uint64_t slot_mask_, hint_mask_, hint_shift_, stamp_mask_, wrap_mask_, bytes_;
     uint64_t raw_shift_ns_; /* by this process's time namespace */
+    uint64_t opened_ns_;    /* tells this clock from an earlier one that was mapped at the same address */
     struct phcsync_falls_ falls_;
     const struct phcsync_utc_header_ *utc_; /* NULL if there was no sound UTC file */
     const struct phcsync_utc_state_ *utc_states_[2];
@@ -119,16 +120,24 @@ PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, con
 PHCSYNC_API_ void phcsync_close(phcsync_clock *clock);
 
 /* Both return 0 if there is a time, else the status. near_ns is a rough CLOCK_REALTIME of the
- * event; without it the stamp is taken to be from the latest wrap. */
+ * event; without it the stamp is taken to be from the latest wrap.
+ *
+ * Every function but phcsync_convert_unchecked checks an answer that is not yet final: it compares the
+ * system clock with what the daemon expects of it, and adds the difference to the bound. So the bound
+ * holds through a step or a slew that the daemon has yet to see. A stamp from the future is
+ * OUT_OF_RANGE. A check takes three clock reads, and a thread's earlier stamps share its last one. */
 PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out);
 PHCSYNC_API_ int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
                                       phcsync_time *out);
 
-/* As phcsync_convert, but an answer that is not yet final is held against the system's clocks as
- * they now stand, and its bound grows by the miss. So it holds through a step or a slew that the
- * daemon has yet to see. It reads those clocks three times. */
+/* The explicit spelling of phcsync_convert. */
 PHCSYNC_API_ int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
                                          phcsync_time *out);
+
+/* Gives the same time with no check. Its bound assumes that the system clock has not been stepped,
+ * or slewed by more than the allowance, since the daemon's newest burst. */
+PHCSYNC_API_ int phcsync_convert_unchecked(const phcsync_clock *clock, uint64_t stamp,
+                                           phcsync_time *out);
 
 /* As phcsync_convert, and with the same time, but the bound is to UTC. It is UNSYNCHRONISED if the
  * host had no such bound then, or if the daemon had published none when the clock was opened. */
@@ -262,6 +271,12 @@ PHCSYNC_INLINE_ uint64_t phcsync_apart_(uint64_t a_ns, uint64_t b_ns)
     return (int64_t)a_ns < (int64_t)b_ns ? b_ns - a_ns : a_ns - b_ns;
 }
 
+/* How much later the first time is than the second, or 0 if it is not later. */
+PHCSYNC_INLINE_ uint64_t phcsync_past_(uint64_t a_ns, uint64_t b_ns)
+{
+    return (int64_t)a_ns > (int64_t)b_ns ? a_ns - b_ns : 0;
+}
+
 PHCSYNC_INLINE_ uint64_t phcsync_scale_(uint64_t stamps, uint64_t rate)
 {
     return (uint64_t)((phcsync_wide_)stamps * rate >> PHCSYNC_RATE_BITS_);
@@ -280,6 +295,21 @@ PHCSYNC_INLINE_ uint64_t phcsync_time_on_(const struct phcsync_segment_ *segment
 PHCSYNC_INLINE_ uint64_t phcsync_time_at_(const phcsync_place_ *place)
 {
     return phcsync_time_on_(&place->segment, place->offset);
+}
+
+/* Where a segment's line first comes to a time, if it begins at `start`; but from `low` to `high`. */
+PHCSYNC_INLINE_ uint64_t phcsync_guess_(const struct phcsync_segment_ *segment, uint64_t start,
+                                        int64_t time_ns, uint64_t low, uint64_t high)
+{
+    int is_earlier = time_ns < (int64_t)segment->time_ns;
+    uint64_t rate = phcsync_max_(segment->rate, 1);
+    phcsync_wide_ apart = (phcsync_wide_)phcsync_apart_(segment->time_ns, (uint64_t)time_ns)
+                          << PHCSYNC_RATE_BITS_;
+    phcsync_wide_ stamps = (apart + (is_earlier ? 0 : rate - 1)) / rate;
+    uint64_t room = is_earlier ? start : UINT64_MAX - start;
+    uint64_t moved = stamps < room ? (uint64_t)stamps : room;
+
+    return phcsync_min_(phcsync_max_(is_earlier ? start - moved : start + moved, low), high);
 }
 
 PHCSYNC_INLINE_ void phcsync_copy_(struct phcsync_segment_ *to, const struct phcsync_segment_ *from)
@@ -752,25 +782,83 @@ PHCSYNC_INLINE_ phcsync_pair_ phcsync_read_pair_(const phcsync_clock *clock)
     return pair;
 }
 
-/* Widens a place that is not final by how far the system clock is from the line that the daemon
- * expects of it. model/bound.py says why that is enough. Returns 0, or NOT_READY with no line. */
-PHCSYNC_INLINE_ int phcsync_check_(const struct phcsync_state_ *state, const phcsync_pair_ *pair,
-                                   phcsync_place_ *place)
-{
-    uint64_t line_ns = PHCSYNC_LOAD_(state->system_ns);
+/* A pair, compared with the line that one state expects of the system clock. */
+typedef struct {
+    /* The line's time at the pair, or 0 if there is no line. It follows RAW and not CLOCK_REALTIME, so
+     * it orders the pair against the live line's stamps whatever was done to the system clock. */
+    uint64_t line_ns;
+    uint64_t now_ns;   /* the later of that and CLOCK_REALTIME: no event so far has a later time */
+    uint64_t error_ns; /* the pair's */
+    uint64_t miss_ns;  /* the most that the system clock was off the line */
+    uint64_t grown_ns; /* how much the live line's bound had grown by then */
+} phcsync_check_;
 
+/* adjtimex can change the system clock's rate by a fifth, from its slowest tick to its fastest. So in
+ * any interval the clock leaves its line by less than the interval divided by this. */
+enum { PHCSYNC_SLEW_DIVISOR_ = 4 };
+
+PHCSYNC_INLINE_ phcsync_check_ phcsync_compare_(const struct phcsync_state_ *state, const phcsync_pair_ *pair)
+{
+    phcsync_check_ check = {PHCSYNC_LOAD_(state->system_ns), pair->realtime_ns, pair->error_ns, 0, 0};
+
+    if (!check.line_ns)
+        return check;
+    phcsync_signed_wide_ age_ns = (int64_t)(pair->raw_ns - PHCSYNC_LOAD_(state->newest_raw_ns));
+    check.line_ns += (uint64_t)(age_ns * (int64_t)PHCSYNC_LOAD_(state->system_rate) >> PHCSYNC_RATE_BITS_);
+    check.now_ns += phcsync_past_(check.line_ns, pair->realtime_ns);
+    /* Both terms are limited so that a bound stays within a signed word. */
+    check.miss_ns = phcsync_min_(phcsync_apart_(check.line_ns, pair->realtime_ns) + pair->error_ns, INT64_MAX / 2);
+
+    /* A live bound grows up to its stamp, and from there to the pair the system clock may have come
+     * back towards its line. The faster of those two rates covers both, and gives every live stamp
+     * the same bound. It is in nanoseconds per nanosecond, with 32 fraction bits, rounded up. */
+    uint64_t growth = phcsync_max_(
+        PHCSYNC_LOAD_(state->growth) / phcsync_max_(PHCSYNC_LOAD_(state->live.rate) >> 32, 1),
+        PHCSYNC_LOAD_(state->system_growth) >> (PHCSYNC_RATE_BITS_ - 32)) + 1;
+    uint64_t live_ns = phcsync_past_(check.line_ns, PHCSYNC_LOAD_(state->live.time_ns));
+
+    check.grown_ns = phcsync_min_((uint64_t)((phcsync_wide_)live_ns * growth >> 32), INT64_MAX / 8);
+    return check;
+}
+
+/* With no pair, the result holds only the time of the coarse clock. */
+PHCSYNC_INLINE_ phcsync_check_ phcsync_check_if_(const struct phcsync_state_ *state, const phcsync_pair_ *pair)
+{
+    phcsync_check_ none = {0, pair ? 0 : phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), 0, 0, 0};
+
+    return pair ? phcsync_compare_(state, pair) : none;
+}
+
+PHCSYNC_INLINE_ int phcsync_is_live_(const struct phcsync_state_ *state, const phcsync_place_ *place)
+{
+    return !place->final && place->segment.first == PHCSYNC_LOAD_(state->live.first);
+}
+
+/* Widens a stamp's place by a check that was made after the event. model/bound.py says why that is
+ * enough. Returns 0; or NOT_READY with no line; or OUT_OF_RANGE if the place is in the future by more
+ * than its bound, as it is when a PHC has been stepped forward. */
+PHCSYNC_INLINE_ int phcsync_apply_check_(const struct phcsync_state_ *state, const phcsync_check_ *check,
+                                         phcsync_place_ *place, phcsync_leeway_ *leeway)
+{
     if (place->final)
         return 0;
-    if (!line_ns)
+    if (!check->line_ns)
         return PHCSYNC_NOT_READY;
-    phcsync_signed_wide_ age_ns = (int64_t)(pair->raw_ns - PHCSYNC_LOAD_(state->newest_raw_ns));
-    line_ns += (uint64_t)(age_ns * (int64_t)PHCSYNC_LOAD_(state->system_rate) >> PHCSYNC_RATE_BITS_);
+    if (phcsync_is_live_(state, place)) { /* any other place is from before the newest burst */
+        uint64_t latest_ns = check->now_ns + check->error_ns + place->segment.bound_ns + check->grown_ns;
 
-    uint64_t miss_ns = phcsync_apart_(line_ns, pair->realtime_ns) + pair->error_ns;
-    uint64_t since_ns = line_ns - phcsync_time_at_(place);
-    if (place->growth && (int64_t)since_ns > 0)
-        miss_ns += phcsync_scale_(since_ns, PHCSYNC_LOAD_(state->system_growth));
-    place->segment.bound_ns += phcsync_min_(miss_ns, INT64_MAX / 2); /* the sum must stay signed */
+        if (phcsync_past_(phcsync_time_at_(place), latest_ns))
+            return PHCSYNC_OUT_OF_RANGE;
+        if (leeway) {
+            uint64_t future =
+                phcsync_guess_(&place->segment, 0, (int64_t)(latest_ns + 1), place->offset + 1, UINT64_MAX);
+
+            place->after = phcsync_min_(place->after, future - place->offset - 1);
+        }
+        place->segment.bound_ns += check->grown_ns;
+        place->growth = 0;
+    }
+    place->segment.bound_ns += check->miss_ns;
     return 0;
 }
 
@@ -783,15 +871,167 @@ PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t s
         return PHCSYNC_RETIRED;
     for (;;) {
         uint64_t sequence = phcsync_read_begin_(clock);
-        int refusal = 0;
+        const struct phcsync_state_ *state = clock->states_[sequence & 1];
+        phcsync_check_ check = phcsync_compare_(state, pair);
+        int refusal = phcsync_find_(clock, stamp, near_ns, check.now_ns, place, leeway);
 
-        if (near_ns || leeway || !phcsync_is_fresh_(clock, stamp, pair->realtime_ns / 1000000000u, place))
-            refusal = phcsync_find_(clock, stamp, near_ns, pair->realtime_ns, place, leeway);
         if (!refusal)
-            refusal = phcsync_check_(clock->states_[sequence & 1], pair, place);
+            refusal = phcsync_apply_check_(state, &check, place, leeway);
         if (phcsync_read_whole_(clock, sequence))
             return refusal;
     }
+}
+
+/* ---- Sharing one check among the stamps of a poll ----
+ *
+ * A check covers every event before it. But a stamp's time is known only to within its bound, and the
+ * completions of a poll are often younger than that, so they may in truth follow the check by a
+ * little. Two things could have happened in between:
+ *
+ * - A step. Every step changes CLOCK_REALTIME_COARSE, which is cheap to read. So a check is kept only
+ *   while that clock shows what it did just before the check, which is for one kernel tick at most.
+ * - A slew. The bound gains what the fastest slew could do by the latest that the event can have been.
+ */
+
+typedef struct {
+    uint64_t coarse_ns, raw_shift_ns; /* the pair serves any clock for as long as these are unchanged */
+    phcsync_pair_ pair;
+    const struct phcsync_header_ *header; /* these three name the state that it was last compared with */
+    uint64_t opened_ns, sequence;
+    phcsync_check_ check;
+    /* That state's live line, and how many stamps on it phcsync_is_fresh_ would take. */
+    struct phcsync_segment_ live;
+    uint64_t fresh_span;
+    int is_in_use;
+} phcsync_last_check_;
+
+PHCSYNC_INLINE_ int phcsync_is_of_clock_(const phcsync_last_check_ *last, const phcsync_clock *clock)
+{
+    return last->header == clock->header_ && last->opened_ns == clock->opened_ns_;
+}
+
+PHCSYNC_INLINE_ void phcsync_compare_last_(phcsync_last_check_ *last, const phcsync_clock *clock,
+                                           uint64_t sequence)
+{
+    const struct phcsync_state_ *state = clock->states_[sequence & 1];
+
+    last->header = clock->header_;
+    last->opened_ns = clock->opened_ns_;
+    last->sequence = sequence;
+    last->check = phcsync_compare_(state, &last->pair);
+    phcsync_copy_(&last->live, &state->live);
+    last->fresh_span = last->check.line_ns && phcsync_is_current_(clock, state, last->check.now_ns / 1000000000u)
+                           ? PHCSYNC_LOAD_(state->unique_span)
+                           : 0;
+}
+
+PHCSYNC_INLINE_ void phcsync_renew_(phcsync_last_check_ *last, const phcsync_clock *clock, uint64_t sequence,
+                                    uint64_t coarse_ns)
+{
+    last->coarse_ns = coarse_ns;
+    last->raw_shift_ns = clock->raw_shift_ns_;
+    last->pair = phcsync_read_pair_(clock);
+    phcsync_compare_last_(last, clock, sequence);
+}
+
+/* Widens a live place by a check that an earlier call made. Returns 0 if the stamp is later than that. */
+PHCSYNC_INLINE_ int phcsync_reuse_(const phcsync_check_ *check, phcsync_place_ *place)
+{
+    uint64_t time_ns = phcsync_time_at_(place), bound_ns = place->segment.bound_ns + check->grown_ns;
+    uint64_t late_ns = phcsync_past_(time_ns + bound_ns + check->error_ns, check->line_ns);
+
+    if ((int64_t)time_ns > (int64_t)check->line_ns)
+        return 0;
+    place->segment.bound_ns =
+        bound_ns + check->miss_ns + (late_ns + PHCSYNC_SLEW_DIVISOR_ - 1) / PHCSYNC_SLEW_DIVISOR_;
+    place->growth = 0;
+    return 1;
+}
+
+/* As phcsync_find_checked_, by the last check if that covers the stamp, and otherwise by a new one.
+ * coarse_ns must be read after the event. */
+PHCSYNC_INLINE_ int phcsync_find_by_last_(const phcsync_clock *clock, phcsync_last_check_ *last,
+                                          uint64_t coarse_ns, uint64_t stamp, const int64_t *near_ns,
+                                          phcsync_place_ *place)
+{
+    if (!clock->header_)
+        return PHCSYNC_RETIRED;
+    for (;;) {
+        uint64_t sequence = phcsync_read_begin_(clock);
+        const struct phcsync_state_ *state = clock->states_[sequence & 1];
+        int is_reused = last->coarse_ns == coarse_ns && last->raw_shift_ns == clock->raw_shift_ns_, refusal = 0;
+
+        if (is_reused && !(phcsync_is_of_clock_(last, clock) && last->sequence == sequence)) {
+            phcsync_compare_last_(last, clock, sequence);
+            is_reused = !phcsync_past_(PHCSYNC_LOAD_(state->live.time_ns), last->check.line_ns);
+        }
+        if (!is_reused)
+            phcsync_renew_(last, clock, sequence, coarse_ns);
+
+        uint64_t now_s = last->check.now_ns / 1000000000u;
+
+        if (near_ns || !(phcsync_is_fresh_(clock, stamp, now_s, place) ||
+                         phcsync_is_recent_(clock, stamp, now_s, place))) {
+            phcsync_place_ found; /* a second, so that the first can stay in registers */
+
+            if (!(refusal = phcsync_find_(clock, stamp, near_ns, last->check.now_ns, &found, NULL)))
+                *place = found;
+        }
+        if (!refusal && is_reused && last->check.line_ns && phcsync_is_live_(state, place)) {
+            if (!phcsync_reuse_(&last->check, place)) {
+                phcsync_renew_(last, clock, sequence, coarse_ns);
+                refusal = phcsync_apply_check_(state, &last->check, place, NULL);
+            }
+        } else if (!refusal) {
+            refusal = phcsync_apply_check_(state, &last->check, place, NULL);
+        }
+        if (phcsync_read_whole_(clock, sequence))
+            return refusal;
+    }
+}
+
+PHCSYNC_OUTLINE_ int phcsync_convert_slowly_(const phcsync_clock *clock, phcsync_last_check_ *last,
+                                             uint64_t coarse_ns, uint64_t stamp, const int64_t *near_ns,
+                                             phcsync_time *out)
+{
+    phcsync_place_ place = {{0, 0, 0, 0, 0, 0}, 0, 0, 0, 0, 0};
+
+    return phcsync_answer_(phcsync_find_by_last_(clock, last, coarse_ns, stamp, near_ns, &place), &place, out);
+}
+
+/* A short cut for a fresh stamp that is later than the last check, by a state that may still stand. */
+PHCSYNC_OUTLINE_ int phcsync_convert_later_(const phcsync_clock *clock, phcsync_last_check_ *last, uint64_t stamp,
+                                            phcsync_time *out)
+{
+    const struct phcsync_state_ *state = clock->states_[last->sequence & 1];
+    phcsync_place_ place = {last->live, (stamp - last->live.first) & clock->wrap_mask_, 0, 0, 0, 0};
+
+    last->pair = phcsync_read_pair_(clock);
+    last->check = phcsync_compare_(state, &last->pair);
+
+    int refusal = phcsync_apply_check_(state, &last->check, &place, NULL);
+
+    if (!phcsync_read_whole_(clock, last->sequence))
+        return phcsync_convert_slowly_(clock, last, last->coarse_ns, stamp, NULL, out);
+    return phcsync_answer_(refusal, &place, out);
+}
+
+/* Answers as phcsync_find_by_last_ would, with short cuts for a polling loop. */
+PHCSYNC_INLINE_ int phcsync_convert_by_last_(const phcsync_clock *clock, phcsync_last_check_ *last, uint64_t stamp,
+                                             const int64_t *near_ns, phcsync_time *out)
+{
+    uint64_t coarse_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    phcsync_place_ place = {last->live, (stamp - last->live.first) & clock->wrap_mask_, 0, 0, 0, 0};
+
+    /* The first test is also true of any stamp once the clock is closed. */
+    if (__builtin_expect(stamp - 1 >= clock->stamp_mask_ || near_ns || last->coarse_ns != coarse_ns ||
+                         place.offset >= last->fresh_span || !phcsync_is_of_clock_(last, clock) ||
+                         phcsync_read_begin_(clock) != last->sequence ||
+                         PHCSYNC_LOAD_(clock->header_->retired), 0))
+        return phcsync_convert_slowly_(clock, last, coarse_ns, stamp, near_ns, out);
+    if (__builtin_expect(!phcsync_reuse_(&last->check, &place), 0))
+        return phcsync_convert_later_(clock, last, stamp, out);
+    return phcsync_answer_(0, &place, out);
 }
 
 /* ---- Batches: find one stamp, then follow its line for as long as the stamps stay on it ---- */
@@ -841,7 +1081,8 @@ phcsync_follow_avx2_(const phcsync_line_ *line, const uint64_t *stamps, size_t n
 }
 #endif
 
-/* Answers the leading stamps that lie on the line, and returns how many. */
+/* Answers the leading stamps that lie on the line, and returns how many. They all get the segment's
+ * bound, so the line must have no growth, as a checked one has none. */
 PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_line_ *line, const uint64_t *stamps, size_t n,
                                        int64_t *time_ns, int64_t *bound_ns)
 {
@@ -851,7 +1092,7 @@ PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_line_ *line, const uint64_t
 
 #ifdef PHCSYNC_AVX2_
     if (n >= 4 && stamps[3] - first < span && place.offset + span <= UINT32_MAX &&
-        !(bound_ns && place.growth) && __builtin_cpu_supports("avx2")) {
+        __builtin_cpu_supports("avx2")) {
         i = phcsync_follow_avx2_(line, stamps, n, time_ns);
         for (size_t j = 0; bound_ns && j < i; j++)
             bound_ns[j] = (int64_t)place.segment.bound_ns;
@@ -861,7 +1102,7 @@ PHCSYNC_INLINE_ size_t phcsync_follow_(const phcsync_line_ *line, const uint64_t
         uint64_t offset = stamps[i] - first + place.offset;
         time_ns[i] = (int64_t)(place.segment.time_ns + phcsync_scale_(offset, place.segment.rate));
         if (bound_ns)
-            bound_ns[i] = (int64_t)(place.segment.bound_ns + phcsync_scale_(offset, place.growth));
+            bound_ns[i] = (int64_t)place.segment.bound_ns;
     }
     return i;
 }
@@ -900,15 +1141,15 @@ PHCSYNC_INLINE_ void phcsync_put_(int refusal, const phcsync_place_ *place, phcs
 }
 
 /* Answers one stamp by a whole search, and moves the zone to it if it is settled. */
-PHCSYNC_INLINE_ void phcsync_find_zone_(const phcsync_view_ *view, uint64_t stamp, const phcsync_pair_ *pair,
+PHCSYNC_INLINE_ void phcsync_find_zone_(const phcsync_view_ *view, uint64_t stamp, const phcsync_check_ *check,
                                         phcsync_zone_ *zone, phcsync_gathered_ *out, size_t i)
 {
     phcsync_place_ place;
     phcsync_leeway_ leeway;
     int refusal = phcsync_decide_(view, stamp, NULL, &place, &leeway);
 
-    if (!refusal && pair)
-        refusal = phcsync_check_(view->state, pair, &place);
+    if (!refusal && check)
+        refusal = phcsync_apply_check_(view->state, check, &place, NULL);
     phcsync_put_(refusal, &place, out, i);
     if (refusal || !place.final)
         return;
@@ -960,16 +1201,17 @@ PHCSYNC_INLINE_ size_t phcsync_gather_zone_(const phcsync_clock *clock, const ph
 PHCSYNC_OUTLINE_ void phcsync_gather_(const phcsync_clock *clock, const uint64_t *stamps, size_t n,
                                       const phcsync_pair_ *pair, int is_times_only, phcsync_gathered_ *out)
 {
-    uint64_t sequence, now_ns = pair ? pair->realtime_ns : phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    uint64_t sequence;
 
     do {
         sequence = phcsync_read_begin_(clock);
-        phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
+        phcsync_check_ check = phcsync_check_if_(clock->states_[sequence & 1], pair);
+        phcsync_view_ view = {clock, clock->states_[sequence & 1], check.now_ns};
         phcsync_zone_ zone = {0, 0, 0, 0, 0};
 
         out->refused = 0;
         for (size_t i = 0; i < n;) {
-            phcsync_find_zone_(&view, stamps[i], pair, &zone, out, i);
+            phcsync_find_zone_(&view, stamps[i], pair ? &check : NULL, &zone, out, i);
             i = is_times_only ? phcsync_gather_zone_(clock, zone, stamps, i + 1, n, 1, out)
                               : phcsync_gather_zone_(clock, zone, stamps, i + 1, n, 0, out);
         }
@@ -1009,21 +1251,6 @@ typedef struct {
     size_t count;   /* which may be more than are kept */
     phcsync_moment_ moments[PHCSYNC_MAX_MOMENTS_];
 } phcsync_hunt_;
-
-/* Where a segment's line first comes to a time, if it begins at `start`; but from `low` to `high`. */
-PHCSYNC_INLINE_ uint64_t phcsync_guess_(const struct phcsync_segment_ *segment, uint64_t start,
-                                        int64_t time_ns, uint64_t low, uint64_t high)
-{
-    int is_earlier = time_ns < (int64_t)segment->time_ns;
-    uint64_t rate = phcsync_max_(segment->rate, 1);
-    phcsync_wide_ apart = (phcsync_wide_)phcsync_apart_(segment->time_ns, (uint64_t)time_ns)
-                          << PHCSYNC_RATE_BITS_;
-    phcsync_wide_ stamps = (apart + (is_earlier ? 0 : rate - 1)) / rate;
-    uint64_t room = is_earlier ? start : UINT64_MAX - start;
-    uint64_t moved = stamps < room ? (uint64_t)stamps : room;
-
-    return phcsync_min_(phcsync_max_(is_earlier ? start - moved : start + moved, low), high);
-}
 
 /* Finds the first of `span` positions whose time is time_ns or later, beginning with the one that is
  * `at` into them. Each guess is by the last one's line, which is Newton's method. */
@@ -1340,11 +1567,33 @@ PHCSYNC_INLINE_ int phcsync_hunt_newest_(const phcsync_view_ *view, phcsync_hunt
     return 1;
 }
 
+/* Widens the place of a time, which unlike a stamp's may be in the future. Returns 0, or the status
+ * that refuses it. */
+PHCSYNC_INLINE_ int phcsync_check_time_(const struct phcsync_state_ *state, const phcsync_pair_ *pair,
+                                        const phcsync_check_ *check, phcsync_place_ *place)
+{
+    uint64_t time_ns = phcsync_time_at_(place), live_ns = PHCSYNC_LOAD_(state->live.time_ns);
+    /* If so, the system clock has been stepped or slewed, and the daemon has yet to see it. */
+    int has_left = check->miss_ns > 2 * check->error_ns + PHCSYNC_LOAD_(state->live.bound_ns) + check->grown_ns;
+
+    if (place->final) /* a step back makes the times that it went over come again */
+        return has_left && phcsync_past_(check->line_ns, pair->realtime_ns) &&
+                       phcsync_past_(time_ns + check->miss_ns, live_ns)
+                   ? PHCSYNC_AMBIGUOUS
+                   : 0;
+    if (has_left) /* and it may go on leaving its line, at a rate that nobody knows yet */
+        place->segment.bound_ns += phcsync_past_(time_ns, pair->realtime_ns) / PHCSYNC_SLEW_DIVISOR_;
+    if (!check->line_ns || !phcsync_past_(time_ns, check->line_ns))
+        return phcsync_apply_check_(state, check, place, NULL);
+    place->segment.bound_ns += check->miss_ns;
+    return 0;
+}
+
 /* Returns 0 if the hunt found any moment, or else the status. They are checked if there is a pair. */
 PHCSYNC_INLINE_ int phcsync_hunt_in_(const phcsync_clock *clock, const phcsync_pair_ *pair,
                                      phcsync_hunt_ *hunt)
 {
-    uint64_t sequence, now_ns = pair ? pair->realtime_ns : phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+    uint64_t sequence;
     int refusal;
 
     if (!clock->header_)
@@ -1352,7 +1601,8 @@ PHCSYNC_INLINE_ int phcsync_hunt_in_(const phcsync_clock *clock, const phcsync_p
     do {
         sequence = phcsync_read_begin_(clock);
         phcsync_view_ view = {clock, clock->states_[sequence & 1], PHCSYNC_END_OF_TIME_};
-        int doubt = phcsync_doubt_(view.state, now_ns);
+        phcsync_check_ check = phcsync_check_if_(view.state, pair);
+        int doubt = phcsync_doubt_(view.state, check.now_ns);
 
         if (PHCSYNC_LOAD_(clock->header_->retired))
             return PHCSYNC_RETIRED;
@@ -1365,7 +1615,7 @@ PHCSYNC_INLINE_ int phcsync_hunt_in_(const phcsync_clock *clock, const phcsync_p
         refusal = hunt->count ? 0 : doubt ? doubt : PHCSYNC_OUT_OF_RANGE;
         for (size_t i = 0; !refusal && i < hunt->count && i < PHCSYNC_MAX_MOMENTS_; i++) {
             phcsync_place_ *place = &hunt->moments[i].place;
-            refusal = doubt && !place->final ? doubt : pair ? phcsync_check_(view.state, pair, place) : 0;
+            refusal = doubt && !place->final ? doubt : pair ? phcsync_check_time_(view.state, pair, &check, place) : 0;
         }
     } while (!phcsync_read_whole_(clock, sequence));
     return refusal;
@@ -1373,7 +1623,7 @@ PHCSYNC_INLINE_ int phcsync_hunt_in_(const phcsync_clock *clock, const phcsync_p
 
 /* The common case for a scheduled send: on the live line, past the peak. Gives the place that a hunt
  * would, or returns 0. */
-PHCSYNC_INLINE_ int phcsync_is_soon_(const phcsync_clock *clock, int64_t time_ns, uint64_t now_s,
+PHCSYNC_INLINE_ int phcsync_is_soon_(const phcsync_clock *clock, int64_t time_ns, const phcsync_pair_ *pair,
                                      phcsync_place_ *place)
 {
     if (!clock->header_)
@@ -1382,18 +1632,19 @@ PHCSYNC_INLINE_ int phcsync_is_soon_(const phcsync_clock *clock, int64_t time_ns
     uint64_t sequence = phcsync_read_begin_(clock);
     const struct phcsync_state_ *state = clock->states_[sequence & 1];
     phcsync_view_ view = {clock, state, PHCSYNC_END_OF_TIME_};
+    phcsync_check_ check = phcsync_compare_(state, pair);
     struct phcsync_segment_ live;
 
     phcsync_copy_(&live, &state->live);
     if (__atomic_load_n(&clock->falls_.sequence, __ATOMIC_ACQUIRE) != sequence + 1 ||
         time_ns <= PHCSYNC_LOAD_(clock->falls_.peak_ns) || time_ns <= (int64_t)live.time_ns ||
-        !PHCSYNC_LOAD_(state->ready) || !phcsync_is_current_(clock, state, now_s))
+        !PHCSYNC_LOAD_(state->ready) || !phcsync_is_current_(clock, state, check.now_ns / 1000000000u))
         return 0;
 
     uint64_t offset = phcsync_guess_(&live, 0, time_ns, 0, UINT64_MAX);
 
     return offset < PHCSYNC_LOAD_(state->reach) && !phcsync_past_newest_(&view, live.first + offset, place) &&
-           phcsync_read_whole_(clock, sequence);
+           !phcsync_check_time_(state, pair, &check, place) && phcsync_read_whole_(clock, sequence);
 }
 
 /* ---- The bound to UTC: an answer's own, which is its link, plus the host's. The table has the host's
@@ -1620,6 +1871,7 @@ static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64
     clock->stamp_mask_ = UINT64_MAX >> (64 - h.stamp_bits);
     clock->wrap_mask_ = UINT64_MAX >> (64 - h.wrap_bits);
     clock->bytes_ = bytes;
+    clock->opened_ns_ = phcsync_clock_ns_(PHCSYNC_RAW_);
     return 0;
 }
 
@@ -1676,7 +1928,7 @@ static inline void phcsync_read_text_(const char *path, char *text, size_t bytes
 }
 
 /* The file's first line is for the monotonic clocks. Were this wrong, checks would miss by as much,
- * so their bounds would be wide and still hold. */
+ * so their answers would be wide or refused. */
 static inline uint64_t phcsync_raw_shift_ns_(void)
 {
     char text[64];
@@ -1758,7 +2010,7 @@ PHCSYNC_OUTLINE_ int phcsync_convert_older_(const phcsync_clock *clock, uint64_t
     return phcsync_answer_(phcsync_find_(clock, stamp, NULL, now_ns, &found, NULL), &found, out);
 }
 
-PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+PHCSYNC_API_ int phcsync_convert_unchecked(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
 {
     uint64_t now_s = (uint64_t)time(NULL);
     phcsync_place_ place;
@@ -1768,22 +2020,66 @@ PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phc
     return phcsync_convert_older_(clock, stamp, now_s, out);
 }
 
+#ifndef PHCSYNC_THREAD_LOCAL_
+#define PHCSYNC_THREAD_LOCAL_ __thread
+#endif
+
+/* Each translation unit has its own last check for each thread. */
+static PHCSYNC_THREAD_LOCAL_ phcsync_last_check_ phcsync_thread_check_;
+
+/* A signal handler that interrupts a conversion must leave the thread's check alone. */
+PHCSYNC_OUTLINE_ int phcsync_convert_nested_(const phcsync_clock *clock, uint64_t stamp, const int64_t *near_ns,
+                                             phcsync_time *out)
+{
+    phcsync_last_check_ own;
+
+    memset(&own, 0, sizeof own);
+    return phcsync_convert_slowly_(clock, &own, phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), stamp, near_ns, out);
+}
+
+PHCSYNC_INLINE_ int phcsync_convert_in_thread_(const phcsync_clock *clock, uint64_t stamp, const int64_t *near_ns,
+                                                phcsync_time *out)
+{
+    phcsync_last_check_ *last = &phcsync_thread_check_;
+
+    if (PHCSYNC_LOAD_(last->is_in_use))
+        return phcsync_convert_nested_(clock, stamp, near_ns, out);
+    __atomic_store_n(&last->is_in_use, 1, __ATOMIC_RELAXED);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    int refusal = phcsync_convert_by_last_(clock, last, stamp, near_ns, out);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    __atomic_store_n(&last->is_in_use, 0, __ATOMIC_RELAXED);
+    return refusal;
+}
+
+/* These two are out of line, so that a fiber that moves to another thread can't go on using the
+ * address of the first thread's check. */
+PHCSYNC_OUTLINE_ int phcsync_convert_latest_(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+{
+    return phcsync_convert_in_thread_(clock, stamp, NULL, out);
+}
+
+PHCSYNC_OUTLINE_ int phcsync_convert_nearest_(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
+                                              phcsync_time *out)
+{
+    return phcsync_convert_in_thread_(clock, stamp, &near_ns, out);
+}
+
+PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
+{
+    return phcsync_convert_latest_(clock, stamp, out);
+}
+
 PHCSYNC_API_ int phcsync_convert_near(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
                                       phcsync_time *out)
 {
-    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-    phcsync_place_ place;
-
-    return phcsync_answer_(phcsync_find_(clock, stamp, &near_ns, now_ns, &place, NULL), &place, out);
+    return phcsync_convert_nearest_(clock, stamp, near_ns, out);
 }
 
 PHCSYNC_API_ int phcsync_convert_checked(const phcsync_clock *clock, uint64_t stamp,
                                          phcsync_time *out)
 {
-    phcsync_pair_ pair = phcsync_read_pair_(clock);
-    phcsync_place_ place;
-
-    return phcsync_answer_(phcsync_find_checked_(clock, stamp, NULL, &pair, &place, NULL), &place, out);
+    return phcsync_convert(clock, stamp, out);
 }
 
 PHCSYNC_API_ int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
@@ -1806,15 +2102,14 @@ PHCSYNC_API_ int phcsync_convert_utc(const phcsync_clock *clock, uint64_t stamp,
 
 /* Converts the first stamp and those after it that share its line. Returns how many: 0 if it has no
  * time. */
-PHCSYNC_INLINE_ size_t phcsync_convert_line_(const phcsync_clock *clock, const uint64_t *stamps,
-                                             size_t n, int64_t *time_ns, int64_t *bound_ns,
-                                             uint8_t *status)
+PHCSYNC_INLINE_ size_t phcsync_convert_line_(const phcsync_clock *clock, const phcsync_pair_ *pair,
+                                             const uint64_t *stamps, size_t n, int64_t *time_ns,
+                                             int64_t *bound_ns, uint8_t *status)
 {
-    uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     phcsync_leeway_ leeway;
     phcsync_line_ line;
 
-    if (phcsync_find_(clock, stamps[0], NULL, now_ns, &line.place, &leeway))
+    if (phcsync_find_checked_(clock, stamps[0], NULL, pair, &line.place, &leeway))
         return 0;
     phcsync_draw_(&line, stamps[0], &leeway);
     size_t done = phcsync_follow_(&line, stamps, n, time_ns, bound_ns);
@@ -1840,8 +2135,11 @@ PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint6
         }
         return n;
     }
+
+    phcsync_pair_ pair = phcsync_read_pair_(clock); /* one for all, so that their order does not matter */
+
     for (size_t i = 0; i < n;) {
-        size_t done = phcsync_convert_line_(clock, stamps + i, n - i, time_ns + i,
+        size_t done = phcsync_convert_line_(clock, &pair, stamps + i, n - i, time_ns + i,
                                             bound_ns ? bound_ns + i : NULL, status ? status + i : NULL);
         i += done;
         if (done >= PHCSYNC_SHORT_LINE_ || i == n)
@@ -1851,7 +2149,7 @@ PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint6
             __builtin_prefetch(&time_ns[j], 1);
             __builtin_prefetch(&stamps[phcsync_min_(j + count, n - 1)]);
         }
-        phcsync_gather_(clock, stamps + i, count, NULL, !bound_ns && !status, &answers);
+        phcsync_gather_(clock, stamps + i, count, &pair, !bound_ns && !status, &answers);
         memcpy(time_ns + i, answers.time_ns, count * sizeof *time_ns);
         if (bound_ns)
             memcpy(bound_ns + i, answers.bound_ns, count * sizeof *bound_ns);
@@ -1863,22 +2161,24 @@ PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint6
     return refused;
 }
 
-PHCSYNC_OUTLINE_ int phcsync_to_older_stamp_(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out)
+PHCSYNC_OUTLINE_ int phcsync_to_older_stamp_(const phcsync_clock *clock, int64_t time_ns, const phcsync_pair_ *pair,
+                                             phcsync_stamp *out)
 {
     phcsync_hunt_ hunt;
 
     hunt.time_ns = time_ns;
     hunt.edge_ns = 0;
-    return phcsync_conclude_(phcsync_hunt_in_(clock, NULL, &hunt), &hunt, out);
+    return phcsync_conclude_(phcsync_hunt_in_(clock, pair, &hunt), &hunt, out);
 }
 
 PHCSYNC_API_ int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, phcsync_stamp *out)
 {
+    phcsync_pair_ pair = phcsync_read_pair_(clock); /* no earlier check covers a time that is to come */
     phcsync_place_ place;
 
-    if (__builtin_expect(phcsync_is_soon_(clock, time_ns, (uint64_t)time(NULL), &place), 1))
+    if (__builtin_expect(phcsync_is_soon_(clock, time_ns, &pair, &place), 1))
         return phcsync_answer_stamp_(0, &place, clock->wrap_mask_, time_ns, out);
-    return phcsync_to_older_stamp_(clock, time_ns, out);
+    return phcsync_to_older_stamp_(clock, time_ns, &pair, out);
 }
 
 PHCSYNC_API_ const char *phcsync_status_name(uint32_t status)
