@@ -7,6 +7,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
+from phcsyncd.history.upkeep import thin_history
 from tests.fleets.generator import SECOND, Settings, simulate
 from tests.fleets.judging import judge, table_of
 from tests.fleets.recording import Life, Nic, record, stamped
@@ -61,6 +62,20 @@ def check_times(folder, nic, reference, share=0.95, close_ns=CLOSE_NS, in_realti
             assert abs(answer.time_ns - time_ns) <= answer.bound_ns
             errors_ns += [answer.time_ns - time_ns] * (answer.status != Status.STEPPED)
     assert len(errors_ns) > share * len(stamps) and np.abs(errors_ns).max() < close_ns
+
+
+def test_thinned_histories_are_aligned(tmp_path):
+    fleet = fleet_of(steps_ns=(0, -2 * SECOND))
+    nics = nics_of(fleet, {"khz": 3 * 10**6, "bits": 64}, {"khz": 10**6, "bits": 32})
+    options = record(nics, tmp_path)
+    for state_dir in options[1::2]:
+        thin_history(state_dir, 0, 2**62)
+    assert list(tmp_path.rglob("*.phct")) and not list(tmp_path.rglob("*.phch"))
+    verdict = judge(tmp_path, traffic_on(fleet, nics), "--sent", "wire", *options)
+    assert verdict.exit_status == 0
+    check_delays(verdict)
+    for nic in nics:
+        check_times(tmp_path, nic, fleet.hosts[0], close_ns=1500)
 
 
 WIDTHS = {

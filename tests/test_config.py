@@ -28,7 +28,7 @@ def load(tmp_path):
 def test_the_example_shows_every_default_and_its_clocks_are_valid(load):
     shown = load(EXAMPLE.read_text())
     assert shown.model_dump() == Config().model_dump()
-    assert shown.model_fields_set == set(Config.model_fields) - {"clock", "host"}
+    assert shown.model_fields_set == set(Config.model_fields) - {"clock", "host", "forget_days"}
     assert len(load(re.sub(r"(?m)^# (\[\[|\w+ = )", r"\1", EXAMPLE.read_text())).clock) == 3
 
 
@@ -67,9 +67,15 @@ def test_one_pattern_needs_no_brackets(load):
 
 
 def test_no_history_means_none_of_utc_unless_it_is_asked_for(load):
-    assert load("").utc_history_days == 1830
-    assert load("history_days = 0").utc_history_days == 0
-    assert load("history_days = 0\n[utc]\nhistory_days = 9").utc_history_days == 9
+    assert load("").writes_utc_history
+    assert not load("history_days = 0").writes_utc_history
+    assert not load("[utc]\nhistory_days = 0").writes_utc_history
+    assert load("history_days = 0\n[utc]\nhistory_days = 9").writes_utc_history
+
+
+def test_nothing_is_forgotten_by_default(load):
+    assert load("").forget_days is None
+    assert load("forget_days = 7").forget_days == 7  # the default history_days is no objection
 
 
 def test_letter_case_in_a_choice(load):
@@ -82,6 +88,10 @@ def test_letter_case_in_a_choice(load):
         ("holdover_second = 1", "did you mean `holdover_seconds`"),
         (SIM.replace("name", "Name"), "number 1: unknown key `Name`; did you mean `name`"),
         (SIM + "history_days = 1", "move it above"),
+        ("forget_days = 0", "greater than or equal to 1"),
+        ("forget_days = true", "forget_days"),
+        ("history_days = 30\nforget_days = 7", "would remove days that history_days = 30"),
+        ("[utc]\nforget_days = 7", r"move it above \[utc\]"),
         ("smeared = true", r"move it under \[utc\]"),
         ("[utc]\nallowance_ppm = 1", r"move it above \[utc\]"),
         ("[utc]\nextra = 1", "did you mean `extra_ns`"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.writer import NS_PER_DAY, file_name
+from phcsyncd.history.writer import NS_PER_DAY
 from tests.harness import (
     NOBODY,
     ROOT,
@@ -162,7 +162,7 @@ def test_no_damage_gives_a_wrong_time_or_a_crash(tmp_path_factory, edits):
 def test_what_is_no_history_or_a_later_one_is_refused(tmp_path):
     (tmp_path / "text").write_text("stamp\n1\n" * 50)
     header = bytearray((ROOT / "tests/data/history-v1.phch").read_bytes()[:52])
-    header[8] = 2
+    header[8] = 3
     (tmp_path / "later").write_bytes(header + zlib.crc32(header).to_bytes(4, "little"))
     for name, cause in (
         ("text", "not a phcsyncd history"),
@@ -209,14 +209,7 @@ def test_export_takes_a_span_and_plot_draws(tmp_path):
     assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
 
 
-def test_old_days_expire_and_zero_days_writes_nothing(new_daemon):
-    daemon, today = new_daemon("history_days = 3\n" + SIM), time.time_ns() // NS_PER_DAY
-    for age in (1, 2, 5):
-        write(daemon.state_dir, NIC, seconds(1, time_ns=(today - age) * NS_PER_DAY))
-    daemon.start("sim")
-    kept = {file_name(today - 1), file_name(today - 2)}
-    wait_for(lambda: set(os.listdir(daemon.state_dir / "history/nic")) == kept)
-
+def test_zero_days_writes_nothing(new_daemon):
     daemon = new_daemon("history_days = 0\n" + SIM).start("sim")
     settled(daemon.open(), simulated())
     assert not daemon.state_dir.exists()

@@ -244,7 +244,7 @@ def test_a_copier_writes_just_what_the_files_lack(tmp_path, harm, day):
     ring, folder = in_memory(Counter(NIC.khz, 48, 48)), tmp_path / "history/nic"
     ring.publish(Update(segments, [], None, Newest(), 0))
     copier = Copier(ring.timeline, str(tmp_path), NIC)
-    assert copier.copy(first_day) == 100 and not copier.is_disturbed()
+    assert copier.copy() == 100 and not copier.is_disturbed()
     whole = written(folder)
 
     HARMS[harm](sorted(folder.iterdir())[day])
@@ -252,7 +252,7 @@ def test_a_copier_writes_just_what_the_files_lack(tmp_path, harm, day):
     copier.close()
     for lacking in (100 - len(written(folder)), 0):
         copier = Copier(ring.timeline, str(tmp_path), NIC)
-        assert copier.copy(first_day) == lacking
+        assert copier.copy() == lacking
         copier.close()
     assert sorted(written(folder)) == sorted(whole)
     answers = phcsyncd.open_history(tmp_path, "nic").convert_many([s.first for s in segments])

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from phcsyncd.errors import Unavailable
 from phcsyncd.history.utc_records import FIELDS
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.utc_writer import UtcWriter, forget_utc_days
 from phcsyncd.utc.period import NO_BOUND, Period
 from phcsyncd.utc.reading import Standing, State, Terms
 from tests.harness import ROOT, wait_for
@@ -325,18 +325,20 @@ def test_old_days_expire_and_a_long_period_only_by_its_end(tmp_path):
     stops = [steady(1, MIDNIGHT - 9 * DAY, 0, n * DAY, f"stop-{n}")[0] for n in (3, 16)]
     stops[0] = stops[0]._replace(since_ns=MIDNIGHT - 10 * DAY)
     days = steady(10, MIDNIGHT, length_ns=DAY)
-    writer = UtcWriter(str(record(tmp_path, stops + days)))
+    state_dir = str(record(tmp_path, stops + days))
     (tmp_path / "utc/notes.txt").touch()
-    writer.prune(3, MIDNIGHT + 9 * DAY)
+    forget_utc_days(state_dir, None, MIDNIGHT + 20 * YEAR)
+    assert len(read(tmp_path)[0]) == 12
+    forget_utc_days(state_dir, 3, MIDNIGHT + 9 * DAY)
     assert read(tmp_path) == ([stops[1], *days[6:]], [])
-    writer.prune(0, MIDNIGHT + 9 * DAY)
+    forget_utc_days(state_dir, 0, MIDNIGHT + 9 * DAY)
     assert sorted(os.listdir(tmp_path / "utc")) == ["2023-11-23.phcu", "notes.txt"]
 
 
-def test_a_clock_that_is_years_ahead_expires_one_day(tmp_path):
+def test_a_clock_that_is_years_ahead_expires_nothing(tmp_path):
     days = steady(6, MIDNIGHT, length_ns=DAY)
     ahead = Period("boot-b", 0, S, T0 + 20 * YEAR, T0 + 20 * YEAR + S, FIRST_SERVER)
-    writer = UtcWriter(str(record(tmp_path, [*days, ahead])))
+    state_dir = str(record(tmp_path, [*days, ahead]))
     for now_ns in (ahead.until_ns, ahead.until_ns, 0, days[-1].since_ns):
-        writer.prune(5, now_ns)
-    assert read(tmp_path) == ([*days[1:], ahead], [])
+        forget_utc_days(state_dir, 5, now_ns)
+    assert read(tmp_path) == ([*days, ahead], [])

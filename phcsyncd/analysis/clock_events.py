@@ -10,11 +10,12 @@ from phcsyncd.analysis.slews import ALLOWANCE_PPB, Piece, SlewFinder
 from phcsyncd.analysis.survey import LEAST_GAP_NS
 from phcsyncd.history import records
 from phcsyncd.history.epochs import Stretch, epochs_of
+from phcsyncd.history.long_segment import KIND_OFFSET, LONG_KIND, LongSegment, unpack_stored
 from phcsyncd.history.records import RECORD_BYTES, Description
 from phcsyncd.history.stored_run import NS_PER_DAY, Complain, Run, opened
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.model import MAX_GAP_NS
-from phcsyncd.model.segment import RATE_ONE, Segment, unpack_segment
+from phcsyncd.model.segment import RATE_ONE, Segment
 from phcsyncd.status import Status
 
 #: About 25 minutes of a clock. So many records are read, or passed over, together.
@@ -111,7 +112,9 @@ class _Witness:
             return
         if not self.about.is_lost:
             self._slews.add(self._piece(segment, account.last_ns))
-        if since_ns := self._hump.ended_by(segment):
+        if isinstance(segment, LongSegment):  # its bound no longer shows where bursts were missed
+            self._hump = _Hump()
+        elif since_ns := self._hump.ended_by(segment):
             times_ns = since_ns, segment.time_ns, segment.time_ns - since_ns
             self._tell(Happening(Kind.GAP, *times_ns, self.about.clock, is_rough=True))
 
@@ -183,6 +186,7 @@ class _Witness:
             round(segment.span * raw_count_ns),
             segment.span * (segment.rate / RATE_ONE - raw_count_ns),
             2 * segment.bound_ns,
+            is_thinned=isinstance(segment, LongSegment),
         )
 
 
@@ -193,6 +197,7 @@ def _is_restart(before: Stretch, stretch: Stretch) -> bool:
         (a.last.epoch, a.last.end, a.origin) == (b.first.epoch, b.first.first, b.origin)
         and a.last.time_ns // NS_PER_DAY == b.first.time_ns // NS_PER_DAY
         and not (a.description.is_phc and a.last.status == Status.STEPPED)
+        and a.is_thinned == b.is_thinned
         and b.description.tick_ns <= a.description.tick_ns
         and b.description.addresses == a.description.addresses
         and not (b.notes.epochs and b.length == 1)  # an export ends each epoch so
@@ -218,10 +223,7 @@ def _ends(first: Segment, last: Segment) -> list[Segment | None]:
 
 def _parts(run: Run, span_ns: range) -> Iterator[tuple[Run, bool]]:
     """The run in parts, each with whether it may touch the span."""
-    # Whatever steps a run holds, all of it begins on one day.
-    days = sorted(segment.time_ns // NS_PER_DAY for segment in (run.first, run.last))
-    end_ns = max((days[1] + 1) * NS_PER_DAY, run.last.end_ns)
-    if end_ns < span_ns.start or days[0] * NS_PER_DAY >= span_ns.stop:
+    if not run.may_touch(span_ns):
         yield run, False
         return
     for start in range(0, run.length, _CHUNK_RECORDS):
@@ -230,11 +232,11 @@ def _parts(run: Run, span_ns: range) -> Iterator[tuple[Run, bool]]:
         with contextlib.suppress(FileNotFoundError), opened(run.path) as fd:
             data = os.pread(fd, length * RECORD_BYTES, offset)
         ends = data[:RECORD_BYTES], data[(length - 1) * RECORD_BYTES :]
-        first = unpack_segment(ends[0]) if start and records.is_segment(ends[0]) else run.first
+        first = unpack_stored(ends[0]) if start and records.is_segment(ends[0]) else run.first
         if not all(map(records.is_segment, ends)):  # its own reader names the damage
             yield run._replace(offset=offset, length=run.length - start, first=first), True
             return
-        last = unpack_segment(ends[1])
-        has_step = Status.STEPPED in data[records.KIND_OFFSET :: RECORD_BYTES]
+        last = unpack_stored(ends[1])
+        has_step = Status.STEPPED + LONG_KIND * run.is_thinned in data[KIND_OFFSET::RECORD_BYTES]
         is_wanted = has_step or (last.end_ns >= span_ns.start and first.time_ns < span_ns.stop)
         yield run._replace(offset=offset, length=length, first=first, last=last), is_wanted

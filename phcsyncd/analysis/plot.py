@@ -1,7 +1,7 @@
 """Draws a history: drift, bounds and events over time."""
 
 import datetime
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import nan
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,8 +16,10 @@ from phcsyncd.analysis.figures import (
 from phcsyncd.analysis.survey import EMPTY_SPAN, survey
 from phcsyncd.analysis.utc_plot import draw_utc, pool_utc
 from phcsyncd.errors import Error
+from phcsyncd.history.long_segment import LongSegment
 from phcsyncd.history.stored_run import Complain, Run
 from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.model.segment import Segment
 
 #: Segments are pooled into about this many points, so that two weeks draw as fast as an hour.
 POINTS = 2000
@@ -79,6 +81,20 @@ def _draw_clocks(drift: Any, bound: Any, events: Any, pooled: list[tuple[str, _S
     events.set_yticks(range(len(_EVENT_ROWS)), _EVENT_ROWS)
 
 
+def _points(
+    runs: Sequence[Run], span_ns: range, complain: Complain
+) -> Iterator[tuple[int, Segment, str]]:
+    """Yield the start of each segment. A long one may fill the span, so it is drawn to its end."""
+    for segment, event in survey(runs, complain):
+        if segment.time_ns in span_ns:
+            yield segment.time_ns, segment, event
+        if isinstance(segment, LongSegment):
+            if segment.time_ns < span_ns.start < segment.end_ns:
+                yield span_ns.start, segment, ""
+            if segment.time_ns < span_ns.stop and segment.end_ns > span_ns.start:
+                yield min(segment.end_ns, span_ns.stop) - 1, segment, ""
+
+
 def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
     since_ns = max(span_ns.start, min(run.first.time_ns for run in runs))
     width_ns = (min(span_ns.stop, max(run.last.end_ns for run in runs)) - since_ns) // POINTS + 1
@@ -87,14 +103,12 @@ def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
     bounds_ns: list[float] = []
     marks: list[list[datetime.datetime]] = [[] for _ in _EVENT_ROWS]
     pool = None
-    for segment, event in survey(runs, complain):
-        if segment.time_ns not in span_ns:
-            continue
-        if not event and segment.time_ns // width_ns == pool:
+    for time_ns, segment, event in _points(runs, span_ns, complain):
+        if not event and time_ns // width_ns == pool:
             bounds_ns[-1] = max(bounds_ns[-1], segment.bound_ns)
             continue
-        pool = segment.time_ns // width_ns
-        moment = moment_of(segment.time_ns)
+        pool = time_ns // width_ns
+        moment = moment_of(time_ns)
         points = [(segment.drift_ppb / 1000, float(segment.bound_ns))]
         if event:
             marks[_EVENT_ROWS.index(event)].append(moment)

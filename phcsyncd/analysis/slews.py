@@ -44,6 +44,8 @@ class Piece(NamedTuple):
     doubt_ns: int
     #: Whether a step may hide in it.
     may_hold_step: bool = False
+    #: Whether it is from a thinned day, which no longer shows the time daemon's routine steering.
+    is_thinned: bool = False
 
     @property
     def rate_ppb(self) -> float:
@@ -107,6 +109,9 @@ class SlewFinder:
         largest_ppb = sorted(changes_ppb + self._earlier_changes_ppb, reverse=True)
         habit_ppb = sum(largest_ppb[HABIT_CHANGES - 1 : HABIT_CHANGES])
         limit_ppb = min(max(ALLOWANCE_PPB, HEADROOM * habit_ppb), MOST_LIMIT_PPB)
+        if any(piece.is_thinned for piece in block):
+            # Only a change of this size is sure to have been a slew at full detail too.
+            limit_ppb = MOST_LIMIT_PPB
         self._earlier_changes_ppb = changes_ppb
         for piece, rate_ppb in zip(block, rates_ppb, strict=True):
             if levels and abs(rate_ppb - levels[-1].late_ppb) <= limit_ppb:

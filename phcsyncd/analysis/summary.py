@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from phcsyncd.analysis.survey import survey
+from phcsyncd.history.long_segment import LongSegment
 from phcsyncd.history.stored_run import Complain, Run
 
 
@@ -23,16 +24,19 @@ class Summary(NamedTuple):
     median_bound_ns: int
     synchronised_segments: int
     tai_offset_s: int
+    #: How many of the segments are the long ones of thinned days.
+    thinned_segments: int
 
 
 def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
     events: collections.Counter[str] = collections.Counter()
     bounds_ns: collections.Counter[int] = collections.Counter()
-    synchronised = 0
+    synchronised = thinned = 0
     for segment, event in survey(runs, complain):
         events[event] += 1
         bounds_ns[segment.bound_ns] += 1
         synchronised += segment.synchronised
+        thinned += isinstance(segment, LongSegment)
     del events[""]
     newest = max(runs, key=lambda run: (not run.description.is_lost, run.last.time_ns))
     return Summary(
@@ -48,6 +52,7 @@ def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
         median_bound_ns=_median(bounds_ns),
         synchronised_segments=synchronised,
         tai_offset_s=newest.last.tai_offset_s,
+        thinned_segments=thinned,
     )
 
 

@@ -21,7 +21,7 @@ def command(path: str) -> None:
         say("  clocks: all that are discovered, and cpu")
     unfit = set() if config.utc.source == "ptp4l" else {"domain"}
     keys = config.utc.model_dump(exclude=unfit, exclude_none=True)
-    keys["history_days"] = config.utc_history_days
+    keys["history"] = "written" if config.writes_utc_history else "off"
     say(printable(f"  utc: {_listed(keys)}"))
 
 
@@ -30,6 +30,8 @@ def _listed(keys: dict[str, object]) -> str:
 
 
 def _plain(value: object) -> object:
+    if value is None:
+        return "none"
     if isinstance(value, bool):
         return str(value).lower()  # as TOML spells it
     return f"{value:g}" if isinstance(value, float) else value

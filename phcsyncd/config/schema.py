@@ -177,7 +177,12 @@ class Config(Table):
     )
     history_days: Annotated[int, Field(ge=0, le=36_500)] = Field(
         default=14,
-        description="How long the history is kept. 0 writes none, and leaves what is there.",
+        description="How many days are kept at full detail; older ones are thinned. "
+        "0 writes no history, and leaves what is there.",
+    )
+    forget_days: Annotated[int, Field(ge=1, le=36_500)] | None = Field(
+        default=None,
+        description="How many days of both histories are kept at all. Left out, none is removed.",
     )
     socket_mode: int = Field(
         default=0o666,
@@ -196,10 +201,10 @@ class Config(Table):
     utc: UtcConfig = Field(default=UtcConfig(), description="Where the bound to UTC comes from.")
 
     @property
-    def utc_history_days(self) -> int:
+    def writes_utc_history(self) -> bool:
         """A config that asks for no history gets none of UTC either, unless it says so."""
-        is_wanted = self.history_days or "history_days" in self.utc.model_fields_set
-        return self.utc.history_days if is_wanted else 0
+        own_days = self.utc.history_days
+        return bool(self.history_days if own_days is None else own_days)
 
     @property
     def settings(self) -> Settings:
@@ -240,6 +245,12 @@ class Config(Table):
     def _check_together(self) -> Self:
         if self.holdover_seconds * self.bursts_per_second < 2:
             raise ValueError("holdover_seconds must span two bursts; raise it or bursts_per_second")
+        is_stated = "history_days" in self.model_fields_set
+        if is_stated and self.forget_days and self.forget_days < self.history_days:
+            raise ValueError(
+                f"forget_days = {self.forget_days} would remove days that history_days = "
+                f"{self.history_days} keeps at full detail; raise the one or lower the other"
+            )
         least_s = max(LEAST_WRAP_S, LEAST_WRAP_BURSTS / self.bursts_per_second)
         names = [clock.name for clock in self.clock]
         steered = self.utc.clock or SYSTEM_CLOCK

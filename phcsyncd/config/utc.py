@@ -40,10 +40,10 @@ class UtcConfig(Table):
         description="Whether the source's servers smear leap seconds. It adds a second to "
         "every bound.",
     )
-    history_days: Annotated[int, Field(ge=0, le=36_500)] = Field(
-        default=1830,
-        description="How long the UTC history is kept. Left out where the other "
-        "history_days is 0, so is this.",
+    history_days: Annotated[int, Field(ge=0, le=36_500)] | None = Field(
+        default=None,
+        description="0 writes no UTC history, and any other number writes one. Left out, the "
+        "other history_days decides. Only forget_days removes its days.",
     )
 
     @property

@@ -1,13 +1,11 @@
 """Writes the history from a thread of its own, so that a slow disk holds up nothing else."""
 
 import contextlib
-import errno
 import logging
-import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,12 +13,13 @@ from phcsyncd import native
 from phcsyncd.config.schema import Config
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.copier import Copier
-from phcsyncd.daemon.threads import EXPIRY_S, cause_of, start_thread
+from phcsyncd.daemon.threads import cause_of, start_thread, traceback_of
 from phcsyncd.daemon.utc_recorder import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.history.records import Description
-from phcsyncd.history.stored_run import NS_PER_DAY
-from phcsyncd.history.writer import expire, last_epoch
+from phcsyncd.history.upkeep import Upkeep
+from phcsyncd.history.utc_writer import forget_utc_days
+from phcsyncd.history.writer import last_epoch
 from phcsyncd.linux import files, system
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
@@ -30,6 +29,12 @@ RETRY_S = 2
 #: The least time between rounds, which look for such rings and check the directory.
 ROUND_S = 0.5
 STOP_S = 3
+#: Old days are thinned and removed at the start, at each reload, and then at this interval.
+UPKEEP_S = 3600
+#: A failed upkeep is tried again after this long, and any other error is shown for as long.
+FAULT_S = 60
+#: The pause between two steps of the upkeep, in which the daemon's other threads have the GIL.
+STEP_PAUSE_S = 0.002
 #: While the history can't be written, this many rings of clocks that have gone are kept for it.
 MAX_WAITING_RINGS = 64
 
@@ -59,10 +64,11 @@ class HistoryThread:
         self._rings: dict[str, _Ring] = {}
         #: Those that will grow no more, until they are written. Oldest first.
         self._ended: list[_Ring] = []
-        self._expiry_s = 0.0
-        #: Days are expired by this time and not the present, or a step of years would lose the
-        #: segments that settle just after it.
-        self._expiry_realtime_ns = time.time_ns()
+        self._upkeep = Upkeep(state_dir, self._stop_watching)
+        #: What is left of the upkeep that is under way, and when the next is due.
+        self._upkeep_steps: Generator[None, None, None] | None = None
+        self._upkeep_s = 0.0
+        self._forget_days: int | None = None
         #: None ends the thread.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         #: The offers that are in the queue, so that a stuck disk can't make it grow.
@@ -72,15 +78,28 @@ class HistoryThread:
         self.days = 0
         self.utc = UtcRecorder(state_dir, lambda: self._work.put(self._write_utc))
         #: By clock: why its history is not being written, or "".
-        self.faults: dict[str, str] = {}
+        self._write_faults: dict[str, str] = {}
+        #: These are no one clock's. The first lasts until an upkeep succeeds.
+        self._upkeep_fault = self._other_fault = ""
+        self._other_fault_s = 0.0
+        #: The clocks that have been offered and not released.
+        self._names: set[str] = set()
         self.segments: dict[str, int] = {}
         self.errors: dict[str, int] = {}
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """What is wrong with each clock's history. A fault of the whole thread is every clock's."""
+        shared = self._other_fault or self._upkeep_fault
+        return (
+            dict.fromkeys(self._names if shared and self.days else (), shared) | self._write_faults
+        )
 
     def start(self, config: Config) -> None:
         """Refuse a directory that another daemon holds, but not one that can't be written."""
         self.configure(config)
         try:
-            if self.days or self.utc.days:
+            if self.days or self.utc.is_on:
                 self._lock.hold()
         except BlockingIOError:
             raise Error(
@@ -92,8 +111,10 @@ class HistoryThread:
         start_thread(self._thread)
 
     def configure(self, config: Config) -> None:
-        self._host, self.days, self._expiry_s = config.host, config.history_days, 0.0
-        self.utc.configure(config.utc_history_days, config.host)
+        self._host, self.days = config.host, config.history_days
+        self._forget_days = config.forget_days
+        self.utc.configure(config.writes_utc_history, config.host)
+        self._work.put(self._restart_upkeep)
         if not self.days:
             self._work.put(self._let_go)
 
@@ -118,12 +139,14 @@ class HistoryThread:
             self._host,
             clock.planned.addresses,
         )
+        self._names.add(clock.name)
         if (offer := (clock.ring, description)) not in self._offered:
             self._offered.add(offer)
             self._work.put(partial(self._follow, *offer))
 
     def release(self, name: str) -> None:
         """Have the rest of a clock's ring written, and the clock forgotten."""
+        self._names.discard(name)
         self._work.put(partial(self._forget, name))
 
     def stop(self) -> None:
@@ -134,22 +157,41 @@ class HistoryThread:
         round_s = time.monotonic() + ROUND_S
         while True:
             # While there are offers they wake us, and the rounds cost no waking of their own.
-            with contextlib.suppress(queue.Empty, MemoryError):
-                if (work := self._work.get(timeout=RETRY_S)) is None:
+            with self._errors_shown(), contextlib.suppress(queue.Empty):
+                wait_s = STEP_PAUSE_S if self._upkeep_steps else RETRY_S
+                if (work := self._work.get(timeout=wait_s)) is None:
                     break
                 work()
             if time.monotonic() >= round_s:
                 round_s = time.monotonic() + ROUND_S
-                with contextlib.suppress(MemoryError):
+                with self._errors_shown():
                     self._go_round()
+            if self._upkeep_steps and self._work.empty():
+                with self._errors_shown():
+                    self._step_upkeep(self._upkeep_steps)
+        for last_work in (self._restart_upkeep, self._write_all, self._write_utc, self.utc.close):
+            with self._errors_shown():
+                last_work()
+        self._let_go()
+        self._lock.release()
+
+    @contextlib.contextmanager
+    def _errors_shown(self) -> Iterator[None]:
+        """Report an exception that nothing else has handled, so that the thread can go on."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(MemoryError):
+                fault = f"the history's thread met an error, and goes on: {cause_of(error)}"
+                if fault != self._other_fault:
+                    _log.warning("%s", fault, exc_info=traceback_of(error))
+                self._other_fault, self._other_fault_s = fault, time.monotonic() + FAULT_S
+
+    def _write_all(self) -> None:
         for ring in list(self._ended):
             self._finish(ring)
         for ring in self._rings.values():
             self._write(ring)
-        self._write_utc()
-        self.utc.close()
-        self._let_go()
-        self._lock.release()
 
     def _follow(self, timeline: native.Timeline, description: Description) -> None:
         self._offered.discard((timeline, description))
@@ -173,7 +215,7 @@ class HistoryThread:
 
     def _drop_figures(self, name: str) -> None:
         if name not in self._rings and all(r.description.clock != name for r in self._ended):
-            for figures in (self.faults, self.segments, self.errors):
+            for figures in (self._write_faults, self.segments, self.errors):
                 figures.pop(name, None)
 
     def _end(self, name: str) -> None:
@@ -193,17 +235,19 @@ class HistoryThread:
     def _let_go(self) -> None:
         for ring in self._rings.values():
             ring.close()
-        self._rings, self._ended, self.faults = {}, [], {}
-        if not self.utc.days:
+        self._rings, self._ended, self._write_faults = {}, [], {}
+        if not self.utc.is_on:
             self._lock.release()
 
     def _write_utc(self) -> None:
         self.utc.write(self._hold_directory)
 
     def _go_round(self) -> None:
-        if not self.days:
-            return
         now_s = time.monotonic()
+        if now_s >= self._other_fault_s:
+            self._other_fault = ""
+        if not (self.days or self.utc.is_on):
+            return
         for ring in [ring for ring in self._ended if now_s >= ring.due_s]:
             self._finish(ring)
             self._drop_figures(ring.description.clock)
@@ -212,7 +256,8 @@ class HistoryThread:
                 self._write(ring)
         with contextlib.suppress(OSError):  # reported at the next write
             self._hold_directory()
-            self._expire()
+            if now_s >= self._upkeep_s and not self._upkeep_steps:
+                self._upkeep_steps = self._keep_up()
 
     def _write(self, ring: _Ring) -> None:
         if not self.days:
@@ -225,39 +270,64 @@ class HistoryThread:
             if ring.copier is None:
                 ring.copier = Copier(ring.timeline, self._state_dir, ring.description)
             ring.copier.set_tick(ring.description.tick_ns)
-            copied = ring.copier.copy(self._expiry_realtime_ns // NS_PER_DAY - self.days)
-        except OSError as error:
-            self._fail(ring, cause_of(error))
-        except MemoryError:
-            self._fail(ring, os.strerror(errno.ENOMEM))
+            copied = ring.copier.copy()
+        except Exception as error:
+            self._fail(ring, error)
         else:
             ring.has_failed = False
             self.segments[name] = self.segments.get(name, 0) + copied
-            if copied and self.faults.pop(name, ""):
+            if copied and self._write_faults.pop(name, ""):
                 _log.info("%s: its history is being written again", name)
 
-    def _fail(self, ring: _Ring, cause: str) -> None:
+    def _fail(self, ring: _Ring, error: Exception) -> None:
         """The ring keeps what was missed, and the next copier starts from the files."""
         ring.close()
         name, ring.has_failed = ring.description.clock, True
         self.errors[name] = self.errors.get(name, 0) + 1
         fault = (
-            f"can't write the history in {self._state_dir}: {cause}; live conversion goes on; "
-            "mend that, give another --state-dir, or set history_days = 0"
+            f"can't write the history in {self._state_dir}: {cause_of(error)}; "
+            "live conversion goes on; repair that, give another --state-dir, "
+            "or set history_days = 0"
         )
-        if fault not in self.faults.values():
-            _log.warning("%s", fault)
-        self.faults[name] = fault
+        if fault not in self._write_faults.values():
+            _log.warning("%s", fault, exc_info=traceback_of(error))
+        self._write_faults[name] = fault
 
     def _hold_directory(self) -> None:
         if self._lock.hold():
             _log.warning("%s or its lock was removed, and has been made again", self._state_dir)
 
-    def _expire(self) -> None:
-        if time.monotonic() >= self._expiry_s:
-            self._expiry_s = time.monotonic() + EXPIRY_S
-            self._expiry_realtime_ns = time.time_ns()
-            try:
-                expire(self._state_dir, self.days, self._expiry_realtime_ns)
-            except OSError as error:
-                _log.warning("can't expire %s: %s", error.filename, error.strerror)
+    def _keep_up(self) -> Generator[None, None, None]:
+        now_ns = time.time_ns()
+        if self.utc.is_on:
+            forget_utc_days(self._state_dir, self._forget_days, now_ns)
+        if self.days:
+            yield from self._upkeep.steps(self.days, self._forget_days, now_ns)
+
+    def _step_upkeep(self, steps: Generator[None, None, None]) -> None:
+        try:
+            next(steps)
+            return
+        except StopIteration:
+            fault = ""
+        except Exception as error:
+            place = getattr(error, "filename", None) or self._state_dir
+            fault = (
+                f"can't thin or remove old days in {place}: {cause_of(error)}; "
+                "they are kept, and it is tried again each minute"
+            )
+            if fault != self._upkeep_fault:
+                _log.warning("%s", fault, exc_info=traceback_of(error))
+        self._upkeep_steps, self._upkeep_fault = None, fault
+        self._upkeep_s = time.monotonic() + (FAULT_S if fault else UPKEEP_S)
+
+    def _restart_upkeep(self) -> None:
+        """Abandon an upkeep that began under another config, and have the next round begin one."""
+        steps, self._upkeep_steps, self._upkeep_s = self._upkeep_steps, None, 0.0
+        if steps:
+            steps.close()
+
+    def _stop_watching(self, path: str) -> None:
+        for ring in self._rings.values():
+            if ring.copier:
+                ring.copier.stop_watching(path)

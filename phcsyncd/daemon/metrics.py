@@ -36,7 +36,7 @@ class Metrics(Collector):
         yield from _states(clocks)
         yield from self._figures(clocks)
         yield from self._writes(clocks)
-        yield from _utc(self._utc.describe(), is_recorded=bool(self._history.utc.days))
+        yield from _utc(self._utc.describe(), is_recorded=self._history.utc.is_on)
         yield from _kernel()
         yield from self._socket()
 
@@ -61,10 +61,10 @@ class Metrics(Collector):
         return self._supervisor.clocks.get(clock.name + PHC_SUFFIX, clock).phc_offset_ns()
 
     def _writes(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
-        history = self._history
+        history, faults = self._history, self._history.faults
         clocks = clocks if history.days else []
-        text = "Whether the last write of the history worked."
-        yield _gauge("history_healthy", text, clocks, lambda c: not history.faults.get(c.name))
+        text = "Whether the history is being written and thinned without errors."
+        yield _gauge("history_healthy", text, clocks, lambda c: not faults.get(c.name))
         text = "Segments written to the history."
         yield _counter("history_segments", text, clocks, lambda c: history.segments.get(c.name, 0))
         text = "Failed writes of the history."

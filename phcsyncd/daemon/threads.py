@@ -1,11 +1,10 @@
 """What the history's thread and the UTC thread share."""
 
+import errno
+import os
 import threading
 
 from phcsyncd.errors import Error
-
-#: Seldom, so that a system clock which is briefly years ahead is unlikely to expire everything.
-EXPIRY_S = 3600
 
 
 def start_thread(thread: threading.Thread) -> None:
@@ -15,7 +14,17 @@ def start_thread(thread: threading.Thread) -> None:
         raise Error("can't start a thread; raise the limit on memory or on tasks") from None
 
 
-def cause_of(error: OSError) -> str:
-    """Why the state directory could not be written."""
-    is_held = isinstance(error, BlockingIOError)
-    return "another phcsyncd holds it" if is_held else error.strerror or str(error)
+def cause_of(error: Exception) -> str:
+    """Return why the state directory could not be written."""
+    if isinstance(error, BlockingIOError):
+        return "another phcsyncd holds it"
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if isinstance(error, MemoryError):
+        return os.strerror(errno.ENOMEM)
+    return f"an internal error, {error!r:.200}"
+
+
+def traceback_of(error: Exception) -> Exception | None:
+    """Return the `exc_info` to log. A full disk or a lack of memory is no bug, and needs none."""
+    return None if isinstance(error, OSError | MemoryError) else error

@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import Callable
 
-from phcsyncd.daemon.threads import EXPIRY_S, cause_of
+from phcsyncd.daemon.threads import cause_of, traceback_of
 from phcsyncd.history.utc_writer import UtcWriter
 from phcsyncd.utc.period import Period
 
@@ -26,19 +25,18 @@ class UtcRecorder:
         self._closed: deque[Period] = deque()
         self._growing: Period | None = None
         self._written: Period | None = None
-        self._expiry_s = 0.0
         self._host = ""
-        self.days = 0
+        self.is_on = False
         #: Why it is not being written, or "".
         self.fault = ""
 
-    def configure(self, days: int, host: str) -> None:
-        self.days, self._host, self._expiry_s = days, host, 0.0
+    def configure(self, is_on: bool, host: str) -> None:
+        self.is_on, self._host = is_on, host
 
     def offer(self, closed: Period | None, growing: Period | None) -> None:
-        if closed and self.days and len(self._closed) < MAX_WAITING_PERIODS:
+        if closed and self.is_on and len(self._closed) < MAX_WAITING_PERIODS:
             self._closed.append(closed)
-        self._growing = growing if self.days else None
+        self._growing = growing if self.is_on else None
         if not self._is_awaited:
             self._is_awaited = True
             self._wake()
@@ -47,14 +45,14 @@ class UtcRecorder:
         """Write what has been offered. A failure is reported, and tried again at the next call."""
         self._is_awaited = False
         growing = self._growing  # first, as each period before it has been offered by then
-        if not self.days:
+        if not self.is_on:
             self.close()
             self.fault = ""
         elif self._closed or growing is not self._written:
             try:
                 hold_directory()
                 self._write(growing)
-            except OSError as error:
+            except Exception as error:
                 self._fail(error)
             else:
                 if self.fault:
@@ -78,19 +76,13 @@ class UtcRecorder:
         if growing:
             writer.keep_open(growing)
         self._written = growing
-        if time.monotonic() >= self._expiry_s:
-            self._expiry_s = time.monotonic() + EXPIRY_S
-            try:
-                writer.prune(self.days)
-            except OSError as error:
-                _log.warning("can't expire %s: %s", error.filename, error.strerror)
 
-    def _fail(self, error: OSError) -> None:
+    def _fail(self, error: Exception) -> None:
         cause = cause_of(error)
         fault = (
             f"can't write the UTC history in {self._state_dir}: {cause}; the live bound goes on; "
-            "mend that, give another --state-dir, or set [utc] history_days = 0"
+            "repair that, give another --state-dir, or set [utc] history_days = 0"
         )
         if fault != self.fault:
-            _log.warning("%s", fault)
+            _log.warning("%s", fault, exc_info=traceback_of(error))
         self.fault = fault

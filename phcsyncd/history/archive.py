@@ -8,9 +8,10 @@ import weakref
 from phcsyncd import native
 from phcsyncd.history.epochs import Hole, epochs_of
 from phcsyncd.history.identity import Device
+from phcsyncd.history.long_segment import pack_stored
 from phcsyncd.history.records import Description
 from phcsyncd.history.stored_run import Run
-from phcsyncd.model.segment import U64, pack_segment
+from phcsyncd.model.segment import U64
 
 #: The newest files are held open, so that they may be moved or removed. Any other is opened
 #: whenever it is read.
@@ -43,7 +44,7 @@ class ArchivePlan:
         epochs = epochs_of(device.runs)
         self.stretches = [stretch for epoch in epochs for stretch in epoch.stretches]
         for number, epoch in enumerate(epochs):
-            runs = epoch.runs
+            runs = [run for stretch in epoch.stretches for run in stretch.parts]
             self.runs += runs
             kept += [self._kept(run, number) for run in runs]
             lost += [_lost(hole, runs[0].description, number) for hole in epoch.holes()]
@@ -60,7 +61,7 @@ class ArchivePlan:
 
     def _kept(self, run: Run, epoch_id: int) -> native.ArchiveRun:
         return _lost(Hole(run.first, run.span), run.description, epoch_id)._replace(
-            last=pack_segment(run.last),
+            last=pack_stored(run.last),
             path=os.fsencode(run.path),
             fd=self._fds.get(run.path, -1),
             offset=run.offset,
@@ -70,7 +71,7 @@ class ArchivePlan:
 
 
 def _lost(hole: Hole, about: Description, epoch_id: int) -> native.ArchiveRun:
-    line, span, wrap_bits = pack_segment(hole.line), min(hole.span, U64), about.wrap_bits
+    line, span, wrap_bits = pack_stored(hole.line), min(hole.span, U64), about.wrap_bits
     if about.is_lost and hole.line.first not in _BEYOND_HIDDEN_WRAPS:
         wrap_bits = _NARROWEST_HIDDEN_WRAP_BITS
     masks = 2**about.stamp_bits - 1, 2**wrap_bits - 1

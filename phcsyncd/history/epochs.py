@@ -12,8 +12,10 @@ import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from phcsyncd.history.long_segment import LongSegment, cut, time_at
 from phcsyncd.history.stored_run import (
     NO_LOSS,
     Complain,
@@ -39,11 +41,29 @@ class Stretch:
 
     @property
     def first(self) -> Segment:
-        return self.runs[0].first
+        return self.parts[0].first
 
     @property
     def last(self) -> Segment:
-        return self._furthest.last
+        if not self._furthest.is_thinned or len(self.runs) == 1:
+            return self._furthest.last
+        return max((run.last for run in self.parts), key=lambda s: ahead(self.end, s.end))
+
+    @property
+    def end(self) -> int:
+        return self._furthest.last.end
+
+    @property
+    def parts(self) -> list[Run]:
+        """The runs to read, in order. A thinned run is cut back where another has full detail."""
+        return self.runs if len(self.runs) == 1 else self._parts
+
+    @cached_property
+    def _parts(self) -> list[Run]:
+        detailed = [run for run in self.runs if not run.is_thinned]
+        thinned = [p for run in self.runs if run.is_thinned for p in _outside(run, detailed)]
+        start = self.runs[0].first.first
+        return sorted(detailed + thinned, key=lambda run: ahead(start, run.first.first))
 
     def take(self, run: Run) -> bool:
         """Add a run that begins within it, unless they have different segments for a position."""
@@ -52,6 +72,7 @@ class Stretch:
         if not all(_admits(holder, segment) for holder, segment in ends):
             return False
         self.runs.append(run)
+        self.__dict__.pop("_parts", None)
         if ahead(ours.last.end, run.last.end) > 0:
             self._furthest = run
         return True
@@ -64,15 +85,13 @@ class Stretch:
 
     def _merged(self, complain: Complain) -> Iterator[Segment]:
         # Each gives its known first segment first, so that none is read before its turn.
-        copies = [itertools.chain([run.first], run.segments(complain)) for run in self.runs]
-        last = None
-        for segment in heapq.merge(*copies, key=self._place):
-            if not last or segment.first != last.first:
-                yield segment
-            last = segment
-
-    def _place(self, segment: Segment) -> int:
-        return ahead(self.first.first, segment.first)
+        copies = [itertools.chain([run.first], run.segments(complain)) for run in self.parts]
+        start, end = self.first.first, self.first.first
+        for segment in heapq.merge(*copies, key=lambda segment: ahead(start, segment.first)):
+            # Copies of a long segment may have been cut at different places.
+            if (given := ahead(segment.first, end)) < segment.span:
+                yield cut(segment, given, segment.span) if given > 0 else segment
+                end = segment.end
 
 
 class Hole(NamedTuple):
@@ -130,7 +149,7 @@ class Epoch:
     def take(self, run: Run) -> bool:
         """Add a run that begins no earlier than those before it, if it belongs here."""
         stretch = self.stretches[-1]
-        if ahead(stretch.last.end, run.first.first) < 0:
+        if ahead(stretch.end, run.first.first) < 0:
             return stretch.take(run)
         # Each name counts its own epochs and wraps, unless one took over the other's timeline.
         is_renamed = stretch.runs[0].description.clock != run.description.clock
@@ -167,7 +186,25 @@ def _admits(run: Run, segment: Segment) -> bool:
     is_outside = not 0 <= ahead(run.first.first, segment.first) < run.span
     if is_outside or segment in (run.first, run.last):
         return True
-    return run.segment_at(segment.first) in (None, segment)
+    ours = run.segment_at(segment.first)
+    if ours and (run.is_thinned or isinstance(segment, LongSegment)):
+        apart_ns = time_at(ours, ahead(ours.first, segment.first)) - segment.time_ns
+        return abs(apart_ns) <= ours.bound_ns + segment.bound_ns
+    return ours in (None, segment)
+
+
+def _outside(run: Run, others: Sequence[Run]) -> Iterator[Run]:
+    """Yield the parts of a run that none of the others covers. They are in order of position."""
+    start, end = run.first.first, run.last.end
+    for other in others:
+        if ahead(other.first.first, end) > 0 and ahead(start, other.last.end) > 0:
+            if ahead(start, other.first.first) > 0:
+                yield from filter(None, [run.between(start, other.first.first)])
+            start = other.last.end
+    if start == run.first.first:
+        yield run
+    elif ahead(start, end) > 0:
+        yield from filter(None, [run.between(start, end)])
 
 
 def _share_losses(epochs: Sequence[Epoch]) -> None:

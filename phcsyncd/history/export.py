@@ -7,6 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 from phcsyncd.history.epochs import Epoch, Stretch, epochs_of
 from phcsyncd.history.hosts import hosts_of
+from phcsyncd.history.long_segment import LongSegment
 from phcsyncd.history.records import Description, Encoder, Notes
 from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
 from phcsyncd.history.utc_blocks import Block
@@ -46,7 +47,8 @@ def export(
     asked_ns: tuple[int, int] | None = None,
 ) -> Exported:
     """Write each host's UTC periods, and then the sound segments that touch the span, each once."""
-    encoder, count, periods = Encoder(), 0, 0
+    has_thinned = any(run.is_thinned and run.may_touch(span_ns) for run in runs)
+    encoder, count, periods = Encoder(has_thinned=has_thinned), 0, 0
     if asked_ns:
         write_asked(asked_ns, out, encoder)
     for number, (host, blocks) in enumerate(utc):
@@ -68,10 +70,12 @@ def export(
                     about = about._replace(clock=f"{about.host}/{about.clock}")
                 # An epoch ends with a run of one segment. Its description, far from the first,
                 # can be borrowed if that is lost.
-                last = piece.epoch.last
-                for i, segment in enumerate(_within(piece.stretch, span_ns, complain)):
-                    if not i or segment == last:
+                last, was_thinned = piece.epoch.last, None
+                for segment in _within(piece.stretch, span_ns, complain):
+                    is_thinned = isinstance(segment, LongSegment)
+                    if is_thinned != was_thinned or segment == last:
                         out.write(encoder.begin_run(about, notes))
+                    was_thinned = is_thinned
                     out.write(encoder.segment(segment))
                     count += 1
     if count or periods:
@@ -99,6 +103,8 @@ def _pieces(epochs: Sequence[Epoch], span_ns: range, complain: Complain) -> Iter
         for stretch in epoch.stretches:
             if _touches(stretch.first, span_ns) and _touches(stretch.last, span_ns):
                 yield _Piece(epoch, stretch, stretch.first, stretch.last)
+                continue
+            if all(run.is_thinned and not run.may_touch(span_ns) for run in stretch.runs):
                 continue
             # With steps of the system clock, its ends don't say what lies between them.
             segments = _within(stretch, span_ns, complain)

@@ -6,16 +6,20 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
+from phcsyncd.history.long_segment import KIND_OFFSET as KIND_OFFSET
+from phcsyncd.history.long_segment import LONG_KIND, pack_stored
+from phcsyncd.model.segment import SEGMENT, Segment
 from phcsyncd.places import fits_host
+from phcsyncd.status import Status
 
 MAGIC = b"PHCHIST\0"
 VERSION = 1
-SUFFIX = ".phch"
+#: A file with long segments has this version, so that a reader which would miss them refuses it.
+THINNED_VERSION = 2
+#: Day files and exports have the first suffix, and a year's thinned days the second.
+SUFFIXES = SUFFIX, THINNED_SUFFIX = ".phch", ".phct"
 
 RECORD_BYTES = 56
-#: A segment's status lies here; other kinds of record have a number that no status takes.
-KIND_OFFSET = 40
 DESCRIPTION_KIND, HEADER_KIND, TRAILER_KIND = 0x80, 0x81, 0x82
 #: These bring the UTC history along in an export.
 MARK_KIND, CARRIER_KIND = 0x83, 0x84
@@ -120,8 +124,12 @@ def is_sound(record: bytes | memoryview) -> bool:
     return len(record) == RECORD_BYTES and U32.pack(zlib.crc32(record[:-4])) == record[-4:]
 
 
+def is_segment_kind(kind: int) -> bool:
+    return kind < DESCRIPTION_KIND or LONG_KIND < kind <= LONG_KIND + Status.STEPPED
+
+
 def is_segment(record: bytes | memoryview) -> bool:
-    return is_sound(record) and record[KIND_OFFSET] < DESCRIPTION_KIND
+    return is_sound(record) and is_segment_kind(record[KIND_OFFSET])
 
 
 def run_start_of(record: bytes | memoryview) -> int:
@@ -136,9 +144,10 @@ def trailer(number: int) -> bytes:
 class Encoder:
     """Turns runs into the bytes that follow a file's first `count` records."""
 
-    def __init__(self, count: int = 0) -> None:
-        self.count = count
-        self._run_start = 0
+    def __init__(self, count: int = 0, run_start: int = 0, has_thinned: bool = False) -> None:
+        """Give `run_start` to go on with the run that those records end in."""
+        self.count, self._run_start = count, run_start
+        self._version = THINNED_VERSION if has_thinned else VERSION
 
     def begin_run(self, description: Description, notes: Notes = NO_NOTES) -> bytes:
         header = self._header()
@@ -154,7 +163,7 @@ class Encoder:
 
     def segment(self, segment: Segment) -> bytes:
         self.count += 1
-        return seal(pack_segment(segment), self._run_start)
+        return seal(pack_stored(segment), self._run_start)
 
     def trailer(self) -> bytes:
         return trailer(self.count)
@@ -167,4 +176,4 @@ class Encoder:
         return b"".join([*header, *map(seal, bodies, range(first, self.count))])
 
     def _header(self) -> list[bytes]:
-        return [] if self.count else [seal(HEADER.pack(MAGIC, VERSION, HEADER_KIND), 0)]
+        return [] if self.count else [seal(HEADER.pack(MAGIC, self._version, HEADER_KIND), 0)]

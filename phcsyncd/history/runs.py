@@ -1,8 +1,10 @@
 """Finds a history's files, and the runs in them."""
 
+import contextlib
 import datetime
 import logging
 import os
+import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
@@ -12,6 +14,7 @@ from typing import Any
 from phcsyncd import places
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records, utc_records
+from phcsyncd.history.day_log import EPOCH_DATE, day_of
 from phcsyncd.history.fleet import Host, sort_by_host
 from phcsyncd.history.mend import mend_days, mend_exports
 from phcsyncd.history.paths import (
@@ -26,8 +29,8 @@ from phcsyncd.history.paths import (
     sources_of,
     with_state_dirs,
 )
-from phcsyncd.history.scan import DAY_FILE, NotAHistory, Scan
-from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY, Run, opened
+from phcsyncd.history.scan import NotAHistory, Scan
+from phcsyncd.history.stored_run import NS_PER_DAY, Run, opened
 from phcsyncd.history.stored_run import Complain as Complain
 from phcsyncd.history.utc_hosts import UtcByHost
 from phcsyncd.history.utc_parts import list_files
@@ -37,11 +40,27 @@ _log = logging.getLogger("phcsyncd")
 
 #: So many of those that were unpickled last are kept.
 _KEPT_HISTORIES = 4
+#: A year has further files only if its first was found damaged.
+_THINNED_FILE = re.compile(r"([12][0-9]{3})(\.[0-9]+)?" + re.escape(records.THINNED_SUFFIX))
 
 
-def day_files(folder: str) -> list[str]:
-    names = sorted(name for name in os.listdir(folder) if name.endswith(records.SUFFIX))
+def history_files(folder: str) -> list[str]:
+    names = sorted(name for name in os.listdir(folder) if name.endswith(records.SUFFIXES))
     return [os.path.join(folder, name) for name in names]
+
+
+def year_of(path: str) -> int | None:
+    """Return the year whose thinned days a file holds, or None for any other file."""
+    named = _THINNED_FILE.fullmatch(os.path.basename(path))
+    return int(named[1]) if named else None
+
+
+def thinned_files(folder: str) -> list[str]:
+    return [path for path in history_files(folder) if year_of(path)]
+
+
+def first_day_of(year: int) -> int:
+    return (datetime.date(year, 1, 1) - EPOCH_DATE).days
 
 
 def read_runs(path: str, complain: Complain) -> list[Run]:
@@ -58,10 +77,14 @@ class _Folder:
     names: dict[str, str] = field(default_factory=dict)
 
     def days(self) -> list[tuple[int, str]]:
-        return [(day_ns, path) for path in self._paths() if (day_ns := _day_ns(path)) is not None]
+        days = ((day_of(path, records.SUFFIX), path) for path in self._paths())
+        return [(day, path) for day, path in days if day is not None]
+
+    def years(self) -> list[tuple[int, str]]:
+        return [(year, path) for path in self._paths() if (year := year_of(path))]
 
     def exports(self) -> list[str]:
-        return [path for path in self._paths() if _day_ns(path) is None]
+        return [p for p in self._paths() if day_of(p, records.SUFFIX) is None and not year_of(p)]
 
     def _paths(self) -> list[str]:
         return [os.path.join(self.path, name) for name in sorted(self.names)]
@@ -135,8 +158,20 @@ class History:
         return _index((clock, h) for h in self.hosts.values() for clock in h.clocks)
 
     def _day_runs(self, folder: _Folder) -> list[Run]:
-        read = [(day_ns, self._read(path)) for day_ns, path in folder.days()]
-        runs = mend_days([(day_ns, runs) for day_ns, runs in read if runs is not None])
+        # The daemon removes a day's file only after its year's has the day. So if the day files
+        # are read first, a day that is thinned meanwhile is found in one or the other.
+        read = [(day, path, self._read(path)) for day, path in folder.days()]
+        days = [(day, runs) for day, _, runs in read if runs is not None]
+        if gone := [path for _, path, runs in read if runs is None]:
+            with contextlib.suppress(FileNotFoundError):
+                host = folder.names[os.path.basename(gone[0])]
+                self._add(folder.path, thinned_files(folder.path), host)
+        for year, path in folder.years():
+            if (thinned := self._read(path)) is not None:
+                # Each run takes its own place, as days that were not thinned may lie between.
+                days += [(run.days.start, [run]) for run in thinned] or [(first_day_of(year), [])]
+        days.sort(key=lambda pair: pair[0])
+        runs = mend_days([(day * NS_PER_DAY, runs) for day, runs in days])
         # An export may be named after its day too.
         return mend_exports(runs)
 
@@ -155,7 +190,7 @@ class History:
             path = history_dir(path)
         inner = [os.path.join(path, name) for name in places.clock_names(path)]
         for each in [path, *filter(os.path.isdir, inner)]:
-            self._add(each, day_files(each), host)
+            self._add(each, history_files(each), host)
 
     def _add(self, path: str, files: list[str], host: str) -> _Folder:
         folder = self._folders.setdefault(os.path.realpath(path), _Folder(path))
@@ -172,7 +207,7 @@ class History:
                 raise
             self._complain(str(error))
         except FileNotFoundError:
-            pass  # expired since it was listed
+            pass  # thinned or removed since it was listed
         except OSError as error:
             raise Unavailable(f"can't read {path}: {error.strerror}") from None
         return None
@@ -201,13 +236,3 @@ def _index(pairs: Iterable[tuple[str, Host]]) -> dict[str, list[Host]]:
     for key, host in pairs:
         index.setdefault(key, []).append(host)
     return index
-
-
-def _day_ns(path: str) -> int | None:
-    """When a day file's day begins, or None for any other file."""
-    named = DAY_FILE.fullmatch(os.path.basename(path))
-    try:
-        day = named and datetime.date.fromisoformat(named[1])
-    except ValueError:
-        return None
-    return (day - EPOCH_DATE).days * NS_PER_DAY if day else None

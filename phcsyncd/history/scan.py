@@ -6,14 +6,16 @@ where the file's end says how far to go, so that an unharmed history opens at on
 
 import itertools
 import os
-import re
 from dataclasses import dataclass, field
 
 from phcsyncd import native
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
+from phcsyncd.history.day_log import day_of
+from phcsyncd.history.long_segment import LongSegment, unpack_stored
 from phcsyncd.history.records import DESCRIPTION_COPIES, RECORD_BYTES, Description, Notes
 from phcsyncd.history.stored_run import (
+    LONGEST_MERGED_NS,
     NO_LOSS,
     NS_PER_DAY,
     Complain,
@@ -24,11 +26,10 @@ from phcsyncd.history.stored_run import (
     ahead,
     damage,
     stamps_between,
+    stamps_in,
 )
 from phcsyncd.history.utc_sections import MARK, Section
-from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment, unpack_segment
-
-DAY_FILE = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})\.phch")
+from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
 
 #: Reads begin with room for a description, and grow for as long as they find no end.
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 32 * RECORD_BYTES, 4096 * RECORD_BYTES
@@ -42,6 +43,8 @@ _LEAST_JUMP_RECORDS = 1024
 _JUMP_PROBES = 12
 #: Stands for a number of lost records that nothing tells.
 _UNCOUNTED = 2**32
+#: A thinned file holds at most this many days.
+_DAYS_A_YEAR = 366
 
 
 class NotAHistory(Unavailable):
@@ -95,9 +98,14 @@ class Scan:
         self.sections: list[Section] = []
         self._path, self._fd, self._complain = path, fd, complain
         self._size = os.fstat(fd).st_size
-        is_export = self._has_true_trailer()
-        self._is_day_file = not is_export and bool(DAY_FILE.fullmatch(os.path.basename(path)))
-        self._is_one_file = self._is_day_file or is_export
+        has_trailer = has_true_trailer(fd)
+        self._is_day_file = not has_trailer and day_of(path, records.SUFFIX) is not None
+        self._is_thinned_file = path.endswith(records.THINNED_SUFFIX)
+        #: Whether it is named as the daemon names the files in a clock's folder.
+        self._is_daemons = self._is_day_file or self._is_thinned_file
+        #: Whether a lost record may have been a long segment.
+        self._has_thinned = self._is_thinned_file
+        self._is_one_file = self._is_day_file or has_trailer
         self._run_ends = self._walk_back() if self._is_one_file else {}
         #: The offset that record numbers count from, and those at which joined files begin.
         self._base = 0
@@ -115,7 +123,7 @@ class Scan:
             self._note_damage(offset, at)
             offset = at + RECORD_BYTES
             kind = record[records.KIND_OFFSET]
-            if kind < records.DESCRIPTION_KIND:
+            if records.is_segment_kind(kind):
                 offset = self._take_segments(at, record)
             elif kind == records.DESCRIPTION_KIND:
                 self._take_part(at, record)
@@ -128,9 +136,9 @@ class Scan:
         self._take_tail(offset)
 
     def _take_tail(self, offset: int) -> None:
-        if not self._size and self._path.endswith(records.SUFFIX):
+        if not self._size and self._path.endswith(records.SUFFIXES):
             self._complain(f"{self._path} is empty; any other files are still used")
-        elif not offset and not self._is_day_file:
+        elif not offset and not self._is_daemons:
             raise NotAHistory(
                 f"{self._path} is not a phcsyncd history, or must first be uncompressed; "
                 "give a state directory or an export, as a file and not a pipe"
@@ -153,12 +161,13 @@ class Scan:
 
     def _take_header(self, at: int, record: bytes) -> None:
         _, version, _ = records.HEADER.unpack_from(record)
-        if version > records.VERSION:
+        if version > records.THINNED_VERSION:
             raise Unavailable(
                 f"{self._path} has format version {version}; upgrade phcsyncd to read it"
             )
         if at:
             self._end_file(at, is_whole=False)
+        self._has_thinned |= version == records.THINNED_VERSION
 
     def _take_utc(self, at: int, record: bytes) -> int:
         """Return where to go on. These come before an export's runs, so no run was lost in them."""
@@ -204,6 +213,10 @@ class Scan:
         is_export = self.runs[-1].notes.epochs if has_run else gap.utc_kind
         if is_export and not (is_whole or gap.is_cut or gap.damaged_bytes):
             self._complain(f"{self._path}: an export is cut short, at byte {offset}")
+        if has_run and self._is_thinned_file and not is_whole:
+            if not (gap.is_cut or gap.damaged_bytes):
+                self._complain(f"{self._path} is cut short, at byte {offset}")
+            gap.is_cut = True
         if has_run:
             # A description is written with its first segment.
             gap.is_cut |= bool(gap.descriptions and not gap.damaged_bytes)
@@ -213,8 +226,9 @@ class Scan:
 
     def _take_segments(self, at: int, record: bytes) -> int:
         """Return where they end."""
-        first, run_start = unpack_segment(record), records.run_start_of(record)
+        first, run_start = unpack_stored(record), records.run_start_of(record)
         length, last = self._follow(at, record)
+        self._has_thinned |= isinstance(first, LongSegment)
         if not self._carries_on(first, run_start):
             self._begin_run(at, first, run_start)
         else:
@@ -231,13 +245,14 @@ class Scan:
         if not self.runs or gap.has_file_end or gap.descriptions:
             return False
         last = self.runs[-1].last
-        if (run_start, segment.epoch) != (self._run_start, last.epoch):
+        if (run_start, segment.epoch, type(segment)) != (self._run_start, last.epoch, type(last)):
             return False
         if self._is_one_file or gap.damaged_records <= _LEAST_DESCRIPTION_RECORDS:
             return True
         # The damage may hide the start of another host's export, numbered like this one.
         between = stamps_between(last, segment)
-        return between is not None and 0 <= between <= gap.damaged_records * MAX_SPAN
+        most = stamps_in(LONGEST_MERGED_NS, last) if isinstance(last, LongSegment) else 0
+        return between is not None and 0 <= between <= gap.damaged_records * max(most, MAX_SPAN)
 
     def _begin_run(self, at: int, first: Segment, run_start: int) -> None:
         gap, parts = self._break, _Parts(run_start, 0)
@@ -253,15 +268,15 @@ class Scan:
             self._complain(
                 f"{self._path}: the run at record {at // RECORD_BYTES} has lost its description"
             )
-            described = Description(os.path.basename(folder) * self._is_day_file), Notes()
+            described = Description(os.path.basename(folder) * self._is_daemons), Notes()
         description, notes = described
         origin = Origin(self._path, self._base, notes.origin)
-        if self._is_day_file and not notes.epochs and self._base not in self._joins:
+        if self._is_daemons and not notes.epochs and self._base not in self._joins:
             is_in_place = os.path.basename(folder) == description.clock
             origin = Origin(os.path.dirname(folder) if is_in_place else folder)
 
         what = self._what_was_in(others, [parts])
-        reach_ns = _reach_ns(own + others * (what > Lost.OWN_SEGMENTS), first)
+        reach_ns = self._reach_ns(own + others * (what > Lost.OWN_SEGMENTS), first)
         if self._is_day_file:
             reach_ns = min(reach_ns, first.time_ns % NS_PER_DAY)
         self.runs.append(
@@ -287,21 +302,28 @@ class Scan:
 
     def _close_run(self, lost_records: int, neighbours: list[_Parts]) -> None:
         run = self.runs[-1]
-        reach_ns = _reach_ns(lost_records, run.last)
+        reach_ns = self._reach_ns(lost_records, run.last)
         if self._is_day_file:
             # The day's last segment may end in the next.
-            reach_ns = min(reach_ns, -run.last.time_ns % NS_PER_DAY + _reach_ns(1, run.last))
+            reach_ns = min(reach_ns, -run.last.time_ns % NS_PER_DAY + self._reach_ns(1, run.last))
         loss = Loss(reach_ns, self._what_was_in(lost_records, neighbours))
         self.runs[-1] = run._replace(after=loss)
 
     def _what_was_in(self, lost_records: int, neighbours: list[_Parts]) -> Lost:
         """A description with no segments left may show that they were another boot's."""
         for parts in self._break.descriptions:
-            is_same_clock = self._is_day_file or parts.texts.get(0) == neighbours[0].texts.get(0)
+            is_same_clock = self._is_daemons or parts.texts.get(0) == neighbours[0].texts.get(0)
             if is_same_clock and all(parts.differs_from(other) for other in neighbours):
                 return Lost.OTHER_EPOCHS
         has_room = lost_records > _LEAST_DESCRIPTION_RECORDS or self._break.descriptions
         return Lost.MAYBE_OTHER_RUNS if has_room else Lost.OWN_SEGMENTS
+
+    def _reach_ns(self, lost_records: int, beside: Segment) -> int:
+        """Return the longest that so many segments can last. If uncounted, a file's whole run."""
+        if lost_records >= _UNCOUNTED:
+            return NS_PER_DAY * (_DAYS_A_YEAR if self._has_thinned else 1)
+        reach_ns = lost_records * MAX_SPAN * beside.rate >> RATE_BITS
+        return max(reach_ns, lost_records * LONGEST_MERGED_NS * self._has_thinned)
 
     # ---- Reading ----
 
@@ -312,7 +334,7 @@ class Scan:
         at = offset - self._window_offset
         if at >= 0 and records.is_sound(record := self._window[at : at + RECORD_BYTES]):
             return offset, record
-        is_unproven = not offset and not self._path.endswith(records.SUFFIX)
+        is_unproven = not offset and not self._path.endswith(records.SUFFIXES)
         size, probed = _FIRST_READ_BYTES, 0
         while self._size - offset >= RECORD_BYTES and probed < _PROBED_BYTES:
             data = os.pread(self._fd, min(size, self._size - offset), offset)
@@ -338,7 +360,7 @@ class Scan:
                 record = data[count * RECORD_BYTES : (count + 1) * RECORD_BYTES]
             length, at = length + count, at + count * RECORD_BYTES
             if (count + 1) * RECORD_BYTES < size:
-                return length, unpack_segment(record)
+                return length, unpack_stored(record)
             size = min(size * 8, _LARGEST_READ_BYTES)
 
     def _jump(self, start: int, first: bytes) -> tuple[int, Segment] | None:
@@ -349,16 +371,12 @@ class Scan:
         found = [self._record(start + (length - 1) * (i + 1) // probes) for i in range(probes)]
         if not all(records.is_segment(r) and records.run_start_of(r) == start for r in found):
             return None
-        segments = [unpack_segment(record) for record in (first, *found)]
+        segments = [unpack_stored(record) for record in (first, *found)]
         rises = all(
             a.epoch == b.epoch and ahead(a.first, b.first) > 0
             for a, b in itertools.pairwise(segments)
         )
         return (length, segments[-1]) if rises else None
-
-    def _has_true_trailer(self) -> bool:
-        count, torn = divmod(self._size, RECORD_BYTES)
-        return count > 0 and not torn and self._record(count - 1) == records.trailer(count - 1)
 
     def _walk_back(self) -> dict[int, int]:
         """Where runs end, by where they start: each record names the first of its run."""
@@ -373,8 +391,9 @@ class Scan:
         return ends
 
 
-def _reach_ns(lost_records: int, beside: Segment) -> int:
-    """The longest that so many segments can last. If uncounted, a day file's whole run."""
-    if lost_records >= _UNCOUNTED:
-        return NS_PER_DAY
-    return lost_records * MAX_SPAN * beside.rate >> RATE_BITS
+def has_true_trailer(fd: int) -> bool:
+    """Return whether a file ends as an export or a thinned file that is whole and not joined."""
+    count, torn = divmod(os.fstat(fd).st_size, RECORD_BYTES)
+    if torn or not count:
+        return False
+    return os.pread(fd, RECORD_BYTES, (count - 1) * RECORD_BYTES) == records.trailer(count - 1)

@@ -2,21 +2,22 @@
 
 import bisect
 import contextlib
-import datetime
 import enum
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from phcsyncd.history import records
+from phcsyncd.history.day_log import NS_PER_DAY as NS_PER_DAY
+from phcsyncd.history.long_segment import LongSegment, cut, is_part_of, unpack_stored
 from phcsyncd.history.records import RECORD_BYTES, Description, Notes
-from phcsyncd.model.segment import RATE_BITS, U64, Segment, TaiSetting, unpack_segment
+from phcsyncd.model.segment import RATE_BITS, U64, Segment, TaiSetting
 
 #: Is told, in a sentence, of each piece of damage that is met.
 Complain = Callable[[str], None]
 
-EPOCH_DATE = datetime.date(1970, 1, 1)
-NS_PER_DAY = 86_400 * 10**9
+#: Thinning merges no more than this into one record, which limits what a lost one may have covered.
+LONGEST_MERGED_NS = 1800 * 10**9
 _CHUNK_RECORDS = 4096
 #: One counter's line, carried across a hole, misses by less than this and a part of the hole.
 _LINE_MISS_NS, _LINE_MISS_PARTS = 1_000_000, 1000
@@ -73,6 +74,23 @@ class Run(NamedTuple):
     def span(self) -> int:
         return (self.last.end - self.first.first) & U64
 
+    @property
+    def is_thinned(self) -> bool:
+        return isinstance(self.first, LongSegment)
+
+    @property
+    def days(self) -> range:
+        """The days on which its segments begin, whatever steps it holds.
+
+        A day file's run has one. A thinned run goes on only from one day into the next.
+        """
+        first, last = sorted(end.time_ns // NS_PER_DAY for end in (self.first, self.last))
+        return range(first, last + 1)
+
+    def may_touch(self, span_ns: range) -> bool:
+        end_ns = max(self.days.stop * NS_PER_DAY, self.last.end_ns)
+        return end_ns >= span_ns.start and self.days.start * NS_PER_DAY < span_ns.stop
+
     def segments(self, complain: Complain) -> Iterator[Segment]:
         damaged = 0
         for start in range(0, self.length, _CHUNK_RECORDS):
@@ -88,7 +106,7 @@ class Run(NamedTuple):
                 if damaged:
                     complain(self.damage(number - damaged, damaged))
                     damaged = 0
-                yield unpack_segment(record)
+                yield self._unpack(number, record)
         if damaged:
             complain(self.damage(self.length - damaged, damaged))
 
@@ -104,6 +122,20 @@ class Run(NamedTuple):
         """The leading segments that end by then."""
         count, last = self._last_where(lambda segment: segment.end_ns <= time_ns)
         return self._replace(length=count, last=last, after=NO_LOSS) if last else None
+
+    def between(self, start: int, stop: int) -> "Run | None":
+        """Return the part from one position up to another, or None if no valid record is in it.
+
+        A segment that crosses either position is cut there.
+        """
+        skipped, _ = self._last_where(lambda segment: ahead(segment.end, start) >= 0)
+        count, last = self._last_where(lambda segment: ahead(segment.first, stop) > 0)
+        skipped, first = self._next_valid(skipped)
+        if not (first and last and skipped < count):
+            return None
+        first, last = (cut(s, ahead(s.first, start), ahead(s.first, stop)) for s in (first, last))
+        offset = self.offset + skipped * RECORD_BYTES
+        return self._replace(offset=offset, length=count - skipped, first=first, last=last)
 
     def first_with_tai(self) -> Segment | None:
         if self.first.tai_offset_s:
@@ -124,13 +156,25 @@ class Run(NamedTuple):
         return count, self._sound_from(count - 1) if count else None
 
     def _sound_from(self, start: int) -> Segment | None:
+        return self._next_valid(start)[1]
+
+    def _next_valid(self, start: int) -> tuple[int, Segment | None]:
+        """Return the first valid segment from a record's number on, and its own number."""
         count = 1
         while start < self.length and (chunk := self._read(start, min(count, self.length - start))):
-            for at in range(0, len(chunk), RECORD_BYTES):
+            for number, at in enumerate(range(0, len(chunk), RECORD_BYTES), start):
                 if records.is_segment(record := chunk[at : at + RECORD_BYTES]):
-                    return unpack_segment(record)
+                    return number, self._unpack(number, record)
             start, count = start + count, _CHUNK_RECORDS
-        return None
+        return self.length, None
+
+    def _unpack(self, number: int, record: bytes) -> Segment:
+        """The run may have only a part of its first record, and of its last."""
+        segment = unpack_stored(record)
+        if 0 < number < self.length - 1:
+            return segment
+        end = self.last if number else self.first
+        return end if is_part_of(end, segment) else segment
 
     def _read(self, number: int, count: int) -> bytes | None:
         """None if the file is gone or another. What was cut off reads as zeros."""
@@ -140,7 +184,8 @@ class Run(NamedTuple):
             for at, end in ((0, self.first), (self.length - 1, self.last)):
                 record = os.pread(fd, RECORD_BYTES, self.offset + at * RECORD_BYTES)
                 if records.is_sound(record):
-                    return data.ljust(size, b"\0") if unpack_segment(record) == end else None
+                    is_ours = records.is_segment(record) and is_part_of(end, unpack_stored(record))
+                    return data.ljust(size, b"\0") if is_ours else None
         return None
 
 

@@ -1,11 +1,10 @@
 """The files in a state directory's utc/: their names, and how each is read."""
 
-import datetime
 import os
-import re
 import time
 
-from phcsyncd.history.stored_run import EPOCH_DATE, NS_PER_DAY, Complain, opened
+from phcsyncd.history import day_log
+from phcsyncd.history.stored_run import NS_PER_DAY, Complain, opened
 from phcsyncd.history.utc_blocks import Found, find_blocks
 from phcsyncd.history.utc_records import RECORD_BYTES, SUFFIX
 from phcsyncd.utc.period import Period
@@ -16,7 +15,6 @@ SLOT_BYTES = 4096
 #: A period that strays further from its day goes to a file that is read for every span.
 LONG_SUFFIX = f".long{SUFFIX}"
 _REACH_NS = 2 * 3600 * 10**9
-_DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}" + re.escape(SUFFIX))
 #: A reader can overtake a write, so what looks torn is read again after this long.
 _WRITE_S = 0.02
 
@@ -30,16 +28,12 @@ def name_for(period: Period) -> str:
     day = period.since_ns // NS_PER_DAY
     first_ns, last_ns = reach_of(day)
     is_near = all(first_ns <= since and until <= last_ns for since, until in period.spans)
-    return f"{EPOCH_DATE + datetime.timedelta(day)}{SUFFIX if is_near else LONG_SUFFIX}"
+    return f"{day_log.date_of(day)}{SUFFIX if is_near else LONG_SUFFIX}"
 
 
 def day_of(name: str) -> int | None:
     """None for any but a day's own file."""
-    try:
-        date = _DAY_FILE.fullmatch(name) and datetime.date.fromisoformat(name[: -len(SUFFIX)])
-    except ValueError:
-        return None
-    return (date - EPOCH_DATE).days if date else None
+    return day_log.day_of(name, SUFFIX)
 
 
 def read_closed(path: str, complain: Complain) -> list[Found]:

@@ -60,7 +60,8 @@ static int survey_run(Archive *self, uint64_t number, phcsync_stretch_ *furthest
     while (offset < run->span) {
         phcsync_place_ place;
         int refusal = locate_in_archive(self, number, run->first + offset, &place);
-        uint64_t next = offset + 1 + phcsync_min_(place.after, run->span - offset - 1);
+        uint64_t after = refusal ? place.after : left_on_line(run->stored, run->first + offset);
+        uint64_t next = offset + 1 + phcsync_min_(after, run->span - offset - 1);
 
         if (refusal || (int64_t)phcsync_time_at_(&place) < last_ns) {
             int is_unreadable = run->stored->is_unreadable;
@@ -72,7 +73,7 @@ static int survey_run(Archive *self, uint64_t number, phcsync_stretch_ *furthest
                 return 1;
             begin = refusal ? next : offset;
         }
-        last_ns = refusal ? INT64_MIN : phcsync_last_ns_(&place.segment);
+        last_ns = refusal ? INT64_MIN : (int64_t)phcsync_time_on_(&place.segment, place.offset + after);
         offset = next;
     }
     return begin == offset || add_stretch(self, stretch_of(self, number, begin, offset - begin), furthest);
@@ -98,7 +99,7 @@ static void hunt_in_runs(const Archive *self, phcsync_hunt_ *hunt)
         phcsync_stretch_ stretch = stretch_of(self, i, 0, stored->span);
 
         stretch.since_ns = (int64_t)stored->first.time_ns;
-        stretch.until_ns = phcsync_last_ns_(&stored->last);
+        stretch.until_ns = (int64_t)phcsync_time_on_(&stored->last, span_of(&stored->last) - 1);
         if (stored->count)
             phcsync_consider_(locate_in_archive, self, &stretch, hunt);
     }

@@ -64,6 +64,7 @@ static PyObject *find_record(PyObject *module, PyObject *args)
 static int follows(const Record *before, const Record *record)
 {
     return record->run_start == before->run_start && is_segment_kind(kind_of(record)) &&
+           is_long(&record->segment) == is_long(&before->segment) &&
            epoch_of(&record->segment) == epoch_of(&before->segment) &&
            record->segment.first == before->segment.first + span_of(&before->segment);
 }

@@ -4,6 +4,8 @@
 
 /* Segments are much of a length, so this many guesses by proportion nearly always land. */
 #define GUESSES 6
+/* A long segment is answered from in pieces of this many positions. */
+#define PIECE_SPAN (1ULL << 31)
 
 /* What the file no longer holds reads as zeros, and so as damage. */
 static int read_records(const StoredRun *run, int fd, uint64_t number, uint64_t count, Record *into)
@@ -19,6 +21,15 @@ static int read_records(const StoredRun *run, int fd, uint64_t number, uint64_t 
     return got >= 0;
 }
 
+static int is_part_of(const struct phcsync_segment_ *part, const struct phcsync_segment_ *whole)
+{
+    uint64_t offset = part->first - whole->first;
+
+    return offset <= span_of(whole) && span_of(part) <= span_of(whole) - offset &&
+           epoch_of(part) == epoch_of(whole) && part->rate == whole->rate &&
+           part->time_ns == phcsync_time_on_(whole, offset);
+}
+
 /* Another history that was written over ours has sound records too, but not our run's ends. */
 static int is_same_file(const StoredRun *run, int fd)
 {
@@ -27,15 +38,21 @@ static int is_same_file(const StoredRun *run, int fd)
     if (!read_records(run, fd, 0, 1, &end))
         return 0;
     if (is_sound(&end))
-        return !memcmp(&end.segment, &run->first, sizeof end.segment);
-    return read_records(run, fd, run->count - 1, 1, &end) &&
-           !memcmp(&end.segment, &run->last, sizeof end.segment);
+        return is_part_of(&run->first, &end.segment);
+    return read_records(run, fd, run->count - 1, 1, &end) && is_part_of(&run->last, &end.segment);
 }
 
-static int is_ours(const StoredRun *run, const Record *record)
+/* Cuts the records at the run's ends down to the run, and empties any that is not its own. */
+static void admit_record(const StoredRun *run, uint64_t number, Record *record)
 {
-    return is_segment_kind(kind_of(record)) && epoch_of(&record->segment) == epoch_of(&run->first) &&
-           record->segment.first - run->first.first < run->span && is_sound(record);
+    struct phcsync_segment_ *segment = &record->segment;
+    const struct phcsync_segment_ *end = !number ? &run->first : number == run->count - 1 ? &run->last : NULL;
+    int is_valid = is_segment_kind(kind_of(record)) && is_sound(record);
+
+    if (is_valid && end && is_part_of(end, segment))
+        *segment = *end;
+    if (!is_valid || epoch_of(segment) != epoch_of(&run->first) || segment->first - run->first.first >= run->span)
+        segment->span_epoch = segment->tags = 0;
 }
 
 static int read_block(StoredRun *run, uint64_t block, Record *records)
@@ -47,8 +64,7 @@ static int read_block(StoredRun *run, uint64_t block, Record *records)
     if (fd >= 0 && fd != run->fd)
         close(fd);
     for (uint64_t i = 0; is_read && i < count; i++)
-        if (!is_ours(run, &records[i]))
-            records[i].segment.span_epoch = 0;
+        admit_record(run, number + i, &records[i]);
     if (is_read && span_of(&records->segment))
         run->block_starts[block] = records->segment.first - run->first.first;
     return is_read;
@@ -167,9 +183,34 @@ static void note_hole(StoredRun *run, uint64_t next)
         run->damaged = after + 1;
 }
 
+/* Returns the ordinary segment that stands for a long one at a position, or the last such before it. */
+static struct phcsync_segment_ piece_of(const struct phcsync_segment_ *whole, uint64_t position)
+{
+    uint64_t span = span_of(whole), skipped = phcsync_min_(position - whole->first, span - 1) & -PIECE_SPAN;
+    uint64_t mantissa = whole->bound_ns & ((1ULL << LONG_MANTISSA_BITS) - 1);
+    unsigned shift = whole->bound_ns >> LONG_MANTISSA_BITS & 63;
+
+    return (struct phcsync_segment_){
+        .first = whole->first + skipped,
+        .time_ns = phcsync_time_on_(whole, skipped),
+        .rate = whole->rate,
+        .bound_ns = mantissa > (uint64_t)INT64_MAX >> shift ? INT64_MAX : mantissa << shift,
+        .span_epoch = (uint64_t)epoch_of(whole) << 32 | phcsync_min_(span - skipped, PIECE_SPAN),
+        .tags = whole->tags - LONG_KIND};
+}
+
+static inline int enter(const struct phcsync_segment_ *segment, uint64_t position, phcsync_place_ *place)
+{
+    if (!is_long(segment))
+        return phcsync_enter_(segment, position, 1, place);
+    struct phcsync_segment_ piece = piece_of(segment, position);
+
+    return phcsync_enter_(&piece, position, 1, place);
+}
+
 static int enter_hole(const StoredRun *run, uint64_t position, phcsync_place_ *place)
 {
-    phcsync_enter_(&run->before_hole, position, 1, place);
+    enter(&run->before_hole, position, place);
     place->before = position - run->hole_first;
     place->after = run->hole_span - place->before - 1;
     return PHCSYNC_OUT_OF_RANGE;
@@ -190,5 +231,5 @@ int locate_in_file(StoredRun *run, uint64_t position, phcsync_place_ *place)
         if (position - run->hole_first < run->hole_span)
             return enter_hole(run, position, place);
     }
-    return phcsync_enter_(&run->recent.segment, position, 1, place);
+    return enter(&run->recent.segment, position, place);
 }

@@ -14,7 +14,9 @@ typedef struct {
     const char *path;
     int fd; /* -1 if the file is opened for each block */
     uint64_t offset, count, span;
-    struct phcsync_segment_ first, last; /* as they were when the history was opened */
+    /* As they were when the history was opened. Either may be only a part of its record, where a copy
+     * at full detail takes over from a thinned run. */
+    struct phcsync_segment_ first, last;
     Block *cache;
     uint64_t first_key;
     uint64_t *block_starts; /* how far into the run each begins, or 0 until it has been read */
@@ -32,3 +34,10 @@ typedef struct {
 
 /* Returns 0 or OUT_OF_RANGE. Even then the place has a rough time. */
 int locate_in_file(StoredRun *run, uint64_t position, phcsync_place_ *place);
+
+/* After locate_in_file has returned 0: how many more positions lie on the same line. In a long segment
+ * that is more than the place's `after`, which ends with the piece. */
+static inline uint64_t left_on_line(const StoredRun *run, uint64_t position)
+{
+    return run->recent.segment.first + span_of(&run->recent.segment) - position - 1;
+}

@@ -14,7 +14,7 @@ from phcsyncd.analysis.align.pieces import NO_PIECES, Pieces
 from phcsyncd.analysis.align.progress import Progress
 from phcsyncd.analysis.align.recorded import Epoch, Recorded, as_given
 from phcsyncd.analysis.align.report import Report
-from phcsyncd.model.segment import U64
+from phcsyncd.model.segment import MAX_SPAN, U64
 
 _UNSEEN = "its history holds nothing of the time that was aligned; give one that does"
 
@@ -77,7 +77,8 @@ def _epochs_of(pieces: Pieces, khz: int) -> Iterator[Epoch]:
 
 
 def _stretches(epoch: Epoch, pieces: Pieces) -> Iterator[Stretch]:
-    """A segment starts and ends at a whole count."""
+    """A segment starts and ends at a whole count, and its span has 32 bits."""
+    pieces = pieces.split(epoch.ns_of(MAX_SPAN) - epoch.start_ns)
     pieces = pieces.take(epoch.counts_of(pieces.end_ns) > epoch.counts_of(pieces.start_ns))
     firsts, ends = epoch.counts_of(pieces.start_ns), epoch.counts_of(pieces.end_ns)
     columns = (

@@ -58,6 +58,18 @@ class Pieces(NamedTuple):
             self.statuses[which],
         )
 
+    def split(self, longest_ns: int) -> "Pieces":
+        """Return the same map with no piece longer than this. A thinned day has long ones."""
+        counts = np.maximum(-((self.start_ns - self.end_ns) // longest_ns), 1)
+        if (counts == 1).all():
+            return self
+        whole = self.take(np.repeat(np.arange(len(counts)), counts))
+        numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        starts_ns = whole.start_ns + numbers * longest_ns
+        ends_ns = starts_ns + np.minimum(whole.end_ns - starts_ns, longest_ns)
+        values_ns = _along(whole, starts_ns), _along(whole, ends_ns)
+        return Pieces(starts_ns, ends_ns, *values_ns, whole.bound_ns + _ROUNDING_NS, whole.statuses)
+
     def at(self, ns: Ints) -> Mapped:
         if self.is_empty:
             return Mapped(np.zeros_like(ns), np.zeros_like(ns), np.zeros(len(ns), bool))
@@ -160,7 +172,8 @@ def _shadows(pieces: Pieces) -> tuple[Ints, Ints]:
     after = np.searchsorted(steady.start_ns, stepped.start_ns)
     beside = steady.take(np.clip(np.append(after - 1, after), 0, len(steady.start_ns) - 1))
     starts_ns, ends_ns = np.tile(stepped.start_ns, 2), np.tile(stepped.end_ns, 2)
-    is_near = abs(starts_ns - beside.start_ns) < LONGEST_SILENCE_NS
+    apart_ns = np.maximum(beside.start_ns - starts_ns, starts_ns - beside.end_ns)
+    is_near = apart_ns < LONGEST_SILENCE_NS
     return (
         (_along(beside, starts_ns) - beside.bound_ns)[is_near],
         (_along(beside, ends_ns) + beside.bound_ns)[is_near],
