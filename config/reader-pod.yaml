@@ -25,7 +25,7 @@ spec:
                       with phcsyncd.connect() as client:
                           stamp = client.now(name).stamp  # yours would come from a completion
                       if stamp:  # 0 is no reading: the daemon can't read the NIC just now
-                          t = clock.convert(stamp, checked=True)
+                          t = clock.convert(stamp)
                           print(stamp, t.time_ns, t.bound_ns, t.status.name)
                   except phcsyncd.Error as error:
                       print("no time:", error)

@@ -85,7 +85,7 @@ class Scene:
         statuses = Counter()
         for name, when_ns, truth, first in taken:
             clock = self.clocks[name]
-            # Nothing can promise a live answer while the upset is still unseen.
+            # No check shows an upset of the counter while the daemon has yet to see it.
             if name not in touched or when_ns not in unsure_ns:
                 assert truth.admits(first) or first.status == Status.AMBIGUOUS, (name, truth, first)
             [alone] = clock.convert_many([truth.stamp])

@@ -1,4 +1,4 @@
-"""Checked readers poll while the system clock is stepped, slewed and taken over by chronyd."""
+"""Default calls are made while the system clock is stepped, slewed and taken over by chronyd."""
 
 import contextlib
 import os
@@ -10,14 +10,15 @@ import pytest
 
 from tests.conftest import open_folder
 from tests.harness import ROOT, Daemon, settled, simulated, wait_for
-from tests.pollers import polling
+from tests.pollers import DEFAULT_CALLS, polling, polling_in_python
 from tests.system.inside.nics import IONIC, adjtimex, fakephc
 
 SHIFTS_S = (0, 86_400, -3)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def daemon():
+    """Each test has a new one, which expects no steering and knows of no time that came twice."""
     with open_folder() as folder, Daemon(folder) as running:
         yield running.start("sim")
     adjtimex(status=0, freq=0, tick=10_000)
@@ -25,23 +26,27 @@ def daemon():
 
 @contextlib.contextmanager
 def polled(daemon):
-    """No checked answer may miss, though some plain ones must, or nothing was put to the test."""
-    with polling(ROOT / "poller", daemon, SHIFTS_S) as results:
+    """No default answer may miss, but some unchecked ones must, or nothing was tested."""
+    with polling(ROOT / "poller", daemon, SHIFTS_S) as in_c, polling_in_python(daemon) as in_python:
         yield
         settled(daemon.open(), simulated())
-    print(results)
-    for result in results:
-        assert result.checked_outside == 0 < result.plain_outside
-        # Hard steering widens them, but each begins with 100 answers on a calm clock.
-        assert result.narrow > 50
+    print(*in_c, in_python, sep="\n")
+    assert all(counts["unchecked"].outside > 0 for counts in in_c)
+    for counts in (*in_c, in_python):
+        for call in DEFAULT_CALLS:
+            assert counts[call].outside == 0, call
+            # Hard steering widens them, but each reader begins with 100 rounds on a calm clock.
+            assert counts[call].narrow > 50, call
 
 
 def hold_other_routes(daemon):
+    """The pollers accept a refusal. These must be answered."""
     with daemon.open() as clock, daemon.connect() as client:
         for _ in range(20):
             truth = simulated()
-            assert truth.admits(clock.convert(truth.stamp, checked=True))
-            assert truth.admits(clock.convert_many([truth.stamp], checked=True)[0])
+            assert truth.admits(clock.convert(truth.stamp))
+            assert truth.admits(clock.convert(truth.stamp, near_ns=truth.earliest_ns))
+            assert truth.admits(clock.convert_many([truth.stamp])[0])
             assert truth.admits(client.convert("sim", [truth.stamp])[0])
 
 
@@ -77,9 +82,6 @@ def test_chronyd_starts(daemon, tmp_path):
         truth = IONIC.phc()
         return abs(truth.stamp - truth.earliest_ns)
 
-    # A new daemon has seen no steering, and so expects none.
-    daemon.stop()
-    daemon.start("sim")
     with fakephc():
         IONIC.phc_ctl("set")
         IONIC.phc_ctl("adj", 0.2)
