@@ -1,15 +1,21 @@
 """libphcsync from C, and through the Go and Rust examples, against a daemon with a full ring."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 from benchmarks.common import HEADINGS, compare, full_daemon, head
-from tests.harness import ROOT, compile_c, run, simulated
+from tests.harness import ROOT, compile_c, run
 from tests.library import build_library, build_program
 
 HERE = Path(__file__).parent
-ROUNDS = 301
+#: What the Go and Rust programs print for each round, before their baseline.
+CASES = (
+    "a call, in polls of 16",
+    "a call, alone",
+    "a call, unchecked",
+    "a stamp in a batch of 16",
+    "a stamp in a batch of 1,000",
+)
 CLOCK_READS = {"go": "`time.Now`", "rust": "`SystemTime::now`"}
 
 
@@ -22,22 +28,24 @@ def main():
             through_an_example(language, daemon.folder / language, env)
 
 
+def rounds_of(done):
+    return [tuple(map(float, line.split())) for line in done.stdout.splitlines()]
+
+
 def in_c(daemon, env):
     flags = run("pkg-config", "--cflags", "--libs", "libphcsync", env=env).stdout.split()
     program = compile_c(daemon.folder / "readers", HERE / "readers.c", *flags)
-    lines = run(program, daemon.runtime_dir, "polls", env=env).stdout.splitlines()
-    compare("C, a call", "`clock_gettime`", [tuple(map(float, line.split())) for line in lines])
+    for case, what, most in zip(
+        ("polls", "alone", "unchecked"), CASES, (0.6, 4, 0.5), strict=False
+    ):
+        rounds = rounds_of(run(program, daemon.runtime_dir, case, env=env))
+        compare(f"C, {what}", "`clock_gettime`", rounds, most)
 
 
 def through_an_example(language, folder, env):
     for source in (ROOT / "examples", HERE):
         shutil.copytree(source / language, folder, dirs_exist_ok=True)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([build_program(language, folder, env)], env=env, **pipes) as program:
-        rounds = []
-        for _ in range(ROUNDS):
-            print(simulated().stamp, file=program.stdin, flush=True)
-            rounds.append(list(map(float, program.stdout.readline().split())))
-    name, baseline = language.capitalize(), CLOCK_READS[language]
-    compare(f"{name}, a call", baseline, [(call, now) for call, _, now in rounds])
-    compare(f"{name}, a stamp in a batch", baseline, [(batch, now) for _, batch, now in rounds])
+    rounds = rounds_of(run(build_program(language, folder, env), env=env))
+    for i, what in enumerate(CASES):
+        pairs = [(costs[i], costs[-1]) for costs in rounds]
+        compare(f"{language.capitalize()}, {what}", CLOCK_READS[language], pairs)

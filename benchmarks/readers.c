@@ -4,7 +4,7 @@
 #include <infiniband/mlx5dv.h>
 #include <phcsync.h>
 
-enum { ROUNDS = 301, CALLS = 20000, BATCH_ROUNDS = 11, BATCH = 10000000 };
+enum { ROUNDS = 301, CALLS = 20000, POLLED = 2000, BATCH_ROUNDS = 11, BATCH = 10000000 };
 #define MASK ((1ULL << 48) - 1)
 #define HOUR (3600 * 156250000ULL)
 #define KEEP(value) __asm__ volatile("" : : "r"(value) : "memory")
@@ -50,7 +50,7 @@ static inline __attribute__((always_inline)) double poll_ns(int size, converter 
     uint64_t start_ns = raw_ns(), first = counter_at(start_ns), refused = 0;
     phcsync_time t;
 
-    for (int poll = 0; poll < CALLS / size; poll++) {
+    for (int poll = 0; poll < POLLED / size; poll++) {
         /* The counter runs at 0.15625390625 a nanosecond. The stamps are its last `size` values. */
         uint64_t newest = first + ((raw_ns() - start_ns) * 671105417 >> 32);
 
@@ -66,7 +66,7 @@ static inline __attribute__((always_inline)) double poll_ns(int size, converter 
     }
     if (refused)
         errx(1, "%lu stamps got no time", refused);
-    return (double)(raw_ns() - start_ns) / CALLS;
+    return (double)(raw_ns() - start_ns) / POLLED;
 }
 
 /* Each poll's stamps are later than the last poll's check, so each poll pays for one. */

@@ -88,6 +88,23 @@ def singly(what, call, clock, new_stamps, most=None, **names):
     compare(what or f"`{call}`", "`time.time_ns()`", [one_round() for _ in range(101)], most)
 
 
+def alone(clock):
+    """Each stamp is taken after the last check. The cost of taking it is left out."""
+    take = f"s = time.clock_gettime_ns({time.CLOCK_MONOTONIC_RAW}) * 40_001 // 256_000 % 2**48"
+
+    def cost_ns(call):
+        known = {"clock": clock, "time": time}
+        return timeit.timeit(f"{take}; {call}", number=1000, globals=known) * 1e6
+
+    def one_round():
+        taking_ns = cost_ns("pass")
+        return [
+            cost_ns(call) - taking_ns for call in ("clock.convert(s).time_ns", "time.time_ns()")
+        ]
+
+    compare("the same, alone", "`time.time_ns()`", [one_round() for _ in range(301)], 5)
+
+
 def in_batches(what, convert, stamps, most=None):
     ours, floats = partial(convert, stamps), lambda: (stamps - float(stamps[0])) * 6.4 + 1.8e18
     compare(what, NUMPY, [(timed(ours, BATCH), timed(floats, BATCH)) for _ in range(7)], most)
@@ -101,8 +118,11 @@ def in_python(clock):
     def fresh():
         return [simulated().stamp] * CALLS
 
-    singly("", "clock.convert(s).time_ns", clock, fresh, 2)
-    singly("", "clock.convert(s, checked=True).time_ns", clock, fresh, 5)
+    singly(
+        "`clock.convert(s).time_ns`, sharing a check", "clock.convert(s).time_ns", clock, fresh, 2
+    )
+    alone(clock)
+    singly("", "clock.convert(s, checked=False).time_ns", clock, fresh, 2)
     singly("", "clock.convert(s, near_ns=n).time_ns", clock, fresh, n=time.time_ns())
     singly("", 'clock.convert(s, to="utc").time_ns', clock, fresh)
 
@@ -178,7 +198,7 @@ def onto_other_timescales(folder):
     with phcsyncd.open("nic", runtime_dir=folder) as clock:
 
         def fresh():
-            return [cycles.first + 10**6] * CALLS
+            return [cycles.first + 10**5] * CALLS
 
         def older():
             return [cycles.first - random.randrange(HOUR) for _ in range(CALLS)]

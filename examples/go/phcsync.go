@@ -10,6 +10,12 @@ static phcsync_time convert(const phcsync_clock *clock, uint64_t stamp) {
 	phcsync_convert(clock, stamp, &t);
 	return t;
 }
+
+static phcsync_time convert_unchecked(const phcsync_clock *clock, uint64_t stamp) {
+	phcsync_time t;
+	phcsync_convert_unchecked(clock, stamp, &t);
+	return t;
+}
 */
 import "C"
 
@@ -48,8 +54,17 @@ func Open(name string) (*Clock, error) {
 
 func (clock *Clock) Close() { C.phcsync_close(&clock.c) }
 
+// Convert checks a fresh answer against the system clock, so its bound holds through a step or a slew.
 func (clock *Clock) Convert(stamp uint64) (Time, error) {
-	t := C.convert(&clock.c, C.uint64_t(stamp))
+	return answerOf(C.convert(&clock.c, C.uint64_t(stamp)))
+}
+
+// ConvertUnchecked assumes that the system clock has not been upset since the daemon last read it.
+func (clock *Clock) ConvertUnchecked(stamp uint64) (Time, error) {
+	return answerOf(C.convert_unchecked(&clock.c, C.uint64_t(stamp)))
+}
+
+func answerOf(t C.phcsync_time) (Time, error) {
 	answer := Time{int64(t.time_ns), int64(t.bound_ns), Status(t.status)}
 	if !answer.Status.HasTime() {
 		return answer, answer.Status

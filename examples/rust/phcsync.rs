@@ -50,12 +50,14 @@ struct RawTime {
 
 /// The library's 1,024 bytes. It keeps a cache there, even through a const pointer.
 type RawClock = [u64; 128];
+type Converter = unsafe extern "C" fn(*const RawClock, u64, *mut RawTime) -> c_int;
 
 #[link(name = "phcsync")]
 extern "C" {
     fn phcsync_open(clock: *mut RawClock, dir: *const c_char, name: *const c_char) -> c_int;
     fn phcsync_close(clock: *mut RawClock);
     fn phcsync_convert(clock: *const RawClock, stamp: u64, out: *mut RawTime) -> c_int;
+    fn phcsync_convert_unchecked(clock: *const RawClock, stamp: u64, out: *mut RawTime) -> c_int;
     fn phcsync_convert_many(
         clock: *const RawClock,
         stamps: *const u64,
@@ -84,11 +86,22 @@ impl Clock {
         }
     }
 
+    /// Checks a fresh answer against the system clock, so its bound holds through a step or a slew.
     /// The error says why there is no time. After `retired` (9), open the clock again.
     pub fn convert(&self, stamp: u64) -> Result<Time, Status> {
+        self.convert_by(phcsync_convert, stamp)
+    }
+
+    /// Assumes that the system clock has not been upset since the daemon last read it.
+    #[allow(dead_code)]
+    pub fn convert_unchecked(&self, stamp: u64) -> Result<Time, Status> {
+        self.convert_by(phcsync_convert_unchecked, stamp)
+    }
+
+    fn convert_by(&self, convert: Converter, stamp: u64) -> Result<Time, Status> {
         let mut t = RawTime::default();
         // SAFETY: the clock is open, and `t` has the library's layout.
-        let refused = unsafe { phcsync_convert(self.0, stamp, &mut t) };
+        let refused = unsafe { convert(self.0, stamp, &mut t) };
         let status = Status(t.status as u8);
         match refused {
             0 => Ok(Time {
