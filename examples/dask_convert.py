@@ -2,7 +2,8 @@
 
     python dask_convert.py tcp://scheduler:8786 logs/ times/ --align run.phca --clock b/nic
 
-It adds the same three columns as `phcsyncd convert`. Each worker needs phcsyncd and pyarrow.
+It adds the same time, bound and status as `phcsyncd convert`, but no axis, so give `latency` the
+raw stamps and their clock. Each worker needs phcsyncd and pyarrow.
 """
 
 import argparse

@@ -1,15 +1,19 @@
 """Runs the file converters in this process, over the history in tests/data."""
 
 import io
+import re
+import zlib
 
 import pytest
 
 from phcsyncd.cli.convert import command
+from phcsyncd.convert.axes import Axes
 from phcsyncd.convert.captures import CaptureClocks, convert_capture
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.groups import TableClocks
 from phcsyncd.convert.meaning import Meaning
+from phcsyncd.convert.resolution import Stated
 from phcsyncd.convert.tables import Table, convert_tables
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.codec import CaptureFormat
@@ -20,14 +24,20 @@ from tests.histories import FIRST
 
 HISTORY = ROOT / "tests/data/history-v1.phch"
 CONVERT = ["convert", "--clock", "nic", "--history", HISTORY]
+#: That history names no host, so its boot stands for one.
+AXIS = f"realtime::{zlib.crc32(b'boot-a'):08x}"
 
 
 def filled(text):
-    """@ is a stamp, OK its answer, and NEW the headings that the column `ts` gains."""
+    """@ is a stamp, OK its answer, and NEW the headings that the column `ts` gains.
+
+    An answer with no time gets its blank axis.
+    """
     return (
-        text.replace("@", str(FIRST))
-        .replace("OK", "1700000000123456789,100,settled")
-        .replace("NEW", "ts_time_ns,ts_bound_ns,ts_status")
+        re.sub(r",,,(blank|invalid|out_of_range)", r"\g<0>,", text)
+        .replace("@", str(FIRST))
+        .replace("OK", f"1700000000123456789,100,settled,{AXIS}")
+        .replace("NEW", "ts_time_ns,ts_bound_ns,ts_status,ts_axis")
     )
 
 
@@ -47,6 +57,10 @@ def convert(data, *columns, name="file", clock="nic", writer="", **dialect):
     clocks = TableClocks(columns, [store] * (len(columns) or 1))
     return b"".join(
         convert_tables(
-            [Table(file, codec, how)], clocks, writer or codec.written_as, tally, Meaning()
+            [Table(file, codec, how)],
+            clocks,
+            writer or codec.written_as,
+            tally,
+            Meaning(Stated(), Axes()),
         )
     )

@@ -113,8 +113,9 @@ def test_random_hosts(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_the_time_between_two_stamps_on_random_hosts(seed):
-    verdict = differences.judge(Host.draw(seed))
-    assert verdict.broken == 0 and verdict.median_share < 0.75
+    verdict = differences.judge(host := Host.draw(seed))
+    assert verdict.broken == 0
+    assert verdict.median_share == 1 if host.servo_hz else verdict.median_share < 0.25
 
 
 @pytest.mark.slow

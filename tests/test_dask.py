@@ -67,7 +67,7 @@ def test_it_gives_what_one_convert_does(client, tmp_path, monkeypatch, kind):
         places = client.scheduler.address, tmp_path / "log", tmp_path / "times"
         monkeypatch.setattr(sys, "argv", list(map(str, [RECIPE, *places, *clock, *near_column])))
         runpy.run_path(str(RECIPE))["main"]()  # here, where Dask is loaded already
-    expected = pq.read_table(one)
+    expected = pq.read_table(one).drop_columns("stamp_axis")
     found = pq.read_table(tmp_path / "times", columns=expected.column_names).sort_by("row")
     assert found.to_pydict() == expected.to_pydict()
     assert found["stamp_time_ns"][2500].as_py() == T0 + AFTERS_NS[2500]

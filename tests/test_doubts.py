@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.converting import CONVERT, HISTORY, convert, filled
+from tests.converting import AXIS, CONVERT, HISTORY, convert, filled
 from tests.harness import cli
 from tests.histories import FIRST, T0, time_of
 
@@ -155,11 +155,16 @@ def test_columns_by_name_and_by_number_together():
 @pytest.mark.parametrize(
     ("text", "column", "dialect", "expected"),
     [
-        ("a:ts\nx,y:@\n", "ts", {"delimiter": ":"}, f"x,y:@:{T0}:100:settled\n"),
-        ("1,5;2,5;@\n", "3", {"delimiter": ";"}, f"1,5;2,5;@;{T0};100;settled\n"),
-        ("  a  ts\n  1   @ \n 22 x\n", "ts", {"delimiter": " "}, ' settled\n 22 x "" "" invalid\n'),
+        ("a:ts\nx,y:@\n", "ts", {"delimiter": ":"}, f'x,y:@:{T0}:100:settled:"{AXIS}"\n'),
+        ("1,5;2,5;@\n", "3", {"delimiter": ";"}, f"1,5;2,5;@;{T0};100;settled;{AXIS}\n"),
+        (
+            "  a  ts\n  1   @ \n 22 x\n",
+            "ts",
+            {"delimiter": " "},
+            f'{AXIS}\n 22 x "" "" invalid ""\n',
+        ),
         ("key,ts\nts,a\n@,1\n", "ts", {"header_line": 2}, "key,ts\nts,a,NEW\n@,1,OK\n"),
-        ("7,8\n1,@\n", "2", {"header_line": 1}, "8_status\n1,@,OK\n"),
+        ("7,8\n1,@\n", "2", {"header_line": 1}, "8_axis\n1,@,OK\n"),
         ("x,NA\n1,@\n", "2", {"header_line": 0}, "x,NA,,,invalid\n1,@,OK\n"),
     ],
 )

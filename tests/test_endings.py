@@ -78,7 +78,7 @@ def test_streams_that_the_work_does_not_need_may_be_broken(spoil, tmp_path):
     (tmp_path / "in").write_text(filled("@\nx\n"))
     files = ["--input", tmp_path / "in", "--output", tmp_path / "out"]
     cli(*CONVERT, *files, preexec_fn=lambda: [spoil(fd) for fd in (2, 1, 0)], status=3)
-    assert (tmp_path / "out").read_text().endswith(filled("status\n@,OK\nx,,,invalid\n"))
+    assert (tmp_path / "out").read_text().endswith(filled("axis\n@,OK\nx,,,invalid\n"))
 
 
 @pytest.fixture(scope="module")

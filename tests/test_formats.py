@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.converting import CONVERT, convert, filled, here
+from tests.converting import AXIS, CONVERT, convert, filled, here
 from tests.harness import COMMAND, cli, need, run
 from tests.histories import FIRST, T0, S, time_of
 
@@ -62,7 +62,14 @@ def converted(source, target):
 
 
 def check(frame):
-    assert frame.columns == [*LOG.columns, "stamp_time_ns", "stamp_bound_ns", "stamp_status"]
+    assert frame.columns == [
+        *LOG.columns,
+        "stamp_time_ns",
+        "stamp_bound_ns",
+        "stamp_status",
+        "stamp_axis",
+    ]
+    assert frame["stamp_axis"].to_list() == [time_ns and AXIS for time_ns in TIMES]
     assert frame["stamp_time_ns"].to_list() == TIMES
     assert frame["stamp_bound_ns"].to_list() == [time_ns and 100 for time_ns in TIMES]
     assert [word == "settled" for word in frame["stamp_status"]] == list(map(bool, TIMES))
@@ -124,7 +131,12 @@ def test_text_gets_the_types_that_all_its_rows_fit(tmp_path):
     assert table.slice(30_000).to_pylist() == [
         dict(zip(usual, [-7, "n/a", 0.25, "007", 2**64 - 1, last[5]], strict=False))
         | {"column_7": None, "stamp": FIRST}
-        | {"stamp_time_ns": T0, "stamp_bound_ns": 100, "stamp_status": "settled"}
+        | {
+            "stamp_time_ns": T0,
+            "stamp_bound_ns": 100,
+            "stamp_status": "settled",
+            "stamp_axis": AXIS,
+        }
     ]
 
 
@@ -192,6 +204,7 @@ def test_pandas_reads_back_what_it_wrote_with_any_columns_and_index(tmp_path, co
         T0,
         100,
         "settled",
+        AXIS,
     ]
 
 
@@ -225,7 +238,7 @@ PHC_NS = T0 + 38 * S
 def test_what_a_column_of_stamps_may_be(tmp_path, column):
     pq.write_table(pa.table({"ts": column}), tmp_path / "a")
     assert (
-        f",{T0 + S},100,settled"
+        f",{T0 + S},100,settled,{AXIS}"
         in convert((tmp_path / "a").read_bytes(), clock="nic.phc", writer=".csv").decode()
     )
 

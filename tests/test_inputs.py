@@ -161,7 +161,7 @@ def by_command(text, *options, status=0):
 )
 def test_a_clock_for_each_column(options):
     lines, _ = by_command(f"stamp,wire\n@,{DOTTED}\n", *options)
-    assert lines[1] == filled(f"@,{DOTTED},OK,OK") and lines[0].endswith("wire_status")
+    assert lines[1] == filled(f"@,{DOTTED},OK,OK") and lines[0].endswith("wire_axis")
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_clock_for_each_row():
     cells = [line.split(",")[3:] for line in lines[1:]]
     assert [int(row[0]) for row in cells[:-4]] == [time_of(FIRST + i) for i in range(60_000)]
     assert [row[2] for row in cells[-4:]] == ["invalid", "invalid", "blank", "invalid"]
-    assert {row[3] for row in cells} == {str(T0)}
+    assert {row[4] for row in cells} == {str(T0)}
     assert "line 60002: no clock is named 'eth9'; the clocks are nic, nic.phc" in said
 
 
@@ -199,7 +199,7 @@ def test_a_column_of_other_text_is_soon_seen_to_name_no_clocks():
 def test_only_blank_cells_are_allowed_by_allow_blank():
     assert "--allow-blank" in by_command("a,stamp\n1,\n", "--clock", "nic", status=3)[1]
     lines, _ = by_command("a,stamp\n1,\n2,@\n", "--clock", "nic", "--allow-blank")
-    assert lines[1:] == ["1,,,,blank", filled("2,@,OK")]
+    assert lines[1:] == ["1,,,,blank,", filled("2,@,OK")]
     by_command("a,stamp\n1,\n2,0\n", "--clock", "nic", "--allow-blank", status=3)
 
 

@@ -15,7 +15,7 @@ from phcsyncd.analysis.latency import histogram
 from phcsyncd.analysis.ranks import Pile, Ranks
 from tests.converting import HISTORY
 from tests.harness import cli, settled, simulated
-from tests.histories import FIRST, NIC, T0, S, seconds, time_of, write
+from tests.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write
 
 POST_TO_CQE = ["latency", "-", "--start", "post", "--end", "cqe"]
 
@@ -35,8 +35,8 @@ def test_percentiles_of_two_columns_raw_or_converted():
         "p99.9": 99_900,
         "max": 100_000,
     }
-    # 2 * 100 ns * delay / 2 ms and 1 for rounding that up; a tick of 4 ns; 6 for rounding.
-    assert got["bound_ns"] == {"p50": 5 + 1 + 4 + 6, "max": 10 + 1 + 4 + 6}
+    # A tick of 4 ns; 200 ppm of the delay; and the rounding.
+    assert got["bound_ns"] == {"p50": 4 + 10 + 1, "max": 4 + 20 + 1}
     columns = ["--column", "post", "--column", "cqe"]
     converted = cli(
         "convert", "--clock", "nic", "--history", HISTORY, "--input", "-", *columns, input=text
@@ -102,36 +102,56 @@ def test_a_wr_log_gives_intervals_and_no_wall_time():
         assert "intervals only" in cli(*command, input=text, status=1).stderr
 
 
-def test_a_difference_is_narrowed_only_where_its_ends_share_their_error(tmp_path):
+def delays_and_bounds(history, pairs, clock="nic"):
+    text = "post,cqe\n" + "".join(f"{a},{b}\n" for a, b in pairs)
+    options = "--clock", clock, "--history", history, "--resolution", "0ns", "--worst", 99
+    worst = sorted(figures(text, *options)["worst"], key=lambda row: row["place"])
+    return [(row["delay_ns"], row["bound_ns"]) for row in worst]
+
+
+def test_a_delay_on_a_free_counter_comes_from_its_counts(tmp_path):
     second = S // 4
-    fields = [{}, {"bound_ns": 900}, {"status": Status.STEPPED}, {}, {"epoch": 2}]
-    write(tmp_path, NIC._replace(tick_ns=20), [
-        seconds(1, FIRST + i * second, T0 + i * S, **own)[0] for i, own in enumerate(fields)
-    ])  # fmt: skip
-    always_ns = 1 + 20 + 6
-    expected_ns = {
-        (100, 2600): 1 + always_ns,  # 10 us, at the least bound that is kept
-        (second + 100, second + 2600): 800 + 9 + always_ns,  # its excess may be a jump
-        (100, 100 + 500_000): 200,  # as far apart as two bursts can be
-        (2 * second + 100, 2 * second + 2600): 200,
-        (4 * second - 100, 4 * second + 100): 200,
+    lines = seconds(9, bound_ns=900)
+    lines[2] = lines[2]._replace(rate=lines[2].rate * 11 // 10)  # the system clock is slewed by 10%
+    lines[3:] = [line._replace(time_ns=line.time_ns + S // 10) for line in lines[3:]]
+    lines[5] = lines[5]._replace(status=Status.STEPPED, bound_ns=5 * S)
+    lines[6:] = [line._replace(time_ns=line.time_ns + 5 * S) for line in lines[6:]]
+    lines[8] = lines[8]._replace(epoch=2)
+    write(tmp_path, NIC._replace(tick_ns=20), lines)
+    expected = {
+        (100, 2600): (10_000, 20 + 2 + 1),  # a tick, 200 ppm and the rounding
+        (2600, 100): (-10_000, 23),
+        (2 * second + 100, 2 * second + 2600): (10_000, 23),  # in the slew
+        (6 * second - 100, 6 * second + 2400): (10_000, 23),  # across the step
+        (100, second): (S - 400, 1800),  # the sum of the ends is less
+        (8 * second - 100, 8 * second + 100): (800, 1800),  # the counter may have jumped
     }
-    text = "post,cqe\n" + "".join(f"{FIRST + a},{FIRST + b}\n" for a, b in expected_ns)
-    worst = figures(text, "--clock", "nic", "--history", tmp_path, "--worst", 9)["worst"]
-    bounds_ns = {row["place"]: row["bound_ns"] for row in worst}
-    assert bounds_ns == {f"line {n}": ns for n, ns in enumerate(expected_ns.values(), 2)}
+    pairs = [(FIRST + a, FIRST + b) for a, b in [*expected, (4 * second, 7 * second)]]
+    *found, (long_ns, bound_ns) = delays_and_bounds(tmp_path, pairs)
+    assert found == list(expected.values())
+    assert long_ns == 3 * S and 600_000 <= bound_ns < 602_000  # the system clock says 8 s
 
 
-def test_a_real_daemons_differences_are_within_their_narrower_bounds(daemon):
+def test_counts_go_on_across_a_wrap(tmp_path):
+    wrap, first = 2**32, 2**32 - S // 4
+    write(tmp_path, NIC._replace(stamp_bits=32, wrap_bits=32), seconds(3, first))
+    assert delays_and_bounds(tmp_path, [(wrap - 10, 15)]) == [(100, 5)]
+
+
+def test_a_phc_may_have_been_stepped_so_its_delays_have_the_sum_of_the_ends(tmp_path):
+    write(tmp_path, PHC._replace(tick_ns=1), seconds(3, T0 + 37 * S, count_ns=1))
+    assert delays_and_bounds(tmp_path, [(T0 + 38 * S, T0 + 38 * S + 9)], "nic.phc") == [(9, 200)]
+
+
+def test_a_real_daemons_fresh_delays_are_within_bounds_of_nanoseconds(daemon):
     pairs = [(simulated(), simulated()) for _ in range(200)]
-    one_ns = settled(daemon.open(), pairs[-1][1]).bound_ns
     text = "post,cqe\n" + "".join(f"{a.stamp},{b.stamp}\n" for a, b in pairs)
     got = figures(text, "--clock", "sim", "--worst", 200, env=daemon.env)
     for row in got["worst"]:
         a, b = pairs[int(row["place"].removeprefix("line ")) - 2]
         least_ns, most_ns = b.earliest_ns - a.latest_ns, b.latest_ns - a.earliest_ns
         assert least_ns - row["bound_ns"] <= row["delay_ns"] <= most_ns + row["bound_ns"]
-    assert len(got["worst"]) == 200 and got["bound_ns"]["p50"] < 2 * one_ns
+    assert len(got["worst"]) == 200 and got["bound_ns"]["p50"] < 50
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
@@ -185,8 +205,7 @@ def test_each_row_may_name_its_clock():
     text = f"port,post,cqe\nnic,{FIRST},{FIRST + 100}\nnic.phc,{T0 + 38 * S},{T0 + 38 * S + 100}\n"
     got = figures(text, "--clock-column", "port", "--by", "port", "--history", HISTORY)["groups"]
     found = {name: (g["delay_ns"]["max"], g["bound_ns"]["max"]) for name, g in got.items()}
-    # This history does not say how coarse its PHC is.
-    assert found == {"nic": (400, 1 + 4 + 6), "nic.phc": (100, 200)}
+    assert found == {"nic": (400, 4 + 1), "nic.phc": (100, 200)}
 
 
 def test_a_plot_and_the_tables_keep_users_text_as_text(tmp_path):

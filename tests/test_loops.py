@@ -77,9 +77,13 @@ def test_answers_are_spelt_as_python_spells_them(rows, addition):
     rows = [row[: len(addition.suffixes) - 1] for row in rows]
     numbers = [array("q", column) for column in zip(*rows, strict=True)]
     added, cuts = Added(numbers, bytes([8]) * len(rows)), array("I", range(1, 2 * len(rows), 2))
+    added = added._replace(axes=["a", "b;c"], axis_codes=array("I", [1] * len(rows)))
     got = with_added(b"a\n" * len(rows), cuts, addition, [added], ";")
+    axes = [(";" if row[0] == NO_TIME else ';"b;c"') * addition.has_axis for row in rows]
     cells = [";".join("" if NO_TIME in (n, row[0]) else str(n) for n in row) for row in rows]
-    assert got.decode().splitlines() == [f"a;{each};out_of_range" for each in cells]
+    assert got.decode().splitlines() == [
+        f"a;{each};out_of_range{axis}" for each, axis in zip(cells, axes, strict=True)
+    ]
 
 
 @given(st.lists(INT64 | st.integers(-2, 2)), st.sampled_from("qQ"))
@@ -126,8 +130,11 @@ def work_text(rng):
         bulk.read_texts(data, spans, "surrogateescape")
     cuts = bulk.view(found[0], "I") if found else wild
     numbers = [rng.randbytes(8 * len(cuts)) for _ in range(rng.randint(1, 3))]
-    added = [Added(numbers, rng.randbytes(len(cuts)))] * rng.randint(1, 3)
-    with_added(data, cuts, DELAYS, added, rng.choice(", "), "," * rng.randrange(3))
+    codes = array("I", rng.choices([0, 1, 2, 2**32 - 1], [50, 50, 1, 1], k=len(cuts)))
+    added = [Added(numbers, rng.randbytes(len(cuts)), ["", "x" * 99], codes)] * rng.randint(1, 3)
+    with_added(
+        data, cuts, rng.choice([TIMES, DELAYS]), added, rng.choice(", "), "," * rng.randrange(3)
+    )
 
 
 def work_packets(rng):
@@ -156,11 +163,11 @@ def work_columns(rng):
         )
 
     def end():
-        return column("Q"), column("Q"), column("Q"), column("B", [1]), column("I", [1])
+        return column("Q"), column("Q"), column("I", [0, 0, 0, 1])
 
-    shared = (*(rng.choice([0, 1, 2**64 - 1]) for _ in range(4)), rng.choice([1, 10**9]))
     calls = [
-        lambda: bulk.narrow_bounds(column("Q"), end(), end(), shared),
+        lambda: bulk.count_delays(column("Q"), end(), end(), column("Q"), column("Q")),
+        lambda: bulk.number_values(column("I")),
         lambda: bulk.subtract_times(
             column("Q"), column("Q"), bulk.add_bounds(column("Q"), column("Q"))
         ),

@@ -105,9 +105,8 @@ def test_files_take_host_and_clock(fleet, tmp_path):
     assert [row[rows[0].index("rx_time_ns")] for row in rows[1:]] == [str(T0 + 7), str(T0 + 19)]
 
     ends = "--start", "tx", "--start-clock", "a/nic", "--end", "rx", "--end-clock", "c/nic"
-    done = cli("latency", table, *where, *ends)
-    assert "19 ns" in done.stdout and "two hosts" in done.stderr
-    assert "two hosts" not in cli("latency", table, *where, *ends, "--to", "utc").stderr
+    assert "different hosts" in cli("latency", table, *where, *ends, status=1).stderr
+    assert "19 ns" in cli("latency", table, *where, *ends, "--to", "utc").stdout
 
     (tmp_path / "in.pcap").write_bytes(pcap([T0 + 37 * S]))
     flags = "--clock", "b/nic.phc", "--input", tmp_path / "in.pcap"

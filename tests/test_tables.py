@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.converting import CONVERT, convert, filled
+from tests.converting import AXIS, CONVERT, convert, filled
 from tests.harness import COMMAND, cli, settled, simulated
 from tests.histories import FIRST, time_of
 
@@ -57,13 +57,16 @@ WIDE = [f"utf-{bits}-{order}" for bits in (16, 32) for order in ("le", "be")]
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("Größe;€ Ä\né;\xa0@\n", "Größe;€ Ä;€ Ä_time_ns;€ Ä_bound_ns;€ Ä_status\né;\xa0@;OK\n"),
+        (
+            "Größe;€ Ä\né;\xa0@\n",
+            "Größe;€ Ä;€ Ä_time_ns;€ Ä_bound_ns;€ Ä_status;€ Ä_axis\né;\xa0@;OK\n",
+        ),
         ('{"é":1,"€ Ä":@}\r', '{"é":1,"€ Ä":@,"\\u20ac \\u00e4_time_ns":"1700000000123456789"'),
     ],
     ids=["csv", "jsonl"],
 )
 def test_a_file_keeps_its_encoding_and_its_names_are_found(bom, encoding, text, expected):
-    expected = filled(expected).replace(",100,", ";100;")
+    expected = filled(expected).replace(",100,settled,", ";100;settled;")
     got = convert((bom + filled(text)).encode(encoding), "€ ä")
     assert got.startswith((bom + expected).encode(encoding))
 
@@ -80,7 +83,7 @@ def test_stray_bytes_spoil_nothing_and_are_kept():
     got = convert("é,größe\n".encode() + b"\xe9" + rows + tail, "GRÖSSE")
     ok = filled("OK").encode()
     assert got.count(ok) == 30_002
-    assert got.endswith(b"\xa0,%s\n\xff\xfe\xe9,%d,%s\n\xc3,,,,blank" % (ok, FIRST, ok))
+    assert got.endswith(b"\xa0,%s\n\xff\xfe\xe9,%d,%s\n\xc3,,,,blank," % (ok, FIRST, ok))
 
 
 def test_utf_16_with_half_a_pair_or_a_byte_appended():
@@ -135,7 +138,8 @@ def test_whatever_pythons_csv_writes_comes_back_with_its_times(rows, repeats):
         csv.reader(io.StringIO(convert(text.getvalue().encode(), "ts").decode(), newline=""))
     )
     assert (
-        got[1:] == [[a, str(s), b, str(time_of(s)), "100", "settled"] for a, s, b in rows] * repeats
+        got[1:]
+        == [[a, str(s), b, str(time_of(s)), "100", "settled", AXIS] for a, s, b in rows] * repeats
     )
 
 
@@ -212,7 +216,7 @@ def test_raw_stamps_in_the_wrong_byte_order_and_packed_ones():
     ).stdout
     assert rows.splitlines()[1:] == [
         filled("0x6553f125075bcd15,OK"),
-        "0x6553f125ffffffff,,,invalid",
+        "0x6553f125ffffffff,,,invalid,",
     ]
 
 

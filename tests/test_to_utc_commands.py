@@ -80,7 +80,7 @@ def test_the_socket_and_commands_give_a_bound(watching, chronyd):
     options = "--clock", "sim", "--to", "utc"
     bounds_ns.append(json.loads(watching.cli("now", *options, "--json").stdout)["time"]["bound_ns"])
     table = watching.cli("convert", *options, "--input", "-", input=f"{stamp}\n").stdout
-    bounds_ns.append(int(table.split(",")[-2]))
+    bounds_ns.append(int(table.split(",")[-3]))
     assert all(HOST_NS <= bound_ns < 10**7 for bound_ns in bounds_ns), bounds_ns
     assert f"{plain.time_ns % S:09d}Z" in watching.cli("convert", *options, stamp).stdout
 
@@ -133,9 +133,9 @@ def convert(history, *arguments, clock="nic", **options):
 def test_a_table(history, near):
     done = convert(history, "--input", "-", *near, input=f"{BOUNDED}\n{ADRIFT}\n0\n", status=3)
     assert done.stdout.splitlines()[1:] == [
-        f"{BOUNDED},{time_of(BOUNDED)},5100,settled",
-        f"{ADRIFT},,,unsynchronised",
-        "0,,,out_of_range",
+        f"{BOUNDED},{time_of(BOUNDED)},5100,settled,utc",
+        f"{ADRIFT},,,unsynchronised,",
+        "0,,,out_of_range,",
     ]
     assert "1 unsynchronised" in done.stderr and "history events" in done.stderr
 
@@ -172,10 +172,10 @@ def latency(history, text, *options, status=0):
 
 
 def test_a_delay_to_utc_has_both_ends_whole_bounds(history):
-    text = f"a,b\n{BOUNDED},{BOUNDED + 1000}\n{BOUNDED},{ADRIFT}\n"
-    plain, _ = latency(history, text, "--clock", "nic")
-    assert plain["bound_ns"]["p50"] < 20
-    to_utc, said = latency(history, text, "--clock", "nic", "--to", "utc", status=3)
+    text = f"a,b\n{BOUNDED},{time_of(BOUNDED) + 37 * S + 4000}\n{ADRIFT},{T0 + 38 * S}\n"
+    clocks = "--start-clock", "nic", "--end-clock", "nic.phc"
+    assert latency(history, text, *clocks)[0]["bound_ns"]["max"] == 200
+    to_utc, said = latency(history, text, *clocks, "--to", "utc", status=3)
     assert (to_utc["delay_ns"]["max"], to_utc["bound_ns"]["max"], to_utc["skipped"]) == (
         4000,
         10_200,
@@ -186,9 +186,11 @@ def test_a_delay_to_utc_has_both_ends_whole_bounds(history):
 
 def test_a_delay_to_utc_from_times_taken_elsewhere(history, tmp_path):
     options, sent_ns = ("--end-clock", "nic", "--to", "utc"), time_of(BOUNDED) - 9000
-    figures, said = latency(history, f"a_time_ns,a_bound_ns,b\n{sent_ns},70,{BOUNDED}\n", *options)
-    assert (figures["delay_ns"]["max"], figures["bound_ns"]["max"]) == (9000, 5170)
-    assert "a_bound_ns is taken to be a bound to UTC" in said
+    text = f"a_time_ns,a_bound_ns,a_axis,b\n{sent_ns},70,utc,{BOUNDED}\n"
+    figures, said = latency(history, text, *options)
+    assert (figures["delay_ns"]["max"], figures["bound_ns"]["max"], said) == (9000, 5170, "")
+    _, said = latency(history, text.replace("utc", "realtime:a"), *options, status=1)
+    assert "convert the raw stamps with --to utc" in said
     text = f"a,b\n{sent_ns},{BOUNDED}\n"
     assert latency(history, text, "--start-clock", "utc", *options)[0]["bound_ns"]["max"] == 5100
     _, said = latency(history, text, "--start-clock", "realtime", *options, status=2)
@@ -197,4 +199,4 @@ def test_a_delay_to_utc_from_times_taken_elsewhere(history, tmp_path):
     write(tmp_path, NIC._replace(clock="utc"), seconds(5))
     record(tmp_path, NIC.boot_id, T0, [300])
     text = f"a,b\n{BOUNDED},{BOUNDED + 1}\n"
-    assert latency(tmp_path, text, "--clock", "utc", "--to", "utc")[0]["bound_ns"]["max"] == 800
+    assert latency(tmp_path, text, "--clock", "utc", "--to", "utc")[0]["delay_ns"]["max"] == 4

@@ -5,35 +5,27 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from phcsyncd.analysis.shared_error import narrow, shared_error
-from phcsyncd.answers import Times
-from phcsyncd.clock.history import HistoryStore
-from phcsyncd.clock.store import Store
-from phcsyncd.columns import Column
+from phcsyncd.analysis.counter_rate import counted_rate
+from phcsyncd.analysis.written_times import ConvertedTimes, SystemTimes
+from phcsyncd.convert.axes import ALIGNED, COUNTER, REALTIME, SYSTEM_CLOCK, UTC, Axis
 from phcsyncd.convert.clocks import OpenStore
-from phcsyncd.convert.groups import ClockColumn, TableClocks, TableConverter, picked
+from phcsyncd.convert.groups import ClockColumn, Labels, TableClocks
+from phcsyncd.convert.meaning import Converted, Meaning, StampColumns, check_unit, with_final_bounds
 from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
-from phcsyncd.errors import Error, NoSuchClock, Unavailable
-from phcsyncd.formats.added import BOUND_SUFFIX, TIME_SUFFIX
+from phcsyncd.errors import Error, NoSuchClock, Unavailable, printable
+from phcsyncd.formats.added import AXIS_SUFFIX, BOUND_SUFFIX, TIME_SUFFIX
 from phcsyncd.formats.codec import Batch, Wanted
-from phcsyncd.formats.table import NoSuchColumn
+from phcsyncd.formats.table import NoSuchColumn, loosely
 from phcsyncd.native import bulk
-from phcsyncd.native.bulk import Integers, SharedError
-from phcsyncd.stamps import LEAST_DATE_NS
+from phcsyncd.native.bulk import Integers
 
-#: The name that stands for a column of CLOCK_REALTIME nanoseconds.
-REALTIME = "realtime"
-#: With bounds to UTC, it stands for a column of times that are taken as exact, if no clock has it.
-UTC = "utc"
 _INTERVALS_AT_ONCE = 4096
-_CONVERTED = (
-    "{} is taken to be a bound to UTC; a table does not say, so check that it is from "
-    "`convert --to utc`"
-)
-_TWO_HOSTS = (
-    "the ends are on two hosts, and the bounds leave out how far apart their system clocks were; "
-    "give --to utc, or --align"
+#: Each boot of each host has an axis of its own.
+_MAX_AXES = 1 << 16
+_RAW_STAMPS = (
+    f"give the raw stamps and their clock, with --clock, or --start-clock and --end-clock "
+    f"({REALTIME} for a system clock's readings)"
 )
 
 
@@ -47,6 +39,10 @@ class End(NamedTuple):
     def is_raw(self) -> bool:
         """Or else it must have been converted already."""
         return bool(self.clock or self.clock_column)
+
+    @property
+    def stem(self) -> str:
+        return self.column.removesuffix(TIME_SUFFIX)
 
 
 class Delays(NamedTuple):
@@ -83,151 +79,203 @@ def _exists(open_store: OpenStore, name: str) -> bool:
     return True
 
 
-def _minding_hosts(open_store: OpenStore, tally: Tally) -> OpenStore:
-    hosts = set()
-
-    def open_and_mind(name: str) -> Store:
-        if isinstance(store := open_store(name), HistoryStore):
-            hosts.add(store.host)
-        if len(hosts) > 1:
-            tally.warn("two hosts", _TWO_HOSTS)
-        return store
-
-    return open_and_mind
-
-
 class Meter:
+    """Measures the delays in tables. An end is raw stamps, system time, or a converted column."""
+
     def __init__(
         self,
         ends: Sequence[End],
         open_store: OpenStore,
         by: str | None,
-        to: str,
+        meaning: Meaning,
         tally: Tally,
-        has_dates: bool = True,
     ) -> None:
-        self._ends, self._by, self._tally = ends, by, tally
-        self._least_ns = LEAST_DATE_NS if has_dates else 1
-        # What the host's clock is off by may change by any part of its bound between two stamps.
-        self._may_share_error = to != UTC
+        self._ends, self._by, self._meaning, self._tally = ends, by, meaning, tally
+        self._axes = axes = meaning.axes
         self._names: list[str] = []
-        #: For each end, its columns' places among the names; and for those with stamps, the one.
-        self._places: list[range] = []
+        #: For each end, the place of its first column among the names.
+        self._places: list[int] = []
+        #: The ends that have stamps to convert, and the axis of each that is read from a clock.
         self._stamped: list[int] = []
+        self._given_axes: dict[int, Axis] = {}
         stores = []
-        if to != UTC and len({(end.clock, end.clock_column) for end in ends}) > 1:
-            open_store = _minding_hosts(open_store, tally)
-        for end in ends:
-            column, clock, first, is_raw = end.column, end.clock, len(self._names), end.is_raw
-            stem = column.removesuffix(TIME_SUFFIX)
-            self._names += [column] if is_raw else [stem + TIME_SUFFIX, stem + BOUND_SUFFIX]
-            self._places.append(range(first, len(self._names)))
-            if to == UTC and not is_raw:
-                tally.warn(column, _CONVERTED.format(stem + BOUND_SUFFIX))
-            is_time = clock == REALTIME or (to == clock == UTC and not _exists(open_store, UTC))
-            if is_raw and not is_time:
-                self._stamped.append(first)
-                stores.append(open_store(clock) if clock else None)
+        for i, end in enumerate(ends):
+            self._places.append(len(self._names))
+            suffixes = TIME_SUFFIX, BOUND_SUFFIX
+            self._names += [end.column] if end.is_raw else [end.stem + s for s in suffixes]
+            if end.clock == REALTIME:
+                self._given_axes[i] = SYSTEM_CLOCK
+            elif axes.to == end.clock == UTC and not _exists(open_store, UTC):
+                self._given_axes[i] = Axis(UTC)
+            elif end.is_raw:
+                self._stamped.append(i)
+                stores.append(open_store(end.clock) if end.clock else None)
+        if meaning.stated.unit and not any(end.is_raw for end in ends):
+            raise Error("--unit is for raw times, and converted ones are nanoseconds; leave it out")
+        has_times = self._given_axes or any(not store or store.is_phc() for store in stores)
+        check_unit(meaning.stated, bool(has_times))
         clock_columns = dict.fromkeys(end.clock_column for end in ends if end.clock_column)
         by_row = [ClockColumn(name, open_store) for name in clock_columns]
         #: For both ends; or for each, where each has its own column of clocks.
         self._clocks = [TableClocks((), [None], each) for each in by_row]
         if len(by_row) < len(ends):
             self._clocks = [TableClocks((), stores, *by_row)]
-        self._shared_errors: dict[Store, SharedError] = {}
+        #: The clocks' columns come first, then the converted ends' axes, and last that of --by.
+        self._labels = [name for each in self._clocks for name in each.labels]
+        self._axis_labels: dict[int, int] = {}
+        for i, end in enumerate(ends):
+            if not end.is_raw:
+                self._axis_labels[i] = len(self._labels)
+                self._labels.append(end.stem + AXIS_SUFFIX)
+        self._labels += filter(None, [by])
+        self._axis_cells = Labels("axes", _MAX_AXES)
+        self._axis_of_cell = array("I")
+        #: A CountedRate for each of the axes' epochs so far.
+        self._rates = array("Q")
 
     def measure(self, table: Table) -> Iterator[Delays]:
-        converters = [TableConverter(each, table.how, self._tally) for each in self._clocks]
-        labels = [name for each in self._clocks for name in each.labels]
-        labels += filter(None, [self._by])
         try:
-            for batch in table.codec.read(
-                table.file, Wanted(self._names, False, labels=labels), self._tally.reject
-            ):
-                if 0 < len(batch.columns) < len(self._names):
-                    raise Error("--start and --end are the same column; give two")
-                if not batch.is_head:
-                    yield self._delays(batch, converters)
+            for (batch, axes), ends in with_final_bounds(self._read(table), table.file.is_idle):
+                yield self._delays(batch, ends, axes)
         except NoSuchColumn as error:
-            if len(self._names) == len(self._ends):
+            if not self._axis_labels:
                 raise
-            raise Error(
-                f"say whose stamps these are, with --clock, or --start-clock and --end-clock "
-                f"({REALTIME} for nanoseconds), or convert the file first: {error}"
-            ) from None
+            found = set(map(loosely, error.found))
+            stems = [self._ends[i].stem for i in self._axis_labels]
+            if all(loosely(stem + TIME_SUFFIX) in found for stem in stems):
+                for stem in (s for s in stems if loosely(s + AXIS_SUFFIX) not in found):
+                    raise _no_axis(table.file.name, stem) from None
+            raise Error(f"{_RAW_STAMPS}, or convert the file first: {error}") from None
 
-    def _delays(self, batch: Batch, converters: Sequence[TableConverter]) -> Delays:
-        stamped, (converter, *other) = [batch.columns[i] for i in self._stamped], converters
-        if other:
-            found = converter.convert(stamped[:1], batch.labels)
-            found += other[0].convert(stamped[1:], batch.labels[1:])
+    def _read(
+        self, table: Table
+    ) -> Iterator[tuple[tuple[Batch, dict[int, Integers]], list[Converted]]]:
+        """Yield each batch with the axes that its cells name, and both ends' times."""
+        stated, tally = self._meaning.stated, self._tally
+        converters = [StampColumns(each, table.how, tally, self._meaning) for each in self._clocks]
+        shares = [self._stamped] if len(converters) == 1 else [[i] for i in self._stamped]
+        for converter, share in zip(converters, shares, strict=True):
+            converter.names = [self._ends[i].column for i in share]
+        system = {i: SystemTimes(self._ends[i].column, stated, tally) for i in self._given_axes}
+        written = {i: ConvertedTimes(self._ends[i].stem, stated, tally) for i in self._axis_labels}
+        wanted = Wanted(self._names, False, labels=self._labels)
+        for batch in table.codec.read(table.file, wanted, tally.reject):
+            if 0 < len(batch.columns) < len(self._names):
+                raise Error("--start and --end are the same column; give two")
+            if batch.shape:
+                self._check_not_converted(batch.shape.columns)
+            if batch.is_head:
+                continue
+            ends: dict[int, Converted] = {}
+            for n, (converter, share) in enumerate(zip(converters, shares, strict=True)):
+                stamps = [batch.columns[self._places[i]] for i in share]
+                ends.update(zip(share, converter.convert(stamps, batch.labels[n:]), strict=True))
+            for i, readings in system.items():
+                ends[i] = readings.read(batch.columns[self._places[i]])
+            axes = {i: self._named_axes(batch.labels[n]) for i, n in self._axis_labels.items()}
+            for i, converted in written.items():
+                times, bounds = batch.columns[self._places[i] :][:2]
+                named = [self._axes.axes[code] for code in bulk.number_values(axes[i])[0]]
+                ends[i] = converted.read(times, bounds, named)
+            yield (batch, axes), [ends[0], ends[1]]
+
+    def _check_not_converted(self, columns: Sequence[str]) -> None:
+        for end in (self._ends[i] for i in self._given_axes):
+            if end.stem != end.column and end.stem + AXIS_SUFFIX in columns:
+                raise Error(
+                    f"{end.column} was converted, and has its own bounds and axis; give it no clock"
+                )
+
+    def _named_axes(self, cells: Sequence[str]) -> Integers:
+        if isinstance(cells, list) and cells and cells.count(cells[0]) == len(cells):
+            codes: Integers = array("I", [self._axis_cells[cells[0]]]) * len(cells)
         else:
-            found = converter.convert(stamped, batch.labels)
-        answers = dict(zip(self._stamped, found, strict=True))
-        (start_ns, start_bound_ns), (end_ns, end_bound_ns) = (
-            (times.time_ns, times.bound_ns)
-            if (times := answers.get(places[0])) is not None
-            else self._as_written(*(batch.columns[i] for i in places))
-            for places in self._places
-        )
-        bound_ns = bulk.view(bulk.add_bounds(start_bound_ns, end_bound_ns), "q")
-        if len(stamped) == 2 and self._may_share_error and not other:
-            stamps = [column.values for column in stamped]
-            bound_ns = self._narrowed(bound_ns, stamps, found, batch, converter)
-        rows, delays, bounds = bulk.subtract_times(start_ns, end_ns, bound_ns)
+            codes = self._axis_cells.codes(cells)
+        for text in self._axis_cells.names[len(self._axis_of_cell) :]:
+            self._axis_of_cell.append(self._axes.axis_code(Axis.parse(text)))
+        return bulk.take(self._axis_of_cell, codes)
+
+    def _delays(self, batch: Batch, ends: list[Converted], named: dict[int, Integers]) -> Delays:
+        start, end = (each.times for each in ends)
+        bound_ns = bulk.view(bulk.add_bounds(start.bound_ns, end.bound_ns), "q")
+        epochs = {i: ends[i].epoch_codes(self._axes) for i in self._stamped}
+        end_ns = self._by_counts(bound_ns, ends, epochs) if len(epochs) == 2 else end.time_ns
+        rows, delays, bounds = bulk.subtract_times(start.time_ns, end_ns, bound_ns)
         kept = bulk.view(delays, "q"), bulk.view(bounds, "q"), bulk.view(rows, "I")
+
+        def axes_of(i: int) -> Integers:
+            if i in named:
+                return bulk.take(named[i], kept[2])
+            if i in epochs:
+                return bulk.take(
+                    array("I", self._axes.axis_of_epoch), bulk.take(epochs[i], kept[2])
+                )
+            return array("I", [self._axes.axis_code(self._given_axes[i])]) * len(kept[2])
+
+        where = batch.columns[0].where
+        self._check_axes(axes_of(0), axes_of(1), lambda n: where(kept[2][n]))
         labels = batch.labels[-1] if self._by else ()
-        return Delays(*kept, len(start_ns), start_ns, batch.columns[0].where, labels)
+        return Delays(*kept, len(start), start.time_ns, where, labels)
 
-    def _narrowed(
-        self,
-        bound_ns: memoryview,
-        stamps: list[Integers],
-        answers: list[Times],
-        batch: Batch,
-        converter: TableConverter,
+    def _by_counts(
+        self, bound_ns: memoryview, ends: list[Converted], epochs: dict[int, Integers]
     ) -> memoryview:
-        """An alignment's error is not made of bursts' errors, so none of it is taken as shared."""
-        start, end = self._clocks[0].stores
-        if start and start is end and not start.aligned:
-            narrow(bound_ns, stamps, answers, self._shared_error(start))
-        if start or end or not converter.by_row:
-            return bound_ns
-        groups, parts = converter.by_row.split(batch.labels[0]), []
-        for code, rows in groups.rows.items():
-            parts.append(bulk.take(bound_ns, rows))
-            if (store := converter.by_row.store(code)) and not store.aligned:
-                its = [bulk.take(s, rows) for s in stamps], [picked(t, rows) for t in answers]
-                narrow(parts[-1], *its, self._shared_error(store))
-        return bulk.take(bulk.view(b"".join(parts), "q"), groups.places)
+        """Return the ends' times. Where a delay comes from counts, its end and bound change."""
+        known = len(self._rates) // len(bulk.CountedRate._fields)
+        for store, epoch in self._axes.epochs[known:]:
+            self._rates.extend(counted_rate(store, epoch))
+        steps = [each.widening_ns for each in ends if each.widening_ns is not None]
+        steps_ns = bulk.add_bounds(*steps) if len(steps) == 2 else b"".join(steps)
+        start, end = ((e.column.values, e.times.time_ns, epochs[i]) for i, e in enumerate(ends))
+        return bulk.view(bulk.count_delays(bound_ns, start, end, steps_ns, self._rates), "q")
 
-    def _shared_error(self, store: Store) -> SharedError:
-        if store not in self._shared_errors:
-            self._shared_errors[store] = shared_error(store)
-        return self._shared_errors[store]
+    def _check_axes(self, starts: Integers, ends: Integers, where: Callable[[int], str]) -> None:
+        """Raise an Error at the first row whose ends can't be subtracted."""
+        firsts, seconds = (bulk.number_values(codes)[0] for codes in (starts, ends))
+        if 1 in (len(firsts), len(seconds)):
+            pairs = {(a, b) for a in firsts for b in seconds}
+        elif bytes(starts) == bytes(ends):
+            pairs = {(a, a) for a in firsts}
+        else:
+            pairs = set(zip(starts, ends, strict=True))
+        unfit = {pair for pair in pairs if not self._can_subtract(*pair)}
+        if not unfit:
+            return
+        row = next(n for n, pair in enumerate(zip(starts, ends, strict=True)) if pair in unfit)
+        axes = [self._axes.axes[codes[row]] for codes in (starts, ends)]
+        for end, axis in zip(self._ends, axes, strict=True):
+            if not axis.timescale:
+                raise _no_axis(where(row), end.stem)
+        places = (
+            f"{end.column} is " + ("a system clock's time" if a == SYSTEM_CLOCK else f"on {a}")
+            for end, a in zip(self._ends, axes, strict=True)
+        )
+        raise Error(printable(f"{where(row)}: {' and '.join(places)}, {self._cure(*axes)}"))
 
-    def _as_written(self, times: Column, bounds: Column | None = None) -> tuple[Integers, Integers]:
-        """For a column of CLOCK_REALTIME nanoseconds, with or without one of bounds."""
-        times, count = times.for_clock(counts_time=True), len(times.values)
-        mask = times.mask or bytes(count)
-        bounds = bounds or Column(bulk.view(bytes(8 * count), "Q"), times.where, mask)
-        bounds = bounds.for_clock(counts_time=False)
-        bounds_mask, outline = bounds.mask or bytes(count), bulk.outline(times.values, 0)
-        if not (
-            outline.present == mask.count(0)
-            and self._least_ns <= outline.least <= outline.most < 2**63
-            and bounds_mask == mask
-            and bulk.outline(bounds.values, 0).most < 2**63
-        ):
-            cells = zip(mask, times.values, bounds_mask, bounds.values, strict=True)
-            unfit = [
-                row
-                for row, (masked, time_ns, lacks_bound, bound_ns) in enumerate(cells)
-                if not masked
-                and (lacks_bound or bound_ns >= 2**63 or not self._least_ns <= time_ns < 2**63)
-            ]
-            why = "{} is not CLOCK_REALTIME in nanoseconds, or lacks its bound"
-            times = times.without(unfit, why.format)
-        self._tally.note(*times.reasons, *bounds.reasons)
-        self._tally.add(times.mask.translate(None, bytes(1)))
-        return times.values, bounds.values
+    def _can_subtract(self, start_code: int, end_code: int) -> bool:
+        start, end = self._axes.axes[start_code], self._axes.axes[end_code]
+        is_as_asked = self._axes.to != UTC or start.timescale == UTC
+        return bool(start.timescale) and start.is_same(end) and is_as_asked
+
+    def _cure(self, start: Axis, end: Axis) -> str:
+        timescales = {start.timescale, end.timescale}
+        if self._axes.to == UTC:
+            return "but --to utc needs bounds to UTC; convert the raw stamps with --to utc"
+        if timescales & {ALIGNED, COUNTER}:
+            return "which are different axes; give both ends' raw stamps, and one --align FILE"
+        if len(timescales) > 1:
+            return (
+                "which are different timescales; convert both ends with the same --to, or give "
+                "their raw stamps and clocks"
+            )
+        return (
+            "which are different hosts' clocks, or different boots', and nothing says how far "
+            "apart those were; put both on one axis with --to utc or --align FILE"
+        )
+
+
+def _no_axis(place: str, stem: str) -> Error:
+    return Error(
+        f"{place} has no {stem + AXIS_SUFFIX}, as in a table that 1.1.0 converted, so its "
+        f"timescale and host are not known; {_RAW_STAMPS}"
+    )

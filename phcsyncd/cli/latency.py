@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import click
 
 from phcsyncd.analysis import latency_plot
-from phcsyncd.analysis.delays import REALTIME, UTC, Delays, End, Meter, of_intervals
+from phcsyncd.analysis.delays import Delays, End, Meter, of_intervals
 from phcsyncd.analysis.figures import kind_of
 from phcsyncd.analysis.latency import (
     BLANK_LABEL,
@@ -22,8 +22,11 @@ from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.output import open_output
 from phcsyncd.clock.alignment import AlignedStores
+from phcsyncd.convert.axes import REALTIME, UTC, Axes
 from phcsyncd.convert.clocks import OpenStore
 from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.meaning import Meaning
+from phcsyncd.convert.resolution import Stated
 from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, printable
@@ -44,6 +47,8 @@ class _Given(NamedTuple):
     start_clock_column: str | None
     end_clock_column: str | None
     to: str
+    unit: str | None
+    resolution_ns: int | None
     by: str | None
     worst_count: int | None
     plot_path: str | None
@@ -86,13 +91,15 @@ class _Given(NamedTuple):
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("--start", metavar="COLUMN", required=True, help="The earlier stamps.")
 @click.option("--end", metavar="COLUMN", required=True, help="The later stamps.")
-@click.option("--clock", metavar="NAME", help="Both columns' clock, or `realtime` for nanoseconds.")
+@click.option("--clock", metavar="NAME", help="Both columns' clock, or `realtime` for system time.")
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")
 @inputs.clock_column_option
 @click.option("--start-clock-column", metavar="COLUMN", help="The start's, if it differs.")
 @click.option("--end-clock-column", metavar="COLUMN", help="The end's, if it differs.")
 @shared.to_utc_option
+@shared.unit_option
+@shared.resolution_option
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of a column.")
 @click.option(
     "--worst",
@@ -195,17 +202,19 @@ def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
         given.near_ns, given.to, within_ns=given.within_ns, is_one_of_several=len(given.paths) > 1
     )
     dialect, meter = Dialect(given.delimiter, given.header_line, given.layout), None
+    stated = Stated(given.unit, given.resolution_ns)
+    meaning = Meaning(stated, Axes(given.to, given.runtime_dir, given.alignment))
     is_clocked = any(end.is_raw for end in given.ends) or given.history_paths or given.alignment
     for file, codec, its_how in inputs.Inputs(given.paths, dialect, how).each(tally):
         if isinstance(codec, CaptureFormat):
             raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
         if not isinstance(codec, IntervalFormat):
-            meter = meter or Meter(
-                given.ends, given.store_opener(), given.by, given.to, tally, given.has_dates
-            )
+            meter = meter or Meter(given.ends, given.store_opener(), given.by, meaning, tally)
             yield from meter.measure(Table(file, codec, its_how))
         elif is_clocked or given.near_ns is not None or given.to == UTC:
             raise Error(codec.no_wall_time)
+        elif stated != Stated():
+            raise Error(f"{file.name} is a {codec.name}, so --unit and --resolution are not for it")
         elif given.by:
             raise Error(f"{file.name} is a {codec.name}, which has no column for --by")
         else:

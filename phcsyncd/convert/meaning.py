@@ -16,6 +16,7 @@ from phcsyncd.convert.groups import MAX_CLOCKS, Labels, TableClocks, TableConver
 from phcsyncd.convert.resolution import ClockFacts, Resolution, Sampled, Stated
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
+from phcsyncd.formats.added import Added
 from phcsyncd.formats.codec import Coded
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
@@ -29,8 +30,8 @@ _Batch = TypeVar("_Batch")
 
 
 class Meaning(NamedTuple):
-    stated: Stated = Stated()
-    axes: Axes = Axes()
+    stated: Stated
+    axes: Axes
 
 
 def facts_of(store: Store) -> ClockFacts:
@@ -43,15 +44,21 @@ def check_unit(stated: Stated, any_counts_time: bool) -> None:
         raise Error(f"--unit is for times, such as a PHC's, and these are {what}; leave it out")
 
 
+def tell_of_step(tally: Tally, name: str, clock: str, text: str) -> None:
+    tally.warn(f"resolution of {name}", f"the stamps of {name!r:.64}{clock} {text}")
+
+
 class Part:
     """Those of a batch's stamps that are in one column and on one clock."""
 
-    def __init__(self, column: Column, resolution: Resolution | None, stated: Stated) -> None:
-        """There is no resolution for the rows that name no clock."""
+    def __init__(
+        self, column: Column, resolution: Resolution | None, stated: Stated, is_read: bool = False
+    ) -> None:
+        """Read it in its unit, unless `is_read`. Rows with no clock have no resolution."""
         self._resolution, self._sampled = resolution, Sampled(0, is_small=False)
         self._short_ns: Integers | None = None
         self.column = column
-        if not (resolution and resolution.clock.counts_time) or stated.is_packed:
+        if not (resolution and resolution.clock.counts_time) or stated.is_packed or is_read:
             return
         whole, places = column.with_short_times()
         if coverage := resolution.clock.coverage:
@@ -92,10 +99,25 @@ class Converted:
         self.column, self.times, self.parts, self.groups = column, times, parts, groups
         #: What `widen` added to each bound, if anything.
         self.widening_ns: Integers | None = None
-        statuses = times.status
-        split = [bulk.take(statuses, rows) for rows in groups.rows.values()] if groups else None
-        for (_, part), own in zip(parts, [statuses] if split is None else split, strict=True):
-            part.observe(own.tobytes())
+        for (_, part), statuses in zip(parts, self._split(times.status), strict=True):
+            part.observe(statuses.tobytes())
+
+    def _split(self, field: memoryview) -> list[memoryview]:
+        if not self.groups:
+            return [field]
+        return [bulk.take(field, rows) for rows in self.groups.rows.values()]
+
+    def epoch_codes(self, axes: Axes) -> Integers:
+        """Return each row's index into `axes.epochs`."""
+        found = []
+        for (store, _), own in zip(self.parts, self._split(self.times.epoch), strict=True):
+            distinct, places = bulk.number_values(own)
+            found.append(
+                bulk.take(array("I", (axes.epoch_code(store, e) for e in distinct)), places)
+            )
+        if not self.groups:
+            return found[0]
+        return bulk.take(bulk.view(b"".join(found), "I"), self.groups.places)
 
     def widen(self, is_whole: bool) -> None:
         found = [part.widening_ns(is_whole) for _, part in self.parts]
@@ -109,6 +131,17 @@ class Converted:
         self.widening_ns = bulk.take(added_ns, self.groups.places) if self.groups else added_ns
         sums_ns = bulk.add_bounds(self.times.bound_ns, self.widening_ns)
         self.times.bound_ns[:] = bulk.view(sums_ns, "q")
+
+
+def added_cells(columns: Sequence[Converted], axes: Axes) -> list[Added]:
+    """Return the cells that a batch's columns gain in a table."""
+    epoch_codes = [column.epoch_codes(axes) for column in columns]
+    # The first axis is that of rows with no time. Their cells are blank whatever their code.
+    texts, codes = axes.texts[1:] or [""], array("I", (max(n - 1, 0) for n in axes.axis_of_epoch))
+    return [
+        Added((c.times.time_ns, c.times.bound_ns), c.times.status, texts, bulk.take(codes, own))
+        for c, own in zip(columns, epoch_codes, strict=True)
+    ]
 
 
 def with_final_bounds(
@@ -181,10 +214,7 @@ class StampColumns:
         if store is None:
             return Part(column, None, self._stated)
         if (index, store) not in self._resolutions:
-            say = partial(self._say, index, "" if self._stores[index] else f" on {store.name}")
+            clock = "" if self._stores[index] else f" on {store.name}"
+            say = partial(tell_of_step, self._tally, self.names[index] if self.names else "", clock)
             self._resolutions[index, store] = Resolution(facts_of(store), self._stated, say)
         return Part(column, self._resolutions[index, store], self._stated)
-
-    def _say(self, index: int, clock: str, text: str) -> None:
-        name = self.names[index]
-        self._tally.warn(f"resolution of {name}", f"the stamps of {name!r:.64}{clock} {text}")

@@ -55,6 +55,8 @@ class Resolution:
         #: The latest different values, and how many rows have had a time.
         self._recent: list[int] = []
         self._rows = 0
+        #: As a segment's. A counter's is looked up when it is first needed.
+        self._rate = 1 << RATE_BITS if clock.counts_time else 0
 
     def observe(self, values: Sequence[int], has_time: bytes) -> Sampled:
         """Take a batch's stamps. One that got no time may be anything, so it is not evidence."""
@@ -124,9 +126,9 @@ class Resolution:
     def _as_ns(self, step: Step) -> int:
         if sum(step) <= 1:
             return 0
-        rate = 1 << RATE_BITS
-        if not self.clock.counts_time and self.clock.coverage:
-            rate = self.clock.coverage().rate
+        if not self._rate and self.clock.coverage:
+            self._rate = self.clock.coverage().rate
+        rate = self._rate
         is_own_tick = step.grid * rate >> RATE_BITS <= self.clock.tick_ns()
         counts = step.rounding + (0 if is_own_tick else step.grid)
         if not counts or not self.clock.coverage:

@@ -5,9 +5,14 @@ from typing import NamedTuple
 
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.groups import TableClocks
-from phcsyncd.convert.meaning import Converted, Meaning, StampColumns, with_final_bounds
+from phcsyncd.convert.meaning import (
+    Converted,
+    Meaning,
+    StampColumns,
+    added_cells,
+    with_final_bounds,
+)
 from phcsyncd.convert.tally import Tally
-from phcsyncd.formats.added import Added
 from phcsyncd.formats.codec import Batch, Piece, TableFormat, Wanted
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.rewriting import Extended, rewrite
@@ -38,7 +43,7 @@ def convert_tables(
             yield batch, columns.convert(batch.columns, batch.labels)
 
     extended = (
-        Extended(table.file, table.codec, batch, [Added.of(each.times) for each in columns])
+        Extended(table.file, table.codec, batch, added_cells(columns, meaning.axes))
         for table in tables
         for batch, columns in with_final_bounds(converted(table), table.file.is_idle)
     )

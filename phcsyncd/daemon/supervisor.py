@@ -65,7 +65,10 @@ class Supervisor:
 
     def configure(self, config: Config) -> None:
         self._config = config
-        self._directory.publish_config(encode_config(config))
+        # A command in a container has another hostname, so ours is always published.
+        self._directory.publish_config(
+            encode_config(config.model_copy(update={"host": config.host}))
+        )
         self._scout.configure(config)
         self._plan(is_reload=True)
         for keeper in self._keepers.values():

@@ -1,15 +1,15 @@
-"""The columns that a table gains when it is written again: some numbers, and then a status."""
+"""The columns that a table gains when it is written again: some numbers, a status, and any axis."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import DELAY_WORDS, WORDS
 from phcsyncd.errors import Error
 from phcsyncd.native import bulk
 
-TIME_SUFFIX, BOUND_SUFFIX = "_time_ns", "_bound_ns"
+TIME_SUFFIX, BOUND_SUFFIX, AXIS_SUFFIX = "_time_ns", "_bound_ns", "_axis"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,19 +25,26 @@ class Addition:
     stem: str = ""
     #: So many of its numbers, from the first, are too long for many readers of JSON.
     long_numbers: int = 0
+    #: The status is followed by the axis that the numbers are on.
+    has_axis: bool = False
 
     def stems(self, stamps: Sequence[str]) -> Sequence[str]:
         return [self.stem] if self.stem else stamps
 
     def names(self, stamps: Sequence[str]) -> list[str]:
-        return [stem + suffix for stem in self.stems(stamps) for suffix in self.suffixes]
+        suffixes = self.suffixes + (AXIS_SUFFIX,) * self.has_axis
+        return [stem + suffix for stem in self.stems(stamps) for suffix in suffixes]
 
     def refusal(self, file_name: str, column: str) -> Error:
         return Error(f"{file_name} already has a column {column!r}; {self.cure}")
 
 
 TIMES = Addition(
-    (TIME_SUFFIX, BOUND_SUFFIX, "_status"), WORDS, "convert the original file", long_numbers=1
+    (TIME_SUFFIX, BOUND_SUFFIX, "_status"),
+    WORDS,
+    "convert the original file",
+    long_numbers=1,
+    has_axis=True,
 )
 DELAYS = Addition(
     ("_ns", "_least_ns", "_most_ns", "_status"),
@@ -54,10 +61,10 @@ class Added(NamedTuple):
     numbers: Sequence[memoryview]
     #: Keys of Addition.words.
     status: memoryview
-
-    @classmethod
-    def of(cls, times: Times) -> "Added":
-        return cls((times.time_ns, times.bound_ns), times.status)
+    #: Different ASCII texts, and for each row a uint32 index into them. A row whose first number is
+    #: NO_TIME has a blank axis. All stems of a batch have the same texts.
+    axes: Sequence[str] = ()
+    axis_codes: "bulk.Integers | bytes" = b""
 
 
 def has_blanks(numbers: memoryview) -> bool:

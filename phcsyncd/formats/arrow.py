@@ -171,7 +171,7 @@ class _Table:
             values = frames.integers_in(column.view(pa.int64()) if is_time else column)
             found = Column(values, where, _mask(column, DOTTED * is_time))
             return unsigned(found) if values.format == "q" else found
-        is_exact = pa.types.is_decimal(kind) and kind.scale in (0, 9)
+        is_exact = pa.types.is_decimal(kind) and 0 <= kind.scale <= 9
         if is_exact or _family(kind) in ("string", "null"):
             return parse_cells(_cells(column), where)
         raise Error(

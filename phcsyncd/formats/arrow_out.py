@@ -2,13 +2,14 @@
 
 import io
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 from phcsyncd import frames
 from phcsyncd.answers import NO_TIME
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import TIME_SUFFIX, has_blanks
+from phcsyncd.formats.added import AXIS_SUFFIX, TIME_SUFFIX, has_blanks
 from phcsyncd.formats.codec import Piece
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
 
@@ -98,6 +99,8 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
         for field in given
     ]
     added = {name: column.type for name, column in _added(first).items()}
+    for name in (name for name in added if name.endswith(AXIS_SUFFIX)):
+        added[name] = _roomy(added[name], has_fixed_dictionaries)
     schema = pa.schema([*fields, *added.items()], given.metadata)
     return frames.keeping_integers(schema, {*unsure, *added})
 
@@ -127,12 +130,23 @@ def _cast(column: Any, kind: Any) -> Any:
 
 
 def _added(rows: Rows) -> dict[str, Any]:
+    pa = frames.pyarrow()
     added: dict[str, Any] = {}
-    for stem, (numbers, status) in rows.added.items():
+    for stem, (numbers, status, axes, axis_codes) in rows.added.items():
         columns = [_with_nulls(each, numbers[0]) for each in numbers]
         columns.append(frames.arrow_words(status.tobytes(), rows.addition.words))
+        if rows.addition.has_axis:
+            codes = frames.over(memoryview(axis_codes), pa.int32(), columns[0].buffers()[0])
+            columns.append(pa.DictionaryArray.from_arrays(codes, _strings(axes), safe=False))
         added.update(zip(rows.addition.names([stem]), columns, strict=True))
     return added
+
+
+def _strings(texts: Sequence[str]) -> Any:
+    """Return ASCII texts as an array. `pyarrow.array` would import pandas."""
+    pa, ends = frames.pyarrow(), array("i", accumulate(map(len, texts), initial=0))
+    data = pa.py_buffer("".join(texts).encode())
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(ends), data)
 
 
 def _with_nulls(numbers: memoryview, firsts: memoryview) -> Any:

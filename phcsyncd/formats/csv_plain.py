@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
+from itertools import accumulate
 
 from phcsyncd.columns import BLANK, INVALID, Column, rows_with
 from phcsyncd.formats.added import Added, Addition
@@ -89,7 +90,14 @@ def with_added(
     numbers = b"".join(column for each in added for column in each.numbers)
     status = b"".join(each.status for each in added)
     marks = padding.encode(), delimiter.encode(), _piece(blank_cell(delimiter))
-    return bulk.insert_answers(data, cuts, *marks, _endings(addition, delimiter), numbers, status)
+    cells = []
+    if addition.has_axis:
+        axes = next((each.axes for each in added), ())
+        texts = (f'"{axis}"' if delimiter in axis else axis for axis in axes)
+        cells = [blank_cell(delimiter), *(delimiter + text for text in texts)]
+    axis_cells = "".join(cells).encode(), array("I", accumulate(map(len, cells)))
+    codes, endings = b"".join(each.axis_codes for each in added), _endings(addition, delimiter)
+    return bulk.insert_answers(data, cuts, *marks, endings, numbers, status, *axis_cells, codes)
 
 
 @cache

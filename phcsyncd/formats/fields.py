@@ -145,7 +145,10 @@ def _set_aside(batches: Iterator[Rows], spool: IO[bytes]) -> dict[str, Kind]:
                 filled.add(name)
         if len(kinds) > MAX_FIELDS:
             raise Error(f"the table has over {MAX_FIELDS} columns; keep it in its own format")
-        added = {stem: (list(each.numbers), each.status) for stem, each in rows.added.items()}
+        added = {
+            stem: (list(each.numbers), each.status, list(each.axes), each.axis_codes)
+            for stem, each in rows.added.items()
+        }
         _write(spool, marshal.dumps((texts, added)))
     return {name: fit[0] if fit and name in filled else Kind.TEXT for name, fit in kinds.items()}
 
@@ -164,12 +167,17 @@ def _write(spool: IO[bytes], data: bytes) -> None:
 def _taken_back(
     texts: dict[str, Texts],
     addition: Addition,
-    columns: dict[str, tuple[list[bytes], bytes]],
+    columns: dict[str, tuple[list[bytes], bytes, list[str], bytes]],
     kinds: dict[str, Kind],
 ) -> Rows:
     added = {
-        stem: Added([bulk.view(each, "q") for each in numbers], memoryview(status))
-        for stem, (numbers, status) in columns.items()
+        stem: Added(
+            [bulk.view(each, "q") for each in numbers],
+            memoryview(status),
+            axes,
+            bulk.view(codes, "I"),
+        )
+        for stem, (numbers, status, axes, codes) in columns.items()
     }
     rows = Rows([], addition, added)
     nulls = [None] * rows.length

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import Added, Addition, has_blanks
+from phcsyncd.formats.added import AXIS_SUFFIX, Added, Addition, has_blanks
 from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
 from phcsyncd.formats.fields import Field, Kind
 from phcsyncd.formats.input_file import BOM, InputFile, split_lines
@@ -55,7 +55,7 @@ class _Lines:
         self._undecided = wanted if wanted.other_names else None
         added = self._addition.names(self._wanted) if wanted.is_written else []
         # Like 1.0.0, know a converted line by its time alone.
-        self._refused = added if self._addition.stem else added[:: len(self._addition.suffixes)]
+        self._refused = added if self._addition.stem else added[:: len(self._addition.names([""]))]
         self._first_keys: list[str] | None = None
         self._bad_lines = 0
 
@@ -165,26 +165,35 @@ def _parse(line: str) -> dict[str, Any] | None:
 
 def members_of(addition: Addition, stem: str, added: Added) -> list[str]:
     """A time is a string, as on the socket: many JSON readers would round the number."""
-    *keys, status_key = (
-        json.dumps(stem + suffix).replace("%", "%%") for suffix in addition.suffixes
-    )
+    *keys, status_key = (_key(stem + suffix) for suffix in addition.suffixes)
     forms = ['"%d"' if i < addition.long_numbers else "%d" for i in range(len(keys))]
 
-    def template(blanks: Iterable[bool]) -> str:
+    def template(blanks: tuple[bool, ...]) -> str:
         cells = (
             "null%.0s" if is_blank else form for is_blank, form in zip(blanks, forms, strict=True)
         )
-        return ",".join([*map("{}:{}".format, keys, cells), f'{status_key}:"%s"'])
+        members = [*map("{}:{}".format, keys, cells), f'{status_key}:"%s"']
+        if addition.has_axis:
+            members.append(f"{_key(stem + AXIS_SUFFIX)}:" + ("null%.0s" if blanks[0] else '"%s"'))
+        return ",".join(members)
 
-    whole, with_blanks = template([False] * len(keys)), cache(template)
-    rows = zip(*added.numbers, map(addition.words.__getitem__, added.status), strict=True)
+    whole, with_blanks = template((False,) * len(keys)), cache(template)
+    texts = [map(addition.words.__getitem__, added.status)]
+    if addition.has_axis:
+        texts.append(map(added.axes.__getitem__, added.axis_codes))
+    rows = zip(*added.numbers, *texts, strict=True)
     if not any(map(has_blanks, added.numbers)):
         return list(map(whole.__mod__, rows))
-    return [
-        (with_blanks(tuple(NO_TIME in (row[0], n) for n in row[:-1])) if NO_TIME in row else whole)
-        % row
-        for row in rows
-    ]
+
+    def with_nulls(row: tuple[Any, ...]) -> str:
+        return with_blanks(tuple(NO_TIME in (row[0], n) for n in row[: len(keys)])) % row
+
+    return [with_nulls(row) if NO_TIME in row else whole % row for row in rows]
+
+
+def _key(name: str) -> str:
+    """Spell a member's name for a template of the % operator."""
+    return json.dumps(name).replace("%", "%%")
 
 
 def _extend(line: str, members: str) -> str:

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phcsyncd.analysis.shared_error import narrow, shared_error
+from phcsyncd.analysis.counter_rate import counted_rate
 from phcsyncd.answers import joined
 from phcsyncd.clock import lookup
 from phcsyncd.convert.clocks import store_opener
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import Description
 from phcsyncd.model.burst import Settings
+from phcsyncd.native import bulk
 from phcsyncd.replay.player import Player
 from phcsyncd.timeline.layout import take_snapshot
 from tests import histories
@@ -29,9 +30,9 @@ PAIRS, PAIRS_AN_UPSET = 3000, 60
 
 
 class Verdict(NamedTuple):
-    #: These two count pairs whose ends are within their own bounds, but whose difference is not.
+    #: These two count delays that came from counts, and are outside their bounds.
     broken: int
-    #: The counter jumped between the two, and no burst showed it.
+    #: The counter jumped between the two, by too little to begin an epoch.
     excused: int
     #: Of the bound to the sum of the ends'.
     median_share: float
@@ -76,22 +77,21 @@ def judge(host):
             joined([convert(store, *pair) for pair in zip(*end, strict=True)])
             for end in zip(stamps, truths, strict=True)
         ]
-        shared = shared_error(store)
-    errors = [
-        np.asarray(times.time_ns) - truth for times, truth in zip(answers, truths, strict=True)
-    ]
-    bounds = [np.asarray(times.bound_ns) for times in answers]
-    hold = [
-        (np.asarray(t.status) <= 4) & (abs(e) <= b)
-        for t, e, b in zip(answers, errors, bounds, strict=True)
-    ]
-    kept, sums = hold[0] & hold[1], bounds[0] + bounds[1]
+        epochs = range(max(max(times.epoch) for times in answers) + 1)
+        rates = array("Q", [n for epoch in epochs for n in counted_rate(store, epoch)])
+    starts_ns, ends_ns = (np.asarray(times.time_ns) for times in answers)
+    kept = (starts_ns > 0) & (ends_ns > 0)
+    sums = np.asarray(answers[0].bound_ns) + np.asarray(answers[1].bound_ns)
     narrowed = sums.copy()
-    narrow(memoryview(narrowed), stamps, answers, shared)
-    misses = abs(errors[1] - errors[0])
-    outside = np.flatnonzero(kept & (misses > narrowed))
+    ends = [(own, times.time_ns, times.epoch) for own, times in zip(stamps, answers, strict=True)]
+    counted_ns = np.frombuffer(bulk.count_delays(narrowed, *ends, b"", rates), np.int64)
+    # The truth is the time that passed, whatever the system clock did meanwhile.
+    misses = abs(counted_ns - starts_ns - (moments[1] - moments[0]))
+    outside = np.flatnonzero(kept & (narrowed != sums) & (misses > narrowed))
     excused = sum(count(world.jumps, moments[0][i], moments[1][i]) > 0 for i in outside)
-    return Verdict(outside.size - excused, excused, float(np.median(narrowed[kept] / sums[kept])))
+    return Verdict(
+        int(outside.size - excused), int(excused), float(np.median(narrowed[kept] / sums[kept]))
+    )
 
 
 if __name__ == "__main__":

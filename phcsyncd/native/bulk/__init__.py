@@ -16,12 +16,12 @@ Integers: TypeAlias = "memoryview | array[int]"
 add_bounds = _loops.add_bounds
 as_packet_blocks = _loops.as_packet_blocks
 count_bins = _loops.count_bins
+count_delays = _loops.count_delays
 count_negative = _loops.count_negative
 counts_as_ns = _loops.counts_as_ns
 date_packets = _loops.date_packets
 insert_answers = _loops.insert_answers
 keep_heap = _loops.keep_heap
-narrow_bounds = _loops.narrow_bounds
 overlay = _loops.overlay
 read_stamps = _loops.read_stamps
 read_texts = _loops.read_texts
@@ -59,6 +59,12 @@ def outline(column: Integers, absent: int) -> Outline:
 def take(column: "Integers | bytes | bytearray", rows: Integers) -> memoryview:
     whole = memoryview(column)
     return view(_loops.take(whole, whole.itemsize, rows), whole.format)
+
+
+def number_values(column: Integers) -> tuple[memoryview, memoryview]:
+    """Return the different values of a uint32 column, and each row's place among them."""
+    distinct, codes = _loops.number_values(column)
+    return view(distinct, "I"), view(codes, "I")
 
 
 def rows_above(column: Integers, limit: int) -> memoryview:
@@ -109,12 +115,11 @@ def _as_walk(
     return Walk(end, view(places, "I"), view(interfaces, "I"), view(counts, "Q"), *flags)
 
 
-class SharedError(NamedTuple):
-    """What `narrow_bounds` must know of a clock."""
+class CountedRate(NamedTuple):
+    """What `count_delays` must know of one epoch of a counter. It takes them as uint64."""
 
-    wrap_mask: int
-    rate: int
-    floor_ns: int
-    always_ns: int
-    #: The least between two bursts.
-    interval_ns: int
+    wrap_mask: int = 0
+    #: Both as a segment's rate. With a rate of 0, no delay is taken from the counts.
+    rate: int = 0
+    rate_error: int = 0
+    tick_ns: int = 0

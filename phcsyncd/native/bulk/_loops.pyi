@@ -3,7 +3,7 @@
 from _typeshed import ReadableBuffer, WriteableBuffer
 
 _In = ReadableBuffer
-_End = tuple[_In, _In, _In, _In, _In]
+_End = tuple[_In, _In, _In]
 _Walk = tuple[int, bytearray, bytearray, bytearray, bytearray, bytearray]
 
 # For a process that is about to work through many batches.
@@ -20,6 +20,7 @@ def read_stamps(text: _In, spans: _In, /) -> tuple[bytearray, bytearray]: ...
 def read_texts(text: _In, spans: _In, errors: str, /) -> list[str]: ...
 
 # The text, with the padding and a row's answers at each cut. The answers' columns lie end to end.
+# If there are axes' cells, each status is followed by one: the first if its answer is blank.
 def insert_answers(
     text: _In,
     cuts: _In,
@@ -29,6 +30,9 @@ def insert_answers(
     endings: _In,
     numbers: _In,
     status: _In,
+    axis_text: _In,
+    axis_ends: _In,
+    axis_codes: _In,
     /,
 ) -> bytearray: ...
 def outline(column: _In, is_signed: bool, absent: int, /) -> tuple[int, ...]: ...
@@ -39,6 +43,9 @@ def take(column: _In, item_bytes: int, rows: _In, /) -> bytearray: ...
 
 # The rows by their codes, each row's place among those, and where each code's rows end.
 def sort_rows(codes: _In, code_count: int, /) -> tuple[bytearray, bytearray, bytearray]: ...
+
+# The different values of a uint32 column, and each row's place among them.
+def number_values(column: _In, /) -> tuple[bytearray, bytearray]: ...
 def rows_above(column: _In, limit: int, /) -> bytearray: ...
 
 # Adds to each bin's count, and returns how many lie below the first.
@@ -63,10 +70,12 @@ def subtract_times(
 ) -> tuple[bytearray, bytearray, bytearray]: ...
 def add_bounds(start_ns: _In, end_ns: _In, /) -> bytearray: ...
 
-# An end is its stamps, and their times, bounds, statuses and epochs.
-def narrow_bounds(
-    bound_ns: WriteableBuffer, start: _End, end: _End, shared: tuple[int, int, int, int, int], /
-) -> None: ...
+# Returns the ends' times. Where a delay is better told by counts, its end is its start plus that
+# delay, and its bound is replaced. An end is its stamps, times and indices into the CountedRates.
+# `steps_ns` is what coarse stamps add to each bound, or empty.
+def count_delays(
+    bound_ns: WriteableBuffer, start: _End, end: _End, steps_ns: _In, rates: _In, /
+) -> bytearray: ...
 
 # How many are negative, and how many by more than their bound, if they have one.
 def count_negative(delay_ns: _In, bound_ns: _In, /) -> tuple[int, int]: ...

@@ -78,21 +78,51 @@ static char *put_answer(char *out, Numbers *columns, size_t depth, size_t row, c
     return out;
 }
 
+/* The cells that may follow a status, end to end. Cell 0 is blank, and cell n + 1 is code n's. */
+typedef struct {
+    const char *text;
+    const u32 *ends;
+    size_t count, longest;
+} Cells;
+
+static int read_cells(Cells *cells, const Py_buffer *text, const Py_buffer *ends)
+{
+    *cells = (Cells){text->buf, ends->buf, COUNT(*ends, u32), 0};
+    for (size_t i = 0, begin = 0; i < cells->count; begin = cells->ends[i++]) {
+        if (cells->ends[i] < begin || cells->ends[i] > (size_t)text->len)
+            return 0;
+        cells->longest = larger(cells->longest, cells->ends[i] - begin);
+    }
+    return 1;
+}
+
+static char *put_cell(char *out, const Cells *cells, size_t number)
+{
+    size_t begin = number ? cells->ends[number - 1] : 0;
+
+    return mempcpy(out, cells->text + begin, cells->ends[number] - begin);
+}
+
 static PyObject *insert_answers(PyObject *module, PyObject *args)
 {
     BORROWED text = {0}, cuts = {0}, padding = {0}, blank = {0}, endings = {0}, numbers = {0}, status = {0};
+    BORROWED axis_text = {0}, axis_ends = {0}, axis_codes = {0};
     OWNED state = NULL;
     OWNED result = NULL;
     char delimiter;
+    Cells axes;
 
-    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*", &text, &cuts, &padding, &delimiter, &blank, &endings,
-                          &numbers, &status))
+    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*y*y*y*", &text, &cuts, &padding, &delimiter, &blank, &endings,
+                          &numbers, &status, &axis_text, &axis_ends, &axis_codes))
         return NULL;
     size_t rows = COUNT(cuts, u32), answers = status.len, width = rows ? answers / rows : 0, done = 0;
     size_t depth = answers ? COUNT(numbers, i64) / answers : 1;
     if (blank.len != sizeof(Piece) || endings.len != sizeof(Endings) || !depth)
         return unfit();
-    size_t most = text.len + rows * padding.len + (answers * (depth + 1) + 1) * PIECE_BYTES;
+    if (!read_cells(&axes, &axis_text, &axis_ends) || (axes.count && COUNT(axis_codes, u32) != answers))
+        return unfit();
+    size_t most = text.len + rows * padding.len + (answers * (depth + 1) + 1) * PIECE_BYTES +
+                  answers * axes.longest;
     Numbers *columns = allocate(&state, width * depth * sizeof *columns);
     char *start = columns ? allocate(&result, most) : NULL, *out = start;
     if (!start)
@@ -108,6 +138,12 @@ static PyObject *insert_answers(PyObject *module, PyObject *args)
         for (size_t i = 0; i < width; i++) {
             out = put_answer(out, &columns[i * depth], depth, row, delimiter, blank.buf);
             out = put(out, (const Piece *)endings.buf + ((const uint8_t *)status.buf)[i * rows + row]);
+            if (axes.count) {
+                size_t cell = ((const u32 *)axis_codes.buf)[i * rows + row] + (size_t)1;
+                if (cell >= axes.count)
+                    return unfit();
+                out = put_cell(out, &axes, columns[i * depth].values[row] == PHCSYNC_NO_TIME ? 0 : cell);
+            }
         }
         done = cut;
     }

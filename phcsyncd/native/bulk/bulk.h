@@ -13,7 +13,7 @@ typedef uint64_t u64 __attribute__((aligned(1), may_alias));
 typedef int64_t i64 __attribute__((aligned(1), may_alias));
 
 /* A row's mask, as in columns.py. */
-enum { DOTTED = 253, BLANK = 254, INVALID = 255 };
+enum { SHORT = 240, DOTTED = 253, BLANK = 254, INVALID = 255 };
 
 #define NS_PER_S 1000000000ULL
 #define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))

@@ -140,6 +140,33 @@ static PyObject *sort_rows(PyObject *module, PyObject *args)
     return PyTuple_Pack(3, order, inverse, group_ends);
 }
 
+/* For a column with few different values, which mostly come in runs. */
+static PyObject *number_values(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0};
+    OWNED distinct = NULL;
+    OWNED numbers = NULL;
+    size_t found = 0, last = 0;
+
+    if (!PyArg_ParseTuple(args, "y*", &column))
+        return NULL;
+    const u32 *values = column.buf;
+    const size_t count = COUNT(column, u32);
+    u32 *seen, *codes;
+    if (!(seen = allocate(&distinct, count * sizeof *seen)) || !(codes = allocate(&numbers, count * sizeof *codes)))
+        return NULL;
+    for (size_t row = 0; row < count; row++) {
+        if (!found || seen[last] != values[row]) {
+            for (last = 0; last < found && seen[last] != values[row];)
+                last++;
+            if (last == found)
+                seen[found++] = values[row];
+        }
+        codes[row] = last;
+    }
+    return shrink(distinct, found * sizeof *seen) ? PyTuple_Pack(2, distinct, numbers) : NULL;
+}
+
 static PyObject *rows_above(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
@@ -193,6 +220,7 @@ PyMethodDef column_functions[] = {{"outline", outline, METH_VARARGS, NULL},
                                   {"overlay", overlay, METH_VARARGS, NULL},
                                   {"take", take, METH_VARARGS, NULL},
                                   {"sort_rows", sort_rows, METH_VARARGS, NULL},
+                                  {"number_values", number_values, METH_VARARGS, NULL},
                                   {"rows_above", rows_above, METH_VARARGS, NULL},
                                   {"count_bins", count_bins, METH_VARARGS, NULL},
                                   {NULL}};

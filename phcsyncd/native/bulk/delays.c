@@ -50,60 +50,81 @@ static PyObject *add_bounds(PyObject *module, PyObject *args)
     return Py_XNewRef(result);
 }
 
-/* One end of each row. */
+/* One end of each row. Its codes number the epochs of all clocks. */
 typedef struct {
-    Py_buffer stamps, times, bounds, statuses, epochs;
+    Py_buffer stamps, times, codes;
 } End;
+
+/* CountedRate in __init__.py. A rate of 0 marks an epoch whose counts say nothing of a delay. */
+typedef struct {
+    u64 wrap_mask, rate, rate_error, tick_ns;
+} CountedRate;
 
 static void release_end(End *end)
 {
     PyBuffer_Release(&end->stamps);
     PyBuffer_Release(&end->times);
-    PyBuffer_Release(&end->bounds);
-    PyBuffer_Release(&end->statuses);
-    PyBuffer_Release(&end->epochs);
+    PyBuffer_Release(&end->codes);
 }
 
 static int has_rows(const End *end, size_t count)
 {
     return COUNT(end->stamps, u64) == count && COUNT(end->times, i64) == count &&
-           COUNT(end->bounds, i64) == count && (size_t)end->statuses.len == count &&
-           COUNT(end->epochs, u32) == count;
+           COUNT(end->codes, u32) == count;
 }
 
 #define AT(type, buffer) (((const type *)(buffer).buf)[row])
 
-static PyObject *narrow_bounds(PyObject *module, PyObject *args)
+#define HALF (1ULL << (PHCSYNC_RATE_BITS_ - 1))
+
+/* Returns counts times a rate, plus a fraction in the rate's units, in whole nanoseconds. */
+static __int128 scaled(uint64_t counts, uint64_t rate, uint64_t fraction)
+{
+    return ((unsigned __int128)counts * rate + fraction) >> PHCSYNC_RATE_BITS_;
+}
+
+static PyObject *count_delays(PyObject *module, PyObject *args)
 {
     __attribute__((cleanup(release_end))) End a = {0}, b = {0};
-    BORROWED sums = {0};
-    uint64_t wrap_mask, rate, floor_ns, always_ns, interval_ns; /* SharedError in __init__.py */
+    BORROWED sums = {0}, steps = {0}, rates = {0};
+    OWNED result = NULL;
 
-    if (!PyArg_ParseTuple(args, "w*(y*y*y*y*y*)(y*y*y*y*y*)(KKKKK)", &sums, &a.stamps, &a.times, &a.bounds,
-                          &a.statuses, &a.epochs, &b.stamps, &b.times, &b.bounds, &b.statuses, &b.epochs,
-                          &wrap_mask, &rate, &floor_ns, &always_ns, &interval_ns))
+    if (!PyArg_ParseTuple(args, "w*(y*y*y*)(y*y*y*)y*y*", &sums, &a.stamps, &a.times, &a.codes, &b.stamps,
+                          &b.times, &b.codes, &steps, &rates))
         return NULL;
     const size_t count = COUNT(sums, u64);
-    u64 *bounds_ns = sums.buf;
-    if (!has_rows(&a, count) || !has_rows(&b, count) || interval_ns - 1 >= NS_PER_S)
+    if (!has_rows(&a, count) || !has_rows(&b, count) || (steps.len && COUNT(steps, u64) != count))
         return unfit();
-    const uint64_t per_interval = (1ULL << PHCSYNC_RATE_BITS_) / interval_ns + 1;
-    for (size_t row = 0; row < count; row++) {
-        uint64_t ahead = AT(u64, b.stamps) - AT(u64, a.stamps);
-        uint64_t a_ns = AT(u64, a.bounds), b_ns = AT(u64, b.bounds);
-        uint64_t ticks = phcsync_min_(ahead & wrap_mask, -ahead & wrap_mask);
-        /* By both, as a step between the two may shorten one, and a wrap the other. */
-        uint64_t apart_ns = larger(phcsync_apart_(AT(u64, a.times), AT(u64, b.times)),
-                                   phcsync_scale_(ticks, rate));
+    u64 *bounds_ns = sums.buf;
+    i64 *ends_ns = allocate(&result, count * sizeof *ends_ns);
+    for (size_t row = 0; ends_ns && row < count; row++) {
+        const int64_t start_ns = AT(i64, a.times), end_ns = ends_ns[row] = AT(i64, b.times);
+        const uint32_t code = AT(u32, a.codes);
 
-        if (AT(uint8_t, a.statuses) != PHCSYNC_SETTLED || AT(uint8_t, b.statuses) != PHCSYNC_SETTLED ||
-            AT(u32, a.epochs) != AT(u32, b.epochs) || apart_ns >= interval_ns || (a_ns | b_ns) >> 32)
+        if (start_ns <= 0 || end_ns <= 0 || code != AT(u32, b.codes) || code >= COUNT(rates, CountedRate))
             continue;
-        uint64_t widest_ns = larger(a_ns, b_ns), excess_ns = larger(widest_ns, floor_ns) - floor_ns;
-        uint64_t slope_ns = phcsync_scale_(2 * widest_ns * apart_ns, per_interval) + 1;
-        bounds_ns[row] = phcsync_min_(bounds_ns[row], excess_ns + slope_ns + always_ns);
+        const CountedRate *counter = (const CountedRate *)rates.buf + code;
+        if (!counter->rate)
+            continue;
+        const uint64_t ahead = (AT(u64, b.stamps) - AT(u64, a.stamps)) & counter->wrap_mask;
+        const uint64_t counts = phcsync_min_(ahead, -ahead & counter->wrap_mask);
+        const __int128 length_ns = scaled(counts, counter->rate, HALF);
+        const __int128 counted_ns = start_ns + (counts == ahead ? length_ns : -length_ns);
+        const __int128 miss_ns = counted_ns > end_ns ? counted_ns - end_ns : end_ns - counted_ns;
+        const __int128 half_wrap_ns = scaled(counter->wrap_mask / 2, counter->rate, 0);
+        /* The half nanosecond by which the delay was rounded is added, and the sum rounded up. */
+        const __int128 own_ns = scaled(counts, counter->rate_error, 3 * HALF) + counter->tick_ns +
+                                (steps.len ? AT(u64, steps) : 0);
+
+        /* The counts hold only if the times rule out a whole wrap more or less. */
+        if (miss_ns + bounds_ns[row] >= half_wrap_ns || counted_ns <= 0 || counted_ns > INT64_MAX ||
+            own_ns > INT64_MAX)
+            continue;
+        /* Times that disagree with the counts span a step or a slew of the system clock. */
+        if (own_ns < bounds_ns[row] || miss_ns > own_ns + bounds_ns[row])
+            ends_ns[row] = (int64_t)counted_ns, bounds_ns[row] = (uint64_t)own_ns;
     }
-    Py_RETURN_NONE;
+    return Py_XNewRef(result);
 }
 
 static PyObject *count_negative(PyObject *module, PyObject *args)
@@ -124,6 +145,6 @@ static PyObject *count_negative(PyObject *module, PyObject *args)
 
 PyMethodDef delay_functions[] = {{"subtract_times", subtract_times, METH_VARARGS, NULL},
                                  {"add_bounds", add_bounds, METH_VARARGS, NULL},
-                                 {"narrow_bounds", narrow_bounds, METH_VARARGS, NULL},
+                                 {"count_delays", count_delays, METH_VARARGS, NULL},
                                  {"count_negative", count_negative, METH_VARARGS, NULL},
                                  {NULL}};

@@ -199,13 +199,18 @@ static int read_hex(const char *at, const char *end, uint64_t *number)
     return 1;
 }
 
+/* Returns how many decimal places these seconds have, from 1 to 9, or 0 if they are not such. */
 static int read_dotted(const char *at, const char *end, uint64_t *number)
 {
+    const char *dot = end - at > 10 && end[-10] == '.' ? end - 10 : memchr(at, '.', end - at);
     uint64_t s, ns;
 
-    return end - at > 10 && end[-10] == '.' && read_decimal(at, end - 10, &s) &&
-           read_decimal(end - 9, end, &ns) && !__builtin_mul_overflow(s, NS_PER_S, number) &&
-           !__builtin_add_overflow(*number, ns, number);
+    if (!dot || dot - at > 11 || end - dot > 10 || !read_decimal(at, dot, &s) || !read_decimal(dot + 1, end, &ns))
+        return 0;
+    const int places = (int)(end - dot - 1);
+    for (int i = places; i < 9; i++)
+        ns *= 10;
+    return __builtin_mul_overflow(s, NS_PER_S, number) || __builtin_add_overflow(*number, ns, number) ? 0 : places;
 }
 
 /* Returns the cell's mask. */
@@ -219,8 +224,9 @@ static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
         end--;
     if (read_hex(at, end, stamp) || read_decimal(at, end, stamp))
         return 0;
-    if (read_dotted(at, end, stamp))
-        return DOTTED;
+    const int places = read_dotted(at, end, stamp);
+    if (places)
+        return places == 9 ? DOTTED : SHORT + places;
     *stamp = 0;
     return at == end ? BLANK : INVALID;
 }
@@ -274,14 +280,21 @@ static PyObject *read_texts(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*y*s", &text, &spans, &errors))
         return NULL;
     OWNED cells = PyList_New(COUNT(spans, Span));
+    PyObject *cell = NULL;
+    const char *above = NULL;
+    size_t above_length = 0;
     for (size_t row = 0; cells && row < COUNT(spans, Span); row++) {
         Span span = ((const Span *)spans.buf)[row];
         if (!lies_in(span, &text))
             return unfit();
         const char *at = (const char *)text.buf + span.begin;
         size_t length = span.end - span.begin;
-        PyObject *cell = length && *at == '"' ? unquoted(at, length, errors)
-                                              : PyUnicode_DecodeUTF8(at, length, errors);
+        /* A column of labels mostly repeats the cell above, whose string can be shared. */
+        if (cell && length == above_length && !memcmp(at, above, length))
+            Py_INCREF(cell);
+        else
+            cell = length && *at == '"' ? unquoted(at, length, errors) : PyUnicode_DecodeUTF8(at, length, errors);
+        above = at, above_length = length;
         if (!cell || PyList_SetItem(cells, row, cell))
             return NULL;
     }
