@@ -80,6 +80,7 @@ def test_no_step_or_slew_puts_a_checked_answer_outside_its_bound(name):
 
 
 ROUGH = {"bus": "drifting,power,tails", "upsets": "preempted,misses,step,slew,jump,stall,migration"}
+JUMPY = {"upsets": "migration,stall,jump,slew,stuck,pause"}
 HARD_HOSTS = {
     "a read that moves in its bracket": (90, {}),
     "a slew between slow bursts": (704, {"bus": ""}),
@@ -95,6 +96,9 @@ HARD_HOSTS = {
     "readings carried far just after a jump": (10516, {}),
     "a jump spread over two intervals": (3059, ROUGH),
     "a pending burst after a jump in a gap": (3061, ROUGH),
+    "two jumps with one burst between them": (1053, JUMPY),
+    "two jumps between slow bursts": (1049, JUMPY),
+    "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
 }
 
 

@@ -17,6 +17,7 @@ from phcsyncd.model.events import Health
 from phcsyncd.model.filter import Estimate, Filter
 from phcsyncd.model.measurement import Origin
 from phcsyncd.model.merge import segments_along
+from phcsyncd.model.pending import PendingBurst, most_change_ppb
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import Newest, Update
 from phcsyncd.model.steering import Steering
@@ -130,14 +131,23 @@ def test_a_vertex_that_is_moved_to_keep_time_rising():
 
 def test_past_an_epochs_end():
     epoch = epoch_of(sample(0, {"skew_ppb": 300} | HALF), sample(1, SILENT), allowance_ppb=1000)
-    assert bounds_ns(epoch.reach_forward()) == [100 + 300 + 200 // 2 + 1000 + 4]
+    assert bounds_ns(epoch.reach_forward(doubt_ppb=70)) == [100 + 300 + 70 + 200 // 2 + 1000 + 4]
+
+
+def test_the_most_that_a_new_epochs_rate_differs_from_the_old():
+    readings = [
+        Reading(0, 0, 100),
+        Reading(S - 100, S + 750, S + 200),
+    ]  # their middles are 1 s apart
+    bursts = [PendingBurst(sample(i), [reading]) for i, reading in enumerate(readings)]
+    assert most_change_ppb(PHC, bursts, 50) == pytest.approx(700 + 50 + 150 + 1, abs=0.01)
 
 
 def test_before_an_epochs_start():
     first = sample(1, {"slope_out_ppb": 0.0, "slope_out_jitter_ppb": 200})
     earlier = sample(0, SILENT, lead_ns=99_000_000)  # with the overlap of 1 ms, a tenth of a second
-    edges = epoch_of(first, allowance_ppb=1000).reach_back([earlier], old_rate_ppb=300)
-    skew_ppb = 200 + 300
+    edges = epoch_of(first, allowance_ppb=1000).reach_back([earlier], 300, doubt_ppb=400)
+    skew_ppb = 200 + 300 + 400
     assert bounds_ns(edges) == [skew_ppb + 200 // 2 + 1000 + (skew_ppb + 1000) // 10 + 1 + 4]
 
 

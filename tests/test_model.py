@@ -285,6 +285,85 @@ def test_a_stuck_counter_gives_no_time():
     assert counted(world) == {"stuck_counter": 1, "counter_reset": 1}
 
 
+@pytest.mark.parametrize("bursts", [1, 2, 16])
+@pytest.mark.parametrize("catches_up", [False, True])
+@pytest.mark.parametrize("after_ns", [0, S // 40], ids=["at a burst", "between two"])
+def test_the_value_at_which_a_counter_stood_still_gets_no_time(after_ns, catches_up, bursts):
+    world = World().run(3)
+    world.wait(after_ns)
+    still, world.ppm, since_ns = world.event().stamp, -(10**6), world.raw_ns
+    world.run(bursts=bursts).ppm = 0
+    world.count += catches_up * Fraction((world.raw_ns - since_ns) * CYCLES.khz, 10**6)
+    for _ in range(32):
+        assert not world.run(bursts=1).ask(still).status.has_time
+    assert not any(segment.first <= still < segment.end for segment in world.segments)
+    near_it = range(0) if catches_up else range(47 - bursts, 49 + 2 * bursts)
+    assert world.wrong(unanswered=[*range(48, 48 + bursts), *near_it]) == []
+
+
+def test_a_counter_that_shows_one_value_for_its_tick_does_not_stand_still():
+    world = World(PHC._replace(tick_ns=4_000_000), start=T0)
+    world.spoil = lambda rs: [r._replace(value=r.value - r.value % 4_000_000) for r in rs]
+    world.run(3).burst()  # at once, as after a step
+    world.run(2)
+    assert all(a.end == b.first for a, b in pairwise(world.segments))
+
+
+@pytest.mark.parametrize("net_ns", [0, 2 * S])
+@pytest.mark.parametrize("silent_bursts", [0, 3])
+def test_the_interval_of_a_hidden_step_gets_no_time(net_ns, silent_bursts):
+    world = World(ppm=25).run(3)
+    world.step_ns += 5 * S
+    world.wait(S // 32)
+    inside = world.event()
+    world.step_ns += net_ns - 5 * S
+    world.wait(S // 32)
+    world.is_silent = bool(silent_bursts)
+    world.burst(has_hidden_step=True)
+    for _ in range(silent_bursts):
+        assert not world.run(bursts=1).ask(inside.stamp).status.has_time
+        assert world.model.checkpoint() is None
+    world.is_silent = False
+    for _ in range(32):
+        assert not world.ask(inside.stamp).status.has_time
+        assert world.run(bursts=1).event().admits(world.ask(world.event().stamp))
+    assert not any(segment.first <= inside.stamp < segment.end for segment in world.segments)
+    assert world.wrong() == [] and counted(world) == {"system_step": 1}
+    assert {segment.epoch for segment in world.segments} == {1}
+
+
+@pytest.mark.parametrize("ppm", [100, -400, 20_000])
+@pytest.mark.parametrize("clock", ["ppm", "system_ppm"])
+@pytest.mark.parametrize("order", ["change, jump", "jump, change"])
+def test_both_lines_hold_over_a_break_in_which_a_rate_changed(order, clock, ppm):
+    world = World(PHC, start=T0).run(3)
+    for what in order.split(", "):
+        world.wait(S // 10)
+        world.count += 100 * S * (what == "jump")
+        setattr(world, clock, ppm if what == "change" else getattr(world, clock))
+        for _ in range(4):
+            world.events.append(world.event())
+            world.wait(S // 4)
+    assert world.run(2).wrong() == []
+
+
+@pytest.mark.parametrize("second_ns", [S // 50, -S // 50, 50 * S])
+def test_a_stamp_between_two_jumps_in_a_row_is_not_put_on_another_line(second_ns):
+    world = World(PHC, start=T0).run(3)
+    world.count += 100 * S
+    world.run(bursts=1).wait(S // 100)
+    world.events.append(world.event())
+    world.count += second_ns
+    assert world.run(2).wrong(unanswered=range(0) if second_ns > S else [48, 49, 50]) == []
+
+
+def test_a_suspected_jump_withdraws_the_line_if_the_device_then_falls_silent():
+    world = World(PHC, start=T0).run(3)
+    world.count -= S
+    world.run(bursts=1).is_silent = True
+    assert world.run(bursts=1).ask(world.event().stamp).status == Status.NOT_READY
+
+
 @pytest.mark.parametrize("spoilt", [1, 4], ids=["one reading", "a whole burst"])
 @pytest.mark.parametrize("wrong", [lambda v: v + 2**32, lambda v: 0, lambda v: 2**63 - 1])
 def test_one_bad_sample_is_rejected_and_counted(spoilt, wrong):

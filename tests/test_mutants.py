@@ -23,6 +23,7 @@ TERMS = {
         ("drift_ns = DRIFT_LIMIT_PPB_PER_S * unseen_s", "drift_ns = 0 * unseen_s"),
         ("jitter_ppb + change_ppb", "jitter_ppb"),
         ("jitter_ppb + change_ppb", "change_ppb"),
+        ("change_ppb + doubt_ppb", "change_ppb"),
         ("+ skew_ns + drift_ns", "+ skew_ns"),
         ("+ skew_ns + drift_ns", "+ drift_ns"),
         ("sample_error_ns(self._from) +", ""),
@@ -104,10 +105,15 @@ TERMS = {
         ("chord_ppb + drift_ppb", "chord_ppb"),
         (".carried_within(SERVO_LIMIT_PPB)", ""),
     ],
+    "model/pending.py": [
+        ("abs(chord_ppb - rate_ppb) + error_ppb", "error_ppb"),
+        ("halves_ns + counter.resolution_ns", "halves_ns"),
+        ("halves_ns + counter.resolution_ns", "counter.resolution_ns"),
+    ],
     "model/model.py": [
         (" + self._pending.skew_ppb", ""),
         ("self._system.steering.expected_ppb + ", ""),
-        (" + self._tracker.steering.expected_ppb", ""),
+        ("expected_ppb + self._tracker.steering.expected_ppb", "expected_ppb"),
         (".carried_within(FIT_PPB)", ""),
     ],
     "native/include/phcsync.h": [

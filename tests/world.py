@@ -48,7 +48,7 @@ class World:
         time_ns = int(self.monotonic_ns) + self.step_ns
         return Truth(int(self.count) & self.counter.wrap_mask, time_ns, time_ns + 1)
 
-    def burst(self):
+    def burst(self, **marks):
         if self._unwatched is None:
             self._unwatched = self.events[:]
         readings, pairs = [], []
@@ -64,7 +64,7 @@ class World:
             pairs = [Pair(self.raw_ns, self.event().earliest_ns)]
         readings = [] if self.is_silent else self.spoil(readings)
         clocks = self.step_ns, self.tai_offset_s, self.suspended_ns
-        self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped))
+        self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped, **marks))
         update = self.model.update()
         self.segments += update.settled
         checkpoint = self.model.checkpoint() if update.settled else None

@@ -26,7 +26,8 @@ class Query(NamedTuple):
     asked_realtime_ns: int | None = None
 
 
-VERSION = 1
+#: Version 2 adds `hidden_steps`. A trace that has none is written as version 1.
+VERSION = 2
 TRACE_COLUMNS = ",".join(_Row._fields)
 ANSWER_COLUMNS = "asked_raw_ns,stamp,time_ns,bound_ns,status"
 
@@ -81,7 +82,12 @@ def read_trace(lines: Iterable[str], name: str) -> Trace:
     )
     interval_ns = round(NS_PER_S / setting("rate_hz", 0.001, 1000))
     pair_ns = int(setting("pair_ns", 0, NS_PER_S))
-    return Trace(counter, interval_ns, pair_ns, _bursts(_read_rows(lines, name, header), pair_ns))
+    try:
+        hidden = set(map(int, header.keys.get("hidden_steps", "").split()))
+    except ValueError:
+        raise Error(f"{name}: hidden_steps must be bursts' numbers, with spaces between") from None
+    bursts = _bursts(_read_rows(lines, name, header), pair_ns, hidden)
+    return Trace(counter, interval_ns, pair_ns, bursts)
 
 
 def read_queries(lines: Iterable[str], name: str) -> Iterator[Query]:
@@ -91,8 +97,9 @@ def read_queries(lines: Iterable[str], name: str) -> Iterator[Query]:
 
 
 def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[Burst]) -> None:
+    hidden = [str(number) for number, burst in enumerate(bursts) if burst.has_hidden_step]
     keys = {
-        "version": VERSION,
+        "version": VERSION if hidden else 1,
         "nominal_khz": counter.khz,
         "mask": counter.wrap_mask,
         "stamp_bits": counter.stamp_bits,
@@ -101,6 +108,8 @@ def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[
         "pair_ns": max((burst.pair_ns for burst in bursts), default=0),
         "steered": int(counter.is_phc),
     }
+    if hidden:
+        keys["hidden_steps"] = " ".join(hidden)
     out.writelines(f"# {key}={value}\n" for key, value in keys.items())
     out.write(TRACE_COLUMNS + "\n")
     for number, burst in enumerate(bursts):
@@ -136,9 +145,9 @@ def _read_rows(lines: Iterator[str], name: str, header: _Header) -> Iterator[lis
             raise Error(f"{name}, line {number}: expected {columns}, as integers in range")
 
 
-def _bursts(rows: Iterator[list[int]], pair_ns: int) -> Iterator[Burst]:
-    origin_ns = None
-    for _, group in groupby(map(_Row._make, rows), key=attrgetter("burst")):
+def _bursts(rows: Iterator[list[int]], pair_ns: int, hidden: set[int]) -> Iterator[Burst]:
+    origin_ns = last_step_ns = None
+    for number, group in groupby(map(_Row._make, rows), key=attrgetter("burst")):
         burst = list(group)
         if origin_ns is None:  # only changes of step_ns matter, but the model needs small offsets
             origin_ns = burst[0].realtime_ns - burst[0].realtime_raw_ns - burst[0].step_ns
@@ -146,4 +155,8 @@ def _bursts(rows: Iterator[list[int]], pair_ns: int) -> Iterator[Burst]:
         step_ns = burst[-1].step_ns
         readings = [Reading(row.raw_before_ns, row.cycles, row.raw_after_ns) for row in burst]
         pairs = [Pair(r.realtime_raw_ns, r.realtime_ns) for r in burst if r.step_ns == step_ns]
-        yield Burst(readings, pairs, pair_ns, step_ns + origin_ns)
+        read = Burst(readings, pairs, pair_ns, step_ns + origin_ns)
+        seen_ns = [row.step_ns + origin_ns for row in burst]
+        is_hidden = number in hidden or read.understates(last_step_ns, seen_ns)
+        last_step_ns = read.step_ns
+        yield read._replace(has_hidden_step=True) if is_hidden else read

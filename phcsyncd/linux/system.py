@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import struct
 import time
@@ -74,6 +75,12 @@ class StepAlarm:
     def arm(self) -> None:
         # This also clears the alarm. It may report ECANCELED, and has armed it even so.
         _libc.timerfd_settime(self.fd, _TFD_ABSTIME_CANCEL_ON_SET, _FAR_FUTURE, None)
+
+    def count(self) -> int:
+        """How often the clock has been set, from the step that fired it on, or 0 if unknown."""
+        # read() would fail with ECANCELED and discard the count.
+        found = re.search(r"^ticks:\s*(\d+)", read_text(f"/proc/self/fdinfo/{self.fd}"), re.M)
+        return int(found[1]) if found else 0
 
 
 def die_with_parent() -> None:

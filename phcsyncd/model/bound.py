@@ -32,6 +32,10 @@ Past a sample, by an age of t:
 
 The pending term and the raise of the allowance are together the doubt.
 
+At the edge of an epoch, each line is carried over the break in the same way. The counter's rate may
+have changed on either side of the jump, so the skew of both lines takes in the whole difference
+between their rates, and the changes lately seen.
+
 A checked answer, for which the reader holds its own pair against the system's line:
 
     miss        A lasting step or slew has taken the system clock no further from that line at the
@@ -149,13 +153,13 @@ class Extrapolation:
         return cls(estimate, estimate.rate_ppb, estimate.skew_ppb + doubt_ppb)
 
     @classmethod
-    def backward(cls, first: Estimate, old_rate_ppb: float) -> "Extrapolation":
+    def backward(cls, first: Estimate, old_rate_ppb: float, doubt_ppb: float) -> "Extrapolation":
         """From an epoch's first sample, along its first chord."""
         slope_ppb = first.slope_out_ppb or 0.0
         jitter_ppb = first.slope_out_jitter_ppb
         # Whether the rate changed before the break or just after it, no one saw.
         change_ppb = abs(slope_ppb - old_rate_ppb)
-        return cls(first, slope_ppb, jitter_ppb + change_ppb)
+        return cls(first, slope_ppb, jitter_ppb + change_ppb + doubt_ppb)
 
     def at(self, raw_ns: int) -> tuple[float, float]:
         age_s = (raw_ns - self._from.raw_ns) * 1e-9

@@ -90,11 +90,18 @@ class Burst(NamedTuple):
     synchronised: bool = False
     #: The source saw the counter jump, and can't yet tell where to.
     jumped: bool = False
+    #: Since the last burst the system clock was stepped further than `step_ns` shows.
+    has_hidden_step: bool = False
 
     @property
     def raw_ns(self) -> int:
         """The instant that it stands for."""
         return self.pairs[len(self.pairs) // 2].raw_ns
+
+    def understates(self, last_step_ns: int | None, seen_steps_ns: Sequence[int]) -> bool:
+        """Whether a `step_ns` seen since the last burst lies outside that one's and this one's."""
+        low, high = sorted((self.step_ns, self.step_ns if last_step_ns is None else last_step_ns))
+        return not all(low <= step_ns <= high for step_ns in seen_steps_ns)
 
 
 class Settings(NamedTuple):

@@ -97,7 +97,11 @@ class Chain:
         system = Interpolation(a.system, b.system, is_steered=True)
         start = start or self.vertex(a.raw_ns, counter, system)
         step_size_ns = b.step_ns - a.step_ns
-        tags = Tags.of(a, Status.STEPPED if step_size_ns and status != Status.LIVE else status)
+        if b.has_hidden_step:
+            status = Status.OUT_OF_RANGE  # the chain runs on, but these edges become no segment
+        elif step_size_ns and status != Status.LIVE:
+            status = Status.STEPPED
+        tags = Tags.of(a, status)
         edges = []
         for raw_ns in self._cuts(a.raw_ns, b.raw_ns, counter, system):
             end = _rising(start, self.vertex(raw_ns, counter, system))

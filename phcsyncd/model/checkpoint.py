@@ -14,6 +14,7 @@ from phcsyncd.model.sample import Sample
 #: begins a new epoch.
 _VERSION = 1
 _FIELDS = {kind: [field.name for field in fields(kind)] for kind in (Sample, Estimate, Vertex)}
+_FIELDS[Sample].remove("has_hidden_step")  # it describes an interval that has settled
 
 
 class Checkpoint(NamedTuple):

@@ -76,16 +76,18 @@ class Epoch:
         del self.samples[:through]
         return edges
 
-    def reach_forward(self) -> list[Edge]:
+    def reach_forward(self, doubt_ppb: float) -> list[Edge]:
         """Carry the line on through the samples that are left, all silent, for one holdover."""
-        edges = self.edges(self.frontier, 0, len(self.samples) - 1, Status.HOLDOVER)
+        edges = self.edges(self.frontier, 0, len(self.samples) - 1, Status.HOLDOVER, doubt_ppb)
         limit_ns = self.frontier.raw_ns + self._settings.holdover_ns
         return [edge for edge in edges if edge.start.raw_ns < limit_ns]
 
-    def reach_back(self, earlier: Sequence[Sample], old_rate_ppb: float) -> list[Edge]:
+    def reach_back(
+        self, earlier: Sequence[Sample], old_rate_ppb: float, doubt_ppb: float
+    ) -> list[Edge]:
         """Carry the line back over earlier samples, for one holdover. It needs two bursts."""
         first = self.samples[0]
-        line = Extrapolation.backward(_counter(first), old_rate_ppb)
+        line = Extrapolation.backward(_counter(first), old_rate_ppb, doubt_ppb)
         edges: list[Edge] = []
         for a, b in pairwise([*earlier, first]):
             edges += self._chain.edges(

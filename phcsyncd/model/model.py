@@ -20,7 +20,15 @@ from phcsyncd.model.counter import CounterTracker
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.measurement import Measurement
-from phcsyncd.model.pending import FIT_PPB, Evidence, Pending, PendingBurst, Verdict, judge
+from phcsyncd.model.pending import (
+    FIT_PPB,
+    Evidence,
+    Pending,
+    PendingBurst,
+    Verdict,
+    judge,
+    most_change_ppb,
+)
 from phcsyncd.model.sample import Backlog, Sample
 from phcsyncd.model.screen import Screen
 from phcsyncd.model.segment import Newest, Update
@@ -64,7 +72,7 @@ class Model:
         last = checkpoint.sample if checkpoint else None
         self._system = SystemTracker(settings, health, last)
         self._backlog = Backlog(self._settings)
-        self._screen = Screen(counter.wrap_mask, health)
+        self._screen = Screen(counter, health)
         self._tracker = CounterTracker(counter, settings, health)
         self._pending = Pending(health)
         self._settler = Settler(self._tracker.noise, self._system, health)
@@ -73,6 +81,9 @@ class Model:
         #: The newest accepted burst's sample, and a value that the counter showed in it.
         self._newest: Sample | None = None
         self._newest_stamp = 0
+        #: Some positions that have yet to settle must get no time. There is no line until they do.
+        self._has_open_hole = False
+        self._are_checkpoints_outdated = False
         if checkpoint:
             self._resume(checkpoint)
 
@@ -83,16 +94,7 @@ class Model:
             self.health.rejected_readings += len(burst.readings)
             return
         sample, kind_of_step = self._system.observe(burst)
-        is_stuck = self._screen.is_stuck(burst.readings)
-        readings = [] if is_stuck else self._screen.usable(burst.readings)
-        is_suspend = kind_of_step == Event.SUSPEND
-        if is_suspend:
-            self._change(Change.SUSPEND)
-        if is_stuck or burst.jumped:
-            self._change(Change.DOUBT)
-        if is_stuck or is_suspend:
-            self._pending.reject()
-
+        readings = self._screen_burst(burst, kind_of_step)
         self._backlog.add(sample, is_silent=not readings)
         if self._epoch is None:
             self._backlog.trim()
@@ -100,11 +102,12 @@ class Model:
             MAX_GAP_NS, self._settings.holdover_ns
         ):
             self.health.events[Event.LONG_GAP] += 1
-            self._end_epoch(self._epoch, self._stood_still(sample, readings))
+            self._end_epoch(self._epoch, self._stood_still(sample, readings), 0.0)
         if readings:
             self._consider(sample, readings)
-        if kind_of_step and sample.counter:
-            self.finish()  # so that `stepped` is final as soon as it is given
+        if sample.counter and (kind_of_step or self._has_open_hole):
+            self.finish()  # `stepped` must be final when given, and only settling leaves holes
+            self._close_hole()
         self.advance(sample.raw_ns, EARLY_NS)
 
     def advance(self, raw_ns: int, early_ns: int = 0) -> None:
@@ -152,9 +155,14 @@ class Model:
 
     def checkpoint(self) -> Checkpoint | None:
         epoch = self._open_epoch()
-        if epoch is None:
+        if epoch is None or self._has_open_hole:
             return None
         return Checkpoint(epoch.number, epoch.track.origin, epoch.samples[0], epoch.frontier)
+
+    def take_outdated_checkpoints(self) -> bool:
+        """Whether those saved so far must go, as a model that resumed one would bridge a hole."""
+        are_outdated, self._are_checkpoints_outdated = self._are_checkpoints_outdated, False
+        return are_outdated
 
     def figures(self) -> Figures | None:
         if not (self._epoch and self._system.filter):
@@ -176,7 +184,42 @@ class Model:
         steering_ppb = self._system.steering.expected_ppb + self._tracker.steering.expected_ppb
         return max(steering_ppb - self._settings.allowance_ppb, 0.0) + self._pending.skew_ppb
 
+    # Holes: positions that get no time
+
+    def _leave_out_still_value(self) -> None:
+        value, values = self._screen.still_value, self._settler.still_values
+        if value is not None and value not in values:
+            values.append(value)
+            self._open_hole()
+
+    def _open_hole(self) -> None:
+        self._has_open_hole = self._are_checkpoints_outdated = True
+        self._change(Change.DOUBT)
+
+    def _close_hole(self) -> None:
+        self._are_checkpoints_outdated |= self._has_open_hole
+        self._has_open_hole = False
+        self._settler.still_values.clear()
+
     # Bursts: see pending.py for the rules
+
+    def _screen_burst(self, burst: Burst, kind_of_step: Event | None) -> list[Reading]:
+        """Act on what a burst shows with no track to compare, and return its usable readings."""
+        is_stuck = self._screen.is_stuck(burst.readings)
+        readings = [] if is_stuck else self._screen.usable(burst.readings)
+        if kind_of_step == Event.SUSPEND:
+            self._change(Change.SUSPEND)
+            self._pending.reject()
+        if burst.jumped or (self._pending.bursts and not readings):
+            self._change(Change.DOUBT)
+        if is_stuck:
+            self._change(Change.DOUBT)
+            self._pending.set_aside(keep=1)  # the newest showed the value at which it stopped
+            self._pending.reject()
+            self._leave_out_still_value()
+        if burst.has_hidden_step:
+            self._open_hole()
+        return readings
 
     def _consider(self, sample: Sample, readings: Sequence[Reading]) -> None:
         epoch, pending, miss = self._open_epoch(), self._pending, _NO_MISS
@@ -188,6 +231,7 @@ class Model:
                     pending.reject()
                 self._accept(epoch.track, sample, measurement)
                 return
+            self._leave_out_still_value()
             if pending.bursts or silent_ns >= self._settings.live_ns:
                 self._change(Change.DOUBT)
         pending.add(PendingBurst(sample, readings), miss, self._backlog.samples[0].raw_ns)
@@ -254,24 +298,47 @@ class Model:
         """The old epoch ends at the first of these bursts, and each reaches over the break."""
         first, backlog = bursts[0], self._backlog
         stood_still = self._stood_still(*first)
+        change_ppb = most_change_ppb(self.counter, bursts, old_ppb)
         later = backlog.take_after(first.sample)
         if self._open_epoch():
             self.health.events[Event.PHC_STEP if self.counter.is_phc else Event.COUNTER_RESET] += 1
         if self._epoch:
-            self._end_epoch(self._epoch, stood_still)
+            self._end_epoch(self._epoch, stood_still, change_ppb)
         earlier, backlog.samples = backlog.samples[:-1], [first.sample, *later]
+        if not stood_still:
+            self._add_lone_epochs([*earlier, first.sample], old_ppb, change_ppb)
 
+        self._epoch = epoch = self._new_epoch(first, backlog.samples, rate_ppb)
+        self._change(Change.EPOCH_BEGAN)
+        self._accept_pending(epoch.track, bursts[1:], rate_ppb)
+        if not stood_still:
+            steering_ppb = self._tracker.steering.expected_ppb
+            self._settler.add(epoch, epoch.reach_back(earlier, old_ppb, steering_ppb))
+
+    def _add_lone_epochs(self, samples: list[Sample], rate_ppb: float, change_ppb: float) -> None:
+        """Give an epoch of its own to each burst in a break that no other burst confirmed.
+
+        It may have been bad, or the counter may have jumped twice. Its line reaches over the whole
+        break too, so that a stamp from then is not taken for one on either neighbour's line.
+        """
+        index_of = {sample.raw_ns: i for i, sample in enumerate(samples)}
+        doubt_ppb = change_ppb + FIT_PPB  # one burst shows no rate
+        for burst in self._pending.unconfirmed:
+            if (own := index_of.get(burst.sample.raw_ns)) is not None:
+                epoch = self._new_epoch(burst, samples[own:], rate_ppb)
+                edges = epoch.reach_back(samples[:own], rate_ppb, doubt_ppb)
+                self._settler.add(epoch, edges + epoch.reach_forward(doubt_ppb))
+
+    def _new_epoch(self, first: PendingBurst, samples: list[Sample], rate_ppb: float) -> Epoch:
         self.epoch_number += 1
         track = self._tracker.begin(first.sample, first.readings, rate_ppb)
-        self._epoch = epoch = Epoch(self.epoch_number, track, backlog.samples, self._settings)
-        self._change(Change.EPOCH_BEGAN)
-        self._accept_pending(track, bursts[1:], rate_ppb)
-        if not stood_still:
-            self._settler.add(epoch, epoch.reach_back(earlier, old_ppb))
+        return Epoch(self.epoch_number, track, samples, self._settings)
 
-    def _end_epoch(self, epoch: Epoch, stood_still: bool) -> None:
+    def _end_epoch(self, epoch: Epoch, stood_still: bool, change_ppb: float) -> None:
+        """`change_ppb` is how far the next epoch's rate may be from this one's."""
         self.finish()
         if not stood_still:
-            self._settler.add(epoch, epoch.reach_forward())
+            doubt_ppb = change_ppb + self._tracker.steering.expected_ppb
+            self._settler.add(epoch, epoch.reach_forward(doubt_ppb))
         self._epoch = None
         self._change(Change.EPOCH_ENDED)

@@ -7,10 +7,14 @@
 3. Once two are pending, the first row of RULES that is true gives the verdict. Those that it names
    are accepted, and older ones are rejected. If no row is true, they wait.
 4. At most three wait. A suspend or a stuck counter rejects them all.
+5. One that was neither confirmed nor refuted, in the break between two epochs, gets a short
+   epoch of its own.
 """
 
 import enum
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Counter, Reading, measured_khz
@@ -29,6 +33,8 @@ SAME_RATE_DIVISOR = 20
 MEETING_DIVISOR = 8
 #: Two bursts give a new rate, and a third confirms it.
 MAX_PENDING = 3
+#: A device that gives more bursts than this that agree with no other is faulty, and not jumping.
+MAX_UNCONFIRMED = 4
 
 
 class PendingBurst(NamedTuple):
@@ -121,6 +127,17 @@ RULES: Sequence[tuple[Callable[[Evidence], bool], Verdict]] = (
 # fmt: on
 
 
+def most_change_ppb(counter: Counter, bursts: Sequence[PendingBurst], rate_ppb: float) -> float:
+    """How far from a rate the counter may have run between any two neighbours of these bursts."""
+    changes_ppb = []
+    for a, b in pairwise(median_reading(burst.readings) for burst in bursts):
+        chord_ppb = (measured_khz(a, b, counter.wrap_mask) / counter.khz - 1) * 1e9
+        halves_ns = (a.after_ns - a.before_ns + b.after_ns - b.before_ns) / 2
+        error_ppb = (halves_ns + counter.resolution_ns) / max(b.before_ns - a.before_ns, 1) * 1e9
+        changes_ppb.append(abs(chord_ppb - rate_ppb) + error_ppb)
+    return max(changes_ppb)
+
+
 def judge(evidence: Evidence) -> Verdict:
     return next((verdict for is_true, verdict in RULES if is_true(evidence)), Verdict.WAIT)
 
@@ -131,6 +148,8 @@ class Pending:
     def __init__(self, health: Health) -> None:
         self._health = health
         self.bursts: list[PendingBurst] = []
+        #: The newest that were set aside, oldest first. Another jump may have followed each.
+        self.unconfirmed: deque[PendingBurst] = deque(maxlen=MAX_UNCONFIRMED)
         self._residual_ns = 0.0
         #: What the live bound grows by while they wait.
         self.skew_ppb = 0.0
@@ -147,7 +166,7 @@ class Pending:
     def add(self, burst: PendingBurst, miss: Miss, oldest_raw_ns: int) -> None:
         """Those from before the backlog's oldest sample can begin no epoch, and are rejected."""
         in_backlog = [other for other in self.bursts if other.sample.raw_ns >= oldest_raw_ns]
-        self.reject(keep=min(len(in_backlog), MAX_PENDING - 1))
+        self.set_aside(keep=min(len(in_backlog), MAX_PENDING - 1))
         self.bursts.append(burst)
         self._residual_ns, change_ppb = miss.residual_ns, miss.change_ppb
         # A miss that no servo could cause is no change of rate.
@@ -155,9 +174,14 @@ class Pending:
 
     def take(self, count: int) -> list[PendingBurst]:
         """Return the newest, to be accepted, and reject the rest."""
-        self.reject(keep=count)
+        self.set_aside(keep=count)
         taken, self.bursts = self.bursts, []
         return taken
+
+    def set_aside(self, keep: int) -> None:
+        """Reject all but the newest `keep`, though nothing has shown them to be bad."""
+        self.unconfirmed.extend(self.bursts[: max(len(self.bursts) - keep, 0)])
+        self.reject(keep)
 
     def reject(self, keep: int = 0) -> None:
         """All but the newest `keep`."""

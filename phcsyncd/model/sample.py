@@ -14,7 +14,7 @@ CHANGE_DIVISOR = 10
 class Sample:
     """The counter's and the system clock's offsets from CLOCK_MONOTONIC_RAW, by one burst.
 
-    A checkpoint holds these fields in this order.
+    A checkpoint holds these fields in this order, but for the last.
     """
 
     raw_ns: int
@@ -27,6 +27,8 @@ class Sample:
     counter: Estimate | None = None
     #: How long before `raw_ns` the counter was first read.
     lead_ns: int = 0
+    #: As in its burst. The interval that ends here gets no time.
+    has_hidden_step: bool = False
 
 
 class Backlog:
@@ -62,6 +64,7 @@ class Backlog:
         return (
             kept.system.restarted
             or sample.system.restarted
+            or sample.has_hidden_step
             or change_ppb > self._settings.notable_ppb / CHANGE_DIVISOR
             or (sample.step_ns, sample.tai_offset_s) != (kept.step_ns, kept.tai_offset_s)
         )

@@ -1,5 +1,7 @@
 """Decides when samples settle, and how many segments they may become."""
 
+from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from math import sqrt
 
@@ -9,8 +11,9 @@ from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.merge import merge, segments_along
 from phcsyncd.model.noise import Noise
-from phcsyncd.model.segment import Segment
+from phcsyncd.model.segment import RATE_BITS, Segment
 from phcsyncd.model.system import SystemTracker
+from phcsyncd.status import Status
 
 #: A burst settles at the latest when this old. The promise is 1 s; the rest is for scheduling.
 DEADLINE_NS = 830_000_000
@@ -29,6 +32,8 @@ LEAST_TOLERANCE_NS = 2.0
 SEGMENTS_PER_S = 2.7
 #: How many may be saved up in quiet times, or owed after an upset.
 SAVED_SEGMENTS = 200
+#: A counter that stops at this many values, with no burst accepted, has outlasted its lines.
+MOST_STILL_VALUES = 256
 
 
 def deadline_raw_ns(epoch: Epoch, settings: Settings) -> int | None:
@@ -49,6 +54,8 @@ class Settler:
         self._noise, self._system, self._health = noise, system, health
         self._segments: list[Segment] = []
         self._saved = float(SAVED_SEGMENTS)
+        #: Values at which the counter has stood still. They are cut out of the segments.
+        self.still_values: deque[int] = deque(maxlen=MOST_STILL_VALUES)
 
     def settle(self, epoch: Epoch, until_raw_ns: int) -> None:
         due = [i for i, s in enumerate(epoch.samples) if s.counter and s.raw_ns <= until_raw_ns]
@@ -69,10 +76,29 @@ class Settler:
         saved = min(self._saved + earned, SAVED_SEGMENTS)
         sigma_ns = sqrt(self._noise.sigma_ns**2 + self._system.sigma_ns**2)
         lines = merge(edges, max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS), int(saved) - 1)
-        segments = [segment for line in lines for segment in segments_along(line, epoch.number)]
+        timed = (line for line in lines if Status(line[0].tags.status).has_time)
+        segments = [segment for line in timed for segment in segments_along(line, epoch.number)]
+        for value in self.still_values:
+            segments = list(_without(segments, value, epoch.track.origin.counter.wrap_mask))
         self._saved = max(saved - len(segments), -SAVED_SEGMENTS)
         self._segments += segments
 
     def take(self) -> list[Segment]:
         taken, self._segments = self._segments, []
         return taken
+
+
+def _without(segments: Iterable[Segment], value: int, wrap_mask: int) -> Iterator[Segment]:
+    """Cut one of the counter's values out of the segments, wherever they hold it."""
+    for rest in segments:
+        while (offset := (value - rest.first) & wrap_mask) < rest.span:
+            if offset:
+                yield rest._replace(span=offset)
+            rest = rest._replace(
+                first=rest.first + offset + 1,
+                time_ns=rest.time_ns + ((offset + 1) * rest.rate >> RATE_BITS),
+                bound_ns=rest.bound_ns + 1,  # for rounding that time
+                span=rest.span - offset - 1,
+            )
+        if rest.span:
+            yield rest

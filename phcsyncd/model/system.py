@@ -54,8 +54,9 @@ class SystemTracker:
             burst.tai_offset_s,
             burst.suspended_ns,
             burst.synchronised,
+            has_hidden_step=burst.has_hidden_step,
         )
-        if before is None or before.step_ns == sample.step_ns:
+        if before is None or (before.step_ns == sample.step_ns and not sample.has_hidden_step):
             return sample, None
         kind = _kind_of_step(before, sample)
         self._health.events[kind] += 1

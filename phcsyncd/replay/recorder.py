@@ -7,6 +7,7 @@ from contextlib import suppress
 from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import Burst
 from phcsyncd.sampler.burst import burst_of
+from phcsyncd.sampler.steps import StepLog, StepWatch
 from phcsyncd.sources.base import READINGS_PER_BURST, NoReading, Source, Unusable
 
 
@@ -15,13 +16,20 @@ def take_bursts(
 ) -> list[Burst]:
     """If the device goes or the user interrupts, what was taken so far is kept."""
     bursts, start_ns = [], raw_ns()
+    watch, steps = StepWatch(), StepLog()
     try:
         for due_ns in range(start_ns, start_ns + length_ns + 1, interval_ns):
             wait_ns = due_ns - raw_ns()
             if wait_ns > -interval_ns // 2:
                 time.sleep(max(wait_ns, 0) / 1e9)
+                if notice := watch.take():
+                    steps.add(notice)
                 with suppress(NoReading):
-                    bursts.append(burst_of(source.read(), pairs=READINGS_PER_BURST))
+                    if readings := source.read():
+                        burst, notice = burst_of(readings, pairs=READINGS_PER_BURST), watch.take()
+                        bursts.append(steps.mark(burst, notice))
+                        if notice:
+                            steps.add(notice)
     except (Unusable, KeyboardInterrupt) as error:
         warn(f"stopped early: {str(error) or 'interrupted'}")
-    return [burst for burst in bursts if burst.readings]
+    return bursts

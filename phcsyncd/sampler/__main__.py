@@ -9,10 +9,10 @@ import time
 from operator import attrgetter
 
 from phcsyncd.linux import system
-from phcsyncd.native import read_system
 from phcsyncd.sampler.beat import beats_of
 from phcsyncd.sampler.feed import Feed
 from phcsyncd.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, SIGNALS, Job
+from phcsyncd.sampler.steps import Notice, StepWatch
 from phcsyncd.sources.card import Card
 
 #: How often the kernel's sync state is read, besides at each step, which clears it.
@@ -35,12 +35,11 @@ class Sampler:
         ]
         self._beats = beats_of(self._feeds, job.settings.interval_ns)
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
-        self._alarm = system.StepAlarm()
-        self._step_ns = read_system().step_ns
+        self._steps = StepWatch()
         self._synchronised, self._next_sync_raw_ns = False, 0
         # select() would join each descriptor's queue anew at every sleep.
         self._poller = select.epoll()
-        for fd in (stop_fd, self._alarm.fd):
+        for fd in (stop_fd, self._steps.fd):
             self._poller.register(fd, select.EPOLLIN)
 
     def run(self) -> int:
@@ -51,7 +50,7 @@ class Sampler:
                 if self._stop_fd in dict(ready):
                     self._finish()
                     return 0
-                self._on_step()
+                self._on_step(self._steps.take())
             wake_raw_ns = self._work(system.raw_ns())
         return NOTHING_TO_SAMPLE
 
@@ -59,6 +58,7 @@ class Sampler:
         """Put a believed burst after every stamp so far, and settle them."""
         stop_raw_ns, feeds = system.raw_ns(), [f for beat in self._beats for f in beat.take_all()]
         slowest_ns = max(feed.plan.pace.interval_ns for feed in feeds)
+        self._on_step(self._steps.take())
         for _ in range(max(LAST_BURSTS, slowest_ns // LAST_BURSTS_APART_NS + 1)):
             self._burst(feeds, system.raw_ns(), opening_ns=None)
             if not (feeds := [feed for feed in feeds if feed.awaits_burst_after(stop_raw_ns)]):
@@ -73,9 +73,10 @@ class Sampler:
         due, wake_raw_ns = [], raw_ns + REPORT_INTERVAL_NS
         for beat in self._beats:
             due += beat.take_due(raw_ns)
-            wake_raw_ns = min(wake_raw_ns, beat.next_raw_ns)
         if due:
             self._burst(due, raw_ns, OPENING_NS)
+        for beat in self._beats:
+            wake_raw_ns = min(wake_raw_ns, beat.next_raw_ns)
         next_burst_raw_ns = wake_raw_ns
         for feed in self._feeds:
             if feed.deadline_raw_ns <= raw_ns:
@@ -97,8 +98,10 @@ class Sampler:
         # All are read before any model works, so that readings which they share stay fresh.
         with self._card.round:
             taken = [(feed, feed.supply.take_burst(self._synchronised)) for feed in feeds]
+        notice = self._steps.take()
         for feed, burst in taken:
-            feed.add(burst)
+            feed.add(feed.steps.mark(burst, notice))
+        self._on_step(notice)
 
     def _open(self, feeds: list[Feed], within_ns: int | None) -> None:
         start_ns = system.raw_ns()
@@ -108,14 +111,13 @@ class Sampler:
                 if within_ns and system.raw_ns() - start_ns > within_ns:
                     break
 
-    def _on_step(self) -> None:
-        """Live answers are wrong until the next burst, so take it now."""
-        self._alarm.arm()
+    def _on_step(self, notice: Notice | None) -> None:
+        """After a step, unchecked answers are wrong until the next burst, so take it now."""
+        if notice is None:
+            return
         self._next_sync_raw_ns = 0
-        step_ns, self._step_ns = self._step_ns, read_system().step_ns
-        if step_ns == self._step_ns:
-            for feed in self._feeds:
-                feed.count_unseen_step()
+        for feed in self._feeds:
+            feed.steps.add(notice)
         for beat in self._beats:
             beat.hasten(system.raw_ns())
 

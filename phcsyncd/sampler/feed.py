@@ -12,6 +12,7 @@ from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.events import Event
 from phcsyncd.model.model import Model
 from phcsyncd.sampler.messages import AWAITING_BURSTS, Report
+from phcsyncd.sampler.steps import StepLog
 from phcsyncd.sampler.supply import Supply
 from phcsyncd.sources.base import Unusable
 from phcsyncd.sources.card import Card
@@ -33,6 +34,8 @@ SAME_RATE_RATIO = 0.001
 #: has just been opened may have a rate or a tick to measure first.
 PATIENT_BURSTS, FIRST_PATIENT_BURSTS = LIVE_INTERVALS, 24
 _NEVER_NS = 2**63
+#: Saved in place of a checkpoint, it makes the next sampler begin a new epoch.
+_NO_CHECKPOINT = b"null"
 #: No reason, and no delay.
 _ALL_WELL = "", ""
 _UNBELIEVED = "its readings agree neither with the earlier ones nor with each other; see `doctor`"
@@ -57,6 +60,7 @@ class Feed:
         self._settings, self._last_epoch = plan.settings_from(settings), last_epoch
         self._path = os.path.join(places.clocks_dir(runtime_dir), plan.name)
         self.supply = Supply(Opener(plan, card))
+        self.steps = StepLog()
         self._lock: int | None = None
         self._claim: BinaryIO | None = None
         self._output: _Output | None = None
@@ -66,7 +70,7 @@ class Feed:
         #: Those since the last believed one that had readings.
         self._doubted_bursts = 0
         self._was_ready, self._told = False, _ALL_WELL
-        #: What the model does not see, and what earlier models counted.
+        #: What earlier models counted.
         self._events: collections.Counter[Event] = collections.Counter()
         self._rejected_readings = 0
         #: The daemon should hear of it now.
@@ -132,10 +136,6 @@ class Feed:
     def awaits_burst_after(self, raw_ns: int) -> bool:
         """Whether its source is open, but no burst since then has been believed."""
         return self.supply.is_open and self._newest_raw_ns < raw_ns
-
-    def count_unseen_step(self) -> None:
-        """The clock was stepped and brought back, so no burst shows it."""
-        self._events[Event.SYSTEM_STEP] += 1
 
     def report(self) -> Report:
         supply, reason, delay = self.supply, self._reason(), self._delay()
@@ -222,12 +222,16 @@ class Feed:
         model, writer = self._output.model, self._output.writer
         update = model.update()
         is_ready = update.live is not None
-        is_news = bool(update.settled) or is_ready != self._was_ready
+        is_outdated = model.take_outdated_checkpoints()
+        is_news = bool(update.settled) or is_ready != self._was_ready or is_outdated
         checkpoint = None
         if is_news:
             checkpoint = model.checkpoint()
             writer.set_tick(self.supply.tick_ns or writer.tick_ns)
-        writer.publish(update, checkpoint.encode() if checkpoint else b"")
+        saved = checkpoint.encode() if checkpoint else _NO_CHECKPOINT if is_outdated else b""
+        writer.publish(update, saved)
+        if is_outdated:  # a timeline keeps two, and the ring may not have moved on from either
+            writer.publish(update._replace(settled=()), saved)
         self._was_ready, self._newest_raw_ns = is_ready, update.newest.raw_ns
         self.deadline_raw_ns = model.deadline_raw_ns or _NEVER_NS
         self.has_news |= is_news

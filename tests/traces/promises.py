@@ -77,7 +77,7 @@ def is_lasting(world: World, start: float, end: float) -> bool:
 
 
 def why_outside(world: World, answer: Answer, checked: bool) -> str:
-    """Name the documented exception that covers an answer outside its bound, if one does."""
+    """Name the entry of docs/limits.md that covers an answer outside its bound, if one does."""
     begun, done, happened = world.begun, world.done, answer.happened
     newest = int(np.searchsorted(done, answer.asked, "right")) - 1
     before = max(int(np.searchsorted(done, happened)) - 1, 0)
@@ -92,12 +92,6 @@ def why_outside(world: World, answer: Answer, checked: bool) -> str:
         return f"excused: {answer.status} before two bursts showed a step or slew"
     if after <= newest and (count(breaks, *around) > 1 or min(world.swing(*around)) > ALLOWANCE):
         return "excused: there and back between two bursts"
-    edge = begun[max(before - 2, 0)], done[min(after + 2, done.size - 1)]
-    if count(world.jumps, *edge):
-        if answer.status == "holdover" and max(world.swing(*edge)) > ALLOWANCE:
-            return "excused: a change of rate at an epoch's edge"
-        if count(world.jumps, *edge) > 1 or around[1] - around[0] > min(HOLDOVER, world.wrap * 0.4):
-            return "excused: from a time that was not watched"
     return f"broken: {answer.status} outside its bound"
 
 

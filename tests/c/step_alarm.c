@@ -1,0 +1,27 @@
+/* Preloaded into a daemon. SIGUSR1 fires a process's step alarm with the count of a step that was
+ * undone, through the kernel's own timerfd and with no clock being set. */
+#define _GNU_SOURCE
+#include <signal.h>
+#include <stdint.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define SET_TICKS _IOW('T', 0, uint64_t)
+
+static int alarm_fd;
+
+static void fire(int number)
+{
+    uint64_t count = 2;
+
+    (void)number;
+    ioctl(alarm_fd, SET_TICKS, &count);
+}
+
+int timerfd_create(int clock, int flags)
+{
+    alarm_fd = (int)syscall(SYS_timerfd_create, clock, flags);
+    signal(SIGUSR1, fire);
+    return alarm_fd;
+}
