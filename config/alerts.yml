@@ -61,7 +61,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.clock }} on {{ $labels.instance }} is not being recorded"
-          description: "The state directory is full or read-only. Live conversion goes on."
+          description: "phcsyncd status gives the cause, such as a full disk. Live conversion goes on."
 
       - alert: PhcsyncdNotSynchronised
         expr: avg_over_time(phcsyncd_utc_state{state="synchronised", source!="none"}[5m]) < 0.8

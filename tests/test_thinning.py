@@ -11,8 +11,9 @@ from phcsyncd import Status
 from phcsyncd.history.day_log import NS_PER_DAY as DAY
 from phcsyncd.history.runs import History
 from phcsyncd.history.upkeep import thin_history
+from phcsyncd.history.writer import file_name
 from tests import histories
-from tests.harness import cli
+from tests.harness import ROOT, cli
 from tests.histories import FIRST, NIC, PHC, T0, S, export_of, seconds, write, write_nic
 from tests.test_events import keep, listed, stepped
 from tests.timelines import segment
@@ -199,6 +200,39 @@ def test_only_files_with_long_segments_have_version_2(tmp_path):
     files = (tmp_path / "history/nic.phc/2023.phct").read_bytes(), export_of(tmp_path)
     assert [data[8] for data in files] == [2, 2]
     assert export_of(tmp_path, range(T0 + DAY, 2**63))[8] == 1
+
+
+def test_a_day_that_1_0_0_wrote_is_thinned(tmp_path):
+    run = runs_of(ROOT / "tests/data/history-v1.phch")[0]
+    stored = (ROOT / "tests/data/history-v1.phch").read_bytes()[: run.offset + run.length * 56]
+    (folder := tmp_path / "history" / run.description.clock).mkdir(parents=True)
+    (folder / file_name(run.days.start)).write_bytes(stored)
+    thin(tmp_path, now_ns=run.last.time_ns + DAY)
+    assert [path.suffix for path in folder.iterdir()] == [".phct"]
+    clock = phcsyncd.open_history(tmp_path, run.description.clock)
+    check_answers(clock, list(run.segments(pytest.fail)))
+
+
+def test_a_damaged_thinned_file_never_gives_the_other_boots_time(tmp_path):
+    """Both boots showed every stamp, so only `near_ns` can choose, whatever was lost."""
+    boots = [wandering(60, ppb=2000, time_ns=T0 + n * DAY, epoch=n + 1) for n in range(3)]
+    for number, segments in enumerate(boots):
+        write(tmp_path, NIC._replace(boot_id=f"boot-{number}"), segments)
+    path = thin(tmp_path, 1) / "history/nic/2023.phct"
+    whole, rng, answered = path.read_bytes(), random.Random(1), 0
+    for _ in range(200):
+        start = rng.randrange(len(whole))
+        stop = min(start + rng.choice([1, 56, 500, 3000]), len(whole))
+        filler = rng.choice([bytes(stop - start), rng.randbytes(stop - start), None])
+        path.write_bytes(whole[:start] + (b"" if filler is None else filler + whole[stop:]))
+        clock = phcsyncd.open_history(tmp_path, "nic")
+        for old in (s for segments in boots for s in segments[::9]):
+            assert not clock.convert_many([old.first])[0].status.has_time
+            [answer] = clock.convert_many([old.first], near_ns=old.time_ns)
+            if answer.status.has_time:
+                assert abs(answer.time_ns - old.time_ns) <= answer.bound_ns
+                answered += 1
+    assert answered > 500
 
 
 def test_a_copied_state_directory_may_have_both_forms_of_a_day(tmp_path):

@@ -234,6 +234,6 @@ def damage(path: str, offset: int, count: int = 1) -> str:
 
 def changed(path: str) -> str:
     return (
-        f"{path} was moved, emptied or replaced while it was read, or can't be read now; "
+        f"{path} was moved, thinned, emptied or replaced while it was read, or can't be read now; "
         "the rest is still used; open the history again"
     )

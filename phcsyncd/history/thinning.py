@@ -17,9 +17,9 @@ from phcsyncd.status import Status
 
 #: A thinned day of one clock takes at most this much, with its descriptions.
 MAX_DAY_BYTES = 200_000
-#: No bound of a day is widened by more than a tolerance. The first of 1, 3, 9, 27... µs with which
-#: the day fits is used.
-_FIRST_TOLERANCE_NS, _TOLERANCE_FACTOR = 1000, 3
+#: No bound of a day is widened by more than a tolerance. The first of these with which the day
+#: fits is used. If none does, the last is doubled until it does.
+_TOLERANCES_NS = 1000, 3000, 6000, 9000, 12_000
 #: Steps and epochs are kept even if they alone fill the day. The rest may then still have this
 #: many records, or its bounds would be widened without limit and to no purpose.
 _LEAST_OPTIONAL_CUTS = 200
@@ -37,9 +37,9 @@ def thin_runs(
     """Return the long segments for each of one day's runs. It yields between short steps."""
     described_bytes = sum(len(Encoder().begin_run(run.description)) for run in runs)
     room = (MAX_DAY_BYTES - described_bytes) // RECORD_BYTES - 1  # one is the file's trailer
-    tolerance_ns = _FIRST_TOLERANCE_NS
+    tolerance_ns, *wider_ns = _TOLERANCES_NS
     while (thinned := (yield from _try(runs, tolerance_ns, room, complain))) is None:
-        tolerance_ns *= _TOLERANCE_FACTOR
+        tolerance_ns = wider_ns.pop(0) if wider_ns else 2 * tolerance_ns
     return thinned
 
 

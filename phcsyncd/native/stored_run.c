@@ -201,7 +201,7 @@ static struct phcsync_segment_ piece_of(const struct phcsync_segment_ *whole, ui
 
 static inline int enter(const struct phcsync_segment_ *segment, uint64_t position, phcsync_place_ *place)
 {
-    if (!is_long(segment))
+    if (!is_long(segment) || !span_of(segment))
         return phcsync_enter_(segment, position, 1, place);
     struct phcsync_segment_ piece = piece_of(segment, position);
 
