@@ -27,9 +27,6 @@ from tests.traces import recordings, tracegen
 SEED = 1
 FIVE_YEARS_DAYS = 1826
 LINES_A_DAY = 1000
-#: Its servo swings the system clock by 17 µs within seconds. Lines that followed that to within
-#: 10 µs would take 660 kB a day, so its widening has no target.
-UNRULY = "ptp4l-loaded"
 
 
 def modelled(scenario):
@@ -68,7 +65,7 @@ def thin_a_day(name, scenario):
     wider_ns = max(new - old.bound_ns for new, old in zip(answers.bound_ns, day, strict=True))
     longest_ns = max(b - a for a, b in itertools.pairwise(marks_ns))
     size = f"{size_kb:.0f} kB", verdict(size_kb, 200, " kB")
-    widening = spell(wider_ns), verdict(wider_ns / 1000, None if name == UNRULY else 10, " µs")
+    widening = spell(wider_ns), verdict(wider_ns / 1000, 10, " µs")
     row(name, *size, *widening, spell(marks_ns[-1] - marks_ns[0]), spell(longest_ns))
 
 
@@ -120,8 +117,7 @@ def open_five_years(folder):
         compare(f"one stamp from five thinned years, a reboot {what}", "from 14 days", rounds, 2)
         rounds = [[in_process(*each) for each in asked] for _ in range(51)]
         # Each boot is a run to read, whatever its length, and the 14 days have only one boot.
-        most = 2 if boot_days > 365 else None
-        compare("the same, `open_history` and one conversion alone", "from 14 days", rounds, most)
+        compare("the same, `open_history` and one conversion alone", "from 14 days", rounds, 2)
         shutil.rmtree(years)
 
 

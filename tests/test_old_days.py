@@ -234,6 +234,16 @@ def test_a_failed_upkeep_is_shown_and_the_history_goes_on(new_daemon):
     assert "2023.phct" in names(daemon.state_dir)
 
 
+def test_a_failed_removal_is_shown_when_only_the_utc_history_is_written(new_daemon):
+    utc = '[utc]\nsource = "none"\nhistory_days = 1\n'
+    daemon = new_daemon("history_days = 0\nforget_days = 1\n" + SIM + utc)
+    for day in (1, 2, 3):
+        (daemon.state_dir / f"utc/2020-01-0{day}.phcu").mkdir(parents=True)
+    daemon.start("sim")
+    assert "remove old days" in wait_for(lambda: daemon.utc()["history_fault"])
+    assert daemon.metrics()["utc_history_healthy",] == 0
+
+
 #: An audit hook makes the opening of a file raise an error that is no OSError, while a flag exists.
 FAULTY_OPEN = """
 import os, sys

@@ -169,6 +169,7 @@ class HistoryThread:
             if self._upkeep_steps and self._work.empty():
                 with self._errors_shown():
                     self._step_upkeep(self._upkeep_steps)
+            self.utc.thread_fault = "" if self.days else self._other_fault or self._upkeep_fault
         for last_work in (self._restart_upkeep, self._write_all, self._write_utc, self.utc.close):
             with self._errors_shown():
                 last_work()
@@ -247,6 +248,7 @@ class HistoryThread:
         if now_s >= self._other_fault_s:
             self._other_fault = ""
         if not (self.days or self.utc.is_on):
+            self._upkeep_fault = ""
             return
         for ring in [ring for ring in self._ended if now_s >= ring.due_s]:
             self._finish(ring)

@@ -29,6 +29,8 @@ class UtcRecorder:
         self.is_on = False
         #: Why it is not being written, or "".
         self.fault = ""
+        #: A fault of the history's thread, when no clock's history is written to show it.
+        self.thread_fault = ""
 
     def configure(self, is_on: bool, host: str) -> None:
         self.is_on, self._host = is_on, host

@@ -75,7 +75,7 @@ class UtcThread:
             bound_ns=sum(terms) if standing.state.has_bound else None,
             terms=terms._asdict() if standing.state.has_bound else None,
             reason=present.reason or None,
-            history_fault=self._recorder.fault or None,
+            history_fault=self._recorder.fault or self._recorder.thread_fault or None,
         )
 
     def stop(self) -> None:
