@@ -3,14 +3,21 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from phcsyncd.analysis.counter_rate import counted_rate
 from phcsyncd.analysis.written_times import ConvertedTimes, SystemTimes
 from phcsyncd.convert.axes import ALIGNED, COUNTER, REALTIME, SYSTEM_CLOCK, UTC, Axis
 from phcsyncd.convert.clocks import OpenStore
 from phcsyncd.convert.groups import ClockColumn, Labels, TableClocks
-from phcsyncd.convert.meaning import Converted, Meaning, StampColumns, check_unit, with_final_bounds
+from phcsyncd.convert.meaning import (
+    Codes,
+    Converted,
+    Meaning,
+    StampColumns,
+    check_unit,
+    with_final_bounds,
+)
 from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, printable
@@ -149,7 +156,7 @@ class Meter:
 
     def _read(
         self, table: Table
-    ) -> Iterator[tuple[tuple[Batch, dict[int, Integers]], list[Converted]]]:
+    ) -> Iterator[tuple[tuple[Batch, dict[int, Codes]], list[Converted]]]:
         """Yield each batch with the axes that its cells name, and both ends' times."""
         stated, tally = self._meaning.stated, self._tally
         converters = [StampColumns(each, table.how, tally, self._meaning) for each in self._clocks]
@@ -175,7 +182,7 @@ class Meter:
             axes = {i: self._named_axes(batch.labels[n]) for i, n in self._axis_labels.items()}
             for i, converted in written.items():
                 times, bounds = batch.columns[self._places[i] :][:2]
-                named = [self._axes.axes[code] for code in bulk.number_values(axes[i])[0]]
+                named = [self._axes.axes[code] for code in axes[i].values]
                 ends[i] = converted.read(times, bounds, named)
             yield (batch, axes), [ends[0], ends[1]]
 
@@ -186,16 +193,16 @@ class Meter:
                     f"{end.column} was converted, and has its own bounds and axis; give it no clock"
                 )
 
-    def _named_axes(self, cells: Sequence[str]) -> Integers:
+    def _named_axes(self, cells: Sequence[str]) -> Codes:
         if isinstance(cells, list) and cells and cells.count(cells[0]) == len(cells):
-            codes: Integers = array("I", [self._axis_cells[cells[0]]]) * len(cells)
+            found = Codes([self._axis_cells[cells[0]]], bulk.view(bytes(4 * len(cells)), "I"))
         else:
-            codes = self._axis_cells.codes(cells)
+            found = Codes(*bulk.number_values(self._axis_cells.codes(cells)))
         for text in self._axis_cells.names[len(self._axis_of_cell) :]:
             self._axis_of_cell.append(self._axes.axis_code(Axis.parse(text)))
-        return bulk.take(self._axis_of_cell, codes)
+        return found.mapped(self._axis_of_cell)
 
-    def _delays(self, batch: Batch, ends: list[Converted], named: dict[int, Integers]) -> Delays:
+    def _delays(self, batch: Batch, ends: list[Converted], named: dict[int, Codes]) -> Delays:
         start, end = (each.times for each in ends)
         bound_ns = bulk.view(bulk.add_bounds(start.bound_ns, end.bound_ns), "q")
         epochs = {i: ends[i].epoch_codes(self._axes) for i in self._stamped}
@@ -203,22 +210,21 @@ class Meter:
         rows, delays, bounds = bulk.subtract_times(start.time_ns, end_ns, bound_ns)
         kept = bulk.view(delays, "q"), bulk.view(bounds, "q"), bulk.view(rows, "I")
 
-        def axes_of(i: int) -> Integers:
-            if i in named:
-                return bulk.take(named[i], kept[2])
+        def axes_of(i: int) -> Codes:
             if i in epochs:
-                return bulk.take(
-                    array("I", self._axes.axis_of_epoch), bulk.take(epochs[i], kept[2])
-                )
-            return array("I", [self._axes.axis_code(self._given_axes[i])]) * len(kept[2])
+                return epochs[i].mapped(self._axes.axis_of_epoch)
+            if i in named:
+                return named[i]
+            code = self._axes.axis_code(self._given_axes[i])
+            return Codes([code], bulk.view(bytes(4 * len(start)), "I"))
 
         where = batch.columns[0].where
-        self._check_axes(axes_of(0), axes_of(1), lambda n: where(kept[2][n]))
+        self._check_axes(axes_of(0), axes_of(1), kept[2], where)
         labels = batch.labels[-1] if self._by else ()
         return Delays(*kept, len(start), start.time_ns, where, labels)
 
     def _by_counts(
-        self, bound_ns: memoryview, ends: list[Converted], epochs: dict[int, Integers]
+        self, bound_ns: memoryview, ends: list[Converted], epochs: dict[int, Codes]
     ) -> memoryview:
         """Return the ends' times. Where a delay comes from counts, its end and bound change."""
         known = len(self._rates) // len(bulk.CountedRate._fields)
@@ -226,31 +232,36 @@ class Meter:
             self._rates.extend(counted_rate(store, epoch))
         steps = [each.widening_ns for each in ends if each.widening_ns is not None]
         steps_ns = bulk.add_bounds(*steps) if len(steps) == 2 else b"".join(steps)
-        start, end = ((e.column.values, e.times.time_ns, epochs[i]) for i, e in enumerate(ends))
+        start, end = (
+            (e.column.values, e.times.time_ns, epochs[i].by_row()) for i, e in enumerate(ends)
+        )
         return bulk.view(bulk.count_delays(bound_ns, start, end, steps_ns, self._rates), "q")
 
-    def _check_axes(self, starts: Integers, ends: Integers, where: Callable[[int], str]) -> None:
-        """Raise an Error at the first row whose ends can't be subtracted."""
-        firsts, seconds = (bulk.number_values(codes)[0] for codes in (starts, ends))
-        if 1 in (len(firsts), len(seconds)):
-            pairs = {(a, b) for a in firsts for b in seconds}
-        elif bytes(starts) == bytes(ends):
-            pairs = {(a, a) for a in firsts}
+    def _check_axes(
+        self, start: Codes, end: Codes, rows: Integers, where: Callable[[int], str]
+    ) -> None:
+        """Raise an Error at the first of these rows whose ends can't be subtracted."""
+        is_uniform = len(start.values) == len(end.values) == 1
+        if is_uniform and self._can_subtract(start.values[0], end.values[0]):
+            return
+        starts, ends = (bulk.take(codes.by_row(), rows) for codes in (start, end))
+        if starts.tobytes() == ends.tobytes():
+            pairs = {(code, code) for code in bulk.number_values(starts)[0]}
         else:
             pairs = set(zip(starts, ends, strict=True))
-        unfit = {pair for pair in pairs if not self._can_subtract(*pair)}
-        if not unfit:
-            return
-        row = next(n for n, pair in enumerate(zip(starts, ends, strict=True)) if pair in unfit)
-        axes = [self._axes.axes[codes[row]] for codes in (starts, ends)]
+        if unfit := {pair for pair in pairs if not self._can_subtract(*pair)}:
+            n = next(n for n, pair in enumerate(zip(starts, ends, strict=True)) if pair in unfit)
+            self._refuse([self._axes.axes[codes[n]] for codes in (starts, ends)], where(rows[n]))
+
+    def _refuse(self, axes: Sequence[Axis], place: str) -> NoReturn:
         for end, axis in zip(self._ends, axes, strict=True):
             if not axis.timescale:
-                raise _no_axis(where(row), end.stem)
+                raise _no_axis(place, end.stem)
         places = (
             f"{end.column} is " + ("a system clock's time" if a == SYSTEM_CLOCK else f"on {a}")
             for end, a in zip(self._ends, axes, strict=True)
         )
-        raise Error(printable(f"{where(row)}: {' and '.join(places)}, {self._cure(*axes)}"))
+        raise Error(printable(f"{place}: {' and '.join(places)}, {self._cure(*axes)}"))
 
     def _can_subtract(self, start_code: int, end_code: int) -> bool:
         start, end = self._axes.axes[start_code], self._axes.axes[end_code]

@@ -34,6 +34,21 @@ class Meaning(NamedTuple):
     axes: Axes
 
 
+class Codes(NamedTuple):
+    """A column with few different values, which mostly has only one."""
+
+    values: Sequence[int]
+    #: Each row's index into the values.
+    places: Integers
+
+    def mapped(self, table: Sequence[int]) -> "Codes":
+        return Codes([table[value] for value in self.values], self.places)
+
+    def by_row(self) -> Integers:
+        values = array("I", self.values)
+        return values * len(self.places) if len(values) == 1 else bulk.take(values, self.places)
+
+
 def facts_of(store: Store) -> ClockFacts:
     return ClockFacts(store.is_phc(), store.tick_ns, partial(coverage_of, store))
 
@@ -70,7 +85,9 @@ class Part:
 
     def observe(self, statuses: bytes) -> None:
         if self._resolution:
-            has_time = statuses.translate(_HAS_TIME)
+            is_uniform = statuses == statuses[:1] * len(statuses)  # which is quicker to translate
+            has_time = (statuses[:1] if is_uniform else statuses).translate(_HAS_TIME)
+            has_time *= len(statuses) if is_uniform else 1
             self._sampled = self._resolution.observe(self.column.values, has_time)
 
     @property
@@ -107,17 +124,17 @@ class Converted:
             return [field]
         return [bulk.take(field, rows) for rows in self.groups.rows.values()]
 
-    def epoch_codes(self, axes: Axes) -> Integers:
+    def epoch_codes(self, axes: Axes) -> Codes:
         """Return each row's index into `axes.epochs`."""
         found = []
-        for (store, _), own in zip(self.parts, self._split(self.times.epoch), strict=True):
-            distinct, places = bulk.number_values(own)
-            found.append(
-                bulk.take(array("I", (axes.epoch_code(store, e) for e in distinct)), places)
-            )
+        for (store, _), epochs in zip(self.parts, self._split(self.times.epoch), strict=True):
+            distinct, places = bulk.number_values(epochs)
+            found.append(Codes([axes.epoch_code(store, epoch) for epoch in distinct], places))
         if not self.groups:
             return found[0]
-        return bulk.take(bulk.view(b"".join(found), "I"), self.groups.places)
+        rows = bulk.view(b"".join(each.by_row() for each in found), "I")
+        distinct, places = bulk.number_values(bulk.take(rows, self.groups.places))
+        return Codes(list(distinct), places)
 
     def widen(self, is_whole: bool) -> None:
         found = [part.widening_ns(is_whole) for _, part in self.parts]
@@ -137,10 +154,10 @@ def added_cells(columns: Sequence[Converted], axes: Axes) -> list[Added]:
     """Return the cells that a batch's columns gain in a table."""
     epoch_codes = [column.epoch_codes(axes) for column in columns]
     # The first axis is that of rows with no time. Their cells are blank whatever their code.
-    texts, codes = axes.texts[1:] or [""], array("I", (max(n - 1, 0) for n in axes.axis_of_epoch))
+    texts, codes = axes.texts[1:] or [""], [max(n - 1, 0) for n in axes.axis_of_epoch]
     return [
-        Added((c.times.time_ns, c.times.bound_ns), c.times.status, texts, bulk.take(codes, own))
-        for c, own in zip(columns, epoch_codes, strict=True)
+        Added((c.times.time_ns, c.times.bound_ns), c.times.status, texts, own)
+        for c, own in zip(columns, (e.mapped(codes).by_row() for e in epoch_codes), strict=True)
     ]
 
 

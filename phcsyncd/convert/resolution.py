@@ -60,7 +60,8 @@ class Resolution:
 
     def observe(self, values: Sequence[int], has_time: bytes) -> Sampled:
         """Take a batch's stamps. One that got no time may be anything, so it is not evidence."""
-        if self._stated.resolution_ns is not None or not (rows := has_time.count(1)):
+        rows = has_time.count(1) if 0 in has_time else len(has_time)
+        if self._stated.resolution_ns is not None or not rows:
             return Sampled(0, is_small=False)
         samples = [sample_of(compress(values, has_time))]
         is_small = len(samples[0]) < SAMPLE_SIZE

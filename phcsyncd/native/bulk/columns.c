@@ -155,7 +155,11 @@ static PyObject *number_values(PyObject *module, PyObject *args)
     u32 *seen, *codes;
     if (!(seen = allocate(&distinct, count * sizeof *seen)) || !(codes = allocate(&numbers, count * sizeof *codes)))
         return NULL;
-    for (size_t row = 0; row < count; row++) {
+    /* All are alike if the column is the same when it is shifted by a row. */
+    const int is_uniform = count && !memcmp(values, values + 1, (count - 1) * sizeof *values);
+    if (is_uniform)
+        seen[found++] = values[0], memset(codes, 0, count * sizeof *codes);
+    for (size_t row = 0; !is_uniform && row < count; row++) {
         if (!found || seen[last] != values[row]) {
             for (last = 0; last < found && seen[last] != values[row];)
                 last++;

@@ -76,11 +76,15 @@ static int has_rows(const End *end, size_t count)
 #define AT(type, buffer) (((const type *)(buffer).buf)[row])
 
 #define HALF (1ULL << (PHCSYNC_RATE_BITS_ - 1))
+/* Longer than any delay, and short enough that a few such terms add up within 63 bits. */
+#define LONGEST_NS (1ULL << 60)
 
 /* Returns counts times a rate, plus a fraction in the rate's units, in whole nanoseconds. */
-static __int128 scaled(uint64_t counts, uint64_t rate, uint64_t fraction)
+static inline uint64_t scaled(uint64_t counts, uint64_t rate, uint64_t fraction)
 {
-    return ((unsigned __int128)counts * rate + fraction) >> PHCSYNC_RATE_BITS_;
+    const unsigned __int128 ns = ((unsigned __int128)counts * rate + fraction) >> PHCSYNC_RATE_BITS_;
+
+    return ns < LONGEST_NS ? (uint64_t)ns : LONGEST_NS;
 }
 
 static PyObject *count_delays(PyObject *module, PyObject *args)
@@ -95,34 +99,39 @@ static PyObject *count_delays(PyObject *module, PyObject *args)
     const size_t count = COUNT(sums, u64);
     if (!has_rows(&a, count) || !has_rows(&b, count) || (steps.len && COUNT(steps, u64) != count))
         return unfit();
+    /* Stores may alias anything, so what the loop reads is first copied to locals. */
+    const End from = a, to = b;
+    const u64 *steps_ns = steps.len ? steps.buf : NULL;
     u64 *bounds_ns = sums.buf;
     i64 *ends_ns = allocate(&result, count * sizeof *ends_ns);
+    CountedRate counter = {0};
+    uint64_t last_code = UINT64_MAX, half_wrap_ns = 0;
     for (size_t row = 0; ends_ns && row < count; row++) {
-        const int64_t start_ns = AT(i64, a.times), end_ns = ends_ns[row] = AT(i64, b.times);
-        const uint32_t code = AT(u32, a.codes);
+        const int64_t start_ns = AT(i64, from.times), end_ns = ends_ns[row] = AT(i64, to.times);
+        const uint32_t code = AT(u32, from.codes);
+        const uint64_t sum_ns = bounds_ns[row], step_ns = steps_ns ? steps_ns[row] : 0;
 
-        if (start_ns <= 0 || end_ns <= 0 || code != AT(u32, b.codes) || code >= COUNT(rates, CountedRate))
+        if (code != last_code) {
+            counter = code < COUNT(rates, CountedRate) ? ((const CountedRate *)rates.buf)[code] : (CountedRate){0};
+            half_wrap_ns = scaled(counter.wrap_mask / 2, counter.rate, 0), last_code = code;
+        }
+        if (!counter.rate || code != AT(u32, to.codes) || start_ns <= 0 || end_ns <= 0 ||
+            (sum_ns | step_ns | counter.tick_ns) >= LONGEST_NS)
             continue;
-        const CountedRate *counter = (const CountedRate *)rates.buf + code;
-        if (!counter->rate)
-            continue;
-        const uint64_t ahead = (AT(u64, b.stamps) - AT(u64, a.stamps)) & counter->wrap_mask;
-        const uint64_t counts = phcsync_min_(ahead, -ahead & counter->wrap_mask);
-        const __int128 length_ns = scaled(counts, counter->rate, HALF);
-        const __int128 counted_ns = start_ns + (counts == ahead ? length_ns : -length_ns);
-        const __int128 miss_ns = counted_ns > end_ns ? counted_ns - end_ns : end_ns - counted_ns;
-        const __int128 half_wrap_ns = scaled(counter->wrap_mask / 2, counter->rate, 0);
+        const uint64_t ahead = (AT(u64, to.stamps) - AT(u64, from.stamps)) & counter.wrap_mask;
+        const uint64_t counts = phcsync_min_(ahead, -ahead & counter.wrap_mask);
+        const uint64_t length_ns = scaled(counts, counter.rate, HALF);
+        const int64_t counted_ns = (int64_t)(start_ns + (counts == ahead ? length_ns : -length_ns));
+        const uint64_t miss_ns = phcsync_apart_(counted_ns, end_ns);
         /* The half nanosecond by which the delay was rounded is added, and the sum rounded up. */
-        const __int128 own_ns = scaled(counts, counter->rate_error, 3 * HALF) + counter->tick_ns +
-                                (steps.len ? AT(u64, steps) : 0);
+        const uint64_t own_ns = scaled(counts, counter.rate_error, 3 * HALF) + counter.tick_ns + step_ns;
 
         /* The counts hold only if the times rule out a whole wrap more or less. */
-        if (miss_ns + bounds_ns[row] >= half_wrap_ns || counted_ns <= 0 || counted_ns > INT64_MAX ||
-            own_ns > INT64_MAX)
+        if (counted_ns <= 0 || length_ns == LONGEST_NS || miss_ns + sum_ns >= half_wrap_ns)
             continue;
         /* Times that disagree with the counts span a step or a slew of the system clock. */
-        if (own_ns < bounds_ns[row] || miss_ns > own_ns + bounds_ns[row])
-            ends_ns[row] = (int64_t)counted_ns, bounds_ns[row] = (uint64_t)own_ns;
+        if (own_ns < sum_ns || miss_ns > own_ns + sum_ns)
+            ends_ns[row] = counted_ns, bounds_ns[row] = own_ns;
     }
     return Py_XNewRef(result);
 }
