@@ -14,8 +14,10 @@ from phcsyncd.formats.trace import read_trace, write_trace
 from phcsyncd.linux.system import StepAlarm
 from phcsyncd.model.burst import Burst, Pair, Reading
 from phcsyncd.sampler.steps import Notice, StepLog, StepWatch
+from tests import histories
 from tests.harness import COMMAND, ROOT, SIM, cli, compile_c, settled, simulated, wait_for
-from tests.world import PHC, T0, S
+from tests.nights import ask
+from tests.world import PHC, T0, S, World
 
 TFD_IOC_SET_TICKS = 0x40085400
 
@@ -147,6 +149,18 @@ def test_a_step_that_is_undone_within_a_bursts_rows_is_hidden():
     write_trace(out, PHC, 16, [burst(0), burst(1, S), burst(1)])
     lines = [f"1{line[1:]}" if line[0] == "2" else line for line in out.getvalue().splitlines()]
     assert [each.has_hidden_step for each in read_trace(lines, "t").bursts] == [False, True]
+
+
+def test_history_events_gives_the_sum_of_the_steps_in_a_hole(tmp_path):
+    world = World(PHC, start=T0).run(3)
+    for net_ns in (3 * S, -2 * S):
+        world.step_ns += net_ns
+        world.wait(S // 16)
+        world.burst(has_hidden_step=True)
+        world.run(4)
+    found = ask("events", histories.write(tmp_path, histories.PHC, world.segments))["events"]
+    assert [event["kind"] for event in found] == ["step", "step"]
+    assert [event["size_ns"] for event in found] == pytest.approx([3 * S, -2 * S], abs=1000)
 
 
 def test_record_notes_a_hidden_step(tmp_path, preload):

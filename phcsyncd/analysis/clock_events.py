@@ -13,7 +13,7 @@ from phcsyncd.history.epochs import Stretch, epochs_of
 from phcsyncd.history.long_segment import KIND_OFFSET, LONG_KIND, LongSegment, unpack_stored
 from phcsyncd.history.records import RECORD_BYTES, Description
 from phcsyncd.history.stored_run import NS_PER_DAY, Complain, Run, opened
-from phcsyncd.model.burst import SERVO_LIMIT_PPB
+from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB
 from phcsyncd.model.model import MAX_GAP_NS
 from phcsyncd.model.segment import RATE_ONE, Segment
 from phcsyncd.status import Status
@@ -159,6 +159,8 @@ class _Witness:
         about, since_ns = self.about, a.end_ns + self._unsampled_steps_ns
         apart_ns = b.time_ns - since_ns
         until_ns = max(since_ns, b.time_ns)
+        if a.epoch == b.epoch and self._see_hidden_step(a, b, since_ns):
+            return
         if apart_ns > LEAST_GAP_NS:
             self._tell(Happening(Kind.GAP, since_ns, until_ns, apart_ns, about.clock))
         if a.epoch == b.epoch or about.is_lost:
@@ -176,6 +178,17 @@ class _Witness:
             )
         elif apart_ns <= LEAST_GAP_NS:  # the counter ran on, so it was the timeline that was lost
             self._tell(Happening(Kind.RESTART, since_ns, until_ns, is_doubtful=True))
+
+    def _see_hidden_step(self, a: Segment, b: Segment, since_ns: int) -> bool:
+        """Several steps between two bursts leave a short hole. Tell their sum, if it shows."""
+        counted_ns = round((b.first - a.end) * a.rate / RATE_ONE)
+        size_ns = b.time_ns - since_ns - counted_ns
+        doubt_ns = a.bound_ns + b.bound_ns + counted_ns * MAX_RATE_PPB // 10**9
+        is_short = 0 < counted_ns <= LEAST_GAP_NS and a.status != Status.STEPPED
+        if is_step := is_short and abs(size_ns) > doubt_ns:
+            self._tell(Happening(Kind.STEP, since_ns, since_ns + counted_ns, size_ns))
+            self._account.stepped_ns += size_ns
+        return is_step
 
     def _piece(self, segment: Segment, end_ns: int) -> Piece:
         raw_count_ns = 1e6 / self.about.khz / max(1 + segment.drift_ppb / 1e9, 1e-9)
