@@ -41,6 +41,14 @@ def test_the_wait_still_works_after_the_device_was_lost(host, on_host):
     assert wait_for_new_burst(NAME, str(daemon.runtime_dir)) is Outcome.CONFIRMED
 
 
+def test_every_part_of_a_large_batch_settles(daemon):
+    old = simulated()
+    settled(daemon.open(), old)
+    with daemon.connect() as client:
+        times = client.convert("sim", [old.stamp] * 10_000 + [simulated().stamp], settle=True)
+    assert set(times.status) == {Status.SETTLED}
+
+
 def test_no_one_waits_for_a_daemon_that_has_stopped(new_daemon):
     daemon = new_daemon(SIM).start("sim")
     truth = simulated()

@@ -105,7 +105,10 @@ def request(method: str, more: bool = False, **parameters: Any) -> bytes:
 def convert_requests(
     clock: str, stamps: Any, near_ns: int | None, within_ns: int | None, to: str, settle: bool
 ) -> tuple[Times, Iterator[tuple[int, bytes]]]:
-    """Return room for the answers, and each request with the index of its first stamp."""
+    """Return room for the answers, and each request with the index of its first stamp.
+
+    Each reply must be read into that room before the next request is taken.
+    """
     values = as_buffer(stamps)
     options: _Parameters = {"clock": clock}
     if near_ns is not None:
@@ -114,14 +117,23 @@ def convert_requests(
         options["within_ns"] = str(operator.index(within_ns))
     if to != "realtime":
         options["to"] = to
-    if settle:
-        options["settle"] = True
-    step = MAX_STAMPS_PER_CALL
-    requests = (
-        (at, request("Convert", stamps=[*map(str, values[at : at + step])], **options))
-        for at in range(0, max(len(values), 1), step)
-    )
-    return indexed_as(stamps, Times(len(values))), requests
+    times, step = indexed_as(stamps, Times(len(values))), MAX_STAMPS_PER_CALL
+
+    def requests() -> Iterator[tuple[int, bytes]]:
+        for at in range(0, max(len(values), 1), step):
+            texts = [*map(str, values[at : at + step])]
+            # The first request's burst came after every stamp, so the others need not wait for one.
+            if at or not settle:
+                yield at, request("Convert", stamps=texts, **options)
+            if settle and (not at or any(map(may_change, times.status[at : at + step]))):
+                yield at, request("Convert", stamps=texts, settle=True, **options)
+
+    return times, requests()
+
+
+def may_change(status: int) -> bool:
+    """Whether an answer with this status is worth waiting on."""
+    return status in (Status.LIVE, Status.HOLDOVER, Status.NOT_READY)
 
 
 def now_request(clock: str, to: str) -> bytes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from phcsyncd.answers import Time
 from phcsyncd.client.blocking import Client
-from phcsyncd.client.protocol import ClockFields
+from phcsyncd.client.protocol import ClockFields, may_change
 from phcsyncd.clock.lookup import convert_one
 from phcsyncd.clock.shared import SharedStore
 from phcsyncd.config.published import published_plan
@@ -132,7 +132,9 @@ def _ask_memory(probes: list[_Probe], card: Card) -> None:
 
 def _ask_socket(client: Client, name: str, readings: list[Witnessed]) -> list[_Asked]:
     stamps = [reading.stamp for reading in readings]
-    answers = client.convert(name, stamps, near_ns=readings[0].earliest_ns, settle=True)
+    answers = client.convert(name, stamps, near_ns=readings[0].earliest_ns)
+    if any(map(may_change, answers.status)):  # `settle` costs a burst interval for each clock
+        answers = client.convert(name, stamps, near_ns=readings[0].earliest_ns, settle=True)
     return list(map(_Asked, readings, answers))
 
 

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from phcsyncd import __version__
 from phcsyncd.answers import Time, no_time
-from phcsyncd.client.protocol import ClockFields, stamp_fields
+from phcsyncd.client.protocol import ClockFields, may_change, stamp_fields
 from phcsyncd.clock import bursts, inverse
 from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
@@ -210,10 +210,6 @@ def _is_suspect(clock: SupervisedClock) -> bool:
     return bool(snapshot and bursts.is_suspect(snapshot))
 
 
-def _may_change(time: Time) -> bool:
-    return time.status in (Status.LIVE, Status.HOLDOVER, Status.NOT_READY)
-
-
 async def _settle(
     clock: SupervisedClock, convert: Callable[[], Sequence[Time]], turn: asyncio.Lock
 ) -> AsyncIterator[bytes]:
@@ -229,7 +225,8 @@ async def _settle(
             async with turn:
                 await asyncio.sleep(0)
                 seen, times = progress, convert()
-                reply = _times_reply(times) if is_late or not any(map(_may_change, times)) else b""
+                is_done = is_late or not any(may_change(time.status) for time in times)
+                reply = _times_reply(times) if is_done else b""
                 del times  # many may be waiting, and each would hold a list of answers
             if reply:
                 yield reply
