@@ -97,6 +97,22 @@ def test_a_short_log_within_one_millisecond_shows_its_step():
     assert widest_bound(rows_of(got.decode()), truths) < 1_002_000
 
 
+def test_a_slew_or_a_step_of_the_system_clock_within_a_stamps_step(tmp_path):
+    first, ms = T0 + TAI_NS, 10**6
+    slewed, plain, stepped = seconds(3, first, count_ns=1)
+    slewed = slewed._replace(rate=slewed.rate * 13 // 12, time_ns=T0 - S // 12)
+    write(tmp_path, PHC, [slewed, plain, stepped._replace(time_ns=stepped.time_ns + 5 * S)])
+    truths = {
+        (slow := (first + S // 2) // ms * ms + ms - 1): slewed.time_ns + (slow - first) * 13 // 12,
+        first + 3 * S // 2: T0 + 3 * S // 2,
+        first + 2 * S + 5: T0 + 7 * S + 5,
+    }
+    text = column(stamp // ms * ms for stamp in truths)
+    rows = rows_of(converted(text, "--clock", "nic.phc", history=tmp_path).stdout)
+    widest_bound(rows, [time_ns + TAI_NS for time_ns in truths.values()])
+    assert int(rows[1]["stamp_bound_ns"]) < 1.002 * ms
+
+
 def test_a_tick_that_the_bound_covers_is_not_counted_twice(tmp_path):
     write(tmp_path, PHC._replace(tick_ns=8), seconds(5, T0 + TAI_NS, count_ns=1))
     for step, bound_ns in ((8, 100), (1000, 1100)):

@@ -35,7 +35,9 @@ def walked(page):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
         for (command, shown), printed, status in zip(steps, said[:-1:2], said[1::2], strict=True):
-            assert (status, shape(printed)) == ("0", shape(shown)), command
+            # An axis names this host and its boot.
+            shapes = [shape(re.sub(r"realtime:[^,\s]*", "AXIS", text)) for text in (printed, shown)]
+            assert (status, shapes[0]) == ("0", shapes[1]), command
         yield folder
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from phcsyncd.answers import Times
+from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.clock import lookup
 from phcsyncd.clock.coverage import coverage_of
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
@@ -50,7 +51,9 @@ class Codes(NamedTuple):
 
 
 def facts_of(store: Store) -> ClockFacts:
-    return ClockFacts(store.is_phc(), store.tick_ns, partial(coverage_of, store))
+    return ClockFacts(
+        store.is_phc(), store.tick_ns, partial(coverage_of, store), partial(lookup.convert, store)
+    )
 
 
 def check_unit(stated: Stated, any_counts_time: bool) -> None:
@@ -94,12 +97,21 @@ class Part:
     def is_undecided(self) -> bool:
         return bool(self._resolution and self._resolution.is_undecided(self._sampled))
 
-    def widening_ns(self, is_whole: bool) -> "Integers | None":
-        """Return what each row's bound gains, or None if no row's gains anything."""
-        each_ns = self._resolution.widening_ns(self._sampled, is_whole) if self._resolution else 0
+    def widening_ns(self, is_whole: bool, times: Times) -> "Integers | None":
+        """Return what each row's bound gains, or None if none gains. The times are the batch's."""
+        if not self._resolution:
+            return None
+        each_ns = self._resolution.widening_ns(self._sampled, is_whole)
         if self._short_ns is not None:
-            return array("q", (max(each_ns, own_ns) for own_ns in self._short_ns))
-        return array("q", [each_ns]) * len(self.column.values) if each_ns else None
+            widening_ns = array("q", (max(each_ns, own_ns) for own_ns in self._short_ns))
+        elif each_ns:
+            widening_ns = array("q", [each_ns]) * len(self.column.values)
+        else:
+            return None
+        if (timed := bulk.outline(times.time_ns, NO_TIME)).present:
+            middle_ns = (timed.least + timed.most) // 2
+            self._resolution.add_slews(widening_ns, self.column.values, middle_ns)
+        return widening_ns
 
 
 class Converted:
@@ -137,7 +149,7 @@ class Converted:
         return Codes(list(distinct), places)
 
     def widen(self, is_whole: bool) -> None:
-        found = [part.widening_ns(is_whole) for _, part in self.parts]
+        found = [part.widening_ns(is_whole, self.times) for _, part in self.parts]
         if all(each is None for each in found):
             return
         joined = b"".join(

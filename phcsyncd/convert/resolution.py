@@ -7,17 +7,22 @@ from contextlib import suppress
 from itertools import compress
 from typing import NamedTuple
 
+from phcsyncd.answers import Times
 from phcsyncd.clock.coverage import Coverage
 from phcsyncd.columns import Column
 from phcsyncd.convert.steps import SAMPLE_SIZE, Step, possible_step, proven_step, sample_of
 from phcsyncd.convert.units import UNITS_NS
 from phcsyncd.errors import InvalidStamp
+from phcsyncd.model.bound import ROUNDING_NS
 from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS
+from phcsyncd.native import bulk
 from phcsyncd.stamps import unpack
 
 #: A double of today's date in seconds prints with at most this many decimal places.
 _PLACES_OF_A_DOUBLE = 7
+#: The kernel lets the system clock be slewed by at most one part in so many.
+_FASTEST_SLEW_PARTS = 10
 
 
 class Stated(NamedTuple):
@@ -36,6 +41,8 @@ class ClockFacts(NamedTuple):
     tick_ns: Callable[[], int]
     #: None for readings of a system clock, which are not converted.
     coverage: Callable[[], Coverage] | None = None
+    #: Converts stamps near a time, if the clock can be asked for more than the user's stamps.
+    convert: Callable[[memoryview, int], Times] | None = None
 
 
 class Sampled(NamedTuple):
@@ -101,6 +108,33 @@ class Resolution:
             self._tell("have under nine decimal places", f"up to {most_ns}")
         return widening_ns
 
+    def add_slews(self, widening_ns: "array[int]", values: bulk.Integers, near_ns: int) -> None:
+        """Add what a fast slew or a step of the system clock did within each stamp's own step."""
+        if not (self.clock.coverage and (most_ns := bulk.outline(widening_ns, 0).most)):
+            return
+        if self._stated.is_packed or not self.clock.convert:
+            for row, own_ns in enumerate(widening_ns):
+                widening_ns[row] += own_ns // _FASTEST_SLEW_PARTS
+            return
+        counts = min((most_ns << RATE_BITS) // max(self._known_rate(), 1), 2**62)
+        later = bulk.view(bulk.add_bounds(values, array("Q", [counts]) * len(values)), "Q")
+        ends_ns = (
+            self.clock.convert(each, near_ns).time_ns for each in (memoryview(values), later)
+        )
+        rows, lengths, _ = bulk.subtract_times(next(ends_ns), next(ends_ns), widening_ns)
+        lengths_ns, usual_ns = bulk.view(lengths, "q"), most_ns + most_ns // 1000 + ROUNDING_NS
+        outline = bulk.outline(lengths_ns, 0)
+        if outline.least >= -usual_ns and outline.most <= usual_ns:
+            return
+        for row, length_ns in zip(bulk.view(rows, "I"), lengths_ns, strict=True):
+            if widening_ns[row] and abs(length_ns) > usual_ns:
+                widening_ns[row] += min(abs(length_ns), 2**62) - most_ns
+
+    def _known_rate(self) -> int:
+        if not self._rate and self.clock.coverage:
+            self._rate = self.clock.coverage().rate
+        return self._rate
+
     def _readings(self, sample: list[int] | None = None) -> list[list[int]]:
         """A packed stamp may have been rounded before it was packed, or after."""
         readings = [self._recent if sample is None else sample]
@@ -127,9 +161,7 @@ class Resolution:
     def _as_ns(self, step: Step) -> int:
         if sum(step) <= 1:
             return 0
-        if not self._rate and self.clock.coverage:
-            self._rate = self.clock.coverage().rate
-        rate = self._rate
+        rate = self._known_rate()
         is_own_tick = step.grid * rate >> RATE_BITS <= self.clock.tick_ns()
         counts = step.rounding + (0 if is_own_tick else step.grid)
         if not counts or not self.clock.coverage:
