@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,10 @@ import pytest
 from phcsyncd import Status, Time
 from tests.harness import CPU, ROOT, SIM, Daemon, compile_c, run, settled
 from tests.nics import Host
+
+# A time with no zone is refused on a host that is not on UTC, and tests must pass on any host.
+os.environ["TZ"] = "UTC"
+time.tzset()
 
 with contextlib.suppress(ImportError):  # the guest has no Hypothesis, and needs none
     from hypothesis import HealthCheck, settings

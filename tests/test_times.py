@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import sys
 import time
+from datetime import datetime
 
 import pytest
 from hypothesis import given
@@ -149,14 +151,96 @@ def test_a_word_that_means_nothing_is_never_passed_over(words, place):
         parse_instant(" ".join([*words[:place], "xq", *words[place:]]))
 
 
-def test_the_hosts_zone_changes_nothing_and_only_words_load_the_library():
+BERLIN, LONDON = "CET-1CEST,M3.5.0,M10.5.0/3", "GMT0BST,M3.5.0/1,M10.5.0"
+
+
+@pytest.fixture
+def set_zone():
+    def set_to(zone):
+        patch.setenv("TZ", zone)
+        time.tzset()
+
+    with pytest.MonkeyPatch.context() as patch:
+        yield set_to
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("zone", "text", "readings"),
+    [
+        (BERLIN, "2026-01-31 12:00", "2026-01-31T12:00:00+01:00 2026-01-31T12:00:00Z"),
+        (BERLIN, "20260701T120000.25", "2026-07-01T12:00:00.25+02:00 2026-07-01T12:00:00.25Z"),
+        ("NST3:30", "2026-01-31", "2026-01-31T00:00:00-03:30 2026-01-31T00:00:00Z"),
+        (BERLIN, "yesterday 22:00", "2026-01-30T22:00:00+01:00 2026-01-30T22:00:00Z"),
+        (BERLIN, "10pm yesterday", "2026-01-30T22:00:00+01:00 2026-01-30T22:00:00Z"),
+        ("NZDT-13", "today", "2026-02-01T00:00:00+13:00 2026-01-31T00:00:00Z"),
+        (LONDON, "200 days ago 8:00", "2025-07-15T08:00:00+01:00 2025-07-15T08:00:00Z"),
+        (LONDON, "2026-10-25 01:30", "2026-10-25T01:30:00+01:00 2026-10-25T01:30:00Z"),
+        (
+            BERLIN,
+            "2026-10-25 02:30",
+            "2026-10-25T02:30:00+02:00 2026-10-25T02:30:00+01:00 2026-10-25T02:30:00Z",
+        ),
+    ],
+)
+def test_a_time_with_no_zone_is_refused_with_each_reading(set_zone, zone, text, readings):
+    set_zone(zone)
+    with pytest.raises(ValueError, match="has no zone") as refusal:
+        parse_instant(text, NOON_NS)
+    assert re.findall(r"\d{4}-\S+", str(refusal.value)) == readings.split()
+    for reading in readings.split():
+        assert parse_instant(reading) // 10**6 == datetime.fromisoformat(reading).timestamp() * 1000
+
+
+@pytest.mark.parametrize(
+    ("zone", "text", "after_noon_ns"),
+    [
+        (LONDON, "2026-01-31 12:00", 0),
+        (LONDON, "yesterday 22:00", -14 * HOUR),
+        (BERLIN, "2026-01-31 12:00 UTC", 0),
+        (BERLIN, "yesterday 22:00Z", -14 * HOUR),
+        (BERLIN, "today 13:00+01:00", 0),
+        (BERLIN, "2 days ago", -2 * DAY),
+        (BERLIN, "in 2 hours", 2 * HOUR),
+        (BERLIN, "1769860800", 0),
+    ],
+)
+def test_a_time_with_one_reading_is_accepted_in_any_zone(set_zone, zone, text, after_noon_ns):
+    set_zone(zone)
+    assert parse_instant(text, NOON_NS) == NOON_NS + after_noon_ns
+
+
+@pytest.mark.parametrize("command", ["convert 5 --near", "stamp", "history events --since"])
+def test_commands_refuse_a_time_with_no_zone(command):
+    words = *command.split(), "2026-01-31 12:00", "--clock", "nic", "--history", HISTORY
+    done = cli(*words, env=os.environ | {"TZ": BERLIN}, status=2)
+    assert "2026-01-31T12:00:00+01:00" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "history export --output out",
+        "history plot",
+        "history events",
+        "history audit --limit 1ms",
+        "align messages.csv --sent wire",
+    ],
+)
+def test_since_and_until_are_refused_in_the_wrong_order(command, tmp_path):
+    span = "--since", "1h ago", "--until", "2h ago"
+    done = cli(*command.split(), "--history", HISTORY, *span, cwd=tmp_path, status=2)
+    assert "--until must be later than --since" in done.stderr
+
+
+def test_only_words_load_the_library():
     program = f"""
 import sys
 from phcsyncd.cli.times import parse_instant
 for text in ("2026-01-31 12:00", "in 0s", "today 12:00"):
     print(parse_instant(text, {NOON_NS}) - {NOON_NS}, "dateparser" in sys.modules)
 """
-    printed = run(sys.executable, "-c", program, env=os.environ | {"TZ": "NZDT-13"}).stdout
+    printed = run(sys.executable, "-c", program).stdout
     assert printed.splitlines() == ["0 False", "0 False", "0 True"]
 
 

@@ -73,7 +73,6 @@ def command(
     """
     if limit_ns is None:
         raise click.UsageError("give the widest bound that is allowed, as in --limit 100us")
-    shared.check_order(since_ns, until_ns)
     history = History(history_paths or [state_dir], lambda _: None)  # runs cost an audit nothing
     damage: dict[str, None] = {}
     try:

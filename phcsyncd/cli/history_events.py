@@ -70,7 +70,6 @@ def command(
     names: Sequence[str],
 ) -> None:
     """List steps, slews, resets, restarts, gaps and changes of the UTC source."""
-    shared.check_order(since_ns, until_ns)
     span_ns, damage = shared.span_of(since_ns, until_ns), dict[str, None]()
     history = History(history_paths or [state_dir], damage.setdefault)
     hosts = choose(history, history.utc, names, damage.setdefault)

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -28,10 +29,17 @@ def which(function: Callback) -> Callback:
 
 
 def when(function: Callback) -> Callback:
+    """Give a command --since and --until, and refuse them in the wrong order."""
+
+    @functools.wraps(function)
+    def in_order(**arguments: Any) -> None:
+        check_order(arguments["since_ns"], arguments["until_ns"])
+        function(**arguments)
+
     since = instant_option(
-        "--since", "ISO 8601, Unix time, 2h ago or yesterday 22:00, in UTC. [the beginning]"
+        "--since", "ISO 8601, Unix time, 2h ago or yesterday 22:00Z. [the beginning]"
     )
-    return since(instant_option("--until", "Likewise. [the end]")(function))
+    return since(instant_option("--until", "Likewise. [the end]")(in_order))
 
 
 def span_of(since_ns: int | None, until_ns: int | None) -> range:
@@ -39,6 +47,7 @@ def span_of(since_ns: int | None, until_ns: int | None) -> range:
 
 
 def check_order(since_ns: int | None, until_ns: int | None) -> None:
+    """Refuse a --until that is not later than --since. Every command with both must call it."""
     if until_ns is not None and until_ns <= (since_ns or 0):
         raise click.UsageError("--until must be later than --since")
 

@@ -30,7 +30,7 @@ _TIME_OF_DAY = r"""
         | (0?[1-9]|1[0-2]) (:[0-5]\d){0,2} \ ?[ap]m
         | ([01]?\d|2[0-3]) :[0-5]\d (:[0-5]\d (\.\d{1,6})? )?
     )
-    ( \ ? ( z | utc | (?P<zone> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
+    ( \ ? (?P<has_zone> z | utc | (?P<zone> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
 """
 _FLAGS = re.ASCII | re.VERBOSE
 _AGO = re.compile(rf"(?=.+ago) {_LENGTH} ago", _FLAGS)
@@ -43,7 +43,10 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 
 
 def read_phrase(words: str, now_ns: int) -> int | None:
-    """Take lower case with single spaces. Return None if it is no such phrase."""
+    """Take lower case with single spaces. Return None if it is no such phrase.
+
+    A phrase that `lacks_zone` is read as UTC.
+    """
     if parts := _AGO.fullmatch(words):
         return _from_now(f"{_spelt_length(parts)} ago", now_ns)
     if parts := _HENCE.fullmatch(words):
@@ -54,6 +57,12 @@ def read_phrase(words: str, now_ns: int) -> int | None:
         local_ns = _ask_library(f"{parts['day']} {parts['time'] or '00:00'}", now_ns + zone_ns)
         return None if local_ns is None else local_ns - zone_ns
     return None
+
+
+def lacks_zone(words: str) -> bool:
+    """Return whether a phrase names a day but no zone. `2 days ago` alone is a length of time."""
+    parts = _DAY_FIRST.fullmatch(words) or _DAY_LAST.fullmatch(words)
+    return bool(parts and not parts["has_zone"] and not _AGO.fullmatch(words))
 
 
 def _spelt_length(parts: re.Match[str]) -> str:

@@ -34,7 +34,7 @@ _ISO_8601 = re.compile(
         ( [T_ ] | [,/:@]\ ?(?=\d\d:) )
         (?P<time> \d\d:\d\d:\d\d | \d{6} | \d\d(:?\d\d)?(?![.,]) )
         ( [.,] (?P<fraction>\d+) )?
-        ( \ ? ( Z | UTC | (?P<zone> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
+        ( \ ? (?P<has_zone> Z | UTC | (?P<zone> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
     )?
     """,
     re.ASCII | re.IGNORECASE | re.VERBOSE,
@@ -43,13 +43,14 @@ _DURATION_FROM_NOW = re.compile(r"in ?(?P<hence>.+)|(?P<ago>.+?) ?ago")
 _CAPITAL_M = re.compile(r"\d ?M(?![A-Za-z])")
 _NOT_A_TIME = (
     "is not a time; write ISO 8601 (2026-01-31T12:00Z), seconds or nanoseconds since 1970, "
-    "or such as now, 2h ago, in 90 seconds or yesterday 22:00"
+    "or such as now, 2h ago, in 90 seconds or yesterday 22:00Z"
 )
 
 
 def parse_instant(text: str, now_ns: int | None = None) -> int:
-    """ISO 8601, seconds or nanoseconds since 1970, or words. With no zone it is UTC.
+    """ISO 8601, seconds or nanoseconds since 1970, or words.
 
+    A time with no zone is accepted only if the host's zone agrees with UTC on what it means.
     A ValueError says what the text is instead.
     """
     text = " ".join(text.split())
@@ -65,11 +66,48 @@ def parse_instant(text: str, now_ns: int | None = None) -> int:
         time_ns = int(parts["whole"]) * NS_PER_S + _fraction_ns(parts)
     elif parts := _ISO_8601.fullmatch(text):
         time_ns = _whole_seconds(parts) * NS_PER_S + _fraction_ns(parts)
+        if not parts["has_zone"]:
+            _refuse_two_readings(time_ns, time_ns)
     else:
         time_ns = _from_words(text, time.time_ns() if now_ns is None else now_ns)
+    return _in_range(time_ns)
+
+
+def _in_range(time_ns: int) -> int:
     if not 0 <= time_ns < 2**63:
         raise ValueError("is not a time from 1970 to 2262")
     return time_ns
+
+
+def _refuse_two_readings(utc_ns: int, local_ns: int) -> None:
+    """Raise ValueError unless a time with no zone is the same moment in UTC and on this host.
+
+    Both arguments count a date and a time of day as if they were UTC's. They differ when a word
+    such as `today` names another day in the host's zone.
+    """
+    in_utc = _as_typed(_in_range(utc_ns), 0)
+    local = _wall_clock(local_ns)
+    # A local time has two offsets in the hour in which daylight saving time begins or ends.
+    offsets_s = [local_ns // NS_PER_S - int(local.replace(fold=f).timestamp()) for f in (0, 1)]
+    others = dict.fromkeys(_as_typed(local_ns, offset_s) for offset_s in offsets_s)
+    others.pop(in_utc, None)
+    if others:
+        raise ValueError(
+            f"has no zone, and this host is not on UTC; write {' or '.join(others)} for its local "
+            f"time, or {in_utc} for UTC"
+        )
+
+
+def _wall_clock(wall_ns: int) -> datetime.datetime:
+    return datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=wall_ns // NS_PER_S)
+
+
+def _as_typed(wall_ns: int, offset_s: int) -> str:
+    """Return ISO 8601 for a date and time of day, in a zone that is `offset_s` ahead of UTC."""
+    fraction = f".{wall_ns % NS_PER_S:09}".rstrip("0").rstrip(".")
+    hours, minutes = divmod(abs(offset_s) // 60, 60)
+    zone = f"{'-' if offset_s < 0 else '+'}{hours:02}:{minutes:02}" if offset_s else "Z"
+    return _wall_clock(wall_ns).isoformat() + fraction + zone
 
 
 def _from_words(text: str, now_ns: int) -> int:
@@ -78,9 +116,12 @@ def _from_words(text: str, now_ns: int) -> int:
         return now_ns
     time_ns = _by_duration(words, now_ns)
     if time_ns is None:
-        from phcsyncd.cli.phrases import read_phrase
+        from phcsyncd.cli.phrases import lacks_zone, read_phrase
 
         time_ns = read_phrase(words, now_ns)
+        if time_ns is not None and lacks_zone(words):
+            local_now_ns = now_ns + time.localtime(now_ns // NS_PER_S).tm_gmtoff * NS_PER_S
+            _refuse_two_readings(time_ns, read_phrase(words, local_now_ns) or time_ns)
     if time_ns is None:
         raise ValueError(_NOT_A_TIME)
     if _CAPITAL_M.search(text):
