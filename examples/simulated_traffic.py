@@ -36,7 +36,7 @@ def log() -> bytes:
 
 
 def capture() -> bytes:
-    """Each packet ends with the true time of its arrival."""
+    """Each packet ends with the true time of its arrival. All have the PHC's stamps."""
     parts = [struct.pack("<IHHiIII", NANOSECOND_PCAP, 2, 4, 0, 0, 65535, ETHERNET)]
     for _ in range(PACKETS):
         true_ns = time.time_ns()

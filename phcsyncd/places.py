@@ -71,6 +71,10 @@ def utc_path(runtime: str) -> str:
     return os.path.join(runtime, "utc", "v1")
 
 
+def addresses_path(runtime: str) -> str:
+    return os.path.join(runtime, "addresses.json")
+
+
 def clock_names(folder: str) -> list[str]:
     try:
         return sorted(filter(CLOCK_NAME.fullmatch, os.listdir(folder)))

@@ -48,12 +48,13 @@ def here(*arguments, status=0):
     assert end.value.code == status
 
 
-def convert(data, *columns, name="file", clock="nic", writer="", **dialect):
+def convert(data, *columns, name="file", clock="nic", writer="", all_hardware=False, **dialect):
     file = InputFile(io.BytesIO(data), name, dialect=Dialect(**dialect))
     store = store_opener([HISTORY], "", print)(clock)
     codec, how, tally = recognise(file), Conversion(), Tally()
     if isinstance(codec, CaptureFormat):
-        return b"".join(convert_capture(file, codec, CaptureClocks({"": store}), how, tally))
+        clocks = CaptureClocks({"": store}, all_hardware=all_hardware)
+        return b"".join(convert_capture(file, codec, clocks, how, tally))
     clocks = TableClocks(columns, [store] * (len(columns) or 1))
     return b"".join(
         convert_tables(

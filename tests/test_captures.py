@@ -2,10 +2,7 @@
 
 import gzip
 import os
-import socket
 import struct
-import subprocess
-import time
 
 import pytest
 from hypothesis import given, settings
@@ -13,8 +10,8 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from tests.converting import HISTORY, convert, here
-from tests.harness import cli, need, needs_root, run
-from tests.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write
+from tests.harness import cli, need, run
+from tests.histories import FIRST, NIC, T0, S, seconds, time_of, write
 
 PAYLOAD = bytes(range(61))
 TAI = 37 * S
@@ -71,9 +68,9 @@ def blocks_of(data):
 
 
 def unremarked(data):
-    """Less the comments on its conversion, which are each block's last option."""
+    """Less pcap's mark, or the comments on its conversion, which are each block's last option."""
     if not data.startswith(b"\n\r\r\n"):
-        return data
+        return data[:12] + bytes(4) + data[16:]
     kept = bytearray()
     for order, kind, body in blocks_of(data):
         if (at := body.find(b"Converted by phcsyncd")) >= 0:
@@ -113,7 +110,8 @@ def by_command(data, *options, status=0):
 @pytest.mark.parametrize("units", [10**6, S])
 def test_pcap_as_phc_time_and_as_ticks(order, units):
     times_ns = [WHOLE + i * 7_000_001_000 + 789 * (units == S) for i in range(5)]
-    got = convert(pcap([(t + TAI) * units // S for t in times_ns], order, units), clock="nic.phc")
+    data = pcap([(t + TAI) * units // S for t in times_ns], order, units)
+    got = convert(data, clock="nic.phc", all_hardware=True)
     assert tshark(got) == times_ns and got.count(PAYLOAD) == 5
     assert tshark(convert(pcap([FIRST, FIRST + 5], order, units))) == [T0, T0 + 20]
 
@@ -127,7 +125,10 @@ def test_pcapng_in_every_resolution_with_an_offset(order, resolution, units):
         [(9, bytes([resolution]))] if resolution else []
     )
     capture = Pcapng(order).interface(*options).packet(units // 8).packet(5 * units)
-    assert tshark(convert(capture.data, clock="nic.phc")) == [WHOLE + S // 8, WHOLE + 5 * S]
+    assert tshark(convert(capture.data, clock="nic.phc", all_hardware=True)) == [
+        WHOLE + S // 8,
+        WHOLE + 5 * S,
+    ]
 
 
 def test_a_clock_for_each_interface_and_all_else_kept():
@@ -138,7 +139,8 @@ def test_a_clock_for_each_interface_and_all_else_kept():
     capture.packet(FIRST + 1, 1).packet(1234_000_001, 2).block(5, "3I", 2, 0, 99)
     capture.block(2, "HH4I64s", 1, 0, *divmod(FIRST + 2, 2**32), 61, 61, PAYLOAD)
     second = Pcapng(">").interface((9, b"\x09"), (2, b"eth0")).packet(T0 + TAI + 9)
-    done = by_command(capture.data + second.data, "--clock", "eth0=nic.phc", "--clock", "1=nic")
+    clocks = "--clock", "eth0=nic.phc", "--clock", "1=nic"
+    done = by_command(capture.data + second.data, *clocks, "--all-hardware")
     assert tshark(done.stdout) == [T0, T0 + 4, 1234_000_001_000, T0 + 8, T0 + 9]
     assert b"unknown kind" in done.stdout and "a comment" in tshark(done.stdout, "frame.comment")
     assert b"interface lo has no --clock" in done.stderr
@@ -189,16 +191,39 @@ def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
 def test_the_worst_bound_covers_what_the_capture_had_cut_off(resolution, bound_ns):
     count = (WHOLE + TAI) * 10**resolution // S
     data = Pcapng().interface((9, bytes([resolution]))).packet(count).data
-    done = by_command(data, "--clock", "nic.phc")
+    done = by_command(data, "--clock", "nic.phc", "--all-hardware")
     assert b"worst bound %d ns" % bound_ns in done.stdout
     assert (b"only to 1000 ns" in done.stderr) == (resolution == 6)
 
 
-def test_phc_time_may_be_converted_on_to_realtime():
-    on_phc = by_command(
-        Pcapng().interface().packet(FIRST + S).data, "--clock", "nic", "--to", "phc"
-    )
-    assert tshark(by_command(on_phc.stdout, "--clock", "nic.phc").stdout) == [T0 + 4 * S]
+@pytest.mark.parametrize("data", [Pcapng().interface().packet(FIRST + S).data, pcap([FIRST + S])])
+def test_phc_time_may_be_converted_on_to_realtime_once(data):
+    on_phc = by_command(data, "--clock", "nic", "--to", "phc").stdout
+    with pytest.raises(phcsyncd.Error, match="already converted"):
+        convert(on_phc)
+    got = convert(on_phc, clock="nic.phc")
+    assert tshark(got) == [T0 + 4 * S]
+    with pytest.raises(phcsyncd.Error, match=r"already converted.*to realtime"):
+        convert(got, clock="nic.phc")
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_converted_pcap_is_marked_and_is_not_converted_again(tmp_path, order):
+    need("tcpdump")
+    once = convert(pcap([WHOLE + 40 * S + TAI], order), clock="nic.phc", all_hardware=True)
+    shown = run("tcpdump", "-ntt", "-r", "-", input=once, text=False).stdout
+    assert tshark(once) == [WHOLE + 40 * S] and shown.startswith(b"%d.0" % (WHOLE // S + 40))
+    (tmp_path / "once.pcap").write_bytes(once)
+    for out in (tmp_path / "twice.pcap", tmp_path / "twice.pcapng"):
+        files = "--input", tmp_path / "once.pcap", "--output", out
+        with pytest.raises(phcsyncd.Error, match="already converted, to realtime"):
+            here("--clock", "nic.phc", "--all-hardware", *files)
+        assert not out.exists()
+
+
+def test_another_programs_sigfigs_is_no_mark():
+    data = pcap([FIRST])
+    assert tshark(convert(data[:12] + struct.pack("<I", 9) + data[16:])) == [T0]
 
 
 @pytest.mark.parametrize("order", "<>")
@@ -207,7 +232,7 @@ def test_the_outputs_extension_makes_pcap_into_pcapng_or_compresses_it(tmp_path,
     times_ns = [WHOLE + 1000 * i for i in range(20_000)]
     source, out = tmp_path / "a.pcap.gz", tmp_path / f"b{suffix}"
     source.write_bytes(gzip.compress(pcap([(t + TAI) // 1000 for t in times_ns], order, 10**6), 1))
-    here("--clock", "nic.phc", "--input", source, "--output", out)
+    here("--clock", "nic.phc", "--all-hardware", "--input", source, "--output", out)
     assert ("pcapng" in run("capinfos", "-t", out).stdout.split("File type")[1]) == ("ng" in suffix)
     fields = run("tshark", "-r", out, "-T", "fields", "-e", "frame.time_epoch", "-e", "frame.len")
     assert fields.stdout.splitlines() == [f"{t // S}.{t % S:09}\t61" for t in times_ns]
@@ -264,22 +289,21 @@ def test_damaged_options_cost_a_packet_neither_its_time_nor_its_other_options():
     assert unremarked(convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text")))) == capture(T0)
 
 
-def test_mixed_hardware_and_software_stamps_are_refused():
-    mixed = pcap([T0 + 50 * S + TAI, T0 + 50 * S + 1000, T0 + 50 * S + 2000 + TAI])
-    assert b"seem mixed" in by_command(mixed, "--clock", "nic.phc", status=1).stderr
-    by_command(mixed, "--clock", "nic.phc", "--all-hardware")
-    assert b"--clock nic.phc" in by_command(mixed, "--clock", "nic", status=1).stderr
+def test_dates_are_not_taken_for_ticks():
+    assert b"--clock nic.phc" in by_command(pcap([T0 + TAI]), "--clock", "nic", status=1).stderr
 
 
 NOW = T0 + 50 * S
+ETHERNET_DEVICE, IPOIB_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE = 1, 32, 772, 65534
 MARKS = ["flags", "big-endian flags", "SLL pcap", "SLL2 pcap", "SLL pcapng", "SLL2 pcapng"]
 
 
-def directed(ways, counts, mark="SLL pcap"):
+def directed(ways, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
     """`ways` has an s for each packet sent, and an r for each received."""
     link_type = 276 if "SLL2" in mark else 113 if "SLL" in mark else 1
-    cooked = {113: "!H59x", 276: "!10xB50x", 1: "!60xB"}[link_type]
-    payloads = [struct.pack(cooked, 4 if way == "s" else 0) for way in ways]
+    cooked = {113: "!HH57x", 276: "!8xHB50x", 1: "!58xHB"}[link_type]
+    fields = [(4 if way == "s" else 0, device_type) for way in ways]
+    payloads = [struct.pack(cooked, *(f if link_type == 113 else f[::-1])) for f in fields]
     if mark.endswith("pcap"):
         return pcap(counts, link_type=link_type, payloads=payloads)
     capture = Pcapng(">" if "big" in mark else "<").interface((9, b"\x09"), link_type=link_type)
@@ -317,13 +341,13 @@ def test_tshark_agrees_on_which_were_sent(mark):
 @pytest.mark.parametrize("step_ns", [1000, 20 * S])
 def test_sent_packets_first_last_or_alone(ways, step_ns):
     times_ns, stamps = as_linux_stamps(ways, step_ns)
-    assert convert(directed(ways, stamps), clock="nic.phc") == directed(ways, times_ns)
+    assert unremarked(convert(directed(ways, stamps), clock="nic.phc")) == directed(ways, times_ns)
 
 
-@pytest.mark.parametrize("ways", ["srr", "rrs", "rsr"])
+@pytest.mark.parametrize("ways", ["srr", "rsr", "s" * 20_000 + "r"], ids=len)
 def test_sent_packets_with_hardware_stamps_are_refused(ways):
-    with pytest.raises(phcsyncd.Error, match=r"seem stamped by one clock.*--all-hardware"):
-        convert(directed(ways, as_linux_stamps("rrr")[1]), clock="nic.phc")
+    with pytest.raises(phcsyncd.Error, match=r"one clock stamped both.*--all-hardware"):
+        convert(directed(ways, as_linux_stamps("r" * len(ways))[1]), clock="nic.phc")
 
 
 def test_the_user_is_told_of_sent_packets_and_may_vouch_for_them():
@@ -332,26 +356,26 @@ def test_the_user_is_told_of_sent_packets_and_may_vouch_for_them():
     assert b"sent packets keep their times" in by_command(data, *clock).stderr
     assert b"can't be given as tai" in by_command(data, *clock, "--to", "tai", status=1).stderr
     done = by_command(directed("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware")
-    assert done.stdout == directed("srr", times_ns) and b"sent" not in done.stderr
+    assert unremarked(done.stdout) == directed("srr", times_ns) and b"sent" not in done.stderr
 
 
 def test_among_ticks_a_sent_packet_is_kept_if_its_stamp_is_a_date():
     got = convert(directed("srsr", [T0 - 5, FIRST, FIRST + 1, FIRST + 2]))
-    assert got == directed("srsr", [T0 - 5, T0, T0 + 4, T0 + 8])
+    assert unremarked(got) == directed("srsr", [T0 - 5, T0, T0 + 4, T0 + 8])
 
 
-@pytest.mark.parametrize("ways", ["srr", "ssr", "rrs", "rsr"])
-def test_with_no_directions_a_mixture_shows_by_its_jump(ways):
-    with pytest.raises(phcsyncd.Error, match="seem mixed"):
-        convert(pcap(as_linux_stamps(ways)[1]), clock="nic.phc")
-
-
-def test_a_pause_is_no_mixture():
+def test_a_pause_as_long_as_the_offset_is_converted():
     times_ns, stamps = as_linux_stamps("rr", TAI)
-    assert convert(directed("rr", stamps), clock="nic.phc") == directed("rr", times_ns)
-    times_ns, stamps = as_linux_stamps("rr", 40 * S)
-    done = by_command(pcap(stamps), "--clock", "nic.phc")
-    assert done.stdout == pcap(times_ns) and b"does not say which packets were sent" in done.stderr
+    assert unremarked(convert(directed("rr", stamps), clock="nic.phc")) == directed("rr", times_ns)
+
+
+@pytest.mark.parametrize("mark", MARKS[2:])
+@pytest.mark.parametrize("device_type", [ETHERNET_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE])
+@pytest.mark.parametrize("all_hardware", [False, True])
+def test_a_capture_from_the_any_device_is_refused(mark, device_type, all_hardware):
+    data = directed("rr", [NOW, NOW + 1], mark, device_type)
+    with pytest.raises(phcsyncd.Error, match=r"packet 1: .*`any` device"):
+        convert(data, clock="nic.phc", all_hardware=all_hardware)
 
 
 def test_a_capture_of_many_chunks_that_is_cut_short():
@@ -371,44 +395,10 @@ def test_what_editcap_writes(tmp_path, kind):
     need("editcap")
     (tmp_path / "in").write_bytes(pcap([WHOLE + 1000, WHOLE + 5000]))
     run("editcap", "-F", kind, "-t", 37, tmp_path / "in", tmp_path / "out")
-    assert tshark(convert((tmp_path / "out").read_bytes(), clock="nic.phc")) == [
+    assert tshark(convert((tmp_path / "out").read_bytes(), clock="nic.phc", all_hardware=True)) == [
         WHOLE + 1000,
         WHOLE + 5000,
     ]
-
-
-@needs_root
-@pytest.mark.parametrize("precision", ["micro", "nano"])
-def test_what_tcpdump_writes(tmp_path, precision):
-    """Its stamps are taken for those of a PHC that is 160 s ahead."""
-    need("tcpdump")
-    with socket.socket(type=socket.SOCK_DGRAM) as ours:
-        ours.bind(("127.0.0.1", 0))
-        options = (
-            f"-i lo -c 3 -w - --time-stamp-precision {precision} udp port {ours.getsockname()[1]}"
-        )
-        with subprocess.Popen(
-            ["tcpdump", *options.split()], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        ) as tcpdump:
-            while b"listening" not in tcpdump.stderr.readline():
-                assert tcpdump.poll() is None
-            start_ns = time.time_ns() - S
-            for _ in range(3):
-                ours.sendto(b"hello", ours.getsockname())
-            data = tcpdump.stdout.read()
-    write(tmp_path, PHC, seconds(100, start_ns, start_ns - 160 * S, count_ns=1))
-    done = cli(
-        "convert",
-        "--clock",
-        "nic.phc",
-        "--history",
-        tmp_path,
-        "--input",
-        "-",
-        input=data,
-        text=False,
-    )
-    assert tshark(done.stdout) == [stamp - 160 * S for stamp in tshark(data)] != []
 
 
 CUSTOMISED = customised(">", [FIRST, 5, FIRST, FIRST], UNCOPYABLE[:1], [0x40000BAD])
@@ -443,7 +433,9 @@ def test_any_damage_gives_output_or_a_clear_error(sample, edits, length, clock):
         data[at : at + len(new)] = new
     header_bytes = int.from_bytes(sample[4:8], "big") if sample is CUSTOMISED else 28
     try:
-        assert convert(bytes(data[:length]), clock=clock)[:4] == sample[:4]
+        # Only these samples say which way each packet went.
+        got = convert(bytes(data[:length]), clock=clock, all_hardware=sample not in SAMPLES[1:3])
+        assert got[:4] == sample[:4]
     except phcsyncd.Error:
         # A capture that is only cut short, after its header, keeps its whole packets.
         assert edits or length < header_bytes

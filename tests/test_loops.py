@@ -142,6 +142,7 @@ def work_packets(rng):
     data = mutated(rng, [sample[24:] for sample in SAMPLES[::2]])
     walk = bulk.walk_pcap(data, is_big, 10**9, link_type)
     bulk.as_packet_blocks(data, is_big, walk.counts)
+    bulk.match_addresses(data, is_big, rng.random() < 0.5, walk.places, data[: rng.randrange(20)])
     times_ns = bulk.counts_as_ns(
         walk.counts, rng.choice([1, 7, 2**64 - 1]), rng.randint(-(2**63), 2**63 - 1)
     )

@@ -13,7 +13,7 @@ from phcsyncd.history.paths import bare_paths
 from phcsyncd.history.runs import History
 from tests.harness import COMMAND, ROOT, SIM, cli, run, simulated, wait_for
 from tests.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write
-from tests.test_captures import pcap
+from tests.test_captures import pcap, unremarked
 from tests.time_daemons import StandInChronyd, utc_config
 from tests.utc_histories import DAY, record, steady
 
@@ -109,8 +109,8 @@ def test_files_take_host_and_clock(fleet, tmp_path):
     assert "19 ns" in cli("latency", table, *where, *ends, "--to", "utc").stdout
 
     (tmp_path / "in.pcap").write_bytes(pcap([T0 + 37 * S]))
-    flags = "--clock", "b/nic.phc", "--input", tmp_path / "in.pcap"
-    assert cli("convert", *where, *flags, text=False).stdout == pcap([T0 + 7])
+    flags = "--clock", "b/nic.phc", "--all-hardware", "--input", tmp_path / "in.pcap"
+    assert unremarked(cli("convert", *where, *flags, text=False).stdout) == pcap([T0 + 7])
 
 
 def test_stamps_take_host_and_clock(fleet, tmp_path):

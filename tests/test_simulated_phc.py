@@ -65,7 +65,7 @@ def test_phc_time_packed_stamps_and_a_capture_live_and_from_the_history(daemon):
         packed = phc.stamp // S << 32 | phc.stamp % S
         time_ns, bound_ns = convert("--clock", "sim", *where, "--packed", packed)
         assert abs(time_ns - phc.earliest_ns) <= bound_ns
-        capture = ["convert", "--clock", "sim.phc", *where, "--input", "-"]
+        capture = ["convert", "--clock", "sim.phc", *where, "--all-hardware", "--input", "-"]
         assert tshark(daemon.cli(*capture, input=pcap([phc.stamp]), text=False).stdout) == [time_ns]
 
 

@@ -13,12 +13,12 @@ from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
 from phcsyncd.convert import provenance
 from phcsyncd.convert.converter import Conversion, Converter
-from phcsyncd.convert.mixtures import HardwareCheck, SoftwareCheck
+from phcsyncd.convert.directions import Directions
+from phcsyncd.convert.port_addresses import AddressHistory
+from phcsyncd.convert.software_stamps import OrderCheck, check_last_write
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import (
-    NO_DIRECTION,
-    SENT,
     CaptureFormat,
     Dates,
     Interface,
@@ -31,10 +31,6 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
-_NO_DIRECTIONS = (
-    "the capture does not say which packets were sent, so all were taken to have hardware stamps; "
-    "to leave sent ones out, capture with `tcpdump -Q in`"
-)
 _COARSE = (
     "the capture has its stamps only to {} ns, so its times are no better; next time capture with "
     "`tcpdump --time-stamp-precision nano`"
@@ -88,6 +84,8 @@ def convert_capture(
         provenance.of_capture(names, how.to, provenance.BOUND_TO_COME),
         ports.remark_on,
         closing if patches is None else str,
+        provenance.mark_of(how.to),
+        provenance.comments_of_mark,
     )
     pieces = chain.from_iterable(
         packets.render(ports.convert(packets))
@@ -113,7 +111,11 @@ class _Ports:
         self._unclocked: dict[str, None] = {}
         # Weak, so that a capture of many sections keeps only those that its codec does.
         self._ports: WeakKeyDictionary[Interface, _Port | None] = WeakKeyDictionary()
-        self._suspicious: set[SoftwareCheck] = set()
+        self._addresses = {key: AddressHistory(store) for key, store in clocks.stores.items()}
+        #: The last hardware stamp of each clock and interface, to compare with the file's date.
+        self._last_stamps: dict[tuple[Store, int], int] = {}
+        #: Interfaces of which it is not yet known which of their NIC's ports they are.
+        self._unconfirmed: set[Directions] = set()
         self.worst_bound_ns = -1
 
     def convert(self, packets: Packets) -> dict[Interface, Dates]:
@@ -124,9 +126,17 @@ class _Ports:
             if (port := self._ports[interface]) and column.values:
                 answers[interface] = port.convert(interface, packets)
                 self.worst_bound_ns = max(self.worst_bound_ns, port.worst_bound_ns)
-                if port.software_check.suspect:
-                    self._suspicious.add(port.software_check)
+                self._keep_for_the_end(interface, port)
         return answers
+
+    def _keep_for_the_end(self, interface: Interface, port: "_Port") -> None:
+        """Keep what `finish` checks. Until then, piped output from a file is held back."""
+        if port.needs_date_check and port.last_stamp:
+            self._last_stamps[port.store, interface.number] = port.last_stamp
+        if port.directions.is_port_unconfirmed:
+            self._unconfirmed.add(port.directions)
+        if (self._last_stamps or self._unconfirmed) and self._how.written_ns():
+            self._tally.doubters.add(self)
 
     def remark_on(self, interface: Interface) -> str:
         port = self._ports[interface]
@@ -138,23 +148,41 @@ class _Ports:
         if self._unused:
             labels = ", ".join(sorted(self._labels))
             raise Error(f"{self._file_name} has no interface {min(self._unused)}; it has {labels}")
-        for check in self._suspicious:
-            check.finish()
+        for directions in self._unconfirmed:
+            directions.finish()
+        if written_ns := self._how.written_ns():
+            for (store, _), stamp in self._last_stamps.items():
+                check_last_write(self._file_name, store, stamp, written_ns)
+        self._tally.doubters.discard(self)
         # These come last, as only so many notes are shown.
         for label in self._unclocked:
             self._tally.note(f"interface {label} has no --clock, so its times are as they were")
 
     def _declare(self, interface: Interface) -> "_Port | None":
         self._labels.add(label := interface.name or str(interface.number))
-        for key in (str(interface.number), interface.name, ""):
+        name = interface.name or self._port_given_for(interface)
+        for key in (str(interface.number), name, ""):
             if store := self._clocks.stores.get(key):
                 self._unused.discard(key)
-                provenance.refuse_converted(self._file_name, label, interface.comments, store)
-                return _Port(store, self._clocks, self._how, self._tally)
+                is_phc_time = provenance.refuse_converted(self._file_name, label, interface, store)
+                directions = Directions(
+                    self._addresses[key],
+                    name,
+                    is_one_clock=is_phc_time or is_system_clock(store.name),
+                    all_hardware=self._clocks.all_hardware,
+                )
+                return _Port(store, directions, self._clocks, self._how, self._tally)
         if interface.is_sole:
             raise Error(f"{self._file_name} has one interface, numbered 0; give --clock NAME")
         self._unclocked[label] = None
         return None
+
+    def _port_given_for(self, interface: Interface) -> str:
+        """Classic pcap does not name its interface, so --clock PORT=NAME may say which it was."""
+        if interface.number or len(self._addresses) != 1:
+            return ""
+        [(key, addresses)] = self._addresses.items()
+        return key if key and addresses.has_port(key) else ""
 
 
 def _share_host(name: str, other: str) -> bool:
@@ -164,96 +192,79 @@ def _share_host(name: str, other: str) -> bool:
 class _Port:
     """Converts one interface's packets."""
 
-    def __init__(self, store: Store, clocks: CaptureClocks, how: Conversion, tally: Tally) -> None:
+    def __init__(
+        self,
+        store: Store,
+        directions: Directions,
+        clocks: CaptureClocks,
+        how: Conversion,
+        tally: Tally,
+    ) -> None:
         self.name, self._to, self._tally, is_phc = store.name, how.to, tally, store.is_phc()
         self.store, self._converter = store, Converter(store, how, tally)
+        self.directions, self._order_check = directions, OrderCheck()
         self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         self._is_guess = not (clocks.stamps or is_phc)
-        # A system clock stamps both directions, so nothing can be mixed in.
-        self._is_unmixed = clocks.all_hardware or is_system_clock(store.name)
-        self._hardware_check = HardwareCheck() if is_phc and not self._is_unmixed else None
-        self.software_check, self.worst_bound_ns = SoftwareCheck(), -1
+        #: Whether its times are on the axis of its own host's system clock.
+        self._is_local = not store.aligned or _share_host(
+            self.name, store.aligned.heading.reference
+        )
+        #: Whether the file's date can show that the stamps are the system clock's.
+        self.needs_date_check = self._is_time and self._is_local and not directions.is_one_clock
+        self.last_stamp, self.worst_bound_ns = 0, -1
 
     def convert(self, interface: Interface, packets: Packets) -> Dates:
         column = packets.columns[interface]
-        directions = b"" if self._is_unmixed else packets.directions.get(interface, b"")
-        are_sent = self._sent_by_software(interface, column, directions)
-        may_be_sent = not directions or NO_DIRECTION in directions
-        counts = column.values
+        as_dates = column._replace(values=interface.all_as_ns(column.values))
+        are_sent = self.directions.find_sent(interface, packets, as_dates, self._is_time)
         if self._is_time:
-            column = column._replace(values=interface.all_as_ns(counts))
-        if any(are_sent):
-            dates = self._convert_received(interface, column, counts, are_sent, may_be_sent)
-            self.software_check.add(column.values, dates.times_ns, column.where, are_sent)
-            return dates
-        dates = self._convert_all(interface, column, may_be_sent)
-        if directions.count(NO_DIRECTION) < len(directions):
-            rows = array("I", [0, len(counts) - 1])  # only these can be next to a sent packet
-            ends, times_ns = column.take(rows), bulk.take(dates.times_ns, rows)
-            self.software_check.add(ends.values, times_ns, ends.where, [False, False])
+            column = as_dates
+        if 1 in are_sent:
+            dates = self._convert_received(interface, column, as_dates.values, are_sent)
+        else:
+            dates = self._convert_all(interface, column)
+        if self._is_time:
+            self._order_check.add(column, dates.times_ns, are_sent)
         return dates
 
-    def _sent_by_software(
-        self, interface: Interface, column: Column, directions: bytes
-    ) -> list[bool]:
-        """Linux stamps a sent packet as it hands it to the driver, so by the system clock."""
-        if SENT not in directions:
-            return []
-        return [
-            direction == SENT and (self._is_time or interface.as_ns(count) in PLAUSIBLE_DATES_NS)
-            for direction, count in zip(directions, column.values, strict=True)
-        ]
-
     def _convert_received(
-        self,
-        interface: Interface,
-        column: Column,
-        counts: Integers,
-        are_sent: list[bool],
-        may_be_sent: bool,
+        self, interface: Interface, column: Column, dates_ns: Integers, are_sent: bytes
     ) -> Dates:
+        """Sent packets keep the times that they have in `dates_ns`."""
         if self._to != "realtime":
             raise Error(
-                f"{column.where(are_sent.index(True))}: it was sent, so its stamp is the system "
+                f"{column.where(are_sent.index(1))}: it was sent, so its stamp is the system "
                 f"clock's, and can't be given as {self._to}; leave out --to, or split the capture "
                 "by direction, or give --all-hardware"
             )
-        aligned = self.store.aligned
-        if aligned and not _share_host(self.name, aligned.heading.reference):
+        if not self._is_local:
             raise Error(
-                f"{column.where(are_sent.index(True))}: it was sent, so its stamp is its own "
+                f"{column.where(are_sent.index(1))}: it was sent, so its stamp is its own "
                 "host's system clock's, and not the reference's; split the capture by direction, "
                 f"and give the sent part --clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
             )
-        rows = array("I", [row for row, is_sent in enumerate(are_sent) if not is_sent])
         self._tally.note(_KEPT)
-        times_ns, statuses = (
-            bulk.view(bytearray(interface.all_as_ns(counts)), "q"),
-            bytearray(len(counts)),
+        rows, places = bulk.group_rows(array("I", memoryview(are_sent)), 2)
+        times_ns, statuses = bulk.take(dates_ns, rows[1]).tobytes(), bytes(len(rows[1]))
+        if 0 in rows:
+            received = self._convert_all(interface, column.take(rows[0]))
+            times_ns, statuses = bytes(received.times_ns) + times_ns, received.statuses + statuses
+        return Dates(
+            bulk.take(bulk.view(times_ns, "q"), places), bulk.take(statuses, places).tobytes()
         )
-        if rows:
-            dates = self._convert_all(interface, column.take(rows), may_be_sent)
-            for row, time_ns, status in zip(rows, *dates, strict=True):
-                times_ns[row], statuses[row] = time_ns, status
-        return Dates(times_ns, bytes(statuses))
 
-    def _convert_all(self, interface: Interface, column: Column, may_be_sent: bool) -> Dates:
+    def _convert_all(self, interface: Interface, column: Column) -> Dates:
         if self._is_guess and interface.as_ns(column.values[0]) in PLAUSIBLE_DATES_NS:
             raise Error(
                 f"interface {interface.number}'s stamps look like dates, but {self.name} counts "
                 f"cycles; for PHC time give --clock {self.name}.phc, and if they really are "
                 "ticks, --stamps ticks"
             )
-        self._is_guess = False
+        self._is_guess, self.last_stamp = False, column.values[-1]
         times = self._converter.convert(column)
-        dates = Dates(times.time_ns, times.status.tobytes())
         if (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
             lost_ns = interface.lost_ns * self._is_time
             self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + lost_ns)
             if lost_ns:
                 self._tally.note(_COARSE.format(lost_ns))
-        if self._hardware_check:
-            self._hardware_check.add(column.values, dates.times_ns, column.where, may_be_sent)
-            if may_be_sent and self._hardware_check.is_offset_telling:
-                self._tally.note(_NO_DIRECTIONS)
-        return dates
+        return Dates(times.time_ns, times.status.tobytes())

@@ -1,16 +1,36 @@
-"""What a converted pcapng says of its conversion, in comments, and how that is noticed later."""
+"""What a converted capture says of its conversion, and how that is noticed later.
+
+pcapng says it in comments. Classic pcap has room only for a mark in its header.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from phcsyncd import __version__
+from phcsyncd.clock.lookup import TIMESCALES
 from phcsyncd.clock.store import Store
 from phcsyncd.errors import Error, printable
+from phcsyncd.formats.codec import Interface
 
 #: It is written over where the output allows, so it is longer than any bound.
 BOUND_TO_COME = "the worst bound is in the last block's comment"
 
 _ON_INTERFACE = re.compile(r"Converted by phcsyncd \S+ from the clock (?P<clock>.+) to (?P<to>\w+)")
+#: A mark is these letters, and then the first letter of the timescale.
+_MARK_PREFIX = b"phc"
+_UNNAMED = "that its pcap file did not name"
+
+
+def mark_of(to: str) -> int:
+    return int.from_bytes(_MARK_PREFIX + to[:1].encode(), "big")
+
+
+def comments_of_mark(mark: int) -> list[str]:
+    """Return the interface's comment that says the same as a pcap's mark, if it is one."""
+    if not mark.to_bytes(4, "big").startswith(_MARK_PREFIX):
+        return []
+    to = next((to for to in TIMESCALES if mark_of(to) == mark), "unknown")
+    return [f"Converted by phcsyncd earlier from the clock {_UNNAMED} to {to}"]
 
 
 def clock_of(store: Store) -> str:
@@ -38,12 +58,21 @@ def worst(bound_ns: int) -> str:
     return f"worst bound {bound_ns} ns" if bound_ns >= 0 else "no packet got a time"
 
 
-def refuse_converted(file_name: str, label: str, comments: Sequence[str], store: Store) -> None:
-    """PHC time is still a stamp, of the PHC's clock."""
-    earlier = [match for comment in comments if (match := _ON_INTERFACE.fullmatch(comment))]
+def refuse_converted(file_name: str, label: str, interface: Interface, store: Store) -> bool:
+    """Refuse to convert an interface twice, unless it holds PHC time and `store` is a PHC.
+
+    Return whether it is such an interface, all of whose times are known to be the PHC's.
+    """
+    earlier = [match for text in interface.comments if (match := _ON_INTERFACE.fullmatch(text))]
     if earlier and not (earlier[-1]["to"] == "phc" and store.is_phc()):
+        clock, to = earlier[-1].group("clock", "to")
+        if clock == _UNNAMED:
+            raise Error(
+                f"{file_name} is already converted, to {to:.16}; convert the original capture"
+            )
         raise Error(
             f"interface {label} of {file_name} is already converted, from the clock "
-            f"{earlier[-1]['clock']:.80} to {earlier[-1]['to']:.16}; convert the original capture, "
+            f"{clock:.80} to {to:.16}; convert the original capture, "
             "or give only its other interfaces a clock, with --clock INTERFACE=NAME"
         )
+    return bool(earlier)

@@ -22,8 +22,10 @@ class RuntimeDir:
     def __init__(self, path: str) -> None:
         self.path, self.clocks_dir = path, places.clocks_dir(path)
         self._lock = DirectoryLock(path)
-        self._fault = self._config_text = ""
-        self._is_config_written = False
+        self._fault = ""
+        #: The text of each published file by its path, and the paths that have yet to be written.
+        self._published: dict[str, str] = {}
+        self._unwritten: set[str] = set()
         self._rival_checks = 0
         try:
             self.hold()
@@ -49,16 +51,21 @@ class RuntimeDir:
             os.makedirs(self.clocks_dir, exist_ok=True)
 
     def publish_config(self, text: str) -> None:
-        self._config_text, self._is_config_written = text, False
+        self.publish(config_path(self.path), text)
+
+    def publish(self, path: str, text: str) -> None:
+        """Write a file for commands to read, and write it again if it is removed."""
+        self._published[path] = text
+        self._unwritten.add(path)
         with contextlib.suppress(OSError):  # the next check tries again, and tells of it
             self.hold()
-            self._mend_config()
+            self._write_published()
 
     def check(self, *menders: Callable[[], None]) -> None:
         """Hold it, and have each mender put back what it lacks. Raises Error if we must end."""
         try:
             self.hold()
-            for mend in (*menders, self._mend_config):
+            for mend in (*menders, self._write_published):
                 mend()
         except BlockingIOError:
             self._rival_checks += 1
@@ -72,11 +79,11 @@ class RuntimeDir:
         else:
             self._tell("")
 
-    def _mend_config(self) -> None:
-        path = config_path(self.path)
-        if not (self._is_config_written and os.path.lexists(path)):
-            replace_file(path, self._config_text.encode())
-            self._is_config_written = True
+    def _write_published(self) -> None:
+        for path, text in self._published.items():
+            if path in self._unwritten or not os.path.lexists(path):
+                replace_file(path, text.encode())
+                self._unwritten.discard(path)
 
     def _tell(self, fault: str) -> None:
         if fault and fault != self._fault:

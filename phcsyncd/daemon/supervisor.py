@@ -7,6 +7,7 @@ in the history first. Until then it is served as it was, and the others do not w
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable
 
 from phcsyncd import places
@@ -22,6 +23,7 @@ from phcsyncd.daemon.runtime_dir import RuntimeDir
 from phcsyncd.daemon.scout import Scout
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.linux import sysfs
+from phcsyncd.linux.addresses import AddressLog
 from phcsyncd.sampler.messages import Job, Report
 from phcsyncd.sources.device import Device
 from phcsyncd.sources.kind import ClockPlan
@@ -43,6 +45,7 @@ class Supervisor:
         self._config = Config()
         self._planner = Planner()
         self._planned: dict[str, Planned] = {}
+        self._addresses = AddressLog(places.addresses_path(directory.path))
         self._scout = Scout(self._take_devices)
         #: Those that the plan was made for.
         self._devices: list[Device] = []
@@ -139,6 +142,7 @@ class Supervisor:
         """A clock that was absent is tried again at a reload, and when its device changes."""
         old_devices, old_jobs, self._devices = self._devices, self._jobs(), self._scout.devices
         self._planned = self._planner.plan(self._config, self._devices)
+        self._publish_addresses()
         changed = {device.identity for device in set(self._devices).difference(old_devices)}
         jobs = self._jobs()
         for key, keeper in self._awaited(old_jobs).items():
@@ -150,6 +154,11 @@ class Supervisor:
                 self._leaving[key] = self._keepers.pop(key)
                 keeper.stop()
         self._arrange()
+
+    def _publish_addresses(self) -> None:
+        present = {entry.identity: entry.addresses for entry in self._planned.values()}
+        if self._addresses.update(present, time.time_ns()):
+            self._directory.publish(self._addresses.path, self._addresses.encode())
 
     def _awaited(self, jobs: dict[str, Job]) -> dict[str, Keeper]:
         """Those leaving that a job waits for. If it never starts, they owe its last burst."""

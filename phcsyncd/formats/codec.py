@@ -137,6 +137,11 @@ class Interface:
 
 #: Which way a packet went, numbered as in pcapng's flags.
 NO_DIRECTION, RECEIVED, SENT = 0, 1, 2
+#: In place of a direction: the packet's cooked header shows that it has no hardware stamp.
+FROM_ANY_DEVICE = 3
+
+#: `bulk.match_addresses` for some packets. It takes the addresses, laid end to end.
+MatchAddresses = Callable[[bytes], tuple[bytearray, bytearray]]
 
 
 class Dates(NamedTuple):
@@ -157,6 +162,8 @@ class Packets(NamedTuple):
     render: Callable[[Mapping[Interface, Dates]], Iterable[Piece]]
     #: A byte for each of an interface's packets.
     directions: Mapping[Interface, bytes] = {}
+    #: Looks at an interface's packets as Ethernet frames. Use it before asking for more packets.
+    match_addresses: Mapping[Interface, MatchAddresses] = {}
 
 
 class Remarks(NamedTuple):
@@ -167,6 +174,10 @@ class Remarks(NamedTuple):
     on_interface: Callable[[Interface], str] = lambda interface: ""
     #: Is asked after the last packet.
     closing: Callable[[], str] = str
+    #: Classic pcap has no comments, so it gets this number in its header's unused `sigfigs` word.
+    mark: int = 0
+    #: Turns the word that an input has there into the comments that it stands for.
+    comments_of_mark: Callable[[int], Sequence[str]] = lambda mark: ()
 
 
 class CaptureFormat(NamedTuple):

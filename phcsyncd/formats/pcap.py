@@ -17,7 +17,7 @@ from phcsyncd.formats.capture import (
 )
 from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Reject, Remarks
 from phcsyncd.formats.input_file import InputFile
-from phcsyncd.formats.pcapng_blocks import new_interface, new_section
+from phcsyncd.formats.pcapng_blocks import new_interface, new_section, with_comment
 from phcsyncd.native import bulk
 
 
@@ -33,39 +33,48 @@ _MAGICS = {
     b"\xa1\xb2\x3c\x4d": _Variant(">", 10**9),
 }
 _FILE_HEADER_BYTES, _PACKET_HEADER_BYTES, _CAPTURED_OFFSET = 24, 16, 8
-_SNAP_LENGTH_OFFSET, _LINK_TYPE_MASK = 16, 0xFFFF
+_SIGFIGS_OFFSET, _LINK_TYPE_MASK = 12, 0xFFFF
 _NANOSECOND_MAGIC = 0xA1B23C4D
 
 
 class _Pcap:
-    def __init__(self, file: InputFile, reject: Reject) -> None:
+    def __init__(self, file: InputFile, remarks: Remarks, reject: Reject) -> None:
         file.read_head(_FILE_HEADER_BYTES)
         if file.head[:4] not in _MAGICS or len(file.head) < _FILE_HEADER_BYTES:
             raise Error(f"{file.name} is not a pcap or pcapng file, or is cut short in its header")
         self._file, self._reject = file, reject
         self._order, self._units_per_s = _MAGICS[file.head[:4]]
         self._is_big_endian = self._order == ">"
-        self._snap_length, link = struct.unpack_from(
-            self._order + "II", file.head, _SNAP_LENGTH_OFFSET
+        sigfigs, self._snap_length, link = struct.unpack_from(
+            self._order + "III", file.head, _SIGFIGS_OFFSET
         )
+        self._mark, self._comments = remarks.mark, remarks.comments_of_mark(sigfigs)
         self._link_type = link & _LINK_TYPE_MASK
 
     def packets(self) -> Iterator[Packets]:
         """One that gets no time is dated 1970, as the format has no place for a status."""
-        interface = Interface(0, "", self._link_type, self._units_per_s, is_sole=True)
-        magic, numbering = struct.pack(self._order + "I", _NANOSECOND_MAGIC), Numbering(interface)
-        header = magic + self._file.head[len(magic) : _FILE_HEADER_BYTES]
+        interface = Interface(
+            0, "", self._link_type, self._units_per_s, is_sole=True, comments=self._comments
+        )
+        numbering, header = Numbering(interface), bytearray(self._file.head[:_FILE_HEADER_BYTES])
+        struct.pack_into(self._order + "I", header, 0, _NANOSECOND_MAGIC)
+        struct.pack_into(self._order + "I", header, _SIGFIGS_OFFSET, self._mark)
         yield Packets({interface: Column.empty()}, lambda _: [header])
         for data, walk in self._walks():
+            match = partial(bulk.match_addresses, data, self._is_big_endian, False, walk.places)
             yield Packets(
                 {interface: numbering.column(walk.counts)},
                 partial(self._render, data, walk.places),
                 {interface: bytes(walk.directions)},
+                {interface: match},
             )
 
     def as_pcapng(self) -> Iterator[bytes | bytearray]:
         yield new_section(self._order)
-        yield new_interface(self._order, self._link_type, self._snap_length, self._units_per_s)
+        block = new_interface(self._order, self._link_type, self._snap_length, self._units_per_s)
+        for comment in self._comments:
+            block = with_comment(self._order, block, comment)
+        yield block
         for data, walk in self._walks():
             yield bulk.as_packet_blocks(data, self._is_big_endian, walk.counts)
 
@@ -99,8 +108,8 @@ def _read(file: InputFile, suffix: str, remarks: Remarks, reject: Reject) -> Ite
     if file.head[:4] == pcapng.MAGIC:
         return pcapng.read(file.name, file.chunks(size=CAPTURE_CHUNK_BYTES), remarks, reject)
     if suffix == ".pcapng":
-        return pcapng.read(file.name, _Pcap(file, reject).as_pcapng(), remarks, reject)
-    return _Pcap(file, reject).packets()
+        return pcapng.read(file.name, _Pcap(file, remarks, reject).as_pcapng(), remarks, reject)
+    return _Pcap(file, remarks, reject).packets()
 
 
 #: Users call both "pcap", and the first bytes tell them apart.

@@ -4,9 +4,10 @@ The text has one word for each port, such as `eth0=02:00:00:00:00:01,02:00:00:00
 list ends with `*` if it also forwards frames from other sources, as a port of a bridge does.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from phcsyncd.linux import sysfs
@@ -14,6 +15,8 @@ from phcsyncd.linux.system import read_text
 
 #: The text is repeated in every run of a history, so it is kept short.
 MAX_PORTS, MAX_ADDRESSES = 8, 8
+#: An AddressLog keeps this many changes for each clock.
+MAX_CHANGES = 64
 
 _ETHERNET_ADDRESS = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 _FORWARDS = "*"
@@ -25,6 +28,39 @@ class Port(NamedTuple):
     addresses: frozenset[bytes]
     #: Whether it may also send frames with sources that are not listed.
     forwards: bool = False
+
+
+class AddressLog:
+    """The addresses that each clock has had, which the daemon publishes in its runtime directory.
+
+    It serves conversions that use no history, by users who may not see the devices.
+    """
+
+    def __init__(self, path: str) -> None:
+        """Begin with what the file holds. A missing or corrupt file holds nothing."""
+        self.path = path
+        #: By a clock's identity: the CLOCK_REALTIME of each change, and the text from then on.
+        self.changes: dict[str, list[tuple[int, str]]]
+        try:
+            self.changes = {
+                identity: [(int(since_ns), str(text)) for since_ns, text in changes]
+                for identity, changes in json.loads(read_text(path)).items()
+            }
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            self.changes = {}
+
+    def update(self, present: Mapping[str, str], now_ns: int) -> bool:
+        """Take each identity's present text, and return whether any is new."""
+        is_changed = False
+        for identity, text in present.items():
+            changes = self.changes.get(identity, [])
+            if text != (changes[-1][1] if changes else ""):
+                self.changes[identity] = [*changes, (now_ns, text)][-MAX_CHANGES:]
+                is_changed = True
+        return is_changed
+
+    def encode(self) -> str:
+        return json.dumps(self.changes)
 
 
 def read_ports(netdevs: Iterable[str]) -> str:

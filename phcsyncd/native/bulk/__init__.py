@@ -22,6 +22,7 @@ counts_as_ns = _loops.counts_as_ns
 date_packets = _loops.date_packets
 insert_answers = _loops.insert_answers
 keep_heap = _loops.keep_heap
+match_addresses = _loops.match_addresses
 overlay = _loops.overlay
 read_stamps = _loops.read_stamps
 read_texts = _loops.read_texts
@@ -30,6 +31,8 @@ subtract_times = _loops.subtract_times
 
 #: The size of answers.c's Piece: its bytes, and then their number in the last.
 PIECE_BYTES = 32
+#: From `match_addresses`: an address that is not in the list, and a frame too short to have one.
+OTHER_ADDRESS, NO_ADDRESS = 0, 255
 
 
 def view(data: bytes | bytearray | memoryview, code: Any) -> memoryview:

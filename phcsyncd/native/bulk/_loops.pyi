@@ -53,6 +53,12 @@ def count_bins(column: _In, low: int, width: int, counts: WriteableBuffer, /) ->
 def walk_pcap(data: _In, is_big_endian: bool, units_per_s: int, link_type: int, /) -> _Walk: ...
 def walk_pcapng(data: _In, start: int, is_big_endian: bool, link_types: _In, /) -> _Walk: ...
 
+# Looks for each Ethernet frame's destination and source among some 6-byte addresses. A frame gets
+# one byte for each: the address's number, from 1, or else OTHER_ADDRESS or NO_ADDRESS.
+def match_addresses(
+    data: _In, is_big_endian: bool, is_pcapng: bool, places: _In, addresses: _In, /
+) -> tuple[bytearray, bytearray]: ...
+
 # A time that the format can't hold, and NO_TIME, are written as 1970.
 def date_packets(
     data: WriteableBuffer, is_big_endian: bool, is_pcapng: bool, places: _In, times_ns: _In, /

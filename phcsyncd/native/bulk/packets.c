@@ -1,7 +1,9 @@
 /* pcap and pcapng: finds the packets in a piece of a capture, and writes their new times. */
 #include "bulk.h"
 
-enum { NO_DIRECTION, RECEIVED, SENT }; /* as in formats/codec.py */
+#include <net/if_arp.h>
+
+enum { NO_DIRECTION, RECEIVED, SENT, FROM_ANY_DEVICE }; /* as in formats/codec.py */
 
 /* Where fields lie in a pcap record, and in a pcapng packet block. */
 enum { RECORD_CAPTURED = 8, RECORD_LENGTH = 12, RECORD_PAYLOAD = 16 };
@@ -10,6 +12,7 @@ enum { LEAST_BLOCK_BYTES = BLOCK_PAYLOAD + 4 };
 enum { OLD_PACKET = 2, PACKET = 6 };
 enum { FLAGS_OPTION = 2, UNCOPYABLE_TEXT_OPTION = 19372, UNCOPYABLE_OPTION = 19373 };
 enum { LINUX_SLL = 113, LINUX_SLL2 = 276, PACKET_OUTGOING = 4 };
+enum { ADDRESS_BYTES = 6, OTHER_ADDRESS = 0, NO_ADDRESS = 255 }; /* as in __init__.py */
 
 typedef struct {
     uint8_t *bytes;
@@ -38,12 +41,27 @@ static void set(const Capture *capture, size_t at, uint32_t word)
 
 static size_t padded(size_t length) { return (length + 3) & ~(size_t)3; }
 
+/* libpcap writes cooked headers for Ethernet and loopback devices only when it captures on "any",
+ * where it has no hardware stamps. Tunnels have no hardware to stamp with. */
+static int has_only_software_stamps(uint32_t device_type)
+{
+    return device_type == ARPHRD_ETHER || device_type == ARPHRD_LOOPBACK || device_type == ARPHRD_NONE ||
+           device_type == ARPHRD_TUNNEL || device_type == ARPHRD_TUNNEL6 || device_type == ARPHRD_SIT ||
+           device_type == ARPHRD_IPGRE;
+}
+
 /* By the packet type in Linux's cooked headers. All the lower types are kinds of arrival. */
 static uint8_t cooked_direction(uint32_t link_type, const uint8_t *payload, size_t captured)
 {
-    size_t at = link_type == LINUX_SLL ? 1 : link_type == LINUX_SLL2 ? 10 : captured;
+    if (link_type != LINUX_SLL && link_type != LINUX_SLL2)
+        return NO_DIRECTION;
+    const size_t at = link_type == LINUX_SLL ? 1 : 10, device_at = link_type == LINUX_SLL ? 2 : 8;
 
-    if (at >= captured || payload[at] > PACKET_OUTGOING)
+    if (at >= captured || device_at + 2 > captured)
+        return NO_DIRECTION;
+    if (has_only_software_stamps(payload[device_at] << 8 | payload[device_at + 1]))
+        return FROM_ANY_DEVICE;
+    if (payload[at] > PACKET_OUTGOING)
         return NO_DIRECTION;
     return payload[at] == PACKET_OUTGOING ? SENT : RECEIVED;
 }
@@ -132,7 +150,7 @@ static int read_options(const Capture *capture, size_t at, size_t end, uint8_t *
         if (code == FLAGS_OPTION && !is_flagged && get_half(capture, at + 2) == 4 && at + 8 <= end) {
             uint8_t flagged = get(capture, at + 4) & 3;
             is_flagged = flagged == RECEIVED || flagged == SENT;
-            *direction = is_flagged ? flagged : *direction;
+            *direction = is_flagged && *direction != FROM_ANY_DEVICE ? flagged : *direction;
         }
     }
     return has_uncopyable;
@@ -170,6 +188,43 @@ static PyObject *walk_pcapng(PyObject *module, PyObject *args)
         at += length;
     }
     return end_walk(&walk, at);
+}
+
+static uint8_t number_of_address(const uint8_t *address, const uint8_t *known, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!memcmp(address, known + i * ADDRESS_BYTES, ADDRESS_BYTES))
+            return i + 1;
+    return OTHER_ADDRESS;
+}
+
+static PyObject *match_addresses(PyObject *module, PyObject *args)
+{
+    BORROWED data = {0}, places = {0}, known = {0};
+    OWNED destinations = NULL;
+    OWNED sources = NULL;
+    int is_big_endian, is_pcapng;
+
+    if (!PyArg_ParseTuple(args, "y*ppy*y*", &data, &is_big_endian, &is_pcapng, &places, &known))
+        return NULL;
+    const Capture capture = {data.buf, data.len, is_big_endian};
+    const size_t count = COUNT(places, u32), known_count = known.len / ADDRESS_BYTES;
+    if (known_count >= NO_ADDRESS)
+        return unfit();
+    uint8_t *to = allocate(&destinations, count), *from = to ? allocate(&sources, count) : NULL;
+    if (!from)
+        return NULL;
+    for (size_t i = 0; i < count; i++) {
+        size_t at = ((const u32 *)places.buf)[i], frame = at + (is_pcapng ? BLOCK_PAYLOAD : RECORD_PAYLOAD);
+
+        to[i] = from[i] = NO_ADDRESS;
+        if (frame + 2 * ADDRESS_BYTES > capture.length ||
+            get(&capture, at + (is_pcapng ? BLOCK_CAPTURED : RECORD_CAPTURED)) < 2 * ADDRESS_BYTES)
+            continue;
+        to[i] = number_of_address(capture.bytes + frame, known.buf, known_count);
+        from[i] = number_of_address(capture.bytes + frame + ADDRESS_BYTES, known.buf, known_count);
+    }
+    return PyTuple_Pack(2, destinations, sources);
 }
 
 /* ---- Rewriting ---- */
@@ -256,6 +311,7 @@ static PyObject *as_packet_blocks(PyObject *module, PyObject *args)
 
 PyMethodDef packet_functions[] = {{"walk_pcap", walk_pcap, METH_VARARGS, NULL},
                                   {"walk_pcapng", walk_pcapng, METH_VARARGS, NULL},
+                                  {"match_addresses", match_addresses, METH_VARARGS, NULL},
                                   {"date_packets", date_packets, METH_VARARGS, NULL},
                                   {"counts_as_ns", counts_as_ns, METH_VARARGS, NULL},
                                   {"as_packet_blocks", as_packet_blocks, METH_VARARGS, NULL},
