@@ -25,6 +25,7 @@ from tests.test_captures import Pcapng, pcap, tshark
 AT_NS = 20 * S
 A, B = stamp_at(FIRST, AT_NS), stamp_at(B_FIRST, AT_NS)
 ENDS = ("--start", "sent", "--end", "received")
+INBOUND = (2, (1).to_bytes(4, "little"))
 BY_ROW = ("--start-clock-column", "from", "--end-clock-column", "to")
 #: 8 us from a to b, 12 us back, and one that b's alignment does not cover.
 MESSAGES = f"from,to,sent,received\na,b,{A},{B + 2000}\nb/nic,a,{B},{A + 3000}\na,b,{A},{B_FIRST}\n"
@@ -96,7 +97,8 @@ def test_a_capture_says_whose_time_it_has(path):
         capture = Pcapng().interface((9, b"\x09")).packet(received, options=[(2, b"\1\0\0\0")])
         return capture.packet(T0 + B_AHEAD_NS + AT_NS + 9, options=[(2, b"\2\0\0\0")])
 
-    data = convert(Pcapng().interface((9, b"\x09")).packet(PHC_FIRST + AT_NS), "b/nic.phc").stdout
+    on_phc = Pcapng().interface((9, b"\x09")).packet(PHC_FIRST + AT_NS, options=[INBOUND])
+    data = convert(on_phc, "b/nic.phc").stdout
     assert tshark(data) == [T0 + AT_NS]
     assert b"from the clock b/nic.phc (aligned to a/nic) to realtime" in data
     assert b"not the reference's" in convert(both_ways(PHC_FIRST + AT_NS), "b/nic.phc", 1).stderr
