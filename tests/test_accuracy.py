@@ -81,6 +81,7 @@ def test_no_step_or_slew_puts_a_checked_answer_outside_its_bound(name):
 
 ROUGH = {"bus": "drifting,power,tails", "upsets": "preempted,misses,step,slew,jump,stall,migration"}
 JUMPY = {"upsets": "migration,stall,jump,slew,stuck,pause"}
+WORST = {"upsets": JUMPY["upsets"] + ",reset,step,misses,bad_burst"}
 HARD_HOSTS = {
     "a read that moves in its bracket": (90, {}),
     "a slew between slow bursts": (704, {"bus": ""}),
@@ -98,6 +99,8 @@ HARD_HOSTS = {
     "a pending burst after a jump in a gap": (3061, ROUGH),
     "two jumps with one burst between them": (1053, JUMPY),
     "two jumps between slow bursts": (1049, JUMPY),
+    "two jumps that pass for a new rate": (6112, WORST),
+    "a jump and a bad burst that pass for a new rate": (6154, WORST),
     "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
 }
 

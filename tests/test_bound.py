@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Status
+from phcsyncd.model.bound import bend_ppb
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.counter import long_chord_skew_ppb
 from phcsyncd.model.epoch import Epoch
@@ -127,6 +128,11 @@ def test_a_vertex_that_is_moved_to_keep_time_rising():
     [edge] = settled(sample(0, system={"half_ns": 10}), sample(1, system=back))
     assert edge.end.monotonic_ns == edge.start.monotonic_ns
     assert bounds_ns([edge]) == [S + 10 + 2 * 20 + 4]
+
+
+def test_the_bend_of_a_new_rate_that_no_interval_has_followed():
+    a, b = sample(0, {"turn_ppb": 300}), sample(1, BENT_IN | {"restarted": True})
+    assert bend_ppb(a.counter, b.counter) == 300 + 700
 
 
 def test_past_an_epochs_end():

@@ -18,6 +18,8 @@ TERMS = {
         ("max(before_ppb, after_ppb)", "after_ppb"),
         ("max(before_ppb, a.turn_ppb)", "before_ppb"),
         ("max(before_ppb, a.turn_ppb)", "a.turn_ppb"),
+        ("before_ppb + a.turn_ppb if", "before_ppb if"),
+        ("before_ppb + a.turn_ppb if", "a.turn_ppb if"),
         (" + max(a.slope_in_jitter_ppb - usual_ppb, 0.0)", ""),
         (" + max(b.slope_out_jitter_ppb - usual_ppb, 0.0)", ""),
         ("drift_ns = DRIFT_LIMIT_PPB_PER_S * unseen_s", "drift_ns = 0 * unseen_s"),

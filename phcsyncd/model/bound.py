@@ -15,7 +15,8 @@ rate may have done unseen:
     bend        One change of rate, by r, takes the truth at most r L / 4 from the chord. It shows
                 as a difference between this chord's slope and a neighbour's. L times the larger
                 difference covers any two changes in three intervals, and a small step. Until
-                there is a neighbour after, the three intervals are this and the two before.
+                there is a neighbour after, the three intervals are this and the two before,
+                and if this one shows a new rate, their two differences are added.
                 A short chord beside a gap may be so noisy as to hide a change, so there its jitter
                 is added.
     drift       An oscillator whose rate changes by D a second is D u (L - u) / 2 from its chord.
@@ -82,7 +83,8 @@ def bend_ppb(a: Estimate, b: Estimate) -> float:
     usual_ppb = GAP_FACTOR * b.slope_in_jitter_ppb
     before_ppb = b.turn_ppb + max(a.slope_in_jitter_ppb - usual_ppb, 0.0)
     if b.slope_out_ppb is None:
-        return max(before_ppb, a.turn_ppb)
+        # Two jumps in a row look like a new rate, so then the two turns may add up.
+        return before_ppb + a.turn_ppb if b.restarted else max(before_ppb, a.turn_ppb)
     after_ppb = abs(b.slope_out_ppb - b.slope_in_ppb) + max(b.slope_out_jitter_ppb - usual_ppb, 0.0)
     return max(before_ppb, after_ppb)
 

@@ -86,8 +86,11 @@ class Evidence(NamedTuple):
         )
 
     def two_lead_back_to_the_track(self) -> bool:
-        """Whether their line meets the track's since its last burst, so that nothing jumped."""
-        if self.track is None:
+        """Whether their line meets the track's since its last burst, so that nothing jumped.
+
+        Only a servo changes a rate so far. On a bare counter it is a jump beside a bad burst.
+        """
+        if self.track is None or not self.counter.is_phc:
             return False
         (sample, readings), last = self.bursts[-2], self.track.filter.last
         found = self.track.measure_at_rate(readings, sample.raw_ns, self.new_rate_ppb)
