@@ -127,17 +127,19 @@ class Found(NamedTuple):
     times: Times
     #: How many have no time on the timescale. A want of a bound to UTC is not counted.
     refused: int
-    cursor: native.Cursor | None
 
 
 def find_all(
-    finder: native.Finder, stamps: memoryview, cursor: native.Cursor | None, search: native.Search
+    finder: native.Finder,
+    stamps: memoryview,
+    window: native.TimeWindow | None,
+    search: native.Search,
 ) -> Found:
     # Room for a piece a stamp costs nothing until it is touched.
     times, pieces = Times(len(stamps)), _memory(len(stamps) * native.PIECE_BYTES)
-    refused, count, moved = finder.convert_into(stamps, times.time_ns, pieces, cursor, search)
+    refused, count = finder.convert_into(stamps, times.time_ns, pieces, window, search)
     times._pieces = pieces[: count * native.PIECE_BYTES]  # noqa: SLF001
-    return Found(times, refused, cursor and native.Cursor(*moved))
+    return Found(times, refused)
 
 
 def _memory(size: int) -> memoryview:

@@ -71,6 +71,10 @@ def utc_path(runtime: str) -> str:
     return os.path.join(runtime, "utc", "v1")
 
 
+def config_path(runtime_dir: str) -> str:
+    return os.path.join(runtime_dir, "config.json")
+
+
 def addresses_path(runtime: str) -> str:
     return os.path.join(runtime, "addresses.json")
 

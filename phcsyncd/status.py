@@ -28,8 +28,8 @@ STATUS_WORDS: dict[int, str] = {status.value: status.name.lower() for status in 
 
 #: Why a status has no time, and what to do about it.
 ADVICE: dict[int, str] = {
-    Status.AMBIGUOUS: "the counter showed this value more than once; "
-    "say roughly when the event was (--near, or near_ns)",
+    Status.AMBIGUOUS: "the counter showed this value more than once in the window, or may have; "
+    "say when the event was (--near, --since and --until, or near_ns)",
     Status.NOT_READY: "the daemon has no trustworthy line yet; see `phcsyncd status`, "
     "and after an upgrade restart it; for an earlier stamp, give --history (open_history)",
     Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`, "
@@ -56,12 +56,12 @@ class Cause(enum.IntEnum):
     PACKED = enum.auto()
     FUTURE = enum.auto()
     TOO_OLD = enum.auto()
-    EARLIER_WRAP = enum.auto()
     AFTER_END = enum.auto()
     UNWATCHED = enum.auto()
     DAMAGED = enum.auto()
     HALF_WRAP = enum.auto()
     BEYOND_WITHIN = enum.auto()
+    OUTLIER = enum.auto()
     NO_TAI = enum.auto()
     NO_PHC = enum.auto()
 
@@ -81,9 +81,6 @@ CAUSE_ADVICE: dict[Cause, str] = {
     "(open_history)",
     Cause.TOO_OLD: "it is older than what is kept; give a --history (open_history) that goes "
     "back that far, and check any --near (near_ns is in nanoseconds)",
-    Cause.EARLIER_WRAP: "it is from before the counter's latest wrap; "
-    "say roughly when the event was (--near, or near_ns), and if that is no longer kept give "
-    "--history (open_history)",
     Cause.AFTER_END: "it is after the history's end; export the history again, "
     "or convert through the daemon",
     Cause.UNWATCHED: "it is from a gap in what is kept; give a --history (open_history) that "
@@ -92,8 +89,10 @@ CAUSE_ADVICE: dict[Cause, str] = {
     Cause.DAMAGED: "its record in the history is damaged; use another copy or export",
     Cause.HALF_WRAP: "each time that is kept of it is over half a wrap from --near (near_ns); "
     "correct that, or give a --history (open_history) that covers it",
-    Cause.BEYOND_WITHIN: "its time is farther from --near than --within (within_ns) allows; "
-    "check both, and that it is this clock's; for an earlier boot, give --history (open_history)",
+    Cause.BEYOND_WITHIN: "its time is outside the window, which --near and --within (within_ns), "
+    "or --since and --until, or a file's last write gives; check those, and that it is this "
+    "clock's; for an earlier boot, give --history (open_history)",
+    Cause.OUTLIER: "it lies far from the stamps before and after it; check that its cell is whole",
     Cause.NO_TAI: "the kernel had no TAI offset then; convert it to realtime",
     Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime, "
     "or give a --history (open_history) that has the PHC's",

@@ -100,4 +100,4 @@ def _fields(answer):
 
 
 def scene_folder(store):
-    return store._runtime  # noqa: SLF001
+    return store.runtime_dir

@@ -81,11 +81,12 @@ def test_each_row_and_column_has_its_clock(path):
 def test_a_log_is_followed_through_its_wraps_into_the_alignment(path):
     afters_ns = range(S // 2, 62 * S, S)
     text = "".join(f"{stamp_at(W_FIRST, ns, W_WRAP)}\n" for ns in afters_ns)
-    rows, said = table(path, text, "--clock", "w", "--near", T0, status=3)
+    rows, said = table(path, text, "--clock", "w", "--near", T0, "--until", T0 + 62 * S, status=3)
     expected = [str(T0 + ns) if 20 * S <= ns < 60 * S else "" for ns in afters_ns]
-    assert [row["stamp_time_ns"] for row in rows] == expected and "outlasts" not in said
-    _, said = table(path, text, "--clock", "w", "--near", T0 + 17 * S, status=3)
-    assert "the log outlasts the alignment" in said
+    assert [row["stamp_time_ns"] for row in rows] == expected
+    late = "--near", T0 + 17 * S, "--until", T0 + 62 * S
+    rows, said = table(path, text, "--clock", "w", *late, status=1)
+    assert not rows and "past its end" in said
 
 
 def test_a_capture_says_whose_time_it_has(path):

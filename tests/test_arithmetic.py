@@ -91,7 +91,8 @@ def test_near_picks_the_wrap_and_high_bits_are_ignored(stamp, wrap, error_ns, hi
     lines = [segment(i * 2**31, T0 + i * 2**31, 2**48, 2**31) for i in range(100)]
     with clock_of(update(lines), 61, 32) as clock:
         time_ns = T0 + wrap * 2**32 + stamp
-        assert clock.convert(high << 32 | stamp, near_ns=time_ns + error_ns).time_ns == time_ns
+        near_ns = max(time_ns + error_ns, T0 + stamp // 2 + 1)  # no nearer to an earlier boot
+        assert clock.convert(high << 32 | stamp, near_ns=near_ns).time_ns == time_ns
         assert clock.convert(stamp).time_ns == T0 + 49 * 2**32 + stamp
         assert clock.convert_many([stamp], near_ns=T0 - 2**33)[0].status == Status.OUT_OF_RANGE
 

@@ -13,6 +13,7 @@ from phcsyncd import native
 from phcsyncd.answers import find_all
 from phcsyncd.clock import lookup
 from phcsyncd.clock.reader import clock_over
+from phcsyncd.model.gaps import Gap, Timing, pack_gap
 from phcsyncd.model.segment import pack_segment
 from tests.harness import ROOT, compile_c, run
 from tests.scenes import (
@@ -59,6 +60,12 @@ def a_time_in(scene, rng):
     return rng.randint(line.time_ns - 2, line.end_ns + 2)
 
 
+def a_gap(scene, rng):
+    line, times_ns = rng.choice(scene.segments), sorted(a_time_in(scene, rng) for _ in "ab")
+    first, span = line.first + rng.randint(-50, 50), rng.choice([9, 300, 2**64 - 1])
+    return Gap(first, span, *times_ns, line.rate, rng.choice([*Timing]), rng.random() < 0.3)
+
+
 def singly(convert, stamps):
     return [convert(stamps[i : i + 1])[0] for i in range(len(stamps))]
 
@@ -87,24 +94,9 @@ def test_a_batch_answers_as_its_stamps_do_alone(keep, seed):
                 assert refusal.status == expected.status
 
 
-@STORES
-@settings(max_examples=60)
-@given(seed=SEEDS)
-def test_a_log_is_followed_in_one_batch_as_it_is_stamp_by_stamp(keep, seed):
-    rng = random.Random(seed)
-    scene = a_scene(rng)
-    stamps, near_ns = log_of(scene, rng), a_time_in(scene, rng)
-    within_ns = rng.choice([None, abs(near_ns - a_time_in(scene, rng))])
-    with keep(scene, rng) as store:
-        to = rng.choice(["realtime", "tai"]) if store.knows_tai() else "realtime"
-        whole, apart = (lookup.Follower(store, near_ns, to, within_ns) for _ in range(2))
-        assert repeatable(whole.convert(stamps)) == repeatable(singly(apart.convert, stamps))
-        assert whole.cursor == apart.cursor
-
-
 @settings(max_examples=100)
 @given(seed=SEEDS)
-def test_blanks_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
+def test_gaps_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
     rng = random.Random(seed)
     scene = a_scene(rng)
     stamps, masks = log_of(scene, rng), (2**scene.stamp_bits - 1, 2**scene.wrap_bits - 1)
@@ -115,12 +107,14 @@ def test_blanks_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
         line = rng.choice(scene.segments)
         lost = pack_segment(segment(line.first + 7, a_time_in(scene, rng), line.rate, 0))
         runs.append(native.ArchiveRun(lost, lost, rng.randint(1, 99), *masks, True, len(runs)))
-        blanks = [tuple(sorted(a_time_in(scene, rng) for _ in "ab"))][: rng.randint(0, 1)]
-        archive = native.Archive(tuple(runs), tuple(blanks), masks[1], store)
-        cursor = rng.choice([None, *[native.Cursor(a_time_in(scene, rng))] * 3])
+        gaps = b"".join(pack_gap(a_gap(scene, rng)) for _ in range(rng.randint(0, 3)))
+        archive = native.Archive(tuple(runs), gaps, masks[1], store)
+        since_ns, near_ns, until_ns = sorted(a_time_in(scene, rng) for _ in range(3))
+        stated = native.TimeWindow(since_ns, until_ns, rng.choice([None, near_ns]))
+        window = rng.choice([None, native.TimeWindow(near_ns=near_ns), stated])
 
         def convert(stamps):
-            return find_all(archive, stamps, cursor, native.Search()).times
+            return find_all(archive, stamps, window, native.Search()).times
 
         assert list(convert(stamps)) == singly(convert, stamps)
 

@@ -10,8 +10,9 @@ import phcsyncd
 from phcsyncd.clock.causes import explain
 from phcsyncd.clock.reader import clock_over
 from phcsyncd.columns import Column
-from phcsyncd.convert.converter import Conversion, Converter
+from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
 from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.when import When
 from phcsyncd.model.segment import SEGMENT, pack_segment
 from phcsyncd.status import Cause
 from tests.harness import cli, simulated
@@ -71,15 +72,6 @@ def test_an_earlier_boots_stamp_is_old_and_not_in_the_future_if_near_says_so(tmp
     assert told(kept.store(), stamp_at(3600 * S), near_ns=T0 - 600 * S) == Cause.TOO_OLD
 
 
-def test_a_stamp_kept_only_from_before_the_latest_wrap(tmp_path):
-    kept = InSharedMemory(tmp_path)
-    earlier = seconds(2, first=stamp_at(10 * S))
-    later = seconds(9, time_ns=T0 + 20 * S, epoch=2) + seconds(9, FIRST, T0 + 40 * S, epoch=3)
-    kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), earlier + later)
-    assert told(kept.store(), stamp_at(11 * S) % 2**32) == Cause.EARLIER_WRAP
-    assert "--history" in explain(Cause.EARLIER_WRAP, 0)
-
-
 @pytest.mark.parametrize("near", [{}, {"near_ns": T0}])
 def test_a_damaged_record(tmp_path, near):
     segments = seconds(3)
@@ -109,10 +101,13 @@ def test_a_log_followed_over_many_wraps_keeps_its_causes_apart(tmp_path):
     """The counter wraps every 17 s, so each refused value is also kept, of another wrap."""
     kept, whole, tally = InHistory(tmp_path), seconds(100), Tally()
     kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), whole[:40] + whole[65:])
-    converter = Converter(kept.store(), Conversion(T0), tally)
+    how = Conversion(When(T0, until_ns=T0 + 150 * S))
+    converter, log = Converter(kept.store(), how, tally), how.new_log(tally)
     for start in range(0, 150, 30):
         stamps = array("Q", (stamp_at(s * S + 400) % 2**32 for s in range(start, start + 30)))
-        converter.convert(Column(stamps, lambda row, start=start: str(start + row)))
+        column = Column(stamps, lambda row, start=start: str(start + row))
+        convert_batch(log, [Stamps(converter, column)])
+    log.finish()
     assert tally.summary()[:2] == [
         f"50 out_of_range, first at 100: {explain(Cause.AFTER_END, 0)}",
         f"25 out_of_range, first at 40: {explain(Cause.UNWATCHED, 0)}",

@@ -23,7 +23,9 @@ def test_a_fresh_answer_holds_and_a_final_one_is_not_widened(daemon):
         assert final == clock.convert_many([truth.stamp])[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"near_ns": 0}, {"to": "tai"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"near_ns": time.time_ns()}, {"to": "tai"}], ids=["plain", "near", "tai"]
+)
 def test_a_line_that_the_system_clock_has_left(tmp_path, options):
     """The daemon's line is five seconds behind, as if it had not seen a step."""
     now_ns, now_raw_ns = time.time_ns() - 5 * S, raw_ns()

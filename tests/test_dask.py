@@ -60,7 +60,10 @@ def test_it_gives_what_one_convert_does(client, tmp_path, monkeypatch, kind):
         clock = ["--history", write(tmp_path / "state", wide, seconds(90, first)), "--clock", "nic"]
     elif kind == "wrapping":
         first, wrap, clock[-1] = W_FIRST, W_WRAP, "w/nic"
-        near, near_column = ["--near", T0], ["--near-column", "rough"]
+        near, near_column = (
+            ["--near", T0, "--until", T0 + AFTERS_NS[-1] + S],
+            ["--near-column", "rough"],
+        )
     whole, one = write_log(tmp_path / "log", first, wrap), tmp_path / "one.parquet"
     cli("convert", *clock, *near, "--input", whole, "--output", one, status=3)
     with get_task_stream(client) as tasks:

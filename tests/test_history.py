@@ -87,11 +87,13 @@ def test_a_version_1_file_opens_for_good():
 def test_a_stamp_that_fits_two_boots_is_ambiguous_until_near_is_given(tmp_path):
     write(tmp_path, NIC, seconds(100))
     write(tmp_path, NIC._replace(boot_id="boot-b"), seconds(10, time_ns=T0 + NS_PER_DAY))
-    assert statuses(tmp_path) == [Status.AMBIGUOUS] * 10 + [Status.SETTLED] * 90
+    # In the day between them, another boot may have shown all of the first one's values.
+    assert statuses(tmp_path) == [Status.AMBIGUOUS] * 100
     convert = ["convert", "--clock", "nic", "--history", tmp_path, FIRST]
     assert "--near" in cli(*convert, status=3).stderr
-    assert "2023-11-14T22:13:20.123456789Z" in cli(*convert, "--near", "2023-11-14T20:00").stdout
-    assert "2023-11-15T22:13:20.123456789Z" in cli(*convert, "--near", "2023-11-16").stdout
+    assert "2023-11-14T22:13:20.123456789Z" in cli(*convert, "--near", "2023-11-14T22:13").stdout
+    assert "2023-11-15T22:13:20.123456789Z" in cli(*convert, "--near", "2023-11-15T22:14").stdout
+    assert "ambiguous" in cli(*convert, "--near", "2023-11-15T12:00", status=3).stdout
 
 
 def test_an_ordered_file_converts_whole_across_wraps_and_a_hole_from_one_near(tmp_path):
@@ -100,8 +102,10 @@ def test_an_ordered_file_converts_whole_across_wraps_and_a_hole_from_one_near(tm
     positions = range(FIRST, FIRST + 100 * SECOND, SECOND // 500)
     text = "".join(f"{position % 2**32}\n" for position in positions)
     convert = ["convert", "--clock", "nic", "--history", tmp_path, "--input", "-"]
-    assert "50000 ambiguous" in cli(*convert, input=text, status=3).stderr
-    rows = cli(*convert, "--near", T0 // S + 3, input=text, status=3).stdout.splitlines()[1:]
+    assert "--near 2023-11-14T22:13:20.1" in cli(*convert, input=text, status=1).stderr
+    rows = cli(
+        *convert, "--near", T0 // S + 3, "--until", T0 // S + 101, input=text, status=3
+    ).stdout.splitlines()[1:]
     expected = ["" if 40 <= (p - FIRST) // SECOND < 65 else str(time_of(p)) for p in positions]
     assert [row.split(",")[1] for row in rows] == expected
 

@@ -169,10 +169,10 @@ def test_joined_files_read_as_one(tmp_path, count, maker, how):
 
 def test_a_whole_copy_makes_good_a_torn_one(tmp_path):
     write(tmp_path, NIC, seconds(50))
-    later = seconds(50, FIRST + 50 * SECOND, T0 + 900 * S, epoch=2)
+    later = seconds(50, FIRST + 900 * SECOND, T0 + 900 * S, epoch=2)
     data = export_of(write(tmp_path, NIC._replace(boot_id="boot-b"), later))
     (tmp_path / "joined").write_bytes(data[:2000] + data)
-    times = opened(tmp_path / "joined").convert_many([stamp_at(second) for second in range(100)])
+    times = opened(tmp_path / "joined").convert_many(map(stamp_at, [*range(50), *range(900, 950)]))
     assert set(times.status) == {Status.SETTLED}
 
 

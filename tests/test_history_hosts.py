@@ -107,8 +107,10 @@ def test_a_replaced_cards_run_gives_no_time_for_having_lost_its_description(tmp_
     write(tmp_path, OTHER_BOOT, seconds(9, epoch=3))
     path = sorted((tmp_path / "history/nic").iterdir())[1]
     path.write_bytes(bytes(9 * 56) + path.read_bytes()[9 * 56 :])
-    times = phcsyncd.open_history(tmp_path, "nic").convert_many([FIRST, FIRST + 9 * S])
+    times = phcsyncd.open_history(tmp_path, "nic").convert_many([FIRST, FIRST + 9 * S], near_ns=T0)
     assert list(times.time_ns) == [T0, phcsyncd.NO_TIME]
+    with pytest.raises(phcsyncd.NoTime):
+        phcsyncd.open_history(tmp_path, "nic").convert(FIRST + 9 * S, near_ns=T0 - NS_PER_DAY)
 
 
 @pytest.mark.parametrize("names", [("a/2023-11-14", "b/2023-11-14"), ("2023-11-14", "2023-11-15")])

@@ -93,19 +93,6 @@ def test_a_shell_may_put_several_histories_after_one_flag(tmp_path):
     assert done.stdout.count("settled") == 2
 
 
-def test_near_is_said_to_be_for_each_input_where_that_matters(tmp_path):
-    write(tmp_path, NIC._replace(stamp_bits=32, wrap_bits=32), seconds(100, 1))
-    arguments = (
-        "--history",
-        tmp_path,
-        "--near",
-        T0,
-        "--input",
-        *saved(tmp_path, {"a": "9\n", "b": "9\n"}),
-    )
-    assert "each input was taken to begin" in cli("convert", "--clock", "nic", *arguments).stderr
-
-
 def pcap_parts():
     packet = struct.pack("<4I", *divmod(FIRST, S), 1, 1) + b"x"
     header = struct.pack("<IHH4I", 0xA1B23C4D, 2, 4, 0, 0, 9, 1)

@@ -264,11 +264,15 @@ def test_after_a_reset_old_stamps_keep_the_old_line():
     assert counted(world) == {"counter_reset": 1}
 
 
-def test_a_narrow_counter_is_taken_to_be_in_its_latest_wrap():
+def test_a_counter_that_has_wrapped_answers_only_recent_stamps():
+    """It wraps in 4.3 s, so its holdover limit is 1.7 s."""
     world = World(Counter(10**6, 32, 32), start=5).run(14)
-    del world.events[:-60]  # older ones have come round again
+    now_ns = world.event().earliest_ns
+    older = [e for e in world.events if 1.9 * S < now_ns - e.earliest_ns < 4 * S]
+    assert older and {world.ask(event.stamp).status for event in older} == {Status.AMBIGUOUS}
+    world.events[:] = [e for e in world.events if now_ns - e.earliest_ns < 1.6 * S]
     assert world.wrong() == [] and counted(world) == {"wrap": 3}
-    assert all(world.ask(event.stamp).status.has_time for event in world.events)
+    assert len(world.events) > 20
     world.wait(2 * S)  # nearly half a wrap: a fresh stamp could pass for an old one
     assert world.ask(world.event().stamp).status == Status.STALE
 

@@ -224,7 +224,8 @@ def write_day(state_dir, host, day, boot_id="boot-a", epoch=1):
 
 def days_of(paths, name, count):
     stamps = [FIRST + day * DAY // 4 for day in range(count)]
-    times = phcsyncd.open_history(paths, name).convert_many(stamps)
+    clock = phcsyncd.open_history(paths, name)
+    times = [clock.convert_many([s], near_ns=T0 + day * DAY)[0] for day, s in enumerate(stamps)]
     return [(time.time_ns - T0) / DAY for time in times if time.status.has_time]
 
 

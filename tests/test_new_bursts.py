@@ -5,7 +5,8 @@ import time
 import pytest
 
 from phcsyncd import Status
-from phcsyncd.clock.bursts import BurstWait, Outcome, wait_for_new_burst
+from phcsyncd.clock.bursts import BurstWait, Outcome, wait_for_new_bursts
+from phcsyncd.clock.shared import SharedStore
 from tests.harness import SIM, raw_ns, settled, simulated
 from tests.world import S, World
 
@@ -25,7 +26,9 @@ def test_a_stamp_just_after_a_step_back_is_not_taken_for_an_old_one(host, on_hos
         if route == "socket":
             assert len(client.convert(NAME, [], settle=True)) == 0
         elif route == "shared memory":
-            assert wait_for_new_burst(NAME, str(daemon.runtime_dir)) is Outcome.CONFIRMED
+            assert wait_for_new_bursts([SharedStore(NAME, str(daemon.runtime_dir))]) == [
+                Outcome.CONFIRMED
+            ]
         [answer] = client.convert(NAME, [new.stamp], settle=route == "settle")
         assert new.admits(answer) or answer.status == Status.AMBIGUOUS
         assert new.admits(client.convert(NAME, [new.stamp], near_ns=time.time_ns())[0])
@@ -38,7 +41,7 @@ def test_the_wait_still_works_after_the_device_was_lost(host, on_host):
     daemon.wait_state(NAME, "holdover")
     phc.is_removed = False
     daemon.wait_state(NAME, "tracking")
-    assert wait_for_new_burst(NAME, str(daemon.runtime_dir)) is Outcome.CONFIRMED
+    assert wait_for_new_bursts([SharedStore(NAME, str(daemon.runtime_dir))]) == [Outcome.CONFIRMED]
 
 
 def test_every_part_of_a_large_batch_settles(daemon):
@@ -53,7 +56,7 @@ def test_no_one_waits_for_a_daemon_that_has_stopped(new_daemon):
     daemon = new_daemon(SIM).start("sim")
     truth = simulated()
     daemon.stop()
-    assert wait_for_new_burst("sim", str(daemon.runtime_dir)) is Outcome.UNWATCHED
+    assert wait_for_new_bursts([SharedStore("sim", str(daemon.runtime_dir))]) == [Outcome.UNWATCHED]
     assert truth.admits(daemon.open().convert(truth.stamp))
 
 

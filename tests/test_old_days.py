@@ -32,7 +32,7 @@ def write_days(state_dir, days, since_ns=T0):
     for day in days:
         number = last_epoch(str(state_dir), "nic") + 1
         written.append(
-            wandering(40, time_ns=since_ns + day * DAY, first=number * FIRST, epoch=number)
+            wandering(40, time_ns=since_ns + day * DAY, first=number * 40 * FIRST, epoch=number)
         )
         write(state_dir, NIC, written[-1])
     return written

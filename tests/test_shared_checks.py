@@ -225,6 +225,12 @@ def test_a_slew_that_has_begun_may_go_on_until_a_time_to_come(reader, sign):
     assert answer.covers(NOW + 100 * MS)
 
 
+def test_a_clock_that_is_ahead_goes_on_gaining_until_its_stamp_comes(reader):
+    reader.at(NOW, slewed_ns=MS)
+    answer = reader.ask("to_stamp", T0 + NOW + MS)
+    assert answer.value == NOW + MS and answer.bound_ns >= MS + MS // 10
+
+
 def test_a_time_that_an_unseen_step_back_repeats_has_no_stamp(reader):
     reader.at(NOW, -5 * S)
     assert reader.ask("to_stamp", T0 + NOW - 5 * S + MS).status == Status.AMBIGUOUS

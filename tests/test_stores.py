@@ -1,13 +1,10 @@
 """Shared memory and a history, holding the same segments, give the same answers."""
 
-from array import array
-
 import pytest
 
 import phcsyncd
 from phcsyncd import Status
 from phcsyncd.clock.history import HistoryStore
-from phcsyncd.clock.lookup import Follower
 from phcsyncd.clock.reader import clock_over
 from phcsyncd.clock.shared import SharedStore
 from phcsyncd.history.runs import History
@@ -54,18 +51,6 @@ def phc_seconds(count, after_s=0, **fields):
 
 def stamp_at(elapsed_ns):
     return FIRST + elapsed_ns // 4
-
-
-def test_a_log_is_followed_across_wraps_and_batches_with_no_time(kept):
-    """The counter wraps every 17 s, and nothing is known of 25 s."""
-    narrow, whole = NIC._replace(stamp_bits=32, wrap_bits=32), seconds(100)
-    kept.put(narrow, whole[:40] + whole[65:])
-    follower = Follower(kept.store(), T0, "realtime")
-    for second in range(100):
-        stamps = array("Q", [stamp_at(second * S + 400) % 2**32])
-        [answer] = follower.convert(memoryview(stamps))
-        expected_ns = phcsyncd.NO_TIME if 40 <= second < 65 else T0 + second * S + 400
-        assert answer.time_ns == expected_ns, second
 
 
 def test_near_finds_the_wrap_on_either_side_of_a_step_back(kept):

@@ -54,7 +54,7 @@ class AlignedPlan:
     def new_archive(self) -> native.Archive:
         stamp_mask, wrap_mask = self._masks
         return native.Archive(
-            self._runs, (), wrap_mask, None, self._held, Status.UNALIGNED, stamp_mask
+            self._runs, b"", wrap_mask, None, self._held, Status.UNALIGNED, stamp_mask
         )
 
     def _records(self, stretch: Stretch) -> Iterator[bytes]:

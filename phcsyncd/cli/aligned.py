@@ -9,6 +9,7 @@ from phcsyncd.cli import inputs, show
 from phcsyncd.clock import lookup
 from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.convert.clocks import OpenStore, aligned_opener, store_opener
+from phcsyncd.convert.when import When
 from phcsyncd.errors import Error
 
 align_option = click.option(
@@ -35,11 +36,11 @@ def opener(stores: AlignedStores | None, histories: Sequence[str], runtime_dir: 
     return aligned_opener(stores) if stores else store_opener(histories, runtime_dir, show.warn)
 
 
-def open_stores(path: str, to: str, has_near: bool) -> AlignedStores:
+def open_stores(path: str, to: str, asked: When) -> AlignedStores:
     """Say what its times are, if they are not what a reader would take them for."""
     stores = AlignedStores.open(path, show.warn)
     lookup.check_timescale(stores.heading, to)
     if not stores.has_dates:
-        unused = ", so --near and --within are left unused" * has_near
+        unused = ", so --near, --within, --since and --until are left unused" * asked.is_stated
         show.warn(f"times are {lookup.axis_of(stores.heading)}, and not dates{unused}")
     return stores

@@ -8,19 +8,20 @@ import click
 from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
 from phcsyncd.cli.convert_files import Clocks, Job
+from phcsyncd.cli.history_options import check_window
 from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
 from phcsyncd.cli.typed_stamps import TypedStamps
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
 from phcsyncd.client.blocking import Client, connect
 from phcsyncd.clock.alignment import AlignedStores
-from phcsyncd.clock.causes import Question
 from phcsyncd.clock.lookup import TIMESCALES
 from phcsyncd.convert.axes import Axes
 from phcsyncd.convert.clocks import OpenStore, phc_name, store_for
 from phcsyncd.convert.converter import Conversion
 from phcsyncd.convert.meaning import Meaning, facts_of
 from phcsyncd.convert.resolution import ClockFacts, Stated
-from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, Unavailable
+from phcsyncd.convert.when import When
+from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS
 from phcsyncd.stamps import Dotted, not_a_count, parse_stamp_or_time, unpack
@@ -46,6 +47,8 @@ class _Given(NamedTuple):
     to: str
     near_ns: int | None
     within_ns: int | None
+    since_ns: int | None
+    until_ns: int | None
     packed: bool
     unit: str | None
     resolution_ns: int | None
@@ -78,6 +81,12 @@ class _Given(NamedTuple):
         return not (self.history_paths or self.alignment)
 
     @property
+    def when(self) -> When:
+        """An alignment's times may be no dates, and then no window applies."""
+        asked = When(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
+        return asked if self.has_dates else When()
+
+    @property
     def has_dates(self) -> bool:
         return not self.alignment or self.alignment.has_dates
 
@@ -88,9 +97,7 @@ class _Given(NamedTuple):
     def with_alignment(self) -> "_Given":
         if self.align_path is None:
             return self
-        stores = aligned.open_stores(self.align_path, self.to, self.near_ns is not None)
-        given = self._replace(alignment=stores)
-        return given if stores.has_dates else given._replace(near_ns=None, within_ns=None)
+        return self._replace(alignment=aligned.open_stores(self.align_path, self.to, self.when))
 
     def store_opener(self) -> OpenStore:
         return aligned.opener(self.alignment, self.history_paths, self.runtime_dir)
@@ -113,8 +120,7 @@ class _Given(NamedTuple):
     show_default=True,
     help="utc is realtime, with bounds to UTC.",
 )
-@shared.near_option
-@shared.within_option
+@shared.window_options
 @click.option("--packed", is_flag=True, help="Stamps are mlx5's seconds << 32 | nanoseconds.")
 @shared.unit_option
 @shared.resolution_option
@@ -150,7 +156,7 @@ class _Given(NamedTuple):
     type=click.Choice(["time", "ticks"]),
     help="What a capture's stamps are. [time for a PHC, else ticks]",
 )
-@click.option("--all-hardware", is_flag=True, help="A capture mixes in no software stamps.")
+@click.option("--all-hardware", is_flag=True, help="The NIC stamped every packet of a capture.")
 @shared.runtime_dir_option
 def command(**arguments: Any) -> None:
     """Convert stamps, or with --input whole files.
@@ -158,7 +164,7 @@ def command(**arguments: Any) -> None:
     A stamp is decimal or 0x, or on a PHC also seconds, a dot and up to nine digits.
     """
     given = _Given(**arguments)
-    shared.check_within(given.near_ns, given.within_ns)
+    check_window(given.when)
     if not (given.names or given.clock_column):
         raise click.UsageError("give --clock NAME, or for a table --clock-column COLUMN")
     texts, history_paths = inputs.part_histories(given.texts, given.history_paths)
@@ -194,10 +200,8 @@ def _convert_stamps(name: str, given: _Given) -> bool:
             raise InvalidStamp(not_a_count(dotted[0]))
     except InvalidStamp as error:
         raise click.UsageError(str(error)) from None
-    question = Question(given.near_ns, given.within_ns, given.to)
     typed = TypedStamps(stamps, clock, given.stated)
-    found = StampList(route, unpacked or typed.values, question)
-    warnings = found.check_wraps(stamps)
+    found = StampList(route, unpacked or typed.values, given.when, given.to)
     typed.widen(found.times)
     if given.as_json:
         rows = [
@@ -207,8 +211,6 @@ def _convert_stamps(name: str, given: _Given) -> bool:
         show.print_json({"times": rows})
     else:
         show.print_times(stamps, found.times, given.to, given.has_dates)
-    for line in warnings:
-        show.warn(line)
     return not found.warn_of_untimed(stamps)
 
 
@@ -221,14 +223,10 @@ def _route_to(name: str, given: _Given) -> tuple[Route, ClockFacts]:
     if given.packed:
         name = phc_name(name, lambda other: is_phc.get(other, False))
 
-    def tick_ns() -> int:
-        try:
-            return given.store_opener()(name).tick_ns()
-        except Error:
-            return 0  # a container may have been given only the socket
-
     route = through_socket(client, name, given.runtime_dir, given.settle)
-    return route, ClockFacts(is_phc[name], tick_ns, route.coverage)
+    if route.store:
+        return route, facts_of(route.store)
+    return route, ClockFacts(is_phc[name], lambda: 0, route.coverage)
 
 
 def _connect(given: _Given) -> Client:
@@ -249,9 +247,7 @@ def _are_phcs(client: Client, name: str) -> dict[str, bool]:
 def _job(given: _Given) -> Job:
     paths = given.input_paths
     inputs.check_paths(paths)
-    how = Conversion(
-        given.near_ns, given.to, given.packed, given.within_ns, is_one_of_several=len(paths) > 1
-    )
+    how = Conversion(given.when, given.to, given.packed)
     dialect = Dialect(given.delimiter, given.header_line, given.layout)
     clocks = Clocks(
         given.store_opener(),

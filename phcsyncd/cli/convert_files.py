@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -135,10 +136,14 @@ class Job(NamedTuple):
         return FAILED
 
     def _convert(self, paths: Sequence[str], output_path: str | None, prefix: str = "") -> int:
+        inputs = self.inputs._replace(paths=paths)
+        return inputs.read(partial(self._write, output_path=output_path, prefix=prefix))
+
+    def _write(self, inputs: Inputs, output_path: str | None, prefix: str) -> int:
         is_to_stdout = output_path in (None, "-")
         name, tally = Name.of(output_path or ""), Tally(self.allows_blank)
         is_to_terminal = is_to_stdout and sys.stdout.isatty()
-        inputs = self.inputs._replace(paths=paths, may_show_progress=not is_to_terminal)
+        inputs, paths = inputs._replace(may_show_progress=not is_to_terminal), inputs.paths
         with (
             open_output(output_path, [*paths, *self.clock_paths]) as out,
             contextlib.closing(inputs.each(tally)) as opened,
@@ -152,6 +157,7 @@ class Job(NamedTuple):
                 _check_capture(file, name.suffix, len(paths), is_to_terminal)
                 clocks = self.clocks.for_capture()
                 pieces = convert_capture(file, codec, clocks, how, tally, name.suffix, patches)
+                pieces = chain(pieces, (b"" for _ in opened))  # which judges the capture's log
             else:
                 writer = choose_writer(
                     file, _as_table(first).codec, name.suffix, is_to_stdout, "--output"

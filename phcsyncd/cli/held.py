@@ -1,4 +1,4 @@
-"""Holds a conversion's output back while its times may yet prove to be of the wrong wrap."""
+"""Holds a conversion's output back while its log may still be refused, and dates its inputs."""
 
 import os
 import stat
@@ -23,12 +23,19 @@ def written_ns(path: str) -> int | None:
     return about.st_mtime_ns if stat.S_ISREG(about.st_mode) else None
 
 
+def created_ns(path: str) -> int | None:
+    from phcsyncd.linux.birth import birth_ns  # ctypes is slow to load, and seldom needed
+
+    return None if written_ns(path) is None else birth_ns(0 if path == "-" else path)
+
+
 def once_sure(pieces: Iterable[Piece], tally: Tally) -> Iterator[Piece]:
     with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as held:
         for piece in pieces:
             if tally.doubters:
                 _hold(held, piece)
             else:
+                tally.has_released = True
                 yield from _release(held)
                 yield piece
         yield from _release(held)
@@ -39,7 +46,7 @@ def _hold(held: IO[bytes], piece: Piece) -> None:
         held.write(piece)
     except OSError as error:
         raise Error(
-            f"can't hold the output back until its wrap is sure: {error.strerror}; "
+            f"can't hold the output back until its times are sure: {error.strerror}; "
             "give --output FILE, or set TMPDIR to a folder with room"
         ) from None
 

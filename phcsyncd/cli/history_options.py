@@ -9,6 +9,7 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
+from phcsyncd.convert.when import When
 from phcsyncd.history.paths import is_state_dir
 from phcsyncd.history.stored_run import Complain
 from phcsyncd.model.burst import NS_PER_S
@@ -50,6 +51,14 @@ def check_order(since_ns: int | None, until_ns: int | None) -> None:
     """Refuse a --until that is not later than --since. Every command with both must call it."""
     if until_ns is not None and until_ns <= (since_ns or 0):
         raise click.UsageError("--until must be later than --since")
+
+
+def check_window(asked: When) -> None:
+    if asked.within_ns is not None and asked.near_ns is None:
+        raise click.UsageError("--within needs --near, the time that it is measured from")
+    check_order(asked.since_ns, asked.until_ns)
+    if asked.near_ns is not None and asked.near_ns not in span_of(asked.since_ns, asked.until_ns):
+        raise click.UsageError("--near must not be before --since or after --until")
 
 
 def warn_once() -> Complain:

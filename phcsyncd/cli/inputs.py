@@ -4,26 +4,29 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from phcsyncd.analysis.figures import KINDS, check_installed, kind_of
 from phcsyncd.cli import show
-from phcsyncd.cli.held import written_ns
+from phcsyncd.cli.held import created_ns, written_ns
 from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.log import Log, Plan, ReadAgain
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import GUESSED, Dialect, InputFile
 from phcsyncd.formats.registry import recognise
-from phcsyncd.history.records import SUFFIX as HISTORY_SUFFIX
+from phcsyncd.history.records import SUFFIXES as HISTORY_SUFFIXES
 from phcsyncd.history.runs import History
 from phcsyncd.native import bulk
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+_Result = TypeVar("_Result")
 
 
 def _read_delimiter(_: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -70,7 +73,7 @@ allow_blank_option = click.option(
 
 def part_histories(words: Sequence[str], histories: Sequence[str]) -> tuple[list[str], list[str]]:
     """Of `--history *.phch`, the option takes only the first. Move the others over to it."""
-    more = [word for word in words if histories and word.endswith(HISTORY_SUFFIX)]
+    more = [word for word in words if histories and word.endswith(HISTORY_SUFFIXES)]
     return [word for word in words if word not in more], [*histories, *more]
 
 
@@ -104,9 +107,16 @@ def naming_the_file(tally: Tally) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if tally.prefix.removesuffix(": ") in str(error):
+        if isinstance(error, _ReadAllAgain) or tally.prefix.removesuffix(": ") in str(error):
             raise
         raise Error(f"{tally.prefix}{error}") from None
+
+
+class _ReadAllAgain(Error):
+    """Some inputs must be read by new plans."""
+
+    def __init__(self, plans: Mapping[str, Plan]) -> None:
+        self.plans = plans
 
 
 class Inputs(NamedTuple):
@@ -117,15 +127,41 @@ class Inputs(NamedTuple):
     how: Conversion
     format_name: str | None = None
     may_show_progress: bool = True
+    #: By path, for those that an earlier reading could not place.
+    plans: Mapping[str, Plan] = {}
+
+    def read(self, work: Callable[["Inputs"], _Result]) -> _Result:
+        """Do some work on the inputs, from the start again if a log's end shows how to read it."""
+        try:
+            return work(self)
+        except _ReadAllAgain as again:
+            return self._replace(plans={**self.plans, **again.plans}).read(work)
 
     def each(self, tally: Tally) -> Generator[tuple[InputFile, Format, Conversion], None, None]:
-        """A file is closed when the next is asked for."""
+        """A file is closed, and its log is judged, when the next is asked for."""
         bulk.keep_heap()
+        plans: dict[str, Plan] = {}
+        can_reread = all(path != "-" and written_ns(path) is not None for path in self.paths)
         for path in self.paths:
             tally.prefix = f"{name_of(path)}: " * (len(self.paths) > 1)
+            logs: list[Log] = []
+            how = self.how._replace(
+                written_ns=partial(written_ns, path),
+                created_ns=partial(created_ns, path),
+                plan=self.plans.get(path, Plan()),
+                on_log=logs.append,
+            )
             with open_input(path, self.dialect, self.may_show_progress) as file:
-                how = self.how._replace(written_ns=partial(written_ns, path))
                 yield file, recognise(file, self.format_name), how
+            try:
+                for log in logs:
+                    log.finish()
+            except ReadAgain as again:
+                if tally.has_released or not can_reread:
+                    raise
+                plans[path] = again.plan
+        if plans:
+            raise _ReadAllAgain(plans)
 
 
 def name_of(path: str) -> str:

@@ -1,6 +1,7 @@
 import contextlib
 import sys
 from collections.abc import Generator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
@@ -20,6 +21,7 @@ from phcsyncd.analysis.latency import (
 )
 from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
+from phcsyncd.cli.history_options import check_window
 from phcsyncd.cli.output import open_output
 from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.convert.axes import REALTIME, UTC, Axes
@@ -29,6 +31,7 @@ from phcsyncd.convert.meaning import Meaning
 from phcsyncd.convert.resolution import Stated
 from phcsyncd.convert.tables import Table
 from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.when import When
 from phcsyncd.errors import Error, printable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
 from phcsyncd.formats.input_file import Dialect
@@ -60,6 +63,8 @@ class _Given(NamedTuple):
     align_path: str | None
     near_ns: int | None
     within_ns: int | None
+    since_ns: int | None
+    until_ns: int | None
     as_json: bool
     runtime_dir: str
     alignment: AlignedStores | None = None
@@ -70,6 +75,12 @@ class _Given(NamedTuple):
             self._end(self.start, self.start_clock, self.start_clock_column),
             self._end(self.end, self.end_clock, self.end_clock_column),
         ]
+
+    @property
+    def when(self) -> When:
+        """An alignment's times may be no dates, and then no window applies."""
+        asked = When(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
+        return asked if self.has_dates else When()
 
     @property
     def has_dates(self) -> bool:
@@ -115,8 +126,7 @@ class _Given(NamedTuple):
 @inputs.layout_option
 @shared.histories_option
 @aligned.align_option
-@shared.near_option
-@shared.within_option
+@shared.window_options
 @shared.json_option
 @shared.runtime_dir_option
 def command(**arguments: Any) -> None:
@@ -129,13 +139,20 @@ def command(**arguments: Any) -> None:
     given = given._replace(paths=paths, history_paths=history_paths)
     _check(given)
     given = _with_alignment(given)
+    dialect = Dialect(given.delimiter, given.header_line, given.layout)
+    files = inputs.Inputs(given.paths, dialect, Conversion(given.when, given.to))
+    files.read(partial(_report, given))
+
+
+def _report(given: _Given, files: inputs.Inputs) -> None:
     tally, groups = Tally(given.allow_blank), Groups()
     worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks(given.has_dates)
     with contextlib.ExitStack() as stack:
         if given.plot_path:
             read = [*given.paths, *aligned.clock_files(given.history_paths, given.align_path)]
             out = stack.enter_context(open_output(given.plot_path, read, "--plot"))
-        with inputs.naming_the_file(tally), contextlib.closing(_delays(given, tally)) as batches:
+        batches = _delays(given, files, tally)
+        with inputs.naming_the_file(tally), contextlib.closing(batches):
             for delays in batches:
                 groups.add(delays)
                 if given.worst_count:
@@ -160,7 +177,7 @@ def command(**arguments: Any) -> None:
 
 
 def _check(given: _Given) -> None:
-    shared.check_within(given.near_ns, given.within_ns)
+    check_window(given.when)
     if not given.paths:
         raise click.UsageError("give a FILE of stamps, beside the histories")
     if given.clock_column not in {None, "", *(end.clock_column for end in given.ends)}:
@@ -180,7 +197,7 @@ def _check(given: _Given) -> None:
 def _with_alignment(given: _Given) -> _Given:
     if given.align_path is None:
         return given
-    stores = aligned.open_stores(given.align_path, given.to, given.near_ns is not None)
+    stores = aligned.open_stores(given.align_path, given.to, given.when)
     if stores.has_dates:
         return given._replace(alignment=stores)
     for end in (end for end in given.ends if end.clock == REALTIME):
@@ -188,7 +205,7 @@ def _with_alignment(given: _Given) -> _Given:
             f"{end.column} is {REALTIME}, but the alignment knows no system clock; "
             "align with the hosts' --history"
         )
-    return given._replace(alignment=stores, near_ns=None, within_ns=None)
+    return given._replace(alignment=stores)
 
 
 def _give_up(given: _Given, tally: Tally) -> None:
@@ -197,21 +214,18 @@ def _give_up(given: _Given, tally: Tally) -> None:
     raise Error(f"{', '.join(given.paths):.200} has no rows of data with both stamps")
 
 
-def _delays(given: _Given, tally: Tally) -> Generator[Delays, None, None]:
-    how = Conversion(
-        given.near_ns, given.to, within_ns=given.within_ns, is_one_of_several=len(given.paths) > 1
-    )
-    dialect, meter = Dialect(given.delimiter, given.header_line, given.layout), None
+def _delays(given: _Given, files: inputs.Inputs, tally: Tally) -> Generator[Delays, None, None]:
+    meter = None
     stated = Stated(given.unit, given.resolution_ns)
     meaning = Meaning(stated, Axes(given.to, given.runtime_dir, given.alignment))
     is_clocked = any(end.is_raw for end in given.ends) or given.history_paths or given.alignment
-    for file, codec, its_how in inputs.Inputs(given.paths, dialect, how).each(tally):
+    for file, codec, its_how in files.each(tally):
         if isinstance(codec, CaptureFormat):
             raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
         if not isinstance(codec, IntervalFormat):
             meter = meter or Meter(given.ends, given.store_opener(), given.by, meaning, tally)
             yield from meter.measure(Table(file, codec, its_how))
-        elif is_clocked or given.near_ns is not None or given.to == UTC:
+        elif is_clocked or given.when.is_stated or given.to == UTC:
             raise Error(codec.no_wall_time)
         elif stated != Stated():
             raise Error(f"{file.name} is a {codec.name}, so --unit and --resolution are not for it")

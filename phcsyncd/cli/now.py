@@ -8,7 +8,7 @@ from phcsyncd.cli.options import NO_TIME_GIVEN, json_option, runtime_dir_option,
 from phcsyncd.cli.stamp_list import StampList, through_socket
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
 from phcsyncd.client.blocking import connect
-from phcsyncd.clock.causes import Question
+from phcsyncd.convert.when import When
 
 
 @click.command("now")
@@ -24,7 +24,7 @@ def command(name: str, to: str, as_json: bool, runtime_dir: str) -> None:
     stamp, time = client.now(name, to=to)
     times, route = Times(1), through_socket(client, name, runtime_dir)
     put(times, 0, time)
-    found = StampList(route, [stamp], Question(to=to), times)
+    found = StampList(route, [stamp], When(), to, times)
     if as_json:
         show.print_json(
             {"stamp": str(stamp), "time": {**show.time_json(time), **found.cause_json(0)}}

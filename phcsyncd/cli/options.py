@@ -84,6 +84,8 @@ near_option = instant_option(
 within_option = _nanoseconds_option(
     "--within", "DURATION", parse_duration, "Give no time that is farther from --near: 100us, 5m."
 )
+since_option = instant_option("--since", "No stamp was taken before this time.")
+until_option = instant_option("--until", "Nor any after this one. [a file's last write]")
 limit_option = _nanoseconds_option(
     "--limit", "DURATION", parse_duration, "The widest bound that is allowed: 100us. [required]"
 )
@@ -100,6 +102,5 @@ unit_option = click.option(
 )
 
 
-def check_within(near_ns: int | None, within_ns: int | None) -> None:
-    if within_ns is not None and near_ns is None:
-        raise click.UsageError("--within needs --near, the time that it is measured from")
+def window_options(function: Callback) -> Callback:
+    return near_option(within_option(since_option(until_option(function))))

@@ -1,6 +1,5 @@
 """How things are shown: tables and ISO 8601 for people, JSON for programs."""
 
-import datetime
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ import click
 
 from phcsyncd.answers import Time
 from phcsyncd.client.protocol import ClockFields, TimeFields, UtcFields
+from phcsyncd.clock import windows
 from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 from phcsyncd.errors import printable
 from phcsyncd.status import STATUS_WORDS
@@ -24,10 +24,7 @@ STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
 
 
 def iso(time_ns: int, to: str = "realtime") -> str:
-    seconds, nanoseconds = divmod(time_ns, 10**9)
-    moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=seconds)
-    scale = "Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}"
-    return f"{moment.isoformat()}.{nanoseconds:09d}{scale}"
+    return windows.iso(time_ns) + ("Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}")
 
 
 def duration(ns: int, round_up: bool = False) -> str:

@@ -1,57 +1,70 @@
 """The few stamps of a command line: who converts them, and what is said of their answers."""
 
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from phcsyncd.answers import Times
+from phcsyncd.answers import Times, no_time, put
 from phcsyncd.cli import show
 from phcsyncd.client.blocking import Client
-from phcsyncd.clock import lookup
+from phcsyncd.clock import lookup, windows
 from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.shared import SharedStore
-from phcsyncd.clock.store import Extent, Store
-from phcsyncd.convert import near, wraps
-from phcsyncd.convert.follower import timed_ns
-from phcsyncd.convert.tally import Tally
+from phcsyncd.clock.store import Extent, Limits, Store
+from phcsyncd.convert import when
+from phcsyncd.convert.when import When
 from phcsyncd.errors import Error
 from phcsyncd.model.segment import RATE_BITS
+from phcsyncd.native import TimeWindow
 from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 
 class Route(NamedTuple):
     """To one clock, in a history or an alignment, or through the socket."""
 
-    convert: Callable[[memoryview, Question], Times]
+    convert: Callable[[memoryview, TimeWindow | None, str], Times]
     coverage: Callable[[], Coverage]
+    #: None in a container that has been given only the socket.
+    store: Store | None
+    #: Waits until the daemon has seen any jump of the counter that came before the question.
+    wait_for_burst: Callable[[], object] = lambda: None
     #: Why the clock is not tracking, if the daemon can say.
     fault: Callable[[], str | None] = lambda: None
 
 
 def through_store(store: Store) -> Route:
-    def convert(stamps: memoryview, asked: Question) -> Times:
-        return lookup.convert(store, stamps, asked.near_ns, asked.to, within_ns=asked.within_ns)
-
-    return Route(convert, cache(partial(coverage_of, store)))
+    return Route(partial(lookup.convert_in, store), cache(partial(coverage_of, store)), store)
 
 
 def through_socket(client: Client, name: str, runtime_dir: str, settle: bool = False) -> Route:
-    def convert(stamps: memoryview, asked: Question) -> Times:
-        return client.convert(name, stamps, settle=settle, **asked._asdict())
-
-    def coverage() -> Coverage:
-        try:
-            return coverage_of(SharedStore(name, runtime_dir))
-        except Error:
-            return _present_coverage(client, name)
+    def convert(stamps: memoryview, window: TimeWindow | None, to: str) -> Times:
+        ask = partial(client.convert, name, stamps, settle=settle)
+        if window is None:
+            return ask(to=to)
+        since_ns, until_ns, near_ns = window
+        if near_ns is None:
+            within_ns = (until_ns - since_ns) // 2
+            return ask(to=to, near_ns=until_ns - within_ns, within_ns=within_ns)
+        times = ask(to=to, near_ns=near_ns)
+        # The socket can't be asked for the nearest moment between two times.
+        for row, answer in enumerate(times if to == "realtime" else ask(near_ns=near_ns)):
+            if answer.status.has_time and not since_ns <= answer.time_ns <= until_ns:
+                put(times, row, no_time(Status.OUT_OF_RANGE))
+        return times
 
     def fault() -> str | None:
         clocks = (c for c in client.list() if c["name"] == name and c["state"] != "tracking")
         return next(map(show.state_and_reason, clocks), None)
 
-    return Route(convert, cache(coverage), fault)
+    try:
+        store, coverage = (shared := SharedStore(name, runtime_dir)), partial(coverage_of, shared)
+    except Error:
+        store, coverage = None, partial(_present_coverage, client, name)
+    wait = partial(client.convert, name, [], settle=True)
+    return Route(convert, cache(coverage), store, wait, fault)
 
 
 def _present_coverage(client: Client, name: str) -> Coverage:
@@ -59,50 +72,64 @@ def _present_coverage(client: Client, name: str) -> Coverage:
     [clock] = (clock for clock in client.list() if clock["name"] == name)
     extents = []
     if clock["state"] == "tracking" and (now := client.now(name)).time.status.has_time:
-        extents = [Extent(now.stamp, now.time.time_ns, now.stamp, now.time.time_ns, is_open=True)]
+        ends = (now.stamp, now.time.time_ns) * 2
+        extents = [Extent(*ends, now.time.epoch, is_open=True)]
     rate = (10**6 << RATE_BITS) // clock["khz"] if clock["khz"] else 0
-    return Coverage(clock["stamp_bits"] or 64, clock["wrap_bits"] or 64, rate, extents, True)
+    bits = clock["stamp_bits"] or 64, clock["wrap_bits"] or 64
+    # The second keeps the window clear of the time before the boot, which the daemon reckons.
+    boot_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW) + 10**9
+    return Coverage(*bits, rate, extents, True, clock["is_phc"], Limits(boot_ns))
 
 
 class StampList:
-    """Stamps and their answers. Unlike a log's, each is sought near --near itself."""
+    """Stamps and their answers. Unlike a log's, each is placed by itself."""
 
     def __init__(
-        self, route: Route, values: Sequence[int], question: Question, times: Times | None = None
+        self, route: Route, values: Sequence[int], asked: When, to: str, times: Times | None = None
     ) -> None:
-        self._route, self._question = route, question
-        self._values = stamps = memoryview(array("Q", values))
-        self.times = route.convert(stamps, question) if times is None else times
+        self._route, self._values = route, memoryview(array("Q", values))
+        self._window: TimeWindow | None = None
+        self.times = self._convert(asked, to) if times is None else times
 
-        def convert_plain(stamps: memoryview) -> Times:
-            return route.convert(stamps, Question(question.near_ns))
+        def convert_plain(stamps: memoryview, window: TimeWindow | None) -> Times:
+            return route.convert(stamps, window, "realtime")
 
-        self._plain = self.times if question.is_plain else convert_plain(stamps)
-        self._diagnosis = Diagnosis(question, route.coverage, convert_plain)
-        self._causes = self._diagnosis.causes(stamps, Answers(self.times, self._plain))
+        is_plain = to == "realtime" or Status.OUT_OF_RANGE not in self.times.status
+        plain = self.times if is_plain else self._convert(asked, "realtime")
+        self._diagnosis = Diagnosis(route.coverage, convert_plain)
+        question = Question(self._window, to)
+        self._causes = self._diagnosis.causes(self._values, Answers(self.times, plain), question)
 
-    def cause_json(self, row: int) -> dict[str, str]:
-        if self.times.status[row] == Status.UNALIGNED:
-            return {"advice": self._diagnosis.why_unaligned(self._values[row])}
+    def _convert(self, asked: When, to: str) -> Times:
+        route, stamps, asked_ns = self._route, self._values, time.time_ns()
+        route.wait_for_burst()
+        if asked.is_stated:
+            self._window = asked.window(route.coverage, route.store)
+            return route.convert(stamps, self._window, to)
+        coverage = route.coverage()
+        if not (coverage.is_live and coverage.extents):
+            return route.convert(stamps, None, to)
+        times = route.convert(stamps, when.recent(coverage, asked_ns, asked_ns), to)
+        if older := [
+            row for row, status in enumerate(times.status) if status == Status.OUT_OF_RANGE
+        ]:
+            self._window = when.all_recorded(coverage, route.store)
+            anywhere = route.convert(stamps, self._window, to)
+            for row in older:
+                put(times, row, anywhere[row])
+        return times
+
+    def cause_json(self, row: int) -> dict[str, Any]:
+        stamp, status, store = self._values[row], self.times.status[row], self._route.store
+        if status == Status.UNALIGNED:
+            return {"advice": self._diagnosis.why_unaligned(stamp)}
+        if status == Status.AMBIGUOUS and store and self._route.coverage().has_dates:
+            choices = when.options_for_stamp(store, stamp, self._window)
+            return {"advice": windows.offer(choices), "choices": choices} if choices else {}
         if not self._causes[row]:
             return {}
         cause = Cause(self._causes[row])
-        return {"cause": cause.name.lower(), "advice": explain(cause, self._values[row])}
-
-    def check_wraps(self, labels: Sequence[int]) -> list[str]:
-        """Return warnings, or raise an Error if the times can't all be right."""
-        rows = wraps.Rows(self._values, self._plain, self._causes, lambda row: str(labels[row]))
-        near_ns, within_ns, _ = self._question
-        if not timed_ns(self._plain):
-            return []
-        coverage, tally = self._route.coverage(), Tally()
-        if near_ns is not None:
-            near.check_list(rows, near_ns, within_ns is not None, coverage, tally)
-        elif coverage.is_live and coverage.has_wrapped():
-            wraps.LatestWrapCheck(tally).add(rows, coverage, has_times=True)
-        elif coverage.can_wrap and not coverage.is_live:
-            wraps.TurnsCheck(tally).add(rows, coverage, has_times=True)
-        return tally.warnings
+        return {"cause": cause.name.lower(), "advice": explain(cause, stamp)}
 
     def warn_of_untimed(self, labels: Sequence[int]) -> bool:
         """Name each stamp with advice of its own, and one of each other refusal. Return if any."""

@@ -11,7 +11,7 @@ from phcsyncd.alignment.contents import Heading
 from phcsyncd.alignment.file import AlignmentFile, clock_in
 from phcsyncd.alignment.names import Names
 from phcsyncd.clock.reader import Clock, clock_over
-from phcsyncd.clock.store import Aligned, Extent
+from phcsyncd.clock.store import Aligned, Extent, Limits
 from phcsyncd.errors import NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.model.segment import TaiSetting
 
@@ -125,3 +125,6 @@ class AlignedStore:
 
     def extents(self) -> list[Extent]:
         return [Extent(p.first, p.time_ns, p.end - 1, p.end_ns) for p in self._plan.parts]
+
+    def limits(self) -> Limits:
+        return Limits()

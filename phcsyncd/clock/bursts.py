@@ -9,6 +9,7 @@ accepted only once others have confirmed it, so the same wait covers the model's
 import enum
 import os
 import time
+from collections.abc import Iterable
 
 from phcsyncd import native, places
 from phcsyncd.clock.shared import SharedStore
@@ -84,14 +85,16 @@ def _is_stale(snapshot: Snapshot) -> bool:
     return abs(time.time_ns() - snapshot.state.newest_ns) > snapshot.state.holdover_ns
 
 
-def wait_for_new_burst(name: str, runtime_dir: str) -> Outcome:
-    """Block until a clock's timeline can tell every stamp so far from an earlier one.
+def wait_for_new_bursts(stores: Iterable[SharedStore]) -> list[Outcome]:
+    """Block until each clock's timeline can tell every stamp so far from an earlier one.
 
     This needs only the shared memory, and usually takes under one burst interval.
     """
-    wait = BurstWait(SharedStore(name, runtime_dir).finder)
-    # A sampler holds a lock on its timeline for as long as it runs.
-    path = os.path.join(places.clocks_dir(runtime_dir), name)
-    while (outcome := wait.outcome(is_sampled=is_locked(path))) is None:
-        time.sleep(POLL_S)
-    return outcome
+    outcomes = []
+    for store, wait in [(store, BurstWait(store.finder)) for store in stores]:
+        # A sampler holds a lock on its timeline for as long as it runs.
+        path = os.path.join(places.clocks_dir(store.runtime_dir), store.name)
+        while (outcome := wait.outcome(is_sampled=is_locked(path))) is None:
+            time.sleep(POLL_S)
+        outcomes.append(outcome)
+    return outcomes

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME, Times
@@ -11,32 +12,29 @@ from phcsyncd.clock import lookup
 from phcsyncd.clock.coverage import Coverage, coverage_of
 from phcsyncd.clock.store import Store
 from phcsyncd.clock.zones import Zones
+from phcsyncd.model.gaps import LATEST_NS, PHC_OFFSET_NS
+from phcsyncd.native import TimeWindow
 from phcsyncd.status import ADVICE, CAUSE_ADVICE, Cause, Status
 
 #: Not written with +, as `re` is quick only to find a pattern that begins with a plain byte.
 _OUT_OF_RANGE_ROWS = re.compile(re.escape(bytes([Status.OUT_OF_RANGE])) * 2 + b"*")
-#: A PHC that keeps the date is this near to the system clock, on any timescale or zone.
-_PHC_OFFSET_S = 86_400
 _TOP_BYTE = 1 << 56
-_PAST_AN_END = (Cause.UNWATCHED, Cause.AFTER_END, Cause.FUTURE)
 
 
 class Question(NamedTuple):
     """What was asked, beside the stamps."""
 
-    near_ns: int | None = None
-    within_ns: int | None = None
+    #: None is the store's own.
+    window: TimeWindow | None = None
     to: str = "realtime"
-
-    @property
-    def is_plain(self) -> bool:
-        return self.within_ns is None and self.to == "realtime"
+    #: The window was worked out from the stamps around these, and not stated.
+    is_followed: bool = False
 
 
 class Answers(NamedTuple):
     #: As they were asked for.
     times: Times
-    #: On CLOCK_REALTIME, and at any distance from `near_ns`.
+    #: On CLOCK_REALTIME.
     plain: Times
 
 
@@ -47,45 +45,45 @@ def explain(cause: Cause, stamp: int) -> str:
 
 
 class Diagnosis:
-    """Takes one list or log of stamps, in batches. With `follows`, `near_ns` moved with them."""
+    """Gives the causes for one clock's stamps."""
 
     def __init__(
         self,
-        question: Question,
         get_coverage: Callable[[], Coverage],
-        convert_plain: Callable[[memoryview], Times],
-        follows: bool = False,
+        convert: Callable[[memoryview, TimeWindow | None], Times],
     ) -> None:
-        self._question, self._get_coverage = question, get_coverage
-        self._convert_plain = convert_plain
-        self._follows = follows and question.near_ns is not None
-        #: When following: the last time given, and the last stamp that got none since.
-        self._last_ns: int | None = None
-        self._refused: tuple[int, Cause] | None = None
+        self._get_coverage, self._convert = get_coverage, convert
+        self._zones: Zones | None = None
 
     @classmethod
-    def over(cls, store: Store, question: Question, follows: bool = False) -> "Diagnosis":
-        plain = partial(lookup.convert, store, near_ns=question.near_ns)
-        return cls(question, partial(coverage_of, store), plain, follows)
+    def over(cls, store: Store, get_coverage: Callable[[], Coverage] | None = None) -> "Diagnosis":
+        return cls(get_coverage or partial(coverage_of, store), partial(lookup.convert_in, store))
 
-    def causes(self, stamps: memoryview, answers: Answers) -> bytearray:
-        """A Cause for each stamp that is out of range, and 0 for any other."""
+    def causes(self, stamps: memoryview, answers: Answers, question: Question) -> bytearray:
+        """Return a Cause for each stamp that is out of range, and 0 for any other."""
         causes, plain_ns = bytearray(len(stamps)), answers.plain.time_ns
         runs = [run.span() for run in _OUT_OF_RANGE_ROWS.finditer(answers.times.status.tobytes())]
-        if runs:
-            zones, misread = Zones(self._get_coverage()), self._misread(stamps)
-        done = 0
-        for begin, end in runs:
-            self._pass(plain_ns[done:begin])
-            for row in range(begin, end):
-                if plain_ns[row] == NO_TIME:
-                    stamp = stamps[row]
-                    causes[row] = misread(zones.coverage, row) or self._unplaced(zones, stamp)
-                else:
-                    self._last_ns, self._refused = plain_ns[row], None
-                    causes[row] = self._withheld(plain_ns[row])
-            done = end
-        self._pass(plain_ns[done:])
+        if not runs:
+            return causes
+        coverage = self._get_coverage()
+        if not self._zones or self._zones.coverage is not coverage:
+            self._zones = Zones(coverage)
+        near_ns = _middle_ns(question.window, coverage)
+        nearest = None if near_ns is None else TimeWindow(near_ns=near_ns)
+        elsewhere = cache(lambda: self._convert(stamps, nearest).status)
+        misread = self._misread(stamps, nearest)
+        # With nothing else to blame, a live counter came to the stamp just after we asked.
+        withheld = {"tai": Cause.NO_TAI, "phc": Cause.NO_PHC}.get(question.to, Cause.FUTURE)
+        outside = Cause.OUTLIER if question.is_followed else Cause.BEYOND_WITHIN
+        for row in chain.from_iterable(starmap(range, runs)):
+            if plain_ns[row] != NO_TIME:
+                causes[row] = withheld
+            elif cause := misread(coverage, row):
+                causes[row] = cause
+            elif question.window != nearest and nearest and elsewhere()[row] <= Status.AMBIGUOUS:
+                causes[row] = outside
+            else:
+                causes[row] = self._zones.cause(stamps[row], near_ns, question.is_followed)
         return causes
 
     def why_unaligned(self, stamp: int) -> str:
@@ -93,26 +91,16 @@ class Diagnosis:
         coverage = self._get_coverage()
         if coverage.aligned and coverage.aligned.reason:
             return coverage.aligned.reason
-        cause = self._misread(memoryview(array("Q", [stamp])))(coverage, 0)
+        cause = self._misread(memoryview(array("Q", [stamp])), None)(coverage, 0)
         return explain(cause, stamp) if cause else ADVICE[Status.UNALIGNED]
 
-    def _pass(self, times_ns: memoryview) -> None:
-        if times_ns and times_ns[-1] != NO_TIME:
-            self._last_ns, self._refused = times_ns[-1], None
-
-    def _withheld(self, time_ns: int) -> Cause:
-        """For a stamp that has a time, though not such as was asked for."""
-        near_ns, within_ns, to = self._question
-        if near_ns is not None and within_ns is not None and abs(time_ns - near_ns) > within_ns:
-            return Cause.BEYOND_WITHIN
-        # With nothing else to blame, a live counter came to the stamp just after we asked.
-        return {"tai": Cause.NO_TAI, "phc": Cause.NO_PHC}.get(to, Cause.FUTURE)
-
-    def _misread(self, stamps: memoryview) -> Callable[[Coverage, int], Cause | None]:
+    def _misread(
+        self, stamps: memoryview, window: TimeWindow | None
+    ) -> Callable[[Coverage, int], Cause | None]:
         """Return a test of whether a row holds what the counter can't have shown."""
         swapped = array("Q", stamps.tobytes())
         swapped.byteswap()
-        statuses = cache(lambda: self._convert_plain(memoryview(swapped)).status)
+        statuses = cache(lambda: self._convert(memoryview(swapped), window).status)
 
         def test(coverage: Coverage, row: int) -> Cause | None:
             stamp = stamps[row]
@@ -130,23 +118,18 @@ class Diagnosis:
 
         return test
 
-    def _unplaced(self, zones: Zones, stamp: int) -> Cause:
-        """For a stamp that the counter may have shown, but at no time that we know."""
-        if not self._follows or self._last_ns is None:
-            return zones.cause(stamp, self._question.near_ns, is_trusted=False)
-        # A log that has left what is kept meets the values of other wraps, which tell nothing.
-        before, cause = self._refused or (0, Cause.ZERO)
-        wrap = zones.wrap
-        if not (cause in _PAST_AN_END and zones.can_wrap and (stamp - before) % wrap <= wrap // 4):
-            cause = zones.cause(stamp, self._last_ns, is_trusted=True)
-        elif cause == Cause.UNWATCHED and not zones.is_held(stamp):  # it may be past the end now
-            ahead = zones.cause(stamp, self._last_ns, is_trusted=True)
-            cause = ahead if ahead in _PAST_AN_END else cause
-        self._refused = stamp, cause
-        return cause
+
+def _middle_ns(window: TimeWindow | None, coverage: Coverage) -> int | None:
+    """Return the time that a window is about, unless it takes in all that is kept."""
+    if window is None or window.near_ns is not None:
+        return window and window.near_ns
+    if window.since_ns <= coverage.since_ns and window.until_ns == LATEST_NS:
+        return None
+    since_ns = max(window.since_ns, min(coverage.first_ns, window.until_ns))
+    return (since_ns + min(window.until_ns, max(coverage.last_ns, since_ns))) // 2
 
 
 def _is_packed(coverage: Coverage, stamp: int) -> bool:
     seconds, nanoseconds = divmod(stamp, 2**32)
-    first_s, last_s = coverage.first_ns // 10**9, coverage.last_ns // 10**9
-    return nanoseconds < 10**9 and first_s - _PHC_OFFSET_S <= seconds <= last_s + _PHC_OFFSET_S
+    since_ns, until_ns = coverage.first_ns - PHC_OFFSET_NS, coverage.last_ns + PHC_OFFSET_NS
+    return nanoseconds < 10**9 and since_ns <= seconds * 10**9 <= until_ns

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd import native
-from phcsyncd.clock.store import Aligned, Extent, Store
+from phcsyncd.clock.store import Aligned, Extent, Limits, Store
+from phcsyncd.model.gaps import ENDLESS_BITS, HOLDOVER_WRAP_TENTHS, PHC_OFFSET_NS
 from phcsyncd.model.segment import RATE_BITS
-
-#: A counter this wide lasts for years, so it never wraps within a boot.
-_ENDLESS_BITS = 56
 
 
 class Coverage(NamedTuple):
@@ -21,7 +19,27 @@ class Coverage(NamedTuple):
     extents: Sequence[Extent]
     #: It is a daemon's, so it ends at the present.
     is_live: bool
+    is_phc: bool
+    limits: Limits = Limits()
     aligned: Aligned | None = None
+
+    @property
+    def since_ns(self) -> int:
+        return self.limits.since_ns
+
+    @property
+    def until_ns(self) -> int:
+        return self.limits.until_ns
+
+    @property
+    def holdover_ns(self) -> int:
+        return min(self.limits.holdover_ns, self.wrap_ns * HOLDOVER_WRAP_TENTHS // 10)
+
+    @property
+    def keeps_date(self) -> bool:
+        """Whether it is a PHC whose own values say roughly when they were shown."""
+        newest = self.extents[-1] if self.is_phc and self.extents else None
+        return newest is not None and abs(newest.last - newest.last_ns) <= PHC_OFFSET_NS
 
     @property
     def wrap(self) -> int:
@@ -33,7 +51,7 @@ class Coverage(NamedTuple):
 
     @property
     def can_wrap(self) -> bool:
-        return self.wrap_bits < _ENDLESS_BITS
+        return self.wrap_bits < ENDLESS_BITS
 
     @property
     def has_dates(self) -> bool:
@@ -56,6 +74,9 @@ class Coverage(NamedTuple):
     def as_ns(self, stamps: int) -> int:
         return stamps * self.rate >> RATE_BITS
 
+    def as_counts(self, duration_ns: int) -> int:
+        return (duration_ns << RATE_BITS) // (self.rate or 1)
+
     def step(self, before: int, after: int) -> int:
         """How far one stamp lies past another, the shorter way round."""
         if not self.can_wrap:
@@ -70,4 +91,6 @@ class Coverage(NamedTuple):
 def coverage_of(store: Store) -> Coverage:
     extents = sorted(store.extents(), key=lambda extent: (extent.is_open, extent.first_ns))
     is_live = isinstance(store.finder, native.Timeline)
-    return Coverage(*store.bits(), store.rate(), extents, is_live, store.aligned)
+    return Coverage(
+        *store.bits(), store.rate(), extents, is_live, store.is_phc(), store.limits(), store.aligned
+    )

@@ -9,7 +9,9 @@ from phcsyncd import native, places
 from phcsyncd.answers import Found
 from phcsyncd.clock.reader import Clock, clock_over
 from phcsyncd.clock.recorded_utc import RecordedUtc
-from phcsyncd.clock.store import Extent
+from phcsyncd.clock.store import Extent, Limits
+from phcsyncd.clock.windows import as_instant
+from phcsyncd.errors import Error
 from phcsyncd.history.archive import ArchivePlan
 from phcsyncd.history.identity import Device, device_named
 from phcsyncd.history.runs import History
@@ -19,28 +21,47 @@ from phcsyncd.model.segment import TaiSetting
 _log = logging.getLogger("phcsyncd")
 
 
-def open_history(path: places.StrPath | Iterable[places.StrPath], name: str) -> Clock:
+def open_history(
+    path: places.StrPath | Iterable[places.StrPath],
+    name: str,
+    *,
+    since_ns: int | None = None,
+    until_ns: int | None = None,
+) -> Clock:
     """Open a clock in an export or a state directory, or in several, as it stands now.
 
-    A path may be HOST=PATH, and the name HOST/CLOCK.
+    A path may be HOST=PATH, and the name HOST/CLOCK. `since_ns` and `until_ns` say when the stamps
+    were taken; with neither, that may be at any time that the host has recorded.
     Damage is named as a warning on the "phcsyncd" logger.
     """
-    return clock_over(HistoryStore(History(path, _log.warning), name, _log.warning))
+    since_ns = None if since_ns is None else as_instant("since_ns", since_ns)
+    until_ns = None if until_ns is None else as_instant("until_ns", until_ns)
+    if since_ns is not None and until_ns is not None and until_ns < since_ns:
+        raise Error("until_ns is earlier than since_ns; swap them")
+    return clock_over(_open(History(path, _log.warning), name, since_ns, until_ns))
 
 
-def _reopen(history: History, name: str) -> "HistoryStore":
-    return HistoryStore(history, name, _log.warning)
+def _open(
+    history: History, name: str, since_ns: int | None, until_ns: int | None
+) -> "HistoryStore":
+    return HistoryStore(history, name, _log.warning, window_ns=(since_ns, until_ns))
 
 
 class HistoryStore:
     aligned = None
 
     def __init__(
-        self, history: History, name: str, complain: Complain, beside: Device | None = None
+        self,
+        history: History,
+        name: str,
+        complain: Complain,
+        beside: Device | None = None,
+        window_ns: tuple[int | None, int | None] = (None, None),
     ) -> None:
         self.name, self._history, self._complain = name, history, complain
         self._device = device = device_named(history, name, complain, beside)
-        self._runs, self._plan = device.runs, ArchivePlan(device)
+        self.runs, self._plan = device.runs, ArchivePlan(device)
+        self._window_ns = window_ns
         self._told: set[str] = set()
         self._phc: HistoryStore | None = None
         self._tai_settings: list[TaiSetting] | None = None
@@ -49,7 +70,7 @@ class HistoryStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is opened again where it is unpickled, as the history stands there and then."""
-        return _reopen, (self._history, self.name)
+        return _open, (self._history, self.name, *self._window_ns)
 
     @property
     def host(self) -> str:
@@ -62,6 +83,8 @@ class HistoryStore:
         archive: native.Archive | None = getattr(self._threads, "archive", None)
         if archive is None:
             archive = self._threads.archive = self._plan.new_archive()
+            if self._window_ns != (None, None):
+                archive.limit(*self.limits()[:2])
         return archive
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
@@ -85,28 +108,43 @@ class HistoryStore:
         return self._phc
 
     def is_phc(self) -> bool:
-        return any(run.description.is_phc for run in self._runs)
+        return any(run.description.is_phc for run in self.runs)
 
     def bits(self) -> tuple[int, int]:
         return self._plan.newest.stamp_bits, self._plan.newest.wrap_bits
 
     def tick_ns(self) -> int:
-        return max(run.description.tick_ns for run in self._runs)
+        return max(run.description.tick_ns for run in self.runs)
 
     def knows_tai(self) -> bool:
         return bool(self.tai_settings())
 
     def tai_settings(self) -> list[TaiSetting]:
         if self._tai_settings is None:
-            self._tai_settings = tai_settings(self._runs)
+            self._tai_settings = tai_settings(self.runs)
         return self._tai_settings
 
     def rate(self) -> int:
-        return self._runs[-1].last.rate
+        return self.runs[-1].last.rate
 
     def extents(self) -> list[Extent]:
         ends = [(stretch.first, stretch.last) for stretch in self._plan.stretches]
-        return [Extent(a.first, a.time_ns, b.end - 1, b.end_ns) for a, b in ends]
+        return [Extent(a.first, a.time_ns, b.end - 1, b.end_ns, b.epoch) for a, b in ends]
+
+    def limits(self) -> Limits:
+        since_ns, until_ns = self._window_ns
+        return Limits(
+            self._plan.since_ns if since_ns is None else since_ns,
+            self._plan.until_ns if until_ns is None else until_ns,
+        )
+
+    def has_boot(self, boot_id: str) -> bool:
+        return boot_id in self._plan.boot_ids
+
+    def is_of_one_boot(self) -> bool:
+        """Whether it goes back to the clock's first epoch, with no other boot since."""
+        boot_ids = {run.description.boot_id for run in self.runs}
+        return len(boot_ids) == 1 and min(run.first.epoch for run in self.runs) == 1
 
     def _tell(self, damage: str) -> None:
         if damage not in self._told:

@@ -1,14 +1,14 @@
 """Converts stamps from a store, onto any timescale. A stamp that gets no time raises nothing."""
 
-import operator
 from array import array
 from itertools import chain
 
 from phcsyncd.alignment.contents import Heading
 from phcsyncd.answers import Found, Time, Times, find_all
 from phcsyncd.clock.store import Store
-from phcsyncd.errors import Error, NoSuchClock, TimescaleUnavailable, printable
-from phcsyncd.native import Cursor, Search
+from phcsyncd.clock.windows import around
+from phcsyncd.errors import NoSuchClock, TimescaleUnavailable, printable
+from phcsyncd.native import Search, TimeWindow
 from phcsyncd.places import PHC_SUFFIX
 
 TIMESCALES = ("realtime", "tai", "phc", "utc")
@@ -25,9 +25,7 @@ def convert(
     within_ns: int | None = None,
     checked: bool = True,
 ) -> Times:
-    cursor = _cursor_at(near_ns)
-    search = _search_within(cursor, within_ns)._replace(checked=checked)
-    return _convert(store, stamps, cursor, to, search).times
+    return convert_in(store, stamps, around(near_ns, within_ns), to, checked)
 
 
 def convert_one(
@@ -36,47 +34,15 @@ def convert_one(
     return convert(store, memoryview(array("Q", [stamp])), near_ns, to, checked=checked)[0]
 
 
-class Follower:
-    """Converts an ordered log, batch by batch. Each stamp is sought near the last."""
-
-    def __init__(
-        self, store: Store, near_ns: int | None, to: str, within_ns: int | None = None
-    ) -> None:
-        self._store, self._to = store, to
-        cursor = _cursor_at(near_ns)
-        self._search = _search_within(cursor, within_ns)._replace(follow=True)
-        #: Set it to go on from another place.
-        self.cursor = cursor and cursor._replace(rate=store.rate())
-
-    def convert(self, stamps: memoryview) -> Times:
-        found = _convert(self._store, stamps, self.cursor, self._to, self._search)
-        self.cursor = found.cursor
-        return found.times
-
-
-def _cursor_at(near_ns: int | None) -> Cursor | None:
-    if near_ns is None:
-        return None
-    if not -(2**63) <= operator.index(near_ns) < 2**63:
-        raise Error("near_ns must be nanoseconds since 1970, within 64 bits")
-    return Cursor(operator.index(near_ns))
-
-
-def _search_within(cursor: Cursor | None, within_ns: int | None) -> Search:
-    anywhere = Search()
-    if within_ns is None:
-        return anywhere
-    if cursor is None or (within_ns := operator.index(within_ns)) < 0:
-        raise Error("within_ns is a distance from near_ns: give both, and make it 0 or more")
-    return Search(
-        earliest_ns=max(cursor.near_ns - within_ns, anywhere.earliest_ns),
-        latest_ns=min(cursor.near_ns + within_ns, anywhere.latest_ns),
-    )
-
-
-def _convert(
-    store: Store, stamps: memoryview, cursor: Cursor | None, to: str, search: Search
-) -> Found:
+def convert_in(
+    store: Store,
+    stamps: memoryview,
+    window: TimeWindow | None,
+    to: str = "realtime",
+    checked: bool = True,
+) -> Times:
+    """Convert stamps whose moments lie in a window. None is the store's own."""
+    search = Search(checked=checked)
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     if store.aligned:
@@ -86,8 +52,8 @@ def _convert(
     def find(search: Search) -> Found:
         search = search._replace(tai=to == "tai", phc=phc.finder if phc else None)
         if to == "utc":
-            return store.find_to_utc(lambda finder: find_all(finder, stamps, cursor, search))
-        return find_all(store.finder, stamps, cursor, search)
+            return store.find_to_utc(lambda finder: find_all(finder, stamps, window, search))
+        return find_all(store.finder, stamps, window, search)
 
     found = find(search)
     if found.refused:
@@ -96,7 +62,7 @@ def _convert(
         found = find(search) if any(moved) else found
     if to == "tai" and found.refused:
         found = find(_with_tai_settings(store, search))
-    return found
+    return found.times
 
 
 def check_timescale(heading: Heading, to: str) -> None:

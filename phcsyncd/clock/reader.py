@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from phcsyncd import native
 from phcsyncd.answers import Time, Times, indexed_as
-from phcsyncd.clock import inverse, lookup
+from phcsyncd.clock import inverse, lookup, windows
 from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.clock.inverse import Stamp
 from phcsyncd.clock.store import Store
@@ -85,20 +85,24 @@ class Clock(native.Reader):
         """All of `convert` that C leaves to Python."""
         value, store = as_stamp(stamp), self._open_store()
         stamps = memoryview(array("Q", [value]))
-        times = lookup.convert(store, stamps, near_ns, to, within_ns=within_ns, checked=checked)
+        window = windows.around(near_ns, within_ns)
+        times = lookup.convert_in(store, stamps, window, to, checked)
         self._follow_store(to)
         [time] = times
         if time.status.has_time:
             return time
-        question = Question(near_ns, within_ns, to)
+        diagnosis = Diagnosis.over(store)
         if time.status == Status.UNALIGNED:
-            raise NoTime(time.status, stamp, Diagnosis.over(store, question).why_unaligned(value))
+            raise NoTime(time.status, stamp, diagnosis.why_unaligned(value))
+        if time.status == Status.AMBIGUOUS:
+            choices = [f"near_ns={ns}" for ns in windows.recorded_moments(store, value, window)]
+            raise NoTime(time.status, stamp, windows.offer(choices) if choices else "")
         if time.status != Status.OUT_OF_RANGE:
             raise NoTime(time.status, stamp)
-        plain = (
-            times if question.is_plain else lookup.convert(store, stamps, near_ns, checked=checked)
-        )
-        [cause] = Diagnosis.over(store, question).causes(stamps, Answers(times, plain))
+        plain = times
+        if to != "realtime":
+            plain = lookup.convert_in(store, stamps, window, checked=checked)
+        [cause] = diagnosis.causes(stamps, Answers(times, plain), Question(window, to))
         # What no counter can show came here as 0.
         raise NoTime(
             time.status, stamp, explain(Cause(cause) if value == stamp else Cause.TOO_WIDE, value)

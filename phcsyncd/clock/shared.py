@@ -12,8 +12,9 @@ from typing import NoReturn
 from phcsyncd import native, places
 from phcsyncd.answers import Found, columns_of
 from phcsyncd.clock.reader import Clock, clock_over
-from phcsyncd.clock.store import Extent
+from phcsyncd.clock.store import Extent, Limits
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, Unpicklable
+from phcsyncd.model.gaps import EARLIEST_NS
 from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.status import Status
 from phcsyncd.timeline.layout import Header, Snapshot, take_snapshot, unpack_header
@@ -52,7 +53,7 @@ class SharedStore:
     aligned = None
 
     def __init__(self, name: str, runtime_dir: str) -> None:
-        self.name, self._runtime = name, runtime_dir
+        self.name, self.runtime_dir = name, runtime_dir
         self.finder = self._map()
         self._phc: SharedStore | None = None
         #: The UTC file's inode and its time of change, when it was last mapped for its own sake.
@@ -90,7 +91,7 @@ class SharedStore:
                 return found
 
     def phc(self) -> "SharedStore":
-        self._phc = self._phc or SharedStore(self.name + places.PHC_SUFFIX, self._runtime)
+        self._phc = self._phc or SharedStore(self.name + places.PHC_SUFFIX, self.runtime_dir)
         return self._phc
 
     def is_phc(self) -> bool:
@@ -134,25 +135,35 @@ class SharedStore:
                 live = snapshot.live
                 first_ns = live.time_ns - ((live.first - run.first) * live.rate >> RATE_BITS)
                 first_ns = head.time_ns if head and run.begin < run.end else first_ns
-                extents.append(Extent(run.first, first_ns, live.first, live.time_ns, is_open=True))
+                ends = run.first, first_ns, live.first, live.time_ns
+                extents.append(Extent(*ends, live.epoch, is_open=True))
             elif head and (tail := self._segment(run.end - 1)):
-                extents.append(Extent(head.first, head.time_ns, tail.end - 1, tail.end_ns))
+                extents.append(
+                    Extent(head.first, head.time_ns, tail.end - 1, tail.end_ns, tail.epoch)
+                )
         return extents
+
+    def limits(self) -> Limits:
+        """Its own window is this boot."""
+        snapshot = self.snapshot()
+        gaps = snapshot.gaps_before(snapshot.runs[-1]) if snapshot.runs else []
+        boot_ns = max((gap.until_ns + 1 for gap in gaps if gap.is_outside), default=EARLIEST_NS)
+        return Limits(boot_ns, holdover_ns=snapshot.state.holdover_ns or Limits().holdover_ns)
 
     def _segment(self, number: int) -> Segment | None:
         return next(iter(take_snapshot(self.finder, number, 1).segments), None)
 
     def _map(self) -> native.Timeline:
-        folder = places.clocks_dir(self._runtime)
+        folder = places.clocks_dir(self.runtime_dir)
         try:
             if places.CLOCK_NAME.fullmatch(self.name):
-                return native.Timeline(os.fsencode(self._runtime), self.name)
+                return native.Timeline(os.fsencode(self.runtime_dir), self.name)
         except (FileNotFoundError, NotADirectoryError):
             if not os.path.isdir(folder):
                 raise Unavailable(
-                    f"no daemon has run in {self._runtime}; start `phcsyncd run` or the service, "
-                    "or set PHCSYNCD_RUNTIME_DIR to its directory; for old stamps give --history "
-                    "(open_history)"
+                    f"no daemon has run in {self.runtime_dir}; start `phcsyncd run` or the "
+                    "service, or set PHCSYNCD_RUNTIME_DIR to its directory; for old stamps give "
+                    "--history (open_history)"
                 ) from None
         except OSError as error:
             cure = _CURES.get(error.errno or 0, error.strerror)
@@ -163,7 +174,7 @@ class SharedStore:
     def _follow_utc_file(self) -> None:
         """A timeline maps the UTC file as it is opened, so open it again if that file is new."""
         with contextlib.suppress(OSError, Error):
-            about = os.stat(places.utc_path(self._runtime))
+            about = os.stat(places.utc_path(self.runtime_dir))
             if self._utc_seen != (seen := (about.st_ino, about.st_ctime_ns)):
                 ours_ns, new = self.snapshot().state.newest_raw_ns, self._map()
                 if take_snapshot(new).state.newest_raw_ns >= ours_ns:

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from phcsyncd.alignment.contents import Heading
 from phcsyncd.answers import Found
+from phcsyncd.model.burst import Settings
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.model.segment import TaiSetting
 from phcsyncd.native import Finder
 
@@ -16,8 +18,18 @@ class Extent(NamedTuple):
     first_ns: int
     last: int
     last_ns: int
+    epoch: int = 0
     #: The live line goes on from its end.
     is_open: bool = False
+
+
+class Limits(NamedTuple):
+    """How far in time a store's own window reaches, and for how long a stamp is fresh."""
+
+    since_ns: int = EARLIEST_NS
+    until_ns: int = LATEST_NS
+    #: Only shared memory records it, so for any other store it is the default.
+    holdover_ns: int = Settings().holdover_ns
 
 
 class Aligned(NamedTuple):
@@ -66,3 +78,5 @@ class Store(Protocol):
         """A recent segment's rate, or 0."""
 
     def extents(self) -> list[Extent]: ...
+
+    def limits(self) -> Limits: ...

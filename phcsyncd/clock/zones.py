@@ -64,7 +64,7 @@ def _by_value(coverage: Coverage, stamp: int, holders: list[Extent]) -> Cause:
     if holders and not coverage.is_live:
         return Cause.DAMAGED
     if holders:
-        return Cause.FUTURE if holders[-1].is_open else Cause.EARLIER_WRAP
+        return Cause.FUTURE if holders[-1].is_open else Cause.UNWATCHED
     turn = coverage.wrap if coverage.can_wrap else 2 * coverage.wrap
     past, left = min(((stamp - e.last) % turn, -i) for i, e in enumerate(extents))
     short, right = min(((e.first - stamp) % turn, i) for i, e in enumerate(extents))

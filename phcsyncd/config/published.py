@@ -8,13 +8,10 @@ from phcsyncd import places
 from phcsyncd.config.schema import Config
 from phcsyncd.config.sharing import Planned
 from phcsyncd.linux.system import read_text
+from phcsyncd.places import config_path
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.registry import plan_of
 from phcsyncd.timeline.files import read_header
-
-
-def config_path(runtime_dir: str) -> str:
-    return os.path.join(runtime_dir, "config.json")
 
 
 def encode_config(config: Config) -> str:

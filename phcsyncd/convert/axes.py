@@ -1,12 +1,12 @@
 """Names the axis that a time is on: its timescale, and whose clock or alignment that is."""
 
 import json
-import os
 import zlib
 from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from phcsyncd import places
 from phcsyncd.clock.alignment import AlignedStores
 from phcsyncd.clock.history import HistoryStore
 from phcsyncd.clock.lookup import phc_of
@@ -129,15 +129,13 @@ class Axes:
     def _live_host(self) -> str:
         """The daemon's config is read as plain JSON, as its schema is slow to import."""
         try:
-            return str(
-                json.loads(read_text(os.path.join(self._runtime_dir, "config.json")))["host"]
-            )
+            return str(json.loads(read_text(places.config_path(self._runtime_dir)))["host"])
         except (ValueError, LookupError, TypeError):
             return ""
 
 
 def runs_of(store: HistoryStore, epoch: int) -> list[Run]:
-    return [run for run in store._runs if run.first.epoch == epoch]  # noqa: SLF001
+    return [run for run in store.runs if run.first.epoch == epoch]
 
 
 def _is_a_name(owner: str) -> bool:

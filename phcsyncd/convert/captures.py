@@ -7,12 +7,12 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from phcsyncd.alignment.names import SYSTEM_CLOCK, host_of, is_system_clock
-from phcsyncd.answers import NO_BOUND
+from phcsyncd.answers import NO_BOUND, Times
 from phcsyncd.clock.lookup import axis_of
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
 from phcsyncd.convert import provenance
-from phcsyncd.convert.converter import Conversion, Converter
+from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
 from phcsyncd.convert.directions import Directions
 from phcsyncd.convert.port_addresses import AddressHistory
 from phcsyncd.convert.software_stamps import OrderCheck, check_last_write
@@ -116,17 +116,25 @@ class _Ports:
         self._last_stamps: dict[tuple[Store, int], int] = {}
         #: Interfaces of which it is not yet known which of their NIC's ports they are.
         self._unconfirmed: set[Directions] = set()
+        #: By clock and interface number, so that a log goes on from one section to the next.
+        self._converters: dict[tuple[Store, int], Converter] = {}
+        self._log = how.new_log(tally)
         self.worst_bound_ns = -1
 
     def convert(self, packets: Packets) -> dict[Interface, Dates]:
-        answers = {}
+        prepared: dict[Interface, tuple[_Port, _Prepared]] = {}
         for interface, column in packets.columns.items():
             if interface not in self._ports:
                 self._ports[interface] = self._declare(interface)
             if (port := self._ports[interface]) and column.values:
-                answers[interface] = port.convert(interface, packets)
-                self.worst_bound_ns = max(self.worst_bound_ns, port.worst_bound_ns)
-                self._keep_for_the_end(interface, port)
+                prepared[interface] = port, port.prepare(interface, packets)
+        shares = [its.received for _, its in prepared.values() if its.received]
+        converted = iter(convert_batch(self._log, shares) if shares else ())
+        answers = {}
+        for interface, (port, its) in prepared.items():
+            answers[interface] = port.date(interface, its, its.received and next(converted))
+            self.worst_bound_ns = max(self.worst_bound_ns, port.worst_bound_ns)
+            self._keep_for_the_end(interface, port)
         return answers
 
     def _keep_for_the_end(self, interface: Interface, port: "_Port") -> None:
@@ -171,7 +179,10 @@ class _Ports:
                     is_one_clock=is_phc_time or is_system_clock(store.name),
                     all_hardware=self._clocks.all_hardware,
                 )
-                return _Port(store, directions, self._clocks, self._how, self._tally)
+                if (lane := (store, interface.number)) not in self._converters:
+                    self._converters[lane] = Converter(store, self._how, self._tally)
+                converter, to = self._converters[lane], self._how.to
+                return _Port(store, converter, directions, self._clocks, to, self._tally)
         if interface.is_sole:
             raise Error(f"{self._file_name} has one interface, numbered 0; give --clock NAME")
         self._unclocked[label] = None
@@ -189,19 +200,33 @@ def _share_host(name: str, other: str) -> bool:
     return (host_of(name) or name) == (host_of(other) or other)
 
 
+class _Prepared(NamedTuple):
+    """One interface's packets, sorted by who stamped them."""
+
+    column: Column
+    #: What each packet's stamp is as a date, and whether the packet was sent.
+    dates_ns: Integers
+    are_sent: bytes
+    #: The stamps to convert, if any packet was received.
+    received: Stamps | None
+    #: The received packets and the sent ones, if any was sent.
+    groups: bulk.Groups | None
+
+
 class _Port:
     """Converts one interface's packets."""
 
     def __init__(
         self,
         store: Store,
+        converter: Converter,
         directions: Directions,
         clocks: CaptureClocks,
-        how: Conversion,
+        to: str,
         tally: Tally,
     ) -> None:
-        self.name, self._to, self._tally, is_phc = store.name, how.to, tally, store.is_phc()
-        self.store, self._converter = store, Converter(store, how, tally)
+        self.name, self._to, self._tally, is_phc = store.name, to, tally, store.is_phc()
+        self.store, self._converter = store, converter
         self.directions, self._order_check = directions, OrderCheck()
         self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         self._is_guess = not (clocks.stamps or is_phc)
@@ -213,24 +238,42 @@ class _Port:
         self.needs_date_check = self._is_time and self._is_local and not directions.is_one_clock
         self.last_stamp, self.worst_bound_ns = 0, -1
 
-    def convert(self, interface: Interface, packets: Packets) -> Dates:
-        column = packets.columns[interface]
+    def prepare(self, interface: Interface, packets: Packets) -> _Prepared:
+        column, rows = packets.columns[interface], packets.rows.get(interface)
         as_dates = column._replace(values=interface.all_as_ns(column.values))
         are_sent = self.directions.find_sent(interface, packets, as_dates, self._is_time)
-        if self._is_time:
-            column = as_dates
+        received = column = as_dates if self._is_time else column
+        groups = None
         if 1 in are_sent:
-            dates = self._convert_received(interface, column, as_dates.values, are_sent)
-        else:
-            dates = self._convert_all(interface, column)
+            self._check_sent(column, are_sent)
+            groups = bulk.group_rows(array("I", memoryview(are_sent)), 2)
+            if 0 not in groups.rows:
+                return _Prepared(column, as_dates.values, are_sent, None, groups)
+            received = column.take(own := groups.rows[0])
+            rows = own if rows is None else bulk.take(rows, own)
+        self._check_ticks(interface, received)
+        self.last_stamp = received.values[-1]
+        stamps = Stamps(self._converter, received, rows)
+        return _Prepared(column, as_dates.values, are_sent, stamps, groups)
+
+    def date(self, interface: Interface, packets: _Prepared, times: Times | None) -> Dates:
+        """`times` are those of the received packets. Sent ones keep the times that they have."""
+        dates = Dates(times.time_ns, times.status.tobytes()) if times else Dates(array("q"), b"")
+        if times and (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
+            lost_ns = interface.lost_ns * self._is_time
+            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + lost_ns)
+            if lost_ns:
+                self._tally.note(_COARSE.format(lost_ns))
+        if packets.groups:
+            rows, places = packets.groups
+            times_ns = bytes(dates.times_ns) + bulk.take(packets.dates_ns, rows[1]).tobytes()
+            statuses = bulk.take(dates.statuses + bytes(len(rows[1])), places).tobytes()
+            dates = Dates(bulk.take(bulk.view(times_ns, "q"), places), statuses)
         if self._is_time:
-            self._order_check.add(column, dates.times_ns, are_sent)
+            self._order_check.add(packets.column, dates.times_ns, packets.are_sent)
         return dates
 
-    def _convert_received(
-        self, interface: Interface, column: Column, dates_ns: Integers, are_sent: bytes
-    ) -> Dates:
-        """Sent packets keep the times that they have in `dates_ns`."""
+    def _check_sent(self, column: Column, are_sent: bytes) -> None:
         if self._to != "realtime":
             raise Error(
                 f"{column.where(are_sent.index(1))}: it was sent, so its stamp is the system "
@@ -244,27 +287,12 @@ class _Port:
                 f"and give the sent part --clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
             )
         self._tally.note(_KEPT)
-        rows, places = bulk.group_rows(array("I", memoryview(are_sent)), 2)
-        times_ns, statuses = bulk.take(dates_ns, rows[1]).tobytes(), bytes(len(rows[1]))
-        if 0 in rows:
-            received = self._convert_all(interface, column.take(rows[0]))
-            times_ns, statuses = bytes(received.times_ns) + times_ns, received.statuses + statuses
-        return Dates(
-            bulk.take(bulk.view(times_ns, "q"), places), bulk.take(statuses, places).tobytes()
-        )
 
-    def _convert_all(self, interface: Interface, column: Column) -> Dates:
+    def _check_ticks(self, interface: Interface, column: Column) -> None:
         if self._is_guess and interface.as_ns(column.values[0]) in PLAUSIBLE_DATES_NS:
             raise Error(
                 f"interface {interface.number}'s stamps look like dates, but {self.name} counts "
                 f"cycles; for PHC time give --clock {self.name}.phc, and if they really are "
                 "ticks, --stamps ticks"
             )
-        self._is_guess, self.last_stamp = False, column.values[-1]
-        times = self._converter.convert(column)
-        if (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
-            lost_ns = interface.lost_ns * self._is_time
-            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + lost_ns)
-            if lost_ns:
-                self._tally.note(_COARSE.format(lost_ns))
-        return Dates(times.time_ns, times.status.tobytes())
+        self._is_guess = False

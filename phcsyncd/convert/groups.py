@@ -2,6 +2,7 @@
 
 import unicodedata
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from phcsyncd.answers import NO_BOUND, NO_TIME, Times, joined
 from phcsyncd.clock.store import Store
 from phcsyncd.columns import INVALID, Column
 from phcsyncd.convert.clocks import OpenStore
-from phcsyncd.convert.converter import Conversion, OneClock
+from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.codec import Coded
@@ -64,8 +65,16 @@ class Labels(dict[str, int]):
         return None
 
 
+class OneClock:
+    """The converters of the columns that share a clock, by the columns' numbers."""
+
+    def __init__(self, store: Store, how: Conversion, tally: Tally) -> None:
+        self.store = store
+        self.converters: dict[int, Converter] = defaultdict(lambda: Converter(store, how, tally))
+
+
 class RowClocks:
-    """Converts columns on the clock that each row names."""
+    """Finds the clock that each row names."""
 
     def __init__(self, open_store: OpenStore, how: Conversion, tally: Tally) -> None:
         self._open_store, self._how, self._tally = open_store, how, tally
@@ -80,18 +89,11 @@ class RowClocks:
         clock = self._clock(code)
         return None if isinstance(clock, str) else clock.store
 
-    def convert(self, groups: bulk.Groups, columns: Sequence[Column]) -> list[Times]:
-        """Each column's answers, in the rows' own order."""
-        parts = [
-            self._convert_group(code, [column.take(rows) for column in columns])
-            for code, rows in groups.rows.items()
-        ]
-        return [picked(joined([p[i] for p in parts]), groups.places) for i in range(len(columns))]
-
-    def _convert_group(self, code: int, columns: list[Column]) -> list[Times]:
+    def share(self, code: int, number: int, column: Column, rows: bulk.Integers) -> Stamps | Times:
+        """Return a group's stamps of a column, or their refusals if it names no clock."""
         if isinstance(clock := self._clock(code), str):
-            return [self._refuse(column, clock) for column in columns]
-        return clock.convert(columns)
+            return self._refuse(column.take(rows), clock)
+        return Stamps(clock.converters[number], column.take(rows), rows)
 
     def _clock(self, code: int) -> OneClock | str:
         if code not in self._clocks:
@@ -139,7 +141,7 @@ class TableConverter:
     """Converts one table's columns, each on its clock."""
 
     def __init__(self, clocks: TableClocks, how: Conversion, tally: Tally) -> None:
-        self._stores = clocks.stores
+        self._stores, self._log = clocks.stores, how.new_log(tally)
         self._clocks = {store: OneClock(store, how, tally) for store in clocks.stores if store}
         self.by_row = clocks.by_row and RowClocks(clocks.by_row.open_store, how, tally)
 
@@ -148,16 +150,24 @@ class TableConverter:
         stores = self._stores
         if 0 < len(columns) < len(stores) and len(set(stores)) > 1:
             raise Error("a column is asked for twice, and so may have two clocks; give it once")
-        answers: dict[int, Times] = {}
-        for store in dict.fromkeys(stores):
-            indices = [i for i in range(len(columns)) if stores[i] is store]
-            its = [columns[i] for i in indices]
+        groups = self.by_row.split(labels[0] if labels else ()) if self.by_row else None
+        shares: list[list[Stamps | Times]] = []
+        for number, (column, store) in enumerate(zip(columns, stores, strict=False)):
             if store:
-                answers.update(zip(indices, self._clocks[store].convert(its), strict=True))
-            elif self.by_row:
-                found = self.by_row.convert(self.by_row.split(labels[0] if labels else ()), its)
-                answers.update(zip(indices, found, strict=True))
-        return [answers[i] for i in range(len(columns))]
+                shares.append([Stamps(self._clocks[store].converters[number], column)])
+            else:
+                assert self.by_row and groups
+                share = self.by_row.share
+                shares.append([share(c, number, column, rows) for c, rows in groups.rows.items()])
+        stamps = [share for its in shares for share in its if isinstance(share, Stamps)]
+        converted = iter(convert_batch(self._log, stamps))
+        answers = []
+        for store, its in zip(stores, shares, strict=False):
+            parts = [next(converted) if isinstance(share, Stamps) else share for share in its]
+            answers.append(
+                picked(joined(parts), groups.places) if groups and not store else parts[0]
+            )
+        return answers
 
 
 def picked(times: Times, rows: bulk.Integers) -> Times:

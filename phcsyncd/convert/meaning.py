@@ -109,8 +109,7 @@ class Part:
         else:
             return None
         if (timed := bulk.outline(times.time_ns, NO_TIME)).present:
-            middle_ns = (timed.least + timed.most) // 2
-            self._resolution.add_slews(widening_ns, self.column.values, middle_ns)
+            self._resolution.add_slews(widening_ns, self.column.values, timed.least, timed.most)
         return widening_ns
 
 

@@ -65,10 +65,10 @@ class AddressHistory:
 def _recorded(store: Store) -> list[tuple[int, int, str]]:
     """Return the start, the end and the addresses of each span that was recorded, oldest first."""
     if isinstance(store, HistoryStore):
-        runs = [run for run in store._runs if not run.description.is_lost]  # noqa: SLF001
+        runs = [run for run in store.runs if not run.description.is_lost]
         return sorted((r.first.time_ns, r.last.end_ns, r.description.addresses) for r in runs)
     if isinstance(store, SharedStore):
-        log = AddressLog(places.addresses_path(store._runtime))  # noqa: SLF001
+        log = AddressLog(places.addresses_path(store.runtime_dir))
         changes = log.changes.get(store.header().identity.decode(errors="replace"), [])
         ends_ns = [*(since_ns for since_ns, _ in changes[1:]), _FOREVER_NS]
         return [(ns, end_ns, text) for (ns, text), end_ns in zip(changes, ends_ns, strict=False)]

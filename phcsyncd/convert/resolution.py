@@ -108,11 +108,16 @@ class Resolution:
             self._tell("have under nine decimal places", f"up to {most_ns}")
         return widening_ns
 
-    def add_slews(self, widening_ns: "array[int]", values: bulk.Integers, near_ns: int) -> None:
+    def add_slews(
+        self, widening_ns: "array[int]", values: bulk.Integers, since_ns: int, until_ns: int
+    ) -> None:
         """Add what a fast slew or a step of the system clock did within each stamp's own step."""
         if not (self.clock.coverage and (most_ns := bulk.outline(widening_ns, 0).most)):
             return
-        if self._stated.is_packed or not self.clock.convert:
+        # One time can stand for all the stamps' own only if they lie well within a wrap.
+        near_ns = (since_ns + until_ns) // 2
+        is_long = until_ns - since_ns > self.clock.coverage().wrap_ns // 2
+        if self._stated.is_packed or is_long or not self.clock.convert:
             for row, own_ns in enumerate(widening_ns):
                 widening_ns[row] += own_ns // _FASTEST_SLEW_PARTS
             return

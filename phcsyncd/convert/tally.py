@@ -20,8 +20,10 @@ class Tally:
         #: By why stamps are unaligned, where the first was.
         self._unaligned: dict[str, str] = {}
         self._warnings: dict[str, str] = {}
-        #: Whoever may yet find that the times so far are wrong. Until none may, show no row.
+        #: The logs that may still be refused. Piped output is held while there are any, because
+        #: rows can't be recalled.
         self.doubters: set[object] = set()
+        self.has_released = False
 
     @property
     def untimed(self) -> int:

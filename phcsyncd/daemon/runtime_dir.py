@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 
 from phcsyncd import places
-from phcsyncd.config.published import config_path
 from phcsyncd.errors import Error
 from phcsyncd.linux.files import DirectoryLock, replace_file
+from phcsyncd.places import config_path
 
 _log = logging.getLogger(__name__)
 

@@ -103,7 +103,7 @@ class UtcAsker:
                 f"[utc] clock is {name}, which is not a PHC that is being read; "
                 "see `phcsyncd status` for the names"
             ) from None
-        found = inverse.to_stamp(self._phc, poll.realtime_ns, checked=True)
+        found = inverse.to_stamp(self._phc, poll.realtime_ns)
         if not found.status.has_time:
             status = STATUS_WORDS[found.status]
             raise Error(f"{name}, which ptp4l steers, is {status}; see `phcsyncd status`")

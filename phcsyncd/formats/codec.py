@@ -164,6 +164,8 @@ class Packets(NamedTuple):
     directions: Mapping[Interface, bytes] = {}
     #: Looks at an interface's packets as Ethernet frames. Use it before asking for more packets.
     match_addresses: Mapping[Interface, MatchAddresses] = {}
+    #: Where each interface's packets come among all of these, in a format that has several.
+    rows: Mapping[Interface, memoryview] = {}
 
 
 class Remarks(NamedTuple):

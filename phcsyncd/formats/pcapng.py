@@ -112,17 +112,17 @@ class _Blocks:
     def _packets(self, start: int) -> tuple[Packets, int]:
         """Return the run of packets that begins here, and where it ends."""
         walk = bulk.walk_pcapng(self.data, start, self._order == ">", self._link_types)
-        found, columns, directions, matchers = {}, {}, {}, {}
+        found, columns, directions, matchers, order = {}, {}, {}, {}, {}
         match = partial(bulk.match_addresses, self.data, self._order == ">", True)
         for number, rows in bulk.group_rows(walk.interfaces, len(self._interfaces)).rows.items():
             numbering, counts = self._interfaces[number], bulk.take(walk.counts, rows)
             places = bulk.take(walk.places, rows)
-            found[numbering.interface] = places, counts
+            found[numbering.interface], order[numbering.interface] = (places, counts), rows
             matchers[numbering.interface] = partial(match, places)
             columns[numbering.interface] = numbering.column(counts)
             directions[numbering.interface] = bulk.take(walk.directions, rows).tobytes()
         render = partial(self._render, found, start, walk)
-        return Packets(columns, render, directions, matchers), walk.end
+        return Packets(columns, render, directions, matchers, order), walk.end
 
     def _render(
         self, found: _Found, start: int, walk: bulk.Walk, answers: Mapping[Interface, Dates]

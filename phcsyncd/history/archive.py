@@ -11,6 +11,8 @@ from phcsyncd.history.identity import Device
 from phcsyncd.history.long_segment import pack_stored
 from phcsyncd.history.records import Description
 from phcsyncd.history.stored_run import Run
+from phcsyncd.history.unrecorded import gaps_of
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, Width, pack_gap
 from phcsyncd.model.segment import U64
 
 #: The newest files are held open, so that they may be moved or removed. Any other is opened
@@ -40,7 +42,6 @@ class ArchivePlan:
         self._boots = {boot_id: number for number, boot_id in enumerate(self.boot_ids)}
         kept: list[native.ArchiveRun] = []
         lost: list[native.ArchiveRun] = []
-        blanks: list[tuple[int, int]] = []
         epochs = epochs_of(device.runs)
         self.stretches = [stretch for epoch in epochs for stretch in epoch.stretches]
         for number, epoch in enumerate(epochs):
@@ -48,16 +49,22 @@ class ArchivePlan:
             self.runs += runs
             kept += [self._kept(run, number) for run in runs]
             lost += [_lost(hole, runs[0].description, number) for hole in epoch.holes()]
-            blanks += epoch.blanks()
         # These matter only if they are this device's, so they may be given its widths.
         for number, epoch in enumerate(epochs_of(device.doubtful), len(epochs)):
             holes = [Hole(run.first, run.span) for run in epoch.runs] + epoch.holes()
             lost += [_lost(hole, self.newest, number) for hole in holes]
-        self._runs_and_holes, self._blanks = (*kept, *lost), tuple(blanks)
+        self._runs_and_holes = (*kept, *lost)
+        gaps = gaps_of(epochs, Width(self.newest.wrap_bits, self.newest.is_phc))
+        self._gaps = b"".join(map(pack_gap, gaps))
+        spans = [(each.first.time_ns, each.last.end_ns) for each in self.stretches]
+        spans += [(gap.since_ns, gap.until_ns) for gap in gaps if not gap.is_outside]
+        #: The first and the last time of all that the host is known to have recorded.
+        self.since_ns = max(min(map(min, spans)), EARLIEST_NS)
+        self.until_ns = min(max(map(max, spans)), LATEST_NS)
 
     def new_archive(self) -> native.Archive:
         wrap_mask = 2**self.newest.wrap_bits - 1
-        return native.Archive(self._runs_and_holes, self._blanks, wrap_mask, self)
+        return native.Archive(self._runs_and_holes, self._gaps, wrap_mask, self)
 
     def _kept(self, run: Run, epoch_id: int) -> native.ArchiveRun:
         return _lost(Hole(run.first, run.span), run.description, epoch_id)._replace(

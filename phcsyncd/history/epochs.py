@@ -23,9 +23,8 @@ from phcsyncd.history.stored_run import (
     Lost,
     Run,
     ahead,
-    stamps_between,
-    stamps_in,
 )
+from phcsyncd.model.gaps import stamps_between, stamps_in
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 
 #: An epoch's line overlaps its neighbour's by at most a holdover, which is seldom longer than this.

@@ -10,6 +10,7 @@ from phcsyncd.history.hosts import hosts_of
 from phcsyncd.history.long_segment import LongSegment
 from phcsyncd.history.records import Description, Encoder, Notes
 from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
+from phcsyncd.history.unrecorded import name_epochs
 from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_sections import write_asked, write_sections
 from phcsyncd.model.segment import Segment, TaiSetting
@@ -26,7 +27,10 @@ class _Piece(NamedTuple):
     @property
     def description(self) -> Description:
         runs = self.stretch.runs
-        return runs[0].description._replace(tick_ns=max(run.description.tick_ns for run in runs))
+        return runs[0].description._replace(
+            tick_ns=max(run.description.tick_ns for run in runs),
+            addresses=max(run.description.addresses for run in runs),
+        )
 
     @property
     def former_host(self) -> str:
@@ -58,12 +62,15 @@ def export(
     by_host = _grouped(runs, lambda run: run.description.host)
     for origin, own in enumerate(itertools.chain.from_iterable(map(hosts_of, by_host))):
         for named in _grouped(own, lambda run: run.description.clock):
-            pieces = list(_pieces(epochs_of(named), span_ns, complain))
+            epochs = epochs_of(named)
+            pieces = list(_pieces(epochs, span_ns, complain))
+            others = _other_epochs(epochs, pieces)
             totals = _totals(pieces, Notes(origin))
             settings = tai_settings(named)
             for piece in pieces:
                 notes = _with_losses(totals[piece.description.identity], piece)
                 notes = _with_tai(notes, piece, settings)._replace(former_host=piece.former_host)
+                notes = notes._replace(other_epochs=others.get(id(piece), ""))
                 about = piece.description
                 if about.host and about.clock and hosts_with[about.clock] > 1:
                     # 1.0.0 knows no hosts, and would blend their clocks.
@@ -126,6 +133,17 @@ def _totals(pieces: Sequence[_Piece], common: Notes) -> dict[str, Notes]:
         )
         for identity, own in devices.items()
     }
+
+
+def _other_epochs(epochs: Sequence[Epoch], pieces: Sequence[_Piece]) -> dict[int, str]:
+    """Return the note of what each device's export lacks, by the id of its first and last piece."""
+    notes: dict[int, str] = {}
+    for identity in {piece.description.identity for piece in pieces}:
+        own = [piece for piece in pieces if piece.description.identity == identity]
+        its = [epoch for epoch in epochs if epoch.runs[0].description.identity == identity]
+        note = name_epochs(its, [(piece.first, piece.last) for piece in own])
+        notes |= {id(own[0]): note, id(own[-1]): note}
+    return notes
 
 
 def _with_losses(notes: Notes, piece: _Piece) -> Notes:

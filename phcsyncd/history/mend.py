@@ -4,7 +4,8 @@ import collections
 import itertools
 from collections.abc import Callable, Sequence
 
-from phcsyncd.history.stored_run import NO_LOSS, NS_PER_DAY, Loss, Lost, Run, stamps_between
+from phcsyncd.history.stored_run import NO_LOSS, NS_PER_DAY, Loss, Lost, Run
+from phcsyncd.model.gaps import stamps_between
 
 #: A segment ends this close to where the next begins.
 JOINT_NS = 1000

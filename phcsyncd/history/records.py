@@ -79,6 +79,8 @@ class Notes(NamedTuple):
     tai_offset_s: int = 0
     #: What the host was called when the run was recorded, if it has been renamed since.
     former_host: str = ""
+    #: The ends of the clock's epochs that lie outside the export, in whole or in part.
+    other_epochs: str = ""
 
 
 NO_NOTES = Notes()

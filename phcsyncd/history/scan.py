@@ -25,10 +25,9 @@ from phcsyncd.history.stored_run import (
     Run,
     ahead,
     damage,
-    stamps_between,
-    stamps_in,
 )
 from phcsyncd.history.utc_sections import MARK, Section
+from phcsyncd.model.gaps import stamps_between, stamps_in
 from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
 
 #: Reads begin with room for a description, and grow for as long as they find no end.

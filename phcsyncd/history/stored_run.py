@@ -11,7 +11,7 @@ from phcsyncd.history import records
 from phcsyncd.history.day_log import NS_PER_DAY as NS_PER_DAY
 from phcsyncd.history.long_segment import LongSegment, cut, is_part_of, unpack_stored
 from phcsyncd.history.records import RECORD_BYTES, Description, Notes
-from phcsyncd.model.segment import RATE_BITS, U64, Segment, TaiSetting
+from phcsyncd.model.segment import U64, Segment, TaiSetting
 
 #: Is told, in a sentence, of each piece of damage that is met.
 Complain = Callable[[str], None]
@@ -19,8 +19,6 @@ Complain = Callable[[str], None]
 #: Thinning merges no more than this into one record, which limits what a lost one may have covered.
 LONGEST_MERGED_NS = 1800 * 10**9
 _CHUNK_RECORDS = 4096
-#: One counter's line, carried across a hole, misses by less than this and a part of the hole.
-_LINE_MISS_NS, _LINE_MISS_PARTS = 1_000_000, 1000
 
 
 class Lost(enum.IntEnum):
@@ -211,19 +209,6 @@ def tai_settings(runs: Iterable[Run]) -> list[TaiSetting]:
 def ahead(position: int, other: int) -> int:
     """How far the other lies after it. Positions are modulo 2^64."""
     return ((other - position + 2**63) & U64) - 2**63
-
-
-def stamps_in(duration_ns: int, segment: Segment) -> int:
-    return (duration_ns << RATE_BITS) // max(segment.rate, 1)
-
-
-def stamps_between(a: Segment, b: Segment, wrap_bits: int = 64) -> int | None:
-    """From the end of one to the start of the other, or None if they are not on one line."""
-    apart_ns, wrap = b.time_ns - a.end_ns, 2**wrap_bits
-    expected = stamps_in(apart_ns, a)
-    miss = (b.first - a.end - expected + wrap // 2) % wrap - wrap // 2
-    most = stamps_in(_LINE_MISS_NS + abs(apart_ns) // _LINE_MISS_PARTS, a)
-    return expected + miss if abs(miss) <= most else None
 
 
 def damage(path: str, offset: int, count: int = 1) -> str:

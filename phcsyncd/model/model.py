@@ -19,6 +19,7 @@ from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.counter import CounterTracker
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Event, Health
+from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
 from phcsyncd.model.measurement import Measurement
 from phcsyncd.model.pending import (
     FIT_PPB,
@@ -39,9 +40,6 @@ from phcsyncd.model.track import Miss, Track
 
 #: A longer silence (or the holdover limit, if that is more) is not bridged.
 MAX_GAP_NS = 300 * NS_PER_S
-#: Past half a wrap, a new stamp could pass for an old one. So holdover lasts at most this many
-#: tenths of one, which leaves room for the counter to run fast.
-HOLDOVER_WRAP_TENTHS = 4
 
 _NO_BURST, _NO_MISS = Newest(), Miss()
 

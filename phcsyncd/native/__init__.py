@@ -69,25 +69,20 @@ class Window(NamedTuple):
     last_day: int
 
 
-class Cursor(NamedTuple):
-    """Where a search stands."""
+class TimeWindow(NamedTuple):
+    """The times, by CLOCK_REALTIME, among which a stamp's moment is sought."""
 
-    near_ns: int
-    #: The stamp seen last, and the counter's rate, to reckon across stamps that get no time.
-    stamp: int = 0
-    rate: int = 0
+    since_ns: int = -(2**63)
+    until_ns: int = 2**63 - 1
+    #: If it is given, the moment nearest to it wins. Otherwise there must be only one.
+    near_ns: int | None = None
 
 
 class Search(NamedTuple):
     """What a batch asks for."""
 
-    #: Each stamp is sought near the one before, and the cursor moves on.
-    follow: bool = False
     tai: bool = False
     checked: bool = True
-    #: With a cursor, an answer whose CLOCK_REALTIME lies outside these is out of range.
-    earliest_ns: int = -(2**63)
-    latest_ns: int = 2**63 - 1
     #: The fields of each TaiSetting as int64s, oldest first.
     tai_settings: bytes = b""
     #: Times are given as this clock's stamps. It may be the batch's own.

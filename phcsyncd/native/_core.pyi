@@ -3,7 +3,7 @@ from typing import Any, TypeAlias, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
-from phcsyncd.native import ArchiveRun, Cursor, Search, Window
+from phcsyncd.native import ArchiveRun, Search, TimeWindow, Window
 from phcsyncd.status import Status
 
 _T = TypeVar("_T")
@@ -23,16 +23,21 @@ class Time:
     def epoch(self) -> int: ...
 
 class Finder:
-    # Returns how many stamps got no time, how many pieces were written, and the Cursor's fields.
+    # Returns how many stamps got no time, and how many pieces were written.
     def convert_into(
         self,
         stamps: ReadableBuffer,
         time_ns: WriteableBuffer,
         pieces: WriteableBuffer,
-        cursor: Cursor | None,
+        window: TimeWindow | None,
         search: Search,
         /,
-    ) -> tuple[int, int, tuple[int, int, int]]: ...
+    ) -> tuple[int, int]: ...
+    # The time of the moment nearest to the window's near_ns, or else its earliest, and whether
+    # that moment is recorded
+    def find_moment(
+        self, stamp: int, window: TimeWindow, recorded_only: bool, /
+    ) -> tuple[int, bool] | None: ...
     # The fields of a Stamp
     def to_stamp(self, time_ns: int, checked: bool, /) -> tuple[int, int, int, int]: ...
 
@@ -57,14 +62,14 @@ class Timeline(Finder):
 
 @final
 class Archive(Finder):
-    # For one thread, and for any Reader. In a blank, from one time to another, the counter may have
-    # shown any value. `keeper` is kept alive, with the descriptors that it owns. With `held`, the
+    # For one thread, and for any Reader. `gaps` are packed, one after another.
+    # `keeper` is kept alive, with the descriptors that it owns. With `held`, the
     # runs' offsets are into that and no file, and records need no checksums. What no segment covers
     # has the status `uncovered`, but for a stamp that is zero or wider than `stamp_mask`.
     def __new__(
         cls,
         runs: tuple[ArchiveRun, ...],
-        blanks: tuple[tuple[int, int], ...],
+        gaps: bytes,
         wrap_mask: int,
         keeper: object,
         held: bytes = ...,
@@ -72,6 +77,8 @@ class Archive(Finder):
         stamp_mask: int = 0,
         /,
     ) -> Archive: ...
+    # Limits every later question to a window
+    def limit(self, since_ns: int, until_ns: int, /) -> None: ...
     # A run that a stamp needed, with its damaged record, or with None if its file has changed
     def take_damage(self) -> tuple[int, int | None] | None: ...
 

@@ -53,11 +53,15 @@ int locate_in_archive(const void *finder, uint64_t number, uint64_t position, ph
     return PHCSYNC_OUT_OF_RANGE;
 }
 
+/* The window rule for a question with no window, which is about all that the host has recorded. */
 static int find_unique(Archive *self, uint64_t stamp, phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     Moment moment = {-1, 0};
-    int refusal = PHCSYNC_OUT_OF_RANGE, is_kept = 0, is_repeated = self->blank_count > 0;
+    int refusal = PHCSYNC_OUT_OF_RANGE, is_kept = 0, is_repeated = 0;
 
+    for (const struct phcsync_gap_ *gap = self->gaps; gap < self->gaps + self->gap_count; gap++)
+        if (!phcsync_is_outside_(gap))
+            is_repeated |= phcsync_back_(gap->first, gap->span, self->finder.wrap_mask, stamp, leeway) < gap->span;
     for (Py_ssize_t i = 0; i < self->run_count; i++) {
         const Run *run = &self->runs[i];
         if (!holds(run, stamp))
@@ -81,7 +85,7 @@ static int find_unique(Archive *self, uint64_t stamp, phcsync_place_ *place, phc
 
 static uint64_t apart_from(int64_t since_ns, int64_t until_ns, int64_t near_ns)
 {
-    return phcsync_apart_(near_ns < since_ns ? since_ns : near_ns > until_ns ? until_ns : near_ns, near_ns);
+    return phcsync_apart_(phcsync_clamp_(near_ns, since_ns, until_ns), near_ns);
 }
 
 /* A counter wider than we took it to be may have shown the stamp farther off than half our wrap. */
@@ -95,56 +99,82 @@ static uint64_t least_apart_if_wider(const Run *run, uint64_t stamp, int64_t nea
     return apart_ns > half_wrap_ns ? apart_ns : half_wrap_ns;
 }
 
-static int find_nearest(Archive *self, uint64_t stamp, int64_t near_ns, phcsync_place_ *place,
-                        phcsync_leeway_ *leeway)
+static void search(Archive *self, uint64_t stamp, const phcsync_window_ *window, phcsync_choice_ *best,
+                   phcsync_leeway_ *leeway)
 {
-    phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
-    Moment moment = {-1, 0};
-    uint64_t doubt_apart_ns = UINT64_MAX; /* the nearest that an unknown moment can be */
+    uint64_t wider_apart_ns = UINT64_MAX;
 
     for (Py_ssize_t i = 0; i < self->run_count; i++) {
         const Run *run = &self->runs[i];
         phcsync_place_ found;
-        phcsync_choice_ offer = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, &found};
+        phcsync_choice_ offer = phcsync_no_choice_(&found);
 
         if (!holds(run, stamp))
             continue;
-        phcsync_offer_(locate_in_archive, self, i, run->first, run->span, mask_for(run, stamp), stamp,
-                       (uint64_t)near_ns, &offer, leeway);
+        phcsync_offer_(&(phcsync_wraps_){locate_in_archive, self, i, run->first, run->span, mask_for(run, stamp)},
+                       window, stamp, &offer, leeway);
         if (offer.apart_ns == UINT64_MAX) {
-            if (!run->is_width_known)
-                doubt_apart_ns = phcsync_min_(doubt_apart_ns, least_apart_if_wider(run, stamp, near_ns));
+            if (!run->is_width_known && window->rule == PHCSYNC_NEAREST_)
+                wider_apart_ns = phcsync_min_(wider_apart_ns, least_apart_if_wider(run, stamp, window->near_ns));
             continue;
         }
-        Moment here = {run->epoch_id, phcsync_position_(&found)};
-        if (is_same(here, moment) ? best.refusal
-                                  : phcsync_is_nearer_(leeway, offer.apart_ns, best.apart_ns)) {
-            moment = here;
-            best.apart_ns = offer.apart_ns;
-            best.refusal = is_certain(run, stamp, here.position) ? offer.refusal : PHCSYNC_OUT_OF_RANGE;
-            *place = found;
+        int refusal = is_certain(run, stamp, phcsync_position_(&found)) ? offer.refusal : PHCSYNC_OUT_OF_RANGE;
+
+        best->has_rival |= offer.has_rival;
+        best->has_time |= offer.has_time && offer.has_rival;
+        if (phcsync_weigh_(best, run->epoch_id, &found, refusal, offer.apart_ns, leeway))
             self->finder.boot = run->boot;
-        }
     }
-    for (const Blank *blank = self->blanks; blank < self->blanks + self->blank_count; blank++)
-        doubt_apart_ns = phcsync_min_(doubt_apart_ns, apart_from(blank->since_ns, blank->until_ns, near_ns));
-    if (!best.refusal && phcsync_is_nearer_(leeway, doubt_apart_ns, best.apart_ns))
-        return PHCSYNC_AMBIGUOUS;
-    return best.refusal;
+    for (const struct phcsync_gap_ *gap = self->gaps; gap < self->gaps + self->gap_count; gap++)
+        phcsync_offer_gap_(gap, self->finder.wrap_mask, window, stamp, best, leeway);
+    best->gap_apart_ns = phcsync_min_(best->gap_apart_ns, wider_apart_ns);
+}
+
+/* Limits a question's window to the archive's own. With neither, returns NULL. */
+static const phcsync_window_ *limited(const Archive *self, const phcsync_window_ *asked, phcsync_window_ *both)
+{
+    if (!self->has_window)
+        return asked;
+    *both = asked ? *asked : (phcsync_window_){INT64_MIN, INT64_MAX, self->since_ns, PHCSYNC_ONLY_};
+    both->since_ns = both->since_ns < self->since_ns ? self->since_ns : both->since_ns;
+    both->until_ns = both->until_ns > self->until_ns ? self->until_ns : both->until_ns;
+    both->near_ns = phcsync_clamp_(both->near_ns, both->since_ns, both->until_ns);
+    return both;
+}
+
+static void archive_search(Finder *finder, uint64_t stamp, const phcsync_window_ *window, phcsync_choice_ *best)
+{
+    phcsync_window_ both;
+
+    if (stamp)
+        search((Archive *)finder, stamp, limited((Archive *)finder, window, &both), best, NULL);
 }
 
 /* All that a history holds is final, so there is nothing to check. */
-static int archive_find(Finder *finder, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *pair,
+static int archive_find(Finder *finder, uint64_t stamp, const phcsync_window_ *window, const phcsync_pair_ *pair,
                         phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     Archive *self = (Archive *)finder;
+    phcsync_choice_ best = phcsync_no_choice_(place);
+    phcsync_window_ both;
+    int refusal;
 
     phcsync_begin_leeway_(leeway, stamp, UINT64_MAX);
-    int refusal = near_ns ? find_nearest(self, stamp, *near_ns, place, leeway)
-                          : find_unique(self, stamp, place, leeway);
+    if ((window = limited(self, window, &both))) {
+        search(self, stamp, window, &best, leeway);
+        refusal = phcsync_choose_(window, &best, leeway);
+    } else {
+        refusal = find_unique(self, stamp, place, leeway);
+    }
     for (Py_ssize_t i = 0; leeway && !refusal && i < self->run_count; i++)
         stop_at_edges(&self->runs[i], stamp, leeway);
-    return refusal == PHCSYNC_OUT_OF_RANGE && stamp - 1 < self->stamp_mask ? self->uncovered : refusal;
+    if (refusal != PHCSYNC_OUT_OF_RANGE || stamp - 1 >= self->stamp_mask)
+        return refusal;
+    if (window && window->rule == PHCSYNC_ONLY_) { /* A stamp that only misses its window is still covered. */
+        best = phcsync_no_choice_(place);
+        search(self, stamp, &(phcsync_window_){INT64_MIN, INT64_MAX, window->near_ns, PHCSYNC_NEAREST_}, &best, NULL);
+    }
+    return best.refusal ? self->uncovered : refusal;
 }
 
 static int read_run(PyObject *fields, Run *run, StoredRun *stored)
@@ -182,15 +212,15 @@ static int hold(StoredRun *stored, const char *held, uint64_t held_bytes)
     return 1;
 }
 
-static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks, const char *held, size_t held_bytes)
+static int read_arguments(Archive *self, PyObject *runs, PyObject *gaps, const char *held, size_t held_bytes)
 {
     self->run_count = PyTuple_Size(runs);
-    self->blank_count = PyTuple_Size(blanks);
+    self->gap_count = PyBytes_Size(gaps) / sizeof *self->gaps;
     self->runs = PyMem_Calloc(self->run_count, sizeof(Run));
     self->stored = PyMem_Calloc(self->run_count, sizeof(StoredRun));
-    self->blanks = PyMem_Calloc(self->blank_count, sizeof(Blank));
+    self->gaps = PyMem_Calloc(self->gap_count, sizeof *self->gaps);
     self->cache = held ? NULL : PyMem_Calloc(CACHED_BLOCKS, sizeof(Block));
-    if (!self->runs || !self->stored || !self->blanks || !(held || self->cache)) {
+    if (!self->runs || !self->stored || !self->gaps || !(held || self->cache)) {
         PyErr_NoMemory();
         return 0;
     }
@@ -209,34 +239,32 @@ static int read_arguments(Archive *self, PyObject *runs, PyObject *blanks, const
         if (held && !hold(stored, held, held_bytes))
             return 0;
     }
-    for (Py_ssize_t i = 0; i < self->blank_count; i++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(blanks, i), "ll", &self->blanks[i].since_ns,
-                              &self->blanks[i].until_ns))
-            return 0;
+    memcpy(self->gaps, PyBytes_AsString(gaps), self->gap_count * sizeof *self->gaps);
     return 1;
 }
 
 static PyObject *archive_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    PyObject *runs, *blanks, *keeper;
+    PyObject *runs, *gaps, *keeper;
     unsigned long long wrap_mask, stamp_mask = 0;
     const char *held = NULL;
     Py_ssize_t held_bytes = 0;
     int uncovered = PHCSYNC_OUT_OF_RANGE;
 
-    if (!PyArg_ParseTuple(args, "O!O!KO|y#iK", &PyTuple_Type, &runs, &PyTuple_Type, &blanks, &wrap_mask,
+    if (!PyArg_ParseTuple(args, "O!O!KO|y#iK", &PyTuple_Type, &runs, &PyBytes_Type, &gaps, &wrap_mask,
                           &keeper, &held, &held_bytes, &uncovered, &stamp_mask))
         return NULL;
     Archive *self = (Archive *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->finder.find = archive_find;
+    self->finder.search = archive_search;
     self->finder.hunt = archive_hunt;
     self->finder.wrap_mask = wrap_mask;
     self->uncovered = uncovered;
     self->stamp_mask = stamp_mask;
     self->arguments = Py_NewRef(args);
-    if (!read_arguments(self, runs, blanks, held, held_bytes))
+    if (!read_arguments(self, runs, gaps, held, held_bytes))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -249,7 +277,7 @@ static void archive_dealloc(Archive *self)
         PyMem_Free(self->stored[i].block_starts);
     free(self->stretches);
     PyMem_Free(self->cache);
-    PyMem_Free(self->blanks);
+    PyMem_Free(self->gaps);
     PyMem_Free(self->stored);
     PyMem_Free(self->runs);
     Py_XDECREF(self->arguments);
@@ -274,7 +302,14 @@ static PyObject *archive_take_damage(Archive *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *archive_limit(Archive *self, PyObject *args)
+{
+    self->has_window = PyArg_ParseTuple(args, "ll", &self->since_ns, &self->until_ns);
+    return self->has_window ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef archive_methods[] = {
+    {"limit", (PyCFunction)archive_limit, METH_VARARGS},
     {"take_damage", (PyCFunction)archive_take_damage, METH_NOARGS}, {NULL}};
 
 PyType_Spec archive_spec = {

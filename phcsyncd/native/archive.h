@@ -10,18 +10,15 @@ typedef struct {
     StoredRun *stored; /* with no records, if they were lost */
 } Run;
 
-/* A time in which the counter may have shown any value. */
-typedef struct {
-    int64_t since_ns, until_ns;
-} Blank;
-
 typedef struct {
     Finder finder;
     PyObject *arguments; /* they own the paths, the descriptors and any records that are held */
     Run *runs;
     StoredRun *stored;
-    Blank *blanks;
-    Py_ssize_t run_count, blank_count;
+    struct phcsync_gap_ *gaps;
+    Py_ssize_t run_count, gap_count;
+    int has_window; /* if so, every question is limited to these times */
+    int64_t since_ns, until_ns;
     int uncovered;       /* the status of a time that no segment covers, and of such a stamp */
     uint64_t stamp_mask; /* unless that is zero, or wider than this */
     Block *cache;        /* NULL if the records are held in memory */

@@ -2,10 +2,6 @@
  * be there twice, and that a step of the system clock may have been lost with its records. */
 #include "archive.h"
 
-/* One counter's line, carried across a hole, misses by less than this and a part of the hole, as in
- * history/stored_run.py. */
-enum { LINE_MISS_NS = 1000000, LINE_MISS_PARTS = 1000 };
-
 static phcsync_stretch_ stretch_of(const Archive *self, uint64_t number, uint64_t offset, uint64_t span)
 {
     const Run *run = &self->runs[number];
@@ -24,7 +20,7 @@ static void doubt_hole(const Archive *self, const phcsync_stretch_ *before, phcs
     uint64_t hole_ns = phcsync_scale_(hole, self->runs[stretch->run].stored->first.rate);
     uint64_t expected_ns = (uint64_t)before->until_ns + hole_ns;
 
-    if ((int64_t)(expected_ns - LINE_MISS_NS - hole_ns / LINE_MISS_PARTS) > stretch->since_ns) {
+    if ((int64_t)(expected_ns - PHCSYNC_LINE_MISS_NS_ - hole_ns / PHCSYNC_LINE_MISS_PARTS_) > stretch->since_ns) {
         stretch->doubt_since_ns = (int64_t)((uint64_t)stretch->since_ns - hole_ns);
         stretch->doubt_until_ns = (int64_t)expected_ns;
     }
@@ -118,7 +114,9 @@ int archive_hunt(Finder *finder, const phcsync_pair_ *pair, phcsync_hunt_ *hunt)
         return NO_MEMORY;
     for (size_t i = 0; i < self->stretch_count; i++)
         phcsync_consider_(locate_in_archive, self, &self->stretches[i], hunt);
-    for (const Blank *blank = self->blanks; blank < self->blanks + self->blank_count; blank++)
-        hunt->is_doubted |= blank->since_ns < hunt->time_ns && hunt->time_ns < blank->until_ns;
+    /* The system clock may also have come to this time in epochs that were lost. */
+    for (const struct phcsync_gap_ *gap = self->gaps; gap < self->gaps + self->gap_count; gap++)
+        hunt->is_doubted |= !gap->rate && gap->span == UINT64_MAX && (int64_t)gap->since_ns < hunt->time_ns &&
+                            hunt->time_ns < (int64_t)gap->until_ns;
     return hunt->count ? 0 : self->uncovered;
 }

@@ -1,21 +1,6 @@
 /* Converts a batch with as few searches as it can, and to the answers that a search each would give. */
 #include "batch.h"
 
-static void advance(Cursor *cursor, uint64_t mask, uint64_t stamp, const phcsync_place_ *place)
-{
-    uint64_t ahead = (stamp - cursor->stamp) & mask;
-
-    if (place) {
-        cursor->near_ns = (int64_t)phcsync_time_at_(place);
-        cursor->rate = place->segment.rate;
-    } else if (cursor->stamp && stamp && ahead <= mask / 4 && mask >> 56 == 0) {
-        cursor->near_ns = (int64_t)((uint64_t)cursor->near_ns + phcsync_scale_(ahead, cursor->rate));
-    } else if (cursor->stamp) {
-        return;
-    }
-    cursor->stamp = stamp;
-}
-
 /* The next `count` stamps have their times, and share the rest of the answer. */
 static inline void add_piece(Batch *batch, size_t count, const phcsync_time *answer, uint16_t boot)
 {
@@ -49,17 +34,10 @@ enum { MANY_STAMPS = 32 };
 
 typedef struct {
     phcsync_line_ stamps;
-    uint64_t shift_ns;          /* from CLOCK_REALTIME to the line's timescale */
-    uint64_t near_ns, drift_ns; /* it holds while the cursor is at most drift_ns from near_ns */
-    int is_for_one;             /* the first answer takes the cursor farther than that */
     uint16_t boot;
 } Line;
 
-static int is_on(const Line *line, uint64_t stamp, const Cursor *cursor)
-{
-    return stamp - line->stamps.first < line->stamps.span &&
-           (!cursor || phcsync_apart_(cursor->near_ns, line->near_ns) <= line->drift_ns);
-}
+static int is_on(const Line *line, uint64_t stamp) { return stamp - line->stamps.first < line->stamps.span; }
 
 static phcsync_place_ place_on(const Line *line, uint64_t stamp)
 {
@@ -69,67 +47,33 @@ static phcsync_place_ place_on(const Line *line, uint64_t stamp)
     return place;
 }
 
-/* Shares a search's slack between the stamps and the cursor. */
-static void spend_slack(Line *line, const Search *search, phcsync_leeway_ *leeway)
-{
-    uint64_t half_ns = leeway->slack_ns / 2, rounding_ns = 2;
-    const phcsync_place_ *place = &line->stamps.place;
-
-    line->drift_ns = half_ns > rounding_ns ? half_ns - rounding_ns : 0;
-    keep_within_ns(leeway, leeway->rate, line->drift_ns, line->drift_ns);
-    if (search->follow) { /* the cursor will move to each stamp's time */
-        uint64_t moved_ns = phcsync_apart_(phcsync_time_at_(place), line->near_ns);
-        uint64_t left_ns = line->drift_ns > moved_ns ? line->drift_ns - moved_ns : 0;
-
-        keep_within_ns(leeway, place->segment.rate, left_ns, left_ns);
-        line->is_for_one = moved_ns > line->drift_ns;
-    }
-}
-
-/* Returns 0 and the stamp's line; or the status that refuses it, and then the cursor has moved on. */
+/* Returns 0 and the stamp's line, or the status that refuses it. */
 static int find_line(Batch *batch, uint64_t stamp, Line *line)
 {
-    const Search *search = batch->search;
-    Cursor *cursor = batch->cursor;
     phcsync_place_ *place = &line->stamps.place;
     phcsync_leeway_ leeway;
-    int refusal = batch->finder->find(batch->finder, stamp, cursor ? &cursor->near_ns : NULL, batch->pair,
-                                      place, &leeway);
-    int is_placed = !refusal;
+    uint64_t shift_ns;
+    int refusal = batch->finder->find(batch->finder, stamp, batch->window, batch->pair, place, &leeway);
 
     line->stamps.span = 0;
     line->boot = batch->finder->boot;
-    if (is_placed)
-        refusal = admit(search, place, &line->shift_ns, &leeway);
-    if (refusal) {
-        if (cursor && search->follow)
-            advance(cursor, batch->finder->wrap_mask, stamp, is_placed ? place : NULL);
+    if (refusal || (refusal = shift_to_tai(batch->search, place, &shift_ns, &leeway)))
         return refusal;
-    }
-    if (cursor) {
-        line->near_ns = cursor->near_ns;
-        spend_slack(line, search, &leeway);
-    }
+
+    /* Half of the slack is kept for rounding, and for the margins of gaps, which grow with distance. */
+    uint64_t slack_ns = phcsync_past_(leeway.slack_ns / 2, 2);
+
+    keep_within_ns(&leeway, leeway.rate, slack_ns, slack_ns);
     if (place->growth) /* each has a bound of its own */
         phcsync_narrow_(&leeway, 0, 0);
     phcsync_draw_(&line->stamps, stamp, &leeway);
-    place->segment.time_ns += line->shift_ns;
+    place->segment.time_ns += shift_ns;
     return 0;
 }
 
-static void move_cursor(Batch *batch, const Line *line, uint64_t stamp)
-{
-    if (batch->cursor && batch->search->follow) {
-        phcsync_place_ place = place_on(line, stamp);
-
-        place.segment.time_ns -= line->shift_ns;
-        advance(batch->cursor, batch->finder->wrap_mask, stamp, &place);
-    }
-}
-
 /* Goes on from a stamp on the line, through a mix of such stamps and zeros, with no branch on which.
- * It stops where the zeros thin out. Returns the last that is not zero. */
-static uint64_t follow_among_zeros(Batch *batch, const Line *line, uint64_t last)
+ * It stops where the zeros thin out. */
+static void follow_among_zeros(Batch *batch, const Line *line)
 {
     const phcsync_line_ on = line->stamps;
     Piece *piece = &batch->pieces[batch->piece_count - 1];
@@ -148,32 +92,27 @@ static uint64_t follow_among_zeros(Batch *batch, const Line *line, uint64_t last
         piece += is_zero ^ was_zero;
         *piece = kinds[is_zero];
         piece->end = i + 1;
-        last = stamp | (last & ~unless_zero);
         since_zero = (since_zero + 1) & unless_zero;
         zeros += was_zero = is_zero;
     }
     batch->done = i;
     batch->refused += zeros;
     batch->piece_count = piece + 1 - batch->pieces;
-    return last;
 }
 
 /* Answers the next stamp, which is on the line, and as many after it as are. */
 static void follow(Batch *batch, const Line *line)
 {
-    size_t at = batch->done, most = line->is_for_one ? 1 : batch->count - at;
+    size_t at = batch->done, most = batch->count - at;
     size_t count = phcsync_follow_(&line->stamps, batch->stamps + at, most, batch->time_ns + at, NULL);
     phcsync_time answer;
 
     if (!count) /* another thread has changed the stamp since it was read */
         return;
-    uint64_t last = batch->stamps[at + count - 1];
-
     phcsync_answer_(0, &line->stamps.place, &answer);
     add_piece(batch, count, &answer, line->boot);
     if (count < most && batch->zero_refusal)
-        last = follow_among_zeros(batch, line, last);
-    move_cursor(batch, line, last);
+        follow_among_zeros(batch, line);
 }
 
 /* Answers the next stamp, which is on the line, with the PHC's time. */
@@ -185,7 +124,6 @@ static void follow_to_phc(Batch *batch, const Line *line, uint64_t stamp)
     phcsync_answer_(0, &place, &answer);
     move_to_phc(batch->finder, batch->search->phc, batch->pair, stamp, &answer);
     add_answer(batch, &answer);
-    move_cursor(batch, line, stamp);
 }
 
 static void gather(Batch *batch)
@@ -201,7 +139,7 @@ static void gather(Batch *batch)
 void convert_batch(Batch *batch)
 {
     const Search *search = batch->search;
-    int can_gather = batch->finder->clock.header_ && !batch->cursor && !search->tai && !search->phc;
+    int can_gather = batch->finder->clock.header_ && !batch->window && !search->tai && !search->phc;
     size_t searched_at = 0, short_lines = 0;
     Line lines[2] = {0}; /* where segments meet, stamps that are nearly ordered go to and fro */
     Line *line = &lines[0], *other = &lines[1];
@@ -210,12 +148,12 @@ void convert_batch(Batch *batch)
         uint64_t stamp = batch->stamps[batch->done];
         int refusal = stamp ? 0 : batch->zero_refusal;
 
-        if (!refusal && !is_on(line, stamp, batch->cursor)) {
+        if (!refusal && !is_on(line, stamp)) {
             Line *older = other;
 
             other = line;
             line = older;
-            if (!is_on(line, stamp, batch->cursor)) {
+            if (!is_on(line, stamp)) {
                 short_lines = batch->done - searched_at < PHCSYNC_SHORT_LINE_ ? short_lines + 1 : 0;
                 if (can_gather && short_lines > 2) {
                     gather(batch);

@@ -1,13 +1,6 @@
 /* A batch of stamps, as finder.c hands it to batch.c. */
 #include "search.h"
 
-/* Where a search by near_ns stands. When it follows an ordered file, each stamp is sought near the
- * one before; across stamps that get no time it moves by dead reckoning, or it would lose a wrap. */
-typedef struct {
-    int64_t near_ns;
-    uint64_t stamp, rate;
-} Cursor;
-
 /* Neighbours mostly share all but their time, so those fields are kept once for each piece of the
  * batch. Spelling them out costs more than converting, and is left until they are asked for. */
 typedef struct {
@@ -25,9 +18,9 @@ typedef struct {
     size_t count, done, piece_count, refused;
     Finder *finder;
     const Search *search;
-    Cursor *cursor;            /* NULL with no near_ns */
-    const phcsync_pair_ *pair; /* NULL unless answers are checked */
-    int zero_refusal;          /* once one is met: all get the same, and none moves the cursor */
+    const phcsync_window_ *window; /* NULL for the finder's own */
+    const phcsync_pair_ *pair;     /* NULL unless answers are checked */
+    int zero_refusal;              /* once one is met, as all get the same */
 } Batch;
 
 /* Needs no GIL. */

@@ -20,28 +20,42 @@ static int holds(const Py_buffer *buffer, size_t bytes)
     return (size_t)buffer->len == bytes && (!bytes || (uintptr_t)buffer->buf % 8 == 0);
 }
 
+/* Reads a TimeWindow. Returns 0 with an exception set if it is not one. */
+static int read_window(PyObject *fields, phcsync_window_ *window)
+{
+    int64_t since_ns, until_ns;
+    PyObject *near_ns;
+
+    if (!PyArg_Parse(fields, "(llO)", &since_ns, &until_ns, &near_ns))
+        return 0;
+    *window = window_between(since_ns, until_ns);
+    if (near_ns != Py_None) {
+        window->near_ns = phcsync_clamp_(PyLong_AsLong(near_ns), since_ns, until_ns);
+        window->rule = PHCSYNC_NEAREST_;
+    }
+    return !PyErr_Occurred();
+}
+
 static PyObject *finder_convert_into(Finder *self, PyObject *args)
 {
     Py_buffer stamps, times, pieces;
-    PyObject *start, *phc;
-    Cursor cursor = {0, 0, 0};
+    PyObject *asked, *phc;
+    phcsync_window_ window;
     Search search;
 
-    if (!PyArg_ParseTuple(args, "y*w*w*O(ppplly*O)", &stamps, &times, &pieces, &start, &search.follow,
-                          &search.tai, &search.checked, &search.earliest_ns, &search.latest_ns,
-                          &search.tai_settings, &phc))
+    if (!PyArg_ParseTuple(args, "y*w*w*O(ppy*O)", &stamps, &times, &pieces, &asked, &search.tai,
+                          &search.checked, &search.tai_settings, &phc))
         return NULL;
     Batch batch = {stamps.buf, times.buf, pieces.buf, stamps.len / 8, .finder = self, .search = &search};
-    int is_near = start != Py_None;
     int fit = holds(&stamps, batch.count * 8) && holds(&times, batch.count * 8) &&
               holds(&pieces, batch.count * sizeof(Piece)) &&
               (phc == Py_None || PyObject_TypeCheck(phc, finder_type)) &&
-              (!is_near || PyArg_ParseTuple(start, "lkk", &cursor.near_ns, &cursor.stamp, &cursor.rate));
+              (asked == Py_None || read_window(asked, &window));
     if (fit) {
         phcsync_pair_ pair;
 
         search.phc = phc == Py_None ? NULL : (Finder *)phc;
-        batch.cursor = is_near ? &cursor : NULL;
+        batch.window = asked == Py_None ? NULL : &window;
         batch.pair = pair_for(self, &search, &pair);
         if (batch.count > SMALL_BATCH)
             convert_without_gil(&batch);
@@ -53,9 +67,28 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     PyBuffer_Release(&pieces);
     PyBuffer_Release(&search.tai_settings);
     if (!fit)
-        return PyErr_Format(PyExc_ValueError, "unfit buffers, cursor or PHC");
-    return Py_BuildValue("kk(lkk)", batch.refused, batch.piece_count, cursor.near_ns, cursor.stamp,
-                         cursor.rate);
+        return PyErr_Format(PyExc_ValueError, "unfit buffers, window or PHC");
+    return Py_BuildValue("kk", batch.refused, batch.piece_count);
+}
+
+static PyObject *finder_find_moment(Finder *self, PyObject *args)
+{
+    phcsync_window_ window;
+    phcsync_place_ place;
+    phcsync_choice_ best = phcsync_no_choice_(&place);
+    uint64_t stamp;
+    int recorded_only;
+
+    if (!PyArg_ParseTuple(args, "KO&p", &stamp, read_window, &window, &recorded_only))
+        return NULL;
+    window.near_ns = window.rule == PHCSYNC_NEAREST_ ? window.near_ns : window.since_ns;
+    window.rule = recorded_only ? PHCSYNC_RECORDED_ : PHCSYNC_ONLY_;
+    self->search(self, stamp, &window, &best);
+    if (best.gap_apart_ns < best.apart_ns)
+        return Py_BuildValue("lO", best.gap_ns, Py_False);
+    if (best.apart_ns == UINT64_MAX)
+        Py_RETURN_NONE;
+    return Py_BuildValue("lO", (int64_t)phcsync_time_at_(&place), best.refusal ? Py_False : Py_True);
 }
 
 static PyObject *finder_to_stamp(Finder *self, PyObject *args)
@@ -115,6 +148,7 @@ PyMethodDef finder_functions[] = {{"spell_out", spell_out, METH_VARARGS, NULL}, 
 
 static PyMethodDef finder_methods[] = {
     {"convert_into", (PyCFunction)finder_convert_into, METH_VARARGS, NULL},
+    {"find_moment", (PyCFunction)finder_find_moment, METH_VARARGS, NULL},
     {"to_stamp", (PyCFunction)finder_to_stamp, METH_VARARGS, NULL},
     {NULL}};
 

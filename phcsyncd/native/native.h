@@ -10,8 +10,10 @@
 typedef struct Finder {
     PyObject_HEAD
     /* As phcsync_find_, and checked if there is a pair. */
-    int (*find)(struct Finder *, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *,
+    int (*find)(struct Finder *, uint64_t stamp, const phcsync_window_ *, const phcsync_pair_ *,
                 phcsync_place_ *, phcsync_leeway_ *);
+    /* As phcsync_search_. */
+    void (*search)(struct Finder *, uint64_t stamp, const phcsync_window_ *, phcsync_choice_ *);
     /* As phcsync_hunt_in_, or NO_MEMORY. */
     int (*hunt)(struct Finder *, const phcsync_pair_ *, phcsync_hunt_ *);
     uint64_t wrap_mask;

@@ -158,6 +158,7 @@ static PyObject *fall_back(Reader *self, PyObject *const *args, Py_ssize_t count
 typedef struct {
     Search search;
     int64_t near_ns, within_ns;
+    phcsync_window_ window;
     int is_near, is_within, is_utc;
 } Question;
 
@@ -204,29 +205,30 @@ static int read_question(const Reader *self, PyObject *const *values, PyObject *
 
     search->checked = 1;
     search->tai = search->tai_settings.len = question->is_near = question->is_within = 0;
-    question->is_utc = 0;
-    search->earliest_ns = INT64_MIN;
-    search->latest_ns = INT64_MAX;
+    question->near_ns = question->is_utc = 0;
     search->phc = NULL;
     for (Py_ssize_t i = 0, count = names ? PyTuple_Size(names) : 0; i < count; i++)
         if (!read_keyword(self, PyTuple_GetItem(names, i), values[i], question))
             return 0;
-    return !question->is_within ||
-           (question->is_near && question->within_ns >= 0 &&
-            !__builtin_sub_overflow(question->near_ns, question->within_ns, &search->earliest_ns) &&
-            !__builtin_add_overflow(question->near_ns, question->within_ns, &search->latest_ns));
+    question->window = (phcsync_window_){INT64_MIN, INT64_MAX, question->near_ns, PHCSYNC_NEAREST_};
+    if (!question->is_within)
+        return 1;
+    question->window.rule = PHCSYNC_ONLY_;
+    return question->is_near && question->within_ns >= 0 &&
+           !__builtin_sub_overflow(question->near_ns, question->within_ns, &question->window.since_ns) &&
+           !__builtin_add_overflow(question->near_ns, question->within_ns, &question->window.until_ns);
 }
 
 /* Returns 0 if there is a time. */
 static int answer_question(Finder *finder, uint64_t stamp, const Question *question, phcsync_time *answer)
 {
     const Search *search = &question->search;
-    const int64_t *near_ns = question->is_near ? &question->near_ns : NULL;
+    const phcsync_window_ *window = question->is_near ? &question->window : NULL;
     const phcsync_clock *clock = &finder->clock;
     phcsync_last_check_ *last = search->checked && clock->header_ ? &finder->last_check : NULL;
     int refusal;
 
-    if (clock->header_ && !near_ns && !search->tai) { /* these have short cuts */
+    if (clock->header_ && !window && !search->tai) { /* these have short cuts */
         refusal = last ? phcsync_convert_by_last_(clock, last, stamp, NULL, answer)
                        : phcsync_convert_unchecked(clock, stamp, answer);
     } else {
@@ -234,9 +236,9 @@ static int answer_question(Finder *finder, uint64_t stamp, const Question *quest
         uint64_t shift_ns;
 
         refusal = last ? phcsync_find_by_last_(clock, last, phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), stamp,
-                                               near_ns, &place)
-                       : finder->find(finder, stamp, near_ns, NULL, &place, NULL);
-        if (refusal || admit(search, &place, &shift_ns, NULL))
+                                               window, &place)
+                       : finder->find(finder, stamp, window, NULL, &place, NULL);
+        if (refusal || shift_to_tai(search, &place, &shift_ns, NULL))
             return 1;
         place.segment.time_ns += shift_ns;
         phcsync_answer_(0, &place, answer);

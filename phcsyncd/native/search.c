@@ -1,4 +1,4 @@
-/* Holds a stamp's place to the times that were asked for, and moves it onto another timescale. */
+/* Moves a stamp's place onto another timescale. */
 #include "search.h"
 
 #define NS_PER_S 1000000000LL
@@ -54,12 +54,8 @@ static int64_t tai_offset_s(const Search *search, const phcsync_place_ *place, p
     return offset_s;
 }
 
-int admit(const Search *search, const phcsync_place_ *place, uint64_t *shift_ns, phcsync_leeway_ *leeway)
+int shift_to_tai(const Search *search, const phcsync_place_ *place, uint64_t *shift_ns, phcsync_leeway_ *leeway)
 {
-    int is_limited = search->earliest_ns > INT64_MIN || search->latest_ns < INT64_MAX;
-
-    if (is_limited && !is_between(place, search->earliest_ns, search->latest_ns, leeway))
-        return PHCSYNC_OUT_OF_RANGE;
     *shift_ns = search->tai ? (uint64_t)tai_offset_s(search, place, leeway) * NS_PER_S : 0;
     return search->tai && !*shift_ns ? PHCSYNC_OUT_OF_RANGE : 0;
 }

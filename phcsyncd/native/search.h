@@ -3,8 +3,7 @@
 
 /* Search, in __init__.py. */
 typedef struct {
-    int follow, tai, checked;
-    int64_t earliest_ns, latest_ns;
+    int tai, checked;
     Py_buffer tai_settings;
     Finder *phc; /* NULL unless PHC time is wanted */
 } Search;
@@ -18,6 +17,13 @@ static inline const phcsync_pair_ *pair_for(const Finder *finder, const Search *
     return pair;
 }
 
+/* Makes the window in which one moment must lie. It is searched from its middle. */
+static inline phcsync_window_ window_between(int64_t since_ns, int64_t until_ns)
+{
+    return (phcsync_window_){since_ns, until_ns, since_ns / 2 + until_ns / 2 + (since_ns % 2 + until_ns % 2) / 2,
+                             PHCSYNC_ONLY_};
+}
+
 /* Keeps the leeway to stamps whose times are at most so much earlier and later, at this rate. */
 void keep_within_ns(phcsync_leeway_ *, uint64_t rate, uint64_t earlier_ns, uint64_t later_ns);
 
@@ -27,4 +33,4 @@ void keep_within_ns(phcsync_leeway_ *, uint64_t rate, uint64_t earlier_ns, uint6
 int move_to_phc(const Finder *, Finder *phc, const phcsync_pair_ *, uint64_t stamp, phcsync_time *answer);
 
 /* Returns 0 and what moves the place's time onto TAI, if that was asked for; or OUT_OF_RANGE. */
-int admit(const Search *, const phcsync_place_ *, uint64_t *shift_ns, phcsync_leeway_ *);
+int shift_to_tai(const Search *, const phcsync_place_ *, uint64_t *shift_ns, phcsync_leeway_ *);

@@ -8,14 +8,30 @@ typedef struct {
     Py_buffer memory; /* if it lies over a buffer and not a file */
 } Timeline;
 
-static int timeline_find(Finder *self, uint64_t stamp, const int64_t *near_ns, const phcsync_pair_ *pair,
+static int timeline_find(Finder *self, uint64_t stamp, const phcsync_window_ *window, const phcsync_pair_ *pair,
                          phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     if (pair)
-        return phcsync_find_checked_(&self->clock, stamp, near_ns, pair, place, leeway);
+        return phcsync_find_checked_(&self->clock, stamp, window, pair, place, leeway);
 
     uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-    return phcsync_find_(&self->clock, stamp, near_ns, now_ns, place, leeway);
+    return phcsync_find_(&self->clock, stamp, window, now_ns, place, leeway);
+}
+
+static void timeline_search(Finder *self, uint64_t stamp, const phcsync_window_ *window, phcsync_choice_ *best)
+{
+    const phcsync_clock *clock = &self->clock;
+    uint64_t sequence, now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
+
+    if (stamp - 1 >= clock->stamp_mask_)
+        return;
+    do {
+        sequence = phcsync_read_begin_(clock);
+        phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
+
+        *best = phcsync_no_choice_(best->place);
+        phcsync_search_(&view, window, stamp, phcsync_doubt_(view.state, now_ns), best, NULL);
+    } while (!phcsync_read_whole_(clock, sequence));
 }
 
 static int timeline_hunt(Finder *self, const phcsync_pair_ *pair, phcsync_hunt_ *hunt)
@@ -46,6 +62,7 @@ static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keyw
         return NULL;
     }
     self->finder.find = timeline_find;
+    self->finder.search = timeline_search;
     self->finder.hunt = timeline_hunt;
     self->finder.wrap_mask = self->finder.clock.wrap_mask_;
     return (PyObject *)self;
@@ -101,7 +118,7 @@ static PyObject *timeline_header(Finder *self, PyObject *unused)
     return PyBytes_FromStringAndSize((const char *)self->clock.header_, sizeof *self->clock.header_);
 }
 
-/* Returns the state up to its last run, and up to `most` ring slots from number `begin` on. */
+/* Returns the state up to its last run or gap, and up to `most` ring slots from number `begin` on. */
 static PyObject *timeline_snapshot(Finder *self, PyObject *args)
 {
     const phcsync_clock *clock = &self->clock;
@@ -118,6 +135,7 @@ static PyObject *timeline_snapshot(Finder *self, PyObject *args)
     do {
         sequence = phcsync_read_begin_(clock);
         runs = phcsync_run_count_(clock->states_[sequence & 1]);
+        runs = runs ? phcsync_max_(runs, phcsync_gaps_end_(clock->states_[sequence & 1], runs - 1)) : 0;
         bytes = offsetof(struct phcsync_state_, runs) + runs * sizeof(struct phcsync_run_);
         load_words(head, clock->states_[sequence & 1], bytes);
         for (uint64_t i = 0; i < most; i++)

@@ -4,15 +4,17 @@ import struct
 from typing import NamedTuple
 
 from phcsyncd import native
+from phcsyncd.model.gaps import GAP, Gap
 from phcsyncd.model.segment import MAX_PROVISIONAL, SEGMENT, Segment, unpack_segment
 
 MAGIC = b"PHCSYNC\0"
 VERSION = 1
+#: The runs and then their gaps share a table of this many rows.
 MAX_RUNS = 128
 
 HEADER = struct.Struct("<8s15Q64s192s")
-RUN = struct.Struct("<4Q16x")
-STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q2qQ16x")
+RUN = struct.Struct("<6Q")
+STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q2q3Q")
 WORD = struct.Struct("<Q")
 
 SEQUENCE_OFFSET = 64
@@ -57,6 +59,9 @@ class RingRun(NamedTuple):
     span: int
     begin: int
     end: int
+    #: The rows of the table that hold the gaps before it, newest first.
+    gaps_begin: int
+    gaps_end: int
 
 
 class TimelineState(NamedTuple):
@@ -77,6 +82,8 @@ class TimelineState(NamedTuple):
     system_ns: int
     system_rate: int
     system_growth: int
+    recent_span: int
+    rival_span: int
 
 
 class Snapshot(NamedTuple):
@@ -86,6 +93,12 @@ class Snapshot(NamedTuple):
     runs: list[RingRun]
     #: The ring's segments from the number asked for, or none if that one is no longer kept.
     segments: list[Segment]
+    #: The runs and their gaps, packed.
+    table: bytes
+
+    def gaps_before(self, run: RingRun) -> list[Gap]:
+        rows = self.table[run.gaps_begin * GAP.size : run.gaps_end * GAP.size]
+        return list(map(Gap._make, GAP.iter_unpack(rows)))
 
     @property
     def oldest(self) -> int:
@@ -105,8 +118,9 @@ def unpack_header(data: bytes) -> Header:
 
 def take_snapshot(timeline: native.Timeline, begin: int = 0, most: int = 0) -> Snapshot:
     head, slots = timeline.snapshot(begin, most)
-    state = TimelineState._make(STATE.unpack_from(head))
-    snapshot = Snapshot(state, list(map(RingRun._make, RUN.iter_unpack(head[STATE.size :]))), [])
+    state, table = TimelineState._make(STATE.unpack_from(head)), head[STATE.size :]
+    runs = list(map(RingRun._make, RUN.iter_unpack(table[: state.run_count * RUN.size])))
+    snapshot = Snapshot(state, runs, [], table)
     if snapshot.oldest <= begin < state.count:
         kept = slots[: (state.count - begin) * SEGMENT.size]
         snapshot.segments.extend(map(Segment._make, SEGMENT.iter_unpack(kept)))

@@ -3,16 +3,20 @@
 import mmap
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, takewhile
 
 from phcsyncd import native
-from phcsyncd.model.burst import Counter
+from phcsyncd.model import gaps
+from phcsyncd.model.burst import NS_PER_S, Counter
+from phcsyncd.model.gaps import Ends, Gap, Timing, Width
 from phcsyncd.model.segment import (
     DRIFT_LIMIT_PPB_PER_S,
     NO_SYSTEM_LINE,
     SEGMENT,
     U64,
+    Newest,
     Segment,
     Update,
     continues,
@@ -20,6 +24,7 @@ from phcsyncd.model.segment import (
     pack_segments,
     unpack_segment,
 )
+from phcsyncd.status import Status
 from phcsyncd.timeline import layout
 
 #: The ring's oldest slots that no state refers to. Only those are ever overwritten, so this is
@@ -28,6 +33,10 @@ GUARD = 64
 #: The ring's count that a checkpoint goes with, its length and its CRC-32.
 _CHECKPOINT = struct.Struct("<QII")
 _NO_LINE = bytes(SEGMENT.size)
+#: After a reset, a recent stamp is still ambiguous if the counter also showed it this lately.
+_RIVAL_NS = 120 * NS_PER_S
+#: The oldest run inherits the gaps of those that left the ring, merged into at most this many.
+_MOST_GAPS = 8
 
 
 class DamagedTimeline(Exception):
@@ -68,10 +77,9 @@ class _Run:
     span: int
     begin: int
     end: int
-
-    def pack(self, more_span: int = 0) -> bytes:
-        span = (self.span + more_span) & U64
-        return layout.RUN.pack(self.first & U64, span, self.begin, self.end)
+    #: What the counter may have shown, unrecorded, between the run before and this one. The
+    #: newest is first. It is None until it has been worked out.
+    gaps: list[Gap] | None = None
 
 
 class Writer:
@@ -87,9 +95,17 @@ class Writer:
         self._count = snapshot.state.count
         self._check(snapshot)
         #: Newest first, settled segments only.
-        self._runs = [self._settled_run(r.begin, r.end) for r in snapshot.runs if r.begin < r.end]
+        self._runs = [
+            self._settled_run(run.begin, run.end, snapshot.gaps_before(run) or None)
+            for run in snapshot.runs
+            if run.begin < run.end
+        ]
+        self._width = Width(self._header.wrap_bits, bool(self._header.is_phc))
         self._last = self._slot(self._count - 1) if self._runs else None
         self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
+        #: Whether the newest run was all in holdover when its gaps were worked out.
+        self._is_lead_open = False
+        self._find_gaps(Newest(snapshot.state.newest_ns, snapshot.state.newest_raw_ns))
         self._checkpoint_slot = 0
         #: The provisional segments that were published last, and their bytes.
         self._provisional: list[Segment] = []
@@ -119,13 +135,13 @@ class Writer:
             self.tick_ns = tick_ns
 
     def publish(self, update: Update, checkpoint: bytes = b"") -> None:
-        settled = update.settled
+        settled, newest = update.settled, update.newest
         while len(settled) > GUARD:
-            self._append(settled[:GUARD])
+            self._append(settled[:GUARD], newest)
             self._flip(update._replace(provisional=(), live=None))
             settled = settled[GUARD:]
         if settled:
-            self._append(settled)
+            self._append(settled, newest)
         if checkpoint:
             self._checkpoint_slot ^= 1
             offset = layout.CHECKPOINT_OFFSET + self._checkpoint_slot * layout.CHECKPOINT_BYTES
@@ -150,7 +166,7 @@ class Writer:
         if self._count >= 2**62 or snapshot.live.epoch >= 2**31:
             raise DamagedTimeline
 
-    def _append(self, segments: Sequence[Segment]) -> None:
+    def _append(self, segments: Sequence[Segment], newest: Newest) -> None:
         runs = self._runs
         for segment in segments:
             native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
@@ -161,12 +177,57 @@ class Writer:
             self._last = segment
             runs[0].span += segment.span
             runs[0].end = self._count
+        self._find_gaps(newest)
         oldest = self._count - self._header.capacity + GUARD
-        # One place is kept for a run that has no settled segment yet.
-        while runs[-1].end <= oldest or len(runs) >= layout.MAX_RUNS:
-            runs.pop()
+        while runs[-1].end <= oldest or self._is_table_full():
+            dropped = runs.pop()
+            inherited = self._forget(dropped, dropped.end)
+            runs[-1].gaps = self._capped((runs[-1].gaps or []) + inherited)
         if runs[-1].begin < oldest:
-            runs[-1] = self._settled_run(oldest, runs[-1].end)
+            runs[-1] = self._settled_run(oldest, runs[-1].end, self._forget(runs[-1], oldest))
+
+    def _is_table_full(self) -> bool:
+        """Room is kept for a run that has no settled segment yet, and for the oldest one's gaps."""
+        rows = sum(1 + len(run.gaps or ()) for run in self._runs)
+        return rows + 1 + _MOST_GAPS > layout.MAX_RUNS
+
+    def _forget(self, run: _Run, end: int) -> list[Gap]:
+        """Return a run's gaps, once its segments up to number `end` have left the ring."""
+        last, earlier = self._slot(end - 1), run.gaps or []
+        after = last._replace(first=last.end, time_ns=last.end_ns)
+        span = (last.end - run.first) & U64
+        line = earlier[0] if earlier and earlier[0].timing == Timing.RAN_UP else None
+        if line and (line.first + line.span) & U64 == run.first & U64:
+            span, earlier = span + line.span, earlier[1:]
+        return self._capped([gaps.ran_up(after, span), *earlier])
+
+    def _capped(self, found: list[Gap]) -> list[Gap]:
+        inside = [gap for gap in found if not gap.is_outside]
+        while len(inside) >= _MOST_GAPS - 1:
+            inside[-2:] = [gaps.merged(inside[-2], inside[-1], self._width)]
+        return [*inside, *(gap for gap in found if gap.is_outside)]
+
+    def _find_gaps(self, newest: Newest) -> None:
+        """Work out the gaps before each run that lacks them, or whose first burst is now known."""
+        for i, run in enumerate(self._runs):
+            if run.gaps is None or (i == 0 and len(self._runs) > 1 and self._is_lead_open):
+                segments = map(self._slot, range(run.begin, run.end))
+                run.gaps = self._gaps_before(segments, self._runs[i + 1 :], newest)
+                if i == 0:
+                    self._is_lead_open = self._slot(run.end - 1).status == Status.HOLDOVER
+
+    def _gaps_before(
+        self, segments: Iterator[Segment], older: Sequence[_Run], newest: Newest
+    ) -> list[Gap]:
+        first = next(segments)
+        if not older:
+            # The first segment comes before the newest burst by less than the ring lasts.
+            since_ns = max(newest.time_ns - first.time_ns, 0)
+            return gaps.gaps_since_boot(first, max(newest.raw_ns - since_ns, 0), self._width)
+        lead = takewhile(lambda each: each.status == Status.HOLDOVER, chain([first], segments))
+        lead_ns = sum(each.end_ns - each.time_ns for each in lead)
+        last = self._slot(older[0].end - 1)
+        return gaps.gaps_between(Ends(last, last), Ends(first, first, lead_ns), self._width)
 
     def _add_hints(self, segment: Segment) -> None:
         """Readers check a hint before they believe it, so these need no ordering."""
@@ -179,11 +240,13 @@ class Writer:
         _, provisional, live, (newest_ns, newest_raw_ns, newest_stamp), holdover_ns = update
         if live:
             start, growth, live_span, reach, system = live
-            runs, unique_span = self._runs_up_to(start, live_span, reach, provisional)
+            runs = self._runs_up_to(start, reach, provisional, update.newest)
+            recent_span, rival_span = self._recent_spans(start, holdover_ns)
+            unique_span = self._unique_span(runs, start.first, live_span, rival_span)
             line = pack_segment(start)
         else:
-            runs, line, system = [run.pack() for run in self._runs], _NO_LINE, NO_SYSTEM_LINE
-            unique_span = growth = live_span = reach = 0
+            runs, line, system = self._runs, _NO_LINE, NO_SYSTEM_LINE
+            unique_span = growth = live_span = reach = recent_span = rival_span = 0
         state = layout.STATE.pack(
             newest_ns,
             holdover_ns,
@@ -200,11 +263,13 @@ class Writer:
             newest_stamp,
             newest_raw_ns,
             *system,
+            recent_span,
+            rival_span,
         )
         self._sequence = sequence = (self._sequence + 1) & U64
         offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES
         packed = self._pack_provisional(list(provisional))
-        native.store_words(self._memory, offset, b"".join([state, *runs]))
+        native.store_words(self._memory, offset, state + _pack_table(runs))
         native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, packed)
         native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
 
@@ -218,31 +283,44 @@ class Writer:
         return self._packed
 
     def _runs_up_to(
-        self, live: Segment, live_span: int, reach: int, provisional: Sequence[Segment]
-    ) -> tuple[list[bytes], int]:
-        """Return the runs up to the reach, and how many live stamps are in no older one."""
+        self, live: Segment, reach: int, provisional: Sequence[Segment], newest: Newest
+    ) -> list[_Run]:
+        """Return the runs, with the newest carried on to the live line's reach."""
         start = provisional[0] if provisional else live
         if self._continues(start):
             current, *older = self._runs
         else:
-            current, older = _Run(start.first, 0, self._count, self._count), self._runs
-        runs, unique_span = [current.pack(live.first - start.first + reach)], live_span
-        for run in older:
-            runs.append(run.pack())
-            unique_span = min(unique_span, self._room(live.first, run))
-        return runs, unique_span
+            before = self._gaps_before(iter([start]), older := self._runs, newest)
+            current = _Run(start.first, 0, self._count, self._count, before)
+        span = current.span + live.first - start.first + reach
+        return [_Run(current.first, span, current.begin, current.end, current.gaps), *older]
+
+    def _recent_spans(self, live: Segment, holdover_ns: int) -> tuple[int, int]:
+        """Return for how many counts a stamp is recent, and for how many it has rivals then."""
+        wrap, holdover = 2**self._width.wrap_bits, gaps.stamps_in(holdover_ns, live)
+        part = wrap // gaps.RECENT_PER_WRAP
+        recent = max(holdover, part if self._width.wrap_bits < gaps.ENDLESS_BITS else 0)
+        rival = max(holdover, part, min(gaps.stamps_in(_RIVAL_NS, live), wrap // 2))
+        return min(recent, wrap - 1), min(rival, wrap - 1)
+
+    def _unique_span(self, runs: Sequence[_Run], first: int, span: int, rival_span: int) -> int:
+        """Return how many of the live stamps from `first` on have no rival."""
+        if len(runs) == 1 or (first - runs[0].first) & U64 > rival_span:
+            return span
+        others: list[_Run | Gap] = [gap for run in runs[:-1] for gap in run.gaps or ()]
+        return min(span, *(self._room(first, other) for other in [*others, *runs[1:]]))
 
     def _continues(self, segment: Segment) -> bool:
         return self._last is not None and continues(self._last, segment, bool(self._header.is_phc))
 
-    def _room(self, position: int, run: _Run) -> int:
-        """How many stamps from a position on are not also in `run`."""
+    def _room(self, position: int, run: _Run | Gap) -> int:
+        """How many stamps from a position on are not also in a run or a gap."""
         mask = (1 << self._header.wrap_bits) - 1
         return 0 if (position - run.first) & mask < run.span else (run.first - position) & mask
 
-    def _settled_run(self, begin: int, end: int) -> _Run:
+    def _settled_run(self, begin: int, end: int, before: list[Gap] | None = None) -> _Run:
         first = self._slot(begin).first
-        return _Run(first, (self._slot(end - 1).end - first) & U64, begin, end)
+        return _Run(first, (self._slot(end - 1).end - first) & U64, begin, end, before)
 
     def _slot(self, number: int) -> Segment:
         offset = self._slot_offset(number)
@@ -250,6 +328,18 @@ class Writer:
 
     def _slot_offset(self, number: int) -> int:
         return layout.RING_OFFSET + number % self._header.capacity * SEGMENT.size
+
+
+def _pack_table(runs: Sequence[_Run]) -> bytes:
+    """The runs come first, and each names the rows after them that hold its gaps."""
+    rows: list[bytes] = []
+    gap_rows: list[bytes] = []
+    for run in runs:
+        gaps_begin = len(runs) + len(gap_rows)
+        gap_rows += map(gaps.pack_gap, run.gaps or ())
+        fields = run.begin, run.end, gaps_begin, len(runs) + len(gap_rows)
+        rows.append(layout.RUN.pack(run.first & U64, run.span & U64, *fields))
+    return b"".join([*rows, *gap_rows])
 
 
 def in_memory(counter: Counter, capacity: int = 2**16) -> Writer:

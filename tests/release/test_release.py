@@ -174,7 +174,7 @@ def test_config_keys_limits_and_defaults(release, tmp_path):
 def test_each_field_of_shared_memory_is_where_it_was(release, tmp_path):
     """Today's writer gives each field its own value. Both headers must find it by its name."""
     writer, now_ns = new_writer(tmp_path, 61, 41, is_phc=True), time.time_ns()
-    writer.publish(update([segment(5000 + 100 * i, 1, 1, 100) for i in range(3)]))
+    writer.publish(update([segment(5000 + 100 * i, 10**18, 1, 100) for i in range(3)]))
     lines = {
         name: Segment(first, 10**18 + i, 20 + i, 30 + i, span, 40, 1 + i, True, 50 + i, 60 + i)
         for i, (name, first, span) in enumerate(

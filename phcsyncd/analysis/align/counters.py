@@ -16,7 +16,7 @@ from phcsyncd.analysis.align.placing import AGREEMENT_NS, Locator, place
 from phcsyncd.analysis.align.progress import Progress
 from phcsyncd.analysis.align.recorded import MOST_NS, Recorded
 from phcsyncd.convert.tally import Tally
-from phcsyncd.convert.wraps import span
+from phcsyncd.convert.when import rough_length
 from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.status import Status
 
@@ -91,9 +91,10 @@ class Counters:
                 "system clocks agree best; to be sure, give --since and --until",
             )
         if placed.apart_ns > AGREEMENT_NS:
+            apart = rough_length(int(placed.apart_ns))
             self._tally.warn(
                 "apart",
-                f"the system clocks of {between} would be {span(int(placed.apart_ns))} apart; if "
+                f"the system clocks of {between} would be {apart} apart; if "
                 "they were not, these histories are not of the time of the messages",
             )
         is_placed = placed.statuses == 0

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from phcsyncd.analysis.align.messages import Floats, Ints, Stamps, Statuses
 from phcsyncd.analysis.align.recorded import Epoch, Recorded
-from phcsyncd.convert.follower import DISORDER_PER_WRAP
 from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
 
 #: From one row to the next the two counters move alike, but for queueing and a part of the step.
 _JOINT_NS, _JOINT_SHARE = 100e6, 1e-3
+#: Neighbouring rows may be out of order by this share of a wrap, as several queues' are.
+_DISORDER_PER_WRAP = 64
 #: A flow has no order if more of its rows than this go back.
 _MOST_FALLS = 1 / 8
 #: The system clocks are compared at so many rows of a chain, as some rows are queued.
@@ -211,7 +212,7 @@ def _joints(locators: Sequence[Locator], steps: Sequence[Ints]) -> NDArray[np.bo
     for locator, its_ns in zip(locators, steps_ns, strict=True):
         # Within half a wrap, rows may come in any order.
         if np.ptp(np.append(0, np.cumsum(its_ns * is_joined))) >= locator.wrap_ns / 2:
-            is_fall = its_ns < -locator.wrap_ns / DISORDER_PER_WRAP
+            is_fall = its_ns < -locator.wrap_ns / _DISORDER_PER_WRAP
             is_joined &= ~is_fall & (is_fall.mean() < _MOST_FALLS)
     return is_joined
 

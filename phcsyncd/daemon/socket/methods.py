@@ -122,7 +122,7 @@ class Methods:
         if store is None:
             stamps = [inverse.no_stamp(Status.NOT_READY)] * len(times_ns)
         else:
-            stamps = [inverse.to_stamp(store, time_ns, checked=True) for time_ns in times_ns]
+            stamps = [inverse.to_stamp(store, time_ns) for time_ns in times_ns]
         return varlink.reply(stamps=[*map(stamp_fields, stamps)])
 
     def _now(self, parameters: _Now, more: bool) -> Replies:
@@ -195,10 +195,8 @@ def _times(
         return [no_time(Status.NOT_READY)] * len(stamps)
     try:
         if len(stamps) == 1 and near_ns is None and to in SYSTEM_TIMESCALES:
-            return [reader.convert(stamps[0], to=to, checked=True)]
-        return reader.convert_many(
-            stamps, near_ns=near_ns, within_ns=within_ns, to=to, checked=True
-        )
+            return [reader.convert(stamps[0], to=to)]
+        return reader.convert_many(stamps, near_ns=near_ns, within_ns=within_ns, to=to)
     except NoTime as error:
         return [no_time(error.status)]
     except TimescaleUnavailable as error:

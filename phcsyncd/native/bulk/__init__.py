@@ -24,6 +24,7 @@ insert_answers = _loops.insert_answers
 keep_heap = _loops.keep_heap
 match_addresses = _loops.match_addresses
 overlay = _loops.overlay
+place_times = _loops.place_times
 read_stamps = _loops.read_stamps
 read_texts = _loops.read_texts
 split_rows = _loops.split_rows
@@ -57,6 +58,31 @@ class Outline(NamedTuple):
 def outline(column: Integers, absent: int) -> Outline:
     """For int64 or uint64."""
     return Outline(*_loops.outline(column, memoryview(column).format == "q", absent))
+
+
+class Steps(NamedTuple):
+    """The sum of the steps between a column's stamps, each the shorter way round the wrap."""
+
+    #: The index of the stamp at which the sum stopped, or else the column's length.
+    end: int
+    present: int
+    last: int
+    #: In counts: the sum at its end, at its least and at its most, and the longest single step.
+    travel: int
+    least: int
+    most: int
+    longest: int
+
+
+def add_steps(
+    stamps: Integers, previous: int, stamp_bits: int, wrap_bits: int, step: int, reach: int
+) -> Steps:
+    """Add up the steps from `previous`, or if that is 0 from the first stamp.
+
+    The sum stops before a step that is longer than `step`, or that would take it beyond `reach`.
+    Zeros, and values that are too wide, are not stamps.
+    """
+    return Steps(*_loops.add_steps(stamps, previous, stamp_bits, wrap_bits, step, reach))
 
 
 def take(column: "Integers | bytes | bytearray", rows: Integers) -> memoryview:

@@ -85,3 +85,12 @@ def count_delays(
 
 # How many are negative, and how many by more than their bound, if they have one.
 def count_negative(delay_ns: _In, bound_ns: _In, /) -> tuple[int, int]: ...
+
+# The fields of Steps.
+def add_steps(
+    stamps: _In, previous: int, stamp_bits: int, wrap_bits: int, step: int, reach: int, /
+) -> tuple[int, int, int, int, int, int, int]: ...
+
+# Copies each time but NO_TIME to its row, which with no `rows` is `begin` plus its index. Returns
+# the index of the last, or -1.
+def place_times(by_row: WriteableBuffer, begin: int, rows: _In | None, times: _In, /) -> int: ...

@@ -19,7 +19,7 @@ enum { SHORT = 240, DOTTED = 253, BLANK = 254, INVALID = 255 };
 #define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
 
 extern PyMethodDef text_functions[], answer_functions[], column_functions[];
-extern PyMethodDef packet_functions[], delay_functions[];
+extern PyMethodDef packet_functions[], delay_functions[], step_functions[];
 
 static inline void drop(PyObject **object) { Py_XDECREF(*object); }
 

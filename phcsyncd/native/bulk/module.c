@@ -23,7 +23,8 @@ PyMODINIT_FUNC PyInit__loops(void)
 
     if (!module || PyModule_AddFunctions(module, text_functions) ||
         PyModule_AddFunctions(module, answer_functions) || PyModule_AddFunctions(module, column_functions) ||
-        PyModule_AddFunctions(module, packet_functions) || PyModule_AddFunctions(module, delay_functions))
+        PyModule_AddFunctions(module, packet_functions) || PyModule_AddFunctions(module, delay_functions) ||
+        PyModule_AddFunctions(module, step_functions))
         return NULL;
     return Py_NewRef(module);
 }

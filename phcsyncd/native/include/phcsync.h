@@ -54,7 +54,7 @@ enum phcsync_status {
     PHCSYNC_LIVE = 2,         /* not yet final */
     PHCSYNC_HOLDOVER = 3,     /* several burst intervals from the nearest burst */
     PHCSYNC_STEPPED = 4,      /* the system clock was stepped; the bound covers the step */
-    PHCSYNC_AMBIGUOUS = 5,    /* the counter showed this value twice (give near_ns), or the time came twice */
+    PHCSYNC_AMBIGUOUS = 5,    /* the counter may have shown it twice (give near_ns), or the time came twice */
     PHCSYNC_NOT_READY = 6,    /* no trustworthy line yet */
     PHCSYNC_STALE = 7,        /* the newest burst is older than the holdover limit */
     PHCSYNC_OUT_OF_RANGE = 8, /* zero, too wide, in the future, or not kept */
@@ -120,7 +120,7 @@ PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, con
 PHCSYNC_API_ void phcsync_close(phcsync_clock *clock);
 
 /* Both return 0 if there is a time, else the status. near_ns is a rough CLOCK_REALTIME of the
- * event; without it the stamp is taken to be from the latest wrap.
+ * event. Without it, a value that the counter has shown twice in this boot must be recent.
  *
  * Every function but phcsync_convert_unchecked checks an answer that is not yet final: it compares the
  * system clock with what the daemon expects of it, and adds the difference to the bound. So the bound
@@ -183,15 +183,24 @@ struct phcsync_segment_ {
 
 /* Consecutive segments of one epoch: the ring's numbers begin to end - 1. */
 struct phcsync_run_ {
-    uint64_t first, span, begin, end, reserved[2];
+    uint64_t first, span, begin, end;
+    uint64_t gaps_begin, gaps_end; /* the rows of the table of runs that hold the gaps before it */
 };
+
+/* An unrecorded time, and the positions that the counter may have shown in it. See model/gaps.py. */
+struct phcsync_gap_ {
+    uint64_t first, span, since_ns, until_ns, rate;
+    uint64_t tags; /* the timing in the low half; above it, 1 if only a stated window reaches the gap */
+};
+enum { PHCSYNC_RAN_ON_, PHCSYNC_RAN_UP_, PHCSYNC_LOOSE_ };
 
 struct phcsync_state_ {
     uint64_t newest_ns, holdover_ns, unique_span, growth;
     struct phcsync_segment_ live;
     uint64_t live_span, reach, drift_limit, ready, count, run_count, provisional_count;
-    uint64_t newest_stamp, newest_raw_ns, system_ns, system_rate, system_growth, reserved[2];
-    struct phcsync_run_ runs[PHCSYNC_MAX_RUNS_]; /* newest first; runs[0] ends at the reach */
+    uint64_t newest_stamp, newest_raw_ns, system_ns, system_rate, system_growth;
+    uint64_t recent_span, rival_span; /* see phcsync_latest_ */
+    struct phcsync_run_ runs[PHCSYNC_MAX_RUNS_]; /* newest first, then gaps; runs[0] ends at the reach */
     struct phcsync_segment_ provisional[PHCSYNC_MAX_PROVISIONAL_];
 };
 
@@ -224,6 +233,7 @@ struct phcsync_utc_state_ {
 PHCSYNC_ASSERT_(sizeof(struct phcsync_header_) == 384);
 PHCSYNC_ASSERT_(offsetof(struct phcsync_header_, sequence) == 64);
 PHCSYNC_ASSERT_(sizeof(struct phcsync_segment_) == 48 && sizeof(struct phcsync_run_) == 48);
+PHCSYNC_ASSERT_(sizeof(struct phcsync_gap_) == sizeof(struct phcsync_run_));
 PHCSYNC_ASSERT_(offsetof(struct phcsync_state_, live) == 32);
 PHCSYNC_ASSERT_(offsetof(struct phcsync_state_, runs) == 192);
 PHCSYNC_ASSERT_(sizeof(struct phcsync_state_) == 18624);
@@ -320,6 +330,13 @@ PHCSYNC_INLINE_ void phcsync_copy_(struct phcsync_segment_ *to, const struct phc
     to->bound_ns = PHCSYNC_LOAD_(from->bound_ns);
     to->span_epoch = PHCSYNC_LOAD_(from->span_epoch);
     to->tags = PHCSYNC_LOAD_(from->tags);
+}
+
+PHCSYNC_INLINE_ int64_t phcsync_last_ns_(const struct phcsync_segment_ *segment)
+{
+    uint32_t last = (uint32_t)PHCSYNC_LOAD_(segment->span_epoch) - 1;
+
+    return (int64_t)(PHCSYNC_LOAD_(segment->time_ns) + phcsync_scale_(last, PHCSYNC_LOAD_(segment->rate)));
 }
 
 /* Returns 0, or OUT_OF_RANGE if the segment ends before the position. */
@@ -486,9 +503,8 @@ PHCSYNC_INLINE_ int phcsync_locate_(const void *store, uint64_t run, uint64_t po
 
 typedef struct {
     uint64_t before, after; /* in stamps */
-    uint64_t run;           /* the one that was chosen, if there was no near_ns */
-    /* How far near_ns and the times that were held against it may move, together; and the greatest
-     * rate among those times. */
+    uint64_t run;           /* the one that was chosen, if there was no window */
+    /* How far the times that were compared with the window may move, and the greatest rate among them. */
     uint64_t slack_ns, rate;
 } phcsync_leeway_;
 
@@ -528,11 +544,26 @@ PHCSYNC_INLINE_ int phcsync_is_nearer_(phcsync_leeway_ *leeway, uint64_t a_ns, u
     return a_ns < b_ns;
 }
 
-/* ---- Choosing among wraps and epochs ---- */
+/* ---- The window rule: a stamp gets a time only if one moment in its window can have shown it ---- */
 
 PHCSYNC_INLINE_ uint64_t phcsync_run_count_(const struct phcsync_state_ *state)
 {
     return phcsync_min_(PHCSYNC_LOAD_(state->run_count), PHCSYNC_MAX_RUNS_);
+}
+
+PHCSYNC_INLINE_ uint64_t phcsync_gaps_end_(const struct phcsync_state_ *state, uint64_t run)
+{
+    return phcsync_min_(PHCSYNC_LOAD_(state->runs[run].gaps_end), PHCSYNC_MAX_RUNS_);
+}
+
+PHCSYNC_INLINE_ const struct phcsync_gap_ *phcsync_gap_at_(const struct phcsync_state_ *state, uint64_t row)
+{
+    return (const struct phcsync_gap_ *)(const void *)&state->runs[row];
+}
+
+PHCSYNC_INLINE_ int phcsync_is_outside_(const struct phcsync_gap_ *gap)
+{
+    return PHCSYNC_LOAD_(gap->tags) >> 32 != 0;
 }
 
 /* Whether the counter showed the stamp in this run, in any wrap. */
@@ -541,122 +572,358 @@ PHCSYNC_INLINE_ int phcsync_holds_(const struct phcsync_run_ *run, uint64_t mask
     return ((stamp - PHCSYNC_LOAD_(run->first)) & mask) < PHCSYNC_LOAD_(run->span);
 }
 
-/* The stamp's one place within the last wrap's worth of counting. */
+/* Returns how many counts before the last of `span` positions the stamp last came. If it never did,
+ * that is `span` or more. */
+PHCSYNC_INLINE_ uint64_t phcsync_back_(uint64_t first, uint64_t span, uint64_t mask, uint64_t stamp,
+                                       phcsync_leeway_ *leeway)
+{
+    phcsync_stop_at_(leeway, stamp, first, mask);
+    phcsync_stop_at_(leeway, stamp, first + span, mask);
+    return (first + span - 1 - stamp) & mask;
+}
+
+/* Whether a stamp that came `age` counts before the end of the live line's reach is within `limit`
+ * counts of the newest burst. */
+PHCSYNC_INLINE_ int phcsync_is_within_(const phcsync_view_ *view, uint64_t age, uint64_t limit, phcsync_leeway_ *leeway)
+{
+    limit += phcsync_min_(PHCSYNC_LOAD_(view->state->reach), UINT64_MAX - limit);
+    if (age <= limit)
+        phcsync_narrow_(leeway, limit - age, UINT64_MAX);
+    else
+        phcsync_narrow_(leeway, UINT64_MAX, age - limit - 1);
+    return age <= limit;
+}
+
+/* The rule for a question with no window, which is about this boot. A value that the counter can have
+ * shown only once in it has that time. Otherwise the stamp must be recent, and have no rival that is
+ * nearly as recent, as it may just after a reset. */
 PHCSYNC_INLINE_ int phcsync_latest_(const phcsync_view_ *view, uint64_t stamp, phcsync_place_ *place,
                                     phcsync_leeway_ *leeway)
 {
     const struct phcsync_state_ *state = view->state;
-    uint64_t mask = view->clock->wrap_mask_, left = mask, runs = phcsync_run_count_(state);
-    int refusal = PHCSYNC_OUT_OF_RANGE, found = 0;
+    const uint64_t mask = view->clock->wrap_mask_, rival_span = PHCSYNC_LOAD_(state->rival_span);
+    uint64_t age = 0; /* in counts, from the end of the reach back to the end of the run or gap */
+    int refusal = PHCSYNC_FUTURE_, is_recent = 0, is_repeated = 0, has_rival = 0;
 
-    for (uint64_t i = 0; i < runs; i++) {
-        uint64_t span = PHCSYNC_LOAD_(state->runs[i].span);
-        uint64_t last = PHCSYNC_LOAD_(state->runs[i].first) + span - 1;
-        uint64_t back = (last - stamp) & mask;
+    for (uint64_t i = 0, runs = phcsync_run_count_(state); i < runs; i++) {
+        uint64_t first = PHCSYNC_LOAD_(state->runs[i].first), span = PHCSYNC_LOAD_(state->runs[i].span);
+        uint64_t back = phcsync_back_(first, span, mask, stamp, leeway);
 
-        phcsync_stop_at_(leeway, stamp, last + 1, mask);
-        phcsync_stop_at_(leeway, stamp, last + 1 - span, mask);
-        phcsync_stop_at_(leeway, stamp, last - left, mask);
-        if (back < span && back <= left) {
-            if (found)
-                return PHCSYNC_AMBIGUOUS;
-            refusal = phcsync_locate_(view, i, last - back, place);
+        if (back < span && refusal != PHCSYNC_FUTURE_) {
+            is_repeated = 1;
+            has_rival |= phcsync_is_within_(view, age + back, rival_span, leeway);
+        } else if (back < span) {
+            refusal = phcsync_locate_(view, i, first + span - 1 - back, place);
             if (leeway)
                 leeway->run = i;
             if (refusal == PHCSYNC_FUTURE_)
                 phcsync_narrow_(leeway, place->before, place->after);
             if (refusal == PHCSYNC_FUTURE_ && span - back - 1 > mask)
-                refusal = phcsync_locate_(view, i, last - back - mask - 1, place);
-            found = refusal != PHCSYNC_FUTURE_;
+                refusal = phcsync_locate_(view, i, first + span - 1 - (back += mask + 1), place);
+            is_repeated |= span - back - 1 > mask;
+            is_recent = phcsync_is_within_(view, age + back, PHCSYNC_LOAD_(state->recent_span), leeway);
         }
-        span -= i ? 0 : PHCSYNC_LOAD_(state->reach);
-        if (span > left)
-            break;
-        left -= span;
+        age += span;
+        for (uint64_t row = PHCSYNC_LOAD_(state->runs[i].gaps_begin); row < phcsync_gaps_end_(state, i); row++) {
+            const struct phcsync_gap_ *gap = phcsync_gap_at_(state, row);
+            int is_timed = (uint32_t)PHCSYNC_LOAD_(gap->tags) != PHCSYNC_LOOSE_;
+
+            if (phcsync_is_outside_(gap))
+                continue;
+            span = PHCSYNC_LOAD_(gap->span);
+            back = phcsync_back_(PHCSYNC_LOAD_(gap->first), span, mask, stamp, leeway);
+            is_repeated |= back < span;
+            /* What came before the oldest run is no rival, or a reset would refuse fresh stamps for good. */
+            if (back < span && is_timed && i + 1 < runs)
+                has_rival |= phcsync_is_within_(view, age + back, rival_span, leeway);
+            age += is_timed ? span : 0;
+        }
     }
-    return found ? refusal : PHCSYNC_OUT_OF_RANGE;
+    if (refusal == PHCSYNC_FUTURE_)
+        return PHCSYNC_OUT_OF_RANGE;
+    return (is_recent ? has_rival : is_repeated) ? PHCSYNC_AMBIGUOUS : refusal;
 }
 
-/* The best place so far in a search by near_ns. */
+enum {
+    PHCSYNC_ONLY_,     /* the window must hold exactly one moment */
+    PHCSYNC_NEAREST_,  /* the moment nearest to near_ns wins, if it is within half a wrap */
+    PHCSYNC_RECORDED_  /* as the first, but unrecorded moments do not count; this is for listing them */
+};
+
+/* Times of CLOCK_REALTIME. The search begins at near_ns. */
 typedef struct {
+    int64_t since_ns, until_ns, near_ns;
+    int rule;
+} phcsync_window_;
+
+/* What a search has found in its window so far. */
+typedef struct {
+    phcsync_place_ *place; /* the moment nearest to near_ns, with its distance, refusal and epoch */
     uint64_t apart_ns;
     int refusal;
-    phcsync_place_ *place;
+    uint64_t epoch;
+    int has_time, has_rival; /* whether any moment has a time, and whether there are several */
+    uint64_t gap_apart_ns;   /* likewise for the nearest moment that may lie in a gap */
+    int64_t gap_ns;
 } phcsync_choice_;
 
-/* Goes by whole wraps from `offset` to one within half a wrap of near_ns, and offers `best` that,
- * unless it is `offered` already. Returns its offset, or UINT64_MAX. */
-PHCSYNC_INLINE_ uint64_t phcsync_walk_(phcsync_locator_ *locate, const void *store, uint64_t run,
-                                       uint64_t first, uint64_t span, uint64_t mask, uint64_t offset,
-                                       uint64_t offered, uint64_t near_ns, phcsync_choice_ *best,
-                                       phcsync_leeway_ *leeway)
+PHCSYNC_INLINE_ phcsync_choice_ phcsync_no_choice_(phcsync_place_ *place)
 {
+    phcsync_choice_ none = {place, UINT64_MAX, PHCSYNC_OUT_OF_RANGE, 0, 0, 0, UINT64_MAX, 0};
+
+    return none;
+}
+
+PHCSYNC_INLINE_ int64_t phcsync_clamp_(int64_t time_ns, int64_t since_ns, int64_t until_ns)
+{
+    return time_ns < since_ns ? since_ns : time_ns > until_ns ? until_ns : time_ns;
+}
+
+/* Whether a time is in the window, or within margin_ns of it. */
+PHCSYNC_INLINE_ int phcsync_is_in_(const phcsync_window_ *window, phcsync_signed_wide_ time_ns,
+                                   uint64_t margin_ns, phcsync_leeway_ *leeway)
+{
+    phcsync_signed_wide_ after_ns = time_ns - window->since_ns + margin_ns;
+    phcsync_signed_wide_ before_ns = window->until_ns - time_ns + margin_ns;
+
+    phcsync_limit_slack_(leeway, (phcsync_wide_)(after_ns < 0 ? -after_ns : after_ns));
+    phcsync_limit_slack_(leeway, (phcsync_wide_)(before_ns < 0 ? -before_ns : before_ns));
+    return after_ns >= 0 && before_ns >= 0;
+}
+
+/* Counts a moment that is in the window. Returns whether it is now the best. Copies of a run share an
+ * epoch, and give one moment for one position. */
+PHCSYNC_INLINE_ int phcsync_weigh_(phcsync_choice_ *best, uint64_t epoch, const phcsync_place_ *place,
+                                   int refusal, uint64_t apart_ns, phcsync_leeway_ *leeway)
+{
+    int is_first = best->apart_ns == UINT64_MAX;
+    int is_same = !is_first && epoch == best->epoch && phcsync_position_(place) == phcsync_position_(best->place);
+
+    best->has_rival |= !is_first && !is_same;
+    best->has_time |= !refusal;
+    if (is_same ? !best->refusal : !phcsync_is_nearer_(leeway, apart_ns, best->apart_ns))
+        return 0;
+    *best->place = *place;
+    best->apart_ns = apart_ns;
+    best->refusal = refusal;
+    best->epoch = epoch;
+    return 1;
+}
+
+/* One run, as a search sees it. */
+typedef struct {
+    phcsync_locator_ *locate;
+    const void *store;
+    uint64_t run, first, span, mask;
+} phcsync_wraps_;
+
+PHCSYNC_INLINE_ int phcsync_visit_(const phcsync_wraps_ *wraps, uint64_t offset, phcsync_place_ *place,
+                                   phcsync_leeway_ *leeway)
+{
+    int refusal = wraps->locate(wraps->store, wraps->run, wraps->first + offset, place);
+
+    if (leeway) {
+        phcsync_narrow_(leeway, place->before, place->after);
+        leeway->rate = phcsync_max_(leeway->rate, place->segment.rate);
+    }
+    return refusal;
+}
+
+PHCSYNC_INLINE_ void phcsync_count_(const phcsync_wraps_ *wraps, const phcsync_window_ *window,
+                                    const phcsync_place_ *place, int refusal, phcsync_choice_ *best,
+                                    phcsync_leeway_ *leeway)
+{
+    uint64_t time_ns = phcsync_time_at_(place);
+
+    if (refusal != PHCSYNC_FUTURE_ && !(refusal && window->rule == PHCSYNC_RECORDED_) &&
+        phcsync_is_in_(window, (int64_t)time_ns, 0, leeway))
+        phcsync_weigh_(best, wraps->run, place, refusal, phcsync_apart_(time_ns, (uint64_t)window->near_ns), leeway);
+}
+
+PHCSYNC_INLINE_ phcsync_wide_ phcsync_wrap_ns_(uint64_t mask, uint64_t rate)
+{
+    return (phcsync_wide_)mask * rate >> PHCSYNC_RATE_BITS_;
+}
+
+/* Counts the two wraps on each side of a moment, as far as they may be in the window. */
+PHCSYNC_OUTLINE_ void phcsync_count_beside_(const phcsync_wraps_ *wraps, const phcsync_window_ *window,
+                                            uint64_t offset, const phcsync_place_ *middle, phcsync_choice_ *best,
+                                            phcsync_leeway_ *leeway)
+{
+    for (int is_later = 0; is_later < 2; is_later++) {
+        phcsync_place_ place = *middle;
+        uint64_t at = offset;
+
+        for (int i = 0; i < 2 && (is_later ? wraps->span - 1 - at : at) > wraps->mask; i++) {
+            phcsync_signed_wide_ wrap_ns = (phcsync_signed_wide_)phcsync_wrap_ns_(wraps->mask, place.segment.rate);
+            phcsync_signed_wide_ next_ns = (int64_t)phcsync_time_at_(&place) + (is_later ? wrap_ns : -wrap_ns);
+
+            /* The margin allows for a slew of the system clock. */
+            if (!phcsync_is_in_(window, next_ns, (uint64_t)(wrap_ns / 4), leeway))
+                break;
+            at = is_later ? at + wraps->mask + 1 : at - wraps->mask - 1;
+            phcsync_count_(wraps, window, &place, phcsync_visit_(wraps, at, &place, leeway), best, leeway);
+        }
+    }
+}
+
+/* Goes by whole wraps from `offset` to the one nearest to near_ns, and counts that unless it is
+ * `counted` already. Returns its offset, or UINT64_MAX. */
+PHCSYNC_INLINE_ uint64_t phcsync_walk_(const phcsync_wraps_ *wraps, const phcsync_window_ *window, uint64_t offset,
+                                       uint64_t counted, phcsync_choice_ *best, phcsync_leeway_ *leeway)
+{
+    const uint64_t mask = wraps->mask, near_ns = (uint64_t)window->near_ns;
     phcsync_place_ place;
 
     /* A jump of whole wraps lands at once, unless the system clock was stepped on the way. */
-    for (int tries = 0; offset != offered && tries < 4; tries++) {
-        int refusal = locate(store, run, first + offset, &place);
-        uint64_t time_ns = phcsync_time_at_(&place), apart_ns = phcsync_apart_(time_ns, near_ns);
-        phcsync_wide_ wrap_ns = (phcsync_wide_)mask * place.segment.rate >> PHCSYNC_RATE_BITS_;
+    for (int tries = 1; offset != counted; tries++) {
+        int refusal = phcsync_visit_(wraps, offset, &place, leeway);
+        uint64_t time_ns = phcsync_time_at_(&place), apart_ns = phcsync_apart_(time_ns, near_ns), next = offset;
+        phcsync_wide_ wrap_ns = phcsync_wrap_ns_(mask, place.segment.rate);
 
         if (leeway) {
             phcsync_wide_ past_edge_ns = wrap_ns ? (apart_ns + wrap_ns / 2) % wrap_ns : 0;
 
-            phcsync_narrow_(leeway, place.before, place.after);
             phcsync_limit_slack_(leeway, past_edge_ns);
             phcsync_limit_slack_(leeway, wrap_ns - past_edge_ns);
-            leeway->rate = phcsync_max_(leeway->rate, place.segment.rate);
         }
-        if (apart_ns <= wrap_ns / 2) {
-            if (refusal != PHCSYNC_FUTURE_ && phcsync_is_nearer_(leeway, apart_ns, best->apart_ns)) {
-                best->apart_ns = apart_ns;
-                best->refusal = refusal;
-                *best->place = place;
-            }
+        if (apart_ns > wrap_ns / 2 && wrap_ns && ~mask && tries < 4) {
+            uint64_t count = (uint64_t)((apart_ns + wrap_ns / 2) / wrap_ns);
+
+            if ((int64_t)time_ns < (int64_t)near_ns)
+                next += phcsync_min_(count, (wraps->span - 1 - offset) / (mask + 1)) * (mask + 1);
+            else
+                next -= phcsync_min_(count, offset / (mask + 1)) * (mask + 1);
+        }
+        if (next == offset) {
+            if (window->rule == PHCSYNC_NEAREST_ && apart_ns > wrap_ns / 2)
+                break;
+            phcsync_count_(wraps, window, &place, refusal, best, leeway);
+            if (window->rule != PHCSYNC_NEAREST_ && wraps->span - 1 > mask)
+                phcsync_count_beside_(wraps, window, offset, &place, best, leeway);
             return offset;
         }
-        if (!wrap_ns || !~mask)
-            break;
-        uint64_t wraps = (uint64_t)((apart_ns + wrap_ns / 2) / wrap_ns);
-        if ((int64_t)time_ns < (int64_t)near_ns)
-            offset += phcsync_min_(wraps, (span - 1 - offset) / (mask + 1)) * (mask + 1);
-        else
-            offset -= phcsync_min_(wraps, offset / (mask + 1)) * (mask + 1);
+        offset = next;
     }
     return UINT64_MAX;
 }
 
-/* Offers `best` the wrap of a run that lies within half a wrap of near_ns. After a step back of the
- * system clock there may be one on each side of it, so it is sought from both ends. */
-PHCSYNC_INLINE_ void phcsync_offer_(phcsync_locator_ *locate, const void *store, uint64_t run,
-                                    uint64_t first, uint64_t span, uint64_t mask, uint64_t stamp,
-                                    uint64_t near_ns, phcsync_choice_ *best, phcsync_leeway_ *leeway)
+/* Counts the moments of one run. After a step back of the system clock there may be one near to
+ * near_ns on each side of the step, so they are sought from both ends. */
+PHCSYNC_INLINE_ void phcsync_offer_(const phcsync_wraps_ *wraps, const phcsync_window_ *window, uint64_t stamp,
+                                    phcsync_choice_ *best, phcsync_leeway_ *leeway)
 {
-    uint64_t earliest = (stamp - first) & mask;
+    uint64_t back = phcsync_back_(wraps->first, wraps->span, wraps->mask, stamp, leeway);
 
-    phcsync_stop_at_(leeway, stamp, first, mask);
-    phcsync_stop_at_(leeway, stamp, first + span, mask);
-    if (earliest >= span)
+    if (back >= wraps->span)
         return;
 
-    uint64_t latest = earliest + ((span - 1 - earliest) & ~mask);
-    uint64_t offered =
-        phcsync_walk_(locate, store, run, first, span, mask, earliest, UINT64_MAX, near_ns, best, leeway);
+    uint64_t latest = wraps->span - 1 - back, earliest = latest & wraps->mask;
+    uint64_t counted = phcsync_walk_(wraps, window, earliest, UINT64_MAX, best, leeway);
 
     if (latest != earliest)
-        phcsync_walk_(locate, store, run, first, span, mask, latest, offered, near_ns, best, leeway);
+        phcsync_walk_(wraps, window, latest, counted, best, leeway);
 }
 
-PHCSYNC_OUTLINE_ int phcsync_nearest_(const phcsync_view_ *view, uint64_t stamp, uint64_t near_ns,
-                                      phcsync_place_ *place, phcsync_leeway_ *leeway)
-{
-    phcsync_choice_ best = {UINT64_MAX, PHCSYNC_OUT_OF_RANGE, place};
+/* A counter's line, carried across a gap, misses by less than this plus a part of the distance. */
+enum { PHCSYNC_LINE_MISS_NS_ = 1000000, PHCSYNC_LINE_MISS_PARTS_ = 1000 };
 
-    for (uint64_t i = 0, runs = phcsync_run_count_(view->state); i < runs; i++)
-        phcsync_offer_(phcsync_locate_, view, i, PHCSYNC_LOAD_(view->state->runs[i].first),
-                       PHCSYNC_LOAD_(view->state->runs[i].span), view->clock->wrap_mask_, stamp,
-                       near_ns, &best, leeway);
-    return best.refusal;
+/* Counts the moments at which a gap's counter may have shown the stamp, on either side of near_ns. */
+PHCSYNC_OUTLINE_ void phcsync_count_in_gap_(const struct phcsync_gap_ *gap, uint64_t mask,
+                                            const phcsync_window_ *window, uint64_t stamp, phcsync_choice_ *best,
+                                            phcsync_leeway_ *leeway)
+{
+    const uint64_t span = PHCSYNC_LOAD_(gap->span), rate = PHCSYNC_LOAD_(gap->rate);
+    const uint64_t since_ns = PHCSYNC_LOAD_(gap->since_ns), until_ns = PHCSYNC_LOAD_(gap->until_ns);
+    const uint64_t timing = (uint32_t)PHCSYNC_LOAD_(gap->tags), length_ns = until_ns - since_ns;
+    const uint64_t back = phcsync_back_(PHCSYNC_LOAD_(gap->first), span, mask, stamp, leeway);
+    const phcsync_wide_ wrap_ns = phcsync_wrap_ns_(mask, rate);
+    const int is_up = timing == PHCSYNC_RAN_UP_;
+
+    if (back >= span)
+        return;
+    if (leeway)
+        leeway->rate = phcsync_max_(leeway->rate, rate);
+
+    /* Counts and nanoseconds here run from the end of the gap at which its line is anchored. */
+    uint64_t counts = is_up ? back : (span - 1 - back) & mask;
+    uint64_t near_ns = (uint64_t)phcsync_clamp_(window->near_ns, (int64_t)since_ns, (int64_t)until_ns);
+    uint64_t wanted_ns = is_up ? until_ns - near_ns : near_ns - since_ns;
+    uint64_t wraps = timing == PHCSYNC_LOOSE_ || !wrap_ns || !~mask ? 0 : (span - 1 - counts) / (mask + 1);
+
+    if (wraps && wanted_ns > phcsync_scale_(counts, rate)) {
+        uint64_t passed = (uint64_t)((wanted_ns - phcsync_scale_(counts, rate)) / wrap_ns);
+
+        passed = phcsync_min_(passed, wraps);
+        counts += passed * (mask + 1);
+        wraps -= passed;
+    }
+    for (uint64_t i = 0; i < 2 && i <= wraps; i++, counts += mask + 1) {
+        phcsync_wide_ line_ns = (phcsync_wide_)counts * rate >> PHCSYNC_RATE_BITS_;
+        uint64_t at_ns = line_ns < length_ns ? (uint64_t)line_ns : length_ns;
+        uint64_t miss_ns = PHCSYNC_LINE_MISS_NS_ + at_ns / PHCSYNC_LINE_MISS_PARTS_;
+        uint64_t low_ns = at_ns - phcsync_min_(miss_ns, at_ns);
+        uint64_t high_ns = timing == PHCSYNC_LOOSE_ ? length_ns : at_ns + phcsync_min_(miss_ns, length_ns - at_ns);
+
+        at_ns = phcsync_min_(phcsync_max_(wanted_ns, low_ns), high_ns);
+
+        int64_t time_ns = (int64_t)(is_up ? until_ns - at_ns : since_ns + at_ns);
+        uint64_t apart_ns = phcsync_apart_((uint64_t)time_ns, (uint64_t)window->near_ns);
+
+        if (phcsync_is_in_(window, time_ns, 0, leeway) && apart_ns < best->gap_apart_ns) {
+            best->gap_apart_ns = apart_ns;
+            best->gap_ns = time_ns;
+        }
+    }
+}
+
+/* Most gaps are ruled out by their times alone. Offer them after the runs. */
+PHCSYNC_INLINE_ void phcsync_offer_gap_(const struct phcsync_gap_ *gap, uint64_t mask, const phcsync_window_ *window,
+                                        uint64_t stamp, phcsync_choice_ *best, phcsync_leeway_ *leeway)
+{
+    int64_t time_ns = phcsync_clamp_(window->near_ns, (int64_t)PHCSYNC_LOAD_(gap->since_ns),
+                                     (int64_t)PHCSYNC_LOAD_(gap->until_ns));
+    uint64_t apart_ns = phcsync_apart_((uint64_t)time_ns, (uint64_t)window->near_ns);
+
+    if (window->rule != PHCSYNC_RECORDED_ && phcsync_is_in_(window, time_ns, 0, NULL) &&
+        (window->rule != PHCSYNC_NEAREST_ || phcsync_is_nearer_(leeway, apart_ns, best->apart_ns)))
+        phcsync_count_in_gap_(gap, mask, window, stamp, best, leeway);
+}
+
+/* Returns 0 if the search's best moment is the answer, or else the status. */
+PHCSYNC_INLINE_ int phcsync_choose_(const phcsync_window_ *window, const phcsync_choice_ *best,
+                                    phcsync_leeway_ *leeway)
+{
+    int is_ambiguous = window->rule == PHCSYNC_NEAREST_
+                           ? !best->refusal && phcsync_is_nearer_(leeway, best->gap_apart_ns, best->apart_ns)
+                           : best->has_time && (best->has_rival || best->gap_apart_ns != UINT64_MAX);
+
+    return is_ambiguous ? PHCSYNC_AMBIGUOUS : best->refusal;
+}
+
+/* Searches a timeline. If its live line is in doubt, so is all that the counter has shown since the
+ * ring's last segment. */
+PHCSYNC_OUTLINE_ void phcsync_search_(const phcsync_view_ *view, const phcsync_window_ *window, uint64_t stamp,
+                                      int doubt, phcsync_choice_ *best, phcsync_leeway_ *leeway)
+{
+    const phcsync_clock *clock = view->clock;
+    const struct phcsync_state_ *state = view->state;
+    const uint64_t runs = phcsync_run_count_(state), mask = clock->wrap_mask_;
+
+    for (uint64_t i = 0; i < runs; i++) {
+        phcsync_wraps_ wraps = {phcsync_locate_, view, i, PHCSYNC_LOAD_(state->runs[i].first),
+                                PHCSYNC_LOAD_(state->runs[i].span), mask};
+
+        phcsync_offer_(&wraps, window, stamp, best, leeway);
+    }
+    for (uint64_t row = runs, end = runs ? phcsync_gaps_end_(state, runs - 1) : 0; row < end; row++)
+        phcsync_offer_gap_(phcsync_gap_at_(state, row), mask, window, stamp, best, leeway);
+    if (doubt) {
+        const struct phcsync_segment_ *last = &clock->ring_[(PHCSYNC_LOAD_(state->count) - 1) & clock->slot_mask_];
+        struct phcsync_gap_ since = {0, UINT64_MAX, (uint64_t)phcsync_last_ns_(last) + 1, INT64_MAX, 0, PHCSYNC_LOOSE_};
+
+        phcsync_offer_gap_(&since, mask, window, stamp, best, leeway);
+    }
 }
 
 PHCSYNC_INLINE_ int phcsync_is_stale_(const struct phcsync_state_ *state, uint64_t now_ns)
@@ -674,7 +941,7 @@ PHCSYNC_INLINE_ int phcsync_doubt_(const struct phcsync_state_ *state, uint64_t 
     return PHCSYNC_LOAD_(state->ready) ? 0 : PHCSYNC_NOT_READY;
 }
 
-PHCSYNC_OUTLINE_ int phcsync_decide_(const phcsync_view_ *view, uint64_t stamp, const int64_t *near_ns,
+PHCSYNC_OUTLINE_ int phcsync_decide_(const phcsync_view_ *view, uint64_t stamp, const phcsync_window_ *window,
                                      phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     if (PHCSYNC_LOAD_(view->clock->header_->retired))
@@ -685,15 +952,19 @@ PHCSYNC_OUTLINE_ int phcsync_decide_(const phcsync_view_ *view, uint64_t stamp, 
     int doubt = phcsync_doubt_(view->state, view->now_ns);
 
     phcsync_begin_leeway_(leeway, stamp, view->clock->stamp_mask_);
-    if (!near_ns)
+    if (!window)
         return doubt ? doubt : phcsync_latest_(view, stamp, place, leeway);
 
-    int refusal = phcsync_nearest_(view, stamp, (uint64_t)*near_ns, place, leeway);
+    phcsync_choice_ best = phcsync_no_choice_(place);
+
+    phcsync_search_(view, window, stamp, doubt, &best, leeway);
+
+    int refusal = phcsync_choose_(window, &best, leeway);
     return doubt && (refusal || !place->final) ? doubt : refusal;
 }
 
 /* Returns 0 and the stamp's place, or the status that refuses it. */
-PHCSYNC_INLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp, const int64_t *near_ns,
+PHCSYNC_INLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp, const phcsync_window_ *window,
                                   uint64_t now_ns, phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     if (!clock->header_)
@@ -701,7 +972,7 @@ PHCSYNC_INLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp, co
     for (;;) {
         uint64_t sequence = phcsync_read_begin_(clock);
         phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
-        int refusal = phcsync_decide_(&view, stamp, near_ns, place, leeway);
+        int refusal = phcsync_decide_(&view, stamp, window, place, leeway);
 
         if (phcsync_read_whole_(clock, sequence))
             return refusal;
@@ -737,7 +1008,7 @@ PHCSYNC_INLINE_ int phcsync_is_fresh_(const phcsync_clock *clock, uint64_t stamp
            phcsync_is_current_(clock, state, now_s) && phcsync_read_whole_(clock, sequence);
 }
 
-/* The next most common: earlier in the newest run, and in no other. */
+/* The next most common: earlier in the newest run, and either recent or shown only once. */
 PHCSYNC_INLINE_ int phcsync_is_recent_(const phcsync_clock *clock, uint64_t stamp, uint64_t now_s,
                                        phcsync_place_ *place)
 {
@@ -746,14 +1017,19 @@ PHCSYNC_INLINE_ int phcsync_is_recent_(const phcsync_clock *clock, uint64_t stam
 
     uint64_t sequence = phcsync_read_begin_(clock), mask = clock->wrap_mask_;
     const struct phcsync_state_ *state = clock->states_[sequence & 1];
-    uint64_t span = PHCSYNC_LOAD_(state->runs[0].span);
+    uint64_t span = PHCSYNC_LOAD_(state->runs[0].span), runs = phcsync_run_count_(state);
     uint64_t last = PHCSYNC_LOAD_(state->runs[0].first) + span - 1, back = (last - stamp) & mask;
     phcsync_view_ view = {clock, state, now_s * 1000000000u};
 
     phcsync_prefetch_(clock, last - back); /* before the checks, which then cost nothing */
-    for (uint64_t i = phcsync_run_count_(state); i-- > 1;)
-        if (phcsync_holds_(&state->runs[i], mask, stamp))
+    if (runs > 1 || back - PHCSYNC_LOAD_(state->reach) >= PHCSYNC_LOAD_(state->recent_span)) {
+        if (!runs || span - back - 1 > mask)
             return 0;
+        for (uint64_t row = phcsync_max_(phcsync_gaps_end_(state, runs - 1), runs); row-- > 1;)
+            if (phcsync_holds_(&state->runs[row], mask, stamp) &&
+                (row < runs || !phcsync_is_outside_(phcsync_gap_at_(state, row))))
+                return 0;
+    }
     return PHCSYNC_LOAD_(state->ready) && back < span && back >= PHCSYNC_LOAD_(state->reach) &&
            phcsync_is_current_(clock, state, now_s) &&
            !phcsync_locate_(&view, 0, last - back, place) && phcsync_read_whole_(clock, sequence);
@@ -864,7 +1140,7 @@ PHCSYNC_INLINE_ int phcsync_apply_check_(const struct phcsync_state_ *state, con
 
 /* As phcsync_find_, and checked by the same state. The pair must be read after the event. */
 PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t stamp,
-                                          const int64_t *near_ns, const phcsync_pair_ *pair,
+                                          const phcsync_window_ *window, const phcsync_pair_ *pair,
                                           phcsync_place_ *place, phcsync_leeway_ *leeway)
 {
     if (!clock->header_)
@@ -873,7 +1149,7 @@ PHCSYNC_INLINE_ int phcsync_find_checked_(const phcsync_clock *clock, uint64_t s
         uint64_t sequence = phcsync_read_begin_(clock);
         const struct phcsync_state_ *state = clock->states_[sequence & 1];
         phcsync_check_ check = phcsync_compare_(state, pair);
-        int refusal = phcsync_find_(clock, stamp, near_ns, check.now_ns, place, leeway);
+        int refusal = phcsync_find_(clock, stamp, window, check.now_ns, place, leeway);
 
         if (!refusal)
             refusal = phcsync_apply_check_(state, &check, place, leeway);
@@ -951,7 +1227,7 @@ PHCSYNC_INLINE_ int phcsync_reuse_(const phcsync_check_ *check, phcsync_place_ *
 /* As phcsync_find_checked_, by the last check if that covers the stamp, and otherwise by a new one.
  * coarse_ns must be read after the event. */
 PHCSYNC_INLINE_ int phcsync_find_by_last_(const phcsync_clock *clock, phcsync_last_check_ *last,
-                                          uint64_t coarse_ns, uint64_t stamp, const int64_t *near_ns,
+                                          uint64_t coarse_ns, uint64_t stamp, const phcsync_window_ *window,
                                           phcsync_place_ *place)
 {
     if (!clock->header_)
@@ -970,11 +1246,11 @@ PHCSYNC_INLINE_ int phcsync_find_by_last_(const phcsync_clock *clock, phcsync_la
 
         uint64_t now_s = last->check.now_ns / 1000000000u;
 
-        if (near_ns || !(phcsync_is_fresh_(clock, stamp, now_s, place) ||
+        if (window || !(phcsync_is_fresh_(clock, stamp, now_s, place) ||
                          phcsync_is_recent_(clock, stamp, now_s, place))) {
             phcsync_place_ found; /* a second, so that the first can stay in registers */
 
-            if (!(refusal = phcsync_find_(clock, stamp, near_ns, last->check.now_ns, &found, NULL)))
+            if (!(refusal = phcsync_find_(clock, stamp, window, last->check.now_ns, &found, NULL)))
                 *place = found;
         }
         if (!refusal && is_reused && last->check.line_ns && phcsync_is_live_(state, place)) {
@@ -991,12 +1267,12 @@ PHCSYNC_INLINE_ int phcsync_find_by_last_(const phcsync_clock *clock, phcsync_la
 }
 
 PHCSYNC_OUTLINE_ int phcsync_convert_slowly_(const phcsync_clock *clock, phcsync_last_check_ *last,
-                                             uint64_t coarse_ns, uint64_t stamp, const int64_t *near_ns,
+                                             uint64_t coarse_ns, uint64_t stamp, const phcsync_window_ *window,
                                              phcsync_time *out)
 {
     phcsync_place_ place = {{0, 0, 0, 0, 0, 0}, 0, 0, 0, 0, 0};
 
-    return phcsync_answer_(phcsync_find_by_last_(clock, last, coarse_ns, stamp, near_ns, &place), &place, out);
+    return phcsync_answer_(phcsync_find_by_last_(clock, last, coarse_ns, stamp, window, &place), &place, out);
 }
 
 /* A short cut for a fresh stamp that is later than the last check, by a state that may still stand. */
@@ -1018,17 +1294,17 @@ PHCSYNC_OUTLINE_ int phcsync_convert_later_(const phcsync_clock *clock, phcsync_
 
 /* Answers as phcsync_find_by_last_ would, with short cuts for a polling loop. */
 PHCSYNC_INLINE_ int phcsync_convert_by_last_(const phcsync_clock *clock, phcsync_last_check_ *last, uint64_t stamp,
-                                             const int64_t *near_ns, phcsync_time *out)
+                                             const phcsync_window_ *window, phcsync_time *out)
 {
     uint64_t coarse_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
     phcsync_place_ place = {last->live, (stamp - last->live.first) & clock->wrap_mask_, 0, 0, 0, 0};
 
     /* The first test is also true of any stamp once the clock is closed. */
-    if (__builtin_expect(stamp - 1 >= clock->stamp_mask_ || near_ns || last->coarse_ns != coarse_ns ||
+    if (__builtin_expect(stamp - 1 >= clock->stamp_mask_ || window || last->coarse_ns != coarse_ns ||
                          place.offset >= last->fresh_span || !phcsync_is_of_clock_(last, clock) ||
                          phcsync_read_begin_(clock) != last->sequence ||
                          PHCSYNC_LOAD_(clock->header_->retired), 0))
-        return phcsync_convert_slowly_(clock, last, coarse_ns, stamp, near_ns, out);
+        return phcsync_convert_slowly_(clock, last, coarse_ns, stamp, window, out);
     if (__builtin_expect(!phcsync_reuse_(&last->check, &place), 0))
         return phcsync_convert_later_(clock, last, stamp, out);
     return phcsync_answer_(0, &place, out);
@@ -1342,7 +1618,7 @@ PHCSYNC_INLINE_ void phcsync_consider_(phcsync_locator_ *locate, const void *sto
     phcsync_moment_ moment;
 
     hunt->is_doubted |= stretch->doubt_since_ns <= time_ns && time_ns < stretch->doubt_until_ns;
-    time_ns = time_ns < since_ns ? since_ns : time_ns > until_ns ? until_ns : time_ns;
+    time_ns = phcsync_clamp_(time_ns, since_ns, until_ns);
     if (since_ns > until_ns || phcsync_apart_((uint64_t)time_ns, (uint64_t)hunt->time_ns) > hunt->edge_ns)
         return;
 
@@ -1437,13 +1713,6 @@ PHCSYNC_INLINE_ const struct phcsync_segment_ *phcsync_link_(const phcsync_chain
     if (i < chain->settled)
         return &view->clock->ring_[(chain->begin + i) & view->clock->slot_mask_];
     return i + 1 < chain->count ? &view->state->provisional[i - chain->settled] : &view->state->live;
-}
-
-PHCSYNC_INLINE_ int64_t phcsync_last_ns_(const struct phcsync_segment_ *segment)
-{
-    uint32_t last = (uint32_t)PHCSYNC_LOAD_(segment->span_epoch) - 1;
-
-    return (int64_t)(PHCSYNC_LOAD_(segment->time_ns) + phcsync_scale_(last, PHCSYNC_LOAD_(segment->rate)));
 }
 
 PHCSYNC_INLINE_ int phcsync_falls_at_(const phcsync_chain_ *chain, uint64_t i)
@@ -1582,7 +1851,8 @@ PHCSYNC_INLINE_ int phcsync_check_time_(const struct phcsync_state_ *state, cons
                    ? PHCSYNC_AMBIGUOUS
                    : 0;
     if (has_left) /* and it may go on leaving its line, at a rate that nobody knows yet */
-        place->segment.bound_ns += phcsync_past_(time_ns, pair->realtime_ns) / PHCSYNC_SLEW_DIVISOR_;
+        place->segment.bound_ns += phcsync_max_(phcsync_past_(time_ns, pair->realtime_ns),
+                                                phcsync_past_(time_ns, check->line_ns)) / PHCSYNC_SLEW_DIVISOR_;
     if (!check->line_ns || !phcsync_past_(time_ns, check->line_ns))
         return phcsync_apply_check_(state, check, place, NULL);
     place->segment.bound_ns += check->miss_ns;
@@ -2028,25 +2298,25 @@ PHCSYNC_API_ int phcsync_convert_unchecked(const phcsync_clock *clock, uint64_t 
 static PHCSYNC_THREAD_LOCAL_ phcsync_last_check_ phcsync_thread_check_;
 
 /* A signal handler that interrupts a conversion must leave the thread's check alone. */
-PHCSYNC_OUTLINE_ int phcsync_convert_nested_(const phcsync_clock *clock, uint64_t stamp, const int64_t *near_ns,
+PHCSYNC_OUTLINE_ int phcsync_convert_nested_(const phcsync_clock *clock, uint64_t stamp, const phcsync_window_ *window,
                                              phcsync_time *out)
 {
     phcsync_last_check_ own;
 
     memset(&own, 0, sizeof own);
-    return phcsync_convert_slowly_(clock, &own, phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), stamp, near_ns, out);
+    return phcsync_convert_slowly_(clock, &own, phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), stamp, window, out);
 }
 
-PHCSYNC_INLINE_ int phcsync_convert_in_thread_(const phcsync_clock *clock, uint64_t stamp, const int64_t *near_ns,
+PHCSYNC_INLINE_ int phcsync_convert_in_thread_(const phcsync_clock *clock, uint64_t stamp, const phcsync_window_ *window,
                                                 phcsync_time *out)
 {
     phcsync_last_check_ *last = &phcsync_thread_check_;
 
     if (PHCSYNC_LOAD_(last->is_in_use))
-        return phcsync_convert_nested_(clock, stamp, near_ns, out);
+        return phcsync_convert_nested_(clock, stamp, window, out);
     __atomic_store_n(&last->is_in_use, 1, __ATOMIC_RELAXED);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
-    int refusal = phcsync_convert_by_last_(clock, last, stamp, near_ns, out);
+    int refusal = phcsync_convert_by_last_(clock, last, stamp, window, out);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     __atomic_store_n(&last->is_in_use, 0, __ATOMIC_RELAXED);
     return refusal;
@@ -2062,7 +2332,9 @@ PHCSYNC_OUTLINE_ int phcsync_convert_latest_(const phcsync_clock *clock, uint64_
 PHCSYNC_OUTLINE_ int phcsync_convert_nearest_(const phcsync_clock *clock, uint64_t stamp, int64_t near_ns,
                                               phcsync_time *out)
 {
-    return phcsync_convert_in_thread_(clock, stamp, &near_ns, out);
+    phcsync_window_ window = {INT64_MIN, INT64_MAX, near_ns, PHCSYNC_NEAREST_};
+
+    return phcsync_convert_in_thread_(clock, stamp, &window, out);
 }
 
 PHCSYNC_API_ int phcsync_convert(const phcsync_clock *clock, uint64_t stamp, phcsync_time *out)
