@@ -43,7 +43,7 @@ test-slow: bytecode
 
 coverage: bytecode
 	$(BIN)/coverage run -m pytest -m "not slow and not alone" \
-		$(patsubst %,tests/test_%.py,model bound arithmetic reader checked causes stores history lifecycle to_stamp to_utc aligned named_hosts)
+		$(patsubst %,tests/test_%.py,model bound arithmetic reader checked causes stores history lifecycle to_stamp to_utc aligned named_hosts any_host new_bursts hidden_steps)
 	$(BIN)/coverage report --include 'phcsyncd/model/*'
 	$(BIN)/coverage report --include 'phcsyncd/clock/*'
 

@@ -20,7 +20,7 @@ from phcsyncd.model.measurement import Origin
 from phcsyncd.model.merge import segments_along
 from phcsyncd.model.pending import PendingBurst, most_change_ppb
 from phcsyncd.model.sample import Sample
-from phcsyncd.model.segment import Newest, Update
+from phcsyncd.model.segment import RATE_ONE, Newest, Update
 from phcsyncd.model.steering import Steering
 from phcsyncd.model.system import SystemTracker
 from phcsyncd.model.track import Track
@@ -218,6 +218,12 @@ DRIFT_PPB = 400
 def test_a_second_along_the_live_line(newest, options, expected_ns):
     answer = live(sample(0), sample(1, **newest), **options)
     assert (answer.bound_ns, answer.status) == (expected_ns, Status.LIVE)
+
+
+def test_the_published_rate_at_which_the_system_clock_may_return_to_its_line():
+    epoch = epoch_of(sample(0), sample(1, system={"skew_ppb": 80}), allowance_ppb=1000)
+    growth_ppb = epoch.live_line(doubt_ppb=3000).system.growth / RATE_ONE * 1e9
+    assert growth_ppb == pytest.approx(1000 + 3000 + 80, abs=0.01)
 
 
 def test_the_live_line_after_a_silence():

@@ -42,7 +42,10 @@ A checked answer, for which the reader holds its own pair against the system's l
     miss        A lasting step or slew has taken the system clock no further from that line at the
                 stamp than it is now. The pair's own error counts too.
     return      Except that it may have come back a little, by the system's skew and the allowance,
-                in the time from the stamp to the pair.
+                in the time from the stamp to the pair. The live bound is therefore grown up to
+                the pair, at the faster of its own rate and that one.
+    reuse       A check that an earlier call made may precede the event by the answer's own bound.
+                The system clock can leave its line by at most a quarter of that time.
 
 Always:
 
