@@ -1,4 +1,4 @@
-"""Builds the last release from git, beside today's code."""
+"""Builds earlier releases from git, beside today's code."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import ROOT, need, run
 
-RELEASE = "b9c6460"  # 1.0.0
+COMMITS = {"1.0.0": "b9c6460", "1.1.0": "ea2cb21"}
 
 
 class Release(NamedTuple):
@@ -30,19 +30,24 @@ class Release(NamedTuple):
         return run(*self.python, "-c", "import phcsyncd; print(phcsyncd.get_include())").stdout[:-1]
 
 
-def unpack_release(folder):
+def unpack_release(folder, version="1.0.0"):
     need("git")
-    archive = run("git", "-C", ROOT, "archive", RELEASE, text=False, status=None)
+    commit = COMMITS[version]
+    archive = run("git", "-C", ROOT, "archive", commit, text=False, status=None)
     if archive.returncode:
-        pytest.skip(f"needs a git clone that has {RELEASE}: {os.fsdecode(archive.stderr)}")
+        pytest.skip(f"needs a git clone that has {commit}: {os.fsdecode(archive.stderr)}")
     run("tar", "-x", "-C", folder, input=archive.stdout, text=False)
     return folder
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    tree = unpack_release(tmp_path_factory.mktemp("tree"))
+def build_release(tmp_path_factory, version):
+    tree = unpack_release(tmp_path_factory.mktemp("tree"), version)
     built = Release(tree, tmp_path_factory.mktemp("packages"))
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", built.packages, built.tree)
     assert built.include.startswith(str(built.packages))
     return built
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return build_release(tmp_path_factory, "1.0.0")
