@@ -71,7 +71,7 @@ def in_c(daemon):
     compare("the same, anywhere in the ring", gettime, rounds("utc anywhere"))
     compare("`phcsync_convert_many`, ordered, a stamp", vendor, rounds("ordered"), 1)
     compare("the same, shuffled", vendor, rounds("shuffled"), 6)
-    compare("`phcsync_to_stamp`, in the next second", gettime, rounds("soon"), 5)
+    compare("`phcsync_to_stamp`, in the next second", gettime, rounds("soon"), 4)
     compare("the same, anywhere in the ring", gettime, rounds("past"))
 
 
