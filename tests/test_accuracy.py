@@ -101,6 +101,9 @@ HARD_HOSTS = {
     "two jumps between slow bursts": (1049, JUMPY),
     "two jumps that pass for a new rate": (6112, WORST),
     "a jump and a bad burst that pass for a new rate": (6154, WORST),
+    "a jump in a silence that follows a noisy chord": (31460, {}),
+    "a twin from just before a jump back": (31441, {}),
+    "a twin from just before a jump in a silence": (31126, {}),
     "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
 }
 

@@ -55,11 +55,12 @@ class Track:
             found = self.origin.measure(readings, raw_ns, expected_ns, last.rate_ppb, alone=True)
         miss_ns = abs(found.middle_ns - expected_ns) - found.half_ns - sample_error_ns(last)
         miss_ns, interval_ns = max(miss_ns, 0.0), raw_ns - last.raw_ns
-        # The filter's own rate may be off by its skew, with no change at all.
-        change_ppb = max(miss_ns / interval_ns * 1e9 - last.skew_ppb, 0.0)
+        # The filter's own rate may be off by its skew, with no change at all. The limit keeps a
+        # short, noisy chord from explaining away a jump in a long silence. It also keeps a wide
+        # half and the skew that it causes from feeding each other.
+        skew_ppb = min(last.skew_ppb, abs(last.rate_ppb) + SERVO_LIMIT_PPB)
+        change_ppb = max(miss_ns / interval_ns * 1e9 - skew_ppb, 0.0)
         # The miss built up before the readings were taken, which may be well before the sample.
         off_rate_ppb = min(miss_ns / max(interval_ns - found.carried_ns, 1) * 1e9, MAX_RATE_PPB)
-        # The limit keeps a wide half and the skew that it causes from feeding each other.
-        skew_ppb = min(last.skew_ppb, abs(last.rate_ppb) + SERVO_LIMIT_PPB)
         miss = Miss(found.middle_ns - expected_ns, change_ppb)
         return found.carried_within(off_rate_ppb + skew_ppb), miss

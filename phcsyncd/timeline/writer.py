@@ -5,7 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import chain, pairwise, takewhile
 
 from phcsyncd import native
 from phcsyncd.model import gaps
@@ -241,7 +241,7 @@ class Writer:
         if live:
             start, growth, live_span, reach, system = live
             runs = self._runs_up_to(start, reach, provisional, update.newest)
-            recent_span, rival_span = self._recent_spans(start, holdover_ns)
+            recent_span, rival_span = self._recent_spans(runs, start, holdover_ns)
             unique_span = self._unique_span(runs, start.first, live_span, rival_span)
             line = pack_segment(start)
         else:
@@ -295,13 +295,29 @@ class Writer:
         span = current.span + live.first - start.first + reach
         return [_Run(current.first, span, current.begin, current.end, current.gaps), *older]
 
-    def _recent_spans(self, live: Segment, holdover_ns: int) -> tuple[int, int]:
+    def _recent_spans(
+        self, runs: Sequence[_Run], live: Segment, holdover_ns: int
+    ) -> tuple[int, int]:
         """Return for how many counts a stamp is recent, and for how many it has rivals then."""
         wrap, holdover = 2**self._width.wrap_bits, gaps.stamps_in(holdover_ns, live)
         part = wrap // gaps.RECENT_PER_WRAP
         recent = max(holdover, part if self._width.wrap_bits < gaps.ENDLESS_BITS else 0)
         rival = max(holdover, part, min(gaps.stamps_in(_RIVAL_NS, live), wrap // 2))
-        return min(recent, wrap - 1), min(rival, wrap - 1)
+        return min(recent, wrap - 1), min(rival + self._overlap(runs, live, rival), wrap - 1)
+
+    def _overlap(self, runs: Sequence[_Run], live: Segment, rival_span: int) -> int:
+        """Return how many recent counts are in two runs, since both lines reach over a break.
+
+        A reader adds up the runs to find a stamp's age, and so counts those twice.
+        """
+        age, overlap = (live.first - runs[0].first) & U64, 0
+        for newer, older in pairwise(runs):
+            if newer.gaps or age - overlap > rival_span:
+                break
+            elapsed_ns = live.time_ns - self._slot(older.end - 1).end_ns
+            overlap = max(overlap, age - gaps.stamps_in(elapsed_ns, live))
+            age += older.span
+        return overlap
 
     def _unique_span(self, runs: Sequence[_Run], first: int, span: int, rival_span: int) -> int:
         """Return how many of the live stamps from `first` on have no rival."""
