@@ -13,6 +13,7 @@ import phcsyncd
 from phcsyncd.formats.trace import read_trace, write_trace
 from phcsyncd.linux.system import StepAlarm
 from phcsyncd.model.burst import Burst, Pair, Reading
+from phcsyncd.model.events import Event
 from phcsyncd.sampler.steps import Notice, StepLog, StepWatch
 from tests import histories
 from tests.harness import COMMAND, ROOT, SIM, cli, compile_c, settled, simulated, wait_for
@@ -161,6 +162,15 @@ def test_history_events_gives_the_sum_of_the_steps_in_a_hole(tmp_path):
     found = ask("events", histories.write(tmp_path, histories.PHC, world.segments))["events"]
     assert [event["kind"] for event in found] == ["step", "step"]
     assert [event["size_ns"] for event in found] == pytest.approx([3 * S, -2 * S], abs=1000)
+
+
+def test_a_report_that_marks_two_intervals_is_one_event():
+    world = World(PHC, start=T0).run(3)
+    world.step_ns += 3 * S
+    for _ in range(2):
+        world.wait(S // 16)
+        world.burst(has_hidden_step=True)
+    assert world.model.health.events[Event.SYSTEM_STEP] == 1
 
 
 def test_record_notes_a_hidden_step(tmp_path, preload):

@@ -59,7 +59,9 @@ class SystemTracker:
         if before is None or (before.step_ns == sample.step_ns and not sample.has_hidden_step):
             return sample, None
         kind = _kind_of_step(before, sample)
-        self._health.events[kind] += 1
+        # A hidden step that was reported just after a burst marks the intervals on both its sides.
+        if before.step_ns != sample.step_ns or not before.has_hidden_step:
+            self._health.events[kind] += 1
         return sample, kind
 
     def _measure(self, burst: Burst) -> tuple[Estimate, float]:

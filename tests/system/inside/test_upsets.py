@@ -47,8 +47,9 @@ def test_the_system_clock_is_stepped(scene, step_s):
 def test_a_leap_second_is_inserted(scene):
     midnight = datetime.datetime(2030, 7, 1, tzinfo=datetime.UTC).timestamp()
     with scene.upset(READERS, everywhere(scene, "system_step") | everywhere(scene, "leap_second")):
-        set_date(midnight - 4)
+        # Just after a step, the kernel would report a new TAI offset as a second step.
         adjtimex(constant=37)
+        set_date(midnight - 4)
         adjtimex(status=STA_INS, maxerror=0)
         wait_for(lambda: time.time() > midnight + 0.5)
         adjtimex(status=0)
