@@ -90,8 +90,8 @@ CAUSE_ADVICE: dict[Cause, str] = {
     Cause.HALF_WRAP: "each time that is kept of it is over half a wrap from --near (near_ns); "
     "correct that, or give a --history (open_history) that covers it",
     Cause.BEYOND_WITHIN: "its time is outside the window, which --near and --within (within_ns), "
-    "or --since and --until, or a file's last write gives; check those, and that it is this "
-    "clock's; for an earlier boot, give --history (open_history)",
+    "or --since and --until (since_ns, until_ns), or a file's last write gives; check those, and "
+    "that it is this clock's; for an earlier boot, give --history (open_history)",
     Cause.OUTLIER: "it lies far from the stamps before and after it; check that its cell is whole",
     Cause.NO_TAI: "the kernel had no TAI offset then; convert it to realtime",
     Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime, "

@@ -66,6 +66,17 @@ def test_by_what_was_asked(kept):
     assert told(kept.store(), FIRST, to="phc") == Cause.NO_PHC
 
 
+@pytest.mark.parametrize("until_ns", [T0 - S, T0 - 300 * 86_400 * S])
+def test_a_window_that_ends_before_the_stamp_is_blamed(tmp_path, until_ns):
+    write(tmp_path, NIC, seconds(10))
+    clock = phcsyncd.open_history(tmp_path, "nic", since_ns=until_ns - S, until_ns=until_ns)
+    with pytest.raises(phcsyncd.NoTime, match="outside the window"):
+        clock.convert(FIRST)
+    options = "--history", tmp_path, "--since", until_ns - S, "--until", until_ns, "--json"
+    done = cli("convert", "--clock", "nic", *options, FIRST, status=3)
+    assert json.loads(done.stdout)["times"][0]["cause"] == "beyond_within"
+
+
 def test_an_earlier_boots_stamp_is_old_and_not_in_the_future_if_near_says_so(tmp_path):
     kept = InSharedMemory(tmp_path)
     kept.put(NIC, KEPT)

@@ -165,6 +165,36 @@ def test_a_pause_may_hide_a_wrap_unless_the_file_is_as_old_as_the_log(tmp_path):
     assert not any(nic.convert(from_before).answers)
 
 
+@pytest.mark.parametrize("wraps", [1, 3])
+def test_a_files_creation_reveals_a_pause_that_looks_like_a_short_step(tmp_path, wraps):
+    (path := tmp_path / "log.csv").touch()
+    created_ns = birth_ns(str(path)) // 4 * 4
+    write(tmp_path, NARROW, seconds(200, time_ns=created_ns - 100 * S))
+    nic = Nic(tmp_path, created_ns - 100 * S, "--history", tmp_path)
+    before = [created_ns + i * 100 * MS for i in range(1, 6)]
+    after = [ns + wraps * WRAP_NS + S for ns in before]
+    done = nic.convert(before + after)
+    assert not any(done.answers) and "paused for a whole wrap" in done.said
+    # A file that is written anew keeps the time of its creation, which then says nothing.
+    reused = [ns + WRAP_NS // 2 for ns in after]
+    assert nic.convert(reused).times_ns == reused
+
+
+@pytest.mark.parametrize("pause_wraps", [0.3, 0.65, 0.9])
+def test_no_offered_window_is_shorter_than_the_log(past, pause_wraps):
+    before = [T0 + 20 * S + i * 100 * MS for i in range(5)]
+    times_ns = before + [ns + int(pause_wraps * WRAP_NS) // 4 * 4 for ns in before]
+    done = past.convert(times_ns, written_ns=T0 + 400 * S)
+    assert not any(done.answers) and done.choices
+    for choice in done.choices:
+        placed_ns = past.convert(times_ns, *choice, written_ns=T0 + 400 * S).times_ns
+        assert len({a - b for a, b in zip(placed_ns, times_ns, strict=True) if a}) == 1
+
+
+def test_a_refusal_says_that_the_file_is_newer_than_the_history(past):
+    assert "needs a later --history" in past.convert([T0 + 20 * S], written_ns=T0 + 400 * S).said
+
+
 def test_a_phc_that_keeps_the_date_is_its_own_hint(past):
     times_ns = shuffled(log(T0, T0 + KEPT_NS, S))
     path = save(past.folder / "phc.csv", as_text(ns + 37 * S for ns in times_ns), T0 + 99 * DAY)

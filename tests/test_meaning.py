@@ -194,6 +194,13 @@ def test_times_in_another_unit_are_refused_until_it_is_named(unit, unit_ns):
     assert (got["delay_ns"]["max"], got["bound_ns"]["max"]) == (2 * unit_ns, 2 * unit_ns)
 
 
+def test_seconds_with_fractions_are_finer_than_their_unit():
+    text = column(["1700000038.123456", "1700000039", "1700000039.123456789"])
+    rows = rows_of(converted(text, "--clock", "nic.phc", "--unit", "s").stdout)
+    bounds_ns = [int(row["stamp_bound_ns"]) for row in rows]
+    assert bounds_ns == [1100, pytest.approx(S, rel=0.002), 100]
+
+
 def test_a_phc_need_not_keep_the_date_and_a_counter_has_no_unit(tmp_path):
     stamp = (T0 + 10 * S + TAI_NS) // 10**6  # half an hour from 0, or a date in milliseconds
     write(tmp_path, PHC, seconds(5, stamp - S, count_ns=1))

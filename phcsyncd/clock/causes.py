@@ -83,7 +83,9 @@ class Diagnosis:
             elif question.window != nearest and nearest and elsewhere()[row] <= Status.AMBIGUOUS:
                 causes[row] = outside
             else:
-                causes[row] = self._zones.cause(stamps[row], near_ns, question.is_followed)
+                cause = self._zones.cause(stamps[row], near_ns, question.is_followed)
+                is_near_given = question.window and question.window.near_ns is not None
+                causes[row] = outside if cause == Cause.HALF_WRAP and not is_near_given else cause
         return causes
 
     def why_unaligned(self, stamp: int) -> str:

@@ -58,11 +58,17 @@ def _past_the_end(coverage: Coverage) -> Cause:
     return Cause.FUTURE if coverage.is_live else Cause.AFTER_END
 
 
+def _held_without_time(coverage: Coverage) -> Cause:
+    """A history that was opened with a window also holds stamps that it must not answer."""
+    is_whole = coverage.since_ns <= coverage.first_ns and coverage.last_ns <= coverage.until_ns
+    return Cause.DAMAGED if is_whole else Cause.BEYOND_WITHIN
+
+
 def _by_value(coverage: Coverage, stamp: int, holders: list[Extent]) -> Cause:
     """With no time to go by, the nearest end of what is kept tells the most."""
     extents = coverage.extents
     if holders and not coverage.is_live:
-        return Cause.DAMAGED
+        return _held_without_time(coverage)
     if holders:
         return Cause.FUTURE if holders[-1].is_open else Cause.UNWATCHED
     turn = coverage.wrap if coverage.can_wrap else 2 * coverage.wrap
@@ -90,7 +96,7 @@ def _by_time(
     else:
         time_ns = min(nearest.first_ns + coverage.as_ns(position - nearest.first), nearest.last_ns)
     if any(e.first_ns <= time_ns <= e.last_ns for e in holders) and not coverage.is_live:
-        return Cause.DAMAGED
+        return _held_without_time(coverage)
     if coverage.first_ns <= time_ns <= coverage.last_ns:
         return Cause.UNWATCHED
     if holders and not is_trusted:

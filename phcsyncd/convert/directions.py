@@ -95,8 +95,8 @@ class Directions:
                 f"{dates.where(directions.index(NO_DIRECTION))}: nothing says whether it was sent "
                 "or received, and Linux stamps sent packets with the system clock: it has no "
                 f"direction flag, and {self._why_unknown}; if the NIC stamped every packet, as "
-                "with `tcpdump -Q in`, give --all-hardware; otherwise first filter out the sent "
-                "ones, with `not ether src ADDRESS`"
+                "with `tcpdump -Q in -j adapter_unsynced`, give --all-hardware; otherwise first "
+                "filter out the sent ones, with `not ether src ADDRESS`"
             )
         return directions.translate(_IS_SENT)
 

@@ -7,7 +7,7 @@ when the log has ended, so a refusal can come last, and output is held until the
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ _PACE_NS = 2 * NS_PER_S
 _IDLE_NS = NS_PER_S // 4
 #: The output of a counter that wraps this quickly is held, as a long log may overrun its window.
 _QUICK_WRAP_NS = 86_400 * NS_PER_S
+_ANY_WINDOW = "--near or --since, and --until"
 
 
 class Plan(NamedTuple):
@@ -44,6 +45,8 @@ class Plan(NamedTuple):
     since_ns: int | None = None
     #: Its order proves nothing, so only the stamps that have a single moment get a time.
     is_unordered: bool = False
+    #: How long each lane lasts if it is in order, by the place of its first stamp.
+    lengths_ns: Mapping[str, int | None] = {}
 
 
 class ReadAgain(Error):
@@ -65,6 +68,7 @@ class Log:
     def __init__(self, asked: When, dates: Dates, plan: Plan, tally: Tally) -> None:
         self._dates, self._plan, self._tally = dates, plan, tally
         self._asked = asked if plan.since_ns is None else When(since_ns=plan.since_ns)
+        self._is_stated_by_user = asked.is_stated
         self._has_start = self._asked.near_ns is not None or self._asked.earliest_ns is not None
         self._lanes: dict[Lane, None] = {}
         self._follower = Follower(self._place_first)
@@ -104,7 +108,8 @@ class Log:
             raise refusal
         for lane in (lane for lane in self._lanes if lane.has_ambiguous):
             if choices := self._choices(lane):
-                self._tally.warn("moments", f"{lane.first_place}: {windows.offer(choices)}")
+                offer = windows.offer(choices) + self._conditions(lane)
+                self._tally.warn("moments", f"{lane.first_place}: {offer}")
 
     # Each stamp by itself
 
@@ -257,7 +262,7 @@ class Log:
             for lane, time_ns in recent_ns.items()
             if lane.newest_row == last.newest_row
         )
-        if is_fresh and not self._follower.pause:
+        if is_fresh and not self._follower.pause and not self._began_earlier(placed):
             return None
         if not recent_ns:
             return self._give_up(followed, "the log's newest stamp is not from just before its end")
@@ -271,6 +276,20 @@ class Log:
         if created_ns is None or created_ns > self._written_ns - holdover_ns:
             return self._give_up(followed, why)
         return self._give_up(followed, why, Plan(since_ns=created_ns - holdover_ns))
+
+    def _began_earlier(self, placed: list[Lane]) -> bool:
+        """Whether the first stamp was also fresh when the file was created, before its own time.
+
+        The log has then paused for whole wraps, though its steps are all short. A creation at any
+        other time says nothing, since a file may be opened long before it is used, or be reused.
+        """
+        firsts = [(lane.first, lane) for lane in placed if lane.first]
+        if not firsts or (created_ns := self._dates.created_ns()) is None:
+            return False
+        first, lane = min(firsts, key=lambda pair: pair[0].time_ns)
+        until_ns = min(created_ns + lane.coverage.holdover_ns, first.time_ns - lane.disorder_ns)
+        window = between(created_ns - when.slack_ns(lane.coverage), until_ns)
+        return bool(find_moment(lane.store, first.stamp, window, recorded_only=True))
 
     def _recent_ns(self, lane: Lane) -> int | None:
         """Return when a lane's newest stamp was, if that can be just before the log's end."""
@@ -313,29 +332,52 @@ class Log:
         is_stated_long &= self._is_long(lane, between(lane.start_ns or 0, self._end_ns(lane)))
         if is_stated_long or self._plan.is_unordered:
             return error
-        return ReadAgain(str(error), plan or Plan(is_unordered=True))
+        lengths_ns = {lane.first_place: self._length_ns(lane) for lane in self._lanes}
+        return ReadAgain(str(error), plan or Plan(is_unordered=True, lengths_ns=lengths_ns))
 
     def _error(self, lane: Lane, why: str) -> Error:
         choices = " or ".join(self._choices(lane))
-        hint = f"give {choices}" if choices else "give --near or --since, and --until"
+        instead = " in place of the window that was given" * self._is_stated_by_user
         return Error(
             f"the stamps of {lane.store.name} from {lane.first_place} on can't be placed: {why}; "
-            f"to say when the log began and ended, {hint}"
+            f"to say when the log began and ended, give {choices or _ANY_WINDOW}{instead}"
+            f"{self._conditions(lane)}"
         )
+
+    def _conditions(self, lane: Lane) -> str:
+        """Return what a user must know before trusting any of the choices."""
+        coverage, text = lane.coverage, ""
+        if coverage.has_wrapped():
+            text += (
+                f"; but if it is out of order, or ever paused for a whole wrap of "
+                f"{rough_length(coverage.wrap_ns)}, split it into parts of under a wrap"
+            )
+        late_ns = (self._dates.written_ns() or 0) - coverage.last_ns
+        if not coverage.is_live and coverage.has_dates and late_ns > coverage.holdover_ns:
+            text += (
+                f"; the file was last written {rough_length(late_ns)} after the history ends, so "
+                "unless it is a copy, it needs a later --history"
+            )
+        return text
 
     def _choices(self, lane: Lane) -> list[str]:
         """Return the options that select each placement of the whole log that fits."""
-        coverage = lane.coverage
-        length_ns = coverage.as_ns(lane.steps.most)
-        if lane.first and lane.newest:  # A step of over half a wrap is not in the sum.
-            length_ns = max(length_ns, lane.newest.time_ns - lane.first.time_ns)
-        if not coverage.has_dates:
+        if (length_ns := self._length_ns(lane)) is None or not lane.coverage.has_dates:
             return []
         for since_ns in (lane.start_ns or EARLIEST_NS, EARLIEST_NS):  # The start may be wrong.
             window = between(since_ns, self._end_ns(lane) - length_ns)
             if choices := when.options_for_log(lane.store, lane.first_stamp, window, length_ns):
                 return choices
         return []
+
+    def _length_ns(self, lane: Lane) -> int | None:
+        """Return how long a lane lasts, if its steps tell. A long one may have gone either way."""
+        coverage = lane.coverage
+        length_ns = coverage.as_ns(lane.steps.most)
+        if lane.first and lane.newest:
+            return max(length_ns, lane.newest.time_ns - lane.first.time_ns)
+        is_known = not coverage.can_wrap or lane.steps.longest <= coverage.wrap // 4
+        return self._plan.lengths_ns.get(lane.first_place, length_ns if is_known else None)
 
     # Input that is still being written
 

@@ -9,7 +9,7 @@ from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.clock import lookup
 from phcsyncd.clock.coverage import coverage_of
 from phcsyncd.clock.store import Store
-from phcsyncd.columns import Column
+from phcsyncd.columns import DOTTED, Column, rows_with
 from phcsyncd.convert import units
 from phcsyncd.convert.axes import Axes
 from phcsyncd.convert.converter import Conversion
@@ -75,10 +75,13 @@ class Part:
         """Read it in its unit, unless `is_read`. Rows with no clock have no resolution."""
         self._resolution, self._sampled = resolution, Sampled(0, is_small=False)
         self._short_ns: Integers | None = None
-        self.column = column
+        self.column, self._has_fractions = column, False
         if not (resolution and resolution.clock.counts_time) or stated.is_packed or is_read:
             return
         whole, places = column.with_short_times()
+        if stated.unit == "s" and DOTTED in whole.mask:
+            self._has_fractions = True
+            places |= dict.fromkeys(rows_with(0, whole.mask), 0)
         if coverage := resolution.clock.coverage:
             self.column = units.as_phc_times(whole, stated.unit, coverage)
         else:
@@ -101,7 +104,7 @@ class Part:
         """Return what each row's bound gains, or None if none gains. The times are the batch's."""
         if not self._resolution:
             return None
-        each_ns = self._resolution.widening_ns(self._sampled, is_whole)
+        each_ns = self._resolution.widening_ns(self._sampled, is_whole, self._has_fractions)
         if self._short_ns is not None:
             widening_ns = array("q", (max(each_ns, own_ns) for own_ns in self._short_ns))
         elif each_ns:

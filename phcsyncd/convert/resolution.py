@@ -81,11 +81,14 @@ class Resolution:
         """Whether later rows may yet show a step that these are too few to prove."""
         return self.widening_ns(sampled, is_whole=False) > self.widening_ns(sampled, is_whole=True)
 
-    def widening_ns(self, sampled: Sampled, is_whole: bool) -> int:
-        """Until the whole column has been seen, a step that is still possible counts too."""
+    def widening_ns(self, sampled: Sampled, is_whole: bool, has_fractions: bool = False) -> int:
+        """Until the whole column has been seen, a step that is still possible counts too.
+
+        Seconds that have fractions are finer than their unit. `of_short_times` gives their step.
+        """
         if (stated_ns := self._stated.resolution_ns) is not None:
             return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
-        found_ns = [sampled.step_ns, self._as_ns(Step(self._unit_ns))]
+        found_ns = [sampled.step_ns, self._as_ns(Step(1 if has_fractions else self._unit_ns))]
         if sampled.is_small:
             found_ns.append(self._proven_ns(self._recent, self._rows))
             if not is_whole and self._rows < SAMPLE_SIZE:
