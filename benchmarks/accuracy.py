@@ -46,7 +46,7 @@ def main():
         costs = f"{burst_us:.0f} µs", f"{segments:,}", f"{segments * RECORD_BYTES / 1e6:.1f} MB"
         row(name, *errors, len(targets.broken(scorer)), *costs)
     print()
-    head("Steering", "Fresh answers outside", "Median bound", "Checked outside", "Median bound")
+    head("Steering", "Unchecked outside", "Median bound", "Checked outside", "Median bound")
     for name in recordings.NAMES:
         cells = []
         for checked in (False, True):
