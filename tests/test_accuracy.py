@@ -104,6 +104,9 @@ HARD_HOSTS = {
     "a jump in a silence that follows a noisy chord": (31460, {}),
     "a twin from just before a jump back": (31441, {}),
     "a twin from just before a jump in a silence": (31126, {}),
+    "a twin from half a wrap before a pause ended": (73176, {}),
+    "a jump that passes for a new rate at an epoch's end": (73374, {}),
+    "a small jump between readings and their sample": (73677, {}),
     "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
 }
 

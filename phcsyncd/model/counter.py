@@ -18,6 +18,8 @@ from phcsyncd.model.track import Track, measure_first
 FREE_WANDER, STEERED_WANDER = 10.0, 1500.0
 #: The long chord reaches back one to two of these. Further, drift costs more than length saves.
 BASELINE_NS = 2 * NS_PER_S
+#: A sampler whose readings came this long before their sample was preempted between them.
+PREEMPTED_NS = 1_000_000
 
 
 class CounterTracker:
@@ -32,6 +34,7 @@ class CounterTracker:
         self.noise = Noise(counter.resolution_ns)
         #: The newest accepted measurement's.
         self.width_ns = 0.0
+        self._lead_ns = 0
 
     def begin(self, sample: Sample, readings: Sequence[Reading], rate_ppb: float) -> Track:
         self._baselines.clear()
@@ -47,8 +50,12 @@ class CounterTracker:
         if last.slope_in_ppb is not None:
             rise_ns = last.slope_in_ppb * (sample.raw_ns - last.raw_ns) * 1e-9
             second_difference_ns = measurement.middle_ns - last.middle_ns - rise_ns
+        was_preempted = self._lead_ns > PREEMPTED_NS
         new, variance = self._attach(sample, measurement, second_difference_ns)
         track.filter.add(new, variance)
+        if was_preempted and new.restarted:
+            # This may be a small jump that came between the last readings and their own sample.
+            last.half_ns += new.turn_ppb * (new.raw_ns - last.raw_ns) * 1e-9
         self._health.rejected_readings += measurement.rejected
         self.steering.learn(new)  # a bare counter's too, as a small jump passes for a new rate
         self._compare_with_long_chord(new)
@@ -60,7 +67,7 @@ class CounterTracker:
         self, sample: Sample, measurement: Measurement, second_difference_ns: float | None
     ) -> tuple[Estimate, float]:
         self.noise.learn(measurement.width_ns, second_difference_ns)
-        self.width_ns = measurement.width_ns
+        self.width_ns, self._lead_ns = measurement.width_ns, measurement.carried_ns
         jitter_ns = self.noise.jitter_ns(measurement)
         new = Estimate(sample.raw_ns, measurement.middle_ns, measurement.half_ns, jitter_ns)
         sample.counter, sample.lead_ns = new, measurement.carried_ns

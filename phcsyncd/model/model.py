@@ -334,6 +334,9 @@ class Model:
 
     def _end_epoch(self, epoch: Epoch, stood_still: bool, change_ppb: float) -> None:
         """`change_ppb` is how far the next epoch's rate may be from this one's."""
+        if (last := epoch.track.filter.last).restarted:
+            # No interval has confirmed its new rate, so the next epoch's stands in as a neighbour.
+            last.turn_ppb = max(last.turn_ppb, change_ppb)
         self.finish()
         if not stood_still:
             doubt_ppb = change_ppb + self._tracker.steering.expected_ppb

@@ -34,6 +34,7 @@ GUARD = 64
 _CHECKPOINT = struct.Struct("<QII")
 _NO_LINE = bytes(SEGMENT.size)
 #: After a reset, a recent stamp is still ambiguous if the counter also showed it this lately.
+#: On a quick counter that is a little over half a wrap, so that with a holdover it is under one.
 _RIVAL_NS = 120 * NS_PER_S
 #: The oldest run inherits the gaps of those that left the ring, merged into at most this many.
 _MOST_GAPS = 8
@@ -302,7 +303,7 @@ class Writer:
         wrap, holdover = 2**self._width.wrap_bits, gaps.stamps_in(holdover_ns, live)
         part = wrap // gaps.RECENT_PER_WRAP
         recent = max(holdover, part if self._width.wrap_bits < gaps.ENDLESS_BITS else 0)
-        rival = max(holdover, part, min(gaps.stamps_in(_RIVAL_NS, live), wrap // 2))
+        rival = max(holdover, part, min(gaps.stamps_in(_RIVAL_NS, live), wrap * 9 // 16))
         return min(recent, wrap - 1), min(rival + self._overlap(runs, live, rival), wrap - 1)
 
     def _overlap(self, runs: Sequence[_Run], live: Segment, rival_span: int) -> int:
