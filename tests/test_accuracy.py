@@ -107,6 +107,8 @@ HARD_HOSTS = {
     "a twin from half a wrap before a pause ended": (73176, {}),
     "a jump that passes for a new rate at an epoch's end": (73374, {}),
     "a small jump between readings and their sample": (73677, {}),
+    "a twin from before the counter stood still": (84153, {}),
+    "a noisy line that must reach back to a jump": (84464, {}),
     "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
 }
 

@@ -96,7 +96,9 @@ class Epoch:
         edges = [e for e in edges if e.end.raw_ns > first.raw_ns - self._settings.holdover_ns]
         if edges:
             # The break may have come between the old epoch's last reading and its sample.
-            overlap_ns = OVERLAP_NS + earlier[0].lead_ns
+            # The line may be off by its error there, and must still hold every value since.
+            error_ns = min(int(edges[0].start.error_ns), self._settings.holdover_ns)
+            overlap_ns = OVERLAP_NS + earlier[0].lead_ns + error_ns
             start = self._chain.moved_back(edges[0].start, overlap_ns, line, earlier[0])
             edges[0] = replace(edges[0], start=start)
             self._settled_to(edges[-1].end)

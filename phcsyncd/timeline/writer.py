@@ -311,13 +311,14 @@ class Writer:
 
         A reader adds up the runs to find a stamp's age, and so counts those twice.
         """
-        age, overlap = (live.first - runs[0].first) & U64, 0
+        age, overlap, epoch = (live.first - runs[0].first) & U64, 0, live.epoch
         for newer, older in pairwise(runs):
-            if newer.gaps or age - overlap > rival_span:
+            last = self._slot(older.end - 1)
+            if (newer.gaps and last.epoch != epoch) or age - overlap > rival_span:
                 break
-            elapsed_ns = live.time_ns - self._slot(older.end - 1).end_ns
-            overlap = max(overlap, age - gaps.stamps_in(elapsed_ns, live))
-            age += older.span
+            age += sum(hole.span for hole in newer.gaps or ())
+            overlap = max(overlap, age - gaps.stamps_in(live.time_ns - last.end_ns, live))
+            age, epoch = age + older.span, last.epoch
         return overlap
 
     def _unique_span(self, runs: Sequence[_Run], first: int, span: int, rival_span: int) -> int:
