@@ -47,6 +47,11 @@ def fits_host(text: str) -> bool:
     return is_plain and 0 < len(text.encode()) <= MAX_HOST_BYTES
 
 
+def is_given_name(host: str) -> bool:
+    """Whether a host has a name of its own, which can tell it from another."""
+    return host.partition(".")[0] not in ("", UNSET_HOST)
+
+
 def as_host(text: str) -> str:
     """Its accents are stored as those in a table's cells are read. Raises ValueError."""
     host = unicodedata.normalize("NFC", text)

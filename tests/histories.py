@@ -5,6 +5,7 @@ import io
 from phcsyncd.history.export import export
 from phcsyncd.history.records import Description
 from phcsyncd.history.runs import History
+from phcsyncd.history.upkeep import Upkeep
 from phcsyncd.history.writer import DayFiles
 from tests.timelines import segment
 
@@ -52,3 +53,9 @@ def as_day_file(folder, description, segments):
     """Those of a day file, which is also what 1.0.0 exported."""
     [path] = (write(folder, description, segments) / "history" / description.clock).iterdir()
     return path.read_bytes()
+
+
+def thin_history(state_dir, history_days, now_ns, forget_days=None):
+    """Do at once what the daemon does to the clocks' old days."""
+    for _ in Upkeep(str(state_dir)).steps(history_days, forget_days, now_ns):
+        pass

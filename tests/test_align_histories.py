@@ -7,11 +7,11 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.upkeep import thin_history
 from tests.fleets.generator import SECOND, Settings, simulate
 from tests.fleets.judging import judge, table_of
 from tests.fleets.recording import Life, Nic, record, stamped
 from tests.harness import cli
+from tests.histories import thin_history
 
 RUN_S = 60
 ALL_ALONG = [Life(0, RUN_S + 0.5)]

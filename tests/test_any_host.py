@@ -15,10 +15,9 @@ from typing import NamedTuple
 import pytest
 
 import phcsyncd
-from phcsyncd.history.upkeep import thin_history
 from phcsyncd.model.segment import Newest
 from tests.harness import ROOT, compile_c, run
-from tests.histories import NIC, S, export_of, write
+from tests.histories import NIC, S, export_of, thin_history, write
 from tests.logs import as_text, convert_log, convert_stamps, save
 from tests.scenes import MIDNIGHT_NS
 from tests.timelines import new_writer, segment, update

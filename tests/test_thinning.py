@@ -10,11 +10,21 @@ import phcsyncd
 from phcsyncd import Status
 from phcsyncd.history.day_log import NS_PER_DAY as DAY
 from phcsyncd.history.runs import History
-from phcsyncd.history.upkeep import thin_history
 from phcsyncd.history.writer import file_name
 from tests import histories
 from tests.harness import ROOT, cli
-from tests.histories import FIRST, NIC, PHC, T0, S, export_of, seconds, write, write_nic
+from tests.histories import (
+    FIRST,
+    NIC,
+    PHC,
+    T0,
+    S,
+    export_of,
+    seconds,
+    thin_history,
+    write,
+    write_nic,
+)
 from tests.test_events import keep, listed, stepped
 from tests.timelines import segment
 from tests.world import World

@@ -14,7 +14,6 @@ from phcsyncd.clock.shared import SharedStore
 from phcsyncd.clock.store import Store
 from phcsyncd.history.stored_run import Run
 from phcsyncd.linux.system import read_text
-from phcsyncd.places import UNSET_HOST
 
 REALTIME, UTC, PHC = "realtime", "utc", "phc"
 #: An alignment's times: its reference's system clock, or the nanoseconds of that host's counter.
@@ -139,7 +138,7 @@ def runs_of(store: HistoryStore, epoch: int) -> list[Run]:
 
 
 def _is_a_name(owner: str) -> bool:
-    return owner.partition("/")[0].partition(".")[0] not in ("", UNSET_HOST)
+    return places.is_given_name(owner.partition("/")[0])
 
 
 def _digest(*texts: str) -> str:

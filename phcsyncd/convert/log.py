@@ -364,7 +364,8 @@ class Log:
         """Return the options that select each placement of the whole log that fits."""
         if (length_ns := self._length_ns(lane)) is None or not lane.coverage.has_dates:
             return []
-        for since_ns in (lane.start_ns or EARLIEST_NS, EARLIEST_NS):  # The start may be wrong.
+        # If nothing fits after the stated start, the refusal offers the places before it.
+        for since_ns in (lane.start_ns or EARLIEST_NS, EARLIEST_NS):
             window = between(since_ns, self._end_ns(lane) - length_ns)
             if choices := when.options_for_log(lane.store, lane.first_stamp, window, length_ns):
                 return choices

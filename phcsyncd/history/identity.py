@@ -102,7 +102,7 @@ def check_one_host(name: str, runs: Sequence[Run], complain: Complain) -> None:
             "Give the export of the host that took the stamps, by itself; "
             "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
         )
-    if all(run.description.host.partition(".")[0] not in ("", places.UNSET_HOST) for run in runs):
+    if all(places.is_given_name(run.description.host) for run in runs):
         return
     if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(hosts_of(runs))):
         complain(

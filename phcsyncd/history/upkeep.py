@@ -34,14 +34,6 @@ class _Unfit(Exception):
     """The file has something in it that rewriting it would lose."""
 
 
-def thin_history(
-    state_dir: places.StrPath, history_days: int, now_ns: int, forget_days: int | None = None
-) -> None:
-    """Do at once what the daemon does to the clocks' old days. No daemon may be writing there."""
-    for _ in Upkeep(os.fspath(state_dir)).steps(history_days, forget_days, now_ns):
-        pass
-
-
 class Upkeep:
     def __init__(self, state_dir: str, on_removed: Callable[[str], None] = lambda _: None) -> None:
         """`on_removed` is given the path of each day file that is thinned or removed."""
