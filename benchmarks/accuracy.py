@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import head, row, timed
+from phcsyncd.daemon.replay import Player
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import RECORD_BYTES
 from phcsyncd.model.burst import Settings
-from phcsyncd.replay.player import Player
-from tests.traces import recordings, targets, tracegen
+from tests.support.traces import recordings, targets, tracegen
 
 SEED = 1
 

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, head, row, spell, verdict
 from benchmarks.files import cost
-from tests.fleets.generator import SECOND, Settings, simulate
-from tests.fleets.judging import judge, table_of, traffic_of
-from tests.harness import COMMAND
+from tests.support.fleets.generator import SECOND, Settings, simulate
+from tests.support.fleets.judging import judge, table_of, traffic_of
+from tests.support.harness import COMMAND
 
 SEED, ROUNDS = 1001, 3
 MESSAGES = 16_000_000

@@ -4,8 +4,8 @@ import tempfile
 
 from benchmarks.common import head, row, verdict
 from benchmarks.daemon import at_rest
-from tests.harness import Daemon, check_answers
-from tests.nics import READS, Host
+from tests.support.harness import Daemon, check_answers
+from tests.support.nics import READS, Host
 
 FUNCTIONS = 64
 

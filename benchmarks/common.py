@@ -4,20 +4,18 @@ import statistics
 import tempfile
 import time
 
-from phcsyncd.linux.system import boot_id
+from phcsyncd.daemon.sampler.worker import RING_CAPACITY
 from phcsyncd.model.burst import Counter
 from phcsyncd.model.segment import RATE_BITS, Newest, Update
-from phcsyncd.sampler.feed import RING_CAPACITY
-from phcsyncd.timeline import files
-from phcsyncd.timeline.layout import take_snapshot
-from phcsyncd.timeline.utc_file import UtcFile
-from phcsyncd.timeline.utc_layout import MAX_ROWS
-from phcsyncd.timeline.writer import new_header
-from phcsyncd.utc.period import PERIOD_NS, Period
+from phcsyncd.shm import files
+from phcsyncd.shm.layout import take_snapshot
+from phcsyncd.shm.utc import MAX_ROWS, UtcFile
+from phcsyncd.shm.writer import new_header
+from phcsyncd.system import boot_id
+from phcsyncd.utc.period import PERIOD_NS, BoundTable, Period
 from phcsyncd.utc.reading import Standing, State
-from phcsyncd.utc.table import BoundTable
-from tests.harness import SIM, Daemon, settled, simulated
-from tests.time_daemons import StandInChronyd, utc_config
+from tests.support.harness import SIM, Daemon, settled, simulated
+from tests.support.time_daemons import StandInChronyd, utc_config
 
 HEADINGS = ("What", "Ours", "Baseline", "Its cost", "Ratio", "Target")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import head, row, verdict
-from tests.harness import SIM, Daemon, raw_ns
+from tests.support.harness import SIM, Daemon, raw_ns
 
 WARM_S, REST_S = 5, 20
 

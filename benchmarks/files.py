@@ -15,8 +15,8 @@ from benchmarks.common import HEADINGS, compare, earlier_segments, head, row, ti
 from phcsyncd.history.records import Description
 from phcsyncd.history.writer import NS_PER_DAY
 from phcsyncd.model.segment import Segment
-from tests import histories
-from tests.harness import COMMAND, run
+from tests.support import histories
+from tests.support.harness import COMMAND, run
 
 ROWS, ROUNDS = 10_000_000, 3
 PAYLOAD_BYTES = 128

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from benchmarks.common import HEADINGS, compare, full_daemon, head
-from tests.harness import ROOT, compile_c, run
-from tests.library import build_library, build_program
+from tests.support.harness import ROOT, compile_c, run
+from tests.support.library import build_library, build_program
 
 HERE = Path(__file__).parent
 #: What the Go and Rust programs print for each round, before their baseline.

@@ -19,9 +19,9 @@ import phcsyncd
 from benchmarks.common import HEADINGS, compare, earlier_segments, full_daemon, head, periods, timed
 from phcsyncd.history.utc_writer import UtcWriter
 from phcsyncd.utc.period import PERIOD_NS
-from tests.harness import compile_c, run, simulated, wait_for
-from tests.histories import NIC, T0, write
-from tests.timelines import new_writer, segment, update
+from tests.support.harness import compile_c, run, simulated, wait_for
+from tests.support.histories import NIC, T0, write
+from tests.support.timelines import new_writer, segment, update
 
 BATCH, HOUR = 10_000_000, 3600 * 156_250_000
 CALLS = 20_000

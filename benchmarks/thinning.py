@@ -11,18 +11,18 @@ from pathlib import Path
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, head, row, spell, timed, verdict
 from benchmarks.files import END, cost, write_history
+from phcsyncd.daemon.replay import Player
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.day_log import NS_PER_DAY, date_of
-from phcsyncd.history.long_segment import LongSegment
+from phcsyncd.history.records import LongSegment
 from phcsyncd.history.runs import History
-from phcsyncd.history.thinned_file import Draft
+from phcsyncd.history.thinning import Draft
 from phcsyncd.history.upkeep import Upkeep
 from phcsyncd.model.burst import Settings
-from phcsyncd.replay.player import Player
-from phcsyncd.timeline.layout import take_snapshot
-from tests import histories
-from tests.harness import COMMAND
-from tests.traces import recordings, tracegen
+from phcsyncd.shm.layout import take_snapshot
+from tests.support import histories
+from tests.support.harness import COMMAND
+from tests.support.traces import recordings, tracegen
 
 SEED = 1
 FIVE_YEARS_DAYS = 1826

@@ -12,10 +12,9 @@ from phcsyncd.history import utc_files, utc_records
 from phcsyncd.history.paths import utc_dir
 from phcsyncd.history.runs import History
 from phcsyncd.history.utc_writer import UtcWriter
-from phcsyncd.utc.moves import Poll
 from phcsyncd.utc.reading import Reading, Standing, State, Terms
-from phcsyncd.utc.tracker import Tracker
-from tests.harness import COMMAND
+from phcsyncd.utc.tracker import Poll, Tracker
+from tests.support.harness import COMMAND
 
 S, DAY_S = 10**9, 86_400
 MIDNIGHT_NS = 18_000 * DAY_S * S

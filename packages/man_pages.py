@@ -13,7 +13,7 @@ import click
 
 from phcsyncd import __version__, cli
 from phcsyncd.cli.options import EXIT_STATUSES
-from phcsyncd.config.schema import Config
+from phcsyncd.daemon.config.schema import Config
 
 _LIMITS = {
     "minimum": "At least {}.",

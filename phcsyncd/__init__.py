@@ -7,9 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from phcsyncd.answers import NO_BOUND, NO_TIME, Time, Times
-from phcsyncd.clock.inverse import Stamp
-from phcsyncd.clock.reader import Clock
-from phcsyncd.clock.shared import open
 from phcsyncd.errors import (
     Error,
     InvalidStamp,
@@ -19,14 +16,17 @@ from phcsyncd.errors import (
     Unavailable,
 )
 from phcsyncd.native import INCLUDE_DIR
+from phcsyncd.reader.clock import Clock
+from phcsyncd.reader.lookup import Stamp
+from phcsyncd.reader.shared import open
 from phcsyncd.stamps import unpack
 from phcsyncd.status import Status
 
 if TYPE_CHECKING:
-    from phcsyncd.client.asynchronous import AsyncClient, connect_async
-    from phcsyncd.client.blocking import Client, connect
-    from phcsyncd.clock.alignment import Alignment, open_alignment
-    from phcsyncd.clock.history import open_history
+    from phcsyncd.reader.alignment import Alignment, open_alignment
+    from phcsyncd.reader.async_client import AsyncClient, connect_async
+    from phcsyncd.reader.client import Client, connect
+    from phcsyncd.reader.history import open_history
 
 __version__ = "1.1.0"
 
@@ -58,13 +58,13 @@ __all__ = [
 
 # Loaded at first use, so that a reader or a sampler does not pay for asyncio and the like.
 _LAZY = {
-    "AsyncClient": "client.asynchronous",
-    "connect_async": "client.asynchronous",
-    "Client": "client.blocking",
-    "connect": "client.blocking",
-    "Alignment": "clock.alignment",
-    "open_alignment": "clock.alignment",
-    "open_history": "clock.history",
+    "AsyncClient": "reader.async_client",
+    "connect_async": "reader.async_client",
+    "Client": "reader.client",
+    "connect": "reader.client",
+    "Alignment": "reader.alignment",
+    "open_alignment": "reader.alignment",
+    "open_history": "reader.history",
 }
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from phcsyncd import Status, Time
-from tests.harness import CPU, ROOT, SIM, Daemon, compile_c, run, settled
-from tests.nics import Host
+from tests.support.harness import CPU, ROOT, SIM, Daemon, compile_c, run, settled
+from tests.support.nics import Host
 
 # A time with no zone is refused on a host that is not on UTC, and tests must pass on any host.
 os.environ["TZ"] = "UTC"

@@ -8,12 +8,11 @@ import sys
 
 import click
 
-from phcsyncd import __version__
+from phcsyncd import __version__, system
 from phcsyncd.cli.options import FAILED, runtime_dir_option, state_dir_option
 from phcsyncd.cli.repeats import refuse_repeats
 from phcsyncd.cli.streams import finish_streams, prepare_streams
 from phcsyncd.errors import Error, printable
-from phcsyncd.linux import memory
 
 # Each is imported only when used, so that the daemon never loads rich.
 _COMMANDS = (
@@ -109,7 +108,7 @@ def _is_for_lack_of_memory(error: Exception) -> bool:
         return False
     # A library that can't be mapped or a thread that can't start raises some other error.
     try:
-        memory.check_room()
+        system.check_room()
     except (OSError, MemoryError):
         return True
     return False

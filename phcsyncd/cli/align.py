@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import click
 
+from phcsyncd import system
 from phcsyncd.cli import history_options, inputs
 from phcsyncd.cli import options as shared
 from phcsyncd.errors import Error
-from phcsyncd.linux import memory
 
 #: The first with isotonic_regression. Debian 12 has 1.10.
 _LEAST_SCIPY = (1, 12)
@@ -71,7 +71,7 @@ def command(**arguments: Any) -> None:
     _check_inputs(given)
     _check_outputs(given)
     _check_scipy()
-    memory.check_room()
+    system.check_room()
     # The list of commands must be shown without NumPy.
     from phcsyncd.cli.align_run import run
 

@@ -5,21 +5,19 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import BinaryIO, Self
 
-from phcsyncd.analysis.align.messages import Delays, Messages
-from phcsyncd.analysis.align.reading import NAMES, STAMPS, Gatherer
+from phcsyncd.align.messages import Delays, Messages
+from phcsyncd.align.tables import NAMES, STAMPS, Gatherer
 from phcsyncd.cli import inputs
 from phcsyncd.cli.rereading import Reread
 from phcsyncd.cli.writing import choose_writer, write_pieces
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import DELAYS, Added
 from phcsyncd.formats.codec import CaptureFormat, TableFormat, Wanted
-from phcsyncd.formats.compression import Name
-from phcsyncd.formats.input_file import Dialect, InputFile
+from phcsyncd.formats.fields import DELAYS, Added
+from phcsyncd.formats.input_file import Dialect, InputFile, Name
 from phcsyncd.formats.records import U64, U64BE
 from phcsyncd.formats.registry import recognise
-from phcsyncd.formats.rewriting import Extended, rewrite
-from phcsyncd.formats.shapes import OneShape
+from phcsyncd.formats.rewriting import Extended, OneShape, rewrite
 from phcsyncd.formats.table import NoSuchColumn
 from phcsyncd.native import bulk
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from phcsyncd.analysis.align.aligner import Aligned, Sent
-from phcsyncd.analysis.align.clocks import Kind
-from phcsyncd.analysis.align.report import QUEUEING, ClockReport, DirectionReport, Report
+from phcsyncd.align.aligner import Aligned, Sent
+from phcsyncd.align.clocks import Kind
+from phcsyncd.align.report import QUEUEING, ClockReport, DirectionReport, Report
 from phcsyncd.cli import show
 from phcsyncd.cli.history_options import length
 from phcsyncd.errors import listed, printable

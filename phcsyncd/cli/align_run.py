@@ -5,13 +5,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO, TypeVar
 
-from phcsyncd.alignment import file as alignment_file
-from phcsyncd.analysis.align import outcome
-from phcsyncd.analysis.align.aligner import Sent, align
-from phcsyncd.analysis.align.clocks import Clocks, Kind
-from phcsyncd.analysis.align.plot import plot
-from phcsyncd.analysis.align.report import no_delays, survey
-from phcsyncd.analysis.figures import kind_of
+from phcsyncd.align import outcome
+from phcsyncd.align.aligner import Sent, align
+from phcsyncd.align.clocks import Clocks, Kind
+from phcsyncd.align.plot import plot
+from phcsyncd.align.report import no_delays, survey
 from phcsyncd.cli import align_report, history_options, show
 from phcsyncd.cli.align import Given
 from phcsyncd.cli.align_files import MessageFiles
@@ -19,7 +17,9 @@ from phcsyncd.cli.options import NO_TIME_GIVEN
 from phcsyncd.cli.output import open_output
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.input_file import Dialect
+from phcsyncd.history import alignment_file
 from phcsyncd.history.runs import History
+from phcsyncd.reports.figures import kind_of
 
 _T = TypeVar("_T")
 

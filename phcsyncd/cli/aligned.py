@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import click
 
 from phcsyncd.cli import inputs, show
-from phcsyncd.clock import lookup
-from phcsyncd.clock.alignment import AlignedStores
-from phcsyncd.convert.clocks import OpenStore, aligned_opener, store_opener
-from phcsyncd.convert.when import When
+from phcsyncd.convert.converter import OpenStore, aligned_opener, store_opener
+from phcsyncd.convert.window import When
 from phcsyncd.errors import Error
+from phcsyncd.reader import lookup
+from phcsyncd.reader.alignment import AlignedStores
 
 align_option = click.option(
     "--align",

@@ -8,7 +8,7 @@ from phcsyncd.errors import printable
 @click.argument("path", metavar="FILE")
 def command(path: str) -> None:
     """Check a config file, and show what it means."""
-    from phcsyncd.config.load import load_config
+    from phcsyncd.daemon.config.load import load_config
 
     config = load_config(path)
     say(f"{printable(path)} is valid")

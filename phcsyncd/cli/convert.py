@@ -12,18 +12,17 @@ from phcsyncd.cli.history_options import check_window
 from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
 from phcsyncd.cli.typed_stamps import TypedStamps
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
-from phcsyncd.client.blocking import Client, connect
-from phcsyncd.clock.alignment import AlignedStores
-from phcsyncd.clock.lookup import TIMESCALES
 from phcsyncd.convert.axes import Axes
-from phcsyncd.convert.clocks import OpenStore, phc_name, store_for
-from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.converter import Conversion, OpenStore, phc_name, store_for
 from phcsyncd.convert.meaning import Meaning, facts_of
 from phcsyncd.convert.resolution import ClockFacts, Stated
-from phcsyncd.convert.when import When
+from phcsyncd.convert.window import When
 from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS
+from phcsyncd.reader.alignment import AlignedStores
+from phcsyncd.reader.client import Client, connect
+from phcsyncd.reader.lookup import TIMESCALES
 from phcsyncd.stamps import Dotted, not_a_count, parse_stamp_or_time, unpack
 
 _FOR_FILES = (

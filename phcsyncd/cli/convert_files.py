@@ -16,21 +16,19 @@ from phcsyncd.cli.inputs import Inputs, naming_the_file
 from phcsyncd.cli.options import FAILED, NO_TIME_GIVEN
 from phcsyncd.cli.output import open_output
 from phcsyncd.cli.writing import choose_writer, write_pieces
-from phcsyncd.clock.store import Store
 from phcsyncd.convert.captures import CaptureClocks, Patch, convert_capture
-from phcsyncd.convert.clocks import OpenStore, store_for
-from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.converter import Conversion, OpenStore, store_for
 from phcsyncd.convert.groups import ClockColumn, TableClocks
 from phcsyncd.convert.meaning import Meaning, check_unit
 from phcsyncd.convert.tables import Table, convert_tables
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, Format, IntervalFormat, TableFormat
-from phcsyncd.formats.compression import Name
-from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.input_file import InputFile, Name
 from phcsyncd.formats.records import RAW_SUFFIXES
 from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, loosely
+from phcsyncd.reader.store import Store
 
 _JOINED = "{} is a capture, which can't share an output; give a folder as --output"
 

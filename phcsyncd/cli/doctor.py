@@ -6,10 +6,10 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import FAILED, json_option, runtime_dir_option
-from phcsyncd.config.load import load_config
-from phcsyncd.config.published import published_config
-from phcsyncd.doctor.devices import DeviceReport
-from phcsyncd.doctor.report import HostReport, examine_host
+from phcsyncd.daemon.config.load import load_config
+from phcsyncd.daemon.config.planner import published_config
+from phcsyncd.daemon.doctor.devices import DeviceReport
+from phcsyncd.daemon.doctor.report import HostReport, examine_host
 from phcsyncd.errors import printable
 
 

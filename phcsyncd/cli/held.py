@@ -24,7 +24,7 @@ def written_ns(path: str) -> int | None:
 
 
 def created_ns(path: str) -> int | None:
-    from phcsyncd.linux.birth import birth_ns  # ctypes is slow to load, and seldom needed
+    from phcsyncd.files import birth_ns  # ctypes is slow to load, and seldom needed
 
     return None if written_ns(path) is None else birth_ns(0 if path == "-" else path)
 

@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 import click
 
-from phcsyncd.analysis.figures import KINDS, kind_of
-from phcsyncd.analysis.summary import Summary, summarise
-from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import history_audit, history_events, show
 from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import (
@@ -29,9 +26,11 @@ from phcsyncd.history.hosts import devices_of
 from phcsyncd.history.identity import check_one_host, check_one_machine, device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
-from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
+from phcsyncd.history.utc_records import Block
+from phcsyncd.reports.figures import KINDS, kind_of
+from phcsyncd.reports.summary import EMPTY_SPAN, Summary, summarise
 
 #: Stands for the clock of runs that have lost their description.
 _NAMELESS = "(unknown)"
@@ -204,7 +203,7 @@ def plot_command(
     names: Sequence[str],
 ) -> None:
     """Draw drift, bound, the bound to UTC and events over time."""
-    from phcsyncd.analysis.plot import plot
+    from phcsyncd.reports.history_plot import plot
 
     kind = kind_of(output_path)
     if kind not in KINDS:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import click
 
-from phcsyncd.analysis.audit import Audit, Breach, audit
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
 from phcsyncd.cli.history_hosts import Chosen, choose
@@ -16,6 +15,7 @@ from phcsyncd.errors import Error, printable
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Run
 from phcsyncd.history.utc_hosts import UtcByHost
+from phcsyncd.reports.audit import Audit, Breach, audit
 from phcsyncd.utc.period import Period
 
 #: The most rows of a list in text. JSON has them all.

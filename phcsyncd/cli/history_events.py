@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 import click
 
-from phcsyncd.analysis.events import Events, events
-from phcsyncd.analysis.happening import Happening, Kind
-from phcsyncd.analysis.survey import EMPTY_SPAN
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
 from phcsyncd.cli.history_hosts import Chosen, choose
@@ -16,6 +13,9 @@ from phcsyncd.errors import Error, printable
 from phcsyncd.history.identity import device_named
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.reports.detections import Happening, Kind
+from phcsyncd.reports.events import Events, events
+from phcsyncd.reports.summary import EMPTY_SPAN
 from phcsyncd.utc.reading import Standing
 
 _SIZED = {

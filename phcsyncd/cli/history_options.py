@@ -9,7 +9,7 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
-from phcsyncd.convert.when import When
+from phcsyncd.convert.window import When
 from phcsyncd.history.paths import is_state_dir
 from phcsyncd.history.stored_run import Complain
 from phcsyncd.model.burst import NS_PER_S

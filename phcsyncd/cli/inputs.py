@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from phcsyncd.analysis.figures import KINDS, check_installed, kind_of
 from phcsyncd.cli import show
 from phcsyncd.cli.held import created_ns, written_ns
 from phcsyncd.convert.converter import Conversion
@@ -23,6 +22,7 @@ from phcsyncd.formats.registry import recognise
 from phcsyncd.history.records import SUFFIXES as HISTORY_SUFFIXES
 from phcsyncd.history.runs import History
 from phcsyncd.native import bulk
+from phcsyncd.reports.figures import KINDS, check_installed, kind_of
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 

@@ -6,10 +6,25 @@ from typing import Any, NamedTuple
 
 import click
 
-from phcsyncd.analysis import latency_plot
-from phcsyncd.analysis.delays import Delays, End, Meter, of_intervals
-from phcsyncd.analysis.figures import kind_of
-from phcsyncd.analysis.latency import (
+from phcsyncd.cli import aligned, inputs, show
+from phcsyncd.cli import options as shared
+from phcsyncd.cli.history_options import check_window
+from phcsyncd.cli.output import open_output
+from phcsyncd.convert.axes import REALTIME, UTC, Axes
+from phcsyncd.convert.converter import Conversion, OpenStore
+from phcsyncd.convert.meaning import Meaning
+from phcsyncd.convert.resolution import Stated
+from phcsyncd.convert.tables import Table
+from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.window import When
+from phcsyncd.errors import Error, printable
+from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
+from phcsyncd.formats.input_file import Dialect
+from phcsyncd.reader.alignment import AlignedStores
+from phcsyncd.reports import latency_plot
+from phcsyncd.reports.delays import Delays, End, Meter, of_intervals
+from phcsyncd.reports.figures import kind_of
+from phcsyncd.reports.latency import (
     BLANK_LABEL,
     MAX_WORST,
     PERCENTILES,
@@ -19,22 +34,6 @@ from phcsyncd.analysis.latency import (
     Worst,
     statistics,
 )
-from phcsyncd.cli import aligned, inputs, show
-from phcsyncd.cli import options as shared
-from phcsyncd.cli.history_options import check_window
-from phcsyncd.cli.output import open_output
-from phcsyncd.clock.alignment import AlignedStores
-from phcsyncd.convert.axes import REALTIME, UTC, Axes
-from phcsyncd.convert.clocks import OpenStore
-from phcsyncd.convert.converter import Conversion
-from phcsyncd.convert.meaning import Meaning
-from phcsyncd.convert.resolution import Stated
-from phcsyncd.convert.tables import Table
-from phcsyncd.convert.tally import Tally
-from phcsyncd.convert.when import When
-from phcsyncd.errors import Error, printable
-from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
-from phcsyncd.formats.input_file import Dialect
 
 BAR_WIDTH = 40
 

@@ -7,8 +7,8 @@ from phcsyncd.cli import show
 from phcsyncd.cli.options import NO_TIME_GIVEN, json_option, runtime_dir_option, to_utc_option
 from phcsyncd.cli.stamp_list import StampList, through_socket
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
-from phcsyncd.client.blocking import connect
-from phcsyncd.convert.when import When
+from phcsyncd.convert.window import When
+from phcsyncd.reader.client import connect
 
 
 @click.command("now")

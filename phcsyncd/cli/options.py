@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.cli.times import parse_duration, parse_instant
-from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
+from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
 
 FAILED, NO_TIME_GIVEN, BREACH, UNWATCHED = 1, 3, 4, 5
 EXIT_STATUSES = {
@@ -24,13 +24,13 @@ Callback = Callable[..., None]
 runtime_dir_option = click.option(
     "--runtime-dir",
     metavar="DIR",
-    callback=lambda _context, _option, value: places.runtime_dir(value),
+    callback=lambda _context, _option, value: locations.runtime_dir(value),
     help="The daemon's socket and timelines. [$PHCSYNCD_RUNTIME_DIR, or /run/phcsyncd]",
 )
 state_dir_option = click.option(
     "--state-dir",
     metavar="DIR",
-    callback=lambda _context, _option, value: places.state_dir(value),
+    callback=lambda _context, _option, value: locations.state_dir(value),
     help="The daemon's history. [$PHCSYNCD_STATE_DIR, or /var/lib/phcsyncd]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")

@@ -7,16 +7,15 @@ import click
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Seconds, runtime_dir_option
 from phcsyncd.cli.output import open_output
+from phcsyncd.daemon.record import take_bursts
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.trace import write_trace
+from phcsyncd.locations import clock_names, clocks_dir
 from phcsyncd.model.burst import Settings
-from phcsyncd.places import clock_names, clocks_dir
-from phcsyncd.replay.recorder import take_bursts
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.device import why_not_found
-from phcsyncd.sources.discovery import discover
+from phcsyncd.sources.discovery import discover, why_not_found
 from phcsyncd.sources.kind import ClockPlan
-from phcsyncd.sources.opener import Opener
+from phcsyncd.sources.registry import Opener
 
 
 @click.command("record")
@@ -57,9 +56,8 @@ def command(
 
 def _find_plan(name: str, config_path: str | None, runtime_dir: str) -> tuple[ClockPlan, Settings]:
     """The file's, if one is given. Else the daemon's, or failing that what discovery finds."""
-    from phcsyncd.config.load import load_config
-    from phcsyncd.config.planner import Planner
-    from phcsyncd.config.published import published_config, published_plan
+    from phcsyncd.daemon.config.load import load_config
+    from phcsyncd.daemon.config.planner import Planner, published_config, published_plan
 
     config = load_config(config_path) if config_path else published_config(runtime_dir)
     devices = discover(config.scope)

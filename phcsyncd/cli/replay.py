@@ -2,9 +2,9 @@ import sys
 
 import click
 
+from phcsyncd.daemon.replay import Player
 from phcsyncd.formats.trace import ANSWER_COLUMNS, read_queries, read_trace
 from phcsyncd.model.burst import Pair, Settings
-from phcsyncd.replay.player import Player
 from phcsyncd.status import STATUS_WORDS
 
 

@@ -18,7 +18,7 @@ def command(config_path: str | None, metrics: str | None, runtime_dir: str, stat
     """Run the daemon. SIGHUP reloads its config."""
     # Before the slow imports.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
-    from phcsyncd.config.schema import parse_address
+    from phcsyncd.daemon.config.schema import parse_address
     from phcsyncd.daemon.main import Invocation, run
 
     try:

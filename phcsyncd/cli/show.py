@@ -8,10 +8,10 @@ from functools import partial
 import click
 
 from phcsyncd.answers import Time
-from phcsyncd.client.protocol import ClockFields, TimeFields, UtcFields
-from phcsyncd.clock import windows
-from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 from phcsyncd.errors import printable
+from phcsyncd.reader import lookup
+from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
+from phcsyncd.reader.protocol import ClockFields, TimeFields, UtcFields
 from phcsyncd.status import STATUS_WORDS
 from phcsyncd.utc.reading import NO_SOURCE
 
@@ -24,7 +24,7 @@ STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
 
 
 def iso(time_ns: int, to: str = "realtime") -> str:
-    return windows.iso(time_ns) + ("Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}")
+    return lookup.iso(time_ns) + ("Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}")
 
 
 def duration(ns: int, round_up: bool = False) -> str:

@@ -6,14 +6,14 @@ import click
 
 from phcsyncd.cli import options, show
 from phcsyncd.cli.times import parse_instant
-from phcsyncd.client.blocking import connect
-from phcsyncd.client.protocol import stamp_fields
-from phcsyncd.clock import inverse
-from phcsyncd.clock.inverse import Stamp
-from phcsyncd.clock.shared import SharedStore
-from phcsyncd.clock.store import Extent
-from phcsyncd.convert.clocks import store_opener
+from phcsyncd.convert.converter import store_opener
 from phcsyncd.errors import Error
+from phcsyncd.reader import lookup
+from phcsyncd.reader.client import connect
+from phcsyncd.reader.lookup import Stamp
+from phcsyncd.reader.protocol import stamp_fields
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.store import Extent
 from phcsyncd.status import STATUS_WORDS
 
 
@@ -40,7 +40,7 @@ def command(
             stamps, extents = client.to_stamp(name, times_ns), _live_extents(name, runtime_dir)
     else:
         store = store_opener(history_paths, runtime_dir, show.warn)(name)
-        stamps, extents = [inverse.to_stamp(store, ns) for ns in times_ns], store.extents()
+        stamps, extents = [lookup.to_stamp(store, ns) for ns in times_ns], store.extents()
     answers = list(zip(times_ns, stamps, strict=True))
     if as_json:
         show.print_json({"stamps": [{"time_ns": str(ns), **stamp_fields(s)} for ns, s in answers]})
@@ -48,7 +48,7 @@ def command(
         show.print_table(["TIME", "STAMP", "BOUND", "STATUS", "EPOCH"], [_row(*a) for a in answers])
     refusals = {ns: found.status for ns, found in answers if not found.status.has_time}
     for time_ns, status in refusals.items():
-        why = inverse.explain(status, time_ns, extents)
+        why = lookup.explain(status, time_ns, extents)
         show.warn(f"{show.iso(time_ns)} is {STATUS_WORDS[status]}: {why}")
     if refusals:
         sys.exit(options.NO_TIME_GIVEN)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from phcsyncd.answers import Times, no_time, put
 from phcsyncd.cli import show
-from phcsyncd.client.blocking import Client
-from phcsyncd.clock import lookup, windows
-from phcsyncd.clock.causes import Answers, Diagnosis, Question, explain
-from phcsyncd.clock.coverage import Coverage, coverage_of
-from phcsyncd.clock.shared import SharedStore
-from phcsyncd.clock.store import Extent, Limits, Store
-from phcsyncd.convert import when
-from phcsyncd.convert.when import When
+from phcsyncd.convert import window as when
+from phcsyncd.convert.window import When
 from phcsyncd.errors import Error
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import TimeWindow
+from phcsyncd.reader import lookup
+from phcsyncd.reader import lookup as windows
+from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
+from phcsyncd.reader.client import Client
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.store import Coverage, Extent, Limits, Store, coverage_of
 from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 

@@ -8,9 +8,9 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import json_option, runtime_dir_option
-from phcsyncd.client.blocking import Client, connect
-from phcsyncd.client.protocol import ClockFields, UtcFields
 from phcsyncd.errors import Unavailable, printable
+from phcsyncd.reader.client import Client, connect
+from phcsyncd.reader.protocol import ClockFields, UtcFields
 
 HEADINGS = ["CLOCK", "STATE", "SOURCE", "DEVICE", "RATE", "DRIFT", "BOUND", "AGE"]
 REFRESH_S = 0.5

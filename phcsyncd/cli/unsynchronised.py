@@ -4,7 +4,7 @@ import sys
 import time
 
 from phcsyncd.cli import show
-from phcsyncd.timeline.utc_file import read_present
+from phcsyncd.shm.utc import read_present
 from phcsyncd.utc.period import LONGEST_GAP_NS
 from phcsyncd.utc.reading import NO_SOURCE
 

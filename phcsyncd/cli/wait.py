@@ -2,15 +2,15 @@ import time
 
 import click
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.cli.options import Seconds, runtime_dir_option
 from phcsyncd.cli.show import state_and_reason
-from phcsyncd.client.blocking import connect
-from phcsyncd.client.protocol import ClockFields
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
-from phcsyncd.linux.sysfs import link_name
+from phcsyncd.reader.client import connect
+from phcsyncd.reader.protocol import ClockFields
 from phcsyncd.sources.kind import Kind
 from phcsyncd.sources.registry import KINDS
+from phcsyncd.sources.sysfs import link_name
 
 POLL_S = 0.05
 
@@ -56,7 +56,7 @@ def command(
                 clocks = client.list()
             if is_any and any(clock["state"] == "tracking" for clock in clocks):
                 return
-            folder = places.clocks_dir(runtime_dir)
+            folder = locations.clocks_dir(runtime_dir)
             own_names = [link_name(f"{folder}/{name}") or name for name in names]
             wanted = _named(own_names, clocks) or _nics(clocks, allow_no_nic)
             if late := [clock for clock in wanted if clock["state"] != "tracking"]:

@@ -7,8 +7,7 @@ from typing import BinaryIO
 from phcsyncd.cli import show
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Piece, TableFormat
-from phcsyncd.formats.compression import Name, compressing
-from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.input_file import InputFile, Name, compressing
 from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
 from phcsyncd.formats.rewriting import writer_for
 

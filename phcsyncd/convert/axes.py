@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from phcsyncd import places
-from phcsyncd.clock.alignment import AlignedStores
-from phcsyncd.clock.history import HistoryStore
-from phcsyncd.clock.lookup import phc_of
-from phcsyncd.clock.shared import SharedStore
-from phcsyncd.clock.store import Store
+from phcsyncd import locations
 from phcsyncd.history.stored_run import Run
-from phcsyncd.linux.system import read_text
+from phcsyncd.reader.alignment import AlignedStores
+from phcsyncd.reader.history import HistoryStore
+from phcsyncd.reader.lookup import phc_of
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.store import Store
+from phcsyncd.system import read_text
 
 REALTIME, UTC, PHC = "realtime", "utc", "phc"
 #: An alignment's times: its reference's system clock, or the nanoseconds of that host's counter.
@@ -128,7 +128,7 @@ class Axes:
     def _live_host(self) -> str:
         """The daemon's config is read as plain JSON, as its schema is slow to import."""
         try:
-            return str(json.loads(read_text(places.config_path(self._runtime_dir)))["host"])
+            return str(json.loads(read_text(locations.config_path(self._runtime_dir)))["host"])
         except (ValueError, LookupError, TypeError):
             return ""
 
@@ -138,7 +138,7 @@ def runs_of(store: HistoryStore, epoch: int) -> list[Run]:
 
 
 def _is_a_name(owner: str) -> bool:
-    return places.is_given_name(owner.partition("/")[0])
+    return locations.is_given_name(owner.partition("/")[0])
 
 
 def _digest(*texts: str) -> str:

@@ -1,23 +1,24 @@
-"""Converts a capture, as a stream: which clock stamped each interface, and in what unit."""
+"""Converts a capture, as a stream: which clock stamped each interface, and in what unit.
 
+What a converted capture says of its conversion, and how that is noticed later.
+
+pcapng says it in comments. Classic pcap has room only for a mark in its header.
+"""
+
+import re
 from array import array
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from phcsyncd.alignment.names import SYSTEM_CLOCK, host_of, is_system_clock
+from phcsyncd import __version__
 from phcsyncd.answers import NO_BOUND, Times
-from phcsyncd.clock.lookup import axis_of
-from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column
-from phcsyncd.convert import provenance
 from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
-from phcsyncd.convert.directions import Directions
-from phcsyncd.convert.port_addresses import AddressHistory
-from phcsyncd.convert.software_stamps import OrderCheck, check_last_write
+from phcsyncd.convert.sent_packets import AddressHistory, Directions, OrderCheck, check_last_write
 from phcsyncd.convert.tally import Tally
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, printable
 from phcsyncd.formats.codec import (
     CaptureFormat,
     Dates,
@@ -29,7 +30,76 @@ from phcsyncd.formats.codec import (
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
+from phcsyncd.reader.alignment import SYSTEM_CLOCK, host_of, is_system_clock
+from phcsyncd.reader.lookup import TIMESCALES, axis_of
+from phcsyncd.reader.store import Store
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
+
+#: It is written over where the output allows, so it is longer than any bound.
+BOUND_TO_COME = "the worst bound is in the last block's comment"
+
+_ON_INTERFACE = re.compile(r"Converted by phcsyncd \S+ from the clock (?P<clock>.+) to (?P<to>\w+)")
+#: A mark is these letters, and then the first letter of the timescale.
+_MARK_PREFIX = b"phc"
+_UNNAMED = "that its pcap file did not name"
+
+
+def mark_of(to: str) -> int:
+    return int.from_bytes(_MARK_PREFIX + to[:1].encode(), "big")
+
+
+def comments_of_mark(mark: int) -> list[str]:
+    """Return the interface's comment that says the same as a pcap's mark, if it is one."""
+    if not mark.to_bytes(4, "big").startswith(_MARK_PREFIX):
+        return []
+    to = next((to for to in TIMESCALES if mark_of(to) == mark), "unknown")
+    return [f"Converted by phcsyncd earlier from the clock {_UNNAMED} to {to}"]
+
+
+def clock_of(store: Store) -> str:
+    """An aligned clock's times are another host's, so it says whose."""
+    if not store.aligned:
+        return store.name
+    heading = store.aligned.heading
+    assumed = ", with bounds that are only assumed" * heading.is_assumed
+    return printable(f"{store.name:.400} (aligned to {heading.reference:.400}{assumed})")
+
+
+def of_interface(clock: str, to: str) -> str:
+    return f"Converted by phcsyncd {__version__} from the clock {clock} to {to}"
+
+
+def of_capture(clocks: Mapping[str, str], to: str, bound: str) -> str:
+    """`clocks` are by interface, or "" for all others."""
+    names = ", ".join(
+        f"{name} for interface {key}" if key else name for key, name in clocks.items()
+    )
+    return f"{of_interface(names, to)}; {bound}"
+
+
+def worst_bound_text(bound_ns: int) -> str:
+    return f"worst bound {bound_ns} ns" if bound_ns >= 0 else "no packet got a time"
+
+
+def refuse_converted(file_name: str, label: str, interface: Interface, store: Store) -> bool:
+    """Refuse to convert an interface twice, unless it holds PHC time and `store` is a PHC.
+
+    Return whether it is such an interface, all of whose times are known to be the PHC's.
+    """
+    earlier = [match for text in interface.comments if (match := _ON_INTERFACE.fullmatch(text))]
+    if earlier and not (earlier[-1]["to"] == "phc" and store.is_phc()):
+        clock, to = earlier[-1].group("clock", "to")
+        if clock == _UNNAMED:
+            raise Error(
+                f"{file_name} is already converted, to {to:.16}; convert the original capture"
+            )
+        raise Error(
+            f"interface {label} of {file_name} is already converted, from the clock "
+            f"{clock:.80} to {to:.16}; convert the original capture, "
+            "or give only its other interfaces a clock, with --clock INTERFACE=NAME"
+        )
+    return bool(earlier)
+
 
 _COARSE = (
     "the capture has its stamps only to {} ns, so its times are no better; next time capture with "
@@ -74,18 +144,18 @@ def convert_capture(
                 "align with the hosts' --history, or make a table with `tshark -T fields` and "
                 "convert that"
             )
-    ports, room = _Ports(file.name, clocks, how, tally), provenance.BOUND_TO_COME.encode()
-    names = {key: provenance.clock_of(store) for key, store in clocks.stores.items()}
+    ports, room = _Ports(file.name, clocks, how, tally), BOUND_TO_COME.encode()
+    names = {key: clock_of(store) for key, store in clocks.stores.items()}
 
     def closing() -> str:
-        return provenance.of_capture(names, how.to, provenance.worst(ports.worst_bound_ns))
+        return of_capture(names, how.to, worst_bound_text(ports.worst_bound_ns))
 
     remarks = Remarks(
-        provenance.of_capture(names, how.to, provenance.BOUND_TO_COME),
+        of_capture(names, how.to, BOUND_TO_COME),
         ports.remark_on,
         closing if patches is None else str,
-        provenance.mark_of(how.to),
-        provenance.comments_of_mark,
+        mark_of(how.to),
+        comments_of_mark,
     )
     pieces = chain.from_iterable(
         packets.render(ports.convert(packets))
@@ -95,7 +165,7 @@ def convert_capture(
     yield from pieces
     ports.finish()
     if patches is not None and room in header:
-        worst = provenance.worst(ports.worst_bound_ns).encode().ljust(len(room))
+        worst = worst_bound_text(ports.worst_bound_ns).encode().ljust(len(room))
         patches.append(Patch(header.rindex(room), worst))
 
 
@@ -148,9 +218,7 @@ class _Ports:
 
     def remark_on(self, interface: Interface) -> str:
         port = self._ports[interface]
-        return (
-            provenance.of_interface(provenance.clock_of(port.store), self._how.to) if port else ""
-        )
+        return of_interface(clock_of(port.store), self._how.to) if port else ""
 
     def finish(self) -> None:
         if self._unused:
@@ -172,7 +240,7 @@ class _Ports:
         for key in (str(interface.number), name, ""):
             if store := self._clocks.stores.get(key):
                 self._unused.discard(key)
-                is_phc_time = provenance.refuse_converted(self._file_name, label, interface, store)
+                is_phc_time = refuse_converted(self._file_name, label, interface, store)
                 directions = Directions(
                     self._addresses[key],
                     name,

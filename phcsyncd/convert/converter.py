@@ -2,24 +2,75 @@
 
 The `Log` chooses each stamp's window. This module prepares the stamps for it, moves the answers
 onto the timescale that was asked for, and works out why any stamp got no time.
+
+Which store a file's stamps are converted through.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from phcsyncd.answers import Times, joined
-from phcsyncd.clock import lookup
-from phcsyncd.clock.causes import Answers, Diagnosis, Question
-from phcsyncd.clock.store import Store
 from phcsyncd.columns import Column, read_column
-from phcsyncd.convert.lane import Lane, Part, Piece
+from phcsyncd.convert.lanes import Lane, Part, Piece
 from phcsyncd.convert.log import Dates, Log, Plan
 from phcsyncd.convert.tally import Tally
-from phcsyncd.convert.when import When
+from phcsyncd.convert.window import When
+from phcsyncd.errors import Error, NoSuchClock
+from phcsyncd.history.runs import Complain, History
+from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
+from phcsyncd.reader import lookup
+from phcsyncd.reader.alignment import AlignedStores
+from phcsyncd.reader.causes import Answers, Diagnosis, Question
+from phcsyncd.reader.history import HistoryStore
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.store import Store
 from phcsyncd.stamps import unpack
 from phcsyncd.status import Status
+
+#: Takes a clock's name.
+OpenStore = Callable[[str], Store]
+
+
+def store_opener(history_paths: Sequence[str], runtime_dir: str, complain: Complain) -> OpenStore:
+    """It gives the same store for the same name."""
+    if not history_paths:
+        return cache(lambda name: SharedStore(name, runtime_dir))
+    history = History(history_paths, complain)
+    return cache(lambda name: HistoryStore(history, name, complain))
+
+
+def aligned_opener(stores: AlignedStores) -> OpenStore:
+    """It gives the same store for each of a clock's names."""
+    open_store = cache(stores.store)
+    return lambda name: open_store(stores.names.resolve(name))
+
+
+def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
+    store = open_store(name)
+
+    def beside(other: str) -> Store:
+        """In a history, the PHC of a bare name might be another host's."""
+        return open_store(other) if other == store.name or store.aligned else store.phc()
+
+    if is_packed:
+        return beside(phc_name(store.name, lambda other: beside(other).is_phc()))
+    return store
+
+
+def phc_name(name: str, is_phc: Callable[[str], bool]) -> str:
+    """A packed stamp is PHC time, so it belongs to the NIC's other clock."""
+    if is_phc(name):
+        return name
+    with contextlib.suppress(NoSuchClock):
+        if is_phc(name + PHC_SUFFIX):
+            return name + PHC_SUFFIX
+    raise Error(
+        f"a packed stamp is PHC time, but {name} counts cycles and has no {PHC_SUFFIX} clock"
+    )
 
 
 class Conversion(NamedTuple):

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND, NO_TIME, Times, joined
-from phcsyncd.clock.store import Store
 from phcsyncd.columns import INVALID, Column
-from phcsyncd.convert.clocks import OpenStore
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
+from phcsyncd.convert.converter import Conversion, Converter, OpenStore, Stamps, convert_batch
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.codec import Coded
 from phcsyncd.native import bulk
+from phcsyncd.reader.store import Store
 
 #: Each name is sought in the history, so a column of other text must soon be seen for what it is.
 #: An alignment may have this many.

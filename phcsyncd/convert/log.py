@@ -12,19 +12,18 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME
-from phcsyncd.clock import bursts, windows
-from phcsyncd.clock.coverage import coverage_of
-from phcsyncd.clock.shared import SharedStore
-from phcsyncd.clock.windows import between, find_moment
-from phcsyncd.convert import when
-from phcsyncd.convert.following import Follower, is_pinned, rank
-from phcsyncd.convert.lane import Lane, Part, Piece
+from phcsyncd.convert import window as when
+from phcsyncd.convert.lanes import Follower, Lane, Part, Piece, is_pinned, rank
 from phcsyncd.convert.tally import Tally
-from phcsyncd.convert.when import When, rough_length
+from phcsyncd.convert.window import When, rough_length
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import TimeWindow, bulk
+from phcsyncd.reader import lookup, shared
+from phcsyncd.reader.lookup import between, find_moment
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.store import coverage_of
 from phcsyncd.status import Status
 
 #: A log whose newest stamp has been fresh for this long is being written as it is read.
@@ -108,7 +107,7 @@ class Log:
             raise refusal
         for lane in (lane for lane in self._lanes if lane.has_ambiguous):
             if choices := self._choices(lane):
-                offer = windows.offer(choices) + self._conditions(lane)
+                offer = lookup.offer(choices) + self._conditions(lane)
                 self._tally.warn("moments", f"{lane.first_place}: {offer}")
 
     # Each stamp by itself
@@ -426,4 +425,4 @@ class Log:
         # The daemon has looked at the counter many times since a file that is not fresh ended.
         if now_ns - self._written_ns < _PACE_NS:
             stores = dict.fromkeys(lane.store for lane in lanes)
-            bursts.wait_for_new_bursts([s for s in stores if isinstance(s, SharedStore)])
+            shared.wait_for_new_bursts([s for s in stores if isinstance(s, SharedStore)])

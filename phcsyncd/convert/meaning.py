@@ -6,9 +6,6 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.answers import NO_TIME, Times
-from phcsyncd.clock import lookup
-from phcsyncd.clock.coverage import coverage_of
-from phcsyncd.clock.store import Store
 from phcsyncd.columns import DOTTED, Column, rows_with
 from phcsyncd.convert import units
 from phcsyncd.convert.axes import Axes
@@ -17,10 +14,12 @@ from phcsyncd.convert.groups import MAX_CLOCKS, Labels, TableClocks, TableConver
 from phcsyncd.convert.resolution import ClockFacts, Resolution, Sampled, Stated
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error
-from phcsyncd.formats.added import Added
 from phcsyncd.formats.codec import Coded
+from phcsyncd.formats.fields import Added
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
+from phcsyncd.reader import lookup
+from phcsyncd.reader.store import Store, coverage_of
 from phcsyncd.status import Status
 
 #: So many batches may wait for the rows that show whether their stamps are coarse.

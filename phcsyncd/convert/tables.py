@@ -15,8 +15,7 @@ from phcsyncd.convert.meaning import (
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.codec import Batch, Piece, TableFormat, Wanted
 from phcsyncd.formats.input_file import InputFile
-from phcsyncd.formats.rewriting import Extended, rewrite
-from phcsyncd.formats.shapes import OneShape
+from phcsyncd.formats.rewriting import Extended, OneShape, rewrite
 
 
 class Table(NamedTuple):

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Callable, Sequence
 
-from phcsyncd.clock.causes import explain
 from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS
+from phcsyncd.reader.causes import explain
 from phcsyncd.status import ADVICE, Cause, Status
 
 

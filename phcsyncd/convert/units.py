@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Callable
 
-from phcsyncd.clock.coverage import Coverage
 from phcsyncd.columns import DOTTED, Column, rows_with
 from phcsyncd.native import bulk
+from phcsyncd.reader.store import Coverage
 from phcsyncd.stamps import MAX_STAMP, PLAUSIBLE_DATES_NS
 
 UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}

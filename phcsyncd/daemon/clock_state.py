@@ -17,19 +17,19 @@ import logging
 import os
 from typing import NamedTuple
 
-from phcsyncd import native, places
-from phcsyncd.client.protocol import ClockFields
-from phcsyncd.clock import lookup
-from phcsyncd.clock.reader import Clock, clock_over
-from phcsyncd.clock.shared import SharedStore
-from phcsyncd.config.sharing import Planned
+from phcsyncd import locations, native
+from phcsyncd.daemon.config.planner import Planned
+from phcsyncd.daemon.sampler.messages import AWAITING_BURSTS, Report
 from phcsyncd.errors import Error
-from phcsyncd.linux.system import raw_ns
 from phcsyncd.model.burst import LIVE_INTERVALS
 from phcsyncd.model.segment import Segment
-from phcsyncd.sampler.messages import AWAITING_BURSTS, Report
-from phcsyncd.timeline import files
-from phcsyncd.timeline.layout import Snapshot, take_snapshot
+from phcsyncd.reader import lookup
+from phcsyncd.reader.clock import Clock, clock_over
+from phcsyncd.reader.protocol import ClockFields
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.shm import files
+from phcsyncd.shm.layout import Snapshot, take_snapshot
+from phcsyncd.system import raw_ns
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class SupervisedClock:
     ) -> None:
         self.name = planned.plan.name
         self.planned, self.interval_ns, self._runtime_dir = planned, interval_ns, runtime_dir
-        self._path = os.path.join(places.clocks_dir(runtime_dir), self.name)
+        self._path = os.path.join(locations.clocks_dir(runtime_dir), self.name)
         #: The highest in its history when it was first served, and in files that it has left.
         self._earlier_epoch = last_epoch
         self._held: files.HeldTimeline | None = None

@@ -11,24 +11,23 @@ import signal
 import sys
 from typing import NamedTuple
 
-from phcsyncd import __version__, places
-from phcsyncd.config.load import load_config
-from phcsyncd.config.schema import MAX_CLOCKS, Config
-from phcsyncd.daemon import exporter
+from phcsyncd import __version__, locations, system
+from phcsyncd.daemon import metrics as exporter
 from phcsyncd.daemon.clock_state import ClockState
+from phcsyncd.daemon.config.load import load_config
+from phcsyncd.daemon.config.schema import MAX_CLOCKS, Config
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.log import start_log
 from phcsyncd.daemon.metrics import Metrics
-from phcsyncd.daemon.process import TICK_S
 from phcsyncd.daemon.runtime_dir import RuntimeDir
-from phcsyncd.daemon.socket import connections
-from phcsyncd.daemon.socket.listener import Listener
+from phcsyncd.daemon.sampler_process import TICK_S
+from phcsyncd.daemon.socket import server
 from phcsyncd.daemon.socket.methods import Methods
+from phcsyncd.daemon.socket.server import Listener
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.systemd import Systemd
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
-from phcsyncd.linux import system
 from phcsyncd.utc.reading import Standing
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": None})
@@ -74,7 +73,7 @@ class _Daemon:
         self._utc = UtcThread(given.runtime_dir, config.utc, self._history.utc)
         self._utc_standing: Standing | None = None
         methods = Methods(self._supervisor, self._history, self._utc)
-        self._connections = connections.Pool(methods.answer, _room_for_connections())
+        self._connections = server.Pool(methods.answer, _room_for_connections())
         self._exporter = exporter.Exporter(
             Metrics(self._supervisor, self._history, self._utc, self._connections)
         )
@@ -102,7 +101,7 @@ class _Daemon:
                 self._given.runtime_dir,
                 self._config.socket_mode,
                 self._systemd.listener,
-                lambda: connections.Connection(self._connections),
+                lambda: server.Connection(self._connections),
             )
             stack.callback(listener.close)
             _log.info("phcsyncd %s, in %s", __version__, self._given.runtime_dir)
@@ -187,13 +186,13 @@ class _Daemon:
         program = os.path.abspath(sys.argv[0])
         command = [sys.executable, "-m", "phcsyncd"] if program.endswith(".py") else [program]
         command += ["now", "--clock", names[0]] if names else ["doctor"]
-        if self._given.runtime_dir != places.DEFAULT_RUNTIME_DIR:
+        if self._given.runtime_dir != locations.DEFAULT_RUNTIME_DIR:
             command += ["--runtime-dir", self._given.runtime_dir]
         _log.info("ready, with %s; try: %s", ", ".join(names) or "no clock", shlex.join(command))
 
 
 def _room_for_connections() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, connections.MAX_CONNECTIONS + 4 * RESERVED_FDS))
+    soft = max(soft, min(hard, server.MAX_CONNECTIONS + 4 * RESERVED_FDS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return min(connections.MAX_CONNECTIONS, max(soft - RESERVED_FDS, soft // 4))
+    return min(server.MAX_CONNECTIONS, max(soft - RESERVED_FDS, soft // 4))

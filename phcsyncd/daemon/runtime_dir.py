@@ -6,10 +6,10 @@ import logging
 import os
 from collections.abc import Callable
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.errors import Error
-from phcsyncd.linux.files import DirectoryLock, replace_file
-from phcsyncd.places import config_path
+from phcsyncd.files import DirectoryLock, replace_file
+from phcsyncd.locations import config_path
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ RIVAL_CHECKS = 3
 
 class RuntimeDir:
     def __init__(self, path: str) -> None:
-        self.path, self.clocks_dir = path, places.clocks_dir(path)
+        self.path, self.clocks_dir = path, locations.clocks_dir(path)
         self._lock = DirectoryLock(path)
         self._fault = ""
         #: The text of each published file by its path, and the paths that have yet to be written.

@@ -2,6 +2,8 @@
 
 A clock changes or goes only once its sampler has ended, so that its last stamps are settled and
 in the history first. Until then it is served as it was, and the others do not wait for it.
+
+Tells the event loop when devices change, and never keeps it waiting for ethtool.
 """
 
 import asyncio
@@ -10,24 +12,69 @@ import os
 import time
 from collections.abc import Callable
 
-from phcsyncd import places
-from phcsyncd.config.planner import Planner
-from phcsyncd.config.published import encode_config
-from phcsyncd.config.schema import Config
-from phcsyncd.config.sharing import Planned
+from phcsyncd import locations
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
+from phcsyncd.daemon.config.planner import Planned, Planner, encode_config
+from phcsyncd.daemon.config.schema import Config
 from phcsyncd.daemon.history_thread import HistoryThread
-from phcsyncd.daemon.keeper import Keeper
-from phcsyncd.daemon.process import TICK_S
 from phcsyncd.daemon.runtime_dir import RuntimeDir
-from phcsyncd.daemon.scout import Scout
+from phcsyncd.daemon.sampler.messages import Job, Report
+from phcsyncd.daemon.sampler_process import TICK_S, Keeper
 from phcsyncd.errors import NoSuchClock
-from phcsyncd.linux import sysfs
-from phcsyncd.linux.addresses import AddressLog
-from phcsyncd.sampler.messages import Job, Report
-from phcsyncd.sources.device import Device
+from phcsyncd.shm import files
+from phcsyncd.sources import sysfs
+from phcsyncd.sources.addresses import AddressLog
+from phcsyncd.sources.discovery import ETHTOOL_WAIT, Device, Survey, guess, why_not_found
 from phcsyncd.sources.kind import ClockPlan
-from phcsyncd.timeline import files
+
+#: A new config's survey is waited for this long, which spares most a plan without its devices.
+FIRST_WAIT_S = 0.2
+
+
+class Scout:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._survey: Survey | None = None
+        self.devices: list[Device] = []
+        #: Whether the config's devices have yet to be looked for.
+        self.is_waiting = False
+
+    def configure(self, config: Config) -> None:
+        scope, loop = config.scope, asyncio.get_running_loop()
+
+        def hand_over() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(self._take_result)
+
+        if config.clock and not scope.named:
+            self._survey = None
+        elif self._survey is None or self._survey.scope != scope:
+            self._survey = Survey(scope, hand_over)
+        if self._survey and (devices := self._survey.current(FIRST_WAIT_S)) is not None:
+            self.devices = devices
+        self.is_waiting = bool(self._survey and self._survey.latest is None)
+
+    def tick(self) -> None:
+        if self._survey:
+            self._survey.current()
+            if self.is_waiting and not self.devices and (guessed := guess(self._survey.scope)):
+                self.devices = guessed
+                self._on_change()
+
+    def stop(self) -> None:
+        self._survey = None
+
+    def why_missing(self, name: str) -> str:
+        if self.is_waiting:
+            return ETHTOOL_WAIT
+        return why_not_found(name, self.devices, "waiting for it")
+
+    def _take_result(self) -> None:
+        devices = self._survey.latest if self._survey else None
+        if devices is not None and (devices != self.devices or self.is_waiting):
+            self.devices, self.is_waiting = devices, False
+            self._on_change()
+
 
 _STOP_POLLS_PER_TICK = 100
 
@@ -45,7 +92,7 @@ class Supervisor:
         self._config = Config()
         self._planner = Planner()
         self._planned: dict[str, Planned] = {}
-        self._addresses = AddressLog(places.addresses_path(directory.path))
+        self._addresses = AddressLog(locations.addresses_path(directory.path))
         self._scout = Scout(self._take_devices)
         #: Those that the plan was made for.
         self._devices: list[Device] = []
@@ -60,7 +107,7 @@ class Supervisor:
     def find(self, name: str) -> SupervisedClock:
         """A renamed clock also answers to its old name, as it does in shared memory."""
         clock = self.clocks.get(name)
-        if clock is None and places.CLOCK_NAME.fullmatch(name):
+        if clock is None and locations.CLOCK_NAME.fullmatch(name):
             clock = self.clocks.get(sysfs.link_name(os.path.join(self._folder, name)))
         if clock is None:
             raise NoSuchClock(name, self.clocks)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from phcsyncd.columns import Column
-from phcsyncd.formats.added import TIMES, Added, Addition
-from phcsyncd.formats.fields import Field
+from phcsyncd.formats.fields import TIMES, Added, Addition, Field
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers

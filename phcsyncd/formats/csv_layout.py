@@ -1,18 +1,148 @@
-"""Finds a delimited table's separator, its header and the columns asked for."""
+"""Tells which rows of a delimited table may have another cell where their stamp should be.
 
-from collections import Counter
-from collections.abc import Sequence
+Splits delimited text into records of cells, so that a stray quote spoils only its own line.
+
+Finds a delimited table's separator, its header and the columns asked for.
+"""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from phcsyncd.formats.csv_records import NUMBER, filled_width, split_records, trimmed
-from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.input_file import BOM, MAX_LINE_LENGTH, InputFile
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     LONG_NUMBER_LENGTH,
+    Doubt,
     NoSuchColumn,
     find_column,
+    loosely,
     position,
 )
+
+#: As a delimiter, a run of these counts as one, since such tables are padded into columns.
+SPACE = " "
+
+#: The first is a no-break space, as Windows saves it.
+_STRAY_SPACES = "\udca0" + BOM
+_SPACES = rf"[\s{_STRAY_SPACES}]*"
+_LINE_END = re.compile(rb"\n|\r(?=[^\n])")
+NUMBER = re.compile(rf"""{_SPACES}["'=]*[-+]?[0-9][0-9a-fA-FxX.+-]*"?{_SPACES}""")
+
+
+class Record(NamedTuple):
+    cells: list[str]
+    line_count: int = 1
+    #: Its quotes don't tell where its cells end, so it was split at every delimiter.
+    is_misquoted: bool = False
+
+
+def trimmed(cell: str) -> str:
+    return cell.strip().strip(_STRAY_SPACES).strip()
+
+
+def filled_width(cells: list[str]) -> int:
+    """How many cells there are, less the blank ones at the end."""
+    width = len(cells)
+    while width and not trimmed(cells[width - 1]):
+        width -= 1
+    return width
+
+
+def ending(line: str) -> str:
+    return "\r\n" if line.endswith("\r\n") else line[-1:] if line.endswith(("\n", "\r")) else ""
+
+
+def reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    csv.field_size_limit(MAX_LINE_LENGTH)
+    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter == SPACE)
+
+
+def split_records(lines: list[str], delimiter: str, is_last: bool) -> Iterator[Record]:
+    """Unless these are the last lines, stop before a record whose quote is still open."""
+    done = taken = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal taken
+        for taken in range(done + 1, len(lines) + 1):
+            yield lines[taken - 1]
+
+    while done < len(lines):
+        try:
+            for cells in reader(feed(), delimiter):
+                if delimiter == SPACE and lines[taken - 1].rstrip("\r\n").endswith(SPACE):
+                    cells.pop()
+                yield Record(cells, taken - done)
+                done = taken
+        except csv.Error as error:
+            if not is_last and "end of data" in str(error):
+                return
+            # The quote that showed the fault may open a sound cell, so its line is read anew.
+            end = max(taken - 1, done + 1)
+            yield from (split_line(line, delimiter) for line in lines[done:end])
+            done = end
+
+
+def split_line(line: str, delimiter: str) -> Record:
+    """Read a line as a record of its own, whatever its quotes say."""
+    body = line.rstrip("\r\n" + SPACE * (delimiter == SPACE))
+    bare = re.split(" +", body.lstrip(SPACE)) if delimiter == SPACE else body.split(delimiter)
+    try:
+        return Record(next(reader([body], delimiter)))
+    except csv.Error:
+        # Quotes that pair up and hide no delimiter, as in "a "b" c", leave the cells plain.
+        return Record(bare, is_misquoted=any(cell.count('"') % 2 for cell in bare))
+
+
+def end_of_cell(body: str, delimiter: str, count: int, is_misquoted: bool) -> int:
+    """Where a record's first `count` cells end."""
+    mark = re.escape(delimiter)
+    padding = " *+" if delimiter == SPACE else ""
+    quoted = "" if is_misquoted else '"(?:[^"]|"")*+"|'
+    cells = re.finditer(f"{padding}(?:{quoted}[^{mark}]*+){mark}", body + delimiter)
+    last = next(islice(cells, count - 1, None), None)
+    return last.end() - 1 if last else len(body)
+
+
+class Pieces:
+    """A file's lines, some at a time, with a look ahead for the end of a quoted cell."""
+
+    def __init__(self, file: InputFile, pieces: Iterator[bytes], delimiter: str) -> None:
+        self._file, self._pieces, self._delimiter = file, pieces, delimiter
+        self._ahead: deque[bytes] = deque()
+
+    def __iter__(self) -> Iterator[bytes]:
+        while (
+            piece := self._ahead.popleft() if self._ahead else next(self._pieces, None)
+        ) is not None:
+            yield piece
+
+    def halve(self, piece: bytes) -> bool:
+        """Put the last piece back, as two. Return False if it has no line's end past its middle."""
+        found = _LINE_END.search(piece, len(piece) // 2, len(piece) - 1)
+        end = found.end() if found else 0
+        if end:
+            self._ahead.extendleft([piece[end:], piece[:end]])
+        return bool(end)
+
+    def rest_of_cell(self, open_length: int) -> str:
+        """Take the pieces up to the one that closes an open quote, or none if it is a stray one."""
+        count, length = 0, open_length
+        while length <= MAX_LINE_LENGTH:
+            self._ahead.extend(islice(self._pieces, int(count == len(self._ahead))))
+            if count == len(self._ahead):
+                break
+            text = self._file.decode(self._ahead[count])
+            count, length = count + 1, length + len(text)
+            _, quote, after = text.replace('""', "").partition('"')
+            if quote:
+                taken = count if after[:1] in self._delimiter + "\r\n" else 0
+                return self._file.decode(b"".join(self._ahead.popleft() for _ in range(taken)))
+        return ""
+
 
 DELIMITERS = ",;\t|"
 #: The header is sought among this many lines, below any title or comments.
@@ -197,3 +327,140 @@ def _usual_width(sample: list[list[str]], least: int) -> int:
     """In a tie the narrower, as a stray delimiter is likelier than a lost one."""
     counts = Counter(map(len, sample))
     return max(counts, key=lambda width: (counts[width], width >= least, -width))
+
+
+#: A longer quoted cell is more likely to be many rows between two stray quotes.
+MAX_QUOTED_LENGTH = 1 << 20
+
+_MISQUOTED = Doubt('a quote is not closed; close it, and write "" for one within a cell')
+_TAIL = Doubt("it may be the rest of a quoted cell above, which is not closed; close that")
+_HUGE = Doubt("a quoted cell has over 1 Mi characters; shorten it, or close its quote sooner")
+
+
+class Judge:
+    """Is shown a table's rows in order, as a fault in one casts doubt on those below."""
+
+    def __init__(self, layout: Layout, labels: list[int], sample: list[list[str]]) -> None:
+        self._width, self._columns = layout.width, layout.columns
+        self._read_columns = [*layout.columns, *labels]
+        self._names = [_plain(name) for name in layout.names or []]
+        self._has_commented_header = "".join(layout.names or []).startswith("#")
+        rows = [row for row in sample if filled_width(row) <= self._width]
+        #: Cells from here on are usually blank. A spreadsheet pads a header to the widest row.
+        self._filled_width = self._width
+        if layout.names:
+            always = min(map(filled_width, rows), default=0)
+            self._filled_width = max(filled_width(layout.names), always, max(self._columns) + 1)
+        #: Some programs end each row but the header with a delimiter, or leave out a blank end.
+        widths = [len(row) for row in rows if len(row) > max(self._columns)]
+        self.usual_width = (
+            self._width if self._width in widths else _commonest(widths) or self._width
+        )
+        rows = [row for row in rows if self._is_regular(row)] or rows
+        stamps = [trimmed(row[i]) for row in rows for i in self._columns if i < len(row)]
+        lengths = [len(stamp) for stamp in stamps if NUMBER.fullmatch(stamp)]
+        self._long_length = min(_commonest(lengths) or LONG_NUMBER_LENGTH, LONG_NUMBER_LENGTH)
+        places = Counter(map(self._places, rows)).most_common(1)
+        self._usual_places = places[0][0] if places else frozenset(self._columns)
+        self._other_header: Doubt | None = None
+        #: Since the last quote that was not closed: nothing has closed it; no row was regular.
+        self._is_quote_open = self._may_be_tail = False
+
+    def is_at_ease(self, has_quotes: bool) -> bool:
+        """Whether no fault above casts doubt on the next rows."""
+        return not (self._other_header or self._may_be_tail or (has_quotes and self._is_quote_open))
+
+    def trusts_cells(self, cells_of: Callable[[int], list[str]]) -> bool:
+        """A quick look at many rows of the usual width, by column. Others go to `doubt`."""
+        width = self.usual_width
+        if width >= self._width:
+            return not any(any(cells_of(i)) for i in range(self._filled_width, width))
+        places = self._usual_places
+        if not places.issuperset(self._columns) or max(places) >= width:
+            return False
+        return all(
+            min(map(len, cells)) >= self._long_length and "".join(cells).isdigit()
+            for cells in map(cells_of, places)
+        )
+
+    def repeats_header(self, cells: list[str], line: int) -> bool:
+        """Joined files have several headers. Rows under one that differs are doubtful."""
+        if not self.is_header(cells):
+            return False
+        names = [_plain(cell) for cell in cells]
+        is_alike = len(names) == self._width and all(
+            names[i] == self._names[i] for i in self._read_columns
+        )
+        reason = (
+            f"line {line} is a second header, with other columns; convert joined files one by "
+            "one, or give --header-line"
+        )
+        self._other_header = None if is_alike else Doubt(reason)
+        return is_alike
+
+    def doubt(self, record: Record, body: str) -> Doubt | None:
+        cells = record.cells
+        if record.is_misquoted:
+            self._is_quote_open = self._may_be_tail = True
+            return _MISQUOTED
+        if self._is_quote_open and body.count('"') % 2:
+            self._is_quote_open = self._may_be_tail = False
+            return _TAIL
+        if (
+            len(body) > MAX_QUOTED_LENGTH
+            and '"' in body
+            and max(map(len, cells)) > MAX_QUOTED_LENGTH
+        ):
+            return _HUGE
+        if self._other_header or self._is_regular(cells):
+            self._may_be_tail = False
+            return self._other_header
+        return _TAIL if self._may_be_tail else self._doubt_of_width(cells)
+
+    def _doubt_of_width(self, cells: list[str]) -> Doubt | None:
+        """A short or padded row is trusted only if its long numbers are where they usually are."""
+        filled, places = filled_width(cells), self._places(cells)
+        has_nothing = not places and filled <= min(self._columns)
+        if has_nothing or (filled <= self._width and places == self._usual_places):
+            return None
+        if len(cells) < self._width:
+            count, usual, cure = len(cells), self._width, "keep the delimiters of blank cells"
+        else:
+            count = len(cells) if filled <= self._filled_width else filled
+            usual = self._filled_width
+            cure = "quote any cell that holds the delimiter, and write no separator in a number"
+        return Doubt(f"it has {count} cells, not {usual}, so they may have shifted; {cure}")
+
+    def _is_regular(self, cells: list[str]) -> bool:
+        return len(cells) in (self._width, max(self.usual_width, self._width)) and (
+            len(cells) == self._filled_width or filled_width(cells) <= self._filled_width
+        )
+
+    def _places(self, cells: list[str]) -> frozenset[int]:
+        return frozenset(i for i, c in enumerate(cells) if is_long_number(c, self._long_length))
+
+    def is_header(self, cells: list[str]) -> bool:
+        """Distinct words, of which the first header has some, and no stamp."""
+        first = self._columns[0]
+        if not self._names or (first < len(cells) and NUMBER.fullmatch(cells[first])):
+            return False
+        names = [_plain(cell) for cell in cells]
+        if names == self._names:
+            return True
+        words = list(filter(None, names))
+        return (
+            len(set(words)) == len(words) > 1
+            and not set(words).isdisjoint(self._names)
+            and not any(map(NUMBER.fullmatch, words))
+            and (self._has_commented_header or not cells[0].startswith("#"))
+        )
+
+
+def _plain(name: str) -> str:
+    return loosely(trimmed(name).strip('"'))
+
+
+def _commonest(numbers: list[int]) -> int:
+    """In a tie the least, and of none 0."""
+    counts = Counter(numbers)
+    return max(counts, key=lambda number: (counts[number], -number), default=0)

@@ -8,16 +8,18 @@ from typing import NamedTuple
 from phcsyncd.columns import Column
 from phcsyncd.errors import Error
 from phcsyncd.formats import pcapng
-from phcsyncd.formats.capture import (
+from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Reject, Remarks
+from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.pcapng import (
     CAPTURE_CHUNK_BYTES,
     MAX_PACKET_BYTES,
     Numbering,
     damaged,
+    new_interface,
+    new_section,
     reject_cut_short,
+    with_comment,
 )
-from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Reject, Remarks
-from phcsyncd.formats.input_file import InputFile
-from phcsyncd.formats.pcapng_blocks import new_interface, new_section, with_comment
 from phcsyncd.native import bulk
 
 

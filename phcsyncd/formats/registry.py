@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from phcsyncd.errors import Error
-from phcsyncd.formats import arrow, arrow_out, delimited, jsonl, pcap, records, text_out, wr_log
+from phcsyncd.formats import arrow, delimited, jsonl, pcap, records, text_out, wr_log
+from phcsyncd.formats import arrow as arrow_out
 from phcsyncd.formats.codec import Format, IntervalFormat, Piece
-from phcsyncd.formats.compression import compression_of
 from phcsyncd.formats.fields import Rows
-from phcsyncd.formats.input_file import GUESSED, InputFile
+from phcsyncd.formats.input_file import GUESSED, InputFile, compression_of
 
 #: Binary formats are asked before text ones, and the later before the earlier. CSV takes any text.
 _ALL: tuple[Format, ...] = (

@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 
 from phcsyncd.columns import Column, read_column
 from phcsyncd.errors import Error, InvalidStamp
-from phcsyncd.formats.added import TIMES
 from phcsyncd.formats.codec import Wanted
+from phcsyncd.formats.fields import TIMES
 from phcsyncd.formats.input_file import BOM
 from phcsyncd.stamps import parse_stamp_or_time
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from phcsyncd.formats.codec import Piece
-from phcsyncd.formats.csv_plain import with_added
+from phcsyncd.formats.delimited import with_added
 from phcsyncd.formats.fields import Field, Kind, Rows, settled
 from phcsyncd.formats.jsonl import members_of
 

@@ -6,12 +6,10 @@ import resource
 import weakref
 
 from phcsyncd import native
-from phcsyncd.history.epochs import Hole, epochs_of
+from phcsyncd.history.epochs import Hole, epochs_of, gaps_of
 from phcsyncd.history.identity import Device
-from phcsyncd.history.long_segment import pack_stored
-from phcsyncd.history.records import Description
+from phcsyncd.history.records import Description, pack_stored
 from phcsyncd.history.stored_run import Run
-from phcsyncd.history.unrecorded import gaps_of
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, Width, pack_gap
 from phcsyncd.model.segment import U64
 

@@ -13,7 +13,7 @@ import os
 import re
 from collections.abc import Collection
 
-from phcsyncd.linux.files import is_at, remove, write_all
+from phcsyncd.files import is_at, remove, write_all
 
 EPOCH_DATE = datetime.date(1970, 1, 1)
 NS_PER_DAY = 86_400 * 10**9

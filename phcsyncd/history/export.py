@@ -5,14 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from phcsyncd.history.epochs import Epoch, Stretch, epochs_of
+from phcsyncd.history.epochs import Epoch, Stretch, epochs_of, name_epochs
 from phcsyncd.history.hosts import hosts_of
-from phcsyncd.history.long_segment import LongSegment
-from phcsyncd.history.records import Description, Encoder, Notes
+from phcsyncd.history.records import Description, Encoder, LongSegment, Notes
 from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
-from phcsyncd.history.unrecorded import name_epochs
-from phcsyncd.history.utc_blocks import Block
-from phcsyncd.history.utc_sections import write_asked, write_sections
+from phcsyncd.history.utc_records import Block, write_asked, write_sections
 from phcsyncd.model.segment import Segment, TaiSetting
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from phcsyncd.history.hosts import are_concurrent, boots_of, hosts_of, rival_boots
-from phcsyncd.history.mend import JOINT_NS, hold_to_notes
-from phcsyncd.history.stored_run import Origin, Run
+from phcsyncd.history.stored_run import JOINT_NS, Origin, Run, hold_to_notes
 
 
 @dataclass(eq=False)

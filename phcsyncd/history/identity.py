@@ -6,14 +6,13 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.errors import NoSuchClock, Unavailable, listed, printable
 from phcsyncd.history.fleet import Host
 from phcsyncd.history.hosts import are_concurrent, boots_of, devices_of, hosts_of
-from phcsyncd.history.mend import may_be_one_counter
 from phcsyncd.history.records import Description
 from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.stored_run import Complain, Run, may_be_one_counter
 
 _MOST_CHOICES = 8
 
@@ -41,7 +40,7 @@ def device_named(
         origins = {run.origin for run in beside.runs}
         boots = {run.description.boot_id for run in beside.runs}
         named = [r for r in named if r.origin in origins or r.description.boot_id in boots]
-    if not (named and places.CLOCK_NAME.fullmatch(clock)):
+    if not (named and locations.CLOCK_NAME.fullmatch(clock)):
         raise no_such_clock(history, name, hosts)
     if len(hosts) > 1 and len(devices_of(named)) > 1:
         raise _fits_several(clock, hosts)
@@ -53,7 +52,7 @@ def device_named(
     owners = dict.fromkeys(filter(None, [*hosts, history.hosts.get("")]))
     nameless = [run for host in owners for run in host.clocks.get("", ())]
     doubtful = [run for run in nameless if may_be_one_counter(run, newest)]
-    if not places.split_identity(identity):
+    if not locations.split_identity(identity):
         return Device(named, doubtful, hosts)  # only a device's identity is its own
     runs = named
     if any(run.description.identity not in (identity, "") for run in named):
@@ -102,7 +101,7 @@ def check_one_host(name: str, runs: Sequence[Run], complain: Complain) -> None:
             "Give the export of the host that took the stamps, by itself; "
             "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
         )
-    if all(places.is_given_name(run.description.host) for run in runs):
+    if all(locations.is_given_name(run.description.host) for run in runs):
         return
     if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(hosts_of(runs))):
         complain(

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.errors import Unavailable, printable
 
 CURE = "give an export or the daemon's state directory"
 
-Paths = places.StrPath | Iterable[places.StrPath]
+Paths = locations.StrPath | Iterable[locations.StrPath]
 
 
 class Source(NamedTuple):
@@ -91,6 +91,6 @@ def _parse(text: str) -> Source:
             printable(f"can't read the history in {text}: neither that nor {path!r} exists; {CURE}")
         )
     try:
-        return Source(path, places.as_host(host))
+        return Source(path, locations.as_host(host))
     except ValueError as error:
         raise Unavailable(f"{host!r:.64} can't be the HOST of HOST=PATH; {error}") from None

@@ -11,12 +11,12 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.errors import Unavailable
+from phcsyncd.files import fingerprint
 from phcsyncd.history import records, utc_records
 from phcsyncd.history.day_log import EPOCH_DATE, day_of
 from phcsyncd.history.fleet import Host, sort_by_host
-from phcsyncd.history.mend import mend_days, mend_exports
 from phcsyncd.history.paths import (
     Paths,
     Source,
@@ -30,11 +30,10 @@ from phcsyncd.history.paths import (
     with_state_dirs,
 )
 from phcsyncd.history.scan import NotAHistory, Scan
-from phcsyncd.history.stored_run import NS_PER_DAY, Run, opened
+from phcsyncd.history.stored_run import NS_PER_DAY, Run, mend_days, mend_exports, opened
 from phcsyncd.history.stored_run import Complain as Complain
 from phcsyncd.history.utc_hosts import UtcByHost
 from phcsyncd.history.utc_parts import list_files
-from phcsyncd.linux.files import fingerprint
 
 _log = logging.getLogger("phcsyncd")
 
@@ -188,7 +187,7 @@ class History:
             self._state_dirs.add(os.path.realpath(path))
         if os.path.isdir(history_dir(path)):
             path = history_dir(path)
-        inner = [os.path.join(path, name) for name in places.clock_names(path)]
+        inner = [os.path.join(path, name) for name in locations.clock_names(path)]
         for each in [path, *filter(os.path.isdir, inner)]:
             self._add(each, history_files(each), host)
 

@@ -12,8 +12,14 @@ from phcsyncd import native
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
 from phcsyncd.history.day_log import day_of
-from phcsyncd.history.long_segment import LongSegment, unpack_stored
-from phcsyncd.history.records import DESCRIPTION_COPIES, RECORD_BYTES, Description, Notes
+from phcsyncd.history.records import (
+    DESCRIPTION_COPIES,
+    RECORD_BYTES,
+    Description,
+    LongSegment,
+    Notes,
+    unpack_stored,
+)
 from phcsyncd.history.stored_run import (
     LONGEST_MERGED_NS,
     NO_LOSS,
@@ -26,7 +32,7 @@ from phcsyncd.history.stored_run import (
     ahead,
     damage,
 )
-from phcsyncd.history.utc_sections import MARK, Section
+from phcsyncd.history.utc_records import MARK, Section
 from phcsyncd.model.gaps import stamps_between, stamps_in
 from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
 

@@ -9,8 +9,9 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.errors import Unavailable
+from phcsyncd.files import fingerprint, remove
 from phcsyncd.history import day_log, records
 from phcsyncd.history.day_log import NS_PER_DAY, date_of, log
 from phcsyncd.history.paths import history_dir
@@ -18,9 +19,7 @@ from phcsyncd.history.records import RECORD_BYTES, Encoder
 from phcsyncd.history.runs import first_day_of, read_runs, thinned_files, year_of
 from phcsyncd.history.scan import has_true_trailer
 from phcsyncd.history.stored_run import Run, opened
-from phcsyncd.history.thinned_file import DRAFT_SUFFIX, Draft, file_for, holds
-from phcsyncd.history.thinning import thin_runs
-from phcsyncd.linux.files import fingerprint, remove
+from phcsyncd.history.thinning import DRAFT_SUFFIX, Draft, file_for, holds, thin_runs
 from phcsyncd.model.segment import Segment
 
 #: A year's file is copied once for at most this many days that are added to it.
@@ -45,7 +44,9 @@ class Upkeep:
         self, history_days: int, forget_days: int | None, now_ns: int
     ) -> Generator[None, None, None]:
         """Go through every clock's folder. If one fails, its error is raised after the others."""
-        paths = (os.path.join(self._history_dir, n) for n in places.clock_names(self._history_dir))
+        paths = (
+            os.path.join(self._history_dir, n) for n in locations.clock_names(self._history_dir)
+        )
         folders = list(filter(os.path.isdir, paths))
         errors: list[Exception] = []
         # All clocks' days count together, so those of a clock that has gone grow old too.

@@ -5,8 +5,7 @@ import time
 
 from phcsyncd.history import day_log
 from phcsyncd.history.stored_run import NS_PER_DAY, Complain, opened
-from phcsyncd.history.utc_blocks import Found, find_blocks
-from phcsyncd.history.utc_records import RECORD_BYTES, SUFFIX
+from phcsyncd.history.utc_records import RECORD_BYTES, SUFFIX, Found, find_blocks
 from phcsyncd.utc.period import Period
 
 #: Holds the growing period, in two slots that are written in turn.

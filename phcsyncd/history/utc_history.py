@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from phcsyncd.history.stored_run import Complain, changed
-from phcsyncd.history.utc_blocks import Block
 from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS, Part
+from phcsyncd.history.utc_records import Block
 from phcsyncd.utc.period import Period
 
 #: How many parts are kept in memory. Each is about a megabyte.

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from phcsyncd import places
+from phcsyncd import locations
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records, utc_files, utc_records
 from phcsyncd.history.paths import (
@@ -19,8 +19,7 @@ from phcsyncd.history.paths import (
 )
 from phcsyncd.history.scan import NotAHistory, Scan
 from phcsyncd.history.stored_run import Complain, opened
-from phcsyncd.history.utc_blocks import Found
-from phcsyncd.history.utc_sections import Section, find_in_section
+from phcsyncd.history.utc_records import Found, Section, find_in_section
 
 EARLIEST_NS, LATEST_NS = -(2**63), 2**63 - 1
 
@@ -90,7 +89,7 @@ def _files_in(path: str) -> list[str]:
     if os.path.isdir(history_dir(path)):
         folders = [utc_dir(path), history_dir(path)]
     else:
-        folders = [path, *(os.path.join(path, name) for name in places.clock_names(path))]
+        folders = [path, *(os.path.join(path, name) for name in locations.clock_names(path))]
     return [
         os.path.join(folder, name)
         for folder in filter(os.path.isdir, folders)

@@ -13,30 +13,27 @@ settle.py    old edges become final segments (merge.py)
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phcsyncd.model import breaks
-from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
-from phcsyncd.model.checkpoint import Checkpoint
-from phcsyncd.model.counter import CounterTracker
-from phcsyncd.model.epoch import Epoch
-from phcsyncd.model.events import Event, Health
-from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
-from phcsyncd.model.measurement import Measurement
-from phcsyncd.model.pending import (
+from phcsyncd.model import acceptance
+from phcsyncd.model.acceptance import (
     FIT_PPB,
     Evidence,
+    Miss,
     Pending,
     PendingBurst,
+    Track,
     Verdict,
     judge,
     most_change_ppb,
 )
+from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
+from phcsyncd.model.checkpoint import Checkpoint
+from phcsyncd.model.epoch import EARLY_NS, LEAST_AGE_NS, Epoch, Settler, deadline_raw_ns
+from phcsyncd.model.events import Event, Health
+from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
+from phcsyncd.model.measurement import Measurement, Screen
 from phcsyncd.model.sample import Backlog, Sample
-from phcsyncd.model.screen import Screen
-from phcsyncd.model.segment import Newest, Update
-from phcsyncd.model.settle import EARLY_NS, LEAST_AGE_NS, Settler, deadline_raw_ns
-from phcsyncd.model.states import TRANSITIONS, Change, LineState
-from phcsyncd.model.system import SystemTracker
-from phcsyncd.model.track import Miss, Track
+from phcsyncd.model.segment import TRANSITIONS, Change, LineState, Newest, Update
+from phcsyncd.model.stages import CounterTracker, SystemTracker
 
 #: A longer silence (or the holdover limit, if that is more) is not bridged.
 MAX_GAP_NS = 300 * NS_PER_S
@@ -270,8 +267,8 @@ class Model:
     def _stood_still(self, sample: Sample, readings: Sequence[Reading]) -> bool:
         if not (self._newest and readings):
             return False
-        moved_ns = breaks.counted_ns(self.counter, self._newest_stamp, readings)
-        return breaks.stood_still(moved_ns, sample.raw_ns - self._newest.raw_ns, self._settings)
+        moved_ns = acceptance.counted_ns(self.counter, self._newest_stamp, readings)
+        return acceptance.stood_still(moved_ns, sample.raw_ns - self._newest.raw_ns, self._settings)
 
     # Epochs: see states.py for the rules
 

@@ -14,7 +14,7 @@ int is_sound(const Record *record);
 static inline uint8_t kind_of(const Record *record) { return (uint8_t)record->segment.tags; }
 static inline uint32_t epoch_of(const struct phcsync_segment_ *s) { return s->span_epoch >> 32; }
 
-/* A thinned day has long segments, which history/long_segment.py packs. phcsync.h knows only those
+/* A thinned day has long segments, which history/records.py packs. phcsync.h knows only those
  * with a span of 32 bits, so it must be given a piece of one: see piece_of in stored_run.c. */
 enum { LONG_MANTISSA_BITS = 42, LONG_BOUND_BITS = 48 };
 

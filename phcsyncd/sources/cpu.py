@@ -3,11 +3,11 @@
 import os
 import time
 
-from phcsyncd.linux.system import raw_ns, read_text
 from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, as_reading, measured_khz, narrowest
 from phcsyncd.native import read_cpu
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Untrusted
 from phcsyncd.sources.kind import ClockPlan, Standalone
+from phcsyncd.system import raw_ns, read_text
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
 _MEASURE_S = 0.05

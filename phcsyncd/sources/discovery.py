@@ -1,4 +1,8 @@
-"""Finds the devices that may have a clock, and the PHC of each.
+"""Keeps discovery up to date from a thread, as ethtool may keep its caller waiting.
+
+A device that may have a clock, and the names that it goes by.
+
+Finds the devices that may have a clock, and the PHC of each.
 
 1. Sysfs names them: each RDMA device, and then each PHC that is not the first of one of those.
 2. Ethtool says which PHC stamps each netdev's packets, and its word beats sysfs's. That PHC may
@@ -11,15 +15,133 @@ Ethtool can keep it waiting, so whatever must not wait uses a Survey.
 import functools
 import os
 import re
-from collections.abc import Callable
+import signal
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from phcsyncd.linux import sysfs
-from phcsyncd.linux.addresses import read_ports
-from phcsyncd.linux.ptp import PtpDevice
-from phcsyncd.linux.system import read_text
-from phcsyncd.sources.device import Device, Phc, without
+from phcsyncd.sources import sysfs
+from phcsyncd.sources.addresses import read_ports
+from phcsyncd.sources.base import NoClock, Unusable
+from phcsyncd.sources.ptp_ioctls import PtpDevice
+from phcsyncd.system import read_text
+
+
+class Phc(NamedTuple):
+    """A PTP clock, which several devices may share."""
+
+    path: str
+    #: The identity of the device that registered it, else the clock's own name.
+    owner: str = ""
+    #: That device's driver, else the clock's own name.
+    driver: str = ""
+
+
+class Device(NamedTuple):
+    """One PCI function, or whatever else has an RDMA device, a netdev or a PHC."""
+
+    #: Its bus address, else its GUID. Names and numbers change; this does not.
+    identity: str
+    driver: str = ""
+    rdma_name: str = ""
+    uverbs_path: str = ""
+    #: The one that stamps its packets.
+    phc: Phc | None = None
+    netdevs: tuple[str, ...] = ()
+    #: The same for all of a card's functions, or "" if it is on no PCI card.
+    card: str = ""
+    #: If it is not known which of several PHCs is its own, their paths.
+    possible_phcs: tuple[str, ...] = ()
+    #: Whether its PHC was asked, and has a free-running counter too.
+    has_cycles: bool = False
+    #: The Ethernet addresses that its ports send from, as `sources/addresses.py` writes them.
+    addresses: str = ""
+
+    @property
+    def ptp_path(self) -> str:
+        return self.phc.path if self.phc else ""
+
+    @property
+    def has_phc(self) -> bool:
+        return bool(self.phc or self.possible_phcs)
+
+    @property
+    def may_have_clock(self) -> bool:
+        return bool(self.rdma_name) or self.has_phc
+
+    @property
+    def label(self) -> str:
+        return self.rdma_name or next(iter(self.netdevs), "") or os.path.basename(self.ptp_path)
+
+    def verbs_node(self) -> str:
+        if not self.uverbs_path:
+            raise Unusable(f"{self.label} has no verbs node; wait out a reset, or load ib_uverbs")
+        return self.uverbs_path
+
+    def ptp_node(self) -> str:
+        if self.phc:
+            return self.phc.path
+        if self.possible_phcs:
+            raise Unusable(
+                f"{self.label}'s PHC is one of {', '.join(self.possible_phcs)}, and ethtool does "
+                "not say which; bring its netdev up in this namespace, or set `ptp`"
+            )
+        raise NoClock(
+            f"{self.label} has no PHC; if it should, wait out a reset, bring its link up, or set "
+            "`ptp` to its /dev/ptpN"
+        )
+
+    def with_ptp(self, path: str | None, known: Sequence["Device"]) -> "Device":
+        """With the config's `ptp`, if it gives one."""
+        if not path:
+            return self
+        user = find_device(path, known)
+        return self._replace(phc=user.phc if user else Phc(os.path.realpath(path)))
+
+    def answers_to(self, name: str) -> bool:
+        if name.startswith("/"):
+            return os.path.realpath(name) == self.ptp_path
+        address = name.lower()
+        return name in (self.identity, self.rdma_name, *self.netdevs) or self.identity in (
+            address,
+            f"0000:{address}",
+        )
+
+    def matches(self, patterns: Sequence[str]) -> bool:
+        ptp_names = self.ptp_path, os.path.basename(self.ptp_path)
+        addresses = self.identity, self.identity.removeprefix("0000:")
+        names = [*filter(None, (self.rdma_name, *self.netdevs, *ptp_names))]
+        return any(fnmatchcase(name, pattern) for pattern in patterns for name in names) or any(
+            fnmatchcase(name, pattern.lower()) for pattern in patterns for name in addresses
+        )
+
+
+def find_device(name: str, devices: Sequence[Device]) -> Device | None:
+    return next((device for device in devices if device.answers_to(name)), None)
+
+
+def why_not_found(
+    name: str, devices: Sequence[Device], cure: str = "correct `device`, or load its driver"
+) -> str:
+    return f"no device is called {name} (found: {labels(devices)}); {cure}"
+
+
+def labels(devices: Sequence[Device]) -> str:
+    """Those with a clock, as the config's `device` would name them."""
+    found = [device for device in devices if device.may_have_clock]
+    return ", ".join(d.label if d.rdma_name or d.netdevs else d.ptp_path for d in found) or "none"
+
+
+def without(patterns: Sequence[str], devices: Sequence[Device]) -> list[Device]:
+    """Leave out those that match, and a PHC that has only its number if only they use it."""
+    kept = [device for device in devices if not device.matches(patterns)]
+    left_out = {device.phc for device in devices if device not in kept} if patterns else set()
+    left_out -= {device.phc for device in kept if device.rdma_name or device.netdevs}
+    return [d for d in kept if d.rdma_name or d.netdevs or d.phc not in left_out]
+
 
 _PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]")
 _DRIVER_OF = {"mlx5_core.sf": "mlx5_core"}
@@ -193,3 +315,47 @@ def _ask_for_cycles(path: str, _inode: int) -> bool:
     """Once for each clock that the kernel registers."""
     with closing(PtpDevice(path)) as device:
         return device.has_cycles()
+
+
+ETHTOOL_WAIT = "waiting for ethtool; another process may hold the kernel's RTNL lock"
+#: Discovery is repeated soon after a change, as a device's entries do not all appear at once. It
+#: is repeated anyway, as a bond's failover or `ethtool --set-hwtimestamp-cfg` leaves no trace.
+SOON_S, ANYWAY_S = 0.5, 4.5
+
+
+class _Result(NamedTuple):
+    fingerprint: Hashable = None
+    devices: list[Device] | None = None
+    next_due_s: float = 0
+
+
+class Survey:
+    def __init__(self, scope: Scope, on_result: Callable[[], object] = lambda: None) -> None:
+        """`on_result` is called in the thread."""
+        self.scope, self._on_result = scope, on_result
+        self._result = _Result()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def latest(self) -> list[Device] | None:
+        return self._result.devices
+
+    def current(self, wait_s: float = 0) -> list[Device] | None:
+        """Look again if that is due. Return None while sysfs has changed since the latest."""
+        fingerprint = sysfs.fingerprint(self.scope.named)
+        is_stale = fingerprint != self._result.fingerprint
+        is_due = is_stale or time.monotonic() >= self._result.next_due_s
+        if is_due and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._look, args=(fingerprint,), daemon=True)
+            self._thread.start()
+        if is_stale and self._thread:
+            self._thread.join(wait_s)
+        result = self._result
+        return result.devices if result.fingerprint == fingerprint else None
+
+    def _look(self, fingerprint: Hashable) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        devices = discover(self.scope)
+        after_s = ANYWAY_S if fingerprint == self._result.fingerprint else SOON_S
+        self._result = _Result(fingerprint, devices, time.monotonic() + after_s)
+        self._on_result()

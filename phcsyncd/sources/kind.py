@@ -9,7 +9,7 @@ from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.sources.base import Source
 from phcsyncd.sources.budget import Pace
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.device import Device
+from phcsyncd.sources.discovery import Device
 
 _Default = TypeVar("_Default", bound=int | None)
 

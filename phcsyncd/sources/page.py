@@ -12,17 +12,15 @@ mode the PHC is made from the same register, so one that still runs is another c
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from phcsyncd.linux.system import raw_ns
-from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE, ClockInfo
 from phcsyncd.model.burst import Reading, narrowest
-from phcsyncd.sources.agreement import when_shown
-from phcsyncd.sources.base import Jumped, NoClock, NoReading, Unusable, gone
+from phcsyncd.sources.base import Jumped, NoClock, NoReading, Unusable, gone, when_shown
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.device import Device
 from phcsyncd.sources.direct import DirectCounter
+from phcsyncd.sources.discovery import Device
 from phcsyncd.sources.kind import ClockPlan, Route
-from phcsyncd.sources.mapped_page import MappedPage
 from phcsyncd.sources.register import map_register
+from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, ClockInfo, MappedPage
+from phcsyncd.system import raw_ns
 
 #: A count this far off nominal since the last reading has jumped.
 JUMP_RATIO = 0.002

@@ -3,14 +3,12 @@
 from contextlib import closing
 from math import ceil
 
-from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, measured_khz, narrowest
 from phcsyncd.sources.base import NoReading, NotOffered, Unusable, explain
-from phcsyncd.sources.card import Card
-from phcsyncd.sources.device import Device
+from phcsyncd.sources.card import Card, SharedPhc
+from phcsyncd.sources.discovery import Device
 from phcsyncd.sources.kind import ClockPlan, Route
-from phcsyncd.sources.mapped_page import MappedPage
-from phcsyncd.sources.shared_phc import SharedPhc
+from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 
 NANOSECOND_KHZ = 10**6
 #: The ioctls give a signed count of nanoseconds.

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from phcsyncd.linux.uverbs import Context
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, as_reading
 from phcsyncd.native import read_register
 from phcsyncd.sources.base import NotOffered, explain, gone
 from phcsyncd.sources.budget import Pace
-from phcsyncd.sources.device import Device
 from phcsyncd.sources.direct import DirectCounter
+from phcsyncd.sources.discovery import Device
 from phcsyncd.sources.kind import ClockPlan, Route
-from phcsyncd.sources.mapped_page import MappedPage, open_context
+from phcsyncd.sources.uverbs import Context, MappedPage, open_context
 
 #: What the driver gives as the stamps' mask.
 MLX5_BITS = 63

@@ -7,13 +7,13 @@ and an offset, as if a perfect servo held it there.
 import re
 from time import time_ns
 
-from phcsyncd.linux.system import raw_ns
+from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.burst import Counter, Reading, as_reading
 from phcsyncd.native import bracket
-from phcsyncd.places import PHC_SUFFIX
 from phcsyncd.sources.base import READINGS_PER_BURST, Source
 from phcsyncd.sources.kind import ClockPlan, Key, Standalone
 from phcsyncd.sources.ptp import PHC_COUNTER
+from phcsyncd.system import raw_ns
 
 _DEFAULT_KHZ = 156_250
 _DRIFT_PPB = Key(

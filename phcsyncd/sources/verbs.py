@@ -4,15 +4,14 @@ import errno
 import os
 from contextlib import ExitStack, closing, suppress
 
-from phcsyncd.linux.uverbs import DRIVERS_WITH_PAGE
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.native import bracket
 from phcsyncd.sources.base import NoClock, Unusable, explain
 from phcsyncd.sources.budget import Pace
-from phcsyncd.sources.device import Device
 from phcsyncd.sources.direct import DirectCounter
+from phcsyncd.sources.discovery import Device
 from phcsyncd.sources.kind import ClockPlan, Route
-from phcsyncd.sources.mapped_page import MappedPage
+from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 
 _ALL_ONES = 2**64 - 1
 

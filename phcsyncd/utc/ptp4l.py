@@ -1,15 +1,173 @@
-"""Builds a bound from ptp4l's data sets. It is a bound on the clock that ptp4l steers."""
+"""Builds a bound from ptp4l's data sets. It is a bound on the clock that ptp4l steers.
 
+PTP's management messages: a GET, and the data sets that answer it.
+
+Our end of ptp4l's management socket.
+
+ptp4l blocks if its replies pile up unread. So there is never more than one question in its queue.
+"""
+
+import contextlib
+import fcntl
 import math
+import os
+import socket
+import struct
+import termios
 import time
+from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from phcsyncd.errors import printable
-from phcsyncd.utc import ptp_wire
-from phcsyncd.utc.ptp_link import PtpLink
-from phcsyncd.utc.ptp_wire import Current, Default, Parent, Port, TimeProperties, TimeStatus
-from phcsyncd.utc.reading import PATIENCE_UPDATES, Reading, Silence, Standing, State, Terms
+from phcsyncd.files import is_at, remove
+from phcsyncd.locations import MAX_SOCKET_PATH_BYTES
+from phcsyncd.utc.reading import PATIENCE_UPDATES, Reading, Silence, Standing, State, Terms, replies
+
+_MANAGEMENT, _VERSION, _CONTROL, _NO_INTERVAL = 0x0D, 2, 4, 0x7F
+_GET, _RESPONSE = 0, 2
+_TLV_DATA, _TLV_ERROR = 1, 2
+_EVERY_PORT = b"\xff" * 10
+#: The bytes left at zero include the boundary hops, so that the question stays on this host.
+_REQUEST = struct.Struct("!BBHB25xHBB10sxxBxHHH")
+_REPLY = struct.Struct("!BBHB25xH14xBxHHH")
+_ID_BYTES = 2
+#: Path delays are in this fraction of a nanosecond.
+DELAY_UNITS_PER_NS = 2**16
+
+
+class Refusal(Exception):
+    """ptp4l answered our request with an error's number."""
+
+
+class Default(NamedTuple):
+    ports: int
+
+
+class Current(NamedTuple):
+    steps_removed: int
+    path_delay: int
+
+
+class Parent(NamedTuple):
+    clock_class: int
+    accuracy: int
+    grandmaster: bytes
+
+
+class TimeProperties(NamedTuple):
+    utc_offset_s: int
+    flags: int
+
+
+class Port(NamedTuple):
+    state: int
+    peer_delay: int
+    log_sync_interval: int
+
+
+class TimeStatus(NamedTuple):
+    offset_ns: int
+    #: When the last Sync came, by the clock that ptp4l steers; or 0.
+    ingress_ns: int
+    #: 0 if it is its own grandmaster.
+    has_grandmaster: int
+    grandmaster: bytes
+
+
+DataSet = TypeVar("DataSet", Default, Current, Parent, TimeProperties, Port, TimeStatus)
+
+_IDS_AND_LAYOUTS: dict[type, tuple[int, struct.Struct]] = {
+    Default: (0x2000, struct.Struct("!2xH16x")),
+    Current: (0x2001, struct.Struct("!H8xq")),
+    Parent: (0x2002, struct.Struct("!19xBB3x8s")),
+    TimeProperties: (0x2003, struct.Struct("!hBx")),
+    Port: (0x2004, struct.Struct("!10xBxq2xb3x")),
+    TimeStatus: (0xC000, struct.Struct("!qq22xi8s")),
+}
+
+
+def request(kind: type[DataSet], domain: int, sequence: int) -> bytes:
+    header = _MANAGEMENT, _VERSION, _REQUEST.size, domain, sequence, _CONTROL, _NO_INTERVAL
+    identifier, _ = _IDS_AND_LAYOUTS[kind]
+    return _REQUEST.pack(*header, _EVERY_PORT, _GET, _TLV_DATA, _ID_BYTES, identifier)
+
+
+def parse(reply: bytes, kind: type[DataSet], domain: int, sequence: int) -> DataSet | None:
+    """Return None unless it is a whole answer to that request."""
+    if len(reply) < _REPLY.size:
+        return None
+    message, version, length, *echoed, action, tlv, tlv_length, code = _REPLY.unpack_from(reply)
+    if (message & 0xF, version & 0xF, action & 0xF) != (_MANAGEMENT, _VERSION, _RESPONSE):
+        return None
+    if echoed != [domain, sequence]:
+        return None
+    if tlv == _TLV_ERROR:
+        raise Refusal(code)
+    identifier, layout = _IDS_AND_LAYOUTS[kind]
+    if (tlv, tlv_length, code) != (_TLV_DATA, _ID_BYTES + layout.size, identifier):
+        return None
+    if not _REPLY.size + layout.size <= length <= len(reply):
+        return None
+    return kind(*layout.unpack_from(reply, _REPLY.size))
+
+
+_NOTHING_QUEUED = bytes(4)
+
+
+class PtpLink:
+    """Raises OSError if it can't be made."""
+
+    def __init__(self, reply_path: str, domain: int) -> None:
+        self._path, self._domain = os.path.abspath(reply_path), domain
+        self._sequence = int.from_bytes(os.urandom(2))
+        with contextlib.ExitStack() as stack:
+            self._socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            address = self._path
+            if len(os.fsencode(address)) > MAX_SOCKET_PATH_BYTES:
+                # ptp4l looks the name up for each reply, so /proc/self would not do.
+                folder = os.open(os.path.dirname(address), os.O_PATH | os.O_DIRECTORY)
+                stack.callback(os.close, folder)
+                address = f"/proc/{os.getpid()}/fd/{folder}/{os.path.basename(address)}"
+            remove(self._path)
+            self._socket.bind(address)
+            self._file = os.stat(self._path)
+            # ptp4l may be any user. Once we are connected, the kernel lets no other socket send.
+            os.chmod(self._path, 0o666)
+            self._held = stack.pop_all()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the path has ceased to name our socket."""
+        return not is_at(self._path, self._file)
+
+    def connect(self, path: str) -> None:
+        """Turn to whichever ptp4l has that path now."""
+        self._socket.connect(path)
+
+    def ask(self, kind: type[DataSet], deadline_s: float) -> Iterator[DataSet]:
+        """Yield the answers, of which each port may give one. Raise TimeoutError after them."""
+        self._wait_until_heard(deadline_s)
+        self._sequence = (self._sequence + 1) % 2**16
+        self._socket.setblocking(False)
+        self._socket.send(request(kind, self._domain, self._sequence))
+        for reply in replies(self._socket, deadline_s):
+            if answer := parse(reply, kind, self._domain, self._sequence):
+                yield answer
+        raise TimeoutError
+
+    def close(self) -> None:
+        if not self.is_lost:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+        self._held.close()
+
+    def _wait_until_heard(self, deadline_s: float) -> None:
+        while fcntl.ioctl(self._socket, termios.TIOCOUTQ, _NOTHING_QUEUED) != _NOTHING_QUEUED:
+            if time.monotonic() >= deadline_s:
+                raise TimeoutError
+            next(replies(self._socket, deadline_s), None)
+
 
 _SLAVE = 9
 #: The class of a grandmaster that is locked to a primary reference.
@@ -64,7 +222,7 @@ class Ptp4l:
                 f"ptp4l at {printable(self._path)} gave no sound answer in time; check that its "
                 f"domainNumber is {self._domain}, and that it sees {printable(self._reply_path)}"
             ) from None
-        except (OSError, ptp_wire.Refusal) as error:
+        except (OSError, Refusal) as error:
             return _unknown(_explain(error, printable(self._path)))
         self.utc_offset_s = sets.properties.utc_offset_s
         self._syncs.observe(sets.status.ingress_ns, time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW))
@@ -96,8 +254,8 @@ def _ask(link: PtpLink, deadline_s: float) -> DataSets:
     )
 
 
-def _explain(error: OSError | ptp_wire.Refusal, path: str) -> str:
-    if isinstance(error, ptp_wire.Refusal):
+def _explain(error: OSError | Refusal, path: str) -> str:
+    if isinstance(error, Refusal):
         return f"ptp4l at {path} refuses a data set, with error {error}; use linuxptp 3 or later"
     if isinstance(error, FileNotFoundError | ConnectionRefusedError):
         return f"no ptp4l listens at {path}; start it, or set `address` in [utc] to its socket"
@@ -148,7 +306,7 @@ def judge(sets: DataSets, syncs: Syncs, *, has_extra: bool) -> Reading:
         return Reading(Standing("ptp4l", State.UNKNOWN, name, parent.clock_class), reason)
     # One of the two is 0, by whether delay is measured end to end or peer to peer.
     delays = current.path_delay, port.peer_delay
-    offset_ns, delay_ns = abs(status.offset_ns), -(-max(delays) // ptp_wire.DELAY_UNITS_PER_NS)
+    offset_ns, delay_ns = abs(status.offset_ns), -(-max(delays) // DELAY_UNITS_PER_NS)
     if min(delays) < 0 or delay_ns == 0:
         return _unknown("ptp4l's path delay is not above 0; check its ingress and egress latencies")
     if (

@@ -1,6 +1,12 @@
-"""What a time daemon says, in terms that fit any of them."""
+"""Waits for a time daemon's replies, up to a deadline.
+
+What a time daemon says, in terms that fit any of them.
+"""
 
 import enum
+import socket
+import time
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 #: A source that has gone this many of its intervals with no update is in holdover. It is also how
@@ -87,3 +93,16 @@ class Source(Protocol):
         """Raises only Silence. A daemon that is surely not there is a reading, in UNKNOWN."""
 
     def close(self) -> None: ...
+
+
+_LARGEST_BYTES = 1500
+
+
+def replies(link: socket.socket, deadline_s: float) -> Iterator[bytes]:
+    """Yield what arrives until CLOCK_MONOTONIC reaches the deadline, however much that is."""
+    while (left_s := deadline_s - time.monotonic()) > 0:
+        link.settimeout(left_s)
+        try:
+            yield link.recv(_LARGEST_BYTES)
+        except TimeoutError:
+            return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.harness import ROOT, need, run
+from tests.support.harness import ROOT, need, run
 
 COMMITS = {"1.0.0": "b9c6460", "1.1.0": "ea2cb21"}
 

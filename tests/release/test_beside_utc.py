@@ -3,10 +3,10 @@
 import json
 
 from phcsyncd.history.utc_writer import UtcWriter
-from tests.harness import cli, run
-from tests.histories import FIRST, T0, time_of, write_nic
-from tests.test_named_hosts import export, write_host
-from tests.utc_histories import record, steady
+from tests.cli.test_named_hosts import export, write_host
+from tests.support.harness import cli, run
+from tests.support.histories import FIRST, T0, time_of, write_nic
+from tests.support.utc_histories import record, steady
 
 
 def test_the_release_reads_a_state_directory_and_an_export_as_before(release, tmp_path):

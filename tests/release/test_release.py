@@ -13,10 +13,10 @@ import varlink
 
 import phcsyncd
 from phcsyncd import Status, Time
-from phcsyncd.linux.system import boot_id
 from phcsyncd.model.segment import LiveLine, Newest, Segment, Update
+from phcsyncd.system import boot_id
 from tests.conftest import open_folder
-from tests.harness import (
+from tests.support.harness import (
     COMMAND,
     CPU,
     SIM,
@@ -29,8 +29,8 @@ from tests.harness import (
     simulated,
     wait_for,
 )
-from tests.time_daemons import StandInChronyd, utc_config
-from tests.timelines import new_writer, segment, update
+from tests.support.time_daemons import StandInChronyd, utc_config
+from tests.support.timelines import new_writer, segment, update
 
 HERE = Path(__file__).parent
 

@@ -1,7 +1,7 @@
 """Events and audits of what the last release's own daemon wrote."""
 
-from tests.harness import run, settled, simulated
-from tests.nights import ask
+from tests.support.harness import run, settled, simulated
+from tests.support.utc_scenarios import ask
 
 
 def test_its_restart_is_seen_and_its_time_is_unwatched(release, new_daemon, tmp_path):

@@ -6,8 +6,8 @@ import time
 import pytest
 
 import phcsyncd
-from tests.harness import SIM, cli, run, simulated
 from tests.release.conftest import COMMITS, build_release
+from tests.support.harness import SIM, cli, run, simulated
 
 pytestmark = pytest.mark.slow
 

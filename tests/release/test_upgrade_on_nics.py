@@ -1,6 +1,6 @@
 """The last release and today's code, in turn, on the same made-up devices."""
 
-from tests.harness import COMMAND, check_answers, settled, wait_for
+from tests.support.harness import COMMAND, check_answers, settled, wait_for
 
 
 def test_every_clock_that_it_served_is_served_under_its_name(release, host, on_host):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, compile_c, need, run
+from tests.support.harness import ROOT, compile_c, need, run
 
 RIG = ROOT / "tests/rigs/lab"
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}

@@ -11,8 +11,8 @@ import pytest
 
 import phcsyncd
 from tests.conftest import open_folder
-from tests.harness import SIM, Truth, cli, needs_root, run, scrape, simulated, wait_for
-from tests.time_daemons import Chronyd, StandInPtp4l, utc_config
+from tests.support.harness import SIM, Truth, cli, needs_root, run, scrape, simulated, wait_for
+from tests.support.time_daemons import Chronyd, StandInPtp4l, utc_config
 
 pytestmark = [pytest.mark.timeout(1800), needs_root]
 

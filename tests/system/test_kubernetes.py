@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import phcsyncd
-from tests.harness import need, run
+from tests.support.harness import need, run
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(3000)]
 

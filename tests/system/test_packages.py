@@ -9,10 +9,10 @@ import zipfile
 import pytest
 
 import phcsyncd
-from tests import hcas
-from tests.harness import ROOT, compile_c, need, run
-from tests.histories import FIRST, time_of, write_nic
 from tests.release.conftest import unpack_release
+from tests.support import hcas
+from tests.support.harness import ROOT, compile_c, need, run
+from tests.support.histories import FIRST, time_of, write_nic
 from tests.system.conftest import PIP, PYTHONS, for_python, make_install
 
 pytestmark = pytest.mark.timeout(1800)

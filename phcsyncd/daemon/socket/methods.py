@@ -13,9 +13,6 @@ from typing_extensions import TypedDict
 
 from phcsyncd import __version__
 from phcsyncd.answers import Time, no_time
-from phcsyncd.client.protocol import ClockFields, may_change, stamp_fields
-from phcsyncd.clock import bursts, inverse
-from phcsyncd.clock.lookup import SYSTEM_TIMESCALES
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
@@ -23,10 +20,13 @@ from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Refusal, Replies
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
-from phcsyncd.linux.system import raw_ns
-from phcsyncd.model.settle import WAITING_INTERVALS
+from phcsyncd.model.epoch import WAITING_INTERVALS
+from phcsyncd.reader import lookup, shared
+from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
+from phcsyncd.reader.protocol import ClockFields, may_change, stamp_fields
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
 from phcsyncd.status import STATUS_WORDS, Status
+from phcsyncd.system import raw_ns
 
 #: The longest that Now waits for a burst and `settle` for final answers, and how often they look.
 WAIT_S, SETTLE_POLL_S, BURST_POLL_S = 2.0, 0.05, 0.01
@@ -120,9 +120,9 @@ class Methods:
             raise Refusal(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
         times_ns = [_parse_ns("times_ns", text) for text in texts]
         if store is None:
-            stamps = [inverse.no_stamp(Status.NOT_READY)] * len(times_ns)
+            stamps = [lookup.no_stamp(Status.NOT_READY)] * len(times_ns)
         else:
-            stamps = [inverse.to_stamp(store, time_ns) for time_ns in times_ns]
+            stamps = [lookup.to_stamp(store, time_ns) for time_ns in times_ns]
         return varlink.reply(stamps=[*map(stamp_fields, stamps)])
 
     def _now(self, parameters: _Now, more: bool) -> Replies:
@@ -205,7 +205,7 @@ def _times(
 
 def _is_suspect(clock: SupervisedClock) -> bool:
     snapshot = clock.snapshot()
-    return bool(snapshot and bursts.is_suspect(snapshot))
+    return bool(snapshot and shared.is_suspect(snapshot))
 
 
 async def _settle(
@@ -235,7 +235,7 @@ async def _settle(
 async def _new_burst(clock: SupervisedClock) -> None:
     """Wait for a burst that began after this call, unless none is coming."""
     if clock.store:
-        wait = bursts.BurstWait(clock.store.finder)
+        wait = shared.BurstWait(clock.store.finder)
         while wait.outcome(is_sampled=clock.state != ClockState.LOST) is None:
             await asyncio.sleep(BURST_POLL_S)
 

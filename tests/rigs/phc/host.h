@@ -1,4 +1,4 @@
-/* A made-up host's devices. tests/nics.py lays these structures out in $FAKENIC_ROOT/state, and
+/* A made-up host's devices. tests/support/nics.py lays these structures out in $FAKENIC_ROOT/state, and
  * may change any field while programs run. Every field has 64 bits, so each change is atomic.
  */
 #ifndef HOST_H
@@ -83,7 +83,7 @@ int uverbs_write(struct node *node, const void *request, size_t size);
 int uverbs_mmap(const struct node *node, size_t size, int prot, int flags, int *fd, off_t *offset);
 void refresh_registers(void);
 
-/* Ground truth, which tests/nics.py works out for itself. */
+/* Ground truth, which tests/support/nics.py works out for itself. */
 static inline int64_t cycles_at(const volatile struct counter *c, int64_t raw_ns)
 {
 	__int128 scaled = (__int128)(raw_ns - c->start_raw_ns) * c->khz * (NS_PER_S + c->drift_ppb);

@@ -4,9 +4,9 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from tests.harness import run
+from tests.support.harness import run
+from tests.support.time_daemons import parse_tracking
 from tests.system.inside.nics import IONIC, adjtimex
-from tests.time_daemons import parse_tracking
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from tests.harness import ROOT, run, wait_for
+from tests.support.harness import ROOT, run, wait_for
 from tests.system.inside import nics  # noqa: F401  It refuses to load anywhere but in the guest.
 
 HOME = Path("/run/kube")

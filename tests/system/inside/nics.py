@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.harness import Truth, bracket, raw_ns, run
+from tests.support.harness import Truth, bracket, raw_ns, run
 
 # Whatever imports this may set clocks. A container would set the host's.
 assert "systemd.unit=lab-job.service" in Path("/proc/cmdline").read_text(), "only in the QEMU guest"

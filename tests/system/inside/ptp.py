@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from tests.harness import run, wait_for
+from tests.support.harness import run, wait_for
 from tests.system.inside.nics import adjtimex
 
 SOCKET, GRANDMASTERS_SOCKET = "/run/ptp4l", "/run/ptp4l-grandmaster"

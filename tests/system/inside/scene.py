@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 
 from phcsyncd import Status
-from tests.harness import FINAL, raw_ns, settled, wait_for
+from tests.support.harness import FINAL, raw_ns, settled, wait_for
 
 BREAKS = {
     "system_step",

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from tests.conftest import open_folder
-from tests.harness import ROOT, Daemon, settled, simulated, wait_for
-from tests.pollers import DEFAULT_CALLS, polling, polling_in_python
+from tests.support.harness import ROOT, Daemon, settled, simulated, wait_for
+from tests.support.pollers import DEFAULT_CALLS, polling, polling_in_python
 from tests.system.inside.nics import IONIC, adjtimex, fakephc
 
 SHIFTS_S = (0, 86_400, -3)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, bracket, raw_ns, run
+from tests.support.harness import ROOT, bracket, raw_ns, run
 from tests.system.inside.cluster import cluster, eventually, kubectl
 from tests.system.inside.nics import IONIC, MLX5, TICK_NS
 

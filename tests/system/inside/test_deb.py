@@ -13,8 +13,8 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status, Time
-from tests import hcas
-from tests.harness import ROOT, SIM, clock_config, run, settled, simulated, wait_for
+from tests.support import hcas
+from tests.support.harness import ROOT, SIM, clock_config, run, settled, simulated, wait_for
 from tests.system.inside.units import CONFIG, journal, set_up, show
 
 [PACKAGE] = (ROOT / "dist").glob(f"*+deb{platform.freedesktop_os_release()['VERSION_ID']}_*.deb")

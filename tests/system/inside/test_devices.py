@@ -7,7 +7,7 @@ import time
 import pytest
 
 import phcsyncd
-from tests.harness import NOBODY, bracket, cli, run, settled, wait_for
+from tests.support.harness import NOBODY, bracket, cli, run, settled, wait_for
 from tests.system.inside.nics import IONIC, MLX5, READERS, adjtimex, fakephc
 
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]

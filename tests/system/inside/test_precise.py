@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.harness import wait_for
+from tests.support.harness import wait_for
 from tests.system.inside.nics import IONIC, fakephc, set_parameter
 from tests.system.inside.scene import Scene
 

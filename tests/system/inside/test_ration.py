@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.harness import run, settled, wait_for
+from tests.support.harness import run, settled, wait_for
 from tests.system.inside.nics import Nic, adjtimex, fakephc
 
 ENA = Nic("ena.0")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import open_folder
-from tests.harness import Daemon, run, wait_for
+from tests.support.harness import Daemon, run, wait_for
 from tests.system.inside.nics import Nic, fakephc
 from tests.system.inside.scene import Scene
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import phcsyncd
-from tests.harness import NOBODY, ROOT, run, scrape, settled, wait_for
-from tests.prometheus import dashboard_queries, prometheus
+from tests.support.harness import NOBODY, ROOT, run, scrape, settled, wait_for
+from tests.support.prometheus import dashboard_queries, prometheus
 from tests.system.inside.chrony import following_the_phc
 from tests.system.inside.nics import IONIC, MLX5, READERS, fakephc
 from tests.system.inside.units import journal, set_up, show

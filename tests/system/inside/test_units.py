@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import phcsyncd
-from tests.harness import CPU, ROOT, SIM, run, settled, simulated, wait_for
+from tests.support.harness import CPU, ROOT, SIM, run, settled, simulated, wait_for
 from tests.system.inside.units import CONFIG, journal, set_up, show
 
 SOCKET = "/run/phcsyncd/phcsyncd.sock"

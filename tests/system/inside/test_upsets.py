@@ -10,7 +10,7 @@ import pytest
 import phcsyncd
 from phcsyncd import Status
 from tests.conftest import open_folder
-from tests.harness import Daemon, run, wait_for
+from tests.support.harness import Daemon, run, wait_for
 from tests.system.inside.nics import IONIC, MLX5, READERS, adjtimex, fakephc
 from tests.system.inside.scene import Scene
 

@@ -16,7 +16,7 @@ import pytest
 import phcsyncd
 from phcsyncd import Status
 from tests.conftest import open_folder
-from tests.harness import ROOT, Daemon, clock_config, raw_ns, run, settled, wait_for
+from tests.support.harness import ROOT, Daemon, clock_config, raw_ns, run, settled, wait_for
 from tests.system.inside import ptp
 from tests.system.inside.chrony import chronyd, chronys_bound_ns, following_the_phc
 from tests.system.inside.nics import IONIC, adjtimex, fakephc, step_by

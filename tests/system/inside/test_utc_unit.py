@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import phcsyncd
-from tests.harness import run, wait_for
+from tests.support.harness import run, wait_for
 from tests.system.inside import ptp
 from tests.system.inside.chrony import following_the_phc
 from tests.system.inside.nics import IONIC, fakephc

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.harness import ROOT, run, settled, simulated
+from tests.support.harness import ROOT, run, settled, simulated
 
 
 def test_with_no_compiler_it_runs_the_daemon_and_converts_a_file(new_daemon, tmp_path):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tests.harness import ROOT, run
+from tests.support.harness import ROOT, run
 
 assert Path("/job/command").exists(), "only in the lab's guest or container"
 

@@ -1,1 +1,0 @@
-"""The alignment file: what it holds, and its bytes."""

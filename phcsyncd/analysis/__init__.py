@@ -1,1 +1,0 @@
-"""What can be learnt from stamps and histories: latency, summaries and plots."""

@@ -1,1 +1,0 @@
-"""Aligns hosts from the messages between them. docs/alignment.md has the method."""

@@ -1,1 +1,0 @@
-"""Clients of the Varlink socket. `protocol` holds all that the two share."""

@@ -1,1 +1,0 @@
-"""The config file, and the plan of clocks that follows from it."""

@@ -1,0 +1,318 @@
+"""Refuses a capture whose received packets turn out to have the system clock's stamps.
+
+That is what tcpdump and dumpcap write unless they are asked for hardware stamps, and neither pcap
+nor pcapng records which kind it holds.
+
+Looks up the Ethernet addresses that a clock's ports had at a given time.
+
+Decides which of a capture's packets were sent, and so have the system clock's stamps.
+
+Linux gives a capture the NIC's stamp only for a packet that it received. The evidence for a
+packet's direction is its pcapng flags or its cooked header, or else its Ethernet addresses.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby, pairwise
+from typing import NamedTuple
+
+from phcsyncd import locations
+from phcsyncd.answers import NO_TIME
+from phcsyncd.columns import Column, rows_with
+from phcsyncd.errors import Error, printable
+from phcsyncd.formats.codec import (
+    FROM_ANY_DEVICE,
+    NO_DIRECTION,
+    RECEIVED,
+    SENT,
+    Interface,
+    MatchAddresses,
+    Packets,
+)
+from phcsyncd.native import bulk
+from phcsyncd.native.bulk import NO_ADDRESS, OTHER_ADDRESS, Integers
+from phcsyncd.reader import lookup
+from phcsyncd.reader.history import HistoryStore
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.store import Store
+from phcsyncd.sources.addresses import AddressLog, Port, parse_ports
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS
+
+#: The daemon looks at the addresses every 4.5 s, and the history lags by a second or two. So the
+#: recorded time of a change may be off by up to this much.
+_CHANGE_UNCERTAINTY_NS = 10 * 10**9
+_FOREVER_NS = 2**64
+
+
+class Period(NamedTuple):
+    """A span of system time in which the ports may have had these addresses."""
+
+    since_ns: int
+    until_ns: int
+    #: It is empty if no address was recorded, as in the histories of 1.0.0 and 1.1.0.
+    ports: list[Port]
+
+
+class AddressHistory:
+    """A history has the addresses in its runs, and a daemon publishes those of its live clocks.
+
+    An alignment has none.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.clock_name, self._store = store.name, store
+        self._known: list[Period] | None = None
+
+    def during(self, since_ns: int, until_ns: int) -> list[Period]:
+        """Return the periods that touch a span of system time.
+
+        If none does, return the nearest that has addresses, and extend it to cover the span.
+        """
+        periods = self._periods()
+        touching = [p for p in periods if p.since_ns <= until_ns and since_ns <= p.until_ns]
+        known = [period for period in periods if period.ports]
+        if touching or not known:
+            return touching
+        nearest = min(known, key=lambda p: max(p.since_ns - until_ns, since_ns - p.until_ns))
+        return [Period(since_ns, until_ns, nearest.ports)]
+
+    def has_port(self, name: str) -> bool:
+        return any(port.name == name for period in self._periods() for port in period.ports)
+
+    def _periods(self) -> list[Period]:
+        """A live clock's are read each time, as they may change while a pipe is converted."""
+        if self._known is None or isinstance(self._store, SharedStore):
+            self._known = []
+            for text, group in groupby(_recorded(self._store), key=lambda span: span[2]):
+                starts_ns, ends_ns, _ = zip(*group, strict=True)
+                since_ns = min(starts_ns) - _CHANGE_UNCERTAINTY_NS
+                until_ns = max(ends_ns) + _CHANGE_UNCERTAINTY_NS
+                self._known.append(Period(since_ns, until_ns, parse_ports(text)))
+        return self._known
+
+
+def _recorded(store: Store) -> list[tuple[int, int, str]]:
+    """Return the start, the end and the addresses of each span that was recorded, oldest first."""
+    if isinstance(store, HistoryStore):
+        runs = [run for run in store.runs if not run.description.is_lost]
+        return sorted((r.first.time_ns, r.last.end_ns, r.description.addresses) for r in runs)
+    if isinstance(store, SharedStore):
+        log = AddressLog(locations.addresses_path(store.runtime_dir))
+        changes = log.changes.get(store.header().identity.decode(errors="replace"), [])
+        ends_ns = [*(since_ns for since_ns, _ in changes[1:]), _FOREVER_NS]
+        return [(ns, end_ns, text) for (ns, text), end_ns in zip(changes, ends_ns, strict=False)]
+    return []
+
+
+#: How to take a capture that has hardware stamps.
+CAPTURE_HINT = "capture with `tcpdump -i PORT -j adapter_unsynced --time-stamp-precision nano`"
+
+_ETHERNET = 1
+#: Tables for `bytes.translate`. The last two take the bytes that `match_addresses` returns.
+_IS_SENT = bytes(direction == SENT for direction in range(256))
+_BY_SOURCE = bytes([RECEIVED, *[SENT] * (NO_ADDRESS - 1), NO_DIRECTION])
+_BY_DESTINATION = bytes([NO_DIRECTION, *[RECEIVED] * (NO_ADDRESS - 1), NO_DIRECTION])
+_BY_OWN_SOURCE = bytes([NO_DIRECTION]) + _BY_SOURCE[1:]
+
+
+class Directions:
+    """Follows the packets of one interface."""
+
+    def __init__(
+        self, addresses: AddressHistory, name: str, is_one_clock: bool, all_hardware: bool
+    ) -> None:
+        """`name` is the interface's, or "".
+
+        `is_one_clock` is for stamps that are known to come from the given clock in both
+        directions. With `all_hardware` the user says so.
+        """
+        self._addresses, self._name = addresses, name
+        self.is_one_clock, self._all_hardware = is_one_clock, all_hardware
+        #: Which of the NIC's ports fit every address of ours that the packets have shown so far.
+        self._possible_ports: set[str] | None = None
+        self._was_addressed = self._has_one_ports_source = False
+        self._port_names: list[str] = []
+        self._why_unknown = ""
+
+    @property
+    def is_port_unconfirmed(self) -> bool:
+        """Whether the packets that count as sent may have come from another port of the NIC."""
+        return self._has_one_ports_source and not self._was_addressed
+
+    def find_sent(
+        self, interface: Interface, packets: Packets, dates: Column, is_time: bool
+    ) -> bytes:
+        """Return a byte for each packet, which is 1 if the system clock stamped it as it was sent.
+
+        `dates` are the stamps, read as dates. Raises Error if they are to be converted as time
+        (`is_time`), and a packet's direction is unknown. Ticks can be told from dates without it.
+        """
+        none_sent = bytes(len(dates.values))
+        if self.is_one_clock:
+            return none_sent
+        outline = bulk.outline(dates.values, 0)
+        if not (is_time or outline.most >= PLAUSIBLE_DATES_NS.start):
+            return none_sent
+        directions = packets.directions.get(interface, none_sent)
+        if FROM_ANY_DEVICE in directions or interface.name == "any":
+            raise Error(
+                f"{dates.where(max(directions.find(FROM_ANY_DEVICE), 0))}: it was captured on the "
+                "`any` device or a tunnel, where the system clock stamps every packet, so its "
+                f"time needs no converting; for the NIC's stamps, {CAPTURE_HINT}"
+            )
+        if self._all_hardware:
+            return none_sent
+        self._why_unknown = "it has no Ethernet source address"
+        if NO_DIRECTION in directions and interface.link_type == _ETHERNET:
+            periods = self._addresses.during(outline.least, outline.most)
+            found = self._by_address(periods, packets.match_addresses[interface], dates.values)
+            bulk.overlay(found, directions)
+            directions = bytes(found)
+        if not is_time:
+            pairs = zip(directions, dates.values, strict=True)
+            return bytes(way == SENT and date in PLAUSIBLE_DATES_NS for way, date in pairs)
+        if NO_DIRECTION in directions:
+            raise Error(
+                f"{dates.where(directions.index(NO_DIRECTION))}: nothing says whether it was sent "
+                "or received, and Linux stamps sent packets with the system clock: it has no "
+                f"direction flag, and {self._why_unknown}; if the NIC stamped every packet, as "
+                "with `tcpdump -Q in -j adapter_unsynced`, give --all-hardware; otherwise first "
+                "filter out the sent ones, with `not ether src ADDRESS`"
+            )
+        return directions.translate(_IS_SENT)
+
+    def finish(self) -> None:
+        if self.is_port_unconfirmed:
+            raise self._unknown_port()
+
+    def _by_address(
+        self, periods: Sequence[Period], match: MatchAddresses, dates_ns: Integers
+    ) -> bytearray:
+        """Return each packet's direction, as far as its addresses show it."""
+        clock = self._addresses.clock_name
+        periods = [period._replace(ports=self._named_ports(period)) for period in periods]
+        ports = [port for period in periods for port in period.ports]
+        ours = sorted({address for port in ports for address in port.addresses})
+        if not (periods and all(period.ports for period in periods) and len(ours) < NO_ADDRESS):
+            self._why_unknown = f"the address of {clock}'s port was not recorded at that time"
+            return bytearray(len(dates_ns))
+        destinations, sources = match(b"".join(ours))
+        for number, address in enumerate(ours, 1):
+            owning = [p for p in periods if any(address in port.addresses for port in p.ports)]
+            if len(owning) < len(periods):
+                _disown(sources, number, owning, dates_ns)
+            if number in sources or number in destinations:
+                self._narrow_ports(address, owning, is_destination=number in destinations)
+        if not any(port.forwards for port in ports):
+            return sources.translate(_BY_SOURCE)
+        self._why_unknown = f"{clock}'s port also sends from others' addresses, as in a bridge"
+        directions = destinations.translate(_BY_DESTINATION)
+        bulk.overlay(directions, sources.translate(_BY_OWN_SOURCE))
+        return directions
+
+    def _named_ports(self, period: Period) -> list[Port]:
+        """A bond or a VLAN has another name than its port, so it may be any of them."""
+        return [port for port in period.ports if port.name == self._name] or period.ports
+
+    def _narrow_ports(
+        self, address: bytes, periods: Sequence[Period], is_destination: bool
+    ) -> None:
+        """One clock may stamp several ports, and each can receive what another sent.
+
+        So the addresses in a capture must all fit one port, and that port must be seen to receive.
+        """
+        ports = [port for period in periods for port in period.ports]
+        if all(address in port.addresses for port in ports):
+            return
+        self._port_names = sorted({port.name for port in ports})
+        owners = {port.name for port in ports if address in port.addresses}
+        self._possible_ports = owners & (self._possible_ports or owners)
+        self._was_addressed |= is_destination
+        self._has_one_ports_source |= not is_destination
+        if not self._possible_ports:
+            raise self._unknown_port()
+
+    def _unknown_port(self) -> Error:
+        clock, names = self._addresses.clock_name, printable(", ".join(self._port_names))
+        return Error(
+            f"{clock} stamps several ports ({names}), and the capture does not show which it was "
+            f"taken on, so its sent packets are unknown; give --clock PORT={clock}, or "
+            "--all-hardware if the NIC stamped every packet"
+        )
+
+
+def _disown(sources: bytearray, number: int, periods: Sequence[Period], dates_ns: Integers) -> None:
+    """Mark a source as another host's in packets from outside the periods in which it was ours."""
+    for row in list(rows_with(number, sources)):
+        if not any(period.since_ns <= dates_ns[row] <= period.until_ns for period in periods):
+            sources[row] = OTHER_ADDRESS
+
+
+#: A file's date can be this much earlier than its last write, as it comes from a coarse clock.
+#: The second value is for file systems and archives that keep only whole or even seconds.
+_DATE_TICK_NS, _WHOLE_DATE_TICK_NS = 20 * 10**6, 2 * 10**9
+#: libpcap holds packets back for up to a second, so a file is written this soon after its last.
+_WRITE_DELAY_NS = 2 * 10**9
+#: Where the PHC's offset is shorter than that delay, the file's date says less. The converted
+#: times must then end this long before it, plus this many times as long as the raw times do.
+_LEAST_MISS_NS, _MISS_FACTOR = 250 * 10**6, 15
+#: A NIC's queues may hand packets to a capture out of order by this much.
+_REORDERING_NS = 10 * 10**6
+
+
+def check_last_write(file_name: str, store: Store, stamp: int, written_ns: int) -> None:
+    """Raise Error if the last received stamp fits the file's date as it is, and not converted.
+
+    With hardware stamps that happens only by chance, when the file was written as long after its
+    last packet as the PHC is ahead. To keep that chance small for small offsets, the raw stamp
+    must fit many times better.
+    """
+    tick_ns = _DATE_TICK_NS if written_ns % 10**9 else _WHOLE_DATE_TICK_NS
+    if not -tick_ns <= written_ns - stamp <= _WRITE_DELAY_NS:
+        return
+    time = lookup.convert_one(store, stamp, written_ns)
+    if not time.status.has_time:
+        return
+    raw_delay_ns, delay_ns = max(written_ns - stamp, 0), written_ns - time.time_ns
+    longest_ns = min(_LEAST_MISS_NS + _MISS_FACTOR * raw_delay_ns, raw_delay_ns + _WRITE_DELAY_NS)
+    slack_ns = tick_ns + time.bound_ns
+    if not -slack_ns <= delay_ns <= longest_ns + slack_ns:
+        raise Error(
+            f"the times in {file_name} end when it was last written, and converted they would end "
+            f"{abs(delay_ns) / 1e9:.3f} s {'earlier' if delay_ns > 0 else 'later'}, so they are "
+            f"the system clock's already; for the NIC's stamps, {CAPTURE_HINT}; if the NIC did "
+            "stamp them and the file's date fits by chance, `touch` the file or pipe it in"
+        )
+
+
+class _Packet(NamedTuple):
+    stamp: int
+    time_ns: int
+    is_sent: int
+
+
+class OrderCheck:
+    """Refuses a conversion that would put a sent packet and a received one out of order.
+
+    Packets are captured in order. If their stamps show that order and their new times do not, one
+    clock stamped both directions, and only one direction has been moved.
+    """
+
+    def __init__(self) -> None:
+        self._last = _Packet(0, NO_TIME, 0)
+
+    def add(self, column: Column, times_ns: Integers, are_sent: bytes) -> None:
+        stamps = column.values
+        packets: Iterable[_Packet] = [_Packet(stamps[0], times_ns[0], are_sent[0])]
+        if 1 in are_sent and bulk.outline(times_ns, NO_TIME).most_fall > _REORDERING_NS:
+            packets = map(_Packet, stamps, times_ns, are_sent)
+        for row, (a, b) in enumerate(pairwise(chain([self._last], packets))):
+            if a.is_sent == b.is_sent or NO_TIME in (a.time_ns, b.time_ns):
+                continue
+            if a.time_ns - b.time_ns > max(abs(a.stamp - b.stamp), _REORDERING_NS):
+                raise Error(
+                    f"{column.where(row)}: converted, it would come before the packet ahead of it, "
+                    "so one clock stamped both the sent and the received packets; if that was the "
+                    "system clock, they need no converting; if it was the NIC, give "
+                    "--all-hardware; if the capture was sorted or merged, convert the original"
+                )
+        self._last = _Packet(stamps[-1], times_ns[-1], are_sent[-1])

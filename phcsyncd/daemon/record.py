@@ -1,0 +1,35 @@
+"""Takes a clock's bursts from outside the daemon, for a trace."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from phcsyncd.daemon.sampler.source_handle import burst_of
+from phcsyncd.daemon.sampler.worker import StepLog, StepWatch
+from phcsyncd.model.burst import Burst
+from phcsyncd.sources.base import READINGS_PER_BURST, NoReading, Source, Unusable
+from phcsyncd.system import raw_ns
+
+
+def take_bursts(
+    source: Source, interval_ns: int, length_ns: int, warn: Callable[[str], None]
+) -> list[Burst]:
+    """If the device goes or the user interrupts, what was taken so far is kept."""
+    bursts, start_ns = [], raw_ns()
+    watch, steps = StepWatch(), StepLog()
+    try:
+        for due_ns in range(start_ns, start_ns + length_ns + 1, interval_ns):
+            wait_ns = due_ns - raw_ns()
+            if wait_ns > -interval_ns // 2:
+                time.sleep(max(wait_ns, 0) / 1e9)
+                if notice := watch.take():
+                    steps.add(notice)
+                with suppress(NoReading):
+                    if readings := source.read():
+                        burst, notice = burst_of(readings, pairs=READINGS_PER_BURST), watch.take()
+                        bursts.append(steps.mark(burst, notice))
+                        if notice:
+                            steps.add(notice)
+    except (Unusable, KeyboardInterrupt) as error:
+        warn(f"stopped early: {str(error) or 'interrupted'}")
+    return bursts

@@ -1,0 +1,55 @@
+"""Answers questions from recorded bursts, through the daemon's own model, timeline and reader."""
+
+from collections.abc import Iterator
+
+from phcsyncd.errors import Error
+from phcsyncd.model.burst import Burst, Counter, Pair, Settings
+from phcsyncd.model.model import Model
+from phcsyncd.native import Time
+from phcsyncd.shm.writer import in_memory
+
+
+class Player:
+    """Each answer uses only the bursts that had ended when it was asked for."""
+
+    def __init__(self, counter: Counter, settings: Settings, bursts: Iterator[Burst]) -> None:
+        self.model = Model(counter, settings)
+        self.writer = in_memory(counter)
+        self._bursts = bursts
+        self._next = next(bursts, None)
+        self._deadline_ns: int | None = None
+        self._asked_ns = 0
+        self._realtime_offset_ns = 0
+
+    def ask(self, asked_raw_ns: int, stamp: int) -> Time:
+        self._play_until(asked_raw_ns)
+        return self.writer.timeline.convert_at(stamp, asked_raw_ns + self._realtime_offset_ns)
+
+    def ask_checked(self, asked: Pair, pair_ns: int, stamp: int) -> Time:
+        self._play_until(asked.raw_ns)
+        timeline = self.writer.timeline
+        return timeline.convert_checked_at(stamp, asked.realtime_ns, asked.raw_ns, pair_ns)
+
+    def _play_until(self, asked_raw_ns: int) -> None:
+        if asked_raw_ns < self._asked_ns:
+            raise Error(f"the query at {asked_raw_ns} is out of order; sort them by asked_raw_ns")
+        self._asked_ns = asked_raw_ns
+        while self._next and self._next.pairs[-1].raw_ns <= asked_raw_ns:
+            raw_ns, realtime_ns = self._next.pairs[-1]
+            self._run_timer(raw_ns)
+            self._realtime_offset_ns = realtime_ns - raw_ns
+            self.model.add(self._next)
+            self._publish()
+            self._next = next(self._bursts, None)
+        self._run_timer(asked_raw_ns)
+
+    def _run_timer(self, raw_ns: int) -> None:
+        while self._deadline_ns is not None and self._deadline_ns <= raw_ns:
+            self.model.advance(self._deadline_ns)
+            self._publish()
+
+    def _publish(self) -> None:
+        if self.model.has_wrong_rate:
+            raise Error(self.model.health.fault)
+        self.writer.publish(self.model.update())
+        self._deadline_ns = self.model.deadline_raw_ns

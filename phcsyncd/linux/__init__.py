@@ -1,1 +1,0 @@
-"""Thin, typed wrappers of the kernel's interfaces. No policy."""

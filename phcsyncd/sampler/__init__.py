@@ -1,1 +1,0 @@
-"""The process that drives one device's sources through their models into timelines."""

@@ -1,0 +1,76 @@
+"""What sysfs and ethtool say about RDMA, PTP and network devices. It honours SYSFS_PATH."""
+
+import fcntl
+import os
+import socket
+import struct
+from array import array
+from collections.abc import Iterable
+
+from phcsyncd.system import read_text
+
+_SIOCETHTOOL = 0x8946
+_ETHTOOL_GET_TS_INFO = 0x41
+
+
+def class_path(*parts: str) -> str:
+    return os.path.join(os.environ.get("SYSFS_PATH") or "/sys", "class", *parts)
+
+
+def entries(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder), key=lambda name: (len(name), name))
+    except OSError:
+        return []
+
+
+def link_name(path: str) -> str:
+    """Return the name of what a link leads to, or "" if it is no link."""
+    return os.path.basename(os.path.realpath(path)) if os.path.islink(path) else ""
+
+
+def netdevs(also: Iterable[str] = ()) -> list[str]:
+    """Those that belong to a device, and any of `also` that exist."""
+    wanted = set(also)
+    return [
+        name
+        for name in entries(class_path("net"))
+        if name in wanted or os.path.islink(class_path("net", name, "device"))
+    ]
+
+
+def bonds() -> dict[str, list[str]]:
+    """Each bond's ports."""
+    names = entries(class_path("net"))
+    ports = {name: read_text(class_path("net", name, "bonding", "slaves")) for name in names}
+    return {name: text.split() for name, text in ports.items() if text}
+
+
+def fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
+    """Changes whenever a device comes, goes or is renamed, or a link of `netdevs` does."""
+    found: list[tuple[object, ...]] = []
+    for kind in ("infiniband", "infiniband_verbs", "ptp"):
+        try:
+            with os.scandir(class_path(kind)) as scan:
+                found += [(entry.name, entry.inode()) for entry in scan]
+        except OSError:
+            pass
+    for name in netdevs(also):
+        # Unlike `carrier`, these are read without the RTNL lock.
+        files = (class_path("net", name, file) for file in ("operstate", "carrier_up_count"))
+        found.append((name, *map(read_text, files)))
+    return frozenset(found)
+
+
+def phc_index(netdev: str) -> int | None:
+    """It waits for the kernel's RTNL lock, which another process may hold for seconds."""
+    info = array("i", [_ETHTOOL_GET_TS_INFO, *[0] * 10])
+    address, _ = info.buffer_info()
+    request = struct.pack("=16sQ16x", os.fsencode(netdev), address)
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as any_socket:
+            fcntl.ioctl(any_socket, _SIOCETHTOOL, request)
+    except OSError:
+        return None
+    _command, _stamping, index, *_ = info
+    return index if index >= 0 else None

@@ -1,0 +1,441 @@
+"""pcap and pcapng, with tshark as the judge."""
+
+import gzip
+import os
+import struct
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import phcsyncd
+from tests.support.converting import HISTORY, convert, here
+from tests.support.harness import cli, need, run
+from tests.support.histories import FIRST, NIC, T0, S, seconds, time_of, write
+
+PAYLOAD = bytes(range(61))
+TAI = 37 * S
+WHOLE = T0 // S * S + 2 * S
+
+
+def pcap(counts, order="<", units=S, link_type=1, payloads=None):
+    head = struct.pack(
+        order + "IHH4I", 0xA1B23C4D if units == S else 0xA1B2C3D4, 2, 4, 0, 0, 65535, link_type
+    )
+    return head + b"".join(
+        struct.pack(order + "4I", *divmod(c, units), 61, 61) + payload
+        for c, payload in zip(counts, payloads or [PAYLOAD] * len(counts), strict=True)
+    )
+
+
+class Pcapng:
+    def __init__(self, order="<", options=()):
+        self.order, self._data = order, bytearray()
+        self.block(0x0A0D0D0A, "IHHq", 0x1A2B3C4D, 1, 0, -1, options=options)
+
+    @property
+    def data(self):
+        return bytes(self._data)
+
+    def block(self, kind, layout, *fields, options=()):
+        body = struct.pack(self.order + layout, *fields)
+        for code, value in [*options, (0, b"")] if options else ():
+            body += (
+                struct.pack(self.order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
+            )
+        length = struct.pack(self.order + "I", len(body) + 12)
+        self._data += struct.pack(self.order + "I", kind) + length + body + length
+        return self
+
+    def interface(self, *options, link_type=1):
+        return self.block(1, "HHI", link_type, 0, 65535, options=options)
+
+    def packet(self, count, interface=0, options=(), payload=PAYLOAD):
+        return self.block(
+            6, "5I64s", interface, *divmod(count, 2**32), 61, 61, payload, options=options
+        )
+
+
+def blocks_of(data):
+    """Yield each one's byte order, kind and body."""
+    at = 0
+    while at < len(data):
+        if data[at : at + 4] == b"\n\r\r\n":
+            order = "<" if data[at + 8] == 0x4D else ">"
+        kind, length = struct.unpack_from(order + "II", data, at)
+        yield order, kind, data[at + 8 : at + length - 4]
+        at += length
+
+
+def unremarked(data):
+    """Less pcap's mark, or the comments on its conversion, which are each block's last option."""
+    if not data.startswith(b"\n\r\r\n"):
+        return data[:12] + bytes(4) + data[16:]
+    kept = bytearray()
+    for order, kind, body in blocks_of(data):
+        if (at := body.find(b"Converted by phcsyncd")) >= 0:
+            if kind == 5:
+                continue
+            body = body[: at - 4] + bytes(4 * (at - 4 > {0x0A0D0D0A: 16, 1: 8}[kind]))
+        length = struct.pack(order + "I", len(body) + 12)
+        kept += struct.pack(order + "I", kind) + length + body + length
+    return kept
+
+
+def tshark(data, field="frame.time_epoch"):
+    need("tshark")
+    lines = (
+        run("tshark", "-r", "-", "-T", "fields", "-e", field, input=data, text=False)
+        .stdout.decode()
+        .splitlines()
+    )
+    return [int(line.replace(".", "")) for line in lines if line] if "time" in field else lines
+
+
+def by_command(data, *options, status=0):
+    return cli(
+        "convert",
+        "--history",
+        HISTORY,
+        "--input",
+        "-",
+        *options,
+        input=data,
+        text=False,
+        status=status,
+    )
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("units", [10**6, S])
+def test_pcap_as_phc_time_and_as_ticks(order, units):
+    times_ns = [WHOLE + i * 7_000_001_000 + 789 * (units == S) for i in range(5)]
+    data = pcap([(t + TAI) * units // S for t in times_ns], order, units)
+    got = convert(data, clock="nic.phc", all_hardware=True)
+    assert tshark(got) == times_ns and got.count(PAYLOAD) == 5
+    assert tshark(convert(pcap([FIRST, FIRST + 5], order, units))) == [T0, T0 + 20]
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    ("resolution", "units"), [(None, 10**6), (3, 10**3), (9, S), (12, 10**12), (0x80 | 20, 2**20)]
+)
+def test_pcapng_in_every_resolution_with_an_offset(order, resolution, units):
+    options = [(14, struct.pack(order + "q", (WHOLE + TAI) // S))] + (
+        [(9, bytes([resolution]))] if resolution else []
+    )
+    capture = Pcapng(order).interface(*options).packet(units // 8).packet(5 * units)
+    assert tshark(convert(capture.data, clock="nic.phc", all_hardware=True)) == [
+        WHOLE + S // 8,
+        WHOLE + 5 * S,
+    ]
+
+
+def test_a_clock_for_each_interface_and_all_else_kept():
+    capture = (
+        Pcapng().interface((2, b"eth0"), (9, b"\x09")).interface((2, b"ib0")).interface((2, b"lo"))
+    )
+    capture.packet(T0 + TAI, 0, [(1, b"a comment")]).block(0x7777, "12s", b"unknown kind")
+    capture.packet(FIRST + 1, 1).packet(1234_000_001, 2).block(5, "3I", 2, 0, 99)
+    capture.block(2, "HH4I64s", 1, 0, *divmod(FIRST + 2, 2**32), 61, 61, PAYLOAD)
+    second = Pcapng(">").interface((9, b"\x09"), (2, b"eth0")).packet(T0 + TAI + 9)
+    clocks = "--clock", "eth0=nic.phc", "--clock", "1=nic"
+    done = by_command(capture.data + second.data, *clocks, "--all-hardware")
+    assert tshark(done.stdout) == [T0, T0 + 4, 1234_000_001_000, T0 + 8, T0 + 9]
+    assert b"unknown kind" in done.stdout and "a comment" in tshark(done.stdout, "frame.comment")
+    assert b"interface lo has no --clock" in done.stderr
+    assert b"no interface eth9" in by_command(capture.data, "--clock", "eth9=nic", status=1).stderr
+
+
+def test_a_packet_with_no_time_is_not_passed_off_as_converted():
+    capture = (
+        Pcapng()
+        .interface((9, b"\x09"))
+        .packet(FIRST)
+        .packet(77, options=[(1, b"mine")])
+        .packet(FIRST + 1)
+    )
+    for data in (pcap([FIRST, 77, FIRST + 1]), capture.data):
+        done = by_command(data, "--clock", "nic", status=3)
+        assert tshark(done.stdout) == [T0, 0, T0 + 4] and b"1 out_of_range" in done.stderr
+    assert (
+        tshark(done.stdout, "frame.comment")[1]
+        == "mine,phcsyncd: no time (out_of_range); the stamp was 77"
+    )
+
+
+def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
+    need("capinfos", "editcap")
+    write(
+        tmp_path, NIC, seconds(1, bound_ns=77) + seconds(1, FIRST + S // 4, T0 + S, bound_ns=4321)
+    )
+    capture = Pcapng(options=[(1, b"mine")]).interface((2, b"ib0")).interface((2, b"ib1"))
+    capture.packet(FIRST).packet(FIRST + S // 4).packet(FIRST + 1).packet(FIRST, 1)
+    source, out, edited = (tmp_path / f"{name}.pcapng" for name in "abc")
+    source.write_bytes(capture.data)
+    start = ["convert", "--history", tmp_path, "--input"]
+    cli(*start, source, "--clock", "ib0=nic", "--output", out)
+    said = f"Converted by phcsyncd {phcsyncd.__version__} from the clock nic for interface ib0"
+    shown = run("capinfos", out).stdout
+    assert f"{said} to realtime; worst bound 4321 ns" in shown and b"mine" in out.read_bytes()
+    piped = cli(*start, source, "--clock", "ib0=nic", text=False).stdout
+    assert b"worst bound 4321 ns" in list(blocks_of(piped))[-1][2] and tshark(piped)[0] == T0
+
+    run("editcap", out, edited)
+    for path, clock in ((out, "nic"), (edited, "ib0=nic")):
+        refusal = cli(*start, path, "--clock", clock, "--output", os.devnull, status=1).stderr
+        assert "ib0" in refusal and "already converted, from the clock nic" in refusal
+
+
+@pytest.mark.parametrize(("resolution", "bound_ns"), [(6, 1100), (9, 100), (10, 100)])
+def test_the_worst_bound_covers_what_the_capture_had_cut_off(resolution, bound_ns):
+    count = (WHOLE + TAI) * 10**resolution // S
+    data = Pcapng().interface((9, bytes([resolution]))).packet(count).data
+    done = by_command(data, "--clock", "nic.phc", "--all-hardware")
+    assert b"worst bound %d ns" % bound_ns in done.stdout
+    assert (b"only to 1000 ns" in done.stderr) == (resolution == 6)
+
+
+@pytest.mark.parametrize("data", [Pcapng().interface().packet(FIRST + S).data, pcap([FIRST + S])])
+def test_phc_time_may_be_converted_on_to_realtime_once(data):
+    on_phc = by_command(data, "--clock", "nic", "--to", "phc").stdout
+    with pytest.raises(phcsyncd.Error, match="already converted"):
+        convert(on_phc)
+    got = convert(on_phc, clock="nic.phc")
+    assert tshark(got) == [T0 + 4 * S]
+    with pytest.raises(phcsyncd.Error, match=r"already converted.*to realtime"):
+        convert(got, clock="nic.phc")
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_converted_pcap_is_marked_and_is_not_converted_again(tmp_path, order):
+    need("tcpdump")
+    once = convert(pcap([WHOLE + 40 * S + TAI], order), clock="nic.phc", all_hardware=True)
+    shown = run("tcpdump", "-ntt", "-r", "-", input=once, text=False).stdout
+    assert tshark(once) == [WHOLE + 40 * S] and shown.startswith(b"%d.0" % (WHOLE // S + 40))
+    (tmp_path / "once.pcap").write_bytes(once)
+    for out in (tmp_path / "twice.pcap", tmp_path / "twice.pcapng"):
+        files = "--input", tmp_path / "once.pcap", "--output", out
+        with pytest.raises(phcsyncd.Error, match="already converted, to realtime"):
+            here("--clock", "nic.phc", "--all-hardware", *files)
+        assert not out.exists()
+
+
+def test_another_programs_sigfigs_is_no_mark():
+    data = pcap([FIRST])
+    assert tshark(convert(data[:12] + struct.pack("<I", 9) + data[16:])) == [T0]
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("suffix", [".pcapng", ".pcapng.gz", ".pcap.zst"])
+def test_the_outputs_extension_makes_pcap_into_pcapng_or_compresses_it(tmp_path, order, suffix):
+    times_ns = [WHOLE + 1000 * i for i in range(20_000)]
+    source, out = tmp_path / "a.pcap.gz", tmp_path / f"b{suffix}"
+    source.write_bytes(gzip.compress(pcap([(t + TAI) // 1000 for t in times_ns], order, 10**6), 1))
+    here("--clock", "nic.phc", "--all-hardware", "--input", source, "--output", out)
+    assert ("pcapng" in run("capinfos", "-t", out).stdout.split("File type")[1]) == ("ng" in suffix)
+    fields = run("tshark", "-r", out, "-T", "fields", "-e", "frame.time_epoch", "-e", "frame.len")
+    assert fields.stdout.splitlines() == [f"{t // S}.{t % S:09}\t61" for t in times_ns]
+
+
+COPYABLE, UNCOPYABLE = (2988, 2989), (19372, 19373)
+EXAMPLE_VENDOR = 32473
+
+
+def customised(order, counts, codes, custom_blocks):
+    """Every kind of block that has options, with custom ones before and after a comment."""
+    vendor = struct.pack(order + "I", EXAMPLE_VENDOR)
+    custom = [(code, vendor + b"odd" * (code % 3)) for code in codes]
+    options = [*custom, (1, b"note"), *custom]
+    lookalike = struct.pack(order + "HH", UNCOPYABLE[0], 4) * 2  # data, though, and no option
+    capture = Pcapng(order, options).interface(*options, (9, b"\x09"))
+    capture.block(4, "HH4s8s4x", 1, 11, lookalike, b"a.host", options=options)
+    capture.block(10, "II8s", 0x544C534B, 7, lookalike[:7], options=options)
+    capture.packet(counts[0], options=options, payload=lookalike.rjust(61))
+    for kind in custom_blocks:
+        capture.block(kind, "I8s", EXAMPLE_VENDOR, lookalike)
+    capture.packet(counts[1], options=[(1, lookalike)]).packet(counts[2], options=custom)
+    capture.block(2, "HH4I64s", 0, 0, *divmod(counts[3], 2**32), 61, 61, PAYLOAD, options=options)
+    return capture.block(5, "3I", 0, 0, 99, options=options).data
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("kept", [COPYABLE, ()])
+def test_only_what_is_marked_not_to_be_copied_is_dropped(order, kept):
+    stamps = range(FIRST, FIRST + 4)
+    times_ns = list(map(time_of, stamps))
+    data = bytearray(customised(order, stamps, kept + UNCOPYABLE, [0x40000BAD, 0xBAD, 0x40000BAD]))
+    (header_bytes,) = struct.unpack_from(order + "I", data, 4)
+    struct.pack_into(order + "q", data, 16, len(data) - header_bytes)
+    got = convert(bytes(data) * 2400)  # sections, and more than is read at once
+    assert unremarked(got) == customised(order, times_ns, kept, [0xBAD]) * 2400
+    assert tshark(got) == times_ns * 2400
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_uncopyable_options_go_from_packets_with_no_time_or_no_clock(order):
+    options = [(UNCOPYABLE[1], b"PEN secret"), (1, b"mine")]
+    capture = Pcapng(order).interface().interface().packet(77, 0, options).packet(5, 1, options)
+    got = by_command(capture.data, "--clock", "0=nic", status=3).stdout
+    assert b"secret" not in got and tshark(got) == [0, 5000]
+    assert [text[:13] for text in tshark(got, "frame.comment")] == ["mine,phcsyncd", "mine"]
+
+
+def test_damaged_options_cost_a_packet_neither_its_time_nor_its_other_options():
+    def capture(count, *options):
+        data = Pcapng().interface((9, b"\x09")).packet(count, 0, [*options, (1, b"long")]).data
+        return data.replace(b"\x04\x00long", b"\xff\x00long")
+
+    assert unremarked(convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text")))) == capture(T0)
+
+
+def test_dates_are_not_taken_for_ticks():
+    assert b"--clock nic.phc" in by_command(pcap([T0 + TAI]), "--clock", "nic", status=1).stderr
+
+
+NOW = T0 + 50 * S
+ETHERNET_DEVICE, IPOIB_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE = 1, 32, 772, 65534
+MARKS = ["flags", "big-endian flags", "SLL pcap", "SLL2 pcap", "SLL pcapng", "SLL2 pcapng"]
+
+
+def directed(ways, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
+    """`ways` has an s for each packet sent, and an r for each received."""
+    link_type = 276 if "SLL2" in mark else 113 if "SLL" in mark else 1
+    cooked = {113: "!HH57x", 276: "!8xHB50x", 1: "!58xHB"}[link_type]
+    fields = [(4 if way == "s" else 0, device_type) for way in ways]
+    payloads = [struct.pack(cooked, *(f if link_type == 113 else f[::-1])) for f in fields]
+    if mark.endswith("pcap"):
+        return pcap(counts, link_type=link_type, payloads=payloads)
+    capture = Pcapng(">" if "big" in mark else "<").interface((9, b"\x09"), link_type=link_type)
+    for way, count, payload in zip(ways, counts, payloads, strict=True):
+        flags = struct.pack(capture.order + "I", 4 | (2 if way == "s" else 1))
+        options = [(1, b"first"), (2, flags)] if "flags" in mark else []
+        capture.packet(count, options=options, payload=payload)
+    return capture.data
+
+
+def as_linux_stamps(ways, step_ns=1000):
+    """Return the packets' times, and their stamps."""
+    times_ns = [NOW + i * step_ns for i in range(len(ways))]
+    return times_ns, [t + TAI * (way == "r") for t, way in zip(times_ns, ways, strict=True)]
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_sent_packets_keep_their_software_stamps(mark):
+    ways = "srrsrs" * 2400  # more than is read at once
+    times_ns, stamps = as_linux_stamps(ways)
+    got = convert(directed(ways, stamps, mark), clock="nic.phc")
+    assert unremarked(got) == directed(ways, times_ns, mark)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mark", MARKS)
+def test_tshark_agrees_on_which_were_sent(mark):
+    field, sent = ("frame.packet_flags_direction", 2) if "flags" in mark else ("sll.pkttype", 4)
+    got = convert(directed("sr", [NOW, NOW + TAI + 1], mark), clock="nic.phc")
+    assert [int(way, 0) == sent for way in tshark(got, field)] == [True, False]
+    assert tshark(got) == [NOW, NOW + 1]
+
+
+@pytest.mark.parametrize("ways", ["srr", "rrs", "sss", "s", "rrr"])
+@pytest.mark.parametrize("step_ns", [1000, 20 * S])
+def test_sent_packets_first_last_or_alone(ways, step_ns):
+    times_ns, stamps = as_linux_stamps(ways, step_ns)
+    assert unremarked(convert(directed(ways, stamps), clock="nic.phc")) == directed(ways, times_ns)
+
+
+@pytest.mark.parametrize("ways", ["srr", "rsr", "s" * 20_000 + "r"], ids=len)
+def test_sent_packets_with_hardware_stamps_are_refused(ways):
+    with pytest.raises(phcsyncd.Error, match=r"one clock stamped both.*--all-hardware"):
+        convert(directed(ways, as_linux_stamps("r" * len(ways))[1]), clock="nic.phc")
+
+
+def test_the_user_is_told_of_sent_packets_and_may_vouch_for_them():
+    times_ns, stamps = as_linux_stamps("srr")
+    data, clock = directed("srr", stamps), ["--clock", "nic.phc"]
+    assert b"sent packets keep their times" in by_command(data, *clock).stderr
+    assert b"can't be given as tai" in by_command(data, *clock, "--to", "tai", status=1).stderr
+    done = by_command(directed("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware")
+    assert unremarked(done.stdout) == directed("srr", times_ns) and b"sent" not in done.stderr
+
+
+def test_among_ticks_a_sent_packet_is_kept_if_its_stamp_is_a_date():
+    got = convert(directed("srsr", [T0 - 5, FIRST, FIRST + 1, FIRST + 2]))
+    assert unremarked(got) == directed("srsr", [T0 - 5, T0, T0 + 4, T0 + 8])
+
+
+def test_a_pause_as_long_as_the_offset_is_converted():
+    times_ns, stamps = as_linux_stamps("rr", TAI)
+    assert unremarked(convert(directed("rr", stamps), clock="nic.phc")) == directed("rr", times_ns)
+
+
+@pytest.mark.parametrize("mark", MARKS[2:])
+@pytest.mark.parametrize("device_type", [ETHERNET_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE])
+@pytest.mark.parametrize("all_hardware", [False, True])
+def test_a_capture_from_the_any_device_is_refused(mark, device_type, all_hardware):
+    data = directed("rr", [NOW, NOW + 1], mark, device_type)
+    with pytest.raises(phcsyncd.Error, match=r"packet 1: .*`any` device"):
+        convert(data, clock="nic.phc", all_hardware=all_hardware)
+
+
+def test_a_capture_of_many_chunks_that_is_cut_short():
+    stamps = range(FIRST, FIRST + 15_000)
+    capture = Pcapng().interface()
+    for stamp in stamps:
+        capture.packet(stamp)
+    for data in (pcap(stamps), capture.data):
+        done = by_command(data[:-9], "--clock", "nic", status=3)
+        assert (
+            tshark(done.stdout) == list(map(time_of, stamps[:-1])) and b"cut short" in done.stderr
+        )
+
+
+@pytest.mark.parametrize("kind", ["pcap", "nsecpcap", "pcapng"])
+def test_what_editcap_writes(tmp_path, kind):
+    need("editcap")
+    (tmp_path / "in").write_bytes(pcap([WHOLE + 1000, WHOLE + 5000]))
+    run("editcap", "-F", kind, "-t", 37, tmp_path / "in", tmp_path / "out")
+    assert tshark(convert((tmp_path / "out").read_bytes(), clock="nic.phc", all_hardware=True)) == [
+        WHOLE + 1000,
+        WHOLE + 5000,
+    ]
+
+
+CUSTOMISED = customised(">", [FIRST, 5, FIRST, FIRST], UNCOPYABLE[:1], [0x40000BAD])
+SAMPLES = [
+    pcap([FIRST, 5, T0 + TAI]),
+    directed("rs", [FIRST, T0], "flags"),
+    directed("rs", [FIRST, T0], "SLL2 pcap"),
+    CUSTOMISED,
+    Pcapng()
+    .interface((9, b"\x09"), (14, bytes(8)))
+    .packet(FIRST)
+    .packet(5, options=[(1, b"x")])
+    .block(5, "3I", 0, 0, 9, options=[(2, bytes(8))])
+    .data,
+]
+
+
+@pytest.mark.slow
+@settings(max_examples=2000)
+@given(
+    st.sampled_from(SAMPLES),
+    st.lists(
+        st.tuples(st.integers(4, 300) | st.integers(4, 800), st.binary(min_size=1, max_size=4)),
+        max_size=4,
+    ),
+    st.integers(4, 900),
+    st.sampled_from(["nic", "nic.phc"]),
+)
+def test_any_damage_gives_output_or_a_clear_error(sample, edits, length, clock):
+    data = bytearray(sample)
+    for at, new in edits:
+        data[at : at + len(new)] = new
+    header_bytes = int.from_bytes(sample[4:8], "big") if sample is CUSTOMISED else 28
+    try:
+        # Only these samples say which way each packet went.
+        got = convert(bytes(data[:length]), clock=clock, all_hardware=sample not in SAMPLES[1:3])
+        assert got[:4] == sample[:4]
+    except phcsyncd.Error:
+        # A capture that is only cut short, after its header, keeps its whole packets.
+        assert edits or length < header_bytes

@@ -1,0 +1,111 @@
+"""A real daemon, on a host with an earlier boot and a counter that has wrapped, needs no option."""
+
+import json
+import time
+
+import pytest
+
+import phcsyncd
+from phcsyncd import Status
+from phcsyncd.history.runs import History
+from tests.cli.test_captures import pcap
+from tests.conftest import open_folder
+from tests.support.harness import Daemon, simulated, wait_for
+from tests.support.histories import S, seconds, write
+from tests.support.logs import Done, as_text
+
+#: It wraps in 8.6 s, so its holdover limit is 3.4 s.
+NARROW = '[[clock]]\nname = "sim"\nsource = "simulated"\nkhz = 1000000\nbits = 33\n'
+WIDE = '[[clock]]\nname = "wide"\nsource = "simulated"\nkhz = 1000000\nbits = 64\n'
+BITS = {"sim": 33, "wide": 64}
+
+
+@pytest.fixture(scope="module")
+def rebooted():
+    """Yields the daemon, and for each clock an event that is older than its holdover limit."""
+    config = "holdover_seconds = 3.4\n" + NARROW + "phc_offset_ns = 37_000_000_000\n" + WIDE
+    with open_folder() as folder, Daemon(folder, config) as daemon:
+        daemon.start("sim", "wide", "sim.phc")
+        wait_for(lambda: len(list(daemon.state_dir.glob("history/*/*.phch"))) == 3)
+        daemon.stop()
+        # Its history becomes that of a boot of a day ago, in which the counters showed the same.
+        runs = History(daemon.state_dir, print).runs()
+        for path in daemon.state_dir.glob("history/*/*.phch"):
+            path.unlink()
+        for run in {run.description.clock: run for run in runs}.values():
+            about = run.description._replace(boot_id="earlier")
+            first = run.first.first - 86_400 * S * about.is_phc
+            write(daemon.state_dir, about, seconds(120, first, run.first.time_ns - 86_400 * S, 1))
+        for path in daemon.runtime_dir.glob("clocks/v1/*"):
+            path.unlink()
+        daemon.start("sim", "wide", "sim.phc")
+        old = {name: simulated(10**6, 0, bits) for name, bits in BITS.items()}
+        time.sleep(3.6)
+        yield daemon, old
+
+
+def holds(truth, time_ns, bound_ns):
+    return truth.admits(phcsyncd.Time(int(time_ns), int(bound_ns), Status.LIVE, 0))
+
+
+def on_the_command_line(daemon, name, truth, *options, status=0):
+    done = daemon.cli("convert", "--clock", name, "--json", *options, truth.stamp, status=status)
+    return json.loads(done.stdout)["times"][0], done.stderr
+
+
+@pytest.mark.parametrize("name", BITS)
+def test_a_fresh_stamp(rebooted, convert_in_c, name):
+    daemon, truth = rebooted[0], simulated(10**6, 0, BITS[name])
+    row, said = on_the_command_line(daemon, name, truth)
+    assert holds(truth, row["time_ns"], row["bound_ns"]) and not said and row["epoch"] == 2
+    truth = simulated(10**6, 0, BITS[name])
+    with daemon.open(name) as clock, daemon.connect() as client:
+        answers = [clock.convert(truth.stamp), *client.convert(name, [truth.stamp])]
+    assert all(map(truth.admits, [*answers, *convert_in_c(daemon, name, [truth.stamp])]))
+
+
+@pytest.mark.parametrize("name", BITS)
+def test_a_log_that_was_just_written(rebooted, tmp_path, name):
+    daemon, truths = rebooted[0], []
+    for _ in range(20):
+        truths.append(simulated(10**6, 0, BITS[name]))
+        time.sleep(0.01)
+    (path := tmp_path / "log.csv").write_text(as_text(truth.stamp for truth in truths))
+    printed = daemon.cli("convert", "--clock", name, "--input", path).stdout
+    rows = [row.split(",") for row in printed.splitlines()[1:]]
+    assert all(holds(truth, *row[1:3]) for truth, row in zip(truths, rows, strict=True))
+
+
+def test_a_phc_that_keeps_the_date_of_any_age(rebooted, tmp_path):
+    daemon, old = rebooted
+    stamp = old["sim"].earliest_ns + 37 * S
+    truth = old["sim"]._replace(stamp=stamp)
+    for more in ([], ["--history", daemon.state_dir]):
+        row, _ = on_the_command_line(daemon, "sim.phc", truth, *more)
+        assert abs(int(row["time_ns"]) - truth.earliest_ns) <= row["bound_ns"]
+    (path := tmp_path / "in.pcap").write_bytes(pcap([stamp]))
+    convert = "convert", "--clock", "sim.phc", "--all-hardware", "--input", path
+    assert "1 settled" in daemon.cli(*convert, "--output", tmp_path / "out.pcap").stderr
+
+
+def test_an_older_stamp_is_refused_with_the_option_for_each_boot(rebooted):
+    daemon, truth = rebooted[0], rebooted[1]["wide"]
+    row, said = on_the_command_line(daemon, "wide", truth, status=3)
+    earlier, this = (
+        on_the_command_line(daemon, "wide", truth, *o)[0] for o in Done([], said).choices
+    )
+    assert row["status"] == "ambiguous" and len(row["choices"]) == 2
+    assert holds(truth, this["time_ns"], this["bound_ns"]) and earlier["epoch"] == 1
+
+
+def test_a_reader_is_asked_about_this_boot(rebooted):
+    daemon, old = rebooted
+    with daemon.open("wide") as clock, daemon.connect() as client:
+        assert old["wide"].admits(clock.convert(old["wide"].stamp))
+        ask = {"near_ns": old["wide"].earliest_ns - 86_400 * S}
+        for times in (
+            clock.convert_many([old["wide"].stamp], **ask),
+            client.convert("wide", [old["wide"].stamp], **ask),
+            client.convert("sim", [old["sim"].stamp], near_ns=time.time_ns(), within_ns=60 * S),
+        ):
+            assert list(times.status) == [Status.AMBIGUOUS]

@@ -1,0 +1,59 @@
+"""The example receivers, on mlx4 stamps that may lack their carry."""
+
+import statistics
+import sys
+
+import pytest
+
+from phcsyncd import Status, Time
+from tests.daemon.test_verbs import binaries, rig, verbs_config  # noqa: F401
+from tests.support.harness import ROOT, Truth, compile_c, run
+
+CARRY, CARRY_NS = 2**16, 2**16 * 10**6 // 427_000
+COUNT = 60
+
+
+def receive(command, daemon, root, carry, driver="mlx4_core"):
+    """Return each completion's truth and printed answer, from a new copy of the adapter."""
+    run("cp", "-a", daemon.env["FAKEHCA_ROOT"], root)
+    link = root / "sys/class/infiniband/mlx4_0/device/driver"
+    link.unlink()
+    link.symlink_to(f"../../../bus/pci/drivers/{driver}")
+    own = {"FAKEHCA_ROOT": root, "SYSFS_PATH": root / "sys", "FAKEHCA_CARRY": carry}
+    lines = run(*command, "mlx4_0", COUNT, env=daemon.env | own).stdout.splitlines()
+    log = (root / "completions").read_text().splitlines()[:COUNT]
+    pairs = []
+    for line, entry in zip(lines, log, strict=True):
+        truth, got = Truth(*map(int, entry.split())), dict(f.split("=") for f in line.split())
+        assert int(got["stamp"]) == truth.stamp
+        status = Status[got["status"].upper()]
+        pairs.append((truth, Time(int(got["time_ns"]), int(got["bound_ns"]), status, 0)))
+    return pairs
+
+
+def median_bound_ns(pairs, at_carry):
+    return statistics.median(
+        t.bound_ns for truth, t in pairs if (truth.stamp % CARRY == 0) == at_carry
+    )
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("language", ["c", "python"])
+def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, language):  # noqa: F811
+    daemon = new_daemon(verbs_config("mlx4_0"), env=rig).start("mlx4_0")
+    command = [sys.executable, ROOT / "examples/receiver.py"]
+    if language == "c":
+        command = [compile_c(tmp_path / "receiver", ROOT / "examples/receiver.c", "-libverbs")]
+    for carry in ("late", "prompt"):
+        pairs = receive(command, daemon, tmp_path / carry, carry)
+        assert all(truth.admits(answer) for truth, answer in pairs)
+        assert median_bound_ns(pairs, False) < CARRY_NS // 2
+        # A stamp that has its carry may be so fresh that another would put it in the future.
+        assert CARRY_NS // 2 * (carry == "late") <= median_bound_ns(pairs, True) < CARRY_NS
+
+    # Another driver's stamps are taken as they are, whatever the device is called. That these
+    # then miss the truth shows that the rig does lose the carry.
+    pairs = receive(command, daemon, tmp_path / "other", "late", driver="mlx5_core")
+    assert median_bound_ns(pairs, True) < CARRY_NS // 2
+    early_ns = [truth.latest_ns - t.time_ns for truth, t in pairs if truth.stamp % CARRY == 0]
+    assert statistics.median(early_ns) > CARRY_NS // 2

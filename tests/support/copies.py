@@ -1,0 +1,45 @@
+"""Copies of the package that a test may alter, rebuild and run other tests on."""
+
+import os
+import shutil
+import sys
+import sysconfig
+
+from tests.support.harness import ROOT, run
+
+SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+class Copy:
+    def __init__(self, folder):
+        for name in ("phcsyncd", "tests"):
+            shutil.copytree(ROOT / name, folder / name)
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        self.folder, self.native = folder, folder / "phcsyncd/native"
+        self.env = os.environ | {"PYTHONPATH": folder}
+
+    def replace(self, path, old, new):
+        file = self.folder / "phcsyncd" / path
+        text = file.read_text()
+        assert text.count(old) == 1, f"{path} has changed; say anew what is to be altered"
+        file.write_text(text.replace(old, new))
+
+    def build(self, *flags, extension="_core"):
+        includes = [f"-I{sysconfig.get_path('include')}", f"-I{self.native}/include"]
+        output = self.native / f"{extension}.abi3.so"
+        sources = output.parent.glob("*.c")
+        run("gcc", "-O1", "-shared", "-fPIC", *flags, *includes, *sources, "-o", output)
+
+    def sanitize(self, extension="_core"):
+        """With Python's own allocator off, a buffer's every end is watched."""
+        self.build(*SANITIZE, extension=extension)
+        runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
+        self.env |= {
+            "LD_PRELOAD": runtime,
+            "ASAN_OPTIONS": "detect_leaks=0",
+            "PYTHONMALLOC": "malloc",
+        }
+        assert str(self.folder) in self.python("-c", "import phcsyncd; print(phcsyncd)").stdout
+
+    def python(self, *arguments, **options):
+        return run(sys.executable, *arguments, env=self.env, cwd=self.folder, **options)

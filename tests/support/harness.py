@@ -1,0 +1,300 @@
+"""Runs real daemons and commands, and knows the truth by means of its own."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import phcsyncd
+from phcsyncd import Status
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-P", "-m", "phcsyncd"]
+NOBODY = 65534
+SIM = '[[clock]]\nname = "sim"\nsource = "simulated"\nkhz = 156250\ndrift_ppb = 25000\nbits = 48\n'
+CPU = '[[clock]]\nname = "cpu"\nsource = "cpu"\n'
+FINAL = (Status.SETTLED, Status.STEPPED)
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is missing; `make deps` installs it")
+
+
+def wait_for(condition, what="the condition", timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def run(*command, status=0, **options):
+    options.setdefault("text", True)
+    done = subprocess.run(list(map(str, command)), capture_output=True, check=False, **options)
+    assert status is None or done.returncode == status, (
+        f"{done.stdout[-6000:]}{done.stderr[-6000:]}"
+    )
+    return done
+
+
+def cli(*arguments, **options):
+    done = run(*COMMAND, *arguments, **options)
+    assert "Traceback" not in str(done.stderr), done.stderr
+    return done
+
+
+def shape(output):
+    """What a command's output must have in common with the manual's: all but numbers and bars."""
+    return re.sub(r"[-+]?[\d.]+( [nµm]s)?( +#+)?", "0", output).replace("settled", "live").split()
+
+
+def compile_c(output, *arguments, compiler="gcc"):
+    warnings = ["-Wall", "-Wextra", "-Werror"]
+    run(compiler, "-O2", *warnings, *arguments, f"-I{phcsyncd.get_include()}", "-o", output)
+    return output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def raw_ns():
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+
+
+class Truth(NamedTuple):
+    """A stamp, and the CLOCK_REALTIME between which the counter showed it."""
+
+    stamp: int
+    earliest_ns: int
+    latest_ns: int
+
+    def admits(self, answer):
+        low, high = answer.time_ns - answer.bound_ns, answer.time_ns + answer.bound_ns
+        return answer.status.has_time and low <= self.latest_ns and high >= self.earliest_ns
+
+
+def bracket(read, count=lambda value: value):
+    """The narrowest of a few reads between two of CLOCK_REALTIME."""
+    tries = [(time.time_ns(), read(), time.time_ns()) for _ in range(3)]
+    before, value, after = min(tries, key=lambda t: abs(t[2] - t[0]))
+    return Truth(count(value), before, after)
+
+
+def simulated(khz=156_250, drift_ppb=25_000, bits=48):
+    return bracket(raw_ns, lambda ns: ns * khz * (10**9 + drift_ppb) // 10**15 % 2**bits)
+
+
+def fetch(port_and_path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(f"http://127.0.0.1:{port_and_path}", timeout=30).read().decode()
+
+
+def scrape(port):
+    """Return {(name, label values in the order of their names): value}."""
+    text = fetch(f"{port}/metrics")
+    return {
+        (
+            sample.name.removeprefix("phcsyncd_"),
+            *(v for _, v in sorted(sample.labels.items())),
+        ): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+class Daemon:
+    def __init__(self, folder, config=SIM, env=(), prefix=(), command=COMMAND):
+        self.folder = Path(folder)
+        self.runtime_dir, self.state_dir = self.folder / "run", self.folder / "state"
+        self.config, self.log_path = self.folder / "phcsyncd.toml", self.folder / "log"
+        self._knows_utc = command is COMMAND
+        self._write_config(config)
+        self.port = free_port()
+        places = {"PHCSYNCD_RUNTIME_DIR": self.runtime_dir, "PHCSYNCD_STATE_DIR": self.state_dir}
+        self.env = os.environ | {key: str(value) for key, value in (places | dict(env)).items()}
+        self.command = [*prefix, *command]
+        self.process = None
+
+    def _write_config(self, config):
+        """Left to itself, it would ask any chronyd that runs on this machine."""
+        is_left = self._knows_utc and "[utc]" not in config
+        self.config.write_text(config + '\n[utc]\nsource = "none"\n' * is_left)
+
+    def start(self, *tracking):
+        arguments = ["run", "--config", self.config, "--metrics", f"127.0.0.1:{self.port}"]
+        with self.log_path.open("a") as log:
+            self.process = subprocess.Popen([*self.command, *arguments], env=self.env, stderr=log)
+        wait_for(lambda: self.clocks() or self.process.poll() is not None, "the socket")
+        assert self.process.poll() is None, self.log
+        for name in tracking:
+            self.wait_state(name, "tracking")
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        process, self.process = self.process, None
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        status = process.wait(60)
+        assert "Traceback" not in self.log, self.log
+        return status
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        print(self.log)
+        if self.process:
+            self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text() if self.log_path.exists() else ""
+
+    def open(self, name="sim"):
+        return phcsyncd.open(name, runtime_dir=self.runtime_dir)
+
+    def connect(self):
+        return phcsyncd.connect(runtime_dir=self.runtime_dir, timeout=60)
+
+    def socket(self):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(str(self.runtime_dir / "phcsyncd.sock"))
+        connection.settimeout(60)
+        return connection
+
+    def call(self, method, **parameters):
+        with self.socket() as connection:
+            message = {"method": f"io.phcsyncd.Clocks.{method}", "parameters": parameters}
+            connection.sendall(json.dumps(message).encode() + b"\0")
+            return receive(connection)
+
+    def cli(self, *arguments, **options):
+        return cli(*arguments, env=self.env, **options)
+
+    def clocks(self):
+        with contextlib.suppress(phcsyncd.Unavailable), self.connect() as client:
+            return {clock["name"]: clock for clock in client.list()}
+        return {}
+
+    def wait_state(self, name, state):
+        def reached():
+            clock = self.clocks().get(name, {})
+            return clock.get("state") == state and clock
+
+        return wait_for(reached, f"{name} to be {state}")
+
+    def wait_reason(self, name, words):
+        def reached():
+            clock = self.clocks().get(name, {})
+            return words in (clock.get("reason") or "") and clock
+
+        return wait_for(reached, f"{name} to say {words!r}")
+
+    def utc(self):
+        with self.connect() as client:
+            return client.utc()
+
+    def wait_utc(self, state):
+        return wait_for(lambda: (utc := self.utc())["state"] == state and utc, f"UTC to be {state}")
+
+    def doctor(self, *arguments, status=0):
+        return json.loads(self.cli("doctor", "--json", *arguments, status=status).stdout)
+
+    def metrics(self):
+        return scrape(self.port)
+
+    def samplers(self):
+        pid = self.process.pid
+        return [
+            int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        ]
+
+    def reload(self, config):
+        before = self.log.count("reloaded")
+        self._write_config(config)
+        self.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: self.log.count("reloaded") > before, "the reload")
+
+
+def receive(connection):
+    """Read one reply, and nothing after it."""
+    data = b""
+    while not data.endswith(b"\0"):
+        waiting = connection.recv(1 << 16, socket.MSG_PEEK)
+        assert waiting, "the connection was closed"
+        data += connection.recv(waiting.find(0) + 1 or len(waiting))
+    return json.loads(data[:-1])
+
+
+def settled(clock, truth):
+    """Wait for a stamp's final answer."""
+
+    def answer():
+        [time] = clock.convert_many([truth.stamp], near_ns=truth.earliest_ns)
+        return time.status in FINAL and time
+
+    return wait_for(answer, "a final answer")
+
+
+def clock_config(name, device, **keys):
+    keys = {"name": name, "device": device, **keys}
+    return "[[clock]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+
+
+def check_answers(daemon, truth_of, count=40):
+    """Hold each named clock's final answers to its truth. Return each one's median bound."""
+    truths = {name: [] for name in truth_of}
+    for name in truth_of:
+        daemon.wait_state(name, "tracking")
+    for _ in range(count):
+        time.sleep(0.005)  # so that they lie between several bursts
+        for name, read in truth_of.items():
+            truths[name].append(read())
+    bounds_ns = {}
+    for name, taken in truths.items():
+        with daemon.open(name) as clock:
+            answers = [settled(clock, truth) for truth in taken]
+        assert [(name, t, a) for t, a in zip(taken, answers, strict=True) if not t.admits(a)] == []
+        bounds_ns[name] = statistics.median(answer.bound_ns for answer in answers)
+    return bounds_ns
+
+
+@contextlib.contextmanager
+def child(work, user=None):
+    """Run `work` in a fork, and fail if it does. As another user it can't import from /root."""
+    pid = os.fork()
+    if pid == 0:
+        status = 1
+        try:
+            if user is not None:
+                os.setgid(user)
+                os.setuid(user)
+            work()
+            status = 0
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(status)
+    try:
+        yield
+    finally:
+        assert os.waitpid(pid, 0)[1] == 0, "the child failed"

@@ -1,0 +1,34 @@
+"""Timeline files that tests write themselves, through the real writer."""
+
+import time
+
+from phcsyncd.model.burst import Counter
+from phcsyncd.model.segment import RATE_ONE, LiveLine, Newest, Segment, SystemLine, Update
+from phcsyncd.shm.files import open_writer
+from phcsyncd.shm.writer import new_header
+from phcsyncd.system import boot_id
+
+HOUR_NS = 3600 * 10**9
+
+
+def new_writer(runtime_dir, stamp_bits=64, wrap_bits=64, capacity=1024, name="t", is_phc=False):
+    folder = runtime_dir / "clocks/v1"
+    folder.mkdir(parents=True, exist_ok=True)
+    header = new_header(Counter(10**6, stamp_bits, wrap_bits, is_phc), capacity, boot_id(), name)
+    return open_writer(str(folder / name), header)
+
+
+def segment(first, time_ns, rate, span, bound_ns=100, epoch=1, status=1, tai_offset_s=0):
+    return Segment(first, time_ns, rate, bound_ns, span, epoch, status, True, tai_offset_s, 0)
+
+
+def update(settled, live_span=1, reach=1, growth=0, provisional=()):
+    """The live line goes on from the last segment, and is fresh by this machine's clock.
+
+    Its line for the system clock is this machine's too, so a check finds only a small miss.
+    """
+    last = [*settled, *provisional][-1]
+    start = last._replace(first=last.end, time_ns=last.end_ns, span=0, status=2)
+    offset_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+    live = LiveLine(start, growth, live_span, reach, SystemLine(1 + offset_ns, int(RATE_ONE), 0))
+    return Update(settled, provisional, live, Newest(time.time_ns(), 1, 1), HOUR_NS)

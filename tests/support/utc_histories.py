@@ -1,0 +1,60 @@
+"""UTC histories that tests write themselves."""
+
+import io
+
+from phcsyncd.history.export import export
+from phcsyncd.history.runs import History
+from phcsyncd.history.utc_hosts import UtcByHost
+from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.utc.period import Period
+from phcsyncd.utc.reading import Standing, State, Terms
+from tests.support.histories import T0, S
+
+DAY = 86_400 * S
+FIRST_SERVER = Standing("chrony", State.SYNCHRONISED, "192.0.2.1", 2)
+SECOND_SERVER = Standing("chrony", State.HOLDOVER, "2001:db8:1234:5678:9abc:def0:1234:5678", 3)
+
+
+def steady(count, since_ns=T0, raw_ns=5 * S, length_ns=10 * S, boot_id="boot-a"):
+    """Periods that adjoin. Each has its own bound, and every third the second server."""
+    return [
+        Period(
+            boot_id,
+            raw_ns + i * length_ns,
+            length_ns,
+            since_ns + i * length_ns,
+            since_ns + (i + 1) * length_ns,
+            SECOND_SERVER if i % 3 == 2 else FIRST_SERVER,
+            9000 + i,
+            Terms(i, 2000, 3000),
+        )
+        for i in range(count)
+    ]
+
+
+def record(state_dir, periods, host=""):
+    writer = UtcWriter(str(state_dir))
+    writer.host = host
+    for period in periods:
+        writer.append(period)
+    writer.close()
+    return state_dir
+
+
+def utc_of(paths, complain):
+    """Of all that names no host."""
+    history = History(paths, lambda _: None)
+    return UtcByHost(history.sources, history.hosts, complain).of([""])
+
+
+def read(paths, *span, **options):
+    """The periods, and what was said of damage."""
+    damage = []
+    return list(utc_of(paths, damage.append).periods(*span, **options)), damage
+
+
+def export_with_utc(path):
+    out, damage = io.BytesIO(), []
+    blocks = [("", utc_of(path, damage.append).blocks())]
+    export(History(path, damage.append).runs(), out, range(2**63), damage.append, blocks)
+    return out.getvalue()

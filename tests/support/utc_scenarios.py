@@ -1,0 +1,64 @@
+"""UTC histories whose happenings a test chooses, and the commands that read them."""
+
+import json
+
+from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.utc.period import NO_BOUND, Period
+from phcsyncd.utc.reading import Standing, State, Terms
+from tests.support.harness import cli
+
+S, MS, US = 10**9, 10**6, 10**3
+T0 = 1_700_000_000 * S
+GOOD = Standing("chrony", State.SYNCHRONISED, "192.0.2.7", 2)
+OTHER = GOOD._replace(reference="192.0.2.8")
+HOLDOVER = GOOD._replace(state=State.HOLDOVER)
+LOCAL, UNKNOWN = Standing("chrony", State.LOCAL), Standing("chrony", State.UNKNOWN)
+
+
+class Night:
+    """Each call adds periods that go on from the last."""
+
+    def __init__(self, time_ns=T0, boot_id="boot-a", ppm=0):
+        self.time_ns, self.boot_id, self.raw_ns, self.ppm = time_ns, boot_id, 1000 * S, ppm
+        self.periods = []
+
+    def add(self, length_ns, standing=GOOD, bound_ns=20 * US, moved_ns=0, **fields):
+        since_ns, raw_ns = self.time_ns, self.raw_ns
+        self.skip(length_ns, moved_ns)
+        if standing.state.has_bound:
+            fields = {"bound_ns": bound_ns, "terms": Terms(delay_ns=bound_ns)} | fields
+        times = raw_ns, length_ns, since_ns, self.time_ns
+        self.periods.append(Period(self.boot_id, *times, standing, **fields))
+        return self
+
+    def run(self, seconds, standing=GOOD, bound_ns=20 * US, slew_ppm=0):
+        for _ in range(seconds // 10):
+            self.add(10 * S, standing, bound_ns, slew_ppm * 10 * US)
+        return self
+
+    def step(self, size_ns):
+        return self.add(S // 2, GOOD, abs(size_ns), size_ns, terms=Terms(unseen_ns=abs(size_ns)))
+
+    def down(self, seconds):
+        return self.add(seconds * S, UNKNOWN, NO_BOUND, is_watched=False)
+
+    def skip(self, length_ns, moved_ns=0):
+        self.raw_ns += length_ns
+        self.time_ns += length_ns + length_ns * self.ppm // 10**6 + moved_ns
+        return self
+
+    def reboot(self, seconds):
+        self.time_ns, self.boot_id, self.raw_ns = self.time_ns + seconds * S, self.boot_id + "+", S
+        return self
+
+    def write(self, state_dir):
+        writer = UtcWriter(str(state_dir))
+        for period in self.periods:
+            writer.append(period)
+        writer.close()
+        return state_dir
+
+
+def ask(command, path, *arguments, status=0):
+    done = cli("history", command, "--history", path, "--json", *arguments, status=status)
+    return json.loads(done.stdout)

@@ -1,0 +1,117 @@
+"""The arithmetic of budgets and ticks."""
+
+import random
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.sources.base import lies_between, when_shown
+from phcsyncd.sources.budget import driver_named, pace_of
+from phcsyncd.sources.phc_reader import Tick
+
+S = 10**9
+
+
+@given(
+    st.sampled_from(["mlx5_core", "ena", "iavf", "unheard_of", "KVM virtual PTP"]),
+    st.none() | st.integers(1, 40) | st.integers(1, 100_000),
+    st.none() | st.booleans(),
+    st.integers(S // 128, S),
+    st.integers(1, 2),
+)
+def test_regular_bursts_fit_the_budget(driver, budget, cross, interval_ns, counters):
+    pace = pace_of(driver_named(driver), budget, cross, interval_ns, counters)
+    regular = Fraction(pace.reads_per_burst * counters * S, pace.interval_ns)
+    assert regular + pace.tick_reads - pace.reads_per_burst <= pace.budget_per_second
+    assert pace.budget_per_second == budget or budget is None
+    assert 1 <= pace.reads_per_burst <= pace.tick_reads <= 8
+    assert interval_ns <= pace.interval_ns < 2.3 * S
+    assert not pace.cross_timestamps or cross or (cross is None and driver.startswith("KVM"))
+
+
+@pytest.mark.parametrize(("driver", "reads"), [("mlx5_core", 8), ("sfc", 1), ("ena", 1)])
+def test_no_driver_here_needs_slower_bursts_than_the_default(driver, reads):
+    pace = pace_of(driver_named(driver), None, None, S // 16, 2 if reads == 8 else 1)
+    assert (pace.interval_ns, pace.reads_per_burst) == (S // 16, reads)
+
+
+def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts, drift_ppb=0):
+    """Yield the tick as measured after each burst of a clock that a servo steers between them."""
+    tick, now_ns, value, ticks = Tick(), rng.randrange(S), Fraction(rng.randrange(S * S)), 0
+    for _ in range(bursts):
+        step, readings = (
+            tick_ns * (1 + Fraction(drift_ppb + rng.randint(-steer_ppb, steer_ppb), S)),
+            [],
+        )
+        now_ns += S // 16 + rng.randrange(200_000)
+        for _ in range(reads):
+            now_ns += read_ns + rng.randrange(read_ns // 4)
+            value, ticks = value + (now_ns // tick_ns - ticks) * step, now_ns // tick_ns
+            readings.append(Reading(now_ns - read_ns // 2, int(value), now_ns + read_ns // 2))
+        tick.learn(readings)
+        yield tick.ns
+
+
+@given(
+    st.integers(),
+    st.sampled_from([8, 40, 100, 1000, 31_250, 10**6]),
+    st.integers(2, 8),
+    st.sampled_from([40, 700, 5000, 50_000]),
+    st.sampled_from([0, 100, 400_000]),
+)
+def test_a_tick_is_never_measured_short(seed, tick_ns, reads, read_ns, steer_ppb):
+    for measured_ns in measure(random.Random(seed), tick_ns, reads, read_ns, steer_ppb, 30):
+        assert measured_ns is None or measured_ns >= tick_ns * 0.999 - 2
+
+
+@pytest.mark.parametrize("tick_ns", [100, 1000, 8000])
+def test_a_steered_tick_shows_in_the_scatter_of_lone_readings(tick_ns):
+    runs = [measure(random.Random(seed), tick_ns, 1, 700, 100, 100, 12_345) for seed in range(40)]
+    measured = sorted(ns for run in runs for ns in run if ns)
+    assert len(measured) > 3600
+    assert tick_ns <= measured[len(measured) // 100] and measured[-1] <= 5 * tick_ns + 100
+
+
+@pytest.mark.parametrize(
+    ("tick_ns", "reads", "steer_ppb", "most_ns"),
+    [
+        (1, 8, 50_000, 8),
+        (100, 8, 50_000, 104),
+        (10**6, 8, 0, 10**6),
+        (100, 1, 0, 100),
+        (1, 1, 0, 40),
+    ],
+)
+def test_a_tick_is_soon_measured_closely(tick_ns, reads, steer_ppb, most_ns):
+    last = sorted(list(measure(random.Random(1), tick_ns, reads, 700, steer_ppb, 40))[-9:])
+    assert tick_ns - 2 <= last[4] <= most_ns
+
+
+@given(
+    st.integers(0, 2**41 - 1),
+    st.sampled_from([78_125, 156_250, 10**6]),
+    st.integers(-400_000, 400_000),
+    st.integers(-(10**7), 10**7),
+    st.integers(0, 2000),
+)
+def test_a_reading_tells_when_a_nearby_count_was_shown(start, khz, drift_ppb, later_ns, width_ns):
+    def count(at_ns):
+        return (start + at_ns * khz * (S + drift_ppb) // 10**15) % 2**41
+
+    near = Reading(S - width_ns, count(S), S)
+    shown = when_shown(count(S + later_ns), near, Counter(khz, 41, 41))
+    assert shown.before_ns <= S + later_ns <= shown.after_ns
+    assert shown.after_ns - shown.before_ns <= width_ns + abs(later_ns) // 900 + 40
+
+
+def test_a_reading_is_held_between_its_neighbours_across_a_wrap():
+    first, last = Reading(0, 2**41 - 1000, 100), Reading(2000, 1000, 2100)
+    agreeing = [
+        v
+        for v in range(-500, 500)
+        if lies_between(first, Reading(1050, v, 1050), last, 2**41 - 1, 0)
+    ]
+    assert (agreeing[0], agreeing[-1]) == (-50, 50)

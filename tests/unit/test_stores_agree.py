@@ -1,0 +1,144 @@
+"""Shared memory and a history, holding the same segments, give the same answers."""
+
+import pytest
+
+import phcsyncd
+from phcsyncd import Status
+from phcsyncd.history.runs import History
+from phcsyncd.model.segment import SEGMENT, pack_segment
+from phcsyncd.reader.clock import clock_over
+from phcsyncd.reader.history import HistoryStore
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.shm.files import retire
+from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, write
+from tests.support.timelines import new_writer, segment, update
+
+PHC_FIRST = 5 * 10**17
+
+
+class InHistory:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def put(self, about, segments):
+        write(self.folder, about, segments)
+
+    def store(self, name="nic"):
+        return HistoryStore(History(self.folder, pytest.fail), name, pytest.fail)
+
+
+class InSharedMemory:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def put(self, about, segments):
+        bits = about.stamp_bits, about.wrap_bits
+        writer = new_writer(self.folder, *bits, name=about.clock, is_phc=about.is_phc)
+        writer.publish(update(segments))
+
+    def store(self, name="nic"):
+        return SharedStore(name, str(self.folder))
+
+
+@pytest.fixture(params=[InHistory, InSharedMemory])
+def kept(request, tmp_path):
+    return request.param(tmp_path)
+
+
+def phc_seconds(count, after_s=0, **fields):
+    return seconds(count, PHC_FIRST + after_s * S, T0 + after_s * S, count_ns=1, **fields)
+
+
+def stamp_at(elapsed_ns):
+    return FIRST + elapsed_ns // 4
+
+
+def test_near_finds_the_wrap_on_either_side_of_a_step_back(kept):
+    """The counter wraps every 17 s. After 50 s the system clock is put back by 27."""
+    after = seconds(50, stamp_at(50 * S), T0 + 23 * S)
+    kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), seconds(50) + after)
+    clock = clock_over(kept.store())
+    for second in range(100):
+        stamp, true_ns = stamp_at(second * S + 400) % 2**32, T0 + second * S + 400
+        true_ns -= 27 * S * (second >= 50)
+        assert clock.convert(stamp, near_ns=true_ns).time_ns == true_ns, second
+        assert clock.convert_many([stamp], near_ns=true_ns)[0].time_ns == true_ns, second
+
+
+def test_a_stores_rate_is_its_newest_segments(kept):
+    [first] = seconds(1)
+    kept.put(NIC, [first, segment(first.end, first.end_ns, 5 << 48, 1000)])
+    assert kept.store().rate() == 5 << 48
+
+
+@pytest.mark.parametrize("near_ns", [2**63, -(2**63) - 1])
+def test_a_near_beyond_64_bits_is_refused(kept, near_ns):
+    kept.put(NIC, seconds(1))
+    with pytest.raises(phcsyncd.Error, match="within 64 bits"):
+        clock_over(kept.store()).convert_many([FIRST], near_ns=near_ns)
+
+
+def test_tai_is_refused_whole_only_if_its_offset_was_never_set(kept):
+    kept.put(NIC, seconds(1, tai_offset_s=37))
+    kept.put(PHC, phc_seconds(1))
+    times = clock_over(kept.store()).convert_many([FIRST, 5], to="tai")
+    assert list(times.time_ns) == [T0 + 37 * S, phcsyncd.NO_TIME]
+    with pytest.raises(phcsyncd.TimescaleUnavailable, match="unset"):
+        clock_over(kept.store("nic.phc")).convert(PHC_FIRST, to="tai")
+
+
+def test_a_phcs_stamp_is_its_own_phc_time(kept):
+    kept.put(PHC, phc_seconds(1))
+    clock = clock_over(kept.store("nic.phc"))
+    inside, outside = clock.convert_many([PHC_FIRST + 7, 5], to="phc")
+    assert inside == phcsyncd.Time(PHC_FIRST + 7, 0, Status.SETTLED, 1)
+    assert (outside.status, outside.time_ns) == (Status.OUT_OF_RANGE, phcsyncd.NO_TIME)
+    assert repr(clock) == "<phcsyncd.Clock 'nic.phc'>"
+
+
+def test_phc_time_follows_a_servo_that_changes_the_rate(kept):
+    """The PHC runs a quarter fast for a second, and then a fifth slow."""
+    fast = segment(PHC_FIRST, T0, (4 << 48) // 5, 5 * S // 4)
+    slow = segment(fast.end, T0 + S, (5 << 48) // 4, 4 * S // 5)
+    kept.put(NIC, seconds(2))
+    kept.put(PHC, [fast, slow])
+    clock = clock_over(kept.store())
+    for elapsed_ns in range(0, 2 * S, S // 10):
+        in_fast_ns = min(elapsed_ns, S)
+        true_ns = PHC_FIRST + in_fast_ns * 5 // 4 + (elapsed_ns - in_fast_ns) * 4 // 5
+        answer = clock.convert(stamp_at(elapsed_ns), to="phc")
+        assert abs(answer.time_ns - true_ns) <= 2
+        # Each clock's 100 ns, as the fast PHC counts them.
+        assert 250 <= answer.bound_ns <= 270
+
+
+def test_phc_time_is_refused_where_either_clock_has_none(kept):
+    kept.put(NIC, seconds(4))
+    kept.put(PHC, phc_seconds(1, after_s=1) + phc_seconds(1, after_s=3, epoch=2))
+    stamps = [5, *(stamp_at(second * S + S // 2) for second in range(4))]
+    times = clock_over(kept.store()).convert_many(stamps, to="phc")
+    none, first_ns, second_ns = phcsyncd.NO_TIME, PHC_FIRST + 3 * S // 2, PHC_FIRST + 7 * S // 2
+    assert list(times.time_ns) == [none, none, first_ns, none, second_ns]
+    assert set(times.status) == {Status.OUT_OF_RANGE, Status.SETTLED}
+
+
+def test_phc_time_is_not_guessed_across_a_damaged_record_of_the_phcs(tmp_path, caplog):
+    phc = phc_seconds(3)
+    write(write(tmp_path, NIC, seconds(3)), PHC, phc)
+    for path in (tmp_path / "history/nic.phc").iterdir():
+        path.write_bytes(path.read_bytes().replace(pack_segment(phc[1]), bytes(SEGMENT.size)))
+    stamps = [stamp_at(second * S + S // 2) for second in range(3)]
+    times = phcsyncd.open_history(tmp_path, "nic").convert_many(stamps, to="phc")
+    assert list(times.time_ns) == [PHC_FIRST + S // 2, phcsyncd.NO_TIME, PHC_FIRST + 5 * S // 2]
+    assert "damaged" in caplog.text
+
+
+def test_phc_time_moves_to_a_timeline_that_replaced_the_phcs(tmp_path):
+    kept = InSharedMemory(tmp_path)
+    kept.put(NIC, seconds(2))
+    kept.put(PHC, phc_seconds(1))
+    clock = clock_over(kept.store())
+    assert clock.convert(FIRST, to="phc").time_ns == PHC_FIRST
+    retire(str(tmp_path / "clocks/v1/nic.phc"))
+    kept.put(PHC, phc_seconds(1, after_s=1, epoch=2))
+    assert clock.convert(stamp_at(3 * S // 2), to="phc").time_ns == PHC_FIRST + 3 * S // 2

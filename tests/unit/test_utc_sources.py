@@ -1,0 +1,540 @@
+"""What we make of chronyd's and ptp4l's replies: real ones, recorded ones and nonsense."""
+
+import contextlib
+import itertools
+import math
+import os
+import re
+import socket
+import struct
+import time
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from phcsyncd.utc import chrony, ptp4l
+from phcsyncd.utc import chrony as chrony_wire
+from phcsyncd.utc import ptp4l as ptp_wire
+from phcsyncd.utc.chrony import Chrony
+from phcsyncd.utc.ptp4l import Ptp4l
+from phcsyncd.utc.reading import Silence, Standing, State, Terms
+from tests.conftest import open_folder
+from tests.support.harness import NOBODY, needs_root, raw_ns, run, wait_for
+from tests.support.time_daemons import (
+    Chronyd,
+    StandInChronyd,
+    StandInPtp4l,
+    recorded_ptp4l,
+    unpacked_chrony,
+)
+
+SECOND = 10**9
+#: For a daemon that will answer, however busy the machine; and for one that will not.
+LONG_S, SHORT_S = 20, 0.05
+#: In the recorded replies.
+DOMAIN, SEQUENCE, GRANDMASTER = 7, 1, "020000.fffe.000001"
+VERSIONS = ["3.1.1", "4.2"]
+KINDS = {
+    "DEFAULT_DATA_SET": ptp_wire.Default,
+    "PARENT_DATA_SET": ptp_wire.Parent,
+    "PORT_DATA_SET": ptp_wire.Port,
+    "CURRENT_DATA_SET": ptp_wire.Current,
+    "TIME_PROPERTIES_DATA_SET": ptp_wire.TimeProperties,
+    "TIME_STATUS_NP": ptp_wire.TimeStatus,
+}
+
+
+def reach(source, state):
+    def reached():
+        reading = source.read(LONG_S)
+        return reading.standing.state == state and reading
+
+    return wait_for(reached, state.name)
+
+
+def assert_no_bound(reading, words, state=State.UNKNOWN):
+    assert reading.standing.state == state and words in reading.reason, reading
+    assert "; " in reading.reason, "it names no cure"
+
+
+def assert_silent(source):
+    with pytest.raises(Silence, match="no sound answer"):
+        source.read(SHORT_S)
+
+
+def assert_sane(reading):
+    assert reading.standing.reference.isascii() and reading.standing.reference.isprintable()
+    assert reading.reason.isprintable()
+    assert bool(reading.reason) == (reading.standing.state != State.SYNCHRONISED)
+    if reading.standing.state.has_bound:
+        assert min(reading.terms) >= 0 and abs(reading.correction_ns) <= sum(reading.terms) < 2**60
+        assert 0 < reading.growth_ppb < SECOND
+
+
+def flip(reply, place):
+    return reply[:place] + bytes([reply[place] ^ 1]) + reply[place + 1 :]
+
+
+@st.composite
+def damaged(draw, reply):
+    data = bytearray(reply)
+    for place, patch in draw(
+        st.lists(st.tuples(st.integers(0, len(reply)), st.binary(max_size=4)))
+    ):
+        data[place : place + len(patch)] = patch
+    return bytes(data[: draw(st.none() | st.integers(0, len(reply)))])
+
+
+# A real chronyd
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Chronyd.local() as running:
+        yield running
+
+
+def source_of(chronyd):
+    return Chrony("127.0.0.1", chronyd.port)
+
+
+def test_local_stratum_1_gives_no_bound(server):
+    said = server.tracking()
+    assert (said["leap"], said["stratum"]) == ("Normal", 1) and said["bound"] < 1e-6
+    assert_no_bound(source_of(server).read(LONG_S), "own clock", State.LOCAL)
+
+
+def test_a_chronyd_with_no_source_or_only_a_typed_time_gives_no_bound():
+    with Chronyd() as alone:
+        assert_no_bound(source_of(alone).read(LONG_S), "not synchronised")
+    with open_folder() as folder:
+        os.chown(folder, os.geteuid() or NOBODY, -1 if os.geteuid() else NOBODY)
+        folder.chmod(0o750)
+        with Chronyd("manual", f"bindcmdaddress {folder}/sock") as typed:
+            now = time.strftime("%b %d, %Y %H:%M:%S")
+            run(unpacked_chrony() / "usr/bin/chronyc", "-h", folder / "sock", f"settime {now}")
+            assert not source_of(typed).read(LONG_S).standing.state.has_bound
+
+
+@pytest.mark.parametrize("offset_ns", [5_000_000, -5_000_000])
+def test_the_correction_is_what_would_make_the_clock_right(server, offset_ns):
+    with Chronyd.following(server, offset_ns / SECOND) as client:
+        source = source_of(client)
+
+        def narrow():
+            reading = reach(source, State.SYNCHRONISED)
+            return sum(reading.terms) < 7_000_000 and reading
+
+        reading = wait_for(narrow)
+    assert reading.standing == Standing("chrony", State.SYNCHRONISED, "127.0.0.1", 2)
+    assert abs(reading.correction_ns - offset_ns) <= sum(reading.terms) - reading.terms.offset_ns
+    assert reading.correction_ns * offset_ns > 0
+
+
+def test_a_server_goes_and_comes_back_and_then_chronyd_does():
+    with Chronyd.local() as server, Chronyd.following(server, 0.001) as client:
+        source = source_of(client)
+        first = reach(source, State.SYNCHRONISED)
+        wait_for(lambda: source.read(LONG_S).update_id > first.update_id + 3, "updates")
+        server.stop()
+        assert "have stopped" in reach(source, State.HOLDOVER).reason
+
+        # With no updates, chronyc's figures before and after must enclose ours.
+        before, begun_ns, early = client.tracking(), raw_ns(), source.read(LONG_S)
+        after, late, ended_ns = client.tracking(), source.read(LONG_S), raw_ns()
+        assert early.update_id == late.update_id
+        for ours_ns, name, share in zip(
+            early.terms, ("correction", "dispersion", "delay"), (1, 1, 0.5), strict=False
+        ):
+            low_ns, high_ns = sorted(abs(said[name]) * share * SECOND for said in (before, after))
+            assert low_ns - 1 <= ours_ns <= high_ns + 2, name
+        rate_ppm = before["skew"] + abs(before["residual"]) + 1
+        assert early.growth_ppb == pytest.approx(rate_ppm * 1000, abs=3)
+        grown_ns = late.terms.dispersion_ns - early.terms.dispersion_ns
+        assert 0 <= grown_ns <= early.growth_ppb * (ended_ns - begun_ns) / SECOND + 2
+
+        server.start()
+        assert reach(source, State.SYNCHRONISED).update_id != late.update_id
+        client.stop()
+        assert_no_bound(source.read(LONG_S), "no chronyd listens")
+        client.start()
+        reach(source, State.SYNCHRONISED)
+
+
+# A stand-in for chronyd
+
+
+@pytest.fixture
+def stand_in():
+    with StandInChronyd() as running:
+        yield running
+
+
+def test_chronyc_reads_the_stand_in_as_we_do(stand_in):
+    stand_in.set(offset_ns=-7000, delay_ns=20_001, skew_ppm=0.25, residual_ppm=-0.5)
+    said = Chronyd.tracking(stand_in)
+    assert [round(said[name] * SECOND) for name in ("correction", "dispersion", "delay")] == [
+        *(-7000, 10_000, 20_001)
+    ]
+    reading = Chrony("localhost", stand_in.port).read(LONG_S)
+    assert reading.terms == Terms(7000, 10_000, 10_001)
+    assert (reading.correction_ns, reading.growth_ppb) == (-7000, 1750)
+    assert reading.standing[2:] == (said["reference"], said["stratum"])
+
+
+@pytest.mark.parametrize(
+    ("address", "letters", "name"),
+    [
+        ("2001:db8::1", b"hash", "2001:db8::1"),
+        ("", b"PPS\0", "PPS"),
+        ("", b"\x1b[J\xff", r"\x1b[J\xff"),
+    ],
+)
+def test_the_reference_is_named_in_plain_text(stand_in, address, letters, name):
+    stand_in.set(address=address, ref_id=int.from_bytes(letters))
+    assert source_of(stand_in).read(LONG_S).standing.reference == name
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"dispersion_ns": -1},
+        {"delay_ns": -1},
+        {"skew_ppm": -1},
+        {"skew_ppm": 1e6},
+        {"interval_s": -1},
+        {"dispersion_ns": 10**20},
+        {"offset_ns": 10**17},
+        {"stratum": 0},
+        {"stratum": 16},
+        {"leap": 3},
+        {"leap": 4},
+    ],
+    ids=str,
+)
+def test_impossible_figures_from_chronyd_give_no_bound(stand_in, fault):
+    stand_in.set(**fault)
+    assert_no_bound(source_of(stand_in).read(LONG_S), "chronyd")
+
+
+def test_a_refusal_is_told(stand_in):
+    stand_in.manner = lambda reply: [reply[:9] + b"\x02" + reply[10:28]]
+    assert_no_bound(source_of(stand_in).read(LONG_S), "status 2")
+
+
+def test_a_name_is_never_looked_up():
+    assert_no_bound(Chrony("not an address", 1).read(LONG_S), "check `address`")
+
+
+@pytest.mark.parametrize("manner", ["hang", "nonsense", 0, 1, 5, 7, 19])
+def test_a_chronyd_with_no_sound_answer_is_silent_until_it_has_one(stand_in, manner):
+    source = source_of(stand_in)
+    stand_in.manner = manner if isinstance(manner, str) else lambda reply: [flip(reply, manner)]
+    assert_silent(source)
+    stand_in.manner = lambda reply: [b"", flip(reply, 19), reply, reply]
+    assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+
+
+def test_chronyds_earlier_reply_and_a_strangers_are_not_taken(stand_in):
+    source, seen = source_of(stand_in), []
+    stand_in.manner = lambda reply: seen.append(reply) or seen[:1]
+    source.read(LONG_S)
+    assert_silent(source)
+    with socket.socket(type=socket.SOCK_DGRAM) as stranger:
+        stand_in.manner = lambda reply: stranger.sendto(reply, stand_in.client) and []
+        assert_silent(source)
+
+
+def test_a_flood_does_not_hold_a_reading_of_chronyd(stand_in):
+    stand_in.manner = lambda reply: itertools.takewhile(
+        lambda _: stand_in.manner != "hang", itertools.repeat(flip(reply, 19))
+    )
+    try:
+        assert_silent(source_of(stand_in))  # the flood ends only after this does
+    finally:
+        stand_in.manner = "hang"
+
+
+REPLY = StandInChronyd().reply(SEQUENCE)
+TRACKING = chrony_wire.parse(REPLY, SEQUENCE)
+
+
+@pytest.mark.parametrize(
+    ("intervals_s", "patience_s"),
+    [
+        ([0], 8 * 64),  # the first update
+        ([0, 1], 8),
+        ([64, 128, 256], 8 * 256),
+        ([64, 64, 36_000], 8 * 128),  # an outage
+        ([36_000], 8 * 1024),
+        ([36_000, 64], 8 * 64),
+    ],
+)
+def test_holdover_begins_after_eight_usual_intervals_and_the_blur(intervals_s, patience_s):
+    updates = chrony.Updates()
+    for count, interval_s in enumerate(intervals_s):
+        updates.observe(TRACKING._replace(interval_ns=interval_s * SECOND, update_words=(count,)))
+    states = [
+        chrony.judge(TRACKING, TRACKING.reference_ns + age_ns, updates).standing.state
+        for age_ns in (-2 * SECOND, (patience_s + 1) * SECOND, (patience_s + 1) * SECOND + 1)
+    ]
+    assert states == [State.UNKNOWN, State.SYNCHRONISED, State.HOLDOVER]
+
+
+def test_a_reference_time_that_a_step_moved_is_no_update():
+    updates = chrony.Updates()
+    for reply in (REPLY, flip(REPLY, 63), flip(REPLY, 71), flip(REPLY, 99)):
+        updates.observe(chrony_wire.parse(reply, SEQUENCE))
+    assert updates.count == 1
+
+
+@given(st.integers(-64, 63), st.integers(-(2**24), 2**24 - 1))
+def test_chronyds_floats_are_rounded_away_from_zero(exponent, coefficient):
+    word = struct.pack("!I", exponent % 2**7 << 25 | coefficient % 2**25)
+    got_ns = chrony_wire.parse(REPLY[:68] + word + REPLY[72:], SEQUENCE).correction_ns
+    exact_ns = coefficient * Fraction(2) ** (exponent - 25) * SECOND
+    assert abs(got_ns) == math.ceil(abs(exact_ns)) and got_ns * exact_ns >= 0
+
+
+@settings(max_examples=400)
+@given(damaged(REPLY) | st.binary() | st.binary(min_size=36, max_size=36).map(REPLY[:68].__add__))
+def test_fuzzed_replies_of_chronyd(reply):
+    with contextlib.suppress(chrony_wire.Refusal):
+        if tracking := chrony_wire.parse(reply, SEQUENCE):
+            assert len(reply) >= len(REPLY) and reply[16:20] == REPLY[16:20]
+            updates = chrony.Updates()
+            updates.observe(tracking)
+            assert_sane(chrony.judge(tracking, TRACKING.reference_ns, updates))
+
+
+# ptp4l's recorded replies. The real one steers a clock, so it runs only in the guest.
+
+
+@contextlib.contextmanager
+def replayed(*recording, reply="reply", domain=DOMAIN, has_extra=False):
+    with open_folder() as folder, StandInPtp4l(folder / "ptp4l", *recording) as stand_in:
+        (folder / reply).parent.mkdir(exist_ok=True)
+        source = Ptp4l(stand_in.path, domain, str(folder / reply), has_extra=has_extra)
+        with contextlib.closing(source):
+            yield stand_in, source
+        assert not (folder / reply).exists()
+
+
+def second_reading(source):
+    source.read(LONG_S)
+    return source.read(LONG_S)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_ptp4ls_terms_are_what_pmc_printed(version):
+    printed = recorded_ptp4l(version)["following"]["pmc"]
+    said = dict(re.findall(r"(?m)^\t\t(\S+) +(\S+)$", printed))
+    with replayed("following", version) as (_, source):
+        assert_no_bound(source.read(LONG_S), "no Sync since")
+        reading = source.read(LONG_S)
+    name, clock_class = said["grandmasterIdentity"], int(said["gm.ClockClass"])
+    assert reading.standing == Standing("ptp4l", State.SYNCHRONISED, name, clock_class)
+    assert reading.terms.offset_ns == abs(int(said["master_offset"]))
+    assert reading.terms.delay_ns == math.ceil(float(said["meanPathDelay"]))
+    assert reading.correction_ns == 0
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("scene", "words", "state"),
+    [("alone", "own grandmaster", State.LOCAL), ("bereft", "not locked", State.UNKNOWN)],
+)
+def test_a_ptp4l_with_no_grandmaster_gives_no_bound(version, scene, words, state):
+    with replayed(scene, version) as (_, source):
+        assert_no_bound(second_reading(source), words, state)
+
+
+def test_ptp4l_is_only_asked_and_the_question_goes_no_further():
+    with replayed() as (stand_in, source):
+        stand_in.set(utc_offset_s=37)
+        source.read(LONG_S)
+    assert source.utc_offset_s == 37 and len(stand_in.requests) == len(KINDS)
+    # Both counts of boundary hops, and the action, which is GET.
+    assert {request[44:47] for request in stand_in.requests} == {bytes(3)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"state": 8}, "not locked"),
+        ({"clock_class": 7}, "class 7"),
+        ({"accuracy": 0xFE}, "no accuracy"),
+        ({"accuracy": 0x31}, "no accuracy"),
+        ({"flags": 0x38}, "currentUtcOffsetValid"),
+        ({"flags": 0x34}, "ptpTimescale"),
+        ({"flags": 0x2C}, "timeTraceable"),
+        ({"steps": 2}, "extra_ns"),
+        ({"steps": 0}, "changing"),
+        ({"grandmaster": b"another!"}, "changing"),
+        ({"path_delay": -1}, "path delay"),
+        ({"path_delay": 0}, "path delay"),
+        ({"path_delay": 2**62}, "impossible"),
+        ({"offset_ns": -(2**63)}, "impossible"),
+        ({"offset_ns": SECOND // 2}, "too large"),
+        ({"log_sync_interval": 127}, "impossible"),
+    ],
+    ids=str,
+)
+def test_what_ptp4l_must_show_for_a_bound(fault, words):
+    with replayed() as (stand_in, source):
+        stand_in.set(**fault)
+        assert_no_bound(second_reading(source), words)
+
+
+def test_a_boundary_clock_far_from_the_grandmaster_with_peer_delay():
+    with replayed(has_extra=True) as (stand_in, source):
+        stand_in.other_ports = [6] * 40
+        stand_in.set(ports=41, steps=3, path_delay=0, peer_delay=500 * 2**16 + 1)
+        assert second_reading(source).terms.delay_ns == 501
+        stand_in.set(state=6)
+        assert_no_bound(source.read(LONG_S), "not locked")
+
+
+def test_a_dead_grandmasters_bound_grows_at_once():
+    with replayed() as (stand_in, source):
+        stand_in.set(offset_ns=0, log_sync_interval=-6)
+        source.read(LONG_S)
+        stand_in.has_syncs = False
+        stand_in.set(ingress_ns=raw_ns())
+        last, since_ns = source.read(LONG_S), raw_ns()
+        reach(source, State.HOLDOVER)
+        passed_ns, held = raw_ns() - since_ns, source.read(LONG_S)
+        assert held.terms.dispersion_ns - last.terms.dispersion_ns >= passed_ns * 15 // 10**6 > 0
+        assert held.update_id == last.update_id
+        stand_in.has_syncs = True
+        assert reach(source, State.SYNCHRONISED).update_id != last.update_id
+
+
+def recorded_sets(change=lambda reply: reply):
+    replies = recorded_ptp4l()["following"]["replies"]
+    return [
+        ptp_wire.parse(change(bytes.fromhex(replies[name])), kind, DOMAIN, SEQUENCE)
+        for name, kind in KINDS.items()
+    ][1:]
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "accuracy_ns"),
+    [(0x17, 1), (0x1E, 3), (0x20, 25), (0x21, 100), (0x23, 1000), (0x2F, SECOND), (0x30, 10**10)],
+)
+def test_ptp4ls_dispersion_worked_by_hand(accuracy, accuracy_ns):
+    sets, syncs = ptp4l.DataSets(*recorded_sets()), ptp4l.Syncs()
+    sets = sets._replace(
+        parent=sets.parent._replace(accuracy=accuracy), status=sets.status._replace(offset_ns=-250)
+    )
+    # Polls a second apart. Syncs, four a second, stop half a second after the first.
+    for poll, ingress_ns in enumerate((10 * SECOND, 21 * SECOND // 2, 21 * SECOND // 2)):
+        syncs.observe(ingress_ns, poll * SECOND)
+    reading = ptp4l.judge(sets, syncs, has_extra=False)
+    assert reading.growth_ppb == 15_000 + 4 * 250
+    assert reading.terms.dispersion_ns == accuracy_ns + 16_000 * (0.25 + 0.5 + 1)
+
+
+def test_ptp4l_comes_and_goes_and_so_does_our_socket():
+    with replayed() as (stand_in, source):
+        reach(source, State.SYNCHRONISED)
+        stand_in.stop()
+        assert_no_bound(source.read(LONG_S), "no ptp4l listens")
+        os.unlink(stand_in.path)
+        assert_no_bound(source.read(LONG_S), "no ptp4l listens")
+        stand_in.start()
+        assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+        stand_in.stop()
+        stand_in.start()
+        assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+        os.unlink(stand_in.path.replace("ptp4l", "reply"))
+        assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+
+
+def test_the_reply_path_may_be_too_long_for_an_address():
+    with replayed(reply="deep" * 40 + "/reply") as (_, source):
+        assert second_reading(source).standing.reference == GRANDMASTER
+
+
+def test_a_reply_path_that_cant_be_made_is_told(tmp_path):
+    source = Ptp4l(str(tmp_path / "ptp4l"), 0, str(tmp_path / "no/reply"), has_extra=False)
+    assert_no_bound(source.read(LONG_S), "let phcsyncd write")
+
+
+@needs_root
+def test_a_socket_that_is_closed_to_us_is_told():
+    with replayed() as (stand_in, source):
+        os.chmod(stand_in.path, 0o660)
+        os.chmod(os.path.dirname(stand_in.path), 0o777)
+        os.setegid(NOBODY)
+        os.seteuid(NOBODY)
+        try:
+            reading = source.read(LONG_S)
+        finally:
+            os.seteuid(0)
+            os.setegid(0)
+        assert_no_bound(reading, "read-only socket")
+        reach(source, State.SYNCHRONISED)
+
+
+def test_the_wrong_domain_is_silence_that_names_the_domain():
+    with replayed(domain=0) as (_, source), pytest.raises(Silence, match="domainNumber is 0"):
+        source.read(SHORT_S)
+
+
+def test_questions_do_not_pile_up_for_a_ptp4l_that_hangs():
+    with replayed() as (stand_in, source):
+        stand_in.is_reading = False
+        for _ in range(5):
+            assert_silent(source)
+        stand_in.is_reading = True
+        source.read(LONG_S)
+        assert len(stand_in.requests) == 1 + len(KINDS)
+
+
+@pytest.mark.parametrize("place", [None, 0, 1, 4, 30, 46, 49, 51, 52])
+def test_a_ptp4l_with_no_sound_answer_is_silent_until_it_has_one(place):
+    with replayed() as (stand_in, source):
+        stand_in.manner = lambda reply: [reply[:-1] if place is None else flip(reply, place)]
+        assert_silent(source)
+        stand_in.manner = lambda reply: [b"", reply, reply]
+        assert second_reading(source).standing.state == State.SYNCHRONISED
+
+
+def test_ptp4ls_refusal_is_told():
+    with replayed() as (stand_in, source):
+        stand_in.manner = lambda reply: [reply[:48] + struct.pack("!HHH6x", 2, 8, 6)]
+        assert_no_bound(source.read(LONG_S), "error 6")
+
+
+def test_only_ptp4l_can_send_to_our_socket():
+    with (
+        replayed() as (stand_in, source),
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as other,
+    ):
+        source.read(LONG_S)
+        with pytest.raises(PermissionError):
+            other.sendto(b"", stand_in.path.replace("ptp4l", "reply"))
+
+
+def test_a_flood_does_not_hold_a_reading_of_ptp4l():
+    with replayed() as (stand_in, source):
+        stand_in.manner = lambda reply: itertools.repeat(flip(reply, 30))
+        assert_silent(source)
+
+
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from(sorted(KINDS)))
+def test_fuzzed_replies_of_ptp4l(data, name):
+    whole = bytes.fromhex(recorded_ptp4l()["following"]["replies"][name])
+    body = st.binary(min_size=len(whole) - 54, max_size=len(whole) - 54)
+    fuzzed = data.draw(damaged(whole) | st.binary() | body.map(whole[:54].__add__))
+    with contextlib.suppress(ptp_wire.Refusal):
+        sets = recorded_sets(lambda reply: fuzzed if reply == whole else reply)
+        if all(sets):
+            syncs = ptp4l.Syncs()
+            syncs.observe(1, 0)
+            syncs.observe(sets[-1].ingress_ns, SECOND)
+            assert_sane(ptp4l.judge(ptp4l.DataSets(*sets), syncs, has_extra=True))
