@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, earlier_segments, head, row, timed, verdict
 from phcsyncd.history.records import Description
-from phcsyncd.history.writer import NS_PER_DAY
 from phcsyncd.model.segment import Segment
+from phcsyncd.units import NS_PER_DAY
 from tests.support import histories
 from tests.support.harness import COMMAND, run
 

@@ -21,8 +21,8 @@ from phcsyncd.align.network import Contradiction, Links, Solution, find_links, s
 from phcsyncd.align.pieces import NO_PIECES, Pieces
 from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, listed
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
+from phcsyncd.units import NS_PER_S
 
 #: A message may be on its way for so long before a counter is reset.
 _IN_FLIGHT_NS = NS_PER_S

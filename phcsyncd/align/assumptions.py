@@ -6,8 +6,8 @@ What is assumed of the clocks, and how the estimate is tuned to that.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
+from phcsyncd.units import NS_PER_S
 
 #: How far a stamp may lie from the moment that it marks, beside its tick.
 STAMP_NOISE_NS = 50

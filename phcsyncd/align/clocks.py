@@ -27,9 +27,9 @@ from phcsyncd.history.stored_run import Complain, Run, ahead
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_MS
 
 MOST_NS = 2**63 - 1
-_NS_PER_MS = 10**6
 _BETWEEN_EPOCHS_NS = 3 * LONGEST_SILENCE_NS
 #: Segments that join are this far apart at most, by rounding.
 _JOINT_NS = 3
@@ -48,12 +48,12 @@ class Epoch(NamedTuple):
     def ns_of(self, counts: _Count) -> _Count:
         """Takes counts from its start."""
         whole_ms, rest = divmod(counts, self.khz)
-        return self.start_ns + whole_ms * _NS_PER_MS + rest * _NS_PER_MS // self.khz
+        return self.start_ns + whole_ms * NS_PER_MS + rest * NS_PER_MS // self.khz
 
     def counts_of(self, ns: Ints) -> Ints:
         """The first count at or after a place on the axis."""
-        whole_ms, rest_ns = np.divmod(ns - self.start_ns, _NS_PER_MS)
-        counts: Ints = whole_ms * self.khz - (-rest_ns * self.khz // _NS_PER_MS)
+        whole_ms, rest_ns = np.divmod(ns - self.start_ns, NS_PER_MS)
+        counts: Ints = whole_ms * self.khz - (-rest_ns * self.khz // NS_PER_MS)
         return counts
 
     @property
@@ -76,14 +76,14 @@ class Recorded(NamedTuple):
 
     @property
     def count_ns(self) -> float:
-        return _NS_PER_MS / self.about.khz * self.scale
+        return NS_PER_MS / self.about.khz * self.scale
 
 
 def as_given(counts_time: bool) -> Recorded:
     """For stamps that are nanoseconds already, and have no history. They are their own times."""
     zero, end_ns = np.zeros(1, np.int64), np.full(1, MOST_NS)
     itself = Pieces(zero, end_ns, zero, end_ns, zero, np.full(1, Status.SETTLED, np.uint8))
-    about = Description(khz=_NS_PER_MS, is_phc=counts_time, tick_ns=1)
+    about = Description(khz=NS_PER_MS, is_phc=counts_time, tick_ns=1)
     return Recorded(about, [], itself)
 
 
@@ -106,7 +106,7 @@ def read_recorded(runs: Sequence[Run], span_ns: range, complain: Complain) -> Re
         return None
     about = runs[-1].description._replace(
         wrap_bits=min(run.description.wrap_bits for run in runs),
-        tick_ns=max(r.description.tick_ns or -(-_NS_PER_MS // r.description.khz) for r in runs),
+        tick_ns=max(r.description.tick_ns or -(-NS_PER_MS // r.description.khz) for r in runs),
     )
     return Recorded(about, epochs, Pieces.joined(parts))
 

@@ -33,10 +33,10 @@ from phcsyncd.align.messages import (
 )
 from phcsyncd.align.pieces import Pieces
 from phcsyncd.convert.tally import Tally
-from phcsyncd.convert.window import rough_length
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S, format_elapsed
+from phcsyncd.wrap import shortest_step
 
 #: From one row to the next the two counters move alike, but for queueing and a part of the step.
 _JOINT_NS, _JOINT_SHARE = 100e6, 1e-3
@@ -114,7 +114,7 @@ class Locator:
             last, [(_, epoch)], wrap = self.lines[-1], line.epochs, 2**self.wrap_bits
             gap_ns = line.times_ns[0] - last.times_ns[-1]
             expected = int(last.counts[-1] + gap_ns / self.count_ns)
-            miss = (epoch.first - last.epochs[0][1].first - expected + wrap // 2) % wrap - wrap // 2
+            miss = shortest_step(epoch.first - last.epochs[0][1].first - expected, wrap)
             is_near = abs(miss) * self.count_ns < 2 * (_JOINT_NS + abs(gap_ns) * _JOINT_SHARE)
             if is_near and (start := expected + miss) > last.epochs[-1][0]:
                 kept = last.counts < start
@@ -356,7 +356,7 @@ class Counters:
                 "system clocks agree best; to be sure, give --since and --until",
             )
         if placed.apart_ns > AGREEMENT_NS:
-            apart = rough_length(int(placed.apart_ns))
+            apart = format_elapsed(int(placed.apart_ns))
             self._tally.warn(
                 "apart",
                 f"the system clocks of {between} would be {apart} apart; if "

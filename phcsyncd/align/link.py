@@ -27,7 +27,7 @@ from scipy.optimize import isotonic_regression
 
 from phcsyncd.align.assumptions import Assumptions
 from phcsyncd.align.messages import Floats, Ints, Leg, Rows, Track, spell_ends, spells_of
-from phcsyncd.model.burst import NS_PER_S
+from phcsyncd.units import NS_PER_S
 
 
 class Lags(NamedTuple):

@@ -23,8 +23,8 @@ from phcsyncd.align.assumptions import Assumptions, Progress
 from phcsyncd.align.link import Fault, Lags, Link, Spell, link_of, spells
 from phcsyncd.align.messages import Floats, Ints, Leg, Track, Tracks, joined
 from phcsyncd.align.pieces import Pieces
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
 
 #: A short run's knots are closer, so that it has this many.
 _LEAST_KNOTS = 64

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from phcsyncd.align.assumptions import LONGEST_SILENCE_NS
 from phcsyncd.align.messages import Floats, Ints, Statuses
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
 
 #: Each map rounds its ends to whole nanoseconds.
 _ROUNDING_NS = 2

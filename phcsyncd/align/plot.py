@@ -12,8 +12,8 @@ from phcsyncd.align.messages import Floats, Ints
 from phcsyncd.align.pieces import Pieces
 from phcsyncd.align.report import Report, offsets_of
 from phcsyncd.errors import printable
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.reports.figures import new_figure, save, show_dates, show_legend
+from phcsyncd.units import NS_PER_S
 
 #: Only the hosts with the widest intervals are drawn, and the most queued directions.
 MAX_CURVES = 8

@@ -7,8 +7,8 @@ from phcsyncd.align.aligner import Aligned, Sent
 from phcsyncd.align.clocks import Kind
 from phcsyncd.align.report import QUEUEING, ClockReport, DirectionReport, Report
 from phcsyncd.cli import show
-from phcsyncd.cli.history_options import length
 from phcsyncd.errors import listed, printable
+from phcsyncd.units import format_duration, format_elapsed
 
 #: Of more directions than this, only the most queued are shown to people.
 MAX_DIRECTIONS = 48
@@ -63,7 +63,7 @@ def print_report(report: Report, aligned: Aligned) -> None:
         show.say(f"These are the most queued of {len(report.directions)}; --json has them all.")
     show.say("")
     if worst and (queueing_ns := worst[0].queueing_ns):
-        show.say(f"Most queued: {_way(worst[0])}, by {show.duration(queueing_ns['p99'])} at p99.")
+        show.say(f"Most queued: {_way(worst[0])}, by {format_duration(queueing_ns['p99'])} at p99.")
     counts = ", ".join(f"{count} {word}" for word, count in report.rows.items())
     total = sum(report.rows.values())
     show.say(f"{total} message{'s' * (total != 1)}: {counts}.")
@@ -108,7 +108,11 @@ def _clock_row(clock: ClockReport) -> list[str]:
         return [clock.clock, "-", "-", "-", "unaligned"]
     offsets_ns = clock.offset_ns, clock.least_ns, clock.most_ns
     is_large = max(map(abs, offsets_ns)) >= 10**9
-    return [clock.clock, *(_exact(ns, is_large) for ns in offsets_ns), length(clock.aligned_ns)]
+    return [
+        clock.clock,
+        *(_exact(ns, is_large) for ns in offsets_ns),
+        format_elapsed(clock.aligned_ns),
+    ]
 
 
 def _exact(ns: int, in_seconds: bool) -> str:
@@ -120,12 +124,12 @@ def _exact(ns: int, in_seconds: bool) -> str:
 
 def _direction_row(direction: DirectionReport) -> list[str]:
     trip_ns, queueing_ns = direction.least_round_trip_ns, direction.queueing_ns
-    trip = "-" if trip_ns is None else show.duration(trip_ns)
+    trip = "-" if trip_ns is None else format_duration(trip_ns)
     return [
         direction.sender,
         direction.receiver,
         str(direction.messages),
         str(direction.dropped),
         "contradictory" if direction.reason and trip_ns is None else trip,
-        *(map(show.duration, queueing_ns.values()) if queueing_ns else "-" * len(QUEUEING)),
+        *(map(format_duration, queueing_ns.values()) if queueing_ns else "-" * len(QUEUEING)),
     ]

@@ -11,6 +11,7 @@ from phcsyncd.daemon.config.planner import published_config
 from phcsyncd.daemon.doctor.devices import DeviceReport
 from phcsyncd.daemon.doctor.report import HostReport, examine_host
 from phcsyncd.errors import printable
+from phcsyncd.units import format_bound
 
 
 @click.command("doctor")
@@ -52,7 +53,7 @@ def _print(report: HostReport) -> None:
         _print_device(device)
     if report.clocks:
         rows = [
-            [c.name, c.state, str(c.checked), str(c.wrong), show.bound(c.bound_ns)]
+            [c.name, c.state, str(c.checked), str(c.wrong), format_bound(c.bound_ns)]
             for c in report.clocks
         ]
         show.print_table(["CLOCK", "STATE", "CHECKED", "WRONG", "BOUND"], rows)

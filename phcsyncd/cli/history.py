@@ -31,6 +31,7 @@ from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
 from phcsyncd.history.utc_records import Block
 from phcsyncd.reports.figures import KINDS, kind_of
 from phcsyncd.reports.summary import EMPTY_SPAN, Summary, summarise
+from phcsyncd.units import format_bound
 
 #: Stands for the clock of runs that have lost their description.
 _NAMELESS = "(unknown)"
@@ -118,7 +119,7 @@ def _host_json(host: Chosen, utc: _UtcHeld | None) -> dict[str, object]:
 def _info_row(label: str, summary: Summary) -> list[str]:
     since, until = (show.iso(ns)[:19] + "Z" for ns in (summary.since_ns, summary.until_ns))
     events = ", ".join(f"{kind} ×{count}" for kind, count in summary.events.items())
-    figures = [str(summary.segments), show.bound(summary.median_bound_ns), events or "-"]
+    figures = [str(summary.segments), format_bound(summary.median_bound_ns), events or "-"]
     return [label, summary.source, since, until, *figures, summary.identity]
 
 

@@ -9,13 +9,14 @@ import click
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
 from phcsyncd.cli.history_hosts import Chosen, choose
-from phcsyncd.cli.history_options import GRACE_NS, length, moment
+from phcsyncd.cli.history_options import GRACE_NS, moment
 from phcsyncd.cli.options import BREACH, UNWATCHED, json_option, limit_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.runs import History
 from phcsyncd.history.stored_run import Run
 from phcsyncd.history.utc_hosts import UtcByHost
 from phcsyncd.reports.audit import Audit, Breach, audit
+from phcsyncd.units import format_bound, format_elapsed
 from phcsyncd.utc.period import Period
 
 #: The most rows of a list in text. JSON has them all.
@@ -195,12 +196,12 @@ def _print(found: Audit, limit_ns: int, notes: Sequence[str]) -> None:
     since, until = ("-" if ns is None else moment(ns) for ns in (found.since_ns, found.until_ns))
     widest = f"{_bound_and_term(worst)}, at {moment(worst.since_ns)}" if worst else "none is known"
     lines = {
-        "Span": f"{since} to {until} ({length(found.length_ns)})",
-        "Limit": show.bound(limit_ns),
+        "Span": f"{since} to {until} ({format_elapsed(found.length_ns)})",
+        "Limit": format_bound(limit_ns),
         "Worst bound": widest,
-        "Within": f"{percent}.{fraction:04d}% ({length(found.within_ns)})",
-        "Breaches": f"{len(found.breaches)} ({length(found.breach_ns)})",
-        "Unwatched": f"{len(found.unwatched)} ({length(found.unwatched_ns)})",
+        "Within": f"{percent}.{fraction:04d}% ({format_elapsed(found.within_ns)})",
+        "Breaches": f"{len(found.breaches)} ({format_elapsed(found.breach_ns)})",
+        "Unwatched": f"{len(found.unwatched)} ({format_elapsed(found.unwatched_ns)})",
     }
     for name, text in lines.items():
         show.say(f"{name:<12} {text}")
@@ -209,7 +210,7 @@ def _print(found: Audit, limit_ns: int, notes: Sequence[str]) -> None:
     unwatched = [[*_times(u[:3]), _REASONS[u.reason]] for u in found.unwatched[:_MOST_ROWS]]
     _print_list(["UNWATCHED FROM", "UNTIL", "LENGTH", "WHY"], unwatched, len(found.unwatched))
     followed = found.references.most_common(_MOST_ROWS)
-    references = [[name or "-", source, length(ns)] for (source, name), ns in followed]
+    references = [[name or "-", source, format_elapsed(ns)] for (source, name), ns in followed]
     _print_list(["REFERENCE", "SOURCE", "FOLLOWED FOR"], references, len(found.references))
     show.say("")
     for note in notes:
@@ -226,11 +227,11 @@ def _print_list(headings: Sequence[str], rows: Sequence[Sequence[str]], count: i
 
 
 def _times(times_ns: tuple[int, int, int]) -> list[str]:
-    return [moment(times_ns[0]), moment(times_ns[1]), length(times_ns[2])]
+    return [moment(times_ns[0]), moment(times_ns[1]), format_elapsed(times_ns[2])]
 
 
 def _bound_and_term(period: Period) -> str:
-    return f"{show.bound(period.bound_ns)} (largest term: {_largest_term(period)})"
+    return f"{format_bound(period.bound_ns)} (largest term: {_largest_term(period)})"
 
 
 def _why(breach: Breach) -> str:

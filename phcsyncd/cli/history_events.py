@@ -7,7 +7,7 @@ import click
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
 from phcsyncd.cli.history_hosts import Chosen, choose
-from phcsyncd.cli.history_options import GRACE_NS, length, moment
+from phcsyncd.cli.history_options import GRACE_NS, moment
 from phcsyncd.cli.options import json_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.identity import device_named
@@ -16,6 +16,7 @@ from phcsyncd.history.stored_run import Complain, Run
 from phcsyncd.reports.detections import Happening, Kind
 from phcsyncd.reports.events import Events, events
 from phcsyncd.reports.summary import EMPTY_SPAN
+from phcsyncd.units import format_bound, format_elapsed
 from phcsyncd.utc.reading import Standing
 
 _SIZED = {
@@ -169,15 +170,17 @@ def _row(event: Happening) -> list[str]:
 
 def _size(event: Happening) -> str:
     if event.size_ns is None:
-        return show.bound(event.bound_ns)
+        return format_bound(event.bound_ns)
     if event.kind in (Kind.GAP, Kind.RESTART, Kind.REBOOT):
-        return length(event.size_ns)
-    return "-+"[event.size_ns >= 0] + length(abs(event.size_ns))
+        return format_elapsed(event.size_ns)
+    return "-+"[event.size_ns >= 0] + format_elapsed(abs(event.size_ns))
 
 
 def _words(event: Happening) -> str:
     if event.after:
-        bound = "no bound" if event.bound_ns is None else f"a bound of {show.bound(event.bound_ns)}"
+        bound = (
+            "no bound" if event.bound_ns is None else f"a bound of {format_bound(event.bound_ns)}"
+        )
         return f"UTC: was {event.before}; now {event.after}, with {bound}"
     size_ns, lasted_ns = event.size_ns, abs(event.until_ns - event.since_ns)
     if size_ns is None:
@@ -189,8 +192,8 @@ def _words(event: Happening) -> str:
         text += ", at some time in the {lasted} before"
     return text.format(
         way="back" if size_ns < 0 else "forward",
-        size="about " * event.is_rough + length(abs(size_ns)),
-        lasted=length(lasted_ns),
+        size="about " * event.is_rough + format_elapsed(abs(size_ns)),
+        lasted=format_elapsed(lasted_ns),
         rate=f"{(event.rate_ppb or 0) / 1000:+,.1f} ppm",
     )
 

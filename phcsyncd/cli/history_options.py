@@ -12,7 +12,7 @@ from phcsyncd.cli.options import Callback, histories_option, instant_option, sta
 from phcsyncd.convert.window import When
 from phcsyncd.history.paths import is_state_dir
 from phcsyncd.history.stored_run import Complain
-from phcsyncd.model.burst import NS_PER_S
+from phcsyncd.units import NS_PER_S
 
 #: A running daemon's history is never further behind the present than this.
 GRACE_NS = 3 * NS_PER_S
@@ -82,17 +82,3 @@ def no_history(paths: Sequence[str]) -> str:
 def moment(time_ns: int) -> str:
     """To the millisecond."""
     return show.iso(time_ns)[:-7] + "Z"
-
-
-def length(ns: int) -> str:
-    """Two units of a long time."""
-    if ns < NS_PER_S:
-        return show.duration(ns)
-    if ns < 120 * NS_PER_S:
-        return f"{ns / NS_PER_S:.3f} s"
-    minutes, seconds = divmod(round(ns / NS_PER_S), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days} d {hours} h"
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"

@@ -34,6 +34,7 @@ from phcsyncd.reports.latency import (
     Worst,
     statistics,
 )
+from phcsyncd.units import format_bound, format_duration
 
 BAR_WIDTH = 40
 
@@ -274,24 +275,24 @@ def _print(
 
 
 def _group_row(name: str, figures: Statistics) -> list[str]:
-    delays = [*map(show.duration, figures.delay_ns.values())] or ["-"] * len(PERCENTILES)
-    bound = show.bound(figures.bound_ns["max"] if figures.bound_ns else None)
+    delays = [*map(format_duration, figures.delay_ns.values())] or ["-"] * len(PERCENTILES)
+    bound = format_bound(figures.bound_ns["max"] if figures.bound_ns else None)
     return [name or BLANK_LABEL, str(figures.rows), *delays, bound]
 
 
 def _worst_row(row: Slow, has_dates: bool) -> list[str]:
     start = show.moment(row.start_ns, is_date=has_dates) if row.start_ns else "-"
     group = [] if row.group is None else [row.group or BLANK_LABEL]
-    return [show.duration(row.delay_ns), show.bound(row.bound_ns), start, *group, row.place]
+    return [format_duration(row.delay_ns), format_bound(row.bound_ns), start, *group, row.place]
 
 
 def _print_whole(figures: Statistics) -> None:
     show.print_table(
         ["ROWS", *map(str.upper, figures.delay_ns)],
-        [[str(figures.rows), *map(show.duration, figures.delay_ns.values())]],
+        [[str(figures.rows), *map(format_duration, figures.delay_ns.values())]],
     )
     if bounds_ns := figures.bound_ns:
-        median, most = show.bound(bounds_ns["p50"]), show.bound(bounds_ns["max"])
+        median, most = format_bound(bounds_ns["p50"]), format_bound(bounds_ns["max"])
         show.say(f"Combined bound: {median} median, {most} at most.")
     else:
         show.say(
@@ -309,7 +310,12 @@ def _print_whole(figures: Statistics) -> None:
     show.print_table(
         ["FROM", "TO", "ROWS", ""],
         [
-            [show.duration(a), show.duration(b), str(rows), "#" * -(-rows * BAR_WIDTH // tallest)]
+            [
+                format_duration(a),
+                format_duration(b),
+                str(rows),
+                "#" * -(-rows * BAR_WIDTH // tallest),
+            ]
             for a, b, rows in figures.histogram
         ],
     )

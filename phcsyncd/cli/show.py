@@ -9,10 +9,10 @@ import click
 
 from phcsyncd.answers import Time
 from phcsyncd.errors import printable
-from phcsyncd.reader import lookup
 from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
 from phcsyncd.reader.protocol import ClockFields, TimeFields, UtcFields
 from phcsyncd.status import STATUS_WORDS
+from phcsyncd.units import format_bound, format_duration, format_iso
 from phcsyncd.utc.reading import NO_SOURCE
 
 _COLOURS = {
@@ -24,24 +24,7 @@ STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
 
 
 def iso(time_ns: int, to: str = "realtime") -> str:
-    return lookup.iso(time_ns) + ("Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}")
-
-
-def duration(ns: int, round_up: bool = False) -> str:
-    """Four figures or so. A bound is rounded up, never down."""
-    unit_ns, unit = next(
-        (size, name)
-        for size, name in ((10**9, "s"), (10**6, "ms"), (10**3, "µs"), (1, "ns"))
-        if abs(ns) >= 10 * size or size == 1
-    )
-    if unit_ns == 1:
-        return f"{ns} ns"
-    hundredths = -(-ns * 100 // unit_ns) if round_up else round(ns * 100 / unit_ns)
-    return f"{hundredths / 100:.2f} {unit}"
-
-
-def bound(ns: int | None) -> str:
-    return "-" if ns is None else f"±{duration(ns, round_up=True)}"
+    return format_iso(time_ns) + ("Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -79,11 +62,11 @@ def utc_lines(utc: UtcFields) -> list[str]:
     if not utc["terms"]:
         return [line, "  no bound"]
     terms = [
-        f"{name.removesuffix('_ns')} {duration(term_ns, round_up=True)}"
+        f"{name.removesuffix('_ns')} {format_duration(term_ns, round_up=True)}"
         for name, term_ns in utc["terms"].items()
         if term_ns
     ]
-    return [line, f"  {bound(utc['bound_ns'])} = {' + '.join(terms) or 0}"]
+    return [line, f"  {format_bound(utc['bound_ns'])} = {' + '.join(terms) or 0}"]
 
 
 def warn(text: str) -> None:
@@ -113,7 +96,13 @@ def print_times(
 ) -> None:
     when = partial(moment, to=to, is_date=are_dates)
     rows = [
-        [str(stamp), when(t.time_ns), bound(t.bound_ns), STATUS_WORDS[t.status], str(t.epoch)]
+        [
+            str(stamp),
+            when(t.time_ns),
+            format_bound(t.bound_ns),
+            STATUS_WORDS[t.status],
+            str(t.epoch),
+        ]
         if t.status.has_time
         else [str(stamp), "-", "-", STATUS_WORDS[t.status], "-"]
         for stamp, t in zip(stamps, times, strict=True)

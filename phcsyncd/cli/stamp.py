@@ -15,6 +15,7 @@ from phcsyncd.reader.protocol import stamp_fields
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Extent
 from phcsyncd.status import STATUS_WORDS
+from phcsyncd.units import format_bound
 
 
 @click.command("stamp")
@@ -72,4 +73,4 @@ def _row(time_ns: int, found: Stamp) -> list[str]:
     when, status = show.iso(time_ns), STATUS_WORDS[found.status]
     if not found.status.has_time:
         return [when, "-", "-", status, "-"]
-    return [when, str(found.stamp), show.bound(found.bound_ns), status, str(found.epoch)]
+    return [when, str(found.stamp), format_bound(found.bound_ns), status, str(found.epoch)]

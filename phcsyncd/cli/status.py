@@ -11,6 +11,7 @@ from phcsyncd.cli.options import json_option, runtime_dir_option
 from phcsyncd.errors import Unavailable, printable
 from phcsyncd.reader.client import Client, connect
 from phcsyncd.reader.protocol import ClockFields, UtcFields
+from phcsyncd.units import format_bound
 
 HEADINGS = ["CLOCK", "STATE", "SOURCE", "DEVICE", "RATE", "DRIFT", "BOUND", "AGE"]
 REFRESH_S = 0.5
@@ -51,7 +52,7 @@ def _row(clock: ClockFields) -> list[str]:
         clock["device"] or "-",
         f"{khz / 1000:g} MHz" if khz else "-",
         "-" if drift_ppb is None else f"{drift_ppb / 1000:+.3f} ppm",
-        show.bound(clock["bound_ns"]),
+        format_bound(clock["bound_ns"]),
         "-" if age_ns is None else f"{age_ns / 1e9:.2f} s",
     ]
 

@@ -6,17 +6,14 @@ import re
 import time
 from fractions import Fraction
 
-from phcsyncd.model.burst import NS_PER_S
+from phcsyncd.units import NS_PER_DAY, NS_PER_S, UNITS_NS
 
 _UNITS_NS = {
-    "ns": 1,
-    "us": 10**3,
-    "ms": 10**6,
-    "s": NS_PER_S,
+    **UNITS_NS,
     "m": 60 * NS_PER_S,
     "min": 60 * NS_PER_S,
     "h": 3600 * NS_PER_S,
-    "d": 86_400 * NS_PER_S,
+    "d": NS_PER_DAY,
 }
 _DURATION = re.compile(r"(?P<number>\d{1,19}(\.\d{1,19})?|\.\d{1,19}) ?(?P<unit>[a-z]+)", re.ASCII)
 _MICRO_SIGNS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", "uu")

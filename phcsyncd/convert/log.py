@@ -15,9 +15,8 @@ from phcsyncd.answers import NO_TIME
 from phcsyncd.convert import window as when
 from phcsyncd.convert.lanes import Follower, Lane, Part, Piece, is_pinned, rank
 from phcsyncd.convert.tally import Tally
-from phcsyncd.convert.window import When, rough_length
+from phcsyncd.convert.window import When
 from phcsyncd.errors import Error
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import TimeWindow, bulk
 from phcsyncd.reader import lookup, shared
@@ -25,6 +24,7 @@ from phcsyncd.reader.lookup import between, find_moment
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import coverage_of
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S, format_elapsed
 
 #: A log whose newest stamp has been fresh for this long is being written as it is read.
 _PACE_NS = 2 * NS_PER_S
@@ -202,8 +202,8 @@ class Log:
             what = "its window" if window else "what is recorded"
             raise self._error(
                 lane,
-                f"the log runs on for {rough_length(log_ns)}, beyond {what}, and the counter wraps "
-                f"every {rough_length(coverage.wrap_ns)}",
+                f"the log runs on for {format_elapsed(log_ns)}, beyond {what}, and the counter "
+                f"wraps every {format_elapsed(coverage.wrap_ns)}",
             )
 
     def _check_date(self, part: Part, piece: Piece, latest_ns: int) -> None:
@@ -214,7 +214,7 @@ class Log:
         if is_dated and has_other and late_ns > when.slack_ns(coverage) and not coverage.keeps_date:
             place = part.where(piece.times.time_ns.tolist().index(latest_ns))
             raise Error(
-                f"{place}: its time would be {rough_length(late_ns)} after the file was last "
+                f"{place}: its time would be {format_elapsed(late_ns)} after the file was last "
                 "written, so the log is from an earlier wrap or boot; give a --history that holds "
                 "that time, or if the file's date is wrong, say when the log ended with --until"
             )
@@ -301,15 +301,15 @@ class Log:
         """Say why the end of the log does not prove a lane's times, if it does not."""
         assert lane.newest
         coverage, room_ns = lane.coverage, self._end_ns(lane) - lane.newest.time_ns
-        wrap = rough_length(coverage.wrap_ns)
+        wrap = format_elapsed(coverage.wrap_ns)
         if room_ns < -when.slack_ns(coverage):
             return (
-                f"its steps add up to {rough_length(-room_ns)} past its end, so it is out of "
+                f"its steps add up to {format_elapsed(-room_ns)} past its end, so it is out of "
                 f"order, or began before the start that was given; the counter wraps every {wrap}"
             )
         if coverage.can_wrap and room_ns >= self._wrap_ns(lane):
             return (
-                f"its steps add up to {rough_length(room_ns)} short of its end, so it may have "
+                f"its steps add up to {format_elapsed(room_ns)} short of its end, so it may have "
                 f"paused for a whole wrap of {wrap}"
             )
         if not (timed := lane.newest_timed):
@@ -349,12 +349,12 @@ class Log:
         if coverage.has_wrapped():
             text += (
                 f"; but if it is out of order, or ever paused for a whole wrap of "
-                f"{rough_length(coverage.wrap_ns)}, split it into parts of under a wrap"
+                f"{format_elapsed(coverage.wrap_ns)}, split it into parts of under a wrap"
             )
         late_ns = (self._dates.written_ns() or 0) - coverage.last_ns
         if not coverage.is_live and coverage.has_dates and late_ns > coverage.holdover_ns:
             text += (
-                f"; the file was last written {rough_length(late_ns)} after the history ends, so "
+                f"; the file was last written {format_elapsed(late_ns)} after the history ends, so "
                 "unless it is a copy, it needs a later --history"
             )
         return text

@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 from phcsyncd.answers import Times
 from phcsyncd.columns import Column
-from phcsyncd.convert.units import UNITS_NS
 from phcsyncd.errors import InvalidStamp
 from phcsyncd.model.bound import ROUNDING_NS
-from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB
+from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import bulk
 from phcsyncd.reader.store import Coverage
 from phcsyncd.stamps import unpack
+from phcsyncd.units import NS_PER_S, UNITS_NS
+from phcsyncd.wrap import shortest_step
 
 SAMPLE_SIZE = 64
 #: A step is accepted if there are this many rows, and chance would give it once in so many columns.
@@ -88,14 +89,9 @@ def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Ste
         return Step(grid if grid > 1 else 0)
     # Microseconds that were stored in doubles are no longer exact multiples of a thousand.
     for step in _DECIMAL_STEPS:
-        if step > 2 * rounding and all(2 * abs(_remainder(v, step)) <= rounding for v in sample):
+        if step > 2 * rounding and all(2 * abs(shortest_step(v, step)) <= rounding for v in sample):
             return Step(step, rounding)
     return Step(0, max(rounding, grid))
-
-
-def _remainder(value: int, step: int) -> int:
-    """Return the distance from the nearest multiple of the step."""
-    return (value + step // 2) % step - step // 2
 
 
 def _is_double(value: int, unit: int, last_digit: int) -> bool:

@@ -7,8 +7,8 @@ from phcsyncd.columns import DOTTED, Column, rows_with
 from phcsyncd.native import bulk
 from phcsyncd.reader.store import Coverage
 from phcsyncd.stamps import MAX_STAMP, PLAUSIBLE_DATES_NS
+from phcsyncd.units import UNITS_NS
 
-UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 #: A value this close to those that a clock is known to have shown may be one of that clock's.
 _MARGIN_NS = 86_400 * 10**9

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from phcsyncd import locations
 from phcsyncd.errors import Error
 from phcsyncd.history.runs import History
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
 from phcsyncd.reader.history import HistoryStore
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Coverage, Store, coverage_of
+from phcsyncd.units import NS_PER_S, format_iso
 
 #: How far a file's date may trail its last write. FAT's is in steps of 2 s.
 _FILE_DATE_NS = 2 * NS_PER_S
@@ -126,12 +126,4 @@ def _ignore(warning: str) -> None:
 
 
 def _spell(time_ns: int) -> str:
-    return lookup.iso(time_ns) + "Z"
-
-
-def rough_length(ns: int) -> str:
-    """Spell a length of time for a message."""
-    for unit_s, name in ((86_400, "days"), (3600, "h"), (60, "min")):
-        if ns >= 2 * unit_s * NS_PER_S:
-            return f"{ns / NS_PER_S / unit_s:.1f} {name}"
-    return f"{ns / NS_PER_S:.3g} s"
+    return format_iso(time_ns) + "Z"

@@ -23,12 +23,13 @@ from phcsyncd.errors import Error, Unavailable
 from phcsyncd.files import fingerprint
 from phcsyncd.history.records import Description
 from phcsyncd.history.runs import read_runs, thinned_files
-from phcsyncd.history.stored_run import NS_PER_DAY, Run, ahead
+from phcsyncd.history.stored_run import Run, ahead
 from phcsyncd.history.upkeep import Upkeep
 from phcsyncd.history.utc_writer import forget_utc_days
 from phcsyncd.history.writer import DayFiles, file_name, last_epoch
 from phcsyncd.model.segment import SEGMENT, Segment, pack_segment, unpack_segment
 from phcsyncd.shm.layout import RingRun, take_snapshot
+from phcsyncd.units import NS_PER_DAY
 
 _BATCH = 1024
 #: A ring holds under a day of segments, unless its clock was lost or stepped meanwhile.

@@ -14,7 +14,6 @@ from phcsyncd.daemon.config.schema import SYSTEM_CLOCK, UtcConfig
 from phcsyncd.daemon.threads import start_thread
 from phcsyncd.daemon.utc_recorder import UtcRecorder
 from phcsyncd.errors import Error
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.reader import lookup
 from phcsyncd.reader import lookup as inverse
 from phcsyncd.reader.protocol import UtcFields
@@ -23,6 +22,7 @@ from phcsyncd.reader.store import Store
 from phcsyncd.shm.utc import UtcFile
 from phcsyncd.status import STATUS_WORDS
 from phcsyncd.system import raw_ns
+from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.chrony import Chrony
 from phcsyncd.utc.period import Present, growth_ns
 from phcsyncd.utc.ptp4l import Ptp4l

@@ -6,7 +6,8 @@ from operator import attrgetter
 from typing import NamedTuple, TextIO
 
 from phcsyncd.errors import Error
-from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Burst, Counter, Pair, Reading
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Burst, Counter, Pair, Reading
+from phcsyncd.units import NS_PER_S
 
 
 class _Row(NamedTuple):

@@ -7,6 +7,7 @@ from phcsyncd.errors import Error
 from phcsyncd.formats.codec import IntervalFormat, Reject
 from phcsyncd.formats.input_file import InputFile, split_lines
 from phcsyncd.formats.table import is_cut_short
+from phcsyncd.wrap import shortest_step
 
 _NO_WALL_TIME = (
     "a wr_log holds intervals only, with no host time to anchor them, so it can't give wall time; "
@@ -45,8 +46,7 @@ def _event(name: str) -> str:
 def _before_poll_ns(match: re.Match[str]) -> dict[str, int] | None:
     post, cqe, poll = (int(match[event], 16) for event in EVENTS)
     post_ns, cqe_ns = int(match["post_ns"]), int(match["cqe_ns"])
-    half = 1 << _TICK_BITS - 1
-    post_ticks, cqe_ticks = ((poll - ticks + half) % (2 * half) - half for ticks in (post, cqe))
+    post_ticks, cqe_ticks = (shortest_step(poll - ticks, 2**_TICK_BITS) for ticks in (post, cqe))
     if post_ticks <= 0 or post_ns >= 2**62:
         return None
     by_rate_ns = cqe_ticks * post_ns // post_ticks

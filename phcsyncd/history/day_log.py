@@ -16,7 +16,6 @@ from collections.abc import Collection
 from phcsyncd.files import is_at, remove, write_all
 
 EPOCH_DATE = datetime.date(1970, 1, 1)
-NS_PER_DAY = 86_400 * 10**9
 
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _FILE_MODE, _FOLDER_MODE = 0o644, 0o755

@@ -24,11 +24,12 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from phcsyncd.history.records import LongSegment, cut, time_at
-from phcsyncd.history.stored_run import NO_LOSS, NS_PER_DAY, Complain, Loss, Lost, Run, ahead
+from phcsyncd.history.stored_run import NO_LOSS, Complain, Loss, Lost, Run, ahead
 from phcsyncd.model import gaps
 from phcsyncd.model.gaps import Ends, Gap, Width, stamps_between, stamps_in
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_DAY
 
 #: An epoch's line overlaps its neighbour's by at most a holdover, which is seldom longer than this.
 _OVERLAP_NS = 60 * 10**9

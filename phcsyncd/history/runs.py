@@ -30,10 +30,11 @@ from phcsyncd.history.paths import (
     with_state_dirs,
 )
 from phcsyncd.history.scan import NotAHistory, Scan
-from phcsyncd.history.stored_run import NS_PER_DAY, Run, mend_days, mend_exports, opened
 from phcsyncd.history.stored_run import Complain as Complain
+from phcsyncd.history.stored_run import Run, mend_days, mend_exports, opened
 from phcsyncd.history.utc_hosts import UtcByHost
 from phcsyncd.history.utc_parts import list_files
+from phcsyncd.units import NS_PER_DAY
 
 _log = logging.getLogger("phcsyncd")
 

@@ -23,7 +23,6 @@ from phcsyncd.history.records import (
 from phcsyncd.history.stored_run import (
     LONGEST_MERGED_NS,
     NO_LOSS,
-    NS_PER_DAY,
     Complain,
     Loss,
     Lost,
@@ -35,6 +34,7 @@ from phcsyncd.history.stored_run import (
 from phcsyncd.history.utc_records import MARK, Section
 from phcsyncd.model.gaps import stamps_between, stamps_in
 from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
+from phcsyncd.units import NS_PER_DAY
 
 #: Reads begin with room for a description, and grow for as long as they find no end.
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 32 * RECORD_BYTES, 4096 * RECORD_BYTES

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from phcsyncd.history import records
-from phcsyncd.history.day_log import NS_PER_DAY as NS_PER_DAY
 from phcsyncd.history.records import (
     RECORD_BYTES,
     Description,
@@ -25,6 +24,7 @@ from phcsyncd.history.records import (
 )
 from phcsyncd.model.gaps import stamps_between
 from phcsyncd.model.segment import U64, Segment, TaiSetting
+from phcsyncd.units import NS_PER_DAY
 
 #: Is told, in a sentence, of each piece of damage that is met.
 Complain = Callable[[str], None]

@@ -24,7 +24,6 @@ from math import inf
 from phcsyncd.errors import Unavailable
 from phcsyncd.files import remove, write_all
 from phcsyncd.history import day_log
-from phcsyncd.history.day_log import NS_PER_DAY
 from phcsyncd.history.records import (
     MAX_LONG_SPAN,
     RECORD_BYTES,
@@ -40,6 +39,7 @@ from phcsyncd.history.scan import has_true_trailer
 from phcsyncd.history.stored_run import LONGEST_MERGED_NS, Complain, Run, ahead, opened
 from phcsyncd.model.segment import RATE_BITS, U64, Segment, continues
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_DAY
 
 #: A thinned day of one clock takes at most this much, with its descriptions.
 MAX_DAY_BYTES = 200_000

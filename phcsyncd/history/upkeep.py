@@ -13,7 +13,7 @@ from phcsyncd import locations
 from phcsyncd.errors import Unavailable
 from phcsyncd.files import fingerprint, remove
 from phcsyncd.history import day_log, records
-from phcsyncd.history.day_log import NS_PER_DAY, date_of, log
+from phcsyncd.history.day_log import date_of, log
 from phcsyncd.history.paths import history_dir
 from phcsyncd.history.records import RECORD_BYTES, Encoder
 from phcsyncd.history.runs import first_day_of, read_runs, thinned_files, year_of
@@ -21,6 +21,7 @@ from phcsyncd.history.scan import has_true_trailer
 from phcsyncd.history.stored_run import Run, opened
 from phcsyncd.history.thinning import DRAFT_SUFFIX, Draft, file_for, holds, thin_runs
 from phcsyncd.model.segment import Segment
+from phcsyncd.units import NS_PER_DAY
 
 #: A year's file is copied once for at most this many days that are added to it.
 _DAYS_A_BATCH = 32

@@ -4,8 +4,9 @@ import os
 import time
 
 from phcsyncd.history import day_log
-from phcsyncd.history.stored_run import NS_PER_DAY, Complain, opened
+from phcsyncd.history.stored_run import Complain, opened
 from phcsyncd.history.utc_records import RECORD_BYTES, SUFFIX, Found, find_blocks
+from phcsyncd.units import NS_PER_DAY
 from phcsyncd.utc.period import Period
 
 #: Holds the growing period, in two slots that are written in turn.

@@ -9,9 +9,9 @@ from phcsyncd.files import remove, write_all
 from phcsyncd.history import day_log, utc_files
 from phcsyncd.history.day_log import DayFile
 from phcsyncd.history.paths import utc_dir
-from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.history.utc_files import OPEN_NAME, SLOT_BYTES
 from phcsyncd.history.utc_records import RECORD_BYTES, SUFFIX, header, label_of, pack_period
+from phcsyncd.units import NS_PER_DAY
 from phcsyncd.utc.period import Period
 
 #: A label is written on both sides of its first period. It comes again after this many, which is

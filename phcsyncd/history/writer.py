@@ -5,11 +5,12 @@ import os
 
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
-from phcsyncd.history.day_log import NS_PER_DAY, DayFile, date_of, list_days
+from phcsyncd.history.day_log import DayFile, date_of, list_days
 from phcsyncd.history.paths import history_dir
 from phcsyncd.history.records import RECORD_BYTES, Description, Encoder
 from phcsyncd.history.runs import read_runs, thinned_files
 from phcsyncd.model.segment import Segment, continues
+from phcsyncd.units import NS_PER_DAY
 
 #: So many of a clock's newest day files are searched for its last epoch.
 _SEARCHED_DAYS = 32

@@ -40,6 +40,7 @@ from phcsyncd.model.events import Health
 from phcsyncd.model.filter import Filter
 from phcsyncd.model.measurement import Measurement, Origin
 from phcsyncd.model.sample import Sample
+from phcsyncd.wrap import shortest_step
 
 
 def median_reading(readings: Sequence[Reading]) -> Reading:
@@ -106,8 +107,7 @@ STILL_DIVISOR = 32
 
 def counted_ns(counter: Counter, since_stamp: int, readings: Sequence[Reading]) -> int:
     """It is negative if the counter has gone back."""
-    mask, value = counter.wrap_mask, median_reading(readings).value
-    counts = ((value - since_stamp + mask // 2) & mask) - mask // 2
+    counts = shortest_step(median_reading(readings).value - since_stamp, counter.wrap_mask + 1)
     return counts * 10**6 // counter.khz
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-NS_PER_S = 10**9
+from phcsyncd.units import NS_PER_S
+
 #: However fast the system clock is stepped, bursts come no closer than this.
 LEAST_INTERVAL_NS = 2_000_000
 #: The nominal rates that a counter may have.

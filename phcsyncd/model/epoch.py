@@ -17,7 +17,7 @@ from phcsyncd.model.bound import (
     rate_ratio,
     sample_error_ns,
 )
-from phcsyncd.model.burst import NS_PER_S, Settings
+from phcsyncd.model.burst import Settings
 from phcsyncd.model.chain import Chain, Edge, Tags, Vertex
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.filter import Estimate
@@ -35,6 +35,7 @@ from phcsyncd.model.segment import (
 )
 from phcsyncd.model.stages import SystemTracker
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
 
 #: The live line reaches this far past the holdover limit, as readers judge that by a coarse clock.
 REACH_MARGIN_NS = 150_000_000

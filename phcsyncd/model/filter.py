@@ -40,7 +40,8 @@ from collections import deque
 from dataclasses import dataclass
 from math import sqrt
 
-from phcsyncd.model.burst import NS_PER_S, Settings
+from phcsyncd.model.burst import Settings
+from phcsyncd.units import NS_PER_S
 
 #: A residual, or their quick mean, past this many sigmas is a change of rate. Noise alone does
 #: that about once in two million bursts, which is a day and a half.

@@ -12,9 +12,10 @@ import functools
 import struct
 from typing import NamedTuple
 
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
+from phcsyncd.wrap import shortest_step
 
 EARLIEST_NS, LATEST_NS = -(2**63), 2**63 - 1
 #: A gap as shared memory and the native Archive hold it: struct phcsync_gap_.
@@ -114,7 +115,7 @@ def stamps_between(
     """Count from the end of one segment to the start of another, if they are on one line."""
     apart_ns, wrap = b.time_ns - a.end_ns, 2**wrap_bits
     expected = stamps_in(apart_ns, a)
-    miss = (b.first - a.end - expected + wrap // 2) % wrap - wrap // 2
+    miss = shortest_step(b.first - a.end - expected, wrap)
     return expected + miss if abs(miss) <= stamps_in(_miss_ns(apart_ns, parts), a) else None
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.model.events import Event, Health
+from phcsyncd.wrap import shortest_step
 
 
 @dataclass(slots=True)
@@ -99,11 +100,11 @@ class Origin(NamedTuple):
         counter = self.counter
         mask, count_ns, pad_ns = counter.wrap_mask, 1e6 / counter.khz, counter.resolution_ns / 2
         expected, into_count_ns = self.position_at(raw_ns, expected_ns)
-        half_wrap, per_raw_ns = mask >> 1, 1 + rate_ppb * 1e-9
+        wrap, per_raw_ns = mask + 1, 1 + rate_ppb * 1e-9
         lows, highs = [], []
-        expected_from_ns, shift = expected_ns - into_count_ns, half_wrap - expected
+        expected_from_ns = expected_ns - into_count_ns
         for before_ns, value, after_ns in readings:
-            counts = ((value + shift) & mask) - half_wrap
+            counts = shortest_step(value - expected, wrap)
             offset_ns = expected_from_ns + counts * count_ns
             # RAW rounds down, so the bracket may end a nanosecond later than it says.
             lows.append(offset_ns - pad_ns + (raw_ns - after_ns - 1) * per_raw_ns)

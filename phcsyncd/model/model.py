@@ -25,7 +25,7 @@ from phcsyncd.model.acceptance import (
     judge,
     most_change_ppb,
 )
-from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, Settings
+from phcsyncd.model.burst import Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.epoch import EARLY_NS, LEAST_AGE_NS, Epoch, Settler, deadline_raw_ns
 from phcsyncd.model.events import Event, Health
@@ -34,6 +34,7 @@ from phcsyncd.model.measurement import Measurement, Screen
 from phcsyncd.model.sample import Backlog, Sample
 from phcsyncd.model.segment import TRANSITIONS, Change, LineState, Newest, Update
 from phcsyncd.model.stages import CounterTracker, SystemTracker
+from phcsyncd.units import NS_PER_S
 
 #: A longer silence (or the holdover limit, if that is more) is not bridged.
 MAX_GAP_NS = 300 * NS_PER_S

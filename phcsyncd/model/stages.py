@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from math import dist
 
 from phcsyncd.model.acceptance import Track, measure_first
-from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB, Burst, Counter, Reading, Settings
+from phcsyncd.model.burst import SERVO_LIMIT_PPB, Burst, Counter, Reading, Settings
 from phcsyncd.model.events import Event, Health, RateWatch
 from phcsyncd.model.filter import Estimate, Filter, Steering
 from phcsyncd.model.measurement import Measurement, Noise, Origin
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
+from phcsyncd.units import NS_PER_S
 
 #: The rate's least random walk, in ppb^2/s: a bare oscillator's, and a PHC's under a servo.
 #: In a second, the one's rate moves by about 3 ppb and the other's by about 40.

@@ -15,12 +15,13 @@ from phcsyncd.errors import Error
 from phcsyncd.history.archive import ArchivePlan
 from phcsyncd.history.identity import Device, device_named
 from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import NS_PER_DAY, Complain, changed, tai_settings
+from phcsyncd.history.stored_run import Complain, changed, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.segment import TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.lookup import as_instant
 from phcsyncd.reader.store import Extent, Limits
+from phcsyncd.units import NS_PER_DAY
 from phcsyncd.utc.period import BoundTable
 
 #: A day's table takes about 140 kB.

@@ -8,7 +8,6 @@ phcsync.h applies that rule. See docs/wraps.md.
 Converts stamps from a store, onto any timescale. A stamp that gets no time raises nothing.
 """
 
-import datetime
 import operator
 from array import array
 from collections.abc import Sequence
@@ -95,13 +94,6 @@ def offer(choices: list[str]) -> str:
         )
     more = ", among others" * (len(choices) >= _NEWEST_LISTED + _OLDEST_LISTED)
     return f"the counter showed it more than once{more}; give {' or '.join(choices)}"
-
-
-def iso(time_ns: int) -> str:
-    """Spell a time in ISO 8601, to the nanosecond and with no zone."""
-    seconds, nanoseconds = divmod(time_ns, 10**9)
-    moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=seconds)
-    return f"{moment.isoformat()}.{nanoseconds:09d}"
 
 
 TIMESCALES = ("realtime", "tai", "phc", "utc")

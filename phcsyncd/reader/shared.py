@@ -22,13 +22,15 @@ from phcsyncd import locations, native, system
 from phcsyncd.answers import Found, columns_of
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, Unpicklable
 from phcsyncd.files import is_locked
-from phcsyncd.model.burst import LIVE_INTERVALS, NS_PER_S
+from phcsyncd.model.burst import LIVE_INTERVALS
 from phcsyncd.model.gaps import EARLIEST_NS
 from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.store import Extent, Limits
 from phcsyncd.shm.layout import Header, Snapshot, take_snapshot, unpack_header
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
+from phcsyncd.wrap import shortest_step
 
 _POLL_S = 0.02
 _CURES = {
@@ -257,7 +259,7 @@ class BurstWait:
         may have read the counter long before them.
         """
         state, live, wrap = snapshot.state, snapshot.live, 1 << self._header.wrap_bits
-        counts = (live.first - state.newest_stamp + wrap // 2) % wrap - wrap // 2
+        counts = shortest_step(live.first - state.newest_stamp, wrap)
         return state.newest_raw_ns - (max(counts, 0) * live.rate >> RATE_BITS)
 
 

@@ -20,6 +20,7 @@ from phcsyncd.model.gaps import (
 )
 from phcsyncd.model.segment import RATE_BITS, TaiSetting
 from phcsyncd.native import Finder
+from phcsyncd.wrap import shortest_step
 
 
 class Extent(NamedTuple):
@@ -164,7 +165,7 @@ class Coverage(NamedTuple):
         """How far one stamp lies past another, the shorter way round."""
         if not self.can_wrap:
             return after - before
-        return (after - before + self.wrap // 2) % self.wrap - self.wrap // 2
+        return shortest_step(after - before, self.wrap)
 
     def holds(self, extent: Extent, stamp: int) -> bool:
         """Whether the counter showed the stamp there, in any wrap."""

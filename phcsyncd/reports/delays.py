@@ -36,7 +36,7 @@ from phcsyncd.errors import Error, NoSuchClock, Unavailable, printable
 from phcsyncd.formats.codec import Batch, Wanted
 from phcsyncd.formats.fields import AXIS_SUFFIX, BOUND_SUFFIX, TIME_SUFFIX
 from phcsyncd.formats.table import NoSuchColumn, loosely
-from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB
+from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import CountedRate, Integers
@@ -46,6 +46,7 @@ from phcsyncd.reader.store import Store
 from phcsyncd.shm.layout import take_snapshot
 from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
 
 #: The true rate is within this of the one by the system clock or of the one by the host's crystal.
 #: Ethernet allows an oscillator 100 ppm, and there are two: the host's and the counter's.

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from phcsyncd.history.stored_run import NS_PER_DAY
-from phcsyncd.model.burst import NS_PER_S, Settings
+from phcsyncd.model.burst import Settings
 from phcsyncd.model.filter import LEAST_APART_NS
+from phcsyncd.units import NS_PER_DAY, NS_PER_S
 from phcsyncd.utc.reading import Standing
+from phcsyncd.wrap import shortest_step
 
 
 class Kind(enum.StrEnum):
@@ -96,7 +97,7 @@ _LEAP_MISS_NS, _LEAP_LATE_NS = 10**6, 2 * NS_PER_S
 
 def kind_of_step(size_ns: int, time_ns: int, tai_change_s: int = 0) -> Kind:
     """A leap second moves the kernel's TAI offset the other way. If it is unset, go by the hour."""
-    from_midnight_ns = abs((time_ns + NS_PER_DAY // 2) % NS_PER_DAY - NS_PER_DAY // 2)
+    from_midnight_ns = abs(shortest_step(time_ns, NS_PER_DAY))
     is_leap = abs(abs(size_ns) - NS_PER_S) <= _LEAP_MISS_NS and (
         tai_change_s == (1 if size_ns < 0 else -1) or from_midnight_ns <= _LEAP_LATE_NS
     )

@@ -27,10 +27,10 @@ from phcsyncd.history.records import (
     LongSegment,
     unpack_stored,
 )
-from phcsyncd.history.stored_run import NS_PER_DAY, Complain, Run, opened
+from phcsyncd.history.stored_run import Complain, Run, opened
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_records import Block
-from phcsyncd.model.burst import MAX_RATE_PPB, NS_PER_S, SERVO_LIMIT_PPB
+from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB
 from phcsyncd.model.model import MAX_GAP_NS
 from phcsyncd.model.segment import RATE_ONE, Segment
 from phcsyncd.reports.detections import (
@@ -55,8 +55,10 @@ from phcsyncd.reports.utc_span import (
     walk,
 )
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_DAY, NS_PER_S
 from phcsyncd.utc.period import PERIOD_NS, Period
 from phcsyncd.utc.reading import NO_SOURCE, Standing
+from phcsyncd.wrap import shortest_step
 
 #: About 25 minutes of a clock. So many records are read, or passed over, together.
 _CHUNK_RECORDS = 4096
@@ -207,7 +209,7 @@ class _Witness:
             return
         count_ns, wrap = a.rate / RATE_ONE, 2**about.wrap_bits
         expected = round(apart_ns / count_ns) if count_ns else 0
-        jump_ns = round(((b.first - a.end - expected + wrap // 2) % wrap - wrap // 2) * count_ns)
+        jump_ns = round(shortest_step(b.first - a.end - expected, wrap) * count_ns)
         # Unseen, the two clocks may have been steered apart.
         doubt_ns = a.bound_ns + b.bound_ns + abs(apart_ns) * SERVO_LIMIT_PPB // 10**9
         if abs(jump_ns) > doubt_ns or (about.is_phc and 0 <= apart_ns <= LEAST_GAP_NS):

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from phcsyncd.errors import Error
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_records import Block
-from phcsyncd.model.burst import NS_PER_S, SERVO_LIMIT_PPB
+from phcsyncd.model.burst import SERVO_LIMIT_PPB
+from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.period import Period
 
 #: The kernel slews by a tenth at most, so a gain of one part in this many is a step.

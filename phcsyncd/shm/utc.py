@@ -16,11 +16,11 @@ from phcsyncd import locations, native
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import printable
 from phcsyncd.files import is_at
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.model.segment import RATE_BITS, U64
 from phcsyncd.shm.files import mark_retired, open_regular, scratch, set_retired
 from phcsyncd.shm.layout import SEQUENCE_OFFSET, WORD, take_snapshot
 from phcsyncd.system import boot_id
+from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.period import LEAST_OVERDUE_PPB, UNCOVERED, BoundTable, Present
 from phcsyncd.utc.reading import Standing, State, Terms
 

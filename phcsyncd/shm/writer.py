@@ -9,7 +9,7 @@ from itertools import chain, pairwise, takewhile
 
 from phcsyncd import native
 from phcsyncd.model import gaps
-from phcsyncd.model.burst import NS_PER_S, Counter
+from phcsyncd.model.burst import Counter
 from phcsyncd.model.gaps import Ends, Gap, Timing, Width
 from phcsyncd.model.segment import (
     DRIFT_LIMIT_PPB_PER_S,
@@ -26,6 +26,7 @@ from phcsyncd.model.segment import (
 )
 from phcsyncd.shm import layout
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_S
 
 #: The ring's oldest slots that no state refers to. Only those are ever overwritten, so this is
 #: also the most that one publication may append.

@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import SERVO_LIMIT_PPB, Counter, Reading
+from phcsyncd.wrap import shortest_step
 
 #: More would narrow the intersection of their brackets little.
 READINGS_PER_BURST = 8
@@ -99,8 +100,7 @@ def lies_between(first: Reading, other: Reading, last: Reading, mask: int, slack
 
 def when_shown(value: int, near: Reading, counter: Counter) -> Reading:
     """When the counter showed a value, by a reading taken close to it."""
-    half_wrap = counter.wrap_mask >> 1
-    counts = ((value - near.value + half_wrap) & counter.wrap_mask) - half_wrap
+    counts = shortest_step(value - near.value, counter.wrap_mask + 1)
     later_ns = counts * 10**6 // counter.khz
     room_ns = abs(later_ns) * SERVO_LIMIT_PPB // 10**9 + int(counter.resolution_ns) + 2
     return Reading(near.before_ns + later_ns - room_ns, value, near.after_ns + later_ns + room_ns)

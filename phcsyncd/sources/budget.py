@@ -7,9 +7,9 @@ from collections import deque
 from math import ceil
 from typing import NamedTuple
 
-from phcsyncd.model.burst import NS_PER_S
 from phcsyncd.sources.base import READINGS_PER_BURST
 from phcsyncd.system import raw_ns
+from phcsyncd.units import NS_PER_S
 
 
 class Driver(NamedTuple):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from phcsyncd.model.burst import NS_PER_S, Reading
+from phcsyncd.model.burst import Reading
 from phcsyncd.sources.base import Busy, NoReading, Unusable, explain
 from phcsyncd.sources.budget import Budget, Pace
 from phcsyncd.sources.discovery import (
@@ -23,6 +23,7 @@ from phcsyncd.sources.discovery import (
 from phcsyncd.sources.phc_reader import Ladder, check_present
 from phcsyncd.sources.ptp_ioctls import PtpDevice
 from phcsyncd.system import raw_ns
+from phcsyncd.units import NS_PER_S
 
 
 class _Batch(NamedTuple):

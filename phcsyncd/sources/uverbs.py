@@ -14,6 +14,7 @@ from phcsyncd import native
 from phcsyncd.model.burst import LEAST_KHZ, Counter
 from phcsyncd.sources.base import NoClock, Unusable, explain
 from phcsyncd.sources.discovery import Device
+from phcsyncd.wrap import shortest_step
 
 #: For each driver with a clock page: its part of GET_CONTEXT, and the whole reply's size.
 _REQUESTS = {"ionic": (bytes(8), 48), "mlx5_core": (struct.pack("=I12xB7xQ", 16, 1, 3), 80)}
@@ -47,8 +48,7 @@ class ClockInfo(NamedTuple):
 
     def time_at(self, cycles: int) -> int:
         """The kernel's timecounter, for a count within half a wrap of the anchor."""
-        half_wrap = self.mask >> 1
-        counts = ((cycles - self.cycles + half_wrap) & self.mask) - half_wrap
+        counts = shortest_step(cycles - self.cycles, self.mask + 1)
         return self.nsec + (counts * self.mult + self.frac >> self.shift)
 
     def cycles_at(self, phc_ns: int) -> int:

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from phcsyncd.cli.show import bound
 from phcsyncd.daemon.doctor.devices import routes_agree
 from phcsyncd.model.burst import Counter
 from phcsyncd.sources.simulated import SimulatedSource
+from phcsyncd.units import format_bound
 from tests.support.harness import COMMAND, ROOT, cli, compile_c, settled, simulated, wait_for
 
 
@@ -60,7 +60,11 @@ def test_convert_prints_iso_8601_with_nanoseconds(daemon):
 
 
 def test_a_bound_is_never_rounded_down():
-    assert [bound(ns) for ns in (9999, 10_001, 10**10 + 1)] == ["±9999 ns", "±10.01 µs", "±10.01 s"]
+    assert [format_bound(ns) for ns in (9999, 10_001, 10**10 + 1)] == [
+        "±9999 ns",
+        "±10.01 µs",
+        "±10.01 s",
+    ]
 
 
 @pytest.mark.parametrize(

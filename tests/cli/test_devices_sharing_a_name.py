@@ -5,7 +5,7 @@ import json
 import pytest
 
 import phcsyncd
-from phcsyncd.history.writer import NS_PER_DAY
+from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import cli
 from tests.support.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write
 

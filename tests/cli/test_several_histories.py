@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import phcsyncd
-from phcsyncd.history.writer import NS_PER_DAY
+from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import cli
 from tests.support.histories import (
     FIRST,

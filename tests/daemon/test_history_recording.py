@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.writer import NS_PER_DAY
+from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import (
     NOBODY,
     ROOT,

@@ -18,10 +18,10 @@ import phcsyncd
 from phcsyncd import Status
 from phcsyncd.daemon.history_thread import Copier
 from phcsyncd.history import records
-from phcsyncd.history.stored_run import NS_PER_DAY
 from phcsyncd.model.burst import Counter
 from phcsyncd.model.segment import Newest, Update
 from phcsyncd.shm.writer import in_memory
+from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import COMMAND, CPU, SIM, Daemon, settled, simulated, wait_for
 from tests.support.histories import NIC, T0, seconds
 

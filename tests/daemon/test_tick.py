@@ -5,8 +5,9 @@ import pytest
 import phcsyncd
 from phcsyncd.history.records import RECORD_BYTES, Notes, decode_description, encode_description
 from phcsyncd.history.runs import History
-from phcsyncd.history.writer import NS_PER_DAY, DayFiles
+from phcsyncd.history.writer import DayFiles
 from phcsyncd.shm.files import read_header
+from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import settled, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, S, export_of, seconds, time_of, write
 

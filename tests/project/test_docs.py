@@ -80,10 +80,10 @@ def test_the_readme_leads_to_every_page_and_the_manual_names_this_version():
     assert f"\n## {phcsyncd.__version__}\n" in PAGES[1].read_text()
 
 
-def test_the_path_of_a_stamp_names_real_code_and_no_file_twice():
+def test_the_path_of_a_stamp_names_real_code_and_no_step_twice():
     text = (ROOT / "docs/contributing.md").read_text()
     steps = re.findall(r"(?m)^\| \d+ \| \[.*?\]\((.*?)\) \|.*in `(?:\w+\.)?(\w+)`", text)
-    assert len(steps) == len(dict(steps)) > 10
+    assert len(steps) == len(set(steps)) > 10
     for path, function in steps:
         assert re.search(rf"(def |\*|int ){function}\(", (ROOT / "docs" / path).read_text())
 

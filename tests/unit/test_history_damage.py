@@ -11,7 +11,8 @@ import pytest
 import phcsyncd
 from phcsyncd import Status
 from phcsyncd.history.archive import HELD_FILES
-from phcsyncd.history.writer import NS_PER_DAY, DayFiles
+from phcsyncd.history.writer import DayFiles
+from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import COMMAND, cli, settled, simulated, wait_for
 from tests.support.histories import (
     FIRST,

@@ -12,8 +12,8 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import phcsyncd
-from phcsyncd.history.writer import NS_PER_DAY
 from phcsyncd.model.segment import pack_segment
+from phcsyncd.units import NS_PER_DAY
 from tests.support.histories import NIC, PHC, T0, S, export_of, seconds, write
 
 RECORD = 56

@@ -8,9 +8,9 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.day_log import NS_PER_DAY as DAY
 from phcsyncd.history.runs import History
 from phcsyncd.history.writer import file_name
+from phcsyncd.units import NS_PER_DAY as DAY
 from tests.cli.test_history_events import keep, listed, stepped
 from tests.support import histories
 from tests.support.harness import ROOT, cli

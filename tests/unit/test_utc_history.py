@@ -17,10 +17,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Unavailable
 from phcsyncd.history.utc_records import FIELDS
 from phcsyncd.history.utc_writer import UtcWriter, forget_utc_days
-from phcsyncd.utc.period import NO_BOUND, Period
+from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
 from tests.support.harness import ROOT, wait_for
 from tests.support.histories import T0, S

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phcsyncd.utc.period import NO_BOUND, UNCOVERED, BoundTable
+from phcsyncd.answers import NO_BOUND
+from phcsyncd.utc.period import UNCOVERED, BoundTable
 from phcsyncd.utc.reading import Reading, Standing, State, Terms
 from phcsyncd.utc.tracker import Poll, Tracker
 

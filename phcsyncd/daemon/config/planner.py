@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from phcsyncd import locations
 from phcsyncd.daemon.config.schema import ClockConfig, Config
 from phcsyncd.locations import CLOCK_NAME, PHC_SUFFIX, config_path
-from phcsyncd.model.burst import NS_PER_S, Settings
+from phcsyncd.model.burst import Settings
 from phcsyncd.shm.files import read_header
 from phcsyncd.sources.budget import Pace, driver_named, pace_of
 from phcsyncd.sources.discovery import Device, find_device, without
@@ -31,6 +31,7 @@ from phcsyncd.sources.registry import (
     plan_of,
 )
 from phcsyncd.system import read_text
+from phcsyncd.units import NS_PER_S
 
 #: So many of a card's clocks take every burst: those of four ports, which come first.
 FULL_CLOCKS = 8

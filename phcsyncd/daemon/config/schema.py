@@ -31,10 +31,11 @@ from phcsyncd.locations import (
     as_host,
     fits_host,
 )
-from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, NS_PER_S, Settings
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Settings
 from phcsyncd.sources.discovery import Scope
 from phcsyncd.sources.kind import ClockPlan, Kind
 from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, phc_beside
+from phcsyncd.units import NS_PER_S
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
 

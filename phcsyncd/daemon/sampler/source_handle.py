@@ -5,7 +5,7 @@ Makes one burst: the counter's readings, then the system clocks.
 
 from collections.abc import Sequence
 
-from phcsyncd.model.burst import NS_PER_S, Burst, Counter, Reading, as_pair
+from phcsyncd.model.burst import Burst, Counter, Reading, as_pair
 from phcsyncd.native import read_system
 from phcsyncd.sources.base import (
     Jumped,
@@ -18,6 +18,7 @@ from phcsyncd.sources.base import (
 )
 from phcsyncd.sources.registry import Opener
 from phcsyncd.system import raw_ns
+from phcsyncd.units import NS_PER_S
 
 PAIRS_PER_BURST = 4
 
