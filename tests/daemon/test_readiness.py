@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from tests.support.harness import ROOT, cli
+from tests.support.harness import ROOT
 
 ALLOW = "PHCSYNCD_ALLOW_NO_NIC"
 CONFIG = "holdover_seconds = 1\n"
@@ -20,7 +20,7 @@ def probe(daemon, allow=None):
     env = {each["name"]: each["value"] for each in CONTAINER["env"] if "value" in each}
     env |= {ALLOW: allow} if allow else {}
     _, *arguments = CONTAINER["readinessProbe"]["exec"]["command"]
-    done = cli(*arguments, env=daemon.env | env, status=None)
+    done = daemon.cli(*arguments, more_env=env, status=None)
     assert (done.returncode == 0) == (done.stderr == "")
     return done.stderr
 

@@ -3,11 +3,13 @@
 import os
 import re
 import sys
+import time
 
 import pytest
 
 import phcsyncd
-from tests.support.harness import ROOT, cli, compile_c, run, shape, wait_for
+from tests.support.harness import ROOT, cli, compile_c, run, wait_for
+from tests.support.manual import differences
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -53,7 +55,30 @@ def test_console(text, daemon, stamp, tmp_path):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
         command = re.sub(r"\b\d{12,}\b", str(stamp), command)
         printed = run("sh", "-c", command, env=env, cwd=tmp_path).stdout
-        assert not shown or shape(printed) == shape(shown)
+        assert not shown or differences(printed, shown) == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("{date}", "1970-01-01T00:00:00.000000000Z"),
+        ("{date}", "2026-12-25T07:22:24.499556880Z"),
+        ("{ns}", "0"),
+        ("{ns}", "8603910499457"),
+        ("±228 ns", "±5.00 ms"),
+        ("±228 ns", "±228"),
+        ("14.761 s", "14.76 µs"),
+        ("8603910499457", "0"),
+        ("156.25 MHz", "156.00 MHz"),
+        ("live", "stale"),
+    ],
+)
+def test_output_that_is_wrong_does_not_pass_for_the_manuals(right, wrong):
+    line = "8603910499457  {date}  {ns}  ±228 ns  live  14.761 s  156.25 MHz"
+    shown = line.format(date="2026-12-25T07:22:24.499556880Z", ns=1798183344499556880)
+    now = {"date": time.strftime("%FT%T.000000000Z", time.gmtime()), "ns": time.time_ns()}
+    assert differences(line.format(**now), shown) == []
+    assert differences(line.replace(right, wrong).format(**now), shown) != []
 
 
 def test_shell_blocks_are_those_that_other_tests_run():

@@ -11,14 +11,15 @@ import sys
 import pytest
 
 from tests.conftest import open_folder
-from tests.support.harness import ROOT, need, run, shape
+from tests.support.harness import ROOT, need, run
+from tests.support.manual import differences
 
 pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
 def walked(page):
-    """Each command must succeed, and print what the page shows but for its numbers."""
+    """Each command must succeed, and print what the page shows with numbers of the same kind."""
     blocks = re.findall(r"(?ms)^```shell-session\n(.*?)^```", (ROOT / "docs" / page).read_text())
     steps = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks))
     assert len(steps) > 3
@@ -35,9 +36,7 @@ def walked(page):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
         for (command, shown), printed, status in zip(steps, said[:-1:2], said[1::2], strict=True):
-            # An axis names this host and its boot.
-            shapes = [shape(re.sub(r"realtime:[^,\s]*", "AXIS", text)) for text in (printed, shown)]
-            assert (status, shapes[0]) == ("0", shapes[1]), command
+            assert (status, differences(printed, shown)) == ("0", []), command
         yield folder
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -20,12 +19,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import phcsyncd
 from phcsyncd import Status
+from tests.support.commands import needs_new_process, run_in_fork
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "phcsyncd"]
 NOBODY = 65534
 SIM = '[[clock]]\nname = "sim"\nsource = "simulated"\nkhz = 156250\ndrift_ppb = 25000\nbits = 48\n'
 CPU = '[[clock]]\nname = "cpu"\nsource = "cpu"\n'
+#: Only these need the library that emulates devices, which takes a new process to load.
+_COMMANDS_THAT_READ_DEVICES = ("run", "doctor", "record", "check-config")
 FINAL = (Status.SETTLED, Status.STEPPED)
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
@@ -46,23 +48,25 @@ def wait_for(condition, what="the condition", timeout_s=60):
 
 
 def run(*command, status=0, **options):
+    """Run a program, and fail unless it exits with `status`. None allows any status."""
     options.setdefault("text", True)
     done = subprocess.run(list(map(str, command)), capture_output=True, check=False, **options)
-    assert status is None or done.returncode == status, (
-        f"{done.stdout[-6000:]}{done.stderr[-6000:]}"
-    )
-    return done
+    return _with_status(done, status)
 
 
-def cli(*arguments, **options):
-    done = run(*COMMAND, *arguments, **options)
+def cli(*arguments, status=0, **options):
+    """Run a `phcsyncd` command like `run`, and fail if it prints a traceback."""
+    if needs_new_process(**options):
+        done = run(*COMMAND, *arguments, status=status, **options)
+    else:
+        done = _with_status(run_in_fork(list(map(str, arguments)), **options), status)
     assert "Traceback" not in str(done.stderr), done.stderr
     return done
 
 
-def shape(output):
-    """What a command's output must have in common with the manual's: all but numbers and bars."""
-    return re.sub(r"[-+]?[\d.]+( [nµm]s)?( +#+)?", "0", output).replace("settled", "live").split()
+def _with_status(done, status):
+    assert status in (None, done.returncode), f"{done.stdout[-6000:]}{done.stderr[-6000:]}"
+    return done
 
 
 def compile_c(output, *arguments, compiler="gcc"):
@@ -126,7 +130,6 @@ class Daemon:
         self.folder = Path(folder)
         self.runtime_dir, self.state_dir = self.folder / "run", self.folder / "state"
         self.config, self.log_path = self.folder / "phcsyncd.toml", self.folder / "log"
-        self._knows_utc = command is COMMAND
         self._write_config(config)
         self.port = free_port()
         places = {"PHCSYNCD_RUNTIME_DIR": self.runtime_dir, "PHCSYNCD_STATE_DIR": self.state_dir}
@@ -136,8 +139,7 @@ class Daemon:
 
     def _write_config(self, config):
         """Left to itself, it would ask any chronyd that runs on this machine."""
-        is_left = self._knows_utc and "[utc]" not in config
-        self.config.write_text(config + '\n[utc]\nsource = "none"\n' * is_left)
+        self.config.write_text(config + '\n[utc]\nsource = "none"\n' * ("[utc]" not in config))
 
     def start(self, *tracking):
         arguments = ["run", "--config", self.config, "--metrics", f"127.0.0.1:{self.port}"]
@@ -187,8 +189,11 @@ class Daemon:
             connection.sendall(json.dumps(message).encode() + b"\0")
             return receive(connection)
 
-    def cli(self, *arguments, **options):
-        return cli(*arguments, env=self.env, **options)
+    def cli(self, *arguments, more_env=(), **options):
+        env = self.env
+        if "FAKENIC_ROOT" in env and arguments[0] not in _COMMANDS_THAT_READ_DEVICES:
+            env = {name: value for name, value in env.items() if name != "LD_PRELOAD"}
+        return cli(*arguments, env=env | dict(more_env), **options)
 
     def clocks(self):
         with contextlib.suppress(phcsyncd.Unavailable), self.connect() as client:
