@@ -1,5 +1,5 @@
 # make run | install | uninstall | library | deb | wheels
-# make deps | format | lint | test | test-slow | coverage | test-system | test-kubernetes | bench
+# make deps | format | lint | test | test-slow | coverage | test-system | test-release | bench
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
@@ -21,37 +21,41 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
 	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper libzstd-dev golang-go rustc man-db
 
-.PHONY: run test test-slow coverage test-system test-kubernetes format lint bench bytecode deps \
+.PHONY: run test test-slow coverage test-system test-release format lint bench bytecode deps \
 	library install install-files uninstall sdist deb deb12 deb13 wheels clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
 		--runtime-dir "$${PHCSYNCD_RUNTIME_DIR:-build/run}" --state-dir "$${PHCSYNCD_STATE_DIR:-build/state}"
 
-# Most tests wait for a daemon, so twice as many run at once as two cores would suggest.
+# The daemon's tests mostly wait, so more workers run than there are cores, each on whole files.
+SIDE_BY_SIDE := --numprocesses 6 --dist loadfile --no-loadscope-reorder
+
+# With COVERAGE=1, the same run also records what `make coverage` reports.
 test: bytecode
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -m "not slow and not alone" --numprocesses 4 --dist worksteal
-	$(BIN)/pytest -m "not slow and alone"
+	$(BIN)/pytest -m "not slow and not release and not alone" $(SIDE_BY_SIDE) $(if $(COVERAGE),--cov --cov-report=)
+	$(BIN)/pytest -m "not slow and not release and alone"
 endif
 
 test-slow: bytecode
-	$(BIN)/pytest -m "slow and not alone" --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m "slow and not alone" --numprocesses 3 --dist worksteal
 	$(BIN)/pytest -m "slow and alone"
 
-coverage: bytecode
-	$(BIN)/coverage run -m pytest -m "not slow and not alone" \
-		$(patsubst %,tests/test_%.py,model bound arithmetic reader checked causes stores history lifecycle to_stamp to_utc aligned named_hosts any_host new_bursts hidden_steps)
-	$(BIN)/coverage report --include 'phcsyncd/model/*'
-	$(BIN)/coverage report --include 'phcsyncd/clock/*'
+coverage: $(VENV)/.dev
+	@test -e .coverage || { echo 'There is no coverage data; run `make test COVERAGE=1` first.' >&2; exit 1; }
+	$(BIN)/coverage report --fail-under 95 --include 'phcsyncd/model/*'
+	$(BIN)/coverage report --fail-under 95 --include 'phcsyncd/reader/*'
 
 test-system: deps $(VENV)/.dev
-	$(BIN)/pytest tests/system -m "not kubernetes" $(ARGS)
+	$(BIN)/pytest tests/system -m "not release" $(ARGS)
 
-test-kubernetes: deps $(VENV)/.dev
-	$(BIN)/pytest tests/system -m kubernetes $(ARGS)
+# The mutants, the packages, the image and Kubernetes, which few changes can affect.
+test-release: deps bytecode
+	$(BIN)/pytest -m release --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest tests/system -m release $(ARGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --quiet --fix-only .
@@ -66,7 +70,8 @@ lint: $(VENV)/.dev
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# As an install has it. Under PYTHONDONTWRITEBYTECODE, every command would compile the package anew.
+# An install has compiled bytecode. Without it, each command and test worker would compile anew.
+unexport PYTHONDONTWRITEBYTECODE
 bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q phcsyncd
 

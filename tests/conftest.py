@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from phcsyncd import Status, Time
+from tests.support import hcas
 from tests.support.harness import CPU, ROOT, SIM, Daemon, compile_c, run, settled
 from tests.support.nics import Host
 
@@ -102,3 +103,17 @@ def check_every_route(convert_in_c):
         return [answer.bound_ns for answer in answers]
 
     return check
+
+
+@pytest.fixture(scope="session")
+def binaries(tmp_path_factory):
+    pytest.importorskip(
+        "pyverbs.device", reason="needs python3-pyverbs; `make deps`, then `make clean`"
+    )
+    return hcas.build(tmp_path_factory.mktemp("verbs"))
+
+
+@pytest.fixture
+def rig(binaries, tmp_path):
+    with hcas.running(binaries, tmp_path / "hca") as env:
+        yield env

@@ -5,40 +5,42 @@ import json
 
 import pytest
 
-from tests.support.harness import check_answers, clock_config, raw_ns, wait_for
+from tests.support.harness import check_answers, clock_config, device_fields, raw_ns, wait_for
 from tests.support.nics import READS, Request, S, busiest_second
 
 ADDRESS = "0000:03:00.0"
 
 
-def wait_for_seconds_of_reads(phc, seconds=2):
-    since_ns = raw_ns()
-    wait_for(lambda: phc.calls(*READS, since_ns=since_ns + seconds * S), "later reads")
-
-
-@pytest.mark.parametrize(
-    ("driver", "budget", "most_a_call"),
-    [("ena", 20, 1), ("iavf", 8, 1), ("sfc", 20, 4), ("unheard_of", 20, 4), ("ice", 300, 8)],
-)
-def test_no_second_exceeds_a_drivers_budget(host, on_host, driver, budget, most_a_call):
-    phc = host.nic("eth0", ADDRESS, driver, ration=125 if driver == "ena" else 0).phc
-    daemon = on_host().start("eth0.phc")
-    check_answers(daemon, {"eth0.phc": phc.truth})
-    wait_for_seconds_of_reads(phc)
+def test_no_second_exceeds_a_drivers_budget(host, on_host):
+    # For each driver: its budget of reads a second, and the most reads in one call.
+    cases = {"ena": (20, 1), "iavf": (8, 1), "sfc": (20, 4), "unheard_of": (20, 4), "ice": (300, 8)}
+    phcs = {d: host.nic(d, host.new_address(), d, ration=125 * (d == "ena")).phc for d in cases}
+    daemon = on_host().start()
+    check_answers(daemon, {f"{driver}.phc": phc.truth for driver, phc in phcs.items()})
+    later_ns = raw_ns() + 2 * S
+    wait_for(lambda: all(phc.calls(*READS, since_ns=later_ns) for phc in phcs.values()), "reads")
     daemon.stop()
-    assert 0 < busiest_second(phc.calls()) <= budget
-    assert max(call.reads for call in phc.calls()) == most_a_call
-    assert [call for call in phc.calls(*READS) if call.reads and call.error] == []
+    for driver, (budget, most_a_call) in cases.items():
+        phc = phcs[driver]
+        assert 0 < busiest_second(phc.calls()) <= budget, driver
+        assert max(call.reads for call in phc.calls()) == most_a_call, driver
+        assert [call for call in phc.calls(*READS) if call.reads and call.error] == [], driver
 
 
-@pytest.mark.parametrize("budget", [2, 5, 50])
-def test_the_strictest_budget_among_a_phcs_names_holds_for_all(host, on_host, budget):
-    phc = host.nic("eth0", ADDRESS, "ice").phc
-    config = clock_config("a.phc", "eth0") + clock_config("b.phc", ADDRESS, reads_per_second=99)
-    daemon = on_host(config + clock_config("c.phc", phc.path, reads_per_second=budget))
-    check_answers(daemon.start(), dict.fromkeys(["a.phc", "b.phc", "c.phc"], phc.truth))
+def test_the_strictest_budget_among_a_phcs_names_holds_for_all(host, on_host):
+    config, truths, phcs = "", {}, {}
+    for budget in (2, 5, 50):
+        port, address = f"eth{budget}", host.new_address()
+        phcs[budget] = phc = host.nic(port, address, "ice").phc
+        config += clock_config(f"a{budget}.phc", port)
+        config += clock_config(f"b{budget}.phc", address, reads_per_second=99)
+        config += clock_config(f"c{budget}.phc", phc.path, reads_per_second=budget)
+        truths |= {f"{letter}{budget}.phc": phc.truth for letter in "abc"}
+    daemon = on_host(config).start()
+    check_answers(daemon, truths)
     daemon.stop()
-    assert busiest_second(phc.calls()) <= budget
+    for budget, phc in phcs.items():
+        assert busiest_second(phc.calls()) <= budget
 
 
 def test_a_page_and_its_phc_clock_share_one_budget(host, on_host):
@@ -61,29 +63,29 @@ def test_a_burst_ends_at_ebusy_and_the_clock_says_so(host, on_host):
     check_answers(daemon, {"a.phc": phc.truth})
 
 
-@pytest.mark.parametrize(
-    ("driver", "configured", "is_called"),
-    [
+def test_precise_is_called_only_where_safe_or_asked_for(host, on_host):
+    # Each case is a driver, the config's `cross_timestamps`, and whether PRECISE must be called.
+    cases = [
         *((driver, None, False) for driver in ("igc", "e1000e", "ice", "mlx5_core", "iwlwifi")),
         ("igc", True, True),
         ("KVM virtual PTP", None, True),
         ("vmclock", None, True),
         ("KVM virtual PTP", False, False),
-    ],
-)
-def test_precise_is_called_only_where_safe_or_asked_for(
-    host, on_host, driver, configured, is_called
-):
-    is_virtual = driver in ("KVM virtual PTP", "vmclock")
-    parent = None if is_virtual else host.device(ADDRESS, driver)
-    phc = host.phc(parent, clock_name=driver, has_precise=True)
-    keys = {} if configured is None else {"cross_timestamps": configured}
-    daemon = on_host(clock_config("a.phc", phc.path, **keys)).start()
-    check_answers(daemon, {"a.phc": phc.truth})
-    [device] = daemon.doctor()["devices"]
-    daemon.cli("record", "--clock", "a.phc", "--seconds", 0.2, "--output", daemon.folder / "trace")
-    assert bool(phc.calls(Request.PRECISE, Request.PRECISE_CYCLES)) == is_called
-    assert device["method"] == ("precise" if is_called else "extended")
+    ]
+    config, phcs = "", {}
+    for number, (driver, configured, _) in enumerate(cases):
+        is_virtual = driver in ("KVM virtual PTP", "vmclock")
+        parent = None if is_virtual else host.device(host.new_address(), driver)
+        phcs[f"ptp{number}"] = phc = host.phc(parent, clock_name=driver, has_precise=True)
+        keys = {} if configured is None else {"cross_timestamps": configured}
+        config += clock_config(f"ptp{number}.phc", phc.path, **keys)
+    daemon = on_host(config).start()
+    check_answers(daemon, {f"{name}.phc": phc.truth for name, phc in phcs.items()})
+    methods, trace = device_fields(daemon.doctor(), "method"), daemon.folder / "trace"
+    for (name, phc), case in zip(phcs.items(), cases, strict=True):
+        daemon.cli("record", "--clock", f"{name}.phc", "--seconds", 0.2, "--output", trace)
+        assert bool(phc.calls(Request.PRECISE, Request.PRECISE_CYCLES)) == case[-1], case
+        assert methods[name] == ("precise" if case[-1] else "extended"), case
 
 
 def test_a_cards_functions_share_a_process_and_each_burst_of_their_phc(host, on_host):

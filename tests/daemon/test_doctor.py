@@ -2,25 +2,29 @@
 
 import pytest
 
-from tests.support.harness import clock_config
+from tests.support.harness import clock_config, raw_ns, wait_for
 from tests.support.nics import READS, S
 
 A, B = "0000:03:00.0", "0000:03:00.1"
 
 
-@pytest.mark.parametrize(("driver", "budget"), [("ena", 20), ("sfc", 20), ("ice", 300)])
-def test_the_rate_that_it_reports_is_the_daemons(host, on_host, driver, budget):
-    phc = host.nic("eth0", A, driver).phc
-    daemon = on_host().start("eth0.phc")
-    [device] = daemon.doctor("--daemon")["devices"]
-    assert (device["method"], device["budget_per_second"]) == ("extended", budget)
-    # By calls, as a busy machine makes fewer in a second.
-    calls = phc.wait_for_calls(48, *READS)
-    assert sum(call.reads for call in calls) * 16 / len(calls) == pytest.approx(
-        device["reads_per_second"], rel=0.15
-    )
-    assert calls[-1].raw_ns - calls[0].raw_ns > (len(calls) - 2) * S // 16
-    assert f"a second, of a budget of {budget}" in daemon.cli("doctor").stdout
+def test_the_rate_that_it_reports_is_the_daemons(host, on_host):
+    budgets = {"ena": 20, "sfc": 20, "ice": 300}
+    phcs = {driver: host.nic(driver, host.new_address(), driver).phc for driver in budgets}
+    daemon = on_host().start(*(f"{driver}.phc" for driver in budgets))
+    devices = {device["name"]: device for device in daemon.doctor("--daemon")["devices"]}
+    since_ns = raw_ns()
+    # The rate is taken from a count of calls, as a busy machine makes fewer in a second.
+    wait_for(lambda: all(len(phc.calls(*READS, since_ns=since_ns)) >= 48 for phc in phcs.values()))
+    for driver, budget in budgets.items():
+        device, calls = devices[driver], phcs[driver].calls(*READS, since_ns=since_ns)
+        assert (device["method"], device["budget_per_second"]) == ("extended", budget)
+        assert sum(call.reads for call in calls) * 16 / len(calls) == pytest.approx(
+            device["reads_per_second"], rel=0.15
+        )
+        assert calls[-1].raw_ns - calls[0].raw_ns > (len(calls) - 2) * S // 16
+    text = daemon.cli("doctor").stdout
+    assert [text.count(f"a second, of a budget of {budget}") for budget in (20, 300)] == [2, 1]
 
 
 def test_a_page_that_agrees_with_its_phc(host, on_host):
@@ -75,7 +79,7 @@ def test_a_daemon_that_is_down(host, on_host):
     assert daemon.cli("doctor", "--daemon").stdout.splitlines()[-1] == "No problems found."
 
 
-def test_the_cure_for_a_wrong_rate_is_accepted(host, on_host):
+def test_the_hint_for_a_wrong_rate_is_accepted(host, on_host):
     host.nic("eth0", A, "e1000e", counter=host.counter(drift_ppb=600_000_000))
     daemon = on_host()
     [problem] = daemon.doctor(status=1)["problems"]
@@ -85,7 +89,7 @@ def test_the_cure_for_a_wrong_rate_is_accepted(host, on_host):
     daemon.start("eth0.phc").doctor("--daemon")
 
 
-def test_the_cure_for_a_phc_that_was_not_found_is_accepted(host, on_host):
+def test_the_hint_for_a_phc_that_was_not_found_is_accepted(host, on_host):
     phc = host.phc(None, host.counter(156_250))
     host.function("ionic_0", host.device(A, "ionic"), phc)
     daemon = on_host()

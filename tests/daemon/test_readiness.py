@@ -15,19 +15,25 @@ CONFIG = "holdover_seconds = 1\n"
 ]["containers"]
 
 
-def probe(daemon, allow=None):
-    """Return "" if the pod would be Ready, and else why not."""
-    env = {each["name"]: each["value"] for each in CONTAINER["env"] if "value" in each}
-    env |= {ALLOW: allow} if allow else {}
-    _, *arguments = CONTAINER["readinessProbe"]["exec"]["command"]
+def run_probe(daemon, command, **env):
+    """Run a probe's command, with a short timeout, as the test has awaited the state."""
+    _, *arguments = command
+    arguments[arguments.index("--timeout") + 1] = "0.3"
     done = daemon.cli(*arguments, more_env=env, status=None)
     assert (done.returncode == 0) == (done.stderr == "")
     return done.stderr
 
 
+def probe(daemon, allow=None):
+    """Return "" if the pod would be Ready, and else why not."""
+    env = {each["name"]: each["value"] for each in CONTAINER["env"] if "value" in each}
+    env |= {ALLOW: allow} if allow else {}
+    return run_probe(daemon, CONTAINER["readinessProbe"]["exec"]["command"], **env)
+
+
 def health_check(daemon):
     command = re.search(r"HEALTHCHECK.* CMD (.*)", (ROOT / "Dockerfile").read_text())[1]
-    return daemon.cli(*json.loads(command)[1:], status=None).stderr
+    return run_probe(daemon, json.loads(command))
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -11,8 +11,8 @@ import pytest
 
 from phcsyncd import Status, Time
 from phcsyncd.sources.uverbs import read_clock_info
-from tests.support import hcas
 from tests.support.harness import ROOT, Truth, cli, compile_c, run, settled, simulated, wait_for
+from tests.support.hcas import verbs_config
 
 KHZ = {"mlx4_0": 427_000, "mlx5_0": 156_250}
 WITNESS = """
@@ -25,24 +25,6 @@ with Context(name=sys.argv[1]) as context:
         if i % 10 == 0:
             time.sleep(0.001)
 """
-
-
-def verbs_config(*devices):
-    return "".join(f'[[clock]]\nname = "{d}"\nsource = "verbs"\ndevice = "{d}"\n' for d in devices)
-
-
-@pytest.fixture(scope="module")
-def binaries(tmp_path_factory):
-    pytest.importorskip(
-        "pyverbs.device", reason="needs python3-pyverbs; `make deps`, then `make clean`"
-    )
-    return hcas.build(tmp_path_factory.mktemp("verbs"))
-
-
-@pytest.fixture
-def rig(binaries, tmp_path):
-    with hcas.running(binaries, tmp_path / "hca") as env:
-        yield env
 
 
 @pytest.mark.alone

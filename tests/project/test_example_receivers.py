@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from phcsyncd import Status, Time
-from tests.daemon.test_verbs import binaries, rig, verbs_config  # noqa: F401
 from tests.support.harness import ROOT, Truth, compile_c, run
+from tests.support.hcas import verbs_config
 
 CARRY, CARRY_NS = 2**16, 2**16 * 10**6 // 427_000
 COUNT = 60
@@ -39,7 +39,7 @@ def median_bound_ns(pairs, at_carry):
 
 @pytest.mark.alone
 @pytest.mark.parametrize("language", ["c", "python"])
-def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, language):  # noqa: F811
+def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, language):
     daemon = new_daemon(verbs_config("mlx4_0"), env=rig).start("mlx4_0")
     command = [sys.executable, ROOT / "examples/receiver.py"]
     if language == "c":

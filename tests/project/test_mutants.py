@@ -5,7 +5,7 @@ import pytest
 from tests.support.copies import Copy
 from tests.support.harness import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 #: For each file, a term of a bound: the text that has it, and the same text without it.
 TERMS = {

@@ -240,6 +240,16 @@ class Daemon:
         wait_for(lambda: self.log.count("reloaded") > before, "the reload")
 
 
+def device_fields(report, key):
+    """Return one field of each device in `doctor`'s report, by the device's name."""
+    return {device["name"]: device[key] for device in report["devices"]}
+
+
+def notes(report, subject):
+    """Return the text of `doctor`'s notes on one device or clock."""
+    return " ".join(note["text"] for note in report["notes"] if note["subject"] == subject)
+
+
 def receive(connection):
     """Read one reply, and nothing after it."""
     data = b""

@@ -28,3 +28,7 @@ def running(built, root):
             }
         finally:
             process.terminate()
+
+
+def verbs_config(*devices):
+    return "".join(f'[[clock]]\nname = "{d}"\nsource = "verbs"\ndevice = "{d}"\n' for d in devices)

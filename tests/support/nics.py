@@ -203,7 +203,7 @@ class Host:
             file.truncate(ctypes.sizeof(State))
             self.state = State.from_buffer(mmap.mmap(file.fileno(), 0))
         self._slots = {kind: itertools.count() for kind in ("counters", "phcs", "functions")}
-        self._calls = []
+        self._calls, self._buses = [], itertools.count(0x10)
         self.set_clocksources("tsc", "hpet")
 
     def calls(self):
@@ -216,6 +216,10 @@ class Host:
         folder = "sys/devices/system/clocksource/clocksource0"
         self.write(f"{folder}/available_clocksource", " ".join(names))
         self.write(f"{folder}/current_clocksource", names[0])
+
+    def new_address(self):
+        """Return the PCI address of another card, for a test that has several."""
+        return f"0000:{next(self._buses):02x}:00.0"
 
     # Whole NICs
 

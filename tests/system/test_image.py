@@ -1,3 +1,5 @@
+"""The container image: its entry point, its health check and its reach to time daemons."""
+
 import contextlib
 import json
 import os
@@ -14,7 +16,7 @@ from tests.conftest import open_folder
 from tests.support.harness import SIM, Truth, cli, needs_root, run, scrape, simulated, wait_for
 from tests.support.time_daemons import Chronyd, StandInPtp4l, utc_config
 
-pytestmark = [pytest.mark.timeout(1800), needs_root]
+pytestmark = [pytest.mark.release, pytest.mark.timeout(1800), needs_root]
 
 
 def descendants(pid):

@@ -7,7 +7,7 @@ import pytest
 import phcsyncd
 from tests.support.harness import need, run
 
-pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(3000)]
+pytestmark = [pytest.mark.release, pytest.mark.timeout(3000)]
 
 
 def test_on_a_cluster(lab, image_store):

@@ -9,13 +9,12 @@ import zipfile
 import pytest
 
 import phcsyncd
-from tests.release.conftest import unpack_release
 from tests.support import hcas
 from tests.support.harness import ROOT, compile_c, need, run
 from tests.support.histories import FIRST, time_of, write_nic
-from tests.system.conftest import PIP, PYTHONS, for_python, make_install
+from tests.system.conftest import PIP, PYTHONS, for_python
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.release, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +27,12 @@ def dist(lab):
 @pytest.fixture(scope="module")
 def staged(lab, dist, tmp_path_factory):
     """Puts in /src what the tests inside need, as they can't build or fetch it."""
-    make_install(unpack_release(tmp_path_factory.mktemp("release")), lab.source / "released")
     hcas.build(lab.source)
-    compile_c(lab.source / "inline_reader", ROOT / "tests/release/reader.c")
+    compile_c(lab.source / "inline_reader", ROOT / "tests/compatibility/reader.c")
     run("dpkg-deb", "--extract", next(dist.glob("*deb12*")), tree := tmp_path_factory.mktemp("deb"))
     [library] = tree.rglob("libphcsync.so.1")
     flags = "-DPHCSYNC_SHARED", f"-I{tree}/usr/include", library
-    compile_c(lab.source / "linked_reader", ROOT / "tests/release/reader.c", *flags)
+    compile_c(lab.source / "linked_reader", ROOT / "tests/compatibility/reader.c", *flags)
     [wheel] = dist.glob("*x86_64.whl")
     for version in PYTHONS.values():
         run(*PIP, "download", "--dest", lab.source / "wheels", *for_python(version), wheel)

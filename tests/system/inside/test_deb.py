@@ -70,7 +70,7 @@ def readers(*commands):
 
 
 def python_reader(python="/usr/bin/python3"):
-    return [python, ROOT / "tests/release/reader.py"]
+    return [python, ROOT / "tests/compatibility/reader.py"]
 
 
 def running_version():
@@ -171,9 +171,8 @@ def test_a_bad_config_stops_an_upgrade_and_not_the_daemon_and_a_mask_is_kept(pur
     run("systemctl", "unmask", "phcsyncd.socket", "phcsyncd.service")
 
 
-@pytest.mark.parametrize("staged", ["released", "root"], ids=["1.0.0", "this version"])
-def test_it_takes_over_from_make_install(purged, staged):
-    run("cp", "-a", ROOT / staged / "etc", ROOT / staged / "usr", "/")
+def test_it_takes_over_from_make_install(purged):
+    run("cp", "-a", ROOT / "root/etc", ROOT / "root/usr", "/")
     CONFIG.write_text(OWN_CONFIG)
     set_up()
     run("phcsyncd", "wait")

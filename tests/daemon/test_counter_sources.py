@@ -1,0 +1,144 @@
+"""Which source the daemon reads a NIC's cycle counter from, and what it does when that one fails.
+
+Where the cases are independent, one host has a card for each and one daemon serves them all.
+mlx4's lost carry is tested in project/test_example_receivers.py.
+"""
+
+import itertools
+
+import pytest
+
+from tests.support.harness import check_answers, clock_config, device_fields, notes, wait_for
+
+ADDRESS = "0000:03:00.0"
+REGISTER_FAULTS = ("register_is_stuck", "register_reads_zeros")
+
+
+def test_ionics_stamps_have_48_bits_whatever_its_firmware_says(host, on_host):
+    counter = host.counter(156_250).set(start_cycles=(5 << 48) + 12_345)
+    folder = host.device(ADDRESS, "ionic")
+    host.function("ionic_0", folder, host.phc(folder, counter), page_bits=64)
+    daemon = on_host().start("ionic_0")
+    assert daemon.clocks()["ionic_0"]["stamp_bits"] == 48
+    check_answers(daemon, {"ionic_0": lambda: counter.truth(48)})
+
+
+def test_the_register_needs_no_phc_and_gives_all_its_bits(host, on_host):
+    counter = host.counter(156_250).set(start_cycles=(5 << 41) - 156_250_000)
+    phc = host.phc(None, counter)
+    host.function("mlx5_0", host.device(ADDRESS, "mlx5_core"), phc)
+    phc.remove()
+    daemon = on_host().start()
+    check_answers(daemon, {"mlx5_0": counter.truth})
+    clock = daemon.clocks()["mlx5_0"]
+    assert (clock["source"], clock["khz"], clock["wrap_bits"]) == ("register", 156_250, 63)
+
+
+def cards_whose_registers_die(host, **fields):
+    """Return a card for each way in which a register dies, early or late: (NIC, fault) by name."""
+    cards = {}
+    for number, (fault, is_later) in enumerate(itertools.product(REGISTER_FAULTS, [True, False])):
+        name = f"mlx5_{number}"
+        nic = host.rdma_nic(name, f"eth{number}", host.new_address(), **fields)
+        nic.counter.set(**{fault: not is_later})
+        cards[name] = nic, fault
+    return cards
+
+
+def test_a_dead_register_gives_way_to_the_ioctls(host, on_host):
+    cards = cards_whose_registers_die(host)
+    for nic, _ in cards.values():
+        nic.phc.has_cycles = True
+    daemon = on_host().start(*cards)
+    for nic, fault in cards.values():
+        nic.counter.set(**{fault: True})
+    wait_for(lambda: {daemon.clocks()[n]["source"] for n in cards} == {"ptp"}, "the next source")
+    check_answers(daemon, {name: nic.counter.truth for name, (nic, _) in cards.items()})
+
+
+def test_a_dead_register_never_gives_way_to_the_page(host, on_host):
+    """The page would hide real-time mode."""
+    cards = cards_whose_registers_die(host, page_less_phc_ns=300_000)
+    working = [name for name, (nic, fault) in cards.items() if not getattr(nic.counter, fault)]
+    daemon = on_host("holdover_seconds = 1").start(*working)
+    for nic, fault in cards.values():
+        nic.counter.set(**{fault: True})
+    for name in cards:
+        daemon.wait_reason(name, "counter register")
+    tried = [(nic.function, nic.function.contexts_opened) for nic, _ in cards.values()]
+    wait_for(
+        lambda: all(function.contexts_opened > count + 10 for function, count in tried),
+        "every source to be tried",
+    )
+    assert {daemon.clocks()[name]["state"] for name in cards} == {"lost"}
+    for nic, fault in cards.values():
+        nic.counter.set(**{fault: False})
+    check_answers(daemon, {name: nic.counter.truth for name, (nic, _) in cards.items()})
+
+
+def test_a_dead_register_that_the_config_names_is_reported(host, on_host):
+    nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS)
+    daemon = on_host(clock_config("nic", "mlx5_0", source="register")).start("nic")
+    nic.counter.register_is_stuck = True
+    assert daemon.wait_reason("nic", "stands still")["state"] != "tracking"
+    nic.counter.register_is_stuck = False
+    check_answers(daemon, {"nic": nic.counter.truth})
+
+
+@pytest.mark.parametrize("is_told", [True, False], ids=["seen", "unseen"])
+def test_real_time_mode(host, on_host, is_told):
+    offsets_ns = {"mlx5_0": -37 * 10**9, "mlx5_1": -300_000, "mlx5_2": -3_000, "mlx5_3": 300_000}
+    config, truths = "", {}
+    for number, (name, apart_ns) in enumerate(offsets_ns.items()):
+        fields = {"tells_real_time": is_told, "page_less_phc_ns": apart_ns}
+        nic = host.rdma_nic(name, f"eth{number}", host.new_address(), **fields)
+        config += clock_config(f"nic{number}", name)
+        config += clock_config(f"paged{number}", name, source="page")
+        truths |= dict.fromkeys([f"nic{number}", f"paged{number}"], nic.counter.truth)
+        truths[f"nic{number}.phc"] = nic.phc.truth
+    daemon = on_host(config).start()
+    check_answers(daemon, truths)
+    report = daemon.doctor()
+    for name, apart_ns in offsets_ns.items():
+        if abs(apart_ns) > 100_000:
+            measured_ns = device_fields(report, "page_less_phc_ns")[name]
+            assert measured_ns == pytest.approx(apart_ns, abs=20_000)
+            assert "convert raw cycles" in notes(report, name)
+
+
+def test_a_page_and_a_phc_that_part_later_spoil_no_answer(host, on_host):
+    nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS)
+    daemon = on_host(clock_config("paged", "mlx5_0", source="page")).start("paged")
+    nic.phc.start_ns += 300_000
+    check_answers(daemon, {"paged": nic.counter.truth})
+
+
+def test_real_time_mode_with_no_register_gives_only_phc_time(host, on_host):
+    nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS, tells_real_time=True, has_register=False)
+    daemon = on_host().start()
+    assert daemon.wait_reason("mlx5_0", "real-time mode")["state"] == "lost"
+    check_answers(daemon, {"mlx5_0.phc": nic.phc.truth})
+
+
+def test_a_free_running_timer_has_a_clock_of_its_own(host, on_host):
+    cases = {"eth0": ("igc", 10**6), "eth1": ("tsnep", 10**6), "eth2": ("other", 250_000)}
+    truths = {}
+    for port, (driver, khz) in cases.items():
+        fields = {"counter": host.counter(khz), "has_cycles": True, "steered_ppb": 80_000}
+        nic = host.nic(port, host.new_address(), driver, **fields)
+        truths |= {port: nic.counter.truth, f"{port}.phc": nic.phc.truth}
+    daemon = on_host().start()
+    check_answers(daemon, truths)
+    sources = device_fields(daemon.doctor(), "source")
+    for port, (_, khz) in cases.items():
+        clock = daemon.clocks()[port]
+        assert (clock["source"], sources[port]) == ("cycles", "cycles")
+        assert clock["khz"] == pytest.approx(khz, rel=2e-4)
+
+
+def test_mlx5s_cycles_by_ioctl_where_there_is_no_register(host, on_host):
+    nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS, has_register=False, page_less_phc_ns=-300_000)
+    nic.phc.has_cycles = True
+    daemon = on_host().start()
+    check_answers(daemon, {"mlx5_0": nic.counter.truth})
+    assert daemon.clocks()["mlx5_0"]["source"] == "ptp"
