@@ -1,4 +1,17 @@
-"""Publishes a model's updates in a timeline. There is one writer at a time."""
+"""The writer of a timeline, which publishes a model's updates in shared memory.
+
+Settled segments are appended to a ring, and never change. Everything else is in the state, which
+each update rewrites under the seqlock: the provisional segments, the live line, and a table that
+groups the ring's segments into *runs*. A run is a sequence of consecutive segments of one epoch.
+Before each run, the table lists the *gaps*: values that the counter may have shown while nothing
+was recorded (see `model/gaps.py`). Readers use the runs to find a stamp, and the gaps to tell
+whether it is ambiguous.
+
+The ring is outside the seqlock's two copies. That is safe because its oldest slots belong to no
+run, and only those slots are overwritten.
+
+The writer also stores the model's checkpoint, so that a restarted sampler can continue the epoch.
+"""
 
 import mmap
 import struct
@@ -25,31 +38,35 @@ from phcsyncd.model.segment import (
     unpack_segment,
 )
 from phcsyncd.shm import layout
+from phcsyncd.shm.seqlock import WORD
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 
-#: The ring's oldest slots that no state refers to. Only those are ever overwritten, so this is
-#: also the most that one publication may append.
-GUARD = 64
-#: The ring's count that a checkpoint goes with, its length and its CRC-32.
+#: How many of the ring's oldest slots no state refers to. Only those slots are overwritten, so this
+#: is also the most segments that can be appended between two publications.
+_GUARD_SLOTS = 64
+#: The start of a checkpoint slot: the ring's count when it was saved, its length and its CRC-32.
 _CHECKPOINT = struct.Struct("<QII")
 _NO_LINE = bytes(SEGMENT.size)
-#: After a reset, a recent stamp is still ambiguous if the counter also showed it this lately.
-#: On a quick counter that is a little over half a wrap, so that with a holdover it is under one.
+#: After a reset, a recent stamp is ambiguous if the counter also showed its value within this time.
+#: On a counter that wraps quickly, the limit is 9/16 of a wrap instead, so that the limit plus a
+#: holdover is under one wrap.
 _RIVAL_NS = 120 * NS_PER_S
-#: The oldest run inherits the gaps of those that left the ring, merged into at most this many.
-_MOST_GAPS = 8
+#: The oldest run inherits the gaps of runs that left the ring, merged into at most this many.
+_MAX_INHERITED_GAPS = 8
 
 
-class DamagedTimeline(Exception):
-    """The state and the ring do not agree."""
+class CorruptTimeline(ValueError):
+    """A timeline's state and its ring disagree, so the file cannot be adopted."""
 
 
 def file_bytes(header: layout.Header) -> int:
+    """Return the size of a timeline file, which ends with its 16-bit hints."""
     return header.hint_offset + header.hint_count * 2
 
 
 def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> layout.Header:
+    """Return the header for a new timeline of `counter`, whose ring holds `capacity` segments."""
     return layout.Header(
         magic=layout.MAGIC,
         version=layout.VERSION,
@@ -64,7 +81,8 @@ def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> 
         wrap_bits=counter.wrap_bits,
         is_phc=counter.is_phc,
         hint_offset=layout.RING_OFFSET + capacity * SEGMENT.size,
-        # Each hint is for 1/4 to 1/2 s, so that they outlast the ring.
+        # Each hint covers 1/4 to 1/2 s of counts, so the hints cover at least a second for each
+        # slot, which is longer than the ring lasts.
         hint_count=4 * capacity,
         hint_shift=(counter.khz * 250).bit_length(),
         tick_ns=0,
@@ -74,29 +92,31 @@ def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> 
 
 
 @dataclass(slots=True)
-class _Run:
+class _WriterRun:
+    """The writer's own record of a run. The first four fields are those of `layout.RingRun`."""
+
     first: int
     span: int
     begin: int
     end: int
-    #: What the counter may have shown, unrecorded, between the run before and this one. The
-    #: newest is first. It is None until it has been worked out.
+    #: What the counter may have shown, unrecorded, between the previous run and this one, newest
+    #: first. It is None until it has been computed.
     gaps: list[Gap] | None = None
 
 
 class Writer:
-    """Takes over a mapped timeline, new or not, wherever the last writer stopped."""
+    """The only writer of one mapped timeline."""
 
     def __init__(self, memory: mmap.mmap) -> None:
+        """Continue from the last published state. Raises CorruptTimeline if it is invalid."""
         self._memory = memory
         self.timeline = native.Timeline(memory)
         self._header = layout.unpack_header(self.timeline.header())
         self._hints = memoryview(memory)[self._header.hint_offset :].cast("H")
-        self._sequence = self._header.sequence
         snapshot = layout.take_snapshot(self.timeline)
         self._count = snapshot.state.count
-        self._check(snapshot)
-        #: Newest first, settled segments only.
+        self._validate(snapshot)
+        #: The runs of settled segments, newest first.
         self._runs = [
             self._settled_run(run.begin, run.end, snapshot.gaps_before(run) or None)
             for run in snapshot.runs
@@ -105,13 +125,14 @@ class Writer:
         self._width = Width(self._header.wrap_bits, bool(self._header.is_phc))
         self._last = self._slot(self._count - 1) if self._runs else None
         self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
-        #: Whether the newest run was all in holdover when its gaps were worked out.
-        self._is_lead_open = False
-        self._find_gaps(Newest(snapshot.state.newest_ns, snapshot.state.newest_raw_ns))
+        #: Whether the newest run held only holdover segments when its gaps were computed. The time
+        #: of its first burst was then unknown, so they must be computed again.
+        self._awaits_first_burst = False
+        self._fill_in_gaps(Newest(snapshot.state.newest_ns, snapshot.state.newest_raw_ns))
         self._checkpoint_slot = 0
-        #: The provisional segments that were published last, and their bytes.
+        #: The provisional segments that were published last, and their packed form.
         self._provisional: list[Segment] = []
-        self._packed = b""
+        self._packed_provisional = b""
         self.tick_ns = self._header.tick_ns
 
     @property
@@ -120,7 +141,11 @@ class Writer:
         return self._count
 
     def read_checkpoint(self) -> bytes | None:
-        """The one that was saved with the ring as it now stands."""
+        """Return the checkpoint that matches the ring's current count, or None if there is none.
+
+        There are two slots, which are written alternately. If a writer dies after saving a
+        checkpoint but before publishing its segments, the other slot still matches.
+        """
         for slot in (0, 1):
             offset = layout.CHECKPOINT_OFFSET + slot * layout.CHECKPOINT_BYTES
             count, length, checksum = _CHECKPOINT.unpack_from(self._memory, offset)
@@ -132,16 +157,22 @@ class Writer:
         return None
 
     def set_tick(self, tick_ns: int) -> None:
+        """Publish the longest time for which the counter shows one value."""
         if tick_ns != self.tick_ns:
-            native.store_words(self._memory, layout.TICK_OFFSET, layout.WORD.pack(tick_ns))
+            native.store_words(self._memory, layout.TICK_OFFSET, WORD.pack(tick_ns))
             self.tick_ns = tick_ns
 
     def publish(self, update: Update, checkpoint: bytes = b"") -> None:
+        """Append an update's settled segments, save the checkpoint if given, and publish the state.
+
+        If there are more segments than guard slots, they are published in batches. The states
+        between the batches have no live line.
+        """
         settled, newest = update.settled, update.newest
-        while len(settled) > GUARD:
-            self._append(settled[:GUARD], newest)
-            self._flip(update._replace(provisional=(), live=None))
-            settled = settled[GUARD:]
+        while len(settled) > _GUARD_SLOTS:
+            self._append(settled[:_GUARD_SLOTS], newest)
+            self._publish_state(update._replace(provisional=(), live=None))
+            settled = settled[_GUARD_SLOTS:]
         if settled:
             self._append(settled, newest)
         if checkpoint:
@@ -151,79 +182,102 @@ class Writer:
                 _CHECKPOINT.pack(self._count, len(checkpoint), zlib.crc32(checkpoint)) + checkpoint
             )
             self._memory[offset : offset + len(data)] = data
-        self._flip(update)
+        self._publish_state(update)
 
-    def _check(self, snapshot: layout.Snapshot) -> None:
+    def _validate(self, snapshot: layout.Snapshot) -> None:
+        """Raise CorruptTimeline unless the runs are contiguous and agree with the ring's segments.
+
+        Only the newest run may have no settled segments. The count and the epoch number must also
+        be far from overflowing their fields.
+        """
         end = self._count
         for i, run in enumerate(snapshot.runs):
             if run.end != end or not end - self._header.capacity < run.begin <= end:
-                raise DamagedTimeline
+                raise CorruptTimeline
             if run.begin < end:
                 settled = self._settled_run(run.begin, end)
                 if settled.first != run.first or not 0 < settled.span <= run.span:
-                    raise DamagedTimeline
+                    raise CorruptTimeline
             elif i:
-                raise DamagedTimeline
+                raise CorruptTimeline
             end = run.begin
         if self._count >= 2**62 or snapshot.live.epoch >= 2**31:
-            raise DamagedTimeline
+            raise CorruptTimeline
 
     def _append(self, segments: Sequence[Segment], newest: Newest) -> None:
+        """Write segments to the ring, extend the runs, and evict whatever no longer fits.
+
+        Readers see none of this until the next state is published.
+        """
         runs = self._runs
         for segment in segments:
             native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
             self._add_hints(segment)
             if not self._continues(segment):
-                runs.insert(0, _Run(segment.first, 0, self._count, self._count))
+                runs.insert(0, _WriterRun(segment.first, 0, self._count, self._count))
             self._count += 1
             self._last = segment
             runs[0].span += segment.span
             runs[0].end = self._count
-        self._find_gaps(newest)
-        oldest = self._count - self._header.capacity + GUARD
+        self._fill_in_gaps(newest)
+        oldest = self._count - self._header.capacity + _GUARD_SLOTS
         while runs[-1].end <= oldest or self._is_table_full():
             dropped = runs.pop()
-            inherited = self._forget(dropped, dropped.end)
-            runs[-1].gaps = self._capped((runs[-1].gaps or []) + inherited)
+            inherited = self._gaps_after_eviction(dropped, dropped.end)
+            runs[-1].gaps = self._merge_oldest_gaps((runs[-1].gaps or []) + inherited)
         if runs[-1].begin < oldest:
-            runs[-1] = self._settled_run(oldest, runs[-1].end, self._forget(runs[-1], oldest))
+            runs[-1] = self._settled_run(
+                oldest, runs[-1].end, self._gaps_after_eviction(runs[-1], oldest)
+            )
 
     def _is_table_full(self) -> bool:
-        """Room is kept for a run that has no settled segment yet, and for the oldest one's gaps."""
-        rows = sum(1 + len(run.gaps or ()) for run in self._runs)
-        return rows + 1 + _MOST_GAPS > layout.MAX_RUNS
+        """Return whether the oldest run must be evicted to keep enough of the table free.
 
-    def _forget(self, run: _Run, end: int) -> list[Gap]:
-        """Return a run's gaps, once its segments up to number `end` have left the ring."""
+        One row is reserved for a run that has no settled segment yet, and more for the gaps that
+        the oldest run inherits.
+        """
+        rows = sum(1 + len(run.gaps or ()) for run in self._runs)
+        return rows + 1 + _MAX_INHERITED_GAPS > layout.MAX_RUNS
+
+    def _gaps_after_eviction(self, run: _WriterRun, end: int) -> list[Gap]:
+        """Return the gaps that replace a run's own once its segments before `end` are evicted.
+
+        The evicted positions become a gap, so that a stamp from then is not mistaken for a later
+        one with the same value. If the run's newest gap led directly up to them, the two are
+        joined.
+        """
         last, earlier = self._slot(end - 1), run.gaps or []
         after = last._replace(first=last.end, time_ns=last.end_ns)
         span = (last.end - run.first) & U64
         line = earlier[0] if earlier and earlier[0].timing == Timing.RAN_UP else None
         if line and (line.first + line.span) & U64 == run.first & U64:
             span, earlier = span + line.span, earlier[1:]
-        return self._capped([gaps.ran_up(after, span), *earlier])
+        return self._merge_oldest_gaps([gaps.ran_up(after, span), *earlier])
 
-    def _capped(self, found: list[Gap]) -> list[Gap]:
+    def _merge_oldest_gaps(self, found: list[Gap]) -> list[Gap]:
+        """Merge the oldest gaps of this boot until the list fits in its reserved rows."""
         inside = [gap for gap in found if not gap.is_outside]
-        while len(inside) >= _MOST_GAPS - 1:
+        while len(inside) >= _MAX_INHERITED_GAPS - 1:
             inside[-2:] = [gaps.merged(inside[-2], inside[-1], self._width)]
         return [*inside, *(gap for gap in found if gap.is_outside)]
 
-    def _find_gaps(self, newest: Newest) -> None:
-        """Work out the gaps before each run that lacks them, or whose first burst is now known."""
+    def _fill_in_gaps(self, newest: Newest) -> None:
+        """Compute the gaps before each run that has none, or whose first burst was unknown."""
         for i, run in enumerate(self._runs):
-            if run.gaps is None or (i == 0 and len(self._runs) > 1 and self._is_lead_open):
+            if run.gaps is None or (i == 0 and len(self._runs) > 1 and self._awaits_first_burst):
                 segments = map(self._slot, range(run.begin, run.end))
                 run.gaps = self._gaps_before(segments, self._runs[i + 1 :], newest)
                 if i == 0:
-                    self._is_lead_open = self._slot(run.end - 1).status == Status.HOLDOVER
+                    self._awaits_first_burst = self._slot(run.end - 1).status == Status.HOLDOVER
 
     def _gaps_before(
-        self, segments: Iterator[Segment], older: Sequence[_Run], newest: Newest
+        self, segments: Iterator[Segment], older: Sequence[_WriterRun], newest: Newest
     ) -> list[Gap]:
+        """Return the gaps between the `older` runs and the run that begins with `segments`."""
         first = next(segments)
         if not older:
-            # The first segment comes before the newest burst by less than the ring lasts.
+            # Estimate the uptime at the first segment from RAW at the newest burst. The two are
+            # closer together than the ring lasts.
             since_ns = max(newest.time_ns - first.time_ns, 0)
             return gaps.gaps_since_boot(first, max(newest.raw_ns - since_ns, 0), self._width)
         lead = takewhile(lambda each: each.status == Status.HOLDOVER, chain([first], segments))
@@ -232,13 +286,16 @@ class Writer:
         return gaps.gaps_between(Ends(last, last), Ends(first, first, lead_ns), self._width)
 
     def _add_hints(self, segment: Segment) -> None:
-        """Readers check a hint before they believe it, so these need no ordering."""
+        """Point the hints for a segment's positions at the slot to which it is being appended.
+
+        Readers verify a hint before they use it, so these stores need no ordering.
+        """
         shift, count = self._header.hint_shift, self._header.hint_count
         for index in range(-(-segment.first >> shift), -(-segment.end >> shift))[-count:]:
             self._hints[index % count] = self._count % self._header.capacity % 2**16
 
-    def _flip(self, update: Update) -> None:
-        """Write the copy that readers are not using, then send them to it."""
+    def _publish_state(self, update: Update) -> None:
+        """Build the state from an update and the runs, and publish it under the seqlock."""
         _, provisional, live, (newest_ns, newest_raw_ns, newest_stamp), holdover_ns = update
         if live:
             start, growth, live_span, reach, system = live
@@ -268,49 +325,54 @@ class Writer:
             recent_span,
             rival_span,
         )
-        self._sequence = sequence = (self._sequence + 1) & U64
-        offset = layout.STATE_OFFSET + sequence % 2 * layout.STATE_BYTES
         packed = self._pack_provisional(list(provisional))
-        native.store_words(self._memory, offset, state + _pack_table(runs))
-        native.store_words(self._memory, offset + layout.PROVISIONAL_OFFSET, packed)
-        native.store_words(self._memory, layout.SEQUENCE_OFFSET, layout.WORD.pack(sequence))
+        parts = (0, state + _pack_table(runs)), (layout.PROVISIONAL_OFFSET, packed)
+        layout.TIMELINE_FORMAT.publish(self._memory, parts)
 
     def _pack_provisional(self, segments: list[Segment]) -> bytes:
-        """Most bursts only add one."""
+        """Pack the provisional segments, reusing the last result, as most bursts only add one."""
         kept = len(self._provisional)
         if segments[:kept] != self._provisional:
-            kept, self._packed = 0, b""
+            kept, self._packed_provisional = 0, b""
         self._provisional = segments
-        self._packed += pack_segments(segments[kept:])
-        return self._packed
+        self._packed_provisional += pack_segments(segments[kept:])
+        return self._packed_provisional
 
     def _runs_up_to(
         self, live: Segment, reach: int, provisional: Sequence[Segment], newest: Newest
-    ) -> list[_Run]:
-        """Return the runs, with the newest carried on to the live line's reach."""
+    ) -> list[_WriterRun]:
+        """Return the runs to publish, with the newest extended to the end of the live line.
+
+        If the provisional segments do not continue the settled ones, they form a new run.
+        """
         start = provisional[0] if provisional else live
         if self._continues(start):
             current, *older = self._runs
         else:
             before = self._gaps_before(iter([start]), older := self._runs, newest)
-            current = _Run(start.first, 0, self._count, self._count, before)
+            current = _WriterRun(start.first, 0, self._count, self._count, before)
         span = current.span + live.first - start.first + reach
-        return [_Run(current.first, span, current.begin, current.end, current.gaps), *older]
+        return [_WriterRun(current.first, span, current.begin, current.end, current.gaps), *older]
 
     def _recent_spans(
-        self, runs: Sequence[_Run], live: Segment, holdover_ns: int
+        self, runs: Sequence[_WriterRun], live: Segment, holdover_ns: int
     ) -> tuple[int, int]:
-        """Return for how many counts a stamp is recent, and for how many it has rivals then."""
+        """Return the state's `recent_span` and `rival_span`, both in counts.
+
+        A stamp no older than the first is assumed to be the recent one, unless the counter may also
+        have shown its value within the second. Neither reaches a whole wrap.
+        """
         wrap, holdover = 2**self._width.wrap_bits, gaps.stamps_in(holdover_ns, live)
         part = wrap // gaps.RECENT_PER_WRAP
         recent = max(holdover, part if self._width.wrap_bits < gaps.ENDLESS_BITS else 0)
         rival = max(holdover, part, min(gaps.stamps_in(_RIVAL_NS, live), wrap * 9 // 16))
         return min(recent, wrap - 1), min(rival + self._overlap(runs, live, rival), wrap - 1)
 
-    def _overlap(self, runs: Sequence[_Run], live: Segment, rival_span: int) -> int:
-        """Return how many recent counts are in two runs, since both lines reach over a break.
+    def _overlap(self, runs: Sequence[_WriterRun], live: Segment, rival_span: int) -> int:
+        """Return how many recent counts lie in two runs because both were extended across a break.
 
-        A reader adds up the runs to find a stamp's age, and so counts those twice.
+        A reader finds a stamp's age by adding up the runs, and so counts that time twice.
+        `rival_span` is lengthened to compensate.
         """
         age, overlap, epoch = (live.first - runs[0].first) & U64, 0, live.epoch
         for newer, older in pairwise(runs):
@@ -322,26 +384,34 @@ class Writer:
             age, epoch = age + older.span, last.epoch
         return overlap
 
-    def _unique_span(self, runs: Sequence[_Run], first: int, span: int, rival_span: int) -> int:
-        """Return how many of the live stamps from `first` on have no rival."""
+    def _unique_span(
+        self, runs: Sequence[_WriterRun], first: int, span: int, rival_span: int
+    ) -> int:
+        """Return how many of the `span` live stamps from `first` have no other possible time.
+
+        Readers answer those stamps from the live line without searching the table.
+        """
         if len(runs) == 1 or (first - runs[0].first) & U64 > rival_span:
             return span
-        others: list[_Run | Gap] = [gap for run in runs[:-1] for gap in run.gaps or ()]
-        return min(span, *(self._room(first, other) for other in [*others, *runs[1:]]))
+        others: list[_WriterRun | Gap] = [gap for run in runs[:-1] for gap in run.gaps or ()]
+        return min(span, *(self._distance_to(first, other) for other in [*others, *runs[1:]]))
 
     def _continues(self, segment: Segment) -> bool:
+        """Return whether a segment belongs to the same run as the last settled one."""
         return self._last is not None and continues(self._last, segment, bool(self._header.is_phc))
 
-    def _room(self, position: int, run: _Run | Gap) -> int:
-        """How many stamps from a position on are not also in a run or a gap."""
+    def _distance_to(self, position: int, run: _WriterRun | Gap) -> int:
+        """Return the counts from `position` to a run's or a gap's next value: 0 if inside it."""
         mask = (1 << self._header.wrap_bits) - 1
         return 0 if (position - run.first) & mask < run.span else (run.first - position) & mask
 
-    def _settled_run(self, begin: int, end: int, before: list[Gap] | None = None) -> _Run:
+    def _settled_run(self, begin: int, end: int, before: list[Gap] | None = None) -> _WriterRun:
+        """Return the run that consists of the ring's segments `begin` to `end - 1`."""
         first = self._slot(begin).first
-        return _Run(first, (self._slot(end - 1).end - first) & U64, begin, end, before)
+        return _WriterRun(first, (self._slot(end - 1).end - first) & U64, begin, end, before)
 
     def _slot(self, number: int) -> Segment:
+        """Read the segment with this number from the ring."""
         offset = self._slot_offset(number)
         return unpack_segment(self._memory[offset : offset + SEGMENT.size])
 
@@ -349,8 +419,8 @@ class Writer:
         return layout.RING_OFFSET + number % self._header.capacity * SEGMENT.size
 
 
-def _pack_table(runs: Sequence[_Run]) -> bytes:
-    """The runs come first, and each names the rows after them that hold its gaps."""
+def _pack_table(runs: Sequence[_WriterRun]) -> bytes:
+    """Pack the state's table: the runs, and then their gaps, to which each run points by row."""
     rows: list[bytes] = []
     gap_rows: list[bytes] = []
     for run in runs:
@@ -362,7 +432,7 @@ def _pack_table(runs: Sequence[_Run]) -> bytes:
 
 
 def in_memory(counter: Counter, capacity: int = 2**16) -> Writer:
-    """A timeline that no other process sees."""
+    """Return a writer for a timeline in anonymous memory, for replays and simulations."""
     header = new_header(counter, capacity, "", "")
     memory = mmap.mmap(-1, file_bytes(header))
     layout.HEADER.pack_into(memory, 0, *header)
