@@ -1,112 +1,145 @@
-"""The bound, term by term. No sigma enters it: no filter can see where in a bracket a read lay.
+"""The error bound, derived term by term.
 
-Each stage's error is bounded on its own, and the two are added. The counter's is in the counter's
-nanoseconds, so it is first scaled by the rate ratio, where that is over 1.
+The bound is worst-case, and no standard deviation enters it. As with NTP's root distance, the
+reason is asymmetry: no amount of filtering reveals where in its bracket a read was latched.
+
+Each stage's error is bounded separately, and the two are added. The counter's error is in the
+counter's own nanoseconds, so it is first multiplied by the ratio of the two rates, if that is over
+1.
 
 At a sample:
 
-    half        The truth is within `half_ns` of the measured middle.
-    off middle  The answer is the filter's estimate, so its distance from that middle counts too.
+    half-width   The true offset is within `half_width_ns` of the measured middle.
+    residual     The answer is the smoothed estimate, so its distance from that middle is added.
 
-Between two samples L apart, u from the nearer. If the rate were constant, the truth would lie in
-the band that joins the two measurements, and those two terms would do. The rest cover what the
-rate may have done unseen:
+Between two samples that are L apart, at a distance u from the nearer one. If the rate were
+constant, the true offset would lie in the band that joins the two measured intervals, and those two
+terms would be enough. The others cover what the rate may have done between the samples:
 
-    bend        One change of rate, by r, takes the truth at most r L / 4 from the chord. It shows
-                as a difference between this chord's slope and a neighbour's. L times the larger
-                difference covers any two changes in three intervals, and a small step. Until
-                there is a neighbour after, the three intervals are this and the two before,
-                and if this one shows a new rate, their two differences are added.
-                A short chord beside a gap may be so noisy as to hide a change, so there its jitter
-                is added.
-    drift       An oscillator whose rate changes by D a second is D u (L - u) / 2 from its chord.
-    allowance   A rate that is off by A, for u, and then brought back, costs A u and shows nowhere.
-    step        If the system clock was stepped, the stamp may be from either side of the step.
+    rate change  One change of rate by r takes the offset at most r L / 4 from the chord, and
+                 shows as a difference between this chord's slope and a neighbour's. The term
+                 is L times the larger of the two differences, which covers any two changes in
+                 the three intervals, and also a small step. Until the next interval is known,
+                 the three are this one and the two before it; if this one shows a new rate,
+                 their two differences are added. A short chord beside a long one may be noisy
+                 enough to conceal a change, so in that case its jitter is added.
+    drift        An oscillator whose rate changes by D a second is D u (L - u) / 2 from its
+                 chord. A steered clock has no drift term: the other two cover its changes.
+    allowance    A servo can move the rate by A for a time u and then undo the effect before the
+                 next sample. That costs A u, and no measurement shows it.
+    step         If the system clock was stepped, the stamp may be from either side of the step,
+                 so the step's whole size is added.
 
-Past a sample, by an age of t:
+Past the newest sample, at an age t:
 
-    skew        The filtered rate may be off by its skew, which costs skew * t.
-    drift       D t^2 / 2.
-    allowance   A t, as a servo may have changed the rate since. Here A is raised to match the
-                changes lately seen.
-    pending     A pending burst may be the first of a new rate, so what it shows joins the skew.
+    skew         The filtered rate may be off by its skew, which costs skew * t.
+    drift        D t^2 / 2.
+    allowance    A t, since a servo may have changed the rate after the sample. Here A is raised
+                 to the size of the changes that were seen recently.
+    pending      A pending burst may be the first at a new rate, so the change that it suggests
+                 is added to the skew.
 
-The pending term and the raise of the allowance are together the doubt.
+In the code, the pending term and the increase of the allowance are together `extra_skew_ppb`.
 
-At the edge of an epoch, each line is carried over the break in the same way. The counter's rate may
-have changed on either side of the jump, so the skew of both lines takes in the whole difference
-between their rates, and the changes lately seen.
+At a break between epochs, each line is extrapolated across the break in the same way. The counter's
+rate may have changed on either side of the jump, so the skew of both lines includes the whole
+difference between their rates, and the changes that were seen recently.
 
-A checked answer, for which the reader holds its own pair against the system's line:
+For a checked answer, the reader takes its own pair of RAW and CLOCK_REALTIME, and compares it with
+the published `SystemLine`. phcsync.h then adds:
 
-    miss        A lasting step or slew has taken the system clock no further from that line at the
-                stamp than it is now. The pair's own error counts too.
-    return      Except that it may have come back a little, by the system's skew and the allowance,
-                in the time from the stamp to the pair. The live bound is therefore grown up to
-                the pair, at the faster of its own rate and that one.
-    reuse       A check that an earlier call made may precede the event by the answer's own bound.
-                The system clock can leave its line by at most a quarter of that time.
+    deviation    A step or slew that persists had taken the system clock no further from that
+                 line at the stamp than it is at the check. The pair's own error is added too.
+    return       The clock may have come part of the way back between the stamp and the check,
+                 at up to the system stage's skew plus the allowance. So the live bound is grown
+                 up to the time of the check, at the faster of that rate and its own.
+    reuse        A check that is reused from an earlier call may precede the stamp by as much as
+                 the answer's own bound. The system clock can leave its line by at most a
+                 quarter of that time.
 
-Always:
+In every answer:
 
-    half tick   A stamp stands for a whole tick, and is answered with its middle.
-    rounding    In the system's clocks, and in a segment's integers.
-    stray       Where edges are merged into one line, how far each vertex lies off it.
+    half tick    A stamp stands for a whole tick, and is answered with the middle of the tick.
+    rounding     The system's clocks and a segment's fields are integers.
+    merging      Where edges are merged into one line, each vertex adds its distance from it.
 
-A segment has one bound: the largest anywhere along it. The live line's is a straight line in t.
-That takes the drift by its chord, which is above it while the answer is `live`; in holdover,
-phcsync.h adds D t^2 / 2 again.
+A segment has a single bound, which is the largest anywhere along it. The live line's bound is
+linear in t. It replaces the drift's parabola by a chord, which lies above the parabola while the
+answer is `live`; in holdover, phcsync.h adds D t^2 / 2 as well.
 """
 
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.model.filter import Estimate
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
 
-#: A nanosecond each for the system's clocks, a segment's start, and the product along it.
+#: One nanosecond each for rounding the system's clocks, a segment's start, and the product of its
+#: rate and a count.
 ROUNDING_NS = 3
-#: Jitter in a neighbour's slope counts once it is this many times that in the interval's own.
+#: Jitter in a neighbouring chord's slope counts where it exceeds this many times the interval's
+#: own.
 GAP_FACTOR = 4
-#: A crossing this near either end of an interval would make an edge of no length.
+#: The part of an interval in which a crossing is used. Nearer to either end, it would make an edge
+#: of no length.
 LEAST_CROSSING, MOST_CROSSING = 0.001, 0.999
-#: A float can't hold a step of years to the nanosecond, so it is rounded up by this factor.
+#: A float cannot hold a step of years to the nanosecond, so a step is rounded up by this factor.
 STEP_ROUNDING = 1 + 1e-15
-#: A counter is taken to run at a tenth of its nominal rate or more, so that the ratio is finite.
+#: A counter is assumed to run at a tenth of its nominal rate or more, which keeps the ratio of
+#: rates finite.
 LEAST_COUNTED_NS_PER_S = 1e8
 
 
 def sample_error_ns(estimate: Estimate) -> float:
-    """Off middle, and half."""
-    return abs(estimate.smoothed_ns - estimate.middle_ns) + estimate.half_ns
+    """Return the error bound at a sample: the residual term plus the half-width term."""
+    return abs(estimate.smoothed_ns - estimate.middle_ns) + estimate.half_width_ns
 
 
 def bend_ppb(a: Estimate, b: Estimate) -> float:
-    """The most that the chord from `a` to `b` differs from a neighbour."""
+    """Return the largest difference in slope between the chord from `a` to `b` and its neighbours.
+
+    Multiplied by the interval's length, this is the rate-change term.
+    """
     if b.slope_in_ppb is None:
         return 0.0
     usual_ppb = GAP_FACTOR * b.slope_in_jitter_ppb
-    before_ppb = b.turn_ppb + max(a.slope_in_jitter_ppb - usual_ppb, 0.0)
+    before_ppb = b.slope_change_ppb + max(a.slope_in_jitter_ppb - usual_ppb, 0.0)
     if b.slope_out_ppb is None:
-        # Two jumps in a row look like a new rate, so then the two turns may add up.
-        return before_ppb + a.turn_ppb if b.restarted else max(before_ppb, a.turn_ppb)
+        # There is no next interval yet, so use the two before. Two jumps in a row look like a new
+        # rate, so after a restart the two changes of slope may add up.
+        return (
+            before_ppb + a.slope_change_ppb if b.restarted else max(before_ppb, a.slope_change_ppb)
+        )
     after_ppb = abs(b.slope_out_ppb - b.slope_in_ppb) + max(b.slope_out_jitter_ppb - usual_ppb, 0.0)
     return max(before_ppb, after_ppb)
 
 
 class Interpolation:
-    """One clock's offset from sample `a` to sample `b`."""
+    """One clock's offset and its error between two consecutive estimates, `a` and `b`.
 
-    __slots__ = ("_a", "_b", "_bend_ns", "_is_steered", "_length_ns", "crossing_raw_ns", "rate_ppb")
+    The curve is normally a cubic that matches the smoothed offset and rate at both ends. If the
+    rate changed in the interval, it is the two ends' straight lines, joined where they cross, or
+    the chord if they do not cross inside the interval.
+    """
+
+    __slots__ = (
+        "_a",
+        "_b",
+        "_is_steered",
+        "_length_ns",
+        "_rate_change_ns",
+        "crossing_raw_ns",
+        "rate_ppb",
+    )
 
     def __init__(self, a: Estimate, b: Estimate, is_steered: bool) -> None:
         self._a, self._b, self._is_steered, self.rate_ppb = a, b, is_steered, b.smoothed_ppb
         self._length_ns = length_ns = b.raw_ns - a.raw_ns
         slope_ppb = (b.middle_ns - a.middle_ns) / length_ns * 1e9
-        self._bend_ns = bend_ppb(a, b) * length_ns * 1e-9
-        #: Where the lines on either side of a change of rate cross.
+        self._rate_change_ns = bend_ppb(a, b) * length_ns * 1e-9
+        #: Where the lines on either side of a change of rate cross, or None.
         self.crossing_raw_ns = _crossing_raw_ns(a, b, slope_ppb) if b.restarted else None
 
     def at(self, raw_ns: int) -> tuple[float, float]:
-        """Return the estimate, and its distance from the farther edge of the band."""
+        """Return the offset at an instant, and its distance from the band's farther side."""
         a, b = self._a, self._b
         if raw_ns == b.raw_ns:
             return b.smoothed_ns, sample_error_ns(b)
@@ -117,24 +150,30 @@ class Interpolation:
         else:
             rise_ns, length_s = b.smoothed_ns - a.smoothed_ns, self._length_ns * 1e-9
             offset_ns = a.smoothed_ns + share * rise_ns
-            if not b.restarted:  # a cubic through both rates, as a wandering oscillator would go
+            # Add the cubic (Hermite) part, which is the likeliest path of a wandering oscillator.
+            if not b.restarted:
                 a_excess_ns = a.smoothed_ppb * length_s - rise_ns
                 b_excess_ns = b.smoothed_ppb * length_s - rise_ns
                 offset_ns += share * (1 - share) * ((1 - share) * a_excess_ns - share * b_excess_ns)
-        off_middle_ns = abs(offset_ns - (a.middle_ns + share * (b.middle_ns - a.middle_ns)))
-        half_ns = a.half_ns + share * (b.half_ns - a.half_ns)
-        return offset_ns, off_middle_ns + half_ns
+        residual_ns = abs(offset_ns - (a.middle_ns + share * (b.middle_ns - a.middle_ns)))
+        half_width_ns = a.half_width_ns + share * (b.half_width_ns - a.half_width_ns)
+        return offset_ns, residual_ns + half_width_ns
 
     def margin(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
-        """For a piece of it: the bend plus the drift in ns, and the largest u in seconds."""
+        """Return two figures for part of the interval, from which its margin is computed.
+
+        The first is the rate-change term plus the drift term, in nanoseconds. The second is the
+        largest u in that part, in seconds.
+        """
         length_s = self._length_ns * 1e-9
-        unseen_ns = min(to_raw_ns - self._a.raw_ns, self._b.raw_ns - from_raw_ns)
-        unseen_s = min(unseen_ns * 1e-9, length_s / 2)
-        drift_ns = DRIFT_LIMIT_PPB_PER_S * unseen_s * (length_s - unseen_s) / 2
-        return self._bend_ns + (0.0 if self._is_steered else drift_ns), unseen_s
+        unobserved_ns = min(to_raw_ns - self._a.raw_ns, self._b.raw_ns - from_raw_ns)
+        unobserved_s = min(unobserved_ns * 1e-9, length_s / 2)
+        drift_ns = DRIFT_LIMIT_PPB_PER_S * unobserved_s * (length_s - unobserved_s) / 2
+        return self._rate_change_ns + (0.0 if self._is_steered else drift_ns), unobserved_s
 
 
 def _crossing_raw_ns(a: Estimate, b: Estimate, slope_ppb: float) -> int | None:
+    """Return when the smoothed lines through `a` and `b` cross, if that is well between them."""
     change_ppb, length_ns = a.smoothed_ppb - b.smoothed_ppb, b.raw_ns - a.raw_ns
     if not change_ppb:
         return None
@@ -145,7 +184,10 @@ def _crossing_raw_ns(a: Estimate, b: Estimate, slope_ppb: float) -> int | None:
 
 
 class Extrapolation:
-    """One clock's offset, carried forwards or backwards from a sample."""
+    """One clock's offset and its error on a straight line, forward or back from one estimate.
+
+    It has the same interface as `Interpolation`.
+    """
 
     __slots__ = ("_from", "rate_ppb", "skew_ppb")
     crossing_raw_ns = None
@@ -154,19 +196,23 @@ class Extrapolation:
         self._from, self.rate_ppb, self.skew_ppb = estimate, rate_ppb, skew_ppb
 
     @classmethod
-    def onward(cls, estimate: Estimate, doubt_ppb: float) -> "Extrapolation":
-        return cls(estimate, estimate.rate_ppb, estimate.skew_ppb + doubt_ppb)
+    def onward(cls, estimate: Estimate, extra_skew_ppb: float) -> "Extrapolation":
+        """Return the line forward from an estimate, at its filtered rate."""
+        return cls(estimate, estimate.rate_ppb, estimate.skew_ppb + extra_skew_ppb)
 
     @classmethod
-    def backward(cls, first: Estimate, old_rate_ppb: float, doubt_ppb: float) -> "Extrapolation":
-        """From an epoch's first sample, along its first chord."""
+    def backward(
+        cls, first: Estimate, old_rate_ppb: float, extra_skew_ppb: float
+    ) -> "Extrapolation":
+        """Return the line backward from an epoch's first estimate, along its first chord."""
         slope_ppb = first.slope_out_ppb or 0.0
         jitter_ppb = first.slope_out_jitter_ppb
-        # Whether the rate changed before the break or just after it, no one saw.
+        # The rate may have changed before the jump or just after it, so the skew covers both rates.
         change_ppb = abs(slope_ppb - old_rate_ppb)
-        return cls(first, slope_ppb, jitter_ppb + change_ppb + doubt_ppb)
+        return cls(first, slope_ppb, jitter_ppb + change_ppb + extra_skew_ppb)
 
     def at(self, raw_ns: int) -> tuple[float, float]:
+        """Return the offset at an instant, and its error, with the skew and drift terms."""
         age_s = (raw_ns - self._from.raw_ns) * 1e-9
         skew_ns = self.skew_ppb * abs(age_s)
         drift_ns = DRIFT_LIMIT_PPB_PER_S * age_s**2 / 2
@@ -174,15 +220,17 @@ class Extrapolation:
         return self._from.smoothed_ns + self.rate_ppb * age_s, error_ns
 
     def margin(self, from_raw_ns: int, to_raw_ns: int) -> tuple[float, float]:
+        """Return 0, as `at` includes the drift, and the span's greatest age in seconds."""
         sample_ns = self._from.raw_ns
         return 0.0, max(abs(from_raw_ns - sample_ns), abs(to_raw_ns - sample_ns)) * 1e-9
 
 
+#: One stage's offset as a function of RAW.
 Curve = Interpolation | Extrapolation
 
 
 def rate_ratio(counter: Curve | Estimate, system: Curve | Estimate) -> float:
-    """Nanoseconds of system time to one of the counter's."""
+    """Return how many nanoseconds of system time pass in one nominal nanosecond of the counter."""
     counted_ns_per_s = 1e9 + counter.rate_ppb
     if counted_ns_per_s < LEAST_COUNTED_NS_PER_S:
         counted_ns_per_s = LEAST_COUNTED_NS_PER_S
@@ -190,62 +238,68 @@ def rate_ratio(counter: Curve | Estimate, system: Curve | Estimate) -> float:
 
 
 def both_stages_ns(counter_ns: float, system_ns: float, ratio: float) -> float:
+    """Return the sum of both errors in system time. The counter's is never scaled down."""
     scale = ratio if ratio > 1 else 1.0
     return counter_ns * scale + system_ns
 
 
-class Terms:
-    """Adds up the terms that depend on the counter and the settings."""
+class ErrorBudget:
+    """Adds up the terms of the bound, for one counter and its settings."""
 
     def __init__(self, counter: Counter, settings: Settings) -> None:
         self._allowance_ppb, self._live_ns = settings.allowance_ppb, settings.live_ns
         half_tick_ns = counter.resolution_ns / 2
-        self._always_ns = half_tick_ns + ROUNDING_NS
+        self._fixed_ns = half_tick_ns + ROUNDING_NS
 
     def edge_margin_ns(
         self, counter: Curve, system: Curve, from_raw_ns: int, to_raw_ns: int, step_size_ns: int
     ) -> float:
-        """What an edge adds to the larger error of its two ends."""
-        counter_ns, counter_unseen_s = counter.margin(from_raw_ns, to_raw_ns)
-        system_ns, system_unseen_s = system.margin(from_raw_ns, to_raw_ns)
-        allowance_ns = self._allowance_ppb * max(counter_unseen_s, system_unseen_s)
+        """Return what an edge's bound adds to the larger error of its two ends.
+
+        That is the rate-change, drift, allowance, step, half-tick and rounding terms.
+        """
+        counter_ns, counter_unobserved_s = counter.margin(from_raw_ns, to_raw_ns)
+        system_ns, system_unobserved_s = system.margin(from_raw_ns, to_raw_ns)
+        allowance_ns = self._allowance_ppb * max(counter_unobserved_s, system_unobserved_s)
         stepped_ns = abs(step_size_ns) * STEP_ROUNDING
         stages_ns = both_stages_ns(
             counter_ns + allowance_ns, system_ns, rate_ratio(counter, system)
         )
-        return stages_ns + self._always_ns + stepped_ns
+        return stages_ns + self._fixed_ns + stepped_ns
 
-    def draft_margin_ns(self, bend_ppb: float, length_ns: int, ratio: float) -> float:
-        """As `edge_margin_ns` for a whole interval, where u is L / 2, and never less.
+    def quick_margin_ns(self, change_ppb: float, length_ns: int, ratio: float) -> float:
+        """Return a cheap upper limit on `edge_margin_ns` for a whole interval with no step.
 
-        It gives a steered clock the drift too.
+        The largest u is then L / 2. `change_ppb` is the sum of both stages' `rate_change_ppb`. The
+        drift term is included even for a steered clock.
         """
         length_s = length_ns * 1e-9
         allowance_ppb = self._allowance_ppb / 2
         drift_ppb = DRIFT_LIMIT_PPB_PER_S * length_s / 8
-        unseen_ns = (bend_ppb + allowance_ppb + drift_ppb) * length_s
-        return both_stages_ns(unseen_ns, 0.0, ratio) + self._always_ns
+        unobserved_ns = (change_ppb + allowance_ppb + drift_ppb) * length_s
+        return both_stages_ns(unobserved_ns, 0.0, ratio) + self._fixed_ns
 
     def overlap_error_ns(self, line: Extrapolation, overlap_ns: int) -> float:
-        """What carrying a line back a little further adds. The nanosecond is for rounding."""
-        unseen_ppb = line.skew_ppb + self._allowance_ppb
-        return unseen_ppb * overlap_ns * 1e-9 + 1
+        """Return the error of extending a line `overlap_ns` further, with 1 ns for rounding."""
+        unobserved_ppb = line.skew_ppb + self._allowance_ppb
+        return unobserved_ppb * overlap_ns * 1e-9 + 1
 
     def live_start_ns(self, error_ns: float, silent_ns: int) -> float:
-        """The live bound at the newest sample, `silent_ns` after the counter's newest."""
+        """Return the live bound at the newest sample, `silent_ns` after the last accepted one."""
         silence_ns = self._allowance_ppb * silent_ns * 1e-9
-        return error_ns + self._always_ns + silence_ns
+        return error_ns + self._fixed_ns + silence_ns
 
     def live_growth_ppb(
-        self, counter: Estimate, system: Estimate, silent_ns: int, doubt_ppb: float
+        self, counter: Estimate, system: Estimate, silent_ns: int, extra_skew_ppb: float
     ) -> float:
-        """How fast the live bound grows from there, by the counter's nanoseconds."""
-        off_rate_ppb = self._allowance_ppb + counter.skew_ppb + system.skew_ppb + doubt_ppb
+        """Return how fast the live bound grows after the newest sample, in the counter's time."""
+        off_rate_ppb = self._allowance_ppb + counter.skew_ppb + system.skew_ppb + extra_skew_ppb
         drift_ppb = DRIFT_LIMIT_PPB_PER_S * (silent_ns + self._live_ns / 2) * 1e-9
-        # Once as the age is in the counter's nanoseconds, and once as its error is.
+        # The ratio applies twice, because both the age and the error are in the counter's
+        # nanoseconds.
         scale = max(rate_ratio(counter, system), 1.0) ** 2
         return (off_rate_ppb + drift_ppb) * scale
 
-    def check_growth_ppb(self, system: Estimate, doubt_ppb: float) -> float:
-        """How fast the system clock may come back to its line, from a stamp to its check."""
-        return self._allowance_ppb + doubt_ppb + system.skew_ppb
+    def check_growth_ppb(self, system: Estimate, extra_skew_ppb: float) -> float:
+        """Return how fast the system clock may return to its line between a stamp and its check."""
+        return self._allowance_ppb + extra_skew_ppb + system.skew_ppb

@@ -1,4 +1,8 @@
-"""What goes into the model."""
+"""The model's input: bursts of readings, a description of the counter, and the settings.
+
+Sources and trace files both produce these types. The module also has the limits on counters and
+servos that the rest of the package shares.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,17 +10,19 @@ from typing import NamedTuple
 
 from phcsyncd.units import NS_PER_S
 
-#: However fast the system clock is stepped, bursts come no closer than this.
+#: A step of the system clock triggers an extra burst, but bursts never come closer than this.
 LEAST_INTERVAL_NS = 2_000_000
-#: The nominal rates that a counter may have.
+#: The range of nominal rates that a counter may have.
 LEAST_KHZ, MOST_KHZ = 100, 10**7
 #: An answer is `live` for this many intervals past the newest burst, then `holdover`.
 LIVE_INTERVALS = 4
-#: Clocks wander by less than this all the time, so it is no news even past the allowance.
+#: Clocks routinely wander by up to this much, so a smaller change of rate is never reported as an
+#: event, even if it exceeds the allowance.
 LEAST_NOTABLE_PPB = 1000
-#: The most that the kernel lets a servo set as a clock's frequency.
+#: The largest frequency offset that the kernel lets a servo set.
 SERVO_LIMIT_PPB = 500_000
-#: No servo takes a clock this far from nominal, so the nominal rate is wrong.
+#: No servo takes a clock this far from nominal, so a larger offset means that the nominal rate is
+#: wrong.
 MAX_RATE_PPB = 250_000_000
 
 
@@ -35,30 +41,37 @@ class Pair(NamedTuple):
     realtime_ns: int
 
 
-#: As `_make`, but with no Python frame, which is most of the cost of a burst's dozen.
+#: Fast constructors from a tuple. They avoid the Python call in `_make`, which is most of the cost
+#: of building the dozen readings and pairs in a burst.
 as_reading: Callable[[tuple[int, int, int]], Reading] = partial(tuple.__new__, Reading)
 as_pair: Callable[[tuple[int, int]], Pair] = partial(tuple.__new__, Pair)
 
 
 def narrowest(readings: Sequence[Reading]) -> Reading:
+    """Return the reading with the least delay, which is the most precise."""
     return min(readings, key=lambda reading: reading.after_ns - reading.before_ns)
 
 
 def measured_khz(a: Reading, b: Reading, wrap_mask: int) -> float:
-    """The counter's rate from the middle of one bracket to the middle of a later one."""
+    """Return the counter's rate between two readings, taking each at the middle of its bracket.
+
+    `b` must be later than `a`, by less than one wrap.
+    """
     elapsed_ns = (b.before_ns + b.after_ns - a.before_ns - a.after_ns) / 2
     return ((b.value - a.value) & wrap_mask) / max(elapsed_ns, 1) * 1e6
 
 
 class Counter(NamedTuple):
-    """What is known of a counter before it is read."""
+    """A counter's fixed properties, as its source describes them."""
 
+    #: The nominal rate.
     khz: int
+    #: A stamp has at most `stamp_bits` bits, and stamps are compared modulo 2^`wrap_bits`.
     stamp_bits: int
     wrap_bits: int
-    #: PHC nanoseconds, which a servo may step or re-rate; else free-running cycles.
+    #: True for a PHC's nanoseconds, which a servo may step or steer. False for free-running cycles.
     is_phc: bool = False
-    #: How long the value stands still, where that is more than one count.
+    #: How long the counter shows each value, if it advances by several counts at a time.
     tick_ns: int = 0
 
     @property
@@ -67,56 +80,69 @@ class Counter(NamedTuple):
 
     @property
     def wrap_ns(self) -> int:
+        """How long the counter takes to wrap, at its nominal rate."""
         return (10**6 << self.wrap_bits) // self.khz
 
     @property
     def resolution_ns(self) -> float:
+        """The time between two changes of the counter's value."""
         return max(self.tick_ns, 1e6 / self.khz)
 
 
 class Burst(NamedTuple):
-    """A few counter reads with the system clocks beside them. A silent device gives no readings."""
+    """A few readings of the counter, and the state of the system clocks at the same time.
+
+    If the device did not answer, there are no readings, but the system clocks are still sampled.
+    """
 
     readings: Sequence[Reading]
-    #: Each is true to within `pair_ns`.
+    #: The two times in each pair are simultaneous to within `pair_ns`.
     pairs: Sequence[Pair]
     pair_ns: int
-    #: CLOCK_REALTIME - CLOCK_MONOTONIC at every pair. Only a step changes it.
+    #: CLOCK_REALTIME - CLOCK_MONOTONIC, which is the same for every pair. Only a step changes it.
     step_ns: int
     #: The kernel's TAI offset, which is 0 until something sets it.
     tai_offset_s: int = 0
-    #: CLOCK_BOOTTIME - CLOCK_MONOTONIC.
+    #: CLOCK_BOOTTIME - CLOCK_MONOTONIC: the total time spent in suspend.
     suspended_ns: int = 0
     #: Whether the kernel calls the system clock synchronised.
     synchronised: bool = False
-    #: The source saw the counter jump, and can't yet tell where to.
+    #: The source saw the counter jump, and cannot yet tell its new value.
     jumped: bool = False
-    #: Since the last burst the system clock was stepped further than `step_ns` shows.
+    #: Since the last burst, the system clock was stepped further than the change in `step_ns`
+    #: shows, as when one step undoes another.
     has_hidden_step: bool = False
 
     @property
     def raw_ns(self) -> int:
-        """The instant that it stands for."""
+        """The instant of the burst's sample: the RAW time of its middle pair."""
         return self.pairs[len(self.pairs) // 2].raw_ns
 
     def understates(self, last_step_ns: int | None, seen_steps_ns: Sequence[int]) -> bool:
-        """Whether a `step_ns` seen since the last burst lies outside that one's and this one's."""
+        """Return whether the clock was stepped further than the net step between bursts shows.
+
+        That is so if any of `seen_steps_ns`, the values of `step_ns` seen in between, lies outside
+        the range from the last burst's value to this one's.
+        """
         low, high = sorted((self.step_ns, self.step_ns if last_step_ns is None else last_step_ns))
         return not all(low <= step_ns <= high for step_ns in seen_steps_ns)
 
 
 class Settings(NamedTuple):
-    """The config's limits, in the model's units."""
+    """The configured sampling interval and limits, in the model's units."""
 
     interval_ns: int = NS_PER_S // 16
+    #: How long answers are extrapolated after the newest accepted burst.
     holdover_ns: int = 10 * NS_PER_S
+    #: The frequency change that the bound allows for even when none has been observed.
     allowance_ppb: int = 5000
 
     @property
     def notable_ppb(self) -> int:
-        """The least change of rate that counts as an event."""
+        """The smallest change of rate that is reported as an event."""
         return max(self.allowance_ppb, LEAST_NOTABLE_PPB)
 
     @property
     def live_ns(self) -> int:
+        """How long after the newest accepted burst an answer is `live`, before holdover begins."""
         return LIVE_INTERVALS * self.interval_ns

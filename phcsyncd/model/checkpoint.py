@@ -1,4 +1,9 @@
-"""What a model leaves behind so that its successor, in the same boot, can go on with the epoch."""
+"""Checkpoints, which let a restarted sampler continue its predecessor's epoch in the same boot.
+
+The sampler saves one in the timeline whenever segments settle. Its successor then treats the
+restart as an ordinary outage: if the next burst fits the saved estimate, the time between is
+interpolated. A checkpoint is stored as a JSON array.
+"""
 
 import json
 from dataclasses import fields
@@ -10,26 +15,30 @@ from phcsyncd.model.filter import Estimate
 from phcsyncd.model.measurement import Origin
 from phcsyncd.model.sample import Sample
 
-#: Fields are stored by position, so change this with them. A model that can't read a checkpoint
-#: begins a new epoch.
+#: Fields are stored by position, so increase this whenever they change. A model that cannot read a
+#: checkpoint begins a new epoch.
 _VERSION = 1
 _FIELDS = {kind: [field.name for field in fields(kind)] for kind in (Sample, Estimate, Vertex)}
-_FIELDS[Sample].remove("has_hidden_step")  # it describes an interval that has settled
+# This field describes the interval before the sample, which has already settled.
+_FIELDS[Sample].remove("has_hidden_step")
 
 
 class Checkpoint(NamedTuple):
-    """The last settled sample. Later ones are lost, and become part of the gap."""
+    """An epoch as of its last settled sample. Later samples are lost, and count as an outage."""
 
     epoch: int
     origin: Origin
     sample: Sample
+    #: The vertex at which the settled segments end.
     frontier: Vertex
 
     def encode(self) -> bytes:
+        """Return the checkpoint's stored form."""
         return json.dumps([_VERSION, *self], default=_values).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Checkpoint | None":
+        """Parse a stored checkpoint, or return None if it is invalid or of another version."""
         try:
             version, epoch, (counter, *origin), values, frontier = json.loads(data)
             named = dict(zip(_FIELDS[Sample], values, strict=True))
@@ -42,4 +51,5 @@ class Checkpoint(NamedTuple):
 
 
 def _values(part: Sample | Estimate | Vertex) -> list[Any]:
+    """Return a dataclass's stored fields as a list, for `json.dumps`."""
     return [getattr(part, name) for name in _FIELDS[type(part)]]

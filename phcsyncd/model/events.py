@@ -1,4 +1,8 @@
-"""What the model counts and reports. No answer depends on any of it."""
+"""The events and faults that the model reports, for metrics and status.
+
+No answer depends on anything here. In particular, `RateChangeDetector` is deliberately slow to
+report a change, while the bound allows for any change that the measurements could conceal.
+"""
 
 import collections
 import enum
@@ -8,15 +12,18 @@ from math import sqrt
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.filter import Estimate
 
-#: A change of rate is counted only when it clears the allowance by this many sigmas.
+#: A change in the filtered rate counts if it exceeds the allowance by this many standard
+#: deviations.
 CHANGE_SIGMAS = 6
-#: Or, by one chord alone, when it clears it by this many times that chord's jitter.
+#: A change in one chord's slope counts if it exceeds the allowance by this many times its jitter.
 CHANGE_JITTERS = 2
-#: A rate is known well enough to compare with once its noise is under this share of the allowance.
+#: A rate can serve as the reference once its noise is under the allowance divided by this.
 KNOWN_DIVISOR = 2
 
 
 class Event(enum.StrEnum):
+    """The kinds of event that are counted. The values are exported as metric labels."""
+
     SYSTEM_STEP = "system_step"
     LEAP_SECOND = "leap_second"
     SYSTEM_SLEW = "system_slew"
@@ -33,33 +40,40 @@ class Event(enum.StrEnum):
 
 @dataclass(slots=True)
 class Health:
+    """One model's counts of events, and its current fault. All the model's parts share one."""
+
     events: collections.Counter[Event] = field(default_factory=collections.Counter)
-    #: Readings that were not believed.
+    #: How many readings were discarded as invalid or as outliers.
     rejected_readings: int = 0
-    #: Why readings that do arrive can't be used, or "".
+    #: Why the readings that arrive cannot be used, or "" if they can.
     fault: str = ""
-    #: The counter has been seen to run at nothing like its nominal rate.
+    #: Whether the counter has been seen to run far from its nominal rate.
     has_wrong_rate: bool = False
 
 
-class RateWatch:
-    """Tells, once each, of changes of rate beyond the allowance. A slew begins and ends: two."""
+class RateChangeDetector:
+    """Reports each change of a clock's rate beyond the allowance once.
+
+    A slew counts as two changes: its start and its end.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._allowance_ppb = settings.notable_ppb
-        #: The last estimate whose rate was known well enough to compare with.
+        #: The reference: the last estimate whose rate was precise enough to compare with.
         self._known: Estimate | None = None
-        self._told = False
+        self._is_reported = False
 
     def has_changed(self, new: Estimate) -> bool:
+        """Take the next estimate, and return whether it shows a change that is not yet reported."""
         noise_ppb = CHANGE_SIGMAS * sqrt(new.rate_variance)
-        has_changed = not self._told and self._is_beyond_allowance(new, noise_ppb)
-        self._told |= has_changed
+        has_changed = not self._is_reported and self._is_beyond_allowance(new, noise_ppb)
+        self._is_reported |= has_changed
         if noise_ppb < self._allowance_ppb / KNOWN_DIVISOR:
-            self._known, self._told = new, False
+            self._known, self._is_reported = new, False
         return has_changed
 
     def _is_beyond_allowance(self, new: Estimate, noise_ppb: float) -> bool:
+        """Return whether the filtered rate or the last chord is too far from the reference."""
         known = self._known
         if known is None or new.slope_in_ppb is None:
             return False

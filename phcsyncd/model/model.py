@@ -1,15 +1,23 @@
-"""One clock's model. It passes each burst through the parts, each of which has one job.
+"""The model of one clock, which passes each burst through the other modules and manages epochs.
 
-system.py    its pairs become a sample, which joins the backlog (sample.py)
-screen.py    plainly bad readings are dropped
-track.py     the rest are measured against the counter's track (measurement.py)
-pending.py   the burst is accepted, pending or rejected
-counter.py   an accepted one joins the track (filter.py, steering.py), or a new one (breaks.py)
-states.py    the live line is trusted or withdrawn
-epoch.py     samples become edges (chain.py) with their bounds (bound.py)
-settle.py    old edges become final segments (merge.py)
+The package's docstring gives the path of a burst. This module also decides whether the live line
+may be published, with a small state machine:
+
+1. Only a TRUSTED line is published. In every other state, fresh stamps are `not_ready`.
+2. Only an accepted burst makes the line trusted. A checkpoint does not, since it says nothing about
+   what the counter has done since it was saved.
+3. The line is withdrawn when the counter is suspect: the source saw a jump, the counter is stuck,
+   or a step of the system clock was hidden. A pending burst also withdraws it, if the next burst
+   does not refute it, or if the line may have been wrong for longer than the `live` status allows.
+4. A suspend ends the epoch, whatever the counter shows afterwards. The epoch is kept only until it
+   can be closed properly.
+
+Nothing shows when, between two bursts, a counter jumped. So the old epoch's line is extended
+forward across the whole break and the new one's backward, and readers call a value on both lines
+ambiguous.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,10 +25,8 @@ from phcsyncd.model import acceptance
 from phcsyncd.model.acceptance import (
     FIT_PPB,
     Evidence,
-    Miss,
-    Pending,
     PendingBurst,
-    Track,
+    PendingQueue,
     Verdict,
     judge,
     most_change_ppb,
@@ -30,29 +36,76 @@ from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.epoch import EARLY_NS, LEAST_AGE_NS, Epoch, Settler, deadline_raw_ns
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
-from phcsyncd.model.measurement import Measurement, Screen
+from phcsyncd.model.measurement import Measurement, ReadingValidator
 from phcsyncd.model.sample import Backlog, Sample
-from phcsyncd.model.segment import TRANSITIONS, Change, LineState, Newest, Update
-from phcsyncd.model.stages import CounterTracker, SystemTracker
+from phcsyncd.model.segment import Newest, Update
+from phcsyncd.model.stages import CounterStage, Innovation, SystemTracker, Track
 from phcsyncd.units import NS_PER_S
 
-#: A longer silence (or the holdover limit, if that is more) is not bridged.
+#: An outage longer than this, and longer than the holdover limit, ends the epoch.
 MAX_GAP_NS = 300 * NS_PER_S
 
-_NO_BURST, _NO_MISS = Newest(), Miss()
+_NO_BURST, _NO_INNOVATION = Newest(), Innovation()
+
+
+class _LineState(enum.IntEnum):
+    """Whether there is an epoch, and whether its live line may be published."""
+
+    NO_EPOCH = enum.auto()
+    WITHDRAWN = enum.auto()
+    TRUSTED = enum.auto()
+    SUSPENDED = enum.auto()
+
+
+class _LineEvent(enum.IntEnum):
+    """The inputs of the state machine."""
+
+    EPOCH_BEGAN = enum.auto()
+    BURST_ACCEPTED = enum.auto()
+    COUNTER_SUSPECT = enum.auto()
+    SUSPEND = enum.auto()
+    EPOCH_ENDED = enum.auto()
+
+
+#: The next state, by the current state and the event. An event that is not listed changes nothing.
+_TRANSITIONS = {
+    _LineState.NO_EPOCH: {
+        _LineEvent.EPOCH_BEGAN: _LineState.WITHDRAWN,
+    },
+    _LineState.WITHDRAWN: {
+        _LineEvent.BURST_ACCEPTED: _LineState.TRUSTED,
+        _LineEvent.SUSPEND: _LineState.SUSPENDED,
+        _LineEvent.EPOCH_ENDED: _LineState.NO_EPOCH,
+    },
+    _LineState.TRUSTED: {
+        _LineEvent.COUNTER_SUSPECT: _LineState.WITHDRAWN,
+        _LineEvent.SUSPEND: _LineState.SUSPENDED,
+        _LineEvent.EPOCH_ENDED: _LineState.NO_EPOCH,
+    },
+    _LineState.SUSPENDED: {
+        _LineEvent.EPOCH_ENDED: _LineState.NO_EPOCH,
+    },
+}
 
 
 class Figures(NamedTuple):
-    """The model's view of the newest burst, for people and metrics."""
+    """The model's statistics at the newest burst, for status reports and metrics."""
 
+    #: The frequency offsets of the counter and of the system clock from RAW.
     drift_ppb: float
     system_rate_ppb: float
+    #: The counter's measured offset minus the filter's prediction.
     residual_ns: float
+    #: The width of the intersection of the burst's brackets.
     bracket_ns: float
 
 
 class Model:
-    """`add` each burst, `advance` at the deadline, and publish each `update`."""
+    """Maps one counter to CLOCK_REALTIME.
+
+    Call `add` with each burst, and `advance` if `deadline_raw_ns` comes before the next one. After
+    either, publish the result of `update`.
+    """
 
     def __init__(
         self,
@@ -61,23 +114,28 @@ class Model:
         last_epoch: int = 0,
         checkpoint: Checkpoint | None = None,
     ) -> None:
+        """Start a model whose new epochs are numbered after `last_epoch`.
+
+        With a checkpoint, the model continues that epoch if the next bursts fit it.
+        """
         holdover_ns = min(settings.holdover_ns, counter.wrap_ns * HOLDOVER_WRAP_TENTHS // 10)
         self.counter, self._settings = counter, settings._replace(holdover_ns=holdover_ns)
         self.epoch_number = last_epoch
         self.health = health = Health()
         last = checkpoint.sample if checkpoint else None
-        self._system = SystemTracker(settings, health, last)
+        self._system_stage = SystemTracker(settings, health, last)
         self._backlog = Backlog(self._settings)
-        self._screen = Screen(counter, health)
-        self._tracker = CounterTracker(counter, settings, health)
-        self._pending = Pending(health)
-        self._settler = Settler(self._tracker.noise, self._system, health)
-        self._state = LineState.NO_EPOCH
+        self._validator = ReadingValidator(counter, health)
+        self._counter_stage = CounterStage(counter, settings, health)
+        self._pending = PendingQueue(health)
+        self._settler = Settler(self._counter_stage.noise, self._system_stage, health)
+        self._state = _LineState.NO_EPOCH
         self._epoch: Epoch | None = None
-        #: The newest accepted burst's sample, and a value that the counter showed in it.
+        #: The newest accepted burst's sample, and a value that the counter showed in that burst.
         self._newest: Sample | None = None
         self._newest_stamp = 0
-        #: Some positions that have yet to settle must get no time. There is no line until they do.
+        #: Whether some unsettled positions must be given no time, because the counter was stuck
+        #: there or a step was hidden. No checkpoint is saved until they have settled.
         self._has_open_hole = False
         self._are_checkpoints_outdated = False
         if checkpoint:
@@ -86,11 +144,12 @@ class Model:
     # Input
 
     def add(self, burst: Burst) -> None:
-        if self._system.last and burst.raw_ns <= self._system.last.raw_ns:
+        """Process one burst, and settle whatever is due. An out-of-order burst is rejected."""
+        if self._system_stage.last and burst.raw_ns <= self._system_stage.last.raw_ns:
             self.health.rejected_readings += len(burst.readings)
             return
-        sample, kind_of_step = self._system.observe(burst)
-        readings = self._screen_burst(burst, kind_of_step)
+        sample, kind_of_step = self._system_stage.observe(burst)
+        readings = self._validate_burst(burst, kind_of_step)
         self._backlog.add(sample, is_silent=not readings)
         if self._epoch is None:
             self._backlog.trim()
@@ -100,21 +159,25 @@ class Model:
             self.health.events[Event.LONG_GAP] += 1
             self._end_epoch(self._epoch, self._stood_still(sample, readings), 0.0)
         if readings:
-            self._consider(sample, readings)
+            self._classify_burst(sample, readings)
         if sample.counter and (kind_of_step or self._has_open_hole):
-            self.finish()  # `stepped` must be final when given, and only settling leaves holes
+            # Settle at once. The status `stepped` must be final when a reader first sees it, and
+            # holes are only cut out of settled segments.
+            self.finish()
             self._close_hole()
         self.advance(sample.raw_ns, EARLY_NS)
 
     def advance(self, raw_ns: int, early_ns: int = 0) -> None:
+        """Settle the old samples, if the deadline is no more than `early_ns` after `raw_ns`."""
         epoch, now_ns = self._epoch, raw_ns + early_ns
-        if epoch and self._is_due(now_ns):
+        if epoch and self._is_settling_due(now_ns):
             self._settler.settle(epoch, min(raw_ns - LEAST_AGE_NS, epoch.newest_raw_ns - 1))
-            if self._is_due(now_ns):  # the newest too, though no burst has followed it
+            # If that was not enough, the newest sample is due too, though no burst has followed it.
+            if self._is_settling_due(now_ns):
                 self.finish()
 
     def finish(self) -> None:
-        """Settle all that has a burst on both sides."""
+        """Settle everything up to the newest accepted burst, without waiting for more smoothing."""
         if self._epoch:
             self._settler.settle(self._epoch, self._epoch.newest_raw_ns)
 
@@ -122,130 +185,152 @@ class Model:
 
     @property
     def deadline_raw_ns(self) -> int | None:
+        """When `advance` must next be called, or None if nothing is waiting to settle."""
         return deadline_raw_ns(self._epoch, self._settings) if self._epoch else None
 
     @property
     def has_wrong_rate(self) -> bool:
-        """Whether the counter has never run at anything like its nominal rate."""
+        """Whether the counter runs far from its nominal rate, and no burst was ever accepted."""
         return self.health.has_wrong_rate and self._newest is None
 
     def update(self) -> Update:
-        """Take what has settled since the last call, with all that is still changing."""
-        epoch, last, holdover_ns = self._epoch, self._system.last, self._settings.holdover_ns
+        """Return the newly settled segments, the provisional ones and the live line."""
+        epoch, last, holdover_ns = self._epoch, self._system_stage.last, self._settings.holdover_ns
         provisional, live, newest = None, None, _NO_BURST
         if last and (sample := self._newest):
-            # Readers hold it against CLOCK_REALTIME as that now stands, so it follows each step.
+            # Readers compare this time with the current CLOCK_REALTIME to detect staleness, so it
+            # must include every step since the burst.
             time_ns = sample.raw_ns + round(sample.system.offset_ns) + last.step_ns
             newest = Newest(time_ns, sample.raw_ns, self._newest_stamp)
-            # Readers call it stale after one holdover. After two, drawing it is wasted work.
+            # Readers call the line stale after one holdover. After two, building it is wasted work.
             is_wanted = last.raw_ns - sample.raw_ns < 2 * holdover_ns
-            if epoch and self._state is LineState.TRUSTED and is_wanted:
-                doubt_ppb = self._doubt_ppb()
-                provisional = epoch.provisional(doubt_ppb)
+            if epoch and self._state is _LineState.TRUSTED and is_wanted:
+                extra_skew_ppb = self._extra_skew_ppb()
+                provisional = epoch.provisional(extra_skew_ppb)
                 if provisional is None:
                     self.finish()
-                    provisional = epoch.provisional(doubt_ppb)
+                    provisional = epoch.provisional(extra_skew_ppb)
                 if provisional is not None:
-                    live = epoch.live_line(doubt_ppb)
+                    live = epoch.live_line(extra_skew_ppb)
         return Update(self._settler.take(), provisional or [], live, newest, holdover_ns)
 
     def checkpoint(self) -> Checkpoint | None:
-        epoch = self._open_epoch()
+        """Return what a successor needs to continue this epoch, or None if it must not."""
+        epoch = self._joinable_epoch()
         if epoch is None or self._has_open_hole:
             return None
-        return Checkpoint(epoch.number, epoch.track.origin, epoch.samples[0], epoch.frontier)
+        return Checkpoint(epoch.number, epoch.estimator.origin, epoch.samples[0], epoch.frontier)
 
     def take_outdated_checkpoints(self) -> bool:
-        """Whether those saved so far must go, as a model that resumed one would bridge a hole."""
+        """Return whether the checkpoints saved so far must be erased, and clear that flag.
+
+        A model that resumed from before a hole would interpolate across it.
+        """
         are_outdated, self._are_checkpoints_outdated = self._are_checkpoints_outdated, False
         return are_outdated
 
     def figures(self) -> Figures | None:
-        if not (self._epoch and self._system.filter):
+        """Return the statistics at the newest burst, or None if there is no epoch."""
+        if not (self._epoch and self._system_stage.filter):
             return None
-        counter_filter = self._epoch.track.filter
+        counter_filter = self._epoch.estimator.filter
         return Figures(
             drift_ppb=counter_filter.last.rate_ppb,
-            system_rate_ppb=self._system.filter.last.rate_ppb,
+            system_rate_ppb=self._system_stage.filter.last.rate_ppb,
             residual_ns=counter_filter.residual_ns,
-            bracket_ns=self._tracker.width_ns,
+            bracket_ns=self._counter_stage.width_ns,
         )
 
-    def _is_due(self, raw_ns: int) -> bool:
+    def _is_settling_due(self, raw_ns: int) -> bool:
         deadline_ns = self.deadline_raw_ns
         return deadline_ns is not None and raw_ns >= deadline_ns
 
-    def _doubt_ppb(self) -> float:
-        """What the allowance is raised by, past the newest accepted burst."""
-        steering_ppb = self._system.steering.expected_ppb + self._tracker.steering.expected_ppb
+    def _extra_skew_ppb(self) -> float:
+        """Return the rate uncertainty to add past the newest accepted burst.
+
+        It is the expected steering in excess of the allowance, plus what a pending burst suggests.
+        """
+        steering_ppb = (
+            self._system_stage.steering.expected_ppb + self._counter_stage.steering.expected_ppb
+        )
         return max(steering_ppb - self._settings.allowance_ppb, 0.0) + self._pending.skew_ppb
 
     # Holes: positions that get no time
 
-    def _leave_out_still_value(self) -> None:
-        value, values = self._screen.still_value, self._settler.still_values
+    def _exclude_stuck_value(self) -> None:
+        """If the counter is stuck, leave its value out of the segments: it has no single time."""
+        value, values = self._validator.stuck_value, self._settler.stuck_values
         if value is not None and value not in values:
             values.append(value)
             self._open_hole()
 
     def _open_hole(self) -> None:
+        """Withdraw the live line and the checkpoints, because some positions must get no time."""
         self._has_open_hole = self._are_checkpoints_outdated = True
-        self._change(Change.DOUBT)
+        self._transition(_LineEvent.COUNTER_SUSPECT)
 
     def _close_hole(self) -> None:
+        """Forget the hole, once the segments around it have settled."""
         self._are_checkpoints_outdated |= self._has_open_hole
         self._has_open_hole = False
-        self._settler.still_values.clear()
+        self._settler.stuck_values.clear()
 
-    # Bursts: see pending.py for the rules
+    # Bursts: acceptance.py has the rules
 
-    def _screen_burst(self, burst: Burst, kind_of_step: Event | None) -> list[Reading]:
-        """Act on what a burst shows with no track to compare, and return its usable readings."""
-        is_stuck = self._screen.is_stuck(burst.readings)
-        readings = [] if is_stuck else self._screen.usable(burst.readings)
+    def _validate_burst(self, burst: Burst, kind_of_step: Event | None) -> list[Reading]:
+        """Return a burst's usable readings, and react to faults that need no prediction.
+
+        Those are a stuck counter, a suspend, a jump that the source reported, and a hidden step.
+        """
+        is_stuck = self._validator.is_stuck(burst.readings)
+        readings = [] if is_stuck else self._validator.usable(burst.readings)
         if kind_of_step == Event.SUSPEND:
-            self._change(Change.SUSPEND)
+            self._transition(_LineEvent.SUSPEND)
             self._pending.reject()
         if burst.jumped or (self._pending.bursts and not readings):
-            self._change(Change.DOUBT)
+            self._transition(_LineEvent.COUNTER_SUSPECT)
         if is_stuck:
-            self._change(Change.DOUBT)
-            self._pending.set_aside(keep=1)  # the newest showed the value at which it stopped
+            self._transition(_LineEvent.COUNTER_SUSPECT)
+            # The newest pending burst only showed the value at which the counter stopped, so it
+            # gets no epoch of its own.
+            self._pending.set_aside(keep=1)
             self._pending.reject()
-            self._leave_out_still_value()
+            self._exclude_stuck_value()
         if burst.has_hidden_step:
             self._open_hole()
         return readings
 
-    def _consider(self, sample: Sample, readings: Sequence[Reading]) -> None:
-        epoch, pending, miss = self._open_epoch(), self._pending, _NO_MISS
+    def _classify_burst(self, sample: Sample, readings: Sequence[Reading]) -> None:
+        """Accept a burst if it fits the epoch's prediction, or else make it pending."""
+        epoch, pending, innovation = self._joinable_epoch(), self._pending, _NO_INNOVATION
         if epoch:
-            measurement, miss = epoch.track.measure(readings, sample.raw_ns)
+            measurement, innovation = epoch.estimator.measure(readings, sample.raw_ns)
             silent_ns = sample.raw_ns - epoch.newest_raw_ns
-            if pending.fits(sample.raw_ns, silent_ns, miss):
+            if pending.fits(sample.raw_ns, silent_ns, innovation):
                 if pending.bursts:
                     pending.reject()
-                self._accept(epoch.track, sample, measurement)
+                self._accept(epoch.estimator, sample, measurement)
                 return
-            self._leave_out_still_value()
+            self._exclude_stuck_value()
             if pending.bursts or silent_ns >= self._settings.live_ns:
-                self._change(Change.DOUBT)
-        pending.add(PendingBurst(sample, readings), miss, self._backlog.samples[0].raw_ns)
+                self._transition(_LineEvent.COUNTER_SUSPECT)
+        pending.add(PendingBurst(sample, readings), innovation, self._backlog.samples[0].raw_ns)
         if len(pending.bursts) > 1:
             self._judge_pending(epoch)
 
     def _judge_pending(self, epoch: Epoch | None) -> None:
-        track = epoch.track if epoch else None
+        """Apply the rules in acceptance.py to the pending bursts, and act on the verdict."""
+        estimator = epoch.estimator if epoch else None
         newest = self._newest.counter if self._newest else None
         old_ppb = newest.rate_ppb if newest else 0.0
-        evidence = Evidence(self.counter, self._pending.bursts, track, old_ppb)
+        evidence = Evidence(self.counter, self._pending.bursts, estimator, old_ppb)
         verdict, new_ppb = judge(evidence), evidence.new_rate_ppb
         if verdict is Verdict.JUMPED:
             self._begin_epoch(self._pending.take(2), old_ppb, old_ppb)
         elif verdict is Verdict.JUMPED_AND_RATE_CHANGED:
             self._begin_epoch(self._pending.take(3), new_ppb, old_ppb)
         elif verdict is Verdict.RATE_CHANGED and epoch:
-            self._accept_pending(epoch.track, self._pending.take(2), new_ppb)
+            self._accept_pending(epoch.estimator, self._pending.take(2), new_ppb)
             epoch.forget_provisional()
         elif verdict is Verdict.WRONG_NOMINAL_RATE:
             self.health.has_wrong_rate = True
@@ -254,90 +339,110 @@ class Model:
                 f"as {self.counter.khz} kHz; correct that rate, which is in kilohertz"
             )
 
-    def _accept_pending(self, track: Track, bursts: list[PendingBurst], rate_ppb: float) -> None:
+    def _accept_pending(
+        self, estimator: Track, bursts: list[PendingBurst], rate_ppb: float
+    ) -> None:
+        """Accept bursts that were pending, measuring them again at the rate that they confirmed."""
         for sample, readings in bursts:
-            measurement = track.measure_at_rate(readings, sample.raw_ns, rate_ppb)
-            self._accept(track, sample, measurement.carried_within(FIT_PPB))
+            measurement = estimator.measure_at_rate(readings, sample.raw_ns, rate_ppb)
+            self._accept(estimator, sample, measurement.widened(FIT_PPB))
 
-    def _accept(self, track: Track, sample: Sample, measurement: Measurement) -> None:
-        self._tracker.accept(track, sample, measurement)
+    def _accept(self, estimator: Track, sample: Sample, measurement: Measurement) -> None:
+        """Add a measurement to the counter's filter, and trust the live line again."""
+        self._counter_stage.accept(estimator, sample, measurement)
         self._newest, self._newest_stamp = sample, measurement.stamp
         self.health.fault = ""
-        self._change(Change.BURST_ACCEPTED)
+        self._transition(_LineEvent.BURST_ACCEPTED)
 
     def _stood_still(self, sample: Sample, readings: Sequence[Reading]) -> bool:
+        """Return whether the counter has barely moved since the newest accepted burst."""
         if not (self._newest and readings):
             return False
         moved_ns = acceptance.counted_ns(self.counter, self._newest_stamp, readings)
         return acceptance.stood_still(moved_ns, sample.raw_ns - self._newest.raw_ns, self._settings)
 
-    # Epochs: see states.py for the rules
+    # Epochs
 
-    def _change(self, change: Change) -> None:
-        self._state = TRANSITIONS[self._state].get(change, self._state)
+    def _transition(self, event: _LineEvent) -> None:
+        """Apply an event to the live line's state machine."""
+        self._state = _TRANSITIONS[self._state].get(event, self._state)
 
-    def _open_epoch(self) -> Epoch | None:
-        """The epoch, if bursts may still join it."""
-        return None if self._state is LineState.SUSPENDED else self._epoch
+    def _joinable_epoch(self) -> Epoch | None:
+        """Return the current epoch, unless a suspend has closed it to new bursts."""
+        return None if self._state is _LineState.SUSPENDED else self._epoch
 
     def _resume(self, checkpoint: Checkpoint) -> None:
+        """Reopen a checkpoint's epoch. Its live line stays withdrawn until a burst is accepted."""
         number, origin, sample, frontier = checkpoint
         assert sample.counter is not None
-        track = self._tracker.resume(origin, sample.counter)
+        estimator = self._counter_stage.resume(origin, sample.counter)
         self._backlog.samples = [sample]
-        self._epoch = Epoch(number, track, self._backlog.samples, self._settings, frontier)
+        self._epoch = Epoch(number, estimator, self._backlog.samples, self._settings, frontier)
         self.epoch_number = max(self.epoch_number, number)
         self._newest, self._newest_stamp = sample, frontier.position & self.counter.wrap_mask
-        self._change(Change.EPOCH_BEGAN)
+        self._transition(_LineEvent.EPOCH_BEGAN)
 
     def _begin_epoch(self, bursts: list[PendingBurst], rate_ppb: float, old_ppb: float) -> None:
-        """The old epoch ends at the first of these bursts, and each reaches over the break."""
+        """End the current epoch, if any, and begin a new one with these bursts.
+
+        Both epochs' lines are extended across the break, unless the counter stood still in it.
+        `rate_ppb` is the counter's rate in the new epoch, and `old_ppb` is its rate before.
+        """
         first, backlog = bursts[0], self._backlog
         stood_still = self._stood_still(*first)
         change_ppb = most_change_ppb(self.counter, bursts, old_ppb)
         later = backlog.take_after(first.sample)
-        if self._open_epoch():
+        if self._joinable_epoch():
             self.health.events[Event.PHC_STEP if self.counter.is_phc else Event.COUNTER_RESET] += 1
         if self._epoch:
             self._end_epoch(self._epoch, stood_still, change_ppb)
         earlier, backlog.samples = backlog.samples[:-1], [first.sample, *later]
         if not stood_still:
-            self._add_lone_epochs([*earlier, first.sample], old_ppb, change_ppb)
+            self._add_single_burst_epochs([*earlier, first.sample], old_ppb, change_ppb)
 
         self._epoch = epoch = self._new_epoch(first, backlog.samples, rate_ppb)
-        self._change(Change.EPOCH_BEGAN)
-        self._accept_pending(epoch.track, bursts[1:], rate_ppb)
+        self._transition(_LineEvent.EPOCH_BEGAN)
+        self._accept_pending(epoch.estimator, bursts[1:], rate_ppb)
         if not stood_still:
-            steering_ppb = self._tracker.steering.expected_ppb
+            steering_ppb = self._counter_stage.steering.expected_ppb
             self._settler.add(epoch, epoch.reach_back(earlier, old_ppb, steering_ppb))
 
-    def _add_lone_epochs(self, samples: list[Sample], rate_ppb: float, change_ppb: float) -> None:
-        """Give an epoch of its own to each burst in a break that no other burst confirmed.
+    def _add_single_burst_epochs(
+        self, samples: list[Sample], rate_ppb: float, change_ppb: float
+    ) -> None:
+        """Give a short epoch of its own to each burst in a break that no other burst confirmed.
 
-        It may have been bad, or the counter may have jumped twice. Its line reaches over the whole
-        break too, so that a stamp from then is not taken for one on either neighbour's line.
+        Such a burst may have been an outlier, or the counter may have jumped twice. Its line is
+        extended across the whole break too, so that a stamp from then is not mistaken for one on a
+        neighbouring epoch's line.
         """
         index_of = {sample.raw_ns: i for i, sample in enumerate(samples)}
-        doubt_ppb = change_ppb + FIT_PPB  # one burst shows no rate
+        # A single burst gives no rate, so allow for any that a servo could set.
+        extra_skew_ppb = change_ppb + FIT_PPB
         for burst in self._pending.unconfirmed:
             if (own := index_of.get(burst.sample.raw_ns)) is not None:
                 epoch = self._new_epoch(burst, samples[own:], rate_ppb)
-                edges = epoch.reach_back(samples[:own], rate_ppb, doubt_ppb)
-                self._settler.add(epoch, edges + epoch.reach_forward(doubt_ppb))
+                edges = epoch.reach_back(samples[:own], rate_ppb, extra_skew_ppb)
+                self._settler.add(epoch, edges + epoch.reach_forward(extra_skew_ppb))
 
     def _new_epoch(self, first: PendingBurst, samples: list[Sample], rate_ppb: float) -> Epoch:
+        """Return the next epoch, with its filter initialised from the burst `first`."""
         self.epoch_number += 1
-        track = self._tracker.begin(first.sample, first.readings, rate_ppb)
-        return Epoch(self.epoch_number, track, samples, self._settings)
+        estimator = self._counter_stage.begin(first.sample, first.readings, rate_ppb)
+        return Epoch(self.epoch_number, estimator, samples, self._settings)
 
     def _end_epoch(self, epoch: Epoch, stood_still: bool, change_ppb: float) -> None:
-        """`change_ppb` is how far the next epoch's rate may be from this one's."""
-        if (last := epoch.track.filter.last).restarted:
-            # No interval has confirmed its new rate, so the next epoch's stands in as a neighbour.
-            last.turn_ppb = max(last.turn_ppb, change_ppb)
+        """Settle the rest of an epoch and, unless the counter stood still, extend its line.
+
+        `change_ppb` is how far the next epoch's rate may be from this one's.
+        """
+        if (last := epoch.estimator.filter.last).restarted:
+            # The rate changed in the last interval, and no later interval has confirmed it. Use the
+            # next epoch's rate as that neighbour in the bound's rate-change term.
+            last.slope_change_ppb = max(last.slope_change_ppb, change_ppb)
         self.finish()
         if not stood_still:
-            doubt_ppb = change_ppb + self._tracker.steering.expected_ppb
-            self._settler.add(epoch, epoch.reach_forward(doubt_ppb))
+            extra_skew_ppb = change_ppb + self._counter_stage.steering.expected_ppb
+            self._settler.add(epoch, epoch.reach_forward(extra_skew_ppb))
         self._epoch = None
-        self._change(Change.EPOCH_ENDED)
+        self._transition(_LineEvent.EPOCH_ENDED)

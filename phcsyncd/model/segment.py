@@ -1,17 +1,11 @@
-"""Whether there is a live line.
+"""The model's output: segments, the live line, and the `Update` that carries them.
 
-1. Only a TRUSTED line is published. In every other state, fresh stamps are `not_ready`.
-2. Only an accepted burst earns trust. A checkpoint says nothing of the counter since.
-3. Doubt withdraws the line: the source saw a jump, the counter is stuck, or a step is hidden. So
-   does a pending burst, if the next does not refute it, or if the line may have been wrong for
-   longer than `live` allows.
-4. After a suspend the epoch is over, whatever the counter shows. It is kept only to be ended.
-5. A change that a state's row does not list leaves the state as it is.
+Everything here is an integer, so that the C and Python readers, shared memory and histories all
+give exactly the same answers. For a position that is `d` counts into a segment:
 
-What comes out of the model. Integers only.
+    time = time_ns + (d * rate >> RATE_BITS)
 """
 
-import enum
 import struct
 from collections.abc import Sequence
 from itertools import starmap
@@ -19,10 +13,10 @@ from typing import NamedTuple
 
 from phcsyncd.status import Status
 
-#: Rates are nanoseconds a stamp, with this many fraction bits.
+#: Rates are in nanoseconds per count, in fixed point with this many fraction bits.
 RATE_BITS = 48
 RATE_ONE = float(2**RATE_BITS)
-#: A 32-bit span lets vector units convert exactly.
+#: The most counts in one segment. With 32 bits, SIMD code can convert stamps exactly.
 MAX_SPAN = 2**32 - 1
 #: The most provisional segments that a timeline holds.
 MAX_PROVISIONAL = 256
@@ -30,37 +24,42 @@ MAX_PROVISIONAL = 256
 DRIFT_LIMIT_PPB_PER_S = 200
 #: Positions are stored modulo 2^64.
 U64 = 2**64 - 1
-#: A segment, as both shared memory and a history hold it.
+#: The packed form of a `Segment`, in both shared memory and histories.
 SEGMENT = struct.Struct("<QqQqIIB?hi")
 
 
 class Segment(NamedTuple):
-    """A straight line from `span` stamps to CLOCK_REALTIME."""
+    """A straight line from `span` consecutive positions to CLOCK_REALTIME."""
 
-    #: A position: the first stamp, with its wraps counted.
+    #: The first position, whose time is `time_ns`.
     first: int
     time_ns: int
     rate: int
+    #: The largest error anywhere on the segment.
     bound_ns: int
     span: int
     epoch: int
     status: int
+    #: Whether the kernel called the system clock synchronised.
     synchronised: bool
+    #: The kernel's TAI offset, or 0 if it was not set.
     tai_offset_s: int
-    #: The counter's rate over nominal by CLOCK_MONOTONIC_RAW. No answer depends on it.
+    #: The counter's frequency offset from nominal, measured against RAW. No answer depends on it.
     drift_ppb: int
 
     @property
     def end(self) -> int:
+        """The position just past the segment."""
         return self.first + self.span
 
     @property
     def end_ns(self) -> int:
+        """The time of the position just past the segment."""
         return self.time_ns + (self.span * self.rate >> RATE_BITS)
 
 
 class TaiSetting(NamedTuple):
-    """The first that a run knew of the kernel's TAI offset."""
+    """The kernel's TAI offset, and the earliest time at which a run of segments recorded it."""
 
     since_ns: int
     offset_s: int
@@ -71,6 +70,7 @@ def pack_segment(segment: Segment) -> bytes:
 
 
 def pack_segments(rising: Sequence[Segment]) -> bytes:
+    """Pack segments whose positions rise, reducing the positions modulo 2^64 if necessary."""
     if rising and not 0 <= rising[0].first <= rising[-1].first <= U64:
         rising = [segment._replace(first=segment.first & U64) for segment in rising]
     return b"".join(starmap(SEGMENT.pack, rising))
@@ -81,9 +81,10 @@ def unpack_segment(data: bytes | memoryview) -> Segment:
 
 
 def continues(before: Segment, segment: Segment, is_phc: bool) -> bool:
-    """Whether two segments belong to one run.
+    """Return whether `segment` directly follows `before`, in the same run of the same epoch.
 
-    A PHC's run also ends at a system step. Time then rises within each, so it can be inverted.
+    A PHC's run also ends after a step of the system clock. Time then rises throughout each run, so
+    that the mapping can be inverted.
     """
     return (
         before.epoch == segment.epoch
@@ -93,11 +94,16 @@ def continues(before: Segment, segment: Segment, is_phc: bool) -> bool:
 
 
 class SystemLine(NamedTuple):
-    """Where the live line takes CLOCK_REALTIME to be, by RAW. Readers check it."""
+    """The live line's prediction of CLOCK_REALTIME as a function of RAW.
 
-    #: At the newest burst that was believed.
+    For a checked answer, a reader compares the real clocks with this line, which reveals any step
+    or slew since the newest burst.
+    """
+
+    #: CLOCK_REALTIME at the newest accepted burst.
     time_ns: int
-    #: Both for each nanosecond of RAW, with RATE_BITS fraction bits.
+    #: The line's slope, and how fast the system clock could return to the line after leaving it.
+    #: Both are per nanosecond of RAW, with RATE_BITS fraction bits.
     rate: int
     growth: int
 
@@ -106,11 +112,12 @@ NO_SYSTEM_LINE = SystemLine(0, 0, 0)
 
 
 class LiveLine(NamedTuple):
-    """The line past the newest burst."""
+    """The extrapolation past the newest sample, from which fresh stamps are answered."""
 
-    #: Its span is unused: it is `live` for `live_span` stamps, and in holdover up to `reach`.
+    #: The line and its initial bound. Its span is unused: the status is `live` for `live_span`
+    #: counts, and then `holdover` up to `reach`.
     start: Segment
-    #: The bound's growth, in the rate's units.
+    #: How much the bound grows with each count, in the same units as the rate.
     growth: int
     live_span: int
     reach: int
@@ -118,7 +125,7 @@ class LiveLine(NamedTuple):
 
 
 class Newest(NamedTuple):
-    """The newest burst that was believed."""
+    """The newest accepted burst: its CLOCK_REALTIME, its RAW time, and one of its stamps."""
 
     time_ns: int = 0
     raw_ns: int = 0
@@ -126,45 +133,14 @@ class Newest(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Segments to append, and all that may still change. No live line means not ready."""
+    """What the model publishes after a burst.
+
+    `settled` is appended to the timeline, and the other fields replace their previous values. If
+    `live` is None, fresh stamps are `not_ready`.
+    """
 
     settled: Sequence[Segment]
     provisional: Sequence[Segment]
     live: LiveLine | None
     newest: Newest
     holdover_ns: int
-
-
-class LineState(enum.IntEnum):
-    NO_EPOCH = enum.auto()
-    WITHDRAWN = enum.auto()
-    TRUSTED = enum.auto()
-    SUSPENDED = enum.auto()
-
-
-class Change(enum.IntEnum):
-    EPOCH_BEGAN = enum.auto()
-    BURST_ACCEPTED = enum.auto()
-    DOUBT = enum.auto()
-    SUSPEND = enum.auto()
-    EPOCH_ENDED = enum.auto()
-
-
-TRANSITIONS = {
-    LineState.NO_EPOCH: {
-        Change.EPOCH_BEGAN: LineState.WITHDRAWN,
-    },
-    LineState.WITHDRAWN: {
-        Change.BURST_ACCEPTED: LineState.TRUSTED,
-        Change.SUSPEND: LineState.SUSPENDED,
-        Change.EPOCH_ENDED: LineState.NO_EPOCH,
-    },
-    LineState.TRUSTED: {
-        Change.DOUBT: LineState.WITHDRAWN,
-        Change.SUSPEND: LineState.SUSPENDED,
-        Change.EPOCH_ENDED: LineState.NO_EPOCH,
-    },
-    LineState.SUSPENDED: {
-        Change.EPOCH_ENDED: LineState.NO_EPOCH,
-    },
-}
