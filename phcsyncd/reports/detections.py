@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Settings
-from phcsyncd.model.filter import LEAST_APART_NS
+from phcsyncd.model.stages import LEAST_APART_NS
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
 from phcsyncd.utc.reading import Standing
 from phcsyncd.wrap import shortest_step

@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Status
-from phcsyncd.model.acceptance import PendingBurst, Track, most_change_ppb
+from phcsyncd.model.acceptance import PendingBurst, most_change_ppb
 from phcsyncd.model.bound import bend_ppb
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Health
-from phcsyncd.model.filter import Estimate, Filter, Steering
+from phcsyncd.model.filter import Estimate, Filter
 from phcsyncd.model.measurement import Origin
 from phcsyncd.model.merge import segments_along
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import RATE_ONE, Newest, Update
-from phcsyncd.model.stages import SystemTracker, long_chord_skew_ppb
+from phcsyncd.model.stages import Steering, SystemTracker, Track, long_chord_skew_ppb
 from phcsyncd.shm.writer import in_memory
 from tests.support.world import CYCLES, PHC, T0, S, World
 
@@ -34,7 +34,7 @@ def sample(at_s, counter=(), system=(), step_ns=0, lead_ns=0):
     """Each stage is exact and still, but for the fields given."""
 
     def estimate(fields):
-        exact = {"middle_ns": 0.0, "half_ns": 0.0, "jitter_ns": 0.0, "skew_ppb": 0.0}
+        exact = {"middle_ns": 0.0, "half_width_ns": 0.0, "jitter_ns": 0.0, "skew_ppb": 0.0}
         exact["slope_in_ppb"] = 0.0
         return Estimate(at_s * S, **exact | dict(fields))
 
@@ -57,11 +57,15 @@ def settled(*samples, **options):
     return epoch.edges(epoch.frontier, 0, len(samples) - 1, Status.SETTLED)
 
 
-HALF, OFF_MIDDLE = {"half_ns": 100}, {"smoothed_ns": 30}
-BENT_IN, BENT_OUT, STRAIGHT_OUT = {"turn_ppb": 700}, {"slope_out_ppb": -600}, {"slope_out_ppb": 0}
+HALF, OFF_MIDDLE = {"half_width_ns": 100}, {"smoothed_ns": 30}
+BENT_IN, BENT_OUT, STRAIGHT_OUT = (
+    {"slope_change_ppb": 700},
+    {"slope_out_ppb": -600},
+    {"slope_out_ppb": 0},
+)
 NOISY_IN, NOISY_OUT = {"slope_in_jitter_ppb": 900}, STRAIGHT_OUT | {"slope_out_jitter_ppb": 800}
 CALM = {"slope_in_jitter_ppb": 100}
-HALF_RATE = {"half_ns": 100, "rate_ppb": -5e8, "smoothed_ppb": -5e8}
+HALF_RATE = {"half_width_ns": 100, "rate_ppb": -5e8, "smoothed_ppb": -5e8}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +104,9 @@ def test_merged_edges_own_up_to_the_vertex_between_them():
 
 @pytest.mark.parametrize("halves_ns", [(100, 0, 0), (0, 0, 100)])
 def test_merged_edges_keep_the_error_of_both_outer_ends(halves_ns):
-    edges = settled(*(sample(i, {"half_ns": half_ns}) for i, half_ns in enumerate(halves_ns)))
+    edges = settled(
+        *(sample(i, {"half_width_ns": half_width_ns}) for i, half_width_ns in enumerate(halves_ns))
+    )
     assert [segment.bound_ns for segment in segments_along(edges, 1)] == [104]
 
 
@@ -110,7 +116,7 @@ def test_through_a_gap():
     def gap(a=(), b=(), **options):
         return bounds_ns(settled(sample(0, a), sample(4, b), **options))
 
-    assert gap({"half_ns": 100}, {"half_ns": 500}) == [204, 404, 504]
+    assert gap({"half_width_ns": 100}, {"half_width_ns": 500}) == [204, 404, 504]
     assert gap(allowance_ppb=1000) == [1004, 2004, 1004]
     assert gap(counter=BARE) == [200 * 1 * 3 // 2 + 4, 200 * 2 * 2 // 2 + 4, 304]
     # The system clock is seen throughout, but the counter is not.
@@ -121,20 +127,22 @@ def test_through_a_gap():
 
 
 def test_a_vertex_that_is_moved_to_keep_time_rising():
-    back = {"middle_ns": -2e9, "smoothed_ns": -2e9, "half_ns": 20}
-    [edge] = settled(sample(0, system={"half_ns": 10}), sample(1, system=back))
+    back = {"middle_ns": -2e9, "smoothed_ns": -2e9, "half_width_ns": 20}
+    [edge] = settled(sample(0, system={"half_width_ns": 10}), sample(1, system=back))
     assert edge.end.monotonic_ns == edge.start.monotonic_ns
     assert bounds_ns([edge]) == [S + 10 + 2 * 20 + 4]
 
 
 def test_the_bend_of_a_new_rate_that_no_interval_has_followed():
-    a, b = sample(0, {"turn_ppb": 300}), sample(1, BENT_IN | {"restarted": True})
+    a, b = sample(0, {"slope_change_ppb": 300}), sample(1, BENT_IN | {"restarted": True})
     assert bend_ppb(a.counter, b.counter) == 300 + 700
 
 
 def test_past_an_epochs_end():
     epoch = epoch_of(sample(0, {"skew_ppb": 300} | HALF), sample(1, SILENT), allowance_ppb=1000)
-    assert bounds_ns(epoch.reach_forward(doubt_ppb=70)) == [100 + 300 + 70 + 200 // 2 + 1000 + 4]
+    assert bounds_ns(epoch.reach_forward(extra_skew_ppb=70)) == [
+        100 + 300 + 70 + 200 // 2 + 1000 + 4
+    ]
 
 
 def test_the_most_that_a_new_epochs_rate_differs_from_the_old():
@@ -149,7 +157,7 @@ def test_the_most_that_a_new_epochs_rate_differs_from_the_old():
 def test_before_an_epochs_start():
     first = sample(1, {"slope_out_ppb": 0.0, "slope_out_jitter_ppb": 200})
     earlier = sample(0, SILENT, lead_ns=99_000_000)  # with the overlap of 1 ms, a tenth of a second
-    edges = epoch_of(first, allowance_ppb=1000).reach_back([earlier], 300, doubt_ppb=400)
+    edges = epoch_of(first, allowance_ppb=1000).reach_back([earlier], 300, extra_skew_ppb=400)
     skew_ppb = 200 + 300 + 400
     assert bounds_ns(edges) == [skew_ppb + 200 // 2 + 1000 + (skew_ppb + 1000) // 10 + 1 + 4]
 
@@ -178,13 +186,13 @@ def test_a_provisional_interval_takes_the_bend_that_the_next_one_shows():
     assert [segment.bound_ns for segment in epoch.provisional(0)] == [729, 729]
 
 
-def live(*samples, age_s=1, doubt_ppb=0, check=None, **options):
+def live(*samples, age_s=1, extra_skew_ppb=0, check=None, **options):
     """The C reader's answer for a stamp `age_s` of the counter's seconds past the last sample.
 
     `check` is the reader's own pair: RAW, how far the system clock is ahead, and the pair's error.
     """
     epoch, writer = epoch_of(*samples, **options), in_memory(PHC, capacity=128)
-    provisional, line = epoch.provisional(doubt_ppb), epoch.live_line(doubt_ppb)
+    provisional, line = epoch.provisional(extra_skew_ppb), epoch.live_line(extra_skew_ppb)
     now_ns = line.start.time_ns + 8 * S
     writer.publish(Update([], provisional, line, Newest(now_ns, epoch.newest_raw_ns, 1), 10 * S))
     if check:
@@ -208,7 +216,7 @@ DRIFT_PPB = 400
         pytest.param({}, {"allowance_ppb": 1000}, 1404, id="allowance"),
         pytest.param({"counter": {"skew_ppb": 70}}, {}, 474, id="counter's skew"),
         pytest.param({"system": {"skew_ppb": 80}}, {}, 484, id="system's skew"),
-        pytest.param({}, {"doubt_ppb": 9000}, 9404, id="doubt"),
+        pytest.param({}, {"extra_skew_ppb": 9000}, 9404, id="doubt"),
         pytest.param({"counter": HALF_RATE}, {}, 200 + 4 * DRIFT_PPB + 4, id="rate ratio"),
     ],
 )
@@ -219,13 +227,13 @@ def test_a_second_along_the_live_line(newest, options, expected_ns):
 
 def test_the_published_rate_at_which_the_system_clock_may_return_to_its_line():
     epoch = epoch_of(sample(0), sample(1, system={"skew_ppb": 80}), allowance_ppb=1000)
-    growth_ppb = epoch.live_line(doubt_ppb=3000).system.growth / RATE_ONE * 1e9
+    growth_ppb = epoch.live_line(extra_skew_ppb=3000).system.growth / RATE_ONE * 1e9
     assert growth_ppb == pytest.approx(1000 + 3000 + 80, abs=0.01)
 
 
 def test_the_live_line_after_a_silence():
     samples = sample(0, {"skew_ppb": 70}), sample(1, SILENT)
-    options = {"allowance_ppb": 1000, "doubt_ppb": 9000}
+    options = {"allowance_ppb": 1000, "extra_skew_ppb": 9000}
     start_ns = 70 + 200 // 2 + 1000 + 9000 + 4
     assert live(*samples, age_s=-1, **options).bound_ns == start_ns  # the provisional edge
     assert live(*samples, age_s=0, **options).bound_ns == start_ns
@@ -239,7 +247,7 @@ def test_the_live_line_after_a_silence():
         pytest.param({}, (2 * S, -700, 0), {}, 700, id="miss the other way"),
         pytest.param({}, (2 * S, 0, 30), {}, 30, id="the pair's error"),
         pytest.param({}, (4 * S, 0, 0), {"allowance_ppb": 1000}, 2800, id="return by allowance"),
-        pytest.param({}, (4 * S, 0, 0), {"doubt_ppb": 3000}, 6800, id="return by doubt"),
+        pytest.param({}, (4 * S, 0, 0), {"extra_skew_ppb": 3000}, 6800, id="return by doubt"),
         pytest.param({"skew_ppb": 80}, (4 * S, 0, 0), {}, 960, id="return by skew"),
         pytest.param({"rate_ppb": 500}, (2 * S, 500, 0), {}, 0, id="on a line that slopes"),
         pytest.param({}, (4 * S, 700, 0), {"age_s": -1, "allowance_ppb": 9}, 700, id="provisional"),
@@ -281,7 +289,7 @@ def test_in_holdover_the_reader_adds_the_drift():
 def test_a_measurements_half_is_that_of_its_narrowest_bracket_and_a_tick():
     readings = [Reading(0, 350, 700), Reading(1000, 1010, 1400), Reading(2000, 2390, 2400)]
     found = Origin(PHC._replace(tick_ns=40), 0, 0).measure(readings, 1000, 0.0, 0.0)
-    assert found.width_ns == 20 + 40 + 1 and found.half_ns == (400 + 40 + 1) / 2
+    assert found.width_ns == 20 + 40 + 1 and found.half_width_ns == (400 + 40 + 1) / 2
 
 
 def test_a_reading_carried_by_a_rate_that_has_changed():
@@ -289,7 +297,7 @@ def test_a_reading_carried_by_a_rate_that_has_changed():
     at_ns = S - S // 100
     found, miss = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
     assert miss.change_ppb == pytest.approx(100_000 - 30_000, abs=2)
-    assert found.half_ns == pytest.approx(1 + 1000 / 0.99 + 300, abs=0.1)
+    assert found.half_width_ns == pytest.approx(1 + 1000 / 0.99 + 300, abs=0.1)
 
 
 def test_a_prediction_that_lags_is_no_miss():
@@ -303,8 +311,8 @@ def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow():
     first, _ = system.observe(Burst([], [Pair(S, S)], 20, 0))
     pairs = [Pair(2 * S + i, 2 * S + i + offset_ns) for i, offset_ns in enumerate((0, 0, 0, 12))]
     second, _ = system.observe(Burst([], pairs, 20, 0))
-    assert first.system.half_ns == 21
-    assert (second.system.middle_ns, second.system.half_ns) == (3, 20 - 3 + 1)
+    assert first.system.half_width_ns == 21
+    assert (second.system.middle_ns, second.system.half_width_ns) == (3, 20 - 3 + 1)
 
 
 def test_the_skew_by_the_last_chord_and_by_a_long_one():
@@ -320,13 +328,13 @@ def test_the_skew_after_a_restart_takes_in_both_halves():
     for estimate in estimates[1:]:
         counter_filter.add(estimate, variance=1.0)
     assert [round(estimate.skew_ppb) for estimate in estimates[1:]] == [1000, 1000, 10]
-    assert [estimate.turn_ppb for estimate in estimates[1:]] == [0, 900, 0]
+    assert [estimate.slope_change_ppb for estimate in estimates[1:]] == [0, 900, 0]
 
 
 FIELDS = st.fixed_dictionaries(
     {
         "middle_ns": st.floats(-5000, 5000),
-        "half_ns": st.floats(0, 2000),
+        "half_width_ns": st.floats(0, 2000),
         "jitter_ns": st.floats(0, 200),
         "smoothed_ns": st.floats(-5000, 5000),
     }
@@ -341,7 +349,7 @@ def test_a_draft_is_the_general_edge_with_a_bound_no_narrower(counter, allowance
     for earlier, later in ((before, a), (a, b)):
         for old, new in ((earlier.counter, later.counter), (earlier.system, later.system)):
             new.slope_in_ppb = old.slope_out_ppb = new.middle_ns - old.middle_ns
-            new.turn_ppb = abs(new.slope_in_ppb - old.slope_in_ppb)
+            new.slope_change_ppb = abs(new.slope_in_ppb - old.slope_in_ppb)
             new.slope_in_jitter_ppb = old.slope_out_jitter_ppb = new.jitter_ns + old.jitter_ns
             new.smoothed_ppb = new.rate_ppb = new.slope_in_ppb
     epoch = epoch_of(a, b, counter=counter, allowance_ppb=allowance_ppb)

@@ -7,7 +7,7 @@ import pytest
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.shm import utc
-from phcsyncd.shm.layout import RETIRED_OFFSET
+from phcsyncd.shm.seqlock import RETIRED_OFFSET
 from phcsyncd.shm.utc import UtcFile, read_present
 from phcsyncd.utc.period import UNCOVERED, Present
 from phcsyncd.utc.reading import Standing, State, Terms
