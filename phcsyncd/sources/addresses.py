@@ -1,7 +1,10 @@
 """The Ethernet addresses that a device's ports send from, and the text in which they are stored.
 
+The addresses let a conversion tell which packets of a capture this host sent. They are read from
+sysfs, including those of the bonds and VLANs that are stacked on a port.
+
 The text has one word for each port, such as `eth0=02:00:00:00:00:01,02:00:00:00:00:02`. A port's
-list ends with `*` if it also forwards frames from other sources, as a port of a bridge does.
+list ends with `*` if the port also forwards frames from other sources, as a port of a bridge does.
 """
 
 import json
@@ -13,7 +16,8 @@ from typing import NamedTuple
 from phcsyncd.sources import sysfs
 from phcsyncd.system import read_text
 
-#: The text is repeated in every run of a history, so it is kept short.
+#: Limits on the ports and on each port's addresses. The text is repeated in every run of a history,
+#: so it must stay short.
 MAX_PORTS, MAX_ADDRESSES = 8, 8
 #: An AddressLog keeps this many changes for each clock.
 MAX_CHANGES = 64
@@ -23,23 +27,26 @@ _FORWARDS = "*"
 
 
 class Port(NamedTuple):
+    """The source addresses that frames sent by one Ethernet port may have."""
+
     name: str
-    #: Its own address, and those of the bonds, VLANs and other devices that send through it.
+    #: The port's own address, and those of the bonds, VLANs and other devices that send through it.
     addresses: frozenset[bytes]
-    #: Whether it may also send frames with sources that are not listed.
+    #: Whether the port may also send frames whose source address is not listed.
     forwards: bool = False
 
 
 class AddressLog:
     """The addresses that each clock has had, which the daemon publishes in its runtime directory.
 
-    It serves conversions that use no history, by users who may not see the devices.
+    Conversions that use no history read this log, because their user may be unable to see the
+    devices.
     """
 
     def __init__(self, path: str) -> None:
-        """Begin with what the file holds. A missing or corrupt file holds nothing."""
+        """Load the log from `path`. A missing or corrupt file gives an empty log."""
         self.path = path
-        #: By a clock's identity: the CLOCK_REALTIME of each change, and the text from then on.
+        #: For each clock's identity: the CLOCK_REALTIME of each change, and the text from then on.
         self.changes: dict[str, list[tuple[int, str]]]
         try:
             self.changes = {
@@ -50,7 +57,7 @@ class AddressLog:
             self.changes = {}
 
     def update(self, present: Mapping[str, str], now_ns: int) -> bool:
-        """Take each identity's present text, and return whether any is new."""
+        """Record the present text of each clock identity, and return whether any has changed."""
         is_changed = False
         for identity, text in present.items():
             changes = self.changes.get(identity, [])
@@ -60,6 +67,7 @@ class AddressLog:
         return is_changed
 
     def encode(self) -> str:
+        """Return the JSON text of the log's file."""
         return json.dumps(self.changes)
 
 
@@ -70,7 +78,11 @@ def read_ports(netdevs: Iterable[str]) -> str:
 
 
 def parse_ports(text: str) -> list[Port]:
-    """An entry that is not an address counts as `*`, so a later release may add other kinds."""
+    """Return the ports that a stored text describes.
+
+    An entry that is not an Ethernet address counts as `*`, so a later release may add other kinds
+    of entry.
+    """
     ports = []
     for name, _, listed in (word.rpartition("=") for word in text.split(" ") if word):
         entries = listed.split(",")
@@ -81,6 +93,7 @@ def parse_ports(text: str) -> list[Port]:
 
 
 def _read_port(netdev: str) -> str:
+    """Return one netdev's word of the text, or "" if the netdev has no Ethernet address."""
     folders = _with_upper_devices(sysfs.class_path("net", netdev))
     # A member of a bond sends LACP frames from its permanent address.
     paths = [f"{f}/{name}" for f in folders for name in ("address", "bonding_slave/perm_hwaddr")]

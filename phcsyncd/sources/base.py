@@ -1,6 +1,11 @@
-"""Holds a reading against others of the same counter.
+"""The interface of a source, the errors that it raises, and two checks on readings.
 
-What every source is.
+The errors tell the caller what to do next. After `Unusable` the source must be closed and opened
+again. After `NoReading` the source stays open, and the next burst tries again. The text of either
+is shown to the operator as the clock's reason, so it names the cause and the fix.
+
+`lies_between` and `extrapolate_reading` compare readings of one counter that were taken in
+different ways.
 """
 
 import errno
@@ -10,31 +15,32 @@ from phcsyncd.errors import Error
 from phcsyncd.model.burst import SERVO_LIMIT_PPB, Counter, Reading
 from phcsyncd.wrap import shortest_step
 
-#: More would narrow the intersection of their brackets little.
+#: The most readings in a burst. More would hardly narrow the intersection of their brackets.
 READINGS_PER_BURST = 8
 
 
 class Source(Protocol):
-    """An open counter."""
+    """An open counter, which can be read against CLOCK_MONOTONIC_RAW."""
 
     counter: Counter
 
     def read(self) -> list[Reading]:
-        """Return a burst's readings. Raises NoReading or Unusable."""
+        """Take one burst and return its readings. Raises NoReading or Unusable."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the descriptors and mappings that belong to this source alone."""
 
 
 @runtime_checkable
 class MeasuresTick(Protocol):
-    """A source whose counter may advance by several counts at once."""
+    """A source whose counter may advance by several counts at once. That advance is its tick."""
 
     def tick_counts(self) -> int:
-        """The most that it does, or 0 until that is known."""
+        """Return an upper limit on the tick, in counts, or 0 until it has been measured."""
 
 
 class Unusable(Error):
-    """The source can't be read now. Opening it again may help."""
+    """The source cannot be read at present. Opening it again may help."""
 
 
 class NoClock(Unusable):
@@ -42,47 +48,51 @@ class NoClock(Unusable):
 
 
 class NotOffered(NoClock):
-    """The device has no such route to its counter, though it may have another."""
+    """This kind of source cannot read the device's counter, though another kind may."""
 
 
 class Untrusted(Unusable):
-    """The counter is not what it was, so answers must not be carried on from earlier bursts."""
+    """The counter has become unreliable, so earlier bursts must not be extrapolated."""
 
 
 class NoReading(Error):
-    """There is none for now. The source stays open, and the next burst tries again."""
+    """The source has no reading at present. It stays open, and the next burst tries again."""
 
 
 class Busy(NoReading):
-    """The device refused a read."""
+    """The device refused a read with EBUSY."""
 
 
 class Jumped(NoReading):
-    """The counter has jumped, and the source can't yet tell where to."""
+    """The counter has jumped, and the source cannot yet tell its new value."""
 
 
 class OverBudget(NoReading):
-    """We have read the device as often as we may."""
+    """The device has been read as often in the last second as its budget allows."""
 
 
-def over_budget(label: str) -> OverBudget:
+def over_budget_error(label: str) -> OverBudget:
+    """Return the error for a device whose read budget is used up."""
     return OverBudget(
-        f"{label}'s budget of reads is spent; if that lasts, raise `reads_per_second`"
+        f"{label} has reached phcsyncd's limit on reads per second; if this persists, raise "
+        "`reads_per_second`"
     )
 
 
-def gone(label: str) -> Unusable:
+def removed_error(label: str) -> Unusable:
+    """Return the error for a device that has been reset or removed."""
     return Unusable(f"{label} was reset or removed; waiting for it to return")
 
 
-def explain(error: OSError, path: str) -> Unusable:
+def explain_os_error(error: OSError, path: str) -> Unusable:
+    """Return an error that gives the likely cause and fix of a failed call on a device node."""
     if error.errno in (errno.EACCES, errno.EPERM):
-        cure = (
+        hint = (
             "give the daemon's group read access by an ACL, as the udev rule of `make install` does"
             if "ptp" in path
             else "make it readable and writable by the daemon's user"
         )
-        return Unusable(f"no permission to open {path}; {cure}; a sandbox must allow it too")
+        return Unusable(f"no permission to open {path}; {hint}; a sandbox must allow it too")
     if error.errno == errno.ENOENT:
         return Unusable(f"{path} does not exist; in a container, pass the device in")
     if error.errno in (errno.ENODEV, errno.EIO):
@@ -91,7 +101,12 @@ def explain(error: OSError, path: str) -> Unusable:
 
 
 def lies_between(first: Reading, other: Reading, last: Reading, mask: int, slack: int) -> bool:
-    """Whether `other` is where the readings on either side put it, within `slack` counts."""
+    """Return whether `other` agrees with two readings of the same counter, before and after it.
+
+    The counter is interpolated linearly between `first` and `last`. The three brackets give the
+    lowest and highest value that `other` could have, and `slack` more counts are allowed on each
+    side. `mask` is the counter's wrap mask.
+    """
     counts = (last.value - first.value) & mask
     least = counts * (other.before_ns - first.after_ns) / max(last.after_ns - first.after_ns, 1)
     most = counts * (other.after_ns - first.before_ns) / max(last.before_ns - first.before_ns, 1)
@@ -99,8 +114,15 @@ def lies_between(first: Reading, other: Reading, last: Reading, mask: int, slack
 
 
 def when_shown(value: int, near: Reading, counter: Counter) -> Reading:
-    """When the counter showed a value, by a reading taken close to it."""
+    """Return a reading that brackets the time at which the counter showed `value`.
+
+    The time is extrapolated from the nearby reading `near` at the nominal rate. The bracket is
+    widened by the largest frequency error that a servo can set, by the counter's resolution, and by
+    2 ns for rounding.
+    """
     counts = shortest_step(value - near.value, counter.wrap_mask + 1)
     later_ns = counts * 10**6 // counter.khz
-    room_ns = abs(later_ns) * SERVO_LIMIT_PPB // 10**9 + int(counter.resolution_ns) + 2
-    return Reading(near.before_ns + later_ns - room_ns, value, near.after_ns + later_ns + room_ns)
+    margin_ns = abs(later_ns) * SERVO_LIMIT_PPB // 10**9 + int(counter.resolution_ns) + 2
+    return Reading(
+        near.before_ns + later_ns - margin_ns, value, near.after_ns + later_ns + margin_ns
+    )

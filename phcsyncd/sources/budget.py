@@ -1,6 +1,11 @@
-"""How much a device may be read, and how that is spread over bursts.
+"""Limits how often a device is read, so that the host's time daemon is not disturbed.
 
-What reading a clock costs its other users, by driver. docs/hardware.md gives each source.
+A PHC is shared with chrony, ptp4l or phc2sys, and on some drivers our reads delay theirs or make
+them fail. Each driver therefore has a budget of reads per second. The budgets come from the
+drivers' source code, and docs/hardware.md names the function behind each one.
+
+`plan_rate_limit` divides a budget into bursts when a clock is planned. `ReadBudget` enforces the
+budget while the device is being read.
 """
 
 from collections import deque
@@ -12,66 +17,79 @@ from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 
 
-class Driver(NamedTuple):
+class DriverLimits(NamedTuple):
+    """How a driver's clock may be read without harming its other users or giving false times."""
+
     reads_per_second: int
     most_per_burst: int = READINGS_PER_BURST
     #: Whether PTP_SYS_OFFSET_PRECISE is known to fail or delay no other caller.
     is_precise_safe: bool = False
-    #: Whether the read lies within PTP_SYS_OFFSET_EXTENDED's bracket.
-    is_extended_true: bool = True
+    #: Whether the device is really read within the bracket that PTP_SYS_OFFSET_EXTENDED reports.
+    is_extended_valid: bool = True
 
 
-#: A read is a few registers, and keeps nobody waiting for longer. It allows whole bursts of a
-#: device's two counters.
-FAST = Driver(300)
-#: A read goes through firmware, a mailbox or a slow bus, or we don't know. It allows one a burst.
-SLOW = Driver(20)
+#: For drivers whose read is a few register accesses, and delays other callers for no longer than
+#: that. The budget allows full bursts of both of a device's counters.
+FAST = DriverLimits(300)
+#: For drivers whose read goes through firmware, a mailbox or a slow bus, and for unknown drivers.
+#: The budget allows one read in each burst.
+SLOW = DriverLimits(20)
 
-#: By the name of the driver, or of the clock if it belongs to no device.
+#: The limits by the name of the driver, or by the name of the clock if it belongs to no device.
 _DRIVERS = {
     **dict.fromkeys(["mlx5_core", "mlx5_ptp", "mlx4_core", "mlx4 ptp", "ionic", "bnxt_en"], FAST),
     **dict.fromkeys(["igc", "igb", "ixgbe", "i40e", "ice", "e1000e", "tsnep", "hyperv"], FAST),
     **dict.fromkeys(["KVM virtual PTP", "vmclock"], FAST._replace(is_precise_safe=True)),
-    # It moves the bracket's end back by a delay that it has measured.
-    "ptp_ocp": FAST._replace(is_extended_true=False),
-    # It brackets the posted writes that latch the time, which may land later.
-    "idpf": SLOW._replace(is_extended_true=False),
-    # Its callers share one mailbox reply, so each read risks another's.
-    "iavf": Driver(8, most_per_burst=1),
-    # It allows 125 a second in all, and a read past that blocks every caller.
+    # ptp_ocp moves the end of the bracket back by a delay that it has measured.
+    "ptp_ocp": FAST._replace(is_extended_valid=False),
+    # idpf brackets the posted writes that latch the time, and those may land after the bracket.
+    "idpf": SLOW._replace(is_extended_valid=False),
+    # All of iavf's callers share one mailbox reply, so each of our reads puts another's at risk.
+    "iavf": DriverLimits(8, most_per_burst=1),
+    # ena allows 125 reads a second over all callers, and a read past that blocks every caller.
     "ena": SLOW._replace(most_per_burst=1),
 }
 
 
-def driver_named(name: str) -> Driver:
+def driver_named(name: str) -> DriverLimits:
+    """Return the limits for a driver. An unknown driver is assumed to be slow."""
     return _DRIVERS.get(name, SLOW)
 
 
-#: Regular bursts spend this share. The rest is for those at a step, and for measuring the tick.
+#: The share of the budget that scheduled bursts use. The rest is for the extra bursts at a step of
+#: the system clock, and for measuring the tick.
 REGULAR_SHARE = 7 / 8
-#: A cross-timestamp, and a bracket on each side to hold it against.
+#: The reads that a cross-timestamp costs: itself, and a bracketed read on each side to check it.
 CROSS_READS = 3
-#: Where a burst has fewer reads than this, one a second gets up to this many, to show the tick.
+#: Measuring a PHC's tick needs consecutive reads. If bursts have fewer reads than this, one burst a
+#: second is lengthened to as many as this.
 TICK_READS = 4
 
 
 class Pace(NamedTuple):
-    """The default is safe on any device."""
+    """How often a device is read, and by which ioctls. The default is safe on any device."""
 
     budget_per_second: int = SLOW.reads_per_second
     reads_per_burst: int = 1
-    #: What one burst a second may have in place of that.
+    #: The reads in the one burst a second that measures the tick.
     tick_reads: int = 1
     #: The least time between bursts.
     interval_ns: int = 0
+    #: Whether PTP_SYS_OFFSET_PRECISE may be called.
     cross_timestamps: bool = False
+    #: Whether PTP_SYS_OFFSET_EXTENDED's brackets can be trusted.
     may_use_extended: bool = True
 
 
 def pace_of(
-    driver: Driver, budget: int | None, cross: bool | None, interval_ns: int, counters: int
+    driver: DriverLimits, budget: int | None, cross: bool | None, interval_ns: int, counters: int
 ) -> Pace:
-    """Spread a budget over a device's counters. `budget` and `cross` are the config's, if given."""
+    """Divide a budget of reads per second among the bursts of a device's counters.
+
+    `budget` and `cross` are the config's `reads_per_second` and `cross_timestamps`, or None for the
+    driver's defaults. Bursts are shortened to fit the budget. If even the shortest burst does not
+    fit, they come less often than `interval_ns`.
+    """
     budget = budget or driver.reads_per_second
     is_wanted = driver.is_precise_safe if cross is None else cross
     cross = is_wanted and budget >= CROSS_READS * counters
@@ -79,26 +97,30 @@ def pace_of(
     interval_ns = max(interval_ns, ceil(NS_PER_S * least_reads / each_per_s))
     most_reads = min(int(each_per_s * interval_ns / NS_PER_S), driver.most_per_burst)
     reads = max(most_reads, least_reads)
-    # A second may hold a burst at each of its ends.
+    # A window of one second may include a burst at each of its ends, hence the + 1.
     spare = max(budget - reads * counters * (NS_PER_S // interval_ns + 1), 0)
     tick_reads = max(reads, min(reads + spare, TICK_READS, driver.most_per_burst))
-    return Pace(budget, reads, tick_reads, interval_ns, cross, driver.is_extended_true)
+    return Pace(budget, reads, tick_reads, interval_ns, cross, driver.is_extended_valid)
 
 
-class Budget:
-    """Holds reads to a number in any one second."""
+class ReadBudget:
+    """Enforces a limit on the number of reads in any window of one second."""
 
     def __init__(self, per_second: int) -> None:
         self._per_second = per_second
         self._spent_raw_ns: deque[int] = deque()
 
     def allow(self, wanted: int) -> int:
-        """Return how many of that many may be made now."""
+        """Return how many of the `wanted` reads may be made now."""
         spent, since_ns = self._spent_raw_ns, raw_ns() - NS_PER_S
         while spent and spent[0] < since_ns:
             spent.popleft()
         return max(min(wanted, self._per_second - len(spent)), 0)
 
     def spend(self, reads: int) -> None:
-        """Call it after them, so that a delay can't move them into a second that is full."""
+        """Record reads that have been made.
+
+        Call this after the reads. If they were recorded first, a delay could move them into a later
+        second whose budget is already used up.
+        """
         self._spent_raw_ns.extend([raw_ns()] * reads)

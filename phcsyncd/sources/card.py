@@ -1,6 +1,12 @@
-"""What the clocks of one process share: the devices found, and the PHCs that are open.
+"""The state that the clocks of one process share: discovered devices and open PHCs.
 
-One open PTP device, read once a round for all the clocks that need it.
+Several clocks may depend on one PHC. A NIC's `.phc` clock and its `page` source both read it, and
+several ports may have the same one. Reading it for each clock would multiply the load on the
+device. So the sampler reads all its clocks within a `SamplingRound`, and a `SharedPhc` reads the
+device once in each round and gives every clock the same readings.
+
+`Card` holds the shared state. It is named so because one sampler serves all the functions of one
+PCI card.
 """
 
 import os
@@ -8,8 +14,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Reading
-from phcsyncd.sources.base import Busy, NoReading, Unusable, explain
-from phcsyncd.sources.budget import Budget, Pace
+from phcsyncd.sources.base import Busy, NoReading, Unusable, explain_os_error
+from phcsyncd.sources.budget import Pace, ReadBudget
 from phcsyncd.sources.discovery import (
     ETHTOOL_WAIT,
     Device,
@@ -18,83 +24,20 @@ from phcsyncd.sources.discovery import (
     Survey,
     find_device,
     guess,
-    labels,
+    list_labels,
 )
-from phcsyncd.sources.phc_reader import Ladder, check_present
+from phcsyncd.sources.phc_reader import PhcReader, check_present
 from phcsyncd.sources.ptp_ioctls import PtpDevice
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 
-
-class _Batch(NamedTuple):
-    started_raw_ns: int
-    readings: list[Reading]
-    failure: NoReading | None = None
+#: How long to wait for discovery: the first time, and later, when waiting would delay the bursts of
+#: other clocks.
+_FIRST_WAIT_S, _WAIT_S = 0.5, 0.02
 
 
-class SharedPhc:
-    def __init__(
-        self, path: str, pace: Pace, budget: Budget, round_raw_ns: Callable[[], int]
-    ) -> None:
-        """`round_raw_ns` tells when this round began."""
-        try:
-            self.device = device = PtpDevice(path)
-        except OSError as error:
-            raise explain(error, path) from None
-        self._pace, self._round_raw_ns = pace, round_raw_ns
-        self.time, self.cycles = (Ladder(device, budget, pace, cycles) for cycles in (False, True))
-        self._batches = {ladder: _Batch(-1, []) for ladder in (self.time, self.cycles)}
-        self._next_tick_raw_ns = 0
-        #: Why it was closed.
-        self.loss: Unusable | None = None
-
-    def read(self, ladder: Ladder, since_raw_ns: int = 0) -> list[Reading]:
-        """Return this round's readings, or new ones if those began before `since_raw_ns`."""
-        if self.loss:
-            raise self.loss.with_traceback(None)
-        round_raw_ns = self._round_raw_ns()
-        for batch in self._batches.values():
-            if isinstance(batch.failure, Busy) and batch.started_raw_ns >= round_raw_ns:
-                raise batch.failure.with_traceback(None)
-        batch = self._batches[ladder]
-        if batch.started_raw_ns < max(round_raw_ns, since_raw_ns):
-            batch = self._batches[ladder] = self._take(ladder)
-        if batch.failure:
-            raise batch.failure.with_traceback(None)
-        return batch.readings
-
-    def check(self) -> None:
-        """Close it if the device has gone, or is no PTP clock."""
-        try:
-            if not self.loss:
-                check_present(self.device)
-        except Unusable as error:
-            self.close(error)
-
-    def close(self, why: Unusable) -> None:
-        if not self.loss:
-            self.loss = why
-            self.device.close()
-
-    def _take(self, ladder: Ladder) -> _Batch:
-        now_ns, count = raw_ns(), self._pace.reads_per_burst
-        if ladder is self.time and now_ns >= self._next_tick_raw_ns:
-            count, self._next_tick_raw_ns = self._pace.tick_reads, now_ns + NS_PER_S
-        try:
-            return _Batch(now_ns, ladder.read(count))
-        except NoReading as failure:
-            return _Batch(now_ns, [], failure)
-        except Unusable as error:
-            self.close(error)
-            raise
-
-
-#: How long a survey is waited for: at the start, and once other clocks may be running.
-FIRST_WAIT_S, WAIT_S = 0.5, 0.02
-
-
-class Round:
-    """A context within which what has been read may be used again."""
+class SamplingRound:
+    """A context manager that marks one pass over the clocks, within which reads are shared."""
 
     def __init__(self) -> None:
         self._raw_ns: int | None = None
@@ -106,55 +49,146 @@ class Round:
         self._raw_ns = None
 
     def began_raw_ns(self) -> int:
-        """Outside a round, nothing is used twice."""
+        """Return when the round began, or outside a round the present, so nothing is reused."""
         return self._raw_ns or raw_ns()
 
 
+class _CachedBurst(NamedTuple):
+    """The latest burst, or its failure, on one of a PHC's counters, kept until the round ends."""
+
+    started_raw_ns: int
+    readings: list[Reading]
+    failure: NoReading | None = None
+
+
+class SharedPhc:
+    """An open PTP device, read once in each round for all the clocks that need it.
+
+    `time` reads its PHC time and `cycles` reads its free-running counter. Both draw on one budget.
+    """
+
+    def __init__(
+        self, path: str, rate_limit: Pace, budget: ReadBudget, round_raw_ns: Callable[[], int]
+    ) -> None:
+        """Open the device, or raise Unusable. `round_raw_ns` returns the start of the round."""
+        try:
+            self.device = device = PtpDevice(path)
+        except OSError as error:
+            raise explain_os_error(error, path) from None
+        self._rate_limit, self._round_raw_ns = rate_limit, round_raw_ns
+        self.time, self.cycles = (
+            PhcReader(device, budget, rate_limit, cycles) for cycles in (False, True)
+        )
+        self._cached = {reader: _CachedBurst(-1, []) for reader in (self.time, self.cycles)}
+        self._next_tick_raw_ns = 0
+        #: The error that closed the device, or None while it is open.
+        self.close_reason: Unusable | None = None
+
+    def read(self, reader: PhcReader, since_raw_ns: int = 0) -> list[Reading]:
+        """Return this round's readings from `reader`, which is `self.time` or `self.cycles`.
+
+        The device is read again if the cached burst began before `since_raw_ns`. Once either
+        counter has answered EBUSY, neither is read for the rest of the round. Raises NoReading or
+        Unusable.
+        """
+        if self.close_reason:
+            raise self.close_reason.with_traceback(None)
+        round_raw_ns = self._round_raw_ns()
+        for burst in self._cached.values():
+            if isinstance(burst.failure, Busy) and burst.started_raw_ns >= round_raw_ns:
+                raise burst.failure.with_traceback(None)
+        burst = self._cached[reader]
+        if burst.started_raw_ns < max(round_raw_ns, since_raw_ns):
+            burst = self._cached[reader] = self._read_device(reader)
+        if burst.failure:
+            raise burst.failure.with_traceback(None)
+        return burst.readings
+
+    def check(self) -> None:
+        """Close the device if it has been removed, or is not a PTP clock."""
+        try:
+            if not self.close_reason:
+                check_present(self.device)
+        except Unusable as error:
+            self.close(error)
+
+    def close(self, why: Unusable) -> None:
+        """Close the device. Later reads raise `why`."""
+        if not self.close_reason:
+            self.close_reason = why
+            self.device.close()
+
+    def _read_device(self, reader: PhcReader) -> _CachedBurst:
+        """Take a burst from the device. Once a second, a longer burst measures the PHC's tick."""
+        now_ns, count = raw_ns(), self._rate_limit.reads_per_burst
+        if reader is self.time and now_ns >= self._next_tick_raw_ns:
+            count, self._next_tick_raw_ns = self._rate_limit.tick_reads, now_ns + NS_PER_S
+        try:
+            return _CachedBurst(now_ns, reader.read(count))
+        except NoReading as failure:
+            return _CachedBurst(now_ns, [], failure)
+        except Unusable as error:
+            self.close(error)
+            raise
+
+
 class Card:
+    """Finds devices and opens their PHCs, on behalf of all the clocks of one process."""
+
     def __init__(self, devices: Iterable[str] = ()) -> None:
-        """`devices` are those that it may be asked for."""
-        self._survey = Survey(Scope(tuple(devices)))
-        self._wait_s: float = FIRST_WAIT_S
+        """`devices` lists the names that `find` may be asked for."""
+        self._discovery = Survey(Scope(tuple(devices)))
+        self._wait_s: float = _FIRST_WAIT_S
         self._devices: list[Device] = []
-        self._is_guess = False
-        self._surveyed_raw_ns = -1
+        self._is_sysfs_only = False
+        self._discovered_raw_ns = -1
         self._phcs: dict[str, SharedPhc] = {}
-        #: They outlive the descriptors, so that opening one again buys no reads.
-        self._budgets: dict[str, Budget] = {}
-        #: Within it, each PHC is read once, and devices are looked for once.
-        self.round = Round()
+        #: The budget of each PHC. It outlives the descriptor, so that reopening cannot reset it.
+        self._budgets: dict[str, ReadBudget] = {}
+        #: Within a round, each PHC is read once and the list of devices is refreshed once.
+        self.round = SamplingRound()
 
     def find(self, name: str, ptp_path: str | None, planned_phc_path: str) -> Device:
-        """Raises Unusable if it is not there, or NoReading if ethtool has yet to say."""
-        if self._surveyed_raw_ns < self.round.began_raw_ns():
-            self._surveyed_raw_ns = raw_ns()
-            surveyed, self._wait_s = self._survey.current(self._wait_s), WAIT_S
-            self._is_guess = surveyed is None
-            self._devices = guess(self._survey.scope) if surveyed is None else surveyed
+        """Return the device called `name`, with `ptp_path` as its PHC if the config gives one.
+
+        Until ethtool has answered, only sysfs is available, and sysfs may name the wrong PHC. Its
+        answer is accepted only if it is `planned_phc_path`; otherwise this raises NoReading. Raises
+        Unusable if the device is not present.
+        """
+        if self._discovered_raw_ns < self.round.began_raw_ns():
+            self._discovered_raw_ns = raw_ns()
+            discovered, self._wait_s = self._discovery.current(self._wait_s), _WAIT_S
+            self._is_sysfs_only = discovered is None
+            self._devices = guess(self._discovery.scope) if discovered is None else discovered
         device = find_device(name, self._devices)
         if device is None and name.startswith("/"):  # a container may have no sysfs entry for it
             device = Device(name, phc=Phc(name))
         device = device and device.with_ptp(ptp_path, self._devices)
-        if self._is_guess and not (device and device.ptp_path == planned_phc_path):
+        if self._is_sysfs_only and not (device and device.ptp_path == planned_phc_path):
             raise NoReading(ETHTOOL_WAIT)
         if device is None:
-            found = labels(self._devices)
+            found = list_labels(self._devices)
             raise Unusable(f"the device {name} is not present (found: {found}); waiting for it")
         return device
 
-    def phc(self, path: str, pace: Pace) -> SharedPhc:
-        """The first to ask for a PHC sets its pace. Raises Unusable."""
+    def phc(self, path: str, rate_limit: Pace) -> SharedPhc:
+        """Return the shared PHC at `path`, and open it if necessary. Raises Unusable.
+
+        The first caller to ask for a PHC sets its rate limit.
+        """
         node = os.path.realpath(path)
         if phc := self._phcs.get(node):
-            phc.check()  # its number may be another device's by now
-        if phc is None or phc.loss:
-            budget = self._budgets.setdefault(node, Budget(pace.budget_per_second))
-            phc = self._phcs[node] = SharedPhc(path, pace, budget, self.round.began_raw_ns)
+            # If the device was removed, its number may belong to another device by now.
             phc.check()
-        if phc.loss:
-            raise phc.loss
+        if phc is None or phc.close_reason:
+            budget = self._budgets.setdefault(node, ReadBudget(rate_limit.budget_per_second))
+            phc = self._phcs[node] = SharedPhc(path, rate_limit, budget, self.round.began_raw_ns)
+            phc.check()
+        if phc.close_reason:
+            raise phc.close_reason
         return phc
 
     def close(self) -> None:
+        """Close every PHC that is open."""
         for phc in self._phcs.values():
             phc.close(Unusable(f"{phc.device.path} was closed"))

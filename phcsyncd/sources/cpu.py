@@ -1,4 +1,8 @@
-"""The processor's counter: the TSC, or Arm's CNTVCT."""
+"""The `cpu` source, which reads the processor's counter: the TSC, or Arm's CNTVCT.
+
+The counter's rate is measured when the source is opened. On x86 the source works only while the
+kernel offers the TSC as a clock source, because an unstable TSC may differ between cores.
+"""
 
 import os
 import time
@@ -10,13 +14,17 @@ from phcsyncd.sources.kind import ClockPlan, Standalone
 from phcsyncd.system import raw_ns, read_text
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
+#: How long the counter is timed for, to find its rate.
 _MEASURE_S = 0.05
-#: The kernel's watchdog may give the TSC up at any time. It looks this often.
+#: How often to check that the TSC is still stable. The kernel's watchdog may reject it at any time,
+#: and runs at this interval.
 _CHECK_INTERVAL_NS = 500_000_000
 _UNSTABLE = "the kernel found the TSC unstable, so it may differ between cores; see dmesg"
 
 
-class Cpu(Standalone):
+class CpuKind(Standalone):
+    """The kind of source that reads the processor's counter."""
+
     name = "cpu"
     is_default = True
 
@@ -25,6 +33,8 @@ class Cpu(Standalone):
 
 
 class CpuSource:
+    """The processor's counter. Opening raises NoClock if it is unstable or cannot be read."""
+
     def __init__(self) -> None:
         if _is_unstable():
             raise NoClock(_UNSTABLE)
@@ -36,6 +46,7 @@ class CpuSource:
         self.counter = Counter(khz, stamp_bits=64, wrap_bits=64)
 
     def read(self) -> list[Reading]:
+        """Take a burst. Raises Untrusted if the kernel has marked the TSC unstable."""
         if (now_ns := raw_ns()) >= self._next_check_raw_ns:
             self._next_check_raw_ns = now_ns + _CHECK_INTERVAL_NS
             if _is_unstable():
@@ -46,12 +57,13 @@ class CpuSource:
         pass
 
     def _measure_khz(self) -> int:
-        """No interface tells the TSC's nominal rate to an ordinary user."""
+        """Measure the counter's rate, as no interface gives the TSC's to an ordinary user."""
         first = narrowest(self.read())
         time.sleep(_MEASURE_S)
         return max(LEAST_KHZ, round(measured_khz(first, narrowest(self.read()), 2**64 - 1)))
 
 
 def _is_unstable() -> bool:
+    """Return whether the kernel has withdrawn the TSC from its available clock sources."""
     trusted = read_text(_CLOCKSOURCES).split()
     return os.uname().machine == "x86_64" and bool(trusted) and "tsc" not in trusted

@@ -1,41 +1,61 @@
-"""A counter that is read with no system call, and so fails with no error."""
+"""Reads a memory-mapped counter register, and detects a device that has stopped or gone.
+
+A mapped register is read with no system call, so a dead device returns no error. Failure shows only
+in the values: all zeros, all ones, or a count that does not advance. The `register`, `verbs` and
+`page` sources all read their register through `DirectCounter`, which checks for those and keeps to
+the read budget.
+"""
 
 import time
 from collections.abc import Callable
 
 from phcsyncd.model.burst import LEAST_KHZ, LIVE_INTERVALS, Reading
-from phcsyncd.sources.base import Untrusted, Unusable, over_budget
-from phcsyncd.sources.budget import Budget, Pace
+from phcsyncd.sources.base import Untrusted, Unusable, over_budget_error
+from phcsyncd.sources.budget import Pace, ReadBudget
 
-#: A removed device reads as zeros, and a dead one as ones.
+#: The kernel maps a page of zeros over a removed device's registers. A dead PCIe device reads as
+#: all ones.
 _DEAD_VALUES = (0, 2**64 - 1)
-#: Two counts of the slowest counter.
+#: The time for two counts of the slowest counter that is supported.
 _ADVANCE_S = 2e-3 / LEAST_KHZ
 
 
 class DirectCounter:
-    def __init__(self, read_one: Callable[[], Reading | None], label: str, pace: Pace) -> None:
-        """Raises Unusable unless it is seen to count."""
-        self._read_one, self._label, self._count = read_one, label, pace.reads_per_burst
-        self._budget = Budget(pace.budget_per_second)
+    """Takes bursts from a counter register, and checks that the counter is running."""
+
+    def __init__(
+        self, read_one: Callable[[], Reading | None], label: str, rate_limit: Pace
+    ) -> None:
+        """Read the counter twice, and raise Unusable unless it has advanced.
+
+        `read_one` reads the register once, and returns None if that read must be discarded.
+        """
+        self._read_one, self._label, self._count = read_one, label, rate_limit.reads_per_burst
+        self._budget = ReadBudget(rate_limit.budget_per_second)
         self._last_value: int | None = None
-        self._still_bursts = 0
-        self._take(1)
+        self._unchanged_bursts = 0
+        self._read_register(1)
         time.sleep(_ADVANCE_S)
-        self._take(1)
-        if self._still_bursts:
-            raise self._stuck()
+        self._read_register(1)
+        if self._unchanged_bursts:
+            raise self._stuck_error()
 
     def read(self) -> list[Reading]:
+        """Take as much of a burst as the budget allows.
+
+        Raises OverBudget if it allows none, and Unusable if the device is dead or its counter has
+        not advanced for more than LIVE_INTERVALS bursts.
+        """
         if not (count := self._budget.allow(self._count)):
-            raise over_budget(self._label)
-        readings = self._take(count)
+            raise over_budget_error(self._label)
+        readings = self._read_register(count)
         self._budget.spend(count)
-        if self._still_bursts > LIVE_INTERVALS:
-            raise self._stuck()
+        if self._unchanged_bursts > LIVE_INTERVALS:
+            raise self._stuck_error()
         return readings
 
-    def _take(self, count: int) -> list[Reading]:
+    def _read_register(self, count: int) -> list[Reading]:
+        """Read the register `count` times, and count the bursts in which it has not changed."""
         readings = [reading for _ in range(count) if (reading := self._read_one())]
         if readings:
             if all(reading.value in _DEAD_VALUES for reading in readings):
@@ -43,10 +63,10 @@ class DirectCounter:
                     f"{self._label}'s counter register reads as all zeros or all ones, as when it "
                     "is reset or removed; waiting for it to return"
                 )
-            is_still = readings[-1].value == self._last_value
-            self._still_bursts = self._still_bursts + 1 if is_still else 0
+            is_unchanged = readings[-1].value == self._last_value
+            self._unchanged_bursts = self._unchanged_bursts + 1 if is_unchanged else 0
             self._last_value = readings[-1].value
         return readings
 
-    def _stuck(self) -> Untrusted:
+    def _stuck_error(self) -> Untrusted:
         return Untrusted(f"{self._label}'s counter register stands still; is the device up?")

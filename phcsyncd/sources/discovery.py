@@ -1,15 +1,16 @@
-"""Keeps discovery up to date from a thread, as ethtool may keep its caller waiting.
+"""Finds the devices that may have a clock, and the PHC that stamps each one's packets.
 
-A device that may have a clock, and the names that it goes by.
+Discovery has three steps:
 
-Finds the devices that may have a clock, and the PHC of each.
+1. Sysfs gives the devices: each RDMA device, and then each PHC that is not already the first PHC of
+   an RDMA device.
+2. Ethtool says which PHC stamps each netdev's packets, and overrides sysfs. That PHC may be another
+   port's, a PHY's, or one of several that sub-functions have registered under one PCI function.
+3. Each netdev and each PHC that no device accounts for so far becomes a device of its own.
 
-1. Sysfs names them: each RDMA device, and then each PHC that is not the first of one of those.
-2. Ethtool says which PHC stamps each netdev's packets, and its word beats sysfs's. That PHC may
-   be another port's, a PHY's, or one of several that sub-functions have put under one function.
-3. A netdev that no device so far speaks for is a device of its own, and so is a PHC.
-
-Ethtool can keep it waiting, so whatever must not wait uses a Survey.
+The ethtool call waits for the kernel's RTNL lock, which another process may hold for seconds. Code
+that must not block uses `BackgroundDiscovery`, which runs discovery in a thread, and falls back on
+`discover_from_sysfs` until that thread has a result.
 """
 
 import functools
@@ -29,35 +30,49 @@ from phcsyncd.sources.base import NoClock, Unusable
 from phcsyncd.sources.ptp_ioctls import PtpDevice
 from phcsyncd.system import read_text
 
+_PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]")
+#: mlx5's sub-functions have an auxiliary driver, which is treated as the main one.
+_DRIVER_OF = {"mlx5_core.sf": "mlx5_core"}
+
+#: A function that returns the name of a netdev's PHC, such as "ptp0", or "" if it has none.
+_Ethtool = Callable[[str], str]
+
+
+ETHTOOL_WAIT = "waiting for ethtool; another process may hold the kernel's RTNL lock"
+#: Discovery is repeated soon after a change, because a device's sysfs entries do not all appear at
+#: once. It is also repeated periodically, because a bond's failover or
+#: `ethtool --set-hwtimestamp-cfg` changes nothing in sysfs.
+_AFTER_CHANGE_S, _PERIODIC_S = 0.5, 4.5
+
 
 class Phc(NamedTuple):
     """A PTP clock, which several devices may share."""
 
     path: str
-    #: The identity of the device that registered it, else the clock's own name.
+    #: The identity of the device that registered the PHC, or the PHC's own name if no device did.
     owner: str = ""
-    #: That device's driver, else the clock's own name.
+    #: The owner's driver, or the PHC's own name if it has no owner.
     driver: str = ""
 
 
 class Device(NamedTuple):
-    """One PCI function, or whatever else has an RDMA device, a netdev or a PHC."""
+    """A PCI function, or any other device that has an RDMA device, a netdev or a PHC."""
 
-    #: Its bus address, else its GUID. Names and numbers change; this does not.
+    #: The bus address, or the GUID if there is none. Unlike names and numbers, it never changes.
     identity: str
     driver: str = ""
     rdma_name: str = ""
     uverbs_path: str = ""
-    #: The one that stamps its packets.
+    #: The PHC that stamps the device's packets.
     phc: Phc | None = None
     netdevs: tuple[str, ...] = ()
-    #: The same for all of a card's functions, or "" if it is on no PCI card.
+    #: Identifies the PCI card, and so is the same for all its functions. It is "" off the PCI bus.
     card: str = ""
-    #: If it is not known which of several PHCs is its own, their paths.
+    #: The paths of the candidates, if it is not known which of several PHCs is this device's.
     possible_phcs: tuple[str, ...] = ()
-    #: Whether its PHC was asked, and has a free-running counter too.
+    #: True if the PHC was probed and has a free-running counter as well.
     has_cycles: bool = False
-    #: The Ethernet addresses that its ports send from, as `sources/addresses.py` writes them.
+    #: The Ethernet addresses that the ports send from, in the text form of `sources/addresses.py`.
     addresses: str = ""
 
     @property
@@ -74,14 +89,20 @@ class Device(NamedTuple):
 
     @property
     def label(self) -> str:
+        """The name to show to people: that of the RDMA device, the first netdev, or the PHC."""
         return self.rdma_name or next(iter(self.netdevs), "") or os.path.basename(self.ptp_path)
 
     def verbs_node(self) -> str:
+        """Return the path of the device's uverbs node, or raise Unusable if it has none."""
         if not self.uverbs_path:
-            raise Unusable(f"{self.label} has no verbs node; wait out a reset, or load ib_uverbs")
+            raise Unusable(
+                f"{self.label} has no verbs node; load the ib_uverbs module, or wait if the device "
+                "is being reset"
+            )
         return self.uverbs_path
 
     def ptp_node(self) -> str:
+        """Return the path of the device's PHC. Raises Unusable if it is ambiguous or absent."""
         if self.phc:
             return self.phc.path
         if self.possible_phcs:
@@ -90,18 +111,26 @@ class Device(NamedTuple):
                 "not say which; bring its netdev up in this namespace, or set `ptp`"
             )
         raise NoClock(
-            f"{self.label} has no PHC; if it should, wait out a reset, bring its link up, or set "
-            "`ptp` to its /dev/ptpN"
+            f"{self.label} has no PHC; if it should have one, wait for any reset to end, bring its "
+            "link up, or set `ptp` to its /dev/ptpN"
         )
 
     def with_ptp(self, path: str | None, known: Sequence["Device"]) -> "Device":
-        """With the config's `ptp`, if it gives one."""
+        """Return this device with the config's `ptp` as its PHC, or unchanged if `path` is None.
+
+        If one of the `known` devices uses that PHC, its owner and driver are taken from there.
+        """
         if not path:
             return self
-        user = find_device(path, known)
-        return self._replace(phc=user.phc if user else Phc(os.path.realpath(path)))
+        phc_user = find_device(path, known)
+        return self._replace(phc=phc_user.phc if phc_user else Phc(os.path.realpath(path)))
 
-    def answers_to(self, name: str) -> bool:
+    def has_name(self, name: str) -> bool:
+        """Return whether `name` refers to this device.
+
+        A name may be an RDMA device, a netdev, the path of a PHC, or a bus address with or without
+        its PCI domain.
+        """
         if name.startswith("/"):
             return os.path.realpath(name) == self.ptp_path
         address = name.lower()
@@ -111,6 +140,7 @@ class Device(NamedTuple):
         )
 
     def matches(self, patterns: Sequence[str]) -> bool:
+        """Return whether any of the device's names matches any of the shell-style patterns."""
         ptp_names = self.ptp_path, os.path.basename(self.ptp_path)
         addresses = self.identity, self.identity.removeprefix("0000:")
         names = [*filter(None, (self.rdma_name, *self.netdevs, *ptp_names))]
@@ -120,69 +150,125 @@ class Device(NamedTuple):
 
 
 def find_device(name: str, devices: Sequence[Device]) -> Device | None:
-    return next((device for device in devices if device.answers_to(name)), None)
+    """Return the first device that `name` refers to, or None."""
+    return next((device for device in devices if device.has_name(name)), None)
 
 
 def why_not_found(
-    name: str, devices: Sequence[Device], cure: str = "correct `device`, or load its driver"
+    name: str, devices: Sequence[Device], hint: str = "correct `device`, or load its driver"
 ) -> str:
-    return f"no device is called {name} (found: {labels(devices)}); {cure}"
+    """Return the message for a name that refers to no device, with the names that would work."""
+    return f"no device is called {name} (found: {list_labels(devices)}); {hint}"
 
 
-def labels(devices: Sequence[Device]) -> str:
-    """Those with a clock, as the config's `device` would name them."""
+def list_labels(devices: Sequence[Device]) -> str:
+    """List the devices that may have a clock, by names that the config's `device` accepts."""
     found = [device for device in devices if device.may_have_clock]
     return ", ".join(d.label if d.rdma_name or d.netdevs else d.ptp_path for d in found) or "none"
 
 
 def without(patterns: Sequence[str], devices: Sequence[Device]) -> list[Device]:
-    """Leave out those that match, and a PHC that has only its number if only they use it."""
+    """Return the devices that match none of the `exclude` patterns.
+
+    A PHC with no netdev or RDMA name is left out too, if every named device that uses it is
+    excluded.
+    """
     kept = [device for device in devices if not device.matches(patterns)]
     left_out = {device.phc for device in devices if device not in kept} if patterns else set()
     left_out -= {device.phc for device in kept if device.rdma_name or device.netdevs}
     return [d for d in kept if d.rdma_name or d.netdevs or d.phc not in left_out]
 
 
-_PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]")
-_DRIVER_OF = {"mlx5_core.sf": "mlx5_core"}
-
-#: From a netdev to the name of its PHC, or "".
-_Ethtool = Callable[[str], str]
-
-
 class Scope(NamedTuple):
-    #: Devices that are wanted by name. A VLAN or a bond is found only so.
+    """What discovery looks for beyond the physical devices in sysfs."""
+
+    #: The devices that the config names. A VLAN or a bond is found only if it is named here.
     named: tuple[str, ...] = ()
-    #: PHCs are opened to ask for cycles, but for those of the devices that these patterns match.
-    #: With None, no device is opened.
+    #: Each PHC is opened to probe for a free-running counter, except those of the devices that
+    #: these patterns match. With None, no PHC is opened.
     ask_all_but: tuple[str, ...] | None = None
 
 
 def discover(scope: Scope = Scope()) -> list[Device]:  # noqa: B008
+    """Return the host's devices. This may block for as long as ethtool does."""
     return _discover(scope, functools.cache(_ask_ethtool))
 
 
 def guess(scope: Scope) -> list[Device]:
-    """Those with a clock, by sysfs alone. It is for when ethtool does not answer."""
+    """Return the devices that may have a clock, without calling ethtool.
+
+    This never blocks, but it may pair a device with the wrong PHC.
+    """
     return [device for device in _discover(scope, lambda _: "") if device.may_have_clock]
 
 
-def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
-    netdevs = sysfs.netdevs(scope.named)
-    devices, folders = _named_by_sysfs(ethtool)
-    named = set(map(ethtool, netdevs))
-    for identity, folder in folders.items():
-        devices[identity] = _with_its_phc(devices[identity], folder, ethtool, named)
+class _DiscoveryResult(NamedTuple):
+    """One run of discovery: the sysfs fingerprint before it, its devices, and when to repeat it."""
 
+    fingerprint: Hashable = None
+    devices: list[Device] | None = None
+    next_due_s: float = 0
+
+
+class Survey:
+    """Refreshes the list of devices from a thread, so that callers never block on ethtool."""
+
+    def __init__(self, scope: Scope, on_result: Callable[[], object] = lambda: None) -> None:
+        """`on_result` is called from the discovery thread after each run."""
+        self.scope, self._on_result = scope, on_result
+        self._result = _DiscoveryResult()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def latest(self) -> list[Device] | None:
+        """The devices of the last finished run, however old, or None before the first."""
+        return self._result.devices
+
+    def current(self, wait_s: float = 0) -> list[Device] | None:
+        """Return the devices, or None if sysfs has changed since the last finished run.
+
+        This starts a new run if one is due. If sysfs has changed, it waits up to `wait_s` for that
+        run.
+        """
+        fingerprint = sysfs.fingerprint(self.scope.named)
+        is_stale = fingerprint != self._result.fingerprint
+        is_due = is_stale or time.monotonic() >= self._result.next_due_s
+        if is_due and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, args=(fingerprint,), daemon=True)
+            self._thread.start()
+        if is_stale and self._thread:
+            self._thread.join(wait_s)
+        result = self._result
+        return result.devices if result.fingerprint == fingerprint else None
+
+    def _run(self, fingerprint: Hashable) -> None:
+        """Run discovery once, with signals blocked so that they go to the main thread."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        devices = discover(self.scope)
+        after_s = _PERIODIC_S if fingerprint == self._result.fingerprint else _AFTER_CHANGE_S
+        self._result = _DiscoveryResult(fingerprint, devices, time.monotonic() + after_s)
+        self._on_result()
+
+
+def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
+    """Run the three steps that the module's docstring describes, then probe for cycles."""
+    netdevs = sysfs.netdevs(scope.named)
+    devices, folders = _devices_in_sysfs(ethtool)
+    netdev_phcs = set(map(ethtool, netdevs))
+    for identity, folder in folders.items():
+        devices[identity] = _with_its_phc(devices[identity], folder, ethtool, netdev_phcs)
+
+    # A netdev becomes a device of its own if it belongs to none, or if its PHC is not that of the
+    # device that it belongs to.
     owners = {netdev: device.identity for device in devices.values() for netdev in device.netdevs}
     for netdev in netdevs:
-        phc, owner = _phc(ethtool(netdev)), devices.get(owners.get(netdev, ""))
+        phc, owner = _describe_phc(ethtool(netdev)), devices.get(owners.get(netdev, ""))
         if owner and phc in (None, owner.phc):
             continue
         if owner:
             others = tuple(other for other in owner.netdevs if other != netdev)
             devices[owner.identity] = owner._replace(netdevs=others)
-        port = _port(netdev, phc, devices)
+        port = _netdev_device(netdev, phc, devices)
         devices[port.identity] = port
 
     used = {device.ptp_path for device in devices.values()}
@@ -199,13 +285,21 @@ def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
 
 
 def _with_addresses(device: Device, ethtool: _Ethtool) -> Device:
-    """A switchdev function also lists its VFs' representors, whose packets its PHC never stamps."""
+    """Return the device with the Ethernet addresses of its ports filled in.
+
+    Netdevs that have a PHC are preferred, because a switchdev function also lists its VFs'
+    representors, whose packets its PHC never stamps.
+    """
     stamped = [netdev for netdev in device.netdevs if ethtool(netdev)]
     return device._replace(addresses=read_ports(stamped or device.netdevs))
 
 
-def _named_by_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str]]:
-    """Return them by identity, and the folder of each that is a whole function."""
+def _devices_in_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str]]:
+    """Return the RDMA devices and remaining PHCs that sysfs lists, keyed by identity.
+
+    The second result has the sysfs folder of each device that is a whole function, and not just a
+    software device or a lone PHC.
+    """
     devices: dict[str, Device] = {}
     folders = {}
     nodes = {
@@ -216,13 +310,14 @@ def _named_by_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str
         folder = sysfs.class_path("infiniband", name)
         function, guid = os.path.join(folder, "device"), read_text(f"{folder}/node_guid")
         address = sysfs.link_name(function)
-        # A software device (rxe, siw) names a `parent` netdev, and has no share in its clock.
+        # A software device (rxe, siw) names a `parent` netdev, but does not use that netdev's
+        # clock.
         if address in devices or os.path.exists(os.path.join(folder, "parent")):
             device = Device(f"{name}-{guid}")
         else:
-            device = _function(address or guid or name, function)
+            device = _function_device(address or guid or name, function)
             phcs = [*sysfs.entries(f"{function}/ptp"), *filter(None, map(ethtool, device.netdevs))]
-            device = device._replace(phc=_phc(phcs[0]) if phcs else None)
+            device = device._replace(phc=_describe_phc(phcs[0]) if phcs else None)
             folders[device.identity] = function
         devices[device.identity] = device._replace(rdma_name=name, uverbs_path=nodes.get(name, ""))
     claimed = {device.ptp_path for device in devices.values()}
@@ -235,127 +330,114 @@ def _named_by_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str
     return devices, folders
 
 
-def _with_its_phc(device: Device, function: str, ethtool: _Ethtool, named: set[str]) -> Device:
-    """`named` are the PHCs that any netdev has."""
+def _with_its_phc(
+    device: Device, function: str, ethtool: _Ethtool, netdev_phcs: set[str]
+) -> Device:
+    """Return the device with the PHC that stamps its packets, or with the candidates for it.
+
+    Ethtool decides if it can. Otherwise, where several PHCs lie under the sysfs folder `function`,
+    those in `netdev_phcs` are ruled out, since ethtool assigns them to other netdevs.
+    """
     if name := next(filter(None, map(ethtool, device.netdevs)), ""):
-        return device._replace(phc=_phc(name))
-    under_it = sysfs.entries(os.path.join(function, "ptp"))
-    if len(under_it) < 2:
+        return device._replace(phc=_describe_phc(name))
+    listed = sysfs.entries(os.path.join(function, "ptp"))
+    if len(listed) < 2:
         return device
-    possible = [name for name in under_it if name not in named] or under_it
+    possible = [name for name in listed if name not in netdev_phcs] or listed
     if len(possible) == 1:
-        return device._replace(phc=_phc(possible[0]))
+        return device._replace(phc=_describe_phc(possible[0]))
     return device._replace(phc=None, possible_phcs=tuple(f"/dev/{name}" for name in possible))
 
 
-def _function(identity: str, folder: str) -> Device:
+def _function_device(identity: str, folder: str) -> Device:
+    """Describe the function whose sysfs folder is `folder`, without its PHC."""
     netdevs = tuple(sysfs.entries(os.path.join(folder, "net")))
-    return Device(identity, _driver(folder), netdevs=netdevs, card=_card(folder))
+    return Device(identity, _driver_name(folder), netdevs=netdevs, card=_card_id(folder))
 
 
-def _port(netdev: str, phc: Phc | None, known: dict[str, Device]) -> Device:
+def _netdev_device(netdev: str, phc: Phc | None, known: dict[str, Device]) -> Device:
+    """Return a device for a single netdev.
+
+    Its identity is its bus address. The netdev's name is appended if the address alone would be
+    ambiguous.
+    """
     function = sysfs.class_path("net", netdev, "device")
     address = sysfs.link_name(function)
-    device = _function(address or netdev, function)
+    device = _function_device(address or netdev, function)
     if address and (address in known or len(device.netdevs) > 1):
         device = device._replace(identity=f"{address}-{netdev}")
     return device._replace(phc=phc, netdevs=(netdev,))
 
 
 def _ptp_device(name: str, known: dict[str, Device], is_first: bool) -> Device:
-    """A function's first PHC stands for the function, and any other for itself alone."""
-    phc = _phc(name)
+    """Return a device for the PHC called `name`.
+
+    With `is_first`, the first PHC of a function that is not yet known represents that whole
+    function, with its netdevs. Any other PHC, and any virtual clock, is a device by itself.
+    """
+    phc = _describe_phc(name)
     assert phc is not None
-    device = _function(phc.owner, sysfs.class_path("ptp", name, "device"))._replace(phc=phc)
+    device = _function_device(phc.owner, sysfs.class_path("ptp", name, "device"))._replace(phc=phc)
     is_virtual = phc.owner.startswith("ptp")
     if is_first and phc.owner not in known and not is_virtual:
         return device
     return device._replace(identity=f"{phc.owner}-{name}", netdevs=())
 
 
-def _phc(name: str) -> Phc | None:
+def _describe_phc(name: str) -> Phc | None:
+    """Describe the PHC with a name such as "ptp0", or return None for an empty name."""
     if not name:
         return None
     folder = sysfs.class_path("ptp", name)
     function, clock_name = os.path.join(folder, "device"), read_text(f"{folder}/clock_name")
     owner = sysfs.link_name(function) or clock_name or name
-    return Phc(f"/dev/{name}", owner, _driver(function) or clock_name)
+    return Phc(f"/dev/{name}", owner, _driver_name(function) or clock_name)
 
 
-def _driver(function: str) -> str:
+def _driver_name(function: str) -> str:
+    """Return the name of the driver that is bound to a function's sysfs folder, or ""."""
     name = sysfs.link_name(os.path.join(function, "driver"))
     return _DRIVER_OF.get(name, name)
 
 
-def _card(function: str) -> str:
-    """A PCIe slot is a bus of its own. On the root bus, as in a guest, each device is a card."""
+def _card_id(function: str) -> str:
+    """Return an identifier of the PCI card that a function is on, or "" if it is on none.
+
+    A PCIe slot is a bus of its own, so the bus identifies the card. On the root bus, as in a
+    virtual machine, each PCI device counts as a card. A virtual function is on its physical
+    function's card.
+    """
     folder = os.path.realpath(function)
     for candidate in (sysfs.link_name(f"{folder}/physfn"), *reversed(folder.split(os.sep)[-2:])):
-        if match := _PCI_ADDRESS.fullmatch(candidate):  # a sub-function lies within its parent
+        # A sub-function has no PCI address, but its folder lies within its parent's.
+        if match := _PCI_ADDRESS.fullmatch(candidate):
             return candidate.rpartition(".")[0] if match["bus"].endswith(":00") else match["bus"]
     return ""
 
 
 def _ask_ethtool(netdev: str) -> str:
+    """Return the name of the PHC that ethtool gives for a netdev, or ""."""
     index = sysfs.phc_index(netdev)
     return "" if index is None else f"ptp{index}"
 
 
 def _has_cycles(path: str) -> bool:
+    """Return whether the PHC at `path` offers a free-running counter."""
     try:
         return _ask_for_cycles(
             path, os.stat(sysfs.class_path("ptp", os.path.basename(path))).st_ino
         )
     except OSError:
-        return False  # its .phc clock will say why
+        # The device's .phc clock meets the same error, and reports it.
+        return False
 
 
 @functools.lru_cache(maxsize=1024)
 def _ask_for_cycles(path: str, _inode: int) -> bool:
-    """Once for each clock that the kernel registers."""
+    """Open a PHC and probe it for a free-running counter.
+
+    The sysfs inode is in the cache key, so the probe runs once for each clock that the kernel
+    registers, even if a path is reused.
+    """
     with closing(PtpDevice(path)) as device:
         return device.has_cycles()
-
-
-ETHTOOL_WAIT = "waiting for ethtool; another process may hold the kernel's RTNL lock"
-#: Discovery is repeated soon after a change, as a device's entries do not all appear at once. It
-#: is repeated anyway, as a bond's failover or `ethtool --set-hwtimestamp-cfg` leaves no trace.
-SOON_S, ANYWAY_S = 0.5, 4.5
-
-
-class _Result(NamedTuple):
-    fingerprint: Hashable = None
-    devices: list[Device] | None = None
-    next_due_s: float = 0
-
-
-class Survey:
-    def __init__(self, scope: Scope, on_result: Callable[[], object] = lambda: None) -> None:
-        """`on_result` is called in the thread."""
-        self.scope, self._on_result = scope, on_result
-        self._result = _Result()
-        self._thread: threading.Thread | None = None
-
-    @property
-    def latest(self) -> list[Device] | None:
-        return self._result.devices
-
-    def current(self, wait_s: float = 0) -> list[Device] | None:
-        """Look again if that is due. Return None while sysfs has changed since the latest."""
-        fingerprint = sysfs.fingerprint(self.scope.named)
-        is_stale = fingerprint != self._result.fingerprint
-        is_due = is_stale or time.monotonic() >= self._result.next_due_s
-        if is_due and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._look, args=(fingerprint,), daemon=True)
-            self._thread.start()
-        if is_stale and self._thread:
-            self._thread.join(wait_s)
-        result = self._result
-        return result.devices if result.fingerprint == fingerprint else None
-
-    def _look(self, fingerprint: Hashable) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        devices = discover(self.scope)
-        after_s = ANYWAY_S if fingerprint == self._result.fingerprint else SOON_S
-        self._result = _Result(fingerprint, devices, time.monotonic() + after_s)
-        self._on_result()

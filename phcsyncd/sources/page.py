@@ -1,19 +1,25 @@
-"""The vendor's clock page, inverted over bracketed reads of the same function's PHC.
+"""The `page` source, which derives a NIC's cycle count from its PHC and its clock page.
 
-The page never tells the present count. But it says how the kernel turns counts into PHC time, so a
-PHC reading turns back into the count that the kernel saw, whatever a servo has done to the PHC.
+The clock page is the driver's timecounter, mapped read-only. It holds an anchor (one cycle count
+and its PHC time) and the rate from there, and never the present count. Since it says how the kernel
+turns counts into PHC time, a reading of the same function's PHC can be inverted to the count that
+the kernel saw, however a servo has steered the PHC.
 
-That fails in mlx5's real-time mode, where the PHC is another clock than the page describes, and the
-device does not always say that it is in that mode. So where there is a counter register, every
-burst is held against it. If that register is dead, the page is not used at all: outside real-time
-mode the PHC is made from the same register, so one that still runs is another clock.
+The inversion is wrong in mlx5's real-time mode, where the PHC is a different clock from the one
+that the page describes, and the device does not always report that mode. So if there is a counter
+register, every burst is checked against it. If that register is dead, the page is not used at all:
+outside real-time mode the PHC is derived from the same register, so a PHC that still runs must be a
+different clock.
+
+The inversion is also wrong from a restart of the counter until the kernel next refreshes the page.
+Such readings are detected by comparing them with the last accepted one.
 """
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from phcsyncd.model.burst import Reading, narrowest
-from phcsyncd.sources.base import Jumped, NoClock, NoReading, Unusable, gone, when_shown
+from phcsyncd.sources.base import Jumped, NoClock, NoReading, Unusable, removed_error, when_shown
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.direct import DirectCounter
 from phcsyncd.sources.discovery import Device
@@ -22,41 +28,52 @@ from phcsyncd.sources.register import map_register
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, ClockInfo, MappedPage
 from phcsyncd.system import raw_ns
 
-#: A count this far off nominal since the last reading has jumped.
-JUMP_RATIO = 0.002
+#: The counter has jumped if its advance since the last reading differs from nominal by more than
+#: this fraction.
+_JUMP_RATIO = 0.002
+#: How many times a burst is attempted while the kernel keeps updating the page.
 _TRIES = 3
 
 
-class Page(Route):
+class PageKind(Route):
+    """The kind of source that inverts PHC readings through the clock page."""
+
     name, rank = "page", 30
     why = "the counter can't be read, so PHC readings are inverted through the clock page"
 
     def __init__(self, card: Card) -> None:
         super().__init__(card)
-        self._trail = _Trail()
+        self._last = _LastAccepted()
 
     @classmethod
     def suits(cls, device: Device) -> bool:
         return device.driver in DRIVERS_WITH_PAGE
 
     def open(self, plan: ClockPlan, device: Device) -> "PageSource":
-        return PageSource(self.card, plan, device, self._trail)
+        return PageSource(self.card, plan, device, self._last)
 
 
 @dataclass(slots=True)
-class _Trail:
-    """The last believed reading. It outlives the source, as resets are when it is needed."""
+class _LastAccepted:
+    """The last accepted reading, against which a jump of the counter is detected.
 
+    It outlives the source, because a reset both closes the source and makes the counter jump.
+    """
+
+    #: CLOCK_MONOTONIC_RAW of the reading, or 0 if there has been none.
     raw_ns: int = 0
     cycles: int = 0
+    #: The cycle count of the page's anchor at that reading.
     anchor: int = 0
-    #: The page's anchor when a jump was first seen.
+    #: The page's anchor when a jump was first seen, or None if no jump is pending.
     jump_anchor: int | None = None
 
 
 class PageSource:
-    def __init__(self, card: Card, plan: ClockPlan, device: Device, trail: _Trail) -> None:
-        self._label, self._trail = device.label, trail
+    """A device's cycle counter, read through its PHC and its clock page."""
+
+    def __init__(self, card: Card, plan: ClockPlan, device: Device, last: _LastAccepted) -> None:
+        self._label, self._last = device.label, last
         with ExitStack() as stack:
             self._page = page = MappedPage(device)
             stack.callback(page.close)
@@ -74,32 +91,47 @@ class PageSource:
                 raise Unusable(f"{device.label}'s PHC was not found; set `ptp` to its /dev/ptpN")
             self._phc = card.phc(device.ptp_node(), plan.pace)
             self.counter = page.counter(self._phc.device.frequency_ppb())
-            #: The page as it was last seen, and since when it is known to have been so.
+            #: The page's contents when last read, and the RAW time since which they are known to
+            #: have been unchanged.
             self._info, self._info_raw_ns = page.first, raw_ns()
             self.close = stack.pop_all().close
 
     def read(self) -> list[Reading]:
+        """Take a burst through the page, and check it against the register if there is one."""
         if self._page.context.has_failed():
-            raise gone(self._label)
+            raise removed_error(self._label)
         if self._register is None:
             return self._read_page()
         inverted: list[Reading] = []
         with suppress(NoReading):
             inverted = self._read_page()
-        return self._held_against(inverted, self._register.read())
+        return self._cross_check(inverted, self._register.read())
 
-    def _held_against(self, inverted: list[Reading], direct: list[Reading]) -> list[Reading]:
-        """The page's readings, widened to hold if only the register is right; else its own."""
-        mask, held = self.counter.wrap_mask, []
+    def _cross_check(self, inverted: list[Reading], direct: list[Reading]) -> list[Reading]:
+        """Return the inverted readings that agree with the register, or else the register's own.
+
+        Each bracket is widened to include the time at which the register puts that count, so the
+        reading is valid even if only the register is right.
+        """
+        mask, agreeing = self.counter.wrap_mask, []
         for before_ns, cycles, after_ns in inverted if direct else ():
-            shown = when_shown(cycles, narrowest(direct), self.counter)
-            if shown.before_ns <= after_ns and before_ns <= shown.after_ns:
-                held.append(
-                    Reading(min(before_ns, shown.before_ns), cycles, max(after_ns, shown.after_ns))
+            by_register = when_shown(cycles, narrowest(direct), self.counter)
+            if by_register.before_ns <= after_ns and before_ns <= by_register.after_ns:
+                agreeing.append(
+                    Reading(
+                        min(before_ns, by_register.before_ns),
+                        cycles,
+                        max(after_ns, by_register.after_ns),
+                    )
                 )
-        return held or [Reading(before, value & mask, after) for before, value, after in direct]
+        return agreeing or [Reading(before, value & mask, after) for before, value, after in direct]
 
     def _read_page(self) -> list[Reading]:
+        """Read the PHC while the page stays unchanged, and return the readings as cycle counts.
+
+        The round's shared PHC readings are reused only if they were taken after the page was last
+        seen to change.
+        """
         for _ in range(_TRIES):
             if info := self._page.read():
                 if info != self._info:
@@ -110,8 +142,10 @@ class PageSource:
         raise NoReading(f"{self._label}'s clock page is busy or not valid; waiting")
 
     def _invert(self, info: ClockInfo, readings: list[Reading]) -> list[Reading]:
-        # The kernel's own product overflows this far from the anchor, and the PHC is then wrong.
-        # A refresh is due long before.
+        """Convert PHC readings to cycle counts. Raises Jumped if they do not fit the page."""
+        # The kernel's 64-bit product of cycles and mult overflows 2**(64 - shift) ns after the
+        # anchor, and the PHC is then wrong. A refresh is due long before that, so a reading that is
+        # several refresh intervals past the anchor is rejected too.
         latest_ns = info.nsec + min(4 * self._page.refresh_ns(info) + 10**9, 1 << (64 - info.shift))
         inverted = [
             Reading(before_ns, info.cycles_at(phc_ns), after_ns)
@@ -119,34 +153,40 @@ class PageSource:
             if info.nsec <= phc_ns <= latest_ns
         ]
         if not inverted:
-            raise self._jumped(info)
+            raise self._note_jump(info)
         before_ns, cycles, after_ns = inverted[len(inverted) // 2]
-        trail, anchor = self._trail, info.cycles & info.mask
-        if trail.raw_ns and not self._can_believe(info, cycles, before_ns, after_ns):
-            raise self._jumped(info)
-        trail.raw_ns, trail.cycles = before_ns, cycles
-        trail.anchor, trail.jump_anchor = anchor, None
+        last, anchor = self._last, info.cycles & info.mask
+        if last.raw_ns and not self._is_acceptable(info, cycles, before_ns, after_ns):
+            raise self._note_jump(info)
+        last.raw_ns, last.cycles = before_ns, cycles
+        last.anchor, last.jump_anchor = anchor, None
         mask = self.counter.wrap_mask
         return [Reading(before, value & mask, after) for before, value, after in inverted]
 
-    def _jumped(self, info: ClockInfo) -> Jumped:
-        if self._trail.jump_anchor is None:
-            self._trail.jump_anchor = info.cycles & info.mask
+    def _note_jump(self, info: ClockInfo) -> Jumped:
+        """Note the page's anchor at the first sign of a jump, and return the error to raise."""
+        if self._last.jump_anchor is None:
+            self._last.jump_anchor = info.cycles & info.mask
         return Jumped(
-            f"{self._label}'s PHC does not fit its clock page, as after a reset; waiting for the "
-            "page's next refresh"
+            f"{self._label}'s PHC disagrees with its clock page, as it does after a reset; waiting "
+            "for the driver to refresh the page"
         )
 
-    def _can_believe(self, info: ClockInfo, cycles: int, before_ns: int, after_ns: int) -> bool:
-        """After a jump, readings invert to plausible nonsense until the page is next refreshed."""
-        trail, mask, per_ns = self._trail, info.mask, self.counter.khz / 1e6
-        elapsed = (before_ns - trail.raw_ns) * per_ns
-        room = elapsed * JUMP_RATIO + (after_ns - before_ns + 1_000_000) * per_ns
-        if abs(((cycles - trail.cycles) & mask) - elapsed) <= room:
+    def _is_acceptable(self, info: ClockInfo, cycles: int, before_ns: int, after_ns: int) -> bool:
+        """Return whether an inverted count can be accepted.
+
+        After a jump, readings invert to plausible but wrong counts until the page is refreshed. So
+        a count is accepted only if it continues from the last accepted reading, or if the page's
+        anchor was set after the jump.
+        """
+        last, mask, counts_per_ns = self._last, info.mask, self.counter.khz / 1e6
+        elapsed = (before_ns - last.raw_ns) * counts_per_ns
+        tolerance = elapsed * _JUMP_RATIO + (after_ns - before_ns + 1_000_000) * counts_per_ns
+        if abs(((cycles - last.cycles) & mask) - elapsed) <= tolerance:
             return True
         anchor = info.cycles & mask
-        if trail.jump_anchor not in (None, anchor):
+        if last.jump_anchor not in (None, anchor):
             return True
         # An anchor that the old count could not have reached was set after the jump.
-        reachable = ((trail.cycles - trail.anchor) & mask) + elapsed + room
-        return (anchor - trail.anchor) & mask > reachable
+        reachable = ((last.cycles - last.anchor) & mask) + elapsed + tolerance
+        return (anchor - last.anchor) & mask > reachable

@@ -1,22 +1,28 @@
-"""mlx5's counter register, mapped through a verbs context of our own."""
+"""The `register` source, which reads mlx5's counter register from a page that we map ourselves.
+
+This is the preferred source on mlx5. The read and its bracket are made in C with no system call,
+and rdma-core is not needed. The driver offers the page only on kernels with 4 KiB pages.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, as_reading
 from phcsyncd.native import read_register
-from phcsyncd.sources.base import NotOffered, explain, gone
+from phcsyncd.sources.base import NotOffered, explain_os_error, removed_error
 from phcsyncd.sources.budget import Pace
 from phcsyncd.sources.direct import DirectCounter
 from phcsyncd.sources.discovery import Device
 from phcsyncd.sources.kind import ClockPlan, Route
-from phcsyncd.sources.uverbs import Context, MappedPage, open_context
+from phcsyncd.sources.uverbs import MappedPage, VerbsContext, open_context
 
-#: What the driver gives as the stamps' mask.
+#: The width of the timestamp mask that the mlx5 driver reports.
 MLX5_BITS = 63
 
 
-class Register(Route):
+class RegisterKind(Route):
+    """The kind of source that maps mlx5's counter register."""
+
     name, rank = "register", 5
     why = "it reads the whole counter from C, with no system call"
 
@@ -31,48 +37,56 @@ class Register(Route):
 
 
 class RegisterSource:
-    def __init__(self, device: Device, pace: Pace) -> None:
+    """An mlx5 function's cycle counter, read through a verbs context of our own."""
+
+    def __init__(self, device: Device, rate_limit: Pace) -> None:
         self._label = device.label
         with ExitStack() as stack:
             self._context = stack.enter_context(closing(open_context(device)))
             read_one = map_register(self._context, device, stack)
-            self._register = DirectCounter(read_one, device.label, pace)
-            self.counter = self._ask_counter(device)
+            self._register = DirectCounter(read_one, device.label, rate_limit)
+            self.counter = self._query_counter(device)
             self.close = stack.pop_all().close
 
     def read(self) -> list[Reading]:
+        """Take a burst. Raises Unusable if the device has been reset or removed."""
         if self._context.has_failed():
-            raise gone(self._label)
+            raise removed_error(self._label)
         mask = self.counter.wrap_mask
         return [
             Reading(before, value & mask, after) for before, value, after in self._register.read()
         ]
 
-    def _ask_counter(self, device: Device) -> Counter:
+    def _query_counter(self, device: Device) -> Counter:
+        """Return the counter's rate and width, from the driver or else from the clock page."""
         with suppress(OSError):
             khz, mask = self._context.query_clock()
             if LEAST_KHZ <= khz <= MOST_KHZ and mask:
                 return Counter(khz, mask.bit_length(), mask.bit_length())
-        # The page's rate may be a steered one, which misstates only the drift.
+        # The page's rate includes any steering by a servo. That affects only the drift that is
+        # reported, because the model measures the true rate.
         with closing(MappedPage(device)) as page:
             return Counter(page.counter(steered_ppb=0).khz, MLX5_BITS, MLX5_BITS)
 
 
 def map_register(
-    context: Context, device: Device, stack: ExitStack
+    context: VerbsContext, device: Device, stack: ExitStack
 ) -> Callable[[], Reading | None]:
-    """Return what reads it, until `stack` is closed. Raises Unusable."""
+    """Map the counter register, and return a function that reads it once. Raises Unusable.
+
+    The mapping lasts until `stack` is closed.
+    """
     try:
         memory = context.map_register()
     except OSError as error:
-        raise explain(error, device.verbs_node()) from None
+        raise explain_os_error(error, device.verbs_node()) from None
     offset = context.register_offset
     if memory is not None:
         stack.enter_context(memory)
     if memory is None or offset % 4 or offset + 8 > len(memory):
         raise NotOffered(
             f"{device.label} offers no counter register, as on a kernel with 64 KiB pages; "
-            "remove `source`, to take the best that it has"
+            "remove `source` from the config, so that the best available source is used"
         )
 
     def read_one() -> Reading | None:

@@ -1,6 +1,10 @@
-"""Opens the source that a clock's plan asks for, or the best that its device offers.
+"""The list of every kind of source, and the code that opens the right one for a clock.
 
-Every kind of source. To add one, write its file and list it here.
+To add a kind, write its file and add its class to `_ALL`. The config's schema, the planner and
+`doctor` all take the kinds from here.
+
+`SourceOpener` opens the kind that a clock's plan names. If the plan names none, it tries the kinds
+that suit the device in order of rank.
 """
 
 import time
@@ -14,31 +18,43 @@ from phcsyncd.sources.kind import AnyKey, ClockPlan, Kind, Route, Standalone
 from phcsyncd.sources.ptp import PhcSource
 
 _ALL: tuple[type[Kind], ...] = (
-    register.Register,
-    page.Page,
-    verbs.Verbs,
-    ptp.Ptp,
-    ptp.Cycles,
-    cpu.Cpu,
-    simulated.Simulated,
+    register.RegisterKind,
+    page.PageKind,
+    verbs.VerbsKind,
+    ptp.PtpKind,
+    ptp.CyclesKind,
+    cpu.CpuKind,
+    simulated.SimulatedKind,
 )
 
-#: By the name that the config's `source` gives.
+#: Every kind, by the name that the config's `source` gives.
 KINDS = {kind.name: kind for kind in _ALL}
+#: The kinds whose counter belongs to no device.
 STANDALONE = {kind.name: kind for kind in _ALL if issubclass(kind, Standalone)}
-#: Best first.
-ROUTES = {
-    route.name: route
-    for route in sorted((kind for kind in _ALL if issubclass(kind, Route)), key=lambda r: r.rank)
+#: The kinds that read a device's cycle counter, best first.
+DEVICE_KINDS = {
+    kind.name: kind
+    for kind in sorted((k for k in _ALL if issubclass(k, Route)), key=lambda k: k.rank)
 }
 #: The kind that reads PHC time.
-PHC_KIND = ptp.Ptp.name
-#: The kind that gives cycles with no RDMA function.
-CYCLES_KIND = ptp.Cycles.name
+PHC_KIND = ptp.PtpKind.name
+#: The kind that reads cycles on a device with no RDMA function.
+CYCLES_KIND = ptp.CyclesKind.name
+
+
+#: Another kind may report a different counter width, which would end the clock's timeline. So the
+#: kind that has worked is given up only after this many failures in a row on a device that is
+#: present.
+_FAILURES_BEFORE_NEXT = 4
+#: How long `open_with_retries` keeps trying, and the pause between its attempts.
+_OPEN_TIMEOUT_S, _RETRY_S = 10, 0.1
 
 
 def all_keys() -> list[AnyKey]:
-    """All that the kinds bring. A key has one meaning, whichever kind takes it."""
+    """Return the config keys of all the kinds.
+
+    Raises TypeError if two kinds define one name differently, because a key must have one meaning.
+    """
     by_name: dict[str, AnyKey] = {}
     for kind in _ALL:
         for key in kind.keys:
@@ -48,19 +64,22 @@ def all_keys() -> list[AnyKey]:
 
 
 def identity_of(plan: ClockPlan) -> str:
-    """The same for as long as the counter is, whatever it is called."""
+    """Return the identity of a plan's counter, which stays the same if the clock is renamed."""
     if plan.kind in STANDALONE:
         return STANDALONE[plan.kind].identity(plan)
     return locations.DeviceCounter(plan.device, plan.is_phc).identity
 
 
 def phc_beside(plan: ClockPlan) -> ClockPlan | None:
-    """The PHC that a clock with no device asks for. A device's is the planner's to find."""
+    """Return the plan of the NAME.phc clock that a standalone clock asks for, or None.
+
+    The PHC of a device is found by the planner instead.
+    """
     return STANDALONE[plan.kind].phc_beside(plan) if plan.kind in STANDALONE else None
 
 
 def plan_of(name: str, identity: str) -> ClockPlan | None:
-    """How to read the counter that has this identity."""
+    """Return a plan that reads the counter with this identity, or None if it is not valid."""
     for kind in STANDALONE.values():
         if plan := kind.plan_of(name, identity):
             return plan
@@ -68,26 +87,19 @@ def plan_of(name: str, identity: str) -> ClockPlan | None:
     return ClockPlan(name, device=counter.device, is_phc=counter.is_phc) if counter else None
 
 
-#: Another route may see another width of counter, and so end the timeline. So the one that has
-#: worked is left only once it has failed this many times in a row, on a device that is there.
-FAILURES_BEFORE_NEXT = 4
-#: For a command, which has nothing else to do meanwhile.
-PATIENCE_S, RETRY_S = 10, 0.1
-
-
 class Opener:
-    """Opens one clock's source, and again whenever it is lost."""
+    """Opens one clock's source, and opens it again whenever it is lost."""
 
     def __init__(self, plan: ClockPlan, card: Card) -> None:
         self._plan, self._card = plan, card
         self._standalone = STANDALONE[plan.kind]() if plan.kind in STANDALONE else None
-        self._routes = {name: route(card) for name, route in ROUTES.items()}
+        self._device_kinds = {name: kind(card) for name, kind in DEVICE_KINDS.items()}
         self._failures = 0
-        #: The kind that has worked, or "".
+        #: The name of the kind that was last opened successfully, or "".
         self.kind = ""
 
     def open(self) -> Source:
-        """Raises Unusable, or NoReading if it is worth trying again at the next burst."""
+        """Open the source. Raises Unusable, or NoReading if the next burst should try again."""
         plan = self._plan
         source: Source
         if self._standalone:
@@ -102,39 +114,51 @@ class Opener:
         return source
 
     def open_patiently(self) -> Source:
-        deadline_s = time.monotonic() + PATIENCE_S
+        """Open the source, and sleep and retry while that raises NoReading. Raises Unusable.
+
+        This is for commands. A sampler must not sleep, because it serves other clocks too.
+        """
+        deadline_s = time.monotonic() + _OPEN_TIMEOUT_S
         while True:
             try:
                 return self.open()
             except NoReading as error:
                 if time.monotonic() >= deadline_s:
                     raise Unusable(str(error)) from None
-                time.sleep(RETRY_S)
+                time.sleep(_RETRY_S)
 
     def _find_device(self) -> Device:
         plan = self._plan
         return self._card.find(plan.device, plan.ptp_path, plan.phc_path)
 
     def _open_cycles(self, device: Device) -> tuple[Source, str]:
-        chosen = self._plan.kind or (self.kind if self._failures < FAILURES_BEFORE_NEXT else "")
-        if not device.rdma_name and (not chosen or self._routes[chosen].needs_rdma):
-            raise Unusable(f"{device.label} has no RDMA function now; waiting for it")
+        """Open the device's cycle counter, and return the source and the name of its kind.
+
+        If the plan names a kind, or one has worked recently, only that kind is tried.
+        """
+        chosen = self._plan.kind or (self.kind if self._failures < _FAILURES_BEFORE_NEXT else "")
+        if not device.rdma_name and (not chosen or self._device_kinds[chosen].needs_rdma):
+            raise Unusable(f"{device.label} has no RDMA function at present; waiting for it")
         failures = []
-        for name, route in self._routes.items():
-            if name == chosen or (not chosen and route.suits(device)):
+        for name, kind in self._device_kinds.items():
+            if name == chosen or (not chosen and kind.suits(device)):
                 try:
-                    source = route.open(self._plan, device)
+                    source = kind.open(self._plan, device)
                 except Unusable as error:
                     failures.append(error)
                 else:
                     self._failures = 0
                     return source, name
         self._failures += 1
-        raise most_telling(failures)
+        raise most_informative(failures)
 
 
-def most_telling(failures: list[Unusable]) -> Unusable:
-    """First what can be cured, then what the device lacks, and last what only one route does."""
-    curable = [error for error in failures if not isinstance(error, NoClock)]
-    lacking = [error for error in failures if not isinstance(error, NotOffered)]
-    return curable[0] if curable else (lacking or failures)[-1]
+def most_informative(failures: list[Unusable]) -> Unusable:
+    """Return the failure that is most useful to report, when every kind has failed.
+
+    The first choice is a failure that the operator can fix. The next says that the device has no
+    clock, and the last says only that one kind does not apply.
+    """
+    fixable = [error for error in failures if not isinstance(error, NoClock)]
+    no_clock = [error for error in failures if not isinstance(error, NotOffered)]
+    return fixable[0] if fixable else (no_clock or failures)[-1]

@@ -1,7 +1,7 @@
-"""A NIC's two clocks, for trying things out.
+"""The `simulated` source, which imitates a NIC's two clocks for trials and tests.
 
-The counter is an exact function of CLOCK_MONOTONIC_RAW. The PHC, if there is one, is CLOCK_REALTIME
-and an offset, as if a perfect servo held it there.
+The counter is an exact function of CLOCK_MONOTONIC_RAW, so the true time of any stamp is known. The
+optional PHC is CLOCK_REALTIME plus a fixed offset, as if a perfect servo held it there.
 """
 
 import re
@@ -15,6 +15,7 @@ from phcsyncd.sources.kind import ClockPlan, Key, Standalone
 from phcsyncd.sources.ptp import PHC_COUNTER
 from phcsyncd.system import raw_ns
 
+#: The rate of a ConnectX-5's counter.
 _DEFAULT_KHZ = 156_250
 _DRIFT_PPB = Key(
     "drift_ppb",
@@ -24,7 +25,7 @@ _DRIFT_PPB = Key(
     description="A simulated counter's error of rate.",
 )
 _BITS = Key("bits", default=48, least=16, most=64, description="A simulated counter's width.")
-#: About 31 years either way, which keeps PHC time after 1970.
+#: The limits are about 31 years either way, which keeps PHC time after 1970.
 _PHC_OFFSET_NS = Key(
     "phc_offset_ns",
     default=None,
@@ -32,15 +33,20 @@ _PHC_OFFSET_NS = Key(
     most=10**18,
     description="Gives a simulated clock a PHC, NAME.phc, which is CLOCK_REALTIME plus this.",
 )
-#: It does not end in /phc as a device's does, for any two simulated PHCs may be alike.
+#: The prefix of a simulated PHC's identity, which the offset follows. The identity does not end in
+#: /phc as a device's does, because a simulated PHC is not tied to one counter: any two with the
+#: same offset are alike.
 _PHC_IDENTITY = "simulated.phc/"
 
 
-class Simulated(Standalone):
+class SimulatedKind(Standalone):
+    """The kind of source that computes a counter, and optionally a PHC, from system time."""
+
     name = "simulated"
     keys = (_DRIFT_PPB, _BITS, _PHC_OFFSET_NS)
     default_khz = _DEFAULT_KHZ
-    is_nic = True  # it stands in for one
+    # A simulated clock stands in for a NIC.
+    is_nic = True
 
     def open(self, plan: ClockPlan) -> Source:
         if plan.is_phc:
@@ -76,6 +82,8 @@ class Simulated(Standalone):
 
 
 class SimulatedSource:
+    """A counter that runs `drift_ppb` faster than nominal against CLOCK_MONOTONIC_RAW."""
+
     def __init__(self, counter: Counter, drift_ppb: int) -> None:
         self.counter = counter
         self._rate, self._mask = counter.khz * (10**9 + drift_ppb), counter.wrap_mask
@@ -91,6 +99,8 @@ class SimulatedSource:
 
 
 class SimulatedPhc:
+    """A PHC that shows CLOCK_REALTIME plus a fixed offset."""
+
     def __init__(self, offset_ns: int) -> None:
         self.counter, self._offset_ns = PHC_COUNTER, offset_ns
 

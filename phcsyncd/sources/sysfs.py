@@ -1,4 +1,9 @@
-"""What sysfs and ethtool say about RDMA, PTP and network devices. It honours SYSFS_PATH."""
+"""Queries sysfs and ethtool about RDMA, PTP and network devices.
+
+Devices may come and go at any moment, so a missing file gives an empty result and not an error. The
+environment variable SYSFS_PATH replaces /sys, as it does for libibverbs. Only `phc_index` can
+block.
+"""
 
 import fcntl
 import os
@@ -14,10 +19,12 @@ _ETHTOOL_GET_TS_INFO = 0x41
 
 
 def class_path(*parts: str) -> str:
+    """Return a path under /sys/class."""
     return os.path.join(os.environ.get("SYSFS_PATH") or "/sys", "class", *parts)
 
 
 def entries(folder: str) -> list[str]:
+    """Return a folder's entries, with ptp2 before ptp10, or an empty list if it cannot be read."""
     try:
         return sorted(os.listdir(folder), key=lambda name: (len(name), name))
     except OSError:
@@ -25,12 +32,12 @@ def entries(folder: str) -> list[str]:
 
 
 def link_name(path: str) -> str:
-    """Return the name of what a link leads to, or "" if it is no link."""
+    """Return the last component of a symbolic link's target, or "" if the path is not a link."""
     return os.path.basename(os.path.realpath(path)) if os.path.islink(path) else ""
 
 
 def netdevs(also: Iterable[str] = ()) -> list[str]:
-    """Those that belong to a device, and any of `also` that exist."""
+    """Return the netdevs that belong to a hardware device, and any of `also` that exist."""
     wanted = set(also)
     return [
         name
@@ -40,14 +47,18 @@ def netdevs(also: Iterable[str] = ()) -> list[str]:
 
 
 def bonds() -> dict[str, list[str]]:
-    """Each bond's ports."""
+    """Return the member ports of each bond, by the bond's name."""
     names = entries(class_path("net"))
     ports = {name: read_text(class_path("net", name, "bonding", "slaves")) for name in names}
     return {name: text.split() for name, text in ports.items() if text}
 
 
 def fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
-    """Changes whenever a device comes, goes or is renamed, or a link of `netdevs` does."""
+    """Return a cheap summary of sysfs, which changes when discovery should be repeated.
+
+    It changes when a device is added, removed or renamed, and when the link of one of
+    `netdevs(also)` goes up or down.
+    """
     found: list[tuple[object, ...]] = []
     for kind in ("infiniband", "infiniband_verbs", "ptp"):
         try:
@@ -63,7 +74,10 @@ def fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
 
 
 def phc_index(netdev: str) -> int | None:
-    """It waits for the kernel's RTNL lock, which another process may hold for seconds."""
+    """Return the N of the /dev/ptpN that ethtool gives for a netdev, or None.
+
+    The call waits for the kernel's RTNL lock, which another process may hold for seconds.
+    """
     info = array("i", [_ETHTOOL_GET_TS_INFO, *[0] * 10])
     address, _ = info.buffer_info()
     request = struct.pack("=16sQ16x", os.fsencode(netdev), address)

@@ -1,4 +1,8 @@
-"""The HCA's counter register, through pyverbs: mlx4 and mlx5."""
+"""The `verbs` source, which reads the counter register of mlx4 or mlx5 through pyverbs.
+
+It calls `ibv_query_rt_values_ex`, which reads the mapped register with no system call. pyverbs must
+come from the distribution and may be absent, so it is imported only when the source is opened.
+"""
 
 import errno
 import os
@@ -6,37 +10,46 @@ from contextlib import ExitStack, closing, suppress
 
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.native import bracket
-from phcsyncd.sources.base import NoClock, Unusable, explain
+from phcsyncd.sources.base import NoClock, Unusable, explain_os_error
 from phcsyncd.sources.budget import Pace
 from phcsyncd.sources.direct import DirectCounter
 from phcsyncd.sources.discovery import Device
 from phcsyncd.sources.kind import ClockPlan, Route
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 
+#: pyverbs returns the count as a signed integer, and this mask makes it unsigned.
 _ALL_ONES = 2**64 - 1
 
 
-class Verbs(Route):
+class VerbsKind(Route):
+    """The kind of source that reads the counter through libibverbs."""
+
     name, rank = "verbs", 10
     why = "it reads the whole counter, with no system call"
 
     @classmethod
     def suits(cls, device: Device) -> bool:
-        """A driver with a clock page tells us whether it has the register too."""
+        """Return whether the device may have a counter register.
+
+        A driver with a clock page reports that in its context. Any other driver must be tried.
+        """
         if device.driver not in DRIVERS_WITH_PAGE:
             return True
         try:
             with closing(MappedPage(device)) as page:
                 return page.context.has_counter_register
         except Unusable:
-            return False  # the page's route will say why
+            # The `page` source meets the same error, and reports it.
+            return False
 
     def open(self, plan: ClockPlan, device: Device) -> "VerbsSource":
         return VerbsSource(device, plan.pace)
 
 
 class VerbsSource:
-    def __init__(self, device: Device, pace: Pace) -> None:
+    """A device's cycle counter, read through a pyverbs context."""
+
+    def __init__(self, device: Device, rate_limit: Pace) -> None:
         try:
             from pyverbs.device import Context
             from pyverbs.pyverbs_error import PyverbsError
@@ -47,9 +60,10 @@ class VerbsSource:
             ) from None
         node = device.verbs_node()
         try:
-            os.close(os.open(node, os.O_RDWR))  # pyverbs would hide the cause
+            # Open the node first, because pyverbs would hide the cause of a failure.
+            os.close(os.open(node, os.O_RDWR))
         except OSError as error:
-            raise explain(error, node) from None
+            raise explain_os_error(error, node) from None
 
         self._label, self._error = device.label, PyverbsError
         with ExitStack() as stack:
@@ -68,7 +82,7 @@ class VerbsSource:
                     "the hardware can stamp completions, update its firmware to enable timestamps"
                 )
             self.counter = Counter(khz, mask.bit_length(), mask.bit_length())
-            self._register = DirectCounter(self._read_one, device.label, pace)
+            self._register = DirectCounter(self._read_one, device.label, rate_limit)
             stack.pop_all()
 
     def read(self) -> list[Reading]:
@@ -78,6 +92,7 @@ class VerbsSource:
         ]
 
     def _read_one(self) -> Reading:
+        """Read the counter once. Raises NoClock if the provider cannot, or else Unusable."""
         try:
             before_ns, (_, value), after_ns = bracket(self._context.query_rt_values_ex)
         except self._error as error:
@@ -90,5 +105,6 @@ class VerbsSource:
         return Reading(before_ns, value & _ALL_ONES, after_ns)
 
     def close(self) -> None:
-        with suppress(self._error):  # a removed device refuses even this
+        # A removed device refuses even to close its context.
+        with suppress(self._error):
             self._context.close()
