@@ -1,6 +1,11 @@
-"""Keeps the bound to UTC from a thread of its own, so a silent source holds up nothing else.
+"""The daemon's thread that polls the time daemon and publishes the bound to UTC.
 
-Asks the time daemon that the config names, and adds what the config and our own clocks know.
+`UtcPoller` queries the time daemon that the config names. It adds the config's allowances to the
+answer, and for ptp4l the distance from the steered PHC to the system clock. `UtcThread` polls once
+a second and after each step of the system clock. It passes each poll through a `UtcTracker`,
+publishes the result in shared memory, and hands the periods to the recorder.
+
+The work has its own thread so that a time daemon that does not answer delays nothing else.
 """
 
 import logging
@@ -15,7 +20,6 @@ from phcsyncd.daemon.threads import start_thread
 from phcsyncd.daemon.utc_recorder import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.reader import lookup
-from phcsyncd.reader import lookup as inverse
 from phcsyncd.reader.protocol import UtcFields
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Store
@@ -29,13 +33,24 @@ from phcsyncd.utc.ptp4l import Ptp4l
 from phcsyncd.utc.reading import NO_SOURCE, Reading, Silence, Source, Standing, State
 from phcsyncd.utc.tracker import POLL_NS, Poll, Tracker
 
+_log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc"})
+
+#: How long one poll waits for the time daemon's answer.
 TIMEOUT_S = 0.5
-#: A bound is left to grow through this much silence, as a busy host may lose a reply.
-PATIENCE_NS = 3 * NS_PER_S
+#: The shortest interval between polls. A step triggers a poll at once, and a rapid series of steps
+#: must not flood the time daemon.
+LEAST_INTERVAL_S = 0.1
+#: How long `stop` waits for the thread's last poll.
+STOP_S = 2
+#: The last bound stays in force, and grows, while the time daemon is silent for up to this long. A
+#: busy host may lose a reply.
+_MAX_SILENCE_NS = 3 * NS_PER_S
 #: The farthest that any kind of leap smear is from UTC.
 SMEAR_NS = NS_PER_S
+#: With `source = "auto"`, chronyd is asked if this directory exists.
 CHRONY_DIR = "/run/chrony"
 PHCS_DIR = "/sys/class/ptp"
+#: The socket in the runtime directory to which ptp4l sends its replies.
 REPLY_SOCKET = "ptp4l.sock"
 
 _NOT_ASKED = Reading(
@@ -44,45 +59,63 @@ _NOT_ASKED = Reading(
 )
 
 
-class UtcAsker:
+class UtcPoller:
+    """Polls the time daemon for one [utc] config. A changed config needs a new instance."""
+
     def __init__(self, config: UtcConfig, runtime_dir: str) -> None:
         self.config, self._runtime_dir = config, runtime_dir
         self._source: Source | None = None
         self._phc: Store | None = None
-        self._heard_ns: int | None = None
+        #: CLOCK_MONOTONIC_RAW of the time daemon's last answer.
+        self._answered_raw_ns: int | None = None
 
     @property
     def name(self) -> str:
-        """Under `auto` chrony stays the source once seen, as its directory may end with it."""
+        """The name of the time daemon to ask, or NO_SOURCE.
+
+        Under `auto`, chrony remains the source once it has been seen, because its directory may be
+        removed when it stops.
+        """
         if self.config.source != "auto":
             return self.config.source
         is_chrony = self._source or self.config.address or os.path.isdir(CHRONY_DIR)
         return "chrony" if is_chrony else NO_SOURCE
 
     def poll(self) -> Poll | None:
-        """Return None if the last poll should stand for now."""
+        """Query the time daemon, and return its reading with the system's clocks.
+
+        Return None if there was no answer but the previous poll is recent enough to stay in force.
+        """
         if (name := self.name) == NO_SOURCE:
             return _poll_now(_NOT_ASKED)
         self._source = self._source or self._open(name)
         asked_ns = raw_ns()
         try:
             reading = self._source.read(TIMEOUT_S)
-        except Silence as silence:
-            if self._heard_ns is not None and raw_ns() - self._heard_ns < PATIENCE_NS:
+        except Silence as no_reply:
+            if (
+                self._answered_raw_ns is not None
+                and raw_ns() - self._answered_raw_ns < _MAX_SILENCE_NS
+            ):
                 return None
-            return _poll_now(Reading(Standing(name, State.UNKNOWN), str(silence)))
+            return _poll_now(Reading(Standing(name, State.UNKNOWN), str(no_reply)))
         poll = _poll_now(reading)
-        self._heard_ns = poll.raw_ns
+        self._answered_raw_ns = poll.raw_ns
         if not reading.standing.state.has_bound:
             return poll
-        aged_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
+        # The answer may date from the moment of asking, so add the growth since then.
+        aging_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
         terms = reading.terms._replace(
-            dispersion_ns=reading.terms.dispersion_ns + aged_ns,
+            dispersion_ns=reading.terms.dispersion_ns + aging_ns,
             extra_ns=self.config.extra_ns + SMEAR_NS * self.config.smeared,
         )
         poll = poll._replace(reading=reading._replace(terms=terms))
         try:
-            return self._via_phc(poll, self._source) if isinstance(self._source, Ptp4l) else poll
+            return (
+                self._add_phc_distance(poll, self._source)
+                if isinstance(self._source, Ptp4l)
+                else poll
+            )
         except Error as error:
             self._phc = None
             unknown = reading.standing._replace(state=State.UNKNOWN)
@@ -93,20 +126,26 @@ class UtcAsker:
             self._source.close()
 
     def _open(self, name: str) -> Source:
+        """Create the client for the time daemon called `name`."""
         config = self.config
         if name == "chrony":
             return Chrony(*config.chrony_address)
         reply_path = os.path.join(self._runtime_dir, REPLY_SOCKET)
         return Ptp4l(config.ptp4l_path, config.domain, reply_path, has_extra=config.extra_ns > 0)
 
-    def _via_phc(self, poll: Poll, ptp4l: Ptp4l) -> Poll:
-        """With hardware stamps ptp4l vouches for a PHC. We measure the rest ourselves."""
+    def _add_phc_distance(self, poll: Poll, ptp4l: Ptp4l) -> Poll:
+        """Extend ptp4l's bound from the PHC that it steers to the system clock.
+
+        With hardware timestamps, ptp4l's bound applies only to a PHC. The distance from that PHC to
+        CLOCK_REALTIME comes from phcsyncd's own model of the PHC, so phc2sys need not be trusted.
+        Raises Error if the PHC is not named or has no time.
+        """
         name = self.config.clock
         if name == SYSTEM_CLOCK or (name is None and not _has_phc()):
             return poll
         if name is None:
             raise Error(
-                "ptp4l does not tell which clock it steers; set [utc] clock to that PHC's name "
+                "ptp4l does not report which clock it steers; set [utc] clock to that PHC's name "
                 f'in `phcsyncd status`, or to "{SYSTEM_CLOCK}" if it takes software stamps'
             )
         try:
@@ -116,7 +155,7 @@ class UtcAsker:
                 f"[utc] clock is {name}, which is not a PHC that is being read; "
                 "see `phcsyncd status` for the names"
             ) from None
-        found = inverse.to_stamp(self._phc, poll.realtime_ns)
+        found = lookup.to_stamp(self._phc, poll.realtime_ns)
         if not found.status.has_time:
             status = STATUS_WORDS[found.status]
             raise Error(f"{name}, which ptp4l steers, is {status}; see `phcsyncd status`")
@@ -130,28 +169,22 @@ class UtcAsker:
 
 
 def _poll_now(reading: Reading) -> Poll:
+    """Pair a reading with the system's clocks as they are now."""
     clocks = native.read_system()
     [(at_ns, realtime_ns)] = clocks.pairs
     return Poll(reading, at_ns, realtime_ns, clocks.step_ns, clocks.pair_ns)
 
 
 def _has_phc() -> bool:
-    """With no sysfs to ask, there may be one."""
+    """Return whether the host may have a PHC. If sysfs is not mounted, assume that it does."""
     try:
         return bool(os.listdir(PHCS_DIR))
     except OSError:
         return not os.path.isdir(os.path.dirname(PHCS_DIR))
 
 
-_log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc"})
-
-#: A step brings the next poll forward, but a storm of them must not pester the source.
-LEAST_INTERVAL_S = 0.1
-STOP_S = 2
-
-
 class UtcThread:
-    """Its public methods are for the daemon's thread."""
+    """Keeps the published bound to UTC up to date. Call its public methods from the main thread."""
 
     def __init__(self, runtime_dir: str, config: UtcConfig, recorder: UtcRecorder) -> None:
         self._runtime_dir, self._recorder = runtime_dir, recorder
@@ -160,56 +193,60 @@ class UtcThread:
         except OSError as error:
             raise Error(
                 f"can't publish the bound to UTC in {runtime_dir}: {error.strerror}; "
-                "mend that, or give another --runtime-dir"
+                "fix that, or give another --runtime-dir"
             ) from None
-        #: Held to write the file, or to mend it.
+        #: Held while the shared file is written or repaired.
         self._file_lock = threading.Lock()
         self._tracker = Tracker(system.boot_id(), self._file.left)
-        self._config, self._asker = config, UtcAsker(config, runtime_dir)
+        self._config, self._poller = config, UtcPoller(config, runtime_dir)
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="utc", daemon=True)
-        self._told: Standing | None = None
-        unasked = Standing(self._asker.name, State.UNKNOWN)
-        self.present = Present(unasked, 0, 0, 0, reason="it has yet to answer")
+        self._logged_status: Standing | None = None
+        not_polled = Standing(self._poller.name, State.UNKNOWN)
+        #: The bound at the last poll. It is replaced whole, so other threads read it with no lock.
+        self.present = Present(not_polled, 0, 0, 0, reason="the time daemon has not answered yet")
 
     def start(self) -> None:
         start_thread(self._thread)
 
     def configure(self, config: UtcConfig) -> None:
+        """Switch to a new config, and wake the thread to poll with it."""
         self._config = config
         os.eventfd_write(self._wake_fd, 1)
 
     def mend(self) -> None:
+        """Create the shared file again if it has been removed or replaced."""
         with self._file_lock:
             if self._file.is_lost:
                 self._file.mend()
 
     def describe(self) -> UtcFields:
-        """The bound and its terms are as they have grown since the last poll."""
+        """Return the status for the socket, with the bound grown from the last poll to now."""
         present = self.present
-        standing, terms = present.standing, present.terms
+        sync_status, terms = present.standing, present.terms
         grown_ns = growth_ns(present.growth_ppb, system.raw_ns() - present.raw_ns)
         terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
         return UtcFields(
-            source=standing.source,
-            state=standing.state.name.lower(),
-            reference=standing.reference or None,
-            stratum=standing.stratum or None,
-            bound_ns=sum(terms) if standing.state.has_bound else None,
-            terms=terms._asdict() if standing.state.has_bound else None,
+            source=sync_status.source,
+            state=sync_status.state.name.lower(),
+            reference=sync_status.reference or None,
+            stratum=sync_status.stratum or None,
+            bound_ns=sum(terms) if sync_status.state.has_bound else None,
+            terms=terms._asdict() if sync_status.state.has_bound else None,
             reason=present.reason or None,
             history_fault=self._recorder.fault or self._recorder.thread_fault or None,
         )
 
     def stop(self) -> None:
-        """A last poll takes the history up to the clocks' last stamps."""
+        """Stop the thread after one more poll, so that the history covers the last stamps."""
         self._is_stopping = True
         os.eventfd_write(self._wake_fd, 1)
         if self._thread.is_alive():
             self._thread.join(STOP_S)
 
     def _run(self) -> None:
+        """Poll until stopped: once a second, after a step, and whenever the thread is woken."""
         waiter = select.poll()
         for fd in (self._alarm.fd, self._wake_fd):
             waiter.register(fd, select.POLLIN)
@@ -225,28 +262,33 @@ class UtcThread:
             polled_s, is_last = time.monotonic(), self._is_stopping
             try:
                 self._poll()
-            except Exception:  # the published bound grows meanwhile, so it is safe to go on
+            # It is safe to continue, because readers let the published bound grow meanwhile.
+            except Exception:
                 _log.exception("can't keep the bound to UTC")
-        self._asker.close()
+        self._poller.close()
 
     def _poll(self) -> None:
-        if (config := self._config) != self._asker.config:
-            self._asker.close()
-            self._asker = UtcAsker(config, self._runtime_dir)
+        """Apply any new config, poll the time daemon once, and publish the result."""
+        if (config := self._config) != self._poller.config:
+            self._poller.close()
+            self._poller = UtcPoller(config, self._runtime_dir)
             self._tracker.change_source()
-        if poll := self._asker.poll():
-            self._take(poll)
+        if poll := self._poller.poll():
+            self._publish(poll)
 
-    def _take(self, poll: Poll) -> None:
-        news = self._tracker.observe(poll)
-        self._recorder.offer(news.closed, news.growing)
+    def _publish(self, poll: Poll) -> None:
+        """Record and publish the bound from a poll, and log any change of status."""
+        result = self._tracker.observe(poll)
+        self._recorder.offer(result.closed, result.growing)
         with self._file_lock:
-            if news.growing:
-                self._file.table.add(news.growing)
-            self._file.publish(news.present)
-        self.present = present = news.present
-        if (standing := present.standing) != self._told:
-            self._told = standing
-            is_well = standing.state == State.SYNCHRONISED or standing.source == NO_SOURCE
+            if result.growing:
+                self._file.table.add(result.growing)
+            self._file.publish(result.present)
+        self.present = present = result.present
+        if (sync_status := present.standing) != self._logged_status:
+            self._logged_status = sync_status
+            is_normal = sync_status.state == State.SYNCHRONISED or sync_status.source == NO_SOURCE
             reason = f": {present.reason}" if present.reason else ""
-            _log.log(logging.INFO if is_well else logging.WARNING, "UTC: %s%s", standing, reason)
+            _log.log(
+                logging.INFO if is_normal else logging.WARNING, "UTC: %s%s", sync_status, reason
+            )

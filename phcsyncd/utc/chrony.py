@@ -1,6 +1,9 @@
-"""Asks chronyd how far the clock is from UTC, on the UDP port that takes no orders.
+"""Asks chronyd how far the system clock is from UTC.
 
-chronyd's `tracking` request and reply, in version 6 of its command protocol.
+`Chrony` sends the `tracking` request, in version 6 of chronyd's command protocol, to the UDP
+command port. That port accepts only monitoring commands, so it needs no privilege. `request` and
+`parse` handle the packets, and `interpret` turns the report into a reading. The bound is the one
+that chrony documents: the remaining correction, plus the root dispersion, plus half the root delay.
 """
 
 import math
@@ -11,8 +14,18 @@ import time
 from typing import NamedTuple
 
 from phcsyncd.errors import printable
-from phcsyncd.utc.reading import PATIENCE_UPDATES, Reading, Silence, Standing, State, Terms, replies
+from phcsyncd.utc.reading import (
+    HOLDOVER_INTERVALS,
+    Reading,
+    RequestRefused,
+    Silence,
+    Standing,
+    State,
+    Terms,
+    replies,
+)
 
+# The numbers and layouts of the command protocol, from chrony's candm.h.
 _VERSION, _REQUEST, _REPLY = 6, 1, 2
 _TRACKING_COMMAND, _TRACKING_REPORT = 33, 5
 _REQUEST_HEADER = struct.Struct("!BBxxHxxI")
@@ -20,75 +33,94 @@ _REPLY_HEADER = struct.Struct("!BBxxHHH6xI8x")
 _REPORT = struct.Struct("!4s16sHxxHHIII9I")
 _REPLY_BYTES = _REPLY_HEADER.size + _REPORT.size
 _INET4, _INET6 = 1, 2
-#: Stands for the upper half of the seconds, where time_t has 32 bits.
+#: The value sent for the upper half of the seconds by a chronyd whose time_t has 32 bits.
 _NO_HIGH_SECONDS = 0x7FFFFFFF
+_LEAP_UNSYNCHRONISED = 3
+_STRATA = range(1, 16)
+#: The reference ids of the `local` directive and of `chronyc settime`.
+_OWN_CLOCK = (b"\x7f\x7f\x01\x01", b"MANU")
+#: chronyd backdates its reference time by a random amount of up to this much.
+_REFERENCE_FUZZ_NS = 10**9
+#: chronyd's defaults for `maxclockerror`, `minpoll` and `maxpoll`.
+_CLOCK_ERROR_PPB = 1000
+_MIN_POLL_NS, _MAX_POLL_NS = 64 * 10**9, 1024 * 10**9
+#: A report with a term of more than a day gives no bound.
+_LARGEST_TERM_NS = 86_400 * 10**9
+#: chronyd reports a skew of 100% until it has measured the clock's rate.
+_UNKNOWN_RATE_PPB = 10**9
+_SEE_SOURCES = "see `chronyc sources`"
 
 
-class Refusal(Exception):
-    """chronyd answered our request with an error's number."""
-
-
-class Tracking(NamedTuple):
-    """The report. Its figures are rounded away from zero."""
+class TrackingReport(NamedTuple):
+    """chronyd's `tracking` report. Its figures are rounded away from zero, so no bound shrinks."""
 
     reference_id: bytes
     #: The server's address, or else the refclock's name.
     reference: str
     stratum: int
     leap: int
-    #: When the last sample was taken, less a random part of a second.
+    #: When chronyd took its last sample, less a random fraction of a second.
     reference_ns: int
-    #: Positive if the system clock is behind.
+    #: The correction that is still to be slewed. It is positive if the system clock is behind.
     correction_ns: int
     residual_ppb: int
     skew_ppb: int
     root_delay_ns: int
     root_dispersion_ns: int
-    #: Between the last two updates, or 0 after the first.
+    #: The interval between the last two updates, or 0 after the first update.
     interval_ns: int
-    #: The figures that only an update changes. The reference time also moves with a step.
+    #: The raw fields that only an update changes. The reference time cannot serve to detect an
+    #: update, because a step moves it too.
     update_words: tuple[int, ...]
 
 
 def request(sequence: int) -> bytes:
+    """Return a `tracking` request with the given sequence number."""
     header = _REQUEST_HEADER.pack(_VERSION, _REQUEST, _TRACKING_COMMAND, sequence)
-    return header.ljust(_REPLY_BYTES, b"\0")  # a request shorter than its reply is refused
+    # chronyd refuses a request that is shorter than its reply.
+    return header.ljust(_REPLY_BYTES, b"\0")
 
 
-def parse(reply: bytes, sequence: int) -> Tracking | None:
-    """Return None unless it is a whole answer to that request."""
+def parse(reply: bytes, sequence: int) -> TrackingReport | None:
+    """Return the report in a reply, or None unless it is a complete answer to request `sequence`.
+
+    Raises RequestRefused if chronyd answered that request with an error.
+    """
     if len(reply) < _REPLY_HEADER.size:
         return None
     version, kind, command, report, status, echoed = _REPLY_HEADER.unpack_from(reply)
     if (kind, command, echoed) != (_REPLY, _TRACKING_COMMAND, sequence):
         return None
     if status:
-        raise Refusal(status)
+        raise RequestRefused(status)
     if (version, report) != (_VERSION, _TRACKING_REPORT) or len(reply) < _REPLY_BYTES:
         return None
-    identity, address, family, stratum, leap, high_s, low_s, part_ns, *words = _REPORT.unpack_from(
-        reply, _REPLY_HEADER.size
+    reference_id, address, family, stratum, leap, high_s, low_s, part_ns, *words = (
+        _REPORT.unpack_from(reply, _REPLY_HEADER.size)
     )
     correction, last_offset, rms_offset, _, residual, skew, delay, dispersion, interval = words
     seconds = low_s if high_s == _NO_HIGH_SECONDS else high_s << 32 | low_s
-    return Tracking(
-        reference_id=identity,
-        reference=_name(identity, family, address),
+    return TrackingReport(
+        reference_id=reference_id,
+        reference=_reference_name(reference_id, family, address),
         stratum=stratum,
         leap=leap,
         reference_ns=seconds * 10**9 + part_ns,
-        correction_ns=_scaled(correction, 10**9),
-        residual_ppb=_scaled(residual, 1000),
-        skew_ppb=_scaled(skew, 1000),
-        root_delay_ns=_scaled(delay, 10**9),
-        root_dispersion_ns=_scaled(dispersion, 10**9),
-        interval_ns=_scaled(interval, 10**9),
+        correction_ns=_decode_float(correction, 10**9),
+        residual_ppb=_decode_float(residual, 1000),
+        skew_ppb=_decode_float(skew, 1000),
+        root_delay_ns=_decode_float(delay, 10**9),
+        root_dispersion_ns=_decode_float(dispersion, 10**9),
+        interval_ns=_decode_float(interval, 10**9),
         update_words=(last_offset, rms_offset, interval),
     )
 
 
-def _scaled(word: int, scale: int) -> int:
-    """A float is a signed exponent of 7 bits above a signed coefficient of 25."""
+def _decode_float(word: int, scale: int) -> int:
+    """Decode one of chrony's 32-bit floats, multiply it by `scale`, and round away from zero.
+
+    The format is a signed exponent of 7 bits above a signed coefficient of 25 bits.
+    """
     exponent = (word >> 25 ^ 0x40) - 0x40
     coefficient = (word & 0x1FFFFFF ^ 0x1000000) - 0x1000000
     # The product has at most 46 significant bits, so a double holds it exactly.
@@ -96,99 +128,99 @@ def _scaled(word: int, scale: int) -> int:
     return -size if coefficient < 0 else size
 
 
-def _name(identity: bytes, family: int, address: bytes) -> str:
+def _reference_name(reference_id: bytes, family: int, address: bytes) -> str:
+    """Return the reference's IP address, or for a refclock its reference id as printable text."""
     if family == _INET4:
         return socket.inet_ntop(socket.AF_INET, address[:4])
     if family == _INET6:
         return socket.inet_ntop(socket.AF_INET6, address)
-    return printable(identity.rstrip(b"\0").decode("ascii", "backslashreplace"))
-
-
-_LEAP_UNSYNCHRONISED = 3
-_STRATA = range(1, 16)
-#: The reference ids of the `local` directive and of `chronyc settime`.
-_OWN_CLOCK = (b"\x7f\x7f\x01\x01", b"MANU")
-#: chronyd backdates its reference time by up to this much.
-_BLUR_NS = 10**9
-#: Its defaults for `maxclockerror`, `minpoll` and `maxpoll`.
-_CLOCK_ERROR_PPB = 1000
-_MIN_POLL_NS, _MAX_POLL_NS = 64 * 10**9, 1024 * 10**9
-_LARGEST_TERM_NS = 86_400 * 10**9
-#: It reports a skew of 100% until it has measured the clock's rate.
-_UNKNOWN_RATE_PPB = 10**9
-_SEE_SOURCES = "see `chronyc sources`"
+    return printable(reference_id.rstrip(b"\0").decode("ascii", "backslashreplace"))
 
 
 class Chrony:
-    """A `Source`. The host is a numeric address or "localhost", as a look-up has no deadline."""
+    """The `TimeDaemonClient` for chronyd.
+
+    The host must be a numeric address or "localhost", because a name lookup has no deadline.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         is_ipv6 = ":" in host
         self._family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         self._host, self._port = "127.0.0.1" if host == "localhost" else host, port
-        self._name = f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
+        self._address_text = f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
         self._command = f"`chronyc -h {self._host} -p {port} tracking`"
         self._updates = Updates()
 
     def read(self, timeout_s: float) -> Reading:
+        """Ask for a tracking report and return it as a reading. Raises NoReply on a timeout."""
         try:
-            tracking = self._ask(time.monotonic() + timeout_s)
+            tracking = self._query(time.monotonic() + timeout_s)
         except ConnectionRefusedError:
             return _unknown(
-                f"no chronyd listens at {self._name}; start it, with `cmdport {self._port}`, "
-                "in the same network namespace as phcsyncd"
+                f"no chronyd listens at {self._address_text}; start it, with "
+                f"`cmdport {self._port}`, in the same network namespace as phcsyncd"
             )
         except OSError as error:
             return _unknown(
-                f"can't ask chronyd at {self._name}: {error.strerror or error}; "
+                f"can't ask chronyd at {self._address_text}: {error.strerror or error}; "
                 "check `address` in [utc], and that no firewall or sandbox keeps phcsyncd from it"
             )
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             return _unknown(
-                f"chronyd at {self._name} refuses `tracking`, with status {refusal}; "
+                f"chronyd at {self._address_text} refuses `tracking`, with status {refusal}; "
                 f"make {self._command} work"
             )
         self._updates.observe(tracking)
         return judge(tracking, time.time_ns(), self._updates)
 
     def close(self) -> None:
-        """Nothing stays open between readings."""
+        """Do nothing, since no socket stays open between readings."""
 
-    def _ask(self, deadline_s: float) -> Tracking:
-        socket.inet_pton(self._family, self._host)  # refuses a name, which connect would look up
+    def _query(self, deadline_s: float) -> TrackingReport:
+        """Send one request and return its report. Raises NoReply, RequestRefused or OSError."""
+        # Reject a host name here, since connect() would look it up.
+        socket.inet_pton(self._family, self._host)
         sequence = int.from_bytes(os.urandom(4))
-        # A new port each time leaves late replies behind, and only its peer can send to it.
-        with socket.socket(self._family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as link:
-            link.connect((self._host, self._port))
-            link.send(request(sequence))
-            for reply in replies(link, deadline_s):
+        # Each request uses a new port, so late replies to earlier requests are not received. The
+        # socket is connected, so only chronyd's address can send to it.
+        with socket.socket(self._family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
+            sock.connect((self._host, self._port))
+            sock.send(request(sequence))
+            for reply in replies(sock, deadline_s):
                 if tracking := parse(reply, sequence):
                     return tracking
         raise Silence(
-            f"chronyd at {self._name} gave no sound answer in time; see if {self._command} does"
+            f"chronyd at {self._address_text} gave no valid answer in time; "
+            f"check that {self._command} works"
         )
 
 
 class Updates:
-    """Counts chronyd's updates, and learns how often to expect them."""
+    """Counts chronyd's updates, and estimates the interval at which they are due."""
 
     def __init__(self) -> None:
         self.count = 0
         self.interval_ns = _MIN_POLL_NS
-        self._last: Tracking | None = None
+        self._last: TrackingReport | None = None
 
-    def observe(self, tracking: Tracking) -> None:
+    def observe(self, tracking: TrackingReport) -> None:
+        """Count an update if the report shows a new one, and revise the expected interval."""
         last, self._last = self._last, tracking
         if last and last.update_words == tracking.update_words:
             return
         self.count += 1
-        # Polling slows by doubling. An interval that grew by more had an outage in it.
+        # chronyd lengthens its polling interval by doubling it. An interval that grew by more
+        # included an outage, and must not be expected again.
         longest_ns = max(2 * last.interval_ns, _MIN_POLL_NS) if last else _MAX_POLL_NS
         self.interval_ns = min(tracking.interval_ns, longest_ns) or _MIN_POLL_NS
 
 
-def judge(tracking: Tracking, now_ns: int, updates: Updates) -> Reading:
-    """What a report is worth when CLOCK_REALTIME shows `now_ns`."""
+def judge(tracking: TrackingReport, now_ns: int, updates: Updates) -> Reading:
+    """Convert a report into a reading, given that CLOCK_REALTIME shows `now_ns`.
+
+    There is no bound if chronyd follows only the local clock, is not synchronised, or reports
+    impossible figures. The state is HOLDOVER if its last update is overdue.
+    """
     if tracking.reference_id in _OWN_CLOCK:
         reason = f"chronyd follows only this host's own clock; give it a source, or {_SEE_SOURCES}"
         return Reading(Standing("chrony", State.LOCAL), reason)
@@ -200,20 +232,21 @@ def judge(tracking: Tracking, now_ns: int, updates: Updates) -> Reading:
         dispersion_ns=tracking.root_dispersion_ns,
         delay_ns=-(-tracking.root_delay_ns // 2),
     )
-    if not _is_possible(tracking) or age_ns < -_BLUR_NS or max(terms) > _LARGEST_TERM_NS:
+    if not _is_possible(tracking) or age_ns < -_REFERENCE_FUZZ_NS or max(terms) > _LARGEST_TERM_NS:
         return _unknown("chronyd's figures are impossible, or over a day; see `chronyc tracking`")
     growth_ppb = tracking.skew_ppb + abs(tracking.residual_ppb) + _CLOCK_ERROR_PPB
     if growth_ppb >= _UNKNOWN_RATE_PPB:
         return _unknown("chronyd has yet to measure the clock's rate; wait for its next updates")
     state, reason = State.SYNCHRONISED, ""
-    if age_ns > PATIENCE_UPDATES * updates.interval_ns + _BLUR_NS:
+    if age_ns > HOLDOVER_INTERVALS * updates.interval_ns + _REFERENCE_FUZZ_NS:
         state = State.HOLDOVER
         reason = f"chronyd's updates from {tracking.reference} have stopped; {_SEE_SOURCES}"
-    standing = Standing("chrony", state, tracking.reference, tracking.stratum)
-    return Reading(standing, reason, terms, growth_ppb, tracking.correction_ns, updates.count)
+    sync_status = Standing("chrony", state, tracking.reference, tracking.stratum)
+    return Reading(sync_status, reason, terms, growth_ppb, tracking.correction_ns, updates.count)
 
 
-def _is_possible(tracking: Tracking) -> bool:
+def _is_possible(tracking: TrackingReport) -> bool:
+    """Return whether the report's figures are in the ranges that a synchronised chronyd gives."""
     sizes = (
         tracking.root_delay_ns,
         tracking.root_dispersion_ns,
@@ -229,4 +262,5 @@ def _is_possible(tracking: Tracking) -> bool:
 
 
 def _unknown(reason: str) -> Reading:
+    """Return a reading with no bound, for the given reason."""
     return Reading(Standing("chrony", State.UNKNOWN), reason)

@@ -1,6 +1,9 @@
-"""The bound to UTC by CLOCK_REALTIME, laid out for a binary search.
+"""The bound to UTC as it is stored: at the last poll, over past periods, and in a lookup table.
 
-What the UTC history keeps, and what shared memory says of the present.
+`PresentBound` is the result of the last poll, which the daemon publishes in shared memory. Readers
+extrapolate it with `growth_ns`. `UtcPeriod` is the worst bound over a past interval, and is the
+record that the UTC history keeps. `BoundTable` arranges periods by CLOCK_REALTIME, so that a binary
+search finds the bound for a converted stamp.
 """
 
 from array import array
@@ -10,45 +13,51 @@ from typing import NamedTuple
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.utc.reading import Standing, Terms
 
-#: How long a period usually is.
+#: The usual length of a period.
 PERIOD_NS = 10 * 10**9
-#: Nothing is claimed between two polls that are farther apart. phcsync.h has it too.
+#: There is no bound between two polls that are farther apart than this. The C header has the same
+#: limit.
 LONGEST_GAP_NS = 10 * 10**9
-#: A bound grows at its source's rate until the next poll is overdue, and then at least as fast as
-#: NTP allows any oscillator to stray. phcsync.h has the same rule.
+#: A bound grows at the time daemon's rate until the next poll is overdue. After that it grows by at
+#: least 15 ppm, NTP's tolerance for any oscillator. The C header has the same rule.
 OVERDUE_NS, LEAST_OVERDUE_PPB = 2 * 10**9, 15_000
 
 
 def growth_ns(growth_ppb: int, age_ns: int) -> int:
+    """Return how much a bound has grown `age_ns` after its poll, rounded up."""
     overdue_ns = max(age_ns - OVERDUE_NS, 0)
     grown = growth_ppb * (age_ns - overdue_ns) + max(growth_ppb, LEAST_OVERDUE_PPB) * overdue_ns
     return -(-grown // 10**9)
 
 
 class Period(NamedTuple):
-    """An interval of one boot, through which the host had one standing.
+    """An interval of one boot during which the host's synchronisation status did not change.
 
-    The next one begins at `raw_ns + length_ns`, unless nothing was recorded in between.
+    The next period begins at `raw_ns + length_ns`, unless there is a gap in the recording.
     """
 
     boot_id: str
-    #: CLOCK_MONOTONIC_RAW at its start, and how far that went on.
+    #: CLOCK_MONOTONIC_RAW at the start, and the length on that clock.
     raw_ns: int
     length_ns: int
-    #: CLOCK_REALTIME at its start and at its end. After a step back, the end may be the earlier.
+    #: CLOCK_REALTIME at the start and at the end. After a backward step, the end may be earlier.
     since_ns: int
     until_ns: int
     standing: Standing
-    #: The worst at any moment of it, which is at least the sum of the terms; or NO_BOUND.
+    #: The worst bound at any moment of the period, or NO_BOUND. It is at least the sum of `terms`.
     bound_ns: int = NO_BOUND
-    #: As they were when the bound was at its worst.
+    #: The terms at the moment when the bound was worst.
     terms: Terms = Terms()
-    #: False for the time between two runs of the daemon, and while no source was asked.
+    #: False for the time between two runs of the daemon, and while no time daemon was asked.
     is_watched: bool = True
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        """The times that CLOCK_REALTIME showed in it: one span, or two about a long step back."""
+        """The ranges of CLOCK_REALTIME that the period may have covered, as (since, until) pairs.
+
+        There is one range, or two if a backward step was so large that the times before and after
+        it do not meet.
+        """
         before = self.since_ns, self.since_ns + self.length_ns
         after = self.until_ns - self.length_ns, self.until_ns
         if after[1] < before[0]:
@@ -57,31 +66,37 @@ class Period(NamedTuple):
 
 
 class Present(NamedTuple):
-    """The bound at the last poll, and what a reader needs to carry it on."""
+    """The bound at the last poll, and what a reader needs to extrapolate it."""
 
     standing: Standing
-    #: The two clocks at that poll.
+    #: CLOCK_MONOTONIC_RAW and CLOCK_REALTIME at the poll.
     raw_ns: int
     realtime_ns: int
-    #: CLOCK_REALTIME less CLOCK_MONOTONIC, which only a step changes.
+    #: CLOCK_REALTIME minus CLOCK_MONOTONIC, which only a step changes.
     step_ns: int
-    #: How much faster than CLOCK_MONOTONIC_RAW the system clock steadily runs.
+    #: The system clock's steady frequency offset from CLOCK_MONOTONIC_RAW.
     rate_ppb: int = 0
     #: The sum of the terms, or NO_BOUND.
     bound_ns: int = NO_BOUND
+    #: How fast the bound grows after the poll.
     growth_ppb: int = 0
     terms: Terms = Terms()
+    #: Why there is no bound, or why it is growing.
     reason: str = ""
 
 
-#: Marks the time that nothing has covered. It too gives no bound, but it yields to any period.
+#: The bound of a row that no period covers. Like NO_BOUND it gives no bound, but being the lowest
+#: value, it is replaced by any period that is added.
 UNCOVERED = -1
 
 
 class BoundTable:
-    """Row i holds from `since_ns[i]` until the next row. The last is always UNCOVERED.
+    """The bound to UTC as a step function of CLOCK_REALTIME, in two parallel arrays.
 
-    A stamp's time is all that places it, so a time that the clock showed twice has the worse bound.
+    Row i applies from `since_ns[i]` until the next row. The last row is always UNCOVERED.
+
+    A stamp is looked up by its time alone. So if the clock was stepped back and showed a time
+    twice, that time has the worse of the two bounds.
     """
 
     def __init__(self) -> None:
@@ -91,11 +106,15 @@ class BoundTable:
         return len(self.since_ns)
 
     def add(self, period: Period) -> None:
-        """A period may be added again as it grows."""
+        """Enter a period's bound. A period that is still growing may be added repeatedly."""
         for since_ns, until_ns in period.spans:
             self.cover(since_ns, until_ns, period.bound_ns)
 
     def cover(self, since_ns: int, until_ns: int, bound_ns: int = NO_BOUND) -> None:
+        """Raise the bound to at least `bound_ns` from `since_ns` up to `until_ns`.
+
+        Adjacent rows that end up with the same bound are merged.
+        """
         if since_ns >= until_ns:
             return
         times, bounds = self.since_ns, self.bound_ns
@@ -113,5 +132,5 @@ class BoundTable:
         times[low:high], bounds[low:high] = new_times, new_bounds
 
     def trim(self, rows: int) -> None:
-        """Keep only the latest rows."""
+        """Discard all but the latest `rows` rows."""
         del self.since_ns[:-rows], self.bound_ns[:-rows]

@@ -1,6 +1,9 @@
-"""Waits for a time daemon's replies, up to a deadline.
+"""The interface to a time daemon, and the form of its answer, common to chronyd and ptp4l.
 
-What a time daemon says, in terms that fit any of them.
+In this package a source is a time daemon. Its client implements `TimeDaemonClient` and returns a
+`UtcReading`: the synchronisation status, the terms of the bound to UTC, and the rate at which that
+bound grows. An update is a new measurement by the time daemon, such as an NTP sample or a PTP Sync
+message.
 """
 
 import enum
@@ -9,48 +12,56 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-#: A source that has gone this many of its intervals with no update is in holdover. It is also how
-#: many updates a source is given to notice that the clock has moved.
-PATIENCE_UPDATES = 8
-#: In place of a source's name, while none is asked.
+#: A time daemon is in holdover once this many of its update intervals pass with no update.
+HOLDOVER_INTERVALS = 8
+#: How many updates a time daemon is allowed for noticing that its clock was stepped or slewed.
+UPDATES_TO_NOTICE = 8
+#: The name of the source when no time daemon is asked.
 NO_SOURCE = "none"
+#: The size of the receive buffer, which is larger than any reply that is expected.
+_MAX_REPLY_BYTES = 1500
 
 
 class State(enum.IntEnum):
-    """The numbers are stored. Commands spell it in lower case."""
+    """Whether the time daemon is synchronised, from best to worst.
+
+    The numbers are stored in the history and in shared memory. Commands print the names in lower
+    case.
+    """
 
     SYNCHRONISED = 1
-    #: Its reference is lost, and its bound grows.
+    #: The time daemon has lost its reference, and the bound grows.
     HOLDOVER = 2
-    #: It follows nothing but the host's own clock.
+    #: The time daemon follows only the host's own clock.
     LOCAL = 3
-    #: It does not answer, is not synchronised, or is not asked.
+    #: The time daemon does not answer, is not synchronised, or is not asked.
     UNKNOWN = 4
 
     @property
     def has_bound(self) -> bool:
+        """Whether there is a bound to UTC in this state."""
         return self <= State.HOLDOVER
 
 
 class Terms(NamedTuple):
-    """The parts of a bound. None is negative."""
+    """The terms whose sum is the bound to UTC. None of them is negative."""
 
-    #: How far the source finds the clock from its reference.
+    #: The clock's offset from its reference, as the time daemon has measured it.
     offset_ns: int = 0
     #: The reference's own error, and what the oscillator may have added since the last update.
     dispersion_ns: int = 0
-    #: What an asymmetric path could hide.
+    #: The error that an asymmetric network path could hide.
     delay_ns: int = 0
-    #: From CLOCK_REALTIME to the PHC, where that is the clock which the source steers.
+    #: The distance from CLOCK_REALTIME to the PHC, if the time daemon steers a PHC.
     phc_ns: int = 0
-    #: Steps and slews that the source may have yet to notice.
+    #: Steps and slews of the clock that the time daemon may not have noticed yet.
     unseen_ns: int = 0
-    #: The config's `extra_ns`, and a second for a smear.
+    #: The config's `extra_ns`, plus one second if the reference smears leap seconds.
     extra_ns: int = 0
 
 
 class Standing(NamedTuple):
-    """Whom the host follows, and how well."""
+    """The host's synchronisation status: its time daemon, with its state and reference."""
 
     #: "chrony", "ptp4l" or "none".
     source: str
@@ -68,41 +79,53 @@ class Standing(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One answer of a source. Only `standing` and `reason` count in a state with no bound."""
+    """One answer from a time daemon.
+
+    In a state with no bound, only `sync_status` and `reason` have meaning.
+    """
 
     standing: Standing
-    #: Why there is no bound, or why it grows, and the cure.
+    #: Why there is no bound, or why it is growing, with a hint for the operator.
     reason: str = ""
     terms: Terms = Terms()
     #: How fast the bound grows until the next update.
     growth_ppb: int = 0
-    #: What the source would add to CLOCK_REALTIME to make it UTC.
+    #: What the time daemon would add to CLOCK_REALTIME to make it UTC.
     correction_ns: int = 0
-    #: It differs from the last reading's if, and only if, the source has been updated since.
+    #: A value that differs from the last reading's exactly when there has been an update since.
     update_id: int = 0
 
 
 class Silence(Exception):
-    """A source gave no sound answer in time. The text says whom we asked, and the cure."""
+    """A time daemon gave no valid answer in time. The text names the daemon and gives a hint."""
+
+
+class RequestRefused(Exception):
+    """A time daemon answered a request with an error. The argument is the error's number."""
 
 
 class Source(Protocol):
-    """Asks one time daemon, and never tells it anything."""
+    """Queries one time daemon, and never changes anything in it."""
 
     def read(self, timeout_s: float) -> Reading:
-        """Raises only Silence. A daemon that is surely not there is a reading, in UNKNOWN."""
+        """Ask the time daemon for its status, and wait up to `timeout_s` for the answer.
 
-    def close(self) -> None: ...
+        This raises only NoReply, since a lost reply may be a passing fault. A definite failure,
+        such as a daemon that is not running, is returned as a reading in the state UNKNOWN.
+        """
 
-
-_LARGEST_BYTES = 1500
+    def close(self) -> None:
+        """Release any socket that is kept between readings."""
 
 
 def replies(link: socket.socket, deadline_s: float) -> Iterator[bytes]:
-    """Yield what arrives until CLOCK_MONOTONIC reaches the deadline, however much that is."""
+    """Yield each datagram that arrives until CLOCK_MONOTONIC reaches `deadline_s`.
+
+    The deadline holds however many datagrams arrive.
+    """
     while (left_s := deadline_s - time.monotonic()) > 0:
         link.settimeout(left_s)
         try:
-            yield link.recv(_LARGEST_BYTES)
+            yield link.recv(_MAX_REPLY_BYTES)
         except TimeoutError:
             return

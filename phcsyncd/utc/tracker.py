@@ -1,10 +1,12 @@
-"""Turns polls of a source into the present bound, and into periods. It does no I/O.
+"""Turns polls of a time daemon into the present bound to UTC and into periods. It does no I/O.
 
-Counts the steps and slews of the system clock that a source may have yet to notice.
+A time daemon assumes that nothing else moves its clock, and learns otherwise only from its next few
+samples. Until then, the bound that it reports is too small by the size of the move. phcsyncd sees
+each move at once, by comparing the clock with CLOCK_MONOTONIC_RAW: a step exactly, and a slew as a
+departure from the steady rate. `UnseenMoves` adds those moves up, as the bound's `unseen_ns` term.
 
-A time daemon takes it that nobody else moves its clock, and learns otherwise only from its next few
-samples. Until then its bound is too small by the move. We see each move at once, against
-CLOCK_MONOTONIC_RAW: a step exactly, and a slew as a departure from the source's steady rate.
+`UtcTracker` then bounds the interval between each two polls, and joins consecutive intervals into
+periods of about ten seconds for the history.
 """
 
 from collections import deque
@@ -13,64 +15,95 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.utc.period import LONGEST_GAP_NS, PERIOD_NS, Period, Present, growth_ns
-from phcsyncd.utc.reading import NO_SOURCE, PATIENCE_UPDATES, Reading, Standing, State, Terms
+from phcsyncd.utc.reading import NO_SOURCE, UPDATES_TO_NOTICE, Reading, Standing, State, Terms
 
-#: The steady rate is a running mean over about this long.
-RATE_MEMORY_NS = 4 * 10**9
+#: The time constant of the running mean that estimates the steady rate.
+_RATE_TIME_CONSTANT_NS = 4 * 10**9
+#: The interval between polls.
+POLL_NS = 10**9
+#: The length of a period while no time daemon is asked, when only steps need recording.
+_IDLE_PERIOD_NS = 3600 * 10**9
+#: A period also ends when the bound changes by this factor, so that a breach of a limit can be
+#: dated to the second.
+_JUMP_FACTOR = 2
+#: The rate limit on periods that end in that way: this many at once, and then one in each interval.
+#: It keeps a day's history under a megabyte even if the bound fluctuates.
+_JUMP_BURST, _JUMP_INTERVAL_NS = 30, 30 * 10**9
+#: A bound above this, which is about 36 years, is treated as no bound.
+_LARGEST_BOUND_NS = 2**60
 
 
 class Poll(NamedTuple):
-    """A reading, and the system's clocks just after it."""
+    """A time daemon's reading, and the system's clocks just after it was taken."""
 
     reading: Reading
     raw_ns: int
     realtime_ns: int
-    #: CLOCK_REALTIME less CLOCK_MONOTONIC.
+    #: CLOCK_REALTIME minus CLOCK_MONOTONIC, which only a step changes.
     step_ns: int
-    #: How well `steered_ns` is known.
+    #: The measurement error of `steered_ns`.
     error_ns: int = 0
-    #: The clock that the source steers, on UTC's scale, less CLOCK_REALTIME.
+    #: How far the steered clock, converted to UTC's timescale, is ahead of CLOCK_REALTIME. It is 0
+    #: unless the time daemon steers a PHC.
     lead_ns: int = 0
 
     @property
     def steered_ns(self) -> int:
-        """The steered clock less CLOCK_MONOTONIC_RAW, and less the system clock's steps."""
+        """The steered clock's offset from CLOCK_MONOTONIC_RAW, without the system clock's steps."""
         return self.realtime_ns + self.lead_ns - self.step_ns - self.raw_ns
 
     @property
     def utc_ns(self) -> int:
-        """UTC as the source has it, likewise. Its own slews leave this on a line."""
+        """The same offset as `steered_ns`, but for the time daemon's estimate of UTC.
+
+        When the time daemon slews the clock, its pending correction shrinks by as much. So this
+        value changes at a steady rate unless something else slews the clock.
+        """
         return self.steered_ns + self.reading.correction_ns
 
 
 class UnseenMoves:
+    """Adds up the steps and slews of the clock that the time daemon may not have noticed yet.
+
+    A move is counted until the time daemon has made UPDATES_TO_NOTICE more updates.
+    """
+
     def __init__(self, inherited_ns: int = 0) -> None:
-        #: How much faster than CLOCK_MONOTONIC_RAW the source has UTC run.
+        """`inherited_ns` is the amount that was outstanding from before this process started."""
+        #: The steady rate: how much faster than CLOCK_MONOTONIC_RAW the time daemon's estimate of
+        #: UTC runs. It is None until it has been measured.
         self.rate_ppb: float | None = None
-        #: The sum of the moves between each two of the latest updates. The newest is first.
-        self._sums_ns = deque([0], PATIENCE_UPDATES)
-        #: A source may change its rate, at an update, by as much as it doubted the old one.
+        #: The net move in each of the latest intervals between updates, newest first.
+        self._sums_ns = deque([0], UPDATES_TO_NOTICE)
+        #: The highest growth rate of the bound in this interval between updates, and in the one
+        #: before. At an update, a time daemon may change its frequency by as much as its
+        #: uncertainty in the old frequency.
         self._growths_ppb = deque([0], 2)
-        self._at_updates: deque[Poll] = deque(maxlen=PATIENCE_UPDATES)
+        #: The polls that first showed each of the latest updates, oldest first.
+        self._at_updates: deque[Poll] = deque(maxlen=UPDATES_TO_NOTICE)
         self._inherited_ns = inherited_ns
-        self._updates = self._updates_astray = 0
+        self._updates = self._updates_off_rate = 0
         self._step_ns: int | None = None
         self._last_bounded: Poll | None = None
 
     @property
     def unseen_ns(self) -> int:
-        """The source knows of the moves up to one of those updates, and we can't tell which."""
-        inherited_ns = self._inherited_ns if self._updates < PATIENCE_UPDATES else 0
+        """The largest net move that the time daemon may not know about.
+
+        The time daemon has accounted for the moves up to one of its latest updates, but there is no
+        telling which. So this takes the worst case over all of them.
+        """
+        inherited_ns = self._inherited_ns if self._updates < UPDATES_TO_NOTICE else 0
         return max(map(abs, accumulate(self._sums_ns))) + inherited_ns
 
     def forget_rate(self) -> None:
-        """Call it when another source, or another clock, is to be read."""
+        """Discard the steady rate. Call this when the time daemon or its steered clock changes."""
         self.rate_ppb = self._last_bounded = None
         self._at_updates.clear()
-        self._updates_astray = 0
+        self._updates_off_rate = 0
 
     def observe(self, poll: Poll) -> int:
-        """Return the size of the move since the last poll."""
+        """Record any step or slew since the last poll, and return the size of that move."""
         step_ns = 0 if self._step_ns is None else poll.step_ns - self._step_ns
         self._step_ns, slew_ns = poll.step_ns, 0
         if poll.reading.standing.state.has_bound:
@@ -88,6 +121,11 @@ class UnseenMoves:
         return max(abs(step_ns), abs(step_ns + slew_ns))
 
     def _slew_ns(self, last: Poll, poll: Poll, is_updated: bool) -> int:
+        """Return the slew between two polls that the time daemon does not account for, or 0.
+
+        A departure from the steady rate that is within the uncertainty refines the rate instead. A
+        larger departure that persists for UPDATES_TO_NOTICE updates becomes the new steady rate.
+        """
         length_ns = poll.raw_ns - last.raw_ns
         if self.rate_ppb is None:
             self.rate_ppb = _rate_ppb(last, poll) if poll.step_ns == last.step_ns else None
@@ -95,87 +133,99 @@ class UnseenMoves:
 
         steady_ns = round(self.rate_ppb * length_ns / 1e9)
         slew_ns = poll.utc_ns - last.utc_ns - steady_ns
-        if is_updated:  # which moves the correction alone, whereas another's slew moves both
+        # An update changes only the correction, and so moves `utc_ns` alone. A slew by another
+        # program moves `steered_ns` too, so the smaller of the two changes is the slew.
+        if is_updated:
             slew_ns = min(slew_ns, poll.steered_ns - last.steered_ns - steady_ns, key=abs)
-        # The source's bound already grows by as much as its rate may be out.
-        doubt_ns = max(self._growths_ppb) * length_ns // 10**9 + last.error_ns + poll.error_ns
-        if abs(slew_ns) <= doubt_ns:
-            self.rate_ppb += slew_ns * 1e9 / max(length_ns, RATE_MEMORY_NS)
-            self._updates_astray = max(self._updates_astray - 1, 0)
+        # The time daemon's own bound already grows by the uncertainty of its rate.
+        uncertainty_ns = max(self._growths_ppb) * length_ns // 10**9 + last.error_ns + poll.error_ns
+        if abs(slew_ns) <= uncertainty_ns:
+            self.rate_ppb += slew_ns * 1e9 / max(length_ns, _RATE_TIME_CONSTANT_NS)
+            self._updates_off_rate = max(self._updates_off_rate - 1, 0)
             return 0
 
-        self._updates_astray += is_updated
-        if self._updates_astray >= PATIENCE_UPDATES:
-            # The source has lived with this rate. One interval would show mostly its jitter.
-            self.rate_ppb, self._updates_astray = _rate_ppb(self._at_updates[0], poll), 0
+        self._updates_off_rate += is_updated
+        if self._updates_off_rate >= UPDATES_TO_NOTICE:
+            # The time daemon has had time to notice this rate, so accept it. Measure it over all
+            # those updates, because a single interval would show mostly jitter.
+            self.rate_ppb, self._updates_off_rate = _rate_ppb(self._at_updates[0], poll), 0
         return slew_ns
 
 
 def _rate_ppb(first: Poll, last: Poll) -> float:
+    """Return the rate of the time daemon's UTC against CLOCK_MONOTONIC_RAW between two polls."""
     return (last.utc_ns - first.utc_ns) * 1e9 / max(last.raw_ns - first.raw_ns, 1)
 
 
-POLL_NS = 10**9
-#: While no source is asked there is nothing to tell but the steps.
-IDLE_PERIOD_NS = 3600 * 10**9
-#: A period also ends when the bound changes by this factor, so that a breach is dated to a second.
-JUMP_FACTOR = 2
-#: A restless bound may end this many at once, and then one in each interval. That keeps a day's
-#: history under its megabyte.
-JUMP_BURST, JUMP_INTERVAL_NS = 30, 30 * 10**9
-#: A larger bound, of some 36 years, is no bound.
-LARGEST_BOUND_NS = 2**60
+class TrackerResult(NamedTuple):
+    """The results of one poll, for the caller to publish and record."""
 
-
-class News(NamedTuple):
     present: Present
-    #: The period that has ended, if one has.
+    #: The period that this poll ended, if any.
     closed: Period | None
-    #: The one that reaches the present, from the second poll on.
+    #: The open period, which reaches up to this poll. It is None until there have been two polls.
     growing: Period | None
 
 
 class Tracker:
-    def __init__(self, boot_id: str, left: Present | None = None) -> None:
-        """`left` is where an earlier daemon of this boot stopped."""
-        self._boot_id, self._last = boot_id, left
+    """Computes the present bound from each poll, and joins the polls into periods."""
+
+    def __init__(self, boot_id: str, previous: Present | None = None) -> None:
+        """`previous` is the last bound that an earlier daemon of this boot published, if any."""
+        self._boot_id, self._last = boot_id, previous
         self._moves: UnseenMoves | None = None
         self._growing: Period | None = None
-        self._is_whole = False
+        self._is_separate = False
         self._jumps_spent_until_ns = 0
 
     def change_source(self) -> None:
+        """Note that later polls come from another time daemon, or concern another clock."""
         if self._moves:
             self._moves.forget_rate()
 
-    def observe(self, poll: Poll) -> News:
+    def observe(self, poll: Poll) -> TrackerResult:
+        """Process one poll, and return the present bound and the periods that it affects."""
         last, is_first = self._last, self._moves is None
         self._moves = self._moves or UnseenMoves(_inherited_ns(last, poll) if last else 0)
         move_ns = self._moves.observe(poll)
-        self._last = present = _present(poll, self._moves)
+        self._last = present = _present_bound(poll, self._moves)
         if last is None or present.raw_ns <= last.raw_ns:
-            return News(present, None, self._growing)
+            return TrackerResult(present, None, self._growing)
 
-        latest = self._between(last, present, move_ns, is_first)
-        # So that a period's ends tell which times it covers, and how large its step was.
-        is_whole = present.step_ns != last.step_ns or is_first
-        closed, was_whole, self._is_whole = self._growing, self._is_whole, is_whole
-        if closed and not (is_whole or was_whole) and self._may_join(closed, latest):
+        latest = self._period_between(last, present, move_ns, is_first)
+        # An interval that contains a step, or the gap since the previous daemon, is a period by
+        # itself. The period's two ends then show which times it covers and how large the step was.
+        is_separate = present.step_ns != last.step_ns or is_first
+        closed, was_separate, self._is_separate = self._growing, self._is_separate, is_separate
+        if closed and not (is_separate or was_separate) and self._may_join(closed, latest):
             latest = _joined(closed, latest)
             closed = None
         self._growing = latest
-        return News(present, closed, latest)
+        return TrackerResult(present, closed, latest)
 
-    def _between(self, last: Present, present: Present, move_ns: int, is_first: bool) -> Period:
+    def _period_between(
+        self, last: Present, present: Present, move_ns: int, is_first: bool
+    ) -> Period:
+        """Return the period between two consecutive polls.
+
+        It has the worse of their two states. Its bound is the larger of theirs, allowing for the
+        move `move_ns` and for growth over the whole interval. After a restart or a long gap, it has
+        no bound.
+        """
         length_ns = present.raw_ns - last.raw_ns
-        standing = max(present.standing, last.standing, key=lambda standing: standing.state)
+        sync_status = max(present.standing, last.standing, key=lambda status: status.state)
         period = Period(
-            self._boot_id, last.raw_ns, length_ns, last.realtime_ns, present.realtime_ns, standing
+            self._boot_id,
+            last.raw_ns,
+            length_ns,
+            last.realtime_ns,
+            present.realtime_ns,
+            sync_status,
         )
-        if is_first or length_ns > LONGEST_GAP_NS or standing.source == NO_SOURCE:
-            unknown = Standing(standing.source, State.UNKNOWN)
+        if is_first or length_ns > LONGEST_GAP_NS or sync_status.source == NO_SOURCE:
+            unknown = Standing(sync_status.source, State.UNKNOWN)
             return period._replace(standing=unknown, is_watched=False)
-        if not standing.state.has_bound:
+        if not sync_status.state.has_bound:
             return period
         moved = last.terms._replace(unseen_ns=last.terms.unseen_ns + move_ns)
         terms = max(moved, present.terms, key=sum)
@@ -184,32 +234,39 @@ class Tracker:
         return period._replace(bound_ns=sum(terms), terms=terms)
 
     def _may_join(self, growing: Period, latest: Period) -> bool:
+        """Return whether the latest interval may extend the open period.
+
+        The two must have the same status and fit within a period's length. A jump in the bound
+        separates them too, while the rate limit allows.
+        """
         if (growing.standing, growing.is_watched) != (latest.standing, latest.is_watched):
             return False
-        longest_ns = IDLE_PERIOD_NS if growing.standing.source == NO_SOURCE else PERIOD_NS
+        longest_ns = _IDLE_PERIOD_NS if growing.standing.source == NO_SOURCE else PERIOD_NS
         if growing.length_ns + latest.length_ns > longest_ns + POLL_NS // 2:
             return False
         least_ns, most_ns = sorted((growing.bound_ns, latest.bound_ns))
-        return most_ns <= JUMP_FACTOR * least_ns or not self._spend_jump(latest.raw_ns)
+        return most_ns <= _JUMP_FACTOR * least_ns or not self._spend_jump(latest.raw_ns)
 
     def _spend_jump(self, raw_ns: int) -> bool:
-        spent_until_ns = max(self._jumps_spent_until_ns, raw_ns) + JUMP_INTERVAL_NS
-        if spent_until_ns > raw_ns + JUMP_BURST * JUMP_INTERVAL_NS:
+        """Return whether the rate limit lets a jump end a period now, and if so, count it."""
+        spent_until_ns = max(self._jumps_spent_until_ns, raw_ns) + _JUMP_INTERVAL_NS
+        if spent_until_ns > raw_ns + _JUMP_BURST * _JUMP_INTERVAL_NS:
             return False
         self._jumps_spent_until_ns = spent_until_ns
         return True
 
 
-def _present(poll: Poll, moves: UnseenMoves) -> Present:
+def _present_bound(poll: Poll, moves: UnseenMoves) -> Present:
+    """Return the bound at a poll: the time daemon's terms, plus the moves that it has not seen."""
     reading = poll.reading
     present = Present(
         reading.standing, poll.raw_ns, poll.realtime_ns, poll.step_ns, reason=reading.reason
     )
     if not reading.standing.state.has_bound:
-        # The next daemon inherits this term, whatever the state.
+        # Keep this term even with no bound, because a restarted daemon inherits it.
         return present._replace(terms=Terms(unseen_ns=moves.unseen_ns))
     terms = reading.terms._replace(unseen_ns=moves.unseen_ns)
-    if sum(terms) > LARGEST_BOUND_NS:
+    if sum(terms) > _LARGEST_BOUND_NS:
         unknown = reading.standing._replace(state=State.UNKNOWN)
         reason = "the clock may be decades from UTC; wait until the time daemon has set it"
         return present._replace(standing=unknown, reason=reason)
@@ -221,16 +278,23 @@ def _present(poll: Poll, moves: UnseenMoves) -> Present:
     )
 
 
-def _inherited_ns(left: Present, poll: Poll) -> int:
-    """What the source had yet to notice when the last daemon stopped, and the moves since."""
-    length_ns, step_ns = poll.raw_ns - left.raw_ns, poll.step_ns - left.step_ns
-    slew_ns = poll.realtime_ns - left.realtime_ns - step_ns - length_ns
-    slew_ns -= left.rate_ppb * length_ns // 10**9
-    is_slewed = left.bound_ns != NO_BOUND and abs(slew_ns) > growth_ns(left.growth_ppb, length_ns)
-    return left.terms.unseen_ns + abs(step_ns) + abs(slew_ns) * is_slewed
+def _inherited_ns(previous: Present, poll: Poll) -> int:
+    """Return the unseen moves to carry over a restart of phcsyncd.
+
+    They are those outstanding when the previous daemon stopped, any step since then, and any slew
+    since then that exceeds the growth of the bound.
+    """
+    length_ns, step_ns = poll.raw_ns - previous.raw_ns, poll.step_ns - previous.step_ns
+    slew_ns = poll.realtime_ns - previous.realtime_ns - step_ns - length_ns
+    slew_ns -= previous.rate_ppb * length_ns // 10**9
+    is_slewed = previous.bound_ns != NO_BOUND and abs(slew_ns) > growth_ns(
+        previous.growth_ppb, length_ns
+    )
+    return previous.terms.unseen_ns + abs(step_ns) + abs(slew_ns) * is_slewed
 
 
 def _joined(growing: Period, latest: Period) -> Period:
+    """Return the open period extended by the latest interval, with the worse of their bounds."""
     worst = max(growing, latest, key=lambda period: period.bound_ns)
     return growing._replace(
         length_ns=growing.length_ns + latest.length_ns,

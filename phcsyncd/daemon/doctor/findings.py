@@ -1,4 +1,9 @@
-"""The doctor's own readings, and its findings."""
+"""What the doctor's checks share: the form of a finding, and ways to take a reading.
+
+A source may have no reading for a while, because its budget is used up, the device is busy, or its
+tick is still being measured. The daemon just waits for the next burst. The doctor needs each
+reading, so the functions here retry until a timeout.
+"""
 
 import time
 from collections.abc import Callable
@@ -10,22 +15,26 @@ from phcsyncd.system import Offset, watch_offset
 
 _T = TypeVar("_T")
 
-#: Long enough to measure a tick on the smallest budget, where it keeps saying that it is spent.
-PATIENCE_S, BUSY_S = 12, 2
-RETRY_S = 0.07
+#: How long to retry a source. The first limit applies once the source has run out of budget, and is
+#: long enough to measure a tick on the smallest budget. The second applies otherwise.
+_OVER_BUDGET_TIMEOUT_S, _TIMEOUT_S = 12, 2
+_RETRY_S = 0.07
 
 
 class Finding(NamedTuple):
+    """A problem, or with `is_problem` false a note, about a device, a clock or the host."""
+
     subject: str
-    #: The cause, and then the cure.
+    #: The cause, followed by the fix.
     text: str
     is_problem: bool = True
 
 
-class Witnessed(NamedTuple):
-    """A stamp, and the CLOCK_REALTIME between which the counter showed it.
+class ReferenceReading(NamedTuple):
+    """A counter value, and the range of CLOCK_REALTIME within which the counter showed it.
 
-    It owes nothing to the model: only brackets, and the system clocks on both sides.
+    It comes only from a bracket and from reads of the system's clocks on both sides, so it is
+    independent of the model that it is used to check.
     """
 
     stamp: int
@@ -33,50 +42,58 @@ class Witnessed(NamedTuple):
     latest_ns: int
 
     @classmethod
-    def of(cls, readings: list[Reading], offset: Offset) -> "Witnessed":
+    def of(cls, readings: list[Reading], offset: Offset) -> "ReferenceReading":
+        """Convert a burst's narrowest reading to CLOCK_REALTIME, given its offset from RAW."""
         before_ns, stamp, after_ns = narrowest(readings)
         return cls(stamp, before_ns + offset.least_ns, after_ns + offset.most_ns)
 
 
-class Patience:
-    """Tells when to give up on a source that gives no reading."""
+class RetryTimer:
+    """Decides when to give up on a source that keeps raising NoReading."""
 
     def __init__(self) -> None:
         self._since_s = time.monotonic()
-        self._is_rationed = False
+        self._was_over_budget = False
 
-    def bear(self, error: NoReading) -> None:
-        """Raises Unusable once it has gone on too long."""
-        self._is_rationed |= isinstance(error, OverBudget)
-        if time.monotonic() - self._since_s > (PATIENCE_S if self._is_rationed else BUSY_S):
+    def record_failure(self, error: NoReading) -> None:
+        """Record a failed attempt, and raise Unusable if the timeout has passed."""
+        self._was_over_budget |= isinstance(error, OverBudget)
+        if time.monotonic() - self._since_s > (
+            _OVER_BUDGET_TIMEOUT_S if self._was_over_budget else _TIMEOUT_S
+        ):
             raise Unusable(str(error))
 
 
-def patiently(attempt: Callable[[], _T]) -> _T:
-    patience = Patience()
+def with_retries(attempt: Callable[[], _T]) -> _T:
+    """Call `attempt` until it stops raising NoReading. Raises Unusable after the timeout."""
+    patience = RetryTimer()
     while True:
         try:
             return attempt()
         except NoReading as error:
-            patience.bear(error)
-        time.sleep(RETRY_S)
+            patience.record_failure(error)
+        time.sleep(_RETRY_S)
 
 
 def read_now(source: Source) -> list[Reading]:
+    """Take one burst, and raise NoReading if it is empty."""
     if readings := source.read():
         return readings
     raise NoReading("the device gives no readings; try again once it is back")
 
 
-def read(source: Source) -> Reading:
-    return narrowest(patiently(lambda: read_now(source)))
+def read_narrowest(source: Source) -> Reading:
+    """Return the narrowest reading of a burst, and retry if there is none."""
+    return narrowest(with_retries(lambda: read_now(source)))
 
 
-def witness(source: Source) -> Witnessed:
-    def attempt() -> Witnessed:
+def read_reference(source: Source) -> ReferenceReading:
+    """Return a reference reading, and retry if the system clock is stepped while it is taken."""
+
+    def attempt() -> ReferenceReading:
         readings, offset = watch_offset(lambda: read_now(source))
         if offset is None:
             raise NoReading("the system clock keeps being stepped; try again")
-        return Witnessed.of(readings, offset)
+        return ReferenceReading.of(readings, offset)
 
-    return patiently(attempt)
+    return with_retries(attempt)

@@ -1,8 +1,8 @@
-"""Puts the doctor's examinations together.
+"""Runs all of the doctor's checks on a host, and collects their results.
 
-Keys of the config that may not do here what was meant.
-
-Judges what the daemon says of UTC.
+`examine_host` discovers the devices and plans their clocks as the daemon would. It examines each
+device, checks the daemon's answers if the daemon is running, and looks at the config and the bound
+to UTC. Each finding is either a problem, which makes `doctor` fail, or a note.
 """
 
 import os
@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from phcsyncd.daemon.config.planner import Planned, Planner
 from phcsyncd.daemon.config.schema import Config, UtcConfig
-from phcsyncd.daemon.doctor.answers import ClockReport, check
-from phcsyncd.daemon.doctor.devices import REAL_TIME, DeviceReport, Examination, examine_bonds
+from phcsyncd.daemon.doctor.answers import ClockCheck, check_answers
+from phcsyncd.daemon.doctor.devices import REAL_TIME, DeviceExaminer, DeviceReport, examine_bonds
 from phcsyncd.daemon.doctor.findings import Finding
 from phcsyncd.errors import Unavailable
 from phcsyncd.reader.client import connect
@@ -22,75 +22,25 @@ from phcsyncd.sources.card import Card
 from phcsyncd.sources.discovery import Device, discover, find_device, why_not_found
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.system import read_timex
-from phcsyncd.utc.reading import NO_SOURCE, PATIENCE_UPDATES
-
-
-def examine_keys(
-    config: Config, devices: list[Device], planned: dict[str, Planned]
-) -> Iterator[Finding]:
-    for pattern in config.exclude:
-        if not any(device.matches([pattern]) for device in devices):
-            yield Finding("host", f"`exclude` has {pattern}, which matches no device here", False)
-    for clock in config.clock:
-        device = find_device(clock.device, devices) if clock.device else None
-        if device is None:
-            continue
-        if clock.ptp and device.phc and os.path.realpath(clock.ptp) != device.ptp_path:
-            text = (
-                f"`ptp` is {clock.ptp}, but the kernel gives {device.ptp_path} as {device.label}'s "
-                "PHC; remove `ptp`, unless the stamps do come from the other"
-            )
-            yield Finding(clock.name, text, False)
-        if clock.cross_timestamps and not planned[clock.name].plan.pace.cross_timestamps:
-            text = (
-                "`cross_timestamps` has no effect; raise `reads_per_second`, and see that no other "
-                "clock of its PHC turns it off"
-            )
-            yield Finding(clock.name, text, False)
-
-
-def missing_devices(devices: list[Device], planned: dict[str, Planned]) -> Iterator[Finding]:
-    for name, entry in planned.items():
-        if entry.sampler is None:
-            yield Finding(name, why_not_found(entry.label, devices))
-
-
-def examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
-    """Having no bound is a problem only to those who have asked for one."""
-    findings = []
-    if utc and utc["reason"] and config.source != NO_SOURCE:
-        is_problem = utc["bound_ns"] is None and config.source != "auto"
-        findings.append(Finding("UTC", utc["reason"], is_problem))
-    if utc and utc["terms"] and 2 * utc["terms"]["unseen_ns"] > (utc["bound_ns"] or 0):
-        text = (
-            f"most of the bound is a recent step or slew, which counts until {utc['source']} has "
-            f"been updated {PATIENCE_UPDATES} times; if it stays, look for a second time daemon"
-        )
-        findings.append(Finding("UTC", text, False))
-    if utc and utc["history_fault"]:
-        findings.append(Finding("UTC", utc["history_fault"]))
-
-    timex = read_timex()
-    if timex and not timex.synchronised and not (utc and utc["bound_ns"] is not None):
-        text = (
-            "the kernel calls the system clock unsynchronised, and bounds are against that clock; "
-            "run chrony (with rtcsync), ntpd or phc2sys"
-        )
-        findings.append(Finding("host", text, False))
-    return findings
+from phcsyncd.utc.reading import NO_SOURCE, UPDATES_TO_NOTICE
 
 
 class HostReport(NamedTuple):
+    """Everything that the doctor found on a host."""
+
     devices: list[DeviceReport]
-    #: None if the daemon could not be asked.
-    clocks: list[ClockReport] | None
+    #: The checks of the daemon's clocks, or None if the daemon could not be asked.
+    clocks: list[ClockCheck] | None
     utc: UtcFields | None
     notes: list[Finding]
     problems: list[Finding]
 
 
 def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostReport:
-    """Devices are read as the config would have them read."""
+    """Run every check, and read the devices in the way that the config specifies.
+
+    With `needs_daemon`, a daemon that cannot be reached is a problem and not just a note.
+    """
     scope = config.scope._replace(ask_all_but=tuple(config.exclude))
     devices = discover(scope)
     planned = Planner().plan(config, devices)
@@ -105,15 +55,16 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
         else:
             try:
                 with client:
-                    clocks, more = check(client, runtime_dir, planned, card)
+                    clocks, more = check_answers(client, runtime_dir, planned, card)
                     utc = client.utc()
             except Unavailable as error:
                 more = [Finding("daemon", str(error))]
             findings += more
 
-    lost = {clock.name for clock in clocks or () if clock.state == "lost"}  # reported already
-    findings += [found for found in missing_devices(devices, planned) if found.subject not in lost]
-    findings += examine_utc(utc, config.utc)
+    # The daemon has already reported its lost clocks, so leave those out.
+    lost = {clock.name for clock in clocks or () if clock.state == "lost"}
+    findings += [found for found in _missing_devices(devices, planned) if found.subject not in lost]
+    findings += _examine_utc(utc, config.utc)
 
     return HostReport(
         reports,
@@ -127,33 +78,39 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
 def _examine_devices(
     devices: list[Device], planned: dict[str, Planned], config: Config, card: Card
 ) -> tuple[list[DeviceReport], list[Finding]]:
+    """Examine each device that is not excluded, and return the reports and the findings.
+
+    If there are devices but none has a working clock, every note about them becomes a problem.
+    """
     # A device that the config does not serve is examined as discovery would serve it.
     discovered = Planner().plan(config.model_copy(update={"clock": []}), devices)
     by_device: dict[str, list[Planned]] = {}
     for entry in (*planned.values(), *discovered.values()):
         if entry.device:
             by_device.setdefault(entry.device.identity, []).append(entry)
-    paces = {entry.plan.phc_path: entry.plan.pace for entry in planned.values()}
+    rate_limits = {entry.plan.phc_path: entry.plan.pace for entry in planned.values()}
 
     reports, findings, in_real_time = [], [], set()
     for entries in by_device.values():
         device = entries[0].device
         assert device is not None
-        pace = paces.get(device.ptp_path) if device.phc else None
+        rate_limit = rate_limits.get(device.ptp_path) if device.phc else None
         plans = [
-            entry.plan._replace(ptp_path=entries[0].plan.ptp_path, pace=pace or entry.plan.pace)
+            entry.plan._replace(
+                ptp_path=entries[0].plan.ptp_path, pace=rate_limit or entry.plan.pace
+            )
             for entry in entries
         ]
-        examination = Examination(device, card, config.settings)
-        examination.run(phc=_first(plans, is_phc=True), cycles=_first(plans, is_phc=False))
-        reports.append(examination.report)
-        findings += examination.findings
-        if REAL_TIME in examination.report.capabilities:
+        examiner = DeviceExaminer(device, card, config.settings)
+        examiner.run(phc=_first_plan(plans, is_phc=True), cycles=_first_plan(plans, is_phc=False))
+        reports.append(examiner.report)
+        findings += examiner.findings
+        if REAL_TIME in examiner.report.capabilities:
             in_real_time.add(device.card or device.identity)
 
     if reports and not any(report.source for report in reports):
         findings = [finding._replace(is_problem=True) for finding in findings]
-    findings += examine_keys(config, devices, planned)
+    findings += _examine_config(config, devices, planned)
     left_out = [d.label for d in devices if d.may_have_clock and d.identity not in by_device]
     if left_out:
         findings.append(Finding("host", f"`exclude` leaves out {', '.join(left_out)}", False))
@@ -163,5 +120,66 @@ def _examine_devices(
     return reports, findings + examine_bonds(devices, in_real_time)
 
 
-def _first(plans: list[ClockPlan], is_phc: bool) -> ClockPlan | None:
+def _first_plan(plans: list[ClockPlan], is_phc: bool) -> ClockPlan | None:
+    """Return the first plan of a PHC, or of a cycle counter, or None if there is none."""
     return next((plan for plan in plans if plan.is_phc == is_phc), None)
+
+
+def _examine_config(
+    config: Config, devices: list[Device], planned: dict[str, Planned]
+) -> Iterator[Finding]:
+    """Yield a note for each config key that may not have its intended effect on this host."""
+    for pattern in config.exclude:
+        if not any(device.matches([pattern]) for device in devices):
+            yield Finding("host", f"`exclude` has {pattern}, which matches no device here", False)
+    for clock in config.clock:
+        device = find_device(clock.device, devices) if clock.device else None
+        if device is None:
+            continue
+        if clock.ptp and device.phc and os.path.realpath(clock.ptp) != device.ptp_path:
+            text = (
+                f"`ptp` is {clock.ptp}, but the kernel gives {device.ptp_path} as {device.label}'s "
+                f"PHC; remove `ptp`, unless the stamps really come from {clock.ptp}"
+            )
+            yield Finding(clock.name, text, False)
+        if clock.cross_timestamps and not planned[clock.name].plan.pace.cross_timestamps:
+            text = (
+                "`cross_timestamps` has no effect; raise `reads_per_second`, and check that no "
+                "other clock with the same PHC turns it off"
+            )
+            yield Finding(clock.name, text, False)
+
+
+def _missing_devices(devices: list[Device], planned: dict[str, Planned]) -> Iterator[Finding]:
+    """Yield a problem for each configured clock whose device is not present."""
+    for name, entry in planned.items():
+        if entry.sampler is None:
+            yield Finding(name, why_not_found(entry.label, devices))
+
+
+def _examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
+    """Return the findings about the bound to UTC. `utc` is None if the daemon was not reached.
+
+    Having no bound is a problem only if the config names a time daemon. Under `auto` it is a note.
+    """
+    findings = []
+    if utc and utc["reason"] and config.source != NO_SOURCE:
+        is_problem = utc["bound_ns"] is None and config.source != "auto"
+        findings.append(Finding("UTC", utc["reason"], is_problem))
+    if utc and utc["terms"] and 2 * utc["terms"]["unseen_ns"] > (utc["bound_ns"] or 0):
+        text = (
+            f"most of the bound is a recent step or slew, which counts until {utc['source']} has "
+            f"been updated {UPDATES_TO_NOTICE} times; if it stays, look for a second time daemon"
+        )
+        findings.append(Finding("UTC", text, False))
+    if utc and utc["history_fault"]:
+        findings.append(Finding("UTC", utc["history_fault"]))
+
+    timex = read_timex()
+    if timex and not timex.synchronised and not (utc and utc["bound_ns"] is not None):
+        text = (
+            "the kernel reports that the system clock is unsynchronised, and bounds are relative "
+            "to that clock; run chrony (with rtcsync), ntpd or phc2sys"
+        )
+        findings.append(Finding("host", text, False))
+    return findings
