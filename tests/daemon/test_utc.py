@@ -84,7 +84,7 @@ def test_a_source_that_misbehaves_gives_no_bound_and_the_bursts_go_on(new_daemon
     daemon = new_daemon(SIM + utc_config(chronyd.port)).start("sim")
     daemon.wait_utc("synchronised")
     chronyd.set(manner=manner)
-    assert "no sound answer" in daemon.wait_utc("unknown")["reason"]
+    assert "no valid answer" in daemon.wait_utc("unknown")["reason"]
     with daemon.connect() as client:
         # A sampler that waited for the source would make no more bursts than there are polls.
         bursts, requests = 0, chronyd.requests

@@ -15,12 +15,12 @@ AHEAD = """
 from time import CLOCK_MONOTONIC_RAW, clock_gettime_ns
 
 from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.kind import Key, Standalone
+from phcsyncd.sources.kind import ConfigKey, StandaloneSourceKind
 
-AHEAD_NS = Key("ahead_ns", default=0, least=0, most=10**12)
+AHEAD_NS = ConfigKey("ahead_ns", default=0, least=0, most=10**12)
 
 
-class Ahead(Standalone):
+class Ahead(StandaloneSourceKind):
     name = "ahead"
     keys = (AHEAD_NS,)
     counter = Counter(10**6, 63, 63)
@@ -38,13 +38,13 @@ class Ahead(Standalone):
 """
 
 ROUTE = """
-from phcsyncd.sources.kind import Key, Route
+from phcsyncd.sources.kind import ConfigKey, DeviceSourceKind
 from phcsyncd.sources.simulated import Counter, SimulatedSource
 
-WIDTH = Key("width", default=40, least=32, most=64)
+WIDTH = ConfigKey("width", default=40, least=32, most=64)
 
 
-class Toy(Route):
+class Toy(DeviceSourceKind):
     name, rank, why, keys = "toy", 0, "it is a toy", (WIDTH,)
 
     @classmethod
@@ -86,7 +86,7 @@ def add(tmp_path):
 
 
 def test_a_new_kind_of_source(add, new_daemon):
-    command = add("sources", AHEAD, "simulated.Simulated", "Ahead")
+    command = add("sources", AHEAD, "simulated.SimulatedKind", "Ahead")
     config = '[[clock]]\nname = "new"\nsource = "ahead"\nahead_ns = 7000000000\n'
     daemon = new_daemon(config, command=command).start("new")
     truth = bracket(raw_ns, lambda ns: ns + 7 * 10**9)
@@ -100,7 +100,7 @@ def test_a_new_kind_of_source(add, new_daemon):
 
 
 def test_a_new_route_needs_no_config_for_its_keys(add, tmp_path):
-    command = add("sources", ROUTE, "simulated.Simulated", "Toy")
+    command = add("sources", ROUTE, "simulated.SimulatedKind", "Toy")
     (tmp_path / "sys/class/infiniband/toy_0").mkdir(parents=True)
     env = os.environ | {"SYSFS_PATH": tmp_path / "sys", "PHCSYNCD_RUNTIME_DIR": tmp_path / "run"}
     [device] = json.loads(run(*command, "doctor", "--json", env=env).stdout)["devices"]
@@ -115,7 +115,7 @@ def test_a_new_route_needs_no_config_for_its_keys(add, tmp_path):
 
 
 def test_a_new_kind_cannot_change_anothers_key(add, tmp_path):
-    command = add("sources", AHEAD.replace('"ahead_ns"', '"bits"'), "simulated.Simulated", "Ahead")
+    command = add("sources", AHEAD.replace('"ahead_ns"', '"bits"'), "simulated.SimulatedKind", "Ahead")
     (tmp_path / "empty.toml").touch()
     done = run(*command, "check-config", tmp_path / "empty.toml", status=1)
     assert "ahead's key `bits` is another kind's" in done.stderr

@@ -60,7 +60,7 @@ def assert_no_bound(reading, words, state=State.UNKNOWN):
 
 
 def assert_silent(source):
-    with pytest.raises(Silence, match="no sound answer"):
+    with pytest.raises(Silence, match="no valid answer"):
         source.read(SHORT_S)
 
 
@@ -301,7 +301,7 @@ def test_chronyds_floats_are_rounded_away_from_zero(exponent, coefficient):
 @settings(max_examples=400)
 @given(damaged(REPLY) | st.binary() | st.binary(min_size=36, max_size=36).map(REPLY[:68].__add__))
 def test_fuzzed_replies_of_chronyd(reply):
-    with contextlib.suppress(chrony_wire.Refusal):
+    with contextlib.suppress(chrony_wire.RequestRefused):
         if tracking := chrony_wire.parse(reply, SEQUENCE):
             assert len(reply) >= len(REPLY) and reply[16:20] == REPLY[16:20]
             updates = chrony.Updates()
@@ -531,7 +531,7 @@ def test_fuzzed_replies_of_ptp4l(data, name):
     whole = bytes.fromhex(recorded_ptp4l()["following"]["replies"][name])
     body = st.binary(min_size=len(whole) - 54, max_size=len(whole) - 54)
     fuzzed = data.draw(damaged(whole) | st.binary() | body.map(whole[:54].__add__))
-    with contextlib.suppress(ptp_wire.Refusal):
+    with contextlib.suppress(ptp_wire.RequestRefused):
         sets = recorded_sets(lambda reply: fuzzed if reply == whole else reply)
         if all(sets):
             syncs = ptp4l.Syncs()
