@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from phcsyncd import Status
 from phcsyncd.model.acceptance import PendingBurst, most_change_ppb
-from phcsyncd.model.bound import bend_ppb
+from phcsyncd.model.bound import ErrorBudget, Extrapolation, Interpolation, bend_ppb
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Health
@@ -108,6 +108,37 @@ def test_merged_edges_keep_the_error_of_both_outer_ends(halves_ns):
         *(sample(i, {"half_width_ns": half_width_ns}) for i, half_width_ns in enumerate(halves_ns))
     )
     assert [segment.bound_ns for segment in segments_along(edges, 1)] == [104]
+
+
+@pytest.mark.parametrize("margins_ns", [(100, 0), (0, 100)])
+def test_a_merged_vertex_takes_the_margin_of_the_edge_on_either_side(margins_ns):
+    """One edge has 100 ns more margin, and the vertex is 50 ns off the merged line."""
+    raised = {"middle_ns": 50, "smoothed_ns": 50}
+    edges = settled(sample(0), sample(1, system=raised), sample(2))
+    for edge, margin_ns in zip(edges, margins_ns, strict=True):
+        edge.margin_ns += margin_ns
+    assert [segment.bound_ns for segment in segments_along(edges, 1)] == [154]
+
+
+def test_an_offset_and_a_rate_that_are_known_exactly_add_nothing():
+    def on_line(at_s, rate_ppb=1000, **more):
+        offset_ns = 5000 + 1000 * min(at_s, 2) + rate_ppb * max(at_s - 2, 0)
+        rate_ppb = rate_ppb if at_s > 2 else 1000
+        fields = {"middle_ns": offset_ns, "smoothed_ns": offset_ns, "smoothed_ppb": rate_ppb}
+        return sample(at_s, system=fields | more).system
+
+    assert Interpolation(on_line(0), on_line(4), True).at(S) == (6000, 0)
+    assert Extrapolation(on_line(0), 1000, 0).at(S) == (6000, 200 // 2)
+    # The rate falls to 0 at 2 s. At 1 s, the line before that is 500 ns above the chord.
+    changed = Interpolation(on_line(0), on_line(4, 0, restarted=True), True)
+    assert changed.at(S) == pytest.approx((6000, 500))
+
+
+def test_the_allowance_covers_whichever_stage_went_unobserved_for_longer():
+    budget = ErrorBudget(PHC, Settings(S, 10 * S, 1000))
+    near, far = (Extrapolation(sample(at_s).system, 0, 0) for at_s in (3, 0))
+    for stages in ((near, far), (far, near)):
+        assert budget.edge_margin_ns(*stages, 3 * S, 4 * S, 0) == pytest.approx(4000 + 3.5)
 
 
 def test_through_a_gap():
@@ -306,13 +337,16 @@ def test_a_prediction_that_lags_is_no_miss():
     assert miss.change_ppb == 0
 
 
-def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow():
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow(sign):
     system = SystemTracker(Settings(), Health(), None)
     first, _ = system.observe(Burst([], [Pair(S, S)], 20, 0))
-    pairs = [Pair(2 * S + i, 2 * S + i + offset_ns) for i, offset_ns in enumerate((0, 0, 0, 12))]
+    pairs = [
+        Pair(2 * S + i, 2 * S + i + offset_ns) for i, offset_ns in enumerate((0, 0, 0, 12 * sign))
+    ]
     second, _ = system.observe(Burst([], pairs, 20, 0))
     assert first.system.half_width_ns == 21
-    assert (second.system.middle_ns, second.system.half_width_ns) == (3, 20 - 3 + 1)
+    assert (second.system.middle_ns, second.system.half_width_ns) == (3 * sign, 20 - 3 + 1)
 
 
 def test_the_skew_by_the_last_chord_and_by_a_long_one():
