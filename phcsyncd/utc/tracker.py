@@ -9,8 +9,8 @@ departure from the steady rate. `UnseenMoves` adds those moves up, as the bound'
 periods of about ten seconds for the history.
 """
 
+import math
 from collections import deque
-from itertools import accumulate
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
@@ -62,6 +62,14 @@ class Poll(NamedTuple):
         return self.steered_ns + self.reading.correction_ns
 
 
+class _RateChange(NamedTuple):
+    """A change of the steady rate, and the count of updates and the time at which it was made."""
+
+    size_ppb: float
+    update: int
+    raw_ns: int
+
+
 class UnseenMoves:
     """Adds up the steps and slews of the clock that the time daemon may not have noticed yet.
 
@@ -73,14 +81,18 @@ class UnseenMoves:
         #: The steady rate: how much faster than CLOCK_MONOTONIC_RAW the time daemon's estimate of
         #: UTC runs. It is None until it has been measured.
         self.rate_ppb: float | None = None
-        #: The net move in each of the latest intervals between updates, newest first.
-        self._sums_ns = deque([0], UPDATES_TO_NOTICE)
+        #: The total moves forward and back in each of the latest intervals between updates, newest
+        #: first. Both are positive.
+        self._forward_ns = deque([0], UPDATES_TO_NOTICE)
+        self._back_ns = deque([0], UPDATES_TO_NOTICE)
         #: The highest growth rate of the bound in this interval between updates, and in the one
         #: before. At an update, a time daemon may change its frequency by as much as its
         #: uncertainty in the old frequency.
         self._growths_ppb = deque([0], 2)
         #: The polls that first showed each of the latest updates, oldest first.
         self._at_updates: deque[Poll] = deque(maxlen=UPDATES_TO_NOTICE)
+        #: The change when a new steady rate was last accepted, with its update and its time.
+        self._rate_change = _RateChange(0.0, 0, 0)
         self._inherited_ns = inherited_ns
         self._updates = self._updates_off_rate = 0
         self._step_ns: int | None = None
@@ -90,11 +102,23 @@ class UnseenMoves:
     def unseen_ns(self) -> int:
         """The largest net move that the time daemon may not know about.
 
-        The time daemon has accounted for the moves up to one of its latest updates, but there is no
-        telling which. So this takes the worst case over all of them.
+        The time daemon has accounted for the moves up to some recent instant, but there is no
+        telling which. So a move is never taken to cancel an opposite one.
         """
         inherited_ns = self._inherited_ns if self._updates < UPDATES_TO_NOTICE else 0
-        return max(map(abs, accumulate(self._sums_ns))) + inherited_ns
+        moves_ns = max(sum(self._forward_ns), sum(self._back_ns))
+        return moves_ns + inherited_ns + self._new_rate_error_ns()
+
+    def _new_rate_error_ns(self) -> int:
+        """Return how much a newly accepted steady rate may have hidden so far.
+
+        Several slews in a row look like a new rate. The slews that follow are then measured against
+        a wrong rate, so the old one is allowed for too, until the time daemon has had time to tell.
+        """
+        change, poll = self._rate_change, self._last_bounded
+        if poll is None or self._updates >= change.update + UPDATES_TO_NOTICE:
+            return 0
+        return math.ceil(abs(change.size_ppb) * (poll.raw_ns - change.raw_ns) / 1e9)
 
     def forget_rate(self) -> None:
         """Discard the steady rate. Call this when the time daemon or its steered clock changes."""
@@ -111,13 +135,15 @@ class UnseenMoves:
             is_updated = last is not None and poll.reading.update_id != last.reading.update_id
             if is_updated:
                 self._updates += 1
-                self._sums_ns.appendleft(0)
+                self._forward_ns.appendleft(0)
+                self._back_ns.appendleft(0)
                 self._growths_ppb.appendleft(0)
                 self._at_updates.append(poll)
             self._growths_ppb[0] = max(self._growths_ppb[0], poll.reading.growth_ppb)
             if last and poll.raw_ns > last.raw_ns:
                 slew_ns = self._slew_ns(last, poll, is_updated)
-        self._sums_ns[0] += step_ns + slew_ns
+        self._forward_ns[0] += max(step_ns, 0) + max(slew_ns, 0)
+        self._back_ns[0] -= min(step_ns, 0) + min(slew_ns, 0)
         return max(abs(step_ns), abs(step_ns + slew_ns))
 
     def _slew_ns(self, last: Poll, poll: Poll, is_updated: bool) -> int:
@@ -136,7 +162,13 @@ class UnseenMoves:
         # An update changes only the correction, and so moves `utc_ns` alone. A slew by another
         # program moves `steered_ns` too, so the smaller of the two changes is the slew.
         if is_updated:
-            slew_ns = min(slew_ns, poll.steered_ns - last.steered_ns - steady_ns, key=abs)
+            moved_ns = poll.steered_ns - last.steered_ns - steady_ns
+            slew_ns = min(slew_ns, moved_ns, key=abs)
+            # But an update that catches up with an earlier slew can cancel this one in `utc_ns`.
+            # The time daemon only slews by part of a pending correction, so the rest is a move.
+            corrections_ns = 0, last.reading.correction_ns, poll.reading.correction_ns
+            own_ns = min(max(moved_ns, min(corrections_ns)), max(corrections_ns))
+            slew_ns = max(slew_ns, moved_ns - own_ns, key=abs)
         # The time daemon's own bound already grows by the uncertainty of its rate.
         uncertainty_ns = max(self._growths_ppb) * length_ns // 10**9 + last.error_ns + poll.error_ns
         if abs(slew_ns) <= uncertainty_ns:
@@ -148,7 +180,9 @@ class UnseenMoves:
         if self._updates_off_rate >= UPDATES_TO_NOTICE:
             # The time daemon has had time to notice this rate, so accept it. Measure it over all
             # those updates, because a single interval would show mostly jitter.
-            self.rate_ppb, self._updates_off_rate = _rate_ppb(self._at_updates[0], poll), 0
+            rate_ppb = _rate_ppb(self._at_updates[0], poll)
+            self._rate_change = _RateChange(rate_ppb - self.rate_ppb, self._updates, poll.raw_ns)
+            self.rate_ppb, self._updates_off_rate = rate_ppb, 0
         return slew_ns
 
 

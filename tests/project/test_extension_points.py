@@ -115,7 +115,9 @@ def test_a_new_route_needs_no_config_for_its_keys(add, tmp_path):
 
 
 def test_a_new_kind_cannot_change_anothers_key(add, tmp_path):
-    command = add("sources", AHEAD.replace('"ahead_ns"', '"bits"'), "simulated.SimulatedKind", "Ahead")
+    command = add(
+        "sources", AHEAD.replace('"ahead_ns"', '"bits"'), "simulated.SimulatedKind", "Ahead"
+    )
     (tmp_path / "empty.toml").touch()
     done = run(*command, "check-config", tmp_path / "empty.toml", status=1)
     assert "ahead's key `bits` is another kind's" in done.stderr

@@ -5,7 +5,7 @@ import random
 import statistics
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.answers import NO_BOUND
@@ -66,6 +66,22 @@ class Host:
         st.tuples(st.booleans(), st.integers(20 * US, 10 * S), st.booleans(), st.integers(1, 6)),
         max_size=6,
     ),
+)
+# An update cancels a slew that is under way; two slews pass for a new rate; opposite moves follow.
+@example(1, 2, [(False, 464_051, False, 5), (False, 1_452_098, False, 4)])
+@example(1, 6, [(False, 46_816, False, 6), (False, 2_786_910, False, 6)])
+@example(
+    4, 2, [(False, 2_057_233, True, 5), (False, 2_584_342, False, 2), (False, 2_367_138, True, 4)]
+)
+@example(
+    4,
+    0,
+    [
+        (False, 20_000, False, 1),
+        (False, 1_201_501, True, 2),
+        (False, 20_000, False, 3),
+        (False, 819_981, True, 2),
+    ],
 )
 def test_the_bound_holds_through_moves_that_the_source_is_slow_to_see(interval_s, lag, upsets):
     host = Host(interval_s, lag)
