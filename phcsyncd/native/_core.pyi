@@ -1,17 +1,21 @@
+"""The types and functions of the extension that is built from the C files in this folder."""
+
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
-from phcsyncd.native import ArchiveRun, Search, TimeWindow, Window
+from phcsyncd.native import ArchiveRun, BatchOptions, BootDays, TimeWindow
 from phcsyncd.status import Status
 
 _T = TypeVar("_T")
-# time_ns, bound_ns, status and epoch
+# The columns of a Times: time_ns, bound_ns, status and epoch.
 _Columns: TypeAlias = tuple[memoryview, memoryview, memoryview, memoryview]
 
 @final
 class Time:
+    """The answer for one stamp. The true time is within `bound_ns` of `time_ns`."""
+
     def __new__(cls, time_ns: int, bound_ns: int, status: int, epoch: int) -> Time: ...
     @property
     def time_ns(self) -> int: ...
@@ -23,68 +27,110 @@ class Time:
     def epoch(self) -> int: ...
 
 class Finder:
-    # Returns how many stamps got no time, and how many pieces were written.
+    """A source of segments in which stamps and times are looked up: a Timeline or an Archive."""
+
     def convert_into(
         self,
         stamps: ReadableBuffer,
         time_ns: WriteableBuffer,
         pieces: WriteableBuffer,
         window: TimeWindow | None,
-        search: Search,
+        options: BatchOptions,
         /,
-    ) -> tuple[int, int]: ...
-    # The time of the moment nearest to the window's near_ns, or else its earliest, and whether
-    # that moment is recorded
-    def find_moment(
+    ) -> tuple[int, int]:
+        """Convert a batch. Return how many stamps got no time, and how many pieces were written.
+
+        The answers' other fields are run-length encoded in `pieces`, which must have PIECE_BYTES
+        for each stamp. `expand_pieces` decodes them.
+        """
+
+    def find_candidate(
         self, stamp: int, window: TimeWindow, recorded_only: bool, /
-    ) -> tuple[int, bool] | None: ...
-    # The fields of a Stamp
-    def to_stamp(self, time_ns: int, checked: bool, /) -> tuple[int, int, int, int]: ...
+    ) -> tuple[int, bool] | None:
+        """Return a time at which the counter may have shown the stamp, and whether it is recorded.
+
+        The time is the nearest to the window's `near_ns`, or else the earliest in the window.
+        """
+
+    def to_stamp(self, time_ns: int, checked: bool, /) -> tuple[int, int, int, int]:
+        """Return the fields of the time's Stamp."""
 
 @final
 class Timeline(Finder):
+    """A clock's shared memory, opened by name or read from a buffer that the caller has mapped."""
+
     @overload
     def __new__(cls, runtime_dir: bytes, name: str, /) -> Timeline: ...
     @overload
     def __new__(cls, memory: ReadableBuffer, /) -> Timeline: ...
-    def convert_at(self, stamp: int, now_ns: int, /) -> Time: ...
+    def convert_at(self, stamp: int, now_ns: int, /) -> Time:
+        """Convert a stamp with no check, as if the present were `now_ns`."""
+
     def convert_checked_at(
         self, stamp: int, realtime_ns: int, raw_ns: int, pair_ns: int, /
-    ) -> Time: ...
-    def header(self) -> bytes: ...
-    # Whether a UTC file is mapped, and a daemon has written it within the last two seconds or so
-    def is_utc_kept_up(self) -> bool: ...
-    def system_line(self) -> tuple[int, int, int]: ...
-    # Takes the system's line from before the batch was converted
-    def widen_to_utc(self, columns: _Columns, line: tuple[int, int, int], /) -> None: ...
-    # The state with its runs, and up to `most` of the ring's slots
-    def snapshot(self, begin: int = 0, most: int = 0, /) -> tuple[bytes, bytes]: ...
+    ) -> Time:
+        """Convert a stamp, checked by the given system clocks, which agree to within `pair_ns`."""
+
+    def header(self) -> bytes:
+        """Return a copy of the file's header."""
+
+    def is_utc_current(self) -> bool:
+        """Return whether a UTC file is mapped, and was written within about two seconds."""
+
+    def system_line(self) -> tuple[int, int, int]:
+        """Return the daemon's prediction of CLOCK_REALTIME: a time, its RAW time, and a rate."""
+
+    def widen_to_utc(self, columns: _Columns, line: tuple[int, int, int], /) -> None:
+        """Widen a batch's bounds to UTC, in place. `line` is `system_line()` from before it."""
+
+    def snapshot(self, begin: int = 0, most: int = 0, /) -> tuple[bytes, bytes]:
+        """Return consistent copies of the state and of up to `most` segments from `begin` on."""
 
 @final
 class Archive(Finder):
-    # For one thread, and for any Reader. `gaps` are packed, one after another.
-    # `keeper` is kept alive, with the descriptors that it owns. With `held`, the
-    # runs' offsets are into that and no file, and records need no checksums. What no segment covers
-    # has the status `uncovered`, but for a stamp that is zero or wider than `stamp_mask`.
+    """The stored runs and gaps of one clock, from a history or an alignment.
+
+    Its caches have no lock, so only one thread may call its methods. Any Reader may use it.
+    """
+
     def __new__(
         cls,
         runs: tuple[ArchiveRun, ...],
         gaps: bytes,
         wrap_mask: int,
-        keeper: object,
-        held: bytes = ...,
+        owner: object,
+        in_memory: bytes = ...,
         uncovered: int = Status.OUT_OF_RANGE,
         stamp_mask: int = 0,
         /,
-    ) -> Archive: ...
-    # Limits every later question to a window
-    def limit(self, since_ns: int, until_ns: int, /) -> None: ...
-    # A run that a stamp needed, with its damaged record, or with None if its file has changed
-    def take_damage(self) -> tuple[int, int | None] | None: ...
+    ) -> Archive:
+        """Make an archive of the runs, and of the gaps, which are packed end to end.
+
+        The archive keeps `owner` alive, so that the runs' descriptors stay open. If `in_memory`
+        is given, the runs' offsets are into it and not into files, and its records need no
+        checksums. A stamp or a time that no segment covers gets the status `uncovered`, except
+        that a stamp which is zero or wider than `stamp_mask` is always OUT_OF_RANGE.
+        """
+
+    def limit(self, since_ns: int, until_ns: int, /) -> None:
+        """Limit every later lookup of a stamp to this window."""
+
+    def take_corruption(self) -> tuple[int, int | None] | None:
+        """Return and clear one fault that a lookup has met, or return None if there is none.
+
+        A fault is the run's index, with the number of its corrupt record, or with None if its file
+        has changed or can't be read.
+        """
 
 class Reader:
-    # What `convert` tries before `_convert`. With no PHC, an unchanged finder keeps its own.
-    def _use(self, finder: Finder | None, phc: Finder | None, /) -> None: ...
+    """The base of Clock. It converts in C where it can, and otherwise calls `self._convert`."""
+
+    def _use(self, finder: Finder | None, phc: Finder | None, /) -> None:
+        """Set the finder that `convert` tries first, and the finder of the clock's PHC.
+
+        If `finder` is unchanged and `phc` is None, the PHC's finder is kept.
+        """
+
     def convert(
         self,
         stamp: int,
@@ -93,43 +139,62 @@ class Reader:
         within_ns: int | None = None,
         to: str = "realtime",
         checked: bool = True,
-    ) -> Time: ...
+    ) -> Time:
+        """Return the stamp's Time, or raise NoTime."""
 
-def address(buffer: ReadableBuffer, /) -> int: ...
-def spell_out(pieces: ReadableBuffer, field: str, column: WriteableBuffer, /) -> None: ...
-def set_statuses(by_number: tuple[Any, ...], /) -> None: ...
-def load_words(file: ReadableBuffer, offset: int, size: int, /) -> bytes: ...
-def store_words(file: WriteableBuffer, offset: int, data: ReadableBuffer, /) -> None: ...
+def address(buffer: ReadableBuffer, /) -> int:
+    """Return the address of a buffer's memory."""
 
-# Widens the answers of one window to UTC. Returns the fields of the next, if any answer is left.
+def expand_pieces(pieces: ReadableBuffer, field: str, column: WriteableBuffer, /) -> None:
+    """Decode a batch's "bound_ns", "status", "epoch" or "boot" into a value for each stamp."""
+
+def set_statuses(by_number: tuple[Any, ...], /) -> None:
+    """Give the extension the Status members, each at the index of its number."""
+
+def load_words(file: ReadableBuffer, offset: int, size: int, /) -> bytes:
+    """Load 64-bit words from shared memory atomically, and then issue an acquire fence."""
+
+def store_words(file: WriteableBuffer, offset: int, data: ReadableBuffer, /) -> None:
+    """Issue a release fence, and then store 64-bit words into shared memory atomically."""
+
 def widen_by_rows(
     columns: _Columns,
     boots: WriteableBuffer,
-    window: Window,
+    days: BootDays,
     since_ns: ReadableBuffer,
     bound_ns: ReadableBuffer,
     /,
-) -> tuple[int, int, int] | None: ...
+) -> tuple[int, int, int] | None:
+    """Widen the answers that belong to `days` to UTC, by that period's table of the host's bounds.
 
-# The offset of the first sound record, or -1
-def find_record(data: ReadableBuffer, /) -> int: ...
+    Return the fields of the next BootDays that an answer needs, or None once all are widened.
+    To learn the first, pass a negative boot. `boots` is overwritten to mark the finished answers.
+    """
 
-# How many records after the first carry its run on with no gap, ending with a sound one
-def count_following(data: ReadableBuffer, /) -> int: ...
+def find_record(data: ReadableBuffer, /) -> int:
+    """Return the offset of the first valid history record, at any alignment, or -1."""
 
-# The offset of the next sound UTC record, or else the end; how many periods adjoin from there, or 0
-# for a record of another kind; and the earliest and the latest time in them
-def find_periods(data: ReadableBuffer, offset: int, /) -> tuple[int, int, int, int]: ...
+def count_following(data: ReadableBuffer, /) -> int:
+    """Return how many records after the first continue its run with no gap, up to a valid one."""
 
-# The fields of SystemClocks
-def read_system(pairs: int, /) -> tuple[list[tuple[int, int]], int, int, int, int]: ...
+def find_periods(data: ReadableBuffer, offset: int, /) -> tuple[int, int, int, int]:
+    """Find the next valid UTC record from `offset`, and the periods that run on from it.
 
-# RAW before, what was read, RAW after
-def bracket(read: Callable[[], _T], /) -> tuple[int, _T, int]: ...
-def read_cpu() -> tuple[int, int, int]: ...
+    Return its offset, or the end of the data if there is none; the number of periods, which is 0
+    for a record of another kind; and the earliest and the latest time in them.
+    """
 
-# The same, or None if the high word would not stand still
-def read_register(page: ReadableBuffer, offset: int, /) -> tuple[int, int, int] | None: ...
+def read_system(pairs: int, /) -> tuple[list[tuple[int, int]], int, int, int, int]:
+    """Return the fields of SystemClocks."""
 
-# None while the kernel is updating the page
-def read_clock_page(page: ReadableBuffer, /) -> bytes | None: ...
+def bracket(read: Callable[[], _T], /) -> tuple[int, _T, int]:
+    """Call `read`, and return CLOCK_MONOTONIC_RAW before it, its result, and RAW after it."""
+
+def read_cpu() -> tuple[int, int, int]:
+    """Return RAW before, the CPU's counter, and RAW after."""
+
+def read_register(page: ReadableBuffer, offset: int, /) -> tuple[int, int, int] | None:
+    """Return RAW before, a mapped counter, and RAW after, or None if its high word kept moving."""
+
+def read_clock_page(page: ReadableBuffer, /) -> bytes | None:
+    """Return a consistent copy of mlx5's clock-info page, or None if the kernel is updating it."""

@@ -1,122 +1,140 @@
-/* Finds a time in the runs of a history. The inversion is phcsync.h's. What differs is that a run may
- * be there twice, and that a step of the system clock may have been lost with its records. */
+/* The inverse lookup in an Archive: finds the stamp of a time in a history or an alignment.
+ *
+ * The method is that of include/phcsync/inverse.h. The first lookup reads every record and lists
+ * the sections, in which time never decreases, and each lookup then searches that list. An
+ * archive differs from shared memory in that a run may be stored twice, and that a step of the
+ * system clock may have been lost in a hole, where records are missing or corrupt. */
 #include "archive.h"
 
-static phcsync_stretch_ stretch_of(const Archive *self, uint64_t number, uint64_t offset, uint64_t span)
+/* Returns the section of `span` positions at `offset` in a run, without its times. */
+static phcsync_section_ section_of(const Archive *self, uint64_t number, uint64_t offset,
+                                   uint64_t span)
 {
     const Run *run = &self->runs[number];
 
-    return (phcsync_stretch_){number, run->first + offset, span, run->epoch_id,
+    return (phcsync_section_){number, run->first + offset, span, run->epoch_id,
                               run->is_width_known ? run->wrap_mask : 0};
 }
 
-/* If time has fallen behind across a hole, the step may have been anywhere in it. */
-static void doubt_hole(const Archive *self, const phcsync_stretch_ *before, phcsync_stretch_ *stretch)
+/* Marks the times that a backward step may have repeated in the hole between two sections. A
+ * step is assumed if less time passed across the hole than its counts imply. It may have been
+ * anywhere in the hole. */
+static void mark_step_in_hole(const Archive *self, const phcsync_section_ *before,
+                              phcsync_section_ *section)
 {
-    uint64_t hole = stretch->first - (before->first + before->span);
+    uint64_t hole = section->first - (before->first + before->span);
 
-    if (!before->span || before->epoch != stretch->epoch || (int64_t)hole <= 0)
+    if (!before->span || before->epoch != section->epoch || (int64_t)hole <= 0)
         return;
-    uint64_t hole_ns = phcsync_scale_(hole, self->runs[stretch->run].stored->first.rate);
+    uint64_t hole_ns = phcsync_scale_(hole, self->runs[section->run].stored->first.rate);
     uint64_t expected_ns = (uint64_t)before->until_ns + hole_ns;
 
-    if ((int64_t)(expected_ns - PHCSYNC_LINE_MISS_NS_ - hole_ns / PHCSYNC_LINE_MISS_PARTS_) > stretch->since_ns) {
-        stretch->doubt_since_ns = (int64_t)((uint64_t)stretch->since_ns - hole_ns);
-        stretch->doubt_until_ns = (int64_t)expected_ns;
+    if ((int64_t)(expected_ns - PHCSYNC_GAP_MARGIN_NS_ - hole_ns / PHCSYNC_GAP_MARGIN_DIVISOR_) >
+        section->since_ns) {
+        section->repeat_since_ns = (int64_t)((uint64_t)section->since_ns - hole_ns);
+        section->repeat_until_ns = (int64_t)expected_ns;
     }
 }
 
-/* `furthest` is the stretch that reaches furthest in the epoch so far. Returns 0 with no memory. */
-static int add_stretch(Archive *self, phcsync_stretch_ stretch, phcsync_stretch_ *furthest)
+/* Fills in a section's times and appends it to the archive's list. `furthest` is the section
+ * that reaches furthest in the epoch so far, and is updated. Returns 0 if memory runs out. */
+static int add_section(Archive *self, phcsync_section_ section, phcsync_section_ *furthest)
 {
-    size_t count = self->stretch_count;
+    size_t count = self->section_count;
 
-    if (!(count & (count - 1))) { /* a power of two, and so full */
-        phcsync_stretch_ *more = realloc(self->stretches, (2 * count + 1) * sizeof stretch);
+    if (!(count & (count - 1))) { /* the list is full at each power of two */
+        phcsync_section_ *more = realloc(self->sections, (2 * count + 1) * sizeof section);
         if (!more)
             return 0;
-        self->stretches = more;
+        self->sections = more;
     }
-    phcsync_measure_(locate_in_archive, self, furthest, &stretch);
-    doubt_hole(self, furthest, &stretch);
-    self->stretches[self->stretch_count++] = stretch;
-    if (!furthest->span || furthest->epoch != stretch.epoch ||
-        (int64_t)(stretch.first + stretch.span - furthest->first - furthest->span) > 0)
-        *furthest = stretch;
+    phcsync_measure_section_(locate_in_archive, self, furthest, &section);
+    mark_step_in_hole(self, furthest, &section);
+    self->sections[self->section_count++] = section;
+    if (!furthest->span || furthest->epoch != section.epoch ||
+        (int64_t)(section.first + section.span - furthest->first - furthest->span) > 0)
+        *furthest = section;
     return 1;
 }
 
-/* Cuts a run at each fall and around each hole. */
-static int survey_run(Archive *self, uint64_t number, phcsync_stretch_ *furthest)
+/* Cuts a run into sections, at each backward step and around each hole. It stops early if the
+ * file can't be read. Returns 0 if memory runs out. */
+static int list_run_sections(Archive *self, uint64_t number, phcsync_section_ *furthest)
 {
     const Run *run = &self->runs[number];
     uint64_t begin = 0, offset = 0;
     int64_t last_ns = INT64_MIN;
 
     while (offset < run->span) {
-        phcsync_place_ place;
-        int refusal = locate_in_archive(self, number, run->first + offset, &place);
-        uint64_t after = refusal ? place.after : left_on_line(run->stored, run->first + offset);
+        phcsync_location_ location;
+        int refusal = locate_in_archive(self, number, run->first + offset, &location);
+        uint64_t after = refusal ? location.after : left_on_line(run->stored, run->first + offset);
         uint64_t next = offset + 1 + phcsync_min_(after, run->span - offset - 1);
 
-        if (refusal || (int64_t)phcsync_time_at_(&place) < last_ns) {
+        if (refusal || (int64_t)phcsync_time_at_(&location) < last_ns) {
             int is_unreadable = run->stored->is_unreadable;
-            phcsync_stretch_ ended = stretch_of(self, number, begin, offset - begin);
+            phcsync_section_ ended = section_of(self, number, begin, offset - begin);
 
-            if (ended.span && !add_stretch(self, ended, furthest))
+            if (ended.span && !add_section(self, ended, furthest))
                 return 0;
             if (refusal && is_unreadable)
                 return 1;
             begin = refusal ? next : offset;
         }
-        last_ns = refusal ? INT64_MIN : (int64_t)phcsync_time_on_(&place.segment, place.offset + after);
+        last_ns = refusal ? INT64_MIN
+                          : (int64_t)phcsync_time_on_(&location.segment, location.offset + after);
         offset = next;
     }
-    return begin == offset || add_stretch(self, stretch_of(self, number, begin, offset - begin), furthest);
+    return begin == offset ||
+           add_section(self, section_of(self, number, begin, offset - begin), furthest);
 }
 
-/* No record says where time falls, so this reads them all, once. */
-static int survey(Archive *self)
+/* Lists the sections of all runs. No record marks a backward step, so this reads every record.
+ * Returns 0 if memory runs out. */
+static int list_sections(Archive *self)
 {
-    phcsync_stretch_ furthest = {0};
+    phcsync_section_ furthest = {0};
 
-    self->stretch_count = 0;
+    self->section_count = 0;
     for (Py_ssize_t i = 0; i < self->run_count; i++)
-        if (self->runs[i].stored->count && !survey_run(self, i, &furthest))
+        if (self->runs[i].stored->count && !list_run_sections(self, i, &furthest))
             return 0;
     return 1;
 }
 
-/* A PHC's runs end at each step, so each is a stretch as it stands. */
-static void hunt_in_runs(const Archive *self, phcsync_hunt_ *hunt)
+/* Searches a PHC's runs for a time, with no list of sections. A PHC's run ends at each step, so
+ * each run is already a section. */
+static void search_whole_runs(const Archive *self, phcsync_inverse_ *inverse)
 {
     for (Py_ssize_t i = 0; i < self->run_count; i++) {
         const StoredRun *stored = self->runs[i].stored;
-        phcsync_stretch_ stretch = stretch_of(self, i, 0, stored->span);
+        phcsync_section_ section = section_of(self, i, 0, stored->span);
 
-        stretch.since_ns = (int64_t)stored->first.time_ns;
-        stretch.until_ns = (int64_t)phcsync_time_on_(&stored->last, span_of(&stored->last) - 1);
+        section.since_ns = (int64_t)stored->first.time_ns;
+        section.until_ns = (int64_t)phcsync_time_on_(&stored->last, span_of(&stored->last) - 1);
         if (stored->count)
-            phcsync_consider_(locate_in_archive, self, &stretch, hunt);
+            phcsync_search_section_(locate_in_archive, self, &section, inverse);
     }
 }
 
-int archive_hunt(Finder *finder, const phcsync_pair_ *pair, phcsync_hunt_ *hunt)
+/* Implements Finder.invert. It ignores the pair, because all stored answers are final. */
+int archive_invert(Finder *finder, const phcsync_pair_ *pair, phcsync_inverse_ *inverse)
 {
     Archive *self = (Archive *)finder;
 
-    hunt->count = hunt->is_doubted = 0;
-    if (hunt->edge_ns) { /* which is only for PHC time */
-        hunt_in_runs(self, hunt);
-        return hunt->count ? 0 : PHCSYNC_OUT_OF_RANGE;
+    inverse->count = inverse->may_be_repeated = 0;
+    if (inverse->tolerance_ns) { /* only move_to_phc sets a tolerance */
+        search_whole_runs(self, inverse);
+        return inverse->count ? 0 : PHCSYNC_OUT_OF_RANGE;
     }
-    if (!self->is_surveyed && !(self->is_surveyed = survey(self)))
+    if (!self->has_sections && !(self->has_sections = list_sections(self)))
         return NO_MEMORY;
-    for (size_t i = 0; i < self->stretch_count; i++)
-        phcsync_consider_(locate_in_archive, self, &self->stretches[i], hunt);
-    /* The system clock may also have come to this time in epochs that were lost. */
+    for (size_t i = 0; i < self->section_count; i++)
+        phcsync_search_section_(locate_in_archive, self, &self->sections[i], inverse);
+    /* The system clock may also have shown this time in an epoch that was lost entirely. */
     for (const struct phcsync_gap_ *gap = self->gaps; gap < self->gaps + self->gap_count; gap++)
-        hunt->is_doubted |= !gap->rate && gap->span == UINT64_MAX && (int64_t)gap->since_ns < hunt->time_ns &&
-                            hunt->time_ns < (int64_t)gap->until_ns;
-    return hunt->count ? 0 : self->uncovered;
+        inverse->may_be_repeated |= !gap->rate && gap->span == UINT64_MAX &&
+                                    (int64_t)gap->since_ns < inverse->time_ns &&
+                                    inverse->time_ns < (int64_t)gap->until_ns;
+    return inverse->count ? 0 : self->uncovered;
 }

@@ -1,20 +1,30 @@
-/* Converts a batch with as few searches as it can, and to the answers that a search each would give. */
+/* Converts a batch for Python, with the same answers as a lookup for each stamp but far fewer
+ * lookups.
+ *
+ * One lookup gives a line: a segment, and the range of stamps for which the lookup would select
+ * it. Stamps on that line need only a multiplication. If lines keep turning out short, the
+ * stamps are unordered, and are gathered from shared memory in blocks instead. This is the
+ * method of phcsync_convert_many, extended to windows, timescales and archives, and with
+ * run-length encoded output. */
 #include "batch.h"
 
-/* The next `count` stamps have their times, and share the rest of the answer. */
+/* Records that the next `count` stamps, whose times are already written, share the rest of this
+ * answer. It extends the last piece if that is the same. */
 static inline void add_piece(Batch *batch, size_t count, const phcsync_time *answer, uint16_t boot)
 {
     Piece *next = &batch->pieces[batch->piece_count];
     size_t end = batch->done += count;
 
     if (batch->piece_count && next[-1].bound_ns == answer->bound_ns &&
-        next[-1].status == answer->status && next[-1].epoch == answer->epoch && next[-1].boot == boot)
+        next[-1].status == answer->status && next[-1].epoch == answer->epoch &&
+        next[-1].boot == boot)
         next[-1].end = end;
     else
         batch->pieces[batch->piece_count++] =
             (Piece){end, answer->bound_ns, answer->status, boot, answer->epoch};
 }
 
+/* Writes the answer of the next stamp. */
 static inline void add_answer(Batch *batch, const phcsync_time *answer)
 {
     batch->time_ns[batch->done] = answer->time_ns;
@@ -22,58 +32,69 @@ static inline void add_answer(Batch *batch, const phcsync_time *answer)
     add_piece(batch, 1, answer, 0);
 }
 
+/* Writes an answer with no time for the next stamp. */
 static void add_refusal(Batch *batch, int refusal)
 {
     add_answer(batch, &(phcsync_time){PHCSYNC_NO_TIME, PHCSYNC_NO_BOUND, refusal});
 }
 
-/* ---- Lines. One search answers every stamp that it would have answered from the same segment. ---- */
-
-/* So many stamps with no zero among them are worth the vector unit. */
+/* After this many consecutive stamps that are not zero, the vectorised loop is worth returning
+ * to. */
 enum { MANY_STAMPS = 32 };
 
+/* A range of stamps in one segment, and the boot that the segment is from. */
 typedef struct {
     phcsync_line_ stamps;
     uint16_t boot;
 } Line;
 
-static int is_on(const Line *line, uint64_t stamp) { return stamp - line->stamps.first < line->stamps.span; }
-
-static phcsync_place_ place_on(const Line *line, uint64_t stamp)
+/* Returns whether a stamp is in the line's range. */
+static int is_on(const Line *line, uint64_t stamp)
 {
-    phcsync_place_ place = line->stamps.place;
-
-    place.offset += stamp - line->stamps.first;
-    return place;
+    return stamp - line->stamps.first < line->stamps.span;
 }
 
-/* Returns 0 and the stamp's line, or the status that refuses it. */
+/* Returns the location of a stamp that is on the line. */
+static phcsync_location_ location_on(const Line *line, uint64_t stamp)
+{
+    phcsync_location_ location = line->stamps.location;
+
+    location.offset += stamp - line->stamps.first;
+    return location;
+}
+
+/* Looks up a stamp, and sets `line` to the range of stamps that share its segment, with any TAI
+ * offset applied. Returns 0, or the status that refuses the stamp, and the line is then empty. */
 static int find_line(Batch *batch, uint64_t stamp, Line *line)
 {
-    phcsync_place_ *place = &line->stamps.place;
-    phcsync_leeway_ leeway;
+    phcsync_location_ *location = &line->stamps.location;
+    phcsync_valid_range_ range;
     uint64_t shift_ns;
-    int refusal = batch->finder->find(batch->finder, stamp, batch->window, batch->pair, place, &leeway);
+    int refusal =
+        batch->finder->find(batch->finder, stamp, batch->window, batch->pair, location, &range);
 
     line->stamps.span = 0;
     line->boot = batch->finder->boot;
-    if (refusal || (refusal = shift_to_tai(batch->search, place, &shift_ns, &leeway)))
+    if (refusal || (refusal = shift_to_tai(batch->options, location, &shift_ns, &range)))
         return refusal;
 
-    /* Half of the slack is kept for rounding, and for the margins of gaps, which grow with distance. */
-    uint64_t slack_ns = phcsync_past_(leeway.slack_ns / 2, 2);
+    /* Half of the slack is held back for rounding, and for the margins of gaps, which grow with
+     * distance. */
+    uint64_t slack_ns = phcsync_later_by_(range.slack_ns / 2, 2);
 
-    keep_within_ns(&leeway, leeway.rate, slack_ns, slack_ns);
-    if (place->growth) /* each has a bound of its own */
-        phcsync_narrow_(&leeway, 0, 0);
-    phcsync_draw_(&line->stamps, stamp, &leeway);
-    place->segment.time_ns += shift_ns;
+    limit_range_ns(&range, range.rate, slack_ns, slack_ns);
+    if (location->growth) /* each stamp then has a different bound */
+        phcsync_narrow_range_(&range, 0, 0);
+    phcsync_extend_line_(&line->stamps, stamp, &range);
+    location->segment.time_ns += shift_ns;
     return 0;
 }
 
-/* Goes on from a stamp on the line, through a mix of such stamps and zeros, with no branch on which.
- * It stops where the zeros thin out. */
-static void follow_among_zeros(Batch *batch, const Line *line)
+/* Continues along a line through a mixture of its stamps and zeros, which mean "no stamp". It
+ * has no branch on which is which, because that would often be mispredicted. It stops at a stamp
+ * that is off the line, or after MANY_STAMPS with no zero. The last piece must be that of a
+ * stamp on the line. */
+static void convert_among_zeros(Batch *batch, const Line *line)
 {
     const phcsync_line_ on = line->stamps;
     Piece *piece = &batch->pieces[batch->piece_count - 1];
@@ -86,7 +107,7 @@ static void follow_among_zeros(Batch *batch, const Line *line)
 
         if (into >= on.span)
             break;
-        uint64_t time_ns = phcsync_time_on_(&on.place.segment, on.place.offset + into);
+        uint64_t time_ns = phcsync_time_on_(&on.location.segment, on.location.offset + into);
 
         batch->time_ns[i] = (int64_t)((time_ns & unless_zero) | (PHCSYNC_NO_TIME & ~unless_zero));
         piece += is_zero ^ was_zero;
@@ -100,48 +121,59 @@ static void follow_among_zeros(Batch *batch, const Line *line)
     batch->piece_count = piece + 1 - batch->pieces;
 }
 
-/* Answers the next stamp, which is on the line, and as many after it as are. */
-static void follow(Batch *batch, const Line *line)
+/* Converts the next stamp, which is on the line, and the following ones for as long as they are
+ * too. */
+static void convert_on_line(Batch *batch, const Line *line)
 {
     size_t at = batch->done, most = batch->count - at;
-    size_t count = phcsync_follow_(&line->stamps, batch->stamps + at, most, batch->time_ns + at, NULL);
+    size_t count = phcsync_convert_on_line_(&line->stamps, batch->stamps + at, most,
+                                            batch->time_ns + at, NULL);
     phcsync_time answer;
 
     if (!count) /* another thread has changed the stamp since it was read */
         return;
-    phcsync_answer_(0, &line->stamps.place, &answer);
+    phcsync_fill_answer_(0, &line->stamps.location, &answer);
     add_piece(batch, count, &answer, line->boot);
     if (count < most && batch->zero_refusal)
-        follow_among_zeros(batch, line);
+        convert_among_zeros(batch, line);
 }
 
-/* Answers the next stamp, which is on the line, with the PHC's time. */
-static void follow_to_phc(Batch *batch, const Line *line, uint64_t stamp)
+/* Converts the next stamp, which is on the line, to the PHC's time. */
+static void convert_one_to_phc(Batch *batch, const Line *line, uint64_t stamp)
 {
-    phcsync_place_ place = place_on(line, stamp);
+    phcsync_location_ location = location_on(line, stamp);
     phcsync_time answer;
 
-    phcsync_answer_(0, &place, &answer);
-    move_to_phc(batch->finder, batch->search->phc, batch->pair, stamp, &answer);
+    phcsync_fill_answer_(0, &location, &answer);
+    move_to_phc(batch->finder, batch->options->phc, batch->pair, stamp, &answer);
     add_answer(batch, &answer);
 }
 
+/* Converts the next block of stamps, in any order, from shared memory. */
 static void gather(Batch *batch)
 {
     phcsync_gathered_ all;
     size_t count = phcsync_min_(batch->count - batch->done, PHCSYNC_GATHERED_);
 
-    phcsync_gather_(&batch->finder->clock, batch->stamps + batch->done, count, batch->pair, 0, &all);
+    phcsync_gather_(&batch->finder->clock, batch->stamps + batch->done, count, batch->pair, 0,
+                    &all);
     for (size_t i = 0; i < count; i++)
-        add_answer(batch, &(phcsync_time){all.time_ns[i], all.bound_ns[i], all.status[i], all.epoch[i]});
+        add_answer(batch,
+                   &(phcsync_time){all.time_ns[i], all.bound_ns[i], all.status[i], all.epoch[i]});
 }
 
+/* Converts each stamp from one of the last two lines if it is on either, and otherwise by a new
+ * lookup. After three short lines in a row it gathers a block instead, if the options allow
+ * that. */
 void convert_batch(Batch *batch)
 {
-    const Search *search = batch->search;
-    int can_gather = batch->finder->clock.header_ && !batch->window && !search->tai && !search->phc;
+    const BatchOptions *options = batch->options;
+    int can_gather =
+        batch->finder->clock.header_ && !batch->window && !options->tai && !options->phc;
     size_t searched_at = 0, short_lines = 0;
-    Line lines[2] = {0}; /* where segments meet, stamps that are nearly ordered go to and fro */
+    /* The last two lines are kept, because nearly ordered stamps alternate between two segments
+     * where they meet. */
+    Line lines[2] = {0};
     Line *line = &lines[0], *other = &lines[1];
 
     while (batch->done < batch->count) {
@@ -169,9 +201,9 @@ void convert_batch(Batch *batch)
         }
         if (refusal)
             add_refusal(batch, refusal);
-        else if (search->phc)
-            follow_to_phc(batch, line, stamp);
+        else if (options->phc)
+            convert_one_to_phc(batch, line, stamp);
         else
-            follow(batch, line);
+            convert_on_line(batch, line);
     }
 }

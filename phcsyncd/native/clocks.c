@@ -1,14 +1,20 @@
-/* Clock reads that must lie close together, which from Python they would not. */
+/* Reads of counters and of the system's clocks that must be close together, which they would not
+ * be in Python.
+ *
+ * Most functions "bracket" a read: they read CLOCK_MONOTONIC_RAW before and after it, so that
+ * the instant of the read is known to within the bracket's width. */
 #include "native.h"
 
 #include <endian.h>
 
-#define TRIES 3 /* the narrowest is kept, so that one interrupt does not spoil a pair */
+/* A read is tried this many times, so that one interrupt or one carry does not spoil it. */
+#define TRIES 3
 #define MAX_PAIRS 16
 
 static int64_t now_ns(clockid_t id) { return (int64_t)phcsync_clock_ns_(id); }
 
-/* CLOCK_REALTIME - CLOCK_MONOTONIC, exactly: the coarse clocks move together, at a tick. */
+/* Returns CLOCK_REALTIME - CLOCK_MONOTONIC, which changes only when the system clock is stepped.
+ * It is exact, because the two coarse clocks advance together, at a kernel tick. */
 static int64_t step_ns(void)
 {
     for (;;) {
@@ -19,10 +25,13 @@ static int64_t step_ns(void)
     }
 }
 
+/* One clock's value, and the middle and half width of another clock's bracket round it. */
 typedef struct {
     int64_t middle_ns, value_ns, half_width_ns;
 } Pair;
 
+/* Reads the clock `inner` between two reads of `outer`, and returns the narrowest of TRIES
+ * attempts. */
 static Pair read_pair(clockid_t outer, clockid_t inner)
 {
     Pair best = {0, 0, INT64_MAX};
@@ -36,6 +45,8 @@ static Pair read_pair(clockid_t outer, clockid_t inner)
     return best;
 }
 
+/* Returns the fields of SystemClocks, in __init__.py. It starts again if the system clock is
+ * stepped while it reads. */
 static PyObject *read_system(PyObject *module, PyObject *argument)
 {
     long count = PyLong_AsLong(argument);
@@ -64,7 +75,7 @@ static PyObject *read_system(PyObject *module, PyObject *argument)
                          boot.value_ns - boot.middle_ns);
 }
 
-/* (before_ns, read(), after_ns), by CLOCK_MONOTONIC_RAW. */
+/* Calls a Python function, and returns (RAW before, its result, RAW after). */
 static PyObject *bracket(PyObject *module, PyObject *read)
 {
     int64_t before_ns = now_ns(CLOCK_MONOTONIC_RAW);
@@ -75,7 +86,8 @@ static PyObject *bracket(PyObject *module, PyObject *read)
 }
 
 #if defined(__x86_64__) || defined(__aarch64__)
-/* The barriers keep the read inside its bracket. */
+/* Reads the TSC or Arm's virtual counter. The barriers stop the processor from moving the read
+ * out of its bracket. */
 static uint64_t cpu_counter(void)
 {
     uint64_t low, high = 0;
@@ -88,6 +100,7 @@ static uint64_t cpu_counter(void)
     return high << 32 | low;
 }
 
+/* Returns (RAW before, the CPU's counter, RAW after). */
 static PyObject *read_cpu(PyObject *module, PyObject *unused)
 {
     int64_t before_ns = now_ns(CLOCK_MONOTONIC_RAW);
@@ -103,7 +116,7 @@ static PyObject *read_cpu(PyObject *module, PyObject *unused)
 }
 #endif
 
-/* Keeps a load from a device and a clock read in their order. */
+/* A barrier that stops the processor from reordering a load from a device and a clock read. */
 static void order_loads(void)
 {
 #if defined(__x86_64__)
@@ -115,6 +128,7 @@ static void order_loads(void)
 #endif
 }
 
+/* Loads a big-endian word from a device's register, between barriers. */
 static uint32_t load_word(const volatile uint32_t *word)
 {
     order_loads();
@@ -123,15 +137,16 @@ static uint32_t load_word(const volatile uint32_t *word)
     return be32toh(value);
 }
 
-/* A counter in two big-endian words, high then low. While the high one stands still, the low one
- * alone tells the instant, so only it is bracketed. */
+/* Reads a mapped counter that is two big-endian words, high then low. Returns (RAW before, the
+ * counter, RAW after), or None if the high word changed during every attempt. While the high
+ * word is unchanged, the low word alone fixes the instant, so only its load is bracketed. */
 static PyObject *read_register(PyObject *module, PyObject *arguments)
 {
     Py_ssize_t offset;
     Py_buffer page;
     int64_t before_ns, after_ns;
     uint32_t high, low;
-    int whole = 0;
+    int is_consistent = 0;
 
     if (!PyArg_ParseTuple(arguments, "y*n", &page, &offset))
         return NULL;
@@ -140,20 +155,21 @@ static PyObject *read_register(PyObject *module, PyObject *arguments)
         return PyErr_Format(PyExc_ValueError, "no register lies at %zd", offset);
     }
     const volatile uint32_t *words = (const volatile uint32_t *)page.buf + offset / 4;
-    for (int tries = 0; !whole && tries < TRIES; tries++) {
+    for (int tries = 0; !is_consistent && tries < TRIES; tries++) {
         high = load_word(&words[0]);
         before_ns = now_ns(CLOCK_MONOTONIC_RAW);
         low = load_word(&words[1]);
         after_ns = now_ns(CLOCK_MONOTONIC_RAW);
-        whole = high == load_word(&words[0]);
+        is_consistent = high == load_word(&words[0]);
     }
     PyBuffer_Release(&page);
-    if (!whole)
+    if (!is_consistent)
         Py_RETURN_NONE;
     return Py_BuildValue("lkl", before_ns, (uint64_t)high << 32 | low, after_ns);
 }
 
-/* The reader's half of a vendor's seqlock: `sign` leads the page and is odd during an update. */
+/* Copies the mlx5 driver's clock-info page under the kernel's seqlock, and returns it as bytes,
+ * or None if no attempt was consistent. The page's first word, `sign`, is odd during an update. */
 static PyObject *read_clock_page(PyObject *module, PyObject *argument)
 {
     uint64_t words[7];
@@ -161,16 +177,18 @@ static PyObject *read_clock_page(PyObject *module, PyObject *argument)
 
     if (PyObject_GetBuffer(argument, &page, PyBUF_SIMPLE))
         return NULL;
-    int whole = 0;
-    for (int tries = 0; !whole && tries < 1000 && page.len >= (Py_ssize_t)sizeof words; tries++) {
+    int is_consistent = 0;
+    for (int tries = 0; !is_consistent && tries < 1000 && page.len >= (Py_ssize_t)sizeof words;
+         tries++) {
         uint32_t sign = __atomic_load_n((const uint32_t *)page.buf, __ATOMIC_ACQUIRE);
         for (size_t i = 0; i < sizeof words / 8; i++)
             words[i] = PHCSYNC_LOAD_(((const uint64_t *)page.buf)[i]);
         __atomic_thread_fence(__ATOMIC_ACQUIRE);
-        whole = sign % 2 == 0 && sign == PHCSYNC_LOAD_(*(const uint32_t *)page.buf);
+        is_consistent = sign % 2 == 0 && sign == PHCSYNC_LOAD_(*(const uint32_t *)page.buf);
     }
     PyBuffer_Release(&page);
-    return whole ? PyBytes_FromStringAndSize((char *)words, sizeof words) : Py_NewRef(Py_None);
+    return is_consistent ? PyBytes_FromStringAndSize((char *)words, sizeof words)
+                         : Py_NewRef(Py_None);
 }
 
 PyMethodDef clock_functions[] = {{"read_system", read_system, METH_O, NULL},

@@ -1,4 +1,10 @@
-/* What the extension's files share. */
+/* Declarations that the files of the extension phcsyncd.native._core share.
+ *
+ * The extension wraps phcsync.h for Python. Its central type is Finder, a source of segments
+ * with three lookups. Timeline (timeline.c) implements them over shared memory, and Archive
+ * (archive.c) over history and alignment files. Single conversions (reader.c) and batches
+ * (finder.c, batch.c) then work on either. include/phcsync/layout.h defines the terms, such as
+ * position, segment and run. */
 #define Py_LIMITED_API 0x030b0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -6,34 +12,41 @@
 
 #include "phcsync.h"
 
-/* Something that finds stamps: a timeline in shared memory, or the runs of a history. */
+/* The base of Timeline and Archive: a source of segments in which stamps and times are looked
+ * up. */
 typedef struct Finder {
     PyObject_HEAD
-    /* As phcsync_find_, and checked if there is a pair. */
+    /* Locates a stamp, as phcsync_find_ does. The answer is checked if there is a pair. */
     int (*find)(struct Finder *, uint64_t stamp, const phcsync_window_ *, const phcsync_pair_ *,
-                phcsync_place_ *, phcsync_leeway_ *);
-    /* As phcsync_search_. */
-    void (*search)(struct Finder *, uint64_t stamp, const phcsync_window_ *, phcsync_choice_ *);
-    /* As phcsync_hunt_in_, or NO_MEMORY. */
-    int (*hunt)(struct Finder *, const phcsync_pair_ *, phcsync_hunt_ *);
+                phcsync_location_ *, phcsync_valid_range_ *);
+    /* Collects a stamp's candidates in a window, as phcsync_search_timeline_ does. */
+    void (*search)(struct Finder *, uint64_t stamp, const phcsync_window_ *, phcsync_selection_ *);
+    /* Finds a time's candidates, as phcsync_inverse_lookup_ does. It may also return NO_MEMORY. */
+    int (*invert)(struct Finder *, const phcsync_pair_ *, phcsync_inverse_ *);
     uint64_t wrap_mask;
-    int is_lent;         /* a history's, to a thread that has let go of the GIL */
-    uint16_t boot;       /* in a history, that of the run in which the last stamp was found */
-    phcsync_clock clock; /* all zero in a history */
-    phcsync_last_check_ last_check; /* for single stamps; the GIL lets every thread share it */
+    int is_busy;         /* in an Archive, set while a thread uses it without the GIL */
+    uint16_t boot;       /* in an Archive, the boot of the run in which the last stamp was found */
+    phcsync_clock clock; /* all zeros in an Archive */
+    phcsync_last_check_ last_check; /* for single stamps; the GIL lets all threads share it */
 } Finder;
 
-/* No boot has this number. It marks an answer whose bound is to UTC already. */
+/* Replaces an answer's boot number once its bound has been widened to UTC. No boot has this
+ * number. */
 enum { WIDENED = UINT16_MAX };
 
+/* What Finder.invert returns if an allocation fails. It is not a status. */
 enum { NO_MEMORY = -1 };
 
-/* A history caches with no lock. So only the thread that it was made for may use it without the GIL,
- * and says so first. Any thread that holds the GIL may use it at other times. */
-static inline void lend(Finder *finder, int is_lent)
+/* Marks an Archive as in use without the GIL, or clears the mark. It ignores NULL and a
+ * Timeline.
+ *
+ * An Archive's caches have no lock. So only the thread that it was made for may use it without
+ * the GIL, and must mark it first. Any thread that holds the GIL may use it while it is not
+ * marked. */
+static inline void set_busy(Finder *finder, int is_busy)
 {
     if (finder && !finder->clock.header_)
-        finder->is_lent = is_lent;
+        finder->is_busy = is_busy;
 }
 
 extern PyTypeObject *finder_type;
@@ -43,22 +56,26 @@ extern PyMethodDef scan_functions[], utc_functions[];
 
 /* Timeline's methods in utc.c. */
 PyObject *timeline_system_line(Finder *, PyObject *), *timeline_widen_to_utc(Finder *, PyObject *);
-PyObject *timeline_is_utc_kept_up(Finder *, PyObject *);
+PyObject *timeline_is_utc_current(Finder *, PyObject *);
 
-/* Whether a daemon still writes the UTC file that is mapped. If not, another may have its name. */
-static inline int is_utc_kept_up(const phcsync_clock *clock)
+/* Returns whether a UTC file is mapped and the daemon has written it within about two seconds.
+ * If not, a newer file may have taken its name. */
+static inline int is_utc_current(const phcsync_clock *clock)
 {
-    if (phcsync_utc_doubt_(clock))
+    if (phcsync_utc_refusal_(clock))
         return 0;
-    uint64_t poll_ns = PHCSYNC_LOAD_(clock->utc_states_[phcsync_utc_begin_(clock) & 1]->realtime_ns);
+    uint64_t poll_ns =
+        PHCSYNC_LOAD_(clock->utc_states_[phcsync_utc_read_begin_(clock) & 1]->realtime_ns);
 
-    return phcsync_apart_(poll_ns, (uint64_t)time(NULL) * 1000000000u) <= PHCSYNC_OVERDUE_NS_;
+    return phcsync_distance_(poll_ns, (uint64_t)time(NULL) * 1000000000u) <= PHCSYNC_OVERDUE_NS_;
 }
 
 extern PyTypeObject *time_type;
+
+/* Returns a new Time object for an answer, or NULL with an exception set. */
 PyObject *new_time(const phcsync_time *answer);
 
-/* Ends every tp_dealloc. */
+/* Frees an instance of a heap type and releases the type. It is the last step of a tp_dealloc. */
 static inline void free_object(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);

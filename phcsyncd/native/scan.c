@@ -1,8 +1,14 @@
-/* The loops that walk a history file's bytes, for history/scan.py and utc_blocks.py. */
+/* The inner loops that scan a history file when it is opened, for history/scan.py and
+ * history/utc_records.py.
+ *
+ * They find valid records among corrupt bytes, and measure how far a run of consecutive records
+ * extends, so that Python need not look at each record. The first half of the file is for a
+ * clock's history, and the second for the UTC history. */
 #include "records.h"
 
 static uint32_t crc_table[4][256];
 
+/* Fills the tables for a CRC-32 by slicing-by-4, when the extension is loaded. */
 __attribute__((constructor)) static void make_crc_table(void)
 {
     for (uint32_t byte = 0; byte < 256; byte++) {
@@ -15,7 +21,7 @@ __attribute__((constructor)) static void make_crc_table(void)
     }
 }
 
-/* zlib's CRC-32, a word at a time. */
+/* Returns the same CRC-32 as zlib's. `size` must be a multiple of 4. */
 static uint32_t crc_of(const void *data, size_t size)
 {
     uint32_t crc = ~0u, word;
@@ -29,11 +35,12 @@ static uint32_t crc_of(const void *data, size_t size)
     return ~crc;
 }
 
-int is_sound(const Record *record)
+int is_valid_record(const Record *record)
 {
     return crc_of(record, offsetof(Record, checksum)) == record->checksum;
 }
 
+/* Returns a copy of the record at a byte offset, which need not be aligned. */
 static Record record_in(const Py_buffer *data, size_t at)
 {
     Record record;
@@ -42,7 +49,8 @@ static Record record_in(const Py_buffer *data, size_t at)
     return record;
 }
 
-/* At any byte, since what follows a torn record in joined files is not aligned. */
+/* Returns the offset of the first valid record, or -1. It tries every byte, because in
+ * concatenated files the records after a torn one are not aligned. */
 static PyObject *find_record(PyObject *module, PyObject *args)
 {
     Py_buffer data;
@@ -52,15 +60,17 @@ static PyObject *find_record(PyObject *module, PyObject *args)
         return NULL;
     for (size_t at = 0; found < 0 && at + sizeof(Record) <= (size_t)data.len; at++) {
         uint8_t kind = ((const uint8_t *)data.buf)[at + offsetof(Record, segment.tags)];
-        if (is_segment_kind(kind) || (kind >= DESCRIPTION_KIND && kind <= CARRIER_KIND)) {
+        if (is_segment_kind(kind) || (kind >= DESCRIPTION_KIND && kind <= CONTAINER_KIND)) {
             Record record = record_in(&data, at);
-            found = is_sound(&record) ? (Py_ssize_t)at : -1;
+            found = is_valid_record(&record) ? (Py_ssize_t)at : -1;
         }
     }
     PyBuffer_Release(&data);
     return PyLong_FromSsize_t(found);
 }
 
+/* Returns whether a record is the segment that directly continues the run of the record before
+ * it. */
 static int follows(const Record *before, const Record *record)
 {
     return record->run_start == before->run_start && is_segment_kind(kind_of(record)) &&
@@ -69,7 +79,9 @@ static int follows(const Record *before, const Record *record)
            record->segment.first == before->segment.first + span_of(&before->segment);
 }
 
-/* Only the last is checked against its checksum. The rest are when a stamp needs them. */
+/* Returns how many records after the first continue its run with no gap, ending with a valid
+ * one. Only that last record's checksum is verified here. The others are verified when a lookup
+ * reads them. */
 static PyObject *count_following(PyObject *module, PyObject *args)
 {
     Py_buffer data;
@@ -85,21 +97,24 @@ static PyObject *count_following(PyObject *module, PyObject *args)
     }
     for (; count; count--) {
         Record last = record_in(&data, count * sizeof(Record));
-        if (is_sound(&last))
+        if (is_valid_record(&last))
             break;
     }
     PyBuffer_Release(&data);
     return PyLong_FromSize_t(count);
 }
 
-/* A negative length marks a record of another kind. */
+/* A record of the UTC history: the host's bound over one period. A negative length marks a
+ * record of another kind. */
 typedef struct {
     int64_t length_ns, raw_ns, since_ns, until_ns, bound_ns;
     uint32_t terms[6], key, checksum;
 } Period;
 _Static_assert(sizeof(Period) == 72, "RECORD_BYTES in history/utc_records.py");
 
-/* Whether a sound record lies here. A period's times must also add up without overflow. */
+/* Copies the record at a byte offset, and returns whether it is valid. Besides matching its
+ * checksum, a period must have a bound that is not negative, and times that its length does not
+ * overflow. */
 static int read_period(const Py_buffer *data, size_t at, Period *p)
 {
     if (at + sizeof *p > (size_t)data->len)
@@ -112,6 +127,8 @@ static int read_period(const Py_buffer *data, size_t at, Period *p)
             p->since_ns <= INT64_MAX - p->length_ns && p->until_ns >= INT64_MIN + p->length_ns);
 }
 
+/* Finds the next valid UTC record from an offset, and the periods that follow it with no gap on
+ * RAW. Returns its offset, their number, and the earliest and the latest CLOCK_REALTIME in them. */
 static PyObject *find_periods(PyObject *module, PyObject *args)
 {
     Py_buffer data;

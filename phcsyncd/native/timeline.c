@@ -1,24 +1,32 @@
-/* Timeline, which wraps phcsync.h, and the writer's half of the seqlock. */
+/* Timeline, the Finder for a clock's shared memory, and the atomic stores with which the daemon
+ * writes that memory.
+ *
+ * A Timeline is a thin wrapper round a phcsync_clock. It has no close method: the mapping lasts
+ * as long as the object, so it can't disappear while another thread is converting a batch. */
 #include "native.h"
 
-/* ---- Timeline. The mapping lasts as long as the object, so closing can't race a batch. ---- */
+/* ---- Timeline ---- */
 
 typedef struct {
     Finder finder;
-    Py_buffer memory; /* if it lies over a buffer and not a file */
+    Py_buffer memory; /* set if the timeline is in a Python buffer, and not a mapped file */
 } Timeline;
 
-static int timeline_find(Finder *self, uint64_t stamp, const phcsync_window_ *window, const phcsync_pair_ *pair,
-                         phcsync_place_ *place, phcsync_leeway_ *leeway)
+/* Implements Finder.find. */
+static int timeline_find(Finder *self, uint64_t stamp, const phcsync_window_ *window,
+                         const phcsync_pair_ *pair, phcsync_location_ *location,
+                         phcsync_valid_range_ *range)
 {
     if (pair)
-        return phcsync_find_checked_(&self->clock, stamp, window, pair, place, leeway);
+        return phcsync_find_checked_(&self->clock, stamp, window, pair, location, range);
 
     uint64_t now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
-    return phcsync_find_(&self->clock, stamp, window, now_ns, place, leeway);
+    return phcsync_find_(&self->clock, stamp, window, now_ns, location, range);
 }
 
-static void timeline_search(Finder *self, uint64_t stamp, const phcsync_window_ *window, phcsync_choice_ *best)
+/* Implements Finder.search. */
+static void timeline_search(Finder *self, uint64_t stamp, const phcsync_window_ *window,
+                            phcsync_selection_ *best)
 {
     const phcsync_clock *clock = &self->clock;
     uint64_t sequence, now_ns = phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_);
@@ -29,16 +37,20 @@ static void timeline_search(Finder *self, uint64_t stamp, const phcsync_window_ 
         sequence = phcsync_read_begin_(clock);
         phcsync_view_ view = {clock, clock->states_[sequence & 1], now_ns};
 
-        *best = phcsync_no_choice_(best->place);
-        phcsync_search_(&view, window, stamp, phcsync_doubt_(view.state, now_ns), best, NULL);
-    } while (!phcsync_read_whole_(clock, sequence));
+        *best = phcsync_empty_selection_(best->location);
+        phcsync_search_timeline_(&view, window, stamp, phcsync_live_refusal_(view.state, now_ns),
+                                 best, NULL);
+    } while (!phcsync_read_valid_(clock, sequence));
 }
 
-static int timeline_hunt(Finder *self, const phcsync_pair_ *pair, phcsync_hunt_ *hunt)
+/* Implements Finder.invert. */
+static int timeline_invert(Finder *self, const phcsync_pair_ *pair, phcsync_inverse_ *inverse)
 {
-    return phcsync_hunt_in_(&self->clock, pair, hunt);
+    return phcsync_inverse_lookup_(&self->clock, pair, inverse);
 }
 
+/* Opens a clock by its runtime directory and name, or attaches to a timeline in a buffer. Raises
+ * OSError with the errno that phcsync_open would return. */
 static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     Timeline *self = (Timeline *)PyType_GenericAlloc(type, 0);
@@ -63,7 +75,7 @@ static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     }
     self->finder.find = timeline_find;
     self->finder.search = timeline_search;
-    self->finder.hunt = timeline_hunt;
+    self->finder.invert = timeline_invert;
     self->finder.wrap_mask = self->finder.clock.wrap_mask_;
     return (PyObject *)self;
 }
@@ -77,36 +89,42 @@ static void timeline_dealloc(Timeline *self)
     free_object((PyObject *)self);
 }
 
+/* Timeline.convert_at: converts a stamp with no check, as if the present were now_ns. Replays
+ * and simulations use it. */
 static PyObject *timeline_convert_at(Finder *self, PyObject *args)
 {
     unsigned long long stamp;
     long long now_ns;
-    phcsync_place_ place;
+    phcsync_location_ location;
     phcsync_time answer;
 
     if (!PyArg_ParseTuple(args, "KL", &stamp, &now_ns))
         return NULL;
-    int known = phcsync_is_fresh_(&self->clock, stamp, now_ns / 1000000000, &place) ||
-                phcsync_is_recent_(&self->clock, stamp, now_ns / 1000000000, &place);
-    phcsync_answer_(known ? 0 : phcsync_find_(&self->clock, stamp, NULL, now_ns, &place, NULL), &place,
-                    &answer);
+    int known = phcsync_try_live_line_(&self->clock, stamp, now_ns / 1000000000, &location) ||
+                phcsync_try_newest_run_(&self->clock, stamp, now_ns / 1000000000, &location);
+    phcsync_fill_answer_(known ? 0
+                               : phcsync_find_(&self->clock, stamp, NULL, now_ns, &location, NULL),
+                         &location, &answer);
     return new_time(&answer);
 }
 
+/* Timeline.convert_checked_at: converts a stamp, and checks it with a pair that the caller
+ * supplies. */
 static PyObject *timeline_convert_checked_at(Finder *self, PyObject *args)
 {
     uint64_t stamp;
     phcsync_pair_ pair;
-    phcsync_place_ place;
+    phcsync_location_ location;
     phcsync_time answer;
 
     if (!PyArg_ParseTuple(args, "kkkk", &stamp, &pair.realtime_ns, &pair.raw_ns, &pair.error_ns))
         return NULL;
-    phcsync_answer_(phcsync_find_checked_(&self->clock, stamp, NULL, &pair, &place, NULL), &place,
-                    &answer);
+    phcsync_fill_answer_(phcsync_find_checked_(&self->clock, stamp, NULL, &pair, &location, NULL),
+                         &location, &answer);
     return new_time(&answer);
 }
 
+/* Copies whole 64-bit words out of shared memory, with an atomic load for each. */
 static void load_words(void *to, const void *from, size_t bytes)
 {
     for (size_t i = 0; i < bytes / 8; i++)
@@ -115,10 +133,12 @@ static void load_words(void *to, const void *from, size_t bytes)
 
 static PyObject *timeline_header(Finder *self, PyObject *unused)
 {
-    return PyBytes_FromStringAndSize((const char *)self->clock.header_, sizeof *self->clock.header_);
+    return PyBytes_FromStringAndSize((const char *)self->clock.header_,
+                                     sizeof *self->clock.header_);
 }
 
-/* Returns the state up to its last run or gap, and up to `most` ring slots from number `begin` on. */
+/* Timeline.snapshot: returns a consistent copy of the state, up to its last run or gap, and of
+ * up to `most` ring slots from number `begin` on. */
 static PyObject *timeline_snapshot(Finder *self, PyObject *args)
 {
     const phcsync_clock *clock = &self->clock;
@@ -135,12 +155,13 @@ static PyObject *timeline_snapshot(Finder *self, PyObject *args)
     do {
         sequence = phcsync_read_begin_(clock);
         runs = phcsync_run_count_(clock->states_[sequence & 1]);
-        runs = runs ? phcsync_max_(runs, phcsync_gaps_end_(clock->states_[sequence & 1], runs - 1)) : 0;
+        runs = runs ? phcsync_max_(runs, phcsync_gaps_end_(clock->states_[sequence & 1], runs - 1))
+                    : 0;
         bytes = offsetof(struct phcsync_state_, runs) + runs * sizeof(struct phcsync_run_);
         load_words(head, clock->states_[sequence & 1], bytes);
         for (uint64_t i = 0; i < most; i++)
-            phcsync_copy_(&slots[i], &clock->ring_[(begin + i) & clock->slot_mask_]);
-    } while (!phcsync_read_whole_(clock, sequence));
+            phcsync_load_segment_(&slots[i], &clock->ring_[(begin + i) & clock->slot_mask_]);
+    } while (!phcsync_read_valid_(clock, sequence));
     PyObject *both = Py_BuildValue("NN", PyBytes_FromStringAndSize((char *)head, bytes),
                                    PyBytes_FromStringAndSize((char *)slots, most * sizeof *slots));
     PyMem_Free(slots);
@@ -151,23 +172,26 @@ static PyMethodDef timeline_methods[] = {
     {"convert_at", (PyCFunction)timeline_convert_at, METH_VARARGS, NULL},
     {"convert_checked_at", (PyCFunction)timeline_convert_checked_at, METH_VARARGS, NULL},
     {"header", (PyCFunction)timeline_header, METH_NOARGS, NULL},
-    {"is_utc_kept_up", (PyCFunction)timeline_is_utc_kept_up, METH_NOARGS, NULL},
+    {"is_utc_current", (PyCFunction)timeline_is_utc_current, METH_NOARGS, NULL},
     {"system_line", (PyCFunction)timeline_system_line, METH_NOARGS, NULL},
     {"widen_to_utc", (PyCFunction)timeline_widen_to_utc, METH_VARARGS, NULL},
     {"snapshot", (PyCFunction)timeline_snapshot, METH_VARARGS, NULL},
     {NULL}};
 
-PyType_Spec timeline_spec = {
-    "phcsyncd.native._core.Timeline", sizeof(Timeline), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){{Py_tp_new, timeline_new},
-                    {Py_tp_dealloc, timeline_dealloc},
-                    {Py_tp_methods, timeline_methods},
-                    {0}}};
+PyType_Spec timeline_spec = {"phcsyncd.native._core.Timeline", sizeof(Timeline), 0,
+                             Py_TPFLAGS_DEFAULT,
+                             (PyType_Slot[]){{Py_tp_new, timeline_new},
+                                             {Py_tp_dealloc, timeline_dealloc},
+                                             {Py_tp_methods, timeline_methods},
+                                             {0}}};
 
-/* ---- The writer's half of the seqlock ---- */
+/* ---- The seqlock, for Python, which has no atomics or fences ---- */
 
-/* The fence puts all earlier stores before these. That orders the data before the sequence that
- * announces it, and the sequence before the data that later overwrites the other copy. */
+/* Issues a release fence, and then stores whole words into a mapped file atomically.
+ *
+ * The fence orders all earlier stores before these. So an update's data is visible before the
+ * sequence that announces it, and that sequence before the data that later overwrites the other
+ * copy. */
 static PyObject *store_words(PyObject *module, PyObject *args)
 {
     Py_buffer file, data;
@@ -175,19 +199,20 @@ static PyObject *store_words(PyObject *module, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "w*ny*", &file, &offset, &data))
         return NULL;
-    int fit = offset >= 0 && (offset | data.len) % 8 == 0 && data.len <= file.len - offset;
+    int is_valid = offset >= 0 && (offset | data.len) % 8 == 0 && data.len <= file.len - offset;
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    for (Py_ssize_t at = 0; fit && at < data.len; at += 8) {
+    for (Py_ssize_t at = 0; is_valid && at < data.len; at += 8) {
         uint64_t word;
         memcpy(&word, (const char *)data.buf + at, 8);
         __atomic_store_n((uint64_t *)((char *)file.buf + offset + at), word, __ATOMIC_RELAXED);
     }
     PyBuffer_Release(&file);
     PyBuffer_Release(&data);
-    return fit ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "store outside the file");
+    return is_valid ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "store outside the file");
 }
 
-/* Its counterpart, for a reader in Python. The fence puts these loads before all later ones. */
+/* Python's load_words: loads whole words from a mapped file atomically, and then issues an
+ * acquire fence, which orders these loads before all later ones. */
 static PyObject *load_fenced(PyObject *module, PyObject *args)
 {
     Py_buffer file;
@@ -195,9 +220,9 @@ static PyObject *load_fenced(PyObject *module, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "y*nn", &file, &offset, &size))
         return NULL;
-    int fit = (offset | size) >= 0 && (offset | size) % 8 == 0 && size <= file.len - offset;
-    PyObject *data = fit ? PyBytes_FromStringAndSize(NULL, size)
-                         : PyErr_Format(PyExc_ValueError, "load outside the file");
+    int is_valid = (offset | size) >= 0 && (offset | size) % 8 == 0 && size <= file.len - offset;
+    PyObject *data = is_valid ? PyBytes_FromStringAndSize(NULL, size)
+                              : PyErr_Format(PyExc_ValueError, "load outside the file");
     if (data)
         load_words(PyBytes_AsString(data), (const char *)file.buf + offset, size);
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
@@ -205,5 +230,6 @@ static PyObject *load_fenced(PyObject *module, PyObject *args)
     return data;
 }
 
-PyMethodDef writer_functions[] = {
-    {"store_words", store_words, METH_VARARGS, NULL}, {"load_words", load_fenced, METH_VARARGS, NULL}, {NULL}};
+PyMethodDef writer_functions[] = {{"store_words", store_words, METH_VARARGS, NULL},
+                                  {"load_words", load_fenced, METH_VARARGS, NULL},
+                                  {NULL}};

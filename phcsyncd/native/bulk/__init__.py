@@ -1,6 +1,11 @@
-"""The loops over users' files, in C, and their typed face. No other module imports `_loops`.
+"""The C extension `_loops`, which has the inner loops over users' files, and its Python types.
 
-They are an extension of their own, so that readers and samplers do not load them.
+The loops split and write CSV, index and rewrite packet captures, and do a few array operations.
+They work on whole columns, which are buffers of native integers, so no Python code runs for each
+row. This module gives their results names and item types. No other module imports `_loops`, and
+_loops.pyi documents it.
+
+It is separate from `_core` so that readers and samplers do not load it.
 """
 
 from array import array
@@ -19,7 +24,6 @@ count_bins = _loops.count_bins
 count_delays = _loops.count_delays
 count_negative = _loops.count_negative
 counts_as_ns = _loops.counts_as_ns
-date_packets = _loops.date_packets
 insert_answers = _loops.insert_answers
 keep_heap = _loops.keep_heap
 match_addresses = _loops.match_addresses
@@ -27,47 +31,52 @@ overlay = _loops.overlay
 place_times = _loops.place_times
 read_stamps = _loops.read_stamps
 read_texts = _loops.read_texts
+set_packet_times = _loops.set_packet_times
 split_rows = _loops.split_rows
 subtract_times = _loops.subtract_times
 
-#: The size of answers.c's Piece: its bytes, and then their number in the last.
+#: The size of a piece of text for `insert_answers`. It is padded, and its last byte is its length.
 PIECE_BYTES = 32
 #: From `match_addresses`: an address that is not in the list, and a frame too short to have one.
 OTHER_ADDRESS, NO_ADDRESS = 0, 255
 
 
 def view(data: bytes | bytearray | memoryview, code: Any) -> memoryview:
-    """The bytes as integers of one of `struct`'s types."""
+    """Return a view of the bytes as integers of the `struct` type `code`."""
     integers: memoryview = memoryview(data).cast(code)
     return integers
 
 
-class Outline(NamedTuple):
-    """Of the values that a column has. With none, all are 0."""
+class ColumnStatistics(NamedTuple):
+    """A summary of the values that are present in a column. If none is, every field is 0."""
 
+    #: How many values are present.
     present: int
     first: int
     last: int
     least: int
     most: int
-    #: The longest step from one value to the next, each way.
-    most_rise: int
-    most_fall: int
+    #: The largest change from one value to the next, in each direction.
+    max_increase: int
+    max_decrease: int
 
 
-def outline(column: Integers, absent: int) -> Outline:
-    """For int64 or uint64."""
-    return Outline(*_loops.outline(column, memoryview(column).format == "q", absent))
+def column_statistics(column: Integers, absent: int) -> ColumnStatistics:
+    """Summarise an int64 or uint64 column, ignoring the values that equal `absent`."""
+    return ColumnStatistics(
+        *_loops.column_statistics(column, memoryview(column).format == "q", absent)
+    )
 
 
-class Steps(NamedTuple):
-    """The sum of the steps between a column's stamps, each the shorter way round the wrap."""
+class StepSum(NamedTuple):
+    """The sum of the steps between consecutive stamps, each the shorter way round the wrap."""
 
     #: The index of the stamp at which the sum stopped, or else the column's length.
     end: int
+    #: How many stamps were summed, and the last of them.
     present: int
     last: int
-    #: In counts: the sum at its end, at its least and at its most, and the longest single step.
+    #: In counts: the final sum, its lowest and highest values, and the longest single step.
     travel: int
     least: int
     most: int
@@ -76,79 +85,99 @@ class Steps(NamedTuple):
 
 def add_steps(
     stamps: Integers, previous: int, stamp_bits: int, wrap_bits: int, step: int, reach: int
-) -> Steps:
-    """Add up the steps from `previous`, or if that is 0 from the first stamp.
+) -> StepSum:
+    """Sum the steps between stamps, starting from `previous`, or if that is 0 from the first.
 
     The sum stops before a step that is longer than `step`, or that would take it beyond `reach`.
-    Zeros, and values that are too wide, are not stamps.
+    Zeros, and values that are too wide to be stamps, are skipped.
     """
-    return Steps(*_loops.add_steps(stamps, previous, stamp_bits, wrap_bits, step, reach))
+    return StepSum(*_loops.add_steps(stamps, previous, stamp_bits, wrap_bits, step, reach))
 
 
 def take(column: "Integers | bytes | bytearray", rows: Integers) -> memoryview:
+    """Return the column's items at the given rows, with the same item type."""
     whole = memoryview(column)
     return view(_loops.take(whole, whole.itemsize, rows), whole.format)
 
 
 def number_values(column: Integers) -> tuple[memoryview, memoryview]:
-    """Return the different values of a uint32 column, and each row's place among them."""
+    """Return the distinct values of a uint32 column, and each row's index among them."""
     distinct, codes = _loops.number_values(column)
     return view(distinct, "I"), view(codes, "I")
 
 
 def rows_above(column: Integers, limit: int) -> memoryview:
+    """Return the rows of an int64 column whose value is greater than `limit`."""
     return view(_loops.rows_above(column, limit), "I")
 
 
-class Groups(NamedTuple):
-    #: Each code's rows, in order, if it has any.
+class RowGroups(NamedTuple):
+    """A column's rows, grouped by their codes."""
+
+    #: The rows of each code that has any, in their original order.
     rows: dict[int, memoryview]
-    #: Where each row lies, were those laid end to end.
+    #: Each row's index in the concatenation of the groups. Taking these restores the row order.
     places: memoryview
 
 
 def sort_rows(codes: Integers, code_count: int) -> list[memoryview]:
-    """The rows in the order of their codes, each row's place in that, and each code's end."""
+    """Return the rows stably sorted by code, each row's index among them, and each code's end."""
     return [view(part, "I") for part in _loops.sort_rows(codes, code_count)]
 
 
-def group_rows(codes: Integers, code_count: int) -> Groups:
+def group_rows(codes: Integers, code_count: int) -> RowGroups:
+    """Group the rows by their codes, which must be below `code_count`."""
     order, places, ends = sort_rows(codes, code_count)
     spans = enumerate(pairwise([0, *ends]))
-    return Groups({code: order[a:b] for code, (a, b) in spans if a < b}, places)
+    return RowGroups({code: order[a:b] for code, (a, b) in spans if a < b}, places)
 
 
-class Walk(NamedTuple):
-    """The whole packets that follow each other in a piece of a capture."""
+class PacketIndex(NamedTuple):
+    """The consecutive whole packets in a chunk of a capture. Each column has a row a packet."""
 
+    #: The offset just after the last packet.
     end: int
+    #: The offset of the packet's record or block.
     places: memoryview
     interfaces: memoryview
+    #: The packet's timestamp, in its interface's units.
     counts: memoryview
+    #: NO_DIRECTION, RECEIVED, SENT or FROM_ANY_DEVICE, as in formats/codec.py.
     directions: bytearray
-    #: 1 for each that has an option which is not to be copied.
+    #: 1 if the packet has a pcapng option that must not be copied into a changed file.
     uncopyable: bytearray
 
 
-def walk_pcap(data: bytearray, is_big_endian: bool, units_per_s: int, link_type: int) -> Walk:
-    return _as_walk(*_loops.walk_pcap(data, is_big_endian, units_per_s, link_type))
+def walk_pcap(
+    data: bytearray, is_big_endian: bool, units_per_s: int, link_type: int
+) -> PacketIndex:
+    """Index the whole pcap records at the start of a chunk."""
+    return _as_index(*_loops.walk_pcap(data, is_big_endian, units_per_s, link_type))
 
 
-def walk_pcapng(data: bytearray, start: int, is_big_endian: bool, link_types: Integers) -> Walk:
-    return _as_walk(*_loops.walk_pcapng(data, start, is_big_endian, link_types))
+def walk_pcapng(
+    data: bytearray, start: int, is_big_endian: bool, link_types: Integers
+) -> PacketIndex:
+    """Index the pcapng packet blocks from `start`, up to any other or incomplete block.
+
+    `link_types` has the link type of each interface that has been described so far.
+    """
+    return _as_index(*_loops.walk_pcapng(data, start, is_big_endian, link_types))
 
 
-def _as_walk(
+def _as_index(
     end: int, places: bytearray, interfaces: bytearray, counts: bytearray, *flags: bytearray
-) -> Walk:
-    return Walk(end, view(places, "I"), view(interfaces, "I"), view(counts, "Q"), *flags)
+) -> PacketIndex:
+    return PacketIndex(end, view(places, "I"), view(interfaces, "I"), view(counts, "Q"), *flags)
 
 
 class CountedRate(NamedTuple):
-    """What `count_delays` must know of one epoch of a counter. It takes them as uint64."""
+    """A counter's rate in one epoch, as `count_delays` needs it. Each field is passed as uint64."""
 
     wrap_mask: int = 0
-    #: Both as a segment's rate. With a rate of 0, no delay is taken from the counts.
+    #: The rate and its error bound, in the fixed-point units of a segment's rate. If the rate is 0,
+    #: no delay is taken from the counts.
     rate: int = 0
     rate_error: int = 0
+    #: The longest that the counter shows one value.
     tick_ns: int = 0

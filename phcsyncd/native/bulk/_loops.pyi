@@ -1,26 +1,36 @@
-# Columns are buffers of native integers. Rows and offsets are uint32, and a span is two offsets.
+"""The functions of the extension that is built from the C files in this folder.
+
+A column is a buffer of native integers, and a new one is returned as a bytearray. Row numbers and
+offsets are uint32, and a span is two offsets. An argument of the wrong size raises ValueError.
+"""
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
 _In = ReadableBuffer
 _End = tuple[_In, _In, _In]
-_Walk = tuple[int, bytearray, bytearray, bytearray, bytearray, bytearray]
+_PacketIndex = tuple[int, bytearray, bytearray, bytearray, bytearray, bytearray]
 
-# For a process that is about to work through many batches.
-def keep_heap() -> None: ...
+def keep_heap() -> None:
+    """Make malloc keep freed memory, in a process that is about to work through many batches."""
 
-# Where each row ends, and the spans of each column asked for. None unless every row is one line
-# of `width` cells, is no comment, and ends in `newline`.
 def split_rows(
     text: _In, delimiter: bytes, newline: bytes, width: int, columns: _In, /
-) -> tuple[bytearray, dict[int, bytearray]] | None: ...
+) -> tuple[bytearray, dict[int, bytearray]] | None:
+    """Return where each row ends, and the spans of the cells of each column in `columns`.
 
-# A Column's values and mask. A cell that is not plainly a stamp is INVALID, and may yet be one.
-def read_stamps(text: _In, spans: _In, /) -> tuple[bytearray, bytearray]: ...
-def read_texts(text: _In, spans: _In, errors: str, /) -> list[str]: ...
+    Return None unless every row is one line of `width` cells, is not a comment, and ends in
+    `newline`.
+    """
 
-# The text, with the padding and a row's answers at each cut. The answers' columns lie end to end.
-# If there are axes' cells, each status is followed by one: the first if its answer is blank.
+def read_stamps(text: _In, spans: _In, /) -> tuple[bytearray, bytearray]:
+    """Parse cells into a Column's values and mask.
+
+    A cell in an unusual form is marked INVALID, though Python may still find that it is a stamp.
+    """
+
+def read_texts(text: _In, spans: _In, errors: str, /) -> list[str]:
+    """Return the cells unquoted, and decoded from UTF-8 with the error handler `errors`."""
+
 def insert_answers(
     text: _In,
     cuts: _In,
@@ -34,63 +44,90 @@ def insert_answers(
     axis_ends: _In,
     axis_codes: _In,
     /,
-) -> bytearray: ...
-def outline(column: _In, is_signed: bool, absent: int, /) -> tuple[int, ...]: ...
+) -> bytearray:
+    """Return the text with `padding` and one row's answers inserted at each offset in `cuts`.
 
-# Copies each byte that is not 0.
-def overlay(under: WriteableBuffer, over: _In, /) -> None: ...
-def take(column: _In, item_bytes: int, rows: _In, /) -> bytearray: ...
+    `numbers`, `status` and `axis_codes` each hold the answers' columns end to end. `blank` is the
+    piece for an empty cell, and `endings` has a piece for each of the 256 statuses. If `axis_ends`
+    is not empty, each status is followed by a cell of `axis_text`: cell 0 if the answer is blank,
+    and otherwise the cell after that answer's code.
+    """
 
-# The rows by their codes, each row's place among those, and where each code's rows end.
-def sort_rows(codes: _In, code_count: int, /) -> tuple[bytearray, bytearray, bytearray]: ...
+def column_statistics(column: _In, is_signed: bool, absent: int, /) -> tuple[int, ...]:
+    """Return the fields of ColumnStatistics."""
 
-# The different values of a uint32 column, and each row's place among them.
-def number_values(column: _In, /) -> tuple[bytearray, bytearray]: ...
-def rows_above(column: _In, limit: int, /) -> bytearray: ...
+def overlay(under: WriteableBuffer, over: _In, /) -> None:
+    """Copy each byte of `over` that is not 0 into `under`."""
 
-# Adds to each bin's count, and returns how many lie below the first.
-def count_bins(column: _In, low: int, width: int, counts: WriteableBuffer, /) -> int: ...
-def walk_pcap(data: _In, is_big_endian: bool, units_per_s: int, link_type: int, /) -> _Walk: ...
-def walk_pcapng(data: _In, start: int, is_big_endian: bool, link_types: _In, /) -> _Walk: ...
+def take(column: _In, item_bytes: int, rows: _In, /) -> bytearray:
+    """Return the column's items at the given rows."""
 
-# Looks for each Ethernet frame's destination and source among some 6-byte addresses. A frame gets
-# one byte for each: the address's number, from 1, or else OTHER_ADDRESS or NO_ADDRESS.
+def sort_rows(codes: _In, code_count: int, /) -> tuple[bytearray, bytearray, bytearray]:
+    """Return the rows stably sorted by code, each row's index among them, and each code's end."""
+
+def number_values(column: _In, /) -> tuple[bytearray, bytearray]:
+    """Return the distinct values of a uint32 column, and each row's index among them."""
+
+def rows_above(column: _In, limit: int, /) -> bytearray:
+    """Return the rows of an int64 column whose value is greater than `limit`."""
+
+def count_bins(column: _In, low: int, width: int, counts: WriteableBuffer, /) -> int:
+    """Add an int64 column to a histogram that starts at `low`. Return how many are below that."""
+
+def walk_pcap(data: _In, is_big_endian: bool, units_per_s: int, link_type: int, /) -> _PacketIndex:
+    """Return the fields of a PacketIndex, for pcap."""
+
+def walk_pcapng(data: _In, start: int, is_big_endian: bool, link_types: _In, /) -> _PacketIndex:
+    """Return the fields of a PacketIndex, for pcapng."""
+
 def match_addresses(
     data: _In, is_big_endian: bool, is_pcapng: bool, places: _In, addresses: _In, /
-) -> tuple[bytearray, bytearray]: ...
+) -> tuple[bytearray, bytearray]:
+    """Look up each Ethernet frame's destination and source among some 6-byte addresses.
 
-# A time that the format can't hold, and NO_TIME, are written as 1970.
-def date_packets(
+    Return a column for each, with a byte a frame: the address's number from 1, or else
+    OTHER_ADDRESS or NO_ADDRESS.
+    """
+
+def set_packet_times(
     data: WriteableBuffer, is_big_endian: bool, is_pcapng: bool, places: _In, times_ns: _In, /
-) -> None: ...
+) -> None:
+    """Overwrite the packets' times. NO_TIME, or a time that the format can't hold, becomes 1970."""
 
-# 0 for what is no time.
-def counts_as_ns(counts: _In, units_per_s: int, offset_s: int, /) -> bytearray: ...
+def counts_as_ns(counts: _In, units_per_s: int, offset_s: int, /) -> bytearray:
+    """Return packets' timestamps in nanoseconds, with 0 for any that does not fit in a uint64."""
 
-# pcap's records as pcapng's blocks, of interface 0.
-def as_packet_blocks(data: _In, is_big_endian: bool, counts: _In, /) -> bytearray: ...
+def as_packet_blocks(data: _In, is_big_endian: bool, counts: _In, /) -> bytearray:
+    """Return pcap records as pcapng packet blocks of interface 0, with `counts` as their times."""
 
-# The rows where both times are over 0, and their delays and bounds.
 def subtract_times(
     start_ns: _In, end_ns: _In, bound_ns: _In, /
-) -> tuple[bytearray, bytearray, bytearray]: ...
-def add_bounds(start_ns: _In, end_ns: _In, /) -> bytearray: ...
+) -> tuple[bytearray, bytearray, bytearray]:
+    """Return the rows in which both times are positive, and those rows' delays and bounds."""
 
-# Returns the ends' times. Where a delay is better told by counts, its end is its start plus that
-# delay, and its bound is replaced. An end is its stamps, times and indices into the CountedRates.
-# `steps_ns` is what coarse stamps add to each bound, or empty.
+def add_bounds(start_ns: _In, end_ns: _In, /) -> bytearray:
+    """Return the sum of two columns of bounds, saturating at the largest int64."""
+
 def count_delays(
     bound_ns: WriteableBuffer, start: _End, end: _End, steps_ns: _In, rates: _In, /
-) -> bytearray: ...
+) -> bytearray:
+    """Take each delay from the stamps' counts where that is better, and return the end times.
 
-# How many are negative, and how many by more than their bound, if they have one.
-def count_negative(delay_ns: _In, bound_ns: _In, /) -> tuple[int, int]: ...
+    In such a row the end time becomes the start plus that delay, and `bound_ns` is replaced.
+    `start` and `end` each hold stamps, times, and indices into `rates`, which are CountedRates.
+    `steps_ns` is what the stamps' coarse resolution adds to each bound, or is empty.
+    """
 
-# The fields of Steps.
+def count_negative(delay_ns: _In, bound_ns: _In, /) -> tuple[int, int]:
+    """Return how many delays are negative, and how many by more than their bound, if any."""
+
 def add_steps(
     stamps: _In, previous: int, stamp_bits: int, wrap_bits: int, step: int, reach: int, /
-) -> tuple[int, int, int, int, int, int, int]: ...
+) -> tuple[int, int, int, int, int, int, int]:
+    """Return the fields of StepSum."""
 
-# Copies each time but NO_TIME to its row, which with no `rows` is `begin` plus its index. Returns
-# the index of the last, or -1.
-def place_times(by_row: WriteableBuffer, begin: int, rows: _In | None, times: _In, /) -> int: ...
+def place_times(by_row: WriteableBuffer, begin: int, rows: _In | None, times: _In, /) -> int:
+    """Copy each time but NO_TIME to its row of `by_row`. Return the last one's index, or -1.
+
+    If `rows` is None, a time's row is `begin` plus its index.
+    """

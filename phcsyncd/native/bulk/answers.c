@@ -1,25 +1,33 @@
-/* Writes answers into the rows of delimited text. */
+/* Writes the output of a CSV conversion: copies each row of the input, and inserts the cells of
+ * its answers.
+ *
+ * Formatting integers is most of the work. Consecutive rows mostly share a bound, and all but
+ * the last eight digits of a time, so each column caches that text and formats only the rest. */
 #include "bulk.h"
 
-/* A number has at most 20 characters. Short pieces are copied at this fixed length, which is
- * quicker than at their own, so whatever they are copied to has as much to spare. */
+/* The size of a Piece. A number has at most 20 characters. */
 enum { PIECE_BYTES = 32 };
 
+/* A short text, which begins with the delimiter. It is always copied whole, because a copy of
+ * fixed length is faster, so the output must have PIECE_BYTES to spare. */
 typedef struct {
     char bytes[PIECE_BYTES - 1];
     uint8_t length;
 } Piece;
 
-/* Each status's cell. */
+/* The status cell for each status number. */
 typedef Piece Endings[256];
 
+/* Appends a piece to the output. Like the other put functions, it returns the new end of the
+ * output. */
 static char *put(char *out, const Piece *piece)
 {
     memcpy(out, piece, sizeof *piece);
     return out + piece->length % sizeof *piece;
 }
 
-static void spell(Piece *piece, char delimiter, int64_t number)
+/* Sets a piece to the delimiter followed by a number in decimal. */
+static void format_number(Piece *piece, char delimiter, int64_t number)
 {
     char digits[20], *at = digits + sizeof digits;
     uint64_t rest = number < 0 ? -(uint64_t)number : (uint64_t)number;
@@ -34,7 +42,8 @@ static void spell(Piece *piece, char delimiter, int64_t number)
     memcpy(piece->bytes + 1, at, piece->length - 1);
 }
 
-/* All at once: into two fours, four twos and eight digits. */
+/* Appends a number below 10^8 as exactly eight digits. It splits the number in parallel within
+ * one word: into two groups of four digits, then four of two, then eight of one. */
 static char *put_eight_digits(char *out, uint64_t number)
 {
     uint64_t fours = number / 10000 | number % 10000 << 32;
@@ -46,25 +55,28 @@ static char *put_eight_digits(char *out, uint64_t number)
     return out + 8;
 }
 
-/* One column of numbers. Neighbours mostly share a bound, and a time's leading digits. */
+/* One column of numbers to write, and the cached text of its last leading digits. */
 typedef struct {
     const i64 *values;
     int64_t last_lead;
     Piece lead;
 } Numbers;
 
+/* Appends the delimiter and a number, reusing the column's cached leading digits if they are the
+ * same. */
 static char *put_number(char *out, Numbers *column, int64_t number, char delimiter)
 {
     int is_long = number >= 100000000;
     int64_t lead = is_long ? number / 100000000 : number;
 
     if (lead != column->last_lead)
-        spell(&column->lead, delimiter, column->last_lead = lead);
+        format_number(&column->lead, delimiter, column->last_lead = lead);
     out = put(out, &column->lead);
     return is_long ? put_eight_digits(out, number % 100000000) : out;
 }
 
-/* An answer's `depth` numbers. If the first is blank, all are. */
+/* Appends the `depth` numbers of one answer, such as its time and bound. NO_TIME is written as a
+ * blank cell, and if the first number is blank then all are. */
 static char *put_answer(char *out, Numbers *columns, size_t depth, size_t row, char delimiter,
                         const Piece *blank)
 {
@@ -72,19 +84,22 @@ static char *put_answer(char *out, Numbers *columns, size_t depth, size_t row, c
 
     for (size_t i = 0; i < depth; i++) {
         int64_t number = columns[i].values[row];
-        out = is_blank || number == PHCSYNC_NO_TIME ? put(out, blank)
-                                                    : put_number(out, &columns[i], number, delimiter);
+        out = is_blank || number == PHCSYNC_NO_TIME
+                  ? put(out, blank)
+                  : put_number(out, &columns[i], number, delimiter);
     }
     return out;
 }
 
-/* The cells that may follow a status, end to end. Cell 0 is blank, and cell n + 1 is code n's. */
+/* The texts of the optional cell that follows a status and names its time axis, end to end. Cell
+ * 0 is blank, and cell n + 1 is for code n. */
 typedef struct {
     const char *text;
     const u32 *ends;
     size_t count, longest;
 } Cells;
 
+/* Fills in a Cells from its buffers. Returns 0 if the ends are out of order or outside the text. */
 static int read_cells(Cells *cells, const Py_buffer *text, const Py_buffer *ends)
 {
     *cells = (Cells){text->buf, ends->buf, COUNT(*ends, u32), 0};
@@ -96,6 +111,7 @@ static int read_cells(Cells *cells, const Py_buffer *text, const Py_buffer *ends
     return 1;
 }
 
+/* Appends one of the cells, by its number. */
 static char *put_cell(char *out, const Cells *cells, size_t number)
 {
     size_t begin = number ? cells->ends[number - 1] : 0;
@@ -103,24 +119,29 @@ static char *put_cell(char *out, const Cells *cells, size_t number)
     return mempcpy(out, cells->text + begin, cells->ends[number] - begin);
 }
 
+/* Returns the text with each row's answers inserted at that row's cut. Each row has `width`
+ * answers, each of which is `depth` numbers, a status, and optionally an axis. */
 static PyObject *insert_answers(PyObject *module, PyObject *args)
 {
-    BORROWED text = {0}, cuts = {0}, padding = {0}, blank = {0}, endings = {0}, numbers = {0}, status = {0};
+    BORROWED text = {0}, cuts = {0}, padding = {0}, blank = {0}, endings = {0}, numbers = {0},
+             status = {0};
     BORROWED axis_text = {0}, axis_ends = {0}, axis_codes = {0};
     OWNED state = NULL;
     OWNED result = NULL;
     char delimiter;
     Cells axes;
 
-    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*y*y*y*", &text, &cuts, &padding, &delimiter, &blank, &endings,
-                          &numbers, &status, &axis_text, &axis_ends, &axis_codes))
+    if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*y*y*y*", &text, &cuts, &padding, &delimiter, &blank,
+                          &endings, &numbers, &status, &axis_text, &axis_ends, &axis_codes))
         return NULL;
-    size_t rows = COUNT(cuts, u32), answers = status.len, width = rows ? answers / rows : 0, done = 0;
+    size_t rows = COUNT(cuts, u32), answers = status.len, width = rows ? answers / rows : 0,
+           done = 0;
     size_t depth = answers ? COUNT(numbers, i64) / answers : 1;
     if (blank.len != sizeof(Piece) || endings.len != sizeof(Endings) || !depth)
-        return unfit();
-    if (!read_cells(&axes, &axis_text, &axis_ends) || (axes.count && COUNT(axis_codes, u32) != answers))
-        return unfit();
+        return invalid_arguments();
+    if (!read_cells(&axes, &axis_text, &axis_ends) ||
+        (axes.count && COUNT(axis_codes, u32) != answers))
+        return invalid_arguments();
     size_t most = text.len + rows * padding.len + (answers * (depth + 1) + 1) * PIECE_BYTES +
                   answers * axes.longest;
     Numbers *columns = allocate(&state, width * depth * sizeof *columns);
@@ -132,17 +153,19 @@ static PyObject *insert_answers(PyObject *module, PyObject *args)
     for (size_t row = 0; row < rows; row++) {
         size_t cut = ((const u32 *)cuts.buf)[row];
         if (cut < done || cut > (size_t)text.len)
-            return unfit();
+            return invalid_arguments();
         out = mempcpy(out, (const char *)text.buf + done, cut - done);
         out = padding.len ? mempcpy(out, padding.buf, padding.len) : out;
         for (size_t i = 0; i < width; i++) {
             out = put_answer(out, &columns[i * depth], depth, row, delimiter, blank.buf);
-            out = put(out, (const Piece *)endings.buf + ((const uint8_t *)status.buf)[i * rows + row]);
+            out = put(out,
+                      (const Piece *)endings.buf + ((const uint8_t *)status.buf)[i * rows + row]);
             if (axes.count) {
                 size_t cell = ((const u32 *)axis_codes.buf)[i * rows + row] + (size_t)1;
                 if (cell >= axes.count)
-                    return unfit();
-                out = put_cell(out, &axes, columns[i * depth].values[row] == PHCSYNC_NO_TIME ? 0 : cell);
+                    return invalid_arguments();
+                out = put_cell(out, &axes,
+                               columns[i * depth].values[row] == PHCSYNC_NO_TIME ? 0 : cell);
             }
         }
         done = cut;

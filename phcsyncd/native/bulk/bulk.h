@@ -1,21 +1,25 @@
-/* What the loops over users' files share. _loops.pyi describes each function.
+/* Types and helpers that the files of the extension phcsyncd.native.bulk._loops share.
  *
- * No loop trusts what it is given: an offset or a row is checked where it is used. */
+ * The extension holds the inner loops over users' files. Its functions take columns as buffers
+ * of native integers, and return new columns as bytearrays. _loops.pyi documents each function's
+ * arguments. No loop trusts its input: every offset and row number is checked where it is used. */
 #define Py_LIMITED_API 0x030b0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "phcsync.h"
 
-/* A buffer may begin at any byte. */
+/* Integer types for the items of a buffer, which may be unaligned and may alias anything. */
 typedef uint32_t u32 __attribute__((aligned(1), may_alias));
 typedef uint64_t u64 __attribute__((aligned(1), may_alias));
 typedef int64_t i64 __attribute__((aligned(1), may_alias));
 
-/* A row's mask, as in columns.py. */
+/* The values of a Column's mask, as in columns.py. DOTTED is seconds with nine decimal places,
+ * and SHORT + n is seconds with only n. */
 enum { SHORT = 240, DOTTED = 253, BLANK = 254, INVALID = 255 };
 
 #define NS_PER_S 1000000000ULL
+/* A 64-bit word with this value in each byte. */
 #define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
 
 extern PyMethodDef text_functions[], answer_functions[], column_functions[];
@@ -23,19 +27,23 @@ extern PyMethodDef packet_functions[], delay_functions[], step_functions[];
 
 static inline void drop(PyObject **object) { Py_XDECREF(*object); }
 
-/* These let go as their scope ends, by whichever return. */
+/* These declare a buffer or a reference that is released automatically when it goes out of
+ * scope. */
 #define BORROWED __attribute__((cleanup(PyBuffer_Release))) Py_buffer
 #define OWNED __attribute__((cleanup(drop))) PyObject *
 
+/* The number of whole items of a type in a buffer. */
 #define COUNT(buffer, type) ((size_t)(buffer).len / sizeof(type))
 
-/* Makes a bytearray, and returns its bytes or NULL. */
+/* Creates an uninitialised bytearray in *array. Returns its memory, or NULL with an exception
+ * set. */
 static inline void *allocate(PyObject **array, size_t bytes)
 {
     *array = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
     return *array ? PyByteArray_AsString(*array) : NULL;
 }
 
+/* Truncates a bytearray. Returns 0 with an exception set on failure. */
 static inline int shrink(PyObject *array, size_t bytes)
 {
     return PyByteArray_Resize(array, (Py_ssize_t)bytes) == 0;
@@ -43,4 +51,9 @@ static inline int shrink(PyObject *array, size_t bytes)
 
 static inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
-static inline PyObject *unfit(void) { return PyErr_Format(PyExc_ValueError, "unfit arguments"); }
+/* Raises ValueError and returns NULL. This means a fault in the calling code, and not in a
+ * user's file. */
+static inline PyObject *invalid_arguments(void)
+{
+    return PyErr_Format(PyExc_ValueError, "an argument has the wrong size or is out of range");
+}

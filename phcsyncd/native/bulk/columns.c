@@ -1,14 +1,19 @@
-/* Columns of integers: their outline, and their rows picked or put in groups. */
+/* Operations on columns of integers: statistics, selection, grouping and histograms.
+ *
+ * These are the few array operations that converting and reporting need, written here so that
+ * neither depends on NumPy. Each makes one or two passes over a column. */
 #include "bulk.h"
 
-/* Outline in __init__.py. Values are shifted by a bias, so that signed ones compare as unsigned. */
+/* The fields of ColumnStatistics, in __init__.py. Signed values have their top bit flipped by a
+ * `bias`, so that they compare correctly as unsigned. */
 typedef struct {
-    uint64_t present, first, last, least, most, rise, fall;
-} Outline;
+    uint64_t present, first, last, least, most, increase, decrease;
+} Statistics;
 
-static Outline outline_of(const u64 *values, size_t count, uint64_t bias, uint64_t absent)
+/* Returns the statistics of the values that are not `absent`. */
+static Statistics statistics_of(const u64 *values, size_t count, uint64_t bias, uint64_t absent)
 {
-    Outline found = {0, bias, bias, bias, bias, 0, 0};
+    Statistics found = {0, bias, bias, bias, bias, 0, 0};
 
     for (size_t i = 0; i < count; i++) {
         uint64_t value = values[i] ^ bias;
@@ -19,39 +24,42 @@ static Outline outline_of(const u64 *values, size_t count, uint64_t bias, uint64
             found.first = found.last = found.least = found.most = value;
         found.least = phcsync_min_(found.least, value);
         found.most = larger(found.most, value);
-        found.rise = larger(found.rise, value - phcsync_min_(value, found.last));
-        found.fall = larger(found.fall, found.last - phcsync_min_(value, found.last));
+        found.increase = larger(found.increase, value - phcsync_min_(value, found.last));
+        found.decrease = larger(found.decrease, found.last - phcsync_min_(value, found.last));
         found.last = value;
     }
     return found;
 }
 
 #ifdef PHCSYNC_AVX2_
-/* The same for one or more values, in a form that the compiler can vectorise. It holds only if
- * `present` is all of them. */
-__attribute__((target("avx2"))) static Outline outline_whole(const u64 *values, size_t count, uint64_t bias,
-                                                              uint64_t absent)
+/* As statistics_of, for at least one value, in a form that the compiler can vectorise. The
+ * result is valid only if no value is absent, which the caller can tell from `present`. */
+__attribute__((target("avx2"))) static Statistics statistics_avx2(const u64 *values, size_t count,
+                                                                  uint64_t bias, uint64_t absent)
 {
-    uint64_t first = values[0] ^ bias, least = first, most = first, rise = 0, fall = 0;
+    uint64_t first = values[0] ^ bias, least = first, most = first, increase = 0, decrease = 0;
     uint64_t present = values[0] != absent;
 
     for (size_t i = 1; i < count; i++) {
-        uint64_t value = values[i] ^ bias, last = values[i - 1] ^ bias, lower = phcsync_min_(value, last);
+        uint64_t value = values[i] ^ bias, last = values[i - 1] ^ bias,
+                 lower = phcsync_min_(value, last);
 
         present += values[i] != absent;
         least = phcsync_min_(least, value), most = larger(most, value);
-        rise = larger(rise, value - lower), fall = larger(fall, last - lower);
+        increase = larger(increase, value - lower), decrease = larger(decrease, last - lower);
     }
-    return (Outline){present, first, values[count - 1] ^ bias, least, most, rise, fall};
+    return (Statistics){present, first, values[count - 1] ^ bias, least, most, increase, decrease};
 }
 #endif
 
-static PyObject *outline(PyObject *module, PyObject *args)
+/* Returns the fields of a column's ColumnStatistics. It tries the vectorised loop first, and the
+ * general one if any value is absent. */
+static PyObject *column_statistics(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
     uint64_t absent;
     int is_signed;
-    Outline found = {0};
+    Statistics found = {0};
 
     if (!PyArg_ParseTuple(args, "y*pK", &column, &is_signed, &absent))
         return NULL;
@@ -59,14 +67,16 @@ static PyObject *outline(PyObject *module, PyObject *args)
     const uint64_t bias = (uint64_t)is_signed << 63;
 #ifdef PHCSYNC_AVX2_
     if (count && __builtin_cpu_supports("avx2"))
-        found = outline_whole(column.buf, count, bias, absent);
+        found = statistics_avx2(column.buf, count, bias, absent);
 #endif
     if (!count || found.present < count)
-        found = outline_of(column.buf, count, bias, absent);
+        found = statistics_of(column.buf, count, bias, absent);
     return Py_BuildValue(is_signed ? "KLLLLKK" : "KKKKKKK", found.present, found.first ^ bias,
-                         found.last ^ bias, found.least ^ bias, found.most ^ bias, found.rise, found.fall);
+                         found.last ^ bias, found.least ^ bias, found.most ^ bias, found.increase,
+                         found.decrease);
 }
 
+/* Copies each byte of `over` that is not 0 into `under`. */
 static PyObject *overlay(PyObject *module, PyObject *args)
 {
     BORROWED under = {0}, over = {0};
@@ -80,6 +90,7 @@ static PyObject *overlay(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* Returns the items of a column at the given rows. Items have 1, 4 or 8 bytes. */
 static PyObject *take(PyObject *module, PyObject *args)
 {
     BORROWED column = {0}, rows = {0};
@@ -89,13 +100,13 @@ static PyObject *take(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*ny*", &column, &size, &rows))
         return NULL;
     if (size != 1 && size != 4 && size != 8)
-        return unfit();
+        return invalid_arguments();
     size_t count = COUNT(rows, u32), limit = column.len / size;
     void *out = allocate(&result, count * size);
     for (size_t i = 0; out && i < count; i++) {
         size_t row = ((const u32 *)rows.buf)[i];
         if (row >= limit)
-            return unfit();
+            return invalid_arguments();
         if (size == 8)
             ((u64 *)out)[i] = ((const u64 *)column.buf)[row];
         else if (size == 4)
@@ -106,7 +117,8 @@ static PyObject *take(PyObject *module, PyObject *args)
     return Py_XNewRef(result);
 }
 
-/* A counting sort, so each group keeps its rows' order. */
+/* Sorts row numbers by their codes. Returns the sorted rows, each row's index among them, and
+ * where each code's rows end. It is a counting sort, and so is stable. */
 static PyObject *sort_rows(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
@@ -127,7 +139,7 @@ static PyObject *sort_rows(PyObject *module, PyObject *args)
     memset(ends, 0, groups * sizeof *ends);
     for (size_t row = 0; row < count; row++) {
         if (codes[row] >= groups)
-            return unfit();
+            return invalid_arguments();
         ends[codes[row]]++;
     }
     for (uint32_t group = 0, begin = 0; group < groups; group++) {
@@ -140,7 +152,8 @@ static PyObject *sort_rows(PyObject *module, PyObject *args)
     return PyTuple_Pack(3, order, inverse, group_ends);
 }
 
-/* For a column with few different values, which mostly come in runs. */
+/* Returns a column's distinct values in order of first appearance, and each row's index among
+ * them. The search is linear, so it suits a column with few values that mostly come in runs. */
 static PyObject *number_values(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
@@ -153,9 +166,10 @@ static PyObject *number_values(PyObject *module, PyObject *args)
     const u32 *values = column.buf;
     const size_t count = COUNT(column, u32);
     u32 *seen, *codes;
-    if (!(seen = allocate(&distinct, count * sizeof *seen)) || !(codes = allocate(&numbers, count * sizeof *codes)))
+    if (!(seen = allocate(&distinct, count * sizeof *seen)) ||
+        !(codes = allocate(&numbers, count * sizeof *codes)))
         return NULL;
-    /* All are alike if the column is the same when it is shifted by a row. */
+    /* All the values are equal if the column equals itself shifted by one row. */
     const int is_uniform = count && !memcmp(values, values + 1, (count - 1) * sizeof *values);
     if (is_uniform)
         seen[found++] = values[0], memset(codes, 0, count * sizeof *codes);
@@ -171,6 +185,7 @@ static PyObject *number_values(PyObject *module, PyObject *args)
     return shrink(distinct, found * sizeof *seen) ? PyTuple_Pack(2, distinct, numbers) : NULL;
 }
 
+/* Returns the numbers of the rows whose int64 value is greater than `limit`. */
 static PyObject *rows_above(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
@@ -189,9 +204,15 @@ static PyObject *rows_above(PyObject *module, PyObject *args)
     return shrink(result, found * sizeof *rows) ? Py_NewRef(result) : NULL;
 }
 
-/* On older processors, dividing 64 bits takes longer than all the rest of a count. */
-static uint64_t quotient(uint64_t a, uint64_t b) { return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b; }
+/* Returns a / b, by a 32-bit division if both fit. On older processors, a 64-bit division takes
+ * longer than all the rest of count_bins's loop. */
+static uint64_t quotient(uint64_t a, uint64_t b)
+{
+    return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
+}
 
+/* Adds a column's values to a histogram whose bins are `width` wide and begin at `low`. Returns
+ * how many values are below the first bin. Values above the last bin are ignored. */
 static PyObject *count_bins(PyObject *module, PyObject *args)
 {
     BORROWED column = {0}, bins = {0};
@@ -201,7 +222,7 @@ static PyObject *count_bins(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*LKw*", &column, &low, &width, &bins))
         return NULL;
     if (!width)
-        return unfit();
+        return invalid_arguments();
     const i64 *values = column.buf;
     u64 *counts = bins.buf;
     const size_t count = COUNT(column, i64), bin_count = COUNT(bins, u64);
@@ -220,7 +241,7 @@ static PyObject *count_bins(PyObject *module, PyObject *args)
     return PyLong_FromSize_t(below);
 }
 
-PyMethodDef column_functions[] = {{"outline", outline, METH_VARARGS, NULL},
+PyMethodDef column_functions[] = {{"column_statistics", column_statistics, METH_VARARGS, NULL},
                                   {"overlay", overlay, METH_VARARGS, NULL},
                                   {"take", take, METH_VARARGS, NULL},
                                   {"sort_rows", sort_rows, METH_VARARGS, NULL},

@@ -1,6 +1,12 @@
-/* The time between two columns, and its bound. docs/latency.md derives that. */
+/* The delay between a start column and an end column, and its bound, for `phcsyncd latency`.
+ *
+ * A delay is normally the difference of two converted times, and its bound is the sum of theirs.
+ * If both stamps come from one epoch of one counter, the difference of the counts usually gives
+ * a much tighter bound. docs/latency.md derives both. */
 #include "bulk.h"
 
+/* Returns the rows in which both times are positive, and the delays and the bounds of those
+ * rows. */
 static PyObject *subtract_times(PyObject *module, PyObject *args)
 {
     BORROWED starts = {0}, ends = {0}, bounds = {0};
@@ -16,7 +22,7 @@ static PyObject *subtract_times(PyObject *module, PyObject *args)
     u32 *rows;
     i64 *delays_ns, *bounds_ns;
     if (ends.len != starts.len || bounds.len != starts.len)
-        return unfit();
+        return invalid_arguments();
     if (!(rows = allocate(&kept_rows, count * sizeof *rows)) ||
         !(delays_ns = allocate(&kept_delays, count * sizeof *delays_ns)) ||
         !(bounds_ns = allocate(&kept_bounds, count * sizeof *bounds_ns)))
@@ -34,6 +40,7 @@ static PyObject *subtract_times(PyObject *module, PyObject *args)
     return PyTuple_Pack(3, kept_rows, kept_delays, kept_bounds);
 }
 
+/* Returns the sum of two columns of bounds, saturating at INT64_MAX. */
 static PyObject *add_bounds(PyObject *module, PyObject *args)
 {
     BORROWED starts = {0}, ends = {0};
@@ -42,7 +49,7 @@ static PyObject *add_bounds(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*y*", &starts, &ends))
         return NULL;
     if (ends.len != starts.len)
-        return unfit();
+        return invalid_arguments();
     const u64 *start_ns = starts.buf, *end_ns = ends.buf;
     u64 *sums_ns = allocate(&result, COUNT(starts, u64) * sizeof *sums_ns);
     for (size_t row = 0; sums_ns && row < COUNT(starts, u64); row++)
@@ -50,12 +57,14 @@ static PyObject *add_bounds(PyObject *module, PyObject *args)
     return Py_XNewRef(result);
 }
 
-/* One end of each row. Its codes number the epochs of all clocks. */
+/* The columns for one end of the delays. A row's code numbers its epoch among those of all the
+ * clocks. */
 typedef struct {
     Py_buffer stamps, times, codes;
 } End;
 
-/* CountedRate in __init__.py. A rate of 0 marks an epoch whose counts say nothing of a delay. */
+/* One epoch's rate, as CountedRate in __init__.py. A rate of 0 marks an epoch whose counts can't
+ * give a delay. */
 typedef struct {
     u64 wrap_mask, rate, rate_error, tick_ns;
 } CountedRate;
@@ -67,38 +76,45 @@ static void release_end(End *end)
     PyBuffer_Release(&end->codes);
 }
 
+/* Returns whether each of an end's columns has `count` rows. */
 static int has_rows(const End *end, size_t count)
 {
     return COUNT(end->stamps, u64) == count && COUNT(end->times, i64) == count &&
            COUNT(end->codes, u32) == count;
 }
 
+/* The item of a buffer at the enclosing loop's `row`. */
 #define AT(type, buffer) (((const type *)(buffer).buf)[row])
 
+/* Half a nanosecond, in a rate's fixed-point units. */
 #define HALF (1ULL << (PHCSYNC_RATE_BITS_ - 1))
 /* Longer than any delay, and short enough that a few such terms add up within 63 bits. */
 #define LONGEST_NS (1ULL << 60)
 
-/* Returns counts times a rate, plus a fraction in the rate's units, in whole nanoseconds. */
+/* Returns counts * rate + fraction in whole nanoseconds, rounded down and limited to LONGEST_NS. */
 static inline uint64_t scaled(uint64_t counts, uint64_t rate, uint64_t fraction)
 {
-    const unsigned __int128 ns = ((unsigned __int128)counts * rate + fraction) >> PHCSYNC_RATE_BITS_;
+    const unsigned __int128 ns =
+        ((unsigned __int128)counts * rate + fraction) >> PHCSYNC_RATE_BITS_;
 
     return ns < LONGEST_NS ? (uint64_t)ns : LONGEST_NS;
 }
 
+/* Recomputes each row's delay from its counts, where both stamps are from the same epoch. If
+ * that delay is the better one, the row's bound is replaced in place, and its end time becomes
+ * its start plus the delay. Returns the column of end times. */
 static PyObject *count_delays(PyObject *module, PyObject *args)
 {
     __attribute__((cleanup(release_end))) End a = {0}, b = {0};
     BORROWED sums = {0}, steps = {0}, rates = {0};
     OWNED result = NULL;
 
-    if (!PyArg_ParseTuple(args, "w*(y*y*y*)(y*y*y*)y*y*", &sums, &a.stamps, &a.times, &a.codes, &b.stamps,
-                          &b.times, &b.codes, &steps, &rates))
+    if (!PyArg_ParseTuple(args, "w*(y*y*y*)(y*y*y*)y*y*", &sums, &a.stamps, &a.times, &a.codes,
+                          &b.stamps, &b.times, &b.codes, &steps, &rates))
         return NULL;
     const size_t count = COUNT(sums, u64);
     if (!has_rows(&a, count) || !has_rows(&b, count) || (steps.len && COUNT(steps, u64) != count))
-        return unfit();
+        return invalid_arguments();
     /* Stores may alias anything, so what the loop reads is first copied to locals. */
     const End from = a, to = b;
     const u64 *steps_ns = steps.len ? steps.buf : NULL;
@@ -112,7 +128,8 @@ static PyObject *count_delays(PyObject *module, PyObject *args)
         const uint64_t sum_ns = bounds_ns[row], step_ns = steps_ns ? steps_ns[row] : 0;
 
         if (code != last_code) {
-            counter = code < COUNT(rates, CountedRate) ? ((const CountedRate *)rates.buf)[code] : (CountedRate){0};
+            counter = code < COUNT(rates, CountedRate) ? ((const CountedRate *)rates.buf)[code]
+                                                       : (CountedRate){0};
             half_wrap_ns = scaled(counter.wrap_mask / 2, counter.rate, 0), last_code = code;
         }
         if (!counter.rate || code != AT(u32, to.codes) || start_ns <= 0 || end_ns <= 0 ||
@@ -122,20 +139,25 @@ static PyObject *count_delays(PyObject *module, PyObject *args)
         const uint64_t counts = phcsync_min_(ahead, -ahead & counter.wrap_mask);
         const uint64_t length_ns = scaled(counts, counter.rate, HALF);
         const int64_t counted_ns = (int64_t)(start_ns + (counts == ahead ? length_ns : -length_ns));
-        const uint64_t miss_ns = phcsync_apart_(counted_ns, end_ns);
-        /* The half nanosecond by which the delay was rounded is added, and the sum rounded up. */
-        const uint64_t own_ns = scaled(counts, counter.rate_error, 3 * HALF) + counter.tick_ns + step_ns;
+        const uint64_t deviation_ns = phcsync_distance_(counted_ns, end_ns);
+        /* The bound includes the half nanosecond by which the delay was rounded, and is itself
+         * rounded up. */
+        const uint64_t own_ns =
+            scaled(counts, counter.rate_error, 3 * HALF) + counter.tick_ns + step_ns;
 
-        /* The counts hold only if the times rule out a whole wrap more or less. */
-        if (counted_ns <= 0 || length_ns == LONGEST_NS || miss_ns + sum_ns >= half_wrap_ns)
+        /* The counts can be used only if the times rule out a whole wrap more or fewer. */
+        if (counted_ns <= 0 || length_ns == LONGEST_NS || deviation_ns + sum_ns >= half_wrap_ns)
             continue;
-        /* Times that disagree with the counts span a step or a slew of the system clock. */
-        if (own_ns < sum_ns || miss_ns > own_ns + sum_ns)
+        /* Use the counts if their bound is tighter, or if the times disagree with them, which
+         * means that the system clock was stepped or slewed in between. */
+        if (own_ns < sum_ns || deviation_ns > own_ns + sum_ns)
             ends_ns[row] = counted_ns, bounds_ns[row] = own_ns;
     }
     return Py_XNewRef(result);
 }
 
+/* Returns how many delays are negative, and how many of those are negative by more than their
+ * bound. */
 static PyObject *count_negative(PyObject *module, PyObject *args)
 {
     BORROWED delays = {0}, bounds = {0};

@@ -1,9 +1,11 @@
-/* phcsyncd.native.bulk._loops: gathers the functions. */
+/* The entry point of the extension phcsyncd.native.bulk._loops, which registers the functions
+ * that the other files define. _loops.pyi documents them for Python. */
 #include "bulk.h"
 
 #include <malloc.h>
 
-/* glibc would give each batch's memory back, and fault it in again for the next. */
+/* Tells glibc to keep freed memory. By default it would return each batch's memory to the
+ * kernel, and take page faults to get it back for the next. */
 static PyObject *keep_heap(PyObject *module, PyObject *unused)
 {
 #ifdef __GLIBC__
@@ -14,16 +16,18 @@ static PyObject *keep_heap(PyObject *module, PyObject *unused)
 }
 
 static PyMethodDef functions[] = {{"keep_heap", keep_heap, METH_NOARGS, NULL}, {NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "phcsyncd.native.bulk._loops", NULL, -1,
-                                        functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "phcsyncd.native.bulk._loops", NULL,
+                                        -1, functions};
 
 PyMODINIT_FUNC PyInit__loops(void)
 {
     OWNED module = PyModule_Create(&definition);
 
     if (!module || PyModule_AddFunctions(module, text_functions) ||
-        PyModule_AddFunctions(module, answer_functions) || PyModule_AddFunctions(module, column_functions) ||
-        PyModule_AddFunctions(module, packet_functions) || PyModule_AddFunctions(module, delay_functions) ||
+        PyModule_AddFunctions(module, answer_functions) ||
+        PyModule_AddFunctions(module, column_functions) ||
+        PyModule_AddFunctions(module, packet_functions) ||
+        PyModule_AddFunctions(module, delay_functions) ||
         PyModule_AddFunctions(module, step_functions))
         return NULL;
     return Py_NewRef(module);

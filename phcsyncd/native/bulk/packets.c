@@ -1,56 +1,79 @@
-/* pcap and pcapng: finds the packets in a piece of a capture, and writes their new times. */
+/* The per-packet loops for pcap and pcapng: index the packets in a chunk of a capture, and write
+ * their new times.
+ *
+ * Python reads the file in chunks, and parses the file's header and every block that is not a
+ * packet. The walk functions here index consecutive whole packets, and stop at anything else.
+ * The rewriting functions then change the times in place, at the offsets in that index. */
 #include "bulk.h"
 
 #include <net/if_arp.h>
 
 enum { NO_DIRECTION, RECEIVED, SENT, FROM_ANY_DEVICE }; /* as in formats/codec.py */
 
-/* Where fields lie in a pcap record, and in a pcapng packet block. */
+/* The byte offsets of fields in a pcap record, and in a pcapng packet block. */
 enum { RECORD_CAPTURED = 8, RECORD_LENGTH = 12, RECORD_PAYLOAD = 16 };
-enum { BLOCK_LENGTH = 4, BLOCK_INTERFACE = 8, BLOCK_TIME = 12, BLOCK_CAPTURED = 20, BLOCK_PAYLOAD = 28 };
+enum {
+    BLOCK_LENGTH = 4,
+    BLOCK_INTERFACE = 8,
+    BLOCK_TIME = 12,
+    BLOCK_CAPTURED = 20,
+    BLOCK_PAYLOAD = 28
+};
 enum { LEAST_BLOCK_BYTES = BLOCK_PAYLOAD + 4 };
+/* pcapng's block types for the obsolete and the enhanced packet block, and the option codes that
+ * matter. The last two are custom options that a program which changes a file must not copy. */
 enum { OLD_PACKET = 2, PACKET = 6 };
 enum { FLAGS_OPTION = 2, UNCOPYABLE_TEXT_OPTION = 19372, UNCOPYABLE_OPTION = 19373 };
+/* The link types of Linux's cooked headers, and their packet type for a sent packet. */
 enum { LINUX_SLL = 113, LINUX_SLL2 = 276, PACKET_OUTGOING = 4 };
 enum { ADDRESS_BYTES = 6, OTHER_ADDRESS = 0, NO_ADDRESS = 255 }; /* as in __init__.py */
 
+/* A chunk of a capture, and its byte order. */
 typedef struct {
     uint8_t *bytes;
     size_t length;
     int is_big_endian;
 } Capture;
 
-static uint32_t get(const Capture *capture, size_t at)
+/* Reads a word in the capture's byte order. The caller must have checked the offset. */
+static uint32_t get_u32(const Capture *capture, size_t at)
 {
     uint32_t word = *(const u32 *)(capture->bytes + at);
 
     return capture->is_big_endian ? __builtin_bswap32(word) : word;
 }
 
-static uint32_t get_half(const Capture *capture, size_t at)
+/* As get_u32, for 16 bits. */
+static uint32_t get_u16(const Capture *capture, size_t at)
 {
     const uint8_t *bytes = capture->bytes + at;
 
     return capture->is_big_endian ? bytes[0] << 8 | bytes[1] : bytes[1] << 8 | bytes[0];
 }
 
-static void set(const Capture *capture, size_t at, uint32_t word)
+/* Writes a word in the capture's byte order. The caller must have checked the offset. */
+static void set_u32(const Capture *capture, size_t at, uint32_t word)
 {
     *(u32 *)(capture->bytes + at) = capture->is_big_endian ? __builtin_bswap32(word) : word;
 }
 
+/* Rounds a length up to a multiple of 4, as pcapng does. */
 static size_t padded(size_t length) { return (length + 3) & ~(size_t)3; }
 
-/* libpcap writes cooked headers for Ethernet and loopback devices only when it captures on "any",
- * where it has no hardware stamps. Tunnels have no hardware to stamp with. */
+/* Returns whether a cooked header's device type shows that the packet has no hardware stamp.
+ * libpcap writes cooked headers for Ethernet and loopback devices only when it captures on
+ * "any", where it has no hardware stamps. Tunnels have no hardware to stamp with. */
 static int has_only_software_stamps(uint32_t device_type)
 {
-    return device_type == ARPHRD_ETHER || device_type == ARPHRD_LOOPBACK || device_type == ARPHRD_NONE ||
-           device_type == ARPHRD_TUNNEL || device_type == ARPHRD_TUNNEL6 || device_type == ARPHRD_SIT ||
+    return device_type == ARPHRD_ETHER || device_type == ARPHRD_LOOPBACK ||
+           device_type == ARPHRD_NONE || device_type == ARPHRD_TUNNEL ||
+           device_type == ARPHRD_TUNNEL6 || device_type == ARPHRD_SIT ||
            device_type == ARPHRD_IPGRE;
 }
 
-/* By the packet type in Linux's cooked headers. All the lower types are kinds of arrival. */
+/* Returns a packet's direction from its Linux cooked header, or NO_DIRECTION if it has none, or
+ * FROM_ANY_DEVICE if it can't have a hardware stamp. All packet types below PACKET_OUTGOING are
+ * received. */
 static uint8_t cooked_direction(uint32_t link_type, const uint8_t *payload, size_t captured)
 {
     if (link_type != LINUX_SLL && link_type != LINUX_SLL2)
@@ -66,57 +89,63 @@ static uint8_t cooked_direction(uint32_t link_type, const uint8_t *payload, size
     return payload[at] == PACKET_OUTGOING ? SENT : RECEIVED;
 }
 
-/* ---- Walking ---- */
+/* ---- Indexing ---- */
 
-/* The fields of Walk in __init__.py, with room for as many packets as there can be. */
+/* The columns of PacketIndex, in __init__.py. */
 enum { PLACES, INTERFACES, COUNTS, DIRECTIONS, UNCOPYABLE, FIELDS };
 static const size_t field_bytes[FIELDS] = {sizeof(u32), sizeof(u32), sizeof(u64), 1, 1};
 
+/* An index that is being built. Its columns have room for as many packets as the chunk could
+ * hold. */
 typedef struct {
     PyObject *arrays[FIELDS];
     void *fields[FIELDS];
     size_t count;
-} Walk;
+} PacketIndex;
 
-static void drop_walk(Walk *walk)
+static void drop_index(PacketIndex *index)
 {
     for (int i = 0; i < FIELDS; i++)
-        Py_XDECREF(walk->arrays[i]);
+        Py_XDECREF(index->arrays[i]);
 }
 
-static int begin_walk(Walk *walk, size_t most)
+/* Allocates the columns for up to `most` packets. Returns 0 with an exception set on failure. */
+static int begin_index(PacketIndex *index, size_t most)
 {
     for (int i = 0; i < FIELDS; i++)
-        if (!(walk->fields[i] = allocate(&walk->arrays[i], most * field_bytes[i])))
+        if (!(index->fields[i] = allocate(&index->arrays[i], most * field_bytes[i])))
             return 0;
     return 1;
 }
 
-static void add_packet(Walk *walk, size_t place, uint32_t interface, uint64_t count, uint8_t direction,
-                       uint8_t has_uncopyable)
+/* Appends one packet's row to the index. */
+static void add_packet(PacketIndex *index, size_t place, uint32_t interface, uint64_t count,
+                       uint8_t direction, uint8_t has_uncopyable)
 {
-    ((u32 *)walk->fields[PLACES])[walk->count] = place;
-    ((u32 *)walk->fields[INTERFACES])[walk->count] = interface;
-    ((u64 *)walk->fields[COUNTS])[walk->count] = count;
-    ((uint8_t *)walk->fields[DIRECTIONS])[walk->count] = direction;
-    ((uint8_t *)walk->fields[UNCOPYABLE])[walk->count++] = has_uncopyable;
+    ((u32 *)index->fields[PLACES])[index->count] = place;
+    ((u32 *)index->fields[INTERFACES])[index->count] = interface;
+    ((u64 *)index->fields[COUNTS])[index->count] = count;
+    ((uint8_t *)index->fields[DIRECTIONS])[index->count] = direction;
+    ((uint8_t *)index->fields[UNCOPYABLE])[index->count++] = has_uncopyable;
 }
 
-static PyObject *end_walk(Walk *walk, size_t end)
+/* Trims the columns, and returns the fields of a PacketIndex that ends at the offset `end`. */
+static PyObject *finish_index(PacketIndex *index, size_t end)
 {
-    PyObject **arrays = walk->arrays;
+    PyObject **arrays = index->arrays;
 
     for (int i = 0; i < FIELDS; i++)
-        if (!shrink(arrays[i], walk->count * field_bytes[i]))
+        if (!shrink(arrays[i], index->count * field_bytes[i]))
             return NULL;
     return Py_BuildValue("nOOOOO", end, arrays[PLACES], arrays[INTERFACES], arrays[COUNTS],
                          arrays[DIRECTIONS], arrays[UNCOPYABLE]);
 }
 
+/* Indexes the whole pcap records at the start of a chunk. */
 static PyObject *walk_pcap(PyObject *module, PyObject *args)
 {
     BORROWED data = {0};
-    __attribute__((cleanup(drop_walk))) Walk walk = {0};
+    __attribute__((cleanup(drop_index))) PacketIndex index = {0};
     unsigned int units_per_s, link_type;
     int is_big_endian;
     size_t at = 0;
@@ -124,31 +153,34 @@ static PyObject *walk_pcap(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*pII", &data, &is_big_endian, &units_per_s, &link_type))
         return NULL;
     const Capture capture = {data.buf, phcsync_min_(data.len, UINT32_MAX), is_big_endian};
-    if (!begin_walk(&walk, capture.length / RECORD_PAYLOAD))
+    if (!begin_index(&index, capture.length / RECORD_PAYLOAD))
         return NULL;
     while (at + RECORD_PAYLOAD <= capture.length) {
-        size_t captured = get(&capture, at + RECORD_CAPTURED), payload = at + RECORD_PAYLOAD;
+        size_t captured = get_u32(&capture, at + RECORD_CAPTURED), payload = at + RECORD_PAYLOAD;
 
         if (payload + captured > capture.length)
             break;
-        add_packet(&walk, at, 0, (uint64_t)get(&capture, at) * units_per_s + get(&capture, at + 4),
+        add_packet(&index, at, 0,
+                   (uint64_t)get_u32(&capture, at) * units_per_s + get_u32(&capture, at + 4),
                    cooked_direction(link_type, capture.bytes + payload, captured), 0);
         at = payload + captured;
     }
-    return end_walk(&walk, at);
+    return finish_index(&index, at);
 }
 
-/* Returns whether one is not to be copied. Damage to them does not cost a packet its time. */
+/* Reads a packet block's options. Sets *direction from its flags, if they give one, and returns
+ * whether any option must not be copied. Malformed options are ignored, so that the packet still
+ * gets its time. */
 static int read_options(const Capture *capture, size_t at, size_t end, uint8_t *direction)
 {
     int has_uncopyable = 0, is_flagged = 0;
 
-    for (; at + 4 <= end; at += 4 + padded(get_half(capture, at + 2))) {
-        uint32_t code = get_half(capture, at);
+    for (; at + 4 <= end; at += 4 + padded(get_u16(capture, at + 2))) {
+        uint32_t code = get_u16(capture, at);
 
         has_uncopyable |= code == UNCOPYABLE_OPTION || code == UNCOPYABLE_TEXT_OPTION;
-        if (code == FLAGS_OPTION && !is_flagged && get_half(capture, at + 2) == 4 && at + 8 <= end) {
-            uint8_t flagged = get(capture, at + 4) & 3;
+        if (code == FLAGS_OPTION && !is_flagged && get_u16(capture, at + 2) == 4 && at + 8 <= end) {
+            uint8_t flagged = get_u32(capture, at + 4) & 3;
             is_flagged = flagged == RECEIVED || flagged == SENT;
             *direction = is_flagged && *direction != FROM_ANY_DEVICE ? flagged : *direction;
         }
@@ -156,10 +188,12 @@ static int read_options(const Capture *capture, size_t at, size_t end, uint8_t *
     return has_uncopyable;
 }
 
+/* Indexes the consecutive packet blocks from an offset. It stops at a block that is of another
+ * type, incomplete, malformed, or from an unknown interface, and leaves that to Python. */
 static PyObject *walk_pcapng(PyObject *module, PyObject *args)
 {
     BORROWED data = {0}, link_types = {0};
-    __attribute__((cleanup(drop_walk))) Walk walk = {0};
+    __attribute__((cleanup(drop_index))) PacketIndex index = {0};
     int is_big_endian;
     size_t at;
 
@@ -167,13 +201,15 @@ static PyObject *walk_pcapng(PyObject *module, PyObject *args)
         return NULL;
     const Capture capture = {data.buf, phcsync_min_(data.len, UINT32_MAX), is_big_endian};
     if (at > capture.length)
-        return unfit();
-    if (!begin_walk(&walk, (capture.length - at) / LEAST_BLOCK_BYTES))
+        return invalid_arguments();
+    if (!begin_index(&index, (capture.length - at) / LEAST_BLOCK_BYTES))
         return NULL;
     while (at + LEAST_BLOCK_BYTES <= capture.length) {
-        uint32_t kind = get(&capture, at);
-        uint32_t interface = (kind == OLD_PACKET ? get_half : get)(&capture, at + BLOCK_INTERFACE);
-        size_t length = get(&capture, at + BLOCK_LENGTH), captured = get(&capture, at + BLOCK_CAPTURED);
+        uint32_t kind = get_u32(&capture, at);
+        uint32_t interface =
+            (kind == OLD_PACKET ? get_u16 : get_u32)(&capture, at + BLOCK_INTERFACE);
+        size_t length = get_u32(&capture, at + BLOCK_LENGTH),
+               captured = get_u32(&capture, at + BLOCK_CAPTURED);
 
         if ((kind != PACKET && kind != OLD_PACKET) || at + length > capture.length || length % 4 ||
             captured + LEAST_BLOCK_BYTES > length || interface >= COUNT(link_types, u32))
@@ -181,15 +217,18 @@ static PyObject *walk_pcapng(PyObject *module, PyObject *args)
         size_t payload = at + BLOCK_PAYLOAD;
         uint32_t link_type = ((const u32 *)link_types.buf)[interface];
         uint8_t direction = cooked_direction(link_type, capture.bytes + payload, captured);
-        int has_uncopyable = read_options(&capture, payload + padded(captured), at + length - 4, &direction);
-        uint64_t count = (uint64_t)get(&capture, at + BLOCK_TIME) << 32 | get(&capture, at + BLOCK_TIME + 4);
+        int has_uncopyable =
+            read_options(&capture, payload + padded(captured), at + length - 4, &direction);
+        uint64_t count = (uint64_t)get_u32(&capture, at + BLOCK_TIME) << 32 |
+                         get_u32(&capture, at + BLOCK_TIME + 4);
 
-        add_packet(&walk, at, interface, count, direction, has_uncopyable);
+        add_packet(&index, at, interface, count, direction, has_uncopyable);
         at += length;
     }
-    return end_walk(&walk, at);
+    return finish_index(&index, at);
 }
 
+/* Returns an Ethernet address's number among the known ones, from 1, or OTHER_ADDRESS. */
 static uint8_t number_of_address(const uint8_t *address, const uint8_t *known, size_t count)
 {
     for (size_t i = 0; i < count; i++)
@@ -198,6 +237,9 @@ static uint8_t number_of_address(const uint8_t *address, const uint8_t *known, s
     return OTHER_ADDRESS;
 }
 
+/* Looks up each Ethernet frame's destination and source among the known addresses. Returns a
+ * column for each, of numbers from number_of_address, with NO_ADDRESS for a frame that is too
+ * short. */
 static PyObject *match_addresses(PyObject *module, PyObject *args)
 {
     BORROWED data = {0}, places = {0}, known = {0};
@@ -210,16 +252,18 @@ static PyObject *match_addresses(PyObject *module, PyObject *args)
     const Capture capture = {data.buf, data.len, is_big_endian};
     const size_t count = COUNT(places, u32), known_count = known.len / ADDRESS_BYTES;
     if (known_count >= NO_ADDRESS)
-        return unfit();
+        return invalid_arguments();
     uint8_t *to = allocate(&destinations, count), *from = to ? allocate(&sources, count) : NULL;
     if (!from)
         return NULL;
     for (size_t i = 0; i < count; i++) {
-        size_t at = ((const u32 *)places.buf)[i], frame = at + (is_pcapng ? BLOCK_PAYLOAD : RECORD_PAYLOAD);
+        size_t at = ((const u32 *)places.buf)[i],
+               frame = at + (is_pcapng ? BLOCK_PAYLOAD : RECORD_PAYLOAD);
 
         to[i] = from[i] = NO_ADDRESS;
         if (frame + 2 * ADDRESS_BYTES > capture.length ||
-            get(&capture, at + (is_pcapng ? BLOCK_CAPTURED : RECORD_CAPTURED)) < 2 * ADDRESS_BYTES)
+            get_u32(&capture, at + (is_pcapng ? BLOCK_CAPTURED : RECORD_CAPTURED)) <
+                2 * ADDRESS_BYTES)
             continue;
         to[i] = number_of_address(capture.bytes + frame, known.buf, known_count);
         from[i] = number_of_address(capture.bytes + frame + ADDRESS_BYTES, known.buf, known_count);
@@ -229,7 +273,9 @@ static PyObject *match_addresses(PyObject *module, PyObject *args)
 
 /* ---- Rewriting ---- */
 
-static PyObject *date_packets(PyObject *module, PyObject *args)
+/* Overwrites the times of the packets at the given offsets, in nanosecond resolution. NO_TIME,
+ * and a time that the format can't hold, are written as 0. */
+static PyObject *set_packet_times(PyObject *module, PyObject *args)
 {
     BORROWED data = {0}, places = {0}, times = {0};
     int is_big_endian, is_pcapng;
@@ -237,22 +283,24 @@ static PyObject *date_packets(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "w*ppy*y*", &data, &is_big_endian, &is_pcapng, &places, &times))
         return NULL;
     if (COUNT(places, u32) != COUNT(times, i64))
-        return unfit();
+        return invalid_arguments();
     const Capture capture = {data.buf, data.len, is_big_endian};
     for (size_t i = 0; i < COUNT(places, u32); i++) {
         size_t at = (size_t)((const u32 *)places.buf)[i] + (is_pcapng ? BLOCK_TIME : 0);
         uint64_t time_ns = ((const u64 *)times.buf)[i];
 
         if (at + 8 > capture.length)
-            return unfit();
+            return invalid_arguments();
         if (is_pcapng ? time_ns == (uint64_t)PHCSYNC_NO_TIME : time_ns / NS_PER_S > UINT32_MAX)
             time_ns = 0;
-        set(&capture, at, is_pcapng ? time_ns >> 32 : time_ns / NS_PER_S);
-        set(&capture, at + 4, is_pcapng ? time_ns : time_ns % NS_PER_S);
+        set_u32(&capture, at, is_pcapng ? time_ns >> 32 : time_ns / NS_PER_S);
+        set_u32(&capture, at + 4, is_pcapng ? time_ns : time_ns % NS_PER_S);
     }
     Py_RETURN_NONE;
 }
 
+/* Converts packets' timestamps from the capture's units to nanoseconds, and adds an offset in
+ * seconds. A result that is negative or does not fit in 64 bits becomes 0. */
 static PyObject *counts_as_ns(PyObject *module, PyObject *args)
 {
     BORROWED counts = {0};
@@ -263,19 +311,21 @@ static PyObject *counts_as_ns(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*KL", &counts, &units_per_s, &offset_s))
         return NULL;
     if (!units_per_s)
-        return unfit();
+        return invalid_arguments();
     const uint64_t unit_ns = NS_PER_S % units_per_s ? 0 : NS_PER_S / units_per_s;
     u64 *times_ns = allocate(&result, COUNT(counts, u64) * sizeof *times_ns);
     for (size_t i = 0; times_ns && i < COUNT(counts, u64); i++) {
-        phcsync_signed_wide_ count = ((const u64 *)counts.buf)[i];
-        phcsync_signed_wide_ time_ns = unit_ns ? count * unit_ns : count * NS_PER_S / units_per_s;
+        phcsync_i128_ count = ((const u64 *)counts.buf)[i];
+        phcsync_i128_ time_ns = unit_ns ? count * unit_ns : count * NS_PER_S / units_per_s;
 
-        time_ns += (phcsync_signed_wide_)offset_s * NS_PER_S;
+        time_ns += (phcsync_i128_)offset_s * NS_PER_S;
         times_ns[i] = time_ns < 0 || time_ns > UINT64_MAX ? 0 : (uint64_t)time_ns;
     }
     return Py_XNewRef(result);
 }
 
+/* Returns pcap records rewritten as pcapng enhanced packet blocks of interface 0, with the given
+ * timestamps. */
 static PyObject *as_packet_blocks(PyObject *module, PyObject *args)
 {
     BORROWED data = {0}, counts = {0};
@@ -293,17 +343,18 @@ static PyObject *as_packet_blocks(PyObject *module, PyObject *args)
     memset(to.bytes, 0, most);
     for (size_t i = 0; i < COUNT(counts, u64); i++) {
         size_t payload = at + RECORD_PAYLOAD;
-        if (payload > from.length || get(&from, at + RECORD_CAPTURED) > from.length - payload)
-            return unfit();
-        size_t captured = get(&from, at + RECORD_CAPTURED), length = LEAST_BLOCK_BYTES + padded(captured);
+        if (payload > from.length || get_u32(&from, at + RECORD_CAPTURED) > from.length - payload)
+            return invalid_arguments();
+        size_t captured = get_u32(&from, at + RECORD_CAPTURED),
+               length = LEAST_BLOCK_BYTES + padded(captured);
         uint64_t count = ((const u64 *)counts.buf)[i];
-        const uint32_t head[] = {PACKET, length, 0, count >> 32, count, captured,
-                                 get(&from, at + RECORD_LENGTH)};
+        const uint32_t head[] = {
+            PACKET, length, 0, count >> 32, count, captured, get_u32(&from, at + RECORD_LENGTH)};
 
         for (size_t word = 0; word < sizeof head / sizeof *head; word++)
-            set(&to, done + 4 * word, head[word]);
+            set_u32(&to, done + 4 * word, head[word]);
         memcpy(to.bytes + done + BLOCK_PAYLOAD, from.bytes + payload, captured);
-        set(&to, done + length - 4, length);
+        set_u32(&to, done + length - 4, length);
         at = payload + captured, done += length;
     }
     return shrink(result, done) ? Py_NewRef(result) : NULL;
@@ -312,7 +363,7 @@ static PyObject *as_packet_blocks(PyObject *module, PyObject *args)
 PyMethodDef packet_functions[] = {{"walk_pcap", walk_pcap, METH_VARARGS, NULL},
                                   {"walk_pcapng", walk_pcapng, METH_VARARGS, NULL},
                                   {"match_addresses", match_addresses, METH_VARARGS, NULL},
-                                  {"date_packets", date_packets, METH_VARARGS, NULL},
+                                  {"set_packet_times", set_packet_times, METH_VARARGS, NULL},
                                   {"counts_as_ns", counts_as_ns, METH_VARARGS, NULL},
                                   {"as_packet_blocks", as_packet_blocks, METH_VARARGS, NULL},
                                   {NULL}};

@@ -1,8 +1,15 @@
-/* Walks a column of stamps from one to the next, for following a log across wraps. */
+/* Loops for following a log of stamps across the counter's wraps.
+ *
+ * Consecutive stamps in a log are usually much less than half a wrap apart. So the sum of the
+ * steps between them, each taken the shorter way round, tells how far the log has advanced, even
+ * over several wraps. */
 #include "bulk.h"
 
 static uint64_t magnitude(int64_t value) { return value < 0 ? -(uint64_t)value : (uint64_t)value; }
 
+/* Sums the steps between consecutive stamps, skipping values that are zero or too wide, and
+ * returns the fields of a StepSum. It stops before a step that is longer than `longest_allowed`,
+ * or that would take the sum beyond `reach`. */
 static PyObject *add_steps(PyObject *module, PyObject *args)
 {
     BORROWED column = {0};
@@ -11,10 +18,11 @@ static PyObject *add_steps(PyObject *module, PyObject *args)
     int64_t longest_allowed, reach, travel = 0, least = 0, most = 0;
     size_t i = 0, present = 0;
 
-    if (!PyArg_ParseTuple(args, "y*KIILL", &column, &last, &stamp_bits, &wrap_bits, &longest_allowed, &reach))
+    if (!PyArg_ParseTuple(args, "y*KIILL", &column, &last, &stamp_bits, &wrap_bits,
+                          &longest_allowed, &reach))
         return NULL;
     if (stamp_bits - 1 > 63 || wrap_bits - 1 > 63)
-        return unfit();
+        return invalid_arguments();
     const uint64_t stamp_mask = UINT64_MAX >> (64 - stamp_bits);
     const int unused_bits = 64 - wrap_bits;
 
@@ -23,7 +31,7 @@ static PyObject *add_steps(PyObject *module, PyObject *args)
 
         if (stamp - 1 >= stamp_mask)
             continue;
-        if (longest_allowed < 0) /* Not even the first stamp is taken. */
+        if (longest_allowed < 0) /* a negative limit only finds the first stamp */
             break;
         const int64_t step = last ? (int64_t)((stamp - last) << unused_bits) >> unused_bits : 0;
         const int64_t sum = (int64_t)((uint64_t)travel + (uint64_t)step);
@@ -38,9 +46,12 @@ static PyObject *add_steps(PyObject *module, PyObject *args)
         last = stamp;
         present++;
     }
-    return Py_BuildValue("KKKLLLK", (uint64_t)i, (uint64_t)present, last, travel, least, most, longest);
+    return Py_BuildValue("KKKLLLK", (uint64_t)i, (uint64_t)present, last, travel, least, most,
+                         longest);
 }
 
+/* Scatters times into a column that is indexed by row, skipping NO_TIME. Returns the index of
+ * the last time that it copied, or -1. */
 static PyObject *place_times(PyObject *module, PyObject *args)
 {
     BORROWED by_row = {0}, rows = {0}, times = {0};
@@ -52,13 +63,13 @@ static PyObject *place_times(PyObject *module, PyObject *args)
     const size_t count = COUNT(times, i64), row_count = COUNT(by_row, i64);
 
     if (rows.buf && COUNT(rows, u32) != count)
-        return unfit();
+        return invalid_arguments();
     for (size_t i = 0; i < count; i++) {
         const int64_t time_ns = ((const i64 *)times.buf)[i];
         const size_t row = rows.buf ? ((const u32 *)rows.buf)[i] : begin + i;
 
         if (row >= row_count)
-            return unfit();
+            return invalid_arguments();
         if (time_ns != PHCSYNC_NO_TIME) {
             ((i64 *)by_row.buf)[row] = time_ns;
             last = (Py_ssize_t)i;
@@ -67,5 +78,6 @@ static PyObject *place_times(PyObject *module, PyObject *args)
     return PyLong_FromSsize_t(last);
 }
 
-PyMethodDef step_functions[] = {
-    {"add_steps", add_steps, METH_VARARGS, NULL}, {"place_times", place_times, METH_VARARGS, NULL}, {NULL}};
+PyMethodDef step_functions[] = {{"add_steps", add_steps, METH_VARARGS, NULL},
+                                {"place_times", place_times, METH_VARARGS, NULL},
+                                {NULL}};

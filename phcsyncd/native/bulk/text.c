@@ -1,32 +1,39 @@
-/* Delimited text: finds the cells of regular rows, and reads their stamps. Whatever is not regular
- * is handed back, for formats/ to judge. */
+/* The fast path for reading delimited text: splits rows into cells, and parses stamps.
+ *
+ * It handles only regular rows, which are one line each, have the expected number of cells, are
+ * not comments, and end with the expected newline. If a chunk has any other row, splitting
+ * returns None, and formats/ parses that chunk in Python. Likewise, a cell that is not plainly a
+ * stamp is marked INVALID for Python to examine. */
 #include "bulk.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
 
-/* Where a cell lies, with any quotes. */
+/* The offsets of a cell in the text, including any quotes. */
 typedef struct {
     u32 begin, end;
 } Span;
 
 /* ---- Splitting ---- */
 
+/* The text is scanned in blocks of this size, so that a block's special characters fit in a
+ * 64-bit mask. */
 enum { BLOCK_BYTES = 64 };
 
+/* A chunk of text to split, its dialect, and the output. */
 typedef struct {
     const char *text, *newline;
     size_t length, newline_length, width;
     char delimiter;
-    Span **spans; /* for each column; NULL if it is not wanted */
+    Span **spans; /* for each column, its cells; NULL if the column is not wanted */
     u32 *ends;
 } Table;
 
 static int is_ending(char c) { return c == '\n' || c == '\r'; }
 
-/* A bit for each delimiter, quote or line ending in the block that begins here. */
-static uint64_t marks_at(const Table *table, size_t at)
+/* Returns a bit for each delimiter, quote or line ending in the block that begins at `at`. */
+static uint64_t special_bits_at(const Table *table, size_t at)
 {
     uint64_t bits = 0;
     size_t i = 0, count = phcsync_min_(table->length - at, BLOCK_BYTES);
@@ -48,7 +55,8 @@ static uint64_t marks_at(const Table *table, size_t at)
     return bits;
 }
 
-/* Where the quoted cell that opens here ends, or 0 if it is not closed within its line. */
+/* Returns the offset just after the quoted cell that opens at `at`. Returns 0 unless the cell is
+ * closed on the same line, and directly followed by a delimiter or a line ending. */
 static size_t end_of_quoted(const Table *table, size_t at)
 {
     const char *text = table->text;
@@ -59,6 +67,7 @@ static size_t end_of_quoted(const Table *table, size_t at)
     return 0;
 }
 
+/* Returns whether the table's newline, of one or two bytes, begins at `at`. */
 static int is_newline(const Table *table, size_t at)
 {
     size_t last = table->newline_length - 1;
@@ -67,13 +76,14 @@ static int is_newline(const Table *table, size_t at)
            table->text[at + last] == table->newline[last];
 }
 
-/* Returns whether every row is regular. The text ends with a newline. */
+/* Records where each row ends, and the spans of the wanted columns. Returns 0 as soon as a row
+ * is not regular. The text must end with a newline. */
 static int split(const Table table)
 {
     size_t row = 0, column = 0, begin = 0, skip_to = 0;
 
     for (size_t block = 0; block < table.length; block += BLOCK_BYTES) {
-        for (uint64_t bits = marks_at(&table, block); bits; bits &= bits - 1) {
+        for (uint64_t bits = special_bits_at(&table, block); bits; bits &= bits - 1) {
             size_t at = block + __builtin_ctzll(bits);
 
             if (at < skip_to)
@@ -103,12 +113,13 @@ static int split(const Table table)
     return 1;
 }
 
+/* Returns how often a character occurs in the text. */
 static size_t count_of(char wanted, const char *text, size_t length)
 {
     size_t count = 0;
 
     for (size_t at = 0; at < length;) {
-        uint8_t some = 0; /* narrow, so that the compiler counts many at once */
+        uint8_t some = 0; /* 8 bits, so that the compiler can vectorise widely */
         for (size_t end = phcsync_min_(at + 240, length); at < end; at++)
             some += text[at] == wanted;
         count += some;
@@ -116,6 +127,8 @@ static size_t count_of(char wanted, const char *text, size_t length)
     return count;
 }
 
+/* Returns the end of each row and a dict of the wanted columns' spans, or None if any row is not
+ * regular. */
 static PyObject *split_rows(PyObject *module, PyObject *args)
 {
     BORROWED text = {0}, newline = {0}, columns = {0};
@@ -123,13 +136,15 @@ static PyObject *split_rows(PyObject *module, PyObject *args)
     OWNED pointers = NULL;
     Table table;
 
-    if (!PyArg_ParseTuple(args, "y*cy*ny*", &text, &table.delimiter, &newline, &table.width, &columns))
+    if (!PyArg_ParseTuple(args, "y*cy*ny*", &text, &table.delimiter, &newline, &table.width,
+                          &columns))
         return NULL;
     table.text = text.buf, table.length = text.len;
     table.newline = newline.buf, table.newline_length = newline.len;
     if (table.length > UINT32_MAX || table.newline_length - 1 > 1 || table.width - 1 > UINT32_MAX)
-        return unfit();
-    if (table.length < table.newline_length || !is_newline(&table, table.length - table.newline_length))
+        return invalid_arguments();
+    if (table.length < table.newline_length ||
+        !is_newline(&table, table.length - table.newline_length))
         Py_RETURN_NONE;
 
     size_t rows = count_of(table.newline[table.newline_length - 1], table.text, table.length);
@@ -143,7 +158,7 @@ static PyObject *split_rows(PyObject *module, PyObject *args)
     for (size_t i = 0; i < COUNT(columns, u32); i++) {
         size_t column = ((const u32 *)columns.buf)[i];
         if (column >= table.width)
-            return unfit();
+            return invalid_arguments();
         OWNED key = PyLong_FromSize_t(column);
         OWNED spans = NULL;
         if (!key || !(table.spans[column] = allocate(&spans, rows * sizeof(Span))) ||
@@ -155,7 +170,8 @@ static PyObject *split_rows(PyObject *module, PyObject *args)
 
 /* ---- Reading cells ---- */
 
-/* Takes eight characters less '0', the first lowest. Any that is no digit leaves a bit in `faults`. */
+/* Returns the value of eight decimal digits, given as bytes less '0' with the first in the
+ * lowest byte. It sets a bit in *faults if any byte is not a digit. */
 static inline uint64_t eight_digits(uint64_t eight, uint64_t *faults)
 {
     *faults |= ((eight + EACH_BYTE(0x80 - 10)) | eight) & EACH_BYTE(0x80);
@@ -164,7 +180,8 @@ static inline uint64_t eight_digits(uint64_t eight, uint64_t *faults)
     return (uint32_t)(eight * 10000 + (eight >> 32));
 }
 
-/* Returns whether these are 1 to 20 digits, of a number that fits. */
+/* Parses 1 to 20 decimal digits, eight at a time. Returns whether they are all digits and the
+ * number fits in 64 bits. */
 static inline int read_decimal(const char *at, const char *end, uint64_t *number)
 {
     size_t length = end - at, odd = (length - 1) % 8 + 1;
@@ -186,6 +203,7 @@ static inline int read_decimal(const char *at, const char *end, uint64_t *number
     return !faults;
 }
 
+/* Parses "0x" and 1 to 16 hexadecimal digits. Returns whether the text has that form. */
 static int read_hex(const char *at, const char *end, uint64_t *number)
 {
     if (end - at < 3 || end - at > 18 || at[0] != '0' || (at[1] | 0x20) != 'x')
@@ -199,21 +217,27 @@ static int read_hex(const char *at, const char *end, uint64_t *number)
     return 1;
 }
 
-/* Returns how many decimal places these seconds have, from 1 to 9, or 0 if they are not such. */
+/* Parses seconds with a decimal point into nanoseconds. Returns the number of decimal places,
+ * from 1 to 9, or 0 if the text does not have that form or overflows. */
 static int read_dotted(const char *at, const char *end, uint64_t *number)
 {
     const char *dot = end - at > 10 && end[-10] == '.' ? end - 10 : memchr(at, '.', end - at);
     uint64_t s, ns;
 
-    if (!dot || dot - at > 11 || end - dot > 10 || !read_decimal(at, dot, &s) || !read_decimal(dot + 1, end, &ns))
+    if (!dot || dot - at > 11 || end - dot > 10 || !read_decimal(at, dot, &s) ||
+        !read_decimal(dot + 1, end, &ns))
         return 0;
     const int places = (int)(end - dot - 1);
     for (int i = places; i < 9; i++)
         ns *= 10;
-    return __builtin_mul_overflow(s, NS_PER_S, number) || __builtin_add_overflow(*number, ns, number) ? 0 : places;
+    return __builtin_mul_overflow(s, NS_PER_S, number) ||
+                   __builtin_add_overflow(*number, ns, number)
+               ? 0
+               : places;
 }
 
-/* Returns the cell's mask. */
+/* Parses a cell in any supported form, ignoring quotes and surrounding spaces. Returns the
+ * cell's value for the Column's mask, which is 0 for a plain integer. */
 static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
 {
     if (end - at >= 2 && *at == '"')
@@ -231,11 +255,14 @@ static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
     return at == end ? BLANK : INVALID;
 }
 
+/* Returns whether a span is well formed and within the text. */
 static int lies_in(Span span, const Py_buffer *text)
 {
     return span.begin <= span.end && span.end <= (size_t)text->len;
 }
 
+/* Parses the cells at the given spans, and returns a Column's values and mask. The mask is empty
+ * if it would be all zeros. */
 static PyObject *read_stamps(PyObject *module, PyObject *args)
 {
     BORROWED text = {0}, spans = {0};
@@ -252,13 +279,16 @@ static PyObject *read_stamps(PyObject *module, PyObject *args)
     for (size_t row = 0; row < rows; row++) {
         Span span = ((const Span *)spans.buf)[row];
         if (!lies_in(span, &text))
-            return unfit();
-        const char *at = (const char *)text.buf + span.begin, *end = (const char *)text.buf + span.end;
-        any |= mask[row] = read_decimal(at, end, &stamps[row]) ? 0 : read_cell(at, end, &stamps[row]);
+            return invalid_arguments();
+        const char *at = (const char *)text.buf + span.begin,
+                   *end = (const char *)text.buf + span.end;
+        any |= mask[row] =
+            read_decimal(at, end, &stamps[row]) ? 0 : read_cell(at, end, &stamps[row]);
     }
     return any || shrink(masks, 0) ? PyTuple_Pack(2, values, masks) : NULL;
 }
 
+/* Returns a quoted cell as a str, without its outer quotes and with doubled quotes made single. */
 static PyObject *unquoted(const char *at, size_t length, const char *errors)
 {
     OWNED scratch = NULL;
@@ -272,6 +302,7 @@ static PyObject *unquoted(const char *at, size_t length, const char *errors)
     return PyUnicode_DecodeUTF8(plain, kept, errors);
 }
 
+/* Returns the cells at the given spans as a list of str, decoded from UTF-8. */
 static PyObject *read_texts(PyObject *module, PyObject *args)
 {
     BORROWED text = {0}, spans = {0};
@@ -286,14 +317,15 @@ static PyObject *read_texts(PyObject *module, PyObject *args)
     for (size_t row = 0; cells && row < COUNT(spans, Span); row++) {
         Span span = ((const Span *)spans.buf)[row];
         if (!lies_in(span, &text))
-            return unfit();
+            return invalid_arguments();
         const char *at = (const char *)text.buf + span.begin;
         size_t length = span.end - span.begin;
         /* A column of labels mostly repeats the cell above, whose string can be shared. */
         if (cell && length == above_length && !memcmp(at, above, length))
             Py_INCREF(cell);
         else
-            cell = length && *at == '"' ? unquoted(at, length, errors) : PyUnicode_DecodeUTF8(at, length, errors);
+            cell = length && *at == '"' ? unquoted(at, length, errors)
+                                        : PyUnicode_DecodeUTF8(at, length, errors);
         above = at, above_length = length;
         if (!cell || PyList_SetItem(cells, row, cell))
             return NULL;

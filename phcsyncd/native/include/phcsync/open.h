@@ -1,0 +1,180 @@
+/* Opens and closes a clock: maps its timeline and the host's UTC file, and validates both.
+ *
+ * A file may be corrupt, or become so later. Every size and offset is therefore checked once and
+ * copied into the phcsync_clock, so that no later change to the file can lead a reader outside
+ * the mapping. */
+#ifndef PHCSYNC_OPEN_H_
+#define PHCSYNC_OPEN_H_
+
+#include "segment.h"
+
+/* Validates a timeline that is in memory, and initialises the clock to read it. Returns 0 or
+ * -EPROTO. */
+static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64_t bytes)
+{
+    const char *base = (const char *)file;
+    struct phcsync_header_ h;
+
+    memset(clock, 0, sizeof *clock);
+    if (bytes < sizeof h)
+        return -EPROTO;
+    memcpy(&h, file, sizeof h);
+    if (h.magic != PHCSYNC_MAGIC_ || h.version != PHCSYNC_VERSION_ ||
+        h.segment_bytes != sizeof(struct phcsync_segment_) ||
+        h.state_bytes < sizeof(struct phcsync_state_) ||
+        (h.state_offset | h.state_bytes | h.ring_offset | h.hint_offset) % 8 ||
+        h.state_offset > bytes || h.state_bytes > (bytes - h.state_offset) / 2 ||
+        h.ring_offset > bytes || !h.capacity || h.capacity & (h.capacity - 1) ||
+        h.capacity > (bytes - h.ring_offset) / h.segment_bytes || h.hint_offset > bytes ||
+        !h.hint_count || h.hint_count > (bytes - h.hint_offset) / 2 || h.hint_shift > 63 ||
+        h.stamp_bits - 1 > 63 || h.wrap_bits - 1 > 63)
+        return -EPROTO;
+    clock->header_ = (const struct phcsync_header_ *)file;
+    for (uint64_t i = 0; i < 2; i++)
+        clock->states_[i] = (const struct phcsync_state_ *)(const void *)(base + h.state_offset +
+                                                                          i * h.state_bytes);
+    clock->ring_ = (const struct phcsync_segment_ *)(const void *)(base + h.ring_offset);
+    clock->hints_ = (const uint16_t *)(const void *)(base + h.hint_offset);
+    clock->slot_mask_ = h.capacity - 1;
+    clock->hint_mask_ = h.hint_count - 1;
+    clock->hint_shift_ = h.hint_shift;
+    clock->stamp_mask_ = UINT64_MAX >> (64 - h.stamp_bits);
+    clock->wrap_mask_ = UINT64_MAX >> (64 - h.wrap_bits);
+    clock->bytes_ = bytes;
+    clock->opened_ns_ = phcsync_clock_ns_(PHCSYNC_RAW_);
+    return 0;
+}
+
+/* Validates a UTC file that is in memory, and adds it to an open clock. Returns 0, -EPROTO, or
+ * -ESTALE if it is from another boot than the timeline, in which case their RAW times can't be
+ * compared. */
+static inline int phcsync_attach_utc_(phcsync_clock *clock, const void *file, uint64_t bytes)
+{
+    struct phcsync_utc_header_ h;
+
+    if (bytes < sizeof h)
+        return -EPROTO;
+    memcpy(&h, file, sizeof h);
+    if (h.magic != PHCSYNC_UTC_MAGIC_ || h.version != PHCSYNC_UTC_VERSION_ ||
+        h.state_bytes < sizeof(struct phcsync_utc_state_) || (h.state_offset | h.state_bytes) % 8 ||
+        h.state_offset < sizeof h || h.state_offset > bytes ||
+        h.state_bytes > (bytes - h.state_offset) / 2)
+        return -EPROTO;
+    if (memcmp(h.boot_id, clock->header_->boot_id, sizeof h.boot_id))
+        return -ESTALE;
+    clock->utc_ = (const struct phcsync_utc_header_ *)file;
+    for (uint64_t i = 0; i < 2; i++)
+        clock->utc_states_[i] =
+            (const struct phcsync_utc_state_ *)(const void *)((const char *)file + h.state_offset +
+                                                              i * h.state_bytes);
+    clock->utc_bytes_ = bytes;
+    return 0;
+}
+
+/* Maps a whole regular file, read-only. Returns 0 or -errno. */
+static inline int phcsync_map_(const char *path, void **file, size_t *bytes)
+{
+    int fd = open(path, O_RDONLY | O_NONBLOCK | PHCSYNC_CLOEXEC_);
+    struct stat about;
+
+    if (fd < 0)
+        return -errno;
+    if (fstat(fd, &about) || !S_ISREG(about.st_mode) || !about.st_size) {
+        close(fd);
+        return -EPROTO;
+    }
+    *bytes = (size_t)about.st_size;
+    *file = mmap(NULL, *bytes, PROT_READ, MAP_SHARED, fd, 0);
+    int error = *file == MAP_FAILED ? -errno : 0;
+    close(fd);
+    return error;
+}
+
+/* Reads the start of a small file as a string, which is empty if that fails. */
+static inline void phcsync_read_text_(const char *path, char *text, size_t bytes)
+{
+    int fd = open(path, O_RDONLY | PHCSYNC_CLOEXEC_);
+    ssize_t got = fd < 0 ? 0 : read(fd, text, bytes - 1);
+
+    text[got < 0 ? 0 : got] = 0;
+    if (fd >= 0)
+        close(fd);
+}
+
+/* Returns how far this process's time namespace shifts RAW, or 0 if /proc does not say. The
+ * file's first line is for the monotonic clocks. If the result is wrong, every check deviates by
+ * the same amount, so answers are wide or refused. */
+static inline uint64_t phcsync_raw_shift_ns_(void)
+{
+    char text[64];
+    long long s, ns;
+
+    phcsync_read_text_("/proc/self/timens_offsets", text, sizeof text);
+    return sscanf(text, "%*s %lld %lld", &s, &ns) == 2 ? (uint64_t)s * 1000000000u + (uint64_t)ns
+                                                       : 0;
+}
+
+/* Returns whether the timeline is left over from an earlier boot. A container may have a boot id
+ * of its own, so a different id is not enough: the newest burst must also be older than this
+ * boot. */
+static inline int phcsync_is_from_earlier_boot_(const phcsync_clock *clock)
+{
+    const struct phcsync_state_ *state = clock->states_[phcsync_read_begin_(clock) & 1];
+    uint64_t newest_ns = PHCSYNC_LOAD_(state->newest_ns);
+    uint64_t age_ns = phcsync_distance_(phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_), newest_ns);
+    char id[37];
+
+    if (!newest_ns || age_ns < phcsync_clock_ns_(PHCSYNC_BOOTTIME_))
+        return 0;
+    phcsync_read_text_("/proc/sys/kernel/random/boot_id", id, sizeof id);
+    return strlen(id) == sizeof id - 1 && memcmp(id, clock->header_->boot_id, sizeof id - 1) != 0;
+}
+
+/* Validates the name, so that it can't lead outside the directory, and maps the timeline. A
+ * missing or invalid UTC file is not an error: only conversions to UTC are then refused. */
+PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
+{
+    static const char allowed[] =
+        "_.-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+    char path[4096];
+    void *file = NULL;
+    size_t bytes = 0;
+
+    memset(clock, 0, sizeof *clock);
+    if (!name || !*name || strlen(name) > 63 || name[strspn(name, allowed)] || strchr("_.-", *name))
+        return -EINVAL;
+    if (!runtime_dir || !*runtime_dir)
+        runtime_dir = getenv("PHCSYNCD_RUNTIME_DIR");
+    if (!runtime_dir || !*runtime_dir)
+        runtime_dir = "/run/phcsyncd";
+    if ((size_t)snprintf(path, sizeof path, "%s/clocks/v1/%s", runtime_dir, name) >= sizeof path)
+        return -ENAMETOOLONG;
+
+    int error = phcsync_map_(path, &file, &bytes);
+    if (error)
+        return error;
+    error = phcsync_attach_(clock, file, bytes);
+    if (!error && phcsync_is_from_earlier_boot_(clock))
+        error = -ESTALE;
+    if (error) {
+        munmap(file, bytes);
+        memset(clock, 0, sizeof *clock);
+        return error;
+    }
+    clock->raw_shift_ns_ = phcsync_raw_shift_ns_();
+    if ((size_t)snprintf(path, sizeof path, "%s/utc/v1", runtime_dir) < sizeof path &&
+        !phcsync_map_(path, &file, &bytes) && phcsync_attach_utc_(clock, file, bytes))
+        munmap(file, bytes);
+    return 0;
+}
+
+PHCSYNC_API_ void phcsync_close(phcsync_clock *clock)
+{
+    if (clock->header_)
+        munmap((void *)(uintptr_t)clock->header_, clock->bytes_);
+    if (clock->utc_)
+        munmap((void *)(uintptr_t)clock->utc_, clock->utc_bytes_);
+    memset(clock, 0, sizeof *clock);
+}
+
+#endif
