@@ -1,3 +1,4 @@
+# The daemon's image. The first stage builds a venv, so that the image needs no compiler.
 FROM debian:bookworm-slim AS build
 RUN apt-get update \
  && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv

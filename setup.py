@@ -1,4 +1,4 @@
-"""The C extensions; everything else is in pyproject.toml."""
+"""Builds the two C extensions. The rest of the packaging is in pyproject.toml."""
 
 from glob import glob
 
@@ -6,6 +6,7 @@ from setuptools import Extension, setup
 
 
 def extension(folder: str, name: str) -> Extension:
+    """Describe the extension that is built from every C file in a folder."""
     return Extension(
         f"{folder.replace('/', '.')}.{name}",
         sources=sorted(glob(f"{folder}/*.c")),

@@ -1,4 +1,7 @@
-/* readers RUNTIME_DIR CASE: prints our cost and the baseline's in ns a stamp, a line a round. */
+/* readers RUNTIME_DIR CASE: times the C reader on the simulated clock "sim".
+ *
+ * It prints a line for each round, with the reader's cost and a baseline's, in nanoseconds a
+ * stamp. The baseline is clock_gettime, or for batches rdma-core's own mlx5dv_ts_to_ns. */
 #define _DEFAULT_SOURCE
 #include <err.h>
 #include <infiniband/mlx5dv.h>
@@ -7,6 +10,7 @@
 enum { ROUNDS = 301, CALLS = 20000, POLLED = 2000, BATCH_ROUNDS = 11, BATCH = 10000000 };
 #define MASK ((1ULL << 48) - 1)
 #define HOUR (3600 * 156250000ULL)
+/* Stops the compiler from optimising away the computation of a value. */
 #define KEEP(value) __asm__ volatile("" : : "r"(value) : "memory")
 
 static phcsync_clock sim;
@@ -21,6 +25,8 @@ static uint64_t raw_ns(void)
     return t.tv_sec * 1000000000ULL + t.tv_nsec;
 }
 
+/* Returns the simulated counter at a time on CLOCK_MONOTONIC_RAW. It runs at 156.25 MHz plus 25
+ * ppm. */
 static uint64_t counter_at(uint64_t at_ns)
 {
     return (unsigned __int128)at_ns * 156250 * 1000025000 / 1000000000000000;
@@ -28,10 +34,12 @@ static uint64_t counter_at(uint64_t at_ns)
 
 static uint64_t counter(void) { return counter_at(raw_ns()); }
 
+/* Returns a random number below `limit`. */
 static uint64_t below(uint64_t limit) { return ((uint64_t)random() << 31 | random()) % limit; }
 
 typedef int converter(const phcsync_clock *, uint64_t, phcsync_time *);
 
+/* Returns the mean cost of clock_gettime. */
 static double gettime_ns(void)
 {
     struct timespec ts;
@@ -44,7 +52,8 @@ static double gettime_ns(void)
     return (double)(raw_ns() - start_ns) / CALLS;
 }
 
-/* Takes `size` stamps and then converts them, over and over. With no converter it only takes them. */
+/* Returns the mean cost of a stamp in a loop that takes `size` stamps and then converts them.
+ * With no converter the loop only takes them, which measures its own overhead. */
 static inline __attribute__((always_inline)) double poll_ns(int size, converter *convert)
 {
     uint64_t start_ns = raw_ns(), first = counter_at(start_ns), refused = 0;
@@ -69,7 +78,8 @@ static inline __attribute__((always_inline)) double poll_ns(int size, converter 
     return (double)(raw_ns() - start_ns) / POLLED;
 }
 
-/* Each poll's stamps are later than the last poll's check, so each poll pays for one. */
+/* Times conversion in polls of `size`. Each poll's stamps are later than the last poll's check,
+ * so each poll pays for a new check. */
 static inline __attribute__((always_inline)) void in_polls(int size, converter *convert)
 {
     for (int round = 0; round < ROUNDS; round++) {
@@ -79,6 +89,8 @@ static inline __attribute__((always_inline)) void in_polls(int size, converter *
     }
 }
 
+/* Times single calls, on random stamps up to `age` counts old, or on the newest stamps if that
+ * is 0. */
 static inline __attribute__((always_inline)) void singly(uint64_t age, converter *convert)
 {
     for (int round = 0; round < ROUNDS; round++) {
@@ -103,7 +115,8 @@ static inline __attribute__((always_inline)) void singly(uint64_t age, converter
     }
 }
 
-/* Times up to `ahead_ns` from now, or as far back if that is negative. */
+/* Times phcsync_to_stamp, on random times up to `ahead_ns` from now, or as far back if it is
+ * negative. */
 static void to_stamps(int64_t ahead_ns)
 {
     for (int round = 0; round < ROUNDS; round++) {
@@ -129,6 +142,7 @@ static void to_stamps(int64_t ahead_ns)
     }
 }
 
+/* Times phcsync_convert_many on an hour of stamps, in order or shuffled. */
 static void in_batches(int shuffled)
 {
     struct mlx5dv_clock_info info = {1800000000000000000, counter(), 0, 53687091, 23, MASK};

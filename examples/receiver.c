@@ -24,6 +24,7 @@ enum { DEPTH = 64, MESSAGE_BYTES = 4096 + 40, PORT = 1, QKEY = 0x11111111 };
 
 static char buffers[DEPTH][MESSAGE_BYTES];
 
+/* Returns the result of a libibverbs call, or exits with a message if it is NULL. */
 static void *must(void *made, const char *what)
 {
     if (!made)
@@ -31,6 +32,7 @@ static void *must(void *made, const char *what)
     return made;
 }
 
+/* Opens an RDMA device by name, and exits unless it can stamp completions. */
 static struct ibv_context *open_device(const char *name)
 {
     struct ibv_device **devices = must(ibv_get_device_list(NULL), "list RDMA devices");
@@ -49,7 +51,8 @@ static struct ibv_context *open_device(const char *name)
     return context;
 }
 
-/* By its driver, since a device can be given any name. */
+/* Returns whether the device is an mlx4. It asks for the driver, since a device can have any
+ * name. */
 static bool is_mlx4(struct ibv_context *context)
 {
     char link[PATH_MAX], driver[PATH_MAX] = "";
@@ -60,6 +63,7 @@ static bool is_mlx4(struct ibv_context *context)
     return !strcmp(basename(driver), "mlx4_core");
 }
 
+/* Creates a UD queue pair, and makes it ready to receive. */
 static struct ibv_qp *create_queue_pair(struct ibv_pd *pd, struct ibv_cq *cq)
 {
     struct ibv_qp_init_attr wanted = {
@@ -75,6 +79,7 @@ static struct ibv_qp *create_queue_pair(struct ibv_pd *pd, struct ibv_cq *cq)
     return qp;
 }
 
+/* Posts a receive into one of the buffers. */
 static void post(struct ibv_qp *qp, struct ibv_mr *mr, uint64_t slot)
 {
     struct ibv_sge piece = {(uintptr_t)buffers[slot], MESSAGE_BYTES, mr->lkey};
@@ -84,7 +89,8 @@ static void post(struct ibv_qp *qp, struct ibv_mr *mr, uint64_t slot)
         errx(1, "can't post a receive");
 }
 
-/* Where the carry is in doubt, the answer spans the times with it and without it. */
+/* Converts a stamp, and returns as phcsync_convert does. If an mlx4 stamp may lack its carry,
+ * the answer's bound covers the times both with and without the carry. */
 static int convert(const phcsync_clock *clock, uint64_t stamp, bool mlx4, phcsync_time *t)
 {
     int refusal = phcsync_convert(clock, stamp, t);
@@ -106,6 +112,7 @@ static int convert(const phcsync_clock *clock, uint64_t stamp, bool mlx4, phcsyn
     return 0;
 }
 
+/* Prints a completion's time, and its delay until the time `seen`. It reopens a retired clock. */
 static void report(phcsync_clock *clock, const char *name, uint64_t stamp, bool mlx4, struct timespec seen)
 {
     phcsync_time t;

@@ -1,4 +1,5 @@
 #!/bin/bash
+# Builds the Debian package from an sdist, with the files in packages/debian.
 # Usage: build-deb.sh PYTHON SDIST RELEASE    PYTHON has the `packaging` extra; RELEASE is 12 or 13.
 # Leaves the package beside the sdist. DEBFULLNAME and DEBEMAIL name its maintainer.
 set -euo pipefail
@@ -10,7 +11,7 @@ case $release in
 13) SUITE=trixie MINOR=13 ;;
 *) echo "there is no package for Debian $release; give 12 or 13" >&2 && exit 2 ;;
 esac
-# It is compiled against this host's Python and C library, so it runs only on those and later ones.
+# The package is compiled against this host's Python and C library, so it runs on none that is older.
 "$PYTHON" -c "import sys; sys.exit(sys.version_info.minor > $MINOR and
     'this Python is later than that of Debian $release: build it there, or only make deb13')"
 if ! command -v dh > /dev/null; then

@@ -1,4 +1,5 @@
 #!/bin/bash
+# Builds the manylinux wheels from an sdist, cross-compiling with Zig.
 # Usage: build-wheels.sh PYTHON SDIST    PYTHON has the `packaging` extra.
 # Leaves a wheel for each architecture beside the sdist. They use Python's stable ABI, so one serves
 # every Python from 3.11.
@@ -6,7 +7,7 @@ set -euo pipefail
 python=$(realpath --no-symlinks "$1") sdist=$2
 glibc=2.17    # manylinux2014
 
-# Some later headers leave out reference counts that 3.11 needs, even under the stable ABI.
+# The headers of some later Pythons leave out reference counts that 3.11 needs, even under the stable ABI.
 "$python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and
     "wheels are built with Python 3.11: make clean wheels PYTHON=python3.11")'
 
@@ -20,7 +21,7 @@ for arch in x86_64 aarch64; do
     mkdir -p "$work/include/$arch-linux-gnu"
     ln -s "/usr/include/$(uname -m)-linux-gnu/python3.11" "$work/include/$arch-linux-gnu/"
     cc="$python -m ziglang cc -target $arch-linux-gnu.$glibc"
-    # Zig's runtime can't say whether the processor has AVX2, so GCC's does.
+    # Zig's runtime can't say whether the processor has AVX2, so GCC's runtime is linked in for that.
     libgcc=$([[ $arch != x86_64 ]] || x86_64-linux-gnu-gcc -print-libgcc-file-name)
     CC=$cc LDSHARED="$cc -shared -s $libgcc" CFLAGS="-DNDEBUG -fwrapv -I$work/include" \
         _PYTHON_HOST_PLATFORM=manylinux_${glibc/./_}_$arch \

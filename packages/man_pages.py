@@ -24,16 +24,18 @@ _LIMITS = {
 
 
 def _roff(text: str) -> str:
-    """Users copy options from a page, so hyphens and quotes must stay as they are typed."""
+    """Escape text for roff. Hyphens and quotes stay as typed, because users copy options."""
     marks = {"\\": r"\e", "-": r"\-", "'": r"\(aq", "`": r"\(ga"}
     return r"\&" + " ".join(text.split()).translate(str.maketrans(marks))
 
 
 def _entry(term: str, text: str) -> list[str]:
+    """Return the roff lines of a bold term and its indented description."""
     return [".TP", rf"\fB{_roff(term)}\fR", _roff(text)]
 
 
 def _page(name: str, section: int, summary: str, body: list[str], others: list[str]) -> str:
+    """Return a whole page: the title, NAME, the body, and `others` under SEE ALSO."""
     built_s = int(os.environ.get("SOURCE_DATE_EPOCH", datetime.datetime.now().timestamp()))
     date = datetime.datetime.fromtimestamp(built_s, datetime.UTC).date()
     head = [f'.TH {name.upper()} {section} {date} "phcsyncd {__version__}"', ".nh", ".ad l"]
@@ -46,6 +48,7 @@ def _name(context: click.Context) -> str:
 
 
 def _children(context: click.Context) -> Iterator[click.Context]:
+    """Yield a context for each subcommand, if the command is a group."""
     if isinstance(group := context.command, click.Group):
         for name in group.list_commands(context):
             if command := group.get_command(context, name):
@@ -53,6 +56,7 @@ def _children(context: click.Context) -> Iterator[click.Context]:
 
 
 def _command_pages(context: click.Context) -> Iterator[tuple[str, str]]:
+    """Yield the path and the text of the page for a command, and for each command under it."""
     command, children = context.command, list(_children(context))
     usage = " ".join(command.collect_usage_pieces(context))
     body = [".SH SYNOPSIS", rf"\fB{_roff(context.command_path)}\fR {_roff(usage)}"]
@@ -79,6 +83,7 @@ def _command_pages(context: click.Context) -> Iterator[tuple[str, str]]:
 
 
 def _key(name: str, schema: dict[str, Any]) -> list[str]:
+    """Return a config key's entry, with its description, limits and default from its schema."""
     about = schema | schema.get("anyOf", [{}])[0]  # the other choice is to leave it out
     facts = [about["description"]]
     facts += [f"One of {', '.join(about['enum'])}."] if "enum" in about else []
@@ -90,6 +95,7 @@ def _key(name: str, schema: dict[str, Any]) -> list[str]:
 
 
 def _config_page() -> tuple[str, str]:
+    """Return the path and the text of phcsyncd.toml(5)."""
     schema = Config.model_json_schema()
     keys = schema["properties"]
     tables = {
@@ -108,6 +114,7 @@ def _config_page() -> tuple[str, str]:
 
 
 def main(folder: str) -> None:
+    """Write every page under `folder`, in man1/ and man5/."""
     root = click.Context(cli._group, None, "phcsyncd", **cli._group.context_settings)  # noqa: SLF001
     for name, text in (*_command_pages(root), _config_page()):
         path = Path(folder, name)

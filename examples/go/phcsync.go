@@ -1,10 +1,12 @@
+// A Go binding for libphcsync, to copy into your program. It uses cgo and pkg-config.
+
 package main
 
 /*
 #cgo pkg-config: libphcsync
 #include <phcsync.h>
 
-// By value, as a pointer to Go's stack would cost an allocation a call.
+// These return the answer by value. Passing C a pointer would move it to Go's heap, at every call.
 static phcsync_time convert(const phcsync_clock *clock, uint64_t stamp) {
 	phcsync_time t;
 	phcsync_convert(clock, stamp, &t);
@@ -31,6 +33,7 @@ type Status uint8
 // Retired means that the clock must be closed and opened again.
 const Retired Status = C.PHCSYNC_RETIRED
 
+// HasTime reports whether an answer with this status has a time.
 func (s Status) HasTime() bool { return s >= C.PHCSYNC_SETTLED && s <= C.PHCSYNC_STEPPED }
 func (s Status) Error() string { return C.GoString(C.phcsync_status_name(C.uint32_t(s))) }
 
@@ -43,6 +46,7 @@ type Time struct {
 // Clock may be shared by goroutines, until it is closed.
 type Clock struct{ c C.phcsync_clock }
 
+// Open opens a clock by the name that `phcsyncd status` shows.
 func Open(name string) (*Clock, error) {
 	clock, text := new(Clock), C.CString(name)
 	defer C.free(unsafe.Pointer(text))
@@ -52,14 +56,17 @@ func Open(name string) (*Clock, error) {
 	return clock, nil
 }
 
+// Close unmaps the clock. No goroutine may be converting with it.
 func (clock *Clock) Close() { C.phcsync_close(&clock.c) }
 
-// Convert checks a fresh answer against the system clock, so its bound holds through a step or a slew.
+// Convert returns a stamp's time, or a Status as the error. It checks an answer that is not yet
+// final against the system clock, so the bound holds through a step or a slew.
 func (clock *Clock) Convert(stamp uint64) (Time, error) {
 	return answerOf(C.convert(&clock.c, C.uint64_t(stamp)))
 }
 
-// ConvertUnchecked assumes that the system clock has not been upset since the daemon last read it.
+// ConvertUnchecked gives the same time with no check. Its bound assumes that the system clock has
+// not been stepped or sharply slewed since the daemon last read it.
 func (clock *Clock) ConvertUnchecked(stamp uint64) (Time, error) {
 	return answerOf(C.convert_unchecked(&clock.c, C.uint64_t(stamp)))
 }

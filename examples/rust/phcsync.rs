@@ -1,10 +1,10 @@
-//! A safe face on libphcsync. It needs no header and no crate.
+//! A safe Rust binding for libphcsync, to copy into your program. It needs no header and no crate.
 
 use std::ffi::{CStr, CString};
 use std::os::raw::{c_char, c_int};
 use std::{fmt, io, ptr};
 
-/// How far an answer can be trusted. It is no enum, as the set may grow.
+/// How far an answer can be trusted. It is not an enum, because a later release may add statuses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Status(pub u8);
@@ -23,7 +23,7 @@ impl fmt::Display for Status {
     }
 }
 
-/// On CLOCK_REALTIME. The truth lies within `bound_ns` of it.
+/// A stamp's time on CLOCK_REALTIME. The true time lies within `bound_ns` of it.
 pub struct Time {
     pub time_ns: i64,
     pub bound_ns: i64,
@@ -48,7 +48,7 @@ struct RawTime {
     reserved: [u64; 2],
 }
 
-/// The library's 1,024 bytes. It keeps a cache there, even through a const pointer.
+/// The storage for a `phcsync_clock`. The library keeps a cache in it, even through a const pointer.
 type RawClock = [u64; 128];
 type Converter = unsafe extern "C" fn(*const RawClock, u64, *mut RawTime) -> c_int;
 
@@ -69,6 +69,7 @@ extern "C" {
     fn phcsync_status_name(status: u32) -> *const c_char;
 }
 
+/// An open clock, which threads may share. Dropping it closes it.
 pub struct Clock(*mut RawClock);
 
 // SAFETY: the library lets threads share an open clock, and only `drop` closes it.
@@ -76,6 +77,7 @@ unsafe impl Send for Clock {}
 unsafe impl Sync for Clock {}
 
 impl Clock {
+    /// Opens a clock by the name that `phcsyncd status` shows.
     pub fn open(name: &str) -> io::Result<Clock> {
         let name = CString::new(name)?;
         let clock = Clock(Box::into_raw(Box::new([0; 128])));
@@ -86,13 +88,15 @@ impl Clock {
         }
     }
 
-    /// Checks a fresh answer against the system clock, so its bound holds through a step or a slew.
+    /// Returns a stamp's time. An answer that is not yet final is checked against the system clock,
+    /// so the bound holds through a step or a slew.
     /// The error says why there is no time. After `retired` (9), open the clock again.
     pub fn convert(&self, stamp: u64) -> Result<Time, Status> {
         self.convert_by(phcsync_convert, stamp)
     }
 
-    /// Assumes that the system clock has not been upset since the daemon last read it.
+    /// Gives the same time with no check. Its bound assumes that the system clock has not been
+    /// stepped or sharply slewed since the daemon last read it.
     #[allow(dead_code)]
     pub fn convert_unchecked(&self, stamp: u64) -> Result<Time, Status> {
         self.convert_by(phcsync_convert_unchecked, stamp)
@@ -113,7 +117,7 @@ impl Clock {
         }
     }
 
-    /// Returns how many stamps got no time. Reuse `out`, and nothing is allocated.
+    /// Converts a batch, and returns how many stamps got no time. Reuse `out` to avoid allocating.
     pub fn convert_many(&self, stamps: &[u64], out: &mut Times) -> usize {
         out.time_ns.resize(stamps.len(), 0);
         out.bound_ns.resize(stamps.len(), 0);

@@ -18,6 +18,7 @@ size_t phcsync_convert_many(const clock_1 *, const uint64_t *, size_t, int64_t *
 int phcsync_to_stamp(const clock_1 *, int64_t, answer_1 *);
 const char *phcsync_status_name(uint32_t);
 
+/* The fences show whether the library writes past the sizes that the ABI allows. */
 static struct { clock_1 clock; char fence[64]; answer_1 t; char last_fence[64]; } kept;
 
 static void show(const char *call, int result)

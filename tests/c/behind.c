@@ -1,4 +1,5 @@
-/* Preloaded, it shows one program a CLOCK_REALTIME that is 2 ms behind. No clock is changed. */
+/* A library for LD_PRELOAD, which shows one program a CLOCK_REALTIME that is 2 ms behind. No
+ * clock is changed. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <time.h>

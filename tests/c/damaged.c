@@ -1,7 +1,9 @@
-/* damaged FILE ROUNDS: damages a copy of a timeline at random, and converts from it. The copy is on
- * the heap, where a sanitizer sees any read outside it. Prints how many answers had a time. */
+/* damaged FILE ROUNDS: corrupts a copy of a timeline at random, and converts from it. The copy
+ * is on the heap, where a sanitizer sees any read outside it. Prints how many answers had a
+ * time. */
 #include <phcsync.h>
 
+/* Returns the next pseudo-random number, by xorshift64. */
 static uint64_t next(void)
 {
     static uint64_t state = 88172645463325252u;

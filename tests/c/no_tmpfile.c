@@ -1,4 +1,4 @@
-/* Preloaded, it makes every file system refuse O_TMPFILE, as NFS does. */
+/* A library for LD_PRELOAD, which makes every file system refuse O_TMPFILE, as NFS does. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>

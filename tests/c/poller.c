@@ -27,6 +27,7 @@ static int64_t now_ns(clockid_t id)
     return t.tv_sec * 1000000000L + t.tv_nsec;
 }
 
+/* Returns the simulated counter, which is 48 bits at 156.25 MHz plus 25 ppm of the host's RAW. */
 static uint64_t read_counter(void)
 {
     unsigned __int128 raw_ns = now_ns(CLOCK_MONOTONIC_RAW) - shift_ns;
@@ -34,7 +35,8 @@ static uint64_t read_counter(void)
     return (uint64_t)(raw_ns * 156250 * 1000025000 / 1000000000000000) % (1ULL << 48);
 }
 
-/* The answer is `value` and the truth is from `low` to `high`. Each of those units lasts `unit_ps` or more. */
+/* Counts one answer, and whether it is outside its bound. The answer is `value`, and the truth
+ * is from `low` to `high`. Each unit of those three lasts at least `unit_ps`. */
 static void judge(int call, int64_t value, int64_t bound_ns, int64_t low, int64_t high, int64_t unit_ps)
 {
     __int128 error_ns = (__int128)(value < low ? low - value : value > high ? value - high : 0) * unit_ps / 1000;
@@ -47,7 +49,8 @@ static void judge(int call, int64_t value, int64_t bound_ns, int64_t low, int64_
         fprintf(stderr, "%s at %ld: off by %ld ns, bound %ld\n", counts[call].name, low, (long)error_ns, bound_ns);
 }
 
-/* Each call gets a poll of its own, so that it is the one to decide whether the last check will do. */
+/* Reads a poll of stamps and converts them by one call. Each call gets a poll of its own, so
+ * that it is that call which decides whether to reuse the last check. */
 static void convert_a_poll(int call)
 {
     int64_t read_ns[POLL + 1], time_ns[POLL], bound_ns[POLL];
@@ -74,7 +77,8 @@ static void convert_a_poll(int call)
     }
 }
 
-/* A count lasts 6.4 ns by RAW, and a tenth less by a system clock that is slewed as hard as it can be. */
+/* Converts the present time to a stamp. A count lasts 6.4 ns by RAW, and a tenth less by a
+ * system clock that is slewed as hard as it can be. */
 static void ask_for_a_stamp(void)
 {
     int64_t before = (int64_t)read_counter(), time_ns = now_ns(CLOCK_REALTIME), after = (int64_t)read_counter();

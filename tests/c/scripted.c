@@ -20,6 +20,8 @@ static phcsync_clock clocks[2], *in_use = clocks;
 static int64_t raw_ns, realtime_ns, coarse_ns;
 static volatile int64_t reads, other_stamp;
 
+/* Replaces the C library's function with the scripted clocks. For `interrupted`, it raises the
+ * signal in the middle of a check. */
 int clock_gettime(clockid_t id, struct timespec *t)
 {
     int64_t now_ns = id == CLOCK_REALTIME ? realtime_ns : id == CLOCK_REALTIME_COARSE ? coarse_ns : raw_ns;
@@ -79,6 +81,7 @@ static void convert_many(size_t count)
         show(time_ns[i], bound_ns[i], status[i]);
 }
 
+/* Runs one command of the script, whose first number has been read. */
 static void ask(const char *call, int64_t first)
 {
     pthread_t thread;

@@ -1,5 +1,6 @@
-/* Preloaded into a daemon. SIGUSR1 fires a process's step alarm with the count of a step that was
- * undone, through the kernel's own timerfd and with no clock being set. */
+/* A library for LD_PRELOAD in a daemon. On SIGUSR1 it fires the process's timerfd that detects
+ * steps, with the count of 2 that a step and its reversal would give. It uses the kernel's own
+ * ioctl for that, and sets no clock. */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdint.h>

@@ -7,12 +7,14 @@
 
 enum { SPAN = 1024, BATCH = 64 };
 
-/* A check widens the bound of any answer that is not final. */
+/* Returns whether a bound is not the one that the writer gave this stamp. A check widens the
+ * bound of any answer that is not final, so unless `is_exact`, only too small a bound counts. */
 static int is_torn_bound(int64_t bound_ns, uint64_t stamp, int is_exact)
 {
     return is_exact ? (uint64_t)bound_ns != stamp / SPAN : (uint64_t)bound_ns < stamp / SPAN;
 }
 
+/* Returns whether converting the stamp's time back to a stamp gives a wrong answer. */
 static int is_torn_backwards(const phcsync_clock *clock, uint64_t stamp)
 {
     phcsync_stamp s;
@@ -22,6 +24,7 @@ static int is_torn_backwards(const phcsync_clock *clock, uint64_t stamp)
                    : s.stamp != stamp || is_torn_bound(s.bound_ns, stamp, s.status == PHCSYNC_SETTLED);
 }
 
+/* Converts a batch of unordered stamps, and returns how many answers are wrong. */
 static uint64_t torn_in_a_batch(const phcsync_clock *clock, uint64_t newest, uint64_t random)
 {
     uint64_t stamps[BATCH], torn = 0;

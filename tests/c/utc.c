@@ -14,8 +14,9 @@
 enum { STAMPS = 4000 };
 static phcsync_clock timeline;
 
-/* The timeline's clocks are made up, so this program's stand still on its line, a little after its
- * newest burst. A check then adds only the 2 ns by which the clocks round down. */
+/* Replaces the C library's function. The timeline's times are made up, so this program's clocks
+ * stand still on its system line, a little after its newest burst. A check then adds only the 2
+ * ns by which the clocks round down. */
 int clock_gettime(clockid_t id, struct timespec *t)
 {
     const uint64_t age_ns = 4096;
@@ -31,6 +32,7 @@ int clock_gettime(clockid_t id, struct timespec *t)
     return 0;
 }
 
+/* Returns the next pseudo-random number, by xorshift64. */
 static uint64_t next(void)
 {
     static uint64_t state = 88172645463325252u;
@@ -53,7 +55,8 @@ static void convert(void)
     }
 }
 
-/* Every whole update gives each stamp a bound of 1000. */
+/* Prints how many answers mix two of the writer's updates. Every whole update gives a bound of
+ * 1000. */
 static void torn(long reads)
 {
     long wrong = 0;
@@ -66,6 +69,8 @@ static void torn(long reads)
     printf("%ld\n", wrong);
 }
 
+/* Corrupts a copy of the UTC file in each round, and prints how many answers had a time. It
+ * exits with 2 if an answer has another time or a smaller bound than phcsync_convert gives. */
 static void damaged(long rounds)
 {
     const size_t words = timeline.utc_bytes_ / 8;

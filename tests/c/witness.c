@@ -1,4 +1,6 @@
-/* Reads the CPU's counter between two reads of CLOCK_REALTIME, 10,000 times. */
+/* Reads the CPU's counter between two reads of CLOCK_REALTIME, 10,000 times, and prints the
+ * three values. A test compares the daemon's answers for those stamps with these independent
+ * brackets. */
 #include <stdint.h>
 #include <stdio.h>
 #include <time.h>
