@@ -103,7 +103,7 @@ library: $(LIBRARY)
 	$(call pkg-config,libphcsync,Reader for phcsyncd,$(CURDIR)/phcsyncd/native/include,$(abspath $(<D))) \
 		> $(<D)/libphcsync.pc
 
-$(LIBRARY): $(wildcard phcsyncd/native/library/*) phcsyncd/native/include/phcsync.h
+$(LIBRARY): $(wildcard phcsyncd/native/library/* phcsyncd/native/include/*.h phcsyncd/native/include/phcsync/*.h)
 	mkdir -p $(@D)
 	$(CC) -std=gnu11 -Wall $(CPPFLAGS) $(CFLAGS) -fPIC -fno-semantic-interposition -shared $(LDFLAGS) \
 		-Wl,-soname,$(@F),--version-script,phcsyncd/native/library/exports.map,--no-undefined \
@@ -133,6 +133,7 @@ install:
 # What the Debian package has in common with `make install`.
 install-files: $(LIBRARY)
 	install -D -m644 phcsyncd/native/include/phcsync.h "$(ROOT)/include/phcsync.h"
+	install -D -m644 -t "$(ROOT)/include/phcsync" phcsyncd/native/include/phcsync/*.h
 	install -D -m644 $< "$(DESTDIR)$(LIBDIR)/$(<F)"
 	ln -sf $(<F) "$(DESTDIR)$(LIBDIR)/libphcsync.so"
 	$(call pkg-config,phcsync,Header-only reader for phcsyncd,$${prefix}/include) | \
@@ -149,7 +150,7 @@ install-files: $(LIBRARY)
 
 # The history stays, and so does a config that was edited, or that the Debian package now uses.
 uninstall:
-	rm -rf "$(ROOT)/lib/phcsyncd"
+	rm -rf "$(ROOT)/lib/phcsyncd" "$(ROOT)/include/phcsync"
 	rm -f "$(ROOT)/bin/phcsyncd" "$(ROOT)/include/phcsync.h" "$(ROOT)/share/pkgconfig/phcsync.pc" \
 		"$(DESTDIR)$(LIBDIR)"/libphcsync.so* "$(DESTDIR)$(LIBDIR)/pkgconfig/libphcsync.pc" \
 		"$(ROOT)"/share/man/man1/phcsyncd*.1 "$(ROOT)/share/man/man5/phcsyncd.toml.5"

@@ -55,6 +55,7 @@ def test_installed_by_pip_it_runs_and_converts(tree, route, new_daemon, tmp_path
     ).stdout.split()
     assert int(time_ns) == answer.time_ns and truth.admits(answer)
     assert include.startswith(str(tmp_path)) and os.path.exists(f"{include}/phcsync.h")
+    run("gcc", "-fsyntax-only", "-xc", f"{include}/phcsync.h")
     with daemon.socket() as connection:
         connection.sendall(
             b'{"method":"org.varlink.service.GetInterfaceDescription","parameters":{"interface":"io.phcsyncd.Clocks"}}\0'

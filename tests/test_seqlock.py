@@ -3,11 +3,11 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import struct
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -73,10 +73,11 @@ def test_no_torn_answer_in_a_hundred_million_reads(tmp_path):
 @pytest.mark.alone
 @pytest.mark.slow
 def test_that_test_fails_without_the_sequence_check(tmp_path):
-    header = Path(phcsyncd.get_include(), "phcsync.h").read_text()
+    shutil.copytree(phcsyncd.get_include(), tmp_path, dirs_exist_ok=True)
+    header = (tmp_path / "phcsync/segment.h").read_text()
     check = "return PHCSYNC_LOAD_(clock->header_->sequence) == sequence;"
     assert header.count(check) == 1
-    (tmp_path / "phcsync.h").write_text(header.replace(check, "return clock || sequence;"))
+    (tmp_path / "phcsync/segment.h").write_text(header.replace(check, "return clock || sequence;"))
     program = compile_c(tmp_path / "torn", C / "torn.c", f"-I{tmp_path}")
     assert any(race(program, tmp_path, 10**8) for _ in range(20))
 
