@@ -91,7 +91,8 @@ def test_the_bound_holds_through_moves_that_the_source_is_slow_to_see(interval_s
         host.step(size_ns * is_step)
         host.run(seconds, slew_ns=0 if is_step else size_ns // 20 + 20 * US)
         host.run(10 * interval_s * is_back + 1)
-    assert host.run(20 * interval_s).present.terms.unseen_ns == 0
+    # Slews may pass for a new rate. Taking that up, going back and forgetting take 8 updates each.
+    assert host.run((24 + lag) * interval_s).present.terms.unseen_ns == 0
 
 
 @pytest.mark.parametrize("interval_s", [1, 64])
