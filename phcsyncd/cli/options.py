@@ -1,4 +1,8 @@
-"""Options and exit statuses that commands share."""
+"""The options and exit statuses that several commands share.
+
+Each `*_option` is a click decorator. Options that take a time or a duration are parsed by `times`,
+and reach the command as integer nanoseconds. In help texts, brackets hold the default.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +14,7 @@ from phcsyncd.cli.times import parse_duration, parse_instant
 from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
 
 FAILED, NO_TIME_GIVEN, BREACH, UNWATCHED = 1, 3, 4, 5
+#: What each exit status means, as the man page lists them.
 EXIT_STATUSES = {
     0: "All well.",
     FAILED: "It failed, or doctor found a problem.",
@@ -19,6 +24,7 @@ EXIT_STATUSES = {
     UNWATCHED: "history audit found no breach, but some time was not watched.",
 }
 
+#: A command's function, which an option decorates.
 Callback = Callable[..., None]
 
 runtime_dir_option = click.option(
@@ -33,13 +39,16 @@ state_dir_option = click.option(
     callback=lambda _context, _option, value: locations.state_dir(value),
     help="The daemon's history. [$PHCSYNCD_STATE_DIR, or /var/lib/phcsyncd]",
 )
+clock_option = click.option(
+    "--clock", "name", metavar="NAME", required=True, help="The clock, as `status` names it."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 to_utc_option = click.option(
     "--to",
     type=click.Choice(SYSTEM_TIMESCALES),
     default="realtime",
     show_default=True,
-    help="With utc, bounds are to UTC.",
+    help="With utc, the bound also covers the system clock's error from UTC.",
 )
 histories_option = click.option(
     "--history",
@@ -53,7 +62,7 @@ histories_option = click.option(
 def _nanoseconds_option(
     flag: str, metavar: str, parse: Callable[[str], int], text: str
 ) -> Callable[[Callback], Callback]:
-    """`--near` becomes the argument `near_ns`."""
+    """Return an option that `parse` turns into nanoseconds. `--near` is passed as `near_ns`."""
 
     def read(_context: click.Context, _option: click.Parameter, value: str | None) -> int | None:
         try:
@@ -65,11 +74,12 @@ def _nanoseconds_option(
 
 
 def instant_option(flag: str, text: str) -> Callable[[Callback], Callback]:
+    """Return an option that takes a time, and has `text` as its help."""
     return _nanoseconds_option(flag, "TIME", parse_instant, text)
 
 
 class Seconds(click.FloatRange):
-    """FloatRange lets NaN through."""
+    """A number of seconds within a range. It refuses NaN, which click.FloatRange accepts."""
 
     def convert(self, value: Any, option: click.Parameter | None, context: Any) -> Any:
         number = super().convert(value, option, context)
@@ -79,13 +89,20 @@ class Seconds(click.FloatRange):
 
 
 near_option = instant_option(
-    "--near", "Roughly when it was, or when a file begins: ISO 8601, Unix time, now or 2h ago."
+    "--near",
+    "Roughly when the stamps were taken, or when a file begins: "
+    "ISO 8601, Unix time, now or 2h ago.",
 )
 within_option = _nanoseconds_option(
-    "--within", "DURATION", parse_duration, "Give no time that is farther from --near: 100us, 5m."
+    "--within",
+    "DURATION",
+    parse_duration,
+    "No stamp was taken farther than this from --near: 100us, 5m.",
 )
 since_option = instant_option("--since", "No stamp was taken before this time.")
-until_option = instant_option("--until", "Nor any after this one. [a file's last write]")
+until_option = instant_option(
+    "--until", "No stamp was taken after this time. [a file's last write]"
+)
 limit_option = _nanoseconds_option(
     "--limit", "DURATION", parse_duration, "The widest bound that is allowed: 100us. [required]"
 )
@@ -93,7 +110,7 @@ resolution_option = _nanoseconds_option(
     "--resolution",
     "DURATION",
     parse_duration,
-    "The stamps' step, which is added to their bounds: 1us. [told from their values]",
+    "The stamps' step, which is added to their bounds: 1us. [inferred from their values]",
 )
 unit_option = click.option(
     "--unit",
@@ -103,4 +120,5 @@ unit_option = click.option(
 
 
 def window_options(function: Callback) -> Callback:
+    """Add the four options that say when the stamps were taken."""
     return near_option(within_option(since_option(until_option(function))))

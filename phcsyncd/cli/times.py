@@ -1,161 +1,271 @@
-"""Times and durations as users type them. Text that has two readings is refused."""
+"""Parses the times and durations that users type on the command line.
+
+A time may be ISO 8601, a count of seconds or nanoseconds since 1970, or a phrase such as `2h ago`
+or `yesterday 22:00Z`. These times choose a counter's wrap or a host's boot, so a misread time gives
+a wrong answer that looks right. Every form is therefore matched in full by a strict pattern, and
+text that could mean two different times is refused. All arithmetic is in integer nanoseconds.
+
+The functions raise ValueError with a message that is meant to follow the quoted text, as in
+"'5M' is not a duration; ...".
+
+The patterns are kept as strings, and `re` compiles each at its first use. Every command imports
+this module, and most never parse a time.
+"""
 
 import contextlib
 import datetime
 import re
 import time
-from fractions import Fraction
 
 from phcsyncd.units import NS_PER_DAY, NS_PER_S, UNITS_NS
 
-_UNITS_NS = {
+_NS_PER_MINUTE = 60 * NS_PER_S
+_NS_PER_HOUR = 60 * _NS_PER_MINUTE
+
+_DURATION_UNITS_NS = {
     **UNITS_NS,
-    "m": 60 * NS_PER_S,
-    "min": 60 * NS_PER_S,
-    "h": 3600 * NS_PER_S,
+    "m": _NS_PER_MINUTE,
+    "min": _NS_PER_MINUTE,
+    "h": _NS_PER_HOUR,
     "d": NS_PER_DAY,
 }
-_DURATION = re.compile(r"(?P<number>\d{1,19}(\.\d{1,19})?|\.\d{1,19}) ?(?P<unit>[a-z]+)", re.ASCII)
+_DURATION = r"(?P<number> \d{1,19}(\.\d{1,19})? | \.\d{1,19} ) \ ? (?P<unit>[a-z]+)"
 _MICRO_SIGNS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", "uu")
 
-_NANOSECONDS = re.compile(r"@?(?P<whole>\d{17,19})", re.ASCII)
-_SECONDS = re.compile(r"@?(?P<whole>\d{9,10}|0)([.,](?P<fraction>\d+))?", re.ASCII)
-#: As `date +%Y%m%d%H` begins, in this century.
-_DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])")
-#: datetime alone takes any character to begin the time of day, even a zone's sign, and any
-#: fraction for one of a second.
-_ISO_8601 = re.compile(
-    r"""
-    (?P<date> \d{4}-\d\d-\d\d | \d{8} | \d{4}-?W\d\d(-?\d)? )
+# Counts since 1970. The number of digits gives the unit. Milliseconds and microseconds are not
+# accepted, because a count of that length could be either.
+_NANOSECONDS = r"@? (?P<whole> \d{17,19} )"
+_SECONDS = r"@? (?P<whole> \d{9,10} | 0 ) ( [.,] (?P<fraction>\d+) )?"
+#: Digits that begin like the output of `date +%Y%m%d%H` in this century, and so may be a date.
+_DATE_AND_HOUR = r"20\d\d (0[1-9]|1[0-2]) (0[1-9]|[12]\d|3[01]) ([01]\d|2[0-3]) .*"
+
+#: An optional zone: Z, UTC, or an offset from -12 to +14 hours.
+_ZONE = r"""
+    ( \ ? (?P<has_zone> Z | UTC | (?P<offset> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
+"""
+#: This is stricter than `datetime.fromisoformat`, which accepts any character between the date and
+#: the time (even a zone's sign), and reads a fraction of an hour or minute as one of a second.
+_ISO_8601 = rf"""
+    (?P<date> \d{{4}}-\d\d-\d\d | \d{{8}} | \d{{4}}-?W\d\d(-?\d)? )
     (
         ( [T_ ] | [,/:@]\ ?(?=\d\d:) )
-        (?P<time> \d\d:\d\d:\d\d | \d{6} | \d\d(:?\d\d)?(?![.,]) )
+        (?P<time> \d\d:\d\d:\d\d | \d{{6}} | \d\d(:?\d\d)?(?![.,]) )
         ( [.,] (?P<fraction>\d+) )?
-        ( \ ? (?P<has_zone> Z | UTC | (?P<zone> (-(0\d|1[0-2]) | \+(0\d|1[0-4])) (:?[0-5]\d)? ) ) )?
+        {_ZONE}
     )?
-    """,
-    re.ASCII | re.IGNORECASE | re.VERBOSE,
+"""
+
+#: The units of a phrase, largest first, each with its spellings and its length. Months and years
+#: are left out, because their lengths vary.
+_PHRASE_UNITS = {
+    "weeks": ("w|wks?|weeks?", 7 * NS_PER_DAY),
+    "days": ("d|days?", NS_PER_DAY),
+    "hours": ("h|hrs?|hours?", _NS_PER_HOUR),
+    "minutes": ("m|mins?|minutes?", _NS_PER_MINUTE),
+    "seconds": ("s|secs?|seconds?", NS_PER_S),
+}
+#: A length of time such as `1h30m`, `an hour` or `1 day, 2 hrs and 3 secs`. Each unit may appear
+#: once, and larger units come first. Each unit's count is captured in a group of the unit's name.
+_LENGTH = "".join(
+    rf"( (?P<{unit}> \d{{1,10}}(\.\d{{1,6}})? | an?(?=\ [a-z]{{3}}) ) \ ? ({spellings}) (?![a-z]) "
+    r"((,|,?\ and)(?=\ ?[\da](?!go)))? \ ? )?"
+    for unit, (spellings, _) in _PHRASE_UNITS.items()
 )
-_DURATION_FROM_NOW = re.compile(r"in ?(?P<hence>.+)|(?P<ago>.+?) ?ago")
-_CAPITAL_M = re.compile(r"\d ?M(?![A-Za-z])")
+_LENGTH_AGO = rf"(?=.+ago) {_LENGTH} ago"
+_IN_LENGTH = rf"in\ ?(?=.) {_LENGTH}"
+_RELATIVE_DURATION = r"in\ ?(?P<ahead>.+) | (?P<ago>.+?)\ ?ago"
+
+_DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_DAY = r"(?P<day> yesterday | today | tomorrow | (?P<days_ago>\d{1,5})\ days?\ ago )"
+_TIME_OF_DAY = rf"""
+    (at\ )?
+    (
+        (?P<noon> noon )
+        | (?P<time_12h> (0?[1-9]|1[0-2]) (:[0-5]\d){{0,2}} ) \ ? (?P<am_pm> [ap]m )
+        | (?P<time_24h> ([01]?\d|2[0-3]) :[0-5]\d (:[0-5]\d (\.\d{{1,6}})? )? )
+    )
+    {_ZONE}
+"""
+_DAY_THEN_TIME = rf"{_DAY} ( (,\ ?|\ )? {_TIME_OF_DAY} )?"
+_TIME_THEN_DAY = rf"{_TIME_OF_DAY} ,?\ {_DAY}"
+
+#: `2M`, which some tools read as months and others as minutes.
+_CAPITAL_M = r"\d ?M(?![A-Za-z])"
 _NOT_A_TIME = (
     "is not a time; write ISO 8601 (2026-01-31T12:00Z), seconds or nanoseconds since 1970, "
-    "or such as now, 2h ago, in 90 seconds or yesterday 22:00Z"
+    "or a phrase such as now, 2h ago, in 90 seconds or yesterday 22:00Z"
 )
+
+
+def parse_duration(text: str) -> int:
+    """Return the nanoseconds in a number with one unit, such as `100us` or `1.5h`."""
+    parts = _match(_DURATION, text.translate(_MICRO_SIGNS))
+    if not parts or parts["unit"] not in _DURATION_UNITS_NS:
+        raise ValueError(
+            "is not a duration; write a number and ns, us, ms, s, m, h or d, as in 100us or 5m"
+        )
+    duration_ns = _scale_decimal(parts["number"], _DURATION_UNITS_NS[parts["unit"]])
+    if duration_ns >= 2**63:
+        raise ValueError("is too long; a duration must be under 292 years")
+    return duration_ns
 
 
 def parse_instant(text: str, now_ns: int | None = None) -> int:
-    """ISO 8601, seconds or nanoseconds since 1970, or words.
+    """Return the nanoseconds since 1970 of a time in ISO 8601, as a count, or as a phrase.
 
-    A time with no zone is accepted only if the host's zone agrees with UTC on what it means.
-    A ValueError says what the text is instead.
+    Phrases are relative to `now_ns`, which defaults to the system clock. A date or time of day with
+    no zone is accepted only if it means the same instant in UTC and in the host's zone.
     """
     text = " ".join(text.split())
-    if _DATE_AND_HOUR.match(text):
+    if _match(_DATE_AND_HOUR, text):
         raise ValueError(
             "may be a date or a count since 1970; write ISO 8601 (2026-01-31T12:00Z), "
             "or put @ before a count"
         )
-    # Milliseconds and microseconds are not among these, as we can't tell which it is.
-    if parts := _NANOSECONDS.fullmatch(text):
+    if parts := _match(_NANOSECONDS, text):
         time_ns = int(parts["whole"])
-    elif parts := _SECONDS.fullmatch(text):
+    elif parts := _match(_SECONDS, text):
         time_ns = int(parts["whole"]) * NS_PER_S + _fraction_ns(parts)
-    elif parts := _ISO_8601.fullmatch(text):
-        time_ns = _whole_seconds(parts) * NS_PER_S + _fraction_ns(parts)
+    elif parts := _match(_ISO_8601, text):
+        time_ns = _iso_whole_seconds(parts) * NS_PER_S + _fraction_ns(parts)
         if not parts["has_zone"]:
-            _refuse_two_readings(time_ns, time_ns)
+            _require_same_in_host_zone(time_ns, time_ns)
     else:
-        time_ns = _from_words(text, time.time_ns() if now_ns is None else now_ns)
-    return _in_range(time_ns)
+        time_ns = _parse_phrase(text.lower(), time.time_ns() if now_ns is None else now_ns)
+        if re.search(_CAPITAL_M, text):
+            raise ValueError(
+                "may mean minutes or months; write min, or ISO 8601 (2026-01-31T12:00Z)"
+            )
+    return _require_in_range(time_ns)
 
 
-def _in_range(time_ns: int) -> int:
-    if not 0 <= time_ns < 2**63:
-        raise ValueError("is not a time from 1970 to 2262")
-    return time_ns
+def _match(pattern: str, text: str) -> re.Match[str] | None:
+    return re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE | re.VERBOSE)
 
 
-def _refuse_two_readings(utc_ns: int, local_ns: int) -> None:
-    """Raise ValueError unless a time with no zone is the same moment in UTC and on this host.
-
-    Both arguments count a date and a time of day as if they were UTC's. They differ when a word
-    such as `today` names another day in the host's zone.
-    """
-    in_utc = _as_typed(_in_range(utc_ns), 0)
-    local = _wall_clock(local_ns)
-    # A local time has two offsets in the hour in which daylight saving time begins or ends.
-    offsets_s = [local_ns // NS_PER_S - int(local.replace(fold=f).timestamp()) for f in (0, 1)]
-    others = dict.fromkeys(_as_typed(local_ns, offset_s) for offset_s in offsets_s)
-    others.pop(in_utc, None)
-    if others:
-        raise ValueError(
-            f"has no zone, and this host is not on UTC; write {' or '.join(others)} for its local "
-            f"time, or {in_utc} for UTC"
-        )
+def _scale_decimal(number: str, unit_ns: int) -> int:
+    """Multiply a decimal number by a unit exactly, and round down to a whole nanosecond."""
+    whole, _, fraction = number.partition(".")
+    divisor: int = 10 ** len(fraction)
+    return int(whole + fraction) * unit_ns // divisor
 
 
-def _wall_clock(wall_ns: int) -> datetime.datetime:
-    return datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=wall_ns // NS_PER_S)
+def _fraction_ns(parts: re.Match[str]) -> int:
+    """Return the matched fraction of a second. Digits after the ninth are dropped."""
+    return int((parts["fraction"] or "")[:9].ljust(9, "0"))
 
 
-def _as_typed(wall_ns: int, offset_s: int) -> str:
-    """Return ISO 8601 for a date and time of day, in a zone that is `offset_s` ahead of UTC."""
-    fraction = f".{wall_ns % NS_PER_S:09}".rstrip("0").rstrip(".")
-    hours, minutes = divmod(abs(offset_s) // 60, 60)
-    zone = f"{'-' if offset_s < 0 else '+'}{hours:02}:{minutes:02}" if offset_s else "Z"
-    return _wall_clock(wall_ns).isoformat() + fraction + zone
-
-
-def _from_words(text: str, now_ns: int) -> int:
-    words = text.lower()
-    if words == "now":
-        return now_ns
-    time_ns = _by_duration(words, now_ns)
-    if time_ns is None:
-        from phcsyncd.cli.phrases import lacks_zone, read_phrase
-
-        time_ns = read_phrase(words, now_ns)
-        if time_ns is not None and lacks_zone(words):
-            local_now_ns = now_ns + time.localtime(now_ns // NS_PER_S).tm_gmtoff * NS_PER_S
-            _refuse_two_readings(time_ns, read_phrase(words, local_now_ns) or time_ns)
-    if time_ns is None:
-        raise ValueError(_NOT_A_TIME)
-    if _CAPITAL_M.search(text):
-        raise ValueError("may mean minutes or months; write min, or ISO 8601 (2026-01-31T12:00Z)")
-    return time_ns
-
-
-def _by_duration(words: str, now_ns: int) -> int | None:
-    """`2h ago` and `in 500us` are exact, and wait for no library to load."""
-    if parts := _DURATION_FROM_NOW.fullmatch(words):
-        with contextlib.suppress(ValueError):
-            duration_ns = parse_duration(parts["hence"] or parts["ago"])
-            return now_ns + duration_ns if parts["hence"] else now_ns - duration_ns
-    return None
-
-
-def _whole_seconds(parts: re.Match[str]) -> int:
+def _iso_whole_seconds(parts: re.Match[str]) -> int:
+    """Return the seconds since 1970 of a match of `_ISO_8601`, taking no zone to mean UTC."""
     try:
         day = datetime.date.fromisoformat(parts["date"])
-        of_day = datetime.time.fromisoformat((parts["time"] or "00") + (parts["zone"] or "Z"))
+        of_day = datetime.time.fromisoformat((parts["time"] or "00") + (parts["offset"] or "Z"))
     except ValueError:
         raise ValueError(_NOT_A_TIME) from None
     return int(datetime.datetime.combine(day, of_day).timestamp())
 
 
-def _fraction_ns(parts: re.Match[str]) -> int:
-    return int((parts["fraction"] or "")[:9].ljust(9, "0"))
+def _parse_phrase(phrase: str, now_ns: int) -> int:
+    """Return the time that a phrase names. The phrase is in lower case, with single spaces.
+
+    Lengths are tried before days, so `2 days ago` alone is exactly 48 hours before the present,
+    whereas `2 days ago 08:00` names a calendar day.
+    """
+    if phrase == "now":
+        return now_ns
+    if parts := _match(_RELATIVE_DURATION, phrase):
+        # A single duration may use units below a second, as in `in 500us`.
+        with contextlib.suppress(ValueError):
+            duration_ns = parse_duration(parts["ahead"] or parts["ago"])
+            return now_ns + duration_ns if parts["ahead"] else now_ns - duration_ns
+    if parts := _match(_LENGTH_AGO, phrase):
+        return now_ns - _length_ns(parts)
+    if parts := _match(_IN_LENGTH, phrase):
+        return now_ns + _length_ns(parts)
+    parts = _match(_DAY_THEN_TIME, phrase) or _match(_TIME_THEN_DAY, phrase)
+    if not parts:
+        raise ValueError(_NOT_A_TIME)
+    # The zone also decides which day `today` is.
+    offset_ns = _offset_ns(parts["offset"] or "Z")
+    time_ns = _day_and_time_ns(parts, now_ns + offset_ns) - offset_ns
+    if not parts["has_zone"]:
+        local_now_ns = now_ns + time.localtime(now_ns // NS_PER_S).tm_gmtoff * NS_PER_S
+        _require_same_in_host_zone(time_ns, _day_and_time_ns(parts, local_now_ns))
+    return time_ns
 
 
-def parse_duration(text: str) -> int:
-    """A number and a unit, in nanoseconds. A ValueError says what the text is instead."""
-    parts = _DURATION.fullmatch(text.translate(_MICRO_SIGNS))
-    if not parts or parts["unit"] not in _UNITS_NS:
+def _length_ns(parts: re.Match[str]) -> int:
+    """Add up the units in a match of `_LENGTH`."""
+    return sum(
+        unit_ns if count in ("a", "an") else _scale_decimal(count, unit_ns)
+        for unit, (_, unit_ns) in _PHRASE_UNITS.items()
+        if (count := parts[unit])
+    )
+
+
+def _offset_ns(zone: str) -> int:
+    """Return how far a zone such as `+05:30` or `Z` is ahead of UTC."""
+    offset = datetime.time.fromisoformat(f"00{zone}").utcoffset()
+    assert offset is not None
+    return int(offset.total_seconds()) * NS_PER_S
+
+
+def _day_and_time_ns(parts: re.Match[str], wall_now_ns: int) -> int:
+    """Return the wall time that a matched day and time of day name, given the present wall time.
+
+    A wall time is a date and time of day in some zone, counted from 1970 as if the zone were UTC.
+    """
+    days = -int(parts["days_ago"]) if parts["days_ago"] else _DAYS_FROM_TODAY[parts["day"]]
+    return (wall_now_ns // NS_PER_DAY + days) * NS_PER_DAY + _time_of_day_ns(parts)
+
+
+def _time_of_day_ns(parts: re.Match[str]) -> int:
+    """Return the time since midnight in a match of `_TIME_OF_DAY`, or 0 if no time was given."""
+    if parts["noon"]:
+        return 12 * _NS_PER_HOUR
+    fields = (parts["time_12h"] or parts["time_24h"] or "0").split(":")
+    time_ns = sum(map(_scale_decimal, fields, (_NS_PER_HOUR, _NS_PER_MINUTE, NS_PER_S)))
+    if parts["am_pm"]:
+        half_day_ns = 12 * _NS_PER_HOUR  # 12 am is midnight, and 12 pm is noon
+        return time_ns % half_day_ns + (half_day_ns if parts["am_pm"] == "pm" else 0)
+    return time_ns
+
+
+def _require_in_range(time_ns: int) -> int:
+    if not 0 <= time_ns < 2**63:
+        raise ValueError("is not a time from 1970 to 2262")
+    return time_ns
+
+
+def _require_same_in_host_zone(utc_wall_ns: int, local_wall_ns: int) -> None:
+    """Refuse a time with no zone unless it is the same instant in UTC and in the host's zone.
+
+    The arguments are the wall times that the text names in each zone. They differ when a word such
+    as `today` is a different date in the two. The message lists each possible meaning in ISO 8601,
+    so that the user can copy the right one.
+    """
+    in_utc = _format_with_zone(_require_in_range(utc_wall_ns), 0)
+    local = _naive_datetime(local_wall_ns)
+    # A local time has two possible offsets in the hour in which summer time begins or ends.
+    offsets_s = [
+        local_wall_ns // NS_PER_S - int(local.replace(fold=fold).timestamp()) for fold in (0, 1)
+    ]
+    in_host_zone = dict.fromkeys(_format_with_zone(local_wall_ns, offset) for offset in offsets_s)
+    in_host_zone.pop(in_utc, None)
+    if in_host_zone:
         raise ValueError(
-            "is not a duration; write a number and ns, us, ms, s, m, h or d, as in 100us or 5m"
+            f"has no zone, and this host is not on UTC; write {' or '.join(in_host_zone)} for its "
+            f"local time, or {in_utc} for UTC"
         )
-    duration_ns = int(Fraction(parts["number"]) * _UNITS_NS[parts["unit"]])
-    if duration_ns >= 2**63:
-        raise ValueError("is too long; a duration must be under 292 years")
-    return duration_ns
+
+
+def _naive_datetime(wall_ns: int) -> datetime.datetime:
+    return datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=wall_ns // NS_PER_S)
+
+
+def _format_with_zone(wall_ns: int, offset_s: int) -> str:
+    """Return ISO 8601 for a wall time in a zone that is `offset_s` ahead of UTC."""
+    fraction = f".{wall_ns % NS_PER_S:09}".rstrip("0").rstrip(".")
+    hours, minutes = divmod(abs(offset_s) // 60, 60)
+    zone = f"{'-' if offset_s < 0 else '+'}{hours:02}:{minutes:02}" if offset_s else "Z"
+    return _naive_datetime(wall_ns).isoformat() + fraction + zone

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 import time
 from datetime import datetime
 
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 from phcsyncd.cli.times import parse_duration, parse_instant
 from tests.support.converting import HISTORY
-from tests.support.harness import cli, run
+from tests.support.harness import cli
 from tests.support.histories import NIC, seconds, write
 
 S = 10**9
@@ -112,6 +111,15 @@ def test_text_that_may_mean_another_time_is_refused(text):
         ("tomorrow 12:00:01.25", DAY + S + S // 4),
         ("3 days ago 8:00", -76 * HOUR),
         ("today 07:00 -0500", 0),
+        ("today 12:30 am", -11 * HOUR - 30 * MINUTE),
+        ("today 12:30:15pm", 30 * MINUTE + 15 * S),
+        ("today 23:59:59.999999", 12 * HOUR - 1000),
+        ("0 days ago at 1am", -11 * HOUR),
+        ("tomorrow 00:00 -03:30", 15 * HOUR + 30 * MINUTE),
+        ("1.5 weeks ago", 7 - 252 * HOUR),
+        ("in 0.000001 weeks", 7 + 604_800_000),
+        ("in a day and an hour", 7 + 25 * HOUR),
+        ("1w 1d 1h 1m 1.25s ago", 7 - 193 * HOUR - 61 * S - S // 4),
         ("today 01:00+13:00", 0),  # it is February there
     ],
 )
@@ -210,6 +218,26 @@ def test_a_time_with_one_reading_is_accepted_in_any_zone(set_zone, zone, text, a
     assert parse_instant(text, NOON_NS) == NOON_NS + after_noon_ns
 
 
+@pytest.mark.parametrize(
+    ("now", "text", "expected"),
+    [
+        # London's summer time begins at 01:00Z on 29 March, and ends at 01:00Z on 25 October.
+        ("2026-03-29T12:00Z", "1 day ago", "2026-03-28T12:00Z"),
+        ("2026-03-29T12:00Z", "yesterday 12:00", "2026-03-28T12:00Z"),
+        ("2026-03-29T12:00Z", "today", "2026-03-29T00:00Z"),
+        ("2026-03-29T00:30Z", "in 1 hour 30 minutes", "2026-03-29T02:00Z"),
+        ("2026-10-24T12:00Z", "in a week", "2026-10-31T12:00Z"),
+        ("2026-10-24T12:00Z", "tomorrow noon", "2026-10-25T12:00Z"),
+        ("2026-10-24T23:30Z", "today 01:30+01:00", "2026-10-25T00:30Z"),
+        ("2026-10-24T23:30Z", "today 01:30Z", "2026-10-24T01:30Z"),
+        ("2028-03-01T00:00Z", "yesterday 11pm", "2028-02-29T23:00Z"),
+    ],
+)
+def test_phrases_across_summer_time_and_a_leap_day(set_zone, now, text, expected):
+    set_zone(LONDON)
+    assert parse_instant(text, parse_instant(now)) == parse_instant(expected)
+
+
 @pytest.mark.parametrize("command", ["convert 5 --near", "stamp", "history events --since"])
 def test_commands_refuse_a_time_with_no_zone(command):
     words = *command.split(), "2026-01-31 12:00", "--clock", "nic", "--history", HISTORY
@@ -231,17 +259,6 @@ def test_since_and_until_are_refused_in_the_wrong_order(command, tmp_path):
     span = "--since", "1h ago", "--until", "2h ago"
     done = cli(*command.split(), "--history", HISTORY, *span, cwd=tmp_path, status=2)
     assert "--until must be later than --since" in done.stderr
-
-
-def test_only_words_load_the_library():
-    program = f"""
-import sys
-from phcsyncd.cli.times import parse_instant
-for text in ("2026-01-31 12:00", "in 0s", "today 12:00"):
-    print(parse_instant(text, {NOON_NS}) - {NOON_NS}, "dateparser" in sys.modules)
-"""
-    printed = run(sys.executable, "-c", program).stdout
-    assert printed.splitlines() == ["0 False", "0 False", "0 True"]
 
 
 def test_an_export_is_cut_by_words(tmp_path):
