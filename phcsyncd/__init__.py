@@ -1,6 +1,16 @@
 """Convert RDMA NIC stamps to wall-clock time, with an error bound.
 
-The names in `__all__` are the whole public interface. Every module below is private.
+A stamp is a raw reading of a hardware counter, such as a completion's timestamp. The phcsyncd
+daemon measures each counter against the system clock and publishes the result. This package
+converts stamps with that data, in any of four ways:
+
+- `open` reads the daemon's shared memory, which is the fastest way to convert recent stamps.
+- `connect` and `connect_async` ask the daemon over its socket.
+- `open_history` reads what the daemon stored on disk, and needs no running daemon.
+- `open_alignment` reads a file from `phcsyncd align`, which puts several hosts on one time axis.
+
+One stamp converts to a `Time`, and a batch converts to `Times`. The names in `__all__` are the
+whole public interface, and every submodule is private.
 """
 
 import importlib
@@ -56,7 +66,8 @@ __all__ = [
     "unpack",
 ]
 
-# Loaded at first use, so that a reader or a sampler does not pay for asyncio and the like.
+# These names are imported at first use, so that readers and samplers do not wait for slow imports
+# such as asyncio.
 _LAZY = {
     "AsyncClient": "reader.async_client",
     "connect_async": "reader.async_client",
@@ -69,11 +80,12 @@ _LAZY = {
 
 
 def get_include() -> str:
-    """Return the folder that holds phcsync.h."""
+    """Return the folder that holds phcsync.h, for a C compiler's `-I` option."""
     return INCLUDE_DIR
 
 
 def __getattr__(name: str) -> Any:
+    """Import the module that defines a public name in `_LAZY`, and return that name's value."""
     if name not in _LAZY:
         raise AttributeError(f"module 'phcsyncd' has no attribute {name!r}")
     return getattr(importlib.import_module(f"phcsyncd.{_LAZY[name]}"), name)

@@ -1,4 +1,12 @@
-"""What travels between a file's codec and a clock: uint64 columns with a mask."""
+"""Columns of stamps, as they pass from a file's codec to the clock that converts them.
+
+A codec reads each batch of cells into a `Column`: a buffer of uint64 values, with a mask that marks
+the cells that are not plain stamps. A bad cell does not raise an error. It is masked, so that the
+rest of the file is still converted and the cell's row gets the status `invalid`.
+
+A codec knows nothing about clocks, so it cannot tell whether `12.000000345` is a valid stamp. It
+marks such a value in the mask, and `Column.for_clock` later accepts or rejects it.
+"""
 
 import re
 from array import array
@@ -12,19 +20,22 @@ from phcsyncd.native.bulk import Integers
 from phcsyncd.stamps import Dotted, not_a_count
 from phcsyncd.status import STATUS_WORDS
 
-#: Two more statuses, for cells that hold no stamp. They exist only in files.
+#: Two extra statuses, used only in files, for a cell that is empty or does not hold a stamp.
 BLANK, INVALID = 254, 255
-#: And two for a message: its delay's interval is only assumed, or it arrived before it left.
+#: Two extra statuses for a message between hosts. Its delay's interval rests on an assumption, or
+#: the message would have arrived before it was sent.
 ASSUMED, IMPOSSIBLE = 251, 252
+#: The word that output files use for each status of a stamp, and for each status of a delay.
 WORDS = STATUS_WORDS | {BLANK: "blank", INVALID: "invalid"}
 DELAY_WORDS = WORDS | {ASSUMED: "assumed", IMPOSSIBLE: "impossible"}
-#: Masks a value that was written as a time, until it is known whether its clock counts time.
+#: The mask of a value that was written as seconds with nine decimal places. It lasts until
+#: `for_clock` learns whether the clock counts time.
 DOTTED = 253
-#: The same with under nine decimal places, whose number is added to this. Such a value is invalid
-#: unless its reader calls `with_short_times`, and widens its bound.
+#: A value with 1 to 8 decimal places has the mask SHORT plus that number. It may have been rounded,
+#: so it is invalid unless the caller accepts it through `with_short_times` and widens its bound.
 SHORT = 240
 _SHORT_MASKS = bytes(range(SHORT + 1, SHORT + 9))
-#: Only this many faults are explained. The rest are counted.
+#: How many invalid cells get a message of their own. The rest are only counted.
 MAX_REASONS = 5
 
 _SHORT_TIME = (
@@ -36,13 +47,16 @@ _Cell = TypeVar("_Cell")
 
 
 class Column(NamedTuple):
-    #: 0 where blank or invalid.
+    """A batch of stamps from one column of a file, with the means to report the bad cells."""
+
+    #: The stamps, with 0 for each blank or invalid cell.
     values: Integers
-    #: Takes an index into `values`, and says where that row is in its file: "line 7".
+    #: Maps an index into `values` to that row's place in its file, such as "line 7".
     where: Callable[[int], str]
-    #: A byte a row: 0, BLANK, INVALID, DOTTED or SHORT. It may be empty if all would be 0.
+    #: One byte for each row: 0 for a plain stamp, or BLANK, INVALID, DOTTED or SHORT plus a number
+    #: of decimal places. The mask may be empty if every byte would be 0.
     mask: bytes = b""
-    #: What is wrong with the first few invalid cells.
+    #: Messages that say what is wrong with the first few invalid cells.
     reasons: Sequence[str] = ()
 
     @classmethod
@@ -50,13 +64,17 @@ class Column(NamedTuple):
         return cls(array("Q"), lambda row: "")
 
     def take(self, rows: Integers) -> "Column":
+        """Return the given rows as a new column, which still reports their original places."""
         mask = self.mask and bulk.take(self.mask, rows).tobytes()
         return Column(
             bulk.take(self.values, rows), lambda i: self.where(rows[i]), mask, self.reasons
         )
 
     def rejoined(self, parts: Sequence["Column"], places: Integers) -> "Column":
-        """Undo a split by `take`. `places` says where each row lies among the parts' rows."""
+        """Reassemble this column from the parts that `take` split it into.
+
+        `places` gives each row's index in the concatenation of the parts.
+        """
         values = bulk.view(b"".join(part.values for part in parts), "Q")
         mask = b"".join(part.mask or bytes(len(part.values)) for part in parts)
         reasons = list(dict.fromkeys(reason for part in parts for reason in part.reasons))
@@ -65,7 +83,10 @@ class Column(NamedTuple):
         )
 
     def with_short_times(self) -> tuple["Column", dict[int, int]]:
-        """Make the SHORT rows DOTTED. Also return the number of decimal places of each."""
+        """Accept the times that have fewer than nine decimal places, by marking them DOTTED.
+
+        Return the new column, and the number of decimal places in each such row.
+        """
         if not any(map(self.mask.__contains__, _SHORT_MASKS)):
             return self, {}
         places = {row: byte - SHORT for row, byte in enumerate(self.mask) if byte in _SHORT_MASKS}
@@ -73,11 +94,15 @@ class Column(NamedTuple):
         return self._replace(mask=self.mask.translate(as_dotted)), places
 
     def without_short_times(self) -> "Column":
+        """Return the column with each time that has fewer than nine decimal places made invalid."""
         rows = list(self.with_short_times()[1])
         return self.without(rows, lambda _: _SHORT_TIME) if rows else self
 
     def for_clock(self, counts_time: bool) -> "Column":
-        """With no row left DOTTED or SHORT."""
+        """Return the column with each DOTTED or SHORT row either accepted or made invalid.
+
+        DOTTED rows become plain stamps if the clock counts time. SHORT rows are always invalid.
+        """
         if (column := self.without_short_times()) is not self:
             return column.for_clock(counts_time)
         if DOTTED not in self.mask:
@@ -87,7 +112,7 @@ class Column(NamedTuple):
         return self.without(list(rows_with(DOTTED, self.mask)), not_a_count)
 
     def without(self, rows: Sequence[int], why: Callable[[int], str]) -> "Column":
-        """Make some rows invalid. `why` takes the value of one."""
+        """Return a copy with `rows` made invalid. `why` turns a row's value into its message."""
         values, mask = array("Q", bytes(self.values)), bytearray(self.mask or len(self.values))
         reasons = [f"{self.where(row)}: {why(values[row])}" for row in islice(rows, MAX_REASONS)]
         for row in rows:
@@ -96,11 +121,12 @@ class Column(NamedTuple):
 
 
 def rows_with(byte: int, mask: bytes | bytearray) -> Iterator[int]:
+    """Yield the index of each row whose mask equals `byte`."""
     return (match.start() for match in re.finditer(re.escape(bytes([byte])), mask))
 
 
 def unsigned(column: Column) -> Column:
-    """For one whose values were stored as int64."""
+    """Reinterpret a column of int64 values as uint64, and make the negative values invalid."""
     signed = bulk.view(memoryview(column.values).cast("B"), "q")
     column = column._replace(values=bulk.view(signed.cast("B"), "Q"))
     if bulk.outline(signed, 0).least >= 0:
@@ -112,7 +138,10 @@ def unsigned(column: Column) -> Column:
 def read_column(
     cells: Sequence[_Cell], read: Callable[[_Cell], int | None], where: Callable[[int], str]
 ) -> Column:
-    """`read` returns None for a blank cell, and raises InvalidStamp for an invalid one."""
+    """Build a column by calling `read` on each cell.
+
+    `read` must return None for a blank cell, and raise InvalidStamp for an invalid one.
+    """
     values, mask = array("Q", bytes(8 * len(cells))), bytearray(len(cells))
     reasons: list[str] = []
     for row, cell in enumerate(cells):

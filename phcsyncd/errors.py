@@ -1,32 +1,41 @@
-"""The errors that users see. Each message names the cause and the cure."""
+"""The exceptions that users see, and helpers for writing their messages.
+
+Every message names the cause and the fix. The command line prints an `Error` as one line, and shows
+a traceback for unexpected exceptions. The classes that `phcsyncd` does not export are subclasses of
+ones that it does, and users catch them by those bases. Exceptions with their own constructor define
+`__reduce__`, so that they can be pickled and returned from a worker process.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from phcsyncd.status import ADVICE, STATUS_WORDS, Status
 
-#: An alignment may have thousands of clocks.
+#: The most clock names that a message lists. An alignment may have thousands.
 _MOST_LISTED = 64
 
 
 class Error(Exception):
-    """The base of every error that phcsyncd raises."""
+    """The base class of phcsyncd's own exceptions."""
 
 
 class Unavailable(Error):
-    """The daemon, a timeline, a history or an alignment can't be reached or read."""
+    """The daemon, its shared memory, a history or an alignment can't be reached or read."""
 
 
 class Unpicklable(Unavailable, TypeError):
-    """A clock can't be sent to another process. Users know it by its bases."""
+    """A clock can't be pickled for another process. Catch it as Unavailable or TypeError."""
 
 
 class InvalidStamp(Error, TypeError, ValueError):
-    """What was given as a stamp is not one."""
+    """A value that was given as a stamp has the wrong type or form, such as a float.
+
+    It is also a TypeError and a ValueError.
+    """
 
 
 class InvalidTime(InvalidStamp):
-    """What was given as a time is not one. Users know it by its base."""
+    """A value that was given as a time has the wrong type or form. Catch it as InvalidStamp."""
 
 
 class TimescaleUnavailable(Error):
@@ -34,7 +43,10 @@ class TimescaleUnavailable(Error):
 
 
 class NoSuchClock(Error):
-    """No clock has that name. `known` lists those that exist."""
+    """No clock has the name that was given.
+
+    `clock` is that name, and `known` is a sorted list of the names that exist.
+    """
 
     def __init__(self, clock: str, known: Iterable[str] = (), _hint: str = "") -> None:
         self.clock, self.known, self._hint = clock, sorted(known), _hint
@@ -47,7 +59,10 @@ class NoSuchClock(Error):
 
 
 class NoTime(Error):
-    """A stamp got no time. `status` says why."""
+    """A stamp could not be converted to a time.
+
+    `stamp` is the stamp, and `status` is the `Status` that says why.
+    """
 
     def __init__(self, status: Status, stamp: int, hint: str = "") -> None:
         self.status, self.stamp, self._hint = status, stamp, hint
@@ -58,7 +73,7 @@ class NoTime(Error):
 
 
 class NoStamp(NoTime):
-    """A time got no stamp. Users know it by its base, whose `stamp` is then 0."""
+    """A time could not be converted to a stamp. Catch it as NoTime, whose `stamp` is then 0."""
 
     def __init__(self, status: Status, time_ns: int, hint: str) -> None:
         super().__init__(status, 0, hint)
@@ -70,10 +85,11 @@ class NoStamp(NoTime):
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
+    """Join up to `most` names with commas for a message, and say how many more there are."""
     more = len(names) - most
     return ", ".join(name[:200] for name in names[:most]) + f" and {more:,} more" * (more > 0)
 
 
 def printable(text: str) -> str:
-    """Escape what could break a log line or drive a terminal."""
+    """Escape the characters that could break a log line or control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

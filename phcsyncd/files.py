@@ -1,6 +1,8 @@
-"""Reads when a file was created, which `os.stat` does not give on Linux.
+"""File operations that several packages share: locks, identity checks and complete writes.
 
-Lock files, files that may lose their names, and whole writes.
+The daemon runs for months, during which an administrator or a cleaner may delete or replace its
+files. An open descriptor keeps working after that, so `has_path` and `DirectoryLock` check that a
+path still leads to the file that was opened.
 """
 
 import contextlib
@@ -9,13 +11,17 @@ import fcntl
 import os
 import struct
 
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_AT_FDCWD, _AT_EMPTY_PATH, _STATX_BTIME = -100, 0x1000, 0x800
+#: The fields stx_mask and stx_btime of struct statx, and the size of the whole struct.
+_STATX, _STATX_BYTES = struct.Struct("=I76xqI"), 256
 
 
 def lock(path: str) -> int:
-    """Hold a lock until the descriptor is closed, or raise BlockingIOError.
+    """Create and lock a file, and return its descriptor. Closing the descriptor releases the lock.
 
-    The file is 0600, as anyone who could read it could take the lock first.
+    This raises BlockingIOError if the lock is held already. The file's mode is 0600, because any
+    user who could read the file could take the lock first.
     """
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
@@ -27,7 +33,7 @@ def lock(path: str) -> int:
 
 
 def is_locked(path: str) -> bool:
-    """Whether another process holds a record lock on a file. This takes no lock itself."""
+    """Return whether another process holds a record lock on a file, without taking a lock."""
     try:
         with open(path, "rb") as file:
             found = fcntl.fcntl(file, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
@@ -37,7 +43,11 @@ def is_locked(path: str) -> bool:
 
 
 class DirectoryLock:
-    """Keeps a directory for one process. A lock that has lost its name keeps nobody out."""
+    """Reserves a directory for one process, by locking the file `.lock` in it.
+
+    If that file is deleted, the lock stops excluding other processes. The owner therefore calls
+    `hold` again before it writes, which takes a new lock if necessary.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder, self._path = folder, os.path.join(folder, ".lock")
@@ -45,7 +55,10 @@ class DirectoryLock:
         self._held: os.stat_result | None = None
 
     def hold(self) -> bool:
-        """Make and lock the directory, or raise as `lock` does. Return whether it was lost."""
+        """Create and lock the directory unless it is still locked, or raise as `lock` does.
+
+        Return True if an earlier lock had been lost, and so had to be taken again.
+        """
         if self._held and is_at(self._path, self._held):
             return False
         os.makedirs(self._folder, exist_ok=True)
@@ -61,13 +74,16 @@ class DirectoryLock:
 
 
 def fingerprint(path: str) -> tuple[int, ...]:
-    """It changes when the file is written or replaced."""
-    about = os.stat(path)
-    return about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns
+    """Return a value that changes whenever the file is written or replaced."""
+    stat = os.stat(path)
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def is_at(path: str, file: os.stat_result) -> bool:
-    """Whether a file has this name. Keep it open, or another may be given its number."""
+    """Return whether `path` still names the file whose `stat` result is given.
+
+    The caller must keep the file open, or a new file could reuse its inode number.
+    """
     try:
         return os.path.samestat(os.lstat(path), file)
     except OSError:
@@ -75,32 +91,33 @@ def is_at(path: str, file: os.stat_result) -> bool:
 
 
 def remove(path: str) -> None:
+    """Delete a file if it exists."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """A reader sees all of the old file or all of the new."""
-    fresh = f"{path}.new"
-    remove(fresh)
-    with open(fresh, "xb") as file:
+    """Replace a file atomically, so that a reader sees either all the old data or all the new."""
+    temporary = f"{path}.new"
+    remove(temporary)
+    with open(temporary, "xb") as file:
         file.write(data)
-    os.rename(fresh, path)
+    os.rename(temporary, path)
 
 
 def write_all(fd: int, data: bytes) -> None:
+    """Write all of `data`, continuing after any partial write."""
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]
 
 
-_AT_FDCWD, _AT_EMPTY_PATH, _STATX_BTIME = -100, 0x1000, 0x800
-#: struct statx, as far as stx_mask and stx_btime; and its whole size.
-_STATX, _STATX_BYTES = struct.Struct("=I76xqI"), 256
-
-
 def birth_ns(path: str | int) -> int | None:
-    """Return the creation time of a file or a descriptor, if its file system keeps one."""
+    """Return the creation time of a path or descriptor, or None if that is not available.
+
+    `os.stat` does not give this time on Linux, so this calls statx(2). Some file systems do not
+    record the time.
+    """
     statx = getattr(ctypes.CDLL(None), "statx", None)
     found = ctypes.create_string_buffer(_STATX_BYTES)
     where = (

@@ -1,6 +1,11 @@
-"""Stamps from a column of Arrow, pandas or Polars, and answers as a table of each.
+"""Exchanges columns with Arrow, pandas and Polars.
 
-None of those is imported unless the caller has one of its objects, or asks for one.
+`stamps_in` extracts the stamps from a column of one of those libraries, and `to_arrow` and
+`to_pandas` present a batch's answers as a table. Both directions share memory where they can, and
+neither passes an integer through a float. The Arrow and Parquet codecs use the same helpers.
+
+The libraries are optional and slow to load. Each is imported only when the caller has passed one of
+its objects or asked for one, which is also why their types appear here as `Any`.
 """
 
 import importlib
@@ -8,13 +13,13 @@ import json
 import sys
 from array import array
 from collections.abc import Container, Iterable, Mapping
-from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 from phcsyncd.errors import Error, InvalidStamp
 from phcsyncd.status import STATUS_WORDS, Status
 
+#: A table for `bytes.translate`, which maps a status to 1 if it has a time and to 0 otherwise.
 _HAS_TIME = bytes(status <= Status.STEPPED for status in range(256))
 _NO_FLOATS = (
     "the column holds floats, which can't hold every stamp exactly; read it as integers that may "
@@ -22,7 +27,9 @@ _NO_FLOATS = (
 )
 
 
-class Answers(Protocol):
+class _AnswerColumns(Protocol):
+    """The buffers of `answers.Times`, which this module cannot import without a cycle."""
+
     @property
     def time_ns(self) -> memoryview: ...
     @property
@@ -33,18 +40,25 @@ class Answers(Protocol):
     def epoch(self) -> memoryview: ...
 
 
-def pyarrow(part: str = "") -> Any:
+def pyarrow(submodule: str = "") -> Any:
+    """Import pyarrow or a submodule such as ".ipc", or raise Error saying how to install it."""
     try:
-        return importlib.import_module("pyarrow" + part)
+        return importlib.import_module("pyarrow" + submodule)
     except ModuleNotFoundError:
         raise Error(
             "Arrow and Parquet need pyarrow; in phcsyncd's venv `pip install pyarrow`, or in the "
-            'source tree `pip install ".[arrow]"`. Debian has none, so there use the wheel'
+            'source tree `pip install ".[arrow]"`. Debian has no pyarrow package, so on Debian '
+            "install phcsyncd from its wheel"
         ) from None
 
 
 def stamps_in(column: Any) -> Any:
-    """A buffer or a list, with 0 for each null or negative value; None for what is no column."""
+    """Return the stamps in a pandas, Arrow or Polars column, as a buffer or a list.
+
+    Null and negative values become 0 in a buffer, and nulls become None in a list. Neither gets a
+    time. The result is None if the object is not a column that can be read in bulk, and the caller
+    should then iterate over it.
+    """
     pandas = sys.modules.get("pandas")
     if getattr(column, "columns", None) is not None:
         raise InvalidStamp("that is a whole table; give its column of stamps")
@@ -59,6 +73,7 @@ def stamps_in(column: Any) -> Any:
 
 
 def _from_pandas(column: Any) -> Any:
+    """Return a pandas column as a NumPy array if it holds integers, and otherwise as a list."""
     kind = column.dtype.kind
     if kind == "f":
         raise InvalidStamp(_NO_FLOATS)
@@ -75,31 +90,36 @@ def _from_pandas(column: Any) -> Any:
 
 
 def _from_arrow(column: Any) -> memoryview:
-    pa, is_whole = pyarrow(), hasattr(column, "__arrow_c_array__")
+    """Return the stamps of an object that has the Arrow PyCapsule interface, as one buffer."""
+    pa, is_one_array = pyarrow(), hasattr(column, "__arrow_c_array__")
     try:
-        chunks = pa.chunked_array([pa.array(column)] if is_whole else column)
+        chunks = pa.chunked_array([pa.array(column)] if is_one_array else column)
     except pa.ArrowException:
         raise InvalidStamp("Arrow has no type for this column; cast it to uint64") from None
-    whole = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    whole = decoded(whole)
-    if pa.types.is_floating(whole.type):
+    combined = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+    combined = decoded(combined)
+    if pa.types.is_floating(combined.type):
         raise InvalidStamp(_NO_FLOATS)
-    if not (pa.types.is_integer(whole.type) or pa.types.is_null(whole.type)):
-        raise InvalidStamp(f"a column of {whole.type} holds no stamps; cast it to uint64")
-    if pa.types.is_signed_integer(whole.type) and (pyarrow(".compute").min(whole).as_py() or 0) < 0:
-        whole = pyarrow(".compute").max_element_wise(whole, 0)
-    return integers_in(whole)
+    if not (pa.types.is_integer(combined.type) or pa.types.is_null(combined.type)):
+        raise InvalidStamp(f"a column of {combined.type} holds no stamps; cast it to uint64")
+    is_signed = pa.types.is_signed_integer(combined.type)
+    if is_signed and (pyarrow(".compute").min(combined).as_py() or 0) < 0:
+        combined = pyarrow(".compute").max_element_wise(combined, 0)
+    return integers_in(combined)
 
 
 def decoded(column: Any) -> Any:
-    """A dictionary's values, one for each row; any other Arrow array as it is."""
+    """Expand a dictionary-encoded Arrow array to plain values. Return any other unchanged."""
     if not pyarrow().types.is_dictionary(column.type):
         return column
     return column.dictionary.cast(unviewed(column.type.value_type)).take(column.indices)
 
 
 def unviewed(kind: Any) -> Any:
-    """Polars writes text as views, with which pyarrow can do little."""
+    """Return the plain Arrow type for a string or binary view type, and any other type unchanged.
+
+    Polars writes text as view types, which few of pyarrow's functions accept.
+    """
     pa = pyarrow()
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
         kind, kind
@@ -107,7 +127,7 @@ def unviewed(kind: Any) -> Any:
 
 
 def integers_in(column: Any) -> memoryview:
-    """An Arrow array's, as int64 or uint64, with 0 for each null."""
+    """Return an Arrow integer array as a buffer of int64 or uint64, with 0 for each null."""
     pa = pyarrow()
     is_signed = pa.types.is_signed_integer(column.type)
     wide = pa.int64() if is_signed else pa.uint64()
@@ -119,13 +139,17 @@ def integers_in(column: Any) -> memoryview:
 
 
 def over(values: Any, kind: Any, validity: Any = None) -> Any:
-    """An Arrow array over a buffer's own memory. `pyarrow.array` would import pandas."""
+    """Return an Arrow array of type `kind` that shares a buffer's memory.
+
+    `validity` is Arrow's bitmap of the rows that are not null. `pyarrow.array` is avoided because
+    it imports pandas.
+    """
     pa = pyarrow()
     return pa.Array.from_buffers(kind, len(values), [validity, pa.py_buffer(values)])
 
 
-def arrow_columns(answers: Answers) -> dict[str, Any]:
-    """With a null wherever there is no time."""
+def _arrow_columns(answers: _AnswerColumns) -> dict[str, Any]:
+    """Return the answers as Arrow arrays by name, with nulls where there is no time."""
     pa, statuses = pyarrow(), answers.status.tobytes()
     has_time = statuses.translate(_HAS_TIME)
     validity = over(has_time, pa.uint8()).cast(pa.bool_()).buffers()[1] if 0 in has_time else None
@@ -138,56 +162,70 @@ def arrow_columns(answers: Answers) -> dict[str, Any]:
 
 
 def arrow_words(statuses: bytes, words: Mapping[int, str]) -> Any:
+    """Return status bytes as a dictionary-encoded Arrow array of their names in `words`."""
     pa, ends = pyarrow(), array("i", [0])
     for word in words.values():
         ends.append(ends[-1] + len(word))
     spellings = pa.py_buffer("".join(words.values()).encode())
     dictionary = pa.StringArray.from_buffers(len(words), pa.py_buffer(ends), spellings)
-    codes = over(statuses.translate(_codes(words)), pa.int8())
+    codes = over(statuses.translate(_status_to_code_table(words)), pa.int8())
     return pa.DictionaryArray.from_arrays(codes, dictionary, safe=False)
 
 
-def _codes(words: Iterable[int]) -> bytes:
-    """Takes each status to its place among the words."""
+def _status_to_code_table(words: Iterable[int]) -> bytes:
+    """Return a table for `bytes.translate` that maps each status to its position in `words`."""
     statuses = bytes(words)
     return bytes.maketrans(statuses, bytes(range(len(statuses))))
 
 
 def keeping_integers(schema: Any, names: Container[str]) -> Any:
-    """pandas turns an integer column with a null into floats, unless the schema tells it not to."""
+    """Return the schema with metadata that makes pandas read the named integer columns as nullable.
+
+    Without the metadata, pandas converts an integer column that has a null to floats, which rounds
+    nanosecond times. Columns that the metadata already describes are left as they are.
+    """
     metadata = schema.metadata or {}
     try:
-        about = json.loads(metadata[b"pandas"])
-        described = {column["name"] for column in about["columns"]}
+        pandas_metadata = json.loads(metadata[b"pandas"])
+        described = {column["name"] for column in pandas_metadata["columns"]}
     except (KeyError, TypeError, ValueError):
-        about, described = {"index_columns": [], "columns": []}, set()
-    # pandas would read each new name as it does the old ones, which may be numbers or tuples.
-    if [level.get("pandas_type") for level in about.get("column_indexes", [])] != ["unicode"]:
-        about["column_indexes"] = []
+        pandas_metadata, described = {"index_columns": [], "columns": []}, set()
+    # If the existing column labels are numbers or tuples, pandas would try to parse the names of
+    # the added columns in the same way, so drop the description of the labels.
+    label_types = [level.get("pandas_type") for level in pandas_metadata.get("column_indexes", [])]
+    if label_types != ["unicode"]:
+        pandas_metadata["column_indexes"] = []
     for name, kind in zip(schema.names, schema.types, strict=True):
         if name in names and name not in described and pyarrow().types.is_integer(kind):
             nullable = str(kind).replace("u", "U").replace("i", "I")
             entry = {"pandas_type": str(kind), "numpy_type": nullable, "metadata": None}
-            about["columns"].append({"name": name, "field_name": name, **entry})
-    return schema.with_metadata(metadata | {b"pandas": json.dumps(about)})
+            pandas_metadata["columns"].append({"name": name, "field_name": name, **entry})
+    return schema.with_metadata(metadata | {b"pandas": json.dumps(pandas_metadata)})
 
 
-def to_arrow(answers: Answers) -> Any:
-    pa, columns = pyarrow(), arrow_columns(answers)
+def to_arrow(answers: _AnswerColumns) -> Any:
+    """Return the answers as a pyarrow Table that shares their memory."""
+    pa, columns = pyarrow(), _arrow_columns(answers)
     schema = pa.schema({name: column.type for name, column in columns.items()})
     return pa.Table.from_arrays(list(columns.values()), schema=keeping_integers(schema, columns))
 
 
 def index_of(column: Any) -> Any:
-    """A pandas Series' index, or None. Without it, pandas would join answers to the wrong rows."""
+    """Return the index of a pandas Series, or None for any other object.
+
+    The answers need the stamps' index, or pandas would join them to the wrong rows.
+    """
     pandas = sys.modules.get("pandas")
     return column.index if pandas and isinstance(column, pandas.Series) else None
 
 
-def to_pandas(answers: Answers, index: Any) -> Any:
+def to_pandas(answers: _AnswerColumns, index: Any) -> Any:
+    """Return the answers as a pandas DataFrame of nullable integers that shares their memory."""
     numpy, pandas = map(importlib.import_module, ("numpy", "pandas"))
     lacks_time = numpy.asarray(answers.status) > Status.STEPPED
-    codes = numpy.frombuffer(answers.status.tobytes().translate(_codes(STATUS_WORDS)), "i1")
+    codes = numpy.frombuffer(
+        answers.status.tobytes().translate(_status_to_code_table(STATUS_WORDS)), "i1"
+    )
 
     def nullable(values: memoryview) -> Any:
         return pandas.arrays.IntegerArray(numpy.asarray(values), lacks_time.copy())
@@ -199,23 +237,3 @@ def to_pandas(answers: Answers, index: Any) -> Any:
         "epoch": nullable(answers.epoch),
     }
     return pandas.DataFrame(columns, index, copy=False)
-
-
-@cache
-def introduce_to_polars(item_type: type) -> None:
-    """Polars takes any sequence item by item, and looks for an Arrow stream only in what is none.
-
-    Times is both. So name it in the table that Polars consults for a sequence's first item.
-    """
-    polars = sys.modules["polars"]
-    internals = vars(sys.modules.get("polars._utils.construction.dataframe", polars))
-
-    def build(first: Any, data: Any, **options: Any) -> Any:
-        if not hasattr(data, "__arrow_c_stream__"):
-            return internals["_sequence_of_elements_to_pydf"](first, data=data, **options)
-        schema = {key: options[key] for key in ("schema", "schema_overrides")}
-        return polars.DataFrame(to_arrow(data), **schema)._df  # noqa: SLF001
-
-    if dispatcher := internals.get("_sequence_to_pydf_dispatcher"):
-        dispatcher.register(item_type, build)
-        internals.get("_resolved_sequence_handlers", {}).pop(item_type, None)

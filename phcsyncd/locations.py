@@ -1,6 +1,9 @@
-"""Where things are, and their names.
+"""The paths of the daemon's files, and the rules for the names of clocks, counters and hosts.
 
-A place is the argument, else the variable, else the default.
+The runtime directory holds the socket and the shared memory, and the state directory holds the
+history. Each is taken from an explicit argument if there is one, then from an environment variable,
+and otherwise from a default. The daemon and its readers both use this module, so they agree on
+every path. The `v1` in a path is the version of the shared-memory layout.
 """
 
 import os
@@ -12,79 +15,98 @@ from typing import NamedTuple
 
 StrPath = str | os.PathLike[str]
 
+#: A clock's name is also a file's name, so it has no slash and can't begin with a dot.
 CLOCK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+#: Appended to the name of a NIC's cycle counter, this names the same NIC's PTP hardware clock.
 PHC_SUFFIX = ".phc"
-#: As for a name in the DNS.
+#: The longest host name, which is the same as in the DNS.
 MAX_HOST_BYTES = 253
-#: What a machine calls itself until it is given a name.
+#: The host name of a machine that has not been given one.
 UNSET_HOST = "localhost"
 DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
+#: The size of sun_path in struct sockaddr_un, less the terminating NUL.
 MAX_SOCKET_PATH_BYTES = 107
 
 
 class DeviceCounter(NamedTuple):
-    """One of a device's two counters."""
+    """One of a device's two counters: its PTP hardware clock (PHC), or its raw cycle counter."""
 
     device: str
     is_phc: bool
 
     @property
     def identity(self) -> str:
+        """The string that identifies this counter in shared memory and in histories."""
         return f"{self.device}/{'phc' if self.is_phc else 'cycles'}"
 
 
 def split_identity(identity: str) -> DeviceCounter | None:
-    """Return None for a counter that belongs to no device."""
+    """Parse `DeviceCounter.identity`. Return None for a counter that belongs to no device."""
     device, _, counter = identity.rpartition("/")
     is_known = device and counter in ("cycles", "phc")
     return DeviceCounter(device, counter == "phc") if is_known else None
 
 
 def fits_host(text: str) -> bool:
-    """HOST/CLOCK and HOST=PATH must part in one way only."""
+    """Return whether text may be used as a host's name.
+
+    A slash or an equals sign would make the arguments HOST/CLOCK and HOST=PATH ambiguous.
+    """
     is_plain = text.isprintable() and set(text).isdisjoint("/= ")
     return is_plain and 0 < len(text.encode()) <= MAX_HOST_BYTES
 
 
 def is_given_name(host: str) -> bool:
-    """Whether a host has a name of its own, which can tell it from another."""
+    """Return whether a host name can identify a host, unlike an empty name or `localhost`."""
     return host.partition(".")[0] not in ("", UNSET_HOST)
 
 
 def as_host(text: str) -> str:
-    """Its accents are stored as those in a table's cells are read. Raises ValueError."""
+    """Return a host's name in Unicode form NFC, or raise ValueError if it is not a valid name.
+
+    Host names in a table's cells are normalised in the same way, so accented names compare equal.
+    """
     host = unicodedata.normalize("NFC", text)
     if not fits_host(host):
-        raise ValueError(f"use 1 to {MAX_HOST_BYTES} bytes, with no /, =, space or control mark")
+        raise ValueError(
+            f"use 1 to {MAX_HOST_BYTES} bytes, with no /, =, space or control character"
+        )
     return host
 
 
 def runtime_dir(given: StrPath | None = None) -> str:
+    """Return the absolute path of the directory that holds the socket and the shared memory."""
     return os.path.abspath(given or os.environ.get("PHCSYNCD_RUNTIME_DIR") or DEFAULT_RUNTIME_DIR)
 
 
 def state_dir(given: StrPath | None = None) -> str:
+    """Return the absolute path of the directory that holds the history."""
     return os.path.abspath(given or os.environ.get("PHCSYNCD_STATE_DIR") or "/var/lib/phcsyncd")
 
 
 def clocks_dir(runtime: str) -> str:
+    """Return the folder that holds each clock's shared-memory file."""
     return os.path.join(runtime, "clocks", "v1")
 
 
 def utc_path(runtime: str) -> str:
+    """Return the path of the shared-memory file that holds the host's bound to UTC."""
     return os.path.join(runtime, "utc", "v1")
 
 
 def config_path(runtime_dir: str) -> str:
+    """Return the path at which the daemon publishes the config that it last loaded."""
     return os.path.join(runtime_dir, "config.json")
 
 
 def addresses_path(runtime: str) -> str:
+    """Return the path at which the daemon logs the addresses of the host's network ports."""
     return os.path.join(runtime, "addresses.json")
 
 
 def clock_names(folder: str) -> list[str]:
+    """Return the sorted clock names in a folder, or an empty list if it can't be read."""
     try:
         return sorted(filter(CLOCK_NAME.fullmatch, os.listdir(folder)))
     except OSError:
@@ -93,7 +115,11 @@ def clock_names(folder: str) -> list[str]:
 
 @contextmanager
 def socket_address(runtime: str) -> Iterator[str]:
-    """Yield a name for the socket that fits a sockaddr_un, however deep the directory lies."""
+    """Yield a path to the daemon's socket that is short enough for `bind` and `connect`.
+
+    If the real path is too long, the directory is opened and reached through /proc/self/fd. That
+    path is valid only inside the `with` block.
+    """
     path = os.path.join(runtime, SOCKET_NAME)
     if len(os.fsencode(path)) <= MAX_SOCKET_PATH_BYTES:
         yield path

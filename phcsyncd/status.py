@@ -1,10 +1,36 @@
-"""The status of an answer."""
+"""The status of an answer, and the advice that users get when a stamp has no time.
+
+Every answer carries a `Status`. `OUT_OF_RANGE` has many possible reasons, so the reader can work
+out a more specific `Cause` afterwards. The advice is shared by the command line and by Python's
+exceptions, so it names each option with its Python equivalent in parentheses.
+"""
 
 import enum
 
 
 class Status(enum.IntEnum):
-    """How far an answer can be trusted. The numbers are phcsync.h's, and the set may grow."""
+    """How far an answer can be trusted, or why a stamp got no time.
+
+    The daemon reads each counter in short bursts. These statuses come with a time and a bound:
+
+    - SETTLED: the answer is final, because there are bursts on both sides of the stamp.
+    - LIVE: the stamp is after the newest burst, so the answer may still be refined.
+    - HOLDOVER: as LIVE, but the nearest burst is several intervals away.
+    - STEPPED: the system clock was stepped near the stamp, and the bound covers the step.
+
+    These come with no time:
+
+    - AMBIGUOUS: the counter showed this value more than once, or may have.
+    - NOT_READY: the daemon is starting, or the counter is stuck or has just jumped.
+    - STALE: the newest burst is older than the holdover limit.
+    - OUT_OF_RANGE: the stamp is zero, too wide, in the future, or from a time that is not kept.
+    - RETIRED: the daemon has stopped serving this clock, or has replaced its file.
+    - UNSYNCHRONISED: a bound to UTC was asked for, and the host had none at that time.
+    - UNALIGNED: the alignment does not cover the stamp.
+
+    The numbers are the same as in phcsync.h. Later versions may add statuses, so test `has_time`
+    rather than listing them.
+    """
 
     SETTLED = 1
     LIVE = 2
@@ -20,19 +46,20 @@ class Status(enum.IntEnum):
 
     @property
     def has_time(self) -> bool:
+        """Whether an answer with this status has a time and a bound."""
         return self <= Status.STEPPED
 
 
 #: Each status as the socket, the commands and converted files spell it.
 STATUS_WORDS: dict[int, str] = {status.value: status.name.lower() for status in Status}
 
-#: Why a status has no time, and what to do about it.
+#: For each status that has no time, the reason and what the user can do about it.
 ADVICE: dict[int, str] = {
     Status.AMBIGUOUS: "the counter showed this value more than once in the window, or may have; "
     "say when the event was (--near, --since and --until, or near_ns)",
-    Status.NOT_READY: "the daemon has no trustworthy line yet; see `phcsyncd status`, "
+    Status.NOT_READY: "the daemon has no reliable fit for this clock yet; see `phcsyncd status`, "
     "and after an upgrade restart it; for an earlier stamp, give --history (open_history)",
-    Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`, "
+    Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`; "
     "for an earlier stamp, give --near (near_ns) or --history (open_history)",
     Status.OUT_OF_RANGE: "the stamp is zero, too wide, in the future, or from a time that is not "
     "kept; check that it is this clock's, and if it is old give --history (open_history)",
@@ -41,14 +68,17 @@ ADVICE: dict[int, str] = {
     Status.UNSYNCHRONISED: "the host had no bound to UTC then, or none is kept; have chrony or "
     "ptp4l follow a reference, and name it under [utc] in the config; `phcsyncd status` shows the "
     "present and `phcsyncd history events` the past; or convert to realtime",
-    Status.UNALIGNED: "the alignment does not cover it, nor ever the first and last moments of its "
-    "messages; align again, with messages from before and after that time that pass both ways "
+    Status.UNALIGNED: "the alignment does not cover it, and never covers the very start or end of "
+    "its messages; align again, with messages from before and after that time that pass both ways "
     "between its host and the reference, or through other hosts",
 }
 
 
 class Cause(enum.IntEnum):
-    """Why a stamp is out of range. Commands spell it in lower case."""
+    """The specific reason why a stamp is out of range. `CAUSE_ADVICE` explains each member.
+
+    Commands print the member's name in lower case, as `cause` in their JSON.
+    """
 
     ZERO = enum.auto()
     TOO_WIDE = enum.auto()
@@ -66,7 +96,7 @@ class Cause(enum.IntEnum):
     NO_PHC = enum.auto()
 
 
-#: Each cause in words, and its cure.
+#: For each cause, its explanation and what the user can do about it.
 CAUSE_ADVICE: dict[Cause, str] = {
     Cause.ZERO: "it is zero, which is what a NIC leaves where it made no stamp; "
     "check that stamps were asked for, and that the completion succeeded",
@@ -87,11 +117,11 @@ CAUSE_ADVICE: dict[Cause, str] = {
     "covers it, or export the rest; if the daemon or the device was down, it was not watched, and "
     "nothing can date it",
     Cause.DAMAGED: "its record in the history is damaged; use another copy or export",
-    Cause.HALF_WRAP: "each time that is kept of it is over half a wrap from --near (near_ns); "
-    "correct that, or give a --history (open_history) that covers it",
-    Cause.BEYOND_WITHIN: "its time is outside the window, which --near and --within (within_ns), "
-    "or --since and --until (since_ns, until_ns), or a file's last write gives; check those, and "
-    "that it is this clock's; for an earlier boot, give --history (open_history)",
+    Cause.HALF_WRAP: "every recorded time that matches it is over half a wrap from --near "
+    "(near_ns); correct that, or give a --history (open_history) that covers it",
+    Cause.BEYOND_WITHIN: "its time is outside the window, which is set by --near and --within "
+    "(within_ns), by --since and --until (since_ns, until_ns), or by a file's last write; check "
+    "those, and that it is this clock's; for an earlier boot, give --history (open_history)",
     Cause.OUTLIER: "it lies far from the stamps before and after it; check that its cell is whole",
     Cause.NO_TAI: "the kernel had no TAI offset then; convert it to realtime",
     Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime, "

@@ -1,6 +1,8 @@
-"""Whether this process may still take the memory that a large library needs.
+"""Read-only access to the system's clocks, and Linux process calls that Python 3.11 lacks.
 
-The system clock's state and steps, and the process calls that Python 3.11 lacks.
+The clock functions read the kernel's discipline state, detect steps of CLOCK_REALTIME, and correct
+for a time namespace. None of them adjusts a clock. Calls that the standard library does not wrap go
+to libc through ctypes.
 """
 
 import ctypes
@@ -20,14 +22,19 @@ _T = TypeVar("_T")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-_TIMEX = struct.Struct("=16xqq8xi116xi44x")  # freq, maxerror, status, tai
+_TIMEX = struct.Struct("=16xqq8xi116xi44x")  # struct timex: freq, maxerror, status, tai
 _STA_UNSYNC = 0x40
-_TFD_ABSTIME_CANCEL_ON_SET = 3
+_TFD_ABSTIME_CANCEL_ON_SET = 3  # TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET
+#: A struct itimerspec that does not expire until the year 2242.
 _FAR_FUTURE = struct.pack("=4q", 0, 0, 2**33, 0)
 _PR_SET_PDEATHSIG = 1
+#: More memory than it takes to load the largest library in use, which is NumPy's OpenBLAS.
+_AMPLE_BYTES = 64 << 20
 
 
 class Timex(NamedTuple):
+    """The kernel's discipline state for a clock, from clock_adjtime(2)."""
+
     frequency_ppb: float
     max_error_us: int
     synchronised: bool
@@ -35,14 +42,17 @@ class Timex(NamedTuple):
 
 
 class Offset(NamedTuple):
-    """The range of CLOCK_REALTIME - CLOCK_MONOTONIC_RAW over a moment."""
+    """The range in which CLOCK_REALTIME - CLOCK_MONOTONIC_RAW lay during a short interval."""
 
     least_ns: int
     most_ns: int
 
 
 def watch_offset(read: Callable[[], _T]) -> tuple[_T, Offset | None]:
-    """Call `read`, and tell what the offset did meanwhile, or None if the clock was stepped."""
+    """Call `read`, and return its result with the system clock's offset range during the call.
+
+    The range is None if the system clock was stepped during the call.
+    """
     before, result, after = read_system(), read(), read_system()
     if before.step_ns != after.step_ns:
         return result, None
@@ -55,20 +65,28 @@ def watch_offset(read: Callable[[], _T]) -> tuple[_T, Offset | None]:
     return result, Offset(min(limits_ns), max(limits_ns))
 
 
+#: Reads CLOCK_MONOTONIC_RAW, which the time daemon neither steps nor slews.
 raw_ns: Callable[[], int] = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
 
 
 def read_timex(clock_id: int = time.CLOCK_REALTIME) -> Timex | None:
-    """Ask with modes = 0, which changes nothing. A sandbox may refuse even that."""
+    """Return a clock's discipline state, or None if the kernel or a sandbox refuses the call.
+
+    The call is made with modes = 0, which changes nothing.
+    """
     buffer = ctypes.create_string_buffer(_TIMEX.size)
     if _libc.clock_adjtime(clock_id, buffer) < 0:
         return None
     frequency, max_error_us, status, tai_offset_s = _TIMEX.unpack(buffer)
+    # The kernel gives the frequency in units of 2^-16 ppm.
     return Timex(frequency / 65.536, max_error_us, not status & _STA_UNSYNC, tai_offset_s)
 
 
 class StepAlarm:
-    """A descriptor that turns readable when CLOCK_REALTIME is stepped."""
+    """A descriptor that becomes readable when CLOCK_REALTIME is stepped.
+
+    It is a timerfd that never expires, and that the kernel cancels whenever the clock is set.
+    """
 
     def __init__(self) -> None:
         self.fd: int = _libc.timerfd_create(time.CLOCK_REALTIME, os.O_CLOEXEC | os.O_NONBLOCK)
@@ -77,22 +95,24 @@ class StepAlarm:
         self.arm()
 
     def arm(self) -> None:
-        # This also clears the alarm. It may report ECANCELED, and has armed it even so.
+        """Clear the alarm, and make it ready for the next step."""
+        # The call may fail with ECANCELED, but it arms the timer even then.
         _libc.timerfd_settime(self.fd, _TFD_ABSTIME_CANCEL_ON_SET, _FAR_FUTURE, None)
 
     def count(self) -> int:
-        """How often the clock has been set, from the step that fired it on, or 0 if unknown."""
+        """Return how many times the clock was set since the alarm was armed, or 0 if unknown."""
         # read() would fail with ECANCELED and discard the count.
         found = re.search(r"^ticks:\s*(\d+)", read_text(f"/proc/self/fdinfo/{self.fd}"), re.M)
         return int(found[1]) if found else 0
 
 
 def die_with_parent() -> None:
+    """Ask the kernel to kill this process when its parent exits."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def read_text(path: str) -> str:
-    """Return a /proc or /sys file's text, or "" if it is gone."""
+    """Return the stripped text of a /proc or /sys file, or "" if it can't be read."""
     try:
         with open(path, errors="replace") as file:
             return file.read().strip()
@@ -101,6 +121,7 @@ def read_text(path: str) -> str:
 
 
 def boot_id() -> str:
+    """Return the kernel's random identifier for this boot, or "" if it can't be read."""
     return read_text("/proc/sys/kernel/random/boot_id")
 
 
@@ -111,21 +132,22 @@ def host_raw_ns() -> int:
 
 @cache
 def _raw_shift_ns() -> int:
-    # The first line is "monotonic SECONDS NANOSECONDS", and applies to RAW too.
+    """Return the offset that this process's time namespace adds to the monotonic clocks."""
+    # The first line is "monotonic SECONDS NANOSECONDS", which also applies to CLOCK_MONOTONIC_RAW.
     words = read_text("/proc/self/timens_offsets").split()
     return int(words[1]) * 10**9 + int(words[2]) if words else 0
 
 
 def is_time_shifted() -> bool:
-    """Whether this process's time namespace moves the monotonic clocks."""
+    """Return whether this process's time namespace offsets any of the monotonic clocks."""
     lines = read_text("/proc/self/timens_offsets").splitlines()
     return any(line.split()[1:] != ["0", "0"] for line in lines)
 
 
-#: More than the largest library that we load, which is NumPy's OpenBLAS.
-_AMPLE_BYTES = 64 << 20
-
-
 def check_room() -> None:
-    """Raise OSError if not. Ask before importing NumPy, which may crash if it runs short."""
+    """Raise OSError unless this process can still map enough memory to load a large library.
+
+    Call this before importing NumPy, which may crash instead of raising an error if memory is
+    short.
+    """
     mmap.mmap(-1, _AMPLE_BYTES, mmap.MAP_PRIVATE).close()

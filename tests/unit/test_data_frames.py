@@ -1,7 +1,6 @@
 """`convert_many` on the columns of Arrow, pandas and Polars, and its result as their tables."""
 
 import sys
-from collections.abc import Sequence
 
 import duckdb
 import numpy as np
@@ -76,7 +75,6 @@ def test_what_holds_no_stamps_is_refused(clock, column, words):
 
 def test_the_answers_as_each_ones_table(clock):
     times = clock.convert_many(STAMPS)
-    assert isinstance(times, Sequence)
     table, frame = pa.table(times), pl.DataFrame(times)
     assert table.column_names == frame.columns == NAMES
     assert [tuple(row.values()) for row in table.to_pylist()] == frame.rows() == ROWS
@@ -84,7 +82,21 @@ def test_the_answers_as_each_ones_table(clock):
     for found in (times.to_pandas(), table.to_pandas()):
         assert list(found) == NAMES and found["time_ns"].dtype == "Int64"
         assert [tuple(None if v is pd.NA else v for v in row) for row in found.values] == ROWS
-    assert pl.DataFrame(list(times)).dtypes == [pl.Object]
+
+
+def test_the_answers_behave_as_a_sequence(clock):
+    times = clock.convert_many(STAMPS)
+    first, refused, third, _ = answers = list(times)
+    assert times == answers == times[:] and times != answers[1:]
+    assert list(reversed(times)) == answers[::-1]
+    assert first in times and (times.index(third), times.count(refused)) == (2, 2)
+
+
+def test_polars_reads_the_answers_through_arrow_alone(clock, monkeypatch):
+    times = clock.convert_many(STAMPS)
+    for method in ("__iter__", "__getitem__"):
+        monkeypatch.setattr(phcsyncd.Times, method, None)
+    assert pl.DataFrame(times).rows() == ROWS
 
 
 def test_pandas_joins_each_answer_to_its_own_row(clock):
@@ -114,7 +126,8 @@ def test_an_empty_column(clock):
         pd.Series([], dtype="Int64"),
     ):
         times = clock.convert_many(column)
-        assert pa.table(times).shape == times.to_pandas().shape == (0, 4)
+        assert pa.table(times).shape == pl.DataFrame(times).shape == (0, 4)
+        assert times.to_pandas().shape == (0, 4)
 
 
 def test_a_reader_loads_none_of_them_and_needs_no_pyarrow_for_a_column():
