@@ -11,7 +11,6 @@ from phcsyncd.cli.convert_files import Clocks, Job
 from phcsyncd.cli.history_options import check_window
 from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
 from phcsyncd.cli.typed_stamps import TypedStamps
-from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
 from phcsyncd.convert.axes import Axes
 from phcsyncd.convert.converter import Conversion, OpenStore, phc_name, store_for
 from phcsyncd.convert.meaning import Meaning, facts_of
@@ -180,7 +179,7 @@ def command(**arguments: Any) -> None:
             raise click.UsageError(f"{option.opts[0]} is only for {fit}")
     given = given.with_alignment()
     if given.to == "realtime" and given.is_live:
-        warn_if_unsynchronised(given.runtime_dir)
+        show.warn_if_unsynchronised(given.runtime_dir)
     if given.input_paths:
         sys.exit(_job(given).run(given.output_path))
     if not _convert_stamps(given.name, given):

@@ -17,6 +17,7 @@ from phcsyncd.reader import lookup
 from phcsyncd.reader import lookup as windows
 from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.reader.client import Client
+from phcsyncd.reader.readiness import state_and_reason
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Coverage, Extent, Limits, Store, coverage_of
 from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
@@ -57,7 +58,7 @@ def through_socket(client: Client, name: str, runtime_dir: str, settle: bool = F
 
     def fault() -> str | None:
         clocks = (c for c in client.list() if c["name"] == name and c["state"] != "tracking")
-        return next(map(show.state_and_reason, clocks), None)
+        return next(map(state_and_reason, clocks), None)
 
     try:
         store, coverage = (shared := SharedStore(name, runtime_dir)), partial(coverage_of, shared)

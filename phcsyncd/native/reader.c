@@ -108,16 +108,18 @@ static PyObject *time_reduce(Time *self, PyObject *unused)
 }
 
 static PyMemberDef time_members[] = {
-    {"time_ns", T_LONGLONG, offsetof(Time, time_ns), READONLY, "Nanoseconds since 1970."},
-    {"bound_ns", T_LONGLONG, offsetof(Time, bound_ns), READONLY, "The most that it can be wrong by."},
-    {"epoch", T_UINT, offsetof(Time, epoch), READONLY, "Which unbroken stretch of counting."},
+    {"time_ns", T_LONGLONG, offsetof(Time, time_ns), READONLY, "The time in nanoseconds, or NO_TIME."},
+    {"bound_ns", T_LONGLONG, offsetof(Time, bound_ns), READONLY, "The most that time_ns can be wrong by."},
+    {"epoch", T_UINT, offsetof(Time, epoch), READONLY, "Which unbroken run of the counter it is from."},
     {NULL}};
-static PyGetSetDef time_properties[] = {{"status", (getter)time_status, NULL, "A Status."}, {NULL}};
+static PyGetSetDef time_properties[] = {{"status", (getter)time_status, NULL, "The answer's Status."}, {NULL}};
 static PyMethodDef time_methods[] = {{"__reduce__", (PyCFunction)time_reduce, METH_NOARGS}, {NULL}};
 
 PyType_Spec time_spec = {
     "phcsyncd.Time", sizeof(Time), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
-    (PyType_Slot[]){{Py_tp_doc, "The answer for one stamp."},
+    (PyType_Slot[]){{Py_tp_doc, "The answer for one stamp: a time, its error bound, a status and an epoch.\n\n"
+                                "If status.has_time is true, the true time is within bound_ns of time_ns.\n"
+                                "Otherwise time_ns is NO_TIME, bound_ns is NO_BOUND, and status says why."},
                     {Py_tp_new, time_new},
                     {Py_tp_dealloc, time_dealloc},
                     {Py_tp_repr, time_repr},

@@ -70,7 +70,7 @@ class AsyncClient:
     async def list(self) -> list[ClockFields]:
         return protocol.read_clocks(await self._call(protocol.request("List")))
 
-    async def utc(self) -> UtcFields | None:
+    async def utc(self) -> UtcFields:
         return protocol.read_utc(await self._call(protocol.request("List")))
 
     async def close(self) -> None:

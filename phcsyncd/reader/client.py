@@ -105,8 +105,8 @@ class Client:
         """Return each clock's fields, as the socket's Clock type has them."""
         return protocol.read_clocks(self._call(protocol.request("List")))
 
-    def utc(self) -> UtcFields | None:
-        """Return the host's bound to UTC, as the socket's Utc type has it. 1.0.0 gives None."""
+    def utc(self) -> UtcFields:
+        """Return the host's bound to UTC, as the socket's Utc type has it."""
         return protocol.read_utc(self._call(protocol.request("List")))
 
     def close(self) -> None:

@@ -194,8 +194,8 @@ def read_clocks(message: bytes) -> list[ClockFields]:
     return clocks
 
 
-def read_utc(message: bytes) -> UtcFields | None:
-    utc: UtcFields | None = _read_reply(message).get("utc")
+def read_utc(message: bytes) -> UtcFields:
+    utc: UtcFields = _read_reply(message)["utc"]
     return utc
 
 

@@ -9,8 +9,7 @@ from functools import partial
 import click
 import pytest
 
-from phcsyncd.cli import _group
-from phcsyncd.cli.repeats import refuse_repeats
+from phcsyncd.cli import _group, refuse_repeats
 from tests.support.converting import CONVERT, HISTORY, filled
 from tests.support.harness import COMMAND, ROOT, cli, compile_c
 from tests.support.histories import FIRST
