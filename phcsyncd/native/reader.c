@@ -132,9 +132,14 @@ static PyGetSetDef time_properties[] = {
     {NULL}};
 static PyMethodDef time_methods[] = {{"__reduce__", (PyCFunction)time_reduce, METH_NOARGS}, {NULL}};
 
+static const char time_doc[] =
+    "The answer for one stamp: a time, its error bound, a status and an epoch.\n\n"
+    "If status.has_time is true, the true time is within bound_ns of time_ns.\n"
+    "Otherwise time_ns is NO_TIME, bound_ns is NO_BOUND, and status says why.";
+
 PyType_Spec time_spec = {"phcsyncd.Time", sizeof(Time), 0,
                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
-                         (PyType_Slot[]){{Py_tp_doc, "The answer for one stamp."},
+                         (PyType_Slot[]){{Py_tp_doc, (void *)time_doc},
                                          {Py_tp_new, time_new},
                                          {Py_tp_dealloc, time_dealloc},
                                          {Py_tp_repr, time_repr},
