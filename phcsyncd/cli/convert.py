@@ -1,30 +1,36 @@
+"""`phcsyncd convert`: gives the times of stamps that are typed, or of those in whole files.
+
+This module declares the options, refuses combinations that make no sense, and prints the answers.
+The conversion itself is in `convert/pipeline.py`.
+"""
+
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
 
-from phcsyncd.cli import aligned, inputs, show
-from phcsyncd.cli import options as shared
-from phcsyncd.cli.convert_files import Clocks, Job
+from phcsyncd.cli import options, progress, show
 from phcsyncd.cli.history_options import check_window
-from phcsyncd.cli.stamp_list import Route, StampList, through_socket, through_store
-from phcsyncd.cli.typed_stamps import TypedStamps
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
-from phcsyncd.convert.axes import Axes
-from phcsyncd.convert.converter import Conversion, OpenStore, phc_name, store_for
-from phcsyncd.convert.meaning import Meaning, facts_of
+from phcsyncd.convert import pipeline
+from phcsyncd.convert.clocks import Axes, OpenStore, choose_opener, clock_files, open_aligned_stores
+from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.inputs import InputFiles, check_paths, split_histories
 from phcsyncd.convert.resolution import ClockFacts, Stated
+from phcsyncd.convert.stamp_list import ClockAccess
+from phcsyncd.convert.tables import Meaning
 from phcsyncd.convert.window import When
-from phcsyncd.errors import InvalidStamp, NoSuchClock, Unavailable
+from phcsyncd.errors import Unavailable
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS
 from phcsyncd.reader.alignment import AlignedStores
-from phcsyncd.reader.client import Client, connect
+from phcsyncd.reader.client import connect
 from phcsyncd.reader.lookup import TIMESCALES
-from phcsyncd.stamps import Dotted, not_a_count, parse_stamp_or_time, unpack
 
+#: The options that apply only with --input, and those that apply only to typed stamps.
 _FOR_FILES = (
     "columns",
     "clock_column",
@@ -40,7 +46,9 @@ _FOR_FILES = (
 _FOR_STAMPS = ("as_json", "settle")
 
 
-class _Given(NamedTuple):
+class _ConvertArguments(NamedTuple):
+    """The command's arguments, under the names that click gives them."""
+
     texts: Sequence[str]
     names: Sequence[str]
     to: str
@@ -67,39 +75,44 @@ class _Given(NamedTuple):
     stamps_are: str | None
     all_hardware: bool
     runtime_dir: str
+    #: The opened file of --align. `with_alignment` sets it.
     alignment: AlignedStores | None = None
 
     @property
     def name(self) -> str:
+        """Return the one --clock that typed stamps may have."""
         if len(self.names) > 1:
             raise click.UsageError("give --clock once; only a file may have several")
         return self.names[0]
 
     @property
     def is_live(self) -> bool:
+        """Return whether the clocks are the running daemon's."""
         return not (self.history_paths or self.alignment)
 
     @property
-    def when(self) -> When:
-        """An alignment's times may be no dates, and then no window applies."""
-        asked = When(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
-        return asked if self.has_dates else When()
+    def window(self) -> When:
+        """Return the window options, which are ignored if an alignment's times are not dates."""
+        stated = When(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
+        return stated if self.has_dates else When()
 
     @property
     def has_dates(self) -> bool:
         return not self.alignment or self.alignment.has_dates
 
     @property
-    def stated(self) -> Stated:
+    def stamp_format(self) -> Stated:
         return Stated(self.unit, self.resolution_ns, self.packed)
 
-    def with_alignment(self) -> "_Given":
+    def with_alignment(self) -> "_ConvertArguments":
+        """Return the arguments with the file of --align opened, if that was given."""
         if self.align_path is None:
             return self
-        return self._replace(alignment=aligned.open_stores(self.align_path, self.to, self.when))
+        stores = open_aligned_stores(self.align_path, self.to, self.window, show.warn)
+        return self._replace(alignment=stores)
 
     def store_opener(self) -> OpenStore:
-        return aligned.opener(self.alignment, self.history_paths, self.runtime_dir)
+        return choose_opener(self.alignment, self.history_paths, self.runtime_dir, show.warn)
 
 
 @click.command("convert")
@@ -111,7 +124,7 @@ class _Given(NamedTuple):
     multiple=True,
     help="For a file also COLUMN=NAME or INTERFACE=NAME, once for each.",
 )
-@inputs.clock_column_option
+@options.clock_column_option
 @click.option(
     "--to",
     type=click.Choice(TIMESCALES),
@@ -119,21 +132,21 @@ class _Given(NamedTuple):
     show_default=True,
     help="utc is realtime, with bounds to UTC.",
 )
-@shared.window_options
+@options.window_options
 @click.option("--packed", is_flag=True, help="Stamps are mlx5's seconds << 32 | nanoseconds.")
-@shared.unit_option
-@shared.resolution_option
+@options.unit_option
+@options.resolution_option
 @click.option("--settle", is_flag=True, help="Wait a few seconds for final answers.")
-@shared.json_option
-@shared.histories_option
-@aligned.align_option
+@options.json_option
+@options.histories_option
+@options.align_option
 @click.option(
     "--input", "input_paths", metavar="FILE|-", multiple=True, help="Tables, records or captures."
 )
 @click.option(
     "--column", "columns", metavar="NAME", multiple=True, help="A column of stamps. [stamp]"
 )
-@inputs.allow_blank_option
+@options.allow_blank_option
 @click.option(
     "--output",
     "output_path",
@@ -146,9 +159,9 @@ class _Given(NamedTuple):
     type=click.Choice(list(FORMATS)),
     help="The input's format. [told from the file]",
 )
-@inputs.delimiter_option
-@inputs.header_line_option
-@inputs.layout_option
+@options.delimiter_option
+@options.header_line_option
+@options.layout_option
 @click.option(
     "--stamps",
     "stamps_are",
@@ -156,108 +169,94 @@ class _Given(NamedTuple):
     help="What a capture's stamps are. [time for a PHC, else ticks]",
 )
 @click.option("--all-hardware", is_flag=True, help="The NIC stamped every packet of a capture.")
-@shared.runtime_dir_option
+@options.runtime_dir_option
+@options.usage_errors()
 def command(**arguments: Any) -> None:
     """Convert stamps, or with --input whole files.
 
     A stamp is decimal or 0x, or on a PHC also seconds, a dot and up to nine digits.
     """
-    given = _Given(**arguments)
-    check_window(given.when)
+    given = _ConvertArguments(**arguments)
+    check_window(given.window)
     if not (given.names or given.clock_column):
         raise click.UsageError("give --clock NAME, or for a table --clock-column COLUMN")
-    texts, history_paths = inputs.part_histories(given.texts, given.history_paths)
+    texts, history_paths = split_histories(given.texts, given.history_paths)
     given = given._replace(texts=texts, history_paths=history_paths)
-    if given.input_paths and all(map(os.path.exists, given.texts)):  # as from --input *.csv
+    # After the shell expands `--input *.csv`, all the files but the first look like stamps.
+    if given.input_paths and all(map(os.path.exists, given.texts)):
         given = given._replace(input_paths=[*given.input_paths, *given.texts], texts=())
     if bool(given.texts) == bool(given.input_paths):
         raise click.UsageError("give stamps or --input FILE, but not both")
-    unfit, fit = (_FOR_FILES, "--input") if given.texts else (_FOR_STAMPS, "stamps")
+    misplaced, purpose = (_FOR_FILES, "--input") if given.texts else (_FOR_STAMPS, "stamps")
     context = click.get_current_context()
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
-        if option.name in unfit and source is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"{option.opts[0]} is only for {fit}")
+        if option.name in misplaced and source is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[0]} is only for {purpose}")
     given = given.with_alignment()
     if given.to == "realtime" and given.is_live:
         warn_if_unsynchronised(given.runtime_dir)
     if given.input_paths:
-        sys.exit(_job(given).run(given.output_path))
+        sys.exit(_convert_files(given))
     if not _convert_stamps(given.name, given):
-        sys.exit(shared.NO_TIME_GIVEN)
+        sys.exit(options.NO_TIME_GIVEN)
 
 
-def _convert_stamps(name: str, given: _Given) -> bool:
-    try:
-        stamps = [parse_stamp_or_time(text) for text in given.texts]
-        dotted = [stamp for stamp in stamps if isinstance(stamp, Dotted)]
-        if dotted and given.packed:
-            raise InvalidStamp(not_a_count(dotted[0]))
-        unpacked = [unpack(stamp) for stamp in stamps] if given.packed else None
-        route, clock = _route_to(name, given)
-        if dotted and not clock.counts_time:
-            raise InvalidStamp(not_a_count(dotted[0]))
-    except InvalidStamp as error:
-        raise click.UsageError(str(error)) from None
-    typed = TypedStamps(stamps, clock, given.stated)
-    found = StampList(route, unpacked or typed.values, given.when, given.to)
-    typed.widen(found.times)
+def _convert_stamps(name: str, given: _ConvertArguments) -> bool:
+    """Convert and print the stamps on the command line. Return whether each got a time."""
+    open_clock = partial(_open_clock, name, given)
+    stamps, answers, warning = pipeline.convert_typed_stamps(
+        given.texts, open_clock, given.stamp_format, given.window, given.to
+    )
+    if warning:
+        show.warn(warning)
     if given.as_json:
         rows = [
-            {"stamp": str(stamp), **show.time_json(found.times[row]), **found.cause_json(row)}
+            {"stamp": str(stamp), **show.time_json(answers.times[row]), **answers.cause_json(row)}
             for row, stamp in enumerate(stamps)
         ]
         show.print_json({"times": rows})
     else:
-        show.print_times(stamps, found.times, given.to, given.has_dates)
-    return not found.warn_of_untimed(stamps)
+        show.print_times(stamps, answers.times, given.to, given.has_dates)
+    for line in (lines := answers.untimed_warnings(stamps)):
+        show.warn(line)
+    return not lines
 
 
-def _route_to(name: str, given: _Given) -> tuple[Route, ClockFacts]:
+def _open_clock(name: str, given: _ConvertArguments) -> tuple[ClockAccess, ClockFacts]:
+    """Open the clock of typed stamps. A connection to the daemon lasts until the command ends."""
     if not given.is_live:
-        store = store_for(given.store_opener(), name, given.packed)
-        return through_store(store), facts_of(store)
-    client = _connect(given)
-    is_phc = _are_phcs(client, name)
-    if given.packed:
-        name = phc_name(name, lambda other: is_phc.get(other, False))
-
-    route = through_socket(client, name, given.runtime_dir, given.settle)
-    if route.store:
-        return route, facts_of(route.store)
-    return route, ClockFacts(is_phc[name], lambda: 0, route.coverage)
-
-
-def _connect(given: _Given) -> Client:
+        return pipeline.open_stored_clock(given.store_opener(), name, given.packed)
     try:
-        return click.get_current_context().with_resource(connect(runtime_dir=given.runtime_dir))
+        client = click.get_current_context().with_resource(connect(runtime_dir=given.runtime_dir))
     except Unavailable as error:
         raise Unavailable(f"{error}; old stamps need only --history") from None
+    return pipeline.open_live_clock(client, name, given.packed, given.runtime_dir, given.settle)
 
 
-def _are_phcs(client: Client, name: str) -> dict[str, bool]:
-    """For each of the daemon's clocks, of which `name` must be one."""
-    is_phc = {clock["name"]: clock["is_phc"] for clock in client.list()}
-    if name not in is_phc:
-        raise NoSuchClock(name, is_phc)
-    return is_phc
-
-
-def _job(given: _Given) -> Job:
-    paths = given.input_paths
-    inputs.check_paths(paths)
-    how = Conversion(given.when, given.to, given.packed)
-    dialect = Dialect(given.delimiter, given.header_line, given.layout)
-    clocks = Clocks(
+def _convert_files(given: _ConvertArguments) -> int:
+    """Convert the files of --input, and return the exit status."""
+    check_paths(given.input_paths, show.warn)
+    inputs = InputFiles(
+        given.input_paths,
+        Dialect(given.delimiter, given.header_line, given.layout),
+        Conversion(given.window, given.to, given.packed),
+        given.format_name,
+        progress.reading,
+    )
+    clocks = pipeline.ClockOptions(
         given.store_opener(),
         given.names,
         given.columns,
         given.clock_column,
         given.packed,
-        Meaning(given.stated, Axes(given.to, given.runtime_dir, given.alignment)),
+        Meaning(given.stamp_format, Axes(given.to, given.runtime_dir, given.alignment)),
         given.stamps_are,
         given.all_hardware,
     )
-    files = inputs.Inputs(paths, dialect, how, given.format_name)
-    clock_paths = aligned.clock_files(given.history_paths, given.align_path)
-    return Job(files, clocks, clock_paths, given.allow_blank)
+    clock_paths = clock_files(given.history_paths, given.align_path, show.warn)
+    job = pipeline.FileJob(inputs, clocks, clock_paths, given.allow_blank, show.warn)
+    outcome = pipeline.convert_files(job, given.output_path)
+    if outcome.has_failed:
+        return options.FAILED
+    return options.NO_TIME_GIVEN if outcome.has_untimed else 0

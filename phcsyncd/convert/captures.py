@@ -1,8 +1,13 @@
-"""Converts a capture, as a stream: which clock stamped each interface, and in what unit.
+"""Converts the packet times of a pcap or pcapng capture, as a stream.
 
-What a converted capture says of its conversion, and how that is noticed later.
+Each interface of a capture may have its own clock, whose stamps are either times or ticks of a
+counter. `CaptureConverter` gives each interface its clock and converts the packets a batch at a
+time. Only received packets are converted, because Linux stamps sent packets with the system clock;
+`sent_packets.py` tells the two apart.
 
-pcapng says it in comments. Classic pcap has room only for a mark in its header.
+The output records that it has been converted, so that a second conversion can be refused. pcapng
+records that in comments. Classic pcap has no comments, so it gets a marker in an unused word of its
+header.
 """
 
 import re
@@ -15,18 +20,10 @@ from weakref import WeakKeyDictionary
 from phcsyncd import __version__
 from phcsyncd.answers import NO_BOUND, Times
 from phcsyncd.columns import Column
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
+from phcsyncd.convert.converter import Conversion, Converter, Stamps, Tally, convert_batch
 from phcsyncd.convert.sent_packets import AddressHistory, Directions, OrderCheck, check_last_write
-from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, printable
-from phcsyncd.formats.codec import (
-    CaptureFormat,
-    Dates,
-    Interface,
-    Packets,
-    Piece,
-    Remarks,
-)
+from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Piece, Remarks
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
@@ -35,29 +32,48 @@ from phcsyncd.reader.lookup import TIMESCALES, axis_of
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
-#: It is written over where the output allows, so it is longer than any bound.
-BOUND_TO_COME = "the worst bound is in the last block's comment"
+#: The opening comment has this text in place of the worst bound, which is known only at the end. If
+#: the output is seekable the bound is written over it, so it must be longer than any bound's text.
+_BOUND_PLACEHOLDER = "the worst bound is in the last block's comment"
 
-_ON_INTERFACE = re.compile(r"Converted by phcsyncd \S+ from the clock (?P<clock>.+) to (?P<to>\w+)")
-#: A mark is these letters, and then the first letter of the timescale.
-_MARK_PREFIX = b"phc"
+#: Matches the text of `_interface_comment`.
+_INTERFACE_COMMENT = re.compile(
+    r"Converted by phcsyncd \S+ from the clock (?P<clock>.+) to (?P<to>\w+)"
+)
+#: A classic pcap's marker is these letters, followed by the first letter of the timescale.
+_MARKER_PREFIX = b"phc"
+#: Stands for the clock's name in a comment that is made from a marker.
 _UNNAMED = "that its pcap file did not name"
 
 
-def mark_of(to: str) -> int:
-    return int.from_bytes(_MARK_PREFIX + to[:1].encode(), "big")
+_COARSE_STAMPS_NOTE = (
+    "the capture has its stamps only to {} ns, so its times are no better; next time capture with "
+    "`tcpdump --time-stamp-precision nano`"
+)
+_SENT_PACKETS_NOTE = (
+    "sent packets keep their times, as Linux stamps them by the system clock; "
+    "if the NIC stamped these, give --all-hardware"
+)
 
 
-def comments_of_mark(mark: int) -> list[str]:
-    """Return the interface's comment that says the same as a pcap's mark, if it is one."""
-    if not mark.to_bytes(4, "big").startswith(_MARK_PREFIX):
+# Comments and markers
+
+
+def _marker_for(to: str) -> int:
+    """Return the 32-bit marker of a classic pcap that was converted to a timescale."""
+    return int.from_bytes(_MARKER_PREFIX + to[:1].encode(), "big")
+
+
+def _comments_of_marker(marker: int) -> list[str]:
+    """Return the interface comment that a pcap's marker stands for, or none if it is no marker."""
+    if not marker.to_bytes(4, "big").startswith(_MARKER_PREFIX):
         return []
-    to = next((to for to in TIMESCALES if mark_of(to) == mark), "unknown")
+    to = next((to for to in TIMESCALES if _marker_for(to) == marker), "unknown")
     return [f"Converted by phcsyncd earlier from the clock {_UNNAMED} to {to}"]
 
 
-def clock_of(store: Store) -> str:
-    """An aligned clock's times are another host's, so it says whose."""
+def _describe_clock(store: Store) -> str:
+    """Return a clock's name for a comment. For an aligned clock, also name the reference."""
     if not store.aligned:
         return store.name
     heading = store.aligned.heading
@@ -65,28 +81,36 @@ def clock_of(store: Store) -> str:
     return printable(f"{store.name:.400} (aligned to {heading.reference:.400}{assumed})")
 
 
-def of_interface(clock: str, to: str) -> str:
+def _interface_comment(clock: str, to: str) -> str:
+    """Return the comment that a converted interface gets."""
     return f"Converted by phcsyncd {__version__} from the clock {clock} to {to}"
 
 
-def of_capture(clocks: Mapping[str, str], to: str, bound: str) -> str:
-    """`clocks` are by interface, or "" for all others."""
+def _capture_comment(clocks: Mapping[str, str], to: str, bound: str) -> str:
+    """Return the comment for the whole capture.
+
+    `clocks` has each clock's description by its interface, with the key "" for all other
+    interfaces.
+    """
     names = ", ".join(
         f"{name} for interface {key}" if key else name for key, name in clocks.items()
     )
-    return f"{of_interface(names, to)}; {bound}"
+    return f"{_interface_comment(names, to)}; {bound}"
 
 
-def worst_bound_text(bound_ns: int) -> str:
+def _worst_bound_text(bound_ns: int) -> str:
     return f"worst bound {bound_ns} ns" if bound_ns >= 0 else "no packet got a time"
 
 
-def refuse_converted(file_name: str, label: str, interface: Interface, store: Store) -> bool:
-    """Refuse to convert an interface twice, unless it holds PHC time and `store` is a PHC.
+def _check_not_converted(file_name: str, label: str, interface: Interface, store: Store) -> bool:
+    """Refuse an interface that has been converted already.
 
-    Return whether it is such an interface, all of whose times are known to be the PHC's.
+    An interface that was converted to PHC time may be converted again, on a PHC. Return True in
+    that case, because then all its times, sent and received, are known to be the PHC's.
     """
-    earlier = [match for text in interface.comments if (match := _ON_INTERFACE.fullmatch(text))]
+    earlier = [
+        match for text in interface.comments if (match := _INTERFACE_COMMENT.fullmatch(text))
+    ]
     if earlier and not (earlier[-1]["to"] == "phc" and store.is_phc()):
         clock, to = earlier[-1].group("clock", "to")
         if clock == _UNNAMED:
@@ -101,163 +125,197 @@ def refuse_converted(file_name: str, label: str, interface: Interface, store: St
     return bool(earlier)
 
 
-_COARSE = (
-    "the capture has its stamps only to {} ns, so its times are no better; next time capture with "
-    "`tcpdump --time-stamp-precision nano`"
-)
-_KEPT = (
-    "sent packets keep their times, as Linux stamps them by the system clock; "
-    "if the NIC stamped these, give --all-hardware"
-)
+# The conversion
 
 
 class CaptureClocks(NamedTuple):
-    #: By an interface's number or name, or "" for all others. One with none has system time.
+    """What the options say about the clocks of a capture's interfaces."""
+
+    #: The stores by an interface's number or name, with the key "" for all others. An interface
+    #: with no store keeps its times.
     stores: Mapping[str, Store]
-    #: "time" or "ticks"; None is time for a PHC and ticks for any other clock.
+    #: The value of --stamps: "time" or "ticks". None means time for a PHC, and ticks for any other
+    #: clock.
     stamps: str | None = None
-    #: The user vouches that no software stamps are mixed in.
+    #: The user states, with --all-hardware, that the NIC stamped every packet.
     all_hardware: bool = False
 
 
-class Patch(NamedTuple):
-    """What is to be written over an earlier part of the output."""
+class CaptureConverter:
+    """Converts one capture, and merges the findings of each batch into `findings`.
 
-    offset: int
-    data: bytes
-
-
-def convert_capture(
-    file: InputFile,
-    codec: CaptureFormat,
-    clocks: CaptureClocks,
-    how: Conversion,
-    tally: Tally,
-    suffix: str = "",
-    patches: list[Patch] | None = None,
-) -> Iterator[Piece]:
-    """`suffix` is the output's. If that can be written over, give a list for what is to be."""
-    for aligned in (store.aligned for store in clocks.stores.values()):
-        if aligned and not aligned.heading.is_realtime:
-            raise Error(
-                f"a capture holds dates, but the alignment's times are {axis_of(aligned.heading)}; "
-                "align with the hosts' --history, or make a table with `tshark -T fields` and "
-                "convert that"
-            )
-    ports, room = _Ports(file.name, clocks, how, tally), BOUND_TO_COME.encode()
-    names = {key: clock_of(store) for key, store in clocks.stores.items()}
-
-    def closing() -> str:
-        return of_capture(names, how.to, worst_bound_text(ports.worst_bound_ns))
-
-    remarks = Remarks(
-        of_capture(names, how.to, BOUND_TO_COME),
-        ports.remark_on,
-        closing if patches is None else str,
-        mark_of(how.to),
-        comments_of_mark,
-    )
-    pieces = chain.from_iterable(
-        packets.render(ports.convert(packets))
-        for packets in codec.read(file, suffix, remarks, tally.reject)
-    )
-    yield (header := next(pieces))
-    yield from pieces
-    ports.finish()
-    if patches is not None and room in header:
-        worst = worst_bound_text(ports.worst_bound_ns).encode().ljust(len(room))
-        patches.append(Patch(header.rindex(room), worst))
-
-
-class _Ports:
-    """Gives each interface its clock."""
+    Take all the chunks of `convert`, and then apply `header_patch` if the output allows it.
+    """
 
     def __init__(
-        self, file_name: str, clocks: CaptureClocks, how: Conversion, tally: Tally
+        self, file: InputFile, clocks: CaptureClocks, settings: Conversion, findings: Tally
     ) -> None:
-        self._file_name, self._clocks, self._how, self._tally = file_name, clocks, how, tally
+        for aligned in (store.aligned for store in clocks.stores.values()):
+            if aligned and not aligned.heading.is_realtime:
+                raise Error(
+                    "a capture holds dates, but the alignment's times are "
+                    f"{axis_of(aligned.heading)}; align with the hosts' --history, or make a table "
+                    "with `tshark -T fields` and convert that"
+                )
+        self._file, self._clocks, self._settings, self._findings = file, clocks, settings, findings
+        #: The keys of --clock that no interface has matched yet, the labels of all the interfaces,
+        #: and the labels of those that have no clock.
         self._unused = set(clocks.stores) - {""}
         self._labels: set[str] = set()
         self._unclocked: dict[str, None] = {}
-        # Weak, so that a capture of many sections keeps only those that its codec does.
-        self._ports: WeakKeyDictionary[Interface, _Port | None] = WeakKeyDictionary()
+        #: The keys are weak so that a capture of many sections keeps only the interfaces that its
+        #: codec still refers to.
+        self._interfaces: WeakKeyDictionary[Interface, _InterfaceConverter | None] = (
+            WeakKeyDictionary()
+        )
         self._addresses = {key: AddressHistory(store) for key, store in clocks.stores.items()}
-        #: The last hardware stamp of each clock and interface, to compare with the file's date.
+        #: The last received stamp of each clock and interface number, to compare with the file's
+        #: date.
         self._last_stamps: dict[tuple[Store, int], int] = {}
-        #: Interfaces of which it is not yet known which of their NIC's ports they are.
+        #: The interfaces for which it is not yet known which port of the NIC they are.
         self._unconfirmed: set[Directions] = set()
-        #: By clock and interface number, so that a log goes on from one section to the next.
+        #: Keyed by clock and interface number, so that a stream of stamps continues from one
+        #: section to the next.
         self._converters: dict[tuple[Store, int], Converter] = {}
-        self._log = how.new_log(tally)
-        self.worst_bound_ns = -1
+        self._log = settings.new_log()
+        self._worst_bound_ns = -1
+        #: Where the output has the placeholder for the worst bound, or -1 if it has none.
+        self._placeholder_offset = -1
+        #: Whether a check at the end of the file may still refuse the times given so far.
+        self.is_provisional = False
 
-    def convert(self, packets: Packets) -> dict[Interface, Dates]:
-        prepared: dict[Interface, tuple[_Port, _Prepared]] = {}
+    def convert(
+        self, codec: CaptureFormat, suffix: str = "", can_patch: bool = False
+    ) -> Iterator[Piece]:
+        """Yield the chunks of the converted capture, and then run the final checks.
+
+        `suffix` is the output's. `can_patch` says that the caller will apply `header_patch`;
+        otherwise the worst bound goes in a comment at the end.
+        """
+        to = self._settings.to
+        names = {key: _describe_clock(store) for key, store in self._clocks.stores.items()}
+
+        def closing_comment() -> str:
+            bound = _worst_bound_text(self._worst_bound_ns)
+            return "" if can_patch else _capture_comment(names, to, bound)
+
+        remarks = Remarks(
+            _capture_comment(names, to, _BOUND_PLACEHOLDER),
+            self._comment_on,
+            closing_comment,
+            _marker_for(to),
+            _comments_of_marker,
+        )
+        chunks = chain.from_iterable(
+            packets.render(self._convert_packets(packets))
+            for packets in codec.read(self._file, suffix, remarks, self._findings.reject)
+        )
+        yield (header := next(chunks))
+        self._placeholder_offset = header.rfind(_BOUND_PLACEHOLDER.encode())
+        yield from chunks
+        self._finish()
+
+    def header_patch(self) -> tuple[int, bytes] | None:
+        """Return an offset in the output, and the text of the worst bound to write there.
+
+        Return None if the format has no comment to hold it. Call this after `convert` has ended.
+        """
+        if self._placeholder_offset < 0:
+            return None
+        text = _worst_bound_text(self._worst_bound_ns).ljust(len(_BOUND_PLACEHOLDER))
+        return self._placeholder_offset, text.encode()
+
+    def _convert_packets(self, packets: Packets) -> dict[Interface, Dates]:
+        """Return the new times of one batch of packets, for each interface that has a clock."""
+        prepared: dict[Interface, tuple[_InterfaceConverter, _PreparedPackets]] = {}
         for interface, column in packets.columns.items():
-            if interface not in self._ports:
-                self._ports[interface] = self._declare(interface)
-            if (port := self._ports[interface]) and column.values:
-                prepared[interface] = port, port.prepare(interface, packets)
-        shares = [its.received for _, its in prepared.values() if its.received]
-        converted = iter(convert_batch(self._log, shares) if shares else ())
-        answers = {}
-        for interface, (port, its) in prepared.items():
-            answers[interface] = port.date(interface, its, its.received and next(converted))
-            self.worst_bound_ns = max(self.worst_bound_ns, port.worst_bound_ns)
-            self._keep_for_the_end(interface, port)
+            if interface not in self._interfaces:
+                self._interfaces[interface] = self._declare(interface)
+            if (port := self._interfaces[interface]) and column.values:
+                batch = port.prepare(interface, packets)
+                prepared[interface] = port, batch
+                if batch.groups:
+                    self._findings.note(_SENT_PACKETS_NOTE)
+        columns = [batch.received for _, batch in prepared.values() if batch.received]
+        all_times, found = convert_batch(self._log, columns) if columns else ([], Tally())
+        self._findings.merge(found)
+        converted, answers = iter(all_times), {}
+        for interface, (port, batch) in prepared.items():
+            answers[interface] = port.new_times(
+                interface, batch, batch.received and next(converted)
+            )
+            self._worst_bound_ns = max(self._worst_bound_ns, port.worst_bound_ns)
+            if port.lost_ns:
+                self._findings.note(_COARSE_STAMPS_NOTE.format(port.lost_ns))
+            self._save_for_final_checks(interface, port)
         return answers
 
-    def _keep_for_the_end(self, interface: Interface, port: "_Port") -> None:
-        """Keep what `finish` checks. Until then, piped output from a file is held back."""
+    def _save_for_final_checks(self, interface: Interface, port: "_InterfaceConverter") -> None:
+        """Keep what `_finish` needs to check about an interface.
+
+        While such a check is pending, the times from a file are provisional. Those from a pipe are
+        not, because a live capture may never end.
+        """
         if port.needs_date_check and port.last_stamp:
             self._last_stamps[port.store, interface.number] = port.last_stamp
         if port.directions.is_port_unconfirmed:
             self._unconfirmed.add(port.directions)
-        if (self._last_stamps or self._unconfirmed) and self._how.written_ns():
-            self._tally.doubters.add(self)
+        if (self._last_stamps or self._unconfirmed) and self._settings.written_ns():
+            self.is_provisional = True
 
-    def remark_on(self, interface: Interface) -> str:
-        port = self._ports[interface]
-        return of_interface(clock_of(port.store), self._how.to) if port else ""
+    def _comment_on(self, interface: Interface) -> str:
+        """Return the comment to add to an interface, or "" if it is not converted."""
+        port = self._interfaces[interface]
+        return _interface_comment(_describe_clock(port.store), self._settings.to) if port else ""
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
+        """Run the checks that need the whole capture, and raise `Error` if one fails."""
         if self._unused:
             labels = ", ".join(sorted(self._labels))
-            raise Error(f"{self._file_name} has no interface {min(self._unused)}; it has {labels}")
+            raise Error(f"{self._file.name} has no interface {min(self._unused)}; it has {labels}")
         for directions in self._unconfirmed:
             directions.finish()
-        if written_ns := self._how.written_ns():
+        if written_ns := self._settings.written_ns():
             for (store, _), stamp in self._last_stamps.items():
-                check_last_write(self._file_name, store, stamp, written_ns)
-        self._tally.doubters.discard(self)
-        # These come last, as only so many notes are shown.
+                check_last_write(self._file.name, store, stamp, written_ns)
+        self.is_provisional = False
+        # These notes are added last, so that they don't crowd out notes about faults.
         for label in self._unclocked:
-            self._tally.note(f"interface {label} has no --clock, so its times are as they were")
+            self._findings.note(f"interface {label} has no --clock, so its times are as they were")
 
-    def _declare(self, interface: Interface) -> "_Port | None":
+    def _declare(self, interface: Interface) -> "_InterfaceConverter | None":
+        """Return the converter for a new interface, or None if no --clock applies to it.
+
+        A clock that was given for its number is preferred, then one for its name, and then the
+        default.
+        """
         self._labels.add(label := interface.name or str(interface.number))
         name = interface.name or self._port_given_for(interface)
         for key in (str(interface.number), name, ""):
             if store := self._clocks.stores.get(key):
                 self._unused.discard(key)
-                is_phc_time = refuse_converted(self._file_name, label, interface, store)
+                is_phc_time = _check_not_converted(self._file.name, label, interface, store)
                 directions = Directions(
                     self._addresses[key],
                     name,
                     is_one_clock=is_phc_time or is_system_clock(store.name),
                     all_hardware=self._clocks.all_hardware,
                 )
-                if (lane := (store, interface.number)) not in self._converters:
-                    self._converters[lane] = Converter(store, self._how, self._tally)
-                converter, to = self._converters[lane], self._how.to
-                return _Port(store, converter, directions, self._clocks, to, self._tally)
+                if (stream := (store, interface.number)) not in self._converters:
+                    self._converters[stream] = Converter(store, self._settings)
+                converter, to = self._converters[stream], self._settings.to
+                return _InterfaceConverter(store, converter, directions, self._clocks, to)
         if interface.is_sole:
-            raise Error(f"{self._file_name} has one interface, numbered 0; give --clock NAME")
+            raise Error(f"{self._file.name} has one interface, numbered 0; give --clock NAME")
         self._unclocked[label] = None
         return None
 
     def _port_given_for(self, interface: Interface) -> str:
-        """Classic pcap does not name its interface, so --clock PORT=NAME may say which it was."""
+        """Return the port that --clock PORT=NAME gives for a capture's unnamed interface, or "".
+
+        Classic pcap does not record its interface's name, so this is how a user says which port it
+        was.
+        """
         if interface.number or len(self._addresses) != 1:
             return ""
         [(key, addresses)] = self._addresses.items()
@@ -265,24 +323,26 @@ class _Ports:
 
 
 def _share_host(name: str, other: str) -> bool:
+    """Return whether two clocks of an alignment are on the same host."""
     return (host_of(name) or name) == (host_of(other) or other)
 
 
-class _Prepared(NamedTuple):
-    """One interface's packets, sorted by who stamped them."""
+class _PreparedPackets(NamedTuple):
+    """One interface's packets in a batch, divided into the received and the sent."""
 
+    #: Every packet's stamp.
     column: Column
-    #: What each packet's stamp is as a date, and whether the packet was sent.
+    #: Each packet's stamp read as a date, and a byte for each packet that is 1 if it was sent.
     dates_ns: Integers
     are_sent: bytes
     #: The stamps to convert, if any packet was received.
     received: Stamps | None
-    #: The received packets and the sent ones, if any was sent.
+    #: The rows of the received packets (group 0) and the sent ones (group 1), if any was sent.
     groups: bulk.Groups | None
 
 
-class _Port:
-    """Converts one interface's packets."""
+class _InterfaceConverter:
+    """Selects the stamps of one interface that need converting, and merges their times back."""
 
     def __init__(
         self,
@@ -291,22 +351,25 @@ class _Port:
         directions: Directions,
         clocks: CaptureClocks,
         to: str,
-        tally: Tally,
     ) -> None:
-        self.name, self._to, self._tally, is_phc = store.name, to, tally, store.is_phc()
+        self.name, self._to, is_phc = store.name, to, store.is_phc()
         self.store, self._converter = store, converter
         self.directions, self._order_check = directions, OrderCheck()
         self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
-        self._is_guess = not (clocks.stamps or is_phc)
-        #: Whether its times are on the axis of its own host's system clock.
+        #: Whether the stamps are read as ticks only by default, and that has not been checked yet.
+        self._is_assumed_ticks = not (clocks.stamps or is_phc)
+        #: Whether the converted times are on the system clock of the host that took the capture.
         self._is_local = not store.aligned or _share_host(
             self.name, store.aligned.heading.reference
         )
-        #: Whether the file's date can show that the stamps are the system clock's.
+        #: Whether the file's date could reveal that the stamps are really the system clock's.
         self.needs_date_check = self._is_time and self._is_local and not directions.is_one_clock
         self.last_stamp, self.worst_bound_ns = 0, -1
+        #: How much the file's unit may have cut off each time. It is 0 until a packet has a time.
+        self.lost_ns = 0
 
-    def prepare(self, interface: Interface, packets: Packets) -> _Prepared:
+    def prepare(self, interface: Interface, packets: Packets) -> _PreparedPackets:
+        """Find which packets of a batch were received, and gather their stamps for conversion."""
         column, rows = packets.columns[interface], packets.rows.get(interface)
         as_dates = column._replace(values=interface.all_as_ns(column.values))
         are_sent = self.directions.find_sent(interface, packets, as_dates, self._is_time)
@@ -316,22 +379,26 @@ class _Port:
             self._check_sent(column, are_sent)
             groups = bulk.group_rows(array("I", memoryview(are_sent)), 2)
             if 0 not in groups.rows:
-                return _Prepared(column, as_dates.values, are_sent, None, groups)
-            received = column.take(own := groups.rows[0])
-            rows = own if rows is None else bulk.take(rows, own)
+                return _PreparedPackets(column, as_dates.values, are_sent, None, groups)
+            received = column.take(received_rows := groups.rows[0])
+            rows = received_rows if rows is None else bulk.take(rows, received_rows)
         self._check_ticks(interface, received)
         self.last_stamp = received.values[-1]
         stamps = Stamps(self._converter, received, rows)
-        return _Prepared(column, as_dates.values, are_sent, stamps, groups)
+        return _PreparedPackets(column, as_dates.values, are_sent, stamps, groups)
 
-    def date(self, interface: Interface, packets: _Prepared, times: Times | None) -> Dates:
-        """`times` are those of the received packets. Sent ones keep the times that they have."""
+    def new_times(
+        self, interface: Interface, packets: _PreparedPackets, times: Times | None
+    ) -> Dates:
+        """Return the time to write for each packet.
+
+        `times` has the answers for the received packets. Sent packets keep the times that they
+        have.
+        """
         dates = Dates(times.time_ns, times.status.tobytes()) if times else Dates(array("q"), b"")
         if times and (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
-            lost_ns = interface.lost_ns * self._is_time
-            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + lost_ns)
-            if lost_ns:
-                self._tally.note(_COARSE.format(lost_ns))
+            self.lost_ns = interface.lost_ns * self._is_time
+            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.lost_ns)
         if packets.groups:
             rows, places = packets.groups
             times_ns = bytes(dates.times_ns) + bulk.take(packets.dates_ns, rows[1]).tobytes()
@@ -342,6 +409,7 @@ class _Port:
         return dates
 
     def _check_sent(self, column: Column, are_sent: bytes) -> None:
+        """Refuse sent packets, unless the output's times are on their own host's system clock."""
         if self._to != "realtime":
             raise Error(
                 f"{column.where(are_sent.index(1))}: it was sent, so its stamp is the system "
@@ -354,13 +422,13 @@ class _Port:
                 "host's system clock's, and not the reference's; split the capture by direction, "
                 f"and give the sent part --clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
             )
-        self._tally.note(_KEPT)
 
     def _check_ticks(self, interface: Interface, column: Column) -> None:
-        if self._is_guess and interface.as_ns(column.values[0]) in PLAUSIBLE_DATES_NS:
+        """Refuse stamps that were assumed to be ticks, if the first of them looks like a date."""
+        if self._is_assumed_ticks and interface.as_ns(column.values[0]) in PLAUSIBLE_DATES_NS:
             raise Error(
                 f"interface {interface.number}'s stamps look like dates, but {self.name} counts "
                 f"cycles; for PHC time give --clock {self.name}.phc, and if they really are "
                 "ticks, --stamps ticks"
             )
-        self._is_guess = False
+        self._is_assumed_ticks = False

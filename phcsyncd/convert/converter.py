@@ -1,152 +1,247 @@
-"""Converts a file's columns through a store, and counts the answers.
+"""Converts one batch of stamps, and returns the times with what the user should be told.
 
-The `Log` chooses each stamp's window. This module prepares the stamps for it, moves the answers
-onto the timescale that was asked for, and works out why any stamp got no time.
+Tables and captures both come through `convert_batch`. It has each `Converter` prepare one column's
+stamps, and passes them together to the input's `StampLog`, which chooses their windows and looks
+them up. Each `Converter` then moves its answers to the timescale that was asked for, and works out
+why any stamp got no time.
 
-Which store a file's stamps are converted through.
+The counts by status, and the explanations, are returned as `Findings`. A command merges those of
+all its batches, and prints their summary at the end.
 """
 
-import contextlib
+import collections
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from phcsyncd.answers import Times, joined
-from phcsyncd.columns import Column, read_column
-from phcsyncd.convert.lanes import Lane, Part, Piece
-from phcsyncd.convert.log import Dates, Log, Plan
-from phcsyncd.convert.tally import Tally
+from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS, Column, read_column
+from phcsyncd.convert.log import FileDates, RereadPlan, StampLog
+from phcsyncd.convert.unwrap import ConvertedRun, StampStream, StreamBatch
 from phcsyncd.convert.window import When
-from phcsyncd.errors import Error, NoSuchClock
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain
-from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
-from phcsyncd.reader.alignment import AlignedStores
-from phcsyncd.reader.causes import Answers, Diagnosis, Question
-from phcsyncd.reader.history import HistoryStore
-from phcsyncd.reader.shared import SharedStore
+from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import unpack
-from phcsyncd.status import Status
-
-#: Takes a clock's name.
-OpenStore = Callable[[str], Store]
+from phcsyncd.status import ADVICE, Cause, Status
 
 
-def store_opener(history_paths: Sequence[str], runtime_dir: str, complain: Complain) -> OpenStore:
-    """It gives the same store for the same name."""
-    if not history_paths:
-        return cache(lambda name: SharedStore(name, runtime_dir))
-    history = History(history_paths, complain)
-    return cache(lambda name: HistoryStore(history, name, complain))
+class Tally:
+    """The counts by status, the notes and the warnings of a batch or of a whole command.
 
+    A note explains a fault in particular rows, and only the first few notes are kept. A warning is
+    always kept, but only the first of each kind.
+    """
 
-def aligned_opener(stores: AlignedStores) -> OpenStore:
-    """It gives the same store for each of a clock's names."""
-    open_store = cache(stores.store)
-    return lambda name: open_store(stores.names.resolve(name))
+    def __init__(self, allows_blank: bool = False) -> None:
+        """Start with nothing found. With `allows_blank`, a blank cell does not count as a fault."""
+        self._allows_blank = allows_blank
+        #: Is put before each message that is added. It names the file, when a command has several.
+        self.prefix = ""
+        self._counts: collections.Counter[int] = collections.Counter()
+        self._notes: list[str] = []
+        #: How many stamps were `out_of_range` for each cause, and the message for the first of
+        #: them.
+        self._causes: collections.Counter[Cause] = collections.Counter()
+        self._examples: dict[Cause, str] = {}
+        #: For each reason that stamps were `unaligned`, where the first such stamp is.
+        self._unaligned: dict[str, str] = {}
+        self._warnings: dict[str, str] = {}
 
+    @property
+    def untimed(self) -> int:
+        """Return how many stamps should have got a time, but did not."""
+        lacking = sum(count for status, count in self._counts.items() if status > Status.STEPPED)
+        return lacking - self._counts[BLANK] * self._allows_blank
 
-def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
-    store = open_store(name)
+    def count(self, statuses: bytes) -> None:
+        """Count some answers, given a status byte for each."""
+        # A batch has few different statuses, so this makes one pass in C for each of them.
+        while statuses:
+            rest = statuses.translate(None, statuses[:1])
+            self._counts[statuses[0]] += len(statuses) - len(rest)
+            statuses = rest
 
-    def beside(other: str) -> Store:
-        """In a history, the PHC of a bare name might be another host's."""
-        return open_store(other) if other == store.name or store.aligned else store.phc()
+    def count_causes(
+        self, causes: bytearray, stamps: Sequence[int], where: Callable[[int], str]
+    ) -> None:
+        """Count why stamps were `out_of_range`, and explain the first stamp of each cause.
 
-    if is_packed:
-        return beside(phc_name(store.name, lambda other: beside(other).is_phc()))
-    return store
+        `causes` has a byte for each stamp, which is 0 if the stamp was not out of range.
+        """
+        for cause in Cause if causes != bytes(len(causes)) else ():
+            if (row := causes.find(cause)) >= 0:
+                self._causes[cause] += causes.count(cause)
+                if cause not in self._examples:
+                    advice = explain(cause, stamps[row])
+                    self._examples[cause] = f"{self.prefix}{where(row)}: {advice}"
 
+    def add_unaligned(self, place: str, why: str) -> None:
+        """Record where a stamp was `unaligned`, if it is the first for that reason."""
+        self._unaligned.setdefault(why, self.prefix + place)
 
-def phc_name(name: str, is_phc: Callable[[str], bool]) -> str:
-    """A packed stamp is PHC time, so it belongs to the NIC's other clock."""
-    if is_phc(name):
-        return name
-    with contextlib.suppress(NoSuchClock):
-        if is_phc(name + PHC_SUFFIX):
-            return name + PHC_SUFFIX
-    raise Error(
-        f"a packed stamp is PHC time, but {name} counts cycles and has no {PHC_SUFFIX} clock"
-    )
+    def warn(self, kind: str, text: str) -> None:
+        """Add a warning, unless there is already one of the same kind."""
+        self._warnings.setdefault(kind, self.prefix + text)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._warnings.values())
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._notes)
+
+    def note(self, *texts: str) -> None:
+        """Add notes, except for repeats and for any beyond the first `MAX_REASONS`."""
+        for text in (self.prefix + text for text in texts):
+            if len(self._notes) < MAX_REASONS and text not in self._notes:
+                self._notes.append(text)
+
+    def reject(self, text: str, stamps: int) -> None:
+        """Count as invalid some stamps that a codec could not locate, and note why."""
+        self._counts[INVALID] += stamps
+        self.note(text)
+
+    def merge(self, other: Self) -> None:
+        """Add the findings of a later batch to these. Its messages get this object's prefix."""
+        self._counts.update(other._counts)
+        self._causes.update(other._causes)
+        self.note(*other._notes)
+        for cause, example in other._examples.items():
+            self._examples.setdefault(cause, self.prefix + example)
+        for why, place in other._unaligned.items():
+            self.add_unaligned(place, why)
+        for kind, text in other._warnings.items():
+            self.warn(kind, text)
+
+    def summary(self) -> list[str]:
+        """Return the lines that end a conversion: notes, advice, warnings, and last the counts."""
+        counts, total = sorted(self._counts.items()), self._counts.total()
+        advice = [
+            f"{WORDS[status]}: {ADVICE[status]}"
+            for status, _ in counts
+            if status in ADVICE and status not in (Status.OUT_OF_RANGE, Status.UNALIGNED)
+        ]
+        advice += [
+            f"{count} out_of_range, first at {self._examples[cause]}"
+            for cause, count in sorted(self._causes.items())
+        ]
+        unaligned = [f"unaligned, first at {at}: {why}" for why, at in self._unaligned.items()]
+        advice += unaligned[:MAX_REASONS]
+        if more := len(unaligned[MAX_REASONS:]):
+            advice.append(f"unaligned for {more} more reasons, which the report of `align` gives")
+        if self._counts[BLANK] and not self._allows_blank:
+            advice.append("blank: a cell has no stamp; if that is as expected, give --allow-blank")
+        by_status = ", ".join(f"{count} {WORDS[status]}" for status, count in counts)
+        return [
+            *self._notes,
+            *advice,
+            *self.warnings,
+            f"{total} stamps{': ' if by_status else ''}{by_status}",
+        ]
 
 
 class Conversion(NamedTuple):
-    """How one input's stamps are to be read, and their times given."""
+    """How one input's stamps are to be read, and on which timescale their times are given."""
 
-    when: When = When()
+    stated: When = When()
     to: str = "realtime"
     is_packed: bool = False
-    #: These say when the file was last written and when it was created, if they can.
+    #: These return the file's modification time and its creation time, or None if unknown.
     written_ns: Callable[[], int | None] = lambda: None
     created_ns: Callable[[], int | None] = lambda: None
-    plan: Plan = Plan()
-    #: Is given each Log that is made, which must be finished once the input has ended.
-    on_log: Callable[[Log], None] = lambda log: None
+    plan: RereadPlan = RereadPlan()
+    #: Is called with each log that `new_log` makes, so that whoever opened the input can finish the
+    #: log when the input has ended.
+    on_log: Callable[[StampLog], None] = lambda log: None
 
-    def new_log(self, tally: Tally) -> Log:
-        log = Log(self.when, Dates(self.written_ns, self.created_ns), self.plan, tally)
+    def new_log(self) -> StampLog:
+        """Return a new log for this input's stamps."""
+        log = StampLog(self.stated, FileDates(self.written_ns, self.created_ns), self.plan)
         self.on_log(log)
         return log
 
 
 class Converter:
-    """Converts the stamps of one clock in one column or interface."""
+    """Prepares the stamps of one clock in one column or interface, and completes their answers."""
 
-    def __init__(self, store: Store, how: Conversion, tally: Tally) -> None:
-        self._store, self._how, self._tally = store, how, tally
-        self._counts_time = store.is_phc() and not how.is_packed
-        self._lane = lane = Lane(store)
-        self._diagnosis = Diagnosis.over(store, lambda: lane.coverage)
+    def __init__(self, store: Store, settings: Conversion) -> None:
+        self._store, self._settings = store, settings
+        self._counts_time = store.is_phc() and not settings.is_packed
+        self._stream = stream = StampStream(store)
+        self._diagnosis = Diagnosis.over(store, lambda: stream.coverage)
 
-    def prepare(self, column: Column, rows: "Integers | None") -> tuple[Part, bytearray]:
-        """Return the stamps as the clock counts them, and the mask of cells that hold none."""
+    def prepare(
+        self, column: Column, rows: "Integers | None"
+    ) -> tuple[StreamBatch, bytearray, Sequence[str]]:
+        """Turn a column's values into stamps as the clock counts them.
+
+        Return the stamps, a mask with the status of each cell that holds no stamp, and the reasons
+        why the first few cells are invalid.
+        """
         column = column.for_clock(self._counts_time)
-        self._tally.note(*column.reasons)
-        mask = bytearray(column.mask or len(column.values))
-        if self._how.is_packed:
+        reasons, mask = column.reasons, bytearray(column.mask or len(column.values))
+        if self._settings.is_packed:
             column = read_column(column.values, unpack, column.where)
-            self._tally.note(*column.reasons)
+            reasons = [*reasons, *column.reasons]
             bulk.overlay(mask, column.mask)
-        return Part(self._lane, memoryview(column.values), column.where, rows), mask
+        return (
+            StreamBatch(self._stream, memoryview(column.values), column.where, rows),
+            mask,
+            reasons,
+        )
 
-    def answer(self, part: Part, mask: bytearray, pieces: Sequence[Piece]) -> Times:
-        stamps, to = part.stamps, self._how.to
-        found, causes = [], bytearray()
-        for begin, end, window, plain in pieces:
-            its, times = stamps[begin:end], plain
+    def answer(
+        self, batch: StreamBatch, mask: bytearray, runs: Sequence[ConvertedRun]
+    ) -> tuple[Times, bytearray]:
+        """Turn the log's CLOCK_REALTIME answers into the final answers for a prepared column.
+
+        For another timescale, each run is converted again in the same window. Also return a byte
+        for each stamp, which is its `Cause` if it is `out_of_range`, and otherwise 0.
+        """
+        to, answers, causes = self._settings.to, [], bytearray()
+        for begin, end, window, realtime in runs:
+            stamps, times = batch.stamps[begin:end], realtime
             if to != "realtime":
-                times = lookup.convert_in(self._store, its, window, to)
+                times = lookup.convert_in(self._store, stamps, window, to)
             bulk.overlay(times.status, memoryview(mask)[begin:end])
-            question = Question(window, to, is_followed=self._lane.is_followed)
-            causes += self._diagnosis.causes(its, Answers(times, plain), question)
-            found.append(times)
-        times = found[0] if len(found) == 1 else joined(found)
-        self._tally.add(statuses := times.status.tobytes())
-        if (row := statuses.find(Status.UNALIGNED)) >= 0:
-            place = f"{part.where(row)}, on {self._store.name}"
-            self._tally.add_unaligned(place, self._diagnosis.why_unaligned(stamps[row]))
-        self._tally.add_causes(causes, stamps, part.where)
-        return times
+            question = Question(window, to, is_followed=self._stream.is_unwrapped)
+            causes += self._diagnosis.causes(stamps, Answers(times, realtime), question)
+            answers.append(times)
+        return answers[0] if len(answers) == 1 else joined(answers), causes
+
+    def explain_unaligned(self, batch: StreamBatch, row: int) -> tuple[str, str]:
+        """Return where an `unaligned` stamp is, and why the alignment does not cover it."""
+        place = f"{batch.where(row)}, on {self._store.name}"
+        return place, self._diagnosis.why_unaligned(batch.stamps[row])
 
 
 class Stamps(NamedTuple):
-    """One converter's share of a batch."""
+    """The stamps of a batch that one converter is to convert."""
 
     converter: Converter
     column: Column
-    #: The batch's row of each stamp, rising. None if every row has one.
+    #: The row of each stamp in the batch, in rising order, or None if every row has a stamp.
     rows: "Integers | None" = None
 
 
-def convert_batch(log: Log, shares: Sequence[Stamps]) -> list[Times]:
-    """Convert all the stamps of a batch together, since each row's time bears on the next one's."""
-    prepared = [share.converter.prepare(share.column, share.rows) for share in shares]
-    pieces = log.convert([part for part, _ in prepared])
-    return [
-        share.converter.answer(part, mask, its)
-        for share, (part, mask), its in zip(shares, prepared, pieces, strict=True)
-    ]
+def convert_batch(log: StampLog, columns: Sequence[Stamps]) -> tuple[list[Times], Tally]:
+    """Convert a batch. Return the answers for each column, and the batch's findings.
+
+    The columns are converted together, because the time of each row helps to place the stamps of
+    the next.
+    """
+    prepared = [each.converter.prepare(each.column, each.rows) for each in columns]
+    all_runs = log.convert([batch for batch, _, _ in prepared])
+    answers, findings = [], Tally()
+    for each, (batch, mask, reasons), runs in zip(columns, prepared, all_runs, strict=True):
+        times, causes = each.converter.answer(batch, mask, runs)
+        answers.append(times)
+        findings.note(*reasons)
+        findings.count(statuses := times.status.tobytes())
+        findings.count_causes(causes, batch.stamps, batch.where)
+        if (row := statuses.find(Status.UNALIGNED)) >= 0:
+            findings.add_unaligned(*each.converter.explain_unaligned(batch, row))
+    return answers, findings

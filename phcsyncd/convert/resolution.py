@@ -1,9 +1,16 @@
-"""Works out how much a column's coarse or rounded stamps add to their bounds.
+"""Reads stamps in their unit, and works out how much their coarseness adds to their bounds.
 
-Finds the step of a column of stamps, which may be coarser than its digits suggest.
+A stamp in a file may be less precise than the clock that made it. It may have been written in
+microseconds, cut to a few decimal places, or passed through a double. The true stamp is then up to
+one step away from the value, where the step is the spacing of the values that the column can hold.
+Each bound is widened by that step, so that it still holds.
 
-A sample is enough. The common divisor of some values is a multiple of that of all, so a sample can
-only overstate the step, and with SAMPLE_SIZE different values it practically never does.
+Unless --resolution states the step, it is found from a sample of the column. The greatest common
+divisor of some values is a multiple of that of all the values, so a sample can only overstate the
+step. With SAMPLE_SIZE different values it practically never does.
+
+`ScaledStamps` applies all this to one batch, and `Resolution` carries the evidence from one batch
+to the next.
 """
 
 import math
@@ -11,39 +18,204 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from itertools import compress, islice
 from typing import NamedTuple
 
-from phcsyncd.answers import Times
-from phcsyncd.columns import Column
-from phcsyncd.errors import InvalidStamp
+from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.columns import DOTTED, Column, rows_with
+from phcsyncd.errors import Error, InvalidStamp
 from phcsyncd.model.bound import ROUNDING_NS
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import bulk
-from phcsyncd.reader.store import Coverage
-from phcsyncd.stamps import unpack
+from phcsyncd.native.bulk import Integers
+from phcsyncd.reader import lookup
+from phcsyncd.reader.store import Coverage, Store, coverage_of
+from phcsyncd.stamps import MAX_STAMP, PLAUSIBLE_DATES_NS, unpack
+from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S, UNITS_NS
 from phcsyncd.wrap import shortest_step
 
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+#: A value within a day of those that a clock is recorded to have shown may be that clock's.
+_MARGIN_NS = 86_400 * 10**9
+#: How many different values are enough to show a column's step.
 SAMPLE_SIZE = 64
-#: A step is accepted if there are this many rows, and chance would give it once in so many columns.
-_LEAST_ROWS, _ODDS = 3, 10**6
-#: A time may have been held in a double as nanoseconds, microseconds, milliseconds or seconds.
+#: A step is accepted only if there are at least `_MIN_ROWS` rows, and chance would produce it in no
+#: more than one column in `_ODDS`.
+_MIN_ROWS, _ODDS = 3, 10**6
+#: The units, in nanoseconds, in which a time may have been held in a double.
 _TIME_UNITS = (1, 10**3, 10**6, 10**9)
 _DECIMAL_STEPS: list[int] = [10**power for power in range(9, -1, -1)]
+#: A double of today's date in seconds prints with at most this many decimal places.
+_PLACES_OF_A_DOUBLE = 7
+#: The kernel lets the system clock be slewed by at most one part in this many.
+_FASTEST_SLEW_PARTS = 10
+#: A table for `bytes.translate`, which maps a status to 1 if its answer has a time.
+_HAS_TIME = bytes(0 < status <= Status.STEPPED for status in range(256))
+
+
+class Stated(NamedTuple):
+    """The values of --unit, --resolution and --packed. None is an option that was not given."""
+
+    unit: str | None = None
+    resolution_ns: int | None = None
+    is_packed: bool = False
+
+
+class ClockFacts(NamedTuple):
+    """What must be known about a clock in order to read its stamps."""
+
+    #: Whether its stamps are nanoseconds, as a PHC's are, and not cycles.
+    counts_time: bool
+    #: Returns the length of the clock's tick, which the clock's own bounds already cover.
+    tick_ns: Callable[[], int]
+    #: Returns what the store holds. It is None for a system clock's readings, which are not
+    #: converted.
+    coverage: Callable[[], Coverage] | None = None
+    #: Converts stamps to their candidates nearest to a time. It is None if there is no store to
+    #: ask.
+    convert: Callable[[memoryview, int], Times] | None = None
+
+
+def clock_facts(store: Store) -> ClockFacts:
+    """Return the facts about a store's clock."""
+    return ClockFacts(
+        store.is_phc(), store.tick_ns, partial(coverage_of, store), partial(lookup.convert, store)
+    )
+
+
+def check_unit(stamp_format: Stated, any_counts_time: bool) -> None:
+    """Refuse a --unit other than ns, unless some column holds plain times that it can apply to."""
+    if stamp_format.unit not in (None, "ns") and (stamp_format.is_packed or not any_counts_time):
+        what = "packed stamps" if stamp_format.is_packed else "a counter's cycles"
+        raise Error(f"--unit is for times, such as a PHC's, and these are {what}; leave it out")
+
+
+# Units
+
+
+def _fitting_unit(value: int) -> str | None:
+    """Return the unit in which a number is a plausible date, if any. At most one unit fits."""
+    return next((unit for unit, ns in UNITS_NS.items() if value * ns in PLAUSIBLE_DATES_NS), None)
+
+
+def _as_dates(column: Column, unit: str | None) -> Column:
+    """Return a system clock's readings in nanoseconds, with implausible dates made invalid."""
+    unit = unit or "ns"
+    column = _in_ns(column, unit).for_clock(counts_time=True)
+    if _are_all_dates(column):
+        return column
+    mask = column.mask or bytes(len(column.values))
+    rows = [row for row in rows_with(0, mask) if column.values[row] not in PLAUSIBLE_DATES_NS]
+    return column.without(rows, lambda time_ns: _not_a_date(time_ns // UNITS_NS[unit], unit))
+
+
+def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Coverage]) -> Column:
+    """Return a PHC's stamps in nanoseconds, with those in the wrong unit made invalid.
+
+    A PHC need not keep the date, so its stamps need not be plausible dates. But a value that would
+    be a date in another unit is suspect, and is accepted only if the PHC is recorded to have shown
+    about that value. If the PHC has shown the value as read in either unit, only an explicit --unit
+    decides.
+    """
+    is_stated, unit = unit is not None, unit or "ns"
+    column, unit_ns = _in_ns(column, unit), UNITS_NS[unit]
+    stats = bulk.outline(column.values, 0)
+    least, most = stats.least // unit_ns, stats.most // unit_ns
+    other_units_ns = [
+        ns
+        for ns in UNITS_NS.values()
+        if ns != unit_ns
+        and least * ns < PLAUSIBLE_DATES_NS.stop
+        and most * ns >= PLAUSIBLE_DATES_NS.start
+    ]
+    if not other_units_ns:
+        return column
+    recorded = [range(e.first - _MARGIN_NS, e.last + _MARGIN_NS) for e in coverage().extents]
+    is_all_recorded = any(stats.least in span and stats.most in span for span in recorded)
+    may_be_other_unit = not is_stated and any(
+        least * ns < span.stop and most * ns >= span.start
+        for ns in other_units_ns
+        for span in recorded
+    )
+    if is_all_recorded and not may_be_other_unit:
+        return column
+
+    def was_recorded(time_ns: int) -> bool:
+        return any(time_ns in span for span in recorded)
+
+    def is_in_another_unit(time_ns: int) -> bool:
+        other = _fitting_unit(value := time_ns // unit_ns)
+        if other is None or other == unit:
+            return False
+        return not was_recorded(time_ns) or (
+            not is_stated and was_recorded(value * UNITS_NS[other])
+        )
+
+    def why(time_ns: int) -> str:
+        also = f", or --unit {unit} if it is from before the PHC was set" * was_recorded(time_ns)
+        return _not_a_date(time_ns // unit_ns, unit) + also
+
+    integers = rows_with(0, column.mask or bytes(len(column.values)))
+    return column.without([row for row in integers if is_in_another_unit(column.values[row])], why)
+
+
+def _in_ns(column: Column, unit: str) -> Column:
+    """Multiply a column's whole numbers by their unit, and make invalid any that would overflow.
+
+    A number with a dot is always in seconds, and was turned into nanoseconds when it was parsed.
+    """
+    if unit == "ns":
+        return column
+    unit_ns, dotted = UNITS_NS[unit], list(rows_with(DOTTED, column.mask))
+    if dotted and unit != "s":
+        why = f"a number with a dot is read as seconds, but --unit is {unit}; write whole numbers"
+        column, dotted = column.without(dotted, lambda _: why), []
+    limit, factors = MAX_STAMP // unit_ns, [unit_ns] * len(column.values)
+    for row in dotted:
+        factors[row] = 1
+    if bulk.outline(column.values, 0).most > limit:
+        rows = [row for row, value in enumerate(column.values) if value * factors[row] > MAX_STAMP]
+        column = column.without(rows, lambda value: _not_a_date(value, unit))
+    return column._replace(values=array("Q", map(int.__mul__, column.values, factors)))
+
+
+def _are_all_dates(column: Column) -> bool:
+    """Return whether every valid cell of a column is a plausible date in nanoseconds."""
+    stats = bulk.outline(column.values, 0)
+    return (
+        stats.present == (column.mask.count(0) if column.mask else len(column.values))
+        and stats.least in PLAUSIBLE_DATES_NS
+        and stats.most in PLAUSIBLE_DATES_NS
+    )
+
+
+def _not_a_date(value: int, unit: str) -> str:
+    """Return the message for a value that is no date in its unit, naming any unit that fits."""
+    text = f"{value} is not a plausible date in {_UNIT_NAMES[unit]} since 1970"
+    if (other := _fitting_unit(value)) and other != unit:
+        return f"{text}, but it is one in {_UNIT_NAMES[other]}; give --unit {other}"
+    return f"{text}, and no other unit fits it; check the column and its clock"
+
+
+# Finding the step of a sample
 
 
 class Step(NamedTuple):
-    """How far a value may be from the stamp that it stands for, in the clock's counts."""
+    """How far a value may be from the stamp that it stands for, in the clock's counts.
 
-    #: The values are multiples of this. It may be the clock's own tick.
+    The distance is at most the sum of the two fields. A field is 0 if it does not apply.
+    """
+
+    #: All the values are multiples of this. It may be just the clock's own tick.
     grid: int = 0
-    #: The spacing of the doubles that they went through.
+    #: The spacing of doubles at this magnitude, if the values have been through doubles.
     rounding: int = 0
 
 
-def sample_of(values: Iterable[int]) -> list[int]:
+def _sample_of(values: Iterable[int]) -> list[int]:
     """Return the first SAMPLE_SIZE different values, or all if there are fewer."""
     values, found = iter(values), dict[int, None]()
     while len(found) < SAMPLE_SIZE and (more := dict.fromkeys(islice(values, SAMPLE_SIZE))):
@@ -52,22 +224,27 @@ def sample_of(values: Iterable[int]) -> list[int]:
 
 
 def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> Step:
-    """Return the step that the different values of so many rows show beyond chance."""
-    if rows < _LEAST_ROWS or not sample:
+    """Return the step that a sample shows beyond reasonable chance.
+
+    `sample` has the different values among `rows` rows. The chance that n arbitrary values fit some
+    step s is taken as 1 in s to the power of n - 1.
+    """
+    if rows < _MIN_ROWS or not sample:
         return Step()
     divisor = math.gcd(*sample)
-    if len(sample) >= _LEAST_ROWS:
+    if len(sample) >= _MIN_ROWS:
         step = _with_rounding(sample, divisor, counts_time)
         if sum(step) ** (len(sample) - 1) >= _ODDS:
             return step
-    # Any number divides itself, so a few values can show only a step that is a round number, as
-    # when a short log's times all fall in one millisecond. Cycles are not rounded that way.
+    # Any number divides itself, so a few values can show only a step that is a power of ten, as
+    # when all the times of a short log fall in one millisecond. Cycle counts are not rounded in
+    # that way.
     decimal = _decimal_part(divisor) if counts_time else 1
     return Step(decimal) if decimal ** len(sample) >= _ODDS else Step()
 
 
-def possible_step(sample: Collection[int], counts_time: bool) -> Step:
-    """Return the coarsest of the usual steps that the values do not rule out."""
+def _possible_step(sample: Collection[int], counts_time: bool) -> Step:
+    """Return the coarsest step, a power of ten or of two, that the values do not rule out."""
     if not sample:
         return Step()
     divisor = math.gcd(*sample)
@@ -75,19 +252,27 @@ def possible_step(sample: Collection[int], counts_time: bool) -> Step:
 
 
 def _decimal_part(divisor: int) -> int:
+    """Return the largest power of ten, up to a second's nanoseconds, that divides a number."""
     return next(step for step in _DECIMAL_STEPS if divisor % step == 0)
 
 
 def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Step:
+    """Return the step of values that are multiples of `grid`, allowing for rounding to doubles.
+
+    The values count as rounded if every one of them is a double in some unit of time, and doubles
+    of that size are more than one count apart.
+    """
     most, decimal, rounding = max(sample), _decimal_part(grid), 0
     for unit in _TIME_UNITS if counts_time else (1,):
         spacing = math.ceil(math.ulp(most / unit) * unit)
-        # A coarser grid comes back from a double as it went in, so it says nothing about one.
+        # Values on a grid much coarser than the doubles' spacing survive a double unchanged, so
+        # they are no evidence of rounding.
         if spacing > max(rounding, 1) and spacing >= decimal and 2 * spacing > grid:
             rounding = spacing if all(_is_double(v, unit, decimal) for v in sample) else rounding
     if not rounding:
         return Step(grid if grid > 1 else 0)
-    # Microseconds that were stored in doubles are no longer exact multiples of a thousand.
+    # Whole microseconds that went through doubles are only close to multiples of 1000, so look for
+    # a decimal grid within the rounding.
     for step in _DECIMAL_STEPS:
         if step > 2 * rounding and all(2 * abs(shortest_step(v, step)) <= rounding for v in sample):
             return Step(step, rounding)
@@ -95,7 +280,11 @@ def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Ste
 
 
 def _is_double(value: int, unit: int, last_digit: int) -> bool:
-    """Whether a double prints as this value: to its last digit, or in its shortest form, as jq."""
+    """Return whether `value` could be the printed form of a double that counts in `unit`.
+
+    The double may have been printed to the place value `last_digit`, or in its shortest form, as jq
+    does.
+    """
     double = value / unit
     numerator, denominator = double.as_integer_ratio()
     miss = abs(numerator * unit - value * denominator)
@@ -104,87 +293,92 @@ def _is_double(value: int, unit: int, last_digit: int) -> bool:
     return value % 10 == 0 and Decimal(repr(double)) * unit == value
 
 
-#: A double of today's date in seconds prints with at most this many decimal places.
-_PLACES_OF_A_DOUBLE = 7
-#: The kernel lets the system clock be slewed by at most one part in so many.
-_FASTEST_SLEW_PARTS = 10
+# Widening the bounds
 
 
-class Stated(NamedTuple):
-    """What the options say about the stamps. None is an option that was not given."""
+class BatchEvidence(NamedTuple):
+    """What one batch of a column shows about the column's step."""
 
-    unit: str | None = None
-    resolution_ns: int | None = None
-    is_packed: bool = False
-
-
-class ClockFacts(NamedTuple):
-    """What must be known of a clock to read its stamps."""
-
-    counts_time: bool
-    #: Returns the tick that the clock's own bound already covers.
-    tick_ns: Callable[[], int]
-    #: None for readings of a system clock, which are not converted.
-    coverage: Callable[[], Coverage] | None = None
-    #: Converts stamps near a time, if the clock can be asked for more than the user's stamps.
-    convert: Callable[[memoryview, int], Times] | None = None
-
-
-class Sampled(NamedTuple):
-    """What one batch of a column shows by itself."""
-
+    #: The widening that the batch proves to be needed, or 0.
     step_ns: int
-    #: It has too few values to be judged without its neighbours.
+    #: Whether the batch has too few different values to be judged without other batches.
     is_small: bool
 
 
 class Resolution:
-    """Follows one column's stamps on one clock, and says how many nanoseconds each bound gains."""
+    """Tracks the step of one column's stamps on one clock, and how much it widens their bounds."""
 
-    def __init__(self, clock: ClockFacts, stated: Stated, say: Callable[[str], None]) -> None:
-        self.clock, self._stated, self._say = clock, stated, say
-        self._unit_ns = UNITS_NS[stated.unit or "ns"] if clock.counts_time else 1
-        #: The latest different values, and how many rows have had a time.
+    def __init__(
+        self,
+        clock: ClockFacts,
+        stamp_format: Stated,
+        column_name: str | None = None,
+        clock_name: str = "",
+    ) -> None:
+        """Start with no evidence. The names, if given, are used only in the warning."""
+        self.clock, self._format = clock, stamp_format
+        self.column_name, self._clock_name = column_name, clock_name
+        #: Tells the user that the bounds were widened, and why. Only the first reason is kept.
+        self.warning = ""
+        self._unit_ns = UNITS_NS[stamp_format.unit or "ns"] if clock.counts_time else 1
+        #: The latest different values, and how many rows have got a time so far.
         self._recent: list[int] = []
         self._rows = 0
-        #: As a segment's. A counter's is looked up when it is first needed.
+        #: Nanoseconds per count, shifted left by RATE_BITS. For a cycle counter it is 0 until it is
+        #: first needed.
         self._rate = 1 << RATE_BITS if clock.counts_time else 0
 
-    def observe(self, values: Sequence[int], has_time: bytes) -> Sampled:
-        """Take a batch's stamps. One that got no time may be anything, so it is not evidence."""
-        rows = has_time.count(1) if 0 in has_time else len(has_time)
-        if self._stated.resolution_ns is not None or not rows:
-            return Sampled(0, is_small=False)
-        samples = [sample_of(compress(values, has_time))]
-        is_small = len(samples[0]) < SAMPLE_SIZE
-        if not is_small:  # logs that were joined may differ, so look at both ends
-            samples.append(sample_of(compress(reversed(values), reversed(has_time))))
-        self._recent, self._rows = sample_of([*samples[-1], *self._recent]), self._rows + rows
-        return Sampled(max(self._proven_ns(sample, rows) for sample in samples), is_small)
+    def observe(self, values: Sequence[int], has_time: bytes) -> BatchEvidence:
+        """Sample a batch's values, and return what they show.
 
-    def is_undecided(self, sampled: Sampled) -> bool:
-        """Whether later rows may yet show a step that these are too few to prove."""
-        return self.widening_ns(sampled, is_whole=False) > self.widening_ns(sampled, is_whole=True)
-
-    def widening_ns(self, sampled: Sampled, is_whole: bool, has_fractions: bool = False) -> int:
-        """Until the whole column has been seen, a step that is still possible counts too.
-
-        Seconds that have fractions are finer than their unit. `of_short_times` gives their step.
+        `has_time` is 1 for each value that got a time. The other values may be garbage, so they are
+        ignored.
         """
-        if (stated_ns := self._stated.resolution_ns) is not None:
+        rows = has_time.count(1) if 0 in has_time else len(has_time)
+        if self._format.resolution_ns is not None or not rows:
+            return BatchEvidence(0, is_small=False)
+        samples = [_sample_of(compress(values, has_time))]
+        is_small = len(samples[0]) < SAMPLE_SIZE
+        if not is_small:  # concatenated logs may differ in step, so sample both ends
+            samples.append(_sample_of(compress(reversed(values), reversed(has_time))))
+        self._recent, self._rows = _sample_of([*samples[-1], *self._recent]), self._rows + rows
+        return BatchEvidence(max(self._proven_ns(sample, rows) for sample in samples), is_small)
+
+    def is_undecided(self, evidence: BatchEvidence) -> bool:
+        """Return whether later rows could still change how much this batch is widened."""
+        return self.widening_ns(evidence, is_whole=False) > self.widening_ns(
+            evidence, is_whole=True
+        )
+
+    def widening_ns(
+        self, evidence: BatchEvidence, is_whole: bool, has_fractions: bool = False
+    ) -> int:
+        """Return how much to add to each bound of a batch.
+
+        `is_whole` says that the whole column has been seen. Until then, a small batch is also
+        widened by any step that is still possible.
+
+        `has_fractions` says that the values are seconds with decimal places, and so are finer than
+        their unit. `of_short_times` gives the step of those.
+        """
+        if (stated_ns := self._format.resolution_ns) is not None:
             return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
-        found_ns = [sampled.step_ns, self._as_ns(Step(1 if has_fractions else self._unit_ns))]
-        if sampled.is_small:
+        found_ns = [evidence.step_ns, self._as_ns(Step(1 if has_fractions else self._unit_ns))]
+        if evidence.is_small:
             found_ns.append(self._proven_ns(self._recent, self._rows))
             if not is_whole and self._rows < SAMPLE_SIZE:
-                steps = (possible_step(s, self.clock.counts_time) for s in self._readings())
+                steps = (_possible_step(s, self.clock.counts_time) for s in self._interpretations())
                 found_ns += map(self._as_ns, steps)
         return max(found_ns)
 
     def of_short_times(self, column: Column, places: dict[int, int]) -> "array[int]":
-        """Return each row's widening for seconds that were written with under nine places."""
+        """Return each row's widening, for seconds written with under nine decimal places.
+
+        `places` has the number of decimal places of each such row. Seven places may be a printed
+        double, whose spacing is coarser than its last digit.
+        """
         widening_ns = array("q", bytes(8 * len(column.values)))
-        if self._stated.resolution_ns is not None or not self.clock.counts_time:
+        if self._format.resolution_ns is not None or not self.clock.counts_time:
             return widening_ns
         by_places = {count: self._as_ns(Step(10 ** (9 - count))) for count in set(places.values())}
         if _PLACES_OF_A_DOUBLE in by_places:
@@ -193,19 +387,26 @@ class Resolution:
         for row, count in places.items():
             widening_ns[row] = by_places[count]
         if most_ns := max(by_places.values()):
-            self._tell("have under nine decimal places", f"up to {most_ns}")
+            self._set_warning("have under nine decimal places", f"up to {most_ns}")
         return widening_ns
 
     def add_slews(
         self, widening_ns: "array[int]", values: bulk.Integers, since_ns: int, until_ns: int
     ) -> None:
-        """Add what a fast slew or a step of the system clock did within each stamp's own step."""
+        """Widen further the rows in whose step the system clock was slewed fast or stepped.
+
+        The usual widening assumes that a step of the stamp is about as long on the system clock. To
+        check that, each stamp is converted again one step later, and any excess is added to
+        `widening_ns` in place. Where that can't be done, the fastest possible slew is assumed.
+        `since_ns` and `until_ns` are the batch's earliest and latest times.
+        """
         if not (self.clock.coverage and (most_ns := bulk.outline(widening_ns, 0).most)):
             return
-        # One time can stand for all the stamps' own only if they lie well within a wrap.
+        # The middle time selects the right wrap for every stamp only if the batch spans under half
+        # a wrap.
         near_ns = (since_ns + until_ns) // 2
         is_long = until_ns - since_ns > self.clock.coverage().wrap_ns // 2
-        if self._stated.is_packed or is_long or not self.clock.convert:
+        if self._format.is_packed or is_long or not self.clock.convert:
             for row, own_ns in enumerate(widening_ns):
                 widening_ns[row] += own_ns // _FASTEST_SLEW_PARTS
             return
@@ -216,42 +417,59 @@ class Resolution:
         )
         rows, lengths, _ = bulk.subtract_times(next(ends_ns), next(ends_ns), widening_ns)
         lengths_ns, usual_ns = bulk.view(lengths, "q"), most_ns + most_ns // 1000 + ROUNDING_NS
-        outline = bulk.outline(lengths_ns, 0)
-        if outline.least >= -usual_ns and outline.most <= usual_ns:
+        stats = bulk.outline(lengths_ns, 0)
+        if stats.least >= -usual_ns and stats.most <= usual_ns:
             return
         for row, length_ns in zip(bulk.view(rows, "I"), lengths_ns, strict=True):
             if widening_ns[row] and abs(length_ns) > usual_ns:
                 widening_ns[row] += min(abs(length_ns), 2**62) - most_ns
 
     def _known_rate(self) -> int:
+        """Return the clock's rate, and look it up if this is the first use."""
         if not self._rate and self.clock.coverage:
             self._rate = self.clock.coverage().rate
         return self._rate
 
-    def _readings(self, sample: list[int] | None = None) -> list[list[int]]:
-        """A packed stamp may have been rounded before it was packed, or after."""
-        readings = [self._recent if sample is None else sample]
-        if self._stated.is_packed:
+    def _interpretations(self, sample: list[int] | None = None) -> list[list[int]]:
+        """Return a sample, by default the latest, both as written and unpacked if it is packed.
+
+        A packed stamp may have been rounded before it was packed, or after.
+        """
+        interpretations = [self._recent if sample is None else sample]
+        if self._format.is_packed:
             with suppress(InvalidStamp):
-                readings.append(list(map(unpack, readings[0])))
-        return readings
+                interpretations.append(list(map(unpack, interpretations[0])))
+        return interpretations
 
     def _proven_ns(self, sample: list[int], rows: int) -> int:
-        steps = [proven_step(s, rows, self.clock.counts_time) for s in self._readings(sample)]
+        """Return the widening that a sample proves to be needed, and set the warning if any is."""
+        steps = [
+            proven_step(s, rows, self.clock.counts_time) for s in self._interpretations(sample)
+        ]
         step = max(steps, key=sum)
         if step_ns := self._as_ns(step):
             unit = "ns" if self.clock.counts_time else "counts"
             why = f"are all multiples of {step.grid} {unit}"
-            self._tell("have been rounded to doubles" if step.rounding else why, str(step_ns))
+            self._set_warning(
+                "have been rounded to doubles" if step.rounding else why, str(step_ns)
+            )
         return step_ns
 
-    def _tell(self, why: str, amount: str) -> None:
-        self._say(
-            f"{why}, so their bounds are {amount} ns wider; "
+    def _set_warning(self, why: str, amount: str) -> None:
+        """Set the warning that the bounds were widened, unless there is one already."""
+        column = "" if self.column_name is None else f" of {self.column_name!r:.64}"
+        clock = self._clock_name and f" on {self._clock_name}"
+        self.warning = self.warning or (
+            f"the stamps{column}{clock} {why}, so their bounds are {amount} ns wider; "
             "if you know their resolution, give it with --resolution"
         )
 
     def _as_ns(self, step: Step) -> int:
+        """Return the most nanoseconds of system time that a step can amount to.
+
+        A grid that is no coarser than the clock's tick adds nothing, since the bounds already cover
+        the tick.
+        """
         if sum(step) <= 1:
             return 0
         rate = self._known_rate()
@@ -259,7 +477,74 @@ class Resolution:
         counts = step.rounding + (0 if is_own_tick else step.grid)
         if not counts or not self.clock.coverage:
             return counts
-        # A stamp is under a step from its value, but the two clocks may be steered apart meanwhile.
+        # A stamp is less than one step from its value, but the two clocks may be steered in
+        # opposite directions during that step.
         most_rate = rate + rate * 2 * SERVO_LIMIT_PPB // NS_PER_S
         widest = max((counts - 1) * most_rate, counts * rate)
         return min(-(-widest >> RATE_BITS), 2**62)
+
+
+class Part:
+    """A batch's stamps in one column and on one clock, scaled to nanoseconds if they are times.
+
+    Convert `column`, pass the answers' statuses to `observe`, and then ask for `widening_ns`.
+    """
+
+    def __init__(
+        self,
+        column: Column,
+        resolution: Resolution | None,
+        stamp_format: Stated,
+        is_in_ns: bool = False,
+    ) -> None:
+        """Apply the column's unit, unless the clock counts cycles or `is_in_ns` is set.
+
+        `resolution` is None for rows that have no clock.
+        """
+        self.resolution, self._evidence = resolution, BatchEvidence(0, is_small=False)
+        self._short_ns: Integers | None = None
+        self.column, self._has_fractions = column, False
+        if not (resolution and resolution.clock.counts_time) or stamp_format.is_packed or is_in_ns:
+            return
+        whole, places = column.with_short_times()
+        if stamp_format.unit == "s" and DOTTED in whole.mask:
+            self._has_fractions = True
+            places |= dict.fromkeys(rows_with(0, whole.mask), 0)
+        if coverage := resolution.clock.coverage:
+            self.column = _as_phc_times(whole, stamp_format.unit, coverage)
+        else:
+            self.column = _as_dates(whole, stamp_format.unit)
+        if places:
+            self._short_ns = resolution.of_short_times(self.column, places)
+
+    def observe(self, statuses: bytes) -> None:
+        """Gather evidence of the column's step from the stamps that got a time."""
+        if self.resolution:
+            is_uniform = statuses == statuses[:1] * len(statuses)  # which is quicker to translate
+            has_time = (statuses[:1] if is_uniform else statuses).translate(_HAS_TIME)
+            has_time *= len(statuses) if is_uniform else 1
+            self._evidence = self.resolution.observe(self.column.values, has_time)
+
+    @property
+    def is_undecided(self) -> bool:
+        """Return whether later rows could still change the widening of these stamps."""
+        return bool(self.resolution and self.resolution.is_undecided(self._evidence))
+
+    def widening_ns(self, is_whole: bool, times: Times) -> "Integers | None":
+        """Return how much to add to each stamp's bound, or None if that is nothing for all.
+
+        `times` has the answers for the whole column of the batch, including the rows on other
+        clocks.
+        """
+        if not self.resolution:
+            return None
+        each_ns = self.resolution.widening_ns(self._evidence, is_whole, self._has_fractions)
+        if self._short_ns is not None:
+            widening_ns = array("q", (max(each_ns, own_ns) for own_ns in self._short_ns))
+        elif each_ns:
+            widening_ns = array("q", [each_ns]) * len(self.column.values)
+        else:
+            return None
+        if (timed := bulk.outline(times.time_ns, NO_TIME)).present:
+            self.resolution.add_slews(widening_ns, self.column.values, timed.least, timed.most)
+        return widening_ns

@@ -1,14 +1,14 @@
-"""Refuses a capture whose received packets turn out to have the system clock's stamps.
+"""Finds the packets of a capture that have the system clock's stamps, and not the NIC's.
 
-That is what tcpdump and dumpcap write unless they are asked for hardware stamps, and neither pcap
-nor pcapng records which kind it holds.
+Such packets must not be converted, but neither pcap nor pcapng records which clock stamped a
+packet. There are two cases.
 
-Looks up the Ethernet addresses that a clock's ports had at a given time.
+Linux gives a capture the NIC's stamp only for a packet that was received. `Directions` finds the
+sent packets, from their pcapng flags or cooked headers, or else by comparing their Ethernet
+addresses with those that the NIC's ports had at the time (`AddressHistory`).
 
-Decides which of a capture's packets were sent, and so have the system clock's stamps.
-
-Linux gives a capture the NIC's stamp only for a packet that it received. The evidence for a
-packet's direction is its pcapng flags or its cooked header, or else its Ethernet addresses.
+tcpdump and dumpcap use the system clock for every packet, unless they are asked for hardware
+stamps. `check_last_write` and `OrderCheck` look for signs of that, and refuse the capture.
 """
 
 from collections.abc import Iterable, Sequence
@@ -37,60 +37,94 @@ from phcsyncd.reader.store import Store
 from phcsyncd.sources.addresses import AddressLog, Port, parse_ports
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
-#: The daemon looks at the addresses every 4.5 s, and the history lags by a second or two. So the
-#: recorded time of a change may be off by up to this much.
+#: The daemon reads the ports' addresses every 4.5 s, and the history lags by a second or two. So
+#: the recorded time of a change may be wrong by up to this much.
 _CHANGE_UNCERTAINTY_NS = 10 * 10**9
 _FOREVER_NS = 2**64
 
 
-class Period(NamedTuple):
-    """A span of system time in which the ports may have had these addresses."""
+#: How to take a capture that has hardware stamps.
+_CAPTURE_HINT = "capture with `tcpdump -i PORT -j adapter_unsynced --time-stamp-precision nano`"
+
+#: The link type of Ethernet, in pcap and pcapng.
+_ETHERNET = 1
+#: Tables for `bytes.translate`. The first maps a direction to 1 if it is SENT. The others map a
+#: result of `match_addresses` to a direction. That result is 0 for another host's address, a number
+#: from 1 for one of the NIC's own, or NO_ADDRESS if the packet has none.
+_IS_SENT = bytes(direction == SENT for direction in range(256))
+_BY_SOURCE = bytes([RECEIVED, *[SENT] * (NO_ADDRESS - 1), NO_DIRECTION])
+_BY_DESTINATION = bytes([NO_DIRECTION, *[RECEIVED] * (NO_ADDRESS - 1), NO_DIRECTION])
+_BY_OWN_SOURCE = bytes([NO_DIRECTION]) + _BY_SOURCE[1:]
+
+
+#: A file's date can be this much earlier than its last write, because it comes from a coarse clock.
+#: The second value is for file systems and archives that keep only whole or even seconds.
+_DATE_TICK_NS, _WHOLE_DATE_TICK_NS = 20 * 10**6, 2 * 10**9
+#: libpcap buffers packets for up to a second, so a capture's last write is within this time of its
+#: last packet.
+_WRITE_DELAY_NS = 2 * 10**9
+#: If the PHC's offset is shorter than that delay, the file's date is weaker evidence. The capture
+#: is then refused only if the converted times end earlier than the date by `_MIN_MISMATCH_NS`, plus
+#: `_MISMATCH_FACTOR` times the gap that the raw times leave.
+_MIN_MISMATCH_NS, _MISMATCH_FACTOR = 250 * 10**6, 15
+#: A NIC's queues may hand packets to a capture out of order by this much.
+_REORDERING_NS = 10 * 10**6
+
+
+class AddressPeriod(NamedTuple):
+    """A span of system time in which a NIC's ports may have had the given addresses."""
 
     since_ns: int
     until_ns: int
-    #: It is empty if no address was recorded, as in the histories of 1.0.0 and 1.1.0.
+    #: This is empty if no address was recorded, as in the histories of 1.0.0 and 1.1.0.
     ports: list[Port]
 
 
 class AddressHistory:
-    """A history has the addresses in its runs, and a daemon publishes those of its live clocks.
+    """Looks up the Ethernet addresses that the ports of a clock's NIC had at a given time.
 
+    A history stores the addresses with each run, and the daemon publishes those of its live clocks.
     An alignment has none.
     """
 
     def __init__(self, store: Store) -> None:
         self.clock_name, self._store = store.name, store
-        self._known: list[Period] | None = None
+        self._known: list[AddressPeriod] | None = None
 
-    def during(self, since_ns: int, until_ns: int) -> list[Period]:
-        """Return the periods that touch a span of system time.
+    def during(self, since_ns: int, until_ns: int) -> list[AddressPeriod]:
+        """Return the periods that overlap a span of system time.
 
-        If none does, return the nearest that has addresses, and extend it to cover the span.
+        If none does, return the nearest period that has addresses, moved to cover the span.
         """
         periods = self._periods()
-        touching = [p for p in periods if p.since_ns <= until_ns and since_ns <= p.until_ns]
+        overlapping = [p for p in periods if p.since_ns <= until_ns and since_ns <= p.until_ns]
         known = [period for period in periods if period.ports]
-        if touching or not known:
-            return touching
+        if overlapping or not known:
+            return overlapping
         nearest = min(known, key=lambda p: max(p.since_ns - until_ns, since_ns - p.until_ns))
-        return [Period(since_ns, until_ns, nearest.ports)]
+        return [AddressPeriod(since_ns, until_ns, nearest.ports)]
 
     def has_port(self, name: str) -> bool:
+        """Return whether the NIC has ever had a port of this name."""
         return any(port.name == name for period in self._periods() for port in period.ports)
 
-    def _periods(self) -> list[Period]:
-        """A live clock's are read each time, as they may change while a pipe is converted."""
+    def _periods(self) -> list[AddressPeriod]:
+        """Return all the periods, each extended by the uncertainty of its ends.
+
+        Those of a live clock are read again on each call, because addresses may change while a pipe
+        is being converted.
+        """
         if self._known is None or isinstance(self._store, SharedStore):
             self._known = []
-            for text, group in groupby(_recorded(self._store), key=lambda span: span[2]):
+            for text, group in groupby(_recorded_addresses(self._store), key=lambda span: span[2]):
                 starts_ns, ends_ns, _ = zip(*group, strict=True)
                 since_ns = min(starts_ns) - _CHANGE_UNCERTAINTY_NS
                 until_ns = max(ends_ns) + _CHANGE_UNCERTAINTY_NS
-                self._known.append(Period(since_ns, until_ns, parse_ports(text)))
+                self._known.append(AddressPeriod(since_ns, until_ns, parse_ports(text)))
         return self._known
 
 
-def _recorded(store: Store) -> list[tuple[int, int, str]]:
+def _recorded_addresses(store: Store) -> list[tuple[int, int, str]]:
     """Return the start, the end and the addresses of each span that was recorded, oldest first."""
     if isinstance(store, HistoryStore):
         runs = [run for run in store.runs if not run.description.is_lost]
@@ -103,39 +137,31 @@ def _recorded(store: Store) -> list[tuple[int, int, str]]:
     return []
 
 
-#: How to take a capture that has hardware stamps.
-CAPTURE_HINT = "capture with `tcpdump -i PORT -j adapter_unsynced --time-stamp-precision nano`"
-
-_ETHERNET = 1
-#: Tables for `bytes.translate`. The last two take the bytes that `match_addresses` returns.
-_IS_SENT = bytes(direction == SENT for direction in range(256))
-_BY_SOURCE = bytes([RECEIVED, *[SENT] * (NO_ADDRESS - 1), NO_DIRECTION])
-_BY_DESTINATION = bytes([NO_DIRECTION, *[RECEIVED] * (NO_ADDRESS - 1), NO_DIRECTION])
-_BY_OWN_SOURCE = bytes([NO_DIRECTION]) + _BY_SOURCE[1:]
-
-
 class Directions:
-    """Follows the packets of one interface."""
+    """Works out which of one interface's packets were sent, a batch at a time."""
 
     def __init__(
         self, addresses: AddressHistory, name: str, is_one_clock: bool, all_hardware: bool
     ) -> None:
-        """`name` is the interface's, or "".
+        """Start on the interface `name`, which is "" if the capture does not name it.
 
-        `is_one_clock` is for stamps that are known to come from the given clock in both
-        directions. With `all_hardware` the user says so.
+        `is_one_clock` says that the given clock is known to have stamped the packets in both
+        directions. `all_hardware` says that the user has stated so.
         """
         self._addresses, self._name = addresses, name
         self.is_one_clock, self._all_hardware = is_one_clock, all_hardware
-        #: Which of the NIC's ports fit every address of ours that the packets have shown so far.
+        #: The ports that own every one of the NIC's addresses that the packets have shown so far.
         self._possible_ports: set[str] | None = None
+        #: Whether an address that only some of the ports own has been seen as a destination, and
+        #: whether one has been seen only as a source.
         self._was_addressed = self._has_one_ports_source = False
         self._port_names: list[str] = []
+        #: Why the addresses don't show a packet's direction, for the error message.
         self._why_unknown = ""
 
     @property
     def is_port_unconfirmed(self) -> bool:
-        """Whether the packets that count as sent may have come from another port of the NIC."""
+        """Return whether the packets taken as sent may have come from another port of the NIC."""
         return self._has_one_ports_source and not self._was_addressed
 
     def find_sent(
@@ -143,33 +169,36 @@ class Directions:
     ) -> bytes:
         """Return a byte for each packet, which is 1 if the system clock stamped it as it was sent.
 
-        `dates` are the stamps, read as dates. Raises Error if they are to be converted as time
-        (`is_time`), and a packet's direction is unknown. Ticks can be told from dates without it.
+        `dates` has the stamps, read as dates. If the stamps are to be converted as times
+        (`is_time`), a packet of unknown direction raises `Error`. Ticks need no direction, because
+        they don't look like dates.
         """
         none_sent = bytes(len(dates.values))
         if self.is_one_clock:
             return none_sent
-        outline = bulk.outline(dates.values, 0)
-        if not (is_time or outline.most >= PLAUSIBLE_DATES_NS.start):
+        stats = bulk.outline(dates.values, 0)
+        if not (is_time or stats.most >= PLAUSIBLE_DATES_NS.start):
             return none_sent
         directions = packets.directions.get(interface, none_sent)
         if FROM_ANY_DEVICE in directions or interface.name == "any":
             raise Error(
                 f"{dates.where(max(directions.find(FROM_ANY_DEVICE), 0))}: it was captured on the "
                 "`any` device or a tunnel, where the system clock stamps every packet, so its "
-                f"time needs no converting; for the NIC's stamps, {CAPTURE_HINT}"
+                f"time needs no converting; for the NIC's stamps, {_CAPTURE_HINT}"
             )
         if self._all_hardware:
             return none_sent
         self._why_unknown = "it has no Ethernet source address"
         if NO_DIRECTION in directions and interface.link_type == _ETHERNET:
-            periods = self._addresses.during(outline.least, outline.most)
+            periods = self._addresses.during(stats.least, stats.most)
             found = self._by_address(periods, packets.match_addresses[interface], dates.values)
             bulk.overlay(found, directions)
             directions = bytes(found)
         if not is_time:
             pairs = zip(directions, dates.values, strict=True)
-            return bytes(way == SENT and date in PLAUSIBLE_DATES_NS for way, date in pairs)
+            return bytes(
+                direction == SENT and date in PLAUSIBLE_DATES_NS for direction, date in pairs
+            )
         if NO_DIRECTION in directions:
             raise Error(
                 f"{dates.where(directions.index(NO_DIRECTION))}: nothing says whether it was sent "
@@ -181,25 +210,33 @@ class Directions:
         return directions.translate(_IS_SENT)
 
     def finish(self) -> None:
+        """Refuse the capture if it has ended without showing which port it was taken on."""
         if self.is_port_unconfirmed:
             raise self._unknown_port()
 
     def _by_address(
-        self, periods: Sequence[Period], match: MatchAddresses, dates_ns: Integers
+        self, periods: Sequence[AddressPeriod], match: MatchAddresses, dates_ns: Integers
     ) -> bytearray:
-        """Return each packet's direction, as far as its addresses show it."""
+        """Return each packet's direction as its addresses show it, or else NO_DIRECTION.
+
+        A packet was sent if its source is one of the NIC's addresses, and was otherwise received. A
+        port that forwards, as in a bridge, also sends with other hosts' addresses. There a packet
+        counts as received only if its destination is one of the NIC's addresses.
+        """
         clock = self._addresses.clock_name
         periods = [period._replace(ports=self._named_ports(period)) for period in periods]
         ports = [port for period in periods for port in period.ports]
-        ours = sorted({address for port in ports for address in port.addresses})
-        if not (periods and all(period.ports for period in periods) and len(ours) < NO_ADDRESS):
+        own_addresses = sorted({address for port in ports for address in port.addresses})
+        if not (
+            periods and all(period.ports for period in periods) and len(own_addresses) < NO_ADDRESS
+        ):
             self._why_unknown = f"the address of {clock}'s port was not recorded at that time"
             return bytearray(len(dates_ns))
-        destinations, sources = match(b"".join(ours))
-        for number, address in enumerate(ours, 1):
+        destinations, sources = match(b"".join(own_addresses))
+        for number, address in enumerate(own_addresses, 1):
             owning = [p for p in periods if any(address in port.addresses for port in p.ports)]
             if len(owning) < len(periods):
-                _disown(sources, number, owning, dates_ns)
+                _mark_foreign_source(sources, number, owning, dates_ns)
             if number in sources or number in destinations:
                 self._narrow_ports(address, owning, is_destination=number in destinations)
         if not any(port.forwards for port in ports):
@@ -209,16 +246,20 @@ class Directions:
         bulk.overlay(directions, sources.translate(_BY_OWN_SOURCE))
         return directions
 
-    def _named_ports(self, period: Period) -> list[Port]:
-        """A bond or a VLAN has another name than its port, so it may be any of them."""
+    def _named_ports(self, period: AddressPeriod) -> list[Port]:
+        """Return the port that has the interface's name, or else all the ports.
+
+        A bond or a VLAN is not named after its port, so it may be on any of them.
+        """
         return [port for port in period.ports if port.name == self._name] or period.ports
 
     def _narrow_ports(
-        self, address: bytes, periods: Sequence[Period], is_destination: bool
+        self, address: bytes, periods: Sequence[AddressPeriod], is_destination: bool
     ) -> None:
-        """One clock may stamp several ports, and each can receive what another sent.
+        """Rule out the ports that don't own an address that was seen in the capture.
 
-        So the addresses in a capture must all fit one port, and that port must be seen to receive.
+        One clock may stamp several ports, and each port can receive what another sent. So the NIC's
+        addresses in a capture must all belong to one port, and that port must be seen to receive.
         """
         ports = [port for period in periods for port in period.ports]
         if all(address in port.addresses for port in ports):
@@ -232,6 +273,7 @@ class Directions:
             raise self._unknown_port()
 
     def _unknown_port(self) -> Error:
+        """Return the error for a capture that does not show which port it was taken on."""
         clock, names = self._addresses.clock_name, printable(", ".join(self._port_names))
         return Error(
             f"{clock} stamps several ports ({names}), and the capture does not show which it was "
@@ -240,31 +282,22 @@ class Directions:
         )
 
 
-def _disown(sources: bytearray, number: int, periods: Sequence[Period], dates_ns: Integers) -> None:
-    """Mark a source as another host's in packets from outside the periods in which it was ours."""
+def _mark_foreign_source(
+    sources: bytearray, number: int, periods: Sequence[AddressPeriod], dates_ns: Integers
+) -> None:
+    """Mark source address `number` as another host's, outside the periods when the NIC had it."""
     for row in list(rows_with(number, sources)):
         if not any(period.since_ns <= dates_ns[row] <= period.until_ns for period in periods):
             sources[row] = OTHER_ADDRESS
 
 
-#: A file's date can be this much earlier than its last write, as it comes from a coarse clock.
-#: The second value is for file systems and archives that keep only whole or even seconds.
-_DATE_TICK_NS, _WHOLE_DATE_TICK_NS = 20 * 10**6, 2 * 10**9
-#: libpcap holds packets back for up to a second, so a file is written this soon after its last.
-_WRITE_DELAY_NS = 2 * 10**9
-#: Where the PHC's offset is shorter than that delay, the file's date says less. The converted
-#: times must then end this long before it, plus this many times as long as the raw times do.
-_LEAST_MISS_NS, _MISS_FACTOR = 250 * 10**6, 15
-#: A NIC's queues may hand packets to a capture out of order by this much.
-_REORDERING_NS = 10 * 10**6
-
-
 def check_last_write(file_name: str, store: Store, stamp: int, written_ns: int) -> None:
-    """Raise Error if the last received stamp fits the file's date as it is, and not converted.
+    """Refuse a capture if its last received stamp fits the file's date only when not converted.
 
-    With hardware stamps that happens only by chance, when the file was written as long after its
-    last packet as the PHC is ahead. To keep that chance small for small offsets, the raw stamp
-    must fit many times better.
+    That shows that the stamps are the system clock's already. With hardware stamps it happens only
+    by chance, if the file was written as long after its last packet as the PHC is ahead. To keep
+    that chance small for small offsets, the raw stamp must fit many times better than the converted
+    one.
     """
     tick_ns = _DATE_TICK_NS if written_ns % 10**9 else _WHOLE_DATE_TICK_NS
     if not -tick_ns <= written_ns - stamp <= _WRITE_DELAY_NS:
@@ -273,18 +306,22 @@ def check_last_write(file_name: str, store: Store, stamp: int, written_ns: int) 
     if not time.status.has_time:
         return
     raw_delay_ns, delay_ns = max(written_ns - stamp, 0), written_ns - time.time_ns
-    longest_ns = min(_LEAST_MISS_NS + _MISS_FACTOR * raw_delay_ns, raw_delay_ns + _WRITE_DELAY_NS)
+    longest_ns = min(
+        _MIN_MISMATCH_NS + _MISMATCH_FACTOR * raw_delay_ns, raw_delay_ns + _WRITE_DELAY_NS
+    )
     slack_ns = tick_ns + time.bound_ns
     if not -slack_ns <= delay_ns <= longest_ns + slack_ns:
         raise Error(
             f"the times in {file_name} end when it was last written, and converted they would end "
             f"{abs(delay_ns) / 1e9:.3f} s {'earlier' if delay_ns > 0 else 'later'}, so they are "
-            f"the system clock's already; for the NIC's stamps, {CAPTURE_HINT}; if the NIC did "
+            f"the system clock's already; for the NIC's stamps, {_CAPTURE_HINT}; if the NIC did "
             "stamp them and the file's date fits by chance, `touch` the file or pipe it in"
         )
 
 
 class _Packet(NamedTuple):
+    """A packet's stamp as it was captured, its new time, and 1 if it was sent."""
+
     stamp: int
     time_ns: int
     is_sent: int
@@ -293,15 +330,17 @@ class _Packet(NamedTuple):
 class OrderCheck:
     """Refuses a conversion that would put a sent packet and a received one out of order.
 
-    Packets are captured in order. If their stamps show that order and their new times do not, one
-    clock stamped both directions, and only one direction has been moved.
+    Packets are captured in order. If their stamps show that order and their new times do not, then
+    one clock stamped both directions, and only one direction has been moved.
     """
 
     def __init__(self) -> None:
         self._last = _Packet(0, NO_TIME, 0)
 
     def add(self, column: Column, times_ns: Integers, are_sent: bytes) -> None:
+        """Check a batch's new times against each other, and against the previous batch's last."""
         stamps = column.values
+        # Unless the times go back somewhere within the batch, only its first packet needs checking.
         packets: Iterable[_Packet] = [_Packet(stamps[0], times_ns[0], are_sent[0])]
         if 1 in are_sent and bulk.outline(times_ns, NO_TIME).most_fall > _REORDERING_NS:
             packets = map(_Packet, stamps, times_ns, are_sent)
