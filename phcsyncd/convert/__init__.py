@@ -27,7 +27,7 @@ One stamp goes from a CSV cell to its answer like this:
 7. `tables.with_final_bounds` widens the bound if the column's values are coarse, and `clocks.Axes`
    names the axis that the time is on.
 8. `formats/rewriting.py` appends the time, the bound, the status and the axis to the row, and
-   `pipeline.write_chunks` writes the row to a file from `outputs.open_output`.
+   `outputs.write_chunks` writes the row to a file from `outputs.open_output`.
 9. At the end of the input, `log.StampLog.finish` checks that the right wraps were chosen. If they
    were not, the input is read again or refused. Until then a file output has no name, and piped
    output is buffered.

@@ -12,9 +12,12 @@ import signal
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, BinaryIO
+from typing import IO, TYPE_CHECKING, BinaryIO
 
 from phcsyncd.errors import Error
+
+if TYPE_CHECKING:
+    from phcsyncd.formats.input_file import Name
 
 #: The signals that would end the process without raising an exception. SIGINT already raises one.
 _TERMINATING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
@@ -133,6 +136,25 @@ def _stat(what: int | str | None) -> os.stat_result | None:
         return None if what is None else os.stat(what)
     except OSError:
         return None
+
+
+def write_chunks(
+    chunks: Iterable[bytes | bytearray], out: BinaryIO, name: "Name", is_piped: bool
+) -> None:
+    """Write chunks to an output, compressed if its name asks for that.
+
+    An uncompressed pipe is flushed after each chunk, so that the next program gets the rows
+    promptly.
+    """
+    from phcsyncd.formats.input_file import compressing  # `record` and `history` need no codec
+
+    with contextlib.ExitStack() as stack:
+        if name.compression:
+            out = stack.enter_context(compressing(name.compression, out))
+        for chunk in chunks:
+            out.write(chunk)
+            if is_piped and not name.compression:
+                out.flush()
 
 
 def buffer_while(

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from phcsyncd.columns import read_column
 from phcsyncd.convert.captures import CaptureClocks, CaptureConverter
@@ -30,7 +30,7 @@ from phcsyncd.convert.inputs import (
     naming_the_file,
     read_in_passes,
 )
-from phcsyncd.convert.outputs import buffer_while, open_output
+from phcsyncd.convert.outputs import buffer_while, open_output, write_chunks
 from phcsyncd.convert.resolution import (
     ClockFacts,
     Part,
@@ -46,15 +46,15 @@ from phcsyncd.convert.tables import (
     Meaning,
     Table,
     TableClocks,
+    choose_writer,
     convert_tables,
 )
 from phcsyncd.convert.window import When
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, OptionError, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, Piece, TableFormat
-from phcsyncd.formats.input_file import InputFile, Name, compressing
+from phcsyncd.formats.input_file import InputFile, Name
 from phcsyncd.formats.records import RAW_SUFFIXES
-from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
-from phcsyncd.formats.rewriting import writer_for
+from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, loosely
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.store import Store
@@ -327,44 +327,6 @@ def _check_capture(
         )
     if suffix == ".pcap" and file.suffix == ".pcapng":
         warn("pcapng stays pcapng, whatever its name; `editcap -F nsecpcap` makes it pcap")
-
-
-def choose_writer(
-    file: InputFile,
-    codec: TableFormat,
-    suffix: str,
-    is_to_stdout: bool,
-    flag: str,
-    warn: Callable[[str], None],
-) -> str:
-    """Return the suffix of the format in which to write a table, or "" for the input's own.
-
-    Warn if that is not the format that the output's `suffix` suggests. `flag` is the option that
-    named the output, for messages.
-    """
-    if suffix in CAPTURE_SUFFIXES and suffix != file.suffix:
-        raise Error(f"{file.name} is a table, and can't be a capture; give {flag} FILE.csv")
-    writer = ".csv" if is_to_stdout and codec.written_as else writer_for(file, codec, suffix)
-    is_binary = writer not in ("", ".csv", suffix)
-    if suffix not in ("", file.suffix) and (is_binary or suffix in FOREIGN_SUFFIXES):
-        kind = writer[1:] or codec.name
-        warn(f"the output is {kind}, as {suffix} is none of {', '.join(WRITERS)}")
-    return writer
-
-
-def write_chunks(chunks: Iterable[Piece], out: BinaryIO, name: Name, is_piped: bool) -> None:
-    """Write chunks to an output, compressed if its name asks for that.
-
-    An uncompressed pipe is flushed after each chunk, so that the next program gets the rows
-    promptly.
-    """
-    with contextlib.ExitStack() as stack:
-        if name.compression:
-            out = stack.enter_context(compressing(name.compression, out))
-        for chunk in chunks:
-            out.write(chunk)
-            if is_piped and not name.compression:
-                out.flush()
 
 
 # Stamps on the command line

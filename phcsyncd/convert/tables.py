@@ -25,7 +25,8 @@ from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.codec import Batch, Coded, Piece, TableFormat, Wanted
 from phcsyncd.formats.fields import Added
 from phcsyncd.formats.input_file import InputFile
-from phcsyncd.formats.rewriting import Extended, OneShape, rewrite
+from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
+from phcsyncd.formats.rewriting import Extended, OneShape, rewrite, writer_for
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader.store import Store
@@ -153,13 +154,36 @@ class Converted:
         self.times.bound_ns[:] = bulk.view(sums_ns, "q")
 
 
+def choose_writer(
+    file: InputFile,
+    codec: TableFormat,
+    suffix: str,
+    is_to_stdout: bool,
+    flag: str,
+    warn: Callable[[str], None],
+) -> str:
+    """Return the suffix of the format in which to write a table, or "" for the input's own.
+
+    Warn if that is not the format that the output's `suffix` suggests. `flag` is the option that
+    named the output, for messages.
+    """
+    if suffix in CAPTURE_SUFFIXES and suffix != file.suffix:
+        raise Error(f"{file.name} is a table, and can't be a capture; give {flag} FILE.csv")
+    writer = ".csv" if is_to_stdout and codec.written_as else writer_for(file, codec, suffix)
+    is_binary = writer not in ("", ".csv", suffix)
+    if suffix not in ("", file.suffix) and (is_binary or suffix in FOREIGN_SUFFIXES):
+        kind = writer[1:] or codec.name
+        warn(f"the output is {kind}, as {suffix} is none of {', '.join(WRITERS)}")
+    return writer
+
+
 def convert_tables(
     tables: Iterable[Table], clocks: TableClocks, writer: str, findings: Tally, options: Meaning
 ) -> Iterator[Piece]:
     """Convert tables, and return the chunks of one output that has all their rows.
 
-    `writer` is the suffix of the output's format, or "" to keep each row as it was written and
-    append the new cells. The tables must have the same columns. As the chunks are taken, each
+    `writer` is from `choose_writer`. If it is "", each row is kept as it was written, and the new
+    cells are appended. The tables must have the same columns. As the chunks are taken, each
     batch's findings are merged into `findings`.
     """
     wanted = Wanted(clocks.columns, True, not writer, clocks.labels)
