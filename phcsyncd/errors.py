@@ -13,6 +13,14 @@ class Error(Exception):
     """The base of every error that phcsyncd raises."""
 
 
+class OptionError(Exception):
+    """A command's options are wrong, as was found only once its work had begun.
+
+    The command reports it as a usage error. It is not an `Error`, so that code which skips one bad
+    input and goes on to the next does not catch it.
+    """
+
+
 class Unavailable(Error):
     """The daemon, a timeline, a history or an alignment can't be reached or read."""
 

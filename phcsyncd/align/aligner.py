@@ -19,7 +19,7 @@ from phcsyncd.align.link import MOST_DROPPED, Fault, Link, longest_delays_ns
 from phcsyncd.align.messages import Floats, Leg, Messages, Rows, Track, stamps_by_clock
 from phcsyncd.align.network import Contradiction, Links, Solution, find_links, solve
 from phcsyncd.align.pieces import NO_PIECES, Pieces
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.converter import Tally
 from phcsyncd.errors import Error, listed
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 from phcsyncd.units import NS_PER_S

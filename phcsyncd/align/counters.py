@@ -32,7 +32,7 @@ from phcsyncd.align.messages import (
     stamps_by_clock,
 )
 from phcsyncd.align.pieces import Pieces
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.converter import Tally
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S, format_elapsed

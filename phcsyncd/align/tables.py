@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from phcsyncd.align.messages import Flow, Messages, Rows, Stamps, Statuses
 from phcsyncd.columns import BLANK, DOTTED, INVALID, MAX_REASONS, Column
-from phcsyncd.convert.groups import MAX_CLOCKS, Labels
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.tables import MAX_CLOCKS, Labels
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Coded
 from phcsyncd.native import bulk

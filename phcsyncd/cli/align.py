@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import click
 
 from phcsyncd import system
-from phcsyncd.cli import history_options, inputs
+from phcsyncd.cli import history_options
 from phcsyncd.cli import options as shared
+from phcsyncd.convert.inputs import split_histories
 from phcsyncd.errors import Error
+from phcsyncd.reports.figures import check_plot_path
 
 #: The first with isotonic_regression. Debian 12 has 1.10.
 _LEAST_SCIPY = (1, 12)
@@ -56,17 +58,18 @@ class Given(NamedTuple):
 @click.option(
     "--plot", "plot_path", metavar="FILE", help="Draw offsets and queueing, as .png or .svg."
 )
-@inputs.delimiter_option
-@inputs.header_line_option
-@inputs.layout_option
+@shared.delimiter_option
+@shared.header_line_option
+@shared.layout_option
 @shared.json_option
+@shared.usage_errors()
 def command(**arguments: Any) -> None:
     """Align hosts, and find one-way delays, from their messages.
 
     MESSAGES is a table with the columns from, to, sent and received.
     """
     given = Given(**arguments)
-    paths, history_paths = inputs.part_histories(given.paths, given.history_paths)
+    paths, history_paths = split_histories(given.paths, given.history_paths)
     given = given._replace(paths=paths, history_paths=history_paths)
     _check_inputs(given)
     _check_outputs(given)
@@ -124,4 +127,4 @@ def _check_outputs(given: Given) -> None:
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise click.UsageError("--output, --delays and --plot each need a file of their own")
     if given.plot_path is not None:
-        inputs.check_plot_path(given.plot_path)
+        check_plot_path(given.plot_path)

@@ -7,10 +7,12 @@ from typing import BinaryIO, Self
 
 from phcsyncd.align.messages import Delays, Messages
 from phcsyncd.align.tables import NAMES, STAMPS, Gatherer
-from phcsyncd.cli import inputs
-from phcsyncd.cli.rereading import Reread
-from phcsyncd.cli.writing import choose_writer, write_pieces
-from phcsyncd.convert.tally import Tally
+from phcsyncd.cli import progress, show
+from phcsyncd.convert import inputs
+from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.inputs import RereadableInput
+from phcsyncd.convert.outputs import write_chunks
+from phcsyncd.convert.tables import choose_writer
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import CaptureFormat, TableFormat, Wanted
 from phcsyncd.formats.fields import DELAYS, Added
@@ -38,7 +40,7 @@ class MessageFiles:
         self._is_rewritten = is_rewritten
         self._stack = contextlib.ExitStack()
         #: Each file that is to be read again, and the number of the row after its last.
-        self._kept: list[tuple[Reread, int]] = []
+        self._kept: list[tuple[RereadableInput, int]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -48,11 +50,11 @@ class MessageFiles:
 
     def read(self, tally: Tally, counts_time: Callable[[str], bool]) -> Messages:
         """`counts_time` says whether a name's stamps may be written as times."""
-        inputs.check_paths(self._paths)
+        inputs.check_paths(self._paths, show.warn)
         gatherer, shapes = Gatherer(tally, counts_time), OneShape(_UNLIKE)
         wanted = _WANTED._replace(is_written=self._is_rewritten, is_read_again=True)
         for path in self._paths:
-            kept = Reread(path, self._stack) if self._is_rewritten else None
+            kept = RereadableInput(path, self._stack) if self._is_rewritten else None
             with self._open(path, kept, tally) as (file, codec):
                 # What is not even a row has no status to be counted by.
                 for batch in codec.read(file, wanted, lambda why, _: tally.warn("no row", why)):
@@ -77,11 +79,11 @@ class MessageFiles:
         """After `read`. The path chooses the format and the compression."""
         name, is_to_stdout = Name.of(output_path), output_path == "-"
         with self._open(self._paths[0], self._kept[0][0], Tally(), False) as (file, codec):
-            writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays")
+            writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays", show.warn)
         wanted = _WANTED._replace(is_rendered=not writer)
         is_to_terminal = is_to_stdout and sys.stdout.isatty()
         with contextlib.closing(self._extended(wanted, delays, not is_to_terminal)) as batches:
-            write_pieces(rewrite(batches, DELAYS, writer), out, name, is_piped=False)
+            write_chunks(rewrite(batches, DELAYS, writer), out, name, is_piped=False)
 
     def _extended(
         self, wanted: Wanted, delays: Delays, may_show_progress: bool
@@ -101,13 +103,15 @@ class MessageFiles:
 
     @contextlib.contextmanager
     def _open(
-        self, path: str, kept: Reread | None, tally: Tally, may_show_progress: bool = True
+        self, path: str, kept: RereadableInput | None, tally: Tally, may_show_progress: bool = True
     ) -> Iterator[tuple[InputFile, TableFormat]]:
         tally.prefix = f"{inputs.name_of(path)}: " * (len(self._paths) > 1)
         with (
             inputs.naming_the_file(tally),
             kept.open() if kept else inputs.open_bytes(path) as stored,
-            inputs.as_input(stored, path, self._dialect, may_show_progress) as file,
+            inputs.as_input(
+                stored, path, self._dialect, progress.reading if may_show_progress else None
+            ) as file,
         ):
             try:
                 yield file, self._codec(file)

@@ -2,26 +2,23 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Sequence
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from phcsyncd.align import outcome
 from phcsyncd.align.aligner import Sent, align
 from phcsyncd.align.clocks import Clocks, Kind
 from phcsyncd.align.plot import plot
 from phcsyncd.align.report import no_delays, survey
-from phcsyncd.cli import align_report, history_options, show
+from phcsyncd.cli import align_report, history_options, progress, show
 from phcsyncd.cli.align import Given
 from phcsyncd.cli.align_files import MessageFiles
 from phcsyncd.cli.options import NO_TIME_GIVEN
-from phcsyncd.cli.output import open_output
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.outputs import open_output
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.history import alignment_file
 from phcsyncd.history.runs import History
 from phcsyncd.reports.figures import kind_of
-
-_T = TypeVar("_T")
 
 
 def run(given: Given) -> int:
@@ -46,11 +43,13 @@ def run(given: Given) -> int:
         plot_out = opened(given.plot_path, "--plot")
         files = stack.enter_context(MessageFiles(given.paths, dialect, None, bool(delays_out)))
         messages = files.read(tally, clocks.counts_time)
-        aligned = align(messages, clocks, Sent(given.sent or ""), given.reference, tally, _progress)
+        aligned = align(
+            messages, clocks, Sent(given.sent or ""), given.reference, tally, progress.stage
+        )
         delays = no_delays(messages.statuses) if delays_out else None
-        report = survey(aligned, messages.statuses, delays, _progress)
+        report = survey(aligned, messages.statuses, delays, progress.stage)
         if out:
-            contents = outcome.aligned_clocks(aligned, report, _progress)
+            contents = outcome.aligned_clocks(aligned, report, progress.stage)
             alignment_file.write(out, outcome.heading_of(aligned), contents)
         if delays_out and delays:
             files.write_delays(delays_out, given.delays_path or "", delays)
@@ -65,12 +64,3 @@ def run(given: Given) -> int:
     for line in warnings:
         show.warn(line)
     return 0 if report.is_whole else NO_TIME_GIVEN
-
-
-def _progress(items: Sequence[_T], what: str, /) -> Iterable[_T]:
-    if not sys.stderr.isatty():
-        return items
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, what, console=Console(stderr=True), transient=True)

@@ -18,7 +18,7 @@ from phcsyncd.cli.history_options import (
 from phcsyncd.cli.options import (
     json_option,
 )
-from phcsyncd.cli.output import open_output
+from phcsyncd.convert.outputs import open_output
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.export import export
 from phcsyncd.history.fleet import Host

@@ -6,16 +6,23 @@ from typing import Any, NamedTuple
 
 import click
 
-from phcsyncd.cli import aligned, inputs, show
 from phcsyncd.cli import options as shared
+from phcsyncd.cli import progress, show
 from phcsyncd.cli.history_options import check_window
-from phcsyncd.cli.output import open_output
-from phcsyncd.convert.axes import REALTIME, UTC, Axes
-from phcsyncd.convert.converter import Conversion, OpenStore
-from phcsyncd.convert.meaning import Meaning
+from phcsyncd.convert import inputs
+from phcsyncd.convert.clocks import (
+    REALTIME,
+    UTC,
+    Axes,
+    OpenStore,
+    choose_opener,
+    clock_files,
+    open_aligned_stores,
+)
+from phcsyncd.convert.converter import Conversion, Tally
+from phcsyncd.convert.outputs import open_output
 from phcsyncd.convert.resolution import Stated
-from phcsyncd.convert.tables import Table
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.tables import Meaning, Table
 from phcsyncd.convert.window import When
 from phcsyncd.errors import Error, printable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
@@ -23,7 +30,7 @@ from phcsyncd.formats.input_file import Dialect
 from phcsyncd.reader.alignment import AlignedStores
 from phcsyncd.reports import latency_plot
 from phcsyncd.reports.delays import Delays, End, Meter, of_intervals
-from phcsyncd.reports.figures import kind_of
+from phcsyncd.reports.figures import check_plot_path, kind_of
 from phcsyncd.reports.latency import (
     BLANK_LABEL,
     MAX_WORST,
@@ -87,7 +94,7 @@ class _Given(NamedTuple):
         return not self.alignment or self.alignment.has_dates
 
     def store_opener(self) -> OpenStore:
-        return aligned.opener(self.alignment, self.history_paths, self.runtime_dir)
+        return choose_opener(self.alignment, self.history_paths, self.runtime_dir, show.warn)
 
     def _end(self, column: str, clock: str | None, clock_column: str | None) -> End:
         """What is said of one end comes before what is said of both."""
@@ -105,7 +112,7 @@ class _Given(NamedTuple):
 @click.option("--clock", metavar="NAME", help="Both columns' clock, or `realtime` for system time.")
 @click.option("--start-clock", metavar="NAME", help="The start's, if it differs.")
 @click.option("--end-clock", metavar="NAME", help="The end's, if it differs.")
-@inputs.clock_column_option
+@shared.clock_column_option
 @click.option("--start-clock-column", metavar="COLUMN", help="The start's, if it differs.")
 @click.option("--end-clock-column", metavar="COLUMN", help="The end's, if it differs.")
 @shared.to_utc_option
@@ -120,36 +127,39 @@ class _Given(NamedTuple):
     help="List the rows with the longest delays.",
 )
 @click.option("--plot", "plot_path", metavar="FILE", help="Draw the delays, as .png or .svg.")
-@inputs.allow_blank_option
-@inputs.delimiter_option
-@inputs.header_line_option
-@inputs.layout_option
+@shared.allow_blank_option
+@shared.delimiter_option
+@shared.header_line_option
+@shared.layout_option
 @shared.histories_option
-@aligned.align_option
+@shared.align_option
 @shared.window_options
 @shared.json_option
 @shared.runtime_dir_option
+@shared.usage_errors()
 def command(**arguments: Any) -> None:
     """Show the time between two columns of stamps.
 
     A column with no clock must have been through `convert` already.
     """
     given = _Given(**arguments)
-    paths, history_paths = inputs.part_histories(given.paths, given.history_paths)
+    paths, history_paths = inputs.split_histories(given.paths, given.history_paths)
     given = given._replace(paths=paths, history_paths=history_paths)
     _check(given)
     given = _with_alignment(given)
     dialect = Dialect(given.delimiter, given.header_line, given.layout)
-    files = inputs.Inputs(given.paths, dialect, Conversion(given.when, given.to))
-    files.read(partial(_report, given))
+    files = inputs.InputFiles(
+        given.paths, dialect, Conversion(given.when, given.to), progress=progress.reading
+    )
+    inputs.read_in_passes(files, partial(_report, given))
 
 
-def _report(given: _Given, files: inputs.Inputs) -> None:
+def _report(given: _Given, files: inputs.InputPass) -> None:
     tally, groups = Tally(given.allow_blank), Groups()
     worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks(given.has_dates)
     with contextlib.ExitStack() as stack:
         if given.plot_path:
-            read = [*given.paths, *aligned.clock_files(given.history_paths, given.align_path)]
+            read = [*given.paths, *clock_files(given.history_paths, given.align_path, show.warn)]
             out = stack.enter_context(open_output(given.plot_path, read, "--plot"))
         batches = _delays(given, files, tally)
         with inputs.naming_the_file(tally), contextlib.closing(batches):
@@ -190,14 +200,14 @@ def _check(given: _Given) -> None:
                 f"the clock {UTC} if it is exact; or leave out --to if both ends are this host's"
             )
     if given.plot_path is not None:
-        inputs.check_plot_path(given.plot_path)
-    inputs.check_paths(given.paths)
+        check_plot_path(given.plot_path)
+    inputs.check_paths(given.paths, show.warn)
 
 
 def _with_alignment(given: _Given) -> _Given:
     if given.align_path is None:
         return given
-    stores = aligned.open_stores(given.align_path, given.to, given.when)
+    stores = open_aligned_stores(given.align_path, given.to, given.when, show.warn)
     if stores.has_dates:
         return given._replace(alignment=stores)
     for end in (end for end in given.ends if end.clock == REALTIME):
@@ -214,12 +224,12 @@ def _give_up(given: _Given, tally: Tally) -> None:
     raise Error(f"{', '.join(given.paths):.200} has no rows of data with both stamps")
 
 
-def _delays(given: _Given, files: inputs.Inputs, tally: Tally) -> Generator[Delays, None, None]:
+def _delays(given: _Given, files: inputs.InputPass, tally: Tally) -> Generator[Delays, None, None]:
     meter = None
     stated = Stated(given.unit, given.resolution_ns)
     meaning = Meaning(stated, Axes(given.to, given.runtime_dir, given.alignment))
     is_clocked = any(end.is_raw for end in given.ends) or given.history_paths or given.alignment
-    for file, codec, its_how in files.each(tally):
+    for file, codec, its_how in files.open_each(tally):
         if isinstance(codec, CaptureFormat):
             raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
         if not isinstance(codec, IntervalFormat):

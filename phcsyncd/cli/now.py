@@ -5,8 +5,8 @@ import click
 from phcsyncd.answers import Times, put
 from phcsyncd.cli import show
 from phcsyncd.cli.options import NO_TIME_GIVEN, json_option, runtime_dir_option, to_utc_option
-from phcsyncd.cli.stamp_list import StampList, through_socket
 from phcsyncd.cli.unsynchronised import warn_if_unsynchronised
+from phcsyncd.convert.stamp_list import StampList, through_socket
 from phcsyncd.convert.window import When
 from phcsyncd.reader.client import connect
 
@@ -36,5 +36,7 @@ def command(name: str, to: str, as_json: bool, runtime_dir: str) -> None:
     if not stamp and not time.status.has_time:
         show.warn(f"no burst came, so 0 is no reading; {route.fault() or 'try again'}")
         sys.exit(NO_TIME_GIVEN)
-    if found.warn_of_untimed([stamp]):
+    for line in (lines := found.untimed_warnings([stamp])):
+        show.warn(line)
+    if lines:
         sys.exit(NO_TIME_GIVEN)

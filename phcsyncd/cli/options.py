@@ -1,12 +1,14 @@
 """Options and exit statuses that commands share."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 from phcsyncd import locations
 from phcsyncd.cli.times import parse_duration, parse_instant
+from phcsyncd.errors import OptionError
 from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
 
 FAILED, NO_TIME_GIVEN, BREACH, UNWATCHED = 1, 3, 4, 5
@@ -104,3 +106,64 @@ unit_option = click.option(
 
 def window_options(function: Callback) -> Callback:
     return near_option(within_option(since_option(until_option(function))))
+
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def _read_delimiter(_: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    """Return the character that --delimiter names, or refuse one that can't separate cells."""
+    if text is None:
+        return None
+    delimiter = _DELIMITER_NAMES.get(text.lower(), text)
+    # The cells that `convert` adds contain letters, digits and underscores, and are not quoted.
+    if (
+        len(delimiter) != 1
+        or not delimiter.isascii()
+        or delimiter.isalnum()
+        or delimiter in '_"\r\n'
+    ):
+        raise click.BadParameter(
+            f"{text!r:.64} can't part cells; give one ASCII mark such as ';', or tab, or space"
+        )
+    return delimiter
+
+
+delimiter_option = click.option(
+    "--delimiter",
+    metavar="C",
+    callback=_read_delimiter,
+    help="What parts a table's cells: a character, tab or space. [told from the file]",
+)
+header_line_option = click.option(
+    "--header-line",
+    metavar="N",
+    type=click.IntRange(min=0),
+    help="The line of a table's header, from 1; 0 if it has none. [told from the file]",
+)
+layout_option = click.option(
+    "--layout",
+    metavar="FIELDS",
+    help="Read binary records, by NumPy's types: rx:u8,tsc:u8,symbol:S8.",
+)
+clock_column_option = click.option(
+    "--clock-column", metavar="COLUMN", help="A column that names each row's clock."
+)
+allow_blank_option = click.option(
+    "--allow-blank", is_flag=True, help="A blank cell or a null is no fault."
+)
+align_option = click.option(
+    "--align",
+    "align_path",
+    metavar="FILE",
+    help="Give times on the axis of this output of `align`. It needs no --history.",
+)
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    """Report an `OptionError` as click's usage error. Use it to decorate a command's function."""
+    try:
+        yield
+    except OptionError as error:
+        raise click.UsageError(str(error)) from None

@@ -6,7 +6,7 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Seconds, runtime_dir_option
-from phcsyncd.cli.output import open_output
+from phcsyncd.convert.outputs import open_output
 from phcsyncd.daemon.record import take_bursts
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.trace import write_trace

@@ -6,7 +6,7 @@ import click
 
 from phcsyncd.cli import options, show
 from phcsyncd.cli.times import parse_instant
-from phcsyncd.convert.converter import store_opener
+from phcsyncd.convert.clocks import store_opener
 from phcsyncd.errors import Error
 from phcsyncd.reader import lookup
 from phcsyncd.reader.client import connect

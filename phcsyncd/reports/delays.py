@@ -8,7 +8,6 @@ Reads the ends of a delay that are times already: a system clock's, or converted
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from functools import partial
 from itertools import islice
 from math import ceil
 from statistics import median_low
@@ -16,22 +15,31 @@ from typing import NamedTuple, NoReturn
 
 from phcsyncd.answers import Times
 from phcsyncd.columns import Column
-from phcsyncd.convert.axes import ALIGNED, COUNTER, PHC, REALTIME, SYSTEM_CLOCK, UTC, Axis, runs_of
-from phcsyncd.convert.converter import OpenStore
-from phcsyncd.convert.groups import ClockColumn, Labels, TableClocks
-from phcsyncd.convert.meaning import (
+from phcsyncd.convert.clocks import (
+    ALIGNED,
+    COUNTER,
+    PHC,
+    REALTIME,
+    SYSTEM_CLOCK,
+    UTC,
+    Axis,
+    OpenStore,
+    runs_of,
+)
+from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.resolution import ClockFacts, Part, Resolution, Stated, check_unit
+from phcsyncd.convert.tables import (
+    ClockColumn,
     Codes,
     Converted,
+    Labels,
     Meaning,
-    Part,
     StampColumns,
-    check_unit,
-    tell_of_step,
+    Table,
+    TableClocks,
+    resolution_warnings,
     with_final_bounds,
 )
-from phcsyncd.convert.resolution import ClockFacts, Resolution, Stated
-from phcsyncd.convert.tables import Table
-from phcsyncd.convert.tally import Tally
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, printable
 from phcsyncd.formats.codec import Batch, Wanted
 from phcsyncd.formats.fields import AXIS_SUFFIX, BOUND_SUFFIX, TIME_SUFFIX
@@ -123,8 +131,7 @@ class SystemTimes:
 
     def __init__(self, name: str, stated: Stated, tally: Tally) -> None:
         self._stated, self._tally = stated, tally
-        say = partial(tell_of_step, tally, name, "")
-        self._resolution = Resolution(ClockFacts(True, lambda: 1), stated, say)
+        self._resolution = Resolution(ClockFacts(True, lambda: 1), stated, name)
 
     def read(self, column: Column) -> Converted:
         part = Part(column, self._resolution, self._stated)
@@ -136,9 +143,8 @@ class ConvertedTimes:
 
     def __init__(self, stem: str, stated: Stated, tally: Tally) -> None:
         self._stated, self._tally, self._covered_ns = stated._replace(unit=None), tally, 1
-        say = partial(tell_of_step, tally, stem + TIME_SUFFIX, "")
         clock = ClockFacts(True, lambda: self._covered_ns)
-        self._resolution = Resolution(clock, self._stated, say)
+        self._resolution = Resolution(clock, self._stated, stem + TIME_SUFFIX)
 
     def read(self, times: Column, bounds: Column, axes: Sequence[Axis]) -> Converted:
         least_ns = LEAST_DATE_NS if all(axis.has_dates for axis in axes) else 1
@@ -163,7 +169,7 @@ class ConvertedTimes:
         is_phc_time = any(axis.timescale == PHC for axis in axes)
         self._covered_ns = 2 * of_bounds.least if is_phc_time else 1
         self._tally.note(*bounds.reasons)
-        part = Part(times, self._resolution, self._stated, is_read=True)
+        part = Part(times, self._resolution, self._stated, is_in_ns=True)
         return _as_converted(part, bounds.values, self._tally)
 
 
@@ -175,7 +181,7 @@ def _as_converted(part: Part, bounds_ns: Integers, tally: Tally) -> Converted:
     times.bound_ns.cast("B")[:] = memoryview(bounds_ns).cast("B")
     times.status[:] = (column.mask or bytes(len(times))).translate(_MASK_AS_STATUS)
     tally.note(*column.reasons)
-    tally.add(column.mask.translate(None, bytes(1)))
+    tally.count(column.mask.translate(None, bytes(1)))
     return Converted(column, times, [(None, part)])
 
 
@@ -269,10 +275,10 @@ class Meter:
             elif end.is_raw:
                 self._stamped.append(i)
                 stores.append(open_store(end.clock) if end.clock else None)
-        if meaning.stated.unit and not any(end.is_raw for end in ends):
+        if meaning.stamp_format.unit and not any(end.is_raw for end in ends):
             raise Error("--unit is for raw times, and converted ones are nanoseconds; leave it out")
         has_times = self._given_axes or any(not store or store.is_phc() for store in stores)
-        check_unit(meaning.stated, bool(has_times))
+        check_unit(meaning.stamp_format, bool(has_times))
         clock_columns = dict.fromkeys(end.clock_column for end in ends if end.clock_column)
         by_row = [ClockColumn(name, open_store) for name in clock_columns]
         #: For both ends; or for each, where each has its own column of clocks.
@@ -295,6 +301,7 @@ class Meter:
     def measure(self, table: Table) -> Iterator[Delays]:
         try:
             for (batch, axes), ends in with_final_bounds(self._read(table), table.file.is_idle):
+                self._tally.merge(resolution_warnings(ends))
                 yield self._delays(batch, ends, axes)
         except NoSuchColumn as error:
             if not self._axis_labels:
@@ -310,8 +317,8 @@ class Meter:
         self, table: Table
     ) -> Iterator[tuple[tuple[Batch, dict[int, Codes]], list[Converted]]]:
         """Yield each batch with the axes that its cells name, and both ends' times."""
-        stated, tally = self._meaning.stated, self._tally
-        converters = [StampColumns(each, table.how, tally, self._meaning) for each in self._clocks]
+        stated, tally = self._meaning.stamp_format, self._tally
+        converters = [StampColumns(each, table.settings, self._meaning) for each in self._clocks]
         shares = [self._stamped] if len(converters) == 1 else [[i] for i in self._stamped]
         for converter, share in zip(converters, shares, strict=True):
             converter.names = [self._ends[i].column for i in share]
@@ -328,7 +335,9 @@ class Meter:
             ends: dict[int, Converted] = {}
             for n, (converter, share) in enumerate(zip(converters, shares, strict=True)):
                 stamps = [batch.columns[self._places[i]] for i in share]
-                ends.update(zip(share, converter.convert(stamps, batch.labels[n:]), strict=True))
+                columns, found = converter.convert(stamps, batch.labels[n:])
+                tally.merge(found)
+                ends.update(zip(share, columns, strict=True))
             for i, readings in system.items():
                 ends[i] = readings.read(batch.columns[self._places[i]])
             axes = {i: self._named_axes(batch.labels[n]) for i, n in self._axis_labels.items()}

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from phcsyncd import system
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, OptionError
 
 KINDS = ("png", "svg")
 #: The legend of more lines would hide them.
@@ -17,6 +17,13 @@ MOST_NAMED = 16
 def kind_of(path: str) -> str:
     """By its extension, which may be none of KINDS."""
     return PurePath(path).suffix.lower().removeprefix(".")
+
+
+def check_plot_path(path: str) -> None:
+    """Refuse a --plot that can't be drawn, before the work that it would show is done."""
+    if kind_of(path) not in KINDS:
+        raise OptionError("--plot must end in .png or .svg")
+    check_installed()
 
 
 def check_installed() -> None:

@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME
-from phcsyncd.convert.groups import Labels, as_label
+from phcsyncd.convert.tables import Labels, as_label
 from phcsyncd.native import bulk
 from phcsyncd.reports.delays import Delays
 

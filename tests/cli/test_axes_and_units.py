@@ -10,7 +10,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from phcsyncd.convert.axes import Axis
+from phcsyncd.convert.clocks import Axis
 from phcsyncd.convert.resolution import Step, proven_step
 from tests.support.alignments import B_FIRST, saved
 from tests.support.converting import HISTORY, convert, here

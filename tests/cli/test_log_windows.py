@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from phcsyncd import NO_TIME
 from phcsyncd.columns import Column
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch, store_opener
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.clocks import store_opener
+from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
 from phcsyncd.convert.window import When
 from phcsyncd.errors import Error
 from phcsyncd.files import birth_ns
@@ -49,12 +49,12 @@ class Nic:
         return convert_log(path, *self.options, *options)
 
     def in_batches(self, stamps, asked, batch):
-        store, tally = store_opener([self.folder], "", print)("nic"), Tally()
+        store = store_opener([self.folder], "", print)("nic")
         how, times_ns = Conversion(asked), []
-        converter, log = Converter(store, how, tally), how.new_log(tally)
+        converter, log = Converter(store, how), how.new_log()
         for at in range(0, len(stamps), batch):
             column = Column(array("Q", stamps[at : at + batch]), str)
-            times_ns += convert_batch(log, [Stamps(converter, column)])[0].time_ns
+            times_ns += convert_batch(log, [Stamps(converter, column)])[0][0].time_ns
         log.finish()
         return times_ns
 

@@ -7,14 +7,11 @@ import zlib
 import pytest
 
 from phcsyncd.cli.convert import command
-from phcsyncd.convert.axes import Axes
-from phcsyncd.convert.captures import CaptureClocks, convert_capture
-from phcsyncd.convert.converter import Conversion, store_opener
-from phcsyncd.convert.groups import TableClocks
-from phcsyncd.convert.meaning import Meaning
+from phcsyncd.convert.captures import CaptureClocks, CaptureConverter
+from phcsyncd.convert.clocks import Axes, store_opener
+from phcsyncd.convert.converter import Conversion, Tally
 from phcsyncd.convert.resolution import Stated
-from phcsyncd.convert.tables import Table, convert_tables
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.tables import Meaning, Table, TableClocks, convert_tables
 from phcsyncd.formats.codec import CaptureFormat
 from phcsyncd.formats.input_file import Dialect, InputFile
 from phcsyncd.formats.registry import recognise
@@ -53,7 +50,7 @@ def convert(data, *columns, name="file", clock="nic", writer="", all_hardware=Fa
     codec, how, tally = recognise(file), Conversion(), Tally()
     if isinstance(codec, CaptureFormat):
         clocks = CaptureClocks({"": store}, all_hardware=all_hardware)
-        return b"".join(convert_capture(file, codec, clocks, how, tally))
+        return b"".join(CaptureConverter(file, clocks, how, tally).convert(codec))
     clocks = TableClocks(columns, [store] * (len(columns) or 1))
     return b"".join(
         convert_tables(

@@ -21,8 +21,8 @@ from phcsyncd.align.messages import Delays
 from phcsyncd.answers import NO_TIME
 from phcsyncd.cli.align_files import MessageFiles
 from phcsyncd.columns import ASSUMED, BLANK, IMPOSSIBLE, INVALID
-from phcsyncd.convert.groups import MAX_CLOCKS
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.tables import MAX_CLOCKS
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Wanted
 from phcsyncd.formats.input_file import Dialect, InputFile

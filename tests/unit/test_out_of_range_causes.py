@@ -8,8 +8,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd.columns import Column
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
-from phcsyncd.convert.tally import Tally
+from phcsyncd.convert.converter import Conversion, Converter, Stamps, Tally, convert_batch
 from phcsyncd.convert.window import When
 from phcsyncd.model.segment import SEGMENT, pack_segment
 from phcsyncd.reader.causes import explain
@@ -113,11 +112,11 @@ def test_a_log_followed_over_many_wraps_keeps_its_causes_apart(tmp_path):
     kept, whole, tally = InHistory(tmp_path), seconds(100), Tally()
     kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), whole[:40] + whole[65:])
     how = Conversion(When(T0, until_ns=T0 + 150 * S))
-    converter, log = Converter(kept.store(), how, tally), how.new_log(tally)
+    converter, log = Converter(kept.store(), how), how.new_log()
     for start in range(0, 150, 30):
         stamps = array("Q", (stamp_at(s * S + 400) % 2**32 for s in range(start, start + 30)))
         column = Column(stamps, lambda row, start=start: str(start + row))
-        convert_batch(log, [Stamps(converter, column)])
+        tally.merge(convert_batch(log, [Stamps(converter, column)])[1])
     log.finish()
     assert tally.summary()[:2] == [
         f"50 out_of_range, first at 100: {explain(Cause.AFTER_END, 0)}",

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from phcsyncd.answers import joined
-from phcsyncd.convert.converter import store_opener
+from phcsyncd.convert.clocks import store_opener
 from phcsyncd.daemon.replay import Player
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import Description
