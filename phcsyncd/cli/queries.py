@@ -161,7 +161,7 @@ def wait(
 @options.runtime_dir_option
 def now(name: str, to: str, as_json: bool, runtime_dir: str) -> None:
     """Show the counter's next reading, and its time."""
-    from phcsyncd.cli.stamp_list import StampList, through_socket
+    from phcsyncd.convert.stamp_list import StampList, through_socket
     from phcsyncd.convert.window import When
 
     client = click.get_current_context().with_resource(connect(runtime_dir=runtime_dir))
@@ -204,7 +204,7 @@ def stamp(
         with connect(runtime_dir=runtime_dir) as client:
             stamps, extents = client.to_stamp(name, times_ns), _live_extents(name, runtime_dir)
     else:
-        from phcsyncd.convert.converter import store_opener
+        from phcsyncd.convert.clocks import store_opener
 
         store = store_opener(history_paths, runtime_dir, show.warn)(name)
         stamps, extents = [lookup.to_stamp(store, ns) for ns in times_ns], store.extents()

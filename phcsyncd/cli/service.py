@@ -214,7 +214,7 @@ def record(
     import codecs
     from contextlib import closing
 
-    from phcsyncd.cli.output import open_output
+    from phcsyncd.convert.outputs import open_output
     from phcsyncd.daemon.record import take_bursts
     from phcsyncd.daemon.record_plan import plan_recording
     from phcsyncd.formats.trace import write_trace
