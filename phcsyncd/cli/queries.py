@@ -180,7 +180,9 @@ def now(name: str, to: str, as_json: bool, runtime_dir: str) -> None:
     if not reading and not answer.status.has_time:
         show.warn(f"no burst came, so 0 is no reading; {route.fault() or 'try again'}")
         sys.exit(options.NO_TIME_GIVEN)
-    if found.warn_of_untimed([reading]):
+    if warnings := found.untimed_warnings([reading]):
+        for line in warnings:
+            show.warn(line)
         sys.exit(options.NO_TIME_GIVEN)
 
 

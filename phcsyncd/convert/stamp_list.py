@@ -20,6 +20,7 @@ from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.reader.client import Client
+from phcsyncd.reader.readiness import state_and_reason
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Coverage, Extent, Limits, Store, coverage_of
 from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
@@ -74,8 +75,7 @@ def through_socket(
     def fault() -> str | None:
         for clock in client.list():
             if clock["name"] == name and clock["state"] != "tracking":
-                reason = f": {clock['reason']}" if clock["reason"] else ""
-                return f"{name} is {clock['state']}{reason}"
+                return state_and_reason(clock)
         return None
 
     try:
