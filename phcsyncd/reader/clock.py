@@ -1,4 +1,9 @@
-"""Clock, the public face of a store."""
+"""Clock, the public class that converts one counter's stamps.
+
+A Clock wraps a store. Its base class, in C, implements `convert` and answers the common case
+without running any Python. When C has no time for a stamp, or meets arguments that it does not
+handle, it calls `Clock._convert`, which can reload the store and explain the failure.
+"""
 
 from array import array
 from typing import Any, Self
@@ -7,8 +12,6 @@ from phcsyncd import native
 from phcsyncd.answers import Time, Times, indexed_as
 from phcsyncd.errors import NoStamp, NoTime, Unavailable, Unpicklable
 from phcsyncd.reader import lookup
-from phcsyncd.reader import lookup as inverse
-from phcsyncd.reader import lookup as windows
 from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
 from phcsyncd.reader.lookup import Stamp
 from phcsyncd.reader.store import Store
@@ -17,10 +20,18 @@ from phcsyncd.status import Cause, Status
 
 
 class Clock(native.Reader):
-    """Converts one counter's stamps. It is safe across threads and forks.
+    """Converts one counter's stamps to times, and times to stamps.
 
-    `convert(stamp)` takes the keywords of `convert_many`, and returns a Time or raises NoTime.
-    Answers that are not yet final are checked against the system clock, unless `checked` is False.
+    Get a Clock from `open`, `open_history` or `Alignment.clock`. It may be shared by threads and
+    used after a fork. In a `with` statement, it is closed at the end of the block.
+
+    `convert(stamp)` converts one stamp. It takes the keywords of `convert_many`, and returns a Time
+    or raises NoTime, whose message gives the cause.
+
+    A Clock over a history or an alignment can be pickled. A Clock from `open` cannot.
+
+    Attributes:
+        name: The clock's name.
     """
 
     def __init__(self, name: str) -> None:
@@ -36,28 +47,63 @@ class Clock(native.Reader):
         to: str = "realtime",
         checked: bool = True,
     ) -> Times:
-        """Convert a uint64 buffer or an iterable. A stamp that gets no time has NO_TIME."""
+        """Convert a batch of stamps to times.
+
+        Args:
+            stamps: A buffer of uint64, a column of pyarrow, pandas or Polars, or an iterable of
+                integers.
+            near_ns: The approximate CLOCK_REALTIME of the events, which selects among the wraps of
+                the counter. Without it, stamps of a counter that has wrapped must be recent.
+            within_ns: How far the events may be from `near_ns`. A stamp then gets a time only if
+                the counter can have shown it exactly once in that window.
+            to: The timescale: "realtime", "tai", "phc" or "utc". "utc" gives CLOCK_REALTIME with a
+                bound to UTC.
+            checked: Whether answers that are not yet final are checked against the system clock, to
+                catch a step or slew that the daemon has not seen yet.
+
+        Returns:
+            Times, with an entry for each stamp. A stamp that gets no time raises nothing: its entry
+                has NO_TIME, NO_BOUND and a status that says why.
+
+        Raises:
+            InvalidStamp: `stamps` holds something other than integers.
+            TimescaleUnavailable: The clock cannot give times on the timescale `to`.
+            Unavailable: The clock is closed.
+            Error: `near_ns` or `within_ns` is invalid.
+        """
         times = lookup.convert(
             self._open_store(), as_buffer(stamps), near_ns, to, within_ns=within_ns, checked=checked
         )
-        self._follow_store(to)
+        self._update_finders(to)
         return indexed_as(stamps, times)
 
     def to_stamp(self, time_ns: int, *, checked: bool = True) -> Stamp:
-        """Return the first stamp at or after a CLOCK_REALTIME, or raise NoTime.
+        """Return the first counter value at or after a time.
 
-        The time may be still to come, by up to the holdover limit.
+        Args:
+            time_ns: A CLOCK_REALTIME, in nanoseconds since 1970. It may be in the future, by up to
+                the daemon's holdover limit.
+            checked: Whether an answer that is not yet final is checked against the system clock.
+
+        Returns:
+            A Stamp. The counter showed its value, or will, within its bound of `time_ns`.
+
+        Raises:
+            NoTime: The time has no stamp. The error's `status` and message say why.
+            InvalidStamp: `time_ns` is not an integer that fits in 64 bits.
+            Unavailable: The clock is closed.
         """
-        time_ns, store = inverse.as_time(time_ns), self._open_store()
-        found = inverse.to_stamp(store, time_ns, checked)
-        self._follow_store()
+        time_ns, store = lookup.as_time(time_ns), self._open_store()
+        found = lookup.to_stamp(store, time_ns, checked)
+        self._update_finders()
         if not found.status.has_time:
             reason = store.aligned and store.aligned.reason
-            why = reason or inverse.explain(found.status, time_ns, store.extents())
+            why = reason or lookup.explain(found.status, time_ns, store.extents())
             raise NoStamp(found.status, time_ns, why)
         return found
 
     def close(self) -> None:
+        """Release the clock's memory and files. Later conversions raise Unavailable."""
         self._store = None
         self._use(None, None)
 
@@ -84,12 +130,12 @@ class Clock(native.Reader):
         to: str = "realtime",
         checked: bool = True,
     ) -> Time:
-        """All of `convert` that C leaves to Python."""
+        """Convert one stamp, or raise NoTime with the cause. This is the slow path of `convert`."""
         value, store = as_stamp(stamp), self._open_store()
         stamps = memoryview(array("Q", [value]))
-        window = windows.around(near_ns, within_ns)
+        window = lookup.around(near_ns, within_ns)
         times = lookup.convert_in(store, stamps, window, to, checked)
-        self._follow_store(to)
+        self._update_finders(to)
         [time] = times
         if time.status.has_time:
             return time
@@ -97,27 +143,32 @@ class Clock(native.Reader):
         if time.status == Status.UNALIGNED:
             raise NoTime(time.status, stamp, diagnosis.why_unaligned(value))
         if time.status == Status.AMBIGUOUS:
-            choices = [f"near_ns={ns}" for ns in windows.recorded_moments(store, value, window)]
-            raise NoTime(time.status, stamp, windows.offer(choices) if choices else "")
+            choices = [f"near_ns={ns}" for ns in lookup.recorded_moments(store, value, window)]
+            raise NoTime(time.status, stamp, lookup.offer(choices) if choices else "")
         if time.status != Status.OUT_OF_RANGE:
             raise NoTime(time.status, stamp)
-        plain = times
+        realtime = times
         if to != "realtime":
-            plain = lookup.convert_in(store, stamps, window, checked=checked)
-        [cause] = diagnosis.causes(stamps, Answers(times, plain), Question(window, to))
-        # What no counter can show came here as 0.
+            realtime = lookup.convert_in(store, stamps, window, checked=checked)
+        [cause] = diagnosis.causes(stamps, Answers(times, realtime), Question(window, to))
+        # `as_stamp` has turned a value that does not fit in 64 unsigned bits into 0.
         raise NoTime(
             time.status, stamp, explain(Cause(cause) if value == stamp else Cause.TOO_WIDE, value)
         )
 
     def _open_store(self) -> Store:
+        """Return the store, or raise Unavailable if the clock is closed."""
         store = self._store
         if store is None:
             raise Unavailable(f"the clock {self.name} is closed; open it again")
         return store
 
-    def _follow_store(self, to: str = "realtime") -> None:
-        """C converts by our own references to finders, which the stores may have replaced."""
+    def _update_finders(self, to: str = "realtime") -> None:
+        """Give the C base class the store's current finders.
+
+        C keeps its own references to the finders, and a store replaces its finder when it reloads,
+        so this is called after every conversion that ran in Python.
+        """
         if store := self._store:
             self._use(store.finder, lookup.phc_of(store).finder if to == "phc" else None)
             if self._store is None:  # another thread has closed it meanwhile
@@ -125,7 +176,8 @@ class Clock(native.Reader):
 
 
 def clock_over(store: Store) -> Clock:
+    """Return a Clock that converts through `store`."""
     clock = Clock(store.name)
     clock._store = store  # noqa: SLF001
-    clock._follow_store()  # noqa: SLF001
+    clock._update_finders()  # noqa: SLF001
     return clock

@@ -1,11 +1,18 @@
-"""From a time to the counter's value then. A time that gets no stamp raises nothing.
+"""Conversion from stamps to times, and from times to stamps, on any store.
 
-Makes a question's window from what was asked, and lists the moments that fit a stamp.
+A counter wraps and may be reset, so it can show one value at several times. Each such time is a
+candidate. A stamp gets a time only if exactly one candidate lies in the search window. The search
+in phcsync.h applies that rule, and docs/wraps.md explains it.
 
-A stamp gets a time only if exactly one moment in its window can have shown it. The search in
-phcsync.h applies that rule. See docs/wraps.md.
+This module has four parts, in this order:
 
-Converts stamps from a store, onto any timescale. A stamp that gets no time raises nothing.
+- building a window from the caller's `near_ns` and `within_ns`;
+- converting stamps onto a timescale;
+- listing a stamp's candidates, to help a user whose stamp is ambiguous;
+- the inverse lookup, from a time to the counter's value at that time.
+
+A stamp or a time with no answer raises nothing here. Its status says why, and `Clock` turns that
+status into an exception.
 """
 
 import operator
@@ -24,81 +31,74 @@ from phcsyncd.reader.store import Extent, Store
 from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import ADVICE, Status
 
-#: A refusal lists this many of the newest moments that fit, and this many of the oldest.
+TIMESCALES = ("realtime", "tai", "phc", "utc")
+#: The timescales whose times are CLOCK_REALTIME. They differ only in whether the bound is to the
+#: system clock or to UTC.
+SYSTEM_TIMESCALES = ("realtime", "utc")
+#: The message for an ambiguous stamp lists this many of its newest and oldest candidates.
 _NEWEST_LISTED, _OLDEST_LISTED = 4, 2
+#: The hint for each status when a time, and not a stamp, was looked up.
+_INVERSE_ADVICE: dict[int, str] = ADVICE | {
+    Status.AMBIGUOUS: "the system clock showed that time twice, as after a step back, or the "
+    "counter was reset then; use a time from before or after that",
+    Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`",
+    Status.OUT_OF_RANGE: "it is older than what is kept, in a gap, stepped over, or too far ahead; "
+    "for an old one, give a --history (open_history)",
+}
 
 
 class Moment(NamedTuple):
-    """A time at which the counter showed a stamp, or, if that was not recorded, may have."""
+    """A time at which the counter showed a stamp, or may have shown it."""
 
     time_ns: int
+    #: False if the time lies in a gap between segments, and so is only a possibility.
     is_recorded: bool
 
 
+class Stamp(NamedTuple):
+    """The counter value for a time, as `to_stamp` returns it.
+
+    Attributes:
+        stamp: The first counter value at or after the time, or 0 if there is no answer.
+        bound_ns: The counter showed `stamp`, or will show it, within this distance of the time. It
+            is NO_BOUND if there is no answer.
+        status: How far the answer can be trusted. `status.has_time` is False if there is none.
+        epoch: A number that changes at each discontinuity, such as a reset of the counter.
+    """
+
+    stamp: int
+    bound_ns: int
+    status: Status
+    epoch: int
+
+
 def as_instant(name: str, value: int) -> int:
+    """Return the argument called `name` as an int. Raises Error unless it fits in 64 bits."""
     if not EARLIEST_NS <= operator.index(value) <= LATEST_NS:
         raise Error(f"{name} must be nanoseconds since 1970, within 64 bits")
     return operator.index(value)
 
 
 def between(since_ns: int, until_ns: int, near_ns: int | None = None) -> TimeWindow:
-    """Return a window whose times are cut to what 64 bits can hold."""
+    """Return a search window with the given times, each clamped to 64 bits."""
 
-    def cut(time_ns: int) -> int:
+    def clamp(time_ns: int) -> int:
         return max(EARLIEST_NS, min(time_ns, LATEST_NS))
 
-    return TimeWindow(cut(since_ns), cut(until_ns), None if near_ns is None else cut(near_ns))
+    return TimeWindow(clamp(since_ns), clamp(until_ns), None if near_ns is None else clamp(near_ns))
 
 
 def around(near_ns: int | None, within_ns: int | None) -> TimeWindow | None:
-    """Return the window that `near_ns` and `within_ns` state, or None if neither is given."""
+    """Return the window that `near_ns` and `within_ns` describe, or None if both are None.
+
+    Raises Error if `within_ns` is negative or is given without `near_ns`.
+    """
     if within_ns is None:
         return None if near_ns is None else TimeWindow(near_ns=as_instant("near_ns", near_ns))
     if near_ns is None or (within_ns := operator.index(within_ns)) < 0:
         raise Error("within_ns is a distance from near_ns: give both, and make it 0 or more")
     near_ns = as_instant("near_ns", near_ns)
     return between(near_ns - within_ns, near_ns + within_ns)
-
-
-def find_moment(
-    store: Store, stamp: int, window: TimeWindow, recorded_only: bool = False
-) -> Moment | None:
-    """Return the moment in a window that is nearest to its `near_ns`, or else the earliest."""
-    found = store.finder.find_moment(stamp, window, recorded_only)
-    return found and Moment(*found)
-
-
-def recorded_moments(store: Store, stamp: int, window: TimeWindow | None) -> list[int]:
-    """Return the newest few and the oldest few times at which a stamp was recorded, in order."""
-    since_ns, until_ns, _ = window or TimeWindow()
-    found: list[int] = []
-    while len(found) < _NEWEST_LISTED + _OLDEST_LISTED and since_ns <= until_ns:
-        is_newest = len(found) < _NEWEST_LISTED
-        rest = TimeWindow(since_ns, until_ns, until_ns if is_newest else since_ns)
-        if not (moment := find_moment(store, stamp, rest, recorded_only=True)):
-            break
-        found.append(moment.time_ns)
-        if is_newest:
-            until_ns = moment.time_ns - 1
-        else:
-            since_ns = moment.time_ns + 1
-    return sorted(found)
-
-
-def offer(choices: list[str]) -> str:
-    """Say why a stamp is ambiguous, given the option that selects each of its recorded moments."""
-    if len(choices) == 1:
-        return (
-            "the counter may also have shown it at a time that is not recorded here; "
-            f"if it is from the one time that is, give {choices[0]}"
-        )
-    more = ", among others" * (len(choices) >= _NEWEST_LISTED + _OLDEST_LISTED)
-    return f"the counter showed it more than once{more}; give {' or '.join(choices)}"
-
-
-TIMESCALES = ("realtime", "tai", "phc", "utc")
-#: These give the system clock's time, and differ only in what the bound is to.
-SYSTEM_TIMESCALES = ("realtime", "utc")
 
 
 def convert(
@@ -110,12 +110,14 @@ def convert(
     within_ns: int | None = None,
     checked: bool = True,
 ) -> Times:
+    """Convert a batch of stamps, in the window that `near_ns` and `within_ns` describe."""
     return convert_in(store, stamps, around(near_ns, within_ns), to, checked)
 
 
 def convert_one(
     store: Store, stamp: int, near_ns: int | None, to: str = "realtime", *, checked: bool = True
 ) -> Time:
+    """Convert one stamp. If it gets no time, the result's status says why."""
     return convert(store, memoryview(array("Q", [stamp])), near_ns, to, checked=checked)[0]
 
 
@@ -126,7 +128,12 @@ def convert_in(
     to: str = "realtime",
     checked: bool = True,
 ) -> Times:
-    """Convert stamps whose moments lie in a window. None is the store's own."""
+    """Convert a batch of stamps to the timescale `to`, searching within `window`.
+
+    A window of None means the store's default. If some stamps get no time, the stores may reload
+    their segments, and the batch is then converted again. Raises TimescaleUnavailable if the store
+    cannot give times on that timescale at all.
+    """
     search = Search(checked=checked)
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
@@ -143,31 +150,19 @@ def convert_in(
     found = find(search)
     if found.refused:
         times = found.times
-        moved = [each.recover(lambda: times.status.tobytes()) for each in {store, phc or store}]
-        found = find(search) if any(moved) else found
+        recovered = [each.recover(lambda: times.status.tobytes()) for each in {store, phc or store}]
+        found = find(search) if any(recovered) else found
     if to == "tai" and found.refused:
         found = find(_with_tai_settings(store, search))
     return found.times
 
 
-def check_timescale(heading: Heading, to: str) -> None:
-    """An alignment has only its own axis, which goes by the default's name."""
-    if to != "realtime":
-        raise TimescaleUnavailable(
-            f"an alignment's times are {axis_of(heading)}, and can't be given as {to}; "
-            "leave out --to (to=), or convert through the clock's own history instead"
-        )
-
-
-def axis_of(heading: Heading) -> str:
-    reference = printable(heading.reference)
-    if heading.is_realtime:
-        return f"CLOCK_REALTIME on the host of {reference}"
-    return f"nanoseconds of {reference}'s own counter"
-
-
 def _with_tai_settings(store: Store, search: Search) -> Search:
-    """They take some finding, so they are left until a stamp has been refused."""
+    """Return `search` with the store's TAI offsets, for stamps whose segments have none.
+
+    Collecting the offsets is slow, so this is called only after a stamp has got no time. Raises
+    TimescaleUnavailable if the kernel's offset was never set.
+    """
     if not store.knows_tai():
         raise TimescaleUnavailable(
             "the kernel's TAI offset is unset, so TAI would really be UTC; have the time "
@@ -178,7 +173,10 @@ def _with_tai_settings(store: Store, search: Search) -> Search:
 
 
 def phc_of(store: Store) -> Store:
-    """The store whose stamps are this one's PHC time."""
+    """Return the store of the clock's PHC, which is `store` itself if that counts PHC time.
+
+    Raises TimescaleUnavailable if the clock has no PHC.
+    """
     try:
         return store if store.is_phc() else store.phc()
     except NoSuchClock:
@@ -188,29 +186,76 @@ def phc_of(store: Store) -> Store:
         ) from None
 
 
-_ADVICE: dict[int, str] = ADVICE | {
-    Status.AMBIGUOUS: "the system clock came to it twice, as after a step back, or the counter "
-    "was reset then; use a time from before or after that",
-    Status.STALE: "the daemon or the device has stopped; see `phcsyncd status`",
-    Status.OUT_OF_RANGE: "it is older than what is kept, in a gap, stepped over, or too far ahead; "
-    "for an old one, give a --history (open_history)",
-}
+def check_timescale(heading: Heading, to: str) -> None:
+    """Raise TimescaleUnavailable unless an alignment can give times on the timescale `to`.
+
+    An alignment has only its reference's axis, which is selected by the default, "realtime".
+    """
+    if to != "realtime":
+        raise TimescaleUnavailable(
+            f"an alignment's times are {axis_of(heading)}, and can't be given as {to}; "
+            "leave out --to (to=), or convert through the clock's own history instead"
+        )
 
 
-class Stamp(NamedTuple):
-    """The answer for one time. The counter showed `stamp`, or will, within `bound_ns` of it."""
+def axis_of(heading: Heading) -> str:
+    """Describe an alignment's time axis, for a message."""
+    reference = printable(heading.reference)
+    if heading.is_realtime:
+        return f"CLOCK_REALTIME on the host of {reference}"
+    return f"nanoseconds of {reference}'s own counter"
 
-    stamp: int
-    bound_ns: int
-    status: Status
-    epoch: int
+
+def find_moment(
+    store: Store, stamp: int, window: TimeWindow, recorded_only: bool = False
+) -> Moment | None:
+    """Return the stamp's candidate nearest to the window's `near_ns`, or None if it has none.
+
+    If the window has no `near_ns`, the earliest candidate is returned. With `recorded_only`,
+    candidates in the gaps between segments are ignored.
+    """
+    found = store.finder.find_moment(stamp, window, recorded_only)
+    return found and Moment(*found)
+
+
+def recorded_moments(store: Store, stamp: int, window: TimeWindow | None) -> list[int]:
+    """Return the times of a stamp's newest few and oldest few recorded candidates, in order."""
+    since_ns, until_ns, _ = window or TimeWindow()
+    found: list[int] = []
+    while len(found) < _NEWEST_LISTED + _OLDEST_LISTED and since_ns <= until_ns:
+        is_newest = len(found) < _NEWEST_LISTED
+        rest = TimeWindow(since_ns, until_ns, until_ns if is_newest else since_ns)
+        if not (candidate := find_moment(store, stamp, rest, recorded_only=True)):
+            break
+        found.append(candidate.time_ns)
+        if is_newest:
+            until_ns = candidate.time_ns - 1
+        else:
+            since_ns = candidate.time_ns + 1
+    return sorted(found)
+
+
+def offer(choices: list[str]) -> str:
+    """Return the explanation for an ambiguous stamp.
+
+    `choices` has, for each recorded candidate, the option that the user would give to select it.
+    """
+    if len(choices) == 1:
+        return (
+            "the counter may also have shown it at a time that is not recorded here; "
+            f"if it is from the one time that is, give {choices[0]}"
+        )
+    more = ", among others" * (len(choices) >= _NEWEST_LISTED + _OLDEST_LISTED)
+    return f"the counter showed it more than once{more}; give {' or '.join(choices)}"
 
 
 def no_stamp(status: int) -> Stamp:
+    """Return the Stamp for a time that has no answer."""
     return Stamp(0, NO_BOUND, Status(status), 0)
 
 
 def as_time(value: Any) -> int:
+    """Return a user's time as an int. Raises InvalidTime unless it is a 64-bit integer."""
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         why = ", as a float can't hold them exactly" if isinstance(value, float) else ""
         raise InvalidTime(
@@ -224,6 +269,11 @@ def as_time(value: Any) -> int:
 
 
 def to_stamp(store: Store, time_ns: int, checked: bool = True) -> Stamp:
+    """Return the first counter value at or after a CLOCK_REALTIME.
+
+    If there is no answer, the store may reload its segments, and the lookup is then repeated.
+    """
+
     def find() -> Stamp:
         stamp, bound_ns, status, epoch = store.finder.to_stamp(time_ns, checked)
         return Stamp(stamp, bound_ns, Status(status), epoch)
@@ -234,9 +284,13 @@ def to_stamp(store: Store, time_ns: int, checked: bool = True) -> Stamp:
 
 
 def explain(status: Status, time_ns: int, extents: Sequence[Extent]) -> str:
-    """Why a time has no stamp, and the cure. It is vaguer with no extents."""
+    """Return why a time has no stamp, with a hint.
+
+    `extents` places an out-of-range time before, between or after the runs. If it is empty, the
+    explanation lists all the possible causes.
+    """
     if status != Status.OUT_OF_RANGE or not extents:
-        return _ADVICE[status]
+        return _INVERSE_ADVICE[status]
     if time_ns < min(extent.first_ns for extent in extents):
         if time_ns < LEAST_DATE_NS:
             return "it is from before 1974; give it in nanoseconds since 1970"

@@ -1,11 +1,15 @@
-"""Waits until the daemon has looked at a counter again.
+"""Reads a clock from the daemon's shared memory.
 
-A counter can jump back after the newest burst. Until the daemon has seen that, a new stamp looks
-like an old, settled one. A caller that can afford to wait rules this out, by waiting for an
-accepted burst that read the counter after the question was asked. A burst that shows a jump is
-accepted only once others have confirmed it, so the same wait covers the model's decision.
+The daemon publishes each clock's timeline as a file in its runtime directory: a ring of settled
+segments, and a live line that extrapolates from the newest burst of readings. `SharedStore` maps
+that file, and `open` wraps the store in a Clock. Reading takes no lock and never waits for the
+daemon. When the daemon replaces the file, the store maps the new one.
 
-The store in the daemon's shared memory.
+The second half of the module waits for the daemon's next burst. A counter can jump backwards after
+the newest burst, and until the daemon has seen the jump, a new stamp looks like an old, settled
+one. A caller that can afford to wait rules this out by waiting for an accepted burst that read the
+counter after the stamp was taken. A burst that shows a jump is accepted only once later bursts
+confirm it, so the same wait covers the model's decision.
 """
 
 import bisect
@@ -32,21 +36,45 @@ from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 from phcsyncd.wrap import shortest_step
 
-_POLL_S = 0.02
-_CURES = {
+#: How often `open` tries again while it waits for a clock.
+_OPEN_POLL_S = 0.02
+#: The cause and the fix for each errno with which mapping a timeline can fail.
+_OPEN_HINTS = {
     errno.EACCES: "this user may not read it; check the modes of the directories above it",
     errno.EPROTO: "it is damaged, or not a timeline; restart the daemon, which will replace it",
     errno.ESTALE: "it is from an earlier boot; start the daemon, which will replace it, or for "
     "that boot's stamps give --history (open_history)",
 }
+#: How often `wait_for_new_bursts` looks at the timeline.
+_BURST_POLL_S = 0.004
+#: How long to wait for a sampler that publishes nothing. The wait is longer if the clock's bursts
+#: are far apart.
+_MIN_BURST_WAIT_NS = 2 * NS_PER_S
+#: After this many publications with no accepted burst, the device is taken to be giving no usable
+#: readings. The model decides on a jump within three bursts, and a sampler publishes once or twice
+#: for each.
+_MAX_PUBLICATIONS = 8
 
 
 def open(
     name: str, *, runtime_dir: locations.StrPath | None = None, wait: float | None = None
 ) -> Clock:
-    """Open a clock's timeline in shared memory.
+    """Open one of the daemon's clocks through shared memory, and return a Clock.
 
-    `wait` is how many seconds to wait for the clock to exist and give times; True waits for ever.
+    Conversions then need no access to the device, and never wait for the daemon. The Clock keeps
+    working when the daemon restarts.
+
+    Args:
+        name: The clock's name, as `phcsyncd status` shows it.
+        runtime_dir: The daemon's runtime directory. The default is $PHCSYNCD_RUNTIME_DIR, or else
+            /run/phcsyncd.
+        wait: How many seconds to wait for the clock to exist and give times, or True to wait for
+            ever. By default there is no wait, and the Clock may not give times yet.
+
+    Raises:
+        NoSuchClock: The daemon has published no clock of that name.
+        Unavailable: No daemon has run in the directory, the clock's file cannot be read, or the
+            clock gave no time within `wait`.
     """
     runtime = locations.runtime_dir(runtime_dir)
     deadline_s = time.monotonic() + (math.inf if wait is True else wait or 0)
@@ -59,18 +87,23 @@ def open(
         except Error:
             if time.monotonic() >= deadline_s:
                 raise
-        time.sleep(_POLL_S)
+        time.sleep(_OPEN_POLL_S)
 
 
 class SharedStore:
+    """The Store over one clock's timeline in shared memory.
+
+    The methods that have no docstring here are described in `Store`.
+    """
+
     aligned = None
 
     def __init__(self, name: str, runtime_dir: str) -> None:
         self.name, self.runtime_dir = name, runtime_dir
         self.finder = self._map()
         self._phc: SharedStore | None = None
-        #: The UTC file's inode and its time of change, when it was last mapped for its own sake.
-        self._utc_seen = 0, 0
+        #: The UTC file's inode and ctime when `_reopen_for_utc_file` last mapped it.
+        self._utc_file_id = 0, 0
 
     def __reduce__(self) -> NoReturn:
         raise Unpicklable(
@@ -82,25 +115,33 @@ class SharedStore:
         return unpack_header(self.finder.header())
 
     def snapshot(self) -> Snapshot:
+        """Return a consistent copy of the timeline's state, live line and list of runs."""
         return take_snapshot(self.finder)
 
     def is_ready(self) -> bool:
+        """Return whether the timeline has a live line that is within the holdover limit."""
         state = self.snapshot().state
         return bool(state.ready) and abs(time.time_ns() - state.newest_ns) <= state.holdover_ns
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
+        """Map a newer file if any status is RETIRED or STALE. Return whether one was mapped."""
         statuses = get_statuses()
         return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
 
     def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
+        """Call `find` to convert a batch, then add the host's bound to UTC to each bound.
+
+        The bounds come from the daemon's UTC file, which is mapped again if it has been replaced.
+        """
         while True:
-            if not (was_kept_up := self.finder.is_utc_kept_up()):
-                self._follow_utc_file()
+            if not (was_current := self.finder.is_utc_kept_up()):
+                self._reopen_for_utc_file()
             finder = self.finder
             line = finder.system_line()
             found = find(finder)
             finder.widen_to_utc(columns_of(found.times), line)
-            if not was_kept_up or finder.is_utc_kept_up():  # or it may have been retired meanwhile
+            # If the UTC file was retired during the conversion, convert again with the new one.
+            if not was_current or finder.is_utc_kept_up():
                 return found
 
     def phc(self) -> "SharedStore":
@@ -118,10 +159,13 @@ class SharedStore:
         return self.header().tick_ns
 
     def knows_tai(self) -> bool:
+        """Return False if the live line shows that the kernel's TAI offset is unset."""
         snapshot = self.snapshot()
         return not snapshot.state.ready or bool(snapshot.live.tai_offset_s)
 
     def tai_settings(self) -> list[TaiSetting]:
+        """Return the TAI offsets of the live line, and of each run's first segment that has one."""
+
         def has_offset(number: int) -> bool:
             return bool((segment := self._segment(number)) and segment.tai_offset_s)
 
@@ -137,12 +181,17 @@ class SharedStore:
         return (self._segment(max(snapshot.state.count - 1, 0)) or snapshot.live).rate
 
     def extents(self) -> list[Extent]:
+        """Return the extent of each run in the ring, newest first.
+
+        While there is a live line, the newest run is open and ends where that line begins.
+        """
         if not self.is_ready() or self.header().retired:
             self._reopen()
         snapshot = self.snapshot()
         extents: list[Extent] = []
         for run in snapshot.runs:
-            # The ring's oldest segment may go at any moment, but its successor stays a while.
+            # The writer may overwrite the ring's oldest segment at any time, but the next one lasts
+            # for a while longer.
             head = self._segment(run.begin) or self._segment(run.begin + 1)
             if snapshot.state.ready and not extents:
                 live = snapshot.live
@@ -157,16 +206,18 @@ class SharedStore:
         return extents
 
     def limits(self) -> Limits:
-        """Its own window is this boot."""
+        """Return the default search window, which is this boot, and the holdover limit."""
         snapshot = self.snapshot()
         gaps = snapshot.gaps_before(snapshot.runs[-1]) if snapshot.runs else []
         boot_ns = max((gap.until_ns + 1 for gap in gaps if gap.is_outside), default=EARLIEST_NS)
         return Limits(boot_ns, holdover_ns=snapshot.state.holdover_ns or Limits().holdover_ns)
 
     def _segment(self, number: int) -> Segment | None:
+        """Return the segment with a given sequence number, or None if the ring does not have it."""
         return next(iter(take_snapshot(self.finder, number, 1).segments), None)
 
     def _map(self) -> native.Timeline:
+        """Map the file that has the clock's name. Raises NoSuchClock or Unavailable."""
         folder = locations.clocks_dir(self.runtime_dir)
         try:
             if locations.CLOCK_NAME.fullmatch(self.name):
@@ -179,22 +230,29 @@ class SharedStore:
                     "--history (open_history)"
                 ) from None
         except OSError as error:
-            cure = _CURES.get(error.errno or 0, error.strerror)
-            raise Unavailable(f"can't open {folder}/{self.name}: {cure}") from None
-        hint = "one whose device has yet to be read is shown only by `phcsyncd status`, with why"
+            reason = _OPEN_HINTS.get(error.errno or 0, error.strerror)
+            raise Unavailable(f"can't open {folder}/{self.name}: {reason}") from None
+        hint = "a clock whose device has yet to be read is listed only by `phcsyncd status`"
         raise NoSuchClock(self.name, locations.clock_names(folder), hint)
 
-    def _follow_utc_file(self) -> None:
-        """A timeline maps the UTC file as it is opened, so open it again if that file is new."""
+    def _reopen_for_utc_file(self) -> None:
+        """Map the timeline again if the UTC file has been created or replaced.
+
+        A timeline maps the UTC file only when it is opened. The new mapping is not used if its
+        timeline is older than the current one.
+        """
         with contextlib.suppress(OSError, Error):
-            about = os.stat(locations.utc_path(self.runtime_dir))
-            if self._utc_seen != (seen := (about.st_ino, about.st_ctime_ns)):
-                ours_ns, new = self.snapshot().state.newest_raw_ns, self._map()
-                if take_snapshot(new).state.newest_raw_ns >= ours_ns:
-                    self.finder, self._utc_seen = new, seen
+            info = os.stat(locations.utc_path(self.runtime_dir))
+            if self._utc_file_id != (file_id := (info.st_ino, info.st_ctime_ns)):
+                newest_raw_ns, new = self.snapshot().state.newest_raw_ns, self._map()
+                if take_snapshot(new).state.newest_raw_ns >= newest_raw_ns:
+                    self.finder, self._utc_file_id = new, file_id
 
     def _reopen(self) -> bool:
-        """Move to the file that now has our name, if ours was retired or left behind."""
+        """Switch to the file that has the clock's name, if it is newer or this one is retired.
+
+        Returns whether the store switched.
+        """
         try:
             new = self._map()
         except Error:
@@ -206,16 +264,10 @@ class SharedStore:
         return True
 
 
-POLL_S = 0.004
-#: The longest wait for a sampler that publishes nothing, unless its bursts are far apart.
-LEAST_PATIENCE_NS = 2 * NS_PER_S
-#: The model decides on a jump within three bursts, and a sampler publishes once or twice for each.
-#: After this many publications with no accepted burst, the device is not giving any.
-MOST_PUBLICATIONS = 8
-
-
 class Outcome(enum.Enum):
-    #: A burst that began after the question has been accepted.
+    """How a wait for a new burst ended."""
+
+    #: A burst that read the counter after the wait began has been accepted.
     CONFIRMED = enum.auto()
     #: No burst is coming, because the daemon is stopped or the clock is lost.
     UNWATCHED = enum.auto()
@@ -224,64 +276,74 @@ class Outcome(enum.Enum):
 
 
 class BurstWait:
-    """The wait for one question, which is asked when this is made. It does not block."""
+    """A non-blocking wait for a burst that reads the counter after this object is created.
+
+    The caller polls `outcome`, so both blocking code and the daemon's event loop can use it.
+    """
 
     def __init__(self, timeline: native.Timeline) -> None:
         self._timeline = timeline
-        self._asked_raw_ns = system.host_raw_ns()
+        self._start_raw_ns = system.host_raw_ns()
         self._header = unpack_header(timeline.header())
         snapshot = take_snapshot(timeline)
         live_ns = snapshot.state.live_span * snapshot.live.rate >> RATE_BITS
-        # One interval until the next burst, and as many as it takes to decide on a jump.
-        patience_ns = max(LEAST_PATIENCE_NS, live_ns + live_ns // LIVE_INTERVALS)
-        self._deadline_raw_ns = system.raw_ns() + patience_ns
+        # Allow one burst interval for the next burst, and then the intervals that the model needs
+        # to decide on a jump.
+        timeout_ns = max(_MIN_BURST_WAIT_NS, live_ns + live_ns // LIVE_INTERVALS)
+        self._deadline_raw_ns = system.raw_ns() + timeout_ns
 
     def outcome(self, is_sampled: bool = True) -> Outcome | None:
-        """Return None while it is worth waiting. `is_sampled` is false if no burst can come."""
+        """Return how the wait ended, or None if the caller should keep waiting.
+
+        Pass False for `is_sampled` if the caller knows that no burst can come.
+        """
         header, snapshot = unpack_header(self._timeline.header()), take_snapshot(self._timeline)
-        if snapshot.state.ready and self._read_raw_ns(snapshot) > self._asked_raw_ns:
+        if snapshot.state.ready and self._counter_read_raw_ns(snapshot) > self._start_raw_ns:
             return Outcome.CONFIRMED
         if header.retired or not snapshot.state.newest_raw_ns:
             return Outcome.UNWATCHED
         if (
             is_sampled
-            and header.sequence - self._header.sequence < MOST_PUBLICATIONS
+            and header.sequence - self._header.sequence < _MAX_PUBLICATIONS
             and system.raw_ns() < self._deadline_raw_ns
             and not _is_stale(snapshot)
         ):
             return None
         return Outcome.SUSPECT if is_suspect(snapshot) else Outcome.UNWATCHED
 
-    def _read_raw_ns(self, snapshot: Snapshot) -> int:
-        """When the newest accepted burst read the counter, or a little earlier.
+    def _counter_read_raw_ns(self, snapshot: Snapshot) -> int:
+        """Return when the newest accepted burst read the counter, or a slightly earlier time.
 
-        A burst is dated by the system clocks, which it reads last. A sampler that was preempted
-        may have read the counter long before them.
+        A burst is dated by the system clocks, which it reads last. A sampler that was preempted may
+        have read the counter long before that, so the time that the counter has run since the
+        reading is subtracted.
         """
         state, live, wrap = snapshot.state, snapshot.live, 1 << self._header.wrap_bits
         counts = shortest_step(live.first - state.newest_stamp, wrap)
         return state.newest_raw_ns - (max(counts, 0) * live.rate >> RATE_BITS)
 
 
-def is_suspect(snapshot: Snapshot) -> bool:
-    """Whether the model has withdrawn the line of a counter that it was following just now."""
-    return not snapshot.state.ready and not _is_stale(snapshot)
-
-
-def _is_stale(snapshot: Snapshot) -> bool:
-    return abs(time.time_ns() - snapshot.state.newest_ns) > snapshot.state.holdover_ns
-
-
 def wait_for_new_bursts(stores: Iterable[SharedStore]) -> list[Outcome]:
-    """Block until each clock's timeline can tell every stamp so far from an earlier one.
+    """Block until each clock has a new accepted burst or cannot get one. Return the outcomes.
 
-    This needs only the shared memory, and usually takes under one burst interval.
+    After a confirmed wait, no stamp taken before the call can be mistaken for an older one. The
+    wait uses only shared memory, and usually takes less than one burst interval.
     """
     outcomes = []
     for store, wait in [(store, BurstWait(store.finder)) for store in stores]:
         # A sampler holds a lock on its timeline for as long as it runs.
         path = os.path.join(locations.clocks_dir(store.runtime_dir), store.name)
         while (outcome := wait.outcome(is_sampled=is_locked(path))) is None:
-            time.sleep(POLL_S)
+            time.sleep(_BURST_POLL_S)
         outcomes.append(outcome)
     return outcomes
+
+
+def is_suspect(snapshot: Snapshot) -> bool:
+    """Return whether the model suspects a jump: it has a recent burst, but no live line."""
+    return not snapshot.state.ready and not _is_stale(snapshot)
+
+
+def _is_stale(snapshot: Snapshot) -> bool:
+    """Return whether the newest burst is further from the present than the holdover limit."""
+    return abs(time.time_ns() - snapshot.state.newest_ns) > snapshot.state.holdover_ns

@@ -1,6 +1,9 @@
-"""Which stretches of a counter a store holds, and how long that counter takes to wrap.
+"""The interface to one clock's segments, wherever they are kept.
 
-Where one clock's segments are kept: shared memory, a history or an alignment.
+`Store` is implemented over the daemon's shared memory, over a history and over an alignment, so
+that conversion is written once for all three. `Coverage` is a summary of a store: which ranges of
+the counter it holds, and how long the counter takes to wrap. Callers use the summary to choose a
+search window and to explain why a stamp got no time.
 """
 
 import time
@@ -24,84 +27,105 @@ from phcsyncd.wrap import shortest_step
 
 
 class Extent(NamedTuple):
-    """The ends of one run of a timeline."""
+    """The first and last stamps of one run, with their times.
+
+    A run is an unbroken sequence of segments.
+    """
 
     first: int
     first_ns: int
     last: int
     last_ns: int
     epoch: int = 0
-    #: The live line goes on from its end.
+    #: True for the daemon's current run, which the live line extends beyond `last`.
     is_open: bool = False
 
 
 class Limits(NamedTuple):
-    """How far in time a store's own window reaches, and for how long a stamp is fresh."""
+    """A store's default search window, and its holdover limit."""
 
     since_ns: int = EARLIEST_NS
     until_ns: int = LATEST_NS
-    #: Only shared memory records it, so for any other store it is the default.
+    #: How long after the newest burst a stamp still gets a time. Only shared memory records the
+    #: limit, so other stores use the config's default.
     holdover_ns: int = Settings().holdover_ns
 
 
 class Aligned(NamedTuple):
-    """What is known of an alignment's clock, beside its segments."""
+    """What an alignment records about a clock, apart from its segments."""
 
+    #: Describes the alignment's reference clock, and so its time axis.
     heading: Heading
-    #: Why it has none, and the cure.
+    #: Why the clock could not be aligned, with a hint, or "" if it was aligned.
     reason: str
 
 
 class Store(Protocol):
-    """`lookup` converts stamps from any store, and `reader.Clock` is its public face."""
+    """One clock's segments, in shared memory, a history or an alignment.
+
+    The functions in `lookup` convert stamps from any store, and `Clock` wraps one for users.
+    """
 
     name: str
 
     @property
     def aligned(self) -> Aligned | None:
-        """None if its times are its own host's."""
+        """The alignment's description of the clock, or None if the store is not an alignment's."""
 
     @property
     def finder(self) -> Finder:
-        """Finds stamps in it. `recover` may replace it."""
+        """The C object that searches the segments. `recover` may replace it."""
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
-        """Called when some answers are refusals. Return whether to try again."""
+        """Reload the segments if that may help stamps that got no time. Return whether to retry.
+
+        `get_statuses` returns the statuses of the batch that was just converted, a byte each.
+        """
 
     def find_to_utc(self, find: Callable[[Finder], Found]) -> Found:
-        """Have `find` convert a batch, and widen its bounds to UTC."""
+        """Call `find` to convert a batch, then add the host's bound to UTC to each bound."""
 
     def phc(self) -> "Store":
-        """The store of the same NIC's PHC. Raises NoSuchClock."""
+        """Return the store of the same NIC's PHC. Raises NoSuchClock if there is none."""
 
-    def is_phc(self) -> bool: ...
+    def is_phc(self) -> bool:
+        """Return whether the stamps are PHC nanoseconds, and not cycles."""
 
     def bits(self) -> tuple[int, int]:
-        """How wide a stamp is, and how much of it counts before it wraps."""
+        """Return the width of a stamp and the width at which the counter wraps, in bits."""
 
     def tick_ns(self) -> int:
-        """The longest that the counter shows one value, or 0 if that was not recorded."""
+        """Return the longest time for which the counter shows one value, or 0 if unknown."""
 
-    def knows_tai(self) -> bool: ...
+    def knows_tai(self) -> bool:
+        """Return False if the segments show that the kernel's TAI offset was never set."""
 
-    def tai_settings(self) -> list[TaiSetting]: ...
+    def tai_settings(self) -> list[TaiSetting]:
+        """Return the kernel's TAI offsets, each with a time at which it was known to be set.
+
+        They give an offset to stamps from before the time daemon had set one.
+        """
 
     def rate(self) -> int:
-        """A recent segment's rate, or 0."""
+        """Return a recent segment's rate, in ns per count << RATE_BITS, or 0 if there is none."""
 
-    def extents(self) -> list[Extent]: ...
+    def extents(self) -> list[Extent]:
+        """Return the extent of each run, in any order."""
 
-    def limits(self) -> Limits: ...
+    def limits(self) -> Limits:
+        """Return the default search window and the holdover limit."""
 
 
 class Coverage(NamedTuple):
+    """A snapshot of what a store holds, with arithmetic on its counter."""
+
     stamp_bits: int
     wrap_bits: int
-    #: As a segment's, or 0 while there is none.
+    #: Nanoseconds per count << RATE_BITS, or 0 if the store has no segment yet.
     rate: int
     #: Oldest first.
     extents: Sequence[Extent]
-    #: It is a daemon's, so it ends at the present.
+    #: True for shared memory, whose newest run ends at the present.
     is_live: bool
     is_phc: bool
     limits: Limits = Limits()
@@ -117,16 +141,18 @@ class Coverage(NamedTuple):
 
     @property
     def holdover_ns(self) -> int:
+        """The holdover limit, reduced if necessary to a safe fraction of a wrap."""
         return min(self.limits.holdover_ns, self.wrap_ns * HOLDOVER_WRAP_TENTHS // 10)
 
     @property
     def keeps_date(self) -> bool:
-        """Whether it is a PHC whose own values say roughly when they were shown."""
+        """Whether the clock is a PHC set to about the real time, so that a stamp dates itself."""
         newest = self.extents[-1] if self.is_phc and self.extents else None
         return newest is not None and abs(newest.last - newest.last_ns) <= PHC_OFFSET_NS
 
     @property
     def wrap(self) -> int:
+        """The number of counts in one wrap."""
         return 1 << self.wrap_bits
 
     @property
@@ -135,11 +161,12 @@ class Coverage(NamedTuple):
 
     @property
     def can_wrap(self) -> bool:
+        """Whether the counter is narrow enough to wrap within one boot."""
         return self.wrap_bits < ENDLESS_BITS
 
     @property
     def has_dates(self) -> bool:
-        """An alignment's times may be only a counter's nanoseconds."""
+        """Whether times count from 1970. An alignment's may be a free counter's nanoseconds."""
         return not self.aligned or self.aligned.heading.is_realtime
 
     @property
@@ -151,28 +178,34 @@ class Coverage(NamedTuple):
         return self.extents[-1].last_ns if self.extents else 0
 
     def has_wrapped(self) -> bool:
-        """Whether a value may have come twice. A live counter ran before the daemon did."""
+        """Return whether the counter has run long enough to have repeated a value.
+
+        For shared memory the time since boot counts, because the counter ran before the daemon.
+        """
         boot_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) if self.is_live else 0
         return 0 < self.wrap_ns < max(boot_ns, self.last_ns - self.first_ns)
 
     def as_ns(self, stamps: int) -> int:
+        """Convert a number of counts to a duration."""
         return stamps * self.rate >> RATE_BITS
 
     def as_counts(self, duration_ns: int) -> int:
+        """Convert a duration to a number of counts."""
         return (duration_ns << RATE_BITS) // (self.rate or 1)
 
     def step(self, before: int, after: int) -> int:
-        """How far one stamp lies past another, the shorter way round."""
+        """Return the signed distance from `before` to `after`, the shorter way round the wrap."""
         if not self.can_wrap:
             return after - before
         return shortest_step(after - before, self.wrap)
 
     def holds(self, extent: Extent, stamp: int) -> bool:
-        """Whether the counter showed the stamp there, in any wrap."""
+        """Return whether the counter showed `stamp` during `extent`, in any wrap."""
         return (stamp - extent.first) % self.wrap <= (extent.last - extent.first) % 2**64
 
 
 def coverage_of(store: Store) -> Coverage:
+    """Summarise what a store holds at present."""
     extents = sorted(store.extents(), key=lambda extent: (extent.is_open, extent.first_ns))
     is_live = isinstance(store.finder, native.Timeline)
     return Coverage(
