@@ -1,6 +1,10 @@
-"""Serves the metrics over HTTP. prometheus-client's own server has no limits or time-outs.
+"""The daemon's Prometheus metrics, and the HTTP server for them.
 
-The metrics, read afresh at each scrape. docs/metrics.md lists them.
+`MetricsCollector` reads every value from the daemon's parts at each scrape, so nothing is kept up
+to date between scrapes. docs/metrics.md lists the metrics.
+
+`MetricsServer` is a minimal HTTP server on the daemon's event loop. The server in prometheus-client
+is not used, because it has no limits or timeouts.
 """
 
 import asyncio
@@ -19,7 +23,7 @@ from phcsyncd import __version__, system
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.config.schema import parse_address
 from phcsyncd.daemon.history_thread import HistoryThread
-from phcsyncd.daemon.socket.server import Pool
+from phcsyncd.daemon.socket.server import ConnectionPool
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
@@ -28,48 +32,82 @@ from phcsyncd.model.events import Event
 from phcsyncd.reader.protocol import UtcFields
 from phcsyncd.utc.reading import State
 
-_Value = Callable[[SupervisedClock], float | None]
+_log = logging.getLogger(__name__)
+#: A connection beyond this number closes the oldest, so that idle connections cannot keep a scraper
+#: out.
+MAX_CONNECTIONS = 128
+MAX_REQUEST_BYTES = 16384
+#: How long a connection has to send its request and read the response.
+REQUEST_TIMEOUT_S = 5
+#: A function that gives a metric's value for a clock, or None to leave the clock out.
+_ClockValue = Callable[[SupervisedClock], float | None]
 
 
-class Metrics(Collector):
+class MetricsCollector(Collector):
+    """Produces the daemon's metrics for prometheus-client."""
+
     def __init__(
-        self, supervisor: Supervisor, history: HistoryThread, utc: UtcThread, connections: Pool
+        self,
+        supervisor: Supervisor,
+        history: HistoryThread,
+        utc: UtcThread,
+        connections: ConnectionPool,
     ) -> None:
         self._supervisor, self._history, self._connections = supervisor, history, connections
         self._utc = utc
 
     def collect(self) -> Iterator[Metric]:
+        """Yield every metric. Clocks that their devices turned out not to have are left out."""
         self._supervisor.refresh()
-        clocks = [clock for clock in self._supervisor.clocks.values() if not clock.is_no_clock]
+        clocks = [clock for clock in self._supervisor.clocks.values() if not clock.is_absent]
         yield InfoMetricFamily("phcsyncd_build", "The daemon's version.", {"version": __version__})
-        yield from _states(clocks)
-        yield from self._figures(clocks)
-        yield from self._writes(clocks)
-        yield from _utc(self._utc.describe(), is_recorded=self._history.utc.is_on)
-        yield from _kernel()
-        yield from self._socket()
+        yield from _state_metrics(clocks)
+        yield from self._timing_metrics(clocks)
+        yield from self._history_metrics(clocks)
+        yield from _utc_metrics(self._utc.describe(), is_recorded=self._history.utc.is_on)
+        yield from _kernel_metrics()
+        yield from self._socket_metrics()
 
-    def _figures(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
-        nano: list[tuple[str, str, _Value]] = [
-            ("drift_ratio", "The counter's rate over nominal, less one.", _figure("drift_ppb")),
-            ("system_rate_ratio", "The system clock's, likewise.", _figure("system_rate_ppb")),
+    def _timing_metrics(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
+        """Yield each clock's rates, bound and ages, scaled from ppb or ns to ratios or seconds."""
+        gauges: list[tuple[str, str, _ClockValue]] = [
+            (
+                "drift_ratio",
+                "The counter's rate over nominal, less one.",
+                _model_value("drift_ppb"),
+            ),
+            (
+                "system_rate_ratio",
+                "The system clock's rate over CLOCK_MONOTONIC_RAW's, less one.",
+                _model_value("system_rate_ppb"),
+            ),
             ("error_bound_seconds", "The bound of a stamp taken now.", SupervisedClock.bound_ns),
-            ("residual_seconds", "The newest burst less its prediction.", _figure("residual_ns")),
-            ("bracket_seconds", "The width of the newest burst's interval.", _figure("bracket_ns")),
+            (
+                "residual_seconds",
+                "The newest burst less its prediction.",
+                _model_value("residual_ns"),
+            ),
+            (
+                "bracket_seconds",
+                "The width of the newest burst's interval.",
+                _model_value("bracket_ns"),
+            ),
             (
                 "sample_age_seconds",
-                "The age of the newest believed burst.",
+                "The age of the newest accepted burst.",
                 SupervisedClock.sample_age_ns,
             ),
             ("phc_offset_seconds", "PHC time less CLOCK_REALTIME.", self._phc_offset_ns),
         ]
-        for name, text, value in nano:
+        for name, text, value in gauges:
             yield _gauge(name, text, clocks, value, 1e9)
 
     def _phc_offset_ns(self, clock: SupervisedClock) -> int | None:
+        """Return the offset of the clock's PHC, which is NAME.phc or else the clock itself."""
         return self._supervisor.clocks.get(clock.name + PHC_SUFFIX, clock).phc_offset_ns()
 
-    def _writes(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
+    def _history_metrics(self, clocks: list[SupervisedClock]) -> Iterator[Metric]:
+        """Yield the metrics of each clock's history. They have no samples if it is turned off."""
         history, faults = self._history, self._history.faults
         clocks = clocks if history.days else []
         text = "Whether the history is being written and thinned without errors."
@@ -79,18 +117,23 @@ class Metrics(Collector):
         text = "Failed writes of the history."
         yield _counter("history_errors", text, clocks, lambda c: history.errors.get(c.name, 0))
 
-    def _socket(self) -> Iterator[Metric]:
+    def _socket_metrics(self) -> Iterator[Metric]:
+        """Yield the metrics of the Varlink socket."""
         pool, prefix = self._connections, "phcsyncd_socket"
-        yield GaugeMetricFamily(f"{prefix}_connections", "Open now.", pool.connection_count)
+        yield GaugeMetricFamily(f"{prefix}_connections", "Open connections.", pool.connection_count)
         yield GaugeMetricFamily(f"{prefix}_held_bytes", "Buffered for clients.", pool.held_bytes)
         yield CounterMetricFamily(f"{prefix}_requests", "Requests answered.", pool.requests)
-        dropped = CounterMetricFamily(f"{prefix}_dropped", "Connections cut.", labels=["reason"])
+        dropped = CounterMetricFamily(
+            f"{prefix}_dropped", "Connections closed for exceeding a limit.", labels=["reason"]
+        )
         for reason, count in pool.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped
 
 
-def _figure(name: str) -> _Value:
+def _model_value(name: str) -> _ClockValue:
+    """Return a function that reads a named value of a clock's model, unless the clock is lost."""
+
     def value(clock: SupervisedClock) -> float | None:
         figures = clock.report.figures
         return getattr(figures, name) if figures and clock.state != ClockState.LOST else None
@@ -103,9 +146,10 @@ def _by_clock(
     name: str,
     text: str,
     clocks: list[SupervisedClock],
-    value: _Value,
+    value: _ClockValue,
     per_unit: float = 1,
 ) -> Metric:
+    """Build a metric family with a sample for each clock: its `value`, divided by `per_unit`."""
     family = kind(f"phcsyncd_{name}", text, labels=["clock"])
     for clock in clocks:
         if (number := value(clock)) is not None:
@@ -116,10 +160,11 @@ def _by_clock(
 _gauge, _counter = partial(_by_clock, GaugeMetricFamily), partial(_by_clock, CounterMetricFamily)
 
 
-def _states(clocks: list[SupervisedClock]) -> Iterator[Metric]:
+def _state_metrics(clocks: list[SupervisedClock]) -> Iterator[Metric]:
+    """Yield each clock's state, and its counts of events and failures."""
     text = "1 for the state that the clock is in."
     states = GaugeMetricFamily("phcsyncd_clock_state", text, labels=["clock", "state"])
-    text = "Steps, resets and the like."
+    text = "Discontinuities, such as clock steps and counter resets."
     events = CounterMetricFamily("phcsyncd_discontinuities", text, labels=["clock", "kind"])
     for clock in clocks:
         for state in ClockState:
@@ -130,24 +175,29 @@ def _states(clocks: list[SupervisedClock]) -> Iterator[Metric]:
     yield from (states, events)
     text = "0 for a clock that was discovered but has never worked."
     yield _gauge("clock_expected", text, clocks, lambda c: c.is_expected)
-    text = "Readings that were not believed."
+    text = "Readings that were rejected."
     yield _counter("rejected_samples", text, clocks, lambda c: c.rejected_readings)
     text = "Samplers that died or hung."
     yield _counter("sampler_restarts", text, clocks, lambda c: c.sampler_restarts)
 
 
-def _utc(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
+def _utc_metrics(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
+    """Yield the host's synchronisation status and, if it has one, its bound to UTC."""
     prefix, text = "phcsyncd_utc", "1 for the state that the source of UTC is in."
     states = GaugeMetricFamily(f"{prefix}_state", text, labels=["source", "state"])
     for word in (state.name.lower() for state in State):
         states.add_metric([utc["source"], word], utc["state"] == word)
     yield states
-    followed = {"reference": utc["reference"] or "", "stratum": str(utc["stratum"] or "")}
-    yield InfoMetricFamily(f"{prefix}_reference", "Whom the source follows.", followed)
+    reference = {"reference": utc["reference"] or "", "stratum": str(utc["stratum"] or "")}
+    yield InfoMetricFamily(
+        f"{prefix}_reference", "The reference that the source follows.", reference
+    )
     if utc["bound_ns"] is not None and utc["terms"]:
         text = "How far the system clock may be from UTC."
         yield GaugeMetricFamily(f"{prefix}_bound_seconds", text, utc["bound_ns"] / 1e9)
-        terms = GaugeMetricFamily(f"{prefix}_term_seconds", "That bound's parts.", labels=["term"])
+        terms = GaugeMetricFamily(
+            f"{prefix}_term_seconds", "The terms of the bound to UTC.", labels=["term"]
+        )
         for name, term_ns in utc["terms"].items():
             terms.add_metric([name.removesuffix("_ns")], term_ns / 1e9)
         yield terms
@@ -156,7 +206,8 @@ def _utc(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"{prefix}_history_healthy", text, not utc["history_fault"])
 
 
-def _kernel() -> Iterator[Metric]:
+def _kernel_metrics() -> Iterator[Metric]:
+    """Yield the kernel's view of the system clock, unless a sandbox forbids reading it."""
     timex, prefix = system.read_timex(), "phcsyncd_kernel"
     if timex:
         text = "Whether the kernel calls the system clock synchronised."
@@ -167,15 +218,11 @@ def _kernel() -> Iterator[Metric]:
         yield GaugeMetricFamily(f"{prefix}_tai_offset_seconds", text, timex.tai_offset_s)
 
 
-_log = logging.getLogger(__name__)
-
-#: One more than this cuts the oldest, so idle connections can't keep a scraper out.
-MAX_CONNECTIONS = 128
-MAX_REQUEST_BYTES = 16384
-EXCHANGE_S = 5
-
-
 def bind_metrics(text: str) -> socket.socket | None:
+    """Return a socket that listens on HOST:PORT, or None for "off". Raises Error on failure.
+
+    Binding is separate from serving, so that a reload with a bad address keeps the old server.
+    """
     address = parse_address(text)
     if address is None:
         return None
@@ -191,16 +238,21 @@ def bind_metrics(text: str) -> socket.socket | None:
         ) from None
 
 
-class Exporter:
+class MetricsServer:
+    """Serves the metrics over HTTP, with one request for each connection."""
+
     def __init__(self, collector: Collector) -> None:
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(collector)
         self._server: asyncio.Server | None = None
+        #: The open connections, oldest first.
         self._writers: dict[asyncio.StreamWriter, None] = {}
-        #: One page a turn of the loop, however many ask at once.
-        self._turn = asyncio.Lock()
+        #: Allows one page to be rendered in each iteration of the event loop, so that a flood of
+        #: scrapes cannot starve the daemon's other work.
+        self._render_lock = asyncio.Lock()
 
     async def listen(self, listener: socket.socket | None) -> None:
+        """Stop serving on the previous socket, and serve on `listener` unless it is None."""
         self.close()
         if listener:
             self._server = await asyncio.start_server(
@@ -208,9 +260,12 @@ class Exporter:
             )
             host, port, *_ = listener.getsockname()
             _log.info("metrics are on %s, port %d", host, port)
-            listener.listen(1024)  # asyncio also takes its backlog as how many to accept at once
+            # asyncio uses its `backlog` also as the number of connections to accept at once, so it
+            # was given a small one. Lengthen the kernel's queue again.
+            listener.listen(1024)
 
     def close(self) -> None:
+        """Stop listening, and abort the open connections."""
         if self._server:
             self._server.close()
         self._server = None
@@ -218,16 +273,17 @@ class Exporter:
             writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer one connection's request within the time limit, and close the connection."""
         self._writers[writer] = None
         if len(self._writers) > MAX_CONNECTIONS:
             oldest = next(iter(self._writers))
             del self._writers[oldest]
             oldest.transport.abort()
-        gone = OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError
-        with contextlib.suppress(*gone):
-            async with asyncio.timeout(EXCHANGE_S):
+        disconnected = OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError
+        with contextlib.suppress(*disconnected):
+            async with asyncio.timeout(REQUEST_TIMEOUT_S):
                 request = await reader.readuntil(b"\r\n\r\n")
-                async with self._turn:
+                async with self._render_lock:
                     await asyncio.sleep(0)
                     if not writer.is_closing():
                         writer.write(self._respond(request))
@@ -237,6 +293,7 @@ class Exporter:
         writer.transport.abort()
 
     def _respond(self, request: bytes) -> bytes:
+        """Return the complete HTTP response to a request's header."""
         method, target, *_ = [*request.split(b" ", 2), b""]
         path, _, _query = target.partition(b"?")
         if method not in (b"GET", b"HEAD"):

@@ -1,4 +1,8 @@
-"""Takes a clock's bursts from outside the daemon, for a trace."""
+"""Samples a counter without a daemon, for `phcsyncd record`.
+
+The bursts are taken and marked for steps of the system clock as a sampler's are. No model runs
+here: the caller writes the bursts to a trace, which `phcsyncd replay` can play later.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,19 +18,24 @@ from phcsyncd.system import raw_ns
 def take_bursts(
     source: Source, interval_ns: int, length_ns: int, warn: Callable[[str], None]
 ) -> list[Burst]:
-    """If the device goes or the user interrupts, what was taken so far is kept."""
+    """Take a burst every `interval_ns` for `length_ns`, and return them.
+
+    A burst is skipped if it would be more than half an interval late, or if the source gives no
+    reading. If the device fails or the user interrupts, `warn` is called and the bursts so far are
+    returned.
+    """
     bursts, start_ns = [], raw_ns()
-    watch, steps = StepWatch(), StepLog()
+    monitor, steps = StepWatch(), StepLog()
     try:
         for due_ns in range(start_ns, start_ns + length_ns + 1, interval_ns):
             wait_ns = due_ns - raw_ns()
             if wait_ns > -interval_ns // 2:
                 time.sleep(max(wait_ns, 0) / 1e9)
-                if notice := watch.take():
+                if notice := monitor.take():
                     steps.add(notice)
                 with suppress(NoReading):
                     if readings := source.read():
-                        burst, notice = burst_of(readings, pairs=READINGS_PER_BURST), watch.take()
+                        burst, notice = burst_of(readings, pairs=READINGS_PER_BURST), monitor.take()
                         bursts.append(steps.mark(burst, notice))
                         if notice:
                             steps.add(notice)

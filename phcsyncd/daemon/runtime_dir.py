@@ -1,4 +1,10 @@
-"""The runtime directory: held against other daemons, and made again if it is lost."""
+"""Locks the runtime directory, and restores its contents if they are removed.
+
+A lock keeps a second daemon out of the directory. A cleaner or an operator may still remove the
+directory, or files in it, while the daemon runs. Readers that have a timeline mapped keep working,
+but new ones could not start. So once a second the daemon takes the lock again, and has each part
+put back the files that it owns.
+"""
 
 import contextlib
 import errno
@@ -13,20 +19,26 @@ from phcsyncd.locations import config_path
 
 _log = logging.getLogger(__name__)
 
-#: A second daemon that got the lock may yet be refused its state directory or its port, and end.
-#: So we give way only when it has been there at this many checks in a row.
-RIVAL_CHECKS = 3
+#: The daemon stops when another holds the lock at this many checks in a row. One check is not
+#: enough, because the other daemon may yet be refused its state directory or its port, and exit.
+MAX_LOCK_CONFLICTS = 3
 
 
 class RuntimeDir:
+    """The daemon's exclusive hold on its runtime directory.
+
+    The constructor takes the lock. It raises Error if the directory is in use or cannot be used.
+    """
+
     def __init__(self, path: str) -> None:
         self.path, self.clocks_dir = path, locations.clocks_dir(path)
         self._lock = DirectoryLock(path)
         self._fault = ""
-        #: The text of each published file by its path, and the paths that have yet to be written.
+        #: The text of each published file, by its path.
         self._published: dict[str, str] = {}
+        #: The paths whose latest text has not been written yet.
         self._unwritten: set[str] = set()
-        self._rival_checks = 0
+        self._lock_conflicts = 0
         try:
             self.hold()
         except BlockingIOError:
@@ -41,7 +53,11 @@ class RuntimeDir:
             ) from None
 
     def hold(self) -> None:
-        """Call this before changing anything in it. Raises OSError if it is not ours."""
+        """Make sure that the directory exists and that this daemon holds its lock.
+
+        Call this before changing anything in the directory. Raises BlockingIOError if another
+        daemon holds the lock, and OSError for any other failure.
+        """
         try:
             if self._lock.hold():
                 _log.warning("%s or its lock was removed, and has been made again", self.path)
@@ -51,48 +67,56 @@ class RuntimeDir:
             os.makedirs(self.clocks_dir, exist_ok=True)
 
     def publish_config(self, text: str) -> None:
+        """Publish the config in use, for `doctor` and `record` to read."""
         self.publish(config_path(self.path), text)
 
     def publish(self, path: str, text: str) -> None:
-        """Write a file for commands to read, and write it again if it is removed."""
+        """Write a file for commands to read, and keep its text so that it can be restored."""
         self._published[path] = text
         self._unwritten.add(path)
-        with contextlib.suppress(OSError):  # the next check tries again, and tells of it
+        # The next `check` tries again, and logs the failure.
+        with contextlib.suppress(OSError):
             self.hold()
             self._write_published()
 
-    def check(self, *menders: Callable[[], None]) -> None:
-        """Hold it, and have each mender put back what it lacks. Raises Error if we must end."""
+    def check(self, *repairs: Callable[[], None]) -> None:
+        """Take the lock again, then call each of `repairs` to restore files that are missing.
+
+        A failure is logged, and the next check retries. Raises Error if another daemon has taken
+        over the directory, in which case this one must stop.
+        """
         try:
             self.hold()
-            for mend in (*menders, self._write_published):
-                mend()
+            for repair in (*repairs, self._write_published):
+                repair()
         except BlockingIOError:
-            self._rival_checks += 1
-            if self._rival_checks >= RIVAL_CHECKS:
+            self._lock_conflicts += 1
+            if self._lock_conflicts >= MAX_LOCK_CONFLICTS:
                 raise Error(
                     f"the lock of {self.path} was removed, and another phcsyncd has started there; "
-                    "this one has given way"
+                    "this daemon is stopping, and the other one carries on"
                 ) from None
         except OSError as error:
-            self._tell(error.strerror or str(error))
+            self._set_fault(error.strerror or str(error))
         else:
-            self._tell("")
+            self._set_fault("")
 
     def _write_published(self) -> None:
+        """Write each published file that is out of date or missing."""
         for path, text in self._published.items():
             if path in self._unwritten or not os.path.lexists(path):
                 replace_file(path, text.encode())
                 self._unwritten.discard(path)
 
-    def _tell(self, fault: str) -> None:
+    def _set_fault(self, fault: str) -> None:
+        """Record why a check failed, or "" if it passed, and log any change."""
         if fault and fault != self._fault:
             _log.warning(
-                "can't make %s whole again: %s; open readers are still served, and it is tried "
-                "each second; mend that, or restart the service",
+                "can't make the missing files in %s: %s; readers that are already open still "
+                "work, and the daemon retries each second; fix the cause, or restart the service",
                 self.path,
                 fault,
             )
         elif self._fault and not fault:
             _log.info("%s can be written again", self.path)
-        self._fault, self._rival_checks = fault, 0
+        self._fault, self._lock_conflicts = fault, 0

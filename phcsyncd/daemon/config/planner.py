@@ -1,8 +1,14 @@
-"""What a daemon has published of its config, so that commands read devices as it does.
+"""Decides which clocks to serve, from the config and the devices that discovery found.
 
-Shares out what clocks have in common: a PHC's budget of reads, and a card's process.
+Planning opens no device, so `doctor` and `record` can use it too. It has two steps:
 
-Decides which clocks to serve, from the config and the devices seen. It opens none.
+1. `Planner` lists the clocks. They are the config's, or with none there, those of every discovered
+   device. A NIC that has a PHC also gets the clock NAME.phc.
+2. `_assign_samplers` divides shared resources. Clocks on one PHC share its budget of reads, and
+   clocks on one card share a sampler process.
+
+The daemon publishes its config in the runtime directory. The functions at the end of this module
+write and read that copy, so that commands read a device in the same way as the daemon.
 """
 
 import os
@@ -33,129 +39,66 @@ from phcsyncd.sources.registry import (
 from phcsyncd.system import read_text
 from phcsyncd.units import NS_PER_S
 
-#: So many of a card's clocks take every burst: those of four ports, which come first.
-FULL_CLOCKS = 8
-#: The rest take one burst in two at most, and this many a second between them.
-LEAST_STRIDE, OTHERS_BURSTS_PER_S = 2, 1024
-#: Drivers whose RDMA functions have a counter that is read apart from the PHC.
+#: This many of a card's clocks take every burst. It covers the counter and the PHC of four physical
+#: ports, which have priority.
+MAX_FULL_RATE_CLOCKS = 8
+#: A card's other clocks take at most every second burst, and at most this many bursts a second
+#: between them. That limits the cost of a card with hundreds of virtual functions.
+MIN_STRIDE, STRIDED_BURSTS_PER_S = 2, 1024
+#: The drivers whose RDMA functions have a cycle counter that is read separately from the PHC.
 _DRIVERS_WITH_COUNTER = ("mlx4_core", "mlx5_core")
 
 
 class Planned(NamedTuple):
+    """One clock that should be served, with its device and its sampler."""
+
     plan: ClockPlan
-    #: Clocks with the same key share a sampler. None waits for its device to be seen.
+    #: The sampler's key. Clocks with the same key share a process. It is None while the clock's
+    #: device has not been found.
     sampler: str | None
-    #: The device's present name, for people.
+    #: The device's present name, for messages and `phcsyncd status`.
     label: str = ""
     device: Device | None = None
 
     @property
     def identity(self) -> str:
+        """The text that identifies the counter in a timeline's header and in the history."""
         return identity_of(self.plan)
 
     @property
     def addresses(self) -> str:
+        """The hardware addresses of the device's ports, or "" if there is no device."""
         return self.device.addresses if self.device else ""
 
 
-class _User(NamedTuple):
-    """A clock whose device has been seen."""
-
-    plan: ClockPlan
-    device: Device
-
-    @property
-    def shared_clock(self) -> Hashable:
-        return self.device.phc or self.device.identity
-
-    @property
-    def card(self) -> str:
-        return self.device.card or self.device.identity
-
-    @property
-    def precedence(self) -> tuple[bool, str, bool]:
-        """By address, where physical functions come before virtual ones and sub-functions."""
-        is_on_card = self.device.identity.startswith(self.device.card)
-        return not is_on_card, self.plan.device, self.plan.is_phc
-
-    @property
-    def reads_a_counter(self) -> bool:
-        may_have_one = bool(self.plan.kind) or self.device.driver in _DRIVERS_WITH_COUNTER
-        return may_have_one and not self.plan.is_phc
-
-
-def share(clocks: list[Planned], config: Config) -> list[Planned]:
-    """Give each clock of a device its pace and its sampler."""
-    users = [_User(clock.plan, clock.device) for clock in clocks if clock.device]
-    by_phc: dict[Hashable, list[_User]] = defaultdict(list)
-    for user in users:
-        by_phc[user.shared_clock].append(user)
-    given = {clock.name: clock for clock in config.clock}
-    paces = {key: _pace(group, given, config.settings) for key, group in by_phc.items()}
-    samplers = _samplers(by_phc.values())
-
-    by_name = {clock.plan.name: clock for clock in clocks}
-    totals = Counter(samplers[user.card] for user in users)
-    places: Counter[str] = Counter()
-    for user in sorted(users, key=lambda user: user.precedence):
-        pace, sampler = paces[user.shared_clock], samplers[user.card]
-        places[sampler] += 1
-        is_full = places[sampler] <= FULL_CLOCKS
-        stride = 1 if is_full else _stride(totals[sampler] - FULL_CLOCKS, pace)
-        plan = user.plan._replace(pace=pace, phc_path=user.device.ptp_path, stride=stride)
-        by_name[plan.name] = by_name[plan.name]._replace(plan=plan, sampler=sampler)
-    return list(by_name.values())
-
-
-def _pace(users: list[_User], given: dict[str, ClockConfig], settings: Settings) -> Pace:
-    """Where names of one PHC differ, the strictest holds for all."""
-    device = users[0].device
-    keys = [given[user.plan.name] for user in users if user.plan.name in given]
-    budgets = [key.reads_per_second for key in keys if key.reads_per_second]
-    crosses = [key.cross_timestamps for key in keys if key.cross_timestamps is not None]
-    has_two = any(user.plan.is_phc for user in users) and any(u.reads_a_counter for u in users)
-    return pace_of(
-        driver_named(device.phc.driver or device.driver if device.phc else device.driver),
-        min(budgets, default=None),
-        min(crosses, default=None),
-        settings.interval_ns,
-        counters=2 if has_two else 1,
-    )
-
-
-def _samplers(users_of_each_phc: Iterable[list[_User]]) -> dict[str, str]:
-    """From each card to its sampler's key. Cards that share a PHC share a sampler."""
-    groups: list[set[str]] = []
-    for users in users_of_each_phc:
-        cards = {user.card for user in users}
-        apart = [group for group in groups if group.isdisjoint(cards)]
-        groups = [*apart, cards.union(*(group for group in groups if group not in apart))]
-    return {card: min(group) for group in groups for card in group}
-
-
-def _stride(others: int, pace: Pace) -> int:
-    bursts_per_s = NS_PER_S / pace.interval_ns
-    return max(LEAST_STRIDE, ceil(others * bursts_per_s / OTHERS_BURSTS_PER_S))
-
-
-class _Match(NamedTuple):
-    """What a config's `device` was first found to mean."""
+class _DeviceMatch(NamedTuple):
+    """The device, and the owner of its PHC, that a config's `device` was found to mean."""
 
     identity: str
     phc_owner: str
 
 
 class Planner:
-    """It remembers devices, so that a clock follows its own through a rename or an absence."""
+    """Plans the clocks for a config and a set of devices.
+
+    It remembers every device that it has seen, so that a clock stays with its device when that is
+    renamed or disappears for a while.
+    """
 
     def __init__(self) -> None:
+        #: Every device seen so far, by its identity.
         self._seen: dict[str, Device] = {}
-        self._matches: dict[str, _Match] = {}
+        #: What each `device` in the config has been matched to.
+        self._matches: dict[str, _DeviceMatch] = {}
 
     def plan(self, config: Config, present: list[Device]) -> dict[str, Planned]:
+        """Return the clocks to serve, by name, given the devices that are present.
+
+        If two clocks would have the same name, the first is kept.
+        """
         for device in present:
             self._remember(device)
-        # A name goes to a device that is here before one that has left.
+        # Put present devices first, so that they win a name over devices that have gone.
         here = {device.identity for device in present}
         devices = sorted(self._seen.values(), key=lambda device: device.identity not in here)
         if config.clock:
@@ -173,10 +116,15 @@ class Planner:
         for planned in wanted:
             if CLOCK_NAME.fullmatch(planned.plan.name):
                 plans.setdefault(planned.plan.name, planned)
-        return {planned.plan.name: planned for planned in share(list(plans.values()), config)}
+        assigned = _assign_samplers(list(plans.values()), config)
+        return {planned.plan.name: planned for planned in assigned}
 
     def _remember(self, device: Device) -> None:
-        """In a reset, a device's RDMA function or its PHC may be gone while the rest lives on."""
+        """Record a device, keeping what was known of any parts that it lacks at present.
+
+        During a reset, a device's RDMA function, PHC or netdevs may vanish while the rest remains.
+        That must not change the plan.
+        """
         known = self._seen.get(device.identity, device)
         if known.rdma_name and not device.rdma_name:
             return
@@ -188,6 +136,7 @@ class Planner:
         )
 
     def _configured(self, clock: ClockConfig, devices: list[Device]) -> Planned:
+        """Plan one [[clock]] of the config. It has no sampler if its device is not found."""
         plan = clock.plan
         if not clock.device:
             return Planned(plan, f"{clock.source} {clock.name}")
@@ -198,7 +147,7 @@ class Planner:
             plan = plan._replace(device=clock.device, is_phc=is_phc)
             if not (is_node and is_phc):
                 return Planned(plan, None, clock.device)
-            # A container may have the node and no sysfs entry for it.
+            # A container may have the /dev/ptpN node but no sysfs entry for it, so use it as given.
             node = Device(clock.device).with_ptp(clock.ptp or clock.device, devices)
             return Planned(plan, clock.device, clock.device, node)
         is_phc |= clock.source in (None, PHC_KIND) and not device.rdma_name
@@ -206,22 +155,28 @@ class Planner:
         return Planned(plan, device.identity, device.label, device.with_ptp(clock.ptp, devices))
 
     def _find(self, name: str, devices: list[Device]) -> Device | None:
+        """Return the device that a config calls `name`, preferring the one matched earlier."""
         match = self._matches.get(name)
         device = self._seen[match.identity] if match else None
-        # A node stays with its own clock when its netdev goes over to a PHY's.
+        # Look a /dev/ptpN up again if its device's PHC has changed, as when a netdev switches to
+        # its PHY's clock. The node must keep meaning its own clock.
         if device is None or (name.startswith("/") and _match_of(device) != match):
             device = find_device(name, devices)
-        # A netdev with no clock is not yet worth following, and may be about to be renamed.
+        # Do not remember a netdev that has no clock yet, because it may be about to be renamed.
         if device and device.may_have_clock:
             self._matches[name] = _match_of(device)
         return device
 
 
-def _match_of(device: Device) -> _Match:
-    return _Match(device.identity, device.phc.owner if device.phc else "")
+def _match_of(device: Device) -> _DeviceMatch:
+    return _DeviceMatch(device.identity, device.phc.owner if device.phc else "")
 
 
 def _discovered(device: Device) -> list[Planned]:
+    """Plan the clocks of a discovered device: its cycle counter and its PHC, if it has them.
+
+    They are named after the device. Characters that a clock's name may not contain become `_`.
+    """
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", device.label).lstrip("_.-")[: 63 - len(PHC_SUFFIX)]
     kind = None if device.rdma_name else CYCLES_KIND
     plan = ClockPlan(name, kind, device.identity, is_optional=True)
@@ -232,7 +187,10 @@ def _discovered(device: Device) -> list[Planned]:
 
 
 def _phc_of(cycles: Planned) -> Planned | None:
-    """The clock NAME.phc, which shares the sampler of NAME."""
+    """Plan the clock NAME.phc that goes with the clock NAME, or return None if it has no PHC.
+
+    The two clocks share a sampler.
+    """
     plan = cycles.plan
     if beside := phc_beside(plan):
         return cycles._replace(plan=beside)
@@ -244,12 +202,109 @@ def _phc_of(cycles: Planned) -> Planned | None:
     )
 
 
+class _DeviceClock(NamedTuple):
+    """A planned clock whose device has been found."""
+
+    plan: ClockPlan
+    device: Device
+
+    @property
+    def phc_key(self) -> Hashable:
+        """A key that is equal for the clocks that share a PHC, and so a budget of reads."""
+        return self.device.phc or self.device.identity
+
+    @property
+    def card(self) -> str:
+        """A key that is equal for the clocks on one card."""
+        return self.device.card or self.device.identity
+
+    @property
+    def priority(self) -> tuple[bool, str, bool]:
+        """A sort key by address, which puts physical functions before virtual and sub-functions."""
+        is_on_card = self.device.identity.startswith(self.device.card)
+        return not is_on_card, self.plan.device, self.plan.is_phc
+
+    @property
+    def reads_a_counter(self) -> bool:
+        """Whether the clock may read a cycle counter that is separate from the PHC."""
+        may_have_one = bool(self.plan.kind) or self.device.driver in _DRIVERS_WITH_COUNTER
+        return may_have_one and not self.plan.is_phc
+
+
+def _assign_samplers(clocks: list[Planned], config: Config) -> list[Planned]:
+    """Return the clocks, with a rate limit, a stride and a sampler for each that has a device.
+
+    A clock with a stride of N takes every Nth burst.
+    """
+    members = [_DeviceClock(clock.plan, clock.device) for clock in clocks if clock.device]
+    by_phc: dict[Hashable, list[_DeviceClock]] = defaultdict(list)
+    for member in members:
+        by_phc[member.phc_key].append(member)
+    configured = {clock.name: clock for clock in config.clock}
+    rate_limits = {
+        key: _rate_limit(group, configured, config.settings) for key, group in by_phc.items()
+    }
+    samplers = _sampler_keys(by_phc.values())
+
+    by_name = {clock.plan.name: clock for clock in clocks}
+    totals = Counter(samplers[member.card] for member in members)
+    counts: Counter[str] = Counter()
+    for member in sorted(members, key=lambda member: member.priority):
+        pace, sampler = rate_limits[member.phc_key], samplers[member.card]
+        counts[sampler] += 1
+        is_full_rate = counts[sampler] <= MAX_FULL_RATE_CLOCKS
+        stride = 1 if is_full_rate else _stride(totals[sampler] - MAX_FULL_RATE_CLOCKS, pace)
+        plan = member.plan._replace(pace=pace, phc_path=member.device.ptp_path, stride=stride)
+        by_name[plan.name] = by_name[plan.name]._replace(plan=plan, sampler=sampler)
+    return list(by_name.values())
+
+
+def _rate_limit(
+    members: list[_DeviceClock], configured: dict[str, ClockConfig], settings: Settings
+) -> Pace:
+    """Return the rate limit for the clocks that share one PHC.
+
+    If the config gives them different limits, the strictest applies to all. The budget is split in
+    two if both a cycle counter and the PHC are read.
+    """
+    device = members[0].device
+    configs = [configured[member.plan.name] for member in members if member.plan.name in configured]
+    budgets = [each.reads_per_second for each in configs if each.reads_per_second]
+    cross_choices = [each.cross_timestamps for each in configs if each.cross_timestamps is not None]
+    reads_phc = any(member.plan.is_phc for member in members)
+    reads_counter = any(member.reads_a_counter for member in members)
+    return pace_of(
+        driver_named(device.phc.driver or device.driver if device.phc else device.driver),
+        min(budgets, default=None),
+        min(cross_choices, default=None),
+        settings.interval_ns,
+        counters=2 if reads_phc and reads_counter else 1,
+    )
+
+
+def _sampler_keys(clocks_by_phc: Iterable[list[_DeviceClock]]) -> dict[str, str]:
+    """Return the key of each card's sampler. Cards that share a PHC share a sampler."""
+    groups: list[set[str]] = []
+    for members in clocks_by_phc:
+        cards = {member.card for member in members}
+        disjoint = [group for group in groups if group.isdisjoint(cards)]
+        groups = [*disjoint, cards.union(*(group for group in groups if group not in disjoint))]
+    return {card: min(group) for group in groups for card in group}
+
+
+def _stride(strided_clocks: int, pace: Pace) -> int:
+    """Return the stride that keeps a card's lower-priority clocks within their total rate."""
+    bursts_per_s = NS_PER_S / pace.interval_ns
+    return max(MIN_STRIDE, ceil(strided_clocks * bursts_per_s / STRIDED_BURSTS_PER_S))
+
+
 def encode_config(config: Config) -> str:
+    """Return a config as JSON for publishing, with only the keys that were set."""
     return config.model_dump_json(exclude_unset=True)
 
 
 def published_config(runtime_dir: str) -> Config:
-    """The last daemon's, or the defaults."""
+    """Return the config that the latest daemon published, or the defaults if there is none."""
     try:
         return Config.model_validate_json(read_text(config_path(runtime_dir)))
     except ValidationError:
@@ -257,7 +312,11 @@ def published_config(runtime_dir: str) -> Config:
 
 
 def published_plan(name: str, runtime_dir: str, planned: dict[str, Planned]) -> ClockPlan | None:
-    """How to read the counter that a timeline names: as planned, if any plan is for that one."""
+    """Return how to read the counter behind the timeline `name`, or None if that is unknown.
+
+    The timeline's header identifies the counter. An entry of `planned` for the same counter is
+    preferred, because it has the config's options. Otherwise a plan is derived from the identity.
+    """
     path = os.path.realpath(os.path.join(locations.clocks_dir(runtime_dir), name))
     header = read_header(path) if locations.CLOCK_NAME.fullmatch(name) else None
     if header is None:

@@ -1,10 +1,12 @@
-"""The config's keys and their limits. The man page is made from them.
+"""The config's keys, with their types, limits and defaults.
 
-What the config's tables share.
+`Config` is the whole file, `ClockConfig` is one [[clock]] table and `UtcConfig` is the [utc] table.
+They are pydantic models. Their validators raise ValueError with a hint for the operator, and
+load.py adds the file and the key.
 
-What the host is called in its history, if the config does not say.
-
-The config's [utc] table.
+The man page phcsyncd.toml(5) is generated from `Config`'s docstring and the fields' descriptions,
+so those are written for operators. The generator appends each key's limits, choices and default,
+unless the default is None.
 """
 
 import ipaddress
@@ -37,83 +39,157 @@ from phcsyncd.sources.kind import ClockPlan, Kind
 from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, phc_beside
 from phcsyncd.units import NS_PER_S
 
+MAX_CLOCKS = 256
+MAX_PATTERNS = 256
+MAX_READS_PER_SECOND = 100_000
+#: A counter's wrap must last at least this many bursts, and at least this many seconds, which is
+#: the time that a stamp may take to settle.
+MIN_WRAP_BURSTS, MIN_WRAP_S = 16, 2
+#: The environment variable that gives the default for `host`.
+HOST_VARIABLE = "PHCSYNCD_HOST"
+#: The value of `clock` in [utc] which says that ptp4l uses software timestamps, and so steers the
+#: system clock. linuxptp's own tools use the same name.
+SYSTEM_CLOCK = "CLOCK_REALTIME"
+CHRONY_ADDRESS = "127.0.0.1:323"
+PTP4L_PATH = "/var/run/ptp4lro"
+#: HOST:PORT, where the host may be empty, or an IPv6 address in brackets.
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-
 class Address(NamedTuple):
+    """A network address, as HOST:PORT gives it."""
+
     host: str
     port: int
 
 
 def split_address(text: str) -> Address | None:
-    """Return None unless it is HOST:PORT."""
+    """Parse HOST:PORT. Return None if the text has another form."""
     match = _ADDRESS.fullmatch(text)
     if not match or int(match["port"]) > 65535:
         return None
     return Address(match["v6"] or match["host"], int(match["port"]))
 
 
-VARIABLE = "PHCSYNCD_HOST"
+def parse_address(text: str) -> Address | None:
+    """Parse the address for metrics. Return None for "off", and raise ValueError if invalid."""
+    if text.lower() == "off":
+        return None
+    address = split_address(text)
+    if address is None:
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:19588", or "off"')
+    return address
+
+
+def _is_loopback(host: str) -> bool:
+    """Return whether `host` is a numeric loopback address."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def default_host() -> str:
-    if given := os.environ.get(VARIABLE):
+    """Return the host's name in its history, for a config that does not set `host`.
+
+    It is $PHCSYNCD_HOST if that is set, and otherwise the hostname. Raises Error if the variable is
+    not a valid name.
+    """
+    if given := os.environ.get(HOST_VARIABLE):
         try:
             return as_host(given)
         except ValueError as error:
-            raise Error(f"{VARIABLE} = {given!r:.64}: {error}") from None
+            raise Error(f"{HOST_VARIABLE} = {given!r:.64}: {error}") from None
     return host_from(os.uname().nodename)
 
 
 def host_from(nodename: str) -> str:
-    """The kernel takes any 64 bytes for a name, and the daemon must start with all of them."""
+    """Turn a hostname into a valid name for the history, replacing bad characters with `_`.
+
+    The kernel accepts any 64 bytes as a hostname, and the daemon must start whatever they are.
+    """
     return as_host("".join(c if fits_host(c) else "_" for c in nodename) or UNSET_HOST)
 
 
-#: As `clock`, it says that ptp4l takes software stamps. linuxptp's own tools spell it so.
-SYSTEM_CLOCK = "CLOCK_REALTIME"
-CHRONY_ADDRESS = "127.0.0.1:323"
-PTP4L_PATH = "/var/run/ptp4lro"
+def _matching(pattern: str, hint: str) -> AfterValidator:
+    """Return a validator that fails with `hint` unless the whole text matches `pattern`."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(hint)
+        return text
+
+    return AfterValidator(check)
+
+
+_Name = Annotated[str, _matching(r"[!-~]{1,128}", "write one name, in ASCII and with no spaces")]
+_Node = Annotated[str, _matching(r"/[!-~]{1,127}", 'write a whole path, such as "/dev/ptp0"')]
+#: One pattern of `exclude`. Separators are refused: a list inside one string would match nothing,
+#: and the devices that it was meant to exclude would be read.
+_Pattern = Annotated[
+    str,
+    _matching(
+        r"(?!.*[,;|])[!-~]{1,128}",
+        'give each shell pattern its own quotes, with no braces: ["eth1", "enp1s0v*"]',
+    ),
+]
+
+
+class Table(BaseModel):
+    """The base of every table in the config. Unknown keys and loose types are errors."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
 class UtcConfig(Table):
+    """The [utc] table: which time daemon gives the host's bound to UTC."""
+
     source: Literal["auto", "chrony", "ptp4l", "none"] = Field(
         default="auto",
-        description="The time daemon to ask. auto is chrony if address is set or "
-        "/run/chrony exists.",
+        description="The time daemon that is asked how far the system clock may be from UTC. "
+        "auto means chrony if address is set or /run/chrony exists. With none, there is no bound "
+        "to UTC.",
     )
     address: str | None = Field(
         default=None,
-        description="chronyd's command port (127.0.0.1:323), or ptp4l's socket (/var/run/ptp4lro).",
+        description="Where the time daemon is reached. For chrony it is the command port on a "
+        "loopback address, by default 127.0.0.1:323. For ptp4l it is the path of the management "
+        "socket, by default /var/run/ptp4lro.",
     )
     domain: Annotated[int, Field(ge=0, le=255)] = Field(
-        default=0, description="ptp4l's domainNumber."
+        default=0,
+        description="The PTP domain, which must match domainNumber in ptp4l's config. For ptp4l "
+        "only.",
     )
     clock: str | None = Field(
         default=None,
-        description="The PHC that ptp4l steers, or CLOCK_REALTIME if it takes software stamps.",
+        description="The PHC that ptp4l steers, by its name or its NIC's in phcsyncd status, or "
+        "CLOCK_REALTIME if ptp4l uses software timestamps. For ptp4l only, and required on a "
+        "host that has a PHC.",
     )
     extra_ns: Annotated[int, Field(ge=0, le=10**12)] = Field(
-        default=0, description="Error that the source can't see. It is added to every bound."
+        default=0,
+        description="Nanoseconds added to every bound to UTC, for error that the time daemon "
+        "cannot see, such as the reference clock's own error or an uncompensated antenna cable.",
     )
     smeared: bool = Field(
         default=False,
-        description="Whether the source's servers smear leap seconds. It adds a second to "
-        "every bound.",
+        description="Set this if the time daemon's servers smear leap seconds. It adds one "
+        "second to every bound to UTC.",
     )
     history_days: Annotated[int, Field(ge=0, le=36_500)] | None = Field(
         default=None,
-        description="0 writes no UTC history, and any other number writes one. Left out, the "
-        "other history_days decides. Only forget_days removes its days.",
+        description="Whether the history of the bound to UTC is written: 0 turns it off, and any "
+        "other number turns it on. By default it follows the top-level history_days. It is never "
+        "thinned, and only forget_days removes its days.",
     )
 
     @property
     def chrony_address(self) -> Address:
-        """Another host's chronyd would vouch for another clock, so it must be on the loopback."""
+        """The address of chronyd's command port. Raises ValueError unless it is a loopback one.
+
+        Another host's chronyd would report the error of another system clock.
+        """
         address = split_address(self.address or CHRONY_ADDRESS)
         if address and address.host.lower() == "localhost":
             address = address._replace(host="127.0.0.1")
@@ -126,6 +202,7 @@ class UtcConfig(Table):
 
     @property
     def ptp4l_path(self) -> str:
+        """The path of ptp4l's management socket. Raises ValueError if it cannot be one."""
         path = self.address or PTP4L_PATH
         is_long = len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES
         if not path.startswith("/") or "\0" in path or is_long:
@@ -137,18 +214,21 @@ class UtcConfig(Table):
 
     @field_validator("source", mode="before")
     @classmethod
-    def _ignore_spelling(cls, source: Any) -> Any:
+    def _normalise_source(cls, source: Any) -> Any:
+        """Accept `source` in any case, and "chronyd" for "chrony"."""
         return source.lower().replace("chronyd", "chrony") if isinstance(source, str) else source
 
     @field_validator("clock")
     @classmethod
     def _check_clock(cls, name: str) -> str:
+        """Check the form of `clock`, and accept CLOCK_REALTIME in any case."""
         if not CLOCK_NAME.fullmatch(name):
             raise ValueError(f'name a PHC as `phcsyncd status` does, or write "{SYSTEM_CLOCK}"')
         return SYSTEM_CLOCK if name.upper() == SYSTEM_CLOCK else name
 
     @model_validator(mode="after")
     def _check_keys_fit_source(self) -> Self:
+        """Check that `address` suits the source, and that chrony is given no keys of ptp4l's."""
         if self.source == "ptp4l":
             _ = self.ptp4l_path
         elif self.source != "none":
@@ -158,55 +238,13 @@ class UtcConfig(Table):
         return self
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-MAX_CLOCKS = 256
-MAX_PATTERNS = 256
-MOST_READS_PER_SECOND = 100_000
-#: A counter must not wrap within this many bursts, nor within the time that it takes to settle.
-LEAST_WRAP_BURSTS, LEAST_WRAP_S = 16, 2
-
-
-def _spelt(pattern: str, cure: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(cure)
-        return text
-
-    return AfterValidator(check)
-
-
-_Name = Annotated[str, _spelt(r"[!-~]{1,128}", "write one name, in ASCII and with no spaces")]
-_Node = Annotated[str, _spelt(r"/[!-~]{1,127}", 'write a whole path, such as "/dev/ptp0"')]
-#: A list within one string would match nothing, and so leave its devices to be read.
-_Pattern = Annotated[
-    str,
-    _spelt(
-        r"(?!.*[,;|])[!-~]{1,128}",
-        'give each shell pattern its own quotes, with no braces: ["eth1", "enp1s0v*"]',
-    ),
-]
-
-
-def parse_address(text: str) -> Address | None:
-    """Read HOST:PORT, or return None for "off"."""
-    if text.lower() == "off":
-        return None
-    address = split_address(text)
-    if address is None:
-        raise ValueError('write HOST:PORT, such as "127.0.0.1:19588", or "off"')
-    return address
-
-
+# The registry of sources supplies the choices for `source`, and each source's own keys. Type
+# checkers cannot follow that, so they see placeholders.
 if TYPE_CHECKING:
     _KindName = str
 
-    class _KindKeys(Table): ...
+    class _KindKeys(Table):
+        """The keys of [[clock]] that belong to particular sources, such as `drift_ppb`."""
 
 else:
     _KindName = Literal[*KINDS]
@@ -224,40 +262,55 @@ else:
 
 
 class _CommonKeys(Table):
+    """The keys of [[clock]] that do not belong to any one source."""
+
     name: str = Field(
-        description="Up to 63 letters, digits, _ . and -. A name that ends in .phc counts PHC time."
+        description="The name by which commands and readers select the clock, such as nic0. It "
+        "has up to 63 letters, digits, _ . and -. A clock whose name ends in .phc counts PHC "
+        "nanoseconds, and not cycles.",
     )
     source: _KindName | None = Field(
         default=None,
-        description="How the counter is read. Left out, the best that the device offers.",
+        description="How the counter is read. By default, the daemon uses the best source that "
+        "the device offers. cpu and simulated need no device.",
     )
     device: _Name | None = Field(
         default=None,
-        description="An RDMA name, a netdev, a PCI address or /dev/ptpN. It may appear later.",
+        description="The NIC, as an RDMA name (mlx5_0), a netdev (eth0), a PCI address "
+        "(0000:03:00.0) or /dev/ptpN. Only the PCI address is sure to survive a reboot. The "
+        "device may appear after the daemon has started.",
     )
     ptp: _Node | None = Field(
-        default=None, description="The device's /dev/ptpN, if it can't be found."
+        default=None,
+        description="The device's PTP clock, such as /dev/ptp0. Set it only if the daemon cannot "
+        "find the clock by itself.",
     )
     khz: Annotated[int, Field(ge=LEAST_KHZ, le=MOST_KHZ)] | None = Field(
-        default=None, description="The counter's nominal rate. Left out, the device's."
-    )
-    reads_per_second: Annotated[int, Field(ge=1, le=MOST_READS_PER_SECOND)] | None = Field(
         default=None,
-        description="The most that the device may be read. Left out, its driver's budget.",
+        description="The counter's nominal frequency in kHz, such as 156250. By default it is "
+        "taken from the device.",
+    )
+    reads_per_second: Annotated[int, Field(ge=1, le=MAX_READS_PER_SECOND)] | None = Field(
+        default=None,
+        description="The most reads of the device in any second, so that ptp4l and chrony are "
+        "not disturbed. The default depends on the driver: 300 where a read is cheap, and 20 or "
+        "fewer where it is slow or the driver is unknown. Clocks that share a PHC share the "
+        "lowest of their limits.",
     )
     cross_timestamps: bool | None = Field(
         default=None,
-        description="Whether to call PTP_SYS_OFFSET_PRECISE. Left out, only where that is "
-        "known to be safe.",
+        description="Whether to read the clock by hardware cross-timestamps "
+        "(PTP_SYS_OFFSET_PRECISE). With some drivers they delay other users of the clock or make "
+        "their calls fail, so by default they are used only where they are known to be safe.",
     )
 
 
 class ClockConfig(_KindKeys, _CommonKeys):
-    """One [[clock]]: the keys that all have, then those that kinds of source bring."""
+    """One [[clock]] table: the common keys, followed by those of particular sources."""
 
     @property
     def plan(self) -> ClockPlan:
-        """All but the device, which the planner finds."""
+        """The clock's plan, without its device, which the planner fills in."""
         kind = KINDS[self.source] if self.source else Kind
         values = {key.name: getattr(self, key.name) for key in kind.keys}
         options = {name: value for name, value in values.items() if value is not None}
@@ -273,17 +326,22 @@ class ClockConfig(_KindKeys, _CommonKeys):
     @classmethod
     def _check_name(cls, name: str) -> str:
         if not CLOCK_NAME.fullmatch(name):
-            raise ValueError("use up to 63 letters, digits, _ . and -, with no mark at the start")
+            raise ValueError(
+                "use up to 63 letters, digits, _ . and -, starting with a letter or a digit"
+            )
         return name
 
     @model_validator(mode="after")
     def _check_keys_fit_source(self) -> Self:
+        """Check that the keys and the name suit the source, and that a needed device is given."""
         has_device = self.source not in STANDALONE
         if has_device and not self.device:
             raise ValueError("add `device`: an RDMA name, a netdev, a PCI address or /dev/ptpN")
-        unfit = set() if has_device else {"device", "ptp", "reads_per_second", "cross_timestamps"}
-        unfit |= _KindKeys.model_fields.keys() - self.plan.options.keys()
-        if misplaced := sorted(unfit & self.model_fields_set):
+        inapplicable = (
+            set() if has_device else {"device", "ptp", "reads_per_second", "cross_timestamps"}
+        )
+        inapplicable |= _KindKeys.model_fields.keys() - self.plan.options.keys()
+        if misplaced := sorted(inapplicable & self.model_fields_set):
             raise ValueError(f"`{misplaced[0]}` has no meaning for this source; remove it")
         if self.name.endswith(PHC_SUFFIX) and self.source not in (None, PHC_KIND):
             raise ValueError(
@@ -298,61 +356,88 @@ class ClockConfig(_KindKeys, _CommonKeys):
 
 
 class Config(Table):
-    """The daemon's config is TOML. Under systemd it is /etc/phcsyncd.toml.
+    """The daemon's config is a TOML file. Under systemd it is /etc/phcsyncd.toml.
 
-    Every key may be left out, but for a clock's name. SIGHUP makes the daemon read it again.
+    Every key is optional, except for a clock's name and, for hardware, its device. With an empty
+    file, the daemon serves every clock that it discovers. SIGHUP makes the daemon read the file
+    again. A burst, below, is one short series of readings of a counter and the system clock.
     """
 
     host: Annotated[str, AfterValidator(as_host)] = Field(
         default_factory=default_host,
-        description="This host's name in its history. Left out, $PHCSYNCD_HOST, or the hostname.",
+        description="The name of this host in its history, by which other hosts' commands select "
+        "its clocks. It should be unique, and should not change. By default it is "
+        "$PHCSYNCD_HOST, or else the hostname.",
     )
     holdover_seconds: Annotated[float, Field(gt=0, le=3600)] = Field(
         default=10,
-        description="How long answers go on after the newest burst, with a growing bound.",
+        description="How long new stamps still get a time after the counter was last read, as "
+        "during a restart of the daemon or a fault of the device. The error bound grows "
+        "meanwhile. Raise it, to 30 for example, to ride out longer outages. It must span two "
+        "bursts.",
     )
     allowance_ppm: Annotated[float, Field(ge=0, le=200_000)] = Field(
-        default=5, description="The unseen change of rate that bounds cover."
+        default=5,
+        description="The largest change in the counter's frequency against the system clock, in "
+        "parts per million, that error bounds cover before the daemon has measured it. Raise it "
+        "if the time daemon changes the frequency abruptly. Bounds widen in proportion.",
     )
     bursts_per_second: Annotated[float, Field(ge=1, le=128)] = Field(
-        default=16, description="How often each counter is read, if its device's budget allows."
+        default=16,
+        description="How often each counter is sampled, if the device's reads_per_second allows. "
+        "A higher rate tightens the bounds of fresh stamps, and costs more CPU time and more "
+        "reads of the device.",
     )
     metrics: str = Field(
-        default="127.0.0.1:19588", description="Where Prometheus may scrape: HOST:PORT, or off."
+        default="127.0.0.1:19588",
+        description="The address at which Prometheus metrics are served, as HOST:PORT, or off. "
+        "Use 0.0.0.0:19588 to let other hosts scrape them. The option --metrics overrides this "
+        "key.",
     )
     history_days: Annotated[int, Field(ge=0, le=36_500)] = Field(
         default=14,
-        description="How many days are kept at full detail; older ones are thinned. "
-        "0 writes no history, and leaves what is there.",
+        description="How many days of history before today are kept at full detail. Older days "
+        "are thinned, which saves space and widens their bounds. 0 writes no history, and leaves "
+        "existing files alone.",
     )
     forget_days: Annotated[int, Field(ge=1, le=36_500)] | None = Field(
         default=None,
-        description="How many days of both histories are kept at all. Left out, none is removed.",
+        description="How many days of history before today are kept at all, such as 3650. It "
+        "applies to the clocks' histories and to the UTC history. By default, nothing is ever "
+        "removed.",
     )
     socket_mode: int = Field(
         default=0o666,
-        description="Who may use the socket, in octal. Under systemd, SocketMode= decides instead.",
+        description="The permissions of the daemon's socket, in octal. 0660 limits it to the "
+        "daemon's user and group. When systemd passes the socket, its SocketMode= applies "
+        "instead.",
     )
     exclude: Annotated[list[_Pattern], Field(max_length=MAX_PATTERNS)] = Field(
         default=[],
-        description="Shell patterns for devices that discovery leaves alone, by any of "
-        "their names.",
+        description="Devices that discovery must not open, as shell patterns such as "
+        '["enp1s0v*"]. A pattern may match an RDMA name, a netdev, a PCI address or ptpN. A '
+        "device that a [[clock]] names is served regardless.",
     )
     clock: Annotated[list[ClockConfig], Field(max_length=MAX_CLOCKS)] = Field(
         default=[],
-        description="With none, all that is discovered is served, and cpu. With any, only "
-        "those and their PHCs.",
+        description="Each [[clock]] table names one clock to serve. With no such table, the "
+        "daemon serves every clock that it discovers, and cpu. With any, it serves only those "
+        "clocks and their PHCs.",
     )
-    utc: UtcConfig = Field(default=UtcConfig(), description="Where the bound to UTC comes from.")
+    utc: UtcConfig = Field(
+        default=UtcConfig(),
+        description="This table says where the bound between the system clock and UTC comes from.",
+    )
 
     @property
     def writes_utc_history(self) -> bool:
-        """A config that asks for no history gets none of UTC either, unless it says so."""
+        """Whether the UTC history is written. `history_days` decides, unless [utc] has its own."""
         own_days = self.utc.history_days
         return bool(self.history_days if own_days is None else own_days)
 
     @property
     def settings(self) -> Settings:
+        """The config's limits, in the model's units."""
         return Settings(
             interval_ns=round(NS_PER_S / self.bursts_per_second),
             holdover_ns=round(self.holdover_seconds * NS_PER_S),
@@ -361,13 +446,13 @@ class Config(Table):
 
     @property
     def scope(self) -> Scope:
-        """What discovery must look for."""
+        """The devices that discovery must look for: those named, or all that are not excluded."""
         named = tuple(clock.device for clock in self.clock if clock.device)
         return Scope(named, ask_all_but=None if self.clock else tuple(self.exclude))
 
     @field_validator("exclude", mode="before")
     @classmethod
-    def _take_one_as_a_list(cls, patterns: Any) -> Any:
+    def _accept_single_pattern(cls, patterns: Any) -> Any:
         return [patterns] if isinstance(patterns, str) else patterns
 
     @field_validator("metrics")
@@ -379,24 +464,27 @@ class Config(Table):
     @field_validator("socket_mode", mode="before")
     @classmethod
     def _read_mode(cls, mode: Any) -> Any:
+        """Accept `socket_mode` as an octal string or an integer that lets the owner use it."""
         if isinstance(mode, str) and re.fullmatch(r"0?[0-7]{3}", mode):
             return int(mode, 8)
-        # A decimal 660 is over 0o777, so that slip is caught.
+        # A mode written in decimal by mistake, such as 660, is above 0o777 and so is refused.
         if not isinstance(mode, int) or not 0o600 <= mode <= 0o777:
             raise ValueError('write it in octal, as "0660" or 0o660')
         return mode
 
     @model_validator(mode="after")
-    def _check_together(self) -> Self:
+    def _check_consistency(self) -> Self:
+        """Check the rules that involve several keys or several clocks."""
         if self.holdover_seconds * self.bursts_per_second < 2:
             raise ValueError("holdover_seconds must span two bursts; raise it or bursts_per_second")
-        is_stated = "history_days" in self.model_fields_set
-        if is_stated and self.forget_days and self.forget_days < self.history_days:
+        is_history_days_set = "history_days" in self.model_fields_set
+        if is_history_days_set and self.forget_days and self.forget_days < self.history_days:
             raise ValueError(
                 f"forget_days = {self.forget_days} would remove days that history_days = "
-                f"{self.history_days} keeps at full detail; raise the one or lower the other"
+                f"{self.history_days} keeps at full detail; raise forget_days or lower "
+                "history_days"
             )
-        least_s = max(LEAST_WRAP_S, LEAST_WRAP_BURSTS / self.bursts_per_second)
+        min_wrap_s = max(MIN_WRAP_S, MIN_WRAP_BURSTS / self.bursts_per_second)
         names = [clock.name for clock in self.clock]
         steered = self.utc.clock or SYSTEM_CLOCK
         if names and {steered, steered.removesuffix(PHC_SUFFIX)}.isdisjoint([SYSTEM_CLOCK, *names]):
@@ -411,9 +499,9 @@ class Config(Table):
                 )
             kind = STANDALONE.get(clock.source or "")
             counter = kind.planned_counter(clock.plan) if kind else None
-            if counter and (wrap_s := counter.wrap_ns / NS_PER_S) < least_s:
+            if counter and (wrap_s := counter.wrap_ns / NS_PER_S) < min_wrap_s:
                 raise ValueError(
-                    f"{clock.name} would wrap every {wrap_s:.3g} s, and the least is "
-                    f"{least_s:g} s; raise `bits` or lower `khz`"
+                    f"{clock.name} would wrap every {wrap_s:.3g} s, but a wrap must last at least "
+                    f"{min_wrap_s:g} s; raise `bits` or lower `khz`"
                 )
         return self

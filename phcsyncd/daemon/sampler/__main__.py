@@ -1,6 +1,11 @@
-"""The process that samples one card. The daemon starts it, with a job as its arguments.
+"""The sampler process's entry point and main loop.
 
-When clocks take their bursts. Those that share a beat can share their reads.
+The daemon runs this module with its own pid and a job as the arguments. The loop sleeps in epoll
+until a burst, a model's deadline or a report is due, or until the system clock is stepped or
+SIGTERM arrives. Clocks that have the same burst interval share a `BurstSchedule`, so they are read
+together and can share readings of the device.
+
+On SIGTERM the sampler takes a final burst, so that every stamp so far can be settled, and exits.
 """
 
 import gc
@@ -12,31 +17,57 @@ import time
 from operator import attrgetter
 
 from phcsyncd import system
-from phcsyncd.daemon.sampler.messages import NOTHING_TO_SAMPLE, REPORT_INTERVAL_NS, SIGNALS, Job
-from phcsyncd.daemon.sampler.worker import Feed, Notice, StepWatch
+from phcsyncd.daemon.sampler.messages import (
+    NOTHING_TO_SAMPLE,
+    REPORT_INTERVAL_NS,
+    SIGNALS,
+    SamplerJob,
+)
+from phcsyncd.daemon.sampler.worker import ClockWorker, Notice, StepWatch
 from phcsyncd.model.burst import LEAST_INTERVAL_NS
 from phcsyncd.sources.card import Card
 
-#: epoll sleeps by the steered clock, so by RAW it may wake this share of an interval early.
-EARLY_DIVISOR = 64
+#: A burst may be taken early by 1/64 of its interval. epoll sleeps by CLOCK_MONOTONIC, which the
+#: time daemon slews, so by CLOCK_MONOTONIC_RAW it may wake a little early.
+EARLY_WAKE_DIVISOR = 64
+#: How often the kernel's synchronisation status is read. It is also read after each step, because a
+#: step clears it.
+SYNC_INTERVAL_NS = 8 * 10**9
+#: After a gap or a change, a burst is accepted only once others agree with it. So a sampler that is
+#: stopping takes up to this many bursts, at this interval. It tries more often if a small budget of
+#: reads makes it wait.
+FINAL_BURSTS, FINAL_BURST_INTERVAL_NS = 4, 10**9 // 16
+#: The sampler stops opening sources in one round after this long, so that the bursts of clocks that
+#: are already running are not late.
+MAX_OPENING_NS = 100_000_000
+_IS_ABSENT = attrgetter("is_absent")
 
 
-class Beat:
-    """Clocks with one pace. A clock with a stride takes every so many of their bursts."""
+class BurstSchedule:
+    """Decides when a group of clocks with one burst interval take their bursts.
 
-    def __init__(self, interval_ns: int, feeds: list[Feed]) -> None:
-        # A clock page must be read before its PHC is, and a PHC's readings used while fresh.
-        self._feeds = sorted(feeds, key=lambda feed: (feed.plan.phc_path, feed.plan.is_phc))
-        # A PHC's clocks take the same turns, and PHCs take different ones.
-        paths = dict.fromkeys(feed.plan.phc_path for feed in self._feeds)
-        self._turns = {path: turn for turn, path in enumerate(paths)}
-        self._has_strides = any(feed.plan.stride > 1 for feed in feeds)
+    A clock with a stride of N takes only every Nth burst of the schedule.
+    """
+
+    def __init__(self, interval_ns: int, workers: list[ClockWorker]) -> None:
+        # Order the clocks by PHC, with cycle counters first. A clock page must be read before its
+        # PHC, and a PHC's readings must be used while they are fresh.
+        self._workers = sorted(
+            workers, key=lambda worker: (worker.plan.phc_path, worker.plan.is_phc)
+        )
+        # Strided clocks of one PHC take the same bursts, to share readings. Different PHCs take
+        # different bursts, to spread the load.
+        paths = dict.fromkeys(worker.plan.phc_path for worker in self._workers)
+        self._phases = {path: phase for phase, path in enumerate(paths)}
+        self._has_strides = any(worker.plan.stride > 1 for worker in workers)
         self._interval_ns = interval_ns
         self._count = self._last_raw_ns = self.next_raw_ns = 0
+        #: Whether the next burst is for every clock, whatever its stride.
         self._is_for_all = True
 
-    def take_due(self, raw_ns: int) -> list[Feed]:
-        if raw_ns < self.next_raw_ns - self._interval_ns // EARLY_DIVISOR:
+    def take_due(self, raw_ns: int) -> list[ClockWorker]:
+        """Return the clocks that should take a burst now, if any, and schedule the next burst."""
+        if raw_ns < self.next_raw_ns - self._interval_ns // EARLY_WAKE_DIVISOR:
             return []
         # After a late start, keep the next interval long enough to measure a rate over.
         self.next_raw_ns = max(
@@ -45,60 +76,57 @@ class Beat:
         is_for_all, self._is_for_all = self._is_for_all, False
         self._count, self._last_raw_ns = self._count + 1, raw_ns
         if is_for_all or not self._has_strides:
-            return self._feeds
+            return self._workers
         return [
-            feed
-            for feed in self._feeds
-            if (self._count + self._turns[feed.plan.phc_path]) % feed.plan.stride == 0
+            worker
+            for worker in self._workers
+            if (self._count + self._phases[worker.plan.phc_path]) % worker.plan.stride == 0
         ]
 
-    def take_all(self) -> list[Feed]:
-        return self._feeds
+    def all_workers(self) -> list[ClockWorker]:
+        """Return every clock of the schedule, in the order in which they must be read."""
+        return self._workers
 
-    def hasten(self, raw_ns: int) -> None:
-        """Have all take a burst as soon as they may."""
+    def bring_forward(self, raw_ns: int) -> None:
+        """Schedule a burst for every clock, as soon as the least interval between bursts allows."""
         soonest_ns = max(raw_ns, self._last_raw_ns + LEAST_INTERVAL_NS)
         self.next_raw_ns, self._is_for_all = min(self.next_raw_ns, soonest_ns), True
 
 
-def beats_of(feeds: list[Feed], least_interval_ns: int) -> list[Beat]:
-    by_interval: dict[int, list[Feed]] = {}
-    for feed in feeds:
-        interval_ns = max(feed.plan.pace.interval_ns, least_interval_ns)
-        by_interval.setdefault(interval_ns, []).append(feed)
-    return [Beat(interval_ns, its_feeds) for interval_ns, its_feeds in by_interval.items()]
-
-
-#: How often the kernel's sync state is read, besides at each step, which clears it.
-SYNC_INTERVAL_NS = 8 * 10**9
-#: After a gap or a change, a burst is believed only once others agree with it. So a sampler that
-#: is stopped takes up to this many, this far apart; more if a small budget makes it wait.
-LAST_BURSTS, LAST_BURSTS_APART_NS = 4, 10**9 // 16
-#: Opening stops for this round once it has taken this long, so that clocks that run are not late.
-OPENING_NS = 100_000_000
-
-_IS_ABSENT = attrgetter("is_absent")
+def _schedules_for(workers: list[ClockWorker], least_interval_ns: int) -> list[BurstSchedule]:
+    """Group the clocks by their burst interval, and return a schedule for each group."""
+    by_interval: dict[int, list[ClockWorker]] = {}
+    for worker in workers:
+        interval_ns = max(worker.plan.pace.interval_ns, least_interval_ns)
+        by_interval.setdefault(interval_ns, []).append(worker)
+    return [BurstSchedule(interval_ns, group) for interval_ns, group in by_interval.items()]
 
 
 class Sampler:
-    def __init__(self, job: Job, reports_fd: int, stop_fd: int) -> None:
+    """The main loop of a sampler process.
+
+    It writes reports to `reports_fd`, and stops when `stop_fd` becomes readable.
+    """
+
+    def __init__(self, job: SamplerJob, reports_fd: int, stop_fd: int) -> None:
         self._card = card = Card(plan.device for plan in job.plans)
-        self._feeds = [
-            Feed(plan, job.settings, job.runtime_dir, last_epoch, card)
+        self._workers = [
+            ClockWorker(plan, job.settings, job.runtime_dir, last_epoch, card)
             for plan, last_epoch in zip(job.plans, job.last_epochs, strict=True)
         ]
-        self._beats = beats_of(self._feeds, job.settings.interval_ns)
+        self._schedules = _schedules_for(self._workers, job.settings.interval_ns)
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
         self._steps = StepWatch()
         self._synchronised, self._next_sync_raw_ns = False, 0
-        # select() would join each descriptor's queue anew at every sleep.
+        # Use epoll, because select() would register with each descriptor again at every sleep.
         self._poller = select.epoll()
         for fd in (stop_fd, self._steps.fd):
             self._poller.register(fd, select.EPOLLIN)
 
     def run(self) -> int:
+        """Sample until told to stop, or until every clock proves absent. Return the exit status."""
         wake_raw_ns = 0
-        while not all(map(_IS_ABSENT, self._feeds)):
+        while not all(map(_IS_ABSENT, self._workers)):
             timeout_s = max(wake_raw_ns - system.raw_ns(), 0) / 1e9
             if ready := self._poller.poll(timeout_s, 2):
                 if self._stop_fd in dict(ready):
@@ -109,99 +137,119 @@ class Sampler:
         return NOTHING_TO_SAMPLE
 
     def _finish(self) -> None:
-        """Put a believed burst after every stamp so far, and settle them."""
-        stop_raw_ns, feeds = system.raw_ns(), [f for beat in self._beats for f in beat.take_all()]
-        slowest_ns = max(feed.plan.pace.interval_ns for feed in feeds)
+        """Get an accepted burst for each clock after every stamp so far, then settle and report."""
+        stop_raw_ns = system.raw_ns()
+        workers = [worker for schedule in self._schedules for worker in schedule.all_workers()]
+        slowest_ns = max(worker.plan.pace.interval_ns for worker in workers)
         self._on_step(self._steps.take())
-        for _ in range(max(LAST_BURSTS, slowest_ns // LAST_BURSTS_APART_NS + 1)):
-            self._burst(feeds, system.raw_ns(), opening_ns=None)
-            if not (feeds := [feed for feed in feeds if feed.awaits_burst_after(stop_raw_ns)]):
+        for _ in range(max(FINAL_BURSTS, slowest_ns // FINAL_BURST_INTERVAL_NS + 1)):
+            self._take_bursts(workers, system.raw_ns(), opening_ns=None)
+            if not (
+                workers := [worker for worker in workers if worker.awaits_burst_after(stop_raw_ns)]
+            ):
                 break
-            time.sleep(LAST_BURSTS_APART_NS / 1e9)
-        for feed in self._feeds:
-            feed.finish()
-            self._report(feed, stop_raw_ns)
+            time.sleep(FINAL_BURST_INTERVAL_NS / 1e9)
+        for worker in self._workers:
+            worker.finish()
+            self._report(worker, stop_raw_ns)
 
     def _work(self, raw_ns: int) -> int:
-        """Do all that is due, and return when more will be."""
+        """Take the bursts, advance the models and send the reports that are due.
+
+        Returns the time at which the loop must next wake.
+        """
         due, wake_raw_ns = [], raw_ns + REPORT_INTERVAL_NS
-        for beat in self._beats:
-            due += beat.take_due(raw_ns)
+        for schedule in self._schedules:
+            due += schedule.take_due(raw_ns)
         if due:
-            self._burst(due, raw_ns, OPENING_NS)
-        for beat in self._beats:
-            wake_raw_ns = min(wake_raw_ns, beat.next_raw_ns)
+            self._take_bursts(due, raw_ns, MAX_OPENING_NS)
+        for schedule in self._schedules:
+            wake_raw_ns = min(wake_raw_ns, schedule.next_raw_ns)
         next_burst_raw_ns = wake_raw_ns
-        for feed in self._feeds:
-            if feed.deadline_raw_ns <= raw_ns:
-                feed.advance(raw_ns)
-            # A report that would fall due before the next burst goes now, and costs no waking.
-            if feed.has_news or feed.report_by_raw_ns < next_burst_raw_ns:
-                self._report(feed, raw_ns)
-            if feed.deadline_raw_ns < wake_raw_ns:
-                wake_raw_ns = feed.deadline_raw_ns
+        for worker in self._workers:
+            if worker.deadline_raw_ns <= raw_ns:
+                worker.advance(raw_ns)
+            # Send a report early if it would fall due before the next burst, to save a wake-up.
+            if worker.needs_report or worker.report_by_raw_ns < next_burst_raw_ns:
+                self._report(worker, raw_ns)
+            if worker.deadline_raw_ns < wake_raw_ns:
+                wake_raw_ns = worker.deadline_raw_ns
         return wake_raw_ns
 
-    def _burst(self, feeds: list[Feed], raw_ns: int, opening_ns: int | None) -> None:
+    def _take_bursts(self, workers: list[ClockWorker], raw_ns: int, opening_ns: int | None) -> None:
+        """Take one burst for each of `workers`, and give the bursts to their models.
+
+        Closed sources that are due for another attempt are opened first, for up to `opening_ns`.
+        """
         if raw_ns >= self._next_sync_raw_ns:
             timex = system.read_timex()
             self._synchronised = bool(timex and timex.synchronised)
             self._next_sync_raw_ns = raw_ns + SYNC_INTERVAL_NS
-        if closed := [feed for feed in feeds if not feed.supply.is_open]:
-            self._open([feed for feed in closed if feed.is_due_to_open], opening_ns)
-        # All are read before any model works, so that readings which they share stay fresh.
+        if closed := [worker for worker in workers if not worker.source.is_open]:
+            self._open([worker for worker in closed if worker.is_due_to_open], opening_ns)
+        # Read every clock before running any model, so that shared readings are still fresh.
         with self._card.round:
-            taken = [(feed, feed.supply.take_burst(self._synchronised)) for feed in feeds]
+            taken = [(worker, worker.source.take_burst(self._synchronised)) for worker in workers]
         notice = self._steps.take()
-        for feed, burst in taken:
-            feed.add(feed.steps.mark(burst, notice))
+        for worker, burst in taken:
+            worker.add(worker.steps.mark(burst, notice))
         self._on_step(notice)
 
-    def _open(self, feeds: list[Feed], within_ns: int | None) -> None:
+    def _open(self, workers: list[ClockWorker], within_ns: int | None) -> None:
+        """Open the workers' sources, stopping early once `within_ns` has passed, if it is given."""
         start_ns = system.raw_ns()
         with self._card.round:
-            for feed in feeds:
-                feed.open()
+            for worker in workers:
+                worker.open()
                 if within_ns and system.raw_ns() - start_ns > within_ns:
                     break
 
     def _on_step(self, notice: Notice | None) -> None:
-        """After a step, unchecked answers are wrong until the next burst, so take it now."""
+        """Record a step of the system clock, if there was one, and bring the next burst forward.
+
+        After a step, unchecked answers are wrong until the next burst is published.
+        """
         if notice is None:
             return
         self._next_sync_raw_ns = 0
-        for feed in self._feeds:
-            feed.steps.add(notice)
-        for beat in self._beats:
-            beat.hasten(system.raw_ns())
+        for worker in self._workers:
+            worker.steps.add(notice)
+        for schedule in self._schedules:
+            schedule.bring_forward(system.raw_ns())
 
-    def _report(self, feed: Feed, raw_ns: int) -> None:
-        feed.report_by_raw_ns = raw_ns + REPORT_INTERVAL_NS
+    def _report(self, worker: ClockWorker, raw_ns: int) -> None:
+        """Send a clock's report to the daemon. If the pipe is full, it is sent again later."""
+        worker.report_by_raw_ns = raw_ns + REPORT_INTERVAL_NS
         try:
-            # A line is under PIPE_BUF, so it goes whole or not at all.
-            os.write(self._reports_fd, feed.report().encode())
+            # A line is shorter than PIPE_BUF, so it is written whole or not at all.
+            os.write(self._reports_fd, worker.report().encode())
         except (BlockingIOError, BrokenPipeError):
-            feed.has_news = True
+            worker.needs_report = True
 
 
-def main(job: Job, daemon_pid: int) -> int:
+def main(job: SamplerJob, daemon_pid: int) -> int:
+    """Set up the process's descriptors and signals, run the sampler, and return the exit status."""
     system.die_with_parent()
+    # The daemon may have died before the line above took effect.
     if os.getppid() != daemon_pid:
         return 1
-    # Libraries may print, so the reports get a descriptor of their own.
+    # Libraries may print, so move the reports to a descriptor of their own, and send standard
+    # output to standard error.
     reports_fd = os.dup(1)
     os.dup2(2, 1)
     for fd in (reports_fd, 2):
-        os.set_blocking(fd, False)  # sampling never waits for the daemon
+        # Sampling must never wait for the daemon to read a pipe.
+        os.set_blocking(fd, False)
     stop_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    # SIGTERM's handler does nothing, but Python then writes to this pipe, which wakes the loop.
     signal.set_wakeup_fd(wake_fd)
     signal.signal(signal.SIGTERM, lambda *_: None)
-    for meant_for_the_daemon in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(meant_for_the_daemon, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     gc.freeze()
     return Sampler(job, reports_fd, stop_fd).run()
 
 
 if __name__ == "__main__":
-    sys.exit(main(Job.decode(sys.argv[2:]), int(sys.argv[1])))
+    sys.exit(main(SamplerJob.decode(sys.argv[2:]), int(sys.argv[1])))

@@ -1,4 +1,10 @@
-"""What the daemon and a sampler tell each other, as JSON: a job one way, reports the other."""
+"""The messages between the daemon and a sampler.
+
+The daemon gives a sampler one `SamplerJob`, as JSON in its command-line arguments. A sampler's job
+never changes: the daemon replaces the process instead. The sampler sends back a `SamplerReport` for
+each clock, as a line of JSON on its standard output, whenever something changes and at least once a
+second.
+"""
 
 import json
 import signal
@@ -10,68 +16,79 @@ from phcsyncd.model.model import Figures
 from phcsyncd.sources.budget import Pace
 from phcsyncd.sources.kind import ClockPlan
 
-#: A sampler reports at least this often. Silence means that it hangs.
+#: A sampler reports at least this often, so the daemon can take silence for a hang.
 REPORT_INTERVAL_NS = 10**9
-#: Its exit status when the device has none of the clocks, so that it is not worth restarting.
+#: The sampler's exit status if the device has none of the job's clocks. It is not restarted.
 NOTHING_TO_SAMPLE = 3
-#: It is started with these blocked. SIGTERM stops it, and the others are meant for the daemon.
+#: The signals that are blocked when a sampler starts. SIGTERM stops it. It ignores the other two,
+#: which are meant for the daemon but may be sent to its whole process group.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+#: The reason shown for a clock whose model has not yet accepted a burst.
 AWAITING_BURSTS = "waiting for bursts that agree with each other"
 _NAMES_IN_LABEL = 4
 
 
-class Job(NamedTuple):
-    """One card's clocks."""
+class SamplerJob(NamedTuple):
+    """The clocks that one sampler serves, and their settings."""
 
     runtime_dir: str
     settings: Settings
     plans: tuple[ClockPlan, ...]
-    #: For each, the last epoch that it is known to have had, so that no number is used again.
+    #: The highest epoch number that each clock in `plans` has used, so that none is used again.
     last_epochs: tuple[int, ...] = ()
 
     @property
     def label(self) -> str:
+        """The names of the first few clocks, to identify the sampler in the log."""
         names = [plan.name for plan in self.plans]
         more = len(names) - _NAMES_IN_LABEL
         return ", ".join(names[:_NAMES_IN_LABEL]) + (f" and {more} more" if more > 0 else "")
 
     def encode(self) -> list[str]:
-        """As arguments: one for each clock, as the kernel limits the size of any one."""
+        """Return the job as command-line arguments.
+
+        Each clock has its own argument, because the kernel limits the size of a single one.
+        """
         parts = [(self.runtime_dir, self.settings, self.last_epochs), *self.plans]
         return list(map(json.dumps, parts))
 
     @classmethod
-    def decode(cls, arguments: list[str]) -> "Job":
+    def decode(cls, arguments: list[str]) -> "SamplerJob":
+        """Rebuild a job from the arguments that `encode` made."""
         (runtime_dir, settings, last_epochs), *fields = map(json.loads, arguments)
         plans = [ClockPlan(*plan) for plan in fields]
         plans = [plan._replace(pace=Pace(*plan.pace)) for plan in plans]
         return cls(runtime_dir, Settings(*settings), tuple(plans), tuple(last_epochs))
 
 
-class Report(NamedTuple):
-    """One clock, as its sampler sees it. Counts run from the sampler's start."""
+class SamplerReport(NamedTuple):
+    """The state of one clock, as its sampler sees it. Counts start at zero in each sampler."""
 
     name: str
-    #: The kind of source that has worked, or "".
+    #: The kind of source that was opened successfully, or "".
     kind: str = ""
-    #: Why it can't be read or believed, or "".
+    #: Why the clock cannot be read or its readings are rejected, or "".
     reason: str = ""
-    #: The device does not have this clock.
+    #: True if the device turned out not to have this clock.
     is_absent: bool = False
-    #: Why its last burst gave no sample, or "". It is the reason if that goes on.
-    delay: str = ""
+    #: Why the latest burst gave no sample, or "". If that persists, it becomes the `reason`.
+    wait_reason: str = ""
+    #: The counter's rate and width, once the sampler has opened it and its timeline.
     counter: Counter | None = None
     figures: Figures | None = None
+    #: The number of discontinuities of each kind.
     events: Mapping[str, int] | None = None
     rejected_readings: int = 0
-    #: As in its timeline's header.
+    #: The longest time for which the counter shows one value, as in the timeline's header.
     tick_ns: int = 0
 
     def encode(self) -> bytes:
+        """Return the report as one line of JSON."""
         return json.dumps(self).encode() + b"\n"
 
     @classmethod
-    def decode(cls, line: bytes) -> "Report":
-        name, kind, reason, is_absent, delay, counter, figures, *counts = json.loads(line)
+    def decode(cls, line: bytes) -> "SamplerReport":
+        """Parse a line that `encode` made. Raises ValueError or TypeError for any other line."""
+        name, kind, reason, is_absent, wait_reason, counter, figures, *counts = json.loads(line)
         counter, figures = counter and Counter(*counter), figures and Figures(*figures)
-        return cls(name, kind, reason, is_absent, delay, counter, figures, *counts)
+        return cls(name, kind, reason, is_absent, wait_reason, counter, figures, *counts)

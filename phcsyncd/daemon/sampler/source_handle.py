@@ -1,6 +1,8 @@
-"""Keeps one clock's source open, takes its readings, and knows why there are none.
+"""Takes one clock's bursts, and reopens its source when that fails.
 
-Makes one burst: the counter's readings, then the system clocks.
+A source is one way of reading a counter, such as a PTP ioctl or a mapped register. It can fail at
+any time, as when a NIC is reset. `SourceHandle` catches those failures, records their cause and
+retries with a growing wait, so the rest of the sampler sees only bursts, with or without readings.
 """
 
 from collections.abc import Sequence
@@ -20,7 +22,10 @@ from phcsyncd.sources.registry import Opener
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 
+#: How many paired readings of CLOCK_MONOTONIC_RAW and CLOCK_REALTIME each burst has.
 PAIRS_PER_BURST = 4
+#: The wait before a failed source is opened again doubles from the first value to the second.
+MIN_RETRY_NS, MAX_RETRY_NS = NS_PER_S // 16, NS_PER_S
 
 
 def burst_of(
@@ -29,7 +34,11 @@ def burst_of(
     synchronised: bool = False,
     pairs: int = PAIRS_PER_BURST,
 ) -> Burst:
-    """Call it as soon as the readings are taken."""
+    """Read the system clocks, and combine them with the counter's `readings` into a burst.
+
+    Call this as soon as the readings have been taken. `jumped` says that the counter may have
+    jumped, and `synchronised` is the kernel's status for the system clock.
+    """
     taken, pair_ns, step_ns, tai_offset_s, suspended_ns = read_system(pairs)
     return Burst(
         readings,
@@ -43,76 +52,88 @@ def burst_of(
     )
 
 
-#: Waits between tries to open a source double, up to the second of these.
-FIRST_RETRY_NS, LAST_RETRY_NS = NS_PER_S // 16, NS_PER_S
+class SourceHandle:
+    """One clock's source, which may be open or closed, and the cause of its latest failure."""
 
-
-class Supply:
     def __init__(self, opener: Opener) -> None:
         self.opener = opener
         self._source: Source | None = None
+        #: The mask for readings if the clock uses fewer bits than the source gives, or None.
         self._mask: int | None = None
-        self._ticking: MeasuresTick | None = None
-        self._retry_ns, self._retry_raw_ns = FIRST_RETRY_NS, 0
+        self._tick_source: MeasuresTick | None = None
+        self._retry_ns, self._next_open_raw_ns = MIN_RETRY_NS, 0
         self.is_open = False
-        #: Why the source is closed, or "".
+        #: Why the source failed and was closed, or "".
         self.fault = ""
-        #: Why the last try gave nothing, though nothing has failed, or "".
-        self.silence = ""
+        #: Why the latest attempt gave no reading although nothing has failed, or "".
+        self.no_reading_reason = ""
         #: Whether the fault is that the device has no such clock.
         self.has_no_clock = False
+        #: How many times the source has failed while it was being read.
         self.losses = 0
 
     @property
     def is_due_to_open(self) -> bool:
-        return self._source is None and raw_ns() >= self._retry_raw_ns
+        """Whether the source is closed, and the wait before the next attempt is over."""
+        return self._source is None and raw_ns() >= self._next_open_raw_ns
 
     @property
     def tick_ns(self) -> int:
-        """The longest that the counter shows one value at its nominal rate, or 0 if unknown."""
+        """The longest that the counter shows one value, at its nominal rate, or 0 if unknown."""
         if self._source is None:
             return 0
-        counts = self._ticking.tick_counts() if self._ticking else 1
+        counts = self._tick_source.tick_counts() if self._tick_source else 1
         return -(-counts * 10**6 // self._source.counter.khz)
 
     def open(self) -> Counter | None:
-        """Return the source's counter, if that works."""
+        """Try to open the source. Return its counter's description, or None on failure.
+
+        After a success, the caller must call `confirm` or `fail`.
+        """
         try:
             self._source, self.is_open = self.opener.open(), True
         except NoReading as error:
-            self.silence = str(error)
+            self.no_reading_reason = str(error)
         except Unusable as error:
             self.fail(error)
         return self._source.counter if self._source else None
 
     def confirm(self, counter: Counter) -> None:
-        """The source that was opened is in use, as this counter, which may be narrower."""
+        """Put the newly opened source into use, and clear its fault.
+
+        `counter` may be narrower than the source's own, in which case readings are masked to fit.
+        """
         assert self._source is not None
         self._mask = counter.wrap_mask if counter != self._source.counter else None
-        self._ticking = self._source if isinstance(self._source, MeasuresTick) else None
-        self.fault, self.has_no_clock, self._retry_ns = "", False, FIRST_RETRY_NS
+        self._tick_source = self._source if isinstance(self._source, MeasuresTick) else None
+        self.fault, self.has_no_clock, self._retry_ns = "", False, MIN_RETRY_NS
 
     def fail(self, error: Unusable) -> None:
+        """Close the source, record the cause, and schedule the next attempt to open it."""
         if self._source:
             self._source.close()
         self._source, self.is_open = None, False
         self.fault, self.has_no_clock = str(error), isinstance(error, NoClock)
-        self._retry_raw_ns = raw_ns() + self._retry_ns
-        self._retry_ns = min(2 * self._retry_ns, LAST_RETRY_NS)
+        self._next_open_raw_ns = raw_ns() + self._retry_ns
+        self._retry_ns = min(2 * self._retry_ns, MAX_RETRY_NS)
 
     def take_burst(self, synchronised: bool) -> Burst:
-        """With no readings, it has the system clocks alone."""
+        """Read the counter and the system clocks.
+
+        If the counter cannot be read, the burst has only the system clocks, which the model still
+        tracks.
+        """
         readings: list[Reading] = []
-        is_in_doubt = False
+        is_suspect = False
         try:
             if self._source:
-                readings, self.silence = self._source.read(), ""
+                readings, self.no_reading_reason = self._source.read(), ""
         except NoReading as error:
-            self.silence, is_in_doubt = str(error), isinstance(error, Jumped)
+            self.no_reading_reason, is_suspect = str(error), isinstance(error, Jumped)
         except Unusable as error:
             self.losses += 1
             self.fail(error)
-            is_in_doubt = isinstance(error, Untrusted)
+            is_suspect = isinstance(error, Untrusted)
         if mask := self._mask:
             readings = [Reading(before, value & mask, after) for before, value, after in readings]
-        return burst_of(readings, is_in_doubt, synchronised)
+        return burst_of(readings, is_suspect, synchronised)

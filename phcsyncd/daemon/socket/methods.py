@@ -1,4 +1,13 @@
-"""The socket's methods: io.phcsyncd.Clocks and org.varlink.service."""
+"""The socket's methods, of the interfaces io.phcsyncd.Clocks and org.varlink.service.
+
+`SocketMethods.answer` takes one request, validates its parameters and calls the method. Most
+methods return their reply at once. Those that wait (Now, Watch, and Convert with `settle`) return
+an asynchronous iterator, which the connection runs as a task. The .varlink files beside this module
+document each method.
+
+Stamps are converted by an ordinary reader of shared memory, so the socket gives the same answers as
+the Python and C readers.
+"""
 
 import asyncio
 import re
@@ -16,7 +25,7 @@ from phcsyncd.answers import Time, no_time
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
-from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Refusal, Replies
+from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Replies, VarlinkError
 from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
@@ -28,33 +37,41 @@ from phcsyncd.stamps import MAX_STAMPS_PER_CALL, parse_stamp
 from phcsyncd.status import STATUS_WORDS, Status
 from phcsyncd.system import raw_ns
 
-#: The longest that Now waits for a burst and `settle` for final answers, and how often they look.
+#: WAIT_S is how long Now waits for a burst, and the least that `settle` waits for final answers.
+#: The other two are how often the timeline is polled for final answers and for a burst.
 WAIT_S, SETTLE_POLL_S, BURST_POLL_S = 2.0, 0.05, 0.01
 
-_NS = re.compile(r"-?[0-9]{1,19}")
+_NS_PATTERN = re.compile(r"-?[0-9]{1,19}")
 _STRICT = ConfigDict(strict=True, extra="forbid")
 
 
 @with_config(_STRICT)
-class _Nothing(TypedDict):
-    pass
+class _NoParameters(TypedDict):
+    """The parameters of List, Watch and GetInfo."""
 
 
 @with_config(_STRICT)
-class _Interface(TypedDict):
+class _DescriptionParameters(TypedDict):
+    """The parameters of GetInterfaceDescription."""
+
     interface: str
 
 
 @with_config(_STRICT)
-class _Now(TypedDict):
+class _NowParameters(TypedDict):
+    """The parameters of Now."""
+
     clock: str
     to: NotRequired[str | None]
 
 
 @with_config(_STRICT)
-class _Convert(TypedDict):
+class _ConvertParameters(TypedDict):
+    """The parameters of Convert."""
+
     clock: str
-    stamps: list[Any]  # read below, so that an error can give the index
+    # `_parse_stamps` validates these, so that an error can give the stamp's index.
+    stamps: list[Any]
     to: NotRequired[str | None]
     near_ns: NotRequired[str | None]
     within_ns: NotRequired[str | None]
@@ -62,62 +79,78 @@ class _Convert(TypedDict):
 
 
 @with_config(_STRICT)
-class _ToStamp(TypedDict):
+class _ToStampParameters(TypedDict):
+    """The parameters of ToStamp."""
+
     clock: str
     times_ns: list[str]
 
 
-class Methods:
+class SocketMethods:
+    """Answers the socket's requests.
+
+    Each method takes its validated parameters and the call's `more` flag.
+    """
+
     def __init__(self, supervisor: Supervisor, history: HistoryThread, utc: UtcThread) -> None:
         self._supervisor, self._history, self._utc = supervisor, history, utc
-        self._turn = asyncio.Lock()
+        self._settle_lock = asyncio.Lock()
         methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
-            (f"{CLOCKS}.Convert", _Convert, self._convert),
-            (f"{CLOCKS}.ToStamp", _ToStamp, self._to_stamp),
-            (f"{CLOCKS}.Now", _Now, self._now),
-            (f"{CLOCKS}.List", _Nothing, self._list),
-            (f"{CLOCKS}.Watch", _Nothing, self._watch),
-            (f"{SERVICE}.GetInfo", _Nothing, _get_info),
-            (f"{SERVICE}.GetInterfaceDescription", _Interface, _get_description),
+            (f"{CLOCKS}.Convert", _ConvertParameters, self._convert),
+            (f"{CLOCKS}.ToStamp", _ToStampParameters, self._to_stamp),
+            (f"{CLOCKS}.Now", _NowParameters, self._now),
+            (f"{CLOCKS}.List", _NoParameters, self._list),
+            (f"{CLOCKS}.Watch", _NoParameters, self._watch),
+            (f"{SERVICE}.GetInfo", _NoParameters, _get_info),
+            (f"{SERVICE}.GetInterfaceDescription", _DescriptionParameters, _get_description),
         ]
         self._methods = {
-            name: (TypeAdapter(shape).validator.validate_python, method)
-            for name, shape, method in methods
+            name: (TypeAdapter(parameter_type).validator.validate_python, method)
+            for name, parameter_type, method in methods
         }
 
     def answer(self, message: bytes) -> Replies:
+        """Return the reply or replies to one request. An invalid request gets an error reply."""
         try:
             call = varlink.read_call(message)
             if call is None:
-                return b""  # no method changes anything, so there is nothing to do
+                # The call is oneway. No method has side effects, so there is nothing to do.
+                return b""
             if call["method"] not in self._methods:
                 raise _not_found(call["method"])
             validate, method = self._methods[call["method"]]
             return method(validate(call.get("parameters") or {}), bool(call.get("more")))
         except ValidationError as error:
-            return varlink.refusal_for(error).reply
+            return varlink.validation_error(error).reply
         except NoSuchClock as error:
-            return Refusal(f"{CLOCKS}.NoSuchClock", clock=error.clock, known=error.known).reply
-        except Refusal as refusal:
-            return refusal.reply
+            return VarlinkError(f"{CLOCKS}.NoSuchClock", clock=error.clock, known=error.known).reply
+        except VarlinkError as error:
+            return error.reply
 
-    def _convert(self, parameters: _Convert, more: bool) -> Replies:
+    def _convert(self, parameters: _ConvertParameters, more: bool) -> Replies:
+        """Answer Convert: at once, or with `settle` when the answers are final."""
         clock = self._supervisor.find(parameters["clock"])
-        stamps = _read_stamps(parameters["stamps"])
-        near_ns = _read_ns("near_ns", parameters.get("near_ns"))
-        within_ns = _read_ns("within_ns", parameters.get("within_ns"))
+        stamps = _parse_stamps(parameters["stamps"])
+        near_ns = _parse_optional_ns("near_ns", parameters.get("near_ns"))
+        within_ns = _parse_optional_ns("within_ns", parameters.get("within_ns"))
         if within_ns is not None and (near_ns is None or within_ns < 0):
             raise varlink.invalid_parameter("within_ns")
         options = near_ns, within_ns, parameters.get("to") or "realtime"
         if parameters.get("settle"):
-            _times(clock, stamps[:1], *options)  # a wrong timescale is refused with no wait
-            return _settle(clock, partial(_times, clock, array("Q", stamps), *options), self._turn)
-        return _times_reply(_times(clock, stamps, *options))
+            # Convert one stamp first, so that an unavailable timescale is refused without a wait.
+            _convert_stamps(clock, stamps[:1], *options)
+            return _settled_reply(
+                clock,
+                partial(_convert_stamps, clock, array("Q", stamps), *options),
+                self._settle_lock,
+            )
+        return _times_reply(_convert_stamps(clock, stamps, *options))
 
-    def _to_stamp(self, parameters: _ToStamp, more: bool) -> bytes:
+    def _to_stamp(self, parameters: _ToStampParameters, more: bool) -> bytes:
+        """Answer ToStamp. A clock that has no timeline yet gives `not_ready` for each time."""
         store, texts = self._supervisor.find(parameters["clock"]).store, parameters["times_ns"]
         if len(texts) > MAX_STAMPS_PER_CALL:
-            raise Refusal(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
+            raise VarlinkError(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
         times_ns = [_parse_ns("times_ns", text) for text in texts]
         if store is None:
             stamps = [lookup.no_stamp(Status.NOT_READY)] * len(times_ns)
@@ -125,20 +158,22 @@ class Methods:
             stamps = [lookup.to_stamp(store, time_ns) for time_ns in times_ns]
         return varlink.reply(stamps=[*map(stamp_fields, stamps)])
 
-    def _now(self, parameters: _Now, more: bool) -> Replies:
+    def _now(self, parameters: _NowParameters, more: bool) -> Replies:
+        """Answer Now, once the clock's next burst has been published."""
         clock, to = self._supervisor.find(parameters["clock"]), parameters.get("to") or "realtime"
         if to not in SYSTEM_TIMESCALES:
-            reason = "Now gives realtime or utc; for any other timescale, convert its stamp"
-            raise Refusal(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=reason)
-        return _next_burst(clock, to)
+            reason = "Now gives realtime or utc; for another timescale, pass its stamp to Convert"
+            raise VarlinkError(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=reason)
+        return _now_reply(clock, to)
 
-    def _list(self, parameters: _Nothing, more: bool) -> bytes:
+    def _list(self, parameters: _NoParameters, more: bool) -> bytes:
         return varlink.reply(clocks=self._clocks(), utc=self._utc.describe())
 
-    def _watch(self, parameters: _Nothing, more: bool) -> Replies:
-        return self._changes() if more else self._list(parameters, more)
+    def _watch(self, parameters: _NoParameters, more: bool) -> Replies:
+        return self._watch_replies() if more else self._list(parameters, more)
 
-    async def _changes(self) -> AsyncIterator[bytes]:
+    async def _watch_replies(self) -> AsyncIterator[bytes]:
+        """Yield the reply of List at once, and again after each change of state."""
         changed = asyncio.Event()
         self._supervisor.watchers.add(changed.set)
         try:
@@ -151,6 +186,7 @@ class Methods:
             self._supervisor.watchers.discard(changed.set)
 
     def _clocks(self) -> list[ClockFields]:
+        """Return an up-to-date description of each clock."""
         self._supervisor.refresh()
         faults = self._history.faults
         return [
@@ -158,9 +194,10 @@ class Methods:
         ]
 
 
-def _read_stamps(texts: list[Any]) -> list[int]:
+def _parse_stamps(texts: list[Any]) -> list[int]:
+    """Parse Convert's stamps. Raises VarlinkError if there are too many or one is invalid."""
     if len(texts) > MAX_STAMPS_PER_CALL:
-        raise Refusal(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
+        raise VarlinkError(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
     stamps: list[int] = []
     try:
         for text in texts:
@@ -168,29 +205,32 @@ def _read_stamps(texts: list[Any]) -> list[int]:
                 raise InvalidStamp("send each stamp as a string, since JSON numbers get rounded")
             stamps.append(parse_stamp(text))
     except InvalidStamp as error:
-        raise Refusal(f"{CLOCKS}.InvalidStamp", index=len(stamps), reason=str(error)) from None
+        raise VarlinkError(f"{CLOCKS}.InvalidStamp", index=len(stamps), reason=str(error)) from None
     return stamps
 
 
-def _read_ns(name: str, text: str | None) -> int | None:
+def _parse_optional_ns(name: str, text: str | None) -> int | None:
     return None if text is None else _parse_ns(name, text)
 
 
 def _parse_ns(name: str, text: str) -> int:
-    if not _NS.fullmatch(text) or not -(2**63) <= int(text) < 2**63:
+    """Parse the parameter `name` as a decimal 64-bit integer, or raise VarlinkError."""
+    if not _NS_PATTERN.fullmatch(text) or not -(2**63) <= int(text) < 2**63:
         raise varlink.invalid_parameter(name)
     return int(text)
 
 
-def _times(
+def _convert_stamps(
     clock: SupervisedClock,
     stamps: Sequence[int],
     near_ns: int | None,
     within_ns: int | None,
     to: str,
 ) -> Sequence[Time]:
+    """Return a Time for each stamp. Raises VarlinkError if the timescale is unavailable."""
     reader = clock.reader
-    # With near_ns a reader still gives settled answers, whose values a jump may have repeated.
+    # While a jump is suspected, a reader that is given `near_ns` still returns settled answers. The
+    # jump may have repeated those counter values, so give no answer.
     if reader is None or (near_ns is not None and _is_suspect(clock)):
         return [no_time(Status.NOT_READY)] * len(stamps)
     try:
@@ -200,57 +240,68 @@ def _times(
     except NoTime as error:
         return [no_time(error.status)]
     except TimescaleUnavailable as error:
-        raise Refusal(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=str(error)) from None
+        raise VarlinkError(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=str(error)) from None
 
 
 def _is_suspect(clock: SupervisedClock) -> bool:
+    """Return whether the model suspects that the clock's counter has jumped."""
     snapshot = clock.snapshot()
     return bool(snapshot and shared.is_suspect(snapshot))
 
 
-async def _settle(
-    clock: SupervisedClock, convert: Callable[[], Sequence[Time]], turn: asyncio.Lock
+async def _settled_reply(
+    clock: SupervisedClock, convert: Callable[[], Sequence[Time]], lock: asyncio.Lock
 ) -> AsyncIterator[bytes]:
+    """Yield Convert's reply once a new burst is in and all answers are final, or time is up.
+
+    The stamps are converted again only when a segment has been settled since the last attempt.
+    """
     loop = asyncio.get_running_loop()
-    await _new_burst(clock)
+    await _wait_for_burst(clock)
     wait_s = max(WAIT_S, WAITING_INTERVALS * clock.interval_ns / 1e9)
-    deadline_s, seen = loop.time() + wait_s, -1
+    deadline_s, converted_count = loop.time() + wait_s, -1
     while True:
         snapshot = clock.snapshot()
-        progress, is_late = snapshot.state.count if snapshot else 0, loop.time() >= deadline_s
-        if progress != seen or is_late:
-            # All who wait are woken by the same segment, so let others be served between them.
-            async with turn:
+        segment_count, is_late = snapshot.state.count if snapshot else 0, loop.time() >= deadline_s
+        if segment_count != converted_count or is_late:
+            # One new segment wakes every waiting request. The lock and the sleep let the event loop
+            # serve other clients between their conversions.
+            async with lock:
                 await asyncio.sleep(0)
-                seen, times = progress, convert()
+                converted_count, times = segment_count, convert()
                 is_done = is_late or not any(may_change(time.status) for time in times)
                 reply = _times_reply(times) if is_done else b""
-                del times  # many may be waiting, and each would hold a list of answers
+                # Many requests may be waiting, and each would otherwise keep its answers in memory.
+                del times
             if reply:
                 yield reply
                 return
         await asyncio.sleep(SETTLE_POLL_S)
 
 
-async def _new_burst(clock: SupervisedClock) -> None:
-    """Wait for a burst that began after this call, unless none is coming."""
+async def _wait_for_burst(clock: SupervisedClock) -> None:
+    """Wait for an accepted burst that began after this call, unless none is coming."""
     if clock.store:
         wait = shared.BurstWait(clock.store.finder)
         while wait.outcome(is_sampled=clock.state != ClockState.LOST) is None:
             await asyncio.sleep(BURST_POLL_S)
 
 
-async def _next_burst(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
+async def _now_reply(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
+    """Yield Now's reply: the counter value of the clock's next burst, and its time.
+
+    If no burst comes within WAIT_S, the stamp is 0 and the status says why.
+    """
     loop = asyncio.get_running_loop()
     deadline_s, asked_ns = loop.time() + WAIT_S, raw_ns()
     stamp, time = 0, None
     while time is None and loop.time() < deadline_s:
         await asyncio.sleep(BURST_POLL_S)
         snapshot = clock.snapshot()
-        # The margin is for a burst that was under way when we were asked.
+        # The margin excludes a burst that was already under way when the request arrived.
         if snapshot and snapshot.state.newest_raw_ns > asked_ns + clock.interval_ns // 16:
             stamp = snapshot.state.newest_stamp
-            [time] = _times(clock, [stamp], snapshot.state.newest_ns, None, to)
+            [time] = _convert_stamps(clock, [stamp], snapshot.state.newest_ns, None, to)
     time = time or no_time(
         Status.STALE if clock.snapshot() and clock.state == ClockState.LOST else Status.NOT_READY
     )
@@ -258,7 +309,10 @@ async def _next_burst(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
 
 
 def _time_json(time: Time) -> str:
-    """By hand, as `json` would take longer than all the rest of a call."""
+    """Return a Time as JSON.
+
+    It is formatted directly, because the `json` module would take longer than the rest of the call.
+    """
     status = time.status
     if status > Status.STEPPED:
         return f'{{"time_ns":null,"bound_ns":null,"status":"{STATUS_WORDS[status]}","epoch":null}}'
@@ -269,10 +323,12 @@ def _time_json(time: Time) -> str:
 
 
 def _times_reply(times: Sequence[Time]) -> bytes:
+    """Encode Convert's reply."""
     return f'{{"parameters":{{"times":[{",".join(map(_time_json, times))}]}}}}\0'.encode()
 
 
-def _get_info(parameters: _Nothing, more: bool) -> bytes:
+def _get_info(parameters: _NoParameters, more: bool) -> bytes:
+    """Answer org.varlink.service.GetInfo."""
     return varlink.reply(
         vendor="phcsyncd",
         product="phcsyncd",
@@ -282,15 +338,17 @@ def _get_info(parameters: _Nothing, more: bool) -> bytes:
     )
 
 
-def _get_description(parameters: _Interface, more: bool) -> bytes:
+def _get_description(parameters: _DescriptionParameters, more: bool) -> bytes:
+    """Answer org.varlink.service.GetInterfaceDescription with the text of a .varlink file."""
     name = parameters["interface"]
     if name not in (SERVICE, CLOCKS):
-        raise Refusal(f"{SERVICE}.InterfaceNotFound", interface=name)
+        raise VarlinkError(f"{SERVICE}.InterfaceNotFound", interface=name)
     return varlink.reply(description=Path(__file__).with_name(f"{name}.varlink").read_text())
 
 
-def _not_found(method: str) -> Refusal:
+def _not_found(method: str) -> VarlinkError:
+    """Return the error for an unknown method, or for an unknown interface."""
     interface, _, _ = method.rpartition(".")
     if interface in (SERVICE, CLOCKS):
-        return Refusal(f"{SERVICE}.MethodNotFound", method=method)
-    return Refusal(f"{SERVICE}.InterfaceNotFound", interface=interface)
+        return VarlinkError(f"{SERVICE}.MethodNotFound", method=method)
+    return VarlinkError(f"{SERVICE}.InterfaceNotFound", interface=interface)
