@@ -177,7 +177,7 @@ def test_it_gives_way_to_a_second_daemon_that_got_in_first(new_daemon, tmp_path,
         if lost == "*lock":  # the first's sampler still writes the file
             wait_for(lambda: "has not ended" in (second.clocks()["sim"]["reason"] or ""))
         first.process.send_signal(signal.SIGCONT)
-        assert first.process.wait(60) == 1 and "has given way" in first.log
+        assert first.process.wait(60) == 1 and "this daemon is stopping" in first.log
         second.wait_state("sim", "tracking")
         truth = simulated()
         assert truth.admits(settled(clock, truth))

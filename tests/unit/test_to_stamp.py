@@ -168,7 +168,7 @@ def test_each_time_that_may_have_come_twice_is_ambiguous(kept, is_phc):  # noqa:
     clock = clock_over(kept.store())
     assert clock.to_stamp(T0 + 10 * S - 400) == (FIRST + 10 * S // 4 - 100, 100, Status.SETTLED, 1)
     for elapsed_ns in (10 * S + 400, 11 * S, 15 * S, 21 * S - 400):
-        assert "came to it twice" in str(refusal(clock, T0 + elapsed_ns))
+        assert "showed that time twice" in str(refusal(clock, T0 + elapsed_ns))
     assert clock.to_stamp(T0 + 21 * S).stamp == FIRST + 31 * S // 4
 
 
