@@ -1,225 +1,117 @@
-"""Writes the history from a thread of its own, so that a slow disk holds up nothing else.
+"""The thread that writes the history, so that a slow disk delays nothing else in the daemon.
 
-Copies one timeline's settled segments to its history.
+Other threads offer work through a queue: a clock has new segments, or there is a new UTC period.
+One loop serves both kinds of recorder. Between offers it polls the recorders that are due, which
+retries failed writes, and it checks that the state directory is still locked. When the queue is
+empty it advances the retention pass, which thins and removes old days, by one short step.
+
+No error ends the thread. A fault is logged, and shown in `status` and the metrics while it lasts.
 """
 
-import bisect
 import contextlib
 import logging
-import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Hashable, Iterator
 from functools import partial
 
 from phcsyncd import files, native, system
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.config.schema import Config
-from phcsyncd.daemon.threads import cause_of, start_thread, traceback_of
-from phcsyncd.daemon.utc_recorder import UtcRecorder
-from phcsyncd.errors import Error, Unavailable
-from phcsyncd.files import fingerprint
+from phcsyncd.daemon.recorders import (
+    RETRY_S,
+    ClockHistories,
+    ClockRecorder,
+    Recorder,
+    UtcRecorder,
+    cause_of,
+    traceback_of,
+)
+from phcsyncd.errors import Error
+from phcsyncd.history.catalogue import last_epoch
 from phcsyncd.history.records import Description
-from phcsyncd.history.runs import read_runs, thinned_files
-from phcsyncd.history.stored_run import Run, ahead
-from phcsyncd.history.upkeep import Upkeep
-from phcsyncd.history.utc_writer import forget_utc_days
-from phcsyncd.history.writer import DayFiles, file_name, last_epoch
-from phcsyncd.model.segment import SEGMENT, Segment, pack_segment, unpack_segment
-from phcsyncd.shm.layout import RingRun, take_snapshot
-from phcsyncd.units import NS_PER_DAY
-
-_BATCH = 1024
-#: A ring holds under a day of segments, unless its clock was lost or stepped meanwhile.
-_WATCHED_DAYS = 3
-_TIME_FIELD = Segment._fields.index("time_ns")
-
-
-class Copier:
-    """Writes all that a ring holds and the history lacks, and then follows the ring.
-
-    After an OSError, or once it `is_disturbed`, close it and make another.
-    """
-
-    def __init__(self, timeline: native.Timeline, state_dir: str, description: Description) -> None:
-        self._timeline, self._boot_id = timeline, description.boot_id
-        self._files = DayFiles(state_dir, description)
-        #: The files that hold the ring's segments, as we left them. The last was written last.
-        self._watched: dict[str, tuple[int, ...]] = {}
-        #: The ring's numbers that the files lack: these, and all from `_next` on.
-        self._holes: list[range] = []
-        self._next = 0
-        for written in sorted(self._find_written(), key=lambda numbers: numbers.start):
-            self._holes.append(range(self._next, written.start))
-            self._next = max(self._next, written.stop)
-        self.close, self.set_tick = self._files.close, self._files.set_tick
-
-    def copy(self) -> int:
-        """Write all that is lacking, and return how many segments that was."""
-        snapshot = take_snapshot(self._timeline)
-        lacking, self._holes = [*self._holes, range(self._next, snapshot.state.count)], []
-        self._next = snapshot.state.count
-        return sum(self._copy(numbers, snapshot.oldest) for numbers in lacking)
-
-    def is_disturbed(self) -> bool:
-        """Whether a file has been removed, replaced or written by anyone else."""
-        try:
-            return any(fingerprint(path) != ours for path, ours in self._watched.items())
-        except OSError:
-            return True
-
-    def stop_watching(self, path: str) -> None:
-        """The daemon itself has thinned or removed this file, which is no disturbance."""
-        self._watched.pop(path, None)
-
-    def _copy(self, numbers: range, oldest: int) -> int:
-        number, copied = numbers.start, 0
-        while (number := max(number, oldest)) < numbers.stop:
-            batch = take_snapshot(self._timeline, number, min(numbers.stop - number, _BATCH))
-            if not batch.segments and batch.oldest <= number:
-                break  # the timeline is damaged
-            number, oldest = number + len(batch.segments), batch.oldest
-            self._files.append(batch.segments)
-            for day in dict.fromkeys(segment.time_ns // NS_PER_DAY for segment in batch.segments):
-                self._watch(day)
-            copied += len(batch.segments)
-        return copied
-
-    def _watch(self, day: int) -> str:
-        path = os.path.join(self._files.folder, file_name(day))
-        self._watched.pop(path, None)
-        self._watched[path] = fingerprint(path)
-        if len(self._watched) > _WATCHED_DAYS:
-            del self._watched[next(iter(self._watched))]
-        return path
-
-    def _find_written(self) -> list[range]:
-        """A run in a file is consecutive in the ring too, so its ends tell what it covers."""
-        snapshot = take_snapshot(self._timeline)
-        oldest, count = snapshot.oldest, snapshot.state.count
-        _, slots = self._timeline.snapshot(oldest, count - oldest)
-
-        def number_of(segment: Segment) -> int | None:
-            at = slots.rfind(pack_segment(segment))
-            return oldest + at // SEGMENT.size if at >= 0 else None
-
-        written = []
-        days = dict.fromkeys(s[_TIME_FIELD] // NS_PER_DAY for s in SEGMENT.iter_unpack(slots))
-        for day in days:
-            with contextlib.suppress(FileNotFoundError, Unavailable):
-                for run in read_runs(self._watch(day), lambda _: None):
-                    first, last = number_of(run.first), number_of(run.last)
-                    # It may begin before the ring, or end after it in a copy of the timeline.
-                    if first is not None or last is not None:
-                        written.append(range(first or 0, count if last is None else last + 1))
-        for run in self._thinned_runs(days):
-            written += (_numbers_within(run, ring_run, slots, oldest) for ring_run in snapshot.runs)
-        return [numbers for numbers in written if numbers]
-
-    def _thinned_runs(self, days: Collection[int]) -> Iterator[Run]:
-        """Yield this boot's thinned runs that touch any of the days."""
-        for path in thinned_files(self._files.folder):
-            with contextlib.suppress(OSError, Unavailable):  # the upkeep reports it
-                for run in read_runs(path, lambda _: None):
-                    if run.description.boot_id == self._boot_id and any(
-                        d in run.days for d in days
-                    ):
-                        yield run
-
-
-def _numbers_within(thinned: Run, ring_run: RingRun, slots: bytes, oldest: int) -> range:
-    """Return the numbers of a ring's run that a thinned run covers. `slots` begins at `oldest`."""
-    numbers = range(ring_run.begin, ring_run.end)
-
-    def segment(number: int) -> Segment:
-        at = (number - oldest) * SEGMENT.size
-        return unpack_segment(slots[at : at + SEGMENT.size])
-
-    def count_before(position: int) -> int:
-        return bisect.bisect_left(numbers, 0, key=lambda n: ahead(position, segment(n).first))
-
-    if not numbers or segment(numbers.start).epoch != thinned.first.epoch:
-        return range(0)
-    return numbers[count_before(thinned.first.first) : count_before(thinned.last.end)]
-
+from phcsyncd.history.thinning import Upkeep
+from phcsyncd.history.utc_history import forget_utc_days
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
 
-#: A ring that is not offered, or could not be written, is visited again after this long.
-RETRY_S = 2
-#: The least time between rounds, which look for such rings and check the directory.
-ROUND_S = 0.5
+#: The least time between polls, which run the recorders that are due and check the lock.
+POLL_S = 0.5
+#: How long the daemon waits at exit for this thread to finish writing.
 STOP_S = 3
 #: Old days are thinned and removed at the start, at each reload, and then at this interval.
-UPKEEP_S = 3600
-#: A failed upkeep is tried again after this long, and any other error is shown for as long.
+RETENTION_INTERVAL_S = 3600
+#: A failed retention pass is repeated after this long. An unexpected error is shown for as long.
 FAULT_S = 60
-#: The pause between two steps of the upkeep, in which the daemon's other threads have the GIL.
+#: The pause between two steps of the retention pass, in which the other threads have the GIL.
 STEP_PAUSE_S = 0.002
-#: While the history can't be written, this many rings of clocks that have gone are kept for it.
+#: The most ended timelines that are kept mapped while the history cannot be written.
 MAX_WAITING_RINGS = 64
 
 
-@dataclass(eq=False)
-class _Ring:
-    timeline: native.Timeline
-    description: Description
-    copier: Copier | None = None
-    #: When it is visited even if it is not offered; after a failure, the soonest too.
-    due_s: float = 0
-    has_failed: bool = False
-
-    def close(self) -> None:
-        if self.copier:
-            self.copier.close()
-        self.copier = None
+def start_thread(thread: threading.Thread) -> None:
+    """Start one of the daemon's threads, or raise an `Error` that names the likely limit."""
+    try:
+        thread.start()
+    except RuntimeError:
+        raise Error("can't start a thread; raise the limit on memory or on tasks") from None
 
 
 class HistoryThread:
-    """Its public methods are for the daemon's thread, and the rest are run by its own."""
+    """Owns the recorders and the retention pass, and the thread that runs them.
+
+    Other threads call the public methods, `_offer_utc` and `_queue_once`. The rest run in this one.
+    """
 
     def __init__(self, state_dir: str) -> None:
         self._state_dir = state_dir
         self._boot_id = system.boot_id()
         self._lock = files.DirectoryLock(state_dir)
-        self._rings: dict[str, _Ring] = {}
-        #: Those that will grow no more, until they are written. Oldest first.
-        self._ended: list[_Ring] = []
-        self._upkeep = Upkeep(state_dir, self._stop_watching)
-        #: What is left of the upkeep that is under way, and when the next is due.
-        self._upkeep_steps: Generator[None, None, None] | None = None
-        self._upkeep_s = 0.0
+        self._histories = ClockHistories(state_dir)
+        #: The recorder of each clock's current timeline, by the clock's name.
+        self._recorders: dict[str, ClockRecorder] = {}
+        #: The recorders of timelines that have ended, oldest first. Each stays until its ring is
+        #: written.
+        self._draining: list[ClockRecorder] = []
+        self._retention = Upkeep(state_dir, self._stop_watching)
+        #: The remaining steps of the current retention pass, if any, and when the next pass is due.
+        self._retention_steps: Generator[None, None, None] | None = None
+        self._retention_due_s = 0.0
         self._forget_days: int | None = None
-        #: None ends the thread.
+        #: Work for this thread. None ends the thread.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        #: The offers that are in the queue, so that a stuck disk can't make it grow.
-        self._offered: set[tuple[native.Timeline, Description]] = set()
+        #: The keys of the offers in the queue. Repeats are dropped, so that a stuck disk cannot
+        #: make the queue grow.
+        self._queued_keys: set[Hashable] = set()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self._host = ""
+        #: The config's `history_days`. If it is 0, the clocks have no history.
         self.days = 0
-        self.utc = UtcRecorder(state_dir, lambda: self._work.put(self._write_utc))
-        #: By clock: why its history is not being written, or "".
-        self._write_faults: dict[str, str] = {}
-        #: These are no one clock's. The first lasts until an upkeep succeeds.
-        self._upkeep_fault = self._other_fault = ""
-        self._other_fault_s = 0.0
+        self.utc = UtcRecorder(state_dir, self._offer_utc)
+        #: Faults of the whole thread. The first lasts until a retention pass succeeds, and the
+        #: second, an unexpected error, for `FAULT_S`.
+        self._retention_fault = self._other_fault = ""
+        self._other_fault_until_s = 0.0
         #: The clocks that have been offered and not released.
         self._names: set[str] = set()
-        self.segments: dict[str, int] = {}
-        self.errors: dict[str, int] = {}
+        self.segments, self.errors = self._histories.segments, self._histories.errors
 
     @property
     def faults(self) -> dict[str, str]:
-        """What is wrong with each clock's history. A fault of the whole thread is every clock's."""
-        shared = self._other_fault or self._upkeep_fault
+        """Each clock's fault, by name. A fault of the whole thread is shown for every clock."""
+        shared = self._other_fault or self._retention_fault
         return (
-            dict.fromkeys(self._names if shared and self.days else (), shared) | self._write_faults
+            dict.fromkeys(self._names if shared and self.days else (), shared)
+            | self._histories.faults
         )
 
     def start(self, config: Config) -> None:
-        """Refuse a directory that another daemon holds, but not one that can't be written."""
+        """Lock the state directory and start the thread.
+
+        It is an error if another daemon holds the directory. A directory that cannot be written is
+        not, because live conversion works without it.
+        """
         self.configure(config)
         try:
             if self.days or self.utc.is_on:
@@ -234,18 +126,20 @@ class HistoryThread:
         start_thread(self._thread)
 
     def configure(self, config: Config) -> None:
+        """Apply a new config, and begin a retention pass under it."""
         self._host, self.days = config.host, config.history_days
-        self._forget_days = config.forget_days
+        self._forget_days, self._histories.is_on = config.forget_days, bool(self.days)
         self.utc.configure(config.writes_utc_history, config.host)
-        self._work.put(self._restart_upkeep)
+        self._work.put(self._restart_retention)
         if not self.days:
-            self._work.put(self._let_go)
+            self._work.put(self._close_clocks)
 
     def last_epoch(self, name: str) -> int:
+        """Return the highest epoch number that a clock has recorded, or 0."""
         return last_epoch(self._state_dir, name) if self.days else 0
 
     def offer(self, clock: SupervisedClock) -> None:
-        """Have whatever is new in the clock's ring written soon."""
+        """Ask for the new segments in a clock's ring to be written soon."""
         counter = clock.report.counter
         if not (self.days and clock.ring and counter):
             return
@@ -263,45 +157,62 @@ class HistoryThread:
             clock.planned.addresses,
         )
         self._names.add(clock.name)
-        if (offer := (clock.ring, description)) not in self._offered:
-            self._offered.add(offer)
-            self._work.put(partial(self._follow, *offer))
+        offer = clock.ring, description
+        self._queue_once(offer, partial(self._handle_offer, *offer))
 
     def release(self, name: str) -> None:
-        """Have the rest of a clock's ring written, and the clock forgotten."""
+        """Ask for the rest of a removed clock's ring to be written, and its counters dropped."""
         self._names.discard(name)
-        self._work.put(partial(self._forget, name))
+        self._work.put(partial(self._handle_release, name))
 
     def stop(self) -> None:
+        """Ask the thread to write what is pending and end, and wait up to `STOP_S` for that."""
         self._work.put(None)
         self._thread.join(STOP_S)
 
+    def _offer_utc(self) -> None:
+        self._queue_once(self.utc, partial(self._write, self.utc))
+
+    def _queue_once(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Queue work for this thread, unless work with the same key is still waiting."""
+
+        def run() -> None:
+            self._queued_keys.discard(key)
+            work()
+
+        if key not in self._queued_keys:
+            self._queued_keys.add(key)
+            self._work.put(run)
+
     def _run(self) -> None:
-        round_s = time.monotonic() + ROUND_S
+        """Serve offers, polls and retention steps until stopped, and then write what is pending."""
+        next_poll_s = time.monotonic() + POLL_S
         while True:
-            # While there are offers they wake us, and the rounds cost no waking of their own.
-            with self._errors_shown(), contextlib.suppress(queue.Empty):
-                wait_s = STEP_PAUSE_S if self._upkeep_steps else RETRY_S
+            # Polls have no timer of their own: they follow an offer or the timeout. So they add no
+            # wake-ups while offers arrive.
+            with self._errors_reported(), contextlib.suppress(queue.Empty):
+                wait_s = STEP_PAUSE_S if self._retention_steps else RETRY_S
                 if (work := self._work.get(timeout=wait_s)) is None:
                     break
                 work()
-            if time.monotonic() >= round_s:
-                round_s = time.monotonic() + ROUND_S
-                with self._errors_shown():
-                    self._go_round()
-            if self._upkeep_steps and self._work.empty():
-                with self._errors_shown():
-                    self._step_upkeep(self._upkeep_steps)
-            self.utc.thread_fault = "" if self.days else self._other_fault or self._upkeep_fault
-        for last_work in (self._restart_upkeep, self._write_all, self._write_utc, self.utc.close):
-            with self._errors_shown():
+            if time.monotonic() >= next_poll_s:
+                next_poll_s = time.monotonic() + POLL_S
+                with self._errors_reported():
+                    self._poll()
+            if self._retention_steps and self._work.empty():
+                with self._errors_reported():
+                    self._step_retention(self._retention_steps)
+            self.utc.thread_fault = "" if self.days else self._other_fault or self._retention_fault
+        write_utc = partial(self._write, self.utc)
+        for last_work in (self._restart_retention, self._write_all, write_utc, self.utc.close):
+            with self._errors_reported():
                 last_work()
-        self._let_go()
+        self._close_clocks()
         self._lock.release()
 
     @contextlib.contextmanager
-    def _errors_shown(self) -> Iterator[None]:
-        """Report an exception that nothing else has handled, so that the thread can go on."""
+    def _errors_reported(self) -> Iterator[None]:
+        """Catch and report an unexpected exception, so that the thread keeps running."""
         try:
             yield
         except Exception as error:
@@ -309,127 +220,111 @@ class HistoryThread:
                 fault = f"the history's thread met an error, and goes on: {cause_of(error)}"
                 if fault != self._other_fault:
                     _log.warning("%s", fault, exc_info=traceback_of(error))
-                self._other_fault, self._other_fault_s = fault, time.monotonic() + FAULT_S
+                self._other_fault, self._other_fault_until_s = fault, time.monotonic() + FAULT_S
 
     def _write_all(self) -> None:
-        for ring in list(self._ended):
-            self._finish(ring)
-        for ring in self._rings.values():
-            self._write(ring)
+        """Write what is pending for every clock, the ended timelines first."""
+        for recorder in list(self._draining):
+            self._drain(recorder)
+        for recorder in self._recorders.values():
+            self._write(recorder)
 
-    def _follow(self, timeline: native.Timeline, description: Description) -> None:
-        self._offered.discard((timeline, description))
-        ring = self._rings.get(description.clock)
+    def _handle_offer(self, timeline: native.Timeline, description: Description) -> None:
+        """Write a clock's new segments, with a new recorder if its timeline or counter changed.
+
+        After a failure the write is left to a poll, so that a full disk is not retried at every
+        offer.
+        """
+        recorder = self._recorders.get(description.clock)
         if (
-            ring is None
-            or ring.timeline is not timeline
-            or not ring.description.is_alike(description)
+            recorder is None
+            or recorder.timeline is not timeline
+            or not recorder.description.is_alike(description)
         ):
-            self._end(description.clock)
-            ring = self._rings[description.clock] = _Ring(timeline, description)
-        if ring.description.addresses != description.addresses:
-            ring.close()  # the next copier begins a new run, which has the new addresses
-        ring.description = description
-        if not ring.has_failed:
-            self._write(ring)
+            self._retire(description.clock)
+            recorder = self._recorders[description.clock] = ClockRecorder(
+                self._histories, timeline, description
+            )
+        if recorder.description.addresses != description.addresses:
+            recorder.close()  # the next copier begins a new run, with the new addresses
+        recorder.description = description
+        if not recorder.has_failed:
+            self._write(recorder)
 
-    def _forget(self, name: str) -> None:
-        self._end(name)
-        self._drop_figures(name)
+    def _handle_release(self, name: str) -> None:
+        """Write the rest of a removed clock's ring, and drop its counters if that succeeds."""
+        self._retire(name)
+        self._drop_counters(name)
 
-    def _drop_figures(self, name: str) -> None:
-        if name not in self._rings and all(r.description.clock != name for r in self._ended):
-            for figures in (self._write_faults, self.segments, self.errors):
-                figures.pop(name, None)
+    def _drop_counters(self, name: str) -> None:
+        """Remove a clock's fault and counters, if none of its recorders is left."""
+        if name not in self._recorders and all(r.name != name for r in self._draining):
+            for counters in (self._histories.faults, self.segments, self.errors):
+                counters.pop(name, None)
 
-    def _end(self, name: str) -> None:
-        if ring := self._rings.pop(name, None):
-            self._ended = [*self._ended, ring][-MAX_WAITING_RINGS:]
-            self._finish(ring)
+    def _retire(self, name: str) -> None:
+        """Move a clock's recorder to the ended ones, and try to write the rest of its ring."""
+        if recorder := self._recorders.pop(name, None):
+            self._draining = [*self._draining, recorder][-MAX_WAITING_RINGS:]
+            self._drain(recorder)
 
-    def _finish(self, ring: _Ring) -> None:
-        # One copier at a time has a clock's files, so the next will find its place afresh.
-        if successor := self._rings.get(ring.description.clock):
+    def _drain(self, recorder: ClockRecorder) -> None:
+        """Write the rest of an ended timeline, and drop its recorder if that succeeds."""
+        # Only one copier may have a clock's files open. The successor's is closed, and its next one
+        # will compare the ring with the files again.
+        if successor := self._recorders.get(recorder.name):
             successor.close()
-        self._write(ring)
-        ring.close()
-        if not ring.has_failed:
-            self._ended.remove(ring)
+        self._write(recorder)
+        recorder.close()
+        if not recorder.has_failed:
+            self._draining.remove(recorder)
 
-    def _let_go(self) -> None:
-        for ring in self._rings.values():
-            ring.close()
-        self._rings, self._ended, self._write_faults = {}, [], {}
+    def _close_clocks(self) -> None:
+        """Drop every clock's recorder, and unlock the directory unless the UTC history needs it."""
+        for recorder in self._recorders.values():
+            recorder.close()
+        self._recorders, self._draining = {}, []
+        self._histories.faults.clear()
         if not self.utc.is_on:
             self._lock.release()
 
-    def _write_utc(self) -> None:
-        self.utc.write(self._hold_directory)
-
-    def _go_round(self) -> None:
+    def _poll(self) -> None:
+        """Run the recorders that are due, check the lock, and begin a retention pass if due."""
         now_s = time.monotonic()
-        if now_s >= self._other_fault_s:
+        if now_s >= self._other_fault_until_s:
             self._other_fault = ""
         if not (self.days or self.utc.is_on):
-            self._upkeep_fault = ""
+            self._retention_fault = ""
             return
-        for ring in [ring for ring in self._ended if now_s >= ring.due_s]:
-            self._finish(ring)
-            self._drop_figures(ring.description.clock)
-        for ring in self._rings.values():
-            if now_s >= ring.due_s:
-                self._write(ring)
+        for recorder in [recorder for recorder in self._draining if now_s >= recorder.due_s]:
+            self._drain(recorder)
+            self._drop_counters(recorder.name)
+        for each in (*self._recorders.values(), self.utc):
+            if now_s >= each.due_s:
+                self._write(each)
         with contextlib.suppress(OSError):  # reported at the next write
             self._hold_directory()
-            if now_s >= self._upkeep_s and not self._upkeep_steps:
-                self._upkeep_steps = self._keep_up()
+            if now_s >= self._retention_due_s and not self._retention_steps:
+                self._retention_steps = self._retention_pass()
 
-    def _write(self, ring: _Ring) -> None:
-        if not self.days:
-            return
-        name, ring.due_s = ring.description.clock, time.monotonic() + RETRY_S
-        try:
-            self._hold_directory()
-            if ring.copier and ring.copier.is_disturbed():
-                ring.close()
-            if ring.copier is None:
-                ring.copier = Copier(ring.timeline, self._state_dir, ring.description)
-            ring.copier.set_tick(ring.description.tick_ns)
-            copied = ring.copier.copy()
-        except Exception as error:
-            self._fail(ring, error)
-        else:
-            ring.has_failed = False
-            self.segments[name] = self.segments.get(name, 0) + copied
-            if copied and self._write_faults.pop(name, ""):
-                _log.info("%s: its history is being written again", name)
-
-    def _fail(self, ring: _Ring, error: Exception) -> None:
-        """The ring keeps what was missed, and the next copier starts from the files."""
-        ring.close()
-        name, ring.has_failed = ring.description.clock, True
-        self.errors[name] = self.errors.get(name, 0) + 1
-        fault = (
-            f"can't write the history in {self._state_dir}: {cause_of(error)}; "
-            "live conversion goes on; repair that, give another --state-dir, "
-            "or set history_days = 0"
-        )
-        if fault not in self._write_faults.values():
-            _log.warning("%s", fault, exc_info=traceback_of(error))
-        self._write_faults[name] = fault
+    def _write(self, recorder: Recorder) -> None:
+        recorder.record(self._hold_directory)
 
     def _hold_directory(self) -> None:
+        """Make sure that the state directory exists and is locked, or raise OSError."""
         if self._lock.hold():
             _log.warning("%s or its lock was removed, and has been made again", self._state_dir)
 
-    def _keep_up(self) -> Generator[None, None, None]:
+    def _retention_pass(self) -> Generator[None, None, None]:
+        """Remove old UTC days, and thin and remove old days of the clocks, in short steps."""
         now_ns = time.time_ns()
         if self.utc.is_on:
             forget_utc_days(self._state_dir, self._forget_days, now_ns)
         if self.days:
-            yield from self._upkeep.steps(self.days, self._forget_days, now_ns)
+            yield from self._retention.steps(self.days, self._forget_days, now_ns)
 
-    def _step_upkeep(self, steps: Generator[None, None, None]) -> None:
+    def _step_retention(self, steps: Generator[None, None, None]) -> None:
+        """Run one step of the retention pass. If the pass ends or fails, schedule the next."""
         try:
             next(steps)
             return
@@ -441,18 +336,19 @@ class HistoryThread:
                 f"can't thin or remove old days in {place}: {cause_of(error)}; "
                 "they are kept, and it is tried again each minute"
             )
-            if fault != self._upkeep_fault:
+            if fault != self._retention_fault:
                 _log.warning("%s", fault, exc_info=traceback_of(error))
-        self._upkeep_steps, self._upkeep_fault = None, fault
-        self._upkeep_s = time.monotonic() + (FAULT_S if fault else UPKEEP_S)
+        self._retention_steps, self._retention_fault = None, fault
+        self._retention_due_s = time.monotonic() + (FAULT_S if fault else RETENTION_INTERVAL_S)
 
-    def _restart_upkeep(self) -> None:
-        """Abandon an upkeep that began under another config, and have the next round begin one."""
-        steps, self._upkeep_steps, self._upkeep_s = self._upkeep_steps, None, 0.0
+    def _restart_retention(self) -> None:
+        """Abandon the current retention pass, if any, and have the next poll begin a new one."""
+        steps, self._retention_steps, self._retention_due_s = self._retention_steps, None, 0.0
         if steps:
             steps.close()
 
     def _stop_watching(self, path: str) -> None:
-        for ring in self._rings.values():
-            if ring.copier:
-                ring.copier.stop_watching(path)
+        """Tell the copiers that the retention pass, and no other process, removed a file."""
+        for recorder in self._recorders.values():
+            if recorder.copier:
+                recorder.copier.stop_watching(path)

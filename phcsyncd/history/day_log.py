@@ -1,17 +1,21 @@
-"""The append-only day files that hold both the clocks' history and the UTC history.
+"""The append-only day log, in which both the clocks' history and the UTC history are written.
 
-Each history encodes its own records. The rules for the files are here: how they are named and
-opened, what follows a torn tail or a failed write, when one counts as disturbed, and which days are
-old enough to be thinned or removed.
+A log is a folder with a file for each UTC day, named `YYYY-MM-DD` plus a suffix. `DayLog` is the
+writer, and each format subclasses it with an encoder. The rules that both formats share are here:
+how files are named and opened, what follows a torn tail or a failed write, how a change by another
+process is detected, and which days are old enough to be thinned or removed.
 """
 
 import contextlib
 import datetime
 import errno
+import itertools
 import logging
 import os
 import re
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from typing import Generic, TypeVar
 
 from phcsyncd.files import is_at, remove, write_all
 
@@ -24,9 +28,28 @@ _FILE_MODE, _FOLDER_MODE = 0o644, 0o755
 log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": None})
 
 
+_Item = TypeVar("_Item")
+
+
+def history_dir(state_dir: str) -> str:
+    return os.path.join(state_dir, "history")
+
+
+def utc_dir(state_dir: str) -> str:
+    return os.path.join(state_dir, "utc")
+
+
 def date_of(day: int) -> datetime.date:
-    """Days are numbered from 1970-01-01, in UTC."""
+    """Return the date of a day number. Days are numbered from 1970-01-01, in UTC."""
     return EPOCH_DATE + datetime.timedelta(day)
+
+
+def first_day_of(year: int) -> int:
+    return (datetime.date(year, 1, 1) - EPOCH_DATE).days
+
+
+def day_file_name(day: int, suffix: str) -> str:
+    return f"{date_of(day)}{suffix}"
 
 
 def day_of(path: str, suffix: str) -> int | None:
@@ -57,24 +80,37 @@ def older_than(count: int, days: Collection[int], today: int) -> list[int]:
     return past[: max(len(past) - count, 0)]
 
 
-def days_to_forget(forget_days: int | None, days: Collection[int], today: int) -> list[int]:
-    """Return the days that `forget_days` removes, oldest first.
+def last_day_to_forget(forget_days: int | None, days: Collection[int], today: int) -> int | None:
+    """Return the newest of the days that `forget_days` removes, or None if it removes none.
 
     If yesterday has no file, the date may be wrong and the newest earlier day may really be today.
     That day is then not counted, so that a start with a date in the future removes nothing more.
     """
     if forget_days is None:
-        return []
-    return older_than(forget_days + (today - 1 not in days), days, today)
+        return None
+    return max(older_than(forget_days + (today - 1 not in days), days, today), default=None)
+
+
+def forget_through(last_day: int, paths: dict[int, str]) -> Iterator[str]:
+    """Remove the files of the days up to and including `last_day`, yielding each removed path."""
+    for day, path in paths.items():
+        if day <= last_day:
+            forget(path)
+            yield path
 
 
 def forget(path: str) -> None:
+    """Remove a file that is older than `forget_days`, and log the removal."""
     remove(path)
     log.info("removed %s, which is older than forget_days", path)
 
 
 def create(path: str, flags: int) -> int:
-    """Open a regular file, and make it and its folder readable by all if they are new."""
+    """Open or create a regular file, and return its descriptor.
+
+    A new file or folder is made readable by all users, whatever the umask. A symbolic link is
+    refused.
+    """
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         os.makedirs(folder)
@@ -89,11 +125,11 @@ def create(path: str, flags: int) -> int:
     return fd
 
 
-class DayFile:
+class _DayFile:
     """One day's file, open for appending records of a fixed size.
 
-    What an earlier writer left is never cut off. A torn tail is padded to a whole record, so that
-    readers still see that something was lost there.
+    Bytes that an earlier writer left are never cut off. A torn tail, which is a partly written last
+    record, is padded to a whole record. Readers then still see that something was lost there.
     """
 
     def __init__(self, path: str, record_bytes: int) -> None:
@@ -105,7 +141,7 @@ class DayFile:
 
     @property
     def record_count(self) -> int:
-        """A torn tail counts as a record."""
+        """The number of records in the file, counting a torn tail as one."""
         return -(-self._size // self._record_bytes)
 
     def is_intact(self) -> bool:
@@ -127,7 +163,7 @@ class DayFile:
         try:
             write_all(self._fd, data)
         except OSError:
-            # A full disk must not leave a file that looks damaged.
+            # Take back a partial write, so that a full disk leaves no corrupt file.
             with contextlib.suppress(OSError):
                 if self._is_new and not self._size:
                     os.unlink(self.path)
@@ -137,6 +173,62 @@ class DayFile:
         self._size, self._tail = self._size + len(data), data[-self._record_bytes :] or self._tail
 
     def close(self) -> None:
+        """Flush the file to the disk if possible, and close it."""
         with contextlib.suppress(OSError):
             os.fdatasync(self._fd)
         os.close(self._fd)
+
+
+class DayLog(ABC, Generic[_Item]):
+    """Appends items to the day files of one folder, with one file open at a time.
+
+    A subclass supplies the format: which file an item belongs in, and the item's bytes. Its encoder
+    may refer to earlier records of the open file. The encoder is therefore restarted whenever a
+    file is opened, and the file is closed after a failed write, whose records the encoder has
+    already counted.
+    """
+
+    def __init__(self, folder: str, record_bytes: int) -> None:
+        self.folder, self._record_bytes = folder, record_bytes
+        self._file: _DayFile | None = None
+        #: The day and the suffix of the open file.
+        self._file_key: tuple[int, str] | None = None
+
+    @abstractmethod
+    def _file_for(self, item: _Item) -> tuple[int, str]:
+        """Return the day and the suffix of the file that an item belongs in."""
+
+    @abstractmethod
+    def _restart_encoder(self, record_count: int) -> None:
+        """Prepare to encode for a newly opened file, which already has this many records."""
+
+    @abstractmethod
+    def _encode(self, item: _Item) -> bytes:
+        """Return the records that add an item to the open file."""
+
+    def _append_items(self, items: Iterable[_Item]) -> None:
+        """Append the items in order, with one write for each series that shares a file."""
+        for key, group in itertools.groupby(items, self._file_for):
+            if self._file is None or key != self._file_key:
+                self._close_file()
+                path = os.path.join(self.folder, day_file_name(*key))
+                self._file, self._file_key = _DayFile(path, self._record_bytes), key
+                self._restart_encoder(self._file.record_count)
+            try:
+                self._file.append(b"".join(map(self._encode, group)))
+            except Exception:
+                self._close_file()
+                raise
+
+    def _close_file_if_modified(self) -> None:
+        """Close the open file if another process has changed it, so that an append reopens it.
+
+        Without this call, an append to such a file raises OSError.
+        """
+        if self._file and not self._file.is_intact():
+            self._close_file()
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()

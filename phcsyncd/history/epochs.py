@@ -1,15 +1,15 @@
-"""Finds the times that a clock's history does not hold, and what its counter may have shown then.
+"""Groups a clock's runs into epochs, and works out what its counter may have shown unrecorded.
 
-These are the rivals of any moment that it does hold: the time before, between and after its epochs,
-and the epochs that an export left out. An export names those in its notes, so that a part of a
-history refuses the same stamps as the whole.
+A counter wraps and restarts, so a stamp matches every time at which the counter showed that value.
+If the records of one such time are missing, another time must not be accepted as the only match or
+the nearest. The lookup therefore needs the unrecorded time as well as the recorded, in two forms.
 
-Gathers one clock's runs into epochs, and works out where its counter went unrecorded.
+Holes lie within an epoch or adjoin it. They are the positions between its runs, and as many
+positions beyond its ends as lost records could have covered. `epochs_of` finds them.
 
-A stamp fits every moment at which the counter showed it. If the records of one such moment are
-lost, the others must not pass for the only one, or the nearest. So each epoch has holes: the
-positions between its runs, and as many beyond its ends as the lost records could have covered.
-Where a whole epoch is known to be lost, the counter may have shown anything: that is a blank.
+Gaps are the time before, between and after the epochs, any epochs that are known to be lost, and
+the epochs that an export left out. `gaps_of` finds them. An export lists the epochs that it leaves
+out in its notes, so that a part of a history refuses the same stamps as the whole.
 """
 
 import bisect
@@ -24,22 +24,27 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from phcsyncd.history.records import LongSegment, cut, time_at
-from phcsyncd.history.stored_run import NO_LOSS, Complain, Loss, Lost, Run, ahead
+from phcsyncd.history.runs import NO_LOSS, Complain, Loss, LossKind, Run, ahead
 from phcsyncd.model import gaps
 from phcsyncd.model.gaps import Ends, Gap, Width, stamps_between, stamps_in
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.status import Status
-from phcsyncd.units import NS_PER_DAY
+from phcsyncd.units import NS_PER_DAY, NS_PER_S
 
 #: An epoch's line overlaps its neighbour's by at most a holdover, which is seldom longer than this.
-_OVERLAP_NS = 60 * 10**9
+_OVERLAP_NS = 60 * NS_PER_S
 
 
 class Stretch:
-    """One run, or several that overlap, as copies in joined exports do."""
+    """An unbroken range of positions, covered by one run or by several that overlap.
+
+    Runs overlap where the same segments are in several exports, or are held both thinned and in
+    full.
+    """
 
     def __init__(self, run: Run) -> None:
         self.runs = [run]
+        #: The run that ends at the highest position.
         self._furthest = run
 
     @property
@@ -48,6 +53,7 @@ class Stretch:
 
     @property
     def last(self) -> Segment:
+        """The last segment, taken from a run at full detail if one reaches the end."""
         if not self._furthest.is_thinned or len(self.runs) == 1:
             return self._furthest.last
         return max((run.last for run in self.parts), key=lambda s: ahead(self.end, s.end))
@@ -63,16 +69,20 @@ class Stretch:
 
     @cached_property
     def _parts(self) -> list[Run]:
+        """The value of `parts` for several runs, cached because cutting a run reads its file."""
         detailed = [run for run in self.runs if not run.is_thinned]
         thinned = [p for run in self.runs if run.is_thinned for p in _outside(run, detailed)]
         start = self.runs[0].first.first
         return sorted(detailed + thinned, key=lambda run: ahead(start, run.first.first))
 
-    def take(self, run: Run) -> bool:
-        """Add a run that begins within it, unless they have different segments for a position."""
+    def try_add(self, run: Run) -> bool:
+        """Add a run that begins within this stretch, and return whether it was added.
+
+        The run is refused if it disagrees with the stretch about a position where either one ends.
+        """
         ours = self._furthest
         ends = [(ours, run.first), (ours, run.last), (run, ours.last)]
-        if not all(_admits(holder, segment) for holder, segment in ends):
+        if not all(_agrees_with(holder, segment) for holder, segment in ends):
             return False
         self.runs.append(run)
         self.__dict__.pop("_parts", None)
@@ -80,32 +90,38 @@ class Stretch:
             self._furthest = run
         return True
 
-    def segments(self, complain: Complain) -> Iterator[Segment]:
-        """Each once, from whichever copy has it sound."""
+    def segments(self, warn: Complain) -> Iterator[Segment]:
+        """Yield each segment once, from whichever copy has it intact."""
         if len(self.runs) == 1:
-            return self.runs[0].segments(complain)
-        return self._merged(complain)
+            return self.runs[0].segments(warn)
+        return self._merged(warn)
 
-    def _merged(self, complain: Complain) -> Iterator[Segment]:
-        # Each gives its known first segment first, so that none is read before its turn.
-        copies = [itertools.chain([run.first], run.segments(complain)) for run in self.parts]
+    def _merged(self, warn: Complain) -> Iterator[Segment]:
+        """Merge the segments of overlapping runs by position, and drop the duplicates."""
+        # The merge needs the first segment of every run. That segment is already in memory, so no
+        # file is read until the merge reaches its run.
+        copies = [itertools.chain([run.first], run.segments(warn)) for run in self.parts]
         start, end = self.first.first, self.first.first
         for segment in heapq.merge(*copies, key=lambda segment: ahead(start, segment.first)):
             # Copies of a long segment may have been cut at different places.
-            if (given := ahead(segment.first, end)) < segment.span:
-                yield cut(segment, given, segment.span) if given > 0 else segment
+            if (overlap := ahead(segment.first, end)) < segment.span:
+                yield cut(segment, overlap, segment.span) if overlap > 0 else segment
                 end = segment.end
 
 
 class Hole(NamedTuple):
-    #: It begins at the hole's first position, and gives a rough time.
+    """Positions that the counter passed, or may have passed, for which there are no records."""
+
+    #: A line that begins at the hole's first position, and gives a rough time.
     line: Segment
     span: int
 
 
 @dataclass
 class Epoch:
-    #: In the order of their positions.
+    """The stretches that a history holds of one epoch, and the losses at its two ends."""
+
+    #: The stretches, in order of position.
     stretches: list[Stretch]
     before: Loss = NO_LOSS
     after: Loss = NO_LOSS
@@ -130,31 +146,37 @@ class Epoch:
         return self.stretches[0].runs[0].description.wrap_bits
 
     def holes(self) -> list[Hole]:
+        """Return the holes between the stretches, and those that the losses at the ends make."""
         ends = [stretch.last for stretch in self.stretches]
         spans = [
             ahead(a.end, b.first.first) for a, b in zip(ends, self.stretches[1:], strict=False)
         ]
         holes = [
-            Hole(_moved(last, last.span), span)
+            Hole(_extrapolated(last, last.span), span)
             for last, span in zip(ends, [*spans, self.lost_tail], strict=True)
             if span > 0
         ]
         if self.lost_head > 0:
-            holes.append(Hole(_moved(self.first, -self.lost_head), self.lost_head))
+            holes.append(Hole(_extrapolated(self.first, -self.lost_head), self.lost_head))
         return holes
 
-    def blanks(self) -> Iterator[tuple[int, int]]:
-        if self.before.what == Lost.OTHER_EPOCHS:
+    def lost_epoch_spans(self) -> Iterator[tuple[int, int]]:
+        """Yield the spans of time beside this epoch in which whole epochs are lost."""
+        if self.before.kind == LossKind.OTHER_EPOCHS:
             yield self.first.time_ns - self.before.reach_ns, self.first.time_ns
-        if self.after.what == Lost.OTHER_EPOCHS:
+        if self.after.kind == LossKind.OTHER_EPOCHS:
             yield self.last.end_ns, self.last.end_ns + self.after.reach_ns
 
-    def take(self, run: Run) -> bool:
-        """Add a run that begins no earlier than those before it, if it belongs here."""
+    def try_add(self, run: Run) -> bool:
+        """Add a run if it belongs to this epoch, and return whether it was added.
+
+        Runs must be offered in order of their first positions.
+        """
         stretch = self.stretches[-1]
         if ahead(stretch.end, run.first.first) < 0:
-            return stretch.take(run)
-        # Each name counts its own epochs and wraps, unless one took over the other's timeline.
+            return stretch.try_add(run)
+        # Each clock name counts its own epochs and wraps. A run under another name belongs here
+        # only if it continues the same line, as when a renamed clock took over the timeline.
         is_renamed = stretch.runs[0].description.clock != run.description.clock
         if is_renamed and stamps_between(stretch.last, run.first) is None:
             return False
@@ -163,29 +185,37 @@ class Epoch:
 
 
 def epochs_of(runs: Iterable[Run]) -> list[Epoch]:
-    """Oldest first, each with its losses."""
+    """Group runs into epochs, oldest first, and work out the losses at each epoch's ends."""
     alike = collections.defaultdict(list)
     for run in runs:
         alike[run.description.identity, run.description.boot_id, run.first.epoch].append(run)
-    epochs = [epoch for runs in alike.values() for epoch in _gather(runs)]
+    epochs = [epoch for runs in alike.values() for epoch in _split_into_epochs(runs)]
     epochs.sort(key=lambda epoch: epoch.first.time_ns)
     _share_losses(epochs)
     for epoch in epochs:
-        _take_losses(epoch)
+        _collect_losses(epoch)
     _limit_losses(epochs)
     return epochs
 
 
-def _gather(runs: Sequence[Run]) -> list[Epoch]:
-    """Runs with one epoch's number are of one epoch, unless they contradict each other."""
+def _split_into_epochs(runs: Sequence[Run]) -> list[Epoch]:
+    """Group runs that have the same identity, boot and epoch number into epochs.
+
+    They form one epoch unless they contradict each other, as those of two daemons would.
+    """
     epochs: list[Epoch] = []
     for run in sorted(runs, key=lambda run: ahead(runs[0].first.first, run.first.first)):
-        if not any(epoch.take(run) for epoch in epochs):
+        if not any(epoch.try_add(run) for epoch in epochs):
             epochs.append(Epoch([Stretch(run)]))
     return epochs
 
 
-def _admits(run: Run, segment: Segment) -> bool:
+def _agrees_with(run: Run, segment: Segment) -> bool:
+    """Return whether a segment is consistent with what a run holds at the same position.
+
+    Segments at full detail must be equal. If either is thinned, the times must agree within the sum
+    of the bounds. A position that the run does not hold is consistent.
+    """
     is_outside = not 0 <= ahead(run.first.first, segment.first) < run.span
     if is_outside or segment in (run.first, run.last):
         return True
@@ -197,7 +227,7 @@ def _admits(run: Run, segment: Segment) -> bool:
 
 
 def _outside(run: Run, others: Sequence[Run]) -> Iterator[Run]:
-    """Yield the parts of a run that none of the others covers. They are in order of position."""
+    """Yield the parts of a run that none of `others`, in order of position, covers."""
     start, end = run.first.first, run.last.end
     for other in others:
         if ahead(other.first.first, end) > 0 and ahead(start, other.last.end) > 0:
@@ -211,43 +241,51 @@ def _outside(run: Run, others: Sequence[Run]) -> Iterator[Run]:
 
 
 def _share_losses(epochs: Sequence[Epoch]) -> None:
-    """Where one export lost a time, what another holds of it may be only a part."""
+    """Extend each origin's losses to the epochs that begin or end within the lost time.
+
+    Another origin may hold only a part of the time that one has lost. The rest is still lost.
+    """
     origins = collections.defaultdict(list)
     for run in (run for epoch in epochs for run in epoch.runs):
         origins[run.origin].append(run)
     for runs in origins.values() if len(origins) > 1 else ():
-        for since_ns, until_ns, what in _lost_times(runs):
+        for since_ns, until_ns, kind in _lost_times(runs):
             for epoch in epochs:
                 if since_ns < epoch.first.time_ns < until_ns:
-                    epoch.before = epoch.before.joined(Loss(epoch.first.time_ns - since_ns, what))
+                    epoch.before = epoch.before.joined(Loss(epoch.first.time_ns - since_ns, kind))
                 if since_ns < epoch.last.end_ns < until_ns:
-                    epoch.after = epoch.after.joined(Loss(until_ns - epoch.last.end_ns, what))
+                    epoch.after = epoch.after.joined(Loss(until_ns - epoch.last.end_ns, kind))
 
 
-def _lost_times(runs: list[Run]) -> Iterator[tuple[int, int, Lost]]:
+def _lost_times(runs: list[Run]) -> Iterator[tuple[int, int, LossKind]]:
+    """Yield the start, end and kind of each loss of one origin, limited by adjacent runs."""
     runs.sort(key=lambda run: run.first.time_ns)
     for earlier, run, later in zip([None, *runs], runs, [*runs[1:], None], strict=False):
         if run.before.reach_ns > 0:
             since_ns = run.first.time_ns - run.before.reach_ns
             since_ns = max(since_ns, earlier.last.end_ns) if earlier else since_ns
-            yield since_ns, run.first.time_ns, run.before.what
+            yield since_ns, run.first.time_ns, run.before.kind
         if run.after.reach_ns > 0:
             until_ns = run.last.end_ns + run.after.reach_ns
             until_ns = min(until_ns, later.first.time_ns) if later else until_ns
-            yield run.last.end_ns, until_ns, run.after.what
+            yield run.last.end_ns, until_ns, run.after.kind
 
 
-def _take_losses(epoch: Epoch) -> None:
-    """A loss between two of its runs is a hole already. What counts is at each origin's ends."""
+def _collect_losses(epoch: Epoch) -> None:
+    """Set an epoch's losses from those of each origin's first and last run.
+
+    A loss between two runs of the epoch needs no attention, because it is already a hole.
+    """
     runs, since_ns, until_ns = epoch.runs, epoch.first.time_ns, epoch.last.end_ns
-    # The daemon may have written again, further on in a file, a part of what that lost.
+    # The daemon may have rewritten some lost segments further on in the file. So the first and last
+    # runs are taken both by position and by their order in the files.
     orders = runs, sorted(runs, key=lambda run: (run.path, run.offset))
     for run in (run for order in orders for run in _last_of_each_origin(order[::-1])):
         if (reach_ns := run.before.reach_ns - (run.first.time_ns - since_ns)) >= 0:
-            epoch.before = epoch.before.joined(Loss(reach_ns, run.before.what))
+            epoch.before = epoch.before.joined(Loss(reach_ns, run.before.kind))
     for run in (run for order in orders for run in _last_of_each_origin(order)):
         if (reach_ns := run.after.reach_ns - (until_ns - run.last.end_ns)) >= 0:
-            epoch.after = epoch.after.joined(Loss(reach_ns, run.after.what))
+            epoch.after = epoch.after.joined(Loss(reach_ns, run.after.kind))
     epoch.lost_head = stamps_in(epoch.before.reach_ns, epoch.first)
     epoch.lost_tail = stamps_in(epoch.after.reach_ns, epoch.last)
 
@@ -257,56 +295,62 @@ def _last_of_each_origin(runs: Sequence[Run]) -> Iterable[Run]:
 
 
 def _limit_losses(epochs: Sequence[Epoch]) -> None:
-    """A loss ends at the neighbouring epoch, and held others only if their numbers are missing."""
+    """Limit each loss to the time up to the next epoch, and settle the undecided kinds.
+
+    A loss that may have held other runs held other epochs only if epoch numbers are missing there.
+    """
     starts_ns = [epoch.first.time_ns for epoch in epochs]
     for i, epoch in enumerate(epochs):
-        if epoch.before.what == Lost.MAYBE_OTHER_RUNS:
+        if epoch.before.kind == LossKind.MAYBE_OTHER_RUNS:
             last = epochs[i - 1].last.epoch if i else 1
             is_next = epoch.first.epoch in (1, last) or (i and epoch.first.epoch == last + 1)
-            what = Lost.OWN_SEGMENTS if is_next else Lost.OTHER_EPOCHS
-            epoch.before = epoch.before._replace(what=what)
-        if epoch.after.what == Lost.MAYBE_OTHER_RUNS:
-            epoch.after = epoch.after._replace(what=Lost.OWN_SEGMENTS)
+            kind = LossKind.OWN_SEGMENTS if is_next else LossKind.OTHER_EPOCHS
+            epoch.before = epoch.before._replace(kind=kind)
+        if epoch.after.kind == LossKind.MAYBE_OTHER_RUNS:
+            epoch.after = epoch.after._replace(kind=LossKind.OWN_SEGMENTS)
         later = bisect.bisect_left(starts_ns, epoch.last.end_ns - _OVERLAP_NS, lo=i + 1)
         if later < len(epochs):
             _limit_between(epoch, epochs[later])
 
 
 def _limit_between(a: Epoch, b: Epoch) -> None:
+    """Limit the losses between two consecutive epochs to the time and counts between them."""
     apart_ns = max(b.first.time_ns - a.last.end_ns, 0)
     a.after = a.after._replace(reach_ns=min(a.after.reach_ns, apart_ns))
     b.before = b.before._replace(reach_ns=min(b.before.reach_ns, apart_ns))
-    # If the counter ran on, a hole that reached further would only dispute the other's stamps.
+    # If the counter kept running, a longer hole would only make the other epoch's stamps ambiguous.
     most = stamps_between(a.last, b.first, min(a.wrap_bits, b.wrap_bits))
     if most is None:
         most = stamps_in(apart_ns + _OVERLAP_NS, a.last)
     a.lost_tail, b.lost_head = min(a.lost_tail, most), min(b.lost_head, most)
 
 
-def _moved(segment: Segment, stamps: int) -> Segment:
+def _extrapolated(segment: Segment, stamps: int) -> Segment:
+    """Return an empty segment on the same line, `stamps` counts after the segment begins."""
     time_ns = segment.time_ns + (stamps * segment.rate >> RATE_BITS)
     return segment._replace(first=(segment.first + stamps) & U64, time_ns=time_ns, span=0)
 
 
-#: A day's file that begins this soon after midnight carries on from the day before.
-_AFTER_MIDNIGHT_NS = 5 * 10**9
-#: An epoch whose ends disagree with its counts by more than this, and a part of its length, holds
-#: a step of the system clock.
-_LARGE_STEP_NS, _SLEW_PARTS = 60 * 10**9, 10
-#: An export names at most this many epochs on each side, and the newest. The numbers of any others
-#: are then missing, which makes them rivals of every stamp.
-_MOST_NAMED = 24
+#: A history that begins this soon after midnight presumably continues a day whose file is gone.
+_AFTER_MIDNIGHT_NS = 5 * NS_PER_S
+#: An epoch holds a large step of the system clock if the time between its ends differs from its
+#: counts by more than this, plus a tenth of its length for slewing.
+_LARGE_STEP_NS, _SLEW_PARTS = 60 * NS_PER_S, 10
+#: An export lists at most this many epochs on each side of its span, and the newest. The numbers of
+#: any others are then missing, so a reader assumes that they may have shown any stamp.
+_MAX_NOTED_EPOCHS = 24
 
+#: An epoch's boot ID and number.
 _Key = tuple[str, int]
 
 
 def gaps_of(epochs: Sequence[Epoch], width: Width) -> list[Gap]:
-    """Return all the gaps of one device, but for the holes within its epochs."""
-    found = [gaps.any_value(*blank) for epoch in epochs for blank in epoch.blanks()]
+    """Return all the gaps in one device's history, other than the holes of its epochs."""
+    found = [gaps.any_value(*span_ns) for epoch in epochs for span_ns in epoch.lost_epoch_spans()]
     spans: list[Ends] = []
-    for held, ends in _with_named(epochs):
-        spans += _by_date(ends)
-        found += _left_out(held, ends)
+    for held, ends in _held_and_known_ends(epochs):
+        spans += _split_at_large_step(ends)
+        found += _unexported_gaps(held, ends)
     spans.sort(key=lambda ends: ends.first.time_ns)
     numbers, before = {ends.first.epoch for ends in spans}, spans[0]
     is_cut = before.first.time_ns % NS_PER_DAY < _AFTER_MIDNIGHT_NS
@@ -318,8 +362,11 @@ def gaps_of(epochs: Sequence[Epoch], width: Width) -> list[Gap]:
     return found + gaps.gaps_after_history(before.last, width)
 
 
-def _by_date(ends: Ends) -> list[Ends]:
-    """Return where an epoch lies in time: in two places if the system clock was set during it."""
+def _split_at_large_step(ends: Ends) -> list[Ends]:
+    """Return where an epoch lies in time: in two places if it holds a large step.
+
+    One place is dated by the system clock before the step, and the other by the clock after it.
+    """
     first, last = ends.first, ends.last
     length_ns = gaps.as_ns(ahead(first.first, last.end), last)
     step_ns = last.end_ns - first.time_ns - length_ns
@@ -331,30 +378,40 @@ def _by_date(ends: Ends) -> list[Ends]:
     ]
 
 
-def name_epochs(epochs: Sequence[Epoch], exported: Iterable[tuple[Segment, Segment]]) -> str:
-    """Return the note that names the epochs which an export does not hold from end to end.
+def other_epochs_note(epochs: Sequence[Epoch], exported: Iterable[tuple[Segment, Segment]]) -> str:
+    """Return the note that lists the epochs which an export does not hold from end to end.
 
-    `exported` has the first and the last segment of each piece that it does hold.
+    `exported` has the first and the last segment of each piece that the export does hold.
     """
     firsts, lasts = map(set, zip(*exported, strict=True))
     since_ns = min(first.time_ns for first in firsts)
-    lacking = [e for _, e in _with_named(epochs) if e.first not in firsts or e.last not in lasts]
+    lacking = [
+        e for _, e in _held_and_known_ends(epochs) if e.first not in firsts or e.last not in lasts
+    ]
     lacking.sort(key=lambda ends: ends.last.end_ns)
     earlier = [ends for ends in lacking if ends.first.time_ns < since_ns]
     later = [ends for ends in lacking if ends.first.time_ns >= since_ns]
-    named = [*earlier[-_MOST_NAMED:], *later[:_MOST_NAMED], *later[_MOST_NAMED:][-1:]]
-    return ";".join(map(_as_text, named))
+    named = [
+        *earlier[-_MAX_NOTED_EPOCHS:],
+        *later[:_MAX_NOTED_EPOCHS],
+        *later[_MAX_NOTED_EPOCHS:][-1:],
+    ]
+    return ";".join(map(_format_note, named))
 
 
-def _with_named(epochs: Sequence[Epoch]) -> Iterator[tuple[Ends | None, Ends]]:
-    """For each epoch, yield the ends of what is held of it, if any, and of all that is known."""
+def _held_and_known_ends(epochs: Sequence[Epoch]) -> Iterator[tuple[Ends | None, Ends]]:
+    """Yield, for each epoch, the ends of the part that is held and of all that is known of it.
+
+    Exports' notes may extend an epoch, or list one of which nothing is held. Its first item is
+    None.
+    """
     named: dict[_Key, Ends] = {}
     for text in {run.notes.other_epochs for epoch in epochs for run in epoch.runs}:
-        for ends in _parse(text):
+        for ends in _parse_note(text):
             named[_key(ends)] = _joined(ends, named.get(_key(ends), ends))
     boots = [epoch.stretches[0].runs[0].description.boot_id for epoch in epochs]
     for i, epoch in enumerate(epochs):
-        # Only a break within a boot can come at any moment, and so needs its first burst's time.
+        # Only a break within a boot can come at any time, and so needs the time of its first burst.
         lead_ns = _lead_ns(epoch) if i and boots[i - 1] == boots[i] else 0
         held = Ends(epoch.first, epoch.last, lead_ns, boots[i])
         yield held, _joined(held, named.pop(_key(held), held))
@@ -362,6 +419,7 @@ def _with_named(epochs: Sequence[Epoch]) -> Iterator[tuple[Ends | None, Ends]]:
 
 
 def _lead_ns(epoch: Epoch) -> int:
+    """Return how long an epoch was in holdover at its start, before its first burst."""
     if epoch.first.status != Status.HOLDOVER:
         return 0
     segments = epoch.stretches[0].segments(lambda _: None)
@@ -374,12 +432,14 @@ def _key(ends: Ends) -> _Key:
 
 
 def _joined(a: Ends, b: Ends) -> Ends:
+    """Return the ends that cover two known parts of one epoch."""
     head = b if ahead(b.first.first, a.first.first) > 0 else a
     last = b.last if ahead(a.last.end, b.last.end) > 0 else a.last
     return head._replace(last=last, lead_ns=max(a.lead_ns, b.lead_ns))
 
 
-def _left_out(held: Ends | None, whole: Ends) -> list[Gap]:
+def _unexported_gaps(held: Ends | None, whole: Ends) -> list[Gap]:
+    """Return gaps for the parts of an epoch that are known from a note but are not held."""
     if held is None:
         end = whole.last._replace(first=whole.last.end, time_ns=whole.last.end_ns)
         return gaps.on_one_line(whole.first, end, (end.first - whole.first.first) & U64)
@@ -388,13 +448,15 @@ def _left_out(held: Ends | None, whole: Ends) -> list[Gap]:
     return [gap for gap in (head, tail) if gap.span > 0]
 
 
-def _as_text(ends: Ends) -> str:
+def _format_note(ends: Ends) -> str:
+    """Return one epoch's entry in the `other_epochs` note."""
     first, last = ends.first, ends.last
     numbers = first.epoch, first.first & U64, first.time_ns, last.end & U64, last.end_ns
     return ",".join(map(str, (*numbers, last.rate, last.status, ends.lead_ns, ends.boot_id)))
 
 
-def _parse(text: str) -> Iterator[Ends]:
+def _parse_note(text: str) -> Iterator[Ends]:
+    """Yield the epochs in an `other_epochs` note, and skip any entry that is malformed."""
     for item in filter(None, text.split(";")):
         with contextlib.suppress(ValueError):
             *fields, boot_id = item.split(",", 8)

@@ -1,20 +1,26 @@
-"""Writes runs and UTC periods into one portable file, in the history's own format."""
+"""Writes runs and UTC periods into one portable file, in the history's own format.
+
+The UTC periods come first, in sections, and then each host's clocks, epoch by epoch. Duplicate
+segments are written once and corrupt records are left out. Each description carries notes on what
+the source history knew beyond the exported segments: its losses, its other epochs and its TAI
+offset. An export therefore gives the same answers and refusals as its source.
+"""
 
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from phcsyncd.history.epochs import Epoch, Stretch, epochs_of, name_epochs
-from phcsyncd.history.hosts import hosts_of
+from phcsyncd.history.epochs import Epoch, Stretch, epochs_of, other_epochs_note
+from phcsyncd.history.hosts import group_by_timeline
 from phcsyncd.history.records import Description, Encoder, LongSegment, Notes
-from phcsyncd.history.stored_run import NO_LOSS, Complain, Run, tai_settings
-from phcsyncd.history.utc_records import Block, write_asked, write_sections
+from phcsyncd.history.runs import NO_LOSS, Complain, Run, tai_settings
+from phcsyncd.history.utc_records import Block, write_requested_span, write_sections
 from phcsyncd.model.segment import Segment, TaiSetting
 
 
-class _Piece(NamedTuple):
-    """The part of a stretch that is exported."""
+class _ExportedStretch(NamedTuple):
+    """The part of a stretch that lies within the exported span."""
 
     epoch: Epoch
     stretch: Stretch
@@ -23,6 +29,7 @@ class _Piece(NamedTuple):
 
     @property
     def description(self) -> Description:
+        """The description to write, with the longest tick and any addresses of the copies."""
         runs = self.stretch.runs
         return runs[0].description._replace(
             tick_ns=max(run.description.tick_ns for run in runs),
@@ -35,6 +42,8 @@ class _Piece(NamedTuple):
 
 
 class Exported(NamedTuple):
+    """How many segments and UTC periods an export holds."""
+
     segments: int
     periods: int
 
@@ -43,24 +52,26 @@ def export(
     runs: Sequence[Run],
     out: BinaryIO,
     span_ns: range,
-    complain: Complain,
+    warn: Complain,
     utc: Iterable[tuple[str, Iterable[Block]]] = (),
-    asked_ns: tuple[int, int] | None = None,
+    requested_ns: tuple[int, int] | None = None,
 ) -> Exported:
-    """Write each host's UTC periods, and then the sound segments that touch the span, each once."""
+    """Write each host's UTC periods, and then each valid segment that touches `span_ns`.
+
+    `utc` has each host's name and periods. `asked_ns` is the span that the user requested, which is
+    recorded for audits. The trailer is written only if there was a segment or a period.
+    """
     has_thinned = any(run.is_thinned and run.may_touch(span_ns) for run in runs)
     encoder, count, periods = Encoder(has_thinned=has_thinned), 0, 0
-    if asked_ns:
-        write_asked(asked_ns, out, encoder)
+    if requested_ns:
+        write_requested_span(requested_ns, out, encoder)
     for number, (host, blocks) in enumerate(utc):
         periods += write_sections((b.with_host(host) for b in blocks), number, out, encoder)
-    clocks = {(run.description.host, run.description.clock) for run in runs}
-    hosts_with = collections.Counter(clock for _, clock in clocks)
     by_host = _grouped(runs, lambda run: run.description.host)
-    for origin, own in enumerate(itertools.chain.from_iterable(map(hosts_of, by_host))):
+    for origin, own in enumerate(itertools.chain.from_iterable(map(group_by_timeline, by_host))):
         for named in _grouped(own, lambda run: run.description.clock):
             epochs = epochs_of(named)
-            pieces = list(_pieces(epochs, span_ns, complain))
+            pieces = list(_pieces(epochs, span_ns, warn))
             others = _other_epochs(epochs, pieces)
             totals = _totals(pieces, Notes(origin))
             settings = tai_settings(named)
@@ -68,17 +79,14 @@ def export(
                 notes = _with_losses(totals[piece.description.identity], piece)
                 notes = _with_tai(notes, piece, settings)._replace(former_host=piece.former_host)
                 notes = notes._replace(other_epochs=others.get(id(piece), ""))
-                about = piece.description
-                if about.host and about.clock and hosts_with[about.clock] > 1:
-                    # 1.0.0 knows no hosts, and would blend their clocks.
-                    about = about._replace(clock=f"{about.host}/{about.clock}")
-                # An epoch ends with a run of one segment. Its description, far from the first,
-                # can be borrowed if that is lost.
+                description = piece.description
+                # An epoch's last segment gets a run of its own. That puts a second description far
+                # from the first, which a reader can use if the first is lost.
                 last, was_thinned = piece.epoch.last, None
-                for segment in _within(piece.stretch, span_ns, complain):
+                for segment in _within(piece.stretch, span_ns, warn):
                     is_thinned = isinstance(segment, LongSegment)
                     if is_thinned != was_thinned or segment == last:
-                        out.write(encoder.begin_run(about, notes))
+                        out.write(encoder.begin_run(description, notes))
                     was_thinned = is_thinned
                     out.write(encoder.segment(segment))
                     count += 1
@@ -88,6 +96,7 @@ def export(
 
 
 def _grouped(runs: Iterable[Run], key: Callable[[Run], str]) -> Iterable[list[Run]]:
+    """Group runs by a key, in order of first appearance."""
     groups = collections.defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)
@@ -98,27 +107,29 @@ def _touches(segment: Segment, span_ns: range) -> bool:
     return segment.end_ns >= span_ns.start and segment.time_ns < span_ns.stop
 
 
-def _within(stretch: Stretch, span_ns: range, complain: Complain) -> Iterator[Segment]:
-    return (segment for segment in stretch.segments(complain) if _touches(segment, span_ns))
+def _within(stretch: Stretch, span_ns: range, warn: Complain) -> Iterator[Segment]:
+    return (segment for segment in stretch.segments(warn) if _touches(segment, span_ns))
 
 
-def _pieces(epochs: Sequence[Epoch], span_ns: range, complain: Complain) -> Iterator[_Piece]:
+def _pieces(epochs: Sequence[Epoch], span_ns: range, warn: Complain) -> Iterator[_ExportedStretch]:
+    """Yield the part of each stretch that touches the span."""
     for epoch in epochs:
         for stretch in epoch.stretches:
             if _touches(stretch.first, span_ns) and _touches(stretch.last, span_ns):
-                yield _Piece(epoch, stretch, stretch.first, stretch.last)
+                yield _ExportedStretch(epoch, stretch, stretch.first, stretch.last)
                 continue
             if all(run.is_thinned and not run.may_touch(span_ns) for run in stretch.runs):
                 continue
-            # With steps of the system clock, its ends don't say what lies between them.
-            segments = _within(stretch, span_ns, complain)
+            # If the system clock was stepped, the times at a stretch's ends do not limit the times
+            # between them, so the segments must be read.
+            segments = _within(stretch, span_ns, warn)
             if first := next(segments, None):
                 [last] = collections.deque(segments, maxlen=1) or [first]
-                yield _Piece(epoch, stretch, first, last)
+                yield _ExportedStretch(epoch, stretch, first, last)
 
 
-def _totals(pieces: Sequence[_Piece], common: Notes) -> dict[str, Notes]:
-    """By identity."""
+def _totals(pieces: Sequence[_ExportedStretch], common: Notes) -> dict[str, Notes]:
+    """Return notes with each device's number of epochs and span of time, by its identity."""
     devices = collections.defaultdict(list)
     for piece in pieces:
         devices[piece.description.identity].append(piece)
@@ -132,32 +143,40 @@ def _totals(pieces: Sequence[_Piece], common: Notes) -> dict[str, Notes]:
     }
 
 
-def _other_epochs(epochs: Sequence[Epoch], pieces: Sequence[_Piece]) -> dict[int, str]:
-    """Return the note of what each device's export lacks, by the id of its first and last piece."""
+def _other_epochs(epochs: Sequence[Epoch], pieces: Sequence[_ExportedStretch]) -> dict[int, str]:
+    """Return each device's `other_epochs` note, keyed by the `id` of its first and last piece."""
     notes: dict[int, str] = {}
     for identity in {piece.description.identity for piece in pieces}:
         own = [piece for piece in pieces if piece.description.identity == identity]
-        its = [epoch for epoch in epochs if epoch.runs[0].description.identity == identity]
-        note = name_epochs(its, [(piece.first, piece.last) for piece in own])
+        device_epochs = [
+            epoch for epoch in epochs if epoch.runs[0].description.identity == identity
+        ]
+        note = other_epochs_note(device_epochs, [(piece.first, piece.last) for piece in own])
         notes |= {id(own[0]): note, id(own[-1]): note}
     return notes
 
 
-def _with_losses(notes: Notes, piece: _Piece) -> Notes:
-    """What the history had lost must stay known, though no damaged record is exported."""
+def _with_losses(notes: Notes, piece: _ExportedStretch) -> Notes:
+    """Add to the notes any loss at an end of the epoch that the piece reaches.
+
+    Corrupt records are not exported, so without this note a reader would not know of the loss.
+    """
     epoch = piece.epoch
     before = epoch.before if piece.first == epoch.first else NO_LOSS
     after = epoch.after if piece.last == epoch.last else NO_LOSS
     return notes._replace(
         lost_before_ns=before.reach_ns,
-        lost_before=before.what.value,
+        lost_before=before.kind.value,
         lost_after_ns=after.reach_ns,
-        lost_after=after.what.value,
+        lost_after=after.kind.value,
     )
 
 
-def _with_tai(notes: Notes, piece: _Piece, settings: Sequence[TaiSetting]) -> Notes:
-    """A piece that ends with no TAI offset borrows one, perhaps from after the span."""
+def _with_tai(notes: Notes, piece: _ExportedStretch, settings: Sequence[TaiSetting]) -> Notes:
+    """Add a TAI setting to the notes of a piece that ends with no TAI offset.
+
+    The setting is the clock's next, or else its last, and may lie outside the exported span.
+    """
     if piece.last.tai_offset_s or not settings:
         return notes
     setting = next((s for s in settings if s.since_ns > piece.last.time_ns), settings[-1])

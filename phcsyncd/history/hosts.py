@@ -1,45 +1,91 @@
-"""Tells whether runs from several exports are one device's.
+"""Works out which host each run and each UTC period of a history came from.
 
-A history may name no host, or one that two machines call themselves, and neither a clock's name nor
-its identity is unique among hosts. But one host has a single timeline: its exports agree wherever
-they overlap, and its epochs' numbers rise.
+Everything in one origin (a state directory, or one source within an export) is one host's. The host
+has the name that the user gave with HOST=PATH, or else the newest name that the origin recorded.
+`sort_by_host` groups runs by that rule, and `UtcByHost` assigns the UTC periods to the same hosts.
+
+Names are not always enough. A history may name no host, two machines may use one name, and neither
+a clock's name nor its identity is unique among hosts. But one host has a single timeline: its
+exports agree wherever they overlap, and its epoch numbers rise. `group_by_timeline` and
+`split_by_device` use that to tell whether the runs of several origins can be one device's.
 """
 
 import collections
+import functools
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from phcsyncd.history.day_log import history_dir, utc_dir
 from phcsyncd.history.epochs import epochs_of
-from phcsyncd.history.stored_run import Origin, Run
+from phcsyncd.history.names import full_name
+from phcsyncd.history.runs import JOINT_NS, Complain, Run, RunOrigin, apply_export_notes
+from phcsyncd.history.utc_history import UtcHistory, UtcPart
 
 
-def hosts_of(runs: Sequence[Run]) -> list[list[Run]]:
-    """Group the runs whose origins are surely one host's, as they share or adjoin a segment."""
+@dataclass(eq=False)
+class Host:
+    """The runs that a history attributes to one host."""
+
+    #: The host's current name. The host "" has all runs whose host is unknown, which may be from
+    #: several machines.
+    name: str
+    runs: list[Run] = field(default_factory=list)
+    former_names: set[str] = field(default_factory=set)
+    #: The path of each of the host's origins, with the name that the host has in that origin.
+    known_as: set[tuple[str, str]] = field(default_factory=set)
+
+    @cached_property
+    def clocks(self) -> dict[str, list[Run]]:
+        """The runs by the clock name that they were recorded under, or "" if that is lost."""
+        clocks: dict[str, list[Run]] = {}
+        for run in self.runs:
+            clocks.setdefault(run.description.clock, []).append(run)
+        return clocks
+
+    @cached_property
+    def concurrent_boots(self) -> list[list[Run]]:
+        """The runs of two boots that show several machines to share this name, or an empty list."""
+        return _concurrent_boots(self.runs) if self.name else []
+
+    def full_name(self, clock: str) -> str:
+        return full_name(self.name, clock)
+
+
+def group_by_timeline(runs: Sequence[Run]) -> list[list[Run]]:
+    """Group runs by the origins that are certainly one host's, oldest group first.
+
+    Two origins are certainly one host's if they share a segment, or if their segments adjoin.
+    """
     host_of = {run.origin: run.origin for run in runs}
     if len(host_of) == 1:
         return [list(runs)]
     for epoch in epochs_of(runs):
         copies = [pair for stretch in epoch.stretches for pair in itertools.pairwise(stretch.runs)]
-        joints = [
+        adjoining = [
             (a.runs[-1], b.runs[0])
             for a, b in itertools.pairwise(epoch.stretches)
             if a.last.end == b.first.first
         ]
-        for a, b in copies + joints:
+        for a, b in copies + adjoining:
             kept, merged = host_of[a.origin], host_of[b.origin]
             if kept != merged:
                 host_of = {o: kept if host == merged else host for o, host in host_of.items()}
-    hosts: dict[Origin, list[Run]] = collections.defaultdict(list)
+    hosts: dict[RunOrigin, list[Run]] = collections.defaultdict(list)
     for run in runs:
         hosts[host_of[run.origin]].append(run)
     return sorted(hosts.values(), key=lambda host: min(run.first.time_ns for run in host))
 
 
 def devices_of(runs: Sequence[Run]) -> list[list[Run]]:
-    """Split the runs of one name into as few groups as can each be one host's."""
+    """Split the runs of one clock name into the fewest groups that can each be one device's."""
     devices: list[list[Run]] = []
-    for host in hosts_of(runs):
-        if earlier := next((device for device in devices if _may_go_on(device, host)), None):
+    for host in group_by_timeline(runs):
+        if earlier := next(
+            (device for device in devices if _may_be_one_device(device, host)), None
+        ):
             earlier += host
         else:
             devices.append(host)
@@ -47,6 +93,7 @@ def devices_of(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def are_concurrent(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
+    """Return whether any run of one collection overlaps in time with a run of the other."""
     spans = sorted(
         (run.first.time_ns, run.last.end_ns, side)
         for side, runs in enumerate((ours, theirs))
@@ -60,8 +107,8 @@ def are_concurrent(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
     return False
 
 
-def rival_boots(runs: Sequence[Run]) -> list[list[Run]]:
-    """The runs of two boots that ran at once and share no origin, or else none."""
+def _concurrent_boots(runs: Sequence[Run]) -> list[list[Run]]:
+    """Return the runs of two boots that ran at once and share no origin, or an empty list."""
     described = sorted((r for r in runs if r.description.boot_id), key=lambda r: r.first.time_ns)
     origins = collections.defaultdict(set)
     for run in described:
@@ -75,10 +122,16 @@ def rival_boots(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def boots_of(runs: Sequence[Run]) -> set[tuple[str, str]]:
+    """Return the pairs of a device's identity and a boot ID that occur in the runs."""
     return {(run.description.identity, run.description.boot_id) for run in runs}
 
 
-def _may_go_on(earlier: Sequence[Run], later: Sequence[Run]) -> bool:
+def _may_be_one_device(earlier: Sequence[Run], later: Sequence[Run]) -> bool:
+    """Return whether two groups of runs, with no segment in common, can be one device's.
+
+    They must not overlap in time. They must also share a boot, or else have the same identity and
+    rising epoch numbers wherever one group follows the other.
+    """
     if are_concurrent(earlier, later):
         return False
     if boots_of(earlier) & boots_of(later):
@@ -90,3 +143,205 @@ def _may_go_on(earlier: Sequence[Run], later: Sequence[Run]) -> bool:
         for a, b in itertools.pairwise(in_time)
         if (a.origin in origins) != (b.origin in origins)
     )
+
+
+@dataclass(eq=False)
+class _OriginRuns:
+    """The runs of one origin, and the name of their host."""
+
+    runs: list[Run]
+    name: str
+    #: Whether the user gave the name, with HOST=PATH.
+    is_given: bool
+
+    @property
+    def former_names(self) -> set[str]:
+        """Every name that the runs record for their host, unless HOST=PATH overrides them."""
+        recorded = ((run.description.host, run.notes.former_host) for run in self.runs)
+        return set() if self.is_given else {name for both in recorded for name in both} - {""}
+
+
+def sort_by_host(runs: Sequence[Run], given_host_of: Callable[[str], str]) -> dict[str, Host]:
+    """Return the hosts that the runs belong to, keyed and ordered by name.
+
+    `given_host_of` takes a file's path, and returns the HOST of its HOST=PATH, or "". The returned
+    runs are described with their host's current name, and their losses are corrected from exports'
+    notes.
+    """
+    by_origin: dict[tuple[RunOrigin, str], list[Run]] = collections.defaultdict(list)
+    anonymous: list[Run] = []
+    for run in runs:
+        given = given_host_of(run.path)
+        is_placed = given or run.description.clock or run.description.host
+        (by_origin[run.origin, given] if is_placed else anonymous).append(run)
+    origins = [
+        _OriginRuns(own, given or _newest_recorded_host(own), bool(given))
+        for (_, given), own in by_origin.items()
+    ]
+    names = _current_names(origins)
+    for origin_runs in _place_anonymous_runs(anonymous, names):
+        names[origin_runs] = origin_runs.name
+    hosts = {name: Host(name) for name in sorted(set(names.values()))}
+    for origin_runs, name in names.items():
+        host = hosts[name]
+        host.runs += (_with_host_name(name, run, origin_runs.is_given) for run in origin_runs.runs)
+        host.former_names |= origin_runs.former_names - {name}
+        host.known_as.add((origin_runs.runs[0].origin.path, origin_runs.name))
+    for host in hosts.values():
+        apply_export_notes(host.runs)
+    return hosts
+
+
+def _newest_recorded_host(runs: Iterable[Run]) -> str:
+    """Return the host name in the newest run that records one, or ""."""
+    newest = max(runs, key=lambda run: (bool(run.description.host), run.last.time_ns))
+    return newest.description.host
+
+
+def _current_names(origins: Sequence[_OriginRuns]) -> dict[_OriginRuns, str]:
+    """Return the current name of each origin's host.
+
+    An export may date from before its host was renamed, or had any name. It takes the name of a
+    newer origin that has the same boot of the same device, and that has the export's name as a
+    former one.
+    """
+    names = {origin_runs: origin_runs.name for origin_runs in origins}
+    #: The origins that an older export may belong with, by a device's identity and boot, and by the
+    #: name that the older export would have.
+    successors: dict[tuple[tuple[str, str], str], list[_OriginRuns]] = collections.defaultdict(list)
+    # The newest come first, because each origin that is renamed may link on to an earlier boot.
+    for origin_runs in sorted(origins, key=_recency, reverse=True):
+        boots = {boot for boot in boots_of(origin_runs.runs) if all(boot)}
+        if not origin_runs.is_given:
+            others = {
+                other: names[other] for b in boots for other in successors[b, origin_runs.name]
+            }
+            names[origin_runs] = _successor_name(origin_runs, others) or origin_runs.name
+        if name := names[origin_runs]:
+            for former in {"", *origin_runs.former_names} - {name}:
+                for boot in boots:
+                    successors[boot, former].append(origin_runs)
+    return names
+
+
+def _recency(origin_runs: _OriginRuns) -> tuple[bool, int]:
+    """Return a sort key that puts named origins after unnamed ones, and newer after older."""
+    return bool(origin_runs.name), max(run.last.end_ns for run in origin_runs.runs)
+
+
+def _successor_name(origin_runs: _OriginRuns, others: dict[_OriginRuns, str]) -> str:
+    """Return the one host among `others` that an older origin's runs fit, or "".
+
+    Several daemons may run in one boot, so a shared boot does not settle it. A host whose segments
+    overlap or adjoin these runs is preferred. Failing that, a host fits if it did not run at the
+    same time.
+    """
+    boots = boots_of(origin_runs.runs)
+    theirs: dict[str, list[Run]] = collections.defaultdict(list)
+    for other, name in others.items():
+        theirs[name] += (run for run in other.runs if boots_of([run]) <= boots)
+    fitting = [
+        name for name, runs in theirs.items() if _share_timeline(origin_runs.runs, runs)
+    ] or [name for name, runs in theirs.items() if not are_concurrent(origin_runs.runs, runs)]
+    return fitting[0] if len(fitting) == 1 else ""
+
+
+def _share_timeline(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
+    """Return whether one origin's runs share or adjoin a segment of the other runs."""
+    since_ns = min(run.first.time_ns for run in ours) - JOINT_NS
+    until_ns = max(run.last.end_ns for run in ours) + JOINT_NS
+    near = [run for run in theirs if run.first.time_ns < until_ns and run.last.end_ns > since_ns]
+    origins = ({run.origin for run in host} for host in group_by_timeline([*ours, *near]))
+    return any(ours[0].origin in host and len(host) > 1 for host in origins)
+
+
+def _place_anonymous_runs(
+    anonymous: Iterable[Run], names: dict[_OriginRuns, str]
+) -> Iterator[_OriginRuns]:
+    """Yield each run that has lost its clock and host, under the name of its export's host.
+
+    If the export holds several hosts or none, the run goes to the unknown host.
+    """
+    owners = collections.defaultdict(set)
+    for origin_runs, name in names.items():
+        owners[origin_runs.runs[0].origin._replace(number=0)].add(name)
+    for run in anonymous:
+        name, *others = owners[run.origin._replace(number=0)] or [""]
+        yield _OriginRuns([run], "" if others else name, is_given=False)
+
+
+def _with_host_name(name: str, run: Run, is_given: bool) -> Run:
+    """Return the run described as the named host's, with any earlier name kept in its notes."""
+    recorded = run.description.host
+    former = "" if is_given else run.notes.former_host or recorded * (recorded != name)
+    if (recorded, run.notes.former_host) == (name, former):
+        return run
+    description, notes = run.description._replace(host=name), run.notes._replace(former_host=former)
+    return run._replace(description=description, notes=notes)
+
+
+class UtcByHost:
+    """The parts of a UTC history, grouped by host.
+
+    A part belongs to the host of the runs in the same state directory or export. If that does not
+    decide, the part's newest label does. The boot ID is no guide, as several daemons may share a
+    boot.
+    """
+
+    def __init__(self, parts: Sequence[UtcPart], hosts: Mapping[str, Host], warn: Complain) -> None:
+        self._warn = warn
+        self._real = functools.cache(os.path.realpath)
+        #: The current names of hosts, by the real path of an origin and then by the name that the
+        #: host has in that origin.
+        self._owners: dict[str, dict[str, set[str]]] = collections.defaultdict(dict)
+        for host in hosts.values():
+            for path, name in host.known_as:
+                self._owners[self._real(path)].setdefault(name, set()).add(host.name)
+        self._parts: dict[str, list[UtcPart]] = {}
+        groups = collections.defaultdict(list)
+        for part in parts:
+            if not part.is_requested_span:
+                groups[part.host, part.group].append(part)
+        for (given, _), group in groups.items():
+            name = given or self._host_of(group)
+            self._parts.setdefault(name, []).extend(group)
+            self._owners[self._real(group[0].path)].setdefault(name, {name})
+        for part in parts:
+            for name in self._hosts_in(part.path) if part.is_requested_span else ():
+                self._parts.setdefault(name, []).append(part)
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._parts.keys()
+
+    def of(self, names: Iterable[str]) -> UtcHistory:
+        """Return the UTC history of the hosts with these names."""
+        return UtcHistory([p for name in names for p in self._parts.get(name, ())], self._warn)
+
+    def _host_of(self, group: Sequence[UtcPart]) -> str:
+        """Return the current name of the host of a group of parts that were given no HOST=."""
+        path = self._real(group[0].path)
+        state_dir = os.path.dirname(folder := os.path.dirname(group[0].path))
+        if (
+            folder == utc_dir(state_dir)
+            and len(found := self._hosts_in(history_dir(state_dir))) == 1
+        ):
+            return found.pop()
+        name = _newest_label_host(group)
+        if name is None:  # no period is readable, so the group is no evidence of another host
+            return min(self._hosts_in(path), default="")
+        owner, *others = self._owners[path].get(name, [name])
+        return name if others else owner
+
+    def _hosts_in(self, path: str) -> set[str]:
+        """Return the current names of all hosts that have data in the origin at a path."""
+        return set().union(*self._owners[self._real(path)].values())
+
+
+def _newest_label_host(group: Iterable[UtcPart]) -> str | None:
+    """Return the host name in the label of a group's newest period, or None if it has none."""
+    for part in sorted(group, key=lambda part: part.until_ns, reverse=True):
+        if found := part.blocks():
+            block = max(found, key=lambda each: each.until_ns).block
+            return block.labels[block.label_keys()[-1]].host
+    return None

@@ -1,28 +1,68 @@
-"""A history's records: 56 bytes each, with a checksum of its own. See docs/history.md.
+"""The record format of the clocks' history, and the writer of a clock's day files.
 
-The long segments that a thinned day consists of, and how any stored segment is packed.
+Day files, thinned files and exports all consist of 56-byte records. Each record has a 48-byte body,
+the number of the first segment record of its run, and a CRC-32, so corruption costs only the
+records that it touches. A run is a JSON description of the clock, followed by consecutive segments
+of one epoch. A thinned day has long segments, which have a wider span field than ordinary ones.
+docs/history.md specifies the format.
 """
 
 import functools
 import json
+import os
 import struct
 import zlib
 from typing import NamedTuple
 
+from phcsyncd.history.day_log import DayLog, day_file_name, history_dir
 from phcsyncd.locations import fits_host
-from phcsyncd.model.segment import RATE_BITS, SEGMENT, U64, Segment, pack_segment, unpack_segment
+from phcsyncd.model.segment import (
+    RATE_BITS,
+    SEGMENT,
+    U64,
+    Segment,
+    continues,
+    pack_segment,
+    unpack_segment,
+)
 from phcsyncd.status import Status
+from phcsyncd.units import NS_PER_DAY
 
-#: A segment's status lies here; other kinds of record have a number that no status takes.
+MAGIC = b"PHCHIST\0"
+VERSION = 1
+#: A file with long segments has this version, so that a reader which would miss them refuses it.
+THINNED_VERSION = 2
+#: Day files and exports have the first suffix, and a year's thinned days the second.
+SUFFIXES = SUFFIX, THINNED_SUFFIX = ".phch", ".phct"
+
+RECORD_BYTES = 56
+DESCRIPTION_KIND, HEADER_KIND, TRAILER_KIND = 0x80, 0x81, 0x82
+#: The kinds that hold UTC periods in an export: section markers and container records.
+MARKER_KIND, CONTAINER_KIND = 0x83, 0x84
+
+#: The offset of a record's kind. In a segment this byte is the status, so the other kinds are
+#: numbers that no status has.
 KIND_OFFSET = 40
-#: A long segment's kind is its status plus this. 1.1.0 takes no such kind for a segment.
+#: A long segment's kind is its status plus this.
 LONG_KIND = 0x90
-#: Over this many counts, the rounding of a rate adds up to less than a nanosecond.
+
+#: A file's first record: the magic, the version and the kind.
+HEADER = struct.Struct("<8sI28xB7x")
+#: The last record of an export or a thinned file: its own number, and the kind.
+TRAILER = struct.Struct("<Q32xB7x")
+#: A piece of a description: 40 bytes of text, the kind, its index and the number of pieces.
+DESCRIPTION_PART = struct.Struct("<40sBBB5x")
+U32 = struct.Struct("<I")
+#: A description is written twice, so that a run is still usable after any one record is lost.
+DESCRIPTION_COPIES = 2
+#: The most counts in a long segment. Over this many, the rounding of the rate adds up to less than
+#: a nanosecond.
 MAX_LONG_SPAN = 2**RATE_BITS - 1
 
-#: The layout is a segment's, but the top 16 bits of the bound's word extend the span.
+#: A long segment has an ordinary one's layout, but the top 16 bits of the bound's word extend the
+#: span.
 _LONG = struct.Struct("<QqQQIIB?hi")
-#: The other 48 are a mantissa of this many bits and a shift, so a bound is exact up to 73 minutes.
+#: The other 48 bits hold the bound as a mantissa and a shift, so a bound is exact up to 73 minutes.
 _MANTISSA_BITS, _BOUND_BITS = 42, 48
 
 
@@ -33,7 +73,7 @@ class LongSegment(Segment):
 
 
 def pack_stored(segment: Segment) -> bytes:
-    """Pack a segment of either type as the body of its record. A huge bound is rounded up."""
+    """Return the record body of an ordinary or a long segment. A huge bound is rounded up."""
     if not isinstance(segment, LongSegment):
         return pack_segment(segment)
     first, time_ns, rate, bound_ns, span, epoch, status, *tags = segment
@@ -46,6 +86,7 @@ def pack_stored(segment: Segment) -> bytes:
 
 
 def unpack_stored(record: bytes | memoryview) -> Segment:
+    """Return the ordinary or long segment in a record, without checking its checksum."""
     if record[KIND_OFFSET] < LONG_KIND:
         return unpack_segment(record)
     first, time_ns, rate, word, span, epoch, kind, *tags = _LONG.unpack_from(record)
@@ -56,7 +97,7 @@ def unpack_stored(record: bytes | memoryview) -> Segment:
 
 
 def time_at(segment: Segment, offset: int) -> int:
-    """Return the time on a segment's line, `offset` counts after its first."""
+    """Return the time on a segment's line, `offset` counts after the segment begins."""
     return segment.time_ns + (offset * segment.rate >> RATE_BITS)
 
 
@@ -81,28 +122,12 @@ def is_part_of(part: Segment, whole: Segment) -> bool:
     )
 
 
-MAGIC = b"PHCHIST\0"
-VERSION = 1
-#: A file with long segments has this version, so that a reader which would miss them refuses it.
-THINNED_VERSION = 2
-#: Day files and exports have the first suffix, and a year's thinned days the second.
-SUFFIXES = SUFFIX, THINNED_SUFFIX = ".phch", ".phct"
-
-RECORD_BYTES = 56
-DESCRIPTION_KIND, HEADER_KIND, TRAILER_KIND = 0x80, 0x81, 0x82
-#: These bring the UTC history along in an export.
-MARK_KIND, CARRIER_KIND = 0x83, 0x84
-
-HEADER = struct.Struct("<8sI28xB7x")
-TRAILER = struct.Struct("<Q32xB7x")
-DESCRIPTION_PART = struct.Struct("<40sBBB5x")
-U32 = struct.Struct("<I")
-#: The description is written twice, so that no one record's loss costs the run.
-DESCRIPTION_COPIES = 2
-
-
 class Description(NamedTuple):
-    """Whose segments a run holds. A run that has lost it has the defaults, and perhaps a name."""
+    """Identifies the clock that a run's segments belong to.
+
+    A run whose description is lost has the defaults, and perhaps a clock name taken from its
+    folder.
+    """
 
     clock: str = ""
     identity: str = ""
@@ -112,38 +137,46 @@ class Description(NamedTuple):
     stamp_bits: int = 64
     wrap_bits: int = 64
     is_phc: bool = False
-    #: The longest that the counter showed one value, or 0 if unknown. It is measured, so it tells
-    #: nothing of whose the run is.
+    #: The longest that the counter showed one value, or 0 if unknown. It is measured and so may
+    #: vary, and it plays no part in identifying the clock.
     tick_ns: int = 0
-    #: "" in all that 1.0.0 wrote. A History puts in the name that the host has now.
+    #: The host's name, which is "" in files from 1.0.0. A History replaces it with the host's
+    #: current name.
     host: str = ""
-    #: The Ethernet addresses of the clock's ports, as `sources/addresses.py` writes them, or "" if
-    #: they are unknown. They can be changed, so they too tell nothing of whose the run is.
+    #: The Ethernet addresses of the clock's ports, in the form that `sources/addresses.py` writes,
+    #: or "" if unknown. They can be changed, so they too play no part in identifying the clock.
     addresses: str = ""
 
     def is_alike(self, other: "Description") -> bool:
+        """Return whether the descriptions are equal apart from the tick and the addresses."""
         return self._replace(tick_ns=other.tick_ns, addresses=other.addresses) == other
 
     @property
     def is_lost(self) -> bool:
+        """Whether this is the placeholder for a description that could not be read."""
         return not self.khz
 
 
 class Notes(NamedTuple):
-    """What an export adds to a description, so that a part says no less than the whole did."""
+    """The keys that an export adds to a description.
 
-    #: Tells apart the sources of an export that was made from several.
+    They record what the whole history showed about the time around the exported span, so that the
+    export refuses the same stamps as the history would.
+    """
+
+    #: Numbers the sources of an export that was made from several.
     origin: int = 0
-    #: What the export holds of this clock, by which a damaged one knows what it lacks.
+    #: How many epochs of this clock the export holds, and their first and last time. A reader of a
+    #: corrupt export works out from these what is missing.
     epochs: int = 0
     since_ns: int = 0
     until_ns: int = 0
-    #: The fields of the run's two Losses.
+    #: The reach and the kind of the `Loss` before the run, and of the one after it.
     lost_before_ns: int = 0
     lost_before: int = 0
     lost_after_ns: int = 0
     lost_after: int = 0
-    #: The clock's next TaiSetting, or else its last, which may lie outside the export's span.
+    #: The clock's next TAI setting, or else its last. It may lie outside the export's span.
     tai_since_ns: int = 0
     tai_offset_s: int = 0
     #: What the host was called when the run was recorded, if it has been renamed since.
@@ -158,14 +191,16 @@ _OPTIONAL = {"tick_ns": 0, "host": "", "addresses": "", **NO_NOTES._asdict()}
 
 
 def encode_description(description: Description, notes: Notes) -> bytes:
+    """Return the JSON text of a description and its notes, without unset optional keys."""
     fields = description._asdict() | notes._asdict()
     written = {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
     return json.dumps(written, separators=(",", ":")).encode()
 
 
-# Most runs of a history have the same one.
+# Most runs of a history have the same description, so decoding is cached.
 @functools.lru_cache(64)
 def decode_description(text: bytes) -> tuple[Description, Notes] | None:
+    """Return the description and notes in a JSON text, or None if the text is invalid."""
     try:
         fields = _OPTIONAL | json.loads(text)
         description = Description(*(fields[name] for name in Description._fields))
@@ -182,16 +217,18 @@ def decode_description(text: bytes) -> tuple[Description, Notes] | None:
     )
     if not is_valid:
         return None
-    # An export of several hosts may have HOST/CLOCK, to keep their clocks apart for 1.0.0.
+    # Where several hosts had a clock of one name, an export from 1.1.0 has HOST/CLOCK here.
     return description._replace(clock=description.clock.removeprefix(f"{description.host}/")), notes
 
 
 def seal(body: bytes | memoryview, run_start: int) -> bytes:
+    """Return a whole record: the body, the number of its run's first segment, and the CRC-32."""
     data = bytes(body) + U32.pack(run_start)
     return data + U32.pack(zlib.crc32(data))
 
 
-def is_sound(record: bytes | memoryview) -> bool:
+def is_valid_record(record: bytes | memoryview) -> bool:
+    """Return whether a record is complete and its checksum is right."""
     return len(record) == RECORD_BYTES and U32.pack(zlib.crc32(record[:-4])) == record[-4:]
 
 
@@ -200,27 +237,34 @@ def is_segment_kind(kind: int) -> bool:
 
 
 def is_segment(record: bytes | memoryview) -> bool:
-    return is_sound(record) and is_segment_kind(record[KIND_OFFSET])
+    """Return whether a record is valid and holds a segment."""
+    return is_valid_record(record) and is_segment_kind(record[KIND_OFFSET])
 
 
 def run_start_of(record: bytes | memoryview) -> int:
+    """Return the record number, within its file, of the first segment of a record's run."""
     return int.from_bytes(record[SEGMENT.size : SEGMENT.size + U32.size], "little")
 
 
 def trailer(number: int) -> bytes:
-    """An export's last record. Its number is its place, unless something was joined on before."""
+    """Return the last record of an export or a thinned file.
+
+    `number` is the record's position in the file. If a reader finds it at another position, several
+    files were concatenated.
+    """
     return seal(TRAILER.pack(number, TRAILER_KIND), 0)
 
 
 class Encoder:
-    """Turns runs into the bytes that follow a file's first `count` records."""
+    """Encodes runs as the bytes that follow a file's first `count` records."""
 
     def __init__(self, count: int = 0, run_start: int = 0, has_thinned: bool = False) -> None:
-        """Give `run_start` to go on with the run that those records end in."""
+        """Pass `run_start` to continue the run that the existing records end in."""
         self.count, self._run_start = count, run_start
         self._version = THINNED_VERSION if has_thinned else VERSION
 
     def begin_run(self, description: Description, notes: Notes = NO_NOTES) -> bytes:
+        """Return both copies of a new run's description, after the header if the file is empty."""
         header = self._header()
         text = encode_description(description, notes)
         pieces = [text[at : at + 40] for at in range(0, len(text), 40)]
@@ -233,6 +277,7 @@ class Encoder:
         )
 
     def segment(self, segment: Segment) -> bytes:
+        """Return the record of the current run's next segment."""
         self.count += 1
         return seal(pack_stored(segment), self._run_start)
 
@@ -240,7 +285,7 @@ class Encoder:
         return trailer(self.count)
 
     def numbered(self, bodies: list[bytes]) -> bytes:
-        """Records that are in no run have their own number in its place."""
+        """Return records that belong to no run. Each has its own number in place of a run's."""
         header = self._header()
         first = self.count + len(header)
         self.count = first + len(bodies)
@@ -248,3 +293,53 @@ class Encoder:
 
     def _header(self) -> list[bytes]:
         return [] if self.count else [seal(HEADER.pack(MAGIC, self._version, HEADER_KIND), 0)]
+
+
+def file_name(day: int) -> str:
+    return day_file_name(day, SUFFIX)
+
+
+class DayFiles(DayLog[Segment]):
+    """Appends one clock's segments to its day log.
+
+    An append raises OSError if another process has changed the open file. The segments that the
+    file has lost must then be written again, so after any OSError the caller closes this writer
+    and makes another.
+    """
+
+    def __init__(self, state_dir: str, description: Description) -> None:
+        super().__init__(os.path.join(history_dir(state_dir), description.clock), RECORD_BYTES)
+        os.makedirs(self.folder, exist_ok=True)
+        self._description = description
+        self._encoder = Encoder()
+        #: The last segment of the open run, or None if the next segment must begin a run.
+        self._last: Segment | None = None
+        #: The tick in the open run's description.
+        self._run_tick_ns = 0
+
+    def set_tick(self, tick_ns: int) -> None:
+        """Set the tick of later segments. A longer tick than the open run states ends that run."""
+        self._description = self._description._replace(tick_ns=tick_ns)
+        if tick_ns > self._run_tick_ns:
+            self._last = None
+
+    def append(self, segments: list[Segment]) -> None:
+        """Append each segment to the file of the day on which it begins."""
+        self._append_items(segments)
+
+    def close(self) -> None:
+        self._close_file()
+
+    def _file_for(self, item: Segment) -> tuple[int, str]:
+        return item.time_ns // NS_PER_DAY, SUFFIX
+
+    def _restart_encoder(self, record_count: int) -> None:
+        self._encoder, self._last = Encoder(record_count), None
+
+    def _encode(self, item: Segment) -> bytes:
+        """Return a segment's record, after a description if the segment begins a new run."""
+        last, self._last = self._last, item
+        if last and continues(last, item, self._description.is_phc):
+            return self._encoder.segment(item)
+        self._run_tick_ns = self._description.tick_ns
+        return self._encoder.begin_run(self._description) + self._encoder.segment(item)

@@ -1,7 +1,14 @@
-"""Finds the runs in one file, whatever was done to it, and measures what is missing.
+"""Finds the runs and the UTC sections in one history file, and estimates what is missing.
 
-The scan goes forward from one sound record to the next. It jumps over the inside of a long run
-where the file's end says how far to go, so that an unharmed history opens at once.
+The file may be corrupt, truncated, or several files concatenated. The scan goes forward from one
+valid record to the next, at any byte offset, and notes what lay between two segments.
+From that it decides whether a segment continues the last run, and how far the lost records
+on each side of a run may have reached.
+
+Every record names the first segment of its run, so the ends of the runs can be found by walking
+back from the end of the file. The scan uses those ends to jump over the inside of long runs, and an
+intact file therefore opens in a few reads. Corruption inside a skipped run is found when the run is
+read.
 """
 
 import itertools
@@ -20,58 +27,66 @@ from phcsyncd.history.records import (
     Notes,
     unpack_stored,
 )
-from phcsyncd.history.stored_run import (
+from phcsyncd.history.runs import (
     LONGEST_MERGED_NS,
     NO_LOSS,
     Complain,
     Loss,
-    Lost,
-    Origin,
+    LossKind,
     Run,
+    RunOrigin,
     ahead,
-    damage,
+    corruption_message,
+    opened,
 )
-from phcsyncd.history.utc_records import MARK, Section
+from phcsyncd.history.utc_records import MARKER, UtcSection
 from phcsyncd.model.gaps import stamps_between, stamps_in
 from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
 from phcsyncd.units import NS_PER_DAY
 
-#: Reads begin with room for a description, and grow for as long as they find no end.
+#: The first read has room for a description. Later reads grow until they find what they seek.
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 32 * RECORD_BYTES, 4096 * RECORD_BYTES
-#: A file of another name is no history if this much of it, zeros aside, has no sound record.
+#: A file without a history's suffix is rejected if this many of its nonzero bytes hold no valid
+#: record.
 _PROBED_BYTES = 1 << 20
 #: The shortest description has three parts.
 _LEAST_DESCRIPTION_RECORDS = 3 * DESCRIPTION_COPIES
-#: A shorter run is as quick to read whole as to jump over.
+#: The scan jumps over runs of at least this many records. A shorter run is as quick to read whole.
 _LEAST_JUMP_RECORDS = 1024
-#: A day file's run must rise at this many places, or the file may be several that were joined.
+#: Before a jump in a day file, the counter must be seen to rise at this many places. Otherwise the
+#: file may be several that were concatenated.
 _JUMP_PROBES = 12
-#: Stands for a number of lost records that nothing tells.
+#: Stands for a number of lost records that cannot be determined.
 _UNCOUNTED = 2**32
 #: A thinned file holds at most this many days.
 _DAYS_A_YEAR = 366
 
 
 class NotAHistory(Unavailable):
-    pass
+    """The file has no valid record, and is not named like one of the daemon's files."""
 
 
 @dataclass
-class _Parts:
-    """The sound records of one description, from whichever copy has each."""
+class _DescriptionParts:
+    """The valid pieces of one description, each from whichever copy has it intact."""
 
     run_start: int
     total: int
+    #: The text of each piece, by its index.
     texts: dict[int, bytes] = field(default_factory=dict)
+    #: The number of valid records that were seen, in both copies together.
     records: int = 0
-    #: Where the run begins, if the part seen last is of the second copy.
+    #: The byte at which the run's segments begin, assuming that the last piece seen was of the
+    #: second copy.
     run_offset: int = 0
 
     def decode(self) -> tuple[Description, Notes] | None:
+        """Return the description and its notes, or None if a piece is missing or invalid."""
         text = b"".join(self.texts[index] for index in sorted(self.texts))
         return records.decode_description(text) if len(self.texts) == self.total else None
 
-    def differs_from(self, other: "_Parts") -> bool:
+    def differs_from(self, other: "_DescriptionParts") -> bool:
+        """Return whether two descriptions certainly differ, judging by the pieces that remain."""
         ours, theirs = self.decode(), other.decode()
         if ours and theirs:
             return not ours[0].is_alike(theirs[0]) or ours[1] != theirs[1]
@@ -79,92 +94,101 @@ class _Parts:
 
 
 @dataclass
-class _Break:
-    """What lies between two segments."""
+class _Interruption:
+    """What the scan has passed since the last valid segment."""
 
-    damaged_bytes: int = 0
-    #: The file before it was cut, so any amount may be missing.
-    is_cut: bool = False
+    corrupt_bytes: int = 0
+    #: Whether a file was truncated here, so that any number of records may be missing.
+    is_truncated: bool = False
+    #: Whether one of several concatenated files ended here.
     has_file_end: bool = False
-    #: The kind of the last record that was a mark or a carrier.
+    #: The kind of the last section marker or container record, or 0 if there was none.
     utc_kind: int = 0
-    descriptions: list[_Parts] = field(default_factory=list)
+    descriptions: list[_DescriptionParts] = field(default_factory=list)
 
     @property
-    def damaged_records(self) -> int:
-        return -(-self.damaged_bytes // RECORD_BYTES)
+    def corrupt_records(self) -> int:
+        return -(-self.corrupt_bytes // RECORD_BYTES)
 
 
-class Scan:
-    """`runs` is the result, with the `sections` that carry UTC periods."""
+class FileScan:
+    """Scans an open file on construction. The results are `runs` and `sections`."""
 
-    def __init__(self, path: str, fd: int, complain: Complain) -> None:
+    def __init__(self, path: str, fd: int, warn: Complain) -> None:
         self.runs: list[Run] = []
-        self.sections: list[Section] = []
-        self._path, self._fd, self._complain = path, fd, complain
+        self.sections: list[UtcSection] = []
+        self._path, self._fd, self._warn = path, fd, warn
         self._size = os.fstat(fd).st_size
         has_trailer = has_true_trailer(fd)
         self._is_day_file = not has_trailer and day_of(path, records.SUFFIX) is not None
         self._is_thinned_file = path.endswith(records.THINNED_SUFFIX)
-        #: Whether it is named as the daemon names the files in a clock's folder.
-        self._is_daemons = self._is_day_file or self._is_thinned_file
+        #: Whether the file is named as the daemon names the files in a clock's folder.
+        self._has_daemon_name = self._is_day_file or self._is_thinned_file
         #: Whether a lost record may have been a long segment.
         self._has_thinned = self._is_thinned_file
+        #: Whether the file is presumably not a concatenation, so that record numbers can be
+        #: trusted.
         self._is_one_file = self._is_day_file or has_trailer
-        self._run_ends = self._walk_back() if self._is_one_file else {}
-        #: The offset that record numbers count from, and those at which joined files begin.
+        self._run_ends = self._find_run_ends() if self._is_one_file else {}
+        #: The offset that record numbers count from, and the offsets at which concatenated files
+        #: begin.
         self._base = 0
         self._joins: set[int] = set()
-        self._break = _Break()
-        #: Of the last run.
-        self._run_start, self._parts = 0, _Parts(0, 0)
+        self._interruption = _Interruption()
+        #: The number of the last run's first record, and that run's description.
+        self._run_start, self._parts = 0, _DescriptionParts(0, 0)
+        #: The bytes that `_next_record` read last, and their offset.
         self._window_offset, self._window = 0, b""
         self._scan()
 
     def _scan(self) -> None:
+        """Pass each valid record to its handler. A trailer or an unknown kind ends a file."""
         offset = 0
         while found := self._next_record(offset):
             at, record = found
-            self._note_damage(offset, at)
+            self._note_corruption(offset, at)
             offset = at + RECORD_BYTES
             kind = record[records.KIND_OFFSET]
             if records.is_segment_kind(kind):
-                offset = self._take_segments(at, record)
+                offset = self._handle_segments(at, record)
             elif kind == records.DESCRIPTION_KIND:
-                self._take_part(at, record)
+                self._handle_description_part(at, record)
             elif kind == records.HEADER_KIND:
-                self._take_header(at, record)
-            elif kind in (records.MARK_KIND, records.CARRIER_KIND):
-                offset = self._take_utc(at, record)
+                self._handle_header(at, record)
+            elif kind in (records.MARKER_KIND, records.CONTAINER_KIND):
+                offset = self._handle_utc_record(at, record)
             else:
                 self._end_file(offset, is_whole=True)
-        self._take_tail(offset)
+        self._handle_tail(offset)
 
-    def _take_tail(self, offset: int) -> None:
+    def _handle_tail(self, offset: int) -> None:
+        """Account for the bytes after the last valid record, and close the last run."""
         if not self._size and self._path.endswith(records.SUFFIXES):
-            self._complain(f"{self._path} is empty; any other files are still used")
-        elif not offset and not self._is_daemons:
+            self._warn(f"{self._path} is empty; any other files are still used")
+        elif not offset and not self._has_daemon_name:
             raise NotAHistory(
                 f"{self._path} is not a phcsyncd history, or must first be uncompressed; "
                 "give a state directory or an export, as a file and not a pipe"
             )
         torn = (self._size - offset) % RECORD_BYTES
-        self._note_damage(offset, self._size - torn)
+        self._note_corruption(offset, self._size - torn)
         if torn:
-            self._break.is_cut = True
-            self._complain(
+            self._interruption.is_truncated = True
+            self._warn(
                 f"{self._path}: its tail is torn, at byte {self._size - torn}; "
                 "the rest is still used"
             )
         self._end_file(self._size, is_whole=False)
 
-    def _note_damage(self, start: int, end: int) -> None:
+    def _note_corruption(self, start: int, end: int) -> None:
+        """Count and report the bytes between two valid records, if there are any."""
         if end > start:
-            self._break.damaged_bytes += end - start
-            self._break.is_cut |= (end - start) % RECORD_BYTES != 0
-            self._complain(damage(self._path, start, -((start - end) // RECORD_BYTES)))
+            self._interruption.corrupt_bytes += end - start
+            self._interruption.is_truncated |= (end - start) % RECORD_BYTES != 0
+            self._warn(corruption_message(self._path, start, -((start - end) // RECORD_BYTES)))
 
-    def _take_header(self, at: int, record: bytes) -> None:
+    def _handle_header(self, at: int, record: bytes) -> None:
+        """Check a header's version. A header after byte 0 begins a concatenated file."""
         _, version, _ = records.HEADER.unpack_from(record)
         if version > records.THINNED_VERSION:
             raise Unavailable(
@@ -174,67 +198,82 @@ class Scan:
             self._end_file(at, is_whole=False)
         self._has_thinned |= version == records.THINNED_VERSION
 
-    def _take_utc(self, at: int, record: bytes) -> int:
-        """Return where to go on. These come before an export's runs, so no run was lost in them."""
+    def _handle_utc_record(self, at: int, record: bytes) -> int:
+        """Record the UTC section that a marker or container belongs to; return the next offset.
+
+        A section with both of its markers intact is skipped whole. Otherwise each series of
+        container records becomes a section with no known span. Sections come before an export's
+        runs, so corruption among them is not counted as lost segments.
+        """
         number, kind = records.run_start_of(record), record[records.KIND_OFFSET]
         base = at - number * RECORD_BYTES
-        is_same_file = base == self._base and self._break.utc_kind
+        is_same_file = base == self._base and self._interruption.utc_kind
         if not is_same_file:
             self._end_file(at, is_whole=False)
-        goes_on = is_same_file and self._break.utc_kind == records.CARRIER_KIND
-        self._base, self._break = base, _Break(has_file_end=True, utc_kind=kind)
-        if kind == records.CARRIER_KIND:
-            start = self.sections.pop().offset if goes_on else at
-            self.sections.append(Section(start, (at - start) // RECORD_BYTES + 1))
+        extends_section = is_same_file and self._interruption.utc_kind == records.CONTAINER_KIND
+        self._base, self._interruption = base, _Interruption(has_file_end=True, utc_kind=kind)
+        if kind == records.CONTAINER_KIND:
+            start = self.sections.pop().offset if extends_section else at
+            self.sections.append(UtcSection(start, (at - start) // RECORD_BYTES + 1))
             return at + RECORD_BYTES
-        since_ns, until_ns, length, host_number, _ = MARK.unpack_from(record)
+        since_ns, until_ns, length, host_number, _ = MARKER.unpack_from(record)
         end: int = at + (length + 1) * RECORD_BYTES
-        twin = records.seal(record[: MARK.size], (number + length + 1) % 2**32)
-        if os.pread(self._fd, RECORD_BYTES, end) != twin:
+        closing_marker = records.seal(record[: MARKER.size], (number + length + 1) % 2**32)
+        if os.pread(self._fd, RECORD_BYTES, end) != closing_marker:
             return at + RECORD_BYTES
-        reach, whose = (since_ns, until_ns), (base, host_number)
-        self.sections.append(Section(at + RECORD_BYTES, length, reach, whose))
+        reach, owner = (since_ns, until_ns), (base, host_number)
+        self.sections.append(UtcSection(at + RECORD_BYTES, length, reach, owner))
         return end + RECORD_BYTES
 
-    def _take_part(self, at: int, record: bytes) -> None:
+    def _handle_description_part(self, at: int, record: bytes) -> None:
+        """Add a piece to the description that is being collected, or begin another description."""
         padded, _, index, total = records.DESCRIPTION_PART.unpack_from(record)
         text, run_start = padded.rstrip(b"\0"), records.run_start_of(record)
-        seen = self._break.descriptions
+        seen = self._interruption.descriptions
         parts = seen[-1] if seen else None
         if not (
             parts
             and (parts.run_start, parts.total) == (run_start, total)
             and parts.texts.get(index, text) == text
         ):
-            seen.append(parts := _Parts(run_start, total))
+            seen.append(parts := _DescriptionParts(run_start, total))
         parts.texts[index] = text
         parts.records += 1
         parts.run_offset = at + (total - index) * RECORD_BYTES
 
     def _end_file(self, offset: int, is_whole: bool) -> None:
-        """One of several joined files ends here, or the only one. A trailer shows it whole."""
-        gap = self._break
+        """Close the last run at the end of the file, or of one of several concatenated files.
+
+        `is_whole` says that the file ended with a trailer. Exports and thinned files should, so a
+        missing trailer is reported as truncation.
+        """
+        gap = self._interruption
         has_run = self.runs and not gap.has_file_end
         is_export = self.runs[-1].notes.epochs if has_run else gap.utc_kind
-        if is_export and not (is_whole or gap.is_cut or gap.damaged_bytes):
-            self._complain(f"{self._path}: an export is cut short, at byte {offset}")
+        if is_export and not (is_whole or gap.is_truncated or gap.corrupt_bytes):
+            self._warn(f"{self._path}: an export is cut short, at byte {offset}")
         if has_run and self._is_thinned_file and not is_whole:
-            if not (gap.is_cut or gap.damaged_bytes):
-                self._complain(f"{self._path} is cut short, at byte {offset}")
-            gap.is_cut = True
+            if not (gap.is_truncated or gap.corrupt_bytes):
+                self._warn(f"{self._path} is cut short, at byte {offset}")
+            gap.is_truncated = True
         if has_run:
-            # A description is written with its first segment.
-            gap.is_cut |= bool(gap.descriptions and not gap.damaged_bytes)
-            self._close_run(_UNCOUNTED if gap.is_cut else gap.damaged_records, [self._parts])
-        self._base, self._break = offset, _Break(has_file_end=True)
+            # A description is written together with its first segment, so one that ends a file
+            # shows that the file was truncated.
+            gap.is_truncated |= bool(gap.descriptions and not gap.corrupt_bytes)
+            self._close_run(_UNCOUNTED if gap.is_truncated else gap.corrupt_records, [self._parts])
+        self._base, self._interruption = offset, _Interruption(has_file_end=True)
         self._joins.add(offset)
 
-    def _take_segments(self, at: int, record: bytes) -> int:
-        """Return where they end."""
+    def _handle_segments(self, at: int, record: bytes) -> int:
+        """Add the unbroken series of segments that begins at `at`, and return its end offset.
+
+        A series that continues the last run is merged into it, corrupt records and all. If the
+        series is misaligned or goes backwards, it becomes a separate run with the same description.
+        """
         first, run_start = unpack_stored(record), records.run_start_of(record)
         length, last = self._follow(at, record)
         self._has_thinned |= isinstance(first, LongSegment)
-        if not self._carries_on(first, run_start):
+        if not self._continues_last_run(first, run_start):
             self._begin_run(at, first, run_start)
         else:
             run = self.runs[-1]
@@ -242,25 +281,28 @@ class Scan:
                 self.runs.append(run._replace(offset=at, first=first, before=NO_LOSS))
         run, end = self.runs[-1], at + length * RECORD_BYTES
         self.runs[-1] = run._replace(length=(end - run.offset) // RECORD_BYTES, last=last)
-        self._break = _Break()
+        self._interruption = _Interruption()
         return end
 
-    def _carries_on(self, segment: Segment, run_start: int) -> bool:
-        gap = self._break
+    def _continues_last_run(self, segment: Segment, run_start: int) -> bool:
+        """Return whether a segment belongs to the last run, despite corruption before it."""
+        gap = self._interruption
         if not self.runs or gap.has_file_end or gap.descriptions:
             return False
         last = self.runs[-1].last
         if (run_start, segment.epoch, type(segment)) != (self._run_start, last.epoch, type(last)):
             return False
-        if self._is_one_file or gap.damaged_records <= _LEAST_DESCRIPTION_RECORDS:
+        if self._is_one_file or gap.corrupt_records <= _LEAST_DESCRIPTION_RECORDS:
             return True
-        # The damage may hide the start of another host's export, numbered like this one.
+        # The corruption may hide the start of another host's export with the same record numbers.
+        # So the counter must have advanced no further than the lost records could cover.
         between = stamps_between(last, segment)
         most = stamps_in(LONGEST_MERGED_NS, last) if isinstance(last, LongSegment) else 0
-        return between is not None and 0 <= between <= gap.damaged_records * max(most, MAX_SPAN)
+        return between is not None and 0 <= between <= gap.corrupt_records * max(most, MAX_SPAN)
 
     def _begin_run(self, at: int, first: Segment, run_start: int) -> None:
-        gap, parts = self._break, _Parts(run_start, 0)
+        """Close the last run, and begin a new one with its description, origin and leading loss."""
+        gap, parts = self._interruption, _DescriptionParts(run_start, 0)
         if gap.descriptions and gap.descriptions[-1].run_start == run_start:
             parts = gap.descriptions.pop()
         own, others = self._count_lost(at, parts)
@@ -270,76 +312,90 @@ class Scan:
         folder = os.path.dirname(self._path)
         described = parts.decode()
         if described is None:
-            self._complain(
+            self._warn(
                 f"{self._path}: the run at record {at // RECORD_BYTES} has lost its description"
             )
-            described = Description(os.path.basename(folder) * self._is_daemons), Notes()
+            described = Description(os.path.basename(folder) * self._has_daemon_name), Notes()
         description, notes = described
-        origin = Origin(self._path, self._base, notes.origin)
-        if self._is_daemons and not notes.epochs and self._base not in self._joins:
+        origin = RunOrigin(self._path, self._base, notes.origin)
+        if self._has_daemon_name and not notes.epochs and self._base not in self._joins:
             is_in_place = os.path.basename(folder) == description.clock
-            origin = Origin(os.path.dirname(folder) if is_in_place else folder)
+            origin = RunOrigin(os.path.dirname(folder) if is_in_place else folder)
 
-        what = self._what_was_in(others, [parts])
-        reach_ns = self._reach_ns(own + others * (what > Lost.OWN_SEGMENTS), first)
+        kind = self._loss_kind(others, [parts])
+        reach_ns = self._reach_ns(own + others * (kind > LossKind.OWN_SEGMENTS), first)
         if self._is_day_file:
             reach_ns = min(reach_ns, first.time_ns % NS_PER_DAY)
         self.runs.append(
-            Run(self._path, at, 1, first, first, description, notes, origin, Loss(reach_ns, what))
+            Run(self._path, at, 1, first, first, description, notes, origin, Loss(reach_ns, kind))
         )
         self._run_start, self._parts = run_start, parts
 
-    def _count_lost(self, at: int, parts: _Parts) -> tuple[int, int]:
-        """How many of a run's first segments are lost, and how many records before the run."""
-        gap = self._break
+    def _count_lost(self, at: int, parts: _DescriptionParts) -> tuple[int, int]:
+        """Return how many of a new run's first segments are lost, and how many earlier records.
+
+        The run's records state the number of its first segment, so the distance from there to `at`
+        is the first count. The second is the rest of the corruption, less the lost pieces of the
+        description. Either is `_UNCOUNTED` if bytes were removed or inserted.
+        """
+        gap = self._interruption
         start = self._base + parts.run_start * RECORD_BYTES
         if parts.records and start - parts.run_offset not in (0, parts.total * RECORD_BYTES):
             start = parts.run_offset
             self._base = start - parts.run_start * RECORD_BYTES
-            if not gap.damaged_bytes or gap.is_cut:
+            if not gap.corrupt_bytes or gap.is_truncated:
                 return max(at - start, 0) // RECORD_BYTES, _UNCOUNTED
         own, is_misplaced = divmod(at - start, RECORD_BYTES)
-        if is_misplaced or not 0 <= own <= gap.damaged_records:
+        if is_misplaced or not 0 <= own <= gap.corrupt_records:
             return _UNCOUNTED, _UNCOUNTED
         described = parts.total * DESCRIPTION_COPIES or _LEAST_DESCRIPTION_RECORDS
-        others = gap.damaged_records - own - (described - parts.records)
-        return own, _UNCOUNTED if gap.is_cut else max(others, 0)
+        others = gap.corrupt_records - own - (described - parts.records)
+        return own, _UNCOUNTED if gap.is_truncated else max(others, 0)
 
-    def _close_run(self, lost_records: int, neighbours: list[_Parts]) -> None:
+    def _close_run(self, lost_records: int, neighbours: list[_DescriptionParts]) -> None:
+        """Set the trailing loss of the last run, given how many records are lost after it."""
         run = self.runs[-1]
         reach_ns = self._reach_ns(lost_records, run.last)
         if self._is_day_file:
             # The day's last segment may end in the next.
             reach_ns = min(reach_ns, -run.last.time_ns % NS_PER_DAY + self._reach_ns(1, run.last))
-        loss = Loss(reach_ns, self._what_was_in(lost_records, neighbours))
+        loss = Loss(reach_ns, self._loss_kind(lost_records, neighbours))
         self.runs[-1] = run._replace(after=loss)
 
-    def _what_was_in(self, lost_records: int, neighbours: list[_Parts]) -> Lost:
-        """A description with no segments left may show that they were another boot's."""
-        for parts in self._break.descriptions:
-            is_same_clock = self._is_daemons or parts.texts.get(0) == neighbours[0].texts.get(0)
+    def _loss_kind(self, lost_records: int, neighbours: list[_DescriptionParts]) -> LossKind:
+        """Return what the lost records may have held.
+
+        A description whose segments are all lost shows that another epoch or boot is missing, if it
+        is for the same clock and differs from the descriptions on either side.
+        """
+        for parts in self._interruption.descriptions:
+            is_same_clock = self._has_daemon_name or parts.texts.get(0) == neighbours[0].texts.get(
+                0
+            )
             if is_same_clock and all(parts.differs_from(other) for other in neighbours):
-                return Lost.OTHER_EPOCHS
-        has_room = lost_records > _LEAST_DESCRIPTION_RECORDS or self._break.descriptions
-        return Lost.MAYBE_OTHER_RUNS if has_room else Lost.OWN_SEGMENTS
+                return LossKind.OTHER_EPOCHS
+        has_room = lost_records > _LEAST_DESCRIPTION_RECORDS or self._interruption.descriptions
+        return LossKind.MAYBE_OTHER_RUNS if has_room else LossKind.OWN_SEGMENTS
 
     def _reach_ns(self, lost_records: int, beside: Segment) -> int:
-        """Return the longest that so many segments can last. If uncounted, a file's whole run."""
+        """Return the longest time that this many lost segments may have covered.
+
+        If their number is unknown, that is all that a file can hold: a day, or a year if thinned.
+        """
         if lost_records >= _UNCOUNTED:
             return NS_PER_DAY * (_DAYS_A_YEAR if self._has_thinned else 1)
         reach_ns = lost_records * MAX_SPAN * beside.rate >> RATE_BITS
         return max(reach_ns, lost_records * LONGEST_MERGED_NS * self._has_thinned)
 
-    # ---- Reading ----
-
     def _record(self, number: int) -> bytes:
         return os.pread(self._fd, RECORD_BYTES, number * RECORD_BYTES) if number >= 0 else b""
 
     def _next_record(self, offset: int) -> tuple[int, bytes] | None:
+        """Return the offset and bytes of the first valid record at or after `offset`, or None."""
         at = offset - self._window_offset
-        if at >= 0 and records.is_sound(record := self._window[at : at + RECORD_BYTES]):
+        if at >= 0 and records.is_valid_record(record := self._window[at : at + RECORD_BYTES]):
             return offset, record
-        is_unproven = not offset and not self._path.endswith(records.SUFFIXES)
+        may_be_foreign = not offset and not self._path.endswith(records.SUFFIXES)
         size, probed = _FIRST_READ_BYTES, 0
         while self._size - offset >= RECORD_BYTES and probed < _PROBED_BYTES:
             data = os.pread(self._fd, min(size, self._size - offset), offset)
@@ -348,12 +404,12 @@ class Scan:
                 return offset + at, data[at : at + RECORD_BYTES]
             if len(data) < RECORD_BYTES:
                 break
-            probed += len(data) - data.count(0) if is_unproven else 0
+            probed += len(data) - data.count(0) if may_be_foreign else 0
             offset, size = offset + len(data) - RECORD_BYTES + 1, _LARGEST_READ_BYTES
         return None
 
     def _follow(self, at: int, record: bytes) -> tuple[int, Segment]:
-        """How many records from this one on are its run's, and the last of them."""
+        """Return how many valid records of one run begin at `at`, and the last one's segment."""
         start = records.run_start_of(record)
         if at == start * RECORD_BYTES and (jump := self._jump(start, record)):
             return jump
@@ -369,6 +425,10 @@ class Scan:
             size = min(size * 8, _LARGEST_READ_BYTES)
 
     def _jump(self, start: int, first: bytes) -> tuple[int, Segment] | None:
+        """Return a long run's length and last segment without reading all of it.
+
+        Return None if the run is short, its end is unknown, or a probed record does not fit.
+        """
         length = self._run_ends.get(start, start) - start
         if length < _LEAST_JUMP_RECORDS:
             return None
@@ -383,13 +443,18 @@ class Scan:
         )
         return (length, segments[-1]) if rises else None
 
-    def _walk_back(self) -> dict[int, int]:
-        """Where runs end, by where they start: each record names the first of its run."""
+    def _find_run_ends(self) -> dict[int, int]:
+        """Return the record number at which each run ends, by the number at which it starts.
+
+        Each record names the first segment of its run, and the description before that segment
+        gives its own length. The walk goes from the end of the file to the first corrupt record
+        that it meets.
+        """
         ends: dict[int, int] = {}
         end = self._size // RECORD_BYTES - (not self._is_day_file)
         while end > _LEAST_JUMP_RECORDS and records.is_segment(last := self._record(end - 1)):
             start = records.run_start_of(last)
-            if start >= end or not records.is_sound(part := self._record(start - 1)):
+            if start >= end or not records.is_valid_record(part := self._record(start - 1)):
                 break
             ends[start] = end
             end = start - DESCRIPTION_COPIES * records.DESCRIPTION_PART.unpack_from(part)[-1]
@@ -397,8 +462,17 @@ class Scan:
 
 
 def has_true_trailer(fd: int) -> bool:
-    """Return whether a file ends as an export or a thinned file that is whole and not joined."""
+    """Return whether a file ends with a trailer whose number is its position.
+
+    That is so for an export or a thinned file that is neither truncated nor concatenated.
+    """
     count, torn = divmod(os.fstat(fd).st_size, RECORD_BYTES)
     if torn or not count:
         return False
     return os.pread(fd, RECORD_BYTES, (count - 1) * RECORD_BYTES) == records.trailer(count - 1)
+
+
+def read_runs(path: str, warn: Complain) -> list[Run]:
+    """Scan the file at a path, and return its runs."""
+    with opened(path) as fd:
+        return FileScan(path, fd, warn).runs

@@ -1,154 +1,37 @@
-"""The stores in an alignment, and its public face.
+"""Opens an alignment file, and provides the `Store` through which its clocks' stamps are converted.
 
-Which of an alignment's clocks a name means.
-
-Lays out an aligned clock's stretches and holes for the native Archive, which finds stamps.
+An alignment maps the counters of many hosts onto the time axis of one reference clock. `Alignment`
+is the public class. Behind it, `AlignedStores` resolves names, and `AlignedStore` unpacks one
+clock's segments into records in memory. The same native `Archive` as for a history then finds
+stamps in them.
 """
 
 import itertools
 import logging
 import struct
 import threading
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import sub
 from typing import Any, NamedTuple, NoReturn
 
 from phcsyncd import locations, native
-from phcsyncd.errors import NoSuchClock, TimescaleUnavailable, Unavailable, listed, printable
+from phcsyncd.errors import NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.history.alignment_file import AlignedClock, AlignmentFile, Heading, Stretch, clock_in
+from phcsyncd.history.names import ClockNames
 from phcsyncd.model.segment import RATE_BITS, SEGMENT, U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.store import Aligned, Extent, Limits
 from phcsyncd.status import Status
 
-#: HOST/realtime takes that host's CLOCK_REALTIME.
-SYSTEM_CLOCK = "realtime"
-
-
-def host_of(name: str) -> str:
-    """Empty if the name is not HOST/CLOCK."""
-    return name.rpartition("/")[0]
-
-
-def is_system_clock(name: str) -> bool:
-    return name.endswith(f"/{SYSTEM_CLOCK}")
-
-
-class Names:
-    """A name in full comes first, then an alias, and then a bare CLOCK or HOST that fits one."""
-
-    def __init__(self, names: Iterable[str], aliases: Mapping[str, str]) -> None:
-        self.names = tuple(names)
-        in_full = {name: [name] for name in self.names}
-        known = {alias: [name] for alias, name in aliases.items() if name in in_full}
-        clocks, hosts = defaultdict(list), defaultdict(list)
-        for name in filter(host_of, self.names):
-            clocks[name.rpartition("/")[2]].append(name)
-            hosts[host_of(name)].append(name)
-        for host, its in hosts.items():
-            clocks[host] += [name for name in its if not is_system_clock(name)] or its
-        self._fits = {**clocks, **known, **in_full}
-
-    def resolve(self, name: str) -> str:
-        fits = self._fits.get(name) or self._fits.get(unicodedata.normalize("NFC", name))
-        if not fits:
-            raise NoSuchClock(name, self.names)
-        if len(set(fits)) > 1:
-            choices = printable(listed(sorted(set(fits))))
-            raise Unavailable(f"several clocks fit {name!r}; say which: {choices}")
-        return fits[0]
-
-
-#: A segment up to its status. The rest of a history's record is left zero.
-_RECORD = struct.Struct("<QqQqIIB15x")
-#: A whole number of nanoseconds this long gives a rate to a part in a million.
-_TELLING_NS = 10**6
-
-
-class Part(NamedTuple):
-    """The positions of a stretch or a hole, and the times at its ends."""
-
-    first: int
-    end: int
-    time_ns: int
-    end_ns: int
-
-
-class AlignedPlan:
-    """A hole is what the counter passed, and is not aligned. It competes for a stamp."""
-
-    def __init__(self, clock: AlignedClock) -> None:
-        self._masks = 2**clock.stamp_bits - 1, 2**clock.wrap_bits - 1
-        self.rate = _mean_rate(clock)
-        self.parts: list[Part] = []
-        runs, held, kept, known = [], bytearray(), defaultdict(list), defaultdict(list)
-        for stretch in clock.stretches:
-            end = stretch.first + sum(stretch.spans)
-            part = Part(stretch.first, end, stretch.time_ns[0], stretch.end_ns[-1])
-            kept[stretch.epoch].append(part)
-            records = b"".join(self._records(stretch))
-            runs.append(self._run(part, stretch.epoch, records)._replace(offset=len(held)))
-            held += records
-            self.parts.append(part)
-        for epoch, first, span, time_ns in clock.extents:
-            known[epoch].append(self._reckoned(first, first + span, first, time_ns))
-        for epoch in sorted(kept.keys() | known.keys()):
-            holes = [h for h in self._holes(kept[epoch], known[epoch]) if h.first < h.end]
-            runs += [self._run(hole, epoch) for hole in holes]
-            self.parts += holes
-        self._runs, self._held = tuple(runs), bytes(held)
-
-    def new_archive(self) -> native.Archive:
-        stamp_mask, wrap_mask = self._masks
-        return native.Archive(
-            self._runs, b"", wrap_mask, None, self._held, Status.UNALIGNED, stamp_mask
-        )
-
-    def _records(self, stretch: Stretch) -> Iterator[bytes]:
-        firsts = itertools.accumulate(stretch.spans, initial=stretch.first)
-        epoch, pack = stretch.epoch, _RECORD.pack
-        for first, span, time_ns, end_ns, bound_ns, status in zip(
-            firsts, *stretch[2:], strict=False
-        ):
-            # The least rate that comes to the end's time exactly.
-            rate = -((time_ns - end_ns << RATE_BITS) // span)
-            # It also tells how long a wrap is, so where it has leeway it keeps to the clock's own.
-            if end_ns - time_ns < _TELLING_NS:
-                most = ((end_ns - time_ns + 1 << RATE_BITS) - 1) // span
-                rate = max(rate, min(self.rate, most))
-            yield pack(first & U64, time_ns, rate, bound_ns, span, epoch, status)
-
-    def _holes(self, kept: Sequence[Part], known: Sequence[Part]) -> Iterator[Part]:
-        """One epoch's. Each is timed from a stretch beside it, as an extent's time is rougher."""
-        earliest, end = min([*kept, *known]), max(part.end for part in [*kept, *known])
-        anchor = kept[0] if kept else earliest
-        first_kept = anchor.first if kept else end
-        yield self._reckoned(earliest.first, first_kept, anchor.first, anchor.time_ns)
-        for part, after in itertools.zip_longest(kept, kept[1:]):
-            yield self._reckoned(part.end, after.first if after else end, part.end, part.end_ns)
-
-    def _reckoned(self, first: int, end: int, at: int, at_ns: int) -> Part:
-        ends_ns = (at_ns + ((position - at) * self.rate >> RATE_BITS) for position in (first, end))
-        return Part(first, end, *(max(-(2**63), min(ns, 2**63 - 1)) for ns in ends_ns))
-
-    def _run(self, part: Part, epoch: int, records: bytes = b"") -> native.ArchiveRun:
-        ends = records or _RECORD.pack(part.first & U64, part.time_ns, self.rate, 0, 0, epoch, 0)
-        first, last = ends[: SEGMENT.size], ends[-_RECORD.size :][: SEGMENT.size]
-        span, count = min(part.end - part.first, U64), len(records) // _RECORD.size
-        return native.ArchiveRun(first, last, span, *self._masks, True, epoch, records=count)
-
-
-def _mean_rate(clock: AlignedClock) -> int:
-    """The nominal one, if too little is aligned to tell."""
-    total_ns = sum(sum(map(sub, each.end_ns, each.time_ns)) for each in clock.stretches)
-    if total_ns < _TELLING_NS:
-        return (10**6 << RATE_BITS) // clock.khz
-    return (total_ns << RATE_BITS) // sum(sum(each.spans) for each in clock.stretches)
-
-
 _log = logging.getLogger("phcsyncd")
+
+
+#: A history's record, with the fields of a segment up to its status. The rest is left zero.
+_RECORD = struct.Struct("<QqQqIIB15x")
+#: Times are whole nanoseconds, so an interval must be this long to give a rate to a part in a
+#: million.
+_MIN_NS_FOR_RATE = 10**6
 
 
 def open_alignment(path: locations.StrPath) -> "Alignment":
@@ -172,7 +55,7 @@ class Alignment:
 
     @property
     def clocks(self) -> list[str]:
-        """Their names, with those that could not be aligned."""
+        """The names of all the clocks, including those that could not be aligned."""
         return list(self._stores.names.names)
 
     def clock(self, name: str) -> Clock:
@@ -184,15 +67,18 @@ class Alignment:
 
 
 class AlignedStores:
+    """An open alignment file, from which a store can be made for any of its clocks."""
+
     def __init__(self, file: AlignmentFile) -> None:
         self._file, self.heading = file, file.heading
-        self.names = Names(file.names, file.heading.aliases)
+        self.names = ClockNames.from_full_names(file.names, file.heading.aliases)
 
     @classmethod
-    def open(cls, path: locations.StrPath, complain: Callable[[str], None]) -> "AlignedStores":
+    def open(cls, path: locations.StrPath, warn: Callable[[str], None]) -> "AlignedStores":
+        """Open an alignment file, and warn if its bounds are only assumed."""
         file = AlignmentFile.open(path)
         if file.heading.is_assumed:
-            complain(
+            warn(
                 f"the bounds of {file.label} are only assumed, as it was made from a steered "
                 "clock's stamps; for bounds that hold, align counters' stamps, or give `align` "
                 "each host's --history"
@@ -201,21 +87,27 @@ class AlignedStores:
 
     @property
     def has_dates(self) -> bool:
+        """Whether the reference's axis is CLOCK_REALTIME, so that times on it are dates."""
         return self.heading.is_realtime
 
     def store(self, name: str) -> "AlignedStore":
+        """Return the store of the clock that a name means."""
         name, file = self.names.resolve(name), self._file
         return AlignedStore(file.label, self.heading._replace(aliases={}), name, file.block(name))
 
 
 class AlignedStore:
-    """All of it is in memory: 56 bytes a segment. Its pickle is only its block of the file."""
+    """The `Store` for one clock of an alignment.
+
+    All of the clock is in memory, at 56 bytes a segment. Its pickle holds the clock's own block of
+    the file, so the file is not needed where it is unpickled.
+    """
 
     def __init__(self, label: str, heading: Heading, name: str, block: bytes) -> None:
         self._arguments = label, heading, name, block
         clock = clock_in(label, name, block)
         self.name, self.aligned = name, Aligned(heading, printable(clock.reason))
-        self._plan, self._about = AlignedPlan(clock), clock._replace(stretches=(), extents=())
+        self._layout, self._clock = _AlignedLayout(clock), clock._replace(stretches=(), extents=())
         self._threads = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -223,9 +115,9 @@ class AlignedStore:
 
     @property
     def finder(self) -> native.Archive:
-        """Each thread has its own, as it keeps its place without a lock."""
+        """This thread's `Archive`. Each thread has its own, as it keeps a cursor without a lock."""
         if not hasattr(self._threads, "archive"):
-            self._threads.archive = self._plan.new_archive()
+            self._threads.archive = self._layout.new_archive()
         archive: native.Archive = self._threads.archive
         return archive
 
@@ -239,13 +131,13 @@ class AlignedStore:
         raise NoSuchClock(self.name + locations.PHC_SUFFIX)
 
     def is_phc(self) -> bool:
-        return self._about.counts_time
+        return self._clock.counts_time
 
     def bits(self) -> tuple[int, int]:
-        return self._about.stamp_bits, self._about.wrap_bits
+        return self._clock.stamp_bits, self._clock.wrap_bits
 
     def tick_ns(self) -> int:
-        return self._about.tick_ns
+        return self._clock.tick_ns
 
     def knows_tai(self) -> bool:
         return False
@@ -254,10 +146,112 @@ class AlignedStore:
         return []
 
     def rate(self) -> int:
-        return self._plan.rate
+        return self._layout.rate
 
     def extents(self) -> list[Extent]:
-        return [Extent(p.first, p.time_ns, p.end - 1, p.end_ns) for p in self._plan.parts]
+        """Return the positions and times of each aligned stretch and each hole."""
+        return [Extent(p.first, p.time_ns, p.end - 1, p.end_ns) for p in self._layout.parts]
 
     def limits(self) -> Limits:
         return Limits()
+
+
+class _PositionRange(NamedTuple):
+    """The positions of a stretch or a hole, and the times at its ends."""
+
+    first: int
+    end: int
+    time_ns: int
+    end_ns: int
+
+
+class _AlignedLayout:
+    """One aligned clock's stretches and holes, in the form that the native `Archive` takes.
+
+    A hole is a range of positions that the counter passed but that is not aligned. It gives no
+    time, but it keeps a stamp that lies in it from being taken for one of another wrap.
+    """
+
+    def __init__(self, clock: AlignedClock) -> None:
+        self._masks = 2**clock.stamp_bits - 1, 2**clock.wrap_bits - 1
+        self.rate = _mean_rate(clock)
+        self.parts: list[_PositionRange] = []
+        runs, packed, aligned, known = [], bytearray(), defaultdict(list), defaultdict(list)
+        for stretch in clock.stretches:
+            end = stretch.first + sum(stretch.spans)
+            part = _PositionRange(stretch.first, end, stretch.time_ns[0], stretch.end_ns[-1])
+            aligned[stretch.epoch].append(part)
+            records = b"".join(self._records(stretch))
+            runs.append(
+                self._archive_run(part, stretch.epoch, records)._replace(offset=len(packed))
+            )
+            packed += records
+            self.parts.append(part)
+        for epoch, first, span, time_ns in clock.extents:
+            known[epoch].append(self._extrapolated(first, first + span, first, time_ns))
+        for epoch in sorted(aligned.keys() | known.keys()):
+            holes = [h for h in self._holes(aligned[epoch], known[epoch]) if h.first < h.end]
+            runs += [self._archive_run(hole, epoch) for hole in holes]
+            self.parts += holes
+        self._runs, self._packed = tuple(runs), bytes(packed)
+
+    def new_archive(self) -> native.Archive:
+        """Return a new `Archive` over the records, in which a hole answers `UNALIGNED`."""
+        stamp_mask, wrap_mask = self._masks
+        return native.Archive(
+            self._runs, b"", wrap_mask, None, self._packed, Status.UNALIGNED, stamp_mask
+        )
+
+    def _records(self, stretch: Stretch) -> Iterator[bytes]:
+        """Yield a record for each segment of a stretch."""
+        firsts = itertools.accumulate(stretch.spans, initial=stretch.first)
+        epoch, pack = stretch.epoch, _RECORD.pack
+        for first, span, time_ns, end_ns, bound_ns, status in zip(
+            firsts, *stretch[2:], strict=False
+        ):
+            # This is the least rate that reaches the segment's end time exactly.
+            rate = -((time_ns - end_ns << RATE_BITS) // span)
+            # The lookup also derives the duration of a wrap from the rate. A short segment allows a
+            # range of rates, so it takes the one nearest to the clock's mean.
+            if end_ns - time_ns < _MIN_NS_FOR_RATE:
+                max_rate = ((end_ns - time_ns + 1 << RATE_BITS) - 1) // span
+                rate = max(rate, min(self.rate, max_rate))
+            yield pack(first & U64, time_ns, rate, bound_ns, span, epoch, status)
+
+    def _holes(
+        self, aligned: Sequence[_PositionRange], known: Sequence[_PositionRange]
+    ) -> Iterator[_PositionRange]:
+        """Yield the holes of one epoch, some of which may be empty.
+
+        `known` has the ranges that the counter is known to have passed. A hole's times are
+        extrapolated from an adjacent aligned stretch if there is one, because the times in `known`
+        are rougher.
+        """
+        earliest, end = min([*aligned, *known]), max(part.end for part in [*aligned, *known])
+        anchor = aligned[0] if aligned else earliest
+        first_aligned = anchor.first if aligned else end
+        yield self._extrapolated(earliest.first, first_aligned, anchor.first, anchor.time_ns)
+        for part, after in itertools.zip_longest(aligned, aligned[1:]):
+            yield self._extrapolated(part.end, after.first if after else end, part.end, part.end_ns)
+
+    def _extrapolated(self, first: int, end: int, at: int, at_ns: int) -> _PositionRange:
+        """Return a range of positions, timed at the mean rate from `at_ns` at position `at`."""
+        ends_ns = (at_ns + ((position - at) * self.rate >> RATE_BITS) for position in (first, end))
+        return _PositionRange(first, end, *(max(-(2**63), min(ns, 2**63 - 1)) for ns in ends_ns))
+
+    def _archive_run(
+        self, part: _PositionRange, epoch: int, records: bytes = b""
+    ) -> native.ArchiveRun:
+        """Return the `Archive`'s entry for a stretch with its records, or for a hole with none."""
+        ends = records or _RECORD.pack(part.first & U64, part.time_ns, self.rate, 0, 0, epoch, 0)
+        first, last = ends[: SEGMENT.size], ends[-_RECORD.size :][: SEGMENT.size]
+        span, count = min(part.end - part.first, U64), len(records) // _RECORD.size
+        return native.ArchiveRun(first, last, span, *self._masks, True, epoch, records=count)
+
+
+def _mean_rate(clock: AlignedClock) -> int:
+    """Return a clock's mean rate over its stretches, or its nominal rate if they are too short."""
+    total_ns = sum(sum(map(sub, each.end_ns, each.time_ns)) for each in clock.stretches)
+    if total_ns < _MIN_NS_FOR_RATE:
+        return (10**6 << RATE_BITS) // clock.khz
+    return (total_ns << RATE_BITS) // sum(sum(each.spans) for each in clock.stretches)

@@ -1,10 +1,17 @@
-"""The store in a history.
+"""Opens a clock in a history, and provides the `Store` through which its stamps are converted.
 
-Bounds to UTC from a history, which is read only for the boots and days that stamps lie in.
+`HistoryStore` resolves the name to one device's runs. It hands the positions of those runs, and of
+the holes and gaps between them, to the native `Archive`, which reads records on demand and finds
+stamps in them. The bound to UTC comes from the host's UTC history, which is read only for the boots
+and days that the stamps lie in.
 """
 
+import contextlib
 import logging
+import os
+import resource
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -12,48 +19,44 @@ from typing import Any
 from phcsyncd import locations, native
 from phcsyncd.answers import Found, Times, boots_of, columns_of
 from phcsyncd.errors import Error
-from phcsyncd.history.archive import ArchivePlan
-from phcsyncd.history.identity import Device, device_named
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, changed, tai_settings
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.epochs import Hole, epochs_of, gaps_of
+from phcsyncd.history.records import Description, pack_stored
+from phcsyncd.history.resolver import DeviceHistory, device_named
+from phcsyncd.history.runs import Complain, Run, changed_file_message, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.model.segment import TaiSetting
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, Width, pack_gap
+from phcsyncd.model.segment import U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.lookup import as_instant
 from phcsyncd.reader.store import Extent, Limits
 from phcsyncd.units import NS_PER_DAY
 from phcsyncd.utc.period import BoundTable
 
-#: A day's table takes about 140 kB.
-KEPT_TABLES = 256
-#: A stamp whose own bound spans more days, as a step of years gives it, gets no bound to UTC.
-MOST_DAYS = 3
-_BEFORE_ANY = native.Window(-1, 0, 0)
-
-
-class RecordedUtc:
-    def __init__(self, history: UtcHistory, boot_ids: Sequence[str]) -> None:
-        """`boot_ids` are numbered as in the Archive."""
-        self._table = lru_cache(KEPT_TABLES)(partial(_read_table, history, boot_ids))
-
-    def widen(self, times: Times) -> None:
-        columns, boots = columns_of(times), boots_of(times)
-        fields = native.widen_by_rows(columns, boots, _BEFORE_ANY, b"", b"")
-        while fields:
-            table = self._table(window := native.Window(*fields))
-            fields = native.widen_by_rows(columns, boots, window, table.since_ns, table.bound_ns)
-
-
-def _read_table(history: UtcHistory, boot_ids: Sequence[str], window: native.Window) -> BoundTable:
-    table, boot_id = BoundTable(), boot_ids[window.boot]
-    if boot_id and window.last_day - window.first_day < MOST_DAYS:
-        since_ns, until_ns = window.first_day * NS_PER_DAY, (window.last_day + 1) * NS_PER_DAY
-        for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots={boot_id}):
-            table.add(period)
-    return table
-
-
 _log = logging.getLogger("phcsyncd")
+
+#: This many of a clock's newest files are held open, so that they stay readable if they are moved
+#: or removed. Any other file is opened whenever it is read.
+HELD_FILES = 8
+#: All clocks together hold at most the process's limit on open files, divided by this.
+_HELD_DIVISOR = 4
+#: A counter has a hidden wrap if its stamps are wider than its period. The narrowest such period is
+#: that of mlx5 when read by `page`. A run with no description is assumed to have it.
+_NARROWEST_HIDDEN_WRAP_BITS = 41
+#: No counter that began within such a wrap reaches these positions, so a run here has no hidden
+#: wrap.
+_BEYOND_HIDDEN_WRAPS = range(2**59, 2**63)
+
+#: The descriptors that all clocks hold open.
+_held_fds: set[int] = set()
+
+#: The number of tables of UTC bounds that a clock caches. A day's table takes about 140 kB.
+_CACHED_TABLES = 256
+#: A stamp whose own bound spans more days than this gets no bound to UTC. That happens at a step of
+#: years, and would otherwise need every day's periods.
+_MAX_WINDOW_DAYS = 3
+#: A window that no answer has. Passing it makes the native loop return the first one needed.
+_NO_WINDOW = native.Window(-1, 0, 0)
 
 
 def open_history(
@@ -66,8 +69,8 @@ def open_history(
     """Open a clock in an export or a state directory, or in several, as it stands now.
 
     A path may be HOST=PATH, and the name HOST/CLOCK. `since_ns` and `until_ns` say when the stamps
-    were taken; with neither, that may be at any time that the host has recorded.
-    Damage is named as a warning on the "phcsyncd" logger.
+    were taken; with neither, that may be at any time that the host has recorded. Any damage to the
+    files is reported as a warning on the "phcsyncd" logger.
     """
     since_ns = None if since_ns is None else as_instant("since_ns", since_ns)
     until_ns = None if until_ns is None else as_instant("until_ns", until_ns)
@@ -79,74 +82,85 @@ def open_history(
 def _open(
     history: History, name: str, since_ns: int | None, until_ns: int | None
 ) -> "HistoryStore":
+    """Return a store that warns through the logger. Unpickling calls this too."""
     return HistoryStore(history, name, _log.warning, window_ns=(since_ns, until_ns))
 
 
 class HistoryStore:
+    """The `Store` for one clock of a history, as the files stood when they were scanned.
+
+    `beside` restricts the name to another device's host, as in `device_named`. `window_ns` is the
+    span in which the user says that the stamps were taken, with None for an open end.
+    """
+
     aligned = None
 
     def __init__(
         self,
         history: History,
         name: str,
-        complain: Complain,
-        beside: Device | None = None,
+        warn: Complain,
+        beside: DeviceHistory | None = None,
         window_ns: tuple[int | None, int | None] = (None, None),
     ) -> None:
-        self.name, self._history, self._complain = name, history, complain
-        self._device = device = device_named(history, name, complain, beside)
-        self.runs, self._plan = device.runs, ArchivePlan(device)
+        self.name, self._history, self._warn = name, history, warn
+        self._device = device = device_named(history, name, warn, beside)
+        self.runs, self._layout = device.runs, _ArchiveLayout(device)
         self._window_ns = window_ns
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._phc: HistoryStore | None = None
         self._tai_settings: list[TaiSetting] | None = None
-        self._utc: RecordedUtc | None = None
+        self._utc: _RecordedUtc | None = None
         self._threads = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is opened again where it is unpickled, as the history stands there and then."""
+        """Pickle the paths and the name. Unpickling opens the history as it then stands."""
         return _open, (self._history, self.name, *self._window_ns)
 
     @property
     def host(self) -> str:
-        """Its present name, or "" if that is not known."""
+        """The host's current name, or "" if that is not known."""
         return self._device.hosts[-1].name
 
     @property
     def finder(self) -> native.Archive:
-        """Each thread has its own, as it caches records without a lock."""
+        """This thread's `Archive`. Each thread has its own, as it caches records without a lock."""
         archive: native.Archive | None = getattr(self._threads, "archive", None)
         if archive is None:
-            archive = self._threads.archive = self._plan.new_archive()
+            archive = self._threads.archive = self._layout.new_archive()
             if self._window_ns != (None, None):
                 archive.limit(*self.limits()[:2])
         return archive
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
-        """Nothing can be mended, but damage that a stamp met is named, once."""
-        while met := self.finder.take_damage():
-            run, record = self._plan.runs[met[0]], met[1]
-            self._tell(changed(run.path) if record is None else run.damage(record))
+        """Warn of the corruption that lookups have met. Return False, as a retry cannot help."""
+        while corrupt := self.finder.take_damage():
+            run, record = self._layout.runs[corrupt[0]], corrupt[1]
+            self._warn_once(
+                changed_file_message(run.path) if record is None else run.corruption_message(record)
+            )
         return False
 
     def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
+        """Have `find` convert a batch, and add the recorded bound to UTC to each answer's bound."""
         if self._utc is None:
             utc = self._history.utc.of(host.name for host in self._device.hosts)
-            self._utc = RecordedUtc(utc, self._plan.boot_ids)
+            self._utc = _RecordedUtc(utc, self._layout.boot_ids)
         found = find(self.finder)
         self._utc.widen(found.times)
         return found
 
     def phc(self) -> "HistoryStore":
+        """Return the store of the same NIC's PHC, or raise `NoSuchClock`."""
         name = self.name + locations.PHC_SUFFIX
-        self._phc = self._phc or HistoryStore(self._history, name, self._complain, self._device)
+        self._phc = self._phc or HistoryStore(self._history, name, self._warn, self._device)
         return self._phc
 
     def is_phc(self) -> bool:
         return any(run.description.is_phc for run in self.runs)
 
     def bits(self) -> tuple[int, int]:
-        return self._plan.newest.stamp_bits, self._plan.newest.wrap_bits
+        return self._layout.newest.stamp_bits, self._layout.newest.wrap_bits
 
     def tick_ns(self) -> int:
         return max(run.description.tick_ns for run in self.runs)
@@ -155,6 +169,7 @@ class HistoryStore:
         return bool(self.tai_settings())
 
     def tai_settings(self) -> list[TaiSetting]:
+        """Return the recorded TAI offsets, oldest first. The first call may read the files."""
         if self._tai_settings is None:
             self._tai_settings = tai_settings(self.runs)
         return self._tai_settings
@@ -163,25 +178,145 @@ class HistoryStore:
         return self.runs[-1].last.rate
 
     def extents(self) -> list[Extent]:
-        ends = [(stretch.first, stretch.last) for stretch in self._plan.stretches]
+        """Return the positions and times of each unbroken stretch of the history."""
+        ends = [(stretch.first, stretch.last) for stretch in self._layout.stretches]
         return [Extent(a.first, a.time_ns, b.end - 1, b.end_ns, b.epoch) for a, b in ends]
 
     def limits(self) -> Limits:
+        """Return the span in which stamps are sought: the user's window, or all recorded time."""
         since_ns, until_ns = self._window_ns
         return Limits(
-            self._plan.since_ns if since_ns is None else since_ns,
-            self._plan.until_ns if until_ns is None else until_ns,
+            self._layout.since_ns if since_ns is None else since_ns,
+            self._layout.until_ns if until_ns is None else until_ns,
         )
 
     def has_boot(self, boot_id: str) -> bool:
-        return boot_id in self._plan.boot_ids
+        return boot_id in self._layout.boot_ids
 
     def is_of_one_boot(self) -> bool:
-        """Whether it goes back to the clock's first epoch, with no other boot since."""
+        """Return whether the history begins at the clock's first epoch and has only one boot."""
         boot_ids = {run.description.boot_id for run in self.runs}
         return len(boot_ids) == 1 and min(run.first.epoch for run in self.runs) == 1
 
-    def _tell(self, damage: str) -> None:
-        if damage not in self._told:
-            self._told.add(damage)
-            self._complain(damage)
+    def _warn_once(self, message: str) -> None:
+        """Pass on a warning, unless this store has already done so."""
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)
+
+
+class _ArchiveLayout:
+    """One device's runs, holes and gaps, in the form that the native `Archive` takes.
+
+    It is built once and shared by every thread's `Archive`, and it owns the files that are held
+    open.
+    """
+
+    def __init__(self, device: DeviceHistory) -> None:
+        described = [run for run in device.runs if not run.description.is_lost] or device.runs
+        #: The newest description that is not lost, which gives the counter's widths.
+        self.newest = described[-1].description
+        self._fds = _hold_open([run.path for run in reversed(device.runs)])
+        weakref.finalize(self, _close, list(self._fds.values()))
+        #: The runs, indexed by the numbers that the `Archive` reports.
+        self.runs: list[Run] = []
+        boot_ids = dict.fromkeys(["", *(run.description.boot_id for run in reversed(device.runs))])
+        #: The boot IDs, indexed likewise, newest first. Index 0 is "", and stands for any unknown
+        #: boot.
+        self.boot_ids = list(boot_ids)[: native.MOST_BOOTS]
+        self._boots = {boot_id: number for number, boot_id in enumerate(self.boot_ids)}
+        readable: list[native.ArchiveRun] = []
+        missing: list[native.ArchiveRun] = []
+        epochs = epochs_of(device.runs)
+        self.stretches = [stretch for epoch in epochs for stretch in epoch.stretches]
+        for number, epoch in enumerate(epochs):
+            runs = [run for stretch in epoch.stretches for run in stretch.parts]
+            self.runs += runs
+            readable += [self._archive_run(run, number) for run in runs]
+            missing += [_archive_hole(hole, runs[0].description, number) for hole in epoch.holes()]
+        # Unattributed runs become holes. They matter only if they are this device's, so they can be
+        # given its widths.
+        for number, epoch in enumerate(epochs_of(device.doubtful), len(epochs)):
+            holes = [Hole(run.first, run.span) for run in epoch.runs] + epoch.holes()
+            missing += [_archive_hole(hole, self.newest, number) for hole in holes]
+        self._runs_and_holes = (*readable, *missing)
+        gaps = gaps_of(epochs, Width(self.newest.wrap_bits, self.newest.is_phc))
+        self._gaps = b"".join(map(pack_gap, gaps))
+        spans = [(each.first.time_ns, each.last.end_ns) for each in self.stretches]
+        spans += [(gap.since_ns, gap.until_ns) for gap in gaps if not gap.is_outside]
+        #: The first and the last time of all that the host is known to have recorded.
+        self.since_ns = max(min(map(min, spans)), EARLIEST_NS)
+        self.until_ns = min(max(map(max, spans)), LATEST_NS)
+
+    def new_archive(self) -> native.Archive:
+        """Return a new `Archive`. It keeps this object, and so the held files, alive."""
+        wrap_mask = 2**self.newest.wrap_bits - 1
+        return native.Archive(self._runs_and_holes, self._gaps, wrap_mask, self)
+
+    def _archive_run(self, run: Run, epoch_id: int) -> native.ArchiveRun:
+        """Return the `Archive`'s entry for a run, which is a hole's entry plus the records."""
+        return _archive_hole(Hole(run.first, run.span), run.description, epoch_id)._replace(
+            last=pack_stored(run.last),
+            path=os.fsencode(run.path),
+            fd=self._fds.get(run.path, -1),
+            offset=run.offset,
+            records=run.length,
+            boot=self._boots.get(run.description.boot_id, 0),
+        )
+
+
+def _archive_hole(hole: Hole, description: Description, epoch_id: int) -> native.ArchiveRun:
+    """Return the `Archive`'s entry for a range of positions that has no records."""
+    line, span, wrap_bits = pack_stored(hole.line), min(hole.span, U64), description.wrap_bits
+    if description.is_lost and hole.line.first not in _BEYOND_HIDDEN_WRAPS:
+        wrap_bits = _NARROWEST_HIDDEN_WRAP_BITS
+    masks = 2**description.stamp_bits - 1, 2**wrap_bits - 1
+    return native.ArchiveRun(line, line, span, *masks, not description.is_lost, epoch_id)
+
+
+def _hold_open(paths: list[str]) -> dict[str, int]:
+    """Open as many of the first paths as the limits allow, and return their descriptors by path."""
+    fds = {}
+    room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _HELD_DIVISOR - len(_held_fds)
+    for path in list(dict.fromkeys(paths))[: min(max(room, 0), HELD_FILES)]:
+        with contextlib.suppress(OSError):  # the failure is reported when a stamp needs the file
+            fds[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    _held_fds.update(fds.values())
+    return fds
+
+
+def _close(fds: list[int]) -> None:
+    """Close held files, and return their share of the limit."""
+    _held_fds.difference_update(fds)
+    for fd in fds:
+        os.close(fd)
+
+
+class _RecordedUtc:
+    """Adds the recorded bound to UTC to answers from a history."""
+
+    def __init__(self, history: UtcHistory, boot_ids: Sequence[str]) -> None:
+        """`boot_ids` is indexed by the boot numbers that the `Archive` puts in its answers."""
+        self._table = lru_cache(_CACHED_TABLES)(partial(_read_table, history, boot_ids))
+
+    def widen(self, times: Times) -> None:
+        """Widen each answer's bound in place.
+
+        Each call of the native loop applies one table, which covers a window of one boot and a few
+        days. It returns the next window that some answer needs, until there is none.
+        """
+        columns, boots = columns_of(times), boots_of(times)
+        fields = native.widen_by_rows(columns, boots, _NO_WINDOW, b"", b"")
+        while fields:
+            table = self._table(window := native.Window(*fields))
+            fields = native.widen_by_rows(columns, boots, window, table.since_ns, table.bound_ns)
+
+
+def _read_table(history: UtcHistory, boot_ids: Sequence[str], window: native.Window) -> BoundTable:
+    """Return a window's table of UTC bounds, which is empty for an unknown boot or a long span."""
+    table, boot_id = BoundTable(), boot_ids[window.boot]
+    if boot_id and window.last_day - window.first_day < _MAX_WINDOW_DAYS:
+        since_ns, until_ns = window.first_day * NS_PER_DAY, (window.last_day + 1) * NS_PER_DAY
+        for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots={boot_id}):
+            table.add(period)
+    return table

@@ -1,0 +1,304 @@
+"""Resolves a name, CLOCK or HOST/CLOCK, to a host of a history and to one device's runs.
+
+Names change over the life of a history. A host may be renamed, a device may be given another clock
+name, and a name may pass to another device. The rule is that a name means the device that last had
+it, under whichever names that device was recorded. Where a name fits several hosts or devices, it
+is refused with the choices, because a stamp does not say which of them took it.
+
+`device_named` serves everything that converts stamps. `select_hosts` serves the commands that
+report on whole hosts. Both find the host in the same way.
+"""
+
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from phcsyncd import locations
+from phcsyncd.errors import NoSuchClock, Unavailable, listed, printable
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.hosts import (
+    Host,
+    UtcByHost,
+    are_concurrent,
+    boots_of,
+    devices_of,
+    group_by_timeline,
+)
+from phcsyncd.history.names import normalized
+from phcsyncd.history.records import Description
+from phcsyncd.history.runs import Complain, Run, may_be_one_counter
+from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.units import NS_PER_S
+
+#: The most devices that an error message lists.
+_MAX_CHOICES = 8
+
+
+class DeviceHistory(NamedTuple):
+    """The runs of one device, as a name resolves to them."""
+
+    #: The device's runs, oldest first.
+    runs: list[Run]
+    #: Runs with no description, which may be this device's or another's. They give no time, but can
+    #: make a stamp ambiguous.
+    doubtful: list[Run]
+    #: The device's host. The unknown host comes before it if a bare name also matches exports that
+    #: name no host.
+    hosts: Sequence[Host]
+
+
+def device_named(
+    history: History, name: str, warn: Complain, beside: DeviceHistory | None = None
+) -> DeviceHistory:
+    """Return the runs of the device that last had the name CLOCK or HOST/CLOCK.
+
+    Runs that the device recorded under other names are included, and those of an earlier device
+    with this name are left out. If `beside` is given, only that device's origins and boots are
+    searched, which is how a NIC's PHC is found from its counter.
+    """
+    clock = name.rpartition("/")[2]
+    hosts = beside.hosts if beside else _hosts_for(history, name, warn)
+    named = [run for host in hosts for run in host.clocks.get(clock, ())]
+    if beside:
+        origins = {run.origin for run in beside.runs}
+        boots = {run.description.boot_id for run in beside.runs}
+        named = [r for r in named if r.origin in origins or r.description.boot_id in boots]
+    if not (named and locations.CLOCK_NAME.fullmatch(clock)):
+        raise _no_such_clock(history, name, hosts)
+    if len(hosts) > 1 and len(devices_of(named)) > 1:
+        raise _ambiguous_name_error(clock, hosts)
+    check_one_host(name, named, warn)
+    check_one_machine(hosts[-1])
+    named.sort(key=lambda run: run.first.time_ns)
+    newest = max(named, key=lambda run: (not run.description.is_lost, run.last.time_ns))
+    identity = newest.description.identity
+    owners = dict.fromkeys(filter(None, [*hosts, history.hosts.get("")]))
+    nameless = [run for host in owners for run in host.clocks.get("", ())]
+    unattributed = [run for run in nameless if may_be_one_counter(run, newest)]
+    if not locations.split_identity(identity):
+        return DeviceHistory(
+            named, unattributed, hosts
+        )  # only hardware has an identity that survives renaming
+    runs = named
+    if any(run.description.identity not in (identity, "") for run in named):
+        warn(f"another device was once named {name}; only {identity}'s history is used")
+        runs, undescribed = _without_other_devices(named, identity)
+        unattributed += undescribed
+    for run in _under_other_names(hosts, runs, newest.description):
+        # Where the device was recorded under two names at once, the requested name is used.
+        ours = [other.first.time_ns for other in runs if _overlap(other, run)]
+        if part := run.until(min(ours)) if ours else run:
+            runs.append(part)
+    return DeviceHistory(sorted(runs, key=lambda run: run.first.time_ns), unattributed, hosts)
+
+
+def _hosts_for(history: History, name: str, warn: Complain) -> list[Host]:
+    """Return the host of HOST/CLOCK, or the hosts that have a bare CLOCK.
+
+    HOST may be a former name. A bare CLOCK may match the unknown host and one named host, in that
+    order, and is refused if it matches more. The list is empty if nothing matches.
+    """
+    host_name, has_host, clock = name.rpartition("/")
+    if not has_host:
+        hosts = [history.hosts[host] for host in history.clock_names.hosts_with(clock)]
+        if len(hosts) > 1 and hosts[-2].name:
+            raise _ambiguous_name_error(clock, hosts)
+        return hosts
+    host_name = normalized(host_name)
+    renamed = history.hosts_once_named(host_name)
+    if host := history.hosts.get(host_name):
+        if renamed:
+            others = listed([other.name for other in renamed])
+            warn(f"{host_name} was once the name of {others}; only its present host is used")
+        return [host]
+    if len(renamed) > 1:
+        choices = listed([other.full_name(clock) for other in renamed])
+        raise Unavailable(
+            printable(f"{len(renamed)} hosts were once named {host_name}; give one of {choices}")
+        )
+    return renamed
+
+
+def check_one_host(name: str, runs: Sequence[Run], warn: Complain) -> None:
+    """Raise `Unavailable` if the runs of one clock name cannot all be from one host.
+
+    Exports from different boots can only be presumed to be one host's. That gets a warning, unless
+    they all have a distinctive host name.
+    """
+    devices = devices_of(runs)
+    if len(devices) > 1:
+        choices = "; ".join(map(_describe_choice, devices[:_MAX_CHOICES]))
+        raise Unavailable(
+            f"{len(devices)} devices are named {name}, as in several hosts' exports, and a stamp "
+            f"does not say whose it is: {choices}{'; and more' * (len(devices) > _MAX_CHOICES)}. "
+            "Give the export of the host that took the stamps, by itself; "
+            "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
+        )
+    if all(locations.is_given_name(run.description.host) for run in runs):
+        return
+    if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(group_by_timeline(runs))):
+        warn(
+            f"exports of {name} from different boots are taken for one host's; "
+            "if they are not, give one host's by itself"
+        )
+
+
+def check_one_machine(host: Host) -> None:
+    """Raise `Unavailable` if two machines that ran at once both have this host's name.
+
+    Even with different clock names, their clocks would wrongly be taken to share one system clock.
+    """
+    if host.concurrent_boots:
+        choices = "; ".join(map(_describe_choice, host.concurrent_boots))
+        raise Unavailable(
+            f"two machines that ran at once are both named {host.name}: "
+            f"{choices}. Give each its own host with HOST=PATH"
+        )
+
+
+def _no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuchClock:
+    """Return the error for an unknown name, with the clocks of `hosts` or else of all hosts."""
+    searched = hosts or list(history.hosts.values())
+    is_full = "/" in name or len(history.hosts) > 1
+    known = {h.full_name(c) if is_full else c for h in searched for c in h.clocks if c}
+    may_be_nameless = "/" in name and not hosts and "" in history.hosts
+    return NoSuchClock(name, known, "a history with no host needs HOST=PATH" * may_be_nameless)
+
+
+def _ambiguous_name_error(clock: str, hosts: Sequence[Host]) -> Unavailable:
+    """Return the error for a bare clock name that several hosts have."""
+    named = [host.full_name(clock) for host in hosts if host.name]
+    text = f"several hosts have a clock named {clock}; say which: {listed(named)}"
+    if not hosts[0].name:
+        origin = hosts[0].clocks[clock][0].origin
+        text += f"; or give {origin.path}, which names no host, as HOST=PATH"
+    return Unavailable(printable(text))
+
+
+def _describe_choice(runs: Sequence[Run]) -> str:
+    """Return a device's identity, origin and dates, by which a user can tell it from others."""
+    newest = max(runs, key=lambda run: run.last.time_ns)
+    since, until = (
+        time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time_ns // NS_PER_S))
+        for time_ns in (min(run.first.time_ns for run in runs), newest.last.end_ns)
+    )
+    return f"{newest.description.identity} in {newest.origin}, from {since} to {until}"
+
+
+def _without_other_devices(named: list[Run], identity: str) -> tuple[list[Run], list[Run]]:
+    """Split one name's runs, in order of time, into the device's own and the unattributable.
+
+    Runs of another identity are dropped. Runs with no description are the device's own if they
+    follow its runs and no other device's come next. Otherwise they may be either device's.
+    """
+    groups = [list(g) for _, g in itertools.groupby(named, lambda run: run.description.identity)]
+    runs, unattributed = [], []
+    for i, group in enumerate(groups):
+        around = [g[0].description.identity for g in groups[max(i - 1, 0) : i + 2]]
+        if group[0].description.identity == identity or (i and set(around) == {identity, ""}):
+            runs += group
+        elif group[0].description.is_lost:
+            unattributed += [run._replace(description=Description()) for run in group]
+    return runs, unattributed
+
+
+def _under_other_names(
+    hosts: Sequence[Host], ours: Sequence[Run], description: Description
+) -> list[Run]:
+    """Return the runs that a device recorded under other clock names.
+
+    Another machine may have a device at the same address, so an equal identity is not enough. The
+    runs must also be on our timeline, or be from one of our boots without overlapping our runs.
+    """
+    renamed = [
+        run
+        for host in hosts
+        for run in host.runs
+        if run.description.identity == description.identity
+        and run.description.clock != description.clock
+    ]
+    origins, found = {run.origin for run in ours}, []
+    for host in group_by_timeline([*ours, *renamed]) if renamed else ():
+        if any(run.origin in origins for run in host) or (
+            boots_of(host) & boots_of(ours) and not are_concurrent(host, ours)
+        ):
+            found += [run for run in host if run.description.clock != description.clock]
+    return found
+
+
+def _overlap(a: Run, b: Run) -> bool:
+    """Return whether two runs were recorded at once in one boot, under different clock names."""
+    return (
+        a.description.clock != b.description.clock
+        and a.description.boot_id == b.description.boot_id
+        and a.first.time_ns < b.last.end_ns
+        and a.last.end_ns > b.first.time_ns + 1
+    )
+
+
+class Chosen(NamedTuple):
+    """One host that a command reports on, and the clocks that the user selected on it."""
+
+    #: The host, perhaps after the unknown host, as in `DeviceHistory.hosts`.
+    hosts: Sequence[Host]
+    #: The clock names as they were typed. An empty list selects every clock.
+    names: Sequence[str]
+    utc: UtcHistory
+    #: The state directories and other files that hold the host's data.
+    paths: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return self.hosts[-1].name
+
+    @property
+    def title(self) -> str:
+        """A heading for the host, with any former names."""
+        former = sorted(self.hosts[-1].former_names)
+        once = f" (once {', '.join(former):.200})" * bool(former)
+        return printable(f"Host {self.name}{once}") if self.name else "No host named"
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for host in self.hosts for run in host.runs]
+
+    def recorded_as(self, name: str) -> list[Run]:
+        """Return the runs that were recorded under a name, whichever device had it."""
+        return [run for host in self.hosts for run in host.clocks.get(name.rpartition("/")[2], ())]
+
+
+def choose(history: History, utc: UtcByHost, names: Sequence[str], warn: Complain) -> list[Chosen]:
+    """Return the hosts that the names refer to, or every host if there are no names.
+
+    A name is CLOCK, HOST/CLOCK, or HOST/ for all of a host's clocks. A host that has only a UTC
+    history is included.
+    """
+    every = {name: Host(name) for name in utc.names} | history.hosts
+
+    def selected(hosts: Sequence[Host], clock_names: Sequence[str]) -> Chosen:
+        host_utc = utc.of(host.name for host in hosts)
+        files = {run.path for host in hosts for run in host.runs} | host_utc.files
+        return Chosen(
+            hosts, clock_names, host_utc, sorted(set(map(history.catalogue.home_of, files)))
+        )
+
+    if not names:
+        return [selected([every[name]], ()) for name in sorted(every)]
+    requested: dict[str, dict[str, list[Host]]] = {}
+    for name in names:
+        host_name, _, clock = name.rpartition("/")
+        hosts = _hosts_for(history, name, warn)
+        if not (hosts or clock) and host_name in every:
+            hosts = [every[host_name]]  # this host has only a UTC history
+        if not (any(clock in host.clocks for host in hosts) if clock else hosts and host_name):
+            raise _no_such_clock(history, name, hosts)
+        requested.setdefault(hosts[-1].name, {})[name] = hosts
+    return [
+        selected(max(own.values(), key=len), _unless_whole_host(own)) for own in requested.values()
+    ]
+
+
+def _unless_whole_host(names: Iterable[str]) -> list[str]:
+    """Return the names, or an empty list, which selects every clock, if any of them is HOST/."""
+    return [] if any(name.endswith("/") for name in names) else list(names)
