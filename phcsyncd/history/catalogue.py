@@ -153,6 +153,7 @@ def last_epoch(state_dir: str, name: str) -> int:
         paths += thinned_files(folder)
     for path in paths:
         with contextlib.suppress(OSError, Unavailable):
+            # The modulus leaves room in the 32-bit field for the epochs that follow.
             epochs += (run.last.epoch % 2**30 for run in read_runs(path, lambda _: None))
     return max(epochs)
 
