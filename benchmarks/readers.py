@@ -17,7 +17,7 @@ import numpy as np
 
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, earlier_segments, full_daemon, head, periods, timed
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.utc.period import PERIOD_NS
 from tests.support.harness import compile_c, run, simulated, wait_for
 from tests.support.histories import NIC, T0, write

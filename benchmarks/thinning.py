@@ -13,11 +13,10 @@ from benchmarks.common import HEADINGS, compare, head, row, spell, timed, verdic
 from benchmarks.files import END, cost, write_history
 from phcsyncd.daemon.replay import Player
 from phcsyncd.formats.trace import read_trace
+from phcsyncd.history.catalogue import History
 from phcsyncd.history.day_log import date_of
 from phcsyncd.history.records import LongSegment
-from phcsyncd.history.runs import History
-from phcsyncd.history.thinning import Draft
-from phcsyncd.history.upkeep import Upkeep
+from phcsyncd.history.thinning import Draft, Upkeep
 from phcsyncd.model.burst import Settings
 from phcsyncd.shm.layout import take_snapshot
 from phcsyncd.units import NS_PER_DAY

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from benchmarks.common import HEADINGS, compare, head, row, verdict
 from benchmarks.files import cost
-from phcsyncd.history import utc_files, utc_records
-from phcsyncd.history.paths import utc_dir
-from phcsyncd.history.runs import History
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history import utc_records
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.day_log import day_file_name, utc_dir
+from phcsyncd.history.utc_history import UtcWriter, file_for_period
 from phcsyncd.utc.reading import Reading, Standing, State, Terms
 from phcsyncd.utc.tracker import Poll, Tracker
 from tests.support.harness import COMMAND
@@ -58,7 +58,7 @@ def repeat_day(periods, years, months):
             for length_ns, raw_ns, since_ns, until_ns, *rest in fields
         ]
         first = periods[0]._replace(since_ns=MIDNIGHT_NS + by_ns, until_ns=MIDNIGHT_NS + by_ns + S)
-        path = folders[0] / utc_files.name_for(first)
+        path = folders[0] / day_file_name(*file_for_period(first))
         path.write_bytes(utc_records.header() + 2 * label.pack() + b"".join(records))
         if day < MONTHS_DAYS:
             os.link(path, folders[1] / path.name)

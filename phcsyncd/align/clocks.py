@@ -18,12 +18,12 @@ from phcsyncd.align.assumptions import LONGEST_SILENCE_NS
 from phcsyncd.align.messages import Ints
 from phcsyncd.align.pieces import Pieces
 from phcsyncd.errors import Error, listed
+from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import Epoch as StoredEpoch
 from phcsyncd.history.epochs import Stretch, epochs_of
-from phcsyncd.history.identity import device_named
 from phcsyncd.history.records import Description
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run, ahead
+from phcsyncd.history.resolver import device_named
+from phcsyncd.history.runs import Complain, Run, ahead
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status

@@ -11,8 +11,8 @@ from phcsyncd.align.clocks import Epoch, Kind, Recorded, as_given
 from phcsyncd.align.pieces import NO_PIECES, Pieces
 from phcsyncd.align.report import Report
 from phcsyncd.history.alignment_file import AlignedClock, Extent, Heading, Stretch
+from phcsyncd.history.names import SYSTEM_CLOCK
 from phcsyncd.model.segment import MAX_SPAN, U64
-from phcsyncd.reader.alignment import SYSTEM_CLOCK
 
 _UNSEEN = "its history holds nothing of the time that was aligned; give one that does"
 

@@ -18,7 +18,7 @@ from phcsyncd.cli.output import open_output
 from phcsyncd.convert.tally import Tally
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.history import alignment_file
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.reports.figures import kind_of
 
 _T = TypeVar("_T")

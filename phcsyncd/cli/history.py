@@ -5,7 +5,6 @@ from typing import NamedTuple
 import click
 
 from phcsyncd.cli import history_audit, history_events, show
-from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import (
     GRACE_NS,
     is_live,
@@ -20,15 +19,20 @@ from phcsyncd.cli.options import (
 )
 from phcsyncd.cli.output import open_output
 from phcsyncd.errors import Error, printable
+from phcsyncd.history.catalogue import History
 from phcsyncd.history.export import export
-from phcsyncd.history.fleet import Host
-from phcsyncd.history.hosts import devices_of
-from phcsyncd.history.identity import check_one_host, check_one_machine, device_named
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.hosts import Host, devices_of
+from phcsyncd.history.resolver import (
+    Chosen,
+    check_one_host,
+    check_one_machine,
+    choose,
+    device_named,
+)
+from phcsyncd.history.runs import Complain, Run
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
 from phcsyncd.history.utc_records import Block
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.reports.figures import KINDS, kind_of
 from phcsyncd.reports.summary import EMPTY_SPAN, Summary, summarise
 from phcsyncd.units import format_bound

@@ -8,13 +8,12 @@ import click
 
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
-from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import GRACE_NS, moment
 from phcsyncd.cli.options import BREACH, UNWATCHED, json_option, limit_option
 from phcsyncd.errors import Error, printable
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Run
-from phcsyncd.history.utc_hosts import UtcByHost
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.resolver import Chosen, choose
+from phcsyncd.history.runs import Run
 from phcsyncd.reports.audit import Audit, Breach, audit
 from phcsyncd.units import format_bound, format_elapsed
 from phcsyncd.utc.period import Period
@@ -77,7 +76,7 @@ def command(
     history = History(history_paths or [state_dir], lambda _: None)  # runs cost an audit nothing
     damage: dict[str, None] = {}
     try:
-        utc = UtcByHost(history.sources, history.hosts, damage.setdefault)
+        utc = history.open_utc(damage.setdefault)
         hosts = choose(history, utc, names, show.warn)
         audits = [(host, _audit(host, limit_ns, since_ns, until_ns)) for host in hosts]
         reports = [_Report(host, *done) for host, done in audits if done]
@@ -98,7 +97,7 @@ def command(
         show.print_json((whole if len(each) > 1 else each[0]) | {"damage": list(damage)})
     else:
         for host, found, notes in reports:
-            host.say_title(hosts)
+            shared.say_title(host, hosts)
             _print(found, limit_ns, notes)
         if len(reports) > 1:
             show.say(f"\n{_tally(reports)}")

@@ -6,13 +6,12 @@ import click
 
 from phcsyncd.cli import history_options as shared
 from phcsyncd.cli import show
-from phcsyncd.cli.history_hosts import Chosen, choose
 from phcsyncd.cli.history_options import GRACE_NS, moment
 from phcsyncd.cli.options import json_option
 from phcsyncd.errors import Error, printable
-from phcsyncd.history.identity import device_named
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.resolver import Chosen, choose, device_named
+from phcsyncd.history.runs import Complain, Run
 from phcsyncd.reports.detections import Happening, Kind
 from phcsyncd.reports.events import Events, events
 from phcsyncd.reports.summary import EMPTY_SPAN
@@ -95,7 +94,7 @@ def command(
         show.print_json(_reports_json(reports) | {"damage": list(damage)})
         return
     for report in reports:
-        report.host.say_title(hosts)
+        shared.say_title(report.host, hosts)
         if report.happenings:
             show.print_table(
                 ["TIME", "KIND", "CLOCK", "SIZE", "WHAT"], map(_row, report.happenings)

@@ -10,8 +10,9 @@ import click
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
 from phcsyncd.convert.window import When
-from phcsyncd.history.paths import is_state_dir
-from phcsyncd.history.stored_run import Complain
+from phcsyncd.history.catalogue import is_state_dir
+from phcsyncd.history.resolver import Chosen
+from phcsyncd.history.runs import Complain
 from phcsyncd.units import NS_PER_S
 
 #: A running daemon's history is never further behind the present than this.
@@ -82,3 +83,9 @@ def no_history(paths: Sequence[str]) -> str:
 def moment(time_ns: int) -> str:
     """To the millisecond."""
     return show.iso(time_ns)[:-7] + "Z"
+
+
+def say_title(host: Chosen, hosts: Sequence[Chosen]) -> None:
+    """Print a host's heading, if the command reports on more than one host."""
+    if len(hosts) > 1:
+        show.say("\n" * (host is not hosts[0]) + f"{host.title}:")

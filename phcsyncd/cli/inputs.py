@@ -19,8 +19,8 @@ from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import GUESSED, Dialect, InputFile
 from phcsyncd.formats.registry import recognise
+from phcsyncd.history.catalogue import History
 from phcsyncd.history.records import SUFFIXES as HISTORY_SUFFIXES
-from phcsyncd.history.runs import History
 from phcsyncd.native import bulk
 from phcsyncd.reports.figures import KINDS, check_installed, kind_of
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from phcsyncd import locations
-from phcsyncd.history.stored_run import Run
+from phcsyncd.history.runs import Run
 from phcsyncd.reader.alignment import AlignedStores
 from phcsyncd.reader.history import HistoryStore
 from phcsyncd.reader.lookup import phc_of

@@ -28,9 +28,9 @@ from phcsyncd.formats.codec import (
     Remarks,
 )
 from phcsyncd.formats.input_file import InputFile
+from phcsyncd.history.names import SYSTEM_CLOCK, host_of, is_system_clock
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
-from phcsyncd.reader.alignment import SYSTEM_CLOCK, host_of, is_system_clock
 from phcsyncd.reader.lookup import TIMESCALES, axis_of
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS

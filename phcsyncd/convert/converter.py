@@ -18,8 +18,8 @@ from phcsyncd.convert.log import Dates, Log, Plan
 from phcsyncd.convert.tally import Tally
 from phcsyncd.convert.window import When
 from phcsyncd.errors import Error, NoSuchClock
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.runs import Complain
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from phcsyncd import locations
 from phcsyncd.errors import Error
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup

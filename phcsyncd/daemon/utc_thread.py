@@ -11,8 +11,8 @@ import time
 
 from phcsyncd import native, system
 from phcsyncd.daemon.config.schema import SYSTEM_CLOCK, UtcConfig
-from phcsyncd.daemon.threads import start_thread
-from phcsyncd.daemon.utc_recorder import UtcRecorder
+from phcsyncd.daemon.history_thread import start_thread
+from phcsyncd.daemon.recorders import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.reader import lookup
 from phcsyncd.reader import lookup as inverse

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_parts import EARLIEST_NS, LATEST_NS
 from phcsyncd.history.utc_records import Block
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.reports.utc_span import (
     Extent,
     Stretch,

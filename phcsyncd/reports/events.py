@@ -27,7 +27,7 @@ from phcsyncd.history.records import (
     LongSegment,
     unpack_stored,
 )
-from phcsyncd.history.stored_run import Complain, Run, opened
+from phcsyncd.history.runs import Complain, Run, opened
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_records import Block
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB

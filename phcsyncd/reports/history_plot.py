@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Error
 from phcsyncd.history.records import LongSegment
-from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.runs import Complain, Run
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.segment import Segment
 from phcsyncd.reports.figures import (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from phcsyncd.history.epochs import epochs_of
 from phcsyncd.history.records import LongSegment
-from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.runs import Complain, Run
 from phcsyncd.model.segment import Segment
 from phcsyncd.status import Status
 

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.model.burst import Settings
 from phcsyncd.reports.events import events
 from tests.support import histories

@@ -9,8 +9,7 @@ import sys
 import pytest
 
 import phcsyncd
-from phcsyncd.history.paths import bare_paths
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History, bare_paths
 from tests.cli.test_captures import pcap, unremarked
 from tests.support.harness import COMMAND, ROOT, SIM, cli, run, simulated, wait_for
 from tests.support.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write

@@ -9,8 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import phcsyncd
-from phcsyncd.history.runs import History
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.utc_history import UtcWriter
 from tests.support.harness import cli
 from tests.support.histories import FIRST, NIC, T0, S, export_of, seconds, time_of, write, write_nic
 from tests.support.utc_histories import DAY, export_with_utc, read, record, steady, utc_of
@@ -91,7 +91,9 @@ def test_a_period_that_was_exported_while_it_grew_counts_once(tmp_path):
     (folder := tmp_path / "exports").mkdir()
     writer = UtcWriter(str(tmp_path / "state"))
     for i, period in enumerate(OURS[:4]):
-        writer.keep_open(growing := period._replace(length_ns=S, until_ns=period.since_ns + S))
+        writer.publish_growing(
+            growing := period._replace(length_ns=S, until_ns=period.since_ns + S)
+        )
         (folder / f"{i}.phch").write_bytes(export_with_utc(tmp_path / "state"))
         assert read(folder) == ([*OURS[:i], growing], [])
         writer.append(period)

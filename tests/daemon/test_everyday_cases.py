@@ -7,7 +7,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from tests.cli.test_captures import pcap
 from tests.conftest import open_folder
 from tests.support.harness import Daemon, simulated, wait_for

@@ -16,7 +16,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.daemon.history_thread import Copier
+from phcsyncd.daemon.recorders import Copier
 from phcsyncd.history import records
 from phcsyncd.model.burst import Counter
 from phcsyncd.model.segment import Newest, Update

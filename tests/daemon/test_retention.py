@@ -10,12 +10,11 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.daemon.history_thread import Copier
+from phcsyncd.daemon.recorders import Copier
 from phcsyncd.history import records
-from phcsyncd.history.records import RECORD_BYTES
-from phcsyncd.history.runs import History
-from phcsyncd.history.upkeep import Upkeep
-from phcsyncd.history.writer import file_name, last_epoch
+from phcsyncd.history.catalogue import History, last_epoch
+from phcsyncd.history.records import RECORD_BYTES, file_name
+from phcsyncd.history.thinning import Upkeep
 from phcsyncd.units import NS_PER_DAY as DAY
 from tests.support.harness import SIM, settled, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, export_of, seconds, write

@@ -3,9 +3,14 @@
 import pytest
 
 import phcsyncd
-from phcsyncd.history.records import RECORD_BYTES, Notes, decode_description, encode_description
-from phcsyncd.history.runs import History
-from phcsyncd.history.writer import DayFiles
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.records import (
+    RECORD_BYTES,
+    DayFiles,
+    Notes,
+    decode_description,
+    encode_description,
+)
 from phcsyncd.shm.files import read_header
 from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import settled, simulated, wait_for

@@ -2,7 +2,7 @@
 
 import json
 
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.utc_history import UtcWriter
 from tests.cli.test_named_hosts import export, write_host
 from tests.support.harness import cli, run
 from tests.support.histories import FIRST, T0, time_of, write_nic
@@ -21,7 +21,7 @@ def test_the_release_reads_a_state_directory_and_an_export_as_before(release, tm
     state, output = write_nic(tmp_path / "state"), tmp_path / "export.phch"
     before = seen(state)
     *closed, growing = steady(9000)
-    UtcWriter(str(record(state, closed))).keep_open(growing)
+    UtcWriter(str(record(state, closed))).publish_growing(growing)
     said = cli("history", "export", "--history", state, "--output", output).stderr
     assert "200 segments and 9000 UTC periods" in said
     assert seen(state) == before

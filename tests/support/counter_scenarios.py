@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.model.segment import SEGMENT, Segment, pack_segment
 from phcsyncd.reader.history import HistoryStore
 from phcsyncd.reader.shared import SharedStore

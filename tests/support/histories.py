@@ -2,11 +2,10 @@
 
 import io
 
+from phcsyncd.history.catalogue import History
 from phcsyncd.history.export import export
-from phcsyncd.history.records import Description
-from phcsyncd.history.runs import History
-from phcsyncd.history.upkeep import Upkeep
-from phcsyncd.history.writer import DayFiles
+from phcsyncd.history.records import DayFiles, Description
+from phcsyncd.history.thinning import Upkeep
 from tests.support.timelines import segment
 
 S = 10**9

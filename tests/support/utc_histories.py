@@ -2,10 +2,9 @@
 
 import io
 
+from phcsyncd.history.catalogue import History
 from phcsyncd.history.export import export
-from phcsyncd.history.runs import History
-from phcsyncd.history.utc_hosts import UtcByHost
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
 from tests.support.histories import T0, S
@@ -44,7 +43,7 @@ def record(state_dir, periods, host=""):
 def utc_of(paths, complain):
     """Of all that names no host."""
     history = History(paths, lambda _: None)
-    return UtcByHost(history.sources, history.hosts, complain).of([""])
+    return history.open_utc(complain).of([""])
 
 
 def read(paths, *span, **options):

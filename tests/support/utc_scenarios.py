@@ -3,7 +3,7 @@
 import json
 
 from phcsyncd.answers import NO_BOUND
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
 from tests.support.harness import cli

@@ -10,8 +10,8 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.archive import HELD_FILES
-from phcsyncd.history.writer import DayFiles
+from phcsyncd.history.records import DayFiles
+from phcsyncd.reader.history import HELD_FILES
 from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import COMMAND, cli, settled, simulated, wait_for
 from tests.support.histories import (

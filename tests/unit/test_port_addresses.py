@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.sources.addresses import Port, parse_ports
 from phcsyncd.sources.discovery import discover
 from tests.support.harness import settled, wait_for

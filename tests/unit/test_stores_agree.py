@@ -4,7 +4,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.model.segment import SEGMENT, pack_segment
 from phcsyncd.reader.clock import clock_over
 from phcsyncd.reader.history import HistoryStore

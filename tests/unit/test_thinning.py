@@ -8,8 +8,8 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.runs import History
-from phcsyncd.history.writer import file_name
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.records import file_name
 from phcsyncd.units import NS_PER_DAY as DAY
 from tests.cli.test_history_events import keep, listed, stepped
 from tests.support import histories

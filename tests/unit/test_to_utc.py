@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import NO_BOUND, NO_TIME, Status, Time
-from phcsyncd.history.utc_writer import UtcWriter
+from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.model.segment import Newest, SystemLine
 from phcsyncd.shm import utc
 from phcsyncd.shm.utc import UtcFile, read_present

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Unavailable
+from phcsyncd.history.utc_history import UtcWriter, forget_utc_days
 from phcsyncd.history.utc_records import FIELDS
-from phcsyncd.history.utc_writer import UtcWriter, forget_utc_days
 from phcsyncd.utc.period import Period
 from phcsyncd.utc.reading import Standing, State, Terms
 from tests.support.harness import ROOT, wait_for
@@ -175,7 +175,7 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
 def test_a_period_with_no_sure_label_is_not_used(tmp_path, data):
     (tmp_path / "a.phcu").write_bytes(data)
     found, [said] = read(tmp_path)
-    assert not found and "lost their boot and standing" in said
+    assert not found and "lost the record of their boot and synchronisation status" in said
 
 
 def test_a_lost_block_of_the_disk_costs_only_its_own_periods(tmp_path):
@@ -194,9 +194,9 @@ def test_the_growing_period_is_seen_and_counts_once(tmp_path):
     writer, periods = UtcWriter(str(tmp_path)), steady(3)
     for i, period in enumerate(periods):
         for length_ns in (0, S, 2 * S):
-            writer.keep_open(growing := cut_to(period, length_ns))
+            writer.publish_growing(growing := cut_to(period, length_ns))
             assert read(tmp_path) == ([*periods[:i], growing], [])
-        writer.keep_open(period._replace(bound_ns=1))
+        writer.publish_growing(period._replace(bound_ns=1))
         writer.append(period)
         assert read(tmp_path) == (periods[: i + 1], [])
     writer.close()
@@ -205,8 +205,8 @@ def test_the_growing_period_is_seen_and_counts_once(tmp_path):
 
 def test_a_torn_slot_is_no_damage_but_two_are(tmp_path):
     writer, [period] = UtcWriter(str(tmp_path)), steady(1)
-    writer.keep_open(cut_to(period, S))
-    writer.keep_open(period)
+    writer.publish_growing(cut_to(period, S))
+    writer.publish_growing(period)
     writer.close()
     with (tmp_path / "utc/open.phcu").open("r+b", buffering=0) as file:
         os.pwrite(file.fileno(), b"x" * 100, 4096 + 200)
@@ -223,7 +223,7 @@ writer = UtcWriter(sys.argv[1])
 for i in itertools.count():
     [period] = steady(1, T0 + i * S, i * S, S)
     for length_ns in range(1, 50):
-        writer.keep_open(period._replace(length_ns=length_ns))
+        writer.publish_growing(period._replace(length_ns=length_ns))
     writer.append(period)
 """
 
@@ -248,10 +248,10 @@ def test_a_writer_is_read_while_busy_and_loses_nothing_when_killed(tmp_path):
 
 def test_the_next_writer_keeps_what_was_left_growing(tmp_path):
     first, second = steady(2)
-    UtcWriter(str(tmp_path)).keep_open(first)
+    UtcWriter(str(tmp_path)).publish_growing(first)
     writer = UtcWriter(str(tmp_path))
     for length_ns in (1, 2, 3):
-        writer.keep_open(cut_to(second, length_ns))
+        writer.publish_growing(cut_to(second, length_ns))
     assert read(tmp_path) == ([first, cut_to(second, 3)], [])
 
 
@@ -305,7 +305,7 @@ def test_the_writer_begins_again_when_its_file_is_lost(tmp_path, harm):
     for i, period in enumerate(periods):
         if i == 4:
             harm(tmp_path / "state" / TODAY)
-        writer.keep_open(period)
+        writer.publish_growing(period)
         writer.append(period)
     writer.close()
     assert read(tmp_path / "state", boots={"boot-a"})[0] == periods[4:]
@@ -314,7 +314,7 @@ def test_the_writer_begins_again_when_its_file_is_lost(tmp_path, harm):
 def test_any_user_may_read_the_files(tmp_path):
     mask = os.umask(0o077)
     try:
-        UtcWriter(str(record(tmp_path, steady(1)))).keep_open(steady(2)[1])
+        UtcWriter(str(record(tmp_path, steady(1)))).publish_growing(steady(2)[1])
     finally:
         os.umask(mask)
     modes = [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))]
