@@ -17,7 +17,7 @@ from phcsyncd.convert.converter import Tally
 from phcsyncd.convert.outputs import open_output
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.history import alignment_file
-from phcsyncd.history.runs import History
+from phcsyncd.history.catalogue import History
 from phcsyncd.reports.figures import kind_of
 
 
