@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import head, row, timed
-from phcsyncd.daemon.replay import Player
+from phcsyncd.daemon.replay import TracePlayer
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import RECORD_BYTES
 from phcsyncd.model.burst import Settings
@@ -19,7 +19,7 @@ def cost(trace):
         tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
         counter, *_, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
     bursts = list(bursts)
-    replay = Player(counter, Settings(), iter(bursts))
+    replay = TracePlayer(counter, Settings(), iter(bursts))
     burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1].raw_ns, 1), len(bursts))
     return burst_ns / 1000, replay.writer.count * 86_400 // tracegen.DURATION_S
 

@@ -6,14 +6,14 @@ import time
 
 from phcsyncd.daemon.sampler.worker import RING_CAPACITY
 from phcsyncd.model.burst import Counter
-from phcsyncd.model.segment import RATE_BITS, Newest, Update
+from phcsyncd.model.segment import RATE_BITS, NewestBurst, Update
 from phcsyncd.shm import files
 from phcsyncd.shm.layout import take_snapshot
 from phcsyncd.shm.utc import MAX_ROWS, UtcFile
 from phcsyncd.shm.writer import new_header
 from phcsyncd.system import boot_id
-from phcsyncd.utc.period import PERIOD_NS, BoundTable, Period
-from phcsyncd.utc.reading import Standing, State
+from phcsyncd.utc.period import PERIOD_NS, BoundTable, UtcPeriod
+from phcsyncd.utc.reading import SyncState, SyncStatus
 from tests.support.harness import SIM, Daemon, settled, simulated
 from tests.support.time_daemons import StandInChronyd, utc_config
 
@@ -69,10 +69,10 @@ def earlier_segments(first, count):
 
 def periods(boot, since_ns, until_ns):
     """Each has a bound of its own, and so takes a row of a table."""
-    rng, standing = random.Random(1), Standing("chrony", State.SYNCHRONISED, "192.0.2.1", 2)
+    rng, standing = random.Random(1), SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.1", 2)
     for at_ns in range(since_ns, until_ns, PERIOD_NS):
         bound_ns = rng.randrange(10_000, 90_000)
-        yield Period(
+        yield UtcPeriod(
             boot, at_ns - since_ns, PERIOD_NS, at_ns, at_ns + PERIOD_NS, standing, bound_ns
         )
 
@@ -82,7 +82,7 @@ def fill_utc_file(runtime_dir):
         file.table, now_ns = BoundTable(), time.time_ns()
         for period in periods(boot_id(), now_ns - (MAX_ROWS + 1) * PERIOD_NS, now_ns - PERIOD_NS):
             file.table.add(period)
-        file.publish(file.left)
+        file.publish(file.inherited)
 
 
 @contextlib.contextmanager
@@ -105,7 +105,9 @@ def full_daemon():
                 writer.read_checkpoint(),
             )
             files.retire(path)
-            update = Update(earlier_segments(real[0], RING_CAPACITY) + real, (), None, Newest(), 0)
+            update = Update(
+                earlier_segments(real[0], RING_CAPACITY) + real, (), None, NewestBurst(), 0
+            )
             files.open_writer(path, header).publish(update, checkpoint)
             fill_utc_file(daemon.runtime_dir)
             daemon.start("sim").wait_utc("synchronised")

@@ -11,12 +11,12 @@ from pathlib import Path
 import phcsyncd
 from benchmarks.common import HEADINGS, compare, head, row, spell, timed, verdict
 from benchmarks.files import END, cost, write_history
-from phcsyncd.daemon.replay import Player
+from phcsyncd.daemon.replay import TracePlayer
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.day_log import date_of
 from phcsyncd.history.records import LongSegment
-from phcsyncd.history.thinning import Draft, Upkeep
+from phcsyncd.history.thinning import Retention, ThinnedFileDraft
 from phcsyncd.model.burst import Settings
 from phcsyncd.shm.layout import take_snapshot
 from phcsyncd.units import NS_PER_DAY
@@ -36,7 +36,7 @@ def modelled(scenario):
         tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
         counter, *_, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
     bursts = list(bursts)
-    player = Player(counter, Settings(), iter(bursts))
+    player = TracePlayer(counter, Settings(), iter(bursts))
     player.ask(bursts[-1].pairs[-1].raw_ns, 1)
     return take_snapshot(player.writer.timeline, 0, 2**16).segments[10:]
 
@@ -56,7 +56,7 @@ def thin_a_day(name, scenario):
     with tempfile.TemporaryDirectory() as folder:
         histories.write(folder, histories.NIC._replace(khz=156_250), day)
         gc.freeze()  # or a step would pay for collecting this benchmark's own objects
-        steps = Upkeep(folder).steps(0, None, END.time_ns + NS_PER_DAY)
+        steps = Retention(folder).steps(0, None, END.time_ns + NS_PER_DAY)
         marks_ns = [time.thread_time_ns(), *(time.thread_time_ns() for _ in steps)]
         gc.unfreeze()
         [path] = Path(folder, "history/nic").iterdir()
@@ -78,7 +78,7 @@ def add_thinned_years(state_dir, boot_days):
     for year, days in itertools.groupby(
         range(stop - FIVE_YEARS_DAYS, stop), lambda d: date_of(d).year
     ):
-        with contextlib.closing(Draft(f"{state_dir}/history/nic/{year}.phct")) as draft:
+        with contextlib.closing(ThinnedFileDraft(f"{state_dir}/history/nic/{year}.phct")) as draft:
             for day in days:
                 boot, age = divmod(day - stop + FIVE_YEARS_DAYS, boot_days)
                 lines = (

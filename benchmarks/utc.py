@@ -12,27 +12,29 @@ from phcsyncd.history import utc_records
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.day_log import day_file_name, utc_dir
 from phcsyncd.history.utc_history import UtcWriter, file_for_period
-from phcsyncd.utc.reading import Reading, Standing, State, Terms
-from phcsyncd.utc.tracker import Poll, Tracker
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcReading, UtcTerms
+from phcsyncd.utc.tracker import UtcPoll, UtcTracker
 from tests.support.harness import COMMAND
 
 S, DAY_S = 10**9, 86_400
 MIDNIGHT_NS = 18_000 * DAY_S * S
-FOLLOWING = Standing("chrony", State.SYNCHRONISED, "192.0.2.7", 2)
+FOLLOWING = SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.7", 2)
 BOOT_ID = "5f0c1a52-8c0e-4c57-9d0b-3a7f6e2d9b41"
 YEARS_DAYS, MONTHS_DAYS, ROUNDS = 1826, 183, 3
 
 
 def write_day(state_dir, is_restless):
     """A poll a second through the daemon's own tracker and writer. The source updates every 16."""
-    rng, tracker, writer = random.Random(1), Tracker(BOOT_ID), UtcWriter(state_dir)
+    rng, tracker, writer = random.Random(1), UtcTracker(BOOT_ID), UtcWriter(state_dir)
     for second in range(DAY_S):
         dispersion_ns = 10_000 + second % 16 * 1100
         if is_restless:
             dispersion_ns = round(10 ** rng.uniform(4, 7))
-        terms = Terms(rng.randrange(2000), dispersion_ns, 20_000)
-        reading = Reading(FOLLOWING, "", terms, 1100, 0, second // 16)
-        news = tracker.observe(Poll(reading, (100 + second) * S, MIDNIGHT_NS + second * S, 0, 30))
+        terms = UtcTerms(rng.randrange(2000), dispersion_ns, 20_000)
+        reading = UtcReading(FOLLOWING, "", terms, 1100, 0, second // 16)
+        news = tracker.observe(
+            UtcPoll(reading, (100 + second) * S, MIDNIGHT_NS + second * S, 0, 30)
+        )
         if news.closed:
             writer.append(news.closed)
     writer.append(news.growing)
@@ -50,7 +52,7 @@ def repeat_day(periods, years, months):
     folders = [Path(utc_dir(path)) for path in (years, months)]
     for folder in folders:
         folder.mkdir(parents=True)
-    pack, seal = utc_records.PERIOD.pack, utc_records.seal
+    pack, seal = utc_records.PERIOD.pack, utc_records.with_checksum
     for day in range(YEARS_DAYS):
         by_ns = day * DAY_S * S
         records = [

@@ -126,7 +126,7 @@ class Times(_TimeSequence):
         """Return a field's buffer, expanding it from the pieces at the first call."""
         if field not in self._columns:
             column = _allocate(len(self) * struct.calcsize(code))
-            native.spell_out(self._pieces, field, column)
+            native.expand_pieces(self._pieces, field, column)
             self._columns[field] = column.cast(code)
         return self._columns[field]
 
@@ -140,7 +140,7 @@ def _unpickle(count: int, columns: Sequence[bytes], index: Any) -> Times:
     return times
 
 
-def indexed_as(stamps: Any, times: Times) -> Times:
+def with_index_of(stamps: Any, times: Times) -> Times:
     """Give `times` the index of `stamps` if that is a pandas Series, and return `times`."""
     times._index = frames.index_of(stamps)  # noqa: SLF001
     return times
@@ -151,18 +151,18 @@ def columns_of(times: Times) -> tuple[memoryview, memoryview, memoryview, memory
     return times.time_ns, times.bound_ns, times.status, times.epoch
 
 
-def boots_of(times: Times) -> memoryview:
+def boot_numbers_of(times: Times) -> memoryview:
     """Return the number of the boot that each answer is from. Only a history sets these."""
     return times._column("boot", "H")  # noqa: SLF001
 
 
-def put(times: Times, index: int, time: Time) -> None:
+def set_answer(times: Times, index: int, time: Time) -> None:
     """Overwrite one answer of a batch."""
     times.time_ns[index], times.bound_ns[index] = time.time_ns, time.bound_ns
     times.status[index], times.epoch[index] = time.status, time.epoch
 
 
-def joined(parts: Sequence[Times]) -> Times:
+def concatenate_times(parts: Sequence[Times]) -> Times:
     """Return a new batch that holds the four public fields of several batches, end to end."""
     times = Times(sum(map(len, parts)))
     for field in ("time_ns", "bound_ns", "status", "epoch"):
@@ -170,7 +170,7 @@ def joined(parts: Sequence[Times]) -> Times:
     return times
 
 
-class Found(NamedTuple):
+class BatchResult(NamedTuple):
     """A batch's answers, with a count that lets callers skip the search for refused stamps."""
 
     times: Times
@@ -179,18 +179,18 @@ class Found(NamedTuple):
     refused: int
 
 
-def find_all(
+def convert_batch(
     finder: native.Finder,
     stamps: memoryview,
     window: native.TimeWindow | None,
-    search: native.Search,
-) -> Found:
+    search: native.BatchOptions,
+) -> BatchResult:
     """Convert a buffer of uint64 stamps in one call to C, within `window` if one is given."""
     # Allow for the worst case of one piece for each stamp. Untouched pages use no memory.
     times, pieces = Times(len(stamps)), _allocate(len(stamps) * native.PIECE_BYTES)
     refused, count = finder.convert_into(stamps, times.time_ns, pieces, window, search)
     times._pieces = pieces[: count * native.PIECE_BYTES]  # noqa: SLF001
-    return Found(times, refused)
+    return BatchResult(times, refused)
 
 
 def _allocate(size: int) -> memoryview:

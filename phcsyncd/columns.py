@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from phcsyncd.errors import InvalidStamp
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
-from phcsyncd.stamps import Dotted, not_a_count
+from phcsyncd.stamps import DottedTime, explain_time_is_not_count
 from phcsyncd.status import STATUS_WORDS
 
 #: Two extra statuses, used only in files, for a cell that is empty or does not hold a stamp.
@@ -96,7 +96,7 @@ class Column(NamedTuple):
     def without_short_times(self) -> "Column":
         """Return the column with each time that has fewer than nine decimal places made invalid."""
         rows = list(self.with_short_times()[1])
-        return self.without(rows, lambda _: _SHORT_TIME) if rows else self
+        return self.with_invalid_rows(rows, lambda _: _SHORT_TIME) if rows else self
 
     def for_clock(self, counts_time: bool) -> "Column":
         """Return the column with each DOTTED or SHORT row either accepted or made invalid.
@@ -109,9 +109,9 @@ class Column(NamedTuple):
             return self
         if counts_time:
             return self._replace(mask=self.mask.replace(bytes([DOTTED]), bytes(1)))
-        return self.without(list(rows_with(DOTTED, self.mask)), not_a_count)
+        return self.with_invalid_rows(list(rows_with(DOTTED, self.mask)), explain_time_is_not_count)
 
-    def without(self, rows: Sequence[int], why: Callable[[int], str]) -> "Column":
+    def with_invalid_rows(self, rows: Sequence[int], why: Callable[[int], str]) -> "Column":
         """Return a copy with `rows` made invalid. `why` turns a row's value into its message."""
         values, mask = array("Q", bytes(self.values)), bytearray(self.mask or len(self.values))
         reasons = [f"{self.where(row)}: {why(values[row])}" for row in islice(rows, MAX_REASONS)]
@@ -129,10 +129,12 @@ def unsigned(column: Column) -> Column:
     """Reinterpret a column of int64 values as uint64, and make the negative values invalid."""
     signed = bulk.view(memoryview(column.values).cast("B"), "q")
     column = column._replace(values=bulk.view(signed.cast("B"), "Q"))
-    if bulk.outline(signed, 0).least >= 0:
+    if bulk.column_statistics(signed, 0).least >= 0:
         return column
     negative = [row for row, value in enumerate(signed) if value < 0]
-    return column.without(negative, lambda v: f"{v - 2**64} is negative; store stamps as unsigned")
+    return column.with_invalid_rows(
+        negative, lambda v: f"{v - 2**64} is negative; store stamps as unsigned"
+    )
 
 
 def read_column(
@@ -153,7 +155,7 @@ def read_column(
                 reasons.append(f"{where(row)}: {error}")
         else:
             values[row] = value or 0
-            if isinstance(value, Dotted):
+            if isinstance(value, DottedTime):
                 mask[row] = DOTTED if value.places == 9 else SHORT + value.places
             elif value is None:
                 mask[row] = BLANK

@@ -58,7 +58,7 @@ class NoSuchClock(Error):
 
     def __init__(self, clock: str, known: Iterable[str] = (), _hint: str = "") -> None:
         self.clock, self.known, self._hint = clock, sorted(known), _hint
-        names = printable(listed(self.known, _MOST_LISTED))
+        names = printable(format_names(self.known, _MOST_LISTED))
         others = f"the clocks are {names}" if self.known else "there are none"
         super().__init__(f"no clock is named {clock[:80]!r}; {others}{_hint and f'; {_hint}'}")
 
@@ -92,7 +92,7 @@ class NoStamp(NoTime):
         return type(self), (self.status, self.time_ns, self._hint)
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
+def format_names(names: Sequence[str], most: int = 8) -> str:
     """Join up to `most` names with commas for a message, and say how many more there are."""
     more = len(names) - most
     return ", ".join(name[:200] for name in names[:most]) + f" and {more:,} more" * (more > 0)

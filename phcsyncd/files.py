@@ -59,7 +59,7 @@ class DirectoryLock:
 
         Return True if an earlier lock had been lost, and so had to be taken again.
         """
-        if self._held and is_at(self._path, self._held):
+        if self._held and has_path(self._path, self._held):
             return False
         os.makedirs(self._folder, exist_ok=True)
         fd, was_lost = lock(self._path), self._held is not None
@@ -79,7 +79,7 @@ def fingerprint(path: str) -> tuple[int, ...]:
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def is_at(path: str, file: os.stat_result) -> bool:
+def has_path(path: str, file: os.stat_result) -> bool:
     """Return whether `path` still names the file whose `stat` result is given.
 
     The caller must keep the file open, or a new file could reuse its inode number.

@@ -97,7 +97,7 @@ def _from_arrow(column: Any) -> memoryview:
     except pa.ArrowException:
         raise InvalidStamp("Arrow has no type for this column; cast it to uint64") from None
     combined = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    combined = decoded(combined)
+    combined = decode_dictionary(combined)
     if pa.types.is_floating(combined.type):
         raise InvalidStamp(_NO_FLOATS)
     if not (pa.types.is_integer(combined.type) or pa.types.is_null(combined.type)):
@@ -108,14 +108,14 @@ def _from_arrow(column: Any) -> memoryview:
     return integers_in(combined)
 
 
-def decoded(column: Any) -> Any:
+def decode_dictionary(column: Any) -> Any:
     """Expand a dictionary-encoded Arrow array to plain values. Return any other unchanged."""
     if not pyarrow().types.is_dictionary(column.type):
         return column
-    return column.dictionary.cast(unviewed(column.type.value_type)).take(column.indices)
+    return column.dictionary.cast(without_view_type(column.type.value_type)).take(column.indices)
 
 
-def unviewed(kind: Any) -> Any:
+def without_view_type(kind: Any) -> Any:
     """Return the plain Arrow type for a string or binary view type, and any other type unchanged.
 
     Polars writes text as view types, which few of pyarrow's functions accept.
@@ -133,12 +133,12 @@ def integers_in(column: Any) -> memoryview:
     wide = pa.int64() if is_signed else pa.uint64()
     column = column if column.type == wide else column.cast(wide)
     if column.null_count:
-        column = column.fill_null(over(array("q", [0]), wide)[0])
+        column = column.fill_null(wrap_buffer(array("q", [0]), wide)[0])
     data = memoryview(column.buffers()[1] or b"").cast("B")
     return data[8 * column.offset :][: 8 * len(column)].cast("q" if is_signed else "Q")
 
 
-def over(values: Any, kind: Any, validity: Any = None) -> Any:
+def wrap_buffer(values: Any, kind: Any, validity: Any = None) -> Any:
     """Return an Arrow array of type `kind` that shares a buffer's memory.
 
     `validity` is Arrow's bitmap of the rows that are not null. `pyarrow.array` is avoided because
@@ -152,12 +152,14 @@ def _arrow_columns(answers: _AnswerColumns) -> dict[str, Any]:
     """Return the answers as Arrow arrays by name, with nulls where there is no time."""
     pa, statuses = pyarrow(), answers.status.tobytes()
     has_time = statuses.translate(_HAS_TIME)
-    validity = over(has_time, pa.uint8()).cast(pa.bool_()).buffers()[1] if 0 in has_time else None
+    validity = (
+        wrap_buffer(has_time, pa.uint8()).cast(pa.bool_()).buffers()[1] if 0 in has_time else None
+    )
     return {
-        "time_ns": over(answers.time_ns, pa.int64(), validity),
-        "bound_ns": over(answers.bound_ns, pa.int64(), validity),
+        "time_ns": wrap_buffer(answers.time_ns, pa.int64(), validity),
+        "bound_ns": wrap_buffer(answers.bound_ns, pa.int64(), validity),
         "status": arrow_words(statuses, STATUS_WORDS),
-        "epoch": over(answers.epoch, pa.uint32(), validity),
+        "epoch": wrap_buffer(answers.epoch, pa.uint32(), validity),
     }
 
 
@@ -168,7 +170,7 @@ def arrow_words(statuses: bytes, words: Mapping[int, str]) -> Any:
         ends.append(ends[-1] + len(word))
     spellings = pa.py_buffer("".join(words.values()).encode())
     dictionary = pa.StringArray.from_buffers(len(words), pa.py_buffer(ends), spellings)
-    codes = over(statuses.translate(_status_to_code_table(words)), pa.int8())
+    codes = wrap_buffer(statuses.translate(_status_to_code_table(words)), pa.int8())
     return pa.DictionaryArray.from_arrays(codes, dictionary, safe=False)
 
 
@@ -178,7 +180,7 @@ def _status_to_code_table(words: Iterable[int]) -> bytes:
     return bytes.maketrans(statuses, bytes(range(len(statuses))))
 
 
-def keeping_integers(schema: Any, names: Container[str]) -> Any:
+def with_nullable_integers(schema: Any, names: Container[str]) -> Any:
     """Return the schema with metadata that makes pandas read the named integer columns as nullable.
 
     Without the metadata, pandas converts an integer column that has a null to floats, which rounds
@@ -207,7 +209,9 @@ def to_arrow(answers: _AnswerColumns) -> Any:
     """Return the answers as a pyarrow Table that shares their memory."""
     pa, columns = pyarrow(), _arrow_columns(answers)
     schema = pa.schema({name: column.type for name, column in columns.items()})
-    return pa.Table.from_arrays(list(columns.values()), schema=keeping_integers(schema, columns))
+    return pa.Table.from_arrays(
+        list(columns.values()), schema=with_nullable_integers(schema, columns)
+    )
 
 
 def index_of(column: Any) -> Any:

@@ -48,7 +48,7 @@ def split_identity(identity: str) -> DeviceCounter | None:
     return DeviceCounter(device, counter == "phc") if is_known else None
 
 
-def fits_host(text: str) -> bool:
+def is_valid_host_name(text: str) -> bool:
     """Return whether text may be used as a host's name.
 
     A slash or an equals sign would make the arguments HOST/CLOCK and HOST=PATH ambiguous.
@@ -57,18 +57,18 @@ def fits_host(text: str) -> bool:
     return is_plain and 0 < len(text.encode()) <= MAX_HOST_BYTES
 
 
-def is_given_name(host: str) -> bool:
+def is_host_name_set(host: str) -> bool:
     """Return whether a host name can identify a host, unlike an empty name or `localhost`."""
     return host.partition(".")[0] not in ("", UNSET_HOST)
 
 
-def as_host(text: str) -> str:
+def normalise_host_name(text: str) -> str:
     """Return a host's name in Unicode form NFC, or raise ValueError if it is not a valid name.
 
     Host names in a table's cells are normalised in the same way, so accented names compare equal.
     """
     host = unicodedata.normalize("NFC", text)
-    if not fits_host(host):
+    if not is_valid_host_name(host):
         raise ValueError(
             f"use 1 to {MAX_HOST_BYTES} bytes, with no /, =, space or control character"
         )

@@ -43,7 +43,7 @@ def parse_stamp(text: str) -> int:
     return stamp
 
 
-class Dotted(int):
+class DottedTime(int):
     """A count of nanoseconds that was written as seconds with a decimal point.
 
     Such a value is a valid stamp only for a clock that counts time, such as a PHC. The type records
@@ -57,18 +57,18 @@ class Dotted(int):
 def parse_stamp_or_time(text: str) -> int:
     """Parse a stamp as `parse_stamp` does, or seconds with up to nine decimal places.
 
-    linuxptp and tshark print PHC time in the second form, which is returned as a `Dotted`.
+    linuxptp and tshark print PHC time in the second form, which is returned as a `DottedTime`.
     """
     if _SECONDS_WITH_FRACTION.fullmatch(text):
         seconds, _, fraction = text.partition(".")
-        if (time_ns := Dotted(seconds + fraction.ljust(9, "0"))) <= MAX_STAMP:
+        if (time_ns := DottedTime(seconds + fraction.ljust(9, "0"))) <= MAX_STAMP:
             time_ns.places = len(fraction)
             return time_ns
     return parse_stamp(text)
 
 
-def not_a_count(time_ns: int) -> str:
-    """Return the message for a `Dotted` that was given to a clock that counts cycles."""
+def explain_time_is_not_count(time_ns: int) -> str:
+    """Return the message for a `DottedTime` that was given to a clock that counts cycles."""
     return (
         f"{time_ns // 10**9}.{time_ns % 10**9:09} is a time, and this clock's stamps are counts; "
         "for PHC time give the NIC's .phc clock, and no --packed"

@@ -41,14 +41,14 @@ class Timex(NamedTuple):
     tai_offset_s: int
 
 
-class Offset(NamedTuple):
+class RealtimeOffsetRange(NamedTuple):
     """The range in which CLOCK_REALTIME - CLOCK_MONOTONIC_RAW lay during a short interval."""
 
     least_ns: int
     most_ns: int
 
 
-def watch_offset(read: Callable[[], _T]) -> tuple[_T, Offset | None]:
+def measure_offset_during(read: Callable[[], _T]) -> tuple[_T, RealtimeOffsetRange | None]:
     """Call `read`, and return its result with the system clock's offset range during the call.
 
     The range is None if the system clock was stepped during the call.
@@ -62,7 +62,7 @@ def watch_offset(read: Callable[[], _T]) -> tuple[_T, Offset | None]:
         for at_ns, realtime_ns in clocks.pairs
         for error_ns in (-clocks.pair_ns, clocks.pair_ns)
     ]
-    return result, Offset(min(limits_ns), max(limits_ns))
+    return result, RealtimeOffsetRange(min(limits_ns), max(limits_ns))
 
 
 #: Reads CLOCK_MONOTONIC_RAW, which the time daemon neither steps nor slews.
@@ -144,7 +144,7 @@ def is_time_shifted() -> bool:
     return any(line.split()[1:] != ["0", "0"] for line in lines)
 
 
-def check_room() -> None:
+def check_free_memory() -> None:
     """Raise OSError unless this process can still map enough memory to load a large library.
 
     Call this before importing NumPy, which may crash instead of raising an error if memory is

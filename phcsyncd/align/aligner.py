@@ -19,8 +19,8 @@ from phcsyncd.align.link import MOST_DROPPED, Fault, Link, longest_delays_ns
 from phcsyncd.align.messages import Floats, Leg, Messages, Rows, Track, stamps_by_clock
 from phcsyncd.align.network import Contradiction, Links, Solution, find_links, solve
 from phcsyncd.align.pieces import NO_PIECES, Pieces
-from phcsyncd.convert.converter import Tally
-from phcsyncd.errors import Error, listed
+from phcsyncd.convert.converter import Findings
+from phcsyncd.errors import Error, format_names
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 from phcsyncd.units import NS_PER_S
 
@@ -219,7 +219,7 @@ def align(
     clocks: Clocks,
     sent: Sent,
     reference: str | None,
-    tally: Tally,
+    tally: Findings,
     progress: Progress,
 ) -> Aligned:
     """Every row of `messages.statuses` then says why it has no delay, should it get none."""
@@ -264,7 +264,7 @@ def _check_names(names: dict[str, str], clocks: Clocks, reference: str | None) -
     hosts = set(map(clocks.host_of, names.values()))
     if reference is not None and _host_meant(reference, clocks) not in hosts:
         raise Error(
-            f"--reference {reference!r:.80} is in no message; choose from {listed(sorted(hosts))}"
+            f"--reference {reference!r:.80} is in no message; choose from {format_names(sorted(hosts))}"
         )
 
 

@@ -17,13 +17,12 @@ import numpy as np
 from phcsyncd.align.assumptions import LONGEST_SILENCE_NS
 from phcsyncd.align.messages import Ints
 from phcsyncd.align.pieces import Pieces
-from phcsyncd.errors import Error, listed
+from phcsyncd.errors import Error, format_names
 from phcsyncd.history.catalogue import History
-from phcsyncd.history.epochs import Epoch as StoredEpoch
-from phcsyncd.history.epochs import Stretch, epochs_of
+from phcsyncd.history.epochs import StoredEpoch, StoredStretch, epochs_of
 from phcsyncd.history.records import Description
 from phcsyncd.history.resolver import device_named
-from phcsyncd.history.runs import Complain, Run, ahead
+from phcsyncd.history.runs import StoredRun, Warn, counts_ahead
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
@@ -87,14 +86,14 @@ def as_given(counts_time: bool) -> Recorded:
     return Recorded(about, [], itself)
 
 
-def read_recorded(runs: Sequence[Run], span_ns: range, complain: Complain) -> Recorded | None:
+def read_recorded(runs: Sequence[StoredRun], span_ns: range, warn: Warn) -> Recorded | None:
     """None if it holds nothing of that span of CLOCK_REALTIME."""
     runs = [run for run in runs if not run.description.is_lost]
     epochs: list[Epoch] = []
     parts = []
     for number, stored in _numbered(epochs_of(runs)):
         first, khz = stored.first, stored.runs[0].description.khz
-        rows = (row for s in stored.stretches for row in _rows(s, first.first, span_ns, complain))
+        rows = (row for s in stored.stretches for row in _rows(s, first.first, span_ns, warn))
         counts, spans, *times, statuses = np.fromiter(rows, np.dtype((np.int64, 6))).T
         if len(counts):
             start_ns = _BETWEEN_EPOCHS_NS + (epochs[-1].end_ns if epochs else 0)
@@ -118,14 +117,14 @@ def _numbered(epochs: Sequence[StoredEpoch]) -> list[tuple[int, StoredEpoch]]:
 
 
 def _rows(
-    stretch: Stretch, origin: int, span_ns: range, complain: Complain
+    stretch: StoredStretch, origin: int, span_ns: range, warn: Warn
 ) -> Iterator[tuple[int, ...]]:
     ends_ns = stretch.first.time_ns, stretch.last.end_ns
     if max(ends_ns) < span_ns.start or min(ends_ns) >= span_ns.stop:
         return
-    for s in stretch.segments(complain):
+    for s in stretch.segments(warn):
         if (end_ns := s.end_ns) >= span_ns.start and s.time_ns < span_ns.stop:
-            yield ahead(origin, s.first), s.span, s.time_ns, end_ns, s.bound_ns, s.status
+            yield counts_ahead(origin, s.first), s.span, s.time_ns, end_ns, s.bound_ns, s.status
 
 
 def _closed_up(pieces: Pieces) -> Pieces:
@@ -147,10 +146,8 @@ class Kind(enum.StrEnum):
 
 
 class Clocks:
-    def __init__(
-        self, kind: Kind, history: History | None, span_ns: range, complain: Complain
-    ) -> None:
-        self.kind, self._history, self._span_ns, self._complain = kind, history, span_ns, complain
+    def __init__(self, kind: Kind, history: History | None, span_ns: range, warn: Warn) -> None:
+        self.kind, self._history, self._span_ns, self._warn = kind, history, span_ns, warn
         #: Each host's clocks. Where a history names no host, no two can be taken for one host's.
         self._of_host: dict[str, list[str]] = {}
         self._meant: dict[str, list[str]] = defaultdict(list)
@@ -172,7 +169,7 @@ class Clocks:
             return next(iter(self._free_counters(label)), names[0])
         if len(names) > 1:
             raise Error(
-                f"{label!r:.80} may be {listed(names)}; in the messages, name the clock that "
+                f"{label!r:.80} may be {format_names(names)}; in the messages, name the clock that "
                 "took each stamp as HOST/CLOCK"
             )
         return names[0]
@@ -187,7 +184,7 @@ class Clocks:
         return name in self._hosts
 
     def known(self) -> str:
-        return listed(sorted(self._hosts)) or "none"
+        return format_names(sorted(self._hosts)) or "none"
 
     def host_of(self, name: str) -> str:
         return self._hosts.get(name, name)
@@ -211,8 +208,8 @@ class Clocks:
 
     def _recorded(self, name: str) -> Recorded | None:
         if self._history and name in self._hosts:
-            runs = device_named(self._history, name, self._complain).runs
-            return read_recorded(runs, self._span_ns, self._complain)
+            runs = device_named(self._history, name, self._warn).runs
+            return read_recorded(runs, self._span_ns, self._warn)
         return None if self.kind is Kind.TICKS else as_given(self.kind is Kind.REALTIME)
 
     def _onto(self, name: str, other: str) -> Pieces:

@@ -32,7 +32,7 @@ from phcsyncd.align.messages import (
     stamps_by_clock,
 )
 from phcsyncd.align.pieces import Pieces
-from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.converter import Findings
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S, format_elapsed
@@ -301,7 +301,7 @@ class Direction(NamedTuple):
 class Counters:
     """It gives each row that it can't place its status, and every other `unaligned`."""
 
-    def __init__(self, clocks: Clocks, messages: Messages, tally: Tally) -> None:
+    def __init__(self, clocks: Clocks, messages: Messages, tally: Findings) -> None:
         self._clocks, self._messages, self._tally = clocks, messages, tally
         self._locator = cache(lambda name: Locator(self._held(name)))
         self._from_realtime = cache(lambda name: self._held(name).realtime.inverse())

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from phcsyncd.align.messages import Flow, Messages, Rows, Stamps, Statuses
 from phcsyncd.columns import BLANK, DOTTED, INVALID, MAX_REASONS, Column
-from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.tables import MAX_CLOCKS, Labels
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Coded
 from phcsyncd.native import bulk
-from phcsyncd.stamps import not_a_count
+from phcsyncd.stamps import explain_time_is_not_count
 
 #: A batch has these labels and columns, in this order.
 NAMES, STAMPS = ("from", "to"), ("sent", "received")
@@ -30,7 +30,7 @@ _Codes = NDArray[np.uint32]
 
 
 class Gatherer:
-    def __init__(self, tally: Tally, counts_time: Callable[[str], bool]) -> None:
+    def __init__(self, tally: Findings, counts_time: Callable[[str], bool]) -> None:
         self._tally, self._counts_time = tally, counts_time
         self._labels = Labels("from and to", MAX_CLOCKS)
         self._labels[""] = _NAMELESS
@@ -119,7 +119,9 @@ class Gatherer:
         mask, refused = mask.copy(), np.flatnonzero(is_time & self._counts_ticks[codes])
         mask[is_time], mask[refused] = 0, INVALID
         for row in refused[:MAX_REASONS].tolist():
-            self._tally.note(f"{column.where(row)}: {not_a_count(column.values[row])}")
+            self._tally.note(
+                f"{column.where(row)}: {explain_time_is_not_count(column.values[row])}"
+            )
         return mask
 
     def _pairs_by_name(self) -> NDArray[np.intp]:

@@ -131,7 +131,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     # When a library can't be mapped or a thread can't start, the exception does not mention
     # memory, so test whether memory is short.
     try:
-        system.check_room()
+        system.check_free_memory()
     except (OSError, MemoryError):
         return True
     return False

@@ -74,7 +74,7 @@ def command(**arguments: Any) -> None:
     _check_inputs(given)
     _check_outputs(given)
     _check_scipy()
-    system.check_room()
+    system.check_free_memory()
     # The list of commands must be shown without NumPy.
     from phcsyncd.cli.align_run import run
 

@@ -9,7 +9,7 @@ from phcsyncd.align.messages import Delays, Messages
 from phcsyncd.align.tables import NAMES, STAMPS, Gatherer
 from phcsyncd.cli import progress, show
 from phcsyncd.convert import inputs
-from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.inputs import RereadableInput
 from phcsyncd.convert.outputs import write_chunks
 from phcsyncd.convert.tables import choose_writer
@@ -48,7 +48,7 @@ class MessageFiles:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def read(self, tally: Tally, counts_time: Callable[[str], bool]) -> Messages:
+    def read(self, tally: Findings, counts_time: Callable[[str], bool]) -> Messages:
         """`counts_time` says whether a name's stamps may be written as times."""
         inputs.check_paths(self._paths, show.warn)
         gatherer, shapes = Gatherer(tally, counts_time), OneShape(_UNLIKE)
@@ -78,7 +78,7 @@ class MessageFiles:
     def write_delays(self, out: BinaryIO, output_path: str, delays: Delays) -> None:
         """After `read`. The path chooses the format and the compression."""
         name, is_to_stdout = Name.of(output_path), output_path == "-"
-        with self._open(self._paths[0], self._kept[0][0], Tally(), False) as (file, codec):
+        with self._open(self._paths[0], self._kept[0][0], Findings(), False) as (file, codec):
             writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays", show.warn)
         wanted = _WANTED._replace(is_rendered=not writer)
         is_to_terminal = is_to_stdout and sys.stdout.isatty()
@@ -90,7 +90,7 @@ class MessageFiles:
     ) -> Generator[Extended, None, None]:
         shapes, end = OneShape(_UNLIKE), 0
         for path, (kept, last_end) in zip(self._paths, self._kept, strict=True):
-            with self._open(path, kept, Tally(), may_show_progress) as (file, codec):
+            with self._open(path, kept, Findings(), may_show_progress) as (file, codec):
                 for batch in codec.read(file, wanted, lambda why, count: None):
                     kept.check()  # before each batch, as what went down a pipe can't be taken back
                     shapes.check(file.name, batch.shape)
@@ -103,7 +103,11 @@ class MessageFiles:
 
     @contextlib.contextmanager
     def _open(
-        self, path: str, kept: RereadableInput | None, tally: Tally, may_show_progress: bool = True
+        self,
+        path: str,
+        kept: RereadableInput | None,
+        tally: Findings,
+        may_show_progress: bool = True,
     ) -> Iterator[tuple[InputFile, TableFormat]]:
         tally.prefix = f"{inputs.name_of(path)}: " * (len(self._paths) > 1)
         with (

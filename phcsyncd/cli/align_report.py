@@ -7,7 +7,7 @@ from phcsyncd.align.aligner import Aligned, Sent
 from phcsyncd.align.clocks import Kind
 from phcsyncd.align.report import QUEUEING, ClockReport, DirectionReport, Report
 from phcsyncd.cli import show
-from phcsyncd.errors import listed, printable
+from phcsyncd.errors import format_names, printable
 from phcsyncd.units import format_duration, format_elapsed
 
 #: Of more directions than this, only the most queued are shown to people.
@@ -79,7 +79,7 @@ def warnings(report: Report, kind: Kind) -> Iterator[str]:
         )
     if ways := [_way(d) for d in report.directions if d.queued_throughout]:
         yield (
-            f"{listed(ways)}: queued for nearly all of the run. A queue that grows steadily looks "
+            f"{format_names(ways)}: queued for nearly all of the run. A queue that grows steadily looks "
             "like a faster clock, so it may be in the other direction; log some quiet time too"
         )
     if not (report.has_reason or any(direction.timed for direction in report.directions)):
@@ -96,7 +96,7 @@ def _by_reason(named: Sequence[tuple[str, str | None]], what: str) -> Iterator[s
     for name, reason in named:
         if reason:
             names.setdefault(reason, []).append(name)
-    return (f"{what} {listed(its)}: {reason}" for reason, its in names.items())
+    return (f"{what} {format_names(its)}: {reason}" for reason, its in names.items())
 
 
 def _way(direction: DirectionReport) -> str:

@@ -13,7 +13,7 @@ from phcsyncd.cli import align_report, history_options, progress, show
 from phcsyncd.cli.align import Given
 from phcsyncd.cli.align_files import MessageFiles
 from phcsyncd.cli.options import NO_TIME_GIVEN
-from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.outputs import open_output
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.history import alignment_file
@@ -23,7 +23,7 @@ from phcsyncd.reports.figures import kind_of
 
 def run(given: Given) -> int:
     """Return the exit status."""
-    tally, complain, kind = Tally(), history_options.warn_once(), Kind(given.stamps_are)
+    tally, complain, kind = Findings(), history_options.warn_once(), Kind(given.stamps_are)
     history = History(given.history_paths, complain) if given.history_paths else None
     clocks = Clocks(
         kind, history, history_options.span_of(given.since_ns, given.until_ns), complain

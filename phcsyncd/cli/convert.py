@@ -16,12 +16,12 @@ from phcsyncd.cli import options, progress, show
 from phcsyncd.cli.history_options import check_window
 from phcsyncd.convert import pipeline
 from phcsyncd.convert.clocks import Axes, OpenStore, choose_opener, clock_files, open_aligned_stores
-from phcsyncd.convert.converter import Conversion
+from phcsyncd.convert.converter import InputSettings
 from phcsyncd.convert.inputs import InputFiles, check_paths, split_histories
-from phcsyncd.convert.resolution import ClockFacts, Stated
+from phcsyncd.convert.resolution import ClockFacts, StampFormat
 from phcsyncd.convert.stamp_list import ClockAccess
-from phcsyncd.convert.tables import Meaning
-from phcsyncd.convert.window import When
+from phcsyncd.convert.tables import TableOptions
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Unavailable
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.formats.registry import FORMATS
@@ -90,18 +90,18 @@ class _ConvertArguments(NamedTuple):
         return not (self.history_paths or self.alignment)
 
     @property
-    def window(self) -> When:
+    def window(self) -> WindowOptions:
         """Return the window options, which are ignored if an alignment's times are not dates."""
-        stated = When(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
-        return stated if self.has_dates else When()
+        stated = WindowOptions(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
+        return stated if self.has_dates else WindowOptions()
 
     @property
     def has_dates(self) -> bool:
         return not self.alignment or self.alignment.has_dates
 
     @property
-    def stamp_format(self) -> Stated:
-        return Stated(self.unit, self.resolution_ns, self.packed)
+    def stamp_format(self) -> StampFormat:
+        return StampFormat(self.unit, self.resolution_ns, self.packed)
 
     def with_alignment(self) -> "_ConvertArguments":
         """Return the arguments with the file of --align opened, if that was given."""
@@ -239,7 +239,7 @@ def _convert_files(given: _ConvertArguments) -> int:
     inputs = InputFiles(
         given.input_paths,
         Dialect(given.delimiter, given.header_line, given.layout),
-        Conversion(given.window, given.to, given.packed),
+        InputSettings(given.window, given.to, given.packed),
         given.format_name,
         progress.reading,
     )
@@ -249,7 +249,7 @@ def _convert_files(given: _ConvertArguments) -> int:
         given.columns,
         given.clock_column,
         given.packed,
-        Meaning(given.stamp_format, Axes(given.to, given.runtime_dir, given.alignment)),
+        TableOptions(given.stamp_format, Axes(given.to, given.runtime_dir, given.alignment)),
         given.stamps_are,
         given.all_hardware,
     )

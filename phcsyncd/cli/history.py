@@ -21,17 +21,17 @@ from phcsyncd.convert.outputs import open_output
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.export import export
-from phcsyncd.history.hosts import Host, devices_of
+from phcsyncd.history.hosts import Host, split_by_device
 from phcsyncd.history.resolver import (
-    Chosen,
+    SelectedHost,
     check_one_host,
     check_one_machine,
-    choose,
     device_named,
+    select_hosts,
 )
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_records import Block
+from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.reports.figures import KINDS, kind_of
 from phcsyncd.reports.summary import EMPTY_SPAN, Summary, summarise
@@ -43,8 +43,8 @@ _NAMELESS = "(unknown)"
 
 class _Shown(NamedTuple):
     name: str
-    runs: list[Run]
-    of: Chosen
+    runs: list[StoredRun]
+    of: SelectedHost
     #: Its file, if the name does not tell it from the others.
     origin: str = ""
 
@@ -77,7 +77,7 @@ def info(as_json: bool, history_paths: Sequence[str], state_dir: str, names: Seq
     """Show what is held, and check every record."""
     damage: dict[str, None] = {}
     history = History(history_paths or [state_dir], damage.setdefault)
-    hosts = choose(history, history.utc, names, damage.setdefault)
+    hosts = select_hosts(history, history.utc, names, damage.setdefault)
     utcs = [_utc_held(host.utc) for host in hosts]
     shown = [each for host in hosts for each in _devices(history, host, damage.setdefault)]
     if not (shown or any(host.utc.size_bytes for host in hosts)):
@@ -115,7 +115,7 @@ def _info_json(shown: _Shown, summary: Summary) -> dict[str, object]:
     }
 
 
-def _host_json(host: Chosen, utc: _UtcHeld | None) -> dict[str, object]:
+def _host_json(host: SelectedHost, utc: _UtcHeld | None) -> dict[str, object]:
     former_names = sorted(host.hosts[-1].former_names)
     return {"host": host.name or None, "former_names": former_names, "utc": _utc_json(utc)}
 
@@ -168,7 +168,7 @@ def export_command(
     """Write one portable file, for --history on any machine."""
     warn = warn_once()
     history = History(history_paths or [state_dir], warn)
-    hosts, span_ns = choose(history, history.utc, names, warn), span_of(since_ns, until_ns)
+    hosts, span_ns = select_hosts(history, history.utc, names, warn), span_of(since_ns, until_ns)
     own_runs = [_to_export(history, host, warn) for host in hosts]
     # Several names may yield the same runs, of which one may be cut where two names overlap.
     runs = _longest_copies([run for own in own_runs for run in own])
@@ -215,7 +215,7 @@ def plot_command(
         raise click.UsageError("--output must end in .png or .svg")
     warn = warn_once()
     history = History(history_paths or [state_dir], warn)
-    hosts = choose(history, history.utc, names, warn)
+    hosts = select_hosts(history, history.utc, names, warn)
     shown = [each for host in hosts for each in _devices(history, host, warn)]
     if not (shown or any(host.utc.files for host in hosts)):
         raise Error(no_history(history.paths))
@@ -226,60 +226,60 @@ def plot_command(
     show.warn(f"wrote {output_path}")
 
 
-def _devices(history: History, host: Chosen, complain: Complain) -> list[_Shown]:
+def _devices(history: History, host: SelectedHost, warn: Warn) -> list[_Shown]:
     """Each device by itself, where several machines' share a name."""
     shown = []
     for name in host.names or host.hosts[-1].clocks:
         runs, clock = host.recorded_as(name), name.rpartition("/")[2] or _NAMELESS
-        if len(devices := devices_of(runs)) > 1:
+        if len(devices := split_by_device(runs)) > 1:
             shown += [_Shown(clock, own, host, str(own[0].origin)) for own in devices]
         elif host.names:
-            shown.append(_Shown(clock, device_named(history, name, complain).runs, host))
+            shown.append(_Shown(clock, device_named(history, name, warn).runs, host))
         else:
             shown.append(_Shown(clock, runs, host))
     return shown
 
 
 def _asked_ns(
-    history: History, hosts: Sequence[Chosen], since_ns: int | None, until_ns: int | None
+    history: History, hosts: Sequence[SelectedHost], since_ns: int | None, until_ns: int | None
 ) -> tuple[int, int] | None:
     """The span that an audit of the export must account for, if it is not just what that holds."""
     utc = history.utc.of(each.name for host in hosts for each in host.hosts)
     has_live = any(is_live(host.paths) for host in hosts)
     if until_ns is not None or (has_live and since_ns is not None):
         until_ns = min(until_ns or LATEST_NS, time.time_ns() - GRACE_NS * has_live)
-    earlier_since_ns, earlier_until_ns = utc.asked()
+    earlier_since_ns, earlier_until_ns = utc.requested_span()
     since_ns, until_ns = since_ns or earlier_since_ns, until_ns or earlier_until_ns
     if not (utc.files and (since_ns or until_ns)):
         return None
     return since_ns or EARLIEST_NS, until_ns or LATEST_NS
 
 
-def _blocks(utc: UtcHistory, span_ns: range, boots_left_out: set[str]) -> Iterator[Block]:
+def _blocks(utc: UtcHistory, span_ns: range, boots_left_out: set[str]) -> Iterator[PeriodBlock]:
     ends_ns = span_ns.start, span_ns.stop - 1
     return utc.blocks(*ends_ns, utc.boots(*ends_ns) - boots_left_out)
 
 
-def _boots_elsewhere(host: Host, runs: Sequence[Run]) -> set[str]:
+def _boots_elsewhere(host: Host, runs: Sequence[StoredRun]) -> set[str]:
     """With no host, those known only from sources that have none of these runs may be another's."""
     origins, every = {run.origin for run in runs}, [] if host.name else host.runs
     ours = {run.description.boot_id for run in every if run.origin in origins}
     return {run.description.boot_id for run in every} - ours
 
 
-def _to_export(history: History, host: Chosen, complain: Complain) -> list[Run]:
+def _to_export(history: History, host: SelectedHost, warn: Warn) -> list[StoredRun]:
     if host.names:
-        devices = [device_named(history, name, complain) for name in host.names]
-        return [run for device in devices for run in device.runs + device.doubtful]
+        devices = [device_named(history, name, warn) for name in host.names]
+        return [run for device in devices for run in device.runs + device.unattributed]
     whole = host.hosts[-1]
     for clock in filter(None, whole.clocks):
-        check_one_host(whole.full_name(clock), whole.clocks[clock], complain)
+        check_one_host(whole.full_name(clock), whole.clocks[clock], warn)
     check_one_machine(whole)
     return host.runs
 
 
-def _longest_copies(runs: Sequence[Run]) -> list[Run]:
-    longest: dict[tuple[str, int], Run] = {}
+def _longest_copies(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    longest: dict[tuple[str, int], StoredRun] = {}
     for run in runs:
         place = run.path, run.offset
         longest[place] = max(longest.get(place, run), run, key=lambda each: each.length)

@@ -12,11 +12,11 @@ from phcsyncd.cli.history_options import GRACE_NS, moment
 from phcsyncd.cli.options import BREACH, UNWATCHED, json_option, limit_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.catalogue import History
-from phcsyncd.history.resolver import Chosen, choose
-from phcsyncd.history.runs import Run
+from phcsyncd.history.resolver import SelectedHost, select_hosts
+from phcsyncd.history.runs import StoredRun
 from phcsyncd.reports.audit import Audit, Breach, audit
 from phcsyncd.units import format_bound, format_elapsed
-from phcsyncd.utc.period import Period
+from phcsyncd.utc.period import UtcPeriod
 
 #: The most rows of a list in text. JSON has them all.
 _MOST_ROWS = 50
@@ -47,7 +47,7 @@ _NO_UTC = (
 
 
 class _Report(NamedTuple):
-    host: Chosen
+    host: SelectedHost
     found: Audit
     notes: list[str]
 
@@ -77,7 +77,7 @@ def command(
     damage: dict[str, None] = {}
     try:
         utc = history.open_utc(damage.setdefault)
-        hosts = choose(history, utc, names, show.warn)
+        hosts = select_hosts(history, utc, names, show.warn)
         audits = [(host, _audit(host, limit_ns, since_ns, until_ns)) for host in hosts]
         reports = [_Report(host, *done) for host, done in audits if done]
         if not reports:
@@ -145,19 +145,19 @@ def _end_ns(
     return now_ns
 
 
-def _clocks_span_ns(runs: Sequence[Run]) -> tuple[int, int] | None:
+def _clocks_span_ns(runs: Sequence[StoredRun]) -> tuple[int, int] | None:
     if not runs:
         return None
     return min(run.first.time_ns for run in runs), max(run.last.end_ns for run in runs)
 
 
 def _audit(
-    host: Chosen, limit_ns: int, since_ns: int | None, until_ns: int | None
+    host: SelectedHost, limit_ns: int, since_ns: int | None, until_ns: int | None
 ) -> tuple[Audit, list[str]] | None:
     """An open end reaches as far as the clocks' history, or as an export was asked to."""
     history, notes = host.utc, list[str]()
     until_ns = _end_ns(host.paths, since_ns, until_ns, notes)
-    utc_ns, (asked_since_ns, asked_until_ns) = history.span(), history.asked()
+    utc_ns, (asked_since_ns, asked_until_ns) = history.span(), history.requested_span()
     if since_ns is None and asked_since_ns and not (utc_ns and utc_ns[0] <= asked_since_ns):
         since_ns = asked_since_ns
     if until_ns is None and asked_until_ns and not (utc_ns and utc_ns[1] >= asked_until_ns):
@@ -181,7 +181,7 @@ def _millionths(found: Audit) -> int:
     return share if found.verdict == "within" else min(share, 10**6 - 1)
 
 
-def _largest_term(period: Period) -> str:
+def _largest_term(period: UtcPeriod) -> str:
     terms = period.terms._asdict()
     return max(terms, key=terms.__getitem__).removesuffix("_ns")
 
@@ -229,7 +229,7 @@ def _times(times_ns: tuple[int, int, int]) -> list[str]:
     return [moment(times_ns[0]), moment(times_ns[1]), format_elapsed(times_ns[2])]
 
 
-def _bound_and_term(period: Period) -> str:
+def _bound_and_term(period: UtcPeriod) -> str:
     return f"{format_bound(period.bound_ns)} (largest term: {_largest_term(period)})"
 
 
@@ -270,7 +270,7 @@ def _times_json(times_ns: tuple[int | None, int | None, int]) -> dict[str, objec
     return {"since_ns": since, "until_ns": until, "length_ns": times_ns[2]}
 
 
-def _worst_json(period: Period | None) -> dict[str, object] | None:
+def _worst_json(period: UtcPeriod | None) -> dict[str, object] | None:
     if period is None:
         return None
     return {

@@ -10,13 +10,13 @@ from phcsyncd.cli.history_options import GRACE_NS, moment
 from phcsyncd.cli.options import json_option
 from phcsyncd.errors import Error, printable
 from phcsyncd.history.catalogue import History
-from phcsyncd.history.resolver import Chosen, choose, device_named
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.resolver import SelectedHost, device_named, select_hosts
+from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.reports.detections import Happening, Kind
 from phcsyncd.reports.events import Events, events
 from phcsyncd.reports.summary import EMPTY_SPAN
 from phcsyncd.units import format_bound, format_elapsed
-from phcsyncd.utc.reading import Standing
+from phcsyncd.utc.reading import SyncStatus
 
 _SIZED = {
     Kind.STEP: "the system clock was stepped {way} by {size}",
@@ -52,7 +52,7 @@ _NO_CLOCKS = (
 
 
 class _Report(NamedTuple):
-    host: Chosen
+    host: SelectedHost
     happenings: list[Happening]
     notes: list[str]
 
@@ -72,7 +72,7 @@ def command(
     """List steps, slews, resets, restarts, gaps and changes of the UTC source."""
     span_ns, damage = shared.span_of(since_ns, until_ns), dict[str, None]()
     history = History(history_paths or [state_dir], damage.setdefault)
-    hosts = choose(history, history.utc, names, damage.setdefault)
+    hosts = select_hosts(history, history.utc, names, damage.setdefault)
     if not any(host.paths for host in hosts):
         raise Error(shared.no_history(history.paths))
     found = [
@@ -105,16 +105,18 @@ def command(
             show.say(f"Note: {printable(note)}.")
 
 
-def _devices(history: History, host: Chosen, complain: Complain) -> list[list[Run]]:
+def _devices(history: History, host: SelectedHost, warn: Warn) -> list[list[StoredRun]]:
     if host.names:
-        return [device_named(history, name, complain).runs for name in host.names]
-    devices: dict[tuple[str, str], list[Run]] = {}
+        return [device_named(history, name, warn).runs for name in host.names]
+    devices: dict[tuple[str, str], list[StoredRun]] = {}
     for run in host.runs:
         devices.setdefault((run.description.clock, run.description.identity), []).append(run)
     return list(devices.values())
 
 
-def _report(host: Chosen, found: Events, since_ns: int | None, until_ns: int | None) -> _Report:
+def _report(
+    host: SelectedHost, found: Events, since_ns: int | None, until_ns: int | None
+) -> _Report:
     clocks_ns, utc_ns = _held(found, shared.span_of(since_ns, until_ns))
     if shared.is_one_host(host.paths):
         until_ns = min(until_ns or 2**63, time.time_ns())
@@ -158,9 +160,9 @@ def _notes(
             yield text.format(f" before {moment(times_ns.start)}")
         if last_ns - times_ns.stop > GRACE_NS:
             yield text.format(f" after {moment(times_ns.stop)}")
-    if utc_ns and found.standing:
+    if utc_ns and found.sync_status:
         since, until = moment(utc_ns.start), moment(utc_ns.stop)
-        yield f"wherever it is recorded from {since} to {until}, UTC was {found.standing}"
+        yield f"wherever it is recorded from {since} to {until}, UTC was {found.sync_status}"
 
 
 def _row(event: Happening) -> list[str]:
@@ -223,5 +225,7 @@ def _json(event: Happening) -> dict[str, object]:
     }
 
 
-def _standing_json(standing: Standing | None) -> dict[str, object] | None:
-    return standing._asdict() | {"state": standing.state.name.lower()} if standing else None
+def _standing_json(sync_status: SyncStatus | None) -> dict[str, object] | None:
+    return (
+        sync_status._asdict() | {"state": sync_status.state.name.lower()} if sync_status else None
+    )

@@ -9,10 +9,10 @@ import click
 
 from phcsyncd.cli import show
 from phcsyncd.cli.options import Callback, histories_option, instant_option, state_dir_option
-from phcsyncd.convert.window import When
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.history.catalogue import is_state_dir
-from phcsyncd.history.resolver import Chosen
-from phcsyncd.history.runs import Complain
+from phcsyncd.history.resolver import SelectedHost
+from phcsyncd.history.runs import Warn
 from phcsyncd.units import NS_PER_S
 
 #: A running daemon's history is never further behind the present than this.
@@ -54,7 +54,7 @@ def check_order(since_ns: int | None, until_ns: int | None) -> None:
         raise click.UsageError("--until must be later than --since")
 
 
-def check_window(asked: When) -> None:
+def check_window(asked: WindowOptions) -> None:
     if asked.within_ns is not None and asked.near_ns is None:
         raise click.UsageError("--within needs --near, the time that it is measured from")
     check_order(asked.since_ns, asked.until_ns)
@@ -62,7 +62,7 @@ def check_window(asked: When) -> None:
         raise click.UsageError("--near must not be before --since or after --until")
 
 
-def warn_once() -> Complain:
+def warn_once() -> Warn:
     return functools.cache(show.warn)
 
 
@@ -85,7 +85,7 @@ def moment(time_ns: int) -> str:
     return show.iso(time_ns)[:-7] + "Z"
 
 
-def say_title(host: Chosen, hosts: Sequence[Chosen]) -> None:
+def say_title(host: SelectedHost, hosts: Sequence[SelectedHost]) -> None:
     """Print a host's heading, if the command reports on more than one host."""
     if len(hosts) > 1:
         show.say("\n" * (host is not hosts[0]) + f"{host.title}:")

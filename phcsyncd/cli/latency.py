@@ -19,11 +19,11 @@ from phcsyncd.convert.clocks import (
     clock_files,
     open_aligned_stores,
 )
-from phcsyncd.convert.converter import Conversion, Tally
+from phcsyncd.convert.converter import Findings, InputSettings
 from phcsyncd.convert.outputs import open_output
-from phcsyncd.convert.resolution import Stated
-from phcsyncd.convert.tables import Meaning, Table
-from phcsyncd.convert.window import When
+from phcsyncd.convert.resolution import StampFormat
+from phcsyncd.convert.tables import InputTable, TableOptions
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, printable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
 from phcsyncd.formats.input_file import Dialect
@@ -84,10 +84,10 @@ class _Given(NamedTuple):
         ]
 
     @property
-    def when(self) -> When:
+    def when(self) -> WindowOptions:
         """An alignment's times may be no dates, and then no window applies."""
-        asked = When(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
-        return asked if self.has_dates else When()
+        asked = WindowOptions(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
+        return asked if self.has_dates else WindowOptions()
 
     @property
     def has_dates(self) -> bool:
@@ -149,13 +149,13 @@ def command(**arguments: Any) -> None:
     given = _with_alignment(given)
     dialect = Dialect(given.delimiter, given.header_line, given.layout)
     files = inputs.InputFiles(
-        given.paths, dialect, Conversion(given.when, given.to), progress=progress.reading
+        given.paths, dialect, InputSettings(given.when, given.to), progress=progress.reading
     )
     inputs.read_in_passes(files, partial(_report, given))
 
 
 def _report(given: _Given, files: inputs.InputPass) -> None:
-    tally, groups = Tally(given.allow_blank), Groups()
+    tally, groups = Findings(given.allow_blank), Groups()
     worst, peaks = Worst(given.worst_count or 0), latency_plot.Peaks(given.has_dates)
     with contextlib.ExitStack() as stack:
         if given.plot_path:
@@ -218,26 +218,28 @@ def _with_alignment(given: _Given) -> _Given:
     return given._replace(alignment=stores)
 
 
-def _give_up(given: _Given, tally: Tally) -> None:
+def _give_up(given: _Given, tally: Findings) -> None:
     if tally.untimed:
         sys.exit(shared.NO_TIME_GIVEN)
     raise Error(f"{', '.join(given.paths):.200} has no rows of data with both stamps")
 
 
-def _delays(given: _Given, files: inputs.InputPass, tally: Tally) -> Generator[Delays, None, None]:
+def _delays(
+    given: _Given, files: inputs.InputPass, tally: Findings
+) -> Generator[Delays, None, None]:
     meter = None
-    stated = Stated(given.unit, given.resolution_ns)
-    meaning = Meaning(stated, Axes(given.to, given.runtime_dir, given.alignment))
+    stated = StampFormat(given.unit, given.resolution_ns)
+    meaning = TableOptions(stated, Axes(given.to, given.runtime_dir, given.alignment))
     is_clocked = any(end.is_raw for end in given.ends) or given.history_paths or given.alignment
     for file, codec, its_how in files.open_each(tally):
         if isinstance(codec, CaptureFormat):
             raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
         if not isinstance(codec, IntervalFormat):
             meter = meter or Meter(given.ends, given.store_opener(), given.by, meaning, tally)
-            yield from meter.measure(Table(file, codec, its_how))
+            yield from meter.measure(InputTable(file, codec, its_how))
         elif is_clocked or given.when.is_stated or given.to == UTC:
             raise Error(codec.no_wall_time)
-        elif stated != Stated():
+        elif stated != StampFormat():
             raise Error(f"{file.name} is a {codec.name}, so --unit and --resolution are not for it")
         elif given.by:
             raise Error(f"{file.name} is a {codec.name}, which has no column for --by")
@@ -291,7 +293,7 @@ def _group_row(name: str, figures: Statistics) -> list[str]:
 
 
 def _worst_row(row: Slow, has_dates: bool) -> list[str]:
-    start = show.moment(row.start_ns, is_date=has_dates) if row.start_ns else "-"
+    start = show.format_time_or_count(row.start_ns, is_date=has_dates) if row.start_ns else "-"
     group = [] if row.group is None else [row.group or BLANK_LABEL]
     return [format_duration(row.delay_ns), format_bound(row.bound_ns), start, *group, row.place]
 

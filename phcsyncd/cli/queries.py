@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import click
 
-from phcsyncd.answers import Times, put
+from phcsyncd.answers import Times, set_answer
 from phcsyncd.cli import options, show
 from phcsyncd.cli.times import parse_instant
 from phcsyncd.errors import Error, Unavailable, printable
@@ -21,7 +21,7 @@ from phcsyncd.reader.client import Client, connect
 from phcsyncd.reader.lookup import Stamp
 from phcsyncd.reader.protocol import ClockFields, UtcFields, stamp_fields
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.reader.store import Extent
+from phcsyncd.reader.store import RunExtent
 from phcsyncd.status import STATUS_WORDS
 from phcsyncd.units import format_bound
 
@@ -162,13 +162,13 @@ def wait(
 def now(name: str, to: str, as_json: bool, runtime_dir: str) -> None:
     """Show the counter's next reading, and its time."""
     from phcsyncd.convert.stamp_list import StampList, through_socket
-    from phcsyncd.convert.window import When
+    from phcsyncd.convert.window import WindowOptions
 
     client = click.get_current_context().with_resource(connect(runtime_dir=runtime_dir))
     reading, answer = client.now(name, to=to)
     times, route = Times(1), through_socket(client, name, runtime_dir)
-    put(times, 0, answer)
-    found = StampList(route, [reading], When(), to, times)
+    set_answer(times, 0, answer)
+    found = StampList(route, [reading], WindowOptions(), to, times)
     if as_json:
         show.print_json(
             {"stamp": str(reading), "time": {**show.time_json(answer), **found.cause_json(0)}}
@@ -218,7 +218,7 @@ def stamp(
         show.print_table(["TIME", "STAMP", "BOUND", "STATUS", "EPOCH"], rows)
     refusals = {ns: found.status for ns, found in answers if not found.status.has_time}
     for time_ns, refusal in refusals.items():
-        why = lookup.explain(refusal, time_ns, extents)
+        why = lookup.explain_no_stamp(refusal, time_ns, extents)
         show.warn(f"{show.iso(time_ns)} is {STATUS_WORDS[refusal]}: {why}")
     if refusals:
         sys.exit(options.NO_TIME_GIVEN)
@@ -231,7 +231,7 @@ def _parse_time_argument(text: str, now_ns: int) -> int:
         raise click.UsageError(f"{text!r:.64} {error}") from None
 
 
-def _live_extents(name: str, runtime_dir: str) -> list[Extent]:
+def _live_extents(name: str, runtime_dir: str) -> list[RunExtent]:
     """Return the spans of time that shared memory covers, which help to explain a refusal."""
     try:
         return SharedStore(name, runtime_dir).extents()

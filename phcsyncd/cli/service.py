@@ -43,14 +43,14 @@ def run(config_path: str | None, metrics: str | None, runtime_dir: str, state_di
     # until the daemon can handle it, instead of killing the process.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
     from phcsyncd.daemon.config.schema import parse_address
-    from phcsyncd.daemon.main import Invocation
+    from phcsyncd.daemon.main import RunOptions
     from phcsyncd.daemon.main import run as run_daemon
 
     try:
         parse_address(metrics or "off")
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--metrics") from None
-    run_daemon(Invocation(config_path, runtime_dir, state_dir, metrics))
+    run_daemon(RunOptions(config_path, runtime_dir, state_dir, metrics))
 
 
 @click.command("check-config")
@@ -219,13 +219,13 @@ def record(
     from phcsyncd.daemon.record_plan import plan_recording
     from phcsyncd.formats.trace import write_trace
     from phcsyncd.sources.card import Card
-    from phcsyncd.sources.registry import Opener
+    from phcsyncd.sources.registry import SourceOpener
 
     plan, settings = plan_recording(name, config_path, runtime_dir)
     interval_ns = plan.settings_from(settings).interval_ns
     with (
         closing(Card([plan.device])) as card,
-        closing(Opener(plan, card).open_patiently()) as source,
+        closing(SourceOpener(plan, card).open_with_retries()) as source,
         open_output(output, [config_path]) as out,
     ):
         bursts = take_bursts(source, interval_ns, round(seconds * 1e9), show.warn)
@@ -240,7 +240,7 @@ def record(
 @click.argument("queries_path", metavar="QUERIES")
 def replay(trace_path: str, queries_path: str) -> None:
     """Answer queries from a trace, as the daemon would have."""
-    from phcsyncd.daemon.replay import Player
+    from phcsyncd.daemon.replay import TracePlayer
     from phcsyncd.formats.trace import ANSWER_COLUMNS, read_queries, read_trace
     from phcsyncd.model.burst import Pair, Settings
 
@@ -250,7 +250,7 @@ def replay(trace_path: str, queries_path: str) -> None:
     ):
         trace = read_trace(trace_file, trace_path)
         queries = read_queries(queries_file, queries_path)
-        player = Player(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
+        player = TracePlayer(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
         write = sys.stdout.write
         write(ANSWER_COLUMNS + "\n")
         for asked_raw_ns, stamp, realtime_ns in queries:

@@ -65,7 +65,7 @@ def warn_if_unsynchronised(runtime_dir: str) -> None:
     present = read_present(runtime_dir)
     if present is None or abs(time.time_ns() - present.realtime_ns) > LONGEST_GAP_NS:
         return
-    source, state = present.standing.source, present.standing.state
+    source, state = present.sync_status.source, present.sync_status.state
     if source != NO_SOURCE and not state.has_bound:
         warn(
             f"this host is unsynchronised, as {source} gives no bound to UTC; these bounds are "
@@ -143,7 +143,7 @@ def iso(time_ns: int, to: str = "realtime") -> str:
     return format_iso(time_ns) + ("Z" if to in SYSTEM_TIMESCALES else f" {to.upper()}")
 
 
-def moment(time_ns: int, to: str = "realtime", is_date: bool = True) -> str:
+def format_time_or_count(time_ns: int, to: str = "realtime", is_date: bool = True) -> str:
     """Return a time in ISO 8601, or as plain nanoseconds if it is not a date.
 
     An alignment whose reference is a free-running counter gives times that are not dates.
@@ -155,7 +155,7 @@ def print_times(
     stamps: Sequence[int], times: Sequence[Time], to: str = "realtime", are_dates: bool = True
 ) -> None:
     """Print a table of stamps and their answers, with dashes where a stamp got no time."""
-    format_time = partial(moment, to=to, is_date=are_dates)
+    format_time = partial(format_time_or_count, to=to, is_date=are_dates)
     rows = [
         [
             str(stamp),

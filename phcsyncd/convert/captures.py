@@ -20,7 +20,13 @@ from weakref import WeakKeyDictionary
 from phcsyncd import __version__
 from phcsyncd.answers import NO_BOUND, Times
 from phcsyncd.columns import Column
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, Tally, convert_batch
+from phcsyncd.convert.converter import (
+    BatchColumn,
+    Converter,
+    Findings,
+    InputSettings,
+    convert_batch,
+)
 from phcsyncd.convert.sent_packets import AddressHistory, Directions, OrderCheck, check_last_write
 from phcsyncd.errors import Error, printable
 from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Piece, Remarks
@@ -148,7 +154,7 @@ class CaptureConverter:
     """
 
     def __init__(
-        self, file: InputFile, clocks: CaptureClocks, settings: Conversion, findings: Tally
+        self, file: InputFile, clocks: CaptureClocks, settings: InputSettings, findings: Findings
     ) -> None:
         for aligned in (store.aligned for store in clocks.stores.values()):
             if aligned and not aligned.heading.is_realtime:
@@ -237,7 +243,7 @@ class CaptureConverter:
                 if batch.groups:
                     self._findings.note(_SENT_PACKETS_NOTE)
         columns = [batch.received for _, batch in prepared.values() if batch.received]
-        all_times, found = convert_batch(self._log, columns) if columns else ([], Tally())
+        all_times, found = convert_batch(self._log, columns) if columns else ([], Findings())
         self._findings.merge(found)
         converted, answers = iter(all_times), {}
         for interface, (port, batch) in prepared.items():
@@ -336,9 +342,9 @@ class _PreparedPackets(NamedTuple):
     dates_ns: Integers
     are_sent: bytes
     #: The stamps to convert, if any packet was received.
-    received: Stamps | None
+    received: BatchColumn | None
     #: The rows of the received packets (group 0) and the sent ones (group 1), if any was sent.
-    groups: bulk.Groups | None
+    groups: bulk.RowGroups | None
 
 
 class _InterfaceConverter:
@@ -384,7 +390,7 @@ class _InterfaceConverter:
             rows = received_rows if rows is None else bulk.take(rows, received_rows)
         self._check_ticks(interface, received)
         self.last_stamp = received.values[-1]
-        stamps = Stamps(self._converter, received, rows)
+        stamps = BatchColumn(self._converter, received, rows)
         return _PreparedPackets(column, as_dates.values, are_sent, stamps, groups)
 
     def new_times(
@@ -396,7 +402,7 @@ class _InterfaceConverter:
         have.
         """
         dates = Dates(times.time_ns, times.status.tobytes()) if times else Dates(array("q"), b"")
-        if times and (bounds := bulk.outline(times.bound_ns, NO_BOUND)).present:
+        if times and (bounds := bulk.column_statistics(times.bound_ns, NO_BOUND)).present:
             self.lost_ns = interface.lost_ns * self._is_time
             self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.lost_ns)
         if packets.groups:

@@ -18,10 +18,10 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from phcsyncd import locations
-from phcsyncd.convert.window import When
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, NoSuchClock
-from phcsyncd.history.runs import History
-from phcsyncd.history.stored_run import Complain, Run
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.reader import lookup
 from phcsyncd.reader.alignment import AlignedStores
@@ -37,15 +37,15 @@ from phcsyncd.system import read_text
 OpenStore = Callable[[str], Store]
 
 
-def store_opener(history_paths: Sequence[str], runtime_dir: str, complain: Complain) -> OpenStore:
+def store_opener(history_paths: Sequence[str], runtime_dir: str, warn: Warn) -> OpenStore:
     """Return a function that opens clocks in the histories, or live clocks if there are none.
 
     The function returns the same store each time that it is given the same name.
     """
     if not history_paths:
         return cache(lambda name: SharedStore(name, runtime_dir))
-    history = History(history_paths, complain)
-    return cache(lambda name: HistoryStore(history, name, complain))
+    history = History(history_paths, warn)
+    return cache(lambda name: HistoryStore(history, name, warn))
 
 
 def _aligned_opener(stores: AlignedStores) -> OpenStore:
@@ -86,7 +86,7 @@ def choose_opener(
     alignment: AlignedStores | None,
     history_paths: Sequence[str],
     runtime_dir: str,
-    complain: Complain,
+    warn: Warn,
 ) -> OpenStore:
     """Return the function that opens a command's clocks.
 
@@ -94,35 +94,33 @@ def choose_opener(
     """
     if alignment:
         return _aligned_opener(alignment)
-    return store_opener(history_paths, runtime_dir, complain)
+    return store_opener(history_paths, runtime_dir, warn)
 
 
-def open_aligned_stores(path: str, to: str, stated: When, complain: Complain) -> AlignedStores:
+def open_aligned_stores(path: str, to: str, stated: WindowOptions, warn: Warn) -> AlignedStores:
     """Open the file of --align, and check that it can give times on the timescale `to`.
 
     Warn if its times are not dates, since a user would otherwise take them for dates.
     """
-    stores = AlignedStores.open(path, complain)
+    stores = AlignedStores.open(path, warn)
     lookup.check_timescale(stores.heading, to)
     if not stores.has_dates:
         unused = ", so --near, --within, --since and --until are left unused" * stated.is_stated
-        complain(f"times are {lookup.axis_of(stores.heading)}, and not dates{unused}")
+        warn(f"times are {lookup.axis_of(stores.heading)}, and not dates{unused}")
     return stores
 
 
-def clock_files(
-    history_paths: Sequence[str], align_path: str | None, complain: Complain
-) -> list[str]:
+def clock_files(history_paths: Sequence[str], align_path: str | None, warn: Warn) -> list[str]:
     """Return the files of the histories and the alignment, which no output may replace.
 
     With an alignment the histories are not read, so a missing history is then no error.
     """
     if align_path is None:
-        return History(history_paths, complain).files() if history_paths else []
+        return History(history_paths, warn).files() if history_paths else []
     files = [align_path]
     for path in history_paths:
         with contextlib.suppress(Error):
-            files += History([path], complain).files()
+            files += History([path], warn).files()
     return files
 
 
@@ -278,14 +276,14 @@ class Axes:
             return ""
 
 
-def runs_of(store: HistoryStore, epoch: int) -> list[Run]:
+def runs_of(store: HistoryStore, epoch: int) -> list[StoredRun]:
     """Return the stored runs of a history that belong to one epoch."""
     return [run for run in store.runs if run.first.epoch == epoch]
 
 
 def _is_named_host(owner: str) -> bool:
     """Return whether an owner's host has a name that identifies it, and not a default name."""
-    return locations.is_given_name(owner.partition("/")[0])
+    return locations.is_host_name_set(owner.partition("/")[0])
 
 
 def _digest(*texts: str) -> str:

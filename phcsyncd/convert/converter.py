@@ -13,21 +13,21 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from phcsyncd.answers import Times, joined
+from phcsyncd.answers import Times, concatenate_times
 from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS, Column, read_column
 from phcsyncd.convert.log import FileDates, RereadPlan, StampLog
 from phcsyncd.convert.unwrap import ConvertedRun, StampStream, StreamBatch
-from phcsyncd.convert.window import When
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
-from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
+from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import unpack
 from phcsyncd.status import ADVICE, Cause, Status
 
 
-class Tally:
+class Findings:
     """The counts by status, the notes and the warnings of a batch or of a whole command.
 
     A note explains a fault in particular rows, and only the first few notes are kept. A warning is
@@ -74,7 +74,7 @@ class Tally:
             if (row := causes.find(cause)) >= 0:
                 self._causes[cause] += causes.count(cause)
                 if cause not in self._examples:
-                    advice = explain(cause, stamps[row])
+                    advice = explain_cause(cause, stamps[row])
                     self._examples[cause] = f"{self.prefix}{where(row)}: {advice}"
 
     def add_unaligned(self, place: str, why: str) -> None:
@@ -143,10 +143,10 @@ class Tally:
         ]
 
 
-class Conversion(NamedTuple):
+class InputSettings(NamedTuple):
     """How one input's stamps are to be read, and on which timescale their times are given."""
 
-    stated: When = When()
+    stated: WindowOptions = WindowOptions()
     to: str = "realtime"
     is_packed: bool = False
     #: These return the file's modification time and its creation time, or None if unknown.
@@ -167,7 +167,7 @@ class Conversion(NamedTuple):
 class Converter:
     """Prepares the stamps of one clock in one column or interface, and completes their answers."""
 
-    def __init__(self, store: Store, settings: Conversion) -> None:
+    def __init__(self, store: Store, settings: InputSettings) -> None:
         self._store, self._settings = store, settings
         self._counts_time = store.is_phc() and not settings.is_packed
         self._stream = stream = StampStream(store)
@@ -205,12 +205,12 @@ class Converter:
         for begin, end, window, realtime in runs:
             stamps, times = batch.stamps[begin:end], realtime
             if to != "realtime":
-                times = lookup.convert_in(self._store, stamps, window, to)
+                times = lookup.convert_in_window(self._store, stamps, window, to)
             bulk.overlay(times.status, memoryview(mask)[begin:end])
-            question = Question(window, to, is_followed=self._stream.is_unwrapped)
-            causes += self._diagnosis.causes(stamps, Answers(times, realtime), question)
+            question = ConversionRequest(window, to, is_followed=self._stream.is_unwrapped)
+            causes += self._diagnosis.causes(stamps, ConversionResult(times, realtime), question)
             answers.append(times)
-        return answers[0] if len(answers) == 1 else joined(answers), causes
+        return answers[0] if len(answers) == 1 else concatenate_times(answers), causes
 
     def explain_unaligned(self, batch: StreamBatch, row: int) -> tuple[str, str]:
         """Return where an `unaligned` stamp is, and why the alignment does not cover it."""
@@ -218,7 +218,7 @@ class Converter:
         return place, self._diagnosis.why_unaligned(batch.stamps[row])
 
 
-class Stamps(NamedTuple):
+class BatchColumn(NamedTuple):
     """The stamps of a batch that one converter is to convert."""
 
     converter: Converter
@@ -227,7 +227,7 @@ class Stamps(NamedTuple):
     rows: "Integers | None" = None
 
 
-def convert_batch(log: StampLog, columns: Sequence[Stamps]) -> tuple[list[Times], Tally]:
+def convert_batch(log: StampLog, columns: Sequence[BatchColumn]) -> tuple[list[Times], Findings]:
     """Convert a batch. Return the answers for each column, and the batch's findings.
 
     The columns are converted together, because the time of each row helps to place the stamps of
@@ -235,7 +235,7 @@ def convert_batch(log: StampLog, columns: Sequence[Stamps]) -> tuple[list[Times]
     """
     prepared = [each.converter.prepare(each.column, each.rows) for each in columns]
     all_runs = log.convert([batch for batch, _, _ in prepared])
-    answers, findings = [], Tally()
+    answers, findings = [], Findings()
     for each, (batch, mask, reasons), runs in zip(columns, prepared, all_runs, strict=True):
         times, causes = each.converter.answer(batch, mask, runs)
         answers.append(times)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
 
-from phcsyncd.convert.converter import Conversion, Tally
+from phcsyncd.convert.converter import Findings, InputSettings
 from phcsyncd.convert.log import ReadAgain, RereadPlan, StampLog
 from phcsyncd.errors import Error, OptionError
 from phcsyncd.formats.codec import Format
@@ -65,7 +65,7 @@ def check_paths(paths: Sequence[str], warn: Callable[[str], None]) -> None:
 
 
 @contextlib.contextmanager
-def naming_the_file(findings: Tally) -> Iterator[None]:
+def naming_the_file(findings: Findings) -> Iterator[None]:
     """Put the name of the current input before the message of any `Error` that lacks it.
 
     The name is taken from `findings.prefix`, which is empty if the command has only one input.
@@ -90,7 +90,7 @@ class InputFiles(NamedTuple):
 
     paths: Sequence[str]
     dialect: Dialect
-    settings: Conversion
+    settings: InputSettings
     #: The value of --format, or None to recognise each file by its contents and its name.
     format_name: str | None = None
     progress: ReadProgress | None = None
@@ -102,7 +102,7 @@ class OpenedInput(NamedTuple):
     file: InputFile
     codec: Format
     #: The command's settings, with this file's dates and its plan.
-    settings: Conversion
+    settings: InputSettings
 
 
 class InputPass:
@@ -123,7 +123,7 @@ class InputPass:
         """Return whether any time that was given in this pass may still turn out to be wrong."""
         return self._is_earlier_input_provisional or any(log.is_provisional for log in self._logs)
 
-    def open_each(self, findings: Tally) -> Generator[OpenedInput, None, None]:
+    def open_each(self, findings: Findings) -> Generator[OpenedInput, None, None]:
         """Open and yield each input in turn, and set `findings.prefix` to name it.
 
         When the next input is asked for, the previous one is closed and its logs are checked, which

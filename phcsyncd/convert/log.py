@@ -30,7 +30,7 @@ from phcsyncd.convert.unwrap import (
     is_confirmed_by,
 )
 from phcsyncd.convert.window import (
-    When,
+    WindowOptions,
     date_slack_ns,
     options_for_log,
     recent_window,
@@ -40,7 +40,7 @@ from phcsyncd.errors import Error
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import TimeWindow, bulk
 from phcsyncd.reader import lookup, shared
-from phcsyncd.reader.lookup import between, find_moment
+from phcsyncd.reader.lookup import find_candidate, window_between
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import coverage_of
 from phcsyncd.status import Status
@@ -93,9 +93,9 @@ class FileDates(NamedTuple):
 class StampLog:
     """Converts the stamps of one input. Call `convert` for each batch, and then `finish`."""
 
-    def __init__(self, stated: When, dates: FileDates, plan: RereadPlan) -> None:
+    def __init__(self, stated: WindowOptions, dates: FileDates, plan: RereadPlan) -> None:
         self._dates, self._plan = dates, plan
-        self._stated = stated if plan.since_ns is None else When(since_ns=plan.since_ns)
+        self._stated = stated if plan.since_ns is None else WindowOptions(since_ns=plan.since_ns)
         self._is_stated_by_user = stated.is_stated
         self._has_start = self._stated.near_ns is not None or self._stated.earliest_ns is not None
         self._streams: dict[StampStream, None] = {}
@@ -147,7 +147,7 @@ class StampLog:
             raise refusal
         for stream in (stream for stream in self._streams if stream.has_ambiguous):
             if choices := self._choices(stream):
-                offer = lookup.offer(choices) + self._caveats(stream)
+                offer = lookup.explain_ambiguous(choices) + self._caveats(stream)
                 return f"{stream.first_place}: {offer}"
         return None
 
@@ -177,7 +177,7 @@ class StampLog:
                 stream.is_unwrapped = True
                 return None
             stream.has_ambiguous = True
-        timed = bulk.outline(run.times.time_ns, NO_TIME)
+        timed = bulk.column_statistics(run.times.time_ns, NO_TIME)
         stream.has_unrecorded |= timed.present < present and Status.AMBIGUOUS not in statuses
         self._check_length(stream, window)
         if timed.present and self._stated.latest_ns is None:
@@ -190,11 +190,13 @@ class StampLog:
         None is the store's default window.
         """
         stated, coverage = self._stated, stream.coverage
-        if stated.earliest_ns is None and (stated.near_ns is None or coverage.keeps_date):
+        if stated.earliest_ns is None and (stated.near_ns is None or coverage.is_time_of_day):
             if stated.latest_ns is None:
                 return recorded_window(coverage, stream.store)
             if stated.near_ns is None:
-                return When(until_ns=stated.latest_ns).window(lambda: coverage, stream.store)
+                return WindowOptions(until_ns=stated.latest_ns).window(
+                    lambda: coverage, stream.store
+                )
         if stream.start_ns is None:
             stream.start_ns = self._start_ns(stream, stamps[stream.next_stamp(stamps, 0)])
         since_ns, end_ns = stream.start_ns, self._end_ns(stream)
@@ -206,7 +208,7 @@ class StampLog:
             since_ns = min(
                 [since_ns, *(max(ns, end_ns - self._shortest_wrap_ns(stream)) for ns in begun_ns)]
             )
-        return between(since_ns, end_ns)
+        return window_between(since_ns, end_ns)
 
     def _start_ns(self, stream: StampStream, first_stamp: int) -> int:
         """Return the start of a stream's window.
@@ -224,7 +226,9 @@ class StampLog:
         """Return the candidate of a stamp that is within half a wrap of a time, if there is one."""
         half_ns = stream.coverage.wrap_ns // 2
         since_ns = max(near_ns - half_ns, self._stated.earliest_ns or EARLIEST_NS)
-        candidate = find_moment(stream.store, stamp, between(since_ns, near_ns + half_ns, near_ns))
+        candidate = find_candidate(
+            stream.store, stamp, window_between(since_ns, near_ns + half_ns, near_ns)
+        )
         return candidate and candidate.time_ns
 
     def _end_ns(self, stream: StampStream) -> int:
@@ -234,7 +238,7 @@ class StampLog:
         """
         if (latest_ns := self._stated.latest_ns) is not None:
             return latest_ns
-        if stream.coverage.keeps_date:
+        if stream.coverage.is_time_of_day:
             return stream.coverage.until_ns
         return self._written_ns + date_slack_ns(stream.coverage)
 
@@ -255,7 +259,7 @@ class StampLog:
         coverage = stream.coverage
         if self._plan.is_unordered or not coverage.has_dates:
             return False
-        return self._has_start or not (self._stated.is_stated or coverage.keeps_date)
+        return self._has_start or not (self._stated.is_stated or coverage.is_time_of_day)
 
     def _check_length(self, stream: StampStream, window: TimeWindow | None) -> None:
         """Refuse a log that runs so far past its window that its values repeat those inside.
@@ -286,7 +290,12 @@ class StampLog:
         coverage, late_ns = batch.stream.coverage, latest_ns - self._written_ns
         has_other = coverage.has_wrapped() or self._written_ns < coverage.first_ns
         is_dated = coverage.has_dates and self._dates.written_ns() is not None
-        if is_dated and has_other and late_ns > date_slack_ns(coverage) and not coverage.keeps_date:
+        if (
+            is_dated
+            and has_other
+            and late_ns > date_slack_ns(coverage)
+            and not coverage.is_time_of_day
+        ):
             place = batch.where(run.times.time_ns.tolist().index(latest_ns))
             raise Error(
                 f"{place}: its time would be {format_elapsed(late_ns)} after the file was last "
@@ -301,10 +310,10 @@ class StampLog:
         if (near_ns := self._plan.first_ns or self._stated.near_ns) is not None:
             return self._nearest_ns(stream, stamp, near_ns)
         if (since_ns := self._stated.earliest_ns) is not None:
-            window = between(since_ns, LATEST_NS)
+            window = window_between(since_ns, LATEST_NS)
         else:  # Guess the latest candidate. The end of the log will test the guess.
-            window = between(EARLIEST_NS, end_ns := self._end_ns(stream), end_ns)
-        candidate = find_moment(stream.store, stamp, window)
+            window = window_between(EARLIEST_NS, end_ns := self._end_ns(stream), end_ns)
+        candidate = find_candidate(stream.store, stamp, window)
         return candidate and candidate.time_ns
 
     def _refusal(self) -> Error | None:
@@ -380,14 +389,14 @@ class StampLog:
             return False
         first, stream = min(firsts, key=lambda pair: pair[0].time_ns)
         until_ns = min(created_ns + stream.coverage.holdover_ns, first.time_ns - stream.disorder_ns)
-        window = between(created_ns - date_slack_ns(stream.coverage), until_ns)
-        return bool(find_moment(stream.store, first.stamp, window, recorded_only=True))
+        window = window_between(created_ns - date_slack_ns(stream.coverage), until_ns)
+        return bool(find_candidate(stream.store, first.stamp, window, recorded_only=True))
 
     def _recent_ns(self, stream: StampStream) -> int | None:
         """Return the candidate of a stream's newest stamp just before the log's end, if any."""
         assert stream.newest
         window = recent_window(stream.coverage, self._first_written_ns, self._written_ns)
-        candidate = find_moment(stream.store, stream.newest.stamp, window, recorded_only=True)
+        candidate = find_candidate(stream.store, stream.newest.stamp, window, recorded_only=True)
         return candidate and candidate.time_ns
 
     def _end_mismatch(self, stream: StampStream) -> str:
@@ -407,15 +416,15 @@ class StampLog:
             )
         if not (timed := stream.newest_timed):
             return ""
-        later = between(timed.time_ns + stream.disorder_ns, timed.time_ns + room_ns)
-        if self._stated == When(self._stated.near_ns) and not self._unwrapper.first_pause:
+        later = window_between(timed.time_ns + stream.disorder_ns, timed.time_ns + room_ns)
+        if self._stated == WindowOptions(self._stated.near_ns) and not self._unwrapper.first_pause:
             # --near chose the boot, and a log that never paused has not left that boot. The
             # exception is a last stamp that was also fresh in a later boot when the log ended.
             fresh = recent_window(coverage, self._first_written_ns, self._written_ns)
             later = later._replace(since_ns=max(later.since_ns, fresh.since_ns))
-            is_repeated = find_moment(stream.store, timed.stamp, later, recorded_only=True)
+            is_repeated = find_candidate(stream.store, timed.stamp, later, recorded_only=True)
         else:
-            is_repeated = find_moment(stream.store, timed.stamp, later)
+            is_repeated = find_candidate(stream.store, timed.stamp, later)
         return "the counter may have been reset, and shown its values again" if is_repeated else ""
 
     def _placement_error(
@@ -430,7 +439,7 @@ class StampLog:
         error = self._error(stream, why)
         is_stated_long = self._stated.is_stated and self._plan.since_ns is None
         is_stated_long &= self._exceeds_wrap(
-            stream, between(stream.start_ns or 0, self._end_ns(stream))
+            stream, window_between(stream.start_ns or 0, self._end_ns(stream))
         )
         if is_stated_long or self._plan.is_unordered:
             return error
@@ -469,7 +478,7 @@ class StampLog:
             return []
         # If no placement fits after the stated start, offer those before it.
         for since_ns in (stream.start_ns or EARLIEST_NS, EARLIEST_NS):
-            window = between(since_ns, self._end_ns(stream) - length_ns)
+            window = window_between(since_ns, self._end_ns(stream) - length_ns)
             if choices := options_for_log(stream.store, stream.first_stamp, window, length_ns):
                 return choices
         return []
@@ -522,7 +531,7 @@ class StampLog:
         is_near = all(
             now_ns - reached_ns < stream.coverage.wrap_ns // 4 for stream in self._streams
         )
-        self._stated, self._has_start = When(reached_ns if is_near else None), is_near
+        self._stated, self._has_start = WindowOptions(reached_ns if is_near else None), is_near
         self._unwrapper = Unwrapper(self._place_first)
         for stream in self._streams:
             stream.reset()

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from phcsyncd.columns import read_column
 from phcsyncd.convert.captures import CaptureClocks, CaptureConverter
 from phcsyncd.convert.clocks import OpenStore, phc_name, store_for
-from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.inputs import (
     InputFiles,
     InputPass,
@@ -33,23 +33,23 @@ from phcsyncd.convert.inputs import (
 from phcsyncd.convert.outputs import buffer_while, open_output, write_chunks
 from phcsyncd.convert.resolution import (
     ClockFacts,
-    Part,
     Resolution,
-    Stated,
+    ScaledStamps,
+    StampFormat,
     check_unit,
     clock_facts,
 )
 from phcsyncd.convert.stamp_list import ClockAccess, StampList, through_socket, through_store
 from phcsyncd.convert.tables import (
     ClockColumn,
-    Converted,
-    Meaning,
-    Table,
+    ConvertedColumn,
+    InputTable,
     TableClocks,
+    TableOptions,
     choose_writer,
     convert_tables,
 )
-from phcsyncd.convert.window import When
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, OptionError, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, Piece, TableFormat
 from phcsyncd.formats.input_file import InputFile, Name
@@ -58,7 +58,7 @@ from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, loosely
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.store import Store
-from phcsyncd.stamps import Dotted, not_a_count, parse_stamp_or_time, unpack
+from phcsyncd.stamps import DottedTime, explain_time_is_not_count, parse_stamp_or_time, unpack
 
 _CAPTURE_NEEDS_OWN_OUTPUT = (
     "{} is a capture, which can't share an output; give a folder as --output"
@@ -80,7 +80,7 @@ class ClockOptions(NamedTuple):
     columns: Sequence[str]
     clock_column: str | None
     is_packed: bool
-    table_options: Meaning
+    table_options: TableOptions
     stamps_are: str | None
     all_hardware: bool
 
@@ -228,14 +228,16 @@ def _convert_to_one_output(
     return FileOutcome(has_untimed=bool(findings.untimed))
 
 
-def _write_output(job: FileJob, output_path: str | None, reading: InputPass) -> tuple[Tally, bool]:
+def _write_output(
+    job: FileJob, output_path: str | None, reading: InputPass
+) -> tuple[Findings, bool]:
     """Make one pass over the inputs, and write their converted contents to the output.
 
     Return the findings, and whether the input was a capture. The first input decides that, and also
     the output's default format.
     """
     paths, is_to_stdout = reading.files.paths, output_path in (None, "-")
-    name, findings = Name.of(output_path or ""), Tally(job.allows_blank)
+    name, findings = Name.of(output_path or ""), Findings(job.allows_blank)
     with (
         open_output(output_path, [*paths, *job.clock_paths]) as out,
         contextlib.closing(reading.open_each(findings)) as opened,
@@ -296,11 +298,11 @@ def _is_folder(path: str, input_count: int) -> bool:
     return os.path.isdir(path) or path.endswith(os.sep) or (input_count > 1 and is_bare)
 
 
-def _as_table(opened: OpenedInput) -> Table:
+def _as_table(opened: OpenedInput) -> InputTable:
     """Return an opened input as a table, or refuse it if it is of another kind."""
     file, codec, settings = opened
     if isinstance(codec, TableFormat):
-        return Table(file, codec, settings)
+        return InputTable(file, codec, settings)
     raise Error(
         codec.no_wall_time
         if isinstance(codec, IntervalFormat)
@@ -346,7 +348,11 @@ class TypedAnswers(NamedTuple):
 
 
 def convert_typed_stamps(
-    texts: Sequence[str], open_clock: OpenClock, stamp_format: Stated, stated: When, to: str
+    texts: Sequence[str],
+    open_clock: OpenClock,
+    stamp_format: StampFormat,
+    stated: WindowOptions,
+    to: str,
 ) -> TypedAnswers:
     """Parse and convert the stamps on a command line.
 
@@ -356,23 +362,23 @@ def convert_typed_stamps(
     """
     try:
         stamps = [parse_stamp_or_time(text) for text in texts]
-        dotted = [stamp for stamp in stamps if isinstance(stamp, Dotted)]
+        dotted = [stamp for stamp in stamps if isinstance(stamp, DottedTime)]
         if dotted and stamp_format.is_packed:
-            raise InvalidStamp(not_a_count(dotted[0]))
+            raise InvalidStamp(explain_time_is_not_count(dotted[0]))
         unpacked = [unpack(stamp) for stamp in stamps] if stamp_format.is_packed else None
         access, clock = open_clock()
         if dotted and not clock.counts_time:
-            raise InvalidStamp(not_a_count(dotted[0]))
+            raise InvalidStamp(explain_time_is_not_count(dotted[0]))
     except InvalidStamp as error:
         raise OptionError(str(error)) from None
     check_unit(stamp_format, clock.counts_time)
     resolution = Resolution(clock, stamp_format)
     column = read_column(stamps, lambda stamp: stamp, lambda row: f"stamp {row + 1}")
-    scaled = Part(column, resolution, stamp_format)
+    scaled = ScaledStamps(column, resolution, stamp_format)
     if scaled.column.reasons:
         raise OptionError(scaled.column.reasons[0])
     answers = StampList(access, unpacked or list(scaled.column.values), stated, to)
-    Converted(scaled.column, answers.times, [(None, scaled)]).widen(is_whole=True)
+    ConvertedColumn(scaled.column, answers.times, [(None, scaled)]).widen(is_whole=True)
     return TypedAnswers(stamps, answers, resolution.warning)
 
 

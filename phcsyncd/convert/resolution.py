@@ -56,7 +56,7 @@ _FASTEST_SLEW_PARTS = 10
 _HAS_TIME = bytes(0 < status <= Status.STEPPED for status in range(256))
 
 
-class Stated(NamedTuple):
+class StampFormat(NamedTuple):
     """The values of --unit, --resolution and --packed. None is an option that was not given."""
 
     unit: str | None = None
@@ -86,7 +86,7 @@ def clock_facts(store: Store) -> ClockFacts:
     )
 
 
-def check_unit(stamp_format: Stated, any_counts_time: bool) -> None:
+def check_unit(stamp_format: StampFormat, any_counts_time: bool) -> None:
     """Refuse a --unit other than ns, unless some column holds plain times that it can apply to."""
     if stamp_format.unit not in (None, "ns") and (stamp_format.is_packed or not any_counts_time):
         what = "packed stamps" if stamp_format.is_packed else "a counter's cycles"
@@ -109,7 +109,9 @@ def _as_dates(column: Column, unit: str | None) -> Column:
         return column
     mask = column.mask or bytes(len(column.values))
     rows = [row for row in rows_with(0, mask) if column.values[row] not in PLAUSIBLE_DATES_NS]
-    return column.without(rows, lambda time_ns: _not_a_date(time_ns // UNITS_NS[unit], unit))
+    return column.with_invalid_rows(
+        rows, lambda time_ns: _not_a_date(time_ns // UNITS_NS[unit], unit)
+    )
 
 
 def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Coverage]) -> Column:
@@ -122,7 +124,7 @@ def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Cover
     """
     is_stated, unit = unit is not None, unit or "ns"
     column, unit_ns = _in_ns(column, unit), UNITS_NS[unit]
-    stats = bulk.outline(column.values, 0)
+    stats = bulk.column_statistics(column.values, 0)
     least, most = stats.least // unit_ns, stats.most // unit_ns
     other_units_ns = [
         ns
@@ -159,7 +161,9 @@ def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Cover
         return _not_a_date(time_ns // unit_ns, unit) + also
 
     integers = rows_with(0, column.mask or bytes(len(column.values)))
-    return column.without([row for row in integers if is_in_another_unit(column.values[row])], why)
+    return column.with_invalid_rows(
+        [row for row in integers if is_in_another_unit(column.values[row])], why
+    )
 
 
 def _in_ns(column: Column, unit: str) -> Column:
@@ -172,19 +176,19 @@ def _in_ns(column: Column, unit: str) -> Column:
     unit_ns, dotted = UNITS_NS[unit], list(rows_with(DOTTED, column.mask))
     if dotted and unit != "s":
         why = f"a number with a dot is read as seconds, but --unit is {unit}; write whole numbers"
-        column, dotted = column.without(dotted, lambda _: why), []
+        column, dotted = column.with_invalid_rows(dotted, lambda _: why), []
     limit, factors = MAX_STAMP // unit_ns, [unit_ns] * len(column.values)
     for row in dotted:
         factors[row] = 1
-    if bulk.outline(column.values, 0).most > limit:
+    if bulk.column_statistics(column.values, 0).most > limit:
         rows = [row for row, value in enumerate(column.values) if value * factors[row] > MAX_STAMP]
-        column = column.without(rows, lambda value: _not_a_date(value, unit))
+        column = column.with_invalid_rows(rows, lambda value: _not_a_date(value, unit))
     return column._replace(values=array("Q", map(int.__mul__, column.values, factors)))
 
 
 def _are_all_dates(column: Column) -> bool:
     """Return whether every valid cell of a column is a plausible date in nanoseconds."""
-    stats = bulk.outline(column.values, 0)
+    stats = bulk.column_statistics(column.values, 0)
     return (
         stats.present == (column.mask.count(0) if column.mask else len(column.values))
         and stats.least in PLAUSIBLE_DATES_NS
@@ -203,7 +207,7 @@ def _not_a_date(value: int, unit: str) -> str:
 # Finding the step of a sample
 
 
-class Step(NamedTuple):
+class ValueStep(NamedTuple):
     """How far a value may be from the stamp that it stands for, in the clock's counts.
 
     The distance is at most the sum of the two fields. A field is 0 if it does not apply.
@@ -223,14 +227,14 @@ def _sample_of(values: Iterable[int]) -> list[int]:
     return list(found)[:SAMPLE_SIZE]
 
 
-def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> Step:
+def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> ValueStep:
     """Return the step that a sample shows beyond reasonable chance.
 
     `sample` has the different values among `rows` rows. The chance that n arbitrary values fit some
     step s is taken as 1 in s to the power of n - 1.
     """
     if rows < _MIN_ROWS or not sample:
-        return Step()
+        return ValueStep()
     divisor = math.gcd(*sample)
     if len(sample) >= _MIN_ROWS:
         step = _with_rounding(sample, divisor, counts_time)
@@ -240,13 +244,13 @@ def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> Step:
     # when all the times of a short log fall in one millisecond. Cycle counts are not rounded in
     # that way.
     decimal = _decimal_part(divisor) if counts_time else 1
-    return Step(decimal) if decimal ** len(sample) >= _ODDS else Step()
+    return ValueStep(decimal) if decimal ** len(sample) >= _ODDS else ValueStep()
 
 
-def _possible_step(sample: Collection[int], counts_time: bool) -> Step:
+def _possible_step(sample: Collection[int], counts_time: bool) -> ValueStep:
     """Return the coarsest step, a power of ten or of two, that the values do not rule out."""
     if not sample:
-        return Step()
+        return ValueStep()
     divisor = math.gcd(*sample)
     return _with_rounding(sample, max(_decimal_part(divisor), divisor & -divisor), counts_time)
 
@@ -256,7 +260,7 @@ def _decimal_part(divisor: int) -> int:
     return next(step for step in _DECIMAL_STEPS if divisor % step == 0)
 
 
-def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Step:
+def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> ValueStep:
     """Return the step of values that are multiples of `grid`, allowing for rounding to doubles.
 
     The values count as rounded if every one of them is a double in some unit of time, and doubles
@@ -270,13 +274,13 @@ def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Ste
         if spacing > max(rounding, 1) and spacing >= decimal and 2 * spacing > grid:
             rounding = spacing if all(_is_double(v, unit, decimal) for v in sample) else rounding
     if not rounding:
-        return Step(grid if grid > 1 else 0)
+        return ValueStep(grid if grid > 1 else 0)
     # Whole microseconds that went through doubles are only close to multiples of 1000, so look for
     # a decimal grid within the rounding.
     for step in _DECIMAL_STEPS:
         if step > 2 * rounding and all(2 * abs(shortest_step(v, step)) <= rounding for v in sample):
-            return Step(step, rounding)
-    return Step(0, max(rounding, grid))
+            return ValueStep(step, rounding)
+    return ValueStep(0, max(rounding, grid))
 
 
 def _is_double(value: int, unit: int, last_digit: int) -> bool:
@@ -311,7 +315,7 @@ class Resolution:
     def __init__(
         self,
         clock: ClockFacts,
-        stamp_format: Stated,
+        stamp_format: StampFormat,
         column_name: str | None = None,
         clock_name: str = "",
     ) -> None:
@@ -363,7 +367,7 @@ class Resolution:
         """
         if (stated_ns := self._format.resolution_ns) is not None:
             return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
-        found_ns = [evidence.step_ns, self._as_ns(Step(1 if has_fractions else self._unit_ns))]
+        found_ns = [evidence.step_ns, self._as_ns(ValueStep(1 if has_fractions else self._unit_ns))]
         if evidence.is_small:
             found_ns.append(self._proven_ns(self._recent, self._rows))
             if not is_whole and self._rows < SAMPLE_SIZE:
@@ -380,10 +384,12 @@ class Resolution:
         widening_ns = array("q", bytes(8 * len(column.values)))
         if self._format.resolution_ns is not None or not self.clock.counts_time:
             return widening_ns
-        by_places = {count: self._as_ns(Step(10 ** (9 - count))) for count in set(places.values())}
+        by_places = {
+            count: self._as_ns(ValueStep(10 ** (9 - count))) for count in set(places.values())
+        }
         if _PLACES_OF_A_DOUBLE in by_places:
             spacing_ns = math.ceil(math.ulp(max(column.values) / NS_PER_S) * NS_PER_S)
-            by_places[_PLACES_OF_A_DOUBLE] = self._as_ns(Step(0, max(spacing_ns, 100)))
+            by_places[_PLACES_OF_A_DOUBLE] = self._as_ns(ValueStep(0, max(spacing_ns, 100)))
         for row, count in places.items():
             widening_ns[row] = by_places[count]
         if most_ns := max(by_places.values()):
@@ -400,7 +406,7 @@ class Resolution:
         `widening_ns` in place. Where that can't be done, the fastest possible slew is assumed.
         `since_ns` and `until_ns` are the batch's earliest and latest times.
         """
-        if not (self.clock.coverage and (most_ns := bulk.outline(widening_ns, 0).most)):
+        if not (self.clock.coverage and (most_ns := bulk.column_statistics(widening_ns, 0).most)):
             return
         # The middle time selects the right wrap for every stamp only if the batch spans under half
         # a wrap.
@@ -417,7 +423,7 @@ class Resolution:
         )
         rows, lengths, _ = bulk.subtract_times(next(ends_ns), next(ends_ns), widening_ns)
         lengths_ns, usual_ns = bulk.view(lengths, "q"), most_ns + most_ns // 1000 + ROUNDING_NS
-        stats = bulk.outline(lengths_ns, 0)
+        stats = bulk.column_statistics(lengths_ns, 0)
         if stats.least >= -usual_ns and stats.most <= usual_ns:
             return
         for row, length_ns in zip(bulk.view(rows, "I"), lengths_ns, strict=True):
@@ -464,7 +470,7 @@ class Resolution:
             "if you know their resolution, give it with --resolution"
         )
 
-    def _as_ns(self, step: Step) -> int:
+    def _as_ns(self, step: ValueStep) -> int:
         """Return the most nanoseconds of system time that a step can amount to.
 
         A grid that is no coarser than the clock's tick adds nothing, since the bounds already cover
@@ -484,7 +490,7 @@ class Resolution:
         return min(-(-widest >> RATE_BITS), 2**62)
 
 
-class Part:
+class ScaledStamps:
     """A batch's stamps in one column and on one clock, scaled to nanoseconds if they are times.
 
     Convert `column`, pass the answers' statuses to `observe`, and then ask for `widening_ns`.
@@ -494,7 +500,7 @@ class Part:
         self,
         column: Column,
         resolution: Resolution | None,
-        stamp_format: Stated,
+        stamp_format: StampFormat,
         is_in_ns: bool = False,
     ) -> None:
         """Apply the column's unit, unless the clock counts cycles or `is_in_ns` is set.
@@ -545,6 +551,6 @@ class Part:
             widening_ns = array("q", [each_ns]) * len(self.column.values)
         else:
             return None
-        if (timed := bulk.outline(times.time_ns, NO_TIME)).present:
+        if (timed := bulk.column_statistics(times.time_ns, NO_TIME)).present:
             self.resolution.add_slews(widening_ns, self.column.values, timed.least, timed.most)
         return widening_ns

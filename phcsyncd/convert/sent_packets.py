@@ -34,7 +34,7 @@ from phcsyncd.reader import lookup
 from phcsyncd.reader.history import HistoryStore
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Store
-from phcsyncd.sources.addresses import AddressLog, Port, parse_ports
+from phcsyncd.sources.addresses import AddressLog, EthernetPort, parse_ports
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
 #: The daemon reads the ports' addresses every 4.5 s, and the history lags by a second or two. So
@@ -77,7 +77,7 @@ class AddressPeriod(NamedTuple):
     since_ns: int
     until_ns: int
     #: This is empty if no address was recorded, as in the histories of 1.0.0 and 1.1.0.
-    ports: list[Port]
+    ports: list[EthernetPort]
 
 
 class AddressHistory:
@@ -176,7 +176,7 @@ class Directions:
         none_sent = bytes(len(dates.values))
         if self.is_one_clock:
             return none_sent
-        stats = bulk.outline(dates.values, 0)
+        stats = bulk.column_statistics(dates.values, 0)
         if not (is_time or stats.most >= PLAUSIBLE_DATES_NS.start):
             return none_sent
         directions = packets.directions.get(interface, none_sent)
@@ -246,7 +246,7 @@ class Directions:
         bulk.overlay(directions, sources.translate(_BY_OWN_SOURCE))
         return directions
 
-    def _named_ports(self, period: AddressPeriod) -> list[Port]:
+    def _named_ports(self, period: AddressPeriod) -> list[EthernetPort]:
         """Return the port that has the interface's name, or else all the ports.
 
         A bond or a VLAN is not named after its port, so it may be on any of them.
@@ -342,7 +342,10 @@ class OrderCheck:
         stamps = column.values
         # Unless the times go back somewhere within the batch, only its first packet needs checking.
         packets: Iterable[_Packet] = [_Packet(stamps[0], times_ns[0], are_sent[0])]
-        if 1 in are_sent and bulk.outline(times_ns, NO_TIME).most_fall > _REORDERING_NS:
+        if (
+            1 in are_sent
+            and bulk.column_statistics(times_ns, NO_TIME).max_decrease > _REORDERING_NS
+        ):
             packets = map(_Packet, stamps, times_ns, are_sent)
         for row, (a, b) in enumerate(pairwise(chain([self._last], packets))):
             if a.is_sent == b.is_sent or NO_TIME in (a.time_ns, b.time_ns):

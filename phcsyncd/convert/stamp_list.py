@@ -12,17 +12,17 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from phcsyncd.answers import Times, no_time, put
-from phcsyncd.convert.window import When, options_for_stamp, recent_window, recorded_window
+from phcsyncd.answers import Times, no_time, set_answer
+from phcsyncd.convert.window import WindowOptions, options_for_stamp, recent_window, recorded_window
 from phcsyncd.errors import Error
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
-from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
+from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.readiness import state_and_reason
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.reader.store import Coverage, Extent, Limits, Store, coverage_of
+from phcsyncd.reader.store import Coverage, RunExtent, Store, StoreLimits, coverage_of
 from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 
@@ -43,7 +43,9 @@ class ClockAccess(NamedTuple):
 
 def through_store(store: Store) -> ClockAccess:
     """Return access to a clock of a history or an alignment."""
-    return ClockAccess(partial(lookup.convert_in, store), cache(partial(coverage_of, store)), store)
+    return ClockAccess(
+        partial(lookup.convert_in_window, store), cache(partial(coverage_of, store)), store
+    )
 
 
 def through_socket(
@@ -69,7 +71,7 @@ def through_socket(
         # applied here. They are in CLOCK_REALTIME.
         for row, answer in enumerate(times if to == "realtime" else ask(near_ns=near_ns)):
             if answer.status.has_time and not since_ns <= answer.time_ns <= until_ns:
-                put(times, row, no_time(Status.OUT_OF_RANGE))
+                set_answer(times, row, no_time(Status.OUT_OF_RANGE))
         return times
 
     def fault() -> str | None:
@@ -95,13 +97,13 @@ def _present_coverage(client: Client, name: str) -> Coverage:
     extents = []
     if clock["state"] == "tracking" and (now := client.now(name)).time.status.has_time:
         ends = (now.stamp, now.time.time_ns) * 2
-        extents = [Extent(*ends, now.time.epoch, is_open=True)]
+        extents = [RunExtent(*ends, now.time.epoch, is_open=True)]
     rate = (10**6 << RATE_BITS) // clock["khz"] if clock["khz"] else 0
     bits = clock["stamp_bits"] or 64, clock["wrap_bits"] or 64
     # The extra second keeps the window clear of the time before the boot, as the daemon calculates
     # that.
     boot_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW) + 10**9
-    return Coverage(*bits, rate, extents, True, clock["is_phc"], Limits(boot_ns))
+    return Coverage(*bits, rate, extents, True, clock["is_phc"], StoreLimits(boot_ns))
 
 
 class StampList:
@@ -111,7 +113,7 @@ class StampList:
         self,
         access: ClockAccess,
         values: Sequence[int],
-        stated: When,
+        stated: WindowOptions,
         to: str,
         times: Times | None = None,
     ) -> None:
@@ -127,10 +129,12 @@ class StampList:
         is_realtime_enough = to == "realtime" or Status.OUT_OF_RANGE not in self.times.status
         realtime = self.times if is_realtime_enough else self._convert(stated, "realtime")
         self._diagnosis = Diagnosis(access.coverage, convert_to_realtime)
-        question = Question(self._window, to)
-        self._causes = self._diagnosis.causes(self._values, Answers(self.times, realtime), question)
+        question = ConversionRequest(self._window, to)
+        self._causes = self._diagnosis.causes(
+            self._values, ConversionResult(self.times, realtime), question
+        )
 
-    def _convert(self, stated: When, to: str) -> Times:
+    def _convert(self, stated: WindowOptions, to: str) -> Times:
         """Convert the stamps in the stated window, or else in the default one.
 
         For a live clock, the default is to try the last few seconds first. Only the stamps that
@@ -151,7 +155,7 @@ class StampList:
             self._window = recorded_window(coverage, access.store)
             anywhere = access.convert(stamps, self._window, to)
             for row in older:
-                put(times, row, anywhere[row])
+                set_answer(times, row, anywhere[row])
         return times
 
     def cause_json(self, row: int) -> dict[str, Any]:
@@ -161,11 +165,13 @@ class StampList:
             return {"advice": self._diagnosis.why_unaligned(stamp)}
         if status == Status.AMBIGUOUS and store and self._access.coverage().has_dates:
             choices = options_for_stamp(store, stamp, self._window)
-            return {"advice": lookup.offer(choices), "choices": choices} if choices else {}
+            return (
+                {"advice": lookup.explain_ambiguous(choices), "choices": choices} if choices else {}
+            )
         if not self._causes[row]:
             return {}
         cause = Cause(self._causes[row])
-        return {"cause": cause.name.lower(), "advice": explain(cause, stamp)}
+        return {"cause": cause.name.lower(), "advice": explain_cause(cause, stamp)}
 
     def untimed_warnings(self, labels: Sequence[int]) -> list[str]:
         """Return the lines that explain the stamps with no time. There are none if all have one.

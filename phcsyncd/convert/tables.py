@@ -16,11 +16,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from phcsyncd.answers import NO_BOUND, NO_TIME, Times, joined
+from phcsyncd.answers import NO_BOUND, NO_TIME, Times, concatenate_times
 from phcsyncd.columns import INVALID, Column
 from phcsyncd.convert.clocks import Axes, OpenStore
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, Tally, convert_batch
-from phcsyncd.convert.resolution import Part, Resolution, Stated, clock_facts
+from phcsyncd.convert.converter import (
+    BatchColumn,
+    Converter,
+    Findings,
+    InputSettings,
+    convert_batch,
+)
+from phcsyncd.convert.resolution import Resolution, ScaledStamps, StampFormat, clock_facts
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.codec import Batch, Coded, Piece, TableFormat, Wanted
 from phcsyncd.formats.fields import Added
@@ -42,18 +48,18 @@ _MAX_WAITING_BATCHES = 8
 _Batch = TypeVar("_Batch")
 
 
-class Table(NamedTuple):
+class InputTable(NamedTuple):
     """One opened table. It must be read to its end before the next table is opened."""
 
     file: InputFile
     codec: TableFormat
-    settings: Conversion
+    settings: InputSettings
 
 
-class Meaning(NamedTuple):
+class TableOptions(NamedTuple):
     """The options that apply to all of a command's tables: how stamps are written, and the axes."""
 
-    stamp_format: Stated
+    stamp_format: StampFormat
     axes: Axes
 
 
@@ -80,16 +86,16 @@ class TableClocks(NamedTuple):
         return [self.by_row.name] if self.by_row else []
 
 
-class Codes(NamedTuple):
+class DictionaryColumn(NamedTuple):
     """A column with few different values, stored as those values and an index for each row."""
 
     values: Sequence[int]
     #: Each row's index into `values`.
     places: Integers
 
-    def mapped(self, table: Sequence[int]) -> "Codes":
+    def mapped(self, table: Sequence[int]) -> "DictionaryColumn":
         """Return the column with each value replaced by `table[value]`."""
-        return Codes([table[value] for value in self.values], self.places)
+        return DictionaryColumn([table[value] for value in self.values], self.places)
 
     def by_row(self) -> Integers:
         """Return the value of each row, as uint32."""
@@ -97,15 +103,15 @@ class Codes(NamedTuple):
         return values * len(self.places) if len(values) == 1 else bulk.take(values, self.places)
 
 
-class Converted:
+class ConvertedColumn:
     """One column of a batch, with its answers. Its bounds are final only after `widen`."""
 
     def __init__(
         self,
         column: Column,
         times: Times,
-        by_clock: Sequence[tuple[Store | None, Part]],
-        groups: bulk.Groups | None = None,
+        by_clock: Sequence[tuple[Store | None, ScaledStamps]],
+        groups: bulk.RowGroups | None = None,
     ) -> None:
         """Keep the answers, and gather evidence of the stamps' step from them.
 
@@ -124,17 +130,19 @@ class Converted:
             return [field]
         return [bulk.take(field, rows) for rows in self.groups.rows.values()]
 
-    def epoch_codes(self, axes: Axes) -> Codes:
+    def epoch_codes(self, axes: Axes) -> DictionaryColumn:
         """Return each row's index into `axes.epochs`."""
         found = []
         for (store, _), epochs in zip(self.by_clock, self._split(self.times.epoch), strict=True):
             distinct, places = bulk.number_values(epochs)
-            found.append(Codes([axes.epoch_code(store, epoch) for epoch in distinct], places))
+            found.append(
+                DictionaryColumn([axes.epoch_code(store, epoch) for epoch in distinct], places)
+            )
         if not self.groups:
             return found[0]
         rows = bulk.view(b"".join(each.by_row() for each in found), "I")
         distinct, places = bulk.number_values(bulk.take(rows, self.groups.places))
-        return Codes(list(distinct), places)
+        return DictionaryColumn(list(distinct), places)
 
     def widen(self, is_whole: bool) -> None:
         """Add the step of each clock's stamps to their bounds. Call this only once.
@@ -178,7 +186,11 @@ def choose_writer(
 
 
 def convert_tables(
-    tables: Iterable[Table], clocks: TableClocks, writer: str, findings: Tally, options: Meaning
+    tables: Iterable[InputTable],
+    clocks: TableClocks,
+    writer: str,
+    findings: Findings,
+    options: TableOptions,
 ) -> Iterator[Piece]:
     """Convert tables, and return the chunks of one output that has all their rows.
 
@@ -189,7 +201,7 @@ def convert_tables(
     wanted = Wanted(clocks.columns, True, not writer, clocks.labels)
     shapes = OneShape("give a folder as --output")
 
-    def converted(table: Table) -> Iterator[tuple[Batch, list[Converted]]]:
+    def converted(table: InputTable) -> Iterator[tuple[Batch, list[ConvertedColumn]]]:
         columns = StampColumns(clocks, table.settings, options)
         for batch in table.codec.read(table.file, wanted, findings.reject):
             shapes.check(table.file.name, batch.shape)
@@ -211,7 +223,7 @@ def convert_tables(
 class StampColumns:
     """Converts one table's columns of stamps. Pass its answers through `with_final_bounds`."""
 
-    def __init__(self, clocks: TableClocks, settings: Conversion, options: Meaning) -> None:
+    def __init__(self, clocks: TableClocks, settings: InputSettings, options: TableOptions) -> None:
         self._converter, self._stores = _TableConverter(clocks, settings), clocks.stores
         self._format = options.stamp_format
         self._labels = Labels("--clock-column", MAX_CLOCKS)
@@ -221,7 +233,7 @@ class StampColumns:
 
     def convert(
         self, columns: Sequence[Column], labels: Sequence[Sequence[str]]
-    ) -> tuple[list[Converted], Tally]:
+    ) -> tuple[list[ConvertedColumn], Findings]:
         """Convert one batch. Return each column with its answers, and the batch's findings.
 
         `labels` are the batch's columns of text. If rows name their own clocks, the first has those
@@ -234,14 +246,16 @@ class StampColumns:
             codes = self._labels.codes(labels[0])
             labels = [Coded(list(self._labels.names), codes)]
             groups = by_row.split(labels[0])
-        prepared: list[tuple[Column, list[tuple[Store | None, Part]], bulk.Groups | None]] = []
+        prepared: list[
+            tuple[Column, list[tuple[Store | None, ScaledStamps]], bulk.RowGroups | None]
+        ] = []
         for i, (column, store) in enumerate(zip(columns, self._stores, strict=False)):
             if store or not (by_row and groups):
                 scaled = self._scale(i, column, store)
                 prepared.append((scaled.column, [(store, scaled)], None))
                 continue
             # Whether --unit applies depends on the clock, so each clock's rows are scaled apart.
-            by_clock: list[tuple[Store | None, Part]] = []
+            by_clock: list[tuple[Store | None, ScaledStamps]] = []
             is_changed = False
             for code, rows in groups.rows.items():
                 row_store, unscaled = by_row.store(code), column.take(rows)
@@ -253,26 +267,26 @@ class StampColumns:
             prepared.append((column, by_clock, groups))
         answers, findings = self._converter.convert([column for column, _, _ in prepared], labels)
         return [
-            Converted(column, times, by_clock, column_groups)
+            ConvertedColumn(column, times, by_clock, column_groups)
             for (column, by_clock, column_groups), times in zip(prepared, answers, strict=True)
         ], findings
 
-    def _scale(self, index: int, column: Column, store: Store | None) -> Part:
+    def _scale(self, index: int, column: Column, store: Store | None) -> ScaledStamps:
         """Scale the stamps that the column at `index` has on one clock."""
         if store is None:
-            return Part(column, None, self._format)
+            return ScaledStamps(column, None, self._format)
         if (index, store) not in self._resolutions:
             name = self.names[index] if self.names else ""
             clock_name = "" if self._stores[index] else store.name
             self._resolutions[index, store] = Resolution(
                 clock_facts(store), self._format, name, clock_name
             )
-        return Part(column, self._resolutions[index, store], self._format)
+        return ScaledStamps(column, self._resolutions[index, store], self._format)
 
 
-def resolution_warnings(columns: Sequence[Converted]) -> Tally:
+def resolution_warnings(columns: Sequence[ConvertedColumn]) -> Findings:
     """Return a warning for each of the columns whose bounds were widened by a detected step."""
-    findings = Tally()
+    findings = Findings()
     for column in columns:
         for _, scaled in column.by_clock:
             if (resolution := scaled.resolution) and resolution.warning:
@@ -280,7 +294,7 @@ def resolution_warnings(columns: Sequence[Converted]) -> Tally:
     return findings
 
 
-def _added_cells(columns: Sequence[Converted], axes: Axes) -> list[Added]:
+def _added_cells(columns: Sequence[ConvertedColumn], axes: Axes) -> list[Added]:
     """Return the time, bound, status and axis cells that each converted column adds to a batch."""
     epoch_codes = [column.epoch_codes(axes) for column in columns]
     # Axis code 0 is for rows with no time. Their cells are left blank whatever their code, so that
@@ -293,16 +307,16 @@ def _added_cells(columns: Sequence[Converted], axes: Axes) -> list[Added]:
 
 
 def with_final_bounds(
-    batches: Iterable[tuple[_Batch, list[Converted]]], is_idle: Callable[[], bool]
-) -> Iterator[tuple[_Batch, list[Converted]]]:
+    batches: Iterable[tuple[_Batch, list[ConvertedColumn]]], is_idle: Callable[[], bool]
+) -> Iterator[tuple[_Batch, list[ConvertedColumn]]]:
     """Yield each batch once its bounds have been widened by the steps of its columns.
 
     A batch with too few values to show its step waits for the next batches. If the input is idle,
     or too many batches are waiting, it is released with the coarsest step that its values allow.
     """
-    waiting: list[tuple[_Batch, list[Converted]]] = []
+    waiting: list[tuple[_Batch, list[ConvertedColumn]]] = []
 
-    def release(is_whole: bool) -> Iterator[tuple[_Batch, list[Converted]]]:
+    def release(is_whole: bool) -> Iterator[tuple[_Batch, list[ConvertedColumn]]]:
         while waiting:
             for column in waiting[0][1]:
                 column.widen(is_whole)
@@ -357,7 +371,7 @@ class Labels(dict[str, int]):
             return bulk.take(self.codes(cells.texts), cells.indices)
         return array("I", map(self.__getitem__, cells))
 
-    def group(self, codes: bulk.Integers) -> bulk.Groups:
+    def group(self, codes: bulk.Integers) -> bulk.RowGroups:
         """Return the rows that have each code."""
         return bulk.group_rows(codes, len(self.names))
 
@@ -377,7 +391,7 @@ class Labels(dict[str, int]):
 class _ClockConverters:
     """The converters of the columns on one clock, by column number, each made on first use."""
 
-    def __init__(self, store: Store, settings: Conversion) -> None:
+    def __init__(self, store: Store, settings: InputSettings) -> None:
         self.store = store
         self.converters: dict[int, Converter] = defaultdict(lambda: Converter(store, settings))
 
@@ -385,13 +399,13 @@ class _ClockConverters:
 class _RowClocks:
     """Opens the clocks that are named in the column of --clock-column."""
 
-    def __init__(self, open_store: OpenStore, settings: Conversion) -> None:
+    def __init__(self, open_store: OpenStore, settings: InputSettings) -> None:
         self._open_store, self._settings = open_store, settings
         self._labels = Labels("--clock-column", MAX_CLOCKS)
         #: The clock for each name's code, or the message that says why there is no such clock.
         self._clocks: dict[int, _ClockConverters | str] = {}
 
-    def split(self, cells: Sequence[str]) -> bulk.Groups:
+    def split(self, cells: Sequence[str]) -> bulk.RowGroups:
         """Group a batch's rows by the clock that they name."""
         return self._labels.group(self._labels.codes(cells))
 
@@ -411,13 +425,13 @@ class _RowClocks:
         return self._clocks[code]
 
 
-def _without_clock(column: Column, why: str) -> tuple[Times, Tally]:
+def _without_clock(column: Column, why: str) -> tuple[Times, Findings]:
     """Return the answers and findings for rows whose clock does not exist.
 
     Their stamps are invalid, except that a blank cell stays blank, since it needs no clock.
     """
     count, column = len(column.values), column.for_clock(counts_time=True)
-    times, findings = Times(count), Tally()
+    times, findings = Times(count), Findings()
     times.time_ns[:], times.bound_ns[:] = (array("q", [n]) * count for n in (NO_TIME, NO_BOUND))
     times.status[:] = bytes([INVALID]) * count
     bulk.overlay(times.status, column.mask)
@@ -431,7 +445,7 @@ def _without_clock(column: Column, why: str) -> tuple[Times, Tally]:
 class _TableConverter:
     """Sends each of a table's scaled stamps to the converter for its column and its clock."""
 
-    def __init__(self, clocks: TableClocks, settings: Conversion) -> None:
+    def __init__(self, clocks: TableClocks, settings: InputSettings) -> None:
         self._stores, self._log = clocks.stores, settings.new_log()
         self._clocks = {
             store: _ClockConverters(store, settings) for store in clocks.stores if store
@@ -440,7 +454,7 @@ class _TableConverter:
 
     def convert(
         self, columns: Sequence[Column], labels: Sequence[Sequence[str]]
-    ) -> tuple[list[Times], Tally]:
+    ) -> tuple[list[Times], Findings]:
         """Return the answers for each column of a batch in the order of the rows, and the findings.
 
         If rows name their own clocks, the first of `labels` has those names.
@@ -449,33 +463,35 @@ class _TableConverter:
         if 0 < len(columns) < len(stores) and len(set(stores)) > 1:
             raise Error("a column is asked for twice, and so may have two clocks; give it once")
         groups = self.by_row.split(labels[0] if labels else ()) if self.by_row else None
-        findings = Tally()
+        findings = Findings()
         # For each column, an entry for each clock: stamps to convert, or answers with no time.
-        by_column: list[list[Stamps | Times]] = []
+        by_column: list[list[BatchColumn | Times]] = []
         for number, (column, store) in enumerate(zip(columns, stores, strict=False)):
             if store:
-                by_column.append([Stamps(self._clocks[store].converters[number], column)])
+                by_column.append([BatchColumn(self._clocks[store].converters[number], column)])
                 continue
             assert self.by_row and groups
-            entries: list[Stamps | Times] = []
+            entries: list[BatchColumn | Times] = []
             for code, rows in groups.rows.items():
                 if isinstance(clock := self.by_row.clock(code), str):
                     times, found = _without_clock(column.take(rows), clock)
                     entries.append(times)
                     findings.merge(found)
                 else:
-                    entries.append(Stamps(clock.converters[number], column.take(rows), rows))
+                    entries.append(BatchColumn(clock.converters[number], column.take(rows), rows))
             by_column.append(entries)
-        stamps = [each for entries in by_column for each in entries if isinstance(each, Stamps)]
+        stamps = [
+            each for entries in by_column for each in entries if isinstance(each, BatchColumn)
+        ]
         all_times, found = convert_batch(self._log, stamps)
         findings.merge(found)
         converted, answers = iter(all_times), []
         for store, entries in zip(stores, by_column, strict=False):
             clock_times = [
-                next(converted) if isinstance(each, Stamps) else each for each in entries
+                next(converted) if isinstance(each, BatchColumn) else each for each in entries
             ]
             answers.append(
-                _take_times(joined(clock_times), groups.places)
+                _take_times(concatenate_times(clock_times), groups.places)
                 if groups and not store
                 else clock_times[0]
             )

@@ -20,9 +20,9 @@ from typing import NamedTuple
 from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, RECENT_PER_WRAP
 from phcsyncd.native import TimeWindow, bulk
-from phcsyncd.native.bulk import Integers, Steps
+from phcsyncd.native.bulk import Integers, StepSum
 from phcsyncd.reader import lookup
-from phcsyncd.reader.lookup import between, find_moment
+from phcsyncd.reader.lookup import find_candidate, window_between
 from phcsyncd.reader.store import Store, coverage_of
 
 #: A log counts as ordered if it never goes back by more than this, or a 32nd of a wrap if that is
@@ -74,7 +74,7 @@ class StampStream:
         #: The first stamp, and where it is in the file.
         self.first_stamp, self.first_place = 0, ""
         #: The sum of all the steps so far, in counts from the first stamp.
-        self.steps = Steps(0, 0, 0, 0, 0, 0, 0)
+        self.steps = StepSum(0, 0, 0, 0, 0, 0, 0)
         #: The start of the stream's window, once that is known.
         self.start_ns: int | None = None
         #: Whether the stamps are placed by their order. If not, each is converted independently.
@@ -108,7 +108,7 @@ class StampStream:
         """Return the time from one stamp to another, the shorter way round the wrap."""
         return self.coverage.as_ns(self.coverage.step(before, after))
 
-    def add_steps(self, stamps: memoryview, where: Callable[[int], str]) -> Steps:
+    def add_steps(self, stamps: memoryview, where: Callable[[int], str]) -> StepSum:
         """Add a batch's steps to the stream's sum, and return the sum for the batch alone."""
         so_far, added = self.steps, self._sum_steps(stamps, self.steps.last, _NO_LIMIT, _NO_LIMIT)
         if added.present and not self.first_stamp:
@@ -123,7 +123,7 @@ class StampStream:
         )
         return added
 
-    def short_steps(self, stamps: Integers, reach_ns: int) -> Steps:
+    def short_steps(self, stamps: Integers, reach_ns: int) -> StepSum:
         """Sum the steps from the first stamp, until a step is long or they span `reach_ns`."""
         return self._sum_steps(
             stamps, 0, *map(self.coverage.as_counts, (self.short_step_ns, reach_ns))
@@ -141,10 +141,10 @@ class StampStream:
     ) -> ConvertedRun:
         """Look up `stamps[begin:end]` in the store. Here a file's stamps become times."""
         return ConvertedRun(
-            begin, end, window, lookup.convert_in(self.store, stamps[begin:end], window)
+            begin, end, window, lookup.convert_in_window(self.store, stamps[begin:end], window)
         )
 
-    def _sum_steps(self, stamps: Integers, previous: int, step: int, reach: int) -> Steps:
+    def _sum_steps(self, stamps: Integers, previous: int, step: int, reach: int) -> StepSum:
         """Sum steps until one exceeds `step` counts, or their total exceeds `reach` counts."""
         bits = self.coverage.stamp_bits, self.coverage.wrap_bits
         return bulk.add_steps(stamps, previous, *bits, min(step, _NO_LIMIT), min(reach, _NO_LIMIT))
@@ -174,9 +174,9 @@ def is_confirmed_by(stream: StampStream, later_ns: int) -> bool:
     if not (timed := stream.newest_timed):
         return True
     margin_ns = min(stream.coverage.wrap_ns // 4, _MAX_ROW_DISORDER_NS)
-    later = between(timed.time_ns + stream.disorder_ns, later_ns + stream.disorder_ns)
+    later = window_between(timed.time_ns + stream.disorder_ns, later_ns + stream.disorder_ns)
     is_in_reach = -margin_ns <= later_ns - timed.time_ns < stream.coverage.wrap_ns - margin_ns
-    return is_in_reach and not find_moment(stream.store, timed.stamp, later)
+    return is_in_reach and not find_candidate(stream.store, timed.stamp, later)
 
 
 def certainty_rank(stream: StampStream) -> tuple[bool, int]:
@@ -267,7 +267,7 @@ class Unwrapper:
 
     def _advance_to(self, row: int) -> None:
         """Move on to a row, and remember the last time that is known up to that row."""
-        times = bulk.outline(self._row_times_ns[self._row : row + 1], NO_TIME)
+        times = bulk.column_statistics(self._row_times_ns[self._row : row + 1], NO_TIME)
         self._row = max(self._row, row)
         if times.present:
             self._reached_ns = times.last
@@ -295,7 +295,7 @@ class Unwrapper:
         time_ns = self._estimate_time(batch, head) if head < len(stamps) else None
         if time_ns is None:
             at_ns, margin_ns = stream.newest.time_ns if stream.newest else 0, stream.disorder_ns
-            window = between(at_ns - margin_ns, at_ns + margin_ns)
+            window = window_between(at_ns - margin_ns, at_ns + margin_ns)
             return stream.convert(stamps, begin, min(head + 1, len(stamps)), window)
         stream.first = stream.first or TimedStamp(stamps[head], time_ns)
         coverage = stream.coverage
@@ -304,10 +304,12 @@ class Unwrapper:
             time_ns + coverage.as_ns(counts) for counts in (steps.least, steps.most, steps.travel)
         )
         margin_ns = stream.short_step_ns + (until_ns - since_ns) // _DRIFT_PARTS
-        window = between(since_ns - margin_ns, until_ns + margin_ns)
-        inside = between(max(window.since_ns, self.since_ns), min(window.until_ns, self.end_ns))
+        window = window_between(since_ns - margin_ns, until_ns + margin_ns)
+        inside = window_between(
+            max(window.since_ns, self.since_ns), min(window.until_ns, self.end_ns)
+        )
         run = stream.convert(stamps, begin, head + steps.end, inside)
-        candidate = find_moment(stream.store, steps.last, window._replace(near_ns=last_ns))
+        candidate = find_candidate(stream.store, steps.last, window._replace(near_ns=last_ns))
         if candidate is None:
             # The last stamp is not where the steps lead. Either the system clock was stepped, or
             # the counter jumped.
@@ -328,8 +330,8 @@ class Unwrapper:
         window either, return the run and the estimate unchanged.
         """
         stream, half_ns = batch.stream, batch.stream.coverage.wrap_ns * 45 // 100
-        window = between(last.time_ns - half_ns, last.time_ns + half_ns, last.time_ns)
-        if not (candidate := find_moment(stream.store, last.stamp, window, recorded_only=True)):
+        window = window_between(last.time_ns - half_ns, last.time_ns + half_ns, last.time_ns)
+        if not (candidate := find_candidate(stream.store, last.stamp, window, recorded_only=True)):
             return run, last.time_ns
         wide = stream.convert(batch.stamps, run.begin, run.end, window._replace(near_ns=None))
         if len(set(wide.times.epoch) - {0}) > 1:
@@ -356,7 +358,9 @@ class Unwrapper:
             is_up_to_date = near_ns - newest.time_ns < stream.coverage.wrap_ns // 2
             if is_up_to_date and abs(step_ns) <= stream.short_step_ns:
                 return newest.time_ns + step_ns
-        candidate = find_moment(stream.store, stamp, between(since_ns, LATEST_NS, near_ns))
+        candidate = find_candidate(
+            stream.store, stamp, window_between(since_ns, LATEST_NS, near_ns)
+        )
         time_ns = candidate and candidate.time_ns
         if newest:
             if stream.skipped_outliers < _MAX_OUTLIERS and self._is_outlier(
@@ -408,8 +412,8 @@ class Unwrapper:
         must have no later candidate up to `until_ns`.
         """
         if timed := stream.newest_timed:
-            later = between(timed.time_ns + stream.disorder_ns, until_ns)
-            if find_moment(stream.store, timed.stamp, later):
+            later = window_between(timed.time_ns + stream.disorder_ns, until_ns)
+            if find_candidate(stream.store, timed.stamp, later):
                 self.first_unproved_jump = self.first_unproved_jump or place
 
     def _check_skipped_wraps(self, stream: StampStream, place: str) -> None:
@@ -419,7 +423,7 @@ class Unwrapper:
         this stream stopped.
         """
         begin = max(stream.timed_row + 1 - self._rows_before, 0)
-        since = bulk.outline(self._row_times_ns[begin : self._row + 1], NO_TIME)
+        since = bulk.column_statistics(self._row_times_ns[begin : self._row + 1], NO_TIME)
         if not is_confirmed_by(
             stream, since.first if stream.next_row_ns is None else stream.next_row_ns
         ):

@@ -33,7 +33,7 @@ from phcsyncd.units import NS_PER_S, format_iso
 _FILE_DATE_SLACK_NS = 2 * NS_PER_S
 
 
-class When(NamedTuple):
+class WindowOptions(NamedTuple):
     """The values of --near, --within, --since and --until. None is an option that was not given."""
 
     near_ns: int | None = None
@@ -44,7 +44,7 @@ class When(NamedTuple):
     @property
     def is_stated(self) -> bool:
         """Return whether any of the options was given."""
-        return self != When()
+        return self != WindowOptions()
 
     @property
     def earliest_ns(self) -> int | None:
@@ -73,11 +73,13 @@ class When(NamedTuple):
         since_ns, until_ns = self.earliest_ns, self.latest_ns
         if self.near_ns is not None and self.within_ns is None:
             limits_ns = since_ns or EARLIEST_NS, LATEST_NS if until_ns is None else until_ns
-            return lookup.between(*limits_ns, self.near_ns)
+            return lookup.window_between(*limits_ns, self.near_ns)
         if since_ns is None:
             whole = recorded_window(coverage(), store)
             since_ns = whole.since_ns if whole else coverage().since_ns
-        return lookup.between(since_ns, coverage().until_ns if until_ns is None else until_ns)
+        return lookup.window_between(
+            since_ns, coverage().until_ns if until_ns is None else until_ns
+        )
 
 
 def date_slack_ns(coverage: Coverage) -> int:
@@ -94,7 +96,9 @@ def recent_window(coverage: Coverage, since_ns: int, until_ns: int) -> TimeWindo
 
     A stamp is fresh if it is no older than the holdover limit.
     """
-    return lookup.between(since_ns - coverage.holdover_ns, until_ns + date_slack_ns(coverage))
+    return lookup.window_between(
+        since_ns - coverage.holdover_ns, until_ns + date_slack_ns(coverage)
+    )
 
 
 def recorded_window(coverage: Coverage, store: Store | None) -> TimeWindow | None:
@@ -103,7 +107,7 @@ def recorded_window(coverage: Coverage, store: Store | None) -> TimeWindow | Non
     None means that the store's default window already does so. If a live clock may have had earlier
     boots, the window is unlimited, so that the values of those boots count as candidates.
     """
-    if not coverage.is_live or coverage.keeps_date:
+    if not coverage.is_live or coverage.is_time_of_day:
         return None
     if coverage.extents and coverage.extents[0].epoch > 1:
         earlier = _own_history(store) if isinstance(store, SharedStore) else None
@@ -142,12 +146,14 @@ def _candidates(store: Store, stamp: int, window: TimeWindow | None) -> list[tup
     For a live clock these include earlier times that only the state directory holds. Each time
     comes with the --history option that is needed to reach it, or with "".
     """
-    found = [("", time_ns) for time_ns in lookup.recorded_moments(store, stamp, window)]
+    found = [("", time_ns) for time_ns in lookup.recorded_candidates(store, stamp, window)]
     if isinstance(store, SharedStore) and (earlier := _own_history(store)):
         since_ns, until_ns, _ = window or TimeWindow()
-        before = lookup.between(since_ns, min(until_ns, coverage_of(store).first_ns - 1))
+        before = lookup.window_between(since_ns, min(until_ns, coverage_of(store).first_ns - 1))
         history_option = f"--history {shlex.quote(locations.state_dir(None))} "
-        found[:0] = [(history_option, ns) for ns in lookup.recorded_moments(earlier, stamp, before)]
+        found[:0] = [
+            (history_option, ns) for ns in lookup.recorded_candidates(earlier, stamp, before)
+        ]
     return found
 
 

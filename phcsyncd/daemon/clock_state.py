@@ -24,7 +24,7 @@ import os
 from typing import NamedTuple
 
 from phcsyncd import locations, native
-from phcsyncd.daemon.config.planner import Planned
+from phcsyncd.daemon.config.planner import PlannedClock
 from phcsyncd.daemon.sampler.messages import AWAITING_BURSTS, SamplerReport
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import LIVE_INTERVALS
@@ -89,7 +89,7 @@ class SupervisedClock:
     """
 
     def __init__(
-        self, planned: Planned, runtime_dir: str, interval_ns: int, last_epoch: int
+        self, planned: PlannedClock, runtime_dir: str, interval_ns: int, last_epoch: int
     ) -> None:
         self.name = planned.plan.name
         self.planned, self.interval_ns, self._runtime_dir = planned, interval_ns, runtime_dir
@@ -97,7 +97,7 @@ class SupervisedClock:
         #: The highest epoch number in the clock's history when it was first served, or in any
         #: timeline file that it has had before the present one.
         self._earlier_epoch = last_epoch
-        self._held: files.HeldTimeline | None = None
+        self._held: files.SharedFile | None = None
         #: The mapping of the held file. It may differ from `store.finder`, because a store switches
         #: to a newer file by itself.
         self.ring: native.Timeline | None = None
@@ -205,7 +205,7 @@ class SupervisedClock:
             return
         self._close_timeline()
         with contextlib.suppress(Error, OSError), contextlib.ExitStack() as on_failure:
-            held = files.HeldTimeline(self._path)
+            held = files.SharedFile(self._path)
             on_failure.callback(held.close)
             store = SharedStore(self.name, self._runtime_dir)
             if held.is_in_place and store.header().identity == self.planned.identity.encode():
@@ -234,7 +234,7 @@ class SupervisedClock:
             with contextlib.suppress(Error):
                 other = SharedStore(self.name, self._runtime_dir).finder
                 self._earlier_epoch = max(self._earlier_epoch, _last_epoch(other))
-            self._held.put_back()
+            self._held.restore()
             self.open_timeline()
             topic = {"topic": f"{self.name} timeline"}
             _log.warning("%s was removed, and has been put back", self._path, extra=topic)

@@ -31,7 +31,7 @@ from phcsyncd.daemon.recorders import (
 from phcsyncd.errors import Error
 from phcsyncd.history.catalogue import last_epoch
 from phcsyncd.history.records import Description
-from phcsyncd.history.thinning import Upkeep
+from phcsyncd.history.thinning import Retention
 from phcsyncd.history.utc_history import forget_utc_days
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
@@ -74,7 +74,7 @@ class HistoryThread:
         #: The recorders of timelines that have ended, oldest first. Each stays until its ring is
         #: written.
         self._draining: list[ClockRecorder] = []
-        self._retention = Upkeep(state_dir, self._stop_watching)
+        self._retention = Retention(state_dir, self._stop_watching)
         #: The remaining steps of the current retention pass, if any, and when the next pass is due.
         self._retention_steps: Generator[None, None, None] | None = None
         self._retention_due_s = 0.0

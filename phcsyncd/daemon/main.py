@@ -35,7 +35,7 @@ from phcsyncd.daemon.supervisor import Supervisor
 from phcsyncd.daemon.systemd import Systemd
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
-from phcsyncd.utc.reading import Standing
+from phcsyncd.utc.reading import SyncStatus
 
 # Messages from this module are rare and important, so they have no topic and no rate limit.
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": None})
@@ -48,7 +48,7 @@ RESERVED_FDS = 256 + 4 * MAX_CLOCKS
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
-class Invocation(NamedTuple):
+class RunOptions(NamedTuple):
     """The options of `phcsyncd run`."""
 
     config_path: str | None
@@ -58,7 +58,7 @@ class Invocation(NamedTuple):
     metrics: str | None
 
 
-def run(options: Invocation) -> None:
+def run(options: RunOptions) -> None:
     """Run the daemon until it is told to stop. Raises Error if it cannot start or continue.
 
     Call this with SIGHUP and SIGTERM blocked, so that a signal that arrives during start-up stays
@@ -79,14 +79,14 @@ def run(options: Invocation) -> None:
 class _Daemon:
     """Owns the parts of the main process, and runs its main loop."""
 
-    def __init__(self, options: Invocation, config: Config) -> None:
+    def __init__(self, options: RunOptions, config: Config) -> None:
         self._options, self._config = options, config
         self._systemd = Systemd()
         self._directory = RuntimeDir(options.runtime_dir)
         self._history = HistoryThread(options.state_dir)
         self._supervisor = Supervisor(self._directory, self._history)
         self._utc = UtcThread(options.runtime_dir, config.utc, self._history.utc)
-        self._utc_sync_status: Standing | None = None
+        self._utc_sync_status: SyncStatus | None = None
         methods = SocketMethods(self._supervisor, self._history, self._utc)
         self._connections = server.ConnectionPool(methods.answer, _connection_limit())
         self._metrics_server = MetricsServer(
@@ -170,10 +170,10 @@ class _Daemon:
         pinged only if some sampler has reported, so systemd restarts a daemon that has stopped
         sampling altogether.
         """
-        self._directory.check(listener.repair, self._utc.mend, self._supervisor.repair)
+        self._directory.check(listener.repair, self._utc.repair, self._supervisor.repair)
         await listener.serve()
         self._supervisor.tick()
-        before, self._utc_sync_status = self._utc_sync_status, self._utc.present.standing
+        before, self._utc_sync_status = self._utc_sync_status, self._utc.present.sync_status
         if before and before != self._utc_sync_status:
             self._supervisor.notify_watchers()
         if self._supervisor.take_progress():

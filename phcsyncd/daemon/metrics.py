@@ -30,7 +30,7 @@ from phcsyncd.errors import Error
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.events import Event
 from phcsyncd.reader.protocol import UtcFields
-from phcsyncd.utc.reading import State
+from phcsyncd.utc.reading import SyncState
 
 _log = logging.getLogger(__name__)
 #: A connection beyond this number closes the oldest, so that idle connections cannot keep a scraper
@@ -185,7 +185,7 @@ def _utc_metrics(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
     """Yield the host's synchronisation status and, if it has one, its bound to UTC."""
     prefix, text = "phcsyncd_utc", "1 for the state that the source of UTC is in."
     states = GaugeMetricFamily(f"{prefix}_state", text, labels=["source", "state"])
-    for word in (state.name.lower() for state in State):
+    for word in (state.name.lower() for state in SyncState):
         states.add_metric([utc["source"], word], utc["state"] == word)
     yield states
     reference = {"reference": utc["reference"] or "", "stratum": str(utc["stratum"] or "")}

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from phcsyncd.daemon.sampler.source_handle import burst_of
-from phcsyncd.daemon.sampler.worker import StepLog, StepWatch
+from phcsyncd.daemon.sampler.worker import StepLog, StepMonitor
 from phcsyncd.model.burst import Burst
-from phcsyncd.sources.base import READINGS_PER_BURST, NoReading, Source, Unusable
+from phcsyncd.sources.base import READINGS_PER_BURST, CounterSource, NoReading, Unusable
 from phcsyncd.system import raw_ns
 
 
 def take_bursts(
-    source: Source, interval_ns: int, length_ns: int, warn: Callable[[str], None]
+    source: CounterSource, interval_ns: int, length_ns: int, warn: Callable[[str], None]
 ) -> list[Burst]:
     """Take a burst every `interval_ns` for `length_ns`, and return them.
 
@@ -25,7 +25,7 @@ def take_bursts(
     returned.
     """
     bursts, start_ns = [], raw_ns()
-    monitor, steps = StepWatch(), StepLog()
+    monitor, steps = StepMonitor(), StepLog()
     try:
         for due_ns in range(start_ns, start_ns + length_ns + 1, interval_ns):
             wait_ns = due_ns - raw_ns()

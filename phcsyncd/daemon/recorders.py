@@ -24,14 +24,14 @@ from phcsyncd import native
 from phcsyncd.errors import Unavailable
 from phcsyncd.files import fingerprint
 from phcsyncd.history.catalogue import thinned_files
-from phcsyncd.history.records import DayFiles, Description, file_name
-from phcsyncd.history.runs import Run, ahead
+from phcsyncd.history.records import Description, SegmentWriter, file_name
+from phcsyncd.history.runs import StoredRun, counts_ahead
 from phcsyncd.history.scan import read_runs
 from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.model.segment import SEGMENT, Segment, pack_segment, unpack_segment
 from phcsyncd.shm.layout import RingRun, take_snapshot
 from phcsyncd.units import NS_PER_DAY
-from phcsyncd.utc.period import Period
+from phcsyncd.utc.period import UtcPeriod
 
 _clock_log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
 _utc_log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc history"})
@@ -144,7 +144,7 @@ class ClockRecorder(Recorder):
     ) -> None:
         super().__init__(description.clock, histories.faults, _clock_log)
         self._histories, self.timeline, self.description = histories, timeline, description
-        self.copier: Copier | None = None
+        self.copier: RingCopier | None = None
 
     def close(self) -> None:
         if self.copier:
@@ -156,10 +156,10 @@ class ClockRecorder(Recorder):
 
     def _write(self) -> int:
         """Copy what the files lack. If another process has changed them, compare them afresh."""
-        if self.copier and self.copier.is_disturbed():
+        if self.copier and self.copier.was_modified():
             self.close()
         if self.copier is None:
-            self.copier = Copier(self.timeline, self._histories.state_dir, self.description)
+            self.copier = RingCopier(self.timeline, self._histories.state_dir, self.description)
         self.copier.set_tick(self.description.tick_ns)
         copied, segments = self.copier.copy(), self._histories.segments
         segments[self.name] = segments.get(self.name, 0) + copied
@@ -192,10 +192,10 @@ class UtcRecorder(Recorder):
         self._state_dir, self._wake = state_dir, wake
         self._writer: UtcWriter | None = None
         #: The finished periods that are not yet written, oldest first.
-        self._finished: deque[Period] = deque()
+        self._finished: deque[UtcPeriod] = deque()
         #: The growing period as it was last offered, and as it was last written.
-        self._growing: Period | None = None
-        self._written: Period | None = None
+        self._growing: UtcPeriod | None = None
+        self._written: UtcPeriod | None = None
         self._host = ""
         self.is_on = False
         #: A fault of the history thread itself, if no clock's history is enabled to show it.
@@ -209,7 +209,7 @@ class UtcRecorder(Recorder):
     def configure(self, is_on: bool, host: str) -> None:
         self.is_on, self._host = is_on, host
 
-    def offer(self, closed: Period | None, growing: Period | None) -> None:
+    def offer(self, closed: UtcPeriod | None, growing: UtcPeriod | None) -> None:
         """Queue a period that has just ended, if any, and replace the growing period."""
         if closed and self.is_on and len(self._finished) < MAX_WAITING_PERIODS:
             self._finished.append(closed)
@@ -260,7 +260,7 @@ class UtcRecorder(Recorder):
         return "the UTC history is being written again"
 
 
-class Copier:
+class RingCopier:
     """Writes the segments that a ring holds and the history lacks, and then each new one.
 
     After an OSError, or once another process has changed the files, the caller closes this copier
@@ -269,7 +269,7 @@ class Copier:
 
     def __init__(self, timeline: native.Timeline, state_dir: str, description: Description) -> None:
         self._timeline, self._boot_id = timeline, description.boot_id
-        self._files = DayFiles(state_dir, description)
+        self._files = SegmentWriter(state_dir, description)
         #: The fingerprints of the files that hold the ring's segments, as this copier left them.
         #: The file that was written last comes last.
         self._watched: dict[str, tuple[int, ...]] = {}
@@ -289,7 +289,7 @@ class Copier:
         self._next = snapshot.state.count
         return sum(self._copy(numbers, snapshot.oldest) for numbers in lacking)
 
-    def is_disturbed(self) -> bool:
+    def was_modified(self) -> bool:
         """Return whether another process has removed, replaced or written to a watched file."""
         try:
             return any(fingerprint(path) != ours for path, ours in self._watched.items())
@@ -356,7 +356,7 @@ class Copier:
             written += (_numbers_within(run, ring_run, slots, oldest) for ring_run in snapshot.runs)
         return [numbers for numbers in written if numbers]
 
-    def _thinned_runs(self, days: Collection[int]) -> Iterator[Run]:
+    def _thinned_runs(self, days: Collection[int]) -> Iterator[StoredRun]:
         """Yield this boot's thinned runs that touch any of the days."""
         for path in thinned_files(self._files.folder):
             with contextlib.suppress(OSError, Unavailable):  # the retention pass reports the error
@@ -367,7 +367,7 @@ class Copier:
                         yield run
 
 
-def _numbers_within(thinned: Run, ring_run: RingRun, slots: bytes, oldest: int) -> range:
+def _numbers_within(thinned: StoredRun, ring_run: RingRun, slots: bytes, oldest: int) -> range:
     """Return the numbers of the segments in a ring's run that a thinned run covers.
 
     `slots` holds the ring's packed segments, starting with number `oldest`.
@@ -379,7 +379,9 @@ def _numbers_within(thinned: Run, ring_run: RingRun, slots: bytes, oldest: int) 
         return unpack_segment(slots[at : at + SEGMENT.size])
 
     def count_before(position: int) -> int:
-        return bisect.bisect_left(numbers, 0, key=lambda n: ahead(position, segment(n).first))
+        return bisect.bisect_left(
+            numbers, 0, key=lambda n: counts_ahead(position, segment(n).first)
+        )
 
     if not numbers or segment(numbers.start).epoch != thinned.first.epoch:
         return range(0)

@@ -13,7 +13,7 @@ from phcsyncd.native import Time
 from phcsyncd.shm.writer import in_memory
 
 
-class Player:
+class TracePlayer:
     """Plays a trace's bursts into a model, as far as each query's time.
 
     Each answer uses only the bursts that had ended when it was asked for. Queries must come in

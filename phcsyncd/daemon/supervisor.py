@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from phcsyncd import locations
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
-from phcsyncd.daemon.config.planner import Planned, Planner, encode_config
+from phcsyncd.daemon.config.planner import PlannedClock, Planner, encode_config
 from phcsyncd.daemon.config.schema import Config
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.runtime_dir import RuntimeDir
@@ -28,7 +28,13 @@ from phcsyncd.errors import NoSuchClock
 from phcsyncd.shm import files
 from phcsyncd.sources import sysfs
 from phcsyncd.sources.addresses import AddressLog
-from phcsyncd.sources.discovery import ETHTOOL_WAIT, Device, Survey, guess, why_not_found
+from phcsyncd.sources.discovery import (
+    ETHTOOL_WAIT,
+    BackgroundDiscovery,
+    ClockDevice,
+    discover_from_sysfs,
+    why_not_found,
+)
 from phcsyncd.sources.kind import ClockPlan
 
 #: How long to wait for discovery when a config is applied. It is usually enough, which avoids first
@@ -53,11 +59,11 @@ class Supervisor:
         self._clocks_dir = directory.clocks_dir
         self._config = Config()
         self._planner = Planner()
-        self._planned: dict[str, Planned] = {}
+        self._planned: dict[str, PlannedClock] = {}
         self._addresses = AddressLog(locations.addresses_path(directory.path))
         self._monitor = DeviceMonitor(self._on_devices_changed)
         #: The devices for which the present plan was made.
-        self._devices: list[Device] = []
+        self._devices: list[ClockDevice] = []
         #: The samplers that belong to the plan, by the planner's key.
         self._samplers: dict[str, SamplerSupervisor] = {}
         #: The samplers that the plan has dropped or changed, until they exit.
@@ -270,7 +276,7 @@ class Supervisor:
             links = self._links | files.sweep(self._clocks_dir, self.clocks.keys() | blocked)
             self._links = {link: name for link, name in links.items() if name in self.clocks}
 
-    def _clock_for(self, entry: Planned, clock: SupervisedClock | None) -> SupervisedClock:
+    def _clock_for(self, entry: PlannedClock, clock: SupervisedClock | None) -> SupervisedClock:
         """Return the clock for a plan's entry, reusing `clock` if it is the same counter.
 
         A new clock's epoch numbers continue from the highest that its name or its device has used.
@@ -316,7 +322,7 @@ class Supervisor:
             watcher()
 
 
-def _epoch_keys(entry: Planned) -> list[str]:
+def _epoch_keys(entry: PlannedClock) -> list[str]:
     """Return the keys under which a removed clock's last epoch number is remembered.
 
     The identity is a key only for a device, because any number of clocks may share an identity such
@@ -334,8 +340,8 @@ class DeviceMonitor:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._survey: Survey | None = None
-        self.devices: list[Device] = []
+        self._survey: BackgroundDiscovery | None = None
+        self.devices: list[ClockDevice] = []
         #: Whether the first discovery for the present config has yet to finish.
         self.is_waiting = False
 
@@ -354,7 +360,7 @@ class DeviceMonitor:
         if config.clock and not scope.named:
             self._survey = None
         elif self._survey is None or self._survey.scope != scope:
-            self._survey = Survey(scope, on_thread_result)
+            self._survey = BackgroundDiscovery(scope, on_thread_result)
         if self._survey and (devices := self._survey.current(DISCOVERY_WAIT_S)) is not None:
             self.devices = devices
         self.is_waiting = bool(self._survey and self._survey.latest is None)
@@ -367,7 +373,11 @@ class DeviceMonitor:
         """
         if self._survey:
             self._survey.current()
-            if self.is_waiting and not self.devices and (guessed := guess(self._survey.scope)):
+            if (
+                self.is_waiting
+                and not self.devices
+                and (guessed := discover_from_sysfs(self._survey.scope))
+            ):
                 self.devices = guessed
                 self._on_change()
 

@@ -28,10 +28,17 @@ from phcsyncd.status import STATUS_WORDS
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.chrony import Chrony
-from phcsyncd.utc.period import Present, growth_ns
+from phcsyncd.utc.period import PresentBound, growth_ns
 from phcsyncd.utc.ptp4l import Ptp4l
-from phcsyncd.utc.reading import NO_SOURCE, Reading, Silence, Source, Standing, State
-from phcsyncd.utc.tracker import POLL_NS, Poll, Tracker
+from phcsyncd.utc.reading import (
+    NO_SOURCE,
+    NoReply,
+    SyncState,
+    SyncStatus,
+    TimeDaemonClient,
+    UtcReading,
+)
+from phcsyncd.utc.tracker import POLL_NS, UtcPoll, UtcTracker
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc"})
 
@@ -53,8 +60,8 @@ PHCS_DIR = "/sys/class/ptp"
 #: The socket in the runtime directory to which ptp4l sends its replies.
 REPLY_SOCKET = "ptp4l.sock"
 
-_NOT_ASKED = Reading(
-    Standing(NO_SOURCE, State.UNKNOWN),
+_NOT_ASKED = UtcReading(
+    SyncStatus(NO_SOURCE, SyncState.UNKNOWN),
     'no time daemon is asked; for a bound to UTC, set [utc] source to "chrony" or "ptp4l"',
 )
 
@@ -64,7 +71,7 @@ class UtcPoller:
 
     def __init__(self, config: UtcConfig, runtime_dir: str) -> None:
         self.config, self._runtime_dir = config, runtime_dir
-        self._source: Source | None = None
+        self._source: TimeDaemonClient | None = None
         self._phc: Store | None = None
         #: CLOCK_MONOTONIC_RAW of the time daemon's last answer.
         self._answered_raw_ns: int | None = None
@@ -81,7 +88,7 @@ class UtcPoller:
         is_chrony = self._source or self.config.address or os.path.isdir(CHRONY_DIR)
         return "chrony" if is_chrony else NO_SOURCE
 
-    def poll(self) -> Poll | None:
+    def poll(self) -> UtcPoll | None:
         """Query the time daemon, and return its reading with the system's clocks.
 
         Return None if there was no answer but the previous poll is recent enough to stay in force.
@@ -92,16 +99,16 @@ class UtcPoller:
         asked_ns = raw_ns()
         try:
             reading = self._source.read(TIMEOUT_S)
-        except Silence as no_reply:
+        except NoReply as no_reply:
             if (
                 self._answered_raw_ns is not None
                 and raw_ns() - self._answered_raw_ns < _MAX_SILENCE_NS
             ):
                 return None
-            return _poll_now(Reading(Standing(name, State.UNKNOWN), str(no_reply)))
+            return _poll_now(UtcReading(SyncStatus(name, SyncState.UNKNOWN), str(no_reply)))
         poll = _poll_now(reading)
         self._answered_raw_ns = poll.raw_ns
-        if not reading.standing.state.has_bound:
+        if not reading.sync_status.state.has_bound:
             return poll
         # The answer may date from the moment of asking, so add the growth since then.
         aging_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
@@ -118,14 +125,14 @@ class UtcPoller:
             )
         except Error as error:
             self._phc = None
-            unknown = reading.standing._replace(state=State.UNKNOWN)
-            return poll._replace(reading=Reading(unknown, str(error)))
+            unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
+            return poll._replace(reading=UtcReading(unknown, str(error)))
 
     def close(self) -> None:
         if self._source:
             self._source.close()
 
-    def _open(self, name: str) -> Source:
+    def _open(self, name: str) -> TimeDaemonClient:
         """Create the client for the time daemon called `name`."""
         config = self.config
         if name == "chrony":
@@ -133,7 +140,7 @@ class UtcPoller:
         reply_path = os.path.join(self._runtime_dir, REPLY_SOCKET)
         return Ptp4l(config.ptp4l_path, config.domain, reply_path, has_extra=config.extra_ns > 0)
 
-    def _add_phc_distance(self, poll: Poll, ptp4l: Ptp4l) -> Poll:
+    def _add_phc_distance(self, poll: UtcPoll, ptp4l: Ptp4l) -> UtcPoll:
         """Extend ptp4l's bound from the PHC that it steers to the system clock.
 
         With hardware timestamps, ptp4l's bound applies only to a PHC. The distance from that PHC to
@@ -168,11 +175,11 @@ class UtcPoller:
         )
 
 
-def _poll_now(reading: Reading) -> Poll:
+def _poll_now(reading: UtcReading) -> UtcPoll:
     """Pair a reading with the system's clocks as they are now."""
     clocks = native.read_system()
     [(at_ns, realtime_ns)] = clocks.pairs
-    return Poll(reading, at_ns, realtime_ns, clocks.step_ns, clocks.pair_ns)
+    return UtcPoll(reading, at_ns, realtime_ns, clocks.step_ns, clocks.pair_ns)
 
 
 def _has_phc() -> bool:
@@ -197,15 +204,17 @@ class UtcThread:
             ) from None
         #: Held while the shared file is written or repaired.
         self._file_lock = threading.Lock()
-        self._tracker = Tracker(system.boot_id(), self._file.left)
+        self._tracker = UtcTracker(system.boot_id(), self._file.inherited)
         self._config, self._poller = config, UtcPoller(config, runtime_dir)
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="utc", daemon=True)
-        self._logged_status: Standing | None = None
-        not_polled = Standing(self._poller.name, State.UNKNOWN)
+        self._logged_status: SyncStatus | None = None
+        not_polled = SyncStatus(self._poller.name, SyncState.UNKNOWN)
         #: The bound at the last poll. It is replaced whole, so other threads read it with no lock.
-        self.present = Present(not_polled, 0, 0, 0, reason="the time daemon has not answered yet")
+        self.present = PresentBound(
+            not_polled, 0, 0, 0, reason="the time daemon has not answered yet"
+        )
 
     def start(self) -> None:
         start_thread(self._thread)
@@ -215,16 +224,16 @@ class UtcThread:
         self._config = config
         os.eventfd_write(self._wake_fd, 1)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Create the shared file again if it has been removed or replaced."""
         with self._file_lock:
             if self._file.is_lost:
-                self._file.mend()
+                self._file.repair()
 
     def describe(self) -> UtcFields:
         """Return the status for the socket, with the bound grown from the last poll to now."""
         present = self.present
-        sync_status, terms = present.standing, present.terms
+        sync_status, terms = present.sync_status, present.terms
         grown_ns = growth_ns(present.growth_ppb, system.raw_ns() - present.raw_ns)
         terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
         return UtcFields(
@@ -276,7 +285,7 @@ class UtcThread:
         if poll := self._poller.poll():
             self._publish(poll)
 
-    def _publish(self, poll: Poll) -> None:
+    def _publish(self, poll: UtcPoll) -> None:
         """Record and publish the bound from a poll, and log any change of status."""
         result = self._tracker.observe(poll)
         self._recorder.offer(result.closed, result.growing)
@@ -285,9 +294,11 @@ class UtcThread:
                 self._file.table.add(result.growing)
             self._file.publish(result.present)
         self.present = present = result.present
-        if (sync_status := present.standing) != self._logged_status:
+        if (sync_status := present.sync_status) != self._logged_status:
             self._logged_status = sync_status
-            is_normal = sync_status.state == State.SYNCHRONISED or sync_status.source == NO_SOURCE
+            is_normal = (
+                sync_status.state == SyncState.SYNCHRONISED or sync_status.source == NO_SOURCE
+            )
             reason = f": {present.reason}" if present.reason else ""
             _log.log(
                 logging.INFO if is_normal else logging.WARNING, "UTC: %s%s", sync_status, reason

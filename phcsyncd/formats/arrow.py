@@ -118,7 +118,9 @@ def _row_bytes(file: InputFile, batch: Any) -> int:
 
 def _swollen_bytes(batch: Any) -> int:
     """Of a row, which is charged for its own entry of a dictionary and not for the rest."""
-    return int(sum(frames.decoded(column).nbytes for column in batch.columns) // len(batch))
+    return int(
+        sum(frames.decode_dictionary(column).nbytes for column in batch.columns) // len(batch)
+    )
 
 
 def _checked(file: InputFile, row_bytes: int) -> int:
@@ -181,7 +183,7 @@ class _Table:
         return Batch(stamps, labels=labels, fields=fields, record_batch=batch)
 
     def _column(self, batch: Any, index: int, where: Callable[[int], str]) -> Column:
-        pa, column = frames.pyarrow(), frames.decoded(batch.column(index))
+        pa, column = frames.pyarrow(), frames.decode_dictionary(batch.column(index))
         kind, is_time = column.type, pa.types.is_timestamp(column.type)
         if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
             values = frames.integers_in(column.view(pa.int64()) if is_time else column)
@@ -211,7 +213,7 @@ def _of_values(kind: Any) -> Any:
 
 def _family(kind: Any) -> str:
     """The same for types that differ only in how they are laid out."""
-    return str(frames.unviewed(_of_values(kind))).replace("large_", "")
+    return str(frames.without_view_type(_of_values(kind))).replace("large_", "")
 
 
 def _kind(kind: Any) -> Kind:
@@ -226,7 +228,7 @@ def _kind(kind: Any) -> Kind:
 
 
 def _texts(column: Any) -> Texts:
-    pa, column = frames.pyarrow(), frames.decoded(column)
+    pa, column = frames.pyarrow(), frames.decode_dictionary(column)
     if _kind(column.type) is Kind.JSON:
         encode = json.JSONEncoder(default=_spelt, separators=(",", ":")).encode
         return [None if value is None else encode(value) for value in column.to_pylist()]
@@ -248,7 +250,7 @@ def _labels(column: Any) -> Sequence[str]:
     ):
         return _cells(column)
     # A dictionary is coded afresh, as it may have many entries that these rows do not use.
-    keys = column.indices if is_dictionary else column.cast(frames.unviewed(kind))
+    keys = column.indices if is_dictionary else column.cast(frames.without_view_type(kind))
     coded = keys.dictionary_encode(null_encoding="encode")
     used = coded.dictionary
     if is_dictionary:
@@ -370,7 +372,7 @@ def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
     for name in (name for name in added if name.endswith(AXIS_SUFFIX)):
         added[name] = _roomy(added[name], has_fixed_dictionaries)
     schema = pa.schema([*fields, *added.items()], given.metadata)
-    return frames.keeping_integers(schema, {*unsure, *added})
+    return frames.with_nullable_integers(schema, {*unsure, *added})
 
 
 def _roomy(kind: Any, has_fixed_dictionaries: bool) -> Any:
@@ -378,7 +380,7 @@ def _roomy(kind: Any, has_fixed_dictionaries: bool) -> Any:
     pa = frames.pyarrow()
     if not pa.types.is_dictionary(kind):
         return kind
-    values = frames.unviewed(kind.value_type)
+    values = frames.without_view_type(kind.value_type)
     return values if has_fixed_dictionaries else pa.dictionary(pa.int32(), values, kind.ordered)
 
 
@@ -394,7 +396,7 @@ def _cast(column: Any, kind: Any) -> Any:
     is_dictionary = frames.pyarrow().types.is_dictionary
     if is_dictionary(kind) and not is_dictionary(column.type):
         return column.cast(kind.value_type).dictionary_encode().cast(kind)
-    return (column if is_dictionary(kind) else frames.decoded(column)).cast(kind)
+    return (column if is_dictionary(kind) else frames.decode_dictionary(column)).cast(kind)
 
 
 def _added(rows: Rows) -> dict[str, Any]:
@@ -404,7 +406,7 @@ def _added(rows: Rows) -> dict[str, Any]:
         columns = [_with_nulls(each, numbers[0]) for each in numbers]
         columns.append(frames.arrow_words(status.tobytes(), rows.addition.words))
         if rows.addition.has_axis:
-            codes = frames.over(memoryview(axis_codes), pa.int32(), columns[0].buffers()[0])
+            codes = frames.wrap_buffer(memoryview(axis_codes), pa.int32(), columns[0].buffers()[0])
             columns.append(pa.DictionaryArray.from_arrays(codes, _strings(axes), safe=False))
         added.update(zip(rows.addition.names([stem]), columns, strict=True))
     return added
@@ -420,12 +422,15 @@ def _strings(texts: Sequence[str]) -> Any:
 def _with_nulls(numbers: memoryview, firsts: memoryview) -> Any:
     pa = frames.pyarrow()
     if not (has_blanks(numbers) or has_blanks(firsts)):
-        return frames.over(numbers, pa.int64())
-    compute, blank = frames.pyarrow(".compute"), frames.over(array("q", [NO_TIME]), pa.int64())[0]
-    are_given = (
-        compute.not_equal(frames.over(each, pa.int64()), blank) for each in (numbers, firsts)
+        return frames.wrap_buffer(numbers, pa.int64())
+    compute, blank = (
+        frames.pyarrow(".compute"),
+        frames.wrap_buffer(array("q", [NO_TIME]), pa.int64())[0],
     )
-    return frames.over(numbers, pa.int64(), compute.and_(*are_given).buffers()[1])
+    are_given = (
+        compute.not_equal(frames.wrap_buffer(each, pa.int64()), blank) for each in (numbers, firsts)
+    )
+    return frames.wrap_buffer(numbers, pa.int64(), compute.and_(*are_given).buffers()[1])
 
 
 def _array(field: Field) -> Any:
@@ -434,5 +439,5 @@ def _array(field: Field) -> Any:
         base = (
             "float" if field.kind is Kind.REAL else "uint" if numbers.typecode.isupper() else "int"
         )
-        return frames.over(numbers, pa.type_for_alias(f"{base}{8 * numbers.itemsize}"))
+        return frames.wrap_buffer(numbers, pa.type_for_alias(f"{base}{8 * numbers.itemsize}"))
     return pa.array(field.texts(), pa.string()).cast(_TYPES.get(field.kind, "string"))

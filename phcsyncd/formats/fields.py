@@ -78,7 +78,7 @@ class Added(NamedTuple):
 
 
 def has_blanks(numbers: memoryview) -> bool:
-    return bulk.outline(numbers, NO_TIME).present < len(numbers)
+    return bulk.column_statistics(numbers, NO_TIME).present < len(numbers)
 
 
 #: Each key of JSON becomes a column, and a null in every row that lacks it.

@@ -80,7 +80,7 @@ class _Pcap:
         for data, walk in self._walks():
             yield bulk.as_packet_blocks(data, self._is_big_endian, walk.counts)
 
-    def _walks(self) -> Iterator[tuple[bytearray, bulk.Walk]]:
+    def _walks(self) -> Iterator[tuple[bytearray, bulk.PacketIndex]]:
         data, done_bytes = bytearray(), _FILE_HEADER_BYTES
         for chunk in self._file.chunks(_FILE_HEADER_BYTES, CAPTURE_CHUNK_BYTES):
             data += chunk
@@ -101,7 +101,7 @@ class _Pcap:
         self, data: bytearray, places: memoryview, answers: Mapping[Interface, Dates]
     ) -> list[bytearray]:
         for dates in answers.values():
-            bulk.date_packets(data, self._is_big_endian, False, places, dates.times_ns)
+            bulk.set_packet_times(data, self._is_big_endian, False, places, dates.times_ns)
         return [data]
 
 

@@ -251,15 +251,15 @@ class _Blocks:
         return Packets(columns, render, directions, matchers, order), walk.end
 
     def _render(
-        self, found: _Found, start: int, walk: bulk.Walk, answers: Mapping[Interface, Dates]
+        self, found: _Found, start: int, walk: bulk.PacketIndex, answers: Mapping[Interface, Dates]
     ) -> Iterator[bytearray]:
         data = self.data
         comments: dict[int, str] = {}
         for interface, (places, counts) in found.items():
             dates = answers.get(interface)
             times_ns = dates.times_ns if dates else interface.all_as_ns(counts)
-            bulk.date_packets(data, self._order == ">", True, places, times_ns)
-            if dates and bulk.outline(times_ns, NO_TIME).present < len(times_ns):
+            bulk.set_packet_times(data, self._order == ">", True, places, times_ns)
+            if dates and bulk.column_statistics(times_ns, NO_TIME).present < len(times_ns):
                 comments |= {
                     place: f"phcsyncd: no time ({WORDS[status]}); the stamp was {count}"
                     for place, count, time_ns, status in zip(places, counts, *dates, strict=True)

@@ -158,6 +158,6 @@ def _bursts(rows: Iterator[list[int]], pair_ns: int, hidden: set[int]) -> Iterat
         pairs = [Pair(r.realtime_raw_ns, r.realtime_ns) for r in burst if r.step_ns == step_ns]
         read = Burst(readings, pairs, pair_ns, step_ns + origin_ns)
         seen_ns = [row.step_ns + origin_ns for row in burst]
-        is_hidden = number in hidden or read.understates(last_step_ns, seen_ns)
+        is_hidden = number in hidden or read.hides_step(last_step_ns, seen_ns)
         last_step_ns = read.step_ns
         yield read._replace(has_hidden_step=True) if is_hidden else read

@@ -27,9 +27,9 @@ from phcsyncd.history.day_log import day_of, first_day_of, history_dir, utc_dir
 from phcsyncd.history.hosts import Host, UtcByHost, sort_by_host
 from phcsyncd.history.names import ClockNames
 from phcsyncd.history.runs import (
-    Complain,
-    Run,
-    opened,
+    StoredRun,
+    Warn,
+    open_for_reading,
     repair_day_runs,
     repair_export_runs,
     skipped_if_gone,
@@ -107,7 +107,7 @@ def _parse_path(text: str) -> HistoryPath:
             )
         )
     try:
-        return HistoryPath(path, locations.as_host(host))
+        return HistoryPath(path, locations.normalise_host_name(host))
     except ValueError as error:
         raise Unavailable(f"{host!r:.64} can't be the HOST of HOST=PATH; {error}") from None
 
@@ -191,7 +191,7 @@ class Catalogue:
     listed only when they are needed, because there is one for each day and most readers never ask.
     """
 
-    def __init__(self, sources: Iterable[HistoryPath], warn: Complain) -> None:
+    def __init__(self, sources: Iterable[HistoryPath], warn: Warn) -> None:
         self._warn = warn
         #: Each folder by its real path, so that a folder that is given twice is read once.
         self._folders: dict[str, _Folder] = {}
@@ -211,7 +211,7 @@ class Catalogue:
                 else:
                     self._add_named_file(path, host)
 
-    def read_runs(self) -> list[Run]:
+    def read_runs(self) -> list[StoredRun]:
         """Scan every file, and return the runs with their losses and descriptions repaired."""
         folders = self._folders.values()
         exports = [run for f in folders for path in f.exports() for run in self._read(path) or ()]
@@ -222,7 +222,7 @@ class Catalogue:
         folders = self._folders.values()
         return {os.path.join(f.path, name): h for f in folders for name, h in f.names.items()}
 
-    def utc_parts(self, warn: Complain) -> list[UtcPart]:
+    def utc_parts(self, warn: Warn) -> list[UtcPart]:
         """Return the UTC files and the exports' sections, and report what their scans found."""
         parts: list[UtcPart] = []
         # The growing period is read before the folders are listed. If the daemon finishes it
@@ -291,7 +291,7 @@ class Catalogue:
             )
         return folder
 
-    def _day_runs(self, folder: _Folder) -> list[Run]:
+    def _day_runs(self, folder: _Folder) -> list[StoredRun]:
         """Return the runs of a folder's day files and thinned files, in order and repaired."""
         # The daemon removes a day's file only after the year's file has the day. So if the day
         # files are read first, a day that is thinned meanwhile is found in one or the other.
@@ -310,13 +310,13 @@ class Catalogue:
         # A file that is named after a day may still be an export.
         return repair_export_runs(runs)
 
-    def _read(self, path: str) -> list[Run] | None:
+    def _read(self, path: str) -> list[StoredRun] | None:
         """Return a file's runs, or None if the file is gone or is not a history."""
         with skipped_if_gone(path):
             return self._scan(path, self._warn)
         return None
 
-    def _scan(self, path: str, warn: Complain) -> list[Run] | None:
+    def _scan(self, path: str, warn: Warn) -> list[StoredRun] | None:
         """Scan a file, keep its UTC sections and its warnings, and return its runs.
 
         A file that is not a history is an error if the user named it. Otherwise it gets a warning,
@@ -324,7 +324,7 @@ class Catalogue:
         """
         warnings: list[str] = []
         try:
-            with opened(path) as fd:
+            with open_for_reading(path) as fd:
                 scan = FileScan(path, fd, warnings.append)
             runs, sections = scan.runs, scan.sections
         except NotAHistory as error:
@@ -362,7 +362,7 @@ class Catalogue:
             files[key] = HistoryPath(path, _agreed_host(path, earlier_host, host))
         return files.values()
 
-    def _utc_parts_in(self, path: str, warn: Complain) -> list[UtcPart]:
+    def _utc_parts_in(self, path: str, warn: Warn) -> list[UtcPart]:
         """Return the parts of one file, and pass on the warnings from an export's scan."""
         if path.endswith(utc_records.SUFFIX):
             return [part_for_file(path, warn)]
@@ -382,7 +382,7 @@ class History:
     passed on only once.
     """
 
-    def __init__(self, paths: Paths, warn: Complain) -> None:
+    def __init__(self, paths: Paths, warn: Warn) -> None:
         paths = _as_strings(paths)
         self._sources = _parse_paths(paths)
         #: The paths as they were typed, without any HOST=.
@@ -409,7 +409,7 @@ class History:
     def utc(self) -> UtcByHost:
         return self.open_utc(self._warn)
 
-    def open_utc(self, warn: Complain) -> UtcByHost:
+    def open_utc(self, warn: Warn) -> UtcByHost:
         """Return the UTC history by host, with a separate callback for its files' corruption."""
         hosts, warn = self.hosts, cache(warn)
         return UtcByHost(self.catalogue.utc_parts(warn), hosts, warn)
@@ -418,7 +418,7 @@ class History:
         """Return the path of every file that may be read, for the clocks or for UTC."""
         return self.catalogue.files()
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         return [run for host in self.hosts.values() for run in host.runs]
 
     def clocks_by_host(self) -> dict[str, list[str]]:

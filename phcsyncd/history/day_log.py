@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from phcsyncd.files import is_at, remove, write_all
+from phcsyncd.files import has_path, remove, write_all
 
 EPOCH_DATE = datetime.date(1970, 1, 1)
 
@@ -151,7 +151,7 @@ class _DayFile:
         The writer must open the day's file again, with a new encoder.
         """
         now = os.fstat(self._fd)
-        if not (is_at(self.path, now) and now.st_size == self._size):
+        if not (has_path(self.path, now) and now.st_size == self._size):
             return False
         return os.pread(self._fd, len(self._tail), self._size - len(self._tail)) == self._tail
 

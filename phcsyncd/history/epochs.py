@@ -24,9 +24,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from phcsyncd.history.records import LongSegment, cut, time_at
-from phcsyncd.history.runs import NO_LOSS, Complain, Loss, LossKind, Run, ahead
+from phcsyncd.history.runs import NO_LOSS, Loss, LossKind, StoredRun, Warn, counts_ahead
 from phcsyncd.model import gaps
-from phcsyncd.model.gaps import Ends, Gap, Width, stamps_between, stamps_in
+from phcsyncd.model.gaps import CounterTraits, Gap, RunEnds, stamps_between, stamps_in
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
@@ -35,14 +35,14 @@ from phcsyncd.units import NS_PER_DAY, NS_PER_S
 _OVERLAP_NS = 60 * NS_PER_S
 
 
-class Stretch:
+class StoredStretch:
     """An unbroken range of positions, covered by one run or by several that overlap.
 
     Runs overlap where the same segments are in several exports, or are held both thinned and in
     full.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StoredRun) -> None:
         self.runs = [run]
         #: The run that ends at the highest position.
         self._furthest = run
@@ -56,26 +56,26 @@ class Stretch:
         """The last segment, taken from a run at full detail if one reaches the end."""
         if not self._furthest.is_thinned or len(self.runs) == 1:
             return self._furthest.last
-        return max((run.last for run in self.parts), key=lambda s: ahead(self.end, s.end))
+        return max((run.last for run in self.parts), key=lambda s: counts_ahead(self.end, s.end))
 
     @property
     def end(self) -> int:
         return self._furthest.last.end
 
     @property
-    def parts(self) -> list[Run]:
+    def parts(self) -> list[StoredRun]:
         """The runs to read, in order. A thinned run is cut back where another has full detail."""
         return self.runs if len(self.runs) == 1 else self._parts
 
     @cached_property
-    def _parts(self) -> list[Run]:
+    def _parts(self) -> list[StoredRun]:
         """The value of `parts` for several runs, cached because cutting a run reads its file."""
         detailed = [run for run in self.runs if not run.is_thinned]
         thinned = [p for run in self.runs if run.is_thinned for p in _outside(run, detailed)]
         start = self.runs[0].first.first
-        return sorted(detailed + thinned, key=lambda run: ahead(start, run.first.first))
+        return sorted(detailed + thinned, key=lambda run: counts_ahead(start, run.first.first))
 
-    def try_add(self, run: Run) -> bool:
+    def try_add(self, run: StoredRun) -> bool:
         """Add a run that begins within this stretch, and return whether it was added.
 
         The run is refused if it disagrees with the stretch about a position where either one ends.
@@ -86,25 +86,25 @@ class Stretch:
             return False
         self.runs.append(run)
         self.__dict__.pop("_parts", None)
-        if ahead(ours.last.end, run.last.end) > 0:
+        if counts_ahead(ours.last.end, run.last.end) > 0:
             self._furthest = run
         return True
 
-    def segments(self, warn: Complain) -> Iterator[Segment]:
+    def segments(self, warn: Warn) -> Iterator[Segment]:
         """Yield each segment once, from whichever copy has it intact."""
         if len(self.runs) == 1:
             return self.runs[0].segments(warn)
         return self._merged(warn)
 
-    def _merged(self, warn: Complain) -> Iterator[Segment]:
+    def _merged(self, warn: Warn) -> Iterator[Segment]:
         """Merge the segments of overlapping runs by position, and drop the duplicates."""
         # The merge needs the first segment of every run. That segment is already in memory, so no
         # file is read until the merge reaches its run.
         copies = [itertools.chain([run.first], run.segments(warn)) for run in self.parts]
         start, end = self.first.first, self.first.first
-        for segment in heapq.merge(*copies, key=lambda segment: ahead(start, segment.first)):
+        for segment in heapq.merge(*copies, key=lambda segment: counts_ahead(start, segment.first)):
             # Copies of a long segment may have been cut at different places.
-            if (overlap := ahead(segment.first, end)) < segment.span:
+            if (overlap := counts_ahead(segment.first, end)) < segment.span:
                 yield cut(segment, overlap, segment.span) if overlap > 0 else segment
                 end = segment.end
 
@@ -118,11 +118,11 @@ class Hole(NamedTuple):
 
 
 @dataclass
-class Epoch:
+class StoredEpoch:
     """The stretches that a history holds of one epoch, and the losses at its two ends."""
 
     #: The stretches, in order of position.
-    stretches: list[Stretch]
+    stretches: list[StoredStretch]
     before: Loss = NO_LOSS
     after: Loss = NO_LOSS
     #: How many positions those losses cover.
@@ -130,7 +130,7 @@ class Epoch:
     lost_tail: int = 0
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         return [run for stretch in self.stretches for run in stretch.runs]
 
     @property
@@ -149,7 +149,8 @@ class Epoch:
         """Return the holes between the stretches, and those that the losses at the ends make."""
         ends = [stretch.last for stretch in self.stretches]
         spans = [
-            ahead(a.end, b.first.first) for a, b in zip(ends, self.stretches[1:], strict=False)
+            counts_ahead(a.end, b.first.first)
+            for a, b in zip(ends, self.stretches[1:], strict=False)
         ]
         holes = [
             Hole(_extrapolated(last, last.span), span)
@@ -167,24 +168,24 @@ class Epoch:
         if self.after.kind == LossKind.OTHER_EPOCHS:
             yield self.last.end_ns, self.last.end_ns + self.after.reach_ns
 
-    def try_add(self, run: Run) -> bool:
+    def try_add(self, run: StoredRun) -> bool:
         """Add a run if it belongs to this epoch, and return whether it was added.
 
         Runs must be offered in order of their first positions.
         """
         stretch = self.stretches[-1]
-        if ahead(stretch.end, run.first.first) < 0:
+        if counts_ahead(stretch.end, run.first.first) < 0:
             return stretch.try_add(run)
         # Each clock name counts its own epochs and wraps. A run under another name belongs here
         # only if it continues the same line, as when a renamed clock took over the timeline.
         is_renamed = stretch.runs[0].description.clock != run.description.clock
         if is_renamed and stamps_between(stretch.last, run.first) is None:
             return False
-        self.stretches.append(Stretch(run))
+        self.stretches.append(StoredStretch(run))
         return True
 
 
-def epochs_of(runs: Iterable[Run]) -> list[Epoch]:
+def epochs_of(runs: Iterable[StoredRun]) -> list[StoredEpoch]:
     """Group runs into epochs, oldest first, and work out the losses at each epoch's ends."""
     alike = collections.defaultdict(list)
     for run in runs:
@@ -198,49 +199,49 @@ def epochs_of(runs: Iterable[Run]) -> list[Epoch]:
     return epochs
 
 
-def _split_into_epochs(runs: Sequence[Run]) -> list[Epoch]:
+def _split_into_epochs(runs: Sequence[StoredRun]) -> list[StoredEpoch]:
     """Group runs that have the same identity, boot and epoch number into epochs.
 
     They form one epoch unless they contradict each other, as those of two daemons would.
     """
-    epochs: list[Epoch] = []
-    for run in sorted(runs, key=lambda run: ahead(runs[0].first.first, run.first.first)):
+    epochs: list[StoredEpoch] = []
+    for run in sorted(runs, key=lambda run: counts_ahead(runs[0].first.first, run.first.first)):
         if not any(epoch.try_add(run) for epoch in epochs):
-            epochs.append(Epoch([Stretch(run)]))
+            epochs.append(StoredEpoch([StoredStretch(run)]))
     return epochs
 
 
-def _agrees_with(run: Run, segment: Segment) -> bool:
+def _agrees_with(run: StoredRun, segment: Segment) -> bool:
     """Return whether a segment is consistent with what a run holds at the same position.
 
     Segments at full detail must be equal. If either is thinned, the times must agree within the sum
     of the bounds. A position that the run does not hold is consistent.
     """
-    is_outside = not 0 <= ahead(run.first.first, segment.first) < run.span
+    is_outside = not 0 <= counts_ahead(run.first.first, segment.first) < run.span
     if is_outside or segment in (run.first, run.last):
         return True
     ours = run.segment_at(segment.first)
     if ours and (run.is_thinned or isinstance(segment, LongSegment)):
-        apart_ns = time_at(ours, ahead(ours.first, segment.first)) - segment.time_ns
+        apart_ns = time_at(ours, counts_ahead(ours.first, segment.first)) - segment.time_ns
         return abs(apart_ns) <= ours.bound_ns + segment.bound_ns
     return ours in (None, segment)
 
 
-def _outside(run: Run, others: Sequence[Run]) -> Iterator[Run]:
+def _outside(run: StoredRun, others: Sequence[StoredRun]) -> Iterator[StoredRun]:
     """Yield the parts of a run that none of `others`, in order of position, covers."""
     start, end = run.first.first, run.last.end
     for other in others:
-        if ahead(other.first.first, end) > 0 and ahead(start, other.last.end) > 0:
-            if ahead(start, other.first.first) > 0:
+        if counts_ahead(other.first.first, end) > 0 and counts_ahead(start, other.last.end) > 0:
+            if counts_ahead(start, other.first.first) > 0:
                 yield from filter(None, [run.between(start, other.first.first)])
             start = other.last.end
     if start == run.first.first:
         yield run
-    elif ahead(start, end) > 0:
+    elif counts_ahead(start, end) > 0:
         yield from filter(None, [run.between(start, end)])
 
 
-def _share_losses(epochs: Sequence[Epoch]) -> None:
+def _share_losses(epochs: Sequence[StoredEpoch]) -> None:
     """Extend each origin's losses to the epochs that begin or end within the lost time.
 
     Another origin may hold only a part of the time that one has lost. The rest is still lost.
@@ -257,7 +258,7 @@ def _share_losses(epochs: Sequence[Epoch]) -> None:
                     epoch.after = epoch.after.joined(Loss(until_ns - epoch.last.end_ns, kind))
 
 
-def _lost_times(runs: list[Run]) -> Iterator[tuple[int, int, LossKind]]:
+def _lost_times(runs: list[StoredRun]) -> Iterator[tuple[int, int, LossKind]]:
     """Yield the start, end and kind of each loss of one origin, limited by adjacent runs."""
     runs.sort(key=lambda run: run.first.time_ns)
     for earlier, run, later in zip([None, *runs], runs, [*runs[1:], None], strict=False):
@@ -271,7 +272,7 @@ def _lost_times(runs: list[Run]) -> Iterator[tuple[int, int, LossKind]]:
             yield run.last.end_ns, until_ns, run.after.kind
 
 
-def _collect_losses(epoch: Epoch) -> None:
+def _collect_losses(epoch: StoredEpoch) -> None:
     """Set an epoch's losses from those of each origin's first and last run.
 
     A loss between two runs of the epoch needs no attention, because it is already a hole.
@@ -290,11 +291,11 @@ def _collect_losses(epoch: Epoch) -> None:
     epoch.lost_tail = stamps_in(epoch.after.reach_ns, epoch.last)
 
 
-def _last_of_each_origin(runs: Sequence[Run]) -> Iterable[Run]:
+def _last_of_each_origin(runs: Sequence[StoredRun]) -> Iterable[StoredRun]:
     return {run.origin: run for run in runs}.values()
 
 
-def _limit_losses(epochs: Sequence[Epoch]) -> None:
+def _limit_losses(epochs: Sequence[StoredEpoch]) -> None:
     """Limit each loss to the time up to the next epoch, and settle the undecided kinds.
 
     A loss that may have held other runs held other epochs only if epoch numbers are missing there.
@@ -313,7 +314,7 @@ def _limit_losses(epochs: Sequence[Epoch]) -> None:
             _limit_between(epoch, epochs[later])
 
 
-def _limit_between(a: Epoch, b: Epoch) -> None:
+def _limit_between(a: StoredEpoch, b: StoredEpoch) -> None:
     """Limit the losses between two consecutive epochs to the time and counts between them."""
     apart_ns = max(b.first.time_ns - a.last.end_ns, 0)
     a.after = a.after._replace(reach_ns=min(a.after.reach_ns, apart_ns))
@@ -344,10 +345,10 @@ _MAX_NOTED_EPOCHS = 24
 _Key = tuple[str, int]
 
 
-def gaps_of(epochs: Sequence[Epoch], width: Width) -> list[Gap]:
+def gaps_of(epochs: Sequence[StoredEpoch], width: CounterTraits) -> list[Gap]:
     """Return all the gaps in one device's history, other than the holes of its epochs."""
     found = [gaps.any_value(*span_ns) for epoch in epochs for span_ns in epoch.lost_epoch_spans()]
-    spans: list[Ends] = []
+    spans: list[RunEnds] = []
     for held, ends in _held_and_known_ends(epochs):
         spans += _split_at_large_step(ends)
         found += _unexported_gaps(held, ends)
@@ -362,13 +363,13 @@ def gaps_of(epochs: Sequence[Epoch], width: Width) -> list[Gap]:
     return found + gaps.gaps_after_history(before.last, width)
 
 
-def _split_at_large_step(ends: Ends) -> list[Ends]:
+def _split_at_large_step(ends: RunEnds) -> list[RunEnds]:
     """Return where an epoch lies in time: in two places if it holds a large step.
 
     One place is dated by the system clock before the step, and the other by the clock after it.
     """
     first, last = ends.first, ends.last
-    length_ns = gaps.as_ns(ahead(first.first, last.end), last)
+    length_ns = gaps.as_ns(counts_ahead(first.first, last.end), last)
     step_ns = last.end_ns - first.time_ns - length_ns
     if abs(step_ns) <= _LARGE_STEP_NS + length_ns // _SLEW_PARTS:
         return [ends]
@@ -378,7 +379,9 @@ def _split_at_large_step(ends: Ends) -> list[Ends]:
     ]
 
 
-def other_epochs_note(epochs: Sequence[Epoch], exported: Iterable[tuple[Segment, Segment]]) -> str:
+def other_epochs_note(
+    epochs: Sequence[StoredEpoch], exported: Iterable[tuple[Segment, Segment]]
+) -> str:
     """Return the note that lists the epochs which an export does not hold from end to end.
 
     `exported` has the first and the last segment of each piece that the export does hold.
@@ -399,13 +402,13 @@ def other_epochs_note(epochs: Sequence[Epoch], exported: Iterable[tuple[Segment,
     return ";".join(map(_format_note, named))
 
 
-def _held_and_known_ends(epochs: Sequence[Epoch]) -> Iterator[tuple[Ends | None, Ends]]:
+def _held_and_known_ends(epochs: Sequence[StoredEpoch]) -> Iterator[tuple[RunEnds | None, RunEnds]]:
     """Yield, for each epoch, the ends of the part that is held and of all that is known of it.
 
     Exports' notes may extend an epoch, or list one of which nothing is held. Its first item is
     None.
     """
-    named: dict[_Key, Ends] = {}
+    named: dict[_Key, RunEnds] = {}
     for text in {run.notes.other_epochs for epoch in epochs for run in epoch.runs}:
         for ends in _parse_note(text):
             named[_key(ends)] = _joined(ends, named.get(_key(ends), ends))
@@ -413,12 +416,12 @@ def _held_and_known_ends(epochs: Sequence[Epoch]) -> Iterator[tuple[Ends | None,
     for i, epoch in enumerate(epochs):
         # Only a break within a boot can come at any time, and so needs the time of its first burst.
         lead_ns = _lead_ns(epoch) if i and boots[i - 1] == boots[i] else 0
-        held = Ends(epoch.first, epoch.last, lead_ns, boots[i])
+        held = RunEnds(epoch.first, epoch.last, lead_ns, boots[i])
         yield held, _joined(held, named.pop(_key(held), held))
     yield from ((None, ends) for ends in named.values())
 
 
-def _lead_ns(epoch: Epoch) -> int:
+def _lead_ns(epoch: StoredEpoch) -> int:
     """Return how long an epoch was in holdover at its start, before its first burst."""
     if epoch.first.status != Status.HOLDOVER:
         return 0
@@ -427,35 +430,35 @@ def _lead_ns(epoch: Epoch) -> int:
     return sum(segment.end_ns - segment.time_ns for segment in lead)
 
 
-def _key(ends: Ends) -> _Key:
+def _key(ends: RunEnds) -> _Key:
     return ends.boot_id, ends.first.epoch
 
 
-def _joined(a: Ends, b: Ends) -> Ends:
+def _joined(a: RunEnds, b: RunEnds) -> RunEnds:
     """Return the ends that cover two known parts of one epoch."""
-    head = b if ahead(b.first.first, a.first.first) > 0 else a
-    last = b.last if ahead(a.last.end, b.last.end) > 0 else a.last
+    head = b if counts_ahead(b.first.first, a.first.first) > 0 else a
+    last = b.last if counts_ahead(a.last.end, b.last.end) > 0 else a.last
     return head._replace(last=last, lead_ns=max(a.lead_ns, b.lead_ns))
 
 
-def _unexported_gaps(held: Ends | None, whole: Ends) -> list[Gap]:
+def _unexported_gaps(held: RunEnds | None, whole: RunEnds) -> list[Gap]:
     """Return gaps for the parts of an epoch that are known from a note but are not held."""
     if held is None:
         end = whole.last._replace(first=whole.last.end, time_ns=whole.last.end_ns)
         return gaps.on_one_line(whole.first, end, (end.first - whole.first.first) & U64)
-    head = gaps.ran_up(held.first, ahead(whole.first.first, held.first.first))
-    tail = gaps.ran_on(held.last, ahead(held.last.end, whole.last.end))
+    head = gaps.ran_up(held.first, counts_ahead(whole.first.first, held.first.first))
+    tail = gaps.ran_on(held.last, counts_ahead(held.last.end, whole.last.end))
     return [gap for gap in (head, tail) if gap.span > 0]
 
 
-def _format_note(ends: Ends) -> str:
+def _format_note(ends: RunEnds) -> str:
     """Return one epoch's entry in the `other_epochs` note."""
     first, last = ends.first, ends.last
     numbers = first.epoch, first.first & U64, first.time_ns, last.end & U64, last.end_ns
     return ",".join(map(str, (*numbers, last.rate, last.status, ends.lead_ns, ends.boot_id)))
 
 
-def _parse_note(text: str) -> Iterator[Ends]:
+def _parse_note(text: str) -> Iterator[RunEnds]:
     """Yield the epochs in an `other_epochs` note, and skip any entry that is malformed."""
     for item in filter(None, text.split(";")):
         with contextlib.suppress(ValueError):
@@ -465,4 +468,4 @@ def _parse_note(text: str) -> Iterator[Ends]:
             ]
             if rate > 0 and lead_ns >= 0 and all(abs(number) <= U64 for number in numbers):
                 line = Segment(first, first_ns, rate, 0, 0, epoch, status, False, 0, 0)
-                yield Ends(line, line._replace(first=end, time_ns=end_ns), lead_ns, boot_id)
+                yield RunEnds(line, line._replace(first=end, time_ns=end_ns), lead_ns, boot_id)

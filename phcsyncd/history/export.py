@@ -11,19 +11,19 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from phcsyncd.history.epochs import Epoch, Stretch, epochs_of, other_epochs_note
+from phcsyncd.history.epochs import StoredEpoch, StoredStretch, epochs_of, other_epochs_note
 from phcsyncd.history.hosts import group_by_timeline
 from phcsyncd.history.records import Description, Encoder, LongSegment, Notes
-from phcsyncd.history.runs import NO_LOSS, Complain, Run, tai_settings
-from phcsyncd.history.utc_records import Block, write_requested_span, write_sections
+from phcsyncd.history.runs import NO_LOSS, StoredRun, Warn, tai_settings
+from phcsyncd.history.utc_records import PeriodBlock, write_requested_span, write_sections
 from phcsyncd.model.segment import Segment, TaiSetting
 
 
 class _ExportedStretch(NamedTuple):
     """The part of a stretch that lies within the exported span."""
 
-    epoch: Epoch
-    stretch: Stretch
+    epoch: StoredEpoch
+    stretch: StoredStretch
     first: Segment
     last: Segment
 
@@ -49,11 +49,11 @@ class Exported(NamedTuple):
 
 
 def export(
-    runs: Sequence[Run],
+    runs: Sequence[StoredRun],
     out: BinaryIO,
     span_ns: range,
-    warn: Complain,
-    utc: Iterable[tuple[str, Iterable[Block]]] = (),
+    warn: Warn,
+    utc: Iterable[tuple[str, Iterable[PeriodBlock]]] = (),
     requested_ns: tuple[int, int] | None = None,
 ) -> Exported:
     """Write each host's UTC periods, and then each valid segment that touches `span_ns`.
@@ -95,7 +95,9 @@ def export(
     return Exported(count, periods)
 
 
-def _grouped(runs: Iterable[Run], key: Callable[[Run], str]) -> Iterable[list[Run]]:
+def _grouped(
+    runs: Iterable[StoredRun], key: Callable[[StoredRun], str]
+) -> Iterable[list[StoredRun]]:
     """Group runs by a key, in order of first appearance."""
     groups = collections.defaultdict(list)
     for run in runs:
@@ -107,11 +109,13 @@ def _touches(segment: Segment, span_ns: range) -> bool:
     return segment.end_ns >= span_ns.start and segment.time_ns < span_ns.stop
 
 
-def _within(stretch: Stretch, span_ns: range, warn: Complain) -> Iterator[Segment]:
+def _within(stretch: StoredStretch, span_ns: range, warn: Warn) -> Iterator[Segment]:
     return (segment for segment in stretch.segments(warn) if _touches(segment, span_ns))
 
 
-def _pieces(epochs: Sequence[Epoch], span_ns: range, warn: Complain) -> Iterator[_ExportedStretch]:
+def _pieces(
+    epochs: Sequence[StoredEpoch], span_ns: range, warn: Warn
+) -> Iterator[_ExportedStretch]:
     """Yield the part of each stretch that touches the span."""
     for epoch in epochs:
         for stretch in epoch.stretches:
@@ -143,7 +147,9 @@ def _totals(pieces: Sequence[_ExportedStretch], common: Notes) -> dict[str, Note
     }
 
 
-def _other_epochs(epochs: Sequence[Epoch], pieces: Sequence[_ExportedStretch]) -> dict[int, str]:
+def _other_epochs(
+    epochs: Sequence[StoredEpoch], pieces: Sequence[_ExportedStretch]
+) -> dict[int, str]:
     """Return each device's `other_epochs` note, keyed by the `id` of its first and last piece."""
     notes: dict[int, str] = {}
     for identity in {piece.description.identity for piece in pieces}:

@@ -21,7 +21,7 @@ from functools import cached_property
 from phcsyncd.history.day_log import history_dir, utc_dir
 from phcsyncd.history.epochs import epochs_of
 from phcsyncd.history.names import full_name
-from phcsyncd.history.runs import JOINT_NS, Complain, Run, RunOrigin, apply_export_notes
+from phcsyncd.history.runs import JOINT_NS, RunOrigin, StoredRun, Warn, apply_export_notes
 from phcsyncd.history.utc_history import UtcHistory, UtcPart
 
 
@@ -32,21 +32,21 @@ class Host:
     #: The host's current name. The host "" has all runs whose host is unknown, which may be from
     #: several machines.
     name: str
-    runs: list[Run] = field(default_factory=list)
+    runs: list[StoredRun] = field(default_factory=list)
     former_names: set[str] = field(default_factory=set)
     #: The path of each of the host's origins, with the name that the host has in that origin.
     known_as: set[tuple[str, str]] = field(default_factory=set)
 
     @cached_property
-    def clocks(self) -> dict[str, list[Run]]:
+    def clocks(self) -> dict[str, list[StoredRun]]:
         """The runs by the clock name that they were recorded under, or "" if that is lost."""
-        clocks: dict[str, list[Run]] = {}
+        clocks: dict[str, list[StoredRun]] = {}
         for run in self.runs:
             clocks.setdefault(run.description.clock, []).append(run)
         return clocks
 
     @cached_property
-    def concurrent_boots(self) -> list[list[Run]]:
+    def concurrent_boots(self) -> list[list[StoredRun]]:
         """The runs of two boots that show several machines to share this name, or an empty list."""
         return _concurrent_boots(self.runs) if self.name else []
 
@@ -54,7 +54,7 @@ class Host:
         return full_name(self.name, clock)
 
 
-def group_by_timeline(runs: Sequence[Run]) -> list[list[Run]]:
+def group_by_timeline(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """Group runs by the origins that are certainly one host's, oldest group first.
 
     Two origins are certainly one host's if they share a segment, or if their segments adjoin.
@@ -73,15 +73,15 @@ def group_by_timeline(runs: Sequence[Run]) -> list[list[Run]]:
             kept, merged = host_of[a.origin], host_of[b.origin]
             if kept != merged:
                 host_of = {o: kept if host == merged else host for o, host in host_of.items()}
-    hosts: dict[RunOrigin, list[Run]] = collections.defaultdict(list)
+    hosts: dict[RunOrigin, list[StoredRun]] = collections.defaultdict(list)
     for run in runs:
         hosts[host_of[run.origin]].append(run)
     return sorted(hosts.values(), key=lambda host: min(run.first.time_ns for run in host))
 
 
-def devices_of(runs: Sequence[Run]) -> list[list[Run]]:
+def split_by_device(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """Split the runs of one clock name into the fewest groups that can each be one device's."""
-    devices: list[list[Run]] = []
+    devices: list[list[StoredRun]] = []
     for host in group_by_timeline(runs):
         if earlier := next(
             (device for device in devices if _may_be_one_device(device, host)), None
@@ -92,7 +92,7 @@ def devices_of(runs: Sequence[Run]) -> list[list[Run]]:
     return devices
 
 
-def are_concurrent(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
+def are_concurrent(ours: Sequence[StoredRun], theirs: Sequence[StoredRun]) -> bool:
     """Return whether any run of one collection overlaps in time with a run of the other."""
     spans = sorted(
         (run.first.time_ns, run.last.end_ns, side)
@@ -107,7 +107,7 @@ def are_concurrent(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
     return False
 
 
-def _concurrent_boots(runs: Sequence[Run]) -> list[list[Run]]:
+def _concurrent_boots(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """Return the runs of two boots that ran at once and share no origin, or an empty list."""
     described = sorted((r for r in runs if r.description.boot_id), key=lambda r: r.first.time_ns)
     origins = collections.defaultdict(set)
@@ -121,12 +121,12 @@ def _concurrent_boots(runs: Sequence[Run]) -> list[list[Run]]:
     return []
 
 
-def boots_of(runs: Sequence[Run]) -> set[tuple[str, str]]:
+def boots_of(runs: Sequence[StoredRun]) -> set[tuple[str, str]]:
     """Return the pairs of a device's identity and a boot ID that occur in the runs."""
     return {(run.description.identity, run.description.boot_id) for run in runs}
 
 
-def _may_be_one_device(earlier: Sequence[Run], later: Sequence[Run]) -> bool:
+def _may_be_one_device(earlier: Sequence[StoredRun], later: Sequence[StoredRun]) -> bool:
     """Return whether two groups of runs, with no segment in common, can be one device's.
 
     They must not overlap in time. They must also share a boot, or else have the same identity and
@@ -149,7 +149,7 @@ def _may_be_one_device(earlier: Sequence[Run], later: Sequence[Run]) -> bool:
 class _OriginRuns:
     """The runs of one origin, and the name of their host."""
 
-    runs: list[Run]
+    runs: list[StoredRun]
     name: str
     #: Whether the user gave the name, with HOST=PATH.
     is_given: bool
@@ -161,15 +161,15 @@ class _OriginRuns:
         return set() if self.is_given else {name for both in recorded for name in both} - {""}
 
 
-def sort_by_host(runs: Sequence[Run], given_host_of: Callable[[str], str]) -> dict[str, Host]:
+def sort_by_host(runs: Sequence[StoredRun], given_host_of: Callable[[str], str]) -> dict[str, Host]:
     """Return the hosts that the runs belong to, keyed and ordered by name.
 
     `given_host_of` takes a file's path, and returns the HOST of its HOST=PATH, or "". The returned
     runs are described with their host's current name, and their losses are corrected from exports'
     notes.
     """
-    by_origin: dict[tuple[RunOrigin, str], list[Run]] = collections.defaultdict(list)
-    anonymous: list[Run] = []
+    by_origin: dict[tuple[RunOrigin, str], list[StoredRun]] = collections.defaultdict(list)
+    anonymous: list[StoredRun] = []
     for run in runs:
         given = given_host_of(run.path)
         is_placed = given or run.description.clock or run.description.host
@@ -192,7 +192,7 @@ def sort_by_host(runs: Sequence[Run], given_host_of: Callable[[str], str]) -> di
     return hosts
 
 
-def _newest_recorded_host(runs: Iterable[Run]) -> str:
+def _newest_recorded_host(runs: Iterable[StoredRun]) -> str:
     """Return the host name in the newest run that records one, or ""."""
     newest = max(runs, key=lambda run: (bool(run.description.host), run.last.time_ns))
     return newest.description.host
@@ -237,7 +237,7 @@ def _successor_name(origin_runs: _OriginRuns, others: dict[_OriginRuns, str]) ->
     same time.
     """
     boots = boots_of(origin_runs.runs)
-    theirs: dict[str, list[Run]] = collections.defaultdict(list)
+    theirs: dict[str, list[StoredRun]] = collections.defaultdict(list)
     for other, name in others.items():
         theirs[name] += (run for run in other.runs if boots_of([run]) <= boots)
     fitting = [
@@ -246,7 +246,7 @@ def _successor_name(origin_runs: _OriginRuns, others: dict[_OriginRuns, str]) ->
     return fitting[0] if len(fitting) == 1 else ""
 
 
-def _share_timeline(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
+def _share_timeline(ours: Sequence[StoredRun], theirs: Sequence[StoredRun]) -> bool:
     """Return whether one origin's runs share or adjoin a segment of the other runs."""
     since_ns = min(run.first.time_ns for run in ours) - JOINT_NS
     until_ns = max(run.last.end_ns for run in ours) + JOINT_NS
@@ -256,7 +256,7 @@ def _share_timeline(ours: Sequence[Run], theirs: Sequence[Run]) -> bool:
 
 
 def _place_anonymous_runs(
-    anonymous: Iterable[Run], names: dict[_OriginRuns, str]
+    anonymous: Iterable[StoredRun], names: dict[_OriginRuns, str]
 ) -> Iterator[_OriginRuns]:
     """Yield each run that has lost its clock and host, under the name of its export's host.
 
@@ -270,7 +270,7 @@ def _place_anonymous_runs(
         yield _OriginRuns([run], "" if others else name, is_given=False)
 
 
-def _with_host_name(name: str, run: Run, is_given: bool) -> Run:
+def _with_host_name(name: str, run: StoredRun, is_given: bool) -> StoredRun:
     """Return the run described as the named host's, with any earlier name kept in its notes."""
     recorded = run.description.host
     former = "" if is_given else run.notes.former_host or recorded * (recorded != name)
@@ -288,7 +288,7 @@ class UtcByHost:
     boot.
     """
 
-    def __init__(self, parts: Sequence[UtcPart], hosts: Mapping[str, Host], warn: Complain) -> None:
+    def __init__(self, parts: Sequence[UtcPart], hosts: Mapping[str, Host], warn: Warn) -> None:
         self._warn = warn
         self._real = functools.cache(os.path.realpath)
         #: The current names of hosts, by the real path of an origin and then by the name that the

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from phcsyncd.errors import NoSuchClock, Unavailable, listed, printable
+from phcsyncd.errors import NoSuchClock, Unavailable, format_names, printable
 
 #: HOST/realtime is the name of that host's CLOCK_REALTIME.
 SYSTEM_CLOCK = "realtime"
@@ -92,6 +92,6 @@ class ClockNames:
         if not matches:
             raise NoSuchClock(name, self.names)
         if len(matches) > 1:
-            choices = printable(listed(sorted(matches)))
+            choices = printable(format_names(sorted(matches)))
             raise Unavailable(f"several clocks fit {name!r}; say which: {choices}")
         return matches[0]

@@ -15,7 +15,7 @@ import zlib
 from typing import NamedTuple
 
 from phcsyncd.history.day_log import DayLog, day_file_name, history_dir
-from phcsyncd.locations import fits_host
+from phcsyncd.locations import is_valid_host_name
 from phcsyncd.model.segment import (
     RATE_BITS,
     SEGMENT,
@@ -213,7 +213,7 @@ def decode_description(text: bytes) -> tuple[Description, Notes] | None:
         and 0 < description.wrap_bits <= description.stamp_bits <= 64
         and 0 <= description.tick_ns < 2**63
         and all(abs(number) < 2**63 for number in notes if isinstance(number, int))
-        and all(map(fits_host, filter(None, (description.host, notes.former_host))))
+        and all(map(is_valid_host_name, filter(None, (description.host, notes.former_host))))
     )
     if not is_valid:
         return None
@@ -221,7 +221,7 @@ def decode_description(text: bytes) -> tuple[Description, Notes] | None:
     return description._replace(clock=description.clock.removeprefix(f"{description.host}/")), notes
 
 
-def seal(body: bytes | memoryview, run_start: int) -> bytes:
+def with_checksum(body: bytes | memoryview, run_start: int) -> bytes:
     """Return a whole record: the body, the number of its run's first segment, and the CRC-32."""
     data = bytes(body) + U32.pack(run_start)
     return data + U32.pack(zlib.crc32(data))
@@ -252,7 +252,7 @@ def trailer(number: int) -> bytes:
     `number` is the record's position in the file. If a reader finds it at another position, several
     files were concatenated.
     """
-    return seal(TRAILER.pack(number, TRAILER_KIND), 0)
+    return with_checksum(TRAILER.pack(number, TRAILER_KIND), 0)
 
 
 class Encoder:
@@ -273,13 +273,13 @@ class Encoder:
         ]
         self._run_start = self.count = self.count + len(header) + DESCRIPTION_COPIES * len(parts)
         return b"".join(
-            header + DESCRIPTION_COPIES * [seal(part, self._run_start) for part in parts]
+            header + DESCRIPTION_COPIES * [with_checksum(part, self._run_start) for part in parts]
         )
 
     def segment(self, segment: Segment) -> bytes:
         """Return the record of the current run's next segment."""
         self.count += 1
-        return seal(pack_stored(segment), self._run_start)
+        return with_checksum(pack_stored(segment), self._run_start)
 
     def trailer(self) -> bytes:
         return trailer(self.count)
@@ -289,17 +289,19 @@ class Encoder:
         header = self._header()
         first = self.count + len(header)
         self.count = first + len(bodies)
-        return b"".join([*header, *map(seal, bodies, range(first, self.count))])
+        return b"".join([*header, *map(with_checksum, bodies, range(first, self.count))])
 
     def _header(self) -> list[bytes]:
-        return [] if self.count else [seal(HEADER.pack(MAGIC, self._version, HEADER_KIND), 0)]
+        return (
+            [] if self.count else [with_checksum(HEADER.pack(MAGIC, self._version, HEADER_KIND), 0)]
+        )
 
 
 def file_name(day: int) -> str:
     return day_file_name(day, SUFFIX)
 
 
-class DayFiles(DayLog[Segment]):
+class SegmentWriter(DayLog[Segment]):
     """Appends one clock's segments to its day log.
 
     An append raises OSError if another process has changed the open file. The segments that the

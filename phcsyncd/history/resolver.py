@@ -15,19 +15,19 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from phcsyncd import locations
-from phcsyncd.errors import NoSuchClock, Unavailable, listed, printable
+from phcsyncd.errors import NoSuchClock, Unavailable, format_names, printable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.hosts import (
     Host,
     UtcByHost,
     are_concurrent,
     boots_of,
-    devices_of,
     group_by_timeline,
+    split_by_device,
 )
 from phcsyncd.history.names import normalized
 from phcsyncd.history.records import Description
-from phcsyncd.history.runs import Complain, Run, may_be_one_counter
+from phcsyncd.history.runs import StoredRun, Warn, may_be_one_counter
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.units import NS_PER_S
 
@@ -39,17 +39,17 @@ class DeviceHistory(NamedTuple):
     """The runs of one device, as a name resolves to them."""
 
     #: The device's runs, oldest first.
-    runs: list[Run]
+    runs: list[StoredRun]
     #: Runs with no description, which may be this device's or another's. They give no time, but can
     #: make a stamp ambiguous.
-    doubtful: list[Run]
+    unattributed: list[StoredRun]
     #: The device's host. The unknown host comes before it if a bare name also matches exports that
     #: name no host.
     hosts: Sequence[Host]
 
 
 def device_named(
-    history: History, name: str, warn: Complain, beside: DeviceHistory | None = None
+    history: History, name: str, warn: Warn, beside: DeviceHistory | None = None
 ) -> DeviceHistory:
     """Return the runs of the device that last had the name CLOCK or HOST/CLOCK.
 
@@ -66,7 +66,7 @@ def device_named(
         named = [r for r in named if r.origin in origins or r.description.boot_id in boots]
     if not (named and locations.CLOCK_NAME.fullmatch(clock)):
         raise _no_such_clock(history, name, hosts)
-    if len(hosts) > 1 and len(devices_of(named)) > 1:
+    if len(hosts) > 1 and len(split_by_device(named)) > 1:
         raise _ambiguous_name_error(clock, hosts)
     check_one_host(name, named, warn)
     check_one_machine(hosts[-1])
@@ -93,7 +93,7 @@ def device_named(
     return DeviceHistory(sorted(runs, key=lambda run: run.first.time_ns), unattributed, hosts)
 
 
-def _hosts_for(history: History, name: str, warn: Complain) -> list[Host]:
+def _hosts_for(history: History, name: str, warn: Warn) -> list[Host]:
     """Return the host of HOST/CLOCK, or the hosts that have a bare CLOCK.
 
     HOST may be a former name. A bare CLOCK may match the unknown host and one named host, in that
@@ -109,24 +109,24 @@ def _hosts_for(history: History, name: str, warn: Complain) -> list[Host]:
     renamed = history.hosts_once_named(host_name)
     if host := history.hosts.get(host_name):
         if renamed:
-            others = listed([other.name for other in renamed])
+            others = format_names([other.name for other in renamed])
             warn(f"{host_name} was once the name of {others}; only its present host is used")
         return [host]
     if len(renamed) > 1:
-        choices = listed([other.full_name(clock) for other in renamed])
+        choices = format_names([other.full_name(clock) for other in renamed])
         raise Unavailable(
             printable(f"{len(renamed)} hosts were once named {host_name}; give one of {choices}")
         )
     return renamed
 
 
-def check_one_host(name: str, runs: Sequence[Run], warn: Complain) -> None:
+def check_one_host(name: str, runs: Sequence[StoredRun], warn: Warn) -> None:
     """Raise `Unavailable` if the runs of one clock name cannot all be from one host.
 
     Exports from different boots can only be presumed to be one host's. That gets a warning, unless
     they all have a distinctive host name.
     """
-    devices = devices_of(runs)
+    devices = split_by_device(runs)
     if len(devices) > 1:
         choices = "; ".join(map(_describe_choice, devices[:_MAX_CHOICES]))
         raise Unavailable(
@@ -135,7 +135,7 @@ def check_one_host(name: str, runs: Sequence[Run], warn: Complain) -> None:
             "Give the export of the host that took the stamps, by itself; "
             "or give each its own host with HOST=PATH, and name the clock HOST/CLOCK"
         )
-    if all(locations.is_given_name(run.description.host) for run in runs):
+    if all(locations.is_host_name_set(run.description.host) for run in runs):
         return
     if any(not boots_of(a) & boots_of(b) for a, b in itertools.pairwise(group_by_timeline(runs))):
         warn(
@@ -169,14 +169,14 @@ def _no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuch
 def _ambiguous_name_error(clock: str, hosts: Sequence[Host]) -> Unavailable:
     """Return the error for a bare clock name that several hosts have."""
     named = [host.full_name(clock) for host in hosts if host.name]
-    text = f"several hosts have a clock named {clock}; say which: {listed(named)}"
+    text = f"several hosts have a clock named {clock}; say which: {format_names(named)}"
     if not hosts[0].name:
         origin = hosts[0].clocks[clock][0].origin
         text += f"; or give {origin.path}, which names no host, as HOST=PATH"
     return Unavailable(printable(text))
 
 
-def _describe_choice(runs: Sequence[Run]) -> str:
+def _describe_choice(runs: Sequence[StoredRun]) -> str:
     """Return a device's identity, origin and dates, by which a user can tell it from others."""
     newest = max(runs, key=lambda run: run.last.time_ns)
     since, until = (
@@ -186,7 +186,9 @@ def _describe_choice(runs: Sequence[Run]) -> str:
     return f"{newest.description.identity} in {newest.origin}, from {since} to {until}"
 
 
-def _without_other_devices(named: list[Run], identity: str) -> tuple[list[Run], list[Run]]:
+def _without_other_devices(
+    named: list[StoredRun], identity: str
+) -> tuple[list[StoredRun], list[StoredRun]]:
     """Split one name's runs, in order of time, into the device's own and the unattributable.
 
     Runs of another identity are dropped. Runs with no description are the device's own if they
@@ -204,8 +206,8 @@ def _without_other_devices(named: list[Run], identity: str) -> tuple[list[Run], 
 
 
 def _under_other_names(
-    hosts: Sequence[Host], ours: Sequence[Run], description: Description
-) -> list[Run]:
+    hosts: Sequence[Host], ours: Sequence[StoredRun], description: Description
+) -> list[StoredRun]:
     """Return the runs that a device recorded under other clock names.
 
     Another machine may have a device at the same address, so an equal identity is not enough. The
@@ -227,7 +229,7 @@ def _under_other_names(
     return found
 
 
-def _overlap(a: Run, b: Run) -> bool:
+def _overlap(a: StoredRun, b: StoredRun) -> bool:
     """Return whether two runs were recorded at once in one boot, under different clock names."""
     return (
         a.description.clock != b.description.clock
@@ -237,7 +239,7 @@ def _overlap(a: Run, b: Run) -> bool:
     )
 
 
-class Chosen(NamedTuple):
+class SelectedHost(NamedTuple):
     """One host that a command reports on, and the clocks that the user selected on it."""
 
     #: The host, perhaps after the unknown host, as in `DeviceHistory.hosts`.
@@ -260,15 +262,17 @@ class Chosen(NamedTuple):
         return printable(f"Host {self.name}{once}") if self.name else "No host named"
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         return [run for host in self.hosts for run in host.runs]
 
-    def recorded_as(self, name: str) -> list[Run]:
+    def recorded_as(self, name: str) -> list[StoredRun]:
         """Return the runs that were recorded under a name, whichever device had it."""
         return [run for host in self.hosts for run in host.clocks.get(name.rpartition("/")[2], ())]
 
 
-def choose(history: History, utc: UtcByHost, names: Sequence[str], warn: Complain) -> list[Chosen]:
+def select_hosts(
+    history: History, utc: UtcByHost, names: Sequence[str], warn: Warn
+) -> list[SelectedHost]:
     """Return the hosts that the names refer to, or every host if there are no names.
 
     A name is CLOCK, HOST/CLOCK, or HOST/ for all of a host's clocks. A host that has only a UTC
@@ -276,10 +280,10 @@ def choose(history: History, utc: UtcByHost, names: Sequence[str], warn: Complai
     """
     every = {name: Host(name) for name in utc.names} | history.hosts
 
-    def selected(hosts: Sequence[Host], clock_names: Sequence[str]) -> Chosen:
+    def selected(hosts: Sequence[Host], clock_names: Sequence[str]) -> SelectedHost:
         host_utc = utc.of(host.name for host in hosts)
         files = {run.path for host in hosts for run in host.runs} | host_utc.files
-        return Chosen(
+        return SelectedHost(
             hosts, clock_names, host_utc, sorted(set(map(history.catalogue.home_of, files)))
         )
 

@@ -35,7 +35,7 @@ from phcsyncd.model.segment import U64, Segment, TaiSetting
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
 
 #: A callback that receives a warning, such as a report of corruption, as one sentence.
-Complain = Callable[[str], None]
+Warn = Callable[[str], None]
 
 #: Thinning merges no more than this into one record, which limits what a lost one may have covered.
 LONGEST_MERGED_NS = 1800 * NS_PER_S
@@ -82,7 +82,7 @@ class RunOrigin(NamedTuple):
         return f"{self.path} from byte {self.byte}" if self.byte else self.path
 
 
-class Run(NamedTuple):
+class StoredRun(NamedTuple):
     """Consecutive segments of one epoch, as they lie in a file.
 
     The first and the last record were valid when the file was scanned. Those between may be
@@ -125,7 +125,7 @@ class Run(NamedTuple):
         end_ns = max(self.days.stop * NS_PER_DAY, self.last.end_ns)
         return end_ns >= span_ns.start and self.days.start * NS_PER_DAY < span_ns.stop
 
-    def segments(self, warn: Complain) -> Iterator[Segment]:
+    def segments(self, warn: Warn) -> Iterator[Segment]:
         """Yield the valid segments in order, and warn of each series of corrupt records."""
         corrupt_count = 0
         for start in range(0, self.length, _CHUNK_RECORDS):
@@ -151,25 +151,31 @@ class Run(NamedTuple):
 
     def segment_at(self, position: int) -> Segment | None:
         """Return the valid segment that contains a counter position, or None."""
-        _, segment = self._last_where(lambda segment: ahead(segment.first, position) >= 0)
-        return segment if segment and 0 <= ahead(segment.first, position) < segment.span else None
+        _, segment = self._last_where(lambda segment: counts_ahead(segment.first, position) >= 0)
+        return (
+            segment
+            if segment and 0 <= counts_ahead(segment.first, position) < segment.span
+            else None
+        )
 
-    def until(self, time_ns: int) -> "Run | None":
+    def until(self, time_ns: int) -> "StoredRun | None":
         """Return the leading part of the run whose segments end by `time_ns`, or None."""
         count, last = self._last_where(lambda segment: segment.end_ns <= time_ns)
         return self._replace(length=count, last=last, after=NO_LOSS) if last else None
 
-    def between(self, start: int, stop: int) -> "Run | None":
+    def between(self, start: int, stop: int) -> "StoredRun | None":
         """Return the part from one position up to another, or None if no valid record is in it.
 
         A segment that crosses either position is cut there.
         """
-        skipped, _ = self._last_where(lambda segment: ahead(segment.end, start) >= 0)
-        count, last = self._last_where(lambda segment: ahead(segment.first, stop) > 0)
+        skipped, _ = self._last_where(lambda segment: counts_ahead(segment.end, start) >= 0)
+        count, last = self._last_where(lambda segment: counts_ahead(segment.first, stop) > 0)
         skipped, first = self._next_valid(skipped)
         if not (first and last and skipped < count):
             return None
-        first, last = (cut(s, ahead(s.first, start), ahead(s.first, stop)) for s in (first, last))
+        first, last = (
+            cut(s, counts_ahead(s.first, start), counts_ahead(s.first, stop)) for s in (first, last)
+        )
         offset = self.offset + skipped * RECORD_BYTES
         return self._replace(offset=offset, length=count - skipped, first=first, last=last)
 
@@ -225,7 +231,7 @@ class Run(NamedTuple):
         records.
         """
         size = count * RECORD_BYTES
-        with contextlib.suppress(FileNotFoundError), opened(self.path) as fd:
+        with contextlib.suppress(FileNotFoundError), open_for_reading(self.path) as fd:
             data = os.pread(fd, size, self.offset + number * RECORD_BYTES)
             for at, end in ((0, self.first), (self.length - 1, self.last)):
                 record = os.pread(fd, RECORD_BYTES, self.offset + at * RECORD_BYTES)
@@ -236,7 +242,7 @@ class Run(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[int]:
+def open_for_reading(path: str) -> Iterator[int]:
     """Open a path for reading and yield its descriptor. Opening a FIFO does not block."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -259,7 +265,7 @@ def skipped_if_gone(path: str) -> Iterator[None]:
         raise Unavailable(f"can't read {path}: {error.strerror}") from None
 
 
-def tai_settings(runs: Iterable[Run]) -> list[TaiSetting]:
+def tai_settings(runs: Iterable[StoredRun]) -> list[TaiSetting]:
     """Return when each run first knew a TAI offset, and the offset, oldest first.
 
     The list includes settings that an export noted from outside its span.
@@ -272,7 +278,7 @@ def tai_settings(runs: Iterable[Run]) -> list[TaiSetting]:
     return sorted(setting for setting in settings if setting.offset_s)
 
 
-def ahead(position: int, other: int) -> int:
+def counts_ahead(position: int, other: int) -> int:
     """Return how many counts `other` lies after `position`, or a negative number if before.
 
     Positions are modulo 2^64. This is `shortest_step` for that period, written out because it is
@@ -302,14 +308,14 @@ JOINT_NS = 1000
 _RATE_SPREAD = 1.5
 
 
-def repair_day_runs(days: Sequence[tuple[int, list[Run]]]) -> list[Run]:
+def repair_day_runs(days: Sequence[tuple[int, list[StoredRun]]]) -> list[StoredRun]:
     """Return the runs of one folder's day files, with losses and descriptions filled in.
 
     `days` has each file's runs in order, with the time at which the file's day begins. A file with
     no runs was emptied, so its whole day counts as lost for the runs on either side. A loss at the
     edge of a file that may have held other runs is extended as far as the next file's run.
     """
-    runs: list[Run] = []
+    runs: list[StoredRun] = []
     lost_since_ns = None
     for day_ns, found in days:
         if not found:
@@ -329,13 +335,13 @@ def repair_day_runs(days: Sequence[tuple[int, list[Run]]]) -> list[Run]:
     return runs
 
 
-def repair_export_runs(runs: list[Run]) -> list[Run]:
+def repair_export_runs(runs: list[StoredRun]) -> list[StoredRun]:
     """Restore lost descriptions among exports' runs, given in order, and return the list."""
     _borrow_descriptions(runs, _abut)
     return runs
 
 
-def apply_export_notes(runs: list[Run]) -> None:
+def apply_export_notes(runs: list[StoredRun]) -> None:
     """Correct the losses of one host's runs, in place, from the notes of their exports.
 
     If an intact export covers the whole span of a corrupt one, nothing is really lost, and the
@@ -359,38 +365,40 @@ def apply_export_notes(runs: list[Run]) -> None:
                 runs[i] = runs[i]._replace(before=NO_LOSS, after=NO_LOSS)
 
 
-def _has_loss(run: Run) -> bool:
+def _has_loss(run: StoredRun) -> bool:
     return (run.before, run.after) != (NO_LOSS, NO_LOSS)
 
 
-def _covers(a: Run, b: Run) -> bool:
+def _covers(a: StoredRun, b: StoredRun) -> bool:
     """Return whether the export that holds `a` spans all of the export that holds `b`."""
     return a.notes.since_ns <= b.notes.since_ns and b.notes.until_ns <= a.notes.until_ns
 
 
-def may_be_one_counter(a: Run, b: Run) -> bool:
+def may_be_one_counter(a: StoredRun, b: StoredRun) -> bool:
     """Return whether two runs' rates are close enough to be those of one counter."""
     return max(a.last.rate, b.last.rate) < _RATE_SPREAD * min(a.last.rate, b.last.rate)
 
 
-def _lost_until(run: Run, time_ns: int) -> Run:
+def _lost_until(run: StoredRun, time_ns: int) -> StoredRun:
     """Return the run with its trailing loss extended to a time."""
     loss = Loss(time_ns - run.last.end_ns, LossKind.MAYBE_OTHER_RUNS)
     return run._replace(after=run.after.joined(loss))
 
 
-def _lost_since(run: Run, time_ns: int) -> Run:
+def _lost_since(run: StoredRun, time_ns: int) -> StoredRun:
     """Return the run with its leading loss extended back to a time."""
     loss = Loss(run.first.time_ns - time_ns, LossKind.MAYBE_OTHER_RUNS)
     return run._replace(before=run.before.joined(loss))
 
 
-def _abut(a: Run, b: Run) -> bool:
+def _abut(a: StoredRun, b: StoredRun) -> bool:
     """Return whether `b` begins where `a` ends, in both position and time."""
     return a.last.end == b.first.first and abs(b.first.time_ns - a.last.end_ns) < JOINT_NS
 
 
-def _borrow_descriptions(runs: list[Run], is_one_line: Callable[[Run, Run], bool]) -> None:
+def _borrow_descriptions(
+    runs: list[StoredRun], is_one_line: Callable[[StoredRun, StoredRun], bool]
+) -> None:
     """Give each run that has lost its description that of a neighbour which it continues.
 
     A run with its neighbour's epoch number, and on the same line, is from the same counter in the
@@ -406,7 +414,7 @@ def _borrow_descriptions(runs: list[Run], is_one_line: Callable[[Run, Run], bool
             runs[lost] = _described_as(runs[lost], donor)
 
 
-def _borrow_from_both_sides(runs: list[Run]) -> None:
+def _borrow_from_both_sides(runs: list[StoredRun]) -> None:
     """Give a description to each run that lies between two runs with the same description.
 
     A boot never resumes after another, so the runs between two runs of one boot are of that boot
@@ -420,13 +428,13 @@ def _borrow_from_both_sides(runs: list[Run]) -> None:
                 runs[k] = _described_as(runs[k], a)
 
 
-def _described_as(run: Run, donor: Run) -> Run:
+def _described_as(run: StoredRun, donor: StoredRun) -> StoredRun:
     """Return the run with the donor's description, notes and origin, but an unknown tick."""
     description = donor.description._replace(tick_ns=0)  # the run's own may have been longer
     return run._replace(description=description, notes=donor.notes, origin=donor.origin)
 
 
-def _limited_by_notes(runs: list[Run], every: Sequence[Run]) -> list[Run]:
+def _limited_by_notes(runs: list[StoredRun], every: Sequence[StoredRun]) -> list[StoredRun]:
     """Return one exported clock's runs, with their losses set from the export's notes.
 
     The notes give the number of epochs and the span that were exported, so the scan's estimate can
@@ -471,11 +479,11 @@ def _noted_loss(reach_ns: int, kind: int) -> Loss:
     return Loss(reach_ns, LossKind.OTHER_EPOCHS if kind else LossKind.OWN_SEGMENTS)
 
 
-def _epoch_keys(runs: Sequence[Run]) -> set[tuple[str, int]]:
+def _epoch_keys(runs: Sequence[StoredRun]) -> set[tuple[str, int]]:
     return {(run.description.boot_id, run.first.epoch) for run in runs}
 
 
-def _surviving_epochs(run: Run, every: Sequence[Run]) -> set[tuple[str, int]]:
+def _surviving_epochs(run: StoredRun, every: Sequence[StoredRun]) -> set[tuple[str, int]]:
     """Return the boots and numbers of the epochs that survive from the span of a run's export.
 
     An epoch counts if it is in this export or one that covers it, or if it is in this file without

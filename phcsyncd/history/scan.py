@@ -30,14 +30,14 @@ from phcsyncd.history.records import (
 from phcsyncd.history.runs import (
     LONGEST_MERGED_NS,
     NO_LOSS,
-    Complain,
     Loss,
     LossKind,
-    Run,
     RunOrigin,
-    ahead,
+    StoredRun,
+    Warn,
     corruption_message,
-    opened,
+    counts_ahead,
+    open_for_reading,
 )
 from phcsyncd.history.utc_records import MARKER, UtcSection
 from phcsyncd.model.gaps import stamps_between, stamps_in
@@ -114,8 +114,8 @@ class _Interruption:
 class FileScan:
     """Scans an open file on construction. The results are `runs` and `sections`."""
 
-    def __init__(self, path: str, fd: int, warn: Complain) -> None:
-        self.runs: list[Run] = []
+    def __init__(self, path: str, fd: int, warn: Warn) -> None:
+        self.runs: list[StoredRun] = []
         self.sections: list[UtcSection] = []
         self._path, self._fd, self._warn = path, fd, warn
         self._size = os.fstat(fd).st_size
@@ -218,7 +218,7 @@ class FileScan:
             return at + RECORD_BYTES
         since_ns, until_ns, length, host_number, _ = MARKER.unpack_from(record)
         end: int = at + (length + 1) * RECORD_BYTES
-        closing_marker = records.seal(record[: MARKER.size], (number + length + 1) % 2**32)
+        closing_marker = records.with_checksum(record[: MARKER.size], (number + length + 1) % 2**32)
         if os.pread(self._fd, RECORD_BYTES, end) != closing_marker:
             return at + RECORD_BYTES
         reach, owner = (since_ns, until_ns), (base, host_number)
@@ -277,7 +277,7 @@ class FileScan:
             self._begin_run(at, first, run_start)
         else:
             run = self.runs[-1]
-            if (at - run.offset) % RECORD_BYTES or ahead(run.last.end, first.first) < 0:
+            if (at - run.offset) % RECORD_BYTES or counts_ahead(run.last.end, first.first) < 0:
                 self.runs.append(run._replace(offset=at, first=first, before=NO_LOSS))
         run, end = self.runs[-1], at + length * RECORD_BYTES
         self.runs[-1] = run._replace(length=(end - run.offset) // RECORD_BYTES, last=last)
@@ -327,7 +327,9 @@ class FileScan:
         if self._is_day_file:
             reach_ns = min(reach_ns, first.time_ns % NS_PER_DAY)
         self.runs.append(
-            Run(self._path, at, 1, first, first, description, notes, origin, Loss(reach_ns, kind))
+            StoredRun(
+                self._path, at, 1, first, first, description, notes, origin, Loss(reach_ns, kind)
+            )
         )
         self._run_start, self._parts = run_start, parts
 
@@ -438,7 +440,7 @@ class FileScan:
             return None
         segments = [unpack_stored(record) for record in (first, *found)]
         rises = all(
-            a.epoch == b.epoch and ahead(a.first, b.first) > 0
+            a.epoch == b.epoch and counts_ahead(a.first, b.first) > 0
             for a, b in itertools.pairwise(segments)
         )
         return (length, segments[-1]) if rises else None
@@ -472,7 +474,7 @@ def has_true_trailer(fd: int) -> bool:
     return os.pread(fd, RECORD_BYTES, (count - 1) * RECORD_BYTES) == records.trailer(count - 1)
 
 
-def read_runs(path: str, warn: Complain) -> list[Run]:
+def read_runs(path: str, warn: Warn) -> list[StoredRun]:
     """Scan the file at a path, and return its runs."""
-    with opened(path) as fd:
+    with open_for_reading(path) as fd:
         return FileScan(path, fd, warn).runs

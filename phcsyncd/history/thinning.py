@@ -38,7 +38,7 @@ from phcsyncd.history.records import (
     is_segment,
     run_start_of,
 )
-from phcsyncd.history.runs import LONGEST_MERGED_NS, Complain, Run, ahead, opened
+from phcsyncd.history.runs import LONGEST_MERGED_NS, StoredRun, Warn, counts_ahead, open_for_reading
 from phcsyncd.history.scan import has_true_trailer, read_runs
 from phcsyncd.model.segment import RATE_BITS, U64, Segment, continues
 from phcsyncd.status import Status
@@ -62,7 +62,7 @@ _SEGMENTS_PER_STEP = 1024
 _MAX_MERGED = 2048
 
 
-def _thin_runs(runs: Sequence[Run], warn: Complain) -> Generator[None, None, list[list[Segment]]]:
+def _thin_runs(runs: Sequence[StoredRun], warn: Warn) -> Generator[None, None, list[list[Segment]]]:
     """Return the long segments for each of one day's runs, at the least tolerance that fits."""
     described_bytes = sum(len(Encoder().begin_run(run.description)) for run in runs)
     max_records = (MAX_DAY_BYTES - described_bytes) // RECORD_BYTES - 1  # one is the file's trailer
@@ -75,7 +75,7 @@ def _thin_runs(runs: Sequence[Run], warn: Complain) -> Generator[None, None, lis
 
 
 def _thin_with_tolerance(
-    runs: Sequence[Run], tolerance_ns: int, max_records: int, warn: Complain
+    runs: Sequence[StoredRun], tolerance_ns: int, max_records: int, warn: Warn
 ) -> Generator[None, None, list[list[Segment]] | None]:
     """Return the runs' long segments at one tolerance, or None if they need too many records."""
     thinned: list[list[Segment]] = []
@@ -171,7 +171,7 @@ _DRAFT_SUFFIX = ".new"
 _FLUSH_BYTES = 1 << 20
 
 
-class Draft:
+class ThinnedFileDraft:
     """The next version of a thinned file, which replaces the file only on `commit`.
 
     The caller must always close the draft.
@@ -186,9 +186,9 @@ class Draft:
         self._open_run: tuple[Description, Segment] | None = None
         self._unflushed_bytes = 0
 
-    def copy_existing(self, runs: Sequence[Run]) -> Iterator[None]:
+    def copy_existing(self, runs: Sequence[StoredRun]) -> Iterator[None]:
         """Copy the current file, which has these runs, up to its trailer, corruption included."""
-        with opened(self.path) as fd:
+        with open_for_reading(self.path) as fd:
             end = os.fstat(fd).st_size - RECORD_BYTES
             for offset in range(0, end, _FLUSH_BYTES):
                 size = min(_FLUSH_BYTES, end - offset)
@@ -225,7 +225,7 @@ class Draft:
         write_all(self._fd, self._encoder.trailer())
         os.fsync(self._fd)
         os.rename(self._draft_path, self.path)
-        with opened(os.path.dirname(self.path)) as folder_fd:
+        with open_for_reading(os.path.dirname(self.path)) as folder_fd:
             os.fsync(folder_fd)
 
     def close(self) -> None:
@@ -255,7 +255,7 @@ class Draft:
             self._unflushed_bytes = 0
 
 
-def _year_file_for(folder: str, year: int) -> tuple[str, list[Run] | None]:
+def _year_file_for(folder: str, year: int) -> tuple[str, list[StoredRun] | None]:
     """Return the file to add a year's days to, and its runs, which are None if it is new.
 
     A file that is truncated, or that a newer version wrote, is left alone, and the next free name
@@ -266,13 +266,13 @@ def _year_file_for(folder: str, year: int) -> tuple[str, list[Run] | None]:
         if not os.path.lexists(path):
             break
         if os.path.isfile(path) and not os.path.islink(path):
-            with opened(path) as fd, contextlib.suppress(Unavailable):
+            with open_for_reading(path) as fd, contextlib.suppress(Unavailable):
                 if has_true_trailer(fd):
                     return path, read_runs(path, lambda _: None)
     return path, None
 
 
-def _is_already_thinned(thinned: Iterable[Run], run: Run) -> bool:
+def _is_already_thinned(thinned: Iterable[StoredRun], run: StoredRun) -> bool:
     """Return whether the thinned runs already cover a run.
 
     That happens if the daemon crashed after committing a year's file and before removing the day's.
@@ -281,7 +281,7 @@ def _is_already_thinned(thinned: Iterable[Run], run: Run) -> bool:
     for other in thinned:
         if (
             (other.description, other.first.epoch) == (run.description, run.first.epoch)
-            and ahead(other.first.first, start) >= 0
+            and counts_ahead(other.first.first, start) >= 0
             and (part := other.between(start, stop))
             and sum(segment.span for segment in part.segments(lambda _: None)) == run.span
         ):
@@ -293,14 +293,14 @@ def _is_already_thinned(thinned: Iterable[Run], run: Run) -> bool:
 _DAYS_PER_BATCH = 32
 
 #: One day file's runs, each with the long segments that replace it.
-_ThinnedDay = list[tuple[Run, list[Segment]]]
+_ThinnedDay = list[tuple[StoredRun, list[Segment]]]
 
 
 class _NotRewritable(Exception):
     """Rewriting the file would lose some of its contents. The argument gives the reason."""
 
 
-class Upkeep:
+class Retention:
     """Applies `history_days` and `forget_days` to every clock's folder in a state directory."""
 
     def __init__(self, state_dir: str, on_removed: Callable[[str], None] = lambda _: None) -> None:
@@ -368,7 +368,7 @@ class Upkeep:
                     before = fingerprint(path)
                     thinned = yield from _thin_day(path, day)
                     if draft is None:
-                        draft = stack.enter_context(contextlib.closing(Draft(target)))
+                        draft = stack.enter_context(contextlib.closing(ThinnedFileDraft(target)))
                         if existing is not None:
                             yield from draft.copy_existing(existing)
                     for run, segments in thinned:
@@ -431,7 +431,7 @@ def _forget_within(path: str, last_day: int) -> Iterator[None]:
     if not (kept := [run for run in runs if run.days[-1] > last_day]):
         day_log.forget(path)
         return
-    with contextlib.closing(Draft(path)) as draft:
+    with contextlib.closing(ThinnedFileDraft(path)) as draft:
         for run in kept:
             segments = run.segments(_refuse_corruption)
             later = (segment for segment in segments if segment.time_ns // NS_PER_DAY > last_day)
@@ -440,7 +440,7 @@ def _forget_within(path: str, last_day: int) -> Iterator[None]:
     log.info("removed the days up to %s from %s, for forget_days", date_of(last_day), path)
 
 
-def _rewritable_runs(path: str, is_thinned: bool) -> Sequence[Run]:
+def _rewritable_runs(path: str, is_thinned: bool) -> Sequence[StoredRun]:
     """Return a file's runs, or raise `_NotRewritable` if the file holds anything else.
 
     The bytes before each run must be exactly what this version would write there. So a description
@@ -454,7 +454,7 @@ def _rewritable_runs(path: str, is_thinned: bool) -> Sequence[Run]:
     except Unavailable:
         raise _NotRewritable("a newer version of phcsyncd wrote it") from None
     count, is_rewritable = 0, bool(runs)
-    with opened(path) as fd:
+    with open_for_reading(path) as fd:
         for run in runs:
             head = Encoder(count, has_thinned=is_thinned).begin_run(run.description)
             is_rewritable &= os.pread(fd, len(head), count * RECORD_BYTES) == head
@@ -472,7 +472,7 @@ def _refuse_corruption(_: str) -> None:
     raise _NotRewritable("it is damaged; `phcsyncd history info` says where")
 
 
-def _runs_if_readable(path: str) -> list[Run]:
+def _runs_if_readable(path: str) -> list[StoredRun]:
     """Return a file's runs without warnings, or none if its format is unknown."""
     with contextlib.suppress(Unavailable):
         return read_runs(path, lambda _: None)

@@ -23,11 +23,11 @@ from phcsyncd.errors import Unavailable
 from phcsyncd.files import remove, write_all
 from phcsyncd.history import day_log, records
 from phcsyncd.history.day_log import DayLog, utc_dir
-from phcsyncd.history.runs import Complain, changed_file_message, opened, skipped_if_gone
+from phcsyncd.history.runs import Warn, changed_file_message, open_for_reading, skipped_if_gone
 from phcsyncd.history.utc_records import (
     RECORD_BYTES,
     SUFFIX,
-    Block,
+    PeriodBlock,
     TimedBlock,
     UtcSection,
     find_blocks,
@@ -38,7 +38,7 @@ from phcsyncd.history.utc_records import (
 )
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
-from phcsyncd.utc.period import Period
+from phcsyncd.utc.period import UtcPeriod
 
 #: The file that holds the growing period. Its two slots are written in turn, so that one is always
 #: intact.
@@ -58,7 +58,7 @@ def _span_of_day_file(day: int) -> tuple[int, int]:
     return day * NS_PER_DAY - _REACH_NS, (day + 1) * NS_PER_DAY + _REACH_NS
 
 
-def file_for_period(period: Period) -> tuple[int, str]:
+def file_for_period(period: UtcPeriod) -> tuple[int, str]:
     """Return the day and the suffix of the file that a finished period belongs in."""
     day = period.since_ns // NS_PER_DAY
     first_ns, last_ns = _span_of_day_file(day)
@@ -66,7 +66,7 @@ def file_for_period(period: Period) -> tuple[int, str]:
     return day, SUFFIX if is_near else _LONG_SUFFIX
 
 
-def _read_day_file(path: str, warn: Complain) -> list[TimedBlock]:
+def _read_day_file(path: str, warn: Warn) -> list[TimedBlock]:
     """Return the blocks in a file of finished periods, and warn of any corruption."""
 
     def on_corruption(start: int, end: int) -> None:
@@ -81,7 +81,7 @@ def _read_day_file(path: str, warn: Complain) -> list[TimedBlock]:
     return find_blocks(data, path, warn, on_corruption)
 
 
-def _read_growing_file(path: str, warn: Complain) -> list[TimedBlock]:
+def _read_growing_file(path: str, warn: Warn) -> list[TimedBlock]:
     """Return the periods in both slots of the growing period's file.
 
     A slot that is being written may be torn, which is not reported. The other slot is a second
@@ -109,7 +109,7 @@ def _ignore(*_: object) -> None:
 
 def _read(path: str) -> bytes:
     """Return all the bytes of a file."""
-    with opened(path) as fd:
+    with open_for_reading(path) as fd:
         return os.pread(fd, os.fstat(fd).st_size, 0)
 
 
@@ -118,7 +118,7 @@ def _read(path: str) -> bytes:
 _LABEL_AGAIN, _LABEL_INTERVAL = 64, 2048
 
 
-class UtcWriter(DayLog[Period]):
+class UtcWriter(DayLog[UtcPeriod]):
     """Appends finished periods to the UTC day log, and keeps the growing period's file.
 
     It is not thread-safe. Any call may raise OSError, and may then be repeated.
@@ -135,16 +135,16 @@ class UtcWriter(DayLog[Period]):
         #: The slot of the growing period's file that is written next.
         self._slot = 0
         #: The period in the newer slot, until a finished period that covers it has been appended.
-        self._growing: Period | None = None
+        self._growing: UtcPeriod | None = None
 
-    def append(self, period: Period) -> None:
+    def append(self, period: UtcPeriod) -> None:
         """Append a finished period."""
         self._recover_growing()
         self._append(period)
         if self._growing and _is_within(self._growing, period):
             self._growing = None
 
-    def publish_growing(self, period: Period) -> None:
+    def publish_growing(self, period: UtcPeriod) -> None:
         """Publish an unfinished period. A later call has the same start, and is no shorter."""
         self._recover_growing()
         label = label_of(period, self.host)
@@ -177,18 +177,18 @@ class UtcWriter(DayLog[Period]):
         remove(self._growing_path)
         self._has_recovered = True
 
-    def _append(self, period: Period) -> None:
+    def _append(self, period: UtcPeriod) -> None:
         """Append a period. A file that another process has changed is simply opened again."""
         self._close_file_if_modified()
         self._append_items([period])
 
-    def _file_for(self, item: Period) -> tuple[int, str]:
+    def _file_for(self, item: UtcPeriod) -> tuple[int, str]:
         return file_for_period(item)
 
     def _restart_encoder(self, record_count: int) -> None:
         self._uses.clear()
 
-    def _encode(self, item: Period) -> bytes:
+    def _encode(self, item: UtcPeriod) -> bytes:
         """Return a period's record, with the header and copies of its label where they are due."""
         label = label_of(item, self.host)
         uses, data = self._uses[label.text], pack_period(item, label.key)
@@ -214,7 +214,7 @@ def forget_utc_days(state_dir: str, forget_days: int | None, now_ns: int) -> Non
     list(day_log.forget_through(last_day, paths))
 
 
-def _is_within(growing: Period, closed: Period) -> bool:
+def _is_within(growing: UtcPeriod, closed: UtcPeriod) -> bool:
     """Return whether a finished period reaches at least as far as a growing one."""
     end_ns = closed.raw_ns + closed.length_ns
     return growing.boot_id == closed.boot_id and growing.raw_ns + growing.length_ns <= end_ns
@@ -253,7 +253,7 @@ class UtcPart(NamedTuple):
         return []
 
 
-def part_for_file(path: str, warn: Complain) -> UtcPart:
+def part_for_file(path: str, warn: Warn) -> UtcPart:
     """Return the part for a UTC file.
 
     The file of the growing period is read at once, and any other only when it is needed.
@@ -266,13 +266,13 @@ def part_for_file(path: str, warn: Complain) -> UtcPart:
     return UtcPart(path, size, read, folder, *(() if day is None else _span_of_day_file(day)))
 
 
-def part_for_section(path: str, section: UtcSection, warn: Complain) -> UtcPart:
+def part_for_section(path: str, section: UtcSection, warn: Warn) -> UtcPart:
     """Return the part for a section of an export, which is read only when it is needed."""
     size = section.length * records.RECORD_BYTES
 
     def read() -> list[TimedBlock]:
         try:
-            with opened(path) as fd:
+            with open_for_reading(path) as fd:
                 return find_in_section(os.pread(fd, size, section.offset), path, section, warn)
         except FileNotFoundError:
             warn(changed_file_message(path))
@@ -305,7 +305,7 @@ class _BlockEntry(NamedTuple):
 class UtcHistory:
     """One host's UTC periods. It holds no file open, and reports each corruption once."""
 
-    def __init__(self, parts: Sequence[UtcPart], warn: Complain) -> None:
+    def __init__(self, parts: Sequence[UtcPart], warn: Warn) -> None:
         self._warn = functools.cache(warn)
         self._parts = [part for part in parts if not part.is_requested_span]
         self._requested_spans = [part for part in parts if part.is_requested_span]
@@ -320,7 +320,7 @@ class UtcHistory:
     def size_bytes(self) -> int:
         return sum(part.size_bytes for part in self._parts)
 
-    def asked(self) -> tuple[int | None, int | None]:
+    def requested_span(self) -> tuple[int | None, int | None]:
         """Return the earliest --since and the latest --until that its exports were made with."""
         since = (part.since_ns for part in self._requested_spans if part.since_ns != EARLIEST_NS)
         until = (part.until_ns for part in self._requested_spans if part.until_ns != LATEST_NS)
@@ -349,7 +349,7 @@ class UtcHistory:
         since_ns: int = EARLIEST_NS,
         until_ns: int = LATEST_NS,
         boots: Collection[str] | None = None,
-    ) -> Iterator[Period]:
+    ) -> Iterator[UtcPeriod]:
         """Yield each period that touches a span of CLOCK_REALTIME, ends included.
 
         The periods come boot by boot, earliest first, and within a boot in order of
@@ -363,7 +363,7 @@ class UtcHistory:
         since_ns: int = EARLIEST_NS,
         until_ns: int = LATEST_NS,
         boots: Collection[str] | None = None,
-    ) -> Iterator[Block]:
+    ) -> Iterator[PeriodBlock]:
         """Yield the same periods as `periods` does, still packed in blocks."""
         by_boot: dict[str, list[_BlockEntry]] = {}
         for entry in sorted(self._touching(since_ns, until_ns), key=lambda e: e.since_ns):
@@ -394,7 +394,7 @@ class UtcHistory:
             ]
         return self._entries[part]
 
-    def _load(self, entries: list[_BlockEntry]) -> Iterator[tuple[Block, _BlockEntry]]:
+    def _load(self, entries: list[_BlockEntry]) -> Iterator[tuple[PeriodBlock, _BlockEntry]]:
         """Yield each entry's block, or warn if the file has changed since it was indexed."""
         for entry in entries:
             found = self._read(entry.part)[entry.number : entry.number + 1]
@@ -406,15 +406,15 @@ class UtcHistory:
                 self._warn(changed_file_message(entry.part.path))
 
 
-def _raw_ends(block: Block) -> tuple[int, int]:
+def _raw_ends(block: PeriodBlock) -> tuple[int, int]:
     """Return the CLOCK_MONOTONIC_RAW at which a block starts and ends."""
     starts = block.column("raw_ns")
     return starts[0], starts[-1] + block.column("length_ns")[-1]
 
 
 def _without_duplicates(
-    blocks: Iterator[tuple[Block, _BlockEntry]],
-) -> Iterator[tuple[Block, _BlockEntry]]:
+    blocks: Iterator[tuple[PeriodBlock, _BlockEntry]],
+) -> Iterator[tuple[PeriodBlock, _BlockEntry]]:
     """Yield one boot's blocks, which are sorted by their starts, trimmed so that none overlap.
 
     Two copies of a period differ only if one was saved while it was still growing, and such a copy
@@ -439,12 +439,12 @@ def _without_duplicates(
     yield pending
 
 
-def _supersedes(a: Period, b: Period) -> bool:
+def _supersedes(a: UtcPeriod, b: UtcPeriod) -> bool:
     """Return whether `a` is a later copy of the period `b`: longer, or with a wider bound."""
     return a.raw_ns == b.raw_ns and (a.length_ns, a.bound_ns) > (b.length_ns, b.bound_ns)
 
 
-def _within(block: Block, since_ns: int, until_ns: int) -> Iterator[Block]:
+def _within(block: PeriodBlock, since_ns: int, until_ns: int) -> Iterator[PeriodBlock]:
     """Yield the parts of a block whose periods touch a span."""
 
     def touches(number: int) -> bool:

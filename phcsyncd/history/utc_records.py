@@ -24,10 +24,10 @@ from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records
 from phcsyncd.history.records import CONTAINER_KIND, MARKER_KIND, U32, Encoder
-from phcsyncd.history.runs import Complain, changed_file_message, corruption_message
-from phcsyncd.locations import fits_host
-from phcsyncd.utc.period import Period
-from phcsyncd.utc.reading import Standing, State, Terms
+from phcsyncd.history.runs import Warn, changed_file_message, corruption_message
+from phcsyncd.locations import is_valid_host_name
+from phcsyncd.utc.period import UtcPeriod
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 
 MAGIC = b"PHCUTC\0"
 VERSION = 1
@@ -49,7 +49,7 @@ PERIOD = struct.Struct("<5q6II")
 #: A period's record, for `numpy.dtype`. `expand_term` turns a stored term into nanoseconds.
 FIELDS = [
     *((name, "<i8") for name in ("length_ns", "raw_ns", "since_ns", "until_ns", "bound_ns")),
-    *((name, "<u4") for name in (*Terms._fields, "key", "checksum")),
+    *((name, "<u4") for name in (*UtcTerms._fields, "key", "checksum")),
 ]
 #: A term is stored as a mantissa of this many bits and a shift, so it is exact up to 67 ms.
 _TERM_BITS = 26
@@ -59,7 +59,7 @@ class UtcLabel(NamedTuple):
     """What many periods have in common. A period refers to its label by `key`."""
 
     boot_id: str
-    standing: Standing
+    sync_status: SyncStatus
     is_watched: bool
     #: The JSON as it is stored, including any keys that a later release has added.
     text: bytes
@@ -81,15 +81,19 @@ class UtcLabel(NamedTuple):
         size = _PART_TEXT_BYTES
         texts = [self.text[at : at + size] for at in range(0, len(self.text), size)]
         return b"".join(
-            seal(LABEL_PART.pack(index, len(texts), LABEL_KIND, text, self.key))
+            with_checksum(LABEL_PART.pack(index, len(texts), LABEL_KIND, text, self.key))
             for index, text in enumerate(texts)
         )
 
 
-def label_of(period: Period, host: str = "") -> UtcLabel:
+def label_of(period: UtcPeriod, host: str = "") -> UtcLabel:
     """Return the label for a period that is recorded on a host."""
-    about = period.boot_id, period.standing, period.is_watched
-    fields = {"boot_id": period.boot_id, **period.standing._asdict(), "watched": period.is_watched}
+    about = period.boot_id, period.sync_status, period.is_watched
+    fields = {
+        "boot_id": period.boot_id,
+        **period.sync_status._asdict(),
+        "watched": period.is_watched,
+    }
     return UtcLabel(*about, _encode(fields)).with_host(host)
 
 
@@ -102,27 +106,27 @@ def decode_label(text: bytes) -> UtcLabel | None:
     """Return the label in a JSON text, or None if the text is invalid."""
     try:
         fields = json.loads(text)
-        values = [fields[name] for name in ("boot_id", *Standing._fields, "watched")]
+        values = [fields[name] for name in ("boot_id", *SyncStatus._fields, "watched")]
         if list(map(type, values)) != [str, str, int, str, int, bool]:
             return None
         boot_id, source, state, reference, stratum, is_watched = values
         sync_status, host = (
-            Standing(source, State(state), reference, stratum),
+            SyncStatus(source, SyncState(state), reference, stratum),
             fields.get("host", ""),
         )
-        is_valid_host = isinstance(host, str) and (not host or fits_host(host))
+        is_valid_host = isinstance(host, str) and (not host or is_valid_host_name(host))
         return UtcLabel(boot_id, sync_status, is_watched, text, host) if is_valid_host else None
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
-def seal(body: bytes) -> bytes:
+def with_checksum(body: bytes) -> bytes:
     """Return a whole record: the body and its CRC-32."""
     return body + U32.pack(zlib.crc32(body))
 
 
 def header() -> bytes:
-    return seal(HEADER.pack(MAGIC, HEADER_KIND, VERSION))
+    return with_checksum(HEADER.pack(MAGIC, HEADER_KIND, VERSION))
 
 
 def _compress_term(term_ns: int) -> int:
@@ -139,7 +143,7 @@ def expand_term(term: int) -> int:
     return min(term % 2**_TERM_BITS << (term >> _TERM_BITS), NO_BOUND)
 
 
-def pack_period(period: Period, key: int) -> bytes:
+def pack_period(period: UtcPeriod, key: int) -> bytes:
     """Return the record of a period whose label has this key."""
     if min(period.length_ns, period.bound_ns, *period.terms) < 0:
         raise ValueError(f"a length, bound or term is negative in {period}")
@@ -148,7 +152,7 @@ def pack_period(period: Period, key: int) -> bytes:
     rounding_ns = max(sum(map(expand_term, terms)) - sum(period.terms), 0)
     bound_ns = min(period.bound_ns + rounding_ns, NO_BOUND)
     times = period.length_ns, period.raw_ns, period.since_ns, period.until_ns
-    return seal(PERIOD.pack(*times, bound_ns, *terms, key))
+    return with_checksum(PERIOD.pack(*times, bound_ns, *terms, key))
 
 
 _FIELD_NAMES = [name for name, _ in FIELDS]
@@ -156,7 +160,7 @@ _FIELD_NAMES = [name for name, _ in FIELDS]
 _KEY_WORD = PERIOD.size // 4 - 1
 
 
-class Block(NamedTuple):
+class PeriodBlock(NamedTuple):
     """Valid periods of one boot, each beginning where the last ends in CLOCK_MONOTONIC_RAW.
 
     The periods stay packed, because a day has thousands of them and most callers need only a
@@ -181,10 +185,10 @@ class Block(NamedTuple):
     def label_keys(self) -> memoryview:
         return _keys(self.records)
 
-    def cut(self, start: int, stop: int) -> "Block":
+    def cut(self, start: int, stop: int) -> "PeriodBlock":
         return self._replace(records=self.records[start * RECORD_BYTES : stop * RECORD_BYTES])
 
-    def with_host(self, host: str) -> "Block":
+    def with_host(self, host: str) -> "PeriodBlock":
         """Return these periods under another host's name.
 
         A label's key depends on its text, so each record gets a new key and a new checksum.
@@ -194,27 +198,29 @@ class Block(NamedTuple):
             return self
         keys = {key: U32.pack(label.key) for key, label in labels.items()}
         records = b"".join(
-            seal(self.records[at : at + _KEY_WORD * U32.size] + keys[key])
+            with_checksum(self.records[at : at + _KEY_WORD * U32.size] + keys[key])
             for at, key in zip(itertools.count(0, RECORD_BYTES), self.label_keys())
         )
-        return Block(self.boot_id, records, {label.key: label for label in labels.values()})
+        return PeriodBlock(self.boot_id, records, {label.key: label for label in labels.values()})
 
-    def period(self, number: int) -> Period:
+    def period(self, number: int) -> UtcPeriod:
         """Return the period at an index, which may be negative."""
         fields = PERIOD.unpack_from(self.records, number % self.length * RECORD_BYTES)
         length_ns, raw_ns, since_ns, until_ns, bound_ns, *terms, key = fields
         label, times = self.labels[key], (raw_ns, length_ns, since_ns, until_ns)
-        expanded = Terms(*map(expand_term, terms))
-        return Period(self.boot_id, *times, label.standing, bound_ns, expanded, label.is_watched)
+        expanded = UtcTerms(*map(expand_term, terms))
+        return UtcPeriod(
+            self.boot_id, *times, label.sync_status, bound_ns, expanded, label.is_watched
+        )
 
-    def periods(self) -> Iterator[Period]:
+    def periods(self) -> Iterator[UtcPeriod]:
         return map(self.period, range(self.length))
 
 
 class TimedBlock(NamedTuple):
     """A block, with the times that it covers."""
 
-    block: Block
+    block: PeriodBlock
     #: The earliest and the latest CLOCK_REALTIME in the spans of its periods.
     since_ns: int
     until_ns: int
@@ -226,7 +232,7 @@ def _time_span(records: bytes) -> tuple[int, int]:
 
 
 def find_blocks(
-    data: bytes, path: str, warn: Complain, on_corruption: Callable[[int, int], None]
+    data: bytes, path: str, warn: Warn, on_corruption: Callable[[int, int], None]
 ) -> list[TimedBlock]:
     """Return the blocks of valid periods in a UTC file's bytes, or in a section's payload.
 
@@ -286,14 +292,14 @@ def _split_by_boot(
     boots = {key: labels[key].boot_id if key in labels else None for key in set(_keys(records))}
     boot_id, *others = set(boots.values())
     if boot_id is not None and not others:
-        yield TimedBlock(Block(boot_id, records, labels), since_ns, until_ns)
+        yield TimedBlock(PeriodBlock(boot_id, records, labels), since_ns, until_ns)
         return
     end = 0
     for boot_id, keys in itertools.groupby(_keys(records), boots.get):
         start, end = end, end + len(list(keys)) * RECORD_BYTES
         if boot_id is not None:
             yield TimedBlock(
-                Block(boot_id, records[start:end], labels), *_time_span(records[start:end])
+                PeriodBlock(boot_id, records[start:end], labels), *_time_span(records[start:end])
             )
 
 
@@ -310,7 +316,7 @@ def _join_adjacent(found: list[TimedBlock]) -> Iterator[TimedBlock]:
         yield TimedBlock(block, min(f.since_ns for f in group), max(f.until_ns for f in group))
 
 
-def _adjoin(a: Block, b: Block) -> bool:
+def _adjoin(a: PeriodBlock, b: PeriodBlock) -> bool:
     """Return whether `b` begins where `a` ends, in the same boot."""
     step_ns = b.column("raw_ns")[0] - a.column("raw_ns")[-1]
     return a.boot_id == b.boot_id and 0 < step_ns == a.column("length_ns")[-1]
@@ -347,7 +353,7 @@ def write_requested_span(ends_ns: tuple[int, int], out: BinaryIO, encoder: Encod
 
 
 def write_sections(
-    blocks: Iterable[Block], host_number: int, out: BinaryIO, encoder: Encoder
+    blocks: Iterable[PeriodBlock], host_number: int, out: BinaryIO, encoder: Encoder
 ) -> int:
     """Write one host's periods as sections of an export, and return how many were written."""
     count = 0
@@ -369,13 +375,13 @@ def write_sections(
 
 
 def _group_into_sections(
-    blocks: Iterable[Block],
-) -> Iterator[tuple[list[Block], dict[int, UtcLabel]]]:
+    blocks: Iterable[PeriodBlock],
+) -> Iterator[tuple[list[PeriodBlock], dict[int, UtcLabel]]]:
     """Yield the blocks and the labels of each section.
 
     A section ends when it is full, or when a label would have the same key as another in it.
     """
-    group: list[Block] = []
+    group: list[PeriodBlock] = []
     labels: dict[int, UtcLabel] = {}
     count = 0
     for block in blocks:
@@ -390,9 +396,7 @@ def _group_into_sections(
         yield group, labels
 
 
-def find_in_section(
-    data: bytes, path: str, section: UtcSection, warn: Complain
-) -> list[TimedBlock]:
+def find_in_section(data: bytes, path: str, section: UtcSection, warn: Warn) -> list[TimedBlock]:
     """Return the blocks of valid periods in a section's bytes.
 
     The payload of a corrupt container is still searched, because each period has its own checksum.
@@ -417,7 +421,7 @@ def _corrupt_containers(data: bytes) -> Iterator[tuple[int, int]]:
     """Yield the offset and the length, in records, of each series of corrupt containers."""
     # A series of records that each end with their own CRC-32 has the same CRC-32 as a whole,
     # whatever the records hold. So one comparison with valid blank records checks them all.
-    blanks = records.seal(bytes(_CONTAINER.size), 0) * (len(data) // records.RECORD_BYTES)
+    blanks = records.with_checksum(bytes(_CONTAINER.size), 0) * (len(data) // records.RECORD_BYTES)
     if zlib.crc32(data) == zlib.crc32(blanks):
         return
     for is_valid_record, group in itertools.groupby(

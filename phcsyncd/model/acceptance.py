@@ -34,7 +34,7 @@ from phcsyncd.model.burst import (
 )
 from phcsyncd.model.events import Health
 from phcsyncd.model.sample import Sample
-from phcsyncd.model.stages import Innovation, Track, measure_first, median_reading
+from phcsyncd.model.stages import CounterEstimator, Innovation, measure_first, median_reading
 from phcsyncd.wrap import shortest_step
 
 #: A burst fits the prediction if a change of rate no larger than this explains its residual.
@@ -87,7 +87,7 @@ class Evidence(NamedTuple):
 
     counter: Counter
     bursts: Sequence[PendingBurst]
-    estimator: Track | None
+    estimator: CounterEstimator | None
     old_rate_ppb: float
 
     @property

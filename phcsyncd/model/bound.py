@@ -93,7 +93,7 @@ def sample_error_ns(estimate: Estimate) -> float:
     return abs(estimate.smoothed_ns - estimate.middle_ns) + estimate.half_width_ns
 
 
-def bend_ppb(a: Estimate, b: Estimate) -> float:
+def rate_change_ppb(a: Estimate, b: Estimate) -> float:
     """Return the largest difference in slope between the chord from `a` to `b` and its neighbours.
 
     Multiplied by the interval's length, this is the rate-change term.
@@ -134,7 +134,7 @@ class Interpolation:
         self._a, self._b, self._is_steered, self.rate_ppb = a, b, is_steered, b.smoothed_ppb
         self._length_ns = length_ns = b.raw_ns - a.raw_ns
         slope_ppb = (b.middle_ns - a.middle_ns) / length_ns * 1e9
-        self._rate_change_ns = bend_ppb(a, b) * length_ns * 1e-9
+        self._rate_change_ns = rate_change_ppb(a, b) * length_ns * 1e-9
         #: Where the lines on either side of a change of rate cross, or None.
         self.crossing_raw_ns = _crossing_raw_ns(a, b, slope_ppb) if b.restarted else None
 

@@ -118,7 +118,7 @@ class Burst(NamedTuple):
         """The instant of the burst's sample: the RAW time of its middle pair."""
         return self.pairs[len(self.pairs) // 2].raw_ns
 
-    def understates(self, last_step_ns: int | None, seen_steps_ns: Sequence[int]) -> bool:
+    def hides_step(self, last_step_ns: int | None, seen_steps_ns: Sequence[int]) -> bool:
         """Return whether the clock was stepped further than the net step between bursts shows.
 
         That is so if any of `seen_steps_ns`, the values of `step_ns` seen in between, lies outside

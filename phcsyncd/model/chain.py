@@ -15,13 +15,13 @@ from phcsyncd.model.bound import (
     ErrorBudget,
     Extrapolation,
     Interpolation,
-    bend_ppb,
     both_stages_ns,
+    rate_change_ppb,
     rate_ratio,
     sample_error_ns,
 )
 from phcsyncd.model.burst import Settings
-from phcsyncd.model.measurement import Origin
+from phcsyncd.model.measurement import EpochOrigin
 from phcsyncd.model.sample import Sample
 from phcsyncd.status import Status
 
@@ -82,7 +82,7 @@ class Edge:
 class Chain:
     """Builds the vertices and edges of one epoch."""
 
-    def __init__(self, origin: Origin, settings: Settings) -> None:
+    def __init__(self, origin: EpochOrigin, settings: Settings) -> None:
         self._origin, self._interval_ns = origin, settings.interval_ns
         self.budget = ErrorBudget(origin.counter, settings)
 
@@ -140,8 +140,8 @@ class Chain:
         sampler wakes with cold caches.
         """
         assert a.counter and b.counter
-        counter_change_ppb = bend_ppb(a.counter, b.counter)
-        system_change_ppb = bend_ppb(a.system, b.system)
+        counter_change_ppb = rate_change_ppb(a.counter, b.counter)
+        system_change_ppb = rate_change_ppb(a.system, b.system)
         margin_ns = self.budget.quick_margin_ns(
             counter_change_ppb + system_change_ppb,
             b.raw_ns - a.raw_ns,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from phcsyncd.model.burst import Counter
 from phcsyncd.model.chain import Vertex
 from phcsyncd.model.filter import Estimate
-from phcsyncd.model.measurement import Origin
+from phcsyncd.model.measurement import EpochOrigin
 from phcsyncd.model.sample import Sample
 
 #: Fields are stored by position, so increase this whenever they change. A model that cannot read a
@@ -27,7 +27,7 @@ class Checkpoint(NamedTuple):
     """An epoch as of its last settled sample. Later samples are lost, and count as an outage."""
 
     epoch: int
-    origin: Origin
+    origin: EpochOrigin
     sample: Sample
     #: The vertex at which the settled segments end.
     frontier: Vertex
@@ -44,7 +44,9 @@ class Checkpoint(NamedTuple):
             named = dict(zip(_FIELDS[Sample], values, strict=True))
             named |= {stage: Estimate(*named[stage]) for stage in ("system", "counter")}
             sample = Sample(**named)
-            checkpoint = cls(epoch, Origin(Counter(*counter), *origin), sample, Vertex(*frontier))
+            checkpoint = cls(
+                epoch, EpochOrigin(Counter(*counter), *origin), sample, Vertex(*frontier)
+            )
         except (ValueError, TypeError):
             return None
         return checkpoint if version == _VERSION else None

@@ -37,7 +37,7 @@ from phcsyncd.model.segment import (
     Segment,
     SystemLine,
 )
-from phcsyncd.model.stages import SystemTracker, Track
+from phcsyncd.model.stages import CounterEstimator, SystemStage
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 
@@ -90,7 +90,7 @@ class Epoch:
     def __init__(
         self,
         number: int,
-        estimator: Track,
+        estimator: CounterEstimator,
         samples: list[Sample],
         settings: Settings,
         frontier: Vertex | None = None,
@@ -120,7 +120,7 @@ class Epoch:
         del self.samples[:through]
         return edges
 
-    def reach_forward(self, extra_skew_ppb: float) -> list[Edge]:
+    def extend_forward(self, extra_skew_ppb: float) -> list[Edge]:
         """Return edges that extend the line past the epoch's last burst, for up to one holdover.
 
         They run through the remaining samples, which must all be silent.
@@ -129,7 +129,7 @@ class Epoch:
         limit_ns = self.frontier.raw_ns + self._settings.holdover_ns
         return [edge for edge in edges if edge.start.raw_ns < limit_ns]
 
-    def reach_back(
+    def extend_back(
         self, earlier: Sequence[Sample], old_rate_ppb: float, extra_skew_ppb: float
     ) -> list[Edge]:
         """Return edges that extend the line back over `earlier` samples, for up to one holdover.
@@ -341,7 +341,7 @@ def deadline_raw_ns(epoch: Epoch, settings: Settings) -> int | None:
 class Settler:
     """Turns final edges into settled segments, and holds those until they are published."""
 
-    def __init__(self, noise: NoiseModel, system: SystemTracker, health: Health) -> None:
+    def __init__(self, noise: NoiseModel, system: SystemStage, health: Health) -> None:
         self._noise, self._system, self._health = noise, system, health
         self._segments: list[Segment] = []
         self._tokens = float(MAX_TOKENS)

@@ -47,7 +47,7 @@ _USUAL_HOLDOVER_NS = 10 * NS_PER_S
 _FREQUENT_WRAP_NS = 86_400 * NS_PER_S
 
 
-class Timing(enum.IntEnum):
+class GapTiming(enum.IntEnum):
     """When, within a gap, each of its positions occurred. The numbers are those in phcsync.h."""
 
     #: The first came at the gap's start, and the others at the counter's rate after it.
@@ -67,7 +67,7 @@ class Gap(NamedTuple):
     until_ns: int
     #: Nanoseconds per count, with RATE_BITS fraction bits.
     rate: int
-    timing: Timing
+    timing: GapTiming
     #: Whether the gap is before this boot, or outside everything that was recorded. Such a gap
     #: counts only if the query states a window that includes it.
     is_outside: bool = False
@@ -80,13 +80,13 @@ def pack_gap(gap: Gap) -> bytes:
     return GAP.pack(gap.first & U64, min(gap.span, U64), *times_ns, *gap[4:])
 
 
-class Width(NamedTuple):
+class CounterTraits(NamedTuple):
     """The properties of a counter that determine its gaps."""
 
     wrap_bits: int
     is_phc: bool
 
-    def keeps_date(self, segment: Segment) -> bool:
+    def is_time_of_day(self, segment: Segment) -> bool:
         """Return whether the counter is a PHC that held the date, roughly, during this segment."""
         return self.is_phc and abs(segment.first - segment.time_ns) <= PHC_OFFSET_NS
 
@@ -103,7 +103,7 @@ class Width(NamedTuple):
         return _USUAL_HOLDOVER_NS * (as_ns(2**self.wrap_bits, segment) < _FREQUENT_WRAP_NS)
 
 
-class Ends(NamedTuple):
+class RunEnds(NamedTuple):
     """The first and the last segment of a period of continuous counting."""
 
     first: Segment
@@ -143,23 +143,25 @@ def stamps_between(
 
 def any_value(since_ns: int, until_ns: int, is_outside: bool = False) -> Gap:
     """Return a gap in which the counter may have shown any value at any time."""
-    return Gap(0, U64, since_ns, until_ns, 0, Timing.LOOSE, is_outside)
+    return Gap(0, U64, since_ns, until_ns, 0, GapTiming.LOOSE, is_outside)
 
 
 def ran_on(last: Segment, span: int) -> Gap:
     """Return the gap in which the counter ran on for `span` counts after the end of a segment."""
     end_ns = last.end_ns
-    return Gap(last.end, span, end_ns, end_ns + as_ns(span, last), last.rate, Timing.RAN_ON)
+    return Gap(last.end, span, end_ns, end_ns + as_ns(span, last), last.rate, GapTiming.RAN_ON)
 
 
 def ran_up(first: Segment, span: int) -> Gap:
     """Return the gap in which the counter ran for `span` counts up to the start of a segment."""
     span, until_ns = min(span, U64), first.time_ns - 1
     since_ns = until_ns - as_ns(span, first)
-    return Gap(first.first - span, span, since_ns, until_ns, first.rate, Timing.RAN_UP)
+    return Gap(first.first - span, span, since_ns, until_ns, first.rate, GapTiming.RAN_UP)
 
 
-def gaps_between(a: Ends, b: Ends, width: Width, has_lost_epochs: bool = False) -> list[Gap]:
+def gaps_between(
+    a: RunEnds, b: RunEnds, width: CounterTraits, has_lost_epochs: bool = False
+) -> list[Gap]:
     """Return the gaps between a period of counting, `a`, and the next, `b`, newest first.
 
     The cases are tried in this order:
@@ -186,7 +188,7 @@ def gaps_between(a: Ends, b: Ends, width: Width, has_lost_epochs: bool = False) 
     )
     unknown_ns = length_ns - b.lead_ns - known_ns
     restarts = [_restarted(last.end_ns, unknown_ns, last)]
-    keeps_date, may_have_restarted = width.keeps_date(first), zero_ns <= length_ns
+    keeps_date, may_have_restarted = width.is_time_of_day(first), zero_ns <= length_ns
     if has_lost_epochs and not keeps_date:
         restarts = [any_value(last.end_ns, last.end_ns + unknown_ns)]
     # Over a long time, such a PHC's offset from the date predicts it better than its last rate
@@ -211,7 +213,9 @@ def gaps_between(a: Ends, b: Ends, width: Width, has_lost_epochs: bool = False) 
     )
     if is_one_boot and is_still and not (is_extended or may_be_chance):
         # The counter stood still, as in a virtual machine that was restored. See acceptance.py.
-        return _non_empty([Gap(last.end, moved, last.end_ns, first.time_ns - 1, 0, Timing.LOOSE)])
+        return _non_empty(
+            [Gap(last.end, moved, last.end_ns, first.time_ns - 1, 0, GapTiming.LOOSE)]
+        )
 
     # Within a boot it may have jumped at any moment between the two lines' nearest bursts.
     held_over_ns = max(b.lead_ns, _USUAL_HOLDOVER_NS) if last.status == Status.HOLDOVER else 0
@@ -224,7 +228,7 @@ def gaps_between(a: Ends, b: Ends, width: Width, has_lost_epochs: bool = False) 
 
 
 def gaps_before_history(
-    first: Segment, width: Width, is_cut: bool, has_lost_epochs: bool
+    first: Segment, width: CounterTraits, is_cut: bool, has_lost_epochs: bool
 ) -> list[Gap]:
     """Return the gaps before a history's oldest segment, newest first.
 
@@ -236,12 +240,12 @@ def gaps_before_history(
     known_ns = max(width.since_zero_ns(first), width.bridged_ns(first))
     span = max(stamps_in(known_ns, first), first.first if wraps else 0)
     line = ran_up(first, span)._replace(is_outside=not (is_cut or wraps or has_lost_epochs))
-    if width.keeps_date(first):
+    if width.is_time_of_day(first):
         return _non_empty([line])
     return _non_empty([line, any_value(EARLIEST_NS, line.since_ns, not has_lost_epochs)])
 
 
-def gaps_after_history(last: Segment, width: Width) -> list[Gap]:
+def gaps_after_history(last: Segment, width: CounterTraits) -> list[Gap]:
     """Return the gaps after a history's newest segment: the counter restarted, or it ran on.
 
     They count only if a query states a window that includes them.
@@ -254,13 +258,13 @@ def gaps_after_history(last: Segment, width: Width) -> list[Gap]:
     return [gap._replace(is_outside=True) for gap in _non_empty(gaps)]
 
 
-def gaps_since_boot(first: Segment, uptime_ns: int, width: Width) -> list[Gap]:
+def gaps_since_boot(first: Segment, uptime_ns: int, width: CounterTraits) -> list[Gap]:
     """Return the gaps before a timeline's first segment, which began `uptime_ns` after the boot.
 
     The newest is first.
     """
     zero_ns = width.since_zero_ns(first)
-    if width.keeps_date(first):
+    if width.is_time_of_day(first):
         return _non_empty([ran_up(first, first.first)])
     boot_ns = first.time_ns - uptime_ns
     gaps = [ran_up(first, stamps_in(uptime_ns, first))]
@@ -269,7 +273,7 @@ def gaps_since_boot(first: Segment, uptime_ns: int, width: Width) -> list[Gap]:
     return _non_empty([*gaps, any_value(EARLIEST_NS, boot_ns - 1, is_outside=True)])
 
 
-def merged(a: Gap, b: Gap, width: Width) -> Gap:
+def merged(a: Gap, b: Gap, width: CounterTraits) -> Gap:
     """Return one gap that covers the values and the times of two, with the least span."""
     wrap = 2**width.wrap_bits
     span, first = min(
@@ -277,7 +281,7 @@ def merged(a: Gap, b: Gap, width: Width) -> Gap:
         for one, other in ((a, b), (b, a))
     )
     since_ns, until_ns = min(a.since_ns, b.since_ns), max(a.until_ns, b.until_ns)
-    return Gap(first, span, since_ns, until_ns, 0, Timing.LOOSE)
+    return Gap(first, span, since_ns, until_ns, 0, GapTiming.LOOSE)
 
 
 def on_one_line(last: Segment, first: Segment, span: int) -> list[Gap]:
@@ -292,7 +296,12 @@ def on_one_line(last: Segment, first: Segment, span: int) -> list[Gap]:
 def _restarted(since_ns: int, length_ns: int, like: Segment) -> Gap:
     """Return a gap in which the counter may have restarted from zero, any number of times."""
     return Gap(
-        0, _most_stamps_in(length_ns, like), since_ns, since_ns + length_ns, like.rate, Timing.LOOSE
+        0,
+        _most_stamps_in(length_ns, like),
+        since_ns,
+        since_ns + length_ns,
+        like.rate,
+        GapTiming.LOOSE,
     )
 
 

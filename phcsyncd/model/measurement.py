@@ -130,7 +130,7 @@ class Measurement:
         )
 
 
-class Origin(NamedTuple):
+class EpochOrigin(NamedTuple):
     """The zero of an epoch's offsets: the counter showed `position` at about `raw_ns`.
 
     This keeps the offsets small, so that floats hold them to far under a nanosecond.

@@ -38,14 +38,14 @@ from phcsyncd.model.events import Event, Health
 from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
 from phcsyncd.model.measurement import Measurement, ReadingValidator
 from phcsyncd.model.sample import Backlog, Sample
-from phcsyncd.model.segment import Newest, Update
-from phcsyncd.model.stages import CounterStage, Innovation, SystemTracker, Track
+from phcsyncd.model.segment import NewestBurst, Update
+from phcsyncd.model.stages import CounterEstimator, CounterStage, Innovation, SystemStage
 from phcsyncd.units import NS_PER_S
 
 #: An outage longer than this, and longer than the holdover limit, ends the epoch.
 MAX_GAP_NS = 300 * NS_PER_S
 
-_NO_BURST, _NO_INNOVATION = Newest(), Innovation()
+_NO_BURST, _NO_INNOVATION = NewestBurst(), Innovation()
 
 
 class _LineState(enum.IntEnum):
@@ -88,7 +88,7 @@ _TRANSITIONS = {
 }
 
 
-class Figures(NamedTuple):
+class TrackingStats(NamedTuple):
     """The model's statistics at the newest burst, for status reports and metrics."""
 
     #: The frequency offsets of the counter and of the system clock from RAW.
@@ -123,7 +123,7 @@ class Model:
         self.epoch_number = last_epoch
         self.health = health = Health()
         last = checkpoint.sample if checkpoint else None
-        self._system_stage = SystemTracker(settings, health, last)
+        self._system_stage = SystemStage(settings, health, last)
         self._backlog = Backlog(self._settings)
         self._validator = ReadingValidator(counter, health)
         self._counter_stage = CounterStage(counter, settings, health)
@@ -201,7 +201,7 @@ class Model:
             # Readers compare this time with the current CLOCK_REALTIME to detect staleness, so it
             # must include every step since the burst.
             time_ns = sample.raw_ns + round(sample.system.offset_ns) + last.step_ns
-            newest = Newest(time_ns, sample.raw_ns, self._newest_stamp)
+            newest = NewestBurst(time_ns, sample.raw_ns, self._newest_stamp)
             # Readers call the line stale after one holdover. After two, building it is wasted work.
             is_wanted = last.raw_ns - sample.raw_ns < 2 * holdover_ns
             if epoch and self._state is _LineState.TRUSTED and is_wanted:
@@ -229,12 +229,12 @@ class Model:
         are_outdated, self._are_checkpoints_outdated = self._are_checkpoints_outdated, False
         return are_outdated
 
-    def figures(self) -> Figures | None:
+    def figures(self) -> TrackingStats | None:
         """Return the statistics at the newest burst, or None if there is no epoch."""
         if not (self._epoch and self._system_stage.filter):
             return None
         counter_filter = self._epoch.estimator.filter
-        return Figures(
+        return TrackingStats(
             drift_ppb=counter_filter.last.rate_ppb,
             system_rate_ppb=self._system_stage.filter.last.rate_ppb,
             residual_ns=counter_filter.residual_ns,
@@ -340,14 +340,16 @@ class Model:
             )
 
     def _accept_pending(
-        self, estimator: Track, bursts: list[PendingBurst], rate_ppb: float
+        self, estimator: CounterEstimator, bursts: list[PendingBurst], rate_ppb: float
     ) -> None:
         """Accept bursts that were pending, measuring them again at the rate that they confirmed."""
         for sample, readings in bursts:
             measurement = estimator.measure_at_rate(readings, sample.raw_ns, rate_ppb)
             self._accept(estimator, sample, measurement.widened(FIT_PPB))
 
-    def _accept(self, estimator: Track, sample: Sample, measurement: Measurement) -> None:
+    def _accept(
+        self, estimator: CounterEstimator, sample: Sample, measurement: Measurement
+    ) -> None:
         """Add a measurement to the counter's filter, and trust the live line again."""
         self._counter_stage.accept(estimator, sample, measurement)
         self._newest, self._newest_stamp = sample, measurement.stamp
@@ -405,7 +407,7 @@ class Model:
         self._accept_pending(epoch.estimator, bursts[1:], rate_ppb)
         if not stood_still:
             steering_ppb = self._counter_stage.steering.expected_ppb
-            self._settler.add(epoch, epoch.reach_back(earlier, old_ppb, steering_ppb))
+            self._settler.add(epoch, epoch.extend_back(earlier, old_ppb, steering_ppb))
 
     def _add_single_burst_epochs(
         self, samples: list[Sample], rate_ppb: float, change_ppb: float
@@ -422,8 +424,8 @@ class Model:
         for burst in self._pending.unconfirmed:
             if (own := index_of.get(burst.sample.raw_ns)) is not None:
                 epoch = self._new_epoch(burst, samples[own:], rate_ppb)
-                edges = epoch.reach_back(samples[:own], rate_ppb, extra_skew_ppb)
-                self._settler.add(epoch, edges + epoch.reach_forward(extra_skew_ppb))
+                edges = epoch.extend_back(samples[:own], rate_ppb, extra_skew_ppb)
+                self._settler.add(epoch, edges + epoch.extend_forward(extra_skew_ppb))
 
     def _new_epoch(self, first: PendingBurst, samples: list[Sample], rate_ppb: float) -> Epoch:
         """Return the next epoch, with its filter initialised from the burst `first`."""
@@ -443,6 +445,6 @@ class Model:
         self.finish()
         if not stood_still:
             extra_skew_ppb = change_ppb + self._counter_stage.steering.expected_ppb
-            self._settler.add(epoch, epoch.reach_forward(extra_skew_ppb))
+            self._settler.add(epoch, epoch.extend_forward(extra_skew_ppb))
         self._epoch = None
         self._transition(_LineEvent.EPOCH_ENDED)

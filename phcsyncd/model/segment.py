@@ -124,7 +124,7 @@ class LiveLine(NamedTuple):
     system: SystemLine = NO_SYSTEM_LINE
 
 
-class Newest(NamedTuple):
+class NewestBurst(NamedTuple):
     """The newest accepted burst: its CLOCK_REALTIME, its RAW time, and one of its stamps."""
 
     time_ns: int = 0
@@ -142,5 +142,5 @@ class Update(NamedTuple):
     settled: Sequence[Segment]
     provisional: Sequence[Segment]
     live: LiveLine | None
-    newest: Newest
+    newest: NewestBurst
     holdover_ns: int

@@ -19,7 +19,7 @@ from phcsyncd.model.bound import sample_error_ns
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Burst, Counter, Reading, Settings
 from phcsyncd.model.events import Event, Health, RateChangeDetector
 from phcsyncd.model.filter import Estimate, Filter
-from phcsyncd.model.measurement import Measurement, NoiseModel, Origin
+from phcsyncd.model.measurement import EpochOrigin, Measurement, NoiseModel
 from phcsyncd.model.sample import Sample
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
 from phcsyncd.units import NS_PER_S
@@ -73,7 +73,7 @@ class _RateChange:
     before: Estimate
 
 
-class Steering:
+class SteeringPredictor:
     """Predicts how large a clock's next frequency change may be, from its recent ones.
 
     The prediction is HEADROOM times the largest of:
@@ -137,10 +137,10 @@ def median_reading(readings: Sequence[Reading]) -> Reading:
 
 def measure_first(
     counter: Counter, readings: Sequence[Reading], raw_ns: int, rate_ppb: float
-) -> tuple[Origin, Measurement]:
+) -> tuple[EpochOrigin, Measurement]:
     """Choose an origin at a burst, and return it with the burst's measurement from there."""
     reading = median_reading(readings)
-    origin = Origin(counter, reading.before_ns, reading.value & counter.wrap_mask)
+    origin = EpochOrigin(counter, reading.before_ns, reading.value & counter.wrap_mask)
     return origin, origin.measure(readings, raw_ns, 0.0, rate_ppb)
 
 
@@ -155,10 +155,10 @@ class Innovation:
 
 
 @dataclass(slots=True)
-class Track:
+class CounterEstimator:
     """The counter's origin and filter for one epoch, against which new bursts are measured."""
 
-    origin: Origin
+    origin: EpochOrigin
     filter: Filter
 
     def measure_at_rate(
@@ -210,7 +210,7 @@ class CounterStage:
         self._counter, self._health = counter, health
         self._wander = STEERED_WANDER if counter.is_phc else FREE_WANDER
         self._detector = RateChangeDetector(settings)
-        self.steering = Steering(settings)
+        self.steering = SteeringPredictor(settings)
         #: The estimates from which the long chord starts, now and next.
         self._baselines: deque[Estimate] = deque(maxlen=2)
         self.noise = NoiseModel(counter.resolution_ns)
@@ -218,7 +218,9 @@ class CounterStage:
         self.width_ns = 0.0
         self._lead_ns = 0
 
-    def begin(self, sample: Sample, readings: Sequence[Reading], rate_ppb: float) -> Track:
+    def begin(
+        self, sample: Sample, readings: Sequence[Reading], rate_ppb: float
+    ) -> CounterEstimator:
         """Return the estimator for a new epoch, and give `sample` the epoch's first estimate.
 
         `rate_ppb` is only a guess, so the measurement allows for any rate that a servo could set.
@@ -226,13 +228,13 @@ class CounterStage:
         self._baselines.clear()
         origin, measurement = measure_first(self._counter, readings, sample.raw_ns, rate_ppb)
         first, variance = self._attach(sample, measurement.widened(SERVO_LIMIT_PPB), None)
-        return Track(origin, Filter.begin(self._wander, first, variance, rate_ppb))
+        return CounterEstimator(origin, Filter.begin(self._wander, first, variance, rate_ppb))
 
-    def resume(self, origin: Origin, last: Estimate) -> Track:
+    def resume(self, origin: EpochOrigin, last: Estimate) -> CounterEstimator:
         """Return the estimator for an epoch that is continued from a checkpoint."""
-        return Track(origin._replace(counter=self._counter), Filter(self._wander, last))
+        return CounterEstimator(origin._replace(counter=self._counter), Filter(self._wander, last))
 
-    def accept(self, estimator: Track, sample: Sample, measurement: Measurement) -> None:
+    def accept(self, estimator: CounterEstimator, sample: Sample, measurement: Measurement) -> None:
         """Filter an accepted measurement into `sample`, and update its skew and the statistics."""
         last, second_difference_ns = estimator.filter.last, None
         if last.slope_in_ppb is not None:
@@ -291,13 +293,13 @@ def long_chord_skew_ppb(old: Estimate, new: Estimate) -> float:
     return chord_ppb + drift_ppb
 
 
-class SystemTracker:
+class SystemStage:
     """Follows the system clock against RAW, and turns each burst's pairs into a sample."""
 
     def __init__(self, settings: Settings, health: Health, last: Sample | None) -> None:
         """Start afresh, or continue from the sample `last` of a checkpoint."""
         self._detector, self._health = RateChangeDetector(settings), health
-        self.steering = Steering(settings)
+        self.steering = SteeringPredictor(settings)
         self._mean_variance: float | None = None
         self.last = last
         self.filter = Filter(SYSTEM_WANDER, last.system) if last else None

@@ -21,7 +21,7 @@ from phcsyncd.history.alignment_file import AlignedClock, AlignmentFile, Heading
 from phcsyncd.history.names import ClockNames
 from phcsyncd.model.segment import RATE_BITS, SEGMENT, U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
-from phcsyncd.reader.store import Aligned, Extent, Limits
+from phcsyncd.reader.store import AlignmentInfo, RunExtent, StoreLimits
 from phcsyncd.status import Status
 
 _log = logging.getLogger("phcsyncd")
@@ -106,7 +106,7 @@ class AlignedStore:
     def __init__(self, label: str, heading: Heading, name: str, block: bytes) -> None:
         self._arguments = label, heading, name, block
         clock = clock_in(label, name, block)
-        self.name, self.aligned = name, Aligned(heading, printable(clock.reason))
+        self.name, self.aligned = name, AlignmentInfo(heading, printable(clock.reason))
         self._layout, self._clock = _AlignedLayout(clock), clock._replace(stretches=(), extents=())
         self._threads = threading.local()
 
@@ -148,12 +148,12 @@ class AlignedStore:
     def rate(self) -> int:
         return self._layout.rate
 
-    def extents(self) -> list[Extent]:
+    def extents(self) -> list[RunExtent]:
         """Return the positions and times of each aligned stretch and each hole."""
-        return [Extent(p.first, p.time_ns, p.end - 1, p.end_ns) for p in self._layout.parts]
+        return [RunExtent(p.first, p.time_ns, p.end - 1, p.end_ns) for p in self._layout.parts]
 
-    def limits(self) -> Limits:
-        return Limits()
+    def limits(self) -> StoreLimits:
+        return StoreLimits()
 
 
 class _PositionRange(NamedTuple):

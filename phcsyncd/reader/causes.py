@@ -25,7 +25,7 @@ from phcsyncd.model.gaps import LATEST_NS, PHC_OFFSET_NS
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
-from phcsyncd.reader.store import Coverage, Extent, Store, coverage_of
+from phcsyncd.reader.store import Coverage, RunExtent, Store, coverage_of
 from phcsyncd.status import ADVICE, CAUSE_ADVICE, Cause, Status
 
 #: A real stamp cannot be from the future. So on a live counter that has wrapped, a stamp is
@@ -39,7 +39,7 @@ _OUT_OF_RANGE_ROWS = re.compile(re.escape(bytes([Status.OUT_OF_RANGE])) * 2 + b"
 _TOP_BYTE = 1 << 56
 
 
-class Question(NamedTuple):
+class ConversionRequest(NamedTuple):
     """The options with which a batch of stamps was converted."""
 
     #: The search window, or None for the store's default.
@@ -49,7 +49,7 @@ class Question(NamedTuple):
     is_followed: bool = False
 
 
-class Answers(NamedTuple):
+class ConversionResult(NamedTuple):
     """The results of converting one batch."""
 
     #: The times on the requested timescale.
@@ -58,7 +58,7 @@ class Answers(NamedTuple):
     realtime: Times
 
 
-def explain(cause: Cause, stamp: int) -> str:
+def explain_cause(cause: Cause, stamp: int) -> str:
     """Return the message for an out-of-range stamp: its cause, and a hint."""
     swapped = int.from_bytes(stamp.to_bytes(8, "big"), "little")
     return CAUSE_ADVICE[cause].format(swapped=swapped)
@@ -83,9 +83,13 @@ class Diagnosis:
     @classmethod
     def over(cls, store: Store, get_coverage: Callable[[], Coverage] | None = None) -> "Diagnosis":
         """Return a Diagnosis for a store. Pass `get_coverage` to reuse a cached Coverage."""
-        return cls(get_coverage or partial(coverage_of, store), partial(lookup.convert_in, store))
+        return cls(
+            get_coverage or partial(coverage_of, store), partial(lookup.convert_in_window, store)
+        )
 
-    def causes(self, stamps: memoryview, answers: Answers, question: Question) -> bytearray:
+    def causes(
+        self, stamps: memoryview, answers: ConversionResult, question: ConversionRequest
+    ) -> bytearray:
         """Return a byte for each stamp: its Cause if it is out of range, and otherwise 0."""
         causes, realtime_ns = bytearray(len(stamps)), answers.realtime.time_ns
         runs = [run.span() for run in _OUT_OF_RANGE_ROWS.finditer(answers.times.status.tobytes())]
@@ -128,7 +132,7 @@ class Diagnosis:
         if coverage.aligned and coverage.aligned.reason:
             return coverage.aligned.reason
         cause = self._malformed_test(memoryview(array("Q", [stamp])), None)(coverage, 0)
-        return explain(cause, stamp) if cause else ADVICE[Status.UNALIGNED]
+        return explain_cause(cause, stamp) if cause else ADVICE[Status.UNALIGNED]
 
     def _malformed_test(
         self, stamps: memoryview, window: TimeWindow | None
@@ -203,7 +207,7 @@ class _CauseCache:
         self._starts_ns = [extent.first_ns for extent in coverage.extents]
         self._bucket_ns = coverage.wrap_ns // self._BUCKETS_PER_WRAP + 1
         self._causes: dict[tuple[int, ...], Cause] = {}
-        self._containing: dict[int, list[Extent]] = {}
+        self._containing: dict[int, list[RunExtent]] = {}
 
     def cause(self, stamp: int, near_ns: int | None, is_inferred: bool) -> Cause:
         """Return the cause for a well-formed stamp that is out of range.
@@ -229,7 +233,7 @@ class _CauseCache:
                 )
         return self._causes[key]
 
-    def _extents_containing(self, stamp: int) -> list[Extent]:
+    def _extents_containing(self, stamp: int) -> list[RunExtent]:
         """Return the runs during which the counter showed `stamp`, in any wrap."""
         bucket, coverage = bisect.bisect(self._boundaries, stamp % self.wrap), self.coverage
         if bucket not in self._containing:
@@ -251,7 +255,7 @@ def _cause_inside_extent(coverage: Coverage) -> Cause:
     return Cause.DAMAGED if is_whole else Cause.BEYOND_WITHIN
 
 
-def _cause_by_value(coverage: Coverage, stamp: int, containing: list[Extent]) -> Cause:
+def _cause_by_value(coverage: Coverage, stamp: int, containing: list[RunExtent]) -> Cause:
     """Return the cause for a stamp whose approximate time is unknown.
 
     `containing` lists the runs that include the stamp's value. If there are none, the stamp is
@@ -274,7 +278,7 @@ def _cause_by_value(coverage: Coverage, stamp: int, containing: list[Extent]) ->
 
 
 def _cause_by_time(
-    coverage: Coverage, stamp: int, containing: list[Extent], near_ns: int, is_inferred: bool
+    coverage: Coverage, stamp: int, containing: list[RunExtent], near_ns: int, is_inferred: bool
 ) -> Cause:
     """Return the cause for a stamp whose event happened at about `near_ns`.
 

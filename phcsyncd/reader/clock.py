@@ -9,10 +9,10 @@ from array import array
 from typing import Any, Self
 
 from phcsyncd import native
-from phcsyncd.answers import Time, Times, indexed_as
+from phcsyncd.answers import Time, Times, with_index_of
 from phcsyncd.errors import NoStamp, NoTime, Unavailable, Unpicklable
 from phcsyncd.reader import lookup
-from phcsyncd.reader.causes import Answers, Diagnosis, Question, explain
+from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.lookup import Stamp
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import as_buffer, as_stamp
@@ -75,7 +75,7 @@ class Clock(native.Reader):
             self._open_store(), as_buffer(stamps), near_ns, to, within_ns=within_ns, checked=checked
         )
         self._update_finders(to)
-        return indexed_as(stamps, times)
+        return with_index_of(stamps, times)
 
     def to_stamp(self, time_ns: int, *, checked: bool = True) -> Stamp:
         """Return the first counter value at or after a time.
@@ -98,7 +98,7 @@ class Clock(native.Reader):
         self._update_finders()
         if not found.status.has_time:
             reason = store.aligned and store.aligned.reason
-            why = reason or lookup.explain(found.status, time_ns, store.extents())
+            why = reason or lookup.explain_no_stamp(found.status, time_ns, store.extents())
             raise NoStamp(found.status, time_ns, why)
         return found
 
@@ -133,8 +133,8 @@ class Clock(native.Reader):
         """Convert one stamp, or raise NoTime with the cause. This is the slow path of `convert`."""
         value, store = as_stamp(stamp), self._open_store()
         stamps = memoryview(array("Q", [value]))
-        window = lookup.around(near_ns, within_ns)
-        times = lookup.convert_in(store, stamps, window, to, checked)
+        window = lookup.window_around(near_ns, within_ns)
+        times = lookup.convert_in_window(store, stamps, window, to, checked)
         self._update_finders(to)
         [time] = times
         if time.status.has_time:
@@ -143,17 +143,21 @@ class Clock(native.Reader):
         if time.status == Status.UNALIGNED:
             raise NoTime(time.status, stamp, diagnosis.why_unaligned(value))
         if time.status == Status.AMBIGUOUS:
-            choices = [f"near_ns={ns}" for ns in lookup.recorded_moments(store, value, window)]
-            raise NoTime(time.status, stamp, lookup.offer(choices) if choices else "")
+            choices = [f"near_ns={ns}" for ns in lookup.recorded_candidates(store, value, window)]
+            raise NoTime(time.status, stamp, lookup.explain_ambiguous(choices) if choices else "")
         if time.status != Status.OUT_OF_RANGE:
             raise NoTime(time.status, stamp)
         realtime = times
         if to != "realtime":
-            realtime = lookup.convert_in(store, stamps, window, checked=checked)
-        [cause] = diagnosis.causes(stamps, Answers(times, realtime), Question(window, to))
+            realtime = lookup.convert_in_window(store, stamps, window, checked=checked)
+        [cause] = diagnosis.causes(
+            stamps, ConversionResult(times, realtime), ConversionRequest(window, to)
+        )
         # `as_stamp` has turned a value that does not fit in 64 unsigned bits into 0.
         raise NoTime(
-            time.status, stamp, explain(Cause(cause) if value == stamp else Cause.TOO_WIDE, value)
+            time.status,
+            stamp,
+            explain_cause(Cause(cause) if value == stamp else Cause.TOO_WIDE, value),
         )
 
     def _open_store(self) -> Store:

@@ -17,19 +17,19 @@ from functools import lru_cache, partial
 from typing import Any
 
 from phcsyncd import locations, native
-from phcsyncd.answers import Found, Times, boots_of, columns_of
+from phcsyncd.answers import BatchResult, Times, boot_numbers_of, columns_of
 from phcsyncd.errors import Error
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import Hole, epochs_of, gaps_of
 from phcsyncd.history.records import Description, pack_stored
 from phcsyncd.history.resolver import DeviceHistory, device_named
-from phcsyncd.history.runs import Complain, Run, changed_file_message, tai_settings
+from phcsyncd.history.runs import StoredRun, Warn, changed_file_message, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, Width, pack_gap
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, CounterTraits, pack_gap
 from phcsyncd.model.segment import U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.lookup import as_instant
-from phcsyncd.reader.store import Extent, Limits
+from phcsyncd.reader.store import RunExtent, StoreLimits
 from phcsyncd.units import NS_PER_DAY
 from phcsyncd.utc.period import BoundTable
 
@@ -56,7 +56,7 @@ _CACHED_TABLES = 256
 #: years, and would otherwise need every day's periods.
 _MAX_WINDOW_DAYS = 3
 #: A window that no answer has. Passing it makes the native loop return the first one needed.
-_NO_WINDOW = native.Window(-1, 0, 0)
+_NO_WINDOW = native.BootDays(-1, 0, 0)
 
 
 def open_history(
@@ -99,7 +99,7 @@ class HistoryStore:
         self,
         history: History,
         name: str,
-        warn: Complain,
+        warn: Warn,
         beside: DeviceHistory | None = None,
         window_ns: tuple[int | None, int | None] = (None, None),
     ) -> None:
@@ -134,14 +134,14 @@ class HistoryStore:
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
         """Warn of the corruption that lookups have met. Return False, as a retry cannot help."""
-        while corrupt := self.finder.take_damage():
+        while corrupt := self.finder.take_corruption():
             run, record = self._layout.runs[corrupt[0]], corrupt[1]
             self._warn_once(
                 changed_file_message(run.path) if record is None else run.corruption_message(record)
             )
         return False
 
-    def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
+    def find_to_utc(self, find: Callable[[native.Finder], BatchResult]) -> BatchResult:
         """Have `find` convert a batch, and add the recorded bound to UTC to each answer's bound."""
         if self._utc is None:
             utc = self._history.utc.of(host.name for host in self._device.hosts)
@@ -177,15 +177,15 @@ class HistoryStore:
     def rate(self) -> int:
         return self.runs[-1].last.rate
 
-    def extents(self) -> list[Extent]:
+    def extents(self) -> list[RunExtent]:
         """Return the positions and times of each unbroken stretch of the history."""
         ends = [(stretch.first, stretch.last) for stretch in self._layout.stretches]
-        return [Extent(a.first, a.time_ns, b.end - 1, b.end_ns, b.epoch) for a, b in ends]
+        return [RunExtent(a.first, a.time_ns, b.end - 1, b.end_ns, b.epoch) for a, b in ends]
 
-    def limits(self) -> Limits:
+    def limits(self) -> StoreLimits:
         """Return the span in which stamps are sought: the user's window, or all recorded time."""
         since_ns, until_ns = self._window_ns
-        return Limits(
+        return StoreLimits(
             self._layout.since_ns if since_ns is None else since_ns,
             self._layout.until_ns if until_ns is None else until_ns,
         )
@@ -219,11 +219,11 @@ class _ArchiveLayout:
         self._fds = _hold_open([run.path for run in reversed(device.runs)])
         weakref.finalize(self, _close, list(self._fds.values()))
         #: The runs, indexed by the numbers that the `Archive` reports.
-        self.runs: list[Run] = []
+        self.runs: list[StoredRun] = []
         boot_ids = dict.fromkeys(["", *(run.description.boot_id for run in reversed(device.runs))])
         #: The boot IDs, indexed likewise, newest first. Index 0 is "", and stands for any unknown
         #: boot.
-        self.boot_ids = list(boot_ids)[: native.MOST_BOOTS]
+        self.boot_ids = list(boot_ids)[: native.MAX_BOOTS]
         self._boots = {boot_id: number for number, boot_id in enumerate(self.boot_ids)}
         readable: list[native.ArchiveRun] = []
         missing: list[native.ArchiveRun] = []
@@ -236,11 +236,11 @@ class _ArchiveLayout:
             missing += [_archive_hole(hole, runs[0].description, number) for hole in epoch.holes()]
         # Unattributed runs become holes. They matter only if they are this device's, so they can be
         # given its widths.
-        for number, epoch in enumerate(epochs_of(device.doubtful), len(epochs)):
+        for number, epoch in enumerate(epochs_of(device.unattributed), len(epochs)):
             holes = [Hole(run.first, run.span) for run in epoch.runs] + epoch.holes()
             missing += [_archive_hole(hole, self.newest, number) for hole in holes]
         self._runs_and_holes = (*readable, *missing)
-        gaps = gaps_of(epochs, Width(self.newest.wrap_bits, self.newest.is_phc))
+        gaps = gaps_of(epochs, CounterTraits(self.newest.wrap_bits, self.newest.is_phc))
         self._gaps = b"".join(map(pack_gap, gaps))
         spans = [(each.first.time_ns, each.last.end_ns) for each in self.stretches]
         spans += [(gap.since_ns, gap.until_ns) for gap in gaps if not gap.is_outside]
@@ -253,7 +253,7 @@ class _ArchiveLayout:
         wrap_mask = 2**self.newest.wrap_bits - 1
         return native.Archive(self._runs_and_holes, self._gaps, wrap_mask, self)
 
-    def _archive_run(self, run: Run, epoch_id: int) -> native.ArchiveRun:
+    def _archive_run(self, run: StoredRun, epoch_id: int) -> native.ArchiveRun:
         """Return the `Archive`'s entry for a run, which is a hole's entry plus the records."""
         return _archive_hole(Hole(run.first, run.span), run.description, epoch_id)._replace(
             last=pack_stored(run.last),
@@ -305,14 +305,16 @@ class _RecordedUtc:
         Each call of the native loop applies one table, which covers a window of one boot and a few
         days. It returns the next window that some answer needs, until there is none.
         """
-        columns, boots = columns_of(times), boots_of(times)
+        columns, boots = columns_of(times), boot_numbers_of(times)
         fields = native.widen_by_rows(columns, boots, _NO_WINDOW, b"", b"")
         while fields:
-            table = self._table(window := native.Window(*fields))
+            table = self._table(window := native.BootDays(*fields))
             fields = native.widen_by_rows(columns, boots, window, table.since_ns, table.bound_ns)
 
 
-def _read_table(history: UtcHistory, boot_ids: Sequence[str], window: native.Window) -> BoundTable:
+def _read_table(
+    history: UtcHistory, boot_ids: Sequence[str], window: native.BootDays
+) -> BoundTable:
     """Return a window's table of UTC bounds, which is empty for an unknown boot or a long span."""
     table, boot_id = BoundTable(), boot_ids[window.boot]
     if boot_id and window.last_day - window.first_day < _MAX_WINDOW_DAYS:

@@ -21,13 +21,13 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple, SupportsIndex
 
-from phcsyncd.answers import NO_BOUND, Found, Time, Times, find_all
+from phcsyncd.answers import NO_BOUND, BatchResult, Time, Times, convert_batch
 from phcsyncd.errors import Error, InvalidTime, NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.history.alignment_file import Heading
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
-from phcsyncd.native import Search, TimeWindow
-from phcsyncd.reader.store import Extent, Store
+from phcsyncd.native import BatchOptions, TimeWindow
+from phcsyncd.reader.store import RunExtent, Store
 from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import ADVICE, Status
 
@@ -47,7 +47,7 @@ _INVERSE_ADVICE: dict[int, str] = ADVICE | {
 }
 
 
-class Moment(NamedTuple):
+class CandidateTime(NamedTuple):
     """A time at which the counter showed a stamp, or may have shown it."""
 
     time_ns: int
@@ -79,7 +79,7 @@ def as_instant(name: str, value: int) -> int:
     return operator.index(value)
 
 
-def between(since_ns: int, until_ns: int, near_ns: int | None = None) -> TimeWindow:
+def window_between(since_ns: int, until_ns: int, near_ns: int | None = None) -> TimeWindow:
     """Return a search window with the given times, each clamped to 64 bits."""
 
     def clamp(time_ns: int) -> int:
@@ -88,7 +88,7 @@ def between(since_ns: int, until_ns: int, near_ns: int | None = None) -> TimeWin
     return TimeWindow(clamp(since_ns), clamp(until_ns), None if near_ns is None else clamp(near_ns))
 
 
-def around(near_ns: int | None, within_ns: int | None) -> TimeWindow | None:
+def window_around(near_ns: int | None, within_ns: int | None) -> TimeWindow | None:
     """Return the window that `near_ns` and `within_ns` describe, or None if both are None.
 
     Raises Error if `within_ns` is negative or is given without `near_ns`.
@@ -98,7 +98,7 @@ def around(near_ns: int | None, within_ns: int | None) -> TimeWindow | None:
     if near_ns is None or (within_ns := operator.index(within_ns)) < 0:
         raise Error("within_ns is a distance from near_ns: give both, and make it 0 or more")
     near_ns = as_instant("near_ns", near_ns)
-    return between(near_ns - within_ns, near_ns + within_ns)
+    return window_between(near_ns - within_ns, near_ns + within_ns)
 
 
 def convert(
@@ -111,7 +111,7 @@ def convert(
     checked: bool = True,
 ) -> Times:
     """Convert a batch of stamps, in the window that `near_ns` and `within_ns` describe."""
-    return convert_in(store, stamps, around(near_ns, within_ns), to, checked)
+    return convert_in_window(store, stamps, window_around(near_ns, within_ns), to, checked)
 
 
 def convert_one(
@@ -121,7 +121,7 @@ def convert_one(
     return convert(store, memoryview(array("Q", [stamp])), near_ns, to, checked=checked)[0]
 
 
-def convert_in(
+def convert_in_window(
     store: Store,
     stamps: memoryview,
     window: TimeWindow | None,
@@ -134,18 +134,18 @@ def convert_in(
     their segments, and the batch is then converted again. Raises TimescaleUnavailable if the store
     cannot give times on that timescale at all.
     """
-    search = Search(checked=checked)
+    search = BatchOptions(checked=checked)
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     if store.aligned:
         check_timescale(store.aligned.heading, to)
     phc = phc_of(store) if to == "phc" else None
 
-    def find(search: Search) -> Found:
+    def find(search: BatchOptions) -> BatchResult:
         search = search._replace(tai=to == "tai", phc=phc.finder if phc else None)
         if to == "utc":
-            return store.find_to_utc(lambda finder: find_all(finder, stamps, window, search))
-        return find_all(store.finder, stamps, window, search)
+            return store.find_to_utc(lambda finder: convert_batch(finder, stamps, window, search))
+        return convert_batch(store.finder, stamps, window, search)
 
     found = find(search)
     if found.refused:
@@ -157,7 +157,7 @@ def convert_in(
     return found.times
 
 
-def _with_tai_settings(store: Store, search: Search) -> Search:
+def _with_tai_settings(store: Store, search: BatchOptions) -> BatchOptions:
     """Return `search` with the store's TAI offsets, for stamps whose segments have none.
 
     Collecting the offsets is slow, so this is called only after a stamp has got no time. Raises
@@ -206,26 +206,26 @@ def axis_of(heading: Heading) -> str:
     return f"nanoseconds of {reference}'s own counter"
 
 
-def find_moment(
+def find_candidate(
     store: Store, stamp: int, window: TimeWindow, recorded_only: bool = False
-) -> Moment | None:
+) -> CandidateTime | None:
     """Return the stamp's candidate nearest to the window's `near_ns`, or None if it has none.
 
     If the window has no `near_ns`, the earliest candidate is returned. With `recorded_only`,
     candidates in the gaps between segments are ignored.
     """
-    found = store.finder.find_moment(stamp, window, recorded_only)
-    return found and Moment(*found)
+    found = store.finder.find_candidate(stamp, window, recorded_only)
+    return found and CandidateTime(*found)
 
 
-def recorded_moments(store: Store, stamp: int, window: TimeWindow | None) -> list[int]:
+def recorded_candidates(store: Store, stamp: int, window: TimeWindow | None) -> list[int]:
     """Return the times of a stamp's newest few and oldest few recorded candidates, in order."""
     since_ns, until_ns, _ = window or TimeWindow()
     found: list[int] = []
     while len(found) < _NEWEST_LISTED + _OLDEST_LISTED and since_ns <= until_ns:
         is_newest = len(found) < _NEWEST_LISTED
         rest = TimeWindow(since_ns, until_ns, until_ns if is_newest else since_ns)
-        if not (candidate := find_moment(store, stamp, rest, recorded_only=True)):
+        if not (candidate := find_candidate(store, stamp, rest, recorded_only=True)):
             break
         found.append(candidate.time_ns)
         if is_newest:
@@ -235,7 +235,7 @@ def recorded_moments(store: Store, stamp: int, window: TimeWindow | None) -> lis
     return sorted(found)
 
 
-def offer(choices: list[str]) -> str:
+def explain_ambiguous(choices: list[str]) -> str:
     """Return the explanation for an ambiguous stamp.
 
     `choices` has, for each recorded candidate, the option that the user would give to select it.
@@ -283,7 +283,7 @@ def to_stamp(store: Store, time_ns: int, checked: bool = True) -> Stamp:
     return find() if is_worth_retrying else found
 
 
-def explain(status: Status, time_ns: int, extents: Sequence[Extent]) -> str:
+def explain_no_stamp(status: Status, time_ns: int, extents: Sequence[RunExtent]) -> str:
     """Return why a time has no stamp, with a hint.
 
     `extents` places an out-of-range time before, between or after the runs. If it is empty, the

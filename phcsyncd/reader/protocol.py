@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
-from phcsyncd.answers import NO_BOUND, Time, Times, indexed_as, no_time, put
+from phcsyncd.answers import NO_BOUND, Time, Times, no_time, set_answer, with_index_of
 from phcsyncd.errors import (
     Error,
     InvalidStamp,
@@ -137,7 +137,7 @@ def convert_requests(
         options["within_ns"] = str(operator.index(within_ns))
     if to != "realtime":
         options["to"] = to
-    times, step = indexed_as(stamps, Times(len(values))), MAX_STAMPS_PER_CALL
+    times, step = with_index_of(stamps, Times(len(values))), MAX_STAMPS_PER_CALL
 
     def requests() -> Iterator[tuple[int, bytes]]:
         for start in range(0, max(len(values), 1), step):
@@ -192,7 +192,7 @@ def _read_reply(message: bytes) -> _Parameters:
 def read_times(message: bytes, times: Times, start: int) -> None:
     """Decode a reply to Convert, and store its answers in `times` from the index `start`."""
     for index, fields in enumerate(_read_reply(message)["times"], start):
-        put(times, index, _read_time(fields))
+        set_answer(times, index, _read_time(fields))
 
 
 def read_stamps(message: bytes) -> list[Stamp]:

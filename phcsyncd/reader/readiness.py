@@ -82,11 +82,11 @@ def _default_clocks(clocks: list[ClockFields], allow_no_nic: bool) -> list[Clock
     `allow_no_nic` requires only the expected clocks of other kinds, such as `cpu`.
     """
     # The hardware modules are slow to load, and users of `state_and_reason` do not need them.
-    from phcsyncd.sources.kind import Kind
+    from phcsyncd.sources.kind import SourceKind
     from phcsyncd.sources.registry import KINDS
 
     # A clock whose device could not be opened may have the source "none". It counts as a NIC's.
-    nics = [clock for clock in clocks if KINDS.get(clock["source"], Kind).is_nic]
+    nics = [clock for clock in clocks if KINDS.get(clock["source"], SourceKind).is_nic]
     if allow_no_nic and all(clock["absent"] for clock in nics):
         return [clock for clock in clocks if clock["expected"]]
     if not nics:

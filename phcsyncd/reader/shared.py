@@ -23,15 +23,15 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from phcsyncd import locations, native, system
-from phcsyncd.answers import Found, columns_of
+from phcsyncd.answers import BatchResult, columns_of
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, Unpicklable
 from phcsyncd.files import is_locked
 from phcsyncd.model.burst import LIVE_INTERVALS
 from phcsyncd.model.gaps import EARLIEST_NS
 from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
-from phcsyncd.reader.store import Extent, Limits
-from phcsyncd.shm.layout import Header, Snapshot, take_snapshot, unpack_header
+from phcsyncd.reader.store import RunExtent, StoreLimits
+from phcsyncd.shm.layout import Snapshot, TimelineHeader, take_snapshot, unpack_header
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 from phcsyncd.wrap import shortest_step
@@ -111,7 +111,7 @@ class SharedStore:
             "process call phcsyncd.open, or send a clock from open_history or open_alignment"
         )
 
-    def header(self) -> Header:
+    def header(self) -> TimelineHeader:
         return unpack_header(self.finder.header())
 
     def snapshot(self) -> Snapshot:
@@ -128,20 +128,20 @@ class SharedStore:
         statuses = get_statuses()
         return (Status.RETIRED in statuses or Status.STALE in statuses) and self._reopen()
 
-    def find_to_utc(self, find: Callable[[native.Finder], Found]) -> Found:
+    def find_to_utc(self, find: Callable[[native.Finder], BatchResult]) -> BatchResult:
         """Call `find` to convert a batch, then add the host's bound to UTC to each bound.
 
         The bounds come from the daemon's UTC file, which is mapped again if it has been replaced.
         """
         while True:
-            if not (was_current := self.finder.is_utc_kept_up()):
+            if not (was_current := self.finder.is_utc_current()):
                 self._reopen_for_utc_file()
             finder = self.finder
             line = finder.system_line()
             found = find(finder)
             finder.widen_to_utc(columns_of(found.times), line)
             # If the UTC file was retired during the conversion, convert again with the new one.
-            if not was_current or finder.is_utc_kept_up():
+            if not was_current or finder.is_utc_current():
                 return found
 
     def phc(self) -> "SharedStore":
@@ -180,7 +180,7 @@ class SharedStore:
         snapshot = self.snapshot()
         return (self._segment(max(snapshot.state.count - 1, 0)) or snapshot.live).rate
 
-    def extents(self) -> list[Extent]:
+    def extents(self) -> list[RunExtent]:
         """Return the extent of each run in the ring, newest first.
 
         While there is a live line, the newest run is open and ends where that line begins.
@@ -188,7 +188,7 @@ class SharedStore:
         if not self.is_ready() or self.header().retired:
             self._reopen()
         snapshot = self.snapshot()
-        extents: list[Extent] = []
+        extents: list[RunExtent] = []
         for run in snapshot.runs:
             # The writer may overwrite the ring's oldest segment at any time, but the next one lasts
             # for a while longer.
@@ -198,19 +198,21 @@ class SharedStore:
                 first_ns = live.time_ns - ((live.first - run.first) * live.rate >> RATE_BITS)
                 first_ns = head.time_ns if head and run.begin < run.end else first_ns
                 ends = run.first, first_ns, live.first, live.time_ns
-                extents.append(Extent(*ends, live.epoch, is_open=True))
+                extents.append(RunExtent(*ends, live.epoch, is_open=True))
             elif head and (tail := self._segment(run.end - 1)):
                 extents.append(
-                    Extent(head.first, head.time_ns, tail.end - 1, tail.end_ns, tail.epoch)
+                    RunExtent(head.first, head.time_ns, tail.end - 1, tail.end_ns, tail.epoch)
                 )
         return extents
 
-    def limits(self) -> Limits:
+    def limits(self) -> StoreLimits:
         """Return the default search window, which is this boot, and the holdover limit."""
         snapshot = self.snapshot()
         gaps = snapshot.gaps_before(snapshot.runs[-1]) if snapshot.runs else []
         boot_ns = max((gap.until_ns + 1 for gap in gaps if gap.is_outside), default=EARLIEST_NS)
-        return Limits(boot_ns, holdover_ns=snapshot.state.holdover_ns or Limits().holdover_ns)
+        return StoreLimits(
+            boot_ns, holdover_ns=snapshot.state.holdover_ns or StoreLimits().holdover_ns
+        )
 
     def _segment(self, number: int) -> Segment | None:
         """Return the segment with a given sequence number, or None if the ring does not have it."""
@@ -264,13 +266,13 @@ class SharedStore:
         return True
 
 
-class Outcome(enum.Enum):
+class BurstWaitOutcome(enum.Enum):
     """How a wait for a new burst ended."""
 
     #: A burst that read the counter after the wait began has been accepted.
     CONFIRMED = enum.auto()
     #: No burst is coming, because the daemon is stopped or the clock is lost.
-    UNWATCHED = enum.auto()
+    NOT_SAMPLED = enum.auto()
     #: The counter may have jumped, and the model has not decided. No answer should be given.
     SUSPECT = enum.auto()
 
@@ -292,16 +294,16 @@ class BurstWait:
         timeout_ns = max(_MIN_BURST_WAIT_NS, live_ns + live_ns // LIVE_INTERVALS)
         self._deadline_raw_ns = system.raw_ns() + timeout_ns
 
-    def outcome(self, is_sampled: bool = True) -> Outcome | None:
+    def outcome(self, is_sampled: bool = True) -> BurstWaitOutcome | None:
         """Return how the wait ended, or None if the caller should keep waiting.
 
         Pass False for `is_sampled` if the caller knows that no burst can come.
         """
         header, snapshot = unpack_header(self._timeline.header()), take_snapshot(self._timeline)
         if snapshot.state.ready and self._counter_read_raw_ns(snapshot) > self._start_raw_ns:
-            return Outcome.CONFIRMED
+            return BurstWaitOutcome.CONFIRMED
         if header.retired or not snapshot.state.newest_raw_ns:
-            return Outcome.UNWATCHED
+            return BurstWaitOutcome.NOT_SAMPLED
         if (
             is_sampled
             and header.sequence - self._header.sequence < _MAX_PUBLICATIONS
@@ -309,7 +311,7 @@ class BurstWait:
             and not _is_stale(snapshot)
         ):
             return None
-        return Outcome.SUSPECT if is_suspect(snapshot) else Outcome.UNWATCHED
+        return BurstWaitOutcome.SUSPECT if is_suspect(snapshot) else BurstWaitOutcome.NOT_SAMPLED
 
     def _counter_read_raw_ns(self, snapshot: Snapshot) -> int:
         """Return when the newest accepted burst read the counter, or a slightly earlier time.
@@ -323,7 +325,7 @@ class BurstWait:
         return state.newest_raw_ns - (max(counts, 0) * live.rate >> RATE_BITS)
 
 
-def wait_for_new_bursts(stores: Iterable[SharedStore]) -> list[Outcome]:
+def wait_for_new_bursts(stores: Iterable[SharedStore]) -> list[BurstWaitOutcome]:
     """Block until each clock has a new accepted burst or cannot get one. Return the outcomes.
 
     After a confirmed wait, no stamp taken before the call can be mistaken for an older one. The

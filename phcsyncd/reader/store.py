@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from phcsyncd import native
-from phcsyncd.answers import Found
+from phcsyncd.answers import BatchResult
 from phcsyncd.history.alignment_file import Heading
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.gaps import (
@@ -26,7 +26,7 @@ from phcsyncd.native import Finder
 from phcsyncd.wrap import shortest_step
 
 
-class Extent(NamedTuple):
+class RunExtent(NamedTuple):
     """The first and last stamps of one run, with their times.
 
     A run is an unbroken sequence of segments.
@@ -41,7 +41,7 @@ class Extent(NamedTuple):
     is_open: bool = False
 
 
-class Limits(NamedTuple):
+class StoreLimits(NamedTuple):
     """A store's default search window, and its holdover limit."""
 
     since_ns: int = EARLIEST_NS
@@ -51,7 +51,7 @@ class Limits(NamedTuple):
     holdover_ns: int = Settings().holdover_ns
 
 
-class Aligned(NamedTuple):
+class AlignmentInfo(NamedTuple):
     """What an alignment records about a clock, apart from its segments."""
 
     #: Describes the alignment's reference clock, and so its time axis.
@@ -69,7 +69,7 @@ class Store(Protocol):
     name: str
 
     @property
-    def aligned(self) -> Aligned | None:
+    def aligned(self) -> AlignmentInfo | None:
         """The alignment's description of the clock, or None if the store is not an alignment's."""
 
     @property
@@ -82,7 +82,7 @@ class Store(Protocol):
         `get_statuses` returns the statuses of the batch that was just converted, a byte each.
         """
 
-    def find_to_utc(self, find: Callable[[Finder], Found]) -> Found:
+    def find_to_utc(self, find: Callable[[Finder], BatchResult]) -> BatchResult:
         """Call `find` to convert a batch, then add the host's bound to UTC to each bound."""
 
     def phc(self) -> "Store":
@@ -109,10 +109,10 @@ class Store(Protocol):
     def rate(self) -> int:
         """Return a recent segment's rate, in ns per count << RATE_BITS, or 0 if there is none."""
 
-    def extents(self) -> list[Extent]:
+    def extents(self) -> list[RunExtent]:
         """Return the extent of each run, in any order."""
 
-    def limits(self) -> Limits:
+    def limits(self) -> StoreLimits:
         """Return the default search window and the holdover limit."""
 
 
@@ -124,12 +124,12 @@ class Coverage(NamedTuple):
     #: Nanoseconds per count << RATE_BITS, or 0 if the store has no segment yet.
     rate: int
     #: Oldest first.
-    extents: Sequence[Extent]
+    extents: Sequence[RunExtent]
     #: True for shared memory, whose newest run ends at the present.
     is_live: bool
     is_phc: bool
-    limits: Limits = Limits()
-    aligned: Aligned | None = None
+    limits: StoreLimits = StoreLimits()
+    aligned: AlignmentInfo | None = None
 
     @property
     def since_ns(self) -> int:
@@ -145,7 +145,7 @@ class Coverage(NamedTuple):
         return min(self.limits.holdover_ns, self.wrap_ns * HOLDOVER_WRAP_TENTHS // 10)
 
     @property
-    def keeps_date(self) -> bool:
+    def is_time_of_day(self) -> bool:
         """Whether the clock is a PHC set to about the real time, so that a stamp dates itself."""
         newest = self.extents[-1] if self.is_phc and self.extents else None
         return newest is not None and abs(newest.last - newest.last_ns) <= PHC_OFFSET_NS
@@ -199,7 +199,7 @@ class Coverage(NamedTuple):
             return after - before
         return shortest_step(after - before, self.wrap)
 
-    def holds(self, extent: Extent, stamp: int) -> bool:
+    def holds(self, extent: RunExtent, stamp: int) -> bool:
         """Return whether the counter showed `stamp` during `extent`, in any wrap."""
         return (stamp - extent.first) % self.wrap <= (extent.last - extent.first) % 2**64
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_records import Block
+from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.reports.utc_span import (
     Extent,
@@ -24,8 +24,8 @@ from phcsyncd.reports.utc_span import (
     stretches_of,
     walk,
 )
-from phcsyncd.utc.period import Period
-from phcsyncd.utc.reading import NO_SOURCE, State
+from phcsyncd.utc.period import UtcPeriod
+from phcsyncd.utc.reading import NO_SOURCE, SyncState
 
 
 class Breach(NamedTuple):
@@ -33,9 +33,9 @@ class Breach(NamedTuple):
     until_ns: int
     length_ns: int
     #: The first period with its widest bound, if it had any bound.
-    worst: Period | None
+    worst: UtcPeriod | None
     #: Those in which it had none.
-    unbounded: frozenset[State]
+    unbounded: frozenset[SyncState]
 
 
 class Unwatched(NamedTuple):
@@ -49,7 +49,7 @@ class Unwatched(NamedTuple):
 @dataclass
 class Audit:
     within_ns: int = 0
-    worst: Period | None = None
+    worst: UtcPeriod | None = None
     breaches: list[Breach] = field(default_factory=list)
     unwatched: list[Unwatched] = field(default_factory=list)
     #: The time on each source's each reference.
@@ -129,7 +129,7 @@ def _add(total: Audit, own: Audit) -> None:
     total.references += own.references
 
 
-def _worse(a: Period | None, b: Period | None) -> Period | None:
+def _worse(a: UtcPeriod | None, b: UtcPeriod | None) -> UtcPeriod | None:
     return b if a is None or (b and b.bound_ns > a.bound_ns) else a
 
 
@@ -137,7 +137,7 @@ def _audit_boot(stretches: Iterable[Stretch], limit_ns: int) -> Audit:
     own = Audit()
     last, is_in_breach, last_reason = None, False, ""
     for whole, worst in stretches:
-        standing, length_ns = whole.standing, whole.length_ns
+        standing, length_ns = whole.sync_status, whole.length_ns
         hole_ns = whole.raw_ns - end_raw_ns(last) if last else 0
         if last is None:
             own.since_ns = whole.since_ns
@@ -177,7 +177,7 @@ def _merged(a: Breach, b: Breach) -> Breach:
 
 
 def _stretches(
-    blocks: Iterator[Block], limit_ns: int, since_ns: int, until_ns: int
+    blocks: Iterator[PeriodBlock], limit_ns: int, since_ns: int, until_ns: int
 ) -> Iterator[Stretch]:
     """One boot's, with its first and last periods cut to the span."""
     for number, (block, later) in enumerate(itertools.pairwise(itertools.chain(blocks, [None]))):
@@ -192,7 +192,7 @@ def _stretches(
             yield from _cut(block.period(-1), EARLIEST_NS, until_ns)
 
 
-def _cut(period: Period, since_ns: int, until_ns: int) -> Iterator[Stretch]:
+def _cut(period: UtcPeriod, since_ns: int, until_ns: int) -> Iterator[Stretch]:
     """Nothing tells when in a period its step came, so one with a large step stays whole."""
     shown_ns = period.until_ns - period.since_ns
     if shown_ns > 0 and not is_surely_stepped(period):

@@ -26,17 +26,23 @@ from phcsyncd.convert.clocks import (
     OpenStore,
     runs_of,
 )
-from phcsyncd.convert.converter import Tally
-from phcsyncd.convert.resolution import ClockFacts, Part, Resolution, Stated, check_unit
+from phcsyncd.convert.converter import Findings
+from phcsyncd.convert.resolution import (
+    ClockFacts,
+    Resolution,
+    ScaledStamps,
+    StampFormat,
+    check_unit,
+)
 from phcsyncd.convert.tables import (
     ClockColumn,
-    Codes,
-    Converted,
+    ConvertedColumn,
+    DictionaryColumn,
+    InputTable,
     Labels,
-    Meaning,
     StampColumns,
-    Table,
     TableClocks,
+    TableOptions,
     resolution_warnings,
     with_final_bounds,
 )
@@ -129,28 +135,31 @@ _MASK_AS_STATUS = bytes.maketrans(b"\0", bytes([Status.SETTLED]))
 class SystemTimes:
     """A column of a system clock's readings. Their only error is their step."""
 
-    def __init__(self, name: str, stated: Stated, tally: Tally) -> None:
+    def __init__(self, name: str, stated: StampFormat, tally: Findings) -> None:
         self._stated, self._tally = stated, tally
         self._resolution = Resolution(ClockFacts(True, lambda: 1), stated, name)
 
-    def read(self, column: Column) -> Converted:
-        part = Part(column, self._resolution, self._stated)
+    def read(self, column: Column) -> ConvertedColumn:
+        part = ScaledStamps(column, self._resolution, self._stated)
         return _as_converted(part, bulk.view(bytes(8 * len(column.values)), "Q"), self._tally)
 
 
 class ConvertedTimes:
     """The times and bounds that `convert` wrote. Another tool may have rounded the times since."""
 
-    def __init__(self, stem: str, stated: Stated, tally: Tally) -> None:
+    def __init__(self, stem: str, stated: StampFormat, tally: Findings) -> None:
         self._stated, self._tally, self._covered_ns = stated._replace(unit=None), tally, 1
         clock = ClockFacts(True, lambda: self._covered_ns)
         self._resolution = Resolution(clock, self._stated, stem + TIME_SUFFIX)
 
-    def read(self, times: Column, bounds: Column, axes: Sequence[Axis]) -> Converted:
+    def read(self, times: Column, bounds: Column, axes: Sequence[Axis]) -> ConvertedColumn:
         least_ns = LEAST_DATE_NS if all(axis.has_dates for axis in axes) else 1
         times, bounds = times.for_clock(counts_time=True), bounds.for_clock(counts_time=False)
         mask, bounds_mask = (each.mask or bytes(len(times.values)) for each in (times, bounds))
-        outline, of_bounds = bulk.outline(times.values, 0), bulk.outline(bounds.values, 0)
+        outline, of_bounds = (
+            bulk.column_statistics(times.values, 0),
+            bulk.column_statistics(bounds.values, 0),
+        )
         if not (
             outline.present == mask.count(0)
             and least_ns <= outline.least <= outline.most < 2**63
@@ -164,16 +173,18 @@ class ConvertedTimes:
                 if not masked
                 and (lacks_bound or bound_ns >= 2**63 or not least_ns <= time_ns < 2**63)
             ]
-            times = times.without(unfit, "{} is not a time in nanoseconds, or has no bound".format)
+            times = times.with_invalid_rows(
+                unfit, "{} is not a time in nanoseconds, or has no bound".format
+            )
         # Only PHC time keeps the step of its stamps, which its bounds cover already.
         is_phc_time = any(axis.timescale == PHC for axis in axes)
         self._covered_ns = 2 * of_bounds.least if is_phc_time else 1
         self._tally.note(*bounds.reasons)
-        part = Part(times, self._resolution, self._stated, is_in_ns=True)
+        part = ScaledStamps(times, self._resolution, self._stated, is_in_ns=True)
         return _as_converted(part, bounds.values, self._tally)
 
 
-def _as_converted(part: Part, bounds_ns: Integers, tally: Tally) -> Converted:
+def _as_converted(part: ScaledStamps, bounds_ns: Integers, tally: Findings) -> ConvertedColumn:
     """A row with no time has a time of 0."""
     column = part.column
     times = Times(len(column.values))
@@ -182,7 +193,7 @@ def _as_converted(part: Part, bounds_ns: Integers, tally: Tally) -> Converted:
     times.status[:] = (column.mask or bytes(len(times))).translate(_MASK_AS_STATUS)
     tally.note(*column.reasons)
     tally.count(column.mask.translate(None, bytes(1)))
-    return Converted(column, times, [(None, part)])
+    return ConvertedColumn(column, times, [(None, part)])
 
 
 _INTERVALS_AT_ONCE = 4096
@@ -252,8 +263,8 @@ class Meter:
         ends: Sequence[End],
         open_store: OpenStore,
         by: str | None,
-        meaning: Meaning,
-        tally: Tally,
+        meaning: TableOptions,
+        tally: Findings,
     ) -> None:
         self._ends, self._by, self._meaning, self._tally = ends, by, meaning, tally
         self._axes = axes = meaning.axes
@@ -298,7 +309,7 @@ class Meter:
         #: A CountedRate for each of the axes' epochs so far.
         self._rates = array("Q")
 
-    def measure(self, table: Table) -> Iterator[Delays]:
+    def measure(self, table: InputTable) -> Iterator[Delays]:
         try:
             for (batch, axes), ends in with_final_bounds(self._read(table), table.file.is_idle):
                 self._tally.merge(resolution_warnings(ends))
@@ -314,8 +325,8 @@ class Meter:
             raise Error(f"{_RAW_STAMPS}, or convert the file first: {error}") from None
 
     def _read(
-        self, table: Table
-    ) -> Iterator[tuple[tuple[Batch, dict[int, Codes]], list[Converted]]]:
+        self, table: InputTable
+    ) -> Iterator[tuple[tuple[Batch, dict[int, DictionaryColumn]], list[ConvertedColumn]]]:
         """Yield each batch with the axes that its cells name, and both ends' times."""
         stated, tally = self._meaning.stamp_format, self._tally
         converters = [StampColumns(each, table.settings, self._meaning) for each in self._clocks]
@@ -332,7 +343,7 @@ class Meter:
                 self._check_not_converted(batch.shape.columns)
             if batch.is_head:
                 continue
-            ends: dict[int, Converted] = {}
+            ends: dict[int, ConvertedColumn] = {}
             for n, (converter, share) in enumerate(zip(converters, shares, strict=True)):
                 stamps = [batch.columns[self._places[i]] for i in share]
                 columns, found = converter.convert(stamps, batch.labels[n:])
@@ -354,16 +365,20 @@ class Meter:
                     f"{end.column} was converted, and has its own bounds and axis; give it no clock"
                 )
 
-    def _named_axes(self, cells: Sequence[str]) -> Codes:
+    def _named_axes(self, cells: Sequence[str]) -> DictionaryColumn:
         if isinstance(cells, list) and cells and cells.count(cells[0]) == len(cells):
-            found = Codes([self._axis_cells[cells[0]]], bulk.view(bytes(4 * len(cells)), "I"))
+            found = DictionaryColumn(
+                [self._axis_cells[cells[0]]], bulk.view(bytes(4 * len(cells)), "I")
+            )
         else:
-            found = Codes(*bulk.number_values(self._axis_cells.codes(cells)))
+            found = DictionaryColumn(*bulk.number_values(self._axis_cells.codes(cells)))
         for text in self._axis_cells.names[len(self._axis_of_cell) :]:
             self._axis_of_cell.append(self._axes.axis_code(Axis.parse(text)))
         return found.mapped(self._axis_of_cell)
 
-    def _delays(self, batch: Batch, ends: list[Converted], named: dict[int, Codes]) -> Delays:
+    def _delays(
+        self, batch: Batch, ends: list[ConvertedColumn], named: dict[int, DictionaryColumn]
+    ) -> Delays:
         start, end = (each.times for each in ends)
         bound_ns = bulk.view(bulk.add_bounds(start.bound_ns, end.bound_ns), "q")
         epochs = {i: ends[i].epoch_codes(self._axes) for i in self._stamped}
@@ -371,13 +386,13 @@ class Meter:
         rows, delays, bounds = bulk.subtract_times(start.time_ns, end_ns, bound_ns)
         kept = bulk.view(delays, "q"), bulk.view(bounds, "q"), bulk.view(rows, "I")
 
-        def axes_of(i: int) -> Codes:
+        def axes_of(i: int) -> DictionaryColumn:
             if i in epochs:
                 return epochs[i].mapped(self._axes.axis_of_epoch)
             if i in named:
                 return named[i]
             code = self._axes.axis_code(self._given_axes[i])
-            return Codes([code], bulk.view(bytes(4 * len(start)), "I"))
+            return DictionaryColumn([code], bulk.view(bytes(4 * len(start)), "I"))
 
         where = batch.columns[0].where
         self._check_axes(axes_of(0), axes_of(1), kept[2], where)
@@ -385,7 +400,7 @@ class Meter:
         return Delays(*kept, len(start), start.time_ns, where, labels)
 
     def _by_counts(
-        self, bound_ns: memoryview, ends: list[Converted], epochs: dict[int, Codes]
+        self, bound_ns: memoryview, ends: list[ConvertedColumn], epochs: dict[int, DictionaryColumn]
     ) -> memoryview:
         """Return the ends' times. Where a delay comes from counts, its end and bound change."""
         known = len(self._rates) // len(bulk.CountedRate._fields)
@@ -399,7 +414,11 @@ class Meter:
         return bulk.view(bulk.count_delays(bound_ns, start, end, steps_ns, self._rates), "q")
 
     def _check_axes(
-        self, start: Codes, end: Codes, rows: Integers, where: Callable[[int], str]
+        self,
+        start: DictionaryColumn,
+        end: DictionaryColumn,
+        rows: Integers,
+        where: Callable[[int], str],
     ) -> None:
         """Raise an Error at the first of these rows whose ends can't be subtracted."""
         is_uniform = len(start.values) == len(end.values) == 1

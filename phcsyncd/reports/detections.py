@@ -17,7 +17,7 @@ from typing import NamedTuple
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.stages import LEAST_APART_NS
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
-from phcsyncd.utc.reading import Standing
+from phcsyncd.utc.reading import SyncStatus
 from phcsyncd.wrap import shortest_step
 
 
@@ -51,8 +51,8 @@ class Happening(NamedTuple):
     is_doubtful: bool = False
     #: Its size is an estimate, where others of its kind are exact.
     is_rough: bool = False
-    before: Standing | None = None
-    after: Standing | None = None
+    before: SyncStatus | None = None
+    after: SyncStatus | None = None
     #: The bound to UTC from then on.
     bound_ns: int | None = None
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Error
 from phcsyncd.history import records
-from phcsyncd.history.epochs import Stretch, epochs_of
+from phcsyncd.history.epochs import StoredStretch, epochs_of
 from phcsyncd.history.records import (
     KIND_OFFSET,
     LONG_KIND,
@@ -27,9 +27,9 @@ from phcsyncd.history.records import (
     LongSegment,
     unpack_stored,
 )
-from phcsyncd.history.runs import Complain, Run, opened
+from phcsyncd.history.runs import StoredRun, Warn, open_for_reading
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_records import Block
+from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB
 from phcsyncd.model.model import MAX_GAP_NS
 from phcsyncd.model.segment import RATE_ONE, Segment
@@ -56,8 +56,8 @@ from phcsyncd.reports.utc_span import (
 )
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
-from phcsyncd.utc.period import PERIOD_NS, Period
-from phcsyncd.utc.reading import NO_SOURCE, Standing
+from phcsyncd.utc.period import PERIOD_NS, UtcPeriod
+from phcsyncd.utc.reading import NO_SOURCE, SyncStatus
 from phcsyncd.wrap import shortest_step
 
 #: About 25 minutes of a clock. So many records are read, or passed over, together.
@@ -68,17 +68,17 @@ _HUMP_FACTOR = 2
 _LEAST_HUMP_NS = 5 * 10**9
 
 
-def accounts_of(runs: Sequence[Run], span_ns: range, complain: Complain) -> list[Account]:
+def accounts_of(runs: Sequence[StoredRun], span_ns: range, warn: Warn) -> list[Account]:
     """One for each boot of one device. Outside the span they hold only what runs' ends show."""
-    boots: dict[str, list[Stretch]] = {}
+    boots: dict[str, list[StoredStretch]] = {}
     boot_id = ""
     for stretch in (stretch for epoch in epochs_of(runs) for stretch in epoch.stretches):
         boot_id = stretch.runs[0].description.boot_id or boot_id
         boots.setdefault(boot_id, []).append(stretch)
-    return [_account(boot_id, own, span_ns, complain) for boot_id, own in boots.items()]
+    return [_account(boot_id, own, span_ns, warn) for boot_id, own in boots.items()]
 
 
-def _account(boot_id: str, stretches: list[Stretch], span_ns: range, complain: Complain) -> Account:
+def _account(boot_id: str, stretches: list[StoredStretch], span_ns: range, warn: Warn) -> Account:
     # After a step back a later epoch may have the earlier times, but their numbers still rise.
     stretches.sort(key=lambda stretch: stretch.first.epoch)
     witness = _Witness(boot_id, stretches[0].first)
@@ -87,7 +87,7 @@ def _account(boot_id: str, stretches: list[Stretch], span_ns: range, complain: C
         witness.about = stretch.runs[0].description
         if before and _is_restart(before, stretch):
             witness.tell_restart()
-        for segment in _segments(stretch, span_ns, complain):
+        for segment in _segments(stretch, span_ns, warn):
             if segment:
                 witness.see(segment)
             else:
@@ -245,7 +245,7 @@ class _Witness:
         )
 
 
-def _is_restart(before: Stretch, stretch: Stretch) -> bool:
+def _is_restart(before: StoredStretch, stretch: StoredStretch) -> bool:
     """Whether a run begins where the last ended, for none of a writer's own reasons."""
     a, b = before.runs[-1], stretch.runs[0]
     return (
@@ -259,7 +259,7 @@ def _is_restart(before: Stretch, stretch: Stretch) -> bool:
     )
 
 
-def _segments(stretch: Stretch, span_ns: range, complain: Complain) -> Iterator[Segment | None]:
+def _segments(stretch: StoredStretch, span_ns: range, warn: Warn) -> Iterator[Segment | None]:
     """At least its ends, and all that touch the span. None stands for those that are left out."""
     is_touched = False
     for run in stretch.runs:
@@ -267,16 +267,16 @@ def _segments(stretch: Stretch, span_ns: range, complain: Complain) -> Iterator[
             if len(stretch.runs) > 1:
                 is_touched |= is_wanted
             else:
-                yield from part.segments(complain) if is_wanted else _ends(part.first, part.last)
+                yield from part.segments(warn) if is_wanted else _ends(part.first, part.last)
     if len(stretch.runs) > 1:
-        yield from stretch.segments(complain) if is_touched else _ends(stretch.first, stretch.last)
+        yield from stretch.segments(warn) if is_touched else _ends(stretch.first, stretch.last)
 
 
 def _ends(first: Segment, last: Segment) -> list[Segment | None]:
     return [first] if first == last else [first, None, last]
 
 
-def _parts(run: Run, span_ns: range) -> Iterator[tuple[Run, bool]]:
+def _parts(run: StoredRun, span_ns: range) -> Iterator[tuple[StoredRun, bool]]:
     """The run in parts, each with whether it may touch the span."""
     if not run.may_touch(span_ns):
         yield run, False
@@ -284,7 +284,7 @@ def _parts(run: Run, span_ns: range) -> Iterator[tuple[Run, bool]]:
     for start in range(0, run.length, _CHUNK_RECORDS):
         offset, length = run.offset + start * RECORD_BYTES, min(_CHUNK_RECORDS, run.length - start)
         data = b""
-        with contextlib.suppress(FileNotFoundError), opened(run.path) as fd:
+        with contextlib.suppress(FileNotFoundError), open_for_reading(run.path) as fd:
             data = os.pread(fd, length * RECORD_BYTES, offset)
         ends = data[:RECORD_BYTES], data[(length - 1) * RECORD_BYTES :]
         first = unpack_stored(ends[0]) if start and records.is_segment(ends[0]) else run.first
@@ -304,18 +304,18 @@ _LONGEST_STEP_NS = 3 * NS_PER_S // 2
 
 
 class UtcWitness:
-    def __init__(self, boot_id: str, first: Period) -> None:
+    def __init__(self, boot_id: str, first: UtcPeriod) -> None:
         self.account = Account(boot_id, first.since_ns, first.since_ns)
         #: The first period that tells a standing, and the last standing.
-        self.opening: Period | None = None
-        self.standing: Standing | None = None
+        self.opening: UtcPeriod | None = None
+        self.sync_status: SyncStatus | None = None
         #: When a source was asked. A restart would show in those times.
         self.asked = Account(boot_id, first.since_ns, first.since_ns)
         self._slews = SlewFinder()
-        self._last: Period | None = None
+        self._last: UtcPeriod | None = None
         self._rate = 0.0
 
-    def see(self, period: Period) -> None:
+    def see(self, period: UtcPeriod) -> None:
         last, self._last = self._last, period
         self.account.last_ns = period.until_ns
         if last and (hole_ns := period.raw_ns - end_raw_ns(last)) > 0:
@@ -327,7 +327,7 @@ class UtcWitness:
             )
             self._see_gap(hole)
             self._see_clock(hole)
-        if period.is_watched or period.standing.source == NO_SOURCE:
+        if period.is_watched or period.sync_status.source == NO_SOURCE:
             self.account.watch(period.since_ns, period.until_ns)
             self._see_standing(period)
         else:
@@ -348,19 +348,19 @@ class UtcWitness:
             else:
                 self.account.placed.append((place_ns, slew))
 
-    def _see_gap(self, period: Period) -> None:
+    def _see_gap(self, period: UtcPeriod) -> None:
         if period.length_ns > LEAST_GAP_NS:
             until_ns = period.since_ns + period.length_ns
             gap = Happening(Kind.GAP, period.since_ns, until_ns, period.length_ns)
             self.account.placed.append((period.raw_ns, gap))
 
-    def _see_standing(self, period: Period) -> None:
+    def _see_standing(self, period: UtcPeriod) -> None:
         self.opening = self.opening or period
-        if change := change_of(self.standing, period):
+        if change := change_of(self.sync_status, period):
             self.account.placed.append((period.raw_ns, change))
-        self.standing = period.standing
+        self.sync_status = period.sync_status
 
-    def _see_clock(self, period: Period) -> None:
+    def _see_clock(self, period: UtcPeriod) -> None:
         since_ns, length_ns, gain_ns = period.since_ns, period.length_ns, gained_ns(period)
         if is_surely_stepped(period):
             size_ns = gain_ns - round(self._rate * length_ns)
@@ -375,8 +375,8 @@ class UtcWitness:
         self._slews.add(Piece(*times_ns, gain_ns, PAIR_DOUBT_NS, may_hold_step=True))
 
 
-def change_of(before: Standing | None, period: Period) -> Happening | None:
-    after = period.standing
+def change_of(before: SyncStatus | None, period: UtcPeriod) -> Happening | None:
+    after = period.sync_status
     if before is None or before._replace(stratum=after.stratum) == after:
         return None
     return Happening(
@@ -414,7 +414,7 @@ def _to_neighbours(history: UtcHistory, span_ns: range) -> tuple[int, int]:
     return since_ns, until_ns
 
 
-def _condensed(block: Block) -> Iterator[Period]:
+def _condensed(block: PeriodBlock) -> Iterator[UtcPeriod]:
     for start in range(0, block.length, _CHUNK_PERIODS):
         chunk = block.cut(start, start + _CHUNK_PERIODS)
         if chunk.length > 1 and _is_uneventful(chunk):
@@ -424,7 +424,7 @@ def _condensed(block: Block) -> Iterator[Period]:
             yield from chunk.periods()
 
 
-def _is_uneventful(block: Block) -> bool:
+def _is_uneventful(block: PeriodBlock) -> bool:
     since_ns, until_ns, lengths_ns = map(block.column, ("since_ns", "until_ns", "length_ns"))
     if len(set(block.label_keys())) > 1 or 0 in lengths_ns or not block.period(0).is_watched:
         return False
@@ -443,7 +443,7 @@ class Events(NamedTuple):
     clocks_ns: range | None
     utc_ns: range | None
     #: The UTC source's, if it never changed in the span.
-    standing: Standing | None
+    sync_status: SyncStatus | None
 
 
 @dataclass
@@ -471,18 +471,18 @@ class _Boot:
 
 
 def events(
-    devices: Iterable[Sequence[Run]],
+    devices: Iterable[Sequence[StoredRun]],
     utc: UtcHistory,
     span_ns: range,
     is_one_host: bool,
-    complain: Complain,
+    warn: Warn,
 ) -> Events:
     # A slew is known by the rate and the steering around it.
     read_ns = range(span_ns.start - BLOCK_NS, min(span_ns.stop + BLOCK_NS, 2**63))
     by_id: dict[str, _Boot] = collections.defaultdict(_Boot)
     # A PHC is itself steered, which blurs what its segments show of the system clock's rate.
     for runs in sorted(devices, key=lambda runs: runs[-1].description.is_phc):
-        for account in accounts_of(runs, read_ns, complain):
+        for account in accounts_of(runs, read_ns, warn):
             by_id[account.boot_id].clocks.append(account)
     for witness in witnesses_of(utc, read_ns):
         by_id[witness.account.boot_id].utc = witness
@@ -497,7 +497,7 @@ def events(
         streams = _streams(boot)
         if boot.utc and boot.utc.opening:
             streams[-1][:0] = filter(None, [change_of(standing, boot.utc.opening)])
-            standing = boot.utc.standing
+            standing = boot.utc.sync_status
         found += _within(list(_merged(streams)), span_ns)
         earlier = boot if has_id else earlier
     found = [h for h in found if h.kind != Kind.REBOOT or _touches(h, span_ns)]
@@ -508,7 +508,7 @@ def events(
         found,
         _extent(clocks),
         _extent([witness.account for witness in witnesses]),
-        standing if is_steady and len({w.standing for w in witnesses}) == 1 else None,
+        standing if is_steady and len({w.sync_status for w in witnesses}) == 1 else None,
     )
 
 

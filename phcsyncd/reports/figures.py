@@ -36,7 +36,7 @@ def check_installed() -> None:
 
 def new_figure() -> Any:
     check_installed()
-    system.check_room()
+    system.check_free_memory()
     from matplotlib.figure import Figure
 
     return Figure(figsize=(10, 6.5), layout="constrained")

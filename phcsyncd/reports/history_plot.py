@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Error
 from phcsyncd.history.records import LongSegment
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.segment import Segment
 from phcsyncd.reports.figures import (
@@ -120,15 +120,15 @@ class _Series(NamedTuple):
 
 
 def plot(
-    clocks: Iterable[tuple[str, Sequence[Run]]],
+    clocks: Iterable[tuple[str, Sequence[StoredRun]]],
     utc_by_host: Iterable[tuple[str, UtcHistory]],
     out: BinaryIO,
     kind: str,
     span_ns: range,
-    complain: Complain,
+    warn: Warn,
 ) -> None:
     figure = new_figure()
-    pooled = [(name, _pool(runs, span_ns, complain)) for name, runs in clocks]
+    pooled = [(name, _pool(runs, span_ns, warn)) for name, runs in clocks]
     pooled = [(name, series) for name, series in pooled if series.moments]
     utcs = [(host, pool_utc(history, span_ns, POINTS)) for host, history in utc_by_host]
     was_watched = any(series.was_watched for _, series in utcs)
@@ -167,10 +167,10 @@ def _draw_clocks(drift: Any, bound: Any, events: Any, pooled: list[tuple[str, _S
 
 
 def _points(
-    runs: Sequence[Run], span_ns: range, complain: Complain
+    runs: Sequence[StoredRun], span_ns: range, warn: Warn
 ) -> Iterator[tuple[int, Segment, str]]:
     """Yield the start of each segment. A long one may fill the span, so it is drawn to its end."""
-    for segment, event in survey(runs, complain):
+    for segment, event in survey(runs, warn):
         if segment.time_ns in span_ns:
             yield segment.time_ns, segment, event
         if isinstance(segment, LongSegment):
@@ -180,7 +180,7 @@ def _points(
                 yield min(segment.end_ns, span_ns.stop) - 1, segment, ""
 
 
-def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
+def _pool(runs: Sequence[StoredRun], span_ns: range, warn: Warn) -> _Series:
     since_ns = max(span_ns.start, min(run.first.time_ns for run in runs))
     width_ns = (min(span_ns.stop, max(run.last.end_ns for run in runs)) - since_ns) // POINTS + 1
     moments: list[datetime.datetime] = []
@@ -188,7 +188,7 @@ def _pool(runs: Sequence[Run], span_ns: range, complain: Complain) -> _Series:
     bounds_ns: list[float] = []
     marks: list[list[datetime.datetime]] = [[] for _ in _EVENT_ROWS]
     pool = None
-    for time_ns, segment, event in _points(runs, span_ns, complain):
+    for time_ns, segment, event in _points(runs, span_ns, warn):
         if not event and time_ns // width_ns == pool:
             bounds_ns[-1] = max(bounds_ns[-1], segment.bound_ns)
             continue

@@ -50,7 +50,9 @@ class Ranks:
 
     def __init__(self, piles: Sequence[Pile]) -> None:
         self._pieces = [piece for pile in piles for piece in pile.pieces if piece]
-        outlines = [bulk.outline(bulk.view(piece, "q"), NO_TIME) for piece in self._pieces]
+        outlines = [
+            bulk.column_statistics(bulk.view(piece, "q"), NO_TIME) for piece in self._pieces
+        ]
         self.count = sum(outline.present for outline in outlines)
         self.least = min((outline.least for outline in outlines), default=0)
         self.most = max((outline.most for outline in outlines), default=0)

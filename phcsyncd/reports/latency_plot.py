@@ -43,7 +43,7 @@ class Peaks:
                 self.stride *= 2
             filled = self._seen % self.stride
             some_ns = delays.delay_ns[done : done + self.stride - filled]
-            most_ns = bulk.outline(some_ns, NO_TIME).most
+            most_ns = bulk.column_statistics(some_ns, NO_TIME).most
             i = bulk.rows_above(some_ns, most_ns - 1)[0]
             self.has_times = bool(delays.start_ns)
             at = delays.start_ns[delays.rows[done + i]] if self.has_times else self._seen + i + 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from phcsyncd.history.epochs import epochs_of
 from phcsyncd.history.records import LongSegment
-from phcsyncd.history.runs import Complain, Run
+from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.model.segment import Segment
 from phcsyncd.status import Status
 
@@ -24,11 +24,11 @@ class Seen(NamedTuple):
     event: str
 
 
-def survey(runs: Sequence[Run], complain: Complain) -> Iterator[Seen]:
+def survey(runs: Sequence[StoredRun], warn: Warn) -> Iterator[Seen]:
     last, last_boot_id = None, ""
     for stretch in (stretch for epoch in epochs_of(runs) for stretch in epoch.stretches):
         boot_id = stretch.runs[0].description.boot_id or last_boot_id
-        for segment in stretch.segments(complain):
+        for segment in stretch.segments(warn):
             yield Seen(segment, _event(last, segment, boot_id != last_boot_id) if last else "")
             last, last_boot_id = segment, boot_id
 
@@ -64,11 +64,11 @@ class Summary(NamedTuple):
     thinned_segments: int
 
 
-def summarise(name: str, runs: Sequence[Run], complain: Complain) -> Summary:
+def summarise(name: str, runs: Sequence[StoredRun], warn: Warn) -> Summary:
     events: collections.Counter[str] = collections.Counter()
     bounds_ns: collections.Counter[int] = collections.Counter()
     synchronised = thinned = 0
-    for segment, event in survey(runs, complain):
+    for segment, event in survey(runs, warn):
         events[event] += 1
         bounds_ns[segment.bound_ns] += 1
         synchronised += segment.synchronised

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from phcsyncd.errors import Error
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_records import Block
+from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.units import NS_PER_S
-from phcsyncd.utc.period import Period
+from phcsyncd.utc.period import UtcPeriod
 
 #: The kernel slews by a tenth at most, so a gain of one part in this many is a step.
 _STEP_DIVISOR = 8
@@ -29,38 +29,38 @@ SEVERAL_HOSTS = (
 class Stretch(NamedTuple):
     """Adjoining periods of one standing, on one side of the limit."""
 
-    whole: Period
-    worst: Period
+    whole: UtcPeriod
+    worst: UtcPeriod
 
 
 def walk(
     history: UtcHistory, since_ns: int, until_ns: int
-) -> Iterator[tuple[str, Iterator[Block]]]:
+) -> Iterator[tuple[str, Iterator[PeriodBlock]]]:
     """Each boot, from its first period in the span to its last, whatever it showed between."""
     by_boot = itertools.groupby(history.blocks(since_ns, until_ns), lambda block: block.boot_id)
     for boot_id, blocks in by_boot:
         yield boot_id, _with_excursions(history, blocks, range(since_ns, until_ns))
 
 
-def end_raw_ns(period: Period) -> int:
+def end_raw_ns(period: UtcPeriod) -> int:
     return period.raw_ns + period.length_ns
 
 
-def gained_ns(period: Period) -> int:
+def gained_ns(period: UtcPeriod) -> int:
     """How far the system clock moved against RAW."""
     return period.until_ns - period.since_ns - period.length_ns
 
 
-def is_surely_stepped(period: Period) -> bool:
+def is_surely_stepped(period: UtcPeriod) -> bool:
     return abs(gained_ns(period)) > period.length_ns // _STEP_DIVISOR + PAIR_DOUBT_NS
 
 
-def joined(first: Period, last: Period) -> Period:
+def joined(first: UtcPeriod, last: UtcPeriod) -> UtcPeriod:
     """The first, stretched to the end of the last."""
     return first._replace(length_ns=end_raw_ns(last) - first.raw_ns, until_ns=last.until_ns)
 
 
-def stretches_of(block: Block, limit_ns: int) -> Iterator[Stretch]:
+def stretches_of(block: PeriodBlock, limit_ns: int) -> Iterator[Stretch]:
     """It works on whole columns, so that years take seconds with no NumPy."""
     bounds_ns, keys = block.column("bound_ns").tolist(), block.label_keys().tolist()
     starts = {0, block.length}
@@ -82,8 +82,8 @@ def _changes(values: list[int] | list[bool]) -> Iterator[int]:
 
 
 def _with_excursions(
-    history: UtcHistory, blocks: Iterator[Block], span_ns: range
-) -> Iterator[Block]:
+    history: UtcHistory, blocks: Iterator[PeriodBlock], span_ns: range
+) -> Iterator[PeriodBlock]:
     """A clock that is stepped out of the span and back must not hide the time between."""
     last = None
     for block in blocks:
@@ -97,7 +97,7 @@ def _with_excursions(
         last = block.period(-1)
 
 
-def _between(history: UtcHistory, a: Period, b: Period) -> Iterator[Block]:
+def _between(history: UtcHistory, a: UtcPeriod, b: UtcPeriod) -> Iterator[PeriodBlock]:
     """Those that go on from the first, up to the next step."""
     reach_ns = min(a.until_ns + b.raw_ns - end_raw_ns(a), 2**63 - 1)
     next_raw_ns = end_raw_ns(a)
@@ -120,10 +120,10 @@ class Extent:
 
     def __init__(self, boot_id: str) -> None:
         self.boot_id = boot_id
-        self._ends: list[Period] = []
-        self.first_set: Period | None = None
+        self._ends: list[UtcPeriod] = []
+        self.first_set: UtcPeriod | None = None
 
-    def see(self, block: Block) -> Block:
+    def see(self, block: PeriodBlock) -> PeriodBlock:
         self._ends = [self._ends[0] if self._ends else block.period(0), block.period(-1)]
         if not self.first_set:
             are_set = map(_SET_NS.__ge__, block.column("bound_ns"))

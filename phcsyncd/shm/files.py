@@ -22,11 +22,11 @@ from collections.abc import Callable, Container, Iterator
 from typing import BinaryIO, TypeVar
 
 from phcsyncd import locations, native
-from phcsyncd.files import is_at, lock, remove
+from phcsyncd.files import has_path, lock, remove
 from phcsyncd.shm import layout
-from phcsyncd.shm.layout import TIMELINE_FORMAT, Header
+from phcsyncd.shm.layout import TIMELINE_FORMAT, TimelineHeader
 from phcsyncd.shm.seqlock import RETIRED_OFFSET, WORD, HeaderT, SeqlockFormat
-from phcsyncd.shm.writer import Writer, file_bytes
+from phcsyncd.shm.writer import TimelineWriter, file_bytes
 
 _T = TypeVar("_T")
 
@@ -37,7 +37,7 @@ _COMPANION = re.compile(rf"\.(?P<clock>{locations.CLOCK_NAME.pattern})\.(lock|ne
 # What timelines and the UTC file have in common
 
 
-class HeldTimeline:
+class SharedFile:
     """A shared file that is kept open, so that it can be restored or retired if it is deleted."""
 
     def __init__(self, path: str, fd: int | None = None) -> None:
@@ -50,7 +50,7 @@ class HeldTimeline:
     @property
     def is_in_place(self) -> bool:
         """Whether the path still leads to this file."""
-        return is_at(self._path, self._stat)
+        return has_path(self._path, self._stat)
 
     @property
     def is_retired(self) -> bool:
@@ -71,7 +71,7 @@ class HeldTimeline:
         with _scratch_file(self._path, self._stat.st_size):
             pass
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         """Put a copy of the file at its path, and retire the original so that readers move over.
 
         The file's writer must have stopped, or the copy could be torn.
@@ -97,14 +97,14 @@ def adopt(
     wanted: HeaderT,
     size: int,
     load: Callable[[mmap.mmap], _T],
-) -> tuple[HeldTimeline, _T] | None:
+) -> tuple[SharedFile, _T] | None:
     """Take over the file that an earlier writer left, so that its readers need not reopen it.
 
     `load` is given the mapping, and raises ValueError if the contents are corrupt. Return the open
     file and the result of `load`, or None if the file is missing, incompatible or corrupt.
     """
     with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as undo:
-        file = undo.enter_context(contextlib.closing(HeldTimeline(path)))
+        file = undo.enter_context(contextlib.closing(SharedFile(path)))
         memory = file.map(size)
         found = file_format.unpack_header(memory[: file_format.header_struct.size])
         if file_format.is_compatible(found, wanted):
@@ -120,7 +120,7 @@ def create(
     header: HeaderT,
     size: int,
     prepare: Callable[[mmap.mmap], _T],
-) -> tuple[HeldTimeline, _T]:
+) -> tuple[SharedFile, _T]:
     """Create a shared file, and retire any that it replaces.
 
     `prepare` is given the mapping, with only the header written, before any reader can open the
@@ -128,7 +128,7 @@ def create(
     """
     with contextlib.ExitStack() as undo:
         with _replacement(path, size, file_format.header_struct.pack(*header)) as fresh:
-            file = HeldTimeline(path, os.dup(fresh.fileno()))
+            file = SharedFile(path, os.dup(fresh.fileno()))
             undo.callback(file.close)
             prepared = prepare(file.map(size))
         undo.pop_all()
@@ -201,19 +201,19 @@ def _set_retired(file: BinaryIO) -> None:
 # The directory of timelines
 
 
-def open_writer(path: str, wanted: Header) -> Writer:
+def open_writer(path: str, wanted: TimelineHeader) -> TimelineWriter:
     """Return a writer for the timeline at `path`.
 
     An existing file is adopted if it is valid, and is for the same counter and the same boot.
     Otherwise it is replaced.
     """
-    arguments = path, TIMELINE_FORMAT, wanted, file_bytes(wanted), Writer
+    arguments = path, TIMELINE_FORMAT, wanted, file_bytes(wanted), TimelineWriter
     file, writer = adopt(*arguments) or create(*arguments)
     file.close()  # The writer needs only its mapping.
     return writer
 
 
-def read_header(path: str) -> Header | None:
+def read_header(path: str) -> TimelineHeader | None:
     """Return a timeline's header, unvalidated, or None if the file is unreadable or too short."""
     try:
         with open(path, "rb", opener=open_regular) as file:

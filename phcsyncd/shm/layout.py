@@ -36,7 +36,7 @@ STATE_OFFSET = CHECKPOINT_OFFSET + 2 * CHECKPOINT_BYTES
 RING_OFFSET = -(-(STATE_OFFSET + 2 * STATE_BYTES) // 4096) * 4096
 
 
-class Header(NamedTuple):
+class TimelineHeader(NamedTuple):
     """The start of a timeline file: where its parts lie, and which counter it describes."""
 
     magic: bytes
@@ -140,7 +140,7 @@ class Snapshot(NamedTuple):
 
 
 TIMELINE_FORMAT = SeqlockFormat(
-    Header,
+    TimelineHeader,
     HEADER,
     STATE_OFFSET,
     STATE_BYTES,

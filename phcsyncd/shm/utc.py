@@ -27,8 +27,8 @@ from phcsyncd.shm.layout import take_snapshot
 from phcsyncd.shm.seqlock import WORD, SeqlockFormat, read_state
 from phcsyncd.system import boot_id
 from phcsyncd.units import NS_PER_S
-from phcsyncd.utc.period import LEAST_OVERDUE_PPB, UNCOVERED, BoundTable, Present
-from phcsyncd.utc.reading import Standing, State, Terms
+from phcsyncd.utc.period import LEAST_OVERDUE_PPB, UNCOVERED, BoundTable, PresentBound
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 
 MAGIC = b"PHCSUTC\0"
 VERSION = 1
@@ -95,9 +95,9 @@ UTC_FORMAT = SeqlockFormat(
 unpack_header = UTC_FORMAT.unpack_header
 
 
-def _encode_present(present: Present) -> UtcState:
+def _encode_present(present: PresentBound) -> UtcState:
     """Convert a poll's result to its stored form, clamping each number to fit its field."""
-    standing = present.standing
+    standing = present.sync_status
     return UtcState(
         raw_ns=present.raw_ns,
         realtime_ns=present.realtime_ns,
@@ -117,15 +117,15 @@ def _encode_present(present: Present) -> UtcState:
     )
 
 
-def _decode_present(state: UtcState) -> Present | None:
+def _decode_present(state: UtcState) -> PresentBound | None:
     """Convert a stored state back, or return None if it has had no poll or is invalid."""
-    terms = Terms._make(TERMS.unpack(state.terms))
-    if state.state not in list(State) or min(state.bound_ns, state.growth_ppb, *terms) < 0:
+    terms = UtcTerms._make(TERMS.unpack(state.terms))
+    if state.state not in list(SyncState) or min(state.bound_ns, state.growth_ppb, *terms) < 0:
         return None
-    return Present(
-        Standing(
+    return PresentBound(
+        SyncStatus(
             _decode_text(state.source),
-            State(state.state),
+            SyncState(state.state),
             _decode_text(state.reference),
             state.stratum,
         ),
@@ -170,23 +170,23 @@ class UtcFile:
             self.table.cover(0, _newest_burst_ns(os.fspath(runtime_dir)))
             self._create()
         #: The last poll that the previous daemon published, if its file was adopted.
-        self.left = _decode_present(self._state)
+        self.inherited = _decode_present(self._state)
 
     @property
     def is_lost(self) -> bool:
         """Whether the file has been deleted, replaced or truncated, and so needs `repair`."""
         return self._is_truncated() or not self._file.is_in_place
 
-    def publish(self, present: Present) -> None:
+    def publish(self, present: PresentBound) -> None:
         """Publish a poll's result with the table, which is first trimmed to MAX_ROWS."""
         self._state = _encode_present(present)
         # A store to the old mapping would raise SIGBUS.
         if self._is_truncated():
-            self.mend()
+            self.repair()
         else:
             self._publish_state(self._memory)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Create a new file with the same contents, and retire the old one so that readers move."""
         file, memory = self._file, self._memory
         self._create()
@@ -227,7 +227,7 @@ class UtcFile:
         return memory
 
 
-def read_present(runtime_dir: locations.StrPath) -> Present | None:
+def read_present(runtime_dir: locations.StrPath) -> PresentBound | None:
     """Return the latest poll of this boot, however old, or None if there is no valid one."""
     path = locations.utc_path(os.fspath(runtime_dir))
     try:

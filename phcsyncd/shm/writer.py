@@ -23,13 +23,13 @@ from itertools import chain, pairwise, takewhile
 from phcsyncd import native
 from phcsyncd.model import gaps
 from phcsyncd.model.burst import Counter
-from phcsyncd.model.gaps import Ends, Gap, Timing, Width
+from phcsyncd.model.gaps import CounterTraits, Gap, GapTiming, RunEnds
 from phcsyncd.model.segment import (
     DRIFT_LIMIT_PPB_PER_S,
     NO_SYSTEM_LINE,
     SEGMENT,
     U64,
-    Newest,
+    NewestBurst,
     Segment,
     Update,
     continues,
@@ -60,14 +60,16 @@ class CorruptTimeline(ValueError):
     """A timeline's state and its ring disagree, so the file cannot be adopted."""
 
 
-def file_bytes(header: layout.Header) -> int:
+def file_bytes(header: layout.TimelineHeader) -> int:
     """Return the size of a timeline file, which ends with its 16-bit hints."""
     return header.hint_offset + header.hint_count * 2
 
 
-def new_header(counter: Counter, capacity: int, boot_id: str, identity: str) -> layout.Header:
+def new_header(
+    counter: Counter, capacity: int, boot_id: str, identity: str
+) -> layout.TimelineHeader:
     """Return the header for a new timeline of `counter`, whose ring holds `capacity` segments."""
-    return layout.Header(
+    return layout.TimelineHeader(
         magic=layout.MAGIC,
         version=layout.VERSION,
         segment_bytes=SEGMENT.size,
@@ -104,7 +106,7 @@ class _WriterRun:
     gaps: list[Gap] | None = None
 
 
-class Writer:
+class TimelineWriter:
     """The only writer of one mapped timeline."""
 
     def __init__(self, memory: mmap.mmap) -> None:
@@ -122,13 +124,13 @@ class Writer:
             for run in snapshot.runs
             if run.begin < run.end
         ]
-        self._width = Width(self._header.wrap_bits, bool(self._header.is_phc))
+        self._width = CounterTraits(self._header.wrap_bits, bool(self._header.is_phc))
         self._last = self._slot(self._count - 1) if self._runs else None
         self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
         #: Whether the newest run held only holdover segments when its gaps were computed. The time
         #: of its first burst was then unknown, so they must be computed again.
         self._awaits_first_burst = False
-        self._fill_in_gaps(Newest(snapshot.state.newest_ns, snapshot.state.newest_raw_ns))
+        self._fill_in_gaps(NewestBurst(snapshot.state.newest_ns, snapshot.state.newest_raw_ns))
         self._checkpoint_slot = 0
         #: The provisional segments that were published last, and their packed form.
         self._provisional: list[Segment] = []
@@ -204,7 +206,7 @@ class Writer:
         if self._count >= 2**62 or snapshot.live.epoch >= 2**31:
             raise CorruptTimeline
 
-    def _append(self, segments: Sequence[Segment], newest: Newest) -> None:
+    def _append(self, segments: Sequence[Segment], newest: NewestBurst) -> None:
         """Write segments to the ring, extend the runs, and evict whatever no longer fits.
 
         Readers see none of this until the next state is published.
@@ -249,7 +251,7 @@ class Writer:
         last, earlier = self._slot(end - 1), run.gaps or []
         after = last._replace(first=last.end, time_ns=last.end_ns)
         span = (last.end - run.first) & U64
-        line = earlier[0] if earlier and earlier[0].timing == Timing.RAN_UP else None
+        line = earlier[0] if earlier and earlier[0].timing == GapTiming.RAN_UP else None
         if line and (line.first + line.span) & U64 == run.first & U64:
             span, earlier = span + line.span, earlier[1:]
         return self._merge_oldest_gaps([gaps.ran_up(after, span), *earlier])
@@ -261,7 +263,7 @@ class Writer:
             inside[-2:] = [gaps.merged(inside[-2], inside[-1], self._width)]
         return [*inside, *(gap for gap in found if gap.is_outside)]
 
-    def _fill_in_gaps(self, newest: Newest) -> None:
+    def _fill_in_gaps(self, newest: NewestBurst) -> None:
         """Compute the gaps before each run that has none, or whose first burst was unknown."""
         for i, run in enumerate(self._runs):
             if run.gaps is None or (i == 0 and len(self._runs) > 1 and self._awaits_first_burst):
@@ -271,7 +273,7 @@ class Writer:
                     self._awaits_first_burst = self._slot(run.end - 1).status == Status.HOLDOVER
 
     def _gaps_before(
-        self, segments: Iterator[Segment], older: Sequence[_WriterRun], newest: Newest
+        self, segments: Iterator[Segment], older: Sequence[_WriterRun], newest: NewestBurst
     ) -> list[Gap]:
         """Return the gaps between the `older` runs and the run that begins with `segments`."""
         first = next(segments)
@@ -283,7 +285,7 @@ class Writer:
         lead = takewhile(lambda each: each.status == Status.HOLDOVER, chain([first], segments))
         lead_ns = sum(each.end_ns - each.time_ns for each in lead)
         last = self._slot(older[0].end - 1)
-        return gaps.gaps_between(Ends(last, last), Ends(first, first, lead_ns), self._width)
+        return gaps.gaps_between(RunEnds(last, last), RunEnds(first, first, lead_ns), self._width)
 
     def _add_hints(self, segment: Segment) -> None:
         """Point the hints for a segment's positions at the slot to which it is being appended.
@@ -339,7 +341,7 @@ class Writer:
         return self._packed_provisional
 
     def _runs_up_to(
-        self, live: Segment, reach: int, provisional: Sequence[Segment], newest: Newest
+        self, live: Segment, reach: int, provisional: Sequence[Segment], newest: NewestBurst
     ) -> list[_WriterRun]:
         """Return the runs to publish, with the newest extended to the end of the live line.
 
@@ -431,9 +433,9 @@ def _pack_table(runs: Sequence[_WriterRun]) -> bytes:
     return b"".join([*rows, *gap_rows])
 
 
-def in_memory(counter: Counter, capacity: int = 2**16) -> Writer:
+def in_memory(counter: Counter, capacity: int = 2**16) -> TimelineWriter:
     """Return a writer for a timeline in anonymous memory, for replays and simulations."""
     header = new_header(counter, capacity, "", "")
     memory = mmap.mmap(-1, file_bytes(header))
     layout.HEADER.pack_into(memory, 0, *header)
-    return Writer(memory)
+    return TimelineWriter(memory)

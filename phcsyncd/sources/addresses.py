@@ -26,7 +26,7 @@ _ETHERNET_ADDRESS = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 _FORWARDS = "*"
 
 
-class Port(NamedTuple):
+class EthernetPort(NamedTuple):
     """The source addresses that frames sent by one Ethernet port may have."""
 
     name: str
@@ -77,7 +77,7 @@ def read_ports(netdevs: Iterable[str]) -> str:
     return " ".join(words) if len(words) <= MAX_PORTS else ""
 
 
-def parse_ports(text: str) -> list[Port]:
+def parse_ports(text: str) -> list[EthernetPort]:
     """Return the ports that a stored text describes.
 
     An entry that is not an Ethernet address counts as `*`, so a later release may add other kinds
@@ -88,7 +88,7 @@ def parse_ports(text: str) -> list[Port]:
         entries = listed.split(",")
         known = [entry for entry in entries if _ETHERNET_ADDRESS.fullmatch(entry)]
         addresses = frozenset(bytes.fromhex(entry.replace(":", "")) for entry in known)
-        ports.append(Port(name, addresses, forwards=len(known) < len(entries)))
+        ports.append(EthernetPort(name, addresses, forwards=len(known) < len(entries)))
     return ports
 
 

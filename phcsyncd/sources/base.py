@@ -19,7 +19,7 @@ from phcsyncd.wrap import shortest_step
 READINGS_PER_BURST = 8
 
 
-class Source(Protocol):
+class CounterSource(Protocol):
     """An open counter, which can be read against CLOCK_MONOTONIC_RAW."""
 
     counter: Counter
@@ -113,7 +113,7 @@ def lies_between(first: Reading, other: Reading, last: Reading, mask: int, slack
     return least - slack <= (other.value - first.value) & mask <= most + slack
 
 
-def when_shown(value: int, near: Reading, counter: Counter) -> Reading:
+def extrapolate_reading(value: int, near: Reading, counter: Counter) -> Reading:
     """Return a reading that brackets the time at which the counter showed `value`.
 
     The time is extrapolated from the nearby reading `near` at the nominal rate. The bracket is

@@ -51,7 +51,7 @@ _DRIVERS = {
 }
 
 
-def driver_named(name: str) -> DriverLimits:
+def driver_limits(name: str) -> DriverLimits:
     """Return the limits for a driver. An unknown driver is assumed to be slow."""
     return _DRIVERS.get(name, SLOW)
 
@@ -66,7 +66,7 @@ CROSS_READS = 3
 TICK_READS = 4
 
 
-class Pace(NamedTuple):
+class RateLimit(NamedTuple):
     """How often a device is read, and by which ioctls. The default is safe on any device."""
 
     budget_per_second: int = SLOW.reads_per_second
@@ -81,9 +81,9 @@ class Pace(NamedTuple):
     may_use_extended: bool = True
 
 
-def pace_of(
+def plan_rate_limit(
     driver: DriverLimits, budget: int | None, cross: bool | None, interval_ns: int, counters: int
-) -> Pace:
+) -> RateLimit:
     """Divide a budget of reads per second among the bursts of a device's counters.
 
     `budget` and `cross` are the config's `reads_per_second` and `cross_timestamps`, or None for the
@@ -100,7 +100,7 @@ def pace_of(
     # A window of one second may include a burst at each of its ends, hence the + 1.
     spare = max(budget - reads * counters * (NS_PER_S // interval_ns + 1), 0)
     tick_reads = max(reads, min(reads + spare, TICK_READS, driver.most_per_burst))
-    return Pace(budget, reads, tick_reads, interval_ns, cross, driver.is_extended_valid)
+    return RateLimit(budget, reads, tick_reads, interval_ns, cross, driver.is_extended_valid)
 
 
 class ReadBudget:

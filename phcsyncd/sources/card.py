@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 from phcsyncd.model.burst import Reading
 from phcsyncd.sources.base import Busy, NoReading, Unusable, explain_os_error
-from phcsyncd.sources.budget import Pace, ReadBudget
+from phcsyncd.sources.budget import RateLimit, ReadBudget
 from phcsyncd.sources.discovery import (
     ETHTOOL_WAIT,
-    Device,
+    BackgroundDiscovery,
+    ClockDevice,
+    DiscoveryScope,
     Phc,
-    Scope,
-    Survey,
+    discover_from_sysfs,
     find_device,
-    guess,
     list_labels,
 )
 from phcsyncd.sources.phc_reader import PhcReader, check_present
@@ -68,7 +68,7 @@ class SharedPhc:
     """
 
     def __init__(
-        self, path: str, rate_limit: Pace, budget: ReadBudget, round_raw_ns: Callable[[], int]
+        self, path: str, rate_limit: RateLimit, budget: ReadBudget, round_raw_ns: Callable[[], int]
     ) -> None:
         """Open the device, or raise Unusable. `round_raw_ns` returns the start of the round."""
         try:
@@ -137,9 +137,9 @@ class Card:
 
     def __init__(self, devices: Iterable[str] = ()) -> None:
         """`devices` lists the names that `find` may be asked for."""
-        self._discovery = Survey(Scope(tuple(devices)))
+        self._discovery = BackgroundDiscovery(DiscoveryScope(tuple(devices)))
         self._wait_s: float = _FIRST_WAIT_S
-        self._devices: list[Device] = []
+        self._devices: list[ClockDevice] = []
         self._is_sysfs_only = False
         self._discovered_raw_ns = -1
         self._phcs: dict[str, SharedPhc] = {}
@@ -148,7 +148,7 @@ class Card:
         #: Within a round, each PHC is read once and the list of devices is refreshed once.
         self.round = SamplingRound()
 
-    def find(self, name: str, ptp_path: str | None, planned_phc_path: str) -> Device:
+    def find(self, name: str, ptp_path: str | None, planned_phc_path: str) -> ClockDevice:
         """Return the device called `name`, with `ptp_path` as its PHC if the config gives one.
 
         Until ethtool has answered, only sysfs is available, and sysfs may name the wrong PHC. Its
@@ -159,10 +159,12 @@ class Card:
             self._discovered_raw_ns = raw_ns()
             discovered, self._wait_s = self._discovery.current(self._wait_s), _WAIT_S
             self._is_sysfs_only = discovered is None
-            self._devices = guess(self._discovery.scope) if discovered is None else discovered
+            self._devices = (
+                discover_from_sysfs(self._discovery.scope) if discovered is None else discovered
+            )
         device = find_device(name, self._devices)
         if device is None and name.startswith("/"):  # a container may have no sysfs entry for it
-            device = Device(name, phc=Phc(name))
+            device = ClockDevice(name, phc=Phc(name))
         device = device and device.with_ptp(ptp_path, self._devices)
         if self._is_sysfs_only and not (device and device.ptp_path == planned_phc_path):
             raise NoReading(ETHTOOL_WAIT)
@@ -171,7 +173,7 @@ class Card:
             raise Unusable(f"the device {name} is not present (found: {found}); waiting for it")
         return device
 
-    def phc(self, path: str, rate_limit: Pace) -> SharedPhc:
+    def phc(self, path: str, rate_limit: RateLimit) -> SharedPhc:
         """Return the shared PHC at `path`, and open it if necessary. Raises Unusable.
 
         The first caller to ask for a PHC sets its rate limit.

@@ -10,7 +10,7 @@ import time
 from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, as_reading, measured_khz, narrowest
 from phcsyncd.native import read_cpu
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Untrusted
-from phcsyncd.sources.kind import ClockPlan, Standalone
+from phcsyncd.sources.kind import ClockPlan, StandaloneSourceKind
 from phcsyncd.system import raw_ns, read_text
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
@@ -22,7 +22,7 @@ _CHECK_INTERVAL_NS = 500_000_000
 _UNSTABLE = "the kernel found the TSC unstable, so it may differ between cores; see dmesg"
 
 
-class CpuKind(Standalone):
+class CpuKind(StandaloneSourceKind):
     """The kind of source that reads the processor's counter."""
 
     name = "cpu"

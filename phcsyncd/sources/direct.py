@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from phcsyncd.model.burst import LEAST_KHZ, LIVE_INTERVALS, Reading
 from phcsyncd.sources.base import Untrusted, Unusable, over_budget_error
-from phcsyncd.sources.budget import Pace, ReadBudget
+from phcsyncd.sources.budget import RateLimit, ReadBudget
 
 #: The kernel maps a page of zeros over a removed device's registers. A dead PCIe device reads as
 #: all ones.
@@ -24,7 +24,7 @@ class DirectCounter:
     """Takes bursts from a counter register, and checks that the counter is running."""
 
     def __init__(
-        self, read_one: Callable[[], Reading | None], label: str, rate_limit: Pace
+        self, read_one: Callable[[], Reading | None], label: str, rate_limit: RateLimit
     ) -> None:
         """Read the counter twice, and raise Unusable unless it has advanced.
 

@@ -55,7 +55,7 @@ class Phc(NamedTuple):
     driver: str = ""
 
 
-class Device(NamedTuple):
+class ClockDevice(NamedTuple):
     """A PCI function, or any other device that has an RDMA device, a netdev or a PHC."""
 
     #: The bus address, or the GUID if there is none. Unlike names and numbers, it never changes.
@@ -115,7 +115,7 @@ class Device(NamedTuple):
             "link up, or set `ptp` to its /dev/ptpN"
         )
 
-    def with_ptp(self, path: str | None, known: Sequence["Device"]) -> "Device":
+    def with_ptp(self, path: str | None, known: Sequence["ClockDevice"]) -> "ClockDevice":
         """Return this device with the config's `ptp` as its PHC, or unchanged if `path` is None.
 
         If one of the `known` devices uses that PHC, its owner and driver are taken from there.
@@ -149,25 +149,25 @@ class Device(NamedTuple):
         )
 
 
-def find_device(name: str, devices: Sequence[Device]) -> Device | None:
+def find_device(name: str, devices: Sequence[ClockDevice]) -> ClockDevice | None:
     """Return the first device that `name` refers to, or None."""
     return next((device for device in devices if device.has_name(name)), None)
 
 
 def why_not_found(
-    name: str, devices: Sequence[Device], hint: str = "correct `device`, or load its driver"
+    name: str, devices: Sequence[ClockDevice], hint: str = "correct `device`, or load its driver"
 ) -> str:
     """Return the message for a name that refers to no device, with the names that would work."""
     return f"no device is called {name} (found: {list_labels(devices)}); {hint}"
 
 
-def list_labels(devices: Sequence[Device]) -> str:
+def list_labels(devices: Sequence[ClockDevice]) -> str:
     """List the devices that may have a clock, by names that the config's `device` accepts."""
     found = [device for device in devices if device.may_have_clock]
     return ", ".join(d.label if d.rdma_name or d.netdevs else d.ptp_path for d in found) or "none"
 
 
-def without(patterns: Sequence[str], devices: Sequence[Device]) -> list[Device]:
+def exclude_devices(patterns: Sequence[str], devices: Sequence[ClockDevice]) -> list[ClockDevice]:
     """Return the devices that match none of the `exclude` patterns.
 
     A PHC with no netdev or RDMA name is left out too, if every named device that uses it is
@@ -179,22 +179,22 @@ def without(patterns: Sequence[str], devices: Sequence[Device]) -> list[Device]:
     return [d for d in kept if d.rdma_name or d.netdevs or d.phc not in left_out]
 
 
-class Scope(NamedTuple):
+class DiscoveryScope(NamedTuple):
     """What discovery looks for beyond the physical devices in sysfs."""
 
     #: The devices that the config names. A VLAN or a bond is found only if it is named here.
     named: tuple[str, ...] = ()
     #: Each PHC is opened to probe for a free-running counter, except those of the devices that
     #: these patterns match. With None, no PHC is opened.
-    ask_all_but: tuple[str, ...] | None = None
+    probe_cycles_except: tuple[str, ...] | None = None
 
 
-def discover(scope: Scope = Scope()) -> list[Device]:  # noqa: B008
+def discover(scope: DiscoveryScope = DiscoveryScope()) -> list[ClockDevice]:  # noqa: B008
     """Return the host's devices. This may block for as long as ethtool does."""
     return _discover(scope, functools.cache(_ask_ethtool))
 
 
-def guess(scope: Scope) -> list[Device]:
+def discover_from_sysfs(scope: DiscoveryScope) -> list[ClockDevice]:
     """Return the devices that may have a clock, without calling ethtool.
 
     This never blocks, but it may pair a device with the wrong PHC.
@@ -206,25 +206,27 @@ class _DiscoveryResult(NamedTuple):
     """One run of discovery: the sysfs fingerprint before it, its devices, and when to repeat it."""
 
     fingerprint: Hashable = None
-    devices: list[Device] | None = None
+    devices: list[ClockDevice] | None = None
     next_due_s: float = 0
 
 
-class Survey:
+class BackgroundDiscovery:
     """Refreshes the list of devices from a thread, so that callers never block on ethtool."""
 
-    def __init__(self, scope: Scope, on_result: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, scope: DiscoveryScope, on_result: Callable[[], object] = lambda: None
+    ) -> None:
         """`on_result` is called from the discovery thread after each run."""
         self.scope, self._on_result = scope, on_result
         self._result = _DiscoveryResult()
         self._thread: threading.Thread | None = None
 
     @property
-    def latest(self) -> list[Device] | None:
+    def latest(self) -> list[ClockDevice] | None:
         """The devices of the last finished run, however old, or None before the first."""
         return self._result.devices
 
-    def current(self, wait_s: float = 0) -> list[Device] | None:
+    def current(self, wait_s: float = 0) -> list[ClockDevice] | None:
         """Return the devices, or None if sysfs has changed since the last finished run.
 
         This starts a new run if one is due. If sysfs has changed, it waits up to `wait_s` for that
@@ -250,7 +252,7 @@ class Survey:
         self._on_result()
 
 
-def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
+def _discover(scope: DiscoveryScope, ethtool: _Ethtool) -> list[ClockDevice]:
     """Run the three steps that the module's docstring describes, then probe for cycles."""
     netdevs = sysfs.netdevs(scope.named)
     devices, folders = _devices_in_sysfs(ethtool)
@@ -277,14 +279,14 @@ def _discover(scope: Scope, ethtool: _Ethtool) -> list[Device]:
             device = _ptp_device(name, devices, is_first=False)
             devices[device.identity] = device
 
-    if scope.ask_all_but is not None:
-        for device in without(scope.ask_all_but, list(devices.values())):
+    if scope.probe_cycles_except is not None:
+        for device in exclude_devices(scope.probe_cycles_except, list(devices.values())):
             if device.phc and not device.rdma_name and _has_cycles(device.phc.path):
                 devices[device.identity] = device._replace(has_cycles=True)
     return [_with_addresses(device, ethtool) for device in devices.values()]
 
 
-def _with_addresses(device: Device, ethtool: _Ethtool) -> Device:
+def _with_addresses(device: ClockDevice, ethtool: _Ethtool) -> ClockDevice:
     """Return the device with the Ethernet addresses of its ports filled in.
 
     Netdevs that have a PHC are preferred, because a switchdev function also lists its VFs'
@@ -294,13 +296,13 @@ def _with_addresses(device: Device, ethtool: _Ethtool) -> Device:
     return device._replace(addresses=read_ports(stamped or device.netdevs))
 
 
-def _devices_in_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, str]]:
+def _devices_in_sysfs(ethtool: _Ethtool) -> tuple[dict[str, ClockDevice], dict[str, str]]:
     """Return the RDMA devices and remaining PHCs that sysfs lists, keyed by identity.
 
     The second result has the sysfs folder of each device that is a whole function, and not just a
     software device or a lone PHC.
     """
-    devices: dict[str, Device] = {}
+    devices: dict[str, ClockDevice] = {}
     folders = {}
     nodes = {
         read_text(sysfs.class_path("infiniband_verbs", node, "ibdev")): f"/dev/infiniband/{node}"
@@ -313,7 +315,7 @@ def _devices_in_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, s
         # A software device (rxe, siw) names a `parent` netdev, but does not use that netdev's
         # clock.
         if address in devices or os.path.exists(os.path.join(folder, "parent")):
-            device = Device(f"{name}-{guid}")
+            device = ClockDevice(f"{name}-{guid}")
         else:
             device = _function_device(address or guid or name, function)
             phcs = [*sysfs.entries(f"{function}/ptp"), *filter(None, map(ethtool, device.netdevs))]
@@ -331,8 +333,8 @@ def _devices_in_sysfs(ethtool: _Ethtool) -> tuple[dict[str, Device], dict[str, s
 
 
 def _with_its_phc(
-    device: Device, function: str, ethtool: _Ethtool, netdev_phcs: set[str]
-) -> Device:
+    device: ClockDevice, function: str, ethtool: _Ethtool, netdev_phcs: set[str]
+) -> ClockDevice:
     """Return the device with the PHC that stamps its packets, or with the candidates for it.
 
     Ethtool decides if it can. Otherwise, where several PHCs lie under the sysfs folder `function`,
@@ -349,13 +351,13 @@ def _with_its_phc(
     return device._replace(phc=None, possible_phcs=tuple(f"/dev/{name}" for name in possible))
 
 
-def _function_device(identity: str, folder: str) -> Device:
+def _function_device(identity: str, folder: str) -> ClockDevice:
     """Describe the function whose sysfs folder is `folder`, without its PHC."""
     netdevs = tuple(sysfs.entries(os.path.join(folder, "net")))
-    return Device(identity, _driver_name(folder), netdevs=netdevs, card=_card_id(folder))
+    return ClockDevice(identity, _driver_name(folder), netdevs=netdevs, card=_card_id(folder))
 
 
-def _netdev_device(netdev: str, phc: Phc | None, known: dict[str, Device]) -> Device:
+def _netdev_device(netdev: str, phc: Phc | None, known: dict[str, ClockDevice]) -> ClockDevice:
     """Return a device for a single netdev.
 
     Its identity is its bus address. The netdev's name is appended if the address alone would be
@@ -369,7 +371,7 @@ def _netdev_device(netdev: str, phc: Phc | None, known: dict[str, Device]) -> De
     return device._replace(phc=phc, netdevs=(netdev,))
 
 
-def _ptp_device(name: str, known: dict[str, Device], is_first: bool) -> Device:
+def _ptp_device(name: str, known: dict[str, ClockDevice], is_first: bool) -> ClockDevice:
     """Return a device for the PHC called `name`.
 
     With `is_first`, the first PHC of a function that is not yet known represents that whole

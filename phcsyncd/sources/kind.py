@@ -14,10 +14,10 @@ from collections.abc import Mapping
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from phcsyncd.model.burst import Counter, Settings
-from phcsyncd.sources.base import Source
-from phcsyncd.sources.budget import Pace
+from phcsyncd.sources.base import CounterSource
+from phcsyncd.sources.budget import RateLimit
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.discovery import ClockDevice
 
 _Default = TypeVar("_Default", bound=int | None)
 
@@ -40,7 +40,7 @@ class ClockPlan(NamedTuple):
     #: True if the config does not name the clock, so it is no fault if the device lacks it.
     is_optional: bool = False
     #: The limit on reads, which is the same for all the clocks that share a PHC.
-    pace: Pace = Pace()
+    rate_limit: RateLimit = RateLimit()
     #: The device's PHC at the time of planning. It is here so that a new PHC changes the plan.
     phc_path: str = ""
     #: The clock takes one burst in this many. It is above 1, and the clock's ring in shared memory
@@ -53,12 +53,12 @@ class ClockPlan(NamedTuple):
         The rate limit and the stride may lengthen the interval. Holdover is extended to span at
         least two intervals.
         """
-        interval_ns = max(settings.interval_ns, self.pace.interval_ns) * self.stride
+        interval_ns = max(settings.interval_ns, self.rate_limit.interval_ns) * self.stride
         holdover_ns = max(settings.holdover_ns, 2 * interval_ns)
         return settings._replace(interval_ns=interval_ns, holdover_ns=holdover_ns)
 
 
-class Key(NamedTuple, Generic[_Default]):
+class ConfigKey(NamedTuple, Generic[_Default]):
     """An integer key of the config's [[clock]] table that a kind of source defines."""
 
     name: str
@@ -75,10 +75,10 @@ class Key(NamedTuple, Generic[_Default]):
         return plan.options.get(self.name, self.default)
 
 
-AnyKey = Key[int] | Key[None]
+AnyKey = ConfigKey[int] | ConfigKey[None]
 
 
-class Kind:
+class SourceKind:
     """A kind of source. Subclass DeviceSourceKind or StandaloneSourceKind, not this class.
 
     An instance serves one clock. It opens the source again each time that the source is lost, so it
@@ -94,7 +94,7 @@ class Kind:
     is_nic: ClassVar[bool] = True
 
 
-class Route(Kind, ABC):
+class DeviceSourceKind(SourceKind, ABC):
     """A kind of source that reads a device's cycle counter."""
 
     #: The order of preference. The lowest rank is tried first.
@@ -108,15 +108,15 @@ class Route(Kind, ABC):
 
     @classmethod
     @abstractmethod
-    def suits(cls, device: Device) -> bool:
+    def suits(cls, device: ClockDevice) -> bool:
         """Return whether this kind is worth trying on the device when the config names none."""
 
     @abstractmethod
-    def open(self, plan: ClockPlan, device: Device) -> Source:
+    def open(self, plan: ClockPlan, device: ClockDevice) -> CounterSource:
         """Open the device's counter. Raises Unusable, or NoReading if it needs another call."""
 
 
-class Standalone(Kind, ABC):
+class StandaloneSourceKind(SourceKind, ABC):
     """A kind of source whose counter belongs to no device."""
 
     is_nic = False
@@ -124,7 +124,7 @@ class Standalone(Kind, ABC):
     is_default: ClassVar[bool] = False
 
     @abstractmethod
-    def open(self, plan: ClockPlan) -> Source:
+    def open(self, plan: ClockPlan) -> CounterSource:
         """Open the counter. Raises Unusable."""
 
     @classmethod
@@ -162,7 +162,7 @@ class Standalone(Kind, ABC):
         return None
 
     @classmethod
-    def phc_beside(cls, plan: ClockPlan) -> ClockPlan | None:
+    def companion_phc(cls, plan: ClockPlan) -> ClockPlan | None:
         """Return the plan of the companion clock NAME.phc, if this plan asks for one."""
         return None
 

@@ -19,11 +19,18 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from phcsyncd.model.burst import Reading, narrowest
-from phcsyncd.sources.base import Jumped, NoClock, NoReading, Unusable, removed_error, when_shown
+from phcsyncd.sources.base import (
+    Jumped,
+    NoClock,
+    NoReading,
+    Unusable,
+    extrapolate_reading,
+    removed_error,
+)
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.direct import DirectCounter
-from phcsyncd.sources.discovery import Device
-from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.discovery import ClockDevice
+from phcsyncd.sources.kind import ClockPlan, DeviceSourceKind
 from phcsyncd.sources.register import map_register
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, ClockInfo, MappedPage
 from phcsyncd.system import raw_ns
@@ -35,7 +42,7 @@ _JUMP_RATIO = 0.002
 _TRIES = 3
 
 
-class PageKind(Route):
+class PageKind(DeviceSourceKind):
     """The kind of source that inverts PHC readings through the clock page."""
 
     name, rank = "page", 30
@@ -46,10 +53,10 @@ class PageKind(Route):
         self._last = _LastAccepted()
 
     @classmethod
-    def suits(cls, device: Device) -> bool:
+    def suits(cls, device: ClockDevice) -> bool:
         return device.driver in DRIVERS_WITH_PAGE
 
-    def open(self, plan: ClockPlan, device: Device) -> "PageSource":
+    def open(self, plan: ClockPlan, device: ClockDevice) -> "PageSource":
         return PageSource(self.card, plan, device, self._last)
 
 
@@ -72,7 +79,9 @@ class _LastAccepted:
 class PageSource:
     """A device's cycle counter, read through its PHC and its clock page."""
 
-    def __init__(self, card: Card, plan: ClockPlan, device: Device, last: _LastAccepted) -> None:
+    def __init__(
+        self, card: Card, plan: ClockPlan, device: ClockDevice, last: _LastAccepted
+    ) -> None:
         self._label, self._last = device.label, last
         with ExitStack() as stack:
             self._page = page = MappedPage(device)
@@ -80,7 +89,9 @@ class PageSource:
             read_one = None
             with suppress(Unusable):
                 read_one = map_register(page.context, device, stack)
-            self._register = DirectCounter(read_one, device.label, plan.pace) if read_one else None
+            self._register = (
+                DirectCounter(read_one, device.label, plan.rate_limit) if read_one else None
+            )
             if page.is_real_time and not self._register:
                 raise NoClock(
                     f"{device.label} is in real-time mode, where its page and its PHC can differ, "
@@ -89,7 +100,7 @@ class PageSource:
                 )
             if not device.has_phc:
                 raise Unusable(f"{device.label}'s PHC was not found; set `ptp` to its /dev/ptpN")
-            self._phc = card.phc(device.ptp_node(), plan.pace)
+            self._phc = card.phc(device.ptp_node(), plan.rate_limit)
             self.counter = page.counter(self._phc.device.frequency_ppb())
             #: The page's contents when last read, and the RAW time since which they are known to
             #: have been unchanged.
@@ -115,7 +126,7 @@ class PageSource:
         """
         mask, agreeing = self.counter.wrap_mask, []
         for before_ns, cycles, after_ns in inverted if direct else ():
-            by_register = when_shown(cycles, narrowest(direct), self.counter)
+            by_register = extrapolate_reading(cycles, narrowest(direct), self.counter)
             if by_register.before_ns <= after_ns and before_ns <= by_register.after_ns:
                 agreeing.append(
                     Reading(

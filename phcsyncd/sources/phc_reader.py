@@ -34,9 +34,9 @@ from phcsyncd.sources.base import (
     lies_between,
     over_budget_error,
 )
-from phcsyncd.sources.budget import CROSS_READS, Pace, ReadBudget
+from phcsyncd.sources.budget import CROSS_READS, RateLimit, ReadBudget
 from phcsyncd.sources.ptp_ioctls import UNSUPPORTED, IoctlReply, PtpDevice, Triple
-from phcsyncd.system import watch_offset
+from phcsyncd.system import measure_offset_during
 
 #: A cross-timestamp has no bracket. If it passes the check, it is assumed accurate to this much.
 _PRECISE_NS = 100
@@ -73,7 +73,7 @@ class PhcReader:
     """Reads a PTP device's time, or its free-running counter, by the module's four rules."""
 
     def __init__(
-        self, device: PtpDevice, budget: ReadBudget, rate_limit: Pace, cycles: bool
+        self, device: PtpDevice, budget: ReadBudget, rate_limit: RateLimit, cycles: bool
     ) -> None:
         """With `cycles`, read the free-running counter by the _CYCLES ioctls, and not PHC time."""
         self._may_use_extended = rate_limit.may_use_extended
@@ -85,7 +85,7 @@ class PhcReader:
         self._fault = ""
         #: The reason, by name, for each method that was dropped for giving false times.
         self.distrusted: dict[str, str] = {}
-        self.tick = Tick()
+        self.tick = TickEstimator()
 
     @property
     def method(self) -> str:
@@ -251,7 +251,7 @@ def _read_onto_raw(read: Callable[[], IoctlReply]) -> list[Reading]:
     Each bracket is widened by the range of the offset between the two clocks during the call. If
     the system clock was stepped meanwhile, no readings are returned.
     """
-    reply, offset = watch_offset(read)
+    reply, offset = measure_offset_during(read)
     if offset is None:
         return []
     return [
@@ -260,7 +260,7 @@ def _read_onto_raw(read: Callable[[], IoctlReply]) -> list[Reading]:
     ]
 
 
-class Tick:
+class TickEstimator:
     """Estimates an upper limit on a PHC's tick, which is how long it shows one value.
 
     An advance is the difference between two consecutive readings. A clock advances by whole ticks,

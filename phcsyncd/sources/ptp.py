@@ -14,8 +14,8 @@ from math import ceil
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, measured_khz, narrowest
 from phcsyncd.sources.base import NoReading, NotOffered, Unusable, explain_os_error
 from phcsyncd.sources.card import Card, SharedPhc
-from phcsyncd.sources.discovery import Device
-from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.discovery import ClockDevice
+from phcsyncd.sources.kind import ClockPlan, DeviceSourceKind
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 
 #: The rate of a counter that counts nanoseconds.
@@ -30,24 +30,24 @@ _RATE_WIDTHS, _LEAST_RATE_NS = 10_000, 50_000_000
 _NANOSECOND_RATIO = 0.001
 
 
-class PtpKind(Route):
+class PtpKind(DeviceSourceKind):
     """The kind of source that reads cycles by ioctl, and takes their rate from the clock page."""
 
     name, rank = "ptp", 20
     why = "the kernel reads the counter itself"
 
     @classmethod
-    def suits(cls, device: Device) -> bool:
+    def suits(cls, device: ClockDevice) -> bool:
         """Return whether the driver has a clock page, to give the counter's rate and width."""
         return device.driver in DRIVERS_WITH_PAGE
 
-    def open(self, plan: ClockPlan, device: Device) -> "CyclesSource":
+    def open(self, plan: ClockPlan, device: ClockDevice) -> "CyclesSource":
         with closing(MappedPage(device)) as page:
             phc = _open_phc_with_cycles(self.card, plan, device)
             return CyclesSource(phc, page.counter(phc.device.frequency_ppb()))
 
 
-class CyclesKind(Route):
+class CyclesKind(DeviceSourceKind):
     """The kind of source that reads cycles by ioctl and measures their rate. It needs no RDMA."""
 
     name, rank = "cycles", 40
@@ -60,10 +60,10 @@ class CyclesKind(Route):
         self._first: tuple[SharedPhc, Reading] | None = None
 
     @classmethod
-    def suits(cls, device: Device) -> bool:
+    def suits(cls, device: ClockDevice) -> bool:
         return device.phc is not None
 
-    def open(self, plan: ClockPlan, device: Device) -> "CyclesSource":
+    def open(self, plan: ClockPlan, device: ClockDevice) -> "CyclesSource":
         phc = _open_phc_with_cycles(self.card, plan, device)
         return CyclesSource(
             phc, Counter(plan.khz or self._measure_khz(phc), _VALUE_BITS, _VALUE_BITS)
@@ -151,9 +151,9 @@ def _widened(readings: list[Reading], tick_ns: int) -> list[Reading]:
     return [Reading(before - tick_ns, value, after + tick_ns) for before, value, after in readings]
 
 
-def _open_phc_with_cycles(card: Card, plan: ClockPlan, device: Device) -> SharedPhc:
+def _open_phc_with_cycles(card: Card, plan: ClockPlan, device: ClockDevice) -> SharedPhc:
     """Return the device's shared PHC, or raise NotOffered if it cannot give raw cycles."""
-    phc = card.phc(device.ptp_node(), plan.pace)
+    phc = card.phc(device.ptp_node(), plan.rate_limit)
     try:
         has_cycles = phc.device.has_cycles()
     except OSError as error:

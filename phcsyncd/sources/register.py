@@ -10,36 +10,36 @@ from contextlib import ExitStack, closing, suppress
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, as_reading
 from phcsyncd.native import read_register
 from phcsyncd.sources.base import NotOffered, explain_os_error, removed_error
-from phcsyncd.sources.budget import Pace
+from phcsyncd.sources.budget import RateLimit
 from phcsyncd.sources.direct import DirectCounter
-from phcsyncd.sources.discovery import Device
-from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.discovery import ClockDevice
+from phcsyncd.sources.kind import ClockPlan, DeviceSourceKind
 from phcsyncd.sources.uverbs import MappedPage, VerbsContext, open_context
 
 #: The width of the timestamp mask that the mlx5 driver reports.
 MLX5_BITS = 63
 
 
-class RegisterKind(Route):
+class RegisterKind(DeviceSourceKind):
     """The kind of source that maps mlx5's counter register."""
 
     name, rank = "register", 5
     why = "it reads the whole counter from C, with no system call"
 
     @classmethod
-    def suits(cls, device: Device) -> bool:
+    def suits(cls, device: ClockDevice) -> bool:
         return device.driver == "mlx5_core"
 
-    def open(self, plan: ClockPlan, device: Device) -> "RegisterSource":
+    def open(self, plan: ClockPlan, device: ClockDevice) -> "RegisterSource":
         if not self.suits(device):
             raise NotOffered(f"only mlx5 has the register source; remove `source` for {plan.name}")
-        return RegisterSource(device, plan.pace)
+        return RegisterSource(device, plan.rate_limit)
 
 
 class RegisterSource:
     """An mlx5 function's cycle counter, read through a verbs context of our own."""
 
-    def __init__(self, device: Device, rate_limit: Pace) -> None:
+    def __init__(self, device: ClockDevice, rate_limit: RateLimit) -> None:
         self._label = device.label
         with ExitStack() as stack:
             self._context = stack.enter_context(closing(open_context(device)))
@@ -57,7 +57,7 @@ class RegisterSource:
             Reading(before, value & mask, after) for before, value, after in self._register.read()
         ]
 
-    def _query_counter(self, device: Device) -> Counter:
+    def _query_counter(self, device: ClockDevice) -> Counter:
         """Return the counter's rate and width, from the driver or else from the clock page."""
         with suppress(OSError):
             khz, mask = self._context.query_clock()
@@ -70,7 +70,7 @@ class RegisterSource:
 
 
 def map_register(
-    context: VerbsContext, device: Device, stack: ExitStack
+    context: VerbsContext, device: ClockDevice, stack: ExitStack
 ) -> Callable[[], Reading | None]:
     """Map the counter register, and return a function that reads it once. Raises Unusable.
 

@@ -11,13 +11,19 @@ import time
 
 from phcsyncd import locations
 from phcsyncd.sources import cpu, page, ptp, register, simulated, verbs
-from phcsyncd.sources.base import NoClock, NoReading, NotOffered, Source, Unusable
+from phcsyncd.sources.base import CounterSource, NoClock, NoReading, NotOffered, Unusable
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.discovery import Device
-from phcsyncd.sources.kind import AnyKey, ClockPlan, Kind, Route, Standalone
+from phcsyncd.sources.discovery import ClockDevice
+from phcsyncd.sources.kind import (
+    AnyKey,
+    ClockPlan,
+    DeviceSourceKind,
+    SourceKind,
+    StandaloneSourceKind,
+)
 from phcsyncd.sources.ptp import PhcSource
 
-_ALL: tuple[type[Kind], ...] = (
+_ALL: tuple[type[SourceKind], ...] = (
     register.RegisterKind,
     page.PageKind,
     verbs.VerbsKind,
@@ -30,11 +36,11 @@ _ALL: tuple[type[Kind], ...] = (
 #: Every kind, by the name that the config's `source` gives.
 KINDS = {kind.name: kind for kind in _ALL}
 #: The kinds whose counter belongs to no device.
-STANDALONE = {kind.name: kind for kind in _ALL if issubclass(kind, Standalone)}
+STANDALONE = {kind.name: kind for kind in _ALL if issubclass(kind, StandaloneSourceKind)}
 #: The kinds that read a device's cycle counter, best first.
 DEVICE_KINDS = {
     kind.name: kind
-    for kind in sorted((k for k in _ALL if issubclass(k, Route)), key=lambda k: k.rank)
+    for kind in sorted((k for k in _ALL if issubclass(k, DeviceSourceKind)), key=lambda k: k.rank)
 }
 #: The kind that reads PHC time.
 PHC_KIND = ptp.PtpKind.name
@@ -70,12 +76,12 @@ def identity_of(plan: ClockPlan) -> str:
     return locations.DeviceCounter(plan.device, plan.is_phc).identity
 
 
-def phc_beside(plan: ClockPlan) -> ClockPlan | None:
+def companion_phc(plan: ClockPlan) -> ClockPlan | None:
     """Return the plan of the NAME.phc clock that a standalone clock asks for, or None.
 
     The PHC of a device is found by the planner instead.
     """
-    return STANDALONE[plan.kind].phc_beside(plan) if plan.kind in STANDALONE else None
+    return STANDALONE[plan.kind].companion_phc(plan) if plan.kind in STANDALONE else None
 
 
 def plan_of(name: str, identity: str) -> ClockPlan | None:
@@ -87,7 +93,7 @@ def plan_of(name: str, identity: str) -> ClockPlan | None:
     return ClockPlan(name, device=counter.device, is_phc=counter.is_phc) if counter else None
 
 
-class Opener:
+class SourceOpener:
     """Opens one clock's source, and opens it again whenever it is lost."""
 
     def __init__(self, plan: ClockPlan, card: Card) -> None:
@@ -98,14 +104,14 @@ class Opener:
         #: The name of the kind that was last opened successfully, or "".
         self.kind = ""
 
-    def open(self) -> Source:
+    def open(self) -> CounterSource:
         """Open the source. Raises Unusable, or NoReading if the next burst should try again."""
         plan = self._plan
-        source: Source
+        source: CounterSource
         if self._standalone:
             source, self.kind = self._standalone.open(plan), self._standalone.name
         elif plan.is_phc:
-            phc = self._card.phc(self._find_device().ptp_node(), plan.pace)
+            phc = self._card.phc(self._find_device().ptp_node(), plan.rate_limit)
             source, self.kind = PhcSource(phc), PHC_KIND
         else:
             source, self.kind = self._open_cycles(self._find_device())
@@ -113,7 +119,7 @@ class Opener:
             source.counter = source.counter._replace(khz=plan.khz)
         return source
 
-    def open_patiently(self) -> Source:
+    def open_with_retries(self) -> CounterSource:
         """Open the source, and sleep and retry while that raises NoReading. Raises Unusable.
 
         This is for commands. A sampler must not sleep, because it serves other clocks too.
@@ -127,11 +133,11 @@ class Opener:
                     raise Unusable(str(error)) from None
                 time.sleep(_RETRY_S)
 
-    def _find_device(self) -> Device:
+    def _find_device(self) -> ClockDevice:
         plan = self._plan
         return self._card.find(plan.device, plan.ptp_path, plan.phc_path)
 
-    def _open_cycles(self, device: Device) -> tuple[Source, str]:
+    def _open_cycles(self, device: ClockDevice) -> tuple[CounterSource, str]:
         """Open the device's cycle counter, and return the source and the name of its kind.
 
         If the plan names a kind, or one has worked recently, only that kind is tried.

@@ -10,23 +10,23 @@ from time import time_ns
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.burst import Counter, Reading, as_reading
 from phcsyncd.native import bracket
-from phcsyncd.sources.base import READINGS_PER_BURST, Source
-from phcsyncd.sources.kind import ClockPlan, Key, Standalone
+from phcsyncd.sources.base import READINGS_PER_BURST, CounterSource
+from phcsyncd.sources.kind import ClockPlan, ConfigKey, StandaloneSourceKind
 from phcsyncd.sources.ptp import PHC_COUNTER
 from phcsyncd.system import raw_ns
 
 #: The rate of a ConnectX-5's counter.
 _DEFAULT_KHZ = 156_250
-_DRIFT_PPB = Key(
+_DRIFT_PPB = ConfigKey(
     "drift_ppb",
     default=0,
     least=-(10**8),
     most=10**8,
     description="A simulated counter's error of rate.",
 )
-_BITS = Key("bits", default=48, least=16, most=64, description="A simulated counter's width.")
+_BITS = ConfigKey("bits", default=48, least=16, most=64, description="A simulated counter's width.")
 #: The limits are about 31 years either way, which keeps PHC time after 1970.
-_PHC_OFFSET_NS = Key(
+_PHC_OFFSET_NS = ConfigKey(
     "phc_offset_ns",
     default=None,
     least=-(10**18),
@@ -39,7 +39,7 @@ _PHC_OFFSET_NS = Key(
 _PHC_IDENTITY = "simulated.phc/"
 
 
-class SimulatedKind(Standalone):
+class SimulatedKind(StandaloneSourceKind):
     """The kind of source that computes a counter, and optionally a PHC, from system time."""
 
     name = "simulated"
@@ -48,7 +48,7 @@ class SimulatedKind(Standalone):
     # A simulated clock stands in for a NIC.
     is_nic = True
 
-    def open(self, plan: ClockPlan) -> Source:
+    def open(self, plan: ClockPlan) -> CounterSource:
         if plan.is_phc:
             return SimulatedPhc(plan.options[_PHC_OFFSET_NS.name])
         return SimulatedSource(self.planned_counter(plan), _DRIFT_PPB.value_in(plan))
@@ -59,7 +59,7 @@ class SimulatedKind(Standalone):
         return Counter(plan.khz or _DEFAULT_KHZ, stamp_bits=bits, wrap_bits=bits)
 
     @classmethod
-    def phc_beside(cls, plan: ClockPlan) -> ClockPlan | None:
+    def companion_phc(cls, plan: ClockPlan) -> ClockPlan | None:
         offset_ns = _PHC_OFFSET_NS.value_in(plan)
         return None if offset_ns is None else cls._phc_plan(plan.name + PHC_SUFFIX, offset_ns)
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from phcsyncd import native
 from phcsyncd.model.burst import LEAST_KHZ, Counter
 from phcsyncd.sources.base import NoClock, Unusable, explain_os_error
-from phcsyncd.sources.discovery import Device
+from phcsyncd.sources.discovery import ClockDevice
 from phcsyncd.wrap import shortest_step
 
 #: For each driver that has a clock page: the driver's part of the GET_CONTEXT request, and the size
@@ -163,7 +163,7 @@ class VerbsContext:
         return mmap.mmap(self._fd, mmap.PAGESIZE, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset)
 
 
-def open_context(device: Device) -> VerbsContext:
+def open_context(device: ClockDevice) -> VerbsContext:
     """Open a verbs context on the device, or raise Unusable with the cause and the fix."""
     node = device.verbs_node()
     try:
@@ -175,7 +175,7 @@ def open_context(device: Device) -> VerbsContext:
 class MappedPage:
     """A device's clock page, mapped through a verbs context of our own."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: ClockDevice) -> None:
         """Map and read the page. Raises NoClock if the device has none, or else Unusable."""
         if device.driver not in DRIVERS_WITH_PAGE:
             raise NoClock(f"the {device.driver or 'unknown'} driver has no clock page")
@@ -231,7 +231,7 @@ class MappedPage:
         return min(2**63 // info.mult, info.mask // 3) * info.mult >> info.shift
 
 
-def _why_no_page(device: Device) -> str:
+def _why_no_page(device: ClockDevice) -> str:
     """Return the message for a device whose driver could offer a clock page but does not."""
     if not device.has_phc:
         return (

@@ -11,24 +11,24 @@ from contextlib import ExitStack, closing, suppress
 from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.native import bracket
 from phcsyncd.sources.base import NoClock, Unusable, explain_os_error
-from phcsyncd.sources.budget import Pace
+from phcsyncd.sources.budget import RateLimit
 from phcsyncd.sources.direct import DirectCounter
-from phcsyncd.sources.discovery import Device
-from phcsyncd.sources.kind import ClockPlan, Route
+from phcsyncd.sources.discovery import ClockDevice
+from phcsyncd.sources.kind import ClockPlan, DeviceSourceKind
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 
 #: pyverbs returns the count as a signed integer, and this mask makes it unsigned.
 _ALL_ONES = 2**64 - 1
 
 
-class VerbsKind(Route):
+class VerbsKind(DeviceSourceKind):
     """The kind of source that reads the counter through libibverbs."""
 
     name, rank = "verbs", 10
     why = "it reads the whole counter, with no system call"
 
     @classmethod
-    def suits(cls, device: Device) -> bool:
+    def suits(cls, device: ClockDevice) -> bool:
         """Return whether the device may have a counter register.
 
         A driver with a clock page reports that in its context. Any other driver must be tried.
@@ -42,14 +42,14 @@ class VerbsKind(Route):
             # The `page` source meets the same error, and reports it.
             return False
 
-    def open(self, plan: ClockPlan, device: Device) -> "VerbsSource":
-        return VerbsSource(device, plan.pace)
+    def open(self, plan: ClockPlan, device: ClockDevice) -> "VerbsSource":
+        return VerbsSource(device, plan.rate_limit)
 
 
 class VerbsSource:
     """A device's cycle counter, read through a pyverbs context."""
 
-    def __init__(self, device: Device, rate_limit: Pace) -> None:
+    def __init__(self, device: ClockDevice, rate_limit: RateLimit) -> None:
         try:
             from pyverbs.device import Context
             from pyverbs.pyverbs_error import PyverbsError

@@ -16,12 +16,12 @@ from typing import NamedTuple
 from phcsyncd.errors import printable
 from phcsyncd.utc.reading import (
     HOLDOVER_INTERVALS,
-    Reading,
+    NoReply,
     RequestRefused,
-    Silence,
-    Standing,
-    State,
-    Terms,
+    SyncState,
+    SyncStatus,
+    UtcReading,
+    UtcTerms,
     replies,
 )
 
@@ -149,9 +149,9 @@ class Chrony:
         self._host, self._port = "127.0.0.1" if host == "localhost" else host, port
         self._address_text = f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
         self._command = f"`chronyc -h {self._host} -p {port} tracking`"
-        self._updates = Updates()
+        self._updates = UpdateCounter()
 
-    def read(self, timeout_s: float) -> Reading:
+    def read(self, timeout_s: float) -> UtcReading:
         """Ask for a tracking report and return it as a reading. Raises NoReply on a timeout."""
         try:
             tracking = self._query(time.monotonic() + timeout_s)
@@ -171,7 +171,7 @@ class Chrony:
                 f"make {self._command} work"
             )
         self._updates.observe(tracking)
-        return judge(tracking, time.time_ns(), self._updates)
+        return interpret(tracking, time.time_ns(), self._updates)
 
     def close(self) -> None:
         """Do nothing, since no socket stays open between readings."""
@@ -189,13 +189,13 @@ class Chrony:
             for reply in replies(sock, deadline_s):
                 if tracking := parse(reply, sequence):
                     return tracking
-        raise Silence(
+        raise NoReply(
             f"chronyd at {self._address_text} gave no valid answer in time; "
             f"check that {self._command} works"
         )
 
 
-class Updates:
+class UpdateCounter:
     """Counts chronyd's updates, and estimates the interval at which they are due."""
 
     def __init__(self) -> None:
@@ -215,7 +215,7 @@ class Updates:
         self.interval_ns = min(tracking.interval_ns, longest_ns) or _MIN_POLL_NS
 
 
-def judge(tracking: TrackingReport, now_ns: int, updates: Updates) -> Reading:
+def interpret(tracking: TrackingReport, now_ns: int, updates: UpdateCounter) -> UtcReading:
     """Convert a report into a reading, given that CLOCK_REALTIME shows `now_ns`.
 
     There is no bound if chronyd follows only the local clock, is not synchronised, or reports
@@ -223,11 +223,11 @@ def judge(tracking: TrackingReport, now_ns: int, updates: Updates) -> Reading:
     """
     if tracking.reference_id in _OWN_CLOCK:
         reason = f"chronyd follows only this host's own clock; give it a source, or {_SEE_SOURCES}"
-        return Reading(Standing("chrony", State.LOCAL), reason)
+        return UtcReading(SyncStatus("chrony", SyncState.LOCAL), reason)
     if tracking.leap == _LEAP_UNSYNCHRONISED:
         return _unknown(f"chronyd is not synchronised; {_SEE_SOURCES}")
     age_ns = now_ns + tracking.correction_ns - tracking.reference_ns
-    terms = Terms(
+    terms = UtcTerms(
         offset_ns=abs(tracking.correction_ns),
         dispersion_ns=tracking.root_dispersion_ns,
         delay_ns=-(-tracking.root_delay_ns // 2),
@@ -237,12 +237,12 @@ def judge(tracking: TrackingReport, now_ns: int, updates: Updates) -> Reading:
     growth_ppb = tracking.skew_ppb + abs(tracking.residual_ppb) + _CLOCK_ERROR_PPB
     if growth_ppb >= _UNKNOWN_RATE_PPB:
         return _unknown("chronyd has yet to measure the clock's rate; wait for its next updates")
-    state, reason = State.SYNCHRONISED, ""
+    state, reason = SyncState.SYNCHRONISED, ""
     if age_ns > HOLDOVER_INTERVALS * updates.interval_ns + _REFERENCE_FUZZ_NS:
-        state = State.HOLDOVER
+        state = SyncState.HOLDOVER
         reason = f"chronyd's updates from {tracking.reference} have stopped; {_SEE_SOURCES}"
-    sync_status = Standing("chrony", state, tracking.reference, tracking.stratum)
-    return Reading(sync_status, reason, terms, growth_ppb, tracking.correction_ns, updates.count)
+    sync_status = SyncStatus("chrony", state, tracking.reference, tracking.stratum)
+    return UtcReading(sync_status, reason, terms, growth_ppb, tracking.correction_ns, updates.count)
 
 
 def _is_possible(tracking: TrackingReport) -> bool:
@@ -261,6 +261,6 @@ def _is_possible(tracking: TrackingReport) -> bool:
     )
 
 
-def _unknown(reason: str) -> Reading:
+def _unknown(reason: str) -> UtcReading:
     """Return a reading with no bound, for the given reason."""
-    return Reading(Standing("chrony", State.UNKNOWN), reason)
+    return UtcReading(SyncStatus("chrony", SyncState.UNKNOWN), reason)

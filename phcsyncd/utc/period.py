@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
-from phcsyncd.utc.reading import Standing, Terms
+from phcsyncd.utc.reading import SyncStatus, UtcTerms
 
 #: The usual length of a period.
 PERIOD_NS = 10 * 10**9
@@ -30,7 +30,7 @@ def growth_ns(growth_ppb: int, age_ns: int) -> int:
     return -(-grown // 10**9)
 
 
-class Period(NamedTuple):
+class UtcPeriod(NamedTuple):
     """An interval of one boot during which the host's synchronisation status did not change.
 
     The next period begins at `raw_ns + length_ns`, unless there is a gap in the recording.
@@ -43,11 +43,11 @@ class Period(NamedTuple):
     #: CLOCK_REALTIME at the start and at the end. After a backward step, the end may be earlier.
     since_ns: int
     until_ns: int
-    standing: Standing
+    sync_status: SyncStatus
     #: The worst bound at any moment of the period, or NO_BOUND. It is at least the sum of `terms`.
     bound_ns: int = NO_BOUND
     #: The terms at the moment when the bound was worst.
-    terms: Terms = Terms()
+    terms: UtcTerms = UtcTerms()
     #: False for the time between two runs of the daemon, and while no time daemon was asked.
     is_watched: bool = True
 
@@ -65,10 +65,10 @@ class Period(NamedTuple):
         return [(min(before[0], after[0]), max(before[1], after[1]))]
 
 
-class Present(NamedTuple):
+class PresentBound(NamedTuple):
     """The bound at the last poll, and what a reader needs to extrapolate it."""
 
-    standing: Standing
+    sync_status: SyncStatus
     #: CLOCK_MONOTONIC_RAW and CLOCK_REALTIME at the poll.
     raw_ns: int
     realtime_ns: int
@@ -80,7 +80,7 @@ class Present(NamedTuple):
     bound_ns: int = NO_BOUND
     #: How fast the bound grows after the poll.
     growth_ppb: int = 0
-    terms: Terms = Terms()
+    terms: UtcTerms = UtcTerms()
     #: Why there is no bound, or why it is growing.
     reason: str = ""
 
@@ -105,7 +105,7 @@ class BoundTable:
     def __len__(self) -> int:
         return len(self.since_ns)
 
-    def add(self, period: Period) -> None:
+    def add(self, period: UtcPeriod) -> None:
         """Enter a period's bound. A period that is still growing may be added repeatedly."""
         for since_ns, until_ns in period.spans:
             self.cover(since_ns, until_ns, period.bound_ns)

@@ -23,16 +23,16 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.errors import printable
-from phcsyncd.files import is_at, remove
+from phcsyncd.files import has_path, remove
 from phcsyncd.locations import MAX_SOCKET_PATH_BYTES
 from phcsyncd.utc.reading import (
     HOLDOVER_INTERVALS,
-    Reading,
+    NoReply,
     RequestRefused,
-    Silence,
-    Standing,
-    State,
-    Terms,
+    SyncState,
+    SyncStatus,
+    UtcReading,
+    UtcTerms,
     replies,
 )
 
@@ -71,20 +71,20 @@ _LARGEST_TERM_NS = 10**9
 _SEE_LOG = "see ptp4l's log"
 
 
-class Default(NamedTuple):
+class DefaultDataSet(NamedTuple):
     """The field that is used from DEFAULT_DATA_SET: the number of ports."""
 
     ports: int
 
 
-class Current(NamedTuple):
+class CurrentDataSet(NamedTuple):
     """The fields that are used from CURRENT_DATA_SET. The delay is the end-to-end one."""
 
     steps_removed: int
     path_delay: int
 
 
-class Parent(NamedTuple):
+class ParentDataSet(NamedTuple):
     """The grandmaster's clockClass, clockAccuracy and identity, from PARENT_DATA_SET."""
 
     clock_class: int
@@ -92,14 +92,14 @@ class Parent(NamedTuple):
     grandmaster: bytes
 
 
-class TimeProperties(NamedTuple):
+class TimePropertiesDataSet(NamedTuple):
     """TAI minus UTC, and the flags that qualify it, from TIME_PROPERTIES_DATA_SET."""
 
     utc_offset_s: int
     flags: int
 
 
-class Port(NamedTuple):
+class PortDataSet(NamedTuple):
     """The fields that are used from PORT_DATA_SET, which each port sends for itself."""
 
     state: int
@@ -118,15 +118,23 @@ class TimeStatus(NamedTuple):
     grandmaster: bytes
 
 
-DataSet = TypeVar("DataSet", Default, Current, Parent, TimeProperties, Port, TimeStatus)
+DataSet = TypeVar(
+    "DataSet",
+    DefaultDataSet,
+    CurrentDataSet,
+    ParentDataSet,
+    TimePropertiesDataSet,
+    PortDataSet,
+    TimeStatus,
+)
 
 #: Each data set's management id, and a layout that picks out the fields that are used.
 _IDS_AND_LAYOUTS: dict[type, tuple[int, struct.Struct]] = {
-    Default: (0x2000, struct.Struct("!2xH16x")),
-    Current: (0x2001, struct.Struct("!H8xq")),
-    Parent: (0x2002, struct.Struct("!19xBB3x8s")),
-    TimeProperties: (0x2003, struct.Struct("!hBx")),
-    Port: (0x2004, struct.Struct("!10xBxq2xb3x")),
+    DefaultDataSet: (0x2000, struct.Struct("!2xH16x")),
+    CurrentDataSet: (0x2001, struct.Struct("!H8xq")),
+    ParentDataSet: (0x2002, struct.Struct("!19xBB3x8s")),
+    TimePropertiesDataSet: (0x2003, struct.Struct("!hBx")),
+    PortDataSet: (0x2004, struct.Struct("!10xBxq2xb3x")),
     TimeStatus: (0xC000, struct.Struct("!qq22xi8s")),
 }
 
@@ -134,11 +142,11 @@ _IDS_AND_LAYOUTS: dict[type, tuple[int, struct.Struct]] = {
 class DataSets(NamedTuple):
     """The answers to one poll of ptp4l."""
 
-    parent: Parent
+    parent: ParentDataSet
     #: The port that is in the SLAVE state, or None.
-    port: Port | None
-    current: Current
-    properties: TimeProperties
+    port: PortDataSet | None
+    current: CurrentDataSet
+    properties: TimePropertiesDataSet
     status: TimeStatus
 
 
@@ -202,7 +210,7 @@ class ManagementSocket:
     @property
     def is_lost(self) -> bool:
         """Whether our socket's file has been removed or replaced, so that replies cannot arrive."""
-        return not is_at(self._path, self._file)
+        return not has_path(self._path, self._file)
 
     def connect(self, path: str) -> None:
         """Connect to the ptp4l that listens at `path`, which may have restarted since last time."""
@@ -249,11 +257,11 @@ class Ptp4l:
         self._path, self._domain, self._reply_path = path, domain, reply_path
         self._has_extra = has_extra
         self._socket: ManagementSocket | None = None
-        self._syncs = Syncs()
+        self._syncs = SyncAge()
         #: TAI minus UTC, as of the last reading.
         self.utc_offset_s = 0
 
-    def read(self, timeout_s: float) -> Reading:
+    def read(self, timeout_s: float) -> UtcReading:
         """Ask for the data sets and return them as a reading. Raises NoReply on a timeout."""
         deadline_s = time.monotonic() + timeout_s
         try:
@@ -267,7 +275,7 @@ class Ptp4l:
             management.connect(self._path)
             sets = _query_data_sets(management, deadline_s)
         except (TimeoutError, BlockingIOError):
-            raise Silence(
+            raise NoReply(
                 f"ptp4l at {printable(self._path)} gave no valid answer in time; check that its "
                 f"domainNumber is {self._domain}, and that it sees {printable(self._reply_path)}"
             ) from None
@@ -275,7 +283,7 @@ class Ptp4l:
             return _unknown(_explain_failure(error, printable(self._path)))
         self.utc_offset_s = sets.properties.utc_offset_s
         self._syncs.observe(sets.status.ingress_ns, time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW))
-        return judge(sets, self._syncs, has_extra=self._has_extra)
+        return interpret(sets, self._syncs, has_extra=self._has_extra)
 
     def close(self) -> None:
         if self._socket:
@@ -296,14 +304,14 @@ def _query_data_sets(management: ManagementSocket, deadline_s: float) -> DataSet
     The first and the last both name the grandmaster, so a change of grandmaster during the poll can
     be detected.
     """
-    parent = next(management.ask(Parent, deadline_s))
-    count = next(management.ask(Default, deadline_s)).ports
-    ports = islice(management.ask(Port, deadline_s), count)
+    parent = next(management.ask(ParentDataSet, deadline_s))
+    count = next(management.ask(DefaultDataSet, deadline_s)).ports
+    ports = islice(management.ask(PortDataSet, deadline_s), count)
     return DataSets(
         parent,
         next((port for port in ports if port.state == _SLAVE), None),
-        next(management.ask(Current, deadline_s)),
-        next(management.ask(TimeProperties, deadline_s)),
+        next(management.ask(CurrentDataSet, deadline_s)),
+        next(management.ask(TimePropertiesDataSet, deadline_s)),
         next(management.ask(TimeStatus, deadline_s)),
     )
 
@@ -322,7 +330,7 @@ def _explain_failure(error: OSError | RequestRefused, path: str) -> str:
     return f"can't ask ptp4l at {path}: {error.strerror or error}; check `address` in [utc]"
 
 
-class Syncs:
+class SyncAge:
     """Estimates the age of ptp4l's last Sync message, from successive polls.
 
     ptp4l gives the Sync's arrival time on the clock that it steers, which this process may be
@@ -356,7 +364,7 @@ class Syncs:
         self.unchanged_ns = 0
 
 
-def judge(sets: DataSets, syncs: Syncs, *, has_extra: bool) -> Reading:
+def interpret(sets: DataSets, syncs: SyncAge, *, has_extra: bool) -> UtcReading:
     """Convert ptp4l's data sets into a reading.
 
     There is a bound only while a port is in SLAVE, a new Sync has been seen, and the grandmaster is
@@ -365,13 +373,13 @@ def judge(sets: DataSets, syncs: Syncs, *, has_extra: bool) -> Reading:
     parent, port, current, _, status = sets
     if not status.has_grandmaster:
         reason = f"ptp4l is its own grandmaster; check its link to a better one, and {_SEE_LOG}"
-        return Reading(Standing("ptp4l", State.LOCAL), reason)
+        return UtcReading(SyncStatus("ptp4l", SyncState.LOCAL), reason)
     if port is None or status.ingress_ns == 0:
         return _unknown(f"ptp4l is not locked to a grandmaster; {_SEE_LOG}")
     digits = parent.grandmaster.hex()
     name = f"{digits[:6]}.{digits[6:10]}.{digits[10:]}"
     if reason := _why_untraceable(sets, name, has_extra):
-        return Reading(Standing("ptp4l", State.UNKNOWN, name, parent.clock_class), reason)
+        return UtcReading(SyncStatus("ptp4l", SyncState.UNKNOWN, name, parent.clock_class), reason)
     # One of the two delays is 0, depending on whether delay is measured end to end or peer to peer.
     delays = current.path_delay, port.peer_delay
     offset_ns, delay_ns = abs(status.offset_ns), -(-max(delays) // DELAY_UNITS_PER_NS)
@@ -393,12 +401,12 @@ def judge(sets: DataSets, syncs: Syncs, *, has_extra: bool) -> Reading:
     dispersion_ns = _ACCURACY_NS[parent.accuracy] - (-age_ns * growth_ppb // 10**9)
     if growth_ppb >= 10**9:
         return _unknown(f"ptp4l's offset is too large to slew away; {_SEE_LOG}")
-    state = State.SYNCHRONISED
+    state = SyncState.SYNCHRONISED
     if syncs.unchanged_ns > HOLDOVER_INTERVALS * interval_ns:
-        state, reason = State.HOLDOVER, f"Syncs from {name} have stopped; {_SEE_LOG}"
-    sync_status = Standing("ptp4l", state, name, parent.clock_class)
-    terms = Terms(offset_ns, dispersion_ns, delay_ns)
-    return Reading(sync_status, reason, terms, growth_ppb, update_id=syncs.count)
+        state, reason = SyncState.HOLDOVER, f"Syncs from {name} have stopped; {_SEE_LOG}"
+    sync_status = SyncStatus("ptp4l", state, name, parent.clock_class)
+    terms = UtcTerms(offset_ns, dispersion_ns, delay_ns)
+    return UtcReading(sync_status, reason, terms, growth_ppb, update_id=syncs.count)
 
 
 def _why_untraceable(sets: DataSets, name: str, has_extra: bool) -> str:
@@ -420,6 +428,6 @@ def _why_untraceable(sets: DataSets, name: str, has_extra: bool) -> str:
     return ""
 
 
-def _unknown(reason: str) -> Reading:
+def _unknown(reason: str) -> UtcReading:
     """Return a reading with no bound, for the given reason."""
-    return Reading(Standing("ptp4l", State.UNKNOWN), reason)
+    return UtcReading(SyncStatus("ptp4l", SyncState.UNKNOWN), reason)

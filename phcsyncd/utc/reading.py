@@ -22,7 +22,7 @@ NO_SOURCE = "none"
 _MAX_REPLY_BYTES = 1500
 
 
-class State(enum.IntEnum):
+class SyncState(enum.IntEnum):
     """Whether the time daemon is synchronised, from best to worst.
 
     The numbers are stored in the history and in shared memory. Commands print the names in lower
@@ -40,10 +40,10 @@ class State(enum.IntEnum):
     @property
     def has_bound(self) -> bool:
         """Whether there is a bound to UTC in this state."""
-        return self <= State.HOLDOVER
+        return self <= SyncState.HOLDOVER
 
 
-class Terms(NamedTuple):
+class UtcTerms(NamedTuple):
     """The terms whose sum is the bound to UTC. None of them is negative."""
 
     #: The clock's offset from its reference, as the time daemon has measured it.
@@ -60,12 +60,12 @@ class Terms(NamedTuple):
     extra_ns: int = 0
 
 
-class Standing(NamedTuple):
+class SyncStatus(NamedTuple):
     """The host's synchronisation status: its time daemon, with its state and reference."""
 
     #: "chrony", "ptp4l" or "none".
     source: str
-    state: State
+    state: SyncState
     #: A server's address, a refclock's name or a grandmaster's identity, in printable ASCII.
     reference: str = ""
     #: The host's own NTP stratum, or the grandmaster's clock class. 0 if there is none.
@@ -78,16 +78,16 @@ class Standing(NamedTuple):
         return f"{self.state.name.lower()}, by {self.source}{reference}"
 
 
-class Reading(NamedTuple):
+class UtcReading(NamedTuple):
     """One answer from a time daemon.
 
     In a state with no bound, only `sync_status` and `reason` have meaning.
     """
 
-    standing: Standing
+    sync_status: SyncStatus
     #: Why there is no bound, or why it is growing, with a hint for the operator.
     reason: str = ""
-    terms: Terms = Terms()
+    terms: UtcTerms = UtcTerms()
     #: How fast the bound grows until the next update.
     growth_ppb: int = 0
     #: What the time daemon would add to CLOCK_REALTIME to make it UTC.
@@ -96,7 +96,7 @@ class Reading(NamedTuple):
     update_id: int = 0
 
 
-class Silence(Exception):
+class NoReply(Exception):
     """A time daemon gave no valid answer in time. The text names the daemon and gives a hint."""
 
 
@@ -104,10 +104,10 @@ class RequestRefused(Exception):
     """A time daemon answered a request with an error. The argument is the error's number."""
 
 
-class Source(Protocol):
+class TimeDaemonClient(Protocol):
     """Queries one time daemon, and never changes anything in it."""
 
-    def read(self, timeout_s: float) -> Reading:
+    def read(self, timeout_s: float) -> UtcReading:
         """Ask the time daemon for its status, and wait up to `timeout_s` for the answer.
 
         This raises only NoReply, since a lost reply may be a passing fault. A definite failure,

@@ -14,8 +14,15 @@ from collections import deque
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
-from phcsyncd.utc.period import LONGEST_GAP_NS, PERIOD_NS, Period, Present, growth_ns
-from phcsyncd.utc.reading import NO_SOURCE, UPDATES_TO_NOTICE, Reading, Standing, State, Terms
+from phcsyncd.utc.period import LONGEST_GAP_NS, PERIOD_NS, PresentBound, UtcPeriod, growth_ns
+from phcsyncd.utc.reading import (
+    NO_SOURCE,
+    UPDATES_TO_NOTICE,
+    SyncState,
+    SyncStatus,
+    UtcReading,
+    UtcTerms,
+)
 
 #: The time constant of the running mean that estimates the steady rate.
 _RATE_TIME_CONSTANT_NS = 4 * 10**9
@@ -33,10 +40,10 @@ _JUMP_BURST, _JUMP_INTERVAL_NS = 30, 30 * 10**9
 _LARGEST_BOUND_NS = 2**60
 
 
-class Poll(NamedTuple):
+class UtcPoll(NamedTuple):
     """A time daemon's reading, and the system's clocks just after it was taken."""
 
-    reading: Reading
+    reading: UtcReading
     raw_ns: int
     realtime_ns: int
     #: CLOCK_REALTIME minus CLOCK_MONOTONIC, which only a step changes.
@@ -90,13 +97,13 @@ class UnseenMoves:
         #: uncertainty in the old frequency.
         self._growths_ppb = deque([0], 2)
         #: The polls that first showed each of the latest updates, oldest first.
-        self._at_updates: deque[Poll] = deque(maxlen=UPDATES_TO_NOTICE)
+        self._at_updates: deque[UtcPoll] = deque(maxlen=UPDATES_TO_NOTICE)
         #: The change when a new steady rate was last accepted, with its update and its time.
         self._rate_change = _RateChange(0.0, 0, 0)
         self._inherited_ns = inherited_ns
         self._updates = self._updates_off_rate = 0
         self._step_ns: int | None = None
-        self._last_bounded: Poll | None = None
+        self._last_bounded: UtcPoll | None = None
 
     @property
     def unseen_ns(self) -> int:
@@ -126,11 +133,11 @@ class UnseenMoves:
         self._at_updates.clear()
         self._updates_off_rate = 0
 
-    def observe(self, poll: Poll) -> int:
+    def observe(self, poll: UtcPoll) -> int:
         """Record any step or slew since the last poll, and return the size of that move."""
         step_ns = 0 if self._step_ns is None else poll.step_ns - self._step_ns
         self._step_ns, slew_ns = poll.step_ns, 0
-        if poll.reading.standing.state.has_bound:
+        if poll.reading.sync_status.state.has_bound:
             last, self._last_bounded = self._last_bounded, poll
             is_updated = last is not None and poll.reading.update_id != last.reading.update_id
             if is_updated:
@@ -146,7 +153,7 @@ class UnseenMoves:
         self._back_ns[0] -= min(step_ns, 0) + min(slew_ns, 0)
         return max(abs(step_ns), abs(step_ns + slew_ns))
 
-    def _slew_ns(self, last: Poll, poll: Poll, is_updated: bool) -> int:
+    def _slew_ns(self, last: UtcPoll, poll: UtcPoll, is_updated: bool) -> int:
         """Return the slew between two polls that the time daemon does not account for, or 0.
 
         A departure from the steady rate that is within the uncertainty refines the rate instead. A
@@ -186,7 +193,7 @@ class UnseenMoves:
         return slew_ns
 
 
-def _rate_ppb(first: Poll, last: Poll) -> float:
+def _rate_ppb(first: UtcPoll, last: UtcPoll) -> float:
     """Return the rate of the time daemon's UTC against CLOCK_MONOTONIC_RAW between two polls."""
     return (last.utc_ns - first.utc_ns) * 1e9 / max(last.raw_ns - first.raw_ns, 1)
 
@@ -194,21 +201,21 @@ def _rate_ppb(first: Poll, last: Poll) -> float:
 class TrackerResult(NamedTuple):
     """The results of one poll, for the caller to publish and record."""
 
-    present: Present
+    present: PresentBound
     #: The period that this poll ended, if any.
-    closed: Period | None
+    closed: UtcPeriod | None
     #: The open period, which reaches up to this poll. It is None until there have been two polls.
-    growing: Period | None
+    growing: UtcPeriod | None
 
 
-class Tracker:
+class UtcTracker:
     """Computes the present bound from each poll, and joins the polls into periods."""
 
-    def __init__(self, boot_id: str, previous: Present | None = None) -> None:
+    def __init__(self, boot_id: str, previous: PresentBound | None = None) -> None:
         """`previous` is the last bound that an earlier daemon of this boot published, if any."""
         self._boot_id, self._last = boot_id, previous
         self._moves: UnseenMoves | None = None
-        self._growing: Period | None = None
+        self._growing: UtcPeriod | None = None
         self._is_separate = False
         self._jumps_spent_until_ns = 0
 
@@ -217,7 +224,7 @@ class Tracker:
         if self._moves:
             self._moves.forget_rate()
 
-    def observe(self, poll: Poll) -> TrackerResult:
+    def observe(self, poll: UtcPoll) -> TrackerResult:
         """Process one poll, and return the present bound and the periods that it affects."""
         last, is_first = self._last, self._moves is None
         self._moves = self._moves or UnseenMoves(_inherited_ns(last, poll) if last else 0)
@@ -238,8 +245,8 @@ class Tracker:
         return TrackerResult(present, closed, latest)
 
     def _period_between(
-        self, last: Present, present: Present, move_ns: int, is_first: bool
-    ) -> Period:
+        self, last: PresentBound, present: PresentBound, move_ns: int, is_first: bool
+    ) -> UtcPeriod:
         """Return the period between two consecutive polls.
 
         It has the worse of their two states. Its bound is the larger of theirs, allowing for the
@@ -247,8 +254,8 @@ class Tracker:
         no bound.
         """
         length_ns = present.raw_ns - last.raw_ns
-        sync_status = max(present.standing, last.standing, key=lambda status: status.state)
-        period = Period(
+        sync_status = max(present.sync_status, last.sync_status, key=lambda status: status.state)
+        period = UtcPeriod(
             self._boot_id,
             last.raw_ns,
             length_ns,
@@ -257,8 +264,8 @@ class Tracker:
             sync_status,
         )
         if is_first or length_ns > LONGEST_GAP_NS or sync_status.source == NO_SOURCE:
-            unknown = Standing(sync_status.source, State.UNKNOWN)
-            return period._replace(standing=unknown, is_watched=False)
+            unknown = SyncStatus(sync_status.source, SyncState.UNKNOWN)
+            return period._replace(sync_status=unknown, is_watched=False)
         if not sync_status.state.has_bound:
             return period
         moved = last.terms._replace(unseen_ns=last.terms.unseen_ns + move_ns)
@@ -267,15 +274,15 @@ class Tracker:
         terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
         return period._replace(bound_ns=sum(terms), terms=terms)
 
-    def _may_join(self, growing: Period, latest: Period) -> bool:
+    def _may_join(self, growing: UtcPeriod, latest: UtcPeriod) -> bool:
         """Return whether the latest interval may extend the open period.
 
         The two must have the same status and fit within a period's length. A jump in the bound
         separates them too, while the rate limit allows.
         """
-        if (growing.standing, growing.is_watched) != (latest.standing, latest.is_watched):
+        if (growing.sync_status, growing.is_watched) != (latest.sync_status, latest.is_watched):
             return False
-        longest_ns = _IDLE_PERIOD_NS if growing.standing.source == NO_SOURCE else PERIOD_NS
+        longest_ns = _IDLE_PERIOD_NS if growing.sync_status.source == NO_SOURCE else PERIOD_NS
         if growing.length_ns + latest.length_ns > longest_ns + POLL_NS // 2:
             return False
         least_ns, most_ns = sorted((growing.bound_ns, latest.bound_ns))
@@ -290,20 +297,20 @@ class Tracker:
         return True
 
 
-def _present_bound(poll: Poll, moves: UnseenMoves) -> Present:
+def _present_bound(poll: UtcPoll, moves: UnseenMoves) -> PresentBound:
     """Return the bound at a poll: the time daemon's terms, plus the moves that it has not seen."""
     reading = poll.reading
-    present = Present(
-        reading.standing, poll.raw_ns, poll.realtime_ns, poll.step_ns, reason=reading.reason
+    present = PresentBound(
+        reading.sync_status, poll.raw_ns, poll.realtime_ns, poll.step_ns, reason=reading.reason
     )
-    if not reading.standing.state.has_bound:
+    if not reading.sync_status.state.has_bound:
         # Keep this term even with no bound, because a restarted daemon inherits it.
-        return present._replace(terms=Terms(unseen_ns=moves.unseen_ns))
+        return present._replace(terms=UtcTerms(unseen_ns=moves.unseen_ns))
     terms = reading.terms._replace(unseen_ns=moves.unseen_ns)
     if sum(terms) > _LARGEST_BOUND_NS:
-        unknown = reading.standing._replace(state=State.UNKNOWN)
+        unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
         reason = "the clock may be decades from UTC; wait until the time daemon has set it"
-        return present._replace(standing=unknown, reason=reason)
+        return present._replace(sync_status=unknown, reason=reason)
     return present._replace(
         rate_ppb=round(max(-1e9, min(moves.rate_ppb or 0, 1e9))),
         bound_ns=sum(terms),
@@ -312,7 +319,7 @@ def _present_bound(poll: Poll, moves: UnseenMoves) -> Present:
     )
 
 
-def _inherited_ns(previous: Present, poll: Poll) -> int:
+def _inherited_ns(previous: PresentBound, poll: UtcPoll) -> int:
     """Return the unseen moves to carry over a restart of phcsyncd.
 
     They are those outstanding when the previous daemon stopped, any step since then, and any slew
@@ -327,7 +334,7 @@ def _inherited_ns(previous: Present, poll: Poll) -> int:
     return previous.terms.unseen_ns + abs(step_ns) + abs(slew_ns) * is_slewed
 
 
-def _joined(growing: Period, latest: Period) -> Period:
+def _joined(growing: UtcPeriod, latest: UtcPeriod) -> UtcPeriod:
     """Return the open period extended by the latest interval, with the worse of their bounds."""
     worst = max(growing, latest, key=lambda period: period.bound_ns)
     return growing._replace(

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.reports.audit import audit
-from phcsyncd.utc.reading import Standing, State
+from phcsyncd.utc.reading import SyncState, SyncStatus
 from tests.support import histories
 from tests.support.harness import ROOT, cli, run
 from tests.support.utc_histories import utc_of
@@ -164,7 +164,7 @@ def test_an_end_in_the_future_is_cut_to_now(tmp_path):
 
 
 def test_no_source_is_unwatched_and_so_is_damage(tmp_path):
-    idle = Standing("none", State.UNKNOWN)
+    idle = SyncStatus("none", SyncState.UNKNOWN)
     night = Night().add(S, idle, is_watched=False).add(S, idle, is_watched=False).run(100)
     [path] = (night.write(tmp_path) / "utc").iterdir()
     data = bytearray(path.read_bytes())
@@ -237,7 +237,7 @@ def test_against_a_count_of_every_second(moves, since_s, length_s):
     midnight_ns = 19_700 * 86_400 * S
     night, truth = Night(midnight_ns - 20 * S), []
     for what, count, bound_ns in [(GOOD, 1, 1), *moves, (GOOD, 1, 1)]:
-        if isinstance(what, Standing):
+        if isinstance(what, SyncStatus):
             night.add(count * S, what, bound_ns)
             truth += count * [(bound_ns, what.reference) if what.state.has_bound else (None, "")]
         else:

@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 from phcsyncd.convert.clocks import Axis
-from phcsyncd.convert.resolution import Step, proven_step
+from phcsyncd.convert.resolution import ValueStep, proven_step
 from tests.support.alignments import B_FIRST, saved
 from tests.support.converting import HISTORY, convert, here
 from tests.support.harness import COMMAND, cli, settled, simulated
@@ -73,7 +73,7 @@ def test_a_bound_covers_what_the_stamps_have_lost(name, count):
 def test_exact_stamps_show_no_step():
     for seed in range(3000):
         sample = arrivals(3 + seed % 5, seed)
-        assert proven_step(sample, len(sample), counts_time=True) == Step()
+        assert proven_step(sample, len(sample), counts_time=True) == ValueStep()
 
 
 def test_a_step_needs_enough_values_unless_it_is_written_or_stated():

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from phcsyncd.daemon.doctor.devices import routes_agree
+from phcsyncd.daemon.doctor.devices import sources_agree
 from phcsyncd.model.burst import Counter
 from phcsyncd.sources.simulated import SimulatedSource
 from phcsyncd.units import format_bound
@@ -122,8 +122,8 @@ def test_doctor_passes_a_good_daemon(daemon):
 def test_doctor_tells_whether_two_routes_show_one_counter():
     """No rig has a NIC with two routes, so two simulated sources stand for them."""
     counter = SimulatedSource(Counter(156_250, 48, 48), 0)
-    assert routes_agree(counter, SimulatedSource(Counter(156_250, 41, 41), 0))
-    assert not routes_agree(counter, SimulatedSource(Counter(156_250, 48, 48), 100_000))
+    assert sources_agree(counter, SimulatedSource(Counter(156_250, 41, 41), 0))
+    assert not sources_agree(counter, SimulatedSource(Counter(156_250, 48, 48), 100_000))
 
 
 def test_doctor_fails_a_daemon_whose_answers_are_wrong(new_daemon, tmp_path):

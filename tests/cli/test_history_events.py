@@ -57,8 +57,8 @@ def test_each_step_is_told_once_and_in_order_though_all_saw_it(tmp_path):
     keep(tmp_path, stepped(World(PHC), *sizes_ns), histories.PHC)
     night = Night().add(4 * S)
     for size_ns, standing in zip(sizes_ns, [OTHER, HOLDOVER, OTHER, UNKNOWN], strict=True):
-        night.add(S // 16, night.periods[-1].standing, moved_ns=size_ns)
-        night.add(S - S // 16, night.periods[-1].standing).add(3 * S, standing)
+        night.add(S // 16, night.periods[-1].sync_status, moved_ns=size_ns)
+        night.add(S - S // 16, night.periods[-1].sync_status).add(3 * S, standing)
     found = listed(night.write(tmp_path))
     assert [e["size_ns"] for e in found[::2]] == near(sizes_ns, 2)
     assert [e["kind"] for e in found] == ["step", "reference", *3 * ["step", "state"]]

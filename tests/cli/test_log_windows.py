@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from phcsyncd import NO_TIME
 from phcsyncd.columns import Column
 from phcsyncd.convert.clocks import store_opener
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, convert_batch
-from phcsyncd.convert.window import When
+from phcsyncd.convert.converter import BatchColumn, Converter, InputSettings, convert_batch
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error
 from phcsyncd.files import birth_ns
 from phcsyncd.native import bulk
@@ -50,11 +50,11 @@ class Nic:
 
     def in_batches(self, stamps, asked, batch):
         store = store_opener([self.folder], "", print)("nic")
-        how, times_ns = Conversion(asked), []
+        how, times_ns = InputSettings(asked), []
         converter, log = Converter(store, how), how.new_log()
         for at in range(0, len(stamps), batch):
             column = Column(array("Q", stamps[at : at + batch]), str)
-            times_ns += convert_batch(log, [Stamps(converter, column)])[0][0].time_ns
+            times_ns += convert_batch(log, [BatchColumn(converter, column)])[0][0].time_ns
         log.finish()
         return times_ns
 
@@ -272,7 +272,7 @@ def test_rotated_files_are_each_placed_by_their_own_date(past):
 def test_any_ordered_log_is_followed(past, steps, batch):
     times_ns = [T0 + 4 * sum(steps[:i]) for i in range(len(steps) + 1)]
     times_ns = [time_ns for time_ns in times_ns if time_ns < T0 + KEPT_NS]
-    asked = When(since_ns=T0, until_ns=times_ns[-1])
+    asked = WindowOptions(since_ns=T0, until_ns=times_ns[-1])
     try:
         assert past.in_batches(past.stamps(times_ns), asked, batch) == times_ns
     except Error:
@@ -287,7 +287,10 @@ def test_across_a_gap_that_is_longer_than_a_wrap(tmp_path, batch):
     expected = [
         ns if ns < T0 + 40 * S or 65 * S <= ns - T0 < 100 * S else NO_TIME for ns in times_ns
     ]
-    assert nic.in_batches(nic.stamps(times_ns), When(T0, until_ns=T0 + 110 * S), batch) == expected
+    assert (
+        nic.in_batches(nic.stamps(times_ns), WindowOptions(T0, until_ns=T0 + 110 * S), batch)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("step_s", [-5, 5])
@@ -352,7 +355,9 @@ def test_a_bad_stamp_or_two_cost_only_themselves(past, jumps, at):
     stamps = past.stamps(times_ns)
     stamps[at:at] = [(stamps[at] + jump) % 2**32 for jump in jumps]
     times_ns[at:at] = [NO_TIME] * len(jumps)
-    assert past.in_batches(stamps, When(T0 + 50 * S, until_ns=T0 + 71 * S), 1000) == times_ns
+    assert (
+        past.in_batches(stamps, WindowOptions(T0 + 50 * S, until_ns=T0 + 71 * S), 1000) == times_ns
+    )
 
 
 def test_so_does_a_last_number_that_is_half_written(past):

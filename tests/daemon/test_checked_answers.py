@@ -6,7 +6,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.model.segment import NO_SYSTEM_LINE, RATE_ONE, Newest, SystemLine
+from phcsyncd.model.segment import NO_SYSTEM_LINE, RATE_ONE, NewestBurst, SystemLine
 from tests.support.harness import (
     ROOT,
     compile_c,
@@ -42,7 +42,7 @@ def test_a_line_that_the_system_clock_has_left(tmp_path, options):
     system = SystemLine(now_ns, int(RATE_ONE), 0)
     new_writer(tmp_path).publish(
         published._replace(
-            live=published.live._replace(system=system), newest=Newest(now_ns, now_raw_ns, 1)
+            live=published.live._replace(system=system), newest=NewestBurst(now_ns, now_raw_ns, 1)
         )
     )
     with phcsyncd.open("t", runtime_dir=tmp_path) as clock:

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 import phcsyncd
-from phcsyncd.daemon.sampler.worker import Notice, StepLog, StepWatch
+from phcsyncd.daemon.sampler.worker import StepLog, StepMonitor, StepNotice
 from phcsyncd.formats.trace import read_trace, write_trace
 from phcsyncd.model.burst import Burst, Pair, Reading
 from phcsyncd.model.events import Event
@@ -89,7 +89,7 @@ def arguments_of(pid):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_report_that_leaves_the_offset_as_it_was_is_of_a_hidden_step(count):
-    watch = StepWatch()
+    watch = StepMonitor()
     assert watch.take() is None
     fcntl.ioctl(watch.fd, TFD_IOC_SET_TICKS, struct.pack("Q", count))
     assert watch.take().is_hidden and watch.take() is None
@@ -119,14 +119,14 @@ def test_steps_that_are_each_seen_are_hidden_only_if_their_sum_understates_them(
     log = StepLog()
     log.mark(burst(0), None)
     for step_s in seen_s:
-        log.add(Notice(T0 + step_s * S, False))
+        log.add(StepNotice(T0 + step_s * S, False))
     assert log.mark(burst(1, net_s * S), None).has_hidden_step == is_hidden
     assert not log.mark(burst(2, net_s * S), None).has_hidden_step
 
 
 @pytest.mark.parametrize("is_hidden", [False, True])
 def test_a_report_just_after_a_burst_counts_for_both_intervals(is_hidden):
-    log, notice = StepLog(), Notice(T0 + S, is_hidden)
+    log, notice = StepLog(), StepNotice(T0 + S, is_hidden)
     log.mark(burst(0), None)
     assert log.mark(burst(1), notice).has_hidden_step == is_hidden
     log.add(notice)

@@ -16,10 +16,10 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.daemon.recorders import Copier
+from phcsyncd.daemon.recorders import RingCopier
 from phcsyncd.history import records
 from phcsyncd.model.burst import Counter
-from phcsyncd.model.segment import Newest, Update
+from phcsyncd.model.segment import NewestBurst, Update
 from phcsyncd.shm.writer import in_memory
 from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import COMMAND, CPU, SIM, Daemon, settled, simulated, wait_for
@@ -242,16 +242,16 @@ def test_a_copier_writes_just_what_the_files_lack(tmp_path, harm, day):
     first_day = T0 // NS_PER_DAY
     segments = seconds(100, time_ns=(first_day + 1) * NS_PER_DAY - 50 * 10**9)
     ring, folder = in_memory(Counter(NIC.khz, 48, 48)), tmp_path / "history/nic"
-    ring.publish(Update(segments, [], None, Newest(), 0))
-    copier = Copier(ring.timeline, str(tmp_path), NIC)
-    assert copier.copy() == 100 and not copier.is_disturbed()
+    ring.publish(Update(segments, [], None, NewestBurst(), 0))
+    copier = RingCopier(ring.timeline, str(tmp_path), NIC)
+    assert copier.copy() == 100 and not copier.was_modified()
     whole = written(folder)
 
     HARMS[harm](sorted(folder.iterdir())[day])
-    assert copier.is_disturbed()
+    assert copier.was_modified()
     copier.close()
     for lacking in (100 - len(written(folder)), 0):
-        copier = Copier(ring.timeline, str(tmp_path), NIC)
+        copier = RingCopier(ring.timeline, str(tmp_path), NIC)
         assert copier.copy() == lacking
         copier.close()
     assert sorted(written(folder)) == sorted(whole)

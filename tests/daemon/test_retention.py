@@ -10,11 +10,11 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.daemon.recorders import Copier
+from phcsyncd.daemon.recorders import RingCopier
 from phcsyncd.history import records
 from phcsyncd.history.catalogue import History, last_epoch
 from phcsyncd.history.records import RECORD_BYTES, file_name
-from phcsyncd.history.thinning import Upkeep
+from phcsyncd.history.thinning import Retention
 from phcsyncd.units import NS_PER_DAY as DAY
 from tests.support.harness import SIM, settled, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, export_of, seconds, write
@@ -78,7 +78,9 @@ def with_unknown_key(data):
     at = data.index(b'"source"')
     start = at - at % RECORD_BYTES  # it is in the second part, of which there are two copies
     old = data[start : start + RECORD_BYTES]
-    return data.replace(old, records.seal(old[:48].replace(b'"source"', b'"sourcf"'), old[48]))
+    return data.replace(
+        old, records.with_checksum(old[:48].replace(b'"source"', b'"sourcf"'), old[48])
+    )
 
 
 HARMS = {
@@ -87,8 +89,10 @@ HARMS = {
     "a bad record": lambda data: data[:-500] + b"\xff" + data[-499:],
     "a bad description": lambda data: data[:60] + b"\xff" + data[61:],
     "an unknown key": with_unknown_key,
-    "an unknown kind": lambda data: data + records.seal(bytes(40) + b"\x88" + bytes(7), 0),
-    "a newer version": lambda data: records.seal(data[:8] + b"\x09" + data[9:48], 0) + data[56:],
+    "an unknown kind": lambda data: data + records.with_checksum(bytes(40) + b"\x88" + bytes(7), 0),
+    "a newer version": lambda data: (
+        records.with_checksum(data[:8] + b"\x09" + data[9:48], 0) + data[56:]
+    ),
     "text": lambda data: b"notes\n" * 100,
 }
 
@@ -150,7 +154,7 @@ def test_a_crash_at_any_step_loses_nothing(tmp_path):
     state_dir = tmp_path / "state"
     days = write_days(state_dir, range(4))
     thin(state_dir, 3)
-    steps = Upkeep(str(state_dir)).steps(0, None, T0 + YEAR)
+    steps = Retention(str(state_dir)).steps(0, None, T0 + YEAR)
     copies = [shutil.copytree(state_dir, tmp_path / str(n)) for n, _ in enumerate(steps)]
     assert any("2023.phct.new" in names(copy) for copy in copies)
     for copy in copies:
@@ -162,7 +166,7 @@ def test_a_crash_at_any_step_loses_nothing(tmp_path):
 
 def test_a_day_that_grows_while_it_is_thinned_is_not_removed(tmp_path):
     segments = seconds(50)
-    steps = Upkeep(str(write(tmp_path, NIC, segments[:40]))).steps(0, None, T0 + YEAR)
+    steps = Retention(str(write(tmp_path, NIC, segments[:40]))).steps(0, None, T0 + YEAR)
     next(steps)
     write(tmp_path, NIC, segments[40:])
     list(steps)
@@ -191,7 +195,7 @@ def test_the_copier_writes_old_days_once_and_never_after_they_are_thinned(tmp_pa
     writer.publish(update(segments), b"")
 
     def copy():
-        copier = Copier(writer.timeline, str(state_dir), NIC)
+        copier = RingCopier(writer.timeline, str(state_dir), NIC)
         copied = copier.copy()
         copier.close()
         return copied

@@ -6,8 +6,8 @@ import phcsyncd
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.records import (
     RECORD_BYTES,
-    DayFiles,
     Notes,
+    SegmentWriter,
     decode_description,
     encode_description,
 )
@@ -56,7 +56,7 @@ def test_a_coarse_phcs_is_the_measured_one(host, on_host):
 
 
 def test_a_run_goes_on_unless_it_would_understate_it(tmp_path):
-    files, segments = DayFiles(str(tmp_path), NIC), seconds(6)
+    files, segments = SegmentWriter(str(tmp_path), NIC), seconds(6)
     for tick_ns, segment in zip([0, 40, 8, 40, 41, 8], segments, strict=True):
         files.set_tick(tick_ns)
         files.append([segment])

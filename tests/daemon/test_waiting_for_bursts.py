@@ -5,7 +5,7 @@ import time
 import pytest
 
 from phcsyncd import Status
-from phcsyncd.reader.shared import BurstWait, Outcome, SharedStore, wait_for_new_bursts
+from phcsyncd.reader.shared import BurstWait, BurstWaitOutcome, SharedStore, wait_for_new_bursts
 from tests.support.harness import SIM, raw_ns, settled, simulated
 from tests.support.world import S, World
 
@@ -26,7 +26,7 @@ def test_a_stamp_just_after_a_step_back_is_not_taken_for_an_old_one(host, on_hos
             assert len(client.convert(NAME, [], settle=True)) == 0
         elif route == "shared memory":
             assert wait_for_new_bursts([SharedStore(NAME, str(daemon.runtime_dir))]) == [
-                Outcome.CONFIRMED
+                BurstWaitOutcome.CONFIRMED
             ]
         [answer] = client.convert(NAME, [new.stamp], settle=route == "settle")
         assert new.admits(answer) or answer.status == Status.AMBIGUOUS
@@ -40,7 +40,9 @@ def test_the_wait_still_works_after_the_device_was_lost(host, on_host):
     daemon.wait_state(NAME, "holdover")
     phc.is_removed = False
     daemon.wait_state(NAME, "tracking")
-    assert wait_for_new_bursts([SharedStore(NAME, str(daemon.runtime_dir))]) == [Outcome.CONFIRMED]
+    assert wait_for_new_bursts([SharedStore(NAME, str(daemon.runtime_dir))]) == [
+        BurstWaitOutcome.CONFIRMED
+    ]
 
 
 def test_every_part_of_a_large_batch_settles(daemon):
@@ -55,7 +57,9 @@ def test_no_one_waits_for_a_daemon_that_has_stopped(new_daemon):
     daemon = new_daemon(SIM).start("sim")
     truth = simulated()
     daemon.stop()
-    assert wait_for_new_bursts([SharedStore("sim", str(daemon.runtime_dir))]) == [Outcome.UNWATCHED]
+    assert wait_for_new_bursts([SharedStore("sim", str(daemon.runtime_dir))]) == [
+        BurstWaitOutcome.NOT_SAMPLED
+    ]
     assert truth.admits(daemon.open().convert(truth.stamp))
 
 
@@ -75,7 +79,7 @@ def test_a_burst_that_read_the_counter_before_the_question_does_not_count():
     assert world.model.update().newest.raw_ns == world.raw_ns and wait.outcome() is None
     world.preempted_ns = 0
     world.run(bursts=1)
-    assert wait.outcome() is Outcome.CONFIRMED
+    assert wait.outcome() is BurstWaitOutcome.CONFIRMED
 
 
 @pytest.mark.parametrize("jumped", [False, True])
@@ -84,4 +88,4 @@ def test_the_wait_ends_when_the_device_gives_no_readings(jumped):
     wait = BurstWait(world.writer.timeline)
     world.is_silent, world.has_jumped = True, jumped
     world.run(bursts=8)
-    assert wait.outcome() is (Outcome.SUSPECT if jumped else Outcome.UNWATCHED)
+    assert wait.outcome() is (BurstWaitOutcome.SUSPECT if jumped else BurstWaitOutcome.NOT_SAMPLED)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import pytest
 
 import phcsyncd
-from phcsyncd.model.segment import Newest
+from phcsyncd.model.segment import NewestBurst
 from tests.support.counter_scenarios import MIDNIGHT_NS
 from tests.support.harness import ROOT, compile_c, run
 from tests.support.histories import NIC, S, export_of, thin_history, write
@@ -107,7 +107,7 @@ class Host:
         held = []
         for session in (each for each in self.sessions if each.since_ns > self.boot_ns):
             for each in self.segments(session):
-                newest = Newest(each.end_ns, each.end_ns - self.boot_ns, 1)
+                newest = NewestBurst(each.end_ns, each.end_ns - self.boot_ns, 1)
                 published = update([each])._replace(newest=newest, holdover_ns=HOLDOVER)
                 system = published.live.system._replace(time_ns=each.end_ns)
                 writer.publish(published._replace(live=published.live._replace(system=system)))

@@ -9,9 +9,9 @@ import pytest
 from phcsyncd.cli.convert import command
 from phcsyncd.convert.captures import CaptureClocks, CaptureConverter
 from phcsyncd.convert.clocks import Axes, store_opener
-from phcsyncd.convert.converter import Conversion, Tally
-from phcsyncd.convert.resolution import Stated
-from phcsyncd.convert.tables import Meaning, Table, TableClocks, convert_tables
+from phcsyncd.convert.converter import Findings, InputSettings
+from phcsyncd.convert.resolution import StampFormat
+from phcsyncd.convert.tables import InputTable, TableClocks, TableOptions, convert_tables
 from phcsyncd.formats.codec import CaptureFormat
 from phcsyncd.formats.input_file import Dialect, InputFile
 from phcsyncd.formats.registry import recognise
@@ -47,17 +47,17 @@ def here(*arguments, status=0):
 def convert(data, *columns, name="file", clock="nic", writer="", all_hardware=False, **dialect):
     file = InputFile(io.BytesIO(data), name, dialect=Dialect(**dialect))
     store = store_opener([HISTORY], "", print)(clock)
-    codec, how, tally = recognise(file), Conversion(), Tally()
+    codec, how, tally = recognise(file), InputSettings(), Findings()
     if isinstance(codec, CaptureFormat):
         clocks = CaptureClocks({"": store}, all_hardware=all_hardware)
         return b"".join(CaptureConverter(file, clocks, how, tally).convert(codec))
     clocks = TableClocks(columns, [store] * (len(columns) or 1))
     return b"".join(
         convert_tables(
-            [Table(file, codec, how)],
+            [InputTable(file, codec, how)],
             clocks,
             writer or codec.written_as,
             tally,
-            Meaning(Stated(), Axes()),
+            TableOptions(StampFormat(), Axes()),
         )
     )

@@ -4,8 +4,8 @@ import io
 
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.export import export
-from phcsyncd.history.records import DayFiles, Description
-from phcsyncd.history.thinning import Upkeep
+from phcsyncd.history.records import Description, SegmentWriter
+from phcsyncd.history.thinning import Retention
 from tests.support.timelines import segment
 
 S = 10**9
@@ -25,7 +25,7 @@ def seconds(count, first=FIRST, time_ns=T0, count_ns=4, **fields):
 
 
 def write(state_dir, description, segments):
-    files = DayFiles(str(state_dir), description)
+    files = SegmentWriter(str(state_dir), description)
     files.append(segments)
     files.close()
     return state_dir
@@ -56,5 +56,5 @@ def as_day_file(folder, description, segments):
 
 def thin_history(state_dir, history_days, now_ns, forget_days=None):
     """Do at once what the daemon does to the clocks' old days."""
-    for _ in Upkeep(str(state_dir)).steps(history_days, forget_days, now_ns):
+    for _ in Retention(str(state_dir)).steps(history_days, forget_days, now_ns):
         pass

@@ -3,7 +3,7 @@
 import time
 
 from phcsyncd.model.burst import Counter
-from phcsyncd.model.segment import RATE_ONE, LiveLine, Newest, Segment, SystemLine, Update
+from phcsyncd.model.segment import RATE_ONE, LiveLine, NewestBurst, Segment, SystemLine, Update
 from phcsyncd.shm.files import open_writer
 from phcsyncd.shm.writer import new_header
 from phcsyncd.system import boot_id
@@ -31,4 +31,4 @@ def update(settled, live_span=1, reach=1, growth=0, provisional=()):
     start = last._replace(first=last.end, time_ns=last.end_ns, span=0, status=2)
     offset_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
     live = LiveLine(start, growth, live_span, reach, SystemLine(1 + offset_ns, int(RATE_ONE), 0))
-    return Update(settled, provisional, live, Newest(time.time_ns(), 1, 1), HOUR_NS)
+    return Update(settled, provisional, live, NewestBurst(time.time_ns(), 1, 1), HOUR_NS)

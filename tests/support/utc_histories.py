@@ -5,19 +5,21 @@ import io
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.export import export
 from phcsyncd.history.utc_history import UtcWriter
-from phcsyncd.utc.period import Period
-from phcsyncd.utc.reading import Standing, State, Terms
+from phcsyncd.utc.period import UtcPeriod
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 from tests.support.histories import T0, S
 
 DAY = 86_400 * S
-FIRST_SERVER = Standing("chrony", State.SYNCHRONISED, "192.0.2.1", 2)
-SECOND_SERVER = Standing("chrony", State.HOLDOVER, "2001:db8:1234:5678:9abc:def0:1234:5678", 3)
+FIRST_SERVER = SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.1", 2)
+SECOND_SERVER = SyncStatus(
+    "chrony", SyncState.HOLDOVER, "2001:db8:1234:5678:9abc:def0:1234:5678", 3
+)
 
 
 def steady(count, since_ns=T0, raw_ns=5 * S, length_ns=10 * S, boot_id="boot-a"):
     """Periods that adjoin. Each has its own bound, and every third the second server."""
     return [
-        Period(
+        UtcPeriod(
             boot_id,
             raw_ns + i * length_ns,
             length_ns,
@@ -25,7 +27,7 @@ def steady(count, since_ns=T0, raw_ns=5 * S, length_ns=10 * S, boot_id="boot-a")
             since_ns + (i + 1) * length_ns,
             SECOND_SERVER if i % 3 == 2 else FIRST_SERVER,
             9000 + i,
-            Terms(i, 2000, 3000),
+            UtcTerms(i, 2000, 3000),
         )
         for i in range(count)
     ]
@@ -40,10 +42,10 @@ def record(state_dir, periods, host=""):
     return state_dir
 
 
-def utc_of(paths, complain):
+def utc_of(paths, warn):
     """Of all that names no host."""
     history = History(paths, lambda _: None)
-    return history.open_utc(complain).of([""])
+    return history.open_utc(warn).of([""])
 
 
 def read(paths, *span, **options):

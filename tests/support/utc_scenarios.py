@@ -4,16 +4,16 @@ import json
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_history import UtcWriter
-from phcsyncd.utc.period import Period
-from phcsyncd.utc.reading import Standing, State, Terms
+from phcsyncd.utc.period import UtcPeriod
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 from tests.support.harness import cli
 
 S, MS, US = 10**9, 10**6, 10**3
 T0 = 1_700_000_000 * S
-GOOD = Standing("chrony", State.SYNCHRONISED, "192.0.2.7", 2)
+GOOD = SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.7", 2)
 OTHER = GOOD._replace(reference="192.0.2.8")
-HOLDOVER = GOOD._replace(state=State.HOLDOVER)
-LOCAL, UNKNOWN = Standing("chrony", State.LOCAL), Standing("chrony", State.UNKNOWN)
+HOLDOVER = GOOD._replace(state=SyncState.HOLDOVER)
+LOCAL, UNKNOWN = SyncStatus("chrony", SyncState.LOCAL), SyncStatus("chrony", SyncState.UNKNOWN)
 
 
 class Night:
@@ -23,22 +23,22 @@ class Night:
         self.time_ns, self.boot_id, self.raw_ns, self.ppm = time_ns, boot_id, 1000 * S, ppm
         self.periods = []
 
-    def add(self, length_ns, standing=GOOD, bound_ns=20 * US, moved_ns=0, **fields):
+    def add(self, length_ns, sync_status=GOOD, bound_ns=20 * US, moved_ns=0, **fields):
         since_ns, raw_ns = self.time_ns, self.raw_ns
         self.skip(length_ns, moved_ns)
-        if standing.state.has_bound:
-            fields = {"bound_ns": bound_ns, "terms": Terms(delay_ns=bound_ns)} | fields
+        if sync_status.state.has_bound:
+            fields = {"bound_ns": bound_ns, "terms": UtcTerms(delay_ns=bound_ns)} | fields
         times = raw_ns, length_ns, since_ns, self.time_ns
-        self.periods.append(Period(self.boot_id, *times, standing, **fields))
+        self.periods.append(UtcPeriod(self.boot_id, *times, sync_status, **fields))
         return self
 
-    def run(self, seconds, standing=GOOD, bound_ns=20 * US, slew_ppm=0):
+    def run(self, seconds, sync_status=GOOD, bound_ns=20 * US, slew_ppm=0):
         for _ in range(seconds // 10):
-            self.add(10 * S, standing, bound_ns, slew_ppm * 10 * US)
+            self.add(10 * S, sync_status, bound_ns, slew_ppm * 10 * US)
         return self
 
     def step(self, size_ns):
-        return self.add(S // 2, GOOD, abs(size_ns), size_ns, terms=Terms(unseen_ns=abs(size_ns)))
+        return self.add(S // 2, GOOD, abs(size_ns), size_ns, terms=UtcTerms(unseen_ns=abs(size_ns)))
 
     def down(self, seconds):
         return self.add(seconds * S, UNKNOWN, NO_BOUND, is_watched=False)

@@ -21,7 +21,7 @@ from phcsyncd.align.messages import Delays
 from phcsyncd.answers import NO_TIME
 from phcsyncd.cli.align_files import MessageFiles
 from phcsyncd.columns import ASSUMED, BLANK, IMPOSSIBLE, INVALID
-from phcsyncd.convert.converter import Tally
+from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.tables import MAX_CLOCKS
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Wanted
@@ -98,7 +98,7 @@ def opened(*paths, is_rewritten=True, names=NAMES):
 
 def read(*paths, is_rewritten=False, names=NAMES):
     """Return the flows, the statuses and all that is said."""
-    tally = Tally()
+    tally = Findings()
     with opened(*paths, is_rewritten=is_rewritten, names=names) as files:
         flows, statuses = files.read(tally, lambda name: name.endswith(".phc"))
     *said, count = tally.summary()
@@ -125,7 +125,7 @@ def delays_of(rows):
 def rewritten(*paths, to="-", delays=DELAYS):
     out = io.BytesIO()
     with opened(*paths) as files:
-        files.read(Tally(), bool)
+        files.read(Findings(), bool)
         files.write_delays(out, to, delays_of(delays))
     return out.getvalue()
 
@@ -304,7 +304,7 @@ def test_standard_input_is_read_from_where_it_stands(monkeypatch):
 def test_a_file_that_has_changed_gives_no_rows(rows):
     out, before = io.BytesIO(), os.stat(path := save(".csv"))
     with opened(path) as files:
-        files.read(Tally(), bool)
+        files.read(Findings(), bool)
         if rows is None:
             os.unlink(path)
         # Its ctime may be as coarse as a tick of the kernel.

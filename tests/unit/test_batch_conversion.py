@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import native
-from phcsyncd.answers import find_all
-from phcsyncd.model.gaps import Gap, Timing, pack_gap
+from phcsyncd.answers import convert_batch
+from phcsyncd.model.gaps import Gap, GapTiming, pack_gap
 from phcsyncd.model.segment import pack_segment
 from phcsyncd.reader import lookup
 from phcsyncd.reader.clock import clock_over
@@ -63,7 +63,7 @@ def a_time_in(scene, rng):
 def a_gap(scene, rng):
     line, times_ns = rng.choice(scene.segments), sorted(a_time_in(scene, rng) for _ in "ab")
     first, span = line.first + rng.randint(-50, 50), rng.choice([9, 300, 2**64 - 1])
-    return Gap(first, span, *times_ns, line.rate, rng.choice([*Timing]), rng.random() < 0.3)
+    return Gap(first, span, *times_ns, line.rate, rng.choice([*GapTiming]), rng.random() < 0.3)
 
 
 def singly(convert, stamps):
@@ -114,7 +114,7 @@ def test_gaps_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
         window = rng.choice([None, native.TimeWindow(near_ns=near_ns), stated])
 
         def convert(stamps):
-            return find_all(archive, stamps, window, native.Search()).times
+            return convert_batch(archive, stamps, window, native.BatchOptions()).times
 
         assert list(convert(stamps)) == singly(convert, stamps)
 

@@ -11,16 +11,21 @@ from hypothesis import strategies as st
 
 from phcsyncd import Status
 from phcsyncd.model.acceptance import PendingBurst, most_change_ppb
-from phcsyncd.model.bound import ErrorBudget, Extrapolation, Interpolation, bend_ppb
+from phcsyncd.model.bound import ErrorBudget, Extrapolation, Interpolation, rate_change_ppb
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Health
 from phcsyncd.model.filter import Estimate, Filter
-from phcsyncd.model.measurement import Origin
+from phcsyncd.model.measurement import EpochOrigin
 from phcsyncd.model.merge import segments_along
 from phcsyncd.model.sample import Sample
-from phcsyncd.model.segment import RATE_ONE, Newest, Update
-from phcsyncd.model.stages import Steering, SystemTracker, Track, long_chord_skew_ppb
+from phcsyncd.model.segment import RATE_ONE, NewestBurst, Update
+from phcsyncd.model.stages import (
+    CounterEstimator,
+    SteeringPredictor,
+    SystemStage,
+    long_chord_skew_ppb,
+)
 from phcsyncd.shm.writer import in_memory
 from tests.support.world import CYCLES, PHC, T0, S, World
 
@@ -44,7 +49,7 @@ def sample(at_s, counter=(), system=(), step_ns=0, lead_ns=0):
 
 def epoch_of(*samples, counter=PHC, allowance_ppb=0):
     newest = [each.counter for each in samples if each.counter][-1]
-    track = Track(Origin(counter, 0, 10**12), Filter(1.0, newest))
+    track = CounterEstimator(EpochOrigin(counter, 0, 10**12), Filter(1.0, newest))
     return Epoch(1, track, list(samples), Settings(S, 10 * S, allowance_ppb))
 
 
@@ -166,12 +171,12 @@ def test_a_vertex_that_is_moved_to_keep_time_rising():
 
 def test_the_bend_of_a_new_rate_that_no_interval_has_followed():
     a, b = sample(0, {"slope_change_ppb": 300}), sample(1, BENT_IN | {"restarted": True})
-    assert bend_ppb(a.counter, b.counter) == 300 + 700
+    assert rate_change_ppb(a.counter, b.counter) == 300 + 700
 
 
 def test_past_an_epochs_end():
     epoch = epoch_of(sample(0, {"skew_ppb": 300} | HALF), sample(1, SILENT), allowance_ppb=1000)
-    assert bounds_ns(epoch.reach_forward(extra_skew_ppb=70)) == [
+    assert bounds_ns(epoch.extend_forward(extra_skew_ppb=70)) == [
         100 + 300 + 70 + 200 // 2 + 1000 + 4
     ]
 
@@ -188,7 +193,7 @@ def test_the_most_that_a_new_epochs_rate_differs_from_the_old():
 def test_before_an_epochs_start():
     first = sample(1, {"slope_out_ppb": 0.0, "slope_out_jitter_ppb": 200})
     earlier = sample(0, SILENT, lead_ns=99_000_000)  # with the overlap of 1 ms, a tenth of a second
-    edges = epoch_of(first, allowance_ppb=1000).reach_back([earlier], 300, extra_skew_ppb=400)
+    edges = epoch_of(first, allowance_ppb=1000).extend_back([earlier], 300, extra_skew_ppb=400)
     skew_ppb = 200 + 300 + 400
     assert bounds_ns(edges) == [skew_ppb + 200 // 2 + 1000 + (skew_ppb + 1000) // 10 + 1 + 4]
 
@@ -225,7 +230,9 @@ def live(*samples, age_s=1, extra_skew_ppb=0, check=None, **options):
     epoch, writer = epoch_of(*samples, **options), in_memory(PHC, capacity=128)
     provisional, line = epoch.provisional(extra_skew_ppb), epoch.live_line(extra_skew_ppb)
     now_ns = line.start.time_ns + 8 * S
-    writer.publish(Update([], provisional, line, Newest(now_ns, epoch.newest_raw_ns, 1), 10 * S))
+    writer.publish(
+        Update([], provisional, line, NewestBurst(now_ns, epoch.newest_raw_ns, 1), 10 * S)
+    )
     if check:
         raw_ns, ahead_ns, pair_ns = check
         stamp = line.start.first + age_s * S
@@ -304,7 +311,7 @@ def test_a_checked_answer(system, check, options, more_ns):
     ],
 )
 def test_the_steering_to_expect_after_100_s(rates_ppb, expected_ppb):
-    steering, rate_ppb = Steering(Settings(interval_ns=S)), 0
+    steering, rate_ppb = SteeringPredictor(Settings(interval_ns=S)), 0
     for at_s in range(100):
         rate_ppb = rates_ppb.get(at_s, rate_ppb)
         steering.learn(sample(at_s, {"slope_in_ppb": rate_ppb}).counter)
@@ -319,12 +326,14 @@ def test_in_holdover_the_reader_adds_the_drift():
 
 def test_a_measurements_half_is_that_of_its_narrowest_bracket_and_a_tick():
     readings = [Reading(0, 350, 700), Reading(1000, 1010, 1400), Reading(2000, 2390, 2400)]
-    found = Origin(PHC._replace(tick_ns=40), 0, 0).measure(readings, 1000, 0.0, 0.0)
+    found = EpochOrigin(PHC._replace(tick_ns=40), 0, 0).measure(readings, 1000, 0.0, 0.0)
     assert found.width_ns == 20 + 40 + 1 and found.half_width_ns == (400 + 40 + 1) / 2
 
 
 def test_a_reading_carried_by_a_rate_that_has_changed():
-    track = Track(Origin(PHC, 0, 0), Filter(1.0, Estimate(0, 0.0, 0.0, 0.0, skew_ppb=30_000)))
+    track = CounterEstimator(
+        EpochOrigin(PHC, 0, 0), Filter(1.0, Estimate(0, 0.0, 0.0, 0.0, skew_ppb=30_000))
+    )
     at_ns = S - S // 100
     found, miss = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
     assert miss.change_ppb == pytest.approx(100_000 - 30_000, abs=2)
@@ -333,13 +342,15 @@ def test_a_reading_carried_by_a_rate_that_has_changed():
 
 def test_a_prediction_that_lags_is_no_miss():
     last = Estimate(0, 5000.0, 10.0, 0.0, skew_ppb=0.0)  # the filter is still at 0
-    _, miss = Track(Origin(PHC, 0, 0), Filter(1.0, last)).measure([Reading(S, S + 5000, S)], S)
+    _, miss = CounterEstimator(EpochOrigin(PHC, 0, 0), Filter(1.0, last)).measure(
+        [Reading(S, S + 5000, S)], S
+    )
     assert miss.change_ppb == 0
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow(sign):
-    system = SystemTracker(Settings(), Health(), None)
+    system = SystemStage(Settings(), Health(), None)
     first, _ = system.observe(Burst([], [Pair(S, S)], 20, 0))
     pairs = [
         Pair(2 * S + i, 2 * S + i + offset_ns) for i, offset_ns in enumerate((0, 0, 0, 12 * sign))

@@ -10,7 +10,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.records import DayFiles
+from phcsyncd.history.records import SegmentWriter
 from phcsyncd.reader.history import HELD_FILES
 from phcsyncd.units import NS_PER_DAY
 from tests.support.harness import COMMAND, cli, settled, simulated, wait_for
@@ -232,7 +232,7 @@ def test_an_export_that_is_emptied_under_a_command_is_no_crash(tmp_path):
 
 @pytest.mark.parametrize("harm", ["emptied", "cut", "zeroed", "moved", "replaced"])
 def test_the_writer_notices_what_is_done_to_its_file(tmp_path, harm):
-    files = DayFiles(str(tmp_path), NIC)
+    files = SegmentWriter(str(tmp_path), NIC)
     files.append(seconds(5))
     [path] = day_files(tmp_path)
     data = path.read_bytes()

@@ -18,7 +18,7 @@ from phcsyncd.columns import BLANK, DOTTED, INVALID
 from phcsyncd.formats.delimited import with_added
 from phcsyncd.formats.fields import DELAYS, TIMES, Added
 from phcsyncd.native import bulk
-from phcsyncd.stamps import Dotted, parse_stamp_or_time
+from phcsyncd.stamps import DottedTime, parse_stamp_or_time
 from tests.cli.test_captures import SAMPLES
 from tests.support.copies import Copy
 
@@ -65,7 +65,7 @@ def test_a_cell_is_the_stamp_that_python_reads_or_is_left_to_python(cell, form):
         stamp = parse_stamp_or_time(cell.strip())
         assert (values, mask) == (
             struct.pack("Q", stamp),
-            bytes([DOTTED]) * isinstance(stamp, Dotted),
+            bytes([DOTTED]) * isinstance(stamp, DottedTime),
         )
 
 
@@ -92,7 +92,7 @@ def test_an_outline(values, code):
     kept = [value for value in values if value != 1]
     steps = [0, *(b - a for a, b in itertools.pairwise(kept))]
     ends = (kept[0], kept[-1], min(kept), max(kept)) if kept else (0,) * 4
-    assert bulk.outline(values, 1) == (len(kept), *ends, max(steps), -min(steps))
+    assert bulk.column_statistics(values, 1) == (len(kept), *ends, max(steps), -min(steps))
 
 
 TEXTS = [
@@ -146,11 +146,11 @@ def work_packets(rng):
     times_ns = bulk.counts_as_ns(
         walk.counts, rng.choice([1, 7, 2**64 - 1]), rng.randint(-(2**63), 2**63 - 1)
     )
-    bulk.date_packets(data, is_big, False, walk.places, times_ns)
+    bulk.set_packet_times(data, is_big, False, walk.places, times_ns)
     data = mutated(rng, SAMPLES)
     for start in range(0, len(data), 4):
         walk = bulk.walk_pcapng(data, start, is_big, array("I", [link_type]))
-        bulk.date_packets(data, is_big, True, walk.places, walk.counts)
+        bulk.set_packet_times(data, is_big, True, walk.places, walk.counts)
     bulk.as_packet_blocks(data, is_big, bytes(8 * rng.randrange(4)))
 
 
@@ -180,7 +180,7 @@ def work_columns(rng):
         lambda: bulk.group_rows(column("I", range(4)), rng.randrange(5)),
         lambda: bulk.overlay(column("B"), column("Q")),
         lambda: bulk.rows_above(column("Q"), 1),
-        lambda: bulk.outline(column("Q"), 0),
+        lambda: bulk.column_statistics(column("Q"), 0),
     ]
     rng.choice(calls)()
 

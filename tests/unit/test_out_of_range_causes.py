@@ -8,10 +8,16 @@ import pytest
 
 import phcsyncd
 from phcsyncd.columns import Column
-from phcsyncd.convert.converter import Conversion, Converter, Stamps, Tally, convert_batch
-from phcsyncd.convert.window import When
+from phcsyncd.convert.converter import (
+    BatchColumn,
+    Converter,
+    Findings,
+    InputSettings,
+    convert_batch,
+)
+from phcsyncd.convert.window import WindowOptions
 from phcsyncd.model.segment import SEGMENT, pack_segment
-from phcsyncd.reader.causes import explain
+from phcsyncd.reader.causes import explain_cause
 from phcsyncd.reader.clock import clock_over
 from phcsyncd.status import Cause
 from tests.support.harness import cli, simulated
@@ -28,7 +34,7 @@ def told(store, stamp, **keywords):
     """The cause that NoTime gives."""
     with pytest.raises(phcsyncd.NoTime, match="out_of_range") as caught:
         clock_over(store).convert(stamp, **keywords)
-    [cause] = (cause for cause in Cause if explain(cause, stamp) in str(caught.value))
+    [cause] = (cause for cause in Cause if explain_cause(cause, stamp) in str(caught.value))
     return cause
 
 
@@ -109,18 +115,18 @@ def test_a_file_is_counted_by_cause_with_the_first_of_each(tmp_path):
 
 def test_a_log_followed_over_many_wraps_keeps_its_causes_apart(tmp_path):
     """The counter wraps every 17 s, so each refused value is also kept, of another wrap."""
-    kept, whole, tally = InHistory(tmp_path), seconds(100), Tally()
+    kept, whole, tally = InHistory(tmp_path), seconds(100), Findings()
     kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), whole[:40] + whole[65:])
-    how = Conversion(When(T0, until_ns=T0 + 150 * S))
+    how = InputSettings(WindowOptions(T0, until_ns=T0 + 150 * S))
     converter, log = Converter(kept.store(), how), how.new_log()
     for start in range(0, 150, 30):
         stamps = array("Q", (stamp_at(s * S + 400) % 2**32 for s in range(start, start + 30)))
         column = Column(stamps, lambda row, start=start: str(start + row))
-        tally.merge(convert_batch(log, [Stamps(converter, column)])[1])
+        tally.merge(convert_batch(log, [BatchColumn(converter, column)])[1])
     log.finish()
     assert tally.summary()[:2] == [
-        f"50 out_of_range, first at 100: {explain(Cause.AFTER_END, 0)}",
-        f"25 out_of_range, first at 40: {explain(Cause.UNWATCHED, 0)}",
+        f"50 out_of_range, first at 100: {explain_cause(Cause.AFTER_END, 0)}",
+        f"25 out_of_range, first at 40: {explain_cause(Cause.UNWATCHED, 0)}",
     ]
 
 

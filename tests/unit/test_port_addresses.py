@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from phcsyncd.history.catalogue import History
-from phcsyncd.sources.addresses import Port, parse_ports
+from phcsyncd.sources.addresses import EthernetPort, parse_ports
 from phcsyncd.sources.discovery import discover
 from tests.support.harness import settled, wait_for
 from tests.support.histories import NIC, export_of, seconds, write
@@ -73,4 +73,4 @@ def test_a_port_has_the_addresses_of_the_devices_above_it(host, discovered):
     (vlan / "brport").mkdir()
     [port] = parse_ports(discovered()["fake0"])
     addresses = {bytes([2, 0, 0, 0, 0, last]) for last in (10, 11, 12)}
-    assert port == Port("fake0", addresses, forwards=True)
+    assert port == EthernetPort("fake0", addresses, forwards=True)

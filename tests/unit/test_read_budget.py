@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd.model.burst import Counter, Reading
-from phcsyncd.sources.base import lies_between, when_shown
-from phcsyncd.sources.budget import driver_named, pace_of
-from phcsyncd.sources.phc_reader import Tick
+from phcsyncd.sources.base import extrapolate_reading, lies_between
+from phcsyncd.sources.budget import driver_limits, plan_rate_limit
+from phcsyncd.sources.phc_reader import TickEstimator
 
 S = 10**9
 
@@ -23,7 +23,7 @@ S = 10**9
     st.integers(1, 2),
 )
 def test_regular_bursts_fit_the_budget(driver, budget, cross, interval_ns, counters):
-    pace = pace_of(driver_named(driver), budget, cross, interval_ns, counters)
+    pace = plan_rate_limit(driver_limits(driver), budget, cross, interval_ns, counters)
     regular = Fraction(pace.reads_per_burst * counters * S, pace.interval_ns)
     assert regular + pace.tick_reads - pace.reads_per_burst <= pace.budget_per_second
     assert pace.budget_per_second == budget or budget is None
@@ -34,13 +34,18 @@ def test_regular_bursts_fit_the_budget(driver, budget, cross, interval_ns, count
 
 @pytest.mark.parametrize(("driver", "reads"), [("mlx5_core", 8), ("sfc", 1), ("ena", 1)])
 def test_no_driver_here_needs_slower_bursts_than_the_default(driver, reads):
-    pace = pace_of(driver_named(driver), None, None, S // 16, 2 if reads == 8 else 1)
+    pace = plan_rate_limit(driver_limits(driver), None, None, S // 16, 2 if reads == 8 else 1)
     assert (pace.interval_ns, pace.reads_per_burst) == (S // 16, reads)
 
 
 def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts, drift_ppb=0):
     """Yield the tick as measured after each burst of a clock that a servo steers between them."""
-    tick, now_ns, value, ticks = Tick(), rng.randrange(S), Fraction(rng.randrange(S * S)), 0
+    tick, now_ns, value, ticks = (
+        TickEstimator(),
+        rng.randrange(S),
+        Fraction(rng.randrange(S * S)),
+        0,
+    )
     for _ in range(bursts):
         step, readings = (
             tick_ns * (1 + Fraction(drift_ppb + rng.randint(-steer_ppb, steer_ppb), S)),
@@ -102,7 +107,7 @@ def test_a_reading_tells_when_a_nearby_count_was_shown(start, khz, drift_ppb, la
         return (start + at_ns * khz * (S + drift_ppb) // 10**15) % 2**41
 
     near = Reading(S - width_ns, count(S), S)
-    shown = when_shown(count(S + later_ns), near, Counter(khz, 41, 41))
+    shown = extrapolate_reading(count(S + later_ns), near, Counter(khz, 41, 41))
     assert shown.before_ns <= S + later_ns <= shown.after_ns
     assert shown.after_ns - shown.before_ns <= width_ns + abs(later_ns) // 900 + 40
 

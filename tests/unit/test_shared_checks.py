@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from phcsyncd import Status
-from phcsyncd.model.segment import Newest, SystemLine
+from phcsyncd.model.segment import NewestBurst, SystemLine
 from tests.support.harness import ROOT, compile_c
 from tests.support.timelines import new_writer, segment, update
 
@@ -44,7 +44,7 @@ class Reader:
             start=published.live.start._replace(time_ns=T0 + at + step_ns),
             system=SystemLine(T0 + at + step_ns, ONE, 0),
         )
-        newest = Newest(T0 + at + step_ns, RAW0 + at, at)
+        newest = NewestBurst(T0 + at + step_ns, RAW0 + at, at)
         self._writers[name].publish(
             published._replace(settled=settled * is_new, live=live, newest=newest)
         )

@@ -19,7 +19,7 @@ from phcsyncd import Stamp, Status
 from phcsyncd.model.segment import SEGMENT, pack_segment
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader.clock import clock_over
-from phcsyncd.reader.lookup import find_moment, to_stamp
+from phcsyncd.reader.lookup import find_candidate, to_stamp
 from phcsyncd.shm.files import retire
 from tests.support.counter_scenarios import (
     in_history,
@@ -84,7 +84,7 @@ def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(keep, seed)
                 back_ns = back.time_ns
                 if back.status == Status.AMBIGUOUS:  # these scenes' gaps are within a line's error
                     near = TimeWindow(near_ns=time_ns)
-                    back_ns, _ = find_moment(store, found.stamp, near, recorded_only=True)
+                    back_ns, _ = find_candidate(store, found.stamp, near, recorded_only=True)
                 assert abs(back_ns - time_ns) <= found.bound_ns
         stamps = [scene.stamp(rng.randrange(s.first, s.end)) for s in scene.segments * 4]
         for stamp, there in zip(stamps, clock.convert_many(stamps), strict=True):

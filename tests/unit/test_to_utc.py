@@ -16,18 +16,21 @@ from hypothesis import strategies as st
 import phcsyncd
 from phcsyncd import NO_BOUND, NO_TIME, Status, Time
 from phcsyncd.history.utc_history import UtcWriter
-from phcsyncd.model.segment import Newest, SystemLine
+from phcsyncd.model.segment import NewestBurst, SystemLine
 from phcsyncd.shm import utc
 from phcsyncd.shm.utc import UtcFile, read_present
-from phcsyncd.utc.period import BoundTable, Period, Present
-from phcsyncd.utc.reading import Standing, State
+from phcsyncd.utc.period import BoundTable, PresentBound, UtcPeriod
+from phcsyncd.utc.reading import SyncState, SyncStatus
 from tests.support.copies import SANITIZE
 from tests.support.harness import ROOT, compile_c, raw_ns, run
 from tests.support.histories import FIRST, NIC, T0, S, seconds, write
 from tests.support.timelines import new_writer, segment, update
 
 ONE, DAY = 2**48, 86_400 * S
-LOCKED, ADRIFT = Standing("chrony", State.SYNCHRONISED, "GPS", 1), Standing("chrony", State.UNKNOWN)
+LOCKED, ADRIFT = (
+    SyncStatus("chrony", SyncState.SYNCHRONISED, "GPS", 1),
+    SyncStatus("chrony", SyncState.UNKNOWN),
+)
 UNSYNCHRONISED = Time(NO_TIME, NO_BOUND, Status.UNSYNCHRONISED, 0)
 RAW_NS = 1000 * S
 #: What a check adds to a live answer in tests/c/utc.c.
@@ -56,7 +59,7 @@ class Scene:
             published._replace(
                 settled=[] if self.writer.count else [settled],
                 live=live if has_line else None,
-                newest=Newest(now_ns, self.raw_ns + self.newest, self.newest),
+                newest=NewestBurst(now_ns, self.raw_ns + self.newest, self.newest),
             )
         )
 
@@ -67,7 +70,7 @@ class Scene:
         standing = ADRIFT if bound_ns == NO_BOUND else LOCKED
         realtime_ns = self.zero_ns + at + step_ns
         self.utc.publish(
-            Present(standing, self.raw_ns + at, realtime_ns, 0, 0, bound_ns)._replace(**fields)
+            PresentBound(standing, self.raw_ns + at, realtime_ns, 0, 0, bound_ns)._replace(**fields)
         )
 
     def open(self):
@@ -250,7 +253,7 @@ def test_python_follows_the_file_and_c_is_told_to(scene, program):
     path.unlink()
     with scene.open() as clock, c_reader(program, scene.folder) as early:
         assert singly(clock, 100) == early(100) == UNSYNCHRONISED
-        scene.utc.mend()
+        scene.utc.repair()
         assert (singly(clock, 100).bound_ns, early(100)) == (510, UNSYNCHRONISED)
         with c_reader(program, scene.folder) as late:
             scene.utc.close()
@@ -258,7 +261,7 @@ def test_python_follows_the_file_and_c_is_told_to(scene, program):
             scene.poll(3000, 800)
             assert singly(clock, 4100).bound_ns == late(4100).bound_ns - CHECK_NS == 810
             path.unlink()
-            scene.utc.mend()
+            scene.utc.repair()
             scene.poll(3000 - 10 * S, 900)
             assert (late(4100).status, late(0).status) == (Status.RETIRED, Status.OUT_OF_RANGE)
             assert singly(clock, 4100).bound_ns > 900
@@ -356,7 +359,7 @@ def record(state_dir, boot_id, since_ns, bounds_ns, length_ns=10 * S):
         at_ns, standing = since_ns + i * length_ns, ADRIFT if bound_ns == NO_BOUND else LOCKED
         raw_ns = RAW_NS + i * length_ns
         writer.append(
-            Period(boot_id, raw_ns, length_ns, at_ns, at_ns + length_ns, standing, bound_ns)
+            UtcPeriod(boot_id, raw_ns, length_ns, at_ns, at_ns + length_ns, standing, bound_ns)
         )
     writer.close()
 
@@ -399,7 +402,7 @@ def test_a_history_gives_the_rule_in_any_order(tmp_path_factory, bounds_ns, befo
     record(folder, "boot-a", since_ns := midnight_ns + before_ns, bounds_ns, 400)
     covers = [(since_ns + 400 * i, since_ns + 400 * (i + 1), b) for i, b in enumerate(bounds_ns)]
     clock, stamps = phcsyncd.open_history(folder, "nic"), list(range(FIRST, FIRST + 2300, 5))
-    never, line = Present(ADRIFT, 0, 2**62, 0), Line(2**62, 0, Fraction(1))
+    never, line = PresentBound(ADRIFT, 0, 2**62, 0), Line(2**62, 0, Fraction(1))
     exact_ns = {
         stamp: exact_bound(own.time_ns, own.bound_ns, covers, never, line)
         for stamp, own in zip(stamps, clock.convert_many(stamps), strict=True)

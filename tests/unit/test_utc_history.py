@@ -21,8 +21,8 @@ from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Unavailable
 from phcsyncd.history.utc_history import UtcWriter, forget_utc_days
 from phcsyncd.history.utc_records import FIELDS
-from phcsyncd.utc.period import Period
-from phcsyncd.utc.reading import Standing, State, Terms
+from phcsyncd.utc.period import UtcPeriod
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 from tests.support.harness import ROOT, wait_for
 from tests.support.histories import T0, S
 from tests.support.utc_histories import (
@@ -62,7 +62,10 @@ ABOUT = {"boot_id": "b", "source": "ptp4l", "state": 2, "reference": "gm", "stra
 ABOUT |= {"watched": True}
 
 standings = st.builds(
-    Standing, st.sampled_from(["chrony", "none"]), st.sampled_from(State), st.text(max_size=60)
+    SyncStatus,
+    st.sampled_from(["chrony", "none"]),
+    st.sampled_from(SyncState),
+    st.text(max_size=60),
 )
 
 
@@ -75,11 +78,11 @@ def lives(draw):
         for _ in range(draw(st.integers(1, 8))):
             length_ns = draw(st.sampled_from([1, 10 * S, 3600 * S, 9 * DAY]))
             step_ns = draw(st.sampled_from([0, 0, 7, -S, 3 * 3600 * S, -2 * DAY, YEAR, -YEAR]))
-            terms = Terms(*draw(st.lists(st.integers(0, 2**26), min_size=6, max_size=6)))
+            terms = UtcTerms(*draw(st.lists(st.integers(0, 2**26), min_size=6, max_size=6)))
             bound_ns = draw(st.sampled_from([sum(terms), 30 * YEAR + 1, NO_BOUND]))
             times = raw_ns, length_ns, time_ns, (time_ns := time_ns + length_ns + step_ns)
             rest = draw(standings), bound_ns, terms, draw(st.booleans())
-            periods.append(Period(f"boot-{boot}", *times, *rest))
+            periods.append(UtcPeriod(f"boot-{boot}", *times, *rest))
             raw_ns += length_ns + draw(st.sampled_from([0, 0, 0, S]))
     return periods
 
@@ -111,7 +114,7 @@ def test_each_period_that_touches_a_span_is_read_once(periods, data):
 
 @given(st.lists(st.integers(0, 2**60) | st.integers(2**27 - 2, 2**27), min_size=6, max_size=6))
 def test_large_terms_are_rounded_up_and_stay_within_the_bound(terms):
-    period = steady(1)[0]._replace(terms=Terms(*terms), bound_ns=sum(terms))
+    period = steady(1)[0]._replace(terms=UtcTerms(*terms), bound_ns=sum(terms))
     with tempfile.TemporaryDirectory() as folder:
         [found], _ = read(record(folder, [period]))
     assert all(a <= b <= a + (a >> 25) for a, b in zip(terms, found.terms, strict=True))
@@ -124,7 +127,9 @@ def test_a_day_of_flapping_is_under_a_megabyte_and_one_block_for_numpy(tmp_path)
     [block] = utc_of(tmp_path, pytest.fail).blocks()
     table = np.frombuffer(block.records, FIELDS)
     assert table["bound_ns"].tolist() == [period.bound_ns for period in periods]
-    assert [block.labels[key].standing for key in table["key"]] == [p.standing for p in periods]
+    assert [block.labels[key].sync_status for key in table["key"]] == [
+        p.sync_status for p in periods
+    ]
 
 
 def test_only_the_days_of_a_span_are_read(tmp_path):
@@ -146,8 +151,8 @@ def test_a_history_with_no_utc_part_is_empty(tmp_path):
 def test_the_format_is_as_documented_and_has_room_for_more(tmp_path):
     unknown_kind = sealed(struct.pack("<7xB60x", 0x90))
     (tmp_path / "a.phcu").write_bytes(unknown_kind + by_hand(ABOUT | {"rack": "h"}))
-    standing, terms = Standing("ptp4l", State.HOLDOVER, "gm", 6), Terms(1, 2, 3, 4, 5, 6)
-    assert read(tmp_path) == ([Period("b", 20, 10, T0, T0 + 11, standing, 99, terms)], [])
+    standing, terms = SyncStatus("ptp4l", SyncState.HOLDOVER, "gm", 6), UtcTerms(1, 2, 3, 4, 5, 6)
+    assert read(tmp_path) == ([UtcPeriod("b", 20, 10, T0, T0 + 11, standing, 99, terms)], [])
 
 
 @pytest.mark.parametrize("name", ["utc-v1.phcu", "utc-v1.phch"])
@@ -346,7 +351,7 @@ def test_old_days_expire_and_a_long_period_only_by_its_end(tmp_path):
 
 def test_a_clock_that_is_years_ahead_expires_nothing(tmp_path):
     days = steady(6, MIDNIGHT, length_ns=DAY)
-    ahead = Period("boot-b", 0, S, T0 + 20 * YEAR, T0 + 20 * YEAR + S, FIRST_SERVER)
+    ahead = UtcPeriod("boot-b", 0, S, T0 + 20 * YEAR, T0 + 20 * YEAR + S, FIRST_SERVER)
     state_dir = str(record(tmp_path, [*days, ahead]))
     for now_ns in (ahead.until_ns, ahead.until_ns, 0, days[-1].since_ns):
         forget_utc_days(state_dir, 5, now_ns)

@@ -9,12 +9,14 @@ from phcsyncd.answers import NO_BOUND
 from phcsyncd.shm import utc
 from phcsyncd.shm.seqlock import RETIRED_OFFSET
 from phcsyncd.shm.utc import UtcFile, read_present
-from phcsyncd.utc.period import UNCOVERED, Present
-from phcsyncd.utc.reading import Standing, State, Terms
+from phcsyncd.utc.period import UNCOVERED, PresentBound
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 from tests.support.timelines import new_writer, segment, update
 
-STANDING = Standing("chrony", State.HOLDOVER, "192.0.2.1", 3)
-PRESENT = Present(STANDING, 5, 10**18, -7, -12_000, 21, 1048, Terms(1, 2, 3, 4, 5, 6), "5 µs")
+STANDING = SyncStatus("chrony", SyncState.HOLDOVER, "192.0.2.1", 3)
+PRESENT = PresentBound(
+    STANDING, 5, 10**18, -7, -12_000, 21, 1048, UtcTerms(1, 2, 3, 4, 5, 6), "5 µs"
+)
 
 
 def rows(file):
@@ -35,12 +37,12 @@ def is_retired(reader):
 def test_the_next_daemon_goes_on_in_the_same_file(tmp_path):
     assert read_present(tmp_path) is None
     first = UtcFile(tmp_path)
-    assert (first.left, read_present(tmp_path), rows(first)) == (None, None, [])
+    assert (first.inherited, read_present(tmp_path), rows(first)) == (None, None, [])
     first.close()
     inode = (tmp_path / "utc/v1").stat().st_ino
     published(tmp_path).close()
     second = UtcFile(tmp_path)
-    assert second.left == read_present(tmp_path) == PRESENT
+    assert second.inherited == read_present(tmp_path) == PRESENT
     assert rows(second) == [(100, 30), (200, UNCOVERED)]
     assert (tmp_path / "utc/v1").stat().st_ino == inode
     second.close()
@@ -64,7 +66,7 @@ def test_a_lost_file_is_made_again(tmp_path, lose):
         assert not file.is_lost
         lose(tmp_path / "utc/v1")
         assert file.is_lost
-        file.mend()
+        file.repair()
         assert is_retired(reader)
     assert not file.is_lost
     assert read_present(tmp_path) == PRESENT
@@ -81,7 +83,7 @@ def test_a_damaged_file_or_another_boots_is_replaced(tmp_path, offset):
     with open(tmp_path / "utc/v1", "r+b") as reader:
         os.pwrite(reader.fileno(), b"\x7f", offset)
         file = UtcFile(tmp_path)
-        assert (file.left, rows(file), is_retired(reader)) == (None, [], True)
+        assert (file.inherited, rows(file), is_retired(reader)) == (None, [], True)
     file.close()
 
 

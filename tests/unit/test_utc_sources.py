@@ -19,7 +19,7 @@ from phcsyncd.utc import chrony as chrony_wire
 from phcsyncd.utc import ptp4l as ptp_wire
 from phcsyncd.utc.chrony import Chrony
 from phcsyncd.utc.ptp4l import Ptp4l
-from phcsyncd.utc.reading import Silence, Standing, State, Terms
+from phcsyncd.utc.reading import NoReply, SyncState, SyncStatus, UtcTerms
 from tests.conftest import open_folder
 from tests.support.harness import NOBODY, needs_root, raw_ns, run, wait_for
 from tests.support.time_daemons import (
@@ -37,11 +37,11 @@ LONG_S, SHORT_S = 20, 0.05
 DOMAIN, SEQUENCE, GRANDMASTER = 7, 1, "020000.fffe.000001"
 VERSIONS = ["3.1.1", "4.2"]
 KINDS = {
-    "DEFAULT_DATA_SET": ptp_wire.Default,
-    "PARENT_DATA_SET": ptp_wire.Parent,
-    "PORT_DATA_SET": ptp_wire.Port,
-    "CURRENT_DATA_SET": ptp_wire.Current,
-    "TIME_PROPERTIES_DATA_SET": ptp_wire.TimeProperties,
+    "DEFAULT_DATA_SET": ptp_wire.DefaultDataSet,
+    "PARENT_DATA_SET": ptp_wire.ParentDataSet,
+    "PORT_DATA_SET": ptp_wire.PortDataSet,
+    "CURRENT_DATA_SET": ptp_wire.CurrentDataSet,
+    "TIME_PROPERTIES_DATA_SET": ptp_wire.TimePropertiesDataSet,
     "TIME_STATUS_NP": ptp_wire.TimeStatus,
 }
 
@@ -49,26 +49,26 @@ KINDS = {
 def reach(source, state):
     def reached():
         reading = source.read(LONG_S)
-        return reading.standing.state == state and reading
+        return reading.sync_status.state == state and reading
 
     return wait_for(reached, state.name)
 
 
-def assert_no_bound(reading, words, state=State.UNKNOWN):
-    assert reading.standing.state == state and words in reading.reason, reading
+def assert_no_bound(reading, words, state=SyncState.UNKNOWN):
+    assert reading.sync_status.state == state and words in reading.reason, reading
     assert "; " in reading.reason, "it names no cure"
 
 
 def assert_silent(source):
-    with pytest.raises(Silence, match="no valid answer"):
+    with pytest.raises(NoReply, match="no valid answer"):
         source.read(SHORT_S)
 
 
 def assert_sane(reading):
-    assert reading.standing.reference.isascii() and reading.standing.reference.isprintable()
+    assert reading.sync_status.reference.isascii() and reading.sync_status.reference.isprintable()
     assert reading.reason.isprintable()
-    assert bool(reading.reason) == (reading.standing.state != State.SYNCHRONISED)
-    if reading.standing.state.has_bound:
+    assert bool(reading.reason) == (reading.sync_status.state != SyncState.SYNCHRONISED)
+    if reading.sync_status.state.has_bound:
         assert min(reading.terms) >= 0 and abs(reading.correction_ns) <= sum(reading.terms) < 2**60
         assert 0 < reading.growth_ppb < SECOND
 
@@ -103,7 +103,7 @@ def source_of(chronyd):
 def test_local_stratum_1_gives_no_bound(server):
     said = server.tracking()
     assert (said["leap"], said["stratum"]) == ("Normal", 1) and said["bound"] < 1e-6
-    assert_no_bound(source_of(server).read(LONG_S), "own clock", State.LOCAL)
+    assert_no_bound(source_of(server).read(LONG_S), "own clock", SyncState.LOCAL)
 
 
 def test_a_chronyd_with_no_source_or_only_a_typed_time_gives_no_bound():
@@ -115,7 +115,7 @@ def test_a_chronyd_with_no_source_or_only_a_typed_time_gives_no_bound():
         with Chronyd("manual", f"bindcmdaddress {folder}/sock") as typed:
             now = time.strftime("%b %d, %Y %H:%M:%S")
             run(unpacked_chrony() / "usr/bin/chronyc", "-h", folder / "sock", f"settime {now}")
-            assert not source_of(typed).read(LONG_S).standing.state.has_bound
+            assert not source_of(typed).read(LONG_S).sync_status.state.has_bound
 
 
 @pytest.mark.parametrize("offset_ns", [5_000_000, -5_000_000])
@@ -124,11 +124,11 @@ def test_the_correction_is_what_would_make_the_clock_right(server, offset_ns):
         source = source_of(client)
 
         def narrow():
-            reading = reach(source, State.SYNCHRONISED)
+            reading = reach(source, SyncState.SYNCHRONISED)
             return sum(reading.terms) < 7_000_000 and reading
 
         reading = wait_for(narrow)
-    assert reading.standing == Standing("chrony", State.SYNCHRONISED, "127.0.0.1", 2)
+    assert reading.sync_status == SyncStatus("chrony", SyncState.SYNCHRONISED, "127.0.0.1", 2)
     assert abs(reading.correction_ns - offset_ns) <= sum(reading.terms) - reading.terms.offset_ns
     assert reading.correction_ns * offset_ns > 0
 
@@ -136,10 +136,10 @@ def test_the_correction_is_what_would_make_the_clock_right(server, offset_ns):
 def test_a_server_goes_and_comes_back_and_then_chronyd_does():
     with Chronyd.local() as server, Chronyd.following(server, 0.001) as client:
         source = source_of(client)
-        first = reach(source, State.SYNCHRONISED)
+        first = reach(source, SyncState.SYNCHRONISED)
         wait_for(lambda: source.read(LONG_S).update_id > first.update_id + 3, "updates")
         server.stop()
-        assert "have stopped" in reach(source, State.HOLDOVER).reason
+        assert "have stopped" in reach(source, SyncState.HOLDOVER).reason
 
         # With no updates, chronyc's figures before and after must enclose ours.
         before, begun_ns, early = client.tracking(), raw_ns(), source.read(LONG_S)
@@ -156,11 +156,11 @@ def test_a_server_goes_and_comes_back_and_then_chronyd_does():
         assert 0 <= grown_ns <= early.growth_ppb * (ended_ns - begun_ns) / SECOND + 2
 
         server.start()
-        assert reach(source, State.SYNCHRONISED).update_id != late.update_id
+        assert reach(source, SyncState.SYNCHRONISED).update_id != late.update_id
         client.stop()
         assert_no_bound(source.read(LONG_S), "no chronyd listens")
         client.start()
-        reach(source, State.SYNCHRONISED)
+        reach(source, SyncState.SYNCHRONISED)
 
 
 # A stand-in for chronyd
@@ -179,9 +179,9 @@ def test_chronyc_reads_the_stand_in_as_we_do(stand_in):
         *(-7000, 10_000, 20_001)
     ]
     reading = Chrony("localhost", stand_in.port).read(LONG_S)
-    assert reading.terms == Terms(7000, 10_000, 10_001)
+    assert reading.terms == UtcTerms(7000, 10_000, 10_001)
     assert (reading.correction_ns, reading.growth_ppb) == (-7000, 1750)
-    assert reading.standing[2:] == (said["reference"], said["stratum"])
+    assert reading.sync_status[2:] == (said["reference"], said["stratum"])
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_chronyc_reads_the_stand_in_as_we_do(stand_in):
 )
 def test_the_reference_is_named_in_plain_text(stand_in, address, letters, name):
     stand_in.set(address=address, ref_id=int.from_bytes(letters))
-    assert source_of(stand_in).read(LONG_S).standing.reference == name
+    assert source_of(stand_in).read(LONG_S).sync_status.reference == name
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def test_a_chronyd_with_no_sound_answer_is_silent_until_it_has_one(stand_in, man
     stand_in.manner = manner if isinstance(manner, str) else lambda reply: [flip(reply, manner)]
     assert_silent(source)
     stand_in.manner = lambda reply: [b"", flip(reply, 19), reply, reply]
-    assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+    assert source.read(LONG_S).sync_status.state == SyncState.SYNCHRONISED
 
 
 def test_chronyds_earlier_reply_and_a_strangers_are_not_taken(stand_in):
@@ -273,18 +273,18 @@ TRACKING = chrony_wire.parse(REPLY, SEQUENCE)
     ],
 )
 def test_holdover_begins_after_eight_usual_intervals_and_the_blur(intervals_s, patience_s):
-    updates = chrony.Updates()
+    updates = chrony.UpdateCounter()
     for count, interval_s in enumerate(intervals_s):
         updates.observe(TRACKING._replace(interval_ns=interval_s * SECOND, update_words=(count,)))
     states = [
-        chrony.judge(TRACKING, TRACKING.reference_ns + age_ns, updates).standing.state
+        chrony.interpret(TRACKING, TRACKING.reference_ns + age_ns, updates).sync_status.state
         for age_ns in (-2 * SECOND, (patience_s + 1) * SECOND, (patience_s + 1) * SECOND + 1)
     ]
-    assert states == [State.UNKNOWN, State.SYNCHRONISED, State.HOLDOVER]
+    assert states == [SyncState.UNKNOWN, SyncState.SYNCHRONISED, SyncState.HOLDOVER]
 
 
 def test_a_reference_time_that_a_step_moved_is_no_update():
-    updates = chrony.Updates()
+    updates = chrony.UpdateCounter()
     for reply in (REPLY, flip(REPLY, 63), flip(REPLY, 71), flip(REPLY, 99)):
         updates.observe(chrony_wire.parse(reply, SEQUENCE))
     assert updates.count == 1
@@ -304,9 +304,9 @@ def test_fuzzed_replies_of_chronyd(reply):
     with contextlib.suppress(chrony_wire.RequestRefused):
         if tracking := chrony_wire.parse(reply, SEQUENCE):
             assert len(reply) >= len(REPLY) and reply[16:20] == REPLY[16:20]
-            updates = chrony.Updates()
+            updates = chrony.UpdateCounter()
             updates.observe(tracking)
-            assert_sane(chrony.judge(tracking, TRACKING.reference_ns, updates))
+            assert_sane(chrony.interpret(tracking, TRACKING.reference_ns, updates))
 
 
 # ptp4l's recorded replies. The real one steers a clock, so it runs only in the guest.
@@ -335,7 +335,7 @@ def test_ptp4ls_terms_are_what_pmc_printed(version):
         assert_no_bound(source.read(LONG_S), "no Sync since")
         reading = source.read(LONG_S)
     name, clock_class = said["grandmasterIdentity"], int(said["gm.ClockClass"])
-    assert reading.standing == Standing("ptp4l", State.SYNCHRONISED, name, clock_class)
+    assert reading.sync_status == SyncStatus("ptp4l", SyncState.SYNCHRONISED, name, clock_class)
     assert reading.terms.offset_ns == abs(int(said["master_offset"]))
     assert reading.terms.delay_ns == math.ceil(float(said["meanPathDelay"]))
     assert reading.correction_ns == 0
@@ -344,7 +344,7 @@ def test_ptp4ls_terms_are_what_pmc_printed(version):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(
     ("scene", "words", "state"),
-    [("alone", "own grandmaster", State.LOCAL), ("bereft", "not locked", State.UNKNOWN)],
+    [("alone", "own grandmaster", SyncState.LOCAL), ("bereft", "not locked", SyncState.UNKNOWN)],
 )
 def test_a_ptp4l_with_no_grandmaster_gives_no_bound(version, scene, words, state):
     with replayed(scene, version) as (_, source):
@@ -404,12 +404,12 @@ def test_a_dead_grandmasters_bound_grows_at_once():
         stand_in.has_syncs = False
         stand_in.set(ingress_ns=raw_ns())
         last, since_ns = source.read(LONG_S), raw_ns()
-        reach(source, State.HOLDOVER)
+        reach(source, SyncState.HOLDOVER)
         passed_ns, held = raw_ns() - since_ns, source.read(LONG_S)
         assert held.terms.dispersion_ns - last.terms.dispersion_ns >= passed_ns * 15 // 10**6 > 0
         assert held.update_id == last.update_id
         stand_in.has_syncs = True
-        assert reach(source, State.SYNCHRONISED).update_id != last.update_id
+        assert reach(source, SyncState.SYNCHRONISED).update_id != last.update_id
 
 
 def recorded_sets(change=lambda reply: reply):
@@ -425,37 +425,37 @@ def recorded_sets(change=lambda reply: reply):
     [(0x17, 1), (0x1E, 3), (0x20, 25), (0x21, 100), (0x23, 1000), (0x2F, SECOND), (0x30, 10**10)],
 )
 def test_ptp4ls_dispersion_worked_by_hand(accuracy, accuracy_ns):
-    sets, syncs = ptp4l.DataSets(*recorded_sets()), ptp4l.Syncs()
+    sets, syncs = ptp4l.DataSets(*recorded_sets()), ptp4l.SyncAge()
     sets = sets._replace(
         parent=sets.parent._replace(accuracy=accuracy), status=sets.status._replace(offset_ns=-250)
     )
     # Polls a second apart. Syncs, four a second, stop half a second after the first.
     for poll, ingress_ns in enumerate((10 * SECOND, 21 * SECOND // 2, 21 * SECOND // 2)):
         syncs.observe(ingress_ns, poll * SECOND)
-    reading = ptp4l.judge(sets, syncs, has_extra=False)
+    reading = ptp4l.interpret(sets, syncs, has_extra=False)
     assert reading.growth_ppb == 15_000 + 4 * 250
     assert reading.terms.dispersion_ns == accuracy_ns + 16_000 * (0.25 + 0.5 + 1)
 
 
 def test_ptp4l_comes_and_goes_and_so_does_our_socket():
     with replayed() as (stand_in, source):
-        reach(source, State.SYNCHRONISED)
+        reach(source, SyncState.SYNCHRONISED)
         stand_in.stop()
         assert_no_bound(source.read(LONG_S), "no ptp4l listens")
         os.unlink(stand_in.path)
         assert_no_bound(source.read(LONG_S), "no ptp4l listens")
         stand_in.start()
-        assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+        assert source.read(LONG_S).sync_status.state == SyncState.SYNCHRONISED
         stand_in.stop()
         stand_in.start()
-        assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+        assert source.read(LONG_S).sync_status.state == SyncState.SYNCHRONISED
         os.unlink(stand_in.path.replace("ptp4l", "reply"))
-        assert source.read(LONG_S).standing.state == State.SYNCHRONISED
+        assert source.read(LONG_S).sync_status.state == SyncState.SYNCHRONISED
 
 
 def test_the_reply_path_may_be_too_long_for_an_address():
     with replayed(reply="deep" * 40 + "/reply") as (_, source):
-        assert second_reading(source).standing.reference == GRANDMASTER
+        assert second_reading(source).sync_status.reference == GRANDMASTER
 
 
 def test_a_reply_path_that_cant_be_made_is_told(tmp_path):
@@ -476,11 +476,11 @@ def test_a_socket_that_is_closed_to_us_is_told():
             os.seteuid(0)
             os.setegid(0)
         assert_no_bound(reading, "read-only socket")
-        reach(source, State.SYNCHRONISED)
+        reach(source, SyncState.SYNCHRONISED)
 
 
 def test_the_wrong_domain_is_silence_that_names_the_domain():
-    with replayed(domain=0) as (_, source), pytest.raises(Silence, match="domainNumber is 0"):
+    with replayed(domain=0) as (_, source), pytest.raises(NoReply, match="domainNumber is 0"):
         source.read(SHORT_S)
 
 
@@ -500,7 +500,7 @@ def test_a_ptp4l_with_no_sound_answer_is_silent_until_it_has_one(place):
         stand_in.manner = lambda reply: [reply[:-1] if place is None else flip(reply, place)]
         assert_silent(source)
         stand_in.manner = lambda reply: [b"", reply, reply]
-        assert second_reading(source).standing.state == State.SYNCHRONISED
+        assert second_reading(source).sync_status.state == SyncState.SYNCHRONISED
 
 
 def test_ptp4ls_refusal_is_told():
@@ -534,7 +534,7 @@ def test_fuzzed_replies_of_ptp4l(data, name):
     with contextlib.suppress(ptp_wire.RequestRefused):
         sets = recorded_sets(lambda reply: fuzzed if reply == whole else reply)
         if all(sets):
-            syncs = ptp4l.Syncs()
+            syncs = ptp4l.SyncAge()
             syncs.observe(1, 0)
             syncs.observe(sets[-1].ingress_ns, SECOND)
-            assert_sane(ptp4l.judge(ptp4l.DataSets(*sets), syncs, has_extra=True))
+            assert_sane(ptp4l.interpret(ptp4l.DataSets(*sets), syncs, has_extra=True))

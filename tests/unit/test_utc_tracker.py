@@ -10,23 +10,23 @@ from hypothesis import strategies as st
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.utc.period import UNCOVERED, BoundTable
-from phcsyncd.utc.reading import Reading, Standing, State, Terms
-from phcsyncd.utc.tracker import Poll, Tracker
+from phcsyncd.utc.reading import SyncState, SyncStatus, UtcReading, UtcTerms
+from phcsyncd.utc.tracker import UtcPoll, UtcTracker
 
 S, MS, US = 10**9, 10**6, 10**3
 CLAIM_NS = 13 * US
-FOLLOWING = Standing("chrony", State.SYNCHRONISED, "192.0.2.7", 2)
+FOLLOWING = SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.7", 2)
 
 
 class Host:
     """Its source claims 13 µs, and learns of the clock's error only `lag` updates late."""
 
     def __init__(self, interval_s=1, lag=4, seed=0):
-        self.tracker, self.interval_s, self.lag = Tracker("boot"), interval_s, lag
+        self.tracker, self.interval_s, self.lag = UtcTracker("boot"), interval_s, lag
         self.random, self.jitter_ns = random.Random(seed), 300
         self.raw_ns, self.error_ns, self.step_ns = 1000 * S, 0, 0
         self.correction_ns, self.errors_at_updates, self.seconds = 0, [], 0
-        self.standing, self.claim_ns, self.utc_ppb = FOLLOWING, CLAIM_NS, 25_000
+        self.sync_status, self.claim_ns, self.utc_ppb = FOLLOWING, CLAIM_NS, 25_000
         self.utc_ns, self.closed = 1_800_000_000 * S, []
 
     def step(self, ns):
@@ -44,11 +44,11 @@ class Host:
                 -self.lag - 1
             ]
             self.correction_ns = -known_ns + self.random.randint(-1, 1) * self.jitter_ns
-        terms = Terms(abs(self.correction_ns), self.claim_ns)
+        terms = UtcTerms(abs(self.correction_ns), self.claim_ns)
         updates = len(self.errors_at_updates)
-        reading = Reading(self.standing, "", terms, 1100, self.correction_ns, updates)
+        reading = UtcReading(self.sync_status, "", terms, 1100, self.correction_ns, updates)
         news = self.tracker.observe(
-            Poll(reading, self.raw_ns, self.utc_ns + self.error_ns, self.step_ns, 30)
+            UtcPoll(reading, self.raw_ns, self.utc_ns + self.error_ns, self.step_ns, 30)
         )
         self.closed += [news.closed] if news.closed else []
         assert news.present.bound_ns >= abs(self.error_ns)
@@ -144,14 +144,14 @@ def test_a_jittery_source_finds_its_rate_again(seed, jitter_ns, by_ppb):
     assert statistics.median(host.second().present.terms.unseen_ns for _ in range(50)) == 0
 
 
-@pytest.mark.parametrize("state", [State.LOCAL, State.UNKNOWN])
+@pytest.mark.parametrize("state", [SyncState.LOCAL, SyncState.UNKNOWN])
 def test_no_bound_is_claimed_beside_a_poll_that_had_none(state):
     host = Host()
     host.run(5)
-    host.standing = FOLLOWING._replace(state=state)
+    host.sync_status = FOLLOWING._replace(state=state)
     host.step(3 * MS)
     assert host.run(3).present.bound_ns == NO_BOUND
-    host.standing = FOLLOWING
+    host.sync_status = FOLLOWING
     assert host.second().present.terms.unseen_ns >= 3 * MS
     host.run(20)
     assert sum(p.length_ns for p in host.closed if p.bound_ns == NO_BOUND) == 4 * S
@@ -164,7 +164,7 @@ def test_a_restart_forgets_no_step_and_its_gap_is_unwatched(when):
     host = Host(interval_s=16)
     host.run(40)
     host.step(4 * MS * (when == "before"))
-    host.tracker = Tracker("boot", host.second().present)
+    host.tracker = UtcTracker("boot", host.second().present)
     host.step(4 * MS * (when == "between"))
     gap = host.second().growing
     assert (gap.is_watched, gap.bound_ns) == (False, NO_BOUND)

@@ -8,11 +8,11 @@ import tomllib
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from phcsyncd.daemon.config.schema import ClockConfig, Config, Table, UtcConfig
+from phcsyncd.daemon.config.schema import ClockConfig, Config, ConfigTable, UtcConfig
 from phcsyncd.errors import Error
 
 MAX_FILE_BYTES = 1 << 20
-_HOMES: dict[type[Table], str] = {
+_HOMES: dict[type[ConfigTable], str] = {
     ClockConfig: "a [[clock]], and list every clock that you want served",
     UtcConfig: "[utc]",
 }
@@ -41,7 +41,7 @@ def load_config(path: str | None) -> Config:
 
 
 def _describe(problem: ErrorDetails) -> str:
-    table: type[Table]
+    table: type[ConfigTable]
     match problem["loc"]:
         case ("clock", int(index), *place):
             table, prefix = ClockConfig, f"[[clock]] number {index + 1}: "
@@ -65,7 +65,7 @@ def _describe(problem: ErrorDetails) -> str:
     return f"{prefix}{key} = {problem['input']!r:.64}: {message}" if key else prefix + message
 
 
-def _suggest(key: str, here: type[Table]) -> str:
+def _suggest(key: str, here: type[ConfigTable]) -> str:
     if key in Config.model_fields:
         return f"move it above {'[utc] and ' * (here is UtcConfig)}the first [[clock]]"
     homes = [home for table, home in _HOMES.items() if key in table.model_fields]

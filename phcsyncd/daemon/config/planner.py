@@ -25,15 +25,15 @@ from phcsyncd.daemon.config.schema import ClockConfig, Config
 from phcsyncd.locations import CLOCK_NAME, PHC_SUFFIX, config_path
 from phcsyncd.model.burst import Settings
 from phcsyncd.shm.files import read_header
-from phcsyncd.sources.budget import Pace, driver_named, pace_of
-from phcsyncd.sources.discovery import Device, find_device, without
+from phcsyncd.sources.budget import RateLimit, driver_limits, plan_rate_limit
+from phcsyncd.sources.discovery import ClockDevice, exclude_devices, find_device
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.registry import (
     CYCLES_KIND,
     PHC_KIND,
     STANDALONE,
+    companion_phc,
     identity_of,
-    phc_beside,
     plan_of,
 )
 from phcsyncd.system import read_text
@@ -49,7 +49,7 @@ MIN_STRIDE, STRIDED_BURSTS_PER_S = 2, 1024
 _DRIVERS_WITH_COUNTER = ("mlx4_core", "mlx5_core")
 
 
-class Planned(NamedTuple):
+class PlannedClock(NamedTuple):
     """One clock that should be served, with its device and its sampler."""
 
     plan: ClockPlan
@@ -58,7 +58,7 @@ class Planned(NamedTuple):
     sampler: str | None
     #: The device's present name, for messages and `phcsyncd status`.
     label: str = ""
-    device: Device | None = None
+    device: ClockDevice | None = None
 
     @property
     def identity(self) -> str:
@@ -87,11 +87,11 @@ class Planner:
 
     def __init__(self) -> None:
         #: Every device seen so far, by its identity.
-        self._seen: dict[str, Device] = {}
+        self._seen: dict[str, ClockDevice] = {}
         #: What each `device` in the config has been matched to.
         self._matches: dict[str, _DeviceMatch] = {}
 
-    def plan(self, config: Config, present: list[Device]) -> dict[str, Planned]:
+    def plan(self, config: Config, present: list[ClockDevice]) -> dict[str, PlannedClock]:
         """Return the clocks to serve, by name, given the devices that are present.
 
         If two clocks would have the same name, the first is kept.
@@ -105,21 +105,23 @@ class Planner:
             wanted = [self._configured(clock, devices) for clock in config.clock]
             wanted += [phc for planned in wanted if (phc := _phc_of(planned))]
         else:
-            kept = without(config.exclude, devices)
+            kept = exclude_devices(config.exclude, devices)
             wanted = [planned for device in kept for planned in _discovered(device)]
             wanted += [
-                Planned(ClockConfig(name=name, source=name).plan._replace(is_optional=True), name)
+                PlannedClock(
+                    ClockConfig(name=name, source=name).plan._replace(is_optional=True), name
+                )
                 for name, kind in STANDALONE.items()
                 if kind.is_default
             ]
-        plans: dict[str, Planned] = {}
+        plans: dict[str, PlannedClock] = {}
         for planned in wanted:
             if CLOCK_NAME.fullmatch(planned.plan.name):
                 plans.setdefault(planned.plan.name, planned)
         assigned = _assign_samplers(list(plans.values()), config)
         return {planned.plan.name: planned for planned in assigned}
 
-    def _remember(self, device: Device) -> None:
+    def _remember(self, device: ClockDevice) -> None:
         """Record a device, keeping what was known of any parts that it lacks at present.
 
         During a reset, a device's RDMA function, PHC or netdevs may vanish while the rest remains.
@@ -135,26 +137,28 @@ class Planner:
             addresses=device.addresses if device.netdevs else known.addresses,
         )
 
-    def _configured(self, clock: ClockConfig, devices: list[Device]) -> Planned:
+    def _configured(self, clock: ClockConfig, devices: list[ClockDevice]) -> PlannedClock:
         """Plan one [[clock]] of the config. It has no sampler if its device is not found."""
         plan = clock.plan
         if not clock.device:
-            return Planned(plan, f"{clock.source} {clock.name}")
+            return PlannedClock(plan, f"{clock.source} {clock.name}")
 
         device, is_node = self._find(clock.device, devices), clock.device.startswith("/")
         is_phc = clock.name.endswith(PHC_SUFFIX) or (clock.source == PHC_KIND and is_node)
         if device is None:
             plan = plan._replace(device=clock.device, is_phc=is_phc)
             if not (is_node and is_phc):
-                return Planned(plan, None, clock.device)
+                return PlannedClock(plan, None, clock.device)
             # A container may have the /dev/ptpN node but no sysfs entry for it, so use it as given.
-            node = Device(clock.device).with_ptp(clock.ptp or clock.device, devices)
-            return Planned(plan, clock.device, clock.device, node)
+            node = ClockDevice(clock.device).with_ptp(clock.ptp or clock.device, devices)
+            return PlannedClock(plan, clock.device, clock.device, node)
         is_phc |= clock.source in (None, PHC_KIND) and not device.rdma_name
         plan = plan._replace(device=device.identity, is_phc=is_phc)
-        return Planned(plan, device.identity, device.label, device.with_ptp(clock.ptp, devices))
+        return PlannedClock(
+            plan, device.identity, device.label, device.with_ptp(clock.ptp, devices)
+        )
 
-    def _find(self, name: str, devices: list[Device]) -> Device | None:
+    def _find(self, name: str, devices: list[ClockDevice]) -> ClockDevice | None:
         """Return the device that a config calls `name`, preferring the one matched earlier."""
         match = self._matches.get(name)
         device = self._seen[match.identity] if match else None
@@ -168,11 +172,11 @@ class Planner:
         return device
 
 
-def _match_of(device: Device) -> _DeviceMatch:
+def _match_of(device: ClockDevice) -> _DeviceMatch:
     return _DeviceMatch(device.identity, device.phc.owner if device.phc else "")
 
 
-def _discovered(device: Device) -> list[Planned]:
+def _discovered(device: ClockDevice) -> list[PlannedClock]:
     """Plan the clocks of a discovered device: its cycle counter and its PHC, if it has them.
 
     They are named after the device. Characters that a clock's name may not contain become `_`.
@@ -180,19 +184,19 @@ def _discovered(device: Device) -> list[Planned]:
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", device.label).lstrip("_.-")[: 63 - len(PHC_SUFFIX)]
     kind = None if device.rdma_name else CYCLES_KIND
     plan = ClockPlan(name, kind, device.identity, is_optional=True)
-    cycles = Planned(plan, device.identity, device.label, device)
+    cycles = PlannedClock(plan, device.identity, device.label, device)
     has_cycles = bool(device.rdma_name) or device.has_cycles
     phc = _phc_of(cycles)
     return [cycles] * has_cycles + ([phc] if phc else [])
 
 
-def _phc_of(cycles: Planned) -> Planned | None:
+def _phc_of(cycles: PlannedClock) -> PlannedClock | None:
     """Plan the clock NAME.phc that goes with the clock NAME, or return None if it has no PHC.
 
     The two clocks share a sampler.
     """
     plan = cycles.plan
-    if beside := phc_beside(plan):
+    if beside := companion_phc(plan):
         return cycles._replace(plan=beside)
     if plan.is_phc or not (cycles.device and cycles.device.has_phc):
         return None
@@ -206,7 +210,7 @@ class _DeviceClock(NamedTuple):
     """A planned clock whose device has been found."""
 
     plan: ClockPlan
-    device: Device
+    device: ClockDevice
 
     @property
     def phc_key(self) -> Hashable:
@@ -231,7 +235,7 @@ class _DeviceClock(NamedTuple):
         return may_have_one and not self.plan.is_phc
 
 
-def _assign_samplers(clocks: list[Planned], config: Config) -> list[Planned]:
+def _assign_samplers(clocks: list[PlannedClock], config: Config) -> list[PlannedClock]:
     """Return the clocks, with a rate limit, a stride and a sampler for each that has a device.
 
     A clock with a stride of N takes every Nth burst.
@@ -254,14 +258,14 @@ def _assign_samplers(clocks: list[Planned], config: Config) -> list[Planned]:
         counts[sampler] += 1
         is_full_rate = counts[sampler] <= MAX_FULL_RATE_CLOCKS
         stride = 1 if is_full_rate else _stride(totals[sampler] - MAX_FULL_RATE_CLOCKS, pace)
-        plan = member.plan._replace(pace=pace, phc_path=member.device.ptp_path, stride=stride)
+        plan = member.plan._replace(rate_limit=pace, phc_path=member.device.ptp_path, stride=stride)
         by_name[plan.name] = by_name[plan.name]._replace(plan=plan, sampler=sampler)
     return list(by_name.values())
 
 
 def _rate_limit(
     members: list[_DeviceClock], configured: dict[str, ClockConfig], settings: Settings
-) -> Pace:
+) -> RateLimit:
     """Return the rate limit for the clocks that share one PHC.
 
     If the config gives them different limits, the strictest applies to all. The budget is split in
@@ -273,8 +277,8 @@ def _rate_limit(
     cross_choices = [each.cross_timestamps for each in configs if each.cross_timestamps is not None]
     reads_phc = any(member.plan.is_phc for member in members)
     reads_counter = any(member.reads_a_counter for member in members)
-    return pace_of(
-        driver_named(device.phc.driver or device.driver if device.phc else device.driver),
+    return plan_rate_limit(
+        driver_limits(device.phc.driver or device.driver if device.phc else device.driver),
         min(budgets, default=None),
         min(cross_choices, default=None),
         settings.interval_ns,
@@ -292,9 +296,9 @@ def _sampler_keys(clocks_by_phc: Iterable[list[_DeviceClock]]) -> dict[str, str]
     return {card: min(group) for group in groups for card in group}
 
 
-def _stride(strided_clocks: int, pace: Pace) -> int:
+def _stride(strided_clocks: int, rate_limit: RateLimit) -> int:
     """Return the stride that keeps a card's lower-priority clocks within their total rate."""
-    bursts_per_s = NS_PER_S / pace.interval_ns
+    bursts_per_s = NS_PER_S / rate_limit.interval_ns
     return max(MIN_STRIDE, ceil(strided_clocks * bursts_per_s / STRIDED_BURSTS_PER_S))
 
 
@@ -311,7 +315,9 @@ def published_config(runtime_dir: str) -> Config:
         return Config()
 
 
-def published_plan(name: str, runtime_dir: str, planned: dict[str, Planned]) -> ClockPlan | None:
+def published_plan(
+    name: str, runtime_dir: str, planned: dict[str, PlannedClock]
+) -> ClockPlan | None:
     """Return how to read the counter behind the timeline `name`, or None if that is unknown.
 
     The timeline's header identifies the counter. An entry of `planned` for the same counter is

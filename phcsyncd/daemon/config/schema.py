@@ -30,13 +30,13 @@ from phcsyncd.locations import (
     MAX_SOCKET_PATH_BYTES,
     PHC_SUFFIX,
     UNSET_HOST,
-    as_host,
-    fits_host,
+    is_valid_host_name,
+    normalise_host_name,
 )
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Settings
-from phcsyncd.sources.discovery import Scope
-from phcsyncd.sources.kind import ClockPlan, Kind
-from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, phc_beside
+from phcsyncd.sources.discovery import DiscoveryScope
+from phcsyncd.sources.kind import ClockPlan, SourceKind
+from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, companion_phc
 from phcsyncd.units import NS_PER_S
 
 MAX_CLOCKS = 256
@@ -97,7 +97,7 @@ def default_host() -> str:
     """
     if given := os.environ.get(HOST_VARIABLE):
         try:
-            return as_host(given)
+            return normalise_host_name(given)
         except ValueError as error:
             raise Error(f"{HOST_VARIABLE} = {given!r:.64}: {error}") from None
     return host_from(os.uname().nodename)
@@ -108,7 +108,9 @@ def host_from(nodename: str) -> str:
 
     The kernel accepts any 64 bytes as a hostname, and the daemon must start whatever they are.
     """
-    return as_host("".join(c if fits_host(c) else "_" for c in nodename) or UNSET_HOST)
+    return normalise_host_name(
+        "".join(c if is_valid_host_name(c) else "_" for c in nodename) or UNSET_HOST
+    )
 
 
 def _matching(pattern: str, hint: str) -> AfterValidator:
@@ -135,13 +137,13 @@ _Pattern = Annotated[
 ]
 
 
-class Table(BaseModel):
+class ConfigTable(BaseModel):
     """The base of every table in the config. Unknown keys and loose types are errors."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class UtcConfig(Table):
+class UtcConfig(ConfigTable):
     """The [utc] table: which time daemon gives the host's bound to UTC."""
 
     source: Literal["auto", "chrony", "ptp4l", "none"] = Field(
@@ -243,14 +245,14 @@ class UtcConfig(Table):
 if TYPE_CHECKING:
     _KindName = str
 
-    class _KindKeys(Table):
+    class _KindKeys(ConfigTable):
         """The keys of [[clock]] that belong to particular sources, such as `drift_ppb`."""
 
 else:
     _KindName = Literal[*KINDS]
     _KindKeys = create_model(
         "_KindKeys",
-        __base__=Table,
+        __base__=ConfigTable,
         **{
             key.name: (
                 Annotated[int, Field(ge=key.least, le=key.most, description=key.description)],
@@ -261,7 +263,7 @@ else:
     )
 
 
-class _CommonKeys(Table):
+class _CommonKeys(ConfigTable):
     """The keys of [[clock]] that do not belong to any one source."""
 
     name: str = Field(
@@ -311,7 +313,7 @@ class ClockConfig(_KindKeys, _CommonKeys):
     @property
     def plan(self) -> ClockPlan:
         """The clock's plan, without its device, which the planner fills in."""
-        kind = KINDS[self.source] if self.source else Kind
+        kind = KINDS[self.source] if self.source else SourceKind
         values = {key.name: getattr(self, key.name) for key in kind.keys}
         options = {name: value for name, value in values.items() if value is not None}
         khz = self.khz or kind.default_khz
@@ -348,14 +350,14 @@ class ClockConfig(_KindKeys, _CommonKeys):
                 f'a name that ends in {PHC_SUFFIX} is PHC time: use source = "{PHC_KIND}", '
                 f"or leave out {PHC_SUFFIX} to get it beside a clock that has a PHC"
             )
-        if (phc := phc_beside(self.plan)) and not CLOCK_NAME.fullmatch(phc.name):
+        if (phc := companion_phc(self.plan)) and not CLOCK_NAME.fullmatch(phc.name):
             raise ValueError(
                 f"its PHC would be {phc.name}, which is over 63 characters; shorten `name`"
             )
         return self
 
 
-class Config(Table):
+class Config(ConfigTable):
     """The daemon's config is a TOML file. Under systemd it is /etc/phcsyncd.toml.
 
     Every key is optional, except for a clock's name and, for hardware, its device. With an empty
@@ -363,7 +365,7 @@ class Config(Table):
     again. A burst, below, is one short series of readings of a counter and the system clock.
     """
 
-    host: Annotated[str, AfterValidator(as_host)] = Field(
+    host: Annotated[str, AfterValidator(normalise_host_name)] = Field(
         default_factory=default_host,
         description="The name of this host in its history, by which other hosts' commands select "
         "its clocks. It should be unique, and should not change. By default it is "
@@ -445,10 +447,12 @@ class Config(Table):
         )
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> DiscoveryScope:
         """The devices that discovery must look for: those named, or all that are not excluded."""
         named = tuple(clock.device for clock in self.clock if clock.device)
-        return Scope(named, ask_all_but=None if self.clock else tuple(self.exclude))
+        return DiscoveryScope(
+            named, probe_cycles_except=None if self.clock else tuple(self.exclude)
+        )
 
     @field_validator("exclude", mode="before")
     @classmethod
@@ -492,7 +496,7 @@ class Config(Table):
         for clock in self.clock:
             if names.count(clock.name) > 1:
                 raise ValueError(f"two clocks are named {clock.name}; rename one")
-            if (phc := phc_beside(clock.plan)) and phc.name in names:
+            if (phc := companion_phc(clock.plan)) and phc.name in names:
                 raise ValueError(
                     f"two clocks are named {phc.name}, as {clock.name} has a PHC of its own; "
                     "rename one"

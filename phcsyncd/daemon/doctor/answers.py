@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phcsyncd.answers import Time
-from phcsyncd.daemon.config.planner import Planned, published_plan
+from phcsyncd.daemon.config.planner import PlannedClock, published_plan
 from phcsyncd.daemon.doctor.findings import Finding, ReferenceReading, RetryTimer, read_now
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import Reading
@@ -20,11 +20,11 @@ from phcsyncd.reader.client import Client
 from phcsyncd.reader.lookup import convert_one
 from phcsyncd.reader.protocol import ClockFields, may_change
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.sources.base import NoReading, Source
+from phcsyncd.sources.base import CounterSource, NoReading
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.registry import Opener
+from phcsyncd.sources.registry import SourceOpener
 from phcsyncd.status import ADVICE, STATUS_WORDS
-from phcsyncd.system import watch_offset
+from phcsyncd.system import measure_offset_during
 
 #: How many readings to take of each clock. A small budget reduces the number to one second's worth,
 #: but never below the second value.
@@ -56,7 +56,7 @@ class _Probe:
     """One clock under test: its shared memory, the doctor's own source, and the results so far."""
 
     store: SharedStore
-    source: Source
+    source: CounterSource
     wanted: int
     comparisons: list[_Comparison] = field(default_factory=list)
     retry_timer: RetryTimer = field(default_factory=RetryTimer)
@@ -76,7 +76,7 @@ class _Probe:
 
 
 def check_answers(
-    client: Client, runtime_dir: str, planned: dict[str, Planned], card: Card
+    client: Client, runtime_dir: str, planned: dict[str, PlannedClock], card: Card
 ) -> tuple[list[ClockCheck], list[Finding]]:
     """Check every clock of the daemon, and return a report for each, with the findings."""
     clocks = client.list()
@@ -120,13 +120,15 @@ def _reported_faults(clock: ClockFields) -> list[Finding]:
     return findings
 
 
-def _open_probe(name: str, runtime_dir: str, planned: dict[str, Planned], card: Card) -> _Probe:
+def _open_probe(
+    name: str, runtime_dir: str, planned: dict[str, PlannedClock], card: Card
+) -> _Probe:
     """Open a clock's shared memory, and the counter that the daemon says it is reading."""
     store, plan = SharedStore(name, runtime_dir), published_plan(name, runtime_dir, planned)
     if plan is None:
         raise Error("its shared memory does not say which device it reads; restart the daemon")
-    wanted = max(min(_READINGS, plan.pace.budget_per_second), _LEAST_READINGS)
-    return _Probe(store, Opener(plan, card).open_patiently(), wanted)
+    wanted = max(min(_READINGS, plan.rate_limit.budget_per_second), _LEAST_READINGS)
+    return _Probe(store, SourceOpener(plan, card).open_with_retries(), wanted)
 
 
 def _convert_live(probes: list[_Probe], card: Card) -> None:
@@ -138,7 +140,7 @@ def _convert_live(probes: list[_Probe], card: Card) -> None:
         probe.retry_timer = RetryTimer()
     while probes := [p for p in probes if len(p.comparisons) < p.wanted and not p.fault]:
         with card.round:
-            taken, offset = watch_offset(lambda: [probe.read() for probe in probes])
+            taken, offset = measure_offset_during(lambda: [probe.read() for probe in probes])
         for probe, readings in zip(probes, taken, strict=True):
             if readings and offset:
                 reference = ReferenceReading.of(readings, offset)

@@ -25,13 +25,26 @@ from phcsyncd.daemon.doctor.findings import (
 )
 from phcsyncd.model.burst import MAX_RATE_PPB, Settings, measured_khz, narrowest
 from phcsyncd.sources import sysfs
-from phcsyncd.sources.base import NoClock, NoReading, Source, Unusable, lies_between, when_shown
+from phcsyncd.sources.base import (
+    CounterSource,
+    NoClock,
+    NoReading,
+    Unusable,
+    extrapolate_reading,
+    lies_between,
+)
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.discovery import Device, find_device
+from phcsyncd.sources.discovery import ClockDevice, find_device
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.sources.phc_reader import PRECISE_FAILURES
 from phcsyncd.sources.ptp import PhcSource
-from phcsyncd.sources.registry import CYCLES_KIND, DEVICE_KINDS, PHC_KIND, Opener, most_informative
+from phcsyncd.sources.registry import (
+    CYCLES_KIND,
+    DEVICE_KINDS,
+    PHC_KIND,
+    SourceOpener,
+    most_informative,
+)
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 from phcsyncd.system import read_timex
 
@@ -79,7 +92,7 @@ class DeviceExaminer:
     The results are left in `report` and `findings`.
     """
 
-    def __init__(self, device: Device, card: Card, settings: Settings) -> None:
+    def __init__(self, device: ClockDevice, card: Card, settings: Settings) -> None:
         self._device, self._card, self._settings = device, card, settings
         self.report = DeviceReport(
             device.label, device.identity, device.driver or None, phc=device.ptp_path or None
@@ -101,12 +114,12 @@ class DeviceExaminer:
 
     def _examine_phc(self, plan: ClockPlan) -> None:
         """Check that the PHC runs, and report its method, its tick and its timescale."""
-        report, source = self.report, Opener(plan, self._card).open_patiently()
+        report, source = self.report, SourceOpener(plan, self._card).open_with_retries()
         assert isinstance(source, PhcSource)
         reader, path = source.phc.time, source.phc.device.path
         _check_rate(source, f"{path}'s time", plan)
         # Read often enough for a faulty PRECISE to be dropped, so that the report shows it.
-        for _ in range(PRECISE_FAILURES if plan.pace.cross_timestamps else 0):
+        for _ in range(PRECISE_FAILURES if plan.rate_limit.cross_timestamps else 0):
             read_narrowest(source)
         seen, self._phc = read_reference(source), source
         report.capabilities.append(f"PHC ({reader.method})")
@@ -143,13 +156,13 @@ class DeviceExaminer:
         packed = "; packed PHC time from CQs that ask only for wallclock"
         report.stamp_format = "cycles" + packed * (REAL_TIME in report.capabilities)
 
-    def _open_sources(self, plan: ClockPlan, stack: ExitStack) -> dict[str, Source]:
+    def _open_sources(self, plan: ClockPlan, stack: ExitStack) -> dict[str, CounterSource]:
         """Open each kind of source that works on the device, and return them by name, best first.
 
         Raises Unusable if the kind that the plan names fails, or if every kind does. `cycles` is
         tried only if the plan names it or nothing better works.
         """
-        sources: dict[str, Source] = {}
+        sources: dict[str, CounterSource] = {}
         failures, device = [], self._device
         for kind, source_kind in DEVICE_KINDS.items():
             is_possible = bool(
@@ -159,7 +172,7 @@ class DeviceExaminer:
             if kind != plan.kind and (is_last_resort or not is_possible):
                 continue
             try:
-                source = Opener(plan._replace(kind=kind), self._card).open_patiently()
+                source = SourceOpener(plan._replace(kind=kind), self._card).open_with_retries()
                 sources[kind] = stack.enter_context(closing(source))
             except Unusable as error:
                 if kind == plan.kind:
@@ -174,7 +187,7 @@ class DeviceExaminer:
                 self._add_finding(str(failure), False)
         return sources
 
-    def _compare_sources(self, sources: dict[str, Source], plan: ClockPlan) -> None:
+    def _compare_sources(self, sources: dict[str, CounterSource], plan: ClockPlan) -> None:
         """Check that each pair of sources shows the same count.
 
         A mismatch is a problem unless the config already names a source other than the lower-ranked
@@ -182,7 +195,7 @@ class DeviceExaminer:
         """
         report = self.report
         for a, b in combinations(sources, 2):
-            agree = routes_agree(sources[a], sources[b])
+            agree = sources_agree(sources[a], sources[b])
             report.routes_agree = agree and report.routes_agree is not False
             if not agree:
                 text = (
@@ -191,7 +204,7 @@ class DeviceExaminer:
                 )
                 self._add_finding(text, plan.kind is None or plan.kind == b)
 
-    def _compare_page(self, sources: dict[str, Source]) -> None:
+    def _compare_page(self, sources: dict[str, CounterSource]) -> None:
         """On mlx5, compare the clock page with the PHC, to detect an unannounced real-time mode."""
         direct = next((source for kind, source in sources.items() if kind != "page"), None)
         if self._phc and self._device.driver == "mlx5_core":
@@ -218,7 +231,7 @@ class DeviceExaminer:
 
     def _count_reads(self, plan: ClockPlan) -> None:
         """Add the reads per second that the daemon makes for one clock to the report."""
-        rate_limit, interval_ns = plan.pace, plan.settings_from(self._settings).interval_ns
+        rate_limit, interval_ns = plan.rate_limit, plan.settings_from(self._settings).interval_ns
         reads = rate_limit.reads_per_burst * 1e9 / interval_ns
         reads += rate_limit.tick_reads - rate_limit.reads_per_burst if plan.is_phc else 0
         self.report.reads_per_second = round((self.report.reads_per_second or 0) + reads, 1)
@@ -230,7 +243,7 @@ class DeviceExaminer:
             self.findings.append(finding)
 
 
-def routes_agree(a: Source, b: Source) -> bool:
+def sources_agree(a: CounterSource, b: CounterSource) -> bool:
     """Return whether a count from `b` agrees with counts from `a` just before and after it."""
     first, other, last = read_narrowest(a), read_narrowest(b), read_narrowest(a)
     mask = min(a.counter.wrap_mask, b.counter.wrap_mask)
@@ -247,7 +260,7 @@ def _timescale(offset_s: float) -> str:
     return f"{name} ({offset_s:+.6f} s from CLOCK_REALTIME)"
 
 
-def _check_rate(source: Source, what: str, plan: ClockPlan) -> None:
+def _check_rate(source: CounterSource, what: str, plan: ClockPlan) -> None:
     """Time a counter briefly, and raise Unusable if it has stopped or is far from its nominal rate.
 
     `what` names the counter in the message.
@@ -275,7 +288,9 @@ class _PageComparison(NamedTuple):
     note: str
 
 
-def _examine_page(device: Device, direct: Source | None, phc: Source) -> _PageComparison:
+def _examine_page(
+    device: ClockDevice, direct: CounterSource | None, phc: CounterSource
+) -> _PageComparison:
     """Compare the time that the clock page gives for a count with the PHC's time.
 
     `direct` is a source that reads the counter without using the page, or None if the device has
@@ -299,7 +314,9 @@ def _examine_page(device: Device, direct: Source | None, phc: Source) -> _PageCo
     return _PageComparison(offset_ns, differs, note)
 
 
-def _measure_page_offset(page: MappedPage, direct: Source, phc: Source) -> tuple[int, int]:
+def _measure_page_offset(
+    page: MappedPage, direct: CounterSource, phc: CounterSource
+) -> tuple[int, int]:
     """Return the page's time minus the PHC's, and the error of that measurement, in nanoseconds."""
     info = page.read()
     phc_reading, cycles = narrowest(read_now(phc)), narrowest(read_now(direct))
@@ -311,12 +328,12 @@ def _measure_page_offset(page: MappedPage, direct: Source, phc: Source) -> tuple
     apart_ns = (
         cycles.before_ns + cycles.after_ns - phc_reading.before_ns - phc_reading.after_ns
     ) // 2
-    then = when_shown(cycles.value - apart_ns * counter.khz // 10**6, cycles, counter)
+    then = extrapolate_reading(cycles.value - apart_ns * counter.khz // 10**6, cycles, counter)
     error_ns = (then.after_ns - then.before_ns + phc_reading.after_ns - phc_reading.before_ns) // 2
     return info.time_at(then.value) - phc_reading.value, error_ns + int(counter.resolution_ns) + 2
 
 
-def examine_bonds(devices: list[Device], in_real_time: Container[str]) -> list[Finding]:
+def examine_bonds(devices: list[ClockDevice], in_real_time: Container[str]) -> list[Finding]:
     """Return a note for each bond whose ports stamp packets with different clocks.
 
     A bond's packets are stamped by whichever port carried them. `in_real_time` lists the cards in

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.model.burst import Reading, narrowest
-from phcsyncd.sources.base import NoReading, OverBudget, Source, Unusable
-from phcsyncd.system import Offset, watch_offset
+from phcsyncd.sources.base import CounterSource, NoReading, OverBudget, Unusable
+from phcsyncd.system import RealtimeOffsetRange, measure_offset_during
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,7 @@ class ReferenceReading(NamedTuple):
     latest_ns: int
 
     @classmethod
-    def of(cls, readings: list[Reading], offset: Offset) -> "ReferenceReading":
+    def of(cls, readings: list[Reading], offset: RealtimeOffsetRange) -> "ReferenceReading":
         """Convert a burst's narrowest reading to CLOCK_REALTIME, given its offset from RAW."""
         before_ns, stamp, after_ns = narrowest(readings)
         return cls(stamp, before_ns + offset.least_ns, after_ns + offset.most_ns)
@@ -75,23 +75,23 @@ def with_retries(attempt: Callable[[], _T]) -> _T:
         time.sleep(_RETRY_S)
 
 
-def read_now(source: Source) -> list[Reading]:
+def read_now(source: CounterSource) -> list[Reading]:
     """Take one burst, and raise NoReading if it is empty."""
     if readings := source.read():
         return readings
     raise NoReading("the device gives no readings; try again once it is back")
 
 
-def read_narrowest(source: Source) -> Reading:
+def read_narrowest(source: CounterSource) -> Reading:
     """Return the narrowest reading of a burst, and retry if there is none."""
     return narrowest(with_retries(lambda: read_now(source)))
 
 
-def read_reference(source: Source) -> ReferenceReading:
+def read_reference(source: CounterSource) -> ReferenceReading:
     """Return a reference reading, and retry if the system clock is stepped while it is taken."""
 
     def attempt() -> ReferenceReading:
-        readings, offset = watch_offset(lambda: read_now(source))
+        readings, offset = measure_offset_during(lambda: read_now(source))
         if offset is None:
             raise NoReading("the system clock keeps being stepped; try again")
         return ReferenceReading.of(readings, offset)

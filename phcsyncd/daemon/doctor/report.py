@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from phcsyncd.daemon.config.planner import Planned, Planner
+from phcsyncd.daemon.config.planner import PlannedClock, Planner
 from phcsyncd.daemon.config.schema import Config, UtcConfig
 from phcsyncd.daemon.doctor.answers import ClockCheck, check_answers
 from phcsyncd.daemon.doctor.devices import REAL_TIME, DeviceExaminer, DeviceReport, examine_bonds
@@ -19,7 +19,7 @@ from phcsyncd.errors import Unavailable
 from phcsyncd.reader.client import connect
 from phcsyncd.reader.protocol import UtcFields
 from phcsyncd.sources.card import Card
-from phcsyncd.sources.discovery import Device, discover, find_device, why_not_found
+from phcsyncd.sources.discovery import ClockDevice, discover, find_device, why_not_found
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.system import read_timex
 from phcsyncd.utc.reading import NO_SOURCE, UPDATES_TO_NOTICE
@@ -41,7 +41,7 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
 
     With `needs_daemon`, a daemon that cannot be reached is a problem and not just a note.
     """
-    scope = config.scope._replace(ask_all_but=tuple(config.exclude))
+    scope = config.scope._replace(probe_cycles_except=tuple(config.exclude))
     devices = discover(scope)
     planned = Planner().plan(config, devices)
     with closing(Card(scope.named)) as card:
@@ -76,7 +76,7 @@ def examine_host(runtime_dir: str, config: Config, needs_daemon: bool) -> HostRe
 
 
 def _examine_devices(
-    devices: list[Device], planned: dict[str, Planned], config: Config, card: Card
+    devices: list[ClockDevice], planned: dict[str, PlannedClock], config: Config, card: Card
 ) -> tuple[list[DeviceReport], list[Finding]]:
     """Examine each device that is not excluded, and return the reports and the findings.
 
@@ -84,11 +84,11 @@ def _examine_devices(
     """
     # A device that the config does not serve is examined as discovery would serve it.
     discovered = Planner().plan(config.model_copy(update={"clock": []}), devices)
-    by_device: dict[str, list[Planned]] = {}
+    by_device: dict[str, list[PlannedClock]] = {}
     for entry in (*planned.values(), *discovered.values()):
         if entry.device:
             by_device.setdefault(entry.device.identity, []).append(entry)
-    rate_limits = {entry.plan.phc_path: entry.plan.pace for entry in planned.values()}
+    rate_limits = {entry.plan.phc_path: entry.plan.rate_limit for entry in planned.values()}
 
     reports, findings, in_real_time = [], [], set()
     for entries in by_device.values():
@@ -97,7 +97,7 @@ def _examine_devices(
         rate_limit = rate_limits.get(device.ptp_path) if device.phc else None
         plans = [
             entry.plan._replace(
-                ptp_path=entries[0].plan.ptp_path, pace=rate_limit or entry.plan.pace
+                ptp_path=entries[0].plan.ptp_path, rate_limit=rate_limit or entry.plan.rate_limit
             )
             for entry in entries
         ]
@@ -126,7 +126,7 @@ def _first_plan(plans: list[ClockPlan], is_phc: bool) -> ClockPlan | None:
 
 
 def _examine_config(
-    config: Config, devices: list[Device], planned: dict[str, Planned]
+    config: Config, devices: list[ClockDevice], planned: dict[str, PlannedClock]
 ) -> Iterator[Finding]:
     """Yield a note for each config key that may not have its intended effect on this host."""
     for pattern in config.exclude:
@@ -142,7 +142,7 @@ def _examine_config(
                 f"PHC; remove `ptp`, unless the stamps really come from {clock.ptp}"
             )
             yield Finding(clock.name, text, False)
-        if clock.cross_timestamps and not planned[clock.name].plan.pace.cross_timestamps:
+        if clock.cross_timestamps and not planned[clock.name].plan.rate_limit.cross_timestamps:
             text = (
                 "`cross_timestamps` has no effect; raise `reads_per_second`, and check that no "
                 "other clock with the same PHC turns it off"
@@ -150,7 +150,9 @@ def _examine_config(
             yield Finding(clock.name, text, False)
 
 
-def _missing_devices(devices: list[Device], planned: dict[str, Planned]) -> Iterator[Finding]:
+def _missing_devices(
+    devices: list[ClockDevice], planned: dict[str, PlannedClock]
+) -> Iterator[Finding]:
     """Yield a problem for each configured clock whose device is not present."""
     for name, entry in planned.items():
         if entry.sampler is None:

@@ -23,7 +23,7 @@ from phcsyncd.daemon.sampler.messages import (
     SIGNALS,
     SamplerJob,
 )
-from phcsyncd.daemon.sampler.worker import ClockWorker, Notice, StepWatch
+from phcsyncd.daemon.sampler.worker import ClockWorker, StepMonitor, StepNotice
 from phcsyncd.model.burst import LEAST_INTERVAL_NS
 from phcsyncd.sources.card import Card
 
@@ -97,7 +97,7 @@ def _schedules_for(workers: list[ClockWorker], least_interval_ns: int) -> list[B
     """Group the clocks by their burst interval, and return a schedule for each group."""
     by_interval: dict[int, list[ClockWorker]] = {}
     for worker in workers:
-        interval_ns = max(worker.plan.pace.interval_ns, least_interval_ns)
+        interval_ns = max(worker.plan.rate_limit.interval_ns, least_interval_ns)
         by_interval.setdefault(interval_ns, []).append(worker)
     return [BurstSchedule(interval_ns, group) for interval_ns, group in by_interval.items()]
 
@@ -116,7 +116,7 @@ class Sampler:
         ]
         self._schedules = _schedules_for(self._workers, job.settings.interval_ns)
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
-        self._steps = StepWatch()
+        self._steps = StepMonitor()
         self._synchronised, self._next_sync_raw_ns = False, 0
         # Use epoll, because select() would register with each descriptor again at every sleep.
         self._poller = select.epoll()
@@ -140,7 +140,7 @@ class Sampler:
         """Get an accepted burst for each clock after every stamp so far, then settle and report."""
         stop_raw_ns = system.raw_ns()
         workers = [worker for schedule in self._schedules for worker in schedule.all_workers()]
-        slowest_ns = max(worker.plan.pace.interval_ns for worker in workers)
+        slowest_ns = max(worker.plan.rate_limit.interval_ns for worker in workers)
         self._on_step(self._steps.take())
         for _ in range(max(FINAL_BURSTS, slowest_ns // FINAL_BURST_INTERVAL_NS + 1)):
             self._take_bursts(workers, system.raw_ns(), opening_ns=None)
@@ -204,7 +204,7 @@ class Sampler:
                 if within_ns and system.raw_ns() - start_ns > within_ns:
                     break
 
-    def _on_step(self, notice: Notice | None) -> None:
+    def _on_step(self, notice: StepNotice | None) -> None:
         """Record a step of the system clock, if there was one, and bring the next burst forward.
 
         After a step, unchecked answers are wrong until the next burst is published.

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Settings
-from phcsyncd.model.model import Figures
-from phcsyncd.sources.budget import Pace
+from phcsyncd.model.model import TrackingStats
+from phcsyncd.sources.budget import RateLimit
 from phcsyncd.sources.kind import ClockPlan
 
 #: A sampler reports at least this often, so the daemon can take silence for a hang.
@@ -57,7 +57,7 @@ class SamplerJob(NamedTuple):
         """Rebuild a job from the arguments that `encode` made."""
         (runtime_dir, settings, last_epochs), *fields = map(json.loads, arguments)
         plans = [ClockPlan(*plan) for plan in fields]
-        plans = [plan._replace(pace=Pace(*plan.pace)) for plan in plans]
+        plans = [plan._replace(rate_limit=RateLimit(*plan.rate_limit)) for plan in plans]
         return cls(runtime_dir, Settings(*settings), tuple(plans), tuple(last_epochs))
 
 
@@ -75,7 +75,7 @@ class SamplerReport(NamedTuple):
     wait_reason: str = ""
     #: The counter's rate and width, once the sampler has opened it and its timeline.
     counter: Counter | None = None
-    figures: Figures | None = None
+    figures: TrackingStats | None = None
     #: The number of discontinuities of each kind.
     events: Mapping[str, int] | None = None
     rejected_readings: int = 0
@@ -90,5 +90,5 @@ class SamplerReport(NamedTuple):
     def decode(cls, line: bytes) -> "SamplerReport":
         """Parse a line that `encode` made. Raises ValueError or TypeError for any other line."""
         name, kind, reason, is_absent, wait_reason, counter, figures, *counts = json.loads(line)
-        counter, figures = counter and Counter(*counter), figures and Figures(*figures)
+        counter, figures = counter and Counter(*counter), figures and TrackingStats(*figures)
         return cls(name, kind, reason, is_absent, wait_reason, counter, figures, *counts)

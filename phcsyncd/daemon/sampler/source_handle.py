@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from phcsyncd.model.burst import Burst, Counter, Reading, as_pair
 from phcsyncd.native import read_system
 from phcsyncd.sources.base import (
+    CounterSource,
     Jumped,
     MeasuresTick,
     NoClock,
     NoReading,
-    Source,
     Untrusted,
     Unusable,
 )
-from phcsyncd.sources.registry import Opener
+from phcsyncd.sources.registry import SourceOpener
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 
@@ -55,9 +55,9 @@ def burst_of(
 class SourceHandle:
     """One clock's source, which may be open or closed, and the cause of its latest failure."""
 
-    def __init__(self, opener: Opener) -> None:
+    def __init__(self, opener: SourceOpener) -> None:
         self.opener = opener
-        self._source: Source | None = None
+        self._source: CounterSource | None = None
         #: The mask for readings if the clock uses fewer bits than the source gives, or None.
         self._mask: int | None = None
         self._tick_source: MeasuresTick | None = None

@@ -29,12 +29,12 @@ from phcsyncd.model.events import Event
 from phcsyncd.model.model import Model
 from phcsyncd.native import read_system
 from phcsyncd.shm.files import claim, lock_path, open_writer, read_header
-from phcsyncd.shm.layout import Header
-from phcsyncd.shm.writer import Writer, new_header
+from phcsyncd.shm.layout import TimelineHeader
+from phcsyncd.shm.writer import TimelineWriter, new_header
 from phcsyncd.sources.base import Unusable
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.kind import ClockPlan
-from phcsyncd.sources.registry import Opener, identity_of
+from phcsyncd.sources.registry import SourceOpener, identity_of
 from phcsyncd.sources.uverbs import MLX5_PAGE_BITS
 from phcsyncd.system import StepAlarm
 
@@ -65,7 +65,7 @@ class _Pipeline:
     """A clock's model, and the writer of the timeline to which it publishes."""
 
     model: Model
-    writer: Writer
+    writer: TimelineWriter
 
 
 class ClockWorker:
@@ -81,7 +81,7 @@ class ClockWorker:
         self.plan, self._runtime_dir = plan, runtime_dir
         self._settings, self._last_epoch = plan.settings_from(settings), last_epoch
         self._path = os.path.join(locations.clocks_dir(runtime_dir), plan.name)
-        self.source = SourceHandle(Opener(plan, card))
+        self.source = SourceHandle(SourceOpener(plan, card))
         self.steps = StepLog()
         #: The descriptor of the clock's lock file, which excludes other samplers.
         self._lock: int | None = None
@@ -318,7 +318,7 @@ class ClockWorker:
         self.needs_report |= has_changed
 
 
-def _is_limited_by_mlx5_page(header: Header, counter: Counter) -> bool:
+def _is_limited_by_mlx5_page(header: TimelineHeader, counter: Counter) -> bool:
     """Return whether a timeline was written through mlx5's clock page, and `counter` is wider.
 
     That page is the only source that shows fewer bits of a counter than its stamps have.
@@ -326,7 +326,7 @@ def _is_limited_by_mlx5_page(header: Header, counter: Counter) -> bool:
     return MLX5_PAGE_BITS == header.wrap_bits < header.stamp_bits <= counter.wrap_bits
 
 
-class Notice(NamedTuple):
+class StepNotice(NamedTuple):
     """The kernel's notification of one or more steps of the system clock."""
 
     #: CLOCK_REALTIME - CLOCK_MONOTONIC after the steps.
@@ -335,7 +335,7 @@ class Notice(NamedTuple):
     is_hidden: bool
 
 
-class StepWatch:
+class StepMonitor:
     """Receives the kernel's notifications of steps. `fd` is readable while one is pending."""
 
     def __init__(self) -> None:
@@ -345,7 +345,7 @@ class StepWatch:
         self._poller = select.poll()
         self._poller.register(self.fd, select.POLLIN)
 
-    def take(self) -> Notice | None:
+    def take(self) -> StepNotice | None:
         """Return the pending notice and arm the timer again, or return None if there is none.
 
         There were several steps if the kernel counted more than one, if the offset is back where it
@@ -358,20 +358,22 @@ class StepWatch:
         self._alarm.arm()
         # Arming clears the count, so a step since the count was read shows only in this offset.
         self._step_ns = read_system().step_ns
-        return Notice(self._step_ns, count > 1 or found_ns == armed_ns or found_ns != self._step_ns)
+        return StepNotice(
+            self._step_ns, count > 1 or found_ns == armed_ns or found_ns != self._step_ns
+        )
 
 
 class StepLog:
     """The steps of the system clock since one clock's last burst."""
 
     def __init__(self) -> None:
-        self._notices: list[Notice] = []
+        self._notices: list[StepNotice] = []
         self._last_step_ns: int | None = None
 
-    def add(self, notice: Notice) -> None:
+    def add(self, notice: StepNotice) -> None:
         self._notices.append(notice)
 
-    def mark(self, burst: Burst, following: Notice | None) -> Burst:
+    def mark(self, burst: Burst, following: StepNotice | None) -> Burst:
         """Return the burst, marked if a step is hidden in the interval that the burst ends.
 
         `following` is a notice taken just after the burst, so its steps may lie on either side of
@@ -383,4 +385,4 @@ class StepLog:
         notices, self._notices = self._notices, []
         is_hidden = any(notice and notice.is_hidden for notice in (*notices, following))
         seen_ns = [notice.step_ns for notice in notices]
-        return burst._replace(has_hidden_step=is_hidden or burst.understates(last_ns, seen_ns))
+        return burst._replace(has_hidden_step=is_hidden or burst.hides_step(last_ns, seen_ns))

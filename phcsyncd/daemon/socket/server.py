@@ -121,7 +121,7 @@ class Listener:
             self._server.close()
 
     def _is_in_place(self) -> bool:
-        return self._file is not None and files.is_at(self._path, self._file)
+        return self._file is not None and files.has_path(self._path, self._file)
 
     def _adopt(self) -> None:
         """Use systemd's socket if clients can still reach it, and otherwise bind a replacement.

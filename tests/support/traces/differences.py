@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phcsyncd.answers import joined
+from phcsyncd.answers import concatenate_times
 from phcsyncd.convert.clocks import store_opener
-from phcsyncd.daemon.replay import Player
+from phcsyncd.daemon.replay import TracePlayer
 from phcsyncd.formats.trace import read_trace
 from phcsyncd.history.records import Description
 from phcsyncd.model.burst import Settings
@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
 
 def history_of(world, folder):
     trace = read_trace(io.StringIO(trace_of(world)), "trace")
-    player = Player(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
+    player = TracePlayer(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
     player.ask(int(world.end) + RAW_ORIGIN, 1)
     khz, stamp_bits, wrap_bits, is_phc, _ = trace.counter
     tick_ns = math.ceil(trace.counter.resolution_ns)
@@ -74,7 +74,7 @@ def judge(host):
     with tempfile.TemporaryDirectory() as folder:
         store = history_of(world, folder)
         answers = [
-            joined([convert(store, *pair) for pair in zip(*end, strict=True)])
+            concatenate_times([convert(store, *pair) for pair in zip(*end, strict=True)])
             for end in zip(stamps, truths, strict=True)
         ]
         epochs = range(max(max(times.epoch) for times in answers) + 1)
