@@ -69,7 +69,7 @@ class UtcPoll(NamedTuple):
         return self.steered_ns + self.reading.correction_ns
 
 
-class _RateChange(NamedTuple):
+class _AcceptedRate(NamedTuple):
     """A change of the steady rate, and the count of updates and the time at which it was made."""
 
     size_ppb: float
@@ -99,7 +99,7 @@ class UnseenMoves:
         #: The polls that first showed each of the latest updates, oldest first.
         self._at_updates: deque[UtcPoll] = deque(maxlen=UPDATES_TO_NOTICE)
         #: The change when a new steady rate was last accepted, with its update and its time.
-        self._rate_change = _RateChange(0.0, 0, 0)
+        self._rate_change = _AcceptedRate(0.0, 0, 0)
         self._inherited_ns = inherited_ns
         self._updates = self._updates_off_rate = 0
         self._step_ns: int | None = None
@@ -188,7 +188,7 @@ class UnseenMoves:
             # The time daemon has had time to notice this rate, so accept it. Measure it over all
             # those updates, because a single interval would show mostly jitter.
             rate_ppb = _rate_ppb(self._at_updates[0], poll)
-            self._rate_change = _RateChange(rate_ppb - self.rate_ppb, self._updates, poll.raw_ns)
+            self._rate_change = _AcceptedRate(rate_ppb - self.rate_ppb, self._updates, poll.raw_ns)
             self.rate_ppb, self._updates_off_rate = rate_ppb, 0
         return slew_ns
 

@@ -89,6 +89,6 @@ def test_each_command_says_why_a_clock_was_never_read(host, on_host, tmp_path):
         (["convert", "123"], 3, f"typo is lost: {cause}"),
         (["wait", "--timeout", "0"], 1, f"typo is lost: {cause}"),
         (["record", "--seconds", "1", "--output", tmp_path / "trace"], 1, f"{cause}; correct"),
-        (["convert", "--input", tmp_path / "log.csv"], 1, "shown only by `phcsyncd status`"),
+        (["convert", "--input", tmp_path / "log.csv"], 1, "listed only by `phcsyncd status`"),
     ]:
         assert words in daemon.cli(*arguments, "--clock", "typo", status=status).stderr

@@ -1,168 +1,124 @@
-"""Tests of the tests: each makes one mistake in a copy of the package, which must be noticed."""
+"""Tests of the tests: each makes one mistake in a copy of the package, which must be noticed.
+
+No mistake is described by the name of a local variable, so renaming one changes nothing here.
+"""
 
 import pytest
 
 from tests.support.copies import Copy
 from tests.support.harness import ROOT
+from tests.support.mutation import terms_of, without_term
 
 pytestmark = pytest.mark.release
 
-#: For each file, a term of a bound: the text that has it, and the same text without it.
-TERMS = {
+BOUND_TESTS = "tests/unit/test_bound_terms.py"
+HEADERS = "native/include/phcsync"
+
+#: The functions that add up a bound. Every term in them is left out in turn. Where a function
+#: also does other work, the text after the colon selects its statements.
+SUMS = {
     "model/bound.py": [
-        ("+ estimate.half_ns", ""),
-        ("abs(estimate.smoothed_ns - estimate.middle_ns)", "0"),
-        ("half_ns = a.half_ns + share *", "half_ns = 0 *"),
-        ("off_middle_ns = abs(offset_ns", "off_middle_ns = 0 * abs(offset_ns"),
-        ("max(before_ppb, after_ppb)", "before_ppb"),
-        ("max(before_ppb, after_ppb)", "after_ppb"),
-        ("max(before_ppb, a.turn_ppb)", "before_ppb"),
-        ("max(before_ppb, a.turn_ppb)", "a.turn_ppb"),
-        ("before_ppb + a.turn_ppb if", "before_ppb if"),
-        ("before_ppb + a.turn_ppb if", "a.turn_ppb if"),
-        (" + max(a.slope_in_jitter_ppb - usual_ppb, 0.0)", ""),
-        (" + max(b.slope_out_jitter_ppb - usual_ppb, 0.0)", ""),
-        ("drift_ns = DRIFT_LIMIT_PPB_PER_S * unseen_s", "drift_ns = 0 * unseen_s"),
-        ("jitter_ppb + change_ppb", "jitter_ppb"),
-        ("jitter_ppb + change_ppb", "change_ppb"),
-        ("change_ppb + doubt_ppb", "change_ppb"),
-        ("+ skew_ns + drift_ns", "+ skew_ns"),
-        ("+ skew_ns + drift_ns", "+ drift_ns"),
-        ("sample_error_ns(self._from) +", ""),
-        ("counter_ns * scale + system_ns", "counter_ns + system_ns"),
-        ("counter_ns * scale + system_ns", "counter_ns * scale"),
-        ("counter_ns * scale + system_ns", "system_ns"),
-        ("half_tick_ns + ROUNDING_NS", "half_tick_ns"),
-        ("half_tick_ns + ROUNDING_NS", "ROUNDING_NS"),
-        ("counter_ns + allowance_ns", "counter_ns"),
-        ("counter_ns + allowance_ns", "allowance_ns"),
-        ("max(counter_unseen_s, system_unseen_s)", "system_unseen_s"),
-        ("+ self._always_ns + stepped_ns", "+ self._always_ns"),
-        ("+ self._always_ns + stepped_ns", "+ stepped_ns"),
-        ("bend_ppb + allowance_ppb + drift_ppb", "bend_ppb + allowance_ppb"),
-        ("bend_ppb + allowance_ppb + drift_ppb", "bend_ppb + drift_ppb"),
-        ("0.0, ratio) + self._always_ns", "0.0, ratio)"),
-        ("line.skew_ppb + self._allowance_ppb", "line.skew_ppb"),
-        ("line.skew_ppb + self._allowance_ppb", "self._allowance_ppb"),
-        ("overlap_ns * 1e-9 + 1", "overlap_ns * 1e-9"),
-        ("return error_ns + self._always_ns", "return error_ns"),
-        ("return error_ns + self._always_ns", "return self._always_ns"),
-        ("self._allowance_ppb * silent_ns", "0 * silent_ns"),
-        ("estimate.skew_ppb + doubt_ppb", "estimate.skew_ppb"),
-        ("self._allowance_ppb + counter.skew_ppb", "counter.skew_ppb"),
-        ("self._allowance_ppb + counter.skew_ppb", "self._allowance_ppb"),
-        ("+ system.skew_ppb + doubt_ppb", "+ system.skew_ppb"),
-        ("+ system.skew_ppb + doubt_ppb", "+ doubt_ppb"),
-        ("self._allowance_ppb + doubt_ppb + system", "doubt_ppb + system"),
-        ("+ doubt_ppb + system.skew_ppb", "+ doubt_ppb"),
-        ("+ doubt_ppb + system.skew_ppb", "+ system.skew_ppb"),
-        ("silent_ns + self._live_ns / 2", "silent_ns"),
-        ("silent_ns + self._live_ns / 2", "self._live_ns / 2"),
-        ("system), 1.0) ** 2", "system), 1.0)"),
+        "sample_error_ns",
+        "rate_change_ppb",
+        "Interpolation.at",
+        "Interpolation.margin",
+        "Extrapolation",
+        "both_stages_ns",
+        "ErrorBudget",
     ],
     "model/chain.py": [
-        ("counter_bend_ppb + system_bend_ppb", "counter_bend_ppb"),
-        ("counter_bend_ppb + system_bend_ppb", "system_bend_ppb"),
-        ("2 * end.error_ns + moved_ns", "2 * end.error_ns"),
-        ("2 * end.error_ns + moved_ns", "moved_ns"),
-        ("start.error_ns + 2 *", "2 *"),
-        ("max(self.start.error_ns, self.end.error_ns)", "self.start.error_ns"),
-        ("max(self.start.error_ns, self.end.error_ns)", "self.end.error_ns"),
-        (" + self.margin_ns", ""),
+        "Edge.bound_ns",
+        "Chain.quick_edge",
+        "Chain.moved_back",
+        "_keep_monotonic:.error_ns",
     ],
-    "model/merge.py": [
-        ("error_ns + start_ns, edge.end.error_ns + end_ns", "error_ns, edge.end.error_ns"),
-        ("edge.start.error_ns + start_ns", "start_ns"),
-        ("edge.end.error_ns + end_ns", "end_ns"),
-        (" + edge.margin_ns", ""),
-    ],
-    "model/measurement.py": [
-        ("narrowest_ns / 2", "(high - low) / 2"),
-        ("counter.resolution_ns / 2", "0"),
-    ],
+    "model/merge.py": ["_merged_bound_ns"],
     "model/stages.py": [
-        ("off_chord_ns + new.half_ns + old.half_ns", "off_chord_ns"),
-        ("off_chord_ns + new.half_ns", "new.half_ns"),
-        ("chord_ppb + drift_ppb", "chord_ppb"),
-        (".carried_within(SERVO_LIMIT_PPB)", ""),
-        ("pair_ns + PAIR_ROUNDING_NS", "PAIR_ROUNDING_NS"),
-        ("high_ns - mean_ns) + PAIR_ROUNDING_NS", "high_ns - mean_ns)"),
-        ("max(mean_ns - low_ns, high_ns - mean_ns)", "0"),
+        "SteeringPredictor._predict:HEADROOM",
+        "CounterEstimator.measure:.widened",
+        "long_chord_skew_ppb",
+        "SystemStage._measure:PAIR_ROUNDING_NS",
     ],
-    "model/filter.py": [
-        ("*recent_ppb, ", ""),
-        ("*habit_ppb, ", ""),
-        (", undoing_ppb, ", ", 0.0, "),
-        ("new.slope_in_ppb) + jitter_ppb", "new.slope_in_ppb)"),
-        ("abs(new.rate_ppb - new.slope_in_ppb) +", ""),
-        ("a.restarted or b.restarted", "a.restarted"),
-        ("a.restarted or b.restarted", "b.restarted"),
-    ],
-    "model/acceptance.py": [
-        ("abs(chord_ppb - rate_ppb) + error_ppb", "error_ppb"),
-        ("halves_ns + counter.resolution_ns", "halves_ns"),
-        ("halves_ns + counter.resolution_ns", "counter.resolution_ns"),
-        ("off_rate_ppb + skew_ppb", "skew_ppb"),
-        ("interval_ns - found.carried_ns", "interval_ns"),
-        ("off_rate_ppb + skew_ppb", "off_rate_ppb"),
-    ],
-    "model/model.py": [
-        (" + self._pending.skew_ppb", ""),
-        ("self._system.steering.expected_ppb + ", ""),
-        ("expected_ppb + self._tracker.steering.expected_ppb", "expected_ppb"),
-        (".carried_within(FIT_PPB)", ""),
-    ],
-    "native/include/phcsync.h": [
-        ("bound_ns += age_ms * age_ms", "bound_ns += 0 * age_ms"),
-        ("(place->offset, place->growth)", "(place->offset, 0)"),
-        ("phcsync_apart_(check.line_ns, pair->realtime_ns) + ", ""),
-        (" + pair->error_ns", ""),
-        ("bound_ns += check->grown_ns", "bound_ns += 0"),
-    ],
+    "model/filter.py": ["Filter.add:.slope_in_ppb"],
+    "model/acceptance.py": ["most_change_ppb"],
+    "model/model.py": ["Model._extra_skew_ppb"],
 }
+
+#: The mistakes that are not a missing term of a sum: a file, a regular expression, and its
+#: replacement.
+SUBSTITUTIONS = [
+    ("model/bound.py", r"(rate_ratio\(.*, 1\.0\)) \*\* 2", r"\1"),
+    ("model/bound.py", r"(\w+) \* \w+ (\+ \w+\n\n\nclass ErrorBudget)", r"\1 \2"),
+    ("model/measurement.py", r"(\) / 2, (\w+ - \w+)), \w+ / 2,", r"\1, (\2) / 2,"),
+    ("model/measurement.py", r"\w+\.resolution_ns / 2", "0"),
+    ("model/filter.py", r"(\w+\.restarted) or \w+\.restarted", r"\1"),
+    ("model/filter.py", r"\w+\.restarted or (\w+\.restarted)", r"\1"),
+    ("model/stages.py", r" - \w+\.projected_ns, 1\)", ", 1)"),
+    ("model/stages.py", r"\.widened\(SERVO_LIMIT_PPB\)", ""),
+    ("model/model.py", r"\.widened\(FIT_PPB\)", ""),
+    (f"{HEADERS}/locate.h", r"PHCSYNC_LOAD_\(\S+->drift_limit\)", "0"),
+    (f"{HEADERS}/segment.h", r"(phcsync_scale_\(\w+->offset), \w+->growth\)", r"\1, 0)"),
+    (f"{HEADERS}/check.h", r"phcsync_distance_\(\w+\.line_ns, \w+->realtime_ns\) \+ ", ""),
+    (f"{HEADERS}/check.h", r"(->realtime_ns\)) \+ \w+->error_ns", r"\1"),
+    (f"{HEADERS}/check.h", r"bound_ns \+= \w+->grown_ns", "bound_ns += 0"),
+]
+
+
+def missing_terms():
+    """Yield a file, a function, and the number of each of its terms."""
+    for path, functions in SUMS.items():
+        source = (ROOT / "phcsyncd" / path).read_text()
+        for function in functions:
+            terms = terms_of(source, *function.split(":"))
+            assert terms, f"{function} adds nothing up"
+            for number, term in enumerate(terms):
+                yield pytest.param(path, function, number, id=f"{function} without {term}")
 
 
 def failures(copy, *tests):
-    """Status 1 is a test that failed, and not one that could not be run."""
+    """Run tests on a copy, and return their output. Status 1 means that they ran, and failed."""
     return copy.python("-m", "pytest", "-qx", "--tb=short", *tests, status=1).stdout
 
 
-def test_a_copy_passes_until_it_is_altered(tmp_path):
-    Copy(tmp_path).python("-m", "pytest", "-q", "tests/unit/test_bound_terms.py")
-
-
-@pytest.mark.parametrize(
-    ("path", "old", "new"), [(path, *change) for path in TERMS for change in TERMS[path]]
-)
-def test_taking_a_term_out_of_a_bound(tmp_path, path, old, new):
-    copy = Copy(tmp_path)
-    copy.replace(path, old, new)
-    if path.endswith(".h"):
-        copy.build()
-    assert "E   assert " in failures(copy, "tests/unit/test_bound_terms.py").replace(
-        "AssertionError: ", ""
-    )
+def check_that_an_assertion_fails(copy):
+    """A crash would show only that the mutant is not valid code."""
+    assert "E   assert " in failures(copy, BOUND_TESTS).replace("AssertionError: ", "")
 
 
 @pytest.fixture
-def clone(tmp_path):
-    copy = Copy(tmp_path)
-    (tmp_path / ".git").symlink_to(ROOT / ".git")
-    return copy
+def copy(tmp_path):
+    return Copy(tmp_path)
 
 
-def test_renaming_a_flag(clone):
-    clone.replace("cli/convert.py", '"--all-hardware",', '"--only-hardware", "all_hardware",')
-    assert "--all-hardware takes nothing" in failures(clone, "tests/release", "-k", "flags")
+def test_a_copy_passes_until_it_is_altered(copy):
+    copy.python("-m", "pytest", "-q", BOUND_TESTS)
 
 
-def test_moving_a_field_of_shared_memory_in_the_writer_and_the_readers_alike(clone):
-    header = "native/include/phcsync.h"
-    clone.replace(header, "newest_stamp, newest_raw_ns,", "newest_raw_ns, newest_stamp,")
-    for path, first, second in (
-        ("shm/layout.py", "    newest_stamp: int\n", "    newest_raw_ns: int\n"),
-        ("shm/writer.py", "            newest_stamp,\n", "            newest_raw_ns,\n"),
-    ):
-        clone.replace(path, first + second, second + first)
-    clone.build()
-    assert "'state.newest_stamp': '94'" in failures(clone, "tests/release", "-k", "shared_memory")
+@pytest.mark.parametrize(("path", "function", "number"), list(missing_terms()))
+def test_leaving_a_term_out_of_a_bound(copy, path, function, number):
+    file = copy.folder / "phcsyncd" / path
+    file.write_text(without_term(file.read_text(), number, *function.split(":")))
+    check_that_an_assertion_fails(copy)
+
+
+@pytest.mark.parametrize(("path", "pattern", "replacement"), SUBSTITUTIONS)
+def test_another_mistake_in_a_bound(copy, path, pattern, replacement):
+    copy.substitute(path, pattern, replacement)
+    if path.endswith(".h"):
+        copy.build()
+    check_that_an_assertion_fails(copy)
+
+
+def test_renaming_an_option(copy):
+    copy.replace("cli/convert.py", '"--all-hardware",', '"--only-hardware", "all_hardware",')
+    assert "--all-hardware" in failures(copy, "tests/compatibility", "-k", "options and convert")
+
+
+def test_moving_a_field_of_shared_memory_in_the_writer_and_the_readers_alike(copy):
+    swap = r"\2\1"
+    copy.replace(
+        f"{HEADERS}/layout.h", "newest_stamp, newest_raw_ns;", "newest_raw_ns, newest_stamp;"
+    )
+    copy.substitute("shm/layout.py", r"(    newest_stamp: int\n)(    newest_raw_ns: int\n)", swap)
+    copy.build()
+    assert "state.newest_" in failures(copy, "tests/compatibility", "-k", "timeline_has_each_field")

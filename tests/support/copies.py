@@ -1,6 +1,7 @@
 """Copies of the package that a test may alter, rebuild and run other tests on."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -19,10 +20,15 @@ class Copy:
         self.env = os.environ | {"PYTHONPATH": folder}
 
     def replace(self, path, old, new):
+        """Replace text that occurs exactly once in one of the package's files."""
+        self.substitute(path, re.escape(old), lambda _: new)
+
+    def substitute(self, path, pattern, replacement):
+        """Replace the one match of a regular expression in one of the package's files."""
         file = self.folder / "phcsyncd" / path
-        text = file.read_text()
-        assert text.count(old) == 1, f"{path} has changed; say anew what is to be altered"
-        file.write_text(text.replace(old, new))
+        text, count = re.subn(pattern, replacement, file.read_text())
+        assert count == 1, f"{path} has {count} matches of {pattern}; update the test"
+        file.write_text(text)
 
     def build(self, *flags, extension="_core"):
         includes = [f"-I{sysconfig.get_path('include')}", f"-I{self.native}/include"]

@@ -5,21 +5,35 @@ a term that is added to a function is mutated with no change to the tests.
 """
 
 import ast
-import copy
 
 
-def without_each_term(source, function, mentioning=""):
-    """Yield a description and the module's source, for each term that the function adds up.
+def terms_of(source, function, mentioning=""):
+    """Return the text of each term that a function adds up.
 
     A term is an operand of `+`, or an argument of `max` that is not a constant. `function` may be
-    a class, or `Class.method`. Only the statements that contain `mentioning` are changed.
+    a class, or `Class.method`. Only the statements that contain `mentioning` are searched.
     """
+    places = _places(ast.parse(source), function, mentioning)
+    return [ast.unparse(_operands(node)[index]) for node, index in places]
+
+
+def without_term(source, number, function, mentioning=""):
+    """Return the module's source, with zero in place of one of the terms that `terms_of` lists."""
     tree = ast.parse(source)
-    for number, node in enumerate(_nodes(tree, function, mentioning)):
-        for index in _terms(node):
-            mutant = copy.deepcopy(tree)
-            term = _leave_out(_nodes(mutant, function, mentioning)[number], index)
-            yield f"{function} without {ast.unparse(term)}", ast.unparse(mutant)
+    node, index = _places(tree, function, mentioning)[number]
+    if _is_sum(node):
+        setattr(node, ("left", "right")[index], ast.Constant(0))
+    else:
+        node.args[index] = ast.Constant(0)
+    return ast.unparse(tree)
+
+
+def _places(tree, function, mentioning):
+    return [(node, index) for node in _nodes(tree, function, mentioning) for index in _terms(node)]
+
+
+def _operands(node):
+    return [node.left, node.right] if _is_sum(node) else node.args
 
 
 def _nodes(tree, function, mentioning):
@@ -45,15 +59,3 @@ def _terms(node):
 
 def _is_sum(node):
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
-
-
-def _leave_out(node, index):
-    """Replace a term with zero, and return the term."""
-    zero = ast.Constant(0)
-    if isinstance(node, ast.Call):
-        term, node.args[index] = node.args[index], zero
-    elif index == 0:
-        term, node.left = node.left, zero
-    else:
-        term, node.right = node.right, zero
-    return term

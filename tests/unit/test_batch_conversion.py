@@ -101,7 +101,7 @@ def test_gaps_holes_copies_and_unknown_widths_compete_in_a_batch_too(seed):
     scene = a_scene(rng)
     stamps, masks = log_of(scene, rng), (2**scene.stamp_bits - 1, 2**scene.wrap_bits - 1)
     with in_history(scene, rng) as store:
-        runs = list(store._plan._runs_and_holes)  # noqa: SLF001
+        runs = list(store._layout._runs_and_holes)  # noqa: SLF001
         runs += rng.sample(runs, rng.randint(0, 1))
         runs = [run._replace(is_width_known=rng.random() < 0.8) for run in runs]
         line = rng.choice(scene.segments)
