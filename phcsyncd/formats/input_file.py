@@ -17,6 +17,7 @@ from itertools import chain
 from typing import IO, Any, BinaryIO, NamedTuple
 
 from phcsyncd.errors import Error
+from phcsyncd.formats.text_encoding import Encoding, decode_text
 
 
 class Compression(NamedTuple):
@@ -111,20 +112,6 @@ _LINE = re.compile(rb"[^\s\0][ \t\0]*[\r\n]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Encoding(NamedTuple):
-    name: str
-    bom: bytes
-
-    @property
-    def is_wide(self) -> bool:
-        return self.name != "utf-8"
-
-    @property
-    def errors(self) -> str:
-        """Either way, what is not valid passes through, so encoding gives every byte back."""
-        return "surrogatepass" if self.is_wide else "surrogateescape"
-
-
 class Dialect(NamedTuple):
     """What the user says of a table. Whatever is None is guessed."""
 
@@ -199,11 +186,8 @@ class InputFile:
 
     @cached_property
     def encoding(self) -> Encoding:
-        from bs4.dammit import EncodingDetector  # loaded late, as only text needs it
-
-        start = self.head[:4].ljust(4)
-        rest, name = EncodingDetector.strip_byte_order_mark(start)
-        return Encoding(codecs.lookup(name or "utf-8").name, bom=start[: len(start) - len(rest)])
+        # The longest BOM has four bytes, and the library looks for no BOM of UTF-16 in fewer.
+        return decode_text(self.head[:4].ljust(4)).file_encoding
 
     @property
     def opening(self) -> bytes:
@@ -269,11 +253,8 @@ class InputFile:
 
     def readable(self, text: str) -> str:
         """A piece of `texts` as its author saw it, even one that Windows saved."""
-        from bs4.dammit import UnicodeDammit
-
-        # After a space, nothing in the piece can pass for a file's start, or for an empty file.
-        data = b" " + self.narrow(text)
-        return str(UnicodeDammit(data, ["utf-8", "cp1252", "latin-1"]).unicode_markup)[1:]
+        # The space keeps the first bytes of the text from being taken for a BOM.
+        return decode_text(b" " + self.narrow(text)).text[1:]
 
     def all_readable(self, cells: list[str]) -> list[str]:
         text = "".join(cells)

@@ -1,12 +1,10 @@
 """Every file format. To add one, write its file and list it here."""
 
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from phcsyncd.errors import Error
 from phcsyncd.formats import arrow, delimited, jsonl, pcap, records, text_out, wr_log
-from phcsyncd.formats import arrow as arrow_out
 from phcsyncd.formats.codec import Format, IntervalFormat, Piece
 from phcsyncd.formats.fields import Rows
 from phcsyncd.formats.input_file import GUESSED, InputFile, compression_of
@@ -29,9 +27,9 @@ WRITERS: dict[str, Callable[[Iterator[Rows]], Iterator[Piece]]] = {
     ".csv": partial(text_out.write_delimited, delimiter=","),
     ".tsv": partial(text_out.write_delimited, delimiter="\t"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], text_out.write_jsonl),
-    **dict.fromkeys([".parquet", ".pq"], arrow_out.write_parquet),
-    **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow_out.write_ipc_file),
-    ".arrows": arrow_out.write_ipc_stream,
+    **dict.fromkeys([".parquet", ".pq"], arrow.write_parquet),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow.write_ipc_file),
+    ".arrows": arrow.write_ipc_stream,
 }
 #: Of formats that users may expect, and that are not written.
 FOREIGN_SUFFIXES = (".xlsx", ".xls", ".zip", ".7z", ".tar", ".lz4", ".orc", ".avro", ".npy", ".bin")
@@ -41,14 +39,6 @@ CAPTURE_SUFFIXES = (".pcap", ".pcapng")
 FORMATS = {each.name: each for each in _ALL if not isinstance(each, IntervalFormat)}
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-#: How Latin text begins in each wide encoding, if it has no BOM.
-_WIDE_TEXTS = {
-    "UTF-16LE": re.compile(rb"([\t-\xff]\0)+"),
-    "UTF-16BE": re.compile(rb"(\0[\t-\xff])+"),
-    "UTF-32LE": re.compile(rb"([\t-\xff]\0\0\0)+"),
-    "UTF-32BE": re.compile(rb"(\0\0\0[\t-\xff])+"),
-}
-_WIDE_TEXT_BYTES = 32
 
 
 def recognise(file: InputFile, name: str | None = None) -> Format:
@@ -82,15 +72,9 @@ def _refuse_binary(file: InputFile) -> None:
             f"{file.name} is a zip archive, which must be unpacked, or a workbook, which rounds "
             "stamps; use the original log"
         )
-    for name, pattern in _WIDE_TEXTS.items():
-        if not file.encoding.bom and pattern.fullmatch(file.head[:_WIDE_TEXT_BYTES]):
-            raise Error(
-                f"{file.name} seems to be {name} with no BOM; save it as UTF-8, or pipe it "
-                f"through `iconv -f {name} -t UTF-8`"
-            )
     start = file.head[:4096]
     if 16 * start.count(0) > len(start) and not file.encoding.is_wide:
         raise Error(
             f"{file.name} is not text or a capture; for raw stamps give --format u64, and for "
-            "binary records --layout"
+            "binary records --layout; if it is UTF-16 or UTF-32 with no BOM, save it as UTF-8"
         )

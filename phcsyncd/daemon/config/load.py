@@ -1,7 +1,6 @@
 """Reads the config file, and names each mistake in it with its cure."""
 
 import difflib
-import json
 import re
 import tomllib
 
@@ -10,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from phcsyncd.daemon.config.schema import ClockConfig, Config, Table, UtcConfig
 from phcsyncd.errors import Error
+from phcsyncd.formats.text_encoding import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 _HOMES: dict[type[Table], str] = {
@@ -28,8 +28,8 @@ def load_config(path: str | None) -> Config:
         raise Error(f"can't read the config {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise Error(f"{path} is over 1 MiB; is it the config file?")
+    text = decode_text(data).text
     try:
-        text = data.decode(json.detect_encoding(data), errors="replace")
         return Config.model_validate(tomllib.loads(re.sub(r"\r\n?", "\n", text)))
     except ValidationError as error:
         problems = error.errors()
@@ -37,7 +37,8 @@ def load_config(path: str | None) -> Config:
         unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
         raise Error(f"{path}: {'; '.join(map(_describe, (unknown or problems)[:5]))}") from None
     except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not valid TOML: {error}") from None
+        hint = "; if it is UTF-16 or UTF-32, save it as UTF-8" if "\0" in text else ""
+        raise Error(f"{path} is not valid TOML: {error}{hint}") from None
 
 
 def _describe(problem: ErrorDetails) -> str:
