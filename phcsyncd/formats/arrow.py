@@ -1,6 +1,14 @@
-"""Writes a table of any format as Parquet, or as Arrow's IPC file or stream, through pyarrow.
+"""Reads and writes Parquet, and Arrow's IPC files and streams, through pyarrow.
 
-Reads Parquet, and Arrow's IPC files and streams, through pyarrow.
+The first half of the module reads. It takes only the columns that are needed, in batches of limited
+size, and passes integer stamps on without converting them to text.
+
+The second half writes a table that was read in any format. Columns that came from Arrow or Parquet
+keep their types. pyarrow writes into a buffer, which is emptied after each row group, so that the
+output can be streamed.
+
+pyarrow is optional and slow to import, so it is reached through `frames.pyarrow` when needed. Its
+objects are therefore annotated as Any.
 """
 
 import io
@@ -19,39 +27,41 @@ from phcsyncd.formats.codec import Batch, Coded, Piece, Reject, Shape, TableForm
 from phcsyncd.formats.fields import (
     AXIS_SUFFIX,
     TIME_SUFFIX,
-    Field,
-    Kind,
-    Rows,
+    FieldType,
+    OutputBatch,
+    OutputField,
     Texts,
-    distinct,
     has_blanks,
-    settled,
+    unique_names,
+    with_inferred_types,
 )
-from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile, replayed
+from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile, open_chunks
 from phcsyncd.formats.table import index_of, parse_cells, stamp_indices
 from phcsyncd.native import bulk
 
-#: A batch is cut to the less of these.
+#: A batch is limited to this many rows and to about this many bytes.
 _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 22
-#: So many of a row group's rows show how far its dictionaries swell.
+#: This many rows of a row group are read first, to measure a row's size after dictionary decoding.
 _PROBED_ROWS = 4
+#: The first bytes of an IPC file and of an IPC stream.
 _IPC_FILE, _IPC_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
-class _Choice(NamedTuple):
-    """The indices of the columns to read, and of those that may as well be dictionaries."""
+class _ColumnSelection(NamedTuple):
+    """The indices of the columns to read, and of those that may stay dictionary-encoded."""
 
     read: list[int]
     coded: list[int]
 
 
-#: Takes a schema.
-_Choose = Callable[[Any], _Choice]
-#: Yields record batches, of which the first is empty.
-_Source = Callable[[InputFile, _Choose], Iterator[Any]]
+#: Takes the file's Arrow schema, and returns the columns to read.
+_SelectColumns = Callable[[Any], _ColumnSelection]
+#: Yields a file's record batches. The first is empty, and only gives the schema.
+_BatchSource = Callable[[InputFile, _SelectColumns], Iterator[Any]]
 
 
-def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
+def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[Any]:
+    """Yield an empty record batch, and then the selected columns of each row group in batches."""
     with file.seekable() as stored:
         open_file = partial(
             frames.pyarrow(".parquet").ParquetFile,
@@ -61,91 +71,112 @@ def _parquet_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
         )
         parquet = open_file()
         schema = parquet.schema_arrow
-        indices, coded = choose(schema)
-        if texts := [schema.names[i] for i in coded if _family(schema.types[i]) == "string"]:
+        indices, coded = select_columns(schema)
+        if texts := [
+            schema.names[i] for i in coded if _logical_type_name(schema.types[i]) == "string"
+        ]:
             parquet = open_file(metadata=parquet.metadata, read_dictionary=texts)
-        # pyarrow chooses columns by name, which would take both of two that share one.
+        # pyarrow selects columns by name, so a file with repeated names is read whole, and the
+        # columns are then selected by index.
         is_whole = len(indices) == len(schema) or len(set(schema.names)) < len(schema)
         names = None if is_whole else [schema.names[i] for i in indices]
-        yield _empty(schema).select(indices)
+        yield _empty_batch(schema).select(indices)
         for number in range(parquet.num_row_groups):
             read = partial(
                 parquet.iter_batches, row_groups=[number], columns=names, use_threads=False
             )
             group = parquet.metadata.row_group(number)
-            row_bytes = _checked(file, group.total_byte_size // max(group.num_rows, 1))
-            if not all(map(_is_fixed, (schema.types[i] for i in indices))):
+            row_bytes = _check_row_bytes(file, group.total_byte_size // max(group.num_rows, 1))
+            if not all(map(_is_fixed_size, (schema.types[i] for i in indices))):
                 probe = next(read(batch_size=_PROBED_ROWS), None)
-                row_bytes = max(row_bytes, _checked(file, _swollen_bytes(probe)) if probe else 0)
-            for batch in read(batch_size=_rows_at_once(row_bytes)):
+                row_bytes = max(
+                    row_bytes, _check_row_bytes(file, _decoded_row_bytes(probe)) if probe else 0
+                )
+            for batch in read(batch_size=_rows_per_batch(row_bytes)):
                 yield batch.select(indices) if is_whole else batch
 
 
-def _ipc_batches(file: InputFile, choose: _Choose) -> Iterator[Any]:
+def _ipc_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[Any]:
+    """Yield an empty record batch, and then the selected columns of an IPC stream or file."""
     ipc = frames.pyarrow(".ipc")
     options = ipc.IpcReadOptions(use_threads=False)
     if file.head.startswith(_IPC_STREAM):
-        reader = ipc.open_stream(replayed(file.chunks()), options=options)
-        yield from _cut(file, reader.schema, reader, choose)
+        reader = ipc.open_stream(open_chunks(file.chunks()), options=options)
+        yield from _slice_batches(file, reader.schema, reader, select_columns)
         return
     with file.seekable() as stored:
         reader = ipc.open_file(stored, options=options)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _cut(file, reader.schema, batches, choose)
+        yield from _slice_batches(file, reader.schema, batches, select_columns)
 
 
-def _cut(file: InputFile, schema: Any, batches: Iterator[Any], choose: _Choose) -> Iterator[Any]:
-    indices = choose(schema).read
-    yield _empty(schema).select(indices)
+def _slice_batches(
+    file: InputFile, schema: Any, batches: Iterator[Any], select_columns: _SelectColumns
+) -> Iterator[Any]:
+    """Yield an empty record batch, and then the selected columns in slices of limited size."""
+    indices = select_columns(schema).read
+    yield _empty_batch(schema).select(indices)
     for batch in batches:
-        rows = _rows_at_once(_row_bytes(file, batch))
+        rows = _rows_per_batch(_row_bytes(file, batch))
         for start in range(0, len(batch), rows):
             yield batch.slice(start, rows).select(indices)
 
 
-def _empty(schema: Any) -> Any:
+def _empty_batch(schema: Any) -> Any:
+    """Return a record batch with this schema and no rows."""
     pa = frames.pyarrow()
     return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
-def _is_fixed(kind: Any) -> bool:
+def _is_fixed_size(kind: Any) -> bool:
+    """Return whether all values of an Arrow type have the same size."""
     return bool(frames.pyarrow().types.is_primitive(kind))
 
 
 def _row_bytes(file: InputFile, batch: Any) -> int:
-    return _checked(file, batch.nbytes // max(len(batch), 1))
+    """Return the mean size of a record batch's rows, and refuse rows that are too large."""
+    return _check_row_bytes(file, batch.nbytes // max(len(batch), 1))
 
 
-def _swollen_bytes(batch: Any) -> int:
-    """Of a row, which is charged for its own entry of a dictionary and not for the rest."""
+def _decoded_row_bytes(batch: Any) -> int:
+    """Return the mean size of a row after dictionary decoding.
+
+    Each row thus counts its own dictionary entry, and not the whole dictionary.
+    """
     return int(sum(frames.decoded(column).nbytes for column in batch.columns) // len(batch))
 
 
-def _checked(file: InputFile, row_bytes: int) -> int:
+def _check_row_bytes(file: InputFile, row_bytes: int) -> int:
+    """Return `row_bytes`, or raise an Error if rows of that size would use too much memory."""
     if row_bytes > MAX_LINE_LENGTH:
         raise Error(f"{file.name} has rows of over 16 MiB; leave out its largest columns")
     return row_bytes
 
 
-def _rows_at_once(row_bytes: int) -> int:
+def _rows_per_batch(row_bytes: int) -> int:
+    """Return how many rows of this size belong in a batch, which is at least one."""
     return min(_BATCH_BYTES // (row_bytes + 1) + 1, _BATCH_ROWS)
 
 
-class _Table:
-    def __init__(self, file: InputFile, wanted: Wanted) -> None:
-        self._file, self._wanted = file, wanted
-        #: Among the columns that are read.
+class _ArrowReader:
+    """Turns the record batches of one Arrow or Parquet file into table batches."""
+
+    def __init__(self, file: InputFile, request: Wanted) -> None:
+        self._file, self._request = file, request
+        #: The indices of the stamps and of the labels, among the columns that are read.
         self._stamps: list[int] = []
         self._labels: list[int] = []
-        self._shape: Shape | None = None
+        self._table_schema: Shape | None = None
 
-    def batches(self, source: _Source, name: str) -> Iterator[Batch]:
+    def batches(self, source: _BatchSource, name: str) -> Iterator[Batch]:
+        """Yield an empty batch with the schema, and then the rows. `name` is the format's name."""
         pa, count = frames.pyarrow(), 0
         try:
-            batches = source(self._file, self._choose)
-            yield self._batch(next(batches), 0)._replace(is_head=True, shape=self._shape)
+            batches = source(self._file, self._select_columns)
+            yield self._batch(next(batches), 0)._replace(is_head=True, shape=self._table_schema)
             for batch in batches:
-                batch.validate(full=source is _ipc_batches)  # its offsets are as the file has them
+                # IPC buffers come straight from the file, so their offsets need the full check.
+                batch.validate(full=source is _ipc_batches)
                 yield self._batch(batch, count + 1)
                 count += len(batch)
         except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -156,31 +187,44 @@ class _Table:
                 f"it again, and if pyarrow lacks a column's type, cast that: {error!s:.200}"
             ) from None
 
-    def _choose(self, schema: Any) -> _Choice:
-        wanted, names, file_name = self._wanted, schema.names, self._file.name
-        stamps = stamp_indices(wanted, names, file_name)
-        labels = [index_of(name, names, file_name) for name in wanted.labels]
-        is_copied = wanted.is_written and not wanted.is_read_again
+    def _select_columns(self, schema: Any) -> _ColumnSelection:
+        """Find the requested columns in the Arrow schema, and return the columns to read.
+
+        All the columns are read only if this pass writes the table.
+        """
+        request, names, file_name = self._request, schema.names, self._file.name
+        stamps = stamp_indices(request, names, file_name)
+        labels = [index_of(name, names, file_name) for name in request.labels]
+        is_copied = request.is_written and not request.is_read_again
         read = list(range(len(names))) if is_copied else sorted({*stamps, *labels})
         self._stamps = list(map(read.index, stamps))
         self._labels = list(map(read.index, labels))
-        names, types = distinct(names), tuple(map(_family, schema.types))
-        self._shape = Shape(tuple(names), tuple(names[i] for i in stamps), "Arrow", types)
-        return _Choice(read, [] if is_copied else labels)
+        names, types = unique_names(names), tuple(map(_logical_type_name, schema.types))
+        self._table_schema = Shape(tuple(names), tuple(names[i] for i in stamps), "Arrow", types)
+        return _ColumnSelection(read, [] if is_copied else labels)
 
     def _batch(self, batch: Any, first: int) -> Batch:
+        """Return the table batch for a record batch whose first row has the number `first`."""
+
         def where(row: int) -> str:
             return f"row {first + row}"
 
-        def fields() -> list[Field]:
-            columns = zip(distinct(batch.schema.names), batch.columns, strict=True)
-            return [Field(name, _kind(c.type), partial(_texts, c)) for name, c in columns]
+        def fields() -> list[OutputField]:
+            columns = zip(unique_names(batch.schema.names), batch.columns, strict=True)
+            return [
+                OutputField(name, _field_type(c.type), partial(_texts, c)) for name, c in columns
+            ]
 
         labels = [_labels(batch.column(i)) for i in self._labels]
         stamps = [self._column(batch, i, where) for i in self._stamps]
         return Batch(stamps, labels=labels, fields=fields, record_batch=batch)
 
     def _column(self, batch: Any, index: int, where: Callable[[int], str]) -> Column:
+        """Return a column as stamps.
+
+        Integers, nanosecond timestamps, decimals of up to nine places and text are accepted. Other
+        types, such as floats, may have rounded the stamps and are refused.
+        """
         pa, column = frames.pyarrow(), frames.decoded(batch.column(index))
         kind, is_time = column.type, pa.types.is_timestamp(column.type)
         if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
@@ -188,7 +232,7 @@ class _Table:
             found = Column(values, where, _mask(column, DOTTED * is_time))
             return unsigned(found) if values.format == "q" else found
         is_exact = pa.types.is_decimal(kind) and 0 <= kind.scale <= 9
-        if is_exact or _family(kind) in ("string", "null"):
+        if is_exact or _logical_type_name(kind) in ("string", "null"):
             return parse_cells(_cells(column), where)
         raise Error(
             f"{self._file.name}'s column {batch.schema.names[index]!r} is of {kind}, which can't "
@@ -197,6 +241,7 @@ class _Table:
 
 
 def _mask(column: Any, present: int) -> bytes:
+    """Return the `Column.mask` of an Arrow array: BLANK for a null, and otherwise `present`."""
     if not column.null_count:
         return bytes([present]) * len(column) if present else b""
     are_null = column.is_null().cast(frames.pyarrow().uint8()).buffers()[1].to_pybytes()
@@ -205,49 +250,55 @@ def _mask(column: Any, present: int) -> bytes:
     )
 
 
-def _of_values(kind: Any) -> Any:
+def _value_type(kind: Any) -> Any:
+    """Return the type of a dictionary's values, or any other type unchanged."""
     return kind.value_type if frames.pyarrow().types.is_dictionary(kind) else kind
 
 
-def _family(kind: Any) -> str:
-    """The same for types that differ only in how they are laid out."""
-    return str(frames.unviewed(_of_values(kind))).replace("large_", "")
+def _logical_type_name(kind: Any) -> str:
+    """Return a name for an Arrow type that ignores its layout: dictionary, view or large."""
+    return str(frames.unviewed(_value_type(kind))).replace("large_", "")
 
 
-def _kind(kind: Any) -> Kind:
+def _field_type(kind: Any) -> FieldType:
+    """Return the field type that corresponds to an Arrow type."""
     types = frames.pyarrow().types
     tests = {
-        Kind.INT: types.is_integer,
-        Kind.REAL: types.is_floating,
-        Kind.BOOL: types.is_boolean,
-        Kind.JSON: types.is_nested,
+        FieldType.INT: types.is_integer,
+        FieldType.REAL: types.is_floating,
+        FieldType.BOOL: types.is_boolean,
+        FieldType.JSON: types.is_nested,
     }
-    return next((found for found, test in tests.items() if test(_of_values(kind))), Kind.TEXT)
+    return next((found for found, test in tests.items() if test(_value_type(kind))), FieldType.TEXT)
 
 
 def _texts(column: Any) -> Texts:
+    """Return an Arrow array as text. Nested values become JSON, and binary values become hex."""
     pa, column = frames.pyarrow(), frames.decoded(column)
-    if _kind(column.type) is Kind.JSON:
-        encode = json.JSONEncoder(default=_spelt, separators=(",", ":")).encode
+    if _field_type(column.type) is FieldType.JSON:
+        encode = json.JSONEncoder(default=_value_as_text, separators=(",", ":")).encode
         return [None if value is None else encode(value) for value in column.to_pylist()]
     if "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
-        return [None if value is None else _spelt(value) for value in column.to_pylist()]
+        return [None if value is None else _value_as_text(value) for value in column.to_pylist()]
     texts: Texts = column.cast(pa.large_string()).to_pylist()
     return texts
 
 
 def _cells(column: Any) -> list[str]:
+    """Return an Arrow array as text, with an empty string for each null."""
     return [text or "" for text in _texts(column)]
 
 
 def _labels(column: Any) -> Sequence[str]:
+    """Return a column of labels, dictionary-encoded if its type allows that."""
     pa, kind = frames.pyarrow(), column.type
     is_dictionary = pa.types.is_dictionary(kind)
     if not (
-        len(column) and (is_dictionary or pa.types.is_integer(kind) or _family(kind) == "string")
+        len(column)
+        and (is_dictionary or pa.types.is_integer(kind) or _logical_type_name(kind) == "string")
     ):
         return _cells(column)
-    # A dictionary is coded afresh, as it may have many entries that these rows do not use.
+    # A dictionary column is encoded again, because these rows may use few of its entries.
     keys = column.indices if is_dictionary else column.cast(frames.unviewed(kind))
     coded = keys.dictionary_encode(null_encoding="encode")
     used = coded.dictionary
@@ -257,19 +308,27 @@ def _labels(column: Any) -> Sequence[str]:
     return Coded(_cells(used), bulk.view(indices, "I"))
 
 
-def _spelt(value: Any) -> str:
+def _value_as_text(value: Any) -> str:
+    """Return bytes in hexadecimal, and any other value as str gives it."""
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
-def _format(name: str, source: _Source, recognises: Callable[[InputFile], bool]) -> TableFormat:
-    def read(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
-        return _Table(file, wanted).batches(source, name.title())
+def _format(
+    name: str, source: _BatchSource, recognises: Callable[[InputFile], bool]
+) -> TableFormat:
+    """Return the table format that reads record batches from `source`."""
+
+    def read(file: InputFile, request: Wanted, reject: Reject) -> Iterator[Batch]:
+        return _ArrowReader(file, request).batches(source, name.title())
 
     return TableFormat(name, recognises, read, is_text=False, written_as=f".{name}")
 
 
 def _is_parquet(file: InputFile) -> bool:
-    """A table's first heading may be PAR1 too, but no page header is text."""
+    """Return whether a file begins with Parquet's magic number and a page header.
+
+    The page header's first byte is checked because a CSV file's first heading could be PAR1.
+    """
     return file.head.startswith(b"PAR1\x15")
 
 
@@ -281,52 +340,64 @@ PARQUET = _format("parquet", _parquet_batches, _is_parquet)
 ARROW = _format("arrow", _ipc_batches, _is_ipc)
 
 
-#: A row group ends at the first of these.
+#: A row group is written as soon as it reaches this many rows or this many bytes.
 _GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25
-_TYPES = {Kind.BOOL: "bool", Kind.INT: "int64", Kind.UINT: "uint64", Kind.REAL: "float64"}
+_TYPES = {
+    FieldType.BOOL: "bool",
+    FieldType.INT: "int64",
+    FieldType.UINT: "uint64",
+    FieldType.REAL: "float64",
+}
 
 
-class _Outbox(io.RawIOBase):
+class _OutputBuffer(io.RawIOBase):
+    """A file object that collects what pyarrow writes, until `take` removes it."""
+
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self._chunks: list[bytes] = []
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        self._pieces.append(bytes(data))
-        return len(self._pieces[-1])
+        self._chunks.append(bytes(data))
+        return len(self._chunks[-1])
 
     def take(self) -> list[bytes]:
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        chunks, self._chunks = self._chunks, []
+        return chunks
 
 
-def write_parquet(batches: Iterator[Rows]) -> Iterator[Piece]:
-    def begin(out: _Outbox, schema: Any) -> Any:
-        # Times never repeat, so a dictionary of them would only be built and given up.
+def write_parquet(batches: Iterator[OutputBatch]) -> Iterator[Piece]:
+    """Yield the bytes of a Parquet file that holds the batches."""
+
+    def open_writer(out: _OutputBuffer, schema: Any) -> Any:
+        # Times do not repeat, so pyarrow would build a dictionary of them only to abandon it.
         repeating = [name for name in schema.names if not name.endswith(TIME_SUFFIX)]
         return frames.pyarrow(".parquet").ParquetWriter(out, schema, use_dictionary=repeating)
 
-    return _write(batches, begin)
+    return _write(batches, open_writer)
 
 
-def write_ipc_file(batches: Iterator[Rows]) -> Iterator[Piece]:
+def write_ipc_file(batches: Iterator[OutputBatch]) -> Iterator[Piece]:
+    """Yield the bytes of an Arrow IPC file, also known as Feather, that holds the batches."""
     return _write(batches, frames.pyarrow(".ipc").new_file, has_fixed_dictionaries=True)
 
 
-def write_ipc_stream(batches: Iterator[Rows]) -> Iterator[Piece]:
+def write_ipc_stream(batches: Iterator[OutputBatch]) -> Iterator[Piece]:
+    """Yield the bytes of an Arrow IPC stream that holds the batches."""
     return _write(batches, frames.pyarrow(".ipc").new_stream)
 
 
 def _write(
-    batches: Iterator[Rows],
-    begin: Callable[[_Outbox, Any], Any],
+    batches: Iterator[OutputBatch],
+    open_writer: Callable[[_OutputBuffer, Any], Any],
     has_fixed_dictionaries: bool = False,
 ) -> Iterator[Piece]:
+    """Yield the chunks of `_encode_batches`, and turn pyarrow's exceptions into an Error."""
     pa = frames.pyarrow()
     try:
-        yield from _pieces(batches, begin, has_fixed_dictionaries)
+        yield from _encode_batches(batches, open_writer, has_fixed_dictionaries)
     except pa.ArrowException as error:
         if isinstance(error, MemoryError):
             raise
@@ -335,14 +406,21 @@ def _write(
         ) from None
 
 
-def _pieces(
-    batches: Iterator[Rows], begin: Callable[[_Outbox, Any], Any], has_fixed_dictionaries: bool
+def _encode_batches(
+    batches: Iterator[OutputBatch],
+    open_writer: Callable[[_OutputBuffer, Any], Any],
+    has_fixed_dictionaries: bool,
 ) -> Iterator[Piece]:
-    pa, out, batches = frames.pyarrow(), _Outbox(), settled(batches)
+    """Write the batches in row groups, and yield the output after each group.
+
+    `open_writer` takes a file object and a schema, and returns pyarrow's writer.
+    `has_fixed_dictionaries` says that the format cannot change a dictionary between batches.
+    """
+    pa, out, batches = frames.pyarrow(), _OutputBuffer(), with_inferred_types(batches)
     first = next(batches)
     schema = _schema(first, has_fixed_dictionaries)
     group, rows, size = [_record_batch(first, schema)], 0, 0
-    with begin(out, schema) as writer:
+    with open_writer(out, schema) as writer:
         for batch in (_record_batch(each, schema) for each in batches):
             group.append(batch)
             rows, size = rows + len(batch), size + batch.nbytes
@@ -355,26 +433,34 @@ def _pieces(
     yield from out.take()
 
 
-def _schema(first: Rows, has_fixed_dictionaries: bool) -> Any:
+def _schema(first: OutputBatch, has_fixed_dictionaries: bool) -> Any:
+    """Return the output's Arrow schema, from the first batch.
+
+    All columns are nullable, and the metadata tells pandas to keep integer columns with nulls as
+    integers, because floats would round them.
+    """
     pa = frames.pyarrow()
     if first.record_batch is None:
-        given = pa.schema([(field.name, _array(field).type) for field in first.fields])
-        unsure = [field.name for field in first.fields if field.numbers is None]
+        given = pa.schema([(field.name, _field_array(field).type) for field in first.fields])
+        integer_candidates = [field.name for field in first.fields if field.numbers is None]
     else:
-        given, unsure = first.record_batch.schema, list(first.stamps)
+        given, integer_candidates = first.record_batch.schema, list(first.stamps)
     fields = [
-        field.with_type(_roomy(field.type, has_fixed_dictionaries)).with_nullable(True)
+        field.with_type(_output_type(field.type, has_fixed_dictionaries)).with_nullable(True)
         for field in given
     ]
-    added = {name: column.type for name, column in _added(first).items()}
+    added = {name: column.type for name, column in _added_arrays(first).items()}
     for name in (name for name in added if name.endswith(AXIS_SUFFIX)):
-        added[name] = _roomy(added[name], has_fixed_dictionaries)
+        added[name] = _output_type(added[name], has_fixed_dictionaries)
     schema = pa.schema([*fields, *added.items()], given.metadata)
-    return frames.keeping_integers(schema, {*unsure, *added})
+    return frames.keeping_integers(schema, {*integer_candidates, *added})
 
 
-def _roomy(kind: Any, has_fixed_dictionaries: bool) -> Any:
-    """A type that will also hold the later batches, whose dictionaries may be other and larger."""
+def _output_type(kind: Any, has_fixed_dictionaries: bool) -> Any:
+    """Return a type that can also hold later batches, whose dictionaries may differ.
+
+    A dictionary gets 32-bit indices, or is decoded if the format cannot change dictionaries.
+    """
     pa = frames.pyarrow()
     if not pa.types.is_dictionary(kind):
         return kind
@@ -382,13 +468,17 @@ def _roomy(kind: Any, has_fixed_dictionaries: bool) -> Any:
     return values if has_fixed_dictionaries else pa.dictionary(pa.int32(), values, kind.ordered)
 
 
-def _record_batch(rows: Rows, schema: Any) -> Any:
-    given = map(_array, rows.fields) if rows.record_batch is None else rows.record_batch.columns
-    columns = map(_cast, [*given, *_added(rows).values()], schema.types)
+def _record_batch(rows: OutputBatch, schema: Any) -> Any:
+    """Return the original and added columns as a record batch with the output's schema."""
+    given = (
+        map(_field_array, rows.fields) if rows.record_batch is None else rows.record_batch.columns
+    )
+    columns = map(_cast, [*given, *_added_arrays(rows).values()], schema.types)
     return frames.pyarrow().RecordBatch.from_arrays(list(columns), schema=schema)
 
 
 def _cast(column: Any, kind: Any) -> Any:
+    """Return an array as the type `kind`, encoding or decoding a dictionary if necessary."""
     if column.type == kind:
         return column
     is_dictionary = frames.pyarrow().types.is_dictionary
@@ -397,27 +487,29 @@ def _cast(column: Any, kind: Any) -> Any:
     return (column if is_dictionary(kind) else frames.decoded(column)).cast(kind)
 
 
-def _added(rows: Rows) -> dict[str, Any]:
+def _added_arrays(rows: OutputBatch) -> dict[str, Any]:
+    """Return the added columns as Arrow arrays, by name."""
     pa = frames.pyarrow()
     added: dict[str, Any] = {}
-    for stem, (numbers, status, axes, axis_codes) in rows.added.items():
+    for prefix, (numbers, status, axes, axis_codes) in rows.added.items():
         columns = [_with_nulls(each, numbers[0]) for each in numbers]
         columns.append(frames.arrow_words(status.tobytes(), rows.addition.words))
         if rows.addition.has_axis:
             codes = frames.over(memoryview(axis_codes), pa.int32(), columns[0].buffers()[0])
             columns.append(pa.DictionaryArray.from_arrays(codes, _strings(axes), safe=False))
-        added.update(zip(rows.addition.names([stem]), columns, strict=True))
+        added.update(zip(rows.addition.names([prefix]), columns, strict=True))
     return added
 
 
 def _strings(texts: Sequence[str]) -> Any:
-    """Return ASCII texts as an array. `pyarrow.array` would import pandas."""
+    """Return ASCII texts as an Arrow array, without `pyarrow.array`, which imports pandas."""
     pa, ends = frames.pyarrow(), array("i", accumulate(map(len, texts), initial=0))
     data = pa.py_buffer("".join(texts).encode())
     return pa.StringArray.from_buffers(len(texts), pa.py_buffer(ends), data)
 
 
 def _with_nulls(numbers: memoryview, firsts: memoryview) -> Any:
+    """Return int64 numbers as an Arrow array, with a null where they or `firsts` are NO_TIME."""
     pa = frames.pyarrow()
     if not (has_blanks(numbers) or has_blanks(firsts)):
         return frames.over(numbers, pa.int64())
@@ -428,11 +520,16 @@ def _with_nulls(numbers: memoryview, firsts: memoryview) -> Any:
     return frames.over(numbers, pa.int64(), compute.and_(*are_given).buffers()[1])
 
 
-def _array(field: Field) -> Any:
+def _field_array(field: OutputField) -> Any:
+    """Return an original column that did not come from Arrow as an Arrow array."""
     pa = frames.pyarrow()
     if (numbers := field.numbers) is not None:
         base = (
-            "float" if field.kind is Kind.REAL else "uint" if numbers.typecode.isupper() else "int"
+            "float"
+            if field.kind is FieldType.REAL
+            else "uint"
+            if numbers.typecode.isupper()
+            else "int"
         )
         return frames.over(numbers, pa.type_for_alias(f"{base}{8 * numbers.itemsize}"))
     return pa.array(field.texts(), pa.string()).cast(_TYPES.get(field.kind, "string"))

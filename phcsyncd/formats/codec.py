@@ -1,38 +1,48 @@
-"""What a file format is. Its file defines one of the three kinds here, for `registry`."""
+"""The interface between file formats and the code that converts their stamps.
+
+A format's module defines a `TableFormat`, a `CaptureFormat` or an `IntervalFormat`, and `registry`
+lists it. Each has a function that recognises a file and a function that reads it.
+
+A table is read as a series of `TableBatch`, and a capture as a series of `PacketBatch`. A batch
+holds columns of stamps and a `render` function. The caller converts the stamps and passes the
+answers to `render`, which returns that part of the file with the answers in it.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from phcsyncd.columns import Column
-from phcsyncd.formats.fields import TIMES, Added, Addition, Field
+from phcsyncd.formats.fields import TIMES, Added, Addition, OutputField
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 
-#: Is told why, and how many, when stamps can't even be found.
+#: A codec calls this with a reason and a number of stamps when part of a file is too malformed to
+#: yield a row, such as a truncated last record.
 Reject = Callable[[str, int], None]
-#: Of an output.
+#: Some consecutive bytes of an output file.
 Piece = bytes | bytearray
 
 
 class Shape(NamedTuple):
-    """What tables must share to follow each other in one output."""
+    """The properties that tables must share to be concatenated in one output."""
 
     columns: tuple[str, ...]
-    #: The names of those that are converted.
+    #: The names of the columns of stamps.
     stamps: tuple[str, ...]
-    #: Its kind of format, and if it is to be rendered, its encoding and delimiter.
-    spelling: str
-    #: Its columns', if its format has them.
+    #: The format in words, for messages. It includes the encoding and the delimiter if the table is
+    #: written back in its own format.
+    format_description: str
+    #: The type of each column, if the format has types.
     types: tuple[str, ...] = ()
 
 
 class Coded(Sequence[str]):
-    """A column of text, with no string for each row."""
+    """A dictionary-encoded column of text, which avoids creating a string for each row."""
 
     def __init__(self, texts: Sequence[str], indices: Integers) -> None:
-        """Each of the texts is some row's. The indices are uint32."""
+        """`indices` has a uint32 index into `texts` for each row. Every text must be used."""
         self.texts, self.indices = texts, indices
 
     def __len__(self) -> int:
@@ -49,60 +59,68 @@ class Coded(Sequence[str]):
 
 
 class Batch(NamedTuple):
-    """Some rows of a table."""
+    """Consecutive rows of a table, with their stamps parsed and the means to write them again."""
 
-    #: One for each column asked for, but none twice.
+    #: The stamps of each requested column. A column that was requested twice appears once.
     columns: Sequence[Column]
-    #: Takes the cells of each of the Addition's stems, and
-    #: returns the rows as they came, with them added.
+    #: Takes the added cells for each column-name prefix, and returns the original rows with those
+    #: cells added. It is None if the format is only written through `registry.WRITERS`.
     render: Callable[[Sequence[Added]], Piece] | None = None
-    #: The cells of each of Wanted.labels, which may be Coded.
+    #: The text of each column in `TableRequest.labels`. A column may be `EncodedLabels`.
     labels: Sequence[Sequence[str]] = ()
-    #: Every column, to be written in another format.
-    fields: Callable[[], list[Field]] | None = None
-    #: The same, if they came as a pyarrow.RecordBatch.
+    #: Returns all the columns, for writing in another format.
+    fields: Callable[[], list[OutputField]] | None = None
+    #: All the columns as a pyarrow.RecordBatch, if the input is Arrow or Parquet.
     record_batch: Any = None
-    #: It has no rows, only a title or a header.
+    #: Whether the batch holds only what precedes the rows, such as a title or a header.
     is_head: bool = False
-    #: The last batch of the head has it.
+    #: The table's schema, which is set only on the last batch before the rows.
     shape: Shape | None = None
 
     @property
     def length(self) -> int:
+        """The number of rows."""
         return len(self.columns[0].values) if self.columns else 0
 
 
 class Wanted(NamedTuple):
-    """What is asked of a table."""
+    """What the caller wants a codec to read from a table, and what it will do with the rows."""
 
-    #: With none, the format's default.
+    #: The names or numbers of the columns of stamps. If empty, the format's default column is read.
     columns: Sequence[str]
-    #: It is to be written out again, so it must not have the new columns yet.
+    #: Whether the table will be written with added columns, which it must not already have.
     is_written: bool
-    #: That is to be by `Batch.render`.
+    #: Whether it will be written in its own format, by `TableBatch.render`.
     is_rendered: bool = False
-    #: Columns to be read as text.
+    #: The columns to read as text, such as the one that names each row's clock.
     labels: Sequence[str] = ()
-    #: Other names for `columns`. A table has one set or the other.
+    #: Alternative names for `columns`. A table may use either set of names, but not both.
     other_names: Sequence[str] = ()
     addition: Addition = TIMES
-    #: It is written only from a later reading, so this one needs no `Batch.fields`.
+    #: Whether the output will come from a second pass over the file, so that this pass need not
+    #: read the columns for `TableBatch.fields`.
     is_read_again: bool = False
 
 
 class TableFormat(NamedTuple):
+    """A format that holds rows, with stamps in some of their columns."""
+
     name: str
     recognises: Callable[[InputFile], bool]
     read: Callable[[InputFile, Wanted, Reject], Iterator[Batch]]
     is_text: bool
-    #: Whether what it renders is what an output with a writer's suffix should hold.
+    #: Returns whether `TableBatch.render` produces the right format for an output with this suffix.
     renders_as: Callable[[InputFile, str], bool] = lambda file, suffix: False
-    #: If it does not render, the suffix of the format that it is written in by default.
+    #: For a format without `TableBatch.render`, the suffix of its default output format.
     written_as: str = ""
 
 
 class Interface:
-    """One of a capture's interfaces. Another section's, of the same number, is another."""
+    """A network interface that a capture declares, with the unit and offset of its timestamps.
+
+    Instances are compared by identity, because each section of a pcapng file numbers its interfaces
+    from 0 again.
+    """
 
     def __init__(
         self,
@@ -115,18 +133,23 @@ class Interface:
         comments: Sequence[str] = (),
     ) -> None:
         self.number, self.name, self.link_type = number, name, link_type
-        #: The format can have no other, so its times can't be left as they were.
+        #: `is_only_interface` is true for classic pcap, which holds one interface. Leaving that
+        #: interface's times unconverted would convert nothing.
         self.is_sole, self.comments = is_sole, comments
         self._units_per_s, self._offset_s = units_per_s, offset_s
-        #: How much of a time the file may have cut off.
+        #: The most that the file's timestamp unit can have truncated from a time.
         self.lost_ns = -(-(10**9) // units_per_s) if units_per_s < 10**9 else 0
 
     def as_ns(self, count: int) -> int:
-        """The file's own reading of a count; 0 if that is not a time."""
+        """Return a raw timestamp in nanoseconds, by the file's unit and offset.
+
+        The result is 0 if it does not fit in a uint64.
+        """
         time_ns = count * 10**9 // self._units_per_s + self._offset_s * 10**9
         return time_ns if 0 <= time_ns < 2**64 else 0
 
     def all_as_ns(self, counts: Integers) -> Integers:
+        """Apply `as_ns` to an array of raw timestamps, in C where the unit allows."""
         if (self._units_per_s, self._offset_s) == (10**9, 0):
             return counts
         if self._units_per_s >= 2**64:
@@ -134,57 +157,64 @@ class Interface:
         return bulk.view(bulk.counts_as_ns(counts, self._units_per_s, self._offset_s), "Q")
 
 
-#: Which way a packet went, numbered as in pcapng's flags.
+#: A packet's direction, with the values of pcapng's flags.
 NO_DIRECTION, RECEIVED, SENT = 0, 1, 2
-#: In place of a direction: the packet's cooked header shows that it has no hardware stamp.
+#: Replaces the direction if the packet's Linux cooked header shows that it has no hardware stamp:
+#: it was captured on the "any" device, or on a tunnel.
 FROM_ANY_DEVICE = 3
 
-#: `bulk.match_addresses` for some packets. It takes the addresses, laid end to end.
+#: `bulk.match_addresses`, bound to some packets. It takes the MAC addresses, concatenated.
 MatchAddresses = Callable[[bytes], tuple[bytearray, bytearray]]
 
 
 class Dates(NamedTuple):
-    """The new times of some packets."""
+    """The converted times of one interface's packets in a batch."""
 
     times_ns: Integers
-    #: Says why, where the time is NO_TIME.
+    #: A status for each packet, which gives the reason where the time is NO_TIME.
     statuses: bytes
 
 
 class Packets(NamedTuple):
-    """Some blocks of a capture."""
+    """Consecutive blocks of a capture, with the raw timestamps of the packets among them."""
 
-    #: Each interface's counts. An interface first comes, with none, where it is declared.
+    #: The raw timestamps of each interface's packets. An interface first appears, with an empty
+    #: column, in the batch that declares it.
     columns: Mapping[Interface, Column]
-    #: Returns the blocks with their new times. An interface with no answers keeps its own times.
-    #: Use it up before asking for more packets.
+    #: Returns the blocks with their new times. An interface that is missing from the argument keeps
+    #: its own times. Consume the result before reading the next batch, which may reuse the buffer.
     render: Callable[[Mapping[Interface, Dates]], Iterable[Piece]]
-    #: A byte for each of an interface's packets.
+    #: The direction of each of an interface's packets, one byte for each.
     directions: Mapping[Interface, bytes] = {}
-    #: Looks at an interface's packets as Ethernet frames. Use it before asking for more packets.
+    #: Compares addresses with those of an interface's packets, read as Ethernet frames. Call it
+    #: before reading the next batch.
     match_addresses: Mapping[Interface, MatchAddresses] = {}
-    #: Where each interface's packets come among all of these, in a format that has several.
+    #: The positions of each interface's packets among all the packets of the batch. It is empty for
+    #: classic pcap.
     rows: Mapping[Interface, memoryview] = {}
 
 
 class Remarks(NamedTuple):
-    """Comments on a conversion, for a format that has a place for them. "" is none."""
+    """The comments that record a conversion in the output capture. An empty one is not written."""
 
+    #: The comment on the first section header.
     opening: str = ""
-    #: Is asked once the interface has been declared.
+    #: Returns an interface's comment. It is called when the interface's declaration is rendered.
     on_interface: Callable[[Interface], str] = lambda interface: ""
-    #: Is asked after the last packet.
+    #: Returns the final comment. It is called after the last packet is rendered.
     closing: Callable[[], str] = str
     #: Classic pcap has no comments, so it gets this number in its header's unused `sigfigs` word.
     mark: int = 0
-    #: Turns the word that an input has there into the comments that it stands for.
+    #: Returns the comments that are equivalent to the `sigfigs` word of a classic pcap input.
     comments_of_mark: Callable[[int], Sequence[str]] = lambda mark: ()
 
 
 class CaptureFormat(NamedTuple):
+    """A format that holds packets, whose timestamps are replaced by the converted times."""
+
     name: str
     recognises: Callable[[InputFile], bool]
-    #: It is also given the output's suffix.
+    #: The second argument is the output's suffix, which can select the output format.
     read: Callable[[InputFile, str, Remarks, Reject], Iterator[Packets]]
     is_text: bool = False
 
@@ -196,7 +226,7 @@ class IntervalFormat(NamedTuple):
     recognises: Callable[[InputFile], bool]
     #: Takes the names of two events, and yields the nanoseconds from one to the other.
     read: Callable[[InputFile, str, str, Reject], Iterator[int]]
-    #: Why it can't be converted, and what to do instead.
+    #: The error message for `convert`: why the log gives no wall time, and what to do instead.
     no_wall_time: str
     is_text: bool = True
 

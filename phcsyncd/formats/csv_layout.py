@@ -1,8 +1,14 @@
-"""Tells which rows of a delimited table may have another cell where their stamp should be.
+"""Works out the structure of delimited text, for the codec in `delimited`.
 
-Splits delimited text into records of cells, so that a stray quote spoils only its own line.
+The module has three parts, in this order:
 
-Finds a delimited table's separator, its header and the columns asked for.
+1. Splitting lines into records of cells. An unmatched quote invalidates only its own line, and does
+   not swallow the rest of the file.
+2. Finding the layout: the delimiter, the header and the requested columns. The header may be
+   missing, or may lie below a title or comments.
+3. Checking rows. A lost or extra delimiter shifts a row's cells, so that another number may stand
+   in the stamp's column. `RowChecker` marks such rows as suspect, so that they get no time instead
+   of a wrong time.
 """
 
 import csv
@@ -16,123 +22,145 @@ from phcsyncd.formats.input_file import BOM, MAX_LINE_LENGTH, InputFile
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     LONG_NUMBER_LENGTH,
-    Doubt,
     NoSuchColumn,
+    SuspectCell,
     find_column,
     loosely,
-    position,
+    parse_column_number,
 )
 
-#: As a delimiter, a run of these counts as one, since such tables are padded into columns.
+#: When the delimiter is a space, a run of spaces counts as one, because such tables are padded to
+#: align their columns.
 SPACE = " "
 
-#: The first is a no-break space, as Windows saves it.
-_STRAY_SPACES = "\udca0" + BOM
-_SPACES = rf"[\s{_STRAY_SPACES}]*"
+#: Invisible characters that str.strip does not remove: the no-break space of Windows-1252, as
+#: `InputFile.decode` gives it, and a BOM.
+_INVISIBLE_CHARACTERS = "\udca0" + BOM
+_SPACES = rf"[\s{_INVISIBLE_CHARACTERS}]*"
 _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
+#: Matches a cell that looks like a number: decimal, hexadecimal or dotted, and perhaps quoted as a
+#: spreadsheet would quote it. It is used to tell data from headers, and not to parse stamps.
 NUMBER = re.compile(rf"""{_SPACES}["'=]*[-+]?[0-9][0-9a-fA-FxX.+-]*"?{_SPACES}""")
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
+    """The cells of one row, which spans several lines if a quoted cell contains line breaks."""
+
     cells: list[str]
     line_count: int = 1
-    #: Its quotes don't tell where its cells end, so it was split at every delimiter.
+    #: Whether the row has an unmatched quote, and was therefore split at every delimiter.
     is_misquoted: bool = False
 
 
 def trimmed(cell: str) -> str:
-    return cell.strip().strip(_STRAY_SPACES).strip()
+    """Return a cell without the white space and invisible characters around it."""
+    return cell.strip().strip(_INVISIBLE_CHARACTERS).strip()
 
 
 def filled_width(cells: list[str]) -> int:
-    """How many cells there are, less the blank ones at the end."""
+    """Return the number of cells, not counting blank cells at the end."""
     width = len(cells)
     while width and not trimmed(cells[width - 1]):
         width -= 1
     return width
 
 
-def ending(line: str) -> str:
+def line_ending(line: str) -> str:
+    """Return a line's ending: CRLF, LF, CR or the empty string."""
     return "\r\n" if line.endswith("\r\n") else line[-1:] if line.endswith(("\n", "\r")) else ""
 
 
-def reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _csv_reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    """Return a strict csv.reader, which raises csv.Error on bad quoting."""
     csv.field_size_limit(MAX_LINE_LENGTH)
     return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter == SPACE)
 
 
-def split_records(lines: list[str], delimiter: str, is_last: bool) -> Iterator[Record]:
-    """Unless these are the last lines, stop before a record whose quote is still open."""
+def split_records(lines: list[str], delimiter: str, is_last: bool) -> Iterator[CsvRecord]:
+    """Yield the records in `lines`. Lines with bad quoting are split one at a time.
+
+    If the lines end inside a quoted cell and `is_last` is false, that record is not yielded, so
+    that the caller can try again with more lines.
+    """
     done = taken = 0
 
-    def feed() -> Iterator[str]:
+    def remaining_lines() -> Iterator[str]:
         nonlocal taken
         for taken in range(done + 1, len(lines) + 1):
             yield lines[taken - 1]
 
     while done < len(lines):
         try:
-            for cells in reader(feed(), delimiter):
+            for cells in _csv_reader(remaining_lines(), delimiter):
                 if delimiter == SPACE and lines[taken - 1].rstrip("\r\n").endswith(SPACE):
                     cells.pop()
-                yield Record(cells, taken - done)
+                yield CsvRecord(cells, taken - done)
                 done = taken
         except csv.Error as error:
             if not is_last and "end of data" in str(error):
                 return
-            # The quote that showed the fault may open a sound cell, so its line is read anew.
+            # The quote at which the parser failed may open a valid cell, so parsing restarts at
+            # that line.
             end = max(taken - 1, done + 1)
             yield from (split_line(line, delimiter) for line in lines[done:end])
             done = end
 
 
-def split_line(line: str, delimiter: str) -> Record:
-    """Read a line as a record of its own, whatever its quotes say."""
+def split_line(line: str, delimiter: str) -> CsvRecord:
+    """Split one line as a complete record, even if it has an unmatched quote."""
     body = line.rstrip("\r\n" + SPACE * (delimiter == SPACE))
     bare = re.split(" +", body.lstrip(SPACE)) if delimiter == SPACE else body.split(delimiter)
     try:
-        return Record(next(reader([body], delimiter)))
+        return CsvRecord(next(_csv_reader([body], delimiter)))
     except csv.Error:
-        # Quotes that pair up and hide no delimiter, as in "a "b" c", leave the cells plain.
-        return Record(bare, is_misquoted=any(cell.count('"') % 2 for cell in bare))
+        # Quotes that are paired within one cell, as in "a "b" c", hide no delimiter, so the cell
+        # boundaries are still certain.
+        return CsvRecord(bare, is_misquoted=any(cell.count('"') % 2 for cell in bare))
 
 
 def end_of_cell(body: str, delimiter: str, count: int, is_misquoted: bool) -> int:
-    """Where a record's first `count` cells end."""
-    mark = re.escape(delimiter)
+    """Return the index in a record's text at which its first `count` cells end."""
+    escaped_delimiter = re.escape(delimiter)
     padding = " *+" if delimiter == SPACE else ""
     quoted = "" if is_misquoted else '"(?:[^"]|"")*+"|'
-    cells = re.finditer(f"{padding}(?:{quoted}[^{mark}]*+){mark}", body + delimiter)
+    cells = re.finditer(
+        f"{padding}(?:{quoted}[^{escaped_delimiter}]*+){escaped_delimiter}", body + delimiter
+    )
     last = next(islice(cells, count - 1, None), None)
     return last.end() - 1 if last else len(body)
 
 
-class Pieces:
-    """A file's lines, some at a time, with a look ahead for the end of a quoted cell."""
+class ChunkQueue:
+    """Iterates over a file's chunks of lines, and can put a chunk back or look ahead."""
 
-    def __init__(self, file: InputFile, pieces: Iterator[bytes], delimiter: str) -> None:
-        self._file, self._pieces, self._delimiter = file, pieces, delimiter
+    def __init__(self, file: InputFile, chunks: Iterator[bytes], delimiter: str) -> None:
+        self._file, self._chunks, self._delimiter = file, chunks, delimiter
         self._ahead: deque[bytes] = deque()
 
     def __iter__(self) -> Iterator[bytes]:
         while (
-            piece := self._ahead.popleft() if self._ahead else next(self._pieces, None)
+            chunk := self._ahead.popleft() if self._ahead else next(self._chunks, None)
         ) is not None:
-            yield piece
+            yield chunk
 
-    def halve(self, piece: bytes) -> bool:
-        """Put the last piece back, as two. Return False if it has no line's end past its middle."""
-        found = _LINE_END.search(piece, len(piece) // 2, len(piece) - 1)
+    def halve(self, chunk: bytes) -> bool:
+        """Put a chunk back as two halves, and return True, if a line ends after its middle."""
+        found = _LINE_END.search(chunk, len(chunk) // 2, len(chunk) - 1)
         end = found.end() if found else 0
         if end:
-            self._ahead.extendleft([piece[end:], piece[:end]])
+            self._ahead.extendleft([chunk[end:], chunk[:end]])
         return bool(end)
 
     def rest_of_cell(self, open_length: int) -> str:
-        """Take the pieces up to the one that closes an open quote, or none if it is a stray one."""
+        """Consume and return the chunks up to the one that closes an open quoted cell.
+
+        `open_length` is the length of the record so far. Nothing is consumed, and the result is
+        empty, if the opening quote seems to be a mistake: no quote follows within the limit on a
+        line's length, or the next quote is not at the end of a cell.
+        """
         count, length = 0, open_length
         while length <= MAX_LINE_LENGTH:
-            self._ahead.extend(islice(self._pieces, int(count == len(self._ahead))))
+            self._ahead.extend(islice(self._chunks, int(count == len(self._ahead))))
             if count == len(self._ahead):
                 break
             text = self._file.decode(self._ahead[count])
@@ -144,22 +172,28 @@ class Pieces:
         return ""
 
 
-DELIMITERS = ",;\t|"
-#: The header is sought among this many lines, below any title or comments.
+#: The delimiters that are detected, in order of preference.
+_DELIMITERS = ",;\t|"
+#: The header is searched for in this many first lines. The same number of lines of data are sampled
+#: to learn what a normal row looks like.
 HEADER_LINES = 100
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
+    """The structure of a delimited table. `width` is its number of columns."""
+
     delimiter: str
     width: int
+    #: The indices of the requested columns of stamps.
     columns: list[int]
-    #: How many lines come before the data, and the header's cells if there is one.
+    #: The number of lines before the data.
     head_lines: int
+    #: The header's cells, or None if there is no header.
     names: list[str] | None
 
 
-class Row(NamedTuple):
-    """The row that begins at a line, if the cells are split by `delimiter`."""
+class _CandidateRow(NamedTuple):
+    """The row that begins at index `line` of the lines, if the delimiter is `delimiter`."""
 
     line: int
     delimiter: str
@@ -167,9 +201,13 @@ class Row(NamedTuple):
     next_line: int
 
 
-def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> Layout:
-    """If the user gave the header's line, `lines` begin with it."""
-    search = _Search(lines[:HEADER_LINES], wanted, file)
+def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> CsvLayout:
+    """Return the layout of a table, from its first lines, or raise NoSuchColumn.
+
+    `wanted` has the names or numbers of the columns of stamps. If the user gave --header-line,
+    `lines` must begin at that line.
+    """
+    search = _LayoutSearch(lines[:HEADER_LINES], wanted, file)
     if file.dialect.header_line is None:
         return search.by_name() or search.by_position(may_have_header=True)
     if file.dialect.header_line == 0:
@@ -177,8 +215,11 @@ def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> Lay
     return search.at_first_line()
 
 
-def is_certain(lines: list[str], wanted: Sequence[str], file: InputFile) -> bool:
-    """Whether a row with its stamps has come, so that a slow pipe need not wait for more."""
+def is_layout_certain(lines: list[str], wanted: Sequence[str], file: InputFile) -> bool:
+    """Return whether `lines` already include a row of data with a stamp.
+
+    If so, the layout is known, and the reader of a slow pipe need not wait for more lines.
+    """
     try:
         layout = find_layout(lines, wanted, file)
     except NoSuchColumn:
@@ -189,87 +230,109 @@ def is_certain(lines: list[str], wanted: Sequence[str], file: InputFile) -> bool
 
 
 def is_long_number(cell: str, length: int = LONG_NUMBER_LENGTH) -> bool:
+    """Return whether a cell is a number with at least `length` characters, as a stamp is."""
     return len(cell) >= length and len(trimmed(cell)) >= length and bool(NUMBER.fullmatch(cell))
 
 
 def sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
-    """The cells of the first rows of data, which show what is usual."""
+    """Return the cells of the first rows of data, skipping comments and rows with no number."""
     records = split_records(lines[:HEADER_LINES], delimiter, is_last=True)
     rows = (record.cells for record in records if not record.is_misquoted)
     return [row for row in rows if _has_number(row) and not row[0].startswith("#")]
 
 
-class _Search:
+class _LayoutSearch:
+    """Searches a table's first lines for the header, trying every possible delimiter on each."""
+
     def __init__(self, lines: list[str], wanted: Sequence[str], file: InputFile) -> None:
         self._lines, self._wanted, self._file = lines, wanted, file
-        guesses = "\t" + DELIMITERS if file.suffix == ".tsv" else DELIMITERS
+        guesses = "\t" + _DELIMITERS if file.suffix == ".tsv" else _DELIMITERS
         delimiters = file.dialect.delimiter or guesses
         self._candidates = [_candidates(lines, line, delimiters) for line in range(len(lines))]
-        #: Each line that is not empty, by the delimiter that gives it most cells.
+        #: Each line that is not empty, split by the delimiter that gives it the most cells.
         self._filled = [best for best, *_ in self._candidates if filled_width(best.cells)]
         self._rows = [row for row in self._filled if not lines[row.line].startswith("#")]
 
-    def at_first_line(self) -> Layout:
+    def at_first_line(self) -> CsvLayout:
+        """Return the layout when the user has said that the first line is the header."""
         header = self._candidates[0]
         for row in header:
-            if layout := self._under(row):
+            if layout := self._layout_under(row):
                 return layout
         if not self._wanted and filled_width(header[0].cells) == 1:
-            return _headed(header[0], [0])
+            return _layout_with_header(header[0], [0])
         raise self._no_such_column(header[0])
 
-    def by_name(self) -> Layout | None:
+    def by_name(self) -> CsvLayout | None:
+        """Return the layout under the first row that has the requested headings, or None."""
         wanted = self._wanted or [DEFAULT_COLUMN]
         for row in (row for rows in self._candidates for row in rows):
             is_named = any(self._heading(name, row) is not None for name in wanted)
-            if is_named and not self._is_title(row) and (layout := self._under(row)):
+            if is_named and not self._is_title(row) and (layout := self._layout_under(row)):
                 return layout
         return None
 
-    def by_position(self, may_have_header: bool) -> Layout:
-        """For columns given by number, or a table of one column."""
+    def by_position(self, may_have_header: bool) -> CsvLayout:
+        """Return the layout when columns are given by number, or the table has one column.
+
+        The data starts at the first row that contains a number. The row above is the header, if it
+        looks like one.
+        """
         rows, wanted = self._rows, self._wanted
         if not rows and not wanted:
             delimiter = self._file.dialect.delimiter or ","
-            return Layout(delimiter, 1, [0], len(self._lines), None)
+            return CsvLayout(delimiter, 1, [0], len(self._lines), None)
         start = next((i for i, row in enumerate(rows) if _has_number(row.cells)), None)
         if start is None:
             raise self._no_such_column(rows[0] if rows else None)
         first, above = rows[start], rows[start - 1] if start and may_have_header else None
         sample = sample_rows(self._lines[first.line :], first.delimiter) or [first.cells]
-        positions = [i for i in map(position, wanted) if i is not None]
+        positions = [i for i in map(parse_column_number, wanted) if i is not None]
         columns = list(dict.fromkeys(positions)) or [0]
         header = above and _candidates(self._lines, above.line, first.delimiter)[0]
-        header = header if header and _heads(header.cells, sample, columns) else None
+        header = header if header and _is_header_of(header.cells, sample, columns) else None
         width = len(header.cells) if header else _usual_width(sample, max(columns) + 1)
         if width == 1 and (not wanted or (header is None and len(wanted) == 1)):
             columns = [0]
         elif not (len(positions) == len(wanted) > 0 and max(columns) < width):
             raise self._no_such_column(above or rows[0])
         if header:
-            return _headed(header, columns)
-        return Layout(first.delimiter, width, columns, first.line if may_have_header else 0, None)
+            return _layout_with_header(header, columns)
+        return CsvLayout(
+            first.delimiter, width, columns, first.line if may_have_header else 0, None
+        )
 
-    def _under(self, header: Row) -> Layout | None:
+    def _layout_under(self, header: _CandidateRow) -> CsvLayout | None:
+        """Return the layout with this row as the header, or None if it lacks a requested column."""
         found = [self._column(name, header) for name in self._wanted or [DEFAULT_COLUMN]]
         columns = [i for i in found if i is not None]
-        return _headed(header, columns) if columns == found else None
+        return _layout_with_header(header, columns) if columns == found else None
 
-    def _column(self, name: str, header: Row) -> int | None:
+    def _column(self, name: str, header: _CandidateRow) -> int | None:
+        """Return the index of a column in this header, by name or else by number, or None."""
         i = self._heading(name, header)
-        i = position(name) if i is None else i
+        i = parse_column_number(name) if i is None else i
         return i if i is not None and i < len(header.cells) else None
 
-    def _heading(self, name: str, row: Row) -> int | None:
+    def _heading(self, name: str, row: _CandidateRow) -> int | None:
+        """Return the index of the row's cell that is the heading `name`, or None.
+
+        A name made of digits counts as a heading only if the cell below it looks like a stamp.
+        """
         if name.isdigit() and not self._may_be_heading(name, row):
             return None
-        i = find_column(name, list(map(self._file.readable, row.cells)), self._file.name)
+        i = find_column(name, list(map(self._file.redecode, row.cells)), self._file.name)
         if i is None or not name.isdigit():
             return i
         return i if any(map(is_long_number, self._below(row)[i : i + 1])) else None
 
-    def _may_be_heading(self, number: str, row: Row) -> bool:
-        """pandas writes the header 0,1, but mostly a row with a number in it is data."""
+    def _may_be_heading(self, number: str, row: _CandidateRow) -> bool:
+        """Return whether a number that the user gave as a column could be a heading in this row.
+
+        A row that contains numbers is usually data, but pandas writes headers such as 0,1. The row
+        must be the first that has numbers, and have no long number. Its numbers must also count
+        upwards, unless `number` cannot be a column's position.
+        """
         if self._file.dialect.header_line:
             return True
         numbered = (other for other in self._rows if _has_number(other.cells))
@@ -278,116 +341,162 @@ class _Search:
         numbers = [trimmed(cell) for cell in row.cells if NUMBER.fullmatch(cell)]
         start = int(numbers[:1] == ["1"] and len(numbers) < len(row.cells))
         is_counting = numbers == [str(start + i) for i in range(len(numbers))]
-        return is_counting or position(number) not in range(len(row.cells))
+        return is_counting or parse_column_number(number) not in range(len(row.cells))
 
-    def _below(self, row: Row) -> list[str]:
+    def _below(self, row: _CandidateRow) -> list[str]:
+        """Return the cells of the next row that is not empty."""
         return next((other.cells for other in self._filled if other.line >= row.next_line), [])
 
-    def _is_title(self, row: Row) -> bool:
-        """A title may be the same word as a heading, but the next row then shows more cells."""
+    def _is_title(self, row: _CandidateRow) -> bool:
+        """Return whether a row is a title: a single cell above a wider row that starts with text.
+
+        This matters when the title is the same word as a requested heading.
+        """
         below = self._below(row)
         return len(row.cells) == 1 and len(below) > 1 and not NUMBER.match(below[0])
 
-    def _no_such_column(self, header: Row | None) -> NoSuchColumn:
+    def _no_such_column(self, header: _CandidateRow | None) -> NoSuchColumn:
+        """Return the error that lists the missing columns and the cells of the likely header."""
         missing = [n for n in self._wanted if not header or self._column(n, header) is None]
-        names = list(map(self._file.readable, header.cells if header else []))
-        cure = (
+        names = list(map(self._file.redecode, header.cells if header else []))
+        hint = (
             "; if that is not its header, give --delimiter or --header-line" if self._filled else ""
         )
-        return NoSuchColumn(self._file.name, missing or self._wanted, names, cure)
+        return NoSuchColumn(self._file.name, missing or self._wanted, names, hint)
 
 
-def _candidates(lines: list[str], line: int, delimiters: str) -> list[Row]:
-    """The row with most cells first."""
+def _candidates(lines: list[str], line: int, delimiters: str) -> list[_CandidateRow]:
+    """Split the row at index `line` by each delimiter, and return the results, widest first."""
     rows = []
     for delimiter in delimiters:
         record = next(split_records(lines[line:], delimiter, is_last=True))
-        rows.append(Row(line, delimiter, record.cells, line + record.line_count))
+        rows.append(_CandidateRow(line, delimiter, record.cells, line + record.line_count))
     return sorted(rows, key=lambda row: -len(row.cells))
 
 
-def _headed(header: Row, columns: list[int]) -> Layout:
+def _layout_with_header(header: _CandidateRow, columns: list[int]) -> CsvLayout:
+    """Return the layout of a table with this header, dropping repeats from `columns`."""
     distinct = list(dict.fromkeys(columns))
-    return Layout(header.delimiter, len(header.cells), distinct, header.next_line, header.cells)
+    return CsvLayout(header.delimiter, len(header.cells), distinct, header.next_line, header.cells)
 
 
 def _has_number(cells: list[str]) -> bool:
     return any(map(NUMBER.fullmatch, cells))
 
 
-def _heads(cells: list[str], sample: list[list[str]], columns: list[int]) -> bool:
-    """Whether the line above the data is its header, and not a title."""
+def _is_header_of(cells: list[str], sample: list[list[str]], columns: list[int]) -> bool:
+    """Return whether the row just above the data is a header, and not a title.
+
+    A header names every requested column. If it could be prose, it must also be as wide as some row
+    of the data.
+    """
     is_named = all(i < len(cells) and trimmed(cells[i]) for i in columns)
     fits = any(filled_width(row) <= len(cells) <= len(row) for row in sample)
     is_prose = len(cells) == 1 or any(" " in cell for cell in cells)
     return is_named and (fits or not is_prose)
 
 
-def _usual_width(sample: list[list[str]], least: int) -> int:
-    """In a tie the narrower, as a stray delimiter is likelier than a lost one."""
+def _usual_width(sample: list[list[str]], min_width: int) -> int:
+    """Return the most common number of cells in the sampled rows.
+
+    In a tie, a width of at least `min_width` wins, and then the narrower, because an extra
+    delimiter is more likely than a lost one.
+    """
     counts = Counter(map(len, sample))
-    return max(counts, key=lambda width: (counts[width], width >= least, -width))
+    return max(counts, key=lambda width: (counts[width], width >= min_width, -width))
 
 
-#: A longer quoted cell is more likely to be many rows between two stray quotes.
+#: The longest quoted cell, in characters. A longer one is more likely to be many rows between two
+#: unmatched quotes.
 MAX_QUOTED_LENGTH = 1 << 20
 
-_MISQUOTED = Doubt('a quote is not closed; close it, and write "" for one within a cell')
-_TAIL = Doubt("it may be the rest of a quoted cell above, which is not closed; close that")
-_HUGE = Doubt("a quoted cell has over 1 Mi characters; shorten it, or close its quote sooner")
+_MISQUOTED = SuspectCell('a quote is not closed; close it, and write "" for one within a cell')
+_QUOTE_CONTINUATION = SuspectCell(
+    "it may be the rest of a quoted cell above, which is not closed; close that quote"
+)
+_OVERSIZED_CELL = SuspectCell(
+    "a quoted cell has over 1 Mi characters; shorten it, or close its quote sooner"
+)
 
 
-class Judge:
-    """Is shown a table's rows in order, as a fault in one casts doubt on those below."""
+class RowChecker:
+    """Decides for each row whether the cell in a stamp's column can be trusted to be the stamp.
 
-    def __init__(self, layout: Layout, labels: list[int], sample: list[list[str]]) -> None:
+    It learns the usual width of a row, and which columns hold long numbers, from a sample of the
+    first rows. It must see the rows in order, because an unclosed quote or a different header makes
+    the following rows suspect too.
+    """
+
+    def __init__(self, layout: CsvLayout, labels: list[int], sample: list[list[str]]) -> None:
         self._width, self._columns = layout.width, layout.columns
         self._read_columns = [*layout.columns, *labels]
-        self._names = [_plain(name) for name in layout.names or []]
+        self._names = [_normalise_heading(name) for name in layout.names or []]
         self._has_commented_header = "".join(layout.names or []).startswith("#")
         rows = [row for row in sample if filled_width(row) <= self._width]
-        #: Cells from here on are usually blank. A spreadsheet pads a header to the widest row.
+        #: Cells from this index on are usually blank. It can be less than the header's width,
+        #: because a spreadsheet pads the header to the widest row.
         self._filled_width = self._width
         if layout.names:
-            always = min(map(filled_width, rows), default=0)
-            self._filled_width = max(filled_width(layout.names), always, max(self._columns) + 1)
-        #: Some programs end each row but the header with a delimiter, or leave out a blank end.
+            min_filled_width = min(map(filled_width, rows), default=0)
+            self._filled_width = max(
+                filled_width(layout.names), min_filled_width, max(self._columns) + 1
+            )
+        #: The usual number of cells in a row. It can differ from the header's, because some
+        #: programs end each row of data with a delimiter, or omit blank cells at the end.
         widths = [len(row) for row in rows if len(row) > max(self._columns)]
         self.usual_width = (
-            self._width if self._width in widths else _commonest(widths) or self._width
+            self._width if self._width in widths else _most_common(widths) or self._width
         )
         rows = [row for row in rows if self._is_regular(row)] or rows
         stamps = [trimmed(row[i]) for row in rows for i in self._columns if i < len(row)]
         lengths = [len(stamp) for stamp in stamps if NUMBER.fullmatch(stamp)]
-        self._long_length = min(_commonest(lengths) or LONG_NUMBER_LENGTH, LONG_NUMBER_LENGTH)
-        places = Counter(map(self._places, rows)).most_common(1)
-        self._usual_places = places[0][0] if places else frozenset(self._columns)
-        self._other_header: Doubt | None = None
-        #: Since the last quote that was not closed: nothing has closed it; no row was regular.
-        self._is_quote_open = self._may_be_tail = False
+        self._long_length = min(_most_common(lengths) or LONG_NUMBER_LENGTH, LONG_NUMBER_LENGTH)
+        number_columns = Counter(map(self._long_number_columns, rows)).most_common(1)
+        self._usual_number_columns = (
+            number_columns[0][0] if number_columns else frozenset(self._columns)
+        )
+        #: Set while the rows are under a second header that has different columns.
+        self._other_header: SuspectCell | None = None
+        #: After an unclosed quote, the first flag stays set until a later quote closes it, and the
+        #: second also clears at the next regular row.
+        self._is_quote_open = self._may_be_in_quote = False
 
-    def is_at_ease(self, has_quotes: bool) -> bool:
-        """Whether no fault above casts doubt on the next rows."""
-        return not (self._other_header or self._may_be_tail or (has_quotes and self._is_quote_open))
+    def has_no_pending_fault(self, has_quotes: bool) -> bool:
+        """Return whether no earlier fault makes the next chunk suspect.
 
-    def trusts_cells(self, cells_of: Callable[[int], list[str]]) -> bool:
-        """A quick look at many rows of the usual width, by column. Others go to `doubt`."""
+        `has_quotes` says whether that chunk contains a quote, which could close an open one.
+        """
+        return not (
+            self._other_header or self._may_be_in_quote or (has_quotes and self._is_quote_open)
+        )
+
+    def accepts_columns(self, cells_of: Callable[[int], list[str]]) -> bool:
+        """Return whether a chunk of rows of the usual width can skip `check_row`.
+
+        The check works on whole columns, for speed. Cells that are usually blank must be blank. If
+        the rows are narrower than the header, the columns that usually hold long numbers must all
+        do so.
+        """
         width = self.usual_width
         if width >= self._width:
             return not any(any(cells_of(i)) for i in range(self._filled_width, width))
-        places = self._usual_places
-        if not places.issuperset(self._columns) or max(places) >= width:
+        number_columns = self._usual_number_columns
+        if not number_columns.issuperset(self._columns) or max(number_columns) >= width:
             return False
         return all(
             min(map(len, cells)) >= self._long_length and "".join(cells).isdigit()
-            for cells in map(cells_of, places)
+            for cells in map(cells_of, number_columns)
         )
 
     def repeats_header(self, cells: list[str], line: int) -> bool:
-        """Joined files have several headers. Rows under one that differs are doubtful."""
+        """Return whether a row repeats the header, as happens in concatenated files.
+
+        If the row is a header with the requested columns in other positions, or with another width,
+        the result is False and the rows are suspect until the original header appears again.
+        """
         if not self.is_header(cells):
             return False
-        names = [_plain(cell) for cell in cells]
+        names = [_normalise_heading(cell) for cell in cells]
         is_alike = len(names) == self._width and all(
             names[i] == self._names[i] for i in self._read_columns
         )
@@ -395,56 +504,67 @@ class Judge:
             f"line {line} is a second header, with other columns; convert joined files one by "
             "one, or give --header-line"
         )
-        self._other_header = None if is_alike else Doubt(reason)
+        self._other_header = None if is_alike else SuspectCell(reason)
         return is_alike
 
-    def doubt(self, record: Record, body: str) -> Doubt | None:
+    def check_row(self, record: CsvRecord, body: str) -> SuspectCell | None:
+        """Return why a row's stamps cannot be trusted, or None if they can. `body` is its text."""
         cells = record.cells
         if record.is_misquoted:
-            self._is_quote_open = self._may_be_tail = True
+            self._is_quote_open = self._may_be_in_quote = True
             return _MISQUOTED
         if self._is_quote_open and body.count('"') % 2:
-            self._is_quote_open = self._may_be_tail = False
-            return _TAIL
+            self._is_quote_open = self._may_be_in_quote = False
+            return _QUOTE_CONTINUATION
         if (
             len(body) > MAX_QUOTED_LENGTH
             and '"' in body
             and max(map(len, cells)) > MAX_QUOTED_LENGTH
         ):
-            return _HUGE
+            return _OVERSIZED_CELL
         if self._other_header or self._is_regular(cells):
-            self._may_be_tail = False
+            self._may_be_in_quote = False
             return self._other_header
-        return _TAIL if self._may_be_tail else self._doubt_of_width(cells)
+        return _QUOTE_CONTINUATION if self._may_be_in_quote else self._check_width(cells)
 
-    def _doubt_of_width(self, cells: list[str]) -> Doubt | None:
-        """A short or padded row is trusted only if its long numbers are where they usually are."""
-        filled, places = filled_width(cells), self._places(cells)
-        has_nothing = not places and filled <= min(self._columns)
-        if has_nothing or (filled <= self._width and places == self._usual_places):
+    def _check_width(self, cells: list[str]) -> SuspectCell | None:
+        """Return why a row with too few or too many cells cannot be trusted, or None if it can.
+
+        The row is accepted if it ends before any stamp and has no long number, or if it fits under
+        the header and its long numbers are in the usual columns.
+        """
+        filled, number_columns = filled_width(cells), self._long_number_columns(cells)
+        has_nothing = not number_columns and filled <= min(self._columns)
+        if has_nothing or (filled <= self._width and number_columns == self._usual_number_columns):
             return None
         if len(cells) < self._width:
-            count, usual, cure = len(cells), self._width, "keep the delimiters of blank cells"
+            count, usual, hint = len(cells), self._width, "keep the delimiters of blank cells"
         else:
             count = len(cells) if filled <= self._filled_width else filled
             usual = self._filled_width
-            cure = "quote any cell that holds the delimiter, and write no separator in a number"
-        return Doubt(f"it has {count} cells, not {usual}, so they may have shifted; {cure}")
+            hint = "quote any cell that holds the delimiter, and write no separator in a number"
+        return SuspectCell(f"it has {count} cells, not {usual}, so they may have shifted; {hint}")
 
     def _is_regular(self, cells: list[str]) -> bool:
+        """Return whether a row has the expected width, and is blank where rows are usually blank."""
         return len(cells) in (self._width, max(self.usual_width, self._width)) and (
             len(cells) == self._filled_width or filled_width(cells) <= self._filled_width
         )
 
-    def _places(self, cells: list[str]) -> frozenset[int]:
+    def _long_number_columns(self, cells: list[str]) -> frozenset[int]:
+        """Return the indices of the cells that hold numbers long enough to be stamps."""
         return frozenset(i for i, c in enumerate(cells) if is_long_number(c, self._long_length))
 
     def is_header(self, cells: list[str]) -> bool:
-        """Distinct words, of which the first header has some, and no stamp."""
+        """Return whether a row among the data looks like a header.
+
+        It does if it equals the first header, or if it has several distinct words, no numbers, and
+        at least one of the first header's names.
+        """
         first = self._columns[0]
         if not self._names or (first < len(cells) and NUMBER.fullmatch(cells[first])):
             return False
-        names = [_plain(cell) for cell in cells]
+        names = [_normalise_heading(cell) for cell in cells]
         if names == self._names:
             return True
         words = list(filter(None, names))
@@ -456,11 +576,12 @@ class Judge:
         )
 
 
-def _plain(name: str) -> str:
+def _normalise_heading(name: str) -> str:
+    """Return a heading without quotes, and normalised for comparison."""
     return loosely(trimmed(name).strip('"'))
 
 
-def _commonest(numbers: list[int]) -> int:
-    """In a tie the least, and of none 0."""
+def _most_common(numbers: list[int]) -> int:
+    """Return the most common number, the smallest in a tie, or 0 if there are none."""
     counts = Counter(numbers)
     return max(counts, key=lambda number: (counts[number], -number), default=0)

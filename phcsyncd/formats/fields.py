@@ -1,6 +1,12 @@
-"""A table's columns on their way to another format, and the types of those that came as text.
+"""Describes the columns of an output table, and infers types for columns that came as text.
 
-The columns that a table gains when it is written again: some numbers, a status, and any axis.
+The first part defines the columns that a command adds to a table. `AddedColumns` gives their names,
+and `AddedCells` holds their values for one batch: some numbers, a status and perhaps an axis.
+
+The second part serves output in another format than the input's. A codec presents each original
+column as an `OutputField`, and a writer receives those with the added cells as an `OutputBatch`.
+CSV and JSON Lines declare no column types, so `with_inferred_types` reads all their rows to choose
+the types before any row is written.
 """
 
 import enum
@@ -24,29 +30,37 @@ TIME_SUFFIX, BOUND_SUFFIX, AXIS_SUFFIX = "_time_ns", "_bound_ns", "_axis"
 
 @dataclass(frozen=True, eq=False)
 class Addition:
-    """A kind of them."""
+    """The definition of a set of added columns, such as times or delays.
 
-    #: The last is the status's.
+    Each column's name is a prefix and a suffix, as in `rx` and `_time_ns`.
+    """
+
+    #: The suffixes of the columns of numbers, followed by the suffix of the status column.
     suffixes: tuple[str, ...]
+    #: The word that is written for each status code.
     words: Mapping[int, str]
-    #: For a table that has them already.
-    cure: str
-    #: What their names begin with. With none, each column of stamps gains its own.
-    stem: str = ""
-    #: So many of its numbers, from the first, are too long for many readers of JSON.
+    #: What to tell a user whose table already has these columns.
+    hint: str
+    #: A fixed prefix. If it is empty, each column of stamps gains a set, with its name as prefix.
+    prefix: str = ""
+    #: This many of the first columns are written to JSON as strings, because many JSON readers
+    #: would round such long numbers.
     long_numbers: int = 0
-    #: The status is followed by the axis that the numbers are on.
+    #: Whether a last column names the time axis that the numbers are on.
     has_axis: bool = False
 
-    def stems(self, stamps: Sequence[str]) -> Sequence[str]:
-        return [self.stem] if self.stem else stamps
+    def prefixes(self, stamps: Sequence[str]) -> Sequence[str]:
+        """Return the prefix of each set of added columns, given the names of the stamps' columns."""
+        return [self.prefix] if self.prefix else stamps
 
     def names(self, stamps: Sequence[str]) -> list[str]:
+        """Return the names of all the added columns, in order."""
         suffixes = self.suffixes + (AXIS_SUFFIX,) * self.has_axis
-        return [stem + suffix for stem in self.stems(stamps) for suffix in suffixes]
+        return [prefix + suffix for prefix in self.prefixes(stamps) for suffix in suffixes]
 
-    def refusal(self, file_name: str, column: str) -> Error:
-        return Error(f"{file_name} already has a column {column!r}; {self.cure}")
+    def already_present_error(self, file_name: str, column: str) -> Error:
+        """Return the error for a table that already has one of the added columns."""
+        return Error(f"{file_name} already has a column {column!r}; {self.hint}")
 
 
 TIMES = Addition(
@@ -65,31 +79,37 @@ DELAYS = Addition(
 
 
 class Added(NamedTuple):
-    """One stem's cells in some rows."""
+    """The values of one set of added columns, for the rows of one batch."""
 
-    #: Of int64. A cell is blank if it, or its row's first, is NO_TIME.
+    #: An int64 array for each column of numbers. A cell is written blank if its value, or the first
+    #: number of its row, is NO_TIME.
     numbers: Sequence[memoryview]
-    #: Keys of Addition.words.
+    #: A byte for each row, which is a key of `AddedColumns.words`.
     status: memoryview
-    #: Different ASCII texts, and for each row a uint32 index into them. A row whose first number is
-    #: NO_TIME has a blank axis. All stems of a batch have the same texts.
+    #: The distinct axis names, in ASCII, and for each row a uint32 index into them. A row whose
+    #: first number is NO_TIME gets a blank axis. All the sets in a batch have the same `axes`.
     axes: Sequence[str] = ()
     axis_codes: "bulk.Integers | bytes" = b""
 
 
 def has_blanks(numbers: memoryview) -> bool:
+    """Return whether any of the int64 numbers is NO_TIME."""
     return bulk.outline(numbers, NO_TIME).present < len(numbers)
 
 
-#: Each key of JSON becomes a column, and a null in every row that lacks it.
+#: The most columns that type inference accepts. Every distinct JSON key becomes a column, with a
+#: null in each row that lacks it, so the output could otherwise grow quadratically.
 MAX_FIELDS = 4096
 
-#: None is a null.
+#: A column's cells as text, with None for a null.
 Texts = Sequence[str | None]
 
 
-class Kind(enum.Enum):
-    #: Text whose type shows only once all of it has been seen; and the same, of stamps.
+class FieldType(enum.Enum):
+    """The type of a column, as far as the writers need to know it."""
+
+    #: Text whose type must be inferred from all its cells. A column of stamps can only become UINT
+    #: or TEXT.
     UNKNOWN = enum.auto()
     UNKNOWN_STAMPS = enum.auto()
     TEXT = enum.auto()
@@ -100,33 +120,39 @@ class Kind(enum.Enum):
     JSON = enum.auto()
 
 
-class Field(NamedTuple):
+class OutputField(NamedTuple):
+    """One original column in a batch. `texts` is a function, so that unused text is not built."""
+
     name: str
-    kind: Kind
+    kind: FieldType
     texts: Callable[[], Texts]
-    #: Its values, if they came as binary numbers.
+    #: The values, if the input held them as binary numbers.
     numbers: "array[Any] | None" = None
 
 
-class Rows(NamedTuple):
-    """What a writer takes. The first may have no rows, and is never left out."""
+class OutputBatch(NamedTuple):
+    """The rows that a writer takes: the original columns and the added cells.
 
-    fields: Sequence[Field]
+    A writer always receives at least one batch, which may have no rows, so it can write a header.
+    """
+
+    fields: Sequence[OutputField]
     addition: Addition
-    #: By their stems.
+    #: The added cells, by the prefix of their column names.
     added: Mapping[str, Added]
     #: The names of the columns of stamps.
     stamps: Sequence[str] = ()
-    #: The fields again, if they came as a pyarrow.RecordBatch.
+    #: The original columns as a pyarrow.RecordBatch, if the input is Arrow or Parquet.
     record_batch: Any = None
 
     @property
     def length(self) -> int:
+        """The number of rows."""
         return len(next(iter(self.added.values())).status)
 
 
-def distinct(names: Iterable[str]) -> list[str]:
-    """Names that any reader can tell apart."""
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Return the column names made unique. An empty or repeated name gains its column's number."""
     found: dict[str, None] = {}
     for number, name in enumerate(names, 1):
         name = name or f"column_{number}"
@@ -136,33 +162,40 @@ def distinct(names: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def _each(cell: str) -> Callable[[str], object]:
+def _every_line_matcher(cell: str) -> Callable[[str], object]:
+    """Return a function that tests whether every line of a text matches the pattern `cell`."""
     return re.compile(f"(?: *(?:{cell}) *\\n)*+").fullmatch
 
 
-#: Only what comes back as the same number: not 007, nor more digits than a float holds.
-_ARE_INTEGERS = _each("0|-?[1-9][0-9]{0,19}")
-_ARE_REALS = _each(
+#: These match only text that survives conversion to a number and back. They exclude leading zeros,
+#: as in 007, and more digits than a float holds.
+_ARE_INTEGERS = _every_line_matcher("0|-?[1-9][0-9]{0,19}")
+_ARE_REALS = _every_line_matcher(
     r"-?(?=0\.0*[0-9]{0,17}(?![0-9])|[0-9.]{1,18}(?![0-9.]))"
     r"(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"
 )
-_ARE_BOOLS = _each("true|false")
-#: A number with fewer characters than this fits 64 bits, signed or not. None has the second.
+_ARE_BOOLS = _every_line_matcher("true|false")
+#: An integer with fewer characters than the first length fits in 64 bits, signed or not. A cell
+#: that is longer than the second is not taken as a number.
 _LONG_INTEGER, _LONGEST_NUMBER = 19, 64
-#: In the order that they are preferred.
+#: The types that each unknown type may become, in order of preference.
 _CANDIDATES = {
-    Kind.UNKNOWN: (Kind.INT, Kind.UINT, Kind.REAL, Kind.BOOL),
-    Kind.UNKNOWN_STAMPS: (Kind.UINT,),
+    FieldType.UNKNOWN: (FieldType.INT, FieldType.UINT, FieldType.REAL, FieldType.BOOL),
+    FieldType.UNKNOWN_STAMPS: (FieldType.UINT,),
 }
 
 
 def _are_plain_digits(lines: str) -> bool:
-    """The usual case, which the pattern would take longer over than all else."""
+    """Return whether all the lines are unsigned integers without leading zeros.
+
+    This is the usual case, and the test is much faster than `_ARE_INTEGERS`.
+    """
     data = b"\n" + lines.encode()
     return not data.translate(None, b"\n0123456789") and not re.search(rb"\n0[0-9]", data)
 
 
-def _still_fit(kinds: Sequence[Kind], texts: Texts) -> list[Kind]:
+def _fitting_types(kinds: Sequence[FieldType], texts: Texts) -> list[FieldType]:
+    """Return the types among `kinds` that can represent every one of the cells exactly."""
     cells = list(filter(None, texts)) if kinds else []
     if not cells:
         return list(kinds)
@@ -172,21 +205,22 @@ def _still_fit(kinds: Sequence[Kind], texts: Texts) -> list[Kind]:
     longest = max(map(len, cells))
     if longest > _LONGEST_NUMBER:
         return []
-    fits = {Kind.BOOL: _ARE_BOOLS(lines)}
+    fits = {FieldType.BOOL: _ARE_BOOLS(lines)}
     if _are_plain_digits(lines) or _ARE_INTEGERS(lines):
         numbers = list(map(int, cells)) if longest >= _LONG_INTEGER else [-("-" in lines)]
-        fits[Kind.INT] = min(numbers) >= -(2**63) and max(numbers) < 2**63
-        fits[Kind.UINT] = min(numbers) >= 0 and max(numbers) < 2**64
-    if Kind.REAL in kinds:
-        fits[Kind.REAL] = (fits.get(Kind.INT) and longest <= 15) or _ARE_REALS(lines)
+        fits[FieldType.INT] = min(numbers) >= -(2**63) and max(numbers) < 2**63
+        fits[FieldType.UINT] = min(numbers) >= 0 and max(numbers) < 2**64
+    if FieldType.REAL in kinds:
+        fits[FieldType.REAL] = (fits.get(FieldType.INT) and longest <= 15) or _ARE_REALS(lines)
     return [kind for kind in kinds if fits.get(kind)]
 
 
-def settled(batches: Iterator[Rows]) -> Iterator[Rows]:
-    """Give every batch the same fields, each of a known kind.
+def with_inferred_types(batches: Iterator[OutputBatch]) -> Iterator[OutputBatch]:
+    """Yield the batches, all with the same fields and with a known type for each field.
 
-    A guess from the first rows would fail a long job at its first odd cell, and a JSON key may
-    come late. So unless the kinds are known, all the rows wait in a file that has no name.
+    If any type is unknown, all the rows are first spooled to an anonymous temporary file. Guessing
+    from the first rows would make a long job fail at its first unusual cell, and a JSON key may
+    first appear in a late row.
     """
     first = next(batches)
     if first.fields and not any(field.kind in _CANDIDATES for field in first.fields):
@@ -194,65 +228,78 @@ def settled(batches: Iterator[Rows]) -> Iterator[Rows]:
         yield from batches
         return
     with tempfile.TemporaryFile() as spool:
-        kinds = _set_aside(chain([first], batches), spool)
+        kinds = _spool_batches(chain([first], batches), spool)
         spool.seek(0)
         while size := int.from_bytes(spool.read(8), "little"):
             texts, added = marshal.loads(spool.read(size))
-            yield _taken_back(texts, first.addition, added, kinds)
+            yield _restore_batch(texts, first.addition, added, kinds)
 
 
-def _set_aside(batches: Iterator[Rows], spool: IO[bytes]) -> dict[str, Kind]:
-    kinds: dict[str, Sequence[Kind]] = {}
+def _spool_batches(batches: Iterator[OutputBatch], spool: IO[bytes]) -> dict[str, FieldType]:
+    """Write all the batches to the spool file, and return the inferred type of each column.
+
+    A column is TEXT if no other type fits, or if it is entirely blank and is not a column of
+    stamps.
+    """
+    kinds: dict[str, Sequence[FieldType]] = {}
     filled = set()
     for rows in batches:
         texts = {field.name: list(field.texts()) for field in rows.fields}
         for name, kind, *_ in rows.fields:
-            kinds[name] = _still_fit(kinds.get(name, _CANDIDATES[kind]), texts[name])
-            if kind is Kind.UNKNOWN_STAMPS or any(texts[name]):
+            kinds[name] = _fitting_types(kinds.get(name, _CANDIDATES[kind]), texts[name])
+            if kind is FieldType.UNKNOWN_STAMPS or any(texts[name]):
                 filled.add(name)
         if len(kinds) > MAX_FIELDS:
             raise Error(f"the table has over {MAX_FIELDS} columns; keep it in its own format")
         added = {
-            stem: (list(each.numbers), each.status, list(each.axes), each.axis_codes)
-            for stem, each in rows.added.items()
+            prefix: (list(each.numbers), each.status, list(each.axes), each.axis_codes)
+            for prefix, each in rows.added.items()
         }
-        _write(spool, marshal.dumps((texts, added)))
-    return {name: fit[0] if fit and name in filled else Kind.TEXT for name, fit in kinds.items()}
+        _write_spool_record(spool, marshal.dumps((texts, added)))
+    return {
+        name: fit[0] if fit and name in filled else FieldType.TEXT for name, fit in kinds.items()
+    }
 
 
-def _write(spool: IO[bytes], data: bytes) -> None:
+def _write_spool_record(spool: IO[bytes], data: bytes) -> None:
+    """Append one length-prefixed record to the spool file."""
     try:
         spool.writelines([len(data).to_bytes(8, "little"), data])
         spool.flush()
     except OSError as error:
         raise Error(
-            f"can't set the rows aside until their types are known: {error.strerror}; "
-            "set TMPDIR to a folder with room"
+            f"can't write the temporary file that holds rows until their types are known: "
+            f"{error.strerror}; set TMPDIR to a folder with room"
         ) from None
 
 
-def _taken_back(
+def _restore_batch(
     texts: dict[str, Texts],
     addition: Addition,
     columns: dict[str, tuple[list[bytes], bytes, list[str], bytes]],
-    kinds: dict[str, Kind],
-) -> Rows:
+    kinds: dict[str, FieldType],
+) -> OutputBatch:
+    """Rebuild a batch from its record in the spool file, with nulls for columns that it lacks."""
     added = {
-        stem: Added(
+        prefix: Added(
             [bulk.view(each, "q") for each in numbers],
             memoryview(status),
             axes,
             bulk.view(codes, "I"),
         )
-        for stem, (numbers, status, axes, codes) in columns.items()
+        for prefix, (numbers, status, axes, codes) in columns.items()
     }
-    rows = Rows([], addition, added)
+    rows = OutputBatch([], addition, added)
     nulls = [None] * rows.length
-    fields = [Field(n, kind, partial(_as, kind, texts.get(n, nulls))) for n, kind in kinds.items()]
+    fields = [
+        OutputField(n, kind, partial(_cells_for_type, kind, texts.get(n, nulls)))
+        for n, kind in kinds.items()
+    ]
     return rows._replace(fields=fields)
 
 
-def _as(kind: Kind, texts: Texts) -> Texts:
-    if kind is Kind.TEXT or (all(texts) and " " not in "".join(filter(None, texts))):
+def _cells_for_type(kind: FieldType, texts: Texts) -> Texts:
+    """Return the cells ready to be parsed as `kind`: unless it is TEXT, without padding spaces."""
+    if kind is FieldType.TEXT or (all(texts) and " " not in "".join(filter(None, texts))):
         return texts
     return [text.strip() if text else None for text in texts]

@@ -1,6 +1,13 @@
-"""An input file: its first bytes, and then all its bytes or its text, in pieces.
+"""Reads an input file or pipe as bytes or as lines of text, and handles compression.
 
-Compressed files, in and out, through xopen. It is loaded only if there is one.
+An `InputFile` first reads a head, from which `registry` recognises the format. A codec then streams
+the whole file once, head included, as chunks of bytes or of whole lines. No seeking is needed, so a
+pipe works like a file, and the rows of a slow pipe are passed on without waiting for a full chunk.
+
+Text is passed to codecs as UTF-8, in which invalid bytes are preserved, so that unchanged cells are
+written back byte for byte. `InputFile.redecode` gives the real characters of a name or label.
+
+Compressed inputs and outputs go through xopen, which is imported only when it is needed.
 """
 
 import codecs
@@ -19,18 +26,38 @@ from typing import IO, Any, BinaryIO, NamedTuple
 from phcsyncd.errors import Error
 from phcsyncd.formats.text_encoding import Encoding, decode_text
 
+#: Files are read this much at a time, whatever their size.
+CHUNK_BYTES = 1 << 18
+#: The longest line, in characters. The limit bounds memory use on a file that has no line ends.
+MAX_LINE_LENGTH = 1 << 24
+#: The byte order mark as a character. In concatenated files it can begin any line.
+BOM = "\ufeff"
+
+#: A chunk from a pipe ends early when no data has arrived for the first of these times, or when
+#: collecting the chunk has taken the second.
+_PIPE_IDLE_MS, _PIPE_MAX_WAIT_S = 20, 0.2
+#: The head always has this many bytes, if the file does, for magic numbers and BOMs.
+_MAGIC_BYTES = 4
+#: Matches the end of a line that is not blank. NULs are skipped, for UTF-16 and UTF-32.
+_END_OF_NONBLANK_LINE = re.compile(rb"[^\s\0][ \t\0]*[\r\n]")
+#: `InputFile.decode` turns each byte that is not valid UTF-8 into a surrogate.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 class Compression(NamedTuple):
+    """A compression format: its command-line program, and how to recognise and write it."""
+
     program: str
-    #: xopen's name for it comes first.
+    #: The first suffix, without its dot, is also xopen's name for the format.
     suffixes: tuple[str, ...]
-    #: Longer than xopen's own, which one file of raw stamps in 65,536 would begin with.
+    #: A pattern for the first bytes. It is longer than the one that xopen checks, because one file
+    #: of raw stamps in 65,536 would match a two-byte magic number by chance.
     magic: bytes
     level: int
 
 
-#: The levels are quick ones. xz's usual 6 would take 94 MB.
-_ALL = (
+#: The levels are chosen for speed. The default level of xz, 6, would use 94 MB of memory.
+_COMPRESSIONS = (
     Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b\x08[\x00-\x1f]", 2),
     Compression("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", 3),
     Compression("xz", (".xz",), rb"\xfd7zX", 1),
@@ -39,31 +66,38 @@ _ALL = (
 
 
 class Name(NamedTuple):
-    """A file's name, in parts."""
+    """A path split into its stem, its format's suffix and any compression suffix: run, .csv, .gz."""
 
     stem: str
-    #: In lower case, as is the next.
+    #: Both suffixes are in lower case, and are empty if the path has none.
     suffix: str
     compressed_suffix: str
 
     @classmethod
     def of(cls, path: str) -> "Name":
+        """Split a path into its parts."""
         stem, suffix = os.path.splitext(path)
-        if not any(suffix.lower() in each.suffixes for each in _ALL):
+        if not any(suffix.lower() in each.suffixes for each in _COMPRESSIONS):
             return cls(stem, suffix.lower(), "")
         stem, inner = os.path.splitext(stem)
         return cls(stem, inner.lower(), suffix.lower())
 
     @property
     def compression(self) -> Compression | None:
-        return next((each for each in _ALL if self.compressed_suffix in each.suffixes), None)
+        """The compression that the name implies, or None."""
+        return next(
+            (each for each in _COMPRESSIONS if self.compressed_suffix in each.suffixes), None
+        )
 
 
 def compression_of(head: bytes) -> Compression | None:
-    return next((each for each in _ALL if re.match(each.magic, head)), None)
+    """Return the compression whose magic number begins `head`, or None."""
+    return next((each for each in _COMPRESSIONS if re.match(each.magic, head)), None)
 
 
-class _Replay(io.RawIOBase):
+class _ChunkStream(io.RawIOBase):
+    """A raw, read-only stream over an iterator of chunks. An empty chunk ends the stream."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._chunk = chunks, io.BytesIO()
 
@@ -77,56 +111,45 @@ class _Replay(io.RawIOBase):
         return self._chunk.readinto(buffer)
 
 
-def replayed(chunks: Iterator[bytes]) -> io.BufferedIOBase:
-    """As a file."""
-    return io.BufferedReader(_Replay(chunks))
+def open_chunks(chunks: Iterator[bytes]) -> io.BufferedIOBase:
+    """Return a buffered file object that reads the chunks in order."""
+    return io.BufferedReader(_ChunkStream(chunks))
 
 
-def expanded(compression: Compression, chunks: Iterator[bytes]) -> io.BufferedIOBase:
-    stream: io.BufferedIOBase = _open(compression, _Replay(chunks), "rb")
+def _open_decompressor(compression: Compression, chunks: Iterator[bytes]) -> io.BufferedIOBase:
+    """Return a file object that reads the decompressed content of the chunks."""
+    stream: io.BufferedIOBase = _open_compressed(compression, _ChunkStream(chunks), "rb")
     return stream
 
 
 def compressing(compression: Compression, out: BinaryIO) -> BinaryIO:
-    """Closing it leaves `out` open."""
-    stream: BinaryIO = _open(compression, out, "wb")
+    """Return a file object that writes compressed data to `out`. Closing it leaves `out` open."""
+    stream: BinaryIO = _open_compressed(compression, out, "wb")
     return stream
 
 
-def _open(compression: Compression, file: Any, mode: Any) -> Any:
+def _open_compressed(compression: Compression, file: Any, mode: Any) -> Any:
+    """Open a compressed stream in this process, with no helper thread or program."""
     from xopen import xopen
 
     return xopen(file, mode, compression.level, threads=0, format=compression.suffixes[0][1:])
 
 
-#: Files are read this much at a time, whatever their size.
-CHUNK_BYTES = 1 << 18
-MAX_LINE_LENGTH = 1 << 24
-#: Where files were joined, one may begin a line.
-BOM = "\ufeff"
-
-#: A pipe's chunk ends when nothing has come for this long, or it has taken this long.
-_PATIENCE_MS, _LONGEST_WAIT_S = 20, 0.2
-_MAGIC_BYTES = 4
-_LINE = re.compile(rb"[^\s\0][ \t\0]*[\r\n]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
 class Dialect(NamedTuple):
-    """What the user says of a table. Whatever is None is guessed."""
+    """The user's options that describe a table's syntax. An option that is None is detected."""
 
     delimiter: str | None = None
-    #: Counted from 1. With 0, there is no header.
+    #: The header's line number, counted from 1. The value 0 means that there is no header.
     header_line: int | None = None
-    #: The fields of a binary record.
+    #: The text of --layout, which lists the fields of a binary record.
     layout: str | None = None
 
 
 GUESSED = Dialect()
 
 
-class _Watched(io.BufferedIOBase):
-    """Tells how much is read of a file, wherever in it."""
+class _ProgressFile(io.BufferedIOBase):
+    """A seekable file that reports the size of each read to a callback, for the progress bar."""
 
     def __init__(self, file: io.BufferedIOBase, on_read: Callable[[int], None]) -> None:
         self._file, self._on_read = file, on_read
@@ -143,7 +166,11 @@ class _Watched(io.BufferedIOBase):
 
 
 class InputFile:
-    """If it is compressed, all is as if it were not."""
+    """One open input, which is decompressed transparently and can be streamed once.
+
+    `head` holds the bytes that have been read ahead to recognise the format. `on_read` is called
+    with the size of each read from the underlying file, before decompression.
+    """
 
     def __init__(
         self,
@@ -154,57 +181,70 @@ class InputFile:
     ) -> None:
         self._file, self.name, self._on_read, self.dialect = file, name, on_read, dialect
         self.suffix = Name.of(name).suffix
-        self._arrivals = None
+        self._pipe_poll = None
         if not file.seekable():
-            self._arrivals = select.poll()
-            self._arrivals.register(file)
-        self._read_some: Callable[[int], bytes] = self._read_stored
+            self._pipe_poll = select.poll()
+            self._pipe_poll.register(file)
+        self._read_some: Callable[[int], bytes] = self._read_raw
         self.head = b""
         self.read_head(_MAGIC_BYTES)
         self._compression = compression_of(self.head)
         if self._compression:
-            stored = chain([self.head], iter(partial(self._read_stored, CHUNK_BYTES), b""))
-            stream = expanded(self._compression, stored)
-            self._read_some, self.head = partial(self._expand, self._compression, stream), b""
+            stored = chain([self.head], iter(partial(self._read_raw, CHUNK_BYTES), b""))
+            stream = _open_decompressor(self._compression, stored)
+            self._read_some, self.head = (
+                partial(self._read_decompressed, self._compression, stream),
+                b"",
+            )
             self.read_head(_MAGIC_BYTES)
 
-    def read_head(self, least_bytes: int) -> None:
-        """A slow pipe's head is only what had come, so wait for more if that is too little."""
-        while len(self.head) < least_bytes and (more := self._read()):
+    def read_head(self, min_bytes: int) -> None:
+        """Extend `head` to at least `min_bytes`, or to the end of the file.
+
+        This matters for a slow pipe, whose head holds only what had arrived when it was opened.
+        """
+        while len(self.head) < min_bytes and (more := self._read()):
             self.head += more
 
     def read_first_line(self) -> None:
-        """Likewise, for text."""
-        while len(self.head) < CHUNK_BYTES and not _LINE.search(self.head):
+        """Extend `head` until it holds a whole line that is not blank, or a full chunk."""
+        while len(self.head) < CHUNK_BYTES and not _END_OF_NONBLANK_LINE.search(self.head):
             if not (more := self._read()):
                 break
             self.head += more
 
     def is_idle(self) -> bool:
-        """Whether it is a pipe that has nothing more for now."""
-        return bool(self._arrivals and not self._arrivals.poll(_PATIENCE_MS))
+        """Return whether the input is a pipe on which nothing arrives within a short wait."""
+        return bool(self._pipe_poll and not self._pipe_poll.poll(_PIPE_IDLE_MS))
 
     @cached_property
     def encoding(self) -> Encoding:
+        """The file's encoding, which is taken from its BOM."""
         # The longest BOM has four bytes, and the library looks for no BOM of UTF-16 in fewer.
         return decode_text(self.head[:4].ljust(4)).file_encoding
 
     @property
     def opening(self) -> bytes:
-        """How its text begins, in ASCII whatever the encoding, less any white space."""
+        """The head without its BOM and leading white space, for recognising a text format.
+
+        NULs are removed, so ASCII characters have the same bytes in every encoding.
+        """
         return self.head[len(self.encoding.bom) :].replace(b"\0", b"").lstrip()
 
     def chunks(self, skip: int = 0, size: int = CHUNK_BYTES) -> Iterator[bytes]:
-        """All but the first `skip` bytes, which must be among the head's."""
+        """Yield the file's bytes in chunks, except for the first `skip` bytes of the head."""
         yield self.head[skip:]
         yield from iter(partial(self._read, size), b"")
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes] | io.BufferedIOBase]:
-        """For a format that is read from its end. A pipe is first copied to a nameless file."""
-        if not (self._compression or self._arrivals) and self._file.tell() == len(self.head):
+        """Provide the content as a seekable file, for a format whose index is at its end.
+
+        A pipe or a compressed file is first copied to an anonymous temporary file.
+        """
+        if not (self._compression or self._pipe_poll) and self._file.tell() == len(self.head):
             self._file.seek(0)
-            yield _Watched(self._file, self._on_read) if self._on_read else self._file
+            yield _ProgressFile(self._file, self._on_read) if self._on_read else self._file
             return
         with tempfile.TemporaryFile() as copy:
             copy.writelines(self.chunks())
@@ -212,10 +252,14 @@ class InputFile:
             yield copy
 
     def lines(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
-        """Whole lines, a chunk's worth at a time, in UTF-8 or whatever is not wide."""
+        """Yield chunks of about `size` bytes that each end at the end of a line or of the file.
+
+        The BOM is dropped, and UTF-16 and UTF-32 are transcoded to UTF-8. A CR at the very end of a
+        chunk does not count as a line end, because an LF may follow it.
+        """
         chunks, rest = self.chunks(len(self.encoding.bom), size), bytearray()
         length = 0
-        for chunk in self._narrowed(chunks) if self.encoding.is_wide else chunks:
+        for chunk in self._transcode_chunks(chunks) if self.encoding.is_wide else chunks:
             end = (chunk.rfind(b"\n") + 1) or (chunk.rfind(b"\r", 0, -1) + 1)
             if end:
                 yield b"".join([rest, memoryview(chunk)[:end]])
@@ -227,70 +271,82 @@ class InputFile:
         if rest:
             yield bytes(rest)
 
-    def _narrowed(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        """Half of a last character costs only itself."""
+    def _transcode_chunks(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Transcode chunks of UTF-16 or UTF-32 to UTF-8, dropping a truncated last character."""
         name, errors = self.encoding.name, self.encoding.errors
         try:
             yield from map(
-                self.narrow, map(codecs.getincrementaldecoder(name)(errors).decode, chunks)
+                self.to_utf8, map(codecs.getincrementaldecoder(name)(errors).decode, chunks)
             )
         except UnicodeError:
             raise Error(f"{self.name} is not valid {name}; save it again as UTF-8") from None
 
     def texts(self) -> Iterator[str]:
+        """Return the chunks of `lines` as strings."""
         return map(self.decode, self.lines())
 
     def decode(self, data: bytes | bytearray) -> str:
-        """Of what `lines` gives."""
+        """Return the text of bytes that came from `lines`. Invalid bytes become surrogates."""
         return data.decode("utf-8", self.encoding.errors)
 
-    def narrow(self, text: str) -> bytes:
-        """As `lines` would give it."""
+    def to_utf8(self, text: str) -> bytes:
+        """Return text as the bytes that `lines` would yield. This is the inverse of `decode`."""
         return text.encode("utf-8", self.encoding.errors)
 
     def encode(self, text: str) -> bytes:
+        """Return text in the file's own encoding, for output."""
         return text.encode(self.encoding.name, self.encoding.errors)
 
-    def readable(self, text: str) -> str:
-        """A piece of `texts` as its author saw it, even one that Windows saved."""
-        # The space keeps the first bytes of the text from being taken for a BOM.
-        return decode_text(b" " + self.narrow(text)).text[1:]
+    def redecode(self, text: str) -> str:
+        """Return the real characters of some text that came from `decode`.
 
-    def all_readable(self, cells: list[str]) -> list[str]:
+        Text that was saved as Windows-1252 comes from `decode` with surrogates in place of its
+        non-ASCII characters. Each name, cell or line is decoded again separately, so a file may mix
+        that encoding with UTF-8.
+        """
+        # The space keeps the first bytes of the text from being taken for a BOM.
+        return decode_text(b" " + self.to_utf8(text)).text[1:]
+
+    def redecode_all(self, cells: list[str]) -> list[str]:
+        """Apply `redecode` to a column of cells, if any cell has bytes that are not valid UTF-8."""
         text = "".join(cells)
         if text.isascii() or not _SURROGATE.search(text):
             return cells
-        return list(map(cache(self.readable), cells))
+        return list(map(cache(self.redecode), cells))
 
     def _read(self, size: int = CHUNK_BYTES) -> bytes:
-        """A whole chunk, but a slow pipe's rows don't wait for one."""
+        """Return the next `size` bytes, or fewer at the end of the file or if a pipe is slow."""
         parts = [self._read_some(size)]
-        deadline_s = time.monotonic() + _LONGEST_WAIT_S
+        deadline_s = time.monotonic() + _PIPE_MAX_WAIT_S
         while parts[-1] and (size := size - len(parts[-1])) > 0:
-            if self._arrivals and (time.monotonic() > deadline_s or self.is_idle()):
+            if self._pipe_poll and (time.monotonic() > deadline_s or self.is_idle()):
                 break
             parts.append(self._read_some(size))
         return b"".join(parts)
 
-    def _read_stored(self, size: int) -> bytes:
+    def _read_raw(self, size: int) -> bytes:
+        """Read once from the underlying file, without decompressing, and report the progress."""
         data = self._file.read1(size)
         if self._on_read:
             self._on_read(len(data))
         return data
 
-    def _expand(self, compression: Compression, stream: io.BufferedIOBase, size: int) -> bytes:
+    def _read_decompressed(
+        self, compression: Compression, stream: io.BufferedIOBase, size: int
+    ) -> bytes:
+        """Read once from the decompressor, and turn a failure on corrupt data into an Error."""
         try:
             return stream.read1(size)
-        except Exception as error:  # each library under xopen has its own
+        except Exception as error:  # each library under xopen has its own exception class
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
             raise Error(
-                f"{self.name} is {'cut short' if isinstance(error, EOFError) else 'damaged'}, as "
-                f"{compression.program} reads it; copy it again, or convert the whole lines that "
-                f"`{compression.program} -dc` still gives"
+                f"{self.name} is {'cut short' if isinstance(error, EOFError) else 'damaged'}, so "
+                f"{compression.program} can't read it; copy it again, or convert the whole lines "
+                f"that `{compression.program} -dc` still gives"
             ) from None
 
 
 def split_lines(text: str) -> list[str]:
-    """Endings are kept. Unlike str.splitlines, only CR and LF end a line."""
+    """Split text into lines, with their endings. Unlike in str.splitlines, only CR and LF count."""
     return io.StringIO(text, newline="").readlines()

@@ -1,4 +1,9 @@
-"""Classic pcap. It comes out in the same byte order, in nanoseconds, or else as pcapng."""
+"""The codec for classic pcap, and the entry point for both capture formats.
+
+A classic pcap file is written back in the same byte order, with nanosecond timestamps that are
+overwritten in place. If the output is named .pcapng, the packets are first wrapped in pcapng blocks
+and then handled by `pcapng`, as a pcapng input is. The loops over packets are in C.
+"""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -13,34 +18,38 @@ from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.pcapng import (
     CAPTURE_CHUNK_BYTES,
     MAX_PACKET_BYTES,
-    Numbering,
-    damaged,
+    PacketNumbering,
+    corruption_error,
     new_interface,
     new_section,
-    reject_cut_short,
+    reject_truncated_packet,
     with_comment,
 )
 from phcsyncd.native import bulk
 
 
-class _Variant(NamedTuple):
+class _PcapVariant(NamedTuple):
+    """The byte order and timestamp unit that a pcap file's magic number indicates."""
+
     byte_order: str
     units_per_s: int
 
 
 _MAGICS = {
-    b"\xd4\xc3\xb2\xa1": _Variant("<", 10**6),
-    b"\xa1\xb2\xc3\xd4": _Variant(">", 10**6),
-    b"\x4d\x3c\xb2\xa1": _Variant("<", 10**9),
-    b"\xa1\xb2\x3c\x4d": _Variant(">", 10**9),
+    b"\xd4\xc3\xb2\xa1": _PcapVariant("<", 10**6),
+    b"\xa1\xb2\xc3\xd4": _PcapVariant(">", 10**6),
+    b"\x4d\x3c\xb2\xa1": _PcapVariant("<", 10**9),
+    b"\xa1\xb2\x3c\x4d": _PcapVariant(">", 10**9),
 }
 _FILE_HEADER_BYTES, _PACKET_HEADER_BYTES, _CAPTURED_OFFSET = 24, 16, 8
 _SIGFIGS_OFFSET, _LINK_TYPE_MASK = 12, 0xFFFF
 _NANOSECOND_MAGIC = 0xA1B23C4D
 
 
-class _Pcap:
-    def __init__(self, file: InputFile, remarks: Remarks, reject: Reject) -> None:
+class _PcapReader:
+    """Reads one classic pcap file, starting with its file header."""
+
+    def __init__(self, file: InputFile, capture_comments: Remarks, reject: Reject) -> None:
         file.read_head(_FILE_HEADER_BYTES)
         if file.head[:4] not in _MAGICS or len(file.head) < _FILE_HEADER_BYTES:
             raise Error(f"{file.name} is not a pcap or pcapng file, or is cut short in its header")
@@ -50,19 +59,28 @@ class _Pcap:
         sigfigs, self._snap_length, link = struct.unpack_from(
             self._order + "III", file.head, _SIGFIGS_OFFSET
         )
-        self._mark, self._comments = remarks.mark, remarks.comments_of_mark(sigfigs)
+        self._sigfigs_marker, self._comments = (
+            capture_comments.mark,
+            capture_comments.comments_of_mark(sigfigs),
+        )
         self._link_type = link & _LINK_TYPE_MASK
 
     def packets(self) -> Iterator[Packets]:
-        """One that gets no time is dated 1970, as the format has no place for a status."""
+        """Yield a batch for the file header, and then batches of packets.
+
+        A packet that gets no time is dated 1970, because the format has no place for a status.
+        """
         interface = Interface(
             0, "", self._link_type, self._units_per_s, is_sole=True, comments=self._comments
         )
-        numbering, header = Numbering(interface), bytearray(self._file.head[:_FILE_HEADER_BYTES])
+        numbering, header = (
+            PacketNumbering(interface),
+            bytearray(self._file.head[:_FILE_HEADER_BYTES]),
+        )
         struct.pack_into(self._order + "I", header, 0, _NANOSECOND_MAGIC)
-        struct.pack_into(self._order + "I", header, _SIGFIGS_OFFSET, self._mark)
+        struct.pack_into(self._order + "I", header, _SIGFIGS_OFFSET, self._sigfigs_marker)
         yield Packets({interface: Column.empty()}, lambda _: [header])
-        for data, walk in self._walks():
+        for data, walk in self._packet_buffers():
             match = partial(bulk.match_addresses, data, self._is_big_endian, False, walk.places)
             yield Packets(
                 {interface: numbering.column(walk.counts)},
@@ -72,15 +90,17 @@ class _Pcap:
             )
 
     def as_pcapng(self) -> Iterator[bytes | bytearray]:
+        """Yield the same capture as pcapng blocks, with its timestamps unchanged."""
         yield new_section(self._order)
         block = new_interface(self._order, self._link_type, self._snap_length, self._units_per_s)
         for comment in self._comments:
             block = with_comment(self._order, block, comment)
         yield block
-        for data, walk in self._walks():
+        for data, walk in self._packet_buffers():
             yield bulk.as_packet_blocks(data, self._is_big_endian, walk.counts)
 
-    def _walks(self) -> Iterator[tuple[bytearray, bulk.Walk]]:
+    def _packet_buffers(self) -> Iterator[tuple[bytearray, bulk.Walk]]:
+        """Yield buffers of whole packets, each with the offsets and timestamps that C found in it."""
         data, done_bytes = bytearray(), _FILE_HEADER_BYTES
         for chunk in self._file.chunks(_FILE_HEADER_BYTES, CAPTURE_CHUNK_BYTES):
             data += chunk
@@ -93,26 +113,40 @@ class _Pcap:
             if len(data) >= _PACKET_HEADER_BYTES:
                 (captured,) = struct.unpack_from(self._order + "I", data, _CAPTURED_OFFSET)
                 if captured > MAX_PACKET_BYTES:
-                    raise damaged(self._file.name, done_bytes)
+                    raise corruption_error(self._file.name, done_bytes)
         if data:
-            reject_cut_short(self._reject, done_bytes)
+            reject_truncated_packet(self._reject, done_bytes)
 
     def _render(
         self, data: bytearray, places: memoryview, answers: Mapping[Interface, Dates]
     ) -> list[bytearray]:
-        for dates in answers.values():
-            bulk.date_packets(data, self._is_big_endian, False, places, dates.times_ns)
+        """Overwrite the timestamps of the packets at the offsets `places`, and return the buffer."""
+        for packet_times in answers.values():
+            bulk.date_packets(data, self._is_big_endian, False, places, packet_times.times_ns)
         return [data]
 
 
-def _read(file: InputFile, suffix: str, remarks: Remarks, reject: Reject) -> Iterator[Packets]:
-    """pcapng stays pcapng, whose interfaces and comments pcap could not hold."""
+def _read(
+    file: InputFile, suffix: str, capture_comments: Remarks, reject: Reject
+) -> Iterator[Packets]:
+    """Return the batches of a pcap or pcapng file, for an output with this suffix.
+
+    A pcapng input always stays pcapng, because pcap could not hold its interfaces and comments.
+    """
     if file.head[:4] == pcapng.MAGIC:
-        return pcapng.read(file.name, file.chunks(size=CAPTURE_CHUNK_BYTES), remarks, reject)
+        return pcapng.read(
+            file.name, file.chunks(size=CAPTURE_CHUNK_BYTES), capture_comments, reject
+        )
     if suffix == ".pcapng":
-        return pcapng.read(file.name, _Pcap(file, remarks, reject).as_pcapng(), remarks, reject)
-    return _Pcap(file, remarks, reject).packets()
+        return pcapng.read(
+            file.name,
+            _PcapReader(file, capture_comments, reject).as_pcapng(),
+            capture_comments,
+            reject,
+        )
+    return _PcapReader(file, capture_comments, reject).packets()
 
 
-#: Users call both "pcap", and the first bytes tell them apart.
+#: One format covers pcap and pcapng, because users call both "pcap" and the first bytes tell them
+#: apart.
 PCAP = CaptureFormat("pcap", lambda file: file.head[:4] in (*_MAGICS, pcapng.MAGIC), _read)

@@ -1,10 +1,12 @@
-"""pcapng. Times change, to nanoseconds; all else is kept, unless it is marked not to be copied.
+"""The codec for pcapng captures.
 
-What pcap and pcapng share.
+Packet timestamps are replaced by the converted times, and every interface's unit becomes the
+nanosecond. Everything else is copied, except for blocks and options that the format marks as not to
+be copied into a changed file.
 
-One pcapng block: its options, and which of them a rewriter may copy.
-
-`order` is the section's byte order, as `struct` writes it.
+The module starts with the limits and errors that `pcap` shares. Functions that parse and build a
+single block follow, in which `order` is the section's byte order as `struct` spells it, < or >.
+Last comes the reader, which passes runs of packet blocks to C and handles other blocks in Python.
 """
 
 import struct
@@ -19,41 +21,53 @@ from phcsyncd.formats.codec import Dates, Interface, Packets, Reject, Remarks
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 
+#: A packet or block that claims to be longer than this is treated as corruption.
+#: The type of a section header block, with which every pcapng file begins.
+MAGIC = b"\x0a\x0d\x0d\x0a"
+#: The most interfaces in one section. The limit bounds the memory that a corrupt file can take.
+MAX_INTERFACES = 4096
+
 MAX_PACKET_BYTES = 1 << 27
-#: More than for text, as a chunk holds few packets, and each chunk has a cost of its own.
+#: Captures are read in larger chunks than text, because a chunk holds few packets and each chunk
+#: has a fixed cost.
 CAPTURE_CHUNK_BYTES = 1 << 20
 
 
-class Numbering:
-    """Numbers one interface's packets from 1, for messages."""
+class PacketNumbering:
+    """Numbers one interface's packets from 1, so that a message can say which packet it means."""
 
     def __init__(self, interface: Interface) -> None:
         self.interface, self._count = interface, 0
 
     def column(self, counts: Integers) -> Column:
+        """Return the raw timestamps of the interface's next packets as a column."""
         number, first = self.interface.number, self._count + 1
         self._count += len(counts)
         return Column(counts, lambda i: f"interface {number}, packet {first + i}")
 
 
-def damaged(file_name: str, at_byte: int) -> Error:
+def corruption_error(file_name: str, at_byte: int) -> Error:
+    """Return the error for a capture that cannot be parsed beyond this offset."""
     return Error(
         f"{file_name} is damaged at byte {at_byte}, or has a packet of over 128 MiB there; "
         "try pcapfix on it"
     )
 
 
-def reject_cut_short(reject: Reject, at_byte: int) -> None:
+def reject_truncated_packet(reject: Reject, at_byte: int) -> None:
+    """Report that the capture ends within the packet that starts at this offset."""
     reject(f"the capture is cut short in the packet at byte {at_byte}, which was left out", 1)
 
 
+#: The block types, as the pcapng specification numbers them.
 SECTION, INTERFACE, OLD_PACKET, NAMES, STATISTICS, PACKET, SECRETS = 0x0A0D0D0A, 1, 2, 4, 5, 6, 10
-#: A vendor's block, or option, that may depend on the rest of the file, and so is not to be copied
-#: once that has changed.
+#: The codes of custom blocks and options that may depend on the rest of the file, and so must not
+#: be copied once the file has changed.
 UNCOPYABLE_BLOCK, _UNCOPYABLE_OPTIONS = 0x40000BAD, (19372, 19373)
+#: Option codes.
 COMMENT, IF_NAME, IF_TSRESOL, IF_TSOFFSET = 1, 2, 9, 14
 
-#: The type, the length, and the fields that every block of the type has.
+#: The size of each block type's fixed part: its type, its length and its mandatory fields.
 _FIXED_BYTES = {
     SECTION: 24,
     INTERFACE: 16,
@@ -63,82 +77,93 @@ _FIXED_BYTES = {
     PACKET: 28,
     SECRETS: 16,
 }
-#: Where a block gives the length of the data that follows those fields.
+#: For blocks with variable-length data after the fixed part, the offset of that data's length.
 _DATA_LENGTH_OFFSETS = {OLD_PACKET: 20, PACKET: 20, SECRETS: 12}
 _END_OF_OPTIONS = bytes(4)
 
+#: The code and value of each option of a block, in order.
 Options = list[tuple[int, bytes]]
 
 
-class Damaged(Exception):
-    pass
+class _CorruptBlock(Exception):
+    """A block is malformed. The reader turns this into an Error that gives the block's offset."""
 
 
-def read_options(order: str, block: bytearray) -> Options:
+def _read_options(order: str, block: bytearray) -> Options:
+    """Return a block's options, or raise _CorruptBlock if one overruns the block."""
     options = []
-    for code, at, length in _walk(order, block, _options_offset(order, block)):
+    for code, at, length in _walk_options(order, block, _options_offset(order, block)):
         if at + 8 + length > len(block):
-            raise Damaged
+            raise _CorruptBlock
         options.append((code, bytes(block[at + 4 : at + 4 + length])))
     return options
 
 
-def with_options(order: str, block: bytearray, options: Options) -> bytearray:
-    """The block, with these in place of its own."""
+def _with_options(order: str, block: bytearray, options: Options) -> bytearray:
+    """Return a copy of the block with its options replaced by `options`."""
     body = block[: _options_offset(order, block)]
     for code, value in options:
         body += struct.pack(order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
-    return _closed(order, body + _END_OF_OPTIONS)
+    return _with_lengths(order, body + _END_OF_OPTIONS)
 
 
 def with_comment(order: str, block: bytearray, comment: str) -> bytearray:
-    """An option holds up to 65,535 bytes, so a comment that is longer is cut."""
+    """Return a copy of the block with a comment added, truncated to the limit of 65,535 bytes."""
     value = comment.encode(errors="replace")[:0xFFFF]
-    return with_options(order, block, [*read_options(order, block), (COMMENT, value)])
+    return _with_options(order, block, [*_read_options(order, block), (COMMENT, value)])
 
 
 def new_section(order: str) -> bytearray:
-    return _closed(order, bytearray(struct.pack(order + "I4xIHHq", SECTION, 0x1A2B3C4D, 1, 0, -1)))
+    """Return a section header block for version 1.0, with an unspecified section length."""
+    return _with_lengths(
+        order, bytearray(struct.pack(order + "I4xIHHq", SECTION, 0x1A2B3C4D, 1, 0, -1))
+    )
 
 
 def new_interface(order: str, link_type: int, snap_length: int, units_per_s: int) -> bytearray:
-    """The units are a power of ten."""
+    """Return an interface description block. `units_per_s` must be a power of ten."""
     body = bytearray(struct.pack(order + "I4xH2xI", INTERFACE, link_type, snap_length))
-    return with_options(order, body, [(IF_TSRESOL, bytes([len(str(units_per_s)) - 1]))])
+    return _with_options(order, body, [(IF_TSRESOL, bytes([len(str(units_per_s)) - 1]))])
 
 
-def new_statistics(order: str) -> bytearray:
-    """Of the first interface. It has no figures."""
-    return _closed(order, bytearray(struct.pack(order + "I16x", STATISTICS)))
+def _new_statistics(order: str) -> bytearray:
+    """Return an interface statistics block for interface 0, with no counters in it."""
+    return _with_lengths(order, bytearray(struct.pack(order + "I16x", STATISTICS)))
 
 
-def without_uncopyable(order: str, block: bytearray) -> bytearray:
-    """All else stays byte for byte, even if it is damaged, as no time depends on it."""
+def _without_uncopyable(order: str, block: bytearray) -> bytearray:
+    """Return the block without the options that must not be copied.
+
+    Everything else is kept byte for byte, even if it is corrupt, because no time depends on it.
+    """
     start = _options_offset(order, block)
     kept, rest_at = bytearray(), start
-    for code, at, length in _walk(order, block, start):
+    for code, at, length in _walk_options(order, block, start):
         if code in _UNCOPYABLE_OPTIONS:
             kept += block[rest_at:at]
             rest_at = at + 4 + _padded(length)
     if rest_at == start:
         return block
     kept += block[rest_at:-4]
-    return _closed(order, block[:start] + (b"" if kept == _END_OF_OPTIONS else kept))
+    return _with_lengths(order, block[:start] + (b"" if kept == _END_OF_OPTIONS else kept))
 
 
 def _options_offset(order: str, block: bytearray) -> int:
-    """The block's end if it has none, or if only its vendor knows where they begin."""
+    """Return the offset at which a block's options begin.
+
+    For a block type whose layout is unknown, the result is the block's end.
+    """
     (kind,) = struct.unpack_from(order + "I", block)
     at = _FIXED_BYTES.get(kind, len(block))
-    if kind == NAMES:  # its records are laid out, and ended, as options are
-        return at + sum(4 + _padded(length) for _, _, length in _walk(order, block, at)) + 4
+    if kind == NAMES:  # Name records have the same layout and terminator as options.
+        return at + sum(4 + _padded(length) for _, _, length in _walk_options(order, block, at)) + 4
     if kind in _DATA_LENGTH_OFFSETS and at < len(block):
         return at + _padded(*struct.unpack_from(order + "I", block, _DATA_LENGTH_OFFSETS[kind]))
     return at
 
 
-def _walk(order: str, block: bytearray, at: int) -> Iterator[tuple[int, int, int]]:
-    """Yield each option's code, place and stated length. The last may overrun the block."""
+def _walk_options(order: str, block: bytearray, at: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each option's code, offset and stated length. The last may overrun the block."""
     while at + 8 <= len(block):
         code, length = struct.unpack_from(order + "HH", block, at)
         if code == 0:
@@ -147,57 +172,66 @@ def _walk(order: str, block: bytearray, at: int) -> Iterator[tuple[int, int, int
         at += 4 + _padded(length)
 
 
-def _closed(order: str, body: bytearray) -> bytearray:
-    """Give a block its length, at both ends."""
+def _with_lengths(order: str, body: bytearray) -> bytearray:
+    """Complete a block by writing its total length in its header and at its end."""
     body[4:8] = struct.pack(order + "I", len(body) + 4)
     return body + body[4:8]
 
 
 def _padded(length: int) -> int:
+    """Return a length rounded up to a multiple of four bytes."""
     return length + -length % 4
 
 
-MAGIC = b"\x0a\x0d\x0d\x0a"
-MAX_INTERFACES = 4096
-
 _BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
-_LEAST_BYTES = {SECTION: 28, INTERFACE: 20, OLD_PACKET: 32, STATISTICS: 24, PACKET: 32}
+#: The smallest valid length of each block type. For other types it is 12.
+_MIN_BLOCK_BYTES = {SECTION: 28, INTERFACE: 20, OLD_PACKET: 32, STATISTICS: 24, PACKET: 32}
+#: The options of a statistics block that hold times: isb_starttime and isb_endtime.
 _ISB_TIMES = (2, 3)
 
-#: Each interface's packets in a run of them: their places, and their counts.
-_Found = Mapping[Interface, tuple[memoryview, memoryview]]
+#: The offsets and the raw timestamps of each interface's packets, within one run of packet blocks.
+_PacketsByInterface = Mapping[Interface, tuple[memoryview, memoryview]]
 
 
 def read(
-    file_name: str, chunks: Iterable[bytes | bytearray], remarks: Remarks, reject: Reject
+    file_name: str, chunks: Iterable[bytes | bytearray], capture_comments: Remarks, reject: Reject
 ) -> Iterator[Packets]:
-    """A packet that gets no time is dated 1970, with a comment that gives its stamp and status."""
-    blocks = _Blocks(file_name, remarks)
+    """Yield the batches of a pcapng file, and a last batch for the closing comment.
+
+    A packet that gets no time is dated 1970, with a comment that gives its stamp and status.
+    """
+    blocks = _PcapngReader(file_name, capture_comments)
     for chunk in chunks:
         yield from blocks.read(chunk)
     if not blocks.done_bytes:
         raise Error(f"{file_name} is cut short in its header")
     if blocks.data:
-        reject_cut_short(reject, blocks.done_bytes)
+        reject_truncated_packet(reject, blocks.done_bytes)
     yield Packets({}, lambda _: blocks.closing())
 
 
-class _Blocks:
-    def __init__(self, file_name: str, remarks: Remarks) -> None:
-        self._file_name, self._remarks, self._order = file_name, remarks, "<"
-        self._interfaces: list[Numbering] = []
+class _PcapngReader:
+    """Parses a pcapng stream chunk by chunk, and tracks the current section's interfaces."""
+
+    def __init__(self, file_name: str, capture_comments: Remarks) -> None:
+        self._file_name, self._capture_comments, self._order = file_name, capture_comments, "<"
+        self._interfaces: list[PacketNumbering] = []
         self._link_types = array("I")
-        #: What has not been passed on, and how much has.
+        #: The bytes that have not been yielded yet, and the number of bytes before them.
         self.data, self.done_bytes = bytearray(), 0
 
     def closing(self) -> list[bytearray]:
-        """Statistics are what a capture usually ends with, but they need an interface."""
-        block = (new_statistics if self._interfaces else new_section)(self._order)
-        comment = self._remarks.closing()
+        """Return a block that carries the closing comment, if there is such a comment.
+
+        It is a statistics block, with which captures usually end. That type needs an interface, so
+        a section without interfaces is followed by an empty section instead.
+        """
+        block = (_new_statistics if self._interfaces else new_section)(self._order)
+        comment = self._capture_comments.closing()
         return [with_comment(self._order, block, comment)] if comment else []
 
     def read(self, chunk: bytes | bytearray) -> Iterator[Packets]:
-        """Yield each block that is now whole, and keep the rest."""
+        """Add a chunk, yield batches for the blocks that are complete, and keep the remainder."""
         self.data += chunk
         at = 0
         try:
@@ -208,35 +242,38 @@ class _Blocks:
                 block = self._other_block(at)
                 if block is None:
                     break
-                yield self._rewrite(block, is_first=not self.done_bytes + at)
+                yield self._non_packet_batch(block, is_first=not self.done_bytes + at)
                 at += len(block)
-        except (Damaged, struct.error):
-            raise damaged(self._file_name, self.done_bytes + at) from None
+        except (_CorruptBlock, struct.error):
+            raise corruption_error(self._file_name, self.done_bytes + at) from None
         del self.data[:at]
         self.done_bytes += at
 
     def _other_block(self, at: int) -> bytearray | None:
-        """Return None if it is not whole yet."""
+        """Return the non-packet block at this offset, or None if it is not complete yet.
+
+        A section header also sets the byte order for the blocks that follow.
+        """
         data = self.data
         if at + 12 > len(data):
             return None
         (kind,) = self._unpack("I", data, at)
         if kind == SECTION:
             if (order := _BYTE_ORDERS.get(bytes(data[at + 8 : at + 12]))) is None:
-                raise Damaged
+                raise _CorruptBlock
             self._order = order
         (length,) = self._unpack("I", data, at + 4)
-        if length % 4 or not _LEAST_BYTES.get(kind, 12) <= length <= MAX_PACKET_BYTES:
-            raise Damaged
+        if length % 4 or not _MIN_BLOCK_BYTES.get(kind, 12) <= length <= MAX_PACKET_BYTES:
+            raise _CorruptBlock
         if at + length > len(data):
             return None
         block = data[at : at + length]
         if kind in (PACKET, OLD_PACKET) or block[-4:] != block[4:8]:
-            raise Damaged  # a sound packet would have been taken with its neighbours
+            raise _CorruptBlock  # `_packets` would have consumed a valid packet block.
         return block
 
     def _packets(self, start: int) -> tuple[Packets, int]:
-        """Return the run of packets that begins here, and where it ends."""
+        """Return the batch for the run of packet blocks at `start`, and the offset of its end."""
         walk = bulk.walk_pcapng(self.data, start, self._order == ">", self._link_types)
         found, columns, directions, matchers, order = {}, {}, {}, {}, {}
         match = partial(bulk.match_addresses, self.data, self._order == ">", True)
@@ -251,18 +288,29 @@ class _Blocks:
         return Packets(columns, render, directions, matchers, order), walk.end
 
     def _render(
-        self, found: _Found, start: int, walk: bulk.Walk, answers: Mapping[Interface, Dates]
+        self,
+        found: _PacketsByInterface,
+        start: int,
+        walk: bulk.Walk,
+        answers: Mapping[Interface, Dates],
     ) -> Iterator[bytearray]:
+        """Write the new times into a run of packet blocks, and yield its bytes.
+
+        Times are overwritten in place. A block is rebuilt only if it needs a comment, because it
+        has no time, or if it has an option that must not be copied.
+        """
         data = self.data
         comments: dict[int, str] = {}
         for interface, (places, counts) in found.items():
-            dates = answers.get(interface)
-            times_ns = dates.times_ns if dates else interface.all_as_ns(counts)
+            packet_times = answers.get(interface)
+            times_ns = packet_times.times_ns if packet_times else interface.all_as_ns(counts)
             bulk.date_packets(data, self._order == ">", True, places, times_ns)
-            if dates and bulk.outline(times_ns, NO_TIME).present < len(times_ns):
+            if packet_times and bulk.outline(times_ns, NO_TIME).present < len(times_ns):
                 comments |= {
                     place: f"phcsyncd: no time ({WORDS[status]}); the stamp was {count}"
-                    for place, count, time_ns, status in zip(places, counts, *dates, strict=True)
+                    for place, count, time_ns, status in zip(
+                        places, counts, *packet_times, strict=True
+                    )
                     if time_ns == NO_TIME
                 }
         for place in sorted({*comments, *(walk.places[i] for i in rows_with(1, walk.uncopyable))}):
@@ -273,29 +321,39 @@ class _Blocks:
         yield data[start : walk.end]
 
     def _rebuilt(self, block: bytearray, comment: str, place: int = 0) -> bytearray:
-        block = without_uncopyable(self._order, block)
+        """Return a block without its uncopyable options, and with the comment if there is one."""
+        block = _without_uncopyable(self._order, block)
         try:
             return with_comment(self._order, block, comment) if comment else block
-        except Damaged:
-            raise damaged(self._file_name, self.done_bytes + place) from None
+        except _CorruptBlock:
+            raise corruption_error(self._file_name, self.done_bytes + place) from None
 
-    def _rewrite(self, block: bytearray, is_first: bool) -> Packets:
+    def _non_packet_batch(self, block: bytearray, is_first: bool) -> Packets:
+        """Return the batch for a non-packet block. `is_first` is true for the file's first block."""
         (kind,) = self._unpack("I", block)
         if kind == UNCOPYABLE_BLOCK:
             return Packets({}, lambda _: [])
         if kind == INTERFACE:
             block, interface = self._add_interface(block), self._interfaces[-1].interface
-            remark = partial(self._remarks.on_interface, interface)
-            return Packets({interface: Column.empty()}, lambda _: [self._rebuilt(block, remark())])
+            get_comment = partial(self._capture_comments.on_interface, interface)
+            return Packets(
+                {interface: Column.empty()}, lambda _: [self._rebuilt(block, get_comment())]
+            )
         if kind == SECTION:
             self._interfaces, self._link_types = [], array("I")
-            block[16:24] = b"\xff" * 8  # its length is no longer known
+            block[16:24] = b"\xff" * 8  # Comments change the section's length, so unset it.
         elif kind == STATISTICS:
             block = self._rescale_statistics(block)
-        return Packets({}, lambda _: [self._rebuilt(block, self._remarks.opening * is_first)])
+        return Packets(
+            {}, lambda _: [self._rebuilt(block, self._capture_comments.opening * is_first)]
+        )
 
     def _add_interface(self, block: bytearray) -> bytearray:
-        options = read_options(self._order, block)
+        """Register the interface that a block declares, and return the block for the output.
+
+        The returned block declares nanosecond timestamps with no offset.
+        """
+        options = _read_options(self._order, block)
         values = dict(options)
         (resolution,) = self._unpack("B", values.get(IF_TSRESOL, b"\x06"))
         units_per_s = 2 ** (resolution - 128) if resolution >= 128 else 10**resolution
@@ -307,25 +365,29 @@ class _Blocks:
         (link_type,) = self._unpack("H", block, 8)
         comments = [value.decode(errors="replace") for code, value in options if code == COMMENT]
         interface = Interface(number, name, link_type, units_per_s, offset_s, comments=comments)
-        self._interfaces.append(Numbering(interface))
+        self._interfaces.append(PacketNumbering(interface))
         self._link_types.append(link_type)
         kept = [(code, value) for code, value in options if code not in (IF_TSRESOL, IF_TSOFFSET)]
-        return with_options(self._order, block, [*kept, (IF_TSRESOL, b"\x09")])
+        return _with_options(self._order, block, [*kept, (IF_TSRESOL, b"\x09")])
 
     def _rescale_statistics(self, block: bytearray) -> bytearray:
-        """The capturing program wrote these from the system clock: only their unit changes."""
+        """Return a statistics block with its times in nanoseconds.
+
+        The capturing program took these times from the system clock, so only their unit changes.
+        """
         (number,) = self._unpack("I", block, 8)
         if number >= len(self._interfaces):
-            raise Damaged
+            raise _CorruptBlock
         interface = self._interfaces[number].interface
         options = [
             (code, self._rescale(value, interface) if code in _ISB_TIMES else value)
-            for code, value in read_options(self._order, block)
+            for code, value in _read_options(self._order, block)
         ]
         block[12:20] = self._rescale(bytes(block[12:20]), interface)
-        return with_options(self._order, block, options)
+        return _with_options(self._order, block, options)
 
     def _rescale(self, value: bytes, interface: Interface) -> bytes:
+        """Convert a timestamp, stored as two 32-bit halves, from the interface's unit to ns."""
         high, low = self._unpack("II", value)
         return struct.pack(self._order + "II", *divmod(interface.as_ns(high << 32 | low), 2**32))
 

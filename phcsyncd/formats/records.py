@@ -1,4 +1,9 @@
-"""Binary records of one size, and raw uint64 stamps, which are records of one field."""
+"""The codec for fixed-size binary records, and for files of raw uint64 stamps.
+
+The user describes a record with --layout, in NumPy's type names, although NumPy is not needed. A
+file of raw stamps is read as records with one field. Records have no room for added columns, so the
+output is always in another format, which is CSV by default.
+"""
 
 import re
 import struct
@@ -10,16 +15,16 @@ from typing import Any, NamedTuple
 from phcsyncd.columns import Column, unsigned
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Reject, Shape, TableFormat, Wanted
-from phcsyncd.formats.fields import Field, Kind
+from phcsyncd.formats.fields import FieldType, OutputField
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile
 from phcsyncd.formats.table import DEFAULT_COLUMN, index_of, parse_cells, stamp_indices
 
 RAW_SUFFIXES = (".u64", ".bin", ".raw")
 MAX_RECORD_BYTES = 1 << 20
-#: More would take much memory as text.
+#: The most cells in a batch. More would use much memory once they are converted to text.
 _BATCH_FIELDS = 1 << 15
 
-#: NumPy's names for a type, and `array`'s.
+#: The `array` module's type code for each of NumPy's type names.
 _TYPE_CODES = {
     name: code
     for code, *names in map(
@@ -39,24 +44,28 @@ _TYPE_CODES = {
     )
     for name in names
 }
+#: NumPy's codes for fixed-size text and for opaque bytes. A size follows each, as in S8.
 _TEXT, _RAW = "S", "V"
 _FIELD = re.compile(r"\s*(?P<name>[^:]*?)\s*:\s*(?P<order>[<>=|]?)(?P<type>[\w?]+)\s*")
 _SIZED = re.compile(f"[{_TEXT}{_RAW}][1-9][0-9]{{0,8}}")
-_HOW = (
+_LAYOUT_HINT = (
     "write NAME:TYPE for each field, with NumPy's types, whose sizes are in bytes: u1 to u8, i1 to "
     "i8, f4, f8, S8 for text, V4 for padding, and > before one that is big-endian"
 )
 
 
-class _Member(NamedTuple):
+class _RecordField(NamedTuple):
+    """One named field of a record. Its methods extract that field from a run of whole records."""
+
     name: str
-    #: `array`'s, or _TEXT or _RAW.
+    #: A type code of the `array` module, or _TEXT or _RAW.
     code: str
     offset: int
     size: int
     is_big_endian: bool
 
     def numbers(self, data: bytes, record_bytes: int) -> "array[Any]":
+        """Return the field's values, gathered with one strided copy for each of its bytes."""
         packed = bytearray(len(data) // record_bytes * self.size)
         for i in range(self.size):
             packed[i :: self.size] = data[self.offset + i :: record_bytes]
@@ -66,6 +75,7 @@ class _Member(NamedTuple):
         return numbers
 
     def texts(self, data: bytes, record_bytes: int) -> list[str]:
+        """Return the field's values as text. Text ends at its first NUL, and raw bytes become hex."""
         if self.code not in (_TEXT, _RAW):
             return list(map(str, self.numbers(data, record_bytes)))
         cells = (data[at : at + self.size] for at in range(self.offset, len(data), record_bytes))
@@ -73,14 +83,16 @@ class _Member(NamedTuple):
             return [cell.hex() for cell in cells]
         return [cell.partition(b"\0")[0].decode(errors="backslashreplace") for cell in cells]
 
-    def field(self, data: bytes, record_bytes: int) -> Field:
+    def field(self, data: bytes, record_bytes: int) -> OutputField:
+        """Return the field as a column for the output."""
         texts = partial(self.texts, data, record_bytes)
         if self.code in (_TEXT, _RAW):
-            return Field(self.name, Kind.TEXT, texts)
-        kind = Kind.REAL if self.code in "fd" else Kind.INT
-        return Field(self.name, kind, texts, self.numbers(data, record_bytes))
+            return OutputField(self.name, FieldType.TEXT, texts)
+        kind = FieldType.REAL if self.code in "fd" else FieldType.INT
+        return OutputField(self.name, kind, texts, self.numbers(data, record_bytes))
 
     def column(self, data: bytes, record_bytes: int, where: Callable[[int], str]) -> Column:
+        """Return the field as a column of stamps. It must hold integers or text."""
         if self.code == _TEXT:
             return parse_cells(self.texts(data, record_bytes), where)
         if self.code in (_RAW, "f", "d"):
@@ -91,19 +103,22 @@ class _Member(NamedTuple):
         return unsigned(Column(array("q", numbers), where))
 
 
-def read_layout(text: str) -> tuple[list[_Member], int]:
-    """Return the fields that have names, and a record's size. There is no gap between fields."""
+def _parse_layout(text: str) -> tuple[list[_RecordField], int]:
+    """Parse the text of --layout, and return the named fields and the record's size in bytes.
+
+    Fields are packed, with no alignment. A field named _, or with no name, is skipped as padding.
+    """
     members, offset = [], 0
     for part in text.strip().removesuffix(",").split(","):
-        spelt = _FIELD.fullmatch(part)
-        if spelt and _SIZED.fullmatch(spelt["type"]):
-            code, size = spelt["type"][0], int(spelt["type"][1:])
-        elif spelt and spelt["type"] in _TYPE_CODES:
-            size = struct.calcsize(code := _TYPE_CODES[spelt["type"]])
+        match = _FIELD.fullmatch(part)
+        if match and _SIZED.fullmatch(match["type"]):
+            code, size = match["type"][0], int(match["type"][1:])
+        elif match and match["type"] in _TYPE_CODES:
+            size = struct.calcsize(code := _TYPE_CODES[match["type"]])
         else:
-            raise Error(f"{part!r:.64} is no field of a --layout; {_HOW}")
-        if spelt["name"] not in ("", "_"):
-            members.append(_Member(spelt["name"], code, offset, size, spelt["order"] == ">"))
+            raise Error(f"{part!r:.64} is not a valid field of --layout; {_LAYOUT_HINT}")
+        if match["name"] not in ("", "_"):
+            members.append(_RecordField(match["name"], code, offset, size, match["order"] == ">"))
         offset += size
     if len({member.name for member in members}) < max(len(members), 1):
         raise Error("give each field of --layout a name of its own, or _ to leave it out")
@@ -113,12 +128,16 @@ def read_layout(text: str) -> tuple[list[_Member], int]:
 
 
 def _read(
-    file: InputFile, wanted: Wanted, reject: Reject, layout: str, noun: str
+    file: InputFile, request: Wanted, reject: Reject, layout: str, noun: str
 ) -> Iterator[Batch]:
-    members, size = read_layout(layout)
+    """Yield an empty batch with the schema, and then batches of whole records.
+
+    `noun` is what messages call a record. A partial record at the end is reported as rejected.
+    """
+    members, size = _parse_layout(layout)
     names = [member.name for member in members]
-    stamps = [members[i] for i in stamp_indices(wanted, names, file.name)]
-    labels = [members[index_of(name, names, file.name)] for name in wanted.labels]
+    stamps = [members[i] for i in stamp_indices(request, names, file.name)]
+    labels = [members[index_of(name, names, file.name)] for name in request.labels]
 
     def batch(data: bytes, first: int) -> Batch:
         def where(row: int) -> str:
@@ -140,23 +159,27 @@ def _read(
             yield batch(data[at : min(at + step, whole)], count + at // size + 1)
         count, rest = count + whole // size, data[whole:]
     if rest:
-        padding = f", or has a record more than --layout's {size} bytes" * bool(file.dialect.layout)
+        padding = f", or is a record longer than --layout's {size} bytes" * bool(
+            file.dialect.layout
+        )
         reason = f"the last {len(rest)} bytes are not a whole {noun}"
         reject(f"{reason}; is the file cut short{padding}?", 1)
 
 
-def _read_records(file: InputFile, wanted: Wanted, reject: Reject) -> Iterator[Batch]:
+def _read_records(file: InputFile, request: Wanted, reject: Reject) -> Iterator[Batch]:
+    """Read records with the user's --layout."""
     if file.dialect.layout is None:
-        raise Error(f"binary records need a --layout; {_HOW}")
-    return _read(file, wanted, reject, file.dialect.layout, "record")
+        raise Error(f"binary records need a --layout; {_LAYOUT_HINT}")
+    return _read(file, request, reject, file.dialect.layout, "record")
 
 
-def _raw(name: str, order: str, suffixes: Sequence[str]) -> TableFormat:
+def _raw_stamp_format(name: str, order: str, suffixes: Sequence[str]) -> TableFormat:
+    """Return a format of bare uint64 stamps, in the byte order `order`, which is < or >."""
     read = partial(_read, layout=f"{DEFAULT_COLUMN}:{order}u8", noun="stamp")
     return TableFormat(name, lambda file: file.suffix in suffixes, read, False, written_as=".csv")
 
 
 RECORDS = TableFormat("records", lambda file: False, _read_records, False, written_as=".csv")
-U64 = _raw("u64", "<", RAW_SUFFIXES)
-#: Nothing in a file tells its byte order.
-U64BE = _raw("u64be", ">", ())
+U64 = _raw_stamp_format("u64", "<", RAW_SUFFIXES)
+#: This format has no suffixes and must be asked for, because a file does not show its byte order.
+U64BE = _raw_stamp_format("u64be", ">", ())

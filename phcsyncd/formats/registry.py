@@ -1,4 +1,8 @@
-"""Every file format. To add one, write its file and list it here."""
+"""Lists every input format and output writer, and recognises the format of an input.
+
+To add an input format, define it in a module of its own with one of the classes in `codec`, and
+list it in `_ALL`. To add an output format, list its function in `WRITERS`.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,10 +10,11 @@ from functools import partial
 from phcsyncd.errors import Error
 from phcsyncd.formats import arrow, delimited, jsonl, pcap, records, text_out, wr_log
 from phcsyncd.formats.codec import Format, IntervalFormat, Piece
-from phcsyncd.formats.fields import Rows
+from phcsyncd.formats.fields import OutputBatch
 from phcsyncd.formats.input_file import GUESSED, InputFile, compression_of
 
-#: Binary formats are asked before text ones, and the later before the earlier. CSV takes any text.
+#: Recognition tries the binary formats and then the text formats, each from the end of this list to
+#: its start. CSV accepts any text, so it must stay first.
 _ALL: tuple[Format, ...] = (
     delimited.CSV,
     jsonl.JSONL,
@@ -22,8 +27,8 @@ _ALL: tuple[Format, ...] = (
     pcap.PCAP,
 )
 
-#: What writes a table of another format, by the output's suffix.
-WRITERS: dict[str, Callable[[Iterator[Rows]], Iterator[Piece]]] = {
+#: For each output suffix, the function that writes a table that was read in another format.
+WRITERS: dict[str, Callable[[Iterator[OutputBatch]], Iterator[Piece]]] = {
     ".csv": partial(text_out.write_delimited, delimiter=","),
     ".tsv": partial(text_out.write_delimited, delimiter="\t"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], text_out.write_jsonl),
@@ -31,22 +36,27 @@ WRITERS: dict[str, Callable[[Iterator[Rows]], Iterator[Piece]]] = {
     **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow.write_ipc_file),
     ".arrows": arrow.write_ipc_stream,
 }
-#: Of formats that users may expect, and that are not written.
+#: Suffixes of formats that a user might ask for and that cannot be written.
 FOREIGN_SUFFIXES = (".xlsx", ".xls", ".zip", ".7z", ".tar", ".lz4", ".orc", ".avro", ".npy", ".bin")
 CAPTURE_SUFFIXES = (".pcap", ".pcapng")
 
-#: Those that hold stamps, by the name that `--format` gives.
+#: The formats that hold stamps, by the name that `--format` takes.
 FORMATS = {each.name: each for each in _ALL if not isinstance(each, IntervalFormat)}
 
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+#: The magic numbers of zip archives, which include .xlsx workbooks, and of .xls workbooks.
+_WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def recognise(file: InputFile, name: str | None = None) -> Format:
-    """`name` is one of FORMATS, and overrules the guess."""
+    """Return the format of an input, and check that the user's options apply to that format.
+
+    `name` is the value of --format, a key of FORMATS. Without it or --layout, the format is
+    detected from the file's first bytes and suffix.
+    """
     if file.dialect.layout is not None and name not in (None, records.RECORDS.name):
-        raise Error(f"--layout is only for binary records; leave out it or --format {name}")
+        raise Error(f"--layout is only for binary records; remove either it or --format {name}")
     name = name if file.dialect.layout is None else records.RECORDS.name
-    codec = FORMATS[name] if name else _guess(file)
+    codec = FORMATS[name] if name else _detect_format(file)
     if file.dialect._replace(layout=None) != GUESSED and codec is not delimited.CSV:
         raise Error(
             f"--delimiter and --header-line are only for CSV and the like, and {file.name} is "
@@ -55,7 +65,8 @@ def recognise(file: InputFile, name: str | None = None) -> Format:
     return codec
 
 
-def _guess(file: InputFile) -> Format:
+def _detect_format(file: InputFile) -> Format:
+    """Return the first format that recognises the file."""
     for each in _ALL[::-1]:
         if not each.is_text and each.recognises(file):
             return each
@@ -65,9 +76,14 @@ def _guess(file: InputFile) -> Format:
 
 
 def _refuse_binary(file: InputFile) -> None:
+    """Raise an Error for a binary file that no format recognised, before it is read as CSV.
+
+    A file counts as binary if more than one in 16 of its first bytes is NUL, unless it has the BOM
+    of UTF-16 or UTF-32.
+    """
     if inner := compression_of(file.head):
         raise Error(f"{file.name} is compressed twice; undo one, as with `{inner.program} -d`")
-    if file.head.startswith(_WORKBOOKS):
+    if file.head.startswith(_WORKBOOK_MAGICS):
         raise Error(
             f"{file.name} is a zip archive, which must be unpacked, or a workbook, which rounds "
             "stamps; use the original log"

@@ -1,6 +1,8 @@
-"""Writes tables again with columns added, as they came or in another format.
+"""Writes tables with their added columns, in their own format or in another.
 
-Checks that tables can follow each other in one output.
+`writer_for` decides from the output's suffix which of the two applies, and `rewrite` produces the
+bytes. Several inputs can be concatenated in one output, under the header of the first.
+`SchemaChecker` refuses inputs whose columns would not line up.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,31 +11,41 @@ from typing import NamedTuple
 
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import Batch, Piece, Shape, TableFormat
-from phcsyncd.formats.fields import Added, Addition, Rows
+from phcsyncd.formats.fields import Added, Addition, OutputBatch
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import WRITERS
 
 
 class OneShape:
-    def __init__(self, cure: str) -> None:
-        self._cure = cure
+    """Checks that every table of one output has the same schema as the first.
+
+    `hint` ends the error message, and tells the user what to do instead.
+    """
+
+    def __init__(self, hint: str) -> None:
+        self._hint = hint
         self._first: tuple[str, Shape] | None = None
 
     def check(self, name: str, shape: Shape | None) -> None:
+        """Raise an Error that names the first difference, if the file `name` has another schema.
+
+        The schema may be None, as it is in most batches, and is then ignored.
+        """
         if shape is None:
             return
         first_name, first = self._first = self._first or (name, shape)
         if shape != first:
-            facts = zip(_facts(shape), _facts(first), strict=False)
-            ours, theirs = next((a, b) for a, b in facts if a != b)
+            properties = zip(_describe_schema(shape), _describe_schema(first), strict=False)
+            this_has, first_has = next((a, b) for a, b in properties if a != b)
             raise Error(
-                f"{name} {ours:.100}, but {first_name} {theirs:.100}; only tables of one shape can "
-                f"follow each other, so {self._cure}"
+                f"{name} {this_has:.100}, but {first_name} {first_has:.100}; "
+                f"only tables of one shape can share an output, so {self._hint}"
             )
 
 
-def _facts(shape: Shape) -> Iterator[str]:
-    yield f"is {shape.spelling}"
+def _describe_schema(shape: Shape) -> Iterator[str]:
+    """Yield a phrase for each property of a schema, so that a message can quote a difference."""
+    yield f"is {shape.format_description}"
     yield f"has {len(shape.columns)} columns"
     yield from (f"has {name!r} as column {n}" for n, name in enumerate(shape.columns, 1))
     yield from (
@@ -43,7 +55,7 @@ def _facts(shape: Shape) -> Iterator[str]:
 
 
 class Extended(NamedTuple):
-    """A batch, and what it gains under each stem."""
+    """A batch with its added cells, one set for each prefix, and the input that it came from."""
 
     file: InputFile
     codec: TableFormat
@@ -52,7 +64,10 @@ class Extended(NamedTuple):
 
 
 def writer_for(file: InputFile, codec: TableFormat, suffix: str) -> str:
-    """The one of WRITERS that an output with this suffix needs, or "" for the table's own way."""
+    """Return the key of WRITERS for an output with this suffix.
+
+    The result is empty if the codec should render the table in its own format.
+    """
     if suffix not in WRITERS:
         return codec.written_as
     is_own = not codec.written_as and (suffix == file.suffix or codec.renders_as(file, suffix))
@@ -60,12 +75,20 @@ def writer_for(file: InputFile, codec: TableFormat, suffix: str) -> str:
 
 
 def rewrite(batches: Iterator[Extended], addition: Addition, writer: str) -> Iterator[Piece]:
-    """Tables of one shape, one after another, under the first one's head."""
-    batches = _with_one_head(batches)
-    return WRITERS[writer](_as_rows(batches, addition)) if writer else _as_they_came(batches)
+    """Return the chunks of an output that holds all the batches, under the first table's header.
+
+    The tables must have the same schema. `writer` comes from `writer_for`.
+    """
+    batches = _without_later_headers(batches)
+    return (
+        WRITERS[writer](_as_output_batches(batches, addition))
+        if writer
+        else _render_in_own_format(batches)
+    )
 
 
-def _with_one_head(batches: Iterator[Extended]) -> Iterator[Extended]:
+def _without_later_headers(batches: Iterator[Extended]) -> Iterator[Extended]:
+    """Yield the batches, except for the titles and headers of every file after the first."""
     first = None
     for each in batches:
         first = first or each.file
@@ -73,28 +96,35 @@ def _with_one_head(batches: Iterator[Extended]) -> Iterator[Extended]:
             yield each
 
 
-def _as_they_came(batches: Iterator[Extended]) -> Iterator[Piece]:
+def _render_in_own_format(batches: Iterator[Extended]) -> Iterator[Piece]:
+    """Yield each batch as its codec renders it.
+
+    The first file's BOM is kept, and a newline is added between files where the earlier lacks one.
+    """
     last, is_ended = None, True
     for file, codec, batch, added in batches:
-        assert batch.render, "only a format that renders has the shape of one"
-        piece = batch.render(added)
+        assert batch.render, "the schema check admits only formats that can render"
+        chunk = batch.render(added)
         if last is None and codec.is_text:
             yield file.encoding.bom
         elif last is not file and not is_ended:
             is_ended = True
             yield file.encode("\n")
         last = file
-        if piece:
-            is_ended = piece.endswith(tuple(map(file.encode, "\r\n")))
-            yield piece
+        if chunk:
+            is_ended = chunk.endswith(tuple(map(file.encode, "\r\n")))
+            yield chunk
 
 
-def _as_rows(batches: Iterator[Extended], addition: Addition) -> Iterator[Rows]:
+def _as_output_batches(batches: Iterator[Extended], addition: Addition) -> Iterator[OutputBatch]:
+    """Yield the batches in the form that the writers take, starting at the one with the schema."""
     head = next((each for each in batches if each.batch.shape), None)
     if not (head and head.batch.shape):
-        raise Error("this format can't be written as another; give --output no other's extension")
+        raise Error(
+            "this format can't be written as another; keep the input's extension in --output"
+        )
     stamps = head.batch.shape.stamps
     for _, _, batch, added in chain([head], batches):
         fields = batch.fields() if batch.fields else []
-        by_stem = dict(zip(addition.stems(stamps), added, strict=True))
-        yield Rows(fields, addition, by_stem, stamps, batch.record_batch)
+        by_prefix = dict(zip(addition.prefixes(stamps), added, strict=True))
+        yield OutputBatch(fields, addition, by_prefix, stamps, batch.record_batch)

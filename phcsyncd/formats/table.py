@@ -1,4 +1,9 @@
-"""What the formats of table share: finding a column, and reading its cells."""
+"""Finds columns by name and parses cells as stamps, for all the table formats.
+
+A user names a column by its heading, in any letter case, or by its number counted from 1.
+`parse_cells` turns a column of text into a `Column` of integers, in which blank and invalid cells
+are masked, so that one bad cell does not stop the conversion of a file.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -13,33 +18,40 @@ from phcsyncd.formats.input_file import BOM
 from phcsyncd.stamps import parse_stamp_or_time
 
 DEFAULT_COLUMN = "stamp"
-#: For stamps that came with no header.
+#: The header that is written above a bare list of stamps.
 DEFAULT_HEADINGS = (DEFAULT_COLUMN, *TIMES.names([DEFAULT_COLUMN]))
-#: Stamps nearly always have this many characters, and a row's other numbers seldom do.
+#: Stamps nearly always have at least this many characters, and a row's other numbers seldom do.
 LONG_NUMBER_LENGTH = 9
-#: A number that has lost a digit is ten times too small. This leaves room for it to have grown.
-_CUT_SHORT_RATIO = 5
+#: A number that has lost its last digit is ten times too small. A ratio of 5 still detects that if
+#: the true value is up to twice the expected one.
+_TRUNCATION_RATIO = 5
 
 
-class Doubt(NamedTuple):
-    """Stands for a cell that may not be the one asked for, and is therefore invalid."""
+class SuspectCell(NamedTuple):
+    """Replaces a cell that may not be the requested one. It is parsed as invalid, for `reason`."""
 
     reason: str
 
 
 class NoSuchColumn(Error):
+    """A table lacks a requested column. `found` has the names of the columns that it has."""
+
     def __init__(
-        self, file_name: str, wanted: Sequence[str], found: Sequence[str], cure: str = ""
+        self, file_name: str, wanted: Sequence[str], found: Sequence[str], hint: str = ""
     ) -> None:
         names = ", ".join(name[:40] for name in found[:20]) or "none"
         names += f" and {len(found) - 20} more" * (len(found) > 20)
         what = f"has no column {' and '.join(map(repr, wanted))}" if wanted else "needs --column"
-        super().__init__(f"{file_name} {what}; its columns are: {names}{cure}")
+        super().__init__(f"{file_name} {what}; its columns are: {names}{hint}")
         self.found = found
 
 
 def find_column(wanted: str, names: Sequence[str], file_name: str) -> int | None:
-    """An exact match, or else one that differs only in letter case or spacing."""
+    """Return the index of the column with this name, or None.
+
+    An exact match is preferred to one that differs in letter case or spacing. Several equally good
+    matches are an error.
+    """
     found = [i for i, name in enumerate(names) if name.strip() == wanted.strip()]
     found = found or [i for i, name in enumerate(names) if loosely(name) == loosely(wanted)]
     if len(found) > 1:
@@ -47,65 +59,82 @@ def find_column(wanted: str, names: Sequence[str], file_name: str) -> int | None
     return found[0] if found else None
 
 
-def position(name: str) -> int | None:
-    """The index of a column that is given by its number."""
+def parse_column_number(name: str) -> int | None:
+    """Return the index for a column number that counts from 1, or None if `name` is not one."""
     is_number = name.isascii() and name.isdigit() and len(name) < LONG_NUMBER_LENGTH
     return int(name) - 1 if is_number and int(name) else None
 
 
 def index_of(wanted: str, names: Sequence[str], file_name: str) -> int:
-    """By name, or else by number."""
+    """Return the index of a column, by name or else by number, or raise NoSuchColumn."""
     i = find_column(wanted, names, file_name)
-    i = position(wanted) if i is None else i
+    i = parse_column_number(wanted) if i is None else i
     if i is None or i >= len(names):
         raise NoSuchColumn(file_name, [wanted], names)
     return i
 
 
-def as_named(wanted: Wanted, names: Sequence[str], file_name: str) -> Sequence[str]:
-    """The wanted columns' names or their other ones, if the table has any of that set."""
+def names_in_use(request: Wanted, names: Sequence[str], file_name: str) -> Sequence[str]:
+    """Return the set of requested names that the table uses: the usual or the alternative.
+
+    The result is empty if the table has no name of either set. Names from both sets are an error.
+    """
     usual, other = (
         [name for name in each if find_column(name, names, file_name) is not None]
-        for each in (wanted.columns, wanted.other_names)
+        for each in (request.columns, request.other_names)
     )
     if usual and other:
         raise Error(
             f"{file_name} has both {usual[0]!r} and {other[-1]!r}; rename columns so that it has "
-            f"only {' and '.join(wanted.columns)}, or only {' and '.join(wanted.other_names)}"
+            f"only {' and '.join(request.columns)}, or only {' and '.join(request.other_names)}"
         )
-    return wanted.other_names if other else wanted.columns if usual else ()
+    return request.other_names if other else request.columns if usual else ()
 
 
-def stamp_indices(wanted: Wanted, names: Sequence[str], file_name: str) -> list[int]:
-    """For a format whose columns all have names."""
-    asked = as_named(wanted, names, file_name) or wanted.columns
+def stamp_indices(request: Wanted, names: Sequence[str], file_name: str) -> list[int]:
+    """Return the indices of the columns of stamps, in a format whose columns all have names.
+
+    The default is the only column, or else the column named `stamp`. A table that is to be written
+    must not already have the added columns.
+    """
+    asked = names_in_use(request, names, file_name) or request.columns
     asked = asked or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
     indices = list(dict.fromkeys(index_of(name, names, file_name) for name in asked))
-    for added in wanted.addition.names([names[i] for i in indices]):
-        if wanted.is_written and added in names:
-            raise wanted.addition.refusal(file_name, added)
+    for added in request.addition.names([names[i] for i in indices]):
+        if request.is_written and added in names:
+            raise request.addition.already_present_error(file_name, added)
     return indices
 
 
-def is_cut_short(number: int, expected: int) -> bool:
-    """For the number in which a file ends, with no newline after it."""
-    return 0 < number * _CUT_SHORT_RATIO < expected
+def seems_truncated(number: int, expected: int) -> bool:
+    """Return whether a number is so much smaller than `expected` that it has lost digits.
+
+    Use it for a number at the very end of a file, with no newline after it.
+    """
+    return 0 < number * _TRUNCATION_RATIO < expected
 
 
 def parse_cells(
-    cells: Sequence[str | Doubt], where: Callable[[int], str], readable: Callable[[str], str] = str
+    cells: Sequence[str | SuspectCell],
+    where: Callable[[int], str],
+    redecode: Callable[[str], str] = str,
 ) -> Column:
+    """Parse text cells as stamps, masking the cells that are blank or invalid.
+
+    `where` describes a row's location for messages, and `redecode` is applied to non-ASCII cells. A
+    column of plain decimal digits, which is the usual case, is parsed in one step.
+    """
     with suppress(TypeError, ValueError, OverflowError):
-        texts = cast(Sequence[str], cells)  # a Doubt raises TypeError
+        texts = cast(Sequence[str], cells)  # joining a SuspectCell raises TypeError
         joined = "".join(texts)
         if joined.isascii() and joined.encode().isdigit():
             return Column(array("Q", map(int, texts)), where)
 
-    def parse(cell: str | Doubt) -> int | None:
-        if isinstance(cell, Doubt):
+    def parse(cell: str | SuspectCell) -> int | None:
+        if isinstance(cell, SuspectCell):
             raise InvalidStamp(cell.reason)
-        text = (cell if cell.isascii() else readable(cell).removeprefix(BOM)).strip()
-        # Spreadsheets keep a long number whole as ="123" or '123.
+        text = (cell if cell.isascii() else redecode(cell).removeprefix(BOM)).strip()
+        # Spreadsheets write ="123" or '123 to keep a long number from being rounded.
         text = text.removeprefix("=").strip("\"'") if text[:1] in "=\"'" else text
         return parse_stamp_or_time(text) if text else None
 
@@ -113,4 +142,5 @@ def parse_cells(
 
 
 def loosely(name: str) -> str:
+    """Return a column's name in lower case, with underscores for spaces, for comparison."""
     return "_".join(name.casefold().split())

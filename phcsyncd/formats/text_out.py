@@ -1,4 +1,8 @@
-"""Writes a table of any format as CSV, TSV or JSON Lines."""
+"""Writes a table that was read in another format as CSV, TSV or JSON Lines.
+
+These writers build each row from the text of its cells, and always write UTF-8. A table that stays
+in its own format does not come here: its codec inserts the answers into the original bytes.
+"""
 
 import json
 import re
@@ -8,14 +12,16 @@ from itertools import accumulate
 
 from phcsyncd.formats.codec import Piece
 from phcsyncd.formats.delimited import with_added
-from phcsyncd.formats.fields import Field, Kind, Rows, settled
-from phcsyncd.formats.jsonl import members_of
+from phcsyncd.formats.fields import FieldType, OutputBatch, OutputField, with_inferred_types
+from phcsyncd.formats.jsonl import added_members
 
+#: JSON cannot express these floats, so they are written as null.
 _NOT_JSON_NUMBERS = frozenset(["nan", "inf", "-inf"])
 
 
-def write_delimited(batches: Iterator[Rows], delimiter: str) -> Iterator[Piece]:
-    for number, rows in enumerate(settled(batches)):
+def write_delimited(batches: Iterator[OutputBatch], delimiter: str) -> Iterator[Piece]:
+    """Yield a header line and then the rows of each batch, as delimited text."""
+    for number, rows in enumerate(with_inferred_types(batches)):
         if not number:
             names = [field.name for field in rows.fields]
             added = rows.addition.names(list(rows.added))
@@ -23,34 +29,37 @@ def write_delimited(batches: Iterator[Rows], delimiter: str) -> Iterator[Piece]:
         if rows.length:
             columns = [_quoted(field.texts(), delimiter) for field in rows.fields]
             lines = list(map(str.encode, map(delimiter.join, zip(*columns, strict=True))))
-            cuts = array(
+            offsets = array(
                 "I", accumulate((len(line) + 1 for line in lines[1:]), initial=len(lines[0]))
             )
             data = b"\n".join([*lines, b""])
-            yield with_added(data, cuts, rows.addition, rows.added.values(), delimiter)
+            yield with_added(data, offsets, rows.addition, rows.added.values(), delimiter)
 
 
 def _quoted(texts: Sequence[str | None], delimiter: str) -> list[str]:
+    """Return a column's cells, quoting those that contain a delimiter, quote or line break."""
     cells = [text or "" for text in texts]
-    marks = delimiter + '"\r\n'
-    if not any(map("".join(cells).__contains__, marks)):
+    special_characters = delimiter + '"\r\n'
+    if not any(map("".join(cells).__contains__, special_characters)):
         return cells
-    needs_quotes = re.compile(f"[{marks}]").search
+    needs_quotes = re.compile(f"[{special_characters}]").search
     return ['"' + cell.replace('"', '""') + '"' if needs_quotes(cell) else cell for cell in cells]
 
 
-def write_jsonl(batches: Iterator[Rows]) -> Iterator[Piece]:
-    for rows in settled(batches):
+def write_jsonl(batches: Iterator[OutputBatch]) -> Iterator[Piece]:
+    """Yield the rows of each batch as JSON objects, one on each line."""
+    for rows in with_inferred_types(batches):
         columns = [
             *map(_members, rows.fields),
-            *(members_of(rows.addition, *pair) for pair in rows.added.items()),
+            *(added_members(rows.addition, *pair) for pair in rows.added.items()),
         ]
         yield "".join(f"{{{','.join(row)}}}\n" for row in zip(*columns, strict=True)).encode()
 
 
-def _members(field: Field) -> Iterable[str]:
+def _members(field: OutputField) -> Iterable[str]:
+    """Return a column's cells as JSON members, each with the column's name as its key."""
     key, texts = json.dumps(field.name, ensure_ascii=False), field.texts()
-    if field.kind is Kind.TEXT:
+    if field.kind is FieldType.TEXT:
         encode = json.JSONEncoder(ensure_ascii=False).encode
         return (f"{key}:{encode(text)}" for text in texts)
     return (f"{key}:{'null' if not text or text in _NOT_JSON_NUMBERS else text}" for text in texts)

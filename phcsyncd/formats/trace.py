@@ -1,4 +1,10 @@
-"""Traces, which `record` writes and `replay` reads. docs/traces.md gives the format."""
+"""Reads and writes traces, the recordings of clock readings that `replay` feeds to the model.
+
+A trace is a CSV file. Lines of the form `# key=value` describe the counter, and each row below the
+header is one reading of it, with the number of the burst that the reading belongs to. `record`
+writes traces. `replay` also reads a file of queries, which are the stamps to convert and the times
+at which they are asked for. docs/traces.md specifies both formats.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, starmap
@@ -10,7 +16,9 @@ from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Burst, Counter, Pair, Read
 from phcsyncd.units import NS_PER_S
 
 
-class _Row(NamedTuple):
+class _TraceRow(NamedTuple):
+    """One row of a trace. The field names are the file's column names."""
+
     burst: int
     raw_before_ns: int
     cycles: int
@@ -21,26 +29,30 @@ class _Row(NamedTuple):
 
 
 class Query(NamedTuple):
+    """A request to convert `stamp`, made when CLOCK_MONOTONIC_RAW read `asked_raw_ns`."""
+
     asked_raw_ns: int
     stamp: int
-    #: The asker's own reading of CLOCK_REALTIME, for a checked answer.
+    #: The caller's own reading of CLOCK_REALTIME, if it wants a checked answer.
     asked_realtime_ns: int | None = None
 
 
 #: Version 2 adds `hidden_steps`. A trace that has none is written as version 1.
 VERSION = 2
-TRACE_COLUMNS = ",".join(_Row._fields)
+TRACE_COLUMNS = ",".join(_TraceRow._fields)
 ANSWER_COLUMNS = "asked_raw_ns,stamp,time_ns,bound_ns,status"
 
-# The range of each column. Times leave room for sums in 64 bits.
+# The valid range of each column. Times are limited to 62 bits, so that sums of them fit in 64.
 _TIME, _STAMP, _STEP = range(2**62), range(2**64), range(-(2**62), 2**62)
 _RANGES = {"burst": range(2**63), "cycles": _STAMP, "stamp": _STAMP, "step_ns": _STEP}
 _DELIMITERS = ",;\t|"
 _MAX_PREAMBLE_LINES = 100_000
 
 
-class _Header(NamedTuple):
-    #: From the `# key=value` lines above it.
+class _TraceHeader(NamedTuple):
+    """The header line of a trace or a file of queries, and the settings above it."""
+
+    #: The settings from the `# key=value` lines.
     keys: dict[str, str]
     columns: tuple[str, ...]
     delimiter: str
@@ -48,6 +60,11 @@ class _Header(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """A trace's settings, and an iterator that reads its bursts on demand.
+
+    `interval_ns` is the time between bursts, and `pair_ns` is the `Burst.pair_ns` of every burst.
+    """
+
     counter: Counter
     interval_ns: int
     pair_ns: int
@@ -55,17 +72,22 @@ class Trace(NamedTuple):
 
 
 def read_trace(lines: Iterable[str], name: str) -> Trace:
-    lines = iter(lines)
-    header = _read_header(lines, name, _Row._fields)
+    """Parse and validate a trace's settings. `name` is the file's name, for messages.
 
-    def setting(key: str, least: float, most: float, default: str | None = None) -> float:
+    The rows are read lazily, so an invalid row raises its Error during iteration of the bursts.
+    """
+    lines = iter(lines)
+    header = _read_header(lines, name, _TraceRow._fields)
+
+    def setting(key: str, minimum: float, maximum: float, default: str | None = None) -> float:
+        """Return a numeric setting, or raise an Error if it is missing or out of range."""
         text = header.keys.get(key, default)
         try:
             value = float(text or "") if key == "rate_hz" else int(text or "", 0)
         except ValueError:
-            value = least - 1
-        if not least <= value <= most:
-            raise Error(f"{name}: it needs a line `# {key}=N`, with N from {least} to {most}")
+            value = minimum - 1
+        if not minimum <= value <= maximum:
+            raise Error(f"{name}: it needs a line `# {key}=N`, with N from {minimum} to {maximum}")
         return value
 
     if setting("version", 1, 2**31, "1") > VERSION:
@@ -86,18 +108,20 @@ def read_trace(lines: Iterable[str], name: str) -> Trace:
     try:
         hidden = set(map(int, header.keys.get("hidden_steps", "").split()))
     except ValueError:
-        raise Error(f"{name}: hidden_steps must be bursts' numbers, with spaces between") from None
+        raise Error(f"{name}: hidden_steps must be burst numbers, separated by spaces") from None
     bursts = _bursts(_read_rows(lines, name, header), pair_ns, hidden)
     return Trace(counter, interval_ns, pair_ns, bursts)
 
 
 def read_queries(lines: Iterable[str], name: str) -> Iterator[Query]:
+    """Return an iterator over a file of queries, whose column `asked_realtime_ns` is optional."""
     lines = iter(lines)
     header = _read_header(lines, name, Query._fields[:-1], Query._fields)
     return starmap(Query, _read_rows(lines, name, header))
 
 
 def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[Burst]) -> None:
+    """Write the counter's settings and then the bursts, with one row for each reading."""
     hidden = [str(number) for number, burst in enumerate(bursts) if burst.has_hidden_step]
     keys = {
         "version": VERSION if hidden else 1,
@@ -118,7 +142,12 @@ def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[
             print(number, *reading, realtime_ns, raw_ns, burst.step_ns, sep=",", file=out)
 
 
-def _read_header(lines: Iterator[str], name: str, *choices: tuple[str, ...]) -> _Header:
+def _read_header(lines: Iterator[str], name: str, *choices: tuple[str, ...]) -> _TraceHeader:
+    """Consume lines up to and including a header that has one of the `choices` of columns.
+
+    Quotes, letter case and trailing delimiters are ignored, because a spreadsheet may have saved
+    the file.
+    """
     keys = {}
     for number, line in enumerate(islice(lines, _MAX_PREAMBLE_LINES), 1):
         text = line.replace('"', "").lower().strip().rstrip(_DELIMITERS)
@@ -127,11 +156,12 @@ def _read_header(lines: Iterator[str], name: str, *choices: tuple[str, ...]) -> 
             keys[key.strip()] = value.strip()
         for delimiter in _DELIMITERS:
             if (columns := tuple(map(str.strip, text.split(delimiter)))) in choices:
-                return _Header(keys, columns, delimiter, number)
+                return _TraceHeader(keys, columns, delimiter, number)
     raise Error(f"{name}: the header must be {' or '.join(map(','.join, choices))}, in UTF-8")
 
 
-def _read_rows(lines: Iterator[str], name: str, header: _Header) -> Iterator[list[int]]:
+def _read_rows(lines: Iterator[str], name: str, header: _TraceHeader) -> Iterator[list[int]]:
+    """Yield each row as integers, skipping blank lines. Any other invalid line is an error."""
     ranges = [_RANGES.get(column, _TIME) for column in header.columns]
     for number, line in enumerate(lines, header.line_number + 1):
         text = line.replace('"', "").strip().rstrip(header.delimiter)
@@ -147,17 +177,21 @@ def _read_rows(lines: Iterator[str], name: str, header: _Header) -> Iterator[lis
 
 
 def _bursts(rows: Iterator[list[int]], pair_ns: int, hidden: set[int]) -> Iterator[Burst]:
+    """Group rows into bursts. `hidden` has the numbers of the bursts with a hidden clock step."""
     origin_ns = last_step_ns = None
-    for number, group in groupby(map(_Row._make, rows), key=attrgetter("burst")):
-        burst = list(group)
-        if origin_ns is None:  # only changes of step_ns matter, but the model needs small offsets
-            origin_ns = burst[0].realtime_ns - burst[0].realtime_raw_ns - burst[0].step_ns
-        # If the clock was stepped within the burst, the step lies before the pairs that are kept.
-        step_ns = burst[-1].step_ns
-        readings = [Reading(row.raw_before_ns, row.cycles, row.raw_after_ns) for row in burst]
-        pairs = [Pair(r.realtime_raw_ns, r.realtime_ns) for r in burst if r.step_ns == step_ns]
-        read = Burst(readings, pairs, pair_ns, step_ns + origin_ns)
-        seen_ns = [row.step_ns + origin_ns for row in burst]
-        is_hidden = number in hidden or read.understates(last_step_ns, seen_ns)
-        last_step_ns = read.step_ns
-        yield read._replace(has_hidden_step=True) if is_hidden else read
+    for number, group in groupby(map(_TraceRow._make, rows), key=attrgetter("burst")):
+        burst_rows = list(group)
+        # Only changes of step_ns matter, so it is rebased to keep the model's offsets small.
+        if origin_ns is None:
+            origin_ns = (
+                burst_rows[0].realtime_ns - burst_rows[0].realtime_raw_ns - burst_rows[0].step_ns
+            )
+        # If CLOCK_REALTIME was stepped during the burst, only the pairs after the step are kept.
+        step_ns = burst_rows[-1].step_ns
+        readings = [Reading(row.raw_before_ns, row.cycles, row.raw_after_ns) for row in burst_rows]
+        pairs = [Pair(r.realtime_raw_ns, r.realtime_ns) for r in burst_rows if r.step_ns == step_ns]
+        burst = Burst(readings, pairs, pair_ns, step_ns + origin_ns)
+        seen_ns = [row.step_ns + origin_ns for row in burst_rows]
+        is_hidden = number in hidden or burst.understates(last_step_ns, seen_ns)
+        last_step_ns = burst.step_ns
+        yield burst._replace(has_hidden_step=True) if is_hidden else burst

@@ -1,4 +1,9 @@
-"""iw_cxgb4's wr_log. It holds no host time, so it gives intervals and nothing else."""
+"""Reads the work request log, wr_log, of the iw_cxgb4 RDMA driver.
+
+Each line has the adapter's tick counts for three events of one work request: its posting, its
+completion (cqe) and the poll that found the completion. It also has the nanoseconds from each of
+the first two to the poll. The log holds no host time, so it gives only intervals.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +11,7 @@ from collections.abc import Iterator
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import IntervalFormat, Reject
 from phcsyncd.formats.input_file import InputFile, split_lines
-from phcsyncd.formats.table import is_cut_short
+from phcsyncd.formats.table import seems_truncated
 from phcsyncd.wrap import shortest_step
 
 _NO_WALL_TIME = (
@@ -14,7 +19,7 @@ _NO_WALL_TIME = (
     "use `phcsyncd latency FILE --start post --end cqe`, with no clock"
 )
 EVENTS = ("post", "cqe", "poll")
-#: A completion carries this many bits of the adapter's clock.
+#: A completion entry holds only this many bits of the adapter's counter.
 _TICK_BITS = 60
 _START = re.compile(rb"[0-9]{4,}: nsec [0-9]+ qid ")
 _LINE = re.compile(
@@ -25,6 +30,7 @@ _LINE = re.compile(
 
 
 def _intervals_ns(file: InputFile, start: str, end: str, reject: Reject) -> Iterator[int]:
+    """Yield the nanoseconds from the event `start` to the event `end` for each valid line."""
     first, second = _event(start), _event(end)
     lines = (line for text in file.texts() for line in split_lines(text))
     for number, line in enumerate(lines, 1):
@@ -32,11 +38,12 @@ def _intervals_ns(file: InputFile, start: str, end: str, reject: Reject) -> Iter
         before_poll_ns = _before_poll_ns(match) if match else None
         if before_poll_ns:
             yield before_poll_ns[first] - before_poll_ns[second]
-        elif file.readable(line).strip():
+        elif file.redecode(line).strip():
             reject(f"line {number} is not a whole wr_log entry", 1)
 
 
 def _event(name: str) -> str:
+    """Return the event that a column's name refers to, with or without its `_sge_ts` suffix."""
     event = name.lower().removesuffix("_sge_ts")
     if event not in EVENTS:
         raise Error(f"a wr_log has no column {name!r}; choose post, cqe or poll (or post_sge_ts)")
@@ -44,15 +51,20 @@ def _event(name: str) -> str:
 
 
 def _before_poll_ns(match: re.Match[str]) -> dict[str, int] | None:
+    """Return how many nanoseconds before the poll each event was, or None for an invalid line.
+
+    The kernel's value for the completion is wrong if its unsigned subtraction wrapped. It is then
+    recomputed from the ticks, at the rate that the interval from post to poll implies.
+    """
     post, cqe, poll = (int(match[event], 16) for event in EVENTS)
     post_ns, cqe_ns = int(match["post_ns"]), int(match["cqe_ns"])
     post_ticks, cqe_ticks = (shortest_step(poll - ticks, 2**_TICK_BITS) for ticks in (post, cqe))
     if post_ticks <= 0 or post_ns >= 2**62:
         return None
-    by_rate_ns = cqe_ticks * post_ns // post_ticks
+    cqe_from_ticks_ns = cqe_ticks * post_ns // post_ticks
     if cqe_ticks != poll - cqe or cqe_ticks < 0:  # the kernel's unsigned difference has wrapped
-        cqe_ns = by_rate_ns
-    elif match.end("cqe_ns") == len(match.string) and is_cut_short(cqe_ns, by_rate_ns):
+        cqe_ns = cqe_from_ticks_ns
+    elif match.end("cqe_ns") == len(match.string) and seems_truncated(cqe_ns, cqe_from_ticks_ns):
         return None
     return {"post": post_ns, "cqe": cqe_ns, "poll": 0} if abs(cqe_ns) < 2**62 else None
 
