@@ -546,7 +546,7 @@ class RowChecker:
         return SuspectCell(f"it has {count} cells, not {usual}, so they may have shifted; {hint}")
 
     def _is_regular(self, cells: list[str]) -> bool:
-        """Return whether a row has the expected width, and is blank where rows are usually blank."""
+        """Return whether a row has the expected width, and is blank where rows usually are."""
         return len(cells) in (self._width, max(self.usual_width, self._width)) and (
             len(cells) == self._filled_width or filled_width(cells) <= self._filled_width
         )

@@ -50,7 +50,7 @@ class Addition:
     has_axis: bool = False
 
     def prefixes(self, stamps: Sequence[str]) -> Sequence[str]:
-        """Return the prefix of each set of added columns, given the names of the stamps' columns."""
+        """Return the prefix of each set of added columns, given the columns of stamps."""
         return [self.prefix] if self.prefix else stamps
 
     def names(self, stamps: Sequence[str]) -> list[str]:

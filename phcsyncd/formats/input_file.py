@@ -66,7 +66,7 @@ _COMPRESSIONS = (
 
 
 class Name(NamedTuple):
-    """A path split into its stem, its format's suffix and any compression suffix: run, .csv, .gz."""
+    """A path split into its stem, format suffix and any compression suffix: run, .csv, .gz."""
 
     stem: str
     #: Both suffixes are in lower case, and are empty if the path has none.

@@ -106,7 +106,7 @@ class _JsonLinesReader:
             raise NoSuchColumn(self._file.name, sorted(self._unseen_keys), self._first_keys)
 
     def _batch(self, lines: list[str], first_number: int) -> Batch:
-        """Parse lines into a batch. A line that is not blank or an object is reported as rejected."""
+        """Parse lines into a batch. Lines that are neither objects nor blank are rejected."""
         cells: list[list[str | SuspectCell]] = [[] for _ in self._stamp_keys]
         labels: list[list[str]] = [[] for _ in self._labels]
         line_indices, texts = [], []
@@ -212,7 +212,7 @@ def added_members(addition: Addition, prefix: str, added: Added) -> list[str]:
     forms = ['"%d"' if i < addition.long_numbers else "%d" for i in range(len(keys))]
 
     def template(blanks: tuple[bool, ...]) -> str:
-        """Return a row's template for the % operator. `%.0s` consumes a value and prints nothing."""
+        """Return a row's template for the % operator. `%.0s` consumes a value silently."""
         cells = (
             "null%.0s" if is_blank else form for is_blank, form in zip(blanks, forms, strict=True)
         )

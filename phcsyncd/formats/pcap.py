@@ -100,7 +100,7 @@ class _PcapReader:
             yield bulk.as_packet_blocks(data, self._is_big_endian, walk.counts)
 
     def _packet_buffers(self) -> Iterator[tuple[bytearray, bulk.Walk]]:
-        """Yield buffers of whole packets, each with the offsets and timestamps that C found in it."""
+        """Yield buffers of whole packets, each with the offsets and timestamps that C found."""
         data, done_bytes = bytearray(), _FILE_HEADER_BYTES
         for chunk in self._file.chunks(_FILE_HEADER_BYTES, CAPTURE_CHUNK_BYTES):
             data += chunk
@@ -120,7 +120,7 @@ class _PcapReader:
     def _render(
         self, data: bytearray, places: memoryview, answers: Mapping[Interface, Dates]
     ) -> list[bytearray]:
-        """Overwrite the timestamps of the packets at the offsets `places`, and return the buffer."""
+        """Overwrite the timestamps of the packets at the offsets `places`, and return `data`."""
         for packet_times in answers.values():
             bulk.date_packets(data, self._is_big_endian, False, places, packet_times.times_ns)
         return [data]

@@ -329,7 +329,7 @@ class _PcapngReader:
             raise corruption_error(self._file_name, self.done_bytes + place) from None
 
     def _non_packet_batch(self, block: bytearray, is_first: bool) -> Packets:
-        """Return the batch for a non-packet block. `is_first` is true for the file's first block."""
+        """Return the batch for a non-packet block. `is_first` marks the first in the file."""
         (kind,) = self._unpack("I", block)
         if kind == UNCOPYABLE_BLOCK:
             return Packets({}, lambda _: [])

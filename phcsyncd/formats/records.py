@@ -75,7 +75,7 @@ class _RecordField(NamedTuple):
         return numbers
 
     def texts(self, data: bytes, record_bytes: int) -> list[str]:
-        """Return the field's values as text. Text ends at its first NUL, and raw bytes become hex."""
+        """Return the field's values as text. Text ends at a NUL, and raw bytes become hex."""
         if self.code not in (_TEXT, _RAW):
             return list(map(str, self.numbers(data, record_bytes)))
         cells = (data[at : at + self.size] for at in range(self.offset, len(data), record_bytes))
