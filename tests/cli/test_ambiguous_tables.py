@@ -200,7 +200,7 @@ def test_a_refusal_names_its_cause(text, columns, dialect, message):
 
 @pytest.mark.parametrize("encoding", ["UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"])
 def test_wide_text_with_no_bom_is_named(encoding):
-    with pytest.raises(phcsyncd.Error, match=f"iconv -f {encoding} "):
+    with pytest.raises(phcsyncd.Error, match="UTF-16 or UTF-32 with no BOM"):
         convert(filled("stamp\n@\n").encode(encoding))
 
 
