@@ -13,7 +13,7 @@ from phcsyncd.columns import BLANK, DOTTED, INVALID, MAX_REASONS, Column
 from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.tables import MAX_CLOCKS, Labels
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Batch, Coded
+from phcsyncd.formats.codec import EncodedLabels, TableBatch
 from phcsyncd.native import bulk
 from phcsyncd.stamps import explain_time_is_not_count
 
@@ -46,7 +46,7 @@ class Gatherer:
     def __len__(self) -> int:
         return len(self._statuses)
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: TableBatch) -> None:
         if not (count := batch.length):
             return
         if len(self) + count > MAX_ROWS:
@@ -143,10 +143,10 @@ class Gatherer:
 
 def _blanked(cells: Sequence[str], is_blanked: NDArray[np.bool_]) -> Sequence[str]:
     """A text that is also another row's may stay."""
-    if not isinstance(cells, Coded):
+    if not isinstance(cells, EncodedLabels):
         return list(map(mul, cells, (~is_blanked).tolist()))
     uses = np.bincount(np.asarray(cells.indices)[~is_blanked], minlength=len(cells.texts))
-    return Coded(_blanked(cells.texts, uses == 0), cells.indices)
+    return EncodedLabels(_blanked(cells.texts, uses == 0), cells.indices)
 
 
 def _placed(stamps: "array[int]", places: Rows) -> Stamps:

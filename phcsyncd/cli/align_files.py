@@ -14,17 +14,21 @@ from phcsyncd.convert.inputs import RereadableInput
 from phcsyncd.convert.outputs import write_chunks
 from phcsyncd.convert.tables import choose_writer
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import CaptureFormat, TableFormat, Wanted
-from phcsyncd.formats.fields import DELAYS, Added
-from phcsyncd.formats.input_file import Dialect, InputFile, Name
+from phcsyncd.formats.codec import CaptureFormat, TableFormat, TableRequest
+from phcsyncd.formats.fields import DELAY_COLUMNS, AddedCells
+from phcsyncd.formats.input_file import Dialect, FileName, InputFile
 from phcsyncd.formats.records import U64, U64BE
 from phcsyncd.formats.registry import recognise
-from phcsyncd.formats.rewriting import Extended, OneShape, rewrite
+from phcsyncd.formats.rewriting import ExtendedBatch, SchemaChecker, rewrite
 from phcsyncd.formats.table import NoSuchColumn
 from phcsyncd.native import bulk
 
-_WANTED = Wanted(
-    STAMPS, True, labels=NAMES, other_names=[f"{name}_ns" for name in STAMPS], addition=DELAYS
+_WANTED = TableRequest(
+    STAMPS,
+    True,
+    labels=NAMES,
+    other_names=[f"{name}_ns" for name in STAMPS],
+    addition=DELAY_COLUMNS,
 )
 _NEEDED = "align needs the columns from, to, sent and received (or sent_ns and received_ns)"
 _UNLIKE = "make them alike, or leave out --delays"
@@ -51,7 +55,7 @@ class MessageFiles:
     def read(self, tally: Findings, counts_time: Callable[[str], bool]) -> Messages:
         """`counts_time` says whether a name's stamps may be written as times."""
         inputs.check_paths(self._paths, show.warn)
-        gatherer, shapes = Gatherer(tally, counts_time), OneShape(_UNLIKE)
+        gatherer, shapes = Gatherer(tally, counts_time), SchemaChecker(_UNLIKE)
         wanted = _WANTED._replace(is_written=self._is_rewritten, is_read_again=True)
         for path in self._paths:
             kept = RereadableInput(path, self._stack) if self._is_rewritten else None
@@ -59,7 +63,7 @@ class MessageFiles:
                 # What is not even a row has no status to be counted by.
                 for batch in codec.read(file, wanted, lambda why, _: tally.warn("no row", why)):
                     if kept:
-                        shapes.check(file.name, batch.shape)
+                        shapes.check(file.name, batch.table_schema)
                     gatherer.add(batch)
             if kept:
                 self._kept.append((kept, len(gatherer)))
@@ -77,27 +81,27 @@ class MessageFiles:
 
     def write_delays(self, out: BinaryIO, output_path: str, delays: Delays) -> None:
         """After `read`. The path chooses the format and the compression."""
-        name, is_to_stdout = Name.of(output_path), output_path == "-"
+        name, is_to_stdout = FileName.of(output_path), output_path == "-"
         with self._open(self._paths[0], self._kept[0][0], Findings(), False) as (file, codec):
             writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays", show.warn)
         wanted = _WANTED._replace(is_rendered=not writer)
         is_to_terminal = is_to_stdout and sys.stdout.isatty()
         with contextlib.closing(self._extended(wanted, delays, not is_to_terminal)) as batches:
-            write_chunks(rewrite(batches, DELAYS, writer), out, name, is_piped=False)
+            write_chunks(rewrite(batches, DELAY_COLUMNS, writer), out, name, is_piped=False)
 
     def _extended(
-        self, wanted: Wanted, delays: Delays, may_show_progress: bool
-    ) -> Generator[Extended, None, None]:
-        shapes, end = OneShape(_UNLIKE), 0
+        self, wanted: TableRequest, delays: Delays, may_show_progress: bool
+    ) -> Generator[ExtendedBatch, None, None]:
+        shapes, end = SchemaChecker(_UNLIKE), 0
         for path, (kept, last_end) in zip(self._paths, self._kept, strict=True):
             with self._open(path, kept, Findings(), may_show_progress) as (file, codec):
                 for batch in codec.read(file, wanted, lambda why, count: None):
                     kept.check()  # before each batch, as what went down a pipe can't be taken back
-                    shapes.check(file.name, batch.shape)
+                    shapes.check(file.name, batch.table_schema)
                     start, end = end, end + batch.length
                     if end > last_end:
                         break
-                    yield Extended(file, codec, batch, [_added(delays, slice(start, end))])
+                    yield ExtendedBatch(file, codec, batch, [_added(delays, slice(start, end))])
             if end != last_end:
                 raise kept.changed()
 
@@ -140,7 +144,7 @@ class MessageFiles:
         return codec
 
 
-def _added(delays: Delays, rows: slice) -> Added:
+def _added(delays: Delays, rows: slice) -> AddedCells:
     columns = delays.delay_ns, delays.least_ns, delays.most_ns
     numbers = [bulk.view(column[rows].tobytes(), "q") for column in columns]
-    return Added(numbers, memoryview(delays.statuses[rows].tobytes()))
+    return AddedCells(numbers, memoryview(delays.statuses[rows].tobytes()))

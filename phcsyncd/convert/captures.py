@@ -29,7 +29,14 @@ from phcsyncd.convert.converter import (
 )
 from phcsyncd.convert.sent_packets import AddressHistory, Directions, OrderCheck, check_last_write
 from phcsyncd.errors import Error, printable
-from phcsyncd.formats.codec import CaptureFormat, Dates, Interface, Packets, Piece, Remarks
+from phcsyncd.formats.codec import (
+    CaptureComments,
+    CaptureFormat,
+    CaptureInterface,
+    OutputChunk,
+    PacketBatch,
+    PacketTimes,
+)
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.history.names import SYSTEM_CLOCK, host_of, is_system_clock
 from phcsyncd.native import bulk
@@ -108,7 +115,9 @@ def _worst_bound_text(bound_ns: int) -> str:
     return f"worst bound {bound_ns} ns" if bound_ns >= 0 else "no packet got a time"
 
 
-def _check_not_converted(file_name: str, label: str, interface: Interface, store: Store) -> bool:
+def _check_not_converted(
+    file_name: str, label: str, interface: CaptureInterface, store: Store
+) -> bool:
     """Refuse an interface that has been converted already.
 
     An interface that was converted to PHC time may be converted again, on a PHC. Return True in
@@ -171,7 +180,7 @@ class CaptureConverter:
         self._unclocked: dict[str, None] = {}
         #: The keys are weak so that a capture of many sections keeps only the interfaces that its
         #: codec still refers to.
-        self._interfaces: WeakKeyDictionary[Interface, _InterfaceConverter | None] = (
+        self._interfaces: WeakKeyDictionary[CaptureInterface, _InterfaceConverter | None] = (
             WeakKeyDictionary()
         )
         self._addresses = {key: AddressHistory(store) for key, store in clocks.stores.items()}
@@ -192,7 +201,7 @@ class CaptureConverter:
 
     def convert(
         self, codec: CaptureFormat, suffix: str = "", can_patch: bool = False
-    ) -> Iterator[Piece]:
+    ) -> Iterator[OutputChunk]:
         """Yield the chunks of the converted capture, and then run the final checks.
 
         `suffix` is the output's. `can_patch` says that the caller will apply `header_patch`;
@@ -205,7 +214,7 @@ class CaptureConverter:
             bound = _worst_bound_text(self._worst_bound_ns)
             return "" if can_patch else _capture_comment(names, to, bound)
 
-        remarks = Remarks(
+        remarks = CaptureComments(
             _capture_comment(names, to, _BOUND_PLACEHOLDER),
             self._comment_on,
             closing_comment,
@@ -231,9 +240,9 @@ class CaptureConverter:
         text = _worst_bound_text(self._worst_bound_ns).ljust(len(_BOUND_PLACEHOLDER))
         return self._placeholder_offset, text.encode()
 
-    def _convert_packets(self, packets: Packets) -> dict[Interface, Dates]:
+    def _convert_packets(self, packets: PacketBatch) -> dict[CaptureInterface, PacketTimes]:
         """Return the new times of one batch of packets, for each interface that has a clock."""
-        prepared: dict[Interface, tuple[_InterfaceConverter, _PreparedPackets]] = {}
+        prepared: dict[CaptureInterface, tuple[_InterfaceConverter, _PreparedPackets]] = {}
         for interface, column in packets.columns.items():
             if interface not in self._interfaces:
                 self._interfaces[interface] = self._declare(interface)
@@ -251,12 +260,14 @@ class CaptureConverter:
                 interface, batch, batch.received and next(converted)
             )
             self._worst_bound_ns = max(self._worst_bound_ns, port.worst_bound_ns)
-            if port.lost_ns:
-                self._findings.note(_COARSE_STAMPS_NOTE.format(port.lost_ns))
+            if port.truncation_ns:
+                self._findings.note(_COARSE_STAMPS_NOTE.format(port.truncation_ns))
             self._save_for_final_checks(interface, port)
         return answers
 
-    def _save_for_final_checks(self, interface: Interface, port: "_InterfaceConverter") -> None:
+    def _save_for_final_checks(
+        self, interface: CaptureInterface, port: "_InterfaceConverter"
+    ) -> None:
         """Keep what `_finish` needs to check about an interface.
 
         While such a check is pending, the times from a file are provisional. Those from a pipe are
@@ -269,7 +280,7 @@ class CaptureConverter:
         if (self._last_stamps or self._unconfirmed) and self._settings.written_ns():
             self.is_provisional = True
 
-    def _comment_on(self, interface: Interface) -> str:
+    def _comment_on(self, interface: CaptureInterface) -> str:
         """Return the comment to add to an interface, or "" if it is not converted."""
         port = self._interfaces[interface]
         return _interface_comment(_describe_clock(port.store), self._settings.to) if port else ""
@@ -289,7 +300,7 @@ class CaptureConverter:
         for label in self._unclocked:
             self._findings.note(f"interface {label} has no --clock, so its times are as they were")
 
-    def _declare(self, interface: Interface) -> "_InterfaceConverter | None":
+    def _declare(self, interface: CaptureInterface) -> "_InterfaceConverter | None":
         """Return the converter for a new interface, or None if no --clock applies to it.
 
         A clock that was given for its number is preferred, then one for its name, and then the
@@ -311,12 +322,12 @@ class CaptureConverter:
                     self._converters[stream] = Converter(store, self._settings)
                 converter, to = self._converters[stream], self._settings.to
                 return _InterfaceConverter(store, converter, directions, self._clocks, to)
-        if interface.is_sole:
+        if interface.is_only_interface:
             raise Error(f"{self._file.name} has one interface, numbered 0; give --clock NAME")
         self._unclocked[label] = None
         return None
 
-    def _port_given_for(self, interface: Interface) -> str:
+    def _port_given_for(self, interface: CaptureInterface) -> str:
         """Return the port that --clock PORT=NAME gives for a capture's unnamed interface, or "".
 
         Classic pcap does not record its interface's name, so this is how a user says which port it
@@ -372,9 +383,9 @@ class _InterfaceConverter:
         self.needs_date_check = self._is_time and self._is_local and not directions.is_one_clock
         self.last_stamp, self.worst_bound_ns = 0, -1
         #: How much the file's unit may have cut off each time. It is 0 until a packet has a time.
-        self.lost_ns = 0
+        self.truncation_ns = 0
 
-    def prepare(self, interface: Interface, packets: Packets) -> _PreparedPackets:
+    def prepare(self, interface: CaptureInterface, packets: PacketBatch) -> _PreparedPackets:
         """Find which packets of a batch were received, and gather their stamps for conversion."""
         column, rows = packets.columns[interface], packets.rows.get(interface)
         as_dates = column._replace(values=interface.all_as_ns(column.values))
@@ -394,22 +405,26 @@ class _InterfaceConverter:
         return _PreparedPackets(column, as_dates.values, are_sent, stamps, groups)
 
     def new_times(
-        self, interface: Interface, packets: _PreparedPackets, times: Times | None
-    ) -> Dates:
+        self, interface: CaptureInterface, packets: _PreparedPackets, times: Times | None
+    ) -> PacketTimes:
         """Return the time to write for each packet.
 
         `times` has the answers for the received packets. Sent packets keep the times that they
         have.
         """
-        dates = Dates(times.time_ns, times.status.tobytes()) if times else Dates(array("q"), b"")
+        dates = (
+            PacketTimes(times.time_ns, times.status.tobytes())
+            if times
+            else PacketTimes(array("q"), b"")
+        )
         if times and (bounds := bulk.column_statistics(times.bound_ns, NO_BOUND)).present:
-            self.lost_ns = interface.lost_ns * self._is_time
-            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.lost_ns)
+            self.truncation_ns = interface.truncation_ns * self._is_time
+            self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.truncation_ns)
         if packets.groups:
             rows, places = packets.groups
             times_ns = bytes(dates.times_ns) + bulk.take(packets.dates_ns, rows[1]).tobytes()
             statuses = bulk.take(dates.statuses + bytes(len(rows[1])), places).tobytes()
-            dates = Dates(bulk.take(bulk.view(times_ns, "q"), places), statuses)
+            dates = PacketTimes(bulk.take(bulk.view(times_ns, "q"), places), statuses)
         if self._is_time:
             self._order_check.add(packets.column, dates.times_ns, packets.are_sent)
         return dates
@@ -429,7 +444,7 @@ class _InterfaceConverter:
                 f"and give the sent part --clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
             )
 
-    def _check_ticks(self, interface: Interface, column: Column) -> None:
+    def _check_ticks(self, interface: CaptureInterface, column: Column) -> None:
         """Refuse stamps that were assumed to be ticks, if the first of them looks like a date."""
         if self._is_assumed_ticks and interface.as_ns(column.values[0]) in PLAUSIBLE_DATES_NS:
             raise Error(

@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, BinaryIO
 from phcsyncd.errors import Error
 
 if TYPE_CHECKING:
-    from phcsyncd.formats.input_file import Name
+    from phcsyncd.formats.input_file import FileName
 
 #: The signals that would end the process without raising an exception. SIGINT already raises one.
 _TERMINATING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
@@ -139,18 +139,18 @@ def _stat(what: int | str | None) -> os.stat_result | None:
 
 
 def write_chunks(
-    chunks: Iterable[bytes | bytearray], out: BinaryIO, name: "Name", is_piped: bool
+    chunks: Iterable[bytes | bytearray], out: BinaryIO, name: "FileName", is_piped: bool
 ) -> None:
     """Write chunks to an output, compressed if its name asks for that.
 
     An uncompressed pipe is flushed after each chunk, so that the next program gets the rows
     promptly.
     """
-    from phcsyncd.formats.input_file import compressing  # `record` and `history` need no codec
+    from phcsyncd.formats.input_file import open_compressor  # `record` and `history` need no codec
 
     with contextlib.ExitStack() as stack:
         if name.compression:
-            out = stack.enter_context(compressing(name.compression, out))
+            out = stack.enter_context(open_compressor(name.compression, out))
         for chunk in chunks:
             out.write(chunk)
             if is_piped and not name.compression:

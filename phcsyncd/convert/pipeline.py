@@ -51,11 +51,11 @@ from phcsyncd.convert.tables import (
 )
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, OptionError, Unavailable
-from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, Piece, TableFormat
-from phcsyncd.formats.input_file import InputFile, Name
+from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, OutputChunk, TableFormat
+from phcsyncd.formats.input_file import FileName, InputFile
 from phcsyncd.formats.records import RAW_SUFFIXES
 from phcsyncd.formats.registry import WRITERS
-from phcsyncd.formats.table import DEFAULT_COLUMN, loosely
+from phcsyncd.formats.table import DEFAULT_COLUMN, normalise_column_name
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import DottedTime, explain_time_is_not_count, parse_stamp_or_time, unpack
@@ -125,8 +125,8 @@ class ClockOptions(NamedTuple):
         common = own.pop("", None)
         if common is not None and self.clock_column:
             raise OptionError("give --clock NAME or --clock-column, but not both")
-        keys = {loosely(key): key for key in own}
-        columns = [c if c in own else keys.get(loosely(c), c) for c in self.columns]
+        keys = {normalise_column_name(key): key for key in own}
+        columns = [c if c in own else keys.get(normalise_column_name(c), c) for c in self.columns]
         has_common = common is not None or bool(self.clock_column)
         if own and has_common and not columns and DEFAULT_COLUMN not in keys:
             columns = [DEFAULT_COLUMN]
@@ -190,7 +190,7 @@ def _outputs_in_folder(inputs: InputFiles, folder: str) -> dict[str, str]:
     common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
     outputs = {path: os.path.join(folder, os.path.relpath(path, common)) for path in paths}
     is_binary = inputs.dialect.layout or (inputs.format_name or "").startswith("u64")
-    for path, name in zip(paths, map(Name.of, outputs.values()), strict=True):
+    for path, name in zip(paths, map(FileName.of, outputs.values()), strict=True):
         if is_binary or name.suffix in RAW_SUFFIXES:
             outputs[path] = f"{name.stem}{name.suffix}.csv{name.compressed_suffix}"
     real_paths = set(map(os.path.realpath, paths))
@@ -237,7 +237,7 @@ def _write_output(
     the output's default format.
     """
     paths, is_to_stdout = reading.files.paths, output_path in (None, "-")
-    name, findings = Name.of(output_path or ""), Findings(job.allows_blank)
+    name, findings = FileName.of(output_path or ""), Findings(job.allows_blank)
     with (
         open_output(output_path, [*paths, *job.clock_paths]) as out,
         contextlib.closing(reading.open_each(findings)) as opened,
@@ -247,7 +247,7 @@ def _write_output(
         can_patch = not (is_piped or name.compression)
         file, codec, settings = first = next(opened)
         capture = None
-        chunks: Iterator[Piece]
+        chunks: Iterator[OutputChunk]
         if isinstance(codec, CaptureFormat):
             _check_capture(file, name.suffix, len(paths), _is_terminal(output_path), job.warn)
             capture = CaptureConverter(file, job.clocks.for_capture(), settings, findings)
@@ -271,8 +271,8 @@ def _write_output(
 
 
 def _final_chunks(
-    chunks: Iterable[Piece], reading: InputPass, capture: CaptureConverter | None
-) -> Iterator[Piece]:
+    chunks: Iterable[OutputChunk], reading: InputPass, capture: CaptureConverter | None
+) -> Iterator[OutputChunk]:
     """Yield the chunks for a pipe, each only when its times can no longer be refused."""
 
     def is_provisional() -> bool:

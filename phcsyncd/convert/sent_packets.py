@@ -24,9 +24,9 @@ from phcsyncd.formats.codec import (
     NO_DIRECTION,
     RECEIVED,
     SENT,
-    Interface,
+    CaptureInterface,
     MatchAddresses,
-    Packets,
+    PacketBatch,
 )
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import NO_ADDRESS, OTHER_ADDRESS, Integers
@@ -165,7 +165,7 @@ class Directions:
         return self._has_one_ports_source and not self._was_addressed
 
     def find_sent(
-        self, interface: Interface, packets: Packets, dates: Column, is_time: bool
+        self, interface: CaptureInterface, packets: PacketBatch, dates: Column, is_time: bool
     ) -> bytes:
         """Return a byte for each packet, which is 1 if the system clock stamped it as it was sent.
 

@@ -28,11 +28,11 @@ from phcsyncd.convert.converter import (
 )
 from phcsyncd.convert.resolution import Resolution, ScaledStamps, StampFormat, clock_facts
 from phcsyncd.errors import Error, NoSuchClock
-from phcsyncd.formats.codec import Batch, Coded, Piece, TableFormat, Wanted
-from phcsyncd.formats.fields import Added
+from phcsyncd.formats.codec import EncodedLabels, OutputChunk, TableBatch, TableFormat, TableRequest
+from phcsyncd.formats.fields import AddedCells
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
-from phcsyncd.formats.rewriting import Extended, OneShape, rewrite, writer_for
+from phcsyncd.formats.rewriting import ExtendedBatch, SchemaChecker, rewrite, writer_for
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader.store import Store
@@ -191,31 +191,33 @@ def convert_tables(
     writer: str,
     findings: Findings,
     options: TableOptions,
-) -> Iterator[Piece]:
+) -> Iterator[OutputChunk]:
     """Convert tables, and return the chunks of one output that has all their rows.
 
     `writer` is from `choose_writer`. If it is "", each row is kept as it was written, and the new
     cells are appended. The tables must have the same columns. As the chunks are taken, each
     batch's findings are merged into `findings`.
     """
-    wanted = Wanted(clocks.columns, True, not writer, clocks.labels)
-    shapes = OneShape("give a folder as --output")
+    wanted = TableRequest(clocks.columns, True, not writer, clocks.labels)
+    shapes = SchemaChecker("give a folder as --output")
 
-    def converted(table: InputTable) -> Iterator[tuple[Batch, list[ConvertedColumn]]]:
+    def converted(table: InputTable) -> Iterator[tuple[TableBatch, list[ConvertedColumn]]]:
         columns = StampColumns(clocks, table.settings, options)
         for batch in table.codec.read(table.file, wanted, findings.reject):
-            shapes.check(table.file.name, batch.shape)
-            if batch.shape:
-                columns.names = batch.shape.stamps
+            shapes.check(table.file.name, batch.table_schema)
+            if batch.table_schema:
+                columns.names = batch.table_schema.stamps
             answers, found = columns.convert(batch.columns, batch.labels)
             findings.merge(found)
             yield batch, answers
 
-    def extended() -> Iterator[Extended]:
+    def extended() -> Iterator[ExtendedBatch]:
         for table in tables:
             for batch, columns in with_final_bounds(converted(table), table.file.is_idle):
                 findings.merge(resolution_warnings(columns))
-                yield Extended(table.file, table.codec, batch, _added_cells(columns, options.axes))
+                yield ExtendedBatch(
+                    table.file, table.codec, batch, _added_cells(columns, options.axes)
+                )
 
     return rewrite(extended(), wanted.addition, writer)
 
@@ -244,7 +246,7 @@ class StampColumns:
             # Each cell's text is looked up only here. Passing on the codes makes the second split,
             # in `_TableConverter`, cheap.
             codes = self._labels.codes(labels[0])
-            labels = [Coded(list(self._labels.names), codes)]
+            labels = [EncodedLabels(list(self._labels.names), codes)]
             groups = by_row.split(labels[0])
         prepared: list[
             tuple[Column, list[tuple[Store | None, ScaledStamps]], bulk.RowGroups | None]
@@ -294,14 +296,14 @@ def resolution_warnings(columns: Sequence[ConvertedColumn]) -> Findings:
     return findings
 
 
-def _added_cells(columns: Sequence[ConvertedColumn], axes: Axes) -> list[Added]:
+def _added_cells(columns: Sequence[ConvertedColumn], axes: Axes) -> list[AddedCells]:
     """Return the time, bound, status and axis cells that each converted column adds to a batch."""
     epoch_codes = [column.epoch_codes(axes) for column in columns]
     # Axis code 0 is for rows with no time. Their cells are left blank whatever their code, so that
     # axis is dropped from the texts.
     texts, codes = axes.texts[1:] or [""], [max(n - 1, 0) for n in axes.axis_of_epoch]
     return [
-        Added((c.times.time_ns, c.times.bound_ns), c.times.status, texts, own)
+        AddedCells((c.times.time_ns, c.times.bound_ns), c.times.status, texts, own)
         for c, own in zip(columns, (e.mapped(codes).by_row() for e in epoch_codes), strict=True)
     ]
 
@@ -367,7 +369,7 @@ class Labels(dict[str, int]):
 
     def codes(self, cells: Sequence[str]) -> bulk.Integers:
         """Return the code of each cell, as uint32."""
-        if isinstance(cells, Coded):
+        if isinstance(cells, EncodedLabels):
             return bulk.take(self.codes(cells.texts), cells.indices)
         return array("I", map(self.__getitem__, cells))
 

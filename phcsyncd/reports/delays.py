@@ -47,9 +47,9 @@ from phcsyncd.convert.tables import (
     with_final_bounds,
 )
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, printable
-from phcsyncd.formats.codec import Batch, Wanted
+from phcsyncd.formats.codec import TableBatch, TableRequest
 from phcsyncd.formats.fields import AXIS_SUFFIX, BOUND_SUFFIX, TIME_SUFFIX
-from phcsyncd.formats.table import NoSuchColumn, loosely
+from phcsyncd.formats.table import NoSuchColumn, normalise_column_name
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.native import bulk
@@ -317,16 +317,18 @@ class Meter:
         except NoSuchColumn as error:
             if not self._axis_labels:
                 raise
-            found = set(map(loosely, error.found))
+            found = set(map(normalise_column_name, error.found))
             stems = [self._ends[i].stem for i in self._axis_labels]
-            if all(loosely(stem + TIME_SUFFIX) in found for stem in stems):
-                for stem in (s for s in stems if loosely(s + AXIS_SUFFIX) not in found):
+            if all(normalise_column_name(stem + TIME_SUFFIX) in found for stem in stems):
+                for stem in (
+                    s for s in stems if normalise_column_name(s + AXIS_SUFFIX) not in found
+                ):
                     raise _no_axis(table.file.name, stem) from None
             raise Error(f"{_RAW_STAMPS}, or convert the file first: {error}") from None
 
     def _read(
         self, table: InputTable
-    ) -> Iterator[tuple[tuple[Batch, dict[int, DictionaryColumn]], list[ConvertedColumn]]]:
+    ) -> Iterator[tuple[tuple[TableBatch, dict[int, DictionaryColumn]], list[ConvertedColumn]]]:
         """Yield each batch with the axes that its cells name, and both ends' times."""
         stated, tally = self._meaning.stamp_format, self._tally
         converters = [StampColumns(each, table.settings, self._meaning) for each in self._clocks]
@@ -335,12 +337,12 @@ class Meter:
             converter.names = [self._ends[i].column for i in share]
         system = {i: SystemTimes(self._ends[i].column, stated, tally) for i in self._given_axes}
         written = {i: ConvertedTimes(self._ends[i].stem, stated, tally) for i in self._axis_labels}
-        wanted = Wanted(self._names, False, labels=self._labels)
+        wanted = TableRequest(self._names, False, labels=self._labels)
         for batch in table.codec.read(table.file, wanted, tally.reject):
             if 0 < len(batch.columns) < len(self._names):
                 raise Error("--start and --end are the same column; give two")
-            if batch.shape:
-                self._check_not_converted(batch.shape.columns)
+            if batch.table_schema:
+                self._check_not_converted(batch.table_schema.columns)
             if batch.is_head:
                 continue
             ends: dict[int, ConvertedColumn] = {}
@@ -377,7 +379,7 @@ class Meter:
         return found.mapped(self._axis_of_cell)
 
     def _delays(
-        self, batch: Batch, ends: list[ConvertedColumn], named: dict[int, DictionaryColumn]
+        self, batch: TableBatch, ends: list[ConvertedColumn], named: dict[int, DictionaryColumn]
     ) -> Delays:
         start, end = (each.times for each in ends)
         bound_ns = bulk.view(bulk.add_bounds(start.bound_ns, end.bound_ns), "q")

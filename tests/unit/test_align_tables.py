@@ -24,7 +24,7 @@ from phcsyncd.columns import ASSUMED, BLANK, IMPOSSIBLE, INVALID
 from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.tables import MAX_CLOCKS
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Wanted
+from phcsyncd.formats.codec import TableRequest
 from phcsyncd.formats.input_file import Dialect, InputFile
 from phcsyncd.formats.registry import recognise
 from phcsyncd.status import Status
@@ -322,7 +322,7 @@ def test_progress_is_told_of_a_file_that_is_read_from_its_end(kind):
     counts = []
     with path.open("rb") as stored:
         file = InputFile(stored, path.name, counts.append)
-        batches = recognise(file).read(file, Wanted([], False), print)
+        batches = recognise(file).read(file, TableRequest([], False), print)
         assert sum(batch.length for batch in batches) == len(stamps)
     assert 0.9 < sum(counts) / path.stat().st_size < 1.3
 
@@ -332,5 +332,5 @@ def test_a_large_dictionary_does_not_make_the_batches_small():
     pq.write_table(pa.table({"stamp": range(len(labels)), "clock": labels}), "m")
     with open("m", "rb") as stored:
         file = InputFile(stored, "m")
-        batches = recognise(file).read(file, Wanted([], True), print)
+        batches = recognise(file).read(file, TableRequest([], True), print)
         assert [batch.length for batch in batches] == [0, len(labels)]

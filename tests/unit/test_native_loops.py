@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import BLANK, DOTTED, INVALID
-from phcsyncd.formats.delimited import with_added
-from phcsyncd.formats.fields import DELAYS, TIMES, Added
+from phcsyncd.formats.delimited import insert_cells
+from phcsyncd.formats.fields import DELAY_COLUMNS, TIME_COLUMNS, AddedCells
 from phcsyncd.native import bulk
 from phcsyncd.stamps import DottedTime, parse_stamp_or_time
 from tests.cli.test_captures import SAMPLES
@@ -72,13 +72,19 @@ def test_a_cell_is_the_stamp_that_python_reads_or_is_left_to_python(cell, form):
 NUMBERS = INT64 | st.integers(-5, 2 * 10**8) | st.sampled_from([0, 1, 10**8, NO_TIME])
 
 
-@given(st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), max_size=6), st.sampled_from([TIMES, DELAYS]))
+@given(
+    st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), max_size=6),
+    st.sampled_from([TIME_COLUMNS, DELAY_COLUMNS]),
+)
 def test_answers_are_spelt_as_python_spells_them(rows, addition):
     rows = [row[: len(addition.suffixes) - 1] for row in rows]
     numbers = [array("q", column) for column in zip(*rows, strict=True)]
-    added, cuts = Added(numbers, bytes([8]) * len(rows)), array("I", range(1, 2 * len(rows), 2))
+    added, cuts = (
+        AddedCells(numbers, bytes([8]) * len(rows)),
+        array("I", range(1, 2 * len(rows), 2)),
+    )
     added = added._replace(axes=["a", "b;c"], axis_codes=array("I", [1] * len(rows)))
-    got = with_added(b"a\n" * len(rows), cuts, addition, [added], ";")
+    got = insert_cells(b"a\n" * len(rows), cuts, addition, [added], ";")
     axes = [(";" if row[0] == NO_TIME else ';"b;c"') * addition.has_axis for row in rows]
     cells = [";".join("" if NO_TIME in (n, row[0]) else str(n) for n in row) for row in rows]
     assert got.decode().splitlines() == [
@@ -131,9 +137,16 @@ def work_text(rng):
     cuts = bulk.view(found[0], "I") if found else wild
     numbers = [rng.randbytes(8 * len(cuts)) for _ in range(rng.randint(1, 3))]
     codes = array("I", rng.choices([0, 1, 2, 2**32 - 1], [50, 50, 1, 1], k=len(cuts)))
-    added = [Added(numbers, rng.randbytes(len(cuts)), ["", "x" * 99], codes)] * rng.randint(1, 3)
-    with_added(
-        data, cuts, rng.choice([TIMES, DELAYS]), added, rng.choice(", "), "," * rng.randrange(3)
+    added = [AddedCells(numbers, rng.randbytes(len(cuts)), ["", "x" * 99], codes)] * rng.randint(
+        1, 3
+    )
+    insert_cells(
+        data,
+        cuts,
+        rng.choice([TIME_COLUMNS, DELAY_COLUMNS]),
+        added,
+        rng.choice(", "),
+        "," * rng.randrange(3),
     )
 
 
