@@ -192,6 +192,6 @@ def _bursts(rows: Iterator[list[int]], pair_ns: int, hidden: set[int]) -> Iterat
         pairs = [Pair(r.realtime_raw_ns, r.realtime_ns) for r in burst_rows if r.step_ns == step_ns]
         burst = Burst(readings, pairs, pair_ns, step_ns + origin_ns)
         seen_ns = [row.step_ns + origin_ns for row in burst_rows]
-        is_hidden = number in hidden or burst.understates(last_step_ns, seen_ns)
+        is_hidden = number in hidden or burst.hides_step(last_step_ns, seen_ns)
         last_step_ns = burst.step_ns
         yield burst._replace(has_hidden_step=True) if is_hidden else burst

@@ -97,22 +97,22 @@ unpack_header = UTC_FORMAT.unpack_header
 
 def _encode_present(present: PresentBound) -> UtcState:
     """Convert a poll's result to its stored form, clamping each number to fit its field."""
-    standing = present.sync_status
+    sync_status = present.sync_status
     return UtcState(
         raw_ns=present.raw_ns,
         realtime_ns=present.realtime_ns,
-        bound_ns=_clamp_signed(present.bound_ns) if standing.state.has_bound else NO_BOUND,
+        bound_ns=_clamp_signed(present.bound_ns) if sync_status.state.has_bound else NO_BOUND,
         rate=_clamp_signed(_fixed_point_rate(NS_PER_S + present.rate_ppb)),
         growth=min(_fixed_point_rate(max(present.growth_ppb, 0)), U64),
         overdue_growth=min(_fixed_point_rate(max(present.growth_ppb, LEAST_OVERDUE_PPB)), U64),
         step_ns=present.step_ns,
         rate_ppb=_clamp_signed(present.rate_ppb),
         growth_ppb=_clamp_signed(present.growth_ppb),
-        state=standing.state,
-        stratum=standing.stratum,
+        state=sync_status.state,
+        stratum=sync_status.stratum,
         terms=TERMS.pack(*map(_clamp_signed, present.terms)),
-        source=standing.source.encode(),
-        reference=standing.reference.encode(),
+        source=sync_status.source.encode(),
+        reference=sync_status.reference.encode(),
         reason=present.reason.encode(errors="replace"),
     )
 

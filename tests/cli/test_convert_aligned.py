@@ -6,7 +6,6 @@ import os
 
 import pytest
 
-from tests.cli.test_captures import Pcapng, pcap, tshark
 from tests.support.alignments import (
     B_AHEAD_NS,
     B_FIRST,
@@ -18,6 +17,7 @@ from tests.support.alignments import (
     saved,
     stamp_at,
 )
+from tests.support.captures import Pcapng, pcap, tshark
 from tests.support.converting import HISTORY
 from tests.support.harness import cli
 from tests.support.histories import FIRST, T0, S

@@ -9,25 +9,13 @@ from phcsyncd.history.catalogue import History
 from phcsyncd.model.burst import Settings
 from phcsyncd.reports.events import events
 from tests.support import histories
+from tests.support.event_histories import NIC, keep, listed, stepped
 from tests.support.harness import ROOT, SIM, cli, wait_for
 from tests.support.time_daemons import StandInChronyd, utc_config
 from tests.support.traces import recordings
 from tests.support.utc_histories import utc_of
 from tests.support.utc_scenarios import HOLDOVER, MS, OTHER, T0, UNKNOWN, US, Night, S, ask
 from tests.support.world import PHC, World
-
-NIC = histories.NIC._replace(khz=156_250)
-
-
-def keep(folder, world, about=NIC):
-    world.model.finish()
-    histories.write(folder, about, world.segments + list(world.model.update().settled))
-    world.segments = []
-    return folder
-
-
-def listed(path, *arguments):
-    return ask("events", path, *arguments)["events"]
 
 
 def sizes(found):
@@ -36,12 +24,6 @@ def sizes(found):
 
 def near(value, miss):
     return pytest.approx(value, abs=miss)
-
-
-def stepped(world, *sizes_ns):
-    for size_ns in sizes_ns:
-        world.run(4).step_ns += size_ns
-    return world.run(4)
 
 
 def test_a_quiet_host_says_so_and_what_it_cannot_know(tmp_path):

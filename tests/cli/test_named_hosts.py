@@ -10,7 +10,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd.history.catalogue import History, bare_paths
-from tests.cli.test_captures import pcap, unremarked
+from tests.support.captures import pcap, unremarked
 from tests.support.harness import COMMAND, ROOT, SIM, cli, run, simulated, wait_for
 from tests.support.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write
 from tests.support.time_daemons import StandInChronyd, utc_config

@@ -9,7 +9,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd.cli.convert import command
-from tests.cli.test_captures import TAI, Pcapng, pcap, tshark, unremarked
+from tests.support.captures import TAI, Pcapng, pcap, tshark, unremarked
 from tests.support.harness import cli, need, needs_root, run, settled, wait_for
 from tests.support.histories import PHC, T0, S, export_of, seconds, write
 

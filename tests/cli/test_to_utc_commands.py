@@ -12,13 +12,13 @@ import pytest
 
 import phcsyncd
 from phcsyncd import NO_BOUND, Status
-from tests.cli.test_captures import directed, pcap
 from tests.conftest import open_folder
+from tests.support.captures import directed, pcap
 from tests.support.converting import CONVERT
 from tests.support.harness import COMMAND, SIM, Daemon, cli, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, S, seconds, time_of, write, write_nic
 from tests.support.time_daemons import StandInChronyd, utc_config
-from tests.unit.test_to_utc import record
+from tests.support.utc_recording import record
 
 #: StandInChronyd's.
 HOST_NS = 20_000

@@ -8,8 +8,8 @@ import pytest
 import phcsyncd
 from phcsyncd import Status
 from phcsyncd.history.catalogue import History
-from tests.cli.test_captures import pcap
 from tests.conftest import open_folder
+from tests.support.captures import pcap
 from tests.support.harness import Daemon, simulated, wait_for
 from tests.support.histories import S, seconds, write
 from tests.support.logs import Done, as_text

@@ -6,10 +6,10 @@ import pytest
 
 import phcsyncd
 from phcsyncd.reader.clock import clock_over
-from tests.cli.test_captures import pcap
+from tests.support.captures import pcap
 from tests.support.harness import CPU, SIM, settled, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, S, seconds
-from tests.unit.test_stores_agree import InSharedMemory, stamp_at
+from tests.support.stores import InSharedMemory, stamp_at
 
 
 def refusal(clock, stamp, **keywords):

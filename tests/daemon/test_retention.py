@@ -18,9 +18,9 @@ from phcsyncd.history.thinning import Retention
 from phcsyncd.units import NS_PER_DAY as DAY
 from tests.support.harness import SIM, settled, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, export_of, seconds, write
+from tests.support.thinned_days import check_answers, names, runs_of, thin, wandering
 from tests.support.timelines import new_writer, update
 from tests.support.utc_histories import record, steady
-from tests.unit.test_thinning import check_answers, names, runs_of, thin, wandering
 
 YEAR = 365 * DAY
 

@@ -7,8 +7,8 @@ import pytest
 
 import phcsyncd
 from phcsyncd.shm.files import read_header
-from tests.cli.test_captures import pcap, tshark
 from tests.conftest import open_folder
+from tests.support.captures import pcap, tshark
 from tests.support.harness import SIM, Daemon, Truth, check_answers, settled, simulated, wait_for
 from tests.support.histories import S
 

@@ -64,7 +64,8 @@ from phcsyncd.formats.table import parse_cells
 def read(file, wanted, reject):
     for text in file.texts():
         column = parse_cells(text.split(), lambda row: f"word {row + 1}")
-        yield TableBatch([column], lambda added: file.encode(" ".join(map(str, added[0].numbers[0]))))
+        render = lambda added: file.encode(" ".join(map(str, added[0].numbers[0])))
+        yield TableBatch([column], render)
 
 
 WORDS = TableFormat("words", lambda file: file.suffix == ".words", read, is_text=True)

@@ -19,7 +19,7 @@ from phcsyncd.formats.delimited import insert_cells
 from phcsyncd.formats.fields import DELAY_COLUMNS, TIME_COLUMNS, AddedCells
 from phcsyncd.native import bulk
 from phcsyncd.stamps import DottedTime, parse_stamp_or_time
-from tests.cli.test_captures import SAMPLES
+from tests.support.captures import SAMPLES
 from tests.support.copies import Copy
 
 ROUNDS = int(os.environ.get("PHCSYNCD_FUZZ_ROUNDS", 3000))

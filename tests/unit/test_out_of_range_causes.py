@@ -22,7 +22,7 @@ from phcsyncd.reader.clock import clock_over
 from phcsyncd.status import Cause
 from tests.support.harness import cli, simulated
 from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, write
-from tests.unit.test_stores_agree import InHistory, InSharedMemory, phc_seconds, stamp_at
+from tests.support.stores import InHistory, InSharedMemory, phc_seconds, stamp_at
 
 SWAPPED = int.from_bytes((FIRST + 7).to_bytes(8, "big"), "little")
 PACKED = T0 // S << 32 | 5

@@ -4,53 +4,12 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
-from phcsyncd.history.catalogue import History
 from phcsyncd.model.segment import SEGMENT, pack_segment
 from phcsyncd.reader.clock import clock_over
-from phcsyncd.reader.history import HistoryStore
-from phcsyncd.reader.shared import SharedStore
 from phcsyncd.shm.files import retire
 from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, write
-from tests.support.timelines import new_writer, segment, update
-
-PHC_FIRST = 5 * 10**17
-
-
-class InHistory:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def put(self, about, segments):
-        write(self.folder, about, segments)
-
-    def store(self, name="nic"):
-        return HistoryStore(History(self.folder, pytest.fail), name, pytest.fail)
-
-
-class InSharedMemory:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def put(self, about, segments):
-        bits = about.stamp_bits, about.wrap_bits
-        writer = new_writer(self.folder, *bits, name=about.clock, is_phc=about.is_phc)
-        writer.publish(update(segments))
-
-    def store(self, name="nic"):
-        return SharedStore(name, str(self.folder))
-
-
-@pytest.fixture(params=[InHistory, InSharedMemory])
-def kept(request, tmp_path):
-    return request.param(tmp_path)
-
-
-def phc_seconds(count, after_s=0, **fields):
-    return seconds(count, PHC_FIRST + after_s * S, T0 + after_s * S, count_ns=1, **fields)
-
-
-def stamp_at(elapsed_ns):
-    return FIRST + elapsed_ns // 4
+from tests.support.stores import PHC_FIRST, InSharedMemory, phc_seconds, stamp_at
+from tests.support.timelines import segment
 
 
 def test_near_finds_the_wrap_on_either_side_of_a_step_back(kept):

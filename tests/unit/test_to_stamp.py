@@ -32,7 +32,6 @@ from tests.support.harness import ROOT, cli, compile_c, run, settled, simulated,
 from tests.support.histories import FIRST, NIC, T0, S, export_of, seconds, write
 from tests.support.timelines import HOUR_NS, new_writer, segment, update
 from tests.support.world import CYCLES, PHC, World
-from tests.unit.test_stores_agree import kept  # noqa: F401
 
 SEEDS = st.integers(0, 2**32)
 STORES = pytest.mark.parametrize("keep", [in_shared_memory, in_history])
@@ -162,7 +161,7 @@ def stepped_after(count, step_ns, more=60):
 
 
 @pytest.mark.parametrize("is_phc", [False, True], ids=["within a run", "between two runs"])
-def test_each_time_that_may_have_come_twice_is_ambiguous(kept, is_phc):  # noqa: F811
+def test_each_time_that_may_have_come_twice_is_ambiguous(kept, is_phc):
     """A step back by 10 s at 20.0 s repeats from 10 s on, and one at 21.0 s up to 21 s."""
     kept.put(NIC._replace(is_phc=is_phc), stepped_after(20, -10 * S))
     clock = clock_over(kept.store())
@@ -172,7 +171,7 @@ def test_each_time_that_may_have_come_twice_is_ambiguous(kept, is_phc):  # noqa:
     assert clock.to_stamp(T0 + 21 * S).stamp == FIRST + 31 * S // 4
 
 
-def test_a_small_step_back_is_left_to_the_bound_of_its_interval(kept):  # noqa: F811
+def test_a_small_step_back_is_left_to_the_bound_of_its_interval(kept):
     kept.put(NIC, stepped_after(20, -4000))
     clock = clock_over(kept.store())
     assert clock.to_stamp(T0 + 20 * S + S // 2)[1:3] == (4100, Status.STEPPED)
@@ -180,7 +179,7 @@ def test_a_small_step_back_is_left_to_the_bound_of_its_interval(kept):  # noqa: 
         assert refusal(clock, T0 + elapsed_ns).status == Status.AMBIGUOUS
 
 
-def test_a_time_that_was_stepped_over_has_no_stamp(kept):  # noqa: F811
+def test_a_time_that_was_stepped_over_has_no_stamp(kept):
     kept.put(NIC, stepped_after(20, HOUR_NS))
     clock = clock_over(kept.store())
     assert clock.to_stamp(T0 + 19 * S)[1:3] == (100, Status.SETTLED)

@@ -15,24 +15,18 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import NO_BOUND, NO_TIME, Status, Time
-from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.model.segment import NewestBurst, SystemLine
 from phcsyncd.shm import utc
 from phcsyncd.shm.utc import UtcFile, read_present
-from phcsyncd.utc.period import BoundTable, PresentBound, UtcPeriod
-from phcsyncd.utc.reading import SyncState, SyncStatus
+from phcsyncd.utc.period import BoundTable, PresentBound
 from tests.support.copies import SANITIZE
 from tests.support.harness import ROOT, compile_c, raw_ns, run
 from tests.support.histories import FIRST, NIC, T0, S, seconds, write
 from tests.support.timelines import new_writer, segment, update
+from tests.support.utc_recording import ADRIFT, LOCKED, RAW_NS, record
 
 ONE, DAY = 2**48, 86_400 * S
-LOCKED, ADRIFT = (
-    SyncStatus("chrony", SyncState.SYNCHRONISED, "GPS", 1),
-    SyncStatus("chrony", SyncState.UNKNOWN),
-)
 UNSYNCHRONISED = Time(NO_TIME, NO_BOUND, Status.UNSYNCHRONISED, 0)
-RAW_NS = 1000 * S
 #: What a check adds to a live answer in tests/c/utc.c.
 CHECK_NS = 2
 
@@ -351,17 +345,6 @@ def test_c_and_python_agree_on_the_offsets(program):
             ours[part, name] = layout.pack(*marked).index(1)
     lines = map(str.split, run(program, "offsets").stdout.splitlines())
     assert {(part, name): int(at) for part, name, at in lines} == ours
-
-
-def record(state_dir, boot_id, since_ns, bounds_ns, length_ns=10 * S):
-    writer = UtcWriter(str(state_dir))
-    for i, bound_ns in enumerate(bounds_ns):
-        at_ns, standing = since_ns + i * length_ns, ADRIFT if bound_ns == NO_BOUND else LOCKED
-        raw_ns = RAW_NS + i * length_ns
-        writer.append(
-            UtcPeriod(boot_id, raw_ns, length_ns, at_ns, at_ns + length_ns, standing, bound_ns)
-        )
-    writer.close()
 
 
 def test_a_history_gives_each_periods_bound(tmp_path):

@@ -1,0 +1,43 @@
+"""Keeps the same segments in shared memory or in a history, so that a test can ask either."""
+
+import pytest
+
+from phcsyncd.history.catalogue import History
+from phcsyncd.reader.history import HistoryStore
+from phcsyncd.reader.shared import SharedStore
+from tests.support.histories import FIRST, T0, S, seconds, write
+from tests.support.timelines import new_writer, update
+
+PHC_FIRST = 5 * 10**17
+
+
+class InHistory:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def put(self, about, segments):
+        write(self.folder, about, segments)
+
+    def store(self, name="nic"):
+        return HistoryStore(History(self.folder, pytest.fail), name, pytest.fail)
+
+
+class InSharedMemory:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def put(self, about, segments):
+        bits = about.stamp_bits, about.wrap_bits
+        writer = new_writer(self.folder, *bits, name=about.clock, is_phc=about.is_phc)
+        writer.publish(update(segments))
+
+    def store(self, name="nic"):
+        return SharedStore(name, str(self.folder))
+
+
+def phc_seconds(count, after_s=0, **fields):
+    return seconds(count, PHC_FIRST + after_s * S, T0 + after_s * S, count_ns=1, **fields)
+
+
+def stamp_at(elapsed_ns):
+    return FIRST + elapsed_ns // 4
