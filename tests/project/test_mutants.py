@@ -120,5 +120,7 @@ def test_moving_a_field_of_shared_memory_in_the_writer_and_the_readers_alike(cop
         f"{HEADERS}/layout.h", "newest_stamp, newest_raw_ns;", "newest_raw_ns, newest_stamp;"
     )
     copy.substitute("shm/layout.py", r"(    newest_stamp: int\n)(    newest_raw_ns: int\n)", swap)
+    # The writer fills the fields in order, and these two come just before the system line's.
+    copy.substitute("shm/writer.py", r"( +\w+,\n)( +\w+,\n)(?= +\*\w+,\n)", swap)
     copy.build()
     assert "state.newest_" in failures(copy, "tests/compatibility", "-k", "timeline_has_each_field")
