@@ -1,4 +1,4 @@
-"""`phcsyncd replay` on simulated traces whose truth is known."""
+"""The accuracy and bounds of `phcsyncd replay`, on simulated traces whose true time is known."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from tests.support.traces import differences, promises, recordings, targets, tra
 from tests.support.traces.hosts import Host
 
 SEED = 20
+#: The scenarios that are not marked as slow.
 QUICK = ("steered",)
 
 
@@ -20,7 +21,7 @@ QUICK = ("steered",)
         for name in tracegen.SCENARIOS
     ],
 )
-def test_the_targets_are_met(name):
+def test_each_scenario_meets_its_accuracy_targets(name):
     scorer = targets.replay(tracegen.SCENARIOS[name], SEED)
     got, most = vars(targets.measure(scorer)), vars(targets.TARGETS[name])
     assert targets.broken(scorer) == []
@@ -39,7 +40,7 @@ def test_bounds_hold_with_the_read_at_the_brackets_edge(name, asymmetry_ns, agai
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.1, 8])
 @pytest.mark.parametrize("name", ["congestion", "steered"])
-def test_hardware_with_other_latencies(name, scale):
+def test_bounds_and_accuracy_hold_with_faster_or_slower_reads(name, scale):
     def legs(*arguments):
         return [leg * scale for leg in tracegen.usual_legs(*arguments)]
 
@@ -63,7 +64,7 @@ def test_bounds_hold_when_the_read_jumps_from_edge_to_edge(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("checked", [False, True], ids=["plain", "checked"])
 @pytest.mark.parametrize("name", ["chrony-starting", "ptp4l-loaded", "phc2sys-vm"])
-def test_real_daemons_steering(name, checked):
+def test_answers_meet_their_targets_under_steering_recorded_from_real_daemons(name, checked):
     scorer = targets.replay(recordings.scenario(name), SEED, checked=checked)
     report = scorer.report()
     fresh, settled = report["first"]["timed"], report["second"]["settled"]
@@ -79,35 +80,39 @@ def test_no_step_or_slew_puts_a_checked_answer_outside_its_bound(name):
     assert not targets.replay(tracegen.SCENARIOS[name], SEED, checked=True).outside.any()
 
 
-ROUGH = {"bus": "drifting,power,tails", "upsets": "preempted,misses,step,slew,jump,stall,migration"}
-JUMPY = {"upsets": "migration,stall,jump,slew,stuck,pause"}
-WORST = {"upsets": JUMPY["upsets"] + ",reset,step,misses,bad_burst"}
+NOISY_BUS = {
+    "bus": "drifting,power,tails",
+    "upsets": "preempted,misses,step,slew,jump,stall,migration",
+}
+COUNTER_JUMPS = {"upsets": "migration,stall,jump,slew,stuck,pause"}
+JUMPS_AND_FAULTS = {"upsets": COUNTER_JUMPS["upsets"] + ",reset,step,misses,bad_burst"}
+#: Hosts that are hard cases for the model: each one's seed, and the fields to override.
 HARD_HOSTS = {
     "a read that moves in its bracket": (90, {}),
     "a slew between slow bursts": (704, {"bus": ""}),
-    "a bare counter's small jump": (276, {"upsets": "jump", "steering": "none"}),
+    "a free-running counter's small jump": (276, {"upsets": "jump", "steering": "none"}),
     "a change of rate in a gap": (77, {}),
     "a pending burst that is accepted": (444, {}),
     "wide brackets on a PHC": (387, {}),
     "wide brackets and late settling": (2112, {}),
-    "readings carried far by a wrong rate": (76, {}),
-    "a read that moves twice running": (625, {}),
+    "readings extrapolated far by a wrong rate": (76, {}),
+    "a read that moves twice in a row": (625, {}),
     "a jump of a few brackets": (382, {}),
     "a jump that only the next interval shows": (1079, {}),
-    "readings carried far just after a jump": (10516, {}),
-    "a jump spread over two intervals": (3059, ROUGH),
-    "a pending burst after a jump in a gap": (3061, ROUGH),
-    "two jumps with one burst between them": (1053, JUMPY),
-    "two jumps between slow bursts": (1049, JUMPY),
-    "two jumps that pass for a new rate": (6112, WORST),
-    "a jump and a bad burst that pass for a new rate": (6154, WORST),
+    "readings extrapolated far just after a jump": (10516, {}),
+    "a jump spread over two intervals": (3059, NOISY_BUS),
+    "a pending burst after a jump in a gap": (3061, NOISY_BUS),
+    "two jumps with one burst between them": (1053, COUNTER_JUMPS),
+    "two jumps between slow bursts": (1049, COUNTER_JUMPS),
+    "two jumps that look like a new rate": (6112, JUMPS_AND_FAULTS),
+    "a jump and a bad burst that look like a new rate": (6154, JUMPS_AND_FAULTS),
     "a jump in a silence that follows a noisy chord": (31460, {}),
-    "a twin from just before a jump back": (31441, {}),
-    "a twin from just before a jump in a silence": (31126, {}),
-    "a twin from half a wrap before a pause ended": (73176, {}),
-    "a jump that passes for a new rate at an epoch's end": (73374, {}),
+    "a repeated value from just before a jump back": (31441, {}),
+    "a repeated value from just before a jump in a silence": (31126, {}),
+    "a repeated value from half a wrap before a pause ended": (73176, {}),
+    "a jump that looks like a new rate at an epoch's end": (73374, {}),
     "a small jump between readings and their sample": (73677, {}),
-    "a twin from before the counter stood still": (84153, {}),
+    "a repeated value from before the counter stood still": (84153, {}),
     "a noisy line that must reach back to a jump": (84464, {}),
     "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
 }
@@ -115,19 +120,19 @@ HARD_HOSTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "changes"), HARD_HOSTS.values(), ids=HARD_HOSTS)
-def test_hard_hosts(seed, changes):
+def test_the_documented_guarantees_hold_on_hard_hosts(seed, changes):
     assert promises.broken(dataclasses.replace(Host.draw(seed), **changes)) == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
-def test_random_hosts(seed):
+def test_the_documented_guarantees_hold_on_random_hosts(seed):
     assert promises.broken(Host.draw(seed), checked=bool(seed % 2)) == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
-def test_the_time_between_two_stamps_on_random_hosts(seed):
+def test_the_time_between_two_stamps_is_within_its_bound_on_random_hosts(seed):
     verdict = differences.judge(host := Host.draw(seed))
     assert verdict.broken == 0
     assert verdict.median_share == 1 if host.servo_hz else verdict.median_share < 0.25
@@ -135,7 +140,7 @@ def test_the_time_between_two_stamps_on_random_hosts(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["step", "reset"])
-def test_replay_cannot_see_ahead(name, tmp_path):
+def test_replay_answers_do_not_depend_on_later_samples(name, tmp_path):
     trace = tracegen.generate(tracegen.SCENARIOS[name], SEED)
     queries = tracegen.ask(trace)
     cut = int(np.searchsorted(trace.done, 303.1 * tracegen.NS))

@@ -1,4 +1,4 @@
-"""`align` on simulated fleets with no histories: how close it comes, and what it won't invent."""
+"""`align` on simulated fleets with no histories: its accuracy, and when it gives no time."""
 
 import os
 import pty
@@ -18,20 +18,23 @@ UNSTEERED = "--sent", "wire", "--stamps", "unsteered"
 
 
 def fleet_of(hosts, **settings):
+    """Simulate a 40 s run with symmetric paths and no silences, unless `settings` say otherwise."""
     usual = {"seconds": 40, "least_rate": 50, "most_rate": 100, "asymmetry_ns": 0, "silences": 0}
     return simulate(Settings(hosts, **usual | settings))
 
 
-def only(traffic, *ways):
-    """A way is two digits: from and to."""
-    return [each for each in traffic if each.sender[1] + each.receiver[1] in ways]
+def only(traffic, *directions):
+    """Return the traffic in these directions. For example, "01" is from h0 to h1."""
+    return [each for each in traffic if each.sender[1] + each.receiver[1] in directions]
 
 
 def is_right(verdict):
+    """Return whether every delay that was given is within its interval, and within 150 ns."""
     return verdict.missed.empty and verdict.timed.error_ns.abs().max() < 150
 
 
 def clock_in(folder, name):
+    """Open a clock of the alignment that `judge` wrote in the folder."""
     return phcsyncd.open_alignment(folder / "fleet.phca").clock(name)
 
 
@@ -55,7 +58,7 @@ def test_delays_and_times_are_close_and_within_their_bounds(tmp_path, hosts):
         assert link["queueing_ns"]["p99"] == pytest.approx(tail_ns, rel=0.1)
 
 
-def test_a_path_that_leans_is_not_seen_but_is_within_the_interval(tmp_path):
+def test_path_asymmetry_biases_delays_but_stays_within_their_intervals(tmp_path):
     fleet = fleet_of(2)
     [flow] = [flow for flow in fleet.flows if flow.sender == 0]
     flow.received_ns[:] += 30_000
@@ -71,7 +74,7 @@ def test_a_run_may_begin_and_end_in_a_long_queue(tmp_path):
     assert is_right(judge(tmp_path, traffic_of(fleet), *UNSTEERED))
 
 
-def test_a_run_of_milliseconds(tmp_path):
+def test_a_run_of_a_few_milliseconds_is_aligned(tmp_path):
     fleet = fleet_of(3, seconds=0.005, least_rate=2e5, most_rate=2e5)
     verdict = judge(tmp_path, traffic_of(fleet), *UNSTEERED)
     assert is_right(verdict) and verdict.share_timed > 0.98
@@ -79,8 +82,8 @@ def test_a_run_of_milliseconds(tmp_path):
 
 def test_a_host_with_traffic_one_way_and_an_island_get_no_time(tmp_path):
     fleet = fleet_of(8, degree=7)
-    ways = "01", "10", "12", "21", "02", "30", "31", "04", "56", "65", "50", "17", "72"
-    verdict = judge(tmp_path, only(traffic_of(fleet), *ways), *UNSTEERED)
+    directions = "01", "10", "12", "21", "02", "30", "31", "04", "56", "65", "50", "17", "72"
+    verdict = judge(tmp_path, only(traffic_of(fleet), *directions), *UNSTEERED)
     assert verdict.exit_status == 3 and is_right(verdict)
     assert len(verdict.timed) == verdict.between("h0", "h1", "h2").delay_ns.count()
     assert verdict.links["h0", "h2"]["timed"] > 0.95 * verdict.links["h0", "h2"]["messages"]
@@ -92,11 +95,11 @@ def test_a_host_with_traffic_one_way_and_an_island_get_no_time(tmp_path):
         with pytest.raises(phcsyncd.NoTime, match=f"unaligned.*{words}"):
             clock_in(tmp_path, name).convert(stamp)
 
-    verdict = judge(tmp_path, only(traffic_of(fleet), *ways), *UNSTEERED, "--reference", "h6")
+    verdict = judge(tmp_path, only(traffic_of(fleet), *directions), *UNSTEERED, "--reference", "h6")
     assert is_right(verdict) and set(verdict.timed["from"]) == {"h5", "h6"}
 
 
-def test_time_outside_the_messages_gets_none(tmp_path):
+def test_stamps_from_times_with_no_messages_are_unaligned(tmp_path):
     fleet = fleet_of(2, seconds=400, least_rate=20, most_rate=20, episodes=0)
     traffic = [
         each.take((abs(flow.sent_ns / SECOND - 200) > 100) & (flow.sent_ns > 20e9 * flow.sender))
@@ -148,13 +151,13 @@ def test_a_queue_that_grows_all_through_a_run_may_be_in_either_direction(tmp_pat
     assert any(link["queued_throughout"] for link in verdict.links.values())
 
 
-def test_dates_are_not_taken_for_free_counters_unremarked(tmp_path):
+def test_realtime_stamps_declared_as_unsteered_are_warned_of(tmp_path):
     verdict = judge(tmp_path, traffic_of(fleet_of(2), "realtime"), *UNSTEERED)
     assert "give --stamps realtime" in verdict.warnings
 
 
 def shifted(traffic, name, by_ns, after_ns):
-    """As if that counter had jumped."""
+    """Return the traffic as if one clock had jumped by `by_ns` at its stamp `after_ns`."""
 
     def moved(whose, stamps):
         return stamps + by_ns * ((stamps > after_ns) & (whose == name))
@@ -174,7 +177,7 @@ def test_a_contradictory_link_gives_no_time_and_the_rest_a_warning(tmp_path):
     assert set(verdict.timed["from"]) == set(verdict.timed["to"]) == {"h0", "h1", "h2"}
     assert "contradictory" in verdict.clocks["h3"]["reason"]
 
-    # Here both its ends are aligned through others.
+    # Here both ends of the contradictory link are aligned through other links.
     only(traffic, "12")[0].received[::20] -= 10**6
     verdict = judge(tmp_path, traffic, *UNSTEERED)
     assert is_right(verdict) and verdict.between("h1", "h2").delay_ns.isna().all()
@@ -184,9 +187,9 @@ def test_a_contradictory_link_gives_no_time_and_the_rest_a_warning(tmp_path):
 
 def test_a_loop_that_does_not_close_is_contradictory(tmp_path):
     traffic = traffic_of(fleet_of(4))
-    sound = only(traffic, "01", "10", "12", "21", "03", "30")
+    consistent = only(traffic, "01", "10", "12", "21", "03", "30")
     verdict = judge(
-        tmp_path, sound + shifted(only(traffic, "02", "20"), "h2", 10**6, 0), *UNSTEERED
+        tmp_path, consistent + shifted(only(traffic, "02", "20"), "h2", 10**6, 0), *UNSTEERED
     )
     assert is_right(verdict) and set(verdict.timed["from"]) == {"h0", "h3"}
     assert "loop" in verdict.links["h0", "h2"]["reason"]
@@ -207,17 +210,17 @@ def test_ticks_are_not_taken_for_nanoseconds(tmp_path):
     assert verdict.timed.empty and "--stamps ticks" in verdict.warnings
 
 
-def test_the_wrong_moment_of_sending_is_refused_with_the_likely_one(tmp_path):
+def test_a_wrong_sent_option_is_refused_with_the_likely_choice(tmp_path):
     traffic = traffic_of(fleet_of(3))
     acked = [Traffic(t.receiver, t.sender, t.received, t.sent, t.true_delay_ns) for t in traffic]
     verdict = judge(tmp_path, acked, "--sent", "acked", "--stamps", "unsteered")
     assert is_right(verdict) and verdict.share_timed > 0.99
-    for its, sent, likely in (
+    for messages, sent, likely in (
         (acked, "wire", "acked"),
         (acked, "posted", "acked"),
         (traffic, "acked", "wire"),
     ):
-        pq.write_table(table_of(its), path := tmp_path / "wrong.parquet")
+        pq.write_table(table_of(messages), path := tmp_path / "wrong.parquet")
         options = "--sent", sent, "--stamps", "unsteered", "--output", tmp_path / "wrong.phca"
         done = cli("align", path, *options, status=1)
         assert f"likely choice is --sent {likely}" in done.stderr
@@ -237,13 +240,14 @@ def test_the_report_and_the_plot_show_the_queued_direction(tmp_path):
     fleet = fleet_of(3, episodes=0)
     [flow] = [flow for flow in fleet.flows if (flow.sender, flow.receiver) == (2, 1)]
     flow.received_ns[abs(flow.sent_ns - 20e9) < 3e9] += 900_000
-    odd = {"h0": "$\\x{\x1b[2J$", "h1": "h1", "h2": "h2"}
+    unusual_names = {"h0": "$\\x{\x1b[2J$", "h1": "h1", "h2": "h2"}
     traffic = [
-        t._replace(sender=odd[t.sender], receiver=odd[t.receiver]) for t in traffic_of(fleet)
+        t._replace(sender=unusual_names[t.sender], receiver=unusual_names[t.receiver])
+        for t in traffic_of(fleet)
     ]
     pq.write_table(table_of(traffic), path := tmp_path / "messages.parquet")
-    said = cli("align", path, *UNSTEERED, "--plot", tmp_path / "plot.svg").stdout
-    assert "Most queued: h2 to h1, by 9" in said and "\x1b" not in said
+    report = cli("align", path, *UNSTEERED, "--plot", tmp_path / "plot.svg").stdout
+    assert "Most queued: h2 to h1, by 9" in report and "\x1b" not in report
     assert "h2 → h1" in (tmp_path / "plot.svg").read_text()
 
     ours, theirs = pty.openpty()
@@ -264,14 +268,14 @@ def test_the_report_and_the_plot_show_the_queued_direction(tmp_path):
     "rows",
     ["a,b,5,6", "a,a,5,6", "a,b,5,6\nb,a,7,8", "a,b,0,6\nb,a,,8", "a,b,5,6\nb,a,6,5\n" * 3],
 )
-def test_too_few_messages_are_no_crash(tmp_path, rows):
+def test_too_few_messages_give_exit_status_3_and_no_crash(tmp_path, rows):
     (tmp_path / "few.csv").write_text(f"from,to,sent,received\n{rows}\n")
     outputs = "--output", tmp_path / "few.phca", "--plot", tmp_path / "few.png"
     done = cli("align", tmp_path / "few.csv", *UNSTEERED, *outputs, status=3)
     assert "no time for a" in done.stderr and "Warning" not in done.stderr
 
 
-def test_messages_of_which_none_gets_a_delay_are_no_success(tmp_path):
+def test_a_run_in_which_no_message_gets_a_delay_gives_exit_status_3(tmp_path):
     (tmp_path / "few.csv").write_text(
         "from,to,sent,received\nb,a,766288550,171475236\na,b,775355045,1370208674\n"
         "a,b,898213025,1493074297\nb,a,1579429192,984571069\n"
@@ -285,6 +289,7 @@ def test_a_table_with_no_whole_row_is_refused_with_its_first_fault(tmp_path, row
     assert "line 2" in cli("align", tmp_path / "few.csv", *UNSTEERED, status=1).stderr
 
 
+#: Wrong options, keyed by words that the error must contain.
 MISUSES = {
     "names a folder": [*UNSTEERED, "--delays", "out/"],
     "add the header": [*UNSTEERED, "--header-line", "0"],
@@ -300,14 +305,14 @@ MISUSES = {
 
 
 @pytest.mark.parametrize("words", MISUSES)
-def test_a_misuse_is_named(tmp_path, words):
+def test_wrong_options_are_explained_and_nothing_is_written(tmp_path, words):
     (tmp_path / "few.csv").write_text("from,to,sent,received\na,b,5,6\n")
     done = cli("align", "few.csv", *MISUSES[words], cwd=tmp_path, status=None)
     assert done.returncode in (1, 2) and words in " ".join(done.stderr.split())
     assert os.listdir(tmp_path) == ["few.csv"]
 
 
-def test_debian_12s_scipy_is_refused_with_the_cure(tmp_path):
+def test_debian_12s_scipy_is_refused_with_a_hint_to_upgrade(tmp_path):
     about = tmp_path / "scipy-1.10.1.dist-info/METADATA"
     about.parent.mkdir()
     about.write_text("Name: scipy\nVersion: 1.10.1\n")

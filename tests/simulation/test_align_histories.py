@@ -1,4 +1,4 @@
-"""`align` on counters: across wraps, resets, reboots and steps, and among a host's clocks."""
+"""`align` with histories: across wraps, resets, reboots and steps, and among one host's clocks."""
 
 from dataclasses import replace
 
@@ -14,13 +14,17 @@ from tests.support.harness import cli
 from tests.support.histories import thin_history
 
 RUN_S = 60
-ALL_ALONG = [Life(0, RUN_S + 0.5)]
-#: With no asymmetry, which nothing can see, what error is left is the method's own.
+WHOLE_RUN = [Life(0, RUN_S + 0.5)]
+#: The largest error that is accepted. The simulated paths are symmetric, since no method can
+#: detect asymmetry, so all the error comes from the method itself.
 CLOSE_NS = 50
 
 
 def fleet_of(hosts=3, steps_ns=(), **settings):
-    """Its system clocks agree to a millisecond or so, until they are stepped."""
+    """Simulate a fleet whose system clocks agree to about a millisecond, until they are stepped.
+
+    `steps_ns` holds the size of each host's step, from the first host on.
+    """
     usual = {"seconds": RUN_S, "least_rate": 60, "most_rate": 100, "asymmetry_ns": 0, "silences": 0}
     fleet = simulate(Settings(hosts, **usual | settings, step_ns=0, longest_episode_s=6))
     for number, step_ns in enumerate(steps_ns):
@@ -29,27 +33,37 @@ def fleet_of(hosts=3, steps_ns=(), **settings):
 
 
 def nics_of(fleet, *changes):
-    nics = [Nic(host, f"h{n}/nic", ALL_ALONG) for n, host in enumerate(fleet.hosts)]
+    """Return one NIC for each host. Each of `changes` overrides the fields of one NIC, in order."""
+    nics = [Nic(host, f"h{n}/nic", WHOLE_RUN) for n, host in enumerate(fleet.hosts)]
     return [
         nic._replace(**change) for nic, change in zip(nics, [*changes, *[{}] * 9], strict=False)
     ]
 
 
-def traffic_on(fleet, nics, **how):
-    return [stamped(flow, nics[flow.sender], nics[flow.receiver], **how) for flow in fleet.flows]
+def traffic_on(fleet, nics, **options):
+    """Return the fleet's messages, as stamped by these NICs."""
+    return [
+        stamped(flow, nics[flow.sender], nics[flow.receiver], **options) for flow in fleet.flows
+    ]
 
 
 def aligned(folder, traffic, nics, *options):
+    """Record the NICs' histories, run `align` with them, and return the scored result."""
     return judge(folder, traffic, "--sent", "wire", *record(nics, folder), *options)
 
 
 def check_delays(verdict, share=0.99, rms_ns=CLOSE_NS):
+    """Assert that over `share` of the messages get a delay, accurately and within its interval."""
     assert verdict.missed.empty
     assert verdict.share_timed > share and verdict.rms_ns < rms_ns
 
 
 def check_times(folder, nic, reference, share=0.95, close_ns=CLOSE_NS, in_realtime=False):
-    """Each stamp that gets a time gets the reference's, within its bound."""
+    """Assert that a NIC's stamps convert to the reference's time, within their bounds.
+
+    Over `share` of the stamps must get a time, and those must be within `close_ns` of the truth. A
+    `stepped` answer only has to be within its bound.
+    """
     true_ns = np.arange(0.013, RUN_S, 0.05) * SECOND
     true_ns = true_ns[nic.is_up(true_ns)]
     truth_ns = reference.read("realtime", true_ns)
@@ -81,7 +95,11 @@ def test_thinned_histories_are_aligned(tmp_path):
 WIDTHS = {
     "wide": ({"bits": 64}, {"khz": 10**6, "bits": 64, "lives": [Life(0, 60.5, 2**62)]}),
     "one wraps": ({"khz": 10**6, "bits": 32},),
-    "each its own way": ({"bits": 30}, {"khz": 10**6, "bits": 33}, {"khz": 250_000, "bits": 32}),
+    "each wraps differently": (
+        {"bits": 30},
+        {"khz": 10**6, "bits": 33},
+        {"khz": 250_000, "bits": 32},
+    ),
     "all alike": ({"khz": 10**6, "bits": 32},) * 3,
 }
 
@@ -113,7 +131,7 @@ def test_rows_in_no_order_are_placed_by_the_other_end(tmp_path):
     check_times(tmp_path, nics[1], fleet.hosts[0])
 
 
-def test_a_log_that_fits_several_wraps_needs_its_span(tmp_path):
+def test_a_log_that_fits_several_wraps_needs_since_and_until(tmp_path):
     fleet = fleet_of(2)
     # With one oscillator, the system clocks agree as well in any wrap.
     fleet.hosts[1] = fleet.hosts[0]
@@ -131,7 +149,7 @@ def test_a_log_that_fits_several_wraps_needs_its_span(tmp_path):
     check_times(tmp_path, nics[1], fleet.hosts[0], share=0.14)
 
 
-def test_messages_that_outlast_a_history_are_not_folded_into_it(tmp_path):
+def test_messages_after_a_historys_end_are_not_placed_in_an_earlier_wrap(tmp_path):
     fleet = fleet_of(2)
     nics = nics_of(fleet, {}, {"khz": 10**6, "bits": 32})
     traffic = traffic_on(fleet, nics)
@@ -185,6 +203,10 @@ def test_a_step_of_a_system_clock_costs_no_delay(tmp_path, steps_ns):
 
 
 def rebooted_hours_behind(folder, count):
+    """Align two hosts, of which one reboots with its system clock two hours behind.
+
+    Its counter restarts at `count`. Return the NICs and the scored result.
+    """
     fleet = fleet_of(2, seed=3)
     fleet.hosts[1] = replace(fleet.hosts[1], step_ns=-7200 * SECOND, step_at_ns=30 * SECOND)
     nics = nics_of(fleet, {}, {"lives": [Life(0, 25, 10**9), Life(35, 60.5, count, "second")]})
@@ -203,7 +225,7 @@ def test_boots_that_neither_counter_nor_system_clock_tells_apart_are_not_mixed(t
     assert "fit several wraps or boots" in verdict.warnings
 
 
-def test_rows_in_no_order_are_not_folded_into_a_history_that_lacks_them(tmp_path):
+def test_shuffled_messages_after_a_historys_end_are_not_placed_in_an_earlier_wrap(tmp_path):
     fleet = fleet_of(2)
     nics = nics_of(fleet, {}, {"khz": 10**6, "bits": 32})
     table = table_of(traffic_on(fleet, nics))
@@ -214,7 +236,7 @@ def test_rows_in_no_order_are_not_folded_into_a_history_that_lacks_them(tmp_path
 
 
 @pytest.mark.parametrize("steps_ns", [STEPS["small"], STEPS["a leap second"]])
-def test_realtime_is_taken_back_to_the_counters(tmp_path, steps_ns):
+def test_realtime_stamps_are_aligned_through_the_counters_in_the_histories(tmp_path, steps_ns):
     fleet = fleet_of(steps_ns=steps_ns, seed=4)
     nics = nics_of(fleet)
     traffic = traffic_on(fleet, nics, in_realtime=True)
@@ -230,10 +252,10 @@ def test_realtime_is_taken_back_to_the_counters(tmp_path, steps_ns):
 
 
 def second_nic(fleet, number, name, **changes):
-    """It has an oscillator of its own."""
-    crystal = fleet_of(seed=9).hosts[number].oscillator_error_ns
-    host = replace(fleet.hosts[number], oscillator_error_ns=crystal)
-    return Nic(host, f"h{number}/{name}", ALL_ALONG, **changes)
+    """Return another NIC for a host, with an oscillator of its own."""
+    oscillator_error_ns = fleet_of(seed=9).hosts[number].oscillator_error_ns
+    host = replace(fleet.hosts[number], oscillator_error_ns=oscillator_error_ns)
+    return Nic(host, f"h{number}/{name}", WHOLE_RUN, **changes)
 
 
 def test_two_clocks_of_one_host_are_linked_by_its_history(tmp_path):
@@ -241,9 +263,9 @@ def test_two_clocks_of_one_host_are_linked_by_its_history(tmp_path):
     nics, other, idle = nics_of(fleet), second_nic(fleet, 1, "other"), second_nic(fleet, 2, "idle")
     ends = {(0, 1): nics, (1, 2): [None, other, nics[2]]}
     traffic = [
-        stamped(flow, its[flow.sender], its[flow.receiver])
+        stamped(flow, nic_by_host[flow.sender], nic_by_host[flow.receiver])
         for flow in fleet.flows
-        if (its := ends.get(tuple(sorted([flow.sender, flow.receiver]))))
+        if (nic_by_host := ends.get(tuple(sorted([flow.sender, flow.receiver]))))
     ]
     verdict = aligned(tmp_path, traffic, [*nics, other, idle])
     assert verdict.exit_status == 0
@@ -287,7 +309,7 @@ def test_no_output_replaces_a_history_that_was_found_in_a_folder(tmp_path, flag)
     assert "overwrite the input" in done.stderr
 
 
-def test_names_that_the_histories_lack_or_share(tmp_path):
+def test_clock_names_that_are_missing_or_ambiguous_in_the_histories_are_reported(tmp_path):
     fleet = fleet_of(seed=8, seconds=10)
     nics = [nic._replace(lives=[Life(0, 10.5)]) for nic in nics_of(fleet)]
     traffic, histories = traffic_on(fleet, nics), record(nics[:2], tmp_path)

@@ -1,4 +1,4 @@
-"""Tables of messages: into flows, and out again with their delays."""
+"""Reading tables of messages into flows for `align`, and rewriting them with delay columns."""
 
 import gzip
 import io
@@ -31,7 +31,7 @@ from phcsyncd.status import Status
 
 NAMES = ["from", "to", "sent", "received"]
 HEADER = "from,to,sent,received\n"
-NEW = ["delay_ns", "delay_least_ns", "delay_most_ns", "delay_status"]
+DELAY_COLUMN_NAMES = ["delay_ns", "delay_least_ns", "delay_most_ns", "delay_status"]
 ROWS = [("b", "a", 2**64 - 1, 11), ("a", "b", 20, 21), ("a", "a", 0, 31), ("b", "a", 40, 41)]
 DELAYS = [
     (-5, -(10**12), 10**12 + 7, "settled"),
@@ -69,11 +69,13 @@ LOADERS = {
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
+def in_temporary_folder(tmp_path, monkeypatch):
+    """Run each test in its own folder, so that messages quote short relative paths."""
     monkeypatch.chdir(tmp_path)
 
 
 def save(kind, rows=ROWS, names=NAMES, stem="m"):
+    """Write the rows in the format whose suffix is `kind`, and return the file's name."""
     path = Path(stem + kind)
     if kind == ".rec":
         path.write_bytes(
@@ -85,31 +87,34 @@ def save(kind, rows=ROWS, names=NAMES, stem="m"):
     return str(path)
 
 
-def text(content, name="m.csv"):
+def save_text(content, name="m.csv"):
+    """Write the text with its line endings unchanged, and return the file's name."""
     Path(name).write_bytes(content.encode())
     return name
 
 
-def opened(*paths, is_rewritten=True, names=NAMES):
+def open_messages(*paths, is_rewritten=True, names=NAMES):
+    """Open tables of messages as `align` does. `is_rewritten` stands for `--delays`."""
     layout = ",".join(map("{}:{}".format, names, ["S4", "S4", "u8", "u8"]))
     dialect = Dialect(layout=layout if paths[0].endswith(".rec") else None)
     return MessageFiles(paths, dialect, None, is_rewritten)
 
 
 def read(*paths, is_rewritten=False, names=NAMES):
-    """Return the flows, the statuses and all that is said."""
-    tally = Findings()
-    with opened(*paths, is_rewritten=is_rewritten, names=names) as files:
-        flows, statuses = files.read(tally, lambda name: name.endswith(".phc"))
-    *said, count = tally.summary()
+    """Return the flows in the tables, each row's status, and the warnings."""
+    findings = Findings()
+    with open_messages(*paths, is_rewritten=is_rewritten, names=names) as files:
+        flows, statuses = files.read(findings, lambda name: name.endswith(".phc"))
+    *warnings, count = findings.summary()
     assert count == "0 stamps"
     listed = [
         (f.sender, f.receiver, list(zip(*(c.tolist() for c in f[2:]), strict=True))) for f in flows
     ]
-    return listed, statuses.tolist(), said
+    return listed, statuses.tolist(), warnings
 
 
 def flows_of(rows):
+    """Return the flows that `read` should give for these rows."""
     flows = defaultdict(list)
     for number, (sender, receiver, sent, received) in enumerate(rows):
         flows[sender, receiver].append((number, sent, received))
@@ -117,14 +122,16 @@ def flows_of(rows):
 
 
 def delays_of(rows):
+    """Return `Delays` from rows of a delay, its least and most values, and a status name."""
     *numbers, words = zip(*rows, strict=True)
     columns = (np.array([NO_TIME if n is None else n for n in each], np.int64) for each in numbers)
     return Delays(*columns, np.array([STATUSES[word] for word in words], np.uint8))
 
 
 def rewritten(*paths, to="-", delays=DELAYS):
+    """Return the bytes of the tables with delay columns added, in the format that `to` names."""
     out = io.BytesIO()
-    with opened(*paths) as files:
+    with open_messages(*paths) as files:
         files.read(Findings(), bool)
         files.write_delays(out, to, delays_of(delays))
     return out.getvalue()
@@ -138,17 +145,17 @@ def test_every_format_gives_the_same_flows(kind, names):
 
 @pytest.mark.parametrize("output", LOADERS)
 @pytest.mark.parametrize("kind", [".csv.gz", ".jsonl", ".parquet", ".arrows", ".rec"])
-def test_every_format_is_written_as_every_other(kind, output):
+def test_every_input_format_can_be_written_in_every_output_format(kind, output):
     paths = save(kind, ROWS[:1], stem="first"), save(kind, ROWS[1:])
     frame = LOADERS[output](rewritten(*paths, to="out" + output))
-    assert frame.columns == NAMES + NEW
+    assert frame.columns == NAMES + DELAY_COLUMN_NAMES
     assert frame.rows() == [row + delay for row, delay in zip(ROWS, DELAYS, strict=True)]
 
 
-def test_rows_keep_their_bytes_and_what_is_no_row_takes_no_delay():
+def test_rewritten_rows_keep_their_bytes_and_only_data_rows_get_a_delay():
     lines = [
         ("\ufeffRun 7", ""),
-        ("Received_ns;note; To;sent_ns;from", ";" + ";".join(NEW)),
+        ("Received_ns;note; To;sent_ns;from", ";" + ";".join(DELAY_COLUMN_NAMES)),
         ('11;"two\r\nlines"; a ;0x10;b', ";-5;-1000000000000;1000000000007;settled"),
         ("", ""),
         (";lost;b;20;a", ";;;;unaligned"),
@@ -156,7 +163,7 @@ def test_rows_keep_their_bytes_and_what_is_no_row_takes_no_delay():
         ("31;é;a;0;a", ";300;;400;assumed"),
         ("41;;a;x;b", ";-9;-10;-8;impossible"),
     ]
-    path = text("".join(f"{line}\r\n" for line, _ in lines))
+    path = save_text("".join(f"{line}\r\n" for line, _ in lines))
     assert rewritten(path).decode() == "".join(f"{line}{new}\r\n" for line, new in lines)
     assert read(path)[:2] == (
         [("a", "a", [(2, 0, 31)]), ("b", "a", [(0, 16, 11)])],
@@ -164,12 +171,12 @@ def test_rows_keep_their_bytes_and_what_is_no_row_takes_no_delay():
     )
 
 
-def test_a_line_that_is_no_object_is_warned_of_and_kept():
+def test_a_line_that_is_not_a_json_object_is_warned_of_and_kept():
     row = '{"from": 1, "to": 2, "sent_ns": 3, "received_ns": 4'
-    path = text(f'{{"run": 7}}\n{{"from\n{row}}}\n', "m.jsonl")
-    flows, statuses, said = read(path)
+    path = save_text(f'{{"run": 7}}\n{{"from\n{row}}}\n', "m.jsonl")
+    flows, statuses, warnings = read(path)
     assert (flows, statuses) == ([("1", "2", [(1, 3, 4)])], [BLANK, 0])
-    assert said[1].startswith("line 2 is not a JSON object")
+    assert warnings[1].startswith("line 2 is not a JSON object")
     assert rewritten(path, delays=DELAYS[1:3]).decode().splitlines()[1:] == [
         '{"from',
         row + ',"delay_ns":300,"delay_least_ns":null,"delay_most_ns":400,"delay_status":"assumed"}',
@@ -177,7 +184,7 @@ def test_a_line_that_is_no_object_is_warned_of_and_kept():
 
 
 @pytest.mark.parametrize("kind", [".csv", ".parquet"])
-def test_many_batches_of_many_flows(kind):
+def test_flows_and_delays_keep_their_rows_across_many_batches(kind):
     rng, names = random.Random(1), [f"h{n}" for n in range(MAX_CLOCKS)]
     rows = [(rng.choice(names), names[n * n % 7], 10**12 + n, n) for n in range(70_000)]
     path = save(kind, rows)
@@ -187,8 +194,12 @@ def test_many_batches_of_many_flows(kind):
     assert frame["delay_ns"].to_list() == frame["received"].to_list() == list(range(len(rows)))
 
 
-def test_files_of_any_shapes_are_one_table_unless_they_are_written_again():
-    paths = save(".parquet", ROWS[:2]), text(HEADER), save(".jsonl", [*ROWS[2:], ("a", "", 1, 2)])
+def test_files_of_different_formats_can_be_read_together_but_not_rewritten():
+    paths = (
+        save(".parquet", ROWS[:2]),
+        save_text(HEADER),
+        save(".jsonl", [*ROWS[2:], ("a", "", 1, 2)]),
+    )
     assert read(*paths) == (flows_of(ROWS), [0] * 4 + [BLANK], ["m.jsonl: line 3: 'to' is blank"])
     with pytest.raises(Error, match=r"m\.csv is delimited text, but m\.parquet .* out --delays"):
         read(*paths, is_rewritten=True)
@@ -205,44 +216,48 @@ def test_files_of_any_shapes_are_one_table_unless_they_are_written_again():
         (pa.DictionaryArray.from_arrays([9, None, 4, 9], list(map(str, range(9000)))), "9", "4"),
     ],
 )
-def test_arrows_labels(writer, labels, first, second):
+def test_clock_names_are_read_from_every_arrow_column_type(writer, labels, first, second):
     writer(pa.table([labels, ["z"] * 4, [1, 2, 3, 4], [5, 6, 7, 8]], NAMES), "m")
     flows = sorted([(first, "z", [(0, 1, 5), (3, 4, 8)]), (second, "z", [(2, 3, 7)])])
     assert read("m") == (flows, [0, BLANK, 0, 0], ["row 2: 'from' is blank"])
 
 
-def test_faults_are_explained_with_the_invalid_first():
+def test_warnings_list_invalid_rows_before_blank_ones():
     rows = "a,b,1,\n" * 9 + "a,b,x,\n,b,1,2\nA,b,1,2,3\na,B,1,2\n"
-    flows, statuses, said = read(text(HEADER + rows))
+    flows, statuses, warnings = read(save_text(HEADER + rows))
     assert (flows, statuses) == (
         [("a", "B", [(12, 1, 2)])],
         [BLANK] * 9 + [INVALID, BLANK, INVALID, 0],
     )
-    assert [line.split(":")[0] for line in said[:2]] == ["line 11", "line 13"]
-    assert said[2:] == [
+    assert [line.split(":")[0] for line in warnings[:2]] == ["line 11", "line 13"]
+    assert warnings[2:] == [
         *(f"line {n}: 'received' is blank" for n in (2, 3, 4)),
         "'b' and 'B' are two clocks; if they are one, spell them alike",
     ]
 
 
-def test_an_invalid_rows_names_are_not_taken():
+def test_clock_names_in_an_invalid_row_are_ignored():
     pq.write_table(pa.table([["a", "A", "a"], ["b"] * 3, [1, -1, 3], [4, 5, 6]], NAMES), "m")
-    flows, statuses, said = read("m")
+    flows, statuses, warnings = read("m")
     assert (flows, statuses) == ([("a", "b", [(0, 1, 4), (2, 3, 6)])], [0, INVALID, 0])
-    assert said == ["row 2: -1 is negative; store stamps as unsigned"]
+    assert warnings == ["row 2: -1 is negative; store stamps as unsigned"]
 
 
-def test_only_a_clock_that_counts_time_has_stamps_written_as_times():
+def test_only_a_clock_that_counts_time_accepts_stamps_written_as_times():
     time = "1700000000.000000001"
-    flows, statuses, said = read(text(f"{HEADER}a.phc,b,{time},5\nb,a.phc,{time},{time}\n"))
+    flows, statuses, warnings = read(
+        save_text(f"{HEADER}a.phc,b,{time},5\nb,a.phc,{time},{time}\n")
+    )
     assert (flows, statuses) == ([("a.phc", "b", [(0, 1700000000000000001, 5)])], [0, INVALID])
-    assert [line.split(":")[0] for line in said] == ["line 3"]
+    assert [line.split(":")[0] for line in warnings] == ["line 3"]
 
 
 def test_a_second_header_that_swaps_from_and_to_is_not_taken_for_the_first():
-    flows, statuses, said = read(text(f"{HEADER}a,b,1,2\nto,from,sent,received\na,b,3,4\n"))
+    flows, statuses, warnings = read(
+        save_text(f"{HEADER}a,b,1,2\nto,from,sent,received\na,b,3,4\n")
+    )
     assert (flows, statuses[-1]) == ([("a", "b", [(0, 1, 2)])], INVALID)
-    assert "line 3 is a second header" in said[-1]
+    assert "line 3 is a second header" in warnings[-1]
 
 
 @pytest.mark.parametrize("kind", [".csv", ".jsonl", ".parquet"])
@@ -257,13 +272,13 @@ def test_a_second_header_that_swaps_from_and_to_is_not_taken_for_the_first():
         ("from to sent received delay_most_ns", "already has a column 'delay_most_ns'; --delays"),
     ],
 )
-def test_wrong_columns(kind, names, message):
+def test_missing_or_conflicting_columns_are_refused(kind, names, message):
     with pytest.raises(Error, match=message):
         read(save(kind, [("a", "b", 1, 2, 3)], names.split()), is_rewritten=True)
 
 
-def test_a_table_with_delays_can_be_read_if_it_is_not_written():
-    assert read(text(rewritten(save(".csv")).decode(), "out.csv"))[0] == flows_of(ROWS)
+def test_a_table_with_delay_columns_can_be_read_if_it_is_not_rewritten():
+    assert read(save_text(rewritten(save(".csv")).decode(), "out.csv"))[0] == flows_of(ROWS)
 
 
 @pytest.mark.parametrize(
@@ -279,35 +294,35 @@ def test_a_table_with_delays_can_be_read_if_it_is_not_written():
     ],
     ids=range(7),
 )
-def test_what_is_no_table_of_messages(name, data, message):
+def test_a_file_that_is_not_a_table_of_messages_is_refused(name, data, message):
     Path(name).write_bytes(data)
     with pytest.raises(Error, match=message):
         read(name)
 
 
 @pytest.mark.parametrize("kind", [".csv.gz", ".parquet"])
-def test_a_pipe_is_set_aside(kind):
+def test_a_table_from_a_pipe_is_rewritten_like_one_from_a_file(kind):
     os.mkfifo("pipe")
     data = Path(path := save(kind)).read_bytes()
     threading.Thread(target=Path("pipe").write_bytes, args=[data], daemon=True).start()
     assert rewritten("pipe") == rewritten(path)
 
 
-def test_standard_input_is_read_from_where_it_stands(monkeypatch):
-    with open(text("skipped,\0\n" + Path(path := save(".csv")).read_text(), "in")) as stdin:
+def test_standard_input_is_read_from_its_current_offset(monkeypatch):
+    with open(save_text("skipped,\0\n" + Path(path := save(".csv")).read_text(), "in")) as stdin:
         stdin.buffer.readline()
         monkeypatch.setattr("sys.stdin", stdin)
         assert rewritten("-") == rewritten(path)
 
 
 @pytest.mark.parametrize("rows", [ROWS[::-1], ROWS * 2, None])
-def test_a_file_that_has_changed_gives_no_rows(rows):
+def test_a_file_that_changed_after_it_was_read_is_not_rewritten(rows):
     out, before = io.BytesIO(), os.stat(path := save(".csv"))
-    with opened(path) as files:
+    with open_messages(path) as files:
         files.read(Findings(), bool)
         if rows is None:
             os.unlink(path)
-        # Its ctime may be as coarse as a tick of the kernel.
+        # A ctime may be as coarse as a kernel tick, so rewrite the file until its ctime changes.
         while rows and os.stat(path).st_ctime_ns == before.st_ctime_ns:
             os.utime(save(".csv", rows), ns=(before.st_atime_ns, before.st_mtime_ns))
         with pytest.raises(Error, match=r"m\.csv has changed"):
@@ -316,7 +331,7 @@ def test_a_file_that_has_changed_gives_no_rows(rows):
 
 
 @pytest.mark.parametrize("kind", [".parquet", ".arrow"])
-def test_progress_is_told_of_a_file_that_is_read_from_its_end(kind):
+def test_progress_is_reported_for_formats_that_are_read_from_their_footer(kind):
     stamps = np.random.default_rng(1).integers(2**62, size=200_000)
     SAVERS[kind](pl.DataFrame({"stamp": stamps}), path := Path("m" + kind))
     counts = []

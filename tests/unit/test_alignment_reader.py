@@ -1,4 +1,4 @@
-"""An alignment's clocks in Python, and pickles."""
+"""Converting stamps with the clocks of an alignment file in Python, and pickling those clocks."""
 
 import os
 import pickle
@@ -36,22 +36,25 @@ from tests.support.histories import FIRST, T0, S
 
 @pytest.fixture
 def alignment(tmp_path):
+    """Open the sample fleet's alignment, in which "b" is an alias of "b/nic"."""
     return phcsyncd.open_alignment(saved(tmp_path, aliases={"b": "b/nic"}))
 
 
-def only(folder, *stretches, bits=64, extents=()):
+def single_clock(folder, *stretches, bits=64, extents=()):
+    """Save an alignment of one 250 MHz clock with these stretches, and open that clock."""
     clock = AlignedClock("x", 250_000, bits, bits, stretches=stretches, extents=extents)
     return phcsyncd.open_alignment(saved(folder, [clock])).clock("x")
 
 
 def refusal(clock, stamp, **keywords):
+    """Return the status and message with which a stamp is refused. A batch must refuse it too."""
     with pytest.raises(phcsyncd.NoTime) as caught:
         clock.convert(stamp, **keywords)
     assert clock.convert_many([stamp], **keywords)[0].status == caught.value.status
     return caught.value.status, str(caught.value)
 
 
-def test_every_clock_is_on_one_axis(alignment):
+def test_every_clock_converts_to_the_references_time_and_back(alignment):
     assert (alignment.reference, alignment.clocks) == ("a/nic", [c.name for c in fleet()])
     assert repr(alignment) == "<phcsyncd.Alignment of 7 clocks to 'a/nic'>"
     after_ns = 12 * S + 400
@@ -68,26 +71,28 @@ def test_every_clock_is_on_one_axis(alignment):
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 2**32 - 1), min_size=1, max_size=200), st.integers(0, 99))
-def test_a_stamp_lies_on_its_segment(tmp_path_factory, spans, seed):
+def test_a_stamps_time_is_interpolated_along_its_segment(tmp_path_factory, spans, seed):
     rng, count = random.Random(seed), len(spans)
     times_ns = list(accumulate((int(n * rng.uniform(0.3, 7)) for n in spans), initial=T0))
     one = Stretch(2, FIRST, spans, times_ns[:-1], times_ns[1:], range(count), [1] * count)
-    clock = only(tmp_path_factory.mktemp("line"), one)
+    clock = single_clock(tmp_path_factory.mktemp("line"), one)
     firsts = list(accumulate(spans, initial=FIRST))
     places = [(i, n) for i in range(count) for n in (0, rng.randrange(spans[i]), spans[i] - 1)]
     rng.shuffle(places)
     answers = clock.convert_many(firsts[i] + n for i, n in places)
     for (i, n), answer in zip(places, answers, strict=True):
-        miss = (answer.time_ns - times_ns[i]) * spans[i] - n * (times_ns[i + 1] - times_ns[i])
-        assert abs(miss) <= (spans[i] if n else 0) and answer.bound_ns == i
+        scaled_error = (answer.time_ns - times_ns[i]) * spans[i] - n * (
+            times_ns[i + 1] - times_ns[i]
+        )
+        assert abs(scaled_error) <= (spans[i] if n else 0) and answer.bound_ns == i
 
 
-def test_what_is_not_covered_is_unaligned(alignment):
+def test_stamps_and_times_outside_the_alignment_are_unaligned(alignment):
     clock = alignment.clock("b/nic")
     for after_ns in (-S, 0, 10 * S - 4, 40 * S, 50 * S - 4, 90 * S, 500 * S):
         for near_ns in (None, T0 + 20 * S):
-            status, said = refusal(clock, stamp_at(B_FIRST, after_ns), near_ns=near_ns)
-            assert status == Status.UNALIGNED and "align again" in said
+            status, message = refusal(clock, stamp_at(B_FIRST, after_ns), near_ns=near_ns)
+            assert status == Status.UNALIGNED and "align again" in message
         with pytest.raises(phcsyncd.NoTime, match="is unaligned: the alignment does not"):
             clock.to_stamp(T0 + after_ns)
     edges_ns = [10 * S, 40 * S - 4, 50 * S, 90 * S - 4]
@@ -105,18 +110,18 @@ def test_a_clock_that_was_not_aligned_says_why(alignment):
         clock.to_stamp(T0)
 
 
-def test_a_bad_stamp_keeps_its_cause(alignment):
+def test_a_malformed_stamp_is_refused_with_its_specific_cause(alignment):
     a, b, phc = map(alignment.clock, ("a/nic", "b/nic", "b/nic.phc"))
     swapped = int.from_bytes(stamp_at(B_FIRST, 20 * S).to_bytes(8, "little"), "big")
     seconds, nanoseconds = divmod(PHC_FIRST + S, S)
-    for (status, said), expected, cause in [
+    for (status, message), expected, cause in [
         (refusal(a, 0), Status.OUT_OF_RANGE, "it is zero"),
         (refusal(a, 2**48 + FIRST), Status.OUT_OF_RANGE, "too wide"),
         (refusal(a, FIRST, near_ns=T0 + S, within_ns=5), Status.OUT_OF_RANGE, "--within"),
         (refusal(b, swapped), Status.UNALIGNED, "be64toh"),
         (refusal(phc, seconds << 32 | nanoseconds), Status.UNALIGNED, "--packed"),
     ]:
-        assert status == expected and cause in said
+        assert status == expected and cause in message
 
 
 def test_a_wrap_is_chosen_by_near_whether_it_is_aligned_or_not(alignment):
@@ -140,8 +145,8 @@ def test_a_wrap_is_chosen_by_near_whether_it_is_aligned_or_not(alignment):
 )
 def test_a_value_that_also_came_outside_the_alignment_is_ambiguous(tmp_path, bits, extent):
     aligned, stamp = stretch(1000, range(2, 5)), stamp_at(1000, 3 * S)
-    assert only(tmp_path, aligned, bits=bits).convert(stamp).time_ns == T0 + 3 * S
-    clock = only(tmp_path, aligned, bits=bits, extents=[extent])
+    assert single_clock(tmp_path, aligned, bits=bits).convert(stamp).time_ns == T0 + 3 * S
+    clock = single_clock(tmp_path, aligned, bits=bits, extents=[extent])
     assert refusal(clock, stamp)[0] == Status.AMBIGUOUS
     assert clock.convert(stamp, near_ns=T0).time_ns == T0 + 3 * S
     other_ns = T0 + 20 * S if bits == 32 else T0 - 490 * S
@@ -152,20 +157,20 @@ def test_near_finds_the_wrap_on_either_side_of_the_references_step_back(tmp_path
     times_ns = [T0 + (second - 27 * (second >= 50)) * S for second in range(100)]
     ends_ns = [time_ns + S for time_ns in times_ns]
     one = Stretch(1, W_FIRST, [S // 4] * 100, times_ns, ends_ns, [9] * 100, [1] * 100)
-    clock = only(tmp_path, one, bits=32)
+    clock = single_clock(tmp_path, one, bits=32)
     for second, time_ns in enumerate(times_ns):
         stamp = stamp_at(W_FIRST, second * S + 400, W_WRAP)
         assert clock.convert(stamp, near_ns=time_ns).time_ns == time_ns + 400, second
 
 
-def test_a_segment_of_no_duration_still_knows_how_long_a_wrap_is(tmp_path):
+def test_near_chooses_the_wrap_in_a_segment_of_zero_duration(tmp_path):
     spans, times_ns = [3 * S, 1, 3 * S], [T0, T0 + S, T0 + S, T0 + 2 * S]
     one = Stretch(1, 5, spans, times_ns[:-1], times_ns[1:], [9] * 3, [1, 4, 1])
-    answer = only(tmp_path, one, bits=40).convert(5 + 3 * S, near_ns=T0 + 100 * S)
+    answer = single_clock(tmp_path, one, bits=40).convert(5 + 3 * S, near_ns=T0 + 100 * S)
     assert answer == phcsyncd.Time(T0 + S, 9, Status.STEPPED, 1)
 
 
-def test_names(alignment, tmp_path):
+def test_a_clock_is_found_by_alias_or_by_an_unambiguous_part_of_its_name(alignment, tmp_path):
     names = {"a": "a/nic", "b": "b/nic", "nic.phc": "b/nic.phc", "tsc": "c/tsc", "c": "c/tsc"}
     assert {name: alignment.clock(name).name for name in names} == names
     with pytest.raises(phcsyncd.Unavailable, match=r"say which: a/nic, b/nic, w/nic$"):
@@ -180,7 +185,7 @@ def test_names(alignment, tmp_path):
 
 
 @pytest.mark.parametrize("to", ["tai", "phc", "utc"])
-def test_it_has_no_other_timescale(alignment, tmp_path, to):
+def test_an_aligned_clock_refuses_other_timescales(alignment, tmp_path, to):
     for name, stamp in (("a/nic", FIRST), ("b/nic.phc", PHC_FIRST)):
         with pytest.raises(phcsyncd.TimescaleUnavailable, match=f"host of a/nic.*as {to}"):
             alignment.clock(name).convert(stamp, to=to)
@@ -188,7 +193,7 @@ def test_it_has_no_other_timescale(alignment, tmp_path, to):
         phcsyncd.open_alignment(counters(tmp_path)).clock("left").convert_many([], to=to)
 
 
-def test_its_store_knows_of_none_either(tmp_path):
+def test_an_aligned_store_offers_no_tai_phc_or_utc(tmp_path):
     stores = AlignedStores.open(saved(tmp_path), print)
     store = stores.store("b/nic")
     assert stores.has_dates and stores.store("b/nic.phc").is_phc()
@@ -208,7 +213,7 @@ def test_assumed_bounds_are_warned_of_once(tmp_path, caplog):
     assert record.name == "phcsyncd" and "only assumed" in record.message
 
 
-def test_thousands_of_clocks_take_no_descriptors(tmp_path):
+def test_opening_thousands_of_clocks_uses_no_more_descriptors(tmp_path):
     clocks = [AlignedClock(f"h{i}/nic", 10**6, stretches=[stretch(i, [1])]) for i in range(2000)]
     alignment = phcsyncd.open_alignment(saved(tmp_path, clocks))
     held = len(os.listdir("/proc/self/fd"))
@@ -219,7 +224,7 @@ def test_thousands_of_clocks_take_no_descriptors(tmp_path):
         alignment.clock("h")
 
 
-def test_threads_share_a_clock(alignment):
+def test_threads_sharing_a_clock_get_correct_times(alignment):
     clock = alignment.clock("a/nic")
 
     def is_right(seed):
@@ -247,7 +252,7 @@ assert "numpy" not in sys.modules
 
 
 @pytest.mark.parametrize("count", [0, 3, 300_000])
-def test_answers_are_pickled(alignment, count):
+def test_answers_survive_pickling(alignment, count):
     clock = alignment.clock("a/nic")
     stamps = pandas.Series(range(FIRST - 1, FIRST - 1 + count), range(7, 7 + count), "uint64")
     times = clock.convert_many(stamps)

@@ -1,6 +1,7 @@
-"""Each term of the bound, against figures worked by hand and against a host's truth.
+"""Each term of the error bound, against figures worked by hand and a simulated host's true time.
 
-tests/project/test_mutants.py takes each term out in turn, and demands that this file notices.
+phcsyncd/model/bound.py derives and names the terms. tests/project/test_mutants.py removes each term
+in turn, and requires that an assertion in this file fails.
 """
 
 from fractions import Fraction
@@ -29,14 +30,19 @@ from phcsyncd.model.stages import (
 from phcsyncd.shm.writer import in_memory
 from tests.support.world import CYCLES, PHC, T0, S, World
 
-# Bursts are a second apart and a count is a nanosecond, so a ppb is a nanosecond too. With no
-# other term, a bound is half a tick and 3 ns of rounding: 3.5, rounded up to 4.
-BARE = Counter(10**6, 63, 63)
+# Bursts are a second apart and a count is a nanosecond, so 1 ppb over an interval is 1 ns. With no
+# other term, a bound is half a tick and 3 ns of rounding: 3.5, rounded up to 4. The tests use a
+# PHC by default. A free-running counter adds the drift term, of 200 ppb a second.
+FREE_RUNNING = Counter(10**6, 63, 63)
+#: In place of a counter's fields, this makes a sample for which the device gave no reading.
 SILENT = None
 
 
 def sample(at_s, counter=(), system=(), step_ns=0, lead_ns=0):
-    """Each stage is exact and still, but for the fields given."""
+    """Return a sample in which both stages have no offset, rate or error, except as given.
+
+    `counter` and `system` hold the fields to set in each stage's estimate.
+    """
 
     def estimate(fields):
         exact = {"middle_ns": 0.0, "half_width_ns": 0.0, "jitter_ns": 0.0, "skew_ppb": 0.0}
@@ -48,28 +54,35 @@ def sample(at_s, counter=(), system=(), step_ns=0, lead_ns=0):
 
 
 def epoch_of(*samples, counter=PHC, allowance_ppb=0):
+    """Return an epoch of these samples, with bursts a second apart and a holdover of 10 s."""
     newest = [each.counter for each in samples if each.counter][-1]
-    track = CounterEstimator(EpochOrigin(counter, 0, 10**12), Filter(1.0, newest))
-    return Epoch(1, track, list(samples), Settings(S, 10 * S, allowance_ppb))
+    estimator = CounterEstimator(EpochOrigin(counter, 0, 10**12), Filter(1.0, newest))
+    return Epoch(1, estimator, list(samples), Settings(S, 10 * S, allowance_ppb))
 
 
 def bounds_ns(edges):
+    """Return the bound of each edge, when the edges are not merged."""
     return [segment.bound_ns for edge in edges for segment in segments_along([edge], 1)]
 
 
 def settled(*samples, **options):
+    """Return the settled edges from the first of the samples to the last."""
     epoch = epoch_of(*samples, **options)
     return epoch.edges(epoch.frontier, 0, len(samples) - 1, Status.SETTLED)
 
 
-HALF, OFF_MIDDLE = {"half_width_ns": 100}, {"smoothed_ns": 30}
-BENT_IN, BENT_OUT, STRAIGHT_OUT = (
+# Fields of an estimate, each of which brings one term into the bound.
+HALF_WIDTH, RESIDUAL = {"half_width_ns": 100}, {"smoothed_ns": 30}
+CHANGE_BEFORE, CHANGE_AFTER, NO_CHANGE_AFTER = (
     {"slope_change_ppb": 700},
     {"slope_out_ppb": -600},
     {"slope_out_ppb": 0},
 )
-NOISY_IN, NOISY_OUT = {"slope_in_jitter_ppb": 900}, STRAIGHT_OUT | {"slope_out_jitter_ppb": 800}
-CALM = {"slope_in_jitter_ppb": 100}
+NOISY_BEFORE, NOISY_AFTER = (
+    {"slope_in_jitter_ppb": 900},
+    NO_CHANGE_AFTER | {"slope_out_jitter_ppb": 800},
+)
+LOW_JITTER = {"slope_in_jitter_ppb": 100}
 HALF_RATE = {"half_width_ns": 100, "rate_ppb": -5e8, "smoothed_ppb": -5e8}
 
 
@@ -78,39 +91,62 @@ HALF_RATE = {"half_width_ns": 100, "rate_ppb": -5e8, "smoothed_ppb": -5e8}
     [
         pytest.param({}, {}, {}, 4, id="rounding"),
         pytest.param({}, {}, {"counter": PHC._replace(tick_ns=40)}, 20 + 3, id="half a tick"),
-        pytest.param({"counter": HALF}, {}, {}, 104, id="counter's half at the start"),
-        pytest.param({}, {"counter": HALF}, {}, 104, id="counter's half at the end"),
-        pytest.param({"system": HALF}, {"system": HALF}, {}, 104, id="system's half"),
-        pytest.param({}, {"counter": OFF_MIDDLE, "system": OFF_MIDDLE}, {}, 64, id="off middle"),
+        pytest.param({"counter": HALF_WIDTH}, {}, {}, 104, id="counter's half-width at the start"),
+        pytest.param({}, {"counter": HALF_WIDTH}, {}, 104, id="counter's half-width at the end"),
+        pytest.param(
+            {"system": HALF_WIDTH}, {"system": HALF_WIDTH}, {}, 104, id="system's half-width"
+        ),
+        pytest.param({}, {"counter": RESIDUAL, "system": RESIDUAL}, {}, 64, id="residual"),
         pytest.param({}, {}, {"allowance_ppb": 1000}, 500 + 4, id="allowance"),
-        pytest.param({}, {}, {"counter": BARE}, 200 // 8 + 4, id="drift"),
-        pytest.param({}, {"counter": BENT_IN}, {}, 704, id="counter's bend before"),
-        pytest.param({}, {"counter": BENT_OUT}, {}, 604, id="counter's bend after"),
-        pytest.param({}, {"system": BENT_IN | BENT_OUT}, {}, 704, id="system's bend"),
-        pytest.param({"counter": BENT_IN}, {}, {}, 704, id="with none after, the bend two back"),
-        pytest.param({"counter": BENT_IN}, {"counter": STRAIGHT_OUT}, {}, 4, id="else not"),
-        pytest.param({}, {"counter": BENT_IN | CALM}, {"counter": BARE}, 729, id="a bare one's"),
-        pytest.param({"counter": NOISY_IN}, {"counter": CALM}, {}, 504, id="noisy chord before"),
-        pytest.param({}, {"counter": NOISY_OUT | CALM}, {}, 404, id="noisy chord after"),
+        pytest.param({}, {}, {"counter": FREE_RUNNING}, 200 // 8 + 4, id="drift"),
+        pytest.param({}, {"counter": CHANGE_BEFORE}, {}, 704, id="counter's rate change before"),
+        pytest.param({}, {"counter": CHANGE_AFTER}, {}, 604, id="counter's rate change after"),
+        pytest.param(
+            {}, {"system": CHANGE_BEFORE | CHANGE_AFTER}, {}, 704, id="system's rate change"
+        ),
+        pytest.param(
+            {"counter": CHANGE_BEFORE}, {}, {}, 704, id="earlier change, with no next interval"
+        ),
+        pytest.param(
+            {"counter": CHANGE_BEFORE},
+            {"counter": NO_CHANGE_AFTER},
+            {},
+            4,
+            id="earlier change, with a next interval",
+        ),
+        pytest.param(
+            {},
+            {"counter": CHANGE_BEFORE | LOW_JITTER},
+            {"counter": FREE_RUNNING},
+            729,
+            id="rate change and drift",
+        ),
+        pytest.param(
+            {"counter": NOISY_BEFORE}, {"counter": LOW_JITTER}, {}, 504, id="noisy chord before"
+        ),
+        pytest.param({}, {"counter": NOISY_AFTER | LOW_JITTER}, {}, 404, id="noisy chord after"),
         pytest.param({}, {"step_ns": -(10**6)}, {}, 10**6 + 4, id="step"),
         pytest.param({}, {"counter": HALF_RATE}, {}, 204, id="rate ratio"),
     ],
 )
-def test_a_settled_interval(a, b, options, expected_ns):
+def test_each_term_adds_to_the_bound_of_a_settled_interval(a, b, options, expected_ns):
     assert bounds_ns(settled(sample(0, **a), sample(1, **b), **options)) == [expected_ns]
 
 
-def test_merged_edges_own_up_to_the_vertex_between_them():
+def test_merged_edges_add_the_distance_of_the_vertex_between_them():
     raised = {"middle_ns": 50, "smoothed_ns": 50}
     edges = settled(sample(0), sample(1, system=raised), sample(2))
     assert bounds_ns(edges) == [4, 4]
     assert [segment.bound_ns for segment in segments_along(edges, 1)] == [54]
 
 
-@pytest.mark.parametrize("halves_ns", [(100, 0, 0), (0, 0, 100)])
-def test_merged_edges_keep_the_error_of_both_outer_ends(halves_ns):
+@pytest.mark.parametrize("half_widths_ns", [(100, 0, 0), (0, 0, 100)])
+def test_merged_edges_keep_the_error_of_both_outer_ends(half_widths_ns):
     edges = settled(
-        *(sample(i, {"half_width_ns": half_width_ns}) for i, half_width_ns in enumerate(halves_ns))
+        *(
+            sample(i, {"half_width_ns": half_width_ns})
+            for i, half_width_ns in enumerate(half_widths_ns)
+        )
     )
     assert [segment.bound_ns for segment in segments_along(edges, 1)] == [104]
 
@@ -146,51 +182,51 @@ def test_the_allowance_covers_whichever_stage_went_unobserved_for_longer():
         assert budget.edge_margin_ns(*stages, 3 * S, 4 * S, 0) == pytest.approx(4000 + 3.5)
 
 
-def test_through_a_gap():
-    """Four seconds are cut at 1 s and 3 s."""
+def test_bounds_in_a_gap_grow_with_the_distance_from_its_ends():
+    """A gap of four seconds is split into three edges, at 1 s and 3 s."""
 
     def gap(a=(), b=(), **options):
         return bounds_ns(settled(sample(0, a), sample(4, b), **options))
 
     assert gap({"half_width_ns": 100}, {"half_width_ns": 500}) == [204, 404, 504]
     assert gap(allowance_ppb=1000) == [1004, 2004, 1004]
-    assert gap(counter=BARE) == [200 * 1 * 3 // 2 + 4, 200 * 2 * 2 // 2 + 4, 304]
-    # The system clock is seen throughout, but the counter is not.
-    watched = [sample(0), *(sample(at_s, SILENT) for at_s in (1, 2, 3)), sample(4)]
-    assert bounds_ns(settled(*watched, allowance_ppb=1000)) == [1004, 2004, 2004, 1004]
+    assert gap(counter=FREE_RUNNING) == [200 * 1 * 3 // 2 + 4, 200 * 2 * 2 // 2 + 4, 304]
+    # The system clock is sampled throughout, but the counter is not.
+    samples = [sample(0), *(sample(at_s, SILENT) for at_s in (1, 2, 3)), sample(4)]
+    assert bounds_ns(settled(*samples, allowance_ppb=1000)) == [1004, 2004, 2004, 1004]
     # The parabola that leaves at 100 ppb and returns is 75 ns off its chord at both cuts.
     assert gap({"smoothed_ppb": 100}, {"smoothed_ppb": -100}) == [79, 79, 79]
 
 
-def test_a_vertex_that_is_moved_to_keep_time_rising():
+def test_a_vertex_moved_to_keep_time_monotonic_adds_the_move_to_the_bound():
     back = {"middle_ns": -2e9, "smoothed_ns": -2e9, "half_width_ns": 20}
     [edge] = settled(sample(0, system={"half_width_ns": 10}), sample(1, system=back))
     assert edge.end.monotonic_ns == edge.start.monotonic_ns
     assert bounds_ns([edge]) == [S + 10 + 2 * 20 + 4]
 
 
-def test_the_bend_of_a_new_rate_that_no_interval_has_followed():
-    a, b = sample(0, {"slope_change_ppb": 300}), sample(1, BENT_IN | {"restarted": True})
+def test_rate_changes_add_up_after_a_filter_restart_with_no_next_interval():
+    a, b = sample(0, {"slope_change_ppb": 300}), sample(1, CHANGE_BEFORE | {"restarted": True})
     assert rate_change_ppb(a.counter, b.counter) == 300 + 700
 
 
-def test_past_an_epochs_end():
-    epoch = epoch_of(sample(0, {"skew_ppb": 300} | HALF), sample(1, SILENT), allowance_ppb=1000)
+def test_extrapolating_past_an_epochs_end_adds_skew_drift_and_allowance():
+    epoch = epoch_of(
+        sample(0, {"skew_ppb": 300} | HALF_WIDTH), sample(1, SILENT), allowance_ppb=1000
+    )
     assert bounds_ns(epoch.extend_forward(extra_skew_ppb=70)) == [
         100 + 300 + 70 + 200 // 2 + 1000 + 4
     ]
 
 
-def test_the_most_that_a_new_epochs_rate_differs_from_the_old():
-    readings = [
-        Reading(0, 0, 100),
-        Reading(S - 100, S + 750, S + 200),
-    ]  # their middles are 1 s apart
+def test_the_rate_change_at_a_new_epoch_includes_the_error_of_its_readings():
+    # The middles of the two brackets are 1 s apart.
+    readings = [Reading(0, 0, 100), Reading(S - 100, S + 750, S + 200)]
     bursts = [PendingBurst(sample(i), [reading]) for i, reading in enumerate(readings)]
     assert most_change_ppb(PHC, bursts, 50) == pytest.approx(700 + 50 + 150 + 1, abs=0.01)
 
 
-def test_before_an_epochs_start():
+def test_extrapolating_before_an_epochs_start_adds_skew_drift_and_allowance():
     first = sample(1, {"slope_out_ppb": 0.0, "slope_out_jitter_ppb": 200})
     earlier = sample(0, SILENT, lead_ns=99_000_000)  # with the overlap of 1 ms, a tenth of a second
     edges = epoch_of(first, allowance_ppb=1000).extend_back([earlier], 300, extra_skew_ppb=400)
@@ -203,29 +239,30 @@ def test_before_an_epochs_start():
     [
         pytest.param({}, {}, 200 // 8 + 4, id="drift"),
         pytest.param({}, {"allowance_ppb": 1000}, 529, id="allowance"),
-        pytest.param({"counter": BENT_IN}, {}, 729, id="counter's bend"),
-        pytest.param({"system": BENT_IN}, {}, 729, id="system's bend"),
-        pytest.param({"counter": HALF, "system": HALF}, {}, 229, id="halves"),
+        pytest.param({"counter": CHANGE_BEFORE}, {}, 729, id="counter's rate change"),
+        pytest.param({"system": CHANGE_BEFORE}, {}, 729, id="system's rate change"),
+        pytest.param({"counter": HALF_WIDTH, "system": HALF_WIDTH}, {}, 229, id="both half-widths"),
         pytest.param({"counter": HALF_RATE}, {}, 2 * (100 + 25) + 4, id="rate ratio"),
     ],
 )
-def test_the_newest_interval(b, options, expected_ns):
+def test_each_term_adds_to_the_bound_of_the_newest_interval(b, options, expected_ns):
     [segment] = epoch_of(sample(0), sample(1, **b), **options).provisional(0)
     assert (segment.bound_ns, segment.status) == (expected_ns, Status.LIVE)
 
 
-def test_a_provisional_interval_takes_the_bend_that_the_next_one_shows():
+def test_a_provisional_interval_widens_by_a_rate_change_that_the_next_one_shows():
     epoch = epoch_of(sample(0), sample(1))
     assert [segment.bound_ns for segment in epoch.provisional(0)] == [29]
     epoch.samples[1].counter.slope_out_ppb = 700
-    epoch.samples.append(sample(2, BENT_IN))
+    epoch.samples.append(sample(2, CHANGE_BEFORE))
     assert [segment.bound_ns for segment in epoch.provisional(0)] == [729, 729]
 
 
 def live(*samples, age_s=1, extra_skew_ppb=0, check=None, **options):
-    """The C reader's answer for a stamp `age_s` of the counter's seconds past the last sample.
+    """Return the C reader's answer for a stamp `age_s` seconds of counts past the last sample.
 
-    `check` is the reader's own pair: RAW, how far the system clock is ahead, and the pair's error.
+    `check` asks for a checked answer. It holds the reader's own reading of the system clocks:
+    CLOCK_MONOTONIC_RAW, how far CLOCK_REALTIME is ahead of its line, and the error of that pair.
     """
     epoch, writer = epoch_of(*samples, **options), in_memory(PHC, capacity=128)
     provisional, line = epoch.provisional(extra_skew_ppb), epoch.live_line(extra_skew_ppb)
@@ -240,7 +277,8 @@ def live(*samples, age_s=1, extra_skew_ppb=0, check=None, **options):
     return writer.timeline.convert_at(line.start.first + age_s * S, now_ns)
 
 
-#: Drift over the 4 s that an answer is live, by its chord: 200 * 4^2 / 2 in all.
+#: The slope of the live line's drift term. An answer is live for 4 s, in which drift reaches
+#: 200 * 4^2 / 2 ns, and the bound follows the chord of that parabola.
 DRIFT_PPB = 400
 
 
@@ -249,27 +287,29 @@ DRIFT_PPB = 400
     [
         pytest.param({}, {}, DRIFT_PPB + 4, id="drift and rounding"),
         pytest.param({}, {"counter": PHC._replace(tick_ns=40)}, 423, id="half a tick"),
-        pytest.param({"counter": HALF}, {}, 504, id="counter's half"),
-        pytest.param({"system": HALF | OFF_MIDDLE}, {}, 534, id="system's half and off middle"),
+        pytest.param({"counter": HALF_WIDTH}, {}, 504, id="counter's half-width"),
+        pytest.param(
+            {"system": HALF_WIDTH | RESIDUAL}, {}, 534, id="system's half-width and residual"
+        ),
         pytest.param({}, {"allowance_ppb": 1000}, 1404, id="allowance"),
         pytest.param({"counter": {"skew_ppb": 70}}, {}, 474, id="counter's skew"),
         pytest.param({"system": {"skew_ppb": 80}}, {}, 484, id="system's skew"),
-        pytest.param({}, {"extra_skew_ppb": 9000}, 9404, id="doubt"),
+        pytest.param({}, {"extra_skew_ppb": 9000}, 9404, id="extra skew"),
         pytest.param({"counter": HALF_RATE}, {}, 200 + 4 * DRIFT_PPB + 4, id="rate ratio"),
     ],
 )
-def test_a_second_along_the_live_line(newest, options, expected_ns):
+def test_each_term_adds_to_the_bound_one_second_along_the_live_line(newest, options, expected_ns):
     answer = live(sample(0), sample(1, **newest), **options)
     assert (answer.bound_ns, answer.status) == (expected_ns, Status.LIVE)
 
 
-def test_the_published_rate_at_which_the_system_clock_may_return_to_its_line():
+def test_the_system_lines_growth_is_the_allowance_plus_both_skews():
     epoch = epoch_of(sample(0), sample(1, system={"skew_ppb": 80}), allowance_ppb=1000)
     growth_ppb = epoch.live_line(extra_skew_ppb=3000).system.growth / RATE_ONE * 1e9
     assert growth_ppb == pytest.approx(1000 + 3000 + 80, abs=0.01)
 
 
-def test_the_live_line_after_a_silence():
+def test_the_live_line_starts_with_the_error_accumulated_during_a_silence():
     samples = sample(0, {"skew_ppb": 70}), sample(1, SILENT)
     options = {"allowance_ppb": 1000, "extra_skew_ppb": 9000}
     start_ns = 70 + 200 // 2 + 1000 + 9000 + 4
@@ -281,18 +321,18 @@ def test_the_live_line_after_a_silence():
 @pytest.mark.parametrize(
     ("system", "check", "options", "more_ns"),
     [
-        pytest.param({}, (2 * S, 700, 0), {}, 700, id="miss"),
-        pytest.param({}, (2 * S, -700, 0), {}, 700, id="miss the other way"),
+        pytest.param({}, (2 * S, 700, 0), {}, 700, id="deviation"),
+        pytest.param({}, (2 * S, -700, 0), {}, 700, id="negative deviation"),
         pytest.param({}, (2 * S, 0, 30), {}, 30, id="the pair's error"),
         pytest.param({}, (4 * S, 0, 0), {"allowance_ppb": 1000}, 2800, id="return by allowance"),
-        pytest.param({}, (4 * S, 0, 0), {"extra_skew_ppb": 3000}, 6800, id="return by doubt"),
+        pytest.param({}, (4 * S, 0, 0), {"extra_skew_ppb": 3000}, 6800, id="return by extra skew"),
         pytest.param({"skew_ppb": 80}, (4 * S, 0, 0), {}, 960, id="return by skew"),
         pytest.param({"rate_ppb": 500}, (2 * S, 500, 0), {}, 0, id="on a line that slopes"),
         pytest.param({}, (4 * S, 700, 0), {"age_s": -1, "allowance_ppb": 9}, 700, id="provisional"),
     ],
 )
-def test_a_checked_answer(system, check, options, more_ns):
-    """A check 2 s after the stamp adds what the live bound grows by in them, with its drift."""
+def test_each_term_of_a_check_widens_a_live_answer(system, check, options, more_ns):
+    """A check 2 s after the stamp adds the growth of the live bound over those 2 s, with drift."""
     plain = live(sample(0), sample(1, system=system), **options)
     checked = live(sample(0), sample(1, system=system), check=check, **options)
     assert (checked.time_ns, checked.status) == (plain.time_ns, Status.LIVE)
@@ -307,10 +347,13 @@ def test_a_checked_answer(system, check, options, more_ns):
         pytest.param({50: 9000, 60: 0}, 0, id="a slew that is over"),
         pytest.param({50: 9000}, 9000, id="a slew under way"),
         pytest.param({20: 9000}, 0, id="a rate that has lasted"),
-        pytest.param({50: 9000, 60: 0, 70: 7000, 80: 0}, 7000, id="habit"),
+        pytest.param({50: 9000, 60: 0, 70: 7000, 80: 0}, 7000, id="routine changes"),
     ],
 )
-def test_the_steering_to_expect_after_100_s(rates_ppb, expected_ppb):
+def test_predicted_steering_covers_recent_routine_and_unfinished_rate_changes(
+    rates_ppb, expected_ppb
+):
+    """`rates_ppb` maps a second to the rate from then on. The prediction is made after 100 s."""
     steering, rate_ppb = SteeringPredictor(Settings(interval_ns=S)), 0
     for at_s in range(100):
         rate_ppb = rates_ppb.get(at_s, rate_ppb)
@@ -320,27 +363,27 @@ def test_the_steering_to_expect_after_100_s(rates_ppb, expected_ppb):
 
 def test_in_holdover_the_reader_adds_the_drift():
     answer = live(sample(0), sample(1), age_s=5)
-    # It rounds the age up to 5001 ms.
+    # The reader rounds the age up to 5001 ms.
     assert (answer.bound_ns, answer.status) == (4 + 5 * DRIFT_PPB + 2501, Status.HOLDOVER)
 
 
-def test_a_measurements_half_is_that_of_its_narrowest_bracket_and_a_tick():
+def test_a_measurements_half_width_comes_from_its_narrowest_bracket_and_a_tick():
     readings = [Reading(0, 350, 700), Reading(1000, 1010, 1400), Reading(2000, 2390, 2400)]
     found = EpochOrigin(PHC._replace(tick_ns=40), 0, 0).measure(readings, 1000, 0.0, 0.0)
     assert found.width_ns == 20 + 40 + 1 and found.half_width_ns == (400 + 40 + 1) / 2
 
 
-def test_a_reading_carried_by_a_rate_that_has_changed():
-    track = CounterEstimator(
+def test_extrapolating_a_reading_adds_the_rate_change_to_its_half_width():
+    estimator = CounterEstimator(
         EpochOrigin(PHC, 0, 0), Filter(1.0, Estimate(0, 0.0, 0.0, 0.0, skew_ppb=30_000))
     )
     at_ns = S - S // 100
-    found, miss = track.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
+    found, miss = estimator.measure([Reading(at_ns, at_ns + 100_000, at_ns)], S)
     assert miss.change_ppb == pytest.approx(100_000 - 30_000, abs=2)
     assert found.half_width_ns == pytest.approx(1 + 1000 / 0.99 + 300, abs=0.1)
 
 
-def test_a_prediction_that_lags_is_no_miss():
+def test_a_lagging_filter_is_not_mistaken_for_a_rate_change():
     last = Estimate(0, 5000.0, 10.0, 0.0, skew_ppb=0.0)  # the filter is still at 0
     _, miss = CounterEstimator(EpochOrigin(PHC, 0, 0), Filter(1.0, last)).measure(
         [Reading(S, S + 5000, S)], S
@@ -349,7 +392,7 @@ def test_a_prediction_that_lags_is_no_miss():
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow(sign):
+def test_the_system_half_width_reaches_the_farthest_offset_that_its_pairs_allow(sign):
     system = SystemStage(Settings(), Health(), None)
     first, _ = system.observe(Burst([], [Pair(S, S)], 20, 0))
     pairs = [
@@ -360,14 +403,14 @@ def test_the_systems_half_reaches_the_farther_end_of_what_its_pairs_allow(sign):
     assert (second.system.middle_ns, second.system.half_width_ns) == (3 * sign, 20 - 3 + 1)
 
 
-def test_the_skew_by_the_last_chord_and_by_a_long_one():
+def test_skew_follows_from_the_last_chord_or_from_a_long_chord():
     old, new = Estimate(0, 0.0, 30.0, 5.0), Estimate(2 * S, 40.0, 50.0, 7.0)
-    Filter(1e-9, old).add(new, variance=1e6)  # it is sure of a rate of 0
+    Filter(1e-9, old).add(new, variance=1e6)  # the filter stays at a rate of 0
     assert new.skew_ppb == pytest.approx(40 / 2 + (5 + 7) / 2)
     assert long_chord_skew_ppb(old, new) == pytest.approx((40 + 30 + 50) / 2 + 200 * 2 / 2)
 
 
-def test_the_skew_after_a_restart_takes_in_both_halves():
+def test_the_skew_after_a_filter_restart_includes_both_half_widths():
     estimates = [Estimate(i * S, min(i, 1) * 900.0, 500.0, 5.0) for i in range(4)]
     counter_filter = Filter(1e-9, estimates[0])
     for estimate in estimates[1:]:
@@ -387,9 +430,13 @@ FIELDS = st.fixed_dictionaries(
 
 
 @given(
-    st.sampled_from([BARE, PHC]), st.integers(0, 10**5), st.lists(FIELDS, min_size=6, max_size=6)
+    st.sampled_from([FREE_RUNNING, PHC]),
+    st.integers(0, 10**5),
+    st.lists(FIELDS, min_size=6, max_size=6),
 )
-def test_a_draft_is_the_general_edge_with_a_bound_no_narrower(counter, allowance_ppb, fields):
+def test_the_provisional_fast_path_gives_the_general_line_and_no_narrower_bound(
+    counter, allowance_ppb, fields
+):
     before, a, b = (sample(i, *fields[2 * i : 2 * i + 2]) for i in range(3))
     for earlier, later in ((before, a), (a, b)):
         for old, new in ((earlier.counter, later.counter), (earlier.system, later.system)):
@@ -398,16 +445,18 @@ def test_a_draft_is_the_general_edge_with_a_bound_no_narrower(counter, allowance
             new.slope_in_jitter_ppb = old.slope_out_jitter_ppb = new.jitter_ns + old.jitter_ns
             new.smoothed_ppb = new.rate_ppb = new.slope_in_ppb
     epoch = epoch_of(a, b, counter=counter, allowance_ppb=allowance_ppb)
-    [draft] = epoch.provisional(0)
+    [provisional] = epoch.provisional(0)
     [general] = segments_along(epoch.edges(epoch.frontier, 0, 1, Status.LIVE), 1)
-    assert draft._replace(bound_ns=0) == general._replace(bound_ns=0)
-    assert draft.bound_ns >= general.bound_ns
+    assert provisional._replace(bound_ns=0) == general._replace(bound_ns=0)
+    assert provisional.bound_ns >= general.bound_ns
 
 
-# The promises themselves, on hosts that go to the limit of each.
+# The bounds must hold on simulated hosts that go to the limit of each assumption. Each test also
+# requires a large error, which shows that the term in question was needed.
 
 
 def error_ns(world, event):
+    """Assert that the answer for an event is within its bound, and return the answer's error."""
     answer = world.ask(event.stamp)
     assert event.admits(answer), answer
     return abs(answer.time_ns - event.earliest_ns)
@@ -449,7 +498,7 @@ def test_live_answers_hold_while_a_burst_at_a_new_rate_is_pending():
 
 
 @pytest.mark.parametrize("late_burst", [0, 1])
-def test_an_epochs_first_readings_are_carried_by_a_rate_that_is_not_yet_known(late_burst):
+def test_live_answers_hold_when_an_epochs_first_readings_are_extrapolated_far(late_burst):
     world = World(ppm=100, bracket_ns=20)
     for number in range(2):
         world.preempted_ns = S // 50 * (number == late_burst)
@@ -458,7 +507,7 @@ def test_an_epochs_first_readings_are_carried_by_a_rate_that_is_not_yet_known(la
     assert error_ns(world, world.event()) > 1000
 
 
-def test_live_answers_hold_under_steering_like_that_lately_seen():
+def test_live_answers_hold_when_the_system_clock_is_steered_as_it_recently_was():
     world = World().run(2)
     for ppm in (40, -40, 40):
         world.system_ppm = ppm
@@ -468,7 +517,7 @@ def test_live_answers_hold_under_steering_like_that_lately_seen():
     assert error_ns(world, world.event()) > 3900
 
 
-def test_and_so_they_do_when_it_is_the_phc_that_is_steered():
+def test_live_answers_hold_when_the_phc_is_steered_as_it_recently_was():
     world = World(PHC, start=T0).run(2)
     world.ppm = 80
     world.run(1).ppm = 0

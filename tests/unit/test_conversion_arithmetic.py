@@ -1,4 +1,8 @@
-"""The C conversion against exact Python integers."""
+"""The C code's conversion of stamps to times, checked against exact Python integers.
+
+tests/unit/test_seqlock.py runs some of these tests again under sanitizers, and selects them by
+words in their names.
+"""
 
 import random
 import tempfile
@@ -22,6 +26,10 @@ RATES = st.integers(2**44, 2**60)
 
 @contextmanager
 def clock_of(published, *bits):
+    """Publish an update in a temporary timeline, and yield a clock that reads it.
+
+    `bits` are the width of a stamp and the width at which the counter wraps.
+    """
     with tempfile.TemporaryDirectory() as folder:
         new_writer(Path(folder), *bits).publish(published)
         with phcsyncd.open("t", runtime_dir=folder) as clock:
@@ -29,13 +37,14 @@ def clock_of(published, *bits):
 
 
 def exact(line, position):
+    """Return the exact time at a position on a segment, whose rate has 48 fractional bits."""
     return line.time_ns + (position - line.first) * line.rate // 2**48
 
 
 @pytest.mark.parametrize("bits", range(16, 65))
 @settings(max_examples=12)
 @given(data=st.data())
-def test_every_width_across_its_wrap(bits, data):
+def test_a_counter_of_every_width_converts_exactly_across_its_wrap(bits, data):
     spans = data.draw(
         st.lists(st.integers(1, min(2**32 - 1, 2**bits // 32)), min_size=1, max_size=24)
     )
@@ -57,7 +66,7 @@ def test_every_width_across_its_wrap(bits, data):
     expected = [phcsyncd.Time(exact(s, p), s.bound_ns, 1, 1) for s, p in places]
     with clock_of(update(lines), bits, bits) as clock:
         assert [clock.convert(stamp) for stamp in stamps] == expected
-        assert list(clock.convert_many(stamps)) == expected  # ordered, so by the vector unit
+        assert list(clock.convert_many(stamps)) == expected  # in order, so the SIMD path runs
         assert list(clock.convert_many(stamps[::-1])) == expected[::-1]
         wider = [0, (lines[0].first - 1) % 2**bits, *(stamp + 2**bits for stamp in stamps)]
         assert set(clock.convert_many(wider).status) == {Status.OUT_OF_RANGE}
@@ -69,7 +78,7 @@ def test_every_width_across_its_wrap(bits, data):
     st.integers(0, 2**40),
     st.integers(1, 2**64 - 1),
 )
-def test_the_live_line_far_from_its_anchor(distance, rate, growth, first):
+def test_the_live_line_is_exact_far_from_its_anchor(distance, rate, growth, first):
     published = update([segment(first - 1, T0, rate, 1)], 2**45, 2**45, growth)
     stamps = [(first + distance + i) % 2**64 or 1 for i in range(8)]
     with clock_of(published) as clock:
@@ -98,7 +107,7 @@ def test_near_picks_the_wrap_and_high_bits_are_ignored(stamp, wrap, error_ns, hi
 
 
 @given(st.lists(st.integers(1, 400), min_size=8, max_size=64).map(sorted))
-def test_a_batch_never_runs_on_into_stamps_that_two_epochs_share(stamps):
+def test_every_stamp_that_two_epochs_share_is_ambiguous_in_a_sorted_batch(stamps):
     lines = [segment(100, T0, 2**48, 100), segment(1, T0 + 999, 2**48, 300, epoch=2)]
     with clock_of(update(lines)) as clock:
         statuses = [5 if 100 <= s < 200 else 1 if s < 301 else 2 if s == 301 else 8 for s in stamps]
@@ -111,8 +120,8 @@ def test_a_batch_never_runs_on_into_stamps_that_two_epochs_share(stamps):
     st.booleans(),
     st.sampled_from([0, 0, 0, -2 * HOUR_NS, 2 * HOUR_NS]),
 )
-def test_the_short_cuts_agree_with_the_full_search(epochs, reach, is_ready, age_ns):
-    """One stamp may take a short cut, and a batch never does."""
+def test_the_fast_paths_agree_with_the_full_search(epochs, reach, is_ready, age_ns):
+    """A single conversion may take a fast path, and a batch always uses the full search."""
     lines = [
         segment(first + part * span, T0 + 1000 * i + part * span, 2**48, span, epoch=i)
         for i, (first, span) in enumerate(epochs, 1)
@@ -139,7 +148,7 @@ def test_the_short_cuts_agree_with_the_full_search(epochs, reach, is_ready, age_
     ("ticks", "expected_ns"),
     [(10**7, 9_999_940), (10**10, 9_999_940_000), (6 * 10**11, 599_996_400_000)],
 )
-def test_a_negative_rate_correction(ticks, expected_ns):
+def test_a_counter_that_runs_fast_is_scaled_exactly(ticks, expected_ns):
     rate = -(-(10**9 - 6000) * 2**48 // 10**9)
     published = update([segment(0, T0, rate, 1)], 2**45, 2**45)
     with clock_of(published) as clock:
@@ -162,13 +171,13 @@ def test_holdover_adds_the_drift_and_ends_at_the_present():
     st.sampled_from([(3435973837, 29), (2**31, 31), (53687091, 23)]),
     st.integers(0, 2**23 - 1),
 )
-def test_the_page_inverts_the_kernels_timecounter(anchor, ahead, scale, frac):
+def test_the_clock_info_page_inverts_the_kernels_timecounter(anchor, ahead, scale, frac):
     mult, shift = scale
     info = ClockInfo(0, T0, anchor, frac, mult, shift, 2**41 - 1, 0)
     assert info.cycles_at(T0 + ((ahead * mult + frac) >> shift)) == (anchor + ahead) % 2**41
 
 
-def test_unpack():
+def test_unpack_joins_seconds_and_nanoseconds_and_refuses_invalid_values():
     assert phcsyncd.unpack(0x6553F100075BCD15) == 1_700_000_000_123_456_789
     for bad in (0x6553F1003B9ACA00, -1, 2**64, 1.5):
         with pytest.raises(phcsyncd.InvalidStamp):

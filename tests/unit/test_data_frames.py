@@ -1,4 +1,4 @@
-"""`convert_many` on the columns of Arrow, pandas and Polars, and its result as their tables."""
+"""`convert_many` with Arrow, pandas and Polars columns as input, and their tables as output."""
 
 import sys
 
@@ -42,6 +42,7 @@ COLUMNS = {
 
 @pytest.fixture(scope="module")
 def clock():
+    """Open the NIC's clock in the sample history, whose counter ticks every 4 ns."""
     return phcsyncd.open_history(HISTORY, "nic")
 
 
@@ -68,12 +69,12 @@ def test_a_value_under_a_null_is_not_converted(clock):
         (pd.DataFrame({1: STAMPS}), "whole table"),
     ],
 )
-def test_what_holds_no_stamps_is_refused(clock, column, words):
+def test_a_column_of_an_unsupported_type_or_a_whole_table_is_refused(clock, column, words):
     with pytest.raises(phcsyncd.InvalidStamp, match=words):
         clock.convert_many(column)
 
 
-def test_the_answers_as_each_ones_table(clock):
+def test_answers_convert_to_arrow_polars_duckdb_and_pandas_tables(clock):
     times = clock.convert_many(STAMPS)
     table, frame = pa.table(times), pl.DataFrame(times)
     assert table.column_names == frame.columns == NAMES
@@ -105,7 +106,7 @@ def test_pandas_joins_each_answer_to_its_own_row(clock):
     assert list(joined["time_ns"]) == [T0 + 16, T0, T0 + 8]
 
 
-def test_no_time_is_copied(clock):
+def test_tables_share_memory_with_the_answers_and_keep_it_alive(clock):
     times = clock.convert_many(np.arange(FIRST, FIRST + 1000))
     ours = np.asarray(times.time_ns)
     for column in (
@@ -119,7 +120,7 @@ def test_no_time_is_copied(clock):
     assert table["time_ns"][999].as_py() == T0 + 3996
 
 
-def test_an_empty_column(clock):
+def test_an_empty_column_gives_an_empty_table(clock):
     for column in (
         pa.array([], pa.uint64()),
         pl.Series([], dtype=pl.Int64),
@@ -130,7 +131,7 @@ def test_an_empty_column(clock):
         assert times.to_pandas().shape == (0, 4)
 
 
-def test_a_reader_loads_none_of_them_and_needs_no_pyarrow_for_a_column():
+def test_a_reader_imports_no_data_frame_library_and_reads_columns_without_pyarrow():
     code = f"""
 import sys, phcsyncd
 clock = phcsyncd.open_history({str(HISTORY)!r}, "nic")

@@ -1,4 +1,4 @@
-"""Discovery and planning, over a sysfs tree of plain files and links."""
+"""Discovery of devices and the planning of their clocks, on a fake sysfs tree."""
 
 import shutil
 
@@ -12,8 +12,11 @@ A, B = "0000:03:00.0", "0000:04:00.0"
 
 
 @pytest.fixture
-def found(tmp_path, monkeypatch):
-    """Lays out sysfs anew from (address, driver, RDMA name, netdev, PTP name) for each function."""
+def discover_in(tmp_path, monkeypatch):
+    """Return a function that rebuilds the fake sysfs tree and returns the devices found in it.
+
+    Each argument describes one PCI function: its address, driver, RDMA name, netdev and PTP name.
+    """
     monkeypatch.setenv("SYSFS_PATH", str(tmp_path / "sys"))
 
     def lay_out(*functions):
@@ -38,12 +41,13 @@ def found(tmp_path, monkeypatch):
 
 
 def identities(planner, devices, *clocks):
+    """Plan the configured clocks on these devices, and return each clock's identity by name."""
     config = Config(clock=[ClockConfig(**clock) for clock in clocks])
     return {name: planned.identity for name, planned in planner.plan(config, devices).items()}
 
 
-def test_names_and_a_driver_that_the_name_belies(found):
-    devices = found(
+def test_clocks_are_named_after_their_devices_and_the_driver_comes_from_sysfs(discover_in):
+    devices = discover_in(
         (A, "ionic", "mlx5_0", "eth0", "ptp1"),
         (B, "ice", "", "eth1", "ptp0"),
         ("kvm", "kvm", "", "", "ptp2"),
@@ -63,29 +67,29 @@ def test_names_and_a_driver_that_the_name_belies(found):
 
 
 @pytest.mark.parametrize("device", ["mlx5_0", "eth0", A, "03:00.0", "/dev/ptp0"])
-def test_a_configured_clock_follows_its_device_when_names_and_numbers_swap(found, device):
+def test_a_configured_clock_follows_its_device_when_names_and_numbers_swap(discover_in, device):
     planner, clock = Planner(), {"name": "nic", "device": device}
     expected = {"nic": f"{A}/cycles", "nic.phc": f"{A}/phc"}
-    before = found(
+    before = discover_in(
         (A, "mlx5_core", "mlx5_0", "eth0", "ptp0"), (B, "mlx5_core", "mlx5_1", "eth1", "ptp1")
     )
     assert identities(planner, before, clock) == expected
-    after = found(
+    after = discover_in(
         (A, "mlx5_core", "rocep3s0", "eth1", "ptp1"), (B, "mlx5_core", "mlx5_0", "eth0", "ptp0")
     )
     assert identities(planner, after, clock) == expected
 
 
-def test_clocks_outlast_a_firmware_reset_and_an_unplug(found):
+def test_planned_clocks_survive_a_firmware_reset_and_an_unplug(discover_in):
     planner = Planner()
-    first = identities(planner, found((A, "ionic", "ionic_0", "eth0", "ptp0")))
+    first = identities(planner, discover_in((A, "ionic", "ionic_0", "eth0", "ptp0")))
     assert (
-        identities(planner, found((A, "ionic", "", "eth0", "ptp0")))
-        == identities(planner, found())
+        identities(planner, discover_in((A, "ionic", "", "eth0", "ptp0")))
+        == identities(planner, discover_in())
         == first
     )
 
 
-def test_a_strange_device_name_stays_a_plain_file_name(found):
-    names = identities(Planner(), found((A, "x", '..a b"\x1b', "eth0", "")))
+def test_unsafe_characters_in_a_device_name_are_replaced_in_the_clock_name(discover_in):
+    names = identities(Planner(), discover_in((A, "x", '..a b"\x1b', "eth0", "")))
     assert list(names) == ["a_b__", "cpu"]

@@ -1,4 +1,9 @@
-"""One scenario for each thing that a host or a counter can do."""
+"""The model's answers in one scenario for each thing that a host or a counter can do.
+
+Each test drives the real model, timeline and reader from a simulated `World`. A world takes 16
+bursts a second and stamps one event between each two, so event 48 is the first after 3 s.
+`World.wrong` lists the events that do not get their true time.
+"""
 
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -13,7 +18,8 @@ from phcsyncd.model.checkpoint import Checkpoint
 from tests.support.world import CYCLES, PHC, T0, S, World
 
 
-def counted(world):
+def event_counts(world):
+    """Return how many events of each kind the model has counted, omitting kinds with none."""
     return {str(kind): count for kind, count in world.model.health.events.items() if count}
 
 
@@ -22,7 +28,7 @@ def test_a_seconds_worth_of_ticks_is_a_second(khz):
     world = World(Counter(khz, 48, 48)).run(4)
     stamp = world.events[20].stamp
     assert abs(world.ask(stamp + khz * 1000).time_ns - world.ask(stamp).time_ns - S) < 20
-    assert world.wrong() == [] and counted(world) == {}
+    assert world.wrong() == [] and event_counts(world) == {}
 
 
 def test_a_stamp_older_than_the_newest_burst_comes_earlier():
@@ -80,7 +86,7 @@ def test_the_system_clock_is_still_watched_while_the_device_is_silent():
     assert world.run(2).wrong() == []
 
 
-def test_a_silence_too_eventful_to_describe_is_not_ready_until_the_device_returns():
+def test_too_many_steps_in_a_silence_give_not_ready_until_the_device_returns():
     world = World(settings=Settings(holdover_ns=60 * S)).run(2)
     world.is_silent = True
     for i in range(300):
@@ -100,7 +106,7 @@ def test_a_long_silence_is_not_bridged():
     world.run(2)
     assert world.ask(unwatched.stamp).status == Status.OUT_OF_RANGE
     assert world.wrong(unanswered=[48]) == []  # it came before the first burst after the gap
-    assert counted(world) == {"long_gap": 1}
+    assert event_counts(world) == {"long_gap": 1}
 
 
 def test_a_stamp_from_the_future_or_too_wide_gets_no_time():
@@ -123,23 +129,23 @@ def test_system_steps_are_flagged_and_move_neither_the_rate_nor_earlier_answers(
         assert abs(world.model.figures().drift_ppb - 25_000) < 1000
         assert world.run(2).ask(world.events[-33].stamp) == inside
     assert world.ask(early) == before and world.wrong() == []
-    assert counted(world) == {"system_step": 2}
+    assert event_counts(world) == {"system_step": 2}
 
 
-def test_a_leap_second_is_told_from_a_step():
+def test_a_leap_second_is_distinguished_from_a_step():
     world = World()
     world.tai_offset_s = 37
     world.run(2).step_ns -= S
     world.tai_offset_s = 38
-    assert world.run(2).wrong() == [] and counted(world) == {"leap_second": 1}
+    assert world.run(2).wrong() == [] and event_counts(world) == {"leap_second": 1}
     assert [s.tai_offset_s for s in (world.segments[0], world.segments[-1])] == [37, 38]
 
 
-def test_a_fast_slew_is_no_step():
+def test_a_fast_slew_is_not_counted_as_a_step():
     world = World().run(2)
     world.system_ppm = 100_000
     world.run(2).system_ppm = 0
-    assert world.run(2).wrong() == [] and counted(world) == {"system_slew": 2}
+    assert world.run(2).wrong() == [] and event_counts(world) == {"system_slew": 2}
 
 
 def test_suspend_begins_an_epoch_even_if_the_counter_seems_unbroken():
@@ -148,10 +154,10 @@ def test_suspend_begins_an_epoch_even_if_the_counter_seems_unbroken():
     world.suspended_ns += 60 * S
     world.run(2)
     assert world.wrong(unanswered=[32]) == []  # both epochs reach over the suspend
-    assert counted(world) == {"suspend": 1} and world.ask(world.event().stamp).epoch == 2
+    assert event_counts(world) == {"suspend": 1} and world.ask(world.event().stamp).epoch == 2
 
 
-def test_a_suspend_before_the_first_epoch_ends_nothing():
+def test_a_suspend_before_the_first_epoch_does_not_begin_a_second():
     world = World().run(bursts=1)
     world.step_ns += 60 * S
     world.suspended_ns += 60 * S
@@ -173,7 +179,7 @@ def test_a_burst_from_before_the_last_is_rejected():
     world.burst()
     world.wait(S // 32)
     assert world.model.health.rejected_readings == 4
-    assert world.run(2).wrong() == [] and counted(world) == {}
+    assert world.run(2).wrong() == [] and event_counts(world) == {}
 
 
 def test_a_nominal_rate_in_the_wrong_unit_is_named_and_gives_no_time():
@@ -187,7 +193,7 @@ def test_a_device_that_is_silent_at_first_gets_a_line_that_reaches_back_one_hold
     world = World(settings=Settings(holdover_ns=S))
     world.is_silent = True
     for _ in range(48):
-        world.step_ns += 1  # so that each burst is worth keeping
+        world.step_ns += 1  # a step makes the model keep each burst
         world.run(bursts=1)
     world.is_silent = False
     world.run(2)
@@ -195,10 +201,10 @@ def test_a_device_that_is_silent_at_first_gets_a_line_that_reaches_back_one_hold
     assert world.ask(world.events[30].stamp).status == Status.OUT_OF_RANGE
 
 
-@pytest.mark.parametrize("spoil", [lambda d: d[:-9], lambda d: d.replace(b"[1,", b"[2,", 1)])
-def test_a_checkpoint_that_is_torn_or_of_another_version_is_not_used(spoil):
+@pytest.mark.parametrize("corrupt", [lambda d: d[:-9], lambda d: d.replace(b"[1,", b"[2,", 1)])
+def test_a_checkpoint_that_is_torn_or_of_another_version_is_not_used(corrupt):
     data = World().run(2).model.checkpoint().encode()
-    assert Checkpoint.decode(data).encode() == data and Checkpoint.decode(spoil(data)) is None
+    assert Checkpoint.decode(data).encode() == data and Checkpoint.decode(corrupt(data)) is None
 
 
 @pytest.mark.parametrize("ppm", [20, 400, 700, 5000, -100_000])
@@ -211,7 +217,7 @@ def test_steering_a_phc_keeps_its_epoch(ppm, after_ms):
     world.burst()
     world.run(bursts=1).wait(S // 20)  # the change now lies before the last burst but one
     assert world.event().admits(world.ask(world.event().stamp))
-    assert world.run(3).wrong() == [] and counted(world) == {"phc_steering": 1}
+    assert world.run(3).wrong() == [] and event_counts(world) == {"phc_steering": 1}
 
 
 def test_an_unsteered_phc_far_ahead_still_gives_system_time():
@@ -228,15 +234,15 @@ def test_a_phc_stepped_back_is_ambiguous_where_it_repeats():
     assert statuses[60] == statuses[100] == Status.AMBIGUOUS
     # Two seconds on each side of the step, and an interval more where each line reaches the other.
     assert world.wrong(unanswered=range(80 - 33, 80 + 33)) == []
-    assert counted(world) == {"phc_step": 1}
+    assert event_counts(world) == {"phc_step": 1}
 
 
-def test_a_phc_step_too_small_to_tell_widens_the_bound():
+def test_a_phc_step_too_small_to_detect_widens_the_bound():
     world = World(PHC, start=T0).run(3)
     world.count += 10_000
     world.run(3)
     assert world.wrong() == [] and world.ask(world.events[48].stamp).bound_ns > 5000
-    assert "phc_step" not in counted(world)
+    assert "phc_step" not in event_counts(world)
 
 
 def test_a_phc_step_just_over_the_limit_begins_an_epoch():
@@ -244,14 +250,14 @@ def test_a_phc_step_just_over_the_limit_begins_an_epoch():
     world.count += 45_000
     world.run(bursts=2).wait(S // 20)
     assert world.event().admits(world.ask(world.event().stamp))
-    assert counted(world) == {"phc_step": 1}
+    assert event_counts(world) == {"phc_step": 1}
 
 
-def test_a_phc_stepped_and_rerated_at_once():
+def test_a_simultaneous_phc_step_and_rate_change_are_both_detected():
     world = World(PHC, start=T0).run(3)
     world.count, world.ppm = world.count + 1040 * S, 20_000
     world.run(3)
-    assert world.wrong() == [] and counted(world) == {"phc_step": 1, "phc_steering": 1}
+    assert world.wrong() == [] and event_counts(world) == {"phc_step": 1, "phc_steering": 1}
 
 
 def test_after_a_reset_old_stamps_keep_the_old_line():
@@ -261,17 +267,17 @@ def test_after_a_reset_old_stamps_keep_the_old_line():
     world.run(bursts=2)
     assert world.event().admits(world.ask(world.event().stamp))
     assert world.run(2).ask(world.events[10].stamp) == old and world.wrong() == []
-    assert counted(world) == {"counter_reset": 1}
+    assert event_counts(world) == {"counter_reset": 1}
 
 
 def test_a_counter_that_has_wrapped_answers_only_recent_stamps():
-    """It wraps in 4.3 s, so its holdover limit is 1.7 s."""
+    """The counter wraps in 4.3 s, so its holdover limit is 1.7 s."""
     world = World(Counter(10**6, 32, 32), start=5).run(14)
     now_ns = world.event().earliest_ns
     older = [e for e in world.events if 1.9 * S < now_ns - e.earliest_ns < 4 * S]
     assert older and {world.ask(event.stamp).status for event in older} == {Status.AMBIGUOUS}
     world.events[:] = [e for e in world.events if now_ns - e.earliest_ns < 1.6 * S]
-    assert world.wrong() == [] and counted(world) == {"wrap": 3}
+    assert world.wrong() == [] and event_counts(world) == {"wrap": 3}
     assert len(world.events) > 20
     world.wait(2 * S)  # nearly half a wrap: a fresh stamp could pass for an old one
     assert world.ask(world.event().stamp).status == Status.STALE
@@ -284,9 +290,9 @@ def test_a_stuck_counter_gives_no_time():
     assert world.ask(world.event().stamp).status == Status.NOT_READY
     assert "stands still" in world.model.health.fault
     world.ppm = 0
-    # The new line reaches back over the second that it stood still, to values that came before.
+    # The new line extends back over the second of the stall, so it overlaps earlier values.
     assert world.run(3).wrong(unanswered=range(48 - 17, 64 + 17)) == []
-    assert counted(world) == {"stuck_counter": 1, "counter_reset": 1}
+    assert event_counts(world) == {"stuck_counter": 1, "counter_reset": 1}
 
 
 @pytest.mark.parametrize("bursts", [1, 2, 16])
@@ -305,7 +311,7 @@ def test_the_value_at_which_a_counter_stood_still_gets_no_time(after_ns, catches
     assert world.wrong(unanswered=[*range(48, 48 + bursts), *near_it]) == []
 
 
-def test_a_counter_that_shows_one_value_for_its_tick_does_not_stand_still():
+def test_a_coarse_tick_is_not_mistaken_for_a_stuck_counter():
     world = World(PHC._replace(tick_ns=4_000_000), start=T0)
     world.spoil = lambda rs: [r._replace(value=r.value - r.value % 4_000_000) for r in rs]
     world.run(3).burst()  # at once, as after a step
@@ -332,7 +338,7 @@ def test_the_interval_of_a_hidden_step_gets_no_time(net_ns, silent_bursts):
         assert not world.ask(inside.stamp).status.has_time
         assert world.run(bursts=1).event().admits(world.ask(world.event().stamp))
     assert not any(segment.first <= inside.stamp < segment.end for segment in world.segments)
-    assert world.wrong() == [] and counted(world) == {"system_step": 1}
+    assert world.wrong() == [] and event_counts(world) == {"system_step": 1}
     assert {segment.epoch for segment in world.segments} == {1}
 
 
@@ -368,17 +374,17 @@ def test_a_suspected_jump_withdraws_the_line_if_the_device_then_falls_silent():
     assert world.run(bursts=1).ask(world.event().stamp).status == Status.NOT_READY
 
 
-@pytest.mark.parametrize("spoilt", [1, 4], ids=["one reading", "a whole burst"])
+@pytest.mark.parametrize("bad_readings", [1, 4], ids=["one reading", "a whole burst"])
 @pytest.mark.parametrize("wrong", [lambda v: v + 2**32, lambda v: 0, lambda v: 2**63 - 1])
-def test_one_bad_sample_is_rejected_and_counted(spoilt, wrong):
+def test_one_bad_sample_is_rejected_and_counted(bad_readings, wrong):
     world = World(PHC, start=T0).run(3)
     world.spoil = lambda rs: [
-        r._replace(value=wrong(r.value)) if i < spoilt else r for i, r in enumerate(rs)
+        r._replace(value=wrong(r.value)) if i < bad_readings else r for i, r in enumerate(rs)
     ]
     world.run(bursts=1).spoil = list
     assert world.ask(world.model.update().newest.stamp).status.has_time
     assert world.run(3).wrong() == []
-    assert world.model.health.rejected_readings == spoilt and counted(world) == {}
+    assert world.model.health.rejected_readings == bad_readings and event_counts(world) == {}
 
 
 def test_a_counter_that_keeps_jumping_is_withdrawn():
@@ -410,7 +416,7 @@ def test_a_restart_does_not_bring_back_a_withdrawn_line():
     assert world.run(bursts=1).ask(world.event().stamp).status == Status.NOT_READY
 
 
-def test_however_the_clock_is_steered_segments_keep_their_pace():
+def test_random_steering_does_not_exceed_the_segment_rate_limit():
     world = World()
     for _ in range(16 * 300):
         world.system_ppm = world.rng.uniform(-50, 50)
@@ -419,14 +425,14 @@ def test_however_the_clock_is_steered_segments_keep_their_pace():
 
 
 @pytest.mark.parametrize("rate", [1, 128])
-def test_the_slowest_and_the_fastest_burst_rate(rate):
+def test_answers_hold_at_the_slowest_and_the_fastest_burst_rate(rate):
     world = World(ppm=25, settings=Settings(interval_ns=S // rate)).run(6)
     world.system_ppm = 3
     assert world.run(4).wrong() == []
     assert world.ask(world.events[5 * rate].stamp).status == Status.SETTLED
 
 
-def test_at_a_slow_rate_an_interval_waits_for_the_next_but_not_for_ever():
+def test_at_a_slow_burst_rate_an_interval_settles_by_its_deadline():
     world = World(settings=Settings(interval_ns=S)).run(6)
     stamp, newest_ns = world.events[-1].stamp, world.raw_ns
     world.model.advance(newest_ns + S)
@@ -457,12 +463,12 @@ def test_a_counter_that_goes_back_in_a_gap_is_not_taken_for_one_that_stood_still
     world = World().run(6)
     world.count -= 3 * 156_250_000
     world.wait(S)
-    repeated = world.event()
+    repeated_events = world.event()
     world.wait(4 * S)
-    assert world.run(2).ask(repeated.stamp).status == Status.AMBIGUOUS
+    assert world.run(2).ask(repeated_events.stamp).status == Status.AMBIGUOUS
 
 
-def test_a_latency_floor_that_rises_is_not_congestion():
+def test_a_lasting_rise_in_read_latency_is_not_treated_as_congestion():
     world = World(bracket_ns=2400).run(10)
     world.bracket_ns = 2900
     world.run(2).ppm = Fraction(1, 10)
@@ -474,10 +480,10 @@ def test_a_latency_floor_that_rises_is_not_congestion():
 def test_whatever_the_allowance_only_a_real_slew_counts_as_one(allowance_ppb):
     world = World(settings=Settings(holdover_ns=60 * S, allowance_ppb=allowance_ppb)).run(4)
     world.is_silent = True
-    world.run(20)  # had each burst shown a change, there would be more than a timeline holds
-    assert world.event().admits(world.ask(world.event().stamp)) and counted(world) == {}
+    world.run(20)  # a false slew at each burst would overflow the provisional segments
+    assert world.event().admits(world.ask(world.event().stamp)) and event_counts(world) == {}
     world.system_ppm = 50
-    assert counted(world.run(1)) == {"system_slew": 1}
+    assert event_counts(world.run(1)) == {"system_slew": 1}
 
 
 @settings(max_examples=60)
@@ -487,7 +493,10 @@ def test_whatever_the_allowance_only_a_real_slew_counts_as_one(allowance_ppb):
     st.lists(st.integers(1, 2 * S // 16), min_size=2, max_size=2),
 )
 def test_no_lasting_step_or_slew_puts_a_checked_answer_outside_its_bound(step_ns, ppm, lengths_ns):
-    """A wait, then a step and a slew the same way, which may end between any two bursts."""
+    """After a wait, the system clock is stepped and then slewed in the same direction.
+
+    The slew may begin and end at any point between two bursts.
+    """
     world, events = World(ppm=25, read_at=0.05).run(1), []
     begin_ns, end_ns = accumulate([world.raw_ns + lengths_ns[0], lengths_ns[1]])
     for tick in range(1, 48):
@@ -501,7 +510,7 @@ def test_no_lasting_step_or_slew_puts_a_checked_answer_outside_its_bound(step_ns
         assert all(event.admits(world.ask_checked(event.stamp)) for event in events)
 
 
-UPSETS = st.one_of(
+DISTURBANCES = st.one_of(
     st.tuples(st.just("step_ns"), st.integers(-(10**15), 10**15)),
     st.tuples(st.just("system_ppm"), st.integers(-100_000, 100_000)),
     st.tuples(st.just("count"), st.integers(-(10**10), 10**10)),
@@ -510,8 +519,8 @@ UPSETS = st.one_of(
 )
 
 
-def repeated(world, jumps):
-    """The events whose stamps the counter also showed, or all but showed, across some jump."""
+def repeated_events(world, jumps):
+    """Return the numbers of the events whose stamps also occur, or nearly so, across a jump."""
     stamps = [event.stamp for event in world.events]
     reach = 2 * world.settings.interval_ns * world.counter.khz // 10**6
     return {
@@ -523,12 +532,16 @@ def repeated(world, jumps):
 
 
 @settings(max_examples=120)
-@given(st.sampled_from([CYCLES, PHC]), st.lists(st.tuples(UPSETS, st.integers(4, 30)), max_size=6))
-def test_no_run_of_upsets_gives_a_wrong_time_or_turns_time_back(counter, upsets):
+@given(
+    st.sampled_from([CYCLES, PHC]),
+    st.lists(st.tuples(DISTURBANCES, st.integers(4, 30)), max_size=6),
+)
+def test_no_sequence_of_disturbances_gives_a_wrong_time_or_turns_time_back(counter, disturbances):
     world = World(counter, start=10**13, ppm=25, read_at=0.05).run(2)
-    del world.events[0]  # before the first burst: a later epoch may show that value, unknowingly
+    # This event precedes the first burst, so the model cannot know if a later epoch repeats it.
+    del world.events[0]
     jumps = []
-    for (what, value), bursts in upsets:
+    for (what, value), bursts in disturbances:
         if what == "restart":
             world.run(1).wait(value)
             world.restart()
@@ -541,7 +554,7 @@ def test_no_run_of_upsets_gives_a_wrong_time_or_turns_time_back(counter, upsets)
             jumps.append(len(world.events))
         world.run(bursts=bursts)
     world.is_silent = False
-    assert world.run(2).wrong(unanswered=repeated(world, jumps)) == []
+    assert world.run(2).wrong(unanswered=repeated_events(world, jumps)) == []
     for a, b in pairwise(world.segments):
         if a.epoch == b.epoch:
             assert a.end == b.first

@@ -1,4 +1,7 @@
-"""The C that walks users' bytes: against Python's own reading, and on anything at all."""
+"""The C loops that parse users' files, checked against Python's parsers and by fuzzing.
+
+PHCSYNCD_FUZZ_ROUNDS sets the number of random inputs for each group of loops.
+"""
 
 import contextlib
 import csv
@@ -54,7 +57,7 @@ CELLS = (
 
 
 @given(CELLS, st.sampled_from(["%s", " %s ", '"%s"']))
-def test_a_cell_is_the_stamp_that_python_reads_or_is_left_to_python(cell, form):
+def test_a_cell_parses_to_pythons_stamp_or_is_left_for_python_to_parse(cell, form):
     data = (form % cell).encode()
     values, mask = bulk.read_stamps(data, struct.pack("2I", 0, len(data)))
     if mask == bytes([INVALID]):
@@ -76,7 +79,7 @@ NUMBERS = INT64 | st.integers(-5, 2 * 10**8) | st.sampled_from([0, 1, 10**8, NO_
     st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), max_size=6),
     st.sampled_from([TIME_COLUMNS, DELAY_COLUMNS]),
 )
-def test_answers_are_spelt_as_python_spells_them(rows, addition):
+def test_added_cells_are_formatted_as_python_formats_them(rows, addition):
     rows = [row[: len(addition.suffixes) - 1] for row in rows]
     numbers = [array("q", column) for column in zip(*rows, strict=True)]
     added, cuts = (
@@ -93,7 +96,7 @@ def test_answers_are_spelt_as_python_spells_them(rows, addition):
 
 
 @given(st.lists(INT64 | st.integers(-2, 2)), st.sampled_from("qQ"))
-def test_an_outline(values, code):
+def test_column_statistics_match_those_computed_in_python(values, code):
     values = array(code, [value % 2**64 if code == "Q" else value for value in values])
     kept = [value for value in values if value != 1]
     steps = [0, *(b - a for a, b in itertools.pairwise(kept))]
@@ -105,36 +108,38 @@ TEXTS = [
     b'1,"a""b",1700000000.123456789\r\n2, 0xFF ,18446744073709551615\r\n' * 3,
     b"7\n\n88\n" * 30,
 ]
-EDGES = [0, 1, 3, 4, 6, 31, 32, 113, 276, 19372, 2**31, 2**32 - 1]
+BOUNDARY_VALUES = [0, 1, 3, 4, 6, 31, 32, 113, 276, 19372, 2**31, 2**32 - 1]
 
 
 def mutated(rng, samples):
+    """Return one of the samples with up to three random edits, and perhaps truncated."""
     data = bytearray(rng.choice(samples))
     for _ in range(rng.randrange(4)):
         at, word = (
             rng.randrange(len(data) + 1),
-            struct.pack(rng.choice("<>") + "I", rng.choice(EDGES)),
+            struct.pack(rng.choice("<>") + "I", rng.choice(BOUNDARY_VALUES)),
         )
         new = rng.choice([word, rng.randbytes(rng.randrange(9)), bytes([rng.choice(b'",\r\n.x#')])])
         data[at : at + rng.choice([len(new), 0, 7])] = new
-    return exactly(data[: rng.choice([None, None, rng.randrange(len(data) + 1)])])
+    return exact_buffer(data[: rng.choice([None, None, rng.randrange(len(data) + 1)])])
 
 
-def exactly(data):
-    """With no byte to spare after it, where a sanitizer would miss an overrun."""
+def exact_buffer(data):
+    """Return the bytes in a buffer with no spare capacity, so that a sanitizer sees any overrun."""
     return array("B", list(data))
 
 
-def work_text(rng):
+def fuzz_text(rng):
+    """Run the loops for delimited text on one mutated sample."""
     data, width = mutated(rng, TEXTS), rng.choice([1, 3, 3, 4])
     found = bulk.split_rows(
         data, b",", rng.choice([b"\n", b"\r\n"]), width, array("I", range(width))
     )
-    wild = array("I", sorted(rng.randrange(len(data) + 2) for _ in range(2)))
-    for spans in [*(found[1].values() if found else ()), wild]:
-        bulk.read_stamps(data, exactly(bytes(spans)))
+    random_offsets = array("I", sorted(rng.randrange(len(data) + 2) for _ in range(2)))
+    for spans in [*(found[1].values() if found else ()), random_offsets]:
+        bulk.read_stamps(data, exact_buffer(bytes(spans)))
         bulk.read_texts(data, spans, "surrogateescape")
-    cuts = bulk.view(found[0], "I") if found else wild
+    cuts = bulk.view(found[0], "I") if found else random_offsets
     numbers = [rng.randbytes(8 * len(cuts)) for _ in range(rng.randint(1, 3))]
     codes = array("I", rng.choices([0, 1, 2, 2**32 - 1], [50, 50, 1, 1], k=len(cuts)))
     added = [AddedCells(numbers, rng.randbytes(len(cuts)), ["", "x" * 99], codes)] * rng.randint(
@@ -150,7 +155,8 @@ def work_text(rng):
     )
 
 
-def work_packets(rng):
+def fuzz_packets(rng):
+    """Run the loops for pcap and pcapng on mutated captures."""
     is_big, link_type = rng.random() < 0.3, rng.choice([1, 113, 276])
     data = mutated(rng, [sample[24:] for sample in SAMPLES[::2]])
     walk = bulk.walk_pcap(data, is_big, 10**9, link_type)
@@ -167,7 +173,8 @@ def work_packets(rng):
     bulk.as_packet_blocks(data, is_big, bytes(8 * rng.randrange(4)))
 
 
-def work_columns(rng):
+def fuzz_columns(rng):
+    """Run one of the column loops on extreme values, sometimes with columns of unequal length."""
     count = rng.randrange(6)
 
     def column(code, choices=(0, 1, 2, 5, 2**63 - 1, 2**63, 2**64 - 1)):
@@ -198,23 +205,24 @@ def work_columns(rng):
     rng.choice(calls)()
 
 
-@pytest.mark.parametrize("work", [work_text, work_packets, work_columns])
-def test_any_bytes_are_worked_through_or_refused(work):
+@pytest.mark.parametrize("fuzz", [fuzz_text, fuzz_packets, fuzz_columns])
+def test_any_bytes_are_processed_or_refused_with_a_value_error(fuzz):
     rng, finished = random.Random(1), 0
     for _ in range(ROUNDS):
         with contextlib.suppress(ValueError):
-            work(rng)
+            fuzz(rng)
             finished += 1
     assert ROUNDS // 10 < finished < ROUNDS
 
 
 @pytest.mark.slow
-def test_all_is_clean_under_sanitizers(tmp_path):
+def test_the_bulk_loops_are_clean_under_sanitizers(tmp_path):
     copy = Copy(tmp_path)
     copy.sanitize("bulk/_loops")
     copy.env |= {"PHCSYNCD_FUZZ_ROUNDS": str(10 * ROUNDS)}
     chosen = (
-        "(test_loops and not sanitizers) or any_damage or any_bytes or new_cells or pythons_csv"
+        "(test_native_loops and not sanitizers)"
+        " or any_damage or any_bytes or new_cells or pythons_csv"
     )
     files = [
         "tests/unit/test_native_loops.py",

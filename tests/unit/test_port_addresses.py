@@ -14,16 +14,19 @@ A, B, C = (f"02:00:00:00:00:0{digit}" for digit in "abc")
 
 
 def set_address(host, netdev, address, file="address"):
+    """Write an Ethernet address to one of a netdev's files in the fake host's sysfs."""
     host.write(host.sys / "class/net" / netdev / file, address)
 
 
 def recorded(path, name):
+    """Return the successive address lists in a clock's history, without consecutive repeats."""
     runs = [run for run in History(path, lambda _: None).runs() if run.description.clock == name]
     return [text for text, _ in itertools.groupby(run.description.addresses for run in runs)]
 
 
 @pytest.fixture
 def discovered(host, monkeypatch):
+    """Return a function that discovers the fake host's devices and returns their addresses."""
     monkeypatch.setenv("SYSFS_PATH", str(host.sys))
     return lambda: {device.label: device.addresses for device in discover()}
 

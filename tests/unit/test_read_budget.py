@@ -1,4 +1,4 @@
-"""The arithmetic of budgets and ticks."""
+"""The rate limit on reads of a NIC, the estimate of its tick, and the timing of nearby counts."""
 
 import random
 from fractions import Fraction
@@ -23,23 +23,25 @@ S = 10**9
     st.integers(1, 2),
 )
 def test_regular_bursts_fit_the_budget(driver, budget, cross, interval_ns, counters):
-    pace = plan_rate_limit(driver_limits(driver), budget, cross, interval_ns, counters)
-    regular = Fraction(pace.reads_per_burst * counters * S, pace.interval_ns)
-    assert regular + pace.tick_reads - pace.reads_per_burst <= pace.budget_per_second
-    assert pace.budget_per_second == budget or budget is None
-    assert 1 <= pace.reads_per_burst <= pace.tick_reads <= 8
-    assert interval_ns <= pace.interval_ns < 2.3 * S
-    assert not pace.cross_timestamps or cross or (cross is None and driver.startswith("KVM"))
+    rate_limit = plan_rate_limit(driver_limits(driver), budget, cross, interval_ns, counters)
+    regular = Fraction(rate_limit.reads_per_burst * counters * S, rate_limit.interval_ns)
+    assert (
+        regular + rate_limit.tick_reads - rate_limit.reads_per_burst <= rate_limit.budget_per_second
+    )
+    assert rate_limit.budget_per_second == budget or budget is None
+    assert 1 <= rate_limit.reads_per_burst <= rate_limit.tick_reads <= 8
+    assert interval_ns <= rate_limit.interval_ns < 2.3 * S
+    assert not rate_limit.cross_timestamps or cross or (cross is None and driver.startswith("KVM"))
 
 
 @pytest.mark.parametrize(("driver", "reads"), [("mlx5_core", 8), ("sfc", 1), ("ena", 1)])
-def test_no_driver_here_needs_slower_bursts_than_the_default(driver, reads):
-    pace = plan_rate_limit(driver_limits(driver), None, None, S // 16, 2 if reads == 8 else 1)
-    assert (pace.interval_ns, pace.reads_per_burst) == (S // 16, reads)
+def test_known_drivers_allow_the_default_burst_rate(driver, reads):
+    rate_limit = plan_rate_limit(driver_limits(driver), None, None, S // 16, 2 if reads == 8 else 1)
+    assert (rate_limit.interval_ns, rate_limit.reads_per_burst) == (S // 16, reads)
 
 
 def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts, drift_ppb=0):
-    """Yield the tick as measured after each burst of a clock that a servo steers between them."""
+    """Yield the estimated tick after each burst, for a clock that is steered between bursts."""
     tick, now_ns, value, ticks = (
         TickEstimator(),
         rng.randrange(S),
@@ -67,13 +69,13 @@ def measure(rng, tick_ns, reads, read_ns, steer_ppb, bursts, drift_ppb=0):
     st.sampled_from([40, 700, 5000, 50_000]),
     st.sampled_from([0, 100, 400_000]),
 )
-def test_a_tick_is_never_measured_short(seed, tick_ns, reads, read_ns, steer_ppb):
+def test_a_tick_is_never_underestimated(seed, tick_ns, reads, read_ns, steer_ppb):
     for measured_ns in measure(random.Random(seed), tick_ns, reads, read_ns, steer_ppb, 30):
         assert measured_ns is None or measured_ns >= tick_ns * 0.999 - 2
 
 
 @pytest.mark.parametrize("tick_ns", [100, 1000, 8000])
-def test_a_steered_tick_shows_in_the_scatter_of_lone_readings(tick_ns):
+def test_a_steered_clocks_tick_is_estimated_from_the_scatter_of_single_readings(tick_ns):
     runs = [measure(random.Random(seed), tick_ns, 1, 700, 100, 100, 12_345) for seed in range(40)]
     measured = sorted(ns for run in runs for ns in run if ns)
     assert len(measured) > 3600
@@ -90,7 +92,7 @@ def test_a_steered_tick_shows_in_the_scatter_of_lone_readings(tick_ns):
         (1, 1, 0, 40),
     ],
 )
-def test_a_tick_is_soon_measured_closely(tick_ns, reads, steer_ppb, most_ns):
+def test_the_tick_estimate_converges_within_forty_bursts(tick_ns, reads, steer_ppb, most_ns):
     last = sorted(list(measure(random.Random(1), tick_ns, reads, 700, steer_ppb, 40))[-9:])
     assert tick_ns - 2 <= last[4] <= most_ns
 
@@ -102,7 +104,9 @@ def test_a_tick_is_soon_measured_closely(tick_ns, reads, steer_ppb, most_ns):
     st.integers(-(10**7), 10**7),
     st.integers(0, 2000),
 )
-def test_a_reading_tells_when_a_nearby_count_was_shown(start, khz, drift_ppb, later_ns, width_ns):
+def test_an_extrapolated_reading_brackets_the_time_of_a_nearby_count(
+    start, khz, drift_ppb, later_ns, width_ns
+):
     def count(at_ns):
         return (start + at_ns * khz * (S + drift_ppb) // 10**15) % 2**41
 
@@ -112,7 +116,7 @@ def test_a_reading_tells_when_a_nearby_count_was_shown(start, khz, drift_ppb, la
     assert shown.after_ns - shown.before_ns <= width_ns + abs(later_ns) // 900 + 40
 
 
-def test_a_reading_is_held_between_its_neighbours_across_a_wrap():
+def test_a_reading_is_checked_against_its_neighbours_across_a_wrap():
     first, last = Reading(0, 2**41 - 1000, 100), Reading(2000, 1000, 2100)
     agreeing = [
         v

@@ -1,4 +1,4 @@
-"""phcsync.h against a racing writer, damaged files, sanitizers and other compilers' targets."""
+"""The C reader under racing writers, corrupt timelines, sanitizers and several compilers."""
 
 import errno
 import os
@@ -25,6 +25,8 @@ SPAN = 1024
 
 
 def publish_next(writer):
+    """Publish one more update. Each segment's bound is its number, so a torn read is detectable."""
+
     def line(number, status):
         return segment(number * SPAN, 2 * number * SPAN, 2 << 48, SPAN, number, status=status)
 
@@ -34,7 +36,10 @@ def publish_next(writer):
 
 
 def race(program, folder, reads):
-    """Two readers, one on each core, while writers run flat out and are killed at random."""
+    """Run two readers against a busy writer, and return the number of torn answers.
+
+    Each reader is pinned to a core. The writer is killed at random moments and started again.
+    """
     publish_next(new_writer(folder, capacity=128))
     cores = sorted(os.sched_getaffinity(0))
     readers = [
@@ -72,7 +77,7 @@ def test_no_torn_answer_in_a_hundred_million_reads(tmp_path):
 
 @pytest.mark.alone
 @pytest.mark.slow
-def test_that_test_fails_without_the_sequence_check(tmp_path):
+def test_the_race_finds_torn_answers_without_the_sequence_check(tmp_path):
     shutil.copytree(phcsyncd.get_include(), tmp_path, dirs_exist_ok=True)
     header = (tmp_path / "phcsync/segment.h").read_text()
     check = "return PHCSYNC_LOAD_(clock->header_->sequence) == sequence;"
@@ -106,27 +111,28 @@ def test_a_half_written_update_harms_neither_readers_nor_the_next_writer(tmp_pat
         )
 
 
-def several_epochs(folder):
+def publish_three_epochs(folder):
+    """Publish three overlapping epochs of an 18-bit counter, which overfill the ring."""
     lines = [
         segment(
             i % 120 * 1000 + i // 120 * 90_000, i * 6400, int(6.4 * 2**48), 1000, epoch=i // 120
         )
         for i in range(300)
     ]
-    drafts = [lines[-1]._replace(first=lines[-1].end, status=2)]
-    new_writer(folder, 48, 18, capacity=256).publish(update(lines, 5000, 9000, 2**30, drafts))
+    provisional = [lines[-1]._replace(first=lines[-1].end, status=2)]
+    new_writer(folder, 48, 18, capacity=256).publish(update(lines, 5000, 9000, 2**30, provisional))
 
 
 @pytest.mark.slow
 def test_damaged_timelines_are_clean_under_sanitizers(tmp_path):
-    several_epochs(tmp_path)
+    publish_three_epochs(tmp_path)
     program = compile_c(tmp_path / "damaged", C / "damaged.c", *SANITIZE)
     assert int(run(program, tmp_path / "clocks/v1/t", 100_000).stdout) > 100_000
 
 
 @pytest.mark.slow
 def test_the_extension_is_clean_under_sanitizers(tmp_path):
-    """Builds a copy of the package, and runs the tests that work its C hardest on that."""
+    """Build a copy of the package with sanitizers, and run the tests that use its C code most."""
     copy = Copy(tmp_path)
     copy.sanitize()
     chosen = (
@@ -138,8 +144,10 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
         "tests/daemon/test_readers.py",
     ]
     copy.python("-m", "pytest", "-q", "-k", chosen, *files)
-    scenes = "tests/unit/test_batch_conversion.py", "tests/unit/test_to_stamp.py"
-    copy.python("-m", "pytest", "-q", "-k", "blanks or lost_with or overlap or long_ring", *scenes)
+    scenario_files = "tests/unit/test_batch_conversion.py", "tests/unit/test_to_stamp.py"
+    copy.python(
+        "-m", "pytest", "-q", "-k", "blanks or lost_with or overlap or long_ring", *scenario_files
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,7 +163,7 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
 def test_every_build_gives_the_extensions_answers(tmp_path, compiler, flags, runner):
     need(compiler, *runner)
     program = [*runner, compile_c(tmp_path / "convert", *flags, C / "convert.c", compiler=compiler)]
-    several_epochs(tmp_path)
+    publish_three_epochs(tmp_path)
     stamps = range(0, 300_000, 7)
     with phcsyncd.open("t", runtime_dir=tmp_path) as clock:
         expected = repeatable(clock.convert_many(stamps))

@@ -12,11 +12,11 @@ from tests.support.stores import PHC_FIRST, InSharedMemory, phc_seconds, stamp_a
 from tests.support.timelines import segment
 
 
-def test_near_finds_the_wrap_on_either_side_of_a_step_back(kept):
-    """The counter wraps every 17 s. After 50 s the system clock is put back by 27."""
+def test_near_finds_the_wrap_on_either_side_of_a_step_back(storage):
+    """The counter wraps every 17 s. After 50 s, the system clock is stepped back by 27 s."""
     after = seconds(50, stamp_at(50 * S), T0 + 23 * S)
-    kept.put(NIC._replace(stamp_bits=32, wrap_bits=32), seconds(50) + after)
-    clock = clock_over(kept.store())
+    storage.put(NIC._replace(stamp_bits=32, wrap_bits=32), seconds(50) + after)
+    clock = clock_over(storage.store())
     for second in range(100):
         stamp, true_ns = stamp_at(second * S + 400) % 2**32, T0 + second * S + 400
         true_ns -= 27 * S * (second >= 50)
@@ -24,64 +24,64 @@ def test_near_finds_the_wrap_on_either_side_of_a_step_back(kept):
         assert clock.convert_many([stamp], near_ns=true_ns)[0].time_ns == true_ns, second
 
 
-def test_a_stores_rate_is_its_newest_segments(kept):
+def test_a_stores_rate_is_that_of_its_newest_segment(storage):
     [first] = seconds(1)
-    kept.put(NIC, [first, segment(first.end, first.end_ns, 5 << 48, 1000)])
-    assert kept.store().rate() == 5 << 48
+    storage.put(NIC, [first, segment(first.end, first.end_ns, 5 << 48, 1000)])
+    assert storage.store().rate() == 5 << 48
 
 
 @pytest.mark.parametrize("near_ns", [2**63, -(2**63) - 1])
-def test_a_near_beyond_64_bits_is_refused(kept, near_ns):
-    kept.put(NIC, seconds(1))
+def test_a_near_beyond_64_bits_is_refused(storage, near_ns):
+    storage.put(NIC, seconds(1))
     with pytest.raises(phcsyncd.Error, match="within 64 bits"):
-        clock_over(kept.store()).convert_many([FIRST], near_ns=near_ns)
+        clock_over(storage.store()).convert_many([FIRST], near_ns=near_ns)
 
 
-def test_tai_is_refused_whole_only_if_its_offset_was_never_set(kept):
-    kept.put(NIC, seconds(1, tai_offset_s=37))
-    kept.put(PHC, phc_seconds(1))
-    times = clock_over(kept.store()).convert_many([FIRST, 5], to="tai")
+def test_tai_is_unavailable_only_if_its_offset_was_never_set(storage):
+    storage.put(NIC, seconds(1, tai_offset_s=37))
+    storage.put(PHC, phc_seconds(1))
+    times = clock_over(storage.store()).convert_many([FIRST, 5], to="tai")
     assert list(times.time_ns) == [T0 + 37 * S, phcsyncd.NO_TIME]
     with pytest.raises(phcsyncd.TimescaleUnavailable, match="unset"):
-        clock_over(kept.store("nic.phc")).convert(PHC_FIRST, to="tai")
+        clock_over(storage.store("nic.phc")).convert(PHC_FIRST, to="tai")
 
 
-def test_a_phcs_stamp_is_its_own_phc_time(kept):
-    kept.put(PHC, phc_seconds(1))
-    clock = clock_over(kept.store("nic.phc"))
+def test_a_phcs_stamp_is_its_own_phc_time(storage):
+    storage.put(PHC, phc_seconds(1))
+    clock = clock_over(storage.store("nic.phc"))
     inside, outside = clock.convert_many([PHC_FIRST + 7, 5], to="phc")
     assert inside == phcsyncd.Time(PHC_FIRST + 7, 0, Status.SETTLED, 1)
     assert (outside.status, outside.time_ns) == (Status.OUT_OF_RANGE, phcsyncd.NO_TIME)
     assert repr(clock) == "<phcsyncd.Clock 'nic.phc'>"
 
 
-def test_phc_time_follows_a_servo_that_changes_the_rate(kept):
+def test_phc_time_follows_a_servo_that_changes_the_rate(storage):
     """The PHC runs a quarter fast for a second, and then a fifth slow."""
     fast = segment(PHC_FIRST, T0, (4 << 48) // 5, 5 * S // 4)
     slow = segment(fast.end, T0 + S, (5 << 48) // 4, 4 * S // 5)
-    kept.put(NIC, seconds(2))
-    kept.put(PHC, [fast, slow])
-    clock = clock_over(kept.store())
+    storage.put(NIC, seconds(2))
+    storage.put(PHC, [fast, slow])
+    clock = clock_over(storage.store())
     for elapsed_ns in range(0, 2 * S, S // 10):
         in_fast_ns = min(elapsed_ns, S)
         true_ns = PHC_FIRST + in_fast_ns * 5 // 4 + (elapsed_ns - in_fast_ns) * 4 // 5
         answer = clock.convert(stamp_at(elapsed_ns), to="phc")
         assert abs(answer.time_ns - true_ns) <= 2
-        # Each clock's 100 ns, as the fast PHC counts them.
+        # The bound is 100 ns for each of the two clocks, scaled by the fast PHC's rate of 5/4.
         assert 250 <= answer.bound_ns <= 270
 
 
-def test_phc_time_is_refused_where_either_clock_has_none(kept):
-    kept.put(NIC, seconds(4))
-    kept.put(PHC, phc_seconds(1, after_s=1) + phc_seconds(1, after_s=3, epoch=2))
+def test_phc_time_is_refused_where_either_clock_has_none(storage):
+    storage.put(NIC, seconds(4))
+    storage.put(PHC, phc_seconds(1, after_s=1) + phc_seconds(1, after_s=3, epoch=2))
     stamps = [5, *(stamp_at(second * S + S // 2) for second in range(4))]
-    times = clock_over(kept.store()).convert_many(stamps, to="phc")
+    times = clock_over(storage.store()).convert_many(stamps, to="phc")
     none, first_ns, second_ns = phcsyncd.NO_TIME, PHC_FIRST + 3 * S // 2, PHC_FIRST + 7 * S // 2
     assert list(times.time_ns) == [none, none, first_ns, none, second_ns]
     assert set(times.status) == {Status.OUT_OF_RANGE, Status.SETTLED}
 
 
-def test_phc_time_is_not_guessed_across_a_damaged_record_of_the_phcs(tmp_path, caplog):
+def test_phc_time_is_refused_where_the_phcs_record_is_corrupt(tmp_path, caplog):
     phc = phc_seconds(3)
     write(write(tmp_path, NIC, seconds(3)), PHC, phc)
     for path in (tmp_path / "history/nic.phc").iterdir():
@@ -92,12 +92,12 @@ def test_phc_time_is_not_guessed_across_a_damaged_record_of_the_phcs(tmp_path, c
     assert "damaged" in caplog.text
 
 
-def test_phc_time_moves_to_a_timeline_that_replaced_the_phcs(tmp_path):
-    kept = InSharedMemory(tmp_path)
-    kept.put(NIC, seconds(2))
-    kept.put(PHC, phc_seconds(1))
-    clock = clock_over(kept.store())
+def test_phc_time_follows_the_phc_to_a_replacement_timeline(tmp_path):
+    storage = InSharedMemory(tmp_path)
+    storage.put(NIC, seconds(2))
+    storage.put(PHC, phc_seconds(1))
+    clock = clock_over(storage.store())
     assert clock.convert(FIRST, to="phc").time_ns == PHC_FIRST
     retire(str(tmp_path / "clocks/v1/nic.phc"))
-    kept.put(PHC, phc_seconds(1, after_s=1, epoch=2))
+    storage.put(PHC, phc_seconds(1, after_s=1, epoch=2))
     assert clock.convert(stamp_at(3 * S // 2), to="phc").time_ns == PHC_FIRST + 3 * S // 2

@@ -26,7 +26,7 @@ def notes_in(data):
 
 
 @pytest.mark.parametrize(("bom", "encoding"), SAVED_AS)
-def test_short_texts(bom, encoding):
+def test_short_texts_are_decoded_correctly_in_every_encoding(bom, encoding):
     assert [decode_text((bom + text).encode(encoding)).text for text in SHORT_TEXTS] == SHORT_TEXTS
 
 
@@ -72,7 +72,7 @@ def test_the_first_character_beyond_ascii_may_come_after_a_megabyte(encoding):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("padding", ["", "a"])
-def test_the_head_may_end_inside_a_character(encoding, padding):
+def test_the_first_chunk_may_end_inside_a_character(encoding, padding):
     note = padding + "😀" * (CHUNK_BYTES // 4)
     assert notes_in(filled(f"ts,note\n@,{note}\n").encode(encoding)) == [note]
 
@@ -87,7 +87,7 @@ def test_wide_text_without_a_bom_is_refused(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(("bom", "encoding"), SAVED_AS)
-def test_a_config_is_read(bom, encoding, tmp_path):
+def test_a_config_is_read_in_every_encoding(bom, encoding, tmp_path):
     (path := tmp_path / "config.toml").write_text(f'{bom}# 5 µs\r\nhost = "a"\r\n', encoding)
     assert load_config(str(path)).host == "a"
     path.write_text(f'{bom}"größe" = 1\n', encoding)

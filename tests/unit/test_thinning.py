@@ -1,4 +1,4 @@
-"""Thinned days: what they keep, what they cost, and that everything reads them."""
+"""Thinning of old days: what is preserved, how large the files are, and that they can be read."""
 
 import json
 import random
@@ -40,7 +40,7 @@ def test_a_day_fits_in_200_kb_at_any_rate_and_its_bounds_hold(tmp_path, khz):
     check_answers(phcsyncd.open_history(tmp_path, "nic"), segments)
 
 
-def test_a_wild_day_fits_too_with_wider_bounds(tmp_path):
+def test_a_heavily_steered_day_fits_in_200_kb_with_wider_bounds(tmp_path):
     segments = wandering(8000, ppb=100_000)[:6000]
     thin(write(tmp_path, WIDE, segments))
     assert (tmp_path / "history/nic/2023.phct").stat().st_size <= 200_000
@@ -53,7 +53,7 @@ def test_the_position_may_pass_2_to_the_64_within_a_long_segment(tmp_path):
     check_answers(phcsyncd.open_history(tmp_path, "nic"), segments)
 
 
-def test_times_give_stamps_and_other_timescales(tmp_path):
+def test_a_thinned_history_converts_to_stamps_tai_and_phc_time(tmp_path):
     clock = phcsyncd.open_history(thin(write_nic(tmp_path)), "nic")
     assert names(tmp_path) == names(tmp_path, "nic.phc") == ["2023.phct"]
     for stamp in (FIRST + 1, FIRST + 2**31, FIRST + 2**33 + 5, FIRST + 25 * S - 1):
@@ -65,7 +65,7 @@ def test_times_give_stamps_and_other_timescales(tmp_path):
             assert abs(int(answer["time_ns"]) - time_ns - 37 * S) <= 1
 
 
-def test_everything_but_the_lines_is_kept(tmp_path):
+def test_thinning_preserves_descriptions_epochs_statuses_flags_and_gaps(tmp_path):
     first = wandering(60)
     first[10:20] = [s._replace(synchronised=False) for s in first[10:20]]
     first[30:] = [s._replace(tai_offset_s=37) for s in first[30:]]
@@ -76,7 +76,7 @@ def test_everything_but_the_lines_is_kept(tmp_path):
     rebooted = WIDE._replace(boot_id="boot-b", tick_ns=4, host="h")
     write(write(tmp_path, WIDE, first), rebooted, second)
 
-    def outline():
+    def metadata():
         tags = [
             (run.description, s.epoch, s.status, s.synchronised, s.tai_offset_s, s.first, s.end)
             for run in runs_of(tmp_path)
@@ -89,15 +89,15 @@ def test_everything_but_the_lines_is_kept(tmp_path):
             (run.first.time_ns, run.last.end, run.last.end_ns) for run in runs_of(tmp_path)
         ]
 
-    before = outline()
+    before = metadata()
     thin(tmp_path)
-    assert outline() == before and names(tmp_path) == ["2023.phct"]
+    assert metadata() == before and names(tmp_path) == ["2023.phct"]
     clock = phcsyncd.open_history(tmp_path, "nic")
     check_answers(clock, first + second)
     assert clock.convert_many([first[21].end + 5])[0].status == Status.OUT_OF_RANGE
 
 
-def test_a_run_goes_on_from_day_to_day_and_each_year_has_a_file(tmp_path):
+def test_a_thinned_run_continues_across_days_and_each_year_has_a_file(tmp_path):
     start_ns = MIDNIGHT + 44 * DAY  # 2023-12-28
     segments = wandering(7 * 24, 1000, time_ns=start_ns, length_ns=3600 * S)
     write(tmp_path, WIDE._replace(khz=1000), segments)
@@ -184,8 +184,8 @@ def test_a_day_that_1_0_0_wrote_is_thinned(tmp_path):
     check_answers(clock, list(run.segments(pytest.fail)))
 
 
-def test_a_damaged_thinned_file_never_gives_the_other_boots_time(tmp_path):
-    """Both boots showed every stamp, so only `near_ns` can choose, whatever was lost."""
+def test_a_corrupt_thinned_file_never_gives_another_boots_time(tmp_path):
+    """Every boot has the same stamps, so only `near_ns` can choose one, whatever was lost."""
     boots = [wandering(60, ppb=2000, time_ns=T0 + n * DAY, epoch=n + 1) for n in range(3)]
     for number, segments in enumerate(boots):
         write(tmp_path, NIC._replace(boot_id=f"boot-{number}"), segments)

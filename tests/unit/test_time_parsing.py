@@ -1,4 +1,4 @@
-"""Times and durations as users type them."""
+"""Parsing of the times and durations that users type: ISO 8601, Unix times and English phrases."""
 
 import json
 import os
@@ -43,7 +43,7 @@ MINUTE, HOUR, DAY = 60 * S, 3600 * S, 86_400 * S
         ("0", -NOON_NS),
     ],
 )
-def test_a_time_is_read_as_it_was_meant(text, after_noon_ns):
+def test_iso_8601_and_unix_times_are_parsed(text, after_noon_ns):
     assert parse_instant(text) == NOON_NS + after_noon_ns
 
 
@@ -82,7 +82,7 @@ def test_a_time_is_read_as_it_was_meant(text, after_noon_ns):
         "",
     ],
 )
-def test_text_that_may_mean_another_time_is_refused(text):
+def test_an_ambiguous_or_invalid_time_is_refused(text):
     with pytest.raises(ValueError, match=r"ISO 8601|1970 to 2262"):
         parse_instant(text)
 
@@ -123,7 +123,7 @@ def test_text_that_may_mean_another_time_is_refused(text):
         ("today 01:00+13:00", 0),  # it is February there
     ],
 )
-def test_words_are_read_from_the_present(text, after_noon_ns):
+def test_phrases_are_parsed_relative_to_the_present(text, after_noon_ns):
     assert parse_instant(text, NOON_NS + 7) == NOON_NS + after_noon_ns
 
 
@@ -132,7 +132,7 @@ UNITS = {"weeks": 7 * DAY, "d": DAY, "Hours": HOUR, "min": MINUTE, "SECONDS": S}
 
 
 @given(NOWS, st.dictionaries(st.sampled_from(list(UNITS)), st.integers(0, 2100), min_size=1))
-def test_any_length_is_the_sum_of_its_parts(now_ns, counts):
+def test_a_relative_time_is_the_sum_of_its_parts(now_ns, counts):
     text = " ".join(f"{counts[unit]} {unit}" for unit in UNITS if unit in counts)
     length_ns = sum(count * UNITS[unit] for unit, count in counts.items())
     assert parse_instant(f"{text} ago", now_ns) == now_ns - length_ns
@@ -140,7 +140,7 @@ def test_any_length_is_the_sum_of_its_parts(now_ns, counts):
 
 
 @given(NOWS, st.integers(0, 24 * 60 - 1), st.integers(-12, 14), st.booleans())
-def test_any_time_of_day_in_any_zone(now_ns, minutes, zone_hours, is_am_pm):
+def test_any_time_of_day_is_parsed_in_any_zone(now_ns, minutes, zone_hours, is_am_pm):
     hour, minute = divmod(minutes, 60)
     of_day = f"{hour}:{minute:02}"
     if is_am_pm:
@@ -154,7 +154,7 @@ WORDS = st.sampled_from(["2", "1.5", "h", "days", "ago", "in", "today", "9:30", 
 
 
 @given(st.lists(WORDS | st.text(max_size=3), max_size=5), st.integers(0, 5))
-def test_a_word_that_means_nothing_is_never_passed_over(words, place):
+def test_an_unknown_word_in_a_phrase_is_never_ignored(words, place):
     with pytest.raises(ValueError, match="ISO 8601"):
         parse_instant(" ".join([*words[:place], "xq", *words[place:]]))
 
@@ -164,6 +164,8 @@ BERLIN, LONDON = "CET-1CEST,M3.5.0,M10.5.0/3", "GMT0BST,M3.5.0/1,M10.5.0"
 
 @pytest.fixture
 def set_zone():
+    """Return a function that sets this process's time zone until the test ends."""
+
     def set_to(zone):
         patch.setenv("TZ", zone)
         time.tzset()
@@ -174,7 +176,7 @@ def set_zone():
 
 
 @pytest.mark.parametrize(
-    ("zone", "text", "readings"),
+    ("zone", "text", "interpretations"),
     [
         (BERLIN, "2026-01-31 12:00", "2026-01-31T12:00:00+01:00 2026-01-31T12:00:00Z"),
         (BERLIN, "20260701T120000.25", "2026-07-01T12:00:00.25+02:00 2026-07-01T12:00:00.25Z"),
@@ -191,13 +193,18 @@ def set_zone():
         ),
     ],
 )
-def test_a_time_with_no_zone_is_refused_with_each_reading(set_zone, zone, text, readings):
+def test_a_time_with_no_zone_is_refused_with_each_interpretation(
+    set_zone, zone, text, interpretations
+):
     set_zone(zone)
     with pytest.raises(ValueError, match="has no zone") as refusal:
         parse_instant(text, NOON_NS)
-    assert re.findall(r"\d{4}-\S+", str(refusal.value)) == readings.split()
-    for reading in readings.split():
-        assert parse_instant(reading) // 10**6 == datetime.fromisoformat(reading).timestamp() * 1000
+    assert re.findall(r"\d{4}-\S+", str(refusal.value)) == interpretations.split()
+    for interpretation in interpretations.split():
+        assert (
+            parse_instant(interpretation) // 10**6
+            == datetime.fromisoformat(interpretation).timestamp() * 1000
+        )
 
 
 @pytest.mark.parametrize(
@@ -213,7 +220,9 @@ def test_a_time_with_no_zone_is_refused_with_each_reading(set_zone, zone, text, 
         (BERLIN, "1769860800", 0),
     ],
 )
-def test_a_time_with_one_reading_is_accepted_in_any_zone(set_zone, zone, text, after_noon_ns):
+def test_a_time_with_one_interpretation_is_accepted_in_any_zone(
+    set_zone, zone, text, after_noon_ns
+):
     set_zone(zone)
     assert parse_instant(text, NOON_NS) == NOON_NS + after_noon_ns
 
@@ -233,7 +242,7 @@ def test_a_time_with_one_reading_is_accepted_in_any_zone(set_zone, zone, text, a
         ("2028-03-01T00:00Z", "yesterday 11pm", "2028-02-29T23:00Z"),
     ],
 )
-def test_phrases_across_summer_time_and_a_leap_day(set_zone, now, text, expected):
+def test_phrases_are_correct_across_summer_time_and_a_leap_day(set_zone, now, text, expected):
     set_zone(LONDON)
     assert parse_instant(text, parse_instant(now)) == parse_instant(expected)
 
@@ -261,7 +270,7 @@ def test_since_and_until_are_refused_in_the_wrong_order(command, tmp_path):
     assert "--until must be later than --since" in done.stderr
 
 
-def test_an_export_is_cut_by_words(tmp_path):
+def test_an_export_accepts_phrases_for_since_and_until(tmp_path):
     for epoch, hours in enumerate((3, 1), 1):
         write(tmp_path, NIC, seconds(hours, time_ns=time.time_ns() - hours * HOUR, epoch=epoch))
     export = ["history", "export", "--state-dir", tmp_path, "--output", tmp_path / "out"]
@@ -281,7 +290,7 @@ def test_any_other_duration_is_refused(text):
         parse_duration(text)
 
 
-def test_the_times_of_one_command_share_their_present():
+def test_all_relative_times_in_one_command_use_the_same_present():
     words = "stamp", "--clock", "nic", "--history", HISTORY, "--json", "now", "2 hours ago"
     now, earlier = json.loads(cli(*words, status=3).stdout)["stamps"]
     assert int(now["time_ns"]) - int(earlier["time_ns"]) == 7200 * S

@@ -1,4 +1,8 @@
-"""From a time to a stamp, by every route."""
+"""Conversion from a time to a stamp, in Python and C, over the socket and by the `stamp` command.
+
+tests/unit/test_seqlock.py runs some of these tests again under sanitizers, and selects them by
+words in their names.
+"""
 
 import asyncio
 import contextlib
@@ -34,19 +38,22 @@ from tests.support.timelines import HOUR_NS, new_writer, segment, update
 from tests.support.world import CYCLES, PHC, World
 
 SEEDS = st.integers(0, 2**32)
-STORES = pytest.mark.parametrize("keep", [in_shared_memory, in_history])
+STORES = pytest.mark.parametrize("open_store", [in_shared_memory, in_history])
 
 
 def exact_ns(line, position):
+    """Return the exact time at a position on a segment, whose rate has 48 fractional bits."""
     return line.time_ns + ((position - line.first) * line.rate >> 48)
 
 
-def times_in(scene, rng, count=150):
-    lines = rng.choices(scene.segments, k=count)
+def times_in(scenario, rng, count=150):
+    """Return random times within, or just outside, the scenario's segments."""
+    lines = rng.choices(scenario.segments, k=count)
     return [rng.randint(line.time_ns - line.bound_ns, line.end_ns + 2) for line in lines]
 
 
 def refusal(clock, time_ns):
+    """Return the `NoTime` error that `to_stamp` must raise for this time."""
     with pytest.raises(phcsyncd.NoTime) as caught:
         clock.to_stamp(time_ns)
     return caught.value
@@ -54,6 +61,7 @@ def refusal(clock, time_ns):
 
 @pytest.fixture(scope="module")
 def in_c(tmp_path_factory):
+    """Return a function that converts times to stamps with the C reader."""
     program = compile_c(tmp_path_factory.mktemp("c") / "to_stamp", ROOT / "tests/c/to_stamp.c")
 
     def ask(runtime_dir, name, times_ns):
@@ -66,58 +74,61 @@ def in_c(tmp_path_factory):
 @STORES
 @settings(max_examples=60)
 @given(seed=SEEDS)
-def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(keep, seed):
+def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(open_store, seed):
     rng = random.Random(seed)
-    scene = random_scene(rng)
-    least_rate = min(line.rate for line in scene.segments)
+    scenario = random_scene(rng)
+    least_rate = min(line.rate for line in scenario.segments)
     # Where a run is stepped by over half a wrap, no near_ns can choose the wrap.
-    half_wrap_ns = 2**scene.wrap_bits * least_rate >> 49
-    can_choose = sum(line.bound_ns for line in scene.segments if line.status == 4) < half_wrap_ns
-    with keep(scene, rng) as store:
+    half_wrap_ns = 2**scenario.wrap_bits * least_rate >> 49
+    can_choose = sum(line.bound_ns for line in scenario.segments if line.status == 4) < half_wrap_ns
+    with open_store(scenario, rng) as store:
         clock = clock_over(store)
-        for time_ns in times_in(scene, rng):
+        for time_ns in times_in(scenario, rng):
             found = to_stamp(store, time_ns, checked=False)
-            # 1 may stand in for 0, and so lie just past the end of a run.
+            # Stamp 0 is invalid and is replaced by 1, which may lie just past the end of a run.
             if found.status.has_time and can_choose and found.stamp != 1:
                 [back] = clock.convert_many([found.stamp], near_ns=time_ns)
                 back_ns = back.time_ns
-                if back.status == Status.AMBIGUOUS:  # these scenes' gaps are within a line's error
+                # A scenario's gaps can be smaller than a segment's bound.
+                if back.status == Status.AMBIGUOUS:
                     near = TimeWindow(near_ns=time_ns)
                     back_ns, _ = find_candidate(store, found.stamp, near, recorded_only=True)
                 assert abs(back_ns - time_ns) <= found.bound_ns
-        stamps = [scene.stamp(rng.randrange(s.first, s.end)) for s in scene.segments * 4]
+        stamps = [scenario.stamp(rng.randrange(s.first, s.end)) for s in scenario.segments * 4]
         for stamp, there in zip(stamps, clock.convert_many(stamps), strict=True):
             if there.status.has_time:
                 back = to_stamp(store, there.time_ns, checked=False)
                 if back.status != Status.AMBIGUOUS:
-                    apart_ns = (stamp - back.stamp) % 2**scene.wrap_bits * least_rate >> 48
+                    apart_ns = (stamp - back.stamp) % 2**scenario.wrap_bits * least_rate >> 48
                     assert apart_ns <= back.bound_ns and back.epoch == there.epoch
                     # They differ only where a counter has several stamps for a nanosecond.
                     assert back.stamp == stamp or least_rate < 2**49
 
 
-@pytest.mark.parametrize("keep", [in_shared_memory, in_history, partial(in_history, damaged=2)])
+@pytest.mark.parametrize(
+    "open_store", [in_shared_memory, in_history, partial(in_history, damaged=2)]
+)
 @settings(max_examples=60)
 @given(seed=SEEDS)
-def test_a_stamp_is_the_first_at_or_after_its_time(keep, seed):
-    """With no upsets, so every time has one, unless its record is damaged."""
+def test_a_stamp_is_the_first_at_or_after_its_time(open_store, seed):
+    """With no steps, resets or gaps, every time has a stamp unless its record is corrupt."""
     rng = random.Random(seed)
-    scene = random_scene(rng, upsets=())
-    places = [(exact_ns(s, p), p, s) for s in scene.segments for p in range(s.first, s.end)]
-    with keep(scene, rng) as store:
-        for time_ns in times_in(scene, rng):
+    scenario = random_scene(rng, upsets=())
+    places = [(exact_ns(s, p), p, s) for s in scenario.segments for p in range(s.first, s.end)]
+    with open_store(scenario, rng) as store:
+        for time_ns in times_in(scenario, rng):
             found = to_stamp(store, time_ns, checked=False)
             if time_ns < places[0][0]:
                 assert found == (0, phcsyncd.NO_BOUND, Status.OUT_OF_RANGE, 0)
             elif time_ns <= places[-1][0]:
                 at_ns, position, line = next(place for place in places if place[0] >= time_ns)
-                if isinstance(keep, partial) and not found.status.has_time:
+                if isinstance(open_store, partial) and not found.status.has_time:
                     continue
-                if isinstance(keep, partial) and found.stamp != scene.stamp(position):
-                    # The first was lost, but another has the same nanosecond.
-                    assert at_ns == time_ns or not scene.stamp(position)
-                elif scene.stamp(position):
-                    assert found[:2] == (scene.stamp(position), line.bound_ns + at_ns - time_ns)
+                if isinstance(open_store, partial) and found.stamp != scenario.stamp(position):
+                    # The first stamp's record was lost, but another stamp has the same nanosecond.
+                    assert at_ns == time_ns or not scenario.stamp(position)
+                elif scenario.stamp(position):
+                    assert found[:2] == (scenario.stamp(position), line.bound_ns + at_ns - time_ns)
                 else:
                     assert found.stamp == 1 and found.bound_ns > line.bound_ns + at_ns - time_ns
 
@@ -125,63 +136,67 @@ def test_a_stamp_is_the_first_at_or_after_its_time(keep, seed):
 @STORES
 @settings(max_examples=60)
 @given(seed=SEEDS)
-def test_a_time_that_two_segments_have_is_ambiguous_and_one_that_none_has_gets_none(keep, seed):
+def test_a_time_in_two_segments_is_ambiguous_and_a_time_in_none_has_no_stamp(open_store, seed):
     rng = random.Random(seed)
-    scene = random_scene(rng)
-    last_ns = scene.segments[-1].end_ns
-    with keep(scene, rng) as store:
-        for time_ns in times_in(scene, rng):
+    scenario = random_scene(rng)
+    last_ns = scenario.segments[-1].end_ns
+    with open_store(scenario, rng) as store:
+        for time_ns in times_in(scenario, rng):
             status = to_stamp(store, time_ns).status
-            holders = sum(s.time_ns < time_ns < exact_ns(s, s.end - 1) for s in scene.segments)
-            assert holders < 2 or status == Status.AMBIGUOUS
-            assert not holders or status <= Status.AMBIGUOUS
+            covering_segments = sum(
+                s.time_ns < time_ns < exact_ns(s, s.end - 1) for s in scenario.segments
+            )
+            assert covering_segments < 2 or status == Status.AMBIGUOUS
+            assert not covering_segments or status <= Status.AMBIGUOUS
             is_near = any(
                 s.time_ns - 2 * s.bound_ns - (s.rate >> 47) <= time_ns <= s.end_ns
-                for s in scene.segments
+                for s in scenario.segments
             )
             assert is_near or time_ns >= last_ns or not status.has_time
 
 
-def test_c_gives_pythons_answers_though_it_has_a_short_cut(in_c):
+def test_the_c_fast_path_gives_the_same_stamps_as_python(in_c):
     for seed in range(30):
         rng = random.Random(seed)
-        scene = random_scene(rng)
-        last = scene.segments[-1]
-        times_ns = times_in(scene, rng) + [last.end_ns + (i * last.rate >> 49) for i in range(50)]
-        with in_shared_memory(scene, rng) as store:
+        scenario = random_scene(rng)
+        last = scenario.segments[-1]
+        times_ns = times_in(scenario, rng) + [
+            last.end_ns + (i * last.rate >> 49) for i in range(50)
+        ]
+        with in_shared_memory(scenario, rng) as store:
             expected = [to_stamp(store, time_ns) for time_ns in times_ns]
             assert repeatable(in_c(scene_folder(store), "t", times_ns)) == repeatable(expected)
 
 
 def stepped_after(count, step_ns, more=60):
-    """The system clock is stepped at some moment in the second after the first `count`."""
+    """Return `count` one-second segments, one in which the system clock is stepped, and `more`."""
     *before, during = seconds(count + 1)
     during = during._replace(status=Status.STEPPED, bound_ns=100 + abs(step_ns))
     return [*before, during, *seconds(more, during.end, during.end_ns + step_ns)]
 
 
 @pytest.mark.parametrize("is_phc", [False, True], ids=["within a run", "between two runs"])
-def test_each_time_that_may_have_come_twice_is_ambiguous(kept, is_phc):
-    """A step back by 10 s at 20.0 s repeats from 10 s on, and one at 21.0 s up to 21 s."""
-    kept.put(NIC._replace(is_phc=is_phc), stepped_after(20, -10 * S))
-    clock = clock_over(kept.store())
+def test_every_time_that_may_have_occurred_twice_is_ambiguous(storage, is_phc):
+    """The clock is stepped back by 10 s between 20 s and 21 s, so 10 s to 21 s may be repeated."""
+    storage.put(NIC._replace(is_phc=is_phc), stepped_after(20, -10 * S))
+    clock = clock_over(storage.store())
     assert clock.to_stamp(T0 + 10 * S - 400) == (FIRST + 10 * S // 4 - 100, 100, Status.SETTLED, 1)
     for elapsed_ns in (10 * S + 400, 11 * S, 15 * S, 21 * S - 400):
         assert "showed that time twice" in str(refusal(clock, T0 + elapsed_ns))
     assert clock.to_stamp(T0 + 21 * S).stamp == FIRST + 31 * S // 4
 
 
-def test_a_small_step_back_is_left_to_the_bound_of_its_interval(kept):
-    kept.put(NIC, stepped_after(20, -4000))
-    clock = clock_over(kept.store())
+def test_a_small_step_back_widens_its_interval_and_makes_only_the_ends_ambiguous(storage):
+    storage.put(NIC, stepped_after(20, -4000))
+    clock = clock_over(storage.store())
     assert clock.to_stamp(T0 + 20 * S + S // 2)[1:3] == (4100, Status.STEPPED)
     for elapsed_ns in (20 * S - 2000, 21 * S - 2000):
         assert refusal(clock, T0 + elapsed_ns).status == Status.AMBIGUOUS
 
 
-def test_a_time_that_was_stepped_over_has_no_stamp(kept):
-    kept.put(NIC, stepped_after(20, HOUR_NS))
-    clock = clock_over(kept.store())
+def test_a_time_that_was_stepped_over_has_no_stamp(storage):
+    storage.put(NIC, stepped_after(20, HOUR_NS))
+    clock = clock_over(storage.store())
     assert clock.to_stamp(T0 + 19 * S)[1:3] == (100, Status.SETTLED)
     assert clock.to_stamp(T0 + 20 * S + 4)[1:3] == (100 + HOUR_NS, Status.STEPPED)
     assert "stepped over" in str(refusal(clock, T0 + HOUR_NS // 2))
@@ -192,12 +207,12 @@ def test_a_time_that_was_stepped_over_has_no_stamp(kept):
 @pytest.mark.parametrize("step_ns", [0, 700, -700, S // 50, -S // 50, S, -S])
 @pytest.mark.parametrize("share", [0.1, 0.9], ids=["early", "late"])
 def test_the_models_own_segments_give_true_stamps_around_a_step(counter, step_ns, share):
-    """The step comes early or late in an interval. Every event is asked for by its true time."""
+    """The step comes early or late in an interval. Each event's true time is converted."""
     world = World(counter, ppm=30).run(3)
     interval_ns, events = world.settings.interval_ns, world.events[2:]
     for part in range(50):
         if part == round(share * 50):
-            twice_ns = range(world.event().earliest_ns + step_ns, world.event().earliest_ns)
+            repeated_ns = range(world.event().earliest_ns + step_ns, world.event().earliest_ns)
             world.step_ns += step_ns
         world.wait(interval_ns // 50)
         events.append(world.event())
@@ -208,31 +223,31 @@ def test_the_models_own_segments_give_true_stamps_around_a_step(counter, step_ns
         found = Stamp(*world.writer.timeline.to_stamp(time_ns, False))
         if Status(found.status).has_time:
             assert abs(found.stamp - stamp) * 10**12 // (counter.khz * 1_000_030) <= found.bound_ns
-            assert time_ns not in twice_ns or found.bound_ns >= -step_ns
+            assert time_ns not in repeated_ns or found.bound_ns >= -step_ns
         else:
-            after_ns = time_ns - twice_ns.stop
+            after_ns = time_ns - repeated_ns.stop
             assert step_ns and min(step_ns, 0) - interval_ns < after_ns < abs(step_ns) + interval_ns
 
 
-def test_an_open_clock_learns_of_each_step_in_a_long_ring_and_forgets_it_when_it_goes(tmp_path):
+def test_an_open_clock_tracks_a_step_back_until_it_leaves_a_long_ring(tmp_path):
     lines = stepped_after(5000, -10 * S, more=9000)
     writer = new_writer(tmp_path, 48, 48, capacity=8192)
     writer.publish(update(lines[:5000]))
     with phcsyncd.open("t", runtime_dir=tmp_path) as clock:
-        twice_ns = T0 + 4995 * S
-        assert clock.to_stamp(twice_ns).stamp == FIRST + 4995 * S // 4
-        drafts = [line._replace(status=Status.LIVE) for line in lines[5000:5002]]
-        writer.publish(update([], provisional=drafts))
+        repeated_ns = T0 + 4995 * S
+        assert clock.to_stamp(repeated_ns).stamp == FIRST + 4995 * S // 4
+        provisional = [line._replace(status=Status.LIVE) for line in lines[5000:5002]]
+        writer.publish(update([], provisional=provisional))
         assert refusal(clock, T0 + 4991 * S + 4).status == Status.AMBIGUOUS
         assert refusal(clock, T0 + 4990 * S + S // 2).status == Status.AMBIGUOUS
         writer.publish(update(lines[5000:8000]))
-        assert refusal(clock, twice_ns).status == Status.AMBIGUOUS
+        assert refusal(clock, repeated_ns).status == Status.AMBIGUOUS
         assert clock.to_stamp(T0 + 9 * S).stamp == FIRST + 9 * S // 4
         writer.publish(update(lines[8000 : 5001 + 8192 - 64]))
-        assert clock.to_stamp(twice_ns).stamp == FIRST + 5005 * S // 4
+        assert clock.to_stamp(repeated_ns).stamp == FIRST + 5005 * S // 4
 
 
-def test_a_step_back_that_was_lost_with_its_records_is_still_doubted(tmp_path):
+def test_a_step_back_that_was_lost_with_its_records_still_makes_times_ambiguous(tmp_path):
     lines = stepped_after(20, -10 * S)
     [path] = (write(tmp_path, NIC, lines) / "history/nic").iterdir()
     path.write_bytes(path.read_bytes().replace(pack_segment(lines[20]), bytes(SEGMENT.size)))
@@ -253,7 +268,7 @@ def test_exports_that_overlap_give_one_stamp_and_an_emptied_one_none(tmp_path, c
     assert refusal(later, T0 + S).status == Status.OUT_OF_RANGE and "emptied" in caplog.text
 
 
-def test_the_future_as_far_as_the_holdover_reaches(tmp_path):
+def test_future_times_have_stamps_up_to_the_holdover_limit(tmp_path):
     now_ns = time.time_ns()
     growth = 2**48 // 2**16
     new_writer(tmp_path).publish(update([segment(0, now_ns - 1, 2**48, 1)], S, 10 * S, growth))
@@ -283,7 +298,7 @@ def test_only_final_stamps_outlive_the_daemon_and_a_new_file_is_followed(tmp_pat
         assert clock.to_stamp(T0 + 2 * S + 4).epoch == 2
 
 
-def test_a_refusal_speaks_of_a_time(tmp_path):
+def test_to_stamp_errors_name_the_time_and_the_cause(tmp_path):
     clock = phcsyncd.open_history(write(tmp_path, NIC, seconds(3)), "nic")
     for time_ns, words in (
         (T0 - S, "older than what is kept"),
@@ -301,7 +316,7 @@ def test_a_refusal_speaks_of_a_time(tmp_path):
         clock.to_stamp(T0)
 
 
-def test_threads_share_a_history_while_batches_let_go_of_the_gil(tmp_path):
+def test_threads_share_a_history_while_batches_release_the_gil(tmp_path):
     clock = phcsyncd.open_history(write(tmp_path, NIC, seconds(5000)), "nic")
 
     def work(seed):
@@ -317,7 +332,10 @@ def test_threads_share_a_history_while_batches_let_go_of_the_gil(tmp_path):
 
 
 def is_true(found, time_ns, before, after):
-    """Whether the counter can have shown the stamp within its bound, by a reading on each side."""
+    """Return whether the counter can have shown the stamp within its bound of `time_ns`.
+
+    The stamp's true time is interpolated between the readings `before` and `after`.
+    """
     share = (found.stamp - before.stamp) / (after.stamp - before.stamp)
     earliest_ns = before.earliest_ns + int(share * (after.earliest_ns - before.earliest_ns))
     latest_ns = before.latest_ns + int(share * (after.latest_ns - before.latest_ns))
@@ -326,7 +344,7 @@ def is_true(found, time_ns, before, after):
     return 0 <= share <= 1 and earliest_ns - slack_ns <= time_ns <= latest_ns + slack_ns
 
 
-def test_a_real_daemons_stamps_come_true_by_every_route(daemon, in_c):
+def test_a_real_daemon_predicts_stamps_within_their_bounds_by_every_route(daemon, in_c):
     async def ask(times_ns):
         async with phcsyncd.connect_async(runtime_dir=daemon.runtime_dir) as client:
             return await client.to_stamp("sim", times_ns)
@@ -363,7 +381,7 @@ def test_a_real_daemons_stamps_come_true_by_every_route(daemon, in_c):
     assert wait_for(from_history, "the history") == final
 
 
-def test_the_command_through_the_socket(daemon):
+def test_the_stamp_command_converts_times_with_a_running_daemon(daemon):
     before = simulated()
     done = daemon.cli("stamp", "--clock", "sim", "--json", "now", "2001-01-01", status=3)
     now, old = json.loads(done.stdout)["stamps"]
@@ -373,7 +391,7 @@ def test_the_command_through_the_socket(daemon):
     assert "not a time" in daemon.cli("stamp", "--clock", "sim", "soon", status=2).stderr
 
 
-def test_the_command_reads_a_history_to_the_nanosecond(tmp_path):
+def test_the_stamp_command_reads_a_history_to_the_nanosecond(tmp_path):
     command = "stamp", "--clock", "nic", "--history", write(tmp_path, NIC, seconds(3))
     iso = "2023-11-14T22:13:20.123456794Z"
     rows = cli(*command, iso, T0 + 9 * S, status=3).stdout.splitlines()

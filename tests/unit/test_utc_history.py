@@ -41,27 +41,29 @@ YEAR = 365 * DAY
 
 
 def cut_to(period, length_ns):
+    """Return the period shortened to `length_ns`."""
     return period._replace(length_ns=length_ns, until_ns=period.since_ns + length_ns)
 
 
-def sealed(body):
+def with_crc(body):
+    """Return a record's body followed by its CRC-32."""
     return body + struct.pack("<I", zlib.crc32(body))
 
 
-def by_hand(about, key=None):
-    """A label and a period, as docs/history.md has them."""
-    text = json.dumps(about).encode()
+def documented_records(label, key=None):
+    """Return the records of one label and one period, built from the layout in docs/history.md."""
+    text = json.dumps(label).encode()
     key = zlib.crc32(text) if key is None else key
     parts = [text[at : at + 56] for at in range(0, len(text), 56)]
     bodies = [struct.pack("<BB5xB56sI", i, len(parts), 0x80, p, key) for i, p in enumerate(parts)]
     bodies.append(struct.pack("<5q7I", 10, 20, T0, T0 + 11, 99, 1, 2, 3, 4, 5, 1 << 26 | 3, key))
-    return b"".join(map(sealed, bodies))
+    return b"".join(map(with_crc, bodies))
 
 
-ABOUT = {"boot_id": "b", "source": "ptp4l", "state": 2, "reference": "gm", "stratum": 6}
-ABOUT |= {"watched": True}
+LABEL = {"boot_id": "b", "source": "ptp4l", "state": 2, "reference": "gm", "stratum": 6}
+LABEL |= {"watched": True}
 
-standings = st.builds(
+SYNC_STATUSES = st.builds(
     SyncStatus,
     st.sampled_from(["chrony", "none"]),
     st.sampled_from(SyncState),
@@ -70,8 +72,8 @@ standings = st.builds(
 
 
 @st.composite
-def lives(draw):
-    """A few boots, with stops of days and steps of years in them."""
+def period_sequences(draw):
+    """Draw the periods of a few boots, which may last for days and contain steps of years."""
     periods = []
     for boot in range(draw(st.integers(1, 3))):
         raw_ns, time_ns = draw(st.integers(0, 20 * S)), T0 + draw(st.integers(-DAY, DAY))
@@ -81,19 +83,19 @@ def lives(draw):
             terms = UtcTerms(*draw(st.lists(st.integers(0, 2**26), min_size=6, max_size=6)))
             bound_ns = draw(st.sampled_from([sum(terms), 30 * YEAR + 1, NO_BOUND]))
             times = raw_ns, length_ns, time_ns, (time_ns := time_ns + length_ns + step_ns)
-            rest = draw(standings), bound_ns, terms, draw(st.booleans())
+            rest = draw(SYNC_STATUSES), bound_ns, terms, draw(st.booleans())
             periods.append(UtcPeriod(f"boot-{boot}", *times, *rest))
             raw_ns += length_ns + draw(st.sampled_from([0, 0, 0, S]))
     return periods
 
 
 def by_boot(periods):
-    """A stable sort, so each boot's order is still checked."""
+    """Return the periods sorted by boot. The sort is stable, so each boot keeps its order."""
     return sorted(periods, key=lambda period: period.boot_id)
 
 
 @settings(max_examples=60)
-@given(lives(), st.data())
+@given(period_sequences(), st.data())
 def test_each_period_that_touches_a_span_is_read_once(periods, data):
     edges = [edge for period in periods for span in period.spans for edge in span]
     near = st.builds(int.__add__, st.sampled_from(edges), st.sampled_from([-DAY, -1, 0, 1, DAY]))
@@ -103,11 +105,11 @@ def test_each_period_that_touches_a_span_is_read_once(periods, data):
         state, copy = record(Path(folder, "state"), periods), Path(folder, "copy.phch")
         copy.write_bytes(export_with_utc(state))
         for paths in (state, copy, [copy, state]):
-            found, damage = read(paths)
-            assert (by_boot(found), damage) == (periods, [])
+            found, warnings = read(paths)
+            assert (by_boot(found), warnings) == (periods, [])
             assert by_boot(read(paths, since_ns, until_ns)[0]) == touching
             assert read(paths, boots={"boot-1"})[0] == [p for p in periods if p.boot_id == "boot-1"]
-            history = utc_of(paths, damage.append)
+            history = utc_of(paths, warnings.append)
             assert history.span() == (min(edges), max(edges))
             assert history.boots() == {period.boot_id for period in periods}
 
@@ -121,7 +123,7 @@ def test_large_terms_are_rounded_up_and_stay_within_the_bound(terms):
     assert found.bound_ns == sum(found.terms)
 
 
-def test_a_day_of_flapping_is_under_a_megabyte_and_one_block_for_numpy(tmp_path):
+def test_a_day_of_changing_status_is_under_a_megabyte_and_one_block_for_numpy(tmp_path):
     periods = steady(13_000, MIDNIGHT, length_ns=DAY // 13_000)
     assert (record(tmp_path, periods) / TODAY).stat().st_size < 10**6
     [block] = utc_of(tmp_path, pytest.fail).blocks()
@@ -148,11 +150,14 @@ def test_a_history_with_no_utc_part_is_empty(tmp_path):
         utc_of(tmp_path / "missing", pytest.fail)
 
 
-def test_the_format_is_as_documented_and_has_room_for_more(tmp_path):
-    unknown_kind = sealed(struct.pack("<7xB60x", 0x90))
-    (tmp_path / "a.phcu").write_bytes(unknown_kind + by_hand(ABOUT | {"rack": "h"}))
-    standing, terms = SyncStatus("ptp4l", SyncState.HOLDOVER, "gm", 6), UtcTerms(1, 2, 3, 4, 5, 6)
-    assert read(tmp_path) == ([UtcPeriod("b", 20, 10, T0, T0 + 11, standing, 99, terms)], [])
+def test_the_documented_format_is_read_and_unknown_records_and_keys_are_ignored(tmp_path):
+    unknown_kind = with_crc(struct.pack("<7xB60x", 0x90))
+    (tmp_path / "a.phcu").write_bytes(unknown_kind + documented_records(LABEL | {"rack": "h"}))
+    sync_status, terms = (
+        SyncStatus("ptp4l", SyncState.HOLDOVER, "gm", 6),
+        UtcTerms(1, 2, 3, 4, 5, 6),
+    )
+    assert read(tmp_path) == ([UtcPeriod("b", 20, 10, T0, T0 + 11, sync_status, 99, terms)], [])
 
 
 @pytest.mark.parametrize("name", ["utc-v1.phcu", "utc-v1.phch"])
@@ -162,7 +167,7 @@ def test_version_1_is_still_read(name):
 
 def test_a_newer_version_is_refused_by_name(tmp_path):
     with (record(tmp_path, steady(3)) / TODAY).open("ab") as file:
-        file.write(sealed(struct.pack("<7sBI56x", b"PHCUTC", 0x81, 2)))
+        file.write(with_crc(struct.pack("<7sBI56x", b"PHCUTC", 0x81, 2)))
     with pytest.raises(Unavailable, match=r"2023-11-14\.phcu has UTC format version 2; upgrade"):
         read(tmp_path)
 
@@ -170,26 +175,27 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     "data",
     [
-        by_hand(ABOUT | {"state": 9}),
-        by_hand(ABOUT | {"watched": "no"}),
-        by_hand([]),
-        by_hand(ABOUT) + by_hand(ABOUT | {"boot_id": "c"}, zlib.crc32(json.dumps(ABOUT).encode())),
+        documented_records(LABEL | {"state": 9}),
+        documented_records(LABEL | {"watched": "no"}),
+        documented_records([]),
+        documented_records(LABEL)
+        + documented_records(LABEL | {"boot_id": "c"}, zlib.crc32(json.dumps(LABEL).encode())),
     ],
     ids=["state", "type", "shape", "shared key"],
 )
-def test_a_period_with_no_sure_label_is_not_used(tmp_path, data):
+def test_a_period_with_an_invalid_or_ambiguous_label_is_not_used(tmp_path, data):
     (tmp_path / "a.phcu").write_bytes(data)
-    found, [said] = read(tmp_path)
-    assert not found and "lost the record of their boot and synchronisation status" in said
+    found, [warning] = read(tmp_path)
+    assert not found and "lost the record of their boot and synchronisation status" in warning
 
 
 def test_a_lost_block_of_the_disk_costs_only_its_own_periods(tmp_path):
     periods = steady(400)
     with (record(tmp_path, periods) / TODAY).open("r+b") as file:
         file.write(bytes(4096))
-    found, [said] = read(tmp_path)
+    found, [warning] = read(tmp_path)
     assert found == periods[-len(found) :] and len(found) > 400 - 4096 // 72
-    assert "bytes 0 to 4103 are damaged" in said
+    assert "bytes 0 to 4103 are damaged" in warning
 
 
 # ---- The writer ----
@@ -208,7 +214,7 @@ def test_the_growing_period_is_seen_and_counts_once(tmp_path):
     assert os.listdir(tmp_path / "utc") == ["2023-11-14.phcu"]
 
 
-def test_a_torn_slot_is_no_damage_but_two_are(tmp_path):
+def test_one_torn_slot_of_the_growing_period_is_tolerated_but_two_are_reported(tmp_path):
     writer, [period] = UtcWriter(str(tmp_path)), steady(1)
     writer.publish_growing(cut_to(period, S))
     writer.publish_growing(period)
@@ -217,8 +223,8 @@ def test_a_torn_slot_is_no_damage_but_two_are(tmp_path):
         os.pwrite(file.fileno(), b"x" * 100, 4096 + 200)
         assert read(tmp_path) == ([cut_to(period, S)], [])
         os.pwrite(file.fileno(), b"x" * 100, 200)
-    found, [said] = read(tmp_path)
-    assert not found and "open.phcu is damaged" in said
+    found, [warning] = read(tmp_path)
+    assert not found and "open.phcu is damaged" in warning
 
 
 BUSY_WRITER = """
@@ -235,9 +241,9 @@ for i in itertools.count():
 
 def test_a_writer_is_read_while_busy_and_loses_nothing_when_killed(tmp_path):
     def has_many():
-        found, damage = read(tmp_path)
+        found, warnings = read(tmp_path)
         assert [period.raw_ns for period in found] == [i * S for i in range(len(found))]
-        assert not damage
+        assert not warnings
         return len(found) > 500
 
     with subprocess.Popen([sys.executable, "-c", BUSY_WRITER, tmp_path], cwd=ROOT) as process:
@@ -251,7 +257,7 @@ def test_a_writer_is_read_while_busy_and_loses_nothing_when_killed(tmp_path):
     assert not (tmp_path / "utc/open.phcu").exists()
 
 
-def test_the_next_writer_keeps_what_was_left_growing(tmp_path):
+def test_the_next_writer_keeps_the_period_that_was_left_growing(tmp_path):
     first, second = steady(2)
     UtcWriter(str(tmp_path)).publish_growing(first)
     writer = UtcWriter(str(tmp_path))
@@ -264,8 +270,8 @@ def test_a_torn_tail_costs_one_period(tmp_path):
     periods = steady(20)
     path = record(tmp_path, periods[:10]) / TODAY
     os.truncate(path, path.stat().st_size - 5)
-    found, [said] = read(record(tmp_path, periods[10:]))
-    assert found == periods[:9] + periods[10:] and "damaged" in said
+    found, [warning] = read(record(tmp_path, periods[10:]))
+    assert found == periods[:9] + periods[10:] and "damaged" in warning
 
 
 @pytest.mark.parametrize("written", [0, 5])
@@ -290,12 +296,13 @@ def test_a_full_disk_leaves_no_damage(tmp_path, written):
 
 
 def replace_by_another(path):
+    """Replace a day file with one that another boot wrote."""
     other = record(path.parent.parent / "other", steady(4, boot_id="other")) / TODAY
     other.rename(path)
 
 
 @pytest.mark.parametrize(
-    "harm",
+    "lose",
     [
         Path.unlink,
         lambda path: path.write_bytes(b""),
@@ -305,11 +312,11 @@ def replace_by_another(path):
     ],
     ids=["removed", "emptied", "written over", "folder removed", "replaced"],
 )
-def test_the_writer_begins_again_when_its_file_is_lost(tmp_path, harm):
+def test_the_writer_begins_again_when_its_file_is_lost(tmp_path, lose):
     writer, periods = UtcWriter(str(tmp_path / "state")), steady(9)
     for i, period in enumerate(periods):
         if i == 4:
-            harm(tmp_path / "state" / TODAY)
+            lose(tmp_path / "state" / TODAY)
         writer.publish_growing(period)
         writer.append(period)
     writer.close()
@@ -326,13 +333,13 @@ def test_any_user_may_read_the_files(tmp_path):
     assert modes == [0o755, 0o644, 0o644]
 
 
-def test_a_file_that_changes_under_a_reader_is_named(tmp_path):
-    periods, damage = steady(20, MIDNIGHT, length_ns=DAY), []
-    history = utc_of(record(tmp_path, periods), damage.append)
+def test_a_file_removed_while_the_history_is_open_is_named_in_a_warning(tmp_path):
+    periods, warnings = steady(20, MIDNIGHT, length_ns=DAY), []
+    history = utc_of(record(tmp_path, periods), warnings.append)
     assert history.boots() == {"boot-a"}
     (tmp_path / TODAY).unlink()
     assert list(history.periods()) == periods[1:]
-    assert len(damage) == 1 and "2023-11-14.phcu was moved" in damage[0]
+    assert len(warnings) == 1 and "2023-11-14.phcu was moved" in warnings[0]
 
 
 def test_old_days_expire_and_a_long_period_only_by_its_end(tmp_path):

@@ -1,4 +1,4 @@
-"""The writer of the UTC file, and what one daemon leaves for the next."""
+"""The writer of the UTC file in shared memory, and the state that a restarted daemon inherits."""
 
 import os
 import time
@@ -13,17 +13,19 @@ from phcsyncd.utc.period import UNCOVERED, PresentBound
 from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
 from tests.support.timelines import new_writer, segment, update
 
-STANDING = SyncStatus("chrony", SyncState.HOLDOVER, "192.0.2.1", 3)
+SYNC_STATUS = SyncStatus("chrony", SyncState.HOLDOVER, "192.0.2.1", 3)
 PRESENT = PresentBound(
-    STANDING, 5, 10**18, -7, -12_000, 21, 1048, UtcTerms(1, 2, 3, 4, 5, 6), "5 µs"
+    SYNC_STATUS, 5, 10**18, -7, -12_000, 21, 1048, UtcTerms(1, 2, 3, 4, 5, 6), "5 µs"
 )
 
 
 def rows(file):
+    """Return the file's table as pairs of a start time and a bound."""
     return list(zip(file.table.since_ns, file.table.bound_ns, strict=True))
 
 
 def published(folder):
+    """Return a new UTC file in which one span and `PRESENT` have been published."""
     file = UtcFile(folder)
     file.table.cover(100, 200, 30)
     file.publish(PRESENT)
@@ -31,10 +33,11 @@ def published(folder):
 
 
 def is_retired(reader):
+    """Return whether the retired flag is set in the file that `reader` has open."""
     return any(os.pread(reader.fileno(), 8, RETIRED_OFFSET))
 
 
-def test_the_next_daemon_goes_on_in_the_same_file(tmp_path):
+def test_the_next_daemon_reuses_the_file_and_inherits_its_state(tmp_path):
     assert read_present(tmp_path) is None
     first = UtcFile(tmp_path)
     assert (first.inherited, read_present(tmp_path), rows(first)) == (None, None, [])
@@ -78,7 +81,7 @@ def test_a_lost_file_is_made_again(tmp_path, lose):
     [0, 8, 23, 128, utc.STATE_OFFSET + 55, utc.STATE_OFFSET + 1287],
     ids=["magic", "version", "state_offset", "boot_id", "row_count", "a row"],
 )
-def test_a_damaged_file_or_another_boots_is_replaced(tmp_path, offset):
+def test_a_corrupt_file_or_one_from_another_boot_is_replaced(tmp_path, offset):
     published(tmp_path).close()
     with open(tmp_path / "utc/v1", "r+b") as reader:
         os.pwrite(reader.fileno(), b"\x7f", offset)
@@ -87,7 +90,7 @@ def test_a_damaged_file_or_another_boots_is_replaced(tmp_path, offset):
     file.close()
 
 
-def test_times_that_were_dated_before_the_file_have_no_bound(tmp_path):
+def test_times_published_before_the_utc_file_existed_have_no_bound(tmp_path):
     newest = update([segment(1, time.time_ns(), 2**48, 10)])
     new_writer(tmp_path).publish(newest)
     file = UtcFile(tmp_path)
@@ -95,7 +98,7 @@ def test_times_that_were_dated_before_the_file_have_no_bound(tmp_path):
     file.close()
 
 
-def test_text_stays_text(tmp_path):
+def test_a_reason_is_escaped_and_truncated_at_a_character_boundary(tmp_path):
     file = UtcFile(tmp_path)
     file.publish(PRESENT._replace(reason="\x1b[2J" + "µ" * 2000))
     assert read_present(tmp_path).reason == "\\x1b[2J" + "µ" * 510

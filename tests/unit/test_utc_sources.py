@@ -1,4 +1,8 @@
-"""What we make of chronyd's and ptp4l's replies: real ones, recorded ones and nonsense."""
+"""The clients of chronyd and ptp4l, and the bounds to UTC that they derive from the replies.
+
+The replies come from a real chronyd that does not control the clock, from stand-ins for both
+daemons, and from a fuzzer.
+"""
 
 import contextlib
 import itertools
@@ -15,8 +19,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.utc import chrony, ptp4l
-from phcsyncd.utc import chrony as chrony_wire
-from phcsyncd.utc import ptp4l as ptp_wire
 from phcsyncd.utc.chrony import Chrony
 from phcsyncd.utc.ptp4l import Ptp4l
 from phcsyncd.utc.reading import NoReply, SyncState, SyncStatus, UtcTerms
@@ -31,22 +33,24 @@ from tests.support.time_daemons import (
 )
 
 SECOND = 10**9
-#: For a daemon that will answer, however busy the machine; and for one that will not.
+#: Timeouts: for a daemon that will answer, however busy the machine, and for one that will not.
 LONG_S, SHORT_S = 20, 0.05
-#: In the recorded replies.
+#: The values that ptp4l's recorded replies contain.
 DOMAIN, SEQUENCE, GRANDMASTER = 7, 1, "020000.fffe.000001"
 VERSIONS = ["3.1.1", "4.2"]
 KINDS = {
-    "DEFAULT_DATA_SET": ptp_wire.DefaultDataSet,
-    "PARENT_DATA_SET": ptp_wire.ParentDataSet,
-    "PORT_DATA_SET": ptp_wire.PortDataSet,
-    "CURRENT_DATA_SET": ptp_wire.CurrentDataSet,
-    "TIME_PROPERTIES_DATA_SET": ptp_wire.TimePropertiesDataSet,
-    "TIME_STATUS_NP": ptp_wire.TimeStatus,
+    "DEFAULT_DATA_SET": ptp4l.DefaultDataSet,
+    "PARENT_DATA_SET": ptp4l.ParentDataSet,
+    "PORT_DATA_SET": ptp4l.PortDataSet,
+    "CURRENT_DATA_SET": ptp4l.CurrentDataSet,
+    "TIME_PROPERTIES_DATA_SET": ptp4l.TimePropertiesDataSet,
+    "TIME_STATUS_NP": ptp4l.TimeStatus,
 }
 
 
-def reach(source, state):
+def wait_for_state(source, state):
+    """Poll the source until it reports this state, and return that reading."""
+
     def reached():
         reading = source.read(LONG_S)
         return reading.sync_status.state == state and reading
@@ -55,16 +59,19 @@ def reach(source, state):
 
 
 def assert_no_bound(reading, words, state=SyncState.UNKNOWN):
+    """Assert that a reading has this state, and a reason that contains `words` and a hint."""
     assert reading.sync_status.state == state and words in reading.reason, reading
-    assert "; " in reading.reason, "it names no cure"
+    assert "; " in reading.reason, "the reason has no hint"
 
 
-def assert_silent(source):
+def assert_no_reply(source):
+    """Assert that a read of the source times out with no valid reply."""
     with pytest.raises(NoReply, match="no valid answer"):
         source.read(SHORT_S)
 
 
-def assert_sane(reading):
+def assert_consistent(reading):
+    """Assert that a reading's text is printable, and that its figures are possible."""
     assert reading.sync_status.reference.isascii() and reading.sync_status.reference.isprintable()
     assert reading.reason.isprintable()
     assert bool(reading.reason) == (reading.sync_status.state != SyncState.SYNCHRONISED)
@@ -74,11 +81,13 @@ def assert_sane(reading):
 
 
 def flip(reply, place):
+    """Return the reply with the lowest bit of one byte inverted."""
     return reply[:place] + bytes([reply[place] ^ 1]) + reply[place + 1 :]
 
 
 @st.composite
-def damaged(draw, reply):
+def corrupted(draw, reply):
+    """Draw a copy of the reply with some bytes overwritten, and perhaps truncated."""
     data = bytearray(reply)
     for place, patch in draw(
         st.lists(st.tuples(st.integers(0, len(reply)), st.binary(max_size=4)))
@@ -92,21 +101,23 @@ def damaged(draw, reply):
 
 @pytest.fixture(scope="module")
 def server():
+    """Run a chronyd that serves this machine's own clock at stratum 1."""
     with Chronyd.local() as running:
         yield running
 
 
 def source_of(chronyd):
+    """Return a client for a chronyd, or a stand-in, that the test has started."""
     return Chrony("127.0.0.1", chronyd.port)
 
 
 def test_local_stratum_1_gives_no_bound(server):
-    said = server.tracking()
-    assert (said["leap"], said["stratum"]) == ("Normal", 1) and said["bound"] < 1e-6
+    reported = server.tracking()
+    assert (reported["leap"], reported["stratum"]) == ("Normal", 1) and reported["bound"] < 1e-6
     assert_no_bound(source_of(server).read(LONG_S), "own clock", SyncState.LOCAL)
 
 
-def test_a_chronyd_with_no_source_or_only_a_typed_time_gives_no_bound():
+def test_a_chronyd_with_no_source_or_only_a_manual_time_gives_no_bound():
     with Chronyd() as alone:
         assert_no_bound(source_of(alone).read(LONG_S), "not synchronised")
     with open_folder() as folder:
@@ -124,7 +135,7 @@ def test_the_correction_is_what_would_make_the_clock_right(server, offset_ns):
         source = source_of(client)
 
         def narrow():
-            reading = reach(source, SyncState.SYNCHRONISED)
+            reading = wait_for_state(source, SyncState.SYNCHRONISED)
             return sum(reading.terms) < 7_000_000 and reading
 
         reading = wait_for(narrow)
@@ -133,13 +144,13 @@ def test_the_correction_is_what_would_make_the_clock_right(server, offset_ns):
     assert reading.correction_ns * offset_ns > 0
 
 
-def test_a_server_goes_and_comes_back_and_then_chronyd_does():
+def test_the_status_follows_outages_of_the_ntp_server_and_of_chronyd():
     with Chronyd.local() as server, Chronyd.following(server, 0.001) as client:
         source = source_of(client)
-        first = reach(source, SyncState.SYNCHRONISED)
+        first = wait_for_state(source, SyncState.SYNCHRONISED)
         wait_for(lambda: source.read(LONG_S).update_id > first.update_id + 3, "updates")
         server.stop()
-        assert "have stopped" in reach(source, SyncState.HOLDOVER).reason
+        assert "have stopped" in wait_for_state(source, SyncState.HOLDOVER).reason
 
         # With no updates, chronyc's figures before and after must enclose ours.
         before, begun_ns, early = client.tracking(), raw_ns(), source.read(LONG_S)
@@ -148,7 +159,9 @@ def test_a_server_goes_and_comes_back_and_then_chronyd_does():
         for ours_ns, name, share in zip(
             early.terms, ("correction", "dispersion", "delay"), (1, 1, 0.5), strict=False
         ):
-            low_ns, high_ns = sorted(abs(said[name]) * share * SECOND for said in (before, after))
+            low_ns, high_ns = sorted(
+                abs(reported[name]) * share * SECOND for reported in (before, after)
+            )
             assert low_ns - 1 <= ours_ns <= high_ns + 2, name
         rate_ppm = before["skew"] + abs(before["residual"]) + 1
         assert early.growth_ppb == pytest.approx(rate_ppm * 1000, abs=3)
@@ -156,11 +169,11 @@ def test_a_server_goes_and_comes_back_and_then_chronyd_does():
         assert 0 <= grown_ns <= early.growth_ppb * (ended_ns - begun_ns) / SECOND + 2
 
         server.start()
-        assert reach(source, SyncState.SYNCHRONISED).update_id != late.update_id
+        assert wait_for_state(source, SyncState.SYNCHRONISED).update_id != late.update_id
         client.stop()
         assert_no_bound(source.read(LONG_S), "no chronyd listens")
         client.start()
-        reach(source, SyncState.SYNCHRONISED)
+        wait_for_state(source, SyncState.SYNCHRONISED)
 
 
 # A stand-in for chronyd
@@ -168,20 +181,21 @@ def test_a_server_goes_and_comes_back_and_then_chronyd_does():
 
 @pytest.fixture
 def stand_in():
+    """Run a stand-in for chronyd, whose replies the test controls."""
     with StandInChronyd() as running:
         yield running
 
 
-def test_chronyc_reads_the_stand_in_as_we_do(stand_in):
+def test_chronyc_and_our_client_read_the_same_figures_from_the_stand_in(stand_in):
     stand_in.set(offset_ns=-7000, delay_ns=20_001, skew_ppm=0.25, residual_ppm=-0.5)
-    said = Chronyd.tracking(stand_in)
-    assert [round(said[name] * SECOND) for name in ("correction", "dispersion", "delay")] == [
+    reported = Chronyd.tracking(stand_in)
+    assert [round(reported[name] * SECOND) for name in ("correction", "dispersion", "delay")] == [
         *(-7000, 10_000, 20_001)
     ]
     reading = Chrony("localhost", stand_in.port).read(LONG_S)
     assert reading.terms == UtcTerms(7000, 10_000, 10_001)
     assert (reading.correction_ns, reading.growth_ppb) == (-7000, 1750)
-    assert reading.sync_status[2:] == (said["reference"], said["stratum"])
+    assert reading.sync_status[2:] == (reported["reference"], reported["stratum"])
 
 
 @pytest.mark.parametrize(
@@ -219,50 +233,50 @@ def test_impossible_figures_from_chronyd_give_no_bound(stand_in, fault):
     assert_no_bound(source_of(stand_in).read(LONG_S), "chronyd")
 
 
-def test_a_refusal_is_told(stand_in):
+def test_a_refusal_by_chronyd_is_reported_with_its_status_code(stand_in):
     stand_in.manner = lambda reply: [reply[:9] + b"\x02" + reply[10:28]]
     assert_no_bound(source_of(stand_in).read(LONG_S), "status 2")
 
 
-def test_a_name_is_never_looked_up():
+def test_a_host_name_for_chronyd_is_refused_without_a_lookup():
     assert_no_bound(Chrony("not an address", 1).read(LONG_S), "check `address`")
 
 
 @pytest.mark.parametrize("manner", ["hang", "nonsense", 0, 1, 5, 7, 19])
-def test_a_chronyd_with_no_sound_answer_is_silent_until_it_has_one(stand_in, manner):
+def test_invalid_replies_from_chronyd_are_ignored_until_a_valid_one_arrives(stand_in, manner):
     source = source_of(stand_in)
     stand_in.manner = manner if isinstance(manner, str) else lambda reply: [flip(reply, manner)]
-    assert_silent(source)
+    assert_no_reply(source)
     stand_in.manner = lambda reply: [b"", flip(reply, 19), reply, reply]
     assert source.read(LONG_S).sync_status.state == SyncState.SYNCHRONISED
 
 
-def test_chronyds_earlier_reply_and_a_strangers_are_not_taken(stand_in):
+def test_a_stale_reply_from_chronyd_or_one_from_another_sender_is_ignored(stand_in):
     source, seen = source_of(stand_in), []
     stand_in.manner = lambda reply: seen.append(reply) or seen[:1]
     source.read(LONG_S)
-    assert_silent(source)
-    with socket.socket(type=socket.SOCK_DGRAM) as stranger:
-        stand_in.manner = lambda reply: stranger.sendto(reply, stand_in.client) and []
-        assert_silent(source)
+    assert_no_reply(source)
+    with socket.socket(type=socket.SOCK_DGRAM) as other_sender:
+        stand_in.manner = lambda reply: other_sender.sendto(reply, stand_in.client) and []
+        assert_no_reply(source)
 
 
-def test_a_flood_does_not_hold_a_reading_of_chronyd(stand_in):
+def test_a_read_of_chronyd_times_out_under_a_flood_of_invalid_replies(stand_in):
     stand_in.manner = lambda reply: itertools.takewhile(
         lambda _: stand_in.manner != "hang", itertools.repeat(flip(reply, 19))
     )
     try:
-        assert_silent(source_of(stand_in))  # the flood ends only after this does
+        assert_no_reply(source_of(stand_in))  # the flood lasts until this call returns
     finally:
         stand_in.manner = "hang"
 
 
 REPLY = StandInChronyd().reply(SEQUENCE)
-TRACKING = chrony_wire.parse(REPLY, SEQUENCE)
+TRACKING = chrony.parse(REPLY, SEQUENCE)
 
 
 @pytest.mark.parametrize(
-    ("intervals_s", "patience_s"),
+    ("intervals_s", "holdover_after_s"),
     [
         ([0], 8 * 64),  # the first update
         ([0, 1], 8),
@@ -272,41 +286,48 @@ TRACKING = chrony_wire.parse(REPLY, SEQUENCE)
         ([36_000, 64], 8 * 64),
     ],
 )
-def test_holdover_begins_after_eight_usual_intervals_and_the_blur(intervals_s, patience_s):
+def test_holdover_begins_after_eight_usual_update_intervals_and_one_second(
+    intervals_s, holdover_after_s
+):
+    """The extra second allows for chronyd's random backdating of its reference time."""
     updates = chrony.UpdateCounter()
     for count, interval_s in enumerate(intervals_s):
         updates.observe(TRACKING._replace(interval_ns=interval_s * SECOND, update_words=(count,)))
     states = [
         chrony.interpret(TRACKING, TRACKING.reference_ns + age_ns, updates).sync_status.state
-        for age_ns in (-2 * SECOND, (patience_s + 1) * SECOND, (patience_s + 1) * SECOND + 1)
+        for age_ns in (
+            -2 * SECOND,
+            (holdover_after_s + 1) * SECOND,
+            (holdover_after_s + 1) * SECOND + 1,
+        )
     ]
     assert states == [SyncState.UNKNOWN, SyncState.SYNCHRONISED, SyncState.HOLDOVER]
 
 
-def test_a_reference_time_that_a_step_moved_is_no_update():
+def test_a_reference_time_moved_by_a_step_does_not_count_as_an_update():
     updates = chrony.UpdateCounter()
     for reply in (REPLY, flip(REPLY, 63), flip(REPLY, 71), flip(REPLY, 99)):
-        updates.observe(chrony_wire.parse(reply, SEQUENCE))
+        updates.observe(chrony.parse(reply, SEQUENCE))
     assert updates.count == 1
 
 
 @given(st.integers(-64, 63), st.integers(-(2**24), 2**24 - 1))
 def test_chronyds_floats_are_rounded_away_from_zero(exponent, coefficient):
     word = struct.pack("!I", exponent % 2**7 << 25 | coefficient % 2**25)
-    got_ns = chrony_wire.parse(REPLY[:68] + word + REPLY[72:], SEQUENCE).correction_ns
+    got_ns = chrony.parse(REPLY[:68] + word + REPLY[72:], SEQUENCE).correction_ns
     exact_ns = coefficient * Fraction(2) ** (exponent - 25) * SECOND
     assert abs(got_ns) == math.ceil(abs(exact_ns)) and got_ns * exact_ns >= 0
 
 
 @settings(max_examples=400)
-@given(damaged(REPLY) | st.binary() | st.binary(min_size=36, max_size=36).map(REPLY[:68].__add__))
-def test_fuzzed_replies_of_chronyd(reply):
-    with contextlib.suppress(chrony_wire.RequestRefused):
-        if tracking := chrony_wire.parse(reply, SEQUENCE):
+@given(corrupted(REPLY) | st.binary() | st.binary(min_size=36, max_size=36).map(REPLY[:68].__add__))
+def test_fuzzed_replies_from_chronyd_are_rejected_or_give_a_consistent_reading(reply):
+    with contextlib.suppress(chrony.RequestRefused):
+        if tracking := chrony.parse(reply, SEQUENCE):
             assert len(reply) >= len(REPLY) and reply[16:20] == REPLY[16:20]
             updates = chrony.UpdateCounter()
             updates.observe(tracking)
-            assert_sane(chrony.interpret(tracking, TRACKING.reference_ns, updates))
+            assert_consistent(chrony.interpret(tracking, TRACKING.reference_ns, updates))
 
 
 # ptp4l's recorded replies. The real one steers a clock, so it runs only in the guest.
@@ -314,6 +335,10 @@ def test_fuzzed_replies_of_chronyd(reply):
 
 @contextlib.contextmanager
 def replayed(*recording, reply="reply", domain=DOMAIN, has_extra=False):
+    """Yield a stand-in that replays a recording of ptp4l, and a client of that stand-in.
+
+    `reply` names the client's own socket, which must be gone once the client is closed.
+    """
     with open_folder() as folder, StandInPtp4l(folder / "ptp4l", *recording) as stand_in:
         (folder / reply).parent.mkdir(exist_ok=True)
         source = Ptp4l(stand_in.path, domain, str(folder / reply), has_extra=has_extra)
@@ -323,6 +348,7 @@ def replayed(*recording, reply="reply", domain=DOMAIN, has_extra=False):
 
 
 def second_reading(source):
+    """Read twice and return the second reading. It takes two polls to see that Syncs arrive."""
     source.read(LONG_S)
     return source.read(LONG_S)
 
@@ -330,28 +356,28 @@ def second_reading(source):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_ptp4ls_terms_are_what_pmc_printed(version):
     printed = recorded_ptp4l(version)["following"]["pmc"]
-    said = dict(re.findall(r"(?m)^\t\t(\S+) +(\S+)$", printed))
+    reported = dict(re.findall(r"(?m)^\t\t(\S+) +(\S+)$", printed))
     with replayed("following", version) as (_, source):
         assert_no_bound(source.read(LONG_S), "no Sync since")
         reading = source.read(LONG_S)
-    name, clock_class = said["grandmasterIdentity"], int(said["gm.ClockClass"])
+    name, clock_class = reported["grandmasterIdentity"], int(reported["gm.ClockClass"])
     assert reading.sync_status == SyncStatus("ptp4l", SyncState.SYNCHRONISED, name, clock_class)
-    assert reading.terms.offset_ns == abs(int(said["master_offset"]))
-    assert reading.terms.delay_ns == math.ceil(float(said["meanPathDelay"]))
+    assert reading.terms.offset_ns == abs(int(reported["master_offset"]))
+    assert reading.terms.delay_ns == math.ceil(float(reported["meanPathDelay"]))
     assert reading.correction_ns == 0
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(
-    ("scene", "words", "state"),
+    ("recording_name", "words", "state"),
     [("alone", "own grandmaster", SyncState.LOCAL), ("bereft", "not locked", SyncState.UNKNOWN)],
 )
-def test_a_ptp4l_with_no_grandmaster_gives_no_bound(version, scene, words, state):
-    with replayed(scene, version) as (_, source):
+def test_a_ptp4l_with_no_grandmaster_gives_no_bound(version, recording_name, words, state):
+    with replayed(recording_name, version) as (_, source):
         assert_no_bound(second_reading(source), words, state)
 
 
-def test_ptp4l_is_only_asked_and_the_question_goes_no_further():
+def test_ptp4l_receives_only_get_requests_that_it_will_not_forward():
     with replayed() as (stand_in, source):
         stand_in.set(utc_offset_s=37)
         source.read(LONG_S)
@@ -382,13 +408,13 @@ def test_ptp4l_is_only_asked_and_the_question_goes_no_further():
     ],
     ids=str,
 )
-def test_what_ptp4l_must_show_for_a_bound(fault, words):
+def test_ptp4l_gives_no_bound_unless_every_condition_is_met(fault, words):
     with replayed() as (stand_in, source):
         stand_in.set(**fault)
         assert_no_bound(second_reading(source), words)
 
 
-def test_a_boundary_clock_far_from_the_grandmaster_with_peer_delay():
+def test_a_boundary_clock_with_peer_delay_has_a_bound_while_a_port_is_locked():
     with replayed(has_extra=True) as (stand_in, source):
         stand_in.other_ports = [6] * 40
         stand_in.set(ports=41, steps=3, path_delay=0, peer_delay=500 * 2**16 + 1)
@@ -404,18 +430,22 @@ def test_a_dead_grandmasters_bound_grows_at_once():
         stand_in.has_syncs = False
         stand_in.set(ingress_ns=raw_ns())
         last, since_ns = source.read(LONG_S), raw_ns()
-        reach(source, SyncState.HOLDOVER)
+        wait_for_state(source, SyncState.HOLDOVER)
         passed_ns, held = raw_ns() - since_ns, source.read(LONG_S)
         assert held.terms.dispersion_ns - last.terms.dispersion_ns >= passed_ns * 15 // 10**6 > 0
         assert held.update_id == last.update_id
         stand_in.has_syncs = True
-        assert reach(source, SyncState.SYNCHRONISED).update_id != last.update_id
+        assert wait_for_state(source, SyncState.SYNCHRONISED).update_id != last.update_id
 
 
 def recorded_sets(change=lambda reply: reply):
+    """Return the data sets of a locked ptp4l, parsed after `change` is applied to each reply.
+
+    The default data set is left out, because `DataSets` does not hold it.
+    """
     replies = recorded_ptp4l()["following"]["replies"]
     return [
-        ptp_wire.parse(change(bytes.fromhex(replies[name])), kind, DOMAIN, SEQUENCE)
+        ptp4l.parse(change(bytes.fromhex(replies[name])), kind, DOMAIN, SEQUENCE)
         for name, kind in KINDS.items()
     ][1:]
 
@@ -424,7 +454,7 @@ def recorded_sets(change=lambda reply: reply):
     ("accuracy", "accuracy_ns"),
     [(0x17, 1), (0x1E, 3), (0x20, 25), (0x21, 100), (0x23, 1000), (0x2F, SECOND), (0x30, 10**10)],
 )
-def test_ptp4ls_dispersion_worked_by_hand(accuracy, accuracy_ns):
+def test_ptp4ls_dispersion_matches_figures_worked_by_hand(accuracy, accuracy_ns):
     sets, syncs = ptp4l.DataSets(*recorded_sets()), ptp4l.SyncAge()
     sets = sets._replace(
         parent=sets.parent._replace(accuracy=accuracy), status=sets.status._replace(offset_ns=-250)
@@ -437,9 +467,9 @@ def test_ptp4ls_dispersion_worked_by_hand(accuracy, accuracy_ns):
     assert reading.terms.dispersion_ns == accuracy_ns + 16_000 * (0.25 + 0.5 + 1)
 
 
-def test_ptp4l_comes_and_goes_and_so_does_our_socket():
+def test_the_client_recovers_from_ptp4l_restarts_and_the_loss_of_its_own_socket():
     with replayed() as (stand_in, source):
-        reach(source, SyncState.SYNCHRONISED)
+        wait_for_state(source, SyncState.SYNCHRONISED)
         stand_in.stop()
         assert_no_bound(source.read(LONG_S), "no ptp4l listens")
         os.unlink(stand_in.path)
@@ -458,13 +488,13 @@ def test_the_reply_path_may_be_too_long_for_an_address():
         assert second_reading(source).sync_status.reference == GRANDMASTER
 
 
-def test_a_reply_path_that_cant_be_made_is_told(tmp_path):
+def test_a_reply_socket_that_cannot_be_created_is_reported(tmp_path):
     source = Ptp4l(str(tmp_path / "ptp4l"), 0, str(tmp_path / "no/reply"), has_extra=False)
     assert_no_bound(source.read(LONG_S), "let phcsyncd write")
 
 
 @needs_root
-def test_a_socket_that_is_closed_to_us_is_told():
+def test_a_ptp4l_socket_that_denies_permission_is_reported():
     with replayed() as (stand_in, source):
         os.chmod(stand_in.path, 0o660)
         os.chmod(os.path.dirname(stand_in.path), 0o777)
@@ -476,34 +506,34 @@ def test_a_socket_that_is_closed_to_us_is_told():
             os.seteuid(0)
             os.setegid(0)
         assert_no_bound(reading, "read-only socket")
-        reach(source, SyncState.SYNCHRONISED)
+        wait_for_state(source, SyncState.SYNCHRONISED)
 
 
-def test_the_wrong_domain_is_silence_that_names_the_domain():
+def test_the_wrong_domain_times_out_with_an_error_that_names_the_domain():
     with replayed(domain=0) as (_, source), pytest.raises(NoReply, match="domainNumber is 0"):
         source.read(SHORT_S)
 
 
-def test_questions_do_not_pile_up_for_a_ptp4l_that_hangs():
+def test_requests_do_not_accumulate_while_ptp4l_hangs():
     with replayed() as (stand_in, source):
         stand_in.is_reading = False
         for _ in range(5):
-            assert_silent(source)
+            assert_no_reply(source)
         stand_in.is_reading = True
         source.read(LONG_S)
         assert len(stand_in.requests) == 1 + len(KINDS)
 
 
 @pytest.mark.parametrize("place", [None, 0, 1, 4, 30, 46, 49, 51, 52])
-def test_a_ptp4l_with_no_sound_answer_is_silent_until_it_has_one(place):
+def test_invalid_replies_from_ptp4l_are_ignored_until_a_valid_one_arrives(place):
     with replayed() as (stand_in, source):
         stand_in.manner = lambda reply: [reply[:-1] if place is None else flip(reply, place)]
-        assert_silent(source)
+        assert_no_reply(source)
         stand_in.manner = lambda reply: [b"", reply, reply]
         assert second_reading(source).sync_status.state == SyncState.SYNCHRONISED
 
 
-def test_ptp4ls_refusal_is_told():
+def test_a_refusal_by_ptp4l_is_reported_with_its_error_code():
     with replayed() as (stand_in, source):
         stand_in.manner = lambda reply: [reply[:48] + struct.pack("!HHH6x", 2, 8, 6)]
         assert_no_bound(source.read(LONG_S), "error 6")
@@ -519,22 +549,22 @@ def test_only_ptp4l_can_send_to_our_socket():
             other.sendto(b"", stand_in.path.replace("ptp4l", "reply"))
 
 
-def test_a_flood_does_not_hold_a_reading_of_ptp4l():
+def test_a_read_of_ptp4l_times_out_under_a_flood_of_invalid_replies():
     with replayed() as (stand_in, source):
         stand_in.manner = lambda reply: itertools.repeat(flip(reply, 30))
-        assert_silent(source)
+        assert_no_reply(source)
 
 
 @settings(max_examples=300)
 @given(st.data(), st.sampled_from(sorted(KINDS)))
-def test_fuzzed_replies_of_ptp4l(data, name):
+def test_fuzzed_replies_from_ptp4l_are_rejected_or_give_a_consistent_reading(data, name):
     whole = bytes.fromhex(recorded_ptp4l()["following"]["replies"][name])
     body = st.binary(min_size=len(whole) - 54, max_size=len(whole) - 54)
-    fuzzed = data.draw(damaged(whole) | st.binary() | body.map(whole[:54].__add__))
-    with contextlib.suppress(ptp_wire.RequestRefused):
+    fuzzed = data.draw(corrupted(whole) | st.binary() | body.map(whole[:54].__add__))
+    with contextlib.suppress(ptp4l.RequestRefused):
         sets = recorded_sets(lambda reply: fuzzed if reply == whole else reply)
         if all(sets):
             syncs = ptp4l.SyncAge()
             syncs.observe(1, 0)
             syncs.observe(sets[-1].ingress_ns, SECOND)
-            assert_sane(ptp4l.interpret(ptp4l.DataSets(*sets), syncs, has_extra=True))
+            assert_consistent(ptp4l.interpret(ptp4l.DataSets(*sets), syncs, has_extra=True))

@@ -1,4 +1,4 @@
-"""The tracker, against a made-up host whose true distance from UTC is known."""
+"""The UTC tracker's bounds and periods, on a simulated host whose true error from UTC is known."""
 
 import itertools
 import random
@@ -19,7 +19,11 @@ FOLLOWING = SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.7", 2)
 
 
 class Host:
-    """Its source claims 13 µs, and learns of the clock's error only `lag` updates late."""
+    """A simulated system clock and time daemon, polled by a tracker once a second.
+
+    The time daemon claims an error of 13 µs. It updates every `interval_s`, and learns of the
+    clock's true error `lag` updates late.
+    """
 
     def __init__(self, interval_s=1, lag=4, seed=0):
         self.tracker, self.interval_s, self.lag = UtcTracker("boot"), interval_s, lag
@@ -30,10 +34,12 @@ class Host:
         self.utc_ns, self.closed = 1_800_000_000 * S, []
 
     def step(self, ns):
+        """Step the simulated system clock."""
         self.error_ns += ns
         self.step_ns += ns
 
     def second(self, slew_ns=0):
+        """Advance one second, poll, assert that the bounds hold, and return the poll's result."""
         self.seconds += 1
         self.raw_ns += S
         self.utc_ns += S + self.utc_ppb
@@ -47,27 +53,29 @@ class Host:
         terms = UtcTerms(abs(self.correction_ns), self.claim_ns)
         updates = len(self.errors_at_updates)
         reading = UtcReading(self.sync_status, "", terms, 1100, self.correction_ns, updates)
-        news = self.tracker.observe(
+        result = self.tracker.observe(
             UtcPoll(reading, self.raw_ns, self.utc_ns + self.error_ns, self.step_ns, 30)
         )
-        self.closed += [news.closed] if news.closed else []
-        assert news.present.bound_ns >= abs(self.error_ns)
-        assert news.growing is None or news.growing.bound_ns >= abs(self.error_ns)
-        return news
+        self.closed += [result.closed] if result.closed else []
+        assert result.present.bound_ns >= abs(self.error_ns)
+        assert result.growing is None or result.growing.bound_ns >= abs(self.error_ns)
+        return result
 
     def run(self, seconds, **options):
+        """Advance by several seconds, and return the result of the last poll."""
         return [self.second(**options) for _ in range(seconds)][-1]
 
 
 @given(
     interval_s=st.sampled_from([1, 4, 16]),
     lag=st.integers(0, 6),
-    upsets=st.lists(
+    disturbances=st.lists(
         st.tuples(st.booleans(), st.integers(20 * US, 10 * S), st.booleans(), st.integers(1, 6)),
         max_size=6,
     ),
 )
-# An update cancels a slew that is under way; two slews pass for a new rate; opposite moves follow.
+# The examples cover an update that cancels a slew in progress, two slews that look like a new
+# rate, and successive moves in opposite directions.
 @example(1, 2, [(False, 464_051, False, 5), (False, 1_452_098, False, 4)])
 @example(1, 6, [(False, 46_816, False, 6), (False, 2_786_910, False, 6)])
 @example(
@@ -83,15 +91,18 @@ class Host:
         (False, 819_981, True, 2),
     ],
 )
-def test_the_bound_holds_through_moves_that_the_source_is_slow_to_see(interval_s, lag, upsets):
+def test_the_bound_holds_through_steps_and_slews_that_the_source_sees_late(
+    interval_s, lag, disturbances
+):
     host = Host(interval_s, lag)
     host.run(20)
-    for is_step, size_ns, is_back, seconds in upsets:
+    for is_step, size_ns, is_back, seconds in disturbances:
         size_ns = -size_ns if is_back else size_ns
         host.step(size_ns * is_step)
         host.run(seconds, slew_ns=0 if is_step else size_ns // 20 + 20 * US)
         host.run(10 * interval_s * is_back + 1)
-    # Slews may pass for a new rate. Taking that up, going back and forgetting take 8 updates each.
+    # Slews may be mistaken for a new rate. The tracker then needs 8 updates to adopt that rate, 8
+    # to return to the true rate, and 8 for the unseen term to expire.
     assert host.run((24 + lag) * interval_s).present.terms.unseen_ns == 0
 
 
@@ -125,7 +136,7 @@ def test_the_sources_own_slew_is_not_counted():
         assert host.second(slew_ns=-MS).present.terms.unseen_ns == 0
 
 
-def test_a_lasting_change_of_rate_is_taken_up():
+def test_a_lasting_change_of_rate_is_adopted():
     host = Host()
     host.run(20)
     host.utc_ppb += 40_000
@@ -135,7 +146,7 @@ def test_a_lasting_change_of_rate_is_taken_up():
 
 @given(seed=st.integers(0, 999), jitter_ns=st.integers(0, 8 * US), by_ppb=st.integers(0, 10**6))
 @settings(max_examples=30)
-def test_a_jittery_source_finds_its_rate_again(seed, jitter_ns, by_ppb):
+def test_the_rate_is_found_again_after_a_change_despite_a_jittery_source(seed, jitter_ns, by_ppb):
     host = Host(seed=seed)
     host.jitter_ns = jitter_ns
     host.run(20)
@@ -145,7 +156,7 @@ def test_a_jittery_source_finds_its_rate_again(seed, jitter_ns, by_ppb):
 
 
 @pytest.mark.parametrize("state", [SyncState.LOCAL, SyncState.UNKNOWN])
-def test_no_bound_is_claimed_beside_a_poll_that_had_none(state):
+def test_the_intervals_on_both_sides_of_a_poll_with_no_bound_have_none(state):
     host = Host()
     host.run(5)
     host.sync_status = FOLLOWING._replace(state=state)
@@ -171,7 +182,7 @@ def test_a_restart_forgets_no_step_and_its_gap_is_unwatched(when):
     assert host.run(200).present.terms.unseen_ns == 0
 
 
-def test_a_daemon_that_was_held_up_claims_nothing_for_that_time():
+def test_the_time_that_the_daemon_was_stalled_is_unwatched():
     host = Host()
     host.run(5)
     host.raw_ns, host.utc_ns = host.raw_ns + 60 * S, host.utc_ns + 60 * (S + host.utc_ppb)
@@ -179,7 +190,7 @@ def test_a_daemon_that_was_held_up_claims_nothing_for_that_time():
     assert host.second().growing.bound_ns < 2 * CLAIM_NS
 
 
-def test_a_restless_bound_does_not_swell_the_history():
+def test_a_fluctuating_bound_adds_few_periods_to_the_history():
     host = Host()
     for second in range(8640):
         host.claim_ns = CLAIM_NS * 100 ** (second // 3 % 2)
