@@ -38,12 +38,6 @@ def cause_of(store, stamp, **keywords):
     return cause
 
 
-@pytest.fixture(params=[InHistory, InSharedMemory])
-def storage(request, tmp_path):
-    """Run a test twice: with its segments stored in a history, and in shared memory."""
-    return request.param(tmp_path)
-
-
 @pytest.mark.parametrize("bits", [48, 64])
 @pytest.mark.parametrize("near", [{}, {"near_ns": T0}])
 def test_the_cause_follows_from_the_stamps_value(storage, bits, near):

@@ -146,7 +146,7 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
     copy.python("-m", "pytest", "-q", "-k", chosen, *files)
     scenario_files = "tests/unit/test_batch_conversion.py", "tests/unit/test_to_stamp.py"
     copy.python(
-        "-m", "pytest", "-q", "-k", "blanks or lost_with or overlap or long_ring", *scenario_files
+        "-m", "pytest", "-q", "-k", "unknown_widths or lost_with or overlap or long_ring", *scenario_files
     )
 
 
