@@ -1,25 +1,27 @@
-"""Which clock each name in the messages means, and what the histories hold of it.
+"""The clocks that the messages name, and what the histories hold about each of them.
 
-One clock of a history, with all its epochs laid out on one axis.
+The solver needs every clock as one scale that nothing steers, steps or wraps. That is the clock's
+*axis*: nanoseconds at the counter's nominal rate, with its wraps undone and its epochs laid out one
+after another. The epochs are put further apart than the longest silence, so no link spans two.
 
-The axis counts nanoseconds at the counter's nominal rate, with its wraps undone. Nothing steers
-or steps it. Epochs lie further apart on it than the longest silence, so no link spans two.
+`read_recorded_clock` builds that axis from a history, with the map from the axis to the host's
+system clock. `FleetClocks` finds the clock that each name in the table means, reads each history
+once, and chooses the free counter that stands in for a steered clock.
 """
 
 import enum
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from phcsyncd.align.assumptions import LONGEST_SILENCE_NS
-from phcsyncd.align.messages import Ints
-from phcsyncd.align.pieces import Pieces
+from phcsyncd.align.clock_map import ClockMap
+from phcsyncd.align.messages import LONGEST_SILENCE_NS, Ints
 from phcsyncd.errors import Error, format_names
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import StoredEpoch, StoredStretch, epochs_of
+from phcsyncd.history.names import ClockNames, host_of
 from phcsyncd.history.records import Description
 from phcsyncd.history.resolver import device_named
 from phcsyncd.history.runs import StoredRun, Warn, counts_ahead
@@ -28,29 +30,37 @@ from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_MS
 
+#: The end of every axis, whose values are signed 64-bit integers.
 MOST_NS = 2**63 - 1
+#: The space that is left on an axis before each epoch.
 _BETWEEN_EPOCHS_NS = 3 * LONGEST_SILENCE_NS
-#: Segments that join are this far apart at most, by rounding.
-_JOINT_NS = 3
+#: Rounding leaves the times of two adjoining segments at most this far apart.
+_ROUNDING_GAP_NS = 3
 
 _Count = TypeVar("_Count", int, Ints)
 
 
-class Epoch(NamedTuple):
+class AxisEpoch(NamedTuple):
+    """One epoch of a counter, and where it lies on the clock's axis."""
+
     number: int
     khz: int
-    #: The position at which it starts, and where that is on the axis.
+    #: The counter's position at the start of the epoch, and the same point on the axis.
     first: int
     start_ns: int
+    #: The epoch's length, in counts.
     span: int
 
     def ns_of(self, counts: _Count) -> _Count:
-        """Takes counts from its start."""
+        """Return the point on the axis that is `counts` after the epoch's start.
+
+        Whole milliseconds are converted separately, so that 64-bit products do not overflow.
+        """
         whole_ms, rest = divmod(counts, self.khz)
         return self.start_ns + whole_ms * NS_PER_MS + rest * NS_PER_MS // self.khz
 
     def counts_of(self, ns: Ints) -> Ints:
-        """The first count at or after a place on the axis."""
+        """Return the first count from the epoch's start that is at or after each point given."""
         whole_ms, rest_ns = np.divmod(ns - self.start_ns, NS_PER_MS)
         counts: Ints = whole_ms * self.khz - (-rest_ns * self.khz // NS_PER_MS)
         return counts
@@ -60,65 +70,85 @@ class Epoch(NamedTuple):
         return self.ns_of(self.span)
 
 
-class Recorded(NamedTuple):
-    #: The newest, with the narrowest wrap and the longest tick of any.
-    about: Description
-    #: Empty if it has no history.
-    epochs: list[Epoch]
-    #: From the axis to its host's CLOCK_REALTIME.
-    realtime: Pieces
+class RecordedClock(NamedTuple):
+    """A clock's axis, and the map from that axis to its host's system clock."""
+
+    #: The clock's newest description, but with the narrowest wrap and the longest tick of any run.
+    description: Description
+    #: Empty if the clock has no history.
+    epochs: list[AxisEpoch]
+    #: The map from the axis to the host's CLOCK_REALTIME.
+    realtime: ClockMap
 
     @property
     def scale(self) -> float:
-        """The usual length of the axis's nanosecond, by the system clock."""
+        """The median length of one nanosecond of the axis, as the system clock measures it."""
         return float(np.median(self.realtime.slopes))
 
     @property
     def count_ns(self) -> float:
-        return NS_PER_MS / self.about.khz * self.scale
+        """The median length of one count, as the system clock measures it."""
+        return NS_PER_MS / self.description.khz * self.scale
 
 
-def as_given(counts_time: bool) -> Recorded:
-    """For stamps that are nanoseconds already, and have no history. They are their own times."""
+def clock_without_history(counts_time: bool) -> RecordedClock:
+    """Return a clock with no history, whose stamps are nanoseconds and serve as their own times.
+
+    `counts_time` says that the stamps are a steered clock's, and not a free counter's.
+    """
     zero, end_ns = np.zeros(1, np.int64), np.full(1, MOST_NS)
-    itself = Pieces(zero, end_ns, zero, end_ns, zero, np.full(1, Status.SETTLED, np.uint8))
-    about = Description(khz=NS_PER_MS, is_phc=counts_time, tick_ns=1)
-    return Recorded(about, [], itself)
+    identity = ClockMap(zero, end_ns, zero, end_ns, zero, np.full(1, Status.SETTLED, np.uint8))
+    description = Description(khz=NS_PER_MS, is_phc=counts_time, tick_ns=1)
+    return RecordedClock(description, [], identity)
 
 
-def read_recorded(runs: Sequence[StoredRun], span_ns: range, warn: Warn) -> Recorded | None:
-    """None if it holds nothing of that span of CLOCK_REALTIME."""
+def read_recorded_clock(
+    runs: Sequence[StoredRun], span_ns: range, warn: Warn
+) -> RecordedClock | None:
+    """Build a clock's axis from its stored runs, or return None if none is within `span_ns`.
+
+    `span_ns` is a range of the host's CLOCK_REALTIME.
+    """
     runs = [run for run in runs if not run.description.is_lost]
-    epochs: list[Epoch] = []
+    epochs: list[AxisEpoch] = []
     parts = []
     for number, stored in _numbered(epochs_of(runs)):
         first, khz = stored.first, stored.runs[0].description.khz
-        rows = (row for s in stored.stretches for row in _rows(s, first.first, span_ns, warn))
+        rows = (
+            row for s in stored.stretches for row in _segment_rows(s, first.first, span_ns, warn)
+        )
         counts, spans, *times, statuses = np.fromiter(rows, np.dtype((np.int64, 6))).T
         if len(counts):
             start_ns = _BETWEEN_EPOCHS_NS + (epochs[-1].end_ns if epochs else 0)
             position, counts = (first.first + int(counts[0])) & U64, counts - counts[0]
-            epochs.append(Epoch(number, khz, position, start_ns, int(counts[-1] + spans[-1])))
+            epochs.append(AxisEpoch(number, khz, position, start_ns, int(counts[-1] + spans[-1])))
             ends_ns = epochs[-1].ns_of(counts), epochs[-1].ns_of(counts + spans)
-            parts.append(_closed_up(Pieces._make([*ends_ns, *times, statuses.astype(np.uint8)])))
+            parts.append(
+                _close_rounding_gaps(ClockMap._make([*ends_ns, *times, statuses.astype(np.uint8)]))
+            )
     if not epochs:
         return None
-    about = runs[-1].description._replace(
+    description = runs[-1].description._replace(
         wrap_bits=min(run.description.wrap_bits for run in runs),
         tick_ns=max(r.description.tick_ns or -(-NS_PER_MS // r.description.khz) for r in runs),
     )
-    return Recorded(about, epochs, Pieces.joined(parts))
+    return RecordedClock(description, epochs, ClockMap.concatenated(parts))
 
 
 def _numbered(epochs: Sequence[StoredEpoch]) -> list[tuple[int, StoredEpoch]]:
-    """By their own numbers, which a step back does not upset, unless a daemon began them anew."""
+    """Return the epochs in order, each with a number.
+
+    The stored numbers are used, because a step back of the system clock does not upset their order.
+    If they repeat, as when a daemon has begun counting again, the epochs are numbered as they come.
+    """
     by_number = {epoch.first.epoch: epoch for epoch in epochs}
     return sorted(by_number.items()) if len(by_number) == len(epochs) else [*enumerate(epochs, 1)]
 
 
-def _rows(
+def _segment_rows(
     stretch: StoredStretch, origin: int, span_ns: range, warn: Warn
 ) -> Iterator[tuple[int, ...]]:
+    """Yield a row for each segment within `span_ns`, with its position counted from `origin`."""
     ends_ns = stretch.first.time_ns, stretch.last.end_ns
     if max(ends_ns) < span_ns.start or min(ends_ns) >= span_ns.stop:
         return
@@ -127,46 +157,65 @@ def _rows(
             yield counts_ahead(origin, s.first), s.span, s.time_ns, end_ns, s.bound_ns, s.status
 
 
-def _closed_up(pieces: Pieces) -> Pieces:
-    """Else each joint would be a nanosecond that never came, or came twice."""
-    pieces = pieces.take(pieces.end_ns > pieces.start_ns)
-    gaps_ns = pieces.first_ns[1:] - pieces.last_ns[:-1]
-    gaps_ns *= (pieces.start_ns[1:] == pieces.end_ns[:-1]) & (abs(gaps_ns) <= _JOINT_NS)
-    pieces.last_ns[:-1] += gaps_ns
-    pieces.bound_ns[:-1] += abs(gaps_ns)
-    return pieces
+def _close_rounding_gaps(clock_map: ClockMap) -> ClockMap:
+    """Return the map with each segment's last value moved to meet the next segment's first.
+
+    Only differences from rounding are closed, and they are added to the bound. Without this, the
+    inverse map would find a missing or a repeated nanosecond at each boundary.
+    """
+    clock_map = clock_map.take(clock_map.end_ns > clock_map.start_ns)
+    gaps_ns = clock_map.first_ns[1:] - clock_map.last_ns[:-1]
+    is_adjoining = clock_map.start_ns[1:] == clock_map.end_ns[:-1]
+    gaps_ns *= is_adjoining & (abs(gaps_ns) <= _ROUNDING_GAP_NS)
+    clock_map.last_ns[:-1] += gaps_ns
+    clock_map.bound_ns[:-1] += abs(gaps_ns)
+    return clock_map
 
 
-class Kind(enum.StrEnum):
-    """What the stamps are."""
+class StampKind(enum.StrEnum):
+    """What the stamps in the table are: the choices of --stamps."""
 
+    #: A counter's raw values, or a PHC's time. These need a history.
     TICKS = "ticks"
+    #: A free counter's nanoseconds, at its nominal rate.
     UNSTEERED = "unsteered"
+    #: Nanoseconds of CLOCK_REALTIME.
     REALTIME = "realtime"
 
 
-class Clocks:
-    def __init__(self, kind: Kind, history: History | None, span_ns: range, warn: Warn) -> None:
-        self.kind, self._history, self._span_ns, self._warn = kind, history, span_ns, warn
-        #: Each host's clocks. Where a history names no host, no two can be taken for one host's.
-        self._of_host: dict[str, list[str]] = {}
-        self._meant: dict[str, list[str]] = defaultdict(list)
-        for host, bare_names in history.clocks_by_host().items() if history else ():
-            for bare in bare_names:
-                name = f"{host}/{bare}" if host else bare
-                self._of_host.setdefault(host or bare, []).append(name)
-                for label in {name, bare, host} - {""}:
-                    self._meant[label].append(name)
-        self._hosts = {name: host for host, names in self._of_host.items() for name in names}
-        self.recorded, self.onto = cache(self._recorded), cache(self._onto)
+class FleetClocks:
+    """The clocks of all the hosts, by name.
 
-    def named(self, label: str) -> str:
-        """The clock that a name in the messages means. With no history, it is its own."""
-        if label in self._hosts:
+    A *label* is the text of a `from` or `to` cell. A *name* is the full name of a clock in the
+    histories, or else a label that no history has, which is taken as a host with one clock of its
+    own.
+    """
+
+    def __init__(
+        self, kind: StampKind, history: History | None, span_ns: range, warn: Warn
+    ) -> None:
+        """Index the clocks' names. A clock's segments within `span_ns` are read when first used."""
+        self.kind, self._history, self._span_ns, self._warn = kind, history, span_ns, warn
+        # `history.clock_names` would not do, as it includes clocks whose names have been lost.
+        by_host = history.clocks_by_host() if history else {}
+        self._index = ClockNames((host, clock) for host in by_host for clock in by_host[host])
+        self._names = frozenset(self._index.names)
+        #: The cached forms of `_recorded` and `_map_between`.
+        self.recorded, self.map_between = cache(self._recorded), cache(self._map_between)
+
+    def resolve(self, label: str) -> str:
+        """Return the name of the clock that a label means, or raise `Error` if it fits several.
+
+        A label is tried as a full name, then as a host, and then as a bare clock name. If the
+        stamps are system times, a host may have several clocks, because any of them can undo the
+        steering.
+        """
+        if self.has_history(label):
             return label
-        names = self._of_host.get(label) or self._meant.get(label) or [label]
-        if self.kind is Kind.REALTIME and label in self._of_host:
-            return next(iter(self._free_counters(label)), names[0])
+        on_host = self.clocks_of(label)
+        if on_host and self.kind is StampKind.REALTIME:
+            return next(iter(self._free_counters(label)), on_host[0])
+        names = on_host or self._index.matches(label) or [label]
         if len(names) > 1:
             raise Error(
                 f"{label!r:.80} may be {format_names(names)}; in the messages, name the clock that "
@@ -175,45 +224,60 @@ class Clocks:
         return names[0]
 
     def counts_time(self, label: str) -> bool:
-        if self.kind is not Kind.TICKS:
+        """Return whether a label's stamps may be written as times, in seconds with a fraction."""
+        if self.kind is not StampKind.TICKS:
             return True
-        clock = self.recorded(self.named(label))
-        return not clock or clock.about.is_phc
+        clock = self.recorded(self.resolve(label))
+        return not clock or clock.description.is_phc
 
     def has_history(self, name: str) -> bool:
-        return name in self._hosts
+        return name in self._names
 
-    def known(self) -> str:
-        return format_names(sorted(self._hosts)) or "none"
+    def format_known(self) -> str:
+        """Return the names of the histories' clocks, as a list for a message."""
+        return format_names(sorted(self._names)) or "none"
 
     def host_of(self, name: str) -> str:
-        return self._hosts.get(name, name)
+        """Return a clock's host. A clock whose host is not known counts as a host by itself."""
+        return (host_of(name) or name) if self.has_history(name) else name
 
-    def of_host(self, host: str) -> list[str]:
-        return self._of_host.get(host, [])
+    def clocks_of(self, host: str) -> list[str]:
+        """Return the names of a host's clocks that have a history."""
+        is_hostless_clock = "" in self._index.hosts_with(host)
+        return [host] * is_hostless_clock + self._index.on_host(host)
 
     def counter_for(self, name: str) -> str:
-        """A PHC is steered, so its NIC's free counter stands in for it, or else its host's."""
+        """Return the clock on which a clock's stamps are aligned.
+
+        That is the clock itself unless it is steered. A PHC is replaced by its NIC's free counter,
+        or else by another free counter of its host, if there is one.
+        """
         clock = self.recorded(name)
-        if not (clock and clock.about.is_phc):
+        if not (clock and clock.description.is_phc):
             return name
-        free, own = self._free_counters(self.host_of(name)), name.removesuffix(PHC_SUFFIX)
-        return own if own in free else next(iter(free), name)
+        free, same_nic = self._free_counters(self.host_of(name)), name.removesuffix(PHC_SUFFIX)
+        return same_nic if same_nic in free else next(iter(free), name)
 
     def _free_counters(self, host: str) -> list[str]:
-        """NICs' first, as a time in the messages may have been converted from one."""
-        held = {name: clock for name in self.of_host(host) if (clock := self.recorded(name))}
-        free = [name for name, clock in held.items() if not clock.about.is_phc]
-        return sorted(free, key=lambda name: held[name].about.source == "cpu")
+        """Return the names of a host's free counters, with the CPU's last.
 
-    def _recorded(self, name: str) -> Recorded | None:
-        if self._history and name in self._hosts:
+        A NIC's counter is preferred, because a time in the table may have been converted from it.
+        """
+        recorded = {name: clock for name in self.clocks_of(host) if (clock := self.recorded(name))}
+        free = [name for name, clock in recorded.items() if not clock.description.is_phc]
+        return sorted(free, key=lambda name: recorded[name].description.source == "cpu")
+
+    def _recorded(self, name: str) -> RecordedClock | None:
+        """Return a clock's axis, or None if it needs a history and none covers `span_ns`."""
+        if self._history and self.has_history(name):
             runs = device_named(self._history, name, self._warn).runs
-            return read_recorded(runs, self._span_ns, self._warn)
-        return None if self.kind is Kind.TICKS else as_given(self.kind is Kind.REALTIME)
+            return read_recorded_clock(runs, self._span_ns, self._warn)
+        if self.kind is StampKind.TICKS:
+            return None
+        return clock_without_history(counts_time=self.kind is StampKind.REALTIME)
 
-    def _onto(self, name: str, other: str) -> Pieces:
-        """From one clock of a host to another."""
-        ours, theirs = self.recorded(name), self.recorded(other)
-        assert ours and theirs
-        return ours.realtime.onto(theirs.realtime)
+    def _map_between(self, name: str, other: str) -> ClockMap:
+        """Return the map from the axis of one clock to that of another on the same host."""
+        source, target = self.recorded(name), self.recorded(other)
+        assert source and target
+        return source.realtime.onto(target.realtime)

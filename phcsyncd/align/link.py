@@ -1,18 +1,23 @@
-"""Two counters, and what the messages that passed both ways between them show.
+"""Bounds and estimates the offset between two counters, from the messages that went both ways.
 
-The bound on one link, from the rule that no message arrives before it leaves.
+A link joins a *first* counter to a *second*. Its *forward* messages go from the first to the
+second, and its *reverse* messages go back. A coarse straight line between the counters is
+subtracted from all the stamps, so an offset here is the second counter's departure from that line.
 
-A message's lag is its receiver's stamp less its sender's. That is its delay, which is not
-negative, plus the receiver's offset from the sender. So each lag is a ceiling on the offset.
+The bound rests on the rule that no message arrives before it leaves. A message's apparent delay is
+its true delay, which is not negative, plus the receiver's offset from the sender. So each apparent
+delay is an upper limit on that offset. If the offset's second derivative is at most A in size, then
+offset + A t^2 / 2 is convex. A convex curve that is below some points is also below every chord
+between them, and so below their lower convex hull. That gives an `UpperEnvelope` for each
+direction. The reverse envelope, negated, is a lower limit on the offset.
 
-If the offset bends by at most A, then offset + A t^2 / 2 is convex. A convex curve that is under
-some points is also under every chord between them, and so under their lower hull.
+The estimate is one smooth curve. The least forward apparent delays lie a constant above it, and the
+negated reverse ones lie as far below. The constant is half the least round trip. Either direction
+can therefore determine the curve while the other is queued. The fit is by iteratively reweighted
+least squares, in rounds that give a queued message less and less weight.
 
-The estimate on one link.
-
-It is one smooth curve, with the fastest lags out a constant above it, and those back as far below.
-The constant is half the least round trip. So either direction carries the curve while the other is
-queued. The fit is by least squares, in rounds that trust a queued message less and less.
+`fit_link` is the entry point. It drops a few impossible messages, and reports a `LinkFault` if no
+offset fits the rest.
 """
 
 import enum
@@ -25,107 +30,181 @@ import numpy as np
 from scipy.linalg import solveh_banded
 from scipy.optimize import isotonic_regression
 
-from phcsyncd.align.assumptions import Assumptions
-from phcsyncd.align.messages import Floats, Ints, Leg, Rows, Track, spell_ends, spells_of
+from phcsyncd.align.messages import (
+    CounterFlow,
+    CounterRun,
+    Floats,
+    Ints,
+    Rows,
+    run_ends,
+    run_numbers,
+)
+from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
 from phcsyncd.units import NS_PER_S
 
+#: A link may have MOST_DROPPED impossible messages in each ten minutes, if they are no more than a
+#: tenth of their direction. With more, the link is contradictory.
+MOST_DROPPED, _DROP_PERIOD_S, _MOST_DROPPED_SHARE = 10, 600, 0.1
+#: A short link's bins are made narrower, so that it has at least this many.
+_LEAST_BINS = 64
+#: The coarse line is computed from about this many messages in each direction.
+_SAMPLES = 256
+#: If the coarse line's slope is wrong by more than this, it hides which message of a bin was the
+#: fastest. The slope is then corrected and the link is fitted again, up to _MOST_FITS times in all.
+_REFIT_SLOPE_PPB, _MOST_FITS = 1000, 3
+#: Two counters whose rates differ by more than this ratio can't both be counting nanoseconds.
+_MOST_RATIO = 1.25
 
-class Lags(NamedTuple):
-    """Of messages in one direction."""
-
-    at_s: Floats
-    lag_ns: Floats
-
-    def take(self, indices: Ints) -> "Lags":
-        return Lags(self.at_s[indices], self.lag_ns[indices])
-
-
-def fastest(lags: Lags, bin_s: float) -> Ints:
-    """The message with the least lag in each bin, and the first and the last, in order of time."""
-    first, last = lags.at_s.argmin(), lags.at_s.argmax()
-    bins = ((lags.at_s - lags.at_s[first]) / bin_s).astype(np.int64)
-    least_ns = np.full(bins[last] + 1, np.inf)
-    np.minimum.at(least_ns, bins, lags.lag_ns)
-    ties = np.flatnonzero(lags.lag_ns == least_ns[bins])
-    chosen = np.append(ties[np.unique(bins[ties], return_index=True)[1]], [first, last])
-    distinct: Ints = chosen[np.unique(lags.at_s[chosen], return_index=True)[1]]
-    return distinct
-
-
-class Ceiling:
-    """The most that an offset can be, if it is under these lags, whose times rise."""
-
-    def __init__(self, lags: Lags, drift_limit: float) -> None:
-        self._half_drift = drift_limit / 2
-        bent_ns = lags.lag_ns + self._half_drift * lags.at_s**2
-        steps_s = np.diff(lags.at_s)
-        # The lower hull's slopes are the nearest to the points' own that never fall.
-        hull = isotonic_regression(np.diff(bent_ns) / steps_s, weights=steps_s)
-        #: The indices of the lags that it rests on.
-        self.corners: Ints = hull.blocks
-        self._at_s, self._bent_ns = lags.at_s[self.corners], bent_ns[self.corners]
-        self.since_s, self.until_s = float(lags.at_s[0]), float(lags.at_s[-1])
-
-    def at(self, at_s: Floats) -> Floats:
-        """Infinite before the first lag and after the last."""
-        chord_ns: Floats = np.interp(at_s, self._at_s, self._bent_ns, left=np.inf, right=np.inf)
-        return chord_ns - self._half_drift * at_s**2
-
-    def corners_around(self, at_s: float) -> Ints:
-        after = int(np.searchsorted(self._at_s, at_s))
-        return self.corners[max(after - 1, 0) : after + 1]
-
-
-def without_impossible(
-    sides: list[Lags], drift_limit: float, most_dropped: int
-) -> list[Lags] | None:
-    """Drop the lags that put one direction's ceiling under the other's floor, if they are few."""
-    for _ in range(most_dropped + 1):
-        ceilings, overlaps_ns = _overlaps(sides, drift_limit)
-        side = int(overlaps_ns[1].max() > overlaps_ns[0].max())
-        worst = int(overlaps_ns[side].argmax())
-        if not overlaps_ns[side][worst]:
-            return sides
-        # The fault is this message's, or that of one which the other direction's ceiling rests on.
-        blamed = ceilings[1 - side].corners_around(sides[side].at_s[worst])
-        suspects = [(side, worst), *((1 - side, int(corner)) for corner in blamed)]
-        trials = [_without(sides, *each) for each in suspects if len(sides[each[0]].at_s) > 2]
-        if not trials:
-            break
-        sides = min(trials, key=lambda trial: sum(map(np.sum, _overlaps(trial, drift_limit)[1])))
-    return None
-
-
-def _overlaps(sides: list[Lags], drift_limit: float) -> tuple[list[Ceiling], list[Floats]]:
-    """Each direction's ceiling, and by how much each lag is less than the other's allows."""
-    ceilings = [Ceiling(lags, drift_limit) for lags in sides]
-    pairs = zip(sides, reversed(ceilings), strict=True)
-    return ceilings, [np.maximum(-lags.lag_ns - other.at(lags.at_s), 0) for lags, other in pairs]
-
-
-def _without(sides: list[Lags], side: int, index: int) -> list[Lags]:
-    fewer = Lags(*(np.delete(column, index) for column in sides[side]))
-    return [fewer if i == side else lags for i, lags in enumerate(sides)]
-
-
-#: At the start and in each round, the queueing at which a message is trusted by half.
+#: The queueing delay at which `_unqueued_score` is a half: at the start of a fit, and in each
+#: round.
 _START_TOLERANCE_NS, _TOLERANCES_NS = 3200, (800, 400, 200, 100, 50, 50, 50, 50)
-#: The weight at first of a message that is on no hull, and the least of any later.
+#: The initial weight of a message that is no vertex of an envelope, and the least weight of any
+#: message.
 _START_WEIGHT, _LEAST_WEIGHT = 1e-6, 1e-10
-#: The round trip is first taken from the narrowest tenth of the gap between the hulls.
+#: The first estimate of the round trip is this quantile of the gap between the two envelopes.
 _UNQUEUED_SHARE = 0.1
-#: A stiffer curve is no straighter, and its equations are ill-conditioned.
+#: The cap on the curvature penalty. A larger one makes the curve no straighter, and makes its
+#: equations ill-conditioned.
 _MOST_PENALTY = 1e3
-#: A knot is supported by the messages this near.
+#: A knot's support comes from the weights of the messages within this time of it.
 _SUPPORT_S = 1.0
+#: Every knot has some support, because the network takes a weight of zero to mean that there is no
+#: bound.
 _LEAST_SUPPORT = 1e-4
 
 
-class Curve(NamedTuple):
+class DriftAssumptions(NamedTuple):
+    """What is assumed about the clocks' drift, and the tuning of the estimate that suits it."""
+
+    #: The fastest that the frequency difference of two clocks may change, in ppb a second. The
+    #: bounds are valid if this holds, whatever the other fields are.
+    drift_limit: float
+    #: The width of a bin. In each direction, only the fastest message of each bin is used.
+    bin_s: float
+    #: The time between the knots of a link's curve, and between those of the network's solution.
+    link_knot_s: float
+    network_knot_s: float
+    #: The weight of the penalty on a curve's squared curvature, in s^3.
+    stiffness: float
+    #: A fit is started from the envelopes for each of these drifts, in ppb a second.
+    start_drifts: tuple[float, ...]
+
+
+#: For free counters, each of which may drift as fast as the clock model allows.
+FREE = DriftAssumptions(2 * DRIFT_LIMIT_PPB_PER_S, 0.25, 1.0, 0.5, 30.0, (25, 100, 400))
+#: For steered clocks. A time daemon may change its clock's frequency as it likes, so this limit is
+#: only what NTP usually keeps to.
+STEERED = DriftAssumptions(20_000, 0.125, 0.25, 0.25, 0.01, (400, 1500, 6000))
+
+
+class ApparentDelays(NamedTuple):
+    """The apparent delays of messages in one direction, and their times by the first counter."""
+
+    at_s: Floats
+    delay_ns: Floats
+
+    def take(self, indices: Ints) -> "ApparentDelays":
+        return ApparentDelays(self.at_s[indices], self.delay_ns[indices])
+
+
+def fastest(apparent: ApparentDelays, bin_s: float) -> Ints:
+    """Return the indices of the fastest message of each bin, and of the first and last messages.
+
+    They are in order of time, and no two have the same time.
+    """
+    first, last = apparent.at_s.argmin(), apparent.at_s.argmax()
+    bins = ((apparent.at_s - apparent.at_s[first]) / bin_s).astype(np.int64)
+    least_ns = np.full(bins[last] + 1, np.inf)
+    np.minimum.at(least_ns, bins, apparent.delay_ns)
+    ties = np.flatnonzero(apparent.delay_ns == least_ns[bins])
+    chosen = np.append(ties[np.unique(bins[ties], return_index=True)[1]], [first, last])
+    distinct: Ints = chosen[np.unique(apparent.at_s[chosen], return_index=True)[1]]
+    return distinct
+
+
+class UpperEnvelope:
+    """The largest offset, at each time, that one direction's apparent delays allow."""
+
+    def __init__(self, apparent: ApparentDelays, drift_limit: float) -> None:
+        """Build the envelope from apparent delays whose times strictly increase."""
+        self._half_drift = drift_limit / 2
+        convex_ns = apparent.delay_ns + self._half_drift * apparent.at_s**2
+        steps_s = np.diff(apparent.at_s)
+        # The slopes of the lower hull are the isotonic regression of the slopes between the points:
+        # the nearest sequence that never decreases.
+        hull = isotonic_regression(np.diff(convex_ns) / steps_s, weights=steps_s)
+        #: The indices of the apparent delays that are vertices of the hull.
+        self.vertices: Ints = hull.blocks
+        self._at_s, self._convex_ns = apparent.at_s[self.vertices], convex_ns[self.vertices]
+        self.since_s, self.until_s = float(apparent.at_s[0]), float(apparent.at_s[-1])
+
+    def at(self, at_s: Floats) -> Floats:
+        """Return the envelope at some times. It is infinite outside the messages' span."""
+        chord_ns: Floats = np.interp(at_s, self._at_s, self._convex_ns, left=np.inf, right=np.inf)
+        return chord_ns - self._half_drift * at_s**2
+
+    def vertices_around(self, at_s: float) -> Ints:
+        """Return the indices of the vertices just before and after a time."""
+        after = int(np.searchsorted(self._at_s, at_s))
+        return self.vertices[max(after - 1, 0) : after + 1]
+
+
+def _without_impossible(
+    directions: list[ApparentDelays], drift_limit: float, most_dropped: int
+) -> list[ApparentDelays] | None:
+    """Return both directions without the messages that make their envelopes cross.
+
+    The worst crossing is removed in each round, by dropping the message whose removal leaves the
+    least overlap. Return None if more than `most_dropped` would have to go.
+    """
+    for _ in range(most_dropped + 1):
+        envelopes, overlaps_ns = _overlaps(directions, drift_limit)
+        direction = int(overlaps_ns[1].max() > overlaps_ns[0].max())
+        worst = int(overlaps_ns[direction].argmax())
+        if not overlaps_ns[direction][worst]:
+            return directions
+        # Either this message is wrong, or one of the two that define the other direction's envelope
+        # at its time.
+        neighbours = envelopes[1 - direction].vertices_around(directions[direction].at_s[worst])
+        suspects = [(direction, worst), *((1 - direction, int(vertex)) for vertex in neighbours)]
+        trials = [
+            _without(directions, *each) for each in suspects if len(directions[each[0]].at_s) > 2
+        ]
+        if not trials:
+            break
+        directions = min(
+            trials, key=lambda trial: sum(map(np.sum, _overlaps(trial, drift_limit)[1]))
+        )
+    return None
+
+
+def _overlaps(
+    directions: list[ApparentDelays], drift_limit: float
+) -> tuple[list[UpperEnvelope], list[Floats]]:
+    """Return each direction's envelope, and how far each message is below what the other allows."""
+    envelopes = [UpperEnvelope(apparent, drift_limit) for apparent in directions]
+    pairs = zip(directions, reversed(envelopes), strict=True)
+    return envelopes, [
+        np.maximum(-apparent.delay_ns - other.at(apparent.at_s), 0) for apparent, other in pairs
+    ]
+
+
+def _without(directions: list[ApparentDelays], direction: int, index: int) -> list[ApparentDelays]:
+    """Return both directions, with one message of one of them removed."""
+    fewer = ApparentDelays(*(np.delete(column, index) for column in directions[direction]))
+    return [fewer if i == direction else apparent for i, apparent in enumerate(directions)]
+
+
+class OffsetCurve(NamedTuple):
+    """The estimated offset of a link, which is linear between evenly spaced knots."""
+
     knots_s: Floats
     offset_ns: Floats
-    #: From near 0, where no unqueued message is near a knot, to near 1.
+    #: How well the messages determine each knot: near 0 if no unqueued message is close, and up to
+    #: about 1.
     support: Floats
+    #: Half the least round trip, which is taken as the delay of an unqueued message in either
+    #: direction.
     half_trip_ns: float
 
     def at(self, at_s: Floats) -> Floats:
@@ -133,63 +212,90 @@ class Curve(NamedTuple):
 
     @property
     def slope_ppb(self) -> float:
+        """The mean slope, from the first knot to the last."""
         return float(np.diff(self.offset_ns[[0, -1]])[0] / np.ptp(self.knots_s))
 
 
-def fit(out: Lags, back: Lags, assumed: Assumptions) -> Curve:
-    """A stiff start bridges long queues, and a supple one follows a restless oscillator."""
-    problem = _Problem(out, back, assumed)
-    _, curve = min(map(problem.solve, assumed.start_drifts), key=lambda solved: solved[0])
+def _fit_curve(
+    forward: ApparentDelays, reverse: ApparentDelays, assumptions: DriftAssumptions
+) -> OffsetCurve:
+    """Fit the curve from several starting points, and return the best fit.
+
+    Starting from a low drift bridges long periods of queueing. Starting from a high drift follows
+    an oscillator whose frequency wanders.
+    """
+    problem = _CurveFit(forward, reverse, assumptions)
+    _, curve = min(map(problem.solve, assumptions.start_drifts), key=lambda solved: solved[0])
     return curve
 
 
-class _Problem:
-    def __init__(self, out: Lags, back: Lags, assumed: Assumptions) -> None:
-        self._out, self._back = out, back
-        self._at_s = np.concatenate([out.at_s, back.at_s])
-        self._lag_ns = np.concatenate([out.lag_ns, back.lag_ns])
-        self._sides = slice(len(out.at_s)), slice(len(out.at_s), None)
-        self._sign = np.repeat([1.0, -1.0], [len(out.at_s), len(back.at_s)])
+class _CurveFit:
+    """The penalised least-squares problem whose solution is a link's curve.
+
+    The unknowns are the offsets at the knots. Each message touches two neighbouring knots, so the
+    normal equations are banded, and are solved in linear time.
+    """
+
+    def __init__(
+        self, forward: ApparentDelays, reverse: ApparentDelays, assumptions: DriftAssumptions
+    ) -> None:
+        self._forward, self._reverse = forward, reverse
+        self._at_s = np.concatenate([forward.at_s, reverse.at_s])
+        self._apparent_ns = np.concatenate([forward.delay_ns, reverse.delay_ns])
+        self._directions = slice(len(forward.at_s)), slice(len(forward.at_s), None)
+        self._sign = np.repeat([1.0, -1.0], [len(forward.at_s), len(reverse.at_s)])
 
         since_s, length_s = self._at_s.min(), np.ptp(self._at_s)
-        steps = max(math.ceil(length_s / assumed.link_knot_s), 2)
+        steps = max(math.ceil(length_s / assumptions.link_knot_s), 2)
         self._knots_s = np.linspace(since_s, since_s + length_s, steps + 1)
-        places = (self._at_s - since_s) * (steps / length_s)
-        #: Each message lies this share of the way from one knot to the next.
-        self._knot = np.minimum(places.astype(np.int64), steps - 1)
-        self._share = places - self._knot
+        positions = (self._at_s - since_s) * (steps / length_s)
+        #: For each message, the knot before it, and its share of the way from there to the next.
+        self._knot = np.minimum(positions.astype(np.int64), steps - 1)
+        self._share = positions - self._knot
 
-        # The penalty is on squared second differences, which give a matrix of five bands.
-        bends = np.full(steps - 1, min(assumed.stiffness * (steps / length_s) ** 3, _MOST_PENALTY))
-        self._bands = np.array([np.convolve(bends, b) for b in ([1, 4, 1], [-2, -2, 0], [1, 0, 0])])
+        # The penalty is on squared second differences, which give a symmetric matrix of five bands.
+        # The diagonal and the two bands below it are stored.
+        penalties = np.full(
+            steps - 1, min(assumptions.stiffness * (steps / length_s) ** 3, _MOST_PENALTY)
+        )
+        self._bands = np.array(
+            [np.convolve(penalties, b) for b in ([1, 4, 1], [-2, -2, 0], [1, 0, 0])]
+        )
 
-    def solve(self, start_drift: float) -> tuple[float, Curve]:
-        """Return how far the curve lies from the messages, and the curve."""
+    def solve(self, start_drift: float) -> tuple[float, OffsetCurve]:
+        """Fit from one starting point. Return the weighted squared residual and the curve."""
         weight, half_trip_ns = self._start(start_drift)
         for tolerance_ns in _TOLERANCES_NS:
-            offset_ns = self._smoothed(self._sign * (self._lag_ns - half_trip_ns), weight)
+            offset_ns = self._smoothed(self._sign * (self._apparent_ns - half_trip_ns), weight)
             fitted_ns = offset_ns[self._knot] + self._share * np.diff(offset_ns)[self._knot]
-            queueing_ns = self._lag_ns - self._sign * fitted_ns - half_trip_ns
-            trust = _trust(queueing_ns, tolerance_ns)
-            weight = np.maximum(trust**2, _LEAST_WEIGHT)
-            for side in self._sides:
-                half_trip_ns += weight[side] @ queueing_ns[side] / weight[side].sum() / 2
-        # To count the curvature too would favour a smooth curve that misses the messages.
-        miss = float(trust @ queueing_ns**2)
-        return miss, Curve(self._knots_s, offset_ns, self._support(weight), half_trip_ns)
+            queueing_ns = self._apparent_ns - self._sign * fitted_ns - half_trip_ns
+            score = _unqueued_score(queueing_ns, tolerance_ns)
+            weight = np.maximum(score**2, _LEAST_WEIGHT)
+            for direction in self._directions:
+                half_trip_ns += (
+                    weight[direction] @ queueing_ns[direction] / weight[direction].sum() / 2
+                )
+        # The curvature penalty is left out, because it would favour a smooth curve that misses the
+        # messages.
+        misfit = float(score @ queueing_ns**2)
+        return misfit, OffsetCurve(self._knots_s, offset_ns, self._support(weight), half_trip_ns)
 
     def _start(self, drift: float) -> tuple[Floats, float]:
-        ceilings = Ceiling(self._out, drift), Ceiling(self._back, drift)
-        gaps_ns = ceilings[0].at(self._at_s) + ceilings[1].at(self._at_s)
+        """Return the initial weights and half round trip, from the envelopes for a given drift."""
+        envelopes = UpperEnvelope(self._forward, drift), UpperEnvelope(self._reverse, drift)
+        gaps_ns = envelopes[0].at(self._at_s) + envelopes[1].at(self._at_s)
         trip_ns = float(np.quantile(gaps_ns[np.isfinite(gaps_ns)], _UNQUEUED_SHARE))
         weight = np.full(len(self._at_s), _START_WEIGHT)
-        for side, ceiling in zip(self._sides, ceilings, strict=True):
-            weight[side][ceiling.corners[1:-1]] = 1  # a hull's ends are on it however late they are
-        # So are the corners near them, if the run begins or ends in a queue.
-        weight *= _trust(gaps_ns - trip_ns, _START_TOLERANCE_NS) ** 2
+        for direction, envelope in zip(self._directions, envelopes, strict=True):
+            # The first and last messages are always vertices, however long they queued.
+            weight[direction][envelope.vertices[1:-1]] = 1
+        # If the link begins or ends during queueing, the vertices near that end were queued too.
+        # The gap between the envelopes is wide there, so it is used to reduce their weight.
+        weight *= _unqueued_score(gaps_ns - trip_ns, _START_TOLERANCE_NS) ** 2
         return np.maximum(weight, _LEAST_WEIGHT), trip_ns / 2
 
     def _smoothed(self, value_ns: Floats, weight: Floats) -> Floats:
+        """Return the offsets at the knots that best fit a weighted value for each message."""
         after = weight * self._share
         before = weight - after
         bands = self._bands.copy()
@@ -200,12 +306,14 @@ class _Problem:
         return offset_ns
 
     def _onto_knots(self, before: Floats, after: Floats) -> Floats:
+        """Sum, for each knot, what the messages contribute to the knots before and after them."""
         sums = np.zeros(len(self._knots_s))
         sums[:-1] = np.bincount(self._knot, before, len(sums) - 1)
         sums[1:] += np.bincount(self._knot, after, len(sums) - 1)
         return sums
 
     def _support(self, weight: Floats) -> Floats:
+        """Return each knot's support, from the total weight of the messages near it."""
         order = np.argsort(self._at_s, kind="stable")
         at_s, total = self._at_s[order], np.cumsum(weight[order])
         near = np.interp(self._knots_s + _SUPPORT_S, at_s, total)
@@ -213,214 +321,267 @@ class _Problem:
         return near / (near + 1) + _LEAST_SUPPORT
 
 
-def _trust(queueing_ns: Floats, tolerance_ns: float) -> Floats:
+def _unqueued_score(queueing_ns: Floats, tolerance_ns: float) -> Floats:
+    """Return a score that is 1 for a message with no queueing, and falls towards 0 with more."""
     return 1 / (1 + (np.maximum(queueing_ns, 0) / tolerance_ns) ** 2)
 
 
-#: A link may have this many impossible messages in each ten minutes, if they are few of all.
-MOST_DROPPED, _DROPPED_PER_S, _MOST_DROPPED_SHARE = 10, 600, 0.1
-#: A short link's bins are narrower, so that it has this many.
-_LEAST_BINS = 64
-#: The rough line is from so many messages each way.
-_SAMPLES = 256
-#: Where that is off by more than this, it hides which message of a bin was the fastest.
-_ROUGH_SLOPE_PPB, _MOST_FITS = 1000, 3
-#: Counters whose rates are further apart do not count the same unit.
-_MOST_RATIO = 1.25
+class LinkFault(enum.Enum):
+    """The reason that no offset fits the messages of a link."""
 
-
-class Fault(enum.Enum):
-    """Why messages are contradictory."""
-
+    #: Too many messages would have arrived before they left.
     IMPOSSIBLE = enum.auto()
-    #: The same, but they would fit if each had gone the other way.
-    TURNED = enum.auto()
+    #: As IMPOSSIBLE, but the messages would fit if each had gone the other way.
+    REVERSED = enum.auto()
+    #: The two counters run at very different rates.
     RATES = enum.auto()
+    #: The link fits by itself, but lies on a loop of links that no offsets fit.
     LOOP = enum.auto()
 
 
-class Spell(NamedTuple):
-    """The messages between two tracks, with no long silence among them."""
+class Exchange(NamedTuple):
+    """The messages in both directions between two counters' runs, with no long silence."""
 
-    first: Track
-    second: Track
-    out: Leg
-    back: Leg
+    first: CounterRun
+    second: CounterRun
+    forward: CounterFlow
+    reverse: CounterFlow
 
-    def turned(self) -> "Spell":
-        return self._replace(out=self.back.turned(), back=self.out.turned())
+    def reversed(self) -> "Exchange":
+        """Return the exchange as it would be if every message had gone the other way."""
+        return self._replace(forward=self.reverse.reversed(), reverse=self.forward.reversed())
 
     @property
     def ends_ns(self) -> tuple[int, int]:
-        """By the first's counter."""
-        ours = self.out.sent_ns, self.back.received_ns
-        return min(int(ns.min()) for ns in ours), max(int(ns.max()) for ns in ours)
+        """The times of the first and the last message, on the first counter's axis."""
+        stamps_ns = self.forward.sent_ns, self.reverse.received_ns
+        return min(int(ns.min()) for ns in stamps_ns), max(int(ns.max()) for ns in stamps_ns)
 
     @property
-    def shared_s(self) -> float:
-        """For how long messages passed both ways."""
-        ours = self.out.sent_ns, self.back.received_ns
-        return (min(int(ns.max()) for ns in ours) - max(int(ns.min()) for ns in ours)) / NS_PER_S
+    def overlap_s(self) -> float:
+        """How long the two directions overlap in time. It is negative if they do not."""
+        stamps_ns = self.forward.sent_ns, self.reverse.received_ns
+        since_ns = max(int(ns.min()) for ns in stamps_ns)
+        until_ns = min(int(ns.max()) for ns in stamps_ns)
+        return (until_ns - since_ns) / NS_PER_S
 
 
-def spells(first: Track, second: Track, out: Leg, back: Leg) -> Iterator[Spell]:
-    starts_ns, _ = spell_ends([out.sent_ns, back.received_ns])
-    backs = dict(back.split(spells_of(back.received_ns, starts_ns)))
-    for number, part in out.split(spells_of(out.sent_ns, starts_ns)):
-        if number in backs and (spell := Spell(first, second, part, backs[number])).shared_s > 0:
-            yield spell
+def exchanges_between(
+    first: CounterRun, second: CounterRun, forward: CounterFlow, reverse: CounterFlow
+) -> Iterator[Exchange]:
+    """Split the messages between two runs at long silences, and yield the two-way parts.
+
+    The counters' runs may continue through such a silence, on their messages with other hosts.
+    """
+    starts_ns, _ = run_ends([forward.sent_ns, reverse.received_ns])
+    reverse_parts = dict(reverse.split(run_numbers(reverse.received_ns, starts_ns)))
+    for number, part in forward.split(run_numbers(forward.sent_ns, starts_ns)):
+        if (
+            number in reverse_parts
+            and (exchange := Exchange(first, second, part, reverse_parts[number])).overlap_s > 0
+        ):
+            yield exchange
 
 
-class Line(NamedTuple):
-    """Roughly the second counter, by the first. Its origins are taken off before any float."""
+class CoarseLine(NamedTuple):
+    """A straight line that gives the second counter roughly, from the first.
+
+    It passes through (first_ns, second_ns) with the slope `ratio`. That point is subtracted in
+    integers, so that what remains is small enough for floats. It is also the link's time 0.
+    """
 
     first_ns: int
     second_ns: int
     ratio: float
 
-    def lags(self, leg: Leg, is_out: bool) -> Lags:
-        """Both directions are timed by the first counter, and measured in the second's ns."""
-        ours, theirs = (leg.sent_ns, leg.received_ns)[:: 1 if is_out else -1]
-        since_ns = ours - self.first_ns
-        ahead_ns = (theirs - self.second_ns) - since_ns * self.ratio
-        return Lags(since_ns / NS_PER_S, ahead_ns if is_out else -ahead_ns)
+    def apparent_delays(self, flow: CounterFlow, is_forward: bool) -> ApparentDelays:
+        """Return a flow's apparent delays, with this line subtracted.
+
+        In both directions the times are the first counter's, and the delays are in the second's
+        nanoseconds.
+        """
+        stamps_ns = flow.sent_ns, flow.received_ns
+        first_stamps_ns, second_stamps_ns = stamps_ns if is_forward else stamps_ns[::-1]
+        since_ns = first_stamps_ns - self.first_ns
+        ahead_ns = (second_stamps_ns - self.second_ns) - since_ns * self.ratio
+        return ApparentDelays(since_ns / NS_PER_S, ahead_ns if is_forward else -ahead_ns)
 
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    first: Track
-    second: Track
-    line: Line
-    #: On the second's offset from the line, and on the same negated.
-    out: Ceiling
-    back: Ceiling
-    curve: Curve
-    #: Its first and last message, by the first's counter.
+    """The bounds and the estimate of the offset between two counters, over one exchange."""
+
+    first: CounterRun
+    second: CounterRun
+    line: CoarseLine
+    #: The upper envelopes of the second counter's offset from the line, and of that offset negated.
+    forward: UpperEnvelope
+    reverse: UpperEnvelope
+    curve: OffsetCurve
+    #: The times of the first and the last message, on the first counter's axis.
     ends_ns: tuple[int, int]
-    #: The rows that were impossible.
+    #: The rows that were dropped as impossible.
     dropped: Rows
-    #: What its estimate counts for, beside other links'.
+    #: The weight of this link's estimate in the network, relative to other links'.
     weight: float = 1.0
 
     @property
     def since_s(self) -> float:
-        return max(self.out.since_s, self.back.since_s)
+        """The link's time from which both directions bound the offset."""
+        return max(self.forward.since_s, self.reverse.since_s)
 
     @property
     def until_s(self) -> float:
-        return min(self.out.until_s, self.back.until_s)
+        """The link's time up to which both directions bound the offset."""
+        return min(self.forward.until_s, self.reverse.until_s)
 
     @property
     def bounded_ns(self) -> tuple[int, int]:
-        """The same, by the first's counter."""
+        """`since_s` and `until_s` on the first counter's axis, rounded inwards."""
         since_ns, until_ns = math.ceil(self.since_s * NS_PER_S), math.floor(self.until_s * NS_PER_S)
         return self.line.first_ns + since_ns + 1, self.line.first_ns + until_ns - 1
 
     @property
     def second_bounded_ns(self) -> tuple[int, int]:
-        """Roughly the same, by the second's."""
+        """`since_s` and `until_s` on the second counter's axis, approximately."""
         start_ns, second_ns = self.line.second_ns, self.line.ratio * NS_PER_S
         return start_ns + int(self.since_s * second_ns), start_ns + int(self.until_s * second_ns)
 
     @property
     def ratio(self) -> float:
-        """The second's rate over the first's, or 1 if the link is too short to tell."""
-        parting_ns = abs(self.line.ratio - 1) * (self.until_s - self.since_s) * NS_PER_S
-        return self.line.ratio if parting_ns > 4 * abs(self.curve.half_trip_ns) else 1.0
+        """The second counter's rate over the first's, or 1 if the link is too short to tell.
+
+        The rate is accepted if it moves the offset by more than two round trips over the link's
+        length.
+        """
+        divergence_ns = abs(self.line.ratio - 1) * (self.until_s - self.since_s) * NS_PER_S
+        return self.line.ratio if divergence_ns > 4 * abs(self.curve.half_trip_ns) else 1.0
 
 
-def link_of(spell: Spell, assumed: Assumptions) -> Link | Fault:
-    line = _rough_line(spell)
+def fit_link(exchange: Exchange, assumptions: DriftAssumptions) -> Link | LinkFault:
+    """Return the link that an exchange gives, or the reason that its messages are contradictory."""
+    line = _coarse_line(exchange)
     if not 1 / _MOST_RATIO < line.ratio < _MOST_RATIO:
-        return Fault.RATES
-    link = _fitted(spell, line, assumed)
-    return link or (Fault.TURNED if _fitted(spell.turned(), line, assumed) else Fault.IMPOSSIBLE)
+        return LinkFault.RATES
+    if link := _fit_with_refinement(exchange, line, assumptions):
+        return link
+    if _fit_with_refinement(exchange.reversed(), line, assumptions):
+        return LinkFault.REVERSED
+    return LinkFault.IMPOSSIBLE
 
 
-def _rough_line(spell: Spell) -> Line:
-    """By medians, as some stamps are late, and a few may be wrong."""
-    out, back = _sampled(spell.out), _sampled(spell.back)
+def _coarse_line(exchange: Exchange) -> CoarseLine:
+    """Return the coarse line. It uses medians, because some stamps are late and a few are wrong."""
+    forward, reverse = _sampled(exchange.forward), _sampled(exchange.reverse)
     slopes = np.append(
-        _slopes(out.sent_ns, out.received_ns), _slopes(back.received_ns, back.sent_ns)
+        _slopes(forward.sent_ns, forward.received_ns), _slopes(reverse.received_ns, reverse.sent_ns)
     )
     ratio = float(np.median(slopes))
-    # A link of a few milliseconds shows more of its queues than of its rates.
+    # Over a few milliseconds, queueing affects the slopes more than the rates do. So a ratio that
+    # is within the slopes' own scatter of 1 is taken as 1.
     if abs(ratio - 1) <= np.median(np.abs(slopes - ratio)):
         ratio = 1.0
-    middle = len(out.rows) // 2
-    line = Line(int(out.sent_ns[middle]), int(out.received_ns[middle]), ratio)
-    return line._replace(second_ns=line.second_ns + int(np.median(line.lags(out, True).lag_ns)))
+    middle = len(forward.rows) // 2
+    line = CoarseLine(int(forward.sent_ns[middle]), int(forward.received_ns[middle]), ratio)
+    return line._replace(
+        second_ns=line.second_ns + int(np.median(line.apparent_delays(forward, True).delay_ns))
+    )
 
 
-def _sampled(leg: Leg) -> Leg:
-    ends = [end(ns) for ns in (leg.sent_ns, leg.received_ns) for end in (np.argmin, np.argmax)]
-    return leg.take(np.union1d(np.linspace(0, len(leg.rows) - 1, _SAMPLES).astype(np.int64), ends))
+def _sampled(flow: CounterFlow) -> CounterFlow:
+    """Return evenly spaced rows of a flow, with those that have the earliest and latest stamps."""
+    ends = [end(ns) for ns in (flow.sent_ns, flow.received_ns) for end in (np.argmin, np.argmax)]
+    return flow.take(
+        np.union1d(np.linspace(0, len(flow.rows) - 1, _SAMPLES).astype(np.int64), ends)
+    )
 
 
-def _slopes(ours_ns: Ints, theirs_ns: Ints) -> Floats:
-    """From each message of the first half to its like in the second."""
-    order = np.unique(ours_ns, return_index=True)[1]
+def _slopes(first_ns: Ints, second_ns: Ints) -> Floats:
+    """Return the slope from each message in the earlier half to its counterpart in the later."""
+    order = np.unique(first_ns, return_index=True)[1]
     early, late = order[: len(order) // 2], order[-(len(order) // 2) :]
-    return (theirs_ns[late] - theirs_ns[early]) / (ours_ns[late] - ours_ns[early])
+    return (second_ns[late] - second_ns[early]) / (first_ns[late] - first_ns[early])
 
 
-def _fitted(spell: Spell, line: Line, assumed: Assumptions) -> Link | None:
+def _fit_with_refinement(
+    exchange: Exchange, line: CoarseLine, assumptions: DriftAssumptions
+) -> Link | None:
+    """Fit a link, and refit it while the curve shows that the coarse line's slope is far off."""
     for _ in range(_MOST_FITS):
-        link = _fitted_on(spell, line, assumed)
-        if not link or abs(link.curve.slope_ppb) < _ROUGH_SLOPE_PPB:
+        link = _fit_on_line(exchange, line, assumptions)
+        if not link or abs(link.curve.slope_ppb) < _REFIT_SLOPE_PPB:
             break
         line = line._replace(ratio=line.ratio + link.curve.slope_ppb / NS_PER_S)
     return link
 
 
-def _fitted_on(spell: Spell, line: Line, assumed: Assumptions) -> Link | None:
-    every = line.lags(spell.out, True), line.lags(spell.back, False)
-    bin_s = min(assumed.bin_s, max(float(np.ptp(lags.at_s)) for lags in every) / _LEAST_BINS)
-    out, back = _Side(spell.out, every[0], bin_s), _Side(spell.back, every[1], bin_s)
-    most_dropped = MOST_DROPPED * math.ceil(spell.shared_s / _DROPPED_PER_S)
-    kept = without_impossible([out.loosened(), back.loosened()], assumed.drift_limit, most_dropped)
+def _fit_on_line(
+    exchange: Exchange, line: CoarseLine, assumptions: DriftAssumptions
+) -> Link | None:
+    """Fit a link relative to one coarse line, or return None if the messages are contradictory."""
+    forward_delays = line.apparent_delays(exchange.forward, True)
+    reverse_delays = line.apparent_delays(exchange.reverse, False)
+    length_s = max(float(np.ptp(each.at_s)) for each in (forward_delays, reverse_delays))
+    bin_s = min(assumptions.bin_s, length_s / _LEAST_BINS)
+    forward = _DirectionSample(exchange.forward, forward_delays, bin_s)
+    reverse = _DirectionSample(exchange.reverse, reverse_delays, bin_s)
+    most_dropped = MOST_DROPPED * math.ceil(exchange.overlap_s / _DROP_PERIOD_S)
+    kept = _without_impossible(
+        [forward.with_slack(), reverse.with_slack()], assumptions.drift_limit, most_dropped
+    )
     if not kept:
         return None
-    ceilings = [Ceiling(lags, assumed.drift_limit) for lags in kept]
-    dropped = out.drop(kept[0], ceilings[1]), back.drop(kept[1], ceilings[0])
-    if sum(map(len, dropped)) > most_dropped or not (out.is_mostly_sound and back.is_mostly_sound):
+    envelopes = [UpperEnvelope(apparent, assumptions.drift_limit) for apparent in kept]
+    dropped = forward.drop(kept[0], envelopes[1]), reverse.drop(kept[1], envelopes[0])
+    is_mostly_valid = forward.is_mostly_valid and reverse.is_mostly_valid
+    if sum(map(len, dropped)) > most_dropped or not is_mostly_valid:
         return None
-    if max(each.since_s for each in ceilings) >= min(each.until_s for each in ceilings):
+    if max(each.since_s for each in envelopes) >= min(each.until_s for each in envelopes):
         return None
-    fitted = fit(out.fastest(), back.fastest(), assumed)
-    # Sparse messages leave the ceilings room even for a round trip that is negative.
-    if fitted.half_trip_ns < -max(spell.out.slack_ns.max(), spell.back.slack_ns.max()):
+    curve = _fit_curve(forward.fastest(), reverse.fastest(), assumptions)
+    # Between sparse messages the envelopes are so loose that even a negative round trip does not
+    # make them cross, so the fitted round trip is checked too.
+    if curve.half_trip_ns < -max(exchange.forward.slack_ns.max(), exchange.reverse.slack_ns.max()):
         return None
-    ends = spell.first, spell.second
-    return Link(*ends, line, ceilings[0], ceilings[1], fitted, spell.ends_ns, np.append(*dropped))
+    ends = exchange.first, exchange.second
+    return Link(
+        *ends, line, envelopes[0], envelopes[1], curve, exchange.ends_ns, np.append(*dropped)
+    )
 
 
-class _Side:
-    """One direction's messages, and which of them are used."""
+class _DirectionSample:
+    """One direction's messages during a fit, and the subset of them that the fit uses."""
 
-    def __init__(self, leg: Leg, lags: Lags, bin_s: float) -> None:
-        self._leg, self._lags, self._used = leg, lags, fastest(lags, bin_s)
-        self.is_mostly_sound = True
+    def __init__(self, flow: CounterFlow, apparent: ApparentDelays, bin_s: float) -> None:
+        self._flow, self._apparent, self._used = flow, apparent, fastest(apparent, bin_s)
+        #: Whether at most _MOST_DROPPED_SHARE of the messages are impossible. `drop` sets it.
+        self.is_mostly_valid = True
 
-    def fastest(self) -> Lags:
-        return self._lags.take(self._used)
+    def fastest(self) -> ApparentDelays:
+        """Return the apparent delays that are used, for the estimate."""
+        return self._apparent.take(self._used)
 
-    def loosened(self) -> Lags:
-        at_s, lag_ns = self.fastest()
-        return Lags(at_s, lag_ns + self._leg.slack_ns[self._used])
+    def with_slack(self) -> ApparentDelays:
+        """Return the apparent delays that are used with their slack added, for the bound."""
+        at_s, delay_ns = self.fastest()
+        return ApparentDelays(at_s, delay_ns + self._flow.slack_ns[self._used])
 
-    def drop(self, kept: Lags, other: Ceiling) -> Rows:
-        """Use only those that were kept. Return the impossible rows, used or not."""
+    def drop(self, kept: ApparentDelays, other: UpperEnvelope) -> Rows:
+        """Stop using the messages that are not in `kept`, and return all the impossible rows.
+
+        If any was dropped, every message is checked against `other`, the opposite direction's
+        envelope, because a bin may hold several impossible messages.
+        """
         if len(kept.at_s) == len(self._used):
-            return self._leg.rows[:0]
-        is_kept = np.isin(self._lags.at_s[self._used], kept.at_s, assume_unique=True)
-        is_impossible = longest_delays_ns(self._lags, self._leg, other) < 0
+            return self._flow.rows[:0]
+        is_kept = np.isin(self._apparent.at_s[self._used], kept.at_s, assume_unique=True)
+        is_impossible = longest_delays_ns(self._apparent, self._flow, other) < 0
         is_impossible[self._used[~is_kept]] = True
         self._used = self._used[is_kept]
-        self.is_mostly_sound = bool(is_impossible.mean() <= _MOST_DROPPED_SHARE)
-        return self._leg.rows[is_impossible]
+        self.is_mostly_valid = bool(is_impossible.mean() <= _MOST_DROPPED_SHARE)
+        return self._flow.rows[is_impossible]
 
 
-def longest_delays_ns(lags: Lags, leg: Leg, other: Ceiling) -> Floats:
-    """By the ceiling from the other direction."""
-    return lags.lag_ns + leg.slack_ns + other.at(lags.at_s)
+def longest_delays_ns(apparent: ApparentDelays, flow: CounterFlow, other: UpperEnvelope) -> Floats:
+    """Return the longest that each message's delay can be, given the opposite envelope."""
+    return apparent.delay_ns + flow.slack_ns + other.at(apparent.at_s)

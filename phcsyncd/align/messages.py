@@ -1,26 +1,50 @@
-"""Messages on free counters, cut up wherever a counter's run is broken.
+"""The messages between clocks, in the forms in which the stages of alignment pass them on.
 
-The messages between clocks, gathered by direction, and the delays that are found for them.
+Messages are held in columns, as NumPy arrays. A `RawFlow` has one direction's stamps as the table
+gave them. A `CounterFlow` has the same messages once their stamps are nanoseconds on the axes of
+two counters. Both keep each message's row number, so that results can be written beside the rows.
+
+Nothing is known about a counter while it stamps no message, so its stamps are divided into *runs*
+at each long silence. Epochs lie further apart than that on a counter's axis, so a reset also ends a
+run. Every later stage works on runs, and never interpolates from one to the next.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phcsyncd.align.assumptions import LONGEST_SILENCE_NS
+from phcsyncd.units import NS_PER_S
 
+#: How far a stamp may lie from the moment that it marks, in addition to its counter's tick.
+STAMP_NOISE_NS = 50
+#: No offset is interpolated across a longer silence than this. In the middle of such a silence,
+#: drift alone would take the bound past 0.7 ms.
+LONGEST_SILENCE_NS = 120 * NS_PER_S
+#: Silences are found among cells of 2**30 ns, or about a second, so that the stamps need no
+#: sorting.
+_CELL_BITS = 30
+
+#: The types of the columns. `Stamps` are as the table gave them, and `Rows` are row numbers.
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
 Stamps: TypeAlias = NDArray[np.uint64]
 Rows: TypeAlias = NDArray[np.uint32]
 Statuses: TypeAlias = NDArray[np.uint8]
 
+_T = TypeVar("_T")
 
-class Flow(NamedTuple):
-    """The messages from one name to another, in the order of their rows."""
+
+class Progress(Protocol):
+    """A function that returns the items of a long stage, and may show progress through them."""
+
+    def __call__(self, items: Sequence[_T], label: str, /) -> Iterable[_T]: ...
+
+
+class RawFlow(NamedTuple):
+    """The messages from one name in the table to another, in row order and with raw stamps."""
 
     sender: str
     receiver: str
@@ -30,13 +54,19 @@ class Flow(NamedTuple):
 
 
 class Messages(NamedTuple):
-    flows: list[Flow]
-    #: For every row: 0 if it is in a flow, or else BLANK or INVALID.
+    """All the rows of the input tables, grouped by direction."""
+
+    flows: list[RawFlow]
+    #: The status of every row. It starts as 0 for a row that is in a flow, and as BLANK or INVALID
+    #: for any other. Each later stage overwrites it in place with what that stage found.
     statuses: Statuses
 
 
-class Delays(NamedTuple):
-    """An item for every row. With no delay, all three numbers are NO_TIME."""
+class DelayColumns(NamedTuple):
+    """The delay of every row, and the interval that contains the true delay.
+
+    All three numbers are NO_TIME for a row that has no delay.
+    """
 
     delay_ns: Ints
     least_ns: Ints
@@ -45,43 +75,44 @@ class Delays(NamedTuple):
     statuses: Statuses
 
 
-#: Silences are sought among cells of about a second.
-_CELL_BITS = 30
-
-
-class Track(NamedTuple):
-    """A counter, for as long as it stamps messages with no reset and no long silence."""
+class CounterRun(NamedTuple):
+    """A period in which a counter stamped messages with no reset and no long silence."""
 
     clock: str
-    #: A little before its first stamp.
+    #: A point on the counter's axis, up to about a second before the run's first stamp. Times are
+    #: made relative to it before they become floats.
     origin_ns: int
 
 
-class Leg(NamedTuple):
-    """Messages from one counter to another. Stamps are nanoseconds at the nominal rate."""
+class CounterFlow(NamedTuple):
+    """Messages from one counter to another, with stamps in nanoseconds on those counters' axes."""
 
     sender: str
     receiver: str
     rows: Rows
     sent_ns: Ints
     received_ns: Ints
-    #: How far off each one's two stamps may be, together.
+    #: For each message, the bound on the combined error of its two stamps: noise, ticks, and the
+    #: bounds of any maps through which the stamps were converted.
     slack_ns: Ints
 
-    def take(self, which: NDArray[Any]) -> "Leg":
+    def take(self, which: NDArray[Any]) -> "CounterFlow":
+        """Return the messages that an array of indices or a mask selects."""
         columns = self.rows, self.sent_ns, self.received_ns, self.slack_ns
-        return Leg(self.sender, self.receiver, *(column[which] for column in columns))
+        return CounterFlow(self.sender, self.receiver, *(column[which] for column in columns))
 
-    def where(self, is_kept: NDArray[np.bool_]) -> "Leg":
+    def where(self, is_kept: NDArray[np.bool_]) -> "CounterFlow":
+        """Return the messages that a mask selects, with no copy if it selects them all."""
         return self if is_kept.all() else self.take(is_kept)
 
-    def turned(self) -> "Leg":
-        """The way that acknowledgements went."""
-        return Leg(
+    def reversed(self) -> "CounterFlow":
+        """Return the flow with its ends swapped, which is the way that acknowledgements went."""
+        return CounterFlow(
             self.receiver, self.sender, self.rows, self.received_ns, self.sent_ns, self.slack_ns
         )
 
-    def split(self, keys: Ints) -> Iterator[tuple[int, "Leg"]]:
+    def split(self, keys: Ints) -> Iterator[tuple[int, "CounterFlow"]]:
+        """Group the messages by a key for each, and yield every distinct key with its messages."""
         if len(keys) and keys.min() == keys.max():
             yield int(keys[0]), self
             return
@@ -90,51 +121,68 @@ class Leg(NamedTuple):
         yield from zip(distinct.tolist(), map(self.take, np.split(order, starts[1:])), strict=False)
 
 
-def joined(legs: Sequence[Leg]) -> Leg:
-    if len(legs) == 1:
-        return legs[0]
-    columns = zip(*((g.rows, g.sent_ns, g.received_ns, g.slack_ns) for g in legs), strict=True)
-    return Leg(legs[0].sender, legs[0].receiver, *map(np.concatenate, columns))
+def concatenated(flows: Sequence[CounterFlow]) -> CounterFlow:
+    """Return several flows between the same two counters as one flow."""
+    if len(flows) == 1:
+        return flows[0]
+    columns = zip(*((f.rows, f.sent_ns, f.received_ns, f.slack_ns) for f in flows), strict=True)
+    return CounterFlow(flows[0].sender, flows[0].receiver, *map(np.concatenate, columns))
 
 
-def spell_ends(stamps_ns: Sequence[Ints]) -> tuple[Ints, Ints]:
-    """Cut some stamps of one counter at long silences. Return the ends of the parts, and a bit."""
+def run_ends(stamps_ns: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """Divide one counter's stamps into runs, and return each run's start and its end.
+
+    The ends are rounded outwards to whole cells.
+    """
     cells = np.unique(np.concatenate([_cells(stamps) for stamps in stamps_ns]))
     is_silence = np.diff(cells) > LONGEST_SILENCE_NS >> _CELL_BITS
     firsts, lasts = cells[np.append(True, is_silence)], cells[np.append(is_silence, True)]
     return firsts << _CELL_BITS, lasts << _CELL_BITS | (2**_CELL_BITS - 1)
 
 
-def stamps_by_clock(legs: Iterable[Leg]) -> dict[str, list[Ints]]:
+def stamps_by_clock(flows: Iterable[CounterFlow]) -> dict[str, list[Ints]]:
+    """Return the columns of stamps that each counter took, whether as sender or as receiver."""
     stamps_ns: dict[str, list[Ints]] = defaultdict(list)
-    for leg in legs:
-        stamps_ns[leg.sender].append(leg.sent_ns)
-        stamps_ns[leg.receiver].append(leg.received_ns)
+    for flow in flows:
+        stamps_ns[flow.sender].append(flow.sent_ns)
+        stamps_ns[flow.receiver].append(flow.received_ns)
     return stamps_ns
 
 
-def spells_of(stamps_ns: Ints, starts_ns: Ints) -> Ints:
+def run_numbers(stamps_ns: Ints, starts_ns: Ints) -> Ints:
+    """Return the index of the run that each stamp is in, given the runs' starts."""
     if len(starts_ns) == 1:
         return np.zeros(len(stamps_ns), np.int64)
     return np.searchsorted(starts_ns, stamps_ns, "right") - 1
 
 
 def _cells(stamps_ns: Ints) -> Ints:
+    """Return the distinct cells that contain a stamp. Repeats are dropped before the sort."""
     cells = stamps_ns >> _CELL_BITS
     return np.unique(cells[np.diff(cells, prepend=-1) != 0])
 
 
-class Tracks:
-    """Cuts legs where either end passes from one track to another."""
+class CounterRuns:
+    """The runs of every counter in some flows."""
 
-    def __init__(self, legs: Sequence[Leg]) -> None:
-        self._starts_ns = {clock: spell_ends(ns)[0] for clock, ns in stamps_by_clock(legs).items()}
+    def __init__(self, flows: Sequence[CounterFlow]) -> None:
+        self._starts_ns = {clock: run_ends(ns)[0] for clock, ns in stamps_by_clock(flows).items()}
 
-    def parts(self, leg: Leg) -> Iterator[tuple[Track, Track, Leg]]:
-        if not len(leg.rows):
+    def split(self, flow: CounterFlow) -> Iterator[tuple[CounterRun, CounterRun, CounterFlow]]:
+        """Split a flow by run. Yield the sender's run, the receiver's run and their messages."""
+        if not len(flow.rows):
             return
-        ours, theirs = self._starts_ns[leg.sender], self._starts_ns[leg.receiver]
-        keys = spells_of(leg.sent_ns, ours) * len(theirs) + spells_of(leg.received_ns, theirs)
-        for key, part in leg.split(keys):
-            i, j = divmod(key, len(theirs))
-            yield Track(leg.sender, int(ours[i])), Track(leg.receiver, int(theirs[j])), part
+        sender_starts, receiver_starts = (
+            self._starts_ns[flow.sender],
+            self._starts_ns[flow.receiver],
+        )
+        keys = run_numbers(flow.sent_ns, sender_starts) * len(receiver_starts) + run_numbers(
+            flow.received_ns, receiver_starts
+        )
+        for key, part in flow.split(keys):
+            i, j = divmod(key, len(receiver_starts))
+            yield (
+                CounterRun(flow.sender, int(sender_starts[i])),
+                CounterRun(flow.receiver, int(receiver_starts[j])),
+                part,
+            )

@@ -1,9 +1,16 @@
-"""Finds the links among some legs, and joins those that reach the reference.
+"""Joins the links into a network, and finds what every counter read at the same instants.
 
-Joins links into one network, and finds what every counter showed at the same instants.
+`find_links` fits a link for each two-way exchange. `solve_network` then takes the counters' runs as
+the nodes of a graph and the links as its edges, and solves the part that is connected to the
+reference. It does so at evenly spaced instants, called *knots*.
 
-At each instant, or knot, the estimate is by least squares over all the links, which averages
-their errors round each loop. Ceilings add along a path, so the bounds are shortest paths.
+At each knot, the estimate is the weighted least-squares solution over all the links, which averages
+their errors round each loop. The links' upper envelopes add along a path, so a counter's bounds are
+its shortest paths to and from the reference. A loop whose envelopes have a negative sum is a
+contradiction. Its suspect links are removed, and the network is solved again.
+
+For speed, many knots are solved at once, as one sparse graph with a separate copy of the network
+for each knot.
 """
 
 import heapq
@@ -19,45 +26,69 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from scipy.sparse.linalg import splu
 
-from phcsyncd.align.assumptions import Assumptions, Progress
-from phcsyncd.align.link import Fault, Lags, Link, Spell, link_of, spells
-from phcsyncd.align.messages import Floats, Ints, Leg, Track, Tracks, joined
-from phcsyncd.align.pieces import Pieces
+from phcsyncd.align.clock_map import ClockMap
+from phcsyncd.align.link import (
+    DriftAssumptions,
+    Exchange,
+    Link,
+    LinkFault,
+    exchanges_between,
+    fit_link,
+)
+from phcsyncd.align.messages import (
+    CounterFlow,
+    CounterRun,
+    CounterRuns,
+    Floats,
+    Ints,
+    Progress,
+    concatenated,
+)
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 
-#: A short run's knots are closer, so that it has this many.
+#: If even the longest link is short, the knots are put closer, so that it spans this many.
 _LEAST_KNOTS = 64
-#: Knots are taken in chunks of so many links' values, and solved in blocks of so many unknowns.
+#: To limit memory, knots are evaluated in chunks of about _CHUNK_CELLS links times knots, but of at
+#: least _LEAST_CHUNK_KNOTS. A chunk is solved in blocks of about _BLOCK_CELLS unknowns.
 _CHUNK_CELLS, _LEAST_CHUNK_KNOTS, _BLOCK_CELLS = 1 << 21, 128, 1 << 14
-#: After a larger correction, the links are read again at the corrected instants.
+#: A correction larger than _LINEAR_NS moves the instants at which the links must be evaluated, so
+#: the solution is repeated, up to _MOST_ROUNDS times.
 _LINEAR_NS, _MOST_ROUNDS = 1e6, 6
-#: A path's sum is in nanoseconds of several counters, whose rates are known to this.
+#: Bounds are widened by this factor. A path adds nanoseconds of several counters, whose relative
+#: rates are known only to this precision.
 _RATE_MARGIN = 1.001
-#: So many of a chunk's worst knots are searched for a loop that can't be closed.
+#: How many of a chunk's least consistent knots are searched for a contradictory loop.
 _LOOP_SEARCHES = 8
+#: The weight of a link that comes from a host's history. Its error is about ten times the asymmetry
+#: of a real link, and a weight is the inverse square of an error.
+_HISTORY_WEIGHT = 0.01
 
 
-class Readings(NamedTuple):
-    """What a counter and the reference showed at some knots."""
+class KnotReadings(NamedTuple):
+    """What one counter and the reference's counter read at some knots, each on its own axis."""
 
     own_ns: Ints
     reference_ns: Ints
-    #: How much less its own reading may truly have been, and how much more.
+    #: How far below and above `own_ns` the true reading may be.
     below_ns: Ints
     above_ns: Ints
-    #: Whether the knot before each is here too, with the same track of the reference.
+    #: Whether each knot directly follows the previous item, in the same run of the reference. Only
+    #: then may the two be interpolated.
     is_joined: NDArray[np.bool_]
 
     @classmethod
-    def joined(cls, parts: Sequence["Readings"]) -> "Readings":
+    def concatenated(cls, parts: Sequence["KnotReadings"]) -> "KnotReadings":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def pieces(self) -> Pieces:
-        """From its own counter to the reference's."""
+    def clock_map(self) -> ClockMap:
+        """Return the map from this counter's axis to the reference's.
+
+        A segment that overlaps an earlier one is left out.
+        """
         bound_ns = np.maximum(self.below_ns, self.above_ns)
         ends = np.flatnonzero(self.is_joined)
-        pieces = Pieces(
+        clock_map = ClockMap(
             self.own_ns[ends - 1],
             self.own_ns[ends],
             self.reference_ns[ends - 1],
@@ -65,72 +96,94 @@ class Readings(NamedTuple):
             np.maximum(bound_ns[ends - 1], bound_ns[ends]),
             np.full(len(ends), Status.SETTLED, np.uint8),
         )
-        pieces = Pieces.joined([pieces.take(pieces.end_ns > pieces.start_ns)])
-        reached_ns = np.maximum.accumulate(np.append(0, pieces.end_ns[:-1]))
-        return pieces.take(pieces.start_ns >= reached_ns[: len(pieces.start_ns)])
+        clock_map = ClockMap.concatenated([clock_map.take(clock_map.end_ns > clock_map.start_ns)])
+        reached_ns = np.maximum.accumulate(np.append(0, clock_map.end_ns[:-1]))
+        return clock_map.take(clock_map.start_ns >= reached_ns[: len(clock_map.start_ns)])
+
+
+class OffsetCorrection(NamedTuple):
+    """What the network adds to one link's own estimate of the offset, at the link's times."""
+
+    at_s: Floats
+    by_ns: Floats
 
 
 class ContradictoryLoop(Exception):
-    """No offsets fit all these links, though some fit each."""
+    """No offsets fit all the links of a loop, though each fits alone. `links` has the suspects."""
 
     def __init__(self, links: list[Link]) -> None:
         self.links = links
 
 
-class _Seen(NamedTuple):
-    """By link and knot: how far the second counter is ahead of its reading so far."""
+class _LinkResiduals(NamedTuple):
+    """What the links say about the current estimate. Each array is indexed by link and knot.
 
+    Times are in the root's nanoseconds.
+    """
+
+    #: How far the link's own estimate of its second counter is ahead of the current one.
     ahead_ns: Floats
-    #: 0 where the link has no bound.
+    #: The link's weight, which is 0 at a knot where it has no bound.
     weight: Floats
+    #: How far ahead of and behind the current estimate the link's envelopes allow that counter to
+    #: be. A negative value means that the estimate is outside the envelopes.
     most_ahead_ns: Floats
     most_behind_ns: Floats
 
 
-class Network:
-    """The tracks that have a chain of links to one track of the reference."""
+class LinkNetwork:
+    """The counters' runs that are connected by links to the *root*, a run of the reference.
 
-    def __init__(self, root: Track, links_at: dict[Track, list[Link]]) -> None:
-        #: Each track's rate over the root's, and its reading when the root's is 0.
-        self.rates, self._starts_ns = _rough_lines(root, links_at)
-        # The reference's come first, so that they are the ones held still.
-        self.tracks = sorted(self.rates, key=lambda track: (track.clock != root.clock, track))
-        self._reference_count = sum(track.clock == root.clock for track in self.tracks)
-        self.links = [link for t in self.tracks for link in links_at[t] if link.first == t]
-        numbers = {track: number for number, track in enumerate(self.tracks)}
+    Within this class, a reading is a float that counts from the origin of its run.
+    """
+
+    def __init__(self, root: CounterRun, links_at: dict[CounterRun, list[Link]]) -> None:
+        #: Each run's rate over the root's, and its approximate reading when the root's is 0.
+        self.rates, self._starts_ns = _coarse_lines(root, links_at)
+        # The reference's runs come first, so that they are the nodes that least squares holds
+        # fixed.
+        self.runs = sorted(self.rates, key=lambda run: (run.clock != root.clock, run))
+        self._reference_count = sum(run.clock == root.clock for run in self.runs)
+        self.links = [link for run in self.runs for link in links_at[run] if link.first == run]
+        numbers = {run: number for number, run in enumerate(self.runs)}
+        #: For each link, the indices in `runs` of its first and its second counter.
         self._firsts = np.array([numbers[link.first] for link in self.links])
         self._seconds = np.array([numbers[link.second] for link in self.links])
-        self._rates = np.array([self.rates[track] for track in self.tracks])[:, None]
-        self._readings: dict[Track, list[Readings]] = {track: [] for track in self.tracks}
-        self._corrections: list[list[Lags]] = [[] for _ in self.links]
+        self._rates = np.array([self.rates[run] for run in self.runs])[:, None]
+        self._readings: dict[CounterRun, list[KnotReadings]] = {run: [] for run in self.runs}
+        self._corrections: list[list[OffsetCorrection]] = [[] for _ in self.links]
 
-    def solve(self, assumed: Assumptions, progress: Progress) -> None:
-        step_ns, knots = self._knots(assumed)
-        between_knots_ns = assumed.drift_limit * (step_ns / NS_PER_S) ** 2 / 8
+    def solve(self, assumptions: DriftAssumptions, progress: Progress) -> None:
+        """Solve every knot. The results are then given by `readings` and `corrections`."""
+        step_ns, knots = self._knots(assumptions)
+        # Drift can take an offset this far from the straight line between two knots.
+        between_knots_ns = assumptions.drift_limit * (step_ns / NS_PER_S) ** 2 / 8
         size = max(_CHUNK_CELLS // len(self.links), _LEAST_CHUNK_KNOTS)
-        starts_ns = np.array([self._starts_ns[track] for track in self.tracks])[:, None]
-        for start in progress(range(0, len(knots) - 1, size), "Closing loops"):
-            chunk = knots[start : start + size + 1]  # its last knot is the next chunk's first
-            readings_ns, seen = self._estimate(starts_ns + self._rates * (chunk * step_ns))
-            self._check_loops(seen)
-            self._keep_corrections(readings_ns, seen)
-            self._keep_readings(chunk, readings_ns, seen, between_knots_ns)
+        starts_ns = np.array([self._starts_ns[run] for run in self.runs])[:, None]
+        for start in progress(range(0, len(knots) - 1, size), "Solving the network"):
+            # Chunks overlap by one knot, so that the segment between them is not lost.
+            chunk = knots[start : start + size + 1]
+            readings_ns, residuals = self._estimate(starts_ns + self._rates * (chunk * step_ns))
+            self._check_loops(residuals)
+            self._store_corrections(readings_ns, residuals)
+            self._store_readings(chunk, readings_ns, residuals, between_knots_ns)
 
-    def readings(self) -> dict[Track, Readings]:
-        return {track: Readings.joined(parts) for track, parts in self._readings.items()}
+    def readings(self) -> dict[CounterRun, KnotReadings]:
+        """Return each run's readings, at the knots where it has a path to the reference."""
+        return {run: KnotReadings.concatenated(parts) for run, parts in self._readings.items()}
 
-    def corrections(self) -> Iterator[tuple[Link, Lags]]:
-        """What the other links add to each one's own estimate."""
+    def corrections(self) -> Iterator[tuple[Link, OffsetCorrection]]:
+        """Yield each link, with what the network's solution adds to the link's own estimate."""
         for link, parts in zip(self.links, self._corrections, strict=True):
             at_s, by_ns = map(np.concatenate, zip(*parts, strict=True))
             at_s, indices = np.unique(at_s, return_index=True)
-            yield link, Lags(at_s, by_ns[indices])
+            yield link, OffsetCorrection(at_s, by_ns[indices])
 
-    def _knots(self, assumed: Assumptions) -> tuple[float, Ints]:
-        """The time between knots, and the numbers of those at which some link may have a bound."""
+    def _knots(self, assumptions: DriftAssumptions) -> tuple[float, Ints]:
+        """Return the time between knots, and the numbers of the knots that a link may cover."""
         ends_ns = np.array([self._ends_ns(link) for link in self.links])
         longest_ns = float(np.ptp(ends_ns, axis=1).max())
-        step_ns = min(assumed.network_knot_s * NS_PER_S, longest_ns / _LEAST_KNOTS)
+        step_ns = min(assumptions.network_knot_s * NS_PER_S, longest_ns / _LEAST_KNOTS)
         spans, reached = [], -math.inf
         for since, until in sorted(np.floor(ends_ns / step_ns).astype(np.int64).tolist()):
             spans.append(np.arange(max(since - 1, reached), until + 3, dtype=np.int64))
@@ -138,118 +191,154 @@ class Network:
         return step_ns, np.concatenate(spans)
 
     def _ends_ns(self, link: Link) -> Floats:
+        """Return roughly when a link's bounds begin and end, as readings of the root."""
         own_ns: Floats = _zero_ns(link) + np.array([link.since_s, link.until_s]) * NS_PER_S
         return (own_ns - self._starts_ns[link.first]) / self.rates[link.first]
 
-    def _estimate(self, readings_ns: Floats) -> tuple[Floats, _Seen]:
-        seen = self._look(readings_ns)
+    def _estimate(self, readings_ns: Floats) -> tuple[Floats, _LinkResiduals]:
+        """Refine approximate readings, by run and knot. Return them with their residuals.
+
+        A link counts as bounded at a knot only if it was so both before and after the last
+        correction.
+        """
+        residuals = self._residuals(readings_ns)
         for _ in range(_MOST_ROUNDS):
-            was_bounded = seen.weight > 0
-            moves_ns = np.hstack([self._least_squares(part) for part in self._blocks(seen)])
+            was_bounded = residuals.weight > 0
+            moves_ns = np.hstack([self._least_squares(part) for part in self._blocks(residuals)])
             readings_ns = readings_ns + moves_ns * self._rates
-            seen = self._look(readings_ns)
+            residuals = self._residuals(readings_ns)
             if abs(moves_ns).max() < _LINEAR_NS:
                 break
-        return readings_ns, seen._replace(weight=seen.weight * was_bounded)
+        return readings_ns, residuals._replace(weight=residuals.weight * was_bounded)
 
-    def _look(self, readings_ns: Floats) -> _Seen:
-        seen = _Seen(*np.empty((4, len(self.links), readings_ns.shape[1])))
+    def _residuals(self, readings_ns: Floats) -> _LinkResiduals:
+        """Evaluate every link at the given readings."""
+        residuals = _LinkResiduals(*np.empty((4, len(self.links), readings_ns.shape[1])))
         for i, link in enumerate(self.links):
             since_ns = readings_ns[self._firsts[i]] - _zero_ns(link)
             at_s, rate = since_ns / NS_PER_S, self.rates[link.second]
             line_ns = link.line.second_ns - link.second.origin_ns + since_ns * link.line.ratio
             offset_ns = readings_ns[self._seconds[i]] - line_ns
-            most_ns, least_ns = link.out.at(at_s), -link.back.at(at_s)
+            most_ns, least_ns = link.forward.at(at_s), -link.reverse.at(at_s)
             support = np.interp(at_s, link.curve.knots_s, link.curve.support)
             estimate_ns = np.minimum(np.maximum(link.curve.at(at_s), least_ns), most_ns)
-            seen.ahead_ns[i] = (estimate_ns - offset_ns) / rate
-            seen.weight[i] = np.isfinite(most_ns - least_ns) * support * link.weight
-            seen.most_ahead_ns[i] = (most_ns - offset_ns) / rate
-            seen.most_behind_ns[i] = (offset_ns - least_ns) / rate
-        return seen
+            residuals.ahead_ns[i] = (estimate_ns - offset_ns) / rate
+            residuals.weight[i] = np.isfinite(most_ns - least_ns) * support * link.weight
+            residuals.most_ahead_ns[i] = (most_ns - offset_ns) / rate
+            residuals.most_behind_ns[i] = (offset_ns - least_ns) / rate
+        return residuals
 
-    def _blocks(self, seen: _Seen) -> Iterator[_Seen]:
-        size = max(_BLOCK_CELLS // len(self.tracks), 1)
-        for start in range(0, seen.weight.shape[1], size):
-            yield _Seen(*(cells[:, start : start + size] for cells in seen))
+    def _blocks(self, residuals: _LinkResiduals) -> Iterator[_LinkResiduals]:
+        """Split the residuals by knot into blocks that are small enough to solve as one graph."""
+        size = max(_BLOCK_CELLS // len(self.runs), 1)
+        for start in range(0, residuals.weight.shape[1], size):
+            yield _LinkResiduals(*(cells[:, start : start + size] for cells in residuals))
 
-    def _edges(self, seen: _Seen) -> tuple[NDArray[np.bool_], Ints, Ints, int]:
-        """One graph for a block of knots, with a node for each track at each knot."""
-        is_bounded = seen.weight > 0
+    def _edges(self, residuals: _LinkResiduals) -> tuple[NDArray[np.bool_], Ints, Ints, int]:
+        """Return the edges of a block's graph, which has a node for each run at each knot.
+
+        The result is a mask of the links and knots that have an edge, each edge's first and second
+        node, and the number of nodes.
+        """
+        is_bounded = residuals.weight > 0
         links, knots = np.nonzero(is_bounded)
-        count = len(self.tracks)
+        count = len(self.runs)
         firsts, seconds = knots * count + self._firsts[links], knots * count + self._seconds[links]
         return is_bounded, firsts, seconds, count * is_bounded.shape[1]
 
-    def _least_squares(self, seen: _Seen) -> Floats:
-        is_bounded, firsts, seconds, size = self._edges(seen)
-        weight = seen.weight[is_bounded]
+    def _least_squares(self, residuals: _LinkResiduals) -> Floats:
+        """Return the corrections, by run and knot, that minimise the weighted squared residuals."""
+        is_bounded, firsts, seconds, size = self._edges(residuals)
+        weight = residuals.weight[is_bounded]
         graph = sparse.csr_array((weight, (firsts, seconds)), (size, size))
-        # Only differences are known, so one node of each group is held where it is.
+        # Only differences are known, so the first node of each connected component is held fixed.
         _, groups = csgraph.connected_components(graph, directed=False)
-        held = np.zeros(size)
-        held[np.unique(groups, return_index=True)[1]] = 1
-        matrix = csgraph.laplacian(graph + graph.T) + sparse.diags_array(held)
-        pulls = weight * seen.ahead_ns[is_bounded]
-        sums = np.bincount(seconds, pulls, size) - np.bincount(firsts, pulls, size)
+        fixed = np.zeros(size)
+        fixed[np.unique(groups, return_index=True)[1]] = 1
+        matrix = csgraph.laplacian(graph + graph.T) + sparse.diags_array(fixed)
+        weighted_ns = weight * residuals.ahead_ns[is_bounded]
+        sums = np.bincount(seconds, weighted_ns, size) - np.bincount(firsts, weighted_ns, size)
         factors = splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0)
-        return self._by_track(factors.solve(sums.astype(np.float64)))
+        return self._by_run(factors.solve(sums.astype(np.float64)))
 
-    def _ceilings(self, seen: _Seen, least_ns: float) -> Any:
-        is_bounded, firsts, seconds, size = self._edges(seen)
-        costs_ns = np.append(seen.most_ahead_ns[is_bounded], seen.most_behind_ns[is_bounded])
+    def _envelope_graph(self, residuals: _LinkResiduals, least_ns: float) -> Any:
+        """Return a directed graph whose edges say how far each node may be ahead of a neighbour.
+
+        No edge is given a length below `least_ns`.
+        """
+        is_bounded, firsts, seconds, size = self._edges(residuals)
+        costs_ns = np.append(
+            residuals.most_ahead_ns[is_bounded], residuals.most_behind_ns[is_bounded]
+        )
         ends = np.append(firsts, seconds), np.append(seconds, firsts)
         return sparse.csr_array((np.maximum(costs_ns, least_ns), ends), (size, size))
 
-    def _check_loops(self, seen: _Seen) -> None:
-        """A loop of ceilings whose sum is negative does not say which of its links is wrong."""
-        room_ns = np.where(seen.weight > 0, np.minimum(seen.most_ahead_ns, seen.most_behind_ns), 0)
-        strained = np.flatnonzero(room_ns.min(axis=1) < 0)
-        worst = np.unique(room_ns[strained].argmin(axis=1))
-        for knot in worst[np.argsort(room_ns[:, worst].min(axis=0))][:_LOOP_SEARCHES]:
-            ceilings = self._ceilings(_Seen(*(cells[:, [knot]] for cells in seen)), -np.inf)
-            try:
-                csgraph.johnson(ceilings, indices=0)
-            except csgraph.NegativeCycleError:
-                blamed = np.flatnonzero(room_ns[:, knot] < 0)
-                raise ContradictoryLoop([self.links[i] for i in blamed]) from None
+    def _check_loops(self, residuals: _LinkResiduals) -> None:
+        """Raise `ContradictoryLoop` if the envelopes round some loop have a negative sum.
 
-    def _paths(self, seen: _Seen) -> Floats:
-        """How far each track may be behind and ahead, and from which of the reference's."""
-        # To raise a ceiling is safe, and keeps the estimate within its interval.
-        ceilings, count = self._ceilings(seen, least_ns=1), len(self.tracks)
-        linked = np.flatnonzero(np.diff(ceilings.indptr))
+        Such a loop does not show which of its links is wrong. So every link whose envelopes exclude
+        the estimate at that knot is a suspect.
+        """
+        margin_ns = np.where(
+            residuals.weight > 0, np.minimum(residuals.most_ahead_ns, residuals.most_behind_ns), 0
+        )
+        violated = np.flatnonzero(margin_ns.min(axis=1) < 0)
+        worst = np.unique(margin_ns[violated].argmin(axis=1))
+        for knot in worst[np.argsort(margin_ns[:, worst].min(axis=0))][:_LOOP_SEARCHES]:
+            graph = self._envelope_graph(
+                _LinkResiduals(*(cells[:, [knot]] for cells in residuals)), -np.inf
+            )
+            try:
+                csgraph.johnson(graph, indices=0)
+            except csgraph.NegativeCycleError:
+                suspects = np.flatnonzero(margin_ns[:, knot] < 0)
+                raise ContradictoryLoop([self.links[i] for i in suspects]) from None
+
+    def _shortest_paths(self, residuals: _LinkResiduals) -> Floats:
+        """Return how far each run may be behind and ahead of its estimate, by run and knot.
+
+        A third array has the index of the reference's run from which those shortest paths were
+        measured.
+        """
+        # Raising an envelope only loosens a bound. It makes every edge positive, as Dijkstra's
+        # algorithm needs, and keeps the estimate within its interval.
+        limits, count = self._envelope_graph(residuals, least_ns=1), len(self.runs)
+        linked = np.flatnonzero(np.diff(limits.indptr))
         sources = linked[linked % count < self._reference_count]
         sources = sources[np.unique(sources // count, return_index=True)[1]]
         behind_ns, ahead_ns = (
-            csgraph.dijkstra(graph, indices=sources, min_only=True)
-            for graph in (ceilings.T, ceilings)
+            csgraph.dijkstra(graph, indices=sources, min_only=True) for graph in (limits.T, limits)
         )
         source = np.zeros_like(ahead_ns).reshape(-1, count)
         source[sources // count] = (sources % count)[:, None]
-        return np.stack([self._by_track(each) for each in (behind_ns, ahead_ns, source)])
+        return np.stack([self._by_run(each) for each in (behind_ns, ahead_ns, source)])
 
-    def _by_track(self, nodes: Floats) -> Floats:
-        return nodes.reshape(-1, len(self.tracks)).T
+    def _by_run(self, nodes: Floats) -> Floats:
+        """Rearrange a value for each node of a block's graph into an array by run and knot."""
+        return nodes.reshape(-1, len(self.runs)).T
 
-    def _keep_corrections(self, readings_ns: Floats, seen: _Seen) -> None:
+    def _store_corrections(self, readings_ns: Floats, residuals: _LinkResiduals) -> None:
+        """Store, for one chunk, how far the solution is from each link's own estimate."""
         for i, link in enumerate(self.links):
-            is_bounded = seen.weight[i] > 0
+            is_bounded = residuals.weight[i] > 0
             at_s = (readings_ns[self._firsts[i], is_bounded] - _zero_ns(link)) / NS_PER_S
-            by_ns = -seen.ahead_ns[i, is_bounded] * self.rates[link.second]
-            self._corrections[i].append(Lags(at_s, by_ns))
+            by_ns = -residuals.ahead_ns[i, is_bounded] * self.rates[link.second]
+            self._corrections[i].append(OffsetCorrection(at_s, by_ns))
 
-    def _keep_readings(
-        self, knots: Ints, readings_ns: Floats, seen: _Seen, between_knots_ns: float
+    def _store_readings(
+        self, knots: Ints, readings_ns: Floats, residuals: _LinkResiduals, between_knots_ns: float
     ) -> None:
-        behind_ns, ahead_ns, sources = np.dstack([self._paths(p) for p in self._blocks(seen)])
+        """Store one chunk's readings and their bounds, as integers on the counters' axes."""
+        behind_ns, ahead_ns, sources = np.dstack(
+            [self._shortest_paths(block) for block in self._blocks(residuals)]
+        )
         source = sources[0].astype(np.int64)
-        origins_ns = np.array([track.origin_ns for track in self.tracks])[:, None]
+        origins_ns = np.array([run.origin_ns for run in self.runs])[:, None]
         own_ns = origins_ns + np.rint(readings_ns).astype(np.int64)
         reference_ns = own_ns[source, np.arange(len(knots))]
-        # In the reference's nanoseconds
+        # This factor turns the root's nanoseconds into those of the reference's run at each knot.
         scale = self._rates[source, 0] * _RATE_MARGIN
-        for i, track in enumerate(self.tracks):
+        for i, run in enumerate(self.runs):
             at = np.flatnonzero(np.isfinite(behind_ns[i] + ahead_ns[i]))
             margin_ns = between_knots_ns + 1 if i >= self._reference_count else 0
             below_ns, above_ns = (
@@ -258,63 +347,68 @@ class Network:
             )
             is_joined = np.zeros(len(at), bool)
             is_joined[1:] = (np.diff(knots[at]) == 1) & (np.diff(source[at]) == 0)
-            self._readings[track].append(
-                Readings(own_ns[i, at], reference_ns[at], below_ns, above_ns, is_joined)
+            self._readings[run].append(
+                KnotReadings(own_ns[i, at], reference_ns[at], below_ns, above_ns, is_joined)
             )
 
 
 def _zero_ns(link: Link) -> int:
-    """The first track's reading at the link's time 0."""
+    """Return the reading of a link's first run at the link's time 0."""
     return link.line.first_ns - link.first.origin_ns
 
 
-def _rough_lines(
-    root: Track, links_at: dict[Track, list[Link]]
-) -> tuple[dict[Track, float], dict[Track, float]]:
-    """Walk a tree of the longest links, whose lines can be carried furthest."""
-    rates: dict[Track, float] = {}
-    starts_ns: dict[Track, float] = {}
-    waiting = [(0.0, root, 1.0, 0.0)]
-    while waiting:
-        _, track, rate, start_ns = heapq.heappop(waiting)
-        if track in rates:
+def _coarse_lines(
+    root: CounterRun, links_at: dict[CounterRun, list[Link]]
+) -> tuple[dict[CounterRun, float], dict[CounterRun, float]]:
+    """Return each connected run's rate over the root's, and its reading when the root's is 0.
+
+    They are found along a spanning tree of the longest links, whose lines extrapolate best.
+    """
+    rates: dict[CounterRun, float] = {}
+    starts_ns: dict[CounterRun, float] = {}
+    heap = [(0.0, root, 1.0, 0.0)]
+    while heap:
+        _, run, rate, start_ns = heapq.heappop(heap)
+        if run in rates:
             continue
-        rates[track], starts_ns[track] = rate, start_ns
-        for link in links_at[track]:
-            # Two readings of one instant
-            ours_ns, theirs_ns = _zero_ns(link), link.line.second_ns - link.second.origin_ns
+        rates[run], starts_ns[run] = rate, start_ns
+        for link in links_at[run]:
+            # These are the two counters' readings at one instant.
+            own_ns, other_ns = _zero_ns(link), link.line.second_ns - link.second.origin_ns
             other, ratio = link.second, link.ratio
-            if track == other:
-                ours_ns, theirs_ns, other, ratio = theirs_ns, ours_ns, link.first, 1 / ratio
-            line = rate * ratio, theirs_ns + (start_ns - ours_ns) * ratio
-            heapq.heappush(waiting, (link.since_s - link.until_s, other, *line))
+            if run == other:
+                own_ns, other_ns, other, ratio = other_ns, own_ns, link.first, 1 / ratio
+            line = rate * ratio, other_ns + (start_ns - own_ns) * ratio
+            heapq.heappush(heap, (link.since_s - link.until_s, other, *line))
     return rates, starts_ns
 
 
-#: A history's error is some ten times a link's asymmetry, and weights go by the square.
-_HISTORY_WEIGHT = 0.01
-
-
 class Contradiction(NamedTuple):
-    first: Track
-    second: Track
-    #: By the first's counter.
+    """An exchange between two counters' runs that gives no link, and the reason."""
+
+    first: CounterRun
+    second: CounterRun
+    #: The times of the first and the last message, on the first counter's axis.
     ends_ns: tuple[int, int]
-    fault: Fault
+    fault: LinkFault
 
 
-class Links(NamedTuple):
-    tracks: Tracks
+class FittedLinks(NamedTuple):
+    """All the links that were fitted, and the exchanges that were contradictory."""
+
+    runs: CounterRuns
     by_messages: list[Link]
-    #: Between two clocks of one host.
+    #: The links between two counters of one host, which come from that host's history.
     by_histories: list[Link]
     contradictions: list[Contradiction]
 
     def groups(self) -> list[set[str]]:
-        """The clocks that chains of links join."""
+        """Return the sets of clocks that are connected by links, at any time."""
         group_of: dict[str, set[str]] = {}
         for link in [*self.by_messages, *self.by_histories]:
-            ends = (group_of.setdefault(t.clock, {t.clock}) for t in (link.first, link.second))
+            ends = (
+                group_of.setdefault(run.clock, {run.clock}) for run in (link.first, link.second)
+            )
             smaller, larger = sorted(ends, key=len)
             if smaller is not larger:
                 larger |= smaller
@@ -323,80 +417,103 @@ class Links(NamedTuple):
 
 
 def find_links(
-    legs: Sequence[Leg], within_hosts: Sequence[Leg], assumed: Assumptions, progress: Progress
-) -> Links:
-    links = Links(Tracks([*legs, *within_hosts]), [], [], [])
-    for its, found, weight in (
-        (within_hosts, links.by_histories, _HISTORY_WEIGHT),
-        (legs, links.by_messages, 1.0),
+    flows: Sequence[CounterFlow],
+    synthetic: Sequence[CounterFlow],
+    assumptions: DriftAssumptions,
+    progress: Progress,
+) -> FittedLinks:
+    """Fit a link for every two-way exchange, in the real flows and in the synthetic ones."""
+    links = FittedLinks(CounterRuns([*flows, *synthetic]), [], [], [])
+    for source, found, weight in (
+        (synthetic, links.by_histories, _HISTORY_WEIGHT),
+        (flows, links.by_messages, 1.0),
     ):
-        by_clocks: dict[frozenset[str], list[Leg]] = defaultdict(list)
-        for leg in its:
-            by_clocks[frozenset([leg.sender, leg.receiver])].append(leg)
+        by_clocks: dict[frozenset[str], list[CounterFlow]] = defaultdict(list)
+        for flow in source:
+            by_clocks[frozenset([flow.sender, flow.receiver])].append(flow)
         for between in progress(list(by_clocks.values()), "Fitting links"):
-            for spell in _spells(between, links.tracks):
-                link = link_of(spell, assumed)
+            for exchange in _exchanges(between, links.runs):
+                link = fit_link(exchange, assumptions)
                 if isinstance(link, Link):
                     found.append(replace(link, weight=weight))
                 else:
-                    fault = Contradiction(spell.first, spell.second, spell.ends_ns, link)
-                    links.contradictions.append(fault)
+                    links.contradictions.append(
+                        Contradiction(exchange.first, exchange.second, exchange.ends_ns, link)
+                    )
     return links
 
 
-def _spells(legs: Iterable[Leg], tracks: Tracks) -> Iterator[Spell]:
-    parts: dict[tuple[Track, Track], list[Leg]] = defaultdict(list)
-    for leg in legs:
-        for sender, receiver, part in tracks.parts(leg):
+def _exchanges(flows: Iterable[CounterFlow], runs: CounterRuns) -> Iterator[Exchange]:
+    """Yield the exchanges in the flows between two clocks. The first clock is first by name."""
+    parts: dict[tuple[CounterRun, CounterRun], list[CounterFlow]] = defaultdict(list)
+    for flow in flows:
+        for sender, receiver, part in runs.split(flow):
             parts[sender, receiver].append(part)
-    for (first, second), out in parts.items():
-        if first.clock < second.clock and (back := parts.get((second, first))):
-            yield from spells(first, second, joined(out), joined(back))
+    for (first, second), forward in parts.items():
+        if first.clock < second.clock and (reverse := parts.get((second, first))):
+            yield from exchanges_between(
+                first, second, concatenated(forward), concatenated(reverse)
+            )
 
 
-class Solution(NamedTuple):
-    #: Less those in contradictory loops.
-    links: Links
+class NetworkSolution(NamedTuple):
+    """The solved network, for the clocks and links that are connected to the reference."""
+
+    #: All the links, with the suspects of contradictory loops moved to the contradictions.
+    links: FittedLinks
     reference: str
-    #: These are of the clocks and links that reach it.
-    readings: dict[str, Readings]
-    rates: dict[Track, float]
-    corrections: dict[Link, Lags]
+    #: The readings of each connected counter, by name.
+    readings: dict[str, KnotReadings]
+    #: Each connected run's rate over the reference's.
+    rates: dict[CounterRun, float]
+    corrections: dict[Link, OffsetCorrection]
 
 
-def solve(links: Links, reference: str, assumed: Assumptions, progress: Progress) -> Solution:
+def solve_network(
+    links: FittedLinks, reference: str, assumptions: DriftAssumptions, progress: Progress
+) -> NetworkSolution:
+    """Solve the network, removing the suspect links of contradictory loops until none is left."""
     while True:
         try:
-            return _solved(links, reference, assumed, progress)
+            return _solve_once(links, reference, assumptions, progress)
         except ContradictoryLoop as loop:
             links = _without(links, loop.links)
 
 
-def _solved(links: Links, reference: str, assumed: Assumptions, progress: Progress) -> Solution:
-    links_at: dict[Track, list[Link]] = defaultdict(list)
+def _solve_once(
+    links: FittedLinks, reference: str, assumptions: DriftAssumptions, progress: Progress
+) -> NetworkSolution:
+    """Solve the network with these links, or raise `ContradictoryLoop`."""
+    links_at: dict[CounterRun, list[Link]] = defaultdict(list)
     for link in [*links.by_messages, *links.by_histories]:
         links_at[link.first].append(link)
         links_at[link.second].append(link)
-    solution = Solution(links, reference, {}, {}, {})
-    readings: dict[str, list[Readings]] = defaultdict(list)
-    # If every host was rebooted at once, or fell silent, there is a network for each side of that.
-    for root in sorted(track for track in links_at if track.clock == reference):
+    solution = NetworkSolution(links, reference, {}, {}, {})
+    readings: dict[str, list[KnotReadings]] = defaultdict(list)
+    # If all the hosts rebooted or fell silent at once, there is a separate network before and
+    # after.
+    for root in sorted(run for run in links_at if run.clock == reference):
         if root not in solution.rates:
-            network = Network(root, links_at)
-            network.solve(assumed, progress)
+            network = LinkNetwork(root, links_at)
+            network.solve(assumptions, progress)
             solution.rates.update(network.rates)
             solution.corrections.update(network.corrections())
-            for track, its in network.readings().items():
-                readings[track.clock] += [its] * bool(its.is_joined.any())
-    solution.readings.update((name, Readings.joined(its)) for name, its in readings.items() if its)
+            for run, part in network.readings().items():
+                readings[run.clock] += [part] * bool(part.is_joined.any())
+    solution.readings.update(
+        (name, KnotReadings.concatenated(parts)) for name, parts in readings.items() if parts
+    )
     return solution
 
 
-def _without(links: Links, blamed: Sequence[Link]) -> Links:
-    faults = [Contradiction(link.first, link.second, link.ends_ns, Fault.LOOP) for link in blamed]
-    gone = set(blamed)
+def _without(links: FittedLinks, suspects: Sequence[Link]) -> FittedLinks:
+    """Return the links, with the suspects of a loop moved to the contradictions."""
+    contradictions = [
+        Contradiction(link.first, link.second, link.ends_ns, LinkFault.LOOP) for link in suspects
+    ]
+    removed = set(suspects)
     return links._replace(
-        by_messages=[link for link in links.by_messages if link not in gone],
-        by_histories=[link for link in links.by_histories if link not in gone],
-        contradictions=links.contradictions + faults,
+        by_messages=[link for link in links.by_messages if link not in removed],
+        by_histories=[link for link in links.by_histories if link not in removed],
+        contradictions=links.contradictions + contradictions,
     )

@@ -1,52 +1,226 @@
-"""Gathers the rows of tables into flows, a batch at a time."""
+"""Reads tables of messages into flows, and writes their rows out again with the delays.
 
+`MessageFiles` opens the inputs, in any table format that `convert` reads, and treats them as one
+table. It passes each batch of rows to a `FlowBuilder`, which keeps only the two stamps and a code
+for the pair of names, and finally sorts the rows by direction.
+
+The other columns are not kept, because all the messages must fit in memory. For --delays, the
+inputs are therefore read a second time, and each batch is written out with its delays added.
+"""
+
+import contextlib
+import sys
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import compress
 from operator import mul
+from typing import BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phcsyncd.align.messages import Flow, Messages, Rows, Stamps, Statuses
+from phcsyncd.align.messages import DelayColumns, Messages, RawFlow, Rows, Stamps, Statuses
 from phcsyncd.columns import BLANK, DOTTED, INVALID, MAX_REASONS, Column
+from phcsyncd.convert import inputs
 from phcsyncd.convert.converter import Findings
-from phcsyncd.convert.tables import MAX_CLOCKS, Labels
+from phcsyncd.convert.inputs import RereadableInput
+from phcsyncd.convert.outputs import write_chunks
+from phcsyncd.convert.tables import MAX_CLOCKS, Labels, choose_writer
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import Batch, Coded
+from phcsyncd.formats.codec import Batch, CaptureFormat, Coded, TableFormat, Wanted
+from phcsyncd.formats.fields import DELAYS, Added
+from phcsyncd.formats.input_file import Dialect, InputFile, Name
+from phcsyncd.formats.records import U64, U64BE
+from phcsyncd.formats.registry import recognise
+from phcsyncd.formats.rewriting import Extended, OneShape, rewrite
+from phcsyncd.formats.table import NoSuchColumn
 from phcsyncd.native import bulk
 from phcsyncd.stamps import explain_time_is_not_count
 
-#: A batch has these labels and columns, in this order.
-NAMES, STAMPS = ("from", "to"), ("sent", "received")
+#: The columns of names and the columns of stamps, in the order in which a batch has them.
+_NAMES, _STAMPS = ("from", "to"), ("sent", "received")
+#: Row numbers are stored in 32 bits.
 MAX_ROWS = 2**32 - 1
 
-#: The code of a blank name.
+#: Each name gets a code below MAX_CLOCKS. This is the code of a blank name.
 _NAMELESS = MAX_CLOCKS
-#: A row's pair is its sender's code times MAX_CLOCKS, plus its receiver's; or else this.
+#: A row's *pair* is its sender's code times MAX_CLOCKS, plus its receiver's code. A blank or
+#: invalid row has this value instead.
 _NO_PAIR = MAX_CLOCKS**2
+
+#: What the codecs are asked to read, and the columns that --delays adds.
+_WANTED = Wanted(
+    _STAMPS, True, labels=_NAMES, other_names=[f"{name}_ns" for name in _STAMPS], addition=DELAYS
+)
+_COLUMNS_HINT = "align needs the columns from, to, sent and received (or sent_ns and received_ns)"
+_SCHEMA_HINT = "make them alike, or leave out --delays"
 
 _Codes = NDArray[np.uint32]
 
 
-class Gatherer:
-    def __init__(self, tally: Findings, counts_time: Callable[[str], bool]) -> None:
-        self._tally, self._counts_time = tally, counts_time
+class MessageFiles:
+    """The input tables, read as one table whose row numbers continue from file to file.
+
+    Use it as a context manager, which removes the temporary copies of pipes.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        dialect: Dialect,
+        is_rewritten: bool,
+        warn: Callable[[str], None],
+        progress: inputs.ReadProgress | None = None,
+    ) -> None:
+        """Prepare to read. Pass `is_rewritten` if `write_delays` will be called."""
+        self._paths, self._dialect = paths, dialect
+        self._warn, self._progress = warn, progress
+        self._is_rewritten = is_rewritten
+        self._stack = contextlib.ExitStack()
+        #: Each input that will be read again, with the number of the row after its last.
+        self._rereadable: list[tuple[RereadableInput, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def read(self, findings: Findings, counts_time: Callable[[str], bool]) -> Messages:
+        """Read every input, and return the messages. Raise `Error` if no row is usable.
+
+        `counts_time` says whether the clock that a name means may have its stamps written as times.
+        """
+        inputs.check_paths(self._paths, self._warn)
+        builder, shapes = FlowBuilder(findings, counts_time), OneShape(_SCHEMA_HINT)
+        wanted = _WANTED._replace(is_written=self._is_rewritten, is_read_again=True)
+        for path in self._paths:
+            source = RereadableInput(path, self._stack) if self._is_rewritten else None
+            with self._open(path, source, findings) as (file, codec):
+                # Text that can't be parsed as a row has no status, so it gets a warning.
+                for batch in codec.read(file, wanted, lambda why, _: findings.warn("no row", why)):
+                    if source:
+                        shapes.check(file.name, batch.shape)
+                    builder.add(batch)
+            if source:
+                self._rereadable.append((source, len(builder)))
+        names = ", ".join(map(inputs.name_of, self._paths))
+        if not len(builder):
+            raise Error(f"{names:.200} has no rows; give a table with a row for each message")
+        messages = builder.finish()
+        if not messages.flows:
+            why = "".join(f" ({note})" for note in findings.notes[:1])
+            raise Error(
+                f"no row of {names:.200} has two names and two stamps{why}; write each stamp as a "
+                "whole number, never through a float"
+            )
+        return messages
+
+    def write_delays(self, out: BinaryIO, output_path: str, delays: DelayColumns) -> None:
+        """Write every row with its delay. Call it after `read`.
+
+        The extension of `output_path` chooses the format and the compression.
+        """
+        name, is_to_stdout = Name.of(output_path), output_path == "-"
+        with self._open(self._paths[0], self._rereadable[0][0], Findings(), False) as (file, codec):
+            writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays", self._warn)
+        wanted = _WANTED._replace(is_rendered=not writer)
+        is_to_terminal = is_to_stdout and sys.stdout.isatty()
+        with contextlib.closing(
+            self._batches_with_delays(wanted, delays, not is_to_terminal)
+        ) as batches:
+            write_chunks(rewrite(batches, DELAYS, writer), out, name, is_piped=False)
+
+    def _batches_with_delays(
+        self, wanted: Wanted, delays: DelayColumns, may_show_progress: bool
+    ) -> Generator[Extended, None, None]:
+        """Read the inputs again, and yield each batch with its delays. Raise if one has changed."""
+        shapes, end = OneShape(_SCHEMA_HINT), 0
+        for path, (source, file_end) in zip(self._paths, self._rereadable, strict=True):
+            with self._open(path, source, Findings(), may_show_progress) as (file, codec):
+                for batch in codec.read(file, wanted, lambda why, count: None):
+                    # Check before each batch, because rows sent to a pipe can't be recalled.
+                    source.check()
+                    shapes.check(file.name, batch.shape)
+                    start, end = end, end + batch.length
+                    if end > file_end:
+                        break
+                    yield Extended(file, codec, batch, [_delay_columns(delays, slice(start, end))])
+            if end != file_end:
+                raise source.changed()
+
+    @contextlib.contextmanager
+    def _open(
+        self,
+        path: str,
+        source: RereadableInput | None,
+        findings: Findings,
+        may_show_progress: bool = True,
+    ) -> Iterator[tuple[InputFile, TableFormat]]:
+        """Open an input with its codec. While it is open, notes and errors name the file."""
+        findings.prefix = f"{inputs.name_of(path)}: " * (len(self._paths) > 1)
+        with (
+            inputs.naming_the_file(findings),
+            source.open() if source else inputs.open_bytes(path) as stored,
+            inputs.as_input(
+                stored, path, self._dialect, self._progress if may_show_progress else None
+            ) as file,
+        ):
+            try:
+                yield file, self._codec(file)
+            except NoSuchColumn as error:
+                problem = error if file.opening else f"{file.name} is empty"
+                raise Error(f"{problem}; {_COLUMNS_HINT}") from None
+        findings.prefix = ""
+
+    def _codec(self, file: InputFile) -> TableFormat:
+        """Return the codec of a file, or raise `Error` if the file is not a table."""
+        codec = recognise(file, None)
+        if codec in (U64, U64BE):
+            raise Error(
+                f"{file.name} is read as raw stamps, but {_COLUMNS_HINT}; for binary records give "
+                "--layout, such as from:u2,to:u2,sent:u8,received:u8"
+            )
+        if not isinstance(codec, TableFormat):
+            kind = "capture" if isinstance(codec, CaptureFormat) else codec.name
+            raise Error(
+                f"{file.name} is a {kind}, which has only one host's side; join the senders' and "
+                f"the receivers' stamps in a table, as {_COLUMNS_HINT}"
+            )
+        return codec
+
+
+def _delay_columns(delays: DelayColumns, rows: slice) -> Added:
+    """Return the delays of some rows, as the columns that a codec appends."""
+    columns = delays.delay_ns, delays.least_ns, delays.most_ns
+    numbers = [bulk.view(column[rows].tobytes(), "q") for column in columns]
+    return Added(numbers, memoryview(delays.statuses[rows].tobytes()))
+
+
+class FlowBuilder:
+    """Collects batches of rows, and sorts them into a flow for each pair of names."""
+
+    def __init__(self, findings: Findings, counts_time: Callable[[str], bool]) -> None:
+        self._findings, self._counts_time = findings, counts_time
         self._labels = Labels("from and to", MAX_CLOCKS)
         self._labels[""] = _NAMELESS
         self._is_pair_seen = np.zeros(_NO_PAIR + 1, bool)
-        #: By code: whether `counts_time` has been asked, and whether it said no.
+        #: For each name's code, whether `counts_time` has been asked, and whether it said no. The
+        #: answer may need a history to be read, so it is asked only when a stamp is written as a
+        #: time.
         self._is_asked, self._counts_ticks = np.zeros((2, _NAMELESS + 1), bool)
-        # These grow in place, where a list of pieces would have to be joined.
+        # These grow in place. Joining a list of batches would need twice the memory.
         self._pairs, self._statuses = array("I"), bytearray()
-        self._stamps = [array("Q") for _ in STAMPS]
-        #: Lost messages leave blanks, which must not crowd out the reasons for invalid rows.
+        self._stamps = [array("Q") for _ in _STAMPS]
+        #: The notes on blank cells are kept until the end. Lost messages leave many blanks, which
+        #: would otherwise use up the limit on notes before any invalid row was explained.
         self._blank_notes: list[str] = []
 
     def __len__(self) -> int:
         return len(self._statuses)
 
     def add(self, batch: Batch) -> None:
+        """Append a batch's rows. A row with a blank or invalid cell gets a status and no flow."""
         if not (count := batch.length):
             return
         if len(self) + count > MAX_ROWS:
@@ -58,7 +232,7 @@ class Gatherer:
         pairs = codes[0] * np.uint32(MAX_CLOCKS) + codes[1]
         statuses = np.zeros(count, np.uint8)
         if any(map(np.any, masks)) or max(map(np.max, codes)) == _NAMELESS:
-            statuses = self._judge(batch.columns, masks, codes)
+            statuses = self._row_statuses(batch.columns, masks, codes)
             pairs[statuses != 0] = _NO_PAIR
         self._is_pair_seen[pairs] = True
         self._pairs.frombytes(pairs.data.cast("B"))
@@ -67,23 +241,30 @@ class Gatherer:
             stamps.frombytes(memoryview(column.values).cast("B"))
 
     def finish(self) -> Messages:
-        """It lets go of each column as it sorts it, and so can be called only once."""
-        self._tally.note(*self._blank_notes)
+        """Return the messages, with the flows in order of name.
+
+        Each column is freed as soon as it has been sorted, so this can be called only once.
+        """
+        self._findings.note(*self._blank_notes)
         if alike := self._labels.lookalikes():
             text = "{!r:.64} and {!r:.64} are two clocks; if they are one, spell them alike"
-            self._tally.warn("lookalikes", text.format(*alike))
+            self._findings.warn("lookalikes", text.format(*alike))
         pairs, names = self._pairs_by_name(), np.array(self._labels.names, object)
-        rows, places, ends = self._sort(pairs)
-        sent, received = (_placed(self._stamps.pop(0), places) for _ in STAMPS)
+        rows, destinations, ends = self._sort(pairs)
+        sent, received = (_reordered(self._stamps.pop(0), destinations) for _ in _STAMPS)
         senders, receivers = (names[codes] for codes in np.divmod(pairs, MAX_CLOCKS))
         flows = [
-            Flow(sender, receiver, rows[a:b], sent[a:b], received[a:b])
+            RawFlow(sender, receiver, rows[a:b], sent[a:b], received[a:b])
             for sender, receiver, a, b in zip(senders, receivers, [0, *ends], ends, strict=False)
         ]
         return Messages(flows, np.frombuffer(self._statuses, np.uint8))
 
     def _codes(self, cells: Sequence[str], is_invalid: NDArray[np.bool_]) -> _Codes:
-        """An invalid row's cells may have shifted, so they are not taken for names."""
+        """Return the code of each row's name.
+
+        The cells of an invalid row may be in the wrong columns, so they are not accepted as new
+        names.
+        """
         try:
             codes = self._labels.codes(_blanked(cells, is_invalid) if is_invalid.any() else cells)
         except Error:
@@ -93,23 +274,27 @@ class Gatherer:
             ) from None
         return np.asarray(codes)
 
-    def _judge(
+    def _row_statuses(
         self, columns: Sequence[Column], masks: list[Statuses], codes: list[_Codes]
     ) -> Statuses:
-        """Return the rows' statuses, and explain the first faults."""
-        masks = list(map(self._without_times, columns, masks, codes))
+        """Return the status of each row of a batch, and note the reasons for the first faults."""
+        masks = list(map(self._check_times, columns, masks, codes))
         statuses: Statuses = np.maximum(*masks)
         blanks = [*(each == _NAMELESS for each in codes), *(mask == BLANK for mask in masks)]
         statuses[np.any(blanks, axis=0) & (statuses == 0)] = BLANK
         for row in np.flatnonzero(statuses == BLANK)[: MAX_REASONS - len(self._blank_notes)]:
-            name = next(compress((*NAMES, *STAMPS), (is_blank[row] for is_blank in blanks)))
-            place = self._tally.prefix + columns[0].where(int(row))
+            name = next(compress((*_NAMES, *_STAMPS), (is_blank[row] for is_blank in blanks)))
+            place = self._findings.prefix + columns[0].where(int(row))
             self._blank_notes.append(f"{place}: {name!r} is blank")
         return statuses
 
-    def _without_times(self, column: Column, mask: Statuses, codes: _Codes) -> Statuses:
-        """As Column.for_clock, with each row on its own clock."""
-        self._tally.note(*column.reasons)
+    def _check_times(self, column: Column, mask: Statuses, codes: _Codes) -> Statuses:
+        """Return a column's mask, with stamps that were written as times accepted or refused.
+
+        A time is invalid on a clock that counts ticks. This is the rule of `Column.for_clock`, for
+        a column in which each row has its own clock.
+        """
+        self._findings.note(*column.reasons)
         if DOTTED not in column.mask:
             return mask
         is_time = mask == DOTTED
@@ -119,12 +304,13 @@ class Gatherer:
         mask, refused = mask.copy(), np.flatnonzero(is_time & self._counts_ticks[codes])
         mask[is_time], mask[refused] = 0, INVALID
         for row in refused[:MAX_REASONS].tolist():
-            self._tally.note(
+            self._findings.note(
                 f"{column.where(row)}: {explain_time_is_not_count(column.values[row])}"
             )
         return mask
 
     def _pairs_by_name(self) -> NDArray[np.intp]:
+        """Return the pairs that occur, sorted by the sender's name and then the receiver's."""
         names, pairs = self._labels.names, np.flatnonzero(self._is_pair_seen[:_NO_PAIR])
         ranks = np.argsort(sorted(range(len(names)), key=names.__getitem__))
         return pairs[
@@ -132,24 +318,32 @@ class Gatherer:
         ]
 
     def _sort(self, pairs: NDArray[np.intp]) -> tuple[Rows, Rows, list[int]]:
-        """As bulk.sort_rows, by flow. The rows that are in none come last."""
+        """Sort the rows by flow, with the flows in the order of `pairs`.
+
+        Return the row numbers in sorted order, each row's index in that order, and the index at
+        which each flow ends. Rows that are in no flow come last.
+        """
         flow_of = np.zeros(_NO_PAIR + 1, np.uint32)
         flow_of[pairs], flow_of[_NO_PAIR] = np.arange(len(pairs)), len(pairs)
         flows = bulk.take(flow_of.data, self._pairs)
         del self._pairs[:]
-        rows, places, ends = bulk.sort_rows(flows, len(pairs) + 1)
-        return np.asarray(rows), np.asarray(places), ends.tolist()
+        rows, destinations, ends = bulk.sort_rows(flows, len(pairs) + 1)
+        return np.asarray(rows), np.asarray(destinations), ends.tolist()
 
 
 def _blanked(cells: Sequence[str], is_blanked: NDArray[np.bool_]) -> Sequence[str]:
-    """A text that is also another row's may stay."""
+    """Return the cells, with the masked ones blank.
+
+    In a dictionary-coded column, a masked cell keeps its text if an unmasked row has the same text.
+    """
     if not isinstance(cells, Coded):
         return list(map(mul, cells, (~is_blanked).tolist()))
     uses = np.bincount(np.asarray(cells.indices)[~is_blanked], minlength=len(cells.texts))
     return Coded(_blanked(cells.texts, uses == 0), cells.indices)
 
 
-def _placed(stamps: "array[int]", places: Rows) -> Stamps:
-    placed = np.empty(len(stamps), np.uint64)
-    placed[places] = np.asarray(stamps)
-    return placed
+def _reordered(stamps: "array[int]", destinations: Rows) -> Stamps:
+    """Return the stamps in sorted order, given each one's index in that order."""
+    ordered = np.empty(len(stamps), np.uint64)
+    ordered[destinations] = np.asarray(stamps)
+    return ordered

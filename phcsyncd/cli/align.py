@@ -1,23 +1,38 @@
+"""The `align` command: its options, their checks, and the report that it prints.
+
+The work is done by `align/pipeline.py`. That needs NumPy and SciPy, which are optional, so nothing
+of `phcsyncd.align` is imported until they have been found. The help must be shown without them.
+"""
+
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from phcsyncd import system
-from phcsyncd.cli import history_options
-from phcsyncd.cli import options as shared
+from phcsyncd.cli import history_options, options, progress, show
 from phcsyncd.convert.inputs import split_histories
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, printable
 from phcsyncd.reports.figures import check_plot_path
+from phcsyncd.units import NS_PER_S, format_duration, format_elapsed
 
-#: The first with isotonic_regression. Debian 12 has 1.10.
+if TYPE_CHECKING:
+    from phcsyncd.align.pipeline import AlignResult
+    from phcsyncd.align.report import ClockReport, DirectionReport
+
+#: The first version of SciPy that has `isotonic_regression`. Debian 12 has 1.10.
 _LEAST_SCIPY = (1, 12)
+#: The printed report lists at most this many directions, and chooses the most queued.
+_MAX_DIRECTIONS = 48
 
 
-class Given(NamedTuple):
+class _AlignOptions(NamedTuple):
+    """The command's arguments and options, as click passes them."""
+
     paths: Sequence[str]
     sent: str | None
     stamps_are: str
@@ -49,39 +64,65 @@ class Given(NamedTuple):
     show_default=True,
     help="Raw counts, a free counter's nanoseconds, or CLOCK_REALTIME's.",
 )
-@shared.histories_option
-@shared.instant_option("--since", "Use the histories only from this time.")
-@shared.instant_option("--until", "And only up to this one.")
+@options.histories_option
+@options.instant_option("--since", "Use the histories only from this time.")
+@options.instant_option("--until", "And only up to this one.")
 @click.option("--reference", metavar="NAME", help="Whose time the others get. [the first host]")
 @click.option("--output", "output_path", metavar="FILE", help="Write an alignment, for --align.")
 @click.option("--delays", "delays_path", metavar="FILE", help="Write each row with its delay.")
 @click.option(
     "--plot", "plot_path", metavar="FILE", help="Draw offsets and queueing, as .png or .svg."
 )
-@shared.delimiter_option
-@shared.header_line_option
-@shared.layout_option
-@shared.json_option
-@shared.usage_errors()
+@options.delimiter_option
+@options.header_line_option
+@options.layout_option
+@options.json_option
+@options.usage_errors()
 def command(**arguments: Any) -> None:
     """Align hosts, and find one-way delays, from their messages.
 
     MESSAGES is a table with the columns from, to, sent and received.
     """
-    given = Given(**arguments)
-    paths, history_paths = split_histories(given.paths, given.history_paths)
-    given = given._replace(paths=paths, history_paths=history_paths)
-    _check_inputs(given)
-    _check_outputs(given)
+    chosen = _AlignOptions(**arguments)
+    paths, history_paths = split_histories(chosen.paths, chosen.history_paths)
+    chosen = chosen._replace(paths=paths, history_paths=history_paths)
+    _check_inputs(chosen)
+    _check_outputs(chosen)
     _check_scipy()
     system.check_free_memory()
-    # The list of commands must be shown without NumPy.
-    from phcsyncd.cli.align_run import run
+    result = _run(chosen)
+    if chosen.as_json:
+        show.print_json(_as_json(result))
+    else:
+        with contextlib.redirect_stdout(sys.stderr if chosen.delays_path == "-" else sys.stdout):
+            _print_report(result)
+    for line in result.warnings:
+        show.warn(line)
+    sys.exit(0 if result.report.is_complete else options.NO_TIME_GIVEN)
 
-    sys.exit(run(given))
+
+def _run(chosen: _AlignOptions) -> "AlignResult":
+    """Import the solver, and run it with the checked options."""
+    from phcsyncd.align.pipeline import AlignRequest, run_alignment
+    from phcsyncd.formats.input_file import Dialect
+
+    request = AlignRequest(
+        paths=chosen.paths,
+        dialect=Dialect(chosen.delimiter, chosen.header_line, chosen.layout),
+        sent=chosen.sent or "",
+        stamps=chosen.stamps_are,
+        history_paths=chosen.history_paths,
+        span_ns=history_options.span_of(chosen.since_ns, chosen.until_ns),
+        reference=chosen.reference,
+        output_path=chosen.output_path,
+        delays_path=chosen.delays_path,
+        plot_path=chosen.plot_path,
+    )
+    return run_alignment(request, show.warn, progress.reading, progress.stage)
 
 
 def _check_scipy() -> None:
+    """Raise `Error` unless NumPy and a recent enough SciPy are installed. Neither is imported."""
     from importlib import metadata  # slow to import, and only this command needs it
 
     found = metadata.version("scipy") if find_spec("numpy") and find_spec("scipy") else None
@@ -93,38 +134,135 @@ def _check_scipy() -> None:
         )
 
 
-def _check_inputs(given: Given) -> None:
-    if not given.paths:
+def _check_inputs(chosen: _AlignOptions) -> None:
+    """Refuse options that do not say enough about the inputs, or that contradict each other."""
+    if not chosen.paths:
         raise click.UsageError("give a table of MESSAGES, beside the histories")
-    if not given.sent:
+    if not chosen.sent:
         raise click.UsageError(
             "say when the senders' stamps were taken: --sent posted (before the send was posted), "
             "wire (as it left the NIC), or acked (as a reliable send completed)"
         )
-    if given.stamps_are == "ticks" and not given.history_paths:
+    if chosen.stamps_are == "ticks" and not chosen.history_paths:
         raise click.UsageError(
             "ticks need each host's --history; if the stamps are nanoseconds, give --stamps "
             "unsteered for free counters, or --stamps realtime for system clocks"
         )
-    if given.stamps_are == "unsteered" and given.history_paths:
+    if chosen.stamps_are == "unsteered" and chosen.history_paths:
         raise click.UsageError(
             "a history can't date unsteered stamps; leave out --history, or if the stamps are "
             "its counter's own values, leave out --stamps"
         )
-    if (given.since_ns, given.until_ns) != (None, None) and not given.history_paths:
+    if (chosen.since_ns, chosen.until_ns) != (None, None) and not chosen.history_paths:
         raise click.UsageError("--since and --until choose from the histories; give --history")
-    if given.header_line == 0:
+    if chosen.header_line == 0:
         raise click.UsageError("align goes by names; add the header from,to,sent,received")
-    history_options.check_order(given.since_ns, given.until_ns)
+    history_options.check_order(chosen.since_ns, chosen.until_ns)
 
 
-def _check_outputs(given: Given) -> None:
-    if given.output_path == "-":
+def _check_outputs(chosen: _AlignOptions) -> None:
+    """Refuse outputs that would collide with each other, or that can't be written as asked."""
+    if chosen.output_path == "-":
         raise click.UsageError("an alignment is binary; give --output FILE")
-    if given.delays_path == "-" and given.as_json:
+    if chosen.delays_path == "-" and chosen.as_json:
         raise click.UsageError("--json and --delays - can't share standard output; give a FILE")
-    outputs = [path for path in (given.output_path, given.delays_path, given.plot_path) if path]
+    outputs = [path for path in (chosen.output_path, chosen.delays_path, chosen.plot_path) if path]
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise click.UsageError("--output, --delays and --plot each need a file of their own")
-    if given.plot_path is not None:
-        check_plot_path(given.plot_path)
+    if chosen.plot_path is not None:
+        check_plot_path(chosen.plot_path)
+
+
+def _as_json(result: "AlignResult") -> dict[str, Any]:
+    """Return the document that --json prints. Times are strings, which no parser can round."""
+    alignment, report, warnings = result
+
+    def link(direction: "DirectionReport") -> dict[str, Any]:
+        fields = direction._asdict()
+        return {"from": fields.pop("sender"), "to": fields.pop("receiver"), **fields}
+
+    return {
+        "reference": report.reference,
+        "sent": alignment.sent,
+        "stamps": alignment.clocks.kind,
+        "assumed": alignment.is_assumed,
+        "clocks": [c._asdict() | {"at_ns": c.at_ns and str(c.at_ns)} for c in report.clocks],
+        "links": list(map(link, report.directions)),
+        "rows": report.rows,
+        "warnings": warnings,
+    }
+
+
+def _print_report(result: "AlignResult") -> None:
+    """Print a table of the clocks' offsets, a table of the directions, and the rows' counts."""
+    from phcsyncd.align.aligner import SendPoint
+    from phcsyncd.align.clocks import StampKind
+    from phcsyncd.align.report import QUEUEING, direction_name
+
+    alignment, report, _ = result
+    is_free = alignment.clocks.kind is StampKind.UNSTEERED
+    clock_kind = "counter" if is_free else "system clock"
+    reference = printable(
+        report.reference if is_free else alignment.clocks.host_of(report.reference)
+    )
+    show.say(f"Each {clock_kind} less {reference}'s, in the middle of its aligned time:")
+    show.print_table(
+        ["CLOCK", "OFFSET", "LEAST", "MOST", "ALIGNED FOR"], map(_clock_row, report.clocks)
+    )
+    worst = report.most_queued()
+    is_truncated = len(report.directions) > _MAX_DIRECTIONS
+    show.say("")
+    show.say(
+        "The acknowledgements, and their time in queues:"
+        if alignment.sent is SendPoint.ACKED
+        else "The messages, and their time in queues:"
+    )
+    show.print_table(
+        ["FROM", "TO", "MESSAGES", "DROPPED", "LEAST ROUND TRIP", *map(str.upper, QUEUEING)],
+        map(_direction_row, worst[:_MAX_DIRECTIONS] if is_truncated else report.directions),
+    )
+    if is_truncated:
+        show.say(f"These are the most queued of {len(report.directions)}; --json has them all.")
+    show.say("")
+    if worst and (queueing_ns := worst[0].queueing_ns):
+        p99 = format_duration(queueing_ns["p99"])
+        show.say(f"Most queued: {direction_name(worst[0])}, by {p99} at p99.")
+    counts = ", ".join(f"{count} {word}" for word, count in report.rows.items())
+    total = sum(report.rows.values())
+    show.say(f"{total} message{'s' * (total != 1)}: {counts}.")
+
+
+def _clock_row(clock: "ClockReport") -> list[str]:
+    """Return a clock's cells, with its offset and both ends of the interval in one unit."""
+    if clock.offset_ns is None or clock.least_ns is None or clock.most_ns is None:
+        return [clock.clock, "-", "-", "-", "unaligned"]
+    offsets_ns = clock.offset_ns, clock.least_ns, clock.most_ns
+    is_large = max(map(abs, offsets_ns)) >= NS_PER_S
+    return [
+        clock.clock,
+        *(_format_offset(ns, is_large) for ns in offsets_ns),
+        format_elapsed(clock.aligned_ns),
+    ]
+
+
+def _format_offset(ns: int, in_seconds: bool) -> str:
+    """Write an offset to the nanosecond, because it may be days while its interval is a few µs."""
+    digits, unit = (9, "s") if in_seconds else (3, "µs")
+    whole, part = divmod(abs(ns), 10**digits)
+    return f"{'-' if ns < 0 else '+'}{whole}.{part:0{digits}} {unit}"
+
+
+def _direction_row(direction: "DirectionReport") -> list[str]:
+    """Return a direction's cells, with a dash for each figure that it lacks."""
+    from phcsyncd.align.report import QUEUEING
+
+    trip_ns, queueing_ns = direction.least_round_trip_ns, direction.queueing_ns
+    trip = "-" if trip_ns is None else format_duration(trip_ns)
+    return [
+        direction.sender,
+        direction.receiver,
+        str(direction.messages),
+        str(direction.dropped),
+        "contradictory" if direction.reason and trip_ns is None else trip,
+        *(map(format_duration, queueing_ns.values()) if queueing_ns else "-" * len(QUEUEING)),
+    ]
