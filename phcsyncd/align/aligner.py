@@ -98,8 +98,8 @@ def align(
         findings.warn(
             "assumed",
             f"{steered[0]:.80} is steered, and no history gives a free counter of its host. So "
-            "every interval is only assumed: a step or a hard slew can break it unseen; give "
-            "each host's --history",
+            "every interval is only assumed, and a step or a fast slew may make it wrong with no "
+            "warning; give each host's --history",
         )
     has_dates = any(int(flow.sent_ns[0]) in PLAUSIBLE_DATES_NS for flow in flows)
     if has_dates and clocks.kind is StampKind.UNSTEERED:
@@ -125,8 +125,9 @@ def _check_names(names: dict[str, str], clocks: FleetClocks, reference: str | No
     """Raise `Error` if ticks have no history at all, or if the reference is in no message."""
     if clocks.kind is StampKind.TICKS and not any(map(clocks.has_history, names.values())):
         raise Error(
-            f"the messages name {min(names)!r:.80} and others that no history has; the histories' "
-            f"clocks are {clocks.format_known()}; one that names no host needs --history HOST=PATH"
+            f"no history has {min(names)!r:.80} or any other name in the messages; the histories' "
+            f"clocks are {clocks.format_known()}. If a history does not name its host, give it as "
+            "--history HOST=PATH"
         )
     hosts = set(map(clocks.host_of, names.values()))
     if reference is not None and _host_meant(reference, clocks) not in hosts:

@@ -451,8 +451,8 @@ class FlowConverter:
             apart = format_elapsed(int(unwrapped.disagreement_ns))
             self._findings.warn(
                 "apart",
-                f"the system clocks of {between} would be {apart} apart; if "
-                "they were not, these histories are not of the time of the messages",
+                f"by these histories, the system clocks of {between} were {apart} apart; if that "
+                "is wrong, give histories that cover the time of the messages",
             )
         is_unwrapped = unwrapped.statuses == 0
         self._messages.statuses[flow.rows[~is_unwrapped]] = unwrapped.statuses[~is_unwrapped]

@@ -49,7 +49,8 @@ _LEAST_UNQUEUED_SHARE = 0.2
 #: What each fault means and how to fix it. The hint for REVERSED depends on --sent.
 _FAULT_HINTS = {
     LinkFault.IMPOSSIBLE: "too many messages would have arrived before they left; check that each "
-    "stamp is its own clock's, and after a reset or a step give ticks with their --history",
+    "stamp was taken by the clock that its row names. If a clock was reset or stepped, give raw "
+    "ticks and each host's --history",
     LinkFault.RATES: "its two counters run at very different rates, or one went back over the same "
     "values; for raw counts, or across a reset, give --stamps ticks and each host's --history",
     LinkFault.LOOP: "it lies on a loop of links that no offsets fit, so one of them is wrong; "
@@ -60,7 +61,7 @@ _UNCONVERTED_HINTS = {
     "out_of_range": "a stamp is zero, too wide, or from a time that its history does not hold or "
     "in which the system clock was stepped; check the names, and export the whole run",
     "ambiguous": "the stamps fit several wraps or boots; put the rows in order of time, and say "
-    "when the messages were with --since and --until",
+    "when the messages were sent with --since and --until",
 }
 #: The only such cause for unsteered stamps, which need no history.
 _UNSTEERED_HINT = "a stamp is zero, or 2^63 or more"
@@ -320,8 +321,8 @@ def report_warnings(report: AlignmentReport, kind: StampKind) -> Iterator[str]:
     )
     if any(direction.reason for direction in report.directions):
         yield (
-            "where one link breaks the assumptions openly, others may break them unseen; "
-            "find the cause before you rely on the rest"
+            "whatever made a link contradictory may also have put unseen errors in other "
+            "links; find the cause before you rely on the rest"
         )
     if queued := [direction_name(d) for d in report.directions if d.queued_throughout]:
         yield (
@@ -330,9 +331,15 @@ def report_warnings(report: AlignmentReport, kind: StampKind) -> Iterator[str]:
             "quiet time too"
         )
     if not (report.has_failure or any(direction.timed for direction in report.directions)):
-        yield "no message has others both ways before and after it; log more messages"
+        yield (
+            "no message got a delay, because that needs messages in both directions before and "
+            "after it; log more messages"
+        )
     if dropped := report.rows.get("impossible"):
-        yield f"dropped {dropped} that would have arrived before they left, or minutes after"
+        yield (
+            f"dropped {dropped} of the messages, whose stamps say that they arrived before they "
+            "left, or minutes after"
+        )
     for word, advice in _UNCONVERTED_HINTS.items():
         if count := report.rows.get(word):
             yield f"{count} {word}: {_UNSTEERED_HINT if kind is StampKind.UNSTEERED else advice}"

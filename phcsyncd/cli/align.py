@@ -66,8 +66,12 @@ class _AlignOptions(NamedTuple):
 )
 @options.histories_option
 @options.instant_option("--since", "Use the histories only from this time.")
-@options.instant_option("--until", "And only up to this one.")
-@click.option("--reference", metavar="NAME", help="Whose time the others get. [the first host]")
+@options.instant_option("--until", "Use the histories only up to this time.")
+@click.option(
+    "--reference",
+    metavar="NAME",
+    help="The host or clock that the others are aligned to. [the first host]",
+)
 @click.option("--output", "output_path", metavar="FILE", help="Write an alignment, for --align.")
 @click.option("--delays", "delays_path", metavar="FILE", help="Write each row with its delay.")
 @click.option(
@@ -156,7 +160,9 @@ def _check_inputs(chosen: _AlignOptions) -> None:
     if (chosen.since_ns, chosen.until_ns) != (None, None) and not chosen.history_paths:
         raise click.UsageError("--since and --until choose from the histories; give --history")
     if chosen.header_line == 0:
-        raise click.UsageError("align goes by names; add the header from,to,sent,received")
+        raise click.UsageError(
+            "align finds its columns by name; add the header from,to,sent,received"
+        )
     history_options.check_order(chosen.since_ns, chosen.until_ns)
 
 

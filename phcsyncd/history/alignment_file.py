@@ -363,7 +363,7 @@ class AlignmentFile:
         try:
             self.heading, self._entries = self._read_index()
         except ValueError as error:
-            raise Unavailable(f"{label} is damaged, as {error}; {_HINT}") from None
+            raise Unavailable(f"{label} is corrupt, as {error}; {_HINT}") from None
 
     @classmethod
     def open(cls, path: locations.StrPath) -> Self:
@@ -423,7 +423,7 @@ class AlignmentFile:
         try:
             return _parse_index(_inflate(index, MAX_TEXT_BYTES), end - length)
         except (AttributeError, LookupError, RecursionError, TypeError) as error:
-            raise ValueError("its index is not one") from error
+            raise ValueError("its index is malformed") from error
 
 
 def clock_in(label: str, name: str, block: bytes) -> AlignedClock:
@@ -436,7 +436,7 @@ def clock_in(label: str, name: str, block: bytes) -> AlignedClock:
 
 def _corrupt_block_error(label: str, name: str, why: str) -> Unavailable:
     """Return the error for one clock's corrupt block."""
-    return Unavailable(f"{label} is damaged at the clock {printable(name)}, as {why}; {_HINT}")
+    return Unavailable(f"{label} is corrupt at the clock {printable(name)}, as {why}; {_HINT}")
 
 
 def _read_pipe(label: str, file: BinaryIO) -> bytes:
@@ -462,7 +462,7 @@ def _check_header(label: str, header: bytes) -> None:
             "as it was written"
         )
     if len(header) < _HEADER.size:
-        raise Unavailable(f"{label} is damaged, as it is cut short; {_HINT}")
+        raise Unavailable(f"{label} is corrupt, as it is cut short; {_HINT}")
     _, version = _HEADER.unpack(header)
     if version != VERSION:
         raise Unavailable(
