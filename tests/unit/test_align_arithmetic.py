@@ -7,16 +7,16 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phcsyncd.align.clocks import Epoch
-from phcsyncd.align.link import Ceiling, Lags, fastest
-from phcsyncd.align.pieces import Pieces
+from phcsyncd.align.clock_map import ClockMap
+from phcsyncd.align.clocks import AxisEpoch
+from phcsyncd.align.link import ApparentDelays, UpperEnvelope, fastest
 
 lag_lists = st.dictionaries(st.integers(-500, 500), st.integers(-(10**6), 10**6), min_size=2)
 
 
 def lags_of(pairs):
     at_s, lag_ns = np.array(pairs, float).T
-    return Lags(at_s / 10, lag_ns)
+    return ApparentDelays(at_s / 10, lag_ns)
 
 
 @given(lag_lists, st.sampled_from([0, 400, 20_000]))
@@ -27,7 +27,7 @@ def test_a_ceiling_is_the_least_that_any_two_lags_allow(lags, drift):
         bulge_ns = drift / 2 * (at_s - a_s) * (b_s - at_s)
         chord_ns = np.interp(at_s, [a_s, b_s], [a_ns, b_ns], left=np.inf, right=np.inf)
         least_ns = np.minimum(least_ns, chord_ns + bulge_ns)
-    np.testing.assert_allclose(Ceiling(lags, drift).at(at_s), least_ns, atol=0.01)
+    np.testing.assert_allclose(UpperEnvelope(lags, drift).at(at_s), least_ns, atol=0.01)
 
 
 @given(lag_lists)
@@ -36,7 +36,7 @@ def test_the_fastest_of_each_bin_is_kept_in_any_order(pairs):
     kept, since_s = lags.take(fastest(lags, 4.0)), lags.at_s.min()
     assert (np.diff(kept.at_s) > 0).all() and np.ptp(kept.at_s) == np.ptp(lags.at_s)
     for at_s, lag_ns in zip(*lags, strict=True):
-        assert kept.lag_ns[(kept.at_s - since_s) // 4 == (at_s - since_s) // 4].min() <= lag_ns
+        assert kept.delay_ns[(kept.at_s - since_s) // 4 == (at_s - since_s) // 4].min() <= lag_ns
 
 
 @st.composite
@@ -50,7 +50,7 @@ def maps(draw, start_ns, first_ns):
         rise_ns = length_ns + draw(st.integers(-9, 9))
         rows.append((start_ns, start_ns + length_ns, first_ns, first_ns + rise_ns, 10))
         start_ns, first_ns = start_ns + length_ns, first_ns + rise_ns
-    return Pieces(*np.array(rows).T, np.ones(len(rows), np.uint8))
+    return ClockMap(*np.array(rows).T, np.ones(len(rows), np.uint8))
 
 
 def solutions(rows, ns):
@@ -85,7 +85,7 @@ def test_an_inverse_has_each_value_that_came_once(pieces):
 
 @given(st.integers(1000, 10**6), st.integers(0, 10**17))
 def test_counts_go_onto_the_axis_and_back_exactly(khz, ns):
-    epoch, counts = Epoch(1, khz, 0, 12345, 2**62), ns * khz // 10**6
+    epoch, counts = AxisEpoch(1, khz, 0, 12345, 2**62), ns * khz // 10**6
     on_axis = epoch.ns_of(np.array([counts]))
     assert on_axis.tolist() == [12345 + counts * 10**6 // khz]
     assert epoch.counts_of(on_axis).tolist() == [counts]

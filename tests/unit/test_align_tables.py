@@ -17,9 +17,10 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from phcsyncd.align.messages import Delays
+from phcsyncd.align.messages import DelayColumns
+from phcsyncd.align.tables import MessageFiles
 from phcsyncd.answers import NO_TIME
-from phcsyncd.cli.align_files import MessageFiles
+from phcsyncd.cli import show
 from phcsyncd.columns import ASSUMED, BLANK, IMPOSSIBLE, INVALID
 from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.tables import MAX_CLOCKS
@@ -93,7 +94,7 @@ def text(content, name="m.csv"):
 def opened(*paths, is_rewritten=True, names=NAMES):
     layout = ",".join(map("{}:{}".format, names, ["S4", "S4", "u8", "u8"]))
     dialect = Dialect(layout=layout if paths[0].endswith(".rec") else None)
-    return MessageFiles(paths, dialect, None, is_rewritten)
+    return MessageFiles(paths, dialect, is_rewritten, show.warn)
 
 
 def read(*paths, is_rewritten=False, names=NAMES):
@@ -119,7 +120,7 @@ def flows_of(rows):
 def delays_of(rows):
     *numbers, words = zip(*rows, strict=True)
     columns = (np.array([NO_TIME if n is None else n for n in each], np.int64) for each in numbers)
-    return Delays(*columns, np.array([STATUSES[word] for word in words], np.uint8))
+    return DelayColumns(*columns, np.array([STATUSES[word] for word in words], np.uint8))
 
 
 def rewritten(*paths, to="-", delays=DELAYS):

@@ -127,7 +127,7 @@ def test_a_damaged_block_costs_only_its_clock(tmp_path):
     path.write_bytes(path.read_bytes()[:20] + b"oops" + path.read_bytes()[24:])
     alignment = phcsyncd.open_alignment(path)
     assert alignment.clock("b/nic").convert(stamp_at(B_FIRST, 20 * S)).time_ns == T0 + 20 * S
-    with pytest.raises(phcsyncd.Unavailable, match="damaged at the clock a/nic"):
+    with pytest.raises(phcsyncd.Unavailable, match="corrupt at the clock a/nic"):
         alignment.clock("a/nic")
 
 
@@ -141,9 +141,9 @@ def test_a_damaged_block_costs_only_its_clock(tmp_path):
         (2 * sealed(block_of()), "size is not what its index says"),
         (sealed(block_of())[:-16] + b"\xff" * 8 + b"PHCALIGN", "size is impossible"),
         (sealed(b"x", clocks=[["x", 2**70, 0]]), "size is not what"),
-        (sealed(b"x", clocks=7), "index is not one"),
-        (sealed(b"x", aliases=[]), "index is not one"),
-        (sealed(b"x", is_realtime="no"), "index is not one"),
+        (sealed(b"x", clocks=7), "index is malformed"),
+        (sealed(b"x", aliases=[]), "index is malformed"),
+        (sealed(b"x", is_realtime="no"), "index is malformed"),
         (sealed(b"x"), "impossible|decompressed"),
         (sealed(block_of(stretches=[[1, 1, T0, 2**60]])), "count of segments"),
         (sealed(block_of(stretches=[[1, 1, 2**63, 2]])), "not a clock's"),
