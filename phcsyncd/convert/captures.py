@@ -89,9 +89,9 @@ def _describe_clock(store: Store) -> str:
     """Return a clock's name for a comment. For an aligned clock, also name the reference."""
     if not store.aligned:
         return store.name
-    heading = store.aligned.heading
-    assumed = ", with bounds that are only assumed" * heading.is_assumed
-    return printable(f"{store.name:.400} (aligned to {heading.reference:.400}{assumed})")
+    metadata = store.aligned.metadata
+    assumed = ", with bounds that are only assumed" * metadata.is_assumed
+    return printable(f"{store.name:.400} (aligned to {metadata.reference:.400}{assumed})")
 
 
 def _interface_comment(clock: str, to: str) -> str:
@@ -166,10 +166,10 @@ class CaptureConverter:
         self, file: InputFile, clocks: CaptureClocks, settings: InputSettings, findings: Findings
     ) -> None:
         for aligned in (store.aligned for store in clocks.stores.values()):
-            if aligned and not aligned.heading.is_realtime:
+            if aligned and not aligned.metadata.is_realtime:
                 raise Error(
                     "a capture holds dates, but the alignment's times are "
-                    f"{axis_of(aligned.heading)}; align with the hosts' --history, or make a table "
+                    f"{axis_of(aligned.metadata)}; align with the hosts' --history, or make a table "
                     "with `tshark -T fields` and convert that"
                 )
         self._file, self._clocks, self._settings, self._findings = file, clocks, settings, findings
@@ -377,7 +377,7 @@ class _InterfaceConverter:
         self._is_assumed_ticks = not (clocks.stamps or is_phc)
         #: Whether the converted times are on the system clock of the host that took the capture.
         self._is_local = not store.aligned or _share_host(
-            self.name, store.aligned.heading.reference
+            self.name, store.aligned.metadata.reference
         )
         #: Whether the file's date could reveal that the stamps are really the system clock's.
         self.needs_date_check = self._is_time and self._is_local and not directions.is_one_clock

@@ -103,10 +103,10 @@ def open_aligned_stores(path: str, to: str, stated: WindowOptions, warn: Warn) -
     Warn if its times are not dates, since a user would otherwise take them for dates.
     """
     stores = AlignedStores.open(path, warn)
-    lookup.check_timescale(stores.heading, to)
+    lookup.check_timescale(stores.metadata, to)
     if not stores.has_dates:
         unused = ", so --near, --within, --since and --until are left unused" * stated.is_stated
-        warn(f"times are {lookup.axis_of(stores.heading)}, and not dates{unused}")
+        warn(f"times are {lookup.axis_of(stores.metadata)}, and not dates{unused}")
     return stores
 
 
@@ -257,7 +257,7 @@ class Axes:
         alignments of different runs.
         """
         assert self._alignment
-        reference, names = self._alignment.heading.reference, self._alignment.names.names
+        reference, names = self._alignment.metadata.reference, self._alignment.names.names
         clock_extents = (
             self._alignment.store(name).extents() for name in names if name == reference
         )

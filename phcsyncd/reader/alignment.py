@@ -17,7 +17,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from phcsyncd import locations, native
 from phcsyncd.errors import NoSuchClock, TimescaleUnavailable, printable
-from phcsyncd.history.alignment_file import AlignedClock, AlignmentFile, Heading, Stretch, clock_in
+from phcsyncd.history.alignment_file import (
+    AlignedClock,
+    AlignedStretch,
+    AlignmentFile,
+    AlignmentMetadata,
+    decode_block,
+)
 from phcsyncd.history.names import ClockNames
 from phcsyncd.model.segment import RATE_BITS, SEGMENT, U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
@@ -51,7 +57,7 @@ class Alignment:
     @property
     def reference(self) -> str:
         """The name of the clock that the others were aligned to."""
-        return self._stores.heading.reference
+        return self._stores.metadata.reference
 
     @property
     def clocks(self) -> list[str]:
@@ -70,14 +76,14 @@ class AlignedStores:
     """An open alignment file, from which a store can be made for any of its clocks."""
 
     def __init__(self, file: AlignmentFile) -> None:
-        self._file, self.heading = file, file.heading
-        self.names = ClockNames.from_full_names(file.names, file.heading.aliases)
+        self._file, self.metadata = file, file.metadata
+        self.names = ClockNames.from_full_names(file.names, file.metadata.aliases)
 
     @classmethod
     def open(cls, path: locations.StrPath, warn: Callable[[str], None]) -> "AlignedStores":
         """Open an alignment file, and warn if its bounds are only assumed."""
         file = AlignmentFile.open(path)
-        if file.heading.is_assumed:
+        if file.metadata.is_assumed:
             warn(
                 f"the bounds of {file.label} are only assumed, as it was made from a steered "
                 "clock's stamps; for bounds that hold, align counters' stamps, or give `align` "
@@ -88,12 +94,12 @@ class AlignedStores:
     @property
     def has_dates(self) -> bool:
         """Whether the reference's axis is CLOCK_REALTIME, so that times on it are dates."""
-        return self.heading.is_realtime
+        return self.metadata.is_realtime
 
     def store(self, name: str) -> "AlignedStore":
         """Return the store of the clock that a name means."""
         name, file = self.names.resolve(name), self._file
-        return AlignedStore(file.label, self.heading._replace(aliases={}), name, file.block(name))
+        return AlignedStore(file.label, self.metadata._replace(aliases={}), name, file.block(name))
 
 
 class AlignedStore:
@@ -103,10 +109,10 @@ class AlignedStore:
     the file, so the file is not needed where it is unpickled.
     """
 
-    def __init__(self, label: str, heading: Heading, name: str, block: bytes) -> None:
-        self._arguments = label, heading, name, block
-        clock = clock_in(label, name, block)
-        self.name, self.aligned = name, AlignmentInfo(heading, printable(clock.reason))
+    def __init__(self, label: str, metadata: AlignmentMetadata, name: str, block: bytes) -> None:
+        self._arguments = label, metadata, name, block
+        clock = decode_block(label, name, block)
+        self.name, self.aligned = name, AlignmentInfo(metadata, printable(clock.reason))
         self._layout, self._clock = _AlignedLayout(clock), clock._replace(stretches=(), extents=())
         self._threads = threading.local()
 
@@ -202,7 +208,7 @@ class _AlignedLayout:
             self._runs, b"", wrap_mask, None, self._packed, Status.UNALIGNED, stamp_mask
         )
 
-    def _records(self, stretch: Stretch) -> Iterator[bytes]:
+    def _records(self, stretch: AlignedStretch) -> Iterator[bytes]:
         """Yield a record for each segment of a stretch."""
         firsts = itertools.accumulate(stretch.spans, initial=stretch.first)
         epoch, pack = stretch.epoch, _RECORD.pack

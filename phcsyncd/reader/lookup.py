@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from phcsyncd.answers import NO_BOUND, BatchResult, Time, Times, convert_batch
 from phcsyncd.errors import Error, InvalidTime, NoSuchClock, TimescaleUnavailable, printable
-from phcsyncd.history.alignment_file import Heading
+from phcsyncd.history.alignment_file import AlignmentMetadata
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import BatchOptions, TimeWindow
@@ -138,7 +138,7 @@ def convert_in_window(
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     if store.aligned:
-        check_timescale(store.aligned.heading, to)
+        check_timescale(store.aligned.metadata, to)
     phc = phc_of(store) if to == "phc" else None
 
     def find(search: BatchOptions) -> BatchResult:
@@ -186,22 +186,22 @@ def phc_of(store: Store) -> Store:
         ) from None
 
 
-def check_timescale(heading: Heading, to: str) -> None:
+def check_timescale(metadata: AlignmentMetadata, to: str) -> None:
     """Raise TimescaleUnavailable unless an alignment can give times on the timescale `to`.
 
     An alignment has only its reference's axis, which is selected by the default, "realtime".
     """
     if to != "realtime":
         raise TimescaleUnavailable(
-            f"an alignment's times are {axis_of(heading)}, and can't be given as {to}; "
+            f"an alignment's times are {axis_of(metadata)}, and can't be given as {to}; "
             "leave out --to (to=), or convert through the clock's own history instead"
         )
 
 
-def axis_of(heading: Heading) -> str:
+def axis_of(metadata: AlignmentMetadata) -> str:
     """Describe an alignment's time axis, for a message."""
-    reference = printable(heading.reference)
-    if heading.is_realtime:
+    reference = printable(metadata.reference)
+    if metadata.is_realtime:
         return f"CLOCK_REALTIME on the host of {reference}"
     return f"nanoseconds of {reference}'s own counter"
 

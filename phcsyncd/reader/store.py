@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from phcsyncd import native
 from phcsyncd.answers import BatchResult
-from phcsyncd.history.alignment_file import Heading
+from phcsyncd.history.alignment_file import AlignmentMetadata
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.gaps import (
     EARLIEST_NS,
@@ -55,7 +55,7 @@ class AlignmentInfo(NamedTuple):
     """What an alignment records about a clock, apart from its segments."""
 
     #: Describes the alignment's reference clock, and so its time axis.
-    heading: Heading
+    metadata: AlignmentMetadata
     #: Why the clock could not be aligned, with a hint, or "" if it was aligned.
     reason: str
 
@@ -167,7 +167,7 @@ class Coverage(NamedTuple):
     @property
     def has_dates(self) -> bool:
         """Whether times count from 1970. An alignment's may be a free counter's nanoseconds."""
-        return not self.aligned or self.aligned.heading.is_realtime
+        return not self.aligned or self.aligned.metadata.is_realtime
 
     @property
     def first_ns(self) -> int:

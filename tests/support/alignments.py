@@ -3,7 +3,12 @@
 import io
 
 from phcsyncd.history import alignment_file
-from phcsyncd.history.alignment_file import AlignedClock, Extent, Heading, Stretch
+from phcsyncd.history.alignment_file import (
+    AlignedClock,
+    AlignedStretch,
+    AlignmentMetadata,
+    EpochExtent,
+)
 from tests.support.histories import FIRST, T0, S
 
 #: Where the counters of `b/nic`, `b/nic.phc` and `w/nic` stood at T0. The last wraps every 17 s.
@@ -19,7 +24,7 @@ def stretch(first, seconds, count_ns=4, bound_ns=5000, epoch=1, time_ns=T0):
     times_ns = [time_ns + s * S for s in seconds]
     ends_ns = [each_ns + S for each_ns in times_ns]
     columns = [span] * count, times_ns, ends_ns, [bound_ns] * count, [1] * count
-    return Stretch(epoch, first + seconds[0] * span, *columns)
+    return AlignedStretch(epoch, first + seconds[0] * span, *columns)
 
 
 def fleet():
@@ -28,7 +33,7 @@ def fleet():
 
     def nic(name, first, bits, *parts, bound_ns=5000):
         stretches = [stretch(first, part, bound_ns=bound_ns) for part in parts]
-        extents = [Extent(1, first, 25 * S, T0 + 10**6)]
+        extents = [EpochExtent(1, first, 25 * S, T0 + 10**6)]
         return AlignedClock(name, 250_000, bits, bits, stretches=stretches, extents=extents)
 
     def timely(name, first):
@@ -48,7 +53,9 @@ def fleet():
 
 def write(clocks, reference="a/nic", is_realtime=True, is_assumed=False, aliases=None):
     out = io.BytesIO()
-    alignment_file.write(out, Heading(reference, is_realtime, is_assumed, aliases or {}), clocks)
+    alignment_file.write(
+        out, AlignmentMetadata(reference, is_realtime, is_assumed, aliases or {}), clocks
+    )
     return out.getvalue()
 
 

@@ -16,11 +16,11 @@ import phcsyncd
 from phcsyncd.history import alignment_file
 from phcsyncd.history.alignment_file import (
     AlignedClock,
+    AlignedStretch,
     AlignmentFile,
-    Extent,
-    Heading,
-    Stretch,
-    clock_in,
+    AlignmentMetadata,
+    EpochExtent,
+    decode_block,
 )
 from tests.support.alignments import B_FIRST, ISLAND, fleet, saved, stamp_at, stretch, write
 from tests.support.harness import ROOT
@@ -37,8 +37,10 @@ def with_lists(clock):
 
 def read(data):
     """Decode a file's bytes, and return its heading and all its clocks."""
-    file = AlignmentFile.of_bytes("f", data)
-    return file.heading, [with_lists(clock_in("f", name, file.block(name))) for name in file.names]
+    file = AlignmentFile.from_bytes("f", data)
+    return file.metadata, [
+        with_lists(decode_block("f", name, file.block(name))) for name in file.names
+    ]
 
 
 def file_of(block, **fields):
@@ -82,7 +84,7 @@ def stretches(draw, epoch):
     ]
     bounds_ns = [draw(st.integers(0, 2**63 - 1)) for _ in spans]
     statuses = [draw(st.integers(1, 4)) for _ in spans]
-    return Stretch(
+    return AlignedStretch(
         epoch, draw(st.integers(0, 2**64)), spans, times_ns, ends_ns, bounds_ns, statuses
     )
 
@@ -90,8 +92,10 @@ def stretches(draw, epoch):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.text(), stretches(0), stretches(2**32 - 1))
 def test_a_written_file_is_read_back_exactly(name, one, other):
-    clock = AlignedClock(name, 156_250, 64, 41, True, 7, [one, other], [Extent(0, 5, 2**64, -9)])
-    heading = Heading(name, False, True, {"\udcff\n": name})
+    clock = AlignedClock(
+        name, 156_250, 64, 41, True, 7, [one, other], [EpochExtent(0, 5, 2**64, -9)]
+    )
+    heading = AlignmentMetadata(name, False, True, {"\udcff\n": name})
     assert read(write([clock], *heading)) == (heading, [with_lists(clock)])
 
 
@@ -114,8 +118,10 @@ def test_the_sample_of_version_1_opens():
 def test_numpy_gives_the_same_bytes_as_lists():
     clock = fleet()[0]
     [one] = clock.stretches
-    arrays = Stretch(np.uint32(1), np.uint64(one.first), *(np.array(c, np.int64) for c in one[2:]))
-    extents = [Extent(*np.array(clock.extents[0]))]
+    arrays = AlignedStretch(
+        np.uint32(1), np.uint64(one.first), *(np.array(c, np.int64) for c in one[2:])
+    )
+    extents = [EpochExtent(*np.array(clock.extents[0]))]
     assert write([clock._replace(stretches=[arrays], extents=extents)]) == write([clock])
 
 
@@ -126,7 +132,7 @@ def test_a_segment_takes_under_six_bytes():
     spans = [int(ns / 6.4 * (1 + ppb / S)) for ns, ppb in zip(durations_ns, ppbs, strict=True)]
     times_ns = list(accumulate(durations_ns, initial=T0))
     bounds_ns = list(accumulate((rng.randrange(-50, 51) for _ in range(count - 1)), initial=9000))
-    one = Stretch(1, FIRST, spans, times_ns[:-1], times_ns[1:], bounds_ns, [1] * count)
+    one = AlignedStretch(1, FIRST, spans, times_ns[:-1], times_ns[1:], bounds_ns, [1] * count)
     assert len(write([AlignedClock("x", 156_250, stretches=[one])])) < 6 * count
 
 
@@ -143,7 +149,7 @@ def test_a_corrupt_block_makes_only_its_own_clock_unavailable(tmp_path):
     path.write_bytes(path.read_bytes()[:20] + b"oops" + path.read_bytes()[24:])
     alignment = phcsyncd.open_alignment(path)
     assert alignment.clock("b/nic").convert(stamp_at(B_FIRST, 20 * S)).time_ns == T0 + 20 * S
-    with pytest.raises(phcsyncd.Unavailable, match="damaged at the clock a/nic"):
+    with pytest.raises(phcsyncd.Unavailable, match="corrupt at the clock a/nic"):
         alignment.clock("a/nic")
 
 
@@ -157,9 +163,9 @@ def test_a_corrupt_block_makes_only_its_own_clock_unavailable(tmp_path):
         (2 * file_of(block_of()), "size is not what its index says"),
         (file_of(block_of())[:-16] + b"\xff" * 8 + b"PHCALIGN", "size is impossible"),
         (file_of(b"x", clocks=[["x", 2**70, 0]]), "size is not what"),
-        (file_of(b"x", clocks=7), "index is not one"),
-        (file_of(b"x", aliases=[]), "index is not one"),
-        (file_of(b"x", is_realtime="no"), "index is not one"),
+        (file_of(b"x", clocks=7), "index is malformed"),
+        (file_of(b"x", aliases=[]), "index is malformed"),
+        (file_of(b"x", is_realtime="no"), "index is malformed"),
         (file_of(b"x"), "impossible|decompressed"),
         (file_of(block_of(stretches=[[1, 1, T0, 2**60]])), "count of segments"),
         (file_of(block_of(stretches=[[1, 1, 2**63, 2]])), "not a clock's"),

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import NO_TIME, Status
-from phcsyncd.history.alignment_file import AlignedClock, Extent, Stretch
+from phcsyncd.history.alignment_file import AlignedClock, AlignedStretch, EpochExtent
 from phcsyncd.reader import lookup
 from phcsyncd.reader.alignment import AlignedStores
 from tests.support.alignments import (
@@ -74,7 +74,7 @@ def test_every_clock_converts_to_the_references_time_and_back(alignment):
 def test_a_stamps_time_is_interpolated_along_its_segment(tmp_path_factory, spans, seed):
     rng, count = random.Random(seed), len(spans)
     times_ns = list(accumulate((int(n * rng.uniform(0.3, 7)) for n in spans), initial=T0))
-    one = Stretch(2, FIRST, spans, times_ns[:-1], times_ns[1:], range(count), [1] * count)
+    one = AlignedStretch(2, FIRST, spans, times_ns[:-1], times_ns[1:], range(count), [1] * count)
     clock = single_clock(tmp_path_factory.mktemp("line"), one)
     firsts = list(accumulate(spans, initial=FIRST))
     places = [(i, n) for i in range(count) for n in (0, rng.randrange(spans[i]), spans[i] - 1)]
@@ -140,7 +140,7 @@ def test_a_wrap_is_chosen_by_near_whether_it_is_aligned_or_not(alignment):
 
 @pytest.mark.parametrize(
     ("bits", "extent"),
-    [(32, Extent(1, 1000, 25 * S, T0)), (64, Extent(0, 1000, 25 * S, T0 - 500 * S))],
+    [(32, EpochExtent(1, 1000, 25 * S, T0)), (64, EpochExtent(0, 1000, 25 * S, T0 - 500 * S))],
     ids=["wrap", "boot"],
 )
 def test_a_value_that_also_came_outside_the_alignment_is_ambiguous(tmp_path, bits, extent):
@@ -156,7 +156,7 @@ def test_a_value_that_also_came_outside_the_alignment_is_ambiguous(tmp_path, bit
 def test_near_finds_the_wrap_on_either_side_of_the_references_step_back(tmp_path):
     times_ns = [T0 + (second - 27 * (second >= 50)) * S for second in range(100)]
     ends_ns = [time_ns + S for time_ns in times_ns]
-    one = Stretch(1, W_FIRST, [S // 4] * 100, times_ns, ends_ns, [9] * 100, [1] * 100)
+    one = AlignedStretch(1, W_FIRST, [S // 4] * 100, times_ns, ends_ns, [9] * 100, [1] * 100)
     clock = single_clock(tmp_path, one, bits=32)
     for second, time_ns in enumerate(times_ns):
         stamp = stamp_at(W_FIRST, second * S + 400, W_WRAP)
@@ -165,7 +165,7 @@ def test_near_finds_the_wrap_on_either_side_of_the_references_step_back(tmp_path
 
 def test_near_chooses_the_wrap_in_a_segment_of_zero_duration(tmp_path):
     spans, times_ns = [3 * S, 1, 3 * S], [T0, T0 + S, T0 + S, T0 + 2 * S]
-    one = Stretch(1, 5, spans, times_ns[:-1], times_ns[1:], [9] * 3, [1, 4, 1])
+    one = AlignedStretch(1, 5, spans, times_ns[:-1], times_ns[1:], [9] * 3, [1, 4, 1])
     answer = single_clock(tmp_path, one, bits=40).convert(5 + 3 * S, near_ns=T0 + 100 * S)
     assert answer == phcsyncd.Time(T0 + S, 9, Status.STEPPED, 1)
 
