@@ -245,7 +245,7 @@ class _UnalignedReasons:
             "no host both sends to it and receives from it": not sent_to & received_from,
             "its links are contradictory": counter in self._contradicted and not group,
             "its messages never pass both ways at one time": not group,
-            f"it is on an island: no chain of sound two-way links leads to {reference}; to align "
+            f"it is on an island: no chain of valid two-way links leads to {reference}; to align "
             "the island by itself, give --reference": reference not in (group or ()),
         }
         otherwise = f"its links and those that lead to {reference} never hold at one time"

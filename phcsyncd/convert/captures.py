@@ -169,8 +169,8 @@ class CaptureConverter:
             if aligned and not aligned.metadata.is_realtime:
                 raise Error(
                     "a capture holds dates, but the alignment's times are "
-                    f"{axis_of(aligned.metadata)}; align with the hosts' --history, or make a table "
-                    "with `tshark -T fields` and convert that"
+                    f"{axis_of(aligned.metadata)}; align with the hosts' --history, or make a "
+                    "table with `tshark -T fields` and convert that"
                 )
         self._file, self._clocks, self._settings, self._findings = file, clocks, settings, findings
         #: The keys of --clock that no interface has matched yet, the labels of all the interfaces,
