@@ -1,4 +1,4 @@
-"""Prints docs/performance.md's tables. Its arguments choose among PARTS."""
+"""Prints the tables of docs/performance.md, for all of PARTS or for those named as arguments."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""The model's errors on the tests' simulated traces, and what it costs to run."""
+"""Measures the model's errors on the tests' simulated traces, and the cost of running it."""
 
 import tempfile
 from pathlib import Path
@@ -14,7 +14,7 @@ SEED = 1
 
 
 def cost(trace):
-    """Return µs a burst, through the model and into the timeline, and segments a day."""
+    """Return the µs taken to model and publish one burst, and the segments made in a day."""
     with tempfile.TemporaryDirectory() as folder:
         tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
         counter, *_, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
@@ -25,6 +25,7 @@ def cost(trace):
 
 
 def main():
+    """Print a table for the fixed scenarios, and one for the recorded steering of time daemons."""
     head(
         "Scenario",
         "Settled RMS",

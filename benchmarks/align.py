@@ -1,4 +1,4 @@
-"""`align` on simulated fleets: a whole command's CPU time and memory, and its errors."""
+"""Measures `align` on simulated fleets: the whole command's CPU time and memory, and its errors."""
 
 import sys
 import tempfile
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import phcsyncd
-from benchmarks.common import HEADINGS, compare, head, row, spell, verdict
+from benchmarks.common import HEADINGS, compare, format_duration, head, row, verdict
 from benchmarks.files import cost
 from tests.support.fleets.generator import SECOND, Settings, simulate
 from tests.support.fleets.judging import judge, table_of, traffic_of
@@ -19,12 +19,13 @@ from tests.support.harness import COMMAND
 SEED, ROUNDS = 1001, 3
 MESSAGES = 16_000_000
 PYARROW = "import sys, pyarrow.parquet as pq; pq.ParquetFile(sys.argv[1]).read()"
+#: The value of `--stamps` for each of the simulated clocks.
 STAMPS = {"oscillator": "unsteered", "realtime": "realtime"}
-#: Offsets are held against the truth this often.
+#: The interval at which clock offsets are compared with the truth.
 PROBE_NS = SECOND / 10
 
 EIGHT = Settings(hosts=8, most_rate=100)
-#: Each has its settings, the clock that stamps, and how many seeds are run.
+#: For each row: the fleet's settings, the clock that stamps messages, and the number of seeds.
 FLEETS = {
     "2 hosts": (replace(EIGHT, hosts=2), "oscillator", 8),
     "8 hosts": (EIGHT, "oscillator", 3),
@@ -38,7 +39,7 @@ FLEETS = {
 
 
 def write_log(path, hosts, rate, count):
-    """So many messages, in order of time, with every direction's among the others'."""
+    """Write a simulated fleet's first `count` messages as Parquet, in order of sending."""
     fleet = simulate(Settings(hosts, seed=SEED, least_rate=rate, most_rate=rate))
     order = np.argsort(np.concatenate([flow.sent_ns for flow in fleet.flows]), kind="stable")
     assert len(order) >= count
@@ -48,8 +49,9 @@ def write_log(path, hosts, rate, count):
 
 
 def align(path, *options):
+    """Run `align` on a log, and return its cost."""
     output = path.with_suffix(".phca")
-    output.unlink(missing_ok=True)  # freeing an old output is no part of the work
+    output.unlink(missing_ok=True)  # deleting an old output must not be timed
     stamps = "--sent", "wire", "--stamps", "unsteered"
     return cost([*COMMAND, "align", path, *stamps, "--output", output, *options])
 
@@ -59,6 +61,7 @@ def megabytes(mb):
 
 
 def many_messages(folder):
+    """Print the cost of aligning a long log, against that of only reading it."""
     path = folder / "64.parquet"
     write_log(path, 64, 214, MESSAGES)
     rounds = [(align(path), cost([sys.executable, "-c", PYARROW, path])) for _ in range(ROUNDS)]
@@ -73,6 +76,7 @@ def many_messages(folder):
 
 
 def many_hosts(folder):
+    """Print the cost of aligning 1,000 hosts, against that of 100."""
     paths = {hosts: folder / f"{hosts}.parquet" for hosts in (1000, 100)}
     for hosts, path in paths.items():
         write_log(path, hosts, 10.3, 12_000 * hosts)
@@ -88,31 +92,37 @@ def many_hosts(folder):
 
 
 class Errors(NamedTuple):
-    """An item for each answer that was asked for. It is NaN where none was given."""
+    """The errors of a set of answers. Each array has NaN where no answer was given."""
 
     error_ns: np.ndarray
-    #: The interval's ends, less the truth.
+    #: The ends of each answer's interval, minus the true value.
     least_ns: np.ndarray
     most_ns: np.ndarray
 
     def cells(self):
+        """Return the table cells: RMS error, two interval widths, misses and the share answered."""
         error_ns, least_ns, most_ns = np.array(self)[:, np.isfinite(self.error_ns)]
         missed = np.count_nonzero((least_ns > 0) | (most_ns < 0))
         return (
             f"{np.sqrt(np.mean(error_ns**2)):,.0f} ns",
-            *map(spell, np.quantile(most_ns - least_ns, [0.5, 0.99])),
+            *map(format_duration, np.quantile(most_ns - least_ns, [0.5, 0.99])),
             f"{missed:,} of {len(error_ns):,}",
             f"{len(error_ns) / len(self.error_ns):.1%}",
         )
 
 
 def delay_errors(rows):
+    """Return the rows of `Errors` for the one-way delays in a table of `align`'s results."""
     columns = rows.delay_ns, rows.delay_least_ns, rows.delay_most_ns
     return np.array([column - rows.true_delay_ns for column in columns], float)
 
 
 def offset_errors(path, fleet, axis, seconds):
-    """Each host's clock is read at the same moments as the reference's, and converted."""
+    """Return the rows of `Errors` for the clock offsets in the alignment file at `path`.
+
+    Every host's clock is read at the same true times as the reference clock. Each reading is
+    converted, and compared with the reference's reading.
+    """
     true_ns, alignment = np.arange(0, seconds * SECOND, PROBE_NS), phcsyncd.open_alignment(path)
     wanted_ns, *readings = (host.read(axis, true_ns) for host in fleet.hosts)
     parts = []
@@ -125,7 +135,7 @@ def offset_errors(path, fleet, axis, seconds):
 
 
 def errors(folder, settings, axis, seeds):
-    """Return the delays' and the offsets', over all the seeds."""
+    """Align a fleet for each seed, and return the `Errors` of all delays and of all offsets."""
     delays, offsets = [], []
     for seed in range(SEED, SEED + seeds):
         fleet = simulate(replace(settings, seed=seed))
@@ -145,5 +155,5 @@ def main():
     for what, rows in zip(("One-way delays", "Offsets"), zip(*cells, strict=True), strict=True):
         print()
         head(what, "RMS error", "Median width", "99% width", "Intervals missed", "Answered")
-        for fleet, its in zip(FLEETS, rows, strict=True):
-            row(fleet, *its)
+        for fleet, fleet_cells in zip(FLEETS, rows, strict=True):
+            row(fleet, *fleet_cells)

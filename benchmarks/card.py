@@ -1,9 +1,9 @@
-"""What a card's many functions cost the host, and the PHC that they share."""
+"""Measures the daemon's cost on a card with many functions, and its load on their shared PHC."""
 
 import tempfile
 
 from benchmarks.common import head, row, verdict
-from benchmarks.daemon import at_rest
+from benchmarks.daemon import idle_cost
 from tests.support.harness import Daemon, check_answers
 from tests.support.nics import READS, Host
 
@@ -11,6 +11,7 @@ FUNCTIONS = 64
 
 
 def measure(count):
+    """Return the daemon's idle cost with `count` emulated functions, and its PHC reads a second."""
     with tempfile.TemporaryDirectory() as folder:
         host = Host(f"{folder}/host")
         first, *_ = host.shared_card(count)
@@ -18,13 +19,13 @@ def measure(count):
         truths |= {f"mlx5_{i}.phc": first.phc.truth for i in range(count)}
         daemon = Daemon(folder, "", env=host.env)
         try:
-            rest = at_rest(daemon.start(*truths))
-            calls = first.phc.calls(*READS, since_ns=rest.since_raw_ns)
+            idle = idle_cost(daemon.start(*truths))
+            calls = first.phc.calls(*READS, since_ns=idle.since_raw_ns)
             check_answers(daemon, truths, count=3)
         finally:
             daemon.stop()
     reads_per_s = sum(call.reads for call in calls[1:]) * 1e9 / (calls[-1].raw_ns - calls[0].raw_ns)
-    return rest, round(reads_per_s)
+    return idle, round(reads_per_s)
 
 
 def main():

@@ -1,4 +1,7 @@
-"""`convert` and `latency` on files. Each figure is a whole command's CPU time, with its start."""
+"""Measures `convert` and `latency` on large files, against other tools that do similar work.
+
+Unless a row says otherwise, its figure is the CPU time of a whole command, including its start-up.
+"""
 
 import struct
 import sys
@@ -21,8 +24,10 @@ from tests.support.harness import COMMAND, run
 ROWS, ROUNDS = 10_000_000, 3
 PAYLOAD_BYTES = 128
 SEGMENTS_A_DAY = 150_000
+#: The segment that follows the last one of each synthetic history.
 END = Segment(2**47 + 2**46, 20_000 * NS_PER_DAY, int(6.4 * 2**48), 640, 1, 1, 1, True, 37, 25_000)
 
+#: The baseline for CSV: the same conversion, with Polars reading and writing the file.
 POLARS_CSV = """
 import sys, numpy as np, phcsyncd, polars as pl
 history, source, target = sys.argv[1:]
@@ -32,7 +37,8 @@ names = "time_ns", "bound_ns", "status"
 added = {f"stamp_{name}": np.asarray(getattr(times, name)) for name in names}
 frame.hstack(pl.DataFrame(added)).write_csv(target)
 """
-#: The stamps stand in for the times, and two other columns for the bounds and the statuses.
+#: The baseline for Parquet, which writes a table of the output's shape without converting. The
+#: stamps stand in for the times, and another column for the bounds and the statuses.
 PYARROW = """
 import sys, pyarrow.parquet as pq
 table = pq.ParquetFile(sys.argv[1]).read()
@@ -40,13 +46,15 @@ for name, like in (("time_ns", "stamp"), ("bound_ns", "bytes"), ("status", "byte
     table = table.append_column(name, table[like])
 pq.write_table(table, sys.argv[2])
 """
-#: The delays in ticks, so it is spared the conversion and the bounds.
+#: The baseline for `latency`. It leaves the delays in counts, so it does no conversion and computes
+#: no bounds.
 POLARS_LATENCY = """
 import sys, polars as pl
 delays = pl.read_csv(sys.argv[1], columns=["post", "cqe"]).select(pl.col("cqe") - pl.col("post"))
 print([delays["cqe"].quantile(q, "nearest") for q in (0, 0.5, 0.9, 0.99, 0.999, 1)])
 """
-# A fresh, small parent, since a child's peak starts at its parent's.
+#: Runs a command and prints its CPU time and peak memory. The command needs a small, new parent,
+#: because a child's peak memory starts from its parent's.
 MEASURE = """
 import os, sys
 _, status, used = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
@@ -61,21 +69,25 @@ class Cost(NamedTuple):
 
 
 def cost(command):
+    """Run a command, and return its CPU time and peak memory."""
     cpu_s, peak_kib = run(sys.executable, "-S", "-c", MEASURE, *command).stdout.split()[-2:]
     return Cost(float(cpu_s) * 1e9, int(peak_kib) * 1024 / 1e6)
 
 
 def write_history(folder, days):
+    """Write `days` of history for the clock `nic`, ending at END, and return `folder`."""
     description = Description("nic", "0000:03:00.0/cycles", "page", "boot", 156_250, 48, 48)
     return histories.write(folder, description, earlier_segments(END, days * SEGMENTS_A_DAY))
 
 
 def stamps(count):
+    """Return `count` increasing stamps that end shortly before END."""
     gaps = np.random.default_rng(1).integers(1, 100_000, count)
     return END.first - 10**9 - np.cumsum(gaps)[::-1]
 
 
 def log(count):
+    """Return a data frame like a log of RDMA completions, with `count` rows."""
     numbers = np.arange(count)
     columns = {"wr_id": numbers, "stamp": stamps(count), "qp": numbers % 64}
     return pl.DataFrame(columns).with_columns(bytes=4096)
@@ -90,11 +102,13 @@ def write_parquet(path, count):
 
 
 def write_pairs(path, count):
+    """Write a CSV log with a start stamp and an end stamp in each row."""
     ticks = np.random.default_rng(2).lognormal(6.5, 0.7, count).astype(int)
     log(count).rename({"stamp": "post"}).with_columns(cqe=pl.col("post") + ticks).write_csv(path)
 
 
 def write_packets(path, header, fields, count):
+    """Write a capture of `count` packets. `fields` returns the records' 32-bit words for stamps."""
     with path.open("wb") as file:
         file.write(header)
         for some in np.array_split(stamps(count), count // 100_000):
@@ -119,12 +133,19 @@ def write_pcapng(path, count):
 
 
 class Bench:
+    """Runs the file benchmarks in a folder, against one day of history."""
+
     def __init__(self, folder):
         self.folder, self.day = folder, write_history(folder / "1", 1)
         self.clock = ["--clock", "nic", "--history", self.day]
 
     def case(self, what, write, suffix, baseline, theirs, most, most_mb, ours=None):
-        """`theirs` and `ours` take an input and an output, and return a command."""
+        """Print the rows for one format: CPU time against a baseline, scaling, and peak memory.
+
+        `write` creates an input with a given number of rows. `theirs` and `ours` take an input path
+        and an output path, and return a command. `most` limits the ratio to the baseline, and
+        `most_mb` limits the peak memory.
+        """
         large, small, out, copy = (self.folder / f"{name}{suffix}" for name in "abcd")
         write(large, ROWS)
         write(small, ROWS // 10)
@@ -132,7 +153,7 @@ class Bench:
         for _ in range(ROUNDS):
             commands = ours(small, copy), ours(large, out), theirs(large, copy)
             for path in (out, copy):
-                path.unlink(missing_ok=True)  # freeing an old output is no part of the work
+                path.unlink(missing_ok=True)  # deleting an old output must not be timed
             rounds.append(list(map(cost, commands)))
         tenth, whole, other = zip(*rounds, strict=True)
         for name, against, costs, limit in (
@@ -161,6 +182,7 @@ class Bench:
         return [*COMMAND, "latency", path, "--start", "post", "--end", "cqe", *self.clock]
 
     def files(self):
+        """Print the rows for each file format, and for `latency`."""
         python = sys.executable, "-c"
         self.case(
             *("CSV", write_csv, ".csv", "Polars `read_csv`, `convert_many`, `write_csv`"),
@@ -191,6 +213,7 @@ class Bench:
         )
 
     def histories(self):
+        """Print the cost of converting one stamp from 14 days of history, against one day."""
         fortnight, stamp = write_history(self.folder / "14", 14), END.first - 10**9
         one = [*COMMAND, "convert", "--clock", "nic", stamp, "--history"]
         rounds = [[cost([*one, path]).cpu_ns for path in (fortnight, self.day)] for _ in range(15)]

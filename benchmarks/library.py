@@ -1,4 +1,4 @@
-"""libphcsync from C, and through the Go and Rust examples, against a daemon with a full ring."""
+"""Measures libphcsync from C, and through the Go and Rust examples, on a full timeline."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,8 @@ from tests.support.harness import ROOT, compile_c, run
 from tests.support.library import build_library, build_program
 
 HERE = Path(__file__).parent
-#: What the Go and Rust programs print for each round, before their baseline.
+#: The costs that the Go and Rust programs print on each round's line, in order. The baseline's cost
+#: comes last on the line.
 CASES = (
     "a call, in polls of 16",
     "a call, alone",
@@ -29,10 +30,12 @@ def main():
 
 
 def rounds_of(done):
+    """Return the costs that a finished program printed, as a tuple for each round."""
     return [tuple(map(float, line.split())) for line in done.stdout.splitlines()]
 
 
 def in_c(daemon, env):
+    """Print the rows for readers.c, linked against the shared library."""
     flags = run("pkg-config", "--cflags", "--libs", "libphcsync", env=env).stdout.split()
     program = compile_c(daemon.folder / "readers", HERE / "readers.c", *flags)
     for case, what, most in zip(
@@ -43,6 +46,7 @@ def in_c(daemon, env):
 
 
 def through_an_example(language, folder, env):
+    """Print the rows for a language, by building its benchmark on the example's binding."""
     for source in (ROOT / "examples", HERE):
         shutil.copytree(source / language, folder, dirs_exist_ok=True)
     rounds = rounds_of(run(build_program(language, folder, env), env=env))

@@ -1,4 +1,4 @@
-"""The C and Python readers, and the socket, against a running daemon with a full ring."""
+"""Measures the C and Python readers and the socket, on a full timeline and on a history."""
 
 import contextlib
 import json
@@ -23,11 +23,13 @@ from tests.support.harness import compile_c, run, simulated, wait_for
 from tests.support.histories import NIC, T0, write
 from tests.support.timelines import new_writer, segment, update
 
+#: The number of stamps in a batch, and the number of counts in an hour.
 BATCH, HOUR = 10_000_000, 3600 * 156_250_000
 CALLS = 20_000
-#: As many segments as a steered host makes in a day, and as a ring holds.
+#: The number of segments that a steered host makes in a day, and the number that a ring holds.
 DAY_SEGMENTS, RING_SEGMENTS = 160_000, 2**16
 NUMPY = "NumPy's float subtract, multiply, add"
+#: The baseline for the socket: a server that only echoes each request.
 ECHO = """
 import asyncio, sys
 async def echo(reader, writer):
@@ -53,6 +55,7 @@ def main():
 
 
 def in_c(daemon):
+    """Print the rows for the C header, which readers.c measures."""
     program = compile_c(daemon.folder / "readers", Path(__file__).with_name("readers.c"))
 
     def rounds(case):
@@ -75,8 +78,12 @@ def in_c(daemon):
     compare("the same, anywhere in the ring", gettime, rounds("past"))
 
 
-def singly(what, call, clock, new_stamps, most=None, **names):
-    """Each round takes new stamps, so that a cache holds only what it would in a long run."""
+def compare_single(what, call, clock, new_stamps, most=None, **names):
+    """Print the cost of the expression `call` for a stamp `s`, against `time.time_ns()`.
+
+    Each round takes its stamps from `new_stamps`, so that the reader's caches are no warmer than in
+    a long run. `names` are further variables for `call`.
+    """
 
     def one_round():
         known = {"clock": clock, "time": time, "stamps": new_stamps(), **names}
@@ -88,8 +95,11 @@ def singly(what, call, clock, new_stamps, most=None, **names):
     compare(what or f"`{call}`", "`time.time_ns()`", [one_round() for _ in range(101)], most)
 
 
-def alone(clock):
-    """Each stamp is taken after the last check. The cost of taking it is left out."""
+def compare_unshared_check(clock):
+    """Print the cost of a conversion that cannot share an earlier check of the system clock.
+
+    Each stamp is taken after the previous check, and the cost of taking it is subtracted.
+    """
     take = f"s = time.clock_gettime_ns({time.CLOCK_MONOTONIC_RAW}) * 40_001 // 256_000 % 2**48"
 
     def cost_ns(call):
@@ -105,26 +115,30 @@ def alone(clock):
     compare("the same, alone", "`time.time_ns()`", [one_round() for _ in range(301)], 5)
 
 
-def in_batches(what, convert, stamps, most=None):
+def compare_batch(what, convert, stamps, most=None):
+    """Print the cost per stamp of converting a batch, against a linear map in NumPy."""
     ours, floats = partial(convert, stamps), lambda: (stamps - float(stamps[0])) * 6.4 + 1.8e18
     compare(what, NUMPY, [(timed(ours, BATCH), timed(floats, BATCH)) for _ in range(7)], most)
 
 
 def an_hour_from(first):
+    """Return a batch of 48-bit stamps that are evenly spread over the hour from `first`."""
     return (first + np.arange(BATCH) * (HOUR // BATCH)).astype(np.uint64) & np.uint64(2**48 - 1)
 
 
 def in_python(clock):
+    """Print the rows for the Python reader on a running daemon's clock."""
+
     def fresh():
         return [simulated().stamp] * CALLS
 
-    singly(
+    compare_single(
         "`clock.convert(s).time_ns`, sharing a check", "clock.convert(s).time_ns", clock, fresh, 2
     )
-    alone(clock)
-    singly("", "clock.convert(s, checked=False).time_ns", clock, fresh, 2)
-    singly("", "clock.convert(s, near_ns=n).time_ns", clock, fresh, n=time.time_ns())
-    singly("", 'clock.convert(s, to="utc").time_ns', clock, fresh)
+    compare_unshared_check(clock)
+    compare_single("", "clock.convert(s, checked=False).time_ns", clock, fresh, 2)
+    compare_single("", "clock.convert(s, near_ns=n).time_ns", clock, fresh, n=time.time_ns())
+    compare_single("", 'clock.convert(s, to="utc").time_ns', clock, fresh)
 
     ordered = an_hour_from(simulated().stamp - HOUR - HOUR // 100)
     shuffled = np.random.default_rng(1).permutation(ordered)
@@ -134,9 +148,9 @@ def in_python(clock):
         times = clock.convert_many(stamps)
         return times, times.bound_ns, times.status
 
-    in_batches("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1)
-    in_batches("the same, with `bound_ns` and `status` read", with_bounds, ordered)
-    in_batches("the same, shuffled, times only", clock.convert_many, shuffled)
+    compare_batch("`clock.convert_many`, ordered, a stamp", clock.convert_many, ordered, 1)
+    compare_batch("the same, with `bound_ns` and `status` read", with_bounds, ordered)
+    compare_batch("the same, shuffled, times only", clock.convert_many, shuffled)
     # An earlier hour, as the daemon's restart left a gap in the bound to UTC.
     ordered, to_utc = (
         an_hour_from(simulated().stamp - 2 * HOUR),
@@ -144,11 +158,12 @@ def in_python(clock):
     )
     shuffled = np.random.default_rng(1).permutation(ordered)
     assert set(to_utc(ordered[::1000]).status) == {1}
-    in_batches('`clock.convert_many` with `to="utc"`, ordered, a stamp', to_utc, ordered)
-    in_batches("the same, shuffled", to_utc, shuffled)
+    compare_batch('`clock.convert_many` with `to="utc"`, ordered, a stamp', to_utc, ordered)
+    compare_batch("the same, shuffled", to_utc, shuffled)
 
 
 def from_a_history(folder):
+    """Print the rows for the Python reader on a day of history."""
     day = earlier_segments(segment(2**46, T0, (32 << 48) // 5, 1), DAY_SEGMENTS)
     with contextlib.closing(UtcWriter(str(folder))) as writer:
         for period in periods(NIC.boot_id, day[0].time_ns - PERIOD_NS, T0):
@@ -163,31 +178,34 @@ def from_a_history(folder):
         return list(range(first, first + 1000 * CALLS, 1000))
 
     call = "clock.convert(s).time_ns"
-    singly("from a history, one stamp after its neighbour", call, clock, neighbours, 5)
-    singly("the same, anywhere in a day", call, clock, anywhere, 5)
+    compare_single("from a history, one stamp after its neighbour", call, clock, neighbours, 5)
+    compare_single("the same, anywhere in a day", call, clock, anywhere, 5)
 
     ordered, rng = an_hour_from(day[0].first), np.random.default_rng(1)
     near = partial(clock.convert_many, near_ns=day[0].time_ns)
     assert set(near(ordered[::1000]).status) == {1}
     nearly = ordered[np.argsort(np.arange(BATCH) + rng.uniform(0, 50, BATCH))]
-    in_batches("from a history, an ordered batch, a stamp", clock.convert_many, ordered, 1)
-    in_batches("the same, with `near_ns`", near, ordered, 1)
+    compare_batch("from a history, an ordered batch, a stamp", clock.convert_many, ordered, 1)
+    compare_batch("the same, with `near_ns`", near, ordered, 1)
     to_utc = partial(clock.convert_many, to="utc")
     assert set(to_utc(ordered[::1000]).status) == {1}
-    in_batches('the same, with `to="utc"` instead', to_utc, ordered)
-    in_batches("the same, plain, each up to 50 places out of order", clock.convert_many, nearly)
+    compare_batch('the same, with `to="utc"` instead', to_utc, ordered)
+    compare_batch("the same, plain, each up to 50 places out of order", clock.convert_many, nearly)
     half_zeros = ordered * rng.integers(0, 2, BATCH, np.uint64)
-    in_batches("the same, half of them zeros", clock.convert_many, half_zeros)
-    in_batches("the same, shuffled", clock.convert_many, rng.permutation(ordered))
+    compare_batch("the same, half of them zeros", clock.convert_many, half_zeros)
+    compare_batch("the same, shuffled", clock.convert_many, rng.permutation(ordered))
 
 
 def onto_other_timescales(folder):
-    """Two full timelines that end now, with no daemon behind them."""
+    """Print the rows for conversion to TAI and to PHC time.
+
+    They use two full timelines that end now, and that are written here without a daemon.
+    """
     now_ns = time.time_ns()
     cycles = segment(2**46, now_ns, (32 << 48) // 5, 1, tai_offset_s=37)
     lines = earlier_segments(cycles, RING_SEGMENTS)
     phc_lines, phc_ns = [], now_ns
-    for line in lines:  # a servo gives each its own rate
+    for line in lines:  # a servo gives each PHC segment a different rate
         length_ns = line.end_ns - line.time_ns
         span = length_ns + random.randrange(-1000, 1000)
         phc_lines.append(segment(phc_ns, line.time_ns, (length_ns << 48) // span, span))
@@ -203,18 +221,20 @@ def onto_other_timescales(folder):
         def older():
             return [cycles.first - random.randrange(HOUR) for _ in range(CALLS)]
 
-        singly("", 'clock.convert(s, to="tai").time_ns', clock, fresh)
-        singly("", 'clock.convert(s, to="phc").time_ns', clock, fresh, 4)
-        singly(
+        compare_single("", 'clock.convert(s, to="tai").time_ns', clock, fresh)
+        compare_single("", 'clock.convert(s, to="phc").time_ns', clock, fresh, 4)
+        compare_single(
             "the same, anywhere in an hour", 'clock.convert(s, to="phc").time_ns', clock, older, 4
         )
         for to in ("tai", "phc"):
             convert, ordered = partial(clock.convert_many, to=to), an_hour_from(cycles.first - HOUR)
             assert set(convert(ordered[::1000]).status) == {1}
-            in_batches(f'an ordered batch with `to="{to}"`, a stamp', convert, ordered)
+            compare_batch(f'an ordered batch with `to="{to}"`, a stamp', convert, ordered)
 
 
 def over_the_socket(daemon):
+    """Print the cost of a round trip on the daemon's socket, against an echo server."""
+
     def round_trips(connection):
         parameters = {"clock": "sim", "stamps": [str(simulated().stamp)]}
         call = {"method": "io.phcsyncd.Clocks.Convert", "parameters": parameters}

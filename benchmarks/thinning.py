@@ -1,4 +1,4 @@
-"""What thinning leaves of a day, and what five thinned years cost a reader."""
+"""Measures the size and accuracy of a thinned day, and the cost of reading five thinned years."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import phcsyncd
-from benchmarks.common import HEADINGS, compare, head, row, spell, timed, verdict
+from benchmarks.common import HEADINGS, compare, format_duration, head, row, timed, verdict
 from benchmarks.files import END, cost, write_history
 from phcsyncd.daemon.replay import TracePlayer
 from phcsyncd.formats.trace import read_trace
@@ -30,7 +30,7 @@ LINES_A_DAY = 1000
 
 
 def modelled(scenario):
-    """The model's segments for ten minutes of a scenario, less those in which it starts."""
+    """Return the model's segments for ten minutes of a scenario, without those of its start-up."""
     trace = tracegen.generate(scenario, SEED)
     with tempfile.TemporaryDirectory() as folder:
         tracegen.write(trace, tracegen.ask(trace), Path(folder, "run"))
@@ -42,7 +42,7 @@ def modelled(scenario):
 
 
 def whole_day(segments):
-    """Repeat them, end to end, from one midnight to the next."""
+    """Yield the segments repeatedly, moved so that they adjoin from one midnight to the next."""
     first, time_ns = 10**12, END.time_ns
     for segment in itertools.cycle(segments):
         if time_ns >= END.time_ns + NS_PER_DAY:
@@ -52,25 +52,32 @@ def whole_day(segments):
 
 
 def thin_a_day(name, scenario):
+    """Thin a day of a scenario, and print its size, the widening of its bounds and the CPU time."""
     day = list(whole_day(modelled(scenario)))
     with tempfile.TemporaryDirectory() as folder:
         histories.write(folder, histories.NIC._replace(khz=156_250), day)
-        gc.freeze()  # or a step would pay for collecting this benchmark's own objects
+        gc.freeze()  # so that collecting this benchmark's own objects is not timed
         steps = Retention(folder).steps(0, None, END.time_ns + NS_PER_DAY)
-        marks_ns = [time.thread_time_ns(), *(time.thread_time_ns() for _ in steps)]
+        step_ends_ns = [time.thread_time_ns(), *(time.thread_time_ns() for _ in steps)]
         gc.unfreeze()
         [path] = Path(folder, "history/nic").iterdir()
         size_kb = path.stat().st_size / 1000
         answers = phcsyncd.open_history(folder, "nic").convert_many([s.first for s in day])
     wider_ns = max(new - old.bound_ns for new, old in zip(answers.bound_ns, day, strict=True))
-    longest_ns = max(b - a for a, b in itertools.pairwise(marks_ns))
+    longest_ns = max(b - a for a, b in itertools.pairwise(step_ends_ns))
     size = f"{size_kb:.0f} kB", verdict(size_kb, 200, " kB")
-    widening = spell(wider_ns), verdict(wider_ns / 1000, 10, " µs")
-    row(name, *size, *widening, spell(marks_ns[-1] - marks_ns[0]), spell(longest_ns))
+    widening = format_duration(wider_ns), verdict(wider_ns / 1000, 10, " µs")
+    row(
+        name,
+        *size,
+        *widening,
+        format_duration(step_ends_ns[-1] - step_ends_ns[0]),
+        format_duration(longest_ns),
+    )
 
 
 def add_thinned_years(state_dir, boot_days):
-    """Put five years before a state directory's days, with a reboot after each `boot_days`."""
+    """Add five thinned years before a history's first day, with a reboot every `boot_days`."""
     oldest = History(state_dir, print).runs()[0]
     stop = oldest.first.time_ns // NS_PER_DAY
     line_ns = NS_PER_DAY // LINES_A_DAY
@@ -95,6 +102,7 @@ def add_thinned_years(state_dir, boot_days):
 
 
 def open_five_years(folder):
+    """Print the cost of converting one stamp from five thinned years, against 14 full days."""
     fortnight = write_history(folder / "14", 14)
     recent = END.first - 10**9, END.time_ns - 6_400_000_000
     for what, boot_days in (("a year", 366), ("a month", 31)):

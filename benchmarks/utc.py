@@ -1,4 +1,4 @@
-"""The UTC history's size, and how an audit's cost grows with its span."""
+"""Measures the size of the UTC history, and how the cost of an audit grows with its span."""
 
 import json
 import os
@@ -24,7 +24,11 @@ YEARS_DAYS, MONTHS_DAYS, ROUNDS = 1826, 183, 3
 
 
 def write_day(state_dir, is_restless):
-    """A poll a second through the daemon's own tracker and writer. The source updates every 16."""
+    """Record a day of polls with the daemon's own tracker and writer, and return the history.
+
+    There is a poll every second, and the time daemon updates every 16 s. If `is_restless`, the
+    dispersion is random at every poll.
+    """
     rng, tracker, writer = random.Random(1), UtcTracker(BOOT_ID), UtcWriter(state_dir)
     for second in range(DAY_S):
         dispersion_ns = 10_000 + second % 16 * 1100
@@ -32,18 +36,21 @@ def write_day(state_dir, is_restless):
             dispersion_ns = round(10 ** rng.uniform(4, 7))
         terms = UtcTerms(rng.randrange(2000), dispersion_ns, 20_000)
         reading = UtcReading(FOLLOWING, "", terms, 1100, 0, second // 16)
-        news = tracker.observe(
+        changes = tracker.observe(
             UtcPoll(reading, (100 + second) * S, MIDNIGHT_NS + second * S, 0, 30)
         )
-        if news.closed:
-            writer.append(news.closed)
-    writer.append(news.growing)
+        if changes.closed:
+            writer.append(changes.closed)
+    writer.append(changes.growing)
     writer.close()
     return History(state_dir, print).utc.of([""])
 
 
 def repeat_day(periods, years, months):
-    """The same day over and over, with a breach in each. The six months are the first of them."""
+    """Write a day's periods for each day of five years, with one breach of the limit in each day.
+
+    `years` and `months` are state directories. `months` gets hard links to the first six months.
+    """
     label = utc_records.label_of(periods[0])
     periods[4000] = periods[4000]._replace(bound_ns=10**6)
     fields = [
@@ -52,11 +59,11 @@ def repeat_day(periods, years, months):
     folders = [Path(utc_dir(path)) for path in (years, months)]
     for folder in folders:
         folder.mkdir(parents=True)
-    pack, seal = utc_records.PERIOD.pack, utc_records.with_checksum
+    pack, checksummed = utc_records.PERIOD.pack, utc_records.with_checksum
     for day in range(YEARS_DAYS):
         by_ns = day * DAY_S * S
         records = [
-            seal(pack(length_ns, raw_ns + by_ns, since_ns + by_ns, until_ns + by_ns, *rest))
+            checksummed(pack(length_ns, raw_ns + by_ns, since_ns + by_ns, until_ns + by_ns, *rest))
             for length_ns, raw_ns, since_ns, until_ns, *rest in fields
         ]
         first = periods[0]._replace(since_ns=MIDNIGHT_NS + by_ns, until_ns=MIDNIGHT_NS + by_ns + S)
@@ -67,6 +74,7 @@ def repeat_day(periods, years, months):
 
 
 def audit(state_dir, days):
+    """Run `history audit` over `days`, check that it finds each breach, and return its cost."""
     report, until_ns = Path(state_dir, "report.json"), MIDNIGHT_NS + days * DAY_S * S
     arguments = "--limit", "100us", "--json", "--history", state_dir, "--until", until_ns
     spent = cost(

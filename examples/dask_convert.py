@@ -17,15 +17,22 @@ import phcsyncd
 
 
 def convert(clock, source, target, column, near_column=None):
+    """Copy the data set `source` to `target`, adding the converted times of `column`."""
     # Without this backend, one null would turn a column of integers into rounded floats.
     log = dd.read_parquet(source, dtype_backend="numpy_nullable")
     shape = add_times(log.head(0), clock, column, near_column)
+    # As a delayed object, the clock is stored once in the task graph, and not in every task.
     sent_once = dask.delayed(clock, traverse=False)
     times = log.map_partitions(add_times, sent_once, column, near_column, meta=shape)
     times.to_parquet(target, write_index=False)
 
 
 def add_times(part, clock, column, near_column):
+    """Return one partition with columns added for each stamp's time, bound and status.
+
+    `near_column` has each row's rough time, which tells the wraps of the counter apart. A batch
+    takes only one such time, so the rows are converted in groups of one second.
+    """
     part = part.reset_index(drop=True)
     if near_column and len(part):
         seconds = part[column].groupby(part[near_column] // 10**9, dropna=False)

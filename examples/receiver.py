@@ -1,7 +1,9 @@
-"""Receives datagrams on a UD queue pair, and prints when the NIC completed each one and how long
-it then took to reach this program.
+"""Receives datagrams on a UD queue pair, and prints the time at which the NIC completed each.
 
     python receiver.py DEVICE [COUNT [CLOCK]]
+
+It also prints how long each completion took to reach this program. COUNT is 10 by default, and
+CLOCK, the name of the daemon's clock, is the same as DEVICE.
 """
 
 import errno
@@ -20,7 +22,7 @@ from pyverbs.wr import SGE, RecvWR
 
 import phcsyncd
 
-# By number, as pyverbs has moved its enums between releases.
+# These are given as numbers, because pyverbs has moved its enums between releases.
 WC_EX_WITH_COMPLETION_TIMESTAMP, ACCESS_LOCAL_WRITE, QPT_UD = 128, 1, 4
 DEPTH, MESSAGE_BYTES, QKEY = 64, 4096 + 40, 0x11111111
 # An mlx4 stamp whose low 16 bits are zero may lack the carry into its high part. The kernel's
@@ -29,13 +31,16 @@ MLX4_CARRY, MLX4_STAMP_MASK = 2**16, 2**48 - 1
 
 
 def is_mlx4(device: str) -> bool:
-    """By its driver, since a device can be given any name."""
+    """Return whether a device's driver is mlx4. Its name is no guide, as it can be renamed."""
     sysfs = os.environ.get("SYSFS_PATH", "/sys")  # as in libibverbs
     return Path(sysfs, "class/infiniband", device, "device/driver").readlink().name == "mlx4_core"
 
 
 def convert(clock: phcsyncd.Clock, stamp: int, mlx4: bool) -> phcsyncd.Time:
-    """Where the carry is in doubt, the answer spans the times with it and without it."""
+    """Return the time of a completion's stamp.
+
+    If an mlx4 stamp may lack its carry, the answer's interval covers the times with and without it.
+    """
     plain = clock.convert(stamp)
     if not mlx4 or stamp % MLX4_CARRY:
         return plain
@@ -52,19 +57,21 @@ def convert(clock: phcsyncd.Clock, stamp: int, mlx4: bool) -> phcsyncd.Time:
 
 
 def receive(device: str, count: int, clock_name: str) -> None:
+    """Set up a queue pair on `device`, and print a line for each of `count` completions."""
     context = Context(name=device)
     attributes = context.query_device_ex()
     if not attributes.hca_core_clock or not attributes.completion_timestamp_mask:
         sys.exit(f"{device} does not stamp completions; see `phcsyncd doctor`")
     clock, mlx4 = phcsyncd.open(clock_name, wait=5), is_mlx4(device)
 
-    # This flag gives cycles. The WALLCLOCK one would give PHC time, for the clock NAME.phc.
+    # This flag gives stamps in cycles. The WALLCLOCK flag would give PHC time instead, which the
+    # clock NAME.phc converts.
     cq = CQEX(context, CqInitAttrEx(cqe=DEPTH, wc_flags=WC_EX_WITH_COMPLETION_TIMESTAMP))
     pd = PD(context)
     mr = MR(pd, DEPTH * MESSAGE_BYTES, ACCESS_LOCAL_WRITE)
     settings = QPAttr()
     settings.qkey = QKEY
-    # Given settings, pyverbs makes a UD queue pair ready by itself.
+    # When it is given `settings`, pyverbs brings a UD queue pair to the ready state itself.
     qp = QP(pd, QPInitAttr(QPT_UD, scq=cq, rcq=cq, cap=QPCap(max_recv_wr=DEPTH)), settings)
 
     def post(slot: int) -> None:

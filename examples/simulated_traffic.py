@@ -1,7 +1,9 @@
-"""Stands in for a program or a capture on the NIC of simulated.toml. Run its daemon meanwhile.
+"""Writes a log or a packet capture with stamps from the simulated NIC of simulated.toml.
 
-python simulated_traffic.py FILE.csv     a log of sends, with their stamps
-python simulated_traffic.py FILE.pcap    a capture of received packets, stamped by the PHC
+    python simulated_traffic.py FILE.csv     a log of sends, with their stamps
+    python simulated_traffic.py FILE.pcap    a capture of received packets, stamped by the PHC
+
+A daemon must be running with that config at the time, or the stamps cannot be converted later.
 """
 
 import random
@@ -18,12 +20,12 @@ NANOSECOND_PCAP, ETHERNET, LOCAL_EXPERIMENT = 0xA1B23C4D, 1, 0x88B5
 
 
 def stamp(raw_ns: int) -> int:
-    """A simulated counter is an exact function of CLOCK_MONOTONIC_RAW."""
+    """Return the simulated counter's value, which is an exact function of CLOCK_MONOTONIC_RAW."""
     return raw_ns * NIC["khz"] * (SECOND + NIC["drift_ppb"]) // 10**15 % 2**48
 
 
 def log() -> bytes:
-    """Of two queue pairs, one now and then stalls."""
+    """Return a CSV log of sends on two queue pairs, of which "orders" occasionally stalls."""
     rng, lines = random.Random(1), ["qp,post,cqe,true_ns"]
     for _ in range(SENDS):
         qp, delay_ns = rng.choice(("quotes", "orders")), 2_100 + round(rng.expovariate(1 / 300))
@@ -36,7 +38,7 @@ def log() -> bytes:
 
 
 def capture() -> bytes:
-    """Each packet ends with the true time of its arrival. All have the PHC's stamps."""
+    """Return a pcap file with stamps from the PHC. Each packet ends with its true arrival time."""
     parts = [struct.pack("<IHHiIII", NANOSECOND_PCAP, 2, 4, 0, 0, 65535, ETHERNET)]
     for _ in range(PACKETS):
         true_ns = time.time_ns()

@@ -1,4 +1,4 @@
-"""Three hosts exchange messages, and one direction is congested. `phcsyncd align` finds which.
+"""Simulates messages among three hosts, so that `phcsyncd align` can find a congested direction.
 
     python three_hosts.py FOLDER
 
@@ -36,13 +36,15 @@ bits = {bits}
 
 
 class Host(NamedTuple):
+    """A host's name, and the nominal rate, rate error and width of its NIC's counter."""
+
     name: str
     khz: int
     drift_ppb: int
     bits: int
 
     def stamp(self, raw_ns: int) -> int:
-        """A simulated counter is an exact function of CLOCK_MONOTONIC_RAW."""
+        """Return the simulated counter's value, an exact function of CLOCK_MONOTONIC_RAW."""
         return raw_ns * self.khz * (SECOND + self.drift_ppb) // 10**15 % 2**self.bits
 
 
@@ -59,16 +61,18 @@ BASE_NS = {
     ("beech", "cedar"): 5_000,
     ("cedar", "beech"): 5_000,
 }
+#: The direction that is congested, and the part of the run in which it is.
 CONGESTED, CONGESTED_NS = ("beech", "cedar"), range(5 * SECOND, 11 * SECOND)
 RUN_NS, GAP_NS = 15 * SECOND, 1_000_000
 
 
 def messages(hosts: Sequence[Host], start_ns: int) -> Iterator[tuple[str, str, int, int, int]]:
+    """Yield each message's sender, receiver, send stamp, receive stamp and true delay."""
     rng, named = random.Random(1), {host.name: host for host in hosts}
     for since_ns in range(0, RUN_NS, GAP_NS):
-        sender, receiver = way = rng.choice(list(BASE_NS))
-        delay_ns = BASE_NS[way] + round(rng.expovariate(1 / 200))
-        if way == CONGESTED and since_ns in CONGESTED_NS:
+        sender, receiver = direction = rng.choice(list(BASE_NS))
+        delay_ns = BASE_NS[direction] + round(rng.expovariate(1 / 200))
+        if direction == CONGESTED and since_ns in CONGESTED_NS:
             delay_ns += rng.randrange(40_000, 60_000)
         sent_ns = start_ns + since_ns
         stamps = named[sender].stamp(sent_ns), named[receiver].stamp(sent_ns + delay_ns)
@@ -76,13 +80,14 @@ def messages(hosts: Sequence[Host], start_ns: int) -> Iterator[tuple[str, str, i
 
 
 def phcsyncd(*arguments: str, log: TextIO) -> None:
+    """Run a phcsyncd command with its output in `log`, and exit if it fails."""
     if subprocess.run([*PHCSYNCD, *arguments], stdout=log, stderr=log, check=False).returncode:
         sys.exit(f"phcsyncd {arguments[0]} failed; see {log.name}")
 
 
 @contextlib.contextmanager
 def daemon(host: Host, folder: Path) -> Iterator[None]:
-    """Runs a host's daemon, and afterwards exports its history."""
+    """Run a host's daemon during the block, and afterwards export its history to `folder`."""
     with tempfile.TemporaryDirectory() as home, (folder / f"{host.name}.log").open("w") as log:
         config = Path(home, "phcsyncd.toml")
         config.write_text(CONFIG.format(**host._asdict()))
@@ -93,11 +98,12 @@ def daemon(host: Host, folder: Path) -> Iterator[None]:
                 phcsyncd("wait", runtime, log=log)
                 yield
             finally:
-                process.terminate()  # it writes its history up to this moment, and then exits
+                process.terminate()  # the daemon writes its history up to now, and then exits
         phcsyncd("history", "export", state, f"--output={folder / host.name}.phch", log=log)
 
 
 def main(folder: Path, hosts: Sequence[Host] = HOSTS) -> None:
+    """Record the hosts' clocks for the length of the run, and write the messages of that time."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as daemons:
         for host in hosts:
@@ -118,7 +124,7 @@ if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit("usage: three_hosts.py FOLDER")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit("interrupted"))  # which stops the daemons
+        signal.signal(number, lambda *_: sys.exit("interrupted"))  # exiting stops the daemons
     try:
         main(Path(sys.argv[1]))
     except OSError as failure:
