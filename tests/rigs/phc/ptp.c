@@ -1,4 +1,4 @@
-/* /dev/ptpN, with the faults that real drivers have. Every request goes into the host's log. */
+/* Emulates /dev/ptpN, with the faults that real drivers have. Every request is logged. */
 #define _GNU_SOURCE
 #include <linux/ptp_clock.h>
 #include <sys/ioctl.h>
@@ -22,6 +22,7 @@ static struct call begin(int slot, enum request request)
 	return (struct call){ .phc = slot, .request = request, .raw_ns = now_ns(CLOCK_MONOTONIC_RAW) };
 }
 
+/* Append a finished call to the host's log, and return err. */
 static int end(const struct call *call, int err)
 {
 	int64_t index = __atomic_fetch_add(&host->calls, 1, __ATOMIC_SEQ_CST);
@@ -38,6 +39,7 @@ static struct ptp_clock_time time_of(int64_t ns)
 	return (struct ptp_clock_time){ .sec = ns / NS_PER_S, .nsec = ns % NS_PER_S };
 }
 
+/* Return the PHC's value at a RAW time: cycles for the CYCLES requests, else nanoseconds. */
 static int64_t value_at(const struct call *call, int64_t raw_ns)
 {
 	volatile struct phc *phc = &host->phcs[call->phc];
@@ -49,7 +51,7 @@ static int64_t value_at(const struct call *call, int64_t raw_ns)
 	return phc->start_ns + ((__int128)(cycles - counter->start_cycles) * phc->mult >> SHIFT);
 }
 
-/* One read of the device. It gives the instant at which the value was latched. */
+/* Emulate one read of the device. Set *raw_ns to when the value was latched, or return EBUSY. */
 static int latch(struct call *call, int64_t *raw_ns)
 {
 	volatile struct phc *phc = &host->phcs[call->phc];
@@ -69,6 +71,7 @@ static int latch(struct call *call, int64_t *raw_ns)
 	return 0;
 }
 
+/* PTP_SYS_OFFSET: readings of CLOCK_REALTIME alternate with readings of the PHC. */
 static int basic(struct call *call, struct ptp_sys_offset *request)
 {
 	struct ptp_clock_time *next = request->ts;
@@ -86,6 +89,7 @@ static int basic(struct call *call, struct ptp_sys_offset *request)
 	return 0;
 }
 
+/* PTP_SYS_OFFSET_EXTENDED: each reading of the PHC has its own two system clock readings. */
 static int extended(struct call *call, struct extended *request)
 {
 	volatile struct phc *phc = &host->phcs[call->phc];
@@ -112,6 +116,7 @@ static int extended(struct call *call, struct extended *request)
 	return 0;
 }
 
+/* PTP_SYS_OFFSET_PRECISE: one hardware cross-timestamp of the PHC and the system clocks. */
 static int precise(struct call *call, struct ptp_sys_offset_precise *request)
 {
 	volatile struct phc *phc = &host->phcs[call->phc];
@@ -199,7 +204,7 @@ int ptp_gettime(int slot, struct timespec *time)
 	return end(&call, err);
 }
 
-/* It tells the frequency, and lets nobody set it. */
+/* Report the PHC's frequency adjustment. Any attempt to change the clock fails with EACCES. */
 int ptp_adjtime(int slot, struct timex *timex)
 {
 	struct call call = begin(slot, ADJTIME);

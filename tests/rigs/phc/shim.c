@@ -1,5 +1,7 @@
-/* LD_PRELOAD stand-in for the kernel of the host in $FAKENIC_ROOT: its PTP and verbs nodes, its
- * clock source's files, and ethtool. This file takes the calls; ptp.c and uverbs.c are the drivers.
+/* An LD_PRELOAD library that stands in for the kernel of the emulated host in $FAKENIC_ROOT: its
+ * PTP and verbs device nodes, its clock source files, and ethtool.
+ *
+ * This file intercepts the libc calls, and passes those on device nodes to ptp.c and uverbs.c.
  */
 #define _GNU_SOURCE
 #include <err.h>
@@ -25,6 +27,7 @@ volatile struct host *host;
 static const char *root;
 static struct node nodes[MAX_FDS];
 
+/* Open a path, given as a printf format, under $FAKENIC_ROOT. */
 int open_in_root(int flags, const char *format, ...)
 {
 	char path[PATH_MAX];
@@ -78,7 +81,7 @@ static int begins(const char *text, const char *prefix)
 	return !strncmp(text, prefix, strlen(prefix));
 }
 
-/* Closes the file. */
+/* Return the number at the start of a file, and close the file. */
 static int read_number(int fd)
 {
 	char text[16] = "";
@@ -89,6 +92,7 @@ static int read_number(int fd)
 	return atoi(text);
 }
 
+/* Open an emulated device node, and remember which device the descriptor refers to. */
 static int open_node(unsigned kind, const char *path, int flags)
 {
 	int fd = open_in_root(flags, "%s", path);
@@ -198,8 +202,8 @@ int ioctl(int fd, unsigned long number, ...)
 
 /* ---- clocks ---- */
 
-/* Every call refreshes the counter registers. A read between two calls then holds an instant
- * between them, however things are scheduled. */
+/* Every read of a system clock refreshes the counter registers. A register that is read between
+ * two such calls therefore has a value from between them, however the process is scheduled. */
 int clock_gettime(clockid_t clock, struct timespec *time)
 {
 	struct node *node = node_of_clock(clock);

@@ -1,5 +1,6 @@
-/* As much of mlx5's and ionic's verbs as a context of one's own needs: GET_CONTEXT, the extended
- * QUERY_DEVICE, the clock page and the counter register. libibverbs needs tests/rigs/verbs.
+/* Emulates the parts of the mlx5 and ionic verbs drivers that the daemon uses when it opens a
+ * context directly: GET_CONTEXT, the extended QUERY_DEVICE, the clock page and the counter
+ * register. This is not enough for libibverbs, which needs tests/rigs/verbs.
  */
 #define _GNU_SOURCE
 #include <endian.h>
@@ -15,15 +16,16 @@
 #include "host.h"
 
 #define REGISTER_PAGE_AT (0x500 * PAGE)
-#define REGISTER_OFFSET 0x40 /* 0 on real cards, where ignoring it would go unseen */
+#define REGISTER_OFFSET 0x40 /* real cards have 0, which would hide code that ignores it */
 #define QUERY_DEVICE_EX (IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE)
 
-/* Each process has registers of its own, as one that was preempted could put an old count back
- * into another's. The lock keeps its threads from doing so. */
+/* Each process has its own copy of the registers. If they were shared, a preempted process could
+ * overwrite a newer count with an older one. The lock prevents the same among threads. */
 static struct { int counter, fd; uint64_t *value; } registers[SLOTS];
 static int register_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+/* Store the counter's current value in register i, or a wrong value if a fault is set. */
 static void refresh(int i)
 {
 	volatile struct counter *counter = &host->counters[registers[i].counter];
@@ -46,7 +48,7 @@ void refresh_registers(void)
 	pthread_mutex_unlock(&lock);
 }
 
-/* The file behind a counter's register, which all its functions map. */
+/* Return the file that holds a counter's register. All the counter's functions map this file. */
 static int register_fd(int counter)
 {
 	int i = 0;
@@ -69,6 +71,7 @@ static int register_fd(int counter)
 	return registers[i].fd;
 }
 
+/* Write the driver's own part of the reply to GET_CONTEXT. */
 static void reply_as_driver(volatile struct function *function, uint64_t to, size_t room)
 {
 	if (function->is_ionic) {
@@ -100,7 +103,7 @@ static int get_context(struct node *node, const struct ib_uverbs_cmd_hdr *header
 		return ENOSPC;
 	if (size - head < 8) /* the driver's part */
 		return EINVAL;
-	/* Events are what is appended to this file. */
+	/* A test sends an asynchronous event by writing it to this file. */
 	core.async_fd = open_in_root(O_RDONLY | O_CLOEXEC, "/events/%d", node->slot);
 	node->has_context = 1;
 	__atomic_add_fetch(&host->contexts_opened[node->slot], 1, __ATOMIC_SEQ_CST);
@@ -145,7 +148,7 @@ int uverbs_write(struct node *node, const void *request, size_t size)
 	return header->command == QUERY_DEVICE_EX ? query_device(node, header, size) : EOPNOTSUPP;
 }
 
-/* It may change which file is mapped, and where. */
+/* Check an mmap() as the driver would. For the register, redirect *fd and *offset to its file. */
 int uverbs_mmap(const struct node *node, size_t size, int prot, int flags, int *fd, off_t *offset)
 {
 	volatile struct function *function = &host->functions[node->slot];

@@ -1,10 +1,12 @@
-/* Enough of an mlx4 adapter's queues for one UD receiver. A thread plays the hardware: it writes a
- * stamped completion for each receive that the real provider posts, and logs the stamp with the
- * CLOCK_REALTIME on either side of it in $FAKEHCA_ROOT/completions.
+/* Emulates enough of an mlx4 adapter's queues for one UD receiver.
  *
- * With $FAKEHCA_CARRY, every other completion falls just as the stamp's low 16 bits turn to zero.
- * If it is "late", the high part has not yet taken the carry, as the kernel's mlx4_en_get_cqe_ts
- * expects; if "prompt", it has.
+ * A thread acts as the hardware. It writes a stamped completion for each receive that the real
+ * provider posts, and logs the stamp in $FAKEHCA_ROOT/completions, with readings of
+ * CLOCK_REALTIME from before and after it.
+ *
+ * If $FAKEHCA_CARRY is set, every other completion occurs just as the stamp's low 16 bits wrap to
+ * zero. With the value "late" the high part still lacks the carry, as the kernel's
+ * mlx4_en_get_cqe_ts expects. With "prompt" the high part includes the carry.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -21,7 +23,7 @@
 
 enum { QPN = 0x48, OWNER = 0x80, RECEIVED_SEND = 1, STATE_RTR = 2, PERIOD_US = 2000, CARRY = 1 << 16 };
 
-/* Big-endian, as the hardware writes it. */
+/* A completion queue entry. It is big-endian, as the hardware writes it. */
 struct cqe {
 	uint32_t qpn, unused[2], stamp_high, status, bytes;
 	uint8_t more[5], stamp_low[2], owner_opcode;
@@ -33,7 +35,7 @@ static uint32_t cq_entries, *posted;
 static pthread_t hardware;
 static int running;
 
-/* A count, and CLOCK_REALTIME on either side of when the counter reached it. */
+/* A count, and readings of CLOCK_REALTIME from before and after the counter reached it. */
 struct moment {
 	uint64_t count, before, after;
 };
@@ -45,6 +47,7 @@ static struct moment at_once(void)
 	return (struct moment){ cycles_at(&hcas[MLX4], raw), before, after };
 }
 
+/* Spin until the counter's low 16 bits wrap to zero, and return that count. */
 static struct moment at_next_carry(void)
 {
 	struct moment last = at_once(), next;
@@ -55,6 +58,7 @@ static struct moment at_next_carry(void)
 	return (struct moment){ count, last.before, next.after };
 }
 
+/* The hardware thread: complete one posted receive each period, until `running` is cleared. */
 static void *deliver(void *unused)
 {
 	const char *carry = getenv("FAKEHCA_CARRY");
