@@ -1,3 +1,5 @@
+"""Settings and fixtures that all the tests share. Other shared code is in tests/support."""
+
 import contextlib
 import os
 import shutil
@@ -16,7 +18,7 @@ from tests.support.nics import Host
 os.environ["TZ"] = "UTC"
 time.tzset()
 
-with contextlib.suppress(ImportError):  # the guest has no Hypothesis, and needs none
+with contextlib.suppress(ImportError):  # the QEMU guest lacks Hypothesis, and needs none
     from hypothesis import HealthCheck, settings
 
     settings.register_profile(
@@ -31,6 +33,7 @@ with contextlib.suppress(ImportError):  # the guest has no Hypothesis, and needs
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
+    """Turn a skip into a failure in CI, where every tool that a test needs must be installed."""
     report = yield
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"no test may skip in CI: {report.longrepr}"
@@ -39,7 +42,10 @@ def pytest_runtest_makereport():
 
 @contextlib.contextmanager
 def open_folder():
-    """Unlike tmp_path, it is short enough for a socket, and other users may enter it."""
+    """Yield a temporary folder that other users may enter.
+
+    Unlike `tmp_path`, its path is also short enough for a Unix socket's address.
+    """
     path = Path(tempfile.mkdtemp(prefix="phc-"))
     path.chmod(0o755)
     try:
@@ -50,7 +56,7 @@ def open_folder():
 
 @pytest.fixture
 def new_daemon():
-    """Makes daemons, each with its own directories, and stops them afterwards."""
+    """A function that returns a new, unstarted `Daemon`, which is stopped after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda *a, **k: stack.enter_context(
             Daemon(stack.enter_context(open_folder()), *a, **k)
@@ -59,25 +65,30 @@ def new_daemon():
 
 @pytest.fixture
 def host():
+    """An emulated host, to which the test adds NICs."""
     with open_folder() as folder:
         yield Host(folder)
 
 
 @pytest.fixture
 def on_host(host, new_daemon):
-    """Makes a daemon that sees the made-up host's devices."""
+    """A function like `new_daemon`, whose daemons see the devices of the emulated `host`."""
     return lambda config="", **options: new_daemon(config, env=host.env, **options)
 
 
 @pytest.fixture(scope="module")
 def daemon():
-    """One that tests share, and so leave as it is."""
+    """A running daemon with the clocks `sim` and `cpu`.
+
+    The tests of a module share it, so they must not stop or reconfigure it.
+    """
     with open_folder() as folder, Daemon(folder, SIM + CPU) as shared:
         yield shared.start("sim", "cpu")
 
 
 @pytest.fixture(scope="session")
 def convert_in_c(tmp_path_factory):
+    """A function that converts stamps of a daemon's clock with the C reader."""
     program = compile_c(tmp_path_factory.mktemp("c") / "convert", ROOT / "tests/c/convert.c")
 
     def convert(daemon, name, stamps):
@@ -89,7 +100,11 @@ def convert_in_c(tmp_path_factory):
 
 @pytest.fixture
 def check_every_route(convert_in_c):
-    """Holds the socket and both readers to the truth and to each other. Returns the bounds."""
+    """A function that checks the answers for some stamps, and returns their bounds.
+
+    The Python reader, its batches, the socket and the C reader must all give the same settled
+    answers, and each answer must contain its true time.
+    """
 
     def check(daemon, name, truths):
         stamps = [truth.stamp for truth in truths]
@@ -107,6 +122,7 @@ def check_every_route(convert_in_c):
 
 @pytest.fixture(scope="session")
 def binaries(tmp_path_factory):
+    """The folder of the compiled verbs rig. The test is skipped if pyverbs is missing."""
     pytest.importorskip(
         "pyverbs.device", reason="needs python3-pyverbs; `make deps`, then `make clean`"
     )
@@ -115,5 +131,6 @@ def binaries(tmp_path_factory):
 
 @pytest.fixture
 def rig(binaries, tmp_path):
+    """The environment variables with which a program sees the emulated RDMA adapters."""
     with hcas.running(binaries, tmp_path / "hca") as env:
         yield env

@@ -1,4 +1,8 @@
-"""Builds pcap and pcapng files byte by byte, and reads them back with tshark."""
+"""Builds pcap and pcapng files byte by byte, and reads them back with tshark.
+
+Nothing here uses the package's codecs, so a fault in a codec cannot hide itself. `order` is a
+`struct` byte order, and a `count` is a packet's timestamp in the file's units.
+"""
 
 import struct
 
@@ -10,6 +14,7 @@ TAI = 37 * S
 
 
 def pcap(counts, order="<", units=S, link_type=1, payloads=None):
+    """Return a pcap file with a 61-byte packet for each count. `units` is counts per second."""
     head = struct.pack(
         order + "IHH4I", 0xA1B23C4D if units == S else 0xA1B2C3D4, 2, 4, 0, 0, 65535, link_type
     )
@@ -20,6 +25,11 @@ def pcap(counts, order="<", units=S, link_type=1, payloads=None):
 
 
 class Pcapng:
+    """Builds one section of a pcapng file.
+
+    Each method appends a block and returns the builder. Options are (code, bytes) pairs.
+    """
+
     def __init__(self, order="<", options=()):
         self.order, self._data = order, bytearray()
         self.block(0x0A0D0D0A, "IHHq", 0x1A2B3C4D, 1, 0, -1, options=options)
@@ -29,6 +39,7 @@ class Pcapng:
         return bytes(self._data)
 
     def block(self, kind, layout, *fields, options=()):
+        """Append a block of the type `kind`, whose fields are packed by the `struct` layout."""
         body = struct.pack(self.order + layout, *fields)
         for code, value in [*options, (0, b"")] if options else ():
             body += (
@@ -39,16 +50,18 @@ class Pcapng:
         return self
 
     def interface(self, *options, link_type=1):
+        """Append an Interface Description Block."""
         return self.block(1, "HHI", link_type, 0, 65535, options=options)
 
     def packet(self, count, interface=0, options=(), payload=PAYLOAD):
+        """Append an Enhanced Packet Block with a 61-byte payload."""
         return self.block(
             6, "5I64s", interface, *divmod(count, 2**32), 61, 61, payload, options=options
         )
 
 
 def blocks_of(data):
-    """Yield each one's byte order, kind and body."""
+    """Yield the byte order, type and body of each block of a pcapng file."""
     at = 0
     while at < len(data):
         if data[at : at + 4] == b"\n\r\r\n":
@@ -59,7 +72,11 @@ def blocks_of(data):
 
 
 def unremarked(data):
-    """Less pcap's mark, or the comments on its conversion, which are each block's last option."""
+    """Return a converted capture without the marks that say that it was converted.
+
+    In pcap the mark is the header's sigfigs field, which is zeroed. In pcapng the marks are
+    comments, each the last option of its block, and a statistics block that holds such a comment.
+    """
     if not data.startswith(b"\n\r\r\n"):
         return data[:12] + bytes(4) + data[16:]
     kept = bytearray()
@@ -74,6 +91,7 @@ def unremarked(data):
 
 
 def tshark(data, field="frame.time_epoch"):
+    """Return one field of each packet, as tshark decodes it. Times are in nanoseconds."""
     need("tshark")
     lines = (
         run("tshark", "-r", "-", "-T", "fields", "-e", field, input=data, text=False)
@@ -83,16 +101,24 @@ def tshark(data, field="frame.time_epoch"):
     return [int(line.replace(".", "")) for line in lines if line] if "time" in field else lines
 
 
+#: The codes of pcapng's custom options that a rewriting tool may copy, and of those that it may
+#: not.
 COPYABLE, UNCOPYABLE = (2988, 2989), (19372, 19373)
+#: The Private Enterprise Number that is reserved for documentation.
 EXAMPLE_VENDOR = 32473
 
 
 def customised(order, counts, codes, custom_blocks):
-    """Every kind of block that has options, with custom ones before and after a comment."""
+    """Return a pcapng file with custom options in every type of block that has options.
+
+    The options have these `codes`, and stand before and after a comment. The file has four packets,
+    and a block of each type in `custom_blocks`.
+    """
     vendor = struct.pack(order + "I", EXAMPLE_VENDOR)
     custom = [(code, vendor + b"odd" * (code % 3)) for code in codes]
     options = [*custom, (1, b"note"), *custom]
-    lookalike = struct.pack(order + "HH", UNCOPYABLE[0], 4) * 2  # data, though, and no option
+    # These bytes look like the header of a custom option, but are only ever used as data.
+    lookalike = struct.pack(order + "HH", UNCOPYABLE[0], 4) * 2
     capture = Pcapng(order, options).interface(*options, (9, b"\x09"))
     capture.block(4, "HH4s8s4x", 1, 11, lookalike, b"a.host", options=options)
     capture.block(10, "II8s", 0x544C534B, 7, lookalike[:7], options=options)
@@ -104,26 +130,34 @@ def customised(order, counts, codes, custom_blocks):
     return capture.block(5, "3I", 0, 0, 99, options=options).data
 
 
+#: Linux's ARPHRD_* device types, as cooked (SLL) headers give them.
 ETHERNET_DEVICE, IPOIB_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE = 1, 32, 772, 65534
 
 
-def directed(ways, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
-    """`ways` has an s for each packet sent, and an r for each received."""
+def directed(directions, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
+    """Return a capture that records whether each packet was sent or received.
+
+    `directions` has an "s" for each packet sent, and an "r" for each packet received. The words in
+    `mark` choose how that is recorded: "SLL" or "SLL2" for a Linux cooked header, and "flags" for
+    pcapng's flags option. The file is pcap if `mark` ends with "pcap", and otherwise pcapng, which
+    "big" makes big-endian.
+    """
     link_type = 276 if "SLL2" in mark else 113 if "SLL" in mark else 1
     cooked = {113: "!HH57x", 276: "!8xHB50x", 1: "!58xHB"}[link_type]
-    fields = [(4 if way == "s" else 0, device_type) for way in ways]
+    fields = [(4 if direction == "s" else 0, device_type) for direction in directions]
     payloads = [struct.pack(cooked, *(f if link_type == 113 else f[::-1])) for f in fields]
     if mark.endswith("pcap"):
         return pcap(counts, link_type=link_type, payloads=payloads)
     capture = Pcapng(">" if "big" in mark else "<").interface((9, b"\x09"), link_type=link_type)
-    for way, count, payload in zip(ways, counts, payloads, strict=True):
-        flags = struct.pack(capture.order + "I", 4 | (2 if way == "s" else 1))
+    for direction, count, payload in zip(directions, counts, payloads, strict=True):
+        flags = struct.pack(capture.order + "I", 4 | (2 if direction == "s" else 1))
         options = [(1, b"first"), (2, flags)] if "flags" in mark else []
         capture.packet(count, options=options, payload=payload)
     return capture.data
 
 
 CUSTOMISED = customised(">", [FIRST, 5, FIRST, FIRST], UNCOPYABLE[:1], [0x40000BAD])
+#: Small captures of each shape, for the tests that truncate or corrupt them.
 SAMPLES = [
     pcap([FIRST, 5, T0 + TAI]),
     directed("rs", [FIRST, T0], "flags"),

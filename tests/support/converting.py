@@ -1,4 +1,4 @@
-"""Runs the file converters in this process, over the history in tests/data."""
+"""Runs the file converters in this process, on the history in tests/data."""
 
 import io
 import re
@@ -19,15 +19,18 @@ from tests.support.harness import ROOT
 from tests.support.histories import FIRST
 
 HISTORY = ROOT / "tests/data/history-v1.phch"
+#: The arguments that begin a `convert` command on that history.
 CONVERT = ["convert", "--clock", "nic", "--history", HISTORY]
-#: That history names no host, so its boot stands for one.
+#: The axis of the converted times. The history names no host, so a checksum of its boot ID
+#: identifies the host.
 AXIS = f"realtime::{zlib.crc32(b'boot-a'):08x}"
 
 
 def filled(text):
-    """@ is a stamp, OK its answer, and NEW the headings that the column `ts` gains.
+    """Expand the placeholders in the text of a CSV input or of its expected output.
 
-    An answer with no time gets its blank axis.
+    "@" becomes a stamp, "OK" the cells of that stamp's answer, and "NEW" the headings that are
+    added for the column `ts`. An answer that has no time gains an empty cell for its axis.
     """
     return (
         re.sub(r",,,(blank|invalid|out_of_range)", r"\g<0>,", text)
@@ -38,26 +41,35 @@ def filled(text):
 
 
 def here(*arguments, status=0):
-    """Runs `convert` on files in this process, which has pyarrow loaded already."""
+    """Run the `convert` command in this process, and check its exit status.
+
+    This process has already imported pyarrow, which would slow the start of a new one.
+    """
     with pytest.raises(SystemExit) as end:
         command.main(["--history", str(HISTORY), *map(str, arguments)], standalone_mode=False)
     assert end.value.code == status
 
 
 def convert(data, *columns, name="file", clock="nic", writer="", all_hardware=False, **dialect):
+    """Convert the bytes of a table or a capture, and return the bytes of the output.
+
+    This calls the converters directly, without the command line. `columns` names a table's stamp
+    columns, `writer` names an output format other than the input's own, and the remaining keywords
+    are the fields of `Dialect`.
+    """
     file = InputFile(io.BytesIO(data), name, dialect=Dialect(**dialect))
     store = store_opener([HISTORY], "", print)(clock)
-    codec, how, tally = recognise(file), InputSettings(), Findings()
+    codec, settings, findings = recognise(file), InputSettings(), Findings()
     if isinstance(codec, CaptureFormat):
         clocks = CaptureClocks({"": store}, all_hardware=all_hardware)
-        return b"".join(CaptureConverter(file, clocks, how, tally).convert(codec))
+        return b"".join(CaptureConverter(file, clocks, settings, findings).convert(codec))
     clocks = TableClocks(columns, [store] * (len(columns) or 1))
     return b"".join(
         convert_tables(
-            [InputTable(file, codec, how)],
+            [InputTable(file, codec, settings)],
             clocks,
             writer or codec.written_as,
-            tally,
+            findings,
             TableOptions(StampFormat(), Axes()),
         )
     )

@@ -12,6 +12,8 @@ SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 class Copy:
+    """A copy of the package and its tests in a folder, with an environment that imports it."""
+
     def __init__(self, folder):
         for name in ("phcsyncd", "tests"):
             shutil.copytree(ROOT / name, folder / name)
@@ -31,13 +33,18 @@ class Copy:
         file.write_text(text)
 
     def build(self, *flags, extension="_core"):
+        """Rebuild the copy's C extension with these additional compiler flags."""
         includes = [f"-I{sysconfig.get_path('include')}", f"-I{self.native}/include"]
         output = self.native / f"{extension}.abi3.so"
         sources = output.parent.glob("*.c")
         run("gcc", "-O1", "-shared", "-fPIC", *flags, *includes, *sources, "-o", output)
 
     def sanitize(self, extension="_core"):
-        """With Python's own allocator off, a buffer's every end is watched."""
+        """Rebuild the extension with ASan and UBSan, and make `python` run with them.
+
+        Python's own allocator is turned off, so that ASan sees an overrun at either end of any
+        buffer.
+        """
         self.build(*SANITIZE, extension=extension)
         runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
         self.env |= {
@@ -48,4 +55,5 @@ class Copy:
         assert str(self.folder) in self.python("-c", "import phcsyncd; print(phcsyncd)").stdout
 
     def python(self, *arguments, **options):
+        """Run the Python interpreter on the copy, with the options of `harness.run`."""
         return run(sys.executable, *arguments, env=self.env, cwd=self.folder, **options)

@@ -1,4 +1,7 @@
-"""Writes the histories of hosts whose steps and slews are known, and lists their events."""
+"""Writes the history of a simulated host with known steps and slews, and lists its events.
+
+The host is a `tests.support.world.World`, so the segments come from the real model.
+"""
 
 from tests.support import histories
 from tests.support.utc_scenarios import ask
@@ -7,6 +10,7 @@ NIC = histories.NIC._replace(khz=156_250)
 
 
 def keep(folder, world, about=NIC):
+    """End the world's model, write its segments as a history in `folder`, and return `folder`."""
     world.model.finish()
     histories.write(folder, about, world.segments + list(world.model.update().settled))
     world.segments = []
@@ -14,10 +18,12 @@ def keep(folder, world, about=NIC):
 
 
 def listed(path, *arguments):
+    """Return the events that `history events --json` finds in a history."""
     return ask("events", path, *arguments)["events"]
 
 
 def stepped(world, *sizes_ns):
+    """Step the world's system clock by each size, with 4 s of sampling around each step."""
     for size_ns in sizes_ns:
         world.run(4).step_ns += size_ns
     return world.run(4)

@@ -1,4 +1,10 @@
-"""Runs real daemons and commands, and knows the truth by means of its own."""
+"""Runs real daemons and commands, and finds the true time of a stamp without their help.
+
+`Daemon` runs `phcsyncd run` with its own directories and metrics port, and `cli` runs any other
+command. A simulated counter is an exact function of CLOCK_MONOTONIC_RAW, so a test can compute a
+stamp itself between two readings of CLOCK_REALTIME. The result is a `Truth`, against which the
+daemon's answers are checked.
+"""
 
 import contextlib
 import json
@@ -23,23 +29,32 @@ from tests.support.commands import needs_new_process, run_in_fork
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "phcsyncd"]
+#: The user and group ID of `nobody`.
 NOBODY = 65534
+#: Config for a simulated counter, which `simulated` can read, and for the CPU's counter.
 SIM = '[[clock]]\nname = "sim"\nsource = "simulated"\nkhz = 156250\ndrift_ppb = 25000\nbits = 48\n'
 CPU = '[[clock]]\nname = "cpu"\nsource = "cpu"\n'
-#: Only these need the library that emulates devices, which takes a new process to load.
+#: Only these commands need the preloaded library that emulates devices. Loading it takes a new
+#: process, so the other commands run without it, in a fork.
 _COMMANDS_THAT_READ_DEVICES = ("run", "doctor", "record", "check-config")
+#: The statuses of answers that will never change.
 FINAL = (Status.SETTLED, Status.STEPPED)
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
 
 
 def need(*programs):
+    """Skip the test unless all these programs are installed."""
     for program in programs:
         if not shutil.which(program):
             pytest.skip(f"{program} is missing; `make deps` installs it")
 
 
 def wait_for(condition, what="the condition", timeout_s=60):
+    """Poll `condition` until it returns a true value, and return that value.
+
+    The test fails after `timeout_s`, with a message that names `what`.
+    """
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -70,6 +85,7 @@ def _with_status(done, status):
 
 
 def compile_c(output, *arguments, compiler="gcc"):
+    """Compile C with warnings as errors and phcsync.h on the include path. Return `output`."""
     warnings = ["-Wall", "-Wextra", "-Werror"]
     run(compiler, "-O2", *warnings, *arguments, f"-I{phcsyncd.get_include()}", "-o", output)
     return output
@@ -85,35 +101,44 @@ def raw_ns():
 
 
 class Truth(NamedTuple):
-    """A stamp, and the CLOCK_REALTIME between which the counter showed it."""
+    """A stamp, and two readings of CLOCK_REALTIME between which the counter had that value."""
 
     stamp: int
     earliest_ns: int
     latest_ns: int
 
     def admits(self, answer):
+        """Return whether an answer has a time, and its interval overlaps the true interval."""
         low, high = answer.time_ns - answer.bound_ns, answer.time_ns + answer.bound_ns
         return answer.status.has_time and low <= self.latest_ns and high >= self.earliest_ns
 
 
 def bracket(read, count=lambda value: value):
-    """The narrowest of a few reads between two of CLOCK_REALTIME."""
+    """Return a `Truth` from the narrowest of three reads between readings of CLOCK_REALTIME.
+
+    `count` turns the value that `read` returns into a stamp, outside the timed interval.
+    """
     tries = [(time.time_ns(), read(), time.time_ns()) for _ in range(3)]
     before, value, after = min(tries, key=lambda t: abs(t[2] - t[0]))
     return Truth(count(value), before, after)
 
 
 def simulated(khz=156_250, drift_ppb=25_000, bits=48):
+    """Return a `Truth` for a simulated counter's current value. The defaults match SIM."""
     return bracket(raw_ns, lambda ns: ns * khz * (10**9 + drift_ppb) // 10**15 % 2**bits)
 
 
 def fetch(port_and_path):
+    """Return the text at http://127.0.0.1:`port_and_path`, ignoring any configured proxy."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return opener.open(f"http://127.0.0.1:{port_and_path}", timeout=30).read().decode()
 
 
 def scrape(port):
-    """Return {(name, label values in the order of their names): value}."""
+    """Return a daemon's metrics as {(name, *label values): value}.
+
+    The name lacks the prefix `phcsyncd_`, and the label values are sorted by their labels' names.
+    """
     text = fetch(f"{port}/metrics")
     return {
         (
@@ -126,6 +151,12 @@ def scrape(port):
 
 
 class Daemon:
+    """A real daemon whose config, log, runtime directory and state directory are in `folder`.
+
+    `env` adds environment variables, and `prefix` is a command that wraps the daemon's own. Leaving
+    a `with` block prints the log and stops the daemon, but entering one does not start it.
+    """
+
     def __init__(self, folder, config=SIM, env=(), prefix=(), command=COMMAND):
         self.folder = Path(folder)
         self.runtime_dir, self.state_dir = self.folder / "run", self.folder / "state"
@@ -138,10 +169,14 @@ class Daemon:
         self.process = None
 
     def _write_config(self, config):
-        """Left to itself, it would ask any chronyd that runs on this machine."""
+        """Write the config, with no UTC source unless it has a [utc] table.
+
+        By default the daemon would query any chronyd that runs on this machine.
+        """
         self.config.write_text(config + '\n[utc]\nsource = "none"\n' * ("[utc]" not in config))
 
     def start(self, *tracking):
+        """Start the daemon, wait until the named clocks are tracking, and return self."""
         arguments = ["run", "--config", self.config, "--metrics", f"127.0.0.1:{self.port}"]
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen([*self.command, *arguments], env=self.env, stderr=log)
@@ -152,6 +187,10 @@ class Daemon:
         return self
 
     def stop(self, number=signal.SIGTERM):
+        """Send a signal and return the exit status. Fail if the log has a traceback.
+
+        SIGCONT follows the signal, in case the test has suspended the daemon.
+        """
         process, self.process = self.process, None
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
@@ -178,29 +217,35 @@ class Daemon:
         return phcsyncd.connect(runtime_dir=self.runtime_dir, timeout=60)
 
     def socket(self):
+        """Return a raw connection to the daemon's socket."""
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(str(self.runtime_dir / "phcsyncd.sock"))
         connection.settimeout(60)
         return connection
 
     def call(self, method, **parameters):
+        """Make one Varlink call without the package's client, and return the decoded reply."""
         with self.socket() as connection:
             message = {"method": f"io.phcsyncd.Clocks.{method}", "parameters": parameters}
             connection.sendall(json.dumps(message).encode() + b"\0")
             return receive(connection)
 
     def cli(self, *arguments, more_env=(), **options):
+        """Run a `phcsyncd` command in the daemon's environment, with `more_env` added."""
         env = self.env
         if "FAKENIC_ROOT" in env and arguments[0] not in _COMMANDS_THAT_READ_DEVICES:
             env = {name: value for name, value in env.items() if name != "LD_PRELOAD"}
         return cli(*arguments, env=env | dict(more_env), **options)
 
     def clocks(self):
+        """Return the daemon's list of clocks by name, or {} if the daemon does not answer."""
         with contextlib.suppress(phcsyncd.Unavailable), self.connect() as client:
             return {clock["name"]: clock for clock in client.list()}
         return {}
 
     def wait_state(self, name, state):
+        """Wait until a clock is in this state, and return its entry in the list of clocks."""
+
         def reached():
             clock = self.clocks().get(name, {})
             return clock.get("state") == state and clock
@@ -208,6 +253,8 @@ class Daemon:
         return wait_for(reached, f"{name} to be {state}")
 
     def wait_reason(self, name, words):
+        """Wait until a clock's reason contains `words`, and return the clock's entry."""
+
         def reached():
             clock = self.clocks().get(name, {})
             return words in (clock.get("reason") or "") and clock
@@ -219,21 +266,25 @@ class Daemon:
             return client.utc()
 
     def wait_utc(self, state):
+        """Wait until the UTC status has this state, and return the status."""
         return wait_for(lambda: (utc := self.utc())["state"] == state and utc, f"UTC to be {state}")
 
     def doctor(self, *arguments, status=0):
+        """Return the report of `doctor --json`."""
         return json.loads(self.cli("doctor", "--json", *arguments, status=status).stdout)
 
     def metrics(self):
         return scrape(self.port)
 
     def samplers(self):
+        """Return the process IDs of the daemon's children."""
         pid = self.process.pid
         return [
             int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
         ]
 
     def reload(self, config):
+        """Replace the config, send SIGHUP, and wait until the daemon logs the reload."""
         before = self.log.count("reloaded")
         self._write_config(config)
         self.process.send_signal(signal.SIGHUP)
@@ -251,7 +302,7 @@ def notes(report, subject):
 
 
 def receive(connection):
-    """Read one reply, and nothing after it."""
+    """Read and decode one Varlink reply, leaving any later bytes in the socket."""
     data = b""
     while not data.endswith(b"\0"):
         waiting = connection.recv(1 << 16, socket.MSG_PEEK)
@@ -261,7 +312,7 @@ def receive(connection):
 
 
 def settled(clock, truth):
-    """Wait for a stamp's final answer."""
+    """Wait until the stamp of a `Truth` has a final answer, and return that answer."""
 
     def answer():
         [time] = clock.convert_many([truth.stamp], near_ns=truth.earliest_ns)
@@ -271,17 +322,21 @@ def settled(clock, truth):
 
 
 def clock_config(name, device, **keys):
+    """Return a [[clock]] table in TOML, with these keys."""
     keys = {"name": name, "device": device, **keys}
     return "[[clock]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
 
 
 def check_answers(daemon, truth_of, count=40):
-    """Hold each named clock's final answers to its truth. Return each one's median bound."""
+    """Check the final answers for `count` stamps of each clock. Return its median bound by name.
+
+    `truth_of` maps each clock's name to a function that returns a `Truth` for the present.
+    """
     truths = {name: [] for name in truth_of}
     for name in truth_of:
         daemon.wait_state(name, "tracking")
     for _ in range(count):
-        time.sleep(0.005)  # so that they lie between several bursts
+        time.sleep(0.005)  # spreads the stamps over several sampling intervals
         for name, read in truth_of.items():
             truths[name].append(read())
     bounds_ns = {}
@@ -295,7 +350,10 @@ def check_answers(daemon, truth_of, count=40):
 
 @contextlib.contextmanager
 def child(work, user=None):
-    """Run `work` in a fork, and fail if it does. As another user it can't import from /root."""
+    """Run `work` in a forked process during the block, and fail afterwards if it raised.
+
+    A child that runs as another `user` may be unable to import modules, such as those under /root.
+    """
     pid = os.fork()
     if pid == 0:
         status = 1

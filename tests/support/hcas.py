@@ -1,4 +1,4 @@
-"""The emulated adapters of tests/rigs/verbs."""
+"""Builds and runs the emulated RDMA adapters of tests/rigs/verbs, for the real libibverbs."""
 
 import contextlib
 import subprocess
@@ -9,6 +9,7 @@ RIG = ROOT / "tests/rigs/verbs"
 
 
 def build(folder):
+    """Compile the rig's preloaded library and its ticker into `folder`, and return `folder`."""
     shim = [RIG / "shim.c", RIG / "queues.c", "-shared", "-fPIC", "-U_FORTIFY_SOURCE"]
     compile_c(folder / "shim.so", *shim)
     compile_c(folder / "ticker", RIG / "ticker.c")
@@ -17,7 +18,11 @@ def build(folder):
 
 @contextlib.contextmanager
 def running(built, root):
-    """Yields the environment in which a program sees mlx4_0, mlx5_0 and ionic_0."""
+    """Run the ticker, and yield the environment in which a program sees the adapters.
+
+    The adapters are mlx4_0, mlx5_0 and ionic_0. `built` is the folder from `build`, and the ticker
+    creates their sysfs tree and device nodes under `root`.
+    """
     with subprocess.Popen([built / "ticker", root], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline() == b"ready\n"
@@ -31,4 +36,5 @@ def running(built, root):
 
 
 def verbs_config(*devices):
+    """Return a config with a `verbs` clock for each device, named after the device."""
     return "".join(f'[[clock]]\nname = "{d}"\nsource = "verbs"\ndevice = "{d}"\n' for d in devices)

@@ -1,4 +1,8 @@
-"""Histories that tests write themselves, with a line that is easy to work out by hand."""
+"""Writes histories whose answers are easy to work out by hand.
+
+By default the clock `nic` reads FIRST at the time T0, and ticks exactly every 4 ns. The files are
+written by the daemon's own writer.
+"""
 
 import io
 
@@ -16,7 +20,7 @@ PHC = Description("nic.phc", "0000:03:00.0/phc", "ptp", "boot-a", 10**6, 63, 63,
 
 
 def seconds(count, first=FIRST, time_ns=T0, count_ns=4, **fields):
-    """A segment for each second of a counter that ticks every `count_ns`."""
+    """Return `count` adjoining one-second segments of a counter that ticks every `count_ns`."""
     span = S // count_ns
     return [
         segment(first + i * span, time_ns + i * S, count_ns << 48, span, **fields)
@@ -25,6 +29,7 @@ def seconds(count, first=FIRST, time_ns=T0, count_ns=4, **fields):
 
 
 def write(state_dir, description, segments):
+    """Append segments to a clock's history in `state_dir`, and return `state_dir`."""
     files = SegmentWriter(str(state_dir), description)
     files.append(segments)
     files.close()
@@ -32,29 +37,30 @@ def write(state_dir, description, segments):
 
 
 def write_nic(state_dir):
-    """100 s of `nic`, and of `nic.phc` on TAI."""
+    """Write 100 s of history for `nic`, and for `nic.phc`, which keeps TAI."""
     write(state_dir, NIC, seconds(100, tai_offset_s=37))
     return write(state_dir, PHC, seconds(100, T0 + 37 * S, count_ns=1, tai_offset_s=37))
 
 
 def time_of(stamp):
+    """Return the true time of a stamp of the default `nic`."""
     return T0 + 4 * (stamp - FIRST)
 
 
 def export_of(path, span_ns=range(2**63)):
-    """The bytes that `history export` would write."""
+    """Return the bytes that `history export` would write for a history."""
     out, damage = io.BytesIO(), []
     export(History(path, damage.append).runs(), out, span_ns, damage.append)
     return out.getvalue()
 
 
 def as_day_file(folder, description, segments):
-    """Those of a day file, which is also what 1.0.0 exported."""
+    """Return the bytes of a day file with these segments. Version 1.0.0 exported this format."""
     [path] = (write(folder, description, segments) / "history" / description.clock).iterdir()
     return path.read_bytes()
 
 
 def thin_history(state_dir, history_days, now_ns, forget_days=None):
-    """Do at once what the daemon does to the clocks' old days."""
+    """Thin and delete old days as the daemon does, but without pausing between steps."""
     for _ in Retention(str(state_dir)).steps(history_days, forget_days, now_ns):
         pass

@@ -1,4 +1,4 @@
-"""Builds libphcsync, and programs on it in the way that the manual says."""
+"""Builds libphcsync, and builds Go and Rust programs on it with the commands in the manual."""
 
 import os
 import re
@@ -7,14 +7,17 @@ from tests.support.harness import ROOT, need, run
 
 
 def build_library(folder):
-    """Return the environment in which compilers and programs find it."""
+    """Build the library in `folder`. Return an environment for compiling and running with it."""
     need("pkg-config")
     run("make", "-C", ROOT, "library", f"LIBRARY={folder}/libphcsync.so.1")
     return os.environ | {"PKG_CONFIG_PATH": str(folder), "LD_LIBRARY_PATH": str(folder)}
 
 
 def build_program(language, source_dir, env):
-    """`source_dir` is laid out as examples/LANGUAGE is. Return the program."""
+    """Build a program with the command in docs/library.md, and return the program's path.
+
+    `source_dir` must have the same layout as examples/LANGUAGE.
+    """
     need({"go": "go", "rust": "rustc"}[language])
     manual = (ROOT / "docs/library.md").read_text()
     [command] = re.findall(rf"(?m)^\(cd examples/{language} && (.*)\)$", manual)

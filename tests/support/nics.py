@@ -1,6 +1,8 @@
-"""Made-up hosts for tests/rigs/phc: their sysfs, their devices' faults, and the truth.
+"""Builds emulated hosts for tests/rigs/phc, with their sysfs, NIC faults and true clock values.
 
-The structures are those of host.h. Setting a field takes effect at once, in every process.
+A `Host` is a folder with a sysfs tree, device nodes, and a `state` file that every process maps.
+The ctypes structures here mirror those of host.h, which describes their fields. Setting a field
+takes effect at once in every process, so a test can inject a fault while the daemon runs.
 """
 
 import bisect
@@ -20,10 +22,14 @@ from typing import NamedTuple
 from tests.support.harness import ROOT, bracket, compile_c, raw_ns, wait_for
 
 S = 10**9
+#: These must equal the macros of the same names in host.h.
 SLOTS, LOG_SIZE, SHIFT = 256, 2**20, 23
+#: The mmap offset of each driver's clock page.
 MLX5_PAGE_AT, IONIC_PAGE_AT = 0x700 * mmap.PAGESIZE, 5 * mmap.PAGESIZE
-#: Nothing refreshes a clock page unless a test does, so it claims to need that seldom.
+#: The overflow period that a clock page advertises. It is long because a page is refreshed only
+#: when a test calls `publish_page`.
 PAGE_REFRESH_NS = 500 * S
+#: The asynchronous verbs event IBV_EVENT_DEVICE_FATAL, as the kernel delivers it.
 DEVICE_FATAL = struct.pack("=QI4x", 0, 8)
 
 Request = enum.IntEnum(
@@ -31,12 +37,12 @@ Request = enum.IntEnum(
     "OPEN GETCAPS BASIC EXTENDED PRECISE EXTENDED_CYCLES PRECISE_CYCLES GETTIME ADJTIME UNKNOWN",
     start=0,
 )
-#: Those that reach the device.
+#: The requests that read the device's clock.
 READS = tuple(Request(n) for n in range(Request.BASIC, Request.GETTIME + 1))
 
 
 class Call(NamedTuple):
-    """One request to a PHC."""
+    """One logged request to a PHC. `reads` counts its device reads, and `error` is its errno."""
 
     phc: int
     pid: int
@@ -46,35 +52,43 @@ class Call(NamedTuple):
     raw_ns: int
 
 
-def words(names):
+def int64_fields(names):
+    """Return ctypes fields of 64 bits for these space-separated names."""
     return [(name, ctypes.c_int64) for name in names.split()]
 
 
-class Shared(ctypes.Structure):
+class SharedStructure(ctypes.Structure):
+    """A structure in the host's shared `state` file."""
+
     def set(self, **fields):
+        """Set these fields, and return self."""
         for name, value in fields.items():
-            getattr(self, name)  # a misspelt fault would else be no fault
+            getattr(self, name)  # raises for a misspelt name, which would inject no fault
             setattr(self, name, value)
         return self
 
 
-class Counter(Shared):
-    """A card's oscillator."""
+class Counter(SharedStructure):
+    """A card's free-running cycle counter, which is an exact function of CLOCK_MONOTONIC_RAW."""
 
-    _fields_ = words(
+    _fields_ = int64_fields(
         "start_raw_ns start_cycles khz drift_ppb register_is_stuck register_reads_zeros"
     )
 
     def at(self, raw_ns):
+        """Return the count at a time of CLOCK_MONOTONIC_RAW, as `cycles_at` in host.h does."""
         scaled = (raw_ns - self.start_raw_ns) * self.khz * (S + self.drift_ppb)
         return self.start_cycles + scaled // 10**15
 
     def truth(self, bits=63):
+        """Return a `Truth` for the current count, cut to `bits`."""
         return bracket(raw_ns, lambda ns: self.at(ns) % 2**bits)
 
 
-class Phc(Shared):
-    _fields_ = words(
+class Phc(SharedStructure):
+    """A PTP hardware clock that is derived from a `Counter`, with its capabilities and faults."""
+
+    _fields_ = int64_fields(
         """counter_slot start_ns mult steered_ppb tick_ns read_ns
         has_extended has_clock_choice has_precise has_cycles
         ration rationed_second rationed_reads is_busy is_removed
@@ -86,14 +100,16 @@ class Phc(Shared):
         return f"/dev/ptp{self.index}"
 
     def at(self, raw_ns):
+        """Return the PHC's time at a time of CLOCK_MONOTONIC_RAW."""
         cycles = self.counter.at(raw_ns - raw_ns % self.tick_ns) - self.counter.start_cycles
         return self.start_ns + (cycles * self.mult >> SHIFT)
 
     def truth(self):
+        """Return a `Truth` for the PHC's current time."""
         return bracket(raw_ns, self.at)
 
     def calls(self, *requests, since_ns=0):
-        """Those of these kinds, or of any."""
+        """Return this PHC's logged calls of the given kinds, or of every kind if none is given."""
         return [
             call
             for call in self.host.calls()
@@ -102,15 +118,17 @@ class Phc(Shared):
         ]
 
     def reads(self, since_ns=0):
+        """Return the number of device reads since a time of CLOCK_MONOTONIC_RAW."""
         return sum(call.reads for call in self.calls(since_ns=since_ns))
 
     def wait_for_calls(self, count, *requests):
-        """Return at least so many more."""
+        """Wait for at least `count` further calls of these kinds, and return them."""
         since_ns = raw_ns()
         wait_for(lambda: len(self.calls(*requests, since_ns=since_ns)) >= count, "calls to a PHC")
         return self.calls(*requests, since_ns=since_ns)
 
     def remove(self):
+        """Unplug the PHC: requests fail, and it leaves ethtool's answers, sysfs and /dev."""
         self.is_removed = True
         for answer in self.host.root.glob("ethtool/*"):
             if int(answer.read_text()) == self.index:
@@ -120,7 +138,7 @@ class Phc(Shared):
 
 
 def busiest_second(calls):
-    """The most reads that these calls made within any one second."""
+    """Return the most device reads that these calls made within any one second."""
     calls = sorted(calls, key=lambda call: call.raw_ns)
     times = [call.raw_ns for call in calls]
     totals = [0, *itertools.accumulate(call.reads for call in calls)]
@@ -128,19 +146,24 @@ def busiest_second(calls):
     return max((totals[end] - totals[start] for start, end in enumerate(ends)), default=0)
 
 
-class Function(Shared):
-    """An RDMA function."""
+class Function(SharedStructure):
+    """An RDMA device: one PCI function or sub-function, with its uverbs node."""
 
-    _fields_ = words(
+    _fields_ = int64_fields(
         "counter_slot is_ionic page_at has_register tells_rate tells_real_time is_removed"
     )
 
     @property
     def contexts_opened(self):
+        """The number of verbs contexts that have been opened on this function so far."""
         return self.host.state.contexts_opened[self.slot]
 
     def publish_page(self, page_less_phc_ns=0):
-        """Anchor the page at this moment. Only in real-time mode can it differ from the PHC."""
+        """Rewrite the clock page from the counter's current value, under the page's sequence lock.
+
+        `page_less_phc_ns` is the page's time minus the PHC's. On a real card the two can differ
+        only in real-time mode.
+        """
         phc, cycles = self.phc, self.phc.counter.at(raw_ns())
         ns, frac = divmod((cycles - phc.counter.start_cycles) * phc.mult, 2**SHIFT)
         fields = phc.start_ns + ns + page_less_phc_ns, cycles, frac, phc.mult, SHIFT
@@ -152,6 +175,7 @@ class Function(Shared):
             os.pwrite(node.fileno(), struct.pack("=I", sign + 2), self.page_at)
 
     def remove(self):
+        """Unplug the function: requests fail, a fatal event is sent, and its files are removed."""
         self.is_removed = True
         (self.host.root / f"events/{self.slot}").write_bytes(DEVICE_FATAL)
         self.host.unlist("infiniband", self.name)
@@ -159,19 +183,23 @@ class Function(Shared):
         self.node.unlink()
 
 
-class State(Shared):
+class State(SharedStructure):
+    """The whole of the `state` file, which is `struct host` in host.h."""
+
     _fields_ = (
-        *words("rtnl_is_held rtnl_waiters ethtool_calls"),
+        *int64_fields("rtnl_is_held rtnl_waiters ethtool_calls"),
         ("contexts_opened", ctypes.c_int64 * SLOTS),
         ("counters", Counter * SLOTS),
         ("phcs", Phc * SLOTS),
         ("functions", Function * SLOTS),
-        *words("calls"),
+        *int64_fields("calls"),
         ("log", ctypes.c_int64 * len(Call._fields) * LOG_SIZE),
     )
 
 
 class Nic(NamedTuple):
+    """A NIC's device folder in sysfs, its PHC, and its RDMA function if it has one."""
+
     folder: Path
     phc: Phc
     function: Function | None = None
@@ -183,13 +211,17 @@ class Nic(NamedTuple):
 
 @functools.cache
 def _built():
+    """Compile the preloaded library once, and return the temporary directory that holds it."""
     folder, sources = tempfile.TemporaryDirectory(), (ROOT / "tests/rigs/phc").glob("*.c")
     compile_c(f"{folder.name}/shim.so", *sources, "-shared", "-fPIC", "-U_FORTIFY_SOURCE")
     return folder
 
 
 class Host:
-    """A program that has `env` sees this host's devices, and none of the real one's."""
+    """An emulated host in the folder `root`, which has no devices until a test adds them.
+
+    A program that runs with `env` sees this host's devices instead of the real machine's.
+    """
 
     def __init__(self, root):
         self.root, self.sys = Path(root), Path(root, "sys")
@@ -207,12 +239,13 @@ class Host:
         self.set_clocksources("tsc", "hpet")
 
     def calls(self):
+        """Return every request that any process has made to this host's PHCs."""
         while (call := Call(*self.state.log[len(self._calls)])).raw_ns:
             self._calls.append(call._replace(request=Request(call.request)))
         return self._calls
 
     def set_clocksources(self, *names):
-        """The first is in use."""
+        """Set the available kernel clock sources. The first becomes the current one."""
         folder = "sys/devices/system/clocksource/clocksource0"
         self.write(f"{folder}/available_clocksource", " ".join(names))
         self.write(f"{folder}/current_clocksource", names[0])
@@ -224,28 +257,32 @@ class Host:
     # Whole NICs
 
     def nic(self, netdev, address, driver, **phc_fields):
-        """A port with a PHC of its own, and no RDMA function."""
+        """Add a network port with its own PHC and no RDMA function."""
         folder = self.device(address, driver)
         phc = self.phc(folder, **phc_fields)
         self.netdev(netdev, folder, phc)
         return Nic(folder, phc)
 
     def rdma_nic(self, name, netdev, address, driver="mlx5_core", phc=None, physfn=None, **fields):
-        """Unless it is given one to share, it has a PHC of its own."""
+        """Add a network port with an RDMA function, and a new PHC unless `phc` is given."""
         folder = self.device(address, driver, physfn=physfn)
         phc = phc or self.phc(folder, self.counter(156_250))
         self.netdev(netdev, folder, phc)
         return Nic(folder, phc, self.function(name, folder, phc, **fields))
 
     def sub_function(self, name, netdev, parent, number):
-        """Its PHC is listed under the parent's PCI device."""
+        """Add an mlx5 sub-function of `parent`. Its PHC is under the parent's PCI device."""
         folder = self.device(f"mlx5_core.sf.{number}", "mlx5_core.sf", parent.folder)
         phc = self.phc(parent.folder, parent.counter)
         self.netdev(netdev, folder, phc)
         return Nic(folder, phc, self.function(name, folder, phc))
 
     def shared_card(self, count, bus=3):
-        """mlx5 functions in real-time mode, whose one PHC has no parent. All but one are VFs."""
+        """Add `count` mlx5 functions in real-time mode that share one PHC, and return them.
+
+        The PHC has no parent device in sysfs. The first function is physical, and the rest are its
+        VFs.
+        """
         phc, nics = self.phc(None, self.counter(10**6), clock_name="mlx5_ptp"), []
         for i in range(count):
             names = f"mlx5_{i}", f"enp{bus}s0v{i}", f"0000:{bus:02x}:{i // 8:02x}.{i % 8}"
@@ -253,10 +290,14 @@ class Host:
             nics.append(self.rdma_nic(*names, phc=phc, physfn=physfn, tells_real_time=True))
         return nics
 
-    # Their parts
+    # The parts of a NIC
 
     def device(self, name, driver, parent=None, physfn=None):
-        """A PCI function if its name is an address, else a platform's or a parent's device."""
+        """Add a device that is bound to `driver`, and return its sysfs folder.
+
+        It is a PCI function if `name` is a PCI address, an auxiliary device if it has a `parent`,
+        and otherwise a platform device. `physfn` is the folder of a VF's physical function.
+        """
         is_pci = name.startswith("0000:")
         bus = "pci" if is_pci else "auxiliary" if parent else "platform"
         folder = (parent or self.sys / "devices" / (f"pci{name[:7]}" if is_pci else bus)) / name
@@ -269,15 +310,21 @@ class Host:
         return folder
 
     def counter(self, khz=10**6, drift_ppb=12_345):
+        """Add a cycle counter, and return it."""
         counter = self._take("counters")
-        # Each has another count, so that a stamp can't pass for another counter's.
+        # Each counter starts from a different count, so that a stamp converted with the wrong
+        # counter's clock gives a wrong time.
         start_cycles = (counter.slot + 1) * 7_654_321_987
         return counter.set(
             start_raw_ns=raw_ns() - S, start_cycles=start_cycles, khz=khz, drift_ppb=drift_ppb
         )
 
     def phc(self, parent, counter=None, clock_name="", steered_ppb=0, **fields):
-        """It takes the lowest free number, as in the kernel. The first tells about TAI."""
+        """Add a PHC under the device folder `parent`, and return it.
+
+        It takes the lowest free index, as in the kernel. The host's first PHC shows roughly TAI,
+        and each later PHC is a further 99 s ahead.
+        """
         phc = self._take("phcs")
         phc.counter = counter = counter or self.counter()
         phc.index = self._free_number("ptp", "ptp")
@@ -295,6 +342,10 @@ class Host:
         return phc
 
     def function(self, name, parent, phc, page_bits=None, page_less_phc_ns=0, **fields):
+        """Add an RDMA function whose clock page follows `phc`, and return it.
+
+        It behaves as ionic if that is the driver of `parent`, and otherwise as mlx5.
+        """
         is_ionic = (parent / "driver").resolve().name == "ionic"
         function = self._take("functions").set(
             counter_slot=phc.counter.slot,
@@ -316,23 +367,28 @@ class Host:
         return function
 
     def netdev(self, name, parent, phc, is_up=True, **files):
-        """ethtool names `phc`, which may be None."""
+        """Add a network interface for which ethtool reports `phc`, or no PHC if that is None.
+
+        `files` are further sysfs attributes. This returns the interface's sysfs folder.
+        """
         self.write(f"ethtool/{name}", phc.index if phc else -1)
         state = {"operstate": "up" if is_up else "down", "carrier_up_count": int(is_up)}
         return self._list("net", name, parent, **state, **files)
 
     def link_up(self, netdev, phc):
-        """The link comes up, and from now on ethtool names this PHC."""
+        """Bring an interface's link up, and make ethtool report this PHC for it."""
         folder = self.sys / "class/net" / netdev
         self.write(f"ethtool/{netdev}", phc.index)
         self.write(folder / "carrier_up_count", int((folder / "carrier_up_count").read_text()) + 1)
         self.write(folder / "operstate", "up")
 
     def vlan(self, lower, number, phc):
+        """Add a VLAN interface on top of the interface `lower`."""
         folder = self.netdev(f"{lower}.{number}", None, phc, uevent="DEVTYPE=vlan")
         self._link(folder / f"lower_{lower}", (self.sys / "class/net" / lower).resolve())
 
     def bond(self, name, *ports, phc=None):
+        """Add a bonding interface over the interfaces `ports`."""
         files = {"uevent": "DEVTYPE=bond", "bonding/slaves": " ".join(ports)}
         folder = self.netdev(name, None, phc, **files)
         for port in ((self.sys / "class/net" / port).resolve() for port in ports):
@@ -340,13 +396,17 @@ class Host:
             self._link(port / "master", folder)
 
     def unlist(self, kind, name):
+        """Remove an entry, and its folder, from the sysfs class `kind`."""
         link = self.sys / "class" / kind / name
         folder = link.resolve()
         link.unlink()
         shutil.rmtree(folder)
 
     def _list(self, kind, name, parent, **files):
-        """Add an entry to a class of sysfs. It is whole by the time that the class has it."""
+        """Add an entry to the sysfs class `kind`, and return its folder.
+
+        The link in the class is made last, so that a running daemon never finds a partial entry.
+        """
         folder = (parent or self.sys / "devices/virtual") / kind / name
         for file, text in files.items():
             self.write(folder / file, text)
@@ -356,6 +416,7 @@ class Host:
         return folder
 
     def _take(self, kind):
+        """Return the next unused structure in the array `kind` of the shared state."""
         slot = next(self._slots[kind])
         taken = getattr(self.state, kind)[slot]
         taken.host, taken.slot = self, slot
@@ -366,6 +427,7 @@ class Host:
         return next(n for n in itertools.count() if not (folder / f"{prefix}{n}").exists())
 
     def write(self, path, text):
+        """Atomically replace a file under the host's root with one line, and return its path."""
         path, draft = self.root / path, self.root / "draft"
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(f"{text}\n")

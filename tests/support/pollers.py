@@ -1,4 +1,8 @@
-"""Readers in C and Python that keep comparing default answers with the system clock."""
+"""Runs readers in C and Python that keep comparing fresh answers with the system clock.
+
+A test disturbs the clock or the daemon while the readers poll the clock `sim`, and then checks that
+no answer was outside its bound. The readers use each call's default options.
+"""
 
 import contextlib
 import subprocess
@@ -11,15 +15,19 @@ import phcsyncd
 from tests.support.harness import simulated
 
 DEFAULT_CALLS = ("single", "near", "many", "to_stamp")
-#: A count lasts 6.4 ns by RAW, and a tenth less by a system clock under the hardest slew.
+#: The shortest that one count can last by the system clock. A count is 6.4 ns of
+#: CLOCK_MONOTONIC_RAW, and the fastest slew takes a tenth off that.
 SHORTEST_COUNT_PS = 5760
 
 
 @dataclass
-class Polled:
+class PollCounts:
+    """Counts of the answers that one conversion call gave."""
+
     answered: int = 0
-    #: How many had a bound under a millisecond.
+    #: The answers whose bound was under a millisecond.
     narrow: int = 0
+    #: The answers whose interval did not contain the true value.
     outside: int = 0
 
     def count(self, bound_ns, is_true):
@@ -30,9 +38,10 @@ class Polled:
 
 @contextlib.contextmanager
 def polling(program, daemon, shifts_s):
-    """Run tests/c/poller.c once for each shift of the monotonic clocks.
+    """Run `program`, built from tests/c/poller.c, once for each shift of the monotonic clocks.
 
-    When they end, the list gets each one's counts, by the name of the call.
+    A poller with a shift runs in its own time namespace. This yields an empty list. When the block
+    ends, the list gains a dict for each poller, from the name of a call to its counts.
     """
     results, pollers = [], []
     with contextlib.ExitStack() as stack:
@@ -45,13 +54,16 @@ def polling(program, daemon, shifts_s):
         yield results
         for poller in pollers:
             rows = map(str.split, poller.communicate()[0].splitlines())
-            results.append({call: Polled(*map(int, counts)) for call, *counts in rows})
+            results.append({call: PollCounts(*map(int, counts)) for call, *counts in rows})
 
 
 @contextlib.contextmanager
 def polling_in_python(daemon):
-    """Likewise, in a thread. Its first 100 rounds are made before this yields."""
-    counts, is_done = {call: Polled() for call in DEFAULT_CALLS}, threading.Event()
+    """Poll with the Python reader in a thread, and yield the counts by the name of the call.
+
+    The first 100 rounds are made before this yields, so that the counts are never empty.
+    """
+    counts, is_done = {call: PollCounts() for call in DEFAULT_CALLS}, threading.Event()
 
     def keep_polling():
         while not is_done.wait(0.005):
@@ -69,6 +81,7 @@ def polling_in_python(daemon):
 
 
 def _poll(clock, counts):
+    """Try each of DEFAULT_CALLS on the current stamp or time, and add the results to `counts`."""
     calls = {
         "single": lambda truth: clock.convert(truth.stamp),
         "near": lambda truth: clock.convert(truth.stamp, near_ns=truth.earliest_ns),
@@ -78,7 +91,7 @@ def _poll(clock, counts):
         for truth in [simulated(), simulated()]:  # the second may share the first one's check
             with contextlib.suppress(phcsyncd.NoTime):
                 answer = convert(truth)
-                # A bracket with a step back in it says nothing.
+                # If the clock was stepped back within the bracket, the true time is unknown.
                 if answer.status.has_time and truth.earliest_ns <= truth.latest_ns:
                     counts[call].count(answer.bound_ns, truth.admits(answer))
     before, time_ns, after = simulated().stamp, time.time_ns(), simulated().stamp

@@ -1,4 +1,4 @@
-"""A real Prometheus, with the shipped config, rules and dashboard."""
+"""Runs a real Prometheus with the shipped config and rules, and lists the dashboard's queries."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ DASHBOARD = ROOT / "config/grafana-dashboard.json"
 
 @contextlib.contextmanager
 def prometheus(program, daemon_port, folder):
-    """Yield a function that returns a query's results."""
+    """Run Prometheus against a daemon, and yield a function that returns a query's results."""
     config = (ROOT / "config/prometheus.yml").read_text()
     config = config.replace("19588", str(daemon_port)).replace("15s", "2s")
     (folder / "config.yml").write_text(config.replace("alerts.yml", f"{ROOT}/config/alerts.yml"))
@@ -34,7 +34,7 @@ def prometheus(program, daemon_port, folder):
 
 
 def dashboard_queries():
-    """Those of its panels and of its variables, wherever they lie in the file."""
+    """Return the PromQL of every panel and variable in the dashboard, with variables filled in."""
     queries = []
 
     def collect(part):

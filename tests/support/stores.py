@@ -1,4 +1,7 @@
-"""Keeps the same segments in shared memory or in a history, so that a test can ask either."""
+"""Stores segments in shared memory or in a history, so that one test can run against both.
+
+The two classes have the same methods: `put` stores a clock's segments, and `store` opens them.
+"""
 
 import pytest
 
@@ -12,6 +15,8 @@ PHC_FIRST = 5 * 10**17
 
 
 class InHistory:
+    """Stores segments in a history. Any warning from the reader fails the test."""
+
     def __init__(self, folder):
         self.folder = folder
 
@@ -23,6 +28,8 @@ class InHistory:
 
 
 class InSharedMemory:
+    """Stores segments in timeline files, as a running daemon would publish them."""
+
     def __init__(self, folder):
         self.folder = folder
 
@@ -36,8 +43,10 @@ class InSharedMemory:
 
 
 def phc_seconds(count, after_s=0, **fields):
+    """Return `count` one-second segments of a PHC, starting `after_s` seconds after T0."""
     return seconds(count, PHC_FIRST + after_s * S, T0 + after_s * S, count_ns=1, **fields)
 
 
 def stamp_at(elapsed_ns):
+    """Return the stamp of the default `nic` at `elapsed_ns` after T0."""
     return FIRST + elapsed_ns // 4

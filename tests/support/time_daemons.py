@@ -1,4 +1,7 @@
-"""Time daemons for tests, each on ports of its own. None of them can touch the clock."""
+"""Provides a real chronyd, and scriptable stand-ins for chronyd and ptp4l.
+
+Each has its own ports or socket, and none of them can adjust the system clock.
+"""
 
 import contextlib
 import fcntl
@@ -26,13 +29,17 @@ def free_udp_port():
 
 
 def utc_config(port, **keys):
+    """Return a [utc] table in TOML for a chronyd on this local port, with further `keys`."""
     lines = ['source = "chrony"', f'address = "127.0.0.1:{port}"']
     return "\n".join(["[utc]", *lines, *(f"{key} = {value}" for key, value in keys.items()), ""])
 
 
 @functools.cache
 def unpacked_chrony():
-    """Debian's package, unpacked. Installing it would start a service that steers the clock."""
+    """Download and unpack Debian's chrony package once, and return the root of its files.
+
+    The package is not installed, because that would start a service that steers the clock.
+    """
     need("apt-get", "dpkg")
     cache = Path(tempfile.gettempdir()) / f"phcsyncd-chrony-{os.geteuid()}"
     cache.mkdir(exist_ok=True)
@@ -48,7 +55,11 @@ def unpacked_chrony():
 
 
 class Chronyd:
-    """A real chronyd, unprivileged and with -x. It answers at `port`, and serves at `ntp_port`."""
+    """A real chronyd that runs unprivileged and with -x, so that it cannot adjust the clock.
+
+    It answers commands on `port`, and serves NTP on `ntp_port`. `directives` are lines of its
+    config.
+    """
 
     def __init__(self, *directives):
         self.port, self.ntp_port = free_udp_port(), free_udp_port()
@@ -61,16 +72,17 @@ class Chronyd:
 
     @classmethod
     def local(cls):
-        """One that follows nothing, and serves this machine's clock."""
+        """Return a chronyd that has no sources, and serves this machine's clock."""
         return cls("local stratum 1")
 
     @classmethod
     def following(cls, server, offset_s=0):
-        """It polls 16 times a second, and takes UTC to be `offset_s` ahead of the server."""
+        """Return a chronyd that polls `server` 16 times a second, and adds `offset_s`."""
         polling = f"minpoll -4 maxpoll -4 offset {offset_s:.9f}"
         return cls(f"server 127.0.0.1 port {server.ntp_port} {polling}")
 
     def start(self):
+        """Start chronyd, wait until it answers, and return self."""
         own = [
             *(f"port {self.ntp_port}", "bindaddress 127.0.0.1", "allow 127.0.0.1"),
             *(f"cmdport {self.port}", "bindcmdaddress 127.0.0.1", "bindcmdaddress /"),
@@ -91,7 +103,7 @@ class Chronyd:
             self.process = None
 
     def tracking(self):
-        """What `chronyc tracking` prints, by name; or {}."""
+        """Return the fields of `chronyc tracking` by name, or {} if chronyd does not answer."""
         chronyc = unpacked_chrony() / "usr/bin/chronyc"
         done = run(chronyc, "-c", "-h", "127.0.0.1", "-p", self.port, "tracking", status=None)
         return {} if done.returncode else parse_tracking(done.stdout)
@@ -109,7 +121,10 @@ class Chronyd:
 
 
 def parse_tracking(line):
-    """A line of `chronyc -c tracking`. Its times are in seconds, and its rates in ppm."""
+    """Return the fields of a line of `chronyc -c tracking`, and chrony's error bound as "bound".
+
+    Times are in seconds, and rates are in ppm.
+    """
     identity, reference, *figures, leap = line.strip().split(",")
     names = "stratum time correction last_offset rms rate residual skew delay dispersion interval"
     found = dict(zip(names.split(), map(float, figures), strict=True))
@@ -118,13 +133,17 @@ def parse_tracking(line):
 
 
 def chrony_float(value):
-    """Rounded towards zero, so that rounding up gives back a small count of nanoseconds."""
+    """Encode a number in chrony's 32-bit floating-point format.
+
+    The value is rounded towards zero. phcsyncd rounds away from zero when it decodes, and so
+    recovers a small number of nanoseconds exactly.
+    """
     fraction, exponent = math.frexp(value)
     return (exponent + 1) % 2**7 << 25 | int(fraction * 2**24) % 2**25
 
 
 class _StandIn:
-    """Runs `_serve` in a thread, on the socket that `start` has bound."""
+    """The base of the stand-ins. It runs `_serve` in a thread, on the socket that `start` binds."""
 
     _thread = None
 
@@ -136,7 +155,7 @@ class _StandIn:
         return self
 
     def stop(self):
-        """As if killed: a socket's file stays."""
+        """Stop serving. A Unix socket's file is left behind, as if the daemon had been killed."""
         if self._thread:
             self._is_running = False
             self._thread.join()
@@ -151,26 +170,30 @@ class _StandIn:
 
 
 class StandInChronyd(_StandIn):
-    """Answers `tracking` at `port` with its attributes, which a test may set at any time.
+    """Answers chrony's `tracking` request on `port`, from attributes that a test may set.
 
-    Its bound is abs(offset_ns) + dispersion_ns + delay_ns / 2.
+    The error bound that its replies imply is abs(offset_ns) + dispersion_ns + delay_ns / 2.
     """
 
-    #: What it would add to the clock.
+    #: The correction that chronyd has yet to add to the system clock.
     offset_ns = 0
     dispersion_ns = 10_000
     delay_ns = 20_000
     skew_ppm = residual_ppm = 0.0
-    #: 3 is "not synchronised".
+    #: The leap status, where 3 means "not synchronised".
     leap = 0
     stratum = 2
-    #: 0x7F7F0101 is `local`. With no `address`, its four letters name a refclock.
+    #: The reference ID. 0x7F7F0101 means chrony's `local` mode. If `address` is empty, the ID's
+    #: four bytes are the name of a reference clock.
     ref_id = 0xC0000201
     address = "192.0.2.1"
-    #: It is updated when asked, at most this often, and only while `is_updated`.
+    #: A request counts as a new clock update if `is_updated` is true and this long has passed since
+    #: the previous update.
     interval_s = 0.5
     is_updated = True
-    #: "answer", "hang", "nonsense" or "flood"; or a function from the reply to a list of them.
+    #: How to respond: "answer" correctly, "hang" without replying, send malformed "nonsense", or
+    #: "flood" the client. It may also be a function from the correct reply to the datagrams to
+    #: send.
     manner = "answer"
 
     def __init__(self, **attributes):
@@ -179,17 +202,22 @@ class StandInChronyd(_StandIn):
         self.set(**attributes)
 
     def set(self, **attributes):
+        """Set these attributes, which must already exist."""
         assert all(hasattr(self, name) for name in attributes), attributes
         vars(self).update(attributes)
 
     def start(self):
-        """After `stop`, which leaves the port refused, it comes back on the same one."""
+        """Start serving, and return self.
+
+        After `stop` the port refuses requests, and a further `start` binds the same port again.
+        """
         self._socket = socket.socket(type=socket.SOCK_DGRAM)
         self._socket.bind(("127.0.0.1", self.port))
         self.port = self._socket.getsockname()[1]
         return self._begin_serving()
 
     def reply(self, sequence):
+        """Return the correct reply to the `tracking` request with this sequence number."""
         now_ns = time.time_ns() + self.offset_ns
         is_due = abs(now_ns - self._updated_ns) >= self.interval_s * 1e9
         if not self.updates or (self.is_updated and is_due):
@@ -215,6 +243,7 @@ class StandInChronyd(_StandIn):
                     self._socket.sendto(reply, self.client)
 
     def _replies(self, reply):
+        """Yield the datagrams to send in place of the correct `reply`, as `manner` directs."""
         manner = self.manner
         if callable(manner):
             yield from manner(reply)
@@ -232,14 +261,20 @@ class StandInChronyd(_StandIn):
 
 @functools.cache
 def recorded_ptp4l(version="4.2"):
-    """By scene: a real ptp4l's replies in domain 7, and for "following", what `pmc` printed."""
+    """Return the replies that were recorded from a real ptp4l in domain 7, by scenario.
+
+    The scenario "following" also holds what `pmc` printed.
+    """
     return json.loads((ROOT / "tests/data/ptp4l.json").read_text())[version]
 
 
 class StandInPtp4l(_StandIn):
-    """Replays a real ptp4l's replies at `path`, with the fields that a test has `set`."""
+    """Replays a real ptp4l's management replies on the Unix socket `path`.
 
-    #: Each field's data set, its place there, and its layout.
+    A test changes fields of the replies with `set`.
+    """
+
+    #: The fields that `set` accepts: name, data set, byte offset in the data set, `struct` layout.
     FIELDS = (
         ("ports", "DEFAULT_DATA_SET", 2, "!H"),
         ("steps", "CURRENT_DATA_SET", 0, "!H"),
@@ -256,20 +291,21 @@ class StandInPtp4l(_StandIn):
         ("ingress_ns", "TIME_STATUS_NP", 8, "!q"),
     )
 
-    def __init__(self, path, scene="following", version="4.2"):
-        recorded = recorded_ptp4l(version)[scene]["replies"]
+    def __init__(self, path, scenario="following", version="4.2"):
+        recorded = recorded_ptp4l(version)[scenario]["replies"]
         self.replies = {name: bytearray.fromhex(text) for name, text in recorded.items()}
         self.path, self.requests = str(path), []
-        #: Whether a Sync has just come, whenever it is asked.
-        self.has_syncs = scene == "following"
-        #: The states of ports that answer before the recorded one.
+        #: While true, every reply shows that a new Sync message has arrived.
+        self.has_syncs = scenario == "following"
+        #: The states of further ports, whose replies are sent before the recorded port's.
         self.other_ports = ()
-        #: While false, it leaves its socket unread.
+        #: While false, requests stay unread in the socket.
         self.is_reading = True
-        #: From each reply to what is sent instead.
+        #: A function from each correct reply to the datagrams to send in its place.
         self.manner = lambda reply: [reply]
 
     def set(self, **values):
+        """Overwrite these FIELDS in the recorded replies."""
         for field, name, place, layout in self.FIELDS:
             if field in values:
                 struct.pack_into(layout, self.replies[name], 54 + place, values.pop(field))
@@ -283,7 +319,7 @@ class StandInPtp4l(_StandIn):
 
     def _serve(self):
         while self._is_running:
-            with contextlib.suppress(OSError):  # nobody asked, or whoever did has gone
+            with contextlib.suppress(OSError):  # no request came, or its sender has gone
                 self._socket.recv(1, socket.MSG_PEEK)
                 if not self.is_reading:
                     time.sleep(0.01)
@@ -295,6 +331,7 @@ class StandInPtp4l(_StandIn):
                         self._socket.sendto(sent, client)
 
     def _replies(self, request):
+        """Yield the replies for a request's domain and management ID, with its sequence ID."""
         if self.has_syncs:
             self.set(ingress_ns=raw_ns())
         for name, recorded in self.replies.items():

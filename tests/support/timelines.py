@@ -1,4 +1,4 @@
-"""Timeline files that tests write themselves, through the real writer."""
+"""Writes timeline files in shared-memory format with the real writer, but without a daemon."""
 
 import time
 
@@ -12,6 +12,7 @@ HOUR_NS = 3600 * 10**9
 
 
 def new_writer(runtime_dir, stamp_bits=64, wrap_bits=64, capacity=1024, name="t", is_phc=False):
+    """Create the timeline file of a 1 GHz counter in `runtime_dir`, and return its writer."""
     folder = runtime_dir / "clocks/v1"
     folder.mkdir(parents=True, exist_ok=True)
     header = new_header(Counter(10**6, stamp_bits, wrap_bits, is_phc), capacity, boot_id(), name)
@@ -19,13 +20,15 @@ def new_writer(runtime_dir, stamp_bits=64, wrap_bits=64, capacity=1024, name="t"
 
 
 def segment(first, time_ns, rate, span, bound_ns=100, epoch=1, status=1, tai_offset_s=0):
+    """Return a segment, settled by default. `rate` is nanoseconds per count, times 2**48."""
     return Segment(first, time_ns, rate, bound_ns, span, epoch, status, True, tai_offset_s, 0)
 
 
 def update(settled, live_span=1, reach=1, growth=0, provisional=()):
-    """The live line goes on from the last segment, and is fresh by this machine's clock.
+    """Return an update that publishes these segments, and a live line that continues them.
 
-    Its line for the system clock is this machine's too, so a check finds only a small miss.
+    The newest burst is dated now, so readers do not find the timeline stale. The prediction of the
+    system clock is taken from this machine's clocks, so a checked answer is widened only slightly.
     """
     last = [*settled, *provisional][-1]
     start = last._replace(first=last.end, time_ns=last.end_ns, span=0, status=2)

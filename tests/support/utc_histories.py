@@ -1,4 +1,4 @@
-"""UTC histories that tests write themselves."""
+"""Writes, reads and exports UTC histories, for tests of their stored format."""
 
 import io
 
@@ -17,7 +17,10 @@ SECOND_SERVER = SyncStatus(
 
 
 def steady(count, since_ns=T0, raw_ns=5 * S, length_ns=10 * S, boot_id="boot-a"):
-    """Periods that adjoin. Each has its own bound, and every third the second server."""
+    """Return `count` adjoining periods, each with a different bound.
+
+    Every third period has the status SECOND_SERVER, and the others have FIRST_SERVER.
+    """
     return [
         UtcPeriod(
             boot_id,
@@ -34,6 +37,7 @@ def steady(count, since_ns=T0, raw_ns=5 * S, length_ns=10 * S, boot_id="boot-a")
 
 
 def record(state_dir, periods, host=""):
+    """Append periods to the UTC history in `state_dir`, and return `state_dir`."""
     writer = UtcWriter(str(state_dir))
     writer.host = host
     for period in periods:
@@ -43,18 +47,19 @@ def record(state_dir, periods, host=""):
 
 
 def utc_of(paths, warn):
-    """Of all that names no host."""
+    """Return the UTC history in `paths` that was recorded without a host name."""
     history = History(paths, lambda _: None)
     return history.open_utc(warn).of([""])
 
 
 def read(paths, *span, **options):
-    """The periods, and what was said of damage."""
+    """Return the periods of a UTC history, and the warnings about corruption in it."""
     damage = []
     return list(utc_of(paths, damage.append).periods(*span, **options)), damage
 
 
 def export_with_utc(path):
+    """Return the bytes of an export of a history's clocks and its UTC periods."""
     out, damage = io.BytesIO(), []
     blocks = [("", utc_of(path, damage.append).blocks())]
     export(History(path, damage.append).runs(), out, range(2**63), damage.append, blocks)

@@ -1,4 +1,4 @@
-"""Records a UTC history for tests of conversion to UTC."""
+"""Writes a UTC history with chosen bounds, for tests of conversion to UTC."""
 
 from phcsyncd import NO_BOUND
 from phcsyncd.history.utc_history import UtcWriter
@@ -10,10 +10,15 @@ LOCKED, ADRIFT = (
     SyncStatus("chrony", SyncState.SYNCHRONISED, "GPS", 1),
     SyncStatus("chrony", SyncState.UNKNOWN),
 )
+#: CLOCK_MONOTONIC_RAW at the start of the first period.
 RAW_NS = 1000 * S
 
 
 def record(state_dir, boot_id, since_ns, bounds_ns, length_ns=10 * S):
+    """Write adjoining periods from `since_ns`, one for each bound.
+
+    A period whose bound is NO_BOUND has an unknown synchronisation status.
+    """
     writer = UtcWriter(str(state_dir))
     for i, bound_ns in enumerate(bounds_ns):
         at_ns, sync_status = since_ns + i * length_ns, ADRIFT if bound_ns == NO_BOUND else LOCKED

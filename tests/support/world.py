@@ -1,4 +1,7 @@
-"""A host and a counter in exact arithmetic, driving the real model, timeline and reader."""
+"""Simulates a host and a counter in exact arithmetic, to drive the real model and reader.
+
+No real clock is read, so a test does not wait for simulated time, and every run is the same.
+"""
 
 import random
 from fractions import Fraction
@@ -16,6 +19,17 @@ PHC = Counter(10**6, 63, 63, is_phc=True)
 
 
 class World:
+    """A simulated host whose bursts feed a `Model`, which publishes to an in-memory timeline.
+
+    A test disturbs the host by setting attributes between calls of `run`: `ppm` and `system_ppm`
+    are the rate errors of the counter and the system clock against CLOCK_MONOTONIC_RAW, `step_ns`
+    is CLOCK_REALTIME minus CLOCK_MONOTONIC, and `is_silent` makes bursts have no readings. `run`
+    records events with their true times, and `wrong` checks the answers for them.
+
+    Each read of the counter takes about `bracket_ns`, and latches the counter when the fraction
+    `read_at` of that time has passed.
+    """
+
     def __init__(
         self, counter=CYCLES, start=10**12, ppm=0, bracket_ns=200, read_at=0.5, settings=None
     ):
@@ -30,27 +44,33 @@ class World:
         self.count, self.monotonic_ns = Fraction(start), Fraction(self.raw_ns)
         self.ppm, self.system_ppm = ppm, 0
         self.is_silent = self.has_jumped = False
-        #: Applied to each burst's readings, to spoil them.
+        #: A function that is applied to each burst's readings, with which a test can corrupt them.
         self.spoil = lambda readings: readings
         self.model, self.writer = Model(counter, self.settings), in_memory(counter)
-        #: How long after its readings a burst's pairs are read.
+        #: The delay between a burst's counter readings and its readings of the system clocks.
         self.preempted_ns = 0
         self.rng = random.Random(1)
         self.events, self.segments = [], []
-        self._unwatched = None
+        self._events_before_first_burst = None
 
     def wait(self, ns):
+        """Advance every clock by `ns` of CLOCK_MONOTONIC_RAW."""
         self.raw_ns += ns
         self.count += Fraction(ns * self.counter.khz, 10**6) * (1 + Fraction(self.ppm) / 10**6)
         self.monotonic_ns += ns * (1 + Fraction(self.system_ppm) / 10**6)
 
     def event(self):
+        """Return the counter's current stamp with its true time."""
         time_ns = int(self.monotonic_ns) + self.step_ns
         return Truth(int(self.count) & self.counter.wrap_mask, time_ns, time_ns + 1)
 
-    def burst(self, **marks):
-        if self._unwatched is None:
-            self._unwatched = self.events[:]
+    def burst(self, **flags):
+        """Take a burst of four readings, add it to the model, and publish the result.
+
+        `flags` are further fields of the `Burst`.
+        """
+        if self._events_before_first_burst is None:
+            self._events_before_first_burst = self.events[:]
         readings, pairs = [], []
         for _ in range(4):
             before_ns, out_ns = self.raw_ns, round(self.bracket_ns * self.read_at)
@@ -64,14 +84,17 @@ class World:
             pairs = [Pair(self.raw_ns, self.event().earliest_ns)]
         readings = [] if self.is_silent else self.spoil(readings)
         clocks = self.step_ns, self.tai_offset_s, self.suspended_ns
-        self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped, **marks))
+        self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped, **flags))
         update = self.model.update()
         self.segments += update.settled
         checkpoint = self.model.checkpoint() if update.settled else None
         self.writer.publish(update, checkpoint.encode() if checkpoint else b"")
 
     def run(self, seconds=0, bursts=0):
-        """Each interval begins with a wait, has an event in its middle, and ends with a burst."""
+        """Simulate sampling for `seconds`, or for a number of `bursts`, and return self.
+
+        Each sampling interval has an event in its middle, and ends with a burst.
+        """
         for _ in range(bursts or round(seconds * S / self.settings.interval_ns)):
             self.wait(self.settings.interval_ns // 2)
             self.events.append(self.event())
@@ -80,26 +103,32 @@ class World:
         return self
 
     def restart(self):
-        """As after SIGKILL: only what was published is left."""
+        """Replace the model with one restored from the published checkpoint, as after SIGKILL."""
         checkpoint = Checkpoint.decode(self.writer.read_checkpoint() or b"")
         self.model = Model(self.counter, self.settings, self.writer.last_epoch, checkpoint)
 
     def ask(self, stamp):
+        """Return the unchecked answer that a reader would get for a stamp now."""
         return self.writer.timeline.convert_at(stamp, self.event().earliest_ns)
 
     def ask_checked(self, stamp):
+        """Return the checked answer that a reader would get for a stamp now."""
         timeline = self.writer.timeline
         return timeline.convert_checked_at(stamp, self.event().earliest_ns, self.raw_ns, 1)
 
     def wrong(self, unanswered=()):
-        """Every event so far that does not get its true time. A refusal is wrong too.
+        """Return (index, event, answer) for each event so far whose answer misses its true time.
 
-        `unanswered` numbers the events that may be refused. Those before the first burst may be.
+        An answer with no time also counts as wrong, unless the event's index is in `unanswered` or
+        the event came before the first burst.
         """
         answers = [(number, e, self.ask(e.stamp)) for number, e in enumerate(self.events)]
         return [
             (number, event, answer)
             for number, event, answer in answers
             if not event.admits(answer)
-            and (answer.status.has_time or not (number in unanswered or event in self._unwatched))
+            and (
+                answer.status.has_time
+                or not (number in unanswered or event in self._events_before_first_burst)
+            )
         ]

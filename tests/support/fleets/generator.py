@@ -1,6 +1,8 @@
-"""Simulated hosts that exchange stamped messages, with the truth known.
+"""Simulates hosts that exchange stamped messages, whose true times are known.
 
-The same settings give the same fleet. The models are plausible guesses, and not measurements.
+Each host has a free-running oscillator, and a system clock that a servo steers. Each link has a
+base delay, jitter, queueing and loss. The same settings give the same fleet. The models are
+plausible guesses, and not measurements.
 """
 
 from dataclasses import dataclass
@@ -15,12 +17,15 @@ Axis = Literal["realtime", "oscillator", "true"]
 
 SECOND = 1_000_000_000
 START_NS = 1_800_000_000 * SECOND
+#: Clock errors are computed at this spacing, and interpolated in between.
 GRID_S = 0.01
 STAMP_NOISE_NS = 4.0
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The size of a simulated fleet, and the behaviour of its clocks and its network."""
+
     hosts: int = 8
     seconds: float = 600.0
     seed: int = 1
@@ -39,7 +44,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Host:
-    """Two clocks, each held as its error against true time on a grid."""
+    """A host's oscillator and system clock, each stored as its error from true time on a grid."""
 
     grid_ns: Floats
     counter_start_ns: int
@@ -65,7 +70,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Flow:
-    """The messages that arrived in one direction, in true time from the start of the run."""
+    """The messages that arrived in one direction of a link, in true time from the run's start."""
 
     sender: int
     receiver: int
@@ -77,10 +82,13 @@ class Flow:
 
 @dataclass(frozen=True)
 class Fleet:
+    """The hosts of a simulation, and the flows between them."""
+
     hosts: list[Host]
     flows: list[Flow]
 
     def stamps(self, flow: Flow, axis: Axis) -> tuple[Ints, Ints]:
+        """Return a flow's send and receive stamps, each by its own host's clock `axis`."""
         noise = flow.noise_ns * (axis != "true")
         return (
             self.hosts[flow.sender].read(axis, flow.sent_ns + noise[0]),
@@ -89,7 +97,11 @@ class Fleet:
 
 
 def oscillator_error(rng: np.random.Generator, grid_s: Floats, thermal: float) -> Floats:
-    """A crystal: a fixed error, a cooling cycle, a job that warms it, and two kinds of noise."""
+    """Return a crystal oscillator's accumulated error in nanoseconds at each time of the grid.
+
+    Its frequency error is the sum of a constant, a cooling cycle, the warming from a job that
+    starts in mid-run, a random walk and white noise.
+    """
     cycle = rng.uniform(50, 300) * np.sin(
         2 * np.pi * (grid_s / rng.uniform(200, 600) + rng.random())
     )
@@ -102,7 +114,10 @@ def oscillator_error(rng: np.random.Generator, grid_s: Floats, thermal: float) -
 
 
 def steered_error(rng: np.random.Generator, free_ns: Floats, steering: str) -> Floats:
-    """A proportional-integral servo that changes the clock's rate at each noisy poll."""
+    """Return the error in ns of a steered clock whose oscillator has the error `free_ns`.
+
+    A proportional-integral servo changes the clock's rate after each noisy poll.
+    """
     if steering == "ptp":
         poll_s, noise_ns, offset_ns, gain, integral_gain = 1.0, 30.0, 100.0, 0.7, 0.3
     else:
@@ -115,21 +130,22 @@ def steered_error(rng: np.random.Generator, free_ns: Floats, steering: str) -> F
         )
     period = round(poll_s / GRID_S)
     free_rate = np.diff(free_ns, prepend=0.0) / GRID_S
-    learnt_ppb = -float(free_rate[:period].mean())
+    integral_ppb = -float(free_rate[:period].mean())
     error, bias = rng.uniform(-offset_ns, offset_ns, 2)
     errors = np.empty(len(free_ns))
     for start in range(-int(rng.integers(period)), len(errors), period):
         measured_ppb = (error - bias / 4 + rng.normal(0, noise_ns)) / poll_s
-        learnt_ppb -= integral_gain * measured_ppb
+        integral_ppb -= integral_gain * measured_ppb
         part = slice(max(start, 0), start + period)
         errors[part] = (
-            error + np.cumsum(free_rate[part] + learnt_ppb - gain * measured_ppb) * GRID_S
+            error + np.cumsum(free_rate[part] + integral_ppb - gain * measured_ppb) * GRID_S
         )
         error = errors[part][-1]
     return errors
 
 
 def make_host(rng: np.random.Generator, settings: Settings, stepped: bool) -> Host:
+    """Return a random host. If `stepped`, its system clock is stepped once in mid-run."""
     grid_s = np.arange(0, settings.seconds + 1, GRID_S)
     free_ns = oscillator_error(rng, grid_s, settings.thermal)
     return Host(
@@ -143,7 +159,7 @@ def make_host(rng: np.random.Generator, settings: Settings, stepped: bool) -> Ho
 
 
 def choose_pairs(rng: np.random.Generator, hosts: int, degree: int) -> list[tuple[int, int]]:
-    """A ring, so that all are connected, and then random chords."""
+    """Return the pairs of hosts that exchange messages: a ring, and then random chords."""
     pairs = {(host, host + 1) for host in range(hosts - 1)} | {(0, hosts - 1)}
     while len(pairs) < hosts * min(degree, hosts - 1) // 2:
         first, second = sorted(rng.choice(hosts, 2, replace=False).tolist())
@@ -151,10 +167,10 @@ def choose_pairs(rng: np.random.Generator, hosts: int, degree: int) -> list[tupl
     return sorted(pairs)
 
 
-def spells(
+def random_intervals(
     rng: np.random.Generator, per_10_minutes: float, longest_s: float, seconds: float
 ) -> Floats:
-    """Rows of a start and an end, in seconds."""
+    """Return random intervals of 2 s to `longest_s`, as rows of a start and an end in seconds."""
     starts = rng.uniform(0, seconds, rng.poisson(per_10_minutes * seconds / 600))
     return np.column_stack([starts, starts + rng.uniform(2, longest_s, len(starts))])
 
@@ -167,16 +183,22 @@ def make_flow(
     rate: float,
     silent: Floats,
 ) -> Flow:
+    """Return the messages from `ends[0]` to `ends[1]`, which are sent at `rate` a second.
+
+    Every message that is sent within one of the intervals `silent` is dropped.
+    """
     count = rng.poisson(rate * settings.seconds)
     sent_s = np.sort(rng.uniform(0, settings.seconds, count))
     delay_ns = base_ns + rng.gamma(2, 15, count)  # even an empty path jitters
     queued = rng.random(count) > rng.uniform(0.1, 0.6)
     delay_ns += queued * np.minimum(2_000 * rng.pareto(1.5, count), 5e6)
     lost = rng.random(count) < 0.001
-    for start, end in spells(rng, settings.episodes, settings.longest_episode_s, settings.seconds):
+    for start, end in random_intervals(
+        rng, settings.episodes, settings.longest_episode_s, settings.seconds
+    ):
         inside = (sent_s >= start) & (sent_s < end)
-        standing_ns = np.exp(rng.uniform(np.log(1e3), np.log(200e3)))  # this queue never empties
-        delay_ns[inside] += standing_ns * (1 + rng.exponential(0.3, inside.sum()))
+        queue_ns = np.exp(rng.uniform(np.log(1e3), np.log(200e3)))  # this queue never empties
+        delay_ns[inside] += queue_ns * (1 + rng.exponential(0.3, inside.sum()))
         lost[inside] |= rng.random(inside.sum()) < 0.05
     for start, end in silent:
         lost |= (sent_s >= start) & (sent_s < end)
@@ -188,6 +210,7 @@ def make_flow(
 
 
 def simulate(settings: Settings) -> Fleet:
+    """Return the fleet that these settings determine."""
     clocks, network = map(np.random.default_rng, np.random.SeedSequence(settings.seed).spawn(2))
     hosts = [
         make_host(clocks, settings, host == settings.hosts - 1) for host in range(settings.hosts)
@@ -195,16 +218,23 @@ def simulate(settings: Settings) -> Fleet:
     flows = []
     for first, second in choose_pairs(network, settings.hosts, settings.degree):
         base_ns = network.uniform(2_000, 10_000)
-        lean_ns = settings.asymmetry_ns * network.normal()
+        asymmetry_ns = settings.asymmetry_ns * network.normal()
         rate = np.exp(network.uniform(np.log(settings.least_rate), np.log(settings.most_rate)))
         share = network.uniform(0.3, 0.7)
-        silent = spells(network, settings.silences, 20, settings.seconds)
+        silent = random_intervals(network, settings.silences, 20, settings.seconds)
         flows.append(
-            make_flow(network, settings, (first, second), base_ns + lean_ns, rate * share, silent)
+            make_flow(
+                network, settings, (first, second), base_ns + asymmetry_ns, rate * share, silent
+            )
         )
         flows.append(
             make_flow(
-                network, settings, (second, first), base_ns - lean_ns, rate * (1 - share), silent
+                network,
+                settings,
+                (second, first),
+                base_ns - asymmetry_ns,
+                rate * (1 - share),
+                silent,
             )
         )
     return Fleet(hosts, flows)

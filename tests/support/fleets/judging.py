@@ -1,4 +1,4 @@
-"""Runs `phcsyncd align` on messages whose delays are known, and holds its answers against them."""
+"""Runs `phcsyncd align` on messages whose delays are known, and compares its results with them."""
 
 import json
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tests.support.harness import cli
 
 
 class Traffic(NamedTuple):
-    """The messages in one direction."""
+    """The stamps and true delays of the messages from one clock to another."""
 
     sender: str
     receiver: str
@@ -20,10 +20,12 @@ class Traffic(NamedTuple):
     true_delay_ns: np.ndarray
 
     def take(self, which):
+        """Return the messages that a NumPy index or mask selects."""
         return Traffic(*self[:2], *(column[which] for column in self[2:]))
 
 
 def traffic_of(fleet, axis="oscillator"):
+    """Return a `Traffic` for each flow of a fleet, stamped by the hosts' clock `axis`."""
     return [
         Traffic(
             f"h{flow.sender}",
@@ -36,12 +38,13 @@ def traffic_of(fleet, axis="oscillator"):
 
 
 def table_of(traffic):
+    """Return a list of `Traffic` as one Arrow table of messages, in the form that `align` reads."""
     counts = [len(each.sent) for each in traffic]
-    ways = np.repeat(np.arange(len(traffic), dtype=np.int32), counts)
+    flow_of_row = np.repeat(np.arange(len(traffic), dtype=np.int32), counts)
     return pa.table(
         {
-            "from": pa.array([each.sender for each in traffic]).take(ways),
-            "to": pa.array([each.receiver for each in traffic]).take(ways),
+            "from": pa.array([each.sender for each in traffic]).take(flow_of_row),
+            "to": pa.array([each.receiver for each in traffic]).take(flow_of_row),
             "sent": np.concatenate([each.sent.astype(np.uint64) for each in traffic]),
             "received": np.concatenate([each.received.astype(np.uint64) for each in traffic]),
             "true_delay_ns": np.concatenate([each.true_delay_ns for each in traffic]),
@@ -50,6 +53,12 @@ def table_of(traffic):
 
 
 class Verdict:
+    """The results of one run of `align`.
+
+    `report` is its JSON, which `clocks` and `links` index by name. `rows` is its table of delays,
+    with each row's error added, and `timed` has only the rows that were given a delay.
+    """
+
     def __init__(self, done, delays):
         self.exit_status, self.warnings = done.returncode, done.stderr
         self.report, self.rows = json.loads(done.stdout), delays.to_pandas(ignore_metadata=True)
@@ -68,16 +77,20 @@ class Verdict:
 
     @property
     def missed(self):
-        """The rows whose interval leaves out the truth."""
+        """The rows whose interval does not contain the true delay."""
         rows = self.timed
         return rows[~rows.true_delay_ns.between(rows.delay_least_ns, rows.delay_most_ns)]
 
     def between(self, *names):
+        """Return the rows whose sender and receiver are both among `names`."""
         return self.rows[self.rows["from"].isin(names) & self.rows["to"].isin(names)]
 
 
 def judge(folder, table, *options):
-    """It leaves the alignment in `folder`, as fleet.phca."""
+    """Run `align` on an Arrow table or a list of `Traffic`, and return the results.
+
+    The alignment file is left in `folder`, as fleet.phca.
+    """
     messages, delays = folder / "messages.parquet", folder / "delays.parquet"
     pq.write_table(table if isinstance(table, pa.Table) else table_of(table), messages)
     outputs = "--delays", delays, "--output", folder / "fleet.phca", "--json"

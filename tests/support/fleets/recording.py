@@ -1,4 +1,7 @@
-"""Gives simulated hosts NICs, and writes the histories that their daemons would have."""
+"""Gives simulated hosts NICs, and writes the histories that their daemons would have recorded.
+
+The segments are computed from the true clocks, without running the model.
+"""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -14,60 +17,75 @@ from tests.support.fleets.judging import Traffic
 from tests.support.timelines import segment
 
 BOUND_NS = 600
-#: So close that a line between two follows each change of steering to some 20 ns.
+#: The length of a segment. It is short enough that a segment follows any change in the system
+#: clock's steering to within about 20 ns.
 BURSTS_APART_NS = SECOND // 32
 
 
 class Life(NamedTuple):
-    """An epoch, in true seconds from the start of the run."""
+    """One epoch of a NIC's counter, in true seconds from the start of the run."""
 
     since_s: float
     until_s: float
-    #: What the counter showed at its start.
+    #: The counter's value at the start of the epoch.
     count: int = 10**12
     boot: str = "first"
-    #: By default they count up from 1.
+    #: The epoch's number. By default a NIC's epochs are numbered from 1.
     epoch: int | None = None
 
 
 class Nic(NamedTuple):
+    """A NIC on a simulated host. It is up during its `epochs`, and down between them."""
+
     host: Host
-    #: HOST/CLOCK
+    #: The clock's name, as HOST/CLOCK.
     name: str
-    lives: list[Life]
+    epochs: list[Life]
     khz: int = 156_250
     bits: int = 48
-    #: Its counter is the host's system clock and an offset.
+    #: If true, the counter is a PHC that follows the host's system clock, 37 s ahead and without
+    #: its step.
     is_phc: bool = False
 
     def is_up(self, true_ns):
-        return np.any([_within(life, true_ns) for life in self.lives], axis=0)
+        """Return whether the NIC is up at each of these true times."""
+        return np.any([_within(nic_epoch, true_ns) for nic_epoch in self.epochs], axis=0)
 
     def stamps(self, true_ns):
-        """0 while it is down."""
-        counts = [self._positions(life, true_ns) for life in self.lives]
-        positions = np.select([_within(life, true_ns) for life in self.lives], counts)
+        """Return the counter's value at each of these true times, or 0 where the NIC is down."""
+        counts = [self._positions(nic_epoch, true_ns) for nic_epoch in self.epochs]
+        positions = np.select([_within(nic_epoch, true_ns) for nic_epoch in self.epochs], counts)
         return positions.astype(np.uint64) & np.uint64(2**self.bits - 1)
 
     def record(self, state_dir):
+        """Write the NIC's history to `state_dir`."""
         host, clock = self.name.split("/")
-        about = Description(clock, f"pci/{clock}", "page", "", self.khz, self.bits, self.bits)
-        about = about._replace(is_phc=self.is_phc, host=host)
-        for epoch, life in enumerate(self.lives, 1):
-            segments = list(self._segments(life, life.epoch or epoch))
-            histories.write(state_dir, about._replace(boot_id=f"{host}-{life.boot}"), segments)
+        description = Description(clock, f"pci/{clock}", "page", "", self.khz, self.bits, self.bits)
+        description = description._replace(is_phc=self.is_phc, host=host)
+        for epoch, nic_epoch in enumerate(self.epochs, 1):
+            segments = list(self._segments(nic_epoch, nic_epoch.epoch or epoch))
+            histories.write(
+                state_dir, description._replace(boot_id=f"{host}-{nic_epoch.boot}"), segments
+            )
 
-    def _positions(self, life, true_ns):
+    def _positions(self, nic_epoch, true_ns):
+        """Return the unwrapped counter values at these true times, as if all were in one epoch."""
         if self.is_phc:
             return replace(self.host, step_ns=0).read("realtime", true_ns) + 37 * SECOND
-        [start_ns] = self.host.read("oscillator", np.array([life.since_s * SECOND]))
+        [start_ns] = self.host.read("oscillator", np.array([nic_epoch.since_s * SECOND]))
         since_ns = self.host.read("oscillator", true_ns) - start_ns
-        return life.count + since_ns * self.khz // 10**6
+        return nic_epoch.count + since_ns * self.khz // 10**6
 
-    def _segments(self, life, epoch):
+    def _segments(self, nic_epoch, epoch):
+        """Yield an epoch's segments. The segment with the host's step is marked stepped."""
         step_at_ns, step_ns = self.host.step_at_ns, self.host.step_ns
-        true_ns = np.arange(life.since_s * SECOND, life.until_s * SECOND + 1, BURSTS_APART_NS)
-        positions, times_ns = self._positions(life, true_ns), self.host.read("realtime", true_ns)
+        true_ns = np.arange(
+            nic_epoch.since_s * SECOND, nic_epoch.until_s * SECOND + 1, BURSTS_APART_NS
+        )
+        positions, times_ns = (
+            self._positions(nic_epoch, true_ns),
+            self.host.read("realtime", true_ns),
+        )
         bursts = zip(true_ns, positions.tolist(), times_ns.tolist(), strict=True)
         for (since_ns, first, time_ns), (until_ns, end, end_ns) in pairwise(bursts):
             stepped_ns = step_ns * bool(since_ns < step_at_ns <= until_ns)
@@ -79,12 +97,12 @@ class Nic(NamedTuple):
             )
 
 
-def _within(life, true_ns):
-    return (life.since_s * SECOND <= true_ns) & (true_ns < life.until_s * SECOND)
+def _within(nic_epoch, true_ns):
+    return (nic_epoch.since_s * SECOND <= true_ns) & (true_ns < nic_epoch.until_s * SECOND)
 
 
 def record(nics, folder):
-    """Return the options that give align their histories."""
+    """Write the NICs' histories in a folder for each host. Return `align`'s --history options."""
     state_dirs = {nic.name: folder / nic.name.partition("/")[0] for nic in nics}
     for nic in nics:
         nic.record(state_dirs[nic.name])
@@ -92,7 +110,10 @@ def record(nics, folder):
 
 
 def stamped(flow, sender, receiver, in_realtime=False):
-    """The messages of a flow for which both NICs were up."""
+    """Return a flow's messages as two NICs stamp them, for the times when both NICs were up.
+
+    With `in_realtime`, the stamps are readings of the hosts' system clocks instead.
+    """
     ends = (
         (sender, flow.sent_ns + flow.noise_ns[0]),
         (receiver, flow.received_ns + flow.noise_ns[1]),

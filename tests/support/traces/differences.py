@@ -1,6 +1,9 @@
-"""Replays random hosts, and holds the bound on the time between two stamps to the truth.
+"""Replays random hosts, and checks the bound on the time between two stamps of one counter.
 
-`python -m tests.support.traces.differences FIRST LAST` does so for those seeds.
+Such a delay can be computed from the difference of the counts, which gives a narrower bound than
+the sum of the two stamps' bounds. This module compares those delays with the true elapsed time.
+
+`python -m tests.support.traces.differences FIRST LAST` checks that range of seeds.
 """
 
 import io
@@ -23,39 +26,53 @@ from phcsyncd.reader import lookup
 from phcsyncd.reports.delays import counted_rate
 from phcsyncd.shm.layout import take_snapshot
 from tests.support import histories
-from tests.support.traces.hosts import RAW_ORIGIN, Dice, Host, World, count, within
+from tests.support.traces.hosts import RAW_ORIGIN, Host, RandomStream, World, count, within
 from tests.support.traces.promises import trace_of
 
-PAIRS, PAIRS_AN_UPSET = 3000, 60
+#: The number of pairs of stamps taken at random times, and the number around each disturbance.
+PAIRS, PAIRS_PER_DISTURBANCE = 3000, 60
 
 
 class Verdict(NamedTuple):
-    #: These two count delays that came from counts, and are outside their bounds.
+    """The results for one host."""
+
+    #: The number of delays that were computed from counts and lie outside their bounds, other than
+    #: the excused ones.
     broken: int
-    #: The counter jumped between the two, by too little to begin an epoch.
+    #: The number that lie outside their bounds because the counter jumped between the two stamps,
+    #: by too little to begin a new epoch.
     excused: int
-    #: Of the bound to the sum of the ends'.
+    #: The median ratio of a delay's bound to the sum of its two stamps' bounds.
     median_share: float
 
 
 def history_of(world, folder):
+    """Replay a world's trace, write the segments as a history, and return a store that reads it."""
     trace = read_trace(io.StringIO(trace_of(world)), "trace")
     player = TracePlayer(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
     player.ask(int(world.end) + RAW_ORIGIN, 1)
     khz, stamp_bits, wrap_bits, is_phc, _ = trace.counter
     tick_ns = math.ceil(trace.counter.resolution_ns)
-    about = Description("nic", "nic", "page", "boot", khz, stamp_bits, wrap_bits, is_phc, tick_ns)
-    histories.write(folder, about, take_snapshot(player.writer.timeline, 0, 2**16).segments)
+    description = Description(
+        "nic", "nic", "page", "boot", khz, stamp_bits, wrap_bits, is_phc, tick_ns
+    )
+    histories.write(folder, description, take_snapshot(player.writer.timeline, 0, 2**16).segments)
     return store_opener([folder], "", print)("nic")
 
 
 def pairs_of(world):
-    """Starts and ends, anywhere, and on both sides of each upset."""
-    dice = Dice(world.host.seed, "pairs of stamps")
-    upsets = np.repeat(world.moments + [when for when, _ in world.steps], PAIRS_AN_UPSET)
-    middles = np.concatenate((dice.uniform(0, world.end, PAIRS), upsets))
-    lengths = 10 ** dice.uniform(2, 6.5, middles.size)
-    starts = middles - dice.uniform(0, 1, middles.size) * lengths
+    """Return the start and end times of short intervals, at random and around each disturbance.
+
+    The intervals last 100 ns to 3 ms. Those outside the sampled time, or with an end at which the
+    counter is stuck, are left out.
+    """
+    rng = RandomStream(world.host.seed, "pairs of stamps")
+    disturbances = np.repeat(
+        world.disturbance_times + [when for when, _ in world.steps], PAIRS_PER_DISTURBANCE
+    )
+    middles = np.concatenate((rng.uniform(0, world.end, PAIRS), disturbances))
+    lengths = 10 ** rng.uniform(2, 6.5, middles.size)
+    starts = middles - rng.uniform(0, 1, middles.size) * lengths
     ends = starts + lengths
     is_seen = (starts > world.done[0]) & (ends < world.begun[-1])
     is_seen &= ~within(world.stuck, starts) & ~within(world.stuck, ends)
@@ -63,10 +80,12 @@ def pairs_of(world):
 
 
 def convert(store, stamp, near_ns):
+    """Convert one stamp, as a batch of one."""
     return lookup.convert(store, memoryview(array("Q", [stamp])), near_ns)
 
 
 def judge(host):
+    """Replay a host, and return how the bounds on its delays compare with the truth."""
     world = World(host)
     moments = pairs_of(world)
     stamps = [array("Q", world.stamp(at).tolist()) for at in moments]

@@ -1,6 +1,10 @@
-"""Replays random hosts, and holds each answer to the promises of docs/how-it-works.md.
+"""Replays random hosts, and checks each answer against the guarantees in docs/how-it-works.md.
 
-`python -m tests.support.traces.promises FIRST LAST` does so for those seeds, plainly and checked.
+An answer that breaks a guarantee is "excused" if docs/limits.md describes the case, and is
+otherwise "broken".
+
+`python -m tests.support.traces.promises FIRST LAST` checks that range of seeds, with both unchecked
+and checked answers.
 """
 
 import sys
@@ -13,12 +17,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.support.harness import cli
-from tests.support.traces.hosts import PPM, RAW_ORIGIN, Dice, Host, S, World, count, within
+from tests.support.traces.hosts import PPM, RAW_ORIGIN, Host, RandomStream, S, World, count, within
 
+#: The daemon's default `allowance_ppm`, as a fraction, and its default holdover.
 ALLOWANCE, HOLDOVER = 5 * PPM, 10 * S
 
 
 class Answer(NamedTuple):
+    """One query and its answer.
+
+    `happened` and `asked` are the times of the event and of the query, on the world's axis.
+    `time_ns` and `bound_ns` are 0 if the answer has no time.
+    """
+
     happened: float
     asked: int
     stamp: int
@@ -29,6 +40,7 @@ class Answer(NamedTuple):
 
 
 def trace_of(world: World) -> str:
+    """Return a world's bursts as the text of a trace file."""
     host = world.host
     return (
         f"# nominal_khz={host.khz}\n# mask={world.mask}\n# rate_hz={host.rate_hz}\n"
@@ -40,14 +52,18 @@ def trace_of(world: World) -> str:
 
 
 def replay(world: World, folder: Path, checked: bool) -> list[Answer]:
-    """Ask for each event at once, 0.3 s later, when it must have settled, and much later."""
-    host, dice = world.host, Dice(world.host.seed, "events")
-    near = [when + dice.uniform(-2, 3, 40) * world.interval for when in world.moments]
-    events = np.concatenate((dice.uniform(0, world.end, 25 * host.seconds), *near))
+    """Run `phcsyncd replay` on a world, and return its answers for random events.
+
+    Each event is queried four times: at once, 0.3 s later, when it must have settled, and up to 30
+    s after that.
+    """
+    host, rng = world.host, RandomStream(world.host.seed, "events")
+    near = [when + rng.uniform(-2, 3, 40) * world.interval for when in world.disturbance_times]
+    events = np.concatenate((rng.uniform(0, world.end, 25 * host.seconds), *near))
     events = events[(events > world.done[0]) & (events < world.begun[-1])]
     events = events[~within(world.stuck, events)]
     settled = world.done[np.searchsorted(world.begun, events)] + world.settling
-    late = settled + dice.uniform(0, 1, events.size) * min(30 * S, world.wrap / 3)
+    late = settled + rng.uniform(0, 1, events.size) * min(30 * S, world.wrap / 3)
     asked = np.concatenate((events + 2e4, events + 0.3 * S, settled, late)).astype(int)
     events = np.tile(events, 4)
     order = np.argsort(asked, kind="stable")
@@ -69,15 +85,18 @@ def replay(world: World, folder: Path, checked: bool) -> list[Answer]:
 
 
 def is_lasting(world: World, start: float, end: float) -> bool:
-    """Whether the system clock alone was disturbed, and nothing of that was undone."""
+    """Return whether only the system clock was disturbed in an interval, and in one direction.
+
+    No part of such a disturbance is undone, so a checked answer must detect it.
+    """
     rise, fall = world.swing(start, end)
-    ways = {size > 0 for when, size in world.steps if start <= when <= end}
-    ways |= {is_rise for is_rise, size in ((True, rise), (False, fall)) if size > ALLOWANCE}
-    return len(ways) == 1 and not world.host.servo_hz
+    directions = {size > 0 for when, size in world.steps if start <= when <= end}
+    directions |= {is_rise for is_rise, size in ((True, rise), (False, fall)) if size > ALLOWANCE}
+    return len(directions) == 1 and not world.host.servo_hz
 
 
 def why_outside(world: World, answer: Answer, checked: bool) -> str:
-    """Name the entry of docs/limits.md that covers an answer outside its bound, if one does."""
+    """Return the verdict on an answer outside its bound: "excused: ..." or "broken: ..."."""
     begun, done, happened = world.begun, world.done, answer.happened
     newest = int(np.searchsorted(done, answer.asked, "right")) - 1
     before = max(int(np.searchsorted(done, happened)) - 1, 0)
@@ -96,19 +115,23 @@ def why_outside(world: World, answer: Answer, checked: bool) -> str:
 
 
 def is_overdue(world: World, answer: Answer, after: int) -> bool:
+    """Return whether an answer should have settled. `after` indexes the burst after its event."""
     is_late = answer.asked >= world.done[after] + world.settling
     return is_late and not count(world.jumps, world.begun[max(after - 2, 0)], answer.asked)
 
 
 def judge(world: World, answers: list[Answer], checked: bool) -> Iterator[tuple[str, Answer]]:
+    """Yield a verdict, with its answer, for each answer that is refused, excused or broken."""
     finals: dict[float, Answer] = {}
     newest = np.searchsorted(world.done, [a.asked for a in answers], "right") - 1
     following = np.searchsorted(world.begun, [a.happened for a in answers])
     for answer, last, after in zip(answers, newest.tolist(), following.tolist(), strict=True):
         if not answer.time_ns:
             since = 0 if answer.status == "ambiguous" else world.begun[max(min(after, last) - 4, 0)]
-            fed = answer.asked - world.done[last] < 0.9 * min(HOLDOVER, 0.4 * world.wrap)
-            if after > 3 and fed and not count(world.jumps, since, answer.asked):
+            is_recently_sampled = answer.asked - world.done[last] < 0.9 * min(
+                HOLDOVER, 0.4 * world.wrap
+            )
+            if after > 3 and is_recently_sampled and not count(world.jumps, since, answer.asked):
                 yield f"refused: {answer.status}", answer
         elif abs(answer.time_ns - answer.true_ns) > answer.bound_ns:
             yield why_outside(world, answer, checked), answer
@@ -124,7 +147,7 @@ def judge(world: World, answers: list[Answer], checked: bool) -> Iterator[tuple[
 
 
 def broken(host: Host, checked: bool = False) -> dict[str, Answer]:
-    """One answer for each promise that is broken."""
+    """Replay a host, and return one example answer for each guarantee that is broken."""
     world = World(host)
     with tempfile.TemporaryDirectory() as folder:
         answers = replay(world, Path(folder), checked)

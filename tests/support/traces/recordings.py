@@ -1,6 +1,6 @@
-"""A quiet NIC on a host whose clock is steered as a real time daemon steered one.
+"""Scenarios in which the system clock follows the recorded steering of a real time daemon.
 
-Each file of steering/ is ten minutes of a clock's rate against its bare oscillator, as set by an
+Each file of steering/ is ten minutes of a clock's rate against its free oscillator, as set by an
 unmodified chronyd 4.3, or ptp4l or phc2sys 3.1, on clknetsim's simulated clocks and network:
 
     chrony-pool      default polling; 8 ms away, with 1.5 ms of jitter
@@ -22,12 +22,15 @@ from tests.support.traces import tracegen
 FOLDER = Path(__file__).with_name("steering")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.csv"))
 
-#: Of plain fresh answers. No settled or checked answer may lie outside its bound.
+#: The largest fraction of unchecked fresh answers that may lie outside their bounds. No settled or
+#: checked answer may do so.
 MOST_SHARE_OUTSIDE = 0.0005
-#: Fresh answers' median bound, so that the share is not met by widening every bound.
+#: The limit on the median bound of fresh answers, so that the limit above cannot be met by widening
+#: every bound.
 MOST_MEDIAN_BOUND_NS = dict.fromkeys(NAMES, 950) | {"ptp4l-loaded": 4000, "chrony-starting": 1500}
 
 
 def scenario(name: str) -> tracegen.Scenario:
+    """Return the scenario of an undisturbed NIC on a host with the named steering."""
     rows = np.loadtxt(FOLDER / f"{name}.csv", delimiter=",", skiprows=1)
     return tracegen.Scenario(rates=lambda _: [(when, ppb / 1e9) for when, ppb in rows])

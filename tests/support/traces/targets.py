@@ -1,4 +1,8 @@
-"""The accuracy targets, in ns. The traces' read asymmetry makes about 10.2 a perfect RMS."""
+"""The accuracy targets of the scenarios in `tracegen`, and the functions that measure them.
+
+The simulated reads are asymmetric, which no model can detect, so the best possible RMS error is
+about 10.2 ns.
+"""
 
 import subprocess
 import tempfile
@@ -12,7 +16,10 @@ from tests.support.traces import tracegen
 
 @dataclass(frozen=True)
 class Figures:
-    """The defaults are the targets: the most that each figure may be."""
+    """Accuracy figures, in nanoseconds unless named otherwise.
+
+    The defaults are the targets, each an upper limit.
+    """
 
     settled_rms: float = 12
     settled_p99: float = 22
@@ -23,7 +30,8 @@ class Figures:
     first_settled_s: float = 3
 
 
-# Where live_rms is free, it would only count the few events between an upset and the next burst.
+# A scenario has no target for `live_rms` where that figure would reflect only the few events
+# between a disturbance and the next burst.
 TARGETS = {
     "quiet": Figures(),
     "thermal": Figures(),
@@ -37,10 +45,11 @@ TARGETS = {
     "reset": Figures(recovery_s=0.4),
     "fastslew": Figures(settled_rms=inf, live_rms=inf),
     "glitch": Figures(),
-    "storm": Figures(330, 700, inf, 800, 2200, inf),  # 300 ns is a perfect RMS here
+    "storm": Figures(330, 700, inf, 800, 2200, inf),  # the best possible RMS here is 300 ns
 }
 
-# Runs in which only the promises count: (asymmetry in ns, age at the second asking in s).
+# Runs that must keep the guarantees but have no accuracy targets. Each is the read asymmetry in
+# nanoseconds, and an event's age in seconds at its second query.
 HARSH = ((345, 0.3), (-345, 1.1))
 
 
@@ -51,6 +60,7 @@ def replay(
     again_s: float = tracegen.AGAIN_S,
     checked: bool = False,
 ) -> tracegen.Scorer:
+    """Generate a scenario's trace, run `phcsyncd replay` on it, and return the answers' scorer."""
     trace = tracegen.generate(scenario, seed, asymmetry_ns=asymmetry_ns)
     queries = tracegen.ask(trace, again_s)
     with tempfile.TemporaryDirectory() as folder:
@@ -63,6 +73,7 @@ def replay(
 
 
 def measure(scorer: tracegen.Scorer) -> Figures:
+    """Return the figures that a replay achieved. A figure with no data is infinite."""
     report = scorer.report()
     settled, live = report["second"].get("settled", {}), report["first"].get("timed", {})
     return Figures(
@@ -77,4 +88,5 @@ def measure(scorer: tracegen.Scorer) -> Figures:
 
 
 def broken(scorer: tracegen.Scorer) -> list[str]:
+    """Return "NAME xCOUNT" for each guarantee that some answers broke."""
     return [f"{name} x{bad.sum()}" for name, bad in scorer.violations().items() if bad.any()]

@@ -1,6 +1,6 @@
-"""Synthetic traces of a NIC counter read against the system clocks, and a scorer.
+"""Generates traces of a NIC counter read against the system clocks, and scores the answers.
 
-docs/traces.md gives the formats. Each event is asked for twice: 20 us after it, and 1.5 s after it
+docs/traces.md gives the formats. Each event is queried twice: 20 us after it, and 1.5 s after it
 (or after the end of the sampling gap it fell in).
 
 The model: two free-running oscillators (the host's, which is RAW, and the NIC's), each with an
@@ -49,28 +49,29 @@ BRACKET_FLOOR_NS = 700
 PAIR_SIGMA_NS = 20  # noise of a (REALTIME, RAW) pair ...
 PAIR_LIMIT_NS = 60  # ... and its hard limit
 STEPS = ((150, 1_000_000), (300, -500_000_000), (450, 50_000))  # (about when in s, size in ns)
-PHC_STEPS = ((200, 1_000_000), (400, -2 * NS))  # the second goes back over settled stamps
+PHC_STEPS = ((200, 1_000_000), (400, -2 * NS))  # the second step repeats settled stamps
 TAI_OFFSET_NS = 37 * NS
 RESET_LEAD_S = 0.25  # a reset counter runs for this long before it can be read again
 GLITCH_CHANCE = 5e-4  # per reading
 
-# The daemon's promises and default settings, which the scorer holds it to.
+# The statuses, guarantees and default settings against which the scorer checks the answers.
 TIMED = ("settled", "live", "holdover", "stepped")
 STATUSES = (*TIMED, "not_ready", "stale", "out_of_range", "ambiguous", "retired")
 SETTLE_S = 1
 HOLDOVER_S = 10
-ALLOWANCE = 5e-6  # a change of rate that a live bound must cover unseen
+ALLOWANCE = 5e-6  # a live bound must cover a rate change this large before a burst shows it
 
 
 # Scenarios
 
 
 def no_rates(rng: Rng) -> Changes:
+    """Return no rate changes, for a system clock that is not steered."""
     return []
 
 
 def ntp_rates(rng: Rng) -> Changes:
-    """A new rate within 1.5 ppm every 1-16 s."""
+    """Return a new rate within 1.5 ppm every 1-16 s."""
     changes, when = [], 0.0
     while when < DURATION_S:
         when += rng.uniform(1, 16)
@@ -79,7 +80,7 @@ def ntp_rates(rng: Rng) -> Changes:
 
 
 def slew_rates(rng: Rng) -> Changes:
-    """Three slews of 500 ppm, for 2-5 s."""
+    """Return the rate changes of three slews of 500 ppm, each lasting 2-5 s."""
     changes = []
     for when, rate in ((150, 500e-6), (300, -500e-6), (450, 500e-6)):
         start = when + rng.uniform()
@@ -88,7 +89,7 @@ def slew_rates(rng: Rng) -> Changes:
 
 
 def fast_slew_rates(rng: Rng) -> Changes:
-    """Six slews at chrony's limit of 83,333 ppm, for 0.1-3 s."""
+    """Return the rate changes of six slews at chrony's limit of 83,333 ppm, lasting 0.1-3 s."""
     changes = []
     for i, length in enumerate(np.geomspace(0.1, 3, 6)):
         start = 80 * (i + 1) + rng.uniform()
@@ -104,7 +105,10 @@ def usual_legs(rng: Rng, starts: Floats, burst: int, asymmetry_ns: int) -> tuple
 
 
 def moving_legs(rng: Rng, starts: Floats, burst: int, asymmetry_ns: int) -> tuple[Floats, Floats]:
-    """A two-humped latency, on a floor of 2,400 ns that moves with the power state every 5-90 s."""
+    """Return latencies like `usual_legs`, but bimodal and with a minimum that moves.
+
+    The minimum round trip switches between 2,400 and 2,900 ns every 5-90 s, as with a power state.
+    """
     shape = (starts.size, burst)
     switches = np.cumsum(rng.uniform(5, 90, DURATION_S // 5))
     half_floor = (2400 + 500 * (np.searchsorted(switches, starts) % 2)) / 2
@@ -118,7 +122,7 @@ def moving_legs(rng: Rng, starts: Floats, burst: int, asymmetry_ns: int) -> tupl
 
 
 def leg(rng: Rng, shape: tuple[int, int], floor_ns: float) -> Floats:
-    """Latency in ns of one direction of a read: floor, jitter, heavy tail, preemption."""
+    """Return latencies in ns for one direction of a read: floor, jitter, heavy tail, preemption."""
     jitter = rng.gamma(2, 15, shape)
     tail = (rng.uniform(size=shape) < 0.05) * 150 * rng.pareto(2, shape)
     preempted = (rng.uniform(size=shape) < 0.001) * 10 ** rng.uniform(3.5, 5.5, shape)
@@ -127,7 +131,7 @@ def leg(rng: Rng, shape: tuple[int, int], floor_ns: float) -> Floats:
 
 @dataclass(frozen=True)
 class Scenario:
-    """What differs from a quiet host."""
+    """The ways in which a simulated host differs from an undisturbed one."""
 
     heat: bool = False  # load warms both oscillators from 150 s to 400 s
     rates: Callable[[Rng], Changes] = no_rates  # of CLOCK_REALTIME, on top of its base rate
@@ -136,10 +140,10 @@ class Scenario:
     gap_s: tuple[float, float] | None = None  # no bursts between these times
     reset: bool = False  # the counter stops as the gap begins, and restarts from 0 near its end
     steered: bool = False  # the counter is PHC time under a servo
-    glitches: bool = False
+    glitches: bool = False  # rare readings are corrupt
     nominal_khz: int = 156_250
     bits: int = 63
-    wrap_s: int | None = None
+    wrap_s: int | None = None  # when the counter wraps
     legs: Callable[[Rng, Floats, int, int], tuple[Floats, Floats]] = usual_legs
     asymmetry_ns: int = 10  # the counter is latched this long after the middle of an ideal bracket
 
@@ -188,7 +192,10 @@ def _whole(x: Floats) -> Ints:
 
 @dataclass(frozen=True)
 class Steering:
-    """What is added to an oscillator's elapsed ns: linear from each knot to the next."""
+    """The offset that steering adds to an oscillator's elapsed nanoseconds.
+
+    At each knot the offset jumps by that knot's step, and then grows at that knot's rate.
+    """
 
     knots: Floats  # ns
     rates: Floats
@@ -196,6 +203,7 @@ class Steering:
 
     @classmethod
     def of(cls, rates: Changes, steps: Changes = (), base_rate: float = 0.0) -> Steering:
+        """Build a steering from (time in s, new rate) and (time in s, step in ns) pairs."""
         rate_at, step_at = dict([(0.0, 0.0), *rates]), dict(steps)
         times = sorted(rate_at | step_at)
         held = [0.0]
@@ -205,19 +213,21 @@ class Steering:
         return cls(np.array(times) * NS, base_rate + np.array(held[1:]), sizes)
 
     def offset(self, at: Floats) -> Floats:
+        """Return the total offset at each time, from both slews and steps."""
         slewed = np.concatenate(([0], self.rates[:-1] * np.diff(self.knots)))
         i = np.searchsorted(self.knots, at, side="right") - 1
         offset: Floats = np.cumsum(self.steps + slewed)[i] + self.rates[i] * (at - self.knots[i])
         return offset
 
     def stepped(self, at: Floats) -> Ints:
+        """Return the sum of the steps up to each time."""
         return _whole(np.cumsum(self.steps)[np.searchsorted(self.knots, at, side="right") - 1])
 
     def step_knots(self) -> Floats:
         return np.asarray(self.knots[self.steps != 0])
 
-    def swerve_knots(self) -> Floats:
-        """Where the rate changes by more than the allowance."""
+    def rate_change_knots(self) -> Floats:
+        """Return the times at which the rate changes by more than the allowance."""
         return self.knots[1:][np.abs(np.diff(self.rates)) > ALLOWANCE]
 
 
@@ -234,14 +244,16 @@ def _oscillator(
     return (t + drift) * NS, error[0]
 
 
-def _about(rng: Rng, steps: Changes) -> Changes:
+def _jittered(rng: Rng, steps: Changes) -> Changes:
+    """Return the steps, each delayed by a random time of up to a second."""
     return [(when + rng.uniform(), size) for when, size in steps]
 
 
 def _servo(rng: Rng, t: Floats, nic_ns: Floats) -> Steering:
-    """A PI servo with ptp4l's gains. It starts at about 10 s, 30-50 us off its master.
+    """Return the steering of a PHC by a PI servo with ptp4l's gains.
 
-    It runs at 1, 2, 4 and 8 Hz in turn. The master moves with each step, so steps are no error.
+    The servo starts at about 10 s, 30-50 us away from its master, and runs at 1, 2, 4 and 8 Hz in
+    turn. The master moves with each step of the PHC, so the servo does not see a step as an error.
     """
     when = 10 + rng.uniform()
     drift_ns = nic_ns - t * NS
@@ -255,11 +267,11 @@ def _servo(rng: Rng, t: Floats, nic_ns: Floats) -> Steering:
         rates.append((when, ppb / NS))
         wait = interval * rng.uniform(1, 1.02)
         when, added_ns = when + wait, added_ns + ppb * wait
-    return Steering.of(rates, _about(rng, PHC_STEPS))
+    return Steering.of(rates, _jittered(rng, PHC_STEPS))
 
 
 class World:
-    """Every clock, as a function of true time in ns. RAW here counts from RAW_EPOCH_NS."""
+    """A scenario's clocks, as functions of true time in ns. RAW here counts from RAW_EPOCH_NS."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self.scenario = scenario
@@ -268,7 +280,7 @@ class World:
         self._host, error = _oscillator(_stream(seed, 0), t, HOST_TEMPCO, 5 * scenario.heat, 120)
         self._nic, _ = _oscillator(_stream(seed, 1), t, NIC_TEMPCO, 15 * scenario.heat, 60)
         rng = _stream(seed, 2)
-        self.system = Steering.of(scenario.rates(rng), _about(rng, scenario.steps), -error)
+        self.system = Steering.of(scenario.rates(rng), _jittered(rng, scenario.steps), -error)
         self.servo = _servo(_stream(seed, 6), t, self._nic) if scenario.steered else Steering.of([])
         self.dead = np.empty(0)  # when a reset counter stops, and when it restarts
         if scenario.reset and scenario.gap_s:
@@ -278,9 +290,11 @@ class World:
         return np.interp(at, self._grid, self._host)
 
     def realtime(self, raw: Floats) -> Ints:
+        """Return CLOCK_REALTIME at these times of RAW."""
         return REALTIME_EPOCH_NS + _whole(raw + self.system.offset(raw))
 
     def cycles(self, at: Floats) -> Ints:
+        """Return the counter's value at these true times."""
         scenario = self.scenario
         first = REALTIME_EPOCH_NS + TAI_OFFSET_NS if scenario.steered else 10**13
         if scenario.wrap_s is not None:
@@ -292,6 +306,7 @@ class World:
         return cycles & scenario.mask
 
     def running(self, at: Floats) -> Bools:
+        """Return whether the counter is running at each true time, and not stopped for a reset."""
         return np.not_equal(np.searchsorted(self.dead, at), 1)
 
     def _ticks(self, at: Floats) -> Ints:
@@ -304,6 +319,8 @@ class World:
 
 @dataclass(frozen=True)
 class Trace:
+    """The bursts that were sampled from a world, and random events with their true times."""
+
     world: World
     rate_hz: float
     samples: Ints  # indexed by burst, reading, and column as in TRACE_HEADER
@@ -335,7 +352,7 @@ def _congestion(rng: Rng, t: Floats) -> tuple[Bools, Floats]:
 
 
 def _glitch(rng: Rng, cycles: Ints, mask: int) -> Ints:
-    """Spoil rare readings, at most one a burst: torn by 2^32, zero, or all ones."""
+    """Corrupt rare readings, at most one a burst: torn by 2^32, zero, or all ones."""
     hit = rng.uniform(size=cycles.shape) < GLITCH_CHANCE
     hit &= np.cumsum(hit, axis=1) == 1
     wrong = (cycles + 2**32, cycles - 2**32, np.zeros_like(cycles), np.full_like(cycles, mask))
@@ -343,6 +360,7 @@ def _glitch(rng: Rng, cycles: Ints, mask: int) -> Ints:
 
 
 def _sample(world: World, seed: int, burst: int, rate_hz: float, asymmetry_ns: int) -> Ints:
+    """Return the rows of a trace, indexed by burst, reading and column."""
     scenario, rng = world.scenario, _stream(seed, 3)
     numbers = np.arange(int(DURATION_S * rate_hz))
     starts = numbers / rate_hz + (1e-3 + rng.exponential(100e-6, numbers.size))  # late wake-ups
@@ -379,6 +397,7 @@ def generate(
     rate_hz: float = 16.0,
     asymmetry_ns: int | None = None,
 ) -> Trace:
+    """Return the trace of a scenario, with `burst` readings in each burst."""
     world = World(scenario, seed)
     if asymmetry_ns is None:
         asymmetry_ns = scenario.asymmetry_ns
@@ -392,14 +411,15 @@ def generate(
 
 @dataclass(frozen=True)
 class Queries:
-    """In the order of asking."""
+    """The queries about a trace's events, in the order in which they are asked."""
 
     rows: Ints  # columns as in QUERY_HEADER
     event: Ints  # the truth row asked about
-    second: Bools
+    second: Bools  # whether this is the event's second query
 
 
 def ask(trace: Trace, again_s: float = AGAIN_S) -> Queries:
+    """Return two queries for each event: one at once, and one `again_s` later."""
     happened = _whole(trace.event_raw)
     wait_from = happened.copy()
     for i in np.flatnonzero(np.diff(trace.samples[:, 0, 0]) > 1):  # each sampling gap
@@ -414,6 +434,10 @@ def ask(trace: Trace, again_s: float = AGAIN_S) -> Queries:
 
 
 def write(trace: Trace, queries: Queries, stem: Path, checked: bool = False) -> None:
+    """Write STEM.trace.csv and STEM.queries.csv, the inputs of `phcsyncd replay`.
+
+    With `checked`, each query includes CLOCK_REALTIME, which makes `replay` give checked answers.
+    """
     query_header, query_rows = QUERY_HEADER, queries.rows
     if checked:
         realtime_ns = trace.world.realtime((query_rows[:, 0] - RAW_EPOCH_NS).astype(float))
@@ -437,7 +461,7 @@ def write(trace: Trace, queries: Queries, stem: Path, checked: bool = False) -> 
 
 @dataclass(frozen=True)
 class Answers:
-    """One for each query. The time and the bound are 0 where there is none."""
+    """The answer to each query. The time and the bound are 0 where an answer has no time."""
 
     time: Ints
     bound: Ints
@@ -445,6 +469,7 @@ class Answers:
 
 
 def _parse_answer(row: list[str], query: list[int]) -> tuple[int, int, str]:
+    """Return the time, bound and status in a row of answers. Raise ValueError if it is invalid."""
     asked, stamp, time, bound, status = row
     if [int(asked), int(stamp)] != query:
         raise ValueError("not the query on this line (are the options those it was written with?)")
@@ -460,6 +485,7 @@ def _parse_answer(row: list[str], query: list[int]) -> tuple[int, int, str]:
 
 
 def read_answers(path: Path, queries: Queries) -> Answers:
+    """Read the output of `phcsyncd replay`, and check that it answers exactly these queries."""
     with path.open(newline="") as file:
         rows = list(csv.reader(file))
     if rows[:1] != [ANSWER_HEADER.split(",")]:
@@ -476,12 +502,16 @@ def read_answers(path: Path, queries: Queries) -> Answers:
 
 
 def _any_between(moments: Floats, start: Floats | Ints, end: Floats | Ints) -> Bools:
+    """Return whether any of `moments` lies in each interval from `start` to `end`, inclusive."""
     moments = np.sort(moments)
     return np.searchsorted(moments, start) < np.searchsorted(moments, end, side="right")
 
 
 class Scorer:
-    """Judges answers. Each array has one element a query; times are RAW, from RAW_EPOCH_NS."""
+    """Compares answers with the true times, and reports their accuracy and broken guarantees.
+
+    Each array has one element for each query. Times are RAW, counted from RAW_EPOCH_NS.
+    """
 
     def __init__(self, trace: Trace, queries: Queries, answers: Answers) -> None:
         self.trace, self.queries, self.answers = trace, queries, answers
@@ -496,23 +526,26 @@ class Scorer:
         self.steps = world.system.step_knots()
         self.phc_steps = world.raw(world.servo.step_knots())
         self.breaks = np.concatenate((self.phc_steps, world.raw(world.dead)))  # between epochs
-        self.swerves = np.concatenate(
-            (world.system.swerve_knots(), world.raw(world.servo.swerve_knots()))
+        self.rate_changes = np.concatenate(
+            (world.system.rate_change_knots(), world.raw(world.servo.rate_change_knots()))
         )
 
     def report(self) -> dict[str, Any]:
-        """The figures leave out the warm-up; the violations of a bound do not."""
+        """Return the figures for the first and second queries, and the counts of violations.
+
+        The accuracy figures leave out the warm-up, but the violations of a bound include it.
+        """
         settled = self.asked[self._is("settled")]
         return {
-            "first": self._asking(self.warm & ~self.queries.second),
-            "second": self._asking(self.warm & self.queries.second),
+            "first": self._figures_by_status(self.warm & ~self.queries.second),
+            "second": self._figures_by_status(self.warm & self.queries.second),
             "first_settled_s": round(settled[0] / NS, 3) if settled.size else None,
             "recovery_s": self._recovery(),
             "violations": {name: int(bad.sum()) for name, bad in self.violations().items()},
         }
 
     def violations(self) -> dict[str, Bools]:
-        """Return which answers break each promise, leaving out what no daemon could avoid."""
+        """Return which answers break each guarantee, excusing what no daemon could avoid."""
         trace, happened, asked = self.trace, self.happened, self.asked
         newest = np.searchsorted(trace.done, asked, side="right") - 1
         silence_s = (asked - trace.done[np.maximum(newest, 0)]) / NS
@@ -522,8 +555,8 @@ class Scorer:
         # It takes two bursts to measure a new rate, or to be sure of a new epoch. Until then, a
         # counter that has gone back gives stamps that look settled.
         seen_until = trace.begun[np.maximum(newest - 1, 0)]
-        upsets = np.concatenate((self.steps, self.swerves, self.breaks))
-        unseen_upset = _any_between(upsets, seen_until, happened)
+        disturbances = np.concatenate((self.steps, self.rate_changes, self.breaks))
+        unseen_disturbance = _any_between(disturbances, seen_until, happened)
         unseen_break = _any_between(self.breaks, seen_until, happened)
         # An event at the edge of an epoch has a burst on one side only.
         edge = _any_between(self.breaks, trace.begun[preceding], trace.done[following])
@@ -540,7 +573,7 @@ class Scorer:
         return {
             "settled_outside_bound": self.outside & self._is("settled") & ~unseen_break,
             "stepped_outside_bound": self.outside & self._is("stepped") & ~unseen_break,
-            "live_outside_bound": self.outside & ~final & ~unseen_upset,
+            "live_outside_bound": self.outside & ~final & ~unseen_disturbance,
             "bound_under_half_bracket": self.timed & (self.answers.bound < narrowest // 2),
             "not_settled": due & ~final,
             "settled_backwards": self._backwards(),
@@ -554,7 +587,7 @@ class Scorer:
         return np.isin(self.answers.status, statuses)
 
     def _repeated(self, near: float) -> Bools:
-        """Whether the event is within `near` of a PHC step, or its stamp came round twice."""
+        """Return whether each event is within `near` of a PHC step, or has a stamp that recurs."""
         repeated = np.zeros(self.asked.size, bool)
         sizes = self.trace.world.servo.steps
         for when, size in zip(self.phc_steps, sizes[sizes != 0], strict=True):
@@ -562,19 +595,21 @@ class Scorer:
         return repeated
 
     def _backwards(self) -> Bools:
-        """Whether a settled time is below that of the settled event before, though time rose."""
+        """Return whether each settled time is before the previous event's, and should not be."""
         i = np.flatnonzero(self._is("settled") & self.queries.second)
         i = i[np.argsort(self.queries.event[i])]
         backwards = np.zeros(self.asked.size, bool)
         backwards[i[1:]] = (np.diff(self.answers.time[i]) < 0) & (np.diff(self.true[i]) >= 0)
         return backwards
 
-    def _asking(self, chosen: Bools) -> dict[str, Any]:
+    def _figures_by_status(self, chosen: Bools) -> dict[str, Any]:
+        """Return the chosen answers' figures for each status, and for all that have a time."""
         groups = {"timed": self.timed} | {status: self._is(status) for status in STATUSES}
         groups = {name: group & chosen for name, group in groups.items()}
         return {name: self._figures(group) for name, group in groups.items() if group.any()}
 
     def _figures(self, chosen: Bools) -> dict[str, float]:
+        """Return the count of the chosen answers, and statistics of their errors and bounds."""
         if not self.timed[chosen].any():
             return {"count": int(chosen.sum())}
         error, bound = self.error[chosen], self.answers.bound[chosen]
@@ -591,9 +626,10 @@ class Scorer:
         return counts | {name: round(float(value), 1) for name, value in figures.items()}
 
     def _recovery(self) -> list[float | None]:
-        """For each step or restart, the time until first answers stay good for a second.
+        """Return the seconds after each step or restart until first answers stay good for a second.
 
-        Good is within 100 ns of the median error, so that asymmetry does not count.
+        An answer is good if its error is within 100 ns of the median error, so that the read
+        asymmetry does not count. The result is None where the answers never recover.
         """
         first = ~self.queries.second
         usual = np.median(self.error[first & self.timed]) if (first & self.timed).any() else 0
