@@ -6,7 +6,7 @@ and reach the command as integer nanoseconds. In help texts, brackets hold the d
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from phcsyncd import locations
 from phcsyncd.cli.times import parse_duration, parse_instant
 from phcsyncd.errors import OptionError
 from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
+
+if TYPE_CHECKING:
+    from phcsyncd.convert.window import WindowOptions
 
 FAILED, NO_TIME_GIVEN, BREACH, UNWATCHED = 1, 3, 4, 5
 #: What each exit status means, as the man page lists them.
@@ -124,6 +127,28 @@ unit_option = click.option(
 def window_options(function: Callback) -> Callback:
     """Add the four options that say when the stamps were taken."""
     return near_option(within_option(since_option(until_option(function))))
+
+
+def span_of(since_ns: int | None, until_ns: int | None) -> range:
+    """Return the times from --since to --until, including both. None is an open end."""
+    return range(since_ns or 0, 2**63 if until_ns is None else until_ns + 1)
+
+
+def check_order(since_ns: int | None, until_ns: int | None) -> None:
+    """Refuse a --until that is not later than --since. Every command with both must call it."""
+    if until_ns is not None and until_ns <= (since_ns or 0):
+        raise click.UsageError("--until must be later than --since")
+
+
+def check_window(window: "WindowOptions") -> None:
+    """Refuse values of --near, --within, --since and --until that contradict each other."""
+    if window.within_ns is not None and window.near_ns is None:
+        raise click.UsageError("--within needs --near, the time that it is measured from")
+    check_order(window.since_ns, window.until_ns)
+    if window.near_ns is not None and window.near_ns not in span_of(
+        window.since_ns, window.until_ns
+    ):
+        raise click.UsageError("--near must not be before --since or after --until")
 
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}

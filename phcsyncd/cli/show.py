@@ -9,8 +9,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import click
@@ -49,6 +49,11 @@ def _encodable(text: str, err: bool = False) -> str:
 def warn(text: str) -> None:
     """Print a line on standard error, after the program's name."""
     say(f"phcsyncd: {printable(text)}", err=True)
+
+
+def warn_once() -> Callable[[str], None]:
+    """Return a function like `warn` that prints each distinct text only once."""
+    return cache(warn)
 
 
 def warn_if_unsynchronised(runtime_dir: str) -> None:

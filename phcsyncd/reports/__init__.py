@@ -1,0 +1,21 @@
+"""The reports that commands make from users' files and from histories.
+
+The functions here take a command's options and return its results. They print nothing: warnings go
+to a function that the caller passes, and `phcsyncd.cli` prints the results.
+
+For `latency`:
+
+- `delays` turns two columns of a table into delays with bounds.
+- `latency` reads the inputs, and makes the statistics and the plot.
+
+For the `history` commands:
+
+- `selection` chooses the hosts, clocks and span to work on, and exports them.
+- `audit` checks the bound to UTC against a limit.
+- `events` makes the one list of a host's events. It merges what `detectors` finds in each clock
+  and in the UTC history, and both of those detectors use `slews`.
+- `overview` makes the summary of `info` and the plot, with the events of that same list.
+
+`figures` has what all plots share. The two groups do not import each other, so `latency` starts
+without loading the code for events.
+"""

@@ -1,603 +1,377 @@
-"""Makes one list of what the clocks and the UTC history saw, with each happening once.
+"""Makes the one list of a host's events, which `history events`, `info` and `plot` all use.
 
-What one clock's segments show of steps, slews, resets, restarts and gaps.
+`read_device` runs a detector of `detectors.py` over one device's segments. `merge_events` adds the
+UTC history's detector, and merges all the logs boot by boot. An event that several detectors found
+is listed once, as the most precise of them reported it.
 
-What the UTC history shows: changes of standing, restarts, gaps, and moves of the clock.
+`list_events` does both for each selected host, and adds notes on the times for which the history
+lacks a source, so that an empty list is not taken for a quiet host.
 """
 
 import collections
-import contextlib
 import itertools
-import operator
-import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
-from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Error
-from phcsyncd.history import records
-from phcsyncd.history.epochs import StoredStretch, epochs_of
-from phcsyncd.history.records import (
-    KIND_OFFSET,
-    LONG_KIND,
-    RECORD_BYTES,
-    Description,
-    LongSegment,
-    unpack_stored,
-)
-from phcsyncd.history.runs import StoredRun, Warn, open_for_reading
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.resolver import SelectedHost, device_named
+from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.history.utc_records import PeriodBlock
-from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB
-from phcsyncd.model.model import MAX_GAP_NS
-from phcsyncd.model.segment import RATE_ONE, Segment
-from phcsyncd.reports.detections import (
-    ALLOWANCE_PPB,
-    BLOCK_NS,
-    ROUNDING_NS,
-    Account,
-    Happening,
-    Kind,
-    Piece,
-    SlewFinder,
-    kind_of_step,
+from phcsyncd.reports.detectors import (
+    LEAST_GAP_NS,
+    DetectorLog,
+    EventKind,
+    HistoryEvent,
+    SegmentSink,
+    UtcDetector,
+    detect_in_clock,
+    detect_in_utc,
+    status_change,
 )
-from phcsyncd.reports.summary import LEAST_GAP_NS
-from phcsyncd.reports.utc_span import (
-    PAIR_DOUBT_NS,
-    SEVERAL_HOSTS,
-    end_raw_ns,
-    gained_ns,
-    is_surely_stepped,
-    joined,
-    walk,
+from phcsyncd.reports.selection import (
+    EMPTY_SPAN,
+    RECORDING_LAG_NS,
+    Selection,
+    SeveralHosts,
+    format_iso_ms,
+    is_single_state_dir,
+    no_history_message,
 )
-from phcsyncd.status import Status
-from phcsyncd.units import NS_PER_DAY, NS_PER_S
-from phcsyncd.utc.period import PERIOD_NS, UtcPeriod
-from phcsyncd.utc.reading import NO_SOURCE, SyncStatus
-from phcsyncd.wrap import shortest_step
+from phcsyncd.reports.slews import THRESHOLD_BLOCK_NS
+from phcsyncd.utc.reading import SyncStatus
 
-#: About 25 minutes of a clock. So many records are read, or passed over, together.
-_CHUNK_RECORDS = 4096
-#: One bound is well above another if it is this many times as wide.
-_HUMP_FACTOR = 2
-#: Where bursts are a second apart, a sharp change of rate widens the bound for nearly this long.
-_LEAST_HUMP_NS = 5 * 10**9
-
-
-def accounts_of(runs: Sequence[StoredRun], span_ns: range, warn: Warn) -> list[Account]:
-    """One for each boot of one device. Outside the span they hold only what runs' ends show."""
-    boots: dict[str, list[StoredStretch]] = {}
-    boot_id = ""
-    for stretch in (stretch for epoch in epochs_of(runs) for stretch in epoch.stretches):
-        boot_id = stretch.runs[0].description.boot_id or boot_id
-        boots.setdefault(boot_id, []).append(stretch)
-    return [_account(boot_id, own, span_ns, warn) for boot_id, own in boots.items()]
+_NO_UTC = (
+    "this history has no UTC part{}, so it can't tell the time source's state or reference, and "
+    "it may miss a restart"
+)
+_NO_CLOCKS = (
+    "this history has no clock's segments{}, so it can't tell resets, and it gives steps and slews "
+    "only roughly"
+)
 
 
-def _account(boot_id: str, stretches: list[StoredStretch], span_ns: range, warn: Warn) -> Account:
-    # After a step back a later epoch may have the earlier times, but their numbers still rise.
-    stretches.sort(key=lambda stretch: stretch.first.epoch)
-    witness = _Witness(boot_id, stretches[0].first)
-    for before, stretch in pairwise([None, *stretches]):
-        assert stretch
-        witness.about = stretch.runs[0].description
-        if before and _is_restart(before, stretch):
-            witness.tell_restart()
-        for segment in _segments(stretch, span_ns, warn):
-            if segment:
-                witness.see(segment)
-            else:
-                witness.skip()
-    return witness.finish()
-
-
-class _Hump:
-    """The model bridges a short gap. Its bound then rises by the allowance, and falls again."""
-
-    def __init__(self) -> None:
-        self._usual_ns = 0
-        self._raised: list[Segment] = []
-
-    def ended_by(self, segment: Segment) -> int | None:
-        """When the gap began, if this segment is the first after one."""
-        raised = self._raised
-        is_raised = segment.bound_ns > _HUMP_FACTOR * self._usual_ns > 0
-        if is_raised and (not raised or segment.time_ns - raised[0].time_ns < MAX_GAP_NS):
-            raised.append(segment)
-            return None
-        self._usual_ns = segment.bound_ns
-        if not raised:
-            return None
-        self._raised = []
-        half_ns = (segment.time_ns - raised[0].time_ns) // 2
-        middle = next((s for s in raised if s.end_ns >= raised[0].time_ns + half_ns), segment)
-        is_wide = _HUMP_FACTOR * middle.bound_ns > ALLOWANCE_PPB * half_ns // 10**9
-        is_gap = is_wide and 2 * half_ns > _LEAST_HUMP_NS
-        return raised[0].time_ns if is_gap else None
-
-
-class _Witness:
-    def __init__(self, boot_id: str, first: Segment) -> None:
-        self.about = Description()
-        self._account = Account(boot_id, first.time_ns, first.time_ns)
-        self._slews, self._hump = SlewFinder(), _Hump()
-        self._last: Segment | None = None
-        #: The last with a burst at both ends, and the steps since. Lines in holdover only guess.
-        self._sampled: Segment | None = None
-        self._unsampled_steps_ns = 0
-        self._step_since_ns: int | None = None
-
-    def see(self, segment: Segment) -> None:
-        last, account = self._last, self._account
-        if last and last.status == Status.STEPPED:
-            self._see_step(last, segment)
-        elif last and (last.epoch, last.end) != (segment.epoch, segment.first):
-            account.placed += self._slews.finish()
-        if segment.status == Status.STEPPED and self._step_since_ns is None:
-            self._step_since_ns = segment.time_ns
-        self._last, account.last_ns = segment, segment.end_ns
-        if segment.status == Status.HOLDOVER:
-            return
-        if (sampled := self._sampled) and (sampled.epoch, sampled.end) != (
-            segment.epoch,
-            segment.first,
-        ):
-            self._see_break(sampled, segment)
-        self._sampled, self._unsampled_steps_ns = segment, 0
-        account.watch(segment.time_ns, account.last_ns)
-        if segment.status == Status.STEPPED:
-            self._hump = _Hump()
-            return
-        if not self.about.is_lost:
-            self._slews.add(self._piece(segment, account.last_ns))
-        if isinstance(segment, LongSegment):  # its bound no longer shows where bursts were missed
-            self._hump = _Hump()
-        elif since_ns := self._hump.ended_by(segment):
-            times_ns = since_ns, segment.time_ns, segment.time_ns - since_ns
-            self._tell(Happening(Kind.GAP, *times_ns, self.about.clock, is_rough=True))
-
-    def skip(self) -> None:
-        """Some segments are not read, which is no gap."""
-        self._account.placed += self._slews.finish()
-        self._last = self._sampled = self._step_since_ns = None
-        self._hump = _Hump()
-
-    def tell_restart(self) -> None:
-        time_ns = self._account.last_ns
-        self._tell(Happening(Kind.RESTART, time_ns, time_ns, is_doubtful=True))
-
-    def finish(self) -> Account:
-        if self._last and self._step_since_ns is not None:
-            self._tell(Happening(Kind.STEP, self._step_since_ns, self._last.end_ns))
-        self.skip()
-        return self._account
-
-    def _tell(self, happening: Happening) -> None:
-        self._account.placed.append((happening.time_ns - self._account.stepped_ns, happening))
-
-    def _see_step(self, last: Segment, segment: Segment) -> None:
-        """The chain runs on through a step, so the jump after a `stepped` segment is its size."""
-        assert self._step_since_ns is not None
-        size_ns, times_ns = segment.time_ns - last.end_ns, (self._step_since_ns, last.end_ns)
-        if (last.epoch, last.end) != (segment.epoch, segment.first):
-            self._tell(Happening(Kind.STEP, *times_ns))
-            self._account.placed += self._slews.finish()
-        elif segment.status == Status.STEPPED and abs(size_ns) <= ROUNDING_NS:
-            return
-        else:
-            tai_change_s = segment.tai_offset_s - last.tai_offset_s
-            kind = kind_of_step(size_ns, last.end_ns, tai_change_s)
-            self._tell(Happening(kind, *times_ns, size_ns))
-            self._account.stepped_ns += size_ns
-            self._unsampled_steps_ns += size_ns
-        self._step_since_ns = None
-
-    def _see_break(self, a: Segment, b: Segment) -> None:
-        self._hump = _Hump()
-        about, since_ns = self.about, a.end_ns + self._unsampled_steps_ns
-        apart_ns = b.time_ns - since_ns
-        until_ns = max(since_ns, b.time_ns)
-        if a.epoch == b.epoch and self._see_hidden_step(a, b, since_ns):
-            return
-        if apart_ns > LEAST_GAP_NS:
-            self._tell(Happening(Kind.GAP, since_ns, until_ns, apart_ns, about.clock))
-        if a.epoch == b.epoch or about.is_lost:
-            return
-        count_ns, wrap = a.rate / RATE_ONE, 2**about.wrap_bits
-        expected = round(apart_ns / count_ns) if count_ns else 0
-        jump_ns = round(shortest_step(b.first - a.end - expected, wrap) * count_ns)
-        # Unseen, the two clocks may have been steered apart.
-        doubt_ns = a.bound_ns + b.bound_ns + abs(apart_ns) * SERVO_LIMIT_PPB // 10**9
-        if abs(jump_ns) > doubt_ns or (about.is_phc and 0 <= apart_ns <= LEAST_GAP_NS):
-            kind = Kind.PHC_STEP if about.is_phc else Kind.RESET
-            is_doubtful = not -LEAST_GAP_NS <= apart_ns <= LEAST_GAP_NS
-            self._tell(
-                Happening(kind, since_ns, until_ns, jump_ns, about.clock, is_doubtful=is_doubtful)
-            )
-        elif apart_ns <= LEAST_GAP_NS:  # the counter ran on, so it was the timeline that was lost
-            self._tell(Happening(Kind.RESTART, since_ns, until_ns, is_doubtful=True))
-
-    def _see_hidden_step(self, a: Segment, b: Segment, since_ns: int) -> bool:
-        """Several steps between two bursts leave a short hole. Tell their sum, if it shows."""
-        counted_ns = round((b.first - a.end) * a.rate / RATE_ONE)
-        size_ns = b.time_ns - since_ns - counted_ns
-        doubt_ns = a.bound_ns + b.bound_ns + counted_ns * MAX_RATE_PPB // 10**9
-        is_short = 0 < counted_ns <= LEAST_GAP_NS and a.status != Status.STEPPED
-        if is_step := is_short and abs(size_ns) > doubt_ns:
-            self._tell(Happening(Kind.STEP, since_ns, since_ns + counted_ns, size_ns))
-            self._account.stepped_ns += size_ns
-        return is_step
-
-    def _piece(self, segment: Segment, end_ns: int) -> Piece:
-        raw_count_ns = 1e6 / self.about.khz / max(1 + segment.drift_ppb / 1e9, 1e-9)
-        return Piece(
-            segment.time_ns - self._account.stepped_ns,
-            segment.time_ns,
-            end_ns,
-            round(segment.span * raw_count_ns),
-            segment.span * (segment.rate / RATE_ONE - raw_count_ns),
-            2 * segment.bound_ns,
-            is_thinned=isinstance(segment, LongSegment),
-        )
-
-
-def _is_restart(before: StoredStretch, stretch: StoredStretch) -> bool:
-    """Whether a run begins where the last ended, for none of a writer's own reasons."""
-    a, b = before.runs[-1], stretch.runs[0]
-    return (
-        (a.last.epoch, a.last.end, a.origin) == (b.first.epoch, b.first.first, b.origin)
-        and a.last.time_ns // NS_PER_DAY == b.first.time_ns // NS_PER_DAY
-        and not (a.description.is_phc and a.last.status == Status.STEPPED)
-        and a.is_thinned == b.is_thinned
-        and b.description.tick_ns <= a.description.tick_ns
-        and b.description.addresses == a.description.addresses
-        and not (b.notes.epochs and b.length == 1)  # an export ends each epoch so
-    )
-
-
-def _segments(stretch: StoredStretch, span_ns: range, warn: Warn) -> Iterator[Segment | None]:
-    """At least its ends, and all that touch the span. None stands for those that are left out."""
-    is_touched = False
-    for run in stretch.runs:
-        for part, is_wanted in _parts(run, span_ns):
-            if len(stretch.runs) > 1:
-                is_touched |= is_wanted
-            else:
-                yield from part.segments(warn) if is_wanted else _ends(part.first, part.last)
-    if len(stretch.runs) > 1:
-        yield from stretch.segments(warn) if is_touched else _ends(stretch.first, stretch.last)
-
-
-def _ends(first: Segment, last: Segment) -> list[Segment | None]:
-    return [first] if first == last else [first, None, last]
-
-
-def _parts(run: StoredRun, span_ns: range) -> Iterator[tuple[StoredRun, bool]]:
-    """The run in parts, each with whether it may touch the span."""
-    if not run.may_touch(span_ns):
-        yield run, False
-        return
-    for start in range(0, run.length, _CHUNK_RECORDS):
-        offset, length = run.offset + start * RECORD_BYTES, min(_CHUNK_RECORDS, run.length - start)
-        data = b""
-        with contextlib.suppress(FileNotFoundError), open_for_reading(run.path) as fd:
-            data = os.pread(fd, length * RECORD_BYTES, offset)
-        ends = data[:RECORD_BYTES], data[(length - 1) * RECORD_BYTES :]
-        first = unpack_stored(ends[0]) if start and records.is_segment(ends[0]) else run.first
-        if not all(map(records.is_segment, ends)):  # its own reader names the damage
-            yield run._replace(offset=offset, length=run.length - start, first=first), True
-            return
-        last = unpack_stored(ends[1])
-        has_step = Status.STEPPED + LONG_KIND * run.is_thinned in data[KIND_OFFSET::RECORD_BYTES]
-        is_wanted = has_step or (last.end_ns >= span_ns.start and first.time_ns < span_ns.stop)
-        yield run._replace(offset=offset, length=length, first=first, last=last), is_wanted
-
-
-#: An hour. So many periods are taken as one, if nothing happened in them.
-_CHUNK_PERIODS = 360
-#: A step has a period of its own, between two polls.
-_LONGEST_STEP_NS = 3 * NS_PER_S // 2
-
-
-class UtcWitness:
-    def __init__(self, boot_id: str, first: UtcPeriod) -> None:
-        self.account = Account(boot_id, first.since_ns, first.since_ns)
-        #: The first period that tells a standing, and the last standing.
-        self.opening: UtcPeriod | None = None
-        self.sync_status: SyncStatus | None = None
-        #: When a source was asked. A restart would show in those times.
-        self.asked = Account(boot_id, first.since_ns, first.since_ns)
-        self._slews = SlewFinder()
-        self._last: UtcPeriod | None = None
-        self._rate = 0.0
-
-    def see(self, period: UtcPeriod) -> None:
-        last, self._last = self._last, period
-        self.account.last_ns = period.until_ns
-        if last and (hole_ns := period.raw_ns - end_raw_ns(last)) > 0:
-            hole = period._replace(
-                raw_ns=end_raw_ns(last),
-                length_ns=hole_ns,
-                since_ns=last.until_ns,
-                until_ns=period.since_ns,
-            )
-            self._see_gap(hole)
-            self._see_clock(hole)
-        if period.is_watched or period.sync_status.source == NO_SOURCE:
-            self.account.watch(period.since_ns, period.until_ns)
-            self._see_standing(period)
-        else:
-            self._see_gap(period)
-            times_ns = period.since_ns, period.until_ns, period.length_ns
-            restart = Happening(Kind.RESTART, *times_ns, is_doubtful=period.length_ns > PERIOD_NS)
-            self.account.placed.append((end_raw_ns(period), restart))
-        if period.is_watched:
-            self.asked.watch(period.since_ns, period.until_ns)
-        self._see_clock(period)
-
-    def finish(self) -> None:
-        for place_ns, slew in self._slews.finish():
-            if slew.is_doubtful and slew.until_ns - slew.since_ns <= _LONGEST_STEP_NS:
-                step = slew._replace(kind=Kind.STEP, rate_ppb=None, is_lasting=False, is_rough=True)
-                end_ns = place_ns + slew.until_ns - slew.since_ns
-                self.account.placed.append((end_ns - 1, step))
-            else:
-                self.account.placed.append((place_ns, slew))
-
-    def _see_gap(self, period: UtcPeriod) -> None:
-        if period.length_ns > LEAST_GAP_NS:
-            until_ns = period.since_ns + period.length_ns
-            gap = Happening(Kind.GAP, period.since_ns, until_ns, period.length_ns)
-            self.account.placed.append((period.raw_ns, gap))
-
-    def _see_standing(self, period: UtcPeriod) -> None:
-        self.opening = self.opening or period
-        if change := change_of(self.sync_status, period):
-            self.account.placed.append((period.raw_ns, change))
-        self.sync_status = period.sync_status
-
-    def _see_clock(self, period: UtcPeriod) -> None:
-        since_ns, length_ns, gain_ns = period.since_ns, period.length_ns, gained_ns(period)
-        if is_surely_stepped(period):
-            size_ns = gain_ns - round(self._rate * length_ns)
-            kind = kind_of_step(size_ns, since_ns + length_ns)
-            step = Happening(kind, since_ns, since_ns + length_ns, size_ns, is_rough=True)
-            self.account.placed.append((end_raw_ns(period) - 1, step))
-            self.account.stepped_ns += size_ns
-            return
-        if length_ns > _LONGEST_STEP_NS:
-            self._rate = gain_ns / length_ns
-        times_ns = period.raw_ns, since_ns, since_ns + length_ns, length_ns
-        self._slews.add(Piece(*times_ns, gain_ns, PAIR_DOUBT_NS, may_hold_step=True))
-
-
-def change_of(before: SyncStatus | None, period: UtcPeriod) -> Happening | None:
-    after = period.sync_status
-    if before is None or before._replace(stratum=after.stratum) == after:
-        return None
-    return Happening(
-        Kind.REFERENCE if before.state == after.state else Kind.STATE,
-        period.since_ns,
-        period.since_ns,
-        before=before,
-        after=after,
-        bound_ns=None if period.bound_ns == NO_BOUND else period.bound_ns,
-    )
-
-
-def witnesses_of(history: UtcHistory, span_ns: range) -> Iterator[UtcWitness]:
-    """One for each boot in the span, and for what came just before and after it."""
-    for boot_id, blocks in walk(history, *_to_neighbours(history, span_ns)):
-        witness = None
-        for period in (period for block in blocks for period in _condensed(block)):
-            witness = witness or UtcWitness(boot_id, period)
-            witness.see(period)
-        assert witness
-        witness.finish()
-        yield witness
-
-
-def _to_neighbours(history: UtcHistory, span_ns: range) -> tuple[int, int]:
-    """Widen a span that begins or ends in a gap, until it holds the gap's ends."""
-    first_ns, last_ns = history.span() or (0, 0)
-    since_ns, until_ns = span_ns.start, span_ns.stop - 1
-    reach_ns = PERIOD_NS
-    while since_ns > first_ns and not history.boots(since_ns, span_ns.start):
-        since_ns, reach_ns = max(since_ns - reach_ns, first_ns), 2 * reach_ns
-    reach_ns = PERIOD_NS
-    while until_ns < last_ns and not history.boots(span_ns.stop - 1, until_ns):
-        until_ns, reach_ns = min(until_ns + reach_ns, last_ns), 2 * reach_ns
-    return since_ns, until_ns
-
-
-def _condensed(block: PeriodBlock) -> Iterator[UtcPeriod]:
-    for start in range(0, block.length, _CHUNK_PERIODS):
-        chunk = block.cut(start, start + _CHUNK_PERIODS)
-        if chunk.length > 1 and _is_uneventful(chunk):
-            yield chunk.period(0)
-            yield joined(chunk.period(1), chunk.period(-1))
-        else:
-            yield from chunk.periods()
-
-
-def _is_uneventful(block: PeriodBlock) -> bool:
-    since_ns, until_ns, lengths_ns = map(block.column, ("since_ns", "until_ns", "length_ns"))
-    if len(set(block.label_keys())) > 1 or 0 in lengths_ns or not block.period(0).is_watched:
-        return False
-    shown_ns = map(operator.sub, until_ns, since_ns)
-    rates: list[float] = list(map(operator.truediv, shown_ns, lengths_ns))
-    return (max(rates) - min(rates)) * 1e9 < ALLOWANCE_PPB / 2
-
-
-#: Two witnesses date one step to within this, beyond what each admits to.
+#: Two detectors' times for one step may differ by this much, beyond the ranges that they give.
 _STEP_SLACK_NS = 10**8
 
 
-class Events(NamedTuple):
-    happenings: list[Happening]
-    #: The earliest and latest times that the clocks, and the UTC history, hold in or near the span.
+class EventList(NamedTuple):
+    """One host's events in order, with what is needed to say how complete the list is."""
+
+    events: list[HistoryEvent]
+    #: The times that the clocks' history and the UTC history cover, in or near the span.
     clocks_ns: range | None
     utc_ns: range | None
-    #: The UTC source's, if it never changed in the span.
+    #: The synchronisation status, if it never changed in the span.
     sync_status: SyncStatus | None
 
 
+class HostEvents(NamedTuple):
+    """One host's events, with notes for the user on what the list can't show."""
+
+    host: SelectedHost
+    events: list[HistoryEvent]
+    notes: list[str]
+    #: Whether the host has neither an event nor a record in the span.
+    is_empty: bool
+
+
+def list_events(selection: Selection, warn: Warn) -> list[HostEvents]:
+    """Return the events of each selected host, for `history events`."""
+    history, hosts = selection.open(warn)
+    if not any(host.paths for host in hosts):
+        raise Error(no_history_message(history.paths))
+    return [_host_events(history, host, selection, warn) for host in hosts]
+
+
+def check_not_empty(hosts: Iterable[HostEvents]) -> None:
+    """Raise `Error` if nothing is recorded in the span, where "no events" would be misleading."""
+    if all(host.is_empty for host in hosts):
+        raise Error(EMPTY_SPAN)
+
+
+def _host_events(
+    history: History, host: SelectedHost, selection: Selection, warn: Warn
+) -> HostEvents:
+    """Find one host's events, and write the notes that go with them."""
+    if host.names:
+        devices = [device_named(history, name, warn).runs for name in host.names]
+    else:
+        devices = group_by_identity(host.runs)
+    span_ns, until_ns, is_state_dir = (
+        selection.span_ns,
+        selection.until_ns,
+        is_single_state_dir(host.paths),
+    )
+    clocks = [read_device(runs, span_ns, warn) for runs in devices]
+    found = merge_events(clocks, host.utc, span_ns, is_state_dir)
+    clocks_ns, utc_ns = (_intersection(ns, span_ns) for ns in (found.clocks_ns, found.utc_ns))
+    if is_state_dir:  # a running daemon's history should reach the present
+        until_ns = min(until_ns or 2**63, time.time_ns())
+    notes = list(_notes(found, clocks_ns, utc_ns, selection.since_ns, until_ns))
+    return HostEvents(host, found.events, notes, not (found.events or clocks_ns or utc_ns))
+
+
+def _intersection(times_ns: range | None, span_ns: range) -> range | None:
+    """Return the part of some times that lies in a span, or None if there is none."""
+    if times_ns is None:
+        return None
+    start_ns, stop_ns = max(times_ns.start, span_ns.start), min(times_ns.stop, span_ns.stop)
+    return range(start_ns, stop_ns) if start_ns < stop_ns else None
+
+
+def _notes(
+    found: EventList,
+    clocks_ns: range | None,
+    utc_ns: range | None,
+    since_ns: int | None,
+    until_ns: int | None,
+) -> Iterator[str]:
+    """Yield a note for each part of the span in which a source of events is missing.
+
+    `clocks_ns` and `utc_ns` are the parts of the span that the two sources cover. The last note
+    gives the synchronisation status if that never changed, since no event then shows it.
+    """
+    recorded_ns = [times_ns for times_ns in (clocks_ns, utc_ns) if times_ns]
+    if not recorded_ns:
+        yield from ["nothing is recorded in that span"] * (not found.events)
+        return
+    first_ns, last_ns = (
+        min(times.start for times in recorded_ns),
+        max(times.stop for times in recorded_ns),
+    )
+    if since_ns is not None and first_ns - since_ns > RECORDING_LAG_NS:
+        yield f"nothing is recorded before {format_iso_ms(first_ns)}"
+    if until_ns is not None and until_ns - last_ns > RECORDING_LAG_NS:
+        last = format_iso_ms(last_ns)
+        yield f"nothing is recorded after {last}; see whether phcsyncd was running"
+    for times_ns, text in ((utc_ns, _NO_UTC), (clocks_ns, _NO_CLOCKS)):
+        if not times_ns:
+            yield text.format(" for that span")
+            continue
+        if times_ns.start - first_ns > RECORDING_LAG_NS:
+            yield text.format(f" before {format_iso_ms(times_ns.start)}")
+        if last_ns - times_ns.stop > RECORDING_LAG_NS:
+            yield text.format(f" after {format_iso_ms(times_ns.stop)}")
+    if utc_ns and found.sync_status:
+        since, until = format_iso_ms(utc_ns.start), format_iso_ms(utc_ns.stop)
+        yield f"wherever it is recorded from {since} to {until}, UTC was {found.sync_status}"
+
+
+# Reading and merging
+
+
+class DeviceLogs(NamedTuple):
+    """What the detector found in one device's segments, with a log for each boot."""
+
+    logs: list[DetectorLog]
+    is_phc: bool
+
+
+def group_by_identity(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
+    """Group runs by their clock's name and their device's identity, for `read_device`."""
+    devices: dict[tuple[str, str], list[StoredRun]] = {}
+    for run in runs:
+        devices.setdefault((run.description.clock, run.description.identity), []).append(run)
+    return list(devices.values())
+
+
+def read_device(
+    runs: Sequence[StoredRun], span_ns: range, warn: Warn, sink: SegmentSink | None = None
+) -> DeviceLogs:
+    """Run the detector over one device's runs. `sink` also gets every segment that is read."""
+    logs = detect_in_clock(runs, _with_margin(span_ns), warn, sink)
+    return DeviceLogs(logs, runs[-1].description.is_phc)
+
+
+def _with_margin(span_ns: range) -> range:
+    """Return the span to read. A slew is judged by the rate and the steering on either side."""
+    return range(span_ns.start - THRESHOLD_BLOCK_NS, min(span_ns.stop + THRESHOLD_BLOCK_NS, 2**63))
+
+
 @dataclass
-class _Boot:
-    #: The best witness of the system clock's rate is first.
-    clocks: list[Account] = field(default_factory=list)
-    utc: UtcWitness | None = None
+class _BootLogs:
+    """The logs of all detectors for one boot."""
+
+    #: The clocks' logs. The one that shows the system clock's rate best comes first.
+    clocks: list[DetectorLog] = field(default_factory=list)
+    utc: UtcDetector | None = None
 
     @property
-    def accounts(self) -> list[Account]:
-        return self.clocks + ([self.utc.account] if self.utc else [])
+    def logs(self) -> list[DetectorLog]:
+        return self.clocks + ([self.utc.log] if self.utc else [])
 
     @property
     def first_ns(self) -> int:
-        return min(account.first_ns for account in self.accounts)
+        return min(log.first_ns for log in self.logs)
 
     @property
-    def set_first_ns(self) -> int:
-        """When it began, by the clock as that was later set."""
-        return min(account.first_ns + account.stepped_ns for account in self.accounts)
+    def corrected_first_ns(self) -> int:
+        """The boot's first time, corrected by later steps, as its clock may have begun wrong."""
+        return min(log.first_ns + log.stepped_ns for log in self.logs)
 
     @property
     def last_ns(self) -> int:
-        return max(account.last_ns for account in self.accounts)
+        return max(log.last_ns for log in self.logs)
 
 
-def events(
-    devices: Iterable[Sequence[StoredRun]],
-    utc: UtcHistory,
-    span_ns: range,
-    is_one_host: bool,
-    warn: Warn,
-) -> Events:
-    # A slew is known by the rate and the steering around it.
-    read_ns = range(span_ns.start - BLOCK_NS, min(span_ns.stop + BLOCK_NS, 2**63))
-    by_id: dict[str, _Boot] = collections.defaultdict(_Boot)
+def merge_events(
+    devices: Iterable[DeviceLogs], utc: UtcHistory, span_ns: range, is_one_host: bool
+) -> EventList:
+    """Return a host's events in a span, each once, from its devices' logs and its UTC history.
+
+    Reboots, and changes of status across them, are found here. Boots that overlap raise
+    `SeveralHosts`, unless `is_one_host` says that all the data is known to be one host's.
+    """
+    by_id: dict[str, _BootLogs] = collections.defaultdict(_BootLogs)
     # A PHC is itself steered, which blurs what its segments show of the system clock's rate.
-    for runs in sorted(devices, key=lambda runs: runs[-1].description.is_phc):
-        for account in accounts_of(runs, read_ns, warn):
-            by_id[account.boot_id].clocks.append(account)
-    for witness in witnesses_of(utc, read_ns):
-        by_id[witness.account.boot_id].utc = witness
+    for device in sorted(devices, key=lambda device: device.is_phc):
+        for log in device.logs:
+            by_id[log.boot_id].clocks.append(log)
+    for detector in detect_in_utc(utc, _with_margin(span_ns)):
+        by_id[detector.log.boot_id].utc = detector
     boots = sorted(by_id.values(), key=lambda boot: boot.last_ns)
 
-    found: list[Happening] = []
-    earlier, standing = None, None
+    found: list[HistoryEvent] = []
+    earlier, sync_status = None, None
     for boot in boots:
-        has_id = bool(boot.accounts[0].boot_id)
+        has_id = bool(boot.logs[0].boot_id)
         if earlier and has_id:
-            found.append(_reboot(earlier, boot, is_one_host))
-        streams = _streams(boot)
-        if boot.utc and boot.utc.opening:
-            streams[-1][:0] = filter(None, [change_of(standing, boot.utc.opening)])
-            standing = boot.utc.sync_status
-        found += _within(list(_merged(streams)), span_ns)
+            found.append(_reboot_event(earlier, boot, is_one_host))
+        streams = _event_streams(boot)
+        if boot.utc and boot.utc.first_status_period:
+            streams[-1][:0] = filter(
+                None, [status_change(sync_status, boot.utc.first_status_period)]
+            )
+            sync_status = boot.utc.sync_status
+        found += _in_span(list(_merge_streams(streams)), span_ns)
         earlier = boot if has_id else earlier
-    found = [h for h in found if h.kind != Kind.REBOOT or _touches(h, span_ns)]
-    clocks = [account for boot in boots for account in boot.clocks]
-    witnesses = [boot.utc for boot in boots if boot.utc]
-    is_steady = not any(h.after for w in witnesses for _, h in w.account.placed)
-    return Events(
+    found = [event for event in found if event.kind != EventKind.REBOOT or _touches(event, span_ns)]
+    clocks = [log for boot in boots for log in boot.clocks]
+    detectors = [boot.utc for boot in boots if boot.utc]
+    is_steady = not any(event.after for w in detectors for _, event in w.log.timed_events)
+    return EventList(
         found,
-        _extent(clocks),
-        _extent([witness.account for witness in witnesses]),
-        standing if is_steady and len({w.sync_status for w in witnesses}) == 1 else None,
+        _recorded_span(clocks),
+        _recorded_span([detector.log for detector in detectors]),
+        sync_status if is_steady and len({w.sync_status for w in detectors}) == 1 else None,
     )
 
 
-def _extent(accounts: Sequence[Account]) -> range | None:
+def _recorded_span(logs: Sequence[DetectorLog]) -> range | None:
+    """Return the range from the earliest to the latest time in some logs, or None if there are
+    none.
+    """
     ends_ns = [
         time_ns
-        for account in accounts
-        for times_ns in (*account.watched, range(account.first_ns, account.last_ns))
+        for log in logs
+        for times_ns in (*log.recorded, range(log.first_ns, log.last_ns))
         for time_ns in (times_ns.start, times_ns.stop)
     ]
     return range(min(ends_ns), max(ends_ns) + 1) if ends_ns else None
 
 
-def _reboot(earlier: _Boot, boot: _Boot, is_one_host: bool) -> Happening:
-    down_ns = boot.set_first_ns - earlier.last_ns
-    if max(boot.first_ns, boot.set_first_ns) < earlier.last_ns and not is_one_host:
-        raise Error(SEVERAL_HOSTS.format(earlier.accounts[0].boot_id, boot.accounts[0].boot_id))
+def _reboot_event(earlier: _BootLogs, boot: _BootLogs, is_one_host: bool) -> HistoryEvent:
+    """Return the reboot between two boots. Its size is None if the boots seem to overlap."""
+    down_ns = boot.corrected_first_ns - earlier.last_ns
+    if max(boot.first_ns, boot.corrected_first_ns) < earlier.last_ns and not is_one_host:
+        raise SeveralHosts.of_boots(earlier.logs[0].boot_id, boot.logs[0].boot_id)
     until_ns = earlier.last_ns + max(down_ns, 0)
-    return Happening(Kind.REBOOT, earlier.last_ns, until_ns, down_ns if down_ns >= 0 else None)
+    return HistoryEvent(
+        EventKind.REBOOT, earlier.last_ns, until_ns, down_ns if down_ns >= 0 else None
+    )
 
 
-def _touches(happening: Happening, span_ns: range) -> bool:
-    is_stepped_in = happening.is_step and happening.until_ns + (happening.size_ns or 0) in span_ns
-    ends_ns = happening.since_ns, happening.until_ns
+def _touches(event: HistoryEvent, span_ns: range) -> bool:
+    """Return whether an event overlaps a span, or is a step into the span."""
+    is_stepped_in = event.is_step and event.until_ns + (event.size_ns or 0) in span_ns
+    ends_ns = event.since_ns, event.until_ns
     return is_stepped_in or (min(ends_ns) < span_ns.stop and max(ends_ns) >= span_ns.start)
 
 
-def _within(happenings: list[Happening], span_ns: range) -> list[Happening]:
-    """With all that happened while the clock was stepped out of the span."""
-    steps = [i for i, h in enumerate(happenings) if h.is_step and _touches(h, span_ns)]
+def _in_span(events: list[HistoryEvent], span_ns: range) -> list[HistoryEvent]:
+    """Return the events in a span, and those while the clock was stepped out of it and back."""
+    steps = [i for i, event in enumerate(events) if event.is_step and _touches(event, span_ns)]
     between = range(steps[0], steps[-1]) if steps else ()
-    return [h for i, h in enumerate(happenings) if i in between or _touches(h, span_ns)]
+    return [event for i, event in enumerate(events) if i in between or _touches(event, span_ns)]
 
 
-def _streams(boot: _Boot) -> list[list[Happening]]:
-    """Each witness's happenings in order, less those that a better witness can judge."""
-    utc = boot.utc.account.in_order() if boot.utc else []
-    restarts = [happening for happening in utc if happening.kind == Kind.RESTART]
-    gaps = [happening for happening in utc if happening.kind == Kind.GAP]
-    asked = [boot.utc.asked] if boot.utc else []
+def _event_streams(boot: _BootLogs) -> list[list[HistoryEvent]]:
+    """Return each detector's events in order, without those that a better source can judge.
 
-    def is_news(happening: Happening, better: Sequence[Account]) -> bool:
-        if happening.kind == Kind.SLEW or (happening.is_step and happening.is_doubtful):
-            return not _was_watched(happening, better)
-        if happening.kind == Kind.RESTART and happening.size_ns is None:
-            is_told = any(_overlap(happening, other, LEAST_GAP_NS) for other in restarts)
-            return not (is_told or _was_watched(happening, asked))
-        is_clocks_gap = happening.kind == Kind.GAP and happening.clock
-        return not (is_clocks_gap and any(_is_about(happening, gap) for gap in gaps))
+    A slew or an uncertain step is left to the best clock that was recorded at the time. A clock's
+    guess at a restart is left to the UTC history, and so is a clock's gap that the whole host had.
+    Certain steps remain in every stream, for `_merge_streams` to match.
+    """
+    utc = boot.utc.log.in_order() if boot.utc else []
+    restarts = [event for event in utc if event.kind == EventKind.RESTART]
+    gaps = [event for event in utc if event.kind == EventKind.GAP]
+    polled = [boot.utc.polled] if boot.utc else []
+
+    def is_needed(event: HistoryEvent, better: Sequence[DetectorLog]) -> bool:
+        if event.kind == EventKind.SLEW or (event.is_step and event.is_uncertain):
+            return not _was_recorded(event, better)
+        if event.kind == EventKind.RESTART and event.size_ns is None:
+            is_duplicate = any(_overlap(event, other, LEAST_GAP_NS) for other in restarts)
+            return not (is_duplicate or _was_recorded(event, polled))
+        is_clocks_gap = event.kind == EventKind.GAP and event.clock
+        return not (is_clocks_gap and any(_is_same_gap(event, gap) for gap in gaps))
 
     streams = []
-    for number, account in enumerate(boot.accounts):
-        streams.append([h for h in account.in_order() if is_news(h, boot.clocks[:number])])
-        restarts += [happening for happening in streams[-1] if happening.kind == Kind.RESTART]
+    for number, log in enumerate(boot.logs):
+        streams.append(
+            [event for event in log.in_order() if is_needed(event, boot.clocks[:number])]
+        )
+        restarts += [event for event in streams[-1] if event.kind == EventKind.RESTART]
     return streams
 
 
-def _was_watched(happening: Happening, accounts: Sequence[Account]) -> bool:
-    """At either end, as a step may put the other among times that the clock never showed."""
-    ends_ns = happening.since_ns, happening.until_ns
-    return any(ns in times for account in accounts for times in account.watched for ns in ends_ns)
+def _was_recorded(event: HistoryEvent, logs: Sequence[DetectorLog]) -> bool:
+    """Return whether any of the logs has data at either end of an event.
+
+    One end is enough, because a step may put the other at a time that the clock never showed.
+    """
+    ends_ns = event.since_ns, event.until_ns
+    return any(ns in times for log in logs for times in log.recorded for ns in ends_ns)
 
 
-def _overlap(a: Happening, b: Happening, slack_ns: int) -> bool:
+def _overlap(a: HistoryEvent, b: HistoryEvent, slack_ns: int) -> bool:
+    """Return whether two events overlap, or are at most `slack_ns` apart."""
     return max(a.since_ns, b.since_ns) - min(a.until_ns, b.until_ns) <= slack_ns
 
 
-def _is_about(gap: Happening, wider: Happening) -> bool:
-    """A clock takes a moment to begin again after the daemon has."""
+def _is_same_gap(gap: HistoryEvent, wider: HistoryEvent) -> bool:
+    """Return whether a clock's gap is explained by a gap of the host.
+
+    The clock's gap may be a little longer, as sampling resumes shortly after the daemon starts.
+    """
     assert gap.size_ns and wider.size_ns
     return _overlap(gap, wider, 0) and gap.size_ns <= wider.size_ns + 2 * LEAST_GAP_NS
 
 
-def _merged(streams: Sequence[list[Happening]]) -> Iterator[Happening]:
-    """By time, which rises between steps. All that saw a step pass it together."""
+def _merge_streams(streams: Sequence[list[HistoryEvent]]) -> Iterator[HistoryEvent]:
+    """Merge the streams in order of time, and yield only the most precise report of each step.
+
+    Times rise only between steps. So when one stream reaches a step, every other stream that has
+    the same step is first advanced to it, and all pass it together.
+    """
     queues = [collections.deque(stream) for stream in streams]
     while queues := [queue for queue in queues if queue]:
         earliest = min(queues, key=lambda queue: queue[0].time_ns)
-        happening = earliest.popleft()
-        twins = [happening]
-        for queue in queues if happening.is_step else ():
-            leading = list(itertools.takewhile(lambda h: not h.is_step, queue))
+        event = earliest.popleft()
+        duplicates = [event]
+        for queue in queues if event.is_step else ():
+            leading = list(itertools.takewhile(lambda event: not event.is_step, queue))
             if queue is earliest or len(leading) == len(queue):
                 continue
-            if _overlap(happening, queue[len(leading)], _STEP_SLACK_NS):
+            if _overlap(event, queue[len(leading)], _STEP_SLACK_NS):
                 yield from (queue.popleft() for _ in leading)
-                twins.append(queue.popleft())
-        yield min(twins, key=_vagueness)
+                duplicates.append(queue.popleft())
+        yield min(duplicates, key=_imprecision)
 
 
-def _vagueness(step: Happening) -> tuple[bool, bool, int]:
-    return step.size_ns is None, step.is_rough, step.until_ns - step.since_ns
+def _imprecision(step: HistoryEvent) -> tuple[bool, bool, int]:
+    """Return a sort key that puts the most precise report of a step first."""
+    return step.size_ns is None, step.is_estimate, step.until_ns - step.since_ns

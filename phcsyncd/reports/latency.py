@@ -1,73 +1,356 @@
-"""Gathers delays, and gives their statistics: of all, by group, and of the worst rows.
+"""Makes the report of `latency`: percentiles, a histogram, groups, the slowest rows and a plot.
 
-Exact percentiles of many integers, in eight bytes each and with no sorting.
+`measure_latency` checks the options and reads the inputs, and `delays.py` turns their rows into
+batches of delays. Each batch is added to up to three collectors: `DelayGroups` for the statistics,
+`SlowestRows` for --worst, and `DelayPeaks` for --plot. The loops over rows are in C. Every delay is
+kept, so the percentiles are exact.
 """
 
 import bisect
+import contextlib
 import heapq
+import math
 import mmap
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Generator, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from phcsyncd.answers import NO_TIME
-from phcsyncd.convert.tables import Labels, as_label
+from phcsyncd.convert import inputs
+from phcsyncd.convert.clocks import (
+    REALTIME,
+    UTC,
+    Axes,
+    choose_opener,
+    clock_files,
+    open_aligned_stores,
+)
+from phcsyncd.convert.converter import Findings, InputSettings
+from phcsyncd.convert.outputs import open_output
+from phcsyncd.convert.resolution import StampFormat
+from phcsyncd.convert.tables import InputTable, Labels, TableOptions, as_label
+from phcsyncd.convert.window import WindowOptions
+from phcsyncd.errors import Error, OptionError, printable
+from phcsyncd.formats.codec import CaptureFormat, IntervalFormat
+from phcsyncd.formats.input_file import Dialect
+from phcsyncd.history.runs import Warn
 from phcsyncd.native import bulk
-from phcsyncd.reports.delays import Delays
+from phcsyncd.reader.alignment import AlignedStores
+from phcsyncd.reports.delays import DelayBatch, DelayEnd, DelayMeter, interval_batches
+from phcsyncd.reports.figures import (
+    check_plot_path,
+    date_of,
+    kind_of,
+    new_figure,
+    save,
+    show_dates,
+    show_legend,
+)
 
-#: So much gets pages of its own. On the heap, the holes beside it would add an eighth.
-_PIECE_BYTES = 1 << 16
-#: A pass over the values counts them into up to 2 to this many bins.
+#: The percentiles that are reported, in ten-thousandths.
+PERCENTILES = {"min": 0, "p50": 5000, "p90": 9000, "p99": 9900, "p99.9": 9990, "max": 10_000}
+#: The most bins of the histogram, apart from the two for its tails.
+MAX_BINS = 16
+#: The most values that the --by column may have, and the most rows that --worst may ask for.
+MAX_GROUPS = 16_384
+MAX_WORST = 10_000
+#: The name that is shown for the group whose cells are blank.
+BLANK_LABEL = "(blank)"
+
+
+class LatencyRequest(NamedTuple):
+    """The options of `latency`. The command's help describes each."""
+
+    paths: Sequence[str]
+    start: str
+    end: str
+    clock: str | None
+    start_clock: str | None
+    end_clock: str | None
+    clock_column: str | None
+    start_clock_column: str | None
+    end_clock_column: str | None
+    to: str
+    unit: str | None
+    resolution_ns: int | None
+    by: str | None
+    worst_count: int | None
+    plot_path: str | None
+    allow_blank: bool
+    delimiter: str | None
+    header_line: int | None
+    layout: str | None
+    history_paths: Sequence[str]
+    align_path: str | None
+    near_ns: int | None
+    within_ns: int | None
+    since_ns: int | None
+    until_ns: int | None
+    runtime_dir: str
+    #: The file of --align, once `measure_latency` has opened it.
+    alignment: AlignedStores | None = None
+
+    @property
+    def ends(self) -> list[DelayEnd]:
+        """The start and the end, each with its clock or its column of clocks."""
+        return [
+            self._end(self.start, self.start_clock, self.start_clock_column),
+            self._end(self.end, self.end_clock, self.end_clock_column),
+        ]
+
+    @property
+    def window(self) -> WindowOptions:
+        """The options that say when the stamps were taken, which apply only if times are dates."""
+        window = WindowOptions(self.near_ns, self.within_ns, self.since_ns, self.until_ns)
+        return window if self.has_dates else WindowOptions()
+
+    @property
+    def has_dates(self) -> bool:
+        """Whether times are dates. They are not on an alignment to a free-running counter."""
+        return not self.alignment or self.alignment.has_dates
+
+    def _end(self, column: str, clock: str | None, clock_column: str | None) -> DelayEnd:
+        """Return one end. An option for that end takes precedence over an option for both."""
+        if clock and clock_column:
+            raise OptionError(f"give {column} a clock or a column of clocks, but not both")
+        if not (clock or clock_column):
+            clock, clock_column = self.clock, None if self.clock else self.clock_column
+        return DelayEnd(column, clock, clock_column)
+
+
+class HistogramBin(NamedTuple):
+    """The number of delays from `from_ns` up to, but not including, `to_ns`."""
+
+    from_ns: int
+    to_ns: int
+    rows: int
+
+
+class DelayStatistics(NamedTuple):
+    """The statistics of some delays. `latency --json` prints these fields.
+
+    The fields about bounds are None if the delays have no bounds.
+    """
+
+    rows: int
+    skipped: int
+    #: The delay at each of `PERCENTILES`. It is empty if there are no rows.
+    delay_ns: Mapping[str, int]
+    bound_ns: Mapping[str, int] | None
+    negative: int
+    negative_beyond_bound: int | None
+    histogram: Sequence[HistogramBin]
+
+
+class SlowRow(NamedTuple):
+    """One of the rows with the longest delays. A longer delay compares as greater."""
+
+    delay_ns: int
+    #: The row's number among all delays, negated, so that the earlier row wins a tie.
+    precedence: int
+    bound_ns: int | None
+    start_ns: int | None
+    place: str
+    group: str | None
+
+
+class LatencyReport(NamedTuple):
+    """The result of `latency`."""
+
+    #: The statistics of all rows. They count no rows if the stamps of every row failed to convert.
+    whole: DelayStatistics
+    #: The statistics for each value of the --by column.
+    by_name: Mapping[str, DelayStatistics]
+    #: The rows that --worst asked for, the longest delay first.
+    worst: Sequence[SlowRow]
+    #: Whether the rows' start times are dates.
+    has_dates: bool
+    #: How many stamps should have got a time, but did not.
+    untimed: int
+
+
+def measure_latency(
+    request: LatencyRequest, warn: Warn, progress: inputs.ReadProgress | None = None
+) -> LatencyReport:
+    """Measure the delays in the requested files, draw any plot, and return the statistics."""
+    paths, history_paths = inputs.split_histories(request.paths, request.history_paths)
+    request = request._replace(paths=paths, history_paths=history_paths)
+    _check_request(request, warn)
+    request = _with_alignment(request, warn)
+    dialect = Dialect(request.delimiter, request.header_line, request.layout)
+    settings = InputSettings(request.window, request.to)
+    files = inputs.InputFiles(request.paths, dialect, settings, progress=progress)
+    try:
+        return inputs.read_in_passes(files, partial(_measure_pass, request, warn))
+    except _NothingConverted as failure:
+        return LatencyReport(statistics_of([]), {}, [], request.has_dates, failure.untimed)
+
+
+class _NothingConverted(Exception):
+    """No row has a delay, as stamps got no time. Raising this discards the plot's output file."""
+
+    def __init__(self, untimed: int) -> None:
+        self.untimed = untimed
+
+
+def _check_request(request: LatencyRequest, warn: Warn) -> None:
+    """Refuse options that conflict, and inputs that are missing, before any file is read."""
+    if not request.paths:
+        raise OptionError("give a FILE of stamps, beside the histories")
+    if request.clock_column not in {None, "", *(end.clock_column for end in request.ends)}:
+        raise OptionError("both columns have a clock, so --clock-column is for neither")
+    for column, clock, _ in request.ends if request.to == UTC and not request.align_path else ():
+        if clock == REALTIME:
+            raise OptionError(
+                f"{column} is {REALTIME}, so nothing says how far it is from UTC; on the host that "
+                f"took it, convert stamps with --to utc, and give that column no clock; or give it "
+                f"the clock {UTC} if it is exact; or leave out --to if both ends are this host's"
+            )
+    if request.plot_path is not None:
+        check_plot_path(request.plot_path)
+    inputs.check_paths(request.paths, warn)
+
+
+def _with_alignment(request: LatencyRequest, warn: Warn) -> LatencyRequest:
+    """Return the request with the file of --align opened, if there is one."""
+    if request.align_path is None:
+        return request
+    stores = open_aligned_stores(request.align_path, request.to, request.window, warn)
+    if stores.has_dates:
+        return request._replace(alignment=stores)
+    for end in (end for end in request.ends if end.clock == REALTIME):
+        raise Error(
+            f"{end.column} is {REALTIME}, but the alignment knows no system clock; "
+            "align with the hosts' --history"
+        )
+    return request._replace(alignment=stores)
+
+
+def _measure_pass(request: LatencyRequest, warn: Warn, files: inputs.InputPass) -> LatencyReport:
+    """Read all inputs once and return the report. This is called again if a wrap was misjudged."""
+    findings, groups = Findings(request.allow_blank), DelayGroups()
+    worst, peaks = SlowestRows(request.worst_count or 0), DelayPeaks(request.has_dates)
+    with contextlib.ExitStack() as stack:
+        if request.plot_path:
+            read = [*request.paths, *clock_files(request.history_paths, request.align_path, warn)]
+            out = stack.enter_context(open_output(request.plot_path, read, "--plot"))
+        batches = _read_delays(request, files, findings, warn)
+        with inputs.naming_the_file(findings), contextlib.closing(batches):
+            for delays in batches:
+                groups.add(delays)
+                if request.worst_count:
+                    worst.add(delays, findings.prefix)
+                if request.plot_path:
+                    peaks.add(delays)
+        for line in findings.summary() if findings.untimed else findings.warnings:
+            warn(line)
+        whole, named = statistics_of(groups.every), groups.by_name()
+        if not whole.rows:
+            if findings.untimed:
+                raise _NothingConverted(findings.untimed)
+            raise Error(f"{', '.join(request.paths):.200} has no rows of data with both stamps")
+        if request.plot_path:
+            _plot(peaks, groups.every, named, out, kind_of(request.plot_path))
+    if pair := groups.lookalikes():
+        warn(
+            "{!r:.64} and {!r:.64} are two groups; if they are one, spell them alike".format(*pair)
+        )
+    by_name = {name: statistics_of([group]) for name, group in named.items()}
+    return LatencyReport(whole, by_name, worst.rows, request.has_dates, findings.untimed)
+
+
+def _read_delays(
+    request: LatencyRequest, files: inputs.InputPass, findings: Findings, warn: Warn
+) -> Generator[DelayBatch, None, None]:
+    """Yield the delays of each input in turn, and refuse options that its format can't use."""
+    meter = None
+    stated = StampFormat(request.unit, request.resolution_ns)
+    table_options = TableOptions(stated, Axes(request.to, request.runtime_dir, request.alignment))
+    is_clocked = (
+        any(end.is_raw for end in request.ends) or request.history_paths or request.alignment
+    )
+    for file, codec, settings in files.open_each(findings):
+        if isinstance(codec, CaptureFormat):
+            raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
+        if not isinstance(codec, IntervalFormat):
+            if meter is None:
+                opener = choose_opener(
+                    request.alignment, request.history_paths, request.runtime_dir, warn
+                )
+                meter = DelayMeter(request.ends, opener, request.by, table_options, findings)
+            yield from meter.measure(InputTable(file, codec, settings))
+        elif is_clocked or request.window.is_stated or request.to == UTC:
+            raise Error(codec.no_wall_time)
+        elif stated != StampFormat():
+            raise Error(f"{file.name} is a {codec.name}, so --unit and --resolution are not for it")
+        elif request.by:
+            raise Error(f"{file.name} is a {codec.name}, which has no column for --by")
+        else:
+            yield from interval_batches(
+                codec.read(file, request.start, request.end, findings.reject)
+            )
+
+
+# Exact percentiles
+
+#: Data of this size is moved to pages of its own. On the heap, fragmentation would add an eighth.
+_CHUNK_BYTES = 1 << 16
+#: The limits on the base-2 logarithm of the number of bins in one pass over the values.
 _LEAST_BIN_BITS, _MOST_BIN_BITS = 4, 16
 
 
-class Pile:
-    """Keeps int64s."""
+class IntegerBuffer:
+    """A growing store of 64-bit integers, which needs little more than eight bytes for each."""
 
     def __init__(self) -> None:
         self._full: list[mmap.mmap] = []
         self._open = bytearray()
 
     def add(self, values: memoryview) -> None:
+        """Append values. Once enough have gathered, whole pages of them move to a new mapping."""
         self._open += values
-        if len(self._open) >= _PIECE_BYTES:
+        if len(self._open) >= _CHUNK_BYTES:
             size = len(self._open) // mmap.PAGESIZE * mmap.PAGESIZE
             self._full.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
             self._full[-1][:] = memoryview(self._open)[:size]
             self._open = self._open[size:]
 
     @property
-    def pieces(self) -> list[memoryview]:
-        return [*(memoryview(piece) for piece in self._full), memoryview(self._open)]
+    def chunks(self) -> list[memoryview]:
+        return [*(memoryview(chunk) for chunk in self._full), memoryview(self._open)]
 
 
-class Ranks:
-    """Finds a rank by counting the values into bins, and then those of its bin into finer ones."""
+class RankFinder:
+    """Finds exact percentiles of many integers, without sorting or copying them.
 
-    def __init__(self, piles: Sequence[Pile]) -> None:
-        self._pieces = [piece for pile in piles for piece in pile.pieces if piece]
-        outlines = [
-            bulk.column_statistics(bulk.view(piece, "q"), NO_TIME) for piece in self._pieces
+    It counts the values into bins, and then counts the bin that holds the rank into finer bins,
+    until a bin holds a single value.
+    """
+
+    def __init__(self, buffers: Sequence[IntegerBuffer]) -> None:
+        self._chunks = [chunk for buffer in buffers for chunk in buffer.chunks if chunk]
+        statistics = [
+            bulk.column_statistics(bulk.view(chunk, "q"), NO_TIME) for chunk in self._chunks
         ]
-        self.count = sum(outline.present for outline in outlines)
-        self.least = min((outline.least for outline in outlines), default=0)
-        self.most = max((outline.most for outline in outlines), default=0)
+        self.count = sum(time_statistics.present for time_statistics in statistics)
+        self.least = min((time_statistics.least for time_statistics in statistics), default=0)
+        self.most = max((time_statistics.most for time_statistics in statistics), default=0)
         self._bits = min(max(self.count.bit_length() - 4, _LEAST_BIN_BITS), _MOST_BIN_BITS)
-        # Most ranks lie in the same few bins.
+        # Most ranks lie in the same few bins, so the counts are cached.
         self._below = cache(self.below)
 
     def percentile(self, ten_thousandths: float) -> int:
-        """By nearest rank, so that it is a value that was seen."""
+        """Return a percentile by the nearest-rank method, so that it is one of the values."""
         rank = max(int(-(-self.count * ten_thousandths // 10_000)), 1)
         if rank in (1, self.count):
             return self.least if rank == 1 else self.most
         low, span = self.least, self.most - self.least
         lowest = self._below(low, 1, min(span + 1, 1 << self._bits))
-        if rank <= lowest[-1]:  # as all but a few outliers usually are
+        if rank <= lowest[-1]:  # this pass is exact, and often covers the rank
             return low + bisect.bisect_left(lowest, rank) - 1
         while span:
             shift = (span.bit_length() - 1) // self._bits * self._bits
@@ -77,45 +360,24 @@ class Ranks:
         return low
 
     def below(self, low: int, width: int, bins: int) -> Sequence[int]:
-        """How many values are less than each of the bins' edges."""
+        """Return how many values are less than each edge of some equal bins that begin at `low`."""
         counts = array("Q", bytes(8 * bins))
-        under = sum(bulk.count_bins(piece, low, width, counts) for piece in self._pieces)
+        under = sum(bulk.count_bins(chunk, low, width, counts) for chunk in self._chunks)
         return array("Q", accumulate(counts, initial=under))
 
 
-#: In ten-thousandths.
-PERCENTILES = {"min": 0, "p50": 5000, "p90": 9000, "p99": 9900, "p99.9": 9990, "max": 10_000}
-MAX_BINS = 16
-MAX_GROUPS = 16_384
-MAX_WORST = 10_000
-#: How people are shown the group whose cells are blank.
-BLANK_LABEL = "(blank)"
+# Collecting delays
 
 
-class Bin(NamedTuple):
-    from_ns: int
-    to_ns: int
-    rows: int
+class DelayGroup:
+    """The delays and bounds of one group of rows.
 
-
-class Statistics(NamedTuple):
-    """`latency --json` prints these fields. Those about bounds are None if there are none."""
-
-    rows: int
-    skipped: int
-    #: By the names of PERCENTILES; empty if there are no rows.
-    delay_ns: Mapping[str, int]
-    bound_ns: Mapping[str, int] | None
-    negative: int
-    negative_beyond_bound: int | None
-    histogram: Sequence[Bin]
-
-
-class Group:
-    """Every delay and bound is kept, so that percentiles are exact: 16 bytes a row."""
+    All are kept, at 16 bytes a row, so that percentiles are exact. `length` also counts the rows
+    that have no delay.
+    """
 
     def __init__(self) -> None:
-        self.delays_ns, self.bounds_ns = Pile(), Pile()
+        self.delays_ns, self.bounds_ns = IntegerBuffer(), IntegerBuffer()
         self.length = self.negative = self.negative_beyond_bound = 0
 
     def add(self, delays_ns: memoryview, bounds_ns: memoryview) -> None:
@@ -126,14 +388,15 @@ class Group:
         self.negative_beyond_bound += beyond_bound
 
 
-class Groups:
-    """By the delays' labels. With none, there is one group."""
+class DelayGroups:
+    """Sorts delays into groups by the --by column. Without that column, there is one group."""
 
     def __init__(self) -> None:
         self._labels = Labels("--by", MAX_GROUPS)
-        self._groups: dict[int, Group] = defaultdict(Group)
+        self._groups: dict[int, DelayGroup] = defaultdict(DelayGroup)
 
-    def add(self, delays: Delays) -> None:
+    def add(self, delays: DelayBatch) -> None:
+        """Add each delay of a batch to its group."""
         if not delays.labels:
             self._groups[-1].length += delays.length
             self._groups[-1].add(delays.delay_ns, delays.bound_ns)
@@ -150,67 +413,63 @@ class Groups:
             )
 
     @property
-    def every(self) -> list[Group]:
+    def every(self) -> list[DelayGroup]:
         return list(self._groups.values())
 
-    def by_name(self) -> dict[str, Group]:
-        """In order, with 9 before 10."""
+    def by_name(self) -> dict[str, DelayGroup]:
+        """Return the groups of the --by column in natural order, with 9 before 10."""
         named = {name: self._groups[code] for code, name in enumerate(self._labels.names)}
-        return {name: named[name] for name in sorted(named, key=_natural)}
+        return {name: named[name] for name in sorted(named, key=_natural_key)}
 
     def lookalikes(self) -> tuple[str, str] | None:
+        """Return two groups' names that may be spellings of one value, if there are any."""
         return self._labels.lookalikes()
 
 
-def _natural(name: str) -> str:
+def _natural_key(name: str) -> str:
+    """Return a sort key in which each run of digits compares as a number."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
-class Slow(NamedTuple):
-    """One of the worst rows. The greater is the worse, or in a tie the earlier."""
+class SlowestRows:
+    """Keeps the `count` rows with the longest delays, in a heap."""
 
-    delay_ns: int
-    precedence: int
-    bound_ns: int | None
-    start_ns: int | None
-    place: str
-    group: str | None
-
-
-class Worst:
     def __init__(self, count: int) -> None:
-        self._count, self._seen = count, 0
-        self._heap: list[Slow] = []
+        self._count, self._row_count = count, 0
+        self._heap: list[SlowRow] = []
 
-    def add(self, delays: Delays, prefix: str) -> None:
-        """`prefix` names the file, if there are several."""
+    def add(self, delays: DelayBatch, prefix: str) -> None:
+        """Keep a batch's rows that are among the slowest. `prefix` names the file, if needed."""
         heap, delays_ns = self._heap, delays.delay_ns
-        beaten_ns = heap[0].delay_ns if len(heap) == self._count else NO_TIME
+        threshold_ns = heap[0].delay_ns if len(heap) == self._count else NO_TIME
         for i in heapq.nlargest(
-            self._count, bulk.rows_above(delays_ns, beaten_ns), delays_ns.__getitem__
+            self._count, bulk.rows_above(delays_ns, threshold_ns), delays_ns.__getitem__
         ):
             row = delays.rows[i]
-            slow = Slow(
+            slow = SlowRow(
                 delays_ns[i],
-                -self._seen - i,
+                -self._row_count - i,
                 delays.bound_ns[i] if delays.bound_ns else None,
                 delays.start_ns[row] if delays.start_ns else None,
                 prefix + delays.where(row),
                 as_label(delays.labels[row]) if delays.labels else None,
             )
             (heapq.heappush if len(heap) < self._count else heapq.heappushpop)(heap, slow)
-        self._seen += len(delays_ns)
+        self._row_count += len(delays_ns)
 
     @property
-    def rows(self) -> list[Slow]:
+    def rows(self) -> list[SlowRow]:
         return sorted(self._heap, reverse=True)
 
 
-def statistics(groups: Sequence[Group]) -> Statistics:
-    """Of them all together."""
-    delays, bounds = Ranks([g.delays_ns for g in groups]), Ranks([g.bounds_ns for g in groups])
+def statistics_of(groups: Sequence[DelayGroup]) -> DelayStatistics:
+    """Return the statistics of some groups taken together."""
+    delays, bounds = (
+        RankFinder([g.delays_ns for g in groups]),
+        RankFinder([g.bounds_ns for g in groups]),
+    )
     bound_ns = {n: bounds.percentile(PERCENTILES[n]) for n in ("p50", "max") if bounds.count}
-    return Statistics(
+    return DelayStatistics(
         rows=delays.count,
         skipped=sum(group.length for group in groups) - delays.count,
         delay_ns={
@@ -223,13 +482,13 @@ def statistics(groups: Sequence[Group]) -> Statistics:
     )
 
 
-def histogram(delays: Ranks) -> list[Bin]:
-    """Even bins of a round width over the middle 98%, and one more for each tail."""
+def histogram(delays: RankFinder) -> list[HistogramBin]:
+    """Return equal bins of a round width over the middle 98%, and one more bin for each tail."""
     low, high = delays.percentile(100), delays.percentile(9900)
     widths = (digit * 10**power for power in range(20) for digit in (1, 2, 5))
     width = next(w for w in widths if high // w - low // w < MAX_BINS)
     edges = list(range(low // width * width, high + width + 1, width))
-    # The first edge may lie below what 64 bits hold, so it is counted from the second.
+    # The first edge may be too low for 64 bits to hold. Counting then starts at the second.
     below = [0] if edges[0] <= NO_TIME else []
     below += delays.below(edges[len(below)], width, len(edges) - len(below) - 1)
     if delays.least < edges[0]:
@@ -237,5 +496,114 @@ def histogram(delays: Ranks) -> list[Bin]:
     if delays.most >= edges[-1]:
         edges, below = [*edges, delays.most + 1], [*below, delays.count]
     return [
-        Bin(a, b, m - n) for (a, b), (n, m) in zip(pairwise(edges), pairwise(below), strict=True)
+        HistogramBin(a, b, m - n)
+        for (a, b), (n, m) in zip(pairwise(edges), pairwise(below), strict=True)
     ]
+
+
+# The plot
+
+#: Between this many points and twice as many are drawn, however long the log.
+POINTS = 2000
+#: Only the groups with the longest tails are drawn.
+MAX_CURVES = 9
+_POINTS_A_DECADE = 8
+#: If the delays' range exceeds this many times their median, the axes are logarithmic.
+_MOST_LINEAR = 20
+
+
+class _DelayPeak(NamedTuple):
+    delay_ns: int
+    #: The row's start time, or its number if the log has no times.
+    position: int
+
+
+class DelayPeaks:
+    """Keeps the longest delay of every `stride` rows, for the plot.
+
+    The stride doubles whenever there are twice `POINTS` points, so memory stays bounded.
+    """
+
+    def __init__(self, has_dates: bool = True) -> None:
+        self.has_dates = has_dates
+        self.points: list[_DelayPeak] = []
+        self.stride, self.has_times, self._row_count = 1, True, 0
+
+    def add(self, delays: DelayBatch) -> None:
+        """Add a batch, whose first rows may complete the last point."""
+        done = 0
+        while done < len(delays.delay_ns):
+            if len(self.points) == 2 * POINTS and not self._row_count % self.stride:
+                self.points = list(map(max, self.points[::2], self.points[1::2]))
+                self.stride *= 2
+            filled = self._row_count % self.stride
+            some_ns = delays.delay_ns[done : done + self.stride - filled]
+            most_ns = bulk.column_statistics(some_ns, NO_TIME).most
+            i = bulk.rows_above(some_ns, most_ns - 1)[0]
+            self.has_times = bool(delays.start_ns)
+            position = (
+                delays.start_ns[delays.rows[done + i]]
+                if self.has_times
+                else self._row_count + i + 1
+            )
+            peak = _DelayPeak(most_ns, position)
+            self.points.append(max(peak, self.points.pop()) if filled else peak)
+            done, self._row_count = done + len(some_ns), self._row_count + len(some_ns)
+
+
+def _plot(
+    peaks: DelayPeaks,
+    every: Sequence[DelayGroup],
+    by_name: Mapping[str, DelayGroup],
+    out: BinaryIO,
+    kind: str,
+) -> None:
+    """Draw the longest delays over time, and below them the percentiles out to the tail."""
+    figure = new_figure()
+    over_time, tail = figure.subplots(2)
+    as_place = (date_of if peaks.has_dates else _seconds) if peaks.has_times else int
+    places = [as_place(position) for _, position in peaks.points]
+    over_time.plot(places, [delay_ns / 1000 for delay_ns, _ in peaks.points], ".", markersize=3)
+    longest = f"longest of each {peaks.stride} rows" if peaks.stride > 1 else "delay"
+    over_time.set(ylabel=f"{longest} (µs)", xlabel="entry")
+    if peaks.has_times and peaks.has_dates:
+        show_dates(over_time)
+    elif peaks.has_times:
+        over_time.set(xlabel="the reference's counter (s)")
+
+    whole = RankFinder([group.delays_ns for group in every])
+    tail.plot(*_tail_curve(whole), color="black", label="all")
+    groups = [(name, group.delays_ns) for name, group in by_name.items()]
+    groups.sort(key=lambda pair: -RankFinder([pair[1]]).percentile(9900))
+    for name, buffer in groups[:MAX_CURVES]:
+        # The leading space is needed because matplotlib omits a label that begins with _.
+        tail.plot(
+            *_tail_curve(RankFinder([buffer])),
+            linewidth=1,
+            label=f" {printable(name) or BLANK_LABEL:.40}",
+        )
+    nines = range(1, len(str(whole.count)))
+    tail.set(xscale="log", xlabel="percentile", ylabel="delay (µs)")
+    labels = [f"{100 - 10 ** (2 - n):.{max(n - 2, 0)}f}" for n in nines]
+    tail.set_xticks([1, 2, *(10**n for n in nines)], ["0", "50", *labels])
+    tail.minorticks_off()
+    median_ns = max(abs(whole.percentile(5000)), 1)
+    for axes in (over_time, tail) if whole.most - whole.least > _MOST_LINEAR * median_ns else ():
+        if whole.least > 0:
+            axes.set_yscale("log")
+        else:
+            axes.set_yscale("symlog", linthresh=median_ns / 1000)
+    if groups:
+        show_legend(tail)
+    save(figure, out, kind)
+
+
+def _seconds(time_ns: int) -> float:
+    return time_ns / 1e9
+
+
+def _tail_curve(delays: RankFinder) -> tuple[list[float], list[float]]:
+    """Return values of N on a logarithmic scale, and the delay in µs that one row in N exceeds."""
+    steps = math.ceil(math.log10(delays.count) * _POINTS_A_DECADE) + 1 if delays.count else 0
+    one_in = [10 ** (step / _POINTS_A_DECADE) for step in range(steps)]
+    return one_in, [delays.percentile(10_000 - 10_000 / n) / 1000 for n in one_in]

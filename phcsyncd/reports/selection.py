@@ -1,0 +1,300 @@
+"""Selects the part of a history that a report works on: its hosts, its clocks and its span.
+
+A `Selection` holds the options that every `history` command takes. `export_selection` writes the
+selected part to a file, and the other reports open it and read it.
+
+Selecting UTC periods by a span needs care, because the span is in system time, which may have been
+stepped. `blocks_by_boot` returns each boot's periods in the order of CLOCK_MONOTONIC_RAW ("RAW"),
+which is never stepped, and `period_ranges` joins similar periods so that long spans are quick to
+process.
+"""
+
+import bisect
+import itertools
+import operator
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+from phcsyncd.convert.outputs import open_output
+from phcsyncd.errors import Error
+from phcsyncd.history.catalogue import History, is_state_dir
+from phcsyncd.history.export import Exported, export
+from phcsyncd.history.hosts import Host
+from phcsyncd.history.resolver import (
+    SelectedHost,
+    check_one_host,
+    check_one_machine,
+    device_named,
+    select_hosts,
+)
+from phcsyncd.history.runs import StoredRun, Warn
+from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.history.utc_records import PeriodBlock
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
+from phcsyncd.units import NS_PER_S, format_iso
+from phcsyncd.utc.period import UtcPeriod
+
+#: A running daemon's history is never further behind the present than this.
+RECORDING_LAG_NS = 3 * NS_PER_S
+#: What is shown for a clock whose runs have lost their description, and for a host with no name.
+UNKNOWN_NAME = "(unknown)"
+EMPTY_SPAN = "the history holds nothing in that span of time; see `phcsyncd history info`"
+
+
+class Selection(NamedTuple):
+    """The part of a history that the user asked for. None is an end that was not given."""
+
+    paths: Sequence[str]
+    #: The values of --clock. If there are none, every clock of every host is selected.
+    names: Sequence[str] = ()
+    since_ns: int | None = None
+    until_ns: int | None = None
+
+    @property
+    def span_ns(self) -> range:
+        """The selected times, including both ends."""
+        return range(self.since_ns or 0, 2**63 if self.until_ns is None else self.until_ns + 1)
+
+    def open(self, warn: Warn) -> tuple[History, list[SelectedHost]]:
+        """Open the history, and return it with the hosts that the names select."""
+        history = History(self.paths, warn)
+        return history, select_hosts(history, history.utc, self.names, warn)
+
+
+def is_live(paths: Sequence[str]) -> bool:
+    """Return whether any path is a state directory, to which a daemon may still be writing."""
+    return any(map(is_state_dir, paths))
+
+
+def is_single_state_dir(paths: Sequence[str]) -> bool:
+    """Return whether the paths are a single state directory, which only one host has written."""
+    return len(set(paths)) == 1 and is_state_dir(paths[0])
+
+
+def no_history_message(paths: Sequence[str]) -> str:
+    """Return the error message for paths that hold no history."""
+    names = " or ".join(paths)
+    if not any(map(os.path.isdir, paths)):
+        return f"no valid record is left in {names}; use another copy, or export again"
+    return f"there is no history yet in {names}; is it the daemon's --state-dir?"
+
+
+def format_iso_ms(time_ns: int) -> str:
+    """Return a time in ISO 8601, truncated to the millisecond."""
+    return format_iso(time_ns)[:-6] + "Z"
+
+
+# Exporting a selection
+
+
+def export_selection(selection: Selection, output_path: str, warn: Warn) -> Exported:
+    """Write the selected clocks and UTC periods to one portable file, and return the counts.
+
+    The file is not created if the span holds nothing, and it may not replace one of the inputs.
+    """
+    history, hosts = selection.open(warn)
+    span_ns = selection.span_ns
+    own_runs = [_runs_to_export(history, host, warn) for host in hosts]
+    # Several names may select the same run, and one copy may be cut short where two names overlap.
+    runs = _longest_copies([run for own in own_runs for run in own])
+    if not (runs or any(host.utc.files for host in hosts)):
+        raise Error(no_history_message(history.paths))
+    utc = (
+        (
+            each.name,
+            _blocks_to_export(history.utc.of([each.name]), span_ns, _unrelated_boots(each, own)),
+        )
+        for host, own in zip(hosts, own_runs, strict=True)
+        for each in host.hosts
+    )
+    requested_ns = _requested_span(history, hosts, selection.since_ns, selection.until_ns)
+    inputs = {run.path for run in runs} | {file for host in hosts for file in host.utc.files}
+    with open_output(output_path, inputs) as out:
+        segments, periods = export(runs, out, span_ns, warn, utc, requested_ns)
+        if not (segments or periods):
+            raise Error(EMPTY_SPAN)
+    return Exported(segments, periods)
+
+
+def _requested_span(
+    history: History, hosts: Sequence[SelectedHost], since_ns: int | None, until_ns: int | None
+) -> tuple[int, int] | None:
+    """Return the span that an audit of the export must cover, or None if none was requested.
+
+    The export records this span, so that an audit counts missing time at either end as unwatched.
+    The span ends no later than the present. An end that the user left open is inherited from the
+    inputs, if they are exports that recorded a span.
+    """
+    utc = history.utc.of(each.name for host in hosts for each in host.hosts)
+    has_live = any(is_live(host.paths) for host in hosts)
+    if until_ns is not None or (has_live and since_ns is not None):
+        until_ns = min(until_ns or LATEST_NS, time.time_ns() - RECORDING_LAG_NS * has_live)
+    earlier_since_ns, earlier_until_ns = utc.requested_span()
+    since_ns, until_ns = since_ns or earlier_since_ns, until_ns or earlier_until_ns
+    if not (utc.files and (since_ns or until_ns)):
+        return None
+    return since_ns or EARLIEST_NS, until_ns or LATEST_NS
+
+
+def _blocks_to_export(
+    utc: UtcHistory, span_ns: range, boots_left_out: set[str]
+) -> Iterator[PeriodBlock]:
+    """Return the blocks of UTC periods in a span, except for those of some boots."""
+    ends_ns = span_ns.start, span_ns.stop - 1
+    return utc.blocks(*ends_ns, utc.boots(*ends_ns) - boots_left_out)
+
+
+def _unrelated_boots(host: Host, runs: Sequence[StoredRun]) -> set[str]:
+    """Return the boots whose UTC periods must not be exported with these runs.
+
+    Runs with no host name may come from several machines. A boot that is known only from inputs
+    that contribute none of the exported runs may be another machine's. A named host has no such
+    boots.
+    """
+    origins, every = {run.origin for run in runs}, [] if host.name else host.runs
+    ours = {run.description.boot_id for run in every if run.origin in origins}
+    return {run.description.boot_id for run in every} - ours
+
+
+def _runs_to_export(history: History, host: SelectedHost, warn: Warn) -> list[StoredRun]:
+    """Return a host's selected runs. Raise `Error` if a name covers several machines' devices."""
+    if host.names:
+        devices = [device_named(history, name, warn) for name in host.names]
+        return [run for device in devices for run in device.runs + device.unattributed]
+    whole = host.hosts[-1]
+    for clock in filter(None, whole.clocks):
+        check_one_host(whole.full_name(clock), whole.clocks[clock], warn)
+    check_one_machine(whole)
+    return host.runs
+
+
+def _longest_copies(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Return the runs, keeping only the longest of those that begin at the same record."""
+    longest: dict[tuple[str, int], StoredRun] = {}
+    for run in runs:
+        place = run.path, run.offset
+        longest[place] = max(longest.get(place, run), run, key=lambda each: each.length)
+    return list(longest.values())
+
+
+# The UTC periods of a span
+
+#: The kernel slews by at most a tenth, so a gain of over one part in this many must be a step.
+_STEP_DIVISOR = 8
+#: CLOCK_REALTIME and RAW are read at most about this far apart at each end of a period.
+PAIR_UNCERTAINTY_NS = 5000
+
+
+class SeveralHosts(Error):
+    """Two boots ran at the same time, so a history that was given as one host's is not."""
+
+    @classmethod
+    def of_boots(cls, boot_id: str, other_boot_id: str) -> Self:
+        return cls(
+            f"boots {boot_id:.40} and {other_boot_id:.40} ran at the same time, so these are "
+            "several hosts' histories; give one host's at a time with --history, or give each its "
+            "own name with HOST=PATH"
+        )
+
+
+class PeriodRange(NamedTuple):
+    """Consecutive UTC periods with one synchronisation status, on one side of a limit."""
+
+    #: The first period, extended to the end of the last.
+    whole: UtcPeriod
+    #: The first of the periods with the widest bound.
+    worst: UtcPeriod
+
+
+def blocks_by_boot(
+    history: UtcHistory, since_ns: int, until_ns: int
+) -> Iterator[tuple[str, Iterator[PeriodBlock]]]:
+    """Yield each boot's ID and blocks, from its first period in the span to its last.
+
+    All periods between those two are included, even if the system clock was stepped out of the span
+    for a time. Each boot's blocks must be consumed before the next boot is asked for.
+    """
+    by_boot = itertools.groupby(history.blocks(since_ns, until_ns), lambda block: block.boot_id)
+    for boot_id, blocks in by_boot:
+        yield boot_id, _with_periods_outside(history, blocks, range(since_ns, until_ns))
+
+
+def end_raw_ns(period: UtcPeriod) -> int:
+    """Return the RAW time at which a period ends."""
+    return period.raw_ns + period.length_ns
+
+
+def gained_ns(period: UtcPeriod) -> int:
+    """Return how much the system clock gained on RAW during a period."""
+    return period.until_ns - period.since_ns - period.length_ns
+
+
+def is_certainly_stepped(period: UtcPeriod) -> bool:
+    """Return whether the system clock gained or lost more in a period than any slew could cause."""
+    return abs(gained_ns(period)) > period.length_ns // _STEP_DIVISOR + PAIR_UNCERTAINTY_NS
+
+
+def join_periods(first: UtcPeriod, last: UtcPeriod) -> UtcPeriod:
+    """Return the first period, extended to the end of the last."""
+    return first._replace(length_ns=end_raw_ns(last) - first.raw_ns, until_ns=last.until_ns)
+
+
+def period_ranges(block: PeriodBlock, limit_ns: int) -> Iterator[PeriodRange]:
+    """Split a block wherever the status changes or the bound crosses the limit.
+
+    The work is done on whole columns, so that years of periods take seconds without NumPy.
+    """
+    bounds_ns, keys = block.column("bound_ns").tolist(), block.label_keys().tolist()
+    starts = {0, block.length}
+    if keys.count(keys[0]) < len(keys):
+        starts.update(_change_indices(keys))
+    if max(bounds_ns) > limit_ns:
+        starts.update(_change_indices(list(map(limit_ns.__lt__, bounds_ns))))
+    for start, stop in itertools.pairwise(sorted(starts)):
+        first = block.period(start)
+        if stop - start == 1:
+            yield PeriodRange(first, first)
+        else:
+            worst = block.period(bounds_ns.index(max(bounds_ns[start:stop]), start))
+            yield PeriodRange(join_periods(first, block.period(stop - 1)), worst)
+
+
+def _change_indices(values: list[int] | list[bool]) -> Iterator[int]:
+    """Return the index of each value that differs from the one before it."""
+    return itertools.compress(itertools.count(1), map(operator.ne, values, values[1:]))
+
+
+def _with_periods_outside(
+    history: UtcHistory, blocks: Iterator[PeriodBlock], span_ns: range
+) -> Iterator[PeriodBlock]:
+    """Yield one boot's blocks, adding those in which the clock was stepped out of the span.
+
+    Blocks are selected by system time. Without this, a step out of the span and back would hide
+    everything that happened between the two steps.
+    """
+    last = None
+    for block in blocks:
+        first = block.period(0)
+        while last and end_raw_ns(last) < first.raw_ns and last.until_ns not in span_ns:
+            found = None
+            for found in _blocks_between(history, last, first):
+                yield found
+            last = found.period(-1) if found else None
+        yield block
+        last = block.period(-1)
+
+
+def _blocks_between(history: UtcHistory, a: UtcPeriod, b: UtcPeriod) -> Iterator[PeriodBlock]:
+    """Yield the periods that follow `a` and precede `b` in RAW time, up to the next step."""
+    reach_ns = min(a.until_ns + b.raw_ns - end_raw_ns(a), 2**63 - 1)
+    next_raw_ns = end_raw_ns(a)
+    for block in history.blocks(a.until_ns, reach_ns, {a.boot_id}):
+        starts = block.column("raw_ns")
+        start, stop = (bisect.bisect_left(starts, ns) for ns in (next_raw_ns, b.raw_ns))
+        if start < stop:
+            if starts[start] > next_raw_ns > end_raw_ns(a):
+                return
+            yield block.cut(start, stop)
+            next_raw_ns = max(end_raw_ns(block.period(stop - 1)), starts[stop - 1] + 1)
