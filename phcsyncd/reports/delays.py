@@ -468,7 +468,7 @@ class DelayMeter:
     def _use_counts(
         self, bound_ns: memoryview, ends: list[ConvertedColumn], epochs: dict[int, DictionaryColumn]
     ) -> memoryview:
-        """Return the end times, adjusted in the rows whose delay can be taken from counts.
+        """Return the end times, adjusted in the rows whose delay is better taken from counts.
 
         Those rows have both stamps in one epoch of a free-running counter. Their end becomes the
         start plus the counted delay, and their entry in `bound_ns` is replaced.

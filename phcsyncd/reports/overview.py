@@ -389,10 +389,12 @@ def _draw_panels(
     ]
     if not rows:
         raise Error(EMPTY_SPAN)
-    heights = [1.3 if row == "events" else 3 for row in rows]
+    labels = [*_EVENT_ROWS, *(label for series in clocks for label in series.event_dates)]
+    event_rows = list(dict.fromkeys(labels))
+    heights = [len(event_rows) / 3 if row == "events" else 3 for row in rows]
     axes = figure.subplot_mosaic([[row] for row in rows], sharex=True, height_ratios=heights)
     if clocks:
-        _draw_clocks(axes["drift"], axes["bound"], axes["events"], clocks)
+        _draw_clocks(axes["drift"], axes["bound"], axes["events"], clocks, event_rows)
     if was_watched:
         _draw_utc(axes["utc"], utcs)
     if clocks and was_watched:
@@ -400,10 +402,10 @@ def _draw_panels(
     show_dates(axes[rows[-1]])
 
 
-def _draw_clocks(drift: Any, bound: Any, events: Any, clocks: Sequence[_ClockSeries]) -> None:
-    """Draw the panels of drift, bound and events, with one colour for each clock."""
-    labels = [*_EVENT_ROWS, *(label for series in clocks for label in series.event_dates)]
-    rows = list(dict.fromkeys(labels))
+def _draw_clocks(
+    drift: Any, bound: Any, events: Any, clocks: Sequence[_ClockSeries], rows: list[str]
+) -> None:
+    """Draw drift, bound and events, in one colour for each clock. `rows` has the events' labels."""
     for series in clocks:
         (line,) = drift.plot(series.dates, series.drifts_ppm, linewidth=1, label=series.label)
         bound.plot(series.dates, series.bounds_ns, linewidth=1, color=line.get_color())
