@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import click
 
 from phcsyncd.cli import options, progress, show
-from phcsyncd.cli.history_options import check_window
 from phcsyncd.convert import pipeline
 from phcsyncd.convert.clocks import Axes, OpenStore, choose_opener, clock_files, open_aligned_stores
 from phcsyncd.convert.converter import InputSettings
@@ -176,7 +175,7 @@ def command(**arguments: Any) -> None:
     A stamp is decimal or 0x, or on a PHC also seconds, a dot and up to nine digits.
     """
     given = _ConvertArguments(**arguments)
-    check_window(given.window)
+    options.check_window(given.window)
     if not (given.names or given.clock_column):
         raise click.UsageError("give --clock NAME, or for a table --clock-column COLUMN")
     texts, history_paths = split_histories(given.texts, given.history_paths)

@@ -7,7 +7,7 @@ import pytest
 
 from phcsyncd.history.catalogue import History
 from phcsyncd.model.burst import Settings
-from phcsyncd.reports.events import events
+from phcsyncd.reports.events import merge_events, read_device
 from tests.support import histories
 from tests.support.harness import ROOT, SIM, cli, wait_for
 from tests.support.time_daemons import StandInChronyd, utc_config
@@ -163,7 +163,8 @@ def test_ordinary_steering_is_no_slew(tmp_path, name):
         History(keep(tmp_path, world), pytest.fail).runs(),
         utc_of(tmp_path, pytest.fail),
     )
-    found = events([runs], utc, range(2**63), True, pytest.fail).happenings
+    clock = read_device(runs, range(2**63), pytest.fail)
+    found = merge_events([clock], utc, range(2**63), True).events
     assert [(h.since_ns - T0) / S for h in found] == near(_TRUE_SLEWS_S.get(name, []), 1)
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Status
-from phcsyncd.reports.latency import Pile, Ranks, histogram
+from phcsyncd.reports.latency import IntegerBuffer, RankFinder, histogram
 from tests.support.converting import HISTORY
 from tests.support.harness import cli, settled, simulated
 from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write
@@ -220,9 +220,9 @@ def test_a_plot_and_the_tables_keep_users_text_as_text(tmp_path):
 
 
 def ranks_of(values):
-    pile = Pile()
+    pile = IntegerBuffer()
     pile.add(memoryview(array("q", values)))
-    return Ranks([pile])
+    return RankFinder([pile])
 
 
 DELAYS = st.lists(st.integers(1 - 2**63, 2**63 - 1) | st.integers(-300, 300), min_size=1).map(
