@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from phcsyncd import system
-from phcsyncd.cli import history_options, options, progress, show
+from phcsyncd.cli import options, progress, show
 from phcsyncd.convert.inputs import split_histories
 from phcsyncd.errors import Error, printable
 from phcsyncd.reports.figures import check_plot_path
@@ -116,7 +116,7 @@ def _run(chosen: _AlignOptions) -> "AlignResult":
         sent=chosen.sent or "",
         stamps=chosen.stamps_are,
         history_paths=chosen.history_paths,
-        span_ns=history_options.span_of(chosen.since_ns, chosen.until_ns),
+        span_ns=options.span_of(chosen.since_ns, chosen.until_ns),
         reference=chosen.reference,
         output_path=chosen.output_path,
         delays_path=chosen.delays_path,
@@ -163,7 +163,7 @@ def _check_inputs(chosen: _AlignOptions) -> None:
         raise click.UsageError(
             "align finds its columns by name; add the header from,to,sent,received"
         )
-    history_options.check_order(chosen.since_ns, chosen.until_ns)
+    options.check_order(chosen.since_ns, chosen.until_ns)
 
 
 def _check_outputs(chosen: _AlignOptions) -> None:
