@@ -330,6 +330,8 @@ def _audit_boot(ranges: Iterable[PeriodRange], limit_ns: int) -> Audit:
         elif (length_ns := length_ns + hole_ns) <= 0:  # overlapping time is counted once
             continue
         last, times_ns = whole, (whole.since_ns, whole.until_ns, length_ns)
+        if not length_ns:
+            continue
 
         if not whole.is_watched:
             reason = "no_source" if sync_status.source == NO_SOURCE else "not_running"
@@ -381,7 +383,9 @@ def _ranges_in_span(
 def _cut_to_span(period: UtcPeriod, since_ns: int, until_ns: int) -> Iterator[PeriodRange]:
     """Yield the part of a period that lies in a span, if there is any.
 
-    A period with a large step is kept whole, because nothing records when in it the step came.
+    A period with a large step is kept whole, because nothing records when in it the step came. A
+    period that only touches an end of the span is yielded with no length, because it marks the edge
+    of a hole inside the span.
     """
     realtime_length_ns = period.until_ns - period.since_ns
     if realtime_length_ns > 0 and not is_certainly_stepped(period):
@@ -396,7 +400,7 @@ def _cut_to_span(period: UtcPeriod, since_ns: int, until_ns: int) -> Iterator[Pe
             since_ns=since_ns,
             until_ns=until_ns,
         )
-    if period.length_ns > 0:
+    if period.length_ns >= 0:
         yield PeriodRange(period, period)
 
 

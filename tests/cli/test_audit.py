@@ -7,7 +7,7 @@ import tempfile
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from phcsyncd.reports.audit import audit
@@ -233,6 +233,9 @@ _MOVES = st.tuples(
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(_MOVES, max_size=25), st.integers(-3, 40), st.integers(1, 60))
+# A hole reaches exactly to the end of the span, or from its start.
+@example([(GOOD, 4, 98), ("hole", 1, 98)], 0, 6)
+@example([(GOOD, 4, 98), ("hole", 1, 98)], 5, 2)
 def test_against_a_count_of_every_second(moves, since_s, length_s):
     midnight_ns = 19_700 * 86_400 * S
     night, truth = Night(midnight_ns - 20 * S), []
