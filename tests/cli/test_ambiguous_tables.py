@@ -1,4 +1,8 @@
-"""Tables in which a cell may not be what it seems, and the options that overrule a guess."""
+"""Malformed and ambiguous tables, and the options that override the detected layout.
+
+In the tables here, @ stands for the stamp to convert and % for a valid stamp in another column. In
+the expected output, NEW stands for the added headings and OK for the added cells.
+"""
 
 import csv
 import io
@@ -18,12 +22,17 @@ NEIGHBOUR = FIRST + 10**9
 
 
 def converted(text, *columns, **dialect):
+    """Convert a table that is written with @ and %, and return the output with % put back."""
     data = filled(text).replace("%", str(NEIGHBOUR)).encode()
     return convert(data, *columns, **dialect).decode().replace(str(NEIGHBOUR), "%")
 
 
 def statuses(text, *columns, **dialect):
-    """An o for each row that got the right time, an x for each invalid, and - for each blank."""
+    """Convert a table, and return a character for each row's result.
+
+    The characters are o for the right time, x for invalid, - for blank and ? for out of range. The
+    neighbouring column's stamp must not have been converted in any row.
+    """
     out = converted(text, *columns, **dialect).replace(";", ",")
     assert str(time_of(NEIGHBOUR)) not in out
     marks = {filled("OK"): "o", ",,,invalid": "x", ",,,blank": "-", "out_of_range": "?"}
@@ -56,7 +65,7 @@ def statuses(text, *columns, **dialect):
         ("   \n\t\n\xa0\n , ,,, ", ""),
     ],
 )
-def test_a_doubtful_row_takes_no_neighbours_number(rows, expected, delimiter):
+def test_a_malformed_row_never_converts_a_neighbouring_cell(rows, expected, delimiter):
     good = "ok,%,@,%,x\n"
     text = f"note,post,ts,poll,more\n{good}{rows}\n{good}".replace(",", delimiter)
     assert statuses(text, "ts") == f"o{expected}o"
@@ -94,11 +103,11 @@ def test_a_doubtful_row_takes_no_neighbours_number(rows, expected, delimiter):
         ("Run 7, host a\nx,@,%\n", "2", "o"),
     ],
 )
-def test_the_usual_rows_show_which_are_doubtful(text, column, expected):
+def test_the_most_common_row_shape_decides_which_rows_are_invalid(text, column, expected):
     assert statuses(text, column) == expected
 
 
-def test_a_doubtful_row_keeps_its_bytes_and_nothing_else_is_under_the_new_headings():
+def test_a_malformed_row_keeps_its_bytes_and_its_extra_cells_follow_the_new_columns():
     got = converted('a,p,ts\n"x,y",z,%,@\r\n"x,y,%,@\n', "ts")
     assert got == filled('a,p,ts,NEW\n"x,y",z,%,,,invalid,@\r\n"x,y,%,,,invalid,@\n')
 
@@ -111,12 +120,12 @@ def test_a_doubtful_row_keeps_its_bytes_and_nothing_else_is_under_the_new_headin
         ("a,ts,b,c\n1,@\n2,@\n", "a,ts,b,c,NEW\n1,@,,,OK\n2,@,,,OK\n"),
     ],
 )
-def test_rows_that_are_all_padded_or_all_short(text, expected):
+def test_rows_that_are_all_padded_or_all_short_are_converted(text, expected):
     assert converted(text, "ts") == filled(expected)
 
 
 @pytest.mark.parametrize("repeats", [1, 20_000])
-def test_a_header_that_comes_again_is_a_header(repeats):
+def test_a_repeated_header_gets_the_new_headings(repeats):
     one, out = "a,ts\n" + "1,@\n" * repeats, "a,ts,NEW\n" + "1,@,OK\n" * repeats
     assert converted(f"{one}\ufeff{one}", "ts") == filled(f"{out}\ufeff{out}")
 
@@ -140,14 +149,14 @@ NOTES = st.text('ab ,"', max_size=5)
 
 
 @given(st.lists(st.tuples(NOTES, NOTES, st.booleans()), max_size=6))
-def test_whatever_printf_writes_gets_its_own_time_or_none(rows):
+def test_a_row_with_unescaped_text_gets_its_own_time_or_none(rows):
     lines = [f"{a},%,@,%,{b}" if has_all else f"{a},%,@,%" for a, b, has_all in rows]
-    # With a comma too many and a cell too few, a row is as wide as a sound one.
+    # With a comma too many and a cell too few, a row is as wide as a valid row.
     lines = [line for line in lines if line.count(",") != 4 or line.split(",")[2] == "@"]
     assert statuses("a,p,ts,q,b\nx,%,@,%,x\n" + "\n".join(lines) + "\n", "ts").startswith("o")
 
 
-def test_columns_by_name_and_by_number_together():
+def test_columns_can_be_selected_by_name_and_by_number_together():
     assert converted("a,p,ts\n1,@,@\n", "2", "ts").endswith(filled("\n1,@,@,OK,OK\n"))
     assert converted("a,p,ts\n1,%,@\n", "3", "ts") == filled("a,p,ts,NEW\n1,%,@,OK\n")
 
@@ -168,11 +177,11 @@ def test_columns_by_name_and_by_number_together():
         ("x,NA\n1,@\n", "2", {"header_line": 0}, "x,NA,,,invalid\n1,@,OK\n"),
     ],
 )
-def test_the_user_overrules_the_guess(text, column, dialect, expected):
+def test_delimiter_and_header_line_override_the_detected_layout(text, column, dialect, expected):
     assert converted(text, column, **dialect).endswith(filled(expected))
 
 
-def test_a_header_far_down():
+def test_header_line_finds_a_header_after_a_long_preamble():
     title = "a title, of some length\n" * 30_000
     got = converted(title + "a,ts\n1,@\n", "ts", header_line=30_001)
     assert got == title + filled("a,ts,NEW\n1,@,OK\n")
@@ -199,12 +208,12 @@ def test_a_refusal_names_its_cause(text, columns, dialect, message):
 
 
 @pytest.mark.parametrize("encoding", ["UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"])
-def test_wide_text_with_no_bom_is_named(encoding):
+def test_utf_16_or_32_with_no_bom_is_refused_with_the_cause(encoding):
     with pytest.raises(phcsyncd.Error, match="UTF-16 or UTF-32 with no BOM"):
         convert(filled("stamp\n@\n").encode(encoding))
 
 
-def test_a_json_key_that_comes_twice():
+def test_a_duplicate_json_key_with_different_values_is_invalid():
     text = '{"ts":@,"ts":7}\n{"ts":@,"ts":@,"a":1,"a":2}\n \xa0\n\ufeff{"ts":@,"b":{}}\n'
     first, second, spaces, third = converted(text, "ts").replace("\ufeff", "").splitlines()
     got = [json.loads(line)["ts_time_ns"] for line in (first, second, third)]
@@ -212,7 +221,7 @@ def test_a_json_key_that_comes_twice():
     assert '"invalid"' in converted('{"a":{"ts":@},"a":{"ts":%}}\n', "a.ts")
 
 
-def test_both_commands_say_why_and_take_the_options():
+def test_convert_and_latency_take_the_layout_options_and_explain_a_bad_row():
     text = filled(f"a:post:cqe\nx:@:{FIRST + 1}\nx:y:@:{FIRST + 1}\n")
     options = ["--delimiter", ":", "--header-line", 1]
     done = cli(*CONVERT, "--input", "-", "--column", "cqe", *options, input=text, status=3)
@@ -228,7 +237,7 @@ def test_both_commands_say_why_and_take_the_options():
     assert "line 3: it has 4 cells, not 3" in done.stderr
 
 
-def test_a_wr_log_that_is_cut_short_in_its_last_number():
+def test_a_wr_log_line_cut_short_in_its_last_number_is_skipped():
     line = (
         "0001: nsec 0 qid 7 opcode 0 wrid 0x1 host_wr_delta nsec 9000 post_sge_ts 0x3e8 "
         "cqe_sge_ts 0x5dc poll_sge_ts 0xbb8 post_poll_delta_ns 8000 cqe_poll_delta_ns 6000"

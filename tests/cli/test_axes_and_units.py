@@ -1,4 +1,8 @@
-"""A number carries its meaning: its axis, its step and its unit."""
+"""The axis, resolution and unit of the numbers that `convert` and `latency` read and write.
+
+An axis says which timescale and host a converted time is on. The step of a column is its
+resolution, which is coarser than 1 ns if a tool has rounded the stamps.
+"""
 
 import csv
 import io
@@ -22,7 +26,7 @@ MESSAGES = "--start", "a", "--end", "b", "--json"
 
 
 def arrivals(count, seed=1):
-    """True PHC times within the history in tests/data."""
+    """Return sorted random PHC times within the history in tests/data."""
     rng = random.Random(seed)
     return sorted(T0 + TAI_NS + S + rng.randrange(2 * S) for _ in range(count))
 
@@ -32,21 +36,23 @@ def rows_of(text):
 
 
 def converted(text, *options, history=HISTORY, status=0):
+    """Run `convert` with `text` on standard input."""
     return cli("convert", "--history", history, "--input", "-", *options, input=text, status=status)
 
 
 def column(cells):
+    """Return a table that has the cells in one column, named stamp."""
     return "stamp\n" + "".join(f"{cell}\n" for cell in cells)
 
 
 def widest_bound(rows, truths):
-    """Check that each row's bound holds its true PHC time."""
+    """Check that each row's bound covers its true PHC time, and return the widest bound."""
     for row, truth in zip(rows, truths, strict=True):
         assert abs(int(row["stamp_time_ns"]) - (truth - TAI_NS)) <= int(row["stamp_bound_ns"])
     return max(int(row["stamp_bound_ns"]) for row in rows)
 
 
-#: How tools write a time, and about how much that loses.
+#: For each way in which tools write a time: a function that does so, and its rough error in ns.
 ROUNDINGS = {
     "exact": (lambda t: t, 0),
     "padded microseconds": (lambda t: t // 1000 * 1000, 1000),
@@ -64,7 +70,7 @@ ROUNDINGS = {
 
 @pytest.mark.parametrize("count", [5, 300])
 @pytest.mark.parametrize("name", ROUNDINGS)
-def test_a_bound_covers_what_the_stamps_have_lost(name, count):
+def test_the_bound_covers_the_rounding_of_the_stamps(name, count):
     (written, lost_ns), truths = ROUNDINGS[name], arrivals(count)
     got = convert(column(map(written, truths)).encode(), clock="nic.phc").decode()
     assert widest_bound(rows_of(got), truths) <= 100 + lost_ns * 1.01
@@ -97,7 +103,7 @@ def test_a_short_log_within_one_millisecond_shows_its_step():
     assert widest_bound(rows_of(got.decode()), truths) < 1_002_000
 
 
-def test_a_slew_or_a_step_of_the_system_clock_within_a_stamps_step(tmp_path):
+def test_a_coarse_stamps_bound_covers_a_slew_or_step_within_its_resolution(tmp_path):
     first, ms = T0 + TAI_NS, 10**6
     slewed, plain, stepped = seconds(3, first, count_ns=1)
     slewed = slewed._replace(rate=slewed.rate * 13 // 12, time_ns=T0 - S // 12)
@@ -133,7 +139,7 @@ def test_each_rows_clock_has_its_own_step_and_a_stamp_with_no_time_is_no_evidenc
 
 
 @pytest.mark.parametrize(("step", "bound_ns"), [(1000, 1100), (1, 100)])
-def test_a_small_first_batch_waits_for_the_next(tmp_path, step, bound_ns):
+def test_the_resolution_is_not_decided_from_a_small_first_batch(tmp_path, step, bound_ns):
     first, *rest = arrivals(99)
     stamps = [first // 1000 * 1000, *(t // step * step for t in rest)]
     pl.DataFrame({"stamp": stamps}).write_parquet(tmp_path / "a.parquet", row_group_size=1)
@@ -141,7 +147,7 @@ def test_a_small_first_batch_waits_for_the_next(tmp_path, step, bound_ns):
     assert set(pl.read_csv(tmp_path / "b.csv")["stamp_bound_ns"]) == {bound_ns}
 
 
-def test_a_slow_pipes_first_rows_have_the_step_that_they_may_have():
+def test_the_first_rows_of_a_slow_pipe_have_bounds_that_cover_their_rounding():
     command = [*COMMAND, "convert", "--history", HISTORY, "--clock", "nic.phc", "--input", "-"]
     truths = arrivals(5)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
@@ -168,7 +174,7 @@ def test_a_delay_between_coarse_stamps_is_within_its_bound(clock):
     assert "'a' are all multiples" in done.stderr
 
 
-def test_converted_times_that_were_rounded_since():
+def test_latency_widens_the_bounds_of_converted_times_that_were_later_rounded():
     cells = (f"{int(float(t))},5,utc,{int(float(t + 300))},5,utc\n" for t in arrivals(99))
     text = "a_time_ns,a_bound_ns,a_axis,b_time_ns,b_bound_ns,b_axis\n" + "".join(cells)
     got = json.loads(cli("latency", "-", *MESSAGES, input=text).stdout)
@@ -201,7 +207,7 @@ def test_seconds_with_fractions_are_finer_than_their_unit():
     assert bounds_ns == [1100, pytest.approx(S, rel=0.002), 100]
 
 
-def test_a_phc_need_not_keep_the_date_and_a_counter_has_no_unit(tmp_path):
+def test_a_small_phc_value_needs_a_unit_only_if_ambiguous_and_a_counter_takes_none(tmp_path):
     stamp = (T0 + 10 * S + TAI_NS) // 10**6  # half an hour from 0, or a date in milliseconds
     write(tmp_path, PHC, seconds(5, stamp - S, count_ns=1))
     options = "convert", "--history", tmp_path, "--clock", "nic.phc", "--json", stamp
@@ -213,17 +219,20 @@ def test_a_phc_need_not_keep_the_date_and_a_counter_has_no_unit(tmp_path):
 
 
 def in_two_passes(text, first, second):
+    """Convert column a with the options `first`, then column b with the options `second`."""
     half = cli("convert", "--input", "-", "--column", "a", *first, input=text).stdout
     return cli("convert", "--input", "-", "--column", "b", *second, input=half).stdout
 
 
 def refusal(text, *options):
+    """Return the error message of a `latency` run that must fail with no output."""
     done = cli("latency", "-", *MESSAGES, *options, input=text, status=1)
     assert done.stdout == ""
     return done.stderr
 
 
 def delay(text, *options):
+    """Return the largest delay that `latency` finds from column a to column b."""
     return json.loads(cli("latency", "-", *MESSAGES, *options, input=text).stdout)["delay_ns"][
         "max"
     ]
@@ -246,7 +255,7 @@ def test_ends_on_two_timescales_are_refused(tmp_path, to):
 
 
 @pytest.mark.parametrize(
-    ("names", "boots", "is_one"),
+    ("names", "boots", "is_one_host"),
     [
         (("a", "b"), "12", False),
         (("a", "b"), "11", False),
@@ -258,17 +267,17 @@ def test_ends_on_two_timescales_are_refused(tmp_path, to):
         (("localhost", "localhost"), "11", True),
     ],
 )
-def test_hosts_are_told_apart_by_name_and_boot(tmp_path, names, boots, is_one):
+def test_hosts_are_told_apart_by_name_and_boot(tmp_path, names, boots, is_one_host):
     options = []
     for clock, host, boot in zip("xy", names, boots, strict=True):
         about = NIC._replace(clock=clock, identity=clock, host=host, boot_id=boot)
         options.append(["--clock", clock, "--history", write(tmp_path / clock, about, seconds(2))])
     raw = "--start-clock", "x", "--end-clock", "y", *options[0][2:], *options[1][2:]
     for case in ([in_two_passes(PAIR, *options)], [PAIR, *raw]):
-        if is_one:
+        if is_one_host:
             assert delay(*case) == 400
         else:
-            assert any(cure in refusal(*case) for cure in ("--to utc or --align", "HOST=PATH"))
+            assert any(hint in refusal(*case) for hint in ("--to utc or --align", "HOST=PATH"))
 
 
 def test_each_row_may_be_on_another_host_if_both_its_ends_are(tmp_path):
@@ -317,6 +326,6 @@ def test_a_table_with_no_axis_needs_its_raw_stamps():
     assert "1.1.0" in refusal(f"{line}\n")
 
 
-def test_any_hosts_name_comes_back_from_its_axis():
+def test_an_axis_with_any_host_name_round_trips_through_ascii_text():
     axis = Axis("phc", 'é:",;%/eth0.phc', "0123abcd")
     assert Axis.parse(str(axis)) == axis and str(axis).isascii() and '"' not in str(axis)

@@ -1,3 +1,5 @@
+"""Basic use of `status`, `convert`, `record`, `replay` and `doctor` with a running daemon."""
+
 import datetime
 import json
 import os
@@ -14,7 +16,7 @@ from phcsyncd.units import format_bound
 from tests.support.harness import COMMAND, ROOT, cli, compile_c, settled, simulated, wait_for
 
 
-def test_status_for_people_and_for_programs(daemon):
+def test_status_lists_the_clocks_as_text_and_as_json(daemon):
     assert re.search(
         r"sim +tracking +simulated +- +156.25 MHz +\+2\d\.\d+ ppm +±\d", daemon.cli("status").stdout
     )
@@ -119,8 +121,8 @@ def test_doctor_passes_a_good_daemon(daemon):
     assert [(clock["checked"], clock["wrong"]) for clock in report["clocks"]] == [(32, 0)] * 2
 
 
-def test_doctor_tells_whether_two_routes_show_one_counter():
-    """No rig has a NIC with two routes, so two simulated sources stand for them."""
+def test_doctor_detects_whether_two_sources_read_the_same_counter():
+    """No rig has a NIC with two sources for one counter, so simulated sources stand in."""
     counter = SimulatedSource(Counter(156_250, 48, 48), 0)
     assert sources_agree(counter, SimulatedSource(Counter(156_250, 41, 41), 0))
     assert not sources_agree(counter, SimulatedSource(Counter(156_250, 48, 48), 100_000))

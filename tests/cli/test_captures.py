@@ -1,4 +1,4 @@
-"""pcap and pcapng, with tshark as the judge."""
+"""Conversion of pcap and pcapng captures, checked by reading the output with tshark."""
 
 import gzip
 import os
@@ -31,10 +31,11 @@ from tests.support.converting import HISTORY, convert, here
 from tests.support.harness import cli, need, run
 from tests.support.histories import FIRST, NIC, T0, S, seconds, time_of, write
 
-WHOLE = T0 // S * S + 2 * S
+WHOLE_SECOND_NS = T0 // S * S + 2 * S
 
 
-def by_command(data, *options, status=0):
+def run_convert(data, *options, status=0):
+    """Run `convert` with a capture's bytes on standard input."""
     return cli(
         "convert",
         "--history",
@@ -50,8 +51,8 @@ def by_command(data, *options, status=0):
 
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("units", [10**6, S])
-def test_pcap_as_phc_time_and_as_ticks(order, units):
-    times_ns = [WHOLE + i * 7_000_001_000 + 789 * (units == S) for i in range(5)]
+def test_a_pcap_converts_from_phc_time_and_from_counter_ticks(order, units):
+    times_ns = [WHOLE_SECOND_NS + i * 7_000_001_000 + 789 * (units == S) for i in range(5)]
     data = pcap([(t + TAI) * units // S for t in times_ns], order, units)
     got = convert(data, clock="nic.phc", all_hardware=True)
     assert tshark(got) == times_ns and got.count(PAYLOAD) == 5
@@ -62,18 +63,18 @@ def test_pcap_as_phc_time_and_as_ticks(order, units):
 @pytest.mark.parametrize(
     ("resolution", "units"), [(None, 10**6), (3, 10**3), (9, S), (12, 10**12), (0x80 | 20, 2**20)]
 )
-def test_pcapng_in_every_resolution_with_an_offset(order, resolution, units):
-    options = [(14, struct.pack(order + "q", (WHOLE + TAI) // S))] + (
+def test_a_pcapng_converts_at_every_resolution_and_with_an_offset(order, resolution, units):
+    options = [(14, struct.pack(order + "q", (WHOLE_SECOND_NS + TAI) // S))] + (
         [(9, bytes([resolution]))] if resolution else []
     )
     capture = Pcapng(order).interface(*options).packet(units // 8).packet(5 * units)
     assert tshark(convert(capture.data, clock="nic.phc", all_hardware=True)) == [
-        WHOLE + S // 8,
-        WHOLE + 5 * S,
+        WHOLE_SECOND_NS + S // 8,
+        WHOLE_SECOND_NS + 5 * S,
     ]
 
 
-def test_a_clock_for_each_interface_and_all_else_kept():
+def test_each_interface_uses_its_own_clock_and_other_blocks_are_kept():
     capture = (
         Pcapng().interface((2, b"eth0"), (9, b"\x09")).interface((2, b"ib0")).interface((2, b"lo"))
     )
@@ -82,11 +83,11 @@ def test_a_clock_for_each_interface_and_all_else_kept():
     capture.block(2, "HH4I64s", 1, 0, *divmod(FIRST + 2, 2**32), 61, 61, PAYLOAD)
     second = Pcapng(">").interface((9, b"\x09"), (2, b"eth0")).packet(T0 + TAI + 9)
     clocks = "--clock", "eth0=nic.phc", "--clock", "1=nic"
-    done = by_command(capture.data + second.data, *clocks, "--all-hardware")
+    done = run_convert(capture.data + second.data, *clocks, "--all-hardware")
     assert tshark(done.stdout) == [T0, T0 + 4, 1234_000_001_000, T0 + 8, T0 + 9]
     assert b"unknown kind" in done.stdout and "a comment" in tshark(done.stdout, "frame.comment")
     assert b"interface lo has no --clock" in done.stderr
-    assert b"no interface eth9" in by_command(capture.data, "--clock", "eth9=nic", status=1).stderr
+    assert b"no interface eth9" in run_convert(capture.data, "--clock", "eth9=nic", status=1).stderr
 
 
 def test_a_packet_with_no_time_is_not_passed_off_as_converted():
@@ -98,7 +99,7 @@ def test_a_packet_with_no_time_is_not_passed_off_as_converted():
         .packet(FIRST + 1)
     )
     for data in (pcap([FIRST, 77, FIRST + 1]), capture.data):
-        done = by_command(data, "--clock", "nic", status=3)
+        done = run_convert(data, "--clock", "nic", status=3)
         assert tshark(done.stdout) == [T0, 0, T0 + 4] and b"1 out_of_range" in done.stderr
     assert (
         tshark(done.stdout, "frame.comment")[1]
@@ -117,9 +118,9 @@ def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
     source.write_bytes(capture.data)
     start = ["convert", "--history", tmp_path, "--input"]
     cli(*start, source, "--clock", "ib0=nic", "--output", out)
-    said = f"Converted by phcsyncd {phcsyncd.__version__} from the clock nic for interface ib0"
+    remark = f"Converted by phcsyncd {phcsyncd.__version__} from the clock nic for interface ib0"
     shown = run("capinfos", out).stdout
-    assert f"{said} to realtime; worst bound 4321 ns" in shown and b"mine" in out.read_bytes()
+    assert f"{remark} to realtime; worst bound 4321 ns" in shown and b"mine" in out.read_bytes()
     piped = cli(*start, source, "--clock", "ib0=nic", text=False).stdout
     assert b"worst bound 4321 ns" in list(blocks_of(piped))[-1][2] and tshark(piped)[0] == T0
 
@@ -131,16 +132,16 @@ def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
 
 @pytest.mark.parametrize(("resolution", "bound_ns"), [(6, 1100), (9, 100), (10, 100)])
 def test_the_worst_bound_covers_what_the_capture_had_cut_off(resolution, bound_ns):
-    count = (WHOLE + TAI) * 10**resolution // S
+    count = (WHOLE_SECOND_NS + TAI) * 10**resolution // S
     data = Pcapng().interface((9, bytes([resolution]))).packet(count).data
-    done = by_command(data, "--clock", "nic.phc", "--all-hardware")
+    done = run_convert(data, "--clock", "nic.phc", "--all-hardware")
     assert b"worst bound %d ns" % bound_ns in done.stdout
     assert (b"only to 1000 ns" in done.stderr) == (resolution == 6)
 
 
 @pytest.mark.parametrize("data", [Pcapng().interface().packet(FIRST + S).data, pcap([FIRST + S])])
 def test_phc_time_may_be_converted_on_to_realtime_once(data):
-    on_phc = by_command(data, "--clock", "nic", "--to", "phc").stdout
+    on_phc = run_convert(data, "--clock", "nic", "--to", "phc").stdout
     with pytest.raises(phcsyncd.Error, match="already converted"):
         convert(on_phc)
     got = convert(on_phc, clock="nic.phc")
@@ -152,9 +153,13 @@ def test_phc_time_may_be_converted_on_to_realtime_once(data):
 @pytest.mark.parametrize("order", "<>")
 def test_a_converted_pcap_is_marked_and_is_not_converted_again(tmp_path, order):
     need("tcpdump")
-    once = convert(pcap([WHOLE + 40 * S + TAI], order), clock="nic.phc", all_hardware=True)
+    once = convert(
+        pcap([WHOLE_SECOND_NS + 40 * S + TAI], order), clock="nic.phc", all_hardware=True
+    )
     shown = run("tcpdump", "-ntt", "-r", "-", input=once, text=False).stdout
-    assert tshark(once) == [WHOLE + 40 * S] and shown.startswith(b"%d.0" % (WHOLE // S + 40))
+    assert tshark(once) == [WHOLE_SECOND_NS + 40 * S] and shown.startswith(
+        b"%d.0" % (WHOLE_SECOND_NS // S + 40)
+    )
     (tmp_path / "once.pcap").write_bytes(once)
     for out in (tmp_path / "twice.pcap", tmp_path / "twice.pcapng"):
         files = "--input", tmp_path / "once.pcap", "--output", out
@@ -163,7 +168,7 @@ def test_a_converted_pcap_is_marked_and_is_not_converted_again(tmp_path, order):
         assert not out.exists()
 
 
-def test_another_programs_sigfigs_is_no_mark():
+def test_another_programs_sigfigs_value_is_not_taken_for_the_converted_marker():
     data = pcap([FIRST])
     assert tshark(convert(data[:12] + struct.pack("<I", 9) + data[16:])) == [T0]
 
@@ -171,7 +176,7 @@ def test_another_programs_sigfigs_is_no_mark():
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("suffix", [".pcapng", ".pcapng.gz", ".pcap.zst"])
 def test_the_outputs_extension_makes_pcap_into_pcapng_or_compresses_it(tmp_path, order, suffix):
-    times_ns = [WHOLE + 1000 * i for i in range(20_000)]
+    times_ns = [WHOLE_SECOND_NS + 1000 * i for i in range(20_000)]
     source, out = tmp_path / "a.pcap.gz", tmp_path / f"b{suffix}"
     source.write_bytes(gzip.compress(pcap([(t + TAI) // 1000 for t in times_ns], order, 10**6), 1))
     here("--clock", "nic.phc", "--all-hardware", "--input", source, "--output", out)
@@ -194,15 +199,15 @@ def test_only_what_is_marked_not_to_be_copied_is_dropped(order, kept):
 
 
 @pytest.mark.parametrize("order", "<>")
-def test_uncopyable_options_go_from_packets_with_no_time_or_no_clock(order):
+def test_uncopyable_options_are_dropped_from_packets_with_no_time_or_no_clock(order):
     options = [(UNCOPYABLE[1], b"PEN secret"), (1, b"mine")]
     capture = Pcapng(order).interface().interface().packet(77, 0, options).packet(5, 1, options)
-    got = by_command(capture.data, "--clock", "0=nic", status=3).stdout
+    got = run_convert(capture.data, "--clock", "0=nic", status=3).stdout
     assert b"secret" not in got and tshark(got) == [0, 5000]
     assert [text[:13] for text in tshark(got, "frame.comment")] == ["mine,phcsyncd", "mine"]
 
 
-def test_damaged_options_cost_a_packet_neither_its_time_nor_its_other_options():
+def test_corrupt_options_cost_a_packet_neither_its_time_nor_its_other_options():
     def capture(count, *options):
         data = Pcapng().interface((9, b"\x09")).packet(count, 0, [*options, (1, b"long")]).data
         return data.replace(b"\x04\x00long", b"\xff\x00long")
@@ -211,55 +216,70 @@ def test_damaged_options_cost_a_packet_neither_its_time_nor_its_other_options():
 
 
 def test_dates_are_not_taken_for_ticks():
-    assert b"--clock nic.phc" in by_command(pcap([T0 + TAI]), "--clock", "nic", status=1).stderr
+    assert b"--clock nic.phc" in run_convert(pcap([T0 + TAI]), "--clock", "nic", status=1).stderr
 
 
 NOW = T0 + 50 * S
-MARKS = ["flags", "big-endian flags", "SLL pcap", "SLL2 pcap", "SLL pcapng", "SLL2 pcapng"]
+DIRECTION_MARKERS = [
+    "flags",
+    "big-endian flags",
+    "SLL pcap",
+    "SLL2 pcap",
+    "SLL pcapng",
+    "SLL2 pcapng",
+]
 
 
-def as_linux_stamps(ways, step_ns=1000):
-    """Return the packets' times, and their stamps."""
-    times_ns = [NOW + i * step_ns for i in range(len(ways))]
-    return times_ns, [t + TAI * (way == "r") for t, way in zip(times_ns, ways, strict=True)]
+def as_linux_stamps(directions, step_ns=1000):
+    """Return the packets' true times, and the stamps that Linux would give them.
+
+    A sent packet ("s") gets a software stamp from the system clock, and a received packet ("r")
+    gets a hardware stamp from the PHC.
+    """
+    times_ns = [NOW + i * step_ns for i in range(len(directions))]
+    return times_ns, [
+        t + TAI * (direction == "r") for t, direction in zip(times_ns, directions, strict=True)
+    ]
 
 
-@pytest.mark.parametrize("mark", MARKS)
-def test_sent_packets_keep_their_software_stamps(mark):
-    ways = "srrsrs" * 2400  # more than is read at once
-    times_ns, stamps = as_linux_stamps(ways)
-    got = convert(directed(ways, stamps, mark), clock="nic.phc")
-    assert unremarked(got) == directed(ways, times_ns, mark)
+@pytest.mark.parametrize("marker", DIRECTION_MARKERS)
+def test_sent_packets_keep_their_software_stamps(marker):
+    directions = "srrsrs" * 2400  # more than is read at once
+    times_ns, stamps = as_linux_stamps(directions)
+    got = convert(directed(directions, stamps, marker), clock="nic.phc")
+    assert unremarked(got) == directed(directions, times_ns, marker)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mark", MARKS)
-def test_tshark_agrees_on_which_were_sent(mark):
-    field, sent = ("frame.packet_flags_direction", 2) if "flags" in mark else ("sll.pkttype", 4)
-    got = convert(directed("sr", [NOW, NOW + TAI + 1], mark), clock="nic.phc")
-    assert [int(way, 0) == sent for way in tshark(got, field)] == [True, False]
+@pytest.mark.parametrize("marker", DIRECTION_MARKERS)
+def test_tshark_agrees_on_which_packets_were_sent(marker):
+    field, sent = ("frame.packet_flags_direction", 2) if "flags" in marker else ("sll.pkttype", 4)
+    got = convert(directed("sr", [NOW, NOW + TAI + 1], marker), clock="nic.phc")
+    assert [int(direction, 0) == sent for direction in tshark(got, field)] == [True, False]
     assert tshark(got) == [NOW, NOW + 1]
 
 
-@pytest.mark.parametrize("ways", ["srr", "rrs", "sss", "s", "rrr"])
+@pytest.mark.parametrize("directions", ["srr", "rrs", "sss", "s", "rrr"])
 @pytest.mark.parametrize("step_ns", [1000, 20 * S])
-def test_sent_packets_first_last_or_alone(ways, step_ns):
-    times_ns, stamps = as_linux_stamps(ways, step_ns)
-    assert unremarked(convert(directed(ways, stamps), clock="nic.phc")) == directed(ways, times_ns)
+def test_sent_packets_keep_their_times_when_first_last_or_alone(directions, step_ns):
+    times_ns, stamps = as_linux_stamps(directions, step_ns)
+    assert unremarked(convert(directed(directions, stamps), clock="nic.phc")) == directed(
+        directions, times_ns
+    )
 
 
-@pytest.mark.parametrize("ways", ["srr", "rsr", "s" * 20_000 + "r"], ids=len)
-def test_sent_packets_with_hardware_stamps_are_refused(ways):
+@pytest.mark.parametrize("directions", ["srr", "rsr", "s" * 20_000 + "r"], ids=len)
+def test_sent_packets_with_hardware_stamps_are_refused(directions):
     with pytest.raises(phcsyncd.Error, match=r"one clock stamped both.*--all-hardware"):
-        convert(directed(ways, as_linux_stamps("r" * len(ways))[1]), clock="nic.phc")
+        convert(directed(directions, as_linux_stamps("r" * len(directions))[1]), clock="nic.phc")
 
 
-def test_the_user_is_told_of_sent_packets_and_may_vouch_for_them():
+def test_sent_packets_get_a_warning_and_all_hardware_converts_them():
     times_ns, stamps = as_linux_stamps("srr")
     data, clock = directed("srr", stamps), ["--clock", "nic.phc"]
-    assert b"sent packets keep their times" in by_command(data, *clock).stderr
-    assert b"can't be given as tai" in by_command(data, *clock, "--to", "tai", status=1).stderr
-    done = by_command(directed("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware")
+    assert b"sent packets keep their times" in run_convert(data, *clock).stderr
+    assert b"can't be given as tai" in run_convert(data, *clock, "--to", "tai", status=1).stderr
+    done = run_convert(directed("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware")
     assert unremarked(done.stdout) == directed("srr", times_ns) and b"sent" not in done.stderr
 
 
@@ -268,40 +288,40 @@ def test_among_ticks_a_sent_packet_is_kept_if_its_stamp_is_a_date():
     assert unremarked(got) == directed("srsr", [T0 - 5, T0, T0 + 4, T0 + 8])
 
 
-def test_a_pause_as_long_as_the_offset_is_converted():
+def test_a_pause_as_long_as_the_tai_offset_is_not_taken_for_mixed_stamps():
     times_ns, stamps = as_linux_stamps("rr", TAI)
     assert unremarked(convert(directed("rr", stamps), clock="nic.phc")) == directed("rr", times_ns)
 
 
-@pytest.mark.parametrize("mark", MARKS[2:])
+@pytest.mark.parametrize("marker", DIRECTION_MARKERS[2:])
 @pytest.mark.parametrize("device_type", [ETHERNET_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE])
 @pytest.mark.parametrize("all_hardware", [False, True])
-def test_a_capture_from_the_any_device_is_refused(mark, device_type, all_hardware):
-    data = directed("rr", [NOW, NOW + 1], mark, device_type)
+def test_a_capture_from_the_any_device_is_refused(marker, device_type, all_hardware):
+    data = directed("rr", [NOW, NOW + 1], marker, device_type)
     with pytest.raises(phcsyncd.Error, match=r"packet 1: .*`any` device"):
         convert(data, clock="nic.phc", all_hardware=all_hardware)
 
 
-def test_a_capture_of_many_chunks_that_is_cut_short():
+def test_a_long_capture_that_is_cut_short_keeps_its_whole_packets():
     stamps = range(FIRST, FIRST + 15_000)
     capture = Pcapng().interface()
     for stamp in stamps:
         capture.packet(stamp)
     for data in (pcap(stamps), capture.data):
-        done = by_command(data[:-9], "--clock", "nic", status=3)
+        done = run_convert(data[:-9], "--clock", "nic", status=3)
         assert (
             tshark(done.stdout) == list(map(time_of, stamps[:-1])) and b"cut short" in done.stderr
         )
 
 
 @pytest.mark.parametrize("kind", ["pcap", "nsecpcap", "pcapng"])
-def test_what_editcap_writes(tmp_path, kind):
+def test_each_format_that_editcap_writes_converts(tmp_path, kind):
     need("editcap")
-    (tmp_path / "in").write_bytes(pcap([WHOLE + 1000, WHOLE + 5000]))
+    (tmp_path / "in").write_bytes(pcap([WHOLE_SECOND_NS + 1000, WHOLE_SECOND_NS + 5000]))
     run("editcap", "-F", kind, "-t", 37, tmp_path / "in", tmp_path / "out")
     assert tshark(convert((tmp_path / "out").read_bytes(), clock="nic.phc", all_hardware=True)) == [
-        WHOLE + 1000,
-        WHOLE + 5000,
+        WHOLE_SECOND_NS + 1000,
+        WHOLE_SECOND_NS + 5000,
     ]
 
 

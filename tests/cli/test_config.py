@@ -1,3 +1,5 @@
+"""The config file's defaults, encodings and error messages, and `check-config`."""
+
 import os
 import re
 import socket
@@ -17,6 +19,8 @@ NIC = clock_config("nic", "eth0")
 
 @pytest.fixture
 def load(tmp_path):
+    """Return a function that saves text as a config file and loads it."""
+
     def load(text, encoding="utf-8"):
         (tmp_path / "a.toml").write_bytes(text.encode(encoding))
         return load_config(str(tmp_path / "a.toml"))
@@ -32,19 +36,19 @@ def test_the_example_shows_every_default_and_its_clocks_are_valid(load):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_as_windows_saves_it(load, encoding):
+def test_a_config_saved_with_windows_encodings_and_line_ends_loads(load, encoding):
     assert load(f"# café\n{SIM}".replace("\n", "\r\n"), encoding).clock[0].khz == 156_250
 
 
 @pytest.mark.parametrize(
     "host", ["", "a/b", "a=b", "a b", "a\\tb", "a\\u00a0b", "\\u001b", "é" * 127]
 )
-def test_a_host_that_could_not_be_typed_is_refused(load, host):
+def test_an_invalid_host_name_is_refused(load, host):
     with pytest.raises(Error, match=r"host = .*1 to 253 bytes"):
         load(f'host = "{host}"')
 
 
-def test_the_host_is_the_keys_or_the_variables_or_the_machines(load, monkeypatch):
+def test_the_host_name_comes_from_the_key_then_the_environment_then_the_machine(load, monkeypatch):
     monkeypatch.delenv("PHCSYNCD_HOST", raising=False)
     assert load("").host == socket.gethostname()
     monkeypatch.setenv("PHCSYNCD_HOST", "node17")
@@ -57,15 +61,15 @@ def test_the_host_is_the_keys_or_the_variables_or_the_machines(load, monkeypatch
 @given(st.binary(max_size=64))
 @example(b"")
 @example(b"my laptop/2=\xff")
-def test_any_hostname_makes_a_host(nodename):
+def test_any_machine_name_gives_a_valid_host_name(nodename):
     assert re.fullmatch(r"[^/=\s\x00-\x1f]+", host_from(os.fsdecode(nodename)))
 
 
-def test_one_pattern_needs_no_brackets(load):
+def test_a_single_exclude_pattern_needs_no_brackets(load):
     assert load('exclude = "enp1s0v*"').exclude == ["enp1s0v*"]
 
 
-def test_no_history_means_none_of_utc_unless_it_is_asked_for(load):
+def test_history_days_0_also_turns_off_the_utc_history_unless_utc_sets_its_own(load):
     assert load("").writes_utc_history
     assert not load("history_days = 0").writes_utc_history
     assert not load("[utc]\nhistory_days = 0").writes_utc_history
@@ -74,10 +78,12 @@ def test_no_history_means_none_of_utc_unless_it_is_asked_for(load):
 
 def test_nothing_is_forgotten_by_default(load):
     assert load("").forget_days is None
-    assert load("forget_days = 7").forget_days == 7  # the default history_days is no objection
+    assert (
+        load("forget_days = 7").forget_days == 7
+    )  # allowed, though under the default history_days
 
 
-def test_letter_case_in_a_choice(load):
+def test_the_source_name_is_case_insensitive(load):
     assert load(SIM.replace("simulated", "Simulated")).clock[0].source == "simulated"
 
 
@@ -135,7 +141,7 @@ def test_letter_case_in_a_choice(load):
         ("metrics = off", "not valid TOML.*line 1"),
     ],
 )
-def test_a_mistake_is_named_with_its_cure(load, text, message):
+def test_each_mistake_gets_a_message_with_a_hint(load, text, message):
     with pytest.raises(Error, match=message):
         load(text + "\n")
 
@@ -161,7 +167,7 @@ def test_a_boolean_is_shown_as_toml_spells_it(tmp_path):
     assert "cross_timestamps = true" in cli("check-config", tmp_path / "a.toml").stdout
 
 
-def test_the_commands_print_one_line(tmp_path):
+def test_check_config_and_run_report_a_bad_config_in_one_line(tmp_path):
     assert "is valid" in cli("check-config", EXAMPLE).stdout
     (tmp_path / "bad.toml").write_text('"\\u001b[2J" = 1')
     for command in (["check-config"], ["run", "--config"]):

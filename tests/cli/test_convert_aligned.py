@@ -1,4 +1,4 @@
-"""`convert --align` and `latency --align`."""
+"""`convert --align` and `latency --align`, on synthetic alignment files."""
 
 import csv
 import json
@@ -27,26 +27,29 @@ A, B = stamp_at(FIRST, AT_NS), stamp_at(B_FIRST, AT_NS)
 ENDS = ("--start", "sent", "--end", "received")
 INBOUND = (2, (1).to_bytes(4, "little"))
 BY_ROW = ("--start-clock-column", "from", "--end-clock-column", "to")
-#: 8 us from a to b, 12 us back, and one that b's alignment does not cover.
+#: Three messages: 8 us from a to b, 12 us back, and a third that b's alignment does not cover.
 MESSAGES = f"from,to,sent,received\na,b,{A},{B + 2000}\nb/nic,a,{B},{A + 3000}\na,b,{A},{B_FIRST}\n"
 
 
 @pytest.fixture
 def path(tmp_path):
+    """Return the path of an alignment file in which b is an alias of b/nic."""
     return saved(tmp_path, aliases={"b": "b/nic"})
 
 
 def table(path, text, *options, status=0):
+    """Convert a table through the alignment, and return its rows and standard error."""
     done = cli("convert", "--align", path, "--input", "-", *options, input=text, status=status)
     return list(csv.DictReader(done.stdout.splitlines())), done.stderr
 
 
 def latency(path, text, *options, status=0):
+    """Run `latency` through the alignment. Return the report with --json, or else the process."""
     done = cli("latency", "-", "--align", path, *ENDS, *options, input=text, status=status)
     return json.loads(done.stdout) if "--json" in options else done
 
 
-def test_stamps_and_a_history_beside_them_that_changes_nothing(path):
+def test_stamps_convert_through_an_alignment_and_a_history_changes_nothing(path):
     given = ["convert", "--align", path, "--clock", "b", "--json", B, 5, 0]
     done = cli(*given, status=3)
     first, second, third = json.loads(done.stdout)["times"]
@@ -57,16 +60,16 @@ def test_stamps_and_a_history_beside_them_that_changes_nothing(path):
     assert ISLAND in cli("convert", "--align", path, "--clock", "c", 5, status=3).stderr
 
 
-def test_a_packed_stamp_goes_to_the_phc_of_whichever_name(path):
+def test_a_packed_stamp_uses_the_phc_of_an_aliased_clock(path):
     seconds, nanoseconds = divmod(PHC_FIRST + AT_NS, S)
     rows, _ = table(path, f"stamp\n{seconds << 32 | nanoseconds}\n", "--clock", "b", "--packed")
     assert rows[0]["stamp_time_ns"] == str(T0 + AT_NS)
 
 
-def test_each_row_and_column_has_its_clock(path):
+def test_each_row_and_column_can_name_its_own_clock(path):
     text = f"host,stamp,mine\na,{A},{A}\nb,{B},{A}\nb,5,{A}\nc,5,{A}\nd,5,{A}\n"
     clocks = "--clock-column", "host", "--clock", "mine=a/nic", "--history", "b=left/behind"
-    rows, said = table(path, text, *clocks, status=3)
+    rows, message = table(path, text, *clocks, status=3)
     assert [row["stamp_status"] for row in rows] == [
         *["settled"] * 2,
         *["unaligned"] * 2,
@@ -74,22 +77,24 @@ def test_each_row_and_column_has_its_clock(path):
     ]
     assert [row["stamp_time_ns"] for row in rows] == [str(T0 + AT_NS)] * 2 + [""] * 3
     assert {row["mine_time_ns"] for row in rows} == {str(T0 + AT_NS)}
-    assert "unaligned, first at line 4, on b/nic: the alignment does not cover it" in said
-    assert f"unaligned, first at line 5, on c/tsc: {ISLAND}" in said
+    assert "unaligned, first at line 4, on b/nic: the alignment does not cover it" in message
+    assert f"unaligned, first at line 5, on c/tsc: {ISLAND}" in message
 
 
 def test_a_log_is_followed_through_its_wraps_into_the_alignment(path):
     afters_ns = range(S // 2, 62 * S, S)
     text = "".join(f"{stamp_at(W_FIRST, ns, W_WRAP)}\n" for ns in afters_ns)
-    rows, said = table(path, text, "--clock", "w", "--near", T0, "--until", T0 + 62 * S, status=3)
+    rows, message = table(
+        path, text, "--clock", "w", "--near", T0, "--until", T0 + 62 * S, status=3
+    )
     expected = [str(T0 + ns) if 20 * S <= ns < 60 * S else "" for ns in afters_ns]
     assert [row["stamp_time_ns"] for row in rows] == expected
     late = "--near", T0 + 17 * S, "--until", T0 + 62 * S
-    rows, said = table(path, text, "--clock", "w", *late, status=1)
-    assert not rows and "past its end" in said
+    rows, message = table(path, text, "--clock", "w", *late, status=1)
+    assert not rows and "past its end" in message
 
 
-def test_a_capture_says_whose_time_it_has(path):
+def test_a_converted_capture_names_the_reference_clock(path):
     def convert(capture, clock, status=0):
         options = ["--align", path, "--clock", clock, "--input", "-"]
         return cli("convert", *options, input=capture.data, text=False, status=status)
@@ -107,7 +112,7 @@ def test_a_capture_says_whose_time_it_has(path):
     assert tshark(data) == [T0 + AT_NS, T0 + AT_NS + 9]
 
 
-def test_messages_have_a_clock_at_each_end(path):
+def test_latency_takes_a_clock_column_for_each_end(path):
     found = latency(path, MESSAGES, *BY_ROW, "--by", "from", "--json", status=3)
     assert (found["rows"], found["skipped"], found["bound_ns"]["max"]) == (2, 1, 5600)
     delays_ns = {name: group["delay_ns"]["max"] for name, group in found["groups"].items()}
@@ -163,7 +168,7 @@ def test_refusals_leave_the_alignment_as_it_was(path, tmp_path):
     (history := tmp_path / "a.phch").write_bytes(HISTORY.read_bytes())
     convert = "convert", "--clock", "sent=a", "--input", log, "--align"
     measure = "latency", log, *ENDS, *BY_ROW, "--align"
-    for command, said in [
+    for command, message in [
         ((*convert, path, "--output", path), "would overwrite"),
         ((*convert, path, "--history", f"a={history}", "--output", history), "would overwrite"),
         ((*measure, path, "--plot", plot), "would overwrite"),
@@ -171,5 +176,5 @@ def test_refusals_leave_the_alignment_as_it_was(path, tmp_path):
         ((*measure, path, "--to", "utc"), "can't be given as utc"),
         ((*convert, log), "is not an alignment"),
     ]:
-        assert said in cli(*command, status=1).stderr
+        assert message in cli(*command, status=1).stderr
     assert path.read_bytes() == data

@@ -1,4 +1,7 @@
-"""`convert --input` on CSV, TSV, JSON Lines, lists and raw stamps."""
+"""`convert --input` on CSV, TSV, JSON Lines, lists and raw stamps.
+
+In the tables here, @ stands for a stamp, NEW for the added headings and OK for the added cells.
+"""
 
 import contextlib
 import csv
@@ -72,12 +75,13 @@ def test_a_file_keeps_its_encoding_and_its_names_are_found(bom, encoding, text, 
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-def test_a_no_break_space_is_a_space_and_a_last_letter_is_not(encoding):
+def test_a_no_break_space_is_stripped_but_a_letter_that_ends_in_its_byte_is_not(encoding):
+    """In UTF-8, both à and the no-break space end in the byte 0xA0."""
     got = convert(filled("voilà\xa0\n\xa0@\n").encode(encoding)).decode(encoding)
     assert got == filled("voilà\xa0,NEW\n\xa0@,OK\n").replace("ts_", "voilà_")
 
 
-def test_stray_bytes_spoil_nothing_and_are_kept():
+def test_undecodable_bytes_are_kept_and_affect_no_other_row():
     rows = filled("x,@\n").encode() * 30_000  # more than is read at once
     tail = b"\xe9\x81,%d\xa0\n\xff\xfe\xe9,%d\n\xc3" % (FIRST, FIRST)
     got = convert("é,größe\n".encode() + b"\xe9" + rows + tail, "GRÖSSE")
@@ -86,7 +90,7 @@ def test_stray_bytes_spoil_nothing_and_are_kept():
     assert got.endswith(b"\xa0,%s\n\xff\xfe\xe9,%d,%s\n\xc3,,,,blank," % (ok, FIRST, ok))
 
 
-def test_utf_16_with_half_a_pair_or_a_byte_appended():
+def test_utf_16_with_a_lone_surrogate_or_an_odd_byte_converts():
     def saved(text):
         return filled(f"\ufeffa,{text}\n").encode("utf-16-le", "surrogatepass")
 
@@ -96,19 +100,19 @@ def test_utf_16_with_half_a_pair_or_a_byte_appended():
         convert("\ufeffts\n".encode("utf-32-be") + b"\x7f\x7f\x7f\x7f", "ts")
 
 
-def test_lists_raw_stamps_and_numbered_columns():
+def test_lists_raw_stamps_and_numbered_columns_convert():
     expected = filled("stamp,NEW\n@,OK\n@,OK\n").replace("ts_", "stamp_").encode()
     assert convert(filled("@\n@\n").encode()) == expected
     assert convert(struct.pack("<2Q", FIRST, FIRST), name="a.u64") == expected
     assert convert(filled("x,@\n").encode(), "2") == filled("x,@,OK\n").encode()
 
 
-def test_a_comma_within_a_lone_cell_does_not_cut_it_into_a_stamp():
+def test_an_extra_comma_in_a_one_column_table_makes_the_row_invalid():
     got = convert(filled("ts\n@\n@,5\n").encode(), "ts")
     assert got == filled("ts,NEW\n@,OK\n@,,,invalid,5\n").encode()
 
 
-def test_json_lines():
+def test_json_lines_keep_their_text_and_get_a_status_for_each_key():
     text = filled(
         '{"ts": @, "x": 1.10}\n\n{"cqe":{"ts":"@"},"ts":null}\nnonsense\n{"ts":1.7e18}\r\n{}'
     )
@@ -177,12 +181,12 @@ def test_any_bytes_give_output_or_a_clear_error(data, columns):
 
 
 @given(st.lists(PIECES | st.binary(max_size=3), max_size=25).map(b"".join))
-def test_no_bytes_further_down_cost_a_good_row_its_time(data):
+def test_later_garbage_never_costs_an_earlier_row_its_time(data):
     head, converted = filled("a,ts\n1,@\n").encode(), filled("a,ts,NEW\n1,@,OK\n").encode()
     assert convert(head + data.replace(b"\0", b""), "ts").startswith(converted)
 
 
-def test_the_command_counts_by_status_and_explains(tmp_path):
+def test_convert_counts_stamps_by_status_and_explains_bad_cells(tmp_path):
     (tmp_path / "in.csv").write_text(filled("post,cqe\n@,@\n1.7E+18,\n"))
     files = ["--input", tmp_path / "in.csv", "--output", tmp_path / "out.csv"]
     done = cli(*CONVERT, *files, "--column", "post", "--column", "cqe", status=3)
@@ -196,7 +200,7 @@ def test_the_command_counts_by_status_and_explains(tmp_path):
     )
 
 
-def test_raw_stamps_in_the_wrong_byte_order_and_packed_ones():
+def test_raw_stamps_get_a_byte_order_hint_and_packed_stamps_are_validated():
     data = struct.pack(">Q", FIRST)
     assert (
         b"byte order"
@@ -220,7 +224,7 @@ def test_raw_stamps_in_the_wrong_byte_order_and_packed_ones():
     ]
 
 
-def test_it_never_overwrites_its_input(tmp_path):
+def test_convert_never_overwrites_its_input(tmp_path):
     source = tmp_path / "in.csv"
     source.write_text(filled("@\n"))
     os.link(source, tmp_path / "alias")

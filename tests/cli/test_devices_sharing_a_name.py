@@ -1,4 +1,4 @@
-"""Two devices that share a name are never blended."""
+"""Histories of two devices that share a clock name are never mixed."""
 
 import json
 
@@ -11,7 +11,7 @@ from tests.support.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_
 
 CPU = NIC._replace(identity="cpu", source="cpu")
 OTHER_BOOT = NIC._replace(boot_id="boot-b")
-#: Each host's description, and how long after the first the second began.
+#: Two hosts' clock descriptions, and how many ns after the first history the second one begins.
 FLEETS = {
     "other cards": (NIC, OTHER_BOOT._replace(identity="0000:04:00.0/cycles"), 5),
     "other cards, later": (NIC, NIC._replace(identity="0000:04:00.0/cycles"), 1000 * S),
@@ -23,10 +23,12 @@ FLEETS = {
 
 
 def exported(folder, description, segments):
+    """Write a history of the segments in `folder`, and return the bytes of its export."""
     return export_of(write(folder, description, segments))
 
 
 def gather(tmp_path, parts, is_joined):
+    """Return a new folder that holds each part as a file, or all parts concatenated in one."""
     (fleet := tmp_path / "fleet").mkdir()
     for i, data in enumerate([b"".join(parts)] if is_joined else parts):
         (fleet / f"{i}.phch").write_bytes(data)
@@ -48,7 +50,7 @@ def test_a_name_that_two_hosts_have_is_refused_with_the_choices(tmp_path, fleet,
 
 
 @pytest.mark.parametrize("lost_bytes", [56, 9 * 56])
-def test_damage_at_the_joint_does_not_make_two_hosts_one(tmp_path, lost_bytes):
+def test_corruption_where_two_files_were_joined_does_not_merge_their_hosts(tmp_path, lost_bytes):
     a = as_day_file(tmp_path / "a", NIC, seconds(9))
     b = as_day_file(tmp_path / "b", OTHER_BOOT, seconds(9, FIRST, T0 + 5))
     fleet = gather(tmp_path, [a, bytes(lost_bytes), b[lost_bytes:]], is_joined=True)
@@ -57,7 +59,7 @@ def test_damage_at_the_joint_does_not_make_two_hosts_one(tmp_path, lost_bytes):
 
 
 @pytest.mark.slow
-def test_info_and_plot_keep_them_apart_and_export_refuses(tmp_path):
+def test_info_and_plot_keep_the_devices_apart_and_export_refuses_them(tmp_path):
     parts = [exported(tmp_path / d.boot_id, d, seconds(9)) for d in (NIC, OTHER_BOOT)]
     where = ["--history", gather(tmp_path, parts, is_joined=False)]
     for which in ([], ["--clock", "nic"]):
@@ -93,14 +95,14 @@ def test_another_hosts_card_at_the_same_address_is_no_rename(tmp_path):
         assert list(times.time_ns) == [T0, phcsyncd.NO_TIME]
 
 
-def test_another_hosts_phc_is_not_the_clocks(tmp_path):
+def test_another_hosts_phc_is_not_used_for_phc_time(tmp_path):
     theirs = exported(tmp_path / "b", PHC._replace(boot_id="boot-b"), seconds(9, T0, count_ns=1))
     fleet = gather(tmp_path, [exported(tmp_path / "a", NIC, seconds(9)), theirs], is_joined=False)
     with pytest.raises(phcsyncd.TimescaleUnavailable, match="no PHC"):
         phcsyncd.open_history(fleet, "nic").convert(FIRST, to="phc")
 
 
-def test_a_replaced_cards_run_gives_no_time_for_having_lost_its_description(tmp_path):
+def test_a_replaced_cards_run_that_lost_its_description_gives_no_time(tmp_path):
     old = NIC._replace(identity="0000:04:00.0/cycles")
     write(tmp_path, old, seconds(9, time_ns=T0 - 2 * NS_PER_DAY))
     write(tmp_path, old, seconds(9, FIRST + 9 * S, T0 - NS_PER_DAY, epoch=2))

@@ -1,4 +1,4 @@
-"""`history events`, on hosts whose happenings are known."""
+"""`history events`, on simulated histories whose events are known."""
 
 import signal
 
@@ -19,29 +19,30 @@ from tests.support.world import PHC, World
 
 
 def sizes(found):
+    """Return the kind and the size of each event."""
     return [(event["kind"], event["size_ns"]) for event in found]
 
 
-def near(value, miss):
-    return pytest.approx(value, abs=miss)
+def near(value, tolerance):
+    return pytest.approx(value, abs=tolerance)
 
 
-def test_a_quiet_host_says_so_and_what_it_cannot_know(tmp_path):
+def test_a_quiet_history_reports_no_events_and_notes_its_missing_utc_part(tmp_path):
     text = cli("history", "events", "--history", keep(tmp_path, World(ppm=30).run(20))).stdout
     assert text.startswith("No events") and "no UTC part" in text
     done = cli("history", "events", "--history", tmp_path, "--until", T0 - 86_400 * S, status=1)
     assert "nothing in that span" in done.stderr
 
 
-def test_each_step_is_told_once_and_in_order_though_all_saw_it(tmp_path):
+def test_a_step_seen_by_every_clock_is_listed_once_and_in_order(tmp_path):
     sizes_ns = [5 * MS, -3600 * S, 40 * US, 1800 * S]
     keep(tmp_path, stepped(World(), *sizes_ns))
     keep(tmp_path, stepped(World(PHC), *sizes_ns), histories.PHC)
-    night = Night().add(4 * S)
-    for size_ns, standing in zip(sizes_ns, [OTHER, HOLDOVER, OTHER, UNKNOWN], strict=True):
-        night.add(S // 16, night.periods[-1].sync_status, moved_ns=size_ns)
-        night.add(S - S // 16, night.periods[-1].sync_status).add(3 * S, standing)
-    found = listed(night.write(tmp_path))
+    scenario = Night().add(4 * S)
+    for size_ns, sync_status in zip(sizes_ns, [OTHER, HOLDOVER, OTHER, UNKNOWN], strict=True):
+        scenario.add(S // 16, scenario.periods[-1].sync_status, moved_ns=size_ns)
+        scenario.add(S - S // 16, scenario.periods[-1].sync_status).add(3 * S, sync_status)
+    found = listed(scenario.write(tmp_path))
     assert [e["size_ns"] for e in found[::2]] == near(sizes_ns, 2)
     assert [e["kind"] for e in found] == ["step", "reference", *3 * ["step", "state"]]
     assert [int(e["time_ns"]) - T0 for e in found[:4:2]] == near([4 * S, 8 * S], 100 * MS)
@@ -59,7 +60,7 @@ def test_a_leap_second_is_named(tmp_path):
     ]
 
 
-def test_a_step_of_a_phc_and_a_reset_are_their_clocks_alone(tmp_path):
+def test_a_phc_step_and_a_counter_reset_are_listed_for_their_own_clocks(tmp_path):
     for world, about, counts in ((World(PHC), histories.PHC, -2 * S), (World(), NIC, -(10**11))):
         world.run(3 + about.is_phc).count += counts
         keep(tmp_path, world.run(3), about)
@@ -93,40 +94,41 @@ def test_a_slew_that_is_undone_at_once_keeps_its_size(tmp_path, ppm):
     world.run(4).system_ppm -= 5 * ppm
     world.run(1).system_ppm += 4 * ppm
     found = sizes(listed(keep(tmp_path, world.run(10))))
-    assert found == [("slew", pytest.approx(way * ppm * 4 * US, rel=0.03)) for way in (1, -1)]
+    assert found == [("slew", pytest.approx(sign * ppm * 4 * US, rel=0.03)) for sign in (1, -1)]
 
 
-@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(
     "sizes_us",
     [(800, -1300), (800, -2400), (1000, -1600, 600), (1000, -1000, 1000), (2000, -700)],
     ids=["overshot", "far_overshot", "ringing", "again", "partly_undone"],
 )
-def test_each_way_of_a_slew_that_turns_is_told(tmp_path, way, sizes_us):
+def test_a_slew_that_reverses_is_one_event_for_each_direction(tmp_path, sign, sizes_us):
     world = World().run(10)
     for size_us in sizes_us:
-        world.system_ppm = way * size_us / 2
+        world.system_ppm = sign * size_us / 2
         world.run(2)
     world.system_ppm = 0
     found = sizes(listed(keep(tmp_path, world.run(10))))
-    assert found == [("slew", pytest.approx(way * us * US, rel=0.05)) for us in sizes_us]
+    assert found == [("slew", pytest.approx(sign * us * US, rel=0.05)) for us in sizes_us]
 
 
-def test_a_slew_that_falters_is_one_event(tmp_path):
-    night = Night().run(100)
+def test_a_slew_with_a_brief_interruption_is_one_event(tmp_path):
+    scenario = Night().run(100)
     for ppm in (-20, 500, -50, 500, -20):
-        night.run(10, slew_ppm=ppm)
-    assert sizes(listed(night.run(100).write(tmp_path))) == [("slew", 9100 * US)]
+        scenario.run(10, slew_ppm=ppm)
+    assert sizes(listed(scenario.run(100).write(tmp_path))) == [("slew", 9100 * US)]
 
 
 def test_a_rate_that_stays_changed_does_not_hide_a_later_slew(tmp_path):
-    night = Night().run(100).run(3000, slew_ppm=20).run(30, slew_ppm=520).run(100, slew_ppm=20)
-    change, slew = listed(night.write(tmp_path))
+    scenario = Night().run(100).run(3000, slew_ppm=20).run(30, slew_ppm=520).run(100, slew_ppm=20)
+    change, slew = listed(scenario.write(tmp_path))
     assert (change["rate_ppb"], slew["rate_ppb"], slew["size_ns"]) == (20_000, 500_000, 15 * MS)
     assert "was not back" in change["text"]
 
 
-#: When each recording's rate was truly off by several allowances, and not as a habit.
+#: The times, in seconds, at which each recording's frequency changed by several allowances, and by
+#: more than its time daemon's routine corrections.
 _TRUE_SLEWS_S = {
     "chrony-pool": [21.5],
     "chrony-starting": [51.1, 116.3, 181.1],
@@ -150,7 +152,7 @@ def test_ordinary_steering_is_no_slew(tmp_path, name):
 
 
 @pytest.mark.parametrize("seconds", [20, 3000])
-def test_a_restart_and_its_gap_with_no_utc_part(tmp_path, seconds):
+def test_a_restart_and_its_gap_are_found_without_a_utc_history(tmp_path, seconds):
     world = World().run(5)
     histories.write(tmp_path, NIC, world.segments)
     world.segments = []
@@ -161,7 +163,7 @@ def test_a_restart_and_its_gap_with_no_utc_part(tmp_path, seconds):
     assert [kind for kind, _ in found] == ["restart", "gap"]
 
 
-def test_reboots_are_told_once_and_other_hosts_are_refused(tmp_path):
+def test_a_reboot_is_listed_once_and_other_hosts_are_refused(tmp_path):
     for about in (histories.NIC, histories.NIC._replace(clock="other", identity="other")):
         histories.write(tmp_path / "a", about, histories.seconds(10, time_ns=T0))
         later = histories.seconds(10, time_ns=T0 + 100 * S, epoch=2)
@@ -173,10 +175,10 @@ def test_reboots_are_told_once_and_other_hosts_are_refused(tmp_path):
     assert "one host's at a time" in cli("history", "events", *both, status=1).stderr
 
 
-def test_the_utc_history_alone(tmp_path):
-    night = Night(ppm=17).run(7200).step(5 * MS).run(50).step(-60 * S).run(50, HOLDOVER, 70 * US)
-    night.down(8).run(50, HOLDOVER).run(30, HOLDOVER, slew_ppm=-200).run(50, HOLDOVER)
-    found = ask("events", night.reboot(86_400).run(10, UNKNOWN).write(tmp_path))
+def test_events_are_found_from_the_utc_history_alone(tmp_path):
+    scenario = Night(ppm=17).run(7200).step(5 * MS).run(50).step(-60 * S).run(50, HOLDOVER, 70 * US)
+    scenario.down(8).run(50, HOLDOVER).run(30, HOLDOVER, slew_ppm=-200).run(50, HOLDOVER)
+    found = ask("events", scenario.reboot(86_400).run(10, UNKNOWN).write(tmp_path))
     assert sizes(found["events"]) == [
         ("step", near(5 * MS, 10)),
         ("step", near(-60 * S, 10)),
@@ -195,7 +197,7 @@ def test_the_utc_history_alone(tmp_path):
 
 
 def test_only_the_span_is_read(tmp_path):
-    """Damage elsewhere is not even seen."""
+    """The corrupt record lies outside the span, so it is not reported when --since is given."""
     histories.write(tmp_path, histories.NIC, histories.seconds(20_000, time_ns=T0 - 50_000 * S))
     [path] = (tmp_path / "history/nic").iterdir()
     with path.open("r+b") as file:
@@ -206,12 +208,12 @@ def test_only_the_span_is_read(tmp_path):
     assert (found["events"], found["damage"]) == ([], [])
 
 
-def test_what_1_0_0_wrote():
+def test_a_history_from_1_0_0_is_read_with_a_note_that_it_has_no_utc_part():
     found = ask("events", ROOT / "tests/data/history-v1.phch")
     assert "no UTC part" in found["notes"][0] and not found["damage"]
 
 
-def test_a_real_daemon_that_is_killed_and_started_again(new_daemon):
+def test_a_real_daemon_that_is_killed_and_started_again_has_one_restart_event(new_daemon):
     with StandInChronyd() as chronyd:
         daemon = new_daemon(SIM + utc_config(chronyd.port)).start("sim")
 

@@ -1,3 +1,5 @@
+"""`latency`: its delays, bounds, percentiles, groups and plots."""
+
 import json
 import math
 from array import array
@@ -20,10 +22,11 @@ POST_TO_CQE = ["latency", "-", "--start", "post", "--end", "cqe"]
 
 
 def figures(text, *options, **keywords):
+    """Run `latency` from the column post to the column cqe, and return its JSON report."""
     return json.loads(cli(*POST_TO_CQE, "--json", *options, input=text, **keywords).stdout)
 
 
-def test_percentiles_of_two_columns_raw_or_converted():
+def test_raw_and_converted_columns_give_the_same_percentiles():
     text = "post,cqe\n" + "".join(f"{FIRST + 1 + i},{FIRST + 1 + 26 * i}\n" for i in range(1, 1001))
     got = figures(text, "--clock", "nic", "--history", HISTORY)
     assert got["delay_ns"] == {
@@ -49,7 +52,7 @@ def test_percentiles_of_two_columns_raw_or_converted():
     assert "--clock" in cli(*POST_TO_CQE, input=text, status=1).stderr
 
 
-def test_two_clocks_and_negative_delays_that_are_flagged_not_clamped():
+def test_negative_delays_between_two_clocks_are_flagged_and_not_clamped():
     text = (
         "".join(f'{{"post": {FIRST}, "cqe": {T0 + 37 * S + delay}}}\n' for delay in (900, 1000))
         + '{"post": 1}\n'
@@ -102,6 +105,7 @@ def test_a_wr_log_gives_intervals_and_no_wall_time():
 
 
 def delays_and_bounds(history, pairs, clock="nic"):
+    """Return the delay and the bound that `latency` gives each pair of stamps, in order."""
     text = "post,cqe\n" + "".join(f"{a},{b}\n" for a, b in pairs)
     options = "--clock", clock, "--history", history, "--resolution", "0ns", "--worst", 99
     worst = sorted(figures(text, *options)["worst"], key=lambda row: row["place"])
@@ -122,7 +126,7 @@ def test_a_delay_on_a_free_counter_comes_from_its_counts(tmp_path):
         (2600, 100): (-10_000, 23),
         (2 * second + 100, 2 * second + 2600): (10_000, 23),  # in the slew
         (6 * second - 100, 6 * second + 2400): (10_000, 23),  # across the step
-        (100, second): (S - 400, 1800),  # the sum of the ends is less
+        (100, second): (S - 400, 1800),  # the sum of the ends' bounds is smaller
         (8 * second - 100, 8 * second + 100): (800, 1800),  # the counter may have jumped
     }
     pairs = [(FIRST + a, FIRST + b) for a, b in [*expected, (4 * second, 7 * second)]]
@@ -131,13 +135,14 @@ def test_a_delay_on_a_free_counter_comes_from_its_counts(tmp_path):
     assert long_ns == 3 * S and 600_000 <= bound_ns < 602_000  # the system clock says 8 s
 
 
-def test_counts_go_on_across_a_wrap(tmp_path):
+def test_a_delay_from_counts_is_right_across_a_wrap(tmp_path):
     wrap, first = 2**32, 2**32 - S // 4
     write(tmp_path, NIC._replace(stamp_bits=32, wrap_bits=32), seconds(3, first))
     assert delays_and_bounds(tmp_path, [(wrap - 10, 15)]) == [(100, 5)]
 
 
-def test_a_phc_may_have_been_stepped_so_its_delays_have_the_sum_of_the_ends(tmp_path):
+def test_a_delay_on_a_phc_has_the_sum_of_its_ends_bounds(tmp_path):
+    """A PHC may have been stepped between the two stamps, so their difference is not enough."""
     write(tmp_path, PHC._replace(tick_ns=1), seconds(3, T0 + 37 * S, count_ns=1))
     assert delays_and_bounds(tmp_path, [(T0 + 38 * S, T0 + 38 * S + 9)], "nic.phc") == [(9, 200)]
 
@@ -154,7 +159,7 @@ def test_a_real_daemons_fresh_delays_are_within_bounds_of_nanoseconds(daemon):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
-def test_groups_and_the_worst_rows_over_several_files_as_polars_has_them(tmp_path, suffix):
+def test_groups_and_worst_rows_over_several_files_agree_with_polars(tmp_path, suffix):
     rng, count = np.random.default_rng(1), 30_000
     post, ticks = FIRST + 1000 * np.arange(count), rng.lognormal(6, 2, count).astype(int) - 9
     frame = pl.DataFrame({"qp": rng.choice([9, 10, 2], count), "post": post, "cqe": post + ticks})
@@ -192,7 +197,7 @@ def test_parquet_columns_that_share_a_name_are_told_apart_by_number(tmp_path):
     assert json.loads(done.stdout)["delay_ns"]["max"] == 9
 
 
-def test_groups_that_look_alike_are_one_or_are_pointed_out():
+def test_equivalent_group_names_are_merged_and_similar_ones_get_a_warning():
     rows = (f"{name},{T0},{T0 + 5}\n" for name in ("\xe9", " e\u0301", "\xc9"))
     options = "--clock", "realtime", "--by", "who", "--json"
     done = cli(*POST_TO_CQE, *options, input="who,post,cqe\n" + "".join(rows))
@@ -207,7 +212,7 @@ def test_each_row_may_name_its_clock():
     assert found == {"nic": (400, 4 + 1), "nic.phc": (100, 200)}
 
 
-def test_a_plot_and_the_tables_keep_users_text_as_text(tmp_path):
+def test_plots_and_tables_do_not_interpret_markup_or_escapes_in_group_names(tmp_path):
     names = ["$x^$", "_hidden", "\x1b[31m", "", "名"]
     rows = (f"{names[i % 5]},{T0 + 1000 * i},{T0 + 1000 * i + i % 977}\n" for i in range(9000))
     options = ["--clock", "realtime", "--by", "who", "--worst", 2, "--plot", tmp_path / "a.SVG"]
@@ -220,9 +225,10 @@ def test_a_plot_and_the_tables_keep_users_text_as_text(tmp_path):
 
 
 def ranks_of(values):
-    pile = Pile()
-    pile.add(memoryview(array("q", values)))
-    return Ranks([pile])
+    """Return the `Ranks` of a list of integers."""
+    buffer = Pile()
+    buffer.add(memoryview(array("q", values)))
+    return Ranks([buffer])
 
 
 DELAYS = st.lists(st.integers(1 - 2**63, 2**63 - 1) | st.integers(-300, 300), min_size=1).map(

@@ -1,4 +1,9 @@
-"""A log's stamps get their times only if its window and its order prove them."""
+"""Placing a log's stamps in the right counter wrap and boot.
+
+A narrow counter shows each value many times. A stamp gets a time only if the log's window and the
+order of its rows leave one candidate. The window comes from --since, --until and --near, or else
+from the file's own dates.
+"""
 
 import json
 import os
@@ -40,17 +45,22 @@ class Nic:
         self.options = ["--clock", "nic", *options]
 
     def stamps(self, times_ns):
+        """Return the counter's value at each time."""
         return [(self.first + (ns - self.start_ns) // 4) % 2**self.bits for ns in times_ns]
 
     def convert(self, times_ns, *options, written_ns=None):
-        """By default the log was written as it went."""
+        """Save the stamps of these times as a log, and convert it.
+
+        The file's modification time is `written_ns`, or by default the time of its latest stamp.
+        """
         text = as_text(self.stamps(times_ns))
         path = save(self.folder / "log.csv", text, written_ns or max(times_ns))
         return convert_log(path, *self.options, *options)
 
-    def in_batches(self, stamps, asked, batch):
+    def in_batches(self, stamps, window_options, batch):
+        """Convert the stamps in this process, `batch` at a time, and return their times."""
         store = store_opener([self.folder], "", print)("nic")
-        how, times_ns = InputSettings(asked), []
+        how, times_ns = InputSettings(window_options), []
         converter, log = Converter(store, how), how.new_log()
         for at in range(0, len(stamps), batch):
             column = Column(array("Q", stamps[at : at + batch]), str)
@@ -60,7 +70,7 @@ class Nic:
 
 
 def live(folder, kept_s=200, bits=32, epoch=1):
-    """Return shared memory that ends at the present, and that time."""
+    """Publish a timeline that ends at the present, and return its `Nic` and that time."""
     now_ns = time.time_ns() // 4 * 4
     start_ns = now_ns - kept_s * S
     segments = seconds(kept_s, time_ns=start_ns, epoch=epoch)
@@ -69,12 +79,13 @@ def live(folder, kept_s=200, bits=32, epoch=1):
 
 
 def in_history(folder, bits=32, **more):
+    """Return a `Nic` that started at T0, and is read from the history in `folder`."""
     return Nic(folder, T0, "--history", folder, bits=bits, **more)
 
 
 @pytest.fixture(scope="module")
 def past(tmp_path_factory):
-    """200 s of two counters that wrap every 17 s, and of a PHC."""
+    """Return a `Nic` in a 200 s history of a PHC and two counters that wrap every 17 s."""
     folder = write(tmp_path_factory.mktemp("past"), NARROW, seconds(200))
     write(folder, NARROW._replace(clock="other", identity="other"), seconds(200, 77))
     return in_history(write(folder, PHC, seconds(200, T0 + 37 * S, count_ns=1)))
@@ -82,7 +93,7 @@ def past(tmp_path_factory):
 
 @pytest.fixture
 def rebooted(tmp_path):
-    """A counter that never wraps, and showed the same values in two boots a day apart."""
+    """Return a `Nic` for each of two boots, a day apart, that showed the same 64-bit values."""
     write(tmp_path, WIDE, seconds(200))
     write(tmp_path, WIDE._replace(boot_id="boot-b"), seconds(200, time_ns=T0 + DAY, epoch=2))
     later = in_history(tmp_path, 64)
@@ -91,6 +102,7 @@ def rebooted(tmp_path):
 
 
 def log(start_ns, end_ns, step_ns=100 * MS):
+    """Return evenly spaced times, a whole number of ticks apart."""
     return list(range(start_ns, end_ns, step_ns // 4 * 4))
 
 
@@ -99,7 +111,7 @@ def shuffled(values):
 
 
 def assert_a_choice_selects(nic, times_ns, refusal, **how):
-    """Nothing got a time, and one of the options that were offered gives the right ones."""
+    """Assert that no row got a time, and that a suggested option gives the right times."""
     assert not any(refusal.answers)
     assert times_ns in [nic.convert(times_ns, *o, **how).times_ns for o in refusal.choices]
 
@@ -117,12 +129,12 @@ def test_a_log_that_was_just_written_needs_no_option(tmp_path, length_s, epoch):
 
 
 @pytest.mark.parametrize("length_s", [1, 60])
-def test_nor_does_one_that_has_kept_its_date(past, length_s):
+def test_an_old_log_that_kept_its_modification_time_needs_no_option(past, length_s):
     times_ns = log(T0 + 50 * S, T0 + (50 + length_s) * S)
     assert past.convert(times_ns).times_ns == times_ns
 
 
-def test_in_either_of_two_boots(rebooted):
+def test_the_modification_time_selects_either_of_two_boots(rebooted):
     for nic in rebooted:
         times_ns = log(nic.start_ns + 20 * S, nic.start_ns + 90 * S)
         assert nic.convert(times_ns).times_ns == times_ns
@@ -137,13 +149,13 @@ def test_a_copy_is_refused_with_the_options_that_select_each_boot(rebooted):
         assert_a_choice_selects(nic, times_ns, refusal, **copied)
 
 
-def test_and_each_wrap(past):
+def test_a_copy_is_refused_with_the_options_that_select_each_wrap(past):
     times_ns, copied = log(T0 + 150 * S, T0 + 180 * S), {"written_ns": T0 + DAY}
     assert_a_choice_selects(past, times_ns, past.convert(times_ns, **copied), **copied)
 
 
 @pytest.mark.parametrize("then_s", [25, 60], ids=["goes back", "goes on"])
-def test_a_log_that_was_appended_to_after_a_reboot(rebooted, then_s):
+def test_a_log_that_was_appended_to_after_a_reboot_gets_no_times(rebooted, then_s):
     first, second = rebooted
     before, after = log(T0 + 20 * S, T0 + 40 * S), log(T0 + then_s * S, T0 + (then_s + 9) * S)
     path = save(first.folder / "log", as_text(first.stamps(before + after)), after[-1] + DAY)
@@ -174,7 +186,7 @@ def test_a_files_creation_reveals_a_pause_that_looks_like_a_short_step(tmp_path,
     after = [ns + wraps * WRAP_NS + S for ns in before]
     done = nic.convert(before + after)
     assert not any(done.answers) and "paused for a whole wrap" in done.said
-    # A file that is written anew keeps the time of its creation, which then says nothing.
+    # An overwritten file keeps its creation time, which is then no evidence about its rows.
     reused = [ns + WRAP_NS // 2 for ns in after]
     assert nic.convert(reused).times_ns == reused
 
@@ -194,7 +206,7 @@ def test_a_refusal_says_that_the_file_is_newer_than_the_history(past):
     assert "needs a later --history" in past.convert([T0 + 20 * S], written_ns=T0 + 400 * S).said
 
 
-def test_a_phc_that_keeps_the_date_is_its_own_hint(past):
+def test_stamps_of_a_phc_that_keeps_the_date_need_no_window_or_order(past):
     times_ns = shuffled(log(T0, T0 + KEPT_NS, S))
     path = save(past.folder / "phc.csv", as_text(ns + 37 * S for ns in times_ns), T0 + 99 * DAY)
     for near in ([], ["--near", T0 - 9 * DAY]):
@@ -209,19 +221,19 @@ def test_a_counter_that_has_not_repeated_needs_no_order(tmp_path):
     assert nic.convert(times_ns, written_ns=now_ns).times_ns == times_ns
 
 
-def test_unless_the_host_has_had_earlier_boots(tmp_path):
+def test_a_counter_that_has_not_repeated_is_ambiguous_after_an_earlier_boot(tmp_path):
     nic, now_ns = live(tmp_path, bits=64, epoch=2)
     times_ns = log(now_ns - 100 * S, now_ns - 60 * S, S)
     assert_a_choice_selects(nic, times_ns, nic.convert(times_ns, written_ns=now_ns))
 
 
-def test_a_file_that_is_older_than_its_times_is_of_an_earlier_boot(tmp_path):
+def test_a_file_last_written_before_its_stamps_times_is_refused(tmp_path):
     nic, now_ns = live(tmp_path, bits=64)
     done = nic.convert([now_ns - 2 * S, now_ns - S], written_ns=now_ns - 1000 * S)
     assert not done.answers and "after the file was last written" in done.said
 
 
-def test_a_log_that_comes_round_into_a_history_of_less_than_a_wrap(tmp_path):
+def test_a_log_that_wraps_back_into_a_short_history_is_refused(tmp_path):
     nic = in_history(write(tmp_path, NARROW, seconds(5, 9)), first=9)
     assert nic.convert(log(T0, T0 + 5 * S)).times_ns == log(T0, T0 + 5 * S)
     done = nic.convert(log(T0, T0 + 20 * S))
@@ -229,7 +241,7 @@ def test_a_log_that_comes_round_into_a_history_of_less_than_a_wrap(tmp_path):
 
 
 def test_no_row_goes_down_a_pipe_before_the_refusal(tmp_path):
-    """The first batches lie in order within one wrap, but it is the one before the latest."""
+    """The first batches fit the latest wrap, but they belong to the wrap before it."""
     nic, now_ns = live(tmp_path)
     times_ns = log(now_ns - 30 * S, now_ns - 10 * S, S // 5000)
     convert, text = ["convert", *nic.options, "--input", "-"], as_text(nic.stamps(times_ns))
@@ -239,7 +251,7 @@ def test_no_row_goes_down_a_pipe_before_the_refusal(tmp_path):
     assert [int(row.split(",")[1]) for row in done.stdout.split()[1:]] == times_ns
 
 
-def test_latency_follows_the_same_rule(past):
+def test_latency_places_stamps_by_the_same_window_as_convert(past):
     stamps = past.stamps(log(T0 + 50 * S, T0 + 90 * S, S))
     text = "a,b\n" + "".join(f"{stamp},{stamp + 25}\n" for stamp in stamps)
     latency = ["latency", "--start", "a", "--end", "b", "--json", *past.options]
@@ -272,16 +284,16 @@ def test_rotated_files_are_each_placed_by_their_own_date(past):
 def test_any_ordered_log_is_followed(past, steps, batch):
     times_ns = [T0 + 4 * sum(steps[:i]) for i in range(len(steps) + 1)]
     times_ns = [time_ns for time_ns in times_ns if time_ns < T0 + KEPT_NS]
-    asked = WindowOptions(since_ns=T0, until_ns=times_ns[-1])
+    window_options = WindowOptions(since_ns=T0, until_ns=times_ns[-1])
     try:
-        assert past.in_batches(past.stamps(times_ns), asked, batch) == times_ns
+        assert past.in_batches(past.stamps(times_ns), window_options, batch) == times_ns
     except Error:
-        # Two stamps that make a whole turn of the counter in a steady log look like bad ones.
+        # In a steady log, two steps that add up to a whole wrap look like an outlier.
         assert len(times_ns) > 10
 
 
 @pytest.mark.parametrize("batch", [1, 7, 1000])
-def test_across_a_gap_that_is_longer_than_a_wrap(tmp_path, batch):
+def test_a_log_is_followed_across_a_gap_longer_than_a_wrap(tmp_path, batch):
     nic = in_history(write(tmp_path, NARROW, seconds(100)[:40] + seconds(100)[65:]))
     times_ns = log(T0, T0 + 110 * S, 250 * MS)
     expected = [
@@ -294,7 +306,7 @@ def test_across_a_gap_that_is_longer_than_a_wrap(tmp_path, batch):
 
 
 @pytest.mark.parametrize("step_s", [-5, 5])
-def test_across_a_step_of_the_system_clock(tmp_path, step_s):
+def test_a_log_is_followed_across_a_step_of_the_system_clock(tmp_path, step_s):
     after = seconds(50, FIRST + 50 * S // 4, T0 + (50 + step_s) * S)
     nic, times_ns = in_history(write(tmp_path, NARROW, seconds(50) + after)), log(T0, T0 + 99 * S)
     expected = [ns + step_s * S * (ns >= T0 + 50 * S) for ns in times_ns]
@@ -312,32 +324,32 @@ def test_order_does_not_matter_in_a_window_of_less_than_a_wrap(past):
         assert past.convert(times_ns, *window).times_ns == times_ns
 
 
-def test_in_a_longer_one_it_does(past):
+def test_rows_out_of_order_are_refused_in_a_window_longer_than_a_wrap(past):
     times_ns = log(T0 + 50 * S, T0 + 90 * S, 10 * MS)
     done = past.convert(shuffled(times_ns), "--since", T0 + 50 * S)
     assert not done.answers and "out of order" in done.said
 
 
 @pytest.mark.parametrize("pause_ns", [WRAP_NS, WRAP_NS + 3 * S, 3 * WRAP_NS + 12 * S])
-def test_a_pause_of_over_a_wrap_leaves_room_for_it(past, pause_ns):
+def test_a_log_is_refused_if_its_window_has_room_for_a_pause_of_a_whole_wrap(past, pause_ns):
     first = log(T0 + 50 * S, T0 + 52 * S)
     done = past.convert(first + [ns + 2 * S + pause_ns for ns in first], "--near", first[0])
     assert not done.answers and "may have paused for a whole wrap" in done.said
 
 
-def test_so_does_a_copy_until_its_end_is_stated(past):
+def test_a_copy_is_refused_until_its_end_is_stated(past):
     times_ns, copied = log(T0 + 50 * S, T0 + 90 * S), {"written_ns": T0 + KEPT_NS}
     refusal = past.convert(times_ns, "--near", times_ns[0], **copied)
     assert_a_choice_selects(past, times_ns, refusal, **copied)
 
 
-def test_but_near_alone_chooses_the_boot_of_a_copy(rebooted):
+def test_near_alone_selects_the_boot_of_a_copy(rebooted):
     nic, times_ns = rebooted[0], log(T0 + 20 * S, T0 + 90 * S)
     assert nic.convert(times_ns, "--near", T0, written_ns=T0 + 9 * DAY).times_ns == times_ns
     assert not any(nic.convert(times_ns, "--near", T0, written_ns=times_ns[-1] + DAY).answers)
 
 
-def test_a_near_at_the_end_of_a_log_overruns_its_last_write(past):
+def test_near_is_refused_if_it_makes_the_log_end_after_its_last_write(past):
     times_ns = log(T0 + 50 * S, T0 + 90 * S)
     for near_ns in (times_ns[-1], times_ns[-1] - 20 * S):
         assert_a_choice_selects(past, times_ns, past.convert(times_ns, "--near", near_ns))
@@ -350,7 +362,7 @@ def test_a_window_is_not_filled_with_a_longer_logs_other_wraps(past):
 
 @settings(max_examples=60)
 @given(st.lists(st.integers(2**28, 2**32 - 2**28), min_size=1, max_size=2), st.integers(9, 70))
-def test_a_bad_stamp_or_two_cost_only_themselves(past, jumps, at):
+def test_one_or_two_outliers_cost_no_other_row_its_time(past, jumps, at):
     times_ns = log(T0 + 50 * S, T0 + 71 * S)
     stamps = past.stamps(times_ns)
     stamps[at:at] = [(stamps[at] + jump) % 2**32 for jump in jumps]
@@ -360,7 +372,7 @@ def test_a_bad_stamp_or_two_cost_only_themselves(past, jumps, at):
     )
 
 
-def test_so_does_a_last_number_that_is_half_written(past):
+def test_a_half_written_last_number_costs_no_other_row_its_time(past):
     times_ns = log(T0 + 50 * S, T0 + 90 * S)
     stamps = past.stamps([*times_ns, times_ns[-1] + 9 * S])
     path = save(past.folder / "torn.csv", as_text(stamps), times_ns[-1])
@@ -368,16 +380,16 @@ def test_so_does_a_last_number_that_is_half_written(past):
 
 
 @pytest.mark.parametrize(
-    ("window", "said"),
+    ("window", "message"),
     [
         (["--since", T0 + S, "--until", T0], "--until must be later"),
         (["--near", T0, "--since", T0 + S], "--near must not be before"),
         (["--within", "1s"], "needs --near"),
     ],
 )
-def test_a_window_that_makes_no_sense(past, window, said):
+def test_contradictory_window_options_are_refused(past, window, message):
     for command in (["convert", 5], ["latency", "-", "--start", "a", "--end", "b"]):
-        assert said in cli(*command, *past.options, *window, status=2).stderr
+        assert message in cli(*command, *past.options, *window, status=2).stderr
 
 
 # Several clocks
@@ -399,7 +411,7 @@ def test_a_clock_that_is_silent_for_wraps_is_placed_by_the_other_rows(past, sile
 
 @pytest.mark.parametrize("missing", ["", "0"])
 @pytest.mark.parametrize("beside", ["nic", "nic.phc"])
-def test_so_is_a_sparse_column(past, missing, beside):
+def test_a_sparse_column_is_placed_by_the_column_beside_it(past, missing, beside):
     times_ns = log(T0 + S, T0 + 190 * S, S)
     dense = past.stamps(times_ns) if beside == "nic" else [ns + 37 * S for ns in times_ns]
     sparse = [stamp if i % 40 == 39 else missing for i, stamp in enumerate(past.stamps(times_ns))]
@@ -412,7 +424,7 @@ def test_so_is_a_sparse_column(past, missing, beside):
 
 
 @pytest.mark.parametrize("lost_s", range(41, 80, 3))
-def test_but_not_by_rows_that_have_no_time(tmp_path, lost_s):
+def test_a_sparse_column_is_never_misplaced_by_rows_that_have_no_time(tmp_path, lost_s):
     nic = in_history(write(tmp_path, NARROW, seconds(120)[:40] + seconds(120)[80:]))
     times_ns = log(T0, T0 + 119 * S, S // 4)
     sparse_ns = [T0 + s * S for s in (3, lost_s, 110)]
@@ -429,7 +441,7 @@ def test_but_not_by_rows_that_have_no_time(tmp_path, lost_s):
 # Stamps on the command line
 
 
-def test_each_is_placed_by_itself_and_a_refusal_lists_its_moments(past):
+def test_an_ambiguous_stamp_argument_is_refused_with_an_option_for_each_candidate(past):
     true_ns = T0 + 190 * S
     [stamp] = past.stamps([true_ns])
     refusal = convert_stamps([stamp], *past.options)
@@ -447,10 +459,10 @@ def test_each_is_placed_by_itself_and_a_refusal_lists_its_moments(past):
     st.integers(0, 130),
     st.integers(0, 400),
 )
-def test_steps_are_added_the_shorter_way_round(stamps, previous, step, reach):
+def test_add_steps_sums_the_shortest_step_between_stamps(stamps, previous, step, reach):
     sums, last, end = [0], previous, len(stamps)
     for row, stamp in ((row, stamp) for row, stamp in enumerate(stamps) if 0 < stamp < 256):
-        size = min((stamp - last + turn for turn in (-256, 0, 256)), key=abs) if last else 0
+        size = min((stamp - last + wrap for wrap in (-256, 0, 256)), key=abs) if last else 0
         if abs(size) > step or abs(sums[-1] + size) > reach:
             end = row
             break

@@ -1,4 +1,4 @@
-"""Histories know their host, and any number of them open together."""
+"""Histories of several named hosts, opened together and addressed as HOST/CLOCK."""
 
 import json
 import os
@@ -17,12 +17,13 @@ from tests.support.time_daemons import StandInChronyd, utc_config
 from tests.support.utc_histories import DAY, record, steady
 
 RELEASED = ROOT / "tests/data/history-v1.phch"
-#: How much later than the first each host's counter showed FIRST, and its bound to UTC.
+#: For each host: how many ns after T0 its counter showed FIRST, and its bound to UTC in ns.
 HOSTS = {"a": (0, 10**4), "b": (7, 10**5), "c": (19, 10**6)}
 SEGMENT_BOUND_NS = 100
 
 
 def write_host(state_dir, host, later_ns=0, utc_ns=0, boot_id="boot-a"):
+    """Write a host's history of a counter and its PHC, and a UTC history if `utc_ns` is given."""
     about = {"host": host, "boot_id": boot_id}
     write(state_dir, NIC._replace(**about), seconds(30, FIRST, T0 + later_ns, tai_offset_s=37))
     phc = seconds(30, T0 + 37 * S, T0 + later_ns, count_ns=1, tai_offset_s=37)
@@ -32,33 +33,42 @@ def write_host(state_dir, host, later_ns=0, utc_ns=0, boot_id="boot-a"):
 
 
 def history(command, *paths, flags=(), **options):
+    """Run a `history` subcommand on the paths."""
     return cli("history", command, *(f"--history={path}" for path in paths), *flags, **options)
 
 
 def export(output, *paths, flags=()):
+    """Export the paths to `output`, and return `output`."""
     history("export", *paths, flags=["--output", output, *flags])
     return output
 
 
-def told(command, *paths, flags=(), **options):
+def history_json(command, *paths, flags=(), **options):
+    """Run a `history` subcommand on the paths, and return its JSON output."""
     return json.loads(history(command, *paths, flags=["--json", *flags], **options).stdout)
 
 
 def hosts_in(*paths):
+    """Return the names of each host's clocks."""
     return History(paths, pytest.fail).clocks_by_host()
 
 
 def first_ns(paths, name, **options):
+    """Return the time of the stamp FIRST on the named clock."""
     return phcsyncd.open_history(paths, name).convert(FIRST, **options).time_ns
 
 
 def utc_ns(paths, name):
+    """Return the host's share of the bound to UTC of the stamp FIRST."""
     return phcsyncd.open_history(paths, name).convert(FIRST, to="utc").bound_ns - SEGMENT_BOUND_NS
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    """Three hosts with one boot, identity and name of a clock, in each form that they come in."""
+    """Return a folder with three hosts' histories, in each form in which users may hold them.
+
+    The hosts share a boot id, a device identity and a clock name, so only their names differ.
+    """
     folder = tmp_path_factory.mktemp("fleet")
     (folder / "exports").mkdir()
     parts = [
@@ -84,7 +94,7 @@ def test_each_host_has_its_own_times_and_bounds(fleet, form):
 
 
 @pytest.mark.parametrize("name", ["d/nic", "a/cpu", "a/", "a/b/nic", "/nic", "cpu"])
-def test_an_unknown_name_is_told_the_choices(fleet, name):
+def test_an_unknown_name_is_refused_with_the_choices(fleet, name):
     with pytest.raises(phcsyncd.NoSuchClock, match=r"the clocks are a/nic, a/nic\.phc"):
         phcsyncd.open_history(fleet / "exports", name)
 
@@ -95,7 +105,7 @@ def test_a_host_with_no_bound_to_utc_borrows_none(fleet, tmp_path):
         utc_ns(paths, "d/nic")
 
 
-def test_files_take_host_and_clock(fleet, tmp_path):
+def test_tables_and_captures_accept_host_slash_clock(fleet, tmp_path):
     where, table = ["--history", fleet / "exports"], tmp_path / "in.csv"
     table.write_text(f"who,tx,rx\nb/nic,{FIRST},{FIRST}\nc/nic,{FIRST},{FIRST}\n")
     flags = "--input", table, "--clock", "tx=a/nic", "--column", "rx", "--clock-column", "who"
@@ -112,7 +122,7 @@ def test_files_take_host_and_clock(fleet, tmp_path):
     assert unremarked(cli("convert", *where, *flags, text=False).stdout) == pcap([T0 + 7])
 
 
-def test_stamps_take_host_and_clock(fleet, tmp_path):
+def test_stamp_and_time_arguments_accept_host_slash_clock(fleet, tmp_path):
     # Another host has a PHC of that name, and no cycles.
     write(tmp_path, PHC._replace(host="d"), seconds(9, T0 + 37 * S, count_ns=1))
     where = "--json", "--history", fleet / "states/b", "--history", tmp_path
@@ -126,41 +136,43 @@ def test_stamps_take_host_and_clock(fleet, tmp_path):
 
 def test_the_commands_show_each_host_apart(fleet, tmp_path):
     path = fleet / "one export"
-    info = told("info", path)
+    info = history_json("info", path)
     assert [(c["host"], c["clock"], c["segments"]) for c in info["clocks"]] == [
         (host, clock, 30) for host in HOSTS for clock in ("nic", "nic.phc")
     ]
     assert [host["utc"]["periods"] for host in info["hosts"]] == [5, 5, 5]
     assert "b/nic.phc" in history("info", path).stdout
-    assert "Host b: " in " ".join(told("events", path, flags=["--until", T0 + DAY])["notes"])
+    assert "Host b: " in " ".join(
+        history_json("events", path, flags=["--until", T0 + DAY])["notes"]
+    )
     assert "say which" in history("events", path, flags=["--clock", "nic"], status=1).stderr
     history("plot", path, flags=["--output", tmp_path / "plot.svg"])
     assert all(f"{host}/nic" in (tmp_path / "plot.svg").read_text() for host in HOSTS)
 
     limit = ["--limit", "500us"]
-    audit = told("audit", path, flags=limit, status=4)
+    audit = history_json("audit", path, flags=limit, status=4)
     assert [(h["host"], h["verdict"], h["worst"]["bound_ns"]) for h in audit["hosts"]] == [
         ("a", "within", 10**4),
         ("b", "within", 10**5),
         ("c", "breach", 10**6),
     ]
     assert "Of 3 hosts, 1 had a breach" in history("audit", path, flags=limit, status=4).stdout
-    assert told("audit", path, flags=[*limit, "--clock", "b/nic"])["host"] == "b"
+    assert history_json("audit", path, flags=[*limit, "--clock", "b/nic"])["host"] == "b"
 
     part = export(tmp_path / "part", path, flags=["--clock", "b/nic", "--clock", "c/"])
     assert hosts_in(part) == {"b": ["nic"], "c": ["nic", "nic.phc"]}
-    assert [host["host"] for host in told("info", part)["hosts"]] == ["b", "c"]
+    assert [host["host"] for host in history_json("info", part)["hosts"]] == ["b", "c"]
 
 
-def test_a_host_that_has_only_a_utc_history_is_still_itself(fleet, tmp_path):
+def test_a_host_with_only_a_utc_history_stays_a_separate_host(fleet, tmp_path):
     record(tmp_path / "d", [p._replace(bound_ns=10**7) for p in steady(5, T0 - 10 * S)], "d")
     both = export(tmp_path / "both", fleet / "states/a", tmp_path / "d")
     assert utc_ns(both, "nic") == 10**4
-    audit = told("audit", both, flags=["--limit", "1s", "--clock", "d/"])
+    audit = history_json("audit", both, flags=["--limit", "1s", "--clock", "d/"])
     assert (audit["host"], audit["worst"]["bound_ns"]) == ("d", 10**7)
 
 
-def test_what_1_0_0_wrote_is_given_a_host(fleet, tmp_path):
+def test_a_history_from_1_0_0_gets_its_host_from_host_equals_path(fleet, tmp_path):
     assert hosts_in(RELEASED) == {"": ["nic", "nic.phc"]}
     with pytest.raises(phcsyncd.NoSuchClock, match="HOST=PATH"):
         phcsyncd.open_history(RELEASED, "old/nic")
@@ -198,7 +210,7 @@ def test_a_path_with_an_equals_sign_stays_a_path(tmp_path, monkeypatch):
         ([f"a={RELEASED}", f"b={RELEASED}"], "both as a's and as b's"),
     ],
 )
-def test_a_slip_in_host_and_path_is_named(paths, words):
+def test_a_mistake_in_host_equals_path_gets_a_clear_message(paths, words):
     with pytest.raises(phcsyncd.Unavailable, match=words):
         phcsyncd.open_history(paths, "nic")
 
@@ -217,11 +229,13 @@ def test_no_output_overwrites_a_history_that_is_given_a_host(tmp_path):
 
 
 def write_day(state_dir, host, day, boot_id="boot-a", epoch=1):
+    """Write nine seconds of a host's history, `day` days after T0."""
     segments = seconds(9, FIRST + day * DAY // 4, T0 + day * DAY, epoch=epoch)
     return write(state_dir, NIC._replace(host=host, boot_id=boot_id), segments)
 
 
 def days_of(paths, name, count):
+    """Convert a stamp from each of the first `count` days, and return the days that have a time."""
     stamps = [FIRST + day * DAY // 4 for day in range(count)]
     clock = phcsyncd.open_history(paths, name)
     times = [clock.convert_many([s], near_ns=T0 + day * DAY)[0] for day, s in enumerate(stamps)]
@@ -240,7 +254,7 @@ def test_a_state_directory_is_one_host_by_its_newest_name(tmp_path):
         assert utc_ns(path, "new/nic") == 9001
 
 
-def test_a_former_name_that_is_not_one_hosts_alone(tmp_path, caplog):
+def test_a_former_name_of_two_hosts_is_refused_unless_a_host_has_it_now(tmp_path, caplog):
     for host in "ab":
         write_day(write_day(tmp_path / host, "image", 0, host), host, 1, host)
     with pytest.raises(phcsyncd.Unavailable, match="once named image; give one of a/nic, b/nic"):
@@ -252,7 +266,7 @@ def test_a_former_name_that_is_not_one_hosts_alone(tmp_path, caplog):
 
 @pytest.mark.parametrize("before", ["", "old"])
 def test_an_older_export_joins_the_host_whose_boot_it_is_from(tmp_path, before):
-    """The first two have no boot in common with the last."""
+    """The first export shares no boot with the renamed host's, so the second must link them."""
     (folder := tmp_path / "exports").mkdir()
     states = [
         write_day(tmp_path / "0", before, 0, "first"),
@@ -266,7 +280,7 @@ def test_an_older_export_joins_the_host_whose_boot_it_is_from(tmp_path, before):
     assert days_of(folder, "new/nic", 5) == [0, 1, 2, 3, 4]
 
 
-def test_among_daemons_of_one_boot_it_joins_the_one_whose_segments_it_has(fleet, tmp_path):
+def test_a_hostless_export_joins_the_daemon_of_its_boot_that_shares_its_segments(fleet, tmp_path):
     for name, segments in {
         "b's": seconds(40, FIRST, T0 + 7, tai_offset_s=37),
         "anyone's": seconds(9, FIRST + DAY // 4, T0 + DAY),
@@ -298,8 +312,8 @@ def test_two_machines_of_one_name_are_refused_until_they_are_given_their_own(
     assert first_ns([a, f"b={b}"], f"b/{clock}") == T0 + 5
 
 
-def test_one_hosts_export_does_not_make_up_for_what_anothers_lost(tmp_path):
-    """The lost epoch may have shown any stamp."""
+def test_a_truncated_export_is_ambiguous_even_beside_another_hosts_whole_export(tmp_path):
+    """The epoch that was cut off may have shown any stamp."""
     for host in "ab":
         write_day(write_day(tmp_path / host, host, 0, host), host, 1, host + "2", epoch=2)
     whole, cut = export_of(tmp_path / "a"), export_of(tmp_path / "b")
@@ -351,7 +365,7 @@ def test_a_pickled_clock_opens_again_elsewhere(tmp_path, monkeypatch):
 
 
 def test_unpickling_reads_again_only_what_has_changed(tmp_path, caplog):
-    """Each reading of the files names the damage."""
+    """The empty file is reported each time the history is read, so the warnings count the reads."""
     (write_day(tmp_path, "a", 0) / "history/nic/empty.phch").touch()
     pickled = pickle.dumps(phcsyncd.open_history(tmp_path, "nic"))
     caplog.clear()
@@ -369,8 +383,8 @@ def test_unpickling_reads_again_only_what_has_changed(tmp_path, caplog):
     assert has_time(FIRST, to="utc")
 
 
-def test_three_real_daemons_on_one_machine(new_daemon, tmp_path):
-    """They share a boot, and their clocks a name and an identity. One is renamed on the way."""
+def test_three_real_daemons_on_one_machine_keep_separate_histories(new_daemon, tmp_path):
+    """The daemons share a boot id, a clock name and an identity. One is renamed while it runs."""
     extras_ns = {"a": 10**9, "b": 2 * 10**9, "c": 3 * 10**9}
     with StandInChronyd() as chronyd:
         configs = {h: SIM + utc_config(chronyd.port, extra_ns=ns) for h, ns in extras_ns.items()}
@@ -402,4 +416,7 @@ def test_three_real_daemons_on_one_machine(new_daemon, tmp_path):
             clock = phcsyncd.open_history(paths, f"{host}/sim")
             assert truth.admits(clock.convert(truth.stamp))
             assert extra_ns < clock.convert(truth.stamp, to="utc").bound_ns < extra_ns + S // 2
-    assert [told("info", state / "utc")["hosts"][0]["host"] for state in states[:2]] == ["a", "b"]
+    assert [history_json("info", state / "utc")["hosts"][0]["host"] for state in states[:2]] == [
+        "a",
+        "b",
+    ]

@@ -1,4 +1,8 @@
-"""Which packets of an Ethernet capture have hardware stamps, by its addresses and its date."""
+"""Deciding which packets of an Ethernet capture have hardware stamps.
+
+Linux gives sent packets software stamps, which must not be converted. Where a capture does not
+record directions, `convert` goes by source addresses and by the file's modification time.
+"""
 
 import os
 import struct
@@ -15,17 +19,22 @@ from tests.support.histories import PHC, T0, S, export_of, seconds, write
 
 MS = 10**6
 OURS, SECOND, PEER, GUEST = (f"02:00:00:00:00:0{digit}" for digit in "abcd")
-EVERYONE = "ff:ff:ff:ff:ff:ff"
+BROADCAST = "ff:ff:ff:ff:ff:ff"
 NOW = T0 + 50 * S
 SENT, RECEIVED = (OURS, PEER, True), (PEER, OURS, False)
 
 
 def frame(source, destination):
+    """Return an Ethernet frame between two MAC addresses."""
     return bytes.fromhex((destination + source).replace(":", "")).ljust(61, b"\x88")
 
 
 def capture(packets, offset_ns=TAI, name=None, order="<", step_ns=1000, start_ns=NOW):
-    """`packets` are (source, destination, is_sent). With a name it is pcapng."""
+    """Return a capture of `packets`, each of which is (source, destination, is_sent).
+
+    Received packets are stamped by a PHC that is `offset_ns` ahead of the system clock. The capture
+    is a pcapng if its interface is given a `name`, and otherwise a pcap.
+    """
     stamps = [start_ns + i * step_ns + offset_ns * (not p[2]) for i, p in enumerate(packets)]
     frames = [frame(*packet[:2]) for packet in packets]
     if name is None:
@@ -37,12 +46,15 @@ def capture(packets, offset_ns=TAI, name=None, order="<", step_ns=1000, start_ns
 
 
 def record(folder, addresses=f"eth0={OURS}", offset_ns=TAI, start_ns=T0, count=100):
+    """Write the history of a PHC whose ports have the given addresses."""
     segments = seconds(count, start_ns + offset_ns, start_ns, count_ns=1, tai_offset_s=37)
     write(folder, PHC._replace(addresses=addresses), segments)
 
 
 @pytest.fixture
 def convert(tmp_path):
+    """Return a function that converts a capture in this process, and strips the added remarks."""
+
     def in_process(data, *options, clock="nic.phc", written_ns=None, history=tmp_path):
         source, out = tmp_path / "in.cap", tmp_path / "out.cap"
         source.write_bytes(data)
@@ -61,18 +73,18 @@ def convert(tmp_path):
 @pytest.mark.parametrize("offset_ns", [TAI, 5 * MS, -3 * S, -T0 + S])
 def test_a_packet_from_the_ports_address_keeps_its_time(tmp_path, convert, name, order, offset_ns):
     record(tmp_path, offset_ns=offset_ns)
-    mirrored, multicast = (PEER, GUEST, False), (PEER, EVERYONE, False)
-    packets = [SENT, RECEIVED, mirrored, (OURS, EVERYONE, True), multicast] * 3000
+    mirrored, multicast = (PEER, GUEST, False), (PEER, BROADCAST, False)
+    packets = [SENT, RECEIVED, mirrored, (OURS, BROADCAST, True), multicast] * 3000
     assert convert(capture(packets, offset_ns, name, order)) == capture(packets, 0, name, order)
 
 
-def test_an_export_serves_as_well(tmp_path, convert):
+def test_an_export_carries_the_ports_addresses(tmp_path, convert):
     record(tmp_path / "state")
     (export := tmp_path / "host.phch").write_bytes(export_of(tmp_path / "state"))
     assert convert(capture([RECEIVED, SENT]), history=export) == capture([RECEIVED, SENT], 0)
 
 
-def test_with_no_evidence_a_capture_is_refused_unless_the_user_vouches(tmp_path, convert):
+def test_with_no_recorded_address_a_capture_needs_all_hardware(tmp_path, convert):
     record(tmp_path, "")
     record(tmp_path, start_ns=T0 + 1000 * S)  # an address that was recorded only later
     with pytest.raises(phcsyncd.Error, match=r"packet 1: .*not recorded.*--all-hardware"):
@@ -88,7 +100,7 @@ def test_a_packet_with_no_ethernet_source_is_refused(tmp_path, convert):
             convert(data)
 
 
-def test_a_flag_counts_before_an_address(tmp_path, convert):
+def test_a_direction_flag_takes_precedence_over_the_source_address(tmp_path, convert):
     def looped_back(stamp):
         built = Pcapng().interface((9, b"\x09")).packet(NOW, payload=frame(OURS, OURS))
         return built.packet(stamp, 0, [(2, struct.pack("<I", 1))], frame(OURS, OURS)).data
@@ -104,7 +116,7 @@ def test_an_address_counts_only_while_it_was_the_ports(tmp_path, convert):
     assert convert(capture(packets, step_ns=40 * S)) == capture(packets, 0, step_ns=40 * S)
 
 
-def test_a_bridges_port_also_sends_from_other_addresses(tmp_path, convert):
+def test_an_unknown_source_address_on_a_bridge_port_is_refused(tmp_path, convert):
     record(tmp_path, f"eth0={OURS},*")
     assert convert(capture([RECEIVED, SENT])) == capture([RECEIVED, SENT], 0)
     with pytest.raises(phcsyncd.Error, match=r"packet 2: .*bridge"):
@@ -114,7 +126,7 @@ def test_a_bridges_port_also_sends_from_other_addresses(tmp_path, convert):
 def test_two_ports_of_one_clock_are_told_apart(tmp_path, convert):
     record(tmp_path, f"eth0={OURS} eth1={SECOND}")
     assert convert(capture([SENT, RECEIVED])) == capture([SENT, RECEIVED], 0)
-    for packets in ([(SECOND, OURS, False), (OURS, SECOND, True)], [(SECOND, EVERYONE, False)]):
+    for packets in ([(SECOND, OURS, False), (OURS, SECOND, True)], [(SECOND, BROADCAST, False)]):
         with pytest.raises(phcsyncd.Error, match=r"several ports \(eth0, eth1\).*PORT=nic.phc"):
             convert(capture(packets))
         assert convert(capture(packets), clock="eth0=nic.phc") == capture(packets, 0)
@@ -135,7 +147,7 @@ def test_software_stamps_that_end_at_the_last_write_are_refused(
 
 
 @pytest.mark.parametrize("offset_ms", [0, 1, 5, 100, 900, 1500, 2000, 37_000, -5, -900, -37_000])
-def test_hardware_stamps_that_were_just_written_are_not(tmp_path, convert, offset_ms):
+def test_hardware_stamps_that_were_just_written_are_accepted(tmp_path, convert, offset_ms):
     record(tmp_path, offset_ns=offset_ms * MS)
     data = capture([RECEIVED], offset_ms * MS)
     for written_ns in (NOW - 4 * MS, NOW + 5 * MS, NOW + 100 * MS, NOW + 600 * MS, NOW // S * S):
@@ -151,7 +163,7 @@ def test_no_refused_time_goes_down_a_pipe(tmp_path):
     assert len(cli("convert", *words, text=False, status=1).stdout) <= 24
 
 
-def test_a_live_clock_needs_no_history_and_no_sight_of_the_device(host, on_host, tmp_path):
+def test_a_live_clock_gets_its_addresses_from_the_runtime_directory(host, on_host, tmp_path):
     nic = host.rdma_nic("mlx5_0", "fake0", "0000:03:00.0")
     host.write(host.sys / "class/net/fake0/address", OURS)
     daemon = on_host("history_days = 0").start("mlx5_0.phc")
@@ -168,7 +180,7 @@ def test_a_live_clock_needs_no_history_and_no_sight_of_the_device(host, on_host,
     ]
 
 
-#: Runs in a network namespace of its own. It captures four frames, each way in turn.
+#: A script for a new network namespace. It runs a capture tool, and sends two frames each way.
 ON_A_VETH_PAIR = f"""
 import re, socket, subprocess, sys
 for line in (
@@ -188,6 +200,7 @@ with subprocess.Popen(sys.argv[1:], stderr=subprocess.PIPE) as tool:
 
 
 def captured(words):
+    """Run a capture command on a new veth pair, and return the capture."""
     need("ip", "unshare", words.split()[0])
     program = sys.executable, "-c", ON_A_VETH_PAIR
     options = ["-c", "4", "-w", "-", *["-f"] * ("dumpcap" in words), "ether proto 0x8888"]
@@ -205,8 +218,8 @@ def captured(words):
         "dumpcap -i eth0",
     ],
 )
-def test_what_real_tools_write(tmp_path, convert, words):
-    """A veth has only software stamps. editcap then moves the received ones, as a PHC would."""
+def test_captures_from_tcpdump_and_dumpcap_convert(tmp_path, convert, words):
+    """A veth has only software stamps, so editcap shifts the received ones as a PHC would."""
     need("editcap", "mergecap")
     data = captured(words)
     record(tmp_path, start_ns=time.time_ns() - 60 * S)
@@ -222,7 +235,7 @@ def test_what_real_tools_write(tmp_path, convert, words):
 
 @needs_root
 @pytest.mark.parametrize("words", ["tcpdump --immediate-mode -i any", "dumpcap -i any"])
-def test_what_real_tools_write_on_the_any_device(tmp_path, convert, words):
+def test_real_captures_from_the_any_device_are_refused(tmp_path, convert, words):
     record(tmp_path, start_ns=time.time_ns() - 60 * S)
     with pytest.raises(phcsyncd.Error, match="`any` device"):
         convert(captured(words))

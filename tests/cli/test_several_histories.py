@@ -27,6 +27,7 @@ OTHER_HOST = NIC._replace(boot_id="boot-b")
 
 
 def export_to(path, description, segments):
+    """Write an export of the segments at `path`, and return the path."""
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(export_of(write(path.with_suffix(".state"), description, segments)))
     shutil.rmtree(path.with_suffix(".state"))
@@ -35,7 +36,7 @@ def export_to(path, description, segments):
 
 @pytest.fixture
 def parts(tmp_path):
-    """An export, a folder of exports and a state directory, which overlap."""
+    """Return an export, a folder of exports and a state directory, with overlapping segments."""
     return [
         export_to(tmp_path / "first.phch", NIC, WHOLE[:12]),
         export_to(tmp_path / "folder/second.phch", NIC, WHOLE[10:20]).parent,
@@ -44,11 +45,12 @@ def parts(tmp_path):
 
 
 def info(*arguments):
+    """Return the clocks that `history info` lists."""
     return json.loads(cli("history", "info", "--json", *arguments).stdout)["clocks"]
 
 
 @pytest.mark.parametrize("arrange", [list, reversed, lambda paths: tuple(map(str, paths * 2))])
-def test_any_mix_in_any_order_is_one_clock(parts, arrange, caplog):
+def test_any_mix_of_paths_in_any_order_is_one_clock(parts, arrange, caplog):
     times = phcsyncd.open_history(arrange(parts), "nic").convert_many(STAMPS)
     assert list(times.time_ns) == list(map(time_of, STAMPS))
     assert caplog.text == ""

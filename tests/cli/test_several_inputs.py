@@ -1,4 +1,4 @@
-"""Several inputs, slow pipes, several clocks, and PHC time with a dot."""
+"""`convert` with several inputs, slow pipes, several clocks, and PHC time in decimal seconds."""
 
 import gzip
 import os
@@ -19,6 +19,7 @@ DOTTED = f"{PHC_NS // S}.{PHC_NS % S:09}"
 
 
 def saved(folder, texts):
+    """Save each text under its name, compressed if that ends in .gz, and return the paths."""
     for name, text in texts.items():
         (folder / name).parent.mkdir(exist_ok=True)
         data = filled(text).encode()
@@ -26,7 +27,7 @@ def saved(folder, texts):
     return [folder / name for name in texts]
 
 
-def test_tables_of_one_shape_follow_each_other(tmp_path):
+def test_tables_of_one_shape_are_concatenated(tmp_path):
     texts = {
         "a.csv": "run 1\nid,ts\n1,@",
         "b.csv": "id,ts\n",
@@ -44,14 +45,14 @@ def test_tables_of_one_shape_follow_each_other(tmp_path):
 
 
 @pytest.mark.parametrize("other", ["stamp,id\n@,1\n", "id;stamp\n1;@\n", '{"stamp":@}\n'])
-def test_tables_of_other_shapes_do_not(tmp_path, other):
+def test_tables_of_different_shapes_are_refused_for_one_output(tmp_path, other):
     paths = saved(tmp_path, {"a": "id,stamp\n1,@\n", "b": other})
     with pytest.raises(phcsyncd.Error, match=r"/b .*but .*/a .*give a folder"):
         here("--clock", "nic", "--input", *paths, "--output", tmp_path / "c.csv")
     assert not (tmp_path / "c.csv").exists()
 
 
-def test_a_folder_gets_each_input_by_its_own_name_whatever_befalls_another(tmp_path):
+def test_an_output_folder_gets_each_input_by_name_even_if_another_fails(tmp_path):
     texts = {
         "a/log.gz": "@\n",
         "b/log.gz": "5\n",
@@ -61,11 +62,11 @@ def test_a_folder_gets_each_input_by_its_own_name_whatever_befalls_another(tmp_p
     paths = [*saved(tmp_path, texts), tmp_path / "b/r.u64"]
     paths[-1].write_bytes(struct.pack("<Q", FIRST))
     out = tmp_path / "out"
-    said = cli(*CONVERT, "--input", *paths, "--output", out, status=1).stderr
+    stderr = cli(*CONVERT, "--input", *paths, "--output", out, status=1).stderr
     made = sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file())
     assert made == ["a/log.gz", "b/l.jsonl", "b/log.gz", "b/r.u64.csv"]
     assert str(T0).encode() in gzip.decompress((out / "a/log.gz").read_bytes())
-    assert "bad.csv needs --column" in said and "b/log.gz: 1 stamps: 1 out_of_range" in said
+    assert "bad.csv needs --column" in stderr and "b/log.gz: 1 stamps: 1 out_of_range" in stderr
     assert "overwrite" in cli(*CONVERT, "--input", *paths, "--output", tmp_path, status=1).stderr
     assert "twice" in cli(*CONVERT, "--input", paths[0], paths[0]).stderr
     assert "is a folder" in cli(*CONVERT, "--input", out, status=1).stderr
@@ -82,8 +83,8 @@ def test_a_message_names_its_file_and_several_histories_serve_one_log(tmp_path):
 def test_an_input_that_cannot_be_opened_is_not_blamed_on_the_one_before(tmp_path):
     first, second = saved(tmp_path, {"first": "@\n", "second.gz": "@\n"})
     second.write_bytes(second.read_bytes()[:12])
-    said = cli(*CONVERT, "--input", first, second, status=1).stderr
-    assert f"{second} is cut short" in said and str(first) not in said
+    stderr = cli(*CONVERT, "--input", first, second, status=1).stderr
+    assert f"{second} is cut short" in stderr and str(first) not in stderr
 
 
 def test_a_shell_may_put_several_histories_after_one_flag(tmp_path):
@@ -94,6 +95,7 @@ def test_a_shell_may_put_several_histories_after_one_flag(tmp_path):
 
 
 def pcap_parts():
+    """Return a pcap's opening in pieces, a further packet, and the bytes of its converted time."""
     packet = struct.pack("<4I", *divmod(FIRST, S), 1, 1) + b"x"
     header = struct.pack("<IHH4I", 0xA1B23C4D, 2, 4, 0, 0, 9, 1)
     return (
@@ -122,7 +124,7 @@ def test_a_slow_pipe_gets_each_row_before_it_sends_the_next(opening, row, answer
         for count, parts in enumerate([opening, [row], [row[:5], row[5:]]], 1):
             for part in parts:
                 process.stdin.write(part)
-                select.select([process.stdout], [], [], 0.3)  # so that the parts come apart
+                select.select([process.stdout], [], [], 0.3)  # so that each part is read separately
             while seen.count(answer) < count:
                 assert select.select([process.stdout], [], [], 60)[0], seen
                 more = os.read(process.stdout.fileno(), 4096)
@@ -131,7 +133,8 @@ def test_a_slow_pipe_gets_each_row_before_it_sends_the_next(opening, row, answer
     assert process.returncode == 0
 
 
-def by_command(text, *options, status=0):
+def run_convert(text, *options, status=0):
+    """Convert a table from standard input, and return the output's lines and standard error."""
     done = cli(
         "convert", "--history", HISTORY, "--input", "-", *options, input=filled(text), status=status
     )
@@ -146,8 +149,8 @@ def by_command(text, *options, status=0):
         ["--column", "stamp", "--column", "Wire", "--clock", "wire=nic.phc", "--clock", "nic"],
     ],
 )
-def test_a_clock_for_each_column(options):
-    lines, _ = by_command(f"stamp,wire\n@,{DOTTED}\n", *options)
+def test_each_column_can_have_its_own_clock(options):
+    lines, _ = run_convert(f"stamp,wire\n@,{DOTTED}\n", *options)
     assert lines[1] == filled(f"@,{DOTTED},OK,OK") and lines[0].endswith("wire_axis")
 
 
@@ -162,32 +165,32 @@ def test_a_clock_for_each_column(options):
         ([], 2, "give --clock"),
     ],
 )
-def test_clocks_that_do_not_add_up_are_refused(options, status, words):
-    assert words in by_command("a,b\n@,@\n", *options, status=status)[1]
+def test_contradictory_or_incomplete_clock_options_are_refused(options, status, words):
+    assert words in run_convert("a,b\n@,@\n", *options, status=status)[1]
 
 
-def test_a_clock_for_each_row():
+def test_each_row_can_name_its_own_clock():
     rows = [("nic", FIRST + i) if i % 3 else (" nic.phc", PHC_NS + 4 * i) for i in range(60_000)]
     text = "port,stamp,own\n" + "".join(f"{port},{stamp},@\n" for port, stamp in rows)
     text += f"eth9,@,@\n,@,@\n,,@\nnic,{DOTTED},@\n"
-    lines, said = by_command(text, "--clock-column", "port", "--clock", "own=nic", status=3)
+    lines, stderr = run_convert(text, "--clock-column", "port", "--clock", "own=nic", status=3)
     cells = [line.split(",")[3:] for line in lines[1:]]
     assert [int(row[0]) for row in cells[:-4]] == [time_of(FIRST + i) for i in range(60_000)]
     assert [row[2] for row in cells[-4:]] == ["invalid", "invalid", "blank", "invalid"]
     assert {row[4] for row in cells} == {str(T0)}
-    assert "line 60002: no clock is named 'eth9'; the clocks are nic, nic.phc" in said
+    assert "line 60002: no clock is named 'eth9'; the clocks are nic, nic.phc" in stderr
 
 
-def test_a_column_of_other_text_is_soon_seen_to_name_no_clocks():
+def test_a_clock_column_with_too_many_different_names_is_refused():
     text = "port,stamp\n" + "".join(f"{i},@\n" for i in range(5000))
-    assert "over 4096 different" in by_command(text, "--clock-column", "port", status=1)[1]
+    assert "over 4096 different" in run_convert(text, "--clock-column", "port", status=1)[1]
 
 
 def test_only_blank_cells_are_allowed_by_allow_blank():
-    assert "--allow-blank" in by_command("a,stamp\n1,\n", "--clock", "nic", status=3)[1]
-    lines, _ = by_command("a,stamp\n1,\n2,@\n", "--clock", "nic", "--allow-blank")
+    assert "--allow-blank" in run_convert("a,stamp\n1,\n", "--clock", "nic", status=3)[1]
+    lines, _ = run_convert("a,stamp\n1,\n2,@\n", "--clock", "nic", "--allow-blank")
     assert lines[1:] == ["1,,,,blank,", filled("2,@,OK")]
-    by_command("a,stamp\n1,\n2,0\n", "--clock", "nic", "--allow-blank", status=3)
+    run_convert("a,stamp\n1,\n2,0\n", "--clock", "nic", "--allow-blank", status=3)
 
 
 @pytest.mark.parametrize("form", ["a,ts\n1,%s\n", 'a,ts\n# slow\n1," %s"\n', "%s\n", '{"ts":%s}\n'])
@@ -203,7 +206,7 @@ def test_phc_time_has_a_dot_and_up_to_nine_digits(form):
     assert "invalid" in status(f"{FIRST // S}.000000000", "nic")
 
 
-def test_phc_time_on_the_command_line():
+def test_decimal_seconds_on_the_command_line_are_accepted_only_for_a_phc():
     on = "convert", "--history", HISTORY, "--json", "--clock"
     assert str(T0) in cli(*on, "nic.phc", DOTTED).stdout
     for more in (["nic"], ["nic.phc", "--packed"]):

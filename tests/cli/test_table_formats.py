@@ -1,4 +1,4 @@
-"""Tables from one format and compression to another, as other tools write and read them."""
+"""Conversion between table formats and compressions, checked against other tools."""
 
 import gzip
 import json
@@ -31,6 +31,7 @@ PROGRAMS = {".gz": "gzip", ".zst": "zstd", ".xz": "xz"}
 
 
 def write_records(path):
+    """Write LOG as binary records in LAYOUT."""
     rows = [(i, b"", stamp or 0, who.encode()) for i, stamp, who in LOG.rows()]
     np.array(rows, [("id", "u4"), ("_", "V4"), ("stamp", ">u8"), ("who", "S8")]).tofile(path)
 
@@ -55,6 +56,7 @@ READ = {
 
 
 def converted(source, target):
+    """Convert `source` to `target` in this process, and return `target`."""
     is_records = ".rec" in source.suffixes
     options = ["--layout", LAYOUT] if is_records else ["--allow-blank"]
     here("--clock", "nic", "--input", source, "--output", target, *options, status=3 * is_records)
@@ -62,6 +64,7 @@ def converted(source, target):
 
 
 def check(frame):
+    """Assert that a frame is LOG with the right four columns added."""
     assert frame.columns == [
         *LOG.columns,
         "stamp_time_ns",
@@ -78,7 +81,7 @@ def check(frame):
 
 
 @pytest.mark.parametrize("source", WRITE)
-def test_every_format_into_every_other(tmp_path, source):
+def test_every_format_converts_into_every_other(tmp_path, source):
     WRITE[source](path := tmp_path / f"in{source}")
     for target, read in READ.items():
         check(read(converted(path, tmp_path / f"out{target}")))
@@ -86,7 +89,7 @@ def test_every_format_into_every_other(tmp_path, source):
 
 @pytest.mark.parametrize(("suffix", "program"), PROGRAMS.items())
 @pytest.mark.parametrize("kind", [".csv", ".parquet", ".arrows", ".rec"])
-def test_compressed_in_and_out(tmp_path, kind, suffix, program):
+def test_compressed_inputs_and_outputs_convert(tmp_path, kind, suffix, program):
     need(program)
     WRITE[kind](path := tmp_path / f"in{kind}")
     run(program, "-1", path)
@@ -147,7 +150,7 @@ def test_nested_and_late_json_keys_become_columns():
     assert got == filled(f'{header}\n@,,,OK\n@,"[1.10,{{""a"":null}}]",true,OK\n')
 
 
-def test_arrows_other_types_are_kept_or_spelt(tmp_path):
+def test_other_arrow_types_are_kept_or_written_as_text(tmp_path):
     table = pa.table({
         "stamp": pa.array([FIRST, -5, None]),
         "when": pa.array([T0, 0, None], pa.timestamp("ns")),
@@ -175,8 +178,8 @@ def test_arrows_other_types_are_kept_or_spelt(tmp_path):
     ]
 
 
-def test_like_tables_from_different_tools_follow_each_other(tmp_path):
-    """Their text and their dictionaries are laid out in different ways."""
+def test_tables_of_one_shape_from_different_tools_are_concatenated(tmp_path):
+    """pandas and Polars use different Arrow types for text and for dictionaries."""
     words = [f"q{i}" for i in range(300)]
     few = pd.DataFrame({"stamp": FIRST, "q": pd.Categorical(words[:3]), "who": "me"})
     few.to_parquet(tmp_path / "a", index=False)
@@ -208,7 +211,7 @@ def test_pandas_reads_back_what_it_wrote_with_any_columns_and_index(tmp_path, co
     ]
 
 
-def test_an_extension_that_is_not_written_gets_a_note(tmp_path, capsys):
+def test_an_unsupported_output_extension_gets_a_note(tmp_path, capsys):
     LOG[:5].write_parquet(tmp_path / "a")
     LOG[:5].write_csv(tmp_path / "b")
     for source, target, kind in (
@@ -235,7 +238,7 @@ PHC_NS = T0 + 38 * S
     ],
     ids=lambda column: str(column.type),
 )
-def test_what_a_column_of_stamps_may_be(tmp_path, column):
+def test_every_exact_arrow_type_can_hold_stamps(tmp_path, column):
     pq.write_table(pa.table({"ts": column}), tmp_path / "a")
     assert (
         f",{T0 + S},100,settled,{AXIS}"
@@ -280,8 +283,8 @@ def test_a_file_that_is_cut_short_gets_a_message_and_leaves_no_output(tmp_path, 
     ],
     ids=["csv", "jsonl", "pcap"],
 )
-def test_a_file_that_swells_without_end_is_refused(head, filler, words):
-    """Were it read to its end, the test would never finish."""
+def test_an_endless_compressed_line_or_packet_is_refused(head, filler, words):
+    """The input never ends, so the test finishes only if the command stops reading."""
     command, member = [*COMMAND, *map(str, CONVERT), "--input", "-"], gzip.compress(filler * 2**20)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, bufsize=0, **pipes) as process:
@@ -292,7 +295,7 @@ def test_a_file_that_swells_without_end_is_refused(head, filler, words):
         assert process.wait() == 1 and words in process.stderr.read().decode()
 
 
-def test_parquet_whose_rows_swell_is_refused(tmp_path):
+def test_parquet_with_rows_that_decompress_beyond_the_limit_is_refused(tmp_path):
     text = pa.DictionaryArray.from_arrays([0] * 1000, ["x" * (17 << 20)])
     table = pa.table({"stamp": [FIRST] * 1000, "text": text})
     pq.write_table(table, tmp_path / "a", store_schema=False, dictionary_pagesize_limit=1 << 25)
@@ -331,6 +334,6 @@ def test_a_layout_means_what_it_means_to_numpy(types, rng):
         ("rx:u8,tx:u8", "its columns are: rx, tx"),
     ],
 )
-def test_a_bad_layout_is_named(layout, words):
+def test_a_bad_layout_gets_a_clear_message(layout, words):
     with pytest.raises(phcsyncd.Error, match=words):
         convert(bytes(64), layout=layout)

@@ -1,4 +1,4 @@
-"""UTC periods in exports and in `history info`, and what damage does to them."""
+"""UTC periods in exports and in `history info`, and the effect of corruption on them."""
 
 import json
 import tempfile
@@ -21,12 +21,13 @@ OTHER_NIC = NIC._replace(clock="other", boot_id="boot-b")
 
 @pytest.fixture
 def state(tmp_path):
+    """Return a state directory with a NIC's history and the periods OURS."""
     return record(write_nic(tmp_path / "state"), OURS)
 
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    """Our day file, our export and another host's."""
+    """Return the bytes of this host's UTC day file, of its export, and of another host's export."""
     ours = record(write_nic(tmp_path_factory.mktemp("ours")), OURS)
     theirs = record(write(tmp_path_factory.mktemp("theirs"), OTHER_NIC, seconds(9)), THEIRS)
     [day] = (ours / "utc").iterdir()
@@ -34,11 +35,13 @@ def samples(tmp_path_factory):
 
 
 def exported(output, source, *flags):
+    """Run `history export`, and return the output's path."""
     cli("history", "export", "--history", source, "--output", output, *flags)
     return output
 
 
 def segments_in(path):
+    """Return each readable segment in a history, paired with its description."""
     runs = History(path, lambda _: None).runs()
     return {(r.description, s) for r in runs for s in r.segments(lambda _: None)}
 
@@ -76,8 +79,8 @@ def test_periods_are_exported_where_no_clock_has_segments(state, tmp_path):
 
 def test_an_export_never_replaces_a_utc_file(state):
     [day] = (state / "utc").iterdir()
-    said = cli("history", "export", "--history", state, "--output", day, status=1).stderr
-    assert "would overwrite" in said and read(state) == (OURS, [])
+    message = cli("history", "export", "--history", state, "--output", day, status=1).stderr
+    assert "would overwrite" in message and read(state) == (OURS, [])
 
 
 def test_hosts_keep_their_own_periods(samples, tmp_path):
@@ -101,7 +104,7 @@ def test_a_period_that_was_exported_while_it_grew_counts_once(tmp_path):
     assert read([folder, tmp_path / "state"]) == (OURS[:4], [])
 
 
-def test_info_shows_span_size_and_damage(state):
+def test_info_shows_span_size_and_corruption(state):
     [day] = (state / "utc").iterdir()
     data = day.read_bytes()
     day.write_bytes(data[:-100] + b"\xff" + data[-99:])
@@ -120,11 +123,11 @@ def test_only_the_sections_of_a_span_are_read(tmp_path):
     (path := tmp_path / "x.phch").write_bytes(data)
     assert len(History(path, pytest.fail).runs()) == 4
     assert read(path, periods[-1].until_ns) == (periods[-1:], [])
-    found, [said] = read(path)
-    assert len(found) == len(periods) - 1 and "record 1000 is damaged, at byte 56000" in said
+    found, [message] = read(path)
+    assert len(found) == len(periods) - 1 and "record 1000 is damaged, at byte 56000" in message
 
 
-def test_an_export_that_is_cut_anywhere_is_named_and_spares_the_next(samples, tmp_path):
+def test_a_truncated_export_is_reported_and_the_export_after_it_is_intact(samples, tmp_path):
     _, ours, theirs = samples
     (path := tmp_path / "x.phch").write_bytes(theirs)
     their_segments, counts = segments_in(path), []
@@ -137,15 +140,16 @@ def test_an_export_that_is_cut_anywhere_is_named_and_spares_the_next(samples, tm
     assert counts == sorted(counts) and set(counts) == set(range(len(OURS) + 1))
 
 
-harms = st.tuples(st.integers(0, 10**6), st.integers(0, 150), st.binary(max_size=150))
+#: An edit to a file: a number that selects the place, the bytes to replace, and the new bytes.
+EDITS = st.tuples(st.integers(0, 10**6), st.integers(0, 150), st.binary(max_size=150))
 
 
 @example(False, [(5540, 141, b"")])  # three records of the first label
-@given(st.booleans(), st.lists(harms, min_size=1, max_size=3))
-def test_damage_is_named_costs_little_and_invents_nothing(samples, is_export, harms):
+@given(st.booleans(), st.lists(EDITS, min_size=1, max_size=3))
+def test_corruption_is_reported_loses_few_records_and_invents_none(samples, is_export, edits):
     whole = samples[1] + samples[2] if is_export else samples[0]
     truth, data = OURS + THEIRS * is_export, bytearray(whole)
-    for place, size, junk in harms:
+    for place, size, junk in edits:
         at = place * 7919 % len(data)
         data[at : at + size] = junk if place % 2 else junk.ljust(size, b"\xaa")[:size]
     with tempfile.TemporaryDirectory() as folder:
@@ -156,9 +160,9 @@ def test_damage_is_named_costs_little_and_invents_nothing(samples, is_export, ha
         found, damage = read(path)
         if is_export:
             left = {segment for _, segment in segments_in(path)}
-            assert left <= segments and len(segments - left) <= 4 * len(harms)
+            assert left <= segments and len(segments - left) <= 4 * len(edits)
     assert sorted(found) == [period for period in truth if period in found]
-    if len(harms) == 1:  # more may take every copy of a label
+    if len(edits) == 1:  # several edits may destroy every copy of a label
         assert len(found) >= len(truth) - 4
     # Whole records that are cut out of a day's file look like a time when none was written.
     assert damage or found == truth or (len(whole) - len(data)) % 72 == 0 < len(whole) - len(data)
@@ -167,7 +171,7 @@ def test_damage_is_named_costs_little_and_invents_nothing(samples, is_export, ha
 def test_a_file_that_is_no_history_is_refused_only_if_it_was_named(state, tmp_path):
     (tmp_path / "good.phch").write_bytes(export_with_utc(state))
     (tmp_path / "bad.phch").write_text("something else")
-    found, [said] = read(tmp_path)
-    assert found == OURS and "bad.phch is not a phcsyncd history" in said
+    found, [message] = read(tmp_path)
+    assert found == OURS and "bad.phch is not a phcsyncd history" in message
     with pytest.raises(phcsyncd.Unavailable, match="not a phcsyncd history"):
         utc_of(tmp_path / "bad.phch", pytest.fail)
