@@ -1,4 +1,8 @@
-"""Checked answers and `within_ns`, by every route. tests/system steps a clock under them."""
+"""Checked answers and `within_ns`, in the Python reader, the C header and the socket.
+
+A checked answer compares the daemon's model with the system clock at the time of the call. The
+tests that really step the clock are in tests/system/inside/test_checked.py.
+"""
 
 import time
 
@@ -35,8 +39,8 @@ def test_a_fresh_answer_holds_and_a_final_one_is_not_widened(daemon):
 @pytest.mark.parametrize(
     "options", [{}, {"near_ns": time.time_ns()}, {"to": "tai"}], ids=["plain", "near", "tai"]
 )
-def test_a_line_that_the_system_clock_has_left(tmp_path, options):
-    """The daemon's line is five seconds behind, as if it had not seen a step."""
+def test_a_fresh_bound_is_widened_by_a_step_that_the_daemon_has_not_seen(tmp_path, options):
+    """The published line is five seconds behind the system clock, as after an unseen step."""
     now_ns, now_raw_ns = time.time_ns() - 5 * S, raw_ns()
     published = update([segment(1000, now_ns, 2**48, 1000, tai_offset_s=37)], S, S)
     system = SystemLine(now_ns, int(RATE_ONE), 0)
@@ -55,7 +59,7 @@ def test_a_line_that_the_system_clock_has_left(tmp_path, options):
 @pytest.mark.parametrize("to", ["realtime", "tai", "phc"])
 @pytest.mark.parametrize("is_near", [False, True])
 def test_a_stamp_from_the_future_is_refused(tmp_path, to, is_near):
-    """Such is every stamp of a PHC that was stepped forward after the newest burst."""
+    """After a PHC is stepped forward, all its stamps look like this until the next burst."""
     now_ns = time.time_ns()
     line = segment(now_ns - 1000, now_ns - 1000, 2**48, 1000, tai_offset_s=37)
     new_writer(tmp_path, is_phc=True).publish(update([line], 100 * S, 100 * S))
@@ -80,7 +84,7 @@ def test_a_daemon_that_gives_no_line_to_check_gives_only_final_answers(tmp_path)
 
 
 @needs_root
-def test_every_default_call_and_in_a_time_namespace(daemon, tmp_path):
+def test_every_default_call_holds_also_in_a_time_namespace(daemon, tmp_path):
     need("unshare")
     program = compile_c(tmp_path / "poller", ROOT / "tests/c/poller.c")
     with polling(program, daemon, [0, 86_400]) as in_c, polling_in_python(daemon) as in_python:
@@ -90,7 +94,7 @@ def test_every_default_call_and_in_a_time_namespace(daemon, tmp_path):
             assert polled.outside == 0 and polled.narrow > max(polled.answered // 2, 50), counts
 
 
-def test_within_by_every_route(daemon):
+def test_within_ns_limits_the_search_in_shared_memory_history_and_socket(daemon):
     truth = simulated()
     answer = settled(daemon.open(), truth)
 
@@ -106,6 +110,6 @@ def test_within_by_every_route(daemon):
                 assert convert([truth.stamp], near_ns=near_ns, within_ns=S)[0] == answer
                 [beyond] = convert([truth.stamp], near_ns=near_ns, within_ns=S - 1)
                 assert beyond.status == Status.OUT_OF_RANGE
-            for unfit in ({"within_ns": S}, {"near_ns": 1, "within_ns": -1}):
+            for invalid in ({"within_ns": S}, {"near_ns": 1, "within_ns": -1}):
                 with pytest.raises(phcsyncd.Error, match="within_ns"):
-                    convert([truth.stamp], **unfit)
+                    convert([truth.stamp], **invalid)

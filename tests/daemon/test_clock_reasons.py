@@ -11,7 +11,7 @@ ADDRESS = "0000:03:00.0"
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="only x86 has a TSC")
-def test_a_tsc_that_the_kernel_gives_up_gives_no_time(host, on_host):
+def test_a_tsc_that_the_kernel_marks_unstable_gives_no_time(host, on_host):
     daemon = on_host(CPU).start("cpu")
     with daemon.connect() as client:
         before = client.now("cpu")
@@ -43,13 +43,13 @@ def test_a_clock_that_is_not_tracking_always_says_why(host, on_host):
 
 
 @pytest.mark.parametrize("fault", ["is_busy", "is_removed"])
-def test_a_clock_on_its_way_back_blames_neither_the_cpu_nor_its_readings(host, on_host, fault):
+def test_a_recovering_clock_gives_only_waiting_as_its_reason(host, on_host, fault):
     phc = host.nic("eth0", "0000:04:00.0", "igb").phc
     daemon = on_host("holdover_seconds = 1\n" + clock_config("a.phc", "eth0")).start("a.phc")
     phc.set(**{fault: True})
     daemon.wait_reason("a.phc", "waiting for it")
     daemon.wait_state("a.phc", "lost")
-    phc.set(**{fault: False, "start_ns": phc.start_ns + 10**9})  # so its first bursts are doubted
+    phc.set(**{fault: False, "start_ns": phc.start_ns + 10**9})  # its first bursts are suspect
     reasons = set()
 
     def is_tracking():
@@ -74,7 +74,7 @@ def test_a_sampler_that_gets_no_cpu_is_said_to_be_late(host, on_host):
         finally:
             os.kill(sampler, signal.SIGCONT)
 
-    # If it is stopped just after a doubted burst, that is the reason.
+    # A sampler that is stopped just after a suspect burst gives that as the reason, so retry.
     wait_for(lambda: "late with its bursts" in reason_while_stopped())
 
 

@@ -35,7 +35,10 @@ def test_the_register_needs_no_phc_and_gives_all_its_bits(host, on_host):
 
 
 def cards_whose_registers_die(host, **fields):
-    """Return a card for each way in which a register dies, early or late: (NIC, fault) by name."""
+    """Add a card for each register fault, both failing from the start and still working.
+
+    Return each card's NIC and the name of its fault, by the card's name.
+    """
     cards = {}
     for number, (fault, is_later) in enumerate(itertools.product(REGISTER_FAULTS, [True, False])):
         name = f"mlx5_{number}"
@@ -45,7 +48,7 @@ def cards_whose_registers_die(host, **fields):
     return cards
 
 
-def test_a_dead_register_gives_way_to_the_ioctls(host, on_host):
+def test_a_dead_register_falls_back_to_the_ioctls(host, on_host):
     cards = cards_whose_registers_die(host)
     for nic, _ in cards.values():
         nic.phc.has_cycles = True
@@ -56,8 +59,8 @@ def test_a_dead_register_gives_way_to_the_ioctls(host, on_host):
     check_answers(daemon, {name: nic.counter.truth for name, (nic, _) in cards.items()})
 
 
-def test_a_dead_register_never_gives_way_to_the_page(host, on_host):
-    """The page would hide real-time mode."""
+def test_a_dead_register_never_falls_back_to_the_clock_page(host, on_host):
+    """The clock page does not show real-time mode, so it could give wrong times unnoticed."""
     cards = cards_whose_registers_die(host, page_less_phc_ns=300_000)
     working = [name for name, (nic, fault) in cards.items() if not getattr(nic.counter, fault)]
     daemon = on_host("holdover_seconds = 1").start(*working)
@@ -85,12 +88,14 @@ def test_a_dead_register_that_the_config_names_is_reported(host, on_host):
     check_answers(daemon, {"nic": nic.counter.truth})
 
 
-@pytest.mark.parametrize("is_told", [True, False], ids=["seen", "unseen"])
-def test_real_time_mode(host, on_host, is_told):
+@pytest.mark.parametrize("is_announced", [True, False], ids=["seen", "unseen"])
+def test_answers_hold_in_real_time_mode_and_doctor_reports_the_pages_offset(
+    host, on_host, is_announced
+):
     offsets_ns = {"mlx5_0": -37 * 10**9, "mlx5_1": -300_000, "mlx5_2": -3_000, "mlx5_3": 300_000}
     config, truths = "", {}
     for number, (name, apart_ns) in enumerate(offsets_ns.items()):
-        fields = {"tells_real_time": is_told, "page_less_phc_ns": apart_ns}
+        fields = {"tells_real_time": is_announced, "page_less_phc_ns": apart_ns}
         nic = host.rdma_nic(name, f"eth{number}", host.new_address(), **fields)
         config += clock_config(f"nic{number}", name)
         config += clock_config(f"paged{number}", name, source="page")
@@ -106,7 +111,7 @@ def test_real_time_mode(host, on_host, is_told):
             assert "convert raw cycles" in notes(report, name)
 
 
-def test_a_page_and_a_phc_that_part_later_spoil_no_answer(host, on_host):
+def test_answers_hold_if_the_page_and_the_phc_diverge_later(host, on_host):
     nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS)
     daemon = on_host(clock_config("paged", "mlx5_0", source="page")).start("paged")
     nic.phc.start_ns += 300_000
@@ -136,7 +141,7 @@ def test_a_free_running_timer_has_a_clock_of_its_own(host, on_host):
         assert clock["khz"] == pytest.approx(khz, rel=2e-4)
 
 
-def test_mlx5s_cycles_by_ioctl_where_there_is_no_register(host, on_host):
+def test_mlx5_cycles_are_read_by_ioctl_where_there_is_no_register(host, on_host):
     nic = host.rdma_nic("mlx5_0", "eth0", ADDRESS, has_register=False, page_less_phc_ns=-300_000)
     nic.phc.has_cycles = True
     daemon = on_host().start()

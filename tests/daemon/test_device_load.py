@@ -1,4 +1,4 @@
-"""What the daemon's reading costs a device's other users, as the device itself counts it."""
+"""The load that the daemon puts on a device, as counted by the emulated device itself."""
 
 import itertools
 import json
@@ -50,7 +50,7 @@ def test_a_page_and_its_phc_clock_share_one_budget(host, on_host):
     assert busiest_second(nic.phc.calls()) <= 16
 
 
-def test_a_burst_ends_at_ebusy_and_the_clock_says_so(host, on_host):
+def test_a_burst_ends_at_ebusy_and_the_clock_reports_a_busy_device(host, on_host):
     phc = host.nic("eth0", ADDRESS, "ice", has_precise=True).phc
     daemon = on_host(clock_config("a.phc", "eth0", cross_timestamps=True)).start("a.phc")
     phc.is_busy = True
@@ -103,7 +103,7 @@ def test_a_cards_functions_share_a_process_and_each_burst_of_their_phc(host, on_
 
 
 @pytest.mark.parametrize("pattern", ["enp3s0v[12]", "mlx5_[12]", "0000:03:00.[12]", "03:00.[12]"])
-def test_what_is_excluded_is_never_opened(host, on_host, pattern):
+def test_an_excluded_device_is_never_opened(host, on_host, pattern):
     nics = host.shared_card(3)
     apart = host.nic("eth9", "0000:04:00.0", "igc", has_cycles=True)
     daemon = on_host(f"exclude = {json.dumps([pattern, 'eth9'])}").start("mlx5_0", "mlx5_0.phc")

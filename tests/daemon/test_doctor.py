@@ -1,4 +1,4 @@
-"""What `doctor` says of made-up hosts."""
+"""The notes and problems that `doctor` reports on emulated hosts."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.support.nics import READS, S
 A, B = "0000:03:00.0", "0000:03:00.1"
 
 
-def test_the_rate_that_it_reports_is_the_daemons(host, on_host):
+def test_the_reported_read_rate_matches_the_daemons_reads(host, on_host):
     budgets = {"ena": 20, "sfc": 20, "ice": 300}
     phcs = {driver: host.nic(driver, host.new_address(), driver).phc for driver in budgets}
     daemon = on_host().start(*(f"{driver}.phc" for driver in budgets))
@@ -27,7 +27,7 @@ def test_the_rate_that_it_reports_is_the_daemons(host, on_host):
     assert [text.count(f"a second, of a budget of {budget}") for budget in (20, 300)] == [2, 1]
 
 
-def test_a_page_that_agrees_with_its_phc(host, on_host):
+def test_a_page_that_agrees_with_its_phc_gets_no_note(host, on_host):
     host.rdma_nic("mlx5_0", "eth0", A)
     report = on_host().doctor()
     [device] = report["devices"]
@@ -37,7 +37,7 @@ def test_a_page_that_agrees_with_its_phc(host, on_host):
 
 
 @pytest.mark.parametrize("is_one_clock", [False, True])
-def test_a_bond_whose_ports_clocks_differ(host, on_host, is_one_clock):
+def test_a_bond_gets_a_note_only_if_its_ports_have_different_clocks(host, on_host, is_one_clock):
     first = host.rdma_nic("mlx5_bond_0", "eth0", A).phc
     folder = host.device(B, "mlx5_core")
     host.netdev("eth1", folder, first if is_one_clock else host.phc(folder))
@@ -47,7 +47,7 @@ def test_a_bond_whose_ports_clocks_differ(host, on_host, is_one_clock):
     assert all("(mlx5_bond_0.phc)" in text and "(eth1.phc)" in text for text in texts)
 
 
-def test_a_pattern_that_excludes_nothing(host, on_host):
+def test_an_exclude_pattern_that_matches_nothing_gets_a_note(host, on_host):
     host.nic("eth0", A, "igb")
     host.nic("eth1", B, "igb")
     daemon = on_host('exclude = ["eth1", "ETH0"]')
@@ -70,7 +70,7 @@ def test_a_configured_device_that_is_missing_is_one_problem(host, on_host, devic
     assert problem["subject"] == "typo" and cause in problem["text"]
 
 
-def test_a_daemon_that_is_down(host, on_host):
+def test_a_stopped_daemon_is_a_problem_only_with_the_daemon_option(host, on_host):
     host.nic("eth0", A, "igb")
     daemon = on_host()
     assert daemon.cli("doctor").stdout.splitlines()[-1].endswith("answers were not checked.")
@@ -79,7 +79,7 @@ def test_a_daemon_that_is_down(host, on_host):
     assert daemon.cli("doctor", "--daemon").stdout.splitlines()[-1] == "No problems found."
 
 
-def test_the_hint_for_a_wrong_rate_is_accepted(host, on_host):
+def test_following_the_hint_for_a_wrong_rate_fixes_the_problem(host, on_host):
     host.nic("eth0", A, "e1000e", counter=host.counter(drift_ppb=600_000_000))
     daemon = on_host()
     [problem] = daemon.doctor(status=1)["problems"]
@@ -89,7 +89,7 @@ def test_the_hint_for_a_wrong_rate_is_accepted(host, on_host):
     daemon.start("eth0.phc").doctor("--daemon")
 
 
-def test_the_hint_for_a_phc_that_was_not_found_is_accepted(host, on_host):
+def test_following_the_hint_for_a_missing_phc_fixes_the_problem(host, on_host):
     phc = host.phc(None, host.counter(156_250))
     host.function("ionic_0", host.device(A, "ionic"), phc)
     daemon = on_host()

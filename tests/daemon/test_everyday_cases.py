@@ -1,4 +1,4 @@
-"""A real daemon, on a host with an earlier boot and a counter that has wrapped, needs no option."""
+"""Recent stamps convert with no options, even after a reboot and with a counter that wraps."""
 
 import json
 import time
@@ -14,7 +14,7 @@ from tests.support.harness import Daemon, simulated, wait_for
 from tests.support.histories import S, seconds, write
 from tests.support.logs import Done, as_text
 
-#: It wraps in 8.6 s, so its holdover limit is 3.4 s.
+#: This counter wraps in 8.6 s, so its holdover limit is 3.4 s.
 NARROW = '[[clock]]\nname = "sim"\nsource = "simulated"\nkhz = 1000000\nbits = 33\n'
 WIDE = '[[clock]]\nname = "wide"\nsource = "simulated"\nkhz = 1000000\nbits = 64\n'
 BITS = {"sim": 33, "wide": 64}
@@ -22,13 +22,16 @@ BITS = {"sim": 33, "wide": 64}
 
 @pytest.fixture(scope="module")
 def rebooted():
-    """Yields the daemon, and for each clock an event that is older than its holdover limit."""
+    """Yield a daemon with an earlier boot in its history, and an old stamp for each clock.
+
+    The stamps are from this boot, and are older than the holdover limit.
+    """
     config = "holdover_seconds = 3.4\n" + NARROW + "phc_offset_ns = 37_000_000_000\n" + WIDE
     with open_folder() as folder, Daemon(folder, config) as daemon:
         daemon.start("sim", "wide", "sim.phc")
         wait_for(lambda: len(list(daemon.state_dir.glob("history/*/*.phch"))) == 3)
         daemon.stop()
-        # Its history becomes that of a boot of a day ago, in which the counters showed the same.
+        # Replace the history with that of a boot a day ago, which had the same counter values.
         runs = History(daemon.state_dir, print).runs()
         for path in daemon.state_dir.glob("history/*/*.phch"):
             path.unlink()
@@ -45,19 +48,21 @@ def rebooted():
 
 
 def holds(truth, time_ns, bound_ns):
+    """Return whether a printed time and bound cover the true time."""
     return truth.admits(phcsyncd.Time(int(time_ns), int(bound_ns), Status.LIVE, 0))
 
 
 def on_the_command_line(daemon, name, truth, *options, status=0):
+    """Convert one stamp with `convert --json`, and return its row and standard error."""
     done = daemon.cli("convert", "--clock", name, "--json", *options, truth.stamp, status=status)
     return json.loads(done.stdout)["times"][0], done.stderr
 
 
 @pytest.mark.parametrize("name", BITS)
-def test_a_fresh_stamp(rebooted, convert_in_c, name):
+def test_a_fresh_stamp_needs_no_option(rebooted, convert_in_c, name):
     daemon, truth = rebooted[0], simulated(10**6, 0, BITS[name])
-    row, said = on_the_command_line(daemon, name, truth)
-    assert holds(truth, row["time_ns"], row["bound_ns"]) and not said and row["epoch"] == 2
+    row, stderr = on_the_command_line(daemon, name, truth)
+    assert holds(truth, row["time_ns"], row["bound_ns"]) and not stderr and row["epoch"] == 2
     truth = simulated(10**6, 0, BITS[name])
     with daemon.open(name) as clock, daemon.connect() as client:
         answers = [clock.convert(truth.stamp), *client.convert(name, [truth.stamp])]
@@ -65,7 +70,7 @@ def test_a_fresh_stamp(rebooted, convert_in_c, name):
 
 
 @pytest.mark.parametrize("name", BITS)
-def test_a_log_that_was_just_written(rebooted, tmp_path, name):
+def test_a_log_that_was_just_written_needs_no_option(rebooted, tmp_path, name):
     daemon, truths = rebooted[0], []
     for _ in range(20):
         truths.append(simulated(10**6, 0, BITS[name]))
@@ -76,7 +81,7 @@ def test_a_log_that_was_just_written(rebooted, tmp_path, name):
     assert all(holds(truth, *row[1:3]) for truth, row in zip(truths, rows, strict=True))
 
 
-def test_a_phc_that_keeps_the_date_of_any_age(rebooted, tmp_path):
+def test_an_old_stamp_of_a_phc_that_keeps_the_date_needs_no_option(rebooted, tmp_path):
     daemon, old = rebooted
     stamp = old["sim"].earliest_ns + 37 * S
     truth = old["sim"]._replace(stamp=stamp)
@@ -90,15 +95,15 @@ def test_a_phc_that_keeps_the_date_of_any_age(rebooted, tmp_path):
 
 def test_an_older_stamp_is_refused_with_the_option_for_each_boot(rebooted):
     daemon, truth = rebooted[0], rebooted[1]["wide"]
-    row, said = on_the_command_line(daemon, "wide", truth, status=3)
+    row, stderr = on_the_command_line(daemon, "wide", truth, status=3)
     earlier, this = (
-        on_the_command_line(daemon, "wide", truth, *o)[0] for o in Done([], said).choices
+        on_the_command_line(daemon, "wide", truth, *o)[0] for o in Done([], stderr).choices
     )
     assert row["status"] == "ambiguous" and len(row["choices"]) == 2
     assert holds(truth, this["time_ns"], this["bound_ns"]) and earlier["epoch"] == 1
 
 
-def test_a_reader_is_asked_about_this_boot(rebooted):
+def test_a_reader_assumes_this_boot_unless_the_window_allows_other_candidates(rebooted):
     daemon, old = rebooted
     with daemon.open("wide") as clock, daemon.connect() as client:
         assert old["wide"].admits(clock.convert(old["wide"].stamp))

@@ -19,33 +19,33 @@ from_the_start_or_later = pytest.mark.parametrize(
 
 
 @from_the_start_or_later
-def test_a_false_precise_spoils_no_answer_and_is_left_alone(host, on_host, is_later):
+def test_a_faulty_precise_ioctl_is_abandoned_and_answers_hold(host, on_host, is_later):
     cases = {
         "eth0": ("iwlwifi", {"precise_lacks_raw": True}),
         "eth1": ("igc", {"precise_error_ns": 300_000}),
         "eth2": ("igc", {"precise_error_ns": -40_000}),
     }
-    phcs, honest_calls = {}, dict.fromkeys(cases, 0)
-    for port, (driver, lie) in cases.items():
+    phcs, valid_calls = {}, dict.fromkeys(cases, 0)
+    for port, (driver, fault) in cases.items():
         phcs[port] = host.nic(port, host.new_address(), driver, has_precise=True).phc
-        phcs[port].set(**({} if is_later else lie))
+        phcs[port].set(**({} if is_later else fault))
     config = "".join(clock_config(f"{port}.phc", port, cross_timestamps=True) for port in cases)
     daemon = on_host(config).start(*(f"{port}.phc" for port in cases))
-    for port, (_, lie) in cases.items() if is_later else ():
+    for port, (_, fault) in cases.items() if is_later else ():
         phcs[port].wait_for_calls(2 * MOST_FALSE_CALLS, Request.PRECISE)
-        honest_calls[port] = len(phcs[port].set(**lie).calls(Request.PRECISE))
+        valid_calls[port] = len(phcs[port].set(**fault).calls(Request.PRECISE))
     check_answers(daemon, {f"{port}.phc": phc.truth for port, phc in phcs.items()})
     for port, phc in phcs.items():
         phc.wait_for_calls(16, Request.EXTENDED)
         # One more may have been under way, or hidden in a bracket that a preemption widened.
-        false_calls = len(phc.calls(Request.PRECISE)) - honest_calls[port]
+        false_calls = len(phc.calls(Request.PRECISE)) - valid_calls[port]
         assert 0 < false_calls <= 2 * MOST_FALSE_CALLS, port
     report = daemon.doctor()
     assert [port for port in cases if "precise method is not used" not in notes(report, port)] == []
 
 
 @from_the_start_or_later
-def test_false_brackets_give_way_to_the_next_method(host, on_host, is_later):
+def test_false_brackets_cause_a_fallback_to_the_next_ioctl(host, on_host, is_later):
     cases = {
         "ptp0": ({"extended_ignores_clock": True}, "extended by realtime"),  # an older ptp_vmclock
         "ptp1": ({"before_error_ns": -(10**9), "after_error_ns": -(10**9)}, "basic"),
@@ -53,12 +53,12 @@ def test_false_brackets_give_way_to_the_next_method(host, on_host, is_later):
         "ptp3": ({"before_error_ns": 50_000, "after_error_ns": 50_000}, "basic"),
     }
     phcs = {
-        name: host.phc(None, clock_name="vmclock", **({} if is_later else lie))
-        for name, (lie, _) in cases.items()
+        name: host.phc(None, clock_name="vmclock", **({} if is_later else fault))
+        for name, (fault, _) in cases.items()
     }
     daemon = on_host().start(*(f"{name}.phc" for name in cases))
-    for name, (lie, _) in cases.items():
-        phcs[name].set(**lie)
+    for name, (fault, _) in cases.items():
+        phcs[name].set(**fault)
     check_answers(daemon, {f"{name}.phc": phc.truth for name, phc in phcs.items()})
     report = daemon.doctor()
     for name, (_, method) in cases.items():
@@ -97,6 +97,6 @@ def test_a_tick_is_in_the_bound_with_one_read_a_burst(host, on_host):
 
 
 def test_a_slow_read_is_in_the_bound(host, on_host):
-    """The value is that of the read's very end, as from firmware."""
+    """The device latches its value at the very end of the read, as firmware may."""
     phc = host.nic("eth0", ADDRESS, "sfc", read_ns=200_000, has_extended=False).phc
     assert check_answers(on_host().start(), {"eth0.phc": phc.truth})["eth0.phc"] >= 100_000

@@ -1,4 +1,7 @@
-"""Steps of the system clock that the bursts on either side do not show. No clock is set here."""
+"""Hidden steps: steps of the system clock that the bursts on either side do not show.
+
+No clock is set here. The tests fake the kernel's notice that the clock was set.
+"""
 
 import fcntl
 import io
@@ -25,6 +28,7 @@ TFD_IOC_SET_TICKS = 0x40085400
 
 @pytest.fixture(scope="module")
 def preload(tmp_path_factory):
+    """Return an environment in which SIGUSR1 makes a process see a notice of a clock step."""
     library = tmp_path_factory.mktemp("c") / "step_alarm.so"
     return {"LD_PRELOAD": compile_c(library, ROOT / "tests/c/step_alarm.c", "-shared", "-fPIC")}
 
@@ -35,7 +39,7 @@ def is_stopped(pid):
 
 
 def hide_a_step(pid, read):
-    """Return what `read` gives in the interval of the step."""
+    """Fake a step while the sampler is stopped, and return what `read` gives in that interval."""
     os.kill(pid, signal.SIGSTOP)
     try:
         wait_for(lambda: is_stopped(pid))
@@ -45,7 +49,9 @@ def hide_a_step(pid, read):
         os.kill(pid, signal.SIGCONT)
 
 
-def test_a_step_that_was_undone_costs_its_interval_by_every_route(new_daemon, preload):
+def test_stamps_in_a_hidden_steps_interval_get_no_time_live_or_from_the_history(
+    new_daemon, preload
+):
     daemon = new_daemon(SIM, env=preload).start("sim")
     before, [sampler] = simulated(), daemon.samplers()
     with daemon.open() as clock, daemon.connect() as client:
@@ -88,14 +94,14 @@ def arguments_of(pid):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_report_that_leaves_the_offset_as_it_was_is_of_a_hidden_step(count):
-    watch = StepMonitor()
-    assert watch.take() is None
-    fcntl.ioctl(watch.fd, TFD_IOC_SET_TICKS, struct.pack("Q", count))
-    assert watch.take().is_hidden and watch.take() is None
+def test_a_step_notice_with_an_unchanged_offset_means_a_hidden_step(count):
+    monitor = StepMonitor()
+    assert monitor.take() is None
+    fcntl.ioctl(monitor.fd, TFD_IOC_SET_TICKS, struct.pack("Q", count))
+    assert monitor.take().is_hidden and monitor.take() is None
 
 
-def test_the_alarm_tells_how_often_the_clock_was_set():
+def test_the_step_alarm_counts_how_often_the_clock_was_set():
     alarm = StepAlarm()
     fcntl.ioctl(alarm.fd, TFD_IOC_SET_TICKS, struct.pack("Q", 3))
     assert alarm.count() == 3
@@ -104,6 +110,7 @@ def test_the_alarm_tells_how_often_the_clock_was_set():
 
 
 def burst(number, step_ns=0, **marks):
+    """Return the numbered burst, at 16 a second, with the system clock moved by `step_ns`."""
     raw_ns = S + number * S // 16
     reading = Reading(raw_ns - 300, T0 + raw_ns - 200, raw_ns - 100)
     return Burst([reading], [Pair(raw_ns, T0 + raw_ns + step_ns)], 20, T0 + step_ns, **marks)
@@ -125,7 +132,7 @@ def test_steps_that_are_each_seen_are_hidden_only_if_their_sum_understates_them(
 
 
 @pytest.mark.parametrize("is_hidden", [False, True])
-def test_a_report_just_after_a_burst_counts_for_both_intervals(is_hidden):
+def test_a_step_notice_just_after_a_burst_counts_for_both_intervals(is_hidden):
     log, notice = StepLog(), StepNotice(T0 + S, is_hidden)
     log.mark(burst(0), None)
     assert log.mark(burst(1), notice).has_hidden_step == is_hidden
@@ -164,7 +171,7 @@ def test_history_events_gives_the_sum_of_the_steps_in_a_hole(tmp_path):
     assert [event["size_ns"] for event in found] == pytest.approx([3 * S, -2 * S], abs=1000)
 
 
-def test_a_report_that_marks_two_intervals_is_one_event():
+def test_a_step_notice_that_marks_two_intervals_is_one_event():
     world = World(PHC, start=T0).run(3)
     world.step_ns += 3 * S
     for _ in range(2):
@@ -186,6 +193,7 @@ def test_record_notes_a_hidden_step(tmp_path, preload):
 
 
 def catches(pid, number):
+    """Return whether the process has installed a handler for the signal."""
     with open(f"/proc/{pid}/status") as status:
         [mask] = (line.split()[1] for line in status if line.startswith("SigCgt"))
     return int(mask, 16) >> number - 1 & 1

@@ -1,3 +1,5 @@
+"""Writing the history, reading it back, and surviving corrupt files and failing disks."""
+
 import json
 import os
 import signal
@@ -32,10 +34,12 @@ EACH_SECOND = [FIRST + i * SECOND + 5 for i in range(100)]
 
 
 def day_file(folder, name="nic"):
+    """Return the path of a clock's newest day file."""
     return max((folder / "history" / name).iterdir())
 
 
 def statuses(path, stamps=EACH_SECOND):
+    """Convert the stamps from a history, check each time given, and return the statuses."""
     times = phcsyncd.open_history(path, "nic").convert_many(stamps)
     assert all(
         t.time_ns == time_of(s) for s, t in zip(stamps, times, strict=True) if t.status.has_time
@@ -71,8 +75,11 @@ def test_every_route_gives_the_same_answers_across_a_restart_and_a_kill(
     assert (info["clock"], info["source"], info["events"]) == ("sim", "simulated", {})
 
 
-def test_a_version_1_file_opens_for_good():
-    """It was written once, from `write_nic`. Never write it again."""
+def test_a_version_1_history_still_opens():
+    """The file was written once, by `write_nic`.
+
+    It stands for users' files, so never rewrite it.
+    """
     path = ROOT / "tests/data/history-v1.phch"
     assert statuses(path) == [Status.SETTLED] * 100
     with phcsyncd.open_history(path, "nic") as clock:
@@ -125,7 +132,7 @@ def test_each_damaged_record_costs_only_itself_and_is_named(tmp_path, caplog):
     assert f"record {number} is damaged" in cli("history", "info", "--history", tmp_path).stderr
 
 
-def test_a_torn_tail_is_named_and_written_past(tmp_path, caplog):
+def test_a_torn_tail_is_reported_and_new_records_follow_it(tmp_path, caplog):
     path = day_file(write(tmp_path, NIC, seconds(50)))
     os.truncate(path, path.stat().st_size - 20)
     assert statuses(tmp_path).count(Status.SETTLED) == 49 and "torn" in caplog.text
@@ -153,17 +160,17 @@ def test_no_damage_gives_a_wrong_time_or_a_crash(tmp_path_factory, edits):
     path = tmp_path_factory.mktemp("history") / "file"
     path.write_bytes(data)
     # Each second of `nic` is a record, after the file's header and two copies of four more.
-    unharmed = min((at for at, _, _ in edits), default=len(data)) // 56 - 9
+    intact = min((at for at, _, _ in edits), default=len(data)) // 56 - 9
     try:
         got = statuses(path)
     except phcsyncd.Error:
-        assert unharmed <= 0
+        assert intact <= 0
     else:
         assert set(got) <= {Status.SETTLED, Status.OUT_OF_RANGE}
-        assert set(got[: max(unharmed, 0)]) <= {Status.SETTLED}
+        assert set(got[: max(intact, 0)]) <= {Status.SETTLED}
 
 
-def test_what_is_no_history_or_a_later_one_is_refused(tmp_path):
+def test_a_file_that_is_no_history_or_has_a_newer_version_is_refused(tmp_path):
     (tmp_path / "text").write_text("stamp\n1\n" * 50)
     header = bytearray((ROOT / "tests/data/history-v1.phch").read_bytes()[:52])
     header[8] = 3
@@ -213,7 +220,7 @@ def test_export_takes_a_span_and_plot_draws(tmp_path):
     assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
 
 
-def test_zero_days_writes_nothing(new_daemon):
+def test_history_days_0_writes_nothing(new_daemon):
     daemon = new_daemon("history_days = 0\n" + SIM).start("sim")
     settled(daemon.open(), simulated())
     assert not daemon.state_dir.exists()
@@ -221,7 +228,7 @@ def test_zero_days_writes_nothing(new_daemon):
 
 @needs_root
 @pytest.mark.parametrize("fault", ["full", "read-only"])
-def test_a_bad_disk_is_reported_and_costs_nothing_once_mended(new_daemon, fault):
+def test_a_failing_disk_is_reported_and_the_history_catches_up_after_repair(new_daemon, fault):
     """The disk is a tmpfs that only the daemon's own mount namespace has."""
     mount = 'mkdir "$0" && mount -t tmpfs -o size=64k tmpfs "$0" && '
     mount += (
@@ -267,7 +274,7 @@ def test_a_bad_disk_is_reported_and_costs_nothing_once_mended(new_daemon, fault)
     ("since_midnight_s", "expected_s"), [(5, [36, 36, 36, 37]), (-1, [None, 36, 36, 37])]
 )
 def test_tai_is_the_same_by_every_route(tmp_path, since_midnight_s, expected_s):
-    """The offset is unset at first, then set wrongly, and then mended."""
+    """The kernel's TAI offset is unset at first, then set wrongly, and then corrected."""
     start_ns, offsets_s = (19_000 * 86_400 + since_midnight_s) * S, [0, 0, 36, 37]
     segments = [
         segment._replace(tai_offset_s=offset_s)

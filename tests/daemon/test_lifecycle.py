@@ -32,12 +32,13 @@ TIMELINE = "clocks/v1/sim"
 
 
 def status_now(clock):
+    """Return the status of a stamp that is taken now."""
     return clock.convert_many([simulated().stamp])[0].status
 
 
 @pytest.mark.alone
 @pytest.mark.slow
-def test_a_hundred_kills_and_restarts(new_daemon):
+def test_answers_hold_and_stay_final_through_a_hundred_kills_and_restarts(new_daemon):
     daemon, rng = new_daemon().start("sim"), random.Random(1)
     inode = (daemon.runtime_dir / TIMELINE).stat().st_ino
     taken, finals, waits_s, done = [], {}, [], threading.Event()
@@ -139,7 +140,7 @@ def test_a_file_from_another_boot_is_retired_and_never_used(new_daemon):
 @pytest.mark.parametrize(
     "place", [0, 12288 + 112, 12288 + 192 + 16], ids=["header", "count", "run"]
 )
-def test_a_damaged_timeline_is_replaced(new_daemon, place):
+def test_a_corrupt_timeline_is_replaced(new_daemon, place):
     daemon = new_daemon().start("sim")
     settled(daemon.open(), simulated())
     daemon.stop()
@@ -164,7 +165,7 @@ def test_a_second_daemon_is_refused_and_harms_nothing(new_daemon, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
-def test_a_sampler_is_replaced_and_the_other_carries_on(new_daemon, number):
+def test_a_dead_or_hung_sampler_is_replaced_and_the_other_carries_on(new_daemon, number):
     daemon = new_daemon(SIM + CPU).start("sim", "cpu")
     with daemon.open() as clock:
         first = settled(clock, simulated())
@@ -192,7 +193,7 @@ def test_samplers_end_with_a_killed_daemon(new_daemon):
     )
 
 
-def test_reloading(new_daemon):
+def test_a_reload_adds_retires_and_changes_clocks_and_rejects_a_bad_config(new_daemon):
     daemon = new_daemon().start("sim")
     [sampler] = daemon.samplers()
     with daemon.connect() as client:
@@ -243,16 +244,18 @@ def test_a_sampler_runs_its_daemons_code_whatever_the_working_directory_holds(ne
     assert "the wrong json" not in daemon.start("sim").log
 
 
-def test_systemd_is_told_and_a_deep_directory_works(new_daemon, tmp_path):
+def test_systemd_is_notified_and_a_long_runtime_path_works(new_daemon, tmp_path):
     deep = tmp_path / ("d" * 120)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         daemon = new_daemon(env={"WATCHDOG_USEC": 10**7, "PHCSYNCD_RUNTIME_DIR": deep})
         daemon.runtime_dir, daemon.env["NOTIFY_SOCKET"] = deep, str(daemon.folder / "notify")
         manager.bind(daemon.env["NOTIFY_SOCKET"])
         daemon.start("sim")
-        heard = set()
-        wait_for(lambda: heard.add(manager.recv(4096)) or {b"READY=1", b"WATCHDOG=1"} <= heard)
-        assert b"STATUS=Tracking 1 of 1 clocks" in heard
+        received = set()
+        wait_for(
+            lambda: received.add(manager.recv(4096)) or {b"READY=1", b"WATCHDOG=1"} <= received
+        )
+        assert b"STATUS=Tracking 1 of 1 clocks" in received
 
 
 @needs_root
@@ -267,6 +270,6 @@ def test_a_shifted_time_namespace_refuses_the_daemon_but_not_a_reader(daemon, tm
     assert int(run(*shifted, "-c", code, env=daemon.env).stdout) == answer.time_ns
 
 
-def test_a_runtime_directory_that_cannot_be_made(tmp_path):
+def test_a_runtime_directory_that_cannot_be_made_gets_a_hint(tmp_path):
     (tmp_path / "file").touch()
     assert "--runtime-dir" in cli("run", "--runtime-dir", tmp_path / "file/run", status=1).stderr

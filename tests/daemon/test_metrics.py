@@ -18,7 +18,7 @@ STATES = ("starting", "tracking", "holdover", "lost")
 
 @pytest.fixture(scope="module")
 def daemon():
-    """One with a PHC and a bound to UTC, so that it has every metric."""
+    """Yield a daemon with a PHC and a bound to UTC, so that it serves every metric."""
     config = SIM + "phc_offset_ns = 37_000_000_000\n" + CPU
     with (
         StandInChronyd() as chronyd,
@@ -29,7 +29,7 @@ def daemon():
         yield shared
 
 
-def test_promtool_finds_no_fault_and_the_manual_lists_each(daemon):
+def test_promtool_accepts_the_metrics_and_the_manual_lists_each(daemon):
     need("promtool")
     text = fetch(f"{daemon.port}/metrics")
     done = run("promtool", "check", "metrics", input=text)
@@ -81,7 +81,7 @@ def test_prometheus_returns_the_drift_and_data_for_every_panel(daemon, tmp_path)
             wait_for(lambda e=expression: query(e), expression)
 
 
-def test_the_dashboard_has_a_line_for_each_value():
+def test_the_dashboard_json_is_formatted_with_one_value_per_line():
     text = DASHBOARD.read_text()
     assert text == json.dumps(json.loads(text), indent=2, ensure_ascii=False) + "\n"
 

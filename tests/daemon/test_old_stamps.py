@@ -13,12 +13,14 @@ from tests.support.stores import InSharedMemory, stamp_at
 
 
 def refusal(clock, stamp, **keywords):
+    """Return the message for a stamp that gets no time. It must recommend the history."""
     with pytest.raises(phcsyncd.NoTime, match=r"--history \(open_history\)") as caught:
         clock.convert(stamp, **keywords)
     return str(caught.value)
 
 
 def commands(folder, stamp):
+    """Save the stamp in a table and in a capture, and return the commands that read them."""
     (folder / "log.csv").write_text(f"post,stamp\n{stamp},{stamp}\n")
     (folder / "log.pcap").write_bytes(pcap([stamp]))
     return [
@@ -28,14 +30,16 @@ def commands(folder, stamp):
     ]
 
 
-def test_after_a_reboot_each_command_names_the_history_and_that_works(new_daemon, tmp_path):
+def test_after_a_reboot_each_command_recommends_the_history_which_has_the_time(
+    new_daemon, tmp_path
+):
     daemon = new_daemon().start("sim")
     old = simulated()
     answer = settled(daemon.open(), old)
     daemon.stop()
     shutil.rmtree(daemon.runtime_dir)
     daemon.start("sim")
-    # In the last boot, the counter may have been less far on than it is now, or further.
+    # In the last boot, the counter may have been below its present value, or above it.
     for stamp, words in ((old.stamp, "older than"), ((old.stamp + 10**12) % 2**48, "reboot")):
         assert words in refusal(daemon.open(), stamp)
         for command in (["convert", stamp], *commands(tmp_path, stamp)):
@@ -43,7 +47,7 @@ def test_after_a_reboot_each_command_names_the_history_and_that_works(new_daemon
     assert phcsyncd.open_history(daemon.state_dir, "sim").convert(old.stamp) == answer
 
 
-def test_a_clock_that_is_stale_or_retired(new_daemon, tmp_path):
+def test_a_stale_or_retired_clock_recommends_the_history(new_daemon, tmp_path):
     daemon = new_daemon("holdover_seconds = 0.5\n" + SIM).start("sim")
     clock, old = daemon.open(), simulated()
     daemon.stop()
@@ -55,7 +59,7 @@ def test_a_clock_that_is_stale_or_retired(new_daemon, tmp_path):
     assert "retired" in refusal(clock, old.stamp)
 
 
-def test_a_gap_and_a_value_that_another_boot_showed_too(tmp_path):
+def test_a_stamp_in_a_gap_or_far_from_near_ns_recommends_the_history(tmp_path):
     kept = InSharedMemory(tmp_path)
     kept.put(NIC, seconds(10) + seconds(10, stamp_at(20 * S), T0 + 20 * S))
     clock, day_ns = clock_over(kept.store()), 86_400 * S

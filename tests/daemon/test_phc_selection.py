@@ -38,6 +38,7 @@ def test_a_netdev_with_no_phc_yet_gets_it_later(host, on_host):
 
 
 def sub_function_with_the_lower_number(host):
+    """Add an mlx5 NIC and a sub-function whose PHC has a lower index, and return both."""
     placeholder = host.phc(None)
     parent = host.rdma_nic("mlx5_0", "eth0", A, has_register=False)
     placeholder.remove()
@@ -57,7 +58,7 @@ def test_a_sub_functions_phc_is_not_taken_for_its_parents(host, on_host):
     assert len(daemon.samplers()) == 2  # with the CPU's
 
 
-def test_with_no_word_from_ethtool_a_choice_of_phcs_is_not_guessed(host, on_host):
+def test_without_ethtool_the_daemon_does_not_guess_between_two_phcs(host, on_host):
     parent, _ = sub_function_with_the_lower_number(host)
     for netdev in ("eth0", "eth1"):
         host.unlist("net", netdev)  # as when they are in another namespace
@@ -67,7 +68,7 @@ def test_with_no_word_from_ethtool_a_choice_of_phcs_is_not_guessed(host, on_host
     check_answers(daemon, {"nic.phc": parent.phc.truth})
 
 
-def test_an_ethtool_that_waits_holds_up_nothing_else(host, on_host):
+def test_a_blocked_ethtool_call_delays_nothing_else(host, on_host):
     first = host.nic("eth0", A, "igb").phc
     daemon = on_host().start("eth0.phc")
     host.state.rtnl_is_held = True

@@ -21,6 +21,7 @@ from tests.support.timelines import new_writer, segment, update
 
 @pytest.fixture(scope="module")
 def known(daemon):
+    """Return a stamp and its settled answer."""
     truth = simulated()
     with daemon.open() as clock:
         return truth.stamp, settled(clock, truth)
@@ -28,12 +29,13 @@ def known(daemon):
 
 @pytest.fixture
 def clock(daemon):
+    """Yield the daemon's simulated clock, open in the Python reader."""
     with daemon.open() as opened:
         yield opened
 
 
 @pytest.mark.alone
-def test_the_real_cpu_counter(daemon, tmp_path, check_every_route):
+def test_real_cpu_counter_stamps_convert_within_their_bounds(daemon, tmp_path, check_every_route):
     lines = run(compile_c(tmp_path / "witness", ROOT / "tests/c/witness.c")).stdout.splitlines()
     truths = [Truth(*map(int, line.split())) for line in lines]
     bound_ns = statistics.median(check_every_route(daemon, "cpu", truths))
@@ -41,7 +43,7 @@ def test_the_real_cpu_counter(daemon, tmp_path, check_every_route):
     assert len(truths) == 10_000 and bound_ns < 1000
 
 
-def test_a_fresh_stamp(clock):
+def test_a_fresh_stamp_gets_a_valid_answer_of_plain_integers(clock):
     truth = simulated()
     answer = clock.convert(truth.stamp)
     assert truth.admits(answer) and type(answer.time_ns) is type(answer.bound_ns) is int
@@ -75,7 +77,7 @@ def test_a_batch_of_any_integers_never_raises_for_one_stamp(clock, known, make):
     assert len(clock.convert_many(make([]))) == 0
 
 
-def test_integers_that_no_counter_shows(clock):
+def test_integers_that_no_counter_shows_are_out_of_range(clock):
     assert list(clock.convert_many([-1, 2**64, 2**200]).status) == [Status.OUT_OF_RANGE] * 3
     for stamp in (0, -1, 2**64 - 1, 2**64):
         with pytest.raises(phcsyncd.NoTime) as caught:
@@ -110,7 +112,7 @@ def test_the_wrong_byte_order_is_suggested(tmp_path):
             clock.convert(int.from_bytes(field, "little"))
 
 
-def test_tai_and_phc_time(tmp_path):
+def test_stamps_convert_to_tai_and_phc_time_where_those_are_available(tmp_path):
     start_ns = time.time_ns() - 10**10
     new_writer(tmp_path).publish(update([segment(1000, start_ns, 4 << 48, 10**9, tai_offset_s=37)]))
     new_writer(tmp_path, name="unset").publish(update([segment(1000, start_ns, 4 << 48, 10**9)]))
@@ -143,7 +145,7 @@ def test_errors_name_the_cause(daemon, tmp_path):
         client.now("mlx5_0")
 
 
-def test_threads_forks_and_closing_under_a_batch(daemon, clock, known):
+def test_readers_are_safe_across_threads_forks_and_closing_during_a_batch(daemon, clock, known):
     stamp, answer = known
     with daemon.connect() as client:
 
@@ -169,7 +171,7 @@ def test_threads_forks_and_closing_under_a_batch(daemon, clock, known):
 
 
 def test_a_batch_releases_the_gil(clock, known):
-    """With no forced switches, another thread can run only while the batch has let go."""
+    """With forced switches off, another thread runs only while the batch has released the GIL."""
     stamps, ticks, done = np.full(50_000, known[0], np.uint64), [], threading.Event()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
@@ -212,7 +214,7 @@ def test_the_client_splits_batches_and_can_wait_for_final_answers(daemon):
     assert before.stamp < stamp < after.stamp and before.earliest_ns < now.time_ns < after.latest_ns
 
 
-def test_the_async_client(daemon, known):
+def test_the_async_client_handles_cancellation_batches_and_watching(daemon, known):
     stamp, answer = known
 
     async def use():

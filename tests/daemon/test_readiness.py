@@ -1,4 +1,7 @@
-"""The DaemonSet's and the image's probes, as shipped. tests/system runs them under a kubelet."""
+"""The DaemonSet's readiness probe and the image's health check, as shipped.
+
+These tests run the probes' commands directly. tests/system runs them under a kubelet.
+"""
 
 import json
 import re
@@ -16,7 +19,10 @@ CONFIG = "holdover_seconds = 1\n"
 
 
 def run_probe(daemon, command, **env):
-    """Run a probe's command, with a short timeout, as the test has awaited the state."""
+    """Run a probe's command, and return its standard error.
+
+    The timeout is shortened, because the test has already waited for the clocks' states.
+    """
     _, *arguments = command
     arguments[arguments.index("--timeout") + 1] = "0.3"
     done = daemon.cli(*arguments, more_env=env, status=None)
@@ -25,13 +31,14 @@ def run_probe(daemon, command, **env):
 
 
 def probe(daemon, allow=None):
-    """Return "" if the pod would be Ready, and else why not."""
+    """Run the readiness probe. Return "" if the pod would be Ready, or else the reason."""
     env = {each["name"]: each["value"] for each in CONTAINER["env"] if "value" in each}
     env |= {ALLOW: allow} if allow else {}
     return run_probe(daemon, CONTAINER["readinessProbe"]["exec"]["command"], **env)
 
 
 def health_check(daemon):
+    """Run the Dockerfile's health check. Return "" if it passes, or else the reason."""
     command = re.search(r"HEALTHCHECK.* CMD (.*)", (ROOT / "Dockerfile").read_text())[1]
     return run_probe(daemon, json.loads(command))
 
@@ -53,7 +60,7 @@ def test_a_lost_nic_is_never_ready_even_after_a_restart(host, on_host, count):
     assert probe(daemon) == ""
 
 
-def test_the_setting_does_not_excuse_a_nic_that_never_worked(host, on_host):
+def test_allow_no_nic_does_not_excuse_a_nic_that_never_worked(host, on_host):
     host.nic("eth0", "0000:03:00.0", "igb", is_busy=True)
     daemon = on_host(CONFIG).start("cpu")
     daemon.wait_state("eth0.phc", "lost")
@@ -62,7 +69,7 @@ def test_the_setting_does_not_excuse_a_nic_that_never_worked(host, on_host):
 
 
 @pytest.mark.parametrize("has_rdma", [False, True], ids=["no device", "one with no clock"])
-def test_a_node_with_no_nic_clock_is_ready_only_by_the_setting(host, on_host, has_rdma):
+def test_a_node_with_no_nic_clock_is_ready_only_with_allow_no_nic(host, on_host, has_rdma):
     if has_rdma:
         folder = host.device("0000:03:00.0", "ionic")  # with firmware that takes no stamps
         host.function("ionic_0", folder, host.phc(host.device("other", "none")), page_at=0)

@@ -1,4 +1,4 @@
-"""The daemon looks after itself: lost files, untimely reloads, dying samplers and a dead log."""
+"""The daemon's recovery from lost files, badly timed reloads, dying samplers and a broken log."""
 
 import os
 import re
@@ -26,47 +26,54 @@ from tests.support.harness import COMMAND, CPU, SIM, Daemon, settled, simulated,
 from tests.support.histories import NIC, T0, seconds
 
 SOCKET, TIMELINE, SAMPLER_LOCK = "phcsyncd.sock", "clocks/v1/sim", "clocks/v1/.sim.lock"
-#: Samplers obey a file named `orders` beside it, as Python starts.
+#: A sitecustomize module that makes each new sampler run the code in a file named `orders`.
 SITECUSTOMIZE = """
 import pathlib, sys
 orders = pathlib.Path(__file__).with_name("orders")
 if "phcsyncd.daemon.sampler" in sys.orig_argv and orders.exists():
     exec(orders.read_text())
 """
-#: Once Python has started, so that it ends as any other exception in a sampler does.
+#: Code that raises in the sampler's own loop, so that the exception is handled like any other.
 RAISE = "import select\ndef fail(*_): raise {}\nselect.epoll = fail"
 
 
 def slow(*values):
+    """Return a parameter set that is marked as slow."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def named(name):
+    """Return the config of a simulated clock with this name."""
     return SIM.replace('"sim"', f'"{name}"')
 
 
-def obedient(new_daemon, *config):
+def daemon_with_injection(new_daemon, *config):
+    """Return a daemon, and the path of a file whose code each new sampler runs as it starts."""
     daemon = new_daemon(*config)
     (daemon.folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     daemon.env["PYTHONPATH"] = str(daemon.folder)
     return daemon, daemon.folder / "orders"
 
 
-def hang_up(daemon, config):
-    """Reload, and do not wait."""
+def request_reload(daemon, config):
+    """Replace the config and send SIGHUP, without waiting for the reload."""
     (daemon.folder / "next").write_text(config)
     (daemon.folder / "next").rename(daemon.config)
     daemon.process.send_signal(signal.SIGHUP)
 
 
 def written(folder):
-    """Every segment's record in a clock's day files, without its place in the file."""
+    """Return each segment's record in a clock's day files, without its last eight bytes.
+
+    Those bytes depend on the record's place in its file.
+    """
     files = [path.read_bytes() for path in sorted(folder.glob("*.phch"))]
     found = [data[at : at + 56] for data in files for at in range(0, len(data), 56)]
     return [record[:48] for record in found if records.is_segment(record)]
 
 
 def check_history(daemon, truths, name="sim"):
+    """Assert that the history gives each stamp a valid time, and holds no segment twice."""
     with phcsyncd.open_history(daemon.state_dir, name) as history:
         for truth in truths:
             assert truth.admits(history.convert(truth.stamp, near_ns=truth.earliest_ns))
@@ -75,6 +82,7 @@ def check_history(daemon, truths, name="sim"):
 
 
 def lose(path, how):
+    """Delete a path, move it away, or replace it by an empty folder or by a copy."""
     if how == "deleted":
         shutil.rmtree(path) if path.is_dir() else path.unlink()
         return
@@ -85,7 +93,7 @@ def lose(path, how):
         shutil.copytree(aside, path, ignore=shutil.ignore_patterns(SOCKET), dirs_exist_ok=True)
 
 
-def test_both_directories_are_made_again(new_daemon):
+def test_deleted_runtime_and_state_directories_are_recreated(new_daemon):
     daemon = new_daemon().start("sim")
     truth = simulated()
     shutil.rmtree(daemon.runtime_dir)
@@ -106,7 +114,7 @@ def test_both_directories_are_made_again(new_daemon):
         *((part, "deleted") for part in (SOCKET, ".lock", "clocks", TIMELINE, SAMPLER_LOCK)),
     ],
 )
-def test_what_the_runtime_directory_loses_is_put_back(new_daemon, part, how):
+def test_lost_parts_of_the_runtime_directory_are_restored(new_daemon, part, how):
     daemon = new_daemon().start("sim")
     folder, truths = daemon.runtime_dir, [simulated()]
     with daemon.open() as clock, daemon.connect() as client, open(folder / TIMELINE, "rb") as old:
@@ -121,7 +129,7 @@ def test_what_the_runtime_directory_loses_is_put_back(new_daemon, part, how):
         wait_for(is_whole)
         daemon.wait_state("sim", "tracking")
         is_moved = part in ("", "clocks", TIMELINE)
-        assert os.pread(old.fileno(), 1, 72) == bytes([is_moved])  # what C readers go by
+        assert os.pread(old.fileno(), 1, 72) == bytes([is_moved])  # the retired flag for C readers
         truths.append(simulated())
         assert daemon.open().convert(truths[0].stamp) == answer
         assert client.convert("sim", [truths[0].stamp])[0] == answer
@@ -164,7 +172,9 @@ def test_a_directory_that_cannot_be_made_is_named_once_and_readers_are_served(ne
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", ["*", "*lock"])
-def test_it_gives_way_to_a_second_daemon_that_got_in_first(new_daemon, tmp_path, lost):
+def test_the_daemon_stops_if_a_second_daemon_takes_over_its_runtime_directory(
+    new_daemon, tmp_path, lost
+):
     first = new_daemon().start("sim")
     with first.open() as clock, Daemon(tmp_path) as second:
         first.process.send_signal(signal.SIGSTOP)
@@ -174,7 +184,7 @@ def test_it_gives_way_to_a_second_daemon_that_got_in_first(new_daemon, tmp_path,
         second.env["PHCSYNCD_RUNTIME_DIR"] = str(first.runtime_dir)
         (first.runtime_dir / SOCKET).unlink(missing_ok=True)
         second.start()
-        if lost == "*lock":  # the first's sampler still writes the file
+        if lost == "*lock":  # the first daemon's sampler still writes the timeline
             wait_for(lambda: "has not ended" in (second.clocks()["sim"]["reason"] or ""))
         first.process.send_signal(signal.SIGCONT)
         assert first.process.wait(60) == 1 and "this daemon is stopping" in first.log
@@ -213,7 +223,7 @@ def test_a_socket_from_systemd_is_made_again_with_its_mode(new_daemon):
     ("part", "how"),
     [("", "deleted"), ("", "moved"), ("history", "deleted"), (".lock", "deleted")],
 )
-def test_what_the_state_directory_loses_is_put_back(new_daemon, tmp_path, part, how):
+def test_lost_parts_of_the_state_directory_are_restored(new_daemon, tmp_path, part, how):
     daemon = new_daemon().start("sim")
     truths, folder = [simulated()], daemon.state_dir / "history/sim"
     wait_for(lambda: written(folder))
@@ -227,7 +237,7 @@ def test_what_the_state_directory_loses_is_put_back(new_daemon, tmp_path, part, 
     check_history(daemon, truths)
 
 
-HARMS = {
+CORRUPTIONS = {
     "removed": Path.unlink,
     "moved": lambda path: path.rename(path.with_suffix(".old")),
     "emptied": lambda path: os.truncate(path, 0),
@@ -237,8 +247,8 @@ HARMS = {
 
 
 @pytest.mark.parametrize("day", [0, 1], ids=["yesterday", "today"])
-@pytest.mark.parametrize("harm", HARMS)
-def test_a_copier_writes_just_what_the_files_lack(tmp_path, harm, day):
+@pytest.mark.parametrize("corruption", CORRUPTIONS)
+def test_a_copier_writes_just_what_the_files_lack(tmp_path, corruption, day):
     first_day = T0 // NS_PER_DAY
     segments = seconds(100, time_ns=(first_day + 1) * NS_PER_DAY - 50 * 10**9)
     ring, folder = in_memory(Counter(NIC.khz, 48, 48)), tmp_path / "history/nic"
@@ -247,7 +257,7 @@ def test_a_copier_writes_just_what_the_files_lack(tmp_path, harm, day):
     assert copier.copy() == 100 and not copier.was_modified()
     whole = written(folder)
 
-    HARMS[harm](sorted(folder.iterdir())[day])
+    CORRUPTIONS[corruption](sorted(folder.iterdir())[day])
     assert copier.was_modified()
     copier.close()
     for lacking in (100 - len(written(folder)), 0):
@@ -275,22 +285,24 @@ def test_a_reload_keeps_the_last_stamps(new_daemon, config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["reload", "stop", "both"])
-@pytest.mark.parametrize("moment", ["starting", "backing off", "hung", "stopping"])
-def test_the_last_stamps_are_kept_whatever_the_sampler_is_doing(new_daemon, moment, end):
-    daemon, orders = obedient(new_daemon)
+@pytest.mark.parametrize("sampler_state", ["starting", "backing off", "hung", "stopping"])
+def test_the_last_stamps_are_kept_whatever_the_sampler_is_doing(new_daemon, sampler_state, end):
+    daemon, injection = daemon_with_injection(new_daemon)
     [sampler] = daemon.start("sim").samplers()
-    if moment == "hung":
+    if sampler_state == "hung":
         os.kill(sampler, signal.SIGSTOP)
-    elif moment == "stopping":
-        hang_up(daemon, "holdover_seconds = 9\n" + SIM)
+    elif sampler_state == "stopping":
+        request_reload(daemon, "holdover_seconds = 9\n" + SIM)
     else:
-        orders.write_text("import os; os._exit(7)" if moment == "backing off" else "")
+        injection.write_text("import os; os._exit(7)" if sampler_state == "backing off" else "")
         os.kill(sampler, signal.SIGKILL)
-        wait_for(lambda: ("within 2 s" if moment == "backing off" else "SIGKILL") in daemon.log)
-        orders.unlink()
+        wait_for(
+            lambda: ("within 2 s" if sampler_state == "backing off" else "SIGKILL") in daemon.log
+        )
+        injection.unlink()
     truth = simulated()
     if end != "stop":
-        hang_up(daemon, CPU)
+        request_reload(daemon, CPU)
     if end == "reload":
         wait_for(lambda: "sim" not in daemon.clocks())
     assert daemon.stop() == 0
@@ -302,7 +314,7 @@ def test_the_last_stamps_are_kept_whatever_the_sampler_is_doing(new_daemon, mome
 def test_clocks_that_come_and_go_leave_nothing_behind(new_daemon):
     daemon = new_daemon().start("sim")
 
-    def holdings():
+    def resources():
         process = Path(f"/proc/{daemon.process.pid}")
         return (
             [len(os.listdir(process / kind)) for kind in ("fd", "task")],
@@ -313,13 +325,13 @@ def test_clocks_that_come_and_go_leave_nothing_behind(new_daemon):
         )
 
     wait_for(lambda: written(daemon.state_dir / "history/sim"))
-    before = holdings()
+    before = resources()
     for i, pause_s in enumerate((0, 0.001, 0.01, 0.05, 0.1, 0.2, 0.4, 0.8) * 2):
-        hang_up(daemon, SIM + named(f"n{i % 3}"))
+        request_reload(daemon, SIM + named(f"n{i % 3}"))
         time.sleep(pause_s)
     daemon.wait_state("n0", "tracking")
     daemon.reload(SIM)
-    wait_for(lambda: holdings()[1:] == before[1:] and holdings()[0] <= before[0])
+    wait_for(lambda: resources()[1:] == before[1:] and resources()[0] <= before[0])
 
 
 @pytest.mark.slow
@@ -337,9 +349,9 @@ def test_a_reload_during_start_up_or_shutdown_is_harmless(new_daemon):
     (daemon.folder / "pipe").rename(daemon.config)
     command = [*COMMAND, "run", "--config", daemon.config, "--metrics", "off"]
     daemon.process = process = subprocess.Popen(command, env=daemon.env)
-    with daemon.config.open("w") as pipe:  # it is now reading its config
+    with daemon.config.open("w") as pipe:  # the daemon is now reading its config
         pipe.write(CPU)
-        hang_up(daemon, SIM)
+        request_reload(daemon, SIM)
     daemon.wait_state("sim", "tracking")
     process.terminate()
     wait_for(lambda: process.send_signal(signal.SIGHUP) or process.poll() is not None)
@@ -367,26 +379,26 @@ def test_a_daemon_that_is_stopped_as_it_starts_still_takes_a_last_burst(new_daem
 
 
 @pytest.mark.parametrize(
-    ("order", "cause"),
+    ("injected_code", "cause"),
     [
         (RAISE.format("MemoryError"), "died with exit status 1: MemoryError (<string>, line 2)"),
         slow("import os; os._exit(7)", "died with exit status 7;"),
         slow("import os; os.kill(os.getpid(), 9)", "died of SIGKILL;"),
     ],
 )
-def test_a_death_is_logged_and_shown_with_its_cause(new_daemon, order, cause):
-    daemon, orders = obedient(new_daemon)
-    orders.write_text(order)
+def test_a_samplers_death_is_logged_and_shown_with_its_cause(new_daemon, injected_code, cause):
+    daemon, injection = daemon_with_injection(new_daemon)
+    injection.write_text(injected_code)
     daemon.start()
     wait_for(lambda: f"sim: its sampler {cause}" in daemon.cli("status").stdout)
     assert f"sim: its sampler {cause}" in daemon.log
 
 
 @pytest.mark.slow
-def test_restarts_back_off_until_a_reload_or_a_healthy_spell(new_daemon):
-    daemon, orders = obedient(new_daemon)
-    # It reports before it dies, which is not yet health.
-    orders.write_text("import os, threading; threading.Timer(0.5, os._exit, [1]).start()")
+def test_sampler_restarts_back_off_until_a_reload_or_a_healthy_period(new_daemon):
+    daemon, injection = daemon_with_injection(new_daemon)
+    # The sampler reports before it dies, but does not live long enough to count as healthy.
+    injection.write_text("import os, threading; threading.Timer(0.5, os._exit, [1]).start()")
 
     def waits():
         return re.findall(r"warning: sim: its sampler .*another (now|within \d s)", daemon.log)
@@ -394,14 +406,14 @@ def test_restarts_back_off_until_a_reload_or_a_healthy_spell(new_daemon):
     daemon.start()
     wait_for(lambda: len(waits()) == 5)
     assert waits() == ["now", *(f"within {wait_s} s" for wait_s in (1, 2, 4, 8))]
-    orders.unlink()
+    injection.unlink()
     daemon.reload(SIM)
     [sampler] = daemon.samplers()
     daemon.wait_state("sim", "tracking")
     with daemon.open() as clock:
         first = simulated()
         while settled(clock, simulated()).time_ns < first.latest_ns + 13 * 10**9:
-            pass  # a healthy spell
+            pass  # let the sampler run long enough to reset the back-off
     os.kill(sampler, signal.SIGSTOP)
     wait_for(lambda: len(waits()) == 6)
     assert "its sampler hung, and was killed; starting another now" in daemon.log

@@ -26,7 +26,10 @@ YEAR = 365 * DAY
 
 
 def write_days(state_dir, days, since_ns=T0):
-    """Each is an epoch of its own, with stamps of its own."""
+    """Write a history for each of the days, and return each day's segments.
+
+    Each day is a separate epoch, with stamps that no other day has.
+    """
     written = []
     for day in days:
         number = last_epoch(str(state_dir), "nic") + 1
@@ -38,10 +41,12 @@ def write_days(state_dir, days, since_ns=T0):
 
 
 def days_in(state_dir):
+    """Return the days that the history covers, counted from T0."""
     return sorted({day - T0 // DAY for run in runs_of(state_dir) for day in run.days})
 
 
 def answer(state_dir, segment):
+    """Return the history's answer for a stamp near the start of the segment."""
     clock = phcsyncd.open_history(state_dir, "nic")
     return clock.convert_many([segment.first + 5], near_ns=segment.time_ns)[0]
 
@@ -75,15 +80,16 @@ def test_epoch_numbers_go_on_after_thinning_and_after_a_wrong_date(tmp_path):
 
 
 def with_unknown_key(data):
+    """Return a day file's bytes with a key of its description misspelt, and valid checksums."""
     at = data.index(b'"source"')
-    start = at - at % RECORD_BYTES  # it is in the second part, of which there are two copies
+    start = at - at % RECORD_BYTES  # the description's second record, which is stored twice
     old = data[start : start + RECORD_BYTES]
     return data.replace(
         old, records.with_checksum(old[:48].replace(b'"source"', b'"sourcf"'), old[48])
     )
 
 
-HARMS = {
+CORRUPTIONS = {
     "torn": lambda data: data[:-5],
     "empty": lambda data: b"",
     "a bad record": lambda data: data[:-500] + b"\xff" + data[-499:],
@@ -97,17 +103,17 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
-def test_a_damaged_or_unknown_day_is_left_as_it_is(tmp_path, harm, caplog):
+@pytest.mark.parametrize("corrupt", CORRUPTIONS.values(), ids=CORRUPTIONS)
+def test_a_corrupt_or_unknown_day_file_is_not_thinned(tmp_path, corrupt, caplog):
     write_days(tmp_path, range(3))
     path = tmp_path / "history/nic/2023-11-15.phch"
-    path.write_bytes(harmed := harm(path.read_bytes()))
+    path.write_bytes(corrupted := corrupt(path.read_bytes()))
     thin(tmp_path)
-    assert names(tmp_path) == [path.name, "2023.phct"] and path.read_bytes() == harmed
+    assert names(tmp_path) == [path.name, "2023.phct"] and path.read_bytes() == corrupted
     assert "is kept at full detail" in caplog.text
 
 
-def test_an_export_or_another_day_under_a_days_name_is_left(tmp_path):
+def test_an_export_or_another_day_under_a_days_name_is_not_thinned(tmp_path):
     write_days(tmp_path, range(2))
     folder = tmp_path / "history/nic"
     (folder / "2023-11-14.phch").write_bytes(export_of(folder / "2023-11-14.phch"))
@@ -115,14 +121,14 @@ def test_an_export_or_another_day_under_a_days_name_is_left(tmp_path):
     assert names(thin(tmp_path)) == ["2023-11-14.phch", "2023-11-16.phch"]
 
 
-def test_an_epoch_lost_in_an_emptied_day_is_still_a_rival(tmp_path):
+def test_an_epoch_lost_in_an_emptied_day_still_makes_stamps_ambiguous(tmp_path):
     days = write_days(tmp_path, range(3))
     (tmp_path / "history/nic/2023-11-15.phch").write_bytes(b"")
     clock = phcsyncd.open_history(thin(tmp_path), "nic")
     assert clock.convert_many([days[0][3].first])[0].status == Status.AMBIGUOUS
 
 
-def test_a_thinned_file_that_was_cut_between_records_is_known_and_kept(tmp_path, caplog):
+def test_a_thinned_file_cut_between_records_is_detected_and_kept(tmp_path, caplog):
     days = write_days(tmp_path, range(4))
     path = thin(tmp_path, 2) / "history/nic/2023.phct"
     first = runs_of(path)[0]
@@ -143,7 +149,7 @@ def test_a_bad_record_in_a_thinned_file_costs_only_its_own_stamps(tmp_path):
     data[run.offset + 5 * RECORD_BYTES + 30] ^= 1
     path.write_bytes(data)
     write_days(tmp_path, [1, 2])
-    thin(tmp_path, now_ns=T0 + 3 * DAY, forget_days=2)  # it can't be rewritten without loss
+    thin(tmp_path, now_ns=T0 + 3 * DAY, forget_days=2)  # a rewrite would lose data
     assert path.read_bytes().startswith(data[:-RECORD_BYTES])
     for old in segments[:60]:
         is_lost = lost.first <= old.first < lost.end
@@ -222,7 +228,7 @@ def test_the_daemon_thins_by_default_and_removes_only_when_told(new_daemon):
     assert len(runs_of(daemon.state_dir / "history/nic")) == 2
 
 
-def test_a_failed_upkeep_is_shown_and_the_history_goes_on(new_daemon):
+def test_a_failure_to_thin_is_reported_and_recording_continues(new_daemon):
     daemon = new_daemon("history_days = 1\n" + SIM)
     write_days(daemon.state_dir, range(2))
     (obstacle := daemon.state_dir / "history/nic/2023.phct.new").mkdir()
@@ -261,7 +267,9 @@ sys.addaudithook(hook)
     ("suffix", "metric"),
     [(".phch", ("history_healthy", "sim")), (".phcu", ("utc_history_healthy",))],
 )
-def test_any_exception_is_shown_and_the_thread_goes_on(new_daemon, tmp_path, suffix, metric):
+def test_an_unexpected_exception_is_reported_and_the_history_thread_continues(
+    new_daemon, tmp_path, suffix, metric
+):
     (flag := tmp_path / "flag").touch()
     hook = FAULTY_OPEN.format(suffix=suffix, flag=str(flag))
     (tmp_path / "sitecustomize.py").write_text(hook)

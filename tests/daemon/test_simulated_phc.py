@@ -1,4 +1,4 @@
-"""A simulated clock's PHC does all that a NIC's does."""
+"""A simulated clock's PHC, which must support everything that a NIC's PHC does."""
 
 import json
 import time
@@ -18,23 +18,26 @@ LONG = "n" * 59
 
 
 def config(offset_ns, name="sim"):
+    """Return the config of a simulated clock whose PHC is `offset_ns` ahead of the system clock."""
     return SIM.replace('"sim"', f'"{name}"') + f"phc_offset_ns = {offset_ns}\n"
 
 
 def phc_now(offset_ns=TAI_NS):
+    """Return the simulated PHC's present value, with its true time."""
     now_ns = time.time_ns()
     return Truth(now_ns + offset_ns, now_ns, now_ns)
 
 
 @pytest.fixture(scope="module")
 def daemon():
+    """Yield a daemon whose three simulated PHCs have a positive, a zero and a negative offset."""
     text = config(TAI_NS) + config(0, "zero") + config(-(10**18), LONG)
     with open_folder() as folder, Daemon(folder, text) as shared:
         shared.start().cli("wait")
         yield shared
 
 
-def test_it_is_the_system_clock_and_the_offset(daemon):
+def test_a_simulated_phc_reads_the_system_clock_plus_its_offset(daemon):
     clocks = daemon.clocks()
     assert {name: clock["is_phc"] for name, clock in clocks.items()} == {
         name + suffix: bool(suffix) for name in ("sim", "zero", LONG) for suffix in ("", ".phc")
@@ -47,7 +50,7 @@ def test_it_is_the_system_clock_and_the_offset(daemon):
     assert "sim.phc" in daemon.cli("status").stdout
 
 
-def test_phc_time_packed_stamps_and_a_capture_live_and_from_the_history(daemon):
+def test_phc_time_packed_stamps_and_captures_convert_live_and_from_the_history(daemon):
     cycles, phc = simulated(), phc_now()
     last = phc_now().stamp
     kept = ["--history", daemon.state_dir]
@@ -69,7 +72,7 @@ def test_phc_time_packed_stamps_and_a_capture_live_and_from_the_history(daemon):
         assert tshark(daemon.cli(*capture, input=pcap([phc.stamp]), text=False).stdout) == [time_ns]
 
 
-def test_doctor_and_record_read_it(daemon, tmp_path):
+def test_doctor_and_record_read_a_simulated_phc(daemon, tmp_path):
     checks = {c["name"]: (c["checked"], c["wrong"]) for c in daemon.doctor()["clocks"]}
     assert checks["sim.phc"] == checks["zero.phc"] == (32, 0)
     record = ["record", "--clock", "sim.phc", "--seconds", "0.3", "--output", tmp_path / "trace"]
@@ -80,7 +83,7 @@ def test_doctor_and_record_read_it(daemon, tmp_path):
         assert before < value < phc_now().stamp
 
 
-def test_a_reload_adds_changes_and_removes_it_and_the_counter_goes_on(new_daemon):
+def test_a_reload_adds_changes_and_removes_the_phc_without_disturbing_the_counter(new_daemon):
     daemon = new_daemon().start("sim")
     counter, first = daemon.open(), simulated()
     assert list(daemon.clocks()) == ["sim"]

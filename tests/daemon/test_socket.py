@@ -1,4 +1,4 @@
-"""The Varlink socket: its protocol, and what unruly local clients can and cannot do to it."""
+"""The Varlink socket: its protocol, and its limits on misbehaving local clients."""
 
 import contextlib
 import json
@@ -19,10 +19,12 @@ CLOCKS, SERVICE = "io.phcsyncd.Clocks", "org.varlink.service"
 
 
 def message(method, **fields):
+    """Return the bytes of a Varlink call."""
     return json.dumps({"method": f"{CLOCKS}.{method}", **fields}).encode() + b"\0"
 
 
 def converting(count):
+    """Return the bytes of a Convert call with `count` stamps."""
     return message(
         "Convert", parameters={"clock": "sim", "stamps": [str(simulated().stamp)] * count}
     )
@@ -77,7 +79,7 @@ def test_a_time_survives_a_parser_that_knows_only_doubles(daemon):
         ({"name": "x"}, "InvalidParameter", {"parameter": "name"}),
     ],
 )
-def test_errors(daemon, parameters, error, fields):
+def test_convert_names_the_error_for_each_bad_parameter(daemon, parameters, error, fields):
     reply = daemon.call("Convert", **{"clock": "sim", "stamps": ["1"]} | parameters)
     assert reply["error"].endswith(f".{error}") and fields.items() <= reply["parameters"].items()
 
@@ -92,7 +94,7 @@ def test_errors(daemon, parameters, error, fields):
         ({"times_ns": ["1"] * 4097}, "TooManyStamps", {"limit": 4096}),
     ],
 )
-def test_errors_of_to_stamp(daemon, parameters, error, fields):
+def test_to_stamp_names_the_error_for_each_bad_parameter(daemon, parameters, error, fields):
     reply = daemon.call("ToStamp", **{"clock": "sim", "times_ns": ["1"]} | parameters)
     assert reply["error"].endswith(f".{error}") and fields.items() <= reply["parameters"].items()
 
@@ -118,7 +120,11 @@ def test_pipelined_and_split_calls_are_answered_in_order_even_after_a_half_close
 
 
 def replies_to(daemon, call):
-    """All that come before the reply to a second call, which shows that Varlink is still spoken."""
+    """Send a call, and return its replies.
+
+    A second call follows it. The reply to that marks the end, and shows that the connection still
+    works.
+    """
     with daemon.socket() as connection:
         connection.sendall(call + message("Last"))
         replies = [receive(connection)]
@@ -156,7 +162,7 @@ def test_an_upgrade_or_a_flag_of_the_wrong_type_is_refused(daemon, method, flags
         {"org.example.vendor": {"upgrade": True}},
     ],
 )
-def test_flags_that_change_nothing(daemon, flags):
+def test_false_null_and_unknown_flags_are_ignored(daemon, flags):
     [reply] = replies_to(daemon, message("List", **flags))
     assert list(reply) == ["parameters"] and "clocks" in reply["parameters"]
 
@@ -220,7 +226,7 @@ def test_any_request_gets_one_reply(daemon, request_):
         assert "clocks" in receive(connection)["parameters"]
 
 
-def test_deep_nesting_and_an_oversized_message(daemon):
+def test_deep_nesting_gets_an_error_and_an_oversized_message_closes_the_connection(daemon):
     with daemon.socket() as connection:
         for opener in (b"[", b'{"parameters":'):
             connection.sendall(opener * 60_000 + b"\0")
@@ -233,18 +239,21 @@ def test_deep_nesting_and_an_oversized_message(daemon):
 
 
 def peak_kib(daemon):
+    """Return the daemon's peak resident memory."""
     return int(
         re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1]
     )
 
 
 def push(connection, data):
+    """Send as much of the data as the connection takes without blocking, and ignore errors."""
     connection.setblocking(False)
     with contextlib.suppress(OSError):
         connection.send(data)
 
 
 def is_closed(connection):
+    """Return whether the daemon has closed the connection."""
     poller = select.poll()
     poller.register(connection, select.POLLRDHUP)
     return bool(poller.poll(0))
@@ -252,10 +261,10 @@ def is_closed(connection):
 
 @needs_root
 @pytest.mark.slow
-def test_a_thousand_unruly_connections_do_not_keep_out_another_user(new_daemon):
+def test_a_thousand_misbehaving_connections_do_not_keep_out_another_user(new_daemon):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     daemon = new_daemon().start("sim")
-    calm_kib, clock = peak_kib(daemon), daemon.open()
+    idle_kib, clock = peak_kib(daemon), daemon.open()
     floods = [b"x" * 200_000, converting(4096) * 3, message("List") * 5000, b'{"method']
     truths = []
 
@@ -273,12 +282,12 @@ def test_a_thousand_unruly_connections_do_not_keep_out_another_user(new_daemon):
         wait_for(lambda: all(map(is_closed, connections)), "every stalled connection to be cut")
     metrics = daemon.metrics()
     print(
-        f"the peak grew by {peak_kib(daemon) - calm_kib} KiB;",
+        f"the peak grew by {peak_kib(daemon) - idle_kib} KiB;",
         {k: v for k, v in metrics.items() if "socket" in k[0]},
     )
     assert all(metrics["socket_dropped_total", why] for why in ("connections", "memory", "stalled"))
     assert metrics["socket_held_bytes",] == metrics["socket_connections",] == 0
-    assert peak_kib(daemon) - calm_kib < 48 * 1024  # the limit of 32 MiB, and one request's worth
+    assert peak_kib(daemon) - idle_kib < 48 * 1024  # the limit of 32 MiB, and one request's worth
     assert metrics["sampler_restarts_total", "sim"] == 0
     for truth in truths:
         assert truth.admits(settled(clock, truth))
@@ -292,7 +301,7 @@ def test_a_watcher_that_hangs_up_is_forgotten(daemon):
     wait_for(lambda: daemon.metrics()["socket_connections",] == 0)
 
 
-def test_idle_and_unruly_connections_do_not_wedge_the_metrics_port(daemon):
+def test_idle_and_misbehaving_connections_do_not_block_the_metrics_port(daemon):
     with contextlib.ExitStack() as stack:
         connections = [
             stack.enter_context(socket.create_connection(("127.0.0.1", daemon.port)))

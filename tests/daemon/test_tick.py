@@ -1,4 +1,4 @@
-"""Readers are told the counter's tick, in shared memory and in the history."""
+"""The counter's tick, or resolution, as stored in shared memory and in the history."""
 
 import pytest
 
@@ -21,6 +21,7 @@ TICK_WORD = slice(120, 128)
 
 
 def ticks(path, name="nic"):
+    """Return the tick that each of a clock's runs records."""
     return [
         run.description.tick_ns
         for run in History(path, lambda _: None).runs()
@@ -28,7 +29,7 @@ def ticks(path, name="nic"):
     ]
 
 
-def test_a_timeline_without_one_gains_it_in_place(new_daemon):
+def test_a_timeline_with_no_tick_gains_it_in_place(new_daemon):
     daemon = new_daemon().start("sim")
     path, clock, before = daemon.runtime_dir / "clocks/v1/sim", daemon.open(), simulated()
     answer = settled(clock, before)
@@ -45,7 +46,7 @@ def test_a_timeline_without_one_gains_it_in_place(new_daemon):
     assert set(ticks(daemon.state_dir, "sim")) == {7}
 
 
-def test_a_coarse_phcs_is_the_measured_one(host, on_host):
+def test_a_coarse_phcs_stored_tick_is_the_measured_tick(host, on_host):
     phc = host.phc(None, tick_ns=8000)
     daemon = on_host().start("ptp0.phc")
     settled(daemon.open("ptp0.phc"), phc.truth())
@@ -55,7 +56,7 @@ def test_a_coarse_phcs_is_the_measured_one(host, on_host):
     assert min(ticks(daemon.state_dir, "ptp0.phc")) >= 8000
 
 
-def test_a_run_goes_on_unless_it_would_understate_it(tmp_path):
+def test_a_new_run_starts_only_when_the_tick_grows(tmp_path):
     files, segments = SegmentWriter(str(tmp_path), NIC), seconds(6)
     for tick_ns, segment in zip([0, 40, 8, 40, 41, 8], segments, strict=True):
         files.set_tick(tick_ns)
@@ -70,7 +71,7 @@ def test_a_run_goes_on_unless_it_would_understate_it(tmp_path):
         assert list(times.time_ns) == list(map(time_of, stamps))
 
 
-def test_copies_with_and_without_it_are_one(tmp_path):
+def test_copies_of_a_run_with_and_without_a_tick_are_exported_once(tmp_path):
     old = write(tmp_path / "old", NIC, seconds(9))
     new = write(tmp_path / "new", NIC._replace(tick_ns=4), seconds(9))
     (tmp_path / "export").write_bytes(export_of([old, new]))
@@ -78,7 +79,7 @@ def test_copies_with_and_without_it_are_one(tmp_path):
     assert (sum(run.length for run in runs), set(ticks(tmp_path / "export"))) == (9, {4})
 
 
-def test_a_lost_description_is_borrowed_across_a_change_of_it(tmp_path):
+def test_a_lost_description_is_recovered_from_runs_that_differ_only_in_tick(tmp_path):
     for day, tick_ns in enumerate([4, 4, 5]):
         segments = seconds(9, FIRST + day * 10 * S, T0 + day * NS_PER_DAY, epoch=day + 1)
         write(tmp_path, NIC._replace(tick_ns=tick_ns), segments)
@@ -89,7 +90,7 @@ def test_a_lost_description_is_borrowed_across_a_change_of_it(tmp_path):
     assert [run.description for run in runs] == [NIC._replace(tick_ns=ns) for ns in (4, 0, 5)]
 
 
-def test_a_torn_run_with_another_is_not_taken_for_another_boots(tmp_path):
+def test_a_torn_run_with_a_different_tick_is_not_taken_for_another_boot(tmp_path):
     write(tmp_path, NIC, seconds(9))
     write(tmp_path, NIC._replace(tick_ns=4), seconds(10)[9:])
     [path] = (tmp_path / "history/nic").iterdir()
@@ -98,6 +99,6 @@ def test_a_torn_run_with_another_is_not_taken_for_another_boots(tmp_path):
 
 
 @pytest.mark.parametrize("value", [b"-1", b"4.5", b'"4"', b"null", b"9" * 19])
-def test_a_description_with_a_senseless_one_is_damaged(value):
+def test_a_description_with_an_invalid_tick_is_corrupt(value):
     text = encode_description(NIC._replace(tick_ns=4), Notes())
     assert decode_description(text.replace(b'"tick_ns":4', b'"tick_ns":' + value)) is None

@@ -1,4 +1,4 @@
-"""A real daemon beside a chronyd of the test's own."""
+"""The daemon's bound to UTC, from real and stand-in time daemons that the tests start."""
 
 import json
 import shutil
@@ -16,17 +16,19 @@ MS = 10**6
 
 @pytest.fixture
 def chronyd():
+    """Yield a stand-in for chronyd, whose replies a test can change."""
     with StandInChronyd() as stand_in:
         yield stand_in
 
 
 def to_utc(clock, truth=None):
+    """Convert a stamp to UTC. By default the stamp is taken now."""
     truth = truth or simulated()
     return clock.convert_many([truth.stamp], near_ns=truth.earliest_ns, to="utc")[0]
 
 
 def bounded(clock):
-    """A stamp that has a bound to UTC, and keeps it."""
+    """Wait until a fresh stamp has a bound to UTC, and return that stamp with its true time."""
 
     def attempt():
         truth = simulated()
@@ -35,7 +37,7 @@ def bounded(clock):
     return wait_for(attempt, "a bound to UTC")
 
 
-def test_a_real_chronyd_that_finds_the_clock_5_ms_off_and_is_then_killed(new_daemon):
+def test_the_bound_covers_a_real_chronyds_5_ms_offset_and_ends_when_it_is_killed(new_daemon):
     with Chronyd.local() as server, Chronyd.following(server, offset_s=0.005) as client:
         daemon = new_daemon(SIM + utc_config(client.port)).start("sim")
         utc = daemon.wait_utc("synchronised")
@@ -97,11 +99,12 @@ def test_a_source_that_misbehaves_gives_no_bound_and_the_bursts_go_on(new_daemon
 
 
 def ptp4l_config(ptp4l, clock):
+    """Return a [utc] table that names the stand-in ptp4l, and the clock that it steers."""
     return f'[utc]\nsource = "ptp4l"\naddress = "{ptp4l.path}"\ndomain = 7\nclock = "{clock}"\n'
 
 
 def test_with_hardware_stamps_the_distance_to_the_phc_is_measured(new_daemon):
-    """ptp4l is content throughout. Only the PHC shows how far off the system clock is."""
+    """ptp4l reports a lock throughout. Only the PHC shows how far off the system clock is."""
     daemon = new_daemon()
     with StandInPtp4l(daemon.folder / "ptp4lro") as ptp4l:
         ptp4l.set(state=9, utc_offset_s=37)
@@ -183,7 +186,7 @@ def test_readers_and_the_history_go_on_across_a_restart(new_daemon, chronyd, num
     assert not recorded(between)
 
 
-def test_lost_files_are_made_again(new_daemon, chronyd):
+def test_lost_utc_files_are_recreated(new_daemon, chronyd):
     daemon = new_daemon(SIM + utc_config(chronyd.port)).start("sim")
     with daemon.open() as clock:
         before = bounded(clock)
@@ -196,7 +199,7 @@ def test_lost_files_are_made_again(new_daemon, chronyd):
         assert to_utc(clock, before).status.has_time
 
 
-def test_a_history_that_cant_be_written_is_told_of_and_catches_up(new_daemon, chronyd):
+def test_a_utc_history_that_cannot_be_written_is_reported_and_catches_up(new_daemon, chronyd):
     daemon = new_daemon(SIM + utc_config(chronyd.port))
     daemon.state_dir.mkdir()
     (daemon.state_dir / "utc").touch()

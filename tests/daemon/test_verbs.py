@@ -1,4 +1,4 @@
-"""Unmodified pyverbs, libibverbs and vendor providers, on an emulated kernel boundary."""
+"""The verbs source, with unmodified pyverbs, libibverbs and providers on an emulated kernel."""
 
 import json
 import os
@@ -15,7 +15,8 @@ from tests.support.harness import ROOT, Truth, cli, compile_c, run, settled, sim
 from tests.support.hcas import verbs_config
 
 KHZ = {"mlx4_0": 427_000, "mlx5_0": 156_250}
-WITNESS = """
+#: A script that prints a device's raw stamps, each between two readings of the system clock.
+STAMP_READER = """
 import sys, time
 from pyverbs.device import Context
 with Context(name=sys.argv[1]) as context:
@@ -30,15 +31,18 @@ with Context(name=sys.argv[1]) as context:
 @pytest.mark.alone
 @pytest.mark.slow
 @pytest.mark.parametrize("device", KHZ)
-def test_ten_thousand_true_stamps(new_daemon, rig, device, check_every_route):
+def test_ten_thousand_verbs_stamps_convert_within_their_bounds(
+    new_daemon, rig, device, check_every_route
+):
     daemon = new_daemon(verbs_config(device), env=rig).start(device)
     assert daemon.clocks()[device]["khz"] == KHZ[device]
-    # The emulated register is shared memory that each process's clock reads refresh, so one that
-    # is preempted can put an old count back. The witness has an adapter of its own, on one formula.
+    # The emulated register is shared memory that each process refreshes when it reads the clock,
+    # so a preempted process can put an old count back. The script therefore gets its own copy of
+    # the adapter, whose counter follows the same formula.
     root = rig["FAKEHCA_ROOT"].with_name("own")
     run("cp", "-a", rig["FAKEHCA_ROOT"], root)
     lines = run(
-        sys.executable, "-c", WITNESS, device, env=daemon.env | {"FAKEHCA_ROOT": root}
+        sys.executable, "-c", STAMP_READER, device, env=daemon.env | {"FAKEHCA_ROOT": root}
     ).stdout
     truths = [Truth(*map(int, line.split())) for line in lines.splitlines()]
     bound_ns = statistics.median(check_every_route(daemon, device, truths))
@@ -61,8 +65,8 @@ def test_a_clock_rate_that_cannot_be_read_is_reported(new_daemon, rig):
     wait_for(lambda: not daemon.samplers(), "the idle samplers to end")
 
 
-def test_no_pyverbs_is_named_with_its_cure(new_daemon, rig, tmp_path):
-    """A real venv that sees our packages, but not the system's."""
+def test_missing_pyverbs_is_reported_with_a_hint(new_daemon, rig, tmp_path):
+    """The daemon runs in a real venv that has every installed package except pyverbs."""
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     [packages] = (tmp_path / "venv/lib").glob("*/site-packages")
     for folder in filter(None, [ROOT, *(p for p in sys.path if p.endswith("-packages"))]):
@@ -103,8 +107,8 @@ def test_doctor_describes_devices_and_checks_answers(new_daemon, rig):
     assert [problem["subject"] for problem in report["problems"]] == ["ionic_0"]
 
 
-def test_a_busy_clock_page_is_given_up_on_and_read_later(rig, tmp_path):
-    """The sequence is held odd in a copy of the adapter, which no ticker refreshes."""
+def test_a_busy_clock_page_is_reported_and_read_once_it_is_free(rig, tmp_path):
+    """The page's sequence number is held odd, in a copy of the adapter that nothing refreshes."""
     run("cp", "-a", rig["FAKEHCA_ROOT"], tmp_path / "still")
     env = os.environ | rig | {"FAKEHCA_ROOT": tmp_path / "still"}
 
@@ -127,7 +131,7 @@ def test_the_page_is_not_read_while_its_sequence_is_odd():
 
 @pytest.mark.alone
 @pytest.mark.parametrize("language", ["c", "python"])
-def test_the_example_receivers(new_daemon, rig, tmp_path, language):
+def test_the_example_receivers_print_times_within_their_bounds(new_daemon, rig, tmp_path, language):
     daemon = new_daemon(verbs_config("mlx4_0"), env=rig).start("mlx4_0")
     command = [sys.executable, ROOT / "examples/receiver.py"]
     if language == "c":

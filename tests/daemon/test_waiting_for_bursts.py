@@ -1,4 +1,4 @@
-"""Those who wait for a new burst are not misled by a counter that has just jumped."""
+"""Waiting for a new burst, which protects a fresh stamp from a counter that has just jumped."""
 
 import time
 
@@ -53,7 +53,7 @@ def test_every_part_of_a_large_batch_settles(daemon):
     assert set(times.status) == {Status.SETTLED}
 
 
-def test_no_one_waits_for_a_daemon_that_has_stopped(new_daemon):
+def test_the_wait_ends_at_once_if_the_daemon_has_stopped(new_daemon):
     daemon = new_daemon(SIM).start("sim")
     truth = simulated()
     daemon.stop()
@@ -64,14 +64,14 @@ def test_no_one_waits_for_a_daemon_that_has_stopped(new_daemon):
 
 
 def present_world():
-    """A simulated host whose clocks will show this machine's after it has run for a second."""
+    """Return a simulated host that has run for a second, and whose clocks match this machine's."""
     world = World()
     world.raw_ns = world.monotonic_ns = raw_ns() - 11 * S // 10
     world.step_ns = time.time_ns() - raw_ns()
     return world.run(1)
 
 
-def test_a_burst_that_read_the_counter_before_the_question_does_not_count():
+def test_a_burst_that_read_the_counter_before_the_wait_began_does_not_count():
     world = present_world()
     wait = BurstWait(world.writer.timeline)
     world.preempted_ns = raw_ns() - world.raw_ns + S // 100
