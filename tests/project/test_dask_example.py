@@ -19,6 +19,7 @@ AFTERS_NS = range(4, 96 * S, 10**7 + 4)
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
+    """Yield a client of a local Dask cluster with two worker processes."""
     with (
         LocalCluster(
             n_workers=2,
@@ -34,7 +35,11 @@ def client(tmp_path_factory):
 
 
 def write_log(folder, first, wrap):
-    """Nulls lie in only some of the parts, and among another column's large integers too."""
+    """Write a log as a partitioned Parquet folder and as one file, and return the file's path.
+
+    Only some partitions have nulls. The column `rough` has a null too, among integers that are too
+    large for a double.
+    """
     stamps = [stamp_at(first, ns, wrap) for ns in AFTERS_NS]
     stamps[5], stamps[3000], stamps[3001] = None, None, 0
     log = pa.table(
@@ -52,7 +57,7 @@ def write_log(folder, first, wrap):
 
 
 @pytest.mark.parametrize("kind", ["history", "alignment", "wrapping"])
-def test_it_gives_what_one_convert_does(client, tmp_path, monkeypatch, kind):
+def test_the_dask_example_gives_the_same_times_as_one_convert(client, tmp_path, monkeypatch, kind):
     first, wrap, near, near_column = B_FIRST, 2**64, [], []
     clock = ["--align", saved(tmp_path), "--clock", "b/nic"]
     if kind == "history":
@@ -69,7 +74,7 @@ def test_it_gives_what_one_convert_does(client, tmp_path, monkeypatch, kind):
     with get_task_stream(client) as tasks:
         places = client.scheduler.address, tmp_path / "log", tmp_path / "times"
         monkeypatch.setattr(sys, "argv", list(map(str, [RECIPE, *places, *clock, *near_column])))
-        runpy.run_path(str(RECIPE))["main"]()  # here, where Dask is loaded already
+        runpy.run_path(str(RECIPE))["main"]()  # in this process, which has loaded Dask
     expected = pq.read_table(one).drop_columns("stamp_axis")
     found = pq.read_table(tmp_path / "times", columns=expected.column_names).sort_by("row")
     assert found.to_pydict() == expected.to_pydict()

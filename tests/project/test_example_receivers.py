@@ -14,7 +14,7 @@ COUNT = 60
 
 
 def receive(command, daemon, root, carry, driver="mlx4_core"):
-    """Return each completion's truth and printed answer, from a new copy of the adapter."""
+    """Run a receiver on a new copy of the adapter, and return each stamp's truth and answer."""
     run("cp", "-a", daemon.env["FAKEHCA_ROOT"], root)
     link = root / "sys/class/infiniband/mlx4_0/device/driver"
     link.unlink()
@@ -32,6 +32,7 @@ def receive(command, daemon, root, carry, driver="mlx4_core"):
 
 
 def median_bound_ns(pairs, at_carry):
+    """Return the median bound of the stamps whose low 16 bits are zero, or of the other stamps."""
     return statistics.median(
         t.bound_ns for truth, t in pairs if (truth.stamp % CARRY == 0) == at_carry
     )
@@ -48,7 +49,7 @@ def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, lan
         pairs = receive(command, daemon, tmp_path / carry, carry)
         assert all(truth.admits(answer) for truth, answer in pairs)
         assert median_bound_ns(pairs, False) < CARRY_NS // 2
-        # A stamp that has its carry may be so fresh that another would put it in the future.
+        # A stamp that has its carry may be so fresh that a second carry would be in the future.
         assert CARRY_NS // 2 * (carry == "late") <= median_bound_ns(pairs, True) < CARRY_NS
 
     # Another driver's stamps are taken as they are, whatever the device is called. That these

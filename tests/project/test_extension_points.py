@@ -1,4 +1,4 @@
-"""A new kind of source, and a new file format, are each one file and one line."""
+"""Adding a kind of source or a file format takes one new file and one line in a registry."""
 
 import json
 import os
@@ -74,7 +74,10 @@ WORDS = TableFormat("words", lambda file: file.suffix == ".words", read, is_text
 
 @pytest.fixture
 def add(tmp_path):
-    """Adds a module to a package's registry, and returns the command that then has it."""
+    """Return a function that adds a module to a registry, in a copy of the package.
+
+    The function returns the command that runs that copy.
+    """
 
     def add(package, text, last, name):
         copy = Copy(tmp_path / "copy")
@@ -86,7 +89,7 @@ def add(tmp_path):
     return add
 
 
-def test_a_new_kind_of_source(add, new_daemon):
+def test_a_new_standalone_source_works_in_the_daemon_doctor_and_config(add, new_daemon):
     command = add("sources", AHEAD, "simulated.SimulatedKind", "Ahead")
     config = '[[clock]]\nname = "new"\nsource = "ahead"\nahead_ns = 7000000000\n'
     daemon = new_daemon(config, command=command).start("new")
@@ -100,7 +103,7 @@ def test_a_new_kind_of_source(add, new_daemon):
     assert "`ahead_ns` has no meaning" in refusal
 
 
-def test_a_new_route_needs_no_config_for_its_keys(add, tmp_path):
+def test_a_new_device_source_is_discovered_and_its_keys_have_defaults(add, tmp_path):
     command = add("sources", ROUTE, "simulated.SimulatedKind", "Toy")
     (tmp_path / "sys/class/infiniband/toy_0").mkdir(parents=True)
     env = os.environ | {"SYSFS_PATH": tmp_path / "sys", "PHCSYNCD_RUNTIME_DIR": tmp_path / "run"}
@@ -115,7 +118,7 @@ def test_a_new_route_needs_no_config_for_its_keys(add, tmp_path):
         assert f"# stamp_bits={bits}\n" in trace.read_text()
 
 
-def test_a_new_kind_cannot_change_anothers_key(add, tmp_path):
+def test_a_new_source_cannot_redefine_another_sources_key(add, tmp_path):
     command = add(
         "sources", AHEAD.replace('"ahead_ns"', '"bits"'), "simulated.SimulatedKind", "Ahead"
     )
@@ -142,7 +145,7 @@ def test_an_identity_leads_back_to_its_plan(identity, is_known):
     assert (plan and identity_of(plan)) == (identity if is_known else None)
 
 
-def test_a_new_file_format(add, tmp_path):
+def test_a_new_file_format_is_selected_by_suffix_or_by_name(add, tmp_path):
     command = add("formats", WORDS, "pcap.PCAP", "WORDS")
     (tmp_path / "a.words").write_text(f"{FIRST} {FIRST + 1}")
     convert = [*command, "convert", "--clock", "nic", "--history", HISTORY, "--input"]

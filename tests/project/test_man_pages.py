@@ -11,7 +11,7 @@ from tests.support.harness import ROOT, cli, need, run
 
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
-    """Each page's text, by its name, with no line breaks."""
+    """Build the man pages, and return each page's text, without line breaks, by its name."""
     need("man", "lexgrog")
     folder, texts = tmp_path_factory.mktemp("man"), {}
     run(sys.executable, ROOT / "packages/man_pages.py", folder)
@@ -23,6 +23,7 @@ def pages(tmp_path_factory):
 
 
 def helps(*words):
+    """Yield the page name and the --help text of a command and of each of its subcommands."""
     text = cli(*words, "--help").stdout
     own, _, commands = text.partition("\nCommands:\n")
     yield "-".join(["phcsyncd", *words]), own

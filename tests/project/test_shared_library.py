@@ -1,4 +1,4 @@
-"""libphcsync.so.1: its ABI, and the Go and Rust examples, against the truth."""
+"""libphcsync.so.1: its ABI, and the answers of the Go and Rust examples that link to it."""
 
 import re
 import shutil
@@ -16,10 +16,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
+    """Build the library, and return the environment in which programs find it."""
     return build_library(tmp_path_factory.mktemp("library"))
 
 
-def test_it_exports_the_headers_functions_and_no_more(env):
+def test_the_library_exports_the_headers_functions_and_no_more(env):
     library = f"{env['LD_LIBRARY_PATH']}/libphcsync.so.1"
     header = Path(phcsyncd.get_include(), "phcsync.h").read_text()
     public = set(re.findall(r"\b(phcsync_\w*[a-z])\(", header))
@@ -50,17 +51,19 @@ def test_a_program_is_built_and_run_with_no_header(env, daemon, tmp_path):
     answer = settled(daemon.open(), truth)
     arguments = daemon.runtime_dir, "sim", truth.stamp, truth.earliest_ns
     lines = run(tmp_path / "abi_1", *arguments, env={"LD_LIBRARY_PATH": alone}).stdout.splitlines()
-    said = dict(line.split(" ", 1) for line in lines)
+    printed = dict(line.split(" ", 1) for line in lines)
     assert truth.admits(answer)
     for call in ("plain", "near", "checked", "many"):
-        assert said[call] == f"0 {answer.time_ns} {answer.bound_ns} settled {answer.epoch}"
-    assert said["stamp"].startswith(f"0 {truth.stamp} ")
-    assert said["utc"] == f"10 {NO_TIME} {NO_BOUND} unsynchronised 0"
-    assert said["closed"] == f"9 {NO_TIME} {NO_BOUND} retired 0"
+        assert printed[call] == f"0 {answer.time_ns} {answer.bound_ns} settled {answer.epoch}"
+    assert printed["stamp"].startswith(f"0 {truth.stamp} ")
+    assert printed["utc"] == f"10 {NO_TIME} {NO_BOUND} unsynchronised 0"
+    assert printed["closed"] == f"9 {NO_TIME} {NO_BOUND} retired 0"
 
 
 @pytest.mark.parametrize("how", [("gcc", "-std=c11"), ("g++", "-std=c++17")], ids=["C", "C++"])
-def test_one_source_answers_alike_on_the_header_and_on_the_library(env, daemon, how, tmp_path):
+def test_a_program_gets_the_same_answers_from_the_header_and_from_the_library(
+    env, daemon, how, tmp_path
+):
     flags = run("pkg-config", "--cflags", "--libs", "libphcsync", env=env).stdout.split()
     (compiler, standard), source = how, ROOT / "tests/c/convert.c"
     linked = compile_c(tmp_path / "linked", standard, source, *flags, compiler=compiler)
@@ -77,7 +80,7 @@ def test_one_source_answers_alike_on_the_header_and_on_the_library(env, daemon, 
 
 
 @pytest.mark.parametrize("language", ["go", "rust"])
-def test_an_example_tells_the_truth(language, env, daemon, tmp_path):
+def test_the_go_and_rust_examples_print_times_within_their_bounds(language, env, daemon, tmp_path):
     program = build_program(
         language, shutil.copytree(ROOT / "examples" / language, tmp_path / language), env
     )

@@ -1,4 +1,4 @@
-"""Installing it from source, from a copy of the tree and used outside it."""
+"""Installing phcsyncd from a copy of the source tree, and using it outside that tree."""
 
 import contextlib
 import os
@@ -25,6 +25,7 @@ IGNORED = shutil.ignore_patterns(
 
 @pytest.fixture(scope="module")
 def tree(tmp_path_factory):
+    """Return a copy of the source tree that is a git repository and has a built sdist."""
     folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "tree", ignore=IGNORED)
     for command in (
         "init -q",
@@ -37,8 +38,8 @@ def tree(tmp_path_factory):
 
 
 @pytest.mark.parametrize("route", ["*.tar.gz", "git"])
-def test_installed_by_pip_it_runs_and_converts(tree, route, new_daemon, tmp_path):
-    """tests/system has the wheels, and the Debian packages."""
+def test_a_pip_install_runs_the_daemon_and_converts(tree, route, new_daemon, tmp_path):
+    """The wheels and the Debian packages are tested in tests/system."""
     run(sys.executable, "-m", "venv", tmp_path)
     run(
         tmp_path / "bin/pip",
@@ -63,7 +64,7 @@ def test_installed_by_pip_it_runs_and_converts(tree, route, new_daemon, tmp_path
         assert b"method Convert" in connection.recv(65536)
 
 
-def test_make_install_and_uninstall(tree, new_daemon, tmp_path):
+def test_make_install_gives_a_working_prefix_and_uninstall_empties_it(tree, new_daemon, tmp_path):
     need("pkg-config")
     prefix = tmp_path / "prefix"
     run("make", "-C", tree, "install", f"PREFIX={prefix}")
@@ -104,12 +105,12 @@ def test_make_run_as_an_ordinary_user_prints_a_command_that_works(tree):
                 command, cwd=home / "clone", env=env, stderr=log, start_new_session=True, **user
             )
         try:
-            said = wait_for(
+            suggestion = wait_for(
                 lambda: re.search("try: (.*)\n", (home / "log").read_text()) or make.poll(),
                 timeout_s=240,
             )
             assert make.poll() is None and "cpu: tracking" in (home / "log").read_text()
-            assert "Z" in run("sh", "-c", said[1], cwd="/", **user).stdout
+            assert "Z" in run("sh", "-c", suggestion[1], cwd="/", **user).stdout
         finally:
             print((home / "log").read_text())
             with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The manual's walk-throughs, typed into one shell each, and then held to the truth."""
+"""The manual's walk-throughs, each run in one shell and checked against the true times."""
 
 import contextlib
 import csv
@@ -19,7 +19,10 @@ pytestmark = pytest.mark.slow
 
 @contextlib.contextmanager
 def walked(page):
-    """Each command must succeed, and print what the page shows with numbers of the same kind."""
+    """Run a page's commands in a new folder, and yield that folder.
+
+    Each command must succeed, and print what the page shows, with numbers of the same kind.
+    """
     blocks = re.findall(r"(?ms)^```shell-session\n(.*?)^```", (ROOT / "docs" / page).read_text())
     steps = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks))
     assert len(steps) > 3
@@ -31,11 +34,13 @@ def walked(page):
         (folder / "walk").write_text("".join(f"{c}\nprintf '\\0%s\\0' $?\n" for c, _ in steps))
         with subprocess.Popen(["bash", "walk"], cwd=folder, **options) as shell:
             try:
-                said = shell.stdout.read().split("\0")
+                outputs = shell.stdout.read().split("\0")
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
-        for (command, shown), printed, status in zip(steps, said[:-1:2], said[1::2], strict=True):
+        for (command, shown), printed, status in zip(
+            steps, outputs[:-1:2], outputs[1::2], strict=True
+        ):
             assert (status, differences(printed, shown)) == ("0", []), command
         yield folder
 
@@ -45,7 +50,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def test_latency_on_one_host():
+def test_the_latency_walkthrough_gives_delays_within_their_bounds():
     with walked("walk-latency.md") as folder:
         times = rows(folder / "demo/times.csv")
     assert len(times) == 2000
@@ -55,7 +60,7 @@ def test_latency_on_one_host():
     assert {row["qp"] for row in times if int(row["true_ns"]) > 6000} == {"orders"}
 
 
-def test_a_capture_converted_the_next_day():
+def test_the_capture_walkthrough_gives_times_within_their_bound():
     need("tshark", "capinfos")
     with walked("walk-capture.md") as folder:
         path, fields = folder / "demo/rx.pcapng", ["-eframe.time_epoch", "-edata.data"]
@@ -66,7 +71,7 @@ def test_a_capture_converted_the_next_day():
         assert abs(int(seconds.replace(".", "")) - int(payload, 16)) <= bound_ns
 
 
-def test_one_way_delay_between_hosts():
+def test_the_one_way_delay_walkthrough_gives_intervals_that_hold_the_true_delays():
     with walked("walk-delay.md") as folder:
         delays = [row for row in rows(folder / "hosts/delays.csv") if row["delay_ns"]]
     assert len(delays) > 14_000
