@@ -1,4 +1,7 @@
-"""Builds the lab: Debian root trees and kernels, kept in $PHCSYNCD_LAB between runs."""
+"""Fixtures that build the lab and the container image.
+
+The lab is a set of Debian root trees and kernels, which are kept in $PHCSYNCD_LAB between runs.
+"""
 
 import functools
 import hashlib
@@ -14,7 +17,7 @@ from tests.support.harness import ROOT, compile_c, need, run
 
 RIG = ROOT / "tests/rigs/lab"
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}
-#: What each root tree has beside the rig's own list. None has a compiler.
+#: Each root tree's Debian suite, and its packages beyond the rig's own list. None has a compiler.
 TREES = {
     "bookworm": ("bookworm", "lintian,python3-venv"),
     "trixie": ("trixie", "lintian,python3-venv"),
@@ -25,23 +28,26 @@ VENV = "usr/local/lib/phcsyncd"
 
 
 def for_python(version):
+    """Return the pip options that select wheels for a version of Python."""
     return ["--python-version", version, "--only-binary", ":all:"]
 
 
 def make_install(tree, root, *more):
-    """Stage `make install` in `root`, with a venv that also serves under Debian 13's Python."""
+    """Stage `make install` in `root`, with a venv that also works under Debian 13's Python."""
     run("make", "-C", tree, "install", f"DESTDIR={root}", "PYTHON=/usr/bin/python3")
     own, other = (root / VENV / f"lib/python{v}/site-packages" for v in PYTHONS.values())
     [about] = own.glob("phcsyncd-*.dist-info")
     needs = tomllib.loads((tree / "pyproject.toml").read_text())["project"]["dependencies"]
     run(*PIP, "install", "--target", other, *for_python(PYTHONS["trixie"]), *needs, *more)
-    for folder in (own / "phcsyncd", about):  # it uses the stable ABI
+    for folder in (own / "phcsyncd", about):  # the extensions use the stable ABI
         shutil.copytree(folder, other / folder.name)
     if more:
         run(*PIP, "install", "--target", own, *more)
 
 
 class Lab:
+    """Builds kernels and root trees on demand, and runs tests from `inside` in them."""
+
     def __init__(self, work):
         recipe = b"".join(path.read_bytes() for path in sorted(RIG.rglob("*")) if path.is_file())
         cache = Path(os.environ.get("PHCSYNCD_LAB", "/var/tmp/phcsyncd-lab"))
@@ -49,6 +55,7 @@ class Lab:
         self.work = work
 
     def built(self, name, script, *arguments):
+        """Return a cached folder, first building it with one of the rig's scripts if necessary."""
         folder = self.cache / name
         if not (folder / "done").exists():
             shutil.rmtree(folder, ignore_errors=True)
@@ -58,7 +65,7 @@ class Lab:
 
     @functools.cached_property
     def source(self):
-        """What the guest sees as /src: the output of `make install`, the tests, and pytest."""
+        """The folder that the guest sees as /src: `make install`'s output, tests and pytest."""
         source = self.work / "src"
         make_install(ROOT, source / "root", "pytest")
         shutil.copy(shutil.which("prometheus"), source)
@@ -69,11 +76,13 @@ class Lab:
         return source
 
     def guest(self, flavour, *tests, tree="bookworm", **settings):
+        """Boot a QEMU guest with this kernel flavour, and run the test files in it."""
         kernel = self.built(f"kernel-{flavour}", "build-kernel.sh", flavour)
         image = self.built(tree, "build-rootfs.sh", *TREES[tree]) / "root.img"
         self._run("run-guest.sh", kernel, image, self.source, *_job(tests, True), **settings)
 
     def container(self, suite, *tests, is_installed=True):
+        """Boot a systemd-nspawn container of this Debian suite, and run the test files in it."""
         tree = self.built(suite, "build-rootfs.sh", *TREES[suite]) / "tree"
         self._run("run-nspawn.sh", tree, self.source, *_job(tests, is_installed))
 
@@ -85,6 +94,7 @@ class Lab:
 
 
 def _job(tests, is_installed):
+    """Return the command that runs the test files inside, after installing phcsyncd if asked."""
     paths = " ".join(f"tests/system/inside/{test}" for test in tests)
     test = f"{VENV}/bin/python -m pytest -p no:cacheprovider -v -rP --tb=short --durations=20"
     start = "cp -a root/etc root/usr / && CI=true /" if is_installed else "CI=true root/"
@@ -93,6 +103,7 @@ def _job(tests, is_installed):
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
+    """Return the lab, or skip the test if it is not run as root."""
     if os.geteuid() != 0:
         pytest.skip("the lab needs root")
     need("qemu-system-x86_64", "mmdebstrap", "systemd-nspawn", "prometheus")
@@ -100,7 +111,7 @@ def lab(tmp_path_factory):
 
 
 def mirror_mounts(tmp_path):
-    """Let the build reach packages as this host does, if that takes a private CA."""
+    """Return the buildah options that give a build this host's private CA for pip, if any."""
     bundle = os.environ.get("PIP_CERT")
     if not bundle:
         return []
@@ -110,7 +121,7 @@ def mirror_mounts(tmp_path):
 
 @pytest.fixture(scope="module")
 def image_store(tmp_path_factory):
-    """Points buildah at a store of its own, in which the Dockerfile has been built as `app`."""
+    """Point buildah at a temporary store, and build the Dockerfile there as `app`."""
     need("buildah", "mmdebstrap")
     work = tmp_path_factory.mktemp("image")
     storage = work / "storage.conf"

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.release, pytest.mark.timeout(1800), needs_root]
 
 
 def descendants(pid):
+    """Yield the id of every descendant of a process."""
     for task in Path(f"/proc/{pid}/task").iterdir():
         for child in map(int, (task / "children").read_text().split()):
             yield child
@@ -28,6 +29,8 @@ def descendants(pid):
 
 
 class Image:
+    """The built image's config, and a container made from it."""
+
     def __init__(self):
         about = json.loads(run("buildah", "inspect", "--type=image", "app").stdout)
         self.config = about["Docker"]["config"]
@@ -36,10 +39,10 @@ class Image:
         assert self.uid != 0
 
     def inside(self, *options):
-        """What goes before a command that is to run in the container."""
+        """Return the prefix of a command that is to run in the container."""
         return ["buildah", "run", *options, self.container, "--"]
 
-    def _its_own(self, process):
+    def _container_pids(self, process):
         for pid in list(descendants(process.pid)):
             with contextlib.suppress(FileNotFoundError):
                 if os.stat(f"/proc/{pid}").st_uid == self.uid:
@@ -47,14 +50,14 @@ class Image:
 
     @contextlib.contextmanager
     def running(self, inside, *arguments):
-        """Yields a function that lists the container's processes."""
-        socket.create_server(("127.0.0.1", 19588)).close()  # it is free, so what answers is ours
+        """Run the entry point, and yield a function that lists the container's processes."""
+        socket.create_server(("127.0.0.1", 19588)).close()  # check that the port is free
         command = [*self.config["Entrypoint"], *self.config["Cmd"], *arguments]
         process = subprocess.Popen([*inside, *command])
         try:
-            yield lambda: list(self._its_own(process))
+            yield lambda: list(self._container_pids(process))
         finally:
-            for pid in self._its_own(process):
+            for pid in self._container_pids(process):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGTERM)
             process.wait(60)
@@ -62,6 +65,7 @@ class Image:
 
 @pytest.fixture(scope="module")
 def image(image_store):
+    """Return the built image."""
     return Image()
 
 
@@ -91,7 +95,10 @@ def test_the_images_entry_point_serves_a_client_outside_it(image):
 
 @contextlib.contextmanager
 def with_no_capability(image, shared, config):
-    """Yields the daemon's state of UTC, and an answer with its truth, once it is synchronised."""
+    """Run the image with every capability dropped, until it is synchronised to UTC.
+
+    Yield the daemon's UTC status, a stamp's answer in UTC, and that stamp's truth.
+    """
     os.chown(shared, image.uid, image.uid)
     (shared / "config").write_text(SIM + config)
     inside = image.inside("--cap-drop=all", "-v", f"{shared}:{shared}")
@@ -107,7 +114,7 @@ def with_no_capability(image, shared, config):
         assert statuses and all(re.search(r"CapEff:\s+0+\n", status) for status in statuses)
 
 
-def test_it_asks_the_hosts_chronyd(image):
+def test_the_image_gets_its_bound_from_the_hosts_chronyd(image):
     ahead_ns = 5_000_000
     with (
         Chronyd.local() as server,
@@ -119,7 +126,7 @@ def test_it_asks_the_hosts_chronyd(image):
         assert Truth(truth.stamp, *(ns + ahead_ns for ns in truth[1:])).admits(answer)
 
 
-def test_a_ptp4l_outside_it_can_answer(image):
+def test_the_image_gets_its_bound_from_a_ptp4l_outside_it(image):
     with open_folder() as shared, StandInPtp4l(shared / "ptp4lro") as ptp4l:
         os.chmod(ptp4l.path, 0o666)
         keys = f'address = "{ptp4l.path}"\ndomain = 7\nclock = "CLOCK_REALTIME"\n'

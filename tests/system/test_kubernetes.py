@@ -10,7 +10,7 @@ from tests.support.harness import need, run
 pytestmark = [pytest.mark.release, pytest.mark.timeout(3000)]
 
 
-def test_on_a_cluster(lab, image_store):
+def test_the_manifests_work_on_a_real_cluster(lab, image_store):
     need("micromamba")
     programs = lab.built("kubernetes-programs", "fetch-kubernetes.sh")
     shutil.copytree(programs / "bin", lab.source / "bin")

@@ -1,4 +1,4 @@
-"""Each test boots once, and runs tests from `inside` there."""
+"""Runs the tests from `inside`. Each test here boots one guest or container."""
 
 import pytest
 

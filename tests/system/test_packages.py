@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.release, pytest.mark.timeout(1800)]
 
 @pytest.fixture(scope="module")
 def dist(lab):
+    """Build the Debian packages and the wheels, and return their folder."""
     need("dh")
     run("make", "-C", ROOT, "-j2", "deb", "wheels", f"DIST={lab.source}/dist")
     return lab.source / "dist"
@@ -26,7 +27,7 @@ def dist(lab):
 
 @pytest.fixture(scope="module")
 def staged(lab, dist, tmp_path_factory):
-    """Puts in /src what the tests inside need, as they can't build or fetch it."""
+    """Put in /src the programs and wheels that the tests inside cannot build or fetch."""
     hcas.build(lab.source)
     compile_c(lab.source / "inline_reader", ROOT / "tests/compatibility/reader.c")
     run("dpkg-deb", "--extract", next(dist.glob("*deb12*")), tree := tmp_path_factory.mktemp("deb"))
@@ -39,7 +40,7 @@ def staged(lab, dist, tmp_path_factory):
 
 
 @pytest.mark.parametrize("suite", PYTHONS)
-def test_the_debian_package_and_the_wheel(lab, staged, suite):
+def test_the_debian_package_and_the_wheel_install_and_run(lab, staged, suite):
     lab.container(suite, "test_wheel.py", "test_deb.py", is_installed=False)
 
 

@@ -49,15 +49,20 @@ CLIENTS = {
 
 
 def kubectl(*arguments, **options):
+    """Run kubectl against the guest's cluster."""
     return run(HOME / "bin/kubectl", "--kubeconfig", HOME / "config", *arguments, **options)
 
 
 def eventually(condition, what):
-    """Emulated, each kubectl takes seconds of a core that the cluster needs."""
+    """Wait for a condition, with a pause between attempts.
+
+    Under emulation, each kubectl call takes seconds of a core that the cluster needs.
+    """
     return wait_for(lambda: condition() or time.sleep(3), what, timeout_s=400)
 
 
 def _configure():
+    """Set up the guest's network, and write the cluster's config files and keys."""
     run("modprobe", "-a", "dummy", "overlay")
     for words in (
         "link set lo up",
@@ -93,6 +98,8 @@ def _configure():
 
 @contextlib.contextmanager
 def cluster():
+    """Start the cluster, wait until its node is Ready, and kill its processes afterwards."""
+
     def start(name, flags):
         log = stack.enter_context((HOME / f"{name}.log").open("w"))
         command = HOME / "bin" / name, *flags.split()

@@ -1,4 +1,4 @@
-"""The fakephc module's NICs, and the truth about their counters."""
+"""The fakephc module's NICs, their true counter values, and control of the guest's clock."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ TICK_NS = 7
 
 
 class Reads(NamedTuple):
-    """Of one PHC, by anyone, as the driver counted them."""
+    """The driver's counts of the reads of one PHC, by all processes."""
 
     asked: int
     refused: int
@@ -30,6 +30,8 @@ class Reads(NamedTuple):
 
 
 class Nic:
+    """One of fakephc's NICs, controlled through sysfs."""
+
     def __init__(self, function):
         self.folder = Path("/sys/devices/platform", function)
         self.driver = Path("/sys/bus/platform/drivers", function.split(".")[0])
@@ -54,23 +56,29 @@ class Nic:
         return Reads(*map(int, (self.folder / "reads").read_text().split()))
 
     def cycles(self):
+        """Return the counter's value, between two readings of the system clock."""
         return self._cycles_at(lambda: bracket(raw_ns))
 
     def exact_cycles(self):
-        """With no bracket for an error to hide in. It needs an honest `precise=1`."""
+        """Return the counter's value, with its true time to within a tick.
+
+        A wider bracket could hide an error. The module needs `precise=1`, with no fault injected.
+        """
         return self._cycles_at(lambda: self._cross_timestamp()[1])
 
     def exact_phc(self):
+        """Return the PHC's value, with its true time to within a tick."""
         return self._cross_timestamp()[0]
 
     def _cross_timestamp(self):
-        """The PHC and CLOCK_MONOTONIC_RAW, at one instant."""
+        """Return readings of the PHC and of CLOCK_MONOTONIC_RAW, taken at the same instant."""
         with open(self.ptp, "rb", buffering=0) as device:
             reply = fcntl.ioctl(device, PTP_SYS_OFFSET_PRECISE, bytes(64))
         phc, real, raw = (s * 10**9 + ns for s, ns in struct.iter_unpack("=qI4x", reply[:48]))
         return [Truth(stamp, real - TICK_NS, real + TICK_NS) for stamp in (phc, raw)]
 
     def _cycles_at(self, read_raw):
+        """Compute the counter at a raw time, and retry if the oscillator changed meanwhile."""
         while True:
             terms = (self.folder / "oscillator").read_text()
             truth = read_raw()
@@ -80,6 +88,7 @@ class Nic:
                 return truth._replace(stamp=count & mask)
 
     def phc(self):
+        """Return the PHC's value, between two readings of the system clock."""
         fd = os.open(self.ptp, os.O_RDONLY)
         try:
             return bracket(lambda: time.clock_gettime_ns(~fd << 3 | 3))
@@ -98,6 +107,7 @@ READERS = {
 
 @contextlib.contextmanager
 def fakephc(*parameters, nics="ionic,mlx5"):
+    """Load the fakephc module with these parameters, and unload it afterwards."""
     run("modprobe", "fakephc", f"nics={nics}", "drift_ppb=25000", *parameters)
     run("udevadm", "settle")
     try:
@@ -107,6 +117,7 @@ def fakephc(*parameters, nics="ionic,mlx5"):
 
 
 def set_parameter(name, value):
+    """Change a parameter of the loaded fakephc module."""
     Path("/sys/module/fakephc/parameters", name).write_text(str(value))
 
 
@@ -128,13 +139,19 @@ _MODES["offset"] = 0x8001
 
 
 def adjtimex(**fields):
-    """`constant` sets the TAI offset. `offset` slews by that many µs, at 500 ppm."""
+    """Set fields of the kernel's clock discipline.
+
+    `constant` sets the TAI offset. `offset` slews the clock by that many µs, at 500 ppm.
+    """
     timex = _Timex(modes=sum(_MODES[name] for name in fields), **fields)
     assert ctypes.CDLL(None).adjtimex(ctypes.byref(timex)) >= 0
 
 
 def step_by(by_ns):
-    """Exactly, to a microsecond. Between a reading and a setting, the guest may be held up."""
+    """Step the system clock by an exact amount, to a microsecond.
+
+    Reading the clock and then setting it would be inexact, as the guest may be paused in between.
+    """
     seconds, microseconds = divmod(by_ns // 1000, 10**6)
     timex = _Timex(modes=ADJ_SETOFFSET, s=seconds, us=microseconds)
     assert ctypes.CDLL(None).adjtimex(ctypes.byref(timex)) >= 0

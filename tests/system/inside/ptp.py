@@ -21,7 +21,8 @@ announceReceiptTimeout 6
 tx_timestamp_timeout 1000
 utc_offset 0
 """
-#: Both read the one system clock, so steering it mends no offset. It may do next to none.
+#: Both ptp4l processes read the same system clock, so steering it cannot correct their offset.
+#: The follower is therefore allowed almost no steering.
 FOLLOWER = f"""uds_address {SOCKET}
 slaveOnly 1
 first_step_threshold 0
@@ -32,15 +33,20 @@ pi_integral_const 0.1
 
 
 def config(clock):
+    """Return a [utc] table that names the follower, and the clock that it steers."""
     return f'[utc]\nsource = "ptp4l"\naddress = "{SOCKET}"\ndomain = {DOMAIN}\nclock = "{clock}"\n'
 
 
 def pmc(socket, *commands):
+    """Send management commands to a ptp4l, and return its replies."""
     return run("pmc", "-u", "-b", 0, "-d", DOMAIN, "-s", socket, *commands).stdout
 
 
 def announce(clock_class=6):
-    """Software stamps are in UTC, so the PTP timescale is announced as 0 s from it."""
+    """Make the grandmaster announce a clock class.
+
+    Software stamps are in UTC, so the PTP timescale is announced with a UTC offset of 0 s.
+    """
     settings = (
         f"clockClass {clock_class} clockAccuracy 0x21 offsetScaledLogVariance 0xffff "
         "currentUtcOffset 0 leap61 0 leap59 0 currentUtcOffsetValid 1 ptpTimescale 1 "
@@ -51,12 +57,17 @@ def announce(clock_class=6):
 
 
 def port_state():
+    """Return the follower's port state, or None if it does not reply."""
     words = pmc(SOCKET, "GET PORT_DATA_SET").split()
     return words[words.index("portState") + 1] if "portState" in words else None
 
 
 @contextlib.contextmanager
 def wire():
+    """Make a veth pair to the grandmaster's namespace.
+
+    Afterwards remove it, and undo any steering.
+    """
     run("ip", "netns", "add", "grandmaster")
     peer = ["name", "gm0", "address", "02:00:00:00:00:01", "netns", "grandmaster"]
     run("ip", "link", "add", "ptp0", "type", "veth", "peer", *peer)
@@ -72,6 +83,7 @@ def wire():
 
 @contextlib.contextmanager
 def _ptp4l(interface, settings, socket, *prefix, group=None):
+    """Run ptp4l on an interface, and yield its process once it replies."""
     config = Path(f"/run/ptp4l-{interface}.conf")
     config.write_text(COMMON + settings)
     command = [*prefix, "ptp4l", "-q", "-f", config, "-i", interface]
@@ -85,6 +97,7 @@ def _ptp4l(interface, settings, socket, *prefix, group=None):
 
 @contextlib.contextmanager
 def grandmaster():
+    """Run the grandmaster, in its own network namespace."""
     settings = f"uds_address {GRANDMASTERS_SOCKET}\nfree_running 1\nannounceReceiptTimeout 2\n"
     with _ptp4l("gm0", settings, GRANDMASTERS_SOCKET, "ip", "netns", "exec", "grandmaster") as gm:
         announce()
@@ -92,4 +105,5 @@ def grandmaster():
 
 
 def follower(group=None):
+    """Return a context that runs the follower, optionally in another group."""
     return _ptp4l("ptp0", FOLLOWER, SOCKET, group=group)

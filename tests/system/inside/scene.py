@@ -1,4 +1,4 @@
-"""A reader that holds a daemon's answers to the truth, before, during and after an upset."""
+"""Checks a daemon's answers against true times, before, during and after a disturbance."""
 
 import contextlib
 import threading
@@ -7,7 +7,8 @@ from collections import Counter
 from phcsyncd import Status
 from tests.support.harness import FINAL, raw_ns, settled, wait_for
 
-BREAKS = {
+#: The kinds of event that a test must expect explicitly. Slews and steering are not among them.
+DISCONTINUITIES = {
     "system_step",
     "leap_second",
     "phc_step",
@@ -18,8 +19,11 @@ BREAKS = {
 }
 
 
-class Scene:
-    """Keeps taking true stamps of every clock, and converts each at once."""
+class AnswerChecker:
+    """Keeps taking stamps of every clock in a thread, and converts each at once.
+
+    `readers` has a function for each clock, which returns a stamp with its true time.
+    """
 
     def __init__(self, daemon, readers):
         self.daemon, self._readers = daemon, readers
@@ -45,7 +49,7 @@ class Scene:
         self._is_done.set()
         self._thread.join()
 
-    def calm(self):
+    def wait_until_settled(self):
         """Wait until a stamp taken now has settled, on every clock."""
         for name, read in self._readers.items():
             self.daemon.wait_state(name, "tracking")
@@ -59,33 +63,40 @@ class Scene:
         )
 
     def counts(self):
+        """Return the daemon's counts of events, by clock and kind."""
         metrics = self.daemon.metrics().items()
         return Counter({key[1:]: n for key, n in metrics if key[0] == "discontinuities_total"})
 
     @contextlib.contextmanager
-    def upset(self, touched, breaks=(), at_least=(), any_breaks=False):
-        """Judge all answers around an upset. `breaks` are the only ones that may be counted."""
-        self.calm()
+    def disturbance(self, touched, discontinuities=(), at_least=(), any_discontinuities=False):
+        """Check every answer given around the disturbance that the `with` block causes.
+
+        `touched` names the clocks that it affects. `discontinuities` has the exact counts that the
+        daemon must report, by clock and kind; `any_discontinuities` exempts the touched clocks from
+        that. Each event in `at_least` must be counted once or more.
+        """
+        self.wait_until_settled()
         before, begun_ns = self.counts(), raw_ns()
         yield
-        self.calm()
+        self.wait_until_settled()
         ended_ns = raw_ns()
         with self._lock:
             taken, self._taken = self._taken, []
-        self.calm()
+        self.wait_until_settled()
         counted = self.counts() - before
-        print(dict(counted), self._judge(taken, touched, range(begun_ns, ended_ns)))
+        print(dict(counted), self._check_answers(taken, touched, range(begun_ns, ended_ns)))
         assert all(counted[key] for key in at_least), counted
-        found = {key: n for key, n in counted.items() if key[1] in BREAKS}
-        assert {k: n for k, n in found.items() if not (any_breaks and k[0] in touched)} == dict(
-            breaks
-        )
+        found = {key: n for key, n in counted.items() if key[1] in DISCONTINUITIES}
+        assert {
+            k: n for k, n in found.items() if not (any_discontinuities and k[0] in touched)
+        } == dict(discontinuities)
 
-    def _judge(self, taken, touched, unsure_ns):
+    def _check_answers(self, taken, touched, unsure_ns):
+        """Check each stamp's first and present answers, and return the counts of their statuses."""
         statuses = Counter()
         for name, when_ns, truth, first in taken:
             clock = self.clocks[name]
-            # No check shows an upset of the counter while the daemon has yet to see it.
+            # A reader cannot detect a jump of the counter until the daemon has seen it.
             if name not in touched or when_ns not in unsure_ns:
                 assert truth.admits(first) or first.status == Status.AMBIGUOUS, (name, truth, first)
             [alone] = clock.convert_many([truth.stamp])

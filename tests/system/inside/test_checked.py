@@ -1,4 +1,4 @@
-"""Default calls are made while the system clock is stepped, slewed and taken over by chronyd."""
+"""Checked answers hold while the system clock is stepped, slewed and taken over by chronyd."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ SHIFTS_S = (0, 86_400, -3)
 
 @pytest.fixture
 def daemon():
-    """Each test has a new one, which expects no steering and knows of no time that came twice."""
+    """Yield a new daemon, which has seen no steering and no backward step from an earlier test."""
     with open_folder() as folder, Daemon(folder) as running:
         yield running.start("sim")
     adjtimex(status=0, freq=0, tick=10_000)
@@ -26,7 +26,11 @@ def daemon():
 
 @contextlib.contextmanager
 def polled(daemon):
-    """No default answer may miss, but some unchecked ones must, or nothing was tested."""
+    """Poll the daemon's clock from C and Python during the block, and then check the answers.
+
+    No checked answer may miss the true time. Some unchecked answers must miss it, or the block has
+    tested nothing.
+    """
     with polling(ROOT / "poller", daemon, SHIFTS_S) as in_c, polling_in_python(daemon) as in_python:
         yield
         settled(daemon.open(), simulated())
@@ -35,12 +39,15 @@ def polled(daemon):
     for counts in (*in_c, in_python):
         for call in DEFAULT_CALLS:
             assert counts[call].outside == 0, call
-            # Hard steering widens them, but each reader begins with 100 rounds on a calm clock.
+            # Hard steering widens the bounds, but each reader starts with 100 undisturbed rounds.
             assert counts[call].narrow > 50, call
 
 
-def hold_other_routes(daemon):
-    """The pollers accept a refusal. These must be answered."""
+def check_other_calls(daemon):
+    """Assert that the other Python calls and the socket give valid times.
+
+    The pollers accept a refusal, but these calls must be answered.
+    """
     with daemon.open() as clock, daemon.connect() as client:
         for _ in range(20):
             truth = simulated()
@@ -54,7 +61,7 @@ def step(by_ns):
     time.clock_settime_ns(time.CLOCK_REALTIME, time.time_ns() + by_ns)
 
 
-def test_steps(daemon):
+def test_checked_answers_hold_across_steps(daemon):
     with polled(daemon):
         for by_ns in (10**9, -(10**8), 5 * 10**6, -100 * 10**9):
             step(by_ns)
@@ -64,20 +71,20 @@ def test_steps(daemon):
         os.kill(sampler, signal.SIGSTOP)
         try:
             step(5 * 10**7)
-            hold_other_routes(daemon)
+            check_other_calls(daemon)
         finally:
             os.kill(sampler, signal.SIGCONT)
 
 
-def test_a_slew(daemon):
+def test_checked_answers_hold_during_a_slew(daemon):
     with polled(daemon):
         for tick in (11_000, 10_000, 9_990, 10_000):
             adjtimex(tick=tick)
-            hold_other_routes(daemon)
+            check_other_calls(daemon)
             settled(daemon.open(), simulated())
 
 
-def test_chronyd_starts(daemon, tmp_path):
+def test_checked_answers_hold_while_chronyd_corrects_an_offset(daemon, tmp_path):
     def offset_ns():
         truth = IONIC.phc()
         return abs(truth.stamp - truth.earliest_ns)

@@ -17,6 +17,7 @@ READER = "phcsyncd-reader"
 
 @pytest.fixture(scope="module", autouse=True)
 def node():
+    """Install the manual's udev rule, start the cluster, and apply the DaemonSet."""
     run("rmmod", "e1000e")  # its PHC never ticks, but is a NIC's clock all the same
     [rule] = re.findall(r"(?m)^sed .*", (ROOT / "docs/containers.md").read_text())
     run("sh", "-c", rule.replace("systemd/", "/usr/local/lib/udev/rules.d/"))
@@ -29,7 +30,7 @@ def node():
 
 
 def daemon_pod():
-    """The only one, if it is not on its way out."""
+    """Return the daemon's pod, or False unless there is exactly one and it is not being deleted."""
     pods = json.loads(kubectl("get", "pods", DAEMON, "-o", "json").stdout)["items"]
     return len(pods) == 1 and "deletionTimestamp" not in pods[0]["metadata"] and pods[0]
 
@@ -39,6 +40,8 @@ def number_ready():
 
 
 def wait_ready():
+    """Wait until the daemon's pod and the DaemonSet are both Ready."""
+
     def is_ready():
         statuses = pod["status"].get("containerStatuses", []) if (pod := daemon_pod()) else []
         return any(status["ready"] for status in statuses) and number_ready() == 1
@@ -47,7 +50,7 @@ def wait_ready():
 
 
 def wait_not_ready(cause):
-    """For that cause, and not because the probe was slow or the pod is new."""
+    """Wait until the probe fails with this cause, and not just because the pod is slow or new."""
 
     def is_refused():
         if not (pod := daemon_pod()):
@@ -58,14 +61,14 @@ def wait_not_ready(cause):
     eventually(is_refused, f"the probe to say {cause!r}")
 
 
-def test_a_node_with_no_nic_is_ready_only_by_the_setting():
+def test_a_node_with_no_nic_is_ready_only_with_allow_no_nic():
     wait_not_ready("no NIC clock was found")
     [command] = re.findall(r"(?m)^kubectl (set env .*)", (ROOT / "docs/containers.md").read_text())
     kubectl(*command.split())
     wait_ready()
 
 
-def test_it_is_not_ready_while_a_nic_is_lost_even_in_a_new_pod():
+def test_the_pod_is_not_ready_while_a_nic_is_lost_even_after_it_is_replaced():
     run("modprobe", "fakephc", "nics=ionic,mlx5", "drift_ppb=25000")
     run("udevadm", "settle")
     run("phcsyncd", "wait", "--clock", "ionic_0", "--clock", "mlx5_0", "--timeout", "200")
@@ -74,15 +77,16 @@ def test_it_is_not_ready_while_a_nic_is_lost_even_in_a_new_pod():
     wait_not_ready("ionic_0 is lost")
     kubectl("delete", "pod", DAEMON)
     wait_not_ready("ionic_0 is lost")
-    run("phcsyncd", "wait", "--clock", "mlx5_0", "--timeout", "200")  # the other is no excuse
+    run("phcsyncd", "wait", "--clock", "mlx5_0", "--timeout", "200")  # this NIC still works
     assert number_ready() == 0
     IONIC.set("busy", 0)
     wait_ready()
 
 
 def answers():
-    said = kubectl("logs", READER, status=None).stdout
-    return [tuple(map(int, row)) for row in re.findall(r"(?m)^(\d+) (\d+) (\d+) [A-Z]+$", said)]
+    """Return the stamp, time and bound of each answer in the reader pod's log."""
+    log = kubectl("logs", READER, status=None).stdout
+    return [tuple(map(int, row)) for row in re.findall(r"(?m)^(\d+) (\d+) (\d+) [A-Z]+$", log)]
 
 
 def test_the_reader_pod_is_right_across_a_restart_of_the_daemons_pod():

@@ -1,4 +1,7 @@
-"""The Debian package's life under systemd. Each test begins and ends with none installed."""
+"""Installing, upgrading and removing the Debian package under systemd.
+
+Each test begins and ends with the package not installed.
+"""
 
 import contextlib
 import json
@@ -23,14 +26,15 @@ OWN_CONFIG = SIM + "# edited\n"
 
 
 def install(package=PACKAGE):
-    """With no terminal, so that a question would fail it."""
+    """Install the package with no terminal, so that a prompt fails, and check that it starts."""
     done = run("dpkg", "--install", package, stdin=subprocess.DEVNULL)
     print(done.stdout, done.stderr)
     assert [line for line in done.stderr.splitlines() if not line.startswith("Creat")] == []
     assert show("ActiveState") == "active" and show("UnitFileState") == "enabled"
 
 
-def traces():
+def installed_paths():
+    """Return every path of phcsyncd's that is left on the system."""
     places = "/etc", "/usr", "/var/lib", "/run/phcsyncd"
     found = run("find", *places, "-name", "*phcsync*", "-prune", status=None).stdout.split()
     return sorted(found)
@@ -38,17 +42,18 @@ def traces():
 
 @pytest.fixture
 def purged():
-    assert traces() == []
+    """Check that the package is absent before the test, and that a purge leaves nothing."""
+    assert installed_paths() == []
     yield
     done = run("dpkg", "--purge", "phcsyncd")
     shutil.rmtree("/usr/local/lib/phcsyncd", ignore_errors=True)
-    assert (done.stderr, traces(), show("ActiveState")) == ("", [], "inactive")
+    assert (done.stderr, installed_paths(), show("ActiveState")) == ("", [], "inactive")
     assert "Traceback" not in journal(), journal()
 
 
 @contextlib.contextmanager
 def readers(*commands):
-    """Yields a function that asks each open reader for a stamp's final answer."""
+    """Start reader programs, and yield a function that asks each for a stamp's final answer."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
 
     def final_answer(process, truth):
@@ -74,22 +79,24 @@ def python_reader(python="/usr/bin/python3"):
 
 
 def running_version():
+    """Return the version that the daemon logged when it last started."""
     return re.findall(r"(?m)^phcsyncd (\S+), in /run", journal())[-1]
 
 
 def check_history(truth, answer):
+    """Assert that the installed command gets the same answer from the history."""
     arguments = "convert", "--clock", "sim", "--history", STATE, "--json", truth.stamp
     found = json.loads(run("/usr/bin/phcsyncd", *arguments).stdout)["times"][0]
     assert (found["time_ns"], found["status"]) == (str(answer.time_ns), "settled")
 
 
 def test_lintian_finds_no_error_but_the_missing_licence():
-    said = run("lintian", "--allow-root", "--show-overrides", PACKAGE, status=None).stdout
-    print(said)
-    assert re.findall(r"(?m)^[EO]: .*", said) == ["E: phcsyncd: no-copyright-file"]
+    output = run("lintian", "--allow-root", "--show-overrides", PACKAGE, status=None).stdout
+    print(output)
+    assert re.findall(r"(?m)^[EO]: .*", output) == ["E: phcsyncd: no-copyright-file"]
 
 
-def test_a_first_install_starts_it_and_has_every_part(purged, new_daemon, tmp_path):
+def test_a_first_install_starts_the_service_and_has_every_part(purged, new_daemon, tmp_path):
     assert not shutil.which("cc")
     install()
     run("phcsyncd", "wait", "--clock", "cpu")
@@ -108,7 +115,7 @@ def test_a_first_install_starts_it_and_has_every_part(purged, new_daemon, tmp_pa
         assert os.path.exists(f"/usr/share/doc/phcsyncd/{path}")
     assert run("systemd-analyze", "verify", "phcsyncd.service").stderr == ""
 
-    # Each of the dependencies that it brings along, the compressors among them.
+    # Exercise each dependency that the package bundles, including the compressors.
     stamp = json.loads(run("phcsyncd", "now", "--clock", "cpu", "--json").stdout)["stamp"]
     (source := tmp_path / "log.csv").write_text(f"a,b\n{stamp},{stamp}\n")
     for suffix in ("gz", "zst", "xz", "bz2"):
@@ -159,10 +166,10 @@ def test_a_bad_config_stops_an_upgrade_and_not_the_daemon_and_a_mask_is_kept(pur
     install()
     pid = show("MainPID")
     CONFIG.write_text("holdover_secnds = 3\n")
-    said = run("dpkg", "--install", PACKAGE, status=1).stderr
-    assert "holdover_secnds" in said and (show("MainPID"), show("ActiveState")) == (pid, "active")
+    output = run("dpkg", "--install", PACKAGE, status=1).stderr
+    assert "holdover_secnds" in output and (show("MainPID"), show("ActiveState")) == (pid, "active")
     CONFIG.write_text(OWN_CONFIG)
-    run(*re.search("then: (.*)", said)[1].split())
+    run(*re.search("then: (.*)", output)[1].split())
     run("phcsyncd", "wait", "--clock", "sim")
 
     run("systemctl", "mask", "--now", "phcsyncd.socket", "phcsyncd.service")
@@ -171,7 +178,7 @@ def test_a_bad_config_stops_an_upgrade_and_not_the_daemon_and_a_mask_is_kept(pur
     run("systemctl", "unmask", "phcsyncd.socket", "phcsyncd.service")
 
 
-def test_it_takes_over_from_make_install(purged):
+def test_the_package_takes_over_from_make_install(purged):
     run("cp", "-a", ROOT / "root/etc", ROOT / "root/usr", "/")
     CONFIG.write_text(OWN_CONFIG)
     set_up()
@@ -182,7 +189,9 @@ def test_it_takes_over_from_make_install(purged):
         install()
         assert "/usr/bin/phcsyncd" in Path(f"/proc/{show('MainPID')}/cmdline").read_text()
         assert (shutil.which("phcsyncd"), CONFIG.read_text()) == ("/usr/bin/phcsyncd", OWN_CONFIG)
-        assert [path for path in traces() if "/local/" in path] == ["/usr/local/lib/phcsyncd"]
+        assert [path for path in installed_paths() if "/local/" in path] == [
+            "/usr/local/lib/phcsyncd"
+        ]
         assert ask(truth) == answer and ask(simulated()).epoch == answer.epoch
     shutil.rmtree("/usr/local/lib/phcsyncd")
     run("systemctl", "restart", "phcsyncd")

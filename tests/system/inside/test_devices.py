@@ -14,6 +14,7 @@ AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-group
 
 
 def check_conversions(daemon, name, read):
+    """Take 50 stamps with `read`, and check their settled answers and bounds."""
     with daemon.open(name) as clock:
         truths = [read() for _ in range(50) if not time.sleep(0.02)]
         for truth in truths:
@@ -23,6 +24,7 @@ def check_conversions(daemon, name, read):
 
 
 def problems(**options):
+    """Return the text of the problems that `doctor` reports. It must find at least one."""
     report = json.loads(cli("doctor", "--json", status=1, **options).stdout)
     return " ".join(problem["text"] for problem in report["problems"])
 
@@ -93,7 +95,7 @@ def test_both_nics_are_found_and_converted_with_no_config(new_daemon):
 @pytest.mark.parametrize(
     "parameters", [("precise=1", "khz=1000000"), ("extended=0",)], ids=["precise", "basic"]
 )
-def test_the_other_rungs_of_the_ioctl_ladder(new_daemon, parameters):
+def test_the_precise_and_basic_ioctls_give_valid_answers(new_daemon, parameters):
     config = '[[clock]]\nname = "nic"\ndevice = "ionic_0"\ncross_timestamps = true'
     with fakephc(*parameters), new_daemon(config) as daemon:
         IONIC.phc_ctl("freq", 40_000)  # the nominal rate must not be read off a steered page
@@ -105,7 +107,7 @@ def test_the_other_rungs_of_the_ioctl_ladder(new_daemon, parameters):
         assert (IONIC.reads().precise > before) == ("precise=1" in parameters)
 
 
-def test_devices_that_come_late_are_renamed_or_have_no_clock(new_daemon):
+def test_late_and_renamed_devices_are_tracked_and_one_with_no_clock_is_listed(new_daemon):
     run("modprobe", "-a", "dummy", "crc32_generic", "rdma_rxe")
     run("ip", "link", "add", "lab0", "type", "dummy")
     run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "lab0")
@@ -131,7 +133,7 @@ def test_devices_that_come_late_are_renamed_or_have_no_clock(new_daemon):
     run("rdma", "link", "delete", "rxe0")
 
 
-def test_no_permission_on_the_phc_is_named_with_its_cure(new_daemon):
+def test_no_permission_on_the_phc_is_reported_with_a_hint(new_daemon):
     with fakephc(), new_daemon("", prefix=AS_NOBODY) as daemon:
         os.chown(daemon.folder, NOBODY, NOBODY)
         os.chmod(IONIC.ptp, 0o600)
@@ -151,6 +153,6 @@ def test_an_ionic_kernel_without_the_page_still_gives_its_phc(new_daemon):
         assert "offers no clock page for ionic_0; cycles need Linux 7.3" in problems(env=daemon.env)
 
 
-def test_firmware_without_timestamps():
+def test_doctor_reports_firmware_without_timestamps():
     with fakephc("timestamping=0"):
         assert "ionic_0 has no clock: its firmware offers no timestamps; update" in problems()

@@ -11,7 +11,7 @@ from tests.support.harness import run, settled, wait_for
 from tests.system.inside.nics import Nic, adjtimex, fakephc
 
 ENA = Nic("ena.0")
-BUDGET_PER_S, RATION_PER_S = 20, 125
+BUDGET_PER_S, DEVICE_LIMIT_PER_S = 20, 125
 
 
 def config():
@@ -19,7 +19,10 @@ def config():
 
 
 class TimeDaemons:
-    """Each reads the PHC once a second, as by default. phc2sys alone steers the system clock."""
+    """A chronyd and a phc2sys that each read the PHC once a second, as they do by default.
+
+    Only phc2sys steers the system clock.
+    """
 
     def __init__(self, folder):
         self._samples, self._output = folder / "refclocks.log", folder / "phc2sys.log"
@@ -34,6 +37,7 @@ class TimeDaemons:
             ]
 
     def wait_for_readings(self):
+        """Wait until each time daemon has logged a new reading."""
         before = self._readings()
         wait_for(
             lambda: all(now > then for now, then in zip(self._readings(), before, strict=True)),
@@ -53,8 +57,12 @@ class TimeDaemons:
 
 
 def starves_chronyd():
-    """chronyd's last read frees its place just before its next, so the greed must not pause."""
-    for _ in range(4 * RATION_PER_S):
+    """Read the PHC far above its limit, and return whether the driver refused chronyd a read.
+
+    chronyd's previous read leaves the limit's window just before its next, so there can be no
+    pause.
+    """
+    for _ in range(4 * DEVICE_LIMIT_PER_S):
         with contextlib.suppress(OSError):
             ENA.phc()
         time.sleep(0.001)  # or our own refusals would push chronyd's out of the log
@@ -63,6 +71,7 @@ def starves_chronyd():
 
 @pytest.fixture
 def ena():
+    """Load an emulated ena NIC, and clear the kernel's log."""
     with fakephc(nics="ena"):
         run("dmesg", "--clear")
         yield
@@ -70,6 +79,7 @@ def ena():
 
 @pytest.fixture
 def time_daemons(ena, tmp_path):
+    """Yield a running chronyd and phc2sys, once both have read the PHC."""
     with contextlib.closing(TimeDaemons(tmp_path)) as running:
         running.wait_for_readings()
         yield running

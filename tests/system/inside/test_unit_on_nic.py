@@ -15,7 +15,7 @@ from tests.system.inside.nics import IONIC, MLX5, READERS, fakephc
 from tests.system.inside.units import journal, set_up, show
 
 RULES = Path("/etc/udev/rules.d")
-#: mlx5's clock is treated as by systemd 258. ionic's is closed to its group anew at each event.
+#: mlx5's clock gets systemd 258's rule. ionic's loses its group's access again at each udev event.
 HOSTS_RULES = """
 ACTION=="add", ATTR{clock_name}=="mlx5_ptp", GROUP="clock", MODE="0660"
 ATTR{clock_name}=="ionic_ptp", GROUP="clock", MODE="0600"
@@ -26,7 +26,7 @@ IMAGE_GID = 19588
 
 @pytest.fixture(scope="module")
 def service():
-    """Set up as the manual says, over the nodes that 1.0.0 left."""
+    """Install the service as the manual says, over device nodes that 1.0.0's udev rule has set."""
     run("systemd-sysusers")
     run("groupadd", "--system", "clock")
     (RULES / "50-host.rules").write_text(HOSTS_RULES)
@@ -45,7 +45,7 @@ def service():
 
 
 def access(group, path):
-    """How a member of this group, and of no other, can open the node."""
+    """Return "r", "rw" or "" for how a member of only this group can open the device node."""
     gid = group if isinstance(group, int) else grp.getgrnam(group).gr_gid
     member = {"user": NOBODY, "group": gid, "extra_groups": [], "status": None}
     opens = {"r": f": < {path}", "w": f": > {path}"}
@@ -55,6 +55,7 @@ def access(group, path):
 
 
 def check_access():
+    """Assert that phcsyncd's group can read both PHCs, and that the host's rules still apply."""
     groups = ("phcsyncd", "clock", "root", NOBODY)
     assert [access(group, MLX5.ptp) for group in groups] == ["r", "rw", "", ""]
     assert [access(group, IONIC.ptp) for group in groups] == ["r", "", "", ""]
@@ -62,6 +63,7 @@ def check_access():
 
 
 def check_answers():
+    """Assert that each NIC clock gives a valid settled answer."""
     for name, read in READERS.items():
         with phcsyncd.open(name, wait=60) as clock:
             truth = read()
@@ -69,6 +71,7 @@ def check_answers():
 
 
 def trigger(action):
+    """Replay a udev event for every PHC."""
     run("udevadm", "trigger", f"--action={action}", "--subsystem-match=ptp", "--settle")
 
 

@@ -1,3 +1,5 @@
+"""The installed systemd units: activation, hardening, reloads and the watchdog."""
+
 import json
 import os
 import re
@@ -16,7 +18,7 @@ SOCKET = "/run/phcsyncd/phcsyncd.sock"
 
 @pytest.fixture(scope="module")
 def clock():
-    """The service, started by a connection to its socket; and a reader that stays open."""
+    """Start the service by connecting to its socket, and yield a reader that stays open."""
     CONFIG.write_text(SIM)
     set_up()
     run("systemctl", "stop", "phcsyncd.service")
@@ -30,13 +32,14 @@ def clock():
 
 
 def check(clock):
+    """Check a fresh stamp's settled answer, and return the stamp's truth and that answer."""
     truth = simulated()
     answer = settled(clock, truth)
     assert truth.admits(answer)
     return truth, answer
 
 
-def test_it_is_ready_and_unprivileged(clock):
+def test_the_service_is_ready_and_unprivileged(clock):
     check(clock)
     assert show("StatusText") == "Tracking 1 of 1 clocks"
     status = Path(f"/proc/{show('MainPID')}/status").read_text()
@@ -56,7 +59,7 @@ def test_reload_takes_a_good_config_and_refuses_a_bad_one(clock):
     check(clock)
 
 
-def test_the_watchdog_restarts_it(clock):
+def test_the_watchdog_restarts_a_hung_daemon(clock):
     truth, answer = check(clock)
     os.kill(int(show("MainPID")), signal.SIGSTOP)
     wait_for(lambda: show("NRestarts") == "1" and show("ActiveState") == "active", "the restart")

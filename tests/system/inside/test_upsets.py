@@ -1,4 +1,4 @@
-"""Everything that hosts and NICs do, with a reader checking true stamps throughout."""
+"""Answers hold through steps, slews, leap seconds, resets and the loss of a NIC."""
 
 import contextlib
 import datetime
@@ -12,25 +12,30 @@ from phcsyncd import Status
 from tests.conftest import open_folder
 from tests.support.harness import Daemon, run, wait_for
 from tests.system.inside.nics import IONIC, MLX5, READERS, adjtimex, fakephc
-from tests.system.inside.scene import Scene
+from tests.system.inside.scene import AnswerChecker
 
 OF_IONIC = ("ionic_0", "ionic_0.phc")
 STA_INS = 0x10
 
 
 @pytest.fixture(scope="module")
-def scene():
+def checker():
+    """Yield an `AnswerChecker` on a daemon that discovers both NICs.
+
+    The tests share it, in order.
+    """
     with fakephc(), open_folder() as folder, Daemon(folder, "") as daemon:
         daemon.start(*READERS)
-        # Those that we do not read count steps too.
+        # The clocks that the checker does not read also count steps, so they must have started.
         wait_for(lambda: all(clock["state"] != "starting" for clock in daemon.clocks().values()))
-        with contextlib.closing(Scene(daemon, READERS)) as running:
+        with contextlib.closing(AnswerChecker(daemon, READERS)) as running:
             yield running
         adjtimex(status=0, freq=0, tick=10_000, constant=0)
 
 
-def everywhere(scene, kind, count=1):
-    clocks = [name for name, clock in scene.daemon.clocks().items() if clock["khz"]]
+def everywhere(checker, kind, count=1):
+    """Return the expected counts for an event that every working clock sees."""
+    clocks = [name for name, clock in checker.daemon.clocks().items() if clock["khz"]]
     return {(name, kind): count for name in clocks}
 
 
@@ -39,14 +44,16 @@ def set_date(seconds):
 
 
 @pytest.mark.parametrize("step_s", [+100, -40])
-def test_the_system_clock_is_stepped(scene, step_s):
-    with scene.upset(READERS, everywhere(scene, "system_step")):
+def test_answers_hold_when_the_system_clock_is_stepped(checker, step_s):
+    with checker.disturbance(READERS, everywhere(checker, "system_step")):
         set_date(time.time() + step_s)
 
 
-def test_a_leap_second_is_inserted(scene):
+def test_answers_hold_when_a_leap_second_is_inserted(checker):
     midnight = datetime.datetime(2030, 7, 1, tzinfo=datetime.UTC).timestamp()
-    with scene.upset(READERS, everywhere(scene, "system_step") | everywhere(scene, "leap_second")):
+    with checker.disturbance(
+        READERS, everywhere(checker, "system_step") | everywhere(checker, "leap_second")
+    ):
         # Just after a step, the kernel would report a new TAI offset as a second step.
         adjtimex(constant=37)
         set_date(midnight - 4)
@@ -55,28 +62,29 @@ def test_a_leap_second_is_inserted(scene):
         adjtimex(status=0)
 
 
-def test_the_system_clock_is_slewed_by_a_tenth(scene):
-    with scene.upset(READERS, at_least=[(name, "system_slew") for name in READERS]):
+def test_answers_hold_when_the_system_clock_is_slewed_by_a_tenth(checker):
+    with checker.disturbance(READERS, at_least=[(name, "system_slew") for name in READERS]):
         adjtimex(tick=11_000)
-        wait_for(lambda: abs(scene.daemon.metrics()["system_rate_ratio", "ionic_0"] - 0.1) < 1e-3)
-        scene.calm()
+        wait_for(lambda: abs(checker.daemon.metrics()["system_rate_ratio", "ionic_0"] - 0.1) < 1e-3)
+        checker.wait_until_settled()
         adjtimex(tick=10_000)
 
 
 @pytest.mark.parametrize("step_s", [1040, -2])
-def test_the_phc_is_stepped(scene, step_s):
-    with scene.upset(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}):
+def test_answers_hold_when_the_phc_is_stepped(checker, step_s):
+    with checker.disturbance(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}):
         IONIC.phc_ctl("adj", step_s)
 
 
 @pytest.mark.parametrize("ppb", [200_000, -30_000_000, 0])
-def test_the_phc_is_steered(scene, ppb):
-    with scene.upset(["ionic_0.phc"], at_least=[("ionic_0.phc", "phc_steering")]):
+def test_answers_hold_when_the_phc_is_steered(checker, ppb):
+    with checker.disturbance(["ionic_0.phc"], at_least=[("ionic_0.phc", "phc_steering")]):
         IONIC.phc_ctl("freq", ppb)
 
 
 @contextlib.contextmanager
 def phc2sys(source, sink):
+    """Run phc2sys, and yield a function that waits for 24 updates in the locked state."""
     command = ["phc2sys", "-q", "-m", "-s", source, "-c", sink, "-O", "0", "-R", "4"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -85,59 +93,61 @@ def phc2sys(source, sink):
             process.terminate()
 
 
-def test_phc2sys_steers_the_phc(scene):
+def test_answers_hold_when_phc2sys_steers_the_phc(checker):
     with (
-        scene.upset(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}),
+        checker.disturbance(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}),
         phc2sys("CLOCK_REALTIME", IONIC.ptp) as lock,
     ):
         lock()
 
 
-def test_phc2sys_steers_the_system_clock(scene):
-    with scene.upset(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}):
+def test_answers_hold_when_phc2sys_steers_the_system_clock(checker):
+    with checker.disturbance(["ionic_0.phc"], {("ionic_0.phc", "phc_step"): 1}):
         IONIC.phc_ctl("adj", 5)
     with (
-        scene.upset(READERS, everywhere(scene, "system_step")),
+        checker.disturbance(READERS, everywhere(checker, "system_step")),
         phc2sys(IONIC.ptp, "CLOCK_REALTIME") as lock,
     ):
         lock()
 
 
-def test_the_counter_restarts_and_then_wraps(scene):
-    with scene.upset(
-        OF_IONIC, at_least=[("ionic_0", "counter_reset"), ("ionic_0", "wrap")], any_breaks=True
+def test_answers_hold_when_the_counter_is_reset_and_then_wraps(checker):
+    with checker.disturbance(
+        OF_IONIC,
+        at_least=[("ionic_0", "counter_reset"), ("ionic_0", "wrap")],
+        any_discontinuities=True,
     ):
         IONIC.set("counter", -8 * 156_250_000)
         wait_for(lambda: IONIC.cycles().stamp < 2**47, "the wrap")
-    counts = scene.counts()
+    counts = checker.counts()
     assert (counts["ionic_0", "counter_reset"], counts["ionic_0", "wrap"]) == (1, 1)
 
 
-def test_the_firmware_is_reset(scene):
+def test_answers_hold_when_the_firmware_is_reset(checker):
     expected = [("ionic_0", "device_lost"), ("ionic_0", "counter_reset")]
-    with scene.upset(OF_IONIC, at_least=expected, any_breaks=True):
+    with checker.disturbance(OF_IONIC, at_least=expected, any_discontinuities=True):
         IONIC.set("fw_reset", 1)
-        scene.daemon.wait_state("ionic_0", "holdover")
-        scene.daemon.wait_state("ionic_0.phc", "holdover")
+        checker.daemon.wait_state("ionic_0", "holdover")
+        checker.daemon.wait_state("ionic_0.phc", "holdover")
         IONIC.set("counter", 2**45)
         IONIC.set("fw_reset", 0)
 
 
-def test_the_nic_is_unbound_and_comes_back_with_another_ptp_number(scene):
+def test_answers_hold_when_the_nic_is_unbound_and_returns_with_another_ptp_number(checker):
     expected = [(name, "device_lost") for name in OF_IONIC] + [("ionic_0", "counter_reset")]
-    with scene.upset(OF_IONIC, at_least=expected, any_breaks=True):
+    with checker.disturbance(OF_IONIC, at_least=expected, any_discontinuities=True):
         old_path = IONIC.ptp
         IONIC.unbind()
-        scene.daemon.wait_state("ionic_0", "lost")
-        assert scene.clocks["ionic_0"].convert_many([12345])[0].status == Status.STALE
+        checker.daemon.wait_state("ionic_0", "lost")
+        assert checker.clocks["ionic_0"].convert_many([12345])[0].status == Status.STALE
         (MLX5.folder / "ptp" / MLX5.ptp[5:] / "n_vclocks").write_text("1")  # takes the old number
-        scene.daemon.wait_state(f"{old_path[5:]}.phc", "tracking")
+        checker.daemon.wait_state(f"{old_path[5:]}.phc", "tracking")
         IONIC.bind()
         assert old_path != IONIC.ptp
 
 
-def test_every_final_answer_is_the_same_from_the_socket_and_the_history(scene):
-    finals, daemon = scene.finals[::7], scene.daemon
+def test_every_final_answer_is_the_same_from_the_socket_and_the_history(checker):
+    finals, daemon = checker.finals[::7], checker.daemon
     assert len({answer.epoch for name, _, answer in finals if name == "ionic_0"}) >= 3
     with daemon.connect() as client:
         for name, truth, answer in finals:

@@ -1,4 +1,4 @@
-"""The hardened unit asks a real chronyd and a real ptp4l."""
+"""The hardened unit gets its bound to UTC from a real chronyd and a real ptp4l."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tests.system.inside.units import CONFIG, journal, set_up, show
 
 @pytest.fixture(scope="module")
 def service():
-    """With the config that `make install` left."""
+    """Run the service with the config from `make install`, and check that it stays unprivileged."""
     shutil.rmtree("/run/chrony", ignore_errors=True)
     installed = CONFIG.read_text()
     with fakephc(nics="ionic"):
@@ -35,6 +35,7 @@ def service():
 
 
 def wait_utc(field, words):
+    """Wait until a field of the UTC status contains `words`, and return the whole status."""
     with phcsyncd.connect() as client:
         wait_for(lambda: words in (client.utc()[field] or ""), f"the {field} to be {words}")
     return json.loads(run("phcsyncd", "status", "--json", status=None).stdout)["utc"]

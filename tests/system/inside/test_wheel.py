@@ -5,7 +5,7 @@ import shutil
 from tests.support.harness import ROOT, run, settled, simulated
 
 
-def test_with_no_compiler_it_runs_the_daemon_and_converts_a_file(new_daemon, tmp_path):
+def test_the_wheel_runs_the_daemon_and_converts_a_file_with_no_compiler(new_daemon, tmp_path):
     assert not any(map(shutil.which, ("cc", "gcc", "clang")))
     run("/usr/bin/python3", "-m", "venv", tmp_path)
     [wheel] = (ROOT / "dist").glob("*x86_64.whl")

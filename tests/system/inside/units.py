@@ -19,8 +19,10 @@ def set_up():
 
 
 def show(name):
+    """Return a property of phcsyncd.service."""
     return run("systemctl", "show", "phcsyncd.service", "-p", name, "--value").stdout.strip()
 
 
 def journal():
+    """Return everything that phcsyncd.service has logged."""
     return run("journalctl", "-u", "phcsyncd.service", "-o", "cat").stdout
