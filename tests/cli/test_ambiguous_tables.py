@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.support.converting import AXIS, CONVERT, HISTORY, convert, filled
+from tests.support.converting import AXIS, CONVERT, HISTORY, convert, expand_placeholders
 from tests.support.harness import cli
 from tests.support.histories import FIRST, T0, time_of
 
@@ -23,7 +23,7 @@ NEIGHBOUR = FIRST + 10**9
 
 def converted(text, *columns, **dialect):
     """Convert a table that is written with @ and %, and return the output with % put back."""
-    data = filled(text).replace("%", str(NEIGHBOUR)).encode()
+    data = expand_placeholders(text).replace("%", str(NEIGHBOUR)).encode()
     return convert(data, *columns, **dialect).decode().replace(str(NEIGHBOUR), "%")
 
 
@@ -35,7 +35,12 @@ def statuses(text, *columns, **dialect):
     """
     out = converted(text, *columns, **dialect).replace(";", ",")
     assert str(time_of(NEIGHBOUR)) not in out
-    marks = {filled("OK"): "o", ",,,invalid": "x", ",,,blank": "-", "out_of_range": "?"}
+    marks = {
+        expand_placeholders("OK"): "o",
+        ",,,invalid": "x",
+        ",,,blank": "-",
+        "out_of_range": "?",
+    }
     return "".join(mark for line in out.splitlines() for end, mark in marks.items() if end in line)
 
 
@@ -109,7 +114,7 @@ def test_the_most_common_row_shape_decides_which_rows_are_invalid(text, column, 
 
 def test_a_malformed_row_keeps_its_bytes_and_its_extra_cells_follow_the_new_columns():
     got = converted('a,p,ts\n"x,y",z,%,@\r\n"x,y,%,@\n', "ts")
-    assert got == filled('a,p,ts,NEW\n"x,y",z,%,,,invalid,@\r\n"x,y,%,,,invalid,@\n')
+    assert got == expand_placeholders('a,p,ts,NEW\n"x,y",z,%,,,invalid,@\r\n"x,y,%,,,invalid,@\n')
 
 
 @pytest.mark.parametrize(
@@ -121,13 +126,13 @@ def test_a_malformed_row_keeps_its_bytes_and_its_extra_cells_follow_the_new_colu
     ],
 )
 def test_rows_that_are_all_padded_or_all_short_are_converted(text, expected):
-    assert converted(text, "ts") == filled(expected)
+    assert converted(text, "ts") == expand_placeholders(expected)
 
 
 @pytest.mark.parametrize("repeats", [1, 20_000])
 def test_a_repeated_header_gets_the_new_headings(repeats):
     one, out = "a,ts\n" + "1,@\n" * repeats, "a,ts,NEW\n" + "1,@,OK\n" * repeats
-    assert converted(f"{one}\ufeff{one}", "ts") == filled(f"{out}\ufeff{out}")
+    assert converted(f"{one}\ufeff{one}", "ts") == expand_placeholders(f"{out}\ufeff{out}")
 
 
 @pytest.mark.parametrize(
@@ -157,8 +162,8 @@ def test_a_row_with_unescaped_text_gets_its_own_time_or_none(rows):
 
 
 def test_columns_can_be_selected_by_name_and_by_number_together():
-    assert converted("a,p,ts\n1,@,@\n", "2", "ts").endswith(filled("\n1,@,@,OK,OK\n"))
-    assert converted("a,p,ts\n1,%,@\n", "3", "ts") == filled("a,p,ts,NEW\n1,%,@,OK\n")
+    assert converted("a,p,ts\n1,@,@\n", "2", "ts").endswith(expand_placeholders("\n1,@,@,OK,OK\n"))
+    assert converted("a,p,ts\n1,%,@\n", "3", "ts") == expand_placeholders("a,p,ts,NEW\n1,%,@,OK\n")
 
 
 @pytest.mark.parametrize(
@@ -178,13 +183,13 @@ def test_columns_can_be_selected_by_name_and_by_number_together():
     ],
 )
 def test_delimiter_and_header_line_override_the_detected_layout(text, column, dialect, expected):
-    assert converted(text, column, **dialect).endswith(filled(expected))
+    assert converted(text, column, **dialect).endswith(expand_placeholders(expected))
 
 
 def test_header_line_finds_a_header_after_a_long_preamble():
     title = "a title, of some length\n" * 30_000
     got = converted(title + "a,ts\n1,@\n", "ts", header_line=30_001)
-    assert got == title + filled("a,ts,NEW\n1,@,OK\n")
+    assert got == title + expand_placeholders("a,ts,NEW\n1,@,OK\n")
 
 
 @pytest.mark.parametrize(
@@ -210,7 +215,7 @@ def test_a_refusal_names_its_cause(text, columns, dialect, message):
 @pytest.mark.parametrize("encoding", ["UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"])
 def test_utf_16_or_32_with_no_bom_is_refused_with_the_cause(encoding):
     with pytest.raises(phcsyncd.Error, match="UTF-16 or UTF-32 with no BOM"):
-        convert(filled("stamp\n@\n").encode(encoding))
+        convert(expand_placeholders("stamp\n@\n").encode(encoding))
 
 
 def test_a_duplicate_json_key_with_different_values_is_invalid():
@@ -222,7 +227,7 @@ def test_a_duplicate_json_key_with_different_values_is_invalid():
 
 
 def test_convert_and_latency_take_the_layout_options_and_explain_a_bad_row():
-    text = filled(f"a:post:cqe\nx:@:{FIRST + 1}\nx:y:@:{FIRST + 1}\n")
+    text = expand_placeholders(f"a:post:cqe\nx:@:{FIRST + 1}\nx:y:@:{FIRST + 1}\n")
     options = ["--delimiter", ":", "--header-line", 1]
     done = cli(*CONVERT, "--input", "-", "--column", "cqe", *options, input=text, status=3)
     rows = csv.DictReader(io.StringIO(done.stdout), delimiter=":")

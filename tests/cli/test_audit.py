@@ -24,9 +24,9 @@ from tests.support.utc_scenarios import (
     T0,
     UNKNOWN,
     US,
-    Night,
     S,
-    ask,
+    UtcHistoryBuilder,
+    history_report,
 )
 
 LIMIT = "--limit", "100us"
@@ -38,7 +38,9 @@ def run_audit(scenario, folder, status, *arguments):
     The audit ends where the scenario ends, unless the arguments include --until.
     """
     until = () if "--until" in arguments else ("--until", scenario.time_ns)
-    return ask("audit", scenario.write(folder), *LIMIT, *until, *arguments, status=status)
+    return history_report(
+        "audit", scenario.write(folder), *LIMIT, *until, *arguments, status=status
+    )
 
 
 def spans_s(entries, *keys):
@@ -51,12 +53,12 @@ def spans_s(entries, *keys):
 
 def faulty_scenario():
     """Return a scenario with a step, a wide bound, unbounded states, an outage and a hole."""
-    scenario = Night().run(100).step(5 * MS).run(20, bound_ns=200 * US).run(100, OTHER)
+    scenario = UtcHistoryBuilder().run(100).step(5 * MS).run(20, bound_ns=200 * US).run(100, OTHER)
     return scenario.run(30, LOCAL).run(10, UNKNOWN).run(10).down(60).run(10).skip(7 * S).run(10)
 
 
 def test_a_bound_that_equals_the_limit_passes(tmp_path):
-    found = run_audit(Night(ppm=-30).run(500).run(100, HOLDOVER, 100 * US), tmp_path, 0)
+    found = run_audit(UtcHistoryBuilder(ppm=-30).run(500).run(100, HOLDOVER, 100 * US), tmp_path, 0)
     assert (found["verdict"], found["share_within"], found["within_ns"]) == ("within", 1, 600 * S)
     assert found["worst"]["bound_ns"] == 100 * US
     assert int(found["worst"]["time_ns"]) == T0 + 500 * S - 15 * MS
@@ -81,25 +83,25 @@ def test_the_report_lists_each_breach_unwatched_span_and_reference(tmp_path):
 
 
 def test_an_export_that_lacks_part_of_its_span_does_not_pass(tmp_path):
-    state = Night().run(100).write(tmp_path / "state")
+    state = UtcHistoryBuilder().run(100).write(tmp_path / "state")
 
     def exported(source, name, *span):
         cli("history", "export", "--history", source, "--output", tmp_path / name, *span)
         return tmp_path / name
 
     whole = exported(state, "whole.phch", "--since", T0 + 20 * S, "--until", T0 + 100 * S)
-    assert ask("audit", whole, *LIMIT, status=0)["damage"] == []
+    assert history_report("audit", whole, *LIMIT, status=0)["damage"] == []
     short = exported(state, "short.phch", "--since", T0 - 30 * S, "--until", T0 + 160 * S)
     for path in (short, exported(short, "again.phch")):
-        found = ask("audit", path, *LIMIT, status=5)
+        found = history_report("audit", path, *LIMIT, status=5)
         assert spans_s(found["unwatched"], "reason") == [(-30, 30, "before"), (100, 60, "after")]
     # An export with no --until, made long after the daemon stopped.
-    found = ask("audit", exported(state, "late.phch", "--since", T0), *LIMIT, status=5)
+    found = history_report("audit", exported(state, "late.phch", "--since", T0), *LIMIT, status=5)
     assert found["unwatched"][0]["reason"] == "after"
 
 
 def test_truncating_an_export_never_turns_a_breach_into_a_pass(tmp_path):
-    state = Night().run(200).run(10, bound_ns=MS).write(tmp_path / "state")
+    state = UtcHistoryBuilder().run(200).run(10, bound_ns=MS).write(tmp_path / "state")
     path = tmp_path / "night.phch"
     cli("history", "export", "--history", state, "--output", path)
     data = path.read_bytes()
@@ -118,7 +120,7 @@ def test_the_text_report_shows_evidence_claims_no_compliance_and_escapes_referen
 
 
 def test_a_nanosecond_unwatched_is_not_rounded_away(tmp_path):
-    scenario = Night().add(86_400 * S).skip(1).run(10)
+    scenario = UtcHistoryBuilder().add(86_400 * S).skip(1).run(10)
     assert run_audit(scenario, tmp_path, 5)["share_within"] == 0.999999
     until = "--until", scenario.time_ns
     done = cli("history", "audit", *LIMIT, "--history", tmp_path, *until, status=5)
@@ -127,22 +129,31 @@ def test_a_nanosecond_unwatched_is_not_rounded_away(tmp_path):
 
 def test_time_around_the_history_is_unwatched(tmp_path):
     span = "--since", T0 - 5 * S, "--until", T0 + 107 * S
-    found = run_audit(Night().run(100), tmp_path, 5, *span)
+    found = run_audit(UtcHistoryBuilder().run(100), tmp_path, 5, *span)
     assert spans_s(found["unwatched"], "reason") == [(-5, 5, "before"), (100, 7, "after")]
-    found = ask("audit", tmp_path, *LIMIT, "--since", T0 - 9 * S, "--until", T0, status=5)
+    found = history_report(
+        "audit", tmp_path, *LIMIT, "--since", T0 - 9 * S, "--until", T0, status=5
+    )
     assert (found["within_ns"], found["unwatched_ns"]) == (0, 9 * S)
 
 
 @pytest.mark.parametrize("size_s", [-40 * 86_400, -50, 40 * 86_400])
 def test_a_clock_that_was_stepped_out_of_the_span_hides_no_time(tmp_path, size_s):
-    scenario = Night().run(20).step(size_s * S).run(20, UNKNOWN).step(-3600 * S).run(10, UNKNOWN)
+    scenario = (
+        UtcHistoryBuilder()
+        .run(20)
+        .step(size_s * S)
+        .run(20, UNKNOWN)
+        .step(-3600 * S)
+        .run(10, UNKNOWN)
+    )
     found = run_audit(scenario.step((3600 - size_s) * S).run(20), tmp_path, 4, "--since", T0)
     assert spans_s(found["breaches"]) == [(20, 31.5)]
     assert (found["within_ns"], found["unwatched"]) == (40 * S, [])
 
 
 def test_a_step_near_an_end_of_the_span_adds_no_time(tmp_path):
-    scenario = Night().run(20, UNKNOWN).add(S, UNKNOWN, moved_ns=3600 * S).run(20)
+    scenario = UtcHistoryBuilder().run(20, UNKNOWN).add(S, UNKNOWN, moved_ns=3600 * S).run(20)
     span = "--since", T0 + 10 * S, "--until", scenario.time_ns + 50 * S
     scenario.add(S, UNKNOWN, moved_ns=-86_400 * S).run(100, UNKNOWN)
     assert run_audit(scenario, tmp_path, 4, *span)["length_ns"] == 81 * S
@@ -150,44 +161,46 @@ def test_a_step_near_an_end_of_the_span_adds_no_time(tmp_path):
 
 def test_the_days_before_an_upgrade_are_unwatched(tmp_path):
     histories.write(tmp_path, histories.NIC, histories.seconds(200, time_ns=T0 - 100 * S))
-    found = run_audit(Night().run(100), tmp_path, 5)
+    found = run_audit(UtcHistoryBuilder().run(100), tmp_path, 5)
     assert spans_s(found["unwatched"], "reason") == [(-100, 100, "before")]
 
 
 def test_a_stopped_daemons_state_directory_fails_but_its_export_passes(tmp_path):
-    state = Night(time.time_ns() - 700 * S).run(600).write(tmp_path / "state")
-    [stretch] = ask("audit", state, *LIMIT, status=5)["unwatched"]
+    state = UtcHistoryBuilder(time.time_ns() - 700 * S).run(600).write(tmp_path / "state")
+    [stretch] = history_report("audit", state, *LIMIT, status=5)["unwatched"]
     assert stretch["reason"] == "after" and stretch["length_ns"] > 90 * S
     cli("history", "export", "--history", state, "--output", tmp_path / "a.phch")
-    assert ask("audit", tmp_path / "a.phch", *LIMIT)["within_ns"] == 600 * S
+    assert history_report("audit", tmp_path / "a.phch", *LIMIT)["within_ns"] == 600 * S
 
 
 def test_an_end_in_the_future_is_cut_to_now(tmp_path):
-    state = Night(time.time_ns() - 100 * S).run(1000).write(tmp_path)
-    found = ask("audit", state, *LIMIT, "--until", "in 1h")
+    state = UtcHistoryBuilder(time.time_ns() - 100 * S).run(1000).write(tmp_path)
+    found = history_report("audit", state, *LIMIT, "--until", "in 1h")
     assert int(found["until_ns"]) < time.time_ns() and "cut to" in found["notes"][0]
 
 
 def test_periods_with_no_source_and_corrupt_records_are_unwatched(tmp_path):
     idle = SyncStatus("none", SyncState.UNKNOWN)
-    scenario = Night().add(S, idle, is_watched=False).add(S, idle, is_watched=False).run(100)
+    scenario = (
+        UtcHistoryBuilder().add(S, idle, is_watched=False).add(S, idle, is_watched=False).run(100)
+    )
     [path] = (scenario.write(tmp_path) / "utc").iterdir()
     data = bytearray(path.read_bytes())
     data[-100] ^= 1
     path.write_bytes(data)
-    found = ask("audit", tmp_path, *LIMIT, "--until", scenario.time_ns, status=5)
+    found = history_report("audit", tmp_path, *LIMIT, "--until", scenario.time_ns, status=5)
     assert spans_s(found["unwatched"], "reason") == [(0, 2, "no_source"), (82, 10, "hole")]
     assert len(found["damage"]) == 1
 
 
 def test_a_history_from_1_0_0_is_wholly_unwatched():
-    found = ask("audit", ROOT / "tests/data/history-v1.phch", *LIMIT, status=5)
+    found = history_report("audit", ROOT / "tests/data/history-v1.phch", *LIMIT, status=5)
     assert found["unwatched_ns"] == found["length_ns"] > 0 and "no UTC part" in found["notes"][0]
 
 
 def test_overlapping_histories_of_unnamed_hosts_are_refused(tmp_path):
-    Night().run(100).write(tmp_path / "a")
-    Night(boot_id="boot-b").run(1000).write(tmp_path / "b")
+    UtcHistoryBuilder().run(100).write(tmp_path / "a")
+    UtcHistoryBuilder(boot_id="boot-b").run(1000).write(tmp_path / "b")
     both = "--history", tmp_path / "a", "--history", tmp_path / "b"
     for span in ((), ("--since", T0 + 500 * S, "--until", T0 + 600 * S)):
         assert (
@@ -197,15 +210,15 @@ def test_overlapping_histories_of_unnamed_hosts_are_refused(tmp_path):
 
 @pytest.mark.parametrize("wrong_s", [-86_400, 3600])
 def test_a_host_that_starts_with_its_clock_wrong_is_one_host(tmp_path, wrong_s):
-    scenario = Night().run(100).reboot(60 + wrong_s).run(20, UNKNOWN)
+    scenario = UtcHistoryBuilder().run(100).reboot(60 + wrong_s).run(20, UNKNOWN)
     scenario.add(S, UNKNOWN, moved_ns=-wrong_s * S).run(100).write(tmp_path / "state")
     cli("history", "export", "--history", tmp_path / "state", "--output", tmp_path / "a.phch")
-    found = ask("audit", tmp_path / "a.phch", *LIMIT, status=4)
+    found = history_report("audit", tmp_path / "a.phch", *LIMIT, status=4)
     assert spans_s(found["unwatched"], "reason") == [(100, 60, "reboot")]
 
 
 def test_json_has_every_breach_and_needs_no_numpy(tmp_path):
-    scenario = Night()
+    scenario = UtcHistoryBuilder()
     for _ in range(300):
         scenario.run(10).run(10, bound_ns=MS)
     plain = "import sys; sys.modules['numpy'] = None; from phcsyncd.cli import main; main()"
@@ -246,7 +259,7 @@ _SCENARIO_STEPS = st.tuples(
 @example([(GOOD, 4, 98), ("hole", 1, 98)], 5, 2)
 def test_the_audit_agrees_with_a_second_by_second_count(steps, since_s, length_s):
     midnight_ns = 19_700 * 86_400 * S
-    scenario, truth = Night(midnight_ns - 20 * S), []
+    scenario, truth = UtcHistoryBuilder(midnight_ns - 20 * S), []
     for what, count, bound_ns in [(GOOD, 1, 1), *steps, (GOOD, 1, 1)]:
         if isinstance(what, SyncStatus):
             scenario.add(count * S, what, bound_ns)
@@ -289,5 +302,5 @@ def test_the_plot_shows_the_bound_to_utc_only_if_the_history_has_it(tmp_path):
         return [words for words in ("drift", "to UTC", "no bound", "not watched") if words in text]
 
     assert drawn(histories.write_nic(tmp_path / "both")) == ["drift"]
-    assert drawn(Night().run(100).write(tmp_path / "both")) == ["drift", "to UTC"]
+    assert drawn(UtcHistoryBuilder().run(100).write(tmp_path / "both")) == ["drift", "to UTC"]
     assert drawn(faulty_scenario().write(tmp_path / "utc")) == ["to UTC", "no bound", "not watched"]

@@ -17,7 +17,7 @@ import pytest
 from phcsyncd.convert.clocks import Axis
 from phcsyncd.convert.resolution import ValueStep, proven_step
 from tests.support.alignments import B_FIRST, saved
-from tests.support.converting import HISTORY, convert, here
+from tests.support.converting import HISTORY, convert, convert_in_process
 from tests.support.harness import COMMAND, cli, settled, simulated
 from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write, write_nic
 
@@ -143,7 +143,9 @@ def test_the_resolution_is_not_decided_from_a_small_first_batch(tmp_path, step, 
     first, *rest = arrivals(99)
     stamps = [first // 1000 * 1000, *(t // step * step for t in rest)]
     pl.DataFrame({"stamp": stamps}).write_parquet(tmp_path / "a.parquet", row_group_size=1)
-    here("--clock", "nic.phc", "--input", tmp_path / "a.parquet", "--output", tmp_path / "b.csv")
+    convert_in_process(
+        "--clock", "nic.phc", "--input", tmp_path / "a.parquet", "--output", tmp_path / "b.csv"
+    )
     assert set(pl.read_csv(tmp_path / "b.csv")["stamp_bound_ns"]) == {bound_ns}
 
 

@@ -21,13 +21,13 @@ from tests.support.captures import (
     UNCOPYABLE,
     Pcapng,
     blocks_of,
-    customised,
-    directed,
+    capture_with_custom_options,
+    capture_with_directions,
     pcap,
     tshark,
-    unremarked,
+    without_conversion_marks,
 )
-from tests.support.converting import HISTORY, convert, here
+from tests.support.converting import HISTORY, convert, convert_in_process
 from tests.support.harness import cli, need, run
 from tests.support.histories import FIRST, NIC, T0, S, seconds, time_of, write
 
@@ -164,7 +164,7 @@ def test_a_converted_pcap_is_marked_and_is_not_converted_again(tmp_path, order):
     for out in (tmp_path / "twice.pcap", tmp_path / "twice.pcapng"):
         files = "--input", tmp_path / "once.pcap", "--output", out
         with pytest.raises(phcsyncd.Error, match="already converted, to realtime"):
-            here("--clock", "nic.phc", "--all-hardware", *files)
+            convert_in_process("--clock", "nic.phc", "--all-hardware", *files)
         assert not out.exists()
 
 
@@ -179,7 +179,7 @@ def test_the_outputs_extension_makes_pcap_into_pcapng_or_compresses_it(tmp_path,
     times_ns = [WHOLE_SECOND_NS + 1000 * i for i in range(20_000)]
     source, out = tmp_path / "a.pcap.gz", tmp_path / f"b{suffix}"
     source.write_bytes(gzip.compress(pcap([(t + TAI) // 1000 for t in times_ns], order, 10**6), 1))
-    here("--clock", "nic.phc", "--all-hardware", "--input", source, "--output", out)
+    convert_in_process("--clock", "nic.phc", "--all-hardware", "--input", source, "--output", out)
     assert ("pcapng" in run("capinfos", "-t", out).stdout.split("File type")[1]) == ("ng" in suffix)
     fields = run("tshark", "-r", out, "-T", "fields", "-e", "frame.time_epoch", "-e", "frame.len")
     assert fields.stdout.splitlines() == [f"{t // S}.{t % S:09}\t61" for t in times_ns]
@@ -190,11 +190,18 @@ def test_the_outputs_extension_makes_pcap_into_pcapng_or_compresses_it(tmp_path,
 def test_only_what_is_marked_not_to_be_copied_is_dropped(order, kept):
     stamps = range(FIRST, FIRST + 4)
     times_ns = list(map(time_of, stamps))
-    data = bytearray(customised(order, stamps, kept + UNCOPYABLE, [0x40000BAD, 0xBAD, 0x40000BAD]))
+    data = bytearray(
+        capture_with_custom_options(
+            order, stamps, kept + UNCOPYABLE, [0x40000BAD, 0xBAD, 0x40000BAD]
+        )
+    )
     (header_bytes,) = struct.unpack_from(order + "I", data, 4)
     struct.pack_into(order + "q", data, 16, len(data) - header_bytes)
     got = convert(bytes(data) * 2400)  # sections, and more than is read at once
-    assert unremarked(got) == customised(order, times_ns, kept, [0xBAD]) * 2400
+    assert (
+        without_conversion_marks(got)
+        == capture_with_custom_options(order, times_ns, kept, [0xBAD]) * 2400
+    )
     assert tshark(got) == times_ns * 2400
 
 
@@ -212,7 +219,9 @@ def test_corrupt_options_cost_a_packet_neither_its_time_nor_its_other_options():
         data = Pcapng().interface((9, b"\x09")).packet(count, 0, [*options, (1, b"long")]).data
         return data.replace(b"\x04\x00long", b"\xff\x00long")
 
-    assert unremarked(convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text")))) == capture(T0)
+    assert without_conversion_marks(
+        convert(capture(FIRST, (UNCOPYABLE[0], b"PEN text")))
+    ) == capture(T0)
 
 
 def test_dates_are_not_taken_for_ticks():
@@ -246,15 +255,15 @@ def as_linux_stamps(directions, step_ns=1000):
 def test_sent_packets_keep_their_software_stamps(marker):
     directions = "srrsrs" * 2400  # more than is read at once
     times_ns, stamps = as_linux_stamps(directions)
-    got = convert(directed(directions, stamps, marker), clock="nic.phc")
-    assert unremarked(got) == directed(directions, times_ns, marker)
+    got = convert(capture_with_directions(directions, stamps, marker), clock="nic.phc")
+    assert without_conversion_marks(got) == capture_with_directions(directions, times_ns, marker)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("marker", DIRECTION_MARKERS)
 def test_tshark_agrees_on_which_packets_were_sent(marker):
     field, sent = ("frame.packet_flags_direction", 2) if "flags" in marker else ("sll.pkttype", 4)
-    got = convert(directed("sr", [NOW, NOW + TAI + 1], marker), clock="nic.phc")
+    got = convert(capture_with_directions("sr", [NOW, NOW + TAI + 1], marker), clock="nic.phc")
     assert [int(direction, 0) == sent for direction in tshark(got, field)] == [True, False]
     assert tshark(got) == [NOW, NOW + 1]
 
@@ -263,41 +272,53 @@ def test_tshark_agrees_on_which_packets_were_sent(marker):
 @pytest.mark.parametrize("step_ns", [1000, 20 * S])
 def test_sent_packets_keep_their_times_when_first_last_or_alone(directions, step_ns):
     times_ns, stamps = as_linux_stamps(directions, step_ns)
-    assert unremarked(convert(directed(directions, stamps), clock="nic.phc")) == directed(
-        directions, times_ns
-    )
+    assert without_conversion_marks(
+        convert(capture_with_directions(directions, stamps), clock="nic.phc")
+    ) == capture_with_directions(directions, times_ns)
 
 
 @pytest.mark.parametrize("directions", ["srr", "rsr", "s" * 20_000 + "r"], ids=len)
 def test_sent_packets_with_hardware_stamps_are_refused(directions):
     with pytest.raises(phcsyncd.Error, match=r"one clock stamped both.*--all-hardware"):
-        convert(directed(directions, as_linux_stamps("r" * len(directions))[1]), clock="nic.phc")
+        convert(
+            capture_with_directions(directions, as_linux_stamps("r" * len(directions))[1]),
+            clock="nic.phc",
+        )
 
 
 def test_sent_packets_get_a_warning_and_all_hardware_converts_them():
     times_ns, stamps = as_linux_stamps("srr")
-    data, clock = directed("srr", stamps), ["--clock", "nic.phc"]
+    data, clock = capture_with_directions("srr", stamps), ["--clock", "nic.phc"]
     assert b"sent packets keep their times" in run_convert(data, *clock).stderr
     assert b"can't be given as tai" in run_convert(data, *clock, "--to", "tai", status=1).stderr
-    done = run_convert(directed("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware")
-    assert unremarked(done.stdout) == directed("srr", times_ns) and b"sent" not in done.stderr
+    done = run_convert(
+        capture_with_directions("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware"
+    )
+    assert (
+        without_conversion_marks(done.stdout) == capture_with_directions("srr", times_ns)
+        and b"sent" not in done.stderr
+    )
 
 
 def test_among_ticks_a_sent_packet_is_kept_if_its_stamp_is_a_date():
-    got = convert(directed("srsr", [T0 - 5, FIRST, FIRST + 1, FIRST + 2]))
-    assert unremarked(got) == directed("srsr", [T0 - 5, T0, T0 + 4, T0 + 8])
+    got = convert(capture_with_directions("srsr", [T0 - 5, FIRST, FIRST + 1, FIRST + 2]))
+    assert without_conversion_marks(got) == capture_with_directions(
+        "srsr", [T0 - 5, T0, T0 + 4, T0 + 8]
+    )
 
 
 def test_a_pause_as_long_as_the_tai_offset_is_not_taken_for_mixed_stamps():
     times_ns, stamps = as_linux_stamps("rr", TAI)
-    assert unremarked(convert(directed("rr", stamps), clock="nic.phc")) == directed("rr", times_ns)
+    assert without_conversion_marks(
+        convert(capture_with_directions("rr", stamps), clock="nic.phc")
+    ) == capture_with_directions("rr", times_ns)
 
 
 @pytest.mark.parametrize("marker", DIRECTION_MARKERS[2:])
 @pytest.mark.parametrize("device_type", [ETHERNET_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE])
 @pytest.mark.parametrize("all_hardware", [False, True])
 def test_a_capture_from_the_any_device_is_refused(marker, device_type, all_hardware):
-    data = directed("rr", [NOW, NOW + 1], marker, device_type)
+    data = capture_with_directions("rr", [NOW, NOW + 1], marker, device_type)
     with pytest.raises(phcsyncd.Error, match=r"packet 1: .*`any` device"):
         convert(data, clock="nic.phc", all_hardware=all_hardware)
 

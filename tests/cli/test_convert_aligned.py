@@ -9,8 +9,8 @@ import pytest
 from tests.support.alignments import (
     B_AHEAD_NS,
     B_FIRST,
-    ISLAND,
     PHC_FIRST,
+    UNALIGNED_REASON,
     W_FIRST,
     W_WRAP,
     counters,
@@ -57,7 +57,7 @@ def test_stamps_convert_through_an_alignment_and_a_history_changes_nothing(path)
     assert (second["status"], second["time_ns"], third["cause"]) == ("unaligned", None, "zero")
     assert "5 is unaligned: the alignment does not cover it" in done.stderr
     assert cli(*given, "--history", HISTORY, status=3).stdout == done.stdout
-    assert ISLAND in cli("convert", "--align", path, "--clock", "c", 5, status=3).stderr
+    assert UNALIGNED_REASON in cli("convert", "--align", path, "--clock", "c", 5, status=3).stderr
 
 
 def test_a_packed_stamp_uses_the_phc_of_an_aliased_clock(path):
@@ -78,7 +78,7 @@ def test_each_row_and_column_can_name_its_own_clock(path):
     assert [row["stamp_time_ns"] for row in rows] == [str(T0 + AT_NS)] * 2 + [""] * 3
     assert {row["mine_time_ns"] for row in rows} == {str(T0 + AT_NS)}
     assert "unaligned, first at line 4, on b/nic: the alignment does not cover it" in message
-    assert f"unaligned, first at line 5, on c/tsc: {ISLAND}" in message
+    assert f"unaligned, first at line 5, on c/tsc: {UNALIGNED_REASON}" in message
 
 
 def test_a_log_is_followed_through_its_wraps_into_the_alignment(path):

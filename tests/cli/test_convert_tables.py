@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.support.converting import AXIS, CONVERT, convert, filled
+from tests.support.converting import AXIS, CONVERT, convert, expand_placeholders
 from tests.support.harness import COMMAND, cli, settled, simulated
 from tests.support.histories import FIRST, time_of
 
@@ -47,7 +47,9 @@ from tests.support.histories import FIRST, time_of
 )
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_only_the_new_cells_change(text, expected, delimiter):
-    text, expected = (filled(t).replace(",", delimiter).encode() for t in (text, expected))
+    text, expected = (
+        expand_placeholders(t).replace(",", delimiter).encode() for t in (text, expected)
+    )
     assert convert(text, "ts") == expected
 
 
@@ -69,30 +71,30 @@ WIDE = [f"utf-{bits}-{order}" for bits in (16, 32) for order in ("le", "be")]
     ids=["csv", "jsonl"],
 )
 def test_a_file_keeps_its_encoding_and_its_names_are_found(bom, encoding, text, expected):
-    expected = filled(expected).replace(",100,settled,", ";100;settled;")
-    got = convert((bom + filled(text)).encode(encoding), "€ ä")
+    expected = expand_placeholders(expected).replace(",100,settled,", ";100;settled;")
+    got = convert((bom + expand_placeholders(text)).encode(encoding), "€ ä")
     assert got.startswith((bom + expected).encode(encoding))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_a_no_break_space_is_stripped_but_a_letter_that_ends_in_its_byte_is_not(encoding):
     """In UTF-8, both à and the no-break space end in the byte 0xA0."""
-    got = convert(filled("voilà\xa0\n\xa0@\n").encode(encoding)).decode(encoding)
-    assert got == filled("voilà\xa0,NEW\n\xa0@,OK\n").replace("ts_", "voilà_")
+    got = convert(expand_placeholders("voilà\xa0\n\xa0@\n").encode(encoding)).decode(encoding)
+    assert got == expand_placeholders("voilà\xa0,NEW\n\xa0@,OK\n").replace("ts_", "voilà_")
 
 
 def test_undecodable_bytes_are_kept_and_affect_no_other_row():
-    rows = filled("x,@\n").encode() * 30_000  # more than is read at once
+    rows = expand_placeholders("x,@\n").encode() * 30_000  # more than is read at once
     tail = b"\xe9\x81,%d\xa0\n\xff\xfe\xe9,%d\n\xc3" % (FIRST, FIRST)
     got = convert("é,größe\n".encode() + b"\xe9" + rows + tail, "GRÖSSE")
-    ok = filled("OK").encode()
+    ok = expand_placeholders("OK").encode()
     assert got.count(ok) == 30_002
     assert got.endswith(b"\xa0,%s\n\xff\xfe\xe9,%d,%s\n\xc3,,,,blank," % (ok, FIRST, ok))
 
 
 def test_utf_16_with_a_lone_surrogate_or_an_odd_byte_converts():
     def saved(text):
-        return filled(f"\ufeffa,{text}\n").encode("utf-16-le", "surrogatepass")
+        return expand_placeholders(f"\ufeffa,{text}\n").encode("utf-16-le", "surrogatepass")
 
     assert convert(saved("ts\n\ud800,@") + b"\n", "ts") == saved("ts,NEW\n\ud800,@,OK")
     assert convert(b"\xff\xfe").decode("utf-16").startswith("stamp,")
@@ -101,23 +103,26 @@ def test_utf_16_with_a_lone_surrogate_or_an_odd_byte_converts():
 
 
 def test_lists_raw_stamps_and_numbered_columns_convert():
-    expected = filled("stamp,NEW\n@,OK\n@,OK\n").replace("ts_", "stamp_").encode()
-    assert convert(filled("@\n@\n").encode()) == expected
+    expected = expand_placeholders("stamp,NEW\n@,OK\n@,OK\n").replace("ts_", "stamp_").encode()
+    assert convert(expand_placeholders("@\n@\n").encode()) == expected
     assert convert(struct.pack("<2Q", FIRST, FIRST), name="a.u64") == expected
-    assert convert(filled("x,@\n").encode(), "2") == filled("x,@,OK\n").encode()
+    assert (
+        convert(expand_placeholders("x,@\n").encode(), "2")
+        == expand_placeholders("x,@,OK\n").encode()
+    )
 
 
 def test_an_extra_comma_in_a_one_column_table_makes_the_row_invalid():
-    got = convert(filled("ts\n@\n@,5\n").encode(), "ts")
-    assert got == filled("ts,NEW\n@,OK\n@,,,invalid,5\n").encode()
+    got = convert(expand_placeholders("ts\n@\n@,5\n").encode(), "ts")
+    assert got == expand_placeholders("ts,NEW\n@,OK\n@,,,invalid,5\n").encode()
 
 
 def test_json_lines_keep_their_text_and_get_a_status_for_each_key():
-    text = filled(
+    text = expand_placeholders(
         '{"ts": @, "x": 1.10}\n\n{"cqe":{"ts":"@"},"ts":null}\nnonsense\n{"ts":1.7e18}\r\n{}'
     )
     lines = convert(text.encode(), "ts", "cqe.ts").decode().split("\n")
-    assert lines[0].startswith(filled('{"ts": @, "x": 1.10,')) and lines[1::2][:2] == [
+    assert lines[0].startswith(expand_placeholders('{"ts": @, "x": 1.10,')) and lines[1::2][:2] == [
         "",
         "nonsense",
     ]
@@ -182,17 +187,20 @@ def test_any_bytes_give_output_or_a_clear_error(data, columns):
 
 @given(st.lists(PIECES | st.binary(max_size=3), max_size=25).map(b"".join))
 def test_later_garbage_never_costs_an_earlier_row_its_time(data):
-    head, converted = filled("a,ts\n1,@\n").encode(), filled("a,ts,NEW\n1,@,OK\n").encode()
+    head, converted = (
+        expand_placeholders("a,ts\n1,@\n").encode(),
+        expand_placeholders("a,ts,NEW\n1,@,OK\n").encode(),
+    )
     assert convert(head + data.replace(b"\0", b""), "ts").startswith(converted)
 
 
 def test_convert_counts_stamps_by_status_and_explains_bad_cells(tmp_path):
-    (tmp_path / "in.csv").write_text(filled("post,cqe\n@,@\n1.7E+18,\n"))
+    (tmp_path / "in.csv").write_text(expand_placeholders("post,cqe\n@,@\n1.7E+18,\n"))
     files = ["--input", tmp_path / "in.csv", "--output", tmp_path / "out.csv"]
     done = cli(*CONVERT, *files, "--column", "post", "--column", "cqe", status=3)
     assert "line 3: '1.7E+18' is not a stamp" in done.stderr and "rounded" in done.stderr
     assert done.stderr.endswith("4 stamps: 2 settled, 1 blank, 1 invalid\n") and done.stdout == ""
-    assert (tmp_path / "out.csv").read_text().splitlines()[1] == filled("@,@,OK,OK")
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == expand_placeholders("@,@,OK,OK")
     assert "post, cqe" in cli(*CONVERT, *files, "--column", "poll", status=1).stderr
     assert (
         "already has"
@@ -219,20 +227,20 @@ def test_raw_stamps_get_a_byte_order_hint_and_packed_stamps_are_validated():
         status=3,
     ).stdout
     assert rows.splitlines()[1:] == [
-        filled("0x6553f125075bcd15,OK"),
+        expand_placeholders("0x6553f125075bcd15,OK"),
         "0x6553f125ffffffff,,,invalid,",
     ]
 
 
 def test_convert_never_overwrites_its_input(tmp_path):
     source = tmp_path / "in.csv"
-    source.write_text(filled("@\n"))
+    source.write_text(expand_placeholders("@\n"))
     os.link(source, tmp_path / "alias")
     assert (
         "overwrite"
         in cli(*CONVERT, "--input", source, "--output", tmp_path / "alias", status=1).stderr
     )
-    assert source.read_text() == filled("@\n")
+    assert source.read_text() == expand_placeholders("@\n")
 
 
 def test_a_terminal_gets_a_progress_bar_and_the_live_daemon_serves_files(daemon, tmp_path):

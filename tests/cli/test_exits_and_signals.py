@@ -10,11 +10,11 @@ import click
 import pytest
 
 from phcsyncd.cli import _group, refuse_repeats
-from tests.support.converting import CONVERT, HISTORY, filled
+from tests.support.converting import CONVERT, HISTORY, expand_placeholders
 from tests.support.harness import COMMAND, ROOT, cli, compile_c
 from tests.support.histories import FIRST
 
-ROWS = filled("@\n") * 50_000  # more than a pipe holds
+ROWS = expand_placeholders("@\n") * 50_000  # more than a pipe holds
 PIPED = [*CONVERT, "--input", "-"]
 
 
@@ -66,7 +66,9 @@ def break_pipe(fd):
     ],
 )
 def test_a_broken_stream_fails_with_one_line_at_most(arguments, break_stream, fd, message):
-    done = cli(*arguments, input=filled("@\n"), preexec_fn=partial(break_stream, fd), status=1)
+    done = cli(
+        *arguments, input=expand_placeholders("@\n"), preexec_fn=partial(break_stream, fd), status=1
+    )
     assert done.stderr == (message and f"phcsyncd: {message}\n")
 
 
@@ -80,10 +82,10 @@ def test_record_fails_with_the_cause_if_the_trace_cannot_be_written(daemon):
 
 @pytest.mark.parametrize("break_stream", [os.close, redirect_to_full_disk, break_pipe])
 def test_streams_that_the_work_does_not_need_may_be_broken(break_stream, tmp_path):
-    (tmp_path / "in").write_text(filled("@\nx\n"))
+    (tmp_path / "in").write_text(expand_placeholders("@\nx\n"))
     files = ["--input", tmp_path / "in", "--output", tmp_path / "out"]
     cli(*CONVERT, *files, preexec_fn=lambda: [break_stream(fd) for fd in (2, 1, 0)], status=3)
-    assert (tmp_path / "out").read_text().endswith(filled("axis\n@,OK\nx,,,invalid\n"))
+    assert (tmp_path / "out").read_text().endswith(expand_placeholders("axis\n@,OK\nx,,,invalid\n"))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,15 @@ from phcsyncd.reports.detectors import EventKind
 from phcsyncd.reports.selection import Selection
 from tests.cli.test_history_events import NIC, keep, listed, stepped
 from tests.support import histories
-from tests.support.utc_scenarios import HOLDOVER, MS, OTHER, T0, Night, S, ask
+from tests.support.utc_scenarios import (
+    HOLDOVER,
+    MS,
+    OTHER,
+    T0,
+    S,
+    UtcHistoryBuilder,
+    history_report,
+)
 from tests.support.world import PHC, World
 
 #: The kinds that `info` and the plot show under another label.
@@ -73,12 +81,12 @@ def reboot(folder):
 
 def state(folder):
     histories.write(folder, histories.NIC, histories.seconds(40, time_ns=T0))
-    Night().run(20).run(20, HOLDOVER).write(folder)
+    UtcHistoryBuilder().run(20).run(20, HOLDOVER).write(folder)
 
 
 def reference(folder):
     histories.write(folder, histories.NIC, histories.seconds(40, time_ns=T0))
-    Night().run(20).run(20, OTHER).write(folder)
+    UtcHistoryBuilder().run(20).run(20, OTHER).write(folder)
 
 
 #: For each kind of event, a function that writes a history with such an event.
@@ -98,7 +106,7 @@ def counts_for(clock, events):
 @each_kind
 def test_info_counts_the_listed_events(tmp_path, kind):
     SCENARIOS[kind](tmp_path)
-    events, clocks = listed(tmp_path), ask("info", tmp_path)["clocks"]
+    events, clocks = listed(tmp_path), history_report("info", tmp_path)["clocks"]
     assert clocks and kind in [event["kind"] for event in events]
     for clock in clocks:
         assert clock["events"] == counts_for(clock["clock"], events)
@@ -136,4 +144,4 @@ def test_info_does_not_take_two_machines_for_a_reboot(tmp_path):
     other = histories.NIC._replace(clock="other", identity="other", boot_id="boot-b")
     for description in (histories.NIC, other):
         histories.write(tmp_path / description.clock, description, histories.seconds(10))
-    assert [clock["events"] for clock in ask("info", tmp_path)["clocks"]] == [{}, {}]
+    assert [clock["events"] for clock in history_report("info", tmp_path)["clocks"]] == [{}, {}]

@@ -10,7 +10,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd.history.catalogue import History, bare_paths
-from tests.support.captures import pcap, unremarked
+from tests.support.captures import pcap, without_conversion_marks
 from tests.support.harness import COMMAND, ROOT, SIM, cli, run, simulated, wait_for
 from tests.support.histories import FIRST, NIC, PHC, T0, S, as_day_file, export_of, seconds, write
 from tests.support.time_daemons import StandInChronyd, utc_config
@@ -119,7 +119,9 @@ def test_tables_and_captures_accept_host_slash_clock(fleet, tmp_path):
 
     (tmp_path / "in.pcap").write_bytes(pcap([T0 + 37 * S]))
     flags = "--clock", "b/nic.phc", "--all-hardware", "--input", tmp_path / "in.pcap"
-    assert unremarked(cli("convert", *where, *flags, text=False).stdout) == pcap([T0 + 7])
+    assert without_conversion_marks(cli("convert", *where, *flags, text=False).stdout) == pcap(
+        [T0 + 7]
+    )
 
 
 def test_stamp_and_time_arguments_accept_host_slash_clock(fleet, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd.cli.convert import command
-from tests.support.captures import TAI, Pcapng, pcap, tshark, unremarked
+from tests.support.captures import TAI, Pcapng, pcap, tshark, without_conversion_marks
 from tests.support.harness import cli, need, needs_root, run, settled, wait_for
 from tests.support.histories import PHC, T0, S, export_of, seconds, write
 
@@ -64,7 +64,7 @@ def convert(tmp_path):
         with pytest.raises(SystemExit) as end:
             command.main([*map(str, words), *options], standalone_mode=False)
         assert end.value.code == 0
-        return unremarked(out.read_bytes())
+        return without_conversion_marks(out.read_bytes())
 
     return in_process
 

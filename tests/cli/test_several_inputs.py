@@ -10,7 +10,13 @@ import polars as pl
 import pytest
 
 import phcsyncd
-from tests.support.converting import CONVERT, HISTORY, convert, filled, here
+from tests.support.converting import (
+    CONVERT,
+    HISTORY,
+    convert,
+    convert_in_process,
+    expand_placeholders,
+)
 from tests.support.harness import COMMAND, cli
 from tests.support.histories import FIRST, NIC, T0, S, export_of, seconds, time_of, write
 
@@ -22,7 +28,7 @@ def saved(folder, texts):
     """Save each text under its name, compressed if that ends in .gz, and return the paths."""
     for name, text in texts.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        data = filled(text).encode()
+        data = expand_placeholders(text).encode()
         (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     return [folder / name for name in texts]
 
@@ -35,9 +41,11 @@ def test_tables_of_one_shape_are_concatenated(tmp_path):
     }
     paths = saved(tmp_path, texts)
     done = cli(*CONVERT, "--column", "ts", "--input", *paths, text=False)
-    assert done.stdout.decode() == filled("run 1\nid,ts,NEW\n1,@,OK\n2,@,OK\r\n")
+    assert done.stdout.decode() == expand_placeholders("run 1\nid,ts,NEW\n1,@,OK\n2,@,OK\r\n")
     inputs = [part for path in paths for part in ("--input", path)]
-    here("--clock", "nic", "--column", "ts", *inputs, "--output", tmp_path / "all.parquet")
+    convert_in_process(
+        "--clock", "nic", "--column", "ts", *inputs, "--output", tmp_path / "all.parquet"
+    )
     assert pl.read_parquet(tmp_path / "all.parquet")["id", "ts_time_ns"].rows() == [
         (1, T0),
         (2, T0),
@@ -48,7 +56,7 @@ def test_tables_of_one_shape_are_concatenated(tmp_path):
 def test_tables_of_different_shapes_are_refused_for_one_output(tmp_path, other):
     paths = saved(tmp_path, {"a": "id,stamp\n1,@\n", "b": other})
     with pytest.raises(phcsyncd.Error, match=r"/b .*but .*/a .*give a folder"):
-        here("--clock", "nic", "--input", *paths, "--output", tmp_path / "c.csv")
+        convert_in_process("--clock", "nic", "--input", *paths, "--output", tmp_path / "c.csv")
     assert not (tmp_path / "c.csv").exists()
 
 
@@ -136,7 +144,14 @@ def test_a_slow_pipe_gets_each_row_before_it_sends_the_next(opening, row, answer
 def run_convert(text, *options, status=0):
     """Convert a table from standard input, and return the output's lines and standard error."""
     done = cli(
-        "convert", "--history", HISTORY, "--input", "-", *options, input=filled(text), status=status
+        "convert",
+        "--history",
+        HISTORY,
+        "--input",
+        "-",
+        *options,
+        input=expand_placeholders(text),
+        status=status,
     )
     return done.stdout.splitlines(), done.stderr
 
@@ -151,7 +166,7 @@ def run_convert(text, *options, status=0):
 )
 def test_each_column_can_have_its_own_clock(options):
     lines, _ = run_convert(f"stamp,wire\n@,{DOTTED}\n", *options)
-    assert lines[1] == filled(f"@,{DOTTED},OK,OK") and lines[0].endswith("wire_axis")
+    assert lines[1] == expand_placeholders(f"@,{DOTTED},OK,OK") and lines[0].endswith("wire_axis")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +204,7 @@ def test_a_clock_column_with_too_many_different_names_is_refused():
 def test_only_blank_cells_are_allowed_by_allow_blank():
     assert "--allow-blank" in run_convert("a,stamp\n1,\n", "--clock", "nic", status=3)[1]
     lines, _ = run_convert("a,stamp\n1,\n2,@\n", "--clock", "nic", "--allow-blank")
-    assert lines[1:] == ["1,,,,blank,", filled("2,@,OK")]
+    assert lines[1:] == ["1,,,,blank,", expand_placeholders("2,@,OK")]
     run_convert("a,stamp\n1,\n2,0\n", "--clock", "nic", "--allow-blank", status=3)
 
 

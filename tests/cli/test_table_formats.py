@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import phcsyncd
-from tests.support.converting import AXIS, CONVERT, convert, filled, here
+from tests.support.converting import AXIS, CONVERT, convert, convert_in_process, expand_placeholders
 from tests.support.harness import COMMAND, cli, need, run
 from tests.support.histories import FIRST, T0, S, time_of
 
@@ -59,7 +59,9 @@ def converted(source, target):
     """Convert `source` to `target` in this process, and return `target`."""
     is_records = ".rec" in source.suffixes
     options = ["--layout", LAYOUT] if is_records else ["--allow-blank"]
-    here("--clock", "nic", "--input", source, "--output", target, *options, status=3 * is_records)
+    convert_in_process(
+        "--clock", "nic", "--input", source, "--output", target, *options, status=3 * is_records
+    )
     return target
 
 
@@ -145,9 +147,9 @@ def test_text_gets_the_types_that_all_its_rows_fit(tmp_path):
 
 def test_nested_and_late_json_keys_become_columns():
     text = '{"cqe":{"ts":@}}\nnonsense\n{"cqe":{"ts":"@"},"x":[1.10,{"a":null}],"ok":true}\n'
-    got = convert(filled(text).encode(), "cqe.ts", writer=".csv").decode()
-    header = "cqe.ts,x,ok," + filled("NEW").replace("ts_", "cqe.ts_")
-    assert got == filled(f'{header}\n@,,,OK\n@,"[1.10,{{""a"":null}}]",true,OK\n')
+    got = convert(expand_placeholders(text).encode(), "cqe.ts", writer=".csv").decode()
+    header = "cqe.ts,x,ok," + expand_placeholders("NEW").replace("ts_", "cqe.ts_")
+    assert got == expand_placeholders(f'{header}\n@,,,OK\n@,"[1.10,{{""a"":null}}]",true,OK\n')
 
 
 def test_other_arrow_types_are_kept_or_written_as_text(tmp_path):
@@ -161,7 +163,9 @@ def test_other_arrow_types_are_kept_or_written_as_text(tmp_path):
     }).replace_schema_metadata({"mine": "kept"})  # fmt: skip
     pq.write_table(table, source := tmp_path / "a.parquet", row_group_size=1)
     for suffix in ("pq", "jsonl", "feather"):
-        here("--clock", "nic", "--input", source, "--output", tmp_path / f"b.{suffix}", status=3)
+        convert_in_process(
+            "--clock", "nic", "--input", source, "--output", tmp_path / f"b.{suffix}", status=3
+        )
     same = pq.read_table(tmp_path / "b.pq")
     assert same.schema.types[:6] == pq.read_schema(source).types
     assert same.schema.metadata[b"mine"] == b"kept"
@@ -190,17 +194,21 @@ def test_tables_of_one_shape_from_different_tools_are_concatenated(tmp_path):
         expected = [word for name in order for word in (words[:3] if name == "a" else words)]
         for suffix, read in READ.items():
             out, inputs = tmp_path / f"out{suffix}", [tmp_path / name for name in order]
-            here("--clock", "nic", "--input", *inputs, "--output", out)
+            convert_in_process("--clock", "nic", "--input", *inputs, "--output", out)
             assert read(out)["q", "stamp_time_ns"].rows() == [(word, T0) for word in expected]
     many.cast({"stamp": pl.UInt64}).write_parquet(tmp_path / "d")
     with pytest.raises(phcsyncd.Error, match=r"'stamp' as uint64, but .* 'stamp' as int64"):
-        here("--clock", "nic", "--input", tmp_path / "a", tmp_path / "d", "--output", out)
+        convert_in_process(
+            "--clock", "nic", "--input", tmp_path / "a", tmp_path / "d", "--output", out
+        )
 
 
 @pytest.mark.parametrize("columns", [[0, 1], pd.MultiIndex.from_tuples(["ab", "cd"]), ["x", "y"]])
 def test_pandas_reads_back_what_it_wrote_with_any_columns_and_index(tmp_path, columns):
     pd.DataFrame([[5, FIRST]], ["row"], columns).to_parquet(source := tmp_path / "a.parquet")
-    here("--clock", "nic", "--input", source, "--column", 2, "--output", tmp_path / "b.parquet")
+    convert_in_process(
+        "--clock", "nic", "--input", source, "--column", 2, "--output", tmp_path / "b.parquet"
+    )
     assert list(pd.read_parquet(tmp_path / "b.parquet").loc["row"]) == [
         5,
         FIRST,
@@ -261,7 +269,7 @@ def test_a_file_that_is_cut_short_gets_a_message_and_leaves_no_output(tmp_path, 
     data = converted(tmp_path / "a.csv", tmp_path / f"b{kind}").read_bytes()
     (tmp_path / "c").write_bytes(data[: len(data) * 2 // 3])
     with pytest.raises(phcsyncd.Error, match="cut short"):
-        here(
+        convert_in_process(
             "--clock",
             "nic",
             "--input",
@@ -319,7 +327,7 @@ def test_a_layout_means_what_it_means_to_numpy(types, rng):
     records["stamp"] = FIRST
     got = convert(records.tobytes(), layout=", ".join(map(":".join, kinds))).decode()
     assert got.splitlines()[1:] == [
-        filled(",".join(map(str, [*row, "OK"]))) for row in records.tolist()
+        expand_placeholders(",".join(map(str, [*row, "OK"]))) for row in records.tolist()
     ]
 
 

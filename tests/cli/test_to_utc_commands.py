@@ -13,7 +13,7 @@ import pytest
 import phcsyncd
 from phcsyncd import NO_BOUND, Status
 from tests.conftest import open_folder
-from tests.support.captures import directed, pcap
+from tests.support.captures import capture_with_directions, pcap
 from tests.support.converting import CONVERT
 from tests.support.harness import COMMAND, SIM, Daemon, cli, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, S, seconds, time_of, write, write_nic
@@ -167,7 +167,7 @@ def test_a_capture_names_its_timescale_and_sent_packets_are_refused(history, tmp
     data = (tmp_path / "out.pcapng").read_bytes()
     assert b"from the clock nic to utc; worst bound 5100 ns" in data
     assert b"no time (unsynchronised)" in data
-    (tmp_path / "in.pcap").write_bytes(directed("rs", [T0 + 38 * S, T0 + S + 1000]))
+    (tmp_path / "in.pcap").write_bytes(capture_with_directions("rs", [T0 + 38 * S, T0 + S + 1000]))
     assert "can't be given as utc" in convert(history, *files, clock="nic.phc", status=1).stderr
 
 

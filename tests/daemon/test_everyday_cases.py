@@ -12,7 +12,7 @@ from tests.conftest import open_folder
 from tests.support.captures import pcap
 from tests.support.harness import Daemon, simulated, wait_for
 from tests.support.histories import S, seconds, write
-from tests.support.logs import Done, as_text
+from tests.support.logs import ConvertResult, as_text
 
 #: This counter wraps in 8.6 s, so its holdover limit is 3.4 s.
 NARROW = '[[clock]]\nname = "sim"\nsource = "simulated"\nkhz = 1000000\nbits = 33\n'
@@ -97,7 +97,7 @@ def test_an_older_stamp_is_refused_with_the_option_for_each_boot(rebooted):
     daemon, truth = rebooted[0], rebooted[1]["wide"]
     row, stderr = on_the_command_line(daemon, "wide", truth, status=3)
     earlier, this = (
-        on_the_command_line(daemon, "wide", truth, *o)[0] for o in Done([], stderr).choices
+        on_the_command_line(daemon, "wide", truth, *o)[0] for o in ConvertResult([], stderr).choices
     )
     assert row["status"] == "ambiguous" and len(row["choices"]) == 2
     assert holds(truth, this["time_ns"], this["bound_ns"]) and earlier["epoch"] == 1

@@ -20,7 +20,7 @@ from phcsyncd.model.events import Event
 from phcsyncd.system import StepAlarm
 from tests.support import histories
 from tests.support.harness import COMMAND, ROOT, SIM, cli, compile_c, settled, simulated, wait_for
-from tests.support.utc_scenarios import ask
+from tests.support.utc_scenarios import history_report
 from tests.support.world import PHC, T0, S, World
 
 TFD_IOC_SET_TICKS = 0x40085400
@@ -166,7 +166,9 @@ def test_history_events_gives_the_sum_of_the_steps_in_a_hole(tmp_path):
         world.wait(S // 16)
         world.burst(has_hidden_step=True)
         world.run(4)
-    found = ask("events", histories.write(tmp_path, histories.PHC, world.segments))["events"]
+    found = history_report("events", histories.write(tmp_path, histories.PHC, world.segments))[
+        "events"
+    ]
     assert [event["kind"] for event in found] == ["step", "step"]
     assert [event["size_ns"] for event in found] == pytest.approx([3 * S, -2 * S], abs=1000)
 

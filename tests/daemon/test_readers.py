@@ -36,7 +36,9 @@ def clock(daemon):
 
 @pytest.mark.alone
 def test_real_cpu_counter_stamps_convert_within_their_bounds(daemon, tmp_path, check_every_route):
-    lines = run(compile_c(tmp_path / "witness", ROOT / "tests/c/witness.c")).stdout.splitlines()
+    lines = run(
+        compile_c(tmp_path / "clock_pairs", ROOT / "tests/c/clock_pairs.c")
+    ).stdout.splitlines()
     truths = [Truth(*map(int, line.split())) for line in lines]
     bound_ns = statistics.median(check_every_route(daemon, "cpu", truths))
     print(f"median bound {bound_ns} ns")

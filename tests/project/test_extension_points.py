@@ -7,7 +7,7 @@ import pytest
 
 from phcsyncd.sources.registry import identity_of, plan_of
 from tests.support.converting import HISTORY
-from tests.support.copies import Copy
+from tests.support.copies import PackageCopy
 from tests.support.harness import COMMAND, bracket, raw_ns, run, settled
 from tests.support.histories import FIRST, T0
 
@@ -80,7 +80,7 @@ def add(tmp_path):
     """
 
     def add(package, text, last, name):
-        copy = Copy(tmp_path / "copy")
+        copy = PackageCopy(tmp_path / "copy")
         (copy.folder / f"phcsyncd/{package}/new.py").write_text(text)
         line = f'__import__("phcsyncd.{package}.new", fromlist="*").{name},'
         copy.replace(f"{package}/registry.py", f"    {last},\n", f"    {last},\n    {line}\n")

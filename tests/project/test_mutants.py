@@ -5,7 +5,7 @@ No mistake is described by the name of a local variable, so renaming one changes
 
 import pytest
 
-from tests.support.copies import Copy
+from tests.support.copies import PackageCopy
 from tests.support.harness import ROOT
 from tests.support.mutation import terms_of, without_term
 
@@ -87,7 +87,7 @@ def check_that_an_assertion_fails(copy):
 
 @pytest.fixture
 def copy(tmp_path):
-    return Copy(tmp_path)
+    return PackageCopy(tmp_path)
 
 
 def test_a_copy_passes_until_it_is_altered(copy):

@@ -82,15 +82,15 @@ def test_no_step_or_slew_puts_a_checked_answer_outside_its_bound(name):
 
 NOISY_BUS = {
     "bus": "drifting,power,tails",
-    "upsets": "preempted,misses,step,slew,jump,stall,migration",
+    "disturbances": "preempted,misses,step,slew,jump,stall,migration",
 }
-COUNTER_JUMPS = {"upsets": "migration,stall,jump,slew,stuck,pause"}
-JUMPS_AND_FAULTS = {"upsets": COUNTER_JUMPS["upsets"] + ",reset,step,misses,bad_burst"}
+COUNTER_JUMPS = {"disturbances": "migration,stall,jump,slew,stuck,pause"}
+JUMPS_AND_FAULTS = {"disturbances": COUNTER_JUMPS["disturbances"] + ",reset,step,misses,bad_burst"}
 #: Hosts that are hard cases for the model: each one's seed, and the fields to override.
 HARD_HOSTS = {
     "a read that moves in its bracket": (90, {}),
     "a slew between slow bursts": (704, {"bus": ""}),
-    "a free-running counter's small jump": (276, {"upsets": "jump", "steering": "none"}),
+    "a free-running counter's small jump": (276, {"disturbances": "jump", "steering": "none"}),
     "a change of rate in a gap": (77, {}),
     "a pending burst that is accepted": (444, {}),
     "wide brackets on a PHC": (387, {}),
@@ -114,7 +114,10 @@ HARD_HOSTS = {
     "a small jump between readings and their sample": (73677, {}),
     "a repeated value from before the counter stood still": (84153, {}),
     "a noisy line that must reach back to a jump": (84464, {}),
-    "a bad burst beside a lone one": (3036, {"upsets": "migration,stall,jump,reset,bad_burst"}),
+    "a bad burst beside a lone one": (
+        3036,
+        {"disturbances": "migration,stall,jump,reset,bad_burst"},
+    ),
 }
 
 

@@ -9,12 +9,12 @@ import phcsyncd
 from phcsyncd import Status
 from tests.support.fleets.generator import SECOND, Settings, simulate
 from tests.support.fleets.judging import judge, table_of
-from tests.support.fleets.recording import Life, Nic, record, stamped
+from tests.support.fleets.recording import Nic, NicEpoch, record, stamped
 from tests.support.harness import cli
 from tests.support.histories import thin_history
 
 RUN_S = 60
-WHOLE_RUN = [Life(0, RUN_S + 0.5)]
+WHOLE_RUN = [NicEpoch(0, RUN_S + 0.5)]
 #: The largest error that is accepted. The simulated paths are symmetric, since no method can
 #: detect asymmetry, so all the error comes from the method itself.
 CLOSE_NS = 50
@@ -93,7 +93,7 @@ def test_thinned_histories_are_aligned(tmp_path):
 
 
 WIDTHS = {
-    "wide": ({"bits": 64}, {"khz": 10**6, "bits": 64, "lives": [Life(0, 60.5, 2**62)]}),
+    "wide": ({"bits": 64}, {"khz": 10**6, "bits": 64, "epochs": [NicEpoch(0, 60.5, 2**62)]}),
     "one wraps": ({"khz": 10**6, "bits": 32},),
     "each wraps differently": (
         {"bits": 30},
@@ -153,22 +153,22 @@ def test_messages_after_a_historys_end_are_not_placed_in_an_earlier_wrap(tmp_pat
     fleet = fleet_of(2)
     nics = nics_of(fleet, {}, {"khz": 10**6, "bits": 32})
     traffic = traffic_on(fleet, nics)
-    verdict = aligned(tmp_path, traffic, [nics[0], nics[1]._replace(lives=[Life(0, 45)])])
+    verdict = aligned(tmp_path, traffic, [nics[0], nics[1]._replace(epochs=[NicEpoch(0, 45)])])
     check_delays(verdict, share=0.7)
     assert verdict.share_timed < 0.8 and "out_of_range" in verdict.warnings
 
 
-RESET = {"lives": [Life(0, 30, 5 * 10**8), Life(30, 60.5, 1)]}
-REBOOT = {"lives": [Life(0, 25, 10**9), Life(35, 60.5, 10**9, "second")]}
+RESET = {"epochs": [NicEpoch(0, 30, 5 * 10**8), NicEpoch(30, 60.5, 1)]}
+REBOOT = {"epochs": [NicEpoch(0, 25, 10**9), NicEpoch(35, 60.5, 10**9, "second")]}
 BREAKS = {
     "a reset": ({}, RESET),
     "a reboot": ({}, {}, REBOOT),
     "the reference's reboot": (REBOOT,),
-    "epochs numbered anew": ({}, {"lives": [life._replace(epoch=1) for life in REBOOT["lives"]]}),
+    "epochs numbered anew": ({}, {"epochs": [life._replace(epoch=1) for life in REBOOT["epochs"]]}),
     "the reference's reset, with wraps": (RESET | {"bits": 31}, {"bits": 32}),
     "all at once": (
         REBOOT,
-        {"lives": [Life(0, 24, 10**9), Life(37, 60.5, 10**9, "second")]},
+        {"epochs": [NicEpoch(0, 24, 10**9), NicEpoch(37, 60.5, 10**9, "second")]},
         RESET,
     ),
 }
@@ -209,7 +209,9 @@ def rebooted_hours_behind(folder, count):
     """
     fleet = fleet_of(2, seed=3)
     fleet.hosts[1] = replace(fleet.hosts[1], step_ns=-7200 * SECOND, step_at_ns=30 * SECOND)
-    nics = nics_of(fleet, {}, {"lives": [Life(0, 25, 10**9), Life(35, 60.5, count, "second")]})
+    nics = nics_of(
+        fleet, {}, {"epochs": [NicEpoch(0, 25, 10**9), NicEpoch(35, 60.5, count, "second")]}
+    )
     return nics, aligned(folder, traffic_on(fleet, nics), nics)
 
 
@@ -230,7 +232,7 @@ def test_shuffled_messages_after_a_historys_end_are_not_placed_in_an_earlier_wra
     nics = nics_of(fleet, {}, {"khz": 10**6, "bits": 32})
     table = table_of(traffic_on(fleet, nics))
     shuffled = table.take(np.random.default_rng(1).permutation(len(table)))
-    verdict = aligned(tmp_path, shuffled, [nics[0], nics[1]._replace(lives=[Life(0, 45)])])
+    verdict = aligned(tmp_path, shuffled, [nics[0], nics[1]._replace(epochs=[NicEpoch(0, 45)])])
     check_delays(verdict, share=0.7)
     assert verdict.share_timed < 0.8
 
@@ -311,7 +313,7 @@ def test_no_output_replaces_a_history_that_was_found_in_a_folder(tmp_path, flag)
 
 def test_clock_names_that_are_missing_or_ambiguous_in_the_histories_are_reported(tmp_path):
     fleet = fleet_of(seed=8, seconds=10)
-    nics = [nic._replace(lives=[Life(0, 10.5)]) for nic in nics_of(fleet)]
+    nics = [nic._replace(epochs=[NicEpoch(0, 10.5)]) for nic in nics_of(fleet)]
     traffic, histories = traffic_on(fleet, nics), record(nics[:2], tmp_path)
     verdict = judge(tmp_path, traffic, "--sent", "wire", *histories, "--reference", "h1")
     assert verdict.exit_status == 3 and verdict.report["reference"] == "h1/nic"

@@ -21,7 +21,7 @@ B_FIRST, PHC_FIRST, W_FIRST, W_WRAP = 2**63 + 7, T0 + 37 * S, 1000, 2**32
 #: How far b's system clock is ahead of a's.
 B_AHEAD_NS = 3_000_123
 #: The reason that is stored for `c/tsc`, the clock that could not be aligned.
-ISLAND = "it only sent; log some messages to it"
+UNALIGNED_REASON = "it only sent; log some messages to it"
 
 
 def stretch(first, seconds, count_ns=4, bound_ns=5000, epoch=1, time_ns=T0):
@@ -59,7 +59,7 @@ def fleet():
         time_of_day_clock("b/nic.phc", PHC_FIRST),
         time_of_day_clock("b/realtime", T0 + B_AHEAD_NS),
         nic("w/nic", W_FIRST, 32, range(20, 60)),
-        AlignedClock("c/tsc", 10**6, reason=ISLAND),
+        AlignedClock("c/tsc", 10**6, reason=UNALIGNED_REASON),
     ]
 
 

@@ -71,7 +71,7 @@ def blocks_of(data):
         at += length
 
 
-def unremarked(data):
+def without_conversion_marks(data):
     """Return a converted capture without the marks that say that it was converted.
 
     In pcap the mark is the header's sigfigs field, which is zeroed. In pcapng the marks are
@@ -108,7 +108,7 @@ COPYABLE, UNCOPYABLE = (2988, 2989), (19372, 19373)
 EXAMPLE_VENDOR = 32473
 
 
-def customised(order, counts, codes, custom_blocks):
+def capture_with_custom_options(order, counts, codes, custom_blocks):
     """Return a pcapng file with custom options in every type of block that has options.
 
     The options have these `codes`, and stand before and after a comment. The file has four packets,
@@ -134,7 +134,7 @@ def customised(order, counts, codes, custom_blocks):
 ETHERNET_DEVICE, IPOIB_DEVICE, LOOPBACK_DEVICE, TUN_DEVICE = 1, 32, 772, 65534
 
 
-def directed(directions, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
+def capture_with_directions(directions, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
     """Return a capture that records whether each packet was sent or received.
 
     `directions` has an "s" for each packet sent, and an "r" for each packet received. The words in
@@ -156,12 +156,14 @@ def directed(directions, counts, mark="SLL pcap", device_type=IPOIB_DEVICE):
     return capture.data
 
 
-CUSTOMISED = customised(">", [FIRST, 5, FIRST, FIRST], UNCOPYABLE[:1], [0x40000BAD])
+CUSTOMISED = capture_with_custom_options(
+    ">", [FIRST, 5, FIRST, FIRST], UNCOPYABLE[:1], [0x40000BAD]
+)
 #: Small captures of each shape, for the tests that truncate or corrupt them.
 SAMPLES = [
     pcap([FIRST, 5, T0 + TAI]),
-    directed("rs", [FIRST, T0], "flags"),
-    directed("rs", [FIRST, T0], "SLL2 pcap"),
+    capture_with_directions("rs", [FIRST, T0], "flags"),
+    capture_with_directions("rs", [FIRST, T0], "SLL2 pcap"),
     CUSTOMISED,
     Pcapng()
     .interface((9, b"\x09"), (14, bytes(8)))

@@ -26,7 +26,7 @@ CONVERT = ["convert", "--clock", "nic", "--history", HISTORY]
 AXIS = f"realtime::{zlib.crc32(b'boot-a'):08x}"
 
 
-def filled(text):
+def expand_placeholders(text):
     """Expand the placeholders in the text of a CSV input or of its expected output.
 
     "@" becomes a stamp, "OK" the cells of that stamp's answer, and "NEW" the headings that are
@@ -40,7 +40,7 @@ def filled(text):
     )
 
 
-def here(*arguments, status=0):
+def convert_in_process(*arguments, status=0):
     """Run the `convert` command in this process, and check its exit status.
 
     This process has already imported pyarrow, which would slow the start of a new one.

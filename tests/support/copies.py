@@ -11,7 +11,7 @@ from tests.support.harness import ROOT, run
 SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
-class Copy:
+class PackageCopy:
     """A copy of the package and its tests in a folder, with an environment that imports it."""
 
     def __init__(self, folder):

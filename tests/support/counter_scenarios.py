@@ -22,7 +22,7 @@ from tests.support.timelines import new_writer, segment, update
 MIDNIGHT_NS = 19_700 * 86_400 * S
 
 
-class Scene(NamedTuple):
+class CounterScenario(NamedTuple):
     """A counter's widths in bits, and the segments of its timeline."""
 
     stamp_bits: int
@@ -34,7 +34,9 @@ class Scene(NamedTuple):
         return position % 2**self.wrap_bits
 
 
-def random_scene(rng, disturbances=("step", "reset", "gap"), longest=40, midnight_ns=MIDNIGHT_NS):
+def random_scenario(
+    rng, disturbances=("step", "reset", "gap"), longest=40, midnight_ns=MIDNIGHT_NS
+):
     """Return a scenario of 2 to 24 segments, each at most `longest` counts long.
 
     About one segment in five ends with one of `disturbances`: a step of the system clock, a reset
@@ -67,7 +69,7 @@ def random_scene(rng, disturbances=("step", "reset", "gap"), longest=40, midnigh
         elif disturbance == "gap":
             position, time_ns = position + size, time_ns + (size * rate >> 48)
         segments.append(line)
-    return Scene(stamp_bits, wrap_bits, segments)
+    return CounterScenario(stamp_bits, wrap_bits, segments)
 
 
 @contextlib.contextmanager
@@ -126,6 +128,6 @@ def _fields(answer):
     return answer.time_ns, answer.bound_ns, answer.status, answer.epoch
 
 
-def scene_folder(store):
+def runtime_dir_of(store):
     """Return the runtime directory of a store from `in_shared_memory`."""
     return store.runtime_dir

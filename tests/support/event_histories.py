@@ -4,12 +4,12 @@ The host is a `tests.support.world.World`, so the segments come from the real mo
 """
 
 from tests.support import histories
-from tests.support.utc_scenarios import ask
+from tests.support.utc_scenarios import history_report
 
 NIC = histories.NIC._replace(khz=156_250)
 
 
-def keep(folder, world, about=NIC):
+def save_history(folder, world, about=NIC):
     """End the world's model, write its segments as a history in `folder`, and return `folder`."""
     world.model.finish()
     histories.write(folder, about, world.segments + list(world.model.update().settled))
@@ -17,12 +17,12 @@ def keep(folder, world, about=NIC):
     return folder
 
 
-def listed(path, *arguments):
+def list_events(path, *arguments):
     """Return the events that `history events --json` finds in a history."""
-    return ask("events", path, *arguments)["events"]
+    return history_report("events", path, *arguments)["events"]
 
 
-def stepped(world, *sizes_ns):
+def run_with_steps(world, *sizes_ns):
     """Step the world's system clock by each size, with 4 s of sampling around each step."""
     for size_ns in sizes_ns:
         world.run(4).step_ns += size_ns

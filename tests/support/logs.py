@@ -17,7 +17,7 @@ from phcsyncd.cli.convert import command
 from phcsyncd.errors import Error
 
 
-class Done(NamedTuple):
+class ConvertResult(NamedTuple):
     """The answers and the messages of one run of `convert`."""
 
     #: (time_ns, bound_ns) for each row, or None for a row with no time. The list is empty if the
@@ -54,7 +54,7 @@ def _answer(row, stem=""):
 def convert_stamps(stamps, *options):
     """Convert stamps that are given as command-line arguments."""
     printed, messages = run_convert(*options, "--json", *stamps)
-    return Done(list(map(_answer, json.loads(printed)["times"])), messages)
+    return ConvertResult(list(map(_answer, json.loads(printed)["times"])), messages)
 
 
 def save(path, text, written_ns):
@@ -72,6 +72,6 @@ def as_text(stamps):
 def convert_log(path, *options, column="stamp"):
     """Convert a CSV file, and return the answers for one of its columns."""
     printed, messages = run_convert(*options, "--resolution", "1ns", "--input", path)
-    return Done(
+    return ConvertResult(
         [_answer(row, f"{column}_") for row in csv.DictReader(io.StringIO(printed))], messages
     )

@@ -6,7 +6,7 @@ from phcsyncd.utc.period import UtcPeriod
 from phcsyncd.utc.reading import SyncState, SyncStatus
 from tests.support.histories import S
 
-LOCKED, ADRIFT = (
+SYNCHRONISED_STATUS, UNKNOWN_STATUS = (
     SyncStatus("chrony", SyncState.SYNCHRONISED, "GPS", 1),
     SyncStatus("chrony", SyncState.UNKNOWN),
 )
@@ -21,7 +21,10 @@ def record(state_dir, boot_id, since_ns, bounds_ns, length_ns=10 * S):
     """
     writer = UtcWriter(str(state_dir))
     for i, bound_ns in enumerate(bounds_ns):
-        at_ns, sync_status = since_ns + i * length_ns, ADRIFT if bound_ns == NO_BOUND else LOCKED
+        at_ns, sync_status = (
+            since_ns + i * length_ns,
+            UNKNOWN_STATUS if bound_ns == NO_BOUND else SYNCHRONISED_STATUS,
+        )
         raw_ns = RAW_NS + i * length_ns
         writer.append(
             UtcPeriod(boot_id, raw_ns, length_ns, at_ns, at_ns + length_ns, sync_status, bound_ns)

@@ -16,7 +16,7 @@ HOLDOVER = GOOD._replace(state=SyncState.HOLDOVER)
 LOCAL, UNKNOWN = SyncStatus("chrony", SyncState.LOCAL), SyncStatus("chrony", SyncState.UNKNOWN)
 
 
-class Night:
+class UtcHistoryBuilder:
     """Builds a UTC history in order of time.
 
     Each method continues from the end of the previous period, and all but `write` return the
@@ -71,7 +71,7 @@ class Night:
         return state_dir
 
 
-def ask(command, path, *arguments, status=0):
+def history_report(command, path, *arguments, status=0):
     """Run `history COMMAND --json` on a history, and return the decoded report."""
     done = cli("history", command, "--history", path, "--json", *arguments, status=status)
     return json.loads(done.stdout)

@@ -11,8 +11,8 @@ def test_nics_on_linux_6_12(lab):
         "test_devices.py",
         "test_real_time.py",
         "test_precise.py",
-        "test_ration.py",
-        "test_upsets.py",
+        "test_read_budget.py",
+        "test_disturbances.py",
         "test_checked.py",
         "test_unit_on_nic.py",
         "test_utc.py",
@@ -21,7 +21,7 @@ def test_nics_on_linux_6_12(lab):
 
 
 def test_nics_on_linux_6_1(lab):
-    lab.guest("amd64", "test_devices.py", "test_upsets.py")
+    lab.guest("amd64", "test_devices.py", "test_disturbances.py")
 
 
 @pytest.mark.parametrize("suite", ["bookworm", "trixie"], ids=["252", "257"])

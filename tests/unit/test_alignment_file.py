@@ -22,7 +22,15 @@ from phcsyncd.history.alignment_file import (
     EpochExtent,
     decode_block,
 )
-from tests.support.alignments import B_FIRST, ISLAND, fleet, saved, stamp_at, stretch, write
+from tests.support.alignments import (
+    B_FIRST,
+    UNALIGNED_REASON,
+    fleet,
+    saved,
+    stamp_at,
+    stretch,
+    write,
+)
 from tests.support.harness import ROOT
 from tests.support.histories import FIRST, T0, S
 
@@ -111,7 +119,7 @@ def test_the_sample_of_version_1_opens():
     assert alignment.reference == "a/nic" and len(alignment.clocks) == 7
     answer = alignment.clock("b").convert(stamp_at(B_FIRST, 55 * S + 8))
     assert answer == phcsyncd.Time(T0 + 55 * S + 8, 5000, 1, 1)
-    with pytest.raises(phcsyncd.NoTime, match=ISLAND):
+    with pytest.raises(phcsyncd.NoTime, match=UNALIGNED_REASON):
         alignment.clock("c/tsc").convert(5)
 
 

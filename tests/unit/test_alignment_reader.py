@@ -20,8 +20,8 @@ from phcsyncd.reader.alignment import AlignedStores
 from tests.support.alignments import (
     B_AHEAD_NS,
     B_FIRST,
-    ISLAND,
     PHC_FIRST,
+    UNALIGNED_REASON,
     W_FIRST,
     W_WRAP,
     counters,
@@ -104,9 +104,9 @@ def test_stamps_and_times_outside_the_alignment_are_unaligned(alignment):
 
 def test_a_clock_that_was_not_aligned_says_why(alignment):
     clock = alignment.clock("c/tsc")
-    assert refusal(clock, 5) == (Status.UNALIGNED, f"stamp 5 is unaligned: {ISLAND}")
+    assert refusal(clock, 5) == (Status.UNALIGNED, f"stamp 5 is unaligned: {UNALIGNED_REASON}")
     assert refusal(clock, 0)[0] == Status.OUT_OF_RANGE
-    with pytest.raises(phcsyncd.NoTime, match=ISLAND):
+    with pytest.raises(phcsyncd.NoTime, match=UNALIGNED_REASON):
         clock.to_stamp(T0)
 
 

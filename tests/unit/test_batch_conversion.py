@@ -23,9 +23,9 @@ from tests.support.counter_scenarios import (
     MIDNIGHT_NS,
     in_history,
     in_shared_memory,
-    random_scene,
+    random_scenario,
     repeatable,
-    scene_folder,
+    runtime_dir_of,
 )
 from tests.support.harness import ROOT, compile_c, run
 from tests.support.timelines import segment
@@ -44,7 +44,7 @@ def draw_scenario(rng):
     In a future scenario, a stamp's holdover candidate is refused for being later than the present,
     which can leave an earlier wrap as the only candidate.
     """
-    return random_scene(rng, midnight_ns=rng.choice([1, 1, 4]) * MIDNIGHT_NS)
+    return random_scenario(rng, midnight_ns=rng.choice([1, 1, 4]) * MIDNIGHT_NS)
 
 
 def reordered(rng, stamps):
@@ -146,7 +146,7 @@ def test_a_batch_in_c_answers_as_its_stamps_do_alone(tmp_path):
         stamps = draw_stamps(scenario, rng)
         with in_shared_memory(scenario, rng) as store:
             printed = run(
-                program, scene_folder(store), "t", input=" ".join(map(str, stamps))
+                program, runtime_dir_of(store), "t", input=" ".join(map(str, stamps))
             ).stdout
             expected = repeatable(lookup.convert(store, stamps))
         assert repeatable(tuple(map(int, row.split())) for row in printed.splitlines()) == expected

@@ -23,7 +23,7 @@ from phcsyncd.formats.fields import DELAY_COLUMNS, TIME_COLUMNS, AddedCells
 from phcsyncd.native import bulk
 from phcsyncd.stamps import DottedTime, parse_stamp_or_time
 from tests.support.captures import SAMPLES
-from tests.support.copies import Copy
+from tests.support.copies import PackageCopy
 
 ROUNDS = int(os.environ.get("PHCSYNCD_FUZZ_ROUNDS", 3000))
 INT64 = st.integers(-(2**63), 2**63 - 1)
@@ -217,7 +217,7 @@ def test_any_bytes_are_processed_or_refused_with_a_value_error(fuzz):
 
 @pytest.mark.slow
 def test_the_bulk_loops_are_clean_under_sanitizers(tmp_path):
-    copy = Copy(tmp_path)
+    copy = PackageCopy(tmp_path)
     copy.sanitize("bulk/_loops")
     copy.env |= {"PHCSYNCD_FUZZ_ROUNDS": str(10 * ROUNDS)}
     chosen = (

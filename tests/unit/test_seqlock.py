@@ -15,7 +15,7 @@ import phcsyncd
 from phcsyncd.reader.lookup import to_stamp
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.shm.layout import STATE_BYTES, STATE_OFFSET
-from tests.support.copies import SANITIZE, Copy
+from tests.support.copies import SANITIZE, PackageCopy
 from tests.support.counter_scenarios import repeatable
 from tests.support.harness import ROOT, compile_c, need, run
 from tests.support.timelines import new_writer, segment, update
@@ -133,7 +133,7 @@ def test_damaged_timelines_are_clean_under_sanitizers(tmp_path):
 @pytest.mark.slow
 def test_the_extension_is_clean_under_sanitizers(tmp_path):
     """Build a copy of the package with sanitizers, and run the tests that use its C code most."""
-    copy = Copy(tmp_path)
+    copy = PackageCopy(tmp_path)
     copy.sanitize()
     chosen = (
         "damage or near or live_line or two_epochs or any_integers or tai or closing or wrap[41]"

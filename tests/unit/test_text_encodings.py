@@ -10,7 +10,7 @@ from phcsyncd.errors import Error
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile
 from phcsyncd.formats.registry import recognise
 from phcsyncd.formats.text_encoding import decode_text
-from tests.support.converting import convert, filled
+from tests.support.converting import convert, expand_placeholders
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 BOM = "\ufeff"
@@ -49,24 +49,30 @@ def test_a_bom_is_found_whatever_follows_it(encoding, text):
 
 @pytest.mark.parametrize(("bom", "encoding"), SAVED_AS)
 def test_a_table_keeps_its_bytes_and_its_cells_are_read(bom, encoding):
-    data = filled(f"{bom}ts,note\n@,Zürich €\n").encode(encoding)
-    assert convert(data, "ts") == filled(f"{bom}ts,note,NEW\n@,Zürich €,OK\n").encode(encoding)
+    data = expand_placeholders(f"{bom}ts,note\n@,Zürich €\n").encode(encoding)
+    assert convert(data, "ts") == expand_placeholders(f"{bom}ts,note,NEW\n@,Zürich €,OK\n").encode(
+        encoding
+    )
     assert notes_in(data) == ["Zürich €"]
-    assert notes_in(filled(bom + '{"ts":@,"note":"µs"}\n').encode(encoding)) == ["µs"]
+    assert notes_in(expand_placeholders(bom + '{"ts":@,"note":"µs"}\n').encode(encoding)) == ["µs"]
 
 
 def test_a_table_may_mix_utf_8_and_windows_1252():
-    row = filled("@,Zürich\n")
+    row = expand_placeholders("@,Zürich\n")
     assert notes_in(b"ts,note\n" + row.encode() + row.encode("cp1252")) == ["Zürich"] * 2
 
 
 def test_a_cell_that_begins_like_a_bom_is_not_taken_for_one():
-    assert notes_in(filled("ts,note\n@,ÿþab\n").encode("cp1252")) == ["ÿþab"]
+    assert notes_in(expand_placeholders("ts,note\n@,ÿþab\n").encode("cp1252")) == ["ÿþab"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_character_beyond_ascii_may_come_after_a_megabyte(encoding):
-    text = filled("ts,note\n") + filled(f"@,{'a' * 1000}\n") * 1100 + filled("@,é\n")
+    text = (
+        expand_placeholders("ts,note\n")
+        + expand_placeholders(f"@,{'a' * 1000}\n") * 1100
+        + expand_placeholders("@,é\n")
+    )
     assert notes_in(text.encode(encoding))[-1] == "é"
 
 
@@ -74,7 +80,7 @@ def test_the_first_character_beyond_ascii_may_come_after_a_megabyte(encoding):
 @pytest.mark.parametrize("padding", ["", "a"])
 def test_the_first_chunk_may_end_inside_a_character(encoding, padding):
     note = padding + "😀" * (CHUNK_BYTES // 4)
-    assert notes_in(filled(f"ts,note\n@,{note}\n").encode(encoding)) == [note]
+    assert notes_in(expand_placeholders(f"ts,note\n@,{note}\n").encode(encoding)) == [note]
 
 
 @pytest.mark.parametrize("encoding", WIDE)

@@ -11,7 +11,7 @@ from phcsyncd import Status
 from phcsyncd.history.records import file_name
 from phcsyncd.units import NS_PER_DAY as DAY
 from tests.support import histories
-from tests.support.event_histories import keep, listed, stepped
+from tests.support.event_histories import list_events, run_with_steps, save_history
 from tests.support.harness import ROOT, cli
 from tests.support.histories import (
     FIRST,
@@ -109,16 +109,16 @@ def test_a_thinned_run_continues_across_days_and_each_year_has_a_file(tmp_path):
 
 
 def test_events_are_the_same_after_thinning(tmp_path):
-    world = stepped(World(), 5_000_000, -60 * S)
+    world = run_with_steps(World(), 5_000_000, -60 * S)
     world.system_ppm += 500
     world.run(3).system_ppm -= 500
     write(tmp_path, NIC._replace(khz=156_250), world.run(4).segments)
     world.segments = []
     world.restart()
     world.run(4).count -= 10**11
-    keep(tmp_path, world.run(4))
-    before = listed(tmp_path)
-    after = listed(thin(tmp_path))
+    save_history(tmp_path, world.run(4))
+    before = list_events(tmp_path)
+    after = list_events(thin(tmp_path))
     assert {"step", "slew", "restart", "reset"} == {event["kind"] for event in before}
     assert [event["kind"] for event in after] == [event["kind"] for event in before]
     for old, new in zip(before, after, strict=True):
@@ -129,7 +129,7 @@ def test_routine_steering_gives_no_events_after_thinning(tmp_path):
     segments = wandering(600, ppb=20_000)
     segments[300:] = wandering(300, ppb=1, time_ns=segments[299].end_ns, first=segments[299].end)
     write(tmp_path, NIC, segments)
-    assert listed(thin(tmp_path)) == []
+    assert list_events(thin(tmp_path)) == []
 
 
 @pytest.mark.parametrize("span_s", [(0, 600), (100, 333), (0, 77), (421, 600)])
@@ -151,7 +151,7 @@ def test_a_copy_at_full_detail_is_preferred_and_counts_once(tmp_path, span_s, is
             answer = clock.convert(old.first + 10**8)
             assert old.time_ns not in span_ns or answer.bound_ns == old.bound_ns
             assert abs(clock.to_stamp(answer.time_ns).stamp - old.first - 10**8) <= 1
-    assert listed(again) == [] and not caplog.messages
+    assert list_events(again) == [] and not caplog.messages
 
 
 def test_the_commands_of_history_read_thinned_days(tmp_path):

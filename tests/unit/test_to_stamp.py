@@ -28,9 +28,9 @@ from phcsyncd.shm.files import retire
 from tests.support.counter_scenarios import (
     in_history,
     in_shared_memory,
-    random_scene,
+    random_scenario,
     repeatable,
-    scene_folder,
+    runtime_dir_of,
 )
 from tests.support.harness import ROOT, cli, compile_c, run, settled, simulated, wait_for
 from tests.support.histories import FIRST, NIC, T0, S, export_of, seconds, write
@@ -76,7 +76,7 @@ def in_c(tmp_path_factory):
 @given(seed=SEEDS)
 def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(open_store, seed):
     rng = random.Random(seed)
-    scenario = random_scene(rng)
+    scenario = random_scenario(rng)
     least_rate = min(line.rate for line in scenario.segments)
     # Where a run is stepped by over half a wrap, no near_ns can choose the wrap.
     half_wrap_ns = 2**scenario.wrap_bits * least_rate >> 49
@@ -113,7 +113,7 @@ def test_to_stamp_and_convert_undo_each_other_across_wraps_and_steps(open_store,
 def test_a_stamp_is_the_first_at_or_after_its_time(open_store, seed):
     """With no steps, resets or gaps, every time has a stamp unless its record is corrupt."""
     rng = random.Random(seed)
-    scenario = random_scene(rng, upsets=())
+    scenario = random_scenario(rng, disturbances=())
     places = [(exact_ns(s, p), p, s) for s in scenario.segments for p in range(s.first, s.end)]
     with open_store(scenario, rng) as store:
         for time_ns in times_in(scenario, rng):
@@ -138,7 +138,7 @@ def test_a_stamp_is_the_first_at_or_after_its_time(open_store, seed):
 @given(seed=SEEDS)
 def test_a_time_in_two_segments_is_ambiguous_and_a_time_in_none_has_no_stamp(open_store, seed):
     rng = random.Random(seed)
-    scenario = random_scene(rng)
+    scenario = random_scenario(rng)
     last_ns = scenario.segments[-1].end_ns
     with open_store(scenario, rng) as store:
         for time_ns in times_in(scenario, rng):
@@ -158,14 +158,14 @@ def test_a_time_in_two_segments_is_ambiguous_and_a_time_in_none_has_no_stamp(ope
 def test_the_c_fast_path_gives_the_same_stamps_as_python(in_c):
     for seed in range(30):
         rng = random.Random(seed)
-        scenario = random_scene(rng)
+        scenario = random_scenario(rng)
         last = scenario.segments[-1]
         times_ns = times_in(scenario, rng) + [
             last.end_ns + (i * last.rate >> 49) for i in range(50)
         ]
         with in_shared_memory(scenario, rng) as store:
             expected = [to_stamp(store, time_ns) for time_ns in times_ns]
-            assert repeatable(in_c(scene_folder(store), "t", times_ns)) == repeatable(expected)
+            assert repeatable(in_c(runtime_dir_of(store), "t", times_ns)) == repeatable(expected)
 
 
 def stepped_after(count, step_ns, more=60):

@@ -23,7 +23,7 @@ from tests.support.copies import SANITIZE
 from tests.support.harness import ROOT, compile_c, raw_ns, run
 from tests.support.histories import FIRST, NIC, T0, S, seconds, write
 from tests.support.timelines import new_writer, segment, update
-from tests.support.utc_recording import ADRIFT, LOCKED, RAW_NS, record
+from tests.support.utc_recording import RAW_NS, SYNCHRONISED_STATUS, UNKNOWN_STATUS, record
 
 ONE, DAY = 2**48, 86_400 * S
 UNSYNCHRONISED = Time(NO_TIME, NO_BOUND, Status.UNSYNCHRONISED, 0)
@@ -68,7 +68,7 @@ class UtcHost:
 
     def poll(self, at, bound_ns, step_ns=0, **fields):
         """Publish the result of polling the time daemon at the time `at`."""
-        sync_status = ADRIFT if bound_ns == NO_BOUND else LOCKED
+        sync_status = UNKNOWN_STATUS if bound_ns == NO_BOUND else SYNCHRONISED_STATUS
         realtime_ns = self.zero_ns + at + step_ns
         self.utc.publish(
             PresentBound(sync_status, self.raw_ns + at, realtime_ns, 0, 0, bound_ns)._replace(
@@ -409,7 +409,7 @@ def test_a_history_follows_the_documented_rule_for_stamps_in_any_order(
     record(folder, "boot-a", since_ns := midnight_ns + before_ns, bounds_ns, 400)
     covers = [(since_ns + 400 * i, since_ns + 400 * (i + 1), b) for i, b in enumerate(bounds_ns)]
     clock, stamps = phcsyncd.open_history(folder, "nic"), list(range(FIRST, FIRST + 2300, 5))
-    never, line = PresentBound(ADRIFT, 0, 2**62, 0), Line(2**62, 0, Fraction(1))
+    never, line = PresentBound(UNKNOWN_STATUS, 0, 2**62, 0), Line(2**62, 0, Fraction(1))
     exact_ns = {
         stamp: exact_bound(own.time_ns, own.bound_ns, covers, never, line)
         for stamp, own in zip(stamps, clock.convert_many(stamps), strict=True)

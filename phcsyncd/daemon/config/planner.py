@@ -254,11 +254,13 @@ def _assign_samplers(clocks: list[PlannedClock], config: Config) -> list[Planned
     totals = Counter(samplers[member.card] for member in members)
     counts: Counter[str] = Counter()
     for member in sorted(members, key=lambda member: member.priority):
-        pace, sampler = rate_limits[member.phc_key], samplers[member.card]
+        rate_limit, sampler = rate_limits[member.phc_key], samplers[member.card]
         counts[sampler] += 1
         is_full_rate = counts[sampler] <= MAX_FULL_RATE_CLOCKS
-        stride = 1 if is_full_rate else _stride(totals[sampler] - MAX_FULL_RATE_CLOCKS, pace)
-        plan = member.plan._replace(rate_limit=pace, phc_path=member.device.ptp_path, stride=stride)
+        stride = 1 if is_full_rate else _stride(totals[sampler] - MAX_FULL_RATE_CLOCKS, rate_limit)
+        plan = member.plan._replace(
+            rate_limit=rate_limit, phc_path=member.device.ptp_path, stride=stride
+        )
         by_name[plan.name] = by_name[plan.name]._replace(plan=plan, sampler=sampler)
     return list(by_name.values())
 

@@ -22,7 +22,7 @@ BOUND_NS = 600
 BURSTS_APART_NS = SECOND // 32
 
 
-class Life(NamedTuple):
+class NicEpoch(NamedTuple):
     """One epoch of a NIC's counter, in true seconds from the start of the run."""
 
     since_s: float
@@ -40,7 +40,7 @@ class Nic(NamedTuple):
     host: Host
     #: The clock's name, as HOST/CLOCK.
     name: str
-    epochs: list[Life]
+    epochs: list[NicEpoch]
     khz: int = 156_250
     bits: int = 48
     #: If true, the counter is a PHC that follows the host's system clock, 37 s ahead and without

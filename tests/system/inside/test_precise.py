@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from tests.support.harness import wait_for
+from tests.system.inside.checker import AnswerChecker
 from tests.system.inside.nics import IONIC, fakephc, set_parameter
-from tests.system.inside.scene import AnswerChecker
 
 CONFIG = '[[clock]]\nname = "nic"\ndevice = "ionic_0"\ncross_timestamps = true'
 READERS = {"nic": IONIC.cycles, "nic.phc": IONIC.phc}

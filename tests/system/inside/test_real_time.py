@@ -9,8 +9,8 @@ import pytest
 
 from tests.conftest import open_folder
 from tests.support.harness import Daemon, run, wait_for
+from tests.system.inside.checker import AnswerChecker
 from tests.system.inside.nics import Nic, fakephc
-from tests.system.inside.scene import AnswerChecker
 
 NIC = Nic("mlx5_core.0")
 PYVERBS = Path("/usr/lib/python3/dist-packages/pyverbs")

@@ -11,8 +11,8 @@ import phcsyncd
 from phcsyncd import Status
 from tests.conftest import open_folder
 from tests.support.harness import Daemon, run, wait_for
+from tests.system.inside.checker import AnswerChecker
 from tests.system.inside.nics import IONIC, MLX5, READERS, adjtimex, fakephc
-from tests.system.inside.scene import AnswerChecker
 
 OF_IONIC = ("ionic_0", "ionic_0.phc")
 STA_INS = 0x10
