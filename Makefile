@@ -36,13 +36,12 @@ test: bytecode
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -m "not slow and not release and not alone" $(SIDE_BY_SIDE) $(if $(COVERAGE),--cov --cov-report=)
-	$(BIN)/pytest -m "not slow and not release and alone"
+	$(BIN)/pytest -m "not (slow or alone or release)" $(SIDE_BY_SIDE) $(if $(COVERAGE),--cov --cov-report=)
 endif
 
 test-slow: bytecode
 	$(BIN)/pytest -m "slow and not alone" --numprocesses 3 --dist worksteal
-	$(BIN)/pytest -m "slow and alone"
+	$(BIN)/pytest -m alone
 
 coverage: $(VENV)/.dev
 	@test -e .coverage || { echo 'There is no coverage data; run `make test COVERAGE=1` first.' >&2; exit 1; }

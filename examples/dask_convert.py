@@ -17,7 +17,6 @@ import phcsyncd
 
 
 def convert(clock, source, target, column, near_column=None):
-    """Copy the data set `source` to `target`, adding the converted times of `column`."""
     # Without this backend, one null would turn a column of integers into rounded floats.
     log = dd.read_parquet(source, dtype_backend="numpy_nullable")
     shape = add_times(log.head(0), clock, column, near_column)

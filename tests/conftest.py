@@ -1,6 +1,7 @@
 """Settings and fixtures that all the tests share. Other shared code is in tests/support."""
 
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -29,6 +30,11 @@ with contextlib.suppress(ImportError):  # the QEMU guest lacks Hypothesis, and n
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking the imported libraries throughout the run."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

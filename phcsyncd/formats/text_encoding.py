@@ -12,7 +12,11 @@ BOM without its byte order, which is needed to write a file back in the encoding
 """
 
 import codecs
-from typing import NamedTuple
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from bs4.dammit import UnicodeDammit
 
 
 class Encoding(NamedTuple):
@@ -45,14 +49,19 @@ class DecodedText(NamedTuple):
 
 def decode_text(data: bytes) -> DecodedText:
     """Decode bytes of unknown encoding. This never fails, because any bytes are valid Latin-1."""
-    # These imports are slow, and commands that read no text do not need them.
+    decoded = _decoder_class()(data, user_encodings=["utf-8", "cp1252", "latin-1"])
+    name = codecs.lookup(decoded.detector.sniffed_encoding or "utf-8").name
+    bom = data.removesuffix(decoded.markup)
+    return DecodedText(str(decoded.unicode_markup), Encoding(name, bom))
+
+
+@functools.cache
+def _decoder_class() -> "type[UnicodeDammit]":
+    """Import the library at its first use. That is slow, and many commands read no text."""
     import logging
 
     from bs4.dammit import UnicodeDammit
 
     # The library mistakes an empty text for a failure, and would log a warning on standard error.
     logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"])
-    name = codecs.lookup(decoded.detector.sniffed_encoding or "utf-8").name
-    bom = data.removesuffix(decoded.markup)
-    return DecodedText(str(decoded.unicode_markup), Encoding(name, bom))
+    return UnicodeDammit

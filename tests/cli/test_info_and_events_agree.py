@@ -7,8 +7,8 @@ import pytest
 from phcsyncd.reports import detectors, overview
 from phcsyncd.reports.detectors import EventKind
 from phcsyncd.reports.selection import Selection
-from tests.cli.test_history_events import NIC, keep, listed, stepped
 from tests.support import histories
+from tests.support.event_histories import NIC, list_events, run_with_steps, save_history
 from tests.support.utc_scenarios import (
     HOLDOVER,
     MS,
@@ -25,7 +25,7 @@ LABELS = {"leap_second": "step", "reset": "new epoch", "phc_step": "new epoch"}
 
 
 def step(folder):
-    keep(folder, stepped(World(), 5 * MS, -3600 * S))
+    save_history(folder, run_with_steps(World(), 5 * MS, -3600 * S))
 
 
 def leap_second(folder):
@@ -33,28 +33,28 @@ def leap_second(folder):
     world.tai_offset_s = 37
     world.run(3).tai_offset_s = 38
     world.step_ns -= S
-    keep(folder, world.run(4))
+    save_history(folder, world.run(4))
 
 
 def slew(folder):
     world = World()
     world.run(10).system_ppm += 500
     world.run(3).system_ppm -= 500
-    keep(folder, world.run(10))
+    save_history(folder, world.run(10))
 
 
 def reset(folder):
     """Only one of the host's two clocks is reset."""
     world = World()
     world.run(3).count -= 10**11
-    keep(folder, world.run(3))
-    keep(folder, World(PHC).run(6), histories.PHC)
+    save_history(folder, world.run(3))
+    save_history(folder, World(PHC).run(6), histories.PHC)
 
 
 def phc_step(folder):
     world = World(PHC)
     world.run(3).count -= 2 * S
-    keep(folder, world.run(3), histories.PHC)
+    save_history(folder, world.run(3), histories.PHC)
 
 
 def restart(folder):
@@ -63,14 +63,14 @@ def restart(folder):
     world.segments = []
     world.wait(20 * S)
     world.restart()
-    keep(folder, world.run(5))
+    save_history(folder, world.run(5))
 
 
 def gap(folder):
     """The model bridges an outage of 9 s, so the segments have no hole."""
     world = World().run(5)
     world.wait(9 * S)
-    keep(folder, world.run(5))
+    save_history(folder, world.run(5))
 
 
 def reboot(folder):
@@ -106,7 +106,7 @@ def counts_for(clock, events):
 @each_kind
 def test_info_counts_the_listed_events(tmp_path, kind):
     SCENARIOS[kind](tmp_path)
-    events, clocks = listed(tmp_path), history_report("info", tmp_path)["clocks"]
+    events, clocks = list_events(tmp_path), history_report("info", tmp_path)["clocks"]
     assert clocks and kind in [event["kind"] for event in events]
     for clock in clocks:
         assert clock["events"] == counts_for(clock["clock"], events)
@@ -122,7 +122,7 @@ def test_the_plot_marks_the_listed_events(tmp_path, monkeypatch, kind):
     panel = figures[0].axes[-1]
     rows = [label.get_text() for label in panel.get_yticklabels()]
     marks = collections.Counter(rows[y] for line in panel.lines for y in line.get_ydata())
-    events, clocks = listed(folder), [path.name for path in (folder / "history").iterdir()]
+    events, clocks = list_events(folder), [path.name for path in (folder / "history").iterdir()]
     assert marks == sum((counts_for(clock, events) for clock in clocks), collections.Counter())
 
 

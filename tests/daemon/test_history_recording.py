@@ -72,7 +72,7 @@ def test_every_route_gives_the_same_answers_across_a_restart_and_a_kill(
     with child(read_both, user=NOBODY):
         pass
     [info] = json.loads(daemon.cli("history", "info", "--json").stdout)["clocks"]
-    assert (info["clock"], info["source"], info["events"]) == ("sim", "simulated", {})
+    assert (info["clock"], info["source"], info["events"]) == ("sim", "simulated", {"restart": 2})
 
 
 def test_a_version_1_history_still_opens():

@@ -2,10 +2,12 @@
 
 import ast
 import collections
+import functools
 
 from tests.support.harness import ROOT
 
 
+@functools.cache
 def modules():
     """Return the syntax tree of each of the package's modules, by its path."""
     paths = sorted((ROOT / "phcsyncd").rglob("*.py"))

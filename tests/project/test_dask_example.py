@@ -7,11 +7,12 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from distributed import Client, LocalCluster, get_task_stream
 
 from tests.support.alignments import B_FIRST, W_FIRST, W_WRAP, saved, stamp_at
 from tests.support.harness import ROOT, cli
 from tests.support.histories import NIC, T0, S, seconds, write
+
+pytestmark = pytest.mark.slow
 
 RECIPE = ROOT / "examples/dask_convert.py"
 AFTERS_NS = range(4, 96 * S, 10**7 + 4)
@@ -20,6 +21,8 @@ AFTERS_NS = range(4, 96 * S, 10**7 + 4)
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     """Yield a client of a local Dask cluster with two worker processes."""
+    from distributed import Client, LocalCluster  # Every test worker would pay for it at the top.
+
     with (
         LocalCluster(
             n_workers=2,
@@ -71,6 +74,8 @@ def test_the_dask_example_gives_the_same_times_as_one_convert(client, tmp_path, 
         )
     whole, one = write_log(tmp_path / "log", first, wrap), tmp_path / "one.parquet"
     cli("convert", *clock, *near, "--input", whole, "--output", one, status=3)
+    from distributed import get_task_stream
+
     with get_task_stream(client) as tasks:
         places = client.scheduler.address, tmp_path / "log", tmp_path / "times"
         monkeypatch.setattr(sys, "argv", list(map(str, [RECIPE, *places, *clock, *near_column])))

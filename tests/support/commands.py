@@ -26,6 +26,8 @@ import phcsyncd.cli
 
 #: The dynamic linker and the interpreter read these variables only as a process starts.
 _START_UP_VARIABLES = ("LD_", "PYTHON", "LANG", "LC_")
+#: The package imports these inside its functions, so each command would load them anew.
+_LAZY_DEPENDENCIES = ("bs4.dammit", "xopen", "pyarrow.compute", "pyarrow.parquet")
 
 
 def needs_new_process(env=None, **options):
@@ -38,10 +40,14 @@ def needs_new_process(env=None, **options):
 
 @functools.cache
 def _import_package():
-    for module in pkgutil.walk_packages(phcsyncd.__path__, "phcsyncd."):
-        if not module.name.endswith("__main__"):
+    modules = [module.name for module in pkgutil.walk_packages(phcsyncd.__path__, "phcsyncd.")]
+    for name in [*modules, *_LAZY_DEPENDENCIES]:
+        if not name.endswith("__main__"):
             with contextlib.suppress(ImportError):  # The guest has none of the optional packages.
-                importlib.import_module(module.name)
+                importlib.import_module(name)
+    # The collector would otherwise walk all these objects again and again, and in a fork that
+    # copies every page that holds one.
+    gc.freeze()
 
 
 def run_in_fork(arguments, input=None, text=True, env=None, cwd=None):

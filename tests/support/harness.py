@@ -55,10 +55,11 @@ def wait_for(condition, what="the condition", timeout_s=60):
 
     The test fails after `timeout_s`, with a message that names `what`.
     """
-    deadline = time.monotonic() + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, 0.02
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.15, 0.1)  # A long wait should leave the CPU to other tests.
     return result
 
 

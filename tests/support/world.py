@@ -3,6 +3,7 @@
 No real clock is read, so a test does not wait for simulated time, and every run is the same.
 """
 
+import functools
 import random
 from fractions import Fraction
 
@@ -16,6 +17,11 @@ S = 10**9
 T0 = 1_700_000_000 * S
 CYCLES = Counter(156_250, 48, 48)
 PHC = Counter(10**6, 63, 63, is_phc=True)
+
+
+@functools.lru_cache(64)
+def _counts_per_ns(khz, ppm):
+    return Fraction(khz, 10**6) * (1 + Fraction(ppm) / 10**6)
 
 
 class World:
@@ -56,8 +62,8 @@ class World:
     def wait(self, ns):
         """Advance every clock by `ns` of CLOCK_MONOTONIC_RAW."""
         self.raw_ns += ns
-        self.count += Fraction(ns * self.counter.khz, 10**6) * (1 + Fraction(self.ppm) / 10**6)
-        self.monotonic_ns += ns * (1 + Fraction(self.system_ppm) / 10**6)
+        self.count += ns * _counts_per_ns(self.counter.khz, self.ppm)
+        self.monotonic_ns += ns * _counts_per_ns(10**6, self.system_ppm)
 
     def event(self):
         """Return the counter's current stamp with its true time."""

@@ -155,6 +155,7 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "flags", "runner"),
     [
