@@ -29,7 +29,7 @@ run: $(VENV)/.run
 		--runtime-dir "$${PHCSYNCD_RUNTIME_DIR:-build/run}" --state-dir "$${PHCSYNCD_STATE_DIR:-build/state}"
 
 # The daemon's tests mostly wait, so more workers run than there are cores, each on whole files.
-SIDE_BY_SIDE := --numprocesses 6 --dist loadfile --no-loadscope-reorder
+SIDE_BY_SIDE := --numprocesses 8 --dist loadfile --no-loadscope-reorder
 
 # With COVERAGE=1, the same run also records what `make coverage` reports.
 test: bytecode
