@@ -20,7 +20,7 @@ One stamp goes from a CSV cell to its answer like this:
    A counter repeats its values, so this chooses the window: the span of time in which the stamp is
    sought. If that span is longer than one wrap of the counter, `unwrap.Unwrapper` narrows it by
    adding up the steps between stamps.
-5. `unwrap.StampStream.convert` calls `reader.lookup.convert_in` with the stamp and its window. That
+5. `unwrap.StampStream.convert` calls `reader.lookup.convert_in_window` with the stamp and its window. That
    returns the time, its error bound and its status.
 6. `converter.Converter.answer` moves the time to the timescale of --to, or finds out why there is
    no time. The statuses are counted in `converter.Findings`.

@@ -123,7 +123,7 @@ def flows_of(rows):
 
 
 def delays_of(rows):
-    """Return `Delays` from rows of a delay, its least and most values, and a status name."""
+    """Return the delays from rows of a delay, its least and most values, and a status name."""
     *numbers, words = zip(*rows, strict=True)
     columns = (np.array([NO_TIME if n is None else n for n in each], np.int64) for each in numbers)
     return DelayColumns(*columns, np.array([STATUSES[word] for word in words], np.uint8))
