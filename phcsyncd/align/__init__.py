@@ -12,11 +12,12 @@ first.
 Terms
 
     axis            A counter's nanoseconds at its nominal rate, with its wraps undone and its
-                    epochs laid out one after another.
+                    epochs laid out one after another. This is not the `Axis` of `convert`, which
+                    names the timescale of a converted time.
     flow            The messages in one direction between two clocks.
-    run             A period in which a counter stamped messages with no reset, and with no
+    session         A period in which a counter stamped messages with no reset, and with no
                     silence of over two minutes.
-    exchange        The messages in both directions between two runs, with no such silence.
+    exchange        The messages in both directions between two sessions, with no such silence.
     apparent delay  A message's receive stamp minus its send stamp. It is the true delay plus the
                     receiver's offset from the sender.
     slack           The bound on the error of a message's two stamps together.
@@ -25,6 +26,9 @@ Terms
                     the offset between them. An exchange that no offset fits is *contradictory*.
     knot            One of the evenly spaced instants at which an offset is solved. The offset is
                     linear between knots.
+    assumed         The status of an interval that rests on a steered clock. It holds only if that
+                    clock was not stepped, and its frequency changed no faster than `link.STEERED`
+                    allows.
     reference       The counter to which all the others are aligned.
     main counter    The counter of a host that took the most stamps.
     queueing delay  The part of a message's delay above the least delay of its direction.
@@ -42,6 +46,6 @@ The path from a table of messages to the alignment file, which pipeline.py direc
                     `history/alignment_file.py` writes the result.
 
 aligner.py runs steps 2 to 5, which touch no table and no output. Two modules hold the types that
-the steps share: messages.py has the flows and the runs, and clock_map.py has the piecewise linear
-maps between clocks.
+the steps share: messages.py has the flows and the sessions, and clock_map.py has the piecewise
+linear maps between clocks.
 """

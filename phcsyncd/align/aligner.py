@@ -56,8 +56,10 @@ class FleetAlignment(NamedTuple):
     estimator: DelayEstimator
     #: For each label in the table, the name of the clock that it means.
     names: dict[str, str]
-    #: Whether a steered clock had to serve as a counter, so that the bounds are only assumed.
-    is_assumed: bool
+    #: Whether a steered clock had to serve as a counter. The bounds then hold only on the
+    #: assumption that it was not stepped, and that its frequency changed no faster than
+    #: `link.STEERED` allows.
+    has_steered_counter: bool
     #: For each host, the counter that took the most stamps.
     main_by_host: dict[str, str]
 
@@ -117,7 +119,14 @@ def align(
     scales = {name: counter.scale for name, counter in counters.items()}
     estimator = DelayEstimator(solution, scales)
     return FleetAlignment(
-        clocks, sent, directions, solution, estimator, names, bool(steered), main_by_host
+        clocks,
+        sent,
+        directions,
+        solution,
+        estimator,
+        names,
+        has_steered_counter=bool(steered),
+        main_by_host=main_by_host,
     )
 
 

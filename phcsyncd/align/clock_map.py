@@ -193,14 +193,21 @@ def _values_at(segments: ClockMap, ns: Ints) -> Ints:
     return segments.first_ns + since_ns + np.rint(since_ns * (segments.slopes - 1)).astype(np.int64)
 
 
-def _swapped(p: ClockMap) -> ClockMap:
+def _swapped(segments: ClockMap) -> ClockMap:
     """Return the segments with their inputs and values swapped. The bounds are not rescaled."""
-    return ClockMap(p.first_ns, p.last_ns, p.start_ns, p.end_ns, p.bound_ns, p.statuses)
+    return ClockMap(
+        segments.first_ns,
+        segments.last_ns,
+        segments.start_ns,
+        segments.end_ns,
+        segments.bound_ns,
+        segments.statuses,
+    )
 
 
-def _scaled_bounds(bound_ns: Ints, by: ClockMap) -> Ints:
+def _scaled_bounds(bound_ns: Ints, segments: ClockMap) -> Ints:
     """Return bounds on some segments' inputs as bounds on their values, never made smaller."""
-    return np.ceil(np.maximum(by.slopes, 1) * bound_ns).astype(np.int64)
+    return np.ceil(np.maximum(segments.slopes, 1) * bound_ns).astype(np.int64)
 
 
 def _steps_around(clock_map: ClockMap) -> tuple[Ints, Ints]:

@@ -30,8 +30,8 @@ from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_MS
 
-#: The end of every axis, whose values are signed 64-bit integers.
-MOST_NS = 2**63 - 1
+#: The end of every axis, whose values are signed 64-bit integers. The end itself is excluded.
+AXIS_END_NS = 2**63 - 1
 #: The space that is left on an axis before each epoch.
 _BETWEEN_EPOCHS_NS = 3 * LONGEST_SILENCE_NS
 #: Rounding leaves the times of two adjoining segments at most this far apart.
@@ -96,10 +96,18 @@ def clock_without_history(counts_time: bool) -> RecordedClock:
 
     `counts_time` says that the stamps are a steered clock's, and not a free counter's.
     """
-    zero, end_ns = np.zeros(1, np.int64), np.full(1, MOST_NS)
-    identity = ClockMap(zero, end_ns, zero, end_ns, zero, np.full(1, Status.SETTLED, np.uint8))
+    zero, end_ns = np.zeros(1, np.int64), np.full(1, AXIS_END_NS)
+    identity = ClockMap(
+        start_ns=zero,
+        end_ns=end_ns,
+        first_ns=zero,
+        last_ns=end_ns,
+        bound_ns=zero,
+        statuses=np.full(1, Status.SETTLED, np.uint8),
+    )
+    # One count is 1 ns, and a frequency in kHz is the number of counts in a millisecond.
     description = Description(khz=NS_PER_MS, is_phc=counts_time, tick_ns=1)
-    return RecordedClock(description, [], identity)
+    return RecordedClock(description, epochs=[], realtime=identity)
 
 
 def read_recorded_clock(
@@ -121,7 +129,9 @@ def read_recorded_clock(
         if len(counts):
             start_ns = _BETWEEN_EPOCHS_NS + (epochs[-1].end_ns if epochs else 0)
             position, counts = (first.first + int(counts[0])) & U64, counts - counts[0]
-            epochs.append(AxisEpoch(number, khz, position, start_ns, int(counts[-1] + spans[-1])))
+            epochs.append(
+                AxisEpoch(number, khz, position, start_ns, span=int(counts[-1] + spans[-1]))
+            )
             ends_ns = epochs[-1].ns_of(counts), epochs[-1].ns_of(counts + spans)
             parts.append(
                 _close_rounding_gaps(ClockMap._make([*ends_ns, *times, statuses.astype(np.uint8)]))
@@ -146,15 +156,22 @@ def _numbered(epochs: Sequence[StoredEpoch]) -> list[tuple[int, StoredEpoch]]:
 
 
 def _segment_rows(
-    stretch: StoredStretch, origin: int, span_ns: range, warn: Warn
+    stretch: StoredStretch, first_position: int, span_ns: range, warn: Warn
 ) -> Iterator[tuple[int, ...]]:
-    """Yield a row for each segment within `span_ns`, with its position counted from `origin`."""
+    """Yield a row for each segment within `span_ns`, with positions from `first_position`."""
     ends_ns = stretch.first.time_ns, stretch.last.end_ns
     if max(ends_ns) < span_ns.start or min(ends_ns) >= span_ns.stop:
         return
     for s in stretch.segments(warn):
         if (end_ns := s.end_ns) >= span_ns.start and s.time_ns < span_ns.stop:
-            yield counts_ahead(origin, s.first), s.span, s.time_ns, end_ns, s.bound_ns, s.status
+            yield (
+                counts_ahead(first_position, s.first),
+                s.span,
+                s.time_ns,
+                end_ns,
+                s.bound_ns,
+                s.status,
+            )
 
 
 def _close_rounding_gaps(clock_map: ClockMap) -> ClockMap:
@@ -198,8 +215,8 @@ class FleetClocks:
         self.kind, self._history, self._span_ns, self._warn = kind, history, span_ns, warn
         # `history.clock_names` would not do, as it includes clocks whose names have been lost.
         by_host = history.clocks_by_host() if history else {}
-        self._index = ClockNames((host, clock) for host in by_host for clock in by_host[host])
-        self._names = frozenset(self._index.names)
+        self._clock_names = ClockNames((host, clock) for host in by_host for clock in by_host[host])
+        self._names = frozenset(self._clock_names.names)
         #: The cached forms of `_recorded` and `_map_between`.
         self.recorded, self.map_between = cache(self._recorded), cache(self._map_between)
 
@@ -215,7 +232,7 @@ class FleetClocks:
         on_host = self.clocks_of(label)
         if on_host and self.kind is StampKind.REALTIME:
             return next(iter(self._free_counters(label)), on_host[0])
-        names = on_host or self._index.matches(label) or [label]
+        names = on_host or self._clock_names.matches(label) or [label]
         if len(names) > 1:
             raise Error(
                 f"{label!r:.80} may be {format_names(names)}; in the messages, name the clock that "
@@ -243,8 +260,8 @@ class FleetClocks:
 
     def clocks_of(self, host: str) -> list[str]:
         """Return the names of a host's clocks that have a history."""
-        is_hostless_clock = "" in self._index.hosts_with(host)
-        return [host] * is_hostless_clock + self._index.on_host(host)
+        is_hostless_clock = "" in self._clock_names.hosts_with(host)
+        return [host] * is_hostless_clock + self._clock_names.on_host(host)
 
     def counter_for(self, name: str) -> str:
         """Return the clock on which a clock's stamps are aligned.

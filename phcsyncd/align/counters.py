@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phcsyncd.align.clock_map import ClockMap
-from phcsyncd.align.clocks import MOST_NS, AxisEpoch, FleetClocks, RecordedClock, StampKind
+from phcsyncd.align.clocks import AXIS_END_NS, AxisEpoch, FleetClocks, RecordedClock, StampKind
 from phcsyncd.align.messages import (
     STAMP_NOISE_NS,
     CounterFlow,
@@ -37,7 +37,7 @@ from phcsyncd.align.messages import (
     Stamps,
     Statuses,
     concatenated,
-    run_ends,
+    session_ends,
     stamps_by_clock,
 )
 from phcsyncd.convert.converter import Findings
@@ -51,7 +51,7 @@ from phcsyncd.wrap import shortest_step
 _TOLERANCE_NS, _TOLERANCE_SHARE = 100e6, 1e-3
 #: Neighbouring rows may be out of order by a wrap divided by this, as rows from several queues are.
 _DISORDER_PER_WRAP = 64
-#: A flow's rows are taken to be in no order if this share of them, or more, step backwards.
+#: A flow's rows are taken to be in no order if this share of them, or more, go backwards.
 _MOST_BACKWARD_SHARE = 1 / 8
 #: The system clocks are compared at this many rows of a chain, because some rows were queued.
 _SAMPLES = 7
@@ -126,7 +126,7 @@ class _CounterHistory:
             self.all_steps_ns = stepped_ns[-1]
             self._add_period(_CountingPeriod([(0, epoch)], counts, times_ns, stepped_ns))
 
-    def steps(self, stamps: Stamps) -> Ints:
+    def advances(self, stamps: Stamps) -> Ints:
         """Return the signed counts from each stamp to the next, the shorter way round the wrap."""
         unused = 64 - self.wrap_bits
         return (np.diff(stamps) << np.uint64(unused)).view(np.int64) >> unused
@@ -135,7 +135,7 @@ class _CounterHistory:
         """Append a period of one epoch, or join it to the last if the counter kept counting.
 
         It kept counting if the epoch starts about where the elapsed time predicts. The tolerance is
-        far wider than that of `model.gaps.stamps_between`, because the prediction uses the clock's
+        far wider than that of `model.gaps.counts_between`, because the prediction uses the clock's
         median rate, and system times that may contain small steps.
         """
         if self.periods:
@@ -174,11 +174,13 @@ class _Candidates(NamedTuple):
 class _FlowEnd:
     """The sender's or the receiver's stamps of a flow, divided into chains."""
 
-    def __init__(self, counter: _CounterHistory, stamps: Stamps, steps: Ints, firsts: Ints) -> None:
+    def __init__(
+        self, counter: _CounterHistory, stamps: Stamps, advances: Ints, firsts: Ints
+    ) -> None:
         """Measure the chains, given the counts between rows and each chain's first row."""
         self._counter, self._stamps = counter, stamps[firsts]
         self._lengths = np.diff(firsts, append=len(stamps))
-        total = np.append(0, np.cumsum(steps))
+        total = np.append(0, np.cumsum(advances))
         #: The counts from the first row of its chain to each row.
         self._from_first = total - np.repeat(total[firsts], self._lengths)
         #: The range of those counts in each chain.
@@ -237,16 +239,23 @@ def _unwrap(counters: Sequence[_CounterHistory], stamps: Sequence[Stamps]) -> _U
     """Find the wrap and the epoch of every stamp of a flow.
 
     Both arguments have the sender's item and then the receiver's. There must be at least one row,
-    and no stamp may be wider than its counter.
+    and no stamp may be wider than its counter. If there are too many candidates to compare, every
+    row is ambiguous.
     """
-    steps = [counter.steps(column) for counter, column in zip(counters, stamps, strict=True)]
-    is_chained = _chain_continues(counters, steps)
+    advances = [counter.advances(column) for counter, column in zip(counters, stamps, strict=True)]
+    is_chained = _chain_continues(counters, advances)
     firsts = np.flatnonzero(np.append(True, ~is_chained))
-    ends = [_FlowEnd(*each, firsts) for each in zip(counters, stamps, steps, strict=True)]
+    ends = [_FlowEnd(*each, firsts) for each in zip(counters, stamps, advances, strict=True)]
     count, pairs = len(stamps[0]), ends[0].candidate_count * ends[1].candidate_count
     if pairs * len(firsts) > max(_BLOCK_PAIRS, _MOST_PAIRS_A_ROW * count) or pairs > _BLOCK_PAIRS:
         zeros = np.zeros(count, np.int64)
-        return _UnwrappedStamps(zeros, zeros, np.full(count, Status.AMBIGUOUS, np.uint8), False, 0)
+        return _UnwrappedStamps(
+            sent_ns=zeros,
+            received_ns=zeros,
+            statuses=np.full(count, Status.AMBIGUOUS, np.uint8),
+            is_guessed=False,
+            disagreement_ns=0,
+        )
     size, wrap_ns = _BLOCK_PAIRS // pairs, min(counter.wrap_ns for counter in counters)
     blocks = (slice(start, start + size) for start in range(0, len(firsts), size))
     chosen = [
@@ -285,18 +294,21 @@ def _agreement_ns(wrap_ns: float) -> float:
 
 
 def _chain_continues(
-    counters: Sequence[_CounterHistory], steps: Sequence[Ints]
+    counters: Sequence[_CounterHistory], advances: Sequence[Ints]
 ) -> NDArray[np.bool_]:
     """Return, for each row but the first, whether it continues the chain of the row before."""
-    steps_ns = [counts * counter.count_ns for counter, counts in zip(counters, steps, strict=True)]
+    advances_ns = [
+        counts * counter.count_ns for counter, counts in zip(counters, advances, strict=True)
+    ]
     is_chained: NDArray[np.bool_] = (
-        abs(steps_ns[0] - steps_ns[1]) < _TOLERANCE_NS + abs(steps_ns[0]) * _TOLERANCE_SHARE
+        abs(advances_ns[0] - advances_ns[1])
+        < _TOLERANCE_NS + abs(advances_ns[0]) * _TOLERANCE_SHARE
     )
-    for counter, end_steps_ns in zip(counters, steps_ns, strict=True):
+    for counter, own_advances_ns in zip(counters, advances_ns, strict=True):
         # Rows that span less than half a wrap may come in any order. In a longer flow, a large
-        # backward step may really be a forward one, so it breaks the chain.
-        if np.ptp(np.append(0, np.cumsum(end_steps_ns * is_chained))) >= counter.wrap_ns / 2:
-            is_backward = end_steps_ns < -counter.wrap_ns / _DISORDER_PER_WRAP
+        # move backwards may really be a move forwards, so it breaks the chain.
+        if np.ptp(np.append(0, np.cumsum(own_advances_ns * is_chained))) >= counter.wrap_ns / 2:
+            is_backward = own_advances_ns < -counter.wrap_ns / _DISORDER_PER_WRAP
             is_chained &= ~is_backward & (is_backward.mean() < _MOST_BACKWARD_SHARE)
     return is_chained
 
@@ -389,7 +401,7 @@ class FlowConverter:
 
     def __init__(self, clocks: FleetClocks, messages: Messages, findings: Findings) -> None:
         self._clocks, self._messages, self._findings = clocks, messages, findings
-        self._counter = cache(lambda name: _CounterHistory(self._recorded(name)))
+        self._counter_history = cache(lambda name: _CounterHistory(self._recorded(name)))
         self._from_realtime = cache(lambda name: self._recorded(name).realtime.inverse())
 
     def directions(self, progress: Progress) -> list[Direction]:
@@ -412,7 +424,12 @@ class FlowConverter:
         return clock
 
     def _on_own_axes(self, raw: RawFlow, sender: str, receiver: str) -> CounterFlow:
-        """Return a raw flow on the axes of the clocks that took its stamps."""
+        """Return a raw flow on the axes of the clocks that took its stamps.
+
+        Ticks are unwrapped. Nanoseconds are run backwards through the clock's history if it has
+        one, and are otherwise already on the axis. The result is empty if a clock needs a history
+        and has none.
+        """
         statuses, ends = self._messages.statuses, [*map(self._clocks.recorded, (sender, receiver))]
         statuses[raw.rows] = Status.UNALIGNED
         slack_ns = STAMP_NOISE_NS + sum(clock.description.tick_ns for clock in ends if clock)
@@ -432,14 +449,19 @@ class FlowConverter:
 
     def _is_valid(self, stamps: Stamps, name: str) -> NDArray[np.bool_]:
         """Return whether each stamp is one that a clock could give: not zero, and not too wide."""
-        is_ticks = self._clocks.kind is StampKind.TICKS
-        most = 2 ** self._recorded(name).description.stamp_bits - 1 if is_ticks else MOST_NS - 1
+        if self._clocks.kind is StampKind.TICKS:
+            most = 2 ** self._recorded(name).description.stamp_bits - 1
+        else:
+            # Nanoseconds must lie on an axis, whose last value is one less than its end.
+            most = AXIS_END_NS - 1
         return (stamps > 0) & (stamps <= np.uint64(most))
 
     def _unwrapped(self, flow: CounterFlow) -> CounterFlow:
         """Return a flow of raw counts on its clocks' axes, and warn of uncertain wraps."""
         stamps = flow.sent_ns.view(np.uint64), flow.received_ns.view(np.uint64)
-        unwrapped = _unwrap([self._counter(flow.sender), self._counter(flow.receiver)], stamps)
+        unwrapped = _unwrap(
+            [self._counter_history(flow.sender), self._counter_history(flow.receiver)], stamps
+        )
         between = f"{flow.sender} and {flow.receiver}"
         if unwrapped.is_guessed:
             self._findings.warn(
@@ -495,6 +517,7 @@ class FlowConverter:
         linked = {(host_of(a), host_of(b)) for a, b in pairs if (b, a) in pairs}
 
         def with_reverse(flow: CounterFlow) -> CounterFlow:
+            """Return a flow on the counters that give it a reverse flow, or else unchanged."""
             sender_host, receiver_host = host_of(flow.sender), host_of(flow.receiver)
             if not len(flow.rows) or (flow.receiver, flow.sender) in pairs:
                 return flow
@@ -531,17 +554,18 @@ def intra_host_flows(flows: Sequence[CounterFlow], clocks: FleetClocks) -> Itera
 def _synthetic_flows(
     name: str, other: str, stamps_ns: Sequence[Ints], clocks: FleetClocks
 ) -> Iterator[CounterFlow]:
-    """Yield a synthetic flow each way between two counters, over the runs of `stamps_ns`.
+    """Yield a synthetic flow each way between two counters, in the sessions of `stamps_ns`.
 
     The history gives the other counter's value at each instant, with a bound. A message that
     arrives at the top of that interval, and a reply that leaves at its bottom, impose exactly the
     same limits.
     """
-    runs_ns = zip(*run_ends(stamps_ns), strict=True)
+    sessions_ns = zip(*session_ends(stamps_ns), strict=True)
     own_ns = np.concatenate(
-        [np.arange(a, b + _SYNTHETIC_INTERVAL_NS, _SYNTHETIC_INTERVAL_NS) for a, b in runs_ns]
+        [np.arange(a, b + _SYNTHETIC_INTERVAL_NS, _SYNTHETIC_INTERVAL_NS) for a, b in sessions_ns]
     )
     other_ns, bound_ns, is_known = clocks.map_between(name, other).at(own_ns)
+    # These messages are in no table, so their row numbers mean nothing.
     rows, slack_ns = np.zeros(len(own_ns), np.uint32), np.full(len(own_ns), STAMP_NOISE_NS)
     if is_known.any():
         yield CounterFlow(name, other, rows, own_ns, other_ns + bound_ns, slack_ns).where(is_known)

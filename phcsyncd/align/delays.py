@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from phcsyncd.align.clock_map import EMPTY_MAP, ClockMap
 from phcsyncd.align.link import MOST_DROPPED, Link, LinkFault, longest_delays_ns
-from phcsyncd.align.messages import LONGEST_SILENCE_NS, CounterFlow, CounterRun, Floats, Rows
+from phcsyncd.align.messages import LONGEST_SILENCE_NS, CounterFlow, CounterSession, Floats, Rows
 from phcsyncd.align.network import Contradiction, NetworkSolution
 from phcsyncd.units import NS_PER_S
 
@@ -28,7 +28,7 @@ from phcsyncd.units import NS_PER_S
 #: because the reference's own rate is not known.
 _RATE_ERROR = 200e-6
 #: A message may be in flight for this long when a counter is reset. So within this time of a link's
-#: ends, its two stamps may rightly belong to runs that have no link.
+#: ends, its two stamps may rightly belong to sessions that have no link.
 _IN_FLIGHT_NS = NS_PER_S
 
 
@@ -69,12 +69,15 @@ class DelayEstimator:
         """Index the links. `scales` has each counter's `RecordedClock.scale`."""
         self._solution, self._scales = solution, scales
         self._scale = scales.get(solution.reference, 1.0)
-        self._between: dict[frozenset[CounterRun], list[Link | Contradiction]] = defaultdict(list)
+        self._between: dict[frozenset[CounterSession], list[Link | Contradiction]] = defaultdict(
+            list
+        )
         between: list[Link | Contradiction] = [*solution.links.by_messages]
         for each in between + solution.links.contradictions:
             self._between[frozenset([each.first, each.second])].append(each)
-        #: For a run and another clock, the periods in which they were linked, on the run's axis.
-        self._linked_ns: dict[tuple[CounterRun, str], list[tuple[int, int]]] = defaultdict(list)
+        #: For a session and another clock, the periods in which they were linked, on the session's
+        #: axis.
+        self._linked_ns: dict[tuple[CounterSession, str], list[tuple[int, int]]] = defaultdict(list)
         for link in solution.links.by_messages:
             self._linked_ns[link.first, link.second.clock].append(link.bounded_ns)
             self._linked_ns[link.second, link.first.clock].append(link.second_bounded_ns)
@@ -83,7 +86,7 @@ class DelayEstimator:
 
     def measure(self, flow: CounterFlow) -> Iterator[DelayResult]:
         """Yield what is found for a flow's messages. A message in no result stays `unaligned`."""
-        for sender, receiver, rest in self._solution.links.runs.split(flow):
+        for sender, receiver, rest in self._solution.links.sessions.split(flow):
             if sender == receiver:
                 yield from self._on_one_counter(rest)
                 continue
@@ -109,19 +112,19 @@ class DelayEstimator:
                 yield from self._through_network(rest)
 
     def _is_outlier(
-        self, flow: CounterFlow, sender: CounterRun, receiver: CounterRun
+        self, flow: CounterFlow, sender: CounterSession, receiver: CounterSession
     ) -> NDArray[np.bool_]:
-        """Return which messages between two unlinked runs must have a wrong stamp.
+        """Return which messages between two unlinked sessions must have a wrong stamp.
 
         One stamp of such a message lies well within a link between the same two clocks, while the
-        other is in a run that is minutes away from that link.
+        other is in a session that is minutes away from that link.
         """
         is_outlier = np.zeros(len(flow.rows), bool)
-        for own_run, other_run, at_ns in (
+        for own_session, other_session, at_ns in (
             (sender, receiver, flow.sent_ns),
             (receiver, sender, flow.received_ns),
         ):
-            for since_ns, until_ns in self._linked_ns.get((own_run, other_run.clock), ()):
+            for since_ns, until_ns in self._linked_ns.get((own_session, other_session.clock), ()):
                 low_ns, high_ns = since_ns + _IN_FLIGHT_NS, until_ns - _IN_FLIGHT_NS
                 is_outlier |= (low_ns < at_ns) & (at_ns < high_ns)
         return is_outlier
@@ -158,14 +161,14 @@ class DelayEstimator:
         sent = self.map_to_reference(flow.sender).at(flow.sent_ns)
         received = self.map_to_reference(flow.receiver).at(flow.received_ns)
         apart_ns = received.value_ns - sent.value_ns
-        # Stamps that are further apart than this are in different runs of the reference.
+        # Stamps that are further apart than this are in different sessions of the reference.
         is_known = sent.is_known & received.is_known & (abs(apart_ns) < LONGEST_SILENCE_NS)
         delay_ns = apart_ns[is_known] * self._scale
         bound_ns = (sent.bound_ns + received.bound_ns + flow.slack_ns)[is_known] * self._scale
         return _from_bounds(flow.where(is_known), delay_ns, bound_ns)
 
     def _on_one_counter(self, flow: CounterFlow) -> Iterator[DelayResult]:
-        """Return the delays of messages whose two stamps are in the same run of one counter."""
+        """Return the delays of messages whose two stamps are in the same session of one counter."""
         scale = self._scales.get(flow.sender, 1.0)
         delay_ns = (flow.received_ns - flow.sent_ns).astype(np.float64) * scale
         bound_ns = flow.slack_ns.astype(np.float64) * scale

@@ -44,7 +44,7 @@ def metadata_of(alignment: FleetAlignment) -> AlignmentMetadata:
             aliases[label] = target
     is_realtime = clocks.kind is not StampKind.UNSTEERED
     return AlignmentMetadata(
-        alignment.solution.reference, is_realtime, alignment.is_assumed, aliases
+        alignment.solution.reference, is_realtime, alignment.has_steered_counter, aliases
     )
 
 
@@ -73,7 +73,7 @@ def aligned_clocks(
             if clock and main and clock_map.is_empty:
                 clock_map = clock.realtime.onto(main.realtime).then(to_reference)
             stored = _stored_clock(
-                name, clock or clock_without_history(False), clock_map.then(to_time)
+                name, clock or clock_without_history(counts_time=False), clock_map.then(to_time)
             )
             reason = "" if stored.stretches else best.reason or _NO_HISTORY_THEN
             yield stored._replace(reason=reason)
@@ -83,7 +83,7 @@ def _stored_clock(name: str, clock: RecordedClock, clock_map: ClockMap) -> Align
     """Return a clock as the file stores it, given the map from its axis to the reference's time."""
     description, extents = clock.description, []
     stretches: list[AlignedStretch] = []
-    for epoch in clock.epochs or _epochs_of(clock_map, description.khz):
+    for epoch in clock.epochs or _presumed_epochs(clock_map, description.khz):
         in_epoch = clock_map.take(
             slice(*np.searchsorted(clock_map.start_ns, [epoch.start_ns, epoch.end_ns]))
         )
@@ -107,13 +107,15 @@ def _rough_time_ns(at_ns: int, clock: RecordedClock, clock_map: ClockMap) -> int
     return int(own_ns + (clock_map.first_ns[i] - then_ns[0] if then_ns else 0))
 
 
-def _epochs_of(clock_map: ClockMap, khz: int) -> Iterator[AxisEpoch]:
+def _presumed_epochs(clock_map: ClockMap, khz: int) -> Iterator[AxisEpoch]:
     """Yield epochs for a clock with no history, which may have been reset in any long silence."""
     cuts = np.flatnonzero(clock_map.start_ns[1:] - clock_map.end_ns[:-1] > LONGEST_SILENCE_NS) + 1
     edges = [] if clock_map.is_empty else [0, *cuts, len(clock_map.start_ns)]
     for number, (begin, end) in enumerate(pairwise(edges), 1):
         start_ns = int(clock_map.start_ns[begin])
-        yield AxisEpoch(number, khz, start_ns, start_ns, int(clock_map.end_ns[end - 1]) - start_ns)
+        length_ns = int(clock_map.end_ns[end - 1]) - start_ns
+        # One count of such a clock is 1 ns, so its positions are the points on its axis.
+        yield AxisEpoch(number, khz, first=start_ns, start_ns=start_ns, span=length_ns)
 
 
 def _stretches(epoch: AxisEpoch, clock_map: ClockMap) -> Iterator[AlignedStretch]:

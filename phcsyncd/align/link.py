@@ -32,12 +32,12 @@ from scipy.optimize import isotonic_regression
 
 from phcsyncd.align.messages import (
     CounterFlow,
-    CounterRun,
+    CounterSession,
     Floats,
     Ints,
     Rows,
-    run_ends,
-    run_numbers,
+    session_ends,
+    session_numbers,
 )
 from phcsyncd.model.segment import DRIFT_LIMIT_PPB_PER_S
 from phcsyncd.units import NS_PER_S
@@ -91,10 +91,24 @@ class DriftAssumptions(NamedTuple):
 
 
 #: For free counters, each of which may drift as fast as the clock model allows.
-FREE = DriftAssumptions(2 * DRIFT_LIMIT_PPB_PER_S, 0.25, 1.0, 0.5, 30.0, (25, 100, 400))
+FREE = DriftAssumptions(
+    drift_limit=2 * DRIFT_LIMIT_PPB_PER_S,
+    bin_s=0.25,
+    link_knot_s=1.0,
+    network_knot_s=0.5,
+    stiffness=30.0,
+    start_drifts=(25, 100, 400),
+)
 #: For steered clocks. A time daemon may change its clock's frequency as it likes, so this limit is
 #: only what NTP usually keeps to.
-STEERED = DriftAssumptions(20_000, 0.125, 0.25, 0.25, 0.01, (400, 1500, 6000))
+STEERED = DriftAssumptions(
+    drift_limit=20_000,
+    bin_s=0.125,
+    link_knot_s=0.25,
+    network_knot_s=0.25,
+    stiffness=0.01,
+    start_drifts=(400, 1500, 6000),
+)
 
 
 class ApparentDelays(NamedTuple):
@@ -129,10 +143,10 @@ class UpperEnvelope:
         """Build the envelope from apparent delays whose times strictly increase."""
         self._half_drift = drift_limit / 2
         convex_ns = apparent.delay_ns + self._half_drift * apparent.at_s**2
-        steps_s = np.diff(apparent.at_s)
+        intervals_s = np.diff(apparent.at_s)
         # The slopes of the lower hull are the isotonic regression of the slopes between the points:
         # the nearest sequence that never decreases.
-        hull = isotonic_regression(np.diff(convex_ns) / steps_s, weights=steps_s)
+        hull = isotonic_regression(np.diff(convex_ns) / intervals_s, weights=intervals_s)
         #: The indices of the apparent delays that are vertices of the hull.
         self.vertices: Ints = hull.blocks
         self._at_s, self._convex_ns = apparent.at_s[self.vertices], convex_ns[self.vertices]
@@ -246,17 +260,17 @@ class _CurveFit:
         self._sign = np.repeat([1.0, -1.0], [len(forward.at_s), len(reverse.at_s)])
 
         since_s, length_s = self._at_s.min(), np.ptp(self._at_s)
-        steps = max(math.ceil(length_s / assumptions.link_knot_s), 2)
-        self._knots_s = np.linspace(since_s, since_s + length_s, steps + 1)
-        positions = (self._at_s - since_s) * (steps / length_s)
+        intervals = max(math.ceil(length_s / assumptions.link_knot_s), 2)
+        self._knots_s = np.linspace(since_s, since_s + length_s, intervals + 1)
+        positions = (self._at_s - since_s) * (intervals / length_s)
         #: For each message, the knot before it, and its share of the way from there to the next.
-        self._knot = np.minimum(positions.astype(np.int64), steps - 1)
+        self._knot = np.minimum(positions.astype(np.int64), intervals - 1)
         self._share = positions - self._knot
 
         # The penalty is on squared second differences, which give a symmetric matrix of five bands.
         # The diagonal and the two bands below it are stored.
         penalties = np.full(
-            steps - 1, min(assumptions.stiffness * (steps / length_s) ** 3, _MOST_PENALTY)
+            intervals - 1, min(assumptions.stiffness * (intervals / length_s) ** 3, _MOST_PENALTY)
         )
         self._bands = np.array(
             [np.convolve(penalties, b) for b in ([1, 4, 1], [-2, -2, 0], [1, 0, 0])]
@@ -340,10 +354,10 @@ class LinkFault(enum.Enum):
 
 
 class Exchange(NamedTuple):
-    """The messages in both directions between two counters' runs, with no long silence."""
+    """The messages in both directions between two counters' sessions, with no long silence."""
 
-    first: CounterRun
-    second: CounterRun
+    first: CounterSession
+    second: CounterSession
     forward: CounterFlow
     reverse: CounterFlow
 
@@ -367,15 +381,15 @@ class Exchange(NamedTuple):
 
 
 def exchanges_between(
-    first: CounterRun, second: CounterRun, forward: CounterFlow, reverse: CounterFlow
+    first: CounterSession, second: CounterSession, forward: CounterFlow, reverse: CounterFlow
 ) -> Iterator[Exchange]:
-    """Split the messages between two runs at long silences, and yield the two-way parts.
+    """Split the messages between two sessions at long silences, and yield the two-way parts.
 
-    The counters' runs may continue through such a silence, on their messages with other hosts.
+    The counters' sessions may continue through such a silence, on their messages with other hosts.
     """
-    starts_ns, _ = run_ends([forward.sent_ns, reverse.received_ns])
-    reverse_parts = dict(reverse.split(run_numbers(reverse.received_ns, starts_ns)))
-    for number, part in forward.split(run_numbers(forward.sent_ns, starts_ns)):
+    starts_ns, _ = session_ends([forward.sent_ns, reverse.received_ns])
+    reverse_parts = dict(reverse.split(session_numbers(reverse.received_ns, starts_ns)))
+    for number, part in forward.split(session_numbers(forward.sent_ns, starts_ns)):
         if (
             number in reverse_parts
             and (exchange := Exchange(first, second, part, reverse_parts[number])).overlap_s > 0
@@ -411,8 +425,8 @@ class CoarseLine(NamedTuple):
 class Link:
     """The bounds and the estimate of the offset between two counters, over one exchange."""
 
-    first: CounterRun
-    second: CounterRun
+    first: CounterSession
+    second: CounterSession
     line: CoarseLine
     #: The upper envelopes of the second counter's offset from the line, and of that offset negated.
     forward: UpperEnvelope
@@ -444,8 +458,8 @@ class Link:
     @property
     def second_bounded_ns(self) -> tuple[int, int]:
         """`since_s` and `until_s` on the second counter's axis, approximately."""
-        start_ns, second_ns = self.line.second_ns, self.line.ratio * NS_PER_S
-        return start_ns + int(self.since_s * second_ns), start_ns + int(self.until_s * second_ns)
+        start_ns, ns_per_s = self.line.second_ns, self.line.ratio * NS_PER_S
+        return start_ns + int(self.since_s * ns_per_s), start_ns + int(self.until_s * ns_per_s)
 
     @property
     def ratio(self) -> float:
@@ -484,7 +498,8 @@ def _coarse_line(exchange: Exchange) -> CoarseLine:
     middle = len(forward.rows) // 2
     line = CoarseLine(int(forward.sent_ns[middle]), int(forward.received_ns[middle]), ratio)
     return line._replace(
-        second_ns=line.second_ns + int(np.median(line.apparent_delays(forward, True).delay_ns))
+        second_ns=line.second_ns
+        + int(np.median(line.apparent_delays(forward, is_forward=True).delay_ns))
     )
 
 
@@ -519,8 +534,8 @@ def _fit_on_line(
     exchange: Exchange, line: CoarseLine, assumptions: DriftAssumptions
 ) -> Link | None:
     """Fit a link relative to one coarse line, or return None if the messages are contradictory."""
-    forward_delays = line.apparent_delays(exchange.forward, True)
-    reverse_delays = line.apparent_delays(exchange.reverse, False)
+    forward_delays = line.apparent_delays(exchange.forward, is_forward=True)
+    reverse_delays = line.apparent_delays(exchange.reverse, is_forward=False)
     length_s = max(float(np.ptp(each.at_s)) for each in (forward_delays, reverse_delays))
     bin_s = min(assumptions.bin_s, length_s / _LEAST_BINS)
     forward = _DirectionSample(exchange.forward, forward_delays, bin_s)

@@ -4,9 +4,10 @@ Messages are held in columns, as NumPy arrays. A `RawFlow` has one direction's s
 gave them. A `CounterFlow` has the same messages once their stamps are nanoseconds on the axes of
 two counters. Both keep each message's row number, so that results can be written beside the rows.
 
-Nothing is known about a counter while it stamps no message, so its stamps are divided into *runs*
-at each long silence. Epochs lie further apart than that on a counter's axis, so a reset also ends a
-run. Every later stage works on runs, and never interpolates from one to the next.
+Nothing is known about a counter while it stamps no message, so its stamps are divided into
+*sessions* at each long silence. Epochs lie further apart than that on a counter's axis, so a reset
+also ends a session. Every later stage works on sessions, and never interpolates from one to the
+next.
 """
 
 from collections import defaultdict
@@ -38,7 +39,10 @@ _T = TypeVar("_T")
 
 
 class Progress(Protocol):
-    """A function that returns the items of a long stage, and may show progress through them."""
+    """A function that returns the items of a long stage, and may show progress through them.
+
+    The command passes `cli.progress.stage`.
+    """
 
     def __call__(self, items: Sequence[_T], label: str, /) -> Iterable[_T]: ...
 
@@ -75,12 +79,12 @@ class DelayColumns(NamedTuple):
     statuses: Statuses
 
 
-class CounterRun(NamedTuple):
+class CounterSession(NamedTuple):
     """A period in which a counter stamped messages with no reset and no long silence."""
 
     clock: str
-    #: A point on the counter's axis, up to about a second before the run's first stamp. Times are
-    #: made relative to it before they become floats.
+    #: A point on the counter's axis, up to about a second before the session's first stamp. Times
+    #: are made relative to it before they become floats.
     origin_ns: int
 
 
@@ -129,8 +133,8 @@ def concatenated(flows: Sequence[CounterFlow]) -> CounterFlow:
     return CounterFlow(flows[0].sender, flows[0].receiver, *map(np.concatenate, columns))
 
 
-def run_ends(stamps_ns: Sequence[Ints]) -> tuple[Ints, Ints]:
-    """Divide one counter's stamps into runs, and return each run's start and its end.
+def session_ends(stamps_ns: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """Divide one counter's stamps into sessions, and return each session's start and its end.
 
     The ends are rounded outwards to whole cells.
     """
@@ -149,8 +153,8 @@ def stamps_by_clock(flows: Iterable[CounterFlow]) -> dict[str, list[Ints]]:
     return stamps_ns
 
 
-def run_numbers(stamps_ns: Ints, starts_ns: Ints) -> Ints:
-    """Return the index of the run that each stamp is in, given the runs' starts."""
+def session_numbers(stamps_ns: Ints, starts_ns: Ints) -> Ints:
+    """Return the index of the session that each stamp is in, given the sessions' starts."""
     if len(starts_ns) == 1:
         return np.zeros(len(stamps_ns), np.int64)
     return np.searchsorted(starts_ns, stamps_ns, "right") - 1
@@ -162,27 +166,30 @@ def _cells(stamps_ns: Ints) -> Ints:
     return np.unique(cells[np.diff(cells, prepend=-1) != 0])
 
 
-class CounterRuns:
-    """The runs of every counter in some flows."""
+class CounterSessions:
+    """The sessions of every counter in some flows."""
 
     def __init__(self, flows: Sequence[CounterFlow]) -> None:
-        self._starts_ns = {clock: run_ends(ns)[0] for clock, ns in stamps_by_clock(flows).items()}
+        self._starts_ns = {
+            clock: session_ends(ns)[0] for clock, ns in stamps_by_clock(flows).items()
+        }
 
-    def split(self, flow: CounterFlow) -> Iterator[tuple[CounterRun, CounterRun, CounterFlow]]:
-        """Split a flow by run. Yield the sender's run, the receiver's run and their messages."""
+    def split(
+        self, flow: CounterFlow
+    ) -> Iterator[tuple[CounterSession, CounterSession, CounterFlow]]:
+        """Split a flow, and yield the sender's session, the receiver's and their messages."""
         if not len(flow.rows):
             return
         sender_starts, receiver_starts = (
             self._starts_ns[flow.sender],
             self._starts_ns[flow.receiver],
         )
-        keys = run_numbers(flow.sent_ns, sender_starts) * len(receiver_starts) + run_numbers(
-            flow.received_ns, receiver_starts
-        )
+        keys = session_numbers(flow.sent_ns, sender_starts) * len(receiver_starts)
+        keys += session_numbers(flow.received_ns, receiver_starts)
         for key, part in flow.split(keys):
             i, j = divmod(key, len(receiver_starts))
             yield (
-                CounterRun(flow.sender, int(sender_starts[i])),
-                CounterRun(flow.receiver, int(receiver_starts[j])),
+                CounterSession(flow.sender, int(sender_starts[i])),
+                CounterSession(flow.receiver, int(receiver_starts[j])),
                 part,
             )

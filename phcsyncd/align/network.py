@@ -1,8 +1,8 @@
 """Joins the links into a network, and finds what every counter read at the same instants.
 
-`find_links` fits a link for each two-way exchange. `solve_network` then takes the counters' runs as
-the nodes of a graph and the links as its edges, and solves the part that is connected to the
-reference. It does so at evenly spaced instants, called *knots*.
+`find_links` fits a link for each two-way exchange. `solve_network` then takes the counters'
+sessions as the nodes of a graph and the links as its edges, and solves the part that is connected
+to the reference. It does so at evenly spaced instants, called *knots*.
 
 At each knot, the estimate is the weighted least-squares solution over all the links, which averages
 their errors round each loop. The links' upper envelopes add along a path, so a counter's bounds are
@@ -37,8 +37,8 @@ from phcsyncd.align.link import (
 )
 from phcsyncd.align.messages import (
     CounterFlow,
-    CounterRun,
-    CounterRuns,
+    CounterSession,
+    CounterSessions,
     Floats,
     Ints,
     Progress,
@@ -73,8 +73,8 @@ class KnotReadings(NamedTuple):
     #: How far below and above `own_ns` the true reading may be.
     below_ns: Ints
     above_ns: Ints
-    #: Whether each knot directly follows the previous item, in the same run of the reference. Only
-    #: then may the two be interpolated.
+    #: Whether each knot directly follows the previous item, in the same session of the reference.
+    #: Only then may the two be interpolated.
     is_joined: NDArray[np.bool_]
 
     @classmethod
@@ -132,45 +132,55 @@ class _LinkResiduals(NamedTuple):
 
 
 class LinkNetwork:
-    """The counters' runs that are connected by links to the *root*, a run of the reference.
+    """The counters' sessions that are connected by links to the *root*, a session of the reference.
 
-    Within this class, a reading is a float that counts from the origin of its run.
+    Within this class, a reading is a float that counts from the origin of its session.
     """
 
-    def __init__(self, root: CounterRun, links_at: dict[CounterRun, list[Link]]) -> None:
-        #: Each run's rate over the root's, and its approximate reading when the root's is 0.
+    def __init__(self, root: CounterSession, links_at: dict[CounterSession, list[Link]]) -> None:
+        #: Each session's rate over the root's, and its approximate reading when the root's is 0.
         self.rates, self._starts_ns = _coarse_lines(root, links_at)
-        # The reference's runs come first, so that they are the nodes that least squares holds
+        # The reference's sessions come first, so that they are the nodes that least squares holds
         # fixed.
-        self.runs = sorted(self.rates, key=lambda run: (run.clock != root.clock, run))
-        self._reference_count = sum(run.clock == root.clock for run in self.runs)
-        self.links = [link for run in self.runs for link in links_at[run] if link.first == run]
-        numbers = {run: number for number, run in enumerate(self.runs)}
-        #: For each link, the indices in `runs` of its first and its second counter.
+        self.sessions = sorted(
+            self.rates, key=lambda session: (session.clock != root.clock, session)
+        )
+        self._reference_count = sum(session.clock == root.clock for session in self.sessions)
+        self.links = [
+            link for session in self.sessions for link in links_at[session] if link.first == session
+        ]
+        numbers = {session: number for number, session in enumerate(self.sessions)}
+        #: For each link, the indices in `sessions` of its first and its second counter.
         self._firsts = np.array([numbers[link.first] for link in self.links])
         self._seconds = np.array([numbers[link.second] for link in self.links])
-        self._rates = np.array([self.rates[run] for run in self.runs])[:, None]
-        self._readings: dict[CounterRun, list[KnotReadings]] = {run: [] for run in self.runs}
+        self._rates = np.array([self.rates[session] for session in self.sessions])[:, None]
+        self._readings: dict[CounterSession, list[KnotReadings]] = {
+            session: [] for session in self.sessions
+        }
         self._corrections: list[list[OffsetCorrection]] = [[] for _ in self.links]
 
     def solve(self, assumptions: DriftAssumptions, progress: Progress) -> None:
         """Solve every knot. The results are then given by `readings` and `corrections`."""
-        step_ns, knots = self._knots(assumptions)
+        knot_interval_ns, knots = self._knots(assumptions)
         # Drift can take an offset this far from the straight line between two knots.
-        between_knots_ns = assumptions.drift_limit * (step_ns / NS_PER_S) ** 2 / 8
+        between_knots_ns = assumptions.drift_limit * (knot_interval_ns / NS_PER_S) ** 2 / 8
         size = max(_CHUNK_CELLS // len(self.links), _LEAST_CHUNK_KNOTS)
-        starts_ns = np.array([self._starts_ns[run] for run in self.runs])[:, None]
+        starts_ns = np.array([self._starts_ns[session] for session in self.sessions])[:, None]
         for start in progress(range(0, len(knots) - 1, size), "Solving the network"):
             # Chunks overlap by one knot, so that the segment between them is not lost.
             chunk = knots[start : start + size + 1]
-            readings_ns, residuals = self._estimate(starts_ns + self._rates * (chunk * step_ns))
+            readings_ns, residuals = self._estimate(
+                starts_ns + self._rates * (chunk * knot_interval_ns)
+            )
             self._check_loops(residuals)
             self._store_corrections(readings_ns, residuals)
             self._store_readings(chunk, readings_ns, residuals, between_knots_ns)
 
-    def readings(self) -> dict[CounterRun, KnotReadings]:
-        """Return each run's readings, at the knots where it has a path to the reference."""
-        return {run: KnotReadings.concatenated(parts) for run, parts in self._readings.items()}
+    def readings(self) -> dict[CounterSession, KnotReadings]:
+        """Return each session's readings, at the knots where it has a path to the reference."""
+        return {
+            session: KnotReadings.concatenated(parts) for session, parts in self._readings.items()
+        }
 
     def corrections(self) -> Iterator[tuple[Link, OffsetCorrection]]:
         """Yield each link, with what the network's solution adds to the link's own estimate."""
@@ -183,12 +193,12 @@ class LinkNetwork:
         """Return the time between knots, and the numbers of the knots that a link may cover."""
         ends_ns = np.array([self._ends_ns(link) for link in self.links])
         longest_ns = float(np.ptp(ends_ns, axis=1).max())
-        step_ns = min(assumptions.network_knot_s * NS_PER_S, longest_ns / _LEAST_KNOTS)
+        knot_interval_ns = min(assumptions.network_knot_s * NS_PER_S, longest_ns / _LEAST_KNOTS)
         spans, reached = [], -math.inf
-        for since, until in sorted(np.floor(ends_ns / step_ns).astype(np.int64).tolist()):
+        for since, until in sorted(np.floor(ends_ns / knot_interval_ns).astype(np.int64).tolist()):
             spans.append(np.arange(max(since - 1, reached), until + 3, dtype=np.int64))
             reached = max(reached, until + 3)
-        return step_ns, np.concatenate(spans)
+        return knot_interval_ns, np.concatenate(spans)
 
     def _ends_ns(self, link: Link) -> Floats:
         """Return roughly when a link's bounds begin and end, as readings of the root."""
@@ -196,7 +206,7 @@ class LinkNetwork:
         return (own_ns - self._starts_ns[link.first]) / self.rates[link.first]
 
     def _estimate(self, readings_ns: Floats) -> tuple[Floats, _LinkResiduals]:
-        """Refine approximate readings, by run and knot. Return them with their residuals.
+        """Refine approximate readings, by session and knot. Return them with their residuals.
 
         A link counts as bounded at a knot only if it was so both before and after the last
         correction.
@@ -230,24 +240,24 @@ class LinkNetwork:
 
     def _blocks(self, residuals: _LinkResiduals) -> Iterator[_LinkResiduals]:
         """Split the residuals by knot into blocks that are small enough to solve as one graph."""
-        size = max(_BLOCK_CELLS // len(self.runs), 1)
+        size = max(_BLOCK_CELLS // len(self.sessions), 1)
         for start in range(0, residuals.weight.shape[1], size):
             yield _LinkResiduals(*(cells[:, start : start + size] for cells in residuals))
 
     def _edges(self, residuals: _LinkResiduals) -> tuple[NDArray[np.bool_], Ints, Ints, int]:
-        """Return the edges of a block's graph, which has a node for each run at each knot.
+        """Return the edges of a block's graph, which has a node for each session at each knot.
 
         The result is a mask of the links and knots that have an edge, each edge's first and second
         node, and the number of nodes.
         """
         is_bounded = residuals.weight > 0
         links, knots = np.nonzero(is_bounded)
-        count = len(self.runs)
+        count = len(self.sessions)
         firsts, seconds = knots * count + self._firsts[links], knots * count + self._seconds[links]
         return is_bounded, firsts, seconds, count * is_bounded.shape[1]
 
     def _least_squares(self, residuals: _LinkResiduals) -> Floats:
-        """Return the corrections, by run and knot, that minimise the weighted squared residuals."""
+        """Return the weighted least-squares corrections, by session and knot."""
         is_bounded, firsts, seconds, size = self._edges(residuals)
         weight = residuals.weight[is_bounded]
         graph = sparse.csr_array((weight, (firsts, seconds)), (size, size))
@@ -259,7 +269,7 @@ class LinkNetwork:
         weighted_ns = weight * residuals.ahead_ns[is_bounded]
         sums = np.bincount(seconds, weighted_ns, size) - np.bincount(firsts, weighted_ns, size)
         factors = splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0)
-        return self._by_run(factors.solve(sums.astype(np.float64)))
+        return self._by_session(factors.solve(sums.astype(np.float64)))
 
     def _envelope_graph(self, residuals: _LinkResiduals, least_ns: float) -> Any:
         """Return a directed graph whose edges say how far each node may be ahead of a neighbour.
@@ -295,14 +305,14 @@ class LinkNetwork:
                 raise ContradictoryLoop([self.links[i] for i in suspects]) from None
 
     def _shortest_paths(self, residuals: _LinkResiduals) -> Floats:
-        """Return how far each run may be behind and ahead of its estimate, by run and knot.
+        """Return how far each session may be behind and ahead of its estimate, by session and knot.
 
-        A third array has the index of the reference's run from which those shortest paths were
+        A third array has the index of the reference's session from which those shortest paths were
         measured.
         """
         # Raising an envelope only loosens a bound. It makes every edge positive, as Dijkstra's
         # algorithm needs, and keeps the estimate within its interval.
-        limits, count = self._envelope_graph(residuals, least_ns=1), len(self.runs)
+        limits, count = self._envelope_graph(residuals, least_ns=1), len(self.sessions)
         linked = np.flatnonzero(np.diff(limits.indptr))
         sources = linked[linked % count < self._reference_count]
         sources = sources[np.unique(sources // count, return_index=True)[1]]
@@ -311,11 +321,11 @@ class LinkNetwork:
         )
         source = np.zeros_like(ahead_ns).reshape(-1, count)
         source[sources // count] = (sources % count)[:, None]
-        return np.stack([self._by_run(each) for each in (behind_ns, ahead_ns, source)])
+        return np.stack([self._by_session(each) for each in (behind_ns, ahead_ns, source)])
 
-    def _by_run(self, nodes: Floats) -> Floats:
-        """Rearrange a value for each node of a block's graph into an array by run and knot."""
-        return nodes.reshape(-1, len(self.runs)).T
+    def _by_session(self, nodes: Floats) -> Floats:
+        """Rearrange a value for each node of a block's graph into an array by session and knot."""
+        return nodes.reshape(-1, len(self.sessions)).T
 
     def _store_corrections(self, readings_ns: Floats, residuals: _LinkResiduals) -> None:
         """Store, for one chunk, how far the solution is from each link's own estimate."""
@@ -333,12 +343,13 @@ class LinkNetwork:
             [self._shortest_paths(block) for block in self._blocks(residuals)]
         )
         source = sources[0].astype(np.int64)
-        origins_ns = np.array([run.origin_ns for run in self.runs])[:, None]
+        origins_ns = np.array([session.origin_ns for session in self.sessions])[:, None]
         own_ns = origins_ns + np.rint(readings_ns).astype(np.int64)
         reference_ns = own_ns[source, np.arange(len(knots))]
-        # This factor turns the root's nanoseconds into those of the reference's run at each knot.
+        # This factor turns the root's nanoseconds into those of the reference's session at each
+        # knot.
         scale = self._rates[source, 0] * _RATE_MARGIN
-        for i, run in enumerate(self.runs):
+        for i, session in enumerate(self.sessions):
             at = np.flatnonzero(np.isfinite(behind_ns[i] + ahead_ns[i]))
             margin_ns = between_knots_ns + 1 if i >= self._reference_count else 0
             below_ns, above_ns = (
@@ -347,36 +358,36 @@ class LinkNetwork:
             )
             is_joined = np.zeros(len(at), bool)
             is_joined[1:] = (np.diff(knots[at]) == 1) & (np.diff(source[at]) == 0)
-            self._readings[run].append(
+            self._readings[session].append(
                 KnotReadings(own_ns[i, at], reference_ns[at], below_ns, above_ns, is_joined)
             )
 
 
 def _zero_ns(link: Link) -> int:
-    """Return the reading of a link's first run at the link's time 0."""
+    """Return the reading of a link's first session at the link's time 0."""
     return link.line.first_ns - link.first.origin_ns
 
 
 def _coarse_lines(
-    root: CounterRun, links_at: dict[CounterRun, list[Link]]
-) -> tuple[dict[CounterRun, float], dict[CounterRun, float]]:
-    """Return each connected run's rate over the root's, and its reading when the root's is 0.
+    root: CounterSession, links_at: dict[CounterSession, list[Link]]
+) -> tuple[dict[CounterSession, float], dict[CounterSession, float]]:
+    """Return each connected session's rate over the root's, and its reading when the root's is 0.
 
     They are found along a spanning tree of the longest links, whose lines extrapolate best.
     """
-    rates: dict[CounterRun, float] = {}
-    starts_ns: dict[CounterRun, float] = {}
+    rates: dict[CounterSession, float] = {}
+    starts_ns: dict[CounterSession, float] = {}
     heap = [(0.0, root, 1.0, 0.0)]
     while heap:
-        _, run, rate, start_ns = heapq.heappop(heap)
-        if run in rates:
+        _, session, rate, start_ns = heapq.heappop(heap)
+        if session in rates:
             continue
-        rates[run], starts_ns[run] = rate, start_ns
-        for link in links_at[run]:
+        rates[session], starts_ns[session] = rate, start_ns
+        for link in links_at[session]:
             # These are the two counters' readings at one instant.
             own_ns, other_ns = _zero_ns(link), link.line.second_ns - link.second.origin_ns
             other, ratio = link.second, link.ratio
-            if run == other:
+            if session == other:
                 own_ns, other_ns, other, ratio = other_ns, own_ns, link.first, 1 / ratio
             line = rate * ratio, other_ns + (start_ns - own_ns) * ratio
             heapq.heappush(heap, (link.since_s - link.until_s, other, *line))
@@ -384,10 +395,10 @@ def _coarse_lines(
 
 
 class Contradiction(NamedTuple):
-    """An exchange between two counters' runs that gives no link, and the reason."""
+    """An exchange between two counters' sessions that gives no link, and the reason."""
 
-    first: CounterRun
-    second: CounterRun
+    first: CounterSession
+    second: CounterSession
     #: The times of the first and the last message, on the first counter's axis.
     ends_ns: tuple[int, int]
     fault: LinkFault
@@ -396,7 +407,7 @@ class Contradiction(NamedTuple):
 class FittedLinks(NamedTuple):
     """All the links that were fitted, and the exchanges that were contradictory."""
 
-    runs: CounterRuns
+    sessions: CounterSessions
     by_messages: list[Link]
     #: The links between two counters of one host, which come from that host's history.
     by_histories: list[Link]
@@ -407,7 +418,8 @@ class FittedLinks(NamedTuple):
         group_of: dict[str, set[str]] = {}
         for link in [*self.by_messages, *self.by_histories]:
             ends = (
-                group_of.setdefault(run.clock, {run.clock}) for run in (link.first, link.second)
+                group_of.setdefault(session.clock, {session.clock})
+                for session in (link.first, link.second)
             )
             smaller, larger = sorted(ends, key=len)
             if smaller is not larger:
@@ -423,7 +435,9 @@ def find_links(
     progress: Progress,
 ) -> FittedLinks:
     """Fit a link for every two-way exchange, in the real flows and in the synthetic ones."""
-    links = FittedLinks(CounterRuns([*flows, *synthetic]), [], [], [])
+    links = FittedLinks(
+        CounterSessions([*flows, *synthetic]), by_messages=[], by_histories=[], contradictions=[]
+    )
     for source, found, weight in (
         (synthetic, links.by_histories, _HISTORY_WEIGHT),
         (flows, links.by_messages, 1.0),
@@ -432,7 +446,7 @@ def find_links(
         for flow in source:
             by_clocks[frozenset([flow.sender, flow.receiver])].append(flow)
         for between in progress(list(by_clocks.values()), "Fitting links"):
-            for exchange in _exchanges(between, links.runs):
+            for exchange in _exchanges(between, links.sessions):
                 link = fit_link(exchange, assumptions)
                 if isinstance(link, Link):
                     found.append(replace(link, weight=weight))
@@ -443,11 +457,11 @@ def find_links(
     return links
 
 
-def _exchanges(flows: Iterable[CounterFlow], runs: CounterRuns) -> Iterator[Exchange]:
+def _exchanges(flows: Iterable[CounterFlow], sessions: CounterSessions) -> Iterator[Exchange]:
     """Yield the exchanges in the flows between two clocks. The first clock is first by name."""
-    parts: dict[tuple[CounterRun, CounterRun], list[CounterFlow]] = defaultdict(list)
+    parts: dict[tuple[CounterSession, CounterSession], list[CounterFlow]] = defaultdict(list)
     for flow in flows:
-        for sender, receiver, part in runs.split(flow):
+        for sender, receiver, part in sessions.split(flow):
             parts[sender, receiver].append(part)
     for (first, second), forward in parts.items():
         if first.clock < second.clock and (reverse := parts.get((second, first))):
@@ -464,8 +478,8 @@ class NetworkSolution(NamedTuple):
     reference: str
     #: The readings of each connected counter, by name.
     readings: dict[str, KnotReadings]
-    #: Each connected run's rate over the reference's.
-    rates: dict[CounterRun, float]
+    #: Each connected session's rate over the reference's.
+    rates: dict[CounterSession, float]
     corrections: dict[Link, OffsetCorrection]
 
 
@@ -477,36 +491,36 @@ def solve_network(
         try:
             return _solve_once(links, reference, assumptions, progress)
         except ContradictoryLoop as loop:
-            links = _without(links, loop.links)
+            links = _without_suspects(links, loop.links)
 
 
 def _solve_once(
     links: FittedLinks, reference: str, assumptions: DriftAssumptions, progress: Progress
 ) -> NetworkSolution:
     """Solve the network with these links, or raise `ContradictoryLoop`."""
-    links_at: dict[CounterRun, list[Link]] = defaultdict(list)
+    links_at: dict[CounterSession, list[Link]] = defaultdict(list)
     for link in [*links.by_messages, *links.by_histories]:
         links_at[link.first].append(link)
         links_at[link.second].append(link)
-    solution = NetworkSolution(links, reference, {}, {}, {})
+    solution = NetworkSolution(links, reference, readings={}, rates={}, corrections={})
     readings: dict[str, list[KnotReadings]] = defaultdict(list)
     # If all the hosts rebooted or fell silent at once, there is a separate network before and
     # after.
-    for root in sorted(run for run in links_at if run.clock == reference):
+    for root in sorted(session for session in links_at if session.clock == reference):
         if root not in solution.rates:
             network = LinkNetwork(root, links_at)
             network.solve(assumptions, progress)
             solution.rates.update(network.rates)
             solution.corrections.update(network.corrections())
-            for run, part in network.readings().items():
-                readings[run.clock] += [part] * bool(part.is_joined.any())
+            for session, part in network.readings().items():
+                readings[session.clock] += [part] * bool(part.is_joined.any())
     solution.readings.update(
         (name, KnotReadings.concatenated(parts)) for name, parts in readings.items() if parts
     )
     return solution
 
 
-def _without(links: FittedLinks, suspects: Sequence[Link]) -> FittedLinks:
+def _without_suspects(links: FittedLinks, suspects: Sequence[Link]) -> FittedLinks:
     """Return the links, with the suspects of a loop moved to the contradictions."""
     contradictions = [
         Contradiction(link.first, link.second, link.ends_ns, LinkFault.LOOP) for link in suspects

@@ -79,7 +79,13 @@ def run_alignment(
         plot_out = open_if_given(request.plot_path, "--plot")
 
         files = stack.enter_context(
-            MessageFiles(request.paths, request.dialect, bool(delays_out), warn, read_progress)
+            MessageFiles(
+                request.paths,
+                request.dialect,
+                is_rewritten=bool(delays_out),
+                warn=warn,
+                progress=read_progress,
+            )
         )
         messages = files.read(findings, clocks.counts_time)
         alignment = align(

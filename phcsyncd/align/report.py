@@ -64,7 +64,7 @@ _UNCONVERTED_HINTS = {
     "when the messages were sent with --since and --until",
 }
 #: The only such cause for unsteered stamps, which need no history.
-_UNSTEERED_HINT = "a stamp is zero, or 2^63 or more"
+_UNSTEERED_HINT = "a stamp is zero, or 2^63 - 1 or more"
 
 #: The most curves in each panel of the plot. The clocks with the widest intervals are drawn, and
 #: the directions with the most queueing.
@@ -224,7 +224,7 @@ class _UnalignedReasons:
         links = alignment.solution.links
         self._groups = {name: group for group in links.groups() for name in group}
         self._contradicted = {
-            run.clock for each in links.contradictions for run in (each.first, each.second)
+            session.clock for each in links.contradictions for session in (each.first, each.second)
         }
 
     def explain(self, name: str) -> str:
@@ -275,22 +275,24 @@ def _direction_report(
     dropped = [part.rows for part in parts if isinstance(part, DroppedRows)]
     for rows in dropped:
         statuses[rows] = IMPOSSIBLE
+    # An interval on a steered clock assumes that the clock was not stepped or sharply steered.
+    status = ASSUMED if alignment.has_steered_counter else Status.SETTLED
     for flow, delay_ns, least_ns, most_ns, *_ in measured:
-        statuses[flow.rows] = ASSUMED if alignment.is_assumed else Status.SETTLED
+        statuses[flow.rows] = status
         if delays:
             delays.delay_ns[flow.rows] = delay_ns
             delays.least_ns[flow.rows], delays.most_ns[flow.rows] = least_ns, most_ns
     trips_ns = [round(part.round_trip_ns) for part in measured if part.round_trip_ns is not None]
     return DirectionReport(
-        direction.sender,
-        direction.receiver,
-        direction.messages,
-        sum(len(part.flow.rows) for part in measured),
-        sum(map(len, dropped)),
-        min(trips_ns, default=None),
-        _queueing_quantiles(measured),
-        any(map(_is_queued_throughout, measured)),
-        _explain_fault(faults[0], alignment.sent) if faults else None,
+        sender=direction.sender,
+        receiver=direction.receiver,
+        messages=direction.messages,
+        timed=sum(len(part.flow.rows) for part in measured),
+        dropped=sum(map(len, dropped)),
+        least_round_trip_ns=min(trips_ns, default=None),
+        queueing_ns=_queueing_quantiles(measured),
+        queued_throughout=any(map(_is_queued_throughout, measured)),
+        reason=_explain_fault(faults[0], alignment.sent) if faults else None,
     )
 
 
@@ -445,9 +447,9 @@ def _queueing_over_time(
 
 def _with_breaks(at_ns: Ints, is_dated: bool, *curves_ns: Ints | Floats) -> list[Any]:
     """Return the x values and then the curves in µs, with a NaN to break them at long silences."""
-    steps_ns = np.diff(at_ns)
-    usual_ns = np.median(steps_ns) if len(steps_ns) else 0
-    gaps = np.flatnonzero(steps_ns > max(LONGEST_SILENCE_NS, 10 * usual_ns)) + 1
+    intervals_ns = np.diff(at_ns)
+    usual_ns = np.median(intervals_ns) if len(intervals_ns) else 0
+    gaps = np.flatnonzero(intervals_ns > max(LONGEST_SILENCE_NS, 10 * usual_ns)) + 1
     at_ns = np.insert(at_ns, gaps, at_ns[gaps])
     x_values = at_ns.astype("datetime64[ns]") if is_dated else at_ns / NS_PER_S
     return [x_values, *(np.insert(ns / 1000, gaps, np.nan) for ns in curves_ns)]

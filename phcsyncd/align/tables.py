@@ -55,9 +55,9 @@ _NAMELESS = MAX_CLOCKS
 _NO_PAIR = MAX_CLOCKS**2
 
 #: What the codecs are asked to read, and the columns that --delays adds.
-_WANTED = TableRequest(
+_REQUEST = TableRequest(
     _STAMPS,
-    True,
+    is_written=True,
     labels=_NAMES,
     other_names=[f"{name}_ns" for name in _STAMPS],
     addition=DELAY_COLUMNS,
@@ -99,21 +99,22 @@ class MessageFiles:
     def read(self, findings: Findings, counts_time: Callable[[str], bool]) -> Messages:
         """Read every input, and return the messages. Raise `Error` if no row is usable.
 
-        `counts_time` says whether the clock that a name means may have its stamps written as times.
+        `counts_time` is `FleetClocks.counts_time`, which says whether the clock that a name means
+        may have its stamps written as times.
         """
         inputs.check_paths(self._paths, self._warn)
-        builder, shapes = FlowBuilder(findings, counts_time), SchemaChecker(_SCHEMA_HINT)
-        wanted = _WANTED._replace(is_written=self._is_rewritten, is_read_again=True)
+        builder, schema_checker = FlowBuilder(findings, counts_time), SchemaChecker(_SCHEMA_HINT)
+        request = _REQUEST._replace(is_written=self._is_rewritten, is_read_again=True)
         for path in self._paths:
-            source = RereadableInput(path, self._stack) if self._is_rewritten else None
-            with self._open(path, source, findings) as (file, codec):
+            rereadable = RereadableInput(path, self._stack) if self._is_rewritten else None
+            with self._open(path, rereadable, findings) as (file, codec):
                 # Text that can't be parsed as a row has no status, so it gets a warning.
-                for batch in codec.read(file, wanted, lambda why, _: findings.warn("no row", why)):
-                    if source:
-                        shapes.check(file.name, batch.table_schema)
+                for batch in codec.read(file, request, lambda why, _: findings.warn("no row", why)):
+                    if rereadable:
+                        schema_checker.check(file.name, batch.table_schema)
                     builder.add(batch)
-            if source:
-                self._rereadable.append((source, len(builder)))
+            if rereadable:
+                self._rereadable.append((rereadable, len(builder)))
         names = ", ".join(map(inputs.name_of, self._paths))
         if not len(builder):
             raise Error(f"{names:.200} has no rows; give a table with a row for each message")
@@ -132,26 +133,28 @@ class MessageFiles:
         The extension of `output_path` chooses the format and the compression.
         """
         name, is_to_stdout = FileName.of(output_path), output_path == "-"
-        with self._open(self._paths[0], self._rereadable[0][0], Findings(), False) as (file, codec):
+        with self._open(
+            self._paths[0], self._rereadable[0][0], Findings(), may_show_progress=False
+        ) as (file, codec):
             writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays", self._warn)
-        wanted = _WANTED._replace(is_rendered=not writer)
+        request = _REQUEST._replace(is_rendered=not writer)
         is_to_terminal = is_to_stdout and sys.stdout.isatty()
         with contextlib.closing(
-            self._batches_with_delays(wanted, delays, not is_to_terminal)
+            self._batches_with_delays(request, delays, may_show_progress=not is_to_terminal)
         ) as batches:
             write_chunks(rewrite(batches, DELAY_COLUMNS, writer), out, name, is_piped=False)
 
     def _batches_with_delays(
-        self, wanted: TableRequest, delays: DelayColumns, may_show_progress: bool
+        self, request: TableRequest, delays: DelayColumns, may_show_progress: bool
     ) -> Generator[ExtendedBatch, None, None]:
         """Read the inputs again, and yield each batch with its delays. Raise if one has changed."""
-        shapes, end = SchemaChecker(_SCHEMA_HINT), 0
-        for path, (source, file_end) in zip(self._paths, self._rereadable, strict=True):
-            with self._open(path, source, Findings(), may_show_progress) as (file, codec):
-                for batch in codec.read(file, wanted, lambda why, count: None):
+        schema_checker, end = SchemaChecker(_SCHEMA_HINT), 0
+        for path, (rereadable, file_end) in zip(self._paths, self._rereadable, strict=True):
+            with self._open(path, rereadable, Findings(), may_show_progress) as (file, codec):
+                for batch in codec.read(file, request, lambda why, count: None):
                     # Check before each batch, because rows sent to a pipe can't be recalled.
-                    source.check()
-                    shapes.check(file.name, batch.table_schema)
+                    rereadable.check()
+                    schema_checker.check(file.name, batch.table_schema)
                     start, end = end, end + batch.length
                     if end > file_end:
                         break
@@ -159,13 +162,13 @@ class MessageFiles:
                         file, codec, batch, [_delay_columns(delays, slice(start, end))]
                     )
             if end != file_end:
-                raise source.changed()
+                raise rereadable.changed()
 
     @contextlib.contextmanager
     def _open(
         self,
         path: str,
-        source: RereadableInput | None,
+        rereadable: RereadableInput | None,
         findings: Findings,
         may_show_progress: bool = True,
     ) -> Iterator[tuple[InputFile, TableFormat]]:
@@ -173,7 +176,7 @@ class MessageFiles:
         findings.prefix = f"{inputs.name_of(path)}: " * (len(self._paths) > 1)
         with (
             inputs.naming_the_file(findings),
-            source.open() if source else inputs.open_bytes(path) as stored,
+            rereadable.open() if rereadable else inputs.open_bytes(path) as stored,
             inputs.as_input(
                 stored, path, self._dialect, self._progress if may_show_progress else None
             ) as file,

@@ -87,40 +87,42 @@ def command(**arguments: Any) -> None:
 
     MESSAGES is a table with the columns from, to, sent and received.
     """
-    chosen = _AlignOptions(**arguments)
-    paths, history_paths = split_histories(chosen.paths, chosen.history_paths)
-    chosen = chosen._replace(paths=paths, history_paths=history_paths)
-    _check_inputs(chosen)
-    _check_outputs(chosen)
+    align_options = _AlignOptions(**arguments)
+    paths, history_paths = split_histories(align_options.paths, align_options.history_paths)
+    align_options = align_options._replace(paths=paths, history_paths=history_paths)
+    _check_inputs(align_options)
+    _check_outputs(align_options)
     _check_scipy()
     system.check_free_memory()
-    result = _run(chosen)
-    if chosen.as_json:
+    result = _run(align_options)
+    if align_options.as_json:
         show.print_json(_as_json(result))
     else:
-        with contextlib.redirect_stdout(sys.stderr if chosen.delays_path == "-" else sys.stdout):
+        with contextlib.redirect_stdout(
+            sys.stderr if align_options.delays_path == "-" else sys.stdout
+        ):
             _print_report(result)
     for line in result.warnings:
         show.warn(line)
     sys.exit(0 if result.report.is_complete else options.NO_TIME_GIVEN)
 
 
-def _run(chosen: _AlignOptions) -> "AlignResult":
+def _run(align_options: _AlignOptions) -> "AlignResult":
     """Import the solver, and run it with the checked options."""
     from phcsyncd.align.pipeline import AlignRequest, run_alignment
     from phcsyncd.formats.input_file import Dialect
 
     request = AlignRequest(
-        paths=chosen.paths,
-        dialect=Dialect(chosen.delimiter, chosen.header_line, chosen.layout),
-        sent=chosen.sent or "",
-        stamps=chosen.stamps_are,
-        history_paths=chosen.history_paths,
-        span_ns=options.span_of(chosen.since_ns, chosen.until_ns),
-        reference=chosen.reference,
-        output_path=chosen.output_path,
-        delays_path=chosen.delays_path,
-        plot_path=chosen.plot_path,
+        paths=align_options.paths,
+        dialect=Dialect(align_options.delimiter, align_options.header_line, align_options.layout),
+        sent=align_options.sent or "",
+        stamps=align_options.stamps_are,
+        history_paths=align_options.history_paths,
+        span_ns=options.span_of(align_options.since_ns, align_options.until_ns),
+        reference=align_options.reference,
+        output_path=align_options.output_path,
+        delays_path=align_options.delays_path,
+        plot_path=align_options.plot_path,
     )
     return run_alignment(request, show.warn, progress.reading, progress.stage)
 
@@ -138,52 +140,63 @@ def _check_scipy() -> None:
         )
 
 
-def _check_inputs(chosen: _AlignOptions) -> None:
+def _check_inputs(align_options: _AlignOptions) -> None:
     """Refuse options that do not say enough about the inputs, or that contradict each other."""
-    if not chosen.paths:
+    if not align_options.paths:
         raise click.UsageError("give a table of MESSAGES, beside the histories")
-    if not chosen.sent:
+    if not align_options.sent:
         raise click.UsageError(
             "say when the senders' stamps were taken: --sent posted (before the send was posted), "
             "wire (as it left the NIC), or acked (as a reliable send completed)"
         )
-    if chosen.stamps_are == "ticks" and not chosen.history_paths:
+    if align_options.stamps_are == "ticks" and not align_options.history_paths:
         raise click.UsageError(
             "ticks need each host's --history; if the stamps are nanoseconds, give --stamps "
             "unsteered for free counters, or --stamps realtime for system clocks"
         )
-    if chosen.stamps_are == "unsteered" and chosen.history_paths:
+    if align_options.stamps_are == "unsteered" and align_options.history_paths:
         raise click.UsageError(
             "a history can't date unsteered stamps; leave out --history, or if the stamps are "
             "its counter's own values, leave out --stamps"
         )
-    if (chosen.since_ns, chosen.until_ns) != (None, None) and not chosen.history_paths:
+    if (align_options.since_ns, align_options.until_ns) != (
+        None,
+        None,
+    ) and not align_options.history_paths:
         raise click.UsageError("--since and --until choose from the histories; give --history")
-    if chosen.header_line == 0:
+    if align_options.header_line == 0:
         raise click.UsageError(
             "align finds its columns by name; add the header from,to,sent,received"
         )
-    options.check_order(chosen.since_ns, chosen.until_ns)
+    options.check_order(align_options.since_ns, align_options.until_ns)
 
 
-def _check_outputs(chosen: _AlignOptions) -> None:
+def _check_outputs(align_options: _AlignOptions) -> None:
     """Refuse outputs that would collide with each other, or that can't be written as asked."""
-    if chosen.output_path == "-":
+    if align_options.output_path == "-":
         raise click.UsageError("an alignment is binary; give --output FILE")
-    if chosen.delays_path == "-" and chosen.as_json:
+    if align_options.delays_path == "-" and align_options.as_json:
         raise click.UsageError("--json and --delays - can't share standard output; give a FILE")
-    outputs = [path for path in (chosen.output_path, chosen.delays_path, chosen.plot_path) if path]
+    outputs = [
+        path
+        for path in (align_options.output_path, align_options.delays_path, align_options.plot_path)
+        if path
+    ]
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise click.UsageError("--output, --delays and --plot each need a file of their own")
-    if chosen.plot_path is not None:
-        check_plot_path(chosen.plot_path)
+    if align_options.plot_path is not None:
+        check_plot_path(align_options.plot_path)
 
 
 def _as_json(result: "AlignResult") -> dict[str, Any]:
-    """Return the document that --json prints. Times are strings, which no parser can round."""
+    """Return the document that --json prints.
+
+    A clock's `at_ns` is a string, because a parser that uses floats would round it. Offsets and
+    lengths are numbers. The key `links` has an entry for each direction, so a link has two.
+    """
     alignment, report, warnings = result
 
-    def link(direction: "DirectionReport") -> dict[str, Any]:
+    def direction_json(direction: "DirectionReport") -> dict[str, Any]:
         fields = direction._asdict()
         return {"from": fields.pop("sender"), "to": fields.pop("receiver"), **fields}
 
@@ -191,9 +204,9 @@ def _as_json(result: "AlignResult") -> dict[str, Any]:
         "reference": report.reference,
         "sent": alignment.sent,
         "stamps": alignment.clocks.kind,
-        "assumed": alignment.is_assumed,
+        "assumed": alignment.has_steered_counter,
         "clocks": [c._asdict() | {"at_ns": c.at_ns and str(c.at_ns)} for c in report.clocks],
-        "links": list(map(link, report.directions)),
+        "links": list(map(direction_json, report.directions)),
         "rows": report.rows,
         "warnings": warnings,
     }

@@ -180,6 +180,7 @@ def events_json(reports: Sequence[HostEvents]) -> dict[str, object]:
 
 
 def _event_json(event: HistoryEvent) -> dict[str, object]:
+    """Return an event as `history events --json` prints it, with its dates as strings."""
     return {
         "time_ns": str(event.time_ns),
         "kind": event.kind,
@@ -326,6 +327,7 @@ def audits_json(report: AuditReport, limit_ns: int) -> dict[str, object]:
 
 
 def _audit_json(audit: Audit, limit_ns: int) -> dict[str, object]:
+    """Return the fields of one host's audit that `history audit --json` prints."""
     return {
         "verdict": audit.verdict,
         "limit_ns": limit_ns,

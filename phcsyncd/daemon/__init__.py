@@ -12,7 +12,7 @@ memory directly, and so depend on neither process to get an answer.
                          socket/             The Varlink socket.
                          metrics.py          The Prometheus metrics, and their HTTP server.
         History thread   history_thread.py   Copies settled segments to disk, and thins old days.
-                         recorders.py        Copies each clock, and the bound to UTC, to its day files.
+                         recorders.py        Copies each clock and the bound to UTC to day files.
         UTC thread       utc_thread.py       Polls the time daemon, and publishes the bound to UTC.
         Discovery thread                     Runs briefly, when the supervisor looks for devices.
 

@@ -69,15 +69,25 @@ class _StateRule(NamedTuple):
 
 
 #: There is no timeline or no live line, or the file is being restored.
-_NO_LINE = _StateRule(ClockState.LOST, ClockState.STARTING, ClockState.STARTING)
+_NO_LINE = _StateRule(
+    with_reason=ClockState.LOST, has_tracked=ClockState.STARTING, otherwise=ClockState.STARTING
+)
 #: The newest burst is older than the holdover limit.
-_STALE = _StateRule(ClockState.LOST, ClockState.LOST, ClockState.STARTING)
+_STALE = _StateRule(
+    with_reason=ClockState.LOST, has_tracked=ClockState.LOST, otherwise=ClockState.STARTING
+)
 #: The newest burst is overdue, but within the holdover limit.
-_IN_HOLDOVER = _StateRule(ClockState.HOLDOVER, ClockState.HOLDOVER, ClockState.STARTING)
+_IN_HOLDOVER = _StateRule(
+    with_reason=ClockState.HOLDOVER, has_tracked=ClockState.HOLDOVER, otherwise=ClockState.STARTING
+)
 #: The line is live, but the previous daemon wrote it: this daemon's sampler has not reported.
-_INHERITED = _StateRule(ClockState.HOLDOVER, ClockState.STARTING, ClockState.STARTING)
+_INHERITED = _StateRule(
+    with_reason=ClockState.HOLDOVER, has_tracked=ClockState.STARTING, otherwise=ClockState.STARTING
+)
 #: The line is live, and this daemon's sampler has opened the counter.
-_LIVE = _StateRule(ClockState.HOLDOVER, ClockState.TRACKING, ClockState.TRACKING)
+_LIVE = _StateRule(
+    with_reason=ClockState.HOLDOVER, has_tracked=ClockState.TRACKING, otherwise=ClockState.TRACKING
+)
 
 
 class SupervisedClock:

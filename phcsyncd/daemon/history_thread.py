@@ -76,7 +76,7 @@ class HistoryThread:
         self._draining: list[ClockRecorder] = []
         self._retention = Retention(state_dir, self._stop_watching)
         #: The remaining steps of the current retention pass, if any, and when the next pass is due.
-        self._retention_steps: Generator[None, None, None] | None = None
+        self._retention_work: Generator[None, None, None] | None = None
         self._retention_due_s = 0.0
         self._forget_days: int | None = None
         #: Work for this thread. None ends the thread.
@@ -191,7 +191,7 @@ class HistoryThread:
             # Polls have no timer of their own: they follow an offer or the timeout. So they add no
             # wake-ups while offers arrive.
             with self._errors_reported(), contextlib.suppress(queue.Empty):
-                wait_s = STEP_PAUSE_S if self._retention_steps else RETRY_S
+                wait_s = STEP_PAUSE_S if self._retention_work else RETRY_S
                 if (work := self._work.get(timeout=wait_s)) is None:
                     break
                 work()
@@ -199,9 +199,9 @@ class HistoryThread:
                 next_poll_s = time.monotonic() + POLL_S
                 with self._errors_reported():
                     self._poll()
-            if self._retention_steps and self._work.empty():
+            if self._retention_work and self._work.empty():
                 with self._errors_reported():
-                    self._step_retention(self._retention_steps)
+                    self._advance_retention(self._retention_work)
             self.utc.thread_fault = "" if self.days else self._other_fault or self._retention_fault
         write_utc = partial(self._write, self.utc)
         for last_work in (self._restart_retention, self._write_all, write_utc, self.utc.close):
@@ -304,8 +304,8 @@ class HistoryThread:
                 self._write(each)
         with contextlib.suppress(OSError):  # reported at the next write
             self._hold_directory()
-            if now_s >= self._retention_due_s and not self._retention_steps:
-                self._retention_steps = self._retention_pass()
+            if now_s >= self._retention_due_s and not self._retention_work:
+                self._retention_work = self._retention_pass()
 
     def _write(self, recorder: Recorder) -> None:
         recorder.record(self._hold_directory)
@@ -323,7 +323,7 @@ class HistoryThread:
         if self.days:
             yield from self._retention.steps(self.days, self._forget_days, now_ns)
 
-    def _step_retention(self, steps: Generator[None, None, None]) -> None:
+    def _advance_retention(self, steps: Generator[None, None, None]) -> None:
         """Run one step of the retention pass. If the pass ends or fails, schedule the next."""
         try:
             next(steps)
@@ -338,12 +338,12 @@ class HistoryThread:
             )
             if fault != self._retention_fault:
                 _log.warning("%s", fault, exc_info=traceback_of(error))
-        self._retention_steps, self._retention_fault = None, fault
+        self._retention_work, self._retention_fault = None, fault
         self._retention_due_s = time.monotonic() + (FAULT_S if fault else RETENTION_INTERVAL_S)
 
     def _restart_retention(self) -> None:
         """Abandon the current retention pass, if any, and have the next poll begin a new one."""
-        steps, self._retention_steps, self._retention_due_s = self._retention_steps, None, 0.0
+        steps, self._retention_work, self._retention_due_s = self._retention_work, None, 0.0
         if steps:
             steps.close()
 

@@ -45,7 +45,7 @@ class _RateLimiter(logging.Filter):
             self._forget_quiet_topics(now_s)
         tokens, updated_s, skipped = self._topics.get(topic, (BURST_LINES, now_s, 0))
         tokens = min(BURST_LINES, tokens + (now_s - updated_s) / PERIOD_S)
-        spent = _TokenBucket(tokens - 1, now_s, 0)
+        spent = _TokenBucket(tokens - 1, now_s, skipped=0)
         self._topics[topic] = spent if tokens >= 1 else _TokenBucket(tokens, now_s, skipped + 1)
         record.skipped = skipped
         return tokens >= 1

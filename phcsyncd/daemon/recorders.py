@@ -85,7 +85,10 @@ class Recorder(ABC):
         self.has_failed = False
 
     def record(self, hold_directory: Callable[[], None]) -> None:
-        """Write whatever is pending, after `hold_directory` has locked the state directory."""
+        """Write whatever is pending, after `hold_directory` has locked the state directory.
+
+        The caller passes `HistoryThread._hold_directory`.
+        """
         self.due_s = time.monotonic() + RETRY_S
         if not self._should_write():
             return
@@ -187,7 +190,7 @@ class UtcRecorder(Recorder):
     """
 
     def __init__(self, state_dir: str, wake: Callable[[], None]) -> None:
-        """`wake` asks the history thread to call `record` soon."""
+        """`wake` is `HistoryThread._offer_utc`, which has that thread call `record` soon."""
         super().__init__("utc", {}, _utc_log)
         self._state_dir, self._wake = state_dir, wake
         self._writer: UtcWriter | None = None

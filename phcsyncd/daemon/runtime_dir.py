@@ -83,7 +83,8 @@ class RuntimeDir:
         """Take the lock again, then call each of `repairs` to restore files that are missing.
 
         A failure is logged, and the next check retries. Raises Error if another daemon has taken
-        over the directory, in which case this one must stop.
+        over the directory, in which case this one must stop. The daemon passes the `repair` methods
+        of its listener, its UTC thread and its supervisor.
         """
         try:
             self.hold()

@@ -65,7 +65,7 @@ class SamplerSupervisor:
         """Start the first sampler.
 
         `on_report` is called with a clock after each report about it, and `on_exit` is called
-        whenever a sampler has exited.
+        whenever a sampler has exited. They are `Supervisor._on_report` and `Supervisor._on_exit`.
         """
         self.job, self.clocks = job, {clock.name: clock for clock in clocks}
         self._directory, self._on_report, self._on_exit = directory, on_report, on_exit
@@ -194,7 +194,8 @@ class SamplerProcess:
         """Start the process. Raises OSError if it cannot be started.
 
         `on_report` is called with each report. `on_exit` is called once, with a phrase that says
-        what went wrong, or with "" after a clean exit.
+        what went wrong, or with "" after a clean exit. They are `SamplerSupervisor._handle_report`
+        and `SamplerSupervisor._handle_exit`.
         """
         self._on_report, self._on_exit = on_report, on_exit
         self._loop = asyncio.get_running_loop()
@@ -297,7 +298,10 @@ class SamplerProcess:
 
 
 class _Pipe:
-    """Reads a pipe on the event loop, and calls `on_line` with each line."""
+    """Reads a pipe on the event loop, and calls `on_line` with each line.
+
+    For a sampler, `on_line` is `SamplerProcess._on_stdout_line` or `_on_stderr_line`.
+    """
 
     def __init__(
         self, file: IO[bytes], on_line: Callable[[bytes], None], on_close: Callable[[], None]

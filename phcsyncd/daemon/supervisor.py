@@ -50,10 +50,12 @@ class Supervisor:
     def __init__(self, directory: RuntimeDir, history: HistoryThread) -> None:
         #: The clocks being served, by name.
         self.clocks: dict[str, SupervisedClock] = {}
-        #: Callbacks that run when a clock is added or removed, or changes state.
+        #: Callbacks that run when a clock is added or removed, or changes state. They wake the
+        #: daemon's main loop, and each of the socket's clients that is watching.
         self.watchers: set[Callable[[], None]] = set()
         #: Whether the latest plan is fully applied, with no old sampler left to exit.
         self.is_reconciled = True
+        #: Called once the plan is fully applied. It wakes the daemon's main loop.
         self.on_reconciled: Callable[[], None] = lambda: None
         self._directory, self._history = directory, history
         self._clocks_dir = directory.clocks_dir
@@ -198,7 +200,7 @@ class Supervisor:
 
     def _publish_addresses(self) -> None:
         """Update the published list of each port's hardware addresses, if they have changed."""
-        present = {entry.identity: entry.addresses for entry in self._planned.values()}
+        present = {planned.identity: planned.addresses for planned in self._planned.values()}
         if self._addresses.update(present, time.time_ns()):
             self._directory.publish(self._addresses.path, self._addresses.encode())
 
@@ -213,9 +215,9 @@ class Supervisor:
     def _jobs(self) -> dict[str, SamplerJob]:
         """Return the job that the present plan gives to each sampler, by the sampler's key."""
         groups: dict[str, list[ClockPlan]] = {}
-        for entry in self._planned.values():
-            if entry.sampler is not None:
-                groups.setdefault(entry.sampler, []).append(entry.plan)
+        for planned in self._planned.values():
+            if planned.sampler is not None:
+                groups.setdefault(planned.sampler, []).append(planned.plan)
         path, settings = self._directory.path, self._config.settings
         return {key: SamplerJob(path, settings, tuple(plans)) for key, plans in groups.items()}
 
@@ -255,9 +257,9 @@ class Supervisor:
         The clocks named in `blocked` are left as they are.
         """
         old, self.clocks = self.clocks, {}
-        for name, entry in self._planned.items():
+        for name, planned in self._planned.items():
             if name not in blocked:
-                self.clocks[name] = self._clock_for(entry, old.pop(name, None))
+                self.clocks[name] = self._clock_for(planned, old.pop(name, None))
             elif name in old:
                 self.clocks[name] = old.pop(name)
         # Keep the old clock of a renamed device while the new name is blocked, because the new
@@ -276,27 +278,29 @@ class Supervisor:
             links = self._links | files.sweep(self._clocks_dir, self.clocks.keys() | blocked)
             self._links = {link: name for link, name in links.items() if name in self.clocks}
 
-    def _clock_for(self, entry: PlannedClock, clock: SupervisedClock | None) -> SupervisedClock:
+    def _clock_for(self, planned: PlannedClock, clock: SupervisedClock | None) -> SupervisedClock:
         """Return the clock for a plan's entry, reusing `clock` if it is the same counter.
 
         A new clock's epoch numbers continue from the highest that its name or its device has used.
         A discovered device that was renamed keeps its timeline file.
         """
-        name = entry.plan.name
-        interval_ns = entry.plan.settings_from(self._config.settings).interval_ns
-        if clock is None or clock.planned.identity != entry.identity:
+        name = planned.plan.name
+        interval_ns = planned.plan.settings_from(self._config.settings).interval_ns
+        if clock is None or clock.planned.identity != planned.identity:
             if clock:
                 self._remove_clock(clock)
-            if entry.plan.is_optional and entry.plan.device:
+            if planned.plan.is_optional and planned.plan.device:
                 with contextlib.suppress(OSError):
                     self._directory.hold()
-                    files.follow_rename(self._clocks_dir, name, entry.identity, set(self._planned))
-            known = [self._last_epochs.get(key, 0) for key in _epoch_keys(entry)]
+                    files.follow_rename(
+                        self._clocks_dir, name, planned.identity, set(self._planned)
+                    )
+            known = [self._last_epochs.get(key, 0) for key in _epoch_keys(planned)]
             last_epoch = max(self._history.last_epoch(name), *known)
-            clock = SupervisedClock(entry, self._directory.path, interval_ns, last_epoch)
-        clock.planned, clock.interval_ns = entry, interval_ns
-        if entry.sampler is None:
-            clock.on_report(SamplerReport(name, reason=self._monitor.why_missing(entry.label)))
+            clock = SupervisedClock(planned, self._directory.path, interval_ns, last_epoch)
+        clock.planned, clock.interval_ns = planned, interval_ns
+        if planned.sampler is None:
+            clock.on_report(SamplerReport(name, reason=self._monitor.why_missing(planned.label)))
         return clock
 
     def _remove_clock(self, clock: SupervisedClock) -> None:
@@ -322,13 +326,13 @@ class Supervisor:
             watcher()
 
 
-def _epoch_keys(entry: PlannedClock) -> list[str]:
+def _epoch_keys(planned: PlannedClock) -> list[str]:
     """Return the keys under which a removed clock's last epoch number is remembered.
 
     The identity is a key only for a device, because any number of clocks may share an identity such
     as `cpu`.
     """
-    return [entry.plan.name, entry.identity] if entry.plan.device else [entry.plan.name]
+    return [planned.plan.name, planned.identity] if planned.plan.device else [planned.plan.name]
 
 
 class DeviceMonitor:
@@ -339,8 +343,9 @@ class DeviceMonitor:
     """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is `Supervisor._on_devices_changed`."""
         self._on_change = on_change
-        self._survey: BackgroundDiscovery | None = None
+        self._discovery: BackgroundDiscovery | None = None
         self.devices: list[ClockDevice] = []
         #: Whether the first discovery for the present config has yet to finish.
         self.is_waiting = False
@@ -358,12 +363,12 @@ class DeviceMonitor:
                 loop.call_soon_threadsafe(self._on_result)
 
         if config.clock and not scope.named:
-            self._survey = None
-        elif self._survey is None or self._survey.scope != scope:
-            self._survey = BackgroundDiscovery(scope, on_thread_result)
-        if self._survey and (devices := self._survey.current(DISCOVERY_WAIT_S)) is not None:
+            self._discovery = None
+        elif self._discovery is None or self._discovery.scope != scope:
+            self._discovery = BackgroundDiscovery(scope, on_thread_result)
+        if self._discovery and (devices := self._discovery.current(DISCOVERY_WAIT_S)) is not None:
             self.devices = devices
-        self.is_waiting = bool(self._survey and self._survey.latest is None)
+        self.is_waiting = bool(self._discovery and self._discovery.latest is None)
 
     def tick(self) -> None:
         """Start another discovery if one is due.
@@ -371,18 +376,18 @@ class DeviceMonitor:
         While the first discovery is stuck, the devices are guessed from sysfs alone, so that their
         clocks can start.
         """
-        if self._survey:
-            self._survey.current()
+        if self._discovery:
+            self._discovery.current()
             if (
                 self.is_waiting
                 and not self.devices
-                and (guessed := discover_from_sysfs(self._survey.scope))
+                and (guessed := discover_from_sysfs(self._discovery.scope))
             ):
                 self.devices = guessed
                 self._on_change()
 
     def stop(self) -> None:
-        self._survey = None
+        self._discovery = None
 
     def why_missing(self, name: str) -> str:
         """Return the reason to show for a clock whose device, `name`, has not been found."""
@@ -392,7 +397,7 @@ class DeviceMonitor:
 
     def _on_result(self) -> None:
         """Take a finished discovery's devices, and report them if they are new."""
-        devices = self._survey.latest if self._survey else None
+        devices = self._discovery.latest if self._discovery else None
         if devices is not None and (devices != self.devices or self.is_waiting):
             self.devices, self.is_waiting = devices, False
             self._on_change()

@@ -213,7 +213,11 @@ class UtcThread:
         not_polled = SyncStatus(self._poller.name, SyncState.UNKNOWN)
         #: The bound at the last poll. It is replaced whole, so other threads read it with no lock.
         self.present = PresentBound(
-            not_polled, 0, 0, 0, reason="the time daemon has not answered yet"
+            not_polled,
+            raw_ns=0,
+            realtime_ns=0,
+            step_ns=0,
+            reason="the time daemon has not answered yet",
         )
 
     def start(self) -> None:

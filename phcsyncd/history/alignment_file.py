@@ -92,7 +92,7 @@ class AlignmentMetadata(NamedTuple):
     #: of the reference's own free counter.
     is_realtime: bool
     #: Whether a steered clock was used. Its frequency changes have no physical limit, so the bounds
-    #: are only assumed.
+    #: hold only on the assumption that it was never stepped and was steered gently.
     is_assumed: bool
     #: Maps other names that the table of messages used, such as a host's, to clocks' full names.
     aliases: dict[str, str]
@@ -318,7 +318,8 @@ _TRAILER = struct.Struct("<II8s")
 _MAX_PIPED_BYTES = 2**30
 _HINT = "use another copy, or run `phcsyncd align` again"
 
-#: Reads bytes of the file, given a length and an offset, as `os.pread` does.
+#: Reads bytes of the file, given a length and an offset, as `os.pread` does. It is
+#: `os.pread` on the open file, or a slice of the bytes that a pipe or a pickle gave.
 _Read = Callable[[int, int], bytes]
 
 

@@ -105,7 +105,7 @@ def forget(path: str) -> None:
     log.info("removed %s, which is older than forget_days", path)
 
 
-def create(path: str, flags: int) -> int:
+def open_or_create(path: str, flags: int) -> int:
     """Open or create a regular file, and return its descriptor.
 
     A new file or folder is made readable by all users, whatever the umask. A symbolic link is
@@ -135,7 +135,7 @@ class _DayFile:
     def __init__(self, path: str, record_bytes: int) -> None:
         self.path, self._record_bytes = path, record_bytes
         self._is_new = not os.path.lexists(path)
-        self._fd = create(path, os.O_RDWR | os.O_APPEND)
+        self._fd = open_or_create(path, os.O_RDWR | os.O_APPEND)
         #: The file's size and its last record, as this writer left them.
         self._size, self._tail = os.fstat(self._fd).st_size, b""
 

@@ -2,7 +2,12 @@
 
 A counter wraps and restarts, so a stamp matches every time at which the counter showed that value.
 If the records of one such time are missing, another time must not be accepted as the only match or
-the nearest. The lookup therefore needs the unrecorded time as well as the recorded, in two forms.
+the nearest. The lookup therefore needs the unrecorded time as well as the recorded, in two forms:
+holes and gaps.
+
+A *loss* is what the files show: corrupt or missing records beside a run, with how far in time they
+may have reached (`runs.Loss`). Losses are the evidence, and holes and gaps are worked out from them
+and from the runs.
 
 Holes lie within an epoch or adjoin it. They are the positions between its runs, and as many
 positions beyond its ends as lost records could have covered. `epochs_of` finds them.
@@ -26,7 +31,7 @@ from typing import NamedTuple
 from phcsyncd.history.records import LongSegment, cut, time_at
 from phcsyncd.history.runs import NO_LOSS, Loss, LossKind, StoredRun, Warn, counts_ahead
 from phcsyncd.model import gaps
-from phcsyncd.model.gaps import CounterTraits, Gap, RunEnds, stamps_between, stamps_in
+from phcsyncd.model.gaps import CounterTraits, Gap, RunEnds, counts_between, counts_in
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
@@ -119,15 +124,16 @@ class Hole(NamedTuple):
 
 @dataclass
 class StoredEpoch:
-    """The stretches that a history holds of one epoch, and the losses at its two ends."""
+    """The stretches that a history holds of one epoch, and what is lost at its two ends."""
 
     #: The stretches, in order of position.
     stretches: list[StoredStretch]
+    #: The records that are missing before the first stretch, and after the last.
     before: Loss = NO_LOSS
     after: Loss = NO_LOSS
     #: How many positions those losses cover.
-    lost_head: int = 0
-    lost_tail: int = 0
+    lost_head_counts: int = 0
+    lost_tail_counts: int = 0
 
     @property
     def runs(self) -> list[StoredRun]:
@@ -154,11 +160,13 @@ class StoredEpoch:
         ]
         holes = [
             Hole(_extrapolated(last, last.span), span)
-            for last, span in zip(ends, [*spans, self.lost_tail], strict=True)
+            for last, span in zip(ends, [*spans, self.lost_tail_counts], strict=True)
             if span > 0
         ]
-        if self.lost_head > 0:
-            holes.append(Hole(_extrapolated(self.first, -self.lost_head), self.lost_head))
+        if self.lost_head_counts > 0:
+            holes.append(
+                Hole(_extrapolated(self.first, -self.lost_head_counts), self.lost_head_counts)
+            )
         return holes
 
     def lost_epoch_spans(self) -> Iterator[tuple[int, int]]:
@@ -179,18 +187,22 @@ class StoredEpoch:
         # Each clock name counts its own epochs and wraps. A run under another name belongs here
         # only if it continues the same line, as when a renamed clock took over the timeline.
         is_renamed = stretch.runs[0].description.clock != run.description.clock
-        if is_renamed and stamps_between(stretch.last, run.first) is None:
+        if is_renamed and counts_between(stretch.last, run.first) is None:
             return False
         self.stretches.append(StoredStretch(run))
         return True
 
 
 def epochs_of(runs: Iterable[StoredRun]) -> list[StoredEpoch]:
-    """Group runs into epochs, oldest first, and work out the losses at each epoch's ends."""
-    alike = collections.defaultdict(list)
+    """Group runs into epochs, oldest first, and work out what is lost at each epoch's ends.
+
+    Each run has a `Loss` on either side, for the records that are missing there. Those are combined
+    into the epoch's `before` and `after`, and then limited by the neighbouring epochs.
+    """
+    by_key = collections.defaultdict(list)
     for run in runs:
-        alike[run.description.identity, run.description.boot_id, run.first.epoch].append(run)
-    epochs = [epoch for runs in alike.values() for epoch in _split_into_epochs(runs)]
+        by_key[run.description.identity, run.description.boot_id, run.first.epoch].append(run)
+    epochs = [epoch for runs in by_key.values() for epoch in _split_into_epochs(runs)]
     epochs.sort(key=lambda epoch: epoch.first.time_ns)
     _share_losses(epochs)
     for epoch in epochs:
@@ -244,7 +256,8 @@ def _outside(run: StoredRun, others: Sequence[StoredRun]) -> Iterator[StoredRun]
 def _share_losses(epochs: Sequence[StoredEpoch]) -> None:
     """Extend each origin's losses to the epochs that begin or end within the lost time.
 
-    Another origin may hold only a part of the time that one has lost. The rest is still lost.
+    An origin is a state directory or an export. If one origin has lost some time, and another holds
+    only a part of that time, the rest is still lost.
     """
     origins = collections.defaultdict(list)
     for run in (run for epoch in epochs for run in epoch.runs):
@@ -287,8 +300,8 @@ def _collect_losses(epoch: StoredEpoch) -> None:
     for run in (run for order in orders for run in _last_of_each_origin(order)):
         if (reach_ns := run.after.reach_ns - (until_ns - run.last.end_ns)) >= 0:
             epoch.after = epoch.after.joined(Loss(reach_ns, run.after.kind))
-    epoch.lost_head = stamps_in(epoch.before.reach_ns, epoch.first)
-    epoch.lost_tail = stamps_in(epoch.after.reach_ns, epoch.last)
+    epoch.lost_head_counts = counts_in(epoch.before.reach_ns, epoch.first)
+    epoch.lost_tail_counts = counts_in(epoch.after.reach_ns, epoch.last)
 
 
 def _last_of_each_origin(runs: Sequence[StoredRun]) -> Iterable[StoredRun]:
@@ -296,16 +309,18 @@ def _last_of_each_origin(runs: Sequence[StoredRun]) -> Iterable[StoredRun]:
 
 
 def _limit_losses(epochs: Sequence[StoredEpoch]) -> None:
-    """Limit each loss to the time up to the next epoch, and settle the undecided kinds.
+    """Limit each loss to the time up to the next epoch, and decide each `MAYBE_OTHER_RUNS`.
 
-    A loss that may have held other runs held other epochs only if epoch numbers are missing there.
+    Such a loss before an epoch held other epochs only if epoch numbers are missing there. Such a
+    loss after an epoch is taken as that epoch's own segments.
     """
     starts_ns = [epoch.first.time_ns for epoch in epochs]
     for i, epoch in enumerate(epochs):
         if epoch.before.kind == LossKind.MAYBE_OTHER_RUNS:
-            last = epochs[i - 1].last.epoch if i else 1
-            is_next = epoch.first.epoch in (1, last) or (i and epoch.first.epoch == last + 1)
-            kind = LossKind.OWN_SEGMENTS if is_next else LossKind.OTHER_EPOCHS
+            previous = epochs[i - 1].last.epoch if i else 1
+            number = epoch.first.epoch
+            has_no_missing_number = number in (1, previous) or (i > 0 and number == previous + 1)
+            kind = LossKind.OWN_SEGMENTS if has_no_missing_number else LossKind.OTHER_EPOCHS
             epoch.before = epoch.before._replace(kind=kind)
         if epoch.after.kind == LossKind.MAYBE_OTHER_RUNS:
             epoch.after = epoch.after._replace(kind=LossKind.OWN_SEGMENTS)
@@ -320,16 +335,17 @@ def _limit_between(a: StoredEpoch, b: StoredEpoch) -> None:
     a.after = a.after._replace(reach_ns=min(a.after.reach_ns, apart_ns))
     b.before = b.before._replace(reach_ns=min(b.before.reach_ns, apart_ns))
     # If the counter kept running, a longer hole would only make the other epoch's stamps ambiguous.
-    most = stamps_between(a.last, b.first, min(a.wrap_bits, b.wrap_bits))
+    most = counts_between(a.last, b.first, min(a.wrap_bits, b.wrap_bits))
     if most is None:
-        most = stamps_in(apart_ns + _OVERLAP_NS, a.last)
-    a.lost_tail, b.lost_head = min(a.lost_tail, most), min(b.lost_head, most)
+        most = counts_in(apart_ns + _OVERLAP_NS, a.last)
+    a.lost_tail_counts = min(a.lost_tail_counts, most)
+    b.lost_head_counts = min(b.lost_head_counts, most)
 
 
-def _extrapolated(segment: Segment, stamps: int) -> Segment:
-    """Return an empty segment on the same line, `stamps` counts after the segment begins."""
-    time_ns = segment.time_ns + (stamps * segment.rate >> RATE_BITS)
-    return segment._replace(first=(segment.first + stamps) & U64, time_ns=time_ns, span=0)
+def _extrapolated(segment: Segment, counts: int) -> Segment:
+    """Return an empty segment on the same line, `counts` after the segment begins."""
+    time_ns = segment.time_ns + (counts * segment.rate >> RATE_BITS)
+    return segment._replace(first=(segment.first + counts) & U64, time_ns=time_ns, span=0)
 
 
 #: A history that begins this soon after midnight presumably continues a day whose file is gone.
@@ -345,22 +361,24 @@ _MAX_NOTED_EPOCHS = 24
 _Key = tuple[str, int]
 
 
-def gaps_of(epochs: Sequence[StoredEpoch], width: CounterTraits) -> list[Gap]:
+def gaps_of(epochs: Sequence[StoredEpoch], traits: CounterTraits) -> list[Gap]:
     """Return all the gaps in one device's history, other than the holes of its epochs."""
     found = [gaps.any_value(*span_ns) for epoch in epochs for span_ns in epoch.lost_epoch_spans()]
-    spans: list[RunEnds] = []
+    periods: list[RunEnds] = []
     for held, ends in _held_and_known_ends(epochs):
-        spans += _split_at_large_step(ends)
+        periods += _split_at_large_step(ends)
         found += _unexported_gaps(held, ends)
-    spans.sort(key=lambda ends: ends.first.time_ns)
-    numbers, before = {ends.first.epoch for ends in spans}, spans[0]
+    periods.sort(key=lambda ends: ends.first.time_ns)
+    numbers, before = {ends.first.epoch for ends in periods}, periods[0]
     is_cut = before.first.time_ns % NS_PER_DAY < _AFTER_MIDNIGHT_NS
-    found += gaps.gaps_before_history(before.first, width, is_cut, 1 not in numbers)
-    for after in spans[1:]:
-        is_lost = after.first.epoch > 1 and after.first.epoch - 1 not in numbers
-        found += gaps.gaps_between(before, after, width, is_lost)
+    found += gaps.gaps_before_history(
+        before.first, traits, is_cut, has_lost_epochs=1 not in numbers
+    )
+    for after in periods[1:]:
+        has_lost_epochs = after.first.epoch > 1 and after.first.epoch - 1 not in numbers
+        found += gaps.gaps_between(before, after, traits, has_lost_epochs)
         before = max(after, before, key=lambda ends: ends.last.end_ns)
-    return found + gaps.gaps_after_history(before.last, width)
+    return found + gaps.gaps_after_history(before.last, traits)
 
 
 def _split_at_large_step(ends: RunEnds) -> list[RunEnds]:
@@ -384,7 +402,7 @@ def other_epochs_note(
 ) -> str:
     """Return the note that lists the epochs which an export does not hold from end to end.
 
-    `exported` has the first and the last segment of each piece that the export does hold.
+    `exported` has the first and the last segment of each part that the export does hold.
     """
     firsts, lasts = map(set, zip(*exported, strict=True))
     since_ns = min(first.time_ns for first in firsts)
@@ -394,31 +412,31 @@ def other_epochs_note(
     lacking.sort(key=lambda ends: ends.last.end_ns)
     earlier = [ends for ends in lacking if ends.first.time_ns < since_ns]
     later = [ends for ends in lacking if ends.first.time_ns >= since_ns]
-    named = [
+    noted = [
         *earlier[-_MAX_NOTED_EPOCHS:],
         *later[:_MAX_NOTED_EPOCHS],
         *later[_MAX_NOTED_EPOCHS:][-1:],
     ]
-    return ";".join(map(_format_note, named))
+    return ";".join(map(_format_note, noted))
 
 
 def _held_and_known_ends(epochs: Sequence[StoredEpoch]) -> Iterator[tuple[RunEnds | None, RunEnds]]:
     """Yield, for each epoch, the ends of the part that is held and of all that is known of it.
 
-    Exports' notes may extend an epoch, or list one of which nothing is held. Its first item is
-    None.
+    Exports' notes may extend an epoch, or list an epoch of which nothing is held. In that case the
+    ends of the held part are None.
     """
-    named: dict[_Key, RunEnds] = {}
+    noted: dict[_Key, RunEnds] = {}
     for text in {run.notes.other_epochs for epoch in epochs for run in epoch.runs}:
         for ends in _parse_note(text):
-            named[_key(ends)] = _joined(ends, named.get(_key(ends), ends))
+            noted[_key(ends)] = _joined(ends, noted.get(_key(ends), ends))
     boots = [epoch.stretches[0].runs[0].description.boot_id for epoch in epochs]
     for i, epoch in enumerate(epochs):
         # Only a break within a boot can come at any time, and so needs the time of its first burst.
         lead_ns = _lead_ns(epoch) if i and boots[i - 1] == boots[i] else 0
         held = RunEnds(epoch.first, epoch.last, lead_ns, boots[i])
-        yield held, _joined(held, named.pop(_key(held), held))
-    yield from ((None, ends) for ends in named.values())
+        yield held, _joined(held, noted.pop(_key(held), held))
+    yield from ((None, ends) for ends in noted.values())
 
 
 def _lead_ns(epoch: StoredEpoch) -> int:
@@ -467,5 +485,16 @@ def _parse_note(text: str) -> Iterator[RunEnds]:
                 *map(int, fields)
             ]
             if rate > 0 and lead_ns >= 0 and all(abs(number) <= U64 for number in numbers):
-                line = Segment(first, first_ns, rate, 0, 0, epoch, status, False, 0, 0)
+                line = Segment(
+                    first,
+                    first_ns,
+                    rate,
+                    bound_ns=0,
+                    span=0,
+                    epoch=epoch,
+                    status=status,
+                    synchronised=False,
+                    tai_offset_s=0,
+                    drift_ppb=0,
+                )
                 yield RunEnds(line, line._replace(first=end, time_ns=end_ns), lead_ns, boot_id)

@@ -58,41 +58,42 @@ def export(
 ) -> Exported:
     """Write each host's UTC periods, and then each valid segment that touches `span_ns`.
 
-    `utc` has each host's name and periods. `asked_ns` is the span that the user requested, which is
-    recorded for audits. The trailer is written only if there was a segment or a period.
+    `utc` has each host's name and periods. `requested_ns` is the span that the user requested,
+    which is recorded for audits. The trailer is written only if there was a segment or a period.
     """
     has_thinned = any(run.is_thinned and run.may_touch(span_ns) for run in runs)
-    encoder, count, periods = Encoder(has_thinned=has_thinned), 0, 0
+    encoder, segments, periods = Encoder(has_thinned=has_thinned), 0, 0
     if requested_ns:
         write_requested_span(requested_ns, out, encoder)
     for number, (host, blocks) in enumerate(utc):
         periods += write_sections((b.with_host(host) for b in blocks), number, out, encoder)
     by_host = _grouped(runs, lambda run: run.description.host)
-    for origin, own in enumerate(itertools.chain.from_iterable(map(group_by_timeline, by_host))):
-        for named in _grouped(own, lambda run: run.description.clock):
-            epochs = epochs_of(named)
-            pieces = list(_pieces(epochs, span_ns, warn))
-            others = _other_epochs(epochs, pieces)
-            totals = _totals(pieces, Notes(origin))
-            settings = tai_settings(named)
-            for piece in pieces:
-                notes = _with_losses(totals[piece.description.identity], piece)
-                notes = _with_tai(notes, piece, settings)._replace(former_host=piece.former_host)
-                notes = notes._replace(other_epochs=others.get(id(piece), ""))
-                description = piece.description
-                # An epoch's last segment gets a run of its own. That puts a second description far
-                # from the first, which a reader can use if the first is lost.
-                last, was_thinned = piece.epoch.last, None
-                for segment in _within(piece.stretch, span_ns, warn):
+    timelines = itertools.chain.from_iterable(map(group_by_timeline, by_host))
+    for origin, timeline_runs in enumerate(timelines):
+        for clock_runs in _grouped(timeline_runs, lambda run: run.description.clock):
+            epochs = epochs_of(clock_runs)
+            parts = list(_exported_stretches(epochs, span_ns, warn))
+            others = _other_epochs(epochs, parts)
+            totals = _totals(parts, Notes(origin=origin))
+            settings = tai_settings(clock_runs)
+            for part in parts:
+                notes = _with_losses(totals[part.description.identity], part)
+                notes = _with_tai(notes, part, settings)._replace(former_host=part.former_host)
+                notes = notes._replace(other_epochs=others.get(id(part), ""))
+                description = part.description
+                # An epoch's last segment gets a run of its own. That puts a second
+                # description far from the first, which a reader can use if the first is lost.
+                last, was_thinned = part.epoch.last, None
+                for segment in _within(part.stretch, span_ns, warn):
                     is_thinned = isinstance(segment, LongSegment)
                     if is_thinned != was_thinned or segment == last:
                         out.write(encoder.begin_run(description, notes))
                     was_thinned = is_thinned
                     out.write(encoder.segment(segment))
-                    count += 1
-    if count or periods:
+                    segments += 1
+    if segments or periods:
         out.write(encoder.trailer())
-    return Exported(count, periods)
+    return Exported(segments, periods)
 
 
 def _grouped(
@@ -113,7 +114,7 @@ def _within(stretch: StoredStretch, span_ns: range, warn: Warn) -> Iterator[Segm
     return (segment for segment in stretch.segments(warn) if _touches(segment, span_ns))
 
 
-def _pieces(
+def _exported_stretches(
     epochs: Sequence[StoredEpoch], span_ns: range, warn: Warn
 ) -> Iterator[_ExportedStretch]:
     """Yield the part of each stretch that touches the span."""
@@ -132,44 +133,44 @@ def _pieces(
                 yield _ExportedStretch(epoch, stretch, first, last)
 
 
-def _totals(pieces: Sequence[_ExportedStretch], common: Notes) -> dict[str, Notes]:
+def _totals(parts: Sequence[_ExportedStretch], common: Notes) -> dict[str, Notes]:
     """Return notes with each device's number of epochs and span of time, by its identity."""
     devices = collections.defaultdict(list)
-    for piece in pieces:
-        devices[piece.description.identity].append(piece)
+    for part in parts:
+        devices[part.description.identity].append(part)
     return {
         identity: common._replace(
-            epochs=len({(piece.description.boot_id, piece.first.epoch) for piece in own}),
-            since_ns=min(piece.first.time_ns for piece in own),
-            until_ns=max(piece.last.end_ns for piece in own),
+            epochs=len({(part.description.boot_id, part.first.epoch) for part in own}),
+            since_ns=min(part.first.time_ns for part in own),
+            until_ns=max(part.last.end_ns for part in own),
         )
         for identity, own in devices.items()
     }
 
 
 def _other_epochs(
-    epochs: Sequence[StoredEpoch], pieces: Sequence[_ExportedStretch]
+    epochs: Sequence[StoredEpoch], parts: Sequence[_ExportedStretch]
 ) -> dict[int, str]:
-    """Return each device's `other_epochs` note, keyed by the `id` of its first and last piece."""
+    """Return each device's `other_epochs` note, keyed by the `id` of its first and last part."""
     notes: dict[int, str] = {}
-    for identity in {piece.description.identity for piece in pieces}:
-        own = [piece for piece in pieces if piece.description.identity == identity]
+    for identity in {part.description.identity for part in parts}:
+        own = [part for part in parts if part.description.identity == identity]
         device_epochs = [
             epoch for epoch in epochs if epoch.runs[0].description.identity == identity
         ]
-        note = other_epochs_note(device_epochs, [(piece.first, piece.last) for piece in own])
+        note = other_epochs_note(device_epochs, [(part.first, part.last) for part in own])
         notes |= {id(own[0]): note, id(own[-1]): note}
     return notes
 
 
-def _with_losses(notes: Notes, piece: _ExportedStretch) -> Notes:
-    """Add to the notes any loss at an end of the epoch that the piece reaches.
+def _with_losses(notes: Notes, part: _ExportedStretch) -> Notes:
+    """Add to the notes any loss at an end of the epoch that the part reaches.
 
     Corrupt records are not exported, so without this note a reader would not know of the loss.
     """
-    epoch = piece.epoch
-    before = epoch.before if piece.first == epoch.first else NO_LOSS
-    after = epoch.after if piece.last == epoch.last else NO_LOSS
+    epoch = part.epoch
+    before = epoch.before if part.first == epoch.first else NO_LOSS
+    after = epoch.after if part.last == epoch.last else NO_LOSS
     return notes._replace(
         lost_before_ns=before.reach_ns,
         lost_before=before.kind.value,
@@ -178,12 +179,12 @@ def _with_losses(notes: Notes, piece: _ExportedStretch) -> Notes:
     )
 
 
-def _with_tai(notes: Notes, piece: _ExportedStretch, settings: Sequence[TaiSetting]) -> Notes:
-    """Add a TAI setting to the notes of a piece that ends with no TAI offset.
+def _with_tai(notes: Notes, part: _ExportedStretch, settings: Sequence[TaiSetting]) -> Notes:
+    """Add a TAI setting to the notes of a part that ends with no TAI offset.
 
     The setting is the clock's next, or else its last, and may lie outside the exported span.
     """
-    if piece.last.tai_offset_s or not settings:
+    if part.last.tai_offset_s or not settings:
         return notes
-    setting = next((s for s in settings if s.since_ns > piece.last.time_ns), settings[-1])
+    setting = next((s for s in settings if s.since_ns > part.last.time_ns), settings[-1])
     return notes._replace(tai_since_ns=setting.since_ns, tai_offset_s=setting.offset_s)

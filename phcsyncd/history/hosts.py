@@ -59,8 +59,8 @@ def group_by_timeline(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
 
     Two origins are certainly one host's if they share a segment, or if their segments adjoin.
     """
-    host_of = {run.origin: run.origin for run in runs}
-    if len(host_of) == 1:
+    group_of = {run.origin: run.origin for run in runs}
+    if len(group_of) == 1:
         return [list(runs)]
     for epoch in epochs_of(runs):
         copies = [pair for stretch in epoch.stretches for pair in itertools.pairwise(stretch.runs)]
@@ -70,25 +70,25 @@ def group_by_timeline(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
             if a.last.end == b.first.first
         ]
         for a, b in copies + adjoining:
-            kept, merged = host_of[a.origin], host_of[b.origin]
+            kept, merged = group_of[a.origin], group_of[b.origin]
             if kept != merged:
-                host_of = {o: kept if host == merged else host for o, host in host_of.items()}
-    hosts: dict[RunOrigin, list[StoredRun]] = collections.defaultdict(list)
+                group_of = {o: kept if g == merged else g for o, g in group_of.items()}
+    groups: dict[RunOrigin, list[StoredRun]] = collections.defaultdict(list)
     for run in runs:
-        hosts[host_of[run.origin]].append(run)
-    return sorted(hosts.values(), key=lambda host: min(run.first.time_ns for run in host))
+        groups[group_of[run.origin]].append(run)
+    return sorted(groups.values(), key=lambda group: min(run.first.time_ns for run in group))
 
 
 def split_by_device(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """Split the runs of one clock name into the fewest groups that can each be one device's."""
     devices: list[list[StoredRun]] = []
-    for host in group_by_timeline(runs):
+    for timeline in group_by_timeline(runs):
         if earlier := next(
-            (device for device in devices if _may_be_one_device(device, host)), None
+            (device for device in devices if _may_be_one_device(device, timeline)), None
         ):
-            earlier += host
+            earlier += timeline
         else:
-            devices.append(host)
+            devices.append(timeline)
     return devices
 
 
@@ -164,9 +164,9 @@ class _OriginRuns:
 def sort_by_host(runs: Sequence[StoredRun], given_host_of: Callable[[str], str]) -> dict[str, Host]:
     """Return the hosts that the runs belong to, keyed and ordered by name.
 
-    `given_host_of` takes a file's path, and returns the HOST of its HOST=PATH, or "". The returned
-    runs are described with their host's current name, and their losses are corrected from exports'
-    notes.
+    `given_host_of` looks a file's path up in `Catalogue.given_hosts`, and returns the HOST of its
+    HOST=PATH, or "". The returned runs are described with their host's current name, and their
+    losses are corrected from exports' notes.
     """
     by_origin: dict[tuple[RunOrigin, str], list[StoredRun]] = collections.defaultdict(list)
     anonymous: list[StoredRun] = []
@@ -251,8 +251,8 @@ def _share_timeline(ours: Sequence[StoredRun], theirs: Sequence[StoredRun]) -> b
     since_ns = min(run.first.time_ns for run in ours) - JOINT_NS
     until_ns = max(run.last.end_ns for run in ours) + JOINT_NS
     near = [run for run in theirs if run.first.time_ns < until_ns and run.last.end_ns > since_ns]
-    origins = ({run.origin for run in host} for host in group_by_timeline([*ours, *near]))
-    return any(ours[0].origin in host and len(host) > 1 for host in origins)
+    origins = ({run.origin for run in timeline} for timeline in group_by_timeline([*ours, *near]))
+    return any(ours[0].origin in timeline and len(timeline) > 1 for timeline in origins)
 
 
 def _place_anonymous_runs(
@@ -273,7 +273,8 @@ def _place_anonymous_runs(
 def _with_host_name(name: str, run: StoredRun, is_given: bool) -> StoredRun:
     """Return the run described as the named host's, with any earlier name kept in its notes."""
     recorded = run.description.host
-    former = "" if is_given else run.notes.former_host or recorded * (recorded != name)
+    replaced = recorded if recorded != name else ""
+    former = "" if is_given else run.notes.former_host or replaced
     if (recorded, run.notes.former_host) == (name, former):
         return run
     description, notes = run.description._replace(host=name), run.notes._replace(former_host=former)
@@ -290,13 +291,13 @@ class UtcByHost:
 
     def __init__(self, parts: Sequence[UtcPart], hosts: Mapping[str, Host], warn: Warn) -> None:
         self._warn = warn
-        self._real = functools.cache(os.path.realpath)
+        self._real_path = functools.cache(os.path.realpath)
         #: The current names of hosts, by the real path of an origin and then by the name that the
         #: host has in that origin.
         self._owners: dict[str, dict[str, set[str]]] = collections.defaultdict(dict)
         for host in hosts.values():
             for path, name in host.known_as:
-                self._owners[self._real(path)].setdefault(name, set()).add(host.name)
+                self._owners[self._real_path(path)].setdefault(name, set()).add(host.name)
         self._parts: dict[str, list[UtcPart]] = {}
         groups = collections.defaultdict(list)
         for part in parts:
@@ -305,7 +306,7 @@ class UtcByHost:
         for (given, _), group in groups.items():
             name = given or self._host_of(group)
             self._parts.setdefault(name, []).extend(group)
-            self._owners[self._real(group[0].path)].setdefault(name, {name})
+            self._owners[self._real_path(group[0].path)].setdefault(name, {name})
         for part in parts:
             for name in self._hosts_in(part.path) if part.is_requested_span else ():
                 self._parts.setdefault(name, []).append(part)
@@ -320,7 +321,7 @@ class UtcByHost:
 
     def _host_of(self, group: Sequence[UtcPart]) -> str:
         """Return the current name of the host of a group of parts that were given no HOST=."""
-        path = self._real(group[0].path)
+        path = self._real_path(group[0].path)
         state_dir = os.path.dirname(folder := os.path.dirname(group[0].path))
         if (
             folder == utc_dir(state_dir)
@@ -335,7 +336,7 @@ class UtcByHost:
 
     def _hosts_in(self, path: str) -> set[str]:
         """Return the current names of all hosts that have data in the origin at a path."""
-        return set().union(*self._owners[self._real(path)].values())
+        return set().union(*self._owners[self._real_path(path)].values())
 
 
 def _newest_label_host(group: Iterable[UtcPart]) -> str | None:

@@ -77,9 +77,8 @@ def device_named(
     nameless = [run for host in owners for run in host.clocks.get("", ())]
     unattributed = [run for run in nameless if may_be_one_counter(run, newest)]
     if not locations.split_identity(identity):
-        return DeviceHistory(
-            named, unattributed, hosts
-        )  # only hardware has an identity that survives renaming
+        # Only hardware has an identity that survives renaming.
+        return DeviceHistory(named, unattributed, hosts)
     runs = named
     if any(run.description.identity not in (identity, "") for run in named):
         warn(f"another device was once named {name}; only {identity}'s history is used")
@@ -221,11 +220,11 @@ def _under_other_names(
         and run.description.clock != description.clock
     ]
     origins, found = {run.origin for run in ours}, []
-    for host in group_by_timeline([*ours, *renamed]) if renamed else ():
-        if any(run.origin in origins for run in host) or (
-            boots_of(host) & boots_of(ours) and not are_concurrent(host, ours)
+    for timeline in group_by_timeline([*ours, *renamed]) if renamed else ():
+        if any(run.origin in origins for run in timeline) or (
+            boots_of(timeline) & boots_of(ours) and not are_concurrent(timeline, ours)
         ):
-            found += [run for run in host if run.description.clock != description.clock]
+            found += [run for run in timeline if run.description.clock != description.clock]
     return found
 
 

@@ -5,9 +5,9 @@ place in the file and its first and last segment, and reads the other records on
 
 A stamp may belong to a record that is lost, and must then not be given the time of another wrap. So
 each run has a `Loss` on either side, which says how far the missing records may have reached. The
-scan of a file makes the first estimate. The `repair_` functions and `apply_export_notes` refine it
-from neighbouring files and from an export's notes, and restore lost descriptions. They change only
-the runs in memory, and never a file.
+scan of a file makes the first estimate. `repair_day_runs`, `repair_export_runs` and
+`apply_export_notes` refine it from neighbouring files and from an export's notes, and restore lost
+descriptions. They change only the runs in memory, and never a file.
 """
 
 import bisect
@@ -30,7 +30,7 @@ from phcsyncd.history.records import (
     is_part_of,
     unpack_stored,
 )
-from phcsyncd.model.gaps import stamps_between
+from phcsyncd.model.gaps import counts_between
 from phcsyncd.model.segment import U64, Segment, TaiSetting
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
 
@@ -199,7 +199,7 @@ class StoredRun(NamedTuple):
             segment = self._valid_segment_from(number)
             return not (segment and predicate(segment))
 
-        count = bisect.bisect(range(self.length), False, key=is_past)
+        count = bisect.bisect(range(self.length), x=False, key=is_past)
         return count, self._valid_segment_from(count - 1) if count else None
 
     def _valid_segment_from(self, start: int) -> Segment | None:
@@ -324,13 +324,13 @@ def repair_day_runs(days: Sequence[tuple[int, list[StoredRun]]]) -> list[StoredR
                 runs[-1] = _lost_until(runs[-1], day_ns + NS_PER_DAY)
             continue
         first = found[0] if lost_since_ns is None else _lost_since(found[0], lost_since_ns)
-        if runs and (runs[-1].after.kind or first.before.kind):
+        if runs and max(runs[-1].after.kind, first.before.kind) > LossKind.OWN_SEGMENTS:
             runs[-1] = _lost_until(runs[-1], first.first.time_ns)
             first = _lost_since(first, runs[-1].last.end_ns)
         runs += [first, *found[1:]]
         lost_since_ns = None
     if any(run.description.is_lost for run in runs):
-        _borrow_descriptions(runs, lambda a, b: stamps_between(a.last, b.first) is not None)
+        _borrow_descriptions(runs, lambda a, b: counts_between(a.last, b.first) is not None)
         _borrow_from_both_sides(runs)
     return runs
 
@@ -348,20 +348,26 @@ def apply_export_notes(runs: list[StoredRun]) -> None:
     corrupt export's losses are cleared. Only one host's runs may be passed, because another host's
     export cannot replace what this host's has lost.
     """
-    clocks = collections.defaultdict(list)
+    indices_by_clock = collections.defaultdict(list)
     for i, run in enumerate(runs):
-        if run.notes.epochs:
-            clocks[run.origin, run.description.clock, run.description.identity].append(i)
-    for numbers in clocks.values():
-        limited = _limited_by_notes([runs[i] for i in numbers], runs)
-        for i, run in zip(numbers, limited, strict=True):
+        if run.notes.epochs:  # only an export's runs have this note
+            indices_by_clock[run.origin, run.description.clock, run.description.identity].append(i)
+    for indices in indices_by_clock.values():
+        limited = _limited_by_notes([runs[i] for i in indices], runs)
+        for i, run in zip(indices, limited, strict=True):
             runs[i] = run
-    with_loss = {key for key, numbers in clocks.items() if any(_has_loss(runs[i]) for i in numbers)}
+    with_loss = {
+        key for key, indices in indices_by_clock.items() if any(_has_loss(runs[i]) for i in indices)
+    }
     for key in with_loss:
-        whole = [runs[clocks[k][0]] for k in clocks if k not in with_loss and k[1:] == key[1:]]
-        for i in clocks[key]:
+        intact = [
+            runs[indices_by_clock[k][0]]
+            for k in indices_by_clock
+            if k not in with_loss and k[1:] == key[1:]
+        ]
+        for i in indices_by_clock[key]:
             is_noted = runs[i].notes.lost_before_ns or runs[i].notes.lost_after_ns
-            if not is_noted and any(_covers(copy, runs[i]) for copy in whole):
+            if not is_noted and any(_covers(copy, runs[i]) for copy in intact):
                 runs[i] = runs[i]._replace(before=NO_LOSS, after=NO_LOSS)
 
 
@@ -434,24 +440,30 @@ def _described_as(run: StoredRun, donor: StoredRun) -> StoredRun:
     return run._replace(description=description, notes=donor.notes, origin=donor.origin)
 
 
-def _limited_by_notes(runs: list[StoredRun], every: Sequence[StoredRun]) -> list[StoredRun]:
+def _limited_by_notes(runs: list[StoredRun], host_runs: Sequence[StoredRun]) -> list[StoredRun]:
     """Return one exported clock's runs, with their losses set from the export's notes.
 
     The notes give the number of epochs and the span that were exported, so the scan's estimate can
     be replaced: no loss reaches outside that span, and other epochs are lost only if too few are
-    found. Losses that the source history already had are added. `every` is all of the host's runs.
+    found. Losses that the source history already had are added. `host_runs` is all of the host's
+    runs.
     """
     notes = runs[0].notes
-    is_whole = (
+    has_all_epochs = (
         len(_epoch_keys(runs)) >= notes.epochs
-        or len(_surviving_epochs(runs[0], every)) >= notes.epochs
+        or len(_surviving_epochs(runs[0], host_runs)) >= notes.epochs
     )
-    kind = LossKind.OWN_SEGMENTS if is_whole else LossKind.OTHER_EPOCHS
+    kind = LossKind.OWN_SEGMENTS if has_all_epochs else LossKind.OTHER_EPOCHS
     since_ns = min(run.first.time_ns for run in runs)
     until_ns = max(run.last.end_ns for run in runs)
 
     def limited(loss: Loss, room_ns: int, is_outermost: bool, noted: Loss) -> Loss:
-        if loss.kind or (is_outermost and room_ns > 0):
+        """Return the corrected loss on one side of a run.
+
+        `room_ns` is the time from that end of the run to the end of the exported span.
+        `is_outermost` says that no other run was found in that time.
+        """
+        if loss.kind > LossKind.OWN_SEGMENTS or (is_outermost and room_ns > 0):
             return Loss(room_ns, kind).joined(noted)
         return Loss(min(loss.reach_ns, room_ns)).joined(noted)
 
@@ -483,7 +495,7 @@ def _epoch_keys(runs: Sequence[StoredRun]) -> set[tuple[str, int]]:
     return {(run.description.boot_id, run.first.epoch) for run in runs}
 
 
-def _surviving_epochs(run: StoredRun, every: Sequence[StoredRun]) -> set[tuple[str, int]]:
+def _surviving_epochs(run: StoredRun, host_runs: Sequence[StoredRun]) -> set[tuple[str, int]]:
     """Return the boots and numbers of the epochs that survive from the span of a run's export.
 
     An epoch counts if it is in this export or one that covers it, or if it is in this file without
@@ -491,7 +503,7 @@ def _surviving_epochs(run: StoredRun, every: Sequence[StoredRun]) -> set[tuple[s
     """
     description, notes = run.description, run.notes
     concurrent = [
-        r for r in every if notes.since_ns < r.last.end_ns and r.first.time_ns < notes.until_ns
+        r for r in host_runs if notes.since_ns < r.last.end_ns and r.first.time_ns < notes.until_ns
     ]
     named = _epoch_keys(
         [

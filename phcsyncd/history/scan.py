@@ -40,7 +40,7 @@ from phcsyncd.history.runs import (
     open_for_reading,
 )
 from phcsyncd.history.utc_records import MARKER, UtcSection
-from phcsyncd.model.gaps import stamps_between, stamps_in
+from phcsyncd.model.gaps import counts_between, counts_in
 from phcsyncd.model.segment import MAX_SPAN, RATE_BITS, Segment
 from phcsyncd.units import NS_PER_DAY
 
@@ -70,6 +70,7 @@ class NotAHistory(Unavailable):
 class _DescriptionParts:
     """The valid pieces of one description, each from whichever copy has it intact."""
 
+    #: The record number of the run's first segment, and the number of pieces in one copy.
     run_start: int
     total: int
     #: The text of each piece, by its index.
@@ -112,7 +113,12 @@ class _Interruption:
 
 
 class FileScan:
-    """Scans an open file on construction. The results are `runs` and `sections`."""
+    """Scans an open file on construction. The results are `runs` and `sections`.
+
+    In the methods, `at` and `offset` are byte offsets in the file. `run_start` and `number` are
+    record numbers, which count from the start of the file, or of each of several concatenated
+    files.
+    """
 
     def __init__(self, path: str, fd: int, warn: Warn) -> None:
         self.runs: list[StoredRun] = []
@@ -132,11 +138,11 @@ class FileScan:
         self._run_ends = self._find_run_ends() if self._is_one_file else {}
         #: The offset that record numbers count from, and the offsets at which concatenated files
         #: begin.
-        self._base = 0
+        self._base_offset = 0
         self._joins: set[int] = set()
         self._interruption = _Interruption()
         #: The number of the last run's first record, and that run's description.
-        self._run_start, self._parts = 0, _DescriptionParts(0, 0)
+        self._run_start, self._parts = 0, _DescriptionParts(run_start=0, total=0)
         #: The bytes that `_next_record` read last, and their offset.
         self._window_offset, self._window = 0, b""
         self._scan()
@@ -158,7 +164,7 @@ class FileScan:
             elif kind in (records.MARKER_KIND, records.CONTAINER_KIND):
                 offset = self._handle_utc_record(at, record)
             else:
-                self._end_file(offset, is_whole=True)
+                self._end_file(offset, has_trailer=True)
         self._handle_tail(offset)
 
     def _handle_tail(self, offset: int) -> None:
@@ -178,7 +184,7 @@ class FileScan:
                 f"{self._path}: its tail is torn, at byte {self._size - torn}; "
                 "the rest is still used"
             )
-        self._end_file(self._size, is_whole=False)
+        self._end_file(self._size, has_trailer=False)
 
     def _note_corruption(self, start: int, end: int) -> None:
         """Count and report the bytes between two valid records, if there are any."""
@@ -195,7 +201,7 @@ class FileScan:
                 f"{self._path} has format version {version}; upgrade phcsyncd to read it"
             )
         if at:
-            self._end_file(at, is_whole=False)
+            self._end_file(at, has_trailer=False)
         self._has_thinned |= version == records.THINNED_VERSION
 
     def _handle_utc_record(self, at: int, record: bytes) -> int:
@@ -207,11 +213,12 @@ class FileScan:
         """
         number, kind = records.run_start_of(record), record[records.KIND_OFFSET]
         base = at - number * RECORD_BYTES
-        is_same_file = base == self._base and self._interruption.utc_kind
+        is_same_file = base == self._base_offset and self._interruption.utc_kind
         if not is_same_file:
-            self._end_file(at, is_whole=False)
+            self._end_file(at, has_trailer=False)
         extends_section = is_same_file and self._interruption.utc_kind == records.CONTAINER_KIND
-        self._base, self._interruption = base, _Interruption(has_file_end=True, utc_kind=kind)
+        self._base_offset = base
+        self._interruption = _Interruption(has_file_end=True, utc_kind=kind)
         if kind == records.CONTAINER_KIND:
             start = self.sections.pop().offset if extends_section else at
             self.sections.append(UtcSection(start, (at - start) // RECORD_BYTES + 1))
@@ -221,8 +228,8 @@ class FileScan:
         closing_marker = records.with_checksum(record[: MARKER.size], (number + length + 1) % 2**32)
         if os.pread(self._fd, RECORD_BYTES, end) != closing_marker:
             return at + RECORD_BYTES
-        reach, owner = (since_ns, until_ns), (base, host_number)
-        self.sections.append(UtcSection(at + RECORD_BYTES, length, reach, owner))
+        span_ns, owner = (since_ns, until_ns), (base, host_number)
+        self.sections.append(UtcSection(at + RECORD_BYTES, length, span_ns, owner))
         return end + RECORD_BYTES
 
     def _handle_description_part(self, at: int, record: bytes) -> None:
@@ -241,27 +248,34 @@ class FileScan:
         parts.records += 1
         parts.run_offset = at + (total - index) * RECORD_BYTES
 
-    def _end_file(self, offset: int, is_whole: bool) -> None:
+    def _end_file(self, offset: int, has_trailer: bool) -> None:
         """Close the last run at the end of the file, or of one of several concatenated files.
 
-        `is_whole` says that the file ended with a trailer. Exports and thinned files should, so a
-        missing trailer is reported as truncation.
+        Exports and thinned files should end with a trailer, so a missing trailer is reported as
+        truncation.
         """
-        gap = self._interruption
-        has_run = self.runs and not gap.has_file_end
-        is_export = self.runs[-1].notes.epochs if has_run else gap.utc_kind
-        if is_export and not (is_whole or gap.is_truncated or gap.corrupt_bytes):
+        interruption = self._interruption
+        has_run = self.runs and not interruption.has_file_end
+        is_export = self.runs[-1].notes.epochs if has_run else interruption.utc_kind
+        if is_export and not (
+            has_trailer or interruption.is_truncated or interruption.corrupt_bytes
+        ):
             self._warn(f"{self._path}: an export is cut short, at byte {offset}")
-        if has_run and self._is_thinned_file and not is_whole:
-            if not (gap.is_truncated or gap.corrupt_bytes):
+        if has_run and self._is_thinned_file and not has_trailer:
+            if not (interruption.is_truncated or interruption.corrupt_bytes):
                 self._warn(f"{self._path} is cut short, at byte {offset}")
-            gap.is_truncated = True
+            interruption.is_truncated = True
         if has_run:
             # A description is written together with its first segment, so one that ends a file
             # shows that the file was truncated.
-            gap.is_truncated |= bool(gap.descriptions and not gap.corrupt_bytes)
-            self._close_run(_UNCOUNTED if gap.is_truncated else gap.corrupt_records, [self._parts])
-        self._base, self._interruption = offset, _Interruption(has_file_end=True)
+            interruption.is_truncated |= bool(
+                interruption.descriptions and not interruption.corrupt_bytes
+            )
+            self._close_run(
+                _UNCOUNTED if interruption.is_truncated else interruption.corrupt_records,
+                [self._parts],
+            )
+        self._base_offset, self._interruption = offset, _Interruption(has_file_end=True)
         self._joins.add(offset)
 
     def _handle_segments(self, at: int, record: bytes) -> int:
@@ -271,7 +285,7 @@ class FileScan:
         series is misaligned or goes backwards, it becomes a separate run with the same description.
         """
         first, run_start = unpack_stored(record), records.run_start_of(record)
-        length, last = self._follow(at, record)
+        length, last = self._measure_series(at, record)
         self._has_thinned |= isinstance(first, LongSegment)
         if not self._continues_last_run(first, run_start):
             self._begin_run(at, first, run_start)
@@ -286,27 +300,28 @@ class FileScan:
 
     def _continues_last_run(self, segment: Segment, run_start: int) -> bool:
         """Return whether a segment belongs to the last run, despite corruption before it."""
-        gap = self._interruption
-        if not self.runs or gap.has_file_end or gap.descriptions:
+        interruption = self._interruption
+        if not self.runs or interruption.has_file_end or interruption.descriptions:
             return False
         last = self.runs[-1].last
         if (run_start, segment.epoch, type(segment)) != (self._run_start, last.epoch, type(last)):
             return False
-        if self._is_one_file or gap.corrupt_records <= _LEAST_DESCRIPTION_RECORDS:
+        if self._is_one_file or interruption.corrupt_records <= _LEAST_DESCRIPTION_RECORDS:
             return True
         # The corruption may hide the start of another host's export with the same record numbers.
         # So the counter must have advanced no further than the lost records could cover.
-        between = stamps_between(last, segment)
-        most = stamps_in(LONGEST_MERGED_NS, last) if isinstance(last, LongSegment) else 0
-        return between is not None and 0 <= between <= gap.corrupt_records * max(most, MAX_SPAN)
+        between = counts_between(last, segment)
+        longest_counts = counts_in(LONGEST_MERGED_NS, last) if isinstance(last, LongSegment) else 0
+        most_counts = interruption.corrupt_records * max(longest_counts, MAX_SPAN)
+        return between is not None and 0 <= between <= most_counts
 
     def _begin_run(self, at: int, first: Segment, run_start: int) -> None:
         """Close the last run, and begin a new one with its description, origin and leading loss."""
-        gap, parts = self._interruption, _DescriptionParts(run_start, 0)
-        if gap.descriptions and gap.descriptions[-1].run_start == run_start:
-            parts = gap.descriptions.pop()
+        interruption, parts = self._interruption, _DescriptionParts(run_start, total=0)
+        if interruption.descriptions and interruption.descriptions[-1].run_start == run_start:
+            parts = interruption.descriptions.pop()
         own, others = self._count_lost(at, parts)
-        if self.runs and not gap.has_file_end:
+        if self.runs and not interruption.has_file_end:
             self._close_run(others, [self._parts, parts])
 
         folder = os.path.dirname(self._path)
@@ -315,20 +330,30 @@ class FileScan:
             self._warn(
                 f"{self._path}: the run at record {at // RECORD_BYTES} has lost its description"
             )
-            described = Description(os.path.basename(folder) * self._has_daemon_name), Notes()
+            clock = os.path.basename(folder) if self._has_daemon_name else ""
+            described = Description(clock), Notes()
         description, notes = described
-        origin = RunOrigin(self._path, self._base, notes.origin)
-        if self._has_daemon_name and not notes.epochs and self._base not in self._joins:
+        origin = RunOrigin(self._path, self._base_offset, notes.origin)
+        if self._has_daemon_name and not notes.epochs and self._base_offset not in self._joins:
             is_in_place = os.path.basename(folder) == description.clock
             origin = RunOrigin(os.path.dirname(folder) if is_in_place else folder)
 
         kind = self._loss_kind(others, [parts])
-        reach_ns = self._reach_ns(own + others * (kind > LossKind.OWN_SEGMENTS), first)
+        lost_records = own if kind == LossKind.OWN_SEGMENTS else own + others
+        reach_ns = self._reach_ns(lost_records, first)
         if self._is_day_file:
             reach_ns = min(reach_ns, first.time_ns % NS_PER_DAY)
         self.runs.append(
             StoredRun(
-                self._path, at, 1, first, first, description, notes, origin, Loss(reach_ns, kind)
+                self._path,
+                offset=at,
+                length=1,
+                first=first,
+                last=first,
+                description=description,
+                notes=notes,
+                origin=origin,
+                before=Loss(reach_ns, kind),
             )
         )
         self._run_start, self._parts = run_start, parts
@@ -340,19 +365,19 @@ class FileScan:
         is the first count. The second is the rest of the corruption, less the lost pieces of the
         description. Either is `_UNCOUNTED` if bytes were removed or inserted.
         """
-        gap = self._interruption
-        start = self._base + parts.run_start * RECORD_BYTES
-        if parts.records and start - parts.run_offset not in (0, parts.total * RECORD_BYTES):
-            start = parts.run_offset
-            self._base = start - parts.run_start * RECORD_BYTES
-            if not gap.corrupt_bytes or gap.is_truncated:
-                return max(at - start, 0) // RECORD_BYTES, _UNCOUNTED
-        own, is_misplaced = divmod(at - start, RECORD_BYTES)
-        if is_misplaced or not 0 <= own <= gap.corrupt_records:
+        interruption = self._interruption
+        start_offset = self._base_offset + parts.run_start * RECORD_BYTES
+        if parts.records and start_offset - parts.run_offset not in (0, parts.total * RECORD_BYTES):
+            start_offset = parts.run_offset
+            self._base_offset = start_offset - parts.run_start * RECORD_BYTES
+            if not interruption.corrupt_bytes or interruption.is_truncated:
+                return max(at - start_offset, 0) // RECORD_BYTES, _UNCOUNTED
+        own, is_misplaced = divmod(at - start_offset, RECORD_BYTES)
+        if is_misplaced or not 0 <= own <= interruption.corrupt_records:
             return _UNCOUNTED, _UNCOUNTED
         described = parts.total * DESCRIPTION_COPIES or _LEAST_DESCRIPTION_RECORDS
-        others = gap.corrupt_records - own - (described - parts.records)
-        return own, _UNCOUNTED if gap.is_truncated else max(others, 0)
+        others = interruption.corrupt_records - own - (described - parts.records)
+        return own, _UNCOUNTED if interruption.is_truncated else max(others, 0)
 
     def _close_run(self, lost_records: int, neighbours: list[_DescriptionParts]) -> None:
         """Set the trailing loss of the last run, given how many records are lost after it."""
@@ -371,9 +396,9 @@ class FileScan:
         is for the same clock and differs from the descriptions on either side.
         """
         for parts in self._interruption.descriptions:
-            is_same_clock = self._has_daemon_name or parts.texts.get(0) == neighbours[0].texts.get(
-                0
-            )
+            # A description's first piece begins with the clock's name.
+            has_same_name = parts.texts.get(0) == neighbours[0].texts.get(0)
+            is_same_clock = self._has_daemon_name or has_same_name
             if is_same_clock and all(parts.differs_from(other) for other in neighbours):
                 return LossKind.OTHER_EPOCHS
         has_room = lost_records > _LEAST_DESCRIPTION_RECORDS or self._interruption.descriptions
@@ -382,7 +407,8 @@ class FileScan:
     def _reach_ns(self, lost_records: int, beside: Segment) -> int:
         """Return the longest time that this many lost segments may have covered.
 
-        If their number is unknown, that is all that a file can hold: a day, or a year if thinned.
+        `beside` is the adjacent segment, which gives the rate. If the number is unknown, the result
+        is all that a file can hold: a day, or a year if thinned.
         """
         if lost_records >= _UNCOUNTED:
             return NS_PER_DAY * (_DAYS_A_YEAR if self._has_thinned else 1)
@@ -410,35 +436,42 @@ class FileScan:
             offset, size = offset + len(data) - RECORD_BYTES + 1, _LARGEST_READ_BYTES
         return None
 
-    def _follow(self, at: int, record: bytes) -> tuple[int, Segment]:
-        """Return how many valid records of one run begin at `at`, and the last one's segment."""
-        start = records.run_start_of(record)
-        if at == start * RECORD_BYTES and (jump := self._jump(start, record)):
+    def _measure_series(self, offset: int, record: bytes) -> tuple[int, Segment]:
+        """Return the length and the last segment of the series of valid records that starts here.
+
+        `record` is the segment record at the byte `offset`, and the series is those that follow it
+        in the same run. If it is the first of a long run, `_jump` tries to get the answer from a
+        few probes, and any corrupt records inside the run are then counted too. Otherwise the
+        records are read in growing chunks, up to the first that is corrupt or belongs to another
+        run.
+        """
+        run_start = records.run_start_of(record)  # a record number, and not a byte offset
+        if offset == run_start * RECORD_BYTES and (jump := self._jump(run_start, record)):
             return jump
-        length, size = 1, _FIRST_READ_BYTES
+        length, size_bytes = 1, _FIRST_READ_BYTES
         while True:
-            data = os.pread(self._fd, min(size, self._size - at), at)
+            data = os.pread(self._fd, min(size_bytes, self._size - offset), offset)
             count = native.count_following(data) if data.startswith(record) else 0
             if count:
                 record = data[count * RECORD_BYTES : (count + 1) * RECORD_BYTES]
-            length, at = length + count, at + count * RECORD_BYTES
-            if (count + 1) * RECORD_BYTES < size:
+            length, offset = length + count, offset + count * RECORD_BYTES
+            if (count + 1) * RECORD_BYTES < size_bytes:
                 return length, unpack_stored(record)
-            size = min(size * 8, _LARGEST_READ_BYTES)
+            size_bytes = min(size_bytes * 8, _LARGEST_READ_BYTES)
 
-    def _jump(self, start: int, first: bytes) -> tuple[int, Segment] | None:
+    def _jump(self, run_start: int, first_record: bytes) -> tuple[int, Segment] | None:
         """Return a long run's length and last segment without reading all of it.
 
         Return None if the run is short, its end is unknown, or a probed record does not fit.
         """
-        length = self._run_ends.get(start, start) - start
+        length = self._run_ends.get(run_start, run_start) - run_start
         if length < _LEAST_JUMP_RECORDS:
             return None
         probes = _JUMP_PROBES if self._is_day_file else 1
-        found = [self._record(start + (length - 1) * (i + 1) // probes) for i in range(probes)]
-        if not all(records.is_segment(r) and records.run_start_of(r) == start for r in found):
+        found = [self._record(run_start + (length - 1) * (i + 1) // probes) for i in range(probes)]
+        if not all(records.is_segment(r) and records.run_start_of(r) == run_start for r in found):
             return None
-        segments = [unpack_stored(record) for record in (first, *found)]
+        segments = [unpack_stored(record) for record in (first_record, *found)]
         rises = all(
             a.epoch == b.epoch and counts_ahead(a.first, b.first) > 0
             for a, b in itertools.pairwise(segments)
@@ -453,7 +486,8 @@ class FileScan:
         that it meets.
         """
         ends: dict[int, int] = {}
-        end = self._size // RECORD_BYTES - (not self._is_day_file)
+        trailer_records = 0 if self._is_day_file else 1
+        end = self._size // RECORD_BYTES - trailer_records
         while end > _LEAST_JUMP_RECORDS and records.is_segment(last := self._record(end - 1)):
             start = records.run_start_of(last)
             if start >= end or not records.is_valid_record(part := self._record(start - 1)):

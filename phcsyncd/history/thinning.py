@@ -11,9 +11,9 @@ history open as quickly as days do. The file is never changed in place: its next
 beside it, flushed, and renamed over it. Adding days leaves every earlier record where it was, so
 open readers lose nothing.
 
-`Retention` applies all this to a state directory. The work is done by generators that yield between
-steps of a few milliseconds, so that the history thread can keep recording meanwhile. A generator
-may be closed at any step without loss.
+`Retention` applies all this to a state directory. The work is done by generators that yield every
+few milliseconds, so that the history thread can keep recording meanwhile. A generator may be closed
+at any yield without loss.
 """
 
 import contextlib
@@ -49,15 +49,15 @@ MAX_DAY_BYTES = 200_000
 #: No bound of a day is widened by more than a tolerance. The first of these with which the day
 #: fits is used. If none does, the last is doubled until it does.
 _TOLERANCES_NS = 1000, 3000, 6000, 9000, 12_000
-#: Steps and epochs always end a chord, and are kept even if they alone fill the day. The tolerance
-#: may then still end this many more chords. Otherwise the bounds would be widened without limit,
-#: and the day would still not fit.
+#: Clock steps and new epochs always end a chord, and are kept even if they alone fill the day. The
+#: tolerance may then still end this many more chords. Otherwise the bounds would be widened without
+#: limit, and the day would still not fit.
 _MIN_OPTIONAL_CUTS = 200
 #: The allowance for rounding: the old time and the new are both rounded down, and a reader rounds
 #: once more within a chord.
 _ROUNDING_NS = 3
 #: The caller gets control back after about this many segments, which take a few milliseconds.
-_SEGMENTS_PER_STEP = 1024
+_SEGMENTS_PER_YIELD = 1024
 #: The most segments in one chord. This limits its memory, and the time between two yields.
 _MAX_MERGED = 2048
 
@@ -87,7 +87,7 @@ def _thin_with_tolerance(
             count, optional_cuts = count + 1, optional_cuts + is_cut_optional
             if count > max_records and optional_cuts > _MIN_OPTIONAL_CUTS:
                 return None
-            if (unyielded := unyielded + len(group)) >= _SEGMENTS_PER_STEP:
+            if (unyielded := unyielded + len(group)) >= _SEGMENTS_PER_YIELD:
                 unyielded = 0
                 yield
     return thinned
@@ -180,7 +180,7 @@ class ThinnedFileDraft:
     def __init__(self, path: str) -> None:
         self.path, self._draft_path = path, path + _DRAFT_SUFFIX
         remove(self._draft_path)
-        self._fd = day_log.create(self._draft_path, os.O_WRONLY | os.O_EXCL)
+        self._fd = day_log.open_or_create(self._draft_path, os.O_WRONLY | os.O_EXCL)
         self._encoder = Encoder(has_thinned=True)
         #: The description and the last segment of the run that is being written.
         self._open_run: tuple[Description, Segment] | None = None
@@ -208,13 +208,12 @@ class ThinnedFileDraft:
         """
         pending: list[bytes] = []
         for number, segment in enumerate(segments):
-            if not self._continues_open_run(
-                description, segment, days_later=(0, 1) if number else (1,)
-            ):
+            is_first = number == 0
+            if not self._continues_open_run(description, segment, needs_new_day=is_first):
                 pending.append(self._encoder.begin_run(description))
             pending.append(self._encoder.segment(segment))
             self._open_run = description, segment
-            if len(pending) >= _SEGMENTS_PER_STEP:
+            if len(pending) >= _SEGMENTS_PER_YIELD:
                 self._write(b"".join(pending))
                 pending.clear()
                 yield
@@ -234,16 +233,21 @@ class ThinnedFileDraft:
         remove(self._draft_path)
 
     def _continues_open_run(
-        self, description: Description, segment: Segment, days_later: Sequence[int]
+        self, description: Description, segment: Segment, needs_new_day: bool
     ) -> bool:
-        """Return whether a segment continues the open run, with a change of day in `days_later`."""
+        """Return whether a segment continues the open run, on the same day or on the next.
+
+        With `needs_new_day`, only the next day will do. That is for the first segment of an added
+        run, which may join the open run only across midnight.
+        """
         if not self._open_run:
             return False
         last_description, last = self._open_run
+        days_later = segment.time_ns // NS_PER_DAY - last.time_ns // NS_PER_DAY
         return (
             last_description == description
             and continues(last, segment, description.is_phc)
-            and segment.time_ns // NS_PER_DAY - last.time_ns // NS_PER_DAY in days_later
+            and (days_later == 1 or (days_later == 0 and not needs_new_day))
         )
 
     def _write(self, data: bytes) -> None:
@@ -304,7 +308,10 @@ class Retention:
     """Applies `history_days` and `forget_days` to every clock's folder in a state directory."""
 
     def __init__(self, state_dir: str, on_removed: Callable[[str], None] = lambda _: None) -> None:
-        """`on_removed` is called with the path of each day file that is thinned or removed."""
+        """`on_removed` is called with the path of each day file that is thinned or removed.
+
+        The daemon passes `HistoryThread._stop_watching`.
+        """
         self._history_dir, self._on_removed = history_dir(state_dir), on_removed
         #: The fingerprints of the files that can't be rewritten, so that each is read only once.
         self._not_rewritable: dict[str, tuple[int, ...]] = {}
@@ -312,7 +319,7 @@ class Retention:
     def steps(
         self, history_days: int, forget_days: int | None, now_ns: int
     ) -> Generator[None, None, None]:
-        """Thin and remove every clock's old days, yielding between short steps.
+        """Thin and remove every clock's old days, yielding every few milliseconds.
 
         A failure in one clock's folder does not stop the others. The first error is raised at the
         end.
@@ -365,7 +372,7 @@ class Retention:
             draft = None
             for day, path in paths.items():
                 with self._kept_if_unrewritable(path, "is kept at full detail"):
-                    before = fingerprint(path)
+                    old_fingerprint = fingerprint(path)
                     thinned = yield from _thin_day(path, day)
                     if draft is None:
                         draft = stack.enter_context(contextlib.closing(ThinnedFileDraft(target)))
@@ -374,10 +381,12 @@ class Retention:
                     for run, segments in thinned:
                         if not _is_already_thinned(existing or (), run):
                             yield from draft.add_run(run.description, segments)
-                    done[path] = before
+                    done[path] = old_fingerprint
                 yield
             # If the system clock was stepped back to one of these days, its file may have grown.
-            if draft is None or any(fingerprint(path) != before for path, before in done.items()):
+            if draft is None or any(
+                fingerprint(path) != old_fingerprint for path, old_fingerprint in done.items()
+            ):
                 return
             draft.commit()
         for path in done:
@@ -469,6 +478,7 @@ def _rewritable_runs(path: str, is_thinned: bool) -> Sequence[StoredRun]:
 
 
 def _refuse_corruption(_: str) -> None:
+    """Serve as the `Warn` of a read, so that any corruption stops the file being rewritten."""
     raise _NotRewritable("it is damaged; `phcsyncd history info` says where")
 
 

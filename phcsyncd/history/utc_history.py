@@ -149,7 +149,7 @@ class UtcWriter(DayLog[UtcPeriod]):
         self._recover_growing()
         label = label_of(period, self.host)
         slot = (header() + label.pack() + pack_period(period, label.key)).ljust(_SLOT_BYTES, b"\0")
-        fd = day_log.create(self._growing_path, os.O_WRONLY)
+        fd = day_log.open_or_create(self._growing_path, os.O_WRONLY)
         try:
             os.lseek(fd, self._slot * _SLOT_BYTES, os.SEEK_SET)
             write_all(fd, slot)
@@ -214,10 +214,10 @@ def forget_utc_days(state_dir: str, forget_days: int | None, now_ns: int) -> Non
     list(day_log.forget_through(last_day, paths))
 
 
-def _is_within(growing: UtcPeriod, closed: UtcPeriod) -> bool:
+def _is_within(growing: UtcPeriod, finished: UtcPeriod) -> bool:
     """Return whether a finished period reaches at least as far as a growing one."""
-    end_ns = closed.raw_ns + closed.length_ns
-    return growing.boot_id == closed.boot_id and growing.raw_ns + growing.length_ns <= end_ns
+    end_ns = finished.raw_ns + finished.length_ns
+    return growing.boot_id == finished.boot_id and growing.raw_ns + growing.length_ns <= end_ns
 
 
 def _ends_before(path: str, time_ns: int) -> bool:
@@ -234,6 +234,8 @@ class UtcPart(NamedTuple):
 
     path: str
     size_bytes: int
+    #: Returns the part's blocks, by `_read_day_file` or `find_in_section`. For the growing period's
+    #: file, it returns a copy of the blocks that were read when the part was made.
     read: Callable[[], list[TimedBlock]]
     #: Parts with an equal value here belong to one host: a folder's files, or an export's sections
     #: for one host.
@@ -256,7 +258,8 @@ class UtcPart(NamedTuple):
 def part_for_file(path: str, warn: Warn) -> UtcPart:
     """Return the part for a UTC file.
 
-    The file of the growing period is read at once, and any other only when it is needed.
+    The file of the growing period is read at once, and any other only when it is needed. A day
+    file's name gives the part's span. Any other file's part may cover any time.
     """
     (folder, name), size = os.path.split(path), os.stat(path).st_size
     if name == GROWING_FILE_NAME:
@@ -279,7 +282,7 @@ def part_for_section(path: str, section: UtcSection, warn: Warn) -> UtcPart:
             return []
 
     group = path, section.owner or section.offset
-    return UtcPart(path, size, read, group, *(section.reach or ()))._replace(
+    return UtcPart(path, size, read, group, *(section.span_ns or ()))._replace(
         is_requested_span=not size
     )
 

@@ -88,13 +88,13 @@ class UtcLabel(NamedTuple):
 
 def label_of(period: UtcPeriod, host: str = "") -> UtcLabel:
     """Return the label for a period that is recorded on a host."""
-    about = period.boot_id, period.sync_status, period.is_watched
+    shared = period.boot_id, period.sync_status, period.is_watched
     fields = {
         "boot_id": period.boot_id,
         **period.sync_status._asdict(),
         "watched": period.is_watched,
     }
-    return UtcLabel(*about, _encode(fields)).with_host(host)
+    return UtcLabel(*shared, _encode(fields)).with_host(host)
 
 
 def _encode(fields: dict[str, object]) -> bytes:
@@ -239,7 +239,7 @@ def find_blocks(
     `on_corruption` is called with the start and end of each range of corrupt bytes. A period whose
     label has no valid copy is left out, with a warning.
     """
-    runs, parts, offset = [], collections.defaultdict(set), 0
+    series, parts, offset = [], collections.defaultdict(set), 0
     while offset < len(data):
         at, count, since_ns, until_ns = native.find_periods(data, offset)
         if at > offset:
@@ -247,15 +247,17 @@ def find_blocks(
         offset = at + max(count, 1) * RECORD_BYTES
         found = data[at:offset]
         if count:
-            runs.append((found, since_ns, until_ns))
+            series.append((found, since_ns, until_ns))
         elif found and found[KIND_OFFSET] == LABEL_KIND:
             index, total, _, text, key = LABEL_PART.unpack_from(found)
             parts[key].add((index, total, text))
         elif found and found[KIND_OFFSET] == HEADER_KIND:
             _check_version(found, path)
     labels = {key: label for key in parts if (label := _assemble_label(key, parts[key]))}
-    blocks = [each for run in runs for each in _split_by_boot(*run, labels)]
-    if lost := sum(len(run[0]) for run in runs) - sum(len(f.block.records) for f in blocks):
+    blocks = [each for found_series in series for each in _split_by_boot(*found_series, labels)]
+    if lost := sum(len(packed) for packed, *_ in series) - sum(
+        len(f.block.records) for f in blocks
+    ):
         warn(
             f"{path}: {lost // RECORD_BYTES} UTC periods have lost the record of their boot and "
             "synchronisation status; the rest is still used"
@@ -318,8 +320,8 @@ def _join_adjacent(found: list[TimedBlock]) -> Iterator[TimedBlock]:
 
 def _adjoin(a: PeriodBlock, b: PeriodBlock) -> bool:
     """Return whether `b` begins where `a` ends, in the same boot."""
-    step_ns = b.column("raw_ns")[0] - a.column("raw_ns")[-1]
-    return a.boot_id == b.boot_id and 0 < step_ns == a.column("length_ns")[-1]
+    apart_ns = b.column("raw_ns")[0] - a.column("raw_ns")[-1]
+    return a.boot_id == b.boot_id and 0 < apart_ns == a.column("length_ns")[-1]
 
 
 #: A section marker: the earliest and the latest time in the section, the number of containers
@@ -336,10 +338,11 @@ _SECTION_PERIODS = 4096
 class UtcSection(NamedTuple):
     """The position of consecutive container records in an export. Any of them may be corrupt."""
 
+    #: The byte at which the containers begin, and their number.
     offset: int
     length: int
     #: The earliest and the latest time, or None unless both markers are valid.
-    reach: tuple[int, int] | None = None
+    span_ns: tuple[int, int] | None = None
     #: The byte at which the section's export begins and its host's number there, or likewise None.
     owner: tuple[int, int] | None = None
 

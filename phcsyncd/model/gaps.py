@@ -65,7 +65,7 @@ class Gap(NamedTuple):
     span: int
     since_ns: int
     until_ns: int
-    #: Nanoseconds per count, with RATE_BITS fraction bits.
+    #: Nanoseconds per count, with RATE_BITS fraction bits. In a LOOSE gap, 0 sets no limit.
     rate: int
     timing: GapTiming
     #: Whether the gap is before this boot, or outside everything that was recorded. Such a gap
@@ -118,12 +118,12 @@ def as_ns(counts: int, segment: Segment) -> int:
     return counts * segment.rate >> RATE_BITS
 
 
-def stamps_in(duration_ns: int, segment: Segment) -> int:
+def counts_in(duration_ns: int, segment: Segment) -> int:
     """Convert nanoseconds to counts at a segment's rate."""
     return (duration_ns << RATE_BITS) // max(segment.rate, 1)
 
 
-def stamps_between(
+def counts_between(
     a: Segment, b: Segment, wrap_bits: int = 64, parts: int = _LINE_ERROR_PARTS
 ) -> int | None:
     """Return the counts from the end of `a` to the start of `b`, if they are on one line.
@@ -132,18 +132,26 @@ def stamps_between(
     predicts, to within a millisecond plus one part in `parts` of the time between them.
     """
     apart_ns, wrap = b.time_ns - a.end_ns, 2**wrap_bits
-    expected = stamps_in(apart_ns, a)
+    expected = counts_in(apart_ns, a)
     residual = shortest_step(b.first - a.end - expected, wrap)
     return (
         expected + residual
-        if abs(residual) <= stamps_in(_line_error_ns(apart_ns, parts), a)
+        if abs(residual) <= counts_in(_line_error_ns(apart_ns, parts), a)
         else None
     )
 
 
 def any_value(since_ns: int, until_ns: int, is_outside: bool = False) -> Gap:
     """Return a gap in which the counter may have shown any value at any time."""
-    return Gap(0, U64, since_ns, until_ns, 0, GapTiming.LOOSE, is_outside)
+    return Gap(
+        first=0,
+        span=U64,
+        since_ns=since_ns,
+        until_ns=until_ns,
+        rate=0,
+        timing=GapTiming.LOOSE,
+        is_outside=is_outside,
+    )
 
 
 def ran_on(last: Segment, span: int) -> Gap:
@@ -160,7 +168,7 @@ def ran_up(first: Segment, span: int) -> Gap:
 
 
 def gaps_between(
-    a: RunEnds, b: RunEnds, width: CounterTraits, has_lost_epochs: bool = False
+    a: RunEnds, b: RunEnds, traits: CounterTraits, has_lost_epochs: bool = False
 ) -> list[Gap]:
     """Return the gaps between a period of counting, `a`, and the next, `b`, newest first.
 
@@ -175,20 +183,20 @@ def gaps_between(
     `has_lost_epochs` means that whole epochs are missing between the two, in which the counter may
     have shown anything.
     """
-    first, last, wrap = b.first, a.last, 2**width.wrap_bits
+    first, last, wrap = b.first, a.last, 2**traits.wrap_bits
     is_one_boot = a.boot_id == b.boot_id
     if is_one_boot and last.epoch == first.epoch:
         return on_one_line(last, first, ((first.first - last.end + 2**63) & U64) - 2**63)
     length_ns = first.time_ns + b.lead_ns - last.end_ns
-    zero_ns = width.since_zero_ns(first)
+    zero_ns = traits.since_zero_ns(first)
     # For this long before its first record, the later counter is known to have been running.
     known_ns = max(
         zero_ns if zero_ns <= length_ns else length_ns // 2,
-        min(width.bridged_ns(first), length_ns // 2),
+        min(traits.bridged_ns(first), length_ns // 2),
     )
     unknown_ns = length_ns - b.lead_ns - known_ns
     restarts = [_restarted(last.end_ns, unknown_ns, last)]
-    keeps_date, may_have_restarted = width.is_time_of_day(first), zero_ns <= length_ns
+    keeps_date, may_have_restarted = traits.is_time_of_day(first), zero_ns <= length_ns
     if has_lost_epochs and not keeps_date:
         restarts = [any_value(last.end_ns, last.end_ns + unknown_ns)]
     # Over a long time, such a PHC's offset from the date predicts it better than its last rate
@@ -199,8 +207,8 @@ def gaps_between(
 
     # A counter that restarted may lie near the old line by chance, so the test is then stricter.
     parts = _DRIFT_PARTS if may_have_restarted else _LINE_ERROR_PARTS
-    if (span := stamps_between(last, first, width.wrap_bits, parts)) is not None:
-        residual = abs(span - stamps_in(first.time_ns - last.end_ns, last))
+    if (span := counts_between(last, first, traits.wrap_bits, parts)) is not None:
+        residual = abs(span - counts_in(first.time_ns - last.end_ns, last))
         may_be_chance = may_have_restarted and residual * _COINCIDENCE_PARTS > wrap
         return on_one_line(last, first, span) + _non_empty(restarts * may_be_chance)
     if length_ns <= _LINE_ERROR_NS:
@@ -209,26 +217,26 @@ def gaps_between(
     is_extended = b.lead_ns or last.status == Status.HOLDOVER
     is_still = as_ns(moved, last) < min(length_ns // 4, NS_PER_S)
     may_be_chance = may_have_restarted and moved * _COINCIDENCE_PARTS > min(
-        wrap, stamps_in(length_ns, last)
+        wrap, counts_in(length_ns, last)
     )
     if is_one_boot and is_still and not (is_extended or may_be_chance):
         # The counter stood still, as in a virtual machine that was restored. See acceptance.py.
         return _non_empty(
-            [Gap(last.end, moved, last.end_ns, first.time_ns - 1, 0, GapTiming.LOOSE)]
+            [Gap(last.end, moved, last.end_ns, first.time_ns - 1, rate=0, timing=GapTiming.LOOSE)]
         )
 
     # Within a boot it may have jumped at any moment between the two lines' nearest bursts.
     held_over_ns = max(b.lead_ns, _USUAL_HOLDOVER_NS) if last.status == Status.HOLDOVER else 0
     up_ns = length_ns - b.lead_ns + held_over_ns
     on_ns = length_ns if is_one_boot or keeps_date else unknown_ns
-    count = stamps_in if keeps_date else _most_stamps_in
-    up = ran_up(first, count(up_ns, first))._replace(since_ns=first.time_ns - up_ns)
-    on = ran_on(last, count(on_ns, last))._replace(until_ns=last.end_ns + on_ns)
+    to_counts = counts_in if keeps_date else _most_counts_in
+    up = ran_up(first, to_counts(up_ns, first))._replace(since_ns=first.time_ns - up_ns)
+    on = ran_on(last, to_counts(on_ns, last))._replace(until_ns=last.end_ns + on_ns)
     return _non_empty([up, on, *restarts])
 
 
 def gaps_before_history(
-    first: Segment, width: CounterTraits, is_cut: bool, has_lost_epochs: bool
+    first: Segment, traits: CounterTraits, is_cut: bool, has_lost_epochs: bool
 ) -> list[Gap]:
     """Return the gaps before a history's oldest segment, newest first.
 
@@ -236,52 +244,52 @@ def gaps_before_history(
     deleted. `has_lost_epochs` means that earlier epochs were recorded too, and are missing.
     """
     # An epoch's positions begin within its first wrap, so any wraps beyond that were recorded.
-    wraps = first.first >> width.wrap_bits if first.first < 2**63 else 0
-    known_ns = max(width.since_zero_ns(first), width.bridged_ns(first))
-    span = max(stamps_in(known_ns, first), first.first if wraps else 0)
+    wraps = first.first >> traits.wrap_bits if first.first < 2**63 else 0
+    known_ns = max(traits.since_zero_ns(first), traits.bridged_ns(first))
+    span = max(counts_in(known_ns, first), first.first if wraps else 0)
     line = ran_up(first, span)._replace(is_outside=not (is_cut or wraps or has_lost_epochs))
-    if width.is_time_of_day(first):
+    if traits.is_time_of_day(first):
         return _non_empty([line])
-    return _non_empty([line, any_value(EARLIEST_NS, line.since_ns, not has_lost_epochs)])
+    return _non_empty([line, any_value(EARLIEST_NS, line.since_ns, is_outside=not has_lost_epochs)])
 
 
-def gaps_after_history(last: Segment, width: CounterTraits) -> list[Gap]:
+def gaps_after_history(last: Segment, traits: CounterTraits) -> list[Gap]:
     """Return the gaps after a history's newest segment: the counter restarted, or it ran on.
 
     They count only if a query states a window that includes them.
     """
     length_ns = LATEST_NS - last.end_ns
     gaps = [
-        _restarted(last.end_ns + width.bridged_ns(last), length_ns, last),
-        ran_on(last, stamps_in(length_ns, last)),
+        _restarted(last.end_ns + traits.bridged_ns(last), length_ns, last),
+        ran_on(last, counts_in(length_ns, last)),
     ]
     return [gap._replace(is_outside=True) for gap in _non_empty(gaps)]
 
 
-def gaps_since_boot(first: Segment, uptime_ns: int, width: CounterTraits) -> list[Gap]:
+def gaps_since_boot(first: Segment, uptime_ns: int, traits: CounterTraits) -> list[Gap]:
     """Return the gaps before a timeline's first segment, which began `uptime_ns` after the boot.
 
     The newest is first.
     """
-    zero_ns = width.since_zero_ns(first)
-    if width.is_time_of_day(first):
+    zero_ns = traits.since_zero_ns(first)
+    if traits.is_time_of_day(first):
         return _non_empty([ran_up(first, first.first)])
     boot_ns = first.time_ns - uptime_ns
-    gaps = [ran_up(first, stamps_in(uptime_ns, first))]
+    gaps = [ran_up(first, counts_in(uptime_ns, first))]
     if first.epoch > 1:  # The earlier epochs may have been in this boot.
-        gaps.append(_restarted(boot_ns, uptime_ns - max(zero_ns, width.bridged_ns(first)), first))
+        gaps.append(_restarted(boot_ns, uptime_ns - max(zero_ns, traits.bridged_ns(first)), first))
     return _non_empty([*gaps, any_value(EARLIEST_NS, boot_ns - 1, is_outside=True)])
 
 
-def merged(a: Gap, b: Gap, width: CounterTraits) -> Gap:
+def merged(a: Gap, b: Gap, traits: CounterTraits) -> Gap:
     """Return one gap that covers the values and the times of two, with the least span."""
-    wrap = 2**width.wrap_bits
+    wrap = 2**traits.wrap_bits
     span, first = min(
         (max(one.span, (other.first - one.first) % wrap + other.span), one.first)
         for one, other in ((a, b), (b, a))
     )
     since_ns, until_ns = min(a.since_ns, b.since_ns), max(a.until_ns, b.until_ns)
-    return Gap(first, span, since_ns, until_ns, 0, GapTiming.LOOSE)
+    return Gap(first, span, since_ns, until_ns, rate=0, timing=GapTiming.LOOSE)
 
 
 def on_one_line(last: Segment, first: Segment, span: int) -> list[Gap]:
@@ -296,12 +304,12 @@ def on_one_line(last: Segment, first: Segment, span: int) -> list[Gap]:
 def _restarted(since_ns: int, length_ns: int, like: Segment) -> Gap:
     """Return a gap in which the counter may have restarted from zero, any number of times."""
     return Gap(
-        0,
-        _most_stamps_in(length_ns, like),
-        since_ns,
-        since_ns + length_ns,
-        like.rate,
-        GapTiming.LOOSE,
+        first=0,
+        span=_most_counts_in(length_ns, like),
+        since_ns=since_ns,
+        until_ns=since_ns + length_ns,
+        rate=like.rate,
+        timing=GapTiming.LOOSE,
     )
 
 
@@ -310,9 +318,9 @@ def _line_error_ns(duration_ns: int, parts: int = _LINE_ERROR_PARTS) -> int:
     return _LINE_ERROR_NS + abs(duration_ns) // parts
 
 
-def _most_stamps_in(duration_ns: int, segment: Segment) -> int:
+def _most_counts_in(duration_ns: int, segment: Segment) -> int:
     """Return the most counts that can pass in a duration, allowing for an error in the rate."""
-    return stamps_in(duration_ns + _line_error_ns(duration_ns), segment) if duration_ns > 0 else 0
+    return counts_in(duration_ns + _line_error_ns(duration_ns), segment) if duration_ns > 0 else 0
 
 
 def _non_empty(gaps: list[Gap]) -> list[Gap]:

@@ -61,7 +61,7 @@ class ReadingValidator:
         self._mask, self._health = counter.wrap_mask, health
         self._stuck_ns = STUCK_TICKS * counter.resolution_ns
         #: The newest reading, and the first reading that showed the same value.
-        self._last = self._first = Reading(0, -1, 0)
+        self._last = self._first = Reading(before_ns=0, value=-1, after_ns=0)
         self._was_stuck = False
 
     def is_stuck(self, readings: Sequence[Reading]) -> bool:

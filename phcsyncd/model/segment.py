@@ -108,7 +108,7 @@ class SystemLine(NamedTuple):
     growth: int
 
 
-NO_SYSTEM_LINE = SystemLine(0, 0, 0)
+NO_SYSTEM_LINE = SystemLine(time_ns=0, rate=0, growth=0)
 
 
 class LiveLine(NamedTuple):

@@ -180,18 +180,31 @@ def _audit_host(
     """
     history, notes = host.utc, list[str]()
     until_ns = _end_of_span(host.paths, since_ns, until_ns, notes)
-    utc_ns, (requested_since_ns, requested_until_ns) = history.span(), history.requested_span()
-    if since_ns is None and requested_since_ns and not (utc_ns and utc_ns[0] <= requested_since_ns):
+    utc_span_ns, (requested_since_ns, requested_until_ns) = history.span(), history.requested_span()
+    if (
+        since_ns is None
+        and requested_since_ns
+        and not (utc_span_ns and utc_span_ns[0] <= requested_since_ns)
+    ):
         since_ns = requested_since_ns
-    if until_ns is None and requested_until_ns and not (utc_ns and utc_ns[1] >= requested_until_ns):
+    if (
+        until_ns is None
+        and requested_until_ns
+        and not (utc_span_ns and utc_span_ns[1] >= requested_until_ns)
+    ):
         until_ns = requested_until_ns
-    is_closed = since_ns is not None and until_ns is not None
-    if clocks_ns := None if utc_ns and is_closed else _clocks_span_ns(host.runs):
-        if since_ns is None and not (utc_ns and utc_ns[0] - clocks_ns[0] <= RECORDING_LAG_NS):
-            since_ns = clocks_ns[0]
-        if until_ns is None and not (utc_ns and clocks_ns[1] - utc_ns[1] <= RECORDING_LAG_NS):
-            until_ns = clocks_ns[1]
-    elif not utc_ns:
+    has_both_ends = since_ns is not None and until_ns is not None
+    clocks_span_ns = None if utc_span_ns and has_both_ends else _clocks_span_ns(host.runs)
+    if clocks_span_ns:
+        if since_ns is None and not (
+            utc_span_ns and utc_span_ns[0] - clocks_span_ns[0] <= RECORDING_LAG_NS
+        ):
+            since_ns = clocks_span_ns[0]
+        if until_ns is None and not (
+            utc_span_ns and clocks_span_ns[1] - utc_span_ns[1] <= RECORDING_LAG_NS
+        ):
+            until_ns = clocks_span_ns[1]
+    elif not utc_span_ns:
         return None
     if since_ns is not None and until_ns is not None:  # the given end may be outside the history
         since_ns = min(since_ns, until_ns)
@@ -370,10 +383,14 @@ def _ranges_in_span(
     """Yield the ranges of one boot's blocks, with the first and last period cut to the span."""
     for number, (block, later) in enumerate(itertools.pairwise(itertools.chain(blocks, [None]))):
         assert block
-        start, stop = int(not number), block.length - (not later)
+        # The periods from `start` to `stop` need no cutting: all but the boot's first and last.
+        start = 1 if number == 0 else 0
+        stop = block.length if later else block.length - 1
         if start:
-            only = not later and block.length == 1
-            yield from _cut_to_span(block.period(0), since_ns, until_ns if only else LATEST_NS)
+            is_only_period = not later and block.length == 1
+            yield from _cut_to_span(
+                block.period(0), since_ns, until_ns if is_only_period else LATEST_NS
+            )
         if start < stop:
             yield from period_ranges(block.cut(start, stop), limit_ns)
         if start <= stop < block.length:
@@ -401,7 +418,7 @@ def _cut_to_span(period: UtcPeriod, since_ns: int, until_ns: int) -> Iterator[Pe
             until_ns=until_ns,
         )
     if period.length_ns >= 0:
-        yield PeriodRange(period, period)
+        yield PeriodRange(whole=period, worst=period)
 
 
 # When each boot ran

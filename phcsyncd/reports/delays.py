@@ -68,8 +68,7 @@ from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 
 #: The true rate is within this of the rate measured by the system clock, or of that measured by
-#: RAW.
-#: Ethernet allows an oscillator 100 ppm, and there are two: the host's and the counter's.
+#: RAW. Ethernet allows an oscillator 100 ppm, and there are two: the host's and the counter's.
 OSCILLATOR_LIMIT_PPB = 200_000
 #: An epoch's rate is the median over about this many of its segments.
 _RATE_SAMPLES = 15
@@ -140,7 +139,8 @@ def _live_segments(store: SharedStore, epoch: int) -> tuple[list[Segment], Fract
     # The newest run's start stands in for the segments that have yet to settle.
     start = [live._replace(first=run.first) for run in snapshot.runs[:1] if run.begin == run.end]
     segments = [segment for segment in (*segments, *start, live) if segment.epoch == epoch]
-    return segments, by_raw * (NS_PER_S + live.drift_ppb) / NS_PER_S, store.bits()[1]
+    _, wrap_bits = store.bits()
+    return segments, by_raw * (NS_PER_S + live.drift_ppb) / NS_PER_S, wrap_bits
 
 
 # Ends that are times already
@@ -152,16 +152,19 @@ _MASK_AS_STATUS = bytes.maketrans(b"\0", bytes([Status.SETTLED]))
 class SystemTimes:
     """Reads a column of a system clock's readings, whose only error is their resolution."""
 
-    def __init__(self, name: str, stated: StampFormat, findings: Findings) -> None:
-        self._stated, self._findings = stated, findings
-        self._resolution = Resolution(ClockFacts(True, lambda: 1), stated, name)
+    def __init__(self, name: str, stamp_format: StampFormat, findings: Findings) -> None:
+        self._stamp_format, self._findings = stamp_format, findings
+        self._resolution = Resolution(
+            ClockFacts(counts_time=True, tick_ns=lambda: 1), stamp_format, name
+        )
 
     def read(self, column: Column) -> ConvertedColumn:
-        """Return one batch of the column as times with bounds of zero, before the resolution is
-        added.
+        """Return one batch of the column as times with bounds of zero.
+
+        `with_final_bounds` adds the resolution to the bounds later.
         """
-        part = ScaledStamps(column, self._resolution, self._stated)
-        return _as_converted(part, bulk.view(bytes(8 * len(column.values)), "Q"), self._findings)
+        scaled = ScaledStamps(column, self._resolution, self._stamp_format)
+        return _as_converted(scaled, bulk.view(bytes(8 * len(column.values)), "Q"), self._findings)
 
 
 class ConvertedTimes:
@@ -170,10 +173,14 @@ class ConvertedTimes:
     Another tool may have rounded the times since, so their resolution is inferred again.
     """
 
-    def __init__(self, stem: str, stated: StampFormat, findings: Findings) -> None:
-        self._stated, self._findings, self._covered_ns = stated._replace(unit=None), findings, 1
-        clock = ClockFacts(True, lambda: self._covered_ns)
-        self._resolution = Resolution(clock, self._stated, stem + TIME_SUFFIX)
+    def __init__(self, stem: str, stamp_format: StampFormat, findings: Findings) -> None:
+        self._stamp_format, self._findings, self._covered_tick_ns = (
+            stamp_format._replace(unit=None),
+            findings,
+            1,
+        )
+        clock = ClockFacts(counts_time=True, tick_ns=lambda: self._covered_tick_ns)
+        self._resolution = Resolution(clock, self._stamp_format, stem + TIME_SUFFIX)
 
     def read(self, times: Column, bounds: Column, axes: Sequence[Axis]) -> ConvertedColumn:
         """Return one batch of times with their bounds.
@@ -206,22 +213,22 @@ class ConvertedTimes:
             )
         # Only PHC times keep the resolution of their stamps, and their bounds already cover it.
         is_phc_time = any(axis.timescale == PHC for axis in axes)
-        self._covered_ns = 2 * bound_statistics.least if is_phc_time else 1
+        self._covered_tick_ns = 2 * bound_statistics.least if is_phc_time else 1
         self._findings.note(*bounds.reasons)
-        part = ScaledStamps(times, self._resolution, self._stated, is_in_ns=True)
-        return _as_converted(part, bounds.values, self._findings)
+        scaled = ScaledStamps(times, self._resolution, self._stamp_format, is_in_ns=True)
+        return _as_converted(scaled, bounds.values, self._findings)
 
 
-def _as_converted(part: ScaledStamps, bounds_ns: Integers, findings: Findings) -> ConvertedColumn:
+def _as_converted(scaled: ScaledStamps, bounds_ns: Integers, findings: Findings) -> ConvertedColumn:
     """Wrap a column of times as the result of a conversion. A row with no time has a time of 0."""
-    column = part.column
+    column = scaled.column
     times = Times(len(column.values))
     times.time_ns.cast("B")[:] = memoryview(column.values).cast("B")
     times.bound_ns.cast("B")[:] = memoryview(bounds_ns).cast("B")
     times.status[:] = (column.mask or bytes(len(times))).translate(_MASK_AS_STATUS)
     findings.note(*column.reasons)
     findings.count(column.mask.translate(None, bytes(1)))
-    return ConvertedColumn(column, times, [(None, part)])
+    return ConvertedColumn(column, times, [(None, scaled)])
 
 
 # Measuring delays
@@ -265,7 +272,7 @@ class DelayBatch(NamedTuple):
     rows: Integers
     length: int
     start_ns: Integers
-    #: Returns a row's place in its file, for messages.
+    #: Returns a row's place in its file, for messages: `Column.where`, or an `_entry_namer`.
     where: Callable[[int], str]
     #: The cells of the --by column, if there is one.
     labels: Sequence[str] = ()
@@ -273,10 +280,17 @@ class DelayBatch(NamedTuple):
 
 def interval_batches(intervals_ns: Iterator[int]) -> Iterator[DelayBatch]:
     """Yield batches of the delays in a log of intervals, which has no times and no bounds."""
-    none, count = memoryview(array("q")), 0
+    empty, count = memoryview(array("q")), 0
     while some_ns := array("q", islice(intervals_ns, _INTERVALS_AT_ONCE)):
         rows, numbers = array("I", range(len(some_ns))), range(count + 1, 2**63)
-        yield DelayBatch(memoryview(some_ns), none, rows, len(rows), none, _entry_namer(numbers))
+        yield DelayBatch(
+            memoryview(some_ns),
+            bound_ns=empty,
+            rows=rows,
+            length=len(rows),
+            start_ns=empty,
+            where=_entry_namer(numbers),
+        )
         count += len(rows)
 
 
@@ -318,7 +332,7 @@ class DelayMeter:
         self._first_columns: list[int] = []
         #: The indices of the ends whose stamps need converting, and the axis of each end that holds
         #: readings of a system clock or of UTC.
-        self._stamped: list[int] = []
+        self._ends_to_convert: list[int] = []
         self._given_axes: dict[int, Axis] = {}
         stores = []
         for i, end in enumerate(ends):
@@ -330,7 +344,7 @@ class DelayMeter:
             elif axes.to == end.clock == UTC and not _clock_exists(open_store, UTC):
                 self._given_axes[i] = Axis(UTC)
             elif end.is_raw:
-                self._stamped.append(i)
+                self._ends_to_convert.append(i)
                 stores.append(open_store(end.clock) if end.clock else None)
         if table_options.stamp_format.unit and not any(end.is_raw for end in ends):
             raise Error("--unit is for raw times, and converted ones are nanoseconds; leave it out")
@@ -352,7 +366,7 @@ class DelayMeter:
                 self._axis_labels[i] = len(self._labels)
                 self._labels.append(end.stem + AXIS_SUFFIX)
         self._labels += filter(None, [by])
-        self._axis_cells = Labels("axes", _MAX_AXES)
+        self._axis_names = Labels("axes", _MAX_AXES)
         self._axis_of_cell = array("I")
         #: The fields of a `CountedRate` for each epoch in `_axes.epochs` so far.
         self._rates = array("Q")
@@ -385,21 +399,25 @@ class DelayMeter:
         self, table: InputTable
     ) -> Iterator[tuple[tuple[TableBatch, dict[int, DictionaryColumn]], list[ConvertedColumn]]]:
         """Yield each batch with the axes that its cells name, and the times of both ends."""
-        stated, findings = self._table_options.stamp_format, self._findings
+        stamp_format, findings = self._table_options.stamp_format, self._findings
         converters = [
             StampColumns(each, table.settings, self._table_options) for each in self._clocks
         ]
         ends_by_converter = (
-            [self._stamped] if len(converters) == 1 else [[i] for i in self._stamped]
+            [self._ends_to_convert]
+            if len(converters) == 1
+            else [[i] for i in self._ends_to_convert]
         )
         for converter, own_ends in zip(converters, ends_by_converter, strict=True):
             converter.names = [self._ends[i].column for i in own_ends]
-        system = {i: SystemTimes(self._ends[i].column, stated, findings) for i in self._given_axes}
-        written = {
-            i: ConvertedTimes(self._ends[i].stem, stated, findings) for i in self._axis_labels
+        system = {
+            i: SystemTimes(self._ends[i].column, stamp_format, findings) for i in self._given_axes
         }
-        wanted = TableRequest(self._names, False, labels=self._labels)
-        for batch in table.codec.read(table.file, wanted, findings.reject):
+        written = {
+            i: ConvertedTimes(self._ends[i].stem, stamp_format, findings) for i in self._axis_labels
+        }
+        request = TableRequest(self._names, is_written=False, labels=self._labels)
+        for batch in table.codec.read(table.file, request, findings.reject):
             if 0 < len(batch.columns) < len(self._names):
                 raise Error("--start and --end are the same column; give two")
             if batch.table_schema:
@@ -435,21 +453,25 @@ class DelayMeter:
         """Return the axis codes for a column of axis names. Usually all its cells are the same."""
         if isinstance(cells, list) and cells and cells.count(cells[0]) == len(cells):
             found = DictionaryColumn(
-                [self._axis_cells[cells[0]]], bulk.view(bytes(4 * len(cells)), "I")
+                [self._axis_names[cells[0]]], bulk.view(bytes(4 * len(cells)), "I")
             )
         else:
-            found = DictionaryColumn(*bulk.number_values(self._axis_cells.codes(cells)))
-        for text in self._axis_cells.names[len(self._axis_of_cell) :]:
+            found = DictionaryColumn(*bulk.number_values(self._axis_names.codes(cells)))
+        for text in self._axis_names.names[len(self._axis_of_cell) :]:
             self._axis_of_cell.append(self._axes.axis_code(Axis.parse(text)))
         return found.mapped(self._axis_of_cell)
 
     def _subtract(
         self, batch: TableBatch, ends: list[ConvertedColumn], named: dict[int, DictionaryColumn]
     ) -> DelayBatch:
-        """Return a batch's delays and bounds, after checking that both ends are on one axis."""
+        """Return a batch's delays and bounds, after checking that both ends are on one axis.
+
+        If both ends are raw stamps, `_use_counts` replaces the delays that are better taken from
+        counts. `named` has the axes that the cells of each converted end name.
+        """
         start, end = (each.times for each in ends)
         bound_ns = bulk.view(bulk.add_bounds(start.bound_ns, end.bound_ns), "q")
-        epochs = {i: ends[i].epoch_codes(self._axes) for i in self._stamped}
+        epochs = {i: ends[i].epoch_codes(self._axes) for i in self._ends_to_convert}
         end_ns = self._use_counts(bound_ns, ends, epochs) if len(epochs) == 2 else end.time_ns
         rows, delays, bounds = bulk.subtract_times(start.time_ns, end_ns, bound_ns)
         kept = bulk.view(delays, "q"), bulk.view(bounds, "q"), bulk.view(rows, "I")
@@ -463,7 +485,7 @@ class DelayMeter:
             return DictionaryColumn([code], bulk.view(bytes(4 * len(start)), "I"))
 
         where = batch.columns[0].where
-        self._check_axes(axes_of(0), axes_of(1), kept[2], where)
+        self._check_axes(axes_of(0), axes_of(1), rows=kept[2], where=where)
         labels = batch.labels[-1] if self._by else ()
         return DelayBatch(*kept, len(start), start.time_ns, where, labels)
 
@@ -478,12 +500,12 @@ class DelayMeter:
         known = len(self._rates) // len(bulk.CountedRate._fields)
         for store, epoch in self._axes.epochs[known:]:
             self._rates.extend(counted_rate(store, epoch))
-        steps = [each.widening_ns for each in ends if each.widening_ns is not None]
-        steps_ns = bulk.add_bounds(*steps) if len(steps) == 2 else b"".join(steps)
+        widenings = [each.widening_ns for each in ends if each.widening_ns is not None]
+        widening_ns = bulk.add_bounds(*widenings) if len(widenings) == 2 else b"".join(widenings)
         start, end = (
             (e.column.values, e.times.time_ns, epochs[i].by_row()) for i, e in enumerate(ends)
         )
-        return bulk.view(bulk.count_delays(bound_ns, start, end, steps_ns, self._rates), "q")
+        return bulk.view(bulk.count_delays(bound_ns, start, end, widening_ns, self._rates), "q")
 
     def _check_axes(
         self,

@@ -53,7 +53,8 @@ from phcsyncd.wrap import shortest_step
 #: A shorter hole in a history is a corrupt record or a rounding, and is not reported as a gap.
 LEAST_GAP_NS = 2 * NS_PER_S
 #: Receives the segments that a detector reads, a list at a time, so that a caller which also needs
-#: them does not have to read the history again.
+#: them does not have to read the history again. The sinks are `_SegmentCounts.add` and
+#: `_ClockSeries.add`, in `overview.py`.
 SegmentSink = Callable[[list[Segment]], None]
 
 
@@ -159,6 +160,7 @@ def kind_of_step(size_ns: int, time_ns: int, tai_change_s: int = 0) -> EventKind
 
 
 def _slew_event(slew: Slew) -> HistoryEvent:
+    """Return a slew as an event. It is uncertain if it may have been a step."""
     return HistoryEvent(
         EventKind.SLEW,
         slew.since_ns,
@@ -207,7 +209,7 @@ def _detect_in_boot(
     warn: Warn,
     sink: SegmentSink | None,
 ) -> DetectorLog:
-    """Run a detector over the stretches of one boot, and return its log."""
+    """Apply a detector to the stretches of one boot, and return its log."""
     # After a step back a later epoch may have the earlier times, but their numbers still rise.
     stretches.sort(key=lambda stretch: stretch.first.epoch)
     detector = _ClockDetector(boot_id, stretches[0].first)
@@ -267,7 +269,7 @@ class _ClockDetector:
 
     def __init__(self, boot_id: str, first: Segment) -> None:
         self.description = Description()
-        self._log = DetectorLog(boot_id, first.time_ns, first.time_ns)
+        self._log = DetectorLog(boot_id, first_ns=first.time_ns, last_ns=first.time_ns)
         self._slews, self._bridged_gaps = SlewFinder(), _BridgedGapFinder()
         self._last: Segment | None = None
         #: The last segment with a burst at both ends, and the sum of the steps since. Segments in
@@ -443,13 +445,13 @@ class _ClockDetector:
             raw_count_ns = nominal_ns / (1 + drift_ppb / 1e9 if drift_ppb > -NS_PER_S else 1e-9)
             length_ns, gain_ns = round(span * raw_count_ns), span * (rate / RATE_ONE - raw_count_ns)
             fields = (
-                time_ns - stepped_ns,
+                time_ns - stepped_ns,  # steady_ns
                 time_ns,
                 end_ns,
                 length_ns,
                 gain_ns,
-                2 * bound_ns,
-                False,
+                2 * bound_ns,  # uncertainty_ns
+                False,  # may_hold_step
                 is_thinned,
             )
             # This runs for every segment, and the class's own constructor takes twice as long.
@@ -547,7 +549,8 @@ def _split_run(run: StoredRun, span_ns: range) -> Iterator[tuple[StoredRun, bool
             yield run._replace(offset=offset, length=run.length - start, first=first), True
             return
         last = unpack_stored(ends[1])
-        has_step = Status.STEPPED + LONG_KIND * run.is_thinned in data[KIND_OFFSET::RECORD_BYTES]
+        stepped_kind = Status.STEPPED + (LONG_KIND if run.is_thinned else 0)
+        has_step = stepped_kind in data[KIND_OFFSET::RECORD_BYTES]
         is_wanted = has_step or (last.end_ns >= span_ns.start and first.time_ns < span_ns.stop)
         yield run._replace(offset=offset, length=length, first=first, last=last), is_wanted
 
@@ -568,13 +571,13 @@ class UtcDetector:
     """
 
     def __init__(self, boot_id: str, first: UtcPeriod) -> None:
-        self.log = DetectorLog(boot_id, first.since_ns, first.since_ns)
+        self.log = DetectorLog(boot_id, first_ns=first.since_ns, last_ns=first.since_ns)
         #: The boot's first period that has a synchronisation status, and the latest status.
         self.first_status_period: UtcPeriod | None = None
         self.sync_status: SyncStatus | None = None
         #: The times in which a time daemon was polled. A restart in those times would show in the
         #: UTC history. Only the `recorded` ranges of this log are used.
-        self.polled = DetectorLog(boot_id, first.since_ns, first.since_ns)
+        self.polled = DetectorLog(boot_id, first_ns=first.since_ns, last_ns=first.since_ns)
         self._slews = SlewFinder()
         self._last: UtcPeriod | None = None
         #: The system clock's recent gain on RAW, per nanosecond. A step's size excludes it.

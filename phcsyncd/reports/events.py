@@ -62,8 +62,8 @@ class EventList(NamedTuple):
 
     events: list[HistoryEvent]
     #: The times that the clocks' history and the UTC history cover, in or near the span.
-    clocks_ns: range | None
-    utc_ns: range | None
+    clocks_span_ns: range | None
+    utc_span_ns: range | None
     #: The synchronisation status, if it never changed in the span.
     sync_status: SyncStatus | None
 
@@ -100,64 +100,70 @@ def _host_events(
         devices = [device_named(history, name, warn).runs for name in host.names]
     else:
         devices = group_by_identity(host.runs)
-    span_ns, until_ns, is_state_dir = (
-        selection.span_ns,
-        selection.until_ns,
-        is_single_state_dir(host.paths),
-    )
+    span_ns, until_ns = selection.span_ns, selection.until_ns
+    is_state_dir = is_single_state_dir(host.paths)
     clocks = [read_device(runs, span_ns, warn) for runs in devices]
-    found = merge_events(clocks, host.utc, span_ns, is_state_dir)
-    clocks_ns, utc_ns = (_intersection(ns, span_ns) for ns in (found.clocks_ns, found.utc_ns))
+    event_list = merge_events(clocks, host.utc, span_ns, is_state_dir)
+    clocks_span_ns, utc_span_ns = (
+        _intersection(each, span_ns) for each in (event_list.clocks_span_ns, event_list.utc_span_ns)
+    )
     if is_state_dir:  # a running daemon's history should reach the present
         until_ns = min(until_ns or 2**63, time.time_ns())
-    notes = list(_notes(found, clocks_ns, utc_ns, selection.since_ns, until_ns))
-    return HostEvents(host, found.events, notes, not (found.events or clocks_ns or utc_ns))
+    notes = list(_notes(event_list, clocks_span_ns, utc_span_ns, selection.since_ns, until_ns))
+    return HostEvents(
+        host,
+        event_list.events,
+        notes,
+        is_empty=not (event_list.events or clocks_span_ns or utc_span_ns),
+    )
 
 
-def _intersection(times_ns: range | None, span_ns: range) -> range | None:
-    """Return the part of some times that lies in a span, or None if there is none."""
-    if times_ns is None:
+def _intersection(recorded_ns: range | None, span_ns: range) -> range | None:
+    """Return the part of a recorded range that lies in a span, or None if there is none."""
+    if recorded_ns is None:
         return None
-    start_ns, stop_ns = max(times_ns.start, span_ns.start), min(times_ns.stop, span_ns.stop)
+    start_ns, stop_ns = max(recorded_ns.start, span_ns.start), min(recorded_ns.stop, span_ns.stop)
     return range(start_ns, stop_ns) if start_ns < stop_ns else None
 
 
 def _notes(
-    found: EventList,
-    clocks_ns: range | None,
-    utc_ns: range | None,
+    event_list: EventList,
+    clocks_span_ns: range | None,
+    utc_span_ns: range | None,
     since_ns: int | None,
     until_ns: int | None,
 ) -> Iterator[str]:
     """Yield a note for each part of the span in which a source of events is missing.
 
-    `clocks_ns` and `utc_ns` are the parts of the span that the two sources cover. The last note
-    gives the synchronisation status if that never changed, since no event then shows it.
+    `clocks_span_ns` and `utc_span_ns` are the parts of the span that the two sources cover. The
+    last note gives the synchronisation status if that never changed, since no event then shows it.
     """
-    recorded_ns = [times_ns for times_ns in (clocks_ns, utc_ns) if times_ns]
-    if not recorded_ns:
-        yield from ["nothing is recorded in that span"] * (not found.events)
+    recorded_spans_ns = [
+        source_span_ns for source_span_ns in (clocks_span_ns, utc_span_ns) if source_span_ns
+    ]
+    if not recorded_spans_ns:
+        yield from ["nothing is recorded in that span"] * (not event_list.events)
         return
     first_ns, last_ns = (
-        min(times.start for times in recorded_ns),
-        max(times.stop for times in recorded_ns),
+        min(times.start for times in recorded_spans_ns),
+        max(times.stop for times in recorded_spans_ns),
     )
     if since_ns is not None and first_ns - since_ns > RECORDING_LAG_NS:
         yield f"nothing is recorded before {format_iso_ms(first_ns)}"
     if until_ns is not None and until_ns - last_ns > RECORDING_LAG_NS:
         last = format_iso_ms(last_ns)
         yield f"nothing is recorded after {last}; see whether phcsyncd was running"
-    for times_ns, text in ((utc_ns, _NO_UTC), (clocks_ns, _NO_CLOCKS)):
-        if not times_ns:
+    for source_span_ns, text in ((utc_span_ns, _NO_UTC), (clocks_span_ns, _NO_CLOCKS)):
+        if not source_span_ns:
             yield text.format(" for that span")
             continue
-        if times_ns.start - first_ns > RECORDING_LAG_NS:
-            yield text.format(f" before {format_iso_ms(times_ns.start)}")
-        if last_ns - times_ns.stop > RECORDING_LAG_NS:
-            yield text.format(f" after {format_iso_ms(times_ns.stop)}")
-    if utc_ns and found.sync_status:
-        since, until = format_iso_ms(utc_ns.start), format_iso_ms(utc_ns.stop)
-        yield f"wherever it is recorded from {since} to {until}, UTC was {found.sync_status}"
+        if source_span_ns.start - first_ns > RECORDING_LAG_NS:
+            yield text.format(f" before {format_iso_ms(source_span_ns.start)}")
+        if last_ns - source_span_ns.stop > RECORDING_LAG_NS:
+            yield text.format(f" after {format_iso_ms(source_span_ns.stop)}")
+    if utc_span_ns and event_list.sync_status:
+        since, until = format_iso_ms(utc_span_ns.start), format_iso_ms(utc_span_ns.stop)
+        yield f"wherever it is recorded from {since} to {until}, UTC was {event_list.sync_status}"
 
 
 # Reading and merging
@@ -242,6 +248,7 @@ def merge_events(
             found.append(_reboot_event(earlier, boot, is_one_host))
         streams = _event_streams(boot)
         if boot.utc and boot.utc.first_status_period:
+            # A change of status since the previous boot goes first in the UTC detector's stream.
             streams[-1][:0] = filter(
                 None, [status_change(sync_status, boot.utc.first_status_period)]
             )
@@ -251,19 +258,18 @@ def merge_events(
     found = [event for event in found if event.kind != EventKind.REBOOT or _touches(event, span_ns)]
     clocks = [log for boot in boots for log in boot.clocks]
     detectors = [boot.utc for boot in boots if boot.utc]
-    is_steady = not any(event.after for w in detectors for _, event in w.log.timed_events)
+    # Only a change of state or reference has an `after`.
+    is_steady = not any(event.after for each in detectors for _, event in each.log.timed_events)
     return EventList(
         found,
         _recorded_span(clocks),
         _recorded_span([detector.log for detector in detectors]),
-        sync_status if is_steady and len({w.sync_status for w in detectors}) == 1 else None,
+        sync_status if is_steady and len({each.sync_status for each in detectors}) == 1 else None,
     )
 
 
 def _recorded_span(logs: Sequence[DetectorLog]) -> range | None:
-    """Return the range from the earliest to the latest time in some logs, or None if there are
-    none.
-    """
+    """Return the range from the earliest to the latest time in some logs, or None for no logs."""
     ends_ns = [
         time_ns
         for log in logs
@@ -342,13 +348,13 @@ def _overlap(a: HistoryEvent, b: HistoryEvent, slack_ns: int) -> bool:
     return max(a.since_ns, b.since_ns) - min(a.until_ns, b.until_ns) <= slack_ns
 
 
-def _is_same_gap(gap: HistoryEvent, wider: HistoryEvent) -> bool:
+def _is_same_gap(gap: HistoryEvent, host_gap: HistoryEvent) -> bool:
     """Return whether a clock's gap is explained by a gap of the host.
 
     The clock's gap may be a little longer, as sampling resumes shortly after the daemon starts.
     """
-    assert gap.size_ns and wider.size_ns
-    return _overlap(gap, wider, 0) and gap.size_ns <= wider.size_ns + 2 * LEAST_GAP_NS
+    assert gap.size_ns and host_gap.size_ns
+    return _overlap(gap, host_gap, 0) and gap.size_ns <= host_gap.size_ns + 2 * LEAST_GAP_NS
 
 
 def _merge_streams(streams: Sequence[list[HistoryEvent]]) -> Iterator[HistoryEvent]:

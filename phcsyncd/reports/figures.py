@@ -48,7 +48,7 @@ def new_figure() -> Any:
     return Figure(figsize=(10, 6.5), layout="constrained")
 
 
-def date_of(time_ns: int) -> datetime.datetime:
+def datetime_of(time_ns: int) -> datetime.datetime:
     """Return a time as a `datetime` in UTC, for a plot's axis."""
     return datetime.datetime.fromtimestamp(time_ns / 1e9, datetime.UTC)
 

@@ -43,7 +43,7 @@ from phcsyncd.reader.alignment import AlignedStores
 from phcsyncd.reports.delays import DelayBatch, DelayEnd, DelayMeter, interval_batches
 from phcsyncd.reports.figures import (
     check_plot_path,
-    date_of,
+    datetime_of,
     kind_of,
     new_figure,
     save,
@@ -187,7 +187,13 @@ def measure_latency(
     try:
         return inputs.read_in_passes(files, partial(_measure_pass, request, warn))
     except _NothingConverted as failure:
-        return LatencyReport(statistics_of([]), {}, [], request.has_dates, failure.untimed)
+        return LatencyReport(
+            statistics_of([]),
+            by_name={},
+            worst=[],
+            has_dates=request.has_dates,
+            untimed=failure.untimed,
+        )
 
 
 class _NothingConverted(Exception):
@@ -230,15 +236,20 @@ def _with_alignment(request: LatencyRequest, warn: Warn) -> LatencyRequest:
     return request._replace(alignment=stores)
 
 
-def _measure_pass(request: LatencyRequest, warn: Warn, files: inputs.InputPass) -> LatencyReport:
-    """Read all inputs once and return the report. This is called again if a wrap was misjudged."""
+def _measure_pass(
+    request: LatencyRequest, warn: Warn, input_pass: inputs.InputPass
+) -> LatencyReport:
+    """Read all inputs once and return the report. `read_in_passes` may call this again.
+
+    It does so if the first pass turns out to have misjudged a wrap.
+    """
     findings, groups = Findings(request.allow_blank), DelayGroups()
     worst, peaks = SlowestRows(request.worst_count or 0), DelayPeaks(request.has_dates)
     with contextlib.ExitStack() as stack:
         if request.plot_path:
             read = [*request.paths, *clock_files(request.history_paths, request.align_path, warn)]
             out = stack.enter_context(open_output(request.plot_path, read, "--plot"))
-        batches = _read_delays(request, files, findings, warn)
+        batches = _read_delays(request, input_pass, findings, warn)
         with inputs.naming_the_file(findings), contextlib.closing(batches):
             for delays in batches:
                 groups.add(delays)
@@ -264,16 +275,18 @@ def _measure_pass(request: LatencyRequest, warn: Warn, files: inputs.InputPass) 
 
 
 def _read_delays(
-    request: LatencyRequest, files: inputs.InputPass, findings: Findings, warn: Warn
+    request: LatencyRequest, input_pass: inputs.InputPass, findings: Findings, warn: Warn
 ) -> Generator[DelayBatch, None, None]:
     """Yield the delays of each input in turn, and refuse options that its format can't use."""
     meter = None
-    stated = StampFormat(request.unit, request.resolution_ns)
-    table_options = TableOptions(stated, Axes(request.to, request.runtime_dir, request.alignment))
+    stamp_format = StampFormat(request.unit, request.resolution_ns)
+    table_options = TableOptions(
+        stamp_format, Axes(request.to, request.runtime_dir, request.alignment)
+    )
     is_clocked = (
         any(end.is_raw for end in request.ends) or request.history_paths or request.alignment
     )
-    for file, codec, settings in files.open_each(findings):
+    for file, codec, settings in input_pass.open_each(findings):
         if isinstance(codec, CaptureFormat):
             raise Error(f"{file.name} has no columns to choose from; it is {codec.name}")
         if not isinstance(codec, IntervalFormat):
@@ -285,7 +298,7 @@ def _read_delays(
             yield from meter.measure(InputTable(file, codec, settings))
         elif is_clocked or request.window.is_stated or request.to == UTC:
             raise Error(codec.no_wall_time)
-        elif stated != StampFormat():
+        elif stamp_format != StampFormat():
             raise Error(f"{file.name} is a {codec.name}, so --unit and --resolution are not for it")
         elif request.by:
             raise Error(f"{file.name} is a {codec.name}, which has no column for --by")
@@ -336,9 +349,9 @@ class RankFinder:
         statistics = [
             bulk.column_statistics(bulk.view(chunk, "q"), NO_TIME) for chunk in self._chunks
         ]
-        self.count = sum(time_statistics.present for time_statistics in statistics)
-        self.least = min((time_statistics.least for time_statistics in statistics), default=0)
-        self.most = max((time_statistics.most for time_statistics in statistics), default=0)
+        self.count = sum(each.present for each in statistics)
+        self.least = min((each.least for each in statistics), default=0)
+        self.most = max((each.most for each in statistics), default=0)
         self._bits = min(max(self.count.bit_length() - 4, _LEAST_BIN_BITS), _MOST_BIN_BITS)
         # Most ranks lie in the same few bins, so the counts are cached.
         self._below = cache(self.below)
@@ -367,6 +380,10 @@ class RankFinder:
 
 
 # Collecting delays
+
+
+#: The key of the one group that there is without --by. No label has this code.
+_ONLY_GROUP = -1
 
 
 class DelayGroup:
@@ -398,8 +415,8 @@ class DelayGroups:
     def add(self, delays: DelayBatch) -> None:
         """Add each delay of a batch to its group."""
         if not delays.labels:
-            self._groups[-1].length += delays.length
-            self._groups[-1].add(delays.delay_ns, delays.bound_ns)
+            self._groups[_ONLY_GROUP].length += delays.length
+            self._groups[_ONLY_GROUP].add(delays.delay_ns, delays.bound_ns)
             return
         codes = self._labels.codes(delays.labels)
         every = kept = self._labels.group(codes).rows
@@ -427,7 +444,7 @@ class DelayGroups:
 
 
 def _natural_key(name: str) -> str:
-    """Return a sort key in which each run of digits compares as a number."""
+    """Return a sort key in which each series of digits compares as a number."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
@@ -484,7 +501,7 @@ def statistics_of(groups: Sequence[DelayGroup]) -> DelayStatistics:
 
 def histogram(delays: RankFinder) -> list[HistogramBin]:
     """Return equal bins of a round width over the middle 98%, and one more bin for each tail."""
-    low, high = delays.percentile(100), delays.percentile(9900)
+    low, high = delays.percentile(100), delays.percentile(9900)  # 1% and 99%
     widths = (digit * 10**power for power in range(20) for digit in (1, 2, 5))
     width = next(w for w in widths if high // w - low // w < MAX_BINS)
     edges = list(range(low // width * width, high + width + 1, width))
@@ -561,7 +578,7 @@ def _plot(
     """Draw the longest delays over time, and below them the percentiles out to the tail."""
     figure = new_figure()
     over_time, tail = figure.subplots(2)
-    as_place = (date_of if peaks.has_dates else _seconds) if peaks.has_times else int
+    as_place = (datetime_of if peaks.has_dates else _seconds) if peaks.has_times else int
     places = [as_place(position) for _, position in peaks.points]
     over_time.plot(places, [delay_ns / 1000 for delay_ns, _ in peaks.points], ".", markersize=3)
     longest = f"longest of each {peaks.stride} rows" if peaks.stride > 1 else "delay"

@@ -33,7 +33,7 @@ from phcsyncd.reports.events import group_by_identity, merge_events, read_device
 from phcsyncd.reports.figures import (
     KINDS,
     MOST_NAMED,
-    date_of,
+    datetime_of,
     kind_of,
     new_figure,
     save,
@@ -82,7 +82,7 @@ class ShownClock(NamedTuple):
 
 
 def _shown_clocks(history: History, host: SelectedHost, warn: Warn) -> list[ShownClock]:
-    """Return a host's selected clocks. Devices of several machines that share a name are apart."""
+    """Return a host's selected clocks. Machines that share a clock name get one each."""
     shown = []
     for name in host.names or host.hosts[-1].clocks:
         runs, clock = host.recorded_as(name), name.rpartition("/")[2] or UNKNOWN_NAME
@@ -176,7 +176,7 @@ class HistorySummary(NamedTuple):
 def summarise(selection: Selection, warn: Warn) -> HistorySummary:
     """Summarise the selected clocks and hosts. Every record is read, so all corruption is found."""
     history, hosts = selection.open(warn)
-    summary = HistorySummary([], [(host, _summarise_utc(host.utc)) for host in hosts])
+    summary = HistorySummary(clocks=[], hosts=[(host, _summarise_utc(host.utc)) for host in hosts])
     by_host = [_shown_clocks(history, host, warn) for host in hosts]
     if not (any(by_host) or any(host.utc.size_bytes for host in hosts)):
         raise Error(no_history_message(history.paths))
@@ -287,7 +287,7 @@ class _ClockSeries:
         since_ns = max(span_ns.start, min(run.first.time_ns for run in runs))
         until_ns = min(span_ns.stop, max(run.last.end_ns for run in runs))
         self._pool_ns = max((until_ns - since_ns) // POINTS + 1, 1)
-        self._pool: int | None = None
+        self._pool_number: int | None = None
         self._last: Segment | None = None
 
     def add(self, segments: list[Segment]) -> None:
@@ -310,7 +310,7 @@ class _ClockSeries:
         """Add a mark for each event. An event that overlaps an end of the span is marked there."""
         for event in events:
             time_ns = min(max(event.time_ns, self._span_ns.start), self._span_ns.stop - 1)
-            self.event_dates.setdefault(event_label(event.kind), []).append(date_of(time_ns))
+            self.event_dates.setdefault(event_label(event.kind), []).append(datetime_of(time_ns))
 
     def _add_point(self, time_ns: int, segment: Segment) -> None:
         """Add a point or pool it with the last. The line is broken where segments do not meet."""
@@ -318,13 +318,13 @@ class _ClockSeries:
         is_break = last is not segment and (
             last.epoch != segment.epoch or abs(segment.time_ns - last.end_ns) > LEAST_GAP_NS
         )
-        if not is_break and time_ns // self._pool_ns == self._pool:
+        if not is_break and time_ns // self._pool_ns == self._pool_number:
             self.bounds_ns[-1] = max(self.bounds_ns[-1], segment.bound_ns)
             return
-        self._pool = time_ns // self._pool_ns
+        self._pool_number = time_ns // self._pool_ns
         point = segment.drift_ppb / 1000, float(segment.bound_ns)
         for drift_ppm, bound_ns in [(nan, nan), point] if is_break else [point]:
-            self.dates.append(date_of(time_ns))
+            self.dates.append(datetime_of(time_ns))
             self.drifts_ppm.append(drift_ppm)
             self.bounds_ns.append(bound_ns)
 
@@ -351,7 +351,7 @@ class _UtcSeries(NamedTuple):
 
 def _pool_utc(history: UtcHistory, span_ns: range, points: int) -> _UtcSeries:
     """Pool a span's periods into about `points` points, each with its periods' widest bound."""
-    series = _UtcSeries([], [], {label: [] for label in _COLOURS})
+    series = _UtcSeries(dates=[], bounds_ns=[], shaded_ns={label: [] for label in _COLOURS})
     first_ns, last_ns = history.span() or (0, 0)
     first_ns, last_ns = max(first_ns, span_ns.start), min(last_ns, span_ns.stop - 1)
     size, last = max((last_ns - first_ns) // points // PERIOD_NS, 1), None
@@ -369,7 +369,7 @@ def _pool_utc(history: UtcHistory, span_ns: range, points: int) -> _UtcSeries:
             series.dates.append(series.dates[-1])
             series.bounds_ns.append(nan)  # NaN breaks the line
         if has_bound:
-            series.dates.extend(map(date_of, ends_ns))
+            series.dates.extend(map(datetime_of, ends_ns))
             series.bounds_ns.extend(2 * [max(worst.bound_ns, 1)])
         else:
             series.shade("no bound" if whole.is_watched else "not watched", *ends_ns)
@@ -448,8 +448,8 @@ def _shade(
     label: str,
 ) -> None:
     """Shade some times, within a band that is given as a bottom and a height from 0 to 1."""
-    starts = [date_of(min(ends_ns)) for ends_ns in shaded_ns]
-    ends = [date_of(max(ends_ns)) for ends_ns in shaded_ns]
+    starts = [datetime_of(min(ends_ns)) for ends_ns in shaded_ns]
+    ends = [datetime_of(max(ends_ns)) for ends_ns in shaded_ns]
     bars = [(start, end - start) for start, end in zip(starts, ends, strict=True)]
     # The bars have edges, so that one second is still visible in a plot of years.
     style = {"color": colour, "alpha": 0.35, "linewidth": 1, "label": label}

@@ -153,9 +153,9 @@ def _unrelated_boots(host: Host, runs: Sequence[StoredRun]) -> set[str]:
     that contribute none of the exported runs may be another machine's. A named host has no such
     boots.
     """
-    origins, every = {run.origin for run in runs}, [] if host.name else host.runs
-    ours = {run.description.boot_id for run in every if run.origin in origins}
-    return {run.description.boot_id for run in every} - ours
+    origins, unnamed_runs = {run.origin for run in runs}, [] if host.name else host.runs
+    ours = {run.description.boot_id for run in unnamed_runs if run.origin in origins}
+    return {run.description.boot_id for run in unnamed_runs} - ours
 
 
 def _runs_to_export(history: History, host: SelectedHost, warn: Warn) -> list[StoredRun]:
@@ -163,10 +163,10 @@ def _runs_to_export(history: History, host: SelectedHost, warn: Warn) -> list[St
     if host.names:
         devices = [device_named(history, name, warn) for name in host.names]
         return [run for device in devices for run in device.runs + device.unattributed]
-    whole = host.hosts[-1]
-    for clock in filter(None, whole.clocks):
-        check_one_host(whole.full_name(clock), whole.clocks[clock], warn)
-    check_one_machine(whole)
+    named_host = host.hosts[-1]
+    for clock in filter(None, named_host.clocks):
+        check_one_host(named_host.full_name(clock), named_host.clocks[clock], warn)
+    check_one_machine(named_host)
     return host.runs
 
 
@@ -255,7 +255,7 @@ def period_ranges(block: PeriodBlock, limit_ns: int) -> Iterator[PeriodRange]:
     for start, stop in itertools.pairwise(sorted(starts)):
         first = block.period(start)
         if stop - start == 1:
-            yield PeriodRange(first, first)
+            yield PeriodRange(whole=first, worst=first)
         else:
             worst = block.period(bounds_ns.index(max(bounds_ns[start:stop]), start))
             yield PeriodRange(join_periods(first, block.period(stop - 1)), worst)

@@ -173,9 +173,17 @@ class SlewFinder:
                 i = levels[-1].extend(block, rates_ppb, i, threshold_ppb)
             if i < len(block):
                 interval, rate_ppb = block[i], rates_ppb[i]
-                totals = interval.length_ns, interval.gained_ns, interval.uncertainty_ns
                 levels.append(
-                    _RateLevel(interval, interval, threshold_ppb, *totals, rate_ppb, rate_ppb)
+                    _RateLevel(
+                        first=interval,
+                        last=interval,
+                        threshold_ppb=threshold_ppb,
+                        length_ns=interval.length_ns,
+                        gained_ns=interval.gained_ns,
+                        least_uncertainty_ns=interval.uncertainty_ns,
+                        early_ppb=rate_ppb,
+                        late_ppb=rate_ppb,
+                    )
                 )
                 i += 1
 

@@ -101,7 +101,8 @@ def adopt(
     """Take over the file that an earlier writer left, so that its readers need not reopen it.
 
     `load` is given the mapping, and raises ValueError if the contents are corrupt. Return the open
-    file and the result of `load`, or None if the file is missing, incompatible or corrupt.
+    file and the result of `load`, or None if the file is missing, incompatible or corrupt. For a
+    timeline, `load` is `TimelineWriter`.
     """
     with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as undo:
         file = undo.enter_context(contextlib.closing(SharedFile(path)))
@@ -124,7 +125,8 @@ def create(
     """Create a shared file, and retire any that it replaces.
 
     `prepare` is given the mapping, with only the header written, before any reader can open the
-    file. Return the open file and the result of `prepare`.
+    file. Return the open file and the result of `prepare`. For a timeline, `prepare` is
+    `TimelineWriter`.
     """
     with contextlib.ExitStack() as undo:
         with _replacement(path, size, file_format.header_struct.pack(*header)) as fresh:

@@ -124,7 +124,7 @@ class TimelineWriter:
             for run in snapshot.runs
             if run.begin < run.end
         ]
-        self._width = CounterTraits(self._header.wrap_bits, bool(self._header.is_phc))
+        self._traits = CounterTraits(self._header.wrap_bits, bool(self._header.is_phc))
         self._last = self._slot(self._count - 1) if self._runs else None
         self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
         #: Whether the newest run held only holdover segments when its gaps were computed. The time
@@ -216,7 +216,9 @@ class TimelineWriter:
             native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
             self._add_hints(segment)
             if not self._continues(segment):
-                runs.insert(0, _WriterRun(segment.first, 0, self._count, self._count))
+                runs.insert(
+                    0, _WriterRun(segment.first, span=0, begin=self._count, end=self._count)
+                )
             self._count += 1
             self._last = segment
             runs[0].span += segment.span
@@ -260,7 +262,7 @@ class TimelineWriter:
         """Merge the oldest gaps of this boot until the list fits in its reserved rows."""
         inside = [gap for gap in found if not gap.is_outside]
         while len(inside) >= _MAX_INHERITED_GAPS - 1:
-            inside[-2:] = [gaps.merged(inside[-2], inside[-1], self._width)]
+            inside[-2:] = [gaps.merged(inside[-2], inside[-1], self._traits)]
         return [*inside, *(gap for gap in found if gap.is_outside)]
 
     def _fill_in_gaps(self, newest: NewestBurst) -> None:
@@ -281,11 +283,11 @@ class TimelineWriter:
             # Estimate the uptime at the first segment from RAW at the newest burst. The two are
             # closer together than the ring lasts.
             since_ns = max(newest.time_ns - first.time_ns, 0)
-            return gaps.gaps_since_boot(first, max(newest.raw_ns - since_ns, 0), self._width)
+            return gaps.gaps_since_boot(first, max(newest.raw_ns - since_ns, 0), self._traits)
         lead = takewhile(lambda each: each.status == Status.HOLDOVER, chain([first], segments))
         lead_ns = sum(each.end_ns - each.time_ns for each in lead)
         last = self._slot(older[0].end - 1)
-        return gaps.gaps_between(RunEnds(last, last), RunEnds(first, first, lead_ns), self._width)
+        return gaps.gaps_between(RunEnds(last, last), RunEnds(first, first, lead_ns), self._traits)
 
     def _add_hints(self, segment: Segment) -> None:
         """Point the hints for a segment's positions at the slot to which it is being appended.
@@ -352,7 +354,9 @@ class TimelineWriter:
             current, *older = self._runs
         else:
             before = self._gaps_before(iter([start]), older := self._runs, newest)
-            current = _WriterRun(start.first, 0, self._count, self._count, before)
+            current = _WriterRun(
+                start.first, span=0, begin=self._count, end=self._count, gaps=before
+            )
         span = current.span + live.first - start.first + reach
         return [_WriterRun(current.first, span, current.begin, current.end, current.gaps), *older]
 
@@ -364,10 +368,10 @@ class TimelineWriter:
         A stamp no older than the first is assumed to be the recent one, unless the counter may also
         have shown its value within the second. Neither reaches a whole wrap.
         """
-        wrap, holdover = 2**self._width.wrap_bits, gaps.stamps_in(holdover_ns, live)
+        wrap, holdover = 2**self._traits.wrap_bits, gaps.counts_in(holdover_ns, live)
         part = wrap // gaps.RECENT_PER_WRAP
-        recent = max(holdover, part if self._width.wrap_bits < gaps.ENDLESS_BITS else 0)
-        rival = max(holdover, part, min(gaps.stamps_in(_RIVAL_NS, live), wrap * 9 // 16))
+        recent = max(holdover, part if self._traits.wrap_bits < gaps.ENDLESS_BITS else 0)
+        rival = max(holdover, part, min(gaps.counts_in(_RIVAL_NS, live), wrap * 9 // 16))
         return min(recent, wrap - 1), min(rival + self._overlap(runs, live, rival), wrap - 1)
 
     def _overlap(self, runs: Sequence[_WriterRun], live: Segment, rival_span: int) -> int:
@@ -382,7 +386,7 @@ class TimelineWriter:
             if (newer.gaps and last.epoch != epoch) or age - overlap > rival_span:
                 break
             age += sum(hole.span for hole in newer.gaps or ())
-            overlap = max(overlap, age - gaps.stamps_in(live.time_ns - last.end_ns, live))
+            overlap = max(overlap, age - gaps.counts_in(live.time_ns - last.end_ns, live))
             age, epoch = age + older.span, last.epoch
         return overlap
 

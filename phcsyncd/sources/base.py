@@ -100,17 +100,20 @@ def explain_os_error(error: OSError, path: str) -> Unusable:
     return Unusable(f"{path}: {error.strerror}")
 
 
-def lies_between(first: Reading, other: Reading, last: Reading, mask: int, slack: int) -> bool:
+def lies_between(
+    first: Reading, other: Reading, last: Reading, mask: int, slack_counts: int
+) -> bool:
     """Return whether `other` agrees with two readings of the same counter, before and after it.
 
-    The counter is interpolated linearly between `first` and `last`. The three brackets give the
-    lowest and highest value that `other` could have, and `slack` more counts are allowed on each
-    side. `mask` is the counter's wrap mask.
+    The counter is interpolated linearly between `first` and `last`. Each reading was taken at some
+    time from its `before_ns` to its `after_ns`. Those ranges give the lowest and highest value that
+    `other` could have, and `slack_counts` more counts are allowed on each side. `mask` is the
+    counter's wrap mask.
     """
     counts = (last.value - first.value) & mask
     least = counts * (other.before_ns - first.after_ns) / max(last.after_ns - first.after_ns, 1)
     most = counts * (other.after_ns - first.before_ns) / max(last.before_ns - first.before_ns, 1)
-    return least - slack <= (other.value - first.value) & mask <= most + slack
+    return least - slack_counts <= (other.value - first.value) & mask <= most + slack_counts
 
 
 def extrapolate_reading(value: int, near: Reading, counter: Counter) -> Reading:

@@ -30,10 +30,10 @@ class DriverLimits(NamedTuple):
 
 #: For drivers whose read is a few register accesses, and delays other callers for no longer than
 #: that. The budget allows full bursts of both of a device's counters.
-FAST = DriverLimits(300)
+FAST = DriverLimits(reads_per_second=300)
 #: For drivers whose read goes through firmware, a mailbox or a slow bus, and for unknown drivers.
 #: The budget allows one read in each burst.
-SLOW = DriverLimits(20)
+SLOW = DriverLimits(reads_per_second=20)
 
 #: The limits by the name of the driver, or by the name of the clock if it belongs to no device.
 _DRIVERS = {
@@ -45,7 +45,7 @@ _DRIVERS = {
     # idpf brackets the posted writes that latch the time, and those may land after the bracket.
     "idpf": SLOW._replace(is_extended_valid=False),
     # All of iavf's callers share one mailbox reply, so each of our reads puts another's at risk.
-    "iavf": DriverLimits(8, most_per_burst=1),
+    "iavf": DriverLimits(reads_per_second=8, most_per_burst=1),
     # ena allows 125 reads a second over all callers, and a read past that blocks every caller.
     "ena": SLOW._replace(most_per_burst=1),
 }

@@ -70,7 +70,10 @@ class SharedPhc:
     def __init__(
         self, path: str, rate_limit: RateLimit, budget: ReadBudget, round_raw_ns: Callable[[], int]
     ) -> None:
-        """Open the device, or raise Unusable. `round_raw_ns` returns the start of the round."""
+        """Open the device, or raise Unusable.
+
+        `round_raw_ns` is `SamplingRound.began_raw_ns`, which returns the start of the round.
+        """
         try:
             self.device = device = PtpDevice(path)
         except OSError as error:

@@ -28,7 +28,8 @@ class DirectCounter:
     ) -> None:
         """Read the counter twice, and raise Unusable unless it has advanced.
 
-        `read_one` reads the register once, and returns None if that read must be discarded.
+        `read_one` reads the register once, and returns None if that read must be discarded. It
+        comes from `register.map_register`, or is the `_read_one` of the source in `verbs.py`.
         """
         self._read_one, self._label, self._count = read_one, label, rate_limit.reads_per_burst
         self._budget = ReadBudget(rate_limit.budget_per_second)

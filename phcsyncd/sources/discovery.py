@@ -35,6 +35,7 @@ _PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]
 _DRIVER_OF = {"mlx5_core.sf": "mlx5_core"}
 
 #: A function that returns the name of a netdev's PHC, such as "ptp0", or "" if it has none.
+#: It is `_ask_ethtool`, except in `discover_from_sysfs`, where it always returns "".
 _Ethtool = Callable[[str], str]
 
 
@@ -203,7 +204,7 @@ def discover_from_sysfs(scope: DiscoveryScope) -> list[ClockDevice]:
 
 
 class _DiscoveryResult(NamedTuple):
-    """One run of discovery: the sysfs fingerprint before it, its devices, and when to repeat it."""
+    """One discovery: the sysfs fingerprint before it, its devices, and when to repeat it."""
 
     fingerprint: Hashable = None
     devices: list[ClockDevice] | None = None
@@ -216,23 +217,23 @@ class BackgroundDiscovery:
     def __init__(
         self, scope: DiscoveryScope, on_result: Callable[[], object] = lambda: None
     ) -> None:
-        """`on_result` is called from the discovery thread after each run."""
+        """`on_result` is called from the discovery thread after each discovery."""
         self.scope, self._on_result = scope, on_result
         self._result = _DiscoveryResult()
         self._thread: threading.Thread | None = None
 
     @property
     def latest(self) -> list[ClockDevice] | None:
-        """The devices of the last finished run, however old, or None before the first."""
+        """The devices of the last finished discovery, however old, or None before the first."""
         return self._result.devices
 
     def current(self, wait_s: float = 0) -> list[ClockDevice] | None:
-        """Return the devices, or None if sysfs has changed since the last finished run.
+        """Return the devices, or None if sysfs has changed since the last finished discovery.
 
         This starts a new run if one is due. If sysfs has changed, it waits up to `wait_s` for that
         run.
         """
-        fingerprint = sysfs.fingerprint(self.scope.named)
+        fingerprint = sysfs.devices_fingerprint(self.scope.named)
         is_stale = fingerprint != self._result.fingerprint
         is_due = is_stale or time.monotonic() >= self._result.next_due_s
         if is_due and not (self._thread and self._thread.is_alive()):

@@ -45,7 +45,8 @@ _PRECISE_NS = 100
 PRECISE_FAILURES = 3
 _ALL_BITS = 2**64 - 1
 
-#: A way to make a given number of reads. `doctor` prints its name: see `_method_name`.
+#: A way to make a given number of reads: one of those that `PhcReader._all_methods` returns.
+#: `doctor` prints its name: see `_method_name`.
 _Method = Callable[[int], list[Reading]]
 
 

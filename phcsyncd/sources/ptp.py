@@ -22,7 +22,7 @@ from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 NANOSECOND_KHZ = 10**6
 #: The usable bits of a value, which the ioctls give as a signed count of nanoseconds.
 _VALUE_BITS = 63
-PHC_COUNTER = Counter(NANOSECOND_KHZ, _VALUE_BITS, _VALUE_BITS, is_phc=True)
+PHC_COUNTER = Counter(NANOSECOND_KHZ, stamp_bits=_VALUE_BITS, wrap_bits=_VALUE_BITS, is_phc=True)
 #: A rate is measured over this many times the mean width of its two brackets, which gives 100 ppm,
 #: and over at least this long.
 _RATE_WIDTHS, _LEAST_RATE_NS = 10_000, 50_000_000
@@ -66,7 +66,10 @@ class CyclesKind(DeviceSourceKind):
     def open(self, plan: ClockPlan, device: ClockDevice) -> "CyclesSource":
         phc = _open_phc_with_cycles(self.card, plan, device)
         return CyclesSource(
-            phc, Counter(plan.khz or self._measure_khz(phc), _VALUE_BITS, _VALUE_BITS)
+            phc,
+            Counter(
+                plan.khz or self._measure_khz(phc), stamp_bits=_VALUE_BITS, wrap_bits=_VALUE_BITS
+            ),
         )
 
     def _measure_khz(self, phc: SharedPhc) -> int:

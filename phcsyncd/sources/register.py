@@ -62,11 +62,13 @@ class RegisterSource:
         with suppress(OSError):
             khz, mask = self._context.query_clock()
             if LEAST_KHZ <= khz <= MOST_KHZ and mask:
-                return Counter(khz, mask.bit_length(), mask.bit_length())
+                return Counter(khz, stamp_bits=mask.bit_length(), wrap_bits=mask.bit_length())
         # The page's rate includes any steering by a servo. That affects only the drift that is
         # reported, because the model measures the true rate.
         with closing(MappedPage(device)) as page:
-            return Counter(page.counter(steered_ppb=0).khz, MLX5_BITS, MLX5_BITS)
+            return Counter(
+                page.counter(steered_ppb=0).khz, stamp_bits=MLX5_BITS, wrap_bits=MLX5_BITS
+            )
 
 
 def map_register(

@@ -53,7 +53,7 @@ def bonds() -> dict[str, list[str]]:
     return {name: text.split() for name, text in ports.items() if text}
 
 
-def fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
+def devices_fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
     """Return a cheap summary of sysfs, which changes when discovery should be repeated.
 
     It changes when a device is added, removed or renamed, and when the link of one of

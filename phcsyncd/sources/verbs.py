@@ -81,7 +81,7 @@ class VerbsSource:
                     f"{device.label} has no clock: its hca_core_clock or timestamp mask is 0; if "
                     "the hardware can stamp completions, update its firmware to enable timestamps"
                 )
-            self.counter = Counter(khz, mask.bit_length(), mask.bit_length())
+            self.counter = Counter(khz, stamp_bits=mask.bit_length(), wrap_bits=mask.bit_length())
             self._register = DirectCounter(self._read_one, device.label, rate_limit)
             stack.pop_all()
 

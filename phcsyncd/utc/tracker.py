@@ -99,7 +99,7 @@ class UnseenMoves:
         #: The polls that first showed each of the latest updates, oldest first.
         self._at_updates: deque[UtcPoll] = deque(maxlen=UPDATES_TO_NOTICE)
         #: The change when a new steady rate was last accepted, with its update and its time.
-        self._rate_change = _AcceptedRate(0.0, 0, 0)
+        self._rate_change = _AcceptedRate(size_ppb=0.0, update=0, raw_ns=0)
         self._inherited_ns = inherited_ns
         self._updates = self._updates_off_rate = 0
         self._step_ns: int | None = None
@@ -231,7 +231,7 @@ class UtcTracker:
         move_ns = self._moves.observe(poll)
         self._last = present = _present_bound(poll, self._moves)
         if last is None or present.raw_ns <= last.raw_ns:
-            return TrackerResult(present, None, self._growing)
+            return TrackerResult(present, closed=None, growing=self._growing)
 
         latest = self._period_between(last, present, move_ns, is_first)
         # An interval that contains a step, or the gap since the previous daemon, is a period by

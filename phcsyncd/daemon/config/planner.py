@@ -148,10 +148,10 @@ class Planner:
         if device is None:
             plan = plan._replace(device=clock.device, is_phc=is_phc)
             if not (is_node and is_phc):
-                return PlannedClock(plan, None, clock.device)
+                return PlannedClock(plan, sampler=None, label=clock.device)
             # A container may have the /dev/ptpN node but no sysfs entry for it, so use it as given.
             node = ClockDevice(clock.device).with_ptp(clock.ptp or clock.device, devices)
-            return PlannedClock(plan, clock.device, clock.device, node)
+            return PlannedClock(plan, sampler=clock.device, label=clock.device, device=node)
         is_phc |= clock.source in (None, PHC_KIND) and not device.rdma_name
         plan = plan._replace(device=device.identity, is_phc=is_phc)
         return PlannedClock(
@@ -202,7 +202,9 @@ def _phc_of(cycles: PlannedClock) -> PlannedClock | None:
         return None
     name = plan.name + PHC_SUFFIX
     return cycles._replace(
-        plan=ClockPlan(name, PHC_KIND, plan.device, True, plan.ptp_path, is_optional=True)
+        plan=ClockPlan(
+            name, PHC_KIND, plan.device, is_phc=True, ptp_path=plan.ptp_path, is_optional=True
+        )
     )
 
 

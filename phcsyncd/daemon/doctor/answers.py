@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from phcsyncd.answers import Time
 from phcsyncd.daemon.config.planner import PlannedClock, published_plan
-from phcsyncd.daemon.doctor.findings import Finding, ReferenceReading, RetryTimer, read_now
+from phcsyncd.daemon.doctor.findings import Finding, ReferenceReading, RetryTimer, read_burst
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import Reading
 from phcsyncd.reader.client import Client
@@ -66,7 +66,7 @@ class _Probe:
         """Take a burst, or return no readings if that fails. A lasting failure sets `fault`."""
         try:
             try:
-                readings, self.retry_timer = read_now(self.source), RetryTimer()
+                readings, self.retry_timer = read_burst(self.source), RetryTimer()
                 return readings
             except NoReading as error:
                 self.retry_timer.record_failure(error)

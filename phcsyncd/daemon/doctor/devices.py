@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 from phcsyncd.daemon.doctor.findings import (
     Finding,
+    read_burst,
     read_narrowest,
-    read_now,
     read_reference,
     with_retries,
 )
@@ -127,7 +127,7 @@ class DeviceExaminer:
         report.timescale = _timescale((seen.stamp - seen.earliest_ns) / 1e9)
         self._count_reads(plan)
         for method, why in reader.distrusted.items():
-            self._add_finding(f"{path}'s {method} method is not used, as {why}", False)
+            self._add_finding(f"{path}'s {method} method is not used, as {why}", is_problem=False)
         if not self._device.rdma_name:
             report.source, report.why = PHC_KIND, "it has a PHC and no RDMA function"
             report.stamp_format, report.stamp_bits = "PHC nanoseconds", source.counter.stamp_bits
@@ -184,7 +184,7 @@ class DeviceExaminer:
             raise most_informative(failures)
         for failure in failures:
             if not isinstance(failure, NoClock):
-                self._add_finding(str(failure), False)
+                self._add_finding(str(failure), is_problem=False)
         return sources
 
     def _compare_sources(self, sources: dict[str, CounterSource], plan: ClockPlan) -> None:
@@ -211,7 +211,7 @@ class DeviceExaminer:
             found = _examine_page(self._device, direct, self._phc)
             self.report.page_less_phc_ns = found.page_less_phc_ns
             if found.note:
-                self._add_finding(found.note, False)
+                self._add_finding(found.note, is_problem=False)
             if found.differs and REAL_TIME not in self.report.capabilities:
                 self.report.capabilities.append(f"{REAL_TIME} (unannounced)")
                 self.report.routes_agree = False
@@ -301,12 +301,12 @@ def _examine_page(
             "its counter can't be read, so nothing shows whether it is in real-time mode, where "
             "the `page` source is wrong; check that REAL_TIME_CLOCK_ENABLE is off in its firmware"
         )
-        return _PageComparison(None, False, note)
+        return _PageComparison(page_less_phc_ns=None, differs=False, note=note)
     with closing(MappedPage(device)) as page:
         offset_ns, error_ns = with_retries(lambda: _measure_page_offset(page, direct, phc))
         differs = abs(offset_ns) > error_ns
         if not (differs or page.is_real_time):
-            return _PageComparison(offset_ns, False, "")
+            return _PageComparison(offset_ns, differs=False, note="")
     note = (
         f"its clock page is {offset_ns:+} ns from its PHC, and they can diverge in real-time mode; "
         f"values from mlx5dv_ts_to_ns are not {device.label}.phc stamps, so convert raw cycles"
@@ -319,7 +319,7 @@ def _measure_page_offset(
 ) -> tuple[int, int]:
     """Return the page's time minus the PHC's, and the error of that measurement, in nanoseconds."""
     info = page.read()
-    phc_reading, cycles = narrowest(read_now(phc)), narrowest(read_now(direct))
+    phc_reading, cycles = narrowest(read_burst(phc)), narrowest(read_burst(direct))
     if info is None or info != page.read():
         raise NoReading("its clock page is busy or not valid; try again")
     # Extrapolate the count back to the moment of the PHC's reading. Extrapolating the PHC instead
@@ -352,5 +352,5 @@ def examine_bonds(devices: list[ClockDevice], in_real_time: Container[str]) -> l
                 f"its ports' clocks differ: {clocks}; convert each packet's stamp on the clock of "
                 "the port that carried it, or keep the PHCs together with phc2sys"
             )
-            findings.append(Finding(bond, text, False))
+            findings.append(Finding(bond, text, is_problem=False))
     return findings

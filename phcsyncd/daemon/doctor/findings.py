@@ -66,16 +66,16 @@ class RetryTimer:
 
 def with_retries(attempt: Callable[[], _T]) -> _T:
     """Call `attempt` until it stops raising NoReading. Raises Unusable after the timeout."""
-    patience = RetryTimer()
+    retry_timer = RetryTimer()
     while True:
         try:
             return attempt()
         except NoReading as error:
-            patience.record_failure(error)
+            retry_timer.record_failure(error)
         time.sleep(_RETRY_S)
 
 
-def read_now(source: CounterSource) -> list[Reading]:
+def read_burst(source: CounterSource) -> list[Reading]:
     """Take one burst, and raise NoReading if it is empty."""
     if readings := source.read():
         return readings
@@ -84,14 +84,14 @@ def read_now(source: CounterSource) -> list[Reading]:
 
 def read_narrowest(source: CounterSource) -> Reading:
     """Return the narrowest reading of a burst, and retry if there is none."""
-    return narrowest(with_retries(lambda: read_now(source)))
+    return narrowest(with_retries(lambda: read_burst(source)))
 
 
 def read_reference(source: CounterSource) -> ReferenceReading:
     """Return a reference reading, and retry if the system clock is stepped while it is taken."""
 
     def attempt() -> ReferenceReading:
-        readings, offset = measure_offset_during(lambda: read_now(source))
+        readings, offset = measure_offset_during(lambda: read_burst(source))
         if offset is None:
             raise NoReading("the system clock keeps being stepped; try again")
         return ReferenceReading.of(readings, offset)

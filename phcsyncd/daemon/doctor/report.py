@@ -113,10 +113,12 @@ def _examine_devices(
     findings += _examine_config(config, devices, planned)
     left_out = [d.label for d in devices if d.may_have_clock and d.identity not in by_device]
     if left_out:
-        findings.append(Finding("host", f"`exclude` leaves out {', '.join(left_out)}", False))
+        findings.append(
+            Finding("host", f"`exclude` leaves out {', '.join(left_out)}", is_problem=False)
+        )
     elif not reports:
         text = "no RDMA or PTP device was found; if there is a NIC, load its driver and ib_uverbs"
-        findings.append(Finding("host", text, False))
+        findings.append(Finding("host", text, is_problem=False))
     return reports, findings + examine_bonds(devices, in_real_time)
 
 
@@ -131,7 +133,9 @@ def _examine_config(
     """Yield a note for each config key that may not have its intended effect on this host."""
     for pattern in config.exclude:
         if not any(device.matches([pattern]) for device in devices):
-            yield Finding("host", f"`exclude` has {pattern}, which matches no device here", False)
+            yield Finding(
+                "host", f"`exclude` has {pattern}, which matches no device here", is_problem=False
+            )
     for clock in config.clock:
         device = find_device(clock.device, devices) if clock.device else None
         if device is None:
@@ -141,13 +145,13 @@ def _examine_config(
                 f"`ptp` is {clock.ptp}, but the kernel gives {device.ptp_path} as {device.label}'s "
                 f"PHC; remove `ptp`, unless the stamps really come from {clock.ptp}"
             )
-            yield Finding(clock.name, text, False)
+            yield Finding(clock.name, text, is_problem=False)
         if clock.cross_timestamps and not planned[clock.name].plan.rate_limit.cross_timestamps:
             text = (
                 "`cross_timestamps` has no effect; raise `reads_per_second`, and check that no "
                 "other clock with the same PHC turns it off"
             )
-            yield Finding(clock.name, text, False)
+            yield Finding(clock.name, text, is_problem=False)
 
 
 def _missing_devices(
@@ -173,7 +177,7 @@ def _examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
             f"most of the bound is a recent step or slew, which counts until {utc['source']} has "
             f"been updated {UPDATES_TO_NOTICE} times; if it stays, look for a second time daemon"
         )
-        findings.append(Finding("UTC", text, False))
+        findings.append(Finding("UTC", text, is_problem=False))
     if utc and utc["history_fault"]:
         findings.append(Finding("UTC", utc["history_fault"]))
 
@@ -183,5 +187,5 @@ def _examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
             "the kernel reports that the system clock is unsynchronised, and bounds are relative "
             "to that clock; run chrony (with rtcsync), ntpd or phc2sys"
         )
-        findings.append(Finding("host", text, False))
+        findings.append(Finding("host", text, is_problem=False))
     return findings

@@ -254,7 +254,8 @@ async def _settled_reply(
 ) -> AsyncIterator[bytes]:
     """Yield Convert's reply once a new burst is in and all answers are final, or time is up.
 
-    The stamps are converted again only when a segment has been settled since the last attempt.
+    `convert` is `_convert_stamps`, with its arguments bound. It is called again only when a segment
+    has been settled since the last attempt.
     """
     loop = asyncio.get_running_loop()
     await _wait_for_burst(clock)

@@ -65,6 +65,7 @@ class Listener:
         systemd_socket: socket.socket | None,
         connect: Callable[[], asyncio.BaseProtocol],
     ) -> None:
+        """`connect` makes the `ServerConnection` for each client that is accepted."""
         self._runtime_dir, self._mode, self._connect = runtime_dir, mode, connect
         self._path = os.path.join(runtime_dir, locations.SOCKET_NAME)
         self._is_from_systemd = systemd_socket is not None
@@ -203,7 +204,7 @@ class PeerUser:
 class ConnectionPool:
     """All the open connections, with the limits on their number and their memory.
 
-    `answer` is the function that turns a request into its replies.
+    `answer` turns a request into its replies. It is the method of that name in `methods.py`.
     """
 
     def __init__(self, answer: Callable[[bytes], Replies], max_connections: int) -> None:
