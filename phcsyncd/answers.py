@@ -57,7 +57,7 @@ class Times(_TimeSequence):
     - `time_ns` (int64): the time in nanoseconds, or NO_TIME if the stamp got none.
     - `bound_ns` (int64): the most that the time can be wrong by, or NO_BOUND.
     - `status` (uint8): the value of a `Status`.
-    - `epoch` (uint32): which unbroken run of the counter the stamp is from.
+    - `epoch` (uint32): a number that changes at each discontinuity of the counter, such as a reset.
 
     For a table, call `to_pandas`, or pass the object to `pyarrow.table`, `polars.DataFrame` or
     DuckDB.
@@ -65,7 +65,7 @@ class Times(_TimeSequence):
 
     def __init__(self, count: int) -> None:
         self.time_ns = _allocate(count * 8).cast("q")
-        #: The other fields, run-length encoded: one piece for each run of stamps that share them.
+        #: The other fields, run-length encoded: a piece for each stretch of equal values.
         self._pieces = memoryview(b"")
         # The columns that have been expanded from the pieces. cached_property is avoided, because a
         # forked child could inherit its lock while the lock is held.
@@ -142,7 +142,7 @@ def _unpickle(count: int, columns: Sequence[bytes], index: Any) -> Times:
 
 def with_index_of(stamps: Any, times: Times) -> Times:
     """Give `times` the index of `stamps` if that is a pandas Series, and return `times`."""
-    times._index = frames.index_of(stamps)  # noqa: SLF001
+    times._index = frames.series_index(stamps)  # noqa: SLF001
     return times
 
 
@@ -183,12 +183,15 @@ def convert_batch(
     finder: native.Finder,
     stamps: memoryview,
     window: native.TimeWindow | None,
-    search: native.BatchOptions,
+    options: native.BatchOptions,
 ) -> BatchResult:
-    """Convert a buffer of uint64 stamps in one call to C, within `window` if one is given."""
+    """Convert a buffer of uint64 stamps in one call to C, within `window` if one is given.
+
+    The call is to `finder_convert_into` in native/finder.c, for every kind of store.
+    """
     # Allow for the worst case of one piece for each stamp. Untouched pages use no memory.
     times, pieces = Times(len(stamps)), _allocate(len(stamps) * native.PIECE_BYTES)
-    refused, count = finder.convert_into(stamps, times.time_ns, pieces, window, search)
+    refused, count = finder.convert_into(stamps, times.time_ns, pieces, window, options)
     times._pieces = pieces[: count * native.PIECE_BYTES]  # noqa: SLF001
     return BatchResult(times, refused)
 

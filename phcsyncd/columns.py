@@ -70,16 +70,19 @@ class Column(NamedTuple):
             bulk.take(self.values, rows), lambda i: self.where(rows[i]), mask, self.reasons
         )
 
-    def rejoined(self, parts: Sequence["Column"], places: Integers) -> "Column":
+    def rejoined(self, parts: Sequence["Column"], inverse_order: Integers) -> "Column":
         """Reassemble this column from the parts that `take` split it into.
 
-        `places` gives each row's index in the concatenation of the parts.
+        `inverse_order` gives each row's index in the concatenation of the parts.
         """
         values = bulk.view(b"".join(part.values for part in parts), "Q")
         mask = b"".join(part.mask or bytes(len(part.values)) for part in parts)
         reasons = list(dict.fromkeys(reason for part in parts for reason in part.reasons))
         return Column(
-            bulk.take(values, places), self.where, bulk.take(mask, places).tobytes(), reasons
+            bulk.take(values, inverse_order),
+            self.where,
+            bulk.take(mask, inverse_order).tobytes(),
+            reasons,
         )
 
     def with_short_times(self) -> tuple["Column", dict[int, int]]:
@@ -89,9 +92,9 @@ class Column(NamedTuple):
         """
         if not any(map(self.mask.__contains__, _SHORT_MASKS)):
             return self, {}
-        places = {row: byte - SHORT for row, byte in enumerate(self.mask) if byte in _SHORT_MASKS}
+        decimals = {row: byte - SHORT for row, byte in enumerate(self.mask) if byte in _SHORT_MASKS}
         as_dotted = bytes.maketrans(_SHORT_MASKS, bytes([DOTTED]) * len(_SHORT_MASKS))
-        return self._replace(mask=self.mask.translate(as_dotted)), places
+        return self._replace(mask=self.mask.translate(as_dotted)), decimals
 
     def without_short_times(self) -> "Column":
         """Return the column with each time that has fewer than nine decimal places made invalid."""

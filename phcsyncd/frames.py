@@ -1,6 +1,6 @@
 """Exchanges columns with Arrow, pandas and Polars.
 
-`stamps_in` extracts the stamps from a column of one of those libraries, and `to_arrow` and
+`extract_stamps` extracts the stamps from a column of one of those libraries, and `to_arrow` and
 `to_pandas` present a batch's answers as a table. Both directions share memory where they can, and
 neither passes an integer through a float. The Arrow and Parquet codecs use the same helpers.
 
@@ -52,7 +52,7 @@ def pyarrow(submodule: str = "") -> Any:
         ) from None
 
 
-def stamps_in(column: Any) -> Any:
+def extract_stamps(column: Any) -> Any:
     """Return the stamps in a pandas, Arrow or Polars column, as a buffer or a list.
 
     Null and negative values become 0 in a buffer, and nulls become None in a list. Neither gets a
@@ -214,7 +214,7 @@ def to_arrow(answers: _AnswerColumns) -> Any:
     )
 
 
-def index_of(column: Any) -> Any:
+def series_index(column: Any) -> Any:
     """Return the index of a pandas Series, or None for any other object.
 
     The answers need the stamps' index, or pandas would join them to the wrong rows.

@@ -111,7 +111,7 @@ def as_buffer(stamps: Any) -> memoryview:
     try:
         view = memoryview(stamps)
     except (TypeError, ValueError):
-        column = frames.stamps_in(stamps)
+        column = frames.extract_stamps(stamps)
         return _from_iterable(stamps) if column is None else as_buffer(column)
     code = view.format.lstrip("@=<")
     if code[:1] in (">", "!"):

@@ -10,27 +10,38 @@ batch at a time, so that the loops over rows run in C.
 
 One stamp goes from a CSV cell to its answer like this:
 
-1. `pipeline.convert_files` chooses the outputs. For each output, `pipeline._write_output` opens the
-   inputs (`inputs.InputPass.open_each`) and the stores (`clocks.choose_opener`).
-2. `tables.convert_tables` asks the CSV codec, `formats/delimited.py`, for batches. The cell's text
+1. `cli/convert.py` calls `clocks.choose_opener`, which decides whether clocks come from an
+   alignment, a history or the daemon. It passes the result to `pipeline.convert_files`.
+2. For each output, `pipeline._write_output` opens the inputs with `inputs.InputPass.open_each`, and
+   the stores with `pipeline.ClockOptions.for_table`.
+3. `tables.convert_tables` asks the CSV codec, `formats/delimited.py`, for batches. The cell's text
    has then become a 64-bit integer in a `Column`.
-3. `tables.StampColumns.convert` finds the stamp's clock, and `resolution.ScaledStamps` applies
-   --unit.
-4. `converter.convert_batch` passes the stamps of all the batch's columns to `log.StampLog.convert`.
-   A counter repeats its values, so this chooses the window: the span of time in which the stamp is
-   sought. If that span is longer than one wrap of the counter, `unwrap.Unwrapper` narrows it by
-   adding up the steps between stamps.
-5. `unwrap.StampStream.convert` calls `reader.lookup.convert_in_window` with the stamp and its window. That
-   returns the time, its error bound and its status.
-6. `converter.Converter.answer` moves the time to the timescale of --to, or finds out why there is
-   no time. The statuses are counted in `converter.Findings`.
-7. `tables.with_final_bounds` widens the bound if the column's values are coarse, and `clocks.Axes`
-   names the axis that the time is on.
-8. `formats/rewriting.py` appends the time, the bound, the status and the axis to the row, and
-   `outputs.write_chunks` writes the row to a file from `outputs.open_output`.
-9. At the end of the input, `log.StampLog.finish` checks that the right wraps were chosen. If they
-   were not, the input is read again or refused. Until then a file output has no name, and piped
-   output is buffered.
+4. `tables.StampColumns.convert` finds the stamp's clock, and `resolution.ScaledStamps` applies
+   --unit. `converter.convert_columns` passes all the batch's columns to `log.StampLog.convert`.
+5. A counter repeats its values, so `StampLog` chooses a window: the span of time in which the stamp
+   is sought. With no window options, that is at first all that the host has recorded. It hands over
+   to `unwrap.Unwrapper`, which narrows the window by adding up the distances between consecutive
+   stamps, in two cases: a start was stated and the window is longer than a wrap, or a lookup has
+   answered AMBIGUOUS and there is a time to count from.
+6. Either way, `unwrap.StampStream.convert` calls `reader.lookup.convert_in_window`. That calls
+   `answers.convert_with_finder`, which enters C at `finder_convert_into` in `native/finder.c`.
+7. `convert_batch`, in `native/batch.c`, calls `find_line` to find the stamp's segment. That goes
+   through the pointer `Finder.find`, to `timeline_find` for shared memory or to `archive_find` for
+   a history or an alignment. `archive_find` chooses the wrap with `search` if there is a window and
+   with `find_unique` if not, and reads the segment with `locate_in_archive` and `locate_in_file`.
+8. `convert_on_line` calculates the time from the segment, and `add_piece` records the error bound
+   and the status. `expand_pieces` turns those into columns when Python first reads them.
+9. Those times are on CLOCK_REALTIME. For another --to, `converter.Converter.answer` converts the
+   stamp again in the same window. It also finds out why any stamp got no time. The statuses are
+   counted in `converter.Findings`.
+10. `tables.with_final_bounds` widens the bound if the column's values are coarse.
+    `tables._added_cells` gathers the time, the bound, the status and the axis (see `clocks`).
+11. `formats.rewriting.rewrite` gives those cells to the batch's `render`, which inserts them into
+    the row through `delimited.insert_cells` and `insert_answers` in `native/bulk/answers.c`.
+    `outputs.write_chunks` writes the row to a file from `outputs.open_output`.
+12. When `open_each` is asked for the next input, it calls `log.StampLog.finish`, which checks that
+    the right wraps were chosen. If they were not, the input is read again or refused. Until then a
+    file output has no name, and piped output is buffered.
 
 A packet capture takes the same path, with `captures` in place of `tables`; `sent_packets` tells it
 which packets the NIC did not stamp. Typed stamps go from `pipeline.convert_typed_stamps` to

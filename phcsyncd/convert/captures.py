@@ -214,16 +214,16 @@ class CaptureConverter:
             bound = _worst_bound_text(self._worst_bound_ns)
             return "" if can_patch else _capture_comment(names, to, bound)
 
-        remarks = CaptureComments(
-            _capture_comment(names, to, _BOUND_PLACEHOLDER),
-            self._comment_on,
-            closing_comment,
-            _marker_for(to),
-            _comments_of_marker,
+        comments = CaptureComments(
+            opening=_capture_comment(names, to, _BOUND_PLACEHOLDER),
+            on_interface=self._comment_on,
+            closing=closing_comment,
+            marker=_marker_for(to),
+            comments_of_marker=_comments_of_marker,
         )
         chunks = chain.from_iterable(
             packets.render(self._convert_packets(packets))
-            for packets in codec.read(self._file, suffix, remarks, self._findings.reject)
+            for packets in codec.read(self._file, suffix, comments, self._findings.reject)
         )
         yield (header := next(chunks))
         self._placeholder_offset = header.rfind(_BOUND_PLACEHOLDER.encode())
@@ -245,45 +245,49 @@ class CaptureConverter:
         prepared: dict[CaptureInterface, tuple[_InterfaceConverter, _PreparedPackets]] = {}
         for interface, column in packets.columns.items():
             if interface not in self._interfaces:
-                self._interfaces[interface] = self._declare(interface)
-            if (port := self._interfaces[interface]) and column.values:
-                batch = port.prepare(interface, packets)
-                prepared[interface] = port, batch
+                self._interfaces[interface] = self._new_converter(interface)
+            if (converter := self._interfaces[interface]) and column.values:
+                batch = converter.prepare(interface, packets)
+                prepared[interface] = converter, batch
                 if batch.groups:
                     self._findings.note(_SENT_PACKETS_NOTE)
         columns = [batch.received for _, batch in prepared.values() if batch.received]
         all_times, found = convert_batch(self._log, columns) if columns else ([], Findings())
         self._findings.merge(found)
         converted, answers = iter(all_times), {}
-        for interface, (port, batch) in prepared.items():
-            answers[interface] = port.new_times(
+        for interface, (converter, batch) in prepared.items():
+            answers[interface] = converter.new_times(
                 interface, batch, batch.received and next(converted)
             )
-            self._worst_bound_ns = max(self._worst_bound_ns, port.worst_bound_ns)
-            if port.truncation_ns:
-                self._findings.note(_COARSE_STAMPS_NOTE.format(port.truncation_ns))
-            self._save_for_final_checks(interface, port)
+            self._worst_bound_ns = max(self._worst_bound_ns, converter.worst_bound_ns)
+            if converter.truncation_ns:
+                self._findings.note(_COARSE_STAMPS_NOTE.format(converter.truncation_ns))
+            self._save_for_final_checks(interface, converter)
         return answers
 
     def _save_for_final_checks(
-        self, interface: CaptureInterface, port: "_InterfaceConverter"
+        self, interface: CaptureInterface, converter: "_InterfaceConverter"
     ) -> None:
         """Keep what `_finish` needs to check about an interface.
 
         While such a check is pending, the times from a file are provisional. Those from a pipe are
         not, because a live capture may never end.
         """
-        if port.needs_date_check and port.last_stamp:
-            self._last_stamps[port.store, interface.number] = port.last_stamp
-        if port.directions.is_port_unconfirmed:
-            self._unconfirmed.add(port.directions)
+        if converter.needs_date_check and converter.last_stamp:
+            self._last_stamps[converter.store, interface.number] = converter.last_stamp
+        if converter.directions.is_port_unconfirmed:
+            self._unconfirmed.add(converter.directions)
         if (self._last_stamps or self._unconfirmed) and self._settings.written_ns():
             self.is_provisional = True
 
     def _comment_on(self, interface: CaptureInterface) -> str:
         """Return the comment to add to an interface, or "" if it is not converted."""
-        port = self._interfaces[interface]
-        return _interface_comment(_describe_clock(port.store), self._settings.to) if port else ""
+        converter = self._interfaces[interface]
+        return (
+            _interface_comment(_describe_clock(converter.store), self._settings.to)
+            if converter
+            else ""
+        )
 
     def _finish(self) -> None:
         """Run the checks that need the whole capture, and raise `Error` if one fails."""
@@ -300,7 +304,7 @@ class CaptureConverter:
         for label in self._unclocked:
             self._findings.note(f"interface {label} has no --clock, so its times are as they were")
 
-    def _declare(self, interface: CaptureInterface) -> "_InterfaceConverter | None":
+    def _new_converter(self, interface: CaptureInterface) -> "_InterfaceConverter | None":
         """Return the converter for a new interface, or None if no --clock applies to it.
 
         A clock that was given for its number is preferred, then one for its name, and then the
@@ -396,7 +400,9 @@ class _InterfaceConverter:
             self._check_sent(column, are_sent)
             groups = bulk.group_rows(array("I", memoryview(are_sent)), 2)
             if 0 not in groups.rows:
-                return _PreparedPackets(column, as_dates.values, are_sent, None, groups)
+                return _PreparedPackets(
+                    column, as_dates.values, are_sent, received=None, groups=groups
+                )
             received = column.take(received_rows := groups.rows[0])
             rows = received_rows if rows is None else bulk.take(rows, received_rows)
         self._check_ticks(interface, received)
@@ -412,22 +418,24 @@ class _InterfaceConverter:
         `times` has the answers for the received packets. Sent packets keep the times that they
         have.
         """
-        dates = (
+        packet_times = (
             PacketTimes(times.time_ns, times.status.tobytes())
             if times
-            else PacketTimes(array("q"), b"")
+            else PacketTimes(times_ns=array("q"), statuses=b"")
         )
         if times and (bounds := bulk.column_statistics(times.bound_ns, NO_BOUND)).present:
             self.truncation_ns = interface.truncation_ns * self._is_time
             self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.truncation_ns)
         if packets.groups:
-            rows, places = packets.groups
-            times_ns = bytes(dates.times_ns) + bulk.take(packets.dates_ns, rows[1]).tobytes()
-            statuses = bulk.take(dates.statuses + bytes(len(rows[1])), places).tobytes()
-            dates = PacketTimes(bulk.take(bulk.view(times_ns, "q"), places), statuses)
+            rows, inverse_order = packets.groups
+            times_ns = bytes(packet_times.times_ns) + bulk.take(packets.dates_ns, rows[1]).tobytes()
+            statuses = bulk.take(
+                packet_times.statuses + bytes(len(rows[1])), inverse_order
+            ).tobytes()
+            packet_times = PacketTimes(bulk.take(bulk.view(times_ns, "q"), inverse_order), statuses)
         if self._is_time:
-            self._order_check.add(packets.column, dates.times_ns, packets.are_sent)
-        return dates
+            self._order_check.add(packets.column, packet_times.times_ns, packets.are_sent)
+        return packet_times
 
     def _check_sent(self, column: Column, are_sent: bytes) -> None:
         """Refuse sent packets, unless the output's times are on their own host's system clock."""

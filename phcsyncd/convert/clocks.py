@@ -6,7 +6,8 @@ opens a store by its name.
 
 An axis is a timescale together with the owner of that timescale, such as CLOCK_REALTIME on one host
 in one boot. Every converted time is written with its axis, so that a later command can refuse to
-subtract times that are not comparable.
+subtract times that are not comparable. The common time axis that `align` solves for is one such
+axis, and its owner is the reference clock.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ from phcsyncd.system import read_text
 
 # Stores
 
-#: Takes a clock's name, and returns its store.
+#: Takes a clock's name, and returns its store. `choose_opener` makes these functions.
 OpenStore = Callable[[str], Store]
 
 
@@ -174,8 +175,8 @@ class Axis(NamedTuple):
             return False
         if self.owner == other.owner:
             is_unique = self.is_name_unique and other.is_name_unique
-            is_undated = not (self.instance and other.instance) and _is_named_host(self.owner)
-            return self.instance == other.instance or is_unique or is_undated
+            lacks_instance = not (self.instance and other.instance) and _is_named_host(self.owner)
+            return self.instance == other.instance or is_unique or lacks_instance
         # A history that 1.0.0 wrote names no host, but its boot ID identifies the host.
         (host, _, clock), (other_host, _, other_clock) = (
             axis.owner.partition("/") for axis in (self, other)
@@ -208,7 +209,7 @@ class Axes:
         self.axes: list[Axis] = []
         self.texts: list[str] = []
         self._axis_codes: dict[Axis, int] = {}
-        self.axis_of_epoch = [self.axis_code(Axis(""))]
+        self.axis_of_epoch = [self.axis_code(Axis(timescale=""))]
 
     def axis_code(self, axis: Axis) -> int:
         """Return the code of an axis, and assign one if the axis is new."""
@@ -254,13 +255,14 @@ class Axes:
         """Return the axis of the alignment's times.
 
         Its instance is a digest of the reference clock's stamps and times, which differ between
-        alignments of different runs.
+        alignments of different recordings.
         """
         assert self._alignment
         reference, names = self._alignment.metadata.reference, self._alignment.names.names
         clock_extents = (
             self._alignment.store(name).extents() for name in names if name == reference
         )
+        # The first four fields of an extent are the stamp and the time at each of its ends.
         numbers = [str(n) for extents in clock_extents for extent in extents for n in extent[:4]]
         return Axis(ALIGNED if self._alignment.has_dates else COUNTER, reference, _digest(*numbers))
 

@@ -1,9 +1,9 @@
 """Converts one batch of stamps, and returns the times with what the user should be told.
 
-Tables and captures both come through `convert_batch`. It has each `Converter` prepare one column's
-stamps, and passes them together to the input's `StampLog`, which chooses their windows and looks
-them up. Each `Converter` then moves its answers to the timescale that was asked for, and works out
-why any stamp got no time.
+Tables and captures both come through `convert_columns`. It has each `Converter` prepare one
+column's stamps, and passes them together to the input's `StampLog`, which chooses their windows and
+looks them up. Each `Converter` then converts its stamps again if the timescale that was asked for
+is not CLOCK_REALTIME, and works out why any stamp got no time.
 
 The counts by status, and the explanations, are returned as `Findings`. A command merges those of
 all its batches, and prints their summary at the end.
@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 from phcsyncd.answers import Times, concatenate_times
 from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS, Column, read_column
 from phcsyncd.convert.log import FileDates, RereadPlan, StampLog
-from phcsyncd.convert.unwrap import ConvertedRun, StampStream, StreamBatch
+from phcsyncd.convert.unwrap import ConvertedCluster, StampStream, StreamBatch
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
@@ -37,7 +37,8 @@ class Findings:
     def __init__(self, allows_blank: bool = False) -> None:
         """Start with nothing found. With `allows_blank`, a blank cell does not count as a fault."""
         self._allows_blank = allows_blank
-        #: Is put before each message that is added. It names the file, when a command has several.
+        #: The text before each message that is added. It names the file, when a command has
+        #: several.
         self.prefix = ""
         self._counts: collections.Counter[int] = collections.Counter()
         self._notes: list[str] = []
@@ -150,11 +151,12 @@ class InputSettings(NamedTuple):
     to: str = "realtime"
     is_packed: bool = False
     #: These return the file's modification time and its creation time, or None if unknown.
+    #: `InputPass.open_each` sets them, and the two fields after them, for each input.
     written_ns: Callable[[], int | None] = lambda: None
     created_ns: Callable[[], int | None] = lambda: None
     plan: RereadPlan = RereadPlan()
-    #: Is called with each log that `new_log` makes, so that whoever opened the input can finish the
-    #: log when the input has ended.
+    #: Is called with each log that `new_log` makes. It adds the log to a list in `InputPass`, which
+    #: calls `StampLog.finish` on each when the input has ended.
     on_log: Callable[[StampLog], None] = lambda log: None
 
     def new_log(self) -> StampLog:
@@ -169,6 +171,7 @@ class Converter:
 
     def __init__(self, store: Store, settings: InputSettings) -> None:
         self._store, self._settings = store, settings
+        # A packed stamp is an integer, so it may not be written as seconds with a dot.
         self._counts_time = store.is_phc() and not settings.is_packed
         self._stream = stream = StampStream(store)
         self._diagnosis = Diagnosis.over(store, lambda: stream.coverage)
@@ -194,21 +197,21 @@ class Converter:
         )
 
     def answer(
-        self, batch: StreamBatch, mask: bytearray, runs: Sequence[ConvertedRun]
+        self, batch: StreamBatch, mask: bytearray, clusters: Sequence[ConvertedCluster]
     ) -> tuple[Times, bytearray]:
         """Turn the log's CLOCK_REALTIME answers into the final answers for a prepared column.
 
-        For another timescale, each run is converted again in the same window. Also return a byte
-        for each stamp, which is its `Cause` if it is `out_of_range`, and otherwise 0.
+        For another timescale, each cluster is converted again in the same window. Also return a
+        byte for each stamp, which is its `Cause` if it is `out_of_range`, and otherwise 0.
         """
         to, answers, causes = self._settings.to, [], bytearray()
-        for begin, end, window, realtime in runs:
+        for begin, end, window, realtime in clusters:
             stamps, times = batch.stamps[begin:end], realtime
             if to != "realtime":
                 times = lookup.convert_in_window(self._store, stamps, window, to)
             bulk.overlay(times.status, memoryview(mask)[begin:end])
-            question = ConversionRequest(window, to, is_followed=self._stream.is_unwrapped)
-            causes += self._diagnosis.causes(stamps, ConversionResult(times, realtime), question)
+            request = ConversionRequest(window, to, is_window_inferred=self._stream.is_unwrapped)
+            causes += self._diagnosis.causes(stamps, ConversionResult(times, realtime), request)
             answers.append(times)
         return answers[0] if len(answers) == 1 else concatenate_times(answers), causes
 
@@ -234,10 +237,10 @@ def convert_batch(log: StampLog, columns: Sequence[BatchColumn]) -> tuple[list[T
     the next.
     """
     prepared = [each.converter.prepare(each.column, each.rows) for each in columns]
-    all_runs = log.convert([batch for batch, _, _ in prepared])
+    all_clusters = log.convert([batch for batch, _, _ in prepared])
     answers, findings = [], Findings()
-    for each, (batch, mask, reasons), runs in zip(columns, prepared, all_runs, strict=True):
-        times, causes = each.converter.answer(batch, mask, runs)
+    for each, (batch, mask, reasons), clusters in zip(columns, prepared, all_clusters, strict=True):
+        times, causes = each.converter.answer(batch, mask, clusters)
         answers.append(times)
         findings.note(*reasons)
         findings.count(statuses := times.status.tobytes())

@@ -25,9 +25,9 @@ from phcsyncd.formats.registry import recognise
 from phcsyncd.history.records import SUFFIXES as HISTORY_SUFFIXES
 from phcsyncd.native import bulk
 
-#: Shows the progress of reading one input. It takes the input's size in bytes, or None if that is
-#: unknown. Its context gives a function to call with the size of each read, or None if no progress
-#: is shown.
+#: `cli.progress.reading`, which shows the progress of reading one input. It takes the input's size
+#: in bytes, or None if that is unknown. Its context gives a function to call with the size of each
+#: read, or None if no progress is shown.
 ReadProgress = Callable[
     [int | None], contextlib.AbstractContextManager[Callable[[int], None] | None]
 ]
@@ -114,7 +114,7 @@ class InputPass:
         #: Whether another pass is possible. It is not if an input is a pipe. The caller clears this
         #: when it sends output that can't be recalled.
         self.can_repeat = all(path != "-" and _written_ns(path) is not None for path in files.paths)
-        #: The logs of the input that is open.
+        #: The logs of the open input. `InputSettings.new_log` adds them, through `on_log`.
         self._logs: list[StampLog] = []
         self._is_earlier_input_provisional = False
 
@@ -126,9 +126,10 @@ class InputPass:
     def open_each(self, findings: Findings) -> Generator[OpenedInput, None, None]:
         """Open and yield each input in turn, and set `findings.prefix` to name it.
 
-        When the next input is asked for, the previous one is closed and its logs are checked, which
-        may raise `Error`. So the caller must run this generator to its end. If inputs need another
-        pass, the rest are still read first, so that one more pass can serve them all.
+        When the next input is asked for, the previous one is closed and `StampLog.finish` checks
+        each of its logs, which may raise `Error`. So the caller must run this generator to its end,
+        or the last input goes unchecked. If inputs need another pass, the rest are still read
+        first, so that one more pass can serve them all.
         """
         # Each batch allocates and frees large buffers, so keep that memory between batches.
         bulk.keep_heap()
@@ -163,7 +164,8 @@ def read_in_passes(files: InputFiles, work: Callable[[InputPass], _Result]) -> _
     """Call `work` with a pass over the inputs, and return its result.
 
     If the end of a log shows that its times were wrong, `work` is interrupted by an exception and
-    is called again with a new pass. So it must start from nothing each time.
+    is called again with a new pass. So it must start from nothing each time. For `convert`, it is
+    `pipeline._write_output`.
     """
     plans: dict[str, RereadPlan] = {}
     while True:

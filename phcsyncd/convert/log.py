@@ -1,15 +1,19 @@
 """Chooses the window for each stamp of a log, and checks at the end that the choice was right.
 
 A log is all the stamps of one input, which arrive a batch at a time. It has a stream of stamps for
-each clock in each column. Its window runs from its stated start to --until, or else to the file's
-last write. docs/wraps.md has the rules as users see them.
+each clock in each column. With a stated start, its window runs from there to --until, or else to
+the file's last write. With no window options, the window is at first all that the host has
+recorded, and the times are compared with the file's date afterwards. docs/wraps.md has the rules as
+users see them.
 
 Each stamp is first converted independently, which works in any order. If a stamp then has several
 candidate times, because the counter wrapped or was reset in the window, its stream is unwrapped
-instead: `unwrap.py` places each stamp by its step from the one before. Those times are valid only
-if the steps fit both ends of the log, and that is known only when the input has ended. So the times
-are provisional until then, and `StampLog.finish` may still refuse them, or ask for the input to be
-read again with what the first pass has shown.
+instead: `unwrap.py` places each stamp by its step from the one before. A step here is the
+difference of two stamps, and not a jump of a clock. A stream with a stated start is unwrapped at
+once if its window is longer than a wrap. Unwrapped times are valid only if the steps fit both ends
+of the log, and that is known only when the input has ended. So the times are provisional until
+then, and `StampLog.finish` may still refuse them, or ask for the input to be read again with what
+the first pass has shown.
 
 A pipe that is fed in real time may never end. Once its newest stamps have matched the present for
 two seconds, its times so far are final, and its next rows are treated as a new log.
@@ -22,7 +26,7 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME
 from phcsyncd.convert.unwrap import (
-    ConvertedRun,
+    ConvertedCluster,
     StampStream,
     StreamBatch,
     Unwrapper,
@@ -84,7 +88,10 @@ class ReadAgain(Error):
 
 
 class FileDates(NamedTuple):
-    """Functions that return an input's modification and creation times, or None for a pipe."""
+    """Functions that return an input's modification and creation times, or None for a pipe.
+
+    They are `_written_ns` and `_created_ns` in inputs.py, bound to the input's path.
+    """
 
     written_ns: Callable[[], int | None] = lambda: None
     created_ns: Callable[[], int | None] = lambda: None
@@ -111,8 +118,8 @@ class StampLog:
         #: boot. Piped output is buffered while this is true, because rows can't be recalled.
         self.is_provisional = True
 
-    def convert(self, batches: Sequence[StreamBatch]) -> list[list[ConvertedRun]]:
-        """Convert one batch of rows. Return, for each stream, runs that cover all its stamps."""
+    def convert(self, batches: Sequence[StreamBatch]) -> list[list[ConvertedCluster]]:
+        """Convert one batch of rows. Return each stream's stamps and answers, in clusters."""
         now_ns, written_ns = time.time_ns(), self._dates.written_ns()
         if self._is_real_time(now_ns):
             self._restart(now_ns)
@@ -121,27 +128,30 @@ class StampLog:
             self._first_written_ns = self._written_ns
         self._wait_for_bursts(batches, now_ns)
         independent = {
-            i: run for i, batch in enumerate(batches) if (run := self._convert_independently(batch))
+            i: cluster
+            for i, batch in enumerate(batches)
+            if (cluster := self._convert_independently(batch))
         }
         streams, is_final = list(self._streams), bool(self._streams)
         if any(map(self._may_be_refused, streams)):
             self._unwrapper.since_ns = self._stated.earliest_ns or EARLIEST_NS
             self._unwrapper.end_ns = max(map(self._end_ns, streams))
-            runs = self._unwrapper.convert(batches, independent)
+            clusters = self._unwrapper.convert(batches, independent)
             self._unwrapper.record_next_rows(streams)
             self._track_freshness(now_ns)
             is_final = self._is_real_time(now_ns)
         else:
-            runs = [[run] for run in independent.values()]
+            clusters = [[cluster] for cluster in independent.values()]
         self.is_provisional = not is_final
         self._converted_ns = time.time_ns()
-        return runs
+        return clusters
 
     def finish(self) -> str | None:
         """Check the times against the ends of the log, once the input has ended.
 
-        Raise `ReadAgain` or another `Error` if the times that unwrapping gave are not confirmed. If
-        some stamps were left ambiguous, return a warning with the options that would place them.
+        `InputPass.open_each` calls this. Raise `ReadAgain` or another `Error` if the times that
+        unwrapping gave are not confirmed. If some stamps were left ambiguous, return a warning with
+        the options that would place them.
         """
         if refusal := self._refusal():
             raise refusal
@@ -153,11 +163,11 @@ class StampLog:
 
     # Converting each stamp independently
 
-    def _convert_independently(self, batch: StreamBatch) -> ConvertedRun | None:
+    def _convert_independently(self, batch: StreamBatch) -> ConvertedCluster | None:
         """Convert all of a stream's stamps in the log's window, with no regard to their order.
 
-        Return None if the stream must be unwrapped instead. It then stays unwrapped for the rest of
-        the log.
+        Return None if the stream must be unwrapped instead, because a stated window is longer than
+        a wrap or because a stamp is ambiguous. It then stays unwrapped for the rest of the log.
         """
         stream, stamps = batch.stream, batch.stamps
         if stream.coverage.is_live:
@@ -170,19 +180,19 @@ class StampLog:
         if stream.is_unwrapped or (self._has_start and self._exceeds_wrap(stream, window)):
             stream.is_unwrapped = True
             return None
-        run = stream.convert(stamps, 0, len(stamps), window)
-        statuses = run.times.status.tobytes()
+        cluster = stream.convert(stamps, 0, len(stamps), window)
+        statuses = cluster.times.status.tobytes()
         if Status.AMBIGUOUS in statuses:
             if self._can_unwrap(stream):
                 stream.is_unwrapped = True
                 return None
             stream.has_ambiguous = True
-        timed = bulk.column_statistics(run.times.time_ns, NO_TIME)
+        timed = bulk.column_statistics(cluster.times.time_ns, NO_TIME)
         stream.has_unrecorded |= timed.present < present and Status.AMBIGUOUS not in statuses
         self._check_length(stream, window)
         if timed.present and self._stated.latest_ns is None:
-            self._check_date(batch, run, timed.most)
-        return run
+            self._check_date(batch, cluster, timed.most)
+        return cluster
 
     def _window(self, stream: StampStream, stamps: memoryview) -> TimeWindow | None:
         """Return the window for converting a stream's stamps independently.
@@ -191,6 +201,7 @@ class StampLog:
         """
         stated, coverage = self._stated, stream.coverage
         if stated.earliest_ns is None and (stated.near_ns is None or coverage.is_time_of_day):
+            # No start applies, so the window begins with the oldest time that is recorded.
             if stated.latest_ns is None:
                 return recorded_window(coverage, stream.store)
             if stated.near_ns is None:
@@ -282,7 +293,7 @@ class StampLog:
                 f"wraps every {format_elapsed(coverage.wrap_ns)}",
             )
 
-    def _check_date(self, batch: StreamBatch, run: ConvertedRun, latest_ns: int) -> None:
+    def _check_date(self, batch: StreamBatch, cluster: ConvertedCluster, latest_ns: int) -> None:
         """Refuse a file that was last written before one of the times given to its stamps.
 
         That stamp must really be from an earlier wrap or boot, which the store does not hold.
@@ -296,7 +307,7 @@ class StampLog:
             and late_ns > date_slack_ns(coverage)
             and not coverage.is_time_of_day
         ):
-            place = batch.where(run.times.time_ns.tolist().index(latest_ns))
+            place = batch.where(cluster.times.time_ns.tolist().index(latest_ns))
             raise Error(
                 f"{place}: its time would be {format_elapsed(late_ns)} after the file was last "
                 "written, so the log is from an earlier wrap or boot; give a --history that holds "
@@ -522,7 +533,10 @@ class StampLog:
         return since_ns is not None and now_ns - since_ns >= _REAL_TIME_NS and not self._refusal()
 
     def _restart(self, now_ns: int) -> None:
-        """Treat the next rows as a new log, which starts at the time that this one has reached."""
+        """Treat the next rows as a new log, which starts at the time that this one has reached.
+
+        A log with a stated end is not restarted, because that end still applies to its next rows.
+        """
         if self._stated.latest_ns is not None:
             return
         reached_ns = max(stream.newest.time_ns for stream in self._streams if stream.newest)
@@ -544,7 +558,9 @@ class StampLog:
         """
         is_after_idling = now_ns - self._converted_ns > _IDLE_NS
         streams = [
-            p.stream for p in batches if p.stamps and (is_after_idling or not p.stream.has_waited)
+            batch.stream
+            for batch in batches
+            if batch.stamps and (is_after_idling or not batch.stream.has_waited)
         ]
         for stream in streams:
             stream.has_waited = True

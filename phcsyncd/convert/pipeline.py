@@ -74,6 +74,7 @@ class ClockOptions(NamedTuple):
     They can be interpreted only when it is known whether the input is a table or a capture.
     """
 
+    #: The result of `clocks.choose_opener`.
     open_store: OpenStore
     #: The values of --clock. Each is NAME, COLUMN=NAME or INTERFACE=NAME.
     names: Sequence[str]
@@ -121,19 +122,21 @@ class ClockOptions(NamedTuple):
         def open_store(name: str) -> Store:
             return store_for(self.open_store, name, self.is_packed)
 
-        own = self._names_by_key("column")
-        common = own.pop("", None)
-        if common is not None and self.clock_column:
+        own_clocks = self._names_by_key("column")
+        default_clock = own_clocks.pop("", None)
+        if default_clock is not None and self.clock_column:
             raise OptionError("give --clock NAME or --clock-column, but not both")
-        keys = {normalise_column_name(key): key for key in own}
-        columns = [c if c in own else keys.get(normalise_column_name(c), c) for c in self.columns]
-        has_common = common is not None or bool(self.clock_column)
-        if own and has_common and not columns and DEFAULT_COLUMN not in keys:
+        keys = {normalise_column_name(key): key for key in own_clocks}
+        columns = [
+            c if c in own_clocks else keys.get(normalise_column_name(c), c) for c in self.columns
+        ]
+        has_default = default_clock is not None or bool(self.clock_column)
+        if own_clocks and has_default and not columns and DEFAULT_COLUMN not in keys:
             columns = [DEFAULT_COLUMN]
-        columns = list(dict.fromkeys([*columns, *own]))
-        for column in () if has_common else set(columns) - own.keys():
+        columns = list(dict.fromkeys([*columns, *own_clocks]))
+        for column in () if has_default else set(columns) - own_clocks.keys():
             raise OptionError(f"the column {column} has no clock; give --clock {column}=NAME")
-        names = [own.get(column, common) for column in columns] or [common]
+        names = [own_clocks.get(column, default_clock) for column in columns] or [default_clock]
         stores = [None if name is None else open_store(name) for name in names]
         check_unit(
             self.table_options.stamp_format, any(not store or store.is_phc() for store in stores)
@@ -229,18 +232,18 @@ def _convert_to_one_output(
 
 
 def _write_output(
-    job: FileJob, output_path: str | None, reading: InputPass
+    job: FileJob, output_path: str | None, input_pass: InputPass
 ) -> tuple[Findings, bool]:
     """Make one pass over the inputs, and write their converted contents to the output.
 
     Return the findings, and whether the input was a capture. The first input decides that, and also
     the output's default format.
     """
-    paths, is_to_stdout = reading.files.paths, output_path in (None, "-")
+    paths, is_to_stdout = input_pass.files.paths, output_path in (None, "-")
     name, findings = FileName.of(output_path or ""), Findings(job.allows_blank)
     with (
         open_output(output_path, [*paths, *job.clock_paths]) as out,
-        contextlib.closing(reading.open_each(findings)) as opened,
+        contextlib.closing(input_pass.open_each(findings)) as opened,
         naming_the_file(findings),
     ):
         is_piped = is_to_stdout or not out.seekable()
@@ -258,10 +261,11 @@ def _write_output(
             writer = choose_writer(
                 file, table_codec, name.suffix, is_to_stdout, "--output", job.warn
             )
+            # Taking the tables one by one exhausts `opened`, which runs each input's final checks.
             tables, clocks = map(_as_table, chain([first], opened)), job.clocks.for_table()
             chunks = convert_tables(tables, clocks, writer, findings, job.clocks.table_options)
         if is_piped:
-            chunks = _final_chunks(chunks, reading, capture)
+            chunks = _final_chunks(chunks, input_pass, capture)
         write_chunks(chunks, out, name, is_piped)
         if capture and can_patch and (patch := capture.header_patch()):
             offset, data = patch
@@ -271,15 +275,15 @@ def _write_output(
 
 
 def _final_chunks(
-    chunks: Iterable[OutputChunk], reading: InputPass, capture: CaptureConverter | None
+    chunks: Iterable[OutputChunk], input_pass: InputPass, capture: CaptureConverter | None
 ) -> Iterator[OutputChunk]:
     """Yield the chunks for a pipe, each only when its times can no longer be refused."""
 
     def is_provisional() -> bool:
-        return reading.is_provisional or bool(capture and capture.is_provisional)
+        return input_pass.is_provisional or bool(capture and capture.is_provisional)
 
     for chunk in buffer_while(is_provisional, chunks):
-        reading.can_repeat = False  # a second pass would send these rows again
+        input_pass.can_repeat = False  # a second pass would send these rows again
         yield chunk
 
 
@@ -333,7 +337,7 @@ def _check_capture(
 
 # Stamps on the command line
 
-#: Opens the clock that typed stamps are converted on.
+#: Opens the clock of typed stamps, by calling `open_stored_clock` or `open_live_clock`.
 OpenClock = Callable[[], tuple[ClockAccess, ClockFacts]]
 
 
@@ -378,7 +382,7 @@ def convert_typed_stamps(
     if scaled.column.reasons:
         raise OptionError(scaled.column.reasons[0])
     answers = StampList(access, unpacked or list(scaled.column.values), stated, to)
-    ConvertedColumn(scaled.column, answers.times, [(None, scaled)]).widen(is_whole=True)
+    ConvertedColumn(scaled.column, answers.times, [(None, scaled)]).widen(has_table_ended=True)
     return TypedAnswers(stamps, answers, resolution.warning)
 
 
@@ -402,4 +406,4 @@ def open_live_clock(
     access = through_socket(client, name, runtime_dir, settle)
     if access.store:
         return access, clock_facts(access.store)
-    return access, ClockFacts(is_phc[name], lambda: 0, access.coverage)
+    return access, ClockFacts(counts_time=is_phc[name], tick_ns=lambda: 0, coverage=access.coverage)

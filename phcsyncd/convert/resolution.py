@@ -2,12 +2,12 @@
 
 A stamp in a file may be less precise than the clock that made it. It may have been written in
 microseconds, cut to a few decimal places, or passed through a double. The true stamp is then up to
-one step away from the value, where the step is the spacing of the values that the column can hold.
-Each bound is widened by that step, so that it still holds.
+one quantum away from the value. The quantum is the column's quantisation interval: the spacing of
+the values that the column can hold. Each bound is widened by that quantum, so that it still holds.
 
-Unless --resolution states the step, it is found from a sample of the column. The greatest common
+Unless --resolution states the quantum, it is found from a sample of the column. The greatest common
 divisor of some values is a multiple of that of all the values, so a sample can only overstate the
-step. With SAMPLE_SIZE different values it practically never does.
+quantum. With SAMPLE_SIZE different values it practically never does.
 
 `ScaledStamps` applies all this to one batch, and `Resolution` carries the evidence from one batch
 to the next.
@@ -40,14 +40,14 @@ from phcsyncd.wrap import shortest_step
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 #: A value within a day of those that a clock is recorded to have shown may be that clock's.
 _MARGIN_NS = 86_400 * 10**9
-#: How many different values are enough to show a column's step.
+#: How many different values are enough to show a column's quantum.
 SAMPLE_SIZE = 64
-#: A step is accepted only if there are at least `_MIN_ROWS` rows, and chance would produce it in no
-#: more than one column in `_ODDS`.
+#: A quantum is accepted only if there are at least `_MIN_ROWS` rows, and chance would produce it in
+#: no more than one column in `_ODDS`.
 _MIN_ROWS, _ODDS = 3, 10**6
 #: The units, in nanoseconds, in which a time may have been held in a double.
 _TIME_UNITS = (1, 10**3, 10**6, 10**9)
-_DECIMAL_STEPS: list[int] = [10**power for power in range(9, -1, -1)]
+_DECIMAL_QUANTA: list[int] = [10**power for power in range(9, -1, -1)]
 #: A double of today's date in seconds prints with at most this many decimal places.
 _PLACES_OF_A_DOUBLE = 7
 #: The kernel lets the system clock be slewed by at most one part in this many.
@@ -69,13 +69,13 @@ class ClockFacts(NamedTuple):
 
     #: Whether its stamps are nanoseconds, as a PHC's are, and not cycles.
     counts_time: bool
-    #: Returns the length of the clock's tick, which the clock's own bounds already cover.
+    #: Returns the length of the clock's tick, which its bounds already cover: `Store.tick_ns`.
     tick_ns: Callable[[], int]
-    #: Returns what the store holds. It is None for a system clock's readings, which are not
-    #: converted.
+    #: Returns what the clock's store holds, usually by `coverage_of`. It is None for a system
+    #: clock's readings, which are not converted.
     coverage: Callable[[], Coverage] | None = None
-    #: Converts stamps to their candidates nearest to a time. It is None if there is no store to
-    #: ask.
+    #: `lookup.convert` on the clock's store, which converts stamps to their candidates nearest to a
+    #: time. It is None if there is no store to ask.
     convert: Callable[[memoryview, int], Times] | None = None
 
 
@@ -204,7 +204,7 @@ def _not_a_date(value: int, unit: str) -> str:
     return f"{text}, and no other unit fits it; check the column and its clock"
 
 
-# Finding the step of a sample
+# Finding the quantum of a sample
 
 
 class ValueStep(NamedTuple):
@@ -228,27 +228,27 @@ def _sample_of(values: Iterable[int]) -> list[int]:
 
 
 def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> ValueStep:
-    """Return the step that a sample shows beyond reasonable chance.
+    """Return the quantum that a sample shows beyond reasonable chance.
 
     `sample` has the different values among `rows` rows. The chance that n arbitrary values fit some
-    step s is taken as 1 in s to the power of n - 1.
+    quantum q is taken as 1 in q to the power of n - 1.
     """
     if rows < _MIN_ROWS or not sample:
         return ValueStep()
     divisor = math.gcd(*sample)
     if len(sample) >= _MIN_ROWS:
-        step = _with_rounding(sample, divisor, counts_time)
-        if sum(step) ** (len(sample) - 1) >= _ODDS:
-            return step
-    # Any number divides itself, so a few values can show only a step that is a power of ten, as
+        quantum = _with_rounding(sample, divisor, counts_time)
+        if sum(quantum) ** (len(sample) - 1) >= _ODDS:
+            return quantum
+    # Any number divides itself, so a few values can show only a quantum that is a power of ten, as
     # when all the times of a short log fall in one millisecond. Cycle counts are not rounded in
     # that way.
     decimal = _decimal_part(divisor) if counts_time else 1
     return ValueStep(decimal) if decimal ** len(sample) >= _ODDS else ValueStep()
 
 
-def _possible_step(sample: Collection[int], counts_time: bool) -> ValueStep:
-    """Return the coarsest step, a power of ten or of two, that the values do not rule out."""
+def _possible_quantum(sample: Collection[int], counts_time: bool) -> ValueStep:
+    """Return the coarsest quantum, a power of ten or of two, that the values do not rule out."""
     if not sample:
         return ValueStep()
     divisor = math.gcd(*sample)
@@ -257,11 +257,11 @@ def _possible_step(sample: Collection[int], counts_time: bool) -> ValueStep:
 
 def _decimal_part(divisor: int) -> int:
     """Return the largest power of ten, up to a second's nanoseconds, that divides a number."""
-    return next(step for step in _DECIMAL_STEPS if divisor % step == 0)
+    return next(quantum for quantum in _DECIMAL_QUANTA if divisor % quantum == 0)
 
 
 def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> ValueStep:
-    """Return the step of values that are multiples of `grid`, allowing for rounding to doubles.
+    """Return the quantum of values that are multiples of `grid`, allowing for rounding to doubles.
 
     The values count as rounded if every one of them is a double in some unit of time, and doubles
     of that size are more than one count apart.
@@ -277,10 +277,12 @@ def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Val
         return ValueStep(grid if grid > 1 else 0)
     # Whole microseconds that went through doubles are only close to multiples of 1000, so look for
     # a decimal grid within the rounding.
-    for step in _DECIMAL_STEPS:
-        if step > 2 * rounding and all(2 * abs(shortest_step(v, step)) <= rounding for v in sample):
-            return ValueStep(step, rounding)
-    return ValueStep(0, max(rounding, grid))
+    for quantum in _DECIMAL_QUANTA:
+        if quantum > 2 * rounding and all(
+            2 * abs(shortest_step(v, quantum)) <= rounding for v in sample
+        ):
+            return ValueStep(quantum, rounding)
+    return ValueStep(rounding=max(rounding, grid))
 
 
 def _is_double(value: int, unit: int, last_digit: int) -> bool:
@@ -301,16 +303,16 @@ def _is_double(value: int, unit: int, last_digit: int) -> bool:
 
 
 class BatchEvidence(NamedTuple):
-    """What one batch of a column shows about the column's step."""
+    """What one batch of a column shows about the column's quantum."""
 
     #: The widening that the batch proves to be needed, or 0.
-    step_ns: int
+    quantum_ns: int
     #: Whether the batch has too few different values to be judged without other batches.
     is_small: bool
 
 
 class Resolution:
-    """Tracks the step of one column's stamps on one clock, and how much it widens their bounds."""
+    """Tracks the quantum of one column's stamps on one clock, and how it widens their bounds."""
 
     def __init__(
         self,
@@ -340,69 +342,81 @@ class Resolution:
         """
         rows = has_time.count(1) if 0 in has_time else len(has_time)
         if self._format.resolution_ns is not None or not rows:
-            return BatchEvidence(0, is_small=False)
+            return BatchEvidence(quantum_ns=0, is_small=False)
         samples = [_sample_of(compress(values, has_time))]
         is_small = len(samples[0]) < SAMPLE_SIZE
-        if not is_small:  # concatenated logs may differ in step, so sample both ends
+        if not is_small:  # concatenated logs may differ in quantum, so sample both ends
             samples.append(_sample_of(compress(reversed(values), reversed(has_time))))
         self._recent, self._rows = _sample_of([*samples[-1], *self._recent]), self._rows + rows
-        return BatchEvidence(max(self._proven_ns(sample, rows) for sample in samples), is_small)
+        return BatchEvidence(
+            max(self._proven_widening_ns(sample, rows) for sample in samples), is_small
+        )
 
     def is_undecided(self, evidence: BatchEvidence) -> bool:
         """Return whether later rows could still change how much this batch is widened."""
-        return self.widening_ns(evidence, is_whole=False) > self.widening_ns(
-            evidence, is_whole=True
+        return self.widening_ns(evidence, has_table_ended=False) > self.widening_ns(
+            evidence, has_table_ended=True
         )
 
     def widening_ns(
-        self, evidence: BatchEvidence, is_whole: bool, has_fractions: bool = False
+        self, evidence: BatchEvidence, has_table_ended: bool, has_fractions: bool = False
     ) -> int:
         """Return how much to add to each bound of a batch.
 
-        `is_whole` says that the whole column has been seen. Until then, a small batch is also
-        widened by any step that is still possible.
+        `has_table_ended` says that no more rows will come. Until then, a small batch is also
+        widened by any quantum that is still possible.
 
         `has_fractions` says that the values are seconds with decimal places, and so are finer than
-        their unit. `of_short_times` gives the step of those.
+        their unit. `widening_for_decimals_ns` gives the quantum of those.
         """
         if (stated_ns := self._format.resolution_ns) is not None:
             return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
-        found_ns = [evidence.step_ns, self._as_ns(ValueStep(1 if has_fractions else self._unit_ns))]
+        found_ns = [
+            evidence.quantum_ns,
+            self._as_ns(ValueStep(1 if has_fractions else self._unit_ns)),
+        ]
         if evidence.is_small:
-            found_ns.append(self._proven_ns(self._recent, self._rows))
-            if not is_whole and self._rows < SAMPLE_SIZE:
-                steps = (_possible_step(s, self.clock.counts_time) for s in self._interpretations())
-                found_ns += map(self._as_ns, steps)
+            found_ns.append(self._proven_widening_ns(self._recent, self._rows))
+            if not has_table_ended and self._rows < SAMPLE_SIZE:
+                quanta = (
+                    _possible_quantum(s, self.clock.counts_time) for s in self._interpretations()
+                )
+                found_ns += map(self._as_ns, quanta)
         return max(found_ns)
 
-    def of_short_times(self, column: Column, places: dict[int, int]) -> "array[int]":
+    def widening_for_decimals_ns(
+        self, column: Column, decimals_by_row: dict[int, int]
+    ) -> "array[int]":
         """Return each row's widening, for seconds written with under nine decimal places.
 
-        `places` has the number of decimal places of each such row. Seven places may be a printed
-        double, whose spacing is coarser than its last digit.
+        `decimals_by_row` has the number of decimal places of each such row. Seven places may be a
+        printed double, whose spacing is coarser than its last digit.
         """
         widening_ns = array("q", bytes(8 * len(column.values)))
         if self._format.resolution_ns is not None or not self.clock.counts_time:
             return widening_ns
-        by_places = {
-            count: self._as_ns(ValueStep(10 ** (9 - count))) for count in set(places.values())
+        widening_by_decimals_ns = {
+            count: self._as_ns(ValueStep(10 ** (9 - count)))
+            for count in set(decimals_by_row.values())
         }
-        if _PLACES_OF_A_DOUBLE in by_places:
+        if _PLACES_OF_A_DOUBLE in widening_by_decimals_ns:
             spacing_ns = math.ceil(math.ulp(max(column.values) / NS_PER_S) * NS_PER_S)
-            by_places[_PLACES_OF_A_DOUBLE] = self._as_ns(ValueStep(0, max(spacing_ns, 100)))
-        for row, count in places.items():
-            widening_ns[row] = by_places[count]
-        if most_ns := max(by_places.values()):
+            widening_by_decimals_ns[_PLACES_OF_A_DOUBLE] = self._as_ns(
+                ValueStep(rounding=max(spacing_ns, 100))
+            )
+        for row, count in decimals_by_row.items():
+            widening_ns[row] = widening_by_decimals_ns[count]
+        if most_ns := max(widening_by_decimals_ns.values()):
             self._set_warning("have under nine decimal places", f"up to {most_ns}")
         return widening_ns
 
     def add_slews(
         self, widening_ns: "array[int]", values: bulk.Integers, since_ns: int, until_ns: int
     ) -> None:
-        """Widen further the rows in whose step the system clock was slewed fast or stepped.
+        """Widen further where the system clock was slewed fast or stepped within a quantum.
 
-        The usual widening assumes that a step of the stamp is about as long on the system clock. To
-        check that, each stamp is converted again one step later, and any excess is added to
+        The usual widening assumes that a quantum of the stamp is about as long on the system clock.
+        To check that, each stamp is converted again one quantum later, and any excess is added to
         `widening_ns` in place. Where that can't be done, the fastest possible slew is assumed.
         `since_ns` and `until_ns` are the batch's earliest and latest times.
         """
@@ -447,19 +461,19 @@ class Resolution:
                 interpretations.append(list(map(unpack, interpretations[0])))
         return interpretations
 
-    def _proven_ns(self, sample: list[int], rows: int) -> int:
+    def _proven_widening_ns(self, sample: list[int], rows: int) -> int:
         """Return the widening that a sample proves to be needed, and set the warning if any is."""
-        steps = [
+        quanta = [
             proven_step(s, rows, self.clock.counts_time) for s in self._interpretations(sample)
         ]
-        step = max(steps, key=sum)
-        if step_ns := self._as_ns(step):
+        quantum = max(quanta, key=sum)
+        if quantum_ns := self._as_ns(quantum):
             unit = "ns" if self.clock.counts_time else "counts"
-            why = f"are all multiples of {step.grid} {unit}"
+            why = f"are all multiples of {quantum.grid} {unit}"
             self._set_warning(
-                "have been rounded to doubles" if step.rounding else why, str(step_ns)
+                "have been rounded to doubles" if quantum.rounding else why, str(quantum_ns)
             )
-        return step_ns
+        return quantum_ns
 
     def _set_warning(self, why: str, amount: str) -> None:
         """Set the warning that the bounds were widened, unless there is one already."""
@@ -470,21 +484,21 @@ class Resolution:
             "if you know their resolution, give it with --resolution"
         )
 
-    def _as_ns(self, step: ValueStep) -> int:
-        """Return the most nanoseconds of system time that a step can amount to.
+    def _as_ns(self, quantum: ValueStep) -> int:
+        """Return the most nanoseconds of system time that a quantum can amount to.
 
         A grid that is no coarser than the clock's tick adds nothing, since the bounds already cover
         the tick.
         """
-        if sum(step) <= 1:
+        if sum(quantum) <= 1:
             return 0
         rate = self._known_rate()
-        is_own_tick = step.grid * rate >> RATE_BITS <= self.clock.tick_ns()
-        counts = step.rounding + (0 if is_own_tick else step.grid)
+        is_own_tick = quantum.grid * rate >> RATE_BITS <= self.clock.tick_ns()
+        counts = quantum.rounding + (0 if is_own_tick else quantum.grid)
         if not counts or not self.clock.coverage:
             return counts
-        # A stamp is less than one step from its value, but the two clocks may be steered in
-        # opposite directions during that step.
+        # A stamp is less than one quantum from its value, but the two clocks may be steered in
+        # opposite directions during that quantum.
         most_rate = rate + rate * 2 * SERVO_LIMIT_PPB // NS_PER_S
         widest = max((counts - 1) * most_rate, counts * rate)
         return min(-(-widest >> RATE_BITS), 2**62)
@@ -503,28 +517,34 @@ class ScaledStamps:
         stamp_format: StampFormat,
         is_in_ns: bool = False,
     ) -> None:
-        """Apply the column's unit, unless the clock counts cycles or `is_in_ns` is set.
+        """Scale the column by --unit, and mark as invalid the values that are not in that unit.
 
-        `resolution` is None for rows that have no clock.
+        The column is left as it is in four cases: the rows have no clock (`resolution` is None),
+        the clock counts cycles, the stamps are packed, or `is_in_ns` says that they are nanoseconds
+        already.
         """
-        self.resolution, self._evidence = resolution, BatchEvidence(0, is_small=False)
-        self._short_ns: Integers | None = None
+        self.resolution, self._evidence = resolution, BatchEvidence(quantum_ns=0, is_small=False)
+        #: Each row's widening for having under nine decimal places, or None if no row has so few.
+        self._decimals_widening_ns: Integers | None = None
         self.column, self._has_fractions = column, False
         if not (resolution and resolution.clock.counts_time) or stamp_format.is_packed or is_in_ns:
             return
-        whole, places = column.with_short_times()
-        if stamp_format.unit == "s" and DOTTED in whole.mask:
+        accepted, decimals_by_row = column.with_short_times()
+        if stamp_format.unit == "s" and DOTTED in accepted.mask:
+            # Among seconds with fractions, a plain integer is a time with no decimal places.
             self._has_fractions = True
-            places |= dict.fromkeys(rows_with(0, whole.mask), 0)
-        if coverage := resolution.clock.coverage:
-            self.column = _as_phc_times(whole, stamp_format.unit, coverage)
-        else:
-            self.column = _as_dates(whole, stamp_format.unit)
-        if places:
-            self._short_ns = resolution.of_short_times(self.column, places)
+            decimals_by_row |= dict.fromkeys(rows_with(0, accepted.mask), 0)
+        if phc_coverage := resolution.clock.coverage:
+            self.column = _as_phc_times(accepted, stamp_format.unit, phc_coverage)
+        else:  # Only the system clock has no coverage, because its readings are not converted.
+            self.column = _as_dates(accepted, stamp_format.unit)
+        if decimals_by_row:
+            self._decimals_widening_ns = resolution.widening_for_decimals_ns(
+                self.column, decimals_by_row
+            )
 
     def observe(self, statuses: bytes) -> None:
-        """Gather evidence of the column's step from the stamps that got a time."""
+        """Gather evidence of the column's quantum from the stamps that got a time."""
         if self.resolution:
             is_uniform = statuses == statuses[:1] * len(statuses)  # which is quicker to translate
             has_time = (statuses[:1] if is_uniform else statuses).translate(_HAS_TIME)
@@ -536,7 +556,7 @@ class ScaledStamps:
         """Return whether later rows could still change the widening of these stamps."""
         return bool(self.resolution and self.resolution.is_undecided(self._evidence))
 
-    def widening_ns(self, is_whole: bool, times: Times) -> "Integers | None":
+    def widening_ns(self, has_table_ended: bool, times: Times) -> "Integers | None":
         """Return how much to add to each stamp's bound, or None if that is nothing for all.
 
         `times` has the answers for the whole column of the batch, including the rows on other
@@ -544,11 +564,15 @@ class ScaledStamps:
         """
         if not self.resolution:
             return None
-        each_ns = self.resolution.widening_ns(self._evidence, is_whole, self._has_fractions)
-        if self._short_ns is not None:
-            widening_ns = array("q", (max(each_ns, own_ns) for own_ns in self._short_ns))
-        elif each_ns:
-            widening_ns = array("q", [each_ns]) * len(self.column.values)
+        common_ns = self.resolution.widening_ns(
+            self._evidence, has_table_ended, self._has_fractions
+        )
+        if self._decimals_widening_ns is not None:
+            widening_ns = array(
+                "q", (max(common_ns, own_ns) for own_ns in self._decimals_widening_ns)
+            )
+        elif common_ns:
+            widening_ns = array("q", [common_ns]) * len(self.column.values)
         else:
             return None
         if (timed := bulk.column_statistics(times.time_ns, NO_TIME)).present:

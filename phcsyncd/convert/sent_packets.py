@@ -83,8 +83,8 @@ class AddressPeriod(NamedTuple):
 class AddressHistory:
     """Looks up the Ethernet addresses that the ports of a clock's NIC had at a given time.
 
-    A history stores the addresses with each run, and the daemon publishes those of its live clocks.
-    An alignment has none.
+    A history stores the addresses with each run of segments, and the daemon publishes those of its
+    live clocks. An alignment has none.
     """
 
     def __init__(self, store: Store) -> None:
@@ -335,7 +335,7 @@ class OrderCheck:
     """
 
     def __init__(self) -> None:
-        self._last = _Packet(0, NO_TIME, 0)
+        self._last = _Packet(stamp=0, time_ns=NO_TIME, is_sent=0)
 
     def add(self, column: Column, times_ns: Integers, are_sent: bytes) -> None:
         """Check a batch's new times against each other, and against the previous batch's last."""

@@ -27,7 +27,10 @@ from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 
 class ClockAccess(NamedTuple):
-    """The operations on one clock, whether it is in a store or behind the daemon's socket."""
+    """The operations on one clock, whether it is in a store or behind the daemon's socket.
+
+    `through_store` and `through_socket` supply the functions.
+    """
 
     #: Takes stamps, a window or None for the default, and a timescale.
     convert: Callable[[memoryview, TimeWindow | None, str], Times]
@@ -103,7 +106,14 @@ def _present_coverage(client: Client, name: str) -> Coverage:
     # The extra second keeps the window clear of the time before the boot, as the daemon calculates
     # that.
     boot_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW) + 10**9
-    return Coverage(*bits, rate, extents, True, clock["is_phc"], StoreLimits(boot_ns))
+    return Coverage(
+        *bits,
+        rate,
+        extents,
+        is_live=True,
+        is_phc=clock["is_phc"],
+        limits=StoreLimits(since_ns=boot_ns),
+    )
 
 
 class StampList:
@@ -129,9 +139,9 @@ class StampList:
         is_realtime_enough = to == "realtime" or Status.OUT_OF_RANGE not in self.times.status
         realtime = self.times if is_realtime_enough else self._convert(stated, "realtime")
         self._diagnosis = Diagnosis(access.coverage, convert_to_realtime)
-        question = ConversionRequest(self._window, to)
+        request = ConversionRequest(self._window, to)
         self._causes = self._diagnosis.causes(
-            self._values, ConversionResult(self.times, realtime), question
+            self._values, ConversionResult(self.times, realtime), request
         )
 
     def _convert(self, stated: WindowOptions, to: str) -> Times:

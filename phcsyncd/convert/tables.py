@@ -3,7 +3,8 @@
 `convert_tables` is the whole path, from a codec's batches to the bytes of the output. For each
 batch, `StampColumns` applies the stamps' unit and converts them, `with_final_bounds` widens the
 bounds of coarse stamps, and the new cells are added to the rows. The `latency` command uses the two
-middle stages without writing a table.
+middle stages without writing a table. A column's quantum is the spacing of the values that it can
+hold; `resolution.py` finds it.
 
 A column is either on one clock, or each row names its clock in the column of --clock-column. In the
 second case a batch is split into a group of rows for each clock, and the answers are put back in
@@ -91,16 +92,16 @@ class DictionaryColumn(NamedTuple):
 
     values: Sequence[int]
     #: Each row's index into `values`.
-    places: Integers
+    indices: Integers
 
     def mapped(self, table: Sequence[int]) -> "DictionaryColumn":
         """Return the column with each value replaced by `table[value]`."""
-        return DictionaryColumn([table[value] for value in self.values], self.places)
+        return DictionaryColumn([table[value] for value in self.values], self.indices)
 
     def by_row(self) -> Integers:
         """Return the value of each row, as uint32."""
         values = array("I", self.values)
-        return values * len(self.places) if len(values) == 1 else bulk.take(values, self.places)
+        return values * len(self.indices) if len(values) == 1 else bulk.take(values, self.indices)
 
 
 class ConvertedColumn:
@@ -113,7 +114,7 @@ class ConvertedColumn:
         by_clock: Sequence[tuple[Store | None, ScaledStamps]],
         groups: bulk.RowGroups | None = None,
     ) -> None:
-        """Keep the answers, and gather evidence of the stamps' step from them.
+        """Keep the answers, and gather evidence of the stamps' quantum from them.
 
         `by_clock` has one entry if the column has one clock. If each row names its clock, it has an
         entry for each of `groups`.
@@ -134,22 +135,22 @@ class ConvertedColumn:
         """Return each row's index into `axes.epochs`."""
         found = []
         for (store, _), epochs in zip(self.by_clock, self._split(self.times.epoch), strict=True):
-            distinct, places = bulk.number_values(epochs)
+            distinct, indices = bulk.number_values(epochs)
             found.append(
-                DictionaryColumn([axes.epoch_code(store, epoch) for epoch in distinct], places)
+                DictionaryColumn([axes.epoch_code(store, epoch) for epoch in distinct], indices)
             )
         if not self.groups:
             return found[0]
         rows = bulk.view(b"".join(each.by_row() for each in found), "I")
-        distinct, places = bulk.number_values(bulk.take(rows, self.groups.places))
-        return DictionaryColumn(list(distinct), places)
+        distinct, indices = bulk.number_values(bulk.take(rows, self.groups.inverse_order))
+        return DictionaryColumn(list(distinct), indices)
 
-    def widen(self, is_whole: bool) -> None:
-        """Add the step of each clock's stamps to their bounds. Call this only once.
+    def widen(self, has_table_ended: bool) -> None:
+        """Add the quantum of each clock's stamps to their bounds. Call this only once.
 
-        `is_whole` says that the table has ended, so that no more evidence of the step will come.
+        `has_table_ended` says that no more evidence of the quantum will come.
         """
-        found = [scaled.widening_ns(is_whole, self.times) for _, scaled in self.by_clock]
+        found = [scaled.widening_ns(has_table_ended, self.times) for _, scaled in self.by_clock]
         if all(each is None for each in found):
             return
         all_ns = b"".join(
@@ -157,7 +158,9 @@ class ConvertedColumn:
             for (_, scaled), each in zip(self.by_clock, found, strict=True)
         )
         added_ns = bulk.view(all_ns, "q")
-        self.widening_ns = bulk.take(added_ns, self.groups.places) if self.groups else added_ns
+        self.widening_ns = (
+            bulk.take(added_ns, self.groups.inverse_order) if self.groups else added_ns
+        )
         sums_ns = bulk.add_bounds(self.times.bound_ns, self.widening_ns)
         self.times.bound_ns[:] = bulk.view(sums_ns, "q")
 
@@ -198,13 +201,16 @@ def convert_tables(
     cells are appended. The tables must have the same columns. As the chunks are taken, each
     batch's findings are merged into `findings`.
     """
-    wanted = TableRequest(clocks.columns, True, not writer, clocks.labels)
-    shapes = SchemaChecker("give a folder as --output")
+    request = TableRequest(
+        clocks.columns, is_written=True, is_rendered=not writer, labels=clocks.labels
+    )
+    schema_checker = SchemaChecker("give a folder as --output")
 
     def converted(table: InputTable) -> Iterator[tuple[TableBatch, list[ConvertedColumn]]]:
+        """Yield each batch of a table with its answers, whose bounds are not yet widened."""
         columns = StampColumns(clocks, table.settings, options)
-        for batch in table.codec.read(table.file, wanted, findings.reject):
-            shapes.check(table.file.name, batch.table_schema)
+        for batch in table.codec.read(table.file, request, findings.reject):
+            schema_checker.check(table.file.name, batch.table_schema)
             if batch.table_schema:
                 columns.names = batch.table_schema.stamps
             answers, found = columns.convert(batch.columns, batch.labels)
@@ -212,6 +218,7 @@ def convert_tables(
             yield batch, answers
 
     def extended() -> Iterator[ExtendedBatch]:
+        """Yield each batch of every table with the final cells that are added to it."""
         for table in tables:
             for batch, columns in with_final_bounds(converted(table), table.file.is_idle):
                 findings.merge(resolution_warnings(columns))
@@ -219,7 +226,7 @@ def convert_tables(
                     table.file, table.codec, batch, _added_cells(columns, options.axes)
                 )
 
-    return rewrite(extended(), wanted.addition, writer)
+    return rewrite(extended(), request.addition, writer)
 
 
 class StampColumns:
@@ -265,7 +272,9 @@ class StampColumns:
                 by_clock.append((row_store, scaled))
                 is_changed |= scaled.column is not unscaled
             if is_changed:
-                column = column.rejoined([each.column for _, each in by_clock], groups.places)
+                column = column.rejoined(
+                    [each.column for _, each in by_clock], groups.inverse_order
+                )
             prepared.append((column, by_clock, groups))
         answers, findings = self._converter.convert([column for column, _, _ in prepared], labels)
         return [
@@ -287,7 +296,7 @@ class StampColumns:
 
 
 def resolution_warnings(columns: Sequence[ConvertedColumn]) -> Findings:
-    """Return a warning for each of the columns whose bounds were widened by a detected step."""
+    """Return a warning for each column whose bounds were widened by a detected quantum."""
     findings = Findings()
     for column in columns:
         for _, scaled in column.by_clock:
@@ -299,29 +308,35 @@ def resolution_warnings(columns: Sequence[ConvertedColumn]) -> Findings:
 def _added_cells(columns: Sequence[ConvertedColumn], axes: Axes) -> list[AddedCells]:
     """Return the time, bound, status and axis cells that each converted column adds to a batch."""
     epoch_codes = [column.epoch_codes(axes) for column in columns]
-    # Axis code 0 is for rows with no time. Their cells are left blank whatever their code, so that
-    # axis is dropped from the texts.
+    # In `Axes`, code 0 is a placeholder for rows with no time. `AddedCells.axes` must list only
+    # real axes, because it becomes an Arrow dictionary, so the placeholder is dropped and each code
+    # falls by 1. The writers blank those rows whatever their code. The CSV writer,
+    # `insert_answers`, adds 1 for a separate reason: its own table of cells begins with the blank
+    # cell.
     texts, codes = axes.texts[1:] or [""], [max(n - 1, 0) for n in axes.axis_of_epoch]
     return [
-        AddedCells((c.times.time_ns, c.times.bound_ns), c.times.status, texts, own)
-        for c, own in zip(columns, (e.mapped(codes).by_row() for e in epoch_codes), strict=True)
+        AddedCells((c.times.time_ns, c.times.bound_ns), c.times.status, texts, row_codes)
+        for c, row_codes in zip(
+            columns, (e.mapped(codes).by_row() for e in epoch_codes), strict=True
+        )
     ]
 
 
 def with_final_bounds(
     batches: Iterable[tuple[_Batch, list[ConvertedColumn]]], is_idle: Callable[[], bool]
 ) -> Iterator[tuple[_Batch, list[ConvertedColumn]]]:
-    """Yield each batch once its bounds have been widened by the steps of its columns.
+    """Yield each batch once its bounds have been widened by the quanta of its columns.
 
-    A batch with too few values to show its step waits for the next batches. If the input is idle,
-    or too many batches are waiting, it is released with the coarsest step that its values allow.
+    A batch with too few values to show its quantum waits for the next batches. If the input is
+    idle, or too many batches are waiting, it is released with the coarsest quantum that its values
+    allow. `is_idle` is the input's `InputFile.is_idle`.
     """
     waiting: list[tuple[_Batch, list[ConvertedColumn]]] = []
 
-    def release(is_whole: bool) -> Iterator[tuple[_Batch, list[ConvertedColumn]]]:
+    def release(has_table_ended: bool) -> Iterator[tuple[_Batch, list[ConvertedColumn]]]:
         while waiting:
             for column in waiting[0][1]:
-                column.widen(is_whole)
+                column.widen(has_table_ended)
             yield waiting.pop(0)
 
     for batch in batches:
@@ -334,8 +349,8 @@ def with_final_bounds(
             or not any(each.is_undecided for each in all_scaled)
             or is_idle()
         ):
-            yield from release(is_whole=False)
-    yield from release(is_whole=True)
+            yield from release(has_table_ended=False)
+    yield from release(has_table_ended=True)
 
 
 # Clocks that are named row by row
@@ -493,7 +508,7 @@ class _TableConverter:
                 next(converted) if isinstance(each, BatchColumn) else each for each in entries
             ]
             answers.append(
-                _take_times(concatenate_times(clock_times), groups.places)
+                _take_times(concatenate_times(clock_times), groups.inverse_order)
                 if groups and not store
                 else clock_times[0]
             )

@@ -1,14 +1,14 @@
 """Follows an ordered log across the wraps of its counters, by adding up the steps between stamps.
 
 A stream is the stamps of one clock in one column or interface of a log. A step is the distance from
-one of its stamps to the next, taken the shorter way round the wrap. `StampStream` keeps the sum of
-a stream's steps, and `Unwrapper` turns steps into times.
+one of its stamps to the next, taken the shorter way round the wrap; it is not a step of a clock.
+`StampStream` keeps the sum of a stream's steps, and `Unwrapper` turns steps into times.
 
-Stamps that follow each other closely form a run, and are converted together in a window that is
-little wider than the run. After a longer step, a stamp takes the earliest candidate time that the
-order allows: one that is no earlier than the stream's previous stamp, and as near as possible to
-the time of the row before. A mistake can therefore only make times too early. `log.py` then finds
-that the log ends too soon, and refuses it.
+Stamps that follow each other closely form a cluster, and are converted together in a window that is
+little wider than the cluster. After a longer step, a stamp takes the earliest candidate time that
+the order allows: one that is no earlier than the stream's previous stamp, and as near as possible
+to the time of the row before. A mistake can therefore only make times too early. `log.py` then
+finds that the log ends too soon, and refuses it.
 """
 
 import bisect
@@ -28,8 +28,8 @@ from phcsyncd.reader.store import Store, coverage_of
 #: A log counts as ordered if it never goes back by more than this, or a 32nd of a wrap if that is
 #: less. Stamps from several queues are interleaved in this way.
 _MAX_DISORDER_NS = 60 * 10**9
-#: A run spans at most this long, or a quarter of a wrap if that is less.
-_LONGEST_RUN_NS = 3600 * 10**9
+#: A cluster spans at most this long, or a quarter of a wrap if that is less.
+_LONGEST_CLUSTER_NS = 3600 * 10**9
 #: The stamps of different streams in neighbouring rows may be out of order by this much, or by a
 #: quarter of a wrap if that is less.
 _MAX_ROW_DISORDER_NS = 3600 * 10**9
@@ -43,8 +43,11 @@ _STEADY_STAMPS, _MAX_OUTLIERS = 8, 2
 _NO_LIMIT = 2**63 - 1
 
 
-class ConvertedRun(NamedTuple):
-    """Consecutive stamps of a `StreamBatch`, with their window and CLOCK_REALTIME answers."""
+class ConvertedCluster(NamedTuple):
+    """Consecutive stamps of a `StreamBatch`, with their window and CLOCK_REALTIME answers.
+
+    If the stream is not unwrapped, all its stamps in the batch are one cluster.
+    """
 
     begin: int
     end: int
@@ -74,7 +77,7 @@ class StampStream:
         #: The first stamp, and where it is in the file.
         self.first_stamp, self.first_place = 0, ""
         #: The sum of all the steps so far, in counts from the first stamp.
-        self.steps = StepSum(0, 0, 0, 0, 0, 0, 0)
+        self.steps = StepSum()
         #: The start of the stream's window, once that is known.
         self.start_ns: int | None = None
         #: Whether the stamps are placed by their order. If not, each is converted independently.
@@ -101,10 +104,10 @@ class StampStream:
 
     @property
     def short_step_ns(self) -> int:
-        """Return the longest step, forwards or backwards, that continues a run."""
+        """Return the longest step, forwards or backwards, that continues a cluster."""
         return min(self.disorder_ns, self.coverage.holdover_ns)
 
-    def step_ns(self, before: int, after: int) -> int:
+    def distance_ns(self, before: int, after: int) -> int:
         """Return the time from one stamp to another, the shorter way round the wrap."""
         return self.coverage.as_ns(self.coverage.step(before, after))
 
@@ -134,20 +137,23 @@ class StampStream:
 
         If there is none, return the length of `stamps`.
         """
+        # Every step exceeds a limit of -1, so the sum stops at the first value that is a stamp.
         return begin + self._sum_steps(stamps[begin:], 0, -1, -1).end
 
     def convert(
         self, stamps: memoryview, begin: int, end: int, window: TimeWindow | None
-    ) -> ConvertedRun:
+    ) -> ConvertedCluster:
         """Look up `stamps[begin:end]` in the store. Here a file's stamps become times."""
-        return ConvertedRun(
+        return ConvertedCluster(
             begin, end, window, lookup.convert_in_window(self.store, stamps[begin:end], window)
         )
 
-    def _sum_steps(self, stamps: Integers, previous: int, step: int, reach: int) -> StepSum:
-        """Sum steps until one exceeds `step` counts, or their total exceeds `reach` counts."""
+    def _sum_steps(self, stamps: Integers, previous: int, max_step: int, reach: int) -> StepSum:
+        """Sum steps until one exceeds `max_step` counts, or their total exceeds `reach` counts."""
         bits = self.coverage.stamp_bits, self.coverage.wrap_bits
-        return bulk.add_steps(stamps, previous, *bits, min(step, _NO_LIMIT), min(reach, _NO_LIMIT))
+        return bulk.add_steps(
+            stamps, previous, *bits, min(max_step, _NO_LIMIT), min(reach, _NO_LIMIT)
+        )
 
 
 class StreamBatch(NamedTuple):
@@ -195,7 +201,7 @@ class Unwrapper:
     """
 
     def __init__(self, place_first: Callable[[StampStream, int], int | None]) -> None:
-        #: Returns the time of a stamp that has no earlier row with a time to go by.
+        #: `StampLog._place_first`, which times a stamp that has no earlier row to go by.
         self._place_first = place_first
         #: The log's window. `StampLog` updates it before each batch.
         self.since_ns, self.end_ns = EARLIEST_NS, LATEST_NS
@@ -213,21 +219,23 @@ class Unwrapper:
         self._row, self._row_times_ns = 0, memoryview(b"")
 
     def convert(
-        self, batches: Sequence[StreamBatch], independent: Mapping[int, ConvertedRun]
-    ) -> list[list[ConvertedRun]]:
-        """Convert one batch of rows, and return the runs of each stream.
+        self, batches: Sequence[StreamBatch], independent: Mapping[int, ConvertedCluster]
+    ) -> list[list[ConvertedCluster]]:
+        """Convert one batch of rows, and return the clusters of each stream.
 
         `independent` has, by index into `batches`, the answers of the streams that needed no
-        unwrapping. The other streams take turns, a run at a time, in the order of the rows at which
-        their runs begin.
+        unwrapping. The other streams take turns, a cluster at a time, in the order of the rows at
+        which their clusters begin.
         """
-        runs: list[list[ConvertedRun]] = [
+        clusters: list[list[ConvertedCluster]] = [
             [independent[i]] if i in independent else [] for i in range(len(batches))
         ]
-        row_count = max((p.row(len(p.stamps) - 1) + 1 for p in batches if p.stamps), default=0)
+        row_count = max(
+            (batch.row(len(batch.stamps) - 1) + 1 for batch in batches if batch.stamps), default=0
+        )
         self._row, self._row_times_ns = 0, memoryview(array("q", [NO_TIME]) * row_count)
-        for i, run in independent.items():
-            self._record_times(batches[i], run)
+        for i, cluster in independent.items():
+            self._record_times(batches[i], cluster)
         waiting = [
             self._queue_entry(batches, i, 0) for i in range(len(batches)) if i not in independent
         ]
@@ -235,13 +243,13 @@ class Unwrapper:
         while waiting:
             row, _, i, begin, head = heapq.heappop(waiting)
             self._advance_to(row)
-            runs[i].append(run := self._convert_next_run(batches[i], begin, head))
-            self._record_times(batches[i], run)
-            if run.end < len(batches[i].stamps):
-                heapq.heappush(waiting, self._queue_entry(batches, i, run.end))
+            clusters[i].append(cluster := self._convert_next_cluster(batches[i], begin, head))
+            self._record_times(batches[i], cluster)
+            if cluster.end < len(batches[i].stamps):
+                heapq.heappush(waiting, self._queue_entry(batches, i, cluster.end))
         self._advance_to(row_count)
         self._rows_before += row_count
-        return runs
+        return clusters
 
     def record_next_rows(self, streams: Sequence[StampStream]) -> None:
         """Set each stream's `next_row_ns`, if the last batch had a later row with a time."""
@@ -255,10 +263,10 @@ class Unwrapper:
     def _queue_entry(
         self, batches: Sequence[StreamBatch], i: int, begin: int
     ) -> tuple[int, tuple[bool, int], int, int, int]:
-        """Return the heap entry for the run of `batches[i]` that starts at `begin`.
+        """Return the heap entry for the cluster of `batches[i]` that starts at `begin`.
 
-        Entries sort by the row of the run's first stamp, and then by the stream's certainty. The
-        last item is the index of that stamp.
+        Entries sort by the row of the cluster's first stamp, and then by the stream's certainty.
+        The last item is the index of that stamp.
         """
         batch = batches[i]
         head = batch.stream.next_stamp(batch.stamps, begin)
@@ -272,34 +280,35 @@ class Unwrapper:
         if times.present:
             self._reached_ns = times.last
 
-    def _record_times(self, batch: StreamBatch, run: ConvertedRun) -> None:
-        """Enter a run's times under their rows, and update its stream's newest timed stamp."""
-        stream, times_ns = batch.stream, run.times.time_ns
-        rows = None if batch.rows is None else batch.rows[run.begin : run.end]
-        last = bulk.place_times(self._row_times_ns, run.begin, rows, times_ns)
+    def _record_times(self, batch: StreamBatch, cluster: ConvertedCluster) -> None:
+        """Enter a cluster's times under their rows, and update its stream's newest timed stamp."""
+        stream, times_ns = batch.stream, cluster.times.time_ns
+        rows = None if batch.rows is None else batch.rows[cluster.begin : cluster.end]
+        last = bulk.place_times(self._row_times_ns, cluster.begin, rows, times_ns)
         if last >= 0:
-            stream.newest_timed = TimedStamp(batch.stamps[run.begin + last], times_ns[last])
-            stream.timed_row = self._rows_before + batch.row(run.begin + last)
+            stream.newest_timed = TimedStamp(batch.stamps[cluster.begin + last], times_ns[last])
+            stream.timed_row = self._rows_before + batch.row(cluster.begin + last)
             stream.next_row_ns = None
             if not stream.is_unwrapped:
                 stream.newest, stream.newest_row = stream.newest_timed, stream.timed_row
 
-    def _convert_next_run(self, batch: StreamBatch, begin: int, head: int) -> ConvertedRun:
-        """Convert the run that starts at `begin`, and whose first stamp is at `head`.
+    def _convert_next_cluster(self, batch: StreamBatch, begin: int, head: int) -> ConvertedCluster:
+        """Convert the cluster that starts at `begin`, and whose first stamp is at `head`.
 
         The values before `head` can't be stamps; blank cells are an example. The window is the span
-        that the run's steps cover from the first stamp's estimated time, with a margin for disorder
-        and drift.
+        that the cluster's steps cover from the first stamp's estimated time, with a margin for
+        disorder and drift.
         """
         stream, stamps = batch.stream, batch.stamps
         time_ns = self._estimate_time(batch, head) if head < len(stamps) else None
         if time_ns is None:
+            # The stamp is skipped. It is looked up near the newest time only to give it a status.
             at_ns, margin_ns = stream.newest.time_ns if stream.newest else 0, stream.disorder_ns
             window = window_between(at_ns - margin_ns, at_ns + margin_ns)
             return stream.convert(stamps, begin, min(head + 1, len(stamps)), window)
         stream.first = stream.first or TimedStamp(stamps[head], time_ns)
         coverage = stream.coverage
-        steps = stream.short_steps(stamps[head:], min(coverage.wrap_ns // 4, _LONGEST_RUN_NS))
+        steps = stream.short_steps(stamps[head:], min(coverage.wrap_ns // 4, _LONGEST_CLUSTER_NS))
         since_ns, until_ns, last_ns = (
             time_ns + coverage.as_ns(counts) for counts in (steps.least, steps.most, steps.travel)
         )
@@ -308,39 +317,41 @@ class Unwrapper:
         inside = window_between(
             max(window.since_ns, self.since_ns), min(window.until_ns, self.end_ns)
         )
-        run = stream.convert(stamps, begin, head + steps.end, inside)
+        cluster = stream.convert(stamps, begin, head + steps.end, inside)
         candidate = find_candidate(stream.store, steps.last, window._replace(near_ns=last_ns))
         if candidate is None:
             # The last stamp is not where the steps lead. Either the system clock was stepped, or
             # the counter jumped.
-            run, last_ns = self._search_wider(batch, run, TimedStamp(steps.last, last_ns))
+            cluster, last_ns = self._search_wider(batch, cluster, TimedStamp(steps.last, last_ns))
         elif candidate.is_recorded:
             last_ns = candidate.time_ns
         stream.newest = TimedStamp(steps.last, last_ns)
-        stream.newest_row = self._rows_before + batch.row(run.end - 1)
+        stream.newest_row = self._rows_before + batch.row(cluster.end - 1)
         stream.skipped_outliers, stream.steady_stamps = 0, stream.steady_stamps + steps.present
-        return run
+        return cluster
 
     def _search_wider(
-        self, batch: StreamBatch, run: ConvertedRun, last: TimedStamp
-    ) -> tuple[ConvertedRun, int]:
-        """Convert a run again in a window of almost a wrap, centred on where its steps lead.
+        self, batch: StreamBatch, cluster: ConvertedCluster, last: TimedStamp
+    ) -> tuple[ConvertedCluster, int]:
+        """Convert a cluster again in a window of almost a wrap, centred on where its steps lead.
 
-        Return the run, and the time of its last stamp. If that stamp is not recorded in the wider
-        window either, return the run and the estimate unchanged.
+        Return the cluster, and the time of its last stamp. If that stamp is not recorded in the
+        wider window either, return the cluster and the estimate unchanged.
         """
         stream, half_ns = batch.stream, batch.stream.coverage.wrap_ns * 45 // 100
         window = window_between(last.time_ns - half_ns, last.time_ns + half_ns, last.time_ns)
         if not (candidate := find_candidate(stream.store, last.stamp, window, recorded_only=True)):
-            return run, last.time_ns
-        wide = stream.convert(batch.stamps, run.begin, run.end, window._replace(near_ns=None))
+            return cluster, last.time_ns
+        wide = stream.convert(
+            batch.stamps, cluster.begin, cluster.end, window._replace(near_ns=None)
+        )
         if len(set(wide.times.epoch) - {0}) > 1:
-            self.first_unproved_jump = self.first_unproved_jump or batch.where(run.end - 1)
-        self._check_jump(stream, candidate.time_ns, batch.where(run.end - 1))
+            self.first_unproved_jump = self.first_unproved_jump or batch.where(cluster.end - 1)
+        self._check_jump(stream, candidate.time_ns, batch.where(cluster.end - 1))
         return wide, candidate.time_ns
 
     def _estimate_time(self, batch: StreamBatch, head: int) -> int | None:
-        """Return roughly when a run's first stamp was taken, or None to skip the stamp.
+        """Return roughly when a cluster's first stamp was taken, or None to skip the stamp.
 
         After a short step, the estimate is the previous stamp's time plus the step. Otherwise it is
         the candidate nearest to the time that the log has reached. Any pause or jump is recorded,
@@ -352,7 +363,7 @@ class Unwrapper:
                 return self._place_first(stream, stamp)
             since_ns, near_ns = stream.start_ns or EARLIEST_NS, self._reached_ns
         else:
-            step_ns = stream.step_ns(newest.stamp, stamp)
+            step_ns = stream.distance_ns(newest.stamp, stamp)
             since_ns = newest.time_ns - stream.disorder_ns
             near_ns = max(newest.time_ns, self._reached_ns or EARLIEST_NS)
             is_up_to_date = near_ns - newest.time_ns < stream.coverage.wrap_ns // 2
@@ -377,7 +388,7 @@ class Unwrapper:
                     newest.time_ns + step_ns + coverage.wrap_ns * (step_ns < 0 < coverage.can_wrap)
                 )
             expected_stamp = newest.stamp + coverage.as_counts(time_ns - newest.time_ns)
-            if abs(stream.step_ns(expected_stamp, stamp)) > stream.disorder_ns:
+            if abs(stream.distance_ns(expected_stamp, stamp)) > stream.disorder_ns:
                 self._check_jump(stream, time_ns, batch.where(head))
             elif time_ns - newest.time_ns > coverage.wrap_ns:
                 self._check_skipped_wraps(stream, batch.where(head))
@@ -401,7 +412,7 @@ class Unwrapper:
             if (head := stream.next_stamp(stamps, head + 1)) == len(stamps):
                 # A log that is still being written may end in part of a number.
                 return time_ns is None or time_ns > self.end_ns
-            if abs(stream.step_ns(newest.stamp, stamps[head])) <= stream.short_step_ns:
+            if abs(stream.distance_ns(newest.stamp, stamps[head])) <= stream.short_step_ns:
                 return True
         return False
 

@@ -44,7 +44,7 @@ from phcsyncd.formats.fields import (
     with_inferred_types,
 )
 from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile, open_chunks
-from phcsyncd.formats.table import index_of, parse_cells, stamp_indices
+from phcsyncd.formats.table import column_index, parse_cells, stamp_indices
 from phcsyncd.native import bulk
 
 #: A batch is limited to this many rows and to about this many bytes.
@@ -62,9 +62,9 @@ class _ColumnSelection(NamedTuple):
     coded: list[int]
 
 
-#: Takes the file's Arrow schema, and returns the columns to read.
+#: `_ArrowReader._select_columns`, which takes a file's schema and returns the columns to read.
 _SelectColumns = Callable[[Any], _ColumnSelection]
-#: Yields a file's record batches. The first is empty, and only gives the schema.
+#: `_parquet_batches` or `_ipc_batches`. The first batch is empty, and only gives the schema.
 _BatchSource = Callable[[InputFile, _SelectColumns], Iterator[Any]]
 
 
@@ -86,8 +86,8 @@ def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterato
             parquet = open_file(metadata=parquet.metadata, read_dictionary=texts)
         # pyarrow selects columns by name, so a file with repeated names is read whole, and the
         # columns are then selected by index.
-        is_whole = len(indices) == len(schema) or len(set(schema.names)) < len(schema)
-        names = None if is_whole else [schema.names[i] for i in indices]
+        reads_all_columns = len(indices) == len(schema) or len(set(schema.names)) < len(schema)
+        names = None if reads_all_columns else [schema.names[i] for i in indices]
         yield _empty_batch(schema).select(indices)
         for number in range(parquet.num_row_groups):
             read = partial(
@@ -101,7 +101,7 @@ def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterato
                     row_bytes, _check_row_bytes(file, _decoded_row_bytes(probe)) if probe else 0
                 )
             for batch in read(batch_size=_rows_per_batch(row_bytes)):
-                yield batch.select(indices) if is_whole else batch
+                yield batch.select(indices) if reads_all_columns else batch
 
 
 def _ipc_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[Any]:
@@ -206,7 +206,7 @@ class _ArrowReader:
         """
         request, names, file_name = self._request, schema.names, self._file.name
         stamps = stamp_indices(request, names, file_name)
-        labels = [index_of(name, names, file_name) for name in request.labels]
+        labels = [column_index(name, names, file_name) for name in request.labels]
         is_copied = request.is_written and not request.is_read_again
         read = list(range(len(names))) if is_copied else sorted({*stamps, *labels})
         self._stamps = list(map(read.index, stamps))

@@ -19,7 +19,7 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 
 #: A codec calls this with a reason and a number of stamps when part of a file is too malformed to
-#: yield a row, such as a truncated last record.
+#: yield a row, such as a truncated last record. In `convert` it is `Findings.reject`.
 RejectCallback = Callable[[str, int], None]
 #: Some consecutive bytes of an output file.
 OutputChunk = bytes | bytearray
@@ -64,7 +64,8 @@ class TableBatch(NamedTuple):
     #: The stamps of each requested column. A column that was requested twice appears once.
     columns: Sequence[Column]
     #: Takes the added cells for each column-name prefix, and returns the original rows with those
-    #: cells added. It is None if the format is only written through `registry.WRITERS`.
+    #: cells added. It is the local function `render` in `delimited` or in `jsonl`, and is None if
+    #: the format is only written through `registry.WRITERS`.
     render: Callable[[Sequence[AddedCells]], OutputChunk] | None = None
     #: The text of each column in `TableRequest.labels`. A column may be `EncodedLabels`.
     labels: Sequence[Sequence[str]] = ()
@@ -183,6 +184,7 @@ class PacketBatch(NamedTuple):
     columns: Mapping[CaptureInterface, Column]
     #: Returns the blocks with their new times. An interface that is missing from the argument keeps
     #: its own times. Consume the result before reading the next batch, which may reuse the buffer.
+    #: For packets, it is the `_render` method of the reader in `pcap` or `pcapng`.
     render: Callable[[Mapping[CaptureInterface, PacketTimes]], Iterable[OutputChunk]]
     #: The direction of each of an interface's packets, one byte for each.
     directions: Mapping[CaptureInterface, bytes] = {}
@@ -195,7 +197,10 @@ class PacketBatch(NamedTuple):
 
 
 class CaptureComments(NamedTuple):
-    """The comments that record a conversion in the output capture. An empty one is not written."""
+    """The comments that record a conversion in the output capture. An empty one is not written.
+
+    `convert.captures.CaptureConverter.convert` supplies the texts and the functions.
+    """
 
     #: The comment on the first section header.
     opening: str = ""
@@ -204,9 +209,9 @@ class CaptureComments(NamedTuple):
     #: Returns the final comment. It is called after the last packet is rendered.
     closing: Callable[[], str] = str
     #: Classic pcap has no comments, so it gets this number in its header's unused `sigfigs` word.
-    mark: int = 0
+    marker: int = 0
     #: Returns the comments that are equivalent to the `sigfigs` word of a classic pcap input.
-    comments_of_mark: Callable[[int], Sequence[str]] = lambda mark: ()
+    comments_of_marker: Callable[[int], Sequence[str]] = lambda marker: ()
 
 
 class CaptureFormat(NamedTuple):

@@ -29,7 +29,7 @@ from phcsyncd.formats.table import (
     parse_column_number,
 )
 
-#: When the delimiter is a space, a run of spaces counts as one, because such tables are padded to
+#: When the delimiter is a space, consecutive spaces count as one, because such tables are padded to
 #: align their columns.
 SPACE = " "
 
@@ -281,7 +281,9 @@ class _LayoutSearch:
         rows, wanted = self._rows, self._wanted
         if not rows and not wanted:
             delimiter = self._file.dialect.delimiter or ","
-            return CsvLayout(delimiter, 1, [0], len(self._lines), None)
+            return CsvLayout(
+                delimiter, width=1, columns=[0], head_lines=len(self._lines), names=None
+            )
         start = next((i for i, row in enumerate(rows) if _has_number(row.cells)), None)
         if start is None:
             raise self._no_such_column(rows[0] if rows else None)
@@ -299,7 +301,11 @@ class _LayoutSearch:
         if header:
             return _layout_with_header(header, columns)
         return CsvLayout(
-            first.delimiter, width, columns, first.line if may_have_header else 0, None
+            first.delimiter,
+            width,
+            columns,
+            head_lines=first.line if may_have_header else 0,
+            names=None,
         )
 
     def _layout_under(self, header: _CandidateRow) -> CsvLayout | None:

@@ -67,7 +67,7 @@ from phcsyncd.formats.table import (
     DEFAULT_HEADINGS,
     NoSuchColumn,
     SuspectCell,
-    index_of,
+    column_index,
     names_in_use,
     parse_cells,
     seems_truncated,
@@ -97,14 +97,14 @@ def _read(file: InputFile, request: TableRequest, reject: RejectCallback) -> Ite
         if (text := next(texts, None)) is None:
             count = first_line - 1 - to_skip + len(lines)
             raise Error(f"{file.name} has {count} lines, so --header-line can't be {first_line}")
-        yield _batch_without_rows(file, "".join(lines), 0)
+        yield _batch_without_rows(file, "".join(lines), column_count=0)
         lines, to_skip = split_lines(text), to_skip - len(lines)
-    rows = _DelimitedReader(file, request, _first_lines(file, request, lines[to_skip:], texts))
+    reader = _DelimitedReader(file, request, _first_lines(file, request, lines[to_skip:], texts))
     if to_skip:
-        yield _batch_without_rows(file, "".join(lines[:to_skip]), 0)
+        yield _batch_without_rows(file, "".join(lines[:to_skip]), column_count=0)
     del lines  # This generator would otherwise keep them in memory until the file ends.
-    yield rows.header_batch()
-    yield from rows.batches(chunks)
+    yield reader.header_batch()
+    yield from reader.batches(chunks)
 
 
 def _first_lines(
@@ -135,7 +135,7 @@ class _DelimitedReader:
         self._rest = file.to_utf8("".join(lines[layout.head_lines :]))
         unnamed = [DEFAULT_COLUMN] if layout.width == 1 else [""] * layout.width
         self._names = [trimmed(file.redecode(name)) for name in layout.names or unnamed]
-        self._labels = [index_of(name, self._names, file.name) for name in request.labels]
+        self._labels = [column_index(name, self._names, file.name) for name in request.labels]
         self._names = unique_names(self._names)
         self._newline = line_ending(next(iter(lines), "")) or "\n"
         self._line_number = (file.dialect.header_line or 1) + layout.head_lines
@@ -151,10 +151,12 @@ class _DelimitedReader:
         text = self._extend_header(self._head_lines) if self._request.is_written else ""
         dialect = f" in {file.encoding.name}, delimited by {delimiter!r}"
         description = "delimited text" + dialect * self._request.is_rendered
-        shape = TableSchema(tuple(self._names), tuple(self._names[i] for i in columns), description)
+        schema = TableSchema(
+            tuple(self._names), tuple(self._names[i] for i in columns), description
+        )
         fields = partial(self._fields, lambda _: [])
         return _batch_without_rows(file, text, len(columns))._replace(
-            fields=fields, table_schema=shape
+            fields=fields, table_schema=schema
         )
 
     def batches(self, more: Iterator[bytes]) -> Iterator[TableBatch]:
@@ -239,16 +241,16 @@ class _DelimitedReader:
         line_numbers: list[int] = []
         records: list[list[str]] = []
         #: The text to copy unchanged before the first row, and after each row's new cells.
-        gaps: list[list[str]] = [[]]
+        copied_texts: list[list[str]] = [[]]
         for record in self._records(lines, is_last):
             row, number = record.cells, self._line_number + done
             raw = "".join(lines[done : done + record.line_count])
             body = raw.removesuffix(line_ending(raw))
             done += record.line_count
             if self._checker.repeats_header(row, number):
-                gaps[-1].append(self._with_new_headings(raw))
+                copied_texts[-1].append(self._with_new_headings(raw))
             elif _is_empty(body, delimiter) or _is_comment(body, row, self._layout):
-                gaps[-1].append(raw)
+                copied_texts[-1].append(raw)
             else:
                 suspect = self._checker.check_row(record, body)
                 for column, i in zip(cells, columns, strict=True):
@@ -261,13 +263,13 @@ class _DelimitedReader:
                 if len(row) > width:
                     offset = end_of_cell(body, delimiter, width, record.is_misquoted)
                 rows.append(body[:offset] + _blank_cell(delimiter) * (width - len(row)))
-                gaps.append([raw[offset:]])
+                copied_texts.append([raw[offset:]])
                 line_numbers.append(number)
                 records.append(row)
         self._line_number += done
 
         def render(added: Sequence[AddedCells]) -> OutputChunk:
-            texts = map(str.__add__, map("".join, gaps), [*rows, ""])
+            texts = map(str.__add__, map("".join, copied_texts), [*rows, ""])
             parts = list(map(self._file.to_utf8, texts))
             offsets = array("I", accumulate(map(len, parts[:-1])))
             return self._render(b"".join(parts), offsets, added)
@@ -485,11 +487,12 @@ def insert_cells(
     """
     numbers = b"".join(column for each in added for column in each.numbers)
     status = b"".join(each.status for each in added)
-    separators = padding.encode(), delimiter.encode(), _fixed_size_text(_blank_cell(delimiter))
+    separators = padding.encode(), delimiter.encode(), _short_text(_blank_cell(delimiter))
     cells = []
     if addition.has_axis:
         axes = next((each.axes for each in added), ())
         texts = (f'"{axis}"' if delimiter in axis else axis for axis in axes)
+        # Cell 0 is for rows with no time, so `insert_answers` uses cell n + 1 for axis code n.
         cells = [_blank_cell(delimiter), *(delimiter + text for text in texts)]
     axis_cells = "".join(cells).encode(), array("I", accumulate(map(len, cells)))
     codes = b"".join(each.axis_codes for each in added)
@@ -502,12 +505,12 @@ def insert_cells(
 @cache
 def _status_cells(addition: AddedColumns, delimiter: str) -> bytes:
     """Return the table from which C copies a delimiter and a word for each of the 256 statuses."""
-    return b"".join(_fixed_size_text(delimiter + addition.words.get(n, "")) for n in range(256))
+    return b"".join(_short_text(delimiter + addition.words.get(n, "")) for n in range(256))
 
 
-def _fixed_size_text(text: str) -> bytes:
-    """Return a short text padded to the size that C expects, with its length in the last byte."""
-    return text.encode().ljust(bulk.PIECE_BYTES - 1) + bytes([len(text)])
+def _short_text(text: str) -> bytes:
+    """Return a cell as C's ShortText: padded, with its length in the last byte."""
+    return text.encode().ljust(bulk.SHORT_TEXT_BYTES - 1) + bytes([len(text)])
 
 
 def _renders_as(file: InputFile, suffix: str) -> bool:

@@ -58,10 +58,10 @@ class Compression(NamedTuple):
 
 #: The levels are chosen for speed. The default level of xz, 6, would use 94 MB of memory.
 _COMPRESSIONS = (
-    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b\x08[\x00-\x1f]", 2),
-    Compression("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", 3),
-    Compression("xz", (".xz",), rb"\xfd7zX", 1),
-    Compression("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", 9),
+    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b\x08[\x00-\x1f]", level=2),
+    Compression("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", level=3),
+    Compression("xz", (".xz",), rb"\xfd7zX", level=1),
+    Compression("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", level=9),
 )
 
 

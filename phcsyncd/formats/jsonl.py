@@ -101,11 +101,11 @@ class _JsonLinesReader:
                 f"{self._file.name} is one JSON array; " + _ONE_OBJECT_A_LINE_HINT.format("'.[]'")
             )
         description = "JSON Lines" + f" in {self._file.encoding.name}" * self._is_rendered
-        shape, columns = (
+        schema, columns = (
             TableSchema((), tuple(self._stamp_keys), description),
             [Column.empty()] * len(self._stamp_keys),
         )
-        yield TableBatch(columns, lambda _: b"", fields=list, is_head=True, table_schema=shape)
+        yield TableBatch(columns, lambda _: b"", fields=list, is_head=True, table_schema=schema)
         number = 1
         for text in self._file.texts():
             lines = split_lines(text)

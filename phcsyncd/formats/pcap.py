@@ -51,6 +51,8 @@ _MAGICS = {
 _FILE_HEADER_BYTES, _PACKET_HEADER_BYTES, _CAPTURED_OFFSET = 24, 16, 8
 _SIGFIGS_OFFSET, _LINK_TYPE_MASK = 12, 0xFFFF
 _NANOSECOND_MAGIC = 0xA1B23C4D
+#: The `is_pcapng` argument of the C loops, which take no keywords.
+_IS_PCAPNG = False
 
 
 class _PcapReader:
@@ -69,8 +71,8 @@ class _PcapReader:
             self._order + "III", file.head, _SIGFIGS_OFFSET
         )
         self._sigfigs_marker, self._comments = (
-            capture_comments.mark,
-            capture_comments.comments_of_mark(sigfigs),
+            capture_comments.marker,
+            capture_comments.comments_of_marker(sigfigs),
         )
         self._link_type = link & _LINK_TYPE_MASK
 
@@ -80,10 +82,10 @@ class _PcapReader:
         A packet that gets no time is dated 1970, because the format has no place for a status.
         """
         interface = CaptureInterface(
-            0,
-            "",
-            self._link_type,
-            self._units_per_s,
+            number=0,
+            name="",
+            link_type=self._link_type,
+            units_per_s=self._units_per_s,
             is_only_interface=True,
             comments=self._comments,
         )
@@ -94,12 +96,14 @@ class _PcapReader:
         struct.pack_into(self._order + "I", header, 0, _NANOSECOND_MAGIC)
         struct.pack_into(self._order + "I", header, _SIGFIGS_OFFSET, self._sigfigs_marker)
         yield PacketBatch({interface: Column.empty()}, lambda _: [header])
-        for data, walk in self._packet_buffers():
-            match = partial(bulk.match_addresses, data, self._is_big_endian, False, walk.places)
+        for data, index in self._packet_buffers():
+            match = partial(
+                bulk.match_addresses, data, self._is_big_endian, _IS_PCAPNG, index.places
+            )
             yield PacketBatch(
-                {interface: numbering.column(walk.counts)},
-                partial(self._render, data, walk.places),
-                {interface: bytes(walk.directions)},
+                {interface: numbering.column(index.counts)},
+                partial(self._render, data, index.places),
+                {interface: bytes(index.directions)},
                 {interface: match},
             )
 
@@ -110,20 +114,20 @@ class _PcapReader:
         for comment in self._comments:
             block = with_comment(self._order, block, comment)
         yield block
-        for data, walk in self._packet_buffers():
-            yield bulk.as_packet_blocks(data, self._is_big_endian, walk.counts)
+        for data, index in self._packet_buffers():
+            yield bulk.as_packet_blocks(data, self._is_big_endian, index.counts)
 
     def _packet_buffers(self) -> Iterator[tuple[bytearray, bulk.PacketIndex]]:
         """Yield buffers of whole packets, each with the offsets and timestamps that C found."""
         data, done_bytes = bytearray(), _FILE_HEADER_BYTES
         for chunk in self._file.chunks(_FILE_HEADER_BYTES, CAPTURE_CHUNK_BYTES):
             data += chunk
-            walk = bulk.walk_pcap(data, self._is_big_endian, self._units_per_s, self._link_type)
-            if walk.end:
-                whole, data = data, data[walk.end :]
-                del whole[walk.end :]
-                yield whole, walk
-                done_bytes += walk.end
+            index = bulk.walk_pcap(data, self._is_big_endian, self._units_per_s, self._link_type)
+            if index.end:
+                whole, data = data, data[index.end :]
+                del whole[index.end :]
+                yield whole, index
+                done_bytes += index.end
             if len(data) >= _PACKET_HEADER_BYTES:
                 (captured,) = struct.unpack_from(self._order + "I", data, _CAPTURED_OFFSET)
                 if captured > MAX_PACKET_BYTES:
@@ -132,11 +136,13 @@ class _PcapReader:
             reject_truncated_packet(self._reject, done_bytes)
 
     def _render(
-        self, data: bytearray, places: memoryview, answers: Mapping[CaptureInterface, PacketTimes]
+        self, data: bytearray, offsets: memoryview, answers: Mapping[CaptureInterface, PacketTimes]
     ) -> list[bytearray]:
-        """Overwrite the timestamps of the packets at the offsets `places`, and return `data`."""
+        """Overwrite the timestamps of the packets at `offsets`, and return `data`."""
         for packet_times in answers.values():
-            bulk.set_packet_times(data, self._is_big_endian, False, places, packet_times.times_ns)
+            bulk.set_packet_times(
+                data, self._is_big_endian, _IS_PCAPNG, offsets, packet_times.times_ns
+            )
         return [data]
 
 

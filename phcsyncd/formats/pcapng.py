@@ -6,7 +6,8 @@ be copied into a changed file.
 
 The module starts with the limits and errors that `pcap` shares. Functions that parse and build a
 single block follow, in which `order` is the section's byte order as `struct` spells it, < or >.
-Last comes the reader, which passes runs of packet blocks to C and handles other blocks in Python.
+Last comes the reader, which passes consecutive packet blocks to C and handles other blocks in
+Python.
 """
 
 import struct
@@ -27,16 +28,17 @@ from phcsyncd.formats.codec import (
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 
-#: A packet or block that claims to be longer than this is treated as corruption.
 #: The type of a section header block, with which every pcapng file begins.
 MAGIC = b"\x0a\x0d\x0d\x0a"
 #: The most interfaces in one section. The limit bounds the memory that a corrupt file can take.
 MAX_INTERFACES = 4096
-
+#: A packet or block that claims to be longer than this is treated as corruption.
 MAX_PACKET_BYTES = 1 << 27
 #: Captures are read in larger chunks than text, because a chunk holds few packets and each chunk
 #: has a fixed cost.
 CAPTURE_CHUNK_BYTES = 1 << 20
+#: The `is_pcapng` argument of the C loops, which take no keywords.
+_IS_PCAPNG = True
 
 
 class PacketNumbering:
@@ -195,7 +197,7 @@ _MIN_BLOCK_BYTES = {SECTION: 28, INTERFACE: 20, OLD_PACKET: 32, STATISTICS: 24, 
 #: The options of a statistics block that hold times: isb_starttime and isb_endtime.
 _ISB_TIMES = (2, 3)
 
-#: The offsets and the raw timestamps of each interface's packets, within one run of packet blocks.
+#: The offsets and the raw timestamps of each interface's packets, among consecutive packet blocks.
 _PacketsByInterface = Mapping[CaptureInterface, tuple[memoryview, memoryview]]
 
 
@@ -209,14 +211,14 @@ def read(
 
     A packet that gets no time is dated 1970, with a comment that gives its stamp and status.
     """
-    blocks = _PcapngReader(file_name, capture_comments)
+    reader = _PcapngReader(file_name, capture_comments)
     for chunk in chunks:
-        yield from blocks.read(chunk)
-    if not blocks.done_bytes:
+        yield from reader.read(chunk)
+    if not reader.done_bytes:
         raise Error(f"{file_name} is cut short in its header")
-    if blocks.data:
-        reject_truncated_packet(reject, blocks.done_bytes)
-    yield PacketBatch({}, lambda _: blocks.closing())
+    if reader.data:
+        reject_truncated_packet(reject, reader.done_bytes)
+    yield PacketBatch({}, lambda _: reader.closing())
 
 
 class _PcapngReader:
@@ -282,60 +284,65 @@ class _PcapngReader:
         return block
 
     def _packets(self, start: int) -> tuple[PacketBatch, int]:
-        """Return the batch for the run of packet blocks at `start`, and the offset of its end."""
-        walk = bulk.walk_pcapng(self.data, start, self._order == ">", self._link_types)
-        found, columns, directions, matchers, order = {}, {}, {}, {}, {}
-        match = partial(bulk.match_addresses, self.data, self._order == ">", True)
-        for number, rows in bulk.group_rows(walk.interfaces, len(self._interfaces)).rows.items():
-            numbering, counts = self._interfaces[number], bulk.take(walk.counts, rows)
-            places = bulk.take(walk.places, rows)
-            found[numbering.interface], order[numbering.interface] = (places, counts), rows
-            matchers[numbering.interface] = partial(match, places)
+        """Return the batch for the packet blocks from `start` on, and the offset of their end."""
+        index = bulk.walk_pcapng(self.data, start, self._order == ">", self._link_types)
+        found, columns, directions, matchers, rows_by_interface = {}, {}, {}, {}, {}
+        match = partial(bulk.match_addresses, self.data, self._order == ">", _IS_PCAPNG)
+        for number, rows in bulk.group_rows(index.interfaces, len(self._interfaces)).rows.items():
+            numbering, counts = self._interfaces[number], bulk.take(index.counts, rows)
+            offsets = bulk.take(index.places, rows)
+            found[numbering.interface], rows_by_interface[numbering.interface] = (
+                (offsets, counts),
+                rows,
+            )
+            matchers[numbering.interface] = partial(match, offsets)
             columns[numbering.interface] = numbering.column(counts)
-            directions[numbering.interface] = bulk.take(walk.directions, rows).tobytes()
-        render = partial(self._render, found, start, walk)
-        return PacketBatch(columns, render, directions, matchers, order), walk.end
+            directions[numbering.interface] = bulk.take(index.directions, rows).tobytes()
+        render = partial(self._render, found, start, index)
+        return PacketBatch(columns, render, directions, matchers, rows_by_interface), index.end
 
     def _render(
         self,
         found: _PacketsByInterface,
         start: int,
-        walk: bulk.PacketIndex,
+        index: bulk.PacketIndex,
         answers: Mapping[CaptureInterface, PacketTimes],
     ) -> Iterator[bytearray]:
-        """Write the new times into a run of packet blocks, and yield its bytes.
+        """Write the new times into consecutive packet blocks, and yield their bytes.
 
         Times are overwritten in place. A block is rebuilt only if it needs a comment, because it
         has no time, or if it has an option that must not be copied.
         """
         data = self.data
         comments: dict[int, str] = {}
-        for interface, (places, counts) in found.items():
+        for interface, (offsets, counts) in found.items():
             packet_times = answers.get(interface)
             times_ns = packet_times.times_ns if packet_times else interface.all_as_ns(counts)
-            bulk.set_packet_times(data, self._order == ">", True, places, times_ns)
+            bulk.set_packet_times(data, self._order == ">", _IS_PCAPNG, offsets, times_ns)
             if packet_times and bulk.column_statistics(times_ns, NO_TIME).present < len(times_ns):
                 comments |= {
-                    place: f"phcsyncd: no time ({WORDS[status]}); the stamp was {count}"
-                    for place, count, time_ns, status in zip(
-                        places, counts, *packet_times, strict=True
+                    offset: f"phcsyncd: no time ({WORDS[status]}); the stamp was {count}"
+                    for offset, count, time_ns, status in zip(
+                        offsets, counts, *packet_times, strict=True
                     )
                     if time_ns == NO_TIME
                 }
-        for place in sorted({*comments, *(walk.places[i] for i in rows_with(1, walk.uncopyable))}):
-            yield data[start:place]
-            (length,) = self._unpack("I", data, place + 4)
-            yield self._rebuilt(data[place : place + length], comments.get(place, ""), place)
-            start = place + length
-        yield data[start : walk.end]
+        for offset in sorted(
+            {*comments, *(index.places[i] for i in rows_with(1, index.uncopyable))}
+        ):
+            yield data[start:offset]
+            (length,) = self._unpack("I", data, offset + 4)
+            yield self._rebuilt(data[offset : offset + length], comments.get(offset, ""), offset)
+            start = offset + length
+        yield data[start : index.end]
 
-    def _rebuilt(self, block: bytearray, comment: str, place: int = 0) -> bytearray:
+    def _rebuilt(self, block: bytearray, comment: str, offset: int = 0) -> bytearray:
         """Return a block without its uncopyable options, and with the comment if there is one."""
         block = _without_uncopyable(self._order, block)
         try:
             return with_comment(self._order, block, comment) if comment else block
         except _CorruptBlock:
-            raise corruption_error(self._file_name, self.done_bytes + place) from None
+            raise corruption_error(self._file_name, self.done_bytes + offset) from None
 
     def _non_packet_batch(self, block: bytearray, is_first: bool) -> PacketBatch:
         """Return the batch for a non-packet block. `is_first` marks the first in the file."""

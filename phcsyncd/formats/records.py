@@ -23,7 +23,7 @@ from phcsyncd.formats.codec import (
 )
 from phcsyncd.formats.fields import FieldType, OutputField
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile
-from phcsyncd.formats.table import DEFAULT_COLUMN, index_of, parse_cells, stamp_indices
+from phcsyncd.formats.table import DEFAULT_COLUMN, column_index, parse_cells, stamp_indices
 
 RAW_SUFFIXES = (".u64", ".bin", ".raw")
 MAX_RECORD_BYTES = 1 << 20
@@ -61,7 +61,7 @@ _LAYOUT_HINT = (
 
 
 class _RecordField(NamedTuple):
-    """One named field of a record. Its methods extract that field from a run of whole records."""
+    """One named field of a record. Its methods extract that field from consecutive records."""
 
     name: str
     #: A type code of the `array` module, or _TEXT or _RAW.
@@ -89,7 +89,7 @@ class _RecordField(NamedTuple):
             return [cell.hex() for cell in cells]
         return [cell.partition(b"\0")[0].decode(errors="backslashreplace") for cell in cells]
 
-    def field(self, data: bytes, record_bytes: int) -> OutputField:
+    def output_field(self, data: bytes, record_bytes: int) -> OutputField:
         """Return the field as a column for the output."""
         texts = partial(self.texts, data, record_bytes)
         if self.code in (_TEXT, _RAW):
@@ -114,7 +114,7 @@ def _parse_layout(text: str) -> tuple[list[_RecordField], int]:
 
     Fields are packed, with no alignment. A field named _, or with no name, is skipped as padding.
     """
-    members, offset = [], 0
+    record_fields, offset = [], 0
     for part in text.strip().removesuffix(",").split(","):
         match = _FIELD.fullmatch(part)
         if match and _SIZED.fullmatch(match["type"]):
@@ -124,13 +124,15 @@ def _parse_layout(text: str) -> tuple[list[_RecordField], int]:
         else:
             raise Error(f"{part!r:.64} is not a valid field of --layout; {_LAYOUT_HINT}")
         if match["name"] not in ("", "_"):
-            members.append(_RecordField(match["name"], code, offset, size, match["order"] == ">"))
+            record_fields.append(
+                _RecordField(match["name"], code, offset, size, match["order"] == ">")
+            )
         offset += size
-    if len({member.name for member in members}) < max(len(members), 1):
+    if len({field.name for field in record_fields}) < max(len(record_fields), 1):
         raise Error("give each field of --layout a name of its own, or _ to leave it out")
     if offset > MAX_RECORD_BYTES:
         raise Error(f"a record may have up to 1 MiB, and --layout gives {offset} bytes")
-    return members, offset
+    return record_fields, offset
 
 
 def _read(
@@ -140,30 +142,33 @@ def _read(
 
     `noun` is what messages call a record. A partial record at the end is reported as rejected.
     """
-    members, size = _parse_layout(layout)
-    names = [member.name for member in members]
-    stamps = [members[i] for i in stamp_indices(request, names, file.name)]
-    labels = [members[index_of(name, names, file.name)] for name in request.labels]
+    record_fields, size = _parse_layout(layout)
+    names = [field.name for field in record_fields]
+    stamps = [record_fields[i] for i in stamp_indices(request, names, file.name)]
+    labels = [record_fields[column_index(name, names, file.name)] for name in request.labels]
 
     def batch(data: bytes, first: int) -> TableBatch:
+        """Return the batch for whole records, the first of which has the number `first`."""
+
         def where(row: int) -> str:
             return f"{noun} number {first + row}"
 
         return TableBatch(
-            [member.column(data, size, where) for member in stamps],
-            labels=[member.texts(data, size) for member in labels],
-            fields=lambda: [member.field(data, size) for member in members],
+            [field.column(data, size, where) for field in stamps],
+            labels=[field.texts(data, size) for field in labels],
+            fields=lambda: [field.output_field(data, size) for field in record_fields],
         )
 
-    shape = TableSchema(tuple(names), tuple(member.name for member in stamps), "binary records")
-    yield batch(b"", 0)._replace(is_head=True, table_schema=shape)
+    schema = TableSchema(tuple(names), tuple(field.name for field in stamps), "binary records")
+    yield batch(b"", 0)._replace(is_head=True, table_schema=schema)
     count, rest = 0, b""
     for chunk in file.chunks(size=max(CHUNK_BYTES, size)):
         data = rest + chunk
-        whole, step = len(data) // size * size, max(_BATCH_FIELDS // len(members), 1) * size
-        for at in range(0, whole, step):
-            yield batch(data[at : min(at + step, whole)], count + at // size + 1)
-        count, rest = count + whole // size, data[whole:]
+        whole_bytes = len(data) // size * size
+        batch_bytes = max(_BATCH_FIELDS // len(record_fields), 1) * size
+        for at in range(0, whole_bytes, batch_bytes):
+            yield batch(data[at : min(at + batch_bytes, whole_bytes)], count + at // size + 1)
+        count, rest = count + whole_bytes // size, data[whole_bytes:]
     if rest:
         padding = f", or is a record longer than --layout's {size} bytes" * bool(
             file.dialect.layout
@@ -184,10 +189,14 @@ def _read_records(
 def _raw_stamp_format(name: str, order: str, suffixes: Sequence[str]) -> TableFormat:
     """Return a format of bare uint64 stamps, in the byte order `order`, which is < or >."""
     read = partial(_read, layout=f"{DEFAULT_COLUMN}:{order}u8", noun="stamp")
-    return TableFormat(name, lambda file: file.suffix in suffixes, read, False, written_as=".csv")
+    return TableFormat(
+        name, lambda file: file.suffix in suffixes, read, is_text=False, written_as=".csv"
+    )
 
 
-RECORDS = TableFormat("records", lambda file: False, _read_records, False, written_as=".csv")
+RECORDS = TableFormat(
+    "records", lambda file: False, _read_records, is_text=False, written_as=".csv"
+)
 U64 = _raw_stamp_format("u64", "<", RAW_SUFFIXES)
 #: This format has no suffixes and must be asked for, because a file does not show its byte order.
 U64BE = _raw_stamp_format("u64be", ">", ())

@@ -69,7 +69,7 @@ def parse_column_number(name: str) -> int | None:
     return int(name) - 1 if is_number and int(name) else None
 
 
-def index_of(wanted: str, names: Sequence[str], file_name: str) -> int:
+def column_index(wanted: str, names: Sequence[str], file_name: str) -> int:
     """Return the index of a column, by name or else by number, or raise NoSuchColumn."""
     i = find_column(wanted, names, file_name)
     i = parse_column_number(wanted) if i is None else i
@@ -103,7 +103,7 @@ def stamp_indices(request: TableRequest, names: Sequence[str], file_name: str) -
     """
     asked = names_in_use(request, names, file_name) or request.columns
     asked = asked or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
-    indices = list(dict.fromkeys(index_of(name, names, file_name) for name in asked))
+    indices = list(dict.fromkeys(column_index(name, names, file_name) for name in asked))
     for added in request.addition.names([names[i] for i in indices]):
         if request.is_written and added in names:
             raise request.addition.already_present_error(file_name, added)

@@ -44,48 +44,49 @@ enum { MANY_STAMPS = 32 };
 
 /* A range of stamps in one segment, and the boot that the segment is from. */
 typedef struct {
-    phcsync_line_ stamps;
+    phcsync_line_ range;
     uint16_t boot;
 } Line;
 
 /* Returns whether a stamp is in the line's range. */
 static int is_on(const Line *line, uint64_t stamp)
 {
-    return stamp - line->stamps.first < line->stamps.span;
+    return stamp - line->range.first < line->range.span;
 }
 
 /* Returns the location of a stamp that is on the line. */
 static phcsync_location_ location_on(const Line *line, uint64_t stamp)
 {
-    phcsync_location_ location = line->stamps.location;
+    phcsync_location_ location = line->range.location;
 
-    location.offset += stamp - line->stamps.first;
+    location.offset += stamp - line->range.first;
     return location;
 }
 
 /* Looks up a stamp, and sets `line` to the range of stamps that share its segment, with any TAI
- * offset applied. Returns 0, or the status that refuses the stamp, and the line is then empty. */
+ * offset applied. Returns 0, or the status that refuses the stamp, and the line is then empty.
+ * The lookup itself is timeline_find or archive_find. */
 static int find_line(Batch *batch, uint64_t stamp, Line *line)
 {
-    phcsync_location_ *location = &line->stamps.location;
-    phcsync_valid_range_ range;
+    phcsync_location_ *location = &line->range.location;
+    phcsync_valid_range_ valid;
     uint64_t shift_ns;
     int refusal =
-        batch->finder->find(batch->finder, stamp, batch->window, batch->pair, location, &range);
+        batch->finder->find(batch->finder, stamp, batch->window, batch->pair, location, &valid);
 
-    line->stamps.span = 0;
+    line->range.span = 0;
     line->boot = batch->finder->boot;
-    if (refusal || (refusal = shift_to_tai(batch->options, location, &shift_ns, &range)))
+    if (refusal || (refusal = shift_to_tai(batch->options, location, &shift_ns, &valid)))
         return refusal;
 
     /* Half of the slack is held back for rounding, and for the margins of gaps, which grow with
      * distance. */
-    uint64_t slack_ns = phcsync_later_by_(range.slack_ns / 2, 2);
+    uint64_t slack_ns = phcsync_later_by_(valid.slack_ns / 2, 2);
 
-    limit_range_ns(&range, range.rate, slack_ns, slack_ns);
+    limit_range_ns(&valid, valid.rate, slack_ns, slack_ns);
     if (location->growth) /* each stamp then has a different bound */
-        phcsync_narrow_range_(&range, 0, 0);
-    phcsync_extend_line_(&line->stamps, stamp, &range);
+        phcsync_narrow_range_(&valid, 0, 0);
+    phcsync_extend_line_(&line->range, stamp, &valid);
     location->segment.time_ns += shift_ns;
     return 0;
 }
@@ -96,7 +97,7 @@ static int find_line(Batch *batch, uint64_t stamp, Line *line)
  * stamp on the line. */
 static void convert_among_zeros(Batch *batch, const Line *line)
 {
-    const phcsync_line_ on = line->stamps;
+    const phcsync_line_ on = line->range;
     Piece *piece = &batch->pieces[batch->piece_count - 1];
     const Piece kinds[2] = {*piece, {0, PHCSYNC_NO_BOUND, batch->zero_refusal, 0, 0}};
     size_t i = batch->done, zeros = 0, since_zero = 0, was_zero = 0;
@@ -126,13 +127,13 @@ static void convert_among_zeros(Batch *batch, const Line *line)
 static void convert_on_line(Batch *batch, const Line *line)
 {
     size_t at = batch->done, most = batch->count - at;
-    size_t count = phcsync_convert_on_line_(&line->stamps, batch->stamps + at, most,
+    size_t count = phcsync_convert_on_line_(&line->range, batch->stamps + at, most,
                                             batch->time_ns + at, NULL);
     phcsync_time answer;
 
     if (!count) /* another thread has changed the stamp since it was read */
         return;
-    phcsync_fill_answer_(0, &line->stamps.location, &answer);
+    phcsync_fill_answer_(0, &line->range.location, &answer);
     add_piece(batch, count, &answer, line->boot);
     if (count < most && batch->zero_refusal)
         convert_among_zeros(batch, line);

@@ -1,5 +1,5 @@
 /* A batch of stamps to convert. finder.c fills in a Batch from Python's arguments, and batch.c
- * converts it. */
+ * converts it. include/phcsync/layout.h defines the terms, such as window, pair and checked. */
 #include "timescales.h"
 
 /* The bound, status, boot and epoch of consecutive answers, up to the index `end`.
@@ -24,7 +24,7 @@ typedef struct {
     Finder *finder;
     const BatchOptions *options;
     const phcsync_window_ *window; /* NULL for the finder's default rule */
-    const phcsync_pair_ *pair;     /* NULL unless answers are checked */
+    const phcsync_pair_ *pair;     /* the system clocks, to check answers against; or NULL */
     int zero_refusal;              /* the status of a zero stamp, once one has been looked up */
 } Batch;
 

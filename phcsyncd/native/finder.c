@@ -48,12 +48,12 @@ static int read_window(PyObject *fields, phcsync_window_ *window)
 static PyObject *finder_convert_into(Finder *self, PyObject *args)
 {
     Py_buffer stamps, times, pieces;
-    PyObject *asked, *phc;
+    PyObject *window_arg, *phc;
     phcsync_window_ window;
     BatchOptions options;
 
-    if (!PyArg_ParseTuple(args, "y*w*w*O(ppy*O)", &stamps, &times, &pieces, &asked, &options.tai,
-                          &options.checked, &options.tai_settings, &phc))
+    if (!PyArg_ParseTuple(args, "y*w*w*O(ppy*O)", &stamps, &times, &pieces, &window_arg,
+                          &options.tai, &options.checked, &options.tai_settings, &phc))
         return NULL;
     Batch batch = {stamps.buf,     times.buf,      pieces.buf,
                    stamps.len / 8, .finder = self, .options = &options};
@@ -61,12 +61,12 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
                    is_aligned_size(&times, batch.count * 8) &&
                    is_aligned_size(&pieces, batch.count * sizeof(Piece)) &&
                    (phc == Py_None || PyObject_TypeCheck(phc, finder_type)) &&
-                   (asked == Py_None || read_window(asked, &window));
+                   (window_arg == Py_None || read_window(window_arg, &window));
     if (is_valid) {
         phcsync_pair_ pair;
 
         options.phc = phc == Py_None ? NULL : (Finder *)phc;
-        batch.window = asked == Py_None ? NULL : &window;
+        batch.window = window_arg == Py_None ? NULL : &window;
         batch.pair = pair_for(self, &options, &pair);
         if (batch.count > SMALL_BATCH)
             convert_without_gil(&batch);
@@ -97,7 +97,7 @@ static PyObject *finder_find_candidate(Finder *self, PyObject *args)
         return NULL;
     window.near_ns = window.rule == PHCSYNC_NEAREST_ ? window.near_ns : window.since_ns;
     window.rule = recorded_only ? PHCSYNC_RECORDED_ : PHCSYNC_UNIQUE_;
-    self->search(self, stamp, &window, &best);
+    self->search(self, stamp, &window, &best); /* timeline_search or archive_search */
     if (best.gap_distance_ns < best.distance_ns)
         return Py_BuildValue("lO", best.gap_ns, Py_False);
     if (best.distance_ns == UINT64_MAX)
@@ -120,6 +120,7 @@ static PyObject *finder_to_stamp(Finder *self, PyObject *args)
     inverse.tolerance_ns = 0;
     set_busy(self, 1);
     PyThreadState *thread = self->is_busy ? PyEval_SaveThread() : NULL;
+    /* This calls timeline_invert or archive_invert. */
     int refusal = self->invert(self, pair_for(self, &options, &pair), &inverse);
     if (thread)
         PyEval_RestoreThread(thread);

@@ -4,7 +4,7 @@
  * with three lookups. Timeline (timeline.c) implements them over shared memory, and Archive
  * (archive.c) over history and alignment files. Single conversions (reader.c) and batches
  * (finder.c, batch.c) then work on either. include/phcsync/layout.h defines the terms, such as
- * position, segment and run. */
+ * position, segment, run, pair and checked. */
 #define Py_LIMITED_API 0x030b0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -13,7 +13,9 @@
 #include "phcsync.h"
 
 /* The base of Timeline and Archive: a source of segments in which stamps and times are looked
- * up. */
+ * up. The constructors set the three pointers: to timeline_find, timeline_search and
+ * timeline_invert in timeline.c, or to archive_find and archive_search in archive.c and
+ * archive_invert in archive_times.c. */
 typedef struct Finder {
     PyObject_HEAD
     /* Locates a stamp, as phcsync_find_ does. The answer is checked if there is a pair. */

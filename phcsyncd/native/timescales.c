@@ -15,20 +15,20 @@ typedef struct {
     int64_t since_ns, offset_s;
 } TaiSetting;
 
-/* Returns `stamps`, or fewer if that many counts could take longer than duration_ns, however
+/* Returns `counts`, or fewer if that many counts could take longer than duration_ns, however
  * their times are rounded. */
-static uint64_t stamps_within(uint64_t stamps, uint64_t rate, uint64_t duration_ns)
+static uint64_t counts_within(uint64_t counts, uint64_t rate, uint64_t duration_ns)
 {
     phcsync_u128_ most = (phcsync_u128_)duration_ns << PHCSYNC_RATE_BITS_;
 
-    return (phcsync_u128_)stamps * rate <= most ? stamps : (uint64_t)(most / rate);
+    return (phcsync_u128_)counts * rate <= most ? counts : (uint64_t)(most / rate);
 }
 
 void limit_range_ns(phcsync_valid_range_ *range, uint64_t rate, uint64_t earlier_ns,
                     uint64_t later_ns)
 {
-    range->before = stamps_within(range->before, rate, earlier_ns);
-    range->after = stamps_within(range->after, rate, later_ns);
+    range->before = counts_within(range->before, rate, earlier_ns);
+    range->after = counts_within(range->after, rate, later_ns);
 }
 
 /* Returns whether a location's time is from earliest_ns to latest_ns. It limits the valid range

@@ -17,6 +17,7 @@ The socket's clients ask the daemon to do the same conversions.
     protocol.py      Encoding of requests and decoding of replies, with no I/O.
     client.py        The blocking client, and `connect`.
     async_client.py  The asyncio client, and `connect_async`.
+    readiness.py     Waiting until the daemon's clocks are tracking, for `phcsyncd wait`.
 
 Users' programs import this package, so it must import no third-party package.
 """

@@ -16,6 +16,7 @@ from operator import sub
 from typing import Any, NamedTuple, NoReturn
 
 from phcsyncd import locations, native
+from phcsyncd.answers import BatchResult
 from phcsyncd.errors import NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.history.alignment_file import (
     AlignedClock,
@@ -106,7 +107,8 @@ class AlignedStore:
     """The `Store` for one clock of an alignment.
 
     All of the clock is in memory, at 56 bytes a segment. Its pickle holds the clock's own block of
-    the file, so the file is not needed where it is unpickled.
+    the file, so the file is not needed where it is unpickled. The methods that have no docstring
+    here are described in `Store`.
     """
 
     def __init__(self, label: str, metadata: AlignmentMetadata, name: str, block: bytes) -> None:
@@ -128,12 +130,15 @@ class AlignedStore:
         return archive
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
+        """Return False, because the segments are all in memory and a retry can't help."""
         return False
 
-    def find_to_utc(self, find: object) -> NoReturn:
+    def find_to_utc(self, find: Callable[[native.Finder], BatchResult]) -> NoReturn:
+        """Raise TimescaleUnavailable, without converting, as an alignment has no bound to UTC."""
         raise TimescaleUnavailable("an alignment has no bound to UTC")
 
     def phc(self) -> NoReturn:
+        """Raise NoSuchClock, because an alignment does not link a counter to its NIC's PHC."""
         raise NoSuchClock(self.name + locations.PHC_SUFFIX)
 
     def is_phc(self) -> bool:
@@ -204,8 +209,9 @@ class _AlignedLayout:
     def new_archive(self) -> native.Archive:
         """Return a new `Archive` over the records, in which a hole answers `UNALIGNED`."""
         stamp_mask, wrap_mask = self._masks
+        gaps, owner = b"", None  # An alignment records no gaps, and holds no file open.
         return native.Archive(
-            self._runs, b"", wrap_mask, None, self._packed, Status.UNALIGNED, stamp_mask
+            self._runs, gaps, wrap_mask, owner, self._packed, Status.UNALIGNED, stamp_mask
         )
 
     def _records(self, stretch: AlignedStretch) -> Iterator[bytes]:
@@ -249,10 +255,13 @@ class _AlignedLayout:
         self, part: _PositionRange, epoch: int, records: bytes = b""
     ) -> native.ArchiveRun:
         """Return the `Archive`'s entry for a stretch with its records, or for a hole with none."""
+        # A hole gets one placeholder record, whose bound, span and status are 0.
         ends = records or _RECORD.pack(part.first & U64, part.time_ns, self.rate, 0, 0, epoch, 0)
         first, last = ends[: SEGMENT.size], ends[-_RECORD.size :][: SEGMENT.size]
         span, count = min(part.end - part.first, U64), len(records) // _RECORD.size
-        return native.ArchiveRun(first, last, span, *self._masks, True, epoch, records=count)
+        return native.ArchiveRun(
+            first, last, span, *self._masks, is_width_known=True, epoch_id=epoch, records=count
+        )
 
 
 def _mean_rate(clock: AlignedClock) -> int:

@@ -126,7 +126,7 @@ class AsyncClient:
             NoSuchClock: The daemon serves no clock of that name.
             TimescaleUnavailable: `to` is neither "realtime" nor "utc".
         """
-        return protocol.read_now(
+        return protocol.read_now_reply(
             await self._call(protocol.encode_request("Now", clock=clock, to=to))
         )
 

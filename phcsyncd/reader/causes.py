@@ -32,7 +32,7 @@ from phcsyncd.status import ADVICE, CAUSE_ADVICE, Cause, Status
 #: reported as future only if it is this many times nearer to the present than to the start of a
 #: run.
 _FUTURE_WEIGHT = 4
-#: Matches a run of OUT_OF_RANGE statuses. It is written as `xx*` and not `x+`, because `re`
+#: Matches consecutive OUT_OF_RANGE statuses. It is written as `xx*` and not `x+`, because `re`
 #: searches quickly only for a pattern that begins with a literal byte.
 _OUT_OF_RANGE_ROWS = re.compile(re.escape(bytes([Status.OUT_OF_RANGE])) * 2 + b"*")
 #: The smallest 64-bit value whose most significant byte is not zero.
@@ -46,7 +46,7 @@ class ConversionRequest(NamedTuple):
     window: TimeWindow | None = None
     to: str = "realtime"
     #: True if the window was inferred from neighbouring stamps, and not given by the user.
-    is_followed: bool = False
+    is_window_inferred: bool = False
 
 
 class ConversionResult(NamedTuple):
@@ -69,7 +69,9 @@ class Diagnosis:
 
     It is given two functions in place of a store, so that it also works through the socket.
     `get_coverage` returns what the clock's store holds, and `convert` converts stamps to
-    CLOCK_REALTIME within a window.
+    CLOCK_REALTIME within a window. `Diagnosis.over` binds `coverage_of` and
+    `lookup.convert_in_window` to a store, and `convert.stamp_list` supplies functions that may use
+    the socket.
     """
 
     def __init__(
@@ -88,39 +90,41 @@ class Diagnosis:
         )
 
     def causes(
-        self, stamps: memoryview, answers: ConversionResult, question: ConversionRequest
+        self, stamps: memoryview, result: ConversionResult, request: ConversionRequest
     ) -> bytearray:
         """Return a byte for each stamp: its Cause if it is out of range, and otherwise 0."""
-        causes, realtime_ns = bytearray(len(stamps)), answers.realtime.time_ns
-        runs = [run.span() for run in _OUT_OF_RANGE_ROWS.finditer(answers.times.status.tobytes())]
-        if not runs:
+        causes, realtime_ns = bytearray(len(stamps)), result.realtime.time_ns
+        row_spans = [
+            match.span() for match in _OUT_OF_RANGE_ROWS.finditer(result.times.status.tobytes())
+        ]
+        if not row_spans:
             return causes
         coverage = self._get_coverage()
         if not self._cache or self._cache.coverage is not coverage:
             self._cache = _CauseCache(coverage)
-        near_ns = _middle_ns(question.window, coverage)
+        near_ns = _middle_ns(request.window, coverage)
         nearest = None if near_ns is None else TimeWindow(near_ns=near_ns)
         unlimited_statuses = cache(lambda: self._convert(stamps, nearest).status)
         malformed_cause = self._malformed_test(stamps, nearest)
         # This is the cause for a stamp that has a time on CLOCK_REALTIME but not on the requested
         # timescale. If the timescale is not at fault, a live counter reached the stamp between the
         # two conversions.
-        timescale_cause = {"tai": Cause.NO_TAI, "phc": Cause.NO_PHC}.get(question.to, Cause.FUTURE)
-        window_cause = Cause.OUTLIER if question.is_followed else Cause.BEYOND_WITHIN
-        for row in chain.from_iterable(starmap(range, runs)):
+        timescale_cause = {"tai": Cause.NO_TAI, "phc": Cause.NO_PHC}.get(request.to, Cause.FUTURE)
+        window_cause = Cause.OUTLIER if request.is_window_inferred else Cause.BEYOND_WITHIN
+        for row in chain.from_iterable(starmap(range, row_spans)):
             if realtime_ns[row] != NO_TIME:
                 causes[row] = timescale_cause
             elif cause := malformed_cause(coverage, row):
                 causes[row] = cause
             elif (
-                question.window != nearest
+                request.window != nearest
                 and nearest
                 and unlimited_statuses()[row] <= Status.AMBIGUOUS
             ):
                 causes[row] = window_cause
             else:
-                cause = self._cache.cause(stamps[row], near_ns, question.is_followed)
-                is_near_given = question.window and question.window.near_ns is not None
+                cause = self._cache.cause(stamps[row], near_ns, request.is_window_inferred)
+                is_near_given = request.window and request.window.near_ns is not None
                 causes[row] = (
                     window_cause if cause == Cause.HALF_WRAP and not is_near_given else cause
                 )
@@ -147,6 +151,7 @@ class Diagnosis:
         statuses = cache(lambda: self._convert(memoryview(swapped), window).status)
 
         def test(coverage: Coverage, row: int) -> Cause | None:
+            """Return how the stamp at `row` is malformed, or None if it is well formed."""
             stamp = stamps[row]
             if not stamp:
                 return Cause.ZERO
@@ -251,8 +256,10 @@ def _cause_inside_extent(coverage: Coverage) -> Cause:
 
     Either its record is corrupt, or the history was opened with a window that excludes it.
     """
-    is_whole = coverage.since_ns <= coverage.first_ns and coverage.last_ns <= coverage.until_ns
-    return Cause.DAMAGED if is_whole else Cause.BEYOND_WITHIN
+    is_unrestricted = (
+        coverage.since_ns <= coverage.first_ns and coverage.last_ns <= coverage.until_ns
+    )
+    return Cause.DAMAGED if is_unrestricted else Cause.BEYOND_WITHIN
 
 
 def _cause_by_value(coverage: Coverage, stamp: int, containing: list[RunExtent]) -> Cause:
@@ -266,10 +273,12 @@ def _cause_by_value(coverage: Coverage, stamp: int, containing: list[RunExtent])
         return _cause_inside_extent(coverage)
     if containing:
         return Cause.FUTURE if containing[-1].is_open else Cause.UNWATCHED
+    # For a counter that can't wrap, the doubled period keeps a distance from going round the end.
     period = coverage.wrap if coverage.can_wrap else 2 * coverage.wrap
-    after_end, left = min(((stamp - e.last) % period, -i) for i, e in enumerate(extents))
+    # The index is negated so that, of two runs that end equally near, the later is chosen.
+    after_end, minus_left = min(((stamp - e.last) % period, -i) for i, e in enumerate(extents))
     before_start, right = min(((e.first - stamp) % period, i) for i, e in enumerate(extents))
-    is_last = -left == len(extents) - 1
+    is_last = -minus_left == len(extents) - 1
     if is_last and coverage.is_live and coverage.has_wrapped():
         after_end *= _FUTURE_WEIGHT
     if after_end <= before_start:

@@ -127,7 +127,9 @@ class Client:
             NoSuchClock: The daemon serves no clock of that name.
             TimescaleUnavailable: `to` is neither "realtime" nor "utc".
         """
-        return protocol.read_now(self._call(protocol.encode_request("Now", clock=clock, to=to)))
+        return protocol.read_now_reply(
+            self._call(protocol.encode_request("Now", clock=clock, to=to))
+        )
 
     def watch(self) -> Iterator[list[ClockFields]]:
         """Yield the result of `list` at once, and again whenever a clock changes state.
@@ -136,7 +138,7 @@ class Client:
         stops.
         """
         try:
-            connection = _ClientConnection(self._runtime_dir, None)
+            connection = _ClientConnection(self._runtime_dir, timeout_s=None)
             with connection.socket:
                 connection.send(protocol.encode_request("Watch", more=True))
                 while True:

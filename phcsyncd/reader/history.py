@@ -54,9 +54,9 @@ _held_fds: set[int] = set()
 _CACHED_TABLES = 256
 #: A stamp whose own bound spans more days than this gets no bound to UTC. That happens at a step of
 #: years, and would otherwise need every day's periods.
-_MAX_WINDOW_DAYS = 3
-#: A window that no answer has. Passing it makes the native loop return the first one needed.
-_NO_WINDOW = native.BootDays(-1, 0, 0)
+_MAX_TABLE_DAYS = 3
+#: A boot and days that no answer has. Given these, `widen_by_rows` returns the first ones needed.
+_NO_DAYS = native.BootDays(boot=-1, first_day=0, last_day=0)
 
 
 def open_history(
@@ -69,8 +69,8 @@ def open_history(
     """Open a clock in an export or a state directory, or in several, as it stands now.
 
     A path may be HOST=PATH, and the name HOST/CLOCK. `since_ns` and `until_ns` say when the stamps
-    were taken; with neither, that may be at any time that the host has recorded. Any damage to the
-    files is reported as a warning on the "phcsyncd" logger.
+    were taken; with neither, that may be at any time that the host has recorded. Any corruption of
+    the files is reported as a warning on the "phcsyncd" logger.
     """
     since_ns = None if since_ns is None else as_instant("since_ns", since_ns)
     until_ns = None if until_ns is None else as_instant("until_ns", until_ns)
@@ -135,6 +135,7 @@ class HistoryStore:
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
         """Warn of the corruption that lookups have met. Return False, as a retry cannot help."""
         while corrupt := self.finder.take_corruption():
+            # The fault is a run's number and a record's, which is None if the file has changed.
             run, record = self._layout.runs[corrupt[0]], corrupt[1]
             self._warn_once(
                 changed_file_message(run.path) if record is None else run.corruption_message(record)
@@ -270,8 +271,16 @@ def _archive_hole(hole: Hole, description: Description, epoch_id: int) -> native
     line, span, wrap_bits = pack_stored(hole.line), min(hole.span, U64), description.wrap_bits
     if description.is_lost and hole.line.first not in _BEYOND_HIDDEN_WRAPS:
         wrap_bits = _NARROWEST_HIDDEN_WRAP_BITS
-    masks = 2**description.stamp_bits - 1, 2**wrap_bits - 1
-    return native.ArchiveRun(line, line, span, *masks, not description.is_lost, epoch_id)
+    stamp_mask, wrap_mask = 2**description.stamp_bits - 1, 2**wrap_bits - 1
+    return native.ArchiveRun(
+        line,
+        line,
+        span,
+        stamp_mask,
+        wrap_mask,
+        is_width_known=not description.is_lost,
+        epoch_id=epoch_id,
+    )
 
 
 def _hold_open(paths: list[str]) -> dict[str, int]:
@@ -297,28 +306,27 @@ class _RecordedUtc:
 
     def __init__(self, history: UtcHistory, boot_ids: Sequence[str]) -> None:
         """`boot_ids` is indexed by the boot numbers that the `Archive` puts in its answers."""
-        self._table = lru_cache(_CACHED_TABLES)(partial(_read_table, history, boot_ids))
+        #: `_read_table`, with a cache. It takes a `BootDays`.
+        self._get_table = lru_cache(_CACHED_TABLES)(partial(_read_table, history, boot_ids))
 
     def widen(self, times: Times) -> None:
         """Widen each answer's bound in place.
 
-        Each call of the native loop applies one table, which covers a window of one boot and a few
-        days. It returns the next window that some answer needs, until there is none.
+        Each call of `widen_by_rows` applies one table, which covers a few days of one boot. It
+        returns the next boot and days that some answer needs, until there are none.
         """
         columns, boots = columns_of(times), boot_numbers_of(times)
-        fields = native.widen_by_rows(columns, boots, _NO_WINDOW, b"", b"")
-        while fields:
-            table = self._table(window := native.BootDays(*fields))
-            fields = native.widen_by_rows(columns, boots, window, table.since_ns, table.bound_ns)
+        needed = native.widen_by_rows(columns, boots, _NO_DAYS, b"", b"")
+        while needed:
+            table = self._get_table(days := native.BootDays(*needed))
+            needed = native.widen_by_rows(columns, boots, days, table.since_ns, table.bound_ns)
 
 
-def _read_table(
-    history: UtcHistory, boot_ids: Sequence[str], window: native.BootDays
-) -> BoundTable:
-    """Return a window's table of UTC bounds, which is empty for an unknown boot or a long span."""
-    table, boot_id = BoundTable(), boot_ids[window.boot]
-    if boot_id and window.last_day - window.first_day < _MAX_WINDOW_DAYS:
-        since_ns, until_ns = window.first_day * NS_PER_DAY, (window.last_day + 1) * NS_PER_DAY
+def _read_table(history: UtcHistory, boot_ids: Sequence[str], days: native.BootDays) -> BoundTable:
+    """Return the UTC bounds of some days, or an empty table for an unknown boot or a long span."""
+    table, boot_id = BoundTable(), boot_ids[days.boot]
+    if boot_id and days.last_day - days.first_day < _MAX_TABLE_DAYS:
+        since_ns, until_ns = days.first_day * NS_PER_DAY, (days.last_day + 1) * NS_PER_DAY
         for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots={boot_id}):
             table.add(period)
     return table

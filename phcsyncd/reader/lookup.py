@@ -134,31 +134,32 @@ def convert_in_window(
     their segments, and the batch is then converted again. Raises TimescaleUnavailable if the store
     cannot give times on that timescale at all.
     """
-    search = BatchOptions(checked=checked)
+    options = BatchOptions(checked=checked)
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     if store.aligned:
         check_timescale(store.aligned.metadata, to)
     phc = phc_of(store) if to == "phc" else None
 
-    def find(search: BatchOptions) -> BatchResult:
-        search = search._replace(tai=to == "tai", phc=phc.finder if phc else None)
+    def find(options: BatchOptions) -> BatchResult:
+        """Convert the whole batch once, in C, with the store's current finder."""
+        options = options._replace(tai=to == "tai", phc=phc.finder if phc else None)
         if to == "utc":
-            return store.find_to_utc(lambda finder: convert_batch(finder, stamps, window, search))
-        return convert_batch(store.finder, stamps, window, search)
+            return store.find_to_utc(lambda finder: convert_batch(finder, stamps, window, options))
+        return convert_batch(store.finder, stamps, window, options)
 
-    found = find(search)
+    found = find(options)
     if found.refused:
         times = found.times
         recovered = [each.recover(lambda: times.status.tobytes()) for each in {store, phc or store}]
-        found = find(search) if any(recovered) else found
+        found = find(options) if any(recovered) else found
     if to == "tai" and found.refused:
-        found = find(_with_tai_settings(store, search))
+        found = find(_with_tai_settings(store, options))
     return found.times
 
 
-def _with_tai_settings(store: Store, search: BatchOptions) -> BatchOptions:
-    """Return `search` with the store's TAI offsets, for stamps whose segments have none.
+def _with_tai_settings(store: Store, options: BatchOptions) -> BatchOptions:
+    """Return `options` with the store's TAI offsets, for stamps whose segments have none.
 
     Collecting the offsets is slow, so this is called only after a stamp has got no time. Raises
     TimescaleUnavailable if the kernel's offset was never set.
@@ -169,7 +170,7 @@ def _with_tai_settings(store: Store, search: BatchOptions) -> BatchOptions:
             "daemon set it (chrony: leapsectz; phc2sys: -a -r), or convert to realtime"
         )
     fields = array("q", chain.from_iterable(sorted(store.tai_settings())))
-    return search._replace(tai_settings=fields.tobytes())
+    return options._replace(tai_settings=fields.tobytes())
 
 
 def phc_of(store: Store) -> Store:
@@ -251,7 +252,7 @@ def explain_ambiguous(choices: list[str]) -> str:
 
 def no_stamp(status: int) -> Stamp:
     """Return the Stamp for a time that has no answer."""
-    return Stamp(0, NO_BOUND, Status(status), 0)
+    return Stamp(0, NO_BOUND, Status(status), 0)  # The stamp and the epoch are both 0.
 
 
 def as_time(value: Any) -> int:

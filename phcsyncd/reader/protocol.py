@@ -137,17 +137,20 @@ def convert_requests(
         options["within_ns"] = str(operator.index(within_ns))
     if to != "realtime":
         options["to"] = to
-    times, step = with_index_of(stamps, Times(len(values))), MAX_STAMPS_PER_CALL
+    times, per_call = with_index_of(stamps, Times(len(values))), MAX_STAMPS_PER_CALL
 
     def requests() -> Iterator[tuple[int, bytes]]:
-        for start in range(0, max(len(values), 1), step):
-            texts = [*map(str, values[start : start + step])]
+        """Yield each encoded request, with the index of its first stamp."""
+        for start in range(0, max(len(values), 1), per_call):
+            texts = [*map(str, values[start : start + per_call])]
             # The first request waits for a burst, which then follows every stamp in the batch. So
             # later requests are sent without `settle`, and repeated with it only if some of their
             # answers are not final.
             if start or not settle:
                 yield start, encode_request("Convert", stamps=texts, **options)
-            if settle and (not start or any(map(may_change, times.status[start : start + step]))):
+            if settle and (
+                not start or any(map(may_change, times.status[start : start + per_call]))
+            ):
                 yield start, encode_request("Convert", stamps=texts, settle=True, **options)
 
     return times, requests()
@@ -160,10 +163,10 @@ def to_stamp_requests(clock: str, times_ns: Iterable[int]) -> list[bytes]:
     """
     if isinstance(times_ns, str | bytes) or not isinstance(times_ns, Iterable):
         raise InvalidTime("give the times as an iterable of integers")
-    texts, step = [str(as_time(time_ns)) for time_ns in times_ns], MAX_STAMPS_PER_CALL
+    texts, per_call = [str(as_time(time_ns)) for time_ns in times_ns], MAX_STAMPS_PER_CALL
     return [
-        encode_request("ToStamp", clock=clock, times_ns=texts[start : start + step])
-        for start in range(0, max(len(texts), 1), step)
+        encode_request("ToStamp", clock=clock, times_ns=texts[start : start + per_call])
+        for start in range(0, max(len(texts), 1), per_call)
     ]
 
 
@@ -200,7 +203,7 @@ def read_stamps(message: bytes) -> list[Stamp]:
     return [_read_stamp(fields) for fields in _read_reply(message)["stamps"]]
 
 
-def read_now(message: bytes) -> NowReply:
+def read_now_reply(message: bytes) -> NowReply:
     """Decode a reply to Now."""
     reply = _read_reply(message)
     return NowReply(int(reply["stamp"]), _read_time(reply["time"]))

@@ -172,6 +172,7 @@ class SharedStore:
         snapshot = self.snapshot()
         firsts: list[Segment | None] = [snapshot.live]
         for run in snapshot.runs:
+            # `has_offset` is False and then True along a run, so this finds the first True.
             number = bisect.bisect(range(run.end), False, run.begin, key=has_offset)
             firsts.append(self._segment(number))
         return [TaiSetting(s.time_ns, s.tai_offset_s) for s in firsts if s and s.tai_offset_s]

@@ -74,7 +74,10 @@ class Store(Protocol):
 
     @property
     def finder(self) -> Finder:
-        """The C object that searches the segments. `recover` may replace it."""
+        """The C object that searches the segments. `recover` may replace it.
+
+        It is a `native.Timeline` for shared memory, and otherwise a `native.Archive`.
+        """
 
     def recover(self, get_statuses: Callable[[], bytes]) -> bool:
         """Reload the segments if that may help stamps that got no time. Return whether to retry.
@@ -83,7 +86,10 @@ class Store(Protocol):
         """
 
     def find_to_utc(self, find: Callable[[Finder], BatchResult]) -> BatchResult:
-        """Call `find` to convert a batch, then add the host's bound to UTC to each bound."""
+        """Call `find` to convert a batch, then add the host's bound to UTC to each bound.
+
+        `find` comes from `lookup.convert_in_window`, and calls `answers.convert_with_finder`.
+        """
 
     def phc(self) -> "Store":
         """Return the store of the same NIC's PHC. Raises NoSuchClock if there is none."""
@@ -185,9 +191,9 @@ class Coverage(NamedTuple):
         boot_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) if self.is_live else 0
         return 0 < self.wrap_ns < max(boot_ns, self.last_ns - self.first_ns)
 
-    def as_ns(self, stamps: int) -> int:
+    def as_ns(self, counts: int) -> int:
         """Convert a number of counts to a duration."""
-        return stamps * self.rate >> RATE_BITS
+        return counts * self.rate >> RATE_BITS
 
     def as_counts(self, duration_ns: int) -> int:
         """Convert a duration to a number of counts."""

@@ -35,8 +35,8 @@ set_packet_times = _loops.set_packet_times
 split_rows = _loops.split_rows
 subtract_times = _loops.subtract_times
 
-#: The size of a piece of text for `insert_answers`. It is padded, and its last byte is its length.
-PIECE_BYTES = 32
+#: The size of a ShortText in answers.c: a padded cell, whose last byte is its length.
+SHORT_TEXT_BYTES = 32
 #: From `match_addresses`: an address that is not in the list, and a frame too short to have one.
 OTHER_ADDRESS, NO_ADDRESS = 0, 255
 
@@ -69,29 +69,33 @@ def column_statistics(column: Integers, absent: int) -> ColumnStatistics:
 
 
 class StepSum(NamedTuple):
-    """The sum of the steps between consecutive stamps, each the shorter way round the wrap."""
+    """The sum of the steps between consecutive stamps. The defaults are the sum of no stamps.
+
+    A step here is the difference of two stamps, taken the shorter way round the wrap. It is not a
+    step of a clock.
+    """
 
     #: The index of the stamp at which the sum stopped, or else the column's length.
-    end: int
+    end: int = 0
     #: How many stamps were summed, and the last of them.
-    present: int
-    last: int
+    present: int = 0
+    last: int = 0
     #: In counts: the final sum, its lowest and highest values, and the longest single step.
-    travel: int
-    least: int
-    most: int
-    longest: int
+    travel: int = 0
+    least: int = 0
+    most: int = 0
+    longest: int = 0
 
 
 def add_steps(
-    stamps: Integers, previous: int, stamp_bits: int, wrap_bits: int, step: int, reach: int
+    stamps: Integers, previous: int, stamp_bits: int, wrap_bits: int, max_step: int, reach: int
 ) -> StepSum:
     """Sum the steps between stamps, starting from `previous`, or if that is 0 from the first.
 
-    The sum stops before a step that is longer than `step`, or that would take it beyond `reach`.
-    Zeros, and values that are too wide to be stamps, are skipped.
+    The sum stops before a step that is longer than `max_step`, or that would take it beyond
+    `reach`. Zeros, and values that are too wide to be stamps, are skipped.
     """
-    return StepSum(*_loops.add_steps(stamps, previous, stamp_bits, wrap_bits, step, reach))
+    return StepSum(*_loops.add_steps(stamps, previous, stamp_bits, wrap_bits, max_step, reach))
 
 
 def take(column: "Integers | bytes | bytearray", rows: Integers) -> memoryview:
@@ -117,7 +121,7 @@ class RowGroups(NamedTuple):
     #: The rows of each code that has any, in their original order.
     rows: dict[int, memoryview]
     #: Each row's index in the concatenation of the groups. Taking these restores the row order.
-    places: memoryview
+    inverse_order: memoryview
 
 
 def sort_rows(codes: Integers, code_count: int) -> list[memoryview]:
@@ -127,9 +131,9 @@ def sort_rows(codes: Integers, code_count: int) -> list[memoryview]:
 
 def group_rows(codes: Integers, code_count: int) -> RowGroups:
     """Group the rows by their codes, which must be below `code_count`."""
-    order, places, ends = sort_rows(codes, code_count)
+    order, inverse_order, ends = sort_rows(codes, code_count)
     spans = enumerate(pairwise([0, *ends]))
-    return RowGroups({code: order[a:b] for code, (a, b) in spans if a < b}, places)
+    return RowGroups({code: order[a:b] for code, (a, b) in spans if a < b}, inverse_order)
 
 
 class PacketIndex(NamedTuple):
@@ -166,9 +170,9 @@ def walk_pcapng(
 
 
 def _as_index(
-    end: int, places: bytearray, interfaces: bytearray, counts: bytearray, *flags: bytearray
+    end: int, offsets: bytearray, interfaces: bytearray, counts: bytearray, *flags: bytearray
 ) -> PacketIndex:
-    return PacketIndex(end, view(places, "I"), view(interfaces, "I"), view(counts, "Q"), *flags)
+    return PacketIndex(end, view(offsets, "I"), view(interfaces, "I"), view(counts, "Q"), *flags)
 
 
 class CountedRate(NamedTuple):

@@ -37,7 +37,7 @@ def insert_answers(
     padding: _In,
     delimiter: bytes,
     blank: _In,
-    endings: _In,
+    status_cells: _In,
     numbers: _In,
     status: _In,
     axis_text: _In,
@@ -48,9 +48,9 @@ def insert_answers(
     """Return the text with `padding` and one row's answers inserted at each offset in `cuts`.
 
     `numbers`, `status` and `axis_codes` each hold the answers' columns end to end. `blank` is the
-    piece for an empty cell, and `endings` has a piece for each of the 256 statuses. If `axis_ends`
-    is not empty, each status is followed by a cell of `axis_text`: cell 0 if the answer is blank,
-    and otherwise the cell after that answer's code.
+    ShortText (see answers.c) for an empty cell, and `status_cells` has one for each of the 256
+    statuses. If `axis_ends` is not empty, each status is followed by a cell of `axis_text`: cell 0
+    if the answer is blank, and otherwise the cell after that answer's code.
     """
 
 def column_statistics(column: _In, is_signed: bool, absent: int, /) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ def walk_pcapng(data: _In, start: int, is_big_endian: bool, link_types: _In, /) 
     """Return the fields of a PacketIndex, for pcapng."""
 
 def match_addresses(
-    data: _In, is_big_endian: bool, is_pcapng: bool, places: _In, addresses: _In, /
+    data: _In, is_big_endian: bool, is_pcapng: bool, offsets: _In, addresses: _In, /
 ) -> tuple[bytearray, bytearray]:
     """Look up each Ethernet frame's destination and source among some 6-byte addresses.
 
@@ -90,7 +90,7 @@ def match_addresses(
     """
 
 def set_packet_times(
-    data: WriteableBuffer, is_big_endian: bool, is_pcapng: bool, places: _In, times_ns: _In, /
+    data: WriteableBuffer, is_big_endian: bool, is_pcapng: bool, offsets: _In, times_ns: _In, /
 ) -> None:
     """Overwrite the packets' times. NO_TIME, or a time that the format can't hold, becomes 1970."""
 
@@ -114,7 +114,7 @@ def count_delays(
     """Take each delay from the stamps' counts where that is better, and return the end times.
 
     In such a row the end time becomes the start plus that delay, and `bound_ns` is replaced.
-    `start` and `end` each hold stamps, times, and indices into `rates`, which are CountedRates.
+    `start` and `end` each hold stamps, times, and indices into `rates`, an array of CountedRate.
     `steps_ns` is what the stamps' coarse resolution adds to each bound, or is empty.
     """
 
@@ -122,7 +122,7 @@ def count_negative(delay_ns: _In, bound_ns: _In, /) -> tuple[int, int]:
     """Return how many delays are negative, and how many by more than their bound, if any."""
 
 def add_steps(
-    stamps: _In, previous: int, stamp_bits: int, wrap_bits: int, step: int, reach: int, /
+    stamps: _In, previous: int, stamp_bits: int, wrap_bits: int, max_step: int, reach: int, /
 ) -> tuple[int, int, int, int, int, int, int]:
     """Return the fields of StepSum."""
 

@@ -5,29 +5,29 @@
  * the last eight digits of a time, so each column caches that text and formats only the rest. */
 #include "bulk.h"
 
-/* The size of a Piece. A number has at most 20 characters. */
-enum { PIECE_BYTES = 32 };
+/* The size of a ShortText. A number has at most 20 characters. */
+enum { SHORT_TEXT_BYTES = 32 };
 
 /* A short text, which begins with the delimiter. It is always copied whole, because a copy of
- * fixed length is faster, so the output must have PIECE_BYTES to spare. */
+ * fixed length is faster, so the output must have SHORT_TEXT_BYTES to spare. */
 typedef struct {
-    char bytes[PIECE_BYTES - 1];
+    char bytes[SHORT_TEXT_BYTES - 1];
     uint8_t length;
-} Piece;
+} ShortText;
 
 /* The status cell for each status number. */
-typedef Piece Endings[256];
+typedef ShortText StatusCells[256];
 
-/* Appends a piece to the output. Like the other put functions, it returns the new end of the
+/* Appends a short text to the output. Like the other put functions, it returns the new end of the
  * output. */
-static char *put(char *out, const Piece *piece)
+static char *put(char *out, const ShortText *cell)
 {
-    memcpy(out, piece, sizeof *piece);
-    return out + piece->length % sizeof *piece;
+    memcpy(out, cell, sizeof *cell);
+    return out + cell->length % sizeof *cell;
 }
 
-/* Sets a piece to the delimiter followed by a number in decimal. */
-static void format_number(Piece *piece, char delimiter, int64_t number)
+/* Sets a short text to the delimiter followed by a number in decimal. */
+static void format_number(ShortText *cell, char delimiter, int64_t number)
 {
     char digits[20], *at = digits + sizeof digits;
     uint64_t rest = number < 0 ? -(uint64_t)number : (uint64_t)number;
@@ -37,9 +37,9 @@ static void format_number(Piece *piece, char delimiter, int64_t number)
     while (rest /= 10);
     if (number < 0)
         *--at = '-';
-    piece->bytes[0] = delimiter;
-    piece->length = (uint8_t)(digits + sizeof digits - at + 1);
-    memcpy(piece->bytes + 1, at, piece->length - 1);
+    cell->bytes[0] = delimiter;
+    cell->length = (uint8_t)(digits + sizeof digits - at + 1);
+    memcpy(cell->bytes + 1, at, cell->length - 1);
 }
 
 /* Appends a number below 10^8 as exactly eight digits. It splits the number in parallel within
@@ -59,7 +59,7 @@ static char *put_eight_digits(char *out, uint64_t number)
 typedef struct {
     const i64 *values;
     int64_t last_lead;
-    Piece lead;
+    ShortText lead;
 } Numbers;
 
 /* Appends the delimiter and a number, reusing the column's cached leading digits if they are the
@@ -78,7 +78,7 @@ static char *put_number(char *out, Numbers *column, int64_t number, char delimit
 /* Appends the `depth` numbers of one answer, such as its time and bound. NO_TIME is written as a
  * blank cell, and if the first number is blank then all are. */
 static char *put_answer(char *out, Numbers *columns, size_t depth, size_t row, char delimiter,
-                        const Piece *blank)
+                        const ShortText *blank)
 {
     int is_blank = columns[0].values[row] == PHCSYNC_NO_TIME;
 
@@ -97,12 +97,13 @@ typedef struct {
     const char *text;
     const u32 *ends;
     size_t count, longest;
-} Cells;
+} AxisCells;
 
-/* Fills in a Cells from its buffers. Returns 0 if the ends are out of order or outside the text. */
-static int read_cells(Cells *cells, const Py_buffer *text, const Py_buffer *ends)
+/* Fills in an AxisCells from its buffers. Returns 0 if the ends are out of order or outside the
+ * text. */
+static int read_axis_cells(AxisCells *cells, const Py_buffer *text, const Py_buffer *ends)
 {
-    *cells = (Cells){text->buf, ends->buf, COUNT(*ends, u32), 0};
+    *cells = (AxisCells){text->buf, ends->buf, COUNT(*ends, u32), 0};
     for (size_t i = 0, begin = 0; i < cells->count; begin = cells->ends[i++]) {
         if (cells->ends[i] < begin || cells->ends[i] > (size_t)text->len)
             return 0;
@@ -112,7 +113,7 @@ static int read_cells(Cells *cells, const Py_buffer *text, const Py_buffer *ends
 }
 
 /* Appends one of the cells, by its number. */
-static char *put_cell(char *out, const Cells *cells, size_t number)
+static char *put_axis_cell(char *out, const AxisCells *cells, size_t number)
 {
     size_t begin = number ? cells->ends[number - 1] : 0;
 
@@ -123,26 +124,26 @@ static char *put_cell(char *out, const Cells *cells, size_t number)
  * answers, each of which is `depth` numbers, a status, and optionally an axis. */
 static PyObject *insert_answers(PyObject *module, PyObject *args)
 {
-    BORROWED text = {0}, cuts = {0}, padding = {0}, blank = {0}, endings = {0}, numbers = {0},
+    BORROWED text = {0}, cuts = {0}, padding = {0}, blank = {0}, status_cells = {0}, numbers = {0},
              status = {0};
     BORROWED axis_text = {0}, axis_ends = {0}, axis_codes = {0};
     OWNED state = NULL;
     OWNED result = NULL;
     char delimiter;
-    Cells axes;
+    AxisCells axes;
 
     if (!PyArg_ParseTuple(args, "y*y*y*cy*y*y*y*y*y*y*", &text, &cuts, &padding, &delimiter, &blank,
-                          &endings, &numbers, &status, &axis_text, &axis_ends, &axis_codes))
+                          &status_cells, &numbers, &status, &axis_text, &axis_ends, &axis_codes))
         return NULL;
     size_t rows = COUNT(cuts, u32), answers = status.len, width = rows ? answers / rows : 0,
            done = 0;
     size_t depth = answers ? COUNT(numbers, i64) / answers : 1;
-    if (blank.len != sizeof(Piece) || endings.len != sizeof(Endings) || !depth)
+    if (blank.len != sizeof(ShortText) || status_cells.len != sizeof(StatusCells) || !depth)
         return invalid_arguments();
-    if (!read_cells(&axes, &axis_text, &axis_ends) ||
+    if (!read_axis_cells(&axes, &axis_text, &axis_ends) ||
         (axes.count && COUNT(axis_codes, u32) != answers))
         return invalid_arguments();
-    size_t most = text.len + rows * padding.len + (answers * (depth + 1) + 1) * PIECE_BYTES +
+    size_t most = text.len + rows * padding.len + (answers * (depth + 1) + 1) * SHORT_TEXT_BYTES +
                   answers * axes.longest;
     Numbers *columns = allocate(&state, width * depth * sizeof *columns);
     char *start = columns ? allocate(&result, most) : NULL, *out = start;
@@ -158,13 +159,14 @@ static PyObject *insert_answers(PyObject *module, PyObject *args)
         out = padding.len ? mempcpy(out, padding.buf, padding.len) : out;
         for (size_t i = 0; i < width; i++) {
             out = put_answer(out, &columns[i * depth], depth, row, delimiter, blank.buf);
-            out = put(out,
-                      (const Piece *)endings.buf + ((const uint8_t *)status.buf)[i * rows + row]);
+            out = put(out, (const ShortText *)status_cells.buf +
+                               ((const uint8_t *)status.buf)[i * rows + row]);
             if (axes.count) {
+                /* Cell 0 is the blank one, so the cell for an axis is one after its code. */
                 size_t cell = ((const u32 *)axis_codes.buf)[i * rows + row] + (size_t)1;
                 if (cell >= axes.count)
                     return invalid_arguments();
-                out = put_cell(out, &axes,
+                out = put_axis_cell(out, &axes,
                                columns[i * depth].values[row] == PHCSYNC_NO_TIME ? 0 : cell);
             }
         }

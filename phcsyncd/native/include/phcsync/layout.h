@@ -13,6 +13,12 @@
  *   gap          A time that was not recorded, in which the counter may have shown some values.
  *   state        All that changes at each burst. There are two copies, under a seqlock.
  *   RAW          CLOCK_MONOTONIC_RAW, which is never stepped or slewed.
+ *   pair         A reading of CLOCK_REALTIME and of RAW at the same instant.
+ *   checked      Said of an answer whose bound, unless it is final, has been widened by how far a
+ *                pair is from the daemon's prediction of CLOCK_REALTIME. See check.h.
+ *   window       The span of time in which a stamp is sought.
+ *   candidate    A time at which the counter showed a stamp's value, or may have shown it.
+ *   refusal      0 if there is an answer, and otherwise the status that says why there is none.
  *
  * Rates are fixed-point numbers with PHCSYNC_RATE_BITS_ fraction bits. The daemon writes while
  * readers read, so every word that can change must be loaded with PHCSYNC_LOAD_. */
@@ -68,14 +74,14 @@ struct phcsync_gap_ {
 enum {
     PHCSYNC_GAP_FROM_START_, /* the first at since_ns, and the others at the rate after it */
     PHCSYNC_GAP_FROM_END_,   /* the last at until_ns, and the others at the rate before it */
-    PHCSYNC_GAP_UNTIMED_     /* no sooner than by FROM_START, but at any time after that */
+    PHCSYNC_GAP_UNTIMED_     /* no sooner than by the first timing, but at any later time */
 };
 
 /* The part of a timeline that the daemon rewrites at each burst. */
 struct phcsync_state_ {
     uint64_t newest_ns;   /* CLOCK_REALTIME at the newest burst; 0 before the first */
     uint64_t holdover_ns; /* the state is stale once that burst is older than this */
-    uint64_t unique_span; /* this many stamps from live.first are live, and in no other run */
+    uint64_t unique_span; /* this many counts from live.first are live, and in no other run */
     uint64_t growth;      /* the rate at which the live bound grows, in ns a count */
     struct phcsync_segment_ live;
     uint64_t live_span;   /* the live line gives LIVE for this many counts, */

@@ -116,7 +116,8 @@ PHCSYNC_INLINE_ int phcsync_extrapolate_(const phcsync_view_ *view, uint64_t pos
 
 /* A function that locates a position in a numbered run of some store, and returns a refusal. It
  * always fills in the location, so that even a refusal has a rough time. The searches take such
- * a function so that they also serve the Python extension's history files. */
+ * a function so that they also serve the Python extension's history files. It is
+ * phcsync_locate_ for shared memory, and locate_in_archive, in archive.c, for those files. */
 typedef int phcsync_locator_(const void *store, uint64_t run, uint64_t position,
                              phcsync_location_ *);
 

@@ -213,7 +213,7 @@ PHCSYNC_INLINE_ int phcsync_add_candidate_(phcsync_selection_ *best, uint64_t ep
 
 /* One run to search, and how to locate its positions. */
 typedef struct {
-    phcsync_locator_ *locate;
+    phcsync_locator_ *locate; /* phcsync_locate_, or the extension's locate_in_archive */
     const void *store;
     uint64_t run, first, span;
     uint64_t mask; /* the counter's wrap mask */

@@ -39,7 +39,7 @@ typedef struct {
     uint64_t offset;                 /* in counts from the start of the segment */
     uint64_t before, after;          /* this many neighbours on each side are in the same segment */
     uint64_t growth;                 /* the bound grows at this rate with the offset */
-    int final;                       /* whether the segment is from the ring, and so can't change */
+    int final;                       /* set if it can't change: from the ring or from a file */
 } phcsync_location_;
 
 /* Reads one of the system's clocks. */
@@ -68,9 +68,9 @@ PHCSYNC_INLINE_ uint64_t phcsync_later_by_(uint64_t a_ns, uint64_t b_ns)
 }
 
 /* Multiplies a number of counts by a fixed-point rate, and rounds down to nanoseconds. */
-PHCSYNC_INLINE_ uint64_t phcsync_scale_(uint64_t stamps, uint64_t rate)
+PHCSYNC_INLINE_ uint64_t phcsync_scale_(uint64_t counts, uint64_t rate)
 {
-    return (uint64_t)((phcsync_u128_)stamps * rate >> PHCSYNC_RATE_BITS_);
+    return (uint64_t)((phcsync_u128_)counts * rate >> PHCSYNC_RATE_BITS_);
 }
 
 /* Returns the position of a location. */
@@ -102,9 +102,9 @@ PHCSYNC_INLINE_ uint64_t phcsync_offset_for_time_(const struct phcsync_segment_ 
     uint64_t rate = phcsync_max_(segment->rate, 1);
     phcsync_u128_ distance = (phcsync_u128_)phcsync_distance_(segment->time_ns, (uint64_t)time_ns)
                              << PHCSYNC_RATE_BITS_;
-    phcsync_u128_ stamps = (distance + (is_earlier ? 0 : rate - 1)) / rate;
+    phcsync_u128_ counts = (distance + (is_earlier ? 0 : rate - 1)) / rate;
     uint64_t room = is_earlier ? start : UINT64_MAX - start;
-    uint64_t moved = stamps < room ? (uint64_t)stamps : room;
+    uint64_t moved = counts < room ? (uint64_t)counts : room;
 
     return phcsync_min_(phcsync_max_(is_earlier ? start - moved : start + moved, low), high);
 }
