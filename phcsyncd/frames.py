@@ -1,6 +1,6 @@
 """Exchanges columns with Arrow, pandas and Polars.
 
-`extract_stamps` extracts the stamps from a column of one of those libraries, and `to_arrow` and
+`extract_stamps` takes the stamps from a column of one of those libraries, and `to_arrow` and
 `to_pandas` present a batch's answers as a table. Both directions share memory where they can, and
 neither passes an integer through a float. The Arrow and Parquet codecs use the same helpers.
 

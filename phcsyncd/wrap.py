@@ -2,6 +2,7 @@
 
 Two readings of a counter give the distance between them only modulo the counter's period. Where
 the true distance is known to be under half a period, it is the remainder that is nearest to zero.
+A step, in this module, is such a distance between two readings, and not a jump of a clock.
 """
 
 

@@ -66,7 +66,7 @@ _COMPRESSIONS = (
 
 
 class FileName(NamedTuple):
-    """A path split into its stem, format suffix and any compression suffix: run, .csv, .gz."""
+    """A path split into its stem, format suffix and any compression suffix: log, .csv, .gz."""
 
     stem: str
     #: Both suffixes are in lower case, and are empty if the path has none.
@@ -185,6 +185,7 @@ class InputFile:
         if not file.seekable():
             self._pipe_poll = select.poll()
             self._pipe_poll.register(file)
+        #: Reads once: `_read_raw`, or `_read_decompressed` if the file is compressed.
         self._read_some: Callable[[int], bytes] = self._read_raw
         self.head = b""
         self.read_head(_MAGIC_BYTES)

@@ -165,7 +165,7 @@ def widen_by_rows(
     bound_ns: ReadableBuffer,
     /,
 ) -> tuple[int, int, int] | None:
-    """Widen the answers that belong to `days` to UTC, by that period's table of the host's bounds.
+    """Widen the answers that belong to `days` to UTC, by those days' table of the host's bounds.
 
     Return the fields of the next BootDays that an answer needs, or None once all are widened.
     To learn the first, pass a negative boot. `boots` is overwritten to mark the finished answers.
@@ -178,7 +178,7 @@ def count_following(data: ReadableBuffer, /) -> int:
     """Return how many records after the first continue its run with no gap, up to a valid one."""
 
 def find_periods(data: ReadableBuffer, offset: int, /) -> tuple[int, int, int, int]:
-    """Find the next valid UTC record from `offset`, and the periods that run on from it.
+    """Find the next valid UTC record from `offset`, and the periods that follow it with no gap.
 
     Return its offset, or the end of the data if there is none; the number of periods, which is 0
     for a record of another kind; and the earliest and the latest time in them.

@@ -28,19 +28,19 @@ static int64_t step_ns(void)
 /* One clock's value, and the middle and half width of another clock's bracket round it. */
 typedef struct {
     int64_t middle_ns, value_ns, half_width_ns;
-} Pair;
+} Bracketed;
 
 /* Reads the clock `inner` between two reads of `outer`, and returns the narrowest of TRIES
  * attempts. */
-static Pair read_pair(clockid_t outer, clockid_t inner)
+static Bracketed read_bracketed(clockid_t outer, clockid_t inner)
 {
-    Pair best = {0, 0, INT64_MAX};
+    Bracketed best = {0, 0, INT64_MAX};
 
     for (int i = 0; i < TRIES; i++) {
         int64_t before_ns = now_ns(outer), value_ns = now_ns(inner), after_ns = now_ns(outer);
         int64_t half_width_ns = (after_ns - before_ns) / 2 + 2; /* both clocks round down */
         if (half_width_ns < best.half_width_ns)
-            best = (Pair){before_ns + (after_ns - before_ns) / 2, value_ns, half_width_ns};
+            best = (Bracketed){before_ns + (after_ns - before_ns) / 2, value_ns, half_width_ns};
     }
     return best;
 }
@@ -50,7 +50,7 @@ static Pair read_pair(clockid_t outer, clockid_t inner)
 static PyObject *read_system(PyObject *module, PyObject *argument)
 {
     long count = PyLong_AsLong(argument);
-    Pair pairs[MAX_PAIRS], tai, boot;
+    Bracketed pairs[MAX_PAIRS], tai, boot;
     int64_t step, pair_ns = 0;
 
     if (count < 1 || count > MAX_PAIRS)
@@ -58,9 +58,9 @@ static PyObject *read_system(PyObject *module, PyObject *argument)
     do {
         step = step_ns();
         for (long i = 0; i < count; i++)
-            pairs[i] = read_pair(CLOCK_MONOTONIC_RAW, CLOCK_REALTIME);
-        tai = read_pair(CLOCK_REALTIME, CLOCK_TAI);
-        boot = read_pair(CLOCK_MONOTONIC, CLOCK_BOOTTIME);
+            pairs[i] = read_bracketed(CLOCK_MONOTONIC_RAW, CLOCK_REALTIME);
+        tai = read_bracketed(CLOCK_REALTIME, CLOCK_TAI);
+        boot = read_bracketed(CLOCK_MONOTONIC, CLOCK_BOOTTIME);
     } while (step != step_ns());
 
     PyObject *list = PyList_New(count);

@@ -28,7 +28,7 @@ typedef struct Finder {
     uint64_t wrap_mask;
     int is_busy;         /* in an Archive, set while a thread uses it without the GIL */
     uint16_t boot;       /* in an Archive, the boot of the run in which the last stamp was found */
-    phcsync_clock clock; /* all zeros in an Archive */
+    phcsync_clock clock; /* all zeros in an Archive, so clock.header_ is set only in a Timeline */
     phcsync_last_check_ last_check; /* for single stamps; the GIL lets all threads share it */
 } Finder;
 

@@ -270,6 +270,7 @@ static int answer_request(Finder *finder, uint64_t stamp, const Request *request
         phcsync_location_ location;
         uint64_t shift_ns;
 
+        /* With no check, finder->find is timeline_find or archive_find. */
         refusal =
             last ? phcsync_find_cached_(clock, last, phcsync_clock_ns_(PHCSYNC_REALTIME_COARSE_),
                                         stamp, window, &location)

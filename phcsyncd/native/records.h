@@ -24,7 +24,7 @@ static inline uint32_t epoch_of(const struct phcsync_segment_ *s) { return s->sp
 
 /* A thinned day has long segments, whose span may exceed 32 bits. The word of the bound then
  * holds a mantissa in its low 42 bits, a shift in the next 6, and the top of the span in the
- * last 16. phcsync.h handles only 32-bit spans, so it is given one piece at a time: see piece_of
+ * last 16. phcsync.h handles only 32-bit spans, so it is given one slice at a time: see slice_of
  * in stored_run.c. */
 enum { LONG_MANTISSA_BITS = 42, LONG_BOUND_BITS = 48 };
 

@@ -10,8 +10,8 @@
 
 /* Segments are of similar lengths, so this many guesses by interpolation nearly always succeed. */
 #define GUESSES 6
-/* A long segment is used in pieces of this many positions, so that each has a 32-bit span. */
-#define PIECE_SPAN (1ULL << 31)
+/* A long segment is used in slices of this many positions, so that each has a 32-bit span. */
+#define SLICE_SPAN (1ULL << 31)
 
 /* Reads `count` of the run's records from `number` on, and returns whether that succeeded.
  * Anything past the end of the file reads as zeros, and so as corrupt. */
@@ -208,12 +208,12 @@ static void note_hole(StoredRun *run, uint64_t next)
         run->corrupt = after + 1;
 }
 
-/* Returns the piece of a long segment that contains a position, as an ordinary segment. For a
- * position past the end, it returns the last piece. */
-static struct phcsync_segment_ piece_of(const struct phcsync_segment_ *whole, uint64_t position)
+/* Returns the slice of a long segment that contains a position, as an ordinary segment. For a
+ * position past the end, it returns the last slice. */
+static struct phcsync_segment_ slice_of(const struct phcsync_segment_ *whole, uint64_t position)
 {
     uint64_t span = span_of(whole),
-             skipped = phcsync_min_(position - whole->first, span - 1) & -PIECE_SPAN;
+             skipped = phcsync_min_(position - whole->first, span - 1) & -SLICE_SPAN;
     uint64_t mantissa = whole->bound_ns & ((1ULL << LONG_MANTISSA_BITS) - 1);
     unsigned shift = whole->bound_ns >> LONG_MANTISSA_BITS & 63;
 
@@ -222,19 +222,20 @@ static struct phcsync_segment_ piece_of(const struct phcsync_segment_ *whole, ui
         .time_ns = phcsync_time_on_(whole, skipped),
         .rate = whole->rate,
         .bound_ns = mantissa > (uint64_t)INT64_MAX >> shift ? INT64_MAX : mantissa << shift,
-        .span_epoch = (uint64_t)epoch_of(whole) << 32 | phcsync_min_(span - skipped, PIECE_SPAN),
+        .span_epoch = (uint64_t)epoch_of(whole) << 32 | phcsync_min_(span - skipped, SLICE_SPAN),
         .tags = whole->tags - LONG_KIND};
 }
 
-/* As phcsync_locate_in_segment_, for an ordinary or a long segment. */
+/* As phcsync_locate_in_segment_, for an ordinary or a long segment. The location is always
+ * final, because a stored segment is never revised. */
 static inline int locate_in_segment(const struct phcsync_segment_ *segment, uint64_t position,
                                     phcsync_location_ *location)
 {
     if (!is_long(segment) || !span_of(segment))
         return phcsync_locate_in_segment_(segment, position, 1, location);
-    struct phcsync_segment_ piece = piece_of(segment, position);
+    struct phcsync_segment_ slice = slice_of(segment, position);
 
-    return phcsync_locate_in_segment_(&piece, position, 1, location);
+    return phcsync_locate_in_segment_(&slice, position, 1, location);
 }
 
 /* Fills in a rough location for a position in the cached hole, from the segment before the hole,

@@ -42,7 +42,7 @@ typedef struct {
 int locate_in_file(StoredRun *run, uint64_t position, phcsync_location_ *location);
 
 /* Returns how many more positions lie in the segment that locate_in_file has just found. In a
- * long segment that can be more than the location's `after`, which ends with the piece. */
+ * long segment that can be more than the location's `after`, which ends with the slice. */
 static inline uint64_t left_on_line(const StoredRun *run, uint64_t position)
 {
     return run->recent.segment.first + span_of(&run->recent.segment) - position - 1;

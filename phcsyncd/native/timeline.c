@@ -143,7 +143,7 @@ static PyObject *timeline_snapshot(Finder *self, PyObject *args)
 {
     const phcsync_clock *clock = &self->clock;
     unsigned long long begin = 0, most = 0;
-    uint64_t head[offsetof(struct phcsync_state_, provisional) / 8], sequence, runs;
+    uint64_t head[offsetof(struct phcsync_state_, provisional) / 8], sequence, rows;
 
     if (!PyArg_ParseTuple(args, "|KK", &begin, &most))
         return NULL;
@@ -154,10 +154,11 @@ static PyObject *timeline_snapshot(Finder *self, PyObject *args)
     size_t bytes;
     do {
         sequence = phcsync_read_begin_(clock);
-        runs = phcsync_run_count_(clock->states_[sequence & 1]);
-        runs = runs ? phcsync_max_(runs, phcsync_gaps_end_(clock->states_[sequence & 1], runs - 1))
+        /* The runs and then their gaps share one table, so copy up to the oldest run's last gap. */
+        rows = phcsync_run_count_(clock->states_[sequence & 1]);
+        rows = rows ? phcsync_max_(rows, phcsync_gaps_end_(clock->states_[sequence & 1], rows - 1))
                     : 0;
-        bytes = offsetof(struct phcsync_state_, runs) + runs * sizeof(struct phcsync_run_);
+        bytes = offsetof(struct phcsync_state_, runs) + rows * sizeof(struct phcsync_run_);
         load_words(head, clock->states_[sequence & 1], bytes);
         for (uint64_t i = 0; i < most; i++)
             phcsync_load_segment_(&slots[i], &clock->ring_[(begin + i) & clock->slot_mask_]);

@@ -110,6 +110,7 @@ int move_to_phc(const Finder *finder, Finder *phc, const phcsync_pair_ *pair, ui
     }
     inverse.time_ns = answer->time_ns;
     inverse.tolerance_ns = PHC_EDGE_NS + (uint64_t)answer->bound_ns;
+    /* This calls timeline_invert or archive_invert. */
     int refusal = phc->invert(phc, answer->status == PHCSYNC_SETTLED ? NULL : pair, &inverse);
 
     if (refusal || inverse.count > PHCSYNC_MAX_CANDIDATES_)

@@ -171,7 +171,7 @@ PHCSYNC_INLINE_ void phcsync_search_section_(phcsync_locator_ *locate, const voi
     }
     if (phcsync_is_skipped_(&candidate.location, time_ns, inverse->tolerance_ns))
         return;
-    /* Copies of a run give the same candidate. A fast counter has several stamps in a
+    /* Copies of a run give the same candidate. A fast counter has several counts in a
      * nanosecond, so positions less than a nanosecond apart count as the same. */
     for (size_t i = 0; i < inverse->count && i < PHCSYNC_MAX_CANDIDATES_; i++) {
         const phcsync_candidate_ *other = &inverse->candidates[i];

@@ -468,6 +468,7 @@ PHCSYNC_NOINLINE_ void phcsync_search_timeline_(const phcsync_view_ *view,
     if (live_refusal) {
         const struct phcsync_segment_ *last =
             &clock->ring_[(PHCSYNC_LOAD_(state->count) - 1) & clock->slot_mask_];
+        /* This gap has every position, and lasts from the last segment's end for ever. */
         struct phcsync_gap_ since = {
             0,         UINT64_MAX, (uint64_t)phcsync_last_time_ns_(last) + 1,
             INT64_MAX, 0,          PHCSYNC_GAP_UNTIMED_};
