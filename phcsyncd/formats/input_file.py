@@ -58,15 +58,15 @@ class Compression(NamedTuple):
 
 #: The levels are chosen for speed. The default level of xz, 6, would use 94 MB of memory.
 _COMPRESSIONS = (
-    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b\x08[\x00-\x1f]", 2),
-    Compression("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", 3),
-    Compression("xz", (".xz",), rb"\xfd7zX", 1),
-    Compression("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", 9),
+    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b\x08[\x00-\x1f]", level=2),
+    Compression("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", level=3),
+    Compression("xz", (".xz",), rb"\xfd7zX", level=1),
+    Compression("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", level=9),
 )
 
 
 class FileName(NamedTuple):
-    """A path split into its stem, format suffix and any compression suffix: run, .csv, .gz."""
+    """A path split into its stem, format suffix and any compression suffix: log, .csv, .gz."""
 
     stem: str
     #: Both suffixes are in lower case, and are empty if the path has none.
@@ -185,6 +185,7 @@ class InputFile:
         if not file.seekable():
             self._pipe_poll = select.poll()
             self._pipe_poll.register(file)
+        #: Reads once: `_read_raw`, or `_read_decompressed` if the file is compressed.
         self._read_some: Callable[[int], bytes] = self._read_raw
         self.head = b""
         self.read_head(_MAGIC_BYTES)
