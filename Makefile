@@ -43,10 +43,11 @@ test-slow: bytecode
 	$(BIN)/pytest -m "slow and not alone" --numprocesses 3 --dist worksteal
 	$(BIN)/pytest -m alone
 
+# Only the `wait` command uses readiness.py, and commands run in forks, which are not measured.
 coverage: $(VENV)/.dev
 	@test -e .coverage || { echo 'There is no coverage data; run `make test COVERAGE=1` first.' >&2; exit 1; }
 	$(BIN)/coverage report --fail-under 95 --include 'phcsyncd/model/*'
-	$(BIN)/coverage report --fail-under 95 --include 'phcsyncd/reader/*'
+	$(BIN)/coverage report --fail-under 95 --include 'phcsyncd/reader/*' --omit '*/readiness.py'
 
 test-system: deps $(VENV)/.dev
 	$(BIN)/pytest tests/system -m "not release" $(ARGS)

@@ -59,7 +59,7 @@ def repeat_day(periods, years, months):
     folders = [Path(utc_dir(path)) for path in (years, months)]
     for folder in folders:
         folder.mkdir(parents=True)
-    pack, checksummed = utc_records.PERIOD.pack, utc_records.with_checksum
+    pack, checksummed = utc_records.PERIOD.pack, utc_records.with_utc_checksum
     for day in range(YEARS_DAYS):
         by_ns = day * DAY_S * S
         records = [

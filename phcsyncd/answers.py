@@ -179,7 +179,7 @@ class BatchResult(NamedTuple):
     refused: int
 
 
-def convert_batch(
+def convert_with_finder(
     finder: native.Finder,
     stamps: memoryview,
     window: native.TimeWindow | None,

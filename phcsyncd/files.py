@@ -73,7 +73,7 @@ class DirectoryLock:
         self._fd = self._held = None
 
 
-def fingerprint(path: str) -> tuple[int, ...]:
+def file_version(path: str) -> tuple[int, ...]:
     """Return a value that changes whenever the file is written or replaced."""
     stat = os.stat(path)
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns

@@ -21,7 +21,7 @@ from phcsyncd.align.messages import LONGEST_SILENCE_NS, Ints
 from phcsyncd.errors import Error, format_names
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import StoredEpoch, StoredStretch, epochs_of
-from phcsyncd.history.names import ClockNames, host_of
+from phcsyncd.history.names import ClockNames, host_part
 from phcsyncd.history.records import Description
 from phcsyncd.history.resolver import device_named
 from phcsyncd.history.runs import StoredRun, Warn, counts_ahead
@@ -256,7 +256,7 @@ class FleetClocks:
 
     def host_of(self, name: str) -> str:
         """Return a clock's host. A clock whose host is not known counts as a host by itself."""
-        return (host_of(name) or name) if self.has_history(name) else name
+        return (host_part(name) or name) if self.has_history(name) else name
 
     def clocks_of(self, host: str) -> list[str]:
         """Return the names of a host's clocks that have a history."""

@@ -121,7 +121,7 @@ class ApparentDelays(NamedTuple):
         return ApparentDelays(self.at_s[indices], self.delay_ns[indices])
 
 
-def fastest(apparent: ApparentDelays, bin_s: float) -> Ints:
+def fastest_per_bin(apparent: ApparentDelays, bin_s: float) -> Ints:
     """Return the indices of the fastest message of each bin, and of the first and last messages.
 
     They are in order of time, and no two have the same time.
@@ -568,7 +568,7 @@ class _DirectionSample:
     """One direction's messages during a fit, and the subset of them that the fit uses."""
 
     def __init__(self, flow: CounterFlow, apparent: ApparentDelays, bin_s: float) -> None:
-        self._flow, self._apparent, self._used = flow, apparent, fastest(apparent, bin_s)
+        self._flow, self._apparent, self._used = flow, apparent, fastest_per_bin(apparent, bin_s)
         #: Whether at most _MOST_DROPPED_SHARE of the messages are impossible. `drop` sets it.
         self.is_mostly_valid = True
 

@@ -4,7 +4,8 @@ The work of each command is done by the packages below this one. The modules her
 
 - `queries`: `status`, `wait`, `now` and `stamp`, which query a running daemon.
 - `service`: `run`, `check-config`, `doctor`, `record` and `replay`, which run or examine it.
-- `convert`, `latency`, `align` and `history`: the commands of those names.
+- `convert`, `latency`, `align` and `history`: the commands of those names. `history_show` prints
+  the events and the audit, and `progress` draws progress bars.
 - `options`, `times` and `show`: shared options and exit statuses, the parser of typed times, and
   the printing of tables, JSON and warnings.
 

@@ -183,7 +183,12 @@ def command(**arguments: Any) -> None:
     # After the shell expands `--input *.csv`, all the files but the first look like stamps.
     if given.input_paths and all(map(os.path.exists, given.texts)):
         given = given._replace(input_paths=[*given.input_paths, *given.texts], texts=())
-    if bool(given.texts) == bool(given.input_paths):
+    if given.input_paths and given.texts:
+        missing = next(text for text in given.texts if not os.path.exists(text))
+        raise click.UsageError(
+            f"give stamps or --input FILE, but not both; there is no file named {missing!r:.200}"
+        )
+    if not given.input_paths and not given.texts:
         raise click.UsageError("give stamps or --input FILE, but not both")
     misplaced, purpose = (_FOR_FILES, "--input") if given.texts else (_FOR_STAMPS, "stamps")
     context = click.get_current_context()

@@ -15,8 +15,8 @@ import click
 
 #: click ends a bar with a newline. This moves back up to the bar's line, and clears it.
 _ERASE_LINE_ABOVE = "\x1b[A\x1b[2K"
-#: With its label and figures, a bar of this width fits in 80 columns.
-_BAR_WIDTH = 20
+#: The widest bar, and the room that its brackets, percentage and time left take beside it.
+_BAR_WIDTH, _FIGURES_WIDTH = 30, 23
 
 _Item = TypeVar("_Item")
 
@@ -28,7 +28,7 @@ def reading(
 
     The context gives a function to call with the size of each read, or None if no bar is shown.
     """
-    return _bar("Reading bytes", total_bytes) if _is_terminal() else contextlib.nullcontext()
+    return _bar("Reading", total_bytes) if _is_terminal() else contextlib.nullcontext()
 
 
 def stage(items: Sequence[_Item], label: str, /) -> Iterable[_Item]:
@@ -50,9 +50,17 @@ def _is_terminal() -> bool:
 @contextlib.contextmanager
 def _bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Show a bar, and give the function that advances it. With no total, it shows only a count."""
+    # A line that wraps can't be redrawn, so the label and the bar are cut to fit the terminal.
+    room = max((os.get_terminal_size(sys.stderr.fileno()).columns or 80) - _FIGURES_WIDTH, 2)
+    label = label[: room - 1]
     # click needs a length or an iterable. An endless iterable is how to say that there is no total.
     bar = click.progressbar(
-        itertools.count(), total, label, show_pos=True, width=_BAR_WIDTH, file=sys.stderr
+        itertools.count(),
+        total,
+        label,
+        show_pos=total is None,
+        width=min(room - len(label), _BAR_WIDTH),
+        file=sys.stderr,
     )
 
     def advance(count: int) -> None:

@@ -124,7 +124,7 @@ def redraw(table: Sequence[str], notes: Sequence[str]) -> None:
     nothing to restore at exit. A pipe, a file or a dumb terminal gets whole frames in sequence.
     """
     if (size := _screen_size()) is None:
-        say("\n".join([*table, *notes]))
+        say(click.unstyle("\n".join([*table, *notes])))
         return
     import textwrap
 

@@ -25,7 +25,7 @@ from phcsyncd.convert.converter import (
     Converter,
     Findings,
     InputSettings,
-    convert_batch,
+    convert_columns,
 )
 from phcsyncd.convert.sent_packets import AddressHistory, Directions, OrderCheck, check_last_write
 from phcsyncd.errors import Error, printable
@@ -38,7 +38,7 @@ from phcsyncd.formats.codec import (
     PacketTimes,
 )
 from phcsyncd.formats.input_file import InputFile
-from phcsyncd.history.names import SYSTEM_CLOCK, host_of, is_system_clock
+from phcsyncd.history.names import SYSTEM_CLOCK, host_part, is_system_clock
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader.lookup import TIMESCALES, axis_of
@@ -252,7 +252,7 @@ class CaptureConverter:
                 if batch.groups:
                     self._findings.note(_SENT_PACKETS_NOTE)
         columns = [batch.received for _, batch in prepared.values() if batch.received]
-        all_times, found = convert_batch(self._log, columns) if columns else ([], Findings())
+        all_times, found = convert_columns(self._log, columns) if columns else ([], Findings())
         self._findings.merge(found)
         converted, answers = iter(all_times), {}
         for interface, (converter, batch) in prepared.items():
@@ -345,7 +345,7 @@ class CaptureConverter:
 
 def _share_host(name: str, other: str) -> bool:
     """Return whether two clocks of an alignment are on the same host."""
-    return (host_of(name) or name) == (host_of(other) or other)
+    return (host_part(name) or name) == (host_part(other) or other)
 
 
 class _PreparedPackets(NamedTuple):

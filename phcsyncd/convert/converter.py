@@ -230,7 +230,7 @@ class BatchColumn(NamedTuple):
     rows: "Integers | None" = None
 
 
-def convert_batch(log: StampLog, columns: Sequence[BatchColumn]) -> tuple[list[Times], Findings]:
+def convert_columns(log: StampLog, columns: Sequence[BatchColumn]) -> tuple[list[Times], Findings]:
     """Convert a batch. Return the answers for each column, and the batch's findings.
 
     The columns are converted together, because the time of each row helps to place the stamps of

@@ -207,7 +207,7 @@ def _not_a_date(value: int, unit: str) -> str:
 # Finding the quantum of a sample
 
 
-class ValueStep(NamedTuple):
+class Quantum(NamedTuple):
     """How far a value may be from the stamp that it stands for, in the clock's counts.
 
     The distance is at most the sum of the two fields. A field is 0 if it does not apply.
@@ -227,14 +227,14 @@ def _sample_of(values: Iterable[int]) -> list[int]:
     return list(found)[:SAMPLE_SIZE]
 
 
-def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> ValueStep:
+def proven_quantum(sample: Collection[int], rows: int, counts_time: bool) -> Quantum:
     """Return the quantum that a sample shows beyond reasonable chance.
 
     `sample` has the different values among `rows` rows. The chance that n arbitrary values fit some
     quantum q is taken as 1 in q to the power of n - 1.
     """
     if rows < _MIN_ROWS or not sample:
-        return ValueStep()
+        return Quantum()
     divisor = math.gcd(*sample)
     if len(sample) >= _MIN_ROWS:
         quantum = _with_rounding(sample, divisor, counts_time)
@@ -244,13 +244,13 @@ def proven_step(sample: Collection[int], rows: int, counts_time: bool) -> ValueS
     # when all the times of a short log fall in one millisecond. Cycle counts are not rounded in
     # that way.
     decimal = _decimal_part(divisor) if counts_time else 1
-    return ValueStep(decimal) if decimal ** len(sample) >= _ODDS else ValueStep()
+    return Quantum(decimal) if decimal ** len(sample) >= _ODDS else Quantum()
 
 
-def _possible_quantum(sample: Collection[int], counts_time: bool) -> ValueStep:
+def _possible_quantum(sample: Collection[int], counts_time: bool) -> Quantum:
     """Return the coarsest quantum, a power of ten or of two, that the values do not rule out."""
     if not sample:
-        return ValueStep()
+        return Quantum()
     divisor = math.gcd(*sample)
     return _with_rounding(sample, max(_decimal_part(divisor), divisor & -divisor), counts_time)
 
@@ -260,7 +260,7 @@ def _decimal_part(divisor: int) -> int:
     return next(quantum for quantum in _DECIMAL_QUANTA if divisor % quantum == 0)
 
 
-def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> ValueStep:
+def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Quantum:
     """Return the quantum of values that are multiples of `grid`, allowing for rounding to doubles.
 
     The values count as rounded if every one of them is a double in some unit of time, and doubles
@@ -274,15 +274,15 @@ def _with_rounding(sample: Collection[int], grid: int, counts_time: bool) -> Val
         if spacing > max(rounding, 1) and spacing >= decimal and 2 * spacing > grid:
             rounding = spacing if all(_is_double(v, unit, decimal) for v in sample) else rounding
     if not rounding:
-        return ValueStep(grid if grid > 1 else 0)
+        return Quantum(grid if grid > 1 else 0)
     # Whole microseconds that went through doubles are only close to multiples of 1000, so look for
     # a decimal grid within the rounding.
     for quantum in _DECIMAL_QUANTA:
         if quantum > 2 * rounding and all(
             2 * abs(shortest_step(v, quantum)) <= rounding for v in sample
         ):
-            return ValueStep(quantum, rounding)
-    return ValueStep(rounding=max(rounding, grid))
+            return Quantum(quantum, rounding)
+    return Quantum(rounding=max(rounding, grid))
 
 
 def _is_double(value: int, unit: int, last_digit: int) -> bool:
@@ -373,7 +373,7 @@ class Resolution:
             return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
         found_ns = [
             evidence.quantum_ns,
-            self._as_ns(ValueStep(1 if has_fractions else self._unit_ns)),
+            self._as_ns(Quantum(1 if has_fractions else self._unit_ns)),
         ]
         if evidence.is_small:
             found_ns.append(self._proven_widening_ns(self._recent, self._rows))
@@ -396,13 +396,13 @@ class Resolution:
         if self._format.resolution_ns is not None or not self.clock.counts_time:
             return widening_ns
         widening_by_decimals_ns = {
-            count: self._as_ns(ValueStep(10 ** (9 - count)))
+            count: self._as_ns(Quantum(10 ** (9 - count)))
             for count in set(decimals_by_row.values())
         }
         if _PLACES_OF_A_DOUBLE in widening_by_decimals_ns:
             spacing_ns = math.ceil(math.ulp(max(column.values) / NS_PER_S) * NS_PER_S)
             widening_by_decimals_ns[_PLACES_OF_A_DOUBLE] = self._as_ns(
-                ValueStep(rounding=max(spacing_ns, 100))
+                Quantum(rounding=max(spacing_ns, 100))
             )
         for row, count in decimals_by_row.items():
             widening_ns[row] = widening_by_decimals_ns[count]
@@ -464,7 +464,7 @@ class Resolution:
     def _proven_widening_ns(self, sample: list[int], rows: int) -> int:
         """Return the widening that a sample proves to be needed, and set the warning if any is."""
         quanta = [
-            proven_step(s, rows, self.clock.counts_time) for s in self._interpretations(sample)
+            proven_quantum(s, rows, self.clock.counts_time) for s in self._interpretations(sample)
         ]
         quantum = max(quanta, key=sum)
         if quantum_ns := self._as_ns(quantum):
@@ -484,7 +484,7 @@ class Resolution:
             "if you know their resolution, give it with --resolution"
         )
 
-    def _as_ns(self, quantum: ValueStep) -> int:
+    def _as_ns(self, quantum: Quantum) -> int:
         """Return the most nanoseconds of system time that a quantum can amount to.
 
         A grid that is no coarser than the clock's tick adds nothing, since the bounds already cover

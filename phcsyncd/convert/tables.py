@@ -25,7 +25,7 @@ from phcsyncd.convert.converter import (
     Converter,
     Findings,
     InputSettings,
-    convert_batch,
+    convert_columns,
 )
 from phcsyncd.convert.resolution import Resolution, ScaledStamps, StampFormat, clock_facts
 from phcsyncd.errors import Error, NoSuchClock
@@ -500,7 +500,7 @@ class _TableConverter:
         stamps = [
             each for entries in by_column for each in entries if isinstance(each, BatchColumn)
         ]
-        all_times, found = convert_batch(self._log, stamps)
+        all_times, found = convert_columns(self._log, stamps)
         findings.merge(found)
         converted, answers = iter(all_times), []
         for store, entries in zip(stores, by_column, strict=False):

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 from phcsyncd import native
 from phcsyncd.errors import Unavailable
-from phcsyncd.files import fingerprint
+from phcsyncd.files import file_version
 from phcsyncd.history.catalogue import thinned_files
 from phcsyncd.history.records import Description, SegmentWriter, file_name
 from phcsyncd.history.runs import StoredRun, counts_ahead
@@ -295,7 +295,7 @@ class RingCopier:
     def was_modified(self) -> bool:
         """Return whether another process has removed, replaced or written to a watched file."""
         try:
-            return any(fingerprint(path) != ours for path, ours in self._watched.items())
+            return any(file_version(path) != ours for path, ours in self._watched.items())
         except OSError:
             return True
 
@@ -326,7 +326,7 @@ class RingCopier:
         """Record the current fingerprint of a day's file, and return the file's path."""
         path = os.path.join(self._files.folder, file_name(day))
         self._watched.pop(path, None)
-        self._watched[path] = fingerprint(path)
+        self._watched[path] = file_version(path)
         if len(self._watched) > _WATCHED_DAYS:
             del self._watched[next(iter(self._watched))]
         return path

@@ -4,6 +4,7 @@ The bursts go through the daemon's own model, timeline writer and reader, in mem
 trace's own time. `phcsyncd replay` and the accuracy benchmarks are built on this.
 """
 
+import struct
 from collections.abc import Iterator
 
 from phcsyncd.errors import Error
@@ -71,5 +72,11 @@ class TracePlayer:
         """Write the model's update to the timeline. Raises Error if the nominal rate is wrong."""
         if self.model.has_wrong_rate:
             raise Error(self.model.health.fault)
-        self.writer.publish(self.model.update())
+        try:
+            self.writer.publish(self.model.update())
+        except struct.error:  # A time or a rate does not fit its field in a segment.
+            raise Error(
+                "the trace's clocks jump by an impossible amount; if the file was cut short, "
+                "remove its last line"
+            ) from None
         self._deadline_ns = self.model.deadline_raw_ns

@@ -98,11 +98,11 @@ class _PcapReader:
         yield PacketBatch({interface: Column.empty()}, lambda _: [header])
         for data, index in self._packet_buffers():
             match = partial(
-                bulk.match_addresses, data, self._is_big_endian, _IS_PCAPNG, index.places
+                bulk.match_addresses, data, self._is_big_endian, _IS_PCAPNG, index.offsets
             )
             yield PacketBatch(
                 {interface: numbering.column(index.counts)},
-                partial(self._render, data, index.places),
+                partial(self._render, data, index.offsets),
                 {interface: bytes(index.directions)},
                 {interface: match},
             )

@@ -290,7 +290,7 @@ class _PcapngReader:
         match = partial(bulk.match_addresses, self.data, self._order == ">", _IS_PCAPNG)
         for number, rows in bulk.group_rows(index.interfaces, len(self._interfaces)).rows.items():
             numbering, counts = self._interfaces[number], bulk.take(index.counts, rows)
-            offsets = bulk.take(index.places, rows)
+            offsets = bulk.take(index.offsets, rows)
             found[numbering.interface], rows_by_interface[numbering.interface] = (
                 (offsets, counts),
                 rows,
@@ -328,7 +328,7 @@ class _PcapngReader:
                     if time_ns == NO_TIME
                 }
         for offset in sorted(
-            {*comments, *(index.places[i] for i in rows_with(1, index.uncopyable))}
+            {*comments, *(index.offsets[i] for i in rows_with(1, index.uncopyable))}
         ):
             yield data[start:offset]
             (length,) = self._unpack("I", data, offset + 4)

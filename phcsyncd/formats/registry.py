@@ -91,6 +91,7 @@ def _refuse_binary(file: InputFile) -> None:
     start = file.head[:4096]
     if 16 * start.count(0) > len(start) and not file.encoding.is_wide:
         raise Error(
-            f"{file.name} is not text or a capture; for raw stamps give --format u64, and for "
-            "binary records --layout; if it is UTF-16 or UTF-32 with no BOM, save it as UTF-8"
+            f"{file.name} is not text or a capture; if it is UTF-16 or UTF-32 with no BOM, save it "
+            "as UTF-8, as with `iconv -f UTF-16LE -t UTF-8`; for raw stamps give --format u64, and "
+            "for binary records --layout"
         )

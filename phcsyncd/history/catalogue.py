@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from phcsyncd import locations
 from phcsyncd.errors import Unavailable, printable
-from phcsyncd.files import fingerprint
+from phcsyncd.files import file_version
 from phcsyncd.history import day_log, records, utc_records
 from phcsyncd.history.day_log import day_of, first_day_of, history_dir, utc_dir
 from phcsyncd.history.hosts import Host, UtcByHost, sort_by_host
@@ -458,6 +458,6 @@ def _cached_history(paths: tuple[str, ...], _fingerprints: Hashable) -> History:
 def _fingerprint_or_none(path: str) -> tuple[int, ...] | None:
     """Return a file's fingerprint, or None if the file cannot be examined."""
     try:
-        return fingerprint(path)
+        return file_version(path)
     except OSError:
         return None

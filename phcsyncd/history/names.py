@@ -16,7 +16,7 @@ from phcsyncd.errors import NoSuchClock, Unavailable, format_names, printable
 SYSTEM_CLOCK = "realtime"
 
 
-def host_of(name: str) -> str:
+def host_part(name: str) -> str:
     """Return the HOST of HOST/CLOCK, or "" for a bare name."""
     return name.rpartition("/")[0]
 
@@ -60,7 +60,7 @@ class ClockNames:
 
     @classmethod
     def from_full_names(cls, names: Iterable[str], aliases: Mapping[str, str]) -> Self:
-        pairs = ((host_of(name), name) for name in names)
+        pairs = ((host_part(name), name) for name in names)
         return cls(((h, name[len(h) + 1 :] if h else name) for h, name in pairs), aliases)
 
     def hosts_with(self, clock: str) -> list[str]:

@@ -24,7 +24,7 @@ from math import inf
 
 from phcsyncd import locations
 from phcsyncd.errors import Unavailable
-from phcsyncd.files import fingerprint, remove, write_all
+from phcsyncd.files import file_version, remove, write_all
 from phcsyncd.history import day_log, records
 from phcsyncd.history.catalogue import thinned_files, year_of
 from phcsyncd.history.day_log import date_of, first_day_of, history_dir, log
@@ -372,7 +372,7 @@ class Retention:
             draft = None
             for day, path in paths.items():
                 with self._kept_if_unrewritable(path, "is kept at full detail"):
-                    old_fingerprint = fingerprint(path)
+                    old_fingerprint = file_version(path)
                     thinned = yield from _thin_day(path, day)
                     if draft is None:
                         draft = stack.enter_context(contextlib.closing(ThinnedFileDraft(target)))
@@ -385,7 +385,7 @@ class Retention:
                 yield
             # If the system clock was stepped back to one of these days, its file may have grown.
             if draft is None or any(
-                fingerprint(path) != old_fingerprint for path, old_fingerprint in done.items()
+                file_version(path) != old_fingerprint for path, old_fingerprint in done.items()
             ):
                 return
             draft.commit()
@@ -411,7 +411,7 @@ class Retention:
                     yield from _forget_within(path, last_day)
 
     def _is_known_unrewritable(self, path: str) -> bool:
-        return path in self._not_rewritable and self._not_rewritable[path] == fingerprint(path)
+        return path in self._not_rewritable and self._not_rewritable[path] == file_version(path)
 
     @contextlib.contextmanager
     def _kept_if_unrewritable(self, path: str, outcome: str) -> Iterator[None]:
@@ -419,7 +419,7 @@ class Retention:
         try:
             yield
         except _NotRewritable as cause:
-            self._not_rewritable[path] = fingerprint(path)
+            self._not_rewritable[path] = file_version(path)
             log.warning("%s %s, because %s", path, outcome, cause)
 
 

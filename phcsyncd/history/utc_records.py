@@ -81,7 +81,7 @@ class UtcLabel(NamedTuple):
         size = _PART_TEXT_BYTES
         texts = [self.text[at : at + size] for at in range(0, len(self.text), size)]
         return b"".join(
-            with_checksum(LABEL_PART.pack(index, len(texts), LABEL_KIND, text, self.key))
+            with_utc_checksum(LABEL_PART.pack(index, len(texts), LABEL_KIND, text, self.key))
             for index, text in enumerate(texts)
         )
 
@@ -120,13 +120,13 @@ def decode_label(text: bytes) -> UtcLabel | None:
         return None
 
 
-def with_checksum(body: bytes) -> bytes:
+def with_utc_checksum(body: bytes) -> bytes:
     """Return a whole record: the body and its CRC-32."""
     return body + U32.pack(zlib.crc32(body))
 
 
 def header() -> bytes:
-    return with_checksum(HEADER.pack(MAGIC, HEADER_KIND, VERSION))
+    return with_utc_checksum(HEADER.pack(MAGIC, HEADER_KIND, VERSION))
 
 
 def _compress_term(term_ns: int) -> int:
@@ -152,7 +152,7 @@ def pack_period(period: UtcPeriod, key: int) -> bytes:
     rounding_ns = max(sum(map(expand_term, terms)) - sum(period.terms), 0)
     bound_ns = min(period.bound_ns + rounding_ns, NO_BOUND)
     times = period.length_ns, period.raw_ns, period.since_ns, period.until_ns
-    return with_checksum(PERIOD.pack(*times, bound_ns, *terms, key))
+    return with_utc_checksum(PERIOD.pack(*times, bound_ns, *terms, key))
 
 
 _FIELD_NAMES = [name for name, _ in FIELDS]
@@ -198,7 +198,7 @@ class PeriodBlock(NamedTuple):
             return self
         keys = {key: U32.pack(label.key) for key, label in labels.items()}
         records = b"".join(
-            with_checksum(self.records[at : at + _KEY_WORD * U32.size] + keys[key])
+            with_utc_checksum(self.records[at : at + _KEY_WORD * U32.size] + keys[key])
             for at, key in zip(itertools.count(0, RECORD_BYTES), self.label_keys())
         )
         return PeriodBlock(self.boot_id, records, {label.key: label for label in labels.values()})

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple, SupportsIndex
 
-from phcsyncd.answers import NO_BOUND, BatchResult, Time, Times, convert_batch
+from phcsyncd.answers import NO_BOUND, BatchResult, Time, Times, convert_with_finder
 from phcsyncd.errors import Error, InvalidTime, NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.history.alignment_file import AlignmentMetadata
 from phcsyncd.locations import PHC_SUFFIX
@@ -145,8 +145,10 @@ def convert_in_window(
         """Convert the whole batch once, in C, with the store's current finder."""
         options = options._replace(tai=to == "tai", phc=phc.finder if phc else None)
         if to == "utc":
-            return store.find_to_utc(lambda finder: convert_batch(finder, stamps, window, options))
-        return convert_batch(store.finder, stamps, window, options)
+            return store.find_to_utc(
+                lambda finder: convert_with_finder(finder, stamps, window, options)
+            )
+        return convert_with_finder(store.finder, stamps, window, options)
 
     found = find(options)
     if found.refused:

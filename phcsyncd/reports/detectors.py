@@ -187,19 +187,27 @@ _LEAST_BRIDGED_GAP_NS = 5 * 10**9
 
 
 def detect_in_clock(
-    runs: Sequence[StoredRun], span_ns: range, warn: Warn, sink: SegmentSink | None = None
+    runs: Sequence[StoredRun],
+    span_ns: range,
+    warn: Warn,
+    sink: SegmentSink | None = None,
+    batch_size: int = _BATCH_SEGMENTS,
 ) -> list[DetectorLog]:
     """Read one device's runs, and return a log for each of its boots.
 
     Outside the span, only the segments at the ends of runs and chunks may be read, so the logs are
     incomplete there. A run that has lost its boot ID is taken to belong to the previous boot.
+    `batch_size` affects only the speed.
     """
     boots: dict[str, list[StoredStretch]] = {}
     boot_id = ""
     for stretch in (stretch for epoch in epochs_of(runs) for stretch in epoch.stretches):
         boot_id = stretch.runs[0].description.boot_id or boot_id
         boots.setdefault(boot_id, []).append(stretch)
-    return [_detect_in_boot(boot_id, own, span_ns, warn, sink) for boot_id, own in boots.items()]
+    return [
+        _detect_in_boot(boot_id, own, span_ns, warn, sink, batch_size)
+        for boot_id, own in boots.items()
+    ]
 
 
 def _detect_in_boot(
@@ -208,6 +216,7 @@ def _detect_in_boot(
     span_ns: range,
     warn: Warn,
     sink: SegmentSink | None,
+    batch_size: int,
 ) -> DetectorLog:
     """Apply a detector to the stretches of one boot, and return its log."""
     # After a step back a later epoch may have the earlier times, but their numbers still rise.
@@ -218,7 +227,7 @@ def _detect_in_boot(
         detector.description = stretch.runs[0].description
         if before and _is_restart(before, stretch):
             detector.add_restart()
-        for batch in _read_batches(stretch, span_ns, warn):
+        for batch in _read_batches(stretch, span_ns, warn, batch_size):
             if batch is None:
                 detector.skip()
                 continue
@@ -494,7 +503,7 @@ def _is_restart(before: StoredStretch, stretch: StoredStretch) -> bool:
 
 
 def _read_batches(
-    stretch: StoredStretch, span_ns: range, warn: Warn
+    stretch: StoredStretch, span_ns: range, warn: Warn, batch_size: int
 ) -> Iterator[list[Segment] | None]:
     """Yield batches with a stretch's two ends and all of its segments that touch the span.
 
@@ -507,20 +516,20 @@ def _read_batches(
                 is_touched |= is_wanted
             else:
                 yield from (
-                    _batches(part.segments(warn))
+                    _batches(part.segments(warn), batch_size)
                     if is_wanted
                     else _end_batches(part.first, part.last)
                 )
     if len(stretch.runs) > 1:
         yield from (
-            _batches(stretch.segments(warn))
+            _batches(stretch.segments(warn), batch_size)
             if is_touched
             else _end_batches(stretch.first, stretch.last)
         )
 
 
-def _batches(segments: Iterator[Segment]) -> Iterator[list[Segment]]:
-    while batch := list(itertools.islice(segments, _BATCH_SEGMENTS)):
+def _batches(segments: Iterator[Segment], size: int) -> Iterator[list[Segment]]:
+    while batch := list(itertools.islice(segments, size)):
         yield batch
 
 

@@ -15,7 +15,7 @@ import polars as pl
 import pytest
 
 from phcsyncd.convert.clocks import Axis
-from phcsyncd.convert.resolution import ValueStep, proven_step
+from phcsyncd.convert.resolution import Quantum, proven_quantum
 from tests.support.alignments import B_FIRST, saved
 from tests.support.converting import HISTORY, convert, convert_in_process
 from tests.support.harness import COMMAND, cli, settled, simulated
@@ -79,7 +79,7 @@ def test_the_bound_covers_the_rounding_of_the_stamps(name, count):
 def test_exact_stamps_show_no_step():
     for seed in range(3000):
         sample = arrivals(3 + seed % 5, seed)
-        assert proven_step(sample, len(sample), counts_time=True) == ValueStep()
+        assert proven_quantum(sample, len(sample), counts_time=True) == Quantum()
 
 
 def test_a_step_needs_enough_values_unless_it_is_written_or_stated():

@@ -6,14 +6,18 @@ import os
 import pty
 import re
 import subprocess
+import termios
 
+import click
 import pytest
 
 from phcsyncd.daemon.doctor.devices import sources_agree
 from phcsyncd.model.burst import Counter
 from phcsyncd.sources.simulated import SimulatedSource
 from phcsyncd.units import format_bound
+from tests.support.converting import CONVERT
 from tests.support.harness import COMMAND, ROOT, cli, compile_c, settled, simulated, wait_for
+from tests.support.histories import FIRST
 
 
 def test_status_lists_the_clocks_as_text_and_as_json(daemon):
@@ -93,6 +97,30 @@ def test_a_bound_is_never_rounded_down():
 )
 def test_bad_input_gets_a_clear_message(daemon, arguments, status, message):
     assert message in daemon.cli(*arguments.split(), status=status).stderr
+
+
+def test_a_trace_cut_inside_its_last_number_gets_a_message(tmp_path):
+    stored = ROOT / "tests/compatibility/stored/1.1.0"
+    lines = (stored / "trace.csv").read_text().splitlines()
+    first_of_second_burst = next(n for n, line in enumerate(lines) if line.startswith("1,"))
+    (tmp_path / "cut").write_text("\n".join(lines[: first_of_second_burst + 2])[:-10])
+    done = cli("replay", tmp_path / "cut", stored / "queries.csv", status=1)
+    assert "remove its last line" in done.stderr
+
+
+@pytest.mark.parametrize("columns", [30, 40, 120])
+def test_the_progress_bar_fits_the_terminal(tmp_path, columns):
+    (tmp_path / "log.csv").write_text("stamp\n" + f"{FIRST}\n" * 50_000)
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(ours, (24, columns))
+    files = "--input", tmp_path / "log.csv", "--output", tmp_path / "out.csv"
+    env = os.environ | {"TERM": "xterm"}
+    subprocess.run([*COMMAND, *CONVERT, *files], stderr=theirs, env=env, check=True)
+    lines = click.unstyle(os.read(ours, 65536).decode()).splitlines()
+    os.close(ours)
+    os.close(theirs)
+    bars = [line for line in lines if "%" in line]
+    assert bars and max(map(len, bars)) < columns
 
 
 def test_a_recorded_trace_replays_to_the_times_in_it(daemon, tmp_path):

@@ -114,10 +114,11 @@ def test_info_counts_the_listed_events(tmp_path, kind):
 
 @each_kind
 def test_the_plot_marks_the_listed_events(tmp_path, monkeypatch, kind):
-    pytest.importorskip("matplotlib")
     SCENARIOS[kind](folder := tmp_path / "state")
     figures = []
-    monkeypatch.setattr(overview, "save", lambda figure, *_: figures.append(figure))
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, *_, **__: figures.append(self)
+    )
     overview.plot_history(Selection([str(folder)]), str(tmp_path / "plot.svg"), pytest.fail)
     panel = figures[0].axes[-1]
     rows = [label.get_text() for label in panel.get_yticklabels()]
@@ -127,15 +128,15 @@ def test_the_plot_marks_the_listed_events(tmp_path, monkeypatch, kind):
 
 
 @each_kind
-def test_batches_give_the_same_events_as_single_segments(tmp_path, monkeypatch, kind):
+def test_batches_give_the_same_events_as_single_segments(tmp_path, kind):
     """The detector has a fast path for unbroken batches, which must not change what it finds."""
     SCENARIOS[kind](tmp_path)
     history, _ = Selection([str(tmp_path)]).open(pytest.fail)
     runs = [run for run in history.runs() if run.description.is_phc == (kind == "phc_step")]
-    logs = []
-    for size in (1, 3, 256):
-        monkeypatch.setattr(detectors, "_BATCH_SEGMENTS", size)
-        logs.append(detectors.detect_in_clock(runs, range(2**63), pytest.fail))
+    logs = [
+        detectors.detect_in_clock(runs, range(2**63), pytest.fail, batch_size=size)
+        for size in (1, 3, 256)
+    ]
     assert logs[0] == logs[1] == logs[2]
 
 

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from phcsyncd import NO_TIME
 from phcsyncd.columns import Column
 from phcsyncd.convert.clocks import store_opener
-from phcsyncd.convert.converter import BatchColumn, Converter, InputSettings, convert_batch
+from phcsyncd.convert.converter import BatchColumn, Converter, InputSettings, convert_columns
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error
 from phcsyncd.files import birth_ns
@@ -64,7 +64,7 @@ class Nic:
         converter, log = Converter(store, how), how.new_log()
         for at in range(0, len(stamps), batch):
             column = Column(array("Q", stamps[at : at + batch]), str)
-            times_ns += convert_batch(log, [BatchColumn(converter, column)])[0][0].time_ns
+            times_ns += convert_columns(log, [BatchColumn(converter, column)])[0][0].time_ns
         log.finish()
         return times_ns
 

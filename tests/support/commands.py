@@ -32,6 +32,8 @@ _LAZY_DEPENDENCIES = ("bs4.dammit", "xopen", "pyarrow.compute", "pyarrow.parquet
 
 def needs_new_process(env=None, **options):
     """Tell whether these options of `subprocess.run` only take effect in a new interpreter."""
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        return True  # A fork can deadlock on a lock of the sanitizer that another thread holds.
     changes = (env or os.environ).items() ^ os.environ.items()
     return bool(options.keys() - {"input", "text", "cwd"}) or any(
         name.startswith(_START_UP_VARIABLES) for name, _ in changes

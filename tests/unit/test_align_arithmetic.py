@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from phcsyncd.align.clock_map import ClockMap
 from phcsyncd.align.clocks import AxisEpoch
-from phcsyncd.align.link import ApparentDelays, UpperEnvelope, fastest
+from phcsyncd.align.link import ApparentDelays, UpperEnvelope, fastest_per_bin
 
 DELAY_SERIES = st.dictionaries(st.integers(-500, 500), st.integers(-(10**6), 10**6), min_size=2)
 
@@ -38,7 +38,7 @@ def test_the_upper_envelope_is_the_least_that_any_two_apparent_delays_allow(lags
 @given(DELAY_SERIES)
 def test_the_fastest_message_of_each_bin_is_kept_whatever_the_input_order(pairs):
     lags = apparent_delays(list(pairs.items()))
-    kept, since_s = lags.take(fastest(lags, 4.0)), lags.at_s.min()
+    kept, since_s = lags.take(fastest_per_bin(lags, 4.0)), lags.at_s.min()
     assert (np.diff(kept.at_s) > 0).all() and np.ptp(kept.at_s) == np.ptp(lags.at_s)
     for at_s, lag_ns in zip(*lags, strict=True):
         assert kept.delay_ns[(kept.at_s - since_s) // 4 == (at_s - since_s) // 4].min() <= lag_ns

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import native
-from phcsyncd.answers import convert_batch
+from phcsyncd.answers import convert_with_finder
 from phcsyncd.model.gaps import Gap, GapTiming, pack_gap
 from phcsyncd.model.segment import pack_segment
 from phcsyncd.reader import lookup
@@ -132,7 +132,7 @@ def test_a_batch_matches_single_stamps_with_gaps_holes_copies_and_unknown_widths
         window = rng.choice([None, native.TimeWindow(near_ns=near_ns), stated])
 
         def convert(stamps):
-            return convert_batch(archive, stamps, window, native.BatchOptions()).times
+            return convert_with_finder(archive, stamps, window, native.BatchOptions()).times
 
         assert list(convert(stamps)) == singly(convert, stamps)
 

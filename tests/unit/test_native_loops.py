@@ -161,15 +161,15 @@ def fuzz_packets(rng):
     data = mutated(rng, [sample[24:] for sample in SAMPLES[::2]])
     walk = bulk.walk_pcap(data, is_big, 10**9, link_type)
     bulk.as_packet_blocks(data, is_big, walk.counts)
-    bulk.match_addresses(data, is_big, rng.random() < 0.5, walk.places, data[: rng.randrange(20)])
+    bulk.match_addresses(data, is_big, rng.random() < 0.5, walk.offsets, data[: rng.randrange(20)])
     times_ns = bulk.counts_as_ns(
         walk.counts, rng.choice([1, 7, 2**64 - 1]), rng.randint(-(2**63), 2**63 - 1)
     )
-    bulk.set_packet_times(data, is_big, False, walk.places, times_ns)
+    bulk.set_packet_times(data, is_big, False, walk.offsets, times_ns)
     data = mutated(rng, SAMPLES)
     for start in range(0, len(data), 4):
         walk = bulk.walk_pcapng(data, start, is_big, array("I", [link_type]))
-        bulk.set_packet_times(data, is_big, True, walk.places, walk.counts)
+        bulk.set_packet_times(data, is_big, True, walk.offsets, walk.counts)
     bulk.as_packet_blocks(data, is_big, bytes(8 * rng.randrange(4)))
 
 

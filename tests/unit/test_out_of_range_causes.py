@@ -13,7 +13,7 @@ from phcsyncd.convert.converter import (
     Converter,
     Findings,
     InputSettings,
-    convert_batch,
+    convert_columns,
 )
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.model.segment import SEGMENT, pack_segment
@@ -125,7 +125,7 @@ def test_a_log_followed_over_many_wraps_keeps_its_causes_apart(tmp_path):
     for start in range(0, 150, 30):
         stamps = array("Q", (stamp_at(s * S + 400) % 2**32 for s in range(start, start + 30)))
         column = Column(stamps, lambda row, start=start: str(start + row))
-        findings.merge(convert_batch(log, [BatchColumn(converter, column)])[1])
+        findings.merge(convert_columns(log, [BatchColumn(converter, column)])[1])
     log.finish()
     assert findings.summary()[:2] == [
         f"50 out_of_range, first at 100: {explain_cause(Cause.AFTER_END, 0)}",

@@ -142,7 +142,7 @@ class PacketIndex(NamedTuple):
     #: The offset just after the last packet.
     end: int
     #: The offset of the packet's record or block.
-    places: memoryview
+    offsets: memoryview
     interfaces: memoryview
     #: The packet's timestamp, in its interface's units.
     counts: memoryview
