@@ -1,6 +1,6 @@
 """Makes the one list of a host's events, which `history events`, `info` and `plot` all use.
 
-`read_device` runs a detector of `detectors.py` over one device's segments. `merge_events` adds the
+`read_device` runs `clock_detector.py` over one device's segments. `merge_events` adds the
 UTC history's detector, and merges all the logs boot by boot. An event that several detectors found
 is listed once, as the most precise of them reported it.
 
@@ -20,16 +20,13 @@ from phcsyncd.history.catalogue import History
 from phcsyncd.history.resolver import SelectedHost, device_named
 from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.reports.clock_detector import detect_in_clock
 from phcsyncd.reports.detectors import (
     LEAST_GAP_NS,
     DetectorLog,
     EventKind,
     HistoryEvent,
     SegmentSink,
-    UtcDetector,
-    detect_in_clock,
-    detect_in_utc,
-    status_change,
 )
 from phcsyncd.reports.selection import (
     EMPTY_SPAN,
@@ -41,6 +38,7 @@ from phcsyncd.reports.selection import (
     no_history_message,
 )
 from phcsyncd.reports.slews import THRESHOLD_BLOCK_NS
+from phcsyncd.reports.utc_detector import UtcDetector, detect_in_utc, status_change
 from phcsyncd.utc.reading import SyncStatus
 
 _NO_UTC = (

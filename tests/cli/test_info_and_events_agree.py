@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from phcsyncd.reports import detectors, overview
+from phcsyncd.reports import clock_detector, overview
 from phcsyncd.reports.detectors import EventKind
 from phcsyncd.reports.selection import Selection
 from tests.support import histories
@@ -134,7 +134,7 @@ def test_batches_give_the_same_events_as_single_segments(tmp_path, kind):
     history, _ = Selection([str(tmp_path)]).open(pytest.fail)
     runs = [run for run in history.runs() if run.description.is_phc == (kind == "phc_step")]
     logs = [
-        detectors.detect_in_clock(runs, range(2**63), pytest.fail, batch_size=size)
+        clock_detector.detect_in_clock(runs, range(2**63), pytest.fail, batch_size=size)
         for size in (1, 3, 256)
     ]
     assert logs[0] == logs[1] == logs[2]

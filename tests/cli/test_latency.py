@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phcsyncd import Status
-from phcsyncd.reports.latency import IntegerBuffer, RankFinder, histogram
+from phcsyncd.reports.latency import histogram
+from phcsyncd.reports.percentiles import IntegerBuffer, RankFinder
 from tests.support.converting import HISTORY
 from tests.support.harness import cli, settled, simulated
 from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write
