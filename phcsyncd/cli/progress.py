@@ -28,7 +28,8 @@ def reading(
 
     The context gives a function to call with the size of each read, or None if no bar is shown.
     """
-    return _bar("Reading", total_bytes) if _is_terminal() else contextlib.nullcontext()
+    label = "Bytes read" if total_bytes is None else "Reading"
+    return _bar(label, total_bytes) if _is_terminal() else contextlib.nullcontext()
 
 
 def stage(items: Sequence[_Item], label: str, /) -> Iterable[_Item]:

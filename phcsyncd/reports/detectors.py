@@ -127,7 +127,6 @@ def kind_of_step(size_ns: int, time_ns: int, tai_change_s: int = 0) -> EventKind
 
 
 def slew_event(slew: Slew) -> HistoryEvent:
-    """Return a finished slew as an event, whose size is the time that the clock gained."""
     """Return a slew as an event. It is uncertain if it may have been a step."""
     return HistoryEvent(
         EventKind.SLEW,

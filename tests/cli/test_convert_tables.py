@@ -252,6 +252,4 @@ def test_a_terminal_gets_a_progress_bar_and_the_live_daemon_serves_files(daemon,
     out = subprocess.check_output(
         command, stderr=theirs, env=daemon.env | {"TERM": "xterm"}, text=True
     )
-    assert f",{answer.time_ns},{answer.bound_ns},settled" in out and b"bytes" in os.read(
-        ours, 65536
-    )
+    assert f",{answer.time_ns},{answer.bound_ns},settled" in out and b"100%" in os.read(ours, 65536)
