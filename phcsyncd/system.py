@@ -11,11 +11,13 @@ import os
 import re
 import signal
 import struct
+import threading
 import time
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
+from phcsyncd.errors import Error
 from phcsyncd.native import read_system
 
 _T = TypeVar("_T")
@@ -109,6 +111,22 @@ class StepAlarm:
 def die_with_parent() -> None:
     """Ask the kernel to kill this process when its parent exits."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Start a thread that takes no signals, or raise an `Error` that names the likely limit.
+
+    The kernel gives a process's signal to any thread that has not blocked it, even one that Python
+    has joined and that has yet to exit. So the main thread can hold signals back only if all the
+    others block them. A thread inherits its mask, which leaves no moment without it.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        thread.start()
+    except RuntimeError:
+        raise Error("can't start a thread; raise the limit on memory or on tasks") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def read_text(path: str) -> str:

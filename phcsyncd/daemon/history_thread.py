@@ -50,14 +50,6 @@ STEP_PAUSE_S = 0.002
 MAX_WAITING_RINGS = 64
 
 
-def start_thread(thread: threading.Thread) -> None:
-    """Start one of the daemon's threads, or raise an `Error` that names the likely limit."""
-    try:
-        thread.start()
-    except RuntimeError:
-        raise Error("can't start a thread; raise the limit on memory or on tasks") from None
-
-
 class HistoryThread:
     """Owns the recorders and the retention pass, and the thread that runs them.
 
@@ -123,7 +115,7 @@ class HistoryThread:
             ) from None
         except OSError:
             pass  # reported at the first write
-        start_thread(self._thread)
+        system.start_thread(self._thread)
 
     def configure(self, config: Config) -> None:
         """Apply a new config, and begin a retention pass under it."""

@@ -16,7 +16,6 @@ import time
 
 from phcsyncd import native, system
 from phcsyncd.daemon.config.schema import SYSTEM_CLOCK, UtcConfig
-from phcsyncd.daemon.history_thread import start_thread
 from phcsyncd.daemon.recorders import UtcRecorder
 from phcsyncd.errors import Error
 from phcsyncd.reader import lookup
@@ -221,7 +220,7 @@ class UtcThread:
         )
 
     def start(self) -> None:
-        start_thread(self._thread)
+        system.start_thread(self._thread)
 
     def configure(self, config: UtcConfig) -> None:
         """Switch to a new config, and wake the thread to poll with it."""

@@ -16,7 +16,6 @@ that must not block uses `BackgroundDiscovery`, which runs discovery in a thread
 import functools
 import os
 import re
-import signal
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -28,7 +27,7 @@ from phcsyncd.sources import sysfs
 from phcsyncd.sources.addresses import read_ports
 from phcsyncd.sources.base import NoClock, Unusable
 from phcsyncd.sources.ptp_ioctls import PtpDevice
-from phcsyncd.system import read_text
+from phcsyncd.system import read_text, start_thread
 
 _PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]")
 #: mlx5's sub-functions have an auxiliary driver, which is treated as the main one.
@@ -238,15 +237,14 @@ class BackgroundDiscovery:
         is_due = is_stale or time.monotonic() >= self._result.next_due_s
         if is_due and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._run, args=(fingerprint,), daemon=True)
-            self._thread.start()
+            start_thread(self._thread)
         if is_stale and self._thread:
             self._thread.join(wait_s)
         result = self._result
         return result.devices if result.fingerprint == fingerprint else None
 
     def _run(self, fingerprint: Hashable) -> None:
-        """Run discovery once, with signals blocked so that they go to the main thread."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        """Run discovery once, and store its result."""
         devices = discover(self.scope)
         after_s = _PERIODIC_S if fingerprint == self._result.fingerprint else _AFTER_CHANGE_S
         self._result = _DiscoveryResult(fingerprint, devices, time.monotonic() + after_s)

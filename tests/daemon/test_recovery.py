@@ -1,5 +1,6 @@
 """The daemon's recovery from lost files, badly timed reloads, dying samplers and a broken log."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -341,6 +342,20 @@ def test_a_clock_that_comes_back_never_repeats_an_epoch(new_daemon):
         daemon.reload("history_days = 0\n" + CPU)
         daemon.reload("history_days = 0\n" + SIM)
         assert daemon.wait_state("sim", "tracking")["epoch"] == epoch
+
+
+def test_only_the_main_thread_takes_signals(new_daemon):
+    """If another thread took them, a SIGHUP during shutdown could kill the daemon."""
+    pid = new_daemon(SIM).start("sim").process.pid
+    takers, threads = [], os.listdir(f"/proc/{pid}/task")
+    for thread in threads:
+        with contextlib.suppress(OSError):  # a discovery thread may have ended since
+            status = Path(f"/proc/{pid}/task/{thread}/status").read_text()
+            blocked = int(re.search(r"SigBlk:\s*(\w+)", status)[1], 16)
+            if any(not blocked >> number - 1 & 1 for number in (signal.SIGHUP, signal.SIGTERM)):
+                takers.append(int(thread))
+    assert len(threads) >= 3
+    assert set(takers) <= {pid}
 
 
 def test_a_reload_during_start_up_or_shutdown_is_harmless(new_daemon):
