@@ -5,6 +5,7 @@ for a time namespace. None of them adjusts a clock. Calls that the standard libr
 to libc through ctypes.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -13,7 +14,7 @@ import signal
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -113,6 +114,16 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
+@contextlib.contextmanager
+def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """Block these signals in the calling thread. What it starts meanwhile inherits the mask."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def start_thread(thread: threading.Thread) -> None:
     """Start a thread that takes no signals, or raise an `Error` that names the likely limit.
 
@@ -120,13 +131,11 @@ def start_thread(thread: threading.Thread) -> None:
     has joined and that has yet to exit. So the main thread can hold signals back only if all the
     others block them. A thread inherits its mask, which leaves no moment without it.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        thread.start()
+        with signals_blocked(signal.valid_signals()):
+            thread.start()
     except RuntimeError:
         raise Error("can't start a thread; raise the limit on memory or on tasks") from None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def read_text(path: str) -> str:

@@ -25,6 +25,7 @@ from typing import IO
 from phcsyncd.daemon.clock_state import SupervisedClock
 from phcsyncd.daemon.runtime_dir import RuntimeDir
 from phcsyncd.daemon.sampler.messages import NOTHING_TO_SAMPLE, SIGNALS, SamplerJob, SamplerReport
+from phcsyncd.system import signals_blocked
 
 _log = logging.getLogger(__name__)
 
@@ -358,13 +359,10 @@ def _spawn(job: SamplerJob) -> subprocess.Popen[bytes]:
     ]
     # The child inherits the signal mask, so a signal that arrives while Python is starting stays
     # pending until the sampler has installed its handlers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
+    with signals_blocked(SIGNALS):
         return subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _signal_name(number: int) -> str:
