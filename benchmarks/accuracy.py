@@ -20,7 +20,7 @@ def cost(trace):
         counter, *_, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
     bursts = list(bursts)
     replay = TracePlayer(counter, Settings(), iter(bursts))
-    burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1].raw_ns, 1), len(bursts))
+    burst_ns = timed(lambda: replay.ask(bursts[-1].pairs[-1][0], 1), len(bursts))
     return burst_ns / 1000, replay.writer.count * 86_400 // tracegen.DURATION_S
 
 

@@ -37,7 +37,7 @@ def modelled(scenario):
         counter, *_, bursts = read_trace(Path(folder, "run.trace.csv").read_text().splitlines(), "")
     bursts = list(bursts)
     player = TracePlayer(counter, Settings(), iter(bursts))
-    player.ask(bursts[-1].pairs[-1].raw_ns, 1)
+    player.ask(bursts[-1].pairs[-1][0], 1)
     return take_snapshot(player.writer.timeline, 0, 2**16).segments[10:]
 
 

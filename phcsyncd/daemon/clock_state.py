@@ -112,7 +112,7 @@ class SupervisedClock:
         #: to a newer file by itself.
         self.ring: native.Timeline | None = None
         #: The sampler's latest report.
-        self.report = SamplerReport(self.name)
+        self.report = SamplerReport()
         self.store: SharedStore | None = None
         #: A Clock over `store`, with which the socket converts stamps.
         self.reader: Clock | None = None

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from phcsyncd.daemon.sampler.source_handle import burst_of
-from phcsyncd.daemon.sampler.worker import StepLog, StepMonitor
+from phcsyncd.daemon.sampler.steps import StepLog, StepMonitor
 from phcsyncd.model.burst import Burst
+from phcsyncd.native import read_system
 from phcsyncd.sources.base import READINGS_PER_BURST, CounterSource, NoReading, Unusable
 from phcsyncd.system import raw_ns
 
@@ -35,7 +35,10 @@ def take_bursts(
                     steps.add(notice)
                 with suppress(NoReading):
                     if readings := source.read():
-                        burst, notice = burst_of(readings, pairs=READINGS_PER_BURST), monitor.take()
+                        burst, notice = (
+                            Burst(readings, *read_system(READINGS_PER_BURST)),
+                            monitor.take(),
+                        )
                         bursts.append(steps.mark(burst, notice))
                         if notice:
                             steps.add(notice)

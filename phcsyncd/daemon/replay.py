@@ -1,12 +1,13 @@
 """Replays recorded bursts, to answer queries as a running daemon would have.
 
-The bursts go through the daemon's own model, timeline writer and reader, in memory and on the
+The bursts go through the daemon's own pipeline and reader, in memory and on the
 trace's own time. `phcsyncd replay` and the accuracy benchmarks are built on this.
 """
 
 import struct
 from collections.abc import Iterator
 
+from phcsyncd.daemon.sampler.pipeline import Pipeline
 from phcsyncd.errors import Error
 from phcsyncd.model.burst import Burst, Counter, Pair, Settings
 from phcsyncd.model.model import Model
@@ -24,9 +25,9 @@ class TracePlayer:
     def __init__(self, counter: Counter, settings: Settings, bursts: Iterator[Burst]) -> None:
         self.model = Model(counter, settings)
         self.writer = in_memory(counter)
+        self._pipeline = Pipeline(self.model, self.writer)
         self._bursts = bursts
         self._next_burst = next(bursts, None)
-        self._deadline_ns: int | None = None
         self._asked_ns = 0
         self._realtime_offset_ns = 0
 
@@ -53,30 +54,28 @@ class TracePlayer:
         if asked_raw_ns < self._asked_ns:
             raise Error(f"the query at {asked_raw_ns} is out of order; sort them by asked_raw_ns")
         self._asked_ns = asked_raw_ns
-        while self._next_burst and self._next_burst.pairs[-1].raw_ns <= asked_raw_ns:
-            raw_ns, realtime_ns = self._next_burst.pairs[-1]
-            self._run_timer(raw_ns)
-            self._realtime_offset_ns = realtime_ns - raw_ns
-            self.model.add(self._next_burst)
-            self._publish()
-            self._next_burst = next(self._bursts, None)
-        self._run_timer(asked_raw_ns)
-
-    def _run_timer(self, raw_ns: int) -> None:
-        """Advance the model through each of its deadlines up to `raw_ns`, as a sampler does."""
-        while self._deadline_ns is not None and self._deadline_ns <= raw_ns:
-            self.model.advance(self._deadline_ns)
-            self._publish()
-
-    def _publish(self) -> None:
-        """Write the model's update to the timeline. Raises Error if the nominal rate is wrong."""
-        if self.model.has_wrong_rate:
-            raise Error(self.model.health.fault)
         try:
-            self.writer.publish(self.model.update())
+            while (burst := self._next_burst) and burst.pairs[-1][0] <= asked_raw_ns:
+                self._play(burst)
+                self._next_burst = next(self._bursts, None)
+            self._run_timer(asked_raw_ns)
         except struct.error:  # A time or a rate does not fit its field in a segment.
             raise Error(
                 "the trace's clocks jump by an impossible amount; if the file was cut short, "
                 "remove its last line"
             ) from None
-        self._deadline_ns = self.model.deadline_raw_ns
+
+    def _play(self, burst: Burst) -> None:
+        """Publish what a burst shows. Raises Error if the counter's nominal rate is wrong."""
+        raw_ns, realtime_ns = burst.pairs[-1]
+        self._run_timer(raw_ns)
+        self._realtime_offset_ns = realtime_ns - raw_ns
+        if not self._pipeline.renew(burst):
+            self._pipeline.add(burst)
+        if self.model.has_wrong_rate:
+            raise Error(self.model.health.fault)
+
+    def _run_timer(self, raw_ns: int) -> None:
+        """Advance the model through each of its deadlines up to `raw_ns`, as a sampler does."""
+        while self._pipeline.deadline_raw_ns <= raw_ns:
+            self._pipeline.advance(self._pipeline.deadline_raw_ns)

@@ -144,9 +144,10 @@ class SamplerSupervisor:
                 self._process.stop()
 
     def _handle_report(self, report: SamplerReport) -> None:
-        clock = self.clocks[report.name]
-        clock.on_report(report)
-        self._on_report(clock)
+        for name in report.names:
+            clock = self.clocks[name]
+            clock.on_report(report)
+            self._on_report(clock)
 
     def _handle_exit(self, fault: str) -> None:
         """Decide what follows a sampler's exit. `fault` says what went wrong, or is ""."""

@@ -300,7 +300,7 @@ class Supervisor:
             clock = SupervisedClock(planned, self._directory.path, interval_ns, last_epoch)
         clock.planned, clock.interval_ns = planned, interval_ns
         if planned.sampler is None:
-            clock.on_report(SamplerReport(name, reason=self._monitor.why_missing(planned.label)))
+            clock.on_report(SamplerReport(reason=self._monitor.why_missing(planned.label)))
         return clock
 
     def _remove_clock(self, clock: SupervisedClock) -> None:

@@ -47,6 +47,8 @@ The path of a burst, which `Model` in model.py directs
        merge.py        and settled edges are merged into as few segments as will fit.
     7. segment.py      The output: `Update`, which `shm/writer.py` publishes.
 
+Steps 2 to 7 need not run at once for a burst that only confirms the live line: see corridor.py.
+
 Beside that path, events.py counts what happened for the metrics, checkpoint.py lets a restarted
 sampler continue an epoch, and gaps.py reasons about the times that no segment covers.
 """

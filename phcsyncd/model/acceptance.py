@@ -25,7 +25,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from phcsyncd.model.burst import (
+    LEAST_KHZ,
     MAX_RATE_PPB,
+    MOST_KHZ,
     SERVO_LIMIT_PPB,
     Counter,
     Reading,
@@ -75,7 +77,9 @@ class Verdict(enum.Enum):
     RATE_CHANGED = enum.auto()
     #: All three begin a new epoch, at the new rate.
     JUMPED_AND_RATE_CHANGED = enum.auto()
-    #: They stay pending, and the user is told that the nominal rate is wrong.
+    #: If the counter has been tracked, its rate has changed for good, as a TSC's can in a live
+    #: migration, and all three begin an epoch with a new nominal rate. Otherwise they stay pending,
+    #: and the user is told that the nominal rate is wrong.
     WRONG_NOMINAL_RATE = enum.auto()
 
 
@@ -144,6 +148,17 @@ class Evidence(NamedTuple):
     def three_keep_a_new_rate(self) -> bool:
         """Return whether all three lie on one line, at the rate between the newest two."""
         return len(self.bursts) == MAX_PENDING and self._are_in_line(self.bursts, self.new_rate_ppb)
+
+    def counter_at_new_rate(self, settings: Settings) -> Counter | None:
+        """Return the counter with the measured rate as its nominal one, if that can be trusted.
+
+        All three bursts must lie on one line, and be too close together to hide a wrap.
+        """
+        if not LEAST_KHZ <= self.new_khz <= MOST_KHZ:
+            return None
+        rated = self.counter._replace(khz=round(self.new_khz))
+        is_in_line = self._replace(counter=rated).three_keep_a_new_rate()
+        return rated if is_in_line and rated.wrap_ns > 2 * settings.live_ns else None
 
     def _khz(self, a: PendingBurst, b: PendingBurst) -> float:
         """Return the counter's rate between the median readings of two bursts."""

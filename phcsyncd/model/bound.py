@@ -249,7 +249,8 @@ class ErrorBudget:
     def __init__(self, counter: Counter, settings: Settings) -> None:
         self._allowance_ppb, self._live_ns = settings.allowance_ppb, settings.live_ns
         half_tick_ns = counter.resolution_ns / 2
-        self._fixed_ns = half_tick_ns + ROUNDING_NS
+        #: The terms that every answer has.
+        self.fixed_ns = half_tick_ns + ROUNDING_NS
 
     def edge_margin_ns(
         self, counter: Curve, system: Curve, from_raw_ns: int, to_raw_ns: int, step_size_ns: int
@@ -265,7 +266,7 @@ class ErrorBudget:
         stages_ns = both_stages_ns(
             counter_ns + allowance_ns, system_ns, rate_ratio(counter, system)
         )
-        return stages_ns + self._fixed_ns + stepped_ns
+        return stages_ns + self.fixed_ns + stepped_ns
 
     def quick_margin_ns(self, change_ppb: float, length_ns: int, ratio: float) -> float:
         """Return a cheap upper limit on `edge_margin_ns` for a whole interval with no step.
@@ -273,11 +274,12 @@ class ErrorBudget:
         The largest u is then L / 2. `change_ppb` is the sum of both stages' `rate_change_ppb`. The
         drift term is included even for a steered clock.
         """
-        length_s = length_ns * 1e-9
-        allowance_ppb = self._allowance_ppb / 2
-        drift_ppb = DRIFT_LIMIT_PPB_PER_S * length_s / 8
-        unobserved_ns = (change_ppb + allowance_ppb + drift_ppb) * length_s
-        return both_stages_ns(unobserved_ns, 0.0, ratio) + self._fixed_ns
+        unobserved_ns = (change_ppb + self.unobserved_ppb(length_ns)) * (length_ns * 1e-9)
+        return both_stages_ns(unobserved_ns, 0.0, ratio) + self.fixed_ns
+
+    def unobserved_ppb(self, length_ns: int) -> float:
+        """Return the allowance and drift terms at an interval's middle, divided by its length."""
+        return self._allowance_ppb / 2 + DRIFT_LIMIT_PPB_PER_S * (length_ns * 1e-9) / 8
 
     def overlap_error_ns(self, line: Extrapolation, overlap_ns: int) -> float:
         """Return the error of extending a line `overlap_ns` further, with 1 ns for rounding."""
@@ -287,7 +289,7 @@ class ErrorBudget:
     def live_start_ns(self, error_ns: float, silent_ns: int) -> float:
         """Return the live bound at the newest sample, `silent_ns` after the last accepted one."""
         silence_ns = self._allowance_ppb * silent_ns * 1e-9
-        return error_ns + self._fixed_ns + silence_ns
+        return error_ns + self.fixed_ns + silence_ns
 
     def live_growth_ppb(
         self, counter: Estimate, system: Estimate, silent_ns: int, extra_skew_ppb: float

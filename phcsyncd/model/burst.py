@@ -41,10 +41,9 @@ class Pair(NamedTuple):
     realtime_ns: int
 
 
-#: Fast constructors from a tuple. They avoid the Python call in `_make`, which is most of the cost
-#: of building the dozen readings and pairs in a burst.
+#: A fast constructor from a tuple. It avoids the Python call in `_make`, which is most of the cost
+#: of building a burst's readings.
 as_reading: Callable[[tuple[int, int, int]], Reading] = partial(tuple.__new__, Reading)
-as_pair: Callable[[tuple[int, int]], Pair] = partial(tuple.__new__, Pair)
 
 
 def narrowest(readings: Sequence[Reading]) -> Reading:
@@ -96,8 +95,8 @@ class Burst(NamedTuple):
     """
 
     readings: Sequence[Reading]
-    #: The two times in each pair are simultaneous to within `pair_ns`.
-    pairs: Sequence[Pair]
+    #: Each has the fields of a `Pair`, whose two times are simultaneous to within `pair_ns`.
+    pairs: Sequence[tuple[int, int]]
     pair_ns: int
     #: CLOCK_REALTIME - CLOCK_MONOTONIC, which is the same for every pair. Only a step changes it.
     step_ns: int
@@ -116,7 +115,7 @@ class Burst(NamedTuple):
     @property
     def raw_ns(self) -> int:
         """The instant of the burst's sample: the RAW time of its middle pair."""
-        return self.pairs[len(self.pairs) // 2].raw_ns
+        return self.pairs[len(self.pairs) // 2][0]
 
     def hides_step(self, last_step_ns: int | None, seen_steps_ns: Sequence[int]) -> bool:
         """Return whether the clock was stepped further than the net step between bursts shows.

@@ -23,6 +23,7 @@ from phcsyncd.model.bound import (
 )
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.chain import Chain, Edge, EdgeTags, Vertex
+from phcsyncd.model.corridor import Corridor, StageCorridor
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.filter import Estimate
 from phcsyncd.model.measurement import NoiseModel
@@ -213,6 +214,30 @@ class Epoch:
             self._system_line(sample, silent_ns, extra_skew_ppb),
         )
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether the last two intervals are unsettled, and were uneventful."""
+        recent = self.samples[-3:]
+        return len(recent) == 3 and all(starmap(self._is_uneventful, pairwise(recent)))
+
+    def corridor(self, counter: StageCorridor, system: StageCorridor) -> Corridor:
+        """Return the corridor round the live line, which lasts until a burst must settle samples.
+
+        The epoch must be steady.
+        """
+        budget, interval_ns = self._chain.budget, self._settings.interval_ns
+        scale = max(rate_ratio(self.estimator.filter.last, self.samples[-1].system), 1.0)
+        return Corridor(
+            counter,
+            system,
+            until_raw_ns=self.samples[1].raw_ns + DEADLINE_NS - EARLY_NS,
+            least_interval_ns=interval_ns // 2,
+            most_interval_ns=2 * interval_ns,
+            half_tick_ns=self.estimator.origin.counter.resolution_ns / 2 * scale,
+            fixed_ns=budget.fixed_ns,
+            margin_ppb=budget.unobserved_ppb(2 * interval_ns) * scale,
+        )
+
     def _system_line(self, sample: Sample, silent_ns: int, extra_skew_ppb: float) -> SystemLine:
         """Return the system clock's line, anchored at the newest accepted burst."""
         system = sample.system
@@ -342,7 +367,7 @@ class Settler:
     """Turns final edges into settled segments, and holds those until they are published."""
 
     def __init__(self, noise: NoiseModel, system: SystemStage, health: Health) -> None:
-        self._noise, self._system, self._health = noise, system, health
+        self.noise, self._system, self._health = noise, system, health
         self._segments: list[Segment] = []
         self._tokens = float(MAX_TOKENS)
         #: Values at which the counter was stuck. They are cut out of the segments.
@@ -372,7 +397,7 @@ class Settler:
             return
         earned = SEGMENTS_PER_S * (edges[-1].end.raw_ns - edges[0].start.raw_ns) * 1e-9
         tokens = min(self._tokens + earned, MAX_TOKENS)
-        sigma_ns = sqrt(self._noise.sigma_ns**2 + self._system.sigma_ns**2)
+        sigma_ns = sqrt(self.noise.sigma_ns**2 + self._system.sigma_ns**2)
         lines = merge(edges, max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS), int(tokens) - 1)
         timed = (line for line in lines if Status(line[0].tags.status).has_time)
         segments = [segment for line in timed for segment in segments_along(line, epoch.number)]

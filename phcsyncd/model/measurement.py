@@ -217,10 +217,15 @@ class NoiseModel:
         self._widths_ns: deque[float] = deque(maxlen=FLOOR_BURSTS)
         self._second_differences_ns: deque[float] = deque([0.0], maxlen=2 * SCATTER_BURSTS)
         self._count = self._raised_bursts = 0
-        self._floor_ns = float("inf")
+        self.floor_ns = float("inf")
         self._spread_ns = self._least_spread_ns = max(LEAST_SPREAD_NS, resolution_ns)
         #: The standard deviation of the midpoint of a burst that had no extra delay.
         self.sigma_ns = SIGMA_SPREADS * self._spread_ns
+
+    @property
+    def is_learnt(self) -> bool:
+        """Whether there have been enough bursts for `sigma_ns` to be reliable."""
+        return self._count >= SCATTER_BURSTS
 
     def learn(self, width_ns: float, second_difference_ns: float | None) -> None:
         """Add one measurement to the statistics.
@@ -231,7 +236,7 @@ class NoiseModel:
         if second_difference_ns is not None:
             self._second_differences_ns.append(abs(second_difference_ns))
         self._count += 1
-        self._floor_ns = min(self._floor_ns, width_ns)
+        self.floor_ns = min(self.floor_ns, width_ns)
         is_due = self._count <= SCATTER_BURSTS or self._count % SCATTER_BURSTS == 0
         if self._follow_floor(width_ns) or is_due:
             self._rescale()
@@ -243,7 +248,7 @@ class NoiseModel:
         Beyond the knee it usually is, and the variance rises faster so that the filter all but
         ignores the burst.
         """
-        excess_ns = max(0.0, width_ns - self._floor_ns - self._spread_ns)
+        excess_ns = max(0.0, width_ns - self.floor_ns - self._spread_ns)
         knees = excess_ns / (KNEE_SPREADS * self._spread_ns)
         return self.sigma_ns**2 + (excess_ns / 2) ** 2 * (1 + knees**2)
 
@@ -253,9 +258,9 @@ class NoiseModel:
         A constant asymmetry in the delay cancels out of a slope, so this can be far less than the
         half-width.
         """
-        if self._count < SCATTER_BURSTS:
+        if not self.is_learnt:
             return measurement.half_width_ns
-        excess_ns = max(0.0, measurement.width_ns - self._floor_ns)
+        excess_ns = max(0.0, measurement.width_ns - self.floor_ns)
         return min(measurement.half_width_ns, excess_ns / 2 + JITTER_SIGMAS * self.sigma_ns)
 
     def _follow_floor(self, width_ns: float) -> bool:
@@ -263,7 +268,7 @@ class NoiseModel:
 
         That happens when a link changes its power state, for example.
         """
-        is_raised = width_ns > self._floor_ns + KNEE_SPREADS * self._spread_ns
+        is_raised = width_ns > self.floor_ns + KNEE_SPREADS * self._spread_ns
         self._raised_bursts = self._raised_bursts + 1 if is_raised else 0
         if self._raised_bursts < STEADY_BURSTS:
             return False
@@ -280,7 +285,7 @@ class NoiseModel:
     def _rescale(self) -> None:
         """Recompute the floor, the spread and sigma from the recent measurements."""
         widths_ns = sorted(self._widths_ns)
-        self._floor_ns = floor_ns = widths_ns[0]
+        self.floor_ns = floor_ns = widths_ns[0]
         spread_ns = widths_ns[len(widths_ns) // 4] - floor_ns
         if self._count < QUARTILE_BURSTS:
             median_ns = widths_ns[len(widths_ns) // 2]

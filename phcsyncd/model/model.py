@@ -33,6 +33,7 @@ from phcsyncd.model.acceptance import (
 )
 from phcsyncd.model.burst import Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
+from phcsyncd.model.corridor import Corridor
 from phcsyncd.model.epoch import EARLY_NS, LEAST_AGE_NS, Epoch, Settler, deadline_raw_ns
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
@@ -104,7 +105,8 @@ class Model:
     """Maps one counter to CLOCK_REALTIME.
 
     Call `add` with each burst, and `advance` if `deadline_raw_ns` comes before the next one. After
-    either, publish the result of `update`.
+    either, publish the result of `update`. Bursts that are inside the `corridor` may be added
+    later, in order.
     """
 
     def __init__(
@@ -113,13 +115,16 @@ class Model:
         settings: Settings,
         last_epoch: int = 0,
         checkpoint: Checkpoint | None = None,
+        was_tracked: bool = False,
     ) -> None:
         """Start a model whose new epochs are numbered after `last_epoch`.
 
-        With a checkpoint, the model continues that epoch if the next bursts fit it.
+        With a checkpoint, the model continues that epoch if the next bursts fit it. `was_tracked`
+        says that an earlier model has accepted this counter, so its nominal rate was once right.
         """
-        holdover_ns = min(settings.holdover_ns, counter.wrap_ns * HOLDOVER_WRAP_TENTHS // 10)
-        self.counter, self._settings = counter, settings._replace(holdover_ns=holdover_ns)
+        #: The counter as its source describes it, and with the nominal rate that is now in use.
+        self.counter = self._rated = counter
+        self._settings, self._was_tracked = _limited_by_wrap(settings, counter), was_tracked
         self.epoch_number = last_epoch
         self.health = health = Health()
         last = checkpoint.sample if checkpoint else None
@@ -176,10 +181,10 @@ class Model:
             if self._is_settling_due(now_ns):
                 self.finish()
 
-    def finish(self) -> None:
-        """Settle everything up to the newest accepted burst, without waiting for more smoothing."""
+    def finish(self, until_raw_ns: int = 2**63) -> None:
+        """Settle the accepted bursts, or those up to a time, without waiting for more smoothing."""
         if self._epoch:
-            self._settler.settle(self._epoch, self._epoch.newest_raw_ns)
+            self._settler.settle(self._epoch, min(until_raw_ns, self._epoch.newest_raw_ns))
 
     # Output
 
@@ -187,6 +192,11 @@ class Model:
     def deadline_raw_ns(self) -> int | None:
         """When `advance` must next be called, or None if nothing is waiting to settle."""
         return deadline_raw_ns(self._epoch, self._settings) if self._epoch else None
+
+    @property
+    def unsettled_epoch(self) -> int:
+        """The number of the epoch that the next settled segment will be in."""
+        return self._epoch.number if self._epoch else self.epoch_number + 1
 
     @property
     def has_wrong_rate(self) -> bool:
@@ -213,6 +223,19 @@ class Model:
                 if provisional is not None:
                     live = epoch.live_line(extra_skew_ppb)
         return Update(self._settler.take(), provisional or [], live, newest, holdover_ns)
+
+    def corridor(self) -> Corridor | None:
+        """Return the corridor round the live line, or None if the model needs the next burst."""
+        epoch, counter, system = self._epoch, self._counter_stage, self._system_stage
+        if not (epoch and self._state is _LineState.TRUSTED and counter.noise.is_learnt):
+            return None
+        if self._has_open_hole or epoch.samples[-1] is not system.last or not epoch.is_steady:
+            return None
+        before, newest = epoch.samples[-2:]
+        return epoch.corridor(
+            counter.corridor(epoch.estimator.filter.last),
+            system.corridor(before.system, newest.system),
+        )
 
     def checkpoint(self) -> Checkpoint | None:
         """Return what a successor needs to continue this epoch, or None if it must not."""
@@ -323,7 +346,7 @@ class Model:
         estimator = epoch.estimator if epoch else None
         newest = self._newest.counter if self._newest else None
         old_ppb = newest.rate_ppb if newest else 0.0
-        evidence = Evidence(self.counter, self._pending.bursts, estimator, old_ppb)
+        evidence = Evidence(self._rated, self._pending.bursts, estimator, old_ppb)
         verdict, new_ppb = judge(evidence), evidence.new_rate_ppb
         if verdict is Verdict.JUMPED:
             self._begin_epoch(self._pending.take(2), old_ppb, old_ppb)
@@ -332,6 +355,9 @@ class Model:
         elif verdict is Verdict.RATE_CHANGED and epoch:
             self._accept_pending(epoch.estimator, self._pending.take(2), new_ppb)
             epoch.forget_provisional()
+        elif verdict is Verdict.WRONG_NOMINAL_RATE and (self._newest or self._was_tracked):
+            if rated := evidence.counter_at_new_rate(self._settings):
+                self._begin_epoch(self._pending.take(3), 0.0, old_ppb, rated)
         elif verdict is Verdict.WRONG_NOMINAL_RATE:
             self.health.has_wrong_rate = True
             self.health.fault = (
@@ -360,7 +386,7 @@ class Model:
         """Return whether the counter has barely moved since the newest accepted burst."""
         if not (self._newest and readings):
             return False
-        moved_ns = acceptance.counted_ns(self.counter, self._newest_stamp, readings)
+        moved_ns = acceptance.counted_ns(self._rated, self._newest_stamp, readings)
         return acceptance.stood_still(moved_ns, sample.raw_ns - self._newest.raw_ns, self._settings)
 
     # Epochs
@@ -384,15 +410,22 @@ class Model:
         self._newest, self._newest_stamp = sample, frontier.position & self.counter.wrap_mask
         self._transition(_LineEvent.EPOCH_BEGAN)
 
-    def _begin_epoch(self, bursts: list[PendingBurst], rate_ppb: float, old_ppb: float) -> None:
+    def _begin_epoch(
+        self,
+        bursts: list[PendingBurst],
+        rate_ppb: float,
+        old_ppb: float,
+        rated: Counter | None = None,
+    ) -> None:
         """End the current epoch, if any, and begin a new one with these bursts.
 
         Both epochs' lines are extended across the break, unless the counter stood still in it.
-        `rate_ppb` is the counter's rate in the new epoch, and `old_ppb` is its rate before.
+        `rate_ppb` is the counter's rate in the new epoch, and `old_ppb` is its rate before. If
+        the nominal rate has changed, `rated` has the new one, from which `rate_ppb` is measured.
         """
         first, backlog = bursts[0], self._backlog
         stood_still = self._stood_still(*first)
-        change_ppb = most_change_ppb(self.counter, bursts, old_ppb)
+        change_ppb = most_change_ppb(self._rated, bursts, old_ppb)
         later = backlog.take_after(first.sample)
         if self._joinable_epoch():
             self.health.events[Event.PHC_STEP if self.counter.is_phc else Event.COUNTER_RESET] += 1
@@ -401,6 +434,9 @@ class Model:
         earlier, backlog.samples = backlog.samples[:-1], [first.sample, *later]
         if not stood_still:
             self._add_single_burst_epochs([*earlier, first.sample], old_ppb, change_ppb)
+        if rated:
+            old_ppb = (1e9 + old_ppb) * self._rated.khz / rated.khz - 1e9
+            self._change_nominal_rate(rated)
 
         self._epoch = epoch = self._new_epoch(first, backlog.samples, rate_ppb)
         self._transition(_LineEvent.EPOCH_BEGAN)
@@ -408,6 +444,13 @@ class Model:
         if not stood_still:
             steering_ppb = self._counter_stage.steering.expected_ppb
             self._settler.add(epoch, epoch.extend_back(earlier, old_ppb, steering_ppb))
+
+    def _change_nominal_rate(self, rated: Counter) -> None:
+        """Start the counter's stage afresh, between two epochs, with another nominal rate."""
+        self._rated, self._settings = rated, _limited_by_wrap(self._settings, rated)
+        self._validator = ReadingValidator(rated, self.health)
+        self._counter_stage = CounterStage(rated, self._settings, self.health)
+        self._settler.noise = self._counter_stage.noise
 
     def _add_single_burst_epochs(
         self, samples: list[Sample], rate_ppb: float, change_ppb: float
@@ -448,3 +491,9 @@ class Model:
             self._settler.add(epoch, epoch.extend_forward(extra_skew_ppb))
         self._epoch = None
         self._transition(_LineEvent.EPOCH_ENDED)
+
+
+def _limited_by_wrap(settings: Settings, counter: Counter) -> Settings:
+    """Return the settings with a holdover that ends well within one wrap of the counter."""
+    longest_ns = counter.wrap_ns * HOLDOVER_WRAP_TENTHS // 10
+    return settings._replace(holdover_ns=min(settings.holdover_ns, longest_ns))

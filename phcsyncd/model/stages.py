@@ -17,6 +17,7 @@ from math import dist
 
 from phcsyncd.model.bound import sample_error_ns
 from phcsyncd.model.burst import MAX_RATE_PPB, SERVO_LIMIT_PPB, Burst, Counter, Reading, Settings
+from phcsyncd.model.corridor import StageCorridor
 from phcsyncd.model.events import Event, Health, RateChangeDetector
 from phcsyncd.model.filter import Estimate, Filter
 from phcsyncd.model.measurement import EpochOrigin, Measurement, NoiseModel
@@ -255,6 +256,11 @@ class CounterStage:
             kind = Event.PHC_STEERING if self._counter.is_phc else Event.COUNTER_RATE
             self._health.events[kind] += 1
 
+    def corridor(self, newest: Estimate) -> StageCorridor:
+        """Return the counter's side of the corridor, from its newest estimate."""
+        noise = self.noise
+        return StageCorridor.around(newest, noise.sigma_ns, noise.floor_ns / 2, self.width_ns / 2)
+
     def _attach(
         self, sample: Sample, measurement: Measurement, second_difference_ns: float | None
     ) -> tuple[Estimate, float]:
@@ -341,6 +347,11 @@ class SystemStage:
             self._health.events[kind] += 1
         return sample, kind
 
+    def corridor(self, before: Estimate, newest: Estimate) -> StageCorridor:
+        """Return the system clock's side of the corridor, from its last two estimates."""
+        usual_ns = min(before.half_width_ns, newest.half_width_ns)
+        return StageCorridor.around(newest, self.sigma_ns, usual_ns, newest.half_width_ns)
+
     def _measure(self, burst: Burst) -> tuple[Estimate, float]:
         """Return the system clock's measured offset at a burst, and its variance.
 
@@ -355,7 +366,7 @@ class SystemStage:
         ]
         mean_ns = sum(offsets) / len(offsets)
         low_ns, high_ns = max(offsets) - pair_ns, min(offsets) + pair_ns
-        projected_ns = pairs[-1].raw_ns - pairs[0].raw_ns
+        projected_ns = pairs[-1][0] - pairs[0][0]
         if (
             last is None
             or low_ns > high_ns

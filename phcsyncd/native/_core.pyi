@@ -1,7 +1,7 @@
 """The types and functions of the extension that is built from the C files in this folder."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, final, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
@@ -154,8 +154,41 @@ def set_statuses(by_number: tuple[Any, ...], /) -> None:
 def load_words(file: ReadableBuffer, offset: int, size: int, /) -> bytes:
     """Load 64-bit words from shared memory atomically, and then issue an acquire fence."""
 
-def store_words(file: WriteableBuffer, offset: int, data: ReadableBuffer, /) -> None:
-    """Issue a release fence, and then store 64-bit words into shared memory atomically."""
+def store_words(files: Sequence[WriteableBuffer], offset: int, data: ReadableBuffer, /) -> None:
+    """Issue a release fence, and then store 64-bit words into each file atomically."""
+
+def publish_state(
+    files: Sequence[WriteableBuffer],
+    state_offset: int,
+    state_bytes: int,
+    parts: Sequence[tuple[int, ReadableBuffer]],
+    /,
+) -> None:
+    """In each file, fill the copy of the state that readers are not using, and make it current.
+
+    Each part is an offset within the state, and the data to store there.
+    """
+
+@final
+class LineMonitor:
+    """Compares bursts with a timeline's live line, and renews the line while they are quiet.
+
+    It is made from the state that was last published, and is valid until another is.
+    """
+
+    def __new__(
+        cls, files: Sequence[WriteableBuffer], corridor: tuple[object, ...], unique_counts: int, /
+    ) -> Self:
+        """`corridor` is a `Corridor`. `unique_counts` stamps from its start have one time only."""
+
+    def renew(
+        self,
+        readings: Sequence[tuple[int, int, int]],
+        pairs: Sequence[tuple[int, int]],
+        pair_ns: int,
+        /,
+    ) -> bool:
+        """If a burst is quiet, publish the line from there in every file, and return True."""
 
 def widen_by_rows(
     columns: _Columns,

@@ -23,6 +23,7 @@ PyMODINIT_FUNC PyInit__core(void)
         (time_type = add_type(module, &time_spec, NULL)) &&
         add_type(module, &timeline_spec, finder_type) &&
         add_type(module, &archive_spec, finder_type) && add_type(module, &reader_spec, NULL) &&
+        add_type(module, &line_monitor_spec, NULL) &&
         !PyModule_AddFunctions(module, clock_functions) &&
         !PyModule_AddFunctions(module, finder_functions) &&
         !PyModule_AddFunctions(module, writer_functions) &&

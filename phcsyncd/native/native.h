@@ -53,6 +53,7 @@ static inline void set_busy(Finder *finder, int is_busy)
 
 extern PyTypeObject *finder_type;
 extern PyType_Spec finder_spec, timeline_spec, archive_spec, reader_spec, time_spec;
+extern PyType_Spec line_monitor_spec;
 extern PyMethodDef clock_functions[], finder_functions[], writer_functions[], reader_functions[];
 extern PyMethodDef scan_functions[], utc_functions[];
 
@@ -70,6 +71,13 @@ static inline int is_utc_current(const phcsync_clock *clock)
         PHCSYNC_LOAD_(clock->utc_states_[phcsync_utc_read_begin_(clock) & 1]->realtime_ns);
 
     return phcsync_distance_(poll_ns, (uint64_t)time(NULL) * 1000000000u) <= PHCSYNC_OVERDUE_NS_;
+}
+
+/* Copies whole 64-bit words out of shared memory, with an atomic load for each. */
+static inline void load_words(void *to, const void *from, size_t bytes)
+{
+    for (size_t i = 0; i < bytes / 8; i++)
+        ((uint64_t *)to)[i] = PHCSYNC_LOAD_(((const uint64_t *)from)[i]);
 }
 
 extern PyTypeObject *time_type;

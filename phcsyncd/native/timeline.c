@@ -1,11 +1,8 @@
-/* Timeline, the Finder for a clock's shared memory, and the atomic stores with which the daemon
- * writes that memory.
+/* Timeline, the Finder for a clock's shared memory.
  *
  * A Timeline is a thin wrapper round a phcsync_clock. It has no close method: the mapping lasts
  * as long as the object, so it can't disappear while another thread is converting a batch. */
 #include "native.h"
-
-/* ---- Timeline ---- */
 
 typedef struct {
     Finder finder;
@@ -124,13 +121,6 @@ static PyObject *timeline_convert_checked_at(Finder *self, PyObject *args)
     return new_time(&answer);
 }
 
-/* Copies whole 64-bit words out of shared memory, with an atomic load for each. */
-static void load_words(void *to, const void *from, size_t bytes)
-{
-    for (size_t i = 0; i < bytes / 8; i++)
-        ((uint64_t *)to)[i] = PHCSYNC_LOAD_(((const uint64_t *)from)[i]);
-}
-
 static PyObject *timeline_header(Finder *self, PyObject *unused)
 {
     return PyBytes_FromStringAndSize((const char *)self->clock.header_,
@@ -185,52 +175,3 @@ PyType_Spec timeline_spec = {"phcsyncd.native._core.Timeline", sizeof(Timeline),
                                              {Py_tp_dealloc, timeline_dealloc},
                                              {Py_tp_methods, timeline_methods},
                                              {0}}};
-
-/* ---- The seqlock, for Python, which has no atomics or fences ---- */
-
-/* Issues a release fence, and then stores whole words into a mapped file atomically.
- *
- * The fence orders all earlier stores before these. So an update's data is visible before the
- * sequence that announces it, and that sequence before the data that later overwrites the other
- * copy. */
-static PyObject *store_words(PyObject *module, PyObject *args)
-{
-    Py_buffer file, data;
-    Py_ssize_t offset;
-
-    if (!PyArg_ParseTuple(args, "w*ny*", &file, &offset, &data))
-        return NULL;
-    int is_valid = offset >= 0 && (offset | data.len) % 8 == 0 && data.len <= file.len - offset;
-    __atomic_thread_fence(__ATOMIC_RELEASE);
-    for (Py_ssize_t at = 0; is_valid && at < data.len; at += 8) {
-        uint64_t word;
-        memcpy(&word, (const char *)data.buf + at, 8);
-        __atomic_store_n((uint64_t *)((char *)file.buf + offset + at), word, __ATOMIC_RELAXED);
-    }
-    PyBuffer_Release(&file);
-    PyBuffer_Release(&data);
-    return is_valid ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "store outside the file");
-}
-
-/* Python's load_words: loads whole words from a mapped file atomically, and then issues an
- * acquire fence, which orders these loads before all later ones. */
-static PyObject *load_fenced(PyObject *module, PyObject *args)
-{
-    Py_buffer file;
-    Py_ssize_t offset, size;
-
-    if (!PyArg_ParseTuple(args, "y*nn", &file, &offset, &size))
-        return NULL;
-    int is_valid = (offset | size) >= 0 && (offset | size) % 8 == 0 && size <= file.len - offset;
-    PyObject *data = is_valid ? PyBytes_FromStringAndSize(NULL, size)
-                              : PyErr_Format(PyExc_ValueError, "load outside the file");
-    if (data)
-        load_words(PyBytes_AsString(data), (const char *)file.buf + offset, size);
-    __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    PyBuffer_Release(&file);
-    return data;
-}
-
-PyMethodDef writer_functions[] = {{"store_words", store_words, METH_VARARGS, NULL},
-                                  {"load_words", load_fenced, METH_VARARGS, NULL},
-                                  {NULL}};

@@ -197,7 +197,7 @@ def _mark_retired(path: str) -> None:
 def _set_retired(file: BinaryIO) -> None:
     """Set the `retired` flag with an atomic store, unless the file is too short for a header."""
     with contextlib.suppress(ValueError), mmap.mmap(file.fileno(), layout.HEADER.size) as memory:
-        native.store_words(memory, RETIRED_OFFSET, WORD.pack(1))
+        native.store_words([memory], RETIRED_OFFSET, WORD.pack(1))
 
 
 # The directory of timelines

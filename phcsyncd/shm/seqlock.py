@@ -8,16 +8,15 @@ An ordinary seqlock has one copy, so its readers spin while a write is in progre
 writer that is preempted or killed in mid-update blocks nobody, and its successor has nothing to
 repair.
 
-Python has no atomics or fences, so shared words go through `native.store_words` and
-`native.load_words`. docs/shared-memory.md has the argument for the memory ordering.
+Python has no atomics or fences, so the stores and loads are in native/publish.c.
+docs/shared-memory.md has the argument for the memory ordering.
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from phcsyncd import native
-from phcsyncd.model.segment import U64
 
 if TYPE_CHECKING:
     from array import array
@@ -69,17 +68,15 @@ class SeqlockFormat(Generic[HeaderT]):
         """Return where the writer keeps the copy of the state that `sequence` selects."""
         return self._state_offset + sequence % 2 * self._state_bytes
 
-    def publish(self, memory: "mmap", parts: "Iterable[tuple[int, bytes | array[int]]]") -> None:
-        """Write a new state to the copy that readers are not using, and make that copy current.
+    def publish(
+        self, memories: "Sequence[mmap]", parts: "Sequence[tuple[int, bytes | array[int]]]"
+    ) -> None:
+        """In each file, write a new state to the copy that is not in use, and make that current.
 
-        Each part is an offset within the state, and the data to store there. `store_words` begins
-        with a release fence, so a reader that sees the new sequence sees every earlier store.
+        Each part is an offset within the state, and the data to store there. A reader that sees the
+        new sequence also sees every earlier store.
         """
-        sequence = (WORD.unpack_from(memory, SEQUENCE_OFFSET)[0] + 1) & U64
-        start = self.copy_offset(sequence)
-        for offset, data in parts:
-            native.store_words(memory, start + offset, data)
-        native.store_words(memory, SEQUENCE_OFFSET, WORD.pack(sequence))
+        native.publish_state(memories, self._state_offset, self._state_bytes, parts)
 
 
 def read_state(memory: "mmap", state_offset: int, state_bytes: int, size: int) -> bytes:

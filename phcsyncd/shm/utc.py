@@ -222,7 +222,7 @@ class UtcFile:
         table.trim(MAX_ROWS)
         state = STATE.pack(*self._state._replace(row_count=len(table)))
         UTC_FORMAT.publish(
-            memory, [(0, state), (SINCE_OFFSET, table.since_ns), (BOUND_OFFSET, table.bound_ns)]
+            [memory], [(0, state), (SINCE_OFFSET, table.since_ns), (BOUND_OFFSET, table.bound_ns)]
         )
         return memory
 

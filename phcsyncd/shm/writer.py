@@ -11,6 +11,9 @@ The ring is outside the seqlock's two copies. That is safe because its oldest sl
 run, and only those slots are overwritten.
 
 The writer also stores the model's checkpoint, so that a restarted sampler can continue the epoch.
+
+Clocks that share a counter have a file each. A file whose ring is the same as the writer's can be
+made a *mirror*, which gets a copy of every store.
 """
 
 import mmap
@@ -23,6 +26,7 @@ from itertools import chain, pairwise, takewhile
 from phcsyncd import native
 from phcsyncd.model import gaps
 from phcsyncd.model.burst import Counter
+from phcsyncd.model.corridor import Corridor
 from phcsyncd.model.gaps import CounterTraits, Gap, GapTiming, RunEnds
 from phcsyncd.model.segment import (
     DRIFT_LIMIT_PPB_PER_S,
@@ -47,6 +51,7 @@ from phcsyncd.units import NS_PER_S
 _GUARD_SLOTS = 64
 #: The start of a checkpoint slot: the ring's count when it was saved, its length and its CRC-32.
 _CHECKPOINT = struct.Struct("<QII")
+_HINT = struct.Struct("<H")
 _NO_LINE = bytes(SEGMENT.size)
 #: After a reset, a recent stamp is ambiguous if the counter also showed its value within this time.
 #: On a counter that wraps quickly, the limit is 9/16 of a wrap instead, so that the limit plus a
@@ -62,7 +67,7 @@ class CorruptTimeline(ValueError):
 
 def file_bytes(header: layout.TimelineHeader) -> int:
     """Return the size of a timeline file, which ends with its 16-bit hints."""
-    return header.hint_offset + header.hint_count * 2
+    return header.hint_offset + header.hint_count * _HINT.size
 
 
 def new_header(
@@ -107,14 +112,14 @@ class _WriterRun:
 
 
 class TimelineWriter:
-    """The only writer of one mapped timeline."""
+    """The only writer of one mapped timeline, and of its mirrors."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         """Continue from the last published state. Raises CorruptTimeline if it is invalid."""
-        self._memory = memory
+        #: The timeline, followed by its mirrors.
+        self._memories = [memory]
         self.timeline = native.Timeline(memory)
         self._header = layout.unpack_header(self.timeline.header())
-        self._hints = memoryview(memory)[self._header.hint_offset :].cast("H")
         snapshot = layout.take_snapshot(self.timeline)
         self._count = snapshot.state.count
         self._validate(snapshot)
@@ -125,8 +130,10 @@ class TimelineWriter:
             if run.begin < run.end
         ]
         self._traits = CounterTraits(self._header.wrap_bits, bool(self._header.is_phc))
-        self._last = self._slot(self._count - 1) if self._runs else None
-        self.last_epoch = max(snapshot.live.epoch, self._last.epoch if self._last else 0)
+        self.last_segment = self._slot(self._count - 1) if self._runs else None
+        self.last_epoch = max(
+            snapshot.live.epoch, self.last_segment.epoch if self.last_segment else 0
+        )
         #: Whether the newest run held only holdover segments when its gaps were computed. The time
         #: of its first burst was then unknown, so they must be computed again.
         self._awaits_first_burst = False
@@ -136,11 +143,67 @@ class TimelineWriter:
         self._provisional: list[Segment] = []
         self._packed_provisional = b""
         self.tick_ns = self._header.tick_ns
+        #: How many stamps from the start of the last live line have no other possible time.
+        self._unique_counts = 0
+
+    @property
+    def memory(self) -> mmap.mmap:
+        return self._memories[0]
+
+    @property
+    def capacity(self) -> int:
+        return self._header.capacity
 
     @property
     def count(self) -> int:
         """How many segments have ever settled."""
         return self._count
+
+    def number_after(self, other: "TimelineWriter") -> int | None:
+        """Return the number here of the first segment that another timeline lacks.
+
+        That is 0 if the other is empty, and None if its last segment is not in this ring.
+        """
+        if other.last_segment is None:
+            return 0
+        slots = (
+            self.memory.find(pack_segment(other.last_segment), layout.RING_OFFSET)
+            - layout.RING_OFFSET
+        )
+        if slots < 0 or slots % SEGMENT.size or not self._runs:
+            return None
+        number = self._count - 1 - (self._count - 1 - slots // SEGMENT.size) % self.capacity
+        return number + 1 if number >= self._runs[-1].begin else None
+
+    def segments_from(self, begin: int) -> list[Segment]:
+        """Return the settled segments from number `begin`, or from the oldest that is kept."""
+        oldest = self._runs[-1].begin if self._runs else self._count
+        return list(map(self._slot, range(max(begin, oldest), self._count)))
+
+    def take_as_mirror(self, other: "TimelineWriter") -> bool:
+        """Take over another writer's timeline, if it has the same ring. Return whether it has."""
+        if other.ring_summary() != self.ring_summary():
+            return False
+        other.set_tick(self.tick_ns)
+        self._memories = [*self._memories, other.memory]
+        return True
+
+    def drop(self, memory: mmap.mmap) -> bool:
+        """Stop writing a timeline, if it is one of this writer's. Return whether any is left."""
+        self._memories = [own for own in self._memories if own is not memory]
+        if self._memories:
+            self.timeline = native.Timeline(self.memory)
+        return bool(self._memories)
+
+    def monitor(self, corridor: Corridor) -> native.LineMonitor:
+        """Return a monitor of the live line that was published last."""
+        return native.LineMonitor(self._memories, corridor, self._unique_counts)
+
+    def ring_summary(self) -> tuple[object, ...]:
+        """Return values that are equal only for rings with the same segments in the same slots."""
+        runs = [(run.first & U64, run.span, run.begin, run.end) for run in self._runs]
+        last = self.last_segment and pack_segment(self.last_segment)
+        return self.capacity, self._header.hint_shift, self._count, runs, last
 
     def read_checkpoint(self) -> bytes | None:
         """Return the checkpoint that matches the ring's current count, or None if there is none.
@@ -150,9 +213,9 @@ class TimelineWriter:
         """
         for slot in (0, 1):
             offset = layout.CHECKPOINT_OFFSET + slot * layout.CHECKPOINT_BYTES
-            count, length, checksum = _CHECKPOINT.unpack_from(self._memory, offset)
+            count, length, checksum = _CHECKPOINT.unpack_from(self.memory, offset)
             end = offset + min(_CHECKPOINT.size + length, layout.CHECKPOINT_BYTES)
-            data = self._memory[offset + _CHECKPOINT.size : end]
+            data = self.memory[offset + _CHECKPOINT.size : end]
             if length and count == self._count and zlib.crc32(data) == checksum:
                 self._checkpoint_slot = slot
                 return data
@@ -161,7 +224,7 @@ class TimelineWriter:
     def set_tick(self, tick_ns: int) -> None:
         """Publish the longest time for which the counter shows one value."""
         if tick_ns != self.tick_ns:
-            native.store_words(self._memory, layout.TICK_OFFSET, WORD.pack(tick_ns))
+            native.store_words(self._memories, layout.TICK_OFFSET, WORD.pack(tick_ns))
             self.tick_ns = tick_ns
 
     def publish(self, update: Update, checkpoint: bytes = b"") -> None:
@@ -183,7 +246,7 @@ class TimelineWriter:
             data = (
                 _CHECKPOINT.pack(self._count, len(checkpoint), zlib.crc32(checkpoint)) + checkpoint
             )
-            self._memory[offset : offset + len(data)] = data
+            native.store_words(self._memories, offset, data + bytes(-len(data) % WORD.size))
         self._publish_state(update)
 
     def _validate(self, snapshot: layout.Snapshot) -> None:
@@ -213,14 +276,16 @@ class TimelineWriter:
         """
         runs = self._runs
         for segment in segments:
-            native.store_words(self._memory, self._slot_offset(self._count), pack_segment(segment))
+            native.store_words(
+                self._memories, self._slot_offset(self._count), pack_segment(segment)
+            )
             self._add_hints(segment)
             if not self._continues(segment):
                 runs.insert(
                     0, _WriterRun(segment.first, span=0, begin=self._count, end=self._count)
                 )
             self._count += 1
-            self._last = segment
+            self.last_segment = segment
             runs[0].span += segment.span
             runs[0].end = self._count
         self._fill_in_gaps(newest)
@@ -295,8 +360,12 @@ class TimelineWriter:
         Readers verify a hint before they use it, so these stores need no ordering.
         """
         shift, count = self._header.hint_shift, self._header.hint_count
+        hint = _HINT.pack(self._count % self._header.capacity % 2**16)
         for index in range(-(-segment.first >> shift), -(-segment.end >> shift))[-count:]:
-            self._hints[index % count] = self._count % self._header.capacity % 2**16
+            begin = self._header.hint_offset + index % count * _HINT.size
+            where = slice(begin, begin + _HINT.size)
+            for memory in self._memories:
+                memory[where] = hint
 
     def _publish_state(self, update: Update) -> None:
         """Build the state from an update and the runs, and publish it under the seqlock."""
@@ -305,7 +374,8 @@ class TimelineWriter:
             start, growth, live_span, reach, system = live
             runs = self._runs_up_to(start, reach, provisional, update.newest)
             recent_span, rival_span = self._recent_spans(runs, start, holdover_ns)
-            unique_span = self._unique_span(runs, start.first, live_span, rival_span)
+            self._unique_counts = self._unique_span(runs, start.first, reach, rival_span)
+            unique_span = min(live_span, self._unique_counts)
             line = pack_segment(start)
         else:
             runs, line, system = self._runs, _NO_LINE, NO_SYSTEM_LINE
@@ -331,7 +401,7 @@ class TimelineWriter:
         )
         packed = self._pack_provisional(list(provisional))
         parts = (0, state + _pack_table(runs)), (layout.PROVISIONAL_OFFSET, packed)
-        layout.TIMELINE_FORMAT.publish(self._memory, parts)
+        layout.TIMELINE_FORMAT.publish(self._memories, parts)
 
     def _pack_provisional(self, segments: list[Segment]) -> bytes:
         """Pack the provisional segments, reusing the last result, as most bursts only add one."""
@@ -393,7 +463,7 @@ class TimelineWriter:
     def _unique_span(
         self, runs: Sequence[_WriterRun], first: int, span: int, rival_span: int
     ) -> int:
-        """Return how many of the `span` live stamps from `first` have no other possible time.
+        """Return how many of the `span` stamps from `first` have no other possible time.
 
         Readers answer those stamps from the live line without searching the table.
         """
@@ -404,7 +474,9 @@ class TimelineWriter:
 
     def _continues(self, segment: Segment) -> bool:
         """Return whether a segment belongs to the same run as the last settled one."""
-        return self._last is not None and continues(self._last, segment, bool(self._header.is_phc))
+        return self.last_segment is not None and continues(
+            self.last_segment, segment, bool(self._header.is_phc)
+        )
 
     def _distance_to(self, position: int, run: _WriterRun | Gap) -> int:
         """Return the counts from `position` to a run's or a gap's next value: 0 if inside it."""
@@ -419,7 +491,7 @@ class TimelineWriter:
     def _slot(self, number: int) -> Segment:
         """Read the segment with this number from the ring."""
         offset = self._slot_offset(number)
-        return unpack_segment(self._memory[offset : offset + SEGMENT.size])
+        return unpack_segment(self.memory[offset : offset + SEGMENT.size])
 
     def _slot_offset(self, number: int) -> int:
         return layout.RING_OFFSET + number % self._header.capacity * SEGMENT.size

@@ -4,15 +4,15 @@ The errors tell the caller what to do next. After `Unusable` the source must be 
 again. After `NoReading` the source stays open, and the next burst tries again. The text of either
 is shown to the operator as the clock's reason, so it names the cause and the fix.
 
-`lies_between` and `extrapolate_reading` compare readings of one counter that were taken in
-different ways.
+The functions at the end compare readings of one counter that were taken in different ways.
 """
 
 import errno
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from phcsyncd.errors import Error
-from phcsyncd.model.burst import SERVO_LIMIT_PPB, Counter, Reading
+from phcsyncd.model.burst import SERVO_LIMIT_PPB, Counter, Reading, narrowest
 from phcsyncd.wrap import shortest_step
 
 #: The most readings in a burst. More would hardly narrow the intersection of their brackets.
@@ -129,3 +129,19 @@ def extrapolate_reading(value: int, near: Reading, counter: Counter) -> Reading:
     return Reading(
         near.before_ns + later_ns - margin_ns, value, near.after_ns + later_ns + margin_ns
     )
+
+
+def are_of_one_counter(
+    some: Sequence[Reading], others: Sequence[Reading], counter: Counter
+) -> bool:
+    """Return whether two bursts, taken one just after the other, show the same counter.
+
+    The result is False if either has no readings.
+    """
+    if not (some and others):
+        return False
+    if some == others:
+        return True
+    other = narrowest(others)
+    expected = extrapolate_reading(other.value, narrowest(some), counter)
+    return expected.before_ns <= other.after_ns and other.before_ns <= expected.after_ns

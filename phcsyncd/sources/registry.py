@@ -103,6 +103,8 @@ class SourceOpener:
         self._failures = 0
         #: The name of the kind that was last opened successfully, or "".
         self.kind = ""
+        #: Clocks of one card for which this is equal, and not "", should have the same counter.
+        self.shared_counter = ""
 
     def open(self) -> CounterSource:
         """Open the source. Raises Unusable, or NoReading if the next burst should try again."""
@@ -113,8 +115,11 @@ class SourceOpener:
         elif plan.is_phc:
             phc = self._card.phc(self._find_device().ptp_node(), plan.rate_limit)
             source, self.kind = PhcSource(phc), PHC_KIND
+            self.shared_counter = f"the time of {phc.device.path}"
         else:
-            source, self.kind = self._open_cycles(self._find_device())
+            device = self._find_device()
+            source, self.kind = self._open_cycles(device)
+            self.shared_counter = _shared_cycle_counter(device)
         if plan.khz:
             source.counter = source.counter._replace(khz=plan.khz)
         return source
@@ -157,6 +162,17 @@ class SourceOpener:
                     return source, name
         self._failures += 1
         raise most_informative(failures)
+
+
+def _shared_cycle_counter(device: ClockDevice) -> str:
+    """Return a name for a device's cycle counter that other functions of its card may share.
+
+    An mlx5 card has one counter for all its functions, whether or not they share a PHC. On other
+    cards, only functions with the same PHC are known to.
+    """
+    if device.driver == "mlx5_core":
+        return "the card's cycles"
+    return f"the cycles of {device.ptp_path}" if device.ptp_path else ""
 
 
 def most_informative(failures: list[Unusable]) -> Unusable:

@@ -174,7 +174,7 @@ def test_ordinary_steering_is_no_slew(tmp_path, name):
 def test_a_restart_and_its_gap_are_found_without_a_utc_history(tmp_path, seconds):
     world = World().run(5)
     histories.write(tmp_path, NIC, world.segments)
-    world.segments = []
+    world.forget_segments()
     world.wait(seconds * S)
     world.restart()
     found = sizes(list_events(save_history(tmp_path, world.run(5))))

@@ -60,7 +60,7 @@ def phc_step(folder):
 def restart(folder):
     world = World().run(5)
     histories.write(folder, NIC, world.segments)
-    world.segments = []
+    world.forget_segments()
     world.wait(20 * S)
     world.restart()
     save_history(folder, world.run(5))

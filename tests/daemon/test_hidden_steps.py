@@ -13,7 +13,7 @@ import subprocess
 import pytest
 
 import phcsyncd
-from phcsyncd.daemon.sampler.worker import StepLog, StepMonitor, StepNotice
+from phcsyncd.daemon.sampler.steps import StepLog, StepMonitor, StepNotice
 from phcsyncd.formats.trace import read_trace, write_trace
 from phcsyncd.model.burst import Burst, Pair, Reading
 from phcsyncd.model.events import Event

@@ -11,9 +11,9 @@ NIC = histories.NIC._replace(khz=156_250)
 
 def save_history(folder, world, about=NIC):
     """End the world's model, write its segments as a history in `folder`, and return `folder`."""
-    world.model.finish()
-    histories.write(folder, about, world.segments + list(world.model.update().settled))
-    world.segments = []
+    world.pipeline.finish()
+    histories.write(folder, about, world.segments)
+    world.forget_segments()
     return folder
 
 

@@ -7,6 +7,7 @@ import functools
 import random
 from fractions import Fraction
 
+from phcsyncd.daemon.sampler.pipeline import Pipeline
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.model import Model
@@ -25,7 +26,7 @@ def _counts_per_ns(khz, ppm):
 
 
 class World:
-    """A simulated host whose bursts feed a `Model`, which publishes to an in-memory timeline.
+    """A simulated host whose bursts feed a `Pipeline`, which publishes to an in-memory timeline.
 
     A test disturbs the host by setting attributes between calls of `run`: `ppm` and `system_ppm`
     are the rate errors of the counter and the system clock against CLOCK_MONOTONIC_RAW, `step_ns`
@@ -52,12 +53,32 @@ class World:
         self.is_silent = self.has_jumped = False
         #: A function that is applied to each burst's readings, with which a test can corrupt them.
         self.spoil = lambda readings: readings
-        self.model, self.writer = Model(counter, self.settings), in_memory(counter)
+        self.writer = in_memory(counter)
+        self.pipeline = Pipeline(Model(counter, self.settings), self.writer)
+        #: How many bursts have been quiet, so that they did not wake the model.
+        self.quiet_bursts = 0
         #: The delay between a burst's counter readings and its readings of the system clocks.
         self.preempted_ns = 0
         self.rng = random.Random(1)
-        self.events, self.segments = [], []
+        self.events = []
+        #: The number of the first settled segment that `segments` lists.
+        self._first_segment = 0
         self._events_before_first_burst = None
+
+    @property
+    def model(self):
+        """The model, once it has had every burst."""
+        self.pipeline.flush()
+        return self.pipeline.model
+
+    @property
+    def segments(self):
+        """The segments that have settled."""
+        return self.writer.segments_from(self._first_segment)
+
+    def forget_segments(self):
+        """Leave the segments so far out of `segments`."""
+        self._first_segment = self.writer.count
 
     def wait(self, ns):
         """Advance every clock by `ns` of CLOCK_MONOTONIC_RAW."""
@@ -90,11 +111,11 @@ class World:
             pairs = [Pair(self.raw_ns, self.event().earliest_ns)]
         readings = [] if self.is_silent else self.spoil(readings)
         clocks = self.step_ns, self.tai_offset_s, self.suspended_ns
-        self.model.add(Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped, **flags))
-        update = self.model.update()
-        self.segments += update.settled
-        checkpoint = self.model.checkpoint() if update.settled else None
-        self.writer.publish(update, checkpoint.encode() if checkpoint else b"")
+        burst = Burst(readings, pairs, 20, *clocks, jumped=self.has_jumped, **flags)
+        if self.pipeline.renew(burst):
+            self.quiet_bursts += 1
+        else:
+            self.pipeline.add(burst)
 
     def run(self, seconds=0, bursts=0):
         """Simulate sampling for `seconds`, or for a number of `bursts`, and return self.
@@ -111,7 +132,8 @@ class World:
     def restart(self):
         """Replace the model with one restored from the published checkpoint, as after SIGKILL."""
         checkpoint = Checkpoint.decode(self.writer.read_checkpoint() or b"")
-        self.model = Model(self.counter, self.settings, self.writer.last_epoch, checkpoint)
+        model = Model(self.counter, self.settings, self.writer.last_epoch, checkpoint)
+        self.pipeline = Pipeline(model, self.writer)
 
     def ask(self, stamp):
         """Return the unchecked answer that a reader would get for a stamp now."""

@@ -5,6 +5,7 @@ bursts a second and stamps one event between each two, so event 48 is the first 
 `World.wrong` lists the events that do not get their true time.
 """
 
+import math
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
@@ -187,6 +188,22 @@ def test_a_nominal_rate_in_the_wrong_unit_is_named_and_gives_no_time():
     assert world.model.has_wrong_rate and "runs at 156250" in world.model.health.fault
     assert {world.ask(event.stamp).status for event in world.events} == {Status.NOT_READY}
     assert world.model.figures() is world.model.checkpoint() is None
+
+
+@pytest.mark.parametrize("factor", [0.025, 0.7, 0.9, 1.3, 40])
+@pytest.mark.parametrize("jump", [0, -(10**11)])
+def test_a_counter_whose_rate_changes_for_good_is_tracked_in_a_new_epoch(factor, jump):
+    world = World(Counter(100_000, 64, 64)).run(8)
+    world.wait(S // 100)
+    world.ppm, world.count = (factor - 1) * 10**6, world.count + jump
+    world.run(8)
+    # Both lines are extended across the break, so the faster covers many of the other's values.
+    near = math.ceil(2 * max(factor, 1 / factor))
+    assert world.wrong(unanswered=range(128 - near, 130 + near)) == []
+    fresh = world.event()
+    answer = world.ask(fresh.stamp)
+    assert fresh.admits(answer) and answer.status == Status.LIVE
+    assert answer.epoch > 1 and answer.bound_ns < 2000
 
 
 def test_a_device_that_is_silent_at_first_gets_a_line_that_reaches_back_one_holdover():

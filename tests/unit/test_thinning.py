@@ -113,7 +113,7 @@ def test_events_are_the_same_after_thinning(tmp_path):
     world.system_ppm += 500
     world.run(3).system_ppm -= 500
     write(tmp_path, NIC._replace(khz=156_250), world.run(4).segments)
-    world.segments = []
+    world.forget_segments()
     world.restart()
     world.run(4).count -= 10**11
     save_history(tmp_path, world.run(4))

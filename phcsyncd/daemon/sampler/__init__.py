@@ -6,8 +6,11 @@ the system clock. The clock's model turns bursts into segments, which are publis
 memory.
 
     __main__.py       The process's main loop, and the schedule of bursts.
-    worker.py         One clock's path from burst to timeline, and detection of clock steps.
-    source_handle.py  Opens a clock's source, reopens it after a failure, and takes its bursts.
+    group.py          The clocks that share one counter: who joins, who leaves, and their reports.
+    pipeline.py       One counter's path from burst to timelines.
+    worker.py         One named clock: its source, and its timeline's file and locks.
+    source_handle.py  Opens a clock's source, reopens it after a failure, and reads it.
+    steps.py          Detects steps of the system clock that are hidden between two bursts.
     messages.py       The job that the daemon sends, and the reports that the sampler returns.
 
 A sampler has one thread, and imports no third-party package, to keep it small and quick to start.

@@ -3,7 +3,7 @@
 The daemon runs this module with its own pid and a job as the arguments. The loop sleeps in epoll
 until a burst, a model's deadline or a report is due, or until the system clock is stepped or
 SIGTERM arrives. Clocks that have the same burst interval share a `BurstSchedule`, so they are read
-together and can share readings of the device.
+together and can share readings of the device. The system clocks are read once for all of them.
 
 On SIGTERM the sampler takes a final burst, so that every stamp so far can be settled, and exits.
 """
@@ -14,17 +14,19 @@ import select
 import signal
 import sys
 import time
-from operator import attrgetter
 
 from phcsyncd import system
+from phcsyncd.daemon.sampler.group import CounterGroup
 from phcsyncd.daemon.sampler.messages import (
     NOTHING_TO_SAMPLE,
     REPORT_INTERVAL_NS,
     SIGNALS,
     SamplerJob,
 )
-from phcsyncd.daemon.sampler.worker import ClockWorker, StepMonitor, StepNotice
-from phcsyncd.model.burst import LEAST_INTERVAL_NS
+from phcsyncd.daemon.sampler.steps import StepMonitor, StepNotice
+from phcsyncd.daemon.sampler.worker import ClockWorker, ring_capacity
+from phcsyncd.model.burst import LEAST_INTERVAL_NS, Burst
+from phcsyncd.native import read_system
 from phcsyncd.sources.card import Card
 
 #: A burst may be taken early by 1/64 of its interval. epoll sleeps by CLOCK_MONOTONIC, which the
@@ -40,7 +42,8 @@ FINAL_BURSTS, FINAL_BURST_INTERVAL_NS = 4, 10**9 // 16
 #: The sampler stops opening sources in one round after this long, so that the bursts of clocks that
 #: are already running are not late.
 MAX_OPENING_NS = 100_000_000
-_IS_ABSENT = attrgetter("is_absent")
+#: How many paired readings of CLOCK_MONOTONIC_RAW and CLOCK_REALTIME each burst has.
+PAIRS_PER_BURST = 4
 
 
 class BurstSchedule:
@@ -50,14 +53,13 @@ class BurstSchedule:
     """
 
     def __init__(self, interval_ns: int, workers: list[ClockWorker]) -> None:
-        # Order the clocks by PHC, with cycle counters first. A clock page must be read before its
-        # PHC, and a PHC's readings must be used while they are fresh.
-        self._workers = sorted(
-            workers, key=lambda worker: (worker.plan.phc_path, worker.plan.is_phc)
-        )
+        #: The groups that this schedule's clocks began in, or have moved to since.
+        self.groups: list[CounterGroup] = []
+        self.workers = workers
+        self.regroup(workers)
         # Strided clocks of one PHC take the same bursts, to share readings. Different PHCs take
         # different bursts, to spread the load.
-        paths = dict.fromkeys(worker.plan.phc_path for worker in self._workers)
+        paths = sorted({worker.plan.phc_path for worker in workers})
         self._phases = {path: phase for phase, path in enumerate(paths)}
         self._has_strides = any(worker.plan.stride > 1 for worker in workers)
         self._interval_ns = interval_ns
@@ -65,8 +67,15 @@ class BurstSchedule:
         #: Whether the next burst is for every clock, whatever its stride.
         self._is_for_all = True
 
-    def take_due(self, raw_ns: int) -> list[ClockWorker]:
-        """Return the clocks that should take a burst now, if any, and schedule the next burst."""
+    def regroup(self, loose: list[ClockWorker]) -> None:
+        """Drop the groups that have become empty, and add one for each clock in `loose`."""
+        groups = [group for group in self.groups if group.members] + list(map(CounterGroup, loose))
+        # Order the groups by PHC, with cycle counters first. A clock page must be read before its
+        # PHC, and a PHC's readings must be used while they are fresh.
+        self.groups = sorted(groups, key=lambda group: (group.plan.phc_path, group.plan.is_phc))
+
+    def take_due(self, raw_ns: int) -> list[CounterGroup]:
+        """Return the groups that should take a burst now, if any, and schedule the next burst."""
         if raw_ns < self.next_raw_ns - self._interval_ns // EARLY_WAKE_DIVISOR:
             return []
         # After a late start, keep the next interval long enough to measure a rate over.
@@ -76,16 +85,12 @@ class BurstSchedule:
         is_for_all, self._is_for_all = self._is_for_all, False
         self._count, self._last_raw_ns = self._count + 1, raw_ns
         if is_for_all or not self._has_strides:
-            return self._workers
+            return self.groups
         return [
-            worker
-            for worker in self._workers
-            if (self._count + self._phases[worker.plan.phc_path]) % worker.plan.stride == 0
+            group
+            for group in self.groups
+            if (self._count + self._phases[group.plan.phc_path]) % group.plan.stride == 0
         ]
-
-    def all_workers(self) -> list[ClockWorker]:
-        """Return every clock of the schedule, in the order in which they must be read."""
-        return self._workers
 
     def bring_forward(self, raw_ns: int) -> None:
         """Schedule a burst for every clock, as soon as the least interval between bursts allows."""
@@ -102,6 +107,27 @@ def _schedules_for(workers: list[ClockWorker], least_interval_ns: int) -> list[B
     return [BurstSchedule(interval_ns, group) for interval_ns, group in by_interval.items()]
 
 
+def _workers_for(job: SamplerJob, card: Card) -> list[ClockWorker]:
+    """Return a worker for each of the job's clocks, with those that are read most often first.
+
+    The first clock of a counter to be opened starts its model, and sets how often it is read.
+    """
+    strided = sum(plan.stride > 1 for plan in job.plans)
+    workers = [
+        ClockWorker(plan, job.settings, job.runtime_dir, last, ring_capacity(plan, strided), card)
+        for plan, last in zip(job.plans, job.last_epochs, strict=True)
+    ]
+    # Clocks that may turn out to share a model must all find its epoch numbers new.
+    related: dict[str, list[ClockWorker]] = {}
+    for worker in workers:
+        related.setdefault(worker.plan.phc_path if worker.plan.is_phc else "", []).append(worker)
+    for kin in related.values():
+        last_epoch = max(worker.last_epoch for worker in kin)
+        for worker in kin:
+            worker.shared_last_epoch = last_epoch
+    return sorted(workers, key=lambda worker: worker.plan.stride)
+
+
 class Sampler:
     """The main loop of a sampler process.
 
@@ -109,11 +135,11 @@ class Sampler:
     """
 
     def __init__(self, job: SamplerJob, reports_fd: int, stop_fd: int) -> None:
-        self._card = card = Card(plan.device for plan in job.plans)
-        self._workers = [
-            ClockWorker(plan, job.settings, job.runtime_dir, last_epoch, card)
-            for plan, last_epoch in zip(job.plans, job.last_epochs, strict=True)
-        ]
+        self._card = Card(plan.device for plan in job.plans)
+        self._workers = _workers_for(job, self._card)
+        #: False only if every source is known to be open.
+        self._has_closed_sources = True
+        self._is_all_absent = False
         self._schedules = _schedules_for(self._workers, job.settings.interval_ns)
         self._reports_fd, self._stop_fd = reports_fd, stop_fd
         self._steps = StepMonitor()
@@ -126,7 +152,7 @@ class Sampler:
     def run(self) -> int:
         """Sample until told to stop, or until every clock proves absent. Return the exit status."""
         wake_raw_ns = 0
-        while not all(map(_IS_ABSENT, self._workers)):
+        while not self._is_all_absent:
             timeout_s = max(wake_raw_ns - system.raw_ns(), 0) / 1e9
             if ready := self._poller.poll(timeout_s, 2):
                 if self._stop_fd in dict(ready):
@@ -139,19 +165,22 @@ class Sampler:
     def _finish(self) -> None:
         """Get an accepted burst for each clock after every stamp so far, then settle and report."""
         stop_raw_ns = system.raw_ns()
-        workers = [worker for schedule in self._schedules for worker in schedule.all_workers()]
-        slowest_ns = max(worker.plan.rate_limit.interval_ns for worker in workers)
+        slowest_ns = max(worker.plan.rate_limit.interval_ns for worker in self._workers)
         self._on_step(self._steps.take())
+        groups = self._groups()
         for _ in range(max(FINAL_BURSTS, slowest_ns // FINAL_BURST_INTERVAL_NS + 1)):
-            self._take_bursts(workers, system.raw_ns(), opening_ns=None)
-            if not (
-                workers := [worker for worker in workers if worker.awaits_burst_after(stop_raw_ns)]
-            ):
+            self._take_bursts(groups, system.raw_ns(), is_final=True)
+            groups = [group for group in self._groups() if group.awaits_burst_after(stop_raw_ns)]
+            if not groups:
                 break
             time.sleep(FINAL_BURST_INTERVAL_NS / 1e9)
-        for worker in self._workers:
-            worker.finish()
-            self._report(worker, stop_raw_ns)
+        for group in self._groups():
+            group.finish()
+            self._report(group, stop_raw_ns)
+
+    def _groups(self) -> list[CounterGroup]:
+        """Return every group, in the order in which they must be read."""
+        return [group for schedule in self._schedules for group in schedule.groups]
 
     def _work(self, raw_ns: int) -> int:
         """Take the bursts, advance the models and send the reports that are due.
@@ -161,48 +190,85 @@ class Sampler:
         due, wake_raw_ns = [], raw_ns + REPORT_INTERVAL_NS
         for schedule in self._schedules:
             due += schedule.take_due(raw_ns)
-        if due:
-            self._take_bursts(due, raw_ns, MAX_OPENING_NS)
-        for schedule in self._schedules:
-            wake_raw_ns = min(wake_raw_ns, schedule.next_raw_ns)
+            if schedule.next_raw_ns < wake_raw_ns:
+                wake_raw_ns = schedule.next_raw_ns
+        if due and self._take_bursts(due, raw_ns, is_final=False):
+            wake_raw_ns = min(wake_raw_ns, *(each.next_raw_ns for each in self._schedules))
         next_burst_raw_ns = wake_raw_ns
-        for worker in self._workers:
-            if worker.deadline_raw_ns <= raw_ns:
-                worker.advance(raw_ns)
-            # Send a report early if it would fall due before the next burst, to save a wake-up.
-            if worker.needs_report or worker.report_by_raw_ns < next_burst_raw_ns:
-                self._report(worker, raw_ns)
-            if worker.deadline_raw_ns < wake_raw_ns:
-                wake_raw_ns = worker.deadline_raw_ns
+        for schedule in self._schedules:
+            for group in schedule.groups:
+                if group.deadline_raw_ns <= raw_ns:
+                    group.advance(raw_ns)
+                # Send a report early if it would fall due before the next burst, to save a wake-up.
+                if group.needs_report or group.report_by_raw_ns < next_burst_raw_ns:
+                    self._report(group, raw_ns)
+                if group.deadline_raw_ns < wake_raw_ns:
+                    wake_raw_ns = group.deadline_raw_ns
         return wake_raw_ns
 
-    def _take_bursts(self, workers: list[ClockWorker], raw_ns: int, opening_ns: int | None) -> None:
-        """Take one burst for each of `workers`, and give the bursts to their models.
+    def _take_bursts(self, groups: list[CounterGroup], raw_ns: int, is_final: bool) -> bool:
+        """Take one burst for each of `groups`. Return whether the system clock has been stepped.
 
-        Closed sources that are due for another attempt are opened first, for up to `opening_ns`.
+        Closed sources that are due for another attempt are opened first.
         """
         if raw_ns >= self._next_sync_raw_ns:
             timex = system.read_timex()
             self._synchronised = bool(timex and timex.synchronised)
             self._next_sync_raw_ns = raw_ns + SYNC_INTERVAL_NS
-        if closed := [worker for worker in workers if not worker.source.is_open]:
-            self._open([worker for worker in closed if worker.is_due_to_open], opening_ns)
-        # Read every clock before running any model, so that shared readings are still fresh.
+        if self._has_closed_sources:
+            groups = self._open(groups, None if is_final else MAX_OPENING_NS)
+        loose, needs_model = [], False
         with self._card.round:
-            taken = [(worker, worker.source.take_burst(self._synchronised)) for worker in workers]
-        notice = self._steps.take()
-        for worker, burst in taken:
-            worker.add(worker.steps.mark(burst, notice))
-        self._on_step(notice)
+            # Read every counter before running any model, so that shared readings are still fresh.
+            for group in groups:
+                group.read()
+                needs_model |= group.needs_model
+            clocks = read_system(PAIRS_PER_BURST)
+            notice = self._steps.take()
+            if needs_model:
+                groups = self._find_models(groups)
+            for group in groups:
+                burst = Burst(group.readings, *clocks, self._synchronised, group.has_jumped)
+                loose += group.add(group.steps.mark(burst, notice), is_final)
+                if not group.readings:
+                    self._has_closed_sources = True
+        if loose or needs_model:
+            self._regroup(loose)
+        if notice:
+            self._on_step(notice)
+        return notice is not None
 
-    def _open(self, workers: list[ClockWorker], within_ns: int | None) -> None:
-        """Open the workers' sources, stopping early once `within_ns` has passed, if it is given."""
-        start_ns = system.raw_ns()
+    def _open(self, groups: list[CounterGroup], within_ns: int | None) -> list[CounterGroup]:
+        """Open the sources that are due, stopping early once `within_ns` has passed, if given.
+
+        Returns the groups that still have members.
+        """
+        due = [(group, each) for group in groups for each in group.members if each.is_due_to_open]
+        start_ns, loose = system.raw_ns(), []
         with self._card.round:
-            for worker in workers:
-                worker.open()
+            for group, worker in sorted(due, key=lambda pair: pair[1].plan.stride):
+                loose += group.open(worker)
                 if within_ns and system.raw_ns() - start_ns > within_ns:
                     break
+        if loose:
+            self._regroup(loose)
+        workers = self._workers
+        self._has_closed_sources = not all(w.source.is_open or w.is_absent for w in workers)
+        self._is_all_absent = all(worker.is_absent for worker in workers)
+        return [group for group in groups if group.members]
+
+    def _find_models(self, groups: list[CounterGroup]) -> list[CounterGroup]:
+        """Let each clock that has no model join one or start one. Return the remaining groups."""
+        for group in sorted(groups, key=lambda group: group.plan.stride):
+            if group.needs_model:
+                group.find_model(groups)
+        return [group for group in groups if group.members]
+
+    def _regroup(self, loose: list[ClockWorker]) -> None:
+        """Drop the empty groups, and give each clock that has left its group a new one."""
+        for schedule in self._schedules:
+            schedule.regroup([worker for worker in loose if worker in schedule.workers])
+        self._has_closed_sources |= bool(loose)
 
     def _on_step(self, notice: StepNotice | None) -> None:
         """Record a step of the system clock, if there was one, and bring the next burst forward.
@@ -212,19 +278,20 @@ class Sampler:
         if notice is None:
             return
         self._next_sync_raw_ns = 0
-        for worker in self._workers:
-            worker.steps.add(notice)
+        for group in self._groups():
+            group.steps.add(notice)
         for schedule in self._schedules:
             schedule.bring_forward(system.raw_ns())
 
-    def _report(self, worker: ClockWorker, raw_ns: int) -> None:
-        """Send a clock's report to the daemon. If the pipe is full, it is sent again later."""
-        worker.report_by_raw_ns = raw_ns + REPORT_INTERVAL_NS
+    def _report(self, group: CounterGroup, raw_ns: int) -> None:
+        """Send a group's reports to the daemon. If the pipe is full, they are sent again later."""
+        group.report_by_raw_ns = raw_ns + REPORT_INTERVAL_NS
         try:
-            # A line is shorter than PIPE_BUF, so it is written whole or not at all.
-            os.write(self._reports_fd, worker.report().encode())
+            for report in group.reports():
+                # A line is shorter than PIPE_BUF, so it is written whole or not at all.
+                os.write(self._reports_fd, report.encode())
         except (BlockingIOError, BrokenPipeError):
-            worker.needs_report = True
+            group.needs_report = True
 
 
 def main(job: SamplerJob, daemon_pid: int) -> int:

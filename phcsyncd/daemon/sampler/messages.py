@@ -3,12 +3,12 @@
 The daemon gives a sampler one `SamplerJob`, as JSON in its command-line arguments. A sampler's job
 never changes: the daemon replaces the process instead. The sampler sends back a `SamplerReport` for
 each clock, as a line of JSON on its standard output, whenever something changes and at least once a
-second.
+second. Clocks that share a model usually share a report.
 """
 
 import json
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Counter, Settings
@@ -25,6 +25,8 @@ NOTHING_TO_SAMPLE = 3
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 #: The reason shown for a clock whose model has not yet accepted a burst.
 AWAITING_BURSTS = "waiting for bursts that agree with each other"
+#: A report names at most this many clocks, which keeps it shorter than PIPE_BUF.
+NAMES_PER_REPORT = 32
 _NAMES_IN_LABEL = 4
 
 
@@ -62,9 +64,10 @@ class SamplerJob(NamedTuple):
 
 
 class SamplerReport(NamedTuple):
-    """The state of one clock, as its sampler sees it. Counts start at zero in each sampler."""
+    """The state of some clocks, as their sampler sees it. Counts start at zero in each sampler."""
 
-    name: str
+    #: The clocks that are in this state.
+    names: Sequence[str] = ()
     #: The kind of source that was opened successfully, or "".
     kind: str = ""
     #: Why the clock cannot be read or its readings are rejected, or "".
@@ -89,6 +92,6 @@ class SamplerReport(NamedTuple):
     @classmethod
     def decode(cls, line: bytes) -> "SamplerReport":
         """Parse a line that `encode` made. Raises ValueError or TypeError for any other line."""
-        name, kind, reason, is_absent, wait_reason, counter, figures, *counts = json.loads(line)
+        names, kind, reason, is_absent, wait_reason, counter, figures, *counts = json.loads(line)
         counter, figures = counter and Counter(*counter), figures and TrackingStats(*figures)
-        return cls(name, kind, reason, is_absent, wait_reason, counter, figures, *counts)
+        return cls(names, kind, reason, is_absent, wait_reason, counter, figures, *counts)

@@ -1,14 +1,11 @@
-"""Takes one clock's bursts, and reopens its source when that fails.
+"""Reads one clock's source, and reopens it when that fails.
 
 A source is one way of reading a counter, such as a PTP ioctl or a mapped register. It can fail at
 any time, as when a NIC is reset. `SourceHandle` catches those failures, records their cause and
-retries with a growing wait, so the rest of the sampler sees only bursts, with or without readings.
+retries with a growing wait, so the rest of the sampler sees only readings, or the lack of them.
 """
 
-from collections.abc import Sequence
-
-from phcsyncd.model.burst import Burst, Counter, Reading, as_pair
-from phcsyncd.native import read_system
+from phcsyncd.model.burst import Counter, Reading
 from phcsyncd.sources.base import (
     CounterSource,
     Jumped,
@@ -22,34 +19,8 @@ from phcsyncd.sources.registry import SourceOpener
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 
-#: How many paired readings of CLOCK_MONOTONIC_RAW and CLOCK_REALTIME each burst has.
-PAIRS_PER_BURST = 4
 #: The wait before a failed source is opened again doubles from the first value to the second.
 MIN_RETRY_NS, MAX_RETRY_NS = NS_PER_S // 16, NS_PER_S
-
-
-def burst_of(
-    readings: Sequence[Reading],
-    jumped: bool = False,
-    synchronised: bool = False,
-    pairs: int = PAIRS_PER_BURST,
-) -> Burst:
-    """Read the system clocks, and combine them with the counter's `readings` into a burst.
-
-    Call this as soon as the readings have been taken. `jumped` says that the counter may have
-    jumped, and `synchronised` is the kernel's status for the system clock.
-    """
-    taken, pair_ns, step_ns, tai_offset_s, suspended_ns = read_system(pairs)
-    return Burst(
-        readings,
-        [*map(as_pair, taken)],
-        pair_ns,
-        step_ns,
-        tai_offset_s,
-        suspended_ns,
-        synchronised,
-        jumped,
-    )
 
 
 class SourceHandle:
@@ -117,12 +88,8 @@ class SourceHandle:
         self._next_open_raw_ns = raw_ns() + self._retry_ns
         self._retry_ns = min(2 * self._retry_ns, MAX_RETRY_NS)
 
-    def take_burst(self, synchronised: bool) -> Burst:
-        """Read the counter and the system clocks.
-
-        If the counter cannot be read, the burst has only the system clocks, which the model still
-        tracks.
-        """
+    def read(self) -> tuple[list[Reading], bool]:
+        """Return a burst's readings, if there are any, and whether the counter may have jumped."""
         readings: list[Reading] = []
         is_suspect = False
         try:
@@ -136,4 +103,4 @@ class SourceHandle:
             is_suspect = isinstance(error, Untrusted)
         if mask := self._mask:
             readings = [Reading(before, value & mask, after) for before, value, after in readings]
-        return burst_of(readings, is_suspect, synchronised)
+        return readings, is_suspect

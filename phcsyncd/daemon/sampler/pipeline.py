@@ -1,0 +1,158 @@
+"""Carries one counter's bursts through its model into timelines.
+
+A sampler and `phcsyncd replay` both use `Pipeline`, so a replay answers as the daemon would have.
+
+A burst takes one of two paths. If it only confirms the published line, `renew` moves that line
+forward in C and queues the burst (see model/corridor.py). Any other burst goes to `add`, which
+gives the model the queue and then that burst, and publishes the result.
+
+A pipeline writes one timeline for each clock that shares the counter. Timelines whose rings are
+identical share one `TimelineWriter`, so that each costs only a copy.
+"""
+
+import mmap
+
+from phcsyncd.model.burst import Burst
+from phcsyncd.model.model import Model
+from phcsyncd.model.segment import NewestBurst, Segment, Update
+from phcsyncd.native import LineMonitor
+from phcsyncd.shm.writer import TimelineWriter
+
+#: A deadline that never arrives.
+NEVER_NS = 2**63
+#: The most segments that are copied into a timeline that joins late. That is at least six minutes
+#: of them, and takes a few milliseconds. A timeline that lacks more keeps a gap instead.
+MAX_COPIED_SEGMENTS = 1024
+#: Saved in place of a checkpoint, this makes the next sampler begin a new epoch.
+_NO_CHECKPOINT = b"null"
+
+
+class Pipeline:
+    """A counter's model, the writers of its timelines, and the quiet bursts that it has not had."""
+
+    def __init__(self, model: Model, writer: TimelineWriter) -> None:
+        self.model, self._writers = model, [writer]
+        #: One monitor for each writer, or none while the model needs every burst.
+        self._monitors: list[LineMonitor] = []
+        self._queue: list[Burst] = []
+        #: The kernel's state in the last burst that the model had. A quiet burst has the same.
+        self._kernel_state: tuple[int, int, bool] | None = None
+        #: The last update, without its segments and its live line.
+        self._withdrawn = Update((), (), None, NewestBurst(), 0)
+        self._was_ready = self._has_new_timeline = False
+        #: The tick to publish with the next settled segment, or 0 if it is not known.
+        self.tick_ns = writer.tick_ns
+        #: When the newest accepted burst was taken.
+        self.newest_raw_ns = 0
+        #: When `advance` must be called, if `add` is not called first.
+        self.deadline_raw_ns = NEVER_NS
+        #: Set when a segment settles, or the live line appears or goes. The caller clears it.
+        self.has_news = False
+
+    def renew(self, burst: Burst) -> bool:
+        """If a burst is quiet, publish the live line from there and return True.
+
+        Otherwise the caller must `add` the burst.
+        """
+        readings, pairs, pair_ns, step_ns, tai_offset_s, _, synchronised, jumped, is_hidden = burst
+        is_routine = (step_ns, tai_offset_s, synchronised) == self._kernel_state
+        if jumped or is_hidden or not (is_routine and self._monitors):
+            return False
+        for monitor in self._monitors:
+            if not monitor.renew(readings, pairs, pair_ns):
+                return False
+        self._queue.append(burst)
+        self.newest_raw_ns = burst.raw_ns
+        return True
+
+    def add(self, burst: Burst) -> None:
+        """Give a burst to the model, and publish the result."""
+        self.flush()
+        self.model.add(burst)
+        self._kernel_state = burst.step_ns, burst.tai_offset_s, burst.synchronised
+        self._publish()
+
+    def advance(self, raw_ns: int) -> None:
+        """Tell the model that time has passed without a burst, and publish the result."""
+        self.flush()
+        self.model.advance(raw_ns)
+        self._publish()
+
+    def finish(self, until_raw_ns: int = NEVER_NS) -> None:
+        """Settle and publish every accepted burst up to a time, without waiting for more."""
+        self.flush()
+        self.model.finish(until_raw_ns)
+        self._publish()
+
+    def attach(self, memory: mmap.mmap, last_epoch: int) -> bool:
+        """Write another timeline of the same counter from now on, if this model can continue it.
+
+        It can if the timeline's segments came from this model, or if it has none and its clock has
+        used only lower epoch numbers, up to `last_epoch`. The next burst must go to `add`.
+        """
+        writer = TimelineWriter(memory)
+        last_epoch = max(last_epoch, writer.last_epoch)
+        missing = self._missing_from(writer)
+        if missing is None:
+            return False
+        first_epoch = missing[0].epoch if missing else self.model.unsettled_epoch
+        if not writer.count and first_epoch <= last_epoch:
+            return False
+        self.model.epoch_number = max(self.model.epoch_number, last_epoch)
+        if missing:
+            writer.publish(self._withdrawn._replace(settled=missing))
+        if not any(own.take_as_mirror(writer) for own in self._writers):
+            self._writers.append(writer)
+        self._monitors, self._has_new_timeline = [], True
+        return True
+
+    def detach(self, memory: mmap.mmap) -> None:
+        """Stop writing a timeline, and withdraw all of it that has not settled."""
+        self._monitors = []
+        self._writers = [writer for writer in self._writers if writer.drop(memory)]
+        TimelineWriter(memory).publish(self._withdrawn)
+
+    def _missing_from(self, writer: TimelineWriter) -> list[Segment] | None:
+        """Return the segments to copy into a timeline, or None if another model wrote it.
+
+        They are taken from a ring of the same size if possible, so that it can be mirrored.
+        """
+        for own in sorted(self._writers, key=lambda own: own.capacity != writer.capacity):
+            if (begin := own.number_after(writer)) is not None:
+                return own.segments_from(begin) if own.count - begin <= MAX_COPIED_SEGMENTS else []
+        return None
+
+    def flush(self) -> None:
+        """Give the model the quiet bursts. None of them is late enough to make it settle."""
+        for burst in self._queue:
+            self.model.add(burst)
+        self._queue.clear()
+
+    def _publish(self) -> None:
+        """Write the model's update to the timelines, and watch its live line if it is steady.
+
+        A checkpoint is saved only when a segment has settled, the live line has appeared or gone,
+        or the saved checkpoints have become invalid.
+        """
+        model = self.model
+        update = model.update()
+        is_ready = update.live is not None
+        is_outdated = model.take_outdated_checkpoints() or self._has_new_timeline
+        has_news = bool(update.settled) or is_ready != self._was_ready or is_outdated
+        checkpoint = model.checkpoint() if has_news else None
+        saved = checkpoint.encode() if checkpoint else _NO_CHECKPOINT if is_outdated else b""
+        for writer in self._writers:
+            if has_news:
+                writer.set_tick(self.tick_ns)
+            writer.publish(update, saved)
+            # A timeline keeps two checkpoints, and the next sampler might resume from either.
+            # Publish again to overwrite both.
+            if is_outdated:
+                writer.publish(update._replace(settled=()), saved)
+        corridor = model.corridor() if is_ready else None
+        self._monitors = [writer.monitor(corridor) for writer in self._writers] if corridor else []
+        self._withdrawn = Update((), (), None, update.newest, update.holdover_ns)
+        self._was_ready, self._has_new_timeline = is_ready, False
+        self.newest_raw_ns = update.newest.raw_ns
+        self.deadline_raw_ns = model.deadline_raw_ns or NEVER_NS
+        self.has_news |= has_news
