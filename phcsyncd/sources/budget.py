@@ -79,16 +79,24 @@ class RateLimit(NamedTuple):
     cross_timestamps: bool = False
     #: Whether PTP_SYS_OFFSET_EXTENDED's brackets can be trusted.
     may_use_extended: bool = True
+    #: How many PHCs share the budget. It is more than 1 if the device has virtual clocks.
+    phcs: int = 1
 
 
 def plan_rate_limit(
-    driver: DriverLimits, budget: int | None, cross: bool | None, interval_ns: int, counters: int
+    driver: DriverLimits,
+    budget: int | None,
+    cross: bool | None,
+    interval_ns: int,
+    counters: int,
+    phcs: int = 1,
 ) -> RateLimit:
     """Divide a budget of reads per second among the bursts of a device's counters.
 
     `budget` and `cross` are the config's `reads_per_second` and `cross_timestamps`, or None for the
     driver's defaults. Bursts are shortened to fit the budget. If even the shortest burst does not
-    fit, they come less often than `interval_ns`.
+    fit, they come less often than `interval_ns`. `phcs` is how many of the counters are PHCs, each
+    of which has a tick to measure. There are several if the device has virtual clocks.
     """
     budget = budget or driver.reads_per_second
     is_wanted = driver.is_precise_safe if cross is None else cross
@@ -98,9 +106,9 @@ def plan_rate_limit(
     most_reads = min(int(each_per_s * interval_ns / NS_PER_S), driver.most_per_burst)
     reads = max(most_reads, least_reads)
     # A window of one second may include a burst at each of its ends, hence the + 1.
-    spare = max(budget - reads * counters * (NS_PER_S // interval_ns + 1), 0)
+    spare = max(budget - reads * counters * (NS_PER_S // interval_ns + 1), 0) // phcs
     tick_reads = max(reads, min(reads + spare, TICK_READS, driver.most_per_burst))
-    return RateLimit(budget, reads, tick_reads, interval_ns, cross, driver.is_extended_valid)
+    return RateLimit(budget, reads, tick_reads, interval_ns, cross, driver.is_extended_valid, phcs)
 
 
 class ReadBudget:

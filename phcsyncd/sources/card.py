@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Reading
-from phcsyncd.sources.base import Busy, NoReading, Unusable, explain_os_error
+from phcsyncd.sources import sysfs
+from phcsyncd.sources.base import Busy, NoReading, Unusable, explain_os_error, removed_error
 from phcsyncd.sources.budget import RateLimit, ReadBudget
 from phcsyncd.sources.discovery import (
     ETHTOOL_WAIT,
@@ -146,7 +147,8 @@ class Card:
         self._is_sysfs_only = False
         self._discovered_raw_ns = -1
         self._phcs: dict[str, SharedPhc] = {}
-        #: The budget of each PHC. It outlives the descriptor, so that reopening cannot reset it.
+        #: The budget of each physical PHC, which its virtual clocks draw on too. It outlives the
+        #: descriptors, so that reopening cannot reset it.
         self._budgets: dict[str, ReadBudget] = {}
         #: Within a round, each PHC is read once and the list of devices is refreshed once.
         self.round = SamplingRound()
@@ -176,19 +178,24 @@ class Card:
             raise Unusable(f"the device {name} is not present (found: {found}); waiting for it")
         return device
 
-    def phc(self, path: str, rate_limit: RateLimit) -> SharedPhc:
-        """Return the shared PHC at `path`, and open it if necessary. Raises Unusable.
+    def phc(self, device: ClockDevice, rate_limit: RateLimit) -> SharedPhc:
+        """Return the device's shared PHC, and open it if necessary. Raises Unusable.
 
         The first caller to ask for a PHC sets its rate limit.
         """
-        node = os.path.realpath(path)
+        path = device.ptp_node()
+        assert device.phc is not None
+        node, physical = os.path.realpath(path), os.path.realpath(device.phc.physical.path)
         if phc := self._phcs.get(node):
             # If the device was removed, its number may belong to another device by now.
             phc.check()
         if phc is None or phc.close_reason:
-            budget = self._budgets.setdefault(node, ReadBudget(rate_limit.budget_per_second))
+            budget = self._budgets.setdefault(physical, ReadBudget(rate_limit.budget_per_second))
             phc = self._phcs[node] = SharedPhc(path, rate_limit, budget, self.round.began_raw_ns)
             phc.check()
+            # Another NIC's virtual clock may have taken the number since discovery ran.
+            if sysfs.physical_phc(os.path.basename(node)) not in ("", os.path.basename(physical)):
+                phc.close(removed_error(path))
         if phc.close_reason:
             raise phc.close_reason
         return phc

@@ -8,6 +8,9 @@ Discovery has three steps:
    port's, a PHY's, or one of several that sub-functions have registered under one PCI function.
 3. Each netdev and each PHC that no device accounts for so far becomes a device of its own.
 
+A virtual clock (`n_vclocks`) is a device of its own, with the owner, driver and card of the PHC
+that it runs on. A bond whose ports have different PHCs has none of its own.
+
 The ethtool call waits for the kernel's RTNL lock, which another process may hold for seconds. Code
 that must not block uses `BackgroundDiscovery`, which runs discovery in a thread, and falls back on
 `discover_from_sysfs` until that thread has a result.
@@ -18,7 +21,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -30,6 +33,8 @@ from phcsyncd.sources.ptp_ioctls import PtpDevice
 from phcsyncd.system import read_text, start_thread
 
 _PCI_ADDRESS = re.compile(r"(?P<bus>[0-9a-f]{4,}:[0-9a-f]{2}):[0-9a-f]{2}\.[0-7]")
+#: The kernel names a PHY by its MDIO bus, a colon, and its address from 00 to 1f.
+_PHY_NAME = re.compile(r".+:[01][0-9a-f]")
 #: mlx5's sub-functions have an auxiliary driver, which is treated as the main one.
 _DRIVER_OF = {"mlx5_core.sf": "mlx5_core"}
 
@@ -53,6 +58,15 @@ class Phc(NamedTuple):
     owner: str = ""
     #: The owner's driver, or the PHC's own name if it has no owner.
     driver: str = ""
+    #: For a virtual clock, the path of the PHC that it runs on. The other fields are that PHC's.
+    parent_path: str = ""
+    #: Whether the hardware is an Ethernet PHY.
+    is_phy: bool = False
+
+    @property
+    def physical(self) -> "Phc":
+        """The PHC whose hardware is read when this one is. It differs only for a virtual clock."""
+        return self._replace(path=self.parent_path, parent_path="") if self.parent_path else self
 
 
 class ClockDevice(NamedTuple):
@@ -74,6 +88,14 @@ class ClockDevice(NamedTuple):
     has_cycles: bool = False
     #: The Ethernet addresses that the ports send from, in the text form of `sources/addresses.py`.
     addresses: str = ""
+    #: If the device stands for a bond whose ports have different PHCs, those ports. Such a device
+    #: is a netdev with no `phc`, or the bond's RDMA device, whose `phc` is only its own port's.
+    mixed_ports: tuple[str, ...] = ()
+
+    @property
+    def is_virtual_clock(self) -> bool:
+        """Whether the device is a virtual clock, and not a NIC that the config pairs with one."""
+        return bool(self.phc and self.phc.parent_path and not (self.rdma_name or self.netdevs))
 
     @property
     def ptp_path(self) -> str:
@@ -92,6 +114,19 @@ class ClockDevice(NamedTuple):
         """The name to show to people: that of the RDMA device, the first netdev, or the PHC."""
         return self.rdma_name or next(iter(self.netdevs), "") or os.path.basename(self.ptp_path)
 
+    @property
+    def phc_label(self) -> str:
+        """The name for the device's PHC, which is its port's if the device stands for a bond."""
+        return next((port for port in self.mixed_ports if port in self.netdevs), self.label)
+
+    def why_no_single_phc(self) -> str:
+        """Return the message for a request for the PHC of a device that has `mixed_ports`."""
+        return (
+            f"{self.label} has no single PHC, as its ports {' and '.join(self.mixed_ports)} have "
+            "different clocks; give each port a [[clock]], and convert each stamp on the clock of "
+            "the port that carried it"
+        )
+
     def verbs_node(self) -> str:
         """Return the path of the device's uverbs node, or raise Unusable if it has none."""
         if not self.uverbs_path:
@@ -105,6 +140,8 @@ class ClockDevice(NamedTuple):
         """Return the path of the device's PHC. Raises Unusable if it is ambiguous or absent."""
         if self.phc:
             return self.phc.path
+        if self.mixed_ports:
+            raise Unusable(self.why_no_single_phc())
         if self.possible_phcs:
             raise Unusable(
                 f"{self.label}'s PHC is one of {', '.join(self.possible_phcs)}, and ethtool does "
@@ -123,7 +160,8 @@ class ClockDevice(NamedTuple):
         if not path:
             return self
         phc_user = find_device(path, known)
-        return self._replace(phc=phc_user.phc if phc_user else Phc(os.path.realpath(path)))
+        phc = phc_user.phc if phc_user else Phc(os.path.realpath(path))
+        return self._replace(phc=phc, mixed_ports=())
 
     def has_name(self, name: str) -> bool:
         """Return whether `name` refers to this device.
@@ -157,7 +195,9 @@ def find_device(name: str, devices: Sequence[ClockDevice]) -> ClockDevice | None
 def why_not_found(
     name: str, devices: Sequence[ClockDevice], hint: str = "correct `device`, or load its driver"
 ) -> str:
-    """Return the message for a name that refers to no device, with the names that would work."""
+    """Return the message for a name that refers to no one clock, with the names that would work."""
+    if (device := find_device(name, devices)) and device.mixed_ports:
+        return device.why_no_single_phc()
     return f"no device is called {name} (found: {list_labels(devices)}); {hint}"
 
 
@@ -171,12 +211,18 @@ def exclude_devices(patterns: Sequence[str], devices: Sequence[ClockDevice]) -> 
     """Return the devices that match none of the `exclude` patterns.
 
     A PHC with no netdev or RDMA name is left out too, if every named device that uses it is
-    excluded.
+    excluded. So are the virtual clocks of a PHC that is left out.
     """
     kept = [device for device in devices if not device.matches(patterns)]
     left_out = {device.phc for device in devices if device not in kept} if patterns else set()
     left_out -= {device.phc for device in kept if device.rdma_name or device.netdevs}
-    return [d for d in kept if d.rdma_name or d.netdevs or d.phc not in left_out]
+    return [
+        device
+        for device in kept
+        if device.rdma_name
+        or device.netdevs
+        or left_out.isdisjoint((device.phc, device.phc and device.phc.physical))
+    ]
 
 
 class DiscoveryScope(NamedTuple):
@@ -274,15 +320,52 @@ def _discover(scope: DiscoveryScope, ethtool: _Ethtool) -> list[ClockDevice]:
 
     used = {device.ptp_path for device in devices.values()}
     for name in sysfs.entries(sysfs.class_path("ptp")):
-        if f"/dev/{name}" not in used:
-            device = _ptp_device(name, devices, is_first=False)
-            devices[device.identity] = device
+        if f"/dev/{name}" not in used and (lone := _ptp_device(name, devices, is_first=False)):
+            devices[lone.identity] = lone
+    devices |= {device.identity: device for device in _bond_devices(list(devices.values()))}
 
     if scope.probe_cycles_except is not None:
         for device in exclude_devices(scope.probe_cycles_except, list(devices.values())):
-            if device.phc and not device.rdma_name and _has_cycles(device.phc.path):
+            may_have_cycles = not (device.rdma_name or device.is_virtual_clock)
+            if device.phc and may_have_cycles and _has_cycles(device.phc.path):
                 devices[device.identity] = device._replace(has_cycles=True)
     return [_with_addresses(device, ethtool) for device in devices.values()]
+
+
+def _bond_devices(devices: list[ClockDevice]) -> Iterator[ClockDevice]:
+    """Yield a corrected copy of each device that stands for several ports.
+
+    Ethtool gives a bond the PHC of its active port, or none, but each packet is stamped by the port
+    that carried it. The same holds for a VLAN on a bond, a team and a bridge.
+    """
+    by_netdev = {netdev: device for device in devices for netdev in device.netdevs}
+    for netdev in dict.fromkeys([*by_netdev, *sysfs.bonds()]):
+        ports = {port: by_netdev[port] for port in sysfs.ports_of(netdev) if port in by_netdev}
+        if len(ports) < 2:
+            continue
+        phcs, upper = {port.phc for port in ports.values()}, by_netdev.get(netdev)
+        if len(phcs) == 1:
+            if upper:
+                yield upper._replace(phc=upper.phc or phcs.pop())
+            continue
+        if upper:
+            yield upper._replace(phc=None, mixed_ports=tuple(ports))
+        for port in ports.values():
+            if _is_bonded_rdma_device(port, ports.values()):
+                yield port._replace(mixed_ports=tuple(ports))
+
+
+def _is_bonded_rdma_device(device: ClockDevice, ports: Iterable[ClockDevice]) -> bool:
+    """Return whether the RDMA device of one of a bond's `ports` serves the others too.
+
+    Drivers give such a device a name like mlx5_bond_0. If it has been renamed, mlx5's still shows
+    in that another port of the card has no RDMA device left.
+    """
+    if "_bond" in device.rdma_name:
+        return True
+    return bool(device.rdma_name and device.driver == "mlx5_core") and any(
+        port.card == device.card and not port.rdma_name for port in ports
+    )
 
 
 def _with_addresses(device: ClockDevice, ethtool: _Ethtool) -> ClockDevice:
@@ -323,11 +406,10 @@ def _devices_in_sysfs(ethtool: _Ethtool) -> tuple[dict[str, ClockDevice], dict[s
         devices[device.identity] = device._replace(rdma_name=name, uverbs_path=nodes.get(name, ""))
     claimed = {device.ptp_path for device in devices.values()}
     for name in sysfs.entries(sysfs.class_path("ptp")):
-        if f"/dev/{name}" not in claimed:
-            device = _ptp_device(name, devices, is_first=True)
-            devices[device.identity] = device
-            if device.netdevs:
-                folders[device.identity] = sysfs.class_path("ptp", name, "device")
+        if f"/dev/{name}" not in claimed and (lone := _ptp_device(name, devices, is_first=True)):
+            devices[lone.identity] = lone
+            if lone.netdevs:
+                folders[lone.identity] = sysfs.class_path("ptp", name, "device")
     return devices, folders
 
 
@@ -370,17 +452,22 @@ def _netdev_device(netdev: str, phc: Phc | None, known: dict[str, ClockDevice]) 
     return device._replace(phc=phc, netdevs=(netdev,))
 
 
-def _ptp_device(name: str, known: dict[str, ClockDevice], is_first: bool) -> ClockDevice:
-    """Return a device for the PHC called `name`.
+def _ptp_device(name: str, known: dict[str, ClockDevice], is_first: bool) -> ClockDevice | None:
+    """Return a device for the PHC called `name`, or None if it has just been removed.
 
     With `is_first`, the first PHC of a function that is not yet known represents that whole
     function, with its netdevs. Any other PHC, and any virtual clock, is a device by itself.
     """
     phc = _describe_phc(name)
     assert phc is not None
-    device = _function_device(phc.owner, sysfs.class_path("ptp", name, "device"))._replace(phc=phc)
-    is_virtual = phc.owner.startswith("ptp")
-    if is_first and phc.owner not in known and not is_virtual:
+    function = sysfs.class_path("ptp", os.path.basename(phc.physical.path), "device")
+    device = _function_device(phc.owner, function)._replace(phc=phc)
+    if not os.path.exists(sysfs.class_path("ptp", name)):
+        return None
+    if phc.parent_path:
+        # The number alone would not do, because another NIC's virtual clock may take it later.
+        return device._replace(identity=f"{phc.owner}-virtual-{name}", netdevs=())
+    if is_first and phc.owner not in known:
         return device
     return device._replace(identity=f"{phc.owner}-{name}", netdevs=())
 
@@ -389,10 +476,14 @@ def _describe_phc(name: str) -> Phc | None:
     """Describe the PHC with a name such as "ptp0", or return None for an empty name."""
     if not name:
         return None
+    if parent := _describe_phc(sysfs.physical_phc(name)):
+        return parent._replace(path=f"/dev/{name}", parent_path=parent.path)
     folder = sysfs.class_path("ptp", name)
     function, clock_name = os.path.join(folder, "device"), read_text(f"{folder}/clock_name")
-    owner = sysfs.link_name(function) or clock_name or name
-    return Phc(f"/dev/{name}", owner, _driver_name(function) or clock_name)
+    address = sysfs.link_name(function)
+    is_phy = os.path.exists(f"{function}/phy_id") or bool(_PHY_NAME.fullmatch(address))
+    driver = _driver_name(function) or clock_name
+    return Phc(f"/dev/{name}", address or clock_name or name, driver, is_phy=is_phy)
 
 
 def _driver_name(function: str) -> str:

@@ -100,7 +100,7 @@ class PageSource:
                 )
             if not device.has_phc:
                 raise Unusable(f"{device.label}'s PHC was not found; set `ptp` to its /dev/ptpN")
-            self._phc = card.phc(device.ptp_node(), plan.rate_limit)
+            self._phc = card.phc(device, plan.rate_limit)
             self.counter = page.counter(self._phc.device.frequency_ppb())
             #: The page's contents when last read, and the RAW time since which they are known to
             #: have been unchanged.

@@ -156,7 +156,7 @@ def _widened(readings: list[Reading], tick_ns: int) -> list[Reading]:
 
 def _open_phc_with_cycles(card: Card, plan: ClockPlan, device: ClockDevice) -> SharedPhc:
     """Return the device's shared PHC, or raise NotOffered if it cannot give raw cycles."""
-    phc = card.phc(device.ptp_node(), plan.rate_limit)
+    phc = card.phc(device, plan.rate_limit)
     try:
         has_cycles = phc.device.has_cycles()
     except OSError as error:

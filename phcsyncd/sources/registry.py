@@ -113,7 +113,7 @@ class SourceOpener:
         if self._standalone:
             source, self.kind = self._standalone.open(plan), self._standalone.name
         elif plan.is_phc:
-            phc = self._card.phc(self._find_device().ptp_node(), plan.rate_limit)
+            phc = self._card.phc(self._find_device(), plan.rate_limit)
             source, self.kind = PhcSource(phc), PHC_KIND
             self.shared_counter = f"the time of {phc.device.path}"
         else:

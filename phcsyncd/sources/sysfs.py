@@ -7,6 +7,7 @@ block.
 
 import fcntl
 import os
+import re
 import socket
 import struct
 from array import array
@@ -46,11 +47,35 @@ def netdevs(also: Iterable[str] = ()) -> list[str]:
     ]
 
 
-def bonds() -> dict[str, list[str]]:
-    """Return the member ports of each bond, by the bond's name."""
+def bonds() -> list[str]:
+    """Return the names of the netdevs that are bonds."""
     names = entries(class_path("net"))
-    ports = {name: read_text(class_path("net", name, "bonding", "slaves")) for name in names}
-    return {name: text.split() for name, text in ports.items() if text}
+    return [name for name in names if os.path.isdir(class_path("net", name, "bonding"))]
+
+
+def ports_of(netdev: str) -> list[str]:
+    """Return the hardware netdevs that carry the packets of a bond, a VLAN or the like.
+
+    A hardware netdev is its own only port.
+    """
+    folder = class_path("net", netdev)
+    if os.path.islink(f"{folder}/device"):
+        return [netdev]
+    # The links come first, because older kernels take the RTNL lock to list a bond's `slaves`.
+    links = [name.removeprefix("lower_") for name in entries(folder) if name.startswith("lower_")]
+    lower = links or read_text(f"{folder}/bonding/slaves").split()
+    return list(dict.fromkeys(port for name in lower for port in ports_of(name)))
+
+
+def physical_phc(name: str) -> str:
+    """Return the PHC that the virtual clock `name` runs on, or "" if `name` is not virtual.
+
+    The kernel registers a virtual clock as a child of its PHC, at .../ptp/ptp0/ptp4, and its
+    `device` link leads to that PHC. The link goes first when the clock is removed.
+    """
+    folder = os.path.realpath(class_path("ptp", name))
+    parent = link_name(f"{folder}/device") or os.path.basename(os.path.dirname(folder))
+    return parent if re.fullmatch("ptp[0-9]+", parent) else ""
 
 
 def devices_fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:

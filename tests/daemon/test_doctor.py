@@ -44,7 +44,7 @@ def test_a_bond_gets_a_note_only_if_its_ports_have_different_clocks(host, on_hos
     host.bond("bond0", "eth0", "eth1", phc=first)
     texts = [note["text"] for note in on_host().doctor()["notes"] if note["subject"] == "bond0"]
     assert len(texts) == (not is_one_clock)
-    assert all("(mlx5_bond_0.phc)" in text and "(eth1.phc)" in text for text in texts)
+    assert all("(eth0.phc)" in text and "(eth1.phc)" in text for text in texts)
 
 
 def test_an_exclude_pattern_that_matches_nothing_gets_a_note(host, on_host):

@@ -127,8 +127,30 @@ class Phc(SharedStructure):
         wait_for(lambda: len(self.calls(*requests, since_ns=since_ns)) >= count, "calls to a PHC")
         return self.calls(*requests, since_ns=since_ns)
 
+    def set_virtual_clocks(self, count):
+        """Add virtual clocks or remove the newest, as a write to `n_vclocks` does. Return them.
+
+        Each starts from 0 at a rate of its own, and has this PHC's counter and ioctls.
+        """
+        while len(self.virtual_clocks) > count:
+            self.virtual_clocks.pop().remove()
+        while len(self.virtual_clocks) < count:
+            steered_ppb = 1000 * (len(self.virtual_clocks) + 1)
+            clock = self.host.phc(
+                (self.host.sys / f"class/ptp/ptp{self.index}").resolve(),
+                self.counter,
+                f"ptp{self.index}_virt",
+                steered_ppb,
+                start_ns=self.counter.start_raw_ns - raw_ns() + S // 1000,
+                has_extended=self.has_extended,
+                has_precise=self.has_precise,
+            )
+            self.virtual_clocks.append(clock)
+        return list(self.virtual_clocks)
+
     def remove(self):
         """Unplug the PHC: requests fail, and it leaves ethtool's answers, sysfs and /dev."""
+        self.set_virtual_clocks(0)
         self.is_removed = True
         for answer in self.host.root.glob("ethtool/*"):
             if int(answer.read_text()) == self.index:
@@ -327,7 +349,7 @@ class Host:
         """
         phc = self._take("phcs")
         phc.counter = counter = counter or self.counter()
-        phc.index = self._free_number("ptp", "ptp")
+        phc.index, phc.virtual_clocks = self._free_number("ptp", "ptp"), []
         phc.set(
             counter_slot=counter.slot,
             start_ns=time.time_ns() - (raw_ns() - counter.start_raw_ns) + (37 + phc.slot * 99) * S,
@@ -389,17 +411,24 @@ class Host:
 
     def bond(self, name, *ports, phc=None):
         """Add a bonding interface over the interfaces `ports`."""
-        files = {"uevent": "DEVTYPE=bond", "bonding/slaves": " ".join(ports)}
-        folder = self.netdev(name, None, phc, **files)
-        for port in ((self.sys / "class/net" / port).resolve() for port in ports):
-            self._link(folder / f"lower_{port.name}", port)
-            self._link(port / "master", folder)
+        self.netdev(name, None, phc, **{"uevent": "DEVTYPE=bond", "bonding/slaves": ""})
+        for port in ports:
+            self.enslave(name, port)
+
+    def enslave(self, bond, port):
+        """Make the interface `port` a member of a bond."""
+        upper, lower = ((self.sys / "class/net" / name).resolve() for name in (bond, port))
+        members = (upper / "bonding/slaves").read_text().split()
+        self.write(upper / "bonding/slaves", " ".join([*members, port]))
+        self._link(upper / f"lower_{port}", lower)
+        self._link(lower / "master", upper)
 
     def unlist(self, kind, name):
         """Remove an entry, and its folder, from the sysfs class `kind`."""
         link = self.sys / "class" / kind / name
         folder = link.resolve()
-        link.unlink()
+        # The link is kept elsewhere, because sysfs never gives a new entry an old one's inode.
+        link.rename(self.root / f"unlisted-{link.lstat().st_ino}")
         shutil.rmtree(folder)
 
     def _list(self, kind, name, parent, **files):
@@ -407,7 +436,9 @@ class Host:
 
         The link in the class is made last, so that a running daemon never finds a partial entry.
         """
-        folder = (parent or self.sys / "devices/virtual") / kind / name
+        # As in the kernel's get_device_parent, a child of a class device lies directly within it.
+        is_nested = parent and parent.parent.name == kind
+        folder = (parent if is_nested else (parent or self.sys / "devices/virtual") / kind) / name
         for file, text in files.items():
             self.write(folder / file, text)
         if parent:

@@ -3,9 +3,10 @@
 Planning opens no device, so `doctor` and `record` can use it too. It has two steps:
 
 1. `Planner` lists the clocks. They are the config's, or with none there, those of every discovered
-   device. A NIC that has a PHC also gets the clock NAME.phc.
-2. `_assign_samplers` divides shared resources. Clocks on one PHC share its budget of reads, and
-   clocks on one card share a sampler process.
+   device. A NIC that has a PHC also gets the clock NAME.phc. A bond whose ports have different
+   PHCs gets a clock for each port instead.
+2. `_assign_samplers` divides shared resources. Clocks on one PHC, or on its virtual clocks, share
+   its budget of reads, and clocks on one card share a sampler process.
 
 The daemon publishes its config in the runtime directory. The functions at the end of this module
 write and read that copy, so that commands read a device in the same way as the daemon.
@@ -54,7 +55,7 @@ class PlannedClock(NamedTuple):
 
     plan: ClockPlan
     #: The sampler's key. Clocks with the same key share a process. It is None while the clock's
-    #: device has not been found.
+    #: device has not been found, or is a bond with no single PHC.
     sampler: str | None
     #: The device's present name, for messages and `phcsyncd status`.
     label: str = ""
@@ -82,7 +83,8 @@ class Planner:
     """Plans the clocks for a config and a set of devices.
 
     It remembers every device that it has seen, so that a clock stays with its device when that is
-    renamed or disappears for a while.
+    renamed or disappears for a while. A virtual clock never returns, so it is forgotten once it has
+    gone, unless the config names it.
     """
 
     def __init__(self) -> None:
@@ -100,10 +102,17 @@ class Planner:
             self._remember(device)
         # Put present devices first, so that they win a name over devices that have gone.
         here = {device.identity for device in present}
+        named = {clock.device for clock in config.clock}
+        wanted_back = here | {m.identity for name, m in self._matches.items() if name in named}
+        self._seen = {
+            identity: device
+            for identity, device in self._seen.items()
+            if identity in wanted_back or not device.is_virtual_clock
+        }
         devices = sorted(self._seen.values(), key=lambda device: device.identity not in here)
         if config.clock:
             wanted = [self._configured(clock, devices) for clock in config.clock]
-            wanted += [phc for planned in wanted if (phc := _phc_of(planned))]
+            wanted += [phc for planned in wanted for phc in _phcs_beside(planned, devices)]
         else:
             kept = exclude_devices(config.exclude, devices)
             wanted = [planned for device in kept for planned in _discovered(device)]
@@ -130,7 +139,7 @@ class Planner:
         known = self._seen.get(device.identity, device)
         if known.rdma_name and not device.rdma_name:
             return
-        if known.phc and not device.phc:
+        if known.phc and not device.phc and (device.rdma_name or not device.mixed_ports):
             device = device._replace(phc=known.phc, possible_phcs=())
         self._seen[device.identity] = device._replace(
             has_cycles=device.has_cycles or known.has_cycles,
@@ -154,14 +163,16 @@ class Planner:
             return PlannedClock(plan, sampler=clock.device, label=clock.device, device=node)
         is_phc |= clock.source in (None, PHC_KIND) and not device.rdma_name
         plan = plan._replace(device=device.identity, is_phc=is_phc)
-        return PlannedClock(
-            plan, device.identity, device.label, device.with_ptp(clock.ptp, devices)
-        )
+        device = device.with_ptp(clock.ptp, devices)
+        # A bond's RDMA device may also be named by its port or address, which means that port.
+        if is_phc and device.mixed_ports and clock.device == device.label:
+            return PlannedClock(plan, sampler=None, label=device.label)
+        return PlannedClock(plan, device.identity, device.label, device)
 
     def _find(self, name: str, devices: list[ClockDevice]) -> ClockDevice | None:
         """Return the device that a config calls `name`, preferring the one matched earlier."""
         match = self._matches.get(name)
-        device = self._seen[match.identity] if match else None
+        device = self._seen.get(match.identity) if match else None
         # Look a /dev/ptpN up again if its device's PHC has changed, as when a netdev switches to
         # its PHY's clock. The node must keep meaning its own clock.
         if device is None or (name.startswith("/") and _match_of(device) != match):
@@ -177,35 +188,42 @@ def _match_of(device: ClockDevice) -> _DeviceMatch:
 
 
 def _discovered(device: ClockDevice) -> list[PlannedClock]:
-    """Plan the clocks of a discovered device: its cycle counter and its PHC, if it has them.
-
-    They are named after the device. Characters that a clock's name may not contain become `_`.
-    """
-    name = re.sub(r"[^A-Za-z0-9_.-]", "_", device.label).lstrip("_.-")[: 63 - len(PHC_SUFFIX)]
+    """Plan the clocks of a discovered device: its cycle counter and its PHC, if it has them."""
     kind = None if device.rdma_name else CYCLES_KIND
-    plan = ClockPlan(name, kind, device.identity, is_optional=True)
+    plan = ClockPlan(_clock_name(device.label), kind, device.identity, is_optional=True)
     cycles = PlannedClock(plan, device.identity, device.label, device)
     has_cycles = bool(device.rdma_name) or device.has_cycles
-    phc = _phc_of(cycles)
-    return [cycles] * has_cycles + ([phc] if phc else [])
+    return [cycles] * has_cycles + [_phc_clock(device)] * device.has_phc
 
 
-def _phc_of(cycles: PlannedClock) -> PlannedClock | None:
-    """Plan the clock NAME.phc that goes with the clock NAME, or return None if it has no PHC.
+def _clock_name(label: str) -> str:
+    """Return the clock's name for a device's. Characters that it may not contain become `_`."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", label).lstrip("_.-")[: 63 - len(PHC_SUFFIX)]
 
-    The two clocks share a sampler.
-    """
-    plan = cycles.plan
-    if beside := companion_phc(plan):
-        return cycles._replace(plan=beside)
-    if plan.is_phc or not (cycles.device and cycles.device.has_phc):
-        return None
-    name = plan.name + PHC_SUFFIX
-    return cycles._replace(
-        plan=ClockPlan(
-            name, PHC_KIND, plan.device, is_phc=True, ptp_path=plan.ptp_path, is_optional=True
-        )
+
+def _phc_clock(device: ClockDevice, name: str = "", ptp_path: str | None = None) -> PlannedClock:
+    """Plan the clock `name`.phc on a device's PHC. By default it is named after the device."""
+    name = (name or _clock_name(device.phc_label)) + PHC_SUFFIX
+    plan = ClockPlan(
+        name, PHC_KIND, device.identity, is_phc=True, ptp_path=ptp_path, is_optional=True
     )
+    return PlannedClock(plan, device.identity, device.phc_label, device)
+
+
+def _phcs_beside(cycles: PlannedClock, devices: list[ClockDevice]) -> list[PlannedClock]:
+    """Plan the PHC clocks that go with the config's clock NAME.
+
+    That is NAME.phc if it has a PHC, or for a bond whose ports' PHCs differ, each port's clock.
+    """
+    plan, device = cycles.plan, cycles.device
+    if beside := companion_phc(plan):
+        return [cycles._replace(plan=beside)]
+    if plan.is_phc or not (device and device.has_phc):
+        return []
+    if not device.mixed_ports:
+        return [_phc_clock(device, plan.name, plan.ptp_path)]
+    ports = (find_device(port, devices) for port in device.mixed_ports)
+    return [_phc_clock(port) for port in ports if port and port.has_phc]
 
 
 class _DeviceClock(NamedTuple):
@@ -216,8 +234,8 @@ class _DeviceClock(NamedTuple):
 
     @property
     def phc_key(self) -> Hashable:
-        """A key that is equal for the clocks that share a PHC, and so a budget of reads."""
-        return self.device.phc or self.device.identity
+        """A key that is equal for the clocks that read one physical PHC, and so share a budget."""
+        return self.device.phc.physical if self.device.phc else self.device.identity
 
     @property
     def card(self) -> str:
@@ -225,10 +243,10 @@ class _DeviceClock(NamedTuple):
         return self.device.card or self.device.identity
 
     @property
-    def priority(self) -> tuple[bool, str, bool]:
-        """A sort key by address, which puts physical functions before virtual and sub-functions."""
+    def priority(self) -> tuple[bool, bool, str, bool]:
+        """A sort key by address, which puts physical functions first and virtual clocks last."""
         is_on_card = self.device.identity.startswith(self.device.card)
-        return not is_on_card, self.plan.device, self.plan.is_phc
+        return self.device.is_virtual_clock, not is_on_card, self.plan.device, self.plan.is_phc
 
     @property
     def reads_a_counter(self) -> bool:
@@ -272,21 +290,22 @@ def _rate_limit(
 ) -> RateLimit:
     """Return the rate limit for the clocks that share one PHC.
 
-    If the config gives them different limits, the strictest applies to all. The budget is split in
-    two if both a cycle counter and the PHC are read.
+    If the config gives them different limits, the strictest applies to all. The budget is split
+    evenly among all that is read: the cycle counter, the PHC, and each of its virtual clocks.
     """
     device = members[0].device
     configs = [configured[member.plan.name] for member in members if member.plan.name in configured]
     budgets = [each.reads_per_second for each in configs if each.reads_per_second]
     cross_choices = [each.cross_timestamps for each in configs if each.cross_timestamps is not None]
-    reads_phc = any(member.plan.is_phc for member in members)
+    phcs = len({member.device.phc for member in members if member.plan.is_phc})
     reads_counter = any(member.reads_a_counter for member in members)
     return plan_rate_limit(
         driver_limits(device.phc.driver or device.driver if device.phc else device.driver),
         min(budgets, default=None),
         min(cross_choices, default=None),
         settings.interval_ns,
-        counters=2 if reads_phc and reads_counter else 1,
+        counters=max(phcs + reads_counter, 1),
+        phcs=max(phcs, 1),
     )
 
 

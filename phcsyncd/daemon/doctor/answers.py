@@ -127,7 +127,8 @@ def _open_probe(
     store, plan = SharedStore(name, runtime_dir), published_plan(name, runtime_dir, planned)
     if plan is None:
         raise Error("its shared memory does not say which device it reads; restart the daemon")
-    wanted = max(min(_READINGS, plan.rate_limit.budget_per_second), _LEAST_READINGS)
+    share_per_second = plan.rate_limit.budget_per_second // plan.rate_limit.phcs
+    wanted = max(min(_READINGS, share_per_second), _LEAST_READINGS)
     return _Probe(store, SourceOpener(plan, card).open_with_retries(), wanted)
 
 

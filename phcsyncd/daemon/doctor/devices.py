@@ -10,7 +10,6 @@ clocks.
 """
 
 import time
-from collections.abc import Container
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -309,7 +308,7 @@ def _examine_page(
             return _PageComparison(offset_ns, differs=False, note="")
     note = (
         f"its clock page is {offset_ns:+} ns from its PHC, and they can diverge in real-time mode; "
-        f"values from mlx5dv_ts_to_ns are not {device.label}.phc stamps, so convert raw cycles"
+        f"values from mlx5dv_ts_to_ns are not stamps of {device.ptp_path}, so convert raw cycles"
     )
     return _PageComparison(offset_ns, differs, note)
 
@@ -333,24 +332,19 @@ def _measure_page_offset(
     return info.time_at(then.value) - phc_reading.value, error_ns + int(counter.resolution_ns) + 2
 
 
-def examine_bonds(devices: list[ClockDevice], in_real_time: Container[str]) -> list[Finding]:
-    """Return a note for each bond whose ports stamp packets with different clocks.
-
-    A bond's packets are stamped by whichever port carried them. `in_real_time` lists the cards in
-    real-time mode, whose ports all show one hardware clock even if they have separate PHCs.
-    """
+def examine_bonds(devices: list[ClockDevice]) -> list[Finding]:
+    """Return a note for each bond whose ports have different PHCs, with their clocks' names."""
     findings = []
-    for bond, names in sysfs.bonds().items():
+    for bond in sysfs.bonds():
+        names = sysfs.ports_of(bond)
         ports = {name: port for name in names if (port := find_device(name, devices)) and port.phc}
-        cards = {port.card or port.identity for port in ports.values()}
-        is_one_clock = len(cards) == 1 and cards.pop() in in_real_time
-        if len({port.phc for port in ports.values()}) > 1 and not is_one_clock:
+        if len({port.phc for port in ports.values()}) > 1:
             clocks = ", ".join(
-                f"{name} has {port.ptp_path} ({port.label}.phc)" for name, port in ports.items()
+                f"{name} has {port.ptp_path} ({port.phc_label}.phc)" for name, port in ports.items()
             )
             text = (
-                f"its ports' clocks differ: {clocks}; convert each packet's stamp on the clock of "
-                "the port that carried it, or keep the PHCs together with phc2sys"
+                f"its ports' clocks differ, so it has no .phc clock of its own: {clocks}; convert "
+                "each packet's stamp on the clock of the port that carried it"
             )
             findings.append(Finding(bond, text, is_problem=False))
     return findings

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from phcsyncd.daemon.config.planner import PlannedClock, Planner
 from phcsyncd.daemon.config.schema import Config, UtcConfig
 from phcsyncd.daemon.doctor.answers import ClockCheck, check_answers
-from phcsyncd.daemon.doctor.devices import REAL_TIME, DeviceExaminer, DeviceReport, examine_bonds
+from phcsyncd.daemon.doctor.devices import DeviceExaminer, DeviceReport, examine_bonds
 from phcsyncd.daemon.doctor.findings import Finding
 from phcsyncd.errors import Unavailable
 from phcsyncd.reader.client import connect
@@ -90,7 +90,7 @@ def _examine_devices(
             by_device.setdefault(entry.device.identity, []).append(entry)
     rate_limits = {entry.plan.phc_path: entry.plan.rate_limit for entry in planned.values()}
 
-    reports, findings, in_real_time = [], [], set()
+    reports, findings = [], []
     for entries in by_device.values():
         device = entries[0].device
         assert device is not None
@@ -105,8 +105,6 @@ def _examine_devices(
         examiner.run(phc=_first_plan(plans, is_phc=True), cycles=_first_plan(plans, is_phc=False))
         reports.append(examiner.report)
         findings += examiner.findings
-        if REAL_TIME in examiner.report.capabilities:
-            in_real_time.add(device.card or device.identity)
 
     if reports and not any(report.source for report in reports):
         findings = [finding._replace(is_problem=True) for finding in findings]
@@ -119,7 +117,7 @@ def _examine_devices(
     elif not reports:
         text = "no RDMA or PTP device was found; if there is a NIC, load its driver and ib_uverbs"
         findings.append(Finding("host", text, is_problem=False))
-    return reports, findings + examine_bonds(devices, in_real_time)
+    return reports, findings + examine_bonds(devices)
 
 
 def _first_plan(plans: list[ClockPlan], is_phc: bool) -> ClockPlan | None:
