@@ -38,12 +38,15 @@ GAIN_FACTOR, MAX_SHIFT_WEIGHT = 1.5, 0.75
 class StageCorridor(NamedTuple):
     """One stage's side of a corridor. native/publish.c parses the fields in this order."""
 
-    #: How far from the line the middle of an undelayed measurement may be.
+    #: The standard deviation of an undelayed measurement, and how far from the line it may be.
+    sigma_ns: float
     tolerance_ns: float
     #: The weight of a new deviation in the moving average by which the line is shifted.
     shift_weight: float
     #: Half the width of an undelayed measurement.
     usual_half_width_ns: float
+    #: A measurement has less weight if its half-width exceeds that by more than this.
+    usual_jitter_ns: float
     #: The rest describe the model's newest sample. This is its distance from the line.
     deviation_ns: float
     error_ns: float
@@ -56,14 +59,21 @@ class StageCorridor(NamedTuple):
 
     @classmethod
     def around(
-        cls, newest: Estimate, sigma_ns: float, usual_half_width_ns: float, half_width_ns: float
+        cls,
+        newest: Estimate,
+        sigma_ns: float,
+        usual_half_width_ns: float,
+        half_width_ns: float,
+        usual_jitter_ns: float = 0.0,
     ) -> "StageCorridor":
         """Return the corridor round the line from `newest`, whose measurement had this width."""
         assert newest.slope_in_ppb is not None
         return cls(
+            max(sigma_ns, 1.0),
             max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS),
             min(GAIN_FACTOR * newest.offset_variance / max(sigma_ns**2, 1.0), MAX_SHIFT_WEIGHT),
             usual_half_width_ns,
+            usual_jitter_ns,
             newest.middle_ns - newest.smoothed_ns,
             sample_error_ns(newest),
             max(half_width_ns - usual_half_width_ns, 0.0),

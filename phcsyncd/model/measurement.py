@@ -218,9 +218,9 @@ class NoiseModel:
         self._second_differences_ns: deque[float] = deque([0.0], maxlen=2 * SCATTER_BURSTS)
         self._count = self._raised_bursts = 0
         self.floor_ns = float("inf")
-        self._spread_ns = self._least_spread_ns = max(LEAST_SPREAD_NS, resolution_ns)
+        self.spread_ns = self._least_spread_ns = max(LEAST_SPREAD_NS, resolution_ns)
         #: The standard deviation of the midpoint of a burst that had no extra delay.
-        self.sigma_ns = SIGMA_SPREADS * self._spread_ns
+        self.sigma_ns = SIGMA_SPREADS * self.spread_ns
 
     @property
     def is_learnt(self) -> bool:
@@ -248,8 +248,8 @@ class NoiseModel:
         Beyond the knee it usually is, and the variance rises faster so that the filter all but
         ignores the burst.
         """
-        excess_ns = max(0.0, width_ns - self.floor_ns - self._spread_ns)
-        knees = excess_ns / (KNEE_SPREADS * self._spread_ns)
+        excess_ns = max(0.0, width_ns - self.floor_ns - self.spread_ns)
+        knees = excess_ns / (KNEE_SPREADS * self.spread_ns)
         return self.sigma_ns**2 + (excess_ns / 2) ** 2 * (1 + knees**2)
 
     def jitter_ns(self, measurement: Measurement) -> float:
@@ -268,15 +268,12 @@ class NoiseModel:
 
         That happens when a link changes its power state, for example.
         """
-        is_raised = width_ns > self.floor_ns + KNEE_SPREADS * self._spread_ns
+        is_raised = width_ns > self.floor_ns + KNEE_SPREADS * self.spread_ns
         self._raised_bursts = self._raised_bursts + 1 if is_raised else 0
         if self._raised_bursts < STEADY_BURSTS:
             return False
         recent_ns = list(islice(reversed(self._widths_ns), STEADY_BURSTS))
-        if (
-            sorted(recent_ns)[STEADY_BURSTS // 2] - min(recent_ns)
-            > STEADY_SPREADS * self._spread_ns
-        ):
+        if sorted(recent_ns)[STEADY_BURSTS // 2] - min(recent_ns) > STEADY_SPREADS * self.spread_ns:
             return False
         self._widths_ns = deque(recent_ns, maxlen=FLOOR_BURSTS)
         self._raised_bursts = 0
@@ -290,10 +287,10 @@ class NoiseModel:
         if self._count < QUARTILE_BURSTS:
             median_ns = widths_ns[len(widths_ns) // 2]
             spread_ns = max(median_ns - floor_ns, floor_ns / EARLY_SPREAD_DIVISOR)
-        self._spread_ns = max(spread_ns, self._least_spread_ns)
+        self.spread_ns = max(spread_ns, self._least_spread_ns)
         # If the latching moves about inside its bracket, that shows in the midpoints but not the
         # widths.
         differences_ns = sorted(self._second_differences_ns)
         rank = len(differences_ns) * SCATTER_PERCENTILE // 100
         scatter_ns = differences_ns[rank] / SCATTER_SIGMAS
-        self.sigma_ns = max(SIGMA_SPREADS * self._spread_ns, min(scatter_ns, floor_ns / 2))
+        self.sigma_ns = max(SIGMA_SPREADS * self.spread_ns, min(scatter_ns, floor_ns / 2))

@@ -259,7 +259,9 @@ class CounterStage:
     def corridor(self, newest: Estimate) -> StageCorridor:
         """Return the counter's side of the corridor, from its newest estimate."""
         noise = self.noise
-        return StageCorridor.around(newest, noise.sigma_ns, noise.floor_ns / 2, self.width_ns / 2)
+        return StageCorridor.around(
+            newest, noise.sigma_ns, noise.floor_ns / 2, self.width_ns / 2, noise.spread_ns / 2
+        )
 
     def _attach(
         self, sample: Sample, measurement: Measurement, second_difference_ns: float | None

@@ -189,7 +189,7 @@ PyMethodDef writer_functions[] = {{"store_words", store_words, METH_VARARGS, NUL
 
 /* A StageCorridor. The fields from deviation_ns on describe the newest quiet burst. */
 typedef struct {
-    double tolerance_ns, shift_weight, usual_half_width_ns;
+    double sigma_ns, tolerance_ns, shift_weight, usual_half_width_ns, usual_jitter_ns;
     double deviation_ns, error_ns, jitter_ns, chord_jitter_ppb, chord_ppb, chord_change_ppb;
     double shift_ns; /* the moving average of the deviations, by which the line is moved */
 } Stage;
@@ -313,9 +313,10 @@ static Stage next_stage(const Stage *last, const Measured *found, double length_
     next.chord_jitter_ppb = (last->jitter_ns + next.jitter_ns) / length_s;
     next.chord_ppb = (next.deviation_ns - last->deviation_ns) / length_s;
     next.chord_change_ppb = fabs(next.chord_ppb - last->chord_ppb);
-    /* A delayed measurement has less weight. */
-    double delay = next.jitter_ns / next.tolerance_ns;
-    next.shift_ns += next.shift_weight * (next.deviation_ns - last->shift_ns) / (1 + delay * delay);
+    /* A delayed measurement has less weight, as in the model's filter. */
+    double sigmas = fmax(next.jitter_ns - next.usual_jitter_ns, 0) / next.sigma_ns;
+    double weight = next.shift_weight / (1 + sigmas * sigmas);
+    next.shift_ns += weight * (next.deviation_ns - last->shift_ns);
     next.error_ns = fabs(next.deviation_ns - next.shift_ns) + found->half_width_ns;
     return next;
 }
@@ -355,11 +356,11 @@ static int move_line(LineMonitor *self, int64_t raw_ns, uint64_t stamp, const St
     const struct phcsync_segment_ *line = &self->line;
     const double since_ns = system_line_ns(self, raw_ns), rate = (double)line->rate;
     const double length_s = (raw_ns - (int64_t)state->newest_raw_ns) * 1e-9;
-    const uint64_t counts =
-        (uint64_t)fmax((since_ns - (int64_t)(line->time_ns - self->system_ns)) * RATE_ONE / rate, 0);
+    const double along_ns = since_ns - (int64_t)(line->time_ns - self->system_ns);
+    const uint64_t counts = (uint64_t)fmax(along_ns * RATE_ONE / rate, 0);
     const uint64_t span = line->first + counts - state->live.first;
-    const int64_t time_ns =
-        line->time_ns + phcsync_scale_(counts, line->rate) + llround(system->shift_ns - counter->shift_ns);
+    const int64_t shift_ns = llround(system->shift_ns - counter->shift_ns);
+    const int64_t time_ns = line->time_ns + phcsync_scale_(counts, line->rate) + shift_ns;
 
     if (span - 1 >= UINT32_MAX || time_ns <= (int64_t)state->live.time_ns ||
         state->provisional_count >= PHCSYNC_MAX_PROVISIONAL_)
@@ -385,9 +386,10 @@ static int move_line(LineMonitor *self, int64_t raw_ns, uint64_t stamp, const St
     state->system_growth =
         self->system_growth + (uint64_t)ceil(extra_skew_ppb(system) * 1e-9 * RATE_ONE);
     state->runs[0].span += span;
-    state->unique_span =
-        phcsync_min_(state->live_span, self->unique_counts - phcsync_min_(self->unique_counts, counts));
-    state->newest_ns = state->system_ns = self->system_ns + (uint64_t)llround(since_ns + system->shift_ns);
+    uint64_t unique_counts = self->unique_counts - phcsync_min_(self->unique_counts, counts);
+    state->unique_span = phcsync_min_(state->live_span, unique_counts);
+    state->system_ns = self->system_ns + (uint64_t)llround(since_ns + system->shift_ns);
+    state->newest_ns = state->system_ns;
     state->newest_raw_ns = (uint64_t)raw_ns;
     state->newest_stamp = stamp;
     return 1;
@@ -417,7 +419,8 @@ static PyObject *monitor_renew(LineMonitor *self, PyObject *const *args, Py_ssiz
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "renew takes readings, pairs and pair_ns");
     double pair_ns = PyFloat_AsDouble(args[2]);
-    int is_quiet = !PyErr_Occurred() && measure_system(self, args[1], pair_ns, &of_system, &raw_ns) &&
+    int is_quiet = !PyErr_Occurred() &&
+                   measure_system(self, args[1], pair_ns, &of_system, &raw_ns) &&
                    measure_counter(self, args[0], raw_ns, &of_counter, &stamp);
     int64_t length_ns = raw_ns - (int64_t)self->state.newest_raw_ns;
 
@@ -454,8 +457,8 @@ static int load_state(LineMonitor *self)
     self->state_offset = clock.header_->state_offset;
     self->state_bytes = clock.header_->state_bytes;
     self->wrap_mask = clock.wrap_mask_;
-    self->head_bytes = offsetof(struct phcsync_state_, runs) +
-                       phcsync_max_(runs, phcsync_gaps_end_(current, runs - 1)) * sizeof *state->runs;
+    uint64_t rows = phcsync_max_(runs, phcsync_gaps_end_(current, runs - 1));
+    self->head_bytes = offsetof(struct phcsync_state_, runs) + rows * sizeof *state->runs;
     load_words(state, current, self->head_bytes);
     state->provisional_count = phcsync_min_(state->provisional_count, PHCSYNC_MAX_PROVISIONAL_);
     load_words(state->provisional, current->provisional,
@@ -474,8 +477,8 @@ static int parse_stage(PyObject *tuple, void *to)
 {
     Stage *stage = to;
 
-    return PyArg_Parse(tuple, "(ddddddddd)", &stage->tolerance_ns, &stage->shift_weight,
-                       &stage->usual_half_width_ns,
+    return PyArg_Parse(tuple, "(ddddddddddd)", &stage->sigma_ns, &stage->tolerance_ns,
+                       &stage->shift_weight, &stage->usual_half_width_ns, &stage->usual_jitter_ns,
                        &stage->deviation_ns, &stage->error_ns, &stage->jitter_ns,
                        &stage->chord_jitter_ppb, &stage->chord_ppb, &stage->chord_change_ppb);
 }
