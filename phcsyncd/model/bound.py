@@ -21,8 +21,9 @@ terms would be enough. The others cover what the rate may have done between the 
                  is L times the larger of the two differences, which covers any two changes in
                  the three intervals, and also a small step. Until the next interval is known,
                  the three are this one and the two before it; if this one shows a new rate,
-                 their two differences are added. A short chord beside a long one may be noisy
-                 enough to conceal a change, so in that case its jitter is added.
+                 their two differences are added. For an epoch's first interval they are this one
+                 and the two after it. A short chord beside a long one may be noisy enough to
+                 conceal a change, so in that case its jitter is added.
     drift        An oscillator whose rate changes by D a second is D u (L - u) / 2 from its
                  chord. A steered clock has no drift term: the other two cover its changes.
     allowance    A servo can move the rate by A for a time u and then undo the effect before the

@@ -352,15 +352,15 @@ def _counter_estimate(sample: Sample) -> Estimate:
 def deadline_raw_ns(epoch: Epoch, settings: Settings) -> int | None:
     """Return when the oldest unsettled, accepted burst must settle, or None if there is none.
 
-    If that burst is also the newest, and bursts are far apart, it gets longer to wait for the next.
+    If bursts are far apart, it gets longer to wait for those that its rate-change term needs: the
+    next one, or in an epoch's first interval the next two.
     """
-    for sample in islice(epoch.samples, 1, None):
-        if sample.counter and sample.raw_ns < epoch.newest_raw_ns:
-            return sample.raw_ns + DEADLINE_NS
-        if sample.counter:
-            longer_ns = int(WAITING_INTERVALS * settings.interval_ns) - NS_PER_S
-            return sample.raw_ns + DEADLINE_NS + max(longer_ns, 0)
-    return None
+    needed = 3 if _counter_estimate(epoch.samples[0]).slope_in_ppb is None else 2
+    accepted = (sample for sample in islice(epoch.samples, 1, None) if sample.counter)
+    if not (oldest := list(islice(accepted, needed))):
+        return None
+    longer_ns = max(int(WAITING_INTERVALS * settings.interval_ns) - NS_PER_S, 0)
+    return oldest[0].raw_ns + DEADLINE_NS + (longer_ns if len(oldest) < needed else 0)
 
 
 class Settler:

@@ -144,6 +144,9 @@ class Filter:
         new.slope_in_ppb = last.slope_out_ppb = (new.middle_ns - last.middle_ns) / dt_s
         if last.slope_in_ppb is not None:
             new.slope_change_ppb = abs(new.slope_in_ppb - last.slope_in_ppb)
+        if len(self._estimates) == 3 and self._estimates[0].slope_in_ppb is None:
+            # The first chord has no earlier neighbour, so the two after it stand in.
+            self._estimates[1].slope_change_ppb = new.slope_change_ppb
 
         offset_variance, covariance, rate_variance = _predicted_covariance(last, dt_s)
         expected_ns = last.offset_ns + last.rate_ppb * dt_s

@@ -449,6 +449,20 @@ def test_answers_hold_at_the_slowest_and_the_fastest_burst_rate(rate):
     assert world.ask(world.events[5 * rate].stamp).status == Status.SETTLED
 
 
+def test_an_epochs_first_interval_covers_a_rate_change_that_the_second_conceals():
+    world = World(PHC, settings=Settings(interval_ns=S))
+    world.burst()
+    # The first two intervals have the same mean rate, and only the third differs.
+    for ppm in (100, 0, 0, 100, 100, 100, 100, 100, 100, 100, 100, 100):
+        world.ppm = ppm
+        world.wait(S // 2)
+        world.events.append(world.event())
+        if len(world.events) % 2 == 0:
+            world.burst()
+    assert world.ask(world.events[0].stamp).status == Status.SETTLED
+    assert world.wrong() == []
+
+
 def test_at_a_slow_burst_rate_an_interval_settles_by_its_deadline():
     world = World(settings=Settings(interval_ns=S)).run(6)
     stamp, newest_ns = world.events[-1].stamp, world.raw_ns
