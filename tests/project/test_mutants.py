@@ -12,7 +12,7 @@ from tests.support.mutation import terms_of, without_term
 pytestmark = pytest.mark.release
 
 BOUND_TESTS = "tests/unit/test_bound_terms.py"
-HEADERS = "native/include/phcsync"
+HEADERS, PUBLISH = "native/include/phcsync", "native/publish.c"
 
 #: The functions that add up a bound. Every term in them is left out in turn. Where a function
 #: also does other work, the text after the colon selects its statements.
@@ -61,6 +61,15 @@ SUBSTITUTIONS = [
     (f"{HEADERS}/check.h", r"phcsync_distance_\(\w+\.line_ns, \w+->realtime_ns\) \+ ", ""),
     (f"{HEADERS}/check.h", r"(->realtime_ns\)) \+ \w+->error_ns", r"\1"),
     (f"{HEADERS}/check.h", r"bound_ns \+= \w+->grown_ns", "bound_ns += 0"),
+    (PUBLISH, r"fabs\(\w+\.deviation_ns - \w+\.shift_ns\) \+ ", ""),
+    (PUBLISH, r" \+ \w+->half_width_ns;", ";"),
+    (PUBLISH, r"(chord_change_ppb) \+ \w+->chord_jitter_ppb", r"\1"),
+    (PUBLISH, r", \w+->chord_change_ppb\);\n}\n\n/\* Returns how", ", 0);\n}\n\n/* Returns how"),
+    (PUBLISH, r"fabs\(\w+->chord_ppb\) \+ ", ""),
+    (PUBLISH, r"(->chord_ppb\)) \+ \w+->chord_jitter_ppb", r"\1"),
+    (PUBLISH, r" \+ self->fixed_ns", ""),
+    (PUBLISH, r" \+ self->margin_ppb", ""),
+    (PUBLISH, r"\w+->drift_limit \*", "0 *"),
 ]
 
 
@@ -104,7 +113,7 @@ def test_leaving_a_term_out_of_a_bound(copy, path, function, number):
 @pytest.mark.parametrize(("path", "pattern", "replacement"), SUBSTITUTIONS)
 def test_another_mistake_in_a_bound(copy, path, pattern, replacement):
     copy.substitute(path, pattern, replacement)
-    if path.endswith(".h"):
+    if path.endswith((".c", ".h")):
         copy.build()
     check_that_an_assertion_fails(copy)
 

@@ -14,6 +14,7 @@ from phcsyncd import Status
 from phcsyncd.model.acceptance import PendingBurst, most_change_ppb
 from phcsyncd.model.bound import ErrorBudget, Extrapolation, Interpolation, rate_change_ppb
 from phcsyncd.model.burst import Burst, Counter, Pair, Reading, Settings
+from phcsyncd.model.corridor import Corridor, StageCorridor
 from phcsyncd.model.epoch import Epoch
 from phcsyncd.model.events import Health
 from phcsyncd.model.filter import Estimate, Filter
@@ -301,6 +302,49 @@ DRIFT_PPB = 400
 def test_each_term_adds_to_the_bound_one_second_along_the_live_line(newest, options, expected_ns):
     answer = live(sample(0), sample(1, **newest), **options)
     assert (answer.bound_ns, answer.status) == (expected_ns, Status.LIVE)
+
+
+def after_a_quiet_burst(half_width_ns=10, ahead_ns=0, system_ahead_ns=0, last=(), **constants):
+    """Return the bounds half a second before a quiet burst, and a second after it.
+
+    The burst comes a second after the model's sample. In it, the counter and the system clock are
+    ahead of their lines as given. `last` holds fields of the counter's side of the corridor, and
+    `constants` fields of the corridor itself.
+    """
+    epoch, writer = epoch_of(sample(0), sample(1)), in_memory(PHC, capacity=128)
+    provisional, line = epoch.provisional(0), epoch.live_line(0)
+    writer.publish(Update([], provisional, line, NewestBurst(T0 + S, S, 1), 10 * S))
+    stage = StageCorridor(1, 1000, 0, 10, *[0] * 7)
+    corridor = Corridor(stage._replace(**dict(last)), stage, 9 * S, S // 2, 2 * S, 0, 0, 0)
+    stamp = line.start.first + S
+    reading = Reading(2 * S - half_width_ns, stamp + ahead_ns, 2 * S + half_width_ns - 1)
+    pair = Pair(2 * S, T0 + 2 * S + system_ahead_ns)
+    assert writer.monitor(corridor._replace(**constants)).renew([reading], [pair], 0.0)
+    return [writer.timeline.convert_at(stamp + n, T0 + 3 * S).bound_ns for n in (-S // 2, S)]
+
+
+# With no other term, a quiet burst's bound is the counter's half-width of 10, 1 for the system
+# clock's and 3 for rounding, which is just over 14. The live line then grows by DRIFT_PPB, and by
+# the 200 ppb that the rate may have drifted since the model ran.
+@pytest.mark.parametrize(
+    ("options", "before_ns", "after_ns"),
+    [
+        pytest.param({}, 0, 0, id="no other term"),
+        pytest.param({"fixed_ns": 20}, 20, 20, id="fixed terms"),
+        pytest.param({"margin_ppb": 500}, 500, 0, id="allowance and drift"),
+        pytest.param({"half_tick_ns": 4, "last": {"usual_half_width_ns": 14}}, 4, 4, id="tick"),
+        pytest.param({"half_width_ns": 40}, 30, 30 + 30, id="delay, as error and as skew"),
+        pytest.param({"ahead_ns": 50}, 50 + 50, 50 + 50, id="counter's residual and chord"),
+        pytest.param({"system_ahead_ns": -60}, 60 + 60, 60 + 60, id="system's residual and chord"),
+        pytest.param({"last": {"error_ns": 111}}, 100 - 1, 0, id="error at the interval's start"),
+        pytest.param({"last": {"chord_ppb": 70}}, 70, 0, id="change from the last chord"),
+        pytest.param({"last": {"chord_change_ppb": 80}}, 80, 0, id="the change before that"),
+        pytest.param({"last": {"chord_jitter_ppb": 90}}, 90, 0, id="jitter of the last chord"),
+        pytest.param({"last": {"jitter_ns": 35}}, 0, 35, id="jitter of the last sample"),
+    ],
+)
+def test_each_term_adds_to_the_bounds_round_a_quiet_burst(options, before_ns, after_ns):
+    assert after_a_quiet_burst(**options) == [15 + before_ns, 15 + DRIFT_PPB + 200 + after_ns]
 
 
 def test_the_system_lines_growth_is_the_allowance_plus_both_skews():
