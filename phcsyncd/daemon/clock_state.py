@@ -33,7 +33,7 @@ from phcsyncd.reader import lookup
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.protocol import ClockFields
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.shm import files
+from phcsyncd.shm import files, names
 from phcsyncd.shm.layout import Snapshot, take_snapshot
 from phcsyncd.system import raw_ns
 
@@ -90,6 +90,15 @@ _LIVE = _StateRule(
 )
 
 
+class MappedRing(NamedTuple):
+    """A mapped timeline file, with what the history needs to follow it through renames."""
+
+    timeline: native.Timeline
+    inode: int
+    #: The names that the file has had, from its first. It is empty if there has been only one.
+    names: tuple[str, ...]
+
+
 class SupervisedClock:
     """One clock that the daemon serves.
 
@@ -110,7 +119,7 @@ class SupervisedClock:
         self._held: files.SharedFile | None = None
         #: The mapping of the held file. It may differ from `store.finder`, because a store switches
         #: to a newer file by itself.
-        self.ring: native.Timeline | None = None
+        self.ring: MappedRing | None = None
         #: The sampler's latest report.
         self.report = SamplerReport()
         self.store: SharedStore | None = None
@@ -139,7 +148,7 @@ class SupervisedClock:
     @property
     def last_epoch(self) -> int:
         """The highest epoch number that the clock is known to have used."""
-        return max(self._earlier_epoch, _last_epoch(self.ring) if self.ring else 0)
+        return max(self._earlier_epoch, _last_epoch(self.ring.timeline) if self.ring else 0)
 
     @property
     def has_lost_timeline(self) -> bool:
@@ -219,7 +228,8 @@ class SupervisedClock:
             on_failure.callback(held.close)
             store = SharedStore(self.name, self._runtime_dir)
             if held.is_in_place and store.header().identity == self.planned.identity.encode():
-                self._held, self.ring = held, store.finder
+                self._held, fd = held, held.fileno()
+                self.ring = MappedRing(store.finder, os.fstat(fd).st_ino, names.names_of(fd))
                 self.store, self.reader = store, clock_over(store)
                 on_failure.pop_all()
 
@@ -250,13 +260,16 @@ class SupervisedClock:
             _log.warning("%s was removed, and has been put back", self._path, extra=topic)
 
     def retire(self) -> None:
-        """Tell readers that the clock has gone, and close its timeline.
-
-        If the clock's path has become a link, the clock was renamed and its file stays in use.
-        """
-        if self._held and not os.path.islink(self._path):
+        """Tell readers that the clock has gone, and close its timeline."""
+        if self._held:
             with contextlib.suppress(OSError):
                 self._held.retire()
+        self._close_timeline()
+
+    def leave(self) -> None:
+        """Close the timeline, and retire it unless it has been moved to follow its device."""
+        if self._held and self._held.is_in_place:
+            self.retire()
         self._close_timeline()
 
     def _close_timeline(self) -> None:
@@ -300,6 +313,7 @@ class SupervisedClock:
             "state": self.state,
             "expected": self.is_expected,
             "absent": self.is_absent,
+            "identity": self.planned.identity if self.planned.sampler else None,
             "device": self.planned.label or None,
             "reason": self.reason or None,
             "is_phc": self.planned.plan.is_phc,

@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable, Generator, Hashable, Iterator
 from functools import partial
 
-from phcsyncd import files, native, system
-from phcsyncd.daemon.clock_state import SupervisedClock
+from phcsyncd import files, system
+from phcsyncd.daemon.clock_state import MappedRing, SupervisedClock
 from phcsyncd.daemon.config.schema import Config
 from phcsyncd.daemon.recorders import (
     RETRY_S,
@@ -29,7 +29,7 @@ from phcsyncd.daemon.recorders import (
     traceback_of,
 )
 from phcsyncd.errors import Error
-from phcsyncd.history.catalogue import last_epoch
+from phcsyncd.history.catalogue import last_epochs
 from phcsyncd.history.records import Description
 from phcsyncd.history.thinning import Retention
 from phcsyncd.history.utc_history import forget_utc_days
@@ -78,6 +78,7 @@ class HistoryThread:
         self._queued_keys: set[Hashable] = set()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self._host = ""
+        self._last_epochs: dict[str, int] | None = None
         #: The config's `history_days`. If it is 0, the clocks have no history.
         self.days = 0
         self.utc = UtcRecorder(state_dir, self._offer_utc)
@@ -126,9 +127,13 @@ class HistoryThread:
         if not self.days:
             self._work.put(self._close_clocks)
 
-    def last_epoch(self, name: str) -> int:
-        """Return the highest epoch number that a clock has recorded, or 0."""
-        return last_epoch(self._state_dir, name) if self.days else 0
+    def last_epoch(self, key: str) -> int:
+        """Return the highest epoch number that earlier daemons recorded for a name or identity."""
+        if not self.days:
+            return 0
+        if self._last_epochs is None:
+            self._last_epochs = last_epochs(self._state_dir)
+        return self._last_epochs.get(key, 0)
 
     def offer(self, clock: SupervisedClock) -> None:
         """Ask for the new segments in a clock's ring to be written soon."""
@@ -147,6 +152,7 @@ class HistoryThread:
             clock.report.tick_ns,
             self._host,
             clock.planned.addresses,
+            next((first for first in clock.ring.names[:1] if first != clock.name), ""),
         )
         self._names.add(clock.name)
         offer = clock.ring, description
@@ -221,7 +227,7 @@ class HistoryThread:
         for recorder in self._recorders.values():
             self._write(recorder)
 
-    def _handle_offer(self, timeline: native.Timeline, description: Description) -> None:
+    def _handle_offer(self, ring: MappedRing, description: Description) -> None:
         """Write a clock's new segments, with a new recorder if its timeline or counter changed.
 
         After a failure the write is left to a poll, so that a full disk is not retried at every
@@ -230,12 +236,17 @@ class HistoryThread:
         recorder = self._recorders.get(description.clock)
         if (
             recorder is None
-            or recorder.timeline is not timeline
+            or recorder.ring != ring
             or not recorder.description.is_alike(description)
         ):
             self._retire(description.clock)
+            # If the timeline has only been renamed, the new recorder writes what is pending.
+            for ended in [each for each in self._draining if each.ring.inode == ring.inode]:
+                self._draining.remove(ended)
+                if ended.name != description.clock:
+                    self._drop_counters(ended.name)
             recorder = self._recorders[description.clock] = ClockRecorder(
-                self._histories, timeline, description
+                self._histories, ring, description
             )
         if recorder.description.addresses != description.addresses:
             recorder.close()  # the next copier begins a new run, with the new addresses

@@ -172,7 +172,12 @@ def _state_metrics(clocks: list[SupervisedClock]) -> Iterator[Metric]:
         counts = clock.events
         for kind in Event:
             events.add_metric([clock.name, kind], counts[kind])
-    yield from (states, events)
+    text = "The counter that the clock's name means at present."
+    identities = InfoMetricFamily("phcsyncd_clock", text, labels=["clock"])
+    for clock in clocks:
+        if clock.planned.sampler:
+            identities.add_metric([clock.name], {"identity": clock.planned.identity})
+    yield from (states, events, identities)
     text = "0 for a clock that was discovered but has never worked."
     yield _gauge("clock_expected", text, clocks, lambda c: c.is_expected)
     text = "Readings that were rejected."

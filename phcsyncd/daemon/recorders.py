@@ -6,7 +6,8 @@ decides when each is run.
 
 A clock's pending data is whatever its ring in shared memory holds and its files lack. `RingCopier`
 finds that by comparing the two, so recording catches up in the same way after a restart, a full
-disk, or the removal of a file.
+disk, or the removal of a file. Segments that were written under the timeline's earlier names are
+not written again.
 """
 
 import bisect
@@ -21,9 +22,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from phcsyncd import native
+from phcsyncd.daemon.clock_state import MappedRing
 from phcsyncd.errors import Unavailable
 from phcsyncd.files import file_version
 from phcsyncd.history.catalogue import thinned_files
+from phcsyncd.history.day_log import history_dir
 from phcsyncd.history.records import Description, SegmentWriter, file_name
 from phcsyncd.history.runs import StoredRun, counts_ahead
 from phcsyncd.history.scan import read_runs
@@ -143,10 +146,10 @@ class ClockRecorder(Recorder):
     """Records the settled segments of one timeline, whose ring in shared memory is the backlog."""
 
     def __init__(
-        self, histories: ClockHistories, timeline: native.Timeline, description: Description
+        self, histories: ClockHistories, ring: MappedRing, description: Description
     ) -> None:
         super().__init__(description.clock, histories.faults, _clock_log)
-        self._histories, self.timeline, self.description = histories, timeline, description
+        self._histories, self.ring, self.description = histories, ring, description
         self.copier: RingCopier | None = None
 
     def close(self) -> None:
@@ -162,7 +165,9 @@ class ClockRecorder(Recorder):
         if self.copier and self.copier.was_modified():
             self.close()
         if self.copier is None:
-            self.copier = RingCopier(self.timeline, self._histories.state_dir, self.description)
+            self.copier = RingCopier(
+                self.ring.timeline, self._histories.state_dir, self.description, self.ring.names
+            )
         self.copier.set_tick(self.description.tick_ns)
         copied, segments = self.copier.copy(), self._histories.segments
         segments[self.name] = segments.get(self.name, 0) + copied
@@ -270,9 +275,20 @@ class RingCopier:
     and makes another.
     """
 
-    def __init__(self, timeline: native.Timeline, state_dir: str, description: Description) -> None:
-        self._timeline, self._boot_id = timeline, description.boot_id
+    def __init__(
+        self,
+        timeline: native.Timeline,
+        state_dir: str,
+        description: Description,
+        names: Collection[str] = (),
+    ) -> None:
+        """`names` are the names that the timeline has had, whose files may hold its segments."""
+        self._timeline, self._description = timeline, description
         self._files = SegmentWriter(state_dir, description)
+        self._folders = {
+            self._files.folder,
+            *(os.path.join(history_dir(state_dir), name) for name in names),
+        }
         #: The fingerprints of the files that hold the ring's segments, as this copier left them.
         #: The file that was written last comes last.
         self._watched: dict[str, tuple[int, ...]] = {}
@@ -322,14 +338,13 @@ class RingCopier:
             copied += len(batch.segments)
         return copied
 
-    def _watch(self, day: int) -> str:
-        """Record the current fingerprint of a day's file, and return the file's path."""
+    def _watch(self, day: int) -> None:
+        """Record the current fingerprint of a day's file."""
         path = os.path.join(self._files.folder, file_name(day))
         self._watched.pop(path, None)
         self._watched[path] = file_version(path)
         if len(self._watched) > _WATCHED_DAYS:
             del self._watched[next(iter(self._watched))]
-        return path
 
     def _find_written(self) -> list[range]:
         """Return the ranges of the ring's segment numbers that the files already hold.
@@ -347,27 +362,43 @@ class RingCopier:
 
         written = []
         days = dict.fromkeys(s[_TIME_FIELD] // NS_PER_DAY for s in SEGMENT.iter_unpack(slots))
-        for day in days:
-            with contextlib.suppress(FileNotFoundError, Unavailable):
-                for run in read_runs(self._watch(day), lambda _: None):
-                    first, last = number_of(run.first), number_of(run.last)
-                    # The run may begin before the ring's oldest segment. It may also end after the
-                    # newest, if the timeline was restored from a copy.
-                    if first is not None or last is not None:
-                        written.append(range(first or 0, count if last is None else last + 1))
+        for run in self._day_runs(days):
+            first, last = number_of(run.first), number_of(run.last)
+            # The run may begin before the ring's oldest segment. It may also end after the newest,
+            # if the timeline was restored from a copy.
+            if first is not None or last is not None:
+                written.append(range(first or 0, count if last is None else last + 1))
         for run in self._thinned_runs(days):
             written += (_numbers_within(run, ring_run, slots, oldest) for ring_run in snapshot.runs)
         return [numbers for numbers in written if numbers]
 
+    def _day_runs(self, days: Collection[int]) -> Iterator[StoredRun]:
+        """Yield the counter's runs in the files of some days, and watch this name's files."""
+        for day in days:
+            with contextlib.suppress(FileNotFoundError):
+                self._watch(day)
+            for folder in self._folders:
+                with contextlib.suppress(FileNotFoundError, Unavailable):
+                    yield from self._runs_in(os.path.join(folder, file_name(day)))
+
     def _thinned_runs(self, days: Collection[int]) -> Iterator[StoredRun]:
         """Yield this boot's thinned runs that touch any of the days."""
-        for path in thinned_files(self._files.folder):
+        boot_id = self._description.boot_id
+        for path in (
+            p for each in filter(os.path.isdir, self._folders) for p in thinned_files(each)
+        ):
             with contextlib.suppress(OSError, Unavailable):  # the retention pass reports the error
-                for run in read_runs(path, lambda _: None):
-                    if run.description.boot_id == self._boot_id and any(
-                        d in run.days for d in days
-                    ):
+                for run in self._runs_in(path):
+                    if run.description.boot_id == boot_id and any(d in run.days for d in days):
                         yield run
+
+    def _runs_in(self, path: str) -> list[StoredRun]:
+        """Return a file's runs, except those of other devices that have had its name.
+
+        Another function of the same card may have recorded the very same segments.
+        """
+        ours = self._description.identity, ""
+        return [run for run in read_runs(path, lambda _: None) if run.description.identity in ours]
 
 
 def _numbers_within(thinned: StoredRun, ring_run: RingRun, slots: bytes, oldest: int) -> range:

@@ -7,6 +7,9 @@ replacements as they exit. Other samplers are not disturbed.
 A clock is changed or removed only after its sampler has exited, so that its last stamps are settled
 and in the history first. Until then it is served as before, and other clocks do not wait for it.
 
+A clock is its device. When names change, each timeline is moved to its device's new name (see
+shm/names.py), and the clocks that exchange names or timelines wait for each other.
+
 `DeviceMonitor` tells the supervisor when the devices change.
 """
 
@@ -14,7 +17,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from phcsyncd import locations
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
@@ -25,14 +28,14 @@ from phcsyncd.daemon.runtime_dir import RuntimeDir
 from phcsyncd.daemon.sampler.messages import SamplerJob, SamplerReport
 from phcsyncd.daemon.sampler_process import TICK_S, SamplerSupervisor
 from phcsyncd.errors import NoSuchClock
-from phcsyncd.shm import files
-from phcsyncd.sources import sysfs
+from phcsyncd.shm import files, names
 from phcsyncd.sources.addresses import AddressLog
 from phcsyncd.sources.discovery import (
     ETHTOOL_WAIT,
     BackgroundDiscovery,
     ClockDevice,
     discover_from_sysfs,
+    find_device,
     why_not_found,
 )
 from phcsyncd.sources.kind import ClockPlan
@@ -70,7 +73,7 @@ class Supervisor:
         self._samplers: dict[str, SamplerSupervisor] = {}
         #: The samplers that the plan has dropped or changed, until they exit.
         self._stopping: dict[str, SamplerSupervisor] = {}
-        #: The last epoch numbers of removed clocks, by name and by device, so that a clock that
+        #: The last epoch numbers of removed clocks, by `_counter_key`, so that a clock that
         #: returns does not reuse one.
         self._last_epochs: dict[str, int] = {}
         #: The present name of each renamed clock, by its old name.
@@ -78,13 +81,13 @@ class Supervisor:
         self._has_report = self._is_shutting_down = False
 
     def find(self, name: str) -> SupervisedClock:
-        """Return the clock with a given name, or raise NoSuchClock.
+        """Return the clock with a given name or identity, or raise NoSuchClock.
 
         A renamed clock is also found by its old name, as it is in shared memory.
         """
-        clock = self.clocks.get(name)
-        if clock is None and locations.CLOCK_NAME.fullmatch(name):
-            clock = self.clocks.get(sysfs.link_name(os.path.join(self._clocks_dir, name)))
+        clock = self.clocks.get(name) or self.clocks.get(self._links.get(name, ""))
+        if clock is None and locations.split_identity(name):
+            clock = next((c for c in self.clocks.values() if c.planned.identity == name), None)
         if clock is None:
             raise NoSuchClock(name, self.clocks)
         return clock
@@ -125,11 +128,8 @@ class Supervisor:
             owner = self._samplers.get(clock.planned.sampler or "")
             if self.is_reconciled and (owner is None or owner.is_done):
                 clock.restore_timeline()
-        for link, name in self._links.items():
-            if link not in self.clocks and not os.path.lexists(
-                os.path.join(self._clocks_dir, link)
-            ):
-                os.symlink(name, os.path.join(self._clocks_dir, link))
+        if not all(os.path.lexists(os.path.join(self._clocks_dir, link)) for link in self._links):
+            names.write_links(self._clocks_dir, self._links)
 
     def refresh(self) -> None:
         """Derive each clock's state again, and notify the watchers of any change."""
@@ -165,13 +165,7 @@ class Supervisor:
             for sampler in samplers if polls % _STOP_POLLS_PER_TICK == 0 else ():
                 sampler.tick()
         for clock in self.clocks.values():
-            if clock.has_lost_timeline:
-                try:
-                    self._directory.hold()
-                    clock.restore_timeline()
-                except OSError:
-                    # Otherwise its readers would never look for the next daemon's file.
-                    clock.retire()
+            self._restore_or_retire(clock)
 
     def _on_devices_changed(self) -> None:
         self._plan(is_reload=False)
@@ -224,90 +218,135 @@ class Supervisor:
     def _reconcile(self) -> None:
         """Apply as much of the plan as is not blocked by samplers that have yet to exit.
 
-        A job is blocked if a stopping sampler has its key or any of its clocks. This runs again
-        whenever a sampler exits, until the whole plan is applied.
+        This runs again whenever a sampler exits, until the whole plan is applied.
         """
         self._stopping = {
             key: sampler for key, sampler in self._stopping.items() if sampler.is_running
         }
         self.is_reconciled = not self._stopping
-        jobs = self._jobs()
-        blocked = {name for sampler in self._stopping.values() for name in sampler.clocks}
-        for key, job in list(jobs.items()):
-            names = {plan.name for plan in job.plans}
-            if key in self._stopping or names & blocked:
-                blocked |= names
-                del jobs[key]
-        names_before = list(self.clocks)
+        blocked = self._blocked_names()
+        before = list(self.clocks.values())
         self._reconcile_clocks(blocked)
-        for key, job in jobs.items():
+        for key, job in self._jobs().items():
+            if job.plans[0].name in blocked:
+                continue
             if key not in self._samplers and not self._is_shutting_down:
                 clocks = [self.clocks[plan.name] for plan in job.plans]
                 self._samplers[key] = SamplerSupervisor(
                     job, clocks, self._directory, self._on_report, self._on_exit
                 )
-        if names_before != list(self.clocks):
+        if before != list(self.clocks.values()):
             self.notify_watchers()
         if self.is_reconciled:
             self.on_reconciled()
 
+    def _blocked_names(self) -> set[str]:
+        """Return the names of the clocks, old and planned, that must wait for a sampler to exit.
+
+        The clocks of a stopping sampler wait, and so does the job that replaces it. A clock also
+        waits if it has the name, the device or the job of another that does.
+        """
+        old = [(name, {name, _counter_key(clock.planned)}) for name, clock in self.clocks.items()]
+        new = [
+            (name, {name, _counter_key(planned), f"sampler {planned.sampler or name}"})
+            for name, planned in self._planned.items()
+        ]
+        waiting = {f"sampler {key}" for key in self._stopping}
+        waiting.update(name for sampler in self._stopping.values() for name in sampler.clocks)
+        while more := [keys for _, keys in old + new if keys & waiting and keys - waiting]:
+            waiting.update(*more)
+        return {name for name, _ in old + new if name in waiting}
+
     def _reconcile_clocks(self, blocked: set[str]) -> None:
-        """Add and remove clocks to match the plan, and delete the files of those removed.
+        """Add and remove clocks to match the plan, and move or delete their files.
 
         The clocks named in `blocked` are left as they are.
         """
-        old, self.clocks = self.clocks, {}
-        for name, planned in self._planned.items():
-            if name not in blocked:
-                self.clocks[name] = self._clock_for(planned, old.pop(name, None))
-            elif name in old:
-                self.clocks[name] = old.pop(name)
-        # Keep the old clock of a renamed device while the new name is blocked, because the new
-        # clock will take over its file.
-        devices = {self._planned[name].identity for name in blocked & self._planned.keys()}
-        for name, clock in old.items():
-            if name in blocked or clock.planned.identity in devices:
-                self.clocks[name] = clock
-            else:
-                self._remove_clock(clock)
+        old, plan = self.clocks, self._planned
+        kept = {
+            name: clock
+            for name, clock in old.items()
+            if name in blocked or (name in plan and plan[name].identity == clock.planned.identity)
+        }
+        leaving = [clock for name, clock in old.items() if name not in kept]
+        arriving = [each for name, each in plan.items() if name not in kept and name not in blocked]
+        for clock in leaving:
+            self._release(clock)
         with contextlib.suppress(OSError):
             self._directory.hold()
-            for name in old.keys() - self.clocks.keys():
-                if not os.path.islink(path := os.path.join(self._clocks_dir, name)):
-                    files.retire(path)
-            links = self._links | files.sweep(self._clocks_dir, self.clocks.keys() | blocked)
-            self._links = {link: name for link, name in links.items() if name in self.clocks}
+            self._move_files(arriving, kept, blocked)
+        for clock in leaving:
+            clock.leave()
+        clocks = kept | {planned.plan.name: self._new_clock(planned) for planned in arriving}
+        self.clocks = {name: clocks[name] for name in (*plan, *kept) if name in clocks}
+        for name in plan.keys() - blocked:
+            clock, planned = clocks[name], plan[name]
+            clock.planned, clock.interval_ns = planned, self._interval_ns(planned)
+            if planned.sampler is None:
+                clock.on_report(SamplerReport(reason=self._monitor.why_missing(planned.label)))
 
-    def _clock_for(self, planned: PlannedClock, clock: SupervisedClock | None) -> SupervisedClock:
-        """Return the clock for a plan's entry, reusing `clock` if it is the same counter.
-
-        A new clock's epoch numbers continue from the highest that its name or its device has used.
-        A discovered device that was renamed keeps its timeline file.
-        """
-        name = planned.plan.name
-        interval_ns = planned.plan.settings_from(self._config.settings).interval_ns
-        if clock is None or clock.planned.identity != planned.identity:
-            if clock:
-                self._remove_clock(clock)
-            if planned.plan.is_optional and planned.plan.device:
-                with contextlib.suppress(OSError):
-                    self._directory.hold()
-                    files.follow_rename(
-                        self._clocks_dir, name, planned.identity, set(self._planned)
-                    )
-            known = [self._last_epochs.get(key, 0) for key in _epoch_keys(planned)]
-            last_epoch = max(self._history.last_epoch(name), *known)
-            clock = SupervisedClock(planned, self._directory.path, interval_ns, last_epoch)
-        clock.planned, clock.interval_ns = planned, interval_ns
-        if planned.sampler is None:
-            clock.on_report(SamplerReport(reason=self._monitor.why_missing(planned.label)))
-        return clock
-
-    def _remove_clock(self, clock: SupervisedClock) -> None:
-        """Retire a clock, after asking the history thread to write its remaining segments."""
+    def _release(self, clock: SupervisedClock) -> None:
+        """Have a leaving clock's last segments written, and its timeline ready to be moved."""
         self._history.release(clock.name)
-        self._last_epochs |= dict.fromkeys(_epoch_keys(clock.planned), clock.last_epoch)
-        clock.retire()
+        key = _counter_key(clock.planned)
+        self._last_epochs[key] = max(self._last_epochs.get(key, 0), clock.last_epoch)
+        self._restore_or_retire(clock)
+
+    def _restore_or_retire(self, clock: SupervisedClock) -> None:
+        """Put back the timeline of a clock that has no sampler, if it was lost."""
+        if clock.has_lost_timeline:
+            try:
+                self._directory.hold()
+                clock.restore_timeline()
+            except OSError:
+                # Otherwise its readers would never look for another file.
+                clock.retire()
+
+    def _move_files(
+        self, arriving: Iterable[PlannedClock], kept: Iterable[str], blocked: set[str]
+    ) -> None:
+        """Give the arriving clocks their devices' timelines, and remove the files of those gone.
+
+        A discovered device's old names become links, for as long as no other device has them.
+        """
+        folder, in_use = self._clocks_dir, self._planned.keys() | blocked
+        links = self._links | names.read_links(folder)
+        wanted = {planned.plan.name: planned.identity for planned in arriving if planned.sampler}
+        moves = names.assign(folder, wanted, blocked.union(kept)) if wanted else {}
+        for name in self.clocks.keys() - in_use:
+            files.retire(os.path.join(folder, name))
+        links = {link: moves.get(name, name) for link, name in links.items()}
+        links |= {} if self._config.clock else moves
+        self._links = {
+            link: name
+            for link, name in links.items()
+            if link not in in_use and self._may_link(link, name, in_use)
+        }
+        names.write_links(folder, self._links)
+        files.sweep(folder, in_use)
+
+    def _may_link(self, link: str, name: str, in_use: set[str]) -> bool:
+        """Return whether an old name may still lead to the timeline `name`."""
+        identity = names.identity_at(os.path.join(self._clocks_dir, name))
+        counter = locations.split_identity(identity)
+        owner = find_device(link.removesuffix(locations.PHC_SUFFIX), self._devices)
+        is_taken = bool(owner and counter and owner.identity != counter.device)
+        return not is_taken and bool(identity or name in in_use)
+
+    def _new_clock(self, planned: PlannedClock) -> SupervisedClock:
+        """Return a clock whose epoch numbers continue from the highest that its counter has used.
+
+        They never continue from another device's, because a history takes missing numbers for lost
+        epochs.
+        """
+        key = _counter_key(planned)
+        last_epoch = max(self._history.last_epoch(key), self._last_epochs.get(key, 0))
+        return SupervisedClock(
+            planned, self._directory.path, self._interval_ns(planned), last_epoch
+        )
+
+    def _interval_ns(self, planned: PlannedClock) -> int:
+        return planned.plan.settings_from(self._config.settings).interval_ns
 
     def _on_report(self, clock: SupervisedClock) -> None:
         """Handle a sampler's report: have new segments written, and refresh the clock's state."""
@@ -326,13 +365,12 @@ class Supervisor:
             watcher()
 
 
-def _epoch_keys(planned: PlannedClock) -> list[str]:
-    """Return the keys under which a removed clock's last epoch number is remembered.
+def _counter_key(planned: PlannedClock) -> str:
+    """Return what a clock's counter is known by: a device's identity, or else the clock's name.
 
-    The identity is a key only for a device, because any number of clocks may share an identity such
-    as `cpu`.
+    Any number of clocks may share an identity such as `cpu`.
     """
-    return [planned.plan.name, planned.identity] if planned.plan.device else [planned.plan.name]
+    return planned.identity if planned.plan.device else planned.plan.name
 
 
 class DeviceMonitor:

@@ -21,7 +21,6 @@ from phcsyncd.errors import Error
 from phcsyncd.reader import lookup
 from phcsyncd.reader.protocol import UtcFields
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.reader.store import Store
 from phcsyncd.shm.utc import UtcFile
 from phcsyncd.status import STATUS_WORDS
 from phcsyncd.system import raw_ns
@@ -71,7 +70,7 @@ class UtcPoller:
     def __init__(self, config: UtcConfig, runtime_dir: str) -> None:
         self.config, self._runtime_dir = config, runtime_dir
         self._source: TimeDaemonClient | None = None
-        self._phc: Store | None = None
+        self._phc: SharedStore | None = None
         #: CLOCK_MONOTONIC_RAW of the time daemon's last answer.
         self._answered_raw_ns: int | None = None
 
@@ -123,7 +122,10 @@ class UtcPoller:
                 else poll
             )
         except Error as error:
-            self._phc = None
+            # ptp4l stays with its device through a rename. The name is looked up again only once
+            # that device has gone.
+            if self._phc and not self._phc.present_name():
+                self._phc = None
             unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
             return poll._replace(reading=UtcReading(unknown, str(error)))
 
@@ -155,7 +157,9 @@ class UtcPoller:
                 f'in `phcsyncd status`, or to "{SYSTEM_CLOCK}" if it takes software stamps'
             )
         try:
-            self._phc = self._phc or lookup.phc_of(SharedStore(name, self._runtime_dir))
+            if self._phc is None:
+                store = SharedStore(name, self._runtime_dir)
+                self._phc = store if store.is_phc() else store.phc()
         except Error:
             raise Error(
                 f"[utc] clock is {name}, which is not a PHC that is being read; "

@@ -141,21 +141,29 @@ def thinned_files(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if year_of(name)]
 
 
-def last_epoch(state_dir: str, name: str) -> int:
-    """Return the highest epoch number in a clock's recent and thinned days, or 0.
+def last_epochs(state_dir: str) -> dict[str, int]:
+    """Return the highest epoch number in the recent and thinned days, by name and by identity.
 
     Several files are searched, because after a start with a wrong date the file with the latest
     name is not the one that was written last.
     """
-    folder, paths, epochs = os.path.join(history_dir(state_dir), name), [], [0]
-    with contextlib.suppress(OSError):
-        paths = list(day_log.list_days(folder, records.SUFFIX).values())[-_SEARCHED_DAYS:]
-        paths += thinned_files(folder)
-    for path in paths:
-        with contextlib.suppress(OSError, Unavailable):
-            # The modulus leaves room in the 32-bit field for the epochs that follow.
-            epochs += (run.last.epoch % 2**30 for run in read_runs(path, lambda _: None))
-    return max(epochs)
+    epochs: dict[str, int] = {}
+    for name in locations.clock_names(history_dir(state_dir)):
+        folder, paths, runs = os.path.join(history_dir(state_dir), name), [], []
+        with contextlib.suppress(OSError):
+            paths = list(day_log.list_days(folder, records.SUFFIX).values())[-_SEARCHED_DAYS:]
+            paths += thinned_files(folder)
+        for path in paths:
+            with contextlib.suppress(OSError, Unavailable):
+                runs += read_runs(path, lambda _: None)
+        # A run that has lost its description may be that of any device which has had the name.
+        devices = set(filter(locations.split_identity, {run.description.identity for run in runs}))
+        for run in runs:
+            identity = run.description.identity
+            for key in (name, *(devices & {identity} if identity else devices)):
+                # The modulus leaves room in the 32-bit field for the epochs that follow.
+                epochs[key] = max(epochs.get(key, 0), run.last.epoch % 2**30)
+    return epochs
 
 
 @dataclass(eq=False)

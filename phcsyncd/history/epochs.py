@@ -184,10 +184,10 @@ class StoredEpoch:
         stretch = self.stretches[-1]
         if counts_ahead(stretch.end, run.first.first) < 0:
             return stretch.try_add(run)
-        # Each clock name counts its own epochs and wraps. A run under another name belongs here
-        # only if it continues the same line, as when a renamed clock took over the timeline.
-        is_renamed = stretch.runs[0].description.clock != run.description.clock
-        if is_renamed and counts_between(stretch.last, run.first) is None:
+        # Each timeline counts its own epochs and wraps. A run from another belongs here only if it
+        # continues the same line.
+        is_other = stretch.runs[0].description.timeline != run.description.timeline
+        if is_other and counts_between(stretch.last, run.first) is None:
             return False
         self.stretches.append(StoredStretch(run))
         return True

@@ -146,6 +146,13 @@ class Description(NamedTuple):
     #: The Ethernet addresses of the clock's ports, in the form that `sources/addresses.py` writes,
     #: or "" if unknown. They can be changed, so they too play no part in identifying the clock.
     addresses: str = ""
+    #: The name under which the clock's timeline began, if it has moved to `clock` since.
+    first_clock: str = ""
+
+    @property
+    def timeline(self) -> str:
+        """A name that is the same for all runs from one timeline, however often it was renamed."""
+        return self.first_clock or self.clock
 
     def is_alike(self, other: "Description") -> bool:
         """Return whether the descriptions are equal apart from the tick and the addresses."""
@@ -187,7 +194,7 @@ class Notes(NamedTuple):
 
 NO_NOTES = Notes()
 #: The keys that are left out when they are 0 or "".
-_OPTIONAL = {"tick_ns": 0, "host": "", "addresses": "", **NO_NOTES._asdict()}
+_OPTIONAL = {"tick_ns": 0, "host": "", "addresses": "", "first_clock": "", **NO_NOTES._asdict()}
 
 
 def encode_description(description: Description, notes: Notes) -> bytes:

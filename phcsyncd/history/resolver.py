@@ -47,15 +47,20 @@ class DeviceHistory(NamedTuple):
     #: name no host.
     hosts: Sequence[Host]
 
+    @property
+    def identity(self) -> str:
+        return _newest(self.runs).description.identity
+
 
 def device_named(
-    history: History, name: str, warn: Warn, beside: DeviceHistory | None = None
+    history: History, name: str, warn: Warn, beside: DeviceHistory | None = None, identity: str = ""
 ) -> DeviceHistory:
     """Return the runs of the device that last had the name CLOCK or HOST/CLOCK.
 
     Runs that the device recorded under other names are included, and those of an earlier device
     with this name are left out. If `beside` is given, only that device's origins and boots are
-    searched, which is how a NIC's PHC is found from its counter.
+    searched, which is how a NIC's PHC is found from its counter. If `identity` is given, and that
+    device has had the name, it is chosen even if another has had the name since.
     """
     clock = name.rpartition("/")[2]
     hosts = beside.hosts if beside else _hosts_for(history, name, warn)
@@ -71,7 +76,8 @@ def device_named(
     check_one_host(name, named, warn)
     check_one_machine(hosts[-1])
     named.sort(key=lambda run: run.first.time_ns)
-    newest = max(named, key=lambda run: (not run.description.is_lost, run.last.time_ns))
+    chosen = [run for run in named if identity and run.description.identity == identity]
+    newest = _newest(chosen or named)
     identity = newest.description.identity
     owners = dict.fromkeys(filter(None, [*hosts, history.hosts.get("")]))
     nameless = [run for host in owners for run in host.clocks.get("", ())]
@@ -90,6 +96,60 @@ def device_named(
         if part := run.until(min(ours)) if ours else run:
             runs.append(part)
     return DeviceHistory(sorted(runs, key=lambda run: run.first.time_ns), unattributed, hosts)
+
+
+def phc_beside(device: DeviceHistory, name: str) -> tuple[str, str]:
+    """Return a name and the identity of the PHC that goes with the cycle counter `name`.
+
+    That is the same device's PHC, under whichever name. If none is recorded, it is NAME.phc, whose
+    identity is then returned as "".
+    """
+    counter = locations.split_identity(device.identity)
+    identity = counter._replace(is_phc=True).identity if counter else None
+    runs = (run for host in device.hosts for run in host.runs)
+    clocks = {run.description.clock for run in runs if run.description.identity == identity}
+    host, slash, clock = (name + locations.PHC_SUFFIX).rpartition("/")
+    if identity and clocks:
+        return host + slash + (clock if clock in clocks else min(clocks)), identity
+    return host + slash + clock, ""
+
+
+def by_latest_name(runs: Iterable[StoredRun]) -> dict[str, list[StoredRun]]:
+    """Group one host's runs by clock name, with all of a renamed device's under its latest name.
+
+    A device that was recorded under two names at once keeps both.
+    """
+    by_identity: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        by_identity.setdefault(run.description.identity, []).append(run)
+    clocks: dict[str, list[StoredRun]] = {}
+    for identity, own in by_identity.items():
+        if locations.split_identity(identity) and len({r.description.clock for r in own}) > 1:
+            for group in (g for one_host in group_by_timeline(own) for g in _in_turn(one_host)):
+                clocks.setdefault(_newest(group).description.clock, []).extend(group)
+        else:
+            for run in own:
+                clocks.setdefault(run.description.clock, []).append(run)
+    return dict(sorted(clocks.items()))
+
+
+def _in_turn(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    """Split one device's runs into as few groups as possible whose timelines follow each other."""
+    timelines: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        timelines.setdefault(run.description.timeline, []).append(run)
+    groups: list[list[StoredRun]] = []
+    for own in timelines.values():
+        if earlier := next((group for group in groups if not are_concurrent(group, own)), None):
+            earlier += own
+        else:
+            groups.append(own)
+    return [sorted(group, key=lambda run: run.first.time_ns) for group in groups]
+
+
+def _newest(runs: Iterable[StoredRun]) -> StoredRun:
+    """Return the run that was recorded last, preferring those that have a description."""
+    return max(runs, key=lambda run: (not run.description.is_lost, run.last.time_ns))
 
 
 def _hosts_for(history: History, name: str, warn: Warn) -> list[Host]:
@@ -229,9 +289,10 @@ def _under_other_names(
 
 
 def _overlap(a: StoredRun, b: StoredRun) -> bool:
-    """Return whether two runs were recorded at once in one boot, under different clock names."""
+    """Return whether two runs were recorded at once in one boot, by two clocks of one device."""
     return (
         a.description.clock != b.description.clock
+        and a.description.timeline != b.description.timeline
         and a.description.boot_id == b.description.boot_id
         and a.first.time_ns < b.last.end_ns
         and a.last.end_ns > b.first.time_ns + 1

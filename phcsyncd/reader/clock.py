@@ -14,7 +14,7 @@ from phcsyncd.errors import NoStamp, NoTime, Unavailable, Unpicklable
 from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.lookup import Stamp
-from phcsyncd.reader.store import Store
+from phcsyncd.reader.store import FollowsDevice, Store
 from phcsyncd.stamps import as_buffer, as_stamp
 from phcsyncd.status import Cause, Status
 
@@ -145,6 +145,8 @@ class Clock(native.Reader):
         if time.status == Status.AMBIGUOUS:
             choices = [f"near_ns={ns}" for ns in lookup.recorded_candidates(store, value, window)]
             raise NoTime(time.status, stamp, lookup.explain_ambiguous(choices) if choices else "")
+        if time.status in (Status.STALE, Status.RETIRED) and isinstance(store, FollowsDevice):
+            raise NoTime(time.status, stamp, store.why_not_served())
         if time.status != Status.OUT_OF_RANGE:
             raise NoTime(time.status, stamp)
         realtime = times

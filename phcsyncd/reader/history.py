@@ -18,11 +18,11 @@ from typing import Any
 
 from phcsyncd import locations, native
 from phcsyncd.answers import BatchResult, Times, boot_numbers_of, columns_of
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, Unavailable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import Hole, epochs_of, gaps_of
 from phcsyncd.history.records import Description, pack_stored
-from phcsyncd.history.resolver import DeviceHistory, device_named
+from phcsyncd.history.resolver import DeviceHistory, device_named, phc_beside
 from phcsyncd.history.runs import StoredRun, Warn, changed_file_message, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, CounterTraits, pack_gap
@@ -80,16 +80,18 @@ def open_history(
 
 
 def _open(
-    history: History, name: str, since_ns: int | None, until_ns: int | None
+    history: History, name: str, since_ns: int | None, until_ns: int | None, identity: str = ""
 ) -> "HistoryStore":
     """Return a store that warns through the logger. Unpickling calls this too."""
-    return HistoryStore(history, name, _log.warning, window_ns=(since_ns, until_ns))
+    return HistoryStore(
+        history, name, _log.warning, window_ns=(since_ns, until_ns), identity=identity
+    )
 
 
 class HistoryStore:
     """The `Store` for one clock of a history, as the files stood when they were scanned.
 
-    `beside` restricts the name to another device's host, as in `device_named`. `window_ns` is the
+    `beside` and `identity` narrow what the name means, as in `device_named`. `window_ns` is the
     span in which the user says that the stamps were taken, with None for an open end.
     """
 
@@ -102,9 +104,15 @@ class HistoryStore:
         warn: Warn,
         beside: DeviceHistory | None = None,
         window_ns: tuple[int | None, int | None] = (None, None),
+        identity: str = "",
     ) -> None:
         self.name, self._history, self._warn = name, history, warn
-        self._device = device = device_named(history, name, warn, beside)
+        self._device = device = device_named(history, name, warn, beside, identity)
+        if locations.split_identity(identity) and device.identity != identity:
+            raise Unavailable(
+                f"the history no longer holds {identity} as {name}, which now means "
+                f"{device.identity}; open the history again, or use an export"
+            )
         self.runs, self._layout = device.runs, _ArchiveLayout(device)
         self._window_ns = window_ns
         self._warned: set[str] = set()
@@ -114,8 +122,8 @@ class HistoryStore:
         self._threads = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the paths and the name. Unpickling opens the history as it then stands."""
-        return _open, (self._history, self.name, *self._window_ns)
+        """Pickle the paths, name and device. Unpickling opens the history as it then stands."""
+        return _open, (self._history, self.name, *self._window_ns, self._device.identity)
 
     @property
     def host(self) -> str:
@@ -153,8 +161,11 @@ class HistoryStore:
 
     def phc(self) -> "HistoryStore":
         """Return the store of the same NIC's PHC, or raise `NoSuchClock`."""
-        name = self.name + locations.PHC_SUFFIX
-        self._phc = self._phc or HistoryStore(self._history, name, self._warn, self._device)
+        if self._phc is None:
+            name, identity = phc_beside(self._device, self.name)
+            self._phc = HistoryStore(
+                self._history, name, self._warn, self._device, identity=identity
+            )
         return self._phc
 
     def is_phc(self) -> bool:

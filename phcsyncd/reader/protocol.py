@@ -54,6 +54,7 @@ class ClockFields(TypedDict):
     bound_ns: int | None
     sample_age_ns: int | None
     history_fault: str | None
+    identity: str | None
 
 
 class UtcFields(TypedDict):

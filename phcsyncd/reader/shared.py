@@ -3,7 +3,8 @@
 The daemon publishes each clock's timeline as a file in its runtime directory: a ring of settled
 segments, and a live line that extrapolates from the newest burst of readings. `SharedStore` maps
 that file, and `open` wraps the store in a Clock. Reading takes no lock and never waits for the
-daemon. When the daemon replaces the file, the store maps the new one.
+daemon. When the daemon replaces the file, the store maps the new one. A name is looked up only
+once: from then on the store stays with that device, whatever it is called.
 
 The second half of the module waits for the daemon's next burst. A counter can jump backwards after
 the newest burst, and until the daemon has seen the jump, a new stamp looks like an old, settled
@@ -32,6 +33,7 @@ from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.store import RunExtent, StoreLimits
 from phcsyncd.shm.layout import Snapshot, TimelineHeader, take_snapshot, unpack_header
+from phcsyncd.shm.names import identity_at, parked_path
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 from phcsyncd.wrap import shortest_step
@@ -62,7 +64,8 @@ def open(
     """Open one of the daemon's clocks through shared memory, and return a Clock.
 
     Conversions then need no access to the device, and never wait for the daemon. The Clock keeps
-    working when the daemon restarts.
+    working when the daemon restarts. It stays with the device that has the name now, even if that
+    is renamed or another device takes the name.
 
     Args:
         name: The clock's name, as `phcsyncd status` shows it.
@@ -100,7 +103,8 @@ class SharedStore:
 
     def __init__(self, name: str, runtime_dir: str) -> None:
         self.name, self.runtime_dir = name, runtime_dir
-        self.finder = self._map()
+        self.finder = self._map(name)
+        self._identity = self.header().identity.decode(errors="replace")
         self._phc: SharedStore | None = None
         #: The UTC file's inode and ctime when `_reopen_for_utc_file` last mapped it.
         self._utc_file_id = 0, 0
@@ -145,8 +149,23 @@ class SharedStore:
                 return found
 
     def phc(self) -> "SharedStore":
-        self._phc = self._phc or SharedStore(self.name + locations.PHC_SUFFIX, self.runtime_dir)
+        self._phc = self._phc or self._open_phc()
         return self._phc
+
+    def present_name(self) -> str | None:
+        """Return the name that the daemon serves this counter under now, or None."""
+        found = self._find(self._identity, self.name)
+        return found[0] if found else None
+
+    def why_not_served(self) -> str:
+        """Return the cause if the clock's name has passed to another device, and otherwise ""."""
+        path = os.path.join(locations.clocks_dir(self.runtime_dir), self.name)
+        if self.present_name() or not (other := identity_at(os.path.realpath(path))):
+            return ""
+        return (
+            f"this clock is {self._identity}, which the daemon does not serve at present; the name "
+            f"{self.name} has passed to {other}; open it again to use that device"
+        )
 
     def is_phc(self) -> bool:
         return bool(self.header().is_phc)
@@ -219,12 +238,50 @@ class SharedStore:
         """Return the segment with a given sequence number, or None if the ring does not have it."""
         return next(iter(take_snapshot(self.finder, number, 1).segments), None)
 
-    def _map(self) -> native.Timeline:
-        """Map the file that has the clock's name. Raises NoSuchClock or Unavailable."""
+    def _open_phc(self) -> "SharedStore":
+        """Open the same device's PHC. If it has none, open the NAME.phc that a config gave."""
+        name = self.name + locations.PHC_SUFFIX
+        if counter := locations.split_identity(self._identity):
+            identity = counter._replace(is_phc=True).identity
+            if found := self._find(identity, name):
+                store = SharedStore(found[0], self.runtime_dir)
+                store.finder, store._identity = found[1], identity
+                return store
+            folder = locations.clocks_dir(self.runtime_dir)
+            is_ours = identity_at(os.path.join(folder, self.name)) == self._identity
+            if not is_ours or os.path.exists(parked_path(folder, identity)):
+                raise NoSuchClock(name, locations.clock_names(folder))
+        return SharedStore(name, self.runtime_dir)
+
+    def _find(self, identity: str, name: str) -> tuple[str, native.Timeline] | None:
+        """Return the name and the timeline of a counter, trying `name` first, or None.
+
+        A counter that belongs to no device, such as a simulated one, is whichever such counter has
+        the name.
+        """
+
+        def mapped(name: str) -> list[tuple[str, native.Timeline]]:
+            with contextlib.suppress(OSError):
+                timeline = native.Timeline(os.fsencode(self.runtime_dir), name)
+                found = unpack_header(timeline.header()).identity.decode(errors="replace")
+                if found == identity or not any(map(locations.split_identity, (found, identity))):
+                    return [(name, timeline)]
+            return []
+
+        found = mapped(name)
+        if not found and locations.split_identity(identity):
+            folder = locations.clocks_dir(self.runtime_dir)
+            for other in locations.clock_names(folder):
+                if identity_at(os.path.join(folder, other)) == identity:
+                    found += mapped(other)
+        return max(found, key=lambda each: _newest_raw_ns(each[1]), default=None)
+
+    def _map(self, name: str) -> native.Timeline:
+        """Map the file that has a name. Raises NoSuchClock or Unavailable."""
         folder = locations.clocks_dir(self.runtime_dir)
         try:
-            if locations.CLOCK_NAME.fullmatch(self.name):
-                return native.Timeline(os.fsencode(self.runtime_dir), self.name)
+            if locations.CLOCK_NAME.fullmatch(name):
+                return native.Timeline(os.fsencode(self.runtime_dir), name)
         except (FileNotFoundError, NotADirectoryError):
             if not os.path.isdir(folder):
                 raise Unavailable(
@@ -234,9 +291,9 @@ class SharedStore:
                 ) from None
         except OSError as error:
             reason = _OPEN_HINTS.get(error.errno or 0, error.strerror)
-            raise Unavailable(f"can't open {folder}/{self.name}: {reason}") from None
+            raise Unavailable(f"can't open {folder}/{name}: {reason}") from None
         hint = "a clock whose device has yet to be read is listed only by `phcsyncd status`"
-        raise NoSuchClock(self.name, locations.clock_names(folder), hint)
+        raise NoSuchClock(name, locations.clock_names(folder), hint)
 
     def _reopen_for_utc_file(self) -> None:
         """Map the timeline again if the UTC file has been created or replaced.
@@ -244,27 +301,30 @@ class SharedStore:
         A timeline maps the UTC file only when it is opened. The new mapping is not used if its
         timeline is older than the current one.
         """
-        with contextlib.suppress(OSError, Error):
+        with contextlib.suppress(OSError):
             info = os.stat(locations.utc_path(self.runtime_dir))
             if self._utc_file_id != (file_id := (info.st_ino, info.st_ctime_ns)):
-                newest_raw_ns, new = self.snapshot().state.newest_raw_ns, self._map()
-                if take_snapshot(new).state.newest_raw_ns >= newest_raw_ns:
-                    self.finder, self._utc_file_id = new, file_id
+                newest_raw_ns = _newest_raw_ns(self.finder)
+                found = self._find(self._identity, self.name)
+                if found and _newest_raw_ns(found[1]) >= newest_raw_ns:
+                    self.finder, self._utc_file_id = found[1], file_id
 
     def _reopen(self) -> bool:
-        """Switch to the file that has the clock's name, if it is newer or this one is retired.
+        """Switch to the counter's present file, if it is newer or this one is retired.
 
         Returns whether the store switched.
         """
-        try:
-            new = self._map()
-        except Error:
+        if not (found := self._find(self._identity, self.name)):
             return False
-        is_newer = take_snapshot(new).state.newest_raw_ns > self.snapshot().state.newest_raw_ns
-        if not (is_newer or self.header().retired):
+        _, new = found
+        if not (_newest_raw_ns(new) > _newest_raw_ns(self.finder) or self.header().retired):
             return False
         self.finder = new
         return True
+
+
+def _newest_raw_ns(timeline: native.Timeline) -> int:
+    return take_snapshot(timeline).state.newest_raw_ns
 
 
 class BurstWaitOutcome(enum.Enum):
@@ -335,8 +395,9 @@ def wait_for_new_bursts(stores: Iterable[SharedStore]) -> list[BurstWaitOutcome]
     outcomes = []
     for store, wait in [(store, BurstWait(store.finder)) for store in stores]:
         # A sampler holds a lock on its timeline for as long as it runs.
-        path = os.path.join(locations.clocks_dir(store.runtime_dir), store.name)
-        while (outcome := wait.outcome(is_sampled=is_locked(path))) is None:
+        name = store.present_name()
+        path = name and os.path.join(locations.clocks_dir(store.runtime_dir), name)
+        while (outcome := wait.outcome(is_sampled=bool(path and is_locked(path)))) is None:
             time.sleep(_BURST_POLL_S)
         outcomes.append(outcome)
     return outcomes

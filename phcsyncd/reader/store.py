@@ -8,7 +8,7 @@ search window and to explain why a stamp got no time.
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from phcsyncd import native
 from phcsyncd.answers import BatchResult
@@ -58,6 +58,14 @@ class AlignmentInfo(NamedTuple):
     metadata: AlignmentMetadata
     #: Why the clock could not be aligned, with a hint, or "" if it was aligned.
     reason: str
+
+
+@runtime_checkable
+class FollowsDevice(Protocol):
+    """A store whose name may pass to another device while it is open."""
+
+    def why_not_served(self) -> str:
+        """Return the cause if that has happened and its own device is not served, or else ""."""
 
 
 class Store(Protocol):

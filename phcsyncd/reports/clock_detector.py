@@ -364,6 +364,7 @@ def _is_restart(before: StoredStretch, stretch: StoredStretch) -> bool:
         and not (a.description.is_phc and a.last.status == Status.STEPPED)
         and a.is_thinned == b.is_thinned
         and b.description.tick_ns <= a.description.tick_ns
+        and b.description.clock == a.description.clock
         and b.description.addresses == a.description.addresses
         and not (b.notes.epochs and b.length == 1)  # an export's run for an epoch's last segment
     )

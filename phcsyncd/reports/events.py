@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from phcsyncd.errors import Error
 from phcsyncd.history.catalogue import History
-from phcsyncd.history.resolver import SelectedHost, device_named
+from phcsyncd.history.resolver import SelectedHost, by_latest_name, device_named
 from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.reports.clock_detector import detect_in_clock
@@ -95,12 +95,15 @@ def _host_events(
 ) -> HostEvents:
     """Find one host's events, and write the notes that go with them."""
     if host.names:
-        devices = [device_named(history, name, warn).runs for name in host.names]
+        devices = [
+            (name.rpartition("/")[2], device_named(history, name, warn).runs) for name in host.names
+        ]
     else:
-        devices = group_by_identity(host.runs)
+        named = by_latest_name(host.runs).items()
+        devices = [(name, runs) for name, own in named for runs in group_by_identity(own)]
     span_ns, until_ns = selection.span_ns, selection.until_ns
     is_state_dir = is_single_state_dir(host.paths)
-    clocks = [read_device(runs, span_ns, warn) for runs in devices]
+    clocks = [read_device(name, runs, span_ns, warn) for name, runs in devices]
     event_list = merge_events(clocks, host.utc, span_ns, is_state_dir)
     clocks_span_ns, utc_span_ns = (
         _intersection(each, span_ns) for each in (event_list.clocks_span_ns, event_list.utc_span_ns)
@@ -175,18 +178,30 @@ class DeviceLogs(NamedTuple):
 
 
 def group_by_identity(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
-    """Group runs by their clock's name and their device's identity, for `read_device`."""
-    devices: dict[tuple[str, str], list[StoredRun]] = {}
+    """Group one clock's runs by their device's identity, for `read_device`."""
+    devices: dict[str, list[StoredRun]] = {}
     for run in runs:
-        devices.setdefault((run.description.clock, run.description.identity), []).append(run)
+        devices.setdefault(run.description.identity, []).append(run)
     return list(devices.values())
 
 
 def read_device(
-    runs: Sequence[StoredRun], span_ns: range, warn: Warn, sink: SegmentSink | None = None
+    name: str,
+    runs: Sequence[StoredRun],
+    span_ns: range,
+    warn: Warn,
+    sink: SegmentSink | None = None,
 ) -> DeviceLogs:
-    """Run the detector over one device's runs. `sink` also gets every segment that is read."""
+    """Run the detector over one device's runs. `sink` also gets every segment that is read.
+
+    The device's own events are given `name`, whatever it was called when they happened.
+    """
     logs = detect_in_clock(runs, _with_margin(span_ns), warn, sink)
+    for log in logs:
+        log.timed_events = [
+            (time_ns, event._replace(clock=name) if event.clock else event)
+            for time_ns, event in log.timed_events
+        ]
     return DeviceLogs(logs, runs[-1].description.is_phc)
 
 

@@ -23,6 +23,7 @@ from phcsyncd.history.hosts import split_by_device
 from phcsyncd.history.records import LongSegment
 from phcsyncd.history.resolver import (
     SelectedHost,
+    by_latest_name,
     device_named,
 )
 from phcsyncd.history.runs import StoredRun, Warn
@@ -84,8 +85,9 @@ class ShownClock(NamedTuple):
 def _shown_clocks(history: History, host: SelectedHost, warn: Warn) -> list[ShownClock]:
     """Return a host's selected clocks. Machines that share a clock name get one each."""
     shown = []
-    for name in host.names or host.hosts[-1].clocks:
-        runs, clock = host.recorded_as(name), name.rpartition("/")[2] or UNKNOWN_NAME
+    selected = {name: host.recorded_as(name) for name in host.names} or by_latest_name(host.runs)
+    for name, runs in selected.items():
+        clock = name.rpartition("/")[2] or UNKNOWN_NAME
         if len(devices := split_by_device(runs)) > 1:
             shown += [ShownClock(clock, own, host, str(own[0].origin)) for own in devices]
         elif host.names:
@@ -112,13 +114,12 @@ def _read_clocks(
     host, devices = clocks[0].host, []
     for clock, sink in zip(clocks, sinks, strict=True):
         groups = [clock.runs] if host.names else group_by_identity(clock.runs)
-        devices.append([read_device(runs, span_ns, warn, sink) for runs in groups])
+        devices.append([read_device(clock.name, runs, span_ns, warn, sink) for runs in groups])
     if not any(clock.origin for clock in clocks):
         with contextlib.suppress(SeveralHosts):
             every = itertools.chain.from_iterable(devices)
             events = merge_events(every, host.utc, span_ns, is_single_state_dir(host.paths)).events
-            names = [{"", *(run.description.clock for run in clock.runs)} for clock in clocks]
-            return [[event for event in events if event.clock in own] for own in names]
+            return [[e for e in events if e.clock in ("", clock.name)] for clock in clocks]
     no_utc = history.utc.of([])
     return [merge_events(own, no_utc, span_ns, is_one_host=True).events for own in devices]
 

@@ -7,6 +7,7 @@ read-only and take no lock.
 
     seqlock.py   How both kinds have their headers checked, and their states published and read.
     files.py     How both kinds are created, adopted after a restart, and retired.
+    names.py     How a timeline stays with its device when names change.
     layout.py    The timeline's fields, and a consistent snapshot of them for Python readers.
     writer.py    The timeline's writer, with its ring of settled segments.
     utc.py       The UTC file's fields, its writer, and a reader of its latest poll.

@@ -9,8 +9,8 @@ as they like:
 - A file that is replaced or removed has its `retired` flag set, which tells readers to open the
   path again.
 
-The second half of the module manages the directory of timelines: their locks, and the links that
-are left when a device is renamed.
+The second half of the module opens and locks timelines. names.py moves them when devices are
+renamed.
 """
 
 import contextlib
@@ -61,6 +61,9 @@ class SharedFile:
     def size(self) -> int:
         """The file's present size. Touching a mapping beyond it raises SIGBUS."""
         return os.fstat(self._file.fileno()).st_size
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def map(self, size: int) -> mmap.mmap:
         """Map the first `size` bytes for writing. Raises ValueError if the file is shorter."""
@@ -253,45 +256,14 @@ def claim(path: str) -> BinaryIO | None:
     return file
 
 
-def follow_rename(folder: str, name: str, identity: str, in_use: set[str]) -> None:
-    """Move a renamed device's timeline to `name`, and leave a symbolic link at its old name.
+def sweep(folder: str, in_use: Container[str]) -> None:
+    """Remove the locks and temporary files of clocks that are not in `in_use`.
 
-    The timeline is found by the `identity` in its header. Nothing is moved if its old name is in
-    `in_use`, since that name then belongs to another clock.
+    A lock that a sampler still holds is left alone.
     """
-    holders = [
-        other
-        for other in locations.clock_names(folder)
-        if (header := read_header(os.path.join(folder, other)))
-        and header.identity == identity.encode()
-    ]
-    if name in holders or not holders:
-        return
-    old_path, path = os.path.join(folder, holders[0]), os.path.join(folder, name)
-    if holders[0] not in in_use:
-        retire(path)
-        os.rename(old_path, path)
-        os.symlink(name, old_path)
-
-
-def sweep(folder: str, in_use: Container[str]) -> dict[str, str]:
-    """Remove the locks, temporary files and dangling links of clocks that are not in `in_use`.
-
-    A lock that a sampler still holds is left alone. Return the remaining links, as a mapping from
-    each old name to the current one.
-    """
-    links = {}
     for entry in os.listdir(folder):
-        path = os.path.join(folder, entry)
         if (match := _COMPANION.fullmatch(entry)) and match["clock"] not in in_use:
             held_path = lock_path(os.path.join(folder, match["clock"]))
             with contextlib.suppress(BlockingIOError), open(lock(held_path), "rb"):
-                remove(path)
+                remove(os.path.join(folder, entry))
                 remove(held_path)
-        elif locations.CLOCK_NAME.fullmatch(entry) and os.path.islink(path):
-            target = os.path.basename(os.path.realpath(path))
-            if target in in_use or os.path.exists(path):
-                links[entry] = target
-            else:
-                remove(path)
-    return links

@@ -165,7 +165,7 @@ def test_ordinary_steering_is_no_slew(tmp_path, name):
         History(save_history(tmp_path, world), pytest.fail).runs(),
         utc_of(tmp_path, pytest.fail),
     )
-    clock = read_device(runs, range(2**63), pytest.fail)
+    clock = read_device("nic", runs, range(2**63), pytest.fail)
     found = merge_events([clock], utc, range(2**63), True).events
     assert [(h.since_ns - T0) / S for h in found] == near(_TRUE_SLEWS_S.get(name, []), 1)
 

@@ -12,7 +12,7 @@ import phcsyncd
 from phcsyncd import Status
 from phcsyncd.daemon.recorders import RingCopier
 from phcsyncd.history import records
-from phcsyncd.history.catalogue import History, last_epoch
+from phcsyncd.history.catalogue import History, last_epochs
 from phcsyncd.history.records import RECORD_BYTES, file_name
 from phcsyncd.history.thinning import Retention
 from phcsyncd.units import NS_PER_DAY as DAY
@@ -32,7 +32,7 @@ def write_days(state_dir, days, since_ns=T0):
     """
     written = []
     for day in days:
-        number = last_epoch(str(state_dir), "nic") + 1
+        number = last_epochs(str(state_dir)).get("nic", 0) + 1
         written.append(
             wandering(40, time_ns=since_ns + day * DAY, first=number * 40 * FIRST, epoch=number)
         )
@@ -75,8 +75,8 @@ def test_one_start_with_a_wrong_date_loses_nothing(tmp_path, wrong_day):
 
 def test_epoch_numbers_go_on_after_thinning_and_after_a_wrong_date(tmp_path):
     write_days(tmp_path, [9000, 0, -9000])
-    assert last_epoch(str(tmp_path), "nic") == 3
-    assert last_epoch(str(thin(tmp_path, now_ns=T0 + 30 * YEAR)), "nic") == 3
+    assert last_epochs(str(tmp_path))["nic"] == 3
+    assert last_epochs(str(thin(tmp_path, now_ns=T0 + 30 * YEAR)))["nic"] == 3
 
 
 def with_unknown_key(data):
