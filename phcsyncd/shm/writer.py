@@ -21,7 +21,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise, takewhile
+from itertools import chain, takewhile
 
 from phcsyncd import native
 from phcsyncd.model import gaps
@@ -450,14 +450,13 @@ class TimelineWriter:
         A reader finds a stamp's age by adding up the runs, and so counts that time twice.
         `rival_span` is lengthened to compensate.
         """
-        age, overlap, epoch = (live.first - runs[0].first) & U64, 0, live.epoch
-        for newer, older in pairwise(runs):
-            last = self._slot(older.end - 1)
-            if (newer.gaps and last.epoch != epoch) or age - overlap > rival_span:
+        age, overlap = (live.first - runs[0].first) & U64, 0
+        for older in runs[1:]:
+            end_ns = self._slot(older.end - 1).end_ns
+            overlap = max(overlap, age - gaps.counts_in(live.time_ns - end_ns, live))
+            age += older.span
+            if age - overlap > rival_span:
                 break
-            age += sum(hole.span for hole in newer.gaps or ())
-            overlap = max(overlap, age - gaps.counts_in(live.time_ns - last.end_ns, live))
-            age, epoch = age + older.span, last.epoch
         return overlap
 
     def _unique_span(

@@ -300,6 +300,23 @@ def test_a_counter_that_has_wrapped_answers_only_recent_stamps():
     assert world.ask(world.event().stamp).status == Status.STALE
 
 
+@pytest.mark.parametrize("outage_s", [1, 2.5, 3.2, 4.2, 6])
+def test_a_stamp_from_an_outage_with_a_reset_is_not_put_on_the_new_line(outage_s):
+    world = World(Counter(750_000, 32, 32), start=3 * 10**9).run(7)
+    events = []
+    for number in range(64):
+        world.wait(int(outage_s * S / 64))
+        world.count = 1 if number == 32 else world.count
+        events.append(world.event())
+    world.run(bursts=1)
+    for _ in range(48):
+        now_ns = world.run(bursts=1).event().earliest_ns
+        young = [e for e in events if now_ns - e.earliest_ns < world.counter.wrap_ns // 2]
+        answers = [(event, world.ask(event.stamp)) for event in young]
+        assert [(e, a) for e, a in answers if a.status.has_time and not e.admits(a)] == []
+    assert world.run(2).event().admits(world.ask(world.event().stamp))
+
+
 def test_a_stuck_counter_gives_no_time():
     world = World().run(3)
     world.ppm = -(10**6)

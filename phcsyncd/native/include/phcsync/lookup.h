@@ -89,6 +89,8 @@ PHCSYNC_INLINE_ int phcsync_lookup_latest_(const phcsync_view_ *view, uint64_t s
     const struct phcsync_state_ *state = view->state;
     const uint64_t mask = view->clock->wrap_mask_, rival_span = PHCSYNC_LOAD_(state->rival_span);
     uint64_t age = 0; /* counts from the end of the reach back to the end of this run or gap */
+    /* The same without the gaps, whose values may be many more than the counts of their time. */
+    uint64_t least_age = 0;
     int refusal = PHCSYNC_FUTURE_, is_recent = 0, is_repeated = 0, has_conflict = 0;
 
     for (uint64_t i = 0, runs = phcsync_run_count_(state); i < runs; i++) {
@@ -98,7 +100,7 @@ PHCSYNC_INLINE_ int phcsync_lookup_latest_(const phcsync_view_ *view, uint64_t s
 
         if (back < span && refusal != PHCSYNC_FUTURE_) {
             is_repeated = 1;
-            has_conflict |= phcsync_is_within_age_(view, age + back, rival_span, range);
+            has_conflict |= phcsync_is_within_age_(view, least_age + back, rival_span, range);
         } else if (back < span) {
             refusal = phcsync_locate_(view, i, first + span - 1 - back, location);
             if (range)
@@ -112,6 +114,7 @@ PHCSYNC_INLINE_ int phcsync_lookup_latest_(const phcsync_view_ *view, uint64_t s
                 phcsync_is_within_age_(view, age + back, PHCSYNC_LOAD_(state->recent_span), range);
         }
         age += span;
+        least_age += span;
         for (uint64_t row = PHCSYNC_LOAD_(state->runs[i].gaps_begin);
              row < phcsync_gaps_end_(state, i); row++) {
             const struct phcsync_gap_ *gap = phcsync_gap_at_(state, row);
