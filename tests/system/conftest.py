@@ -6,6 +6,7 @@ The lab is a set of Debian root trees and kernels, which are kept in $PHCSYNCD_L
 import functools
 import hashlib
 import os
+import re
 import shutil
 import sys
 import tomllib
@@ -17,13 +18,25 @@ from tests.support.harness import ROOT, compile_c, need, run
 
 RIG = ROOT / "tests/rigs/lab"
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}
-#: Each root tree's Debian suite, and its packages beyond the rig's own list. None has a compiler.
+#: Each kernel's flavour, and any module that is built for it. build-kernel.sh explains both.
+KERNELS = {
+    "amd64": ("amd64", "fakephc"),
+    "6.12-amd64": ("6.12-amd64", "fakephc"),
+    "6.12-netdevsim": ("6.12-amd64", "netdevsim"),
+    "6.12-arm64": ("6.12-arm64",),
+    "newest": ("amd64/trixie-backports",),
+}
+#: Each root tree's Debian suite, its packages beyond the rig's own list, and its architecture if
+#: that is not x86-64. None has a compiler.
 TREES = {
     "bookworm": ("bookworm", "lintian,python3-venv"),
     "trixie": ("trixie", "lintian,python3-venv"),
     "kubernetes": ("bookworm", "containerd,runc,iptables,openssl,mount"),
+    "arm64": ("bookworm", "", "arm64"),
 }
 PIP = [sys.executable, "-m", "pip", "-q"]
+#: The pip options that select wheels for 64-bit Arm.
+FOR_ARM = [f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "_2_17", "2014")]
 VENV = "usr/local/lib/phcsyncd"
 
 
@@ -45,18 +58,25 @@ def make_install(tree, root, *more):
         run(*PIP, "install", "--target", own, *more)
 
 
+def recipe(name):
+    """Return the contents of one of the rig's scripts or folders, and of all that a script uses."""
+    if (RIG / name).is_dir():
+        return "".join(path.read_text() for path in sorted((RIG / name).iterdir()))
+    text = (RIG / name).read_text()
+    return text + "".join(map(recipe, re.findall(r"\$here/([\w.-]+)", text)))
+
+
 class Lab:
     """Builds kernels and root trees on demand, and runs tests from `inside` in them."""
 
     def __init__(self, work):
-        recipe = b"".join(path.read_bytes() for path in sorted(RIG.rglob("*")) if path.is_file())
-        cache = Path(os.environ.get("PHCSYNCD_LAB", "/var/tmp/phcsyncd-lab"))
-        self.cache = cache / hashlib.sha256(recipe).hexdigest()[:12]
+        self.cache = Path(os.environ.get("PHCSYNCD_LAB", "/var/tmp/phcsyncd-lab"))
         self.work = work
 
     def built(self, name, script, *arguments):
         """Return a cached folder, first building it with one of the rig's scripts if necessary."""
-        folder = self.cache / name
+        key = hashlib.sha256(repr((recipe(script), arguments)).encode()).hexdigest()[:12]
+        folder = self.cache / f"{name}-{key}"
         if not (folder / "done").exists():
             shutil.rmtree(folder, ignore_errors=True)
             run(RIG / script, folder, *arguments)
@@ -75,11 +95,32 @@ class Lab:
             shutil.copytree(ROOT / name, source / name)
         return source
 
-    def guest(self, flavour, *tests, tree="bookworm", **settings):
-        """Boot a QEMU guest with this kernel flavour, and run the test files in it."""
-        kernel = self.built(f"kernel-{flavour}", "build-kernel.sh", flavour)
+    @functools.cached_property
+    def arm_source(self):
+        """The same folder for a guest on 64-bit Arm, with the wheel for Arm in its venv."""
+        source, dist = self.work / "arm-src", self.work / "arm-dist"
+        for name in ("root", "tests", "docs"):
+            shutil.copytree(self.source / name, source / name, symlinks=True)
+        shutil.rmtree(source / "root" / VENV / "lib")
+        run("make", "-C", ROOT, "wheels", f"DIST={dist}")
+        version = PYTHONS["bookworm"]
+        site = source / "root" / VENV / f"lib/python{version}/site-packages"
+        [wheel] = dist.glob("*aarch64.whl")
+        run(*PIP, "install", "--target", site, *for_python(version), *FOR_ARM, wheel, "pytest")
+        return source
+
+    def guest(self, kernel, *tests, tree="bookworm", **settings):
+        """Boot a QEMU guest with one of KERNELS and one of TREES, and run the test files in it."""
+        folder = self.built(f"kernel-{kernel}", "build-kernel.sh", *KERNELS[kernel])
         image = self.built(tree, "build-rootfs.sh", *TREES[tree]) / "root.img"
-        self._run("run-guest.sh", kernel, image, self.source, *_job(tests, True), **settings)
+        source = self.arm_source if tree == "arm64" else self.source
+        self._run("run-guest.sh", folder, image, source, *_job(tests, True), **settings)
+
+    def drivers_guest(self, kernel, *tests, tree="trixie"):
+        """Run the test files like `guest`, but with NICs that Linux's igb and e1000e can drive."""
+        arch = "arm64" if tree == "arm64" else "amd64"
+        qemu = self.built(f"qemu-{arch}", "build-qemu.sh", arch) / "qemu"
+        self.guest(kernel, *tests, tree=tree, GUEST_QEMU=str(qemu), GUEST_ARCH=arch)
 
     def container(self, suite, *tests, is_installed=True):
         """Boot a systemd-nspawn container of this Debian suite, and run the test files in it."""

@@ -27,3 +27,26 @@ def test_nics_on_linux_6_1(lab):
 @pytest.mark.parametrize("suite", ["bookworm", "trixie"], ids=["252", "257"])
 def test_units_under_systemd(lab, suite):
     lab.container(suite, "test_units.py")
+
+
+def test_igb_briefly(lab):
+    lab.drivers_guest("6.12-amd64", "test_drivers.py::test_igb_briefly", tree="bookworm")
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("test", "kernel", "tree"),
+    [
+        ("test_igb", "6.12-amd64", "trixie"),
+        ("test_igb", "newest", "trixie"),
+        ("test_igb", "6.12-arm64", "arm64"),
+        ("test_e1000e", "6.12-amd64", "trixie"),
+        ("test_utc_while_ptp4l_steps_a_phc", "6.12-amd64", "trixie"),
+        ("test_utc_while_ptp4l_steers_a_virtual_clock", "6.12-amd64", "trixie"),
+        ("test_ptp_mock_and_a_virtual_clock_with_a_bound_socket", "6.12-netdevsim", "trixie"),
+        ("test_a_nic_takes_the_name_that_another_has_left", "6.12-amd64", "trixie"),
+        ("test_virtual_clocks_share_their_nics_budget_and_exclusion", "6.12-amd64", "trixie"),
+    ],
+)
+def test_real_drivers(lab, test, kernel, tree):
+    lab.drivers_guest(kernel, f"test_drivers.py::{test}", tree=tree)
