@@ -12,7 +12,7 @@ The modules fall into four groups:
   new kind is one file and one line in `registry`.
 - The kinds: `register`, `verbs`, `ptp`, `page`, `cpu` and `simulated`.
 - Access to devices. `ptp_ioctls` and `uverbs` wrap the kernel's interfaces. `phc_reader` and
-  `direct` validate what those return. `budget` limits the rate of reads, and `card` shares one open
-  PHC among the clocks that need it.
+  `direct` validate what those return. `budget` limits the rate of reads, `phy` keeps them away from
+  a PHY's whole second, and `card` shares one open PHC among the clocks that need it.
 - Finding devices: `discovery`, which uses `sysfs` and `addresses`.
 """

@@ -28,6 +28,7 @@ from phcsyncd.sources.discovery import (
     list_labels,
 )
 from phcsyncd.sources.phc_reader import PhcReader, check_present
+from phcsyncd.sources.phy import QuietPeriod
 from phcsyncd.sources.ptp_ioctls import PtpDevice
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
@@ -69,17 +70,24 @@ class SharedPhc:
     """
 
     def __init__(
-        self, path: str, rate_limit: RateLimit, budget: ReadBudget, round_raw_ns: Callable[[], int]
+        self,
+        phc: Phc,
+        rate_limit: RateLimit,
+        budget: ReadBudget,
+        quiet: QuietPeriod | None,
+        round_raw_ns: Callable[[], int],
     ) -> None:
         """Open the device, or raise Unusable.
 
+        `quiet` is None unless the hardware is a PHY.
         `round_raw_ns` is `SamplingRound.began_raw_ns`, which returns the start of the round.
         """
         try:
-            self.device = device = PtpDevice(path)
+            self.device = device = PtpDevice(phc.path)
         except OSError as error:
-            raise explain_os_error(error, path) from None
+            raise explain_os_error(error, phc.path) from None
         self._rate_limit, self._round_raw_ns = rate_limit, round_raw_ns
+        self._quiet, self._is_virtual = quiet, bool(phc.parent_path)
         self.time, self.cycles = (
             PhcReader(device, budget, rate_limit, cycles) for cycles in (False, True)
         )
@@ -124,11 +132,16 @@ class SharedPhc:
 
     def _read_device(self, reader: PhcReader) -> _CachedBurst:
         """Take a burst from the device. Once a second, a longer burst measures the PHC's tick."""
-        now_ns, count = raw_ns(), self._rate_limit.reads_per_burst
-        if reader is self.time and now_ns >= self._next_tick_raw_ns:
-            count, self._next_tick_raw_ns = self._rate_limit.tick_reads, now_ns + NS_PER_S
+        now_ns, count, quiet = raw_ns(), self._rate_limit.reads_per_burst, self._quiet
         try:
-            return _CachedBurst(now_ns, reader.read(count))
+            if quiet:
+                quiet.keep(self.device.path)
+            if reader is self.time and now_ns >= self._next_tick_raw_ns:
+                count, self._next_tick_raw_ns = self._rate_limit.tick_reads, now_ns + NS_PER_S
+            readings = reader.read(count)
+            if quiet and readings and reader is self.time and not self._is_virtual:
+                quiet.last = readings[-1]
+            return _CachedBurst(now_ns, readings)
         except NoReading as failure:
             return _CachedBurst(now_ns, [], failure)
         except Unusable as error:
@@ -150,6 +163,8 @@ class Card:
         #: The budget of each physical PHC, which its virtual clocks draw on too. It outlives the
         #: descriptors, so that reopening cannot reset it.
         self._budgets: dict[str, ReadBudget] = {}
+        #: The quiet period of each physical PHC that is a PHY's, which is shared in the same way.
+        self._quiet_periods: dict[str, QuietPeriod] = {}
         #: Within a round, each PHC is read once and the list of devices is refreshed once.
         self.round = SamplingRound()
 
@@ -191,7 +206,13 @@ class Card:
             phc.check()
         if phc is None or phc.close_reason:
             budget = self._budgets.setdefault(physical, ReadBudget(rate_limit.budget_per_second))
-            phc = self._phcs[node] = SharedPhc(path, rate_limit, budget, self.round.began_raw_ns)
+            quiet = None
+            if device.phc.is_phy:
+                quiet = self._quiet_periods.setdefault(
+                    physical, QuietPeriod(rate_limit.interval_ns)
+                )
+            phc = SharedPhc(device.phc, rate_limit, budget, quiet, self.round.began_raw_ns)
+            self._phcs[node] = phc
             phc.check()
             # Another NIC's virtual clock may have taken the number since discovery ran.
             if sysfs.physical_phc(os.path.basename(node)) not in ("", os.path.basename(physical)):

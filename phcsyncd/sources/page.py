@@ -9,17 +9,23 @@ The inversion is wrong in mlx5's real-time mode, where the PHC is a different cl
 that the page describes, and the device does not always report that mode. So if there is a counter
 register, every burst is checked against it. If that register is dead, the page is not used at all:
 outside real-time mode the PHC is derived from the same register, so a PHC that still runs must be a
-different clock.
+different clock. With no register nothing can show the mode, so mlx5's page is then used only if the
+config names this source.
 
-The inversion is also wrong from a restart of the counter until the kernel next refreshes the page.
-Such readings are detected by comparing them with the last accepted one.
+The inversion is also wrong from a restart of the counter until the kernel next refreshes the page,
+and the page does not show that. So unless a register checks it, a page is trusted only once it has
+been seen to be refreshed: since the source was opened, and since the PHC was last busy, as it is
+during a firmware reset. From then on, a restart is detected by comparing each reading with the last
+accepted one.
 """
 
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from phcsyncd.model.burst import Reading, narrowest
 from phcsyncd.sources.base import (
+    Busy,
     Jumped,
     NoClock,
     NoReading,
@@ -34,12 +40,16 @@ from phcsyncd.sources.kind import ClockPlan, DeviceSourceKind
 from phcsyncd.sources.register import map_register
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, ClockInfo, MappedPage
 from phcsyncd.system import raw_ns
+from phcsyncd.units import format_duration
 
 #: The counter has jumped if its advance since the last reading differs from nominal by more than
 #: this fraction.
 _JUMP_RATIO = 0.002
 #: How many times a burst is attempted while the kernel keeps updating the page.
 _TRIES = 3
+#: The longest that a command waits for a refresh, and how often it looks. The limit covers ionic's
+#: 10 s and mlx5's 34 s, but not the 18 minutes that mlx5 may take on Linux 6.1.
+_MOST_WAIT_S, _POLL_S = 40, 0.02
 
 
 class PageKind(DeviceSourceKind):
@@ -98,6 +108,14 @@ class PageSource:
                     "and its counter can't be read; cycles need a kernel with 4 KiB pages, or "
                     "Linux 6.18, though the .phc clock works without"
                 )
+            if device.driver == "mlx5_core" and not (self._register or plan.kind == PageKind.name):
+                raise NoClock(
+                    f"{device.label} offers no counter register, so nothing shows whether it is in "
+                    "real-time mode, where its clock page gives wrong cycles; use a kernel with "
+                    "4 KiB pages, or Linux 6.18; or check with mlxconfig that "
+                    'REAL_TIME_CLOCK_ENABLE is off, and set source = "page" in a [[clock]] for it; '
+                    "the .phc clock works without"
+                )
             if not device.has_phc:
                 raise Unusable(f"{device.label}'s PHC was not found; set `ptp` to its /dev/ptpN")
             self._phc = card.phc(device, plan.rate_limit)
@@ -105,7 +123,26 @@ class PageSource:
             #: The page's contents when last read, and the RAW time since which they are known to
             #: have been unchanged.
             self._info, self._info_raw_ns = page.first, raw_ns()
+            #: The count of an anchor that may be from before a restart of the counter, or None once
+            #: a refresh has replaced it. A step of the PHC rewrites the page but keeps that count.
+            self._suspect_anchor = None if self._register else page.first.cycles
             self.close = stack.pop_all().close
+
+    def wait_for_refresh(self) -> None:
+        """Sleep until the page is refreshed, if `read` needs that, or until that is overdue.
+
+        This is for commands. A sampler must not sleep, because it serves other clocks too.
+        """
+        longest_s = min(self._page.refresh_ns(self._info) / 1e9 + 1, _MOST_WAIT_S)
+        deadline_s = time.monotonic() + longest_s
+        while time.monotonic() < deadline_s:
+            if (info := self._page.read()) and info.cycles != self._suspect_anchor:
+                return
+            time.sleep(_POLL_S)
+
+    def skip_refresh(self) -> None:
+        """Accept the page as it is. The counts then have the right rate, but may all be offset."""
+        self._suspect_anchor = None
 
     def read(self) -> list[Reading]:
         """Take a burst through the page, and check it against the register if there is one."""
@@ -147,13 +184,20 @@ class PageSource:
             if info := self._page.read():
                 if info != self._info:
                     self._info, self._info_raw_ns = info, raw_ns()
-                readings = self._phc.read(self._phc.time, self._info_raw_ns)
+                try:
+                    readings = self._phc.read(self._phc.time, self._info_raw_ns)
+                except Busy:
+                    self._suspect_anchor = None if self._register else info.cycles
+                    raise
                 if info == self._page.read():
                     return self._invert(info, readings) if readings else []
         raise NoReading(f"{self._label}'s clock page is busy or not valid; waiting")
 
     def _invert(self, info: ClockInfo, readings: list[Reading]) -> list[Reading]:
-        """Convert PHC readings to cycle counts. Raises Jumped if they do not fit the page."""
+        """Convert PHC readings to cycle counts.
+
+        Raises Jumped if they do not fit the page, and NoReading if the page is not yet trusted.
+        """
         # The kernel's 64-bit product of cycles and mult overflows 2**(64 - shift) ns after the
         # anchor, and the PHC is then wrong. A refresh is due long before that, so a reading that is
         # several refresh intervals past the anchor is rejected too.
@@ -169,6 +213,12 @@ class PageSource:
         last, anchor = self._last, info.cycles & info.mask
         if last.raw_ns and not self._is_acceptable(info, cycles, before_ns, after_ns):
             raise self._note_jump(info)
+        if info.cycles == self._suspect_anchor:
+            raise NoReading(
+                f"{self._label}'s clock page may be from before a reset; waiting for the driver to "
+                f"refresh it, which takes up to {format_duration(self._page.refresh_ns(info))}"
+            )
+        self._suspect_anchor = None
         last.raw_ns, last.cycles = before_ns, cycles
         last.anchor, last.jump_anchor = anchor, None
         mask = self.counter.wrap_mask

@@ -96,8 +96,9 @@ def plan_of(name: str, identity: str) -> ClockPlan | None:
 class SourceOpener:
     """Opens one clock's source, and opens it again whenever it is lost."""
 
-    def __init__(self, plan: ClockPlan, card: Card) -> None:
-        self._plan, self._card = plan, card
+    def __init__(self, plan: ClockPlan, card: Card, only_kind: str | None = None) -> None:
+        """With `only_kind`, try that kind of a device's source whichever one the plan names."""
+        self._plan, self._card, self._only_kind = plan, card, only_kind or plan.kind
         self._standalone = STANDALONE[plan.kind]() if plan.kind in STANDALONE else None
         self._device_kinds = {name: kind(card) for name, kind in DEVICE_KINDS.items()}
         self._failures = 0
@@ -124,19 +125,24 @@ class SourceOpener:
             source.counter = source.counter._replace(khz=plan.khz)
         return source
 
-    def open_with_retries(self) -> CounterSource:
+    def open_with_retries(self, waits_for_page: bool = True) -> CounterSource:
         """Open the source, and sleep and retry while that raises NoReading. Raises Unusable.
 
-        This is for commands. A sampler must not sleep, because it serves other clocks too.
+        This is for commands. A sampler must not sleep, because it serves other clocks too. With
+        `waits_for_page`, it also waits for the refresh that a clock page needs before it is read.
         """
         deadline_s = time.monotonic() + _OPEN_TIMEOUT_S
         while True:
             try:
-                return self.open()
+                source = self.open()
             except NoReading as error:
                 if time.monotonic() >= deadline_s:
                     raise Unusable(str(error)) from None
                 time.sleep(_RETRY_S)
+            else:
+                if waits_for_page and isinstance(source, page.PageSource):
+                    source.wait_for_refresh()
+                return source
 
     def _find_device(self) -> ClockDevice:
         plan = self._plan
@@ -147,7 +153,7 @@ class SourceOpener:
 
         If the plan names a kind, or one has worked recently, only that kind is tried.
         """
-        chosen = self._plan.kind or (self.kind if self._failures < _FAILURES_BEFORE_NEXT else "")
+        chosen = self._only_kind or (self.kind if self._failures < _FAILURES_BEFORE_NEXT else "")
         if not device.rdma_name and (not chosen or self._device_kinds[chosen].needs_rdma):
             raise Unusable(f"{device.label} has no RDMA function at present; waiting for it")
         failures = []

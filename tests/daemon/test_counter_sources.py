@@ -125,6 +125,54 @@ def test_real_time_mode_with_no_register_gives_only_phc_time(host, on_host):
     check_answers(daemon, {"mlx5_0.phc": nic.phc.truth})
 
 
+def test_mlx5_with_no_register_is_served_by_its_page_only_if_the_config_says_so(host, on_host):
+    host.rdma_nic("mlx5_0", "eth0", ADDRESS, has_register=False, page_less_phc_ns=50_000)
+    plain = host.rdma_nic("mlx5_1", "eth1", "0000:04:00.0", has_register=False)
+    daemon = on_host().start("mlx5_0.phc", "mlx5_1.phc")
+    problems = {p["subject"]: p["text"] for p in daemon.doctor(status=1)["problems"]}
+    for name in ("mlx5_0", "mlx5_1"):
+        clock = daemon.wait_reason(name, "no counter register")
+        assert clock["state"] == "lost"
+        for words in ("real-time mode", "REAL_TIME_CLOCK_ENABLE is off", 'source = "page"'):
+            assert words in clock["reason"] and words in problems[name]
+    named = clock_config("nic", "mlx5_1", source="page") + clock_config("auto", "mlx5_0")
+    daemon.reload('exclude = ["mlx5_0"]\n' + named)
+    check_answers(daemon, {"nic": plain.counter.truth}, count=5)
+    assert daemon.wait_reason("auto", "no counter register")["state"] == "lost"
+    assert "mlx5_1" not in [problem["subject"] for problem in daemon.doctor(status=1)["problems"]]
+
+
+@pytest.mark.parametrize("driver", ["ionic", "mlx5_core"])
+def test_a_page_that_is_older_than_the_sampler_gives_no_time_until_a_refresh(host, on_host, driver):
+    nic = host.rdma_nic("rdma0", "eth0", ADDRESS, driver, has_register=False)
+    nic.function.stop_refreshes()
+    # The counter restarts where the kernel's product overflows to about the same PHC time.
+    nic.counter.start_cycles -= 5 * 10**9
+    daemon = on_host(clock_config("nic", "rdma0", source="page")).start("nic.phc")
+    assert daemon.wait_reason("nic", "waiting for the driver to refresh")["state"] != "tracking"
+    nic.function.publish_page()
+    check_answers(daemon, {"nic": nic.counter.truth}, count=5)
+
+
+def test_ionics_page_needs_a_refresh_after_a_firmware_reset_and_commands_wait_for_one(
+    host, on_host
+):
+    nic = host.rdma_nic("ionic_0", "eth0", ADDRESS, "ionic")
+    daemon = on_host().start("ionic_0")
+    nic.function.stop_refreshes()
+    nic.phc.is_busy = True
+    daemon.wait_reason("ionic_0", "is busy")
+    nic.counter.start_cycles -= 5 * 10**9
+    nic.phc.is_busy = False
+    assert daemon.wait_reason("ionic_0", "waiting for the driver to refresh")["state"] != "tracking"
+    nic.function.start_refreshes()
+    check_answers(daemon, {"ionic_0": nic.counter.truth}, count=5)
+    assert all(clock["checked"] for clock in daemon.doctor("--daemon")["clocks"])
+    trace = daemon.folder / "trace"
+    done = daemon.cli("record", "--clock", "ionic_0", "--seconds", 0.1, "--output", trace)
+    assert "recorded 0 " not in done.stderr
+
+
 def test_a_free_running_timer_has_a_clock_of_its_own(host, on_host):
     cases = {"eth0": ("igc", 10**6), "eth1": ("tsnep", 10**6), "eth2": ("other", 250_000)}
     truths = {}

@@ -24,7 +24,7 @@ def test_a_phys_clock_takes_over_when_the_link_comes_up(host, on_host):
     daemon = on_host(clock_config("a.phc", "eth0") + clock_config("mac.phc", own.path)).start()
     check_answers(daemon, {"a.phc": own.truth})
     host.link_up("eth0", phys)
-    phys.wait_for_calls(16, *READS)
+    phys.wait_for_calls(6, *READS)
     check_answers(daemon, {"a.phc": phys.truth, "mac.phc": own.truth})
 
 
@@ -48,14 +48,15 @@ def sub_function_with_the_lower_number(host):
 def test_a_sub_functions_phc_is_not_taken_for_its_parents(host, on_host):
     parent, child = sub_function_with_the_lower_number(host)
     assert child.phc.index < parent.phc.index
-    daemon = on_host().start()
+    config = clock_config("mlx5_0", "mlx5_0", source="page") + clock_config("mlx5_1", "mlx5_1")
+    daemon = on_host(config).start()
     truths = {"mlx5_0.phc": parent.phc.truth, "mlx5_1.phc": child.phc.truth}
     check_answers(daemon, truths | dict.fromkeys(["mlx5_0", "mlx5_1"], parent.counter.truth))
     assert [daemon.clocks()[name]["source"] for name in ("mlx5_0", "mlx5_1")] == [
         "page",
         "register",
     ]
-    assert len(daemon.samplers()) == 2  # with the CPU's
+    assert len(daemon.samplers()) == 1
 
 
 def test_without_ethtool_the_daemon_does_not_guess_between_two_phcs(host, on_host):

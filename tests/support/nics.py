@@ -6,6 +6,7 @@ takes effect at once in every process, so a test can inject a fault while the da
 """
 
 import bisect
+import contextlib
 import ctypes
 import enum
 import functools
@@ -15,6 +16,7 @@ import os
 import shutil
 import struct
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -26,9 +28,10 @@ S = 10**9
 SLOTS, LOG_SIZE, SHIFT = 256, 2**20, 23
 #: The mmap offset of each driver's clock page.
 MLX5_PAGE_AT, IONIC_PAGE_AT = 0x700 * mmap.PAGESIZE, 5 * mmap.PAGESIZE
-#: The overflow period that a clock page advertises. It is long because a page is refreshed only
-#: when a test calls `publish_page`.
+#: The overflow period that a clock page advertises. It is long because a test may stop refreshes.
 PAGE_REFRESH_NS = 500 * S
+#: How often the page of a function that has no counter register is really refreshed.
+REFRESH_S = 0.2
 #: The asynchronous verbs event IBV_EVENT_DEVICE_FATAL, as the kernel delivers it.
 DEVICE_FATAL = struct.pack("=QI4x", 0, 8)
 
@@ -196,8 +199,27 @@ class Function(SharedStructure):
             os.pwrite(node.fileno(), body, self.page_at + 4)
             os.pwrite(node.fileno(), struct.pack("=I", sign + 2), self.page_at)
 
+    def start_refreshes(self, page_less_phc_ns=0):
+        """Refresh the page from a thread, as the driver's worker does, until the node is gone."""
+        stopped = threading.Event()
+
+        def refresh():
+            with contextlib.suppress(FileNotFoundError):
+                while not stopped.wait(REFRESH_S):
+                    self.publish_page(page_less_phc_ns)
+
+        self._refresher = stopped, threading.Thread(target=refresh, daemon=True)
+        self._refresher[1].start()
+
+    def stop_refreshes(self):
+        """Leave the page as it is from now on."""
+        if refresher := getattr(self, "_refresher", None):
+            refresher[0].set()
+            refresher[1].join()
+
     def remove(self):
         """Unplug the function: requests fail, a fatal event is sent, and its files are removed."""
+        self.stop_refreshes()
         self.is_removed = True
         (self.host.root / f"events/{self.slot}").write_bytes(DEVICE_FATAL)
         self.host.unlist("infiniband", self.name)
@@ -382,7 +404,8 @@ class Host:
         function.node = self.write(f"dev/infiniband/{node}", function.slot)
         os.truncate(function.node, function.page_at + mmap.PAGESIZE)
         function.publish_page(page_less_phc_ns)
-        function.set(**fields)
+        if not function.set(**fields).has_register and function.page_at:
+            function.start_refreshes(page_less_phc_ns)
         self.write(f"events/{function.slot}", "").write_bytes(b"")
         self._list("infiniband_verbs", node, parent, ibdev=name)
         self._list("infiniband", name, parent, node_guid=f"0200:0000:0000:{function.slot:04x}")

@@ -29,6 +29,7 @@ from phcsyncd.shm.files import read_header
 from phcsyncd.sources.budget import RateLimit, driver_limits, plan_rate_limit
 from phcsyncd.sources.discovery import ClockDevice, exclude_devices, find_device
 from phcsyncd.sources.kind import ClockPlan
+from phcsyncd.sources.phy import PHY_INTERVAL_NS
 from phcsyncd.sources.registry import (
     CYCLES_KIND,
     PHC_KIND,
@@ -303,7 +304,7 @@ def _rate_limit(
         driver_limits(device.phc.driver or device.driver if device.phc else device.driver),
         min(budgets, default=None),
         min(cross_choices, default=None),
-        settings.interval_ns,
+        max(settings.interval_ns, PHY_INTERVAL_NS if device.phc and device.phc.is_phy else 0),
         counters=max(phcs + reads_counter, 1),
         phcs=max(phcs, 1),
     )

@@ -22,6 +22,7 @@ from phcsyncd.reader.protocol import ClockFields, may_change
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.sources.base import CounterSource, NoReading
 from phcsyncd.sources.card import Card
+from phcsyncd.sources.page import PageSource
 from phcsyncd.sources.registry import SourceOpener
 from phcsyncd.status import ADVICE, STATUS_WORDS
 from phcsyncd.system import measure_offset_during
@@ -90,6 +91,10 @@ def check_answers(
                 stack.enter_context(closing(probes[name].source))
             except Error as error:
                 errors[name] = error
+        # All the pages are open by now, so the waits for their refreshes overlap.
+        for probe in probes.values():
+            if isinstance(probe.source, PageSource):
+                probe.source.wait_for_refresh()
         _convert_live(list(probes.values()), card)
     errors |= {name: probe.fault for name, probe in probes.items() if probe.fault}
     findings += [Finding(name, f"its answers can't be checked: {e}") for name, e in errors.items()]
@@ -129,7 +134,7 @@ def _open_probe(
         raise Error("its shared memory does not say which device it reads; restart the daemon")
     share_per_second = plan.rate_limit.budget_per_second // plan.rate_limit.phcs
     wanted = max(min(_READINGS, share_per_second), _LEAST_READINGS)
-    return _Probe(store, SourceOpener(plan, card).open_with_retries(), wanted)
+    return _Probe(store, SourceOpener(plan, card).open_with_retries(waits_for_page=False), wanted)
 
 
 def _convert_live(probes: list[_Probe], card: Card) -> None:

@@ -35,6 +35,7 @@ from phcsyncd.sources.base import (
 from phcsyncd.sources.card import Card
 from phcsyncd.sources.discovery import ClockDevice, find_device
 from phcsyncd.sources.kind import ClockPlan
+from phcsyncd.sources.page import PageSource
 from phcsyncd.sources.phc_reader import PRECISE_FAILURES
 from phcsyncd.sources.ptp import PhcSource
 from phcsyncd.sources.registry import (
@@ -171,7 +172,11 @@ class DeviceExaminer:
             if kind != plan.kind and (is_last_resort or not is_possible):
                 continue
             try:
-                source = SourceOpener(plan._replace(kind=kind), self._card).open_with_retries()
+                opener = SourceOpener(plan, self._card, only_kind=kind)
+                source = opener.open_with_retries(waits_for_page=False)
+                # The rate needs no refresh, and waiting would add up to 10 s for each device.
+                if isinstance(source, PageSource):
+                    source.skip_refresh()
                 sources[kind] = stack.enter_context(closing(source))
             except Unusable as error:
                 if kind == plan.kind:

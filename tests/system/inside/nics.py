@@ -107,8 +107,11 @@ READERS = {
 
 @contextlib.contextmanager
 def fakephc(*parameters, nics="ionic,mlx5"):
-    """Load the fakephc module with these parameters, and unload it afterwards."""
-    run("modprobe", "fakephc", f"nics={nics}", "drift_ppb=25000", *parameters)
+    """Load the fakephc module with these parameters, and unload it afterwards.
+
+    mlx5 has its counter register unless a parameter turns it off.
+    """
+    run("modprobe", "fakephc", f"nics={nics}", "drift_ppb=25000", "counter_register=1", *parameters)
     run("udevadm", "settle")
     try:
         yield

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import phcsyncd
-from tests.support.harness import NOBODY, bracket, cli, run, settled, wait_for
+from tests.support.harness import NOBODY, bracket, cli, clock_config, run, settled, wait_for
 from tests.system.inside.nics import IONIC, MLX5, READERS, adjtimex, fakephc
 
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
@@ -29,13 +29,21 @@ def problems(**options):
     return " ".join(problem["text"] for problem in report["problems"])
 
 
-def test_both_nics_are_found_and_converted_with_no_config(new_daemon):
-    with fakephc("precise=1"), new_daemon("") as daemon:
+def test_both_nics_are_found_and_mlx5s_page_is_used_once_the_config_names_it(new_daemon):
+    with fakephc("precise=1", "counter_register=0"), new_daemon("") as daemon:
         for nic in (IONIC, MLX5):
             truth = nic.phc()
             nic.phc_ctl("adj", f"{37 - (truth.stamp - truth.earliest_ns) / 1e9:.9f}")
         daemon.start()
         daemon.cli("wait", "--timeout", "60")
+        check_conversions(daemon, "ionic_0", IONIC.cycles)
+        assert daemon.wait_reason("mlx5_0", 'set source = "page"')["state"] == "lost"
+        assert "mlx5_0 offers no counter register" in problems(env=daemon.env)
+        daemon.reload(
+            clock_config("ionic_0", "ionic_0") + clock_config("mlx5_0", "mlx5_0", source="page")
+        )
+        for name in READERS:
+            daemon.wait_state(name, "tracking")
         clocks = daemon.clocks()
         assert [clocks[name]["source"] for name in READERS] == ["page", "ptp"] * 2
         assert [clocks["mlx5_0"][key] for key in ("khz", "stamp_bits", "wrap_bits")] == [
