@@ -115,15 +115,19 @@ class ReadBudget:
     """Enforces a limit on the number of reads in any window of one second."""
 
     def __init__(self, per_second: int) -> None:
-        self._per_second = per_second
-        self._spent_raw_ns: deque[int] = deque()
+        #: The time of each batch of reads, and their number.
+        self._spent: deque[tuple[int, int]] = deque()
+        #: The budget less all of `_spent`, some of which may be over a second old.
+        self._left = per_second
 
     def allow(self, wanted: int) -> int:
         """Return how many of the `wanted` reads may be made now."""
-        spent, since_ns = self._spent_raw_ns, raw_ns() - NS_PER_S
-        while spent and spent[0] < since_ns:
-            spent.popleft()
-        return max(min(wanted, self._per_second - len(spent)), 0)
+        if wanted <= self._left:
+            return wanted
+        spent, since_ns = self._spent, raw_ns() - NS_PER_S
+        while spent and spent[0][0] < since_ns:
+            self._left += spent.popleft()[1]
+        return max(min(wanted, self._left), 0)
 
     def spend(self, reads: int) -> None:
         """Record reads that have been made.
@@ -131,4 +135,6 @@ class ReadBudget:
         Call this after the reads. If they were recorded first, a delay could move them into a later
         second whose budget is already used up.
         """
-        self._spent_raw_ns.extend([raw_ns()] * reads)
+        if reads:
+            self._spent.append((raw_ns(), reads))
+            self._left -= reads

@@ -11,7 +11,6 @@ PCI card.
 
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from phcsyncd.model.burst import Reading
 from phcsyncd.sources import sysfs
@@ -55,12 +54,9 @@ class SamplingRound:
         return self._raw_ns or raw_ns()
 
 
-class _CachedBurst(NamedTuple):
-    """The latest burst, or its failure, on one of a PHC's counters, kept until the round ends."""
-
-    started_raw_ns: int
-    readings: list[Reading]
-    failure: NoReading | None = None
+#: The latest burst on one of a PHC's counters, kept until the round ends: the RAW time at which it
+#: began, its readings, and its failure if it had one.
+_CachedBurst = tuple[int, list[Reading], NoReading | None]
 
 
 class SharedPhc:
@@ -91,7 +87,12 @@ class SharedPhc:
         self.time, self.cycles = (
             PhcReader(device, budget, rate_limit, cycles) for cycles in (False, True)
         )
-        self._cached = {reader: _CachedBurst(-1, []) for reader in (self.time, self.cycles)}
+        self._cached: dict[PhcReader, _CachedBurst] = {
+            reader: (-1, [], None) for reader in (self.time, self.cycles)
+        }
+        #: The latest refusal by EBUSY, on either counter, and when that burst began.
+        self._busy: Busy | None = None
+        self._busy_raw_ns = 0
         self._next_tick_raw_ns = 0
         #: The error that closed the device, or None while it is open.
         self.close_reason: Unusable | None = None
@@ -106,15 +107,14 @@ class SharedPhc:
         if self.close_reason:
             raise self.close_reason.with_traceback(None)
         round_raw_ns = self._round_raw_ns()
-        for burst in self._cached.values():
-            if isinstance(burst.failure, Busy) and burst.started_raw_ns >= round_raw_ns:
-                raise burst.failure.with_traceback(None)
-        burst = self._cached[reader]
-        if burst.started_raw_ns < max(round_raw_ns, since_raw_ns):
-            burst = self._cached[reader] = self._read_device(reader)
-        if burst.failure:
-            raise burst.failure.with_traceback(None)
-        return burst.readings
+        if self._busy and self._busy_raw_ns >= round_raw_ns:
+            raise self._busy.with_traceback(None)
+        started_raw_ns, readings, failure = self._cached[reader]
+        if started_raw_ns < round_raw_ns or started_raw_ns < since_raw_ns:
+            _, readings, failure = self._cached[reader] = self._read_device(reader)
+        if failure:
+            raise failure.with_traceback(None)
+        return readings
 
     def check(self) -> None:
         """Close the device if it has been removed, or is not a PTP clock."""
@@ -141,9 +141,11 @@ class SharedPhc:
             readings = reader.read(count)
             if quiet and readings and reader is self.time and not self._is_virtual:
                 quiet.last = readings[-1]
-            return _CachedBurst(now_ns, readings)
+            return now_ns, readings, None
         except NoReading as failure:
-            return _CachedBurst(now_ns, [], failure)
+            if isinstance(failure, Busy):
+                self._busy, self._busy_raw_ns = failure, now_ns
+            return now_ns, [], failure
         except Unusable as error:
             self.close(error)
             raise

@@ -11,7 +11,7 @@ from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, as_reading, measur
 from phcsyncd.native import read_cpu
 from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Untrusted
 from phcsyncd.sources.kind import ClockPlan, StandaloneSourceKind
-from phcsyncd.system import raw_ns, read_text
+from phcsyncd.system import raw_ns
 
 _CLOCKSOURCES = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
 #: How long the counter is timed for, to find its rate.
@@ -65,5 +65,13 @@ class CpuSource:
 
 def _is_unstable() -> bool:
     """Return whether the kernel has withdrawn the TSC from its available clock sources."""
-    trusted = read_text(_CLOCKSOURCES).split()
-    return os.uname().machine == "x86_64" and bool(trusted) and "tsc" not in trusted
+    # `read_text` would cost more than all the bursts between two checks, as it builds a text file.
+    try:
+        fd = os.open(_CLOCKSOURCES, os.O_RDONLY)
+        try:
+            trusted = os.read(fd, 4096).split()
+        finally:
+            os.close(fd)
+    except OSError:
+        return False
+    return bool(trusted) and b"tsc" not in trusted and os.uname().machine == "x86_64"

@@ -23,7 +23,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from phcsyncd.model.burst import Reading, narrowest
+from phcsyncd.model.burst import Reading, as_reading, narrowest
 from phcsyncd.sources.base import (
     Busy,
     Jumped,
@@ -153,7 +153,7 @@ class PageSource:
         inverted: list[Reading] = []
         with suppress(NoReading):
             inverted = self._read_page()
-        return self._cross_check(inverted, self._register.read())
+        return self._cross_check(inverted, self._register.read(self.counter.wrap_mask))
 
     def _cross_check(self, inverted: list[Reading], direct: list[Reading]) -> list[Reading]:
         """Return the inverted readings that agree with the register, or else the register's own.
@@ -161,7 +161,7 @@ class PageSource:
         Each bracket is widened to include the time at which the register puts that count, so the
         reading is valid even if only the register is right.
         """
-        mask, agreeing = self.counter.wrap_mask, []
+        agreeing = []
         for before_ns, cycles, after_ns in inverted if direct else ():
             by_register = extrapolate_reading(cycles, narrowest(direct), self.counter)
             if by_register.before_ns <= after_ns and before_ns <= by_register.after_ns:
@@ -172,7 +172,7 @@ class PageSource:
                         max(after_ns, by_register.after_ns),
                     )
                 )
-        return agreeing or [Reading(before, value & mask, after) for before, value, after in direct]
+        return agreeing or direct
 
     def _read_page(self) -> list[Reading]:
         """Read the PHC while the page stays unchanged, and return the readings as cycle counts.
@@ -203,7 +203,7 @@ class PageSource:
         # several refresh intervals past the anchor is rejected too.
         latest_ns = info.nsec + min(4 * self._page.refresh_ns(info) + 10**9, 1 << (64 - info.shift))
         inverted = [
-            Reading(before_ns, info.cycles_at(phc_ns), after_ns)
+            as_reading((before_ns, info.cycles_at(phc_ns), after_ns))
             for before_ns, phc_ns, after_ns in readings
             if info.nsec <= phc_ns <= latest_ns
         ]
@@ -222,7 +222,9 @@ class PageSource:
         last.raw_ns, last.cycles = before_ns, cycles
         last.anchor, last.jump_anchor = anchor, None
         mask = self.counter.wrap_mask
-        return [Reading(before, value & mask, after) for before, value, after in inverted]
+        if mask >= info.mask:
+            return inverted
+        return [as_reading((before, value & mask, after)) for before, value, after in inverted]
 
     def _note_jump(self, info: ClockInfo) -> Jumped:
         """Note the page's anchor at the first sign of a jump, and return the error to raise."""

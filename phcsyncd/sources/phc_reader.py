@@ -21,9 +21,9 @@ import errno
 import time
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Sequence
 from math import gcd
+from operator import itemgetter, sub
 
 from phcsyncd.model.burst import SERVO_LIMIT_PPB, Reading, as_reading, narrowest
 from phcsyncd.sources.base import (
@@ -35,7 +35,7 @@ from phcsyncd.sources.base import (
     over_budget_error,
 )
 from phcsyncd.sources.budget import CROSS_READS, RateLimit, ReadBudget
-from phcsyncd.sources.ptp_ioctls import UNSUPPORTED, IoctlReply, PtpDevice, Triple
+from phcsyncd.sources.ptp_ioctls import UNSUPPORTED, IoctlReply, PtpDevice
 from phcsyncd.system import measure_offset_during
 
 #: A cross-timestamp has no bracket. If it passes the check, it is assumed accurate to this much.
@@ -64,6 +64,7 @@ _KEPT_READINGS, _LEAST_READINGS = 32, 8
 _TICKS_PER_QUARTILE = 5
 #: The published tick is the median of this many bursts' estimates.
 _KEPT_LIMITS = 15
+_value_of = itemgetter(1)
 
 
 class _OutOfOrder(Exception):
@@ -100,9 +101,11 @@ class PhcReader:
         readings. It is empty if the system clock was stepped during reads that were bracketed by
         CLOCK_REALTIME.
         """
-        count = self._budget.allow(1 if self._was_busy else count)
-        self._is_precise = False
-        if count < CROSS_READS or self._precise_failures >= PRECISE_FAILURES:
+        count, self._is_precise = 1 if self._was_busy else count, False
+        if (
+            self._precise_failures >= PRECISE_FAILURES
+            or (count := self._budget.allow(count)) < CROSS_READS
+        ):
             return self._read_bracketed(count)
         before = self._read_bracketed((count - 1) // 2)
         try:
@@ -204,12 +207,12 @@ class PhcReader:
         return [*extended, self._basic] if self._may_use_extended else [self._basic]
 
     def _cross_timestamp(self, _count: int) -> list[Reading]:
-        [(at_ns, value, _)] = _validated_samples(self._device.precise(self._cycles))
+        [(at_ns, value, _)] = _validated_readings(self._device.precise(self._cycles))
         return [Reading(at_ns - _PRECISE_NS, value, at_ns + _PRECISE_NS)]
 
     def _extended(self, count: int) -> list[Reading]:
         reply = self._device.extended(count, self._cycles, time.CLOCK_MONOTONIC_RAW)
-        return list(map(as_reading, _validated_samples(reply)))
+        return _validated_readings(reply)
 
     def _extended_by_realtime(self, count: int) -> list[Reading]:
         return _read_onto_raw(lambda: self._device.extended(count, self._cycles))
@@ -237,13 +240,14 @@ def _method_name(method: _Method) -> str:
     return method.__name__.strip("_").replace("_", " ")
 
 
-def _validated_samples(reply: IoctlReply) -> list[Triple]:
+def _validated_readings(reply: IoctlReply) -> list[Reading]:
     """Return a reply's samples, or raise _OutOfOrder if their system times are impossible."""
-    start_ns, triples, end_ns = reply
-    times_ns = [start_ns, *chain.from_iterable(triple[::2] for triple in triples), end_ns]
+    start_ns, befores_ns, values, afters_ns, end_ns = reply
+    times_ns = [start_ns, *befores_ns, *afters_ns, end_ns]
+    times_ns[1:-1:2], times_ns[2:-1:2] = befores_ns, afters_ns
     if times_ns != sorted(times_ns):
         raise _OutOfOrder
-    return triples
+    return list(map(as_reading, zip(befores_ns, values, afters_ns, strict=True)))
 
 
 def _read_onto_raw(read: Callable[[], IoctlReply]) -> list[Reading]:
@@ -256,8 +260,8 @@ def _read_onto_raw(read: Callable[[], IoctlReply]) -> list[Reading]:
     if offset is None:
         return []
     return [
-        Reading(before_ns - offset.most_ns, value, after_ns - offset.least_ns)
-        for before_ns, value, after_ns in _validated_samples(reply)
+        as_reading((before_ns - offset.most_ns, value, after_ns - offset.least_ns))
+        for before_ns, value, after_ns in _validated_readings(reply)
     ]
 
 
@@ -274,6 +278,9 @@ class TickEstimator:
     its tick is the greatest common divisor of the advances between bursts. Steered or not, each
     reading lags by up to a tick, so the tick also shows in how far a reading lies from the line
     through its neighbours.
+
+    The search for the smallest difference is the costly part. Its result stays an upper limit while
+    the two advances that gave it are recent, so it is repeated only when one of them is dropped.
     """
 
     def __init__(self) -> None:
@@ -284,6 +291,9 @@ class TickEstimator:
         self._first_readings: deque[Reading] = deque(maxlen=_KEPT_READINGS)
         self._limits: deque[int] = deque(maxlen=_KEPT_LIMITS)
         self._last: int | None = None
+        #: The limit from the advances within bursts, and how many more of those it will outlast.
+        #: The count is negative when the limit must be found again.
+        self._limit_within, self._limit_outlasts = 0, -1
         #: Whether two reads in a burst have shown the same value, so the tick is longer than a
         #: read.
         self._is_longer_than_a_read = False
@@ -292,13 +302,16 @@ class TickEstimator:
 
     def learn(self, readings: Sequence[Reading]) -> None:
         """Update the estimate from one burst's readings, which must be in order."""
-        values = [reading.value for reading in readings]
-        advances = [b - a for a, b in pairwise(values)]
-        if 0 in advances and not self._is_longer_than_a_read:
-            self._is_longer_than_a_read = True
-            # Any earlier advances were made with a finer tick.
-            self._advances_within.clear()
-        self._advances_within.extend([advance for advance in advances if advance > 0])
+        values = list(map(_value_of, readings))
+        advances = list(map(sub, values[1:], values))
+        if advances and min(advances) <= 0:
+            if 0 in advances and not self._is_longer_than_a_read:
+                self._is_longer_than_a_read = True
+                # Any earlier advances were made with a finer tick.
+                self._advances_within.clear()
+            advances = [advance for advance in advances if advance > 0]
+        self._advances_within.extend(advances)
+        self._limit_outlasts -= len(advances)
         self._first_readings.append(readings[0])
         if self._last is not None and values[0] > self._last:
             self._advances_between.append(values[0] - self._last)
@@ -308,10 +321,14 @@ class TickEstimator:
             gcd(*self._advances_between) if len(self._advances_between) >= _LEAST_BETWEEN else 0
         )
         if self._is_longer_than_a_read:
-            limit = _least_difference([*self._advances_within, *self._advances_between])
+            limit, _ = _least_difference([*self._advances_within, *self._advances_between])
             self.ns = (divisor if divisor > _ASSUMED_TICK_NS else limit) or None
         elif self._advances_within:
-            self.ns = max(_least_difference(self._advances_within), divisor)
+            if self._limit_outlasts < 0:
+                self._limit_within, position = _least_difference(self._advances_within)
+                # Until the advances are many, each new one may well tighten the limit.
+                self._limit_outlasts = position if len(self._advances_within) == _KEPT_WITHIN else 0
+            self.ns = max(self._limit_within, divisor)
         elif divisor > _ASSUMED_TICK_NS:
             self.ns = divisor
         else:
@@ -358,16 +375,22 @@ def _advance_error_ns(advance_ns: int) -> int:
     return _ROUNDING_NS + advance_ns * 2 * SERVO_LIMIT_PPB // 10**9
 
 
-def _least_difference(advances: Iterable[int]) -> int:
+def _least_difference(advances: Sequence[int]) -> tuple[int, int]:
     """Return an upper limit on the tick, from the smallest real difference between advances.
 
     Differences that rounding and steering could explain are skipped, and the amount that they could
-    have removed is added back. The result is 0 if they explain every difference.
+    have removed is added back. The limit is 0 if they explain every difference. The second result
+    is the position of the older advance in the most recent pair that gives the limit.
     """
-    ordered = sorted({0, *advances})
-    limits = []
+    positions = {advance: position for position, advance in enumerate(advances)}
+    positions[0] = len(advances)
+    ordered, least, latest = sorted(positions), 0, 0
     for advance in ordered:
         error_ns = _advance_error_ns(advance)
-        if (i := bisect_right(ordered, advance + error_ns)) < len(ordered):
-            limits.append(ordered[i] - advance + error_ns)
-    return min(limits, default=0)
+        if (i := bisect_right(ordered, advance + error_ns)) == len(ordered):
+            break
+        limit = ordered[i] - advance + error_ns
+        if limit <= least or not least:
+            position = min(positions[advance], positions[ordered[i]])
+            least, latest = limit, max(position, latest) if limit == least else position
+    return least, latest

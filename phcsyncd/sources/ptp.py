@@ -9,9 +9,16 @@ Both sources read through a `SharedPhc`, which the `Card` owns and closes.
 """
 
 from contextlib import closing
-from math import ceil
 
-from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, measured_khz, narrowest
+from phcsyncd.model.burst import (
+    LEAST_KHZ,
+    MOST_KHZ,
+    Counter,
+    Reading,
+    as_reading,
+    measured_khz,
+    narrowest,
+)
 from phcsyncd.sources.base import NoReading, NotOffered, Unusable, explain_os_error
 from phcsyncd.sources.card import Card, SharedPhc
 from phcsyncd.sources.discovery import ClockDevice
@@ -136,7 +143,7 @@ class PhcSource:
             return readings
         if tick is None:
             raise NoReading(f"measuring {phc.device.path}'s tick")
-        return _widened(readings, ceil(tick * NANOSECOND_KHZ / self.counter.khz))
+        return _widened(readings, -(-tick * NANOSECOND_KHZ // self.counter.khz))
 
     def tick_counts(self) -> int:
         return self.phc.time.tick.steady_ns
@@ -151,7 +158,7 @@ def _widened(readings: list[Reading], tick_ns: int) -> list[Reading]:
     A reading and a stamp that is later converted may each have been taken at either end of their
     ticks.
     """
-    return [Reading(before - tick_ns, value, after + tick_ns) for before, value, after in readings]
+    return [as_reading((b - tick_ns, value, a + tick_ns)) for b, value, a in readings]
 
 
 def _open_phc_with_cycles(card: Card, plan: ClockPlan, device: ClockDevice) -> SharedPhc:

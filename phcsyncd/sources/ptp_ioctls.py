@@ -10,7 +10,6 @@ import fcntl
 import os
 import struct
 import time
-from typing import NamedTuple
 
 from phcsyncd.system import read_timex
 
@@ -25,16 +24,9 @@ _TIME = struct.Struct("=qI4x")
 #: does not support the requested system clock.
 UNSUPPORTED = (errno.ENOTTY, errno.EOPNOTSUPP, errno.EINVAL)
 
-#: One sample: the system time before, the device's value, and the system time after.
-Triple = tuple[int, int, int]
-
-
-class IoctlReply(NamedTuple):
-    """An ioctl's samples, and our own reads of the same system clock just before and after it."""
-
-    start_ns: int
-    triples: list[Triple]
-    end_ns: int
+#: An ioctl's samples, as three lists: the system times before each, the device's values, and the
+#: system times after. They come between our own reads of that clock just before and after the call.
+IoctlReply = tuple[int, list[int], list[int], list[int], int]
 
 
 class PtpDevice:
@@ -79,7 +71,7 @@ class PtpDevice:
         number = _PRECISE_CYCLES if cycles else _PRECISE
         start_ns, times, end_ns = self._call(number, b"", 0, 3, time.CLOCK_MONOTONIC_RAW)
         value, _, raw_ns = times
-        return IoctlReply(start_ns, [(raw_ns, value, raw_ns)], end_ns)
+        return start_ns, [raw_ns], [value], [raw_ns], end_ns
 
     def extended(self, count: int, cycles: bool, clock_id: int = time.CLOCK_REALTIME) -> IoctlReply:
         """Take `count` samples by PTP_SYS_OFFSET_EXTENDED, each bracketed by the clock `clock_id`.
@@ -89,16 +81,13 @@ class PtpDevice:
         number = _EXTENDED_CYCLES if cycles else _EXTENDED
         request = struct.pack("=Ii", count, clock_id)
         start_ns, times, end_ns = self._call(number, request, 16, 3 * count, clock_id)
-        return IoctlReply(
-            start_ns, list(zip(times[::3], times[1::3], times[2::3], strict=True)), end_ns
-        )
+        return start_ns, times[::3], times[1::3], times[2::3], end_ns
 
     def basic(self, count: int) -> IoctlReply:
         """Take `count` samples by PTP_SYS_OFFSET, each bracketed by CLOCK_REALTIME."""
         request, clock_id = struct.pack("=I", count), time.CLOCK_REALTIME
         start_ns, times, end_ns = self._call(_SYS_OFFSET, request, 16, 2 * count + 1, clock_id)
-        triples = list(zip(times[:-1:2], times[1::2], times[2::2], strict=True))
-        return IoctlReply(start_ns, triples, end_ns)
+        return start_ns, times[:-1:2], times[1::2], times[2::2], end_ns
 
     def _call(
         self, number: int, request: bytes, offset: int, count: int, clock_id: int

@@ -4,14 +4,14 @@ This is the preferred source on mlx5. The read and its bracket are made in C wit
 and rdma-core is not needed. The driver offers the page only on kernels with 4 KiB pages.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
-from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading, as_reading
+from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Counter, Reading
 from phcsyncd.native import read_register
 from phcsyncd.sources.base import NotOffered, explain_os_error, removed_error
 from phcsyncd.sources.budget import RateLimit
-from phcsyncd.sources.direct import DirectCounter
+from phcsyncd.sources.direct import DirectCounter, ReadOne
 from phcsyncd.sources.discovery import ClockDevice
 from phcsyncd.sources.kind import ClockPlan, DeviceSourceKind
 from phcsyncd.sources.uverbs import MappedPage, VerbsContext, open_context
@@ -52,10 +52,7 @@ class RegisterSource:
         """Take a burst. Raises Unusable if the device has been reset or removed."""
         if self._context.has_failed():
             raise removed_error(self._label)
-        mask = self.counter.wrap_mask
-        return [
-            Reading(before, value & mask, after) for before, value, after in self._register.read()
-        ]
+        return self._register.read(self.counter.wrap_mask)
 
     def _query_counter(self, device: ClockDevice) -> Counter:
         """Return the counter's rate and width, from the driver or else from the clock page."""
@@ -71,9 +68,7 @@ class RegisterSource:
             )
 
 
-def map_register(
-    context: VerbsContext, device: ClockDevice, stack: ExitStack
-) -> Callable[[], Reading | None]:
+def map_register(context: VerbsContext, device: ClockDevice, stack: ExitStack) -> ReadOne:
     """Map the counter register, and return a function that reads it once. Raises Unusable.
 
     The mapping lasts until `stack` is closed.
@@ -90,9 +85,4 @@ def map_register(
             f"{device.label} offers no counter register, as on a kernel with 64 KiB pages; "
             "remove `source` from the config, so that the best available source is used"
         )
-
-    def read_one() -> Reading | None:
-        triple = read_register(memory, offset)
-        return triple and as_reading(triple)
-
-    return read_one
+    return partial(read_register, memory, offset)

@@ -86,10 +86,7 @@ class VerbsSource:
             stack.pop_all()
 
     def read(self) -> list[Reading]:
-        mask = self.counter.wrap_mask
-        return [
-            Reading(before, value & mask, after) for before, value, after in self._register.read()
-        ]
+        return self._register.read(self.counter.wrap_mask)
 
     def _read_one(self) -> Reading:
         """Read the counter once. Raises NoClock if the provider cannot, or else Unusable."""

@@ -34,6 +34,13 @@ def test_regular_bursts_fit_the_budget(driver, budget, cross, interval_ns, count
     assert not rate_limit.cross_timestamps or cross or (cross is None and driver.startswith("KVM"))
 
 
+@given(st.sampled_from(["igb", "ena", "iavf", "unheard_of"]), st.integers(2, 21))
+def test_the_bursts_of_a_nic_and_its_virtual_clocks_fit_one_budget(driver, phcs):
+    limit = plan_rate_limit(driver_limits(driver), None, None, S // 16, phcs, phcs)
+    regular = Fraction(limit.reads_per_burst * S, limit.interval_ns)
+    assert phcs * (regular + limit.tick_reads - limit.reads_per_burst) <= limit.budget_per_second
+
+
 @pytest.mark.parametrize(("driver", "reads"), [("mlx5_core", 8), ("sfc", 1), ("ena", 1)])
 def test_known_drivers_allow_the_default_burst_rate(driver, reads):
     rate_limit = plan_rate_limit(driver_limits(driver), None, None, S // 16, 2 if reads == 8 else 1)
@@ -95,6 +102,22 @@ def test_a_steered_clocks_tick_is_estimated_from_the_scatter_of_single_readings(
 def test_the_tick_estimate_converges_within_forty_bursts(tick_ns, reads, steer_ppb, most_ns):
     last = sorted(list(measure(random.Random(1), tick_ns, reads, 700, steer_ppb, 40))[-9:])
     assert tick_ns - 2 <= last[4] <= most_ns
+
+
+@pytest.mark.parametrize("tick_ns", [40, 100])
+def test_a_tick_that_grows_is_seen_once_the_finer_advances_have_passed(tick_ns):
+    """48 advances are kept, which is seven bursts of eight reads. No two reads show one value."""
+    for seed in range(30):
+        rng, tick = random.Random(seed), TickEstimator()
+        for burst in range(1, 28 + seed):
+            # The odd offset between bursts keeps the common divisor from showing the tick.
+            step_ns, now_ns, readings = 1 if burst < 21 + seed else tick_ns, burst * S // 16, []
+            for _ in range(8):
+                now_ns += 700 + rng.randrange(200)
+                readings.append(Reading(now_ns - 300, now_ns - now_ns % step_ns + burst, now_ns))
+            tick.learn(readings)
+            assert burst != 20 + seed or tick.ns < 10
+        assert tick.ns >= tick_ns - 2
 
 
 @given(

@@ -5,7 +5,7 @@ any time, as when a NIC is reset. `SourceHandle` catches those failures, records
 retries with a growing wait, so the rest of the sampler sees only readings, or the lack of them.
 """
 
-from phcsyncd.model.burst import Counter, Reading
+from phcsyncd.model.burst import Counter, Reading, as_reading
 from phcsyncd.sources.base import (
     CounterSource,
     Jumped,
@@ -102,5 +102,5 @@ class SourceHandle:
             self.fail(error)
             is_suspect = isinstance(error, Untrusted)
         if mask := self._mask:
-            readings = [Reading(before, value & mask, after) for before, value, after in readings]
+            readings = [as_reading((b, value & mask, a)) for b, value, a in readings]
         return readings, is_suspect
