@@ -21,6 +21,7 @@ import contextlib
 import enum
 import logging
 import os
+import struct
 from typing import NamedTuple
 
 from phcsyncd import locations, native
@@ -35,6 +36,7 @@ from phcsyncd.reader.protocol import ClockFields
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.shm import files, names
 from phcsyncd.shm.layout import Snapshot, take_snapshot
+from phcsyncd.shm.seqlock import RETIRED_OFFSET
 from phcsyncd.system import raw_ns
 
 _log = logging.getLogger(__name__)
@@ -42,6 +44,8 @@ _log = logging.getLogger(__name__)
 #: Epoch numbers read from a timeline are reduced modulo this, so that a corrupt file cannot supply
 #: a number so high that later ones overflow.
 EPOCH_LIMIT = 2**30
+#: The fields `holdover_ns`, `ready` and `newest_raw_ns` of a packed `TimelineState`.
+_FRESHNESS = struct.Struct("<8xQ88xQ32xQ")
 
 
 class ClockState(enum.StrEnum):
@@ -220,7 +224,7 @@ class SupervisedClock:
 
         Nothing is opened if there is no usable file, or if the file belongs to another counter.
         """
-        if self._held and not self._held.is_retired:
+        if self.ring and not self.ring.timeline.header()[RETIRED_OFFSET]:
             return
         self._close_timeline()
         with contextlib.suppress(Error, OSError), contextlib.ExitStack() as on_failure:
@@ -363,13 +367,17 @@ class SupervisedClock:
 
     def _state_rule(self) -> _StateRule:
         """Return the rule for the present condition of the timeline."""
-        snapshot = self.snapshot()
-        if snapshot is None:
+        if self.store is None:
             return _NO_LINE
-        age_ns = raw_ns() - snapshot.state.newest_raw_ns
-        if age_ns > snapshot.state.holdover_ns:
+        # This runs for every clock at every report, so it unpacks only the fields that it needs.
+        head, _ = self.store.finder.snapshot()
+        holdover_ns, is_ready, newest_raw_ns = _FRESHNESS.unpack_from(head)
+        if not newest_raw_ns:
+            return _NO_LINE
+        age_ns = raw_ns() - newest_raw_ns
+        if age_ns > holdover_ns:
             return _STALE
-        if not snapshot.state.ready or self._is_restoring:
+        if not is_ready or self._is_restoring:
             return _NO_LINE
         if age_ns > LIVE_INTERVALS * self.interval_ns:
             return _IN_HOLDOVER

@@ -1,7 +1,7 @@
 """The thread that writes the history, so that a slow disk delays nothing else in the daemon.
 
-Other threads offer work through a queue: a clock has new segments, or there is a new UTC period.
-One loop serves both kinds of recorder. Between offers it polls the recorders that are due, which
+Other threads offer work through a queue: some clocks have new segments, or there is a new UTC
+period. One loop serves both kinds. Between offers it polls the recorders that are due, which
 retries failed writes, and it checks that the state directory is still locked. When the queue is
 empty it advances the retention pass, which thins and removes old days, by one short step.
 
@@ -13,7 +13,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Sequence
 from functools import partial
 
 from phcsyncd import files, system
@@ -37,7 +37,7 @@ from phcsyncd.history.utc_history import forget_utc_days
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "history"})
 
 #: The least time between polls, which run the recorders that are due and check the lock.
-POLL_S = 0.5
+POLL_S = 0.9
 #: How long the daemon waits at exit for this thread to finish writing.
 STOP_S = 3
 #: Old days are thinned and removed at the start, at each reload, and then at this interval.
@@ -53,7 +53,8 @@ MAX_WAITING_RINGS = 64
 class HistoryThread:
     """Owns the recorders and the retention pass, and the thread that runs them.
 
-    Other threads call the public methods, `_offer_utc` and `_queue_once`. The rest run in this one.
+    Other threads call the public methods, `_describe`, `_offer_utc` and `_queue_once`. The rest run
+    in this one.
     """
 
     def __init__(self, state_dir: str) -> None:
@@ -88,6 +89,10 @@ class HistoryThread:
         self._other_fault_until_s = 0.0
         #: The clocks that have been offered and not released.
         self._names: set[str] = set()
+        #: What each clock's latest description was made from.
+        self._described: dict[str, object] = {}
+        #: Whether the lock has been checked since this thread last woke.
+        self._has_checked_lock = False
         self.segments, self.errors = self._histories.segments, self._histories.errors
 
     @property
@@ -123,6 +128,7 @@ class HistoryThread:
         self._host, self.days = config.host, config.history_days
         self._forget_days, self._histories.is_on = config.forget_days, bool(self.days)
         self.utc.configure(config.writes_utc_history, config.host)
+        self._described.clear()
         self._work.put(self._restart_retention)
         if not self.days:
             self._work.put(self._close_clocks)
@@ -135,10 +141,22 @@ class HistoryThread:
             self._last_epochs = last_epochs(self._state_dir)
         return self._last_epochs.get(key, 0)
 
-    def offer(self, clock: SupervisedClock) -> None:
-        """Ask for the new segments in a clock's ring to be written soon."""
+    def offer(self, clocks: Sequence[SupervisedClock]) -> None:
+        """Ask for the new segments in some clocks' rings to be written soon."""
+        if self.days:
+            for clock in clocks:
+                report = clock.report
+                basis = clock.ring, clock.planned, report.counter, report.kind, report.tick_ns
+                earlier, self._described[clock.name] = self._described.get(clock.name), basis
+                if basis != earlier:
+                    self._describe(clock)
+            names = tuple(clock.name for clock in clocks)
+            self._queue_once(names, partial(self._handle_offer, names))
+
+    def _describe(self, clock: SupervisedClock) -> None:
+        """Tell the thread which ring a clock has, and how to describe its segments."""
         counter = clock.report.counter
-        if not (self.days and clock.ring and counter):
+        if not (clock.ring and counter):
             return
         description = Description(
             clock.name,
@@ -155,12 +173,12 @@ class HistoryThread:
             next((first for first in clock.ring.names[:1] if first != clock.name), ""),
         )
         self._names.add(clock.name)
-        offer = clock.ring, description
-        self._queue_once(offer, partial(self._handle_offer, *offer))
+        self._work.put(partial(self._handle_description, clock.ring, description))
 
     def release(self, name: str) -> None:
         """Ask for the rest of a removed clock's ring to be written, and its counters dropped."""
         self._names.discard(name)
+        self._described.pop(name, None)
         self._work.put(partial(self._handle_release, name))
 
     def stop(self) -> None:
@@ -186,34 +204,35 @@ class HistoryThread:
         """Serve offers, polls and retention steps until stopped, and then write what is pending."""
         next_poll_s = time.monotonic() + POLL_S
         while True:
+            self._has_checked_lock = False
             # Polls have no timer of their own: they follow an offer or the timeout. So they add no
             # wake-ups while offers arrive.
-            with self._errors_reported(), contextlib.suppress(queue.Empty):
-                wait_s = STEP_PAUSE_S if self._retention_work else RETRY_S
-                if (work := self._work.get(timeout=wait_s)) is None:
+            try:
+                work = self._work.get(timeout=STEP_PAUSE_S if self._retention_work else RETRY_S)
+            except queue.Empty:
+                pass
+            else:
+                if work is None:
                     break
-                work()
-            if time.monotonic() >= next_poll_s:
-                next_poll_s = time.monotonic() + POLL_S
-                with self._errors_reported():
-                    self._poll()
+                self._attempt(work)
+            if (now_s := time.monotonic()) >= next_poll_s:
+                next_poll_s = now_s + POLL_S
+                self._attempt(self._poll)
             if self._retention_work and self._work.empty():
-                with self._errors_reported():
-                    self._advance_retention(self._retention_work)
+                self._attempt(partial(self._advance_retention, self._retention_work))
             self.utc.thread_fault = "" if self.days else self._other_fault or self._retention_fault
         write_utc = partial(self._write, self.utc)
         for last_work in (self._restart_retention, self._write_all, write_utc, self.utc.close):
-            with self._errors_reported():
-                last_work()
+            self._attempt(last_work)
         self._close_clocks()
         self._lock.release()
 
-    @contextlib.contextmanager
-    def _errors_reported(self) -> Iterator[None]:
-        """Catch and report an unexpected exception, so that the thread keeps running."""
+    def _attempt(self, work: Callable[[], None]) -> None:
+        """Do some work, and report an unexpected exception, so that the thread keeps running."""
         try:
-            yield
+            work()
         except Exception as error:
+            self._described.clear()  # the work may have been a description
             with contextlib.suppress(MemoryError):
                 fault = f"the history's thread met an error, and goes on: {cause_of(error)}"
                 if fault != self._other_fault:
@@ -227,12 +246,18 @@ class HistoryThread:
         for recorder in self._recorders.values():
             self._write(recorder)
 
-    def _handle_offer(self, ring: MappedRing, description: Description) -> None:
-        """Write a clock's new segments, with a new recorder if its timeline or counter changed.
+    def _handle_offer(self, names: Sequence[str]) -> None:
+        """Write some clocks' new segments.
 
         After a failure the write is left to a poll, so that a full disk is not retried at every
         offer.
         """
+        for name in names:
+            if (recorder := self._recorders.get(name)) and not recorder.has_failed:
+                self._write(recorder)
+
+    def _handle_description(self, ring: MappedRing, description: Description) -> None:
+        """Update a clock's recorder, or give it a new one if its timeline or counter changed."""
         recorder = self._recorders.get(description.clock)
         if (
             recorder is None
@@ -251,8 +276,6 @@ class HistoryThread:
         if recorder.description.addresses != description.addresses:
             recorder.close()  # the next copier begins a new run, with the new addresses
         recorder.description = description
-        if not recorder.has_failed:
-            self._write(recorder)
 
     def _handle_release(self, name: str) -> None:
         """Write the rest of a removed clock's ring, and drop its counters if that succeeds."""
@@ -315,8 +338,9 @@ class HistoryThread:
 
     def _hold_directory(self) -> None:
         """Make sure that the state directory exists and is locked, or raise OSError."""
-        if self._lock.hold():
+        if not self._has_checked_lock and self._lock.hold():
             _log.warning("%s or its lock was removed, and has been made again", self._state_dir)
+        self._has_checked_lock = True
 
     def _retention_pass(self) -> Generator[None, None, None]:
         """Remove old UTC days, and thin and remove old days of the clocks, in short steps."""

@@ -45,8 +45,11 @@ RETRY_S = 2
 #: The most periods that wait while the history cannot be written. This is about a week's.
 MAX_WAITING_PERIODS = 65_536
 
-#: The most segments that are copied out of shared memory at once.
-_BATCH_SEGMENTS = 1024
+#: The most segments that are copied out of shared memory at once. The first batch is small,
+#: because usually only one or two are new.
+_FIRST_BATCH_SEGMENTS, _BATCH_SEGMENTS = 4, 1024
+#: A number that no segment reaches.
+_ENDLESS = 2**62
 #: The most day files that are watched for changes. A ring holds under a day of segments, unless its
 #: clock was lost or stepped meanwhile.
 _WATCHED_DAYS = 3
@@ -303,10 +306,11 @@ class RingCopier:
 
     def copy(self) -> int:
         """Write every segment that the files lack, and return how many that was."""
-        snapshot = take_snapshot(self._timeline)
-        lacking, self._missing = [*self._missing, range(self._next, snapshot.state.count)], []
-        self._next = snapshot.state.count
-        return sum(self._copy(numbers, snapshot.oldest) for numbers in lacking)
+        copied = 0
+        while self._missing:
+            copied += self._copy(self._missing.pop(0))[0]
+        count, self._next = self._copy(range(self._next, _ENDLESS))
+        return copied + count
 
     def was_modified(self) -> bool:
         """Return whether another process has removed, replaced or written to a watched file."""
@@ -319,28 +323,31 @@ class RingCopier:
         """Stop watching a file that the daemon itself has thinned or removed."""
         self._watched.pop(path, None)
 
-    def _copy(self, numbers: range, oldest: int) -> int:
-        """Write a range of the ring's segments, and return how many were written.
+    def _copy(self, numbers: range) -> tuple[int, int]:
+        """Write a range of the ring's segments. Return how many that was, and the next number.
 
-        Segments before number `oldest` have been overwritten in the ring, and are skipped.
+        Segments that have been overwritten in the ring are skipped.
         """
-        number, copied = numbers.start, 0
-        while (number := max(number, oldest)) < numbers.stop:
-            batch = take_snapshot(
-                self._timeline, number, min(numbers.stop - number, _BATCH_SEGMENTS)
-            )
-            if not batch.segments and batch.oldest <= number:
-                break  # the timeline is corrupt
-            number, oldest = number + len(batch.segments), batch.oldest
-            self._files.append(batch.segments)
-            for day in dict.fromkeys(segment.time_ns // NS_PER_DAY for segment in batch.segments):
-                self._watch(day)
-            copied += len(batch.segments)
-        return copied
+        number, copied, most = numbers.start, 0, _FIRST_BATCH_SEGMENTS
+        while number < numbers.stop:
+            batch = take_snapshot(self._timeline, number, min(numbers.stop - number, most))
+            if segments := batch.segments:
+                self._files.append(segments)
+                for day in dict.fromkeys([segment.time_ns // NS_PER_DAY for segment in segments]):
+                    self._watch(day)
+                number, copied = number + len(segments), copied + len(segments)
+            elif number < batch.oldest:
+                number = batch.oldest
+            else:
+                break
+            if number >= batch.state.count:
+                break
+            most = _BATCH_SEGMENTS
+        return copied, number
 
     def _watch(self, day: int) -> None:
         """Record the current fingerprint of a day's file."""
-        path = os.path.join(self._files.folder, file_name(day))
+        path = f"{self._files.folder}/{file_name(day)}"
         self._watched.pop(path, None)
         self._watched[path] = file_version(path)
         if len(self._watched) > _WATCHED_DAYS:

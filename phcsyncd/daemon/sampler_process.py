@@ -60,13 +60,14 @@ class SamplerSupervisor:
         job: SamplerJob,
         clocks: list[SupervisedClock],
         directory: RuntimeDir,
-        on_report: Callable[[SupervisedClock], None],
+        on_report: Callable[[list[SupervisedClock]], None],
         on_exit: Callable[[], None],
     ) -> None:
         """Start the first sampler.
 
-        `on_report` is called with a clock after each report about it, and `on_exit` is called
-        whenever a sampler has exited. They are `Supervisor._on_report` and `Supervisor._on_exit`.
+        `on_report` is called after each report, with the clocks that it is about. `on_exit` is
+        called whenever a sampler has exited. They are `Supervisor._on_report` and
+        `Supervisor._on_exit`.
         """
         self.job, self.clocks = job, {clock.name: clock for clock in clocks}
         self._directory, self._on_report, self._on_exit = directory, on_report, on_exit
@@ -144,10 +145,10 @@ class SamplerSupervisor:
                 self._process.stop()
 
     def _handle_report(self, report: SamplerReport) -> None:
-        for name in report.names:
-            clock = self.clocks[name]
+        clocks = [self.clocks[name] for name in report.names]
+        for clock in clocks:
             clock.on_report(report)
-            self._on_report(clock)
+        self._on_report(clocks)
 
     def _handle_exit(self, fault: str) -> None:
         """Decide what follows a sampler's exit. `fault` says what went wrong, or is ""."""

@@ -28,6 +28,7 @@ from phcsyncd.daemon.runtime_dir import RuntimeDir
 from phcsyncd.daemon.sampler.messages import SamplerJob, SamplerReport
 from phcsyncd.daemon.sampler_process import TICK_S, SamplerSupervisor
 from phcsyncd.errors import NoSuchClock
+from phcsyncd.files import file_version
 from phcsyncd.shm import files, names
 from phcsyncd.sources.addresses import AddressLog
 from phcsyncd.sources.discovery import (
@@ -45,6 +46,8 @@ from phcsyncd.sources.kind import ClockPlan
 DISCOVERY_WAIT_S = 0.2
 #: At shutdown, the samplers are polled this many times a tick to see whether they have exited.
 _STOP_POLLS_PER_TICK = 100
+#: The clocks' files are examined this often even if their directory shows no change.
+_FULL_CHECK_TICKS = 60
 
 
 class Supervisor:
@@ -78,6 +81,9 @@ class Supervisor:
         self._last_epochs: dict[str, int] = {}
         #: The present name of each renamed clock, by its old name.
         self._links: dict[str, str] = {}
+        #: The version of the timelines' directory at the last tick, and for how long it has had it.
+        self._clocks_version: tuple[int, ...] = ()
+        self._quiet_ticks = 0
         self._has_report = self._is_shutting_down = False
 
     def find(self, name: str) -> SupervisedClock:
@@ -117,23 +123,41 @@ class Supervisor:
 
         A sampler would go on writing to its removed file, so it is restarted, and the timeline is
         restored between the old process and the new one. Raises OSError on failure.
+
+        No file is examined while the directory is as it was when nothing was missing.
         """
+        version = file_version(self._clocks_dir)
+        self._quiet_ticks = self._quiet_ticks + 1 if version == self._clocks_version else 0
+        self._clocks_version = version
+        # A change is examined twice, because a second one may have left the same modification time.
+        if self._quiet_ticks % _FULL_CHECK_TICKS > 1:
+            return
+        lost = {c for c in self.clocks.values() if c.has_lost_timeline}
+        lacking = {c for c in self.clocks.values() if c.lacks_files}
+        lacks_links = not all(
+            os.path.lexists(os.path.join(self._clocks_dir, link)) for link in self._links
+        )
+        if lost or lacking or lacks_links:
+            self._clocks_version = ()
         for sampler in self._samplers.values():
             clocks = sampler.clocks.values()
-            if any(c.has_lost_timeline or (sampler.is_sampling and c.lacks_files) for c in clocks):
+            if any(c in lost or (sampler.is_sampling and c in lacking) for c in clocks):
                 for clock in clocks:
                     clock.prepare_to_restore()
                 sampler.restart()
-        for clock in self.clocks.values():
+        for clock in lost:
             owner = self._samplers.get(clock.planned.sampler or "")
             if self.is_reconciled and (owner is None or owner.is_done):
                 clock.restore_timeline()
-        if not all(os.path.lexists(os.path.join(self._clocks_dir, link)) for link in self._links):
+        if lacks_links:
             names.write_links(self._clocks_dir, self._links)
 
     def refresh(self) -> None:
         """Derive each clock's state again, and notify the watchers of any change."""
-        changes = [clock.refresh() for clock in self.clocks.values()]
+        self._refresh(self.clocks.values())
+
+    def _refresh(self, clocks: Iterable[SupervisedClock]) -> None:
+        changes = [clock.refresh() for clock in clocks]
         if any(changes):
             self.notify_watchers()
 
@@ -348,12 +372,11 @@ class Supervisor:
     def _interval_ns(self, planned: PlannedClock) -> int:
         return planned.plan.settings_from(self._config.settings).interval_ns
 
-    def _on_report(self, clock: SupervisedClock) -> None:
-        """Handle a sampler's report: have new segments written, and refresh the clock's state."""
+    def _on_report(self, clocks: list[SupervisedClock]) -> None:
+        """Handle a sampler's report: refresh the clocks' states, and have new segments written."""
         self._has_report = True
-        self._history.offer(clock)
-        if clock.refresh():
-            self.notify_watchers()
+        self._refresh(clocks)
+        self._history.offer(clocks)
 
     def _on_exit(self) -> None:
         """Continue to apply the plan, since a sampler that blocked it may have exited."""

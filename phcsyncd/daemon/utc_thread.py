@@ -295,11 +295,14 @@ class UtcThread:
     def _publish(self, poll: UtcPoll) -> None:
         """Record and publish the bound from a poll, and log any change of status."""
         result = self._tracker.observe(poll)
-        self._recorder.offer(result.closed, result.growing)
-        with self._file_lock:
-            if result.growing:
-                self._file.table.add(result.growing)
-            self._file.publish(result.present)
+        try:
+            with self._file_lock:
+                if result.growing:
+                    self._file.table.add(result.growing)
+                self._file.publish(result.present)
+        finally:
+            # This wakes the history thread, so it comes last, or the two would contend for the GIL.
+            self._recorder.offer(result.closed, result.growing)
         self.present = present = result.present
         if (sync_status := present.sync_status) != self._logged_status:
             self._logged_status = sync_status

@@ -13,11 +13,12 @@ import itertools
 import logging
 import os
 import re
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from phcsyncd.files import has_path, remove, write_all
+from phcsyncd.files import remove, write_all
 
 EPOCH_DATE = datetime.date(1970, 1, 1)
 
@@ -111,6 +112,9 @@ def open_or_create(path: str, flags: int) -> int:
     A new file or folder is made readable by all users, whatever the umask. A symbolic link is
     refused.
     """
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            return os.open(path, flags | os.O_NOFOLLOW)
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         os.makedirs(folder)
@@ -136,8 +140,9 @@ class _DayFile:
         self.path, self._record_bytes = path, record_bytes
         self._is_new = not os.path.lexists(path)
         self._fd = open_or_create(path, os.O_RDWR | os.O_APPEND)
+        self._opened = os.fstat(self._fd)
         #: The file's size and its last record, as this writer left them.
-        self._size, self._tail = os.fstat(self._fd).st_size, b""
+        self._size, self._tail = self._opened.st_size, b""
 
     @property
     def record_count(self) -> int:
@@ -150,8 +155,11 @@ class _DayFile:
         More records would then go where no reader finds them, or refer to records that are gone.
         The writer must open the day's file again, with a new encoder.
         """
-        now = os.fstat(self._fd)
-        if not (has_path(self.path, now) and now.st_size == self._size):
+        try:
+            now = os.lstat(self.path)
+        except OSError:
+            return False
+        if not (os.path.samestat(now, self._opened) and now.st_size == self._size):
             return False
         return os.pread(self._fd, len(self._tail), self._size - len(self._tail)) == self._tail
 

@@ -304,6 +304,7 @@ class Encoder:
         )
 
 
+@functools.lru_cache(8)
 def file_name(day: int) -> str:
     return day_file_name(day, SUFFIX)
 
@@ -328,7 +329,8 @@ class SegmentWriter(DayLog[Segment]):
 
     def set_tick(self, tick_ns: int) -> None:
         """Set the tick of later segments. A longer tick than the open run states ends that run."""
-        self._description = self._description._replace(tick_ns=tick_ns)
+        if tick_ns != self._description.tick_ns:
+            self._description = self._description._replace(tick_ns=tick_ns)
         if tick_ns > self._run_tick_ns:
             self._last = None
 

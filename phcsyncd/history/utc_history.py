@@ -29,6 +29,7 @@ from phcsyncd.history.utc_records import (
     SUFFIX,
     PeriodBlock,
     TimedBlock,
+    UtcLabel,
     UtcSection,
     find_blocks,
     find_in_section,
@@ -148,7 +149,7 @@ class UtcWriter(DayLog[UtcPeriod]):
         """Publish an unfinished period. A later call has the same start, and is no shorter."""
         self._recover_growing()
         label = label_of(period, self.host)
-        slot = (header() + label.pack() + pack_period(period, label.key)).ljust(_SLOT_BYTES, b"\0")
+        slot = (_slot_start(label) + pack_period(period, label.key)).ljust(_SLOT_BYTES, b"\0")
         fd = day_log.open_or_create(self._growing_path, os.O_WRONLY)
         try:
             os.lseek(fd, self._slot * _SLOT_BYTES, os.SEEK_SET)
@@ -198,6 +199,12 @@ class UtcWriter(DayLog[UtcPeriod]):
             data = header() + data
         self._uses[label.text] += 1
         return data
+
+
+@functools.lru_cache(1)
+def _slot_start(label: UtcLabel) -> bytes:
+    """Return the records that precede the period in a slot of the growing period's file."""
+    return header() + label.pack()
 
 
 def forget_utc_days(state_dir: str, forget_days: int | None, now_ns: int) -> None:

@@ -88,13 +88,14 @@ class UtcLabel(NamedTuple):
 
 def label_of(period: UtcPeriod, host: str = "") -> UtcLabel:
     """Return the label for a period that is recorded on a host."""
-    shared = period.boot_id, period.sync_status, period.is_watched
-    fields = {
-        "boot_id": period.boot_id,
-        **period.sync_status._asdict(),
-        "watched": period.is_watched,
-    }
-    return UtcLabel(*shared, _encode(fields)).with_host(host)
+    return _label(period.boot_id, period.sync_status, period.is_watched, host)
+
+
+# The daemon needs the same label every second.
+@functools.lru_cache(64)
+def _label(boot_id: str, sync_status: SyncStatus, is_watched: bool, host: str) -> UtcLabel:
+    fields = {"boot_id": boot_id, **sync_status._asdict(), "watched": is_watched}
+    return UtcLabel(boot_id, sync_status, is_watched, _encode(fields)).with_host(host)
 
 
 def _encode(fields: dict[str, object]) -> bytes:

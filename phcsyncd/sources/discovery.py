@@ -29,6 +29,7 @@ from typing import NamedTuple
 from phcsyncd.sources import sysfs
 from phcsyncd.sources.addresses import read_ports
 from phcsyncd.sources.base import NoClock, Unusable
+from phcsyncd.sources.changes import SysfsWatch
 from phcsyncd.sources.ptp_ioctls import PtpDevice
 from phcsyncd.system import read_text, start_thread
 
@@ -45,9 +46,12 @@ _Ethtool = Callable[[str], str]
 
 ETHTOOL_WAIT = "waiting for ethtool; another process may hold the kernel's RTNL lock"
 #: Discovery is repeated soon after a change, because a device's sysfs entries do not all appear at
-#: once. It is also repeated periodically, because a bond's failover or
+#: once. The netdevs' settings are compared periodically, because a bond's failover or
 #: `ethtool --set-hwtimestamp-cfg` changes nothing in sysfs.
 _AFTER_CHANGE_S, _PERIODIC_S = 0.5, 4.5
+#: In case the summaries miss a change, discovery is repeated after as long as the devices have been
+#: unchanged, and at least this often.
+_FALLBACK_S = 120
 
 
 class Phc(NamedTuple):
@@ -249,11 +253,16 @@ def discover_from_sysfs(scope: DiscoveryScope) -> list[ClockDevice]:
 
 
 class _DiscoveryResult(NamedTuple):
-    """One discovery: the sysfs fingerprint before it, its devices, and when to repeat it."""
+    """One discovery: the sysfs fingerprint before it, its devices, and when to check them."""
 
     fingerprint: Hashable = None
     devices: list[ClockDevice] | None = None
     next_due_s: float = 0
+    #: The settings before the discovery, as `BackgroundDiscovery._settings` gives them.
+    settings: Hashable = None
+    #: When the fingerprint was first seen, and when to repeat discovery even if nothing changes.
+    since_s: float = 0
+    expires_s: float = 0
 
 
 class BackgroundDiscovery:
@@ -264,6 +273,7 @@ class BackgroundDiscovery:
     ) -> None:
         """`on_result` is called from the discovery thread after each discovery."""
         self.scope, self._on_result = scope, on_result
+        self._watch = SysfsWatch(scope.named)
         self._result = _DiscoveryResult()
         self._thread: threading.Thread | None = None
 
@@ -278,7 +288,7 @@ class BackgroundDiscovery:
         This starts a new run if one is due. If sysfs has changed, it waits up to `wait_s` for that
         run.
         """
-        fingerprint = sysfs.devices_fingerprint(self.scope.named)
+        fingerprint = self._watch.devices()
         is_stale = fingerprint != self._result.fingerprint
         is_due = is_stale or time.monotonic() >= self._result.next_due_s
         if is_due and not (self._thread and self._thread.is_alive()):
@@ -290,11 +300,23 @@ class BackgroundDiscovery:
         return result.devices if result.fingerprint == fingerprint else None
 
     def _run(self, fingerprint: Hashable) -> None:
-        """Run discovery once, and store its result."""
-        devices = discover(self.scope)
-        after_s = _PERIODIC_S if fingerprint == self._result.fingerprint else _AFTER_CHANGE_S
-        self._result = _DiscoveryResult(fingerprint, devices, time.monotonic() + after_s)
+        """Run discovery once and store its result, unless the last result still holds."""
+        last, settings, now_s = self._result, self._settings(), time.monotonic()
+        is_same = fingerprint == last.fingerprint
+        if is_same and settings == last.settings and now_s < last.expires_s:
+            self._result = last._replace(next_due_s=now_s + _PERIODIC_S)
+            return
+        devices, since_s = discover(self.scope), last.since_s if is_same else now_s
+        next_due_s = time.monotonic() + (_PERIODIC_S if is_same else _AFTER_CHANGE_S)
+        expires_s = now_s + min(now_s - since_s, _FALLBACK_S)
+        self._result = _DiscoveryResult(
+            fingerprint, devices, next_due_s, settings, since_s, expires_s
+        )
         self._on_result()
+
+    def _settings(self) -> Hashable:
+        """Return the netdevs' settings, and each probe's result, as a refused probe may succeed."""
+        return self._watch.settings(), tuple(_with_cycles(self.scope, self.latest or []))
 
 
 def _discover(scope: DiscoveryScope, ethtool: _Ethtool) -> list[ClockDevice]:
@@ -324,12 +346,18 @@ def _discover(scope: DiscoveryScope, ethtool: _Ethtool) -> list[ClockDevice]:
             devices[lone.identity] = lone
     devices |= {device.identity: device for device in _bond_devices(list(devices.values()))}
 
+    for identity in _with_cycles(scope, list(devices.values())):
+        devices[identity] = devices[identity]._replace(has_cycles=True)
+    return [_with_addresses(device, ethtool) for device in devices.values()]
+
+
+def _with_cycles(scope: DiscoveryScope, devices: Sequence[ClockDevice]) -> Iterator[str]:
+    """Yield the identity of each device whose PHC may be probed, and has a free-running counter."""
     if scope.probe_cycles_except is not None:
-        for device in exclude_devices(scope.probe_cycles_except, list(devices.values())):
+        for device in exclude_devices(scope.probe_cycles_except, devices):
             may_have_cycles = not (device.rdma_name or device.is_virtual_clock)
             if device.phc and may_have_cycles and _has_cycles(device.phc.path):
-                devices[device.identity] = device._replace(has_cycles=True)
-    return [_with_addresses(device, ethtool) for device in devices.values()]
+                yield device.identity
 
 
 def _bond_devices(devices: list[ClockDevice]) -> Iterator[ClockDevice]:
@@ -421,7 +449,9 @@ def _with_its_phc(
     Ethtool decides if it can. Otherwise, where several PHCs lie under the sysfs folder `function`,
     those in `netdev_phcs` are ruled out, since ethtool assigns them to other netdevs.
     """
-    if name := next(filter(None, map(ethtool, device.netdevs)), ""):
+    # Of several ports, the oldest stands for the function, because renaming does not change that.
+    ports = sorted(device.netdevs, key=_ifindex) if len(device.netdevs) > 1 else device.netdevs
+    if name := next(filter(None, map(ethtool, ports)), ""):
         return device._replace(phc=_describe_phc(name))
     listed = sysfs.entries(os.path.join(function, "ptp"))
     if len(listed) < 2:
@@ -430,6 +460,11 @@ def _with_its_phc(
     if len(possible) == 1:
         return device._replace(phc=_describe_phc(possible[0]))
     return device._replace(phc=None, possible_phcs=tuple(f"/dev/{name}" for name in possible))
+
+
+def _ifindex(netdev: str) -> int:
+    """Return the number that the kernel gave a netdev when it registered it, or 0."""
+    return int(read_text(sysfs.class_path("net", netdev, "ifindex")) or 0)
 
 
 def _function_device(identity: str, folder: str) -> ClockDevice:

@@ -235,3 +235,20 @@ def test_epoch_numbers_follow_a_device_that_has_another_name_after_a_reboot(host
     wait_for(lambda: clock.convert_many([a.phc.truth().stamp])[0].status.has_time)
     check_now(daemon.open("eth0.phc"), b.phc)
     check_now(clock, a.phc)
+
+
+@pytest.mark.slow
+def test_a_functions_clock_stays_with_its_port_when_two_ports_swap_names(host, on_host):
+    folder = host.device(A, "cpsw")
+    first, second = host.phc(folder), host.phc(folder)
+    host.netdev("eth0", folder, first, ifindex=2)
+    host.netdev("eth1", folder, second, ifindex=3)
+    daemon = on_host().start("eth0.phc", "eth1.phc")
+    clock = daemon.open("eth0.phc")
+    with suspended(daemon):
+        for names in CHANGES["swap"][0]:
+            rename_netdev(host, *names)
+    wait_names(daemon, eth1=A)
+    daemon.wait_state("eth0.phc", "tracking")
+    assert settled(clock, check_now(clock, first)).epoch == 1
+    check_now(daemon.open("eth0.phc"), second)
