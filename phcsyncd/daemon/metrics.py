@@ -232,9 +232,12 @@ def bind_metrics(text: str) -> socket.socket | None:
     if address is None:
         return None
     try:
-        return socket.create_server(
-            address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET, backlog=1024
-        )
+        # An empty host, like [::], means every address of every family that the kernel has.
+        is_dual = address.host in ("", "::") and socket.has_dualstack_ipv6()
+        host = "::" if is_dual else address.host or "0.0.0.0"
+        found = socket.getaddrinfo(host.encode(), address.port, type=socket.SOCK_STREAM)
+        family, *_, place = min(found, key=lambda each: each[0] != socket.AF_INET)
+        return socket.create_server(place, family=family, backlog=1024, dualstack_ipv6=is_dual)
     except OSError as error:
         cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
         raise Error(

@@ -53,7 +53,7 @@ SYSTEM_CLOCK = "CLOCK_REALTIME"
 CHRONY_ADDRESS = "127.0.0.1:323"
 PTP4L_PATH = "/var/run/ptp4lro"
 #: HOST:PORT, where the host may be empty, or an IPv6 address in brackets.
-_ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
 
 
 class Address(NamedTuple):
@@ -77,7 +77,7 @@ def parse_address(text: str) -> Address | None:
         return None
     address = split_address(text)
     if address is None:
-        raise ValueError('write HOST:PORT, such as "127.0.0.1:19588", or "off"')
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:19588" or "[::1]:19588", or "off"')
     return address
 
 
@@ -393,8 +393,8 @@ class Config(ConfigTable):
     metrics: str = Field(
         default="127.0.0.1:19588",
         description="The address at which Prometheus metrics are served, as HOST:PORT, or off. "
-        "Use 0.0.0.0:19588 to let other hosts scrape them. The option --metrics overrides this "
-        "key.",
+        "An IPv6 address goes in brackets. Use :19588 to let other hosts scrape them, by IPv4 or "
+        "IPv6. The option --metrics overrides this key.",
     )
     history_days: Annotated[int, Field(ge=0, le=36_500)] = Field(
         default=14,
