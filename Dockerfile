@@ -20,4 +20,4 @@ USER 19588:19588
 EXPOSE 19588
 HEALTHCHECK --interval=30s --timeout=10s CMD ["phcsyncd", "wait", "--allow-no-nic", "--timeout", "5"]
 ENTRYPOINT ["phcsyncd"]
-CMD ["run", "--metrics", "0.0.0.0:19588"]
+CMD ["run"]

@@ -20,6 +20,16 @@ spec:
     spec:
       hostNetwork: true  # to see the node's netdevs and RDMA devices
       automountServiceAccountToken: false
+      tolerations:  # the usual taints of GPU nodes, with any effect; add your own
+        - {key: nvidia.com/gpu, operator: Exists}
+        - {key: amd.com/gpu, operator: Exists}
+        - {key: gpu.intel.com/i915, operator: Exists}
+        - {key: gpu.intel.com/xe, operator: Exists}
+        - {key: habana.ai/gaudi, operator: Exists}
+        - {key: aws.amazon.com/neuron, operator: Exists}
+        - {key: gpu, operator: Exists}
+        - {key: sku, operator: Equal, value: gpu}
+        - {key: dedicated, operator: Equal, value: gpu}
       securityContext:
         runAsUser: 19588
         runAsGroup: 19588  # it needs an ACL on the node's /dev/ptp*: see docs/containers.md
@@ -36,7 +46,11 @@ spec:
       containers:
         - name: phcsyncd
           image: phcsyncd:1.1.0
+          # The liveness probe and Prometheus use the pod's address. The brackets suit either family.
+          args: [run, --metrics, "[$(POD_IP)]:19588"]
           env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: PHCSYNCD_HOST  # the history's name for this host, which a pod's own is not
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PHCSYNCD_ALLOW_NO_NIC  # "true" lets a node with no NIC clock be Ready

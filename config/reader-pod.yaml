@@ -6,6 +6,9 @@ metadata:
   name: phcsyncd-reader
 spec:
   automountServiceAccountToken: false
+  tolerations:  # so that it may run on GPU nodes; daemonset.yaml has more of their taints
+    - {key: nvidia.com/gpu, operator: Exists}
+    - {key: amd.com/gpu, operator: Exists}
   containers:
     - name: reader
       image: phcsyncd:1.1.0  # yours needs only the wheel, phcsync.h or libphcsync

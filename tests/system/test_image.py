@@ -89,8 +89,27 @@ def test_the_images_entry_point_serves_a_client_outside_it(image):
             cli("doctor", "--runtime-dir", shared)
             assert (shared / "phcsyncd.sock").stat().st_uid == image.uid
             assert ("drift_ratio", "cpu") in scrape(19588)
-            assert "00000000:4C84" in Path("/proc/net/tcp").read_text()  # on every address
+            assert listening(19588) == ["127.0.0.1:19588"]
             run(*health_check)
+
+
+def listening(port):
+    """Return the local address of each socket that listens on a TCP port."""
+    lines = run("ss", "--no-header", "-ltn", f"sport = :{port}").stdout.splitlines()
+    return [line.split()[3] for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("options", "address"),
+    [([], "127.0.0.2:19588"), (["--metrics", "[::1]:19588"], "[::1]:19588")],
+)
+def test_the_image_serves_metrics_where_a_config_or_an_option_says(image, options, address):
+    with open_folder() as shared:
+        os.chown(shared, image.uid, image.uid)
+        (shared / "config").write_text(f'metrics = "127.0.0.2:19588"\n{SIM}[utc]\nsource = "none"')
+        inside = image.inside("-v", f"{shared}:{shared}")
+        with image.running(inside, "--config", shared / "config", *options):
+            assert wait_for(lambda: listening(19588), timeout_s=120) == [address]
 
 
 @contextlib.contextmanager

@@ -4,15 +4,22 @@ import contextlib
 import json
 import secrets
 import shutil
+import ssl
 import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
 from tests.support.harness import ROOT, run, wait_for
 from tests.system.inside import nics  # noqa: F401  It refuses to load anywhere but in the guest.
 
 HOME = Path("/run/kube")
-ADDRESS = "192.0.2.1"
+IPV4, IPV6 = "192.0.2.1", "2001:db8::1"
+#: The node has these from its start, as a GPU node has.
+TAINTS = [
+    {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"},
+    {"key": "amd.com/gpu", "effect": "NoExecute"},
+]
 CONTAINERD = """version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "docker.io/library/pause:lab"
@@ -26,6 +33,7 @@ KUBELET = {
     "kind": "KubeletConfiguration",
     "cgroupDriver": "systemd",
     "address": "127.0.0.1",
+    "registerWithTaints": TAINTS,
     "makeIPTablesUtilChains": False,
     "evictionHard": {"memory.available": "10Mi"},
     "imageGCHighThresholdPercent": 100,
@@ -44,13 +52,19 @@ CLIENTS = {
     "kube-controller-manager": """--leader-elect=false --secure-port 0
         --controllers daemonset,serviceaccount,nodelifecycle,garbagecollector""",
     "kube-scheduler": "--leader-elect=false --secure-port 0",
-    "kubelet": f"--config {HOME}/kubelet.json --node-ip {ADDRESS}",
 }
 
 
 def kubectl(*arguments, **options):
     """Run kubectl against the guest's cluster."""
     return run(HOME / "bin/kubectl", "--kubeconfig", HOME / "config", *arguments, **options)
+
+
+def kubelet_metrics(name):
+    """Return a page of the guest's kubelet's metrics. Its certificate is self-signed."""
+    context = ssl.create_default_context(cafile="/var/lib/kubelet/pki/kubelet.crt")
+    with urllib.request.urlopen(f"https://lab-guest:10250/metrics/{name}", context=context) as page:
+        return page.read().decode()
 
 
 def eventually(condition, what):
@@ -67,7 +81,7 @@ def _configure():
     for words in (
         "link set lo up",
         "link add lab0 up type dummy",
-        f"address add {ADDRESS}/24 dev lab0",
+        f"address add {IPV4}/24 dev lab0",
         "route add default dev lab0",
     ):
         run("ip", *words.split())
@@ -98,12 +112,36 @@ def _configure():
 
 @contextlib.contextmanager
 def cluster():
-    """Start the cluster, wait until its node is Ready, and kill its processes afterwards."""
+    """Start the cluster, wait until its node is Ready, and kill its processes afterwards.
+
+    The node has only IPv4. Yield a function that gives it other addresses in place of that one.
+    """
 
     def start(name, flags):
-        log = stack.enter_context((HOME / f"{name}.log").open("w"))
-        command = HOME / "bin" / name, *flags.split()
-        stack.callback(subprocess.Popen(command, stdout=log, stderr=log).kill)
+        log = stack.enter_context((HOME / f"{name}.log").open("a"))
+        process = subprocess.Popen([HOME / "bin" / name, *flags.split()], stdout=log, stderr=log)
+        stack.callback(process.kill)
+        return process
+
+    def start_kubelet(*addresses):
+        files = f"--kubeconfig {HOME}/config --config {HOME}/kubelet.json"
+        return start("kubelet", f"{files} --node-ip {','.join(addresses)}")
+
+    def readdress(*addresses):
+        nonlocal kubelet
+        kubelet.kill()
+        kubelet.wait()
+        run("ip", "address", "flush", "dev", "lab0")
+        for address in addresses:
+            run("ip", "address", "add", address, "dev", "lab0")
+        kubelet = start_kubelet(*addresses)
+        query = 'jsonpath={.status.addresses[?(@.type=="InternalIP")].address}'
+        eventually(
+            lambda: (
+                tuple(kubectl("get", "node/lab-guest", "-o", query).stdout.split()) == addresses
+            ),
+            "the node's new addresses",
+        )
 
     def succeeds(*arguments):
         return lambda: kubectl(*arguments, status=None).returncode == 0
@@ -117,5 +155,6 @@ def cluster():
         eventually(succeeds("get", "--raw", "/readyz"), "the API server")
         for name, flags in CLIENTS.items():
             start(name, f"--kubeconfig {HOME}/config {flags}")
+        kubelet = start_kubelet(IPV4)
         eventually(succeeds("wait", "--for=condition=Ready", "node/lab-guest"), "the node")
-        yield
+        yield readdress

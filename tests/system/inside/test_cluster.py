@@ -3,12 +3,21 @@
 import json
 import re
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
 
 from tests.support.harness import ROOT, bracket, raw_ns, run
-from tests.system.inside.cluster import cluster, eventually, kubectl
+from tests.system.inside.cluster import (
+    IPV4,
+    IPV6,
+    TAINTS,
+    cluster,
+    eventually,
+    kubectl,
+    kubelet_metrics,
+)
 from tests.system.inside.nics import IONIC, MLX5, TICK_NS
 
 DAEMON = "--selector=app.kubernetes.io/name=phcsyncd"
@@ -16,16 +25,19 @@ READER = "phcsyncd-reader"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def node():
-    """Install the manual's udev rule, start the cluster, and apply the DaemonSet."""
+def readdress():
+    """Install the manual's udev rule, start the cluster, and apply the DaemonSet.
+
+    Yield the function that changes the node's addresses.
+    """
     run("rmmod", "e1000e")  # its PHC never ticks, but is a NIC's clock all the same
     [rule] = re.findall(r"(?m)^sed .*", (ROOT / "docs/containers.md").read_text())
     run("sh", "-c", rule.replace("systemd/", "/usr/local/lib/udev/rules.d/"))
     Path("/usr/local/lib/udev/rules.d/70-phcsyncd.rules").unlink()  # a node has no such group
     run("udevadm", "control", "--reload")
-    with cluster():
+    with cluster() as change_addresses:
         kubectl("apply", "-f", ROOT / "config/daemonset.yaml")
-        yield
+        yield change_addresses
         print(kubectl("get", "events").stdout, kubectl("logs", "--tail=-1", DAEMON).stdout)
 
 
@@ -66,6 +78,42 @@ def test_a_node_with_no_nic_is_ready_only_with_allow_no_nic():
     [command] = re.findall(r"(?m)^kubectl (set env .*)", (ROOT / "docs/containers.md").read_text())
     kubectl(*command.split())
     wait_ready()
+
+
+def test_the_daemonset_runs_on_a_gpu_node_but_not_on_a_control_plane():
+    def number_wanted():
+        query = "jsonpath={.status.desiredNumberScheduled}"
+        return int(kubectl("get", "ds/phcsyncd", "-o", query).stdout)
+
+    taints = json.loads(kubectl("get", "node/lab-guest", "-o", "json").stdout)["spec"]["taints"]
+    assert all(taint in taints for taint in TAINTS) and number_wanted() == 1
+    taint = "node-role.kubernetes.io/control-plane:NoSchedule"
+    kubectl("taint", "node", "lab-guest", taint)
+    eventually(lambda: number_wanted() == 0, "the DaemonSet to leave the node out")
+    kubectl("taint", "node", "lab-guest", f"{taint}-")
+    wait_ready()
+
+
+def check_metrics(*addresses):
+    """Check that the pod passes its liveness probe, and serves only on the first address."""
+
+    def has_passed():
+        labels = pod["metadata"]["uid"], 'probe_type="Liveness"', 'result="successful"'
+        lines = kubelet_metrics("probes").splitlines()
+        return any(all(label in line for label in labels) for line in lines)
+
+    pod = eventually(daemon_pod, "the daemon's pod")
+    assert tuple(each["ip"] for each in pod["status"]["podIPs"]) == addresses
+    eventually(has_passed, "the liveness probe to pass")
+    host = f"[{addresses[0]}]" if ":" in addresses[0] else addresses[0]
+    place = f"{host}:{pod['metadata']['annotations']['prometheus.io/port']}"
+    assert run("ss", "--no-header", "-ltn", "sport = :19588").stdout.split()[3::5] == [place]
+    with urllib.request.urlopen(f"http://{place}/metrics", timeout=60) as page:
+        assert b"phcsyncd_clock_state" in page.read()
+
+
+def test_metrics_and_the_liveness_probe_work_on_an_ipv4_only_node():
+    check_metrics(IPV4)
 
 
 def test_the_pod_is_not_ready_while_a_nic_is_lost_even_after_it_is_replaced():
@@ -117,3 +165,12 @@ def test_the_reader_pod_is_right_across_a_restart_of_the_daemons_pod():
         kubectl("logs", READER).stdout,
         f"{len(found)} answers, by a truth of {most_ns - least_ns} ns",
     )
+
+
+@pytest.mark.parametrize("addresses", [(IPV4, IPV6), (IPV6, IPV4), (IPV6,)], ids=",".join)
+def test_metrics_and_both_probes_work_on_dual_stack_and_ipv6_only_nodes(readdress, addresses):
+    kubectl("delete", "--ignore-not-found", "--grace-period=1", "pod", READER)
+    readdress(*addresses)
+    kubectl("delete", "pod", DAEMON)
+    wait_ready()
+    check_metrics(*addresses)
