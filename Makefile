@@ -1,15 +1,18 @@
-# make run | install | uninstall | library | deb | wheels
+# make run | install | uninstall | library | deb | rpm | wheels
 # make deps | format | lint | test | test-slow | coverage | test-system | test-release | bench
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
 
 # The system's Python comes first, as only it can import the distribution's pyverbs.
+# On RHEL 9 that one is too old, and the later ones have only their versioned names.
 USABLE := import ensurepip, os, sys, sysconfig; \
 	sys.exit(sys.version_info < (3, 11) or not os.path.exists(sysconfig.get_path("include") + "/Python.h"))
-PYTHON ?= $(shell for p in /usr/bin/python3 python3; do $$p -c '$(USABLE)' 2>/dev/null && echo $$p && break; done)
+PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.11 python3.12; do \
+	$$p -c '$(USABLE)' 2>/dev/null && echo $$p && break; done)
 NEW_VENV = $(or $(PYTHON),$(error Python 3.11 or later is needed, with venv and its headers; \
-	on Debian: apt-get install python3-venv python3-dev gcc)) -m venv --system-site-packages
+	on Debian: apt-get install python3-venv python3-dev gcc; on RHEL 9: dnf install python3.11-devel gcc)) \
+	-m venv --system-site-packages
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -19,10 +22,11 @@ C_SOURCES := $(wildcard phcsyncd/native/*.[ch] phcsyncd/native/*/*.[ch])
 PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs ibverbs-providers \
 	libibverbs-dev prometheus tshark tcpdump gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
-	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper libzstd-dev golang-go rustc man-db
+	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper libzstd-dev golang-go rustc man-db \
+	iproute2 rpm rpmlint gnupg2
 
 .PHONY: run test test-slow coverage test-system test-release format lint bench bytecode deps \
-	library install install-files uninstall sdist deb deb12 deb13 wheels clean
+	library install install-files install-package-files uninstall sdist deb deb12 deb13 rpm wheels clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
@@ -135,7 +139,7 @@ install:
 	test -e "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml" || \
 		install -D -m644 config/phcsyncd.toml "$(DESTDIR)$(SYSCONFDIR)/phcsyncd.toml"
 
-# What the Debian package has in common with `make install`.
+# What the packages have in common with `make install`.
 install-files: $(LIBRARY)
 	install -D -m644 phcsyncd/native/include/phcsync.h "$(ROOT)/include/phcsync.h"
 	install -D -m644 -t "$(ROOT)/include/phcsync" phcsyncd/native/include/phcsync/*.h
@@ -153,7 +157,12 @@ install-files: $(LIBRARY)
 		install -D -m644 /dev/stdin "$(ROOT)/share/$${pair#*:}"; done
 	umask 022 && "$(INSTALLED)" packages/man_pages.py "$(ROOT)/share/man"
 
-# The history stays, and so does a config that was edited, or that the Debian package now uses.
+# What the Debian and RPM packages have in common, but for the Python code: see packages/bundle.sh.
+install-package-files: install-files
+	install -D -m644 -t "$(ROOT)/share/phcsyncd" config/*
+	install -m755 -t "$(ROOT)/share/phcsyncd" packages/take-over.sh
+
+# The history stays, and so does a config that was edited, or that a package now uses.
 uninstall:
 	rm -rf "$(ROOT)/lib/phcsyncd" "$(ROOT)/include/phcsync"
 	rm -f "$(ROOT)/bin/phcsyncd" "$(ROOT)/include/phcsync.h" "$(ROOT)/share/pkgconfig/phcsync.pc" \
@@ -176,6 +185,9 @@ deb: deb12 deb13
 
 deb12 deb13: deb%: sdist
 	packages/build-deb.sh $(BIN)/python "$(SDIST)" $*
+
+rpm: sdist
+	packages/build-rpm.sh $(BIN)/python "$(SDIST)"
 
 wheels: sdist
 	packages/build-wheels.sh $(BIN)/python "$(SDIST)"

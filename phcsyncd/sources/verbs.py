@@ -6,6 +6,7 @@ come from the distribution and may be absent, so it is imported only when the so
 
 import errno
 import os
+import sys
 from contextlib import ExitStack, closing, suppress
 
 from phcsyncd.model.burst import Counter, Reading
@@ -55,8 +56,10 @@ class VerbsSource:
             from pyverbs.pyverbs_error import PyverbsError
         except ImportError as error:
             raise Unusable(
-                f"pyverbs can't be imported ({error}); install the distribution's python3-pyverbs, "
-                "and make the venv from the system's Python with --system-site-packages"
+                f"pyverbs can't be imported by Python 3.{sys.version_info.minor} ({error}); "
+                "install the distribution's python3-pyverbs, and make any venv from the system's "
+                "Python with --system-site-packages. RHEL 9's is only for 3.9, so there run "
+                "phcsyncd's container image"
             ) from None
         node = device.verbs_node()
         try:
