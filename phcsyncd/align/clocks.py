@@ -140,6 +140,7 @@ def read_recorded_clock(
         return None
     description = runs[-1].description._replace(
         wrap_bits=min(run.description.wrap_bits for run in runs),
+        may_lack_carry=any(run.description.may_lack_carry for run in runs),
         tick_ns=max(r.description.tick_ns or -(-NS_PER_MS // r.description.khz) for r in runs),
     )
     return RecordedClock(description, epochs, ClockMap.concatenated(parts))

@@ -41,9 +41,10 @@ from phcsyncd.align.messages import (
     stamps_by_clock,
 )
 from phcsyncd.convert.converter import Findings
+from phcsyncd.model.burst import CARRY_COUNTS
 from phcsyncd.model.segment import U64
 from phcsyncd.status import Status
-from phcsyncd.units import NS_PER_S, format_elapsed
+from phcsyncd.units import NS_PER_MS, NS_PER_S, format_elapsed
 from phcsyncd.wrap import shortest_step
 
 #: Two measures of one interval are taken to agree if they differ by less than this time, which
@@ -434,9 +435,8 @@ class FlowConverter:
         statuses[raw.rows] = Status.UNALIGNED
         slack_ns = STAMP_NOISE_NS + sum(clock.description.tick_ns for clock in ends if clock)
         stamps_ns = raw.sent.view(np.int64), raw.received.view(np.int64)
-        flow = CounterFlow(
-            sender, receiver, raw.rows, *stamps_ns, np.broadcast_to(slack_ns, len(raw.rows))
-        )
+        slacks_ns, is_rough = (np.broadcast_to(each, len(raw.rows)) for each in (slack_ns, False))
+        flow = CounterFlow(sender, receiver, raw.rows, *stamps_ns, slacks_ns, is_rough)
         if not all(ends):
             return flow.take(np.arange(0))
         is_valid = self._is_valid(raw.sent, sender) & self._is_valid(raw.received, receiver)
@@ -479,7 +479,24 @@ class FlowConverter:
         is_unwrapped = unwrapped.statuses == 0
         self._messages.statuses[flow.rows[~is_unwrapped]] = unwrapped.statuses[~is_unwrapped]
         flow = flow._replace(sent_ns=unwrapped.sent_ns, received_ns=unwrapped.received_ns)
-        return flow.where(is_unwrapped)
+        return self._spanning_carries(flow, *stamps).where(is_unwrapped)
+
+    def _spanning_carries(self, flow: CounterFlow, *stamps: Stamps) -> CounterFlow:
+        """Return a flow in which each stamp that may lack its carry lies between its two readings.
+
+        `stamps` are the sender's and the receiver's raw counts. Half a carry is added to each such
+        stamp, and to its message's slack.
+        """
+        for field, name, counts in zip(("sent_ns", "received_ns"), flow[:2], stamps, strict=True):
+            description = self._recorded(name).description
+            if description.may_lack_carry and (is_rough := counts % CARRY_COUNTS == 0).any():
+                half_ns = is_rough * round(CARRY_COUNTS / 2 * NS_PER_MS / description.khz)
+                flow = flow._replace(
+                    **{field: getattr(flow, field) + half_ns},
+                    slack_ns=flow.slack_ns + half_ns + is_rough,  # 1 ns is for the rounding
+                    is_rough=flow.is_rough | is_rough,
+                )
+        return flow
 
     def _on_counters(self, flow: CounterFlow, sender: str, receiver: str) -> CounterFlow:
         """Return a flow converted to the axes of other clocks of the same two hosts."""
@@ -567,6 +584,7 @@ def _synthetic_flows(
     other_ns, bound_ns, is_known = clocks.map_between(name, other).at(own_ns)
     # These messages are in no table, so their row numbers mean nothing.
     rows, slack_ns = np.zeros(len(own_ns), np.uint32), np.full(len(own_ns), STAMP_NOISE_NS)
+    errors = slack_ns, np.zeros(len(own_ns), bool)
     if is_known.any():
-        yield CounterFlow(name, other, rows, own_ns, other_ns + bound_ns, slack_ns).where(is_known)
-        yield CounterFlow(other, name, rows, other_ns - bound_ns, own_ns, slack_ns).where(is_known)
+        yield CounterFlow(name, other, rows, own_ns, other_ns + bound_ns, *errors).where(is_known)
+        yield CounterFlow(other, name, rows, other_ns - bound_ns, own_ns, *errors).where(is_known)

@@ -186,7 +186,9 @@ def _from_bounds(flow: CounterFlow, delay_ns: Floats, bound_ns: Floats) -> Itera
         fault = LinkFault.REVERSED if 2 * impossible > len(most_ns) else LinkFault.IMPOSSIBLE
         yield ContradictoryRows(flow, fault)
         return
-    queueing_ns = delay_ns - delay_ns.min(initial=np.inf, where=most_ns >= 0)
+    # A rough message may only seem to be the fastest, so it counts with its longest delay.
+    fastest_ns = np.where(flow.is_rough, most_ns, delay_ns).min(initial=np.inf, where=most_ns >= 0)
+    queueing_ns = delay_ns - fastest_ns
     yield from _rounded(MeasuredDelays(flow, delay_ns, delay_ns - bound_ns, most_ns, queueing_ns))
 
 

@@ -92,7 +92,14 @@ def _stored_clock(name: str, clock: RecordedClock, clock_map: ClockMap) -> Align
         extents.append(EpochExtent(epoch.number, epoch.first, epoch.span, time_ns))
     widths = description.stamp_bits, description.wrap_bits
     return AlignedClock(
-        name, description.khz, *widths, description.is_phc, description.tick_ns, stretches, extents
+        name,
+        description.khz,
+        *widths,
+        description.is_phc,
+        description.tick_ns,
+        stretches,
+        extents,
+        may_lack_carry=description.may_lack_carry,
     )
 
 

@@ -556,7 +556,7 @@ def _fit_on_line(
     curve = _fit_curve(forward.fastest(), reverse.fastest(), assumptions)
     # Between sparse messages the envelopes are so loose that even a negative round trip does not
     # make them cross, so the fitted round trip is checked too.
-    if curve.half_trip_ns < -max(exchange.forward.slack_ns.max(), exchange.reverse.slack_ns.max()):
+    if curve.half_trip_ns < -max(forward.most_slack_ns(), reverse.most_slack_ns()):
         return None
     ends = exchange.first, exchange.second
     return Link(
@@ -568,17 +568,27 @@ class _DirectionSample:
     """One direction's messages during a fit, and the subset of them that the fit uses."""
 
     def __init__(self, flow: CounterFlow, apparent: ApparentDelays, bin_s: float) -> None:
-        self._flow, self._apparent, self._used = flow, apparent, fastest_per_bin(apparent, bin_s)
+        self._flow, self._apparent = flow, apparent
+        if flow.is_rough.any():
+            # A rough message only seems fast, so it competes with the longest delay that it allows.
+            apparent = apparent._replace(delay_ns=apparent.delay_ns + flow.slack_ns * flow.is_rough)
+        self._used = fastest_per_bin(apparent, bin_s)
         #: Whether at most _MOST_DROPPED_SHARE of the messages are impossible. `drop` sets it.
         self.is_mostly_valid = True
 
     def fastest(self) -> ApparentDelays:
-        """Return the apparent delays that are used, for the estimate."""
-        return self._apparent.take(self._used)
+        """Return the apparent delays for the estimate, with no rough ones unless all are."""
+        is_rough = self._flow.is_rough[self._used]
+        return self._apparent.take(self._used if is_rough.all() else self._used[~is_rough])
+
+    def most_slack_ns(self) -> int:
+        """Return the largest slack of the kind of message that `fastest` returns."""
+        is_counted = ~self._flow.is_rough | self._flow.is_rough[self._used].all()
+        return int(self._flow.slack_ns.max(initial=0, where=is_counted))
 
     def with_slack(self) -> ApparentDelays:
         """Return the apparent delays that are used with their slack added, for the bound."""
-        at_s, delay_ns = self.fastest()
+        at_s, delay_ns = self._apparent.take(self._used)
         return ApparentDelays(at_s, delay_ns + self._flow.slack_ns[self._used])
 
     def drop(self, kept: ApparentDelays, other: UpperEnvelope) -> Rows:

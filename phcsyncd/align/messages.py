@@ -99,10 +99,13 @@ class CounterFlow(NamedTuple):
     #: For each message, the bound on the combined error of its two stamps: noise, ticks, and the
     #: bounds of any maps through which the stamps were converted.
     slack_ns: Ints
+    #: For each message, whether either stamp has two readings, as an mlx4's may. Such a stamp is
+    #: put midway between them, and the slack covers both. It is too rough to estimate an offset.
+    is_rough: NDArray[np.bool_]
 
     def take(self, which: NDArray[Any]) -> "CounterFlow":
         """Return the messages that an array of indices or a mask selects."""
-        columns = self.rows, self.sent_ns, self.received_ns, self.slack_ns
+        columns = self.rows, self.sent_ns, self.received_ns, self.slack_ns, self.is_rough
         return CounterFlow(self.sender, self.receiver, *(column[which] for column in columns))
 
     def where(self, is_kept: NDArray[np.bool_]) -> "CounterFlow":
@@ -111,8 +114,11 @@ class CounterFlow(NamedTuple):
 
     def reversed(self) -> "CounterFlow":
         """Return the flow with its ends swapped, which is the way that acknowledgements went."""
-        return CounterFlow(
-            self.receiver, self.sender, self.rows, self.received_ns, self.sent_ns, self.slack_ns
+        return self._replace(
+            sender=self.receiver,
+            receiver=self.sender,
+            sent_ns=self.received_ns,
+            received_ns=self.sent_ns,
         )
 
     def split(self, keys: Ints) -> Iterator[tuple[int, "CounterFlow"]]:
@@ -129,7 +135,7 @@ def concatenated(flows: Sequence[CounterFlow]) -> CounterFlow:
     """Return several flows between the same two counters as one flow."""
     if len(flows) == 1:
         return flows[0]
-    columns = zip(*((f.rows, f.sent_ns, f.received_ns, f.slack_ns) for f in flows), strict=True)
+    columns = zip(*(flow[2:] for flow in flows), strict=True)
     return CounterFlow(flows[0].sender, flows[0].receiver, *map(np.concatenate, columns))
 
 

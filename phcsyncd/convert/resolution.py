@@ -26,7 +26,7 @@ from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.columns import DOTTED, Column, rows_with
 from phcsyncd.errors import Error, InvalidStamp
 from phcsyncd.model.bound import ROUNDING_NS
-from phcsyncd.model.burst import SERVO_LIMIT_PPB
+from phcsyncd.model.burst import CARRY_COUNTS, SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
@@ -333,6 +333,8 @@ class Resolution:
         #: Nanoseconds per count, shifted left by RATE_BITS. For a cycle counter it is 0 until it is
         #: first needed.
         self._rate = 1 << RATE_BITS if clock.counts_time else 0
+        #: Whether the clock's stamps may lack their carry, or None until that has been looked up.
+        self._may_lack_carry: bool | None = None
 
     def observe(self, values: Sequence[int], has_time: bytes) -> BatchEvidence:
         """Sample a batch's values, and return what they show.
@@ -370,7 +372,8 @@ class Resolution:
         their unit. `widening_for_decimals_ns` gives the quantum of those.
         """
         if (stated_ns := self._format.resolution_ns) is not None:
-            return stated_ns if stated_ns > max(self.clock.tick_ns(), 1) else 0
+            is_coarse = stated_ns > max(self.clock.tick_ns(), 1)
+            return stated_ns + self._as_ns(Quantum(self._carry_counts() or 1)) if is_coarse else 0
         found_ns = [
             evidence.quantum_ns,
             self._as_ns(Quantum(1 if has_fractions else self._unit_ns)),
@@ -450,6 +453,17 @@ class Resolution:
             self._rate = self.clock.coverage().rate
         return self._rate
 
+    def _carry_counts(self) -> int:
+        """Return the most by which one of the clock's stamps may be early for lack of its carry.
+
+        Only low bits of zero mark such a stamp. Rounding can hide them, and any stamp may then be
+        one.
+        """
+        if self._may_lack_carry is None:
+            coverage = None if self.clock.counts_time else self.clock.coverage
+            self._may_lack_carry = bool(coverage and coverage().may_lack_carry)
+        return CARRY_COUNTS * self._may_lack_carry
+
     def _interpretations(self, sample: list[int] | None = None) -> list[list[int]]:
         """Return a sample, by default the latest, both as written and unpacked if it is packed.
 
@@ -497,6 +511,8 @@ class Resolution:
         counts = quantum.rounding + (0 if is_own_tick else quantum.grid)
         if not counts or not self.clock.coverage:
             return counts
+        if quantum.grid.bit_count() > 1:  # Rounding to a power of two keeps low bits of zero.
+            counts += self._carry_counts()
         # A stamp is less than one quantum from its value, but the two clocks may be steered in
         # opposite directions during that quantum.
         most_rate = rate + rate * 2 * SERVO_LIMIT_PPB // NS_PER_S

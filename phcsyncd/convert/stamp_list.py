@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from phcsyncd.answers import Times, no_time, set_answer
 from phcsyncd.convert.window import WindowOptions, options_for_stamp, recent_window, recorded_window
 from phcsyncd.errors import Error
+from phcsyncd.history.records import implies_mlx4
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
@@ -113,6 +114,7 @@ def _present_coverage(client: Client, name: str) -> Coverage:
         is_live=True,
         is_phc=clock["is_phc"],
         limits=StoreLimits(since_ns=boot_ns),
+        may_lack_carry=implies_mlx4(clock["source"], bits[0]),
     )
 
 

@@ -81,6 +81,9 @@ class AlignedClock(NamedTuple):
     extents: Sequence[EpochExtent] = ()
     #: If the clock has no stretches, the reason and a hint.
     reason: str = ""
+    #: Whether a stamp whose low 16 bits are zero may be 65,536 counts early, as on mlx4. The key is
+    #: left out if this is False.
+    may_lack_carry: bool = False
 
 
 class AlignmentMetadata(NamedTuple):
@@ -135,6 +138,8 @@ def _encode(clock: AlignedClock) -> bytes:
         "reason": clock.reason,
         "extents": [EpochExtent(*map(int, extent)) for extent in clock.extents],
     }
+    if clock.may_lack_carry:
+        description["may_lack_carry"] = True
     _check_clock(AlignedClock(clock.name, stretches=stretches, **description))
     description["stretches"] = [[s.epoch, s.first, s.time_ns[0], len(s.spans)] for s in stretches]
     text = _to_json(description)
@@ -153,7 +158,7 @@ def _decode(name: str, block: bytes) -> AlignedClock:
     try:
         data = _inflate(block, MAX_TEXT_BYTES + MAX_SEGMENTS * _SEGMENT_BYTES)
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-        description = json.loads(data[_LENGTH.size : end])
+        description = {"may_lack_carry": False} | json.loads(data[_LENGTH.size : end])
         description["extents"] = [EpochExtent(*extent) for extent in description["extents"]]
         description["stretches"] = list(
             _decode_stretches(description["stretches"], memoryview(data)[end:])
@@ -266,6 +271,7 @@ def _check_clock(clock: AlignedClock) -> None:
         and _is_in(clock.wrap_bits, range(1, clock.stamp_bits + 1))
         and _is_in(clock.tick_ns, range(2**63))
         and isinstance(clock.counts_time, bool)
+        and isinstance(clock.may_lack_carry, bool)
         and isinstance(clock.reason, str)
     )
     _require(is_counter, "its rate or its width is impossible")

@@ -148,6 +148,8 @@ class Description(NamedTuple):
     addresses: str = ""
     #: The name under which the clock's timeline began, if it has moved to `clock` since.
     first_clock: str = ""
+    #: Whether a stamp whose low 16 bits are zero may be 65,536 counts early, as on mlx4.
+    may_lack_carry: bool = False
 
     @property
     def timeline(self) -> str:
@@ -194,12 +196,30 @@ class Notes(NamedTuple):
 
 NO_NOTES = Notes()
 #: The keys that are left out when they are 0 or "".
-_OPTIONAL = {"tick_ns": 0, "host": "", "addresses": "", "first_clock": "", **NO_NOTES._asdict()}
+_OPTIONAL = {
+    "tick_ns": 0,
+    "host": "",
+    "addresses": "",
+    "first_clock": "",
+    "may_lack_carry": False,
+    **NO_NOTES._asdict(),
+}
+
+
+def implies_mlx4(source: str, stamp_bits: int) -> bool:
+    """Return whether a clock's source and width show that it is an mlx4's cycle counter.
+
+    This serves where the driver is not on record, as in a history from 1.1.0. The `verbs` source
+    can read only mlx4, whose stamps have 48 bits, and mlx5, whose stamps are wider.
+    """
+    return (source, stamp_bits) == ("verbs", 48)
 
 
 def encode_description(description: Description, notes: Notes) -> bytes:
     """Return the JSON text of a description and its notes, without unset optional keys."""
     fields = description._asdict() | notes._asdict()
+    # Thinning requires that a description from an earlier release encodes to the same text.
+    fields["may_lack_carry"] &= not implies_mlx4(description.source, description.stamp_bits)
     written = {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
     return json.dumps(written, separators=(",", ":")).encode()
 
@@ -224,6 +244,8 @@ def decode_description(text: bytes) -> tuple[Description, Notes] | None:
     )
     if not is_valid:
         return None
+    if implies_mlx4(description.source, description.stamp_bits):
+        description = description._replace(may_lack_carry=True)
     # Where several hosts had a clock of one name, an export from 1.1.0 has HOST/CLOCK here.
     return description._replace(clock=description.clock.removeprefix(f"{description.host}/")), notes
 

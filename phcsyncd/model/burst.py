@@ -24,6 +24,8 @@ SERVO_LIMIT_PPB = 500_000
 #: No servo takes a clock this far from nominal, so a larger offset means that the nominal rate is
 #: wrong.
 MAX_RATE_PPB = 250_000_000
+#: What a carry out of a stamp's low 16 bits is worth. See `Counter.may_lack_carry`.
+CARRY_COUNTS = 2**16
 
 
 class Reading(NamedTuple):
@@ -72,6 +74,9 @@ class Counter(NamedTuple):
     is_phc: bool = False
     #: How long the counter shows each value, if it advances by several counts at a time.
     tick_ns: int = 0
+    #: True for mlx4's cycles, where a stamp whose low 16 bits are zero may be CARRY_COUNTS early.
+    #: The counter's own readings are not affected.
+    may_lack_carry: bool = False
 
     @property
     def wrap_mask(self) -> int:

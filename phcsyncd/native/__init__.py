@@ -72,6 +72,8 @@ class ArchiveRun(NamedTuple):
     records: int = 0
     #: The number of the run's boot, which a batch keeps with each answer, or 0 if it is not known.
     boot: int = 0
+    #: Whether a stamp in this run has two readings if its low 16 bits are zero, as on mlx4.
+    may_lack_carry: bool = False
 
 
 class BootDays(NamedTuple):

@@ -52,6 +52,9 @@ class Finder:
         The time is the nearest to the window's `near_ns`, or else the earliest in the window.
         """
 
+    def may_lack_carry(self) -> bool:
+        """Return whether a stamp whose low 16 bits are zero may be 65,536 counts early."""
+
     def to_stamp(self, time_ns: int, checked: bool, /) -> tuple[int, int, int, int]:
         """Return the fields of the time's Stamp."""
 

@@ -97,7 +97,7 @@ static int find_unique(Archive *self, uint64_t stamp, phcsync_location_ *locatio
         previous = here;
         if (refusal && is_certain(run, stamp, here.position)) {
             refusal = locate_in_archive(self, i, here.position, location);
-            self->finder.boot = run->boot;
+            self->found_run = run;
             phcsync_narrow_range_(range, location->before, location->after);
         }
     }
@@ -153,7 +153,7 @@ static void search(Archive *self, uint64_t stamp, const phcsync_window_ *window,
         best->has_conflict |= in_run.has_conflict;
         best->has_time |= in_run.has_time && in_run.has_conflict;
         if (phcsync_add_candidate_(best, run->epoch_id, &found, refusal, in_run.distance_ns, range))
-            self->finder.boot = run->boot;
+            self->found_run = run;
     }
     for (const struct phcsync_gap_ *gap = self->gaps; gap < self->gaps + self->gap_count; gap++)
         phcsync_search_gap_(gap, self->finder.wrap_mask, window, stamp, best, range);
@@ -186,12 +186,10 @@ static void archive_search(Finder *finder, uint64_t stamp, const phcsync_window_
                NULL);
 }
 
-/* Implements Finder.find. It ignores the pair, because all stored answers are final. */
-static int archive_find(Finder *finder, uint64_t stamp, const phcsync_window_ *window,
-                        const phcsync_pair_ *pair, phcsync_location_ *location,
-                        phcsync_valid_range_ *range)
+/* Looks up a stamp as if it had only one reading, and returns a refusal. */
+static int find_plain(Archive *self, uint64_t stamp, const phcsync_window_ *window,
+                      phcsync_location_ *location, phcsync_valid_range_ *range)
 {
-    Archive *self = (Archive *)finder;
     phcsync_selection_ best = phcsync_empty_selection_(location);
     phcsync_window_ both;
     int refusal;
@@ -218,16 +216,60 @@ static int archive_find(Finder *finder, uint64_t stamp, const phcsync_window_ *w
     return best.refusal ? self->uncovered : refusal;
 }
 
+/* The arguments of a lookup, for find_reading. */
+typedef struct {
+    Archive *archive;
+    const phcsync_window_ *window;
+} ReadingSearch;
+
+/* The phcsync_reading_finder_ of an Archive. */
+static int find_reading(void *arguments, uint64_t reading, const phcsync_location_ *beside,
+                        phcsync_location_ *location)
+{
+    const ReadingSearch *asked = arguments;
+
+    if (!beside)
+        return find_plain(asked->archive, reading, asked->window, location, NULL);
+
+    phcsync_window_ window = phcsync_window_beside_(beside);
+    phcsync_selection_ best = phcsync_empty_selection_(location);
+
+    search(asked->archive, reading, &window, &best, NULL);
+    return phcsync_selection_status_(&window, &best, NULL);
+}
+
+/* Implements Finder.find. It ignores the pair, because all stored answers are final.
+ *
+ * A card may have been replaced by another kind in the same slot, so a stamp has only one reading
+ * if that lies in a run of the other kind. */
+static int archive_find(Finder *finder, uint64_t stamp, const phcsync_window_ *window,
+                        const phcsync_pair_ *pair, phcsync_location_ *location,
+                        phcsync_valid_range_ *range)
+{
+    Archive *self = (Archive *)finder;
+    int refusal = find_plain(self, stamp, window, location, range);
+
+    if (finder->may_lack_carry && phcsync_is_at_carry_(stamp) && stamp <= self->carry_mask &&
+        (refusal || self->found_run->may_lack_carry)) {
+        phcsync_narrow_range_(range, 0, 0);
+        refusal = phcsync_span_readings_(find_reading, &(ReadingSearch){self, window}, stamp,
+                                         self->carry_mask, location);
+    }
+    if (!refusal)
+        finder->boot = self->found_run->boot;
+    return refusal;
+}
+
 /* Parses an ArchiveRun. Returns 0 with an exception set if it is malformed. */
 static int read_run(PyObject *fields, Run *run, StoredRun *stored)
 {
     const char *first, *last;
     Py_ssize_t first_bytes, last_bytes;
 
-    if (!PyArg_ParseTuple(fields, "y#y#KKKpnyiKKH", &first, &first_bytes, &last, &last_bytes,
+    if (!PyArg_ParseTuple(fields, "y#y#KKKpnyiKKHp", &first, &first_bytes, &last, &last_bytes,
                           &run->span, &run->stamp_mask, &run->wrap_mask, &run->is_width_known,
                           &run->epoch_id, &stored->path, &stored->fd, &stored->offset,
-                          &stored->count, &run->boot))
+                          &stored->count, &run->boot, &run->may_lack_carry))
         return 0;
     if (first_bytes != sizeof stored->first || last_bytes != sizeof stored->last) {
         PyErr_SetString(PyExc_ValueError, "a run's ends must be packed segments");
@@ -278,6 +320,10 @@ static int read_arguments(Archive *self, PyObject *runs, PyObject *gaps, const c
         StoredRun *stored = &self->stored[i];
         if (!read_run(PyTuple_GetItem(runs, i), &self->runs[i], stored))
             return 0;
+        if (self->runs[i].may_lack_carry && self->runs[i].is_width_known) {
+            self->finder.may_lack_carry = 1;
+            self->carry_mask |= self->runs[i].wrap_mask;
+        }
         size_t blocks = (stored->count + BLOCK_RECORDS - 1) / BLOCK_RECORDS;
         stored->cache = self->cache;
         stored->first_key = key;

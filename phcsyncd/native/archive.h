@@ -9,7 +9,7 @@
 typedef struct {
     uint64_t first, span, stamp_mask, wrap_mask;
     Py_ssize_t epoch_id;
-    int is_width_known;
+    int is_width_known, may_lack_carry;
     uint16_t boot;
     StoredRun *stored; /* its count is 0 if the records were lost */
 } Run;
@@ -22,6 +22,8 @@ typedef struct {
     StoredRun *stored;
     struct phcsync_gap_ *gaps;
     Py_ssize_t run_count, gap_count;
+    const Run *found_run; /* the run in which the last stamp was found */
+    uint64_t carry_mask;  /* the wrap mask of the runs whose stamps may lack their carry */
     int has_window; /* if set, every lookup of a stamp is limited to these times */
     int64_t since_ns, until_ns;
     int uncovered;       /* the status of a time or a stamp that no segment covers */

@@ -166,7 +166,7 @@ static void gather(Batch *batch)
 /* Converts each stamp from one of the last two lines if it is on either, and otherwise by a new
  * lookup. After three short lines in a row it gathers a block instead, if the options allow
  * that. */
-void convert_batch(Batch *batch)
+static void convert_part(Batch *batch)
 {
     const BatchOptions *options = batch->options;
     int can_gather =
@@ -206,5 +206,20 @@ void convert_batch(Batch *batch)
             convert_one_to_phc(batch, line, stamp);
         else
             convert_on_line(batch, line);
+    }
+}
+
+/* Converts the batch in one part, unless its stamps may lack their carry. Each stamp that has two
+ * readings is then a part by itself. */
+void convert_batch(Batch *batch)
+{
+    const size_t count = batch->count;
+
+    while (batch->done < count) {
+        if (may_lack_carry(batch->finder))
+            batch->count = batch->done +
+                           phcsync_carry_part_(batch->stamps + batch->done, count - batch->done);
+        convert_part(batch);
+        batch->count = count;
     }
 }

@@ -131,6 +131,11 @@ static PyObject *finder_to_stamp(Finder *self, PyObject *args)
     return Py_BuildValue("klII", answer.stamp, answer.bound_ns, answer.status, answer.epoch);
 }
 
+static PyObject *finder_may_lack_carry(Finder *self, PyObject *unused)
+{
+    return PyBool_FromLong(may_lack_carry(self));
+}
+
 #define EXPAND(type, field)                                                        \
     for (size_t left = pieces.len / sizeof(Piece), i = 0; left; left--, piece++) { \
         const size_t end = phcsync_min_(piece->end, column.len / sizeof(type));    \
@@ -168,6 +173,7 @@ PyMethodDef finder_functions[] = {{"expand_pieces", expand_pieces, METH_VARARGS,
 static PyMethodDef finder_methods[] = {
     {"convert_into", (PyCFunction)finder_convert_into, METH_VARARGS, NULL},
     {"find_candidate", (PyCFunction)finder_find_candidate, METH_VARARGS, NULL},
+    {"may_lack_carry", (PyCFunction)finder_may_lack_carry, METH_NOARGS, NULL},
     {"to_stamp", (PyCFunction)finder_to_stamp, METH_VARARGS, NULL},
     {NULL}};
 

@@ -26,11 +26,19 @@ typedef struct Finder {
     /* Finds a time's candidates, as phcsync_inverse_lookup_ does. It may also return NO_MEMORY. */
     int (*invert)(struct Finder *, const phcsync_pair_ *, phcsync_inverse_ *);
     uint64_t wrap_mask;
+    int may_lack_carry;  /* in an Archive, set if any run is of an mlx4's counter */
     int is_busy;         /* in an Archive, set while a thread uses it without the GIL */
     uint16_t boot;       /* in an Archive, the boot of the run in which the last stamp was found */
     phcsync_clock clock; /* all zeros in an Archive, so clock.header_ is set only in a Timeline */
     phcsync_last_check_ last_check; /* for single stamps; the GIL lets all threads share it */
 } Finder;
+
+/* Returns whether a finder's stamps may lack their carry, as include/phcsync/carry.h explains. */
+static inline int may_lack_carry(const Finder *finder)
+{
+    return finder->clock.header_ ? PHCSYNC_LOAD_(finder->clock.header_->may_lack_carry) != 0
+                                 : finder->may_lack_carry;
+}
 
 /* Replaces an answer's boot number once its bound has been widened to UTC. No boot has this
  * number. */

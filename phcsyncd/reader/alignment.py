@@ -185,7 +185,7 @@ class _AlignedLayout:
 
     def __init__(self, clock: AlignedClock) -> None:
         self._masks = 2**clock.stamp_bits - 1, 2**clock.wrap_bits - 1
-        self.rate = _mean_rate(clock)
+        self._may_lack_carry, self.rate = clock.may_lack_carry, _mean_rate(clock)
         self.parts: list[_PositionRange] = []
         runs, packed, aligned, known = [], bytearray(), defaultdict(list), defaultdict(list)
         for stretch in clock.stretches:
@@ -260,7 +260,14 @@ class _AlignedLayout:
         first, last = ends[: SEGMENT.size], ends[-_RECORD.size :][: SEGMENT.size]
         span, count = min(part.end - part.first, U64), len(records) // _RECORD.size
         return native.ArchiveRun(
-            first, last, span, *self._masks, is_width_known=True, epoch_id=epoch, records=count
+            first,
+            last,
+            span,
+            *self._masks,
+            is_width_known=True,
+            epoch_id=epoch,
+            records=count,
+            may_lack_carry=self._may_lack_carry,
         )
 
 

@@ -251,6 +251,11 @@ class _ArchiveLayout:
         for number, epoch in enumerate(epochs_of(device.unattributed), len(epochs)):
             holes = [Hole(run.first, run.span) for run in epoch.runs] + epoch.holes()
             missing += [_archive_hole(hole, self.newest, number) for hole in holes]
+        if any(run.description.may_lack_carry for run in described):
+            # A run that has lost its description, and so its width, may be the mlx4's too.
+            readable = [
+                run if run.is_width_known else run._replace(may_lack_carry=True) for run in readable
+            ]
         self._runs_and_holes = (*readable, *missing)
         gaps = gaps_of(epochs, CounterTraits(self.newest.wrap_bits, self.newest.is_phc))
         self._gaps = b"".join(map(pack_gap, gaps))
@@ -291,6 +296,7 @@ def _archive_hole(hole: Hole, description: Description, epoch_id: int) -> native
         wrap_mask,
         is_width_known=not description.is_lost,
         epoch_id=epoch_id,
+        may_lack_carry=description.may_lack_carry,
     )
 
 

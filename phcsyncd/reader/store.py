@@ -144,6 +144,8 @@ class Coverage(NamedTuple):
     is_phc: bool
     limits: StoreLimits = StoreLimits()
     aligned: AlignmentInfo | None = None
+    #: Whether a stamp whose low 16 bits are zero has two readings, as on mlx4.
+    may_lack_carry: bool = False
 
     @property
     def since_ns(self) -> int:
@@ -223,5 +225,12 @@ def coverage_of(store: Store) -> Coverage:
     extents = sorted(store.extents(), key=lambda extent: (extent.is_open, extent.first_ns))
     is_live = isinstance(store.finder, native.Timeline)
     return Coverage(
-        *store.bits(), store.rate(), extents, is_live, store.is_phc(), store.limits(), store.aligned
+        *store.bits(),
+        store.rate(),
+        extents,
+        is_live,
+        store.is_phc(),
+        store.limits(),
+        store.aligned,
+        store.finder.may_lack_carry(),
     )

@@ -102,7 +102,8 @@ def counted_rate(store: Store | None, epoch: int) -> CountedRate:
     bound_ns = median_low(segment.bound_ns for segment in segments)
     error += Fraction(2 * bound_ns << RATE_BITS, max(counts, 1))
     tick_ns = max(store.tick_ns(), ceil(Fraction(rate, 1 << RATE_BITS)))
-    return CountedRate(2**wrap_bits - 1, min(rate, U64), min(ceil(error), U64), tick_ns)
+    rates = min(rate, U64), min(ceil(error), U64)
+    return CountedRate(2**wrap_bits - 1, *rates, tick_ns, store.finder.may_lack_carry())
 
 
 def _recorded_segments(store: HistoryStore, epoch: int) -> tuple[list[Segment], Fraction, int]:

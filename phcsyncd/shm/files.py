@@ -215,6 +215,8 @@ def open_writer(path: str, wanted: TimelineHeader) -> TimelineWriter:
     arguments = path, TIMELINE_FORMAT, wanted, file_bytes(wanted), TimelineWriter
     file, writer = adopt(*arguments) or create(*arguments)
     file.close()  # The writer needs only its mapping.
+    # A file that an earlier release wrote lacks this flag. Setting it in place keeps the ring.
+    native.store_words([writer.memory], layout.CARRY_OFFSET, WORD.pack(wanted.may_lack_carry))
     return writer
 
 

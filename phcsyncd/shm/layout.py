@@ -21,11 +21,12 @@ VERSION = 1
 #: The number of rows in the state's table. The runs come first, and their gaps follow.
 MAX_RUNS = 128
 
-HEADER = struct.Struct("<8s15Q64s192s")
+HEADER = struct.Struct("<8s15Q64s192sQ")
 RUN = struct.Struct("<6Q")
 STATE = struct.Struct(f"<q3Q{SEGMENT.size}s9Q2q3Q")
 
 TICK_OFFSET = 120
+CARRY_OFFSET = 384
 PROVISIONAL_OFFSET = STATE.size + MAX_RUNS * RUN.size
 STATE_BYTES = PROVISIONAL_OFFSET + MAX_PROVISIONAL * SEGMENT.size
 
@@ -63,6 +64,8 @@ class TimelineHeader(NamedTuple):
     boot_id: bytes
     #: Text that identifies the counter, whatever its device is named.
     identity: bytes
+    #: 1 if a stamp whose low 16 bits are zero has two readings, as on mlx4.
+    may_lack_carry: int
 
 
 class RingRun(NamedTuple):
@@ -145,7 +148,7 @@ TIMELINE_FORMAT = SeqlockFormat(
     STATE_OFFSET,
     STATE_BYTES,
     text_fields=("boot_id", "identity"),
-    variable_fields=("sequence", "hint_shift", "tick_ns"),
+    variable_fields=("sequence", "hint_shift", "tick_ns", "may_lack_carry"),
 )
 unpack_header = TIMELINE_FORMAT.unpack_header
 

@@ -95,6 +95,7 @@ def new_header(
         tick_ns=0,
         boot_id=boot_id.encode()[:63],
         identity=identity.encode()[:191],
+        may_lack_carry=counter.may_lack_carry,
     )
 
 

@@ -35,6 +35,7 @@ HEADER = {
     "hint_shift": (112, "Q"),
     "boot_id": (128, "64s"),
     "identity": (192, "192s"),
+    "may_lack_carry": (384, "Q"),
 }
 STATE = {
     "newest_ns": (0, "q"),
@@ -123,7 +124,7 @@ def test_a_timeline_has_each_field_at_its_offset(full_daemon):
     data, header, start = snapshot(full_daemon.runtime_dir / "clocks/v1/sim", HEADER)
     assert (header.magic, header.version, header.segment_bytes) == ("PHCSYNC", 1, 48)
     assert (header.capacity, header.stamp_bits, header.wrap_bits) == (65536, 48, 48)
-    assert (header.retired, header.is_phc) == (0, 0)
+    assert (header.retired, header.is_phc, header.may_lack_carry) == (0, 0, 0)
     assert (header.boot_id, header.identity) == (this_boot(), "simulated/156250/25000/48")
     assert header.hint_shift < 64 < header.hint_count
     assert header.hint_offset + 2 * header.hint_count <= len(data)

@@ -326,3 +326,24 @@ def test_clock_names_that_are_missing_or_ambiguous_in_the_histories_are_reported
 
     assert "may be h0/nic, h1/nic" in refusal("nic")
     assert "clocks are h0/nic, h1/nic" in refusal("h8") and "HOST=PATH" in refusal("h8")
+
+
+@pytest.mark.parametrize("lost", [0, 2**16], ids=["carried", "not carried"])
+def test_mlx4_stamps_that_may_lack_their_carry(tmp_path, lost):
+    fleet = fleet_of(hosts=2)
+    nics = nics_of(fleet, *[{"khz": 427_000, "may_lack_carry": True}] * 2)
+    traffic = traffic_on(fleet, nics)
+    # Make every 40th message of each flow leave at the carry before it, or arrive at the one after.
+    for each in traffic:
+        early, late = each.sent[::80] % 2**16, -each.received[40::80] % 2**16
+        each.sent[::80] -= early + np.uint64(lost)
+        each.received[40::80] += late - np.uint64(lost)
+        each.true_delay_ns[::80] += early / 0.427
+        each.true_delay_ns[40::80] += late / 0.427
+    verdict = aligned(tmp_path, traffic, nics)
+    assert verdict.missed.empty and verdict.share_timed > 0.99
+    check_times(tmp_path, nics[1], fleet.hosts[0])
+    [stamp] = nics[1].stamps(np.array([30 * SECOND])).tolist()
+    clock = phcsyncd.open_alignment(tmp_path / "fleet.phca").clock(nics[1].name)
+    widening_ns = clock.convert(stamp >> 16 << 16).bound_ns - clock.convert(stamp | 1).bound_ns
+    assert widening_ns == pytest.approx(2**15 / 0.427, rel=0.01)

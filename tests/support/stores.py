@@ -35,7 +35,13 @@ class InSharedMemory:
 
     def put(self, about, segments):
         bits = about.stamp_bits, about.wrap_bits
-        writer = new_writer(self.folder, *bits, name=about.clock, is_phc=about.is_phc)
+        writer = new_writer(
+            self.folder,
+            *bits,
+            name=about.clock,
+            is_phc=about.is_phc,
+            may_lack_carry=about.may_lack_carry,
+        )
         writer.publish(update(segments))
 
     def store(self, name="nic"):

@@ -11,11 +11,20 @@ from phcsyncd.system import boot_id
 HOUR_NS = 3600 * 10**9
 
 
-def new_writer(runtime_dir, stamp_bits=64, wrap_bits=64, capacity=1024, name="t", is_phc=False):
+def new_writer(
+    runtime_dir,
+    stamp_bits=64,
+    wrap_bits=64,
+    capacity=1024,
+    name="t",
+    is_phc=False,
+    may_lack_carry=False,
+):
     """Create the timeline file of a 1 GHz counter in `runtime_dir`, and return its writer."""
     folder = runtime_dir / "clocks/v1"
     folder.mkdir(parents=True, exist_ok=True)
-    header = new_header(Counter(10**6, stamp_bits, wrap_bits, is_phc), capacity, boot_id(), name)
+    counter = Counter(10**6, stamp_bits, wrap_bits, is_phc, may_lack_carry=may_lack_carry)
+    header = new_header(counter, capacity, boot_id(), name)
     return open_writer(str(folder / name), header)
 
 

@@ -185,3 +185,5 @@ class CountedRate(NamedTuple):
     rate_error: int = 0
     #: The longest that the counter shows one value.
     tick_ns: int = 0
+    #: Whether a stamp whose low 16 bits are zero may be 65,536 counts early, as on mlx4.
+    may_lack_carry: bool = False

@@ -66,7 +66,7 @@ typedef struct {
 /* One epoch's rate, as CountedRate in __init__.py. A rate of 0 marks an epoch whose counts can't
  * give a delay. */
 typedef struct {
-    u64 wrap_mask, rate, rate_error, tick_ns;
+    u64 wrap_mask, rate, rate_error, tick_ns, may_lack_carry;
 } CountedRate;
 
 static void release_end(End *end)
@@ -98,6 +98,13 @@ static inline uint64_t scaled(uint64_t counts, uint64_t rate, uint64_t fraction)
         ((unsigned __int128)counts * rate + fraction) >> PHCSYNC_RATE_BITS_;
 
     return ns < LONGEST_NS ? (uint64_t)ns : LONGEST_NS;
+}
+
+/* Returns half the counts between a stamp's two readings, or 0 if it has only one. The stamp is
+ * taken to be this much later, and may then be wrong by as much either way. */
+static inline uint64_t half_carry(const CountedRate *counter, uint64_t stamp)
+{
+    return counter->may_lack_carry && phcsync_is_at_carry_(stamp) ? PHCSYNC_CARRY_ / 2 : 0;
 }
 
 /* Recomputes each row's delay from its counts, where both stamps are from the same epoch. If
@@ -135,15 +142,19 @@ static PyObject *count_delays(PyObject *module, PyObject *args)
         if (!counter.rate || code != AT(u32, to.codes) || start_ns <= 0 || end_ns <= 0 ||
             (sum_ns | step_ns | counter.tick_ns) >= LONGEST_NS)
             continue;
-        const uint64_t ahead = (AT(u64, to.stamps) - AT(u64, from.stamps)) & counter.wrap_mask;
+        const uint64_t start = AT(u64, from.stamps), start_half = half_carry(&counter, start);
+        const uint64_t end = AT(u64, to.stamps), end_half = half_carry(&counter, end);
+        const uint64_t ahead = (end + end_half - start - start_half) & counter.wrap_mask;
         const uint64_t counts = phcsync_min_(ahead, -ahead & counter.wrap_mask);
         const uint64_t length_ns = scaled(counts, counter.rate, HALF);
         const int64_t counted_ns = (int64_t)(start_ns + (counts == ahead ? length_ns : -length_ns));
         const uint64_t deviation_ns = phcsync_distance_(counted_ns, end_ns);
         /* The bound includes the half nanosecond by which the delay was rounded, and is itself
          * rounded up. */
-        const uint64_t own_ns =
-            scaled(counts, counter.rate_error, 3 * HALF) + counter.tick_ns + step_ns;
+        uint64_t own_ns = scaled(counts, counter.rate_error, 3 * HALF) + counter.tick_ns + step_ns;
+
+        if (start_half | end_half)
+            own_ns += scaled(start_half + end_half, counter.rate + counter.rate_error, 2 * HALF);
 
         /* The counts can be used only if the times rule out a whole wrap more or fewer. */
         if (counted_ns <= 0 || length_ns == LONGEST_NS || deviation_ns + sum_ns >= half_wrap_ns)

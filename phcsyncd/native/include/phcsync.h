@@ -53,6 +53,11 @@
  *   that turns out to be in the future is PHCSYNC_OUT_OF_RANGE. A check takes three clock reads,
  *   and a thread reuses its last check for stamps that are older, such as those of the same poll.
  *
+ * mlx4
+ *
+ *   Pass every stamp as libibverbs gives it. An mlx4 stamp whose low 16 bits are zero may be 65,536
+ *   counts early, so its answer lies between the two times, with a bound that covers both.
+ *
  * The manual has more, in docs/readers.md. docs/shared-memory.md specifies the shared memory.
  */
 #ifndef PHCSYNC_H

@@ -46,6 +46,8 @@ class Nic(NamedTuple):
     #: If true, the counter is a PHC that follows the host's system clock, 37 s ahead and without
     #: its step.
     is_phc: bool = False
+    #: If true, the history says that the NIC is an mlx4.
+    may_lack_carry: bool = False
 
     def is_up(self, true_ns):
         """Return whether the NIC is up at each of these true times."""
@@ -61,7 +63,9 @@ class Nic(NamedTuple):
         """Write the NIC's history to `state_dir`."""
         host, clock = self.name.split("/")
         description = Description(clock, f"pci/{clock}", "page", "", self.khz, self.bits, self.bits)
-        description = description._replace(is_phc=self.is_phc, host=host)
+        description = description._replace(
+            is_phc=self.is_phc, host=host, may_lack_carry=self.may_lack_carry
+        )
         for epoch, nic_epoch in enumerate(self.epochs, 1):
             segments = list(self._segments(nic_epoch, nic_epoch.epoch or epoch))
             histories.write(

@@ -319,7 +319,7 @@ PHCSYNC_INLINE_ int phcsync_convert_cached_(const phcsync_clock *clock, phcsync_
         last->live, (stamp - last->live.first) & clock->wrap_mask_, 0, 0, 0, 0};
 
     /* The first test is also true of any stamp once the clock is closed. */
-    if (__builtin_expect(stamp - 1 >= clock->stamp_mask_ || window ||
+    if (__builtin_expect(phcsync_needs_lookup_(clock, stamp) || window ||
                              last->coarse_ns != coarse_ns || location.offset >= last->fast_span ||
                              !phcsync_is_same_clock_(last, clock) ||
                              phcsync_read_begin_(clock) != last->sequence ||

@@ -7,6 +7,7 @@
  *   layout.h    The structures in shared memory, and the terms that the other parts use.
  *   segment.h   The arithmetic of one segment, and the seqlock.
  *   locate.h    From a position to its segment.
+ *   carry.h     The two readings of an mlx4 stamp that may lack its carry.
  *   lookup.h    From a stamp to its position, among the counter's wraps and resets.
  *   check.h     The check against the system clock, and its cache.
  *   batch.h     Many stamps with few lookups.
@@ -180,14 +181,18 @@ PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint6
     /* One pair checks all the stamps, so that their order does not affect their bounds. */
     phcsync_pair_ pair = phcsync_read_pair_(clock);
 
-    for (size_t i = 0; i < n;) {
+    /* The stamps before `end` are converted together. On most clocks that is all of them. */
+    for (size_t i = 0, end = PHCSYNC_LOAD_(clock->header_->may_lack_carry) ? 0 : n; i < n;) {
+        if (i == end)
+            end += phcsync_carry_part_(stamps + i, n - i);
+
         size_t done =
-            phcsync_convert_prefix_(clock, &pair, stamps + i, n - i, time_ns + i,
+            phcsync_convert_prefix_(clock, &pair, stamps + i, end - i, time_ns + i,
                                     bound_ns ? bound_ns + i : NULL, status ? status + i : NULL);
         i += done;
-        if (done >= PHCSYNC_SHORT_LINE_ || i == n)
+        if (done >= PHCSYNC_SHORT_LINE_ || i == end)
             continue;
-        size_t count = phcsync_min_(n - i, PHCSYNC_GATHERED_);
+        size_t count = phcsync_min_(end - i, PHCSYNC_GATHERED_);
         for (size_t j = i; j < i + count; j += 8) { /* a cache line at a time */
             __builtin_prefetch(&time_ns[j], 1);
             __builtin_prefetch(&stamps[phcsync_min_(j + count, n - 1)]);

@@ -35,8 +35,8 @@
 #define PHCSYNC_MAX_RUNS_ 128
 #define PHCSYNC_MAX_PROVISIONAL_ 256
 
-/* The start of a timeline file: where its parts lie, and the seqlock. Only `sequence`, `retired`
- * and `tick_ns` change once the file exists. */
+/* The start of a timeline file: where its parts lie, and the seqlock. Only `sequence`, `retired`,
+ * `tick_ns` and `may_lack_carry` change once the file exists. */
 struct phcsync_header_ {
     uint64_t magic, version, segment_bytes, state_offset, state_bytes, ring_offset;
     uint64_t capacity;   /* of the ring, in segments; a power of two */
@@ -46,6 +46,7 @@ struct phcsync_header_ {
     uint64_t wrap_bits;  /* the counter wraps at 2^wrap_bits */
     uint64_t is_phc, hint_offset, hint_count, hint_shift, tick_ns;
     char boot_id[64], identity[192];
+    uint64_t may_lack_carry; /* nonzero for an mlx4's counter; see carry.h */
 };
 
 /* One line: the position `first + d` has the time `time_ns + (d * rate >> 48)`, for d below the
@@ -127,7 +128,7 @@ struct phcsync_utc_state_ {
 #else
 #define PHCSYNC_ASSERT_(fact) _Static_assert(fact, "the layout of version 1")
 #endif
-PHCSYNC_ASSERT_(sizeof(struct phcsync_header_) == 384);
+PHCSYNC_ASSERT_(sizeof(struct phcsync_header_) == 392);
 PHCSYNC_ASSERT_(offsetof(struct phcsync_header_, sequence) == 64);
 PHCSYNC_ASSERT_(sizeof(struct phcsync_segment_) == 48 && sizeof(struct phcsync_run_) == 48);
 PHCSYNC_ASSERT_(sizeof(struct phcsync_gap_) == sizeof(struct phcsync_run_));

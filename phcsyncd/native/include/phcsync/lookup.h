@@ -16,7 +16,7 @@
 #ifndef PHCSYNC_LOOKUP_H_
 #define PHCSYNC_LOOKUP_H_
 
-#include "locate.h"
+#include "carry.h"
 
 /* ---- Lookup with no window ---- */
 
@@ -499,6 +499,58 @@ PHCSYNC_INLINE_ int phcsync_live_refusal_(const struct phcsync_state_ *state, ui
     return PHCSYNC_LOAD_(state->ready) ? 0 : PHCSYNC_NOT_READY;
 }
 
+/* The arguments of a lookup in one state, for phcsync_lookup_reading_. */
+typedef struct {
+    const phcsync_view_ *view;
+    const phcsync_window_ *window;
+    int live_refusal;
+} phcsync_reading_search_;
+
+/* Returns a window in which the occurrence nearest to a location wins. */
+PHCSYNC_INLINE_ phcsync_window_ phcsync_window_beside_(const phcsync_location_ *location)
+{
+    phcsync_window_ window = {INT64_MIN, INT64_MAX, (int64_t)phcsync_time_at_(location),
+                              PHCSYNC_NEAREST_};
+
+    return window;
+}
+
+/* The phcsync_reading_finder_ for shared memory. */
+PHCSYNC_NOINLINE_ int phcsync_lookup_reading_(void *arguments, uint64_t reading,
+                                              const phcsync_location_ *beside,
+                                              phcsync_location_ *location)
+{
+    const phcsync_reading_search_ *search = (const phcsync_reading_search_ *)arguments;
+
+    if (!beside && !search->window)
+        return phcsync_lookup_latest_(search->view, reading, location, NULL);
+
+    phcsync_window_ window = beside ? phcsync_window_beside_(beside) : *search->window;
+    phcsync_selection_ best = phcsync_empty_selection_(location);
+
+    phcsync_search_timeline_(search->view, &window, reading, search->live_refusal, &best, NULL);
+    return phcsync_selection_status_(&window, &best, NULL);
+}
+
+/* Does the work of phcsync_lookup_ for a valid stamp that has two readings. */
+PHCSYNC_NOINLINE_ int phcsync_lookup_readings_(const phcsync_view_ *view, uint64_t stamp,
+                                               const phcsync_window_ *window,
+                                               phcsync_location_ *location,
+                                               phcsync_valid_range_ *range)
+{
+    phcsync_reading_search_ search = {view, window,
+                                      phcsync_live_refusal_(view->state, view->now_ns)};
+
+    if (search.live_refusal && !window)
+        return search.live_refusal;
+    phcsync_init_range_(range, stamp, view->clock->stamp_mask_);
+    phcsync_narrow_range_(range, 0, 0);
+
+    int refusal = phcsync_span_readings_(phcsync_lookup_reading_, &search, stamp,
+                                         view->clock->wrap_mask_, location);
+    return search.live_refusal && (refusal || !location->final) ? search.live_refusal : refusal;
+}
+
 /* Looks up a stamp in one state, by the window's rule or, if `window` is NULL, by
  * phcsync_lookup_latest_. Returns a refusal. With a window, a final answer is given even if the
  * daemon has stopped. The caller must validate the read. */
@@ -510,6 +562,8 @@ PHCSYNC_NOINLINE_ int phcsync_lookup_(const phcsync_view_ *view, uint64_t stamp,
         return PHCSYNC_RETIRED;
     if (stamp - 1 >= view->clock->stamp_mask_)
         return PHCSYNC_OUT_OF_RANGE;
+    if (phcsync_has_two_readings_(view->clock, stamp))
+        return phcsync_lookup_readings_(view, stamp, window, location, range);
 
     int live_refusal = phcsync_live_refusal_(view->state, view->now_ns);
 
@@ -548,6 +602,13 @@ PHCSYNC_INLINE_ int phcsync_find_(const phcsync_clock *clock, uint64_t stamp,
  * phcsync_find_. They take the present in whole seconds, because time() is cheaper than reading
  * the coarse clock. */
 
+/* Returns whether the fast paths must leave a value to the full lookup, because it is not a stamp
+ * or has two readings. That is true of any value once the clock is closed. */
+PHCSYNC_INLINE_ int phcsync_needs_lookup_(const phcsync_clock *clock, uint64_t stamp)
+{
+    return stamp - 1 >= clock->stamp_mask_ || phcsync_has_two_readings_(clock, stamp);
+}
+
 /* Returns whether the timeline is not retired, and is not stale at any instant of the second
  * now_s. */
 PHCSYNC_INLINE_ int phcsync_is_current_(const phcsync_clock *clock,
@@ -565,7 +626,7 @@ PHCSYNC_INLINE_ int phcsync_is_current_(const phcsync_clock *clock,
 PHCSYNC_INLINE_ int phcsync_try_live_line_(const phcsync_clock *clock, uint64_t stamp,
                                            uint64_t now_s, phcsync_location_ *location)
 {
-    if (stamp - 1 >= clock->stamp_mask_) /* also true of any stamp once the clock is closed */
+    if (phcsync_needs_lookup_(clock, stamp))
         return 0;
 
     uint64_t sequence = phcsync_read_begin_(clock);
@@ -582,7 +643,7 @@ PHCSYNC_INLINE_ int phcsync_try_live_line_(const phcsync_clock *clock, uint64_t 
 PHCSYNC_INLINE_ int phcsync_try_newest_run_(const phcsync_clock *clock, uint64_t stamp,
                                             uint64_t now_s, phcsync_location_ *location)
 {
-    if (stamp - 1 >= clock->stamp_mask_)
+    if (phcsync_needs_lookup_(clock, stamp))
         return 0;
 
     uint64_t sequence = phcsync_read_begin_(clock), mask = clock->wrap_mask_;
