@@ -8,19 +8,9 @@
 #include <err.h>
 #include <infiniband/verbs.h>
 #include <inttypes.h>
-#include <libgen.h>
-#include <limits.h>
 #include <phcsync.h>
-#include <stdbool.h>
-#include <sys/param.h>
-#include <unistd.h>
 
 enum { DEPTH = 64, MESSAGE_BYTES = 4096 + 40, PORT = 1, QKEY = 0x11111111 };
-
-/* An mlx4 stamp whose low 16 bits are zero may lack the carry into its high part. The kernel's
- * Ethernet driver adds it, and libibverbs does not. */
-#define MLX4_CARRY (UINT64_C(1) << 16)
-#define MLX4_STAMP_MASK ((UINT64_C(1) << 48) - 1)
 
 static char buffers[DEPTH][MESSAGE_BYTES];
 
@@ -51,18 +41,6 @@ static struct ibv_context *open_device(const char *name)
     return context;
 }
 
-/* Returns whether the device is an mlx4. It asks for the driver, since a device can have any
- * name. */
-static bool is_mlx4(struct ibv_context *context)
-{
-    char link[PATH_MAX], driver[PATH_MAX] = "";
-
-    snprintf(link, sizeof link, "%s/device/driver", context->device->ibdev_path);
-    if (readlink(link, driver, sizeof driver - 1) < 0)
-        err(1, "can't find the device's driver in %s", link);
-    return !strcmp(basename(driver), "mlx4_core");
-}
-
 /* Creates a UD queue pair, and makes it ready to receive. */
 static struct ibv_qp *create_queue_pair(struct ibv_pd *pd, struct ibv_cq *cq)
 {
@@ -89,39 +67,16 @@ static void post(struct ibv_qp *qp, struct ibv_mr *mr, uint64_t slot)
         errx(1, "can't post a receive");
 }
 
-/* Converts a stamp, and returns as phcsync_convert does. If an mlx4 stamp may lack its carry,
- * the answer's bound covers the times both with and without the carry. */
-static int convert(const phcsync_clock *clock, uint64_t stamp, bool mlx4, phcsync_time *t)
-{
-    int refusal = phcsync_convert(clock, stamp, t);
-
-    if (refusal || !mlx4 || stamp % MLX4_CARRY)
-        return refusal;
-    phcsync_time plain = *t;
-    refusal = phcsync_convert(clock, (stamp + MLX4_CARRY) & MLX4_STAMP_MASK, t);
-    if (refusal == PHCSYNC_OUT_OF_RANGE && plain.status == PHCSYNC_LIVE) {
-        *t = plain; /* with the carry it would be in the future, so it has none */
-        return 0;
-    }
-    if (refusal)
-        return refusal;
-    int64_t earliest_ns = MIN(plain.time_ns - plain.bound_ns, t->time_ns - t->bound_ns);
-    int64_t latest_ns = MAX(plain.time_ns + plain.bound_ns, t->time_ns + t->bound_ns);
-    t->bound_ns = (latest_ns - earliest_ns + 1) / 2;
-    t->time_ns = earliest_ns + t->bound_ns;
-    return 0;
-}
-
 /* Prints a completion's time, and its delay until the time `seen`. It reopens a retired clock. */
-static void report(phcsync_clock *clock, const char *name, uint64_t stamp, bool mlx4, struct timespec seen)
+static void report(phcsync_clock *clock, const char *name, uint64_t stamp, struct timespec seen)
 {
     phcsync_time t;
-    int refusal = convert(clock, stamp, mlx4, &t);
+    int refusal = phcsync_convert(clock, stamp, &t);
 
     if (refusal == PHCSYNC_RETIRED) {
         phcsync_close(clock);
         phcsync_open(clock, NULL, name); /* if this fails, it stays retired until the next try */
-        refusal = convert(clock, stamp, mlx4, &t);
+        refusal = phcsync_convert(clock, stamp, &t);
     }
     printf("stamp=%" PRIu64 " status=%s", stamp, phcsync_status_name(t.status));
     if (!refusal)
@@ -137,7 +92,6 @@ int main(int argc, char **argv)
     long left = argc > 2 ? atol(argv[2]) : 10;
     const char *name = argc > 3 ? argv[3] : argv[1];
     struct ibv_context *context = open_device(argv[1]);
-    bool mlx4 = is_mlx4(context);
     phcsync_clock clock;
 
     if ((errno = -phcsync_open(&clock, NULL, name)))
@@ -165,7 +119,7 @@ int main(int argc, char **argv)
         clock_gettime(CLOCK_REALTIME, &seen);
         uint64_t stamp = ibv_wc_read_completion_ts(cq), slot = cq->wr_id;
         ibv_end_poll(cq);
-        report(&clock, name, stamp, mlx4, seen);
+        report(&clock, name, stamp, seen);
         post(qp, mr, slot);
         left--;
     }

@@ -7,10 +7,8 @@ CLOCK, the name of the daemon's clock, is the same as DEVICE.
 """
 
 import errno
-import os
 import sys
 import time
-from pathlib import Path
 
 from pyverbs.cq import CQEX, CqInitAttrEx, PollCqAttr
 from pyverbs.device import Context
@@ -25,35 +23,6 @@ import phcsyncd
 # These are given as numbers, because pyverbs has moved its enums between releases.
 WC_EX_WITH_COMPLETION_TIMESTAMP, ACCESS_LOCAL_WRITE, QPT_UD = 128, 1, 4
 DEPTH, MESSAGE_BYTES, QKEY = 64, 4096 + 40, 0x11111111
-# An mlx4 stamp whose low 16 bits are zero may lack the carry into its high part. The kernel's
-# Ethernet driver adds it, and libibverbs does not.
-MLX4_CARRY, MLX4_STAMP_MASK = 2**16, 2**48 - 1
-
-
-def is_mlx4(device: str) -> bool:
-    """Return whether a device's driver is mlx4. Its name is no guide, as it can be renamed."""
-    sysfs = os.environ.get("SYSFS_PATH", "/sys")  # as in libibverbs
-    return Path(sysfs, "class/infiniband", device, "device/driver").readlink().name == "mlx4_core"
-
-
-def convert(clock: phcsyncd.Clock, stamp: int, mlx4: bool) -> phcsyncd.Time:
-    """Return the time of a completion's stamp.
-
-    If an mlx4 stamp may lack its carry, the answer's interval covers the times with and without it.
-    """
-    plain = clock.convert(stamp)
-    if not mlx4 or stamp % MLX4_CARRY:
-        return plain
-    try:
-        carried = clock.convert((stamp + MLX4_CARRY) & MLX4_STAMP_MASK)
-    except phcsyncd.NoTime as refusal:
-        if plain.status == phcsyncd.Status.LIVE and refusal.status == phcsyncd.Status.OUT_OF_RANGE:
-            return plain  # with the carry it would be in the future, so it has none
-        raise
-    earliest_ns = min(t.time_ns - t.bound_ns for t in (plain, carried))
-    latest_ns = max(t.time_ns + t.bound_ns for t in (plain, carried))
-    bound_ns = (latest_ns - earliest_ns + 1) // 2
-    return phcsyncd.Time(earliest_ns + bound_ns, bound_ns, carried.status, carried.epoch)
 
 
 def receive(device: str, count: int, clock_name: str) -> None:
@@ -62,7 +31,7 @@ def receive(device: str, count: int, clock_name: str) -> None:
     attributes = context.query_device_ex()
     if not attributes.hca_core_clock or not attributes.completion_timestamp_mask:
         sys.exit(f"{device} does not stamp completions; see `phcsyncd doctor`")
-    clock, mlx4 = phcsyncd.open(clock_name, wait=5), is_mlx4(device)
+    clock = phcsyncd.open(clock_name, wait=5)
 
     # This flag gives stamps in cycles. The WALLCLOCK flag would give PHC time instead, which the
     # clock NAME.phc converts.
@@ -92,7 +61,7 @@ def receive(device: str, count: int, clock_name: str) -> None:
         stamp, slot = cq.read_timestamp(), cq.wr_id
         cq.end_poll()
         try:
-            t = convert(clock, stamp, mlx4)
+            t = clock.convert(stamp)
         except phcsyncd.NoTime as refusal:
             print(f"stamp={stamp} status={refusal.status.name.lower()}")
         else:

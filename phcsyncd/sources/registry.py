@@ -121,6 +121,8 @@ class SourceOpener:
             device = self._find_device()
             source, self.kind = self._open_cycles(device)
             self.shared_counter = _shared_cycle_counter(device)
+            if device.driver == "mlx4_core":
+                source.counter = source.counter._replace(may_lack_carry=True)
         if plan.khz:
             source.counter = source.counter._replace(khz=plan.khz)
         return source

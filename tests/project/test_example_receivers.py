@@ -7,20 +7,17 @@ import pytest
 
 from phcsyncd import Status, Time
 from tests.support.harness import ROOT, Truth, compile_c, run
-from tests.support.hcas import verbs_config
 
 CARRY, CARRY_NS = 2**16, 2**16 * 10**6 // 427_000
 COUNT = 60
+CONFIG = '[[clock]]\nname = "hca"\ndevice = "mlx4_0"\n'
 
 
-def receive(command, daemon, root, carry, driver="mlx4_core"):
+def receive(command, daemon, root, carry):
     """Run a receiver on a new copy of the adapter, and return each stamp's truth and answer."""
     run("cp", "-a", daemon.env["FAKEHCA_ROOT"], root)
-    link = root / "sys/class/infiniband/mlx4_0/device/driver"
-    link.unlink()
-    link.symlink_to(f"../../../bus/pci/drivers/{driver}")
     own = {"FAKEHCA_ROOT": root, "SYSFS_PATH": root / "sys", "FAKEHCA_CARRY": carry}
-    lines = run(*command, "mlx4_0", COUNT, env=daemon.env | own).stdout.splitlines()
+    lines = run(*command, "mlx4_0", COUNT, "hca", env=daemon.env | own).stdout.splitlines()
     log = (root / "completions").read_text().splitlines()[:COUNT]
     pairs = []
     for line, entry in zip(lines, log, strict=True):
@@ -41,7 +38,7 @@ def median_bound_ns(pairs, at_carry):
 @pytest.mark.alone
 @pytest.mark.parametrize("language", ["c", "python"])
 def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, language):
-    daemon = new_daemon(verbs_config("mlx4_0"), env=rig).start("mlx4_0")
+    daemon = new_daemon(CONFIG, env=rig).start("hca")
     command = [sys.executable, ROOT / "examples/receiver.py"]
     if language == "c":
         command = [compile_c(tmp_path / "receiver", ROOT / "examples/receiver.c", "-libverbs")]
@@ -49,12 +46,24 @@ def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, lan
         pairs = receive(command, daemon, tmp_path / carry, carry)
         assert all(truth.admits(answer) for truth, answer in pairs)
         assert median_bound_ns(pairs, False) < CARRY_NS // 2
-        # A stamp that has its carry may be so fresh that a second carry would be in the future.
-        assert CARRY_NS // 2 * (carry == "late") <= median_bound_ns(pairs, True) < CARRY_NS
+        assert CARRY_NS // 2 <= median_bound_ns(pairs, True) < CARRY_NS
 
-    # Another driver's stamps are taken as they are, whatever the device is called. That these
-    # then miss the truth shows that the rig does lose the carry.
-    pairs = receive(command, daemon, tmp_path / "other", "late", driver="mlx5_core")
+        # The socket gives the same stamps, once they have settled, bounds that hold too.
+        truths = [truth for truth, _ in pairs]
+        with daemon.connect() as client:
+            answers = client.convert("hca", [truth.stamp for truth in truths], settle=True)
+        assert all(map(Truth.admits, truths, answers))
+
+
+@pytest.mark.alone
+def test_another_drivers_stamps_are_taken_as_they_are(new_daemon, rig, tmp_path):
+    """The device's name is no guide. That the answers miss shows that the rig loses the carry."""
+    link = rig["FAKEHCA_ROOT"] / "sys/class/infiniband/mlx4_0/device/driver"
+    link.unlink()
+    link.symlink_to("../../../bus/pci/drivers/other")
+    daemon = new_daemon(CONFIG, env=rig).start("hca")
+    command = [sys.executable, ROOT / "examples/receiver.py"]
+    pairs = receive(command, daemon, tmp_path / "other", "late")
     assert median_bound_ns(pairs, True) < CARRY_NS // 2
     early_ns = [truth.latest_ns - t.time_ns for truth, t in pairs if truth.stamp % CARRY == 0]
     assert statistics.median(early_ns) > CARRY_NS // 2
