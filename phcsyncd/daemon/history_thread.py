@@ -171,6 +171,7 @@ class HistoryThread:
             self._host,
             clock.planned.addresses,
             next((first for first in clock.ring.names[:1] if first != clock.name), ""),
+            counter.may_lack_carry,
         )
         self._names.add(clock.name)
         self._work.put(partial(self._handle_description, clock.ring, description))

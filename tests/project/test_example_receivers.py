@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import phcsyncd
 from phcsyncd import Status, Time
 from tests.support.harness import ROOT, Truth, compile_c, run
 
@@ -53,6 +54,11 @@ def test_answers_hold_whether_or_not_mlx4_carries(new_daemon, rig, tmp_path, lan
         with daemon.connect() as client:
             answers = client.convert("hca", [truth.stamp for truth in truths], settle=True)
         assert all(map(Truth.admits, truths, answers))
+
+    # The history gives the settled answers again.
+    daemon.stop()
+    history = phcsyncd.open_history(daemon.state_dir, "hca")
+    assert list(history.convert_many([truth.stamp for truth in truths])) == list(answers)
 
 
 @pytest.mark.alone
