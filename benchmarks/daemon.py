@@ -1,16 +1,23 @@
-"""Measures the CPU and memory that an idle daemon and its samplers use, as clocks are added."""
+"""Measures the CPU and memory that an idle daemon and its samplers use, with one clock.
 
+If $PHCSYNCD_BASELINE names the `phcsyncd` command of another release, that is measured in turn.
+"""
+
+import os
+import random
 import re
+import statistics
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common import head, row, verdict
-from tests.support.harness import SIM, Daemon, raw_ns
+from benchmarks.common import HEADINGS, compare, head, row, verdict
+from tests.support.harness import COMMAND, Daemon, check_answers, raw_ns, simulated
 
 #: The seconds to wait after the daemon starts, and the seconds for which to measure.
-WARM_S, MEASURE_S = 5, 20
+WARM_S, MEASURE_S = 5, 15
+ROUNDS = 3
 
 
 def cpu_ns(pids):
@@ -29,49 +36,84 @@ def pss_mb(pid):
 
 
 class IdleCost(NamedTuple):
-    """The percentage of a core and the memory that a daemon used, and when measuring began."""
+    """The CPU time a second and the memory that a daemon used, and when measuring began."""
 
-    percent: float
+    cpu_ns_per_s: float
+    #: The main process's part of that CPU time.
+    main_ns_per_s: float
     mb: float
     since_raw_ns: int
+
+
+def percent(ns_per_s):
+    """Return a CPU time for each second as a percentage of a core."""
+    return f"{ns_per_s / 1e7:.2f}%"
 
 
 def idle_cost(daemon):
     """Measure a running daemon and its samplers while they have no clients."""
     time.sleep(WARM_S)
     pids = [daemon.process.pid, *daemon.samplers()]
-    since_ns, before_ns = raw_ns(), cpu_ns(pids)
+    since_ns, before_ns, main_before_ns = raw_ns(), cpu_ns(pids), cpu_ns(pids[:1])
     time.sleep(MEASURE_S)
-    percent = (cpu_ns(pids) - before_ns) / MEASURE_S / 1e7
+    used_ns, main_ns = cpu_ns(pids) - before_ns, cpu_ns(pids[:1]) - main_before_ns
     # The rings are still nearly empty, so count them as full.
     rings_mb = sum(path.stat().st_size for path in daemon.runtime_dir.glob("clocks/v1/*")) / 1e6
-    return IdleCost(percent, sum(map(pss_mb, pids)) + rings_mb, since_ns)
+    mb = sum(map(pss_mb, pids)) + rings_mb
+    return IdleCost(used_ns / MEASURE_S, main_ns / MEASURE_S, mb, since_ns)
 
 
-def with_clocks(count):
-    """Run `count` simulated clocks. Return the percentage of a core for each, and the total MB."""
-    names = [f"sim{i}" for i in range(count)]
+def fresh_bound_ns(daemon):
+    """Return the median bound of stamps that are converted as soon as they are taken."""
+    rng, bounds_ns = random.Random(1), []
+    with daemon.open() as clock:
+        for _ in range(400):
+            time.sleep(rng.uniform(0, 0.02))
+            truth = simulated()
+            answer = clock.convert(truth.stamp)
+            assert truth.admits(answer)
+            bounds_ns.append(answer.bound_ns)
+    return statistics.median(bounds_ns)
+
+
+def one_clock(command):
+    """Return a daemon's idle cost with one clock, and its median fresh and settled bounds."""
     with tempfile.TemporaryDirectory() as folder:
-        daemon = Daemon(folder, "".join(SIM.replace('"sim"', f'"{name}"') for name in names))
+        daemon = Daemon(folder, command=command)
         try:
-            idle = idle_cost(daemon.start(*names))
-            return idle.percent / count, idle.mb
+            idle = idle_cost(daemon.start("sim"))
+            return (
+                idle,
+                fresh_bound_ns(daemon),
+                check_answers(daemon, {"sim": simulated}, 400)["sim"],
+            )
         finally:
             daemon.stop()
 
 
 def main():
-    head("Clocks", "Of a core, each", "Target", "PSS, with full rings", "Target")
-    percent, first_mb = with_clocks(1)
+    baseline = os.environ.get("PHCSYNCD_BASELINE")
+    rounds = [(one_clock(COMMAND), baseline and one_clock([baseline])) for _ in range(ROUNDS)]
+    cpu, main_cpu, mb, _ = map(
+        statistics.median, zip(*(ours[0] for ours, _ in rounds), strict=True)
+    )
+    head("Clocks", "Of a core", "Target", "The main process", "PSS, with a full ring", "Target")
     row(
         1,
-        f"{percent:.2f}%",
-        verdict(percent, 1, "%"),
-        f"{first_mb:.0f} MB",
-        verdict(first_mb, 70, " MB"),
+        percent(cpu),
+        verdict(cpu / 1e7, 1, "%"),
+        percent(main_cpu),
+        f"{mb:.0f} MB",
+        verdict(mb, 70, " MB"),
     )
-    for count in (8, 32):
-        percent, total_mb = with_clocks(count)
-        each_mb = (total_mb - first_mb) / (count - 1)
-        memory = f"{total_mb:.0f} MB: {each_mb:.1f} for each more"
-        row(count, f"{percent:.2f}%", verdict(percent, 1, "%"), memory, verdict(each_mb, 15, " MB"))
+    if baseline:
+        print()
+        head(*HEADINGS)
+        figures = [[(idle.cpu_ns_per_s, *bounds) for idle, *bounds in pair] for pair in rounds]
+        rows = (
+            ("CPU time a second", 0.6),
+            ("median fresh bound", 1.1),
+            ("median settled bound", 1.1),
+        )
+        for i, (what, most) in enumerate(rows):
+            compare(what, "the other release", [(a[i], b[i]) for a, b in figures], most)
