@@ -74,8 +74,7 @@ static void report(phcsync_clock *clock, const char *name, uint64_t stamp, struc
     int refusal = phcsync_convert(clock, stamp, &t);
 
     if (refusal == PHCSYNC_RETIRED) {
-        phcsync_close(clock);
-        phcsync_open(clock, NULL, name); /* if this fails, it stays retired until the next try */
+        phcsync_reopen(clock, NULL, name); /* if this fails, it stays retired until the next try */
         refusal = phcsync_convert(clock, stamp, &t);
     }
     printf("stamp=%" PRIu64 " status=%s", stamp, phcsync_status_name(t.status));

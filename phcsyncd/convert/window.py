@@ -161,7 +161,9 @@ def _candidates(store: Store, stamp: int, window: TimeWindow | None) -> list[tup
 def _own_history(store: SharedStore) -> HistoryStore | None:
     """Return a live clock's history, if the state directory is readable and holds this boot."""
     with contextlib.suppress(Error, OSError):
-        history = HistoryStore(History(locations.state_dir(None), _ignore), store.name, _ignore)
+        recorded = History(locations.state_dir(None), _ignore)
+        identity = store.header().identity.decode(errors="replace")
+        history = HistoryStore(recorded, store.name, _ignore, identity=identity)
         if history.has_boot(store.header().boot_id.decode(errors="replace")):
             return history
     return None

@@ -78,26 +78,6 @@ def physical_phc(name: str) -> str:
     return parent if re.fullmatch("ptp[0-9]+", parent) else ""
 
 
-def devices_fingerprint(also: Iterable[str] = ()) -> frozenset[tuple[object, ...]]:
-    """Return a cheap summary of sysfs, which changes when discovery should be repeated.
-
-    It changes when a device is added, removed or renamed, and when the link of one of
-    `netdevs(also)` goes up or down.
-    """
-    found: list[tuple[object, ...]] = []
-    for kind in ("infiniband", "infiniband_verbs", "ptp"):
-        try:
-            with os.scandir(class_path(kind)) as scan:
-                found += [(entry.name, entry.inode()) for entry in scan]
-        except OSError:
-            pass
-    for name in netdevs(also):
-        # Unlike `carrier`, these are read without the RTNL lock.
-        files = (class_path("net", name, file) for file in ("operstate", "carrier_up_count"))
-        found.append((name, *map(read_text, files)))
-    return frozenset(found)
-
-
 def phc_index(netdev: str) -> int | None:
     """Return the N of the /dev/ptpN that ethtool gives for a netdev, or None.
 

@@ -43,6 +43,7 @@ HOLDS(sizeof(phcsync_clock) <= 1024);
 #endif
 
 int (*open_clock)(phcsync_clock *, const char *, const char *) = phcsync_open;
+int (*reopen_clock)(phcsync_clock *, const char *, const char *) = phcsync_reopen;
 void (*close_clock)(phcsync_clock *) = phcsync_close;
 int (*convert)(const phcsync_clock *, uint64_t, phcsync_time *) = phcsync_convert;
 int (*convert_near)(const phcsync_clock *, uint64_t, int64_t, phcsync_time *) = phcsync_convert_near;

@@ -1,10 +1,12 @@
 """A clock stays with its device, in shared memory and in the history, while names change."""
 
 import contextlib
+import errno
 import json
 import pickle
 import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -12,7 +14,7 @@ import phcsyncd
 from phcsyncd import Status, native
 from phcsyncd.history import records
 from phcsyncd.shm.layout import take_snapshot
-from tests.support.harness import clock_config, settled, wait_for
+from tests.support.harness import ROOT, clock_config, compile_c, settled, wait_for
 from tests.support.renames import rebind, rename_function, rename_netdev, unbind
 
 A, B = "0000:03:00.0", "0000:04:00.0"
@@ -252,3 +254,30 @@ def test_a_functions_clock_stays_with_its_port_when_two_ports_swap_names(host, o
     daemon.wait_state("eth0.phc", "tracking")
     assert settled(clock, check_now(clock, first)).epoch == 1
     check_now(daemon.open("eth0.phc"), second)
+
+
+@pytest.mark.slow
+def test_a_c_reader_reopens_its_own_device_or_none(host, on_host, tmp_path):
+    a, _ = two_nics(host)
+    daemon = on_host().start("eth0.phc", "eth1.phc")
+    command = [compile_c(tmp_path / "reopen", ROOT / "tests/c/reopen.c"), daemon.runtime_dir]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "eth0.phc"], **pipes) as reader:
+
+        def convert(truth):
+            print(truth.stamp, file=reader.stdin, flush=True)
+            error, *answer = map(int, reader.stdout.readline().split())
+            return error, phcsyncd.Time(*answer)
+
+        assert reader.stdout.readline() == "open\n"
+        with suspended(daemon):
+            for names in CHANGES["swap"][0]:
+                rename_netdev(host, *names)
+        wait_names(daemon, eth0=B, eth1=A)
+        daemon.reload(f'exclude = ["{A}"]')
+        error, answer = convert(a.phc.truth())
+        assert (error, answer.status) == (-errno.ENODEV, Status.RETIRED)
+        daemon.reload("")
+        wait_names(daemon, eth1=A)
+        error, answer = convert(truth := check_now(daemon.open("eth1.phc"), a.phc))
+        assert error == 0 and truth.admits(answer)

@@ -24,7 +24,7 @@ def test_the_library_exports_the_headers_functions_and_no_more(env):
     library = f"{env['LD_LIBRARY_PATH']}/libphcsync.so.1"
     header = Path(phcsyncd.get_include(), "phcsync.h").read_text()
     public = set(re.findall(r"\b(phcsync_\w*[a-z])\(", header))
-    versions = {"phcsync_convert_unchecked": 2}
+    versions = {"phcsync_convert_unchecked": 2, "phcsync_reopen": 2}
     exported = re.findall(r"(?m) [^UwA] (\S+)$", run("nm", "--dynamic", library).stdout)
     assert sorted(exported) == sorted(f"{name}@@PHCSYNC_{versions.get(name, 1)}" for name in public)
     dynamic = run("readelf", "--dynamic", library).stdout
@@ -37,7 +37,7 @@ def test_the_manual_has_the_headers_declarations_and_numbers():
     declared = [
         " ".join(text.split()) for text in re.findall(r"(?m)^PHCSYNC_API_ ([^;{]*;)", header)
     ]
-    assert len(declared) == 10 and [text for text in declared if text not in manual] == []
+    assert len(declared) == 11 and [text for text in declared if text not in manual] == []
     numbers = re.findall(r"\b(\d+) `([a-z_]+)`", manual)
     assert len(numbers) == 10 and all(Status[name.upper()] == int(n) for n, name in numbers)
 

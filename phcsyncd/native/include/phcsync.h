@@ -35,7 +35,7 @@
  *
  *   phcsync_open returns 0 or a negative errno. A function that converts one value returns 0 if it
  *   has an answer, and otherwise the phcsync_status that says why not. It fills *out in both cases.
- *   A long-running program must handle PHCSYNC_RETIRED by closing the clock and opening it again.
+ *   A long-running program must handle PHCSYNC_RETIRED by calling phcsync_reopen.
  *
  * Threads and signals
  *
@@ -63,6 +63,7 @@
 #ifndef PHCSYNC_H
 #define PHCSYNC_H
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stddef.h>
@@ -115,7 +116,7 @@ enum phcsync_status {
     PHCSYNC_STALE = 7,
     /* The stamp is zero, wider than the counter, in the future, or from a time that is not kept. */
     PHCSYNC_OUT_OF_RANGE = 8,
-    /* The daemon has replaced the shared memory, or the clock is closed. Close it and reopen it. */
+    /* The daemon has replaced the shared memory, or the clock is closed. See phcsync_reopen. */
     PHCSYNC_RETIRED = 9,
     /* A bound to UTC was asked for, and the host had none at that time. */
     PHCSYNC_UNSYNCHRONISED = 10,
@@ -170,6 +171,13 @@ struct phcsync_clock {
  *
  * Any other error, such as -EACCES, is from opening or mapping the file. */
 PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);
+
+/* Opens a retired clock again. Give it the arguments that phcsync_open had.
+ *
+ * The clock stays with its device, even if `name` has passed to another since. Returns 0, or
+ * -ENODEV if the daemon does not serve that device at present, or an error of phcsync_open. After
+ * an error the clock is as it was, and the call may be repeated. */
+PHCSYNC_API_ int phcsync_reopen(phcsync_clock *clock, const char *runtime_dir, const char *name);
 
 /* Unmaps the clock. A closed clock may be closed again, and its conversions are PHCSYNC_RETIRED. */
 PHCSYNC_API_ void phcsync_close(phcsync_clock *clock);

@@ -130,6 +130,13 @@ static inline int phcsync_is_from_earlier_boot_(const phcsync_clock *clock)
     return strlen(id) == sizeof id - 1 && memcmp(id, clock->header_->boot_id, sizeof id - 1) != 0;
 }
 
+static inline const char *phcsync_runtime_dir_(const char *given)
+{
+    if (!given || !*given)
+        given = getenv("PHCSYNCD_RUNTIME_DIR");
+    return given && *given ? given : "/run/phcsyncd";
+}
+
 /* Validates the name, so that it can't lead outside the directory, and maps the timeline. A
  * missing or invalid UTC file is not an error: only conversions to UTC are then refused. */
 PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
@@ -143,10 +150,7 @@ PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, con
     memset(clock, 0, sizeof *clock);
     if (!name || !*name || strlen(name) > 63 || name[strspn(name, allowed)] || strchr("_.-", *name))
         return -EINVAL;
-    if (!runtime_dir || !*runtime_dir)
-        runtime_dir = getenv("PHCSYNCD_RUNTIME_DIR");
-    if (!runtime_dir || !*runtime_dir)
-        runtime_dir = "/run/phcsyncd";
+    runtime_dir = phcsync_runtime_dir_(runtime_dir);
     if ((size_t)snprintf(path, sizeof path, "%s/clocks/v1/%s", runtime_dir, name) >= sizeof path)
         return -ENAMETOOLONG;
 
@@ -175,6 +179,58 @@ PHCSYNC_API_ void phcsync_close(phcsync_clock *clock)
     if (clock->utc_)
         munmap((void *)(uintptr_t)clock->utc_, clock->utc_bytes_);
     memset(clock, 0, sizeof *clock);
+}
+
+/* Returns whether a clock's identity is a device's, which is DEVICE/cycles or DEVICE/phc. */
+static inline int phcsync_has_device_(const phcsync_clock *clock)
+{
+    char identity[sizeof clock->header_->identity + 1] = {0};
+
+    memcpy(identity, clock->header_->identity, sizeof identity - 1);
+    const char *counter = strrchr(identity, '/');
+    return counter && (!strcmp(counter, "/cycles") || !strcmp(counter, "/phc"));
+}
+
+/* Replaces a clock by the one called `name`, if that is the same counter or neither has a device.
+ * Returns 0, -ENODEV if it is another, or an error of phcsync_open. */
+static inline int phcsync_replace_(phcsync_clock *clock, const char *runtime_dir, const char *name)
+{
+    phcsync_clock found;
+    int error = phcsync_open(&found, runtime_dir, name);
+
+    if (error)
+        return error;
+    if (memcmp(found.header_->identity, clock->header_->identity, sizeof found.header_->identity) &&
+        (phcsync_has_device_(&found) || phcsync_has_device_(clock))) {
+        phcsync_close(&found);
+        return -ENODEV;
+    }
+    phcsync_close(clock);
+    *clock = found;
+    return 0;
+}
+
+/* Tries the name, and then every other. A closed clock has no device, so it is simply opened. */
+PHCSYNC_API_ int phcsync_reopen(phcsync_clock *clock, const char *runtime_dir, const char *name)
+{
+    char path[4096];
+
+    if (!clock->header_)
+        return phcsync_open(clock, runtime_dir, name);
+    int error = phcsync_replace_(clock, runtime_dir, name);
+    if ((error != -ENODEV && error != -ENOENT) || !phcsync_has_device_(clock))
+        return error;
+    if ((size_t)snprintf(path, sizeof path, "%s/clocks/v1", phcsync_runtime_dir_(runtime_dir)) >=
+        sizeof path)
+        return -ENAMETOOLONG;
+
+    DIR *folder = opendir(path);
+    if (!folder)
+        return -errno;
+    for (struct dirent *entry; error && (entry = readdir(folder));)
+        error = phcsync_replace_(clock, runtime_dir, entry->d_name);
+    closedir(folder);
+    return error ? -ENODEV : 0;
 }
 
 #endif

@@ -1,0 +1,28 @@
+/* reopen RUNTIME_DIR NAME: opens a clock and prints "open". For each stamp on standard input it
+ * then reopens the clock if that is retired, and prints the result and the answer. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include <phcsync.h>
+
+int main(int argc, char **argv)
+{
+    phcsync_clock clock;
+    phcsync_time t;
+    uint64_t stamp;
+
+    if (argc != 3 || phcsync_open(&clock, argv[1], argv[2]))
+        return 1;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    puts("open");
+    while (scanf("%" SCNu64, &stamp) == 1) {
+        int error = 1;
+
+        if (phcsync_convert(&clock, stamp, &t) == PHCSYNC_RETIRED)
+            error = phcsync_reopen(&clock, argv[1], argv[2]);
+        phcsync_convert(&clock, stamp, &t);
+        printf("%d %" PRId64 " %" PRId64 " %u %u\n", error, t.time_ns, t.bound_ns, t.status, t.epoch);
+    }
+    phcsync_close(&clock);
+    return 0;
+}
