@@ -102,6 +102,7 @@ def read_trace(lines: Iterable[str], name: str) -> Trace:
         wrap_bits=bits,
         is_phc=bool(setting("steered", 0, 1, "0")),
         tick_ns=int(setting("tick_ns", 0, NS_PER_S, "0")),
+        may_lack_carry=bool(setting("may_lack_carry", 0, 1, "0")),
     )
     interval_ns = round(NS_PER_S / setting("rate_hz", 0.001, 1000))
     pair_ns = int(setting("pair_ns", 0, NS_PER_S))
@@ -133,6 +134,8 @@ def write_trace(out: TextIO, counter: Counter, rate_hz: float, bursts: Sequence[
         "pair_ns": max((burst.pair_ns for burst in bursts), default=0),
         "steered": int(counter.is_phc),
     }
+    if counter.may_lack_carry:
+        keys["may_lack_carry"] = 1
     if hidden:
         keys["hidden_steps"] = " ".join(hidden)
     out.writelines(f"# {key}={value}\n" for key, value in keys.items())
