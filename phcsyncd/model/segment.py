@@ -144,3 +144,17 @@ class Update(NamedTuple):
     live: LiveLine | None
     newest: NewestBurst
     holdover_ns: int
+
+    def renumbered(self, offset: int) -> "Update":
+        """Return the update with `offset` added to the number of each epoch."""
+        if not offset:
+            return self
+
+        def moved(segment: Segment) -> Segment:
+            return segment._replace(epoch=segment.epoch + offset)
+
+        return self._replace(
+            settled=list(map(moved, self.settled)),
+            provisional=list(map(moved, self.provisional)),
+            live=self.live and self.live._replace(start=moved(self.live.start)),
+        )

@@ -160,21 +160,16 @@ class TimelineWriter:
         """How many segments have ever settled."""
         return self._count
 
-    def number_after(self, other: "TimelineWriter") -> int | None:
-        """Return the number here of the first segment that another timeline lacks.
-
-        That is 0 if the other is empty, and None if its last segment is not in this ring.
-        """
-        if other.last_segment is None:
-            return 0
-        slots = (
-            self.memory.find(pack_segment(other.last_segment), layout.RING_OFFSET)
-            - layout.RING_OFFSET
-        )
-        if slots < 0 or slots % SEGMENT.size or not self._runs:
+    def find(self, segment: Segment) -> tuple[int, Segment] | None:
+        """Return the number and the value of a segment that differs from this one only in epoch."""
+        start = pack_segment(segment)[: 2 * WORD.size]  # its position and its time
+        offset = self.memory.find(start, layout.RING_OFFSET) - layout.RING_OFFSET
+        if offset < 0 or offset % SEGMENT.size or not self._runs:
             return None
-        number = self._count - 1 - (self._count - 1 - slots // SEGMENT.size) % self.capacity
-        return number + 1 if number >= self._runs[-1].begin else None
+        number = self._count - 1 - (self._count - 1 - offset // SEGMENT.size) % self.capacity
+        found = self._slot(number)
+        is_alike = pack_segment(found._replace(epoch=segment.epoch)) == pack_segment(segment)
+        return (number, found) if is_alike and number >= self._runs[-1].begin else None
 
     def segments_from(self, begin: int) -> list[Segment]:
         """Return the settled segments from number `begin`, or from the oldest that is kept."""
@@ -188,6 +183,10 @@ class TimelineWriter:
         other.set_tick(self.tick_ns)
         self._memories = [*self._memories, other.memory]
         return True
+
+    def writes(self, memory: mmap.mmap) -> bool:
+        """Return whether a timeline is one of this writer's."""
+        return any(own is memory for own in self._memories)
 
     def drop(self, memory: mmap.mmap) -> bool:
         """Stop writing a timeline, if it is one of this writer's. Return whether any is left."""

@@ -1,12 +1,14 @@
 """Functions of one card that share a counter, and so a model, on emulated devices."""
 
 import os
+import shutil
 import signal
 
+import phcsyncd
 from phcsyncd import Status
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.shm.layout import take_snapshot
-from tests.support.harness import check_answers, wait_for
+from tests.support.harness import check_answers, settled, wait_for
 
 
 def segments(daemon, name):
@@ -93,3 +95,23 @@ def test_a_function_that_is_added_later_shares_the_model(host, on_host):
     )
     daemon.wait_state("mlx5_1", "tracking")
     wait_until_alike(daemon, ["mlx5_0", "mlx5_1"])
+
+
+def test_each_function_numbers_the_shared_epochs_from_its_own_first(host, on_host):
+    [first] = host.shared_card(1)
+    daemon = on_host().start("mlx5_0")
+    wait_until_alike(daemon, ["mlx5_0"])
+    daemon.stop()
+    # As after a reboot, only the history is left of the first epoch.
+    shutil.rmtree(daemon.runtime_dir)
+    host.rdma_nic(
+        "mlx5_1", "eth1", "0000:03:00.1", phc=first.phc, physfn=first.folder, tells_real_time=True
+    )
+    for _ in range(2):
+        daemon.start("mlx5_0", "mlx5_1")
+        truth = first.counter.truth()
+        old, new = (settled(daemon.open(name), truth) for name in ("mlx5_0", "mlx5_1"))
+        daemon.stop()
+        assert (old.epoch, new.epoch) == (2, 1)
+        assert (old.time_ns, old.bound_ns) == (new.time_ns, new.bound_ns)
+    assert phcsyncd.open_history(daemon.state_dir, "mlx5_1").convert(truth.stamp) == new

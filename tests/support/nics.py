@@ -321,15 +321,19 @@ class Host:
         self.netdev(netdev, folder, phc)
         return Nic(folder, phc, self.function(name, folder, phc))
 
-    def shared_card(self, count, bus=3):
+    def shared_card(self, count, bus=3, first_number=0):
         """Add `count` mlx5 functions in real-time mode that share one PHC, and return them.
 
         The PHC has no parent device in sysfs. The first function is physical, and the rest are its
-        VFs.
+        VFs. Their names begin at mlx5_`first_number`.
         """
         phc, nics = self.phc(None, self.counter(10**6), clock_name="mlx5_ptp"), []
         for i in range(count):
-            names = f"mlx5_{i}", f"enp{bus}s0v{i}", f"0000:{bus:02x}:{i // 8:02x}.{i % 8}"
+            names = (
+                f"mlx5_{first_number + i}",
+                f"enp{bus}s0v{i}",
+                f"0000:{bus:02x}:{i // 8:02x}.{i % 8}",
+            )
             physfn = nics[0].folder if nics else None
             nics.append(self.rdma_nic(*names, phc=phc, physfn=physfn, tells_real_time=True))
         return nics

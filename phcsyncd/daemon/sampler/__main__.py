@@ -117,14 +117,6 @@ def _workers_for(job: SamplerJob, card: Card) -> list[ClockWorker]:
         ClockWorker(plan, job.settings, job.runtime_dir, last, ring_capacity(plan, strided), card)
         for plan, last in zip(job.plans, job.last_epochs, strict=True)
     ]
-    # Clocks that may turn out to share a model must all find its epoch numbers new.
-    related: dict[str, list[ClockWorker]] = {}
-    for worker in workers:
-        related.setdefault(worker.plan.phc_path if worker.plan.is_phc else "", []).append(worker)
-    for kin in related.values():
-        last_epoch = max(worker.last_epoch for worker in kin)
-        for worker in kin:
-            worker.shared_last_epoch = last_epoch
     return sorted(workers, key=lambda worker: worker.plan.stride)
 
 

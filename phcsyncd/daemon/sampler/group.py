@@ -263,8 +263,7 @@ class CounterGroup:
         pipeline.finish(min(member.checked_raw_ns for member in self.members))
         for member in leavers:
             assert member.memory is not None
-            pipeline.detach(member.memory)
-            member.last_epoch = pipeline.model.epoch_number
+            member.last_epoch = pipeline.detach(member.memory)
             member.add_counts(pipeline.model.health, sign=1)
             self.members.remove(member)
         self._after_update(pipeline)

@@ -8,13 +8,16 @@ gives the model the queue and then that burst, and publishes the result.
 
 A pipeline writes one timeline for each clock that shares the counter. Timelines whose rings are
 identical share one `TimelineWriter`, so that each costs only a copy.
+
+Each clock numbers its own epochs with no gap, because a history takes a missing number for a lost
+epoch. So each writer has an epoch offset, which is added to the model's numbers.
 """
 
 import mmap
 
 from phcsyncd.model.burst import Burst
 from phcsyncd.model.model import Model
-from phcsyncd.model.segment import NewestBurst, Segment, Update
+from phcsyncd.model.segment import NewestBurst, Update
 from phcsyncd.native import LineMonitor
 from phcsyncd.shm.writer import TimelineWriter
 
@@ -31,7 +34,9 @@ class Pipeline:
     """A counter's model, the writers of its timelines, and the quiet bursts that it has not had."""
 
     def __init__(self, model: Model, writer: TimelineWriter) -> None:
-        self.model, self._writers = model, [writer]
+        self.model = model
+        #: The writers, each with its epoch offset.
+        self._writers = {writer: 0}
         #: One monitor for each writer, or none while the model needs every burst.
         self._monitors: list[LineMonitor] = []
         self._queue: list[Burst] = []
@@ -87,39 +92,51 @@ class Pipeline:
     def attach(self, memory: mmap.mmap, last_epoch: int) -> bool:
         """Write another timeline of the same counter from now on, if this model can continue it.
 
-        It can if the timeline's segments came from this model, or if it has none and its clock has
-        used only lower epoch numbers, up to `last_epoch`. The next burst must go to `add`.
+        It can if the timeline's segments came from this model, or if it has none. Its epochs are
+        then numbered after `last_epoch`. The next burst must go to `add`.
         """
         writer = TimelineWriter(memory)
-        last_epoch = max(last_epoch, writer.last_epoch)
-        missing = self._missing_from(writer)
-        if missing is None:
+        if (found := self._missing_from(writer, max(last_epoch, writer.last_epoch))) is None:
             return False
-        first_epoch = missing[0].epoch if missing else self.model.unsettled_epoch
-        if not writer.count and first_epoch <= last_epoch:
-            return False
-        self.model.epoch_number = max(self.model.epoch_number, last_epoch)
-        if missing:
-            writer.publish(self._withdrawn._replace(settled=missing))
-        if not any(own.take_as_mirror(writer) for own in self._writers):
-            self._writers.append(writer)
+        missing, offset = found
+        if missing.settled:
+            writer.publish(missing)
+        alike = (own for own, own_offset in self._writers.items() if own_offset == offset)
+        if not any(own.take_as_mirror(writer) for own in alike):
+            self._writers[writer] = offset
         self._monitors, self._has_new_timeline = [], True
         return True
 
-    def detach(self, memory: mmap.mmap) -> None:
-        """Stop writing a timeline, and withdraw all of it that has not settled."""
-        self._monitors = []
-        self._writers = [writer for writer in self._writers if writer.drop(memory)]
-        TimelineWriter(memory).publish(self._withdrawn)
+    def detach(self, memory: mmap.mmap) -> int:
+        """Stop writing a timeline, and withdraw all of it that has not settled.
 
-    def _missing_from(self, writer: TimelineWriter) -> list[Segment] | None:
-        """Return the segments to copy into a timeline, or None if another model wrote it.
-
-        They are taken from a ring of the same size if possible, so that it can be mirrored.
+        Returns the highest epoch number that it has used.
         """
+        [offset] = (offset for own, offset in self._writers.items() if own.writes(memory))
+        self._monitors = []
+        self._writers = {own: offset for own, offset in self._writers.items() if own.drop(memory)}
+        TimelineWriter(memory).publish(self._withdrawn)
+        return self.model.epoch_number + offset
+
+    def _missing_from(self, writer: TimelineWriter, last_epoch: int) -> tuple[Update, int] | None:
+        """Return the segments to copy into a timeline, and its epoch offset.
+
+        The result is None if another model wrote the timeline. The segments are taken from a ring
+        of the same size if possible, so that it can be mirrored.
+        """
+        last = writer.last_segment
         for own in sorted(self._writers, key=lambda own: own.capacity != writer.capacity):
-            if (begin := own.number_after(writer)) is not None:
-                return own.segments_from(begin) if own.count - begin <= MAX_COPIED_SEGMENTS else []
+            found, own_offset = last and own.find(last), self._writers[own]
+            if last and not found:
+                continue
+            begin = found[0] + 1 if found else 0
+            missing = own.segments_from(begin) if own.count - begin <= MAX_COPIED_SEGMENTS else []
+            if last and found:
+                ahead = last.epoch - found[1].epoch
+            else:
+                first = missing[0].epoch if missing else self.model.unsettled_epoch + own_offset
+                ahead = last_epoch + 1 - first
+            return self._withdrawn._replace(settled=missing).renumbered(ahead), own_offset + ahead
         return None
 
     def flush(self) -> None:
@@ -140,15 +157,17 @@ class Pipeline:
         is_outdated = model.take_outdated_checkpoints() or self._has_new_timeline
         has_news = bool(update.settled) or is_ready != self._was_ready or is_outdated
         checkpoint = model.checkpoint() if has_news else None
-        saved = checkpoint.encode() if checkpoint else _NO_CHECKPOINT if is_outdated else b""
-        for writer in self._writers:
+        for writer, offset in self._writers.items():
+            own, saved = update.renumbered(offset), _NO_CHECKPOINT if is_outdated else b""
+            if checkpoint:
+                saved = checkpoint._replace(epoch=checkpoint.epoch + offset).encode()
             if has_news:
                 writer.set_tick(self.tick_ns)
-            writer.publish(update, saved)
+            writer.publish(own, saved)
             # A timeline keeps two checkpoints, and the next sampler might resume from either.
             # Publish again to overwrite both.
             if is_outdated:
-                writer.publish(update._replace(settled=()), saved)
+                writer.publish(own._replace(settled=()), saved)
         corridor = model.corridor() if is_ready else None
         self._monitors = [writer.monitor(corridor) for writer in self._writers] if corridor else []
         self._withdrawn = Update((), (), None, update.newest, update.holdover_ns)

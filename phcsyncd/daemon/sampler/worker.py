@@ -28,8 +28,8 @@ from phcsyncd.sources.uverbs import MLX5_PAGE_BITS
 #: segments, the ring holds six hours.
 RING_CAPACITY = 2**16
 #: The clocks that have a stride, as most of a large card's do, divide this many slots among their
-#: rings. Each gets one of these sizes, of which the smallest holds 50 minutes.
-STRIDED_SLOTS, SMALL_RING_CAPACITIES = 2**20, (2**13, 2**14, 2**15)
+#: rings. Each gets one of these sizes, of which the smallest holds 25 minutes.
+STRIDED_SLOTS, SMALL_RING_CAPACITIES = 2**19, (2**12, 2**13, 2**14, 2**15)
 #: The fraction by which a nominal rate may differ between two openings of the same counter. Some
 #: sources measure their nominal rate, so it is not exactly repeatable.
 RATE_TOLERANCE = 0.001
@@ -88,8 +88,6 @@ class ClockWorker:
         self.counter: Counter | None = None
         #: The highest epoch number that the clock had used before it joined its present group.
         self.last_epoch = last_epoch
-        #: The lowest that a model of its own numbers epochs after, so that others can join it.
-        self.shared_last_epoch = last_epoch
         #: The newest burst in which the clock was seen to have its group's counter.
         self.checked_raw_ns = 0
         self._events: collections.Counter[Event] = collections.Counter()
@@ -142,7 +140,7 @@ class ClockWorker:
             # CLOCK_MONOTONIC_RAW never goes back within a boot, so this checkpoint is from another
             # boot, whatever the boot ID says.
             checkpoint = None
-        last_epoch = max(self.last_epoch, self.shared_last_epoch, writer.last_epoch)
+        last_epoch = max(self.last_epoch, writer.last_epoch)
         model = Model(counter, self.settings, last_epoch, checkpoint, was_tracked=writer.count > 0)
         return Pipeline(model, writer)
 
