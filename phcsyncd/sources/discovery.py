@@ -476,14 +476,14 @@ def _function_device(identity: str, folder: str) -> ClockDevice:
 def _netdev_device(netdev: str, phc: Phc | None, known: dict[str, ClockDevice]) -> ClockDevice:
     """Return a device for a single netdev.
 
-    Its identity is its bus address. The netdev's name is appended if the address alone would be
+    Its identity is its bus address. The port's number is appended if the address alone would be
     ambiguous.
     """
     function = sysfs.class_path("net", netdev, "device")
     address = sysfs.link_name(function)
     device = _function_device(address or netdev, function)
     if address and (address in known or len(device.netdevs) > 1):
-        device = device._replace(identity=f"{address}-{netdev}")
+        device = device._replace(identity=f"{address}-{sysfs.port_key(netdev, device.netdevs)}")
     return device._replace(phc=phc, netdevs=(netdev,))
 
 

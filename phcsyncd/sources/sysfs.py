@@ -47,6 +47,19 @@ def netdevs(also: Iterable[str] = ()) -> list[str]:
     ]
 
 
+def port_key(netdev: str, siblings: Iterable[str]) -> str:
+    """Return what tells a netdev from the others of its function, however they are renamed.
+
+    Drivers number their ports in `dev_port` or `dev_id`. Some do neither, which leaves the index.
+    """
+    for attribute in ("dev_port", "dev_id", "ifindex"):
+        own = read_text(class_path("net", netdev, attribute))
+        others = (read_text(class_path("net", n, attribute)) for n in siblings if n != netdev)
+        if own and own not in others:
+            return f"{attribute}{own}"
+    return netdev
+
+
 def bonds() -> list[str]:
     """Return the names of the netdevs that are bonds."""
     names = entries(class_path("net"))

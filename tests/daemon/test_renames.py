@@ -256,6 +256,36 @@ def test_a_functions_clock_stays_with_its_port_when_two_ports_swap_names(host, o
     check_now(daemon.open("eth0.phc"), second)
 
 
+@pytest.mark.parametrize("attribute", ["dev_port", "ifindex"])
+def test_a_functions_further_ports_keep_their_clocks_when_they_swap_names(host, on_host, attribute):
+    folder = host.device(A, "cpsw")
+    phcs = {name: host.phc(folder) for name in ("eth", "eth0", "eth1")}
+    for number, (name, phc) in enumerate(phcs.items()):
+        host.netdev(name, folder, phc, **{"dev_port": 0} | {attribute: number})
+    daemon = on_host().start("eth0.phc", "eth1.phc")
+    clock, identity = daemon.open("eth0.phc"), daemon.clocks()["eth0.phc"]["identity"]
+    with suspended(daemon):
+        for names in CHANGES["swap"][0]:
+            rename_netdev(host, *names)
+    wait_names(daemon, eth1=identity.removesuffix("/phc"))
+    assert settled(clock, check_now(clock, phcs["eth0"])).epoch == 1
+
+
+def test_a_vlan_that_moves_to_another_nic_does_not_take_its_readers_along(host, on_host):
+    a, b = two_nics(host)
+    host.netdev("market", None, a.phc)
+    daemon = on_host(clock_config("feed.phc", "market")).start("feed.phc")
+    clock = daemon.open("feed.phc")
+    check_now(clock, a.phc)
+    with suspended(daemon):
+        host.unlist("net", "market")
+        host.netdev("market", None, b.phc)
+    wait_names(daemon, feed=B)
+    truth = check_now(daemon.open("feed.phc"), b.phc)
+    with pytest.raises(phcsyncd.NoTime):
+        clock.convert(truth.stamp)
+
+
 @pytest.mark.slow
 def test_a_c_reader_reopens_its_own_device_or_none(host, on_host, tmp_path):
     a, _ = two_nics(host)

@@ -163,7 +163,7 @@ class Planner:
             node = ClockDevice(clock.device).with_ptp(clock.ptp or clock.device, devices)
             return PlannedClock(plan, sampler=clock.device, label=clock.device, device=node)
         is_phc |= clock.source in (None, PHC_KIND) and not device.rdma_name
-        plan = plan._replace(device=device.identity, is_phc=is_phc)
+        plan = plan._replace(device=_hardware_identity(device, devices), is_phc=is_phc)
         device = device.with_ptp(clock.ptp, devices)
         # A bond's RDMA device may also be named by its port or address, which means that port.
         if is_phc and device.mixed_ports and clock.device == device.label:
@@ -182,6 +182,17 @@ class Planner:
         if device and device.may_have_clock:
             self._matches[name] = _match_of(device)
         return device
+
+
+def _hardware_identity(device: ClockDevice, devices: list[ClockDevice]) -> str:
+    """Return a device's identity, or for a VLAN or a bond that of the port whose PHC it has.
+
+    Those have only a name, which one on another NIC may take.
+    """
+    if device.phc and device.identity in device.netdevs:
+        ports = [d for d in devices if d.phc == device.phc and d.identity not in d.netdevs]
+        return min((port.identity for port in ports), default=device.identity)
+    return device.identity
 
 
 def _match_of(device: ClockDevice) -> _DeviceMatch:
