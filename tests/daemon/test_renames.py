@@ -282,8 +282,7 @@ def test_a_vlan_that_moves_to_another_nic_does_not_take_its_readers_along(host, 
         host.netdev("market", None, b.phc)
     wait_names(daemon, feed=B)
     truth = check_now(daemon.open("feed.phc"), b.phc)
-    with pytest.raises(phcsyncd.NoTime):
-        clock.convert(truth.stamp)
+    assert not truth.admits(clock.convert_many([truth.stamp])[0])
 
 
 @pytest.mark.slow
