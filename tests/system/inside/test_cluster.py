@@ -89,8 +89,12 @@ def test_the_daemonset_runs_on_a_gpu_node_but_not_on_a_control_plane():
     assert all(taint in taints for taint in TAINTS) and number_wanted() == 1
     taint = "node-role.kubernetes.io/control-plane:NoSchedule"
     kubectl("taint", "node", "lab-guest", taint)
-    eventually(lambda: number_wanted() == 0, "the DaemonSet to leave the node out")
-    kubectl("taint", "node", "lab-guest", f"{taint}-")
+    try:
+        kubectl("delete", "pod", DAEMON)  # the taint affects only new pods
+        eventually(lambda: number_wanted() == 0, "the DaemonSet to leave the node out")
+        assert not daemon_pod()
+    finally:
+        kubectl("taint", "node", "lab-guest", f"{taint}-")
     wait_ready()
 
 
