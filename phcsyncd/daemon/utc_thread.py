@@ -27,6 +27,7 @@ from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.chrony import Chrony
 from phcsyncd.utc.period import PresentBound, growth_ns
+from phcsyncd.utc.phc_distance import Lead, peak_distance_ns
 from phcsyncd.utc.ptp4l import Ptp4l
 from phcsyncd.utc.reading import (
     NO_SOURCE,
@@ -73,6 +74,8 @@ class UtcPoller:
         self._phc: SharedStore | None = None
         #: CLOCK_MONOTONIC_RAW of the time daemon's last answer.
         self._answered_raw_ns: int | None = None
+        #: The last poll at which the PHC's distance from the system clock was measured.
+        self._last_measured: UtcPoll | None = None
 
     @property
     def name(self) -> str:
@@ -165,15 +168,26 @@ class UtcPoller:
                 f"[utc] clock is {name}, which is not a PHC that is being read; "
                 "see `phcsyncd status` for the names"
             ) from None
-        found = lookup.to_stamp(self._phc, poll.realtime_ns)
+        phc = self._phc
+        found = lookup.to_stamp(phc, poll.realtime_ns)
         if not found.status.has_time:
             status = STATUS_WORDS[found.status]
             raise Error(f"{name}, which ptp4l steers, is {status}; see `phcsyncd status`")
-        lead_ns = found.stamp - ptp4l.utc_offset_s * NS_PER_S - poll.realtime_ns
-        terms = poll.reading.terms._replace(phc_ns=abs(lead_ns) + found.bound_ns)
+
+        def lead_of(stamp: lookup.Stamp, time_ns: int) -> Lead:
+            return Lead(stamp.stamp - ptp4l.utc_offset_s * NS_PER_S - time_ns, stamp.bound_ns)
+
+        def lead_at(time_ns: int) -> Lead | None:
+            stamp = lookup.to_stamp(phc, time_ns)
+            return lead_of(stamp, time_ns) if stamp.status.has_time else None
+
+        lead = lead_of(found, poll.realtime_ns)
+        last, self._last_measured = self._last_measured, poll
+        terms = poll.reading.terms._replace(phc_ns=lead.distance_ns)
         return poll._replace(
             reading=poll.reading._replace(terms=terms),
-            lead_ns=lead_ns,
+            lead_ns=lead.lead_ns,
+            peak_phc_ns=peak_distance_ns(last, poll, lead_at) if last else 0,
             error_ns=poll.error_ns + found.bound_ns,
         )
 

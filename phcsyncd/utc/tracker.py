@@ -53,6 +53,8 @@ class UtcPoll(NamedTuple):
     #: How far the steered clock, converted to UTC's timescale, is ahead of CLOCK_REALTIME. It is 0
     #: unless the time daemon steers a PHC.
     lead_ns: int = 0
+    #: The greatest distance between that PHC and CLOCK_REALTIME since the previous poll.
+    peak_phc_ns: int = 0
 
     @property
     def steered_ns(self) -> int:
@@ -233,7 +235,7 @@ class UtcTracker:
         if last is None or present.raw_ns <= last.raw_ns:
             return TrackerResult(present, closed=None, growing=self._growing)
 
-        latest = self._period_between(last, present, move_ns, is_first)
+        latest = self._period_between(last, present, move_ns, poll.peak_phc_ns, is_first)
         # An interval that contains a step, or the gap since the previous daemon, is a period by
         # itself. The period's two ends then show which times it covers and how large the step was.
         is_separate = present.step_ns != last.step_ns or is_first
@@ -245,13 +247,18 @@ class UtcTracker:
         return TrackerResult(present, closed, latest)
 
     def _period_between(
-        self, last: PresentBound, present: PresentBound, move_ns: int, is_first: bool
+        self,
+        last: PresentBound,
+        present: PresentBound,
+        move_ns: int,
+        peak_phc_ns: int,
+        is_first: bool,
     ) -> UtcPeriod:
         """Return the period between two consecutive polls.
 
         It has the worse of their two states. Its bound is the larger of theirs, allowing for the
-        move `move_ns` and for growth over the whole interval. After a restart or a long gap, it has
-        no bound.
+        move `move_ns`, for the greatest distance from a PHC, and for growth over the whole
+        interval. After a restart or a long gap, it has no bound.
         """
         length_ns = present.raw_ns - last.raw_ns
         sync_status = max(present.sync_status, last.sync_status, key=lambda status: status.state)
@@ -269,7 +276,8 @@ class UtcTracker:
         if not sync_status.state.has_bound:
             return period
         moved = last.terms._replace(unseen_ns=last.terms.unseen_ns + move_ns)
-        terms = max(moved, present.terms, key=sum)
+        phc_ns = max(moved.phc_ns, present.terms.phc_ns, peak_phc_ns)
+        terms = max((each._replace(phc_ns=phc_ns) for each in (moved, present.terms)), key=sum)
         grown_ns = growth_ns(max(last.growth_ppb, present.growth_ppb), length_ns)
         terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
         return period._replace(bound_ns=sum(terms), terms=terms)
