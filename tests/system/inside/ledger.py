@@ -96,7 +96,7 @@ class Ledger:
         finals = [(entry, self._final(entry)) for entry in self._entries]
         _report("fresh", [(entry, entry.fresh) for entry in self._entries])
         _report("final", finals)
-        assert _misses(finals) == []
+        assert not _misses(finals), _misses(finals)
         counts = Counter(entry.kind for entry, answer in finals if answer.status.has_time)
         assert all(counts[kind] >= LEAST_ANSWERS for kind in kinds), counts
 
