@@ -150,3 +150,7 @@ class Settings(NamedTuple):
     def live_ns(self) -> int:
         """How long after the newest accepted burst an answer is `live`, before holdover begins."""
         return LIVE_INTERVALS * self.interval_ns
+
+
+#: A fast constructor from a tuple of every field, like `as_reading`.
+as_burst: Callable[[tuple[object, ...]], Burst] = partial(tuple.__new__, Burst)

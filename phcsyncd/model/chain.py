@@ -136,8 +136,8 @@ class Chain:
     def quick_edge(self, start: Vertex, a: Sample, b: Sample) -> Edge:
         """Return the single provisional edge of an uneventful interval, with a cheaper margin.
 
-        This is the fast path of `edges`. It serves nearly every burst, and matters because the
-        sampler wakes with cold caches.
+        This is the fast path of `edges`. It matters when few bursts are quiet, as under a servo,
+        because the sampler wakes with cold caches.
         """
         assert a.counter and b.counter
         counter_change_ppb = rate_change_ppb(a.counter, b.counter)

@@ -148,8 +148,11 @@ class Model:
 
     # Input
 
-    def add(self, burst: Burst) -> None:
-        """Process one burst, and settle whatever is due. An out-of-order burst is rejected."""
+    def add(self, burst: Burst, is_quiet: bool = False) -> None:
+        """Process one burst, and settle whatever is due. An out-of-order burst is rejected.
+
+        `is_quiet` says that the burst was inside the corridor, which ends before anything is due.
+        """
         if self._system_stage.last and burst.raw_ns <= self._system_stage.last.raw_ns:
             self.health.rejected_readings += len(burst.readings)
             return
@@ -170,7 +173,8 @@ class Model:
             # holes are only cut out of settled segments.
             self.finish()
             self._close_hole()
-        self.advance(sample.raw_ns, EARLY_NS)
+        if not is_quiet:
+            self.advance(sample.raw_ns, EARLY_NS)
 
     def advance(self, raw_ns: int, early_ns: int = 0) -> None:
         """Settle the old samples, if the deadline is no more than `early_ns` after `raw_ns`."""

@@ -124,4 +124,4 @@ class SystemClocks(NamedTuple):
 
 def read_system(pairs: int = 1) -> SystemClocks:
     """Read the system's clocks, with 1 to 16 pairs of RAW and CLOCK_REALTIME."""
-    return SystemClocks._make(_core.read_system(pairs))
+    return tuple.__new__(SystemClocks, _core.read_system(pairs))

@@ -25,7 +25,7 @@ from phcsyncd.daemon.sampler.messages import (
 )
 from phcsyncd.daemon.sampler.steps import StepMonitor, StepNotice
 from phcsyncd.daemon.sampler.worker import ClockWorker, ring_capacity
-from phcsyncd.model.burst import LEAST_INTERVAL_NS, Burst
+from phcsyncd.model.burst import LEAST_INTERVAL_NS, as_burst
 from phcsyncd.native import read_system
 from phcsyncd.sources.card import Card
 
@@ -220,7 +220,9 @@ class Sampler:
             if needs_model:
                 groups = self._find_models(groups)
             for group in groups:
-                burst = Burst(group.readings, *clocks, self._synchronised, group.has_jumped)
+                burst = as_burst(
+                    (group.readings, *clocks, self._synchronised, group.has_jumped, False)
+                )
                 loose += group.add(group.steps.mark(burst, notice), is_final)
                 if not group.readings:
                     self._has_closed_sources = True

@@ -140,9 +140,9 @@ class Pipeline:
         return None
 
     def flush(self) -> None:
-        """Give the model the quiet bursts. None of them is late enough to make it settle."""
+        """Give the model the quiet bursts that it has not had."""
         for burst in self._queue:
-            self.model.add(burst)
+            self.model.add(burst, is_quiet=True)
         self._queue.clear()
 
     def _publish(self) -> None:
