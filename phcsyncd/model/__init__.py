@@ -50,5 +50,6 @@ The path of a burst, which `Model` in model.py directs
 Steps 2 to 7 need not run at once for a burst that only confirms the live line: see corridor.py.
 
 Beside that path, events.py counts what happened for the metrics, checkpoint.py lets a restarted
-sampler continue an epoch, and gaps.py reasons about the times that no segment covers.
+sampler continue an epoch, standstill.py records a counter that jumped and then stood still, and
+gaps.py reasons about the times that no segment covers.
 """

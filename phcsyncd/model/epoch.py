@@ -408,6 +408,10 @@ class Settler:
         self._tokens = max(tokens - len(segments), -MAX_TOKENS)
         self._segments += segments
 
+    def add_segments(self, segments: Sequence[Segment]) -> None:
+        """Queue final segments as they are."""
+        self._segments += segments
+
     def take(self) -> list[Segment]:
         """Remove and return the queued segments."""
         taken, self._segments = self._segments, []

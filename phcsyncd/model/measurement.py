@@ -90,13 +90,16 @@ class ReadingValidator:
         is_too_long = self._last.before_ns - self._first.after_ns > self._stuck_ns
         return self._last.value if is_too_long else None
 
+    def is_possible(self, value: int) -> bool:
+        """Return whether a live device can show a value. A dead one reads all zeros or all ones."""
+        return 0 < value & self._mask < self._mask
+
     def usable(self, readings: Sequence[Reading]) -> list[Reading]:
         """Return the valid readings, and count the others as rejected.
 
-        A dead device reads as all zeros or all ones, and a bracket cannot end before it begins.
+        A bracket cannot end before it begins.
         """
-        mask = self._mask
-        usable = [r for r in readings if 0 < r.value & mask < mask and r.before_ns <= r.after_ns]
+        usable = [r for r in readings if self.is_possible(r.value) and r.before_ns <= r.after_ns]
         self._health.rejected_readings += len(readings) - len(usable)
         return usable
 

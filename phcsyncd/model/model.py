@@ -10,7 +10,7 @@ may be published, with a small state machine:
    or a step of the system clock was hidden. A pending burst also withdraws it, if the next burst
    does not refute it, or if the line may have been wrong for longer than the `live` status allows.
 4. A suspend ends the epoch, whatever the counter shows afterwards. The epoch is kept only until it
-   can be closed properly.
+   can be closed properly. The same goes for a counter that jumps and then stands still.
 
 Nothing shows when, between two bursts, a counter jumped. So the old epoch's line is extended
 forward across the whole break and the new one's backward, and readers call a value on both lines
@@ -18,12 +18,14 @@ ambiguous.
 """
 
 import enum
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phcsyncd.model import acceptance
+from phcsyncd.model import acceptance, standstill
 from phcsyncd.model.acceptance import (
     FIT_PPB,
+    MAX_UNCONFIRMED,
     Evidence,
     PendingBurst,
     PendingQueue,
@@ -143,6 +145,8 @@ class Model:
         #: there or a step was hidden. No checkpoint is saved until they have settled.
         self._has_open_hole = False
         self._are_checkpoints_outdated = False
+        #: The values to which the counter has jumped in this break, and at which it stood still.
+        self._standstills: deque[int] = deque(maxlen=MAX_UNCONFIRMED)
         if checkpoint:
             self._resume(checkpoint)
 
@@ -286,10 +290,32 @@ class Model:
 
     def _exclude_stuck_value(self) -> None:
         """If the counter is stuck, leave its value out of the segments: it has no single time."""
-        value, values = self._validator.stuck_value, self._settler.stuck_values
-        if value is not None and value not in values:
-            values.append(value)
+        if (value := self._validator.stuck_value) is not None:
+            self._exclude_value(value)
+
+    def _exclude_value(self, value: int) -> None:
+        if value not in self._settler.stuck_values:
+            self._settler.stuck_values.append(value)
             self._open_hole()
+
+    def _suspect_unconfirmed_bursts(self) -> None:
+        """Treat as stuck each unconfirmed burst in this break in which the counter did not move.
+
+        A burst can be shorter than two ticks, so only the next could have shown that it was moving.
+        """
+        for sample, readings in self._pending.unconfirmed:
+            is_in_break = self._newest and sample.raw_ns > self._newest.raw_ns
+            if is_in_break and readings[0].value == readings[-1].value:
+                self._exclude_value(readings[-1].value)
+                self._note_standstill(readings, sample.raw_ns)
+
+    def _note_standstill(self, readings: Sequence[Reading], raw_ns: int) -> None:
+        """Remember a stuck value that is off the line. It ends the epoch: see standstill.py."""
+        value = readings[-1].value
+        if self._newest and self._validator.is_possible(value) and value not in self._standstills:
+            moved_ns = acceptance.counted_ns(self._rated, self._newest_stamp, readings)
+            if standstill.is_off_the_line(moved_ns, raw_ns - self._newest.raw_ns, self._settings):
+                self._standstills.append(value)
 
     def _open_hole(self) -> None:
         """Withdraw the live line and the checkpoints, because some positions must get no time."""
@@ -323,6 +349,7 @@ class Model:
             self._pending.set_aside(keep=1)
             self._pending.reject()
             self._exclude_stuck_value()
+            self._note_standstill(burst.readings, burst.raw_ns)
         if burst.has_hidden_step:
             self._open_hole()
         return readings
@@ -338,9 +365,10 @@ class Model:
                     pending.reject()
                 self._accept(epoch.estimator, sample, measurement)
                 return
-            self._exclude_stuck_value()
             if pending.bursts or silent_ns >= self._settings.live_ns:
                 self._transition(_LineEvent.COUNTER_SUSPECT)
+        if self._epoch:
+            self._exclude_stuck_value()
         pending.add(PendingBurst(sample, readings), innovation, self._backlog.samples[0].raw_ns)
         if len(pending.bursts) > 1:
             self._judge_pending(epoch)
@@ -400,8 +428,8 @@ class Model:
         self._state = _TRANSITIONS[self._state].get(event, self._state)
 
     def _joinable_epoch(self) -> Epoch | None:
-        """Return the current epoch, unless a suspend has closed it to new bursts."""
-        return None if self._state is _LineState.SUSPENDED else self._epoch
+        """Return the current epoch, unless a suspend or a standstill has closed it to bursts."""
+        return None if self._state is _LineState.SUSPENDED or self._standstills else self._epoch
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         """Reopen a checkpoint's epoch. Its live line stays withdrawn until a burst is accepted."""
@@ -431,11 +459,13 @@ class Model:
         stood_still = self._stood_still(*first)
         change_ppb = most_change_ppb(self._rated, bursts, old_ppb)
         later = backlog.take_after(first.sample)
-        if self._joinable_epoch():
+        self._suspect_unconfirmed_bursts()
+        if self._epoch and self._state is not _LineState.SUSPENDED:
             self.health.events[Event.PHC_STEP if self.counter.is_phc else Event.COUNTER_RESET] += 1
         if self._epoch:
             self._end_epoch(self._epoch, stood_still, change_ppb)
         earlier, backlog.samples = backlog.samples[:-1], [first.sample, *later]
+        self._add_standstill_epochs([*earlier, first.sample])
         if not stood_still:
             self._add_single_burst_epochs([*earlier, first.sample], old_ppb, change_ppb)
         if rated:
@@ -455,6 +485,16 @@ class Model:
         self._validator = ReadingValidator(rated, self.health)
         self._counter_stage = CounterStage(rated, self._settings, self.health)
         self._settler.noise = self._counter_stage.noise
+
+    def _add_standstill_epochs(self, samples: list[Sample]) -> None:
+        """Record each value at which the counter stood after a jump, in the break of `samples`."""
+        while self._newest and self._standstills:
+            value, in_break = self._standstills.popleft(), [self._newest, *samples]
+            segments = standstill.segments_for(
+                value, in_break, self.epoch_number, self._rated, self._settings
+            )
+            self._settler.add_segments(segments)
+            self.epoch_number = segments[-1].epoch
 
     def _add_single_burst_epochs(
         self, samples: list[Sample], rate_ppb: float, change_ppb: float

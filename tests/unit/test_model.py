@@ -6,6 +6,7 @@ bursts a second and stamps one event between each two, so event 48 is the first 
 """
 
 import math
+from array import array
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
@@ -14,8 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phcsyncd import Status
+from phcsyncd.answers import convert_with_finder
 from phcsyncd.model.burst import Counter, Settings
 from phcsyncd.model.checkpoint import Checkpoint
+from phcsyncd.native import BatchOptions, TimeWindow
 from tests.support.world import CYCLES, PHC, T0, S, World
 
 
@@ -343,6 +346,41 @@ def test_the_value_at_which_a_counter_stood_still_gets_no_time(after_ns, catches
     assert not any(segment.first <= still < segment.end for segment in world.segments)
     near_it = range(0) if catches_up else range(47 - bursts, 49 + 2 * bursts)
     assert world.wrong(unanswered=[*range(48, 48 + bursts), *near_it]) == []
+
+
+@pytest.mark.parametrize("counter", [CYCLES, PHC], ids=["cycles", "phc"])
+@pytest.mark.parametrize("bursts", [2, 5, 200])
+@pytest.mark.parametrize("jump_ms", [-1400, -100, 1400])
+@pytest.mark.parametrize("off_line_ms", [0, 11, -2000])
+def test_a_value_that_was_jumped_to_and_stood_at_gets_no_other_time(
+    counter, bursts, jump_ms, off_line_ms
+):
+    world = World(counter).run(3)
+    count, since_ns = world.count, world.raw_ns
+    world.count, world.ppm = count + jump_ms * counter.khz, -(10**6)
+    still = world.run(bursts=bursts).events[-bursts:]
+    passed_ms = Fraction(world.raw_ns - since_ns, 10**6)
+    world.count, world.ppm = count + (passed_ms + off_line_ms) * counter.khz, 0
+    world.run(bursts=2)
+    for _ in range(64):
+        assert not world.run(bursts=1).ask(still[0].stamp).status.has_time
+    for event in world.events[1:-16]:  # those that follow a burst, and have settled
+        stamps, window = memoryview(array("Q", [event.stamp])), TimeWindow(near_ns=event.latest_ns)
+        [answer] = convert_with_finder(world.writer.timeline, stamps, window, BatchOptions()).times
+        assert event.admits(answer) or (event in still and not answer.status.has_time)
+
+
+@pytest.mark.parametrize("jump_ms", [-30_000, -1400, 1400])
+@pytest.mark.parametrize("reads", [1, 4])
+def test_a_standstill_that_only_one_burst_sees_gets_no_other_time(reads, jump_ms):
+    world = World(PHC).run(3)
+    world.spoil = lambda readings: readings[:reads]
+    count, world.ppm = world.count, -(10**6)
+    world.count += jump_ms * PHC.khz
+    still = world.run(bursts=1).events[-1]
+    world.count, world.ppm = count + 20 * S, 0
+    answer = world.run(3).ask(still.stamp)
+    assert not answer.status.has_time
 
 
 def test_a_coarse_tick_is_not_mistaken_for_a_stuck_counter():
