@@ -51,7 +51,7 @@ def history_of(world, folder):
     trace = read_trace(io.StringIO(trace_of(world)), "trace")
     player = TracePlayer(trace.counter, Settings(interval_ns=trace.interval_ns), trace.bursts)
     player.ask(int(world.end) + RAW_ORIGIN, 1)
-    khz, stamp_bits, wrap_bits, is_phc, _ = trace.counter
+    khz, stamp_bits, wrap_bits, is_phc, *_ = trace.counter
     tick_ns = math.ceil(trace.counter.resolution_ns)
     description = Description(
         "nic", "nic", "page", "boot", khz, stamp_bits, wrap_bits, is_phc, tick_ns
