@@ -46,6 +46,8 @@ TIMEOUT_S = 0.5
 #: The shortest interval between polls. A step triggers a poll at once, and a rapid series of steps
 #: must not flood the time daemon.
 LEAST_INTERVAL_S = 0.1
+#: While no time daemon is asked, a poll that shows nothing new is published only this often.
+_IDLE_PUBLISH_NS = 8 * NS_PER_S
 #: How long `stop` waits for the thread's last poll.
 STOP_S = 2
 #: The last bound stays in force, and grows, while the time daemon is silent for up to this long. A
@@ -226,6 +228,8 @@ class UtcThread:
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="utc", daemon=True)
+        #: The last poll, if it was uneventful and has not been published.
+        self._held: UtcPoll | None = None
         self._logged_status: SyncStatus | None = None
         not_polled = SyncStatus(self._poller.name, SyncState.UNKNOWN)
         #: The bound at the last poll. It is replaced whole, so other threads read it with no lock.
@@ -300,11 +304,31 @@ class UtcThread:
     def _poll(self) -> None:
         """Apply any new config, poll the time daemon once, and publish the result."""
         if (config := self._config) != self._poller.config:
+            self._publish_held()
             self._poller.close()
             self._poller = UtcPoller(config, self._runtime_dir)
             self._tracker.change_source()
-        if poll := self._poller.poll():
+        poll = self._poller.poll()
+        if poll and self._is_uneventful(poll) and not self._is_stopping:
+            self._held = poll
+        elif poll:
+            self._publish_held()
             self._publish(poll)
+
+    def _is_uneventful(self, poll: UtcPoll) -> bool:
+        """Return whether a poll only repeats, soon after, that no time daemon is asked."""
+        present = self.present
+        return (
+            poll.reading.sync_status == _NOT_ASKED.sync_status == self._logged_status
+            and poll.step_ns == present.step_ns
+            and poll.raw_ns - present.raw_ns < _IDLE_PUBLISH_NS
+        )
+
+    def _publish_held(self) -> None:
+        """Publish the last uneventful poll, so that what follows it is still dated to a second."""
+        held, self._held = self._held, None
+        if held:
+            self._publish(held)
 
     def _publish(self, poll: UtcPoll) -> None:
         """Record and publish the bound from a poll, and log any change of status."""
