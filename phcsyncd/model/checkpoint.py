@@ -7,6 +7,7 @@ interpolated. A checkpoint is stored as a JSON array.
 
 import json
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from phcsyncd.model.burst import Counter
@@ -34,7 +35,7 @@ class Checkpoint(NamedTuple):
 
     def encode(self) -> bytes:
         """Return the checkpoint's stored form."""
-        return json.dumps([_VERSION, *self], default=_values).encode()
+        return _ENCODER.encode([_VERSION, *self]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Checkpoint | None":
@@ -52,6 +53,10 @@ class Checkpoint(NamedTuple):
         return checkpoint if version == _VERSION else None
 
 
-def _values(part: Sample | Estimate | Vertex) -> list[Any]:
-    """Return a dataclass's stored fields as a list, for `json.dumps`."""
-    return [getattr(part, name) for name in _FIELDS[type(part)]]
+def _values(part: Sample | Estimate | Vertex) -> Any:
+    """Return a dataclass's stored fields, in order."""
+    return _GETTERS[type(part)](part)
+
+
+_GETTERS = {kind: attrgetter(*names) for kind, names in _FIELDS.items()}
+_ENCODER = json.JSONEncoder(default=_values, check_circular=False)

@@ -125,3 +125,7 @@ class SystemClocks(NamedTuple):
 def read_system(pairs: int = 1) -> SystemClocks:
     """Read the system's clocks, with 1 to 16 pairs of RAW and CLOCK_REALTIME."""
     return tuple.__new__(SystemClocks, _core.read_system(pairs))
+
+
+#: The same as a plain tuple, which spares a sampler a Python call at each burst.
+read_system_fields = _core.read_system

@@ -17,6 +17,8 @@ from phcsyncd.wrap import shortest_step
 
 #: The most readings in a burst. More would hardly narrow the intersection of their brackets.
 READINGS_PER_BURST = 8
+#: The number for a counter that is not read over a bus, whose brackets hardly vary.
+LOCAL_READINGS_PER_BURST = 4
 
 
 class CounterSource(Protocol):

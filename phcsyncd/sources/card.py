@@ -41,17 +41,18 @@ class SamplingRound:
     """A context manager that marks one pass over the clocks, within which reads are shared."""
 
     def __init__(self) -> None:
-        self._raw_ns: int | None = None
+        #: When the round began. A caller that reads only within rounds may just set this.
+        self.raw_ns: int | None = None
 
     def __enter__(self) -> None:
-        self._raw_ns = raw_ns()
+        self.raw_ns = raw_ns()
 
     def __exit__(self, *error: object) -> None:
-        self._raw_ns = None
+        self.raw_ns = None
 
     def began_raw_ns(self) -> int:
         """Return when the round began, or outside a round the present, so nothing is reused."""
-        return self._raw_ns or raw_ns()
+        return self.raw_ns or raw_ns()
 
 
 #: The latest burst on one of a PHC's counters, kept until the round ends: the RAW time at which it

@@ -9,7 +9,7 @@ import time
 
 from phcsyncd.model.burst import LEAST_KHZ, Counter, Reading, as_reading, measured_khz, narrowest
 from phcsyncd.native import read_cpu
-from phcsyncd.sources.base import READINGS_PER_BURST, NoClock, Untrusted
+from phcsyncd.sources.base import LOCAL_READINGS_PER_BURST, NoClock, Untrusted
 from phcsyncd.sources.kind import ClockPlan, StandaloneSourceKind
 from phcsyncd.system import raw_ns
 
@@ -51,7 +51,7 @@ class CpuSource:
             self._next_check_raw_ns = now_ns + _CHECK_INTERVAL_NS
             if _is_unstable():
                 raise Untrusted(_UNSTABLE)
-        return [as_reading(read_cpu()) for _ in range(READINGS_PER_BURST)]
+        return [as_reading(read_cpu()) for _ in range(LOCAL_READINGS_PER_BURST)]
 
     def close(self) -> None:
         pass

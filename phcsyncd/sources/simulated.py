@@ -10,7 +10,7 @@ from time import time_ns
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.burst import Counter, Reading, as_reading
 from phcsyncd.native import bracket
-from phcsyncd.sources.base import READINGS_PER_BURST, CounterSource
+from phcsyncd.sources.base import LOCAL_READINGS_PER_BURST, CounterSource
 from phcsyncd.sources.kind import ClockPlan, ConfigKey, StandaloneSourceKind
 from phcsyncd.sources.ptp import PHC_COUNTER
 from phcsyncd.system import raw_ns
@@ -91,7 +91,7 @@ class SimulatedSource:
     def read(self) -> list[Reading]:
         return [
             as_reading((before_ns, at_ns * self._rate // 10**15 & self._mask, after_ns))
-            for before_ns, at_ns, after_ns in map(bracket, [raw_ns] * READINGS_PER_BURST)
+            for before_ns, at_ns, after_ns in map(bracket, [raw_ns] * LOCAL_READINGS_PER_BURST)
         ]
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class SimulatedPhc:
         offset_ns, mask = self._offset_ns, PHC_COUNTER.wrap_mask
         return [
             as_reading((before_ns, (at_ns + offset_ns) & mask, after_ns))
-            for before_ns, at_ns, after_ns in map(bracket, [time_ns] * READINGS_PER_BURST)
+            for before_ns, at_ns, after_ns in map(bracket, [time_ns] * LOCAL_READINGS_PER_BURST)
         ]
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ from phcsyncd.daemon.sampler.messages import (
 from phcsyncd.daemon.sampler.steps import StepMonitor, StepNotice
 from phcsyncd.daemon.sampler.worker import ClockWorker, ring_capacity
 from phcsyncd.model.burst import LEAST_INTERVAL_NS, as_burst
-from phcsyncd.native import read_system
+from phcsyncd.native import read_system_fields
 from phcsyncd.sources.card import Card
 
 #: A burst may be taken early by 1/64 of its interval. epoll sleeps by CLOCK_MONOTONIC, which the
@@ -63,6 +63,7 @@ class BurstSchedule:
         self._phases = {path: phase for phase, path in enumerate(paths)}
         self._has_strides = any(worker.plan.stride > 1 for worker in workers)
         self._interval_ns = interval_ns
+        self._early_ns, self._least_ns = interval_ns // EARLY_WAKE_DIVISOR, interval_ns * 3 // 4
         self._count = self._last_raw_ns = self.next_raw_ns = 0
         #: Whether the next burst is for every clock, whatever its stride.
         self._is_for_all = True
@@ -76,12 +77,10 @@ class BurstSchedule:
 
     def take_due(self, raw_ns: int) -> list[CounterGroup]:
         """Return the groups that should take a burst now, if any, and schedule the next burst."""
-        if raw_ns < self.next_raw_ns - self._interval_ns // EARLY_WAKE_DIVISOR:
+        if raw_ns < self.next_raw_ns - self._early_ns:
             return []
         # After a late start, keep the next interval long enough to measure a rate over.
-        self.next_raw_ns = max(
-            self.next_raw_ns + self._interval_ns, raw_ns + self._interval_ns * 3 // 4
-        )
+        self.next_raw_ns = max(self.next_raw_ns + self._interval_ns, raw_ns + self._least_ns)
         is_for_all, self._is_for_all = self._is_for_all, False
         self._count, self._last_raw_ns = self._count + 1, raw_ns
         if is_for_all or not self._has_strides:
@@ -210,22 +209,22 @@ class Sampler:
         if self._has_closed_sources:
             groups = self._open(groups, None if is_final else MAX_OPENING_NS)
         loose, needs_model = [], False
-        with self._card.round:
-            # Read every counter before running any model, so that shared readings are still fresh.
-            for group in groups:
-                group.read()
-                needs_model |= group.needs_model
-            clocks = read_system(PAIRS_PER_BURST)
-            notice = self._steps.take()
-            if needs_model:
-                groups = self._find_models(groups)
-            for group in groups:
-                burst = as_burst(
-                    (group.readings, *clocks, self._synchronised, group.has_jumped, False)
-                )
-                loose += group.add(group.steps.mark(burst, notice), is_final)
-                if not group.readings:
-                    self._has_closed_sources = True
+        self._card.round.raw_ns = system.raw_ns()
+        # Read every counter before running any model, so that shared readings are still fresh.
+        for group in groups:
+            group.read()
+            needs_model |= group.needs_model
+        clocks = read_system_fields(PAIRS_PER_BURST)
+        notice = self._steps.take() if self._steps.is_pending() else None
+        if needs_model:
+            groups = self._find_models(groups)
+        for group in groups:
+            burst = as_burst((group.readings, *clocks, self._synchronised, group.has_jumped, False))
+            if notice or not group.steps.is_idle:
+                burst = group.steps.mark(burst, notice)
+            loose += group.add(burst, is_final)
+            if not group.readings:
+                self._has_closed_sources = True
         if loose or needs_model:
             self._regroup(loose)
         if notice:

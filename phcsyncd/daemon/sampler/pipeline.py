@@ -67,7 +67,7 @@ class Pipeline:
             if not monitor.renew(readings, pairs, pair_ns):
                 return False
         self._queue.append(burst)
-        self.newest_raw_ns = burst.raw_ns
+        self.newest_raw_ns = pairs[len(pairs) // 2][0]
         return True
 
     def add(self, burst: Burst) -> None:

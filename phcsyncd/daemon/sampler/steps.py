@@ -11,6 +11,7 @@ the clock, until it is armed again. It does not report the sizes of the steps.
 """
 
 import select
+from functools import partial
 from typing import NamedTuple
 
 from phcsyncd.model.burst import Burst
@@ -34,8 +35,10 @@ class StepMonitor:
         self._alarm = StepAlarm()
         self.fd = self._alarm.fd
         self._step_ns = read_system().step_ns
-        self._poller = select.poll()
-        self._poller.register(self.fd, select.POLLIN)
+        poller = select.poll()
+        poller.register(self.fd, select.POLLIN)
+        #: Returns a true value if a notice is pending. It runs at each burst, so it is all in C.
+        self.is_pending = partial(poller.poll, 0)
 
     def take(self) -> StepNotice | None:
         """Return the pending notice and arm the timer again, or return None if there is none.
@@ -43,7 +46,7 @@ class StepMonitor:
         There were several steps if the kernel counted more than one, if the offset is back where it
         was, or if it changed again during this call.
         """
-        if not self._poller.poll(0):
+        if not self.is_pending():
             return None
         armed_ns, found_ns = self._step_ns, read_system().step_ns
         count = self._alarm.count()
@@ -61,9 +64,12 @@ class StepLog:
     def __init__(self) -> None:
         self._notices: list[StepNotice] = []
         self._last_step_ns: int | None = None
+        #: Whether `mark` would change nothing, if it were given no notice either.
+        self.is_idle = False
 
     def add(self, notice: StepNotice) -> None:
         self._notices.append(notice)
+        self.is_idle = False
 
     def mark(self, burst: Burst, following: StepNotice | None) -> Burst:
         """Return the burst, marked if a step is hidden in the interval that the burst ends.
@@ -72,7 +78,8 @@ class StepLog:
         the burst. The caller must also `add` it afterwards, for the next interval.
         """
         last_ns, self._last_step_ns = self._last_step_ns, burst.step_ns
-        if not (self._notices or following):
+        self.is_idle = not (self._notices or following)
+        if self.is_idle:
             return burst
         notices, self._notices = self._notices, []
         is_hidden = any(notice and notice.is_hidden for notice in (*notices, following))
