@@ -121,7 +121,7 @@ def test_metrics_and_the_liveness_probe_work_on_an_ipv4_only_node():
 
 
 def test_the_pod_is_not_ready_while_a_nic_is_lost_even_after_it_is_replaced():
-    run("modprobe", "fakephc", "nics=ionic,mlx5", "drift_ppb=25000")
+    run("modprobe", "fakephc", "nics=ionic,mlx5", "drift_ppb=25000", "counter_register=1")
     run("udevadm", "settle")
     run("phcsyncd", "wait", "--clock", "ionic_0", "--clock", "mlx5_0", "--timeout", "200")
     wait_ready()
