@@ -46,6 +46,8 @@ READY_TIMEOUT_S = 15
 #: need them. Each clock may need four: its sampler's two pipes, its timeline and a day file.
 RESERVED_FDS = 256 + 4 * MAX_CLOCKS
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+#: A tick may come this much early, with a sampler's report, which saves a wake-up.
+_EARLY_TICK_S = 0.8 * TICK_S
 
 
 class RunOptions(NamedTuple):
@@ -139,6 +141,12 @@ class _Daemon:
         ready_deadline_s, next_tick_s = loop.time() + READY_TIMEOUT_S, loop.time() + TICK_S
         self._supervisor.watchers.add(self._wake.set)
         self._supervisor.on_reconciled = self._wake.set
+
+        def wake_if_tick_is_near() -> None:
+            if loop.time() >= next_tick_s - _EARLY_TICK_S:
+                self._wake.set()
+
+        self._supervisor.on_report = wake_if_tick_is_near
         while not self._signals & _STOP_SIGNALS:
             timer = loop.call_at(next_tick_s, self._wake.set)
             await self._wake.wait()
@@ -147,8 +155,8 @@ class _Daemon:
             if signal.SIGHUP in self._signals:
                 self._signals.discard(signal.SIGHUP)
                 await self._reload(listener, is_ready)
-            if loop.time() >= next_tick_s:
-                next_tick_s = loop.time() + TICK_S
+            if loop.time() >= next_tick_s - _EARLY_TICK_S:
+                next_tick_s = max(next_tick_s, loop.time()) + TICK_S
                 await self._tick(listener)
             while self._unfinished_reloads and self._supervisor.is_reconciled:
                 self._unfinished_reloads -= 1

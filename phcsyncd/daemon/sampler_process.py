@@ -33,11 +33,11 @@ _log = logging.getLogger(__name__)
 #: a stall of the main process is not blamed on a sampler.
 TICK_S = 1
 #: A sampler is killed if it takes this long to send its first report, to send each later report, or
-#: to exit when told to stop.
-START_TICKS, SILENT_TICKS, STOP_TICKS = 30, 4, 3
+#: to exit when told to stop. The first tick may come at once, and the last may come early.
+START_TICKS, SILENT_TICKS, STOP_TICKS = 30, 5, 4
 #: The time to exit for a sampler that is stopped before its first report. It is longer, because the
 #: sampler has yet to open its device.
-EARLY_STOP_TICKS = 6
+EARLY_STOP_TICKS = 7
 #: The longest wait before a restart. It must be less than the systemd unit's watchdog timeout,
 #: because the watchdog is pinged only while samplers report.
 MAX_BACKOFF_TICKS = 8

@@ -63,6 +63,8 @@ class Supervisor:
         self.is_reconciled = True
         #: Called once the plan is fully applied. It wakes the daemon's main loop.
         self.on_reconciled: Callable[[], None] = lambda: None
+        #: Called after each report from a sampler.
+        self.on_report: Callable[[], None] = lambda: None
         self._directory, self._history = directory, history
         self._clocks_dir = directory.clocks_dir
         self._config = Config()
@@ -377,6 +379,7 @@ class Supervisor:
         self._has_report = True
         self._refresh(clocks)
         self._history.offer(clocks)
+        self.on_report()
 
     def _on_exit(self) -> None:
         """Continue to apply the plan, since a sampler that blocked it may have exited."""

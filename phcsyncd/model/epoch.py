@@ -3,7 +3,7 @@
 An `Epoch` holds the samples that have not settled. After each burst it extends its provisional
 segments, one for each edge, and extrapolates the live line from the newest sample.
 
-Samples settle in batches, about one and a half times a second. Waiting lets later bursts smooth
+Samples settle in batches, four times in three seconds. Waiting lets later bursts smooth
 them, and lets several edges merge into one segment. The `Settler` does that merging, and limits the
 rate of segments so that the ring and the history last for a predictable time.
 """
@@ -58,7 +58,7 @@ DEADLINE_NS = 830_000_000
 EARLY_NS = 50_000_000
 #: At a deadline, every sample of at least this age settles. Younger ones wait for more bursts to
 #: smooth them.
-LEAST_AGE_NS = 170_000_000
+LEAST_AGE_NS = 110_000_000
 #: The newest interval waits for the next one, which its rate-change term needs. So if bursts are
 #: far apart, users are promised this many intervals instead of 1 s.
 WAITING_INTERVALS = 2.5

@@ -99,7 +99,8 @@ class ReadingValidator:
 
         A bracket cannot end before it begins.
         """
-        usable = [r for r in readings if self.is_possible(r.value) and r.before_ns <= r.after_ns]
+        mask = self._mask
+        usable = [r for r in readings if 0 < r.value & mask < mask and r.before_ns <= r.after_ns]
         self._health.rejected_readings += len(readings) - len(usable)
         return usable
 
