@@ -230,7 +230,7 @@ class SupervisedClock:
         with contextlib.suppress(Error, OSError), contextlib.ExitStack() as on_failure:
             held = files.SharedFile(self._path)
             on_failure.callback(held.close)
-            store = SharedStore(self.name, self._runtime_dir)
+            store = SharedStore(self.name, self._runtime_dir, as_filed=True)
             if held.is_in_place and store.header().identity == self.planned.identity.encode():
                 self._held, fd = held, held.fileno()
                 self.ring = MappedRing(store.finder, os.fstat(fd).st_ino, names.names_of(fd))
@@ -256,7 +256,7 @@ class SupervisedClock:
         if self._held and self.has_lost_timeline:
             # A sampler may have started another file meanwhile. Its epochs must not be reused.
             with contextlib.suppress(Error):
-                other = SharedStore(self.name, self._runtime_dir).finder
+                other = SharedStore(self.name, self._runtime_dir, as_filed=True).finder
                 self._earlier_epoch = max(self._earlier_epoch, _last_epoch(other))
             self._held.restore()
             self.open_timeline()

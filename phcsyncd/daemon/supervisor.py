@@ -15,6 +15,7 @@ shm/names.py), and the clocks that exchange names or timelines wait for each oth
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -29,7 +30,9 @@ from phcsyncd.daemon.sampler.messages import SamplerJob, SamplerReport
 from phcsyncd.daemon.sampler_process import TICK_S, SamplerSupervisor
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.files import file_version
+from phcsyncd.reader.shared import NameCheck
 from phcsyncd.shm import files, names
+from phcsyncd.sources import sysfs
 from phcsyncd.sources.addresses import AddressLog
 from phcsyncd.sources.discovery import (
     ETHTOOL_WAIT,
@@ -40,6 +43,8 @@ from phcsyncd.sources.discovery import (
     why_not_found,
 )
 from phcsyncd.sources.kind import ClockPlan
+
+_log = logging.getLogger(__name__)
 
 #: How long to wait for discovery when a config is applied. It is usually enough, which avoids first
 #: making a plan that lacks the devices.
@@ -100,6 +105,20 @@ class Supervisor:
             raise NoSuchClock(name, self.clocks)
         return clock
 
+    def find_current(self, name: str) -> SupervisedClock | None:
+        """As `find`, but return None if a device's name has passed to another since the plan.
+
+        A discovery is then started at once. This never blocks.
+        """
+        clock = self.find(name)
+        if not clock.store or "/" in name or clock.store.check_name(name) == NameCheck.HOLDS:
+            return clock
+        spellings = name, name.removesuffix(locations.PHC_SUFFIX)
+        if any(configured.name in spellings for configured in self._config.clock):
+            return clock
+        self._monitor.look()
+        return None
+
     def configure(self, config: Config) -> None:
         """Apply a config, at start-up or on a reload. Failed samplers are retried at once."""
         self._config = config
@@ -108,6 +127,8 @@ class Supervisor:
         self._directory.publish_config(
             encode_config(config.model_copy(update={"host": config.host}))
         )
+        origin = "" if config.clock else names.encode_origin(sysfs.class_path())
+        self._directory.publish(names.origin_path(self._directory.path), origin)
         self._monitor.configure(config)
         self._plan(is_reload=True)
         for sampler in self._samplers.values():
@@ -303,6 +324,7 @@ class Supervisor:
             self._move_files(arriving, kept, blocked)
         for clock in leaving:
             clock.leave()
+            self._log_leaving(clock, arriving)
         clocks = kept | {planned.plan.name: self._new_clock(planned) for planned in arriving}
         self.clocks = {name: clocks[name] for name in (*plan, *kept) if name in clocks}
         for name in plan.keys() - blocked:
@@ -310,6 +332,16 @@ class Supervisor:
             clock.planned, clock.interval_ns = planned, self._interval_ns(planned)
             if planned.sampler is None:
                 clock.on_report(SamplerReport(reason=self._monitor.why_missing(planned.label)))
+
+    def _log_leaving(self, clock: SupervisedClock, arriving: Iterable[PlannedClock]) -> None:
+        """Log that a clock was renamed or removed, unless it only stood in for an unfound device."""
+        key, topic = _counter_key(clock.planned), {"topic": f"{clock.name} name"}
+        about = f"{clock.name} ({clock.planned.identity})"
+        heirs = (each.plan.name for each in arriving if _counter_key(each) == key)
+        if new_name := next((name for name in heirs if name != clock.name), ""):
+            _log.info("%s is renamed to %s", about, new_name, extra=topic)
+        elif clock.planned.sampler or clock.name not in self._planned:
+            _log.info("%s is removed", about, extra=topic)
 
     def _release(self, clock: SupervisedClock) -> None:
         """Have a leaving clock's last segments written, and its timeline ready to be moved."""
@@ -449,6 +481,11 @@ class DeviceMonitor:
             ):
                 self.devices = guessed
                 self._on_change()
+
+    def look(self) -> None:
+        """Start a discovery if sysfs has changed, without waiting for the next tick."""
+        if self._discovery:
+            self._discovery.current()
 
     def stop(self) -> None:
         self._discovery = None

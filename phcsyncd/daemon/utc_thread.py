@@ -163,7 +163,7 @@ class UtcPoller:
             )
         try:
             if self._phc is None:
-                store = SharedStore(name, self._runtime_dir)
+                store = SharedStore(name, self._runtime_dir, as_filed=True)
                 self._phc = store if store.is_phc() else store.phc()
         except Error:
             raise Error(

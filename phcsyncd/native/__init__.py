@@ -26,6 +26,7 @@ Reader = _core.Reader
 LineMonitor = _core.LineMonitor
 address = _core.address
 bracket = _core.bracket
+check_name = _core.check_name
 count_following = _core.count_following
 expand_pieces = _core.expand_pieces
 find_periods = _core.find_periods

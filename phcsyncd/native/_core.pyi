@@ -145,6 +145,9 @@ class Reader:
     ) -> Time:
         """Return the stamp's Time, or raise NoTime."""
 
+def check_name(timeline: Timeline, runtime_dir: bytes, name: str, /) -> int:
+    """Return whether sysfs gives `name` to another device, as a PHCSYNC_NAME_* of names.h."""
+
 def address(buffer: ReadableBuffer, /) -> int:
     """Return the address of a buffer's memory."""
 

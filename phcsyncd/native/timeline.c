@@ -47,7 +47,7 @@ static int timeline_invert(Finder *self, const phcsync_pair_ *pair, phcsync_inve
 }
 
 /* Opens a clock by its runtime directory and name, or attaches to a timeline in a buffer. Raises
- * OSError with the errno that phcsync_open would return. */
+ * OSError with the errno of phcsync_open_file_, which never waits for a rename. */
 static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     Timeline *self = (Timeline *)PyType_GenericAlloc(type, 0);
@@ -60,7 +60,7 @@ static PyObject *timeline_new(PyTypeObject *type, PyObject *args, PyObject *keyw
         if (PyArg_ParseTuple(args, "y*", &self->memory))
             error = phcsync_attach_(&self->finder.clock, self->memory.buf, self->memory.len);
     } else if (PyArg_ParseTuple(args, "ys", &runtime_dir, &name)) {
-        error = phcsync_open(&self->finder.clock, runtime_dir, name);
+        error = phcsync_open_file_(&self->finder.clock, runtime_dir, name);
     }
     if (error) {
         errno = -error;

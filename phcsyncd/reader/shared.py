@@ -40,6 +40,8 @@ from phcsyncd.wrap import shortest_step
 
 #: How often `open` tries again while it waits for a clock.
 _OPEN_POLL_S = 0.02
+#: How long to wait for the daemon to follow a rename, as in phcsync_open.
+_RENAME_WAIT_S = 3.0
 #: The cause and the fix for each errno with which mapping a timeline can fail.
 _OPEN_HINTS = {
     errno.EACCES: "this user may not read it; check the modes of the directories above it",
@@ -65,7 +67,8 @@ def open(
 
     Conversions then need no access to the device, and never wait for the daemon. The Clock keeps
     working when the daemon restarts. It stays with the device that has the name now, even if that
-    is renamed or another device takes the name.
+    is renamed or another device takes the name. If the device has only just taken the name, this
+    waits up to 3 s for the daemon to follow.
 
     Args:
         name: The clock's name, as `phcsyncd status` shows it.
@@ -76,8 +79,8 @@ def open(
 
     Raises:
         NoSuchClock: The daemon has published no clock of that name.
-        Unavailable: No daemon has run in the directory, the clock's file cannot be read, or the
-            clock gave no time within `wait`.
+        Unavailable: No daemon has run in the directory, the clock's file cannot be read, the
+            daemon has not followed a rename, or the clock gave no time within `wait`.
     """
     runtime = locations.runtime_dir(runtime_dir)
     deadline_s = time.monotonic() + (math.inf if wait is True else wait or 0)
@@ -93,6 +96,16 @@ def open(
         time.sleep(_OPEN_POLL_S)
 
 
+class NameCheck(enum.IntEnum):
+    """Whether a name still means a timeline's device. phcsync/names.h has the rule."""
+
+    HOLDS = 0
+    #: Another device has the name here, but the name may be the daemon's own.
+    IN_DOUBT = 1
+    #: Another device has the name in the sysfs from which the daemon takes its names.
+    PASSED = 2
+
+
 class SharedStore:
     """The Store over one clock's timeline in shared memory.
 
@@ -101,9 +114,12 @@ class SharedStore:
 
     aligned = None
 
-    def __init__(self, name: str, runtime_dir: str) -> None:
+    def __init__(self, name: str, runtime_dir: str, *, as_filed: bool = False) -> None:
+        """With `as_filed`, take the file that has the name, and never wait for a rename."""
         self.name, self.runtime_dir = name, runtime_dir
         self.finder = self._map(name)
+        if not as_filed:
+            self._wait_for_rename()
         self._identity = self.header().identity.decode(errors="replace")
         self._phc: SharedStore | None = None
         #: The UTC file's inode and ctime when `_reopen_for_utc_file` last mapped it.
@@ -156,6 +172,10 @@ class SharedStore:
         """Return the name that the daemon serves this counter under now, or None."""
         found = self._find(self._identity, self.name)
         return found[0] if found else None
+
+    def check_name(self, name: str) -> NameCheck:
+        """Return whether a name that led to this timeline means its device. This never blocks."""
+        return NameCheck(native.check_name(self.finder, os.fsencode(self.runtime_dir), name))
 
     def why_not_served(self) -> str:
         """Return the cause if the clock's name has passed to another device, and otherwise ""."""
@@ -244,14 +264,14 @@ class SharedStore:
         if counter := locations.split_identity(self._identity):
             identity = counter._replace(is_phc=True).identity
             if found := self._find(identity, name):
-                store = SharedStore(found[0], self.runtime_dir)
+                store = SharedStore(found[0], self.runtime_dir, as_filed=True)
                 store.finder, store._identity = found[1], identity
                 return store
             folder = locations.clocks_dir(self.runtime_dir)
             is_ours = identity_at(os.path.join(folder, self.name)) == self._identity
             if not is_ours or os.path.exists(parked_path(folder, identity)):
                 raise NoSuchClock(name, locations.clock_names(folder))
-        return SharedStore(name, self.runtime_dir)
+        return SharedStore(name, self.runtime_dir, as_filed=True)
 
     def _find(self, identity: str, name: str) -> tuple[str, native.Timeline] | None:
         """Return the name and the timeline of a counter, trying `name` first, or None.
@@ -292,8 +312,33 @@ class SharedStore:
         except OSError as error:
             reason = _OPEN_HINTS.get(error.errno or 0, error.strerror)
             raise Unavailable(f"can't open {folder}/{name}: {reason}") from None
-        hint = "a clock whose device has yet to be read is listed only by `phcsyncd status`"
+        hint = (
+            "a clock whose device has yet to be read is listed only by `phcsyncd status`, and "
+            "`phcsyncd doctor` shows what `exclude` leaves out"
+        )
         raise NoSuchClock(name, locations.clock_names(folder), hint)
+
+    def _wait_for_rename(self) -> None:
+        """Map the name again while it is another device's. Raises NoSuchClock or Unavailable."""
+        deadline_s, is_late = time.monotonic() + _RENAME_WAIT_S, False
+        check = self.check_name(self.name)
+        while check != NameCheck.HOLDS and not is_late:
+            time.sleep(_OPEN_POLL_S)
+            is_late = time.monotonic() >= deadline_s
+            try:
+                self.finder = self._map(self.name)
+                check = self.check_name(self.name)
+            except NoSuchClock:
+                # A name has no file for a moment while the daemon moves them.
+                if is_late:
+                    raise
+        if check == NameCheck.PASSED:
+            raise Unavailable(
+                f"the name {self.name} has passed from "
+                f"{self.header().identity.decode(errors='replace')} to a device that the daemon "
+                "does not serve under it; check that the daemon is running, and try again; "
+                "`phcsyncd doctor` shows the devices, and what `exclude` leaves out"
+            )
 
     def _reopen_for_utc_file(self) -> None:
         """Map the timeline again if the UTC file has been created or replaced.

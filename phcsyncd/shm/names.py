@@ -37,6 +37,20 @@ def parked_path(folder: str, identity: str) -> str:
     return os.path.join(folder, f".{identity.replace('/', '+')}.parked")
 
 
+def origin_path(runtime_dir: str) -> str:
+    """Return the path of the file that tells readers which sysfs the clocks' names are from."""
+    return os.path.join(runtime_dir, "names-from")
+
+
+def encode_origin(class_folder: str) -> str:
+    """Return that file's text for a sysfs, given its folder `class`. phcsync/names.h reads it."""
+    try:
+        info = os.stat(class_folder)
+    except OSError:
+        return ""
+    return f"{info.st_dev} {info.st_ino}\n"
+
+
 def names_of(fd: int) -> tuple[str, ...]:
     """Return the names that an open timeline has had, or none if it has never been moved."""
     text = os.pread(fd, _NAMES_BYTES, _NAMES_OFFSET).rstrip(b"\0").decode(errors="replace")

@@ -1,5 +1,6 @@
 /* reopen RUNTIME_DIR NAME: opens a clock and prints "open". For each stamp on standard input it
- * then reopens the clock if that is retired, and prints the result and the answer. */
+ * then reopens the clock if that is retired, and prints the result and the answer. If the clock
+ * can't be opened, the exit status is the errno. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -11,8 +12,9 @@ int main(int argc, char **argv)
     phcsync_time t;
     uint64_t stamp;
 
-    if (argc != 3 || phcsync_open(&clock, argv[1], argv[2]))
-        return 1;
+    int failure = argc == 3 ? phcsync_open(&clock, argv[1], argv[2]) : -EINVAL;
+    if (failure)
+        return -failure;
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("open");
     while (scanf("%" SCNu64, &stamp) == 1) {

@@ -1,5 +1,6 @@
 """A clock stays with its device, in shared memory and in the history, while names change."""
 
+import concurrent.futures
 import contextlib
 import errno
 import json
@@ -310,3 +311,106 @@ def test_a_c_reader_reopens_its_own_device_or_none(host, on_host, tmp_path):
         wait_names(daemon, eth1=A)
         error, answer = convert(truth := check_now(daemon.open("eth1.phc"), a.phc))
         assert error == 0 and truth.admits(answer)
+
+
+@pytest.fixture
+def open_both(host, tmp_path, monkeypatch):
+    """A function that opens a name in Python and in C at once, both seeing the host's sysfs.
+
+    It returns futures of the Clock, and of C's answer for a stamp, which is None if C can't open.
+    """
+    monkeypatch.setenv("SYSFS_PATH", str(host.sys))
+    program = compile_c(tmp_path / "reopen", ROOT / "tests/c/reopen.c")
+
+    def in_c(daemon, name, stamp):
+        command = [program, daemon.runtime_dir, name]
+        done = subprocess.run(command, input=str(stamp), capture_output=True, text=True, timeout=60)
+        if done.returncode:
+            assert done.returncode == errno.EAGAIN
+            return None
+        return phcsyncd.Time(*map(int, done.stdout.split()[2:]))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        yield lambda daemon, name, truth: (
+            pool.submit(daemon.open, name),
+            pool.submit(in_c, daemon, name, truth.stamp),
+        )
+
+
+def swap(host):
+    for names in CHANGES["swap"][0]:
+        rename_netdev(host, *names)
+
+
+def test_a_name_that_is_opened_before_the_daemon_follows_gives_its_new_device(
+    host, on_host, open_both
+):
+    _, b = two_nics(host)
+    daemon = on_host().start("eth0.phc", "eth1.phc")
+    truth = check_now(daemon.open("eth1.phc"), b.phc)
+    with daemon.connect() as client:
+        with suspended(daemon):
+            swap(host)
+            in_python, in_c = open_both(daemon, "eth0.phc", truth)
+            assert not concurrent.futures.wait([in_python, in_c], timeout=0.3).done
+        [answer] = client.convert("eth0.phc", [truth.stamp])
+        assert answer.status == Status.NOT_READY or truth.admits(answer)
+    check_now(in_python.result(), b.phc)
+    assert truth.admits(in_c.result())
+    wait_for(lambda: f"eth1.phc ({B}/phc) is renamed to eth0.phc" in daemon.log)
+    daemon.reload(f'exclude = ["{B}"]')
+    wait_for(lambda: f"eth0.phc ({B}/phc) is removed" in daemon.log)
+    with pytest.raises(phcsyncd.NoSuchClock, match=r"doctor.*exclude"):
+        daemon.open("eth0.phc")
+
+
+def test_a_name_is_refused_if_the_daemon_does_not_follow(host, on_host, open_both):
+    a, b = host.rdma_nic("mlx5_0", "lan0", A), host.rdma_nic("mlx5_1", "lan1", B)
+    folder = host.device("0000:05:00.0", "cpsw")
+    for number, name in enumerate(("eth", "eth0", "eth1")):
+        host.netdev(name, folder, host.phc(folder), dev_port=number)
+    daemon = on_host().start("mlx5_0", "eth0.phc", "eth1.phc")
+    daemon.open("eth0.phc").close()
+    daemon.stop()
+    rename_function(host, a.function, "spare")
+    rename_function(host, b.function, "mlx5_0")
+    swap(host)
+    attempts = [open_both(daemon, name, b.counter.truth()) for name in ("mlx5_0", "eth0.phc")]
+    for in_python, in_c in attempts:
+        with pytest.raises(phcsyncd.Unavailable, match="has passed from"):
+            in_python.result()
+        assert in_c.result() is None
+
+
+def test_the_socket_gives_no_time_for_a_name_that_has_passed(host, on_host):
+    a = host.nic("eth0", A, "igb")
+    daemon = on_host().start("eth0.phc")
+    answer = settled(daemon.open("eth0.phc"), truth := a.phc.truth())
+    # This device has no clock, so the daemon never moves the file.
+    unbind(host, a, "eth0")
+    host.netdev("eth0", host.device(B, "virtio-pci"), None)
+    with daemon.connect() as client:
+        assert client.convert("eth0.phc", [truth.stamp])[0].status == Status.NOT_READY
+        assert client.convert(f"{A}/phc", [truth.stamp], near_ns=answer.time_ns)[0] == answer
+    for method, more in [("Now", {}), ("ToStamp", {"times_ns": [str(answer.time_ns)]})]:
+        assert "not_ready" in json.dumps(daemon.call(method, clock="eth0.phc", **more))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_configured", [True, False])
+def test_a_name_that_is_the_daemons_own_is_accepted(
+    host, on_host, open_both, tmp_path, monkeypatch, is_configured
+):
+    _, b = two_nics(host)
+    name = "eth0.phc" if is_configured else "eth1.phc"
+    daemon = on_host(clock_config(name, "eth1") if is_configured else "").start(name)
+    if not is_configured:
+        # The reader is in another network namespace, where another device has the name.
+        (entry := tmp_path / "other/class/net/eth1").mkdir(parents=True)
+        (entry / "device").symlink_to("../../../0000:09:00.2")
+        monkeypatch.setenv("SYSFS_PATH", str(tmp_path / "other"))
+    in_python, in_c = open_both(daemon, name, truth := b.phc.truth())
+    check_now(in_python.result(), b.phc)
+    assert truth.admits(in_c.result())
+    with daemon.connect() as client:
+        assert truth.admits(client.convert(name, [truth.stamp])[0])

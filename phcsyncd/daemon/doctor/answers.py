@@ -129,7 +129,8 @@ def _open_probe(
     name: str, runtime_dir: str, planned: dict[str, PlannedClock], card: Card
 ) -> _Probe:
     """Open a clock's shared memory, and the counter that the daemon says it is reading."""
-    store, plan = SharedStore(name, runtime_dir), published_plan(name, runtime_dir, planned)
+    store = SharedStore(name, runtime_dir, as_filed=True)
+    plan = published_plan(name, runtime_dir, planned)
     if plan is None:
         raise Error("its shared memory does not say which device it reads; restart the daemon")
     share_per_second = plan.rate_limit.budget_per_second // plan.rate_limit.phcs

@@ -129,13 +129,15 @@ class SocketMethods:
 
     def _convert(self, parameters: _ConvertParameters, more: bool) -> Replies:
         """Answer Convert: at once, or with `settle` when the answers are final."""
-        clock = self._supervisor.find(parameters["clock"])
+        clock = self._supervisor.find_current(parameters["clock"])
         stamps = _parse_stamps(parameters["stamps"])
         near_ns = _parse_optional_ns("near_ns", parameters.get("near_ns"))
         within_ns = _parse_optional_ns("within_ns", parameters.get("within_ns"))
         if within_ns is not None and (near_ns is None or within_ns < 0):
             raise varlink.invalid_parameter("within_ns")
         options = near_ns, within_ns, parameters.get("to") or "realtime"
+        if clock is None:
+            return _times_reply([no_time(Status.NOT_READY)] * len(stamps))
         if parameters.get("settle"):
             # Convert one stamp first, so that an unavailable timescale is refused without a wait.
             _convert_stamps(clock, stamps[:1], *options)
@@ -148,7 +150,8 @@ class SocketMethods:
 
     def _to_stamp(self, parameters: _ToStampParameters, more: bool) -> bytes:
         """Answer ToStamp. A clock that has no timeline yet gives `not_ready` for each time."""
-        store, texts = self._supervisor.find(parameters["clock"]).store, parameters["times_ns"]
+        clock, texts = self._supervisor.find_current(parameters["clock"]), parameters["times_ns"]
+        store = clock.store if clock else None
         if len(texts) > MAX_STAMPS_PER_CALL:
             raise VarlinkError(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
         times_ns = [_parse_ns("times_ns", text) for text in texts]
@@ -160,11 +163,14 @@ class SocketMethods:
 
     def _now(self, parameters: _NowParameters, more: bool) -> Replies:
         """Answer Now, once the clock's next burst has been published."""
-        clock, to = self._supervisor.find(parameters["clock"]), parameters.get("to") or "realtime"
+        clock, to = (
+            self._supervisor.find_current(parameters["clock"]),
+            parameters.get("to") or "realtime",
+        )
         if to not in SYSTEM_TIMESCALES:
             reason = "Now gives realtime or utc; for another timescale, pass its stamp to Convert"
             raise VarlinkError(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=reason)
-        return _now_reply(clock, to)
+        return _now_reply(clock, to) if clock else _stamp_reply(0, no_time(Status.NOT_READY))
 
     def _list(self, parameters: _NoParameters, more: bool) -> bytes:
         return varlink.reply(clocks=self._clocks(), utc=self._utc.describe())
@@ -306,7 +312,12 @@ async def _now_reply(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
     time = time or no_time(
         Status.STALE if clock.snapshot() and clock.state == ClockState.LOST else Status.NOT_READY
     )
-    yield f'{{"parameters":{{"stamp":"{stamp}","time":{_time_json(time)}}}}}\0'.encode()
+    yield _stamp_reply(stamp, time)
+
+
+def _stamp_reply(stamp: int, time: Time) -> bytes:
+    """Encode Now's reply."""
+    return f'{{"parameters":{{"stamp":"{stamp}","time":{_time_json(time)}}}}}\0'.encode()
 
 
 def _time_json(time: Time) -> str:

@@ -161,6 +161,7 @@ struct phcsync_clock {
 
 /* Opens the clock called `name`, by mapping its shared memory read-only. `runtime_dir` is the
  * daemon's runtime directory. NULL or "" means $PHCSYNCD_RUNTIME_DIR, or else /run/phcsyncd.
+ * If another device has just taken the name, this waits up to 3 s for the daemon to follow.
  *
  * Returns 0, or a negative errno, after which the clock is closed:
  *
@@ -168,6 +169,7 @@ struct phcsync_clock {
  *     -EINVAL   The name is not valid for a clock.
  *     -EPROTO   The file is not a clock's shared memory in the version that this header reads.
  *     -ESTALE   The file is left over from an earlier boot.
+ *     -EAGAIN   The name has passed to a device that the daemon does not yet serve under it.
  *
  * Any other error, such as -EACCES, is from opening or mapping the file. */
 PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);

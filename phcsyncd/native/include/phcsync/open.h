@@ -6,7 +6,13 @@
 #ifndef PHCSYNC_OPEN_H_
 #define PHCSYNC_OPEN_H_
 
-#include "segment.h"
+#include "names.h"
+
+/* With -std=c11 the C library hides this function. */
+extern int phcsync_nanosleep_(const struct timespec *, struct timespec *) __asm__("nanosleep");
+
+/* How long phcsync_open waits for the daemon to follow a rename. */
+#define PHCSYNC_RENAME_WAIT_NS_ 3000000000ULL
 
 /* Validates a timeline that is in memory, and initialises the clock to read it. Returns 0 or
  * -EPROTO. */
@@ -90,17 +96,6 @@ static inline int phcsync_map_(const char *path, void **file, size_t *bytes)
     return error;
 }
 
-/* Reads the start of a small file as a string, which is empty if that fails. */
-static inline void phcsync_read_text_(const char *path, char *text, size_t bytes)
-{
-    int fd = open(path, O_RDONLY | PHCSYNC_CLOEXEC_);
-    ssize_t got = fd < 0 ? 0 : read(fd, text, bytes - 1);
-
-    text[got < 0 ? 0 : got] = 0;
-    if (fd >= 0)
-        close(fd);
-}
-
 /* Returns how far this process's time namespace shifts RAW, or 0 if /proc does not say. The
  * file's first line is for the monotonic clocks. If the result is wrong, every check deviates by
  * the same amount, so answers are wide or refused. */
@@ -139,7 +134,7 @@ static inline const char *phcsync_runtime_dir_(const char *given)
 
 /* Validates the name, so that it can't lead outside the directory, and maps the timeline. A
  * missing or invalid UTC file is not an error: only conversions to UTC are then refused. */
-PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
+static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_dir, const char *name)
 {
     static const char allowed[] =
         "_.-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
@@ -181,14 +176,39 @@ PHCSYNC_API_ void phcsync_close(phcsync_clock *clock)
     memset(clock, 0, sizeof *clock);
 }
 
+/* Opens the name's file, again and again while the name is another device's. A name may have no
+ * file for a moment while the daemon moves them. */
+PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name)
+{
+    const struct timespec interval = {0, 20000000};
+    uint64_t start_ns = phcsync_clock_ns_(PHCSYNC_RAW_);
+
+    runtime_dir = phcsync_runtime_dir_(runtime_dir);
+    for (int is_waiting = 0;; is_waiting = 1) {
+        int is_late = phcsync_clock_ns_(PHCSYNC_RAW_) - start_ns >= PHCSYNC_RENAME_WAIT_NS_;
+        int error = phcsync_open_file_(clock, runtime_dir, name);
+
+        if (!error) {
+            int verdict = phcsync_check_name_(clock, runtime_dir, name);
+
+            if (verdict == PHCSYNC_NAME_HOLDS_ || (is_late && verdict == PHCSYNC_NAME_IN_DOUBT_))
+                return 0;
+            phcsync_close(clock);
+            if (is_late)
+                return -EAGAIN;
+        } else if (error != -ENOENT || !is_waiting || is_late) {
+            return error;
+        }
+        phcsync_nanosleep_(&interval, NULL);
+    }
+}
+
 /* Returns whether a clock's identity is a device's, which is DEVICE/cycles or DEVICE/phc. */
 static inline int phcsync_has_device_(const phcsync_clock *clock)
 {
-    char identity[sizeof clock->header_->identity + 1] = {0};
+    char device[sizeof clock->header_->identity];
 
-    memcpy(identity, clock->header_->identity, sizeof identity - 1);
-    const char *counter = strrchr(identity, '/');
-    return counter && (!strcmp(counter, "/cycles") || !strcmp(counter, "/phc"));
+    return phcsync_device_of_(clock, device);
 }
 
 /* Replaces a clock by the one called `name`, if that is the same counter or neither has a device.
@@ -196,7 +216,7 @@ static inline int phcsync_has_device_(const phcsync_clock *clock)
 static inline int phcsync_replace_(phcsync_clock *clock, const char *runtime_dir, const char *name)
 {
     phcsync_clock found;
-    int error = phcsync_open(&found, runtime_dir, name);
+    int error = phcsync_open_file_(&found, runtime_dir, name);
 
     if (error)
         return error;
