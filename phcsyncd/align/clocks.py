@@ -21,9 +21,10 @@ from phcsyncd.align.messages import LONGEST_SILENCE_NS, Ints
 from phcsyncd.errors import Error, format_names
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import StoredEpoch, StoredStretch, epochs_of
+from phcsyncd.history.handovers import Handover
 from phcsyncd.history.names import ClockNames, host_part
 from phcsyncd.history.records import Description
-from phcsyncd.history.resolver import device_named
+from phcsyncd.history.resolver import device_named, runs_identified
 from phcsyncd.history.runs import StoredRun, Warn, counts_ahead
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.segment import U64
@@ -224,12 +225,14 @@ class FleetClocks:
     def resolve(self, label: str) -> str:
         """Return the name of the clock that a label means, or raise `Error` if it fits several.
 
-        A label is tried as a full name, then as a host, and then as a bare clock name. If the
-        stamps are system times, a host may have several clocks, because any of them can undo the
-        steering.
+        A label is tried as a full name, then as a device's identity, then as a host, and then as a
+        bare clock name. If the stamps are system times, a host may have several clocks, because any
+        of them can undo the steering.
         """
         if self.has_history(label):
             return label
+        if name := self._name_of_identity(label):
+            return name
         on_host = self.clocks_of(label)
         if on_host and self.kind is StampKind.REALTIME:
             return next(iter(self._free_counters(label)), on_host[0])
@@ -240,6 +243,30 @@ class FleetClocks:
                 "took each stamp as HOST/CLOCK"
             )
         return names[0]
+
+    def _name_of_identity(self, label: str) -> str:
+        """Return the name that means the device with this identity, or "" for any other label."""
+        if not (self._history and (found := runs_identified(self._history, label, self._warn))):
+            return ""
+        host = list(found)[-1]
+        for run in sorted(found[host], key=lambda run: -run.last.time_ns):
+            name = host.full_name(run.description.clock)
+            if (
+                device_named(self._history, name, lambda _: None).identity
+                == run.description.identity
+            ):
+                return name
+        raise Error(
+            f"every name of {label!r:.80} has passed to another device; give an export of it "
+            "alone, which `phcsyncd history export --clock IDENTITY` makes"
+        )
+
+    def handovers(self, label: str) -> Sequence[Handover]:
+        """Return the spans in which the name that a label gives was another device's."""
+        name = self.resolve(label)
+        if not (self._history and self.has_history(name)) or self._name_of_identity(label):
+            return ()
+        return device_named(self._history, name, self._warn).handovers
 
     def counts_time(self, label: str) -> bool:
         """Return whether a label's stamps may be written as times, in seconds with a fraction."""

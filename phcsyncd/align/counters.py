@@ -403,6 +403,7 @@ class FlowConverter:
     def __init__(self, clocks: FleetClocks, messages: Messages, findings: Findings) -> None:
         self._clocks, self._messages, self._findings = clocks, messages, findings
         self._counter_history = cache(lambda name: _CounterHistory(self._recorded(name)))
+        self._handovers = cache(clocks.handovers)
         self._from_realtime = cache(lambda name: self._recorded(name).realtime.inverse())
 
     def directions(self, progress: Progress) -> list[Direction]:
@@ -443,9 +444,19 @@ class FlowConverter:
         statuses[raw.rows[~is_valid]] = Status.OUT_OF_RANGE
         flow = flow.where(is_valid)
         if self._clocks.kind is StampKind.TICKS:
-            return self._unwrapped(flow) if len(flow.rows) else flow
+            flow = self._unwrapped(flow) if len(flow.rows) else flow
+            self._check_name(raw.sender, sender, flow.sent_ns)
+            self._check_name(raw.receiver, receiver, flow.received_ns)
+            return flow
         maps = [self._from_realtime(n) if self._clocks.has_history(n) else None for n in flow[:2]]
         return self._mapped(flow, *maps)
+
+    def _check_name(self, label: str, name: str, axis_ns: Ints) -> None:
+        """Raise `Unavailable` if a stamp is from a time when its label meant another device."""
+        for handover in self._handovers(label):
+            times_ns, _, is_known = self._recorded(name).realtime.at(axis_ns)
+            if (is_known & (times_ns >= handover.since_ns) & (times_ns < handover.until_ns)).any():
+                raise handover.error()
 
     def _is_valid(self, stamps: Stamps, name: str) -> NDArray[np.bool_]:
         """Return whether each stamp is one that a clock could give: not zero, and not too wide."""

@@ -30,6 +30,10 @@ def print_info(summary: HistorySummary) -> None:
             ["CLOCK", "SOURCE", "SINCE", "UNTIL", "SEGMENTS", "BOUND", "EVENTS", "IDENTITY"],
             (_info_row(clock.label(has_several_hosts), own) for clock, own in summary.clocks),
         )
+    for clock, own in summary.clocks:
+        if own.former_names:
+            former = printable(", ".join(own.former_names))
+            show.say(f"{clock.label(has_several_hosts)} was once named {former}.")
     for host, utc in summary.hosts:
         title = [f"{host.title}."] * (bool(host.name) or has_several_hosts)
         if sentences := title + ([_utc_line(utc)] if utc else []):
@@ -49,6 +53,8 @@ def _utc_line(utc: UtcSummary) -> str:
     since, until = (show.iso(ns)[:19] + "Z" for ns in (utc.since_ns, utc.until_ns))
     periods = f"{utc.periods} period{'s' * (utc.periods != 1)}"
     size_kb = -(-utc.size_bytes // 1000)
+    if not utc.bounded_periods:
+        return f"No bound to UTC was recorded from {since} to {until}: {periods} in {size_kb:,} kB."
     return f"The bound to UTC is kept from {since} to {until}: {periods} in {size_kb:,} kB."
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from phcsyncd import locations
+from phcsyncd.convert.live import LiveStore
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.history.catalogue import History
@@ -44,7 +45,7 @@ def store_opener(history_paths: Sequence[str], runtime_dir: str, warn: Warn) -> 
     The function returns the same store each time that it is given the same name.
     """
     if not history_paths:
-        return cache(lambda name: SharedStore(name, runtime_dir))
+        return cache(lambda name: LiveStore(name, runtime_dir))
     history = History(history_paths, warn)
     return cache(lambda name: HistoryStore(history, name, warn))
 
@@ -247,7 +248,8 @@ class Axes:
             host, is_unique = self._live_host, False
             boots = {store.header().boot_id.decode(errors="replace")} - {""}
         if self.to == PHC:
-            host += "/" + phc_of(store).name.rpartition("/")[2]
+            phc = phc_of(store)
+            host += "/" + (phc.label if isinstance(phc, HistoryStore) else phc.name)
         return Axis(self.to, host, _digest(*sorted(boots)) if boots else "", is_unique)
 
     @cached_property

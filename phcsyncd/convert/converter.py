@@ -22,7 +22,7 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
-from phcsyncd.reader.store import Store
+from phcsyncd.reader.store import Store, handovers_of
 from phcsyncd.stamps import unpack
 from phcsyncd.status import ADVICE, Cause, Status
 
@@ -210,6 +210,7 @@ class Converter:
             if to != "realtime":
                 times = lookup.convert_in_window(self._store, stamps, window, to)
             bulk.overlay(times.status, memoryview(mask)[begin:end])
+            lookup.check_name(handovers_of(self._store), times, realtime)
             request = ConversionRequest(window, to, is_window_inferred=self._stream.is_unwrapped)
             causes += self._diagnosis.causes(stamps, ConversionResult(times, realtime), request)
             answers.append(times)

@@ -56,6 +56,7 @@ from phcsyncd.formats.input_file import FileName, InputFile
 from phcsyncd.formats.records import RAW_SUFFIXES
 from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, normalise_column_name
+from phcsyncd.locations import split_identity
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.store import Store
 from phcsyncd.stamps import DottedTime, explain_time_is_not_count, parse_stamp_or_time, unpack
@@ -398,9 +399,15 @@ def open_live_clock(
     client: Client, name: str, is_packed: bool, runtime_dir: str, settle: bool
 ) -> tuple[ClockAccess, ClockFacts]:
     """Open one of the daemon's clocks through its socket, for `convert_typed_stamps`."""
-    is_phc = {clock["name"]: clock["is_phc"] for clock in client.list()}
+    clocks = client.list()
+    names = {clock["name"]: clock["is_phc"] for clock in clocks}
+    identities = {clock.get("identity") or "": clock["is_phc"] for clock in clocks}
+    is_phc = names | {key: own for key, own in identities.items() if split_identity(key)}
     if name not in is_phc:
-        raise NoSuchClock(name, is_phc)
+        raise NoSuchClock(name, names)
+    if is_packed and (counter := split_identity(name)):
+        phc = counter._replace(is_phc=True).identity
+        name = phc if phc in is_phc else name
     if is_packed:
         name = phc_name(name, lambda other: is_phc.get(other, False))
     access = through_socket(client, name, runtime_dir, settle)

@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from phcsyncd.answers import Times, no_time, set_answer
+from phcsyncd.convert.live import LiveStore
 from phcsyncd.convert.window import WindowOptions, options_for_stamp, recent_window, recorded_window
 from phcsyncd.errors import Error
 from phcsyncd.history.records import implies_mlx4
@@ -22,8 +23,7 @@ from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.readiness import state_and_reason
-from phcsyncd.reader.shared import SharedStore
-from phcsyncd.reader.store import Coverage, RunExtent, Store, StoreLimits, coverage_of
+from phcsyncd.reader.store import Coverage, RunExtent, Store, StoreLimits, coverage_of, handovers_of
 from phcsyncd.status import ADVICE, STATUS_WORDS, Cause, Status
 
 
@@ -80,12 +80,12 @@ def through_socket(
 
     def fault() -> str | None:
         for clock in client.list():
-            if clock["name"] == name and clock["state"] != "tracking":
+            if name in (clock["name"], clock.get("identity")) and clock["state"] != "tracking":
                 return state_and_reason(clock)
         return None
 
     try:
-        store, coverage = (shared := SharedStore(name, runtime_dir)), partial(coverage_of, shared)
+        store, coverage = (shared := LiveStore(name, runtime_dir)), partial(coverage_of, shared)
     except Error:
         store, coverage = None, partial(_present_coverage, client, name)
     wait = partial(client.convert, name, [], settle=True)
@@ -97,7 +97,7 @@ def _present_coverage(client: Client, name: str) -> Coverage:
 
     The socket tells only of the present, so the result has at most one extent, of a single reading.
     """
-    [clock] = (clock for clock in client.list() if clock["name"] == name)
+    clock = next(each for each in client.list() if name in (each["name"], each.get("identity")))
     extents = []
     if clock["state"] == "tracking" and (now := client.now(name)).time.status.has_time:
         ends = (now.stamp, now.time.time_ns) * 2
@@ -138,8 +138,13 @@ class StampList:
             return access.convert(stamps, window, "realtime")
 
         # Finding why a stamp is out of range needs its CLOCK_REALTIME answer too.
-        is_realtime_enough = to == "realtime" or Status.OUT_OF_RANGE not in self.times.status
-        realtime = self.times if is_realtime_enough else self._convert(stated, "realtime")
+        # So does checking whose the name was. Answers that are given are of a new reading.
+        handovers = handovers_of(access.store) if times is None else ()
+        needs_realtime = to != "realtime" and (
+            handovers or Status.OUT_OF_RANGE in self.times.status
+        )
+        realtime = self._convert(stated, "realtime") if needs_realtime else self.times
+        lookup.check_name(handovers, self.times, realtime)
         self._diagnosis = Diagnosis(access.coverage, convert_to_realtime)
         request = ConversionRequest(self._window, to)
         self._causes = self._diagnosis.causes(

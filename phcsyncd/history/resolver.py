@@ -3,7 +3,8 @@
 Names change over the life of a history. A host may be renamed, a device may be given another clock
 name, and a name may pass to another device. The rule is that a name means the device that last had
 it, under whichever names that device was recorded. Where a name fits several hosts or devices, it
-is refused with the choices, because a stamp does not say which of them took it.
+is refused with the choices, because a stamp does not say which of them took it. A device's
+identity may stand in place of CLOCK, and always means that device.
 
 `device_named` serves everything that converts stamps. `select_hosts` serves the commands that
 report on whole hosts. Both find the host in the same way.
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from phcsyncd import locations
 from phcsyncd.errors import NoSuchClock, Unavailable, format_names, printable
 from phcsyncd.history.catalogue import History
+from phcsyncd.history.handovers import Handover, find_handovers
 from phcsyncd.history.hosts import (
     Host,
     UtcByHost,
@@ -46,6 +48,8 @@ class DeviceHistory(NamedTuple):
     #: The device's host. The unknown host comes before it if a bare name also matches exports that
     #: name no host.
     hosts: Sequence[Host]
+    #: The spans in which the name that was asked for belonged to another device.
+    handovers: Sequence[Handover] = ()
 
     @property
     def identity(self) -> str:
@@ -61,9 +65,16 @@ def device_named(
     with this name are left out. If `beside` is given, only that device's origins and boots are
     searched, which is how a NIC's PHC is found from its counter. If `identity` is given, and that
     device has had the name, it is chosen even if another has had the name since.
+
+    CLOCK may be an identity, which gives that device's runs under all of its names.
     """
     clock = name.rpartition("/")[2]
-    hosts = beside.hosts if beside else _hosts_for(history, name, warn)
+    if identified := None if beside else runs_identified(history, name, warn):
+        hosts, own = list(identified), [run for runs in identified.values() for run in runs]
+        check_one_host(name, own, lambda _: None)
+        clock, identity = _newest(own).description.clock, own[0].description.identity
+    else:
+        hosts = list(beside.hosts) if beside else _hosts_for(history, name, warn)
     named = [run for host in hosts for run in host.clocks.get(clock, ())]
     if beside:
         origins = {run.origin for run in beside.runs}
@@ -86,8 +97,14 @@ def device_named(
         # Only hardware has an identity that survives renaming.
         return DeviceHistory(named, unattributed, hosts)
     runs = named
+    handovers = []
     if any(run.description.identity not in (identity, "") for run in named):
-        warn(f"another device was once named {name}; only {identity}'s history is used")
+        if not (identified or beside):
+            warn(f"another device was once named {name}; only {identity}'s history is used")
+            # A clock that is kept with its device is in no doubt once the name has left it.
+            every = [run for host in hosts for run in host.runs]
+            found = find_handovers(name, identity, every)
+            handovers = [each for each in found if each.since_ns < newest.last.end_ns]
         runs, undescribed = _without_other_devices(named, identity)
         unattributed += undescribed
     for run in _under_other_names(hosts, runs, newest.description):
@@ -95,7 +112,32 @@ def device_named(
         ours = [other.first.time_ns for other in runs if _overlap(other, run)]
         if part := run.until(min(ours)) if ours else run:
             runs.append(part)
-    return DeviceHistory(sorted(runs, key=lambda run: run.first.time_ns), unattributed, hosts)
+    runs = sorted(runs, key=lambda run: run.first.time_ns)
+    return DeviceHistory(runs, unattributed, hosts, handovers)
+
+
+def runs_identified(history: History, name: str, warn: Warn) -> dict[Host, list[StoredRun]]:
+    """Return by host the runs of the device that IDENTITY or HOST/IDENTITY means.
+
+    The result is empty for any other name. As with a clock's name, a bare identity may match the
+    unknown host and one named host, and is refused if it matches more.
+    """
+    if not locations.split_identity(name):
+        return {}
+
+    def matching(hosts: Iterable[Host], identity: str) -> dict[Host, list[StoredRun]]:
+        found = {h: [r for r in h.runs if r.description.identity == identity] for h in hosts}
+        return {host: found[host] for host in sorted(found, key=lambda h: h.name) if found[host]}
+
+    bare = matching(history.hosts.values(), name)
+    if len(choices := [host.full_name(name) for host in bare if host.name]) > 1:
+        raise Unavailable(
+            printable(f"several hosts have a device {name}; say which: {format_names(choices)}")
+        )
+    host_name, _, identity = name.partition("/")
+    if bare or not locations.split_identity(identity):
+        return bare
+    return matching(_hosts_for(history, f"{host_name}/", warn), identity)
 
 
 def phc_beside(device: DeviceHistory, name: str) -> tuple[str, str]:
@@ -325,6 +367,12 @@ class SelectedHost(NamedTuple):
     def runs(self) -> list[StoredRun]:
         return [run for host in self.hosts for run in host.runs]
 
+    def label(self, name: str) -> str:
+        """Return a clock's name or identity without its host."""
+        identities = {run.description.identity for run in self.runs}
+        own = (each for each in (name, name.partition("/")[2]) if each and each in identities)
+        return next(own, name.rpartition("/")[2])
+
     def recorded_as(self, name: str) -> list[StoredRun]:
         """Return the runs that were recorded under a name, whichever device had it."""
         return [run for host in self.hosts for run in host.clocks.get(name.rpartition("/")[2], ())]
@@ -352,6 +400,9 @@ def select_hosts(
     requested: dict[str, dict[str, list[Host]]] = {}
     for name in names:
         host_name, _, clock = name.rpartition("/")
+        if hosts := list(runs_identified(history, name, warn)):
+            requested.setdefault(hosts[-1].name, {})[name] = hosts
+            continue
         hosts = _hosts_for(history, name, warn)
         if not (hosts or clock) and host_name in every:
             hosts = [every[host_name]]  # this host has only a UTC history

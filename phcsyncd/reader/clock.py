@@ -14,7 +14,7 @@ from phcsyncd.errors import NoStamp, NoTime, Unavailable, Unpicklable
 from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.lookup import Stamp
-from phcsyncd.reader.store import FollowsDevice, Store
+from phcsyncd.reader.store import FollowsDevice, Store, handovers_of
 from phcsyncd.stamps import as_buffer, as_stamp
 from phcsyncd.status import Cause, Status
 
@@ -68,12 +68,12 @@ class Clock(native.Reader):
         Raises:
             InvalidStamp: `stamps` holds something other than integers.
             TimescaleUnavailable: The clock cannot give times on the timescale `to`.
-            Unavailable: The clock is closed.
+            Unavailable: The clock is closed, or a stamp is from when its name was another device's.
             Error: `near_ns` or `within_ns` is invalid.
         """
-        times = lookup.convert(
-            self._open_store(), as_buffer(stamps), near_ns, to, within_ns=within_ns, checked=checked
-        )
+        store, values = self._open_store(), as_buffer(stamps)
+        window = lookup.window_around(near_ns, within_ns)
+        times = lookup.convert_as_named(store, values, window, to, checked)
         self._update_finders(to)
         return with_index_of(stamps, times)
 
@@ -134,7 +134,7 @@ class Clock(native.Reader):
         value, store = as_stamp(stamp), self._open_store()
         stamps = memoryview(array("Q", [value]))
         window = lookup.window_around(near_ns, within_ns)
-        times = lookup.convert_in_window(store, stamps, window, to, checked)
+        times = lookup.convert_as_named(store, stamps, window, to, checked)
         self._update_finders(to)
         [time] = times
         if time.status.has_time:
@@ -173,9 +173,10 @@ class Clock(native.Reader):
         """Give the C base class the store's current finders.
 
         C keeps its own references to the finders, and a store replaces its finder when it reloads,
-        so this is called after every conversion that ran in Python.
+        so this is called after every conversion that ran in Python. C gets none if the name was
+        once another device's, so that every answer is checked by `_convert`.
         """
-        if store := self._store:
+        if (store := self._store) and not handovers_of(store):
             self._use(store.finder, lookup.phc_of(store).finder if to == "phc" else None)
             if self._store is None:  # another thread has closed it meanwhile
                 self.close()

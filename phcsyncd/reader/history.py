@@ -18,11 +18,11 @@ from typing import Any
 
 from phcsyncd import locations, native
 from phcsyncd.answers import BatchResult, Times, boot_numbers_of, columns_of
-from phcsyncd.errors import Error, Unavailable
+from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import Hole, epochs_of, gaps_of
 from phcsyncd.history.records import Description, pack_stored
-from phcsyncd.history.resolver import DeviceHistory, device_named, phc_beside
+from phcsyncd.history.resolver import DeviceHistory, device_named, phc_beside, runs_identified
 from phcsyncd.history.runs import StoredRun, Warn, changed_file_message, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, CounterTraits, pack_gap
@@ -71,6 +71,9 @@ def open_history(
     A path may be HOST=PATH, and the name HOST/CLOCK. `since_ns` and `until_ns` say when the stamps
     were taken; with neither, that may be at any time that the host has recorded. Any corruption of
     the files is reported as a warning on the "phcsyncd" logger.
+
+    A stamp from a time when the name was another device's raises Unavailable. To convert it, give
+    the device's identity, such as "0000:03:00.0/phc", in place of CLOCK.
     """
     since_ns = None if since_ns is None else as_instant("since_ns", since_ns)
     until_ns = None if until_ns is None else as_instant("until_ns", until_ns)
@@ -114,6 +117,10 @@ class HistoryStore:
                 f"{device.identity}; open the history again, or use an export"
             )
         self.runs, self._layout = device.runs, _ArchiveLayout(device)
+        self.handovers = device.handovers
+        is_identity = not beside and runs_identified(history, name, lambda _: None)
+        #: The clock's name without its host, or its identity if it was asked for by that.
+        self.label = device.identity if is_identity else name.rpartition("/")[2]
         self._window_ns = window_ns
         self._warned: set[str] = set()
         self._phc: HistoryStore | None = None
@@ -163,9 +170,14 @@ class HistoryStore:
         """Return the store of the same NIC's PHC, or raise `NoSuchClock`."""
         if self._phc is None:
             name, identity = phc_beside(self._device, self.name)
-            self._phc = HistoryStore(
-                self._history, name, self._warn, self._device, identity=identity
-            )
+            if not identity and locations.split_identity(self.label):
+                raise NoSuchClock(name, [self.name])
+            phc = HistoryStore(self._history, name, self._warn, self._device, identity=identity)
+            # The user chose the PHC by this clock's name, so it is as much in doubt.
+            phc.handovers = self.handovers
+            if locations.split_identity(self.label):
+                phc.label = identity
+            self._phc = phc
         return self._phc
 
     def is_phc(self) -> bool:

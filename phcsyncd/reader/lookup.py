@@ -24,10 +24,11 @@ from typing import Any, NamedTuple, SupportsIndex
 from phcsyncd.answers import NO_BOUND, BatchResult, Time, Times, convert_with_finder
 from phcsyncd.errors import Error, InvalidTime, NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.history.alignment_file import AlignmentMetadata
+from phcsyncd.history.handovers import Handover, check_times
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import BatchOptions, TimeWindow
-from phcsyncd.reader.store import RunExtent, Store
+from phcsyncd.reader.store import RunExtent, Store, handovers_of
 from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import ADVICE, Status
 
@@ -37,6 +38,7 @@ TIMESCALES = ("realtime", "tai", "phc", "utc")
 SYSTEM_TIMESCALES = ("realtime", "utc")
 #: The message for an ambiguous stamp lists this many of its newest and oldest candidates.
 _NEWEST_LISTED, _OLDEST_LISTED = 4, 2
+_TIMED = frozenset(status for status in Status if status.has_time)
 #: The hint for each status when a time, and not a stamp, was looked up.
 _INVERSE_ADVICE: dict[int, str] = ADVICE | {
     Status.AMBIGUOUS: "the system clock showed that time twice, as after a step back, or the "
@@ -160,6 +162,29 @@ def convert_in_window(
     return found.times
 
 
+def check_name(handovers: Sequence[Handover], times: Times, realtime: Times) -> None:
+    """Raise Unavailable if an answer is from a time when the clock's name was another device's.
+
+    `realtime` has the same stamps' answers on CLOCK_REALTIME. Pass only final answers, since a
+    trial conversion may land anywhere.
+    """
+    if handovers:
+        rows = zip(realtime.time_ns, realtime.status, times.status, strict=True)
+        check_times(handovers, (ns for ns, a, b in rows if a in _TIMED and b in _TIMED))
+
+
+def convert_as_named(
+    store: Store, stamps: memoryview, window: TimeWindow | None, to: str, checked: bool
+) -> Times:
+    """Convert like `convert_in_window`, and apply `check_name` to the answers."""
+    realtime = times = convert_in_window(store, stamps, window, to, checked)
+    if handovers := handovers_of(store):
+        if to not in SYSTEM_TIMESCALES:
+            realtime = convert_in_window(store, stamps, window, checked=checked)
+        check_name(handovers, times, realtime)
+    return times
+
+
 def _with_tai_settings(store: Store, options: BatchOptions) -> BatchOptions:
     """Return `options` with the store's TAI offsets, for stamps whose segments have none.
 
@@ -281,6 +306,7 @@ def to_stamp(store: Store, time_ns: int, checked: bool = True) -> Stamp:
         stamp, bound_ns, status, epoch = store.finder.to_stamp(time_ns, checked)
         return Stamp(stamp, bound_ns, Status(status), epoch)
 
+    check_times(handovers_of(store), [time_ns])
     found = find()
     is_worth_retrying = not found.status.has_time and store.recover(lambda: bytes([found.status]))
     return find() if is_worth_retrying else found

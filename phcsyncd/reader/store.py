@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from phcsyncd import native
 from phcsyncd.answers import BatchResult
 from phcsyncd.history.alignment_file import AlignmentMetadata
+from phcsyncd.history.handovers import Handover
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.gaps import (
     EARLIEST_NS,
@@ -66,6 +67,12 @@ class FollowsDevice(Protocol):
 
     def why_not_served(self) -> str:
         """Return the cause if that has happened and its own device is not served, or else ""."""
+
+
+def handovers_of(store: object) -> Sequence[Handover]:
+    """Return the spans in which a store's name was another device's, if it keeps track of them."""
+    handovers: Sequence[Handover] = getattr(store, "handovers", ())
+    return handovers
 
 
 class Store(Protocol):

@@ -39,12 +39,16 @@ from phcsyncd.reports.selection import (
 )
 from phcsyncd.reports.slews import THRESHOLD_BLOCK_NS
 from phcsyncd.reports.utc_detector import UtcDetector, detect_in_utc, status_change
+from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.reading import SyncStatus
 
 _NO_UTC = (
     "this history has no UTC part{}, so it can't tell the time source's state or reference, and "
     "it may miss a restart"
 )
+#: The UTC part may end this long before the clocks' segments do, because the daemon writes it only
+#: every 8 s while no time daemon is asked.
+_UTC_LAG_NS = 10 * NS_PER_S
 _NO_CLOCKS = (
     "this history has no clock's segments{}, so it can't tell resets, and it gives steps and slews "
     "only roughly"
@@ -96,7 +100,7 @@ def _host_events(
     """Find one host's events, and write the notes that go with them."""
     if host.names:
         devices = [
-            (name.rpartition("/")[2], device_named(history, name, warn).runs) for name in host.names
+            (host.label(name), device_named(history, name, warn).runs) for name in host.names
         ]
     else:
         named = by_latest_name(host.runs).items()
@@ -154,13 +158,14 @@ def _notes(
     if until_ns is not None and until_ns - last_ns > RECORDING_LAG_NS:
         last = format_iso_ms(last_ns)
         yield f"nothing is recorded after {last}; see whether phcsyncd was running"
-    for source_span_ns, text in ((utc_span_ns, _NO_UTC), (clocks_span_ns, _NO_CLOCKS)):
+    sources = (utc_span_ns, _NO_UTC, _UTC_LAG_NS), (clocks_span_ns, _NO_CLOCKS, RECORDING_LAG_NS)
+    for source_span_ns, text, lag_ns in sources:
         if not source_span_ns:
             yield text.format(" for that span")
             continue
         if source_span_ns.start - first_ns > RECORDING_LAG_NS:
             yield text.format(f" before {format_iso_ms(source_span_ns.start)}")
-        if last_ns - source_span_ns.stop > RECORDING_LAG_NS:
+        if last_ns - source_span_ns.stop > lag_ns:
             yield text.format(f" after {format_iso_ms(source_span_ns.stop)}")
     if utc_span_ns and event_list.sync_status:
         since, until = format_iso_ms(utc_span_ns.start), format_iso_ms(utc_span_ns.stop)

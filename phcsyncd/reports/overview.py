@@ -87,7 +87,7 @@ def _shown_clocks(history: History, host: SelectedHost, warn: Warn) -> list[Show
     shown = []
     selected = {name: host.recorded_as(name) for name in host.names} or by_latest_name(host.runs)
     for name, runs in selected.items():
-        clock = name.rpartition("/")[2] or UNKNOWN_NAME
+        clock = host.label(name) or UNKNOWN_NAME
         if len(devices := split_by_device(runs)) > 1:
             shown += [ShownClock(clock, own, host, str(own[0].origin)) for own in devices]
         elif host.names:
@@ -145,6 +145,8 @@ class ClockSummary(NamedTuple):
     tai_offset_s: int
     #: How many of the segments are the long ones of thinned days.
     thinned_segments: int
+    #: The other names that the device was recorded under, oldest first.
+    former_names: Sequence[str]
 
 
 class UtcSummary(NamedTuple):
@@ -155,6 +157,8 @@ class UtcSummary(NamedTuple):
     periods: int
     boots: int
     size_bytes: int
+    #: How many of the periods have a bound.
+    bounded_periods: int
 
 
 class HistorySummary(NamedTuple):
@@ -209,6 +213,12 @@ def _summarise_clock(
     """Return a clock's summary. Its description is that of the newest run that still has one."""
     runs = clock.runs
     newest = max(runs, key=lambda run: (not run.description.is_lost, run.last.time_ns))
+    in_time = sorted(runs, key=lambda run: run.first.time_ns)
+    names = (
+        r.description.clock
+        for r in in_time
+        if r.description.identity == newest.description.identity
+    )
     return ClockSummary(
         clock=clock.name,
         identity=newest.description.identity,
@@ -223,6 +233,11 @@ def _summarise_clock(
         synchronised_segments=counts.synchronised,
         tai_offset_s=newest.last.tai_offset_s,
         thinned_segments=counts.thinned,
+        former_names=[
+            name
+            for name in dict.fromkeys(names)
+            if name not in (clock.name, newest.description.clock)
+        ],
     )
 
 
@@ -238,9 +253,12 @@ def _median(counts: collections.Counter[int]) -> int:
 
 def _summarise_utc(history: UtcHistory) -> UtcSummary | None:
     """Check every record of a UTC history and summarise it. Return None if it has no periods."""
-    periods = sum(block.length for block in history.blocks())
+    periods = bounded = 0
+    for block in history.blocks():
+        periods += block.length
+        bounded += block.length - block.column("bound_ns").tolist().count(NO_BOUND)
     span = history.span()
-    return span and UtcSummary(*span, periods, len(history.boots()), history.size_bytes)
+    return span and UtcSummary(*span, periods, len(history.boots()), history.size_bytes, bounded)
 
 
 # The plot

@@ -1,0 +1,56 @@
+"""Opens a live clock for a command, by its name or by its identity.
+
+A program that calls `open` converts the stamps that it takes from then on. A command converts
+stamps that were taken earlier, perhaps while the clock's name was another device's. Shared memory
+does not say when a name moved, so for a clock that has been renamed the history is read too.
+"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from functools import cached_property
+
+from phcsyncd import locations
+from phcsyncd.errors import Error, NoSuchClock
+from phcsyncd.history.catalogue import History
+from phcsyncd.history.handovers import Handover, find_handovers
+from phcsyncd.reader.shared import SharedStore
+from phcsyncd.shm.names import identity_at, names_of
+
+
+class LiveStore(SharedStore):
+    """A `SharedStore` that knows when its name was another device's."""
+
+    def __init__(self, name: str, runtime_dir: str) -> None:
+        self._folder = locations.clocks_dir(runtime_dir)
+        self._live_phc: LiveStore | None = None
+        if not locations.split_identity(name):
+            super().__init__(name, runtime_dir)
+            return
+        names = locations.clock_names(self._folder)
+        own = (each for each in names if identity_at(os.path.join(self._folder, each)) == name)
+        super().__init__(next(own, name), runtime_dir)
+        if self.header().identity != name.encode():  # the name has just moved
+            raise NoSuchClock(name, names)
+        self.handovers = ()
+
+    @cached_property
+    def handovers(self) -> Sequence[Handover]:
+        """The spans in which the state directory shows that the name was another device's."""
+        header = self.header()
+        with contextlib.suppress(Error, OSError):
+            with open(os.path.join(self._folder, self.name), "rb") as file:
+                if not names_of(file.fileno()):
+                    return ()
+            history = History(locations.state_dir(None), lambda warning: None)
+            boot_id = header.boot_id.decode(errors="replace")
+            runs = [run for run in history.runs() if run.description.boot_id == boot_id]
+            return find_handovers(self.name, header.identity.decode(errors="replace"), runs)
+        return ()
+
+    def phc(self) -> "LiveStore":
+        """Return the same NIC's PHC. The user chose it by this name, so it is as much in doubt."""
+        if self._live_phc is None:
+            self._live_phc = LiveStore(super().phc().name, self.runtime_dir)
+            self._live_phc.handovers = self.handovers
+        return self._live_phc
