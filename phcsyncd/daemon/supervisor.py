@@ -334,7 +334,7 @@ class Supervisor:
                 clock.on_report(SamplerReport(reason=self._monitor.why_missing(planned.label)))
 
     def _log_leaving(self, clock: SupervisedClock, arriving: Iterable[PlannedClock]) -> None:
-        """Log that a clock was renamed or removed, unless it only stood in for an unfound device."""
+        """Log that a clock was renamed or removed, unless its device had never been found."""
         key, topic = _counter_key(clock.planned), {"topic": f"{clock.name} name"}
         about = f"{clock.name} ({clock.planned.identity})"
         heirs = (each.plan.name for each in arriving if _counter_key(each) == key)

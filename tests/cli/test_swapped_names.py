@@ -81,7 +81,7 @@ def test_the_commands_refuse_the_name_and_take_the_identity(swapped, tmp_path):
     for command in (
         ["convert", stamps[0]],
         ["convert", "--input", log, "--column", "a"],
-        ["latency", log, "--from", "a", "--to", "b"],
+        ["latency", log, "--start", "a", "--end", "b"],
     ):
         args = [*command, "--history", swapped, "--near", "2023-11-14T22:13:25Z", "--clock"]
         assert MOVED in cli(*args, "ethA.phc", status=1).stderr

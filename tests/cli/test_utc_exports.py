@@ -110,7 +110,8 @@ def test_info_shows_span_size_and_corruption(state):
     day.write_bytes(data[:-100] + b"\xff" + data[-99:])
     shown = json.loads(cli("history", "info", "--json", "--history", state).stdout)
     span = {"since_ns": str(T0), "until_ns": str(T0 + 600 * S)}
-    assert shown["utc"] == span | {"periods": 59, "boots": 1, "size_bytes": len(data)}
+    counts = {"periods": 59, "bounded_periods": 59, "boots": 1, "size_bytes": len(data)}
+    assert shown["utc"] == span | counts
     assert len(shown["clocks"]) == 2 and [str(day) in text for text in shown["damage"]] == [True]
     text = cli("history", "info", "--history", state)
     assert "59 periods" in text.stdout and "damaged" in text.stderr

@@ -127,10 +127,17 @@ def test_open_clocks_stay_with_their_devices(host, on_host, change, is_stopped):
     check_now(clocks[0], a.phc)
 
     daemon.stop()
-    for slot, name in enumerate((name_of_a, "eth0")):
+    for slot, (name, address) in enumerate([(name_of_a, A), ("eth0", B)]):
+        by_identity = phcsyncd.open_history(daemon.state_dir, f"{address}/phc")
+        assert by_identity.convert(old[slot].stamp) == answers[slot]
         history = phcsyncd.open_history(daemon.state_dir, f"{name}.phc")
-        assert history.convert(old[slot].stamp) == answers[slot]
         assert new[slot].admits(history.convert(new[slot].stamp))
+        if name in ("eth0", "eth1"):
+            # The name was the other NIC's when the old stamp was taken.
+            with pytest.raises(phcsyncd.Unavailable, match="may mean either device"):
+                history.convert(old[slot].stamp)
+        else:
+            assert history.convert(old[slot].stamp) == answers[slot]
     assert pickle.loads(pickled).convert(old[0].stamp) == answers[0]
     check_history(daemon, {name_of_a: A, "eth0": B})
     assert {kind for kind, _ in clock_events(daemon)} <= {"gap"}

@@ -493,5 +493,6 @@ class Host:
 
     @staticmethod
     def _link(link, target):
+        """Make a link as the kernel does: relative, and ending in the target's name."""
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(os.path.relpath(target, link.parent))
+        link.symlink_to(os.path.join(os.path.relpath(target.parent, link.parent), target.name))

@@ -64,7 +64,7 @@ static inline int phcsync_compare_entry_(const char *sysfs, const char *kind, co
         sizeof path)
         return 0;
     ssize_t got = phcsync_readlink_(path, text, sizeof text - 1);
-    if (got <= 0)
+    if (got <= 0 || text[got - 1] == '.')
         return 0;
     text[got] = 0;
 
