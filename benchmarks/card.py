@@ -4,13 +4,14 @@ import statistics
 import tempfile
 
 from benchmarks.common import head, row, verdict
-from benchmarks.daemon import ROUNDS, idle_cost, percent
+from benchmarks.daemon import idle_cost, percent
 from tests.support.harness import Daemon, check_answers
 from tests.support.nics import READS, Host
 
 #: The numbers of cards and of functions on each, with the limits on the CPU time, as a multiple of
 #: the first host's, and on the memory.
 HOSTS = [(1, 1, None, None), (1, 64, 3, 150), (8, 1, 7, None)]
+ROUNDS = 3
 
 
 def measure(cards, functions):

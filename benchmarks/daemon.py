@@ -17,7 +17,8 @@ from tests.support.harness import COMMAND, Daemon, check_answers, raw_ns, simula
 
 #: The seconds to wait after the daemon starts, and the seconds for which to measure.
 WARM_S, MEASURE_S = 5, 15
-ROUNDS = 3
+#: A daemon's median bound differs by a tenth from one start to the next, so there are several.
+ROUNDS = 7
 
 
 def cpu_ns(pids):
