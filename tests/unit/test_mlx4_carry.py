@@ -3,6 +3,7 @@
 The counter here ticks every 4 ns, so the two readings are 262,144 ns apart.
 """
 
+import io
 import json
 import random
 import time
@@ -11,6 +12,7 @@ import pytest
 
 import phcsyncd
 from phcsyncd import Status
+from phcsyncd.formats.trace import read_trace, write_trace
 from phcsyncd.reader.clock import clock_over
 from phcsyncd.units import NS_PER_DAY
 from tests.support import alignments
@@ -274,3 +276,12 @@ def test_a_delay_from_counts_covers_both_readings(storage, start, end, least_ns,
     report = json.loads(cli("latency", "-", *options, input=f"a,b\n{start},{end}\n").stdout)
     assert report["delay_ns"]["max"] == (least_ns + most_ns) // 2
     assert 0 < report["bound_ns"]["max"] - (most_ns - least_ns) // 2 < 1000
+
+
+@pytest.mark.parametrize("may_lack_carry", [False, True])
+def test_a_trace_says_whether_its_stamps_may_lack_a_carry(may_lack_carry):
+    with (ROOT / "tests/compatibility/stored/1.1.0/trace.csv").open() as lines:
+        stored = read_trace(lines, "trace")
+        counter, text = stored.counter._replace(may_lack_carry=may_lack_carry), io.StringIO()
+        write_trace(text, counter, 16, list(stored.bursts))
+    assert read_trace(text.getvalue().splitlines(), "trace").counter == counter
