@@ -21,7 +21,6 @@ import contextlib
 import enum
 import logging
 import os
-import struct
 from typing import NamedTuple
 
 from phcsyncd import locations, native
@@ -35,7 +34,7 @@ from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.protocol import ClockFields
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.shm import files, names
-from phcsyncd.shm.layout import Snapshot, take_snapshot
+from phcsyncd.shm.layout import Snapshot, take_snapshot, take_state
 from phcsyncd.shm.seqlock import RETIRED_OFFSET
 from phcsyncd.system import raw_ns
 
@@ -44,8 +43,6 @@ _log = logging.getLogger(__name__)
 #: Epoch numbers read from a timeline are reduced modulo this, so that a corrupt file cannot supply
 #: a number so high that later ones overflow.
 EPOCH_LIMIT = 2**30
-#: The fields `holdover_ns`, `ready` and `newest_raw_ns` of a packed `TimelineState`.
-_FRESHNESS = struct.Struct("<8xQ88xQ32xQ")
 
 
 class ClockState(enum.StrEnum):
@@ -369,15 +366,13 @@ class SupervisedClock:
         """Return the rule for the present condition of the timeline."""
         if self.store is None:
             return _NO_LINE
-        # This runs for every clock at every report, so it unpacks only the fields that it needs.
-        head, _ = self.store.finder.snapshot()
-        holdover_ns, is_ready, newest_raw_ns = _FRESHNESS.unpack_from(head)
-        if not newest_raw_ns:
+        state = take_state(self.store.finder)
+        if not state.newest_raw_ns:
             return _NO_LINE
-        age_ns = raw_ns() - newest_raw_ns
-        if age_ns > holdover_ns:
+        age_ns = raw_ns() - state.newest_raw_ns
+        if age_ns > state.holdover_ns:
             return _STALE
-        if not is_ready or self._is_restoring:
+        if not state.ready or self._is_restoring:
             return _NO_LINE
         if age_ns > LIVE_INTERVALS * self.interval_ns:
             return _IN_HOLDOVER

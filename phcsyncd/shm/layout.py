@@ -153,6 +153,12 @@ TIMELINE_FORMAT = SeqlockFormat(
 unpack_header = TIMELINE_FORMAT.unpack_header
 
 
+def take_state(timeline: native.Timeline) -> TimelineState:
+    """Return only the fixed part of the state, which costs far less than a whole snapshot."""
+    head, _ = timeline.snapshot()
+    return TimelineState._make(STATE.unpack_from(head))
+
+
 def take_snapshot(timeline: native.Timeline, begin: int = 0, most: int = 0) -> Snapshot:
     """Atomically read the state, and up to `most` settled segments from number `begin`."""
     head, slots = timeline.snapshot(begin, most)
