@@ -23,6 +23,11 @@ def format_iso(time_ns: int) -> str:
     return f"{date.isoformat()}.{nanoseconds:09d}"
 
 
+def format_iso_ms(time_ns: int) -> str:
+    """Return a time in ISO 8601, truncated to the millisecond."""
+    return format_iso(time_ns)[:-6] + "Z"
+
+
 def format_duration(ns: int, round_up: bool = False) -> str:
     """Write a measured duration to about four figures, such as `512 ns` or `12.34 µs`.
 

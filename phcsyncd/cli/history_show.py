@@ -14,8 +14,8 @@ from phcsyncd.reports.audit import Audit, AuditReport, Breach, HostAudit
 from phcsyncd.reports.detectors import EventKind, HistoryEvent
 from phcsyncd.reports.events import HostEvents
 from phcsyncd.reports.overview import ClockSummary, HistorySummary, ShownClock, UtcSummary
-from phcsyncd.reports.selection import RECORDING_LAG_NS, format_iso_ms
-from phcsyncd.units import format_bound, format_elapsed
+from phcsyncd.reports.selection import RECORDING_LAG_NS
+from phcsyncd.units import format_bound, format_elapsed, format_iso_ms
 from phcsyncd.utc.period import UtcPeriod
 from phcsyncd.utc.reading import SyncStatus
 

@@ -76,9 +76,11 @@ def phc_name(name: str, is_phc: Callable[[str], bool]) -> str:
     """Return the clock for packed stamps: `name` if that is a PHC, or else its NIC's PHC."""
     if is_phc(name):
         return name
+    counter = locations.split_identity(name)
+    beside = counter._replace(is_phc=True).identity if counter else name + PHC_SUFFIX
     with contextlib.suppress(NoSuchClock):
-        if is_phc(name + PHC_SUFFIX):
-            return name + PHC_SUFFIX
+        if is_phc(beside):
+            return beside
     raise Error(
         f"a packed stamp is PHC time, but {name} counts cycles and has no {PHC_SUFFIX} clock"
     )

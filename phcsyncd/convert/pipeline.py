@@ -405,9 +405,6 @@ def open_live_clock(
     is_phc = names | {key: own for key, own in identities.items() if split_identity(key)}
     if name not in is_phc:
         raise NoSuchClock(name, names)
-    if is_packed and (counter := split_identity(name)):
-        phc = counter._replace(is_phc=True).identity
-        name = phc if phc in is_phc else name
     if is_packed:
         name = phc_name(name, lambda other: is_phc.get(other, False))
     access = through_socket(client, name, runtime_dir, settle)

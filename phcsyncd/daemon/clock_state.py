@@ -381,6 +381,6 @@ class SupervisedClock:
 
 def _last_epoch(timeline: native.Timeline) -> int:
     """Return the higher of the epoch numbers of a timeline's live line and newest segment."""
-    count = take_snapshot(timeline).state.count
+    count = take_state(timeline).count
     snapshot = take_snapshot(timeline, max(count - 1, 0), 1)
     return max(segment.epoch for segment in [snapshot.live, *snapshot.segments]) % EPOCH_LIMIT

@@ -12,7 +12,7 @@ from phcsyncd.errors import Unavailable, printable
 from phcsyncd.history.names import full_name
 from phcsyncd.history.runs import StoredRun
 from phcsyncd.model.gaps import EARLIEST_NS
-from phcsyncd.units import format_iso
+from phcsyncd.units import format_iso_ms
 
 
 class Handover(NamedTuple):
@@ -31,7 +31,7 @@ class Handover(NamedTuple):
         return Unavailable(
             printable(
                 f"the name {self.name} passed from {earlier} to {self.present} at about "
-                f"{format_iso(self.until_ns)[:23]}Z, so before then it may mean either device; "
+                f"{format_iso_ms(self.until_ns)}, so before then it may mean either device; "
                 f"in place of the name, give {earlier} for the device that had it then, or "
                 f"{self.present} for the one that has it now"
             )

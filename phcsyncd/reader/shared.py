@@ -32,7 +32,7 @@ from phcsyncd.model.gaps import EARLIEST_NS
 from phcsyncd.model.segment import RATE_BITS, Segment, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.store import RunExtent, StoreLimits
-from phcsyncd.shm.layout import Snapshot, TimelineHeader, take_snapshot, unpack_header
+from phcsyncd.shm.layout import Snapshot, TimelineHeader, take_snapshot, take_state, unpack_header
 from phcsyncd.shm.names import identity_at, parked_path
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
@@ -369,7 +369,7 @@ class SharedStore:
 
 
 def _newest_raw_ns(timeline: native.Timeline) -> int:
-    return take_snapshot(timeline).state.newest_raw_ns
+    return take_state(timeline).newest_raw_ns
 
 
 class BurstWaitOutcome(enum.Enum):

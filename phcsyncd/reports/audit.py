@@ -32,14 +32,13 @@ from phcsyncd.reports.selection import (
     SeveralHosts,
     blocks_by_boot,
     end_raw_ns,
-    format_iso_ms,
     is_certainly_stepped,
     is_live,
     is_single_state_dir,
     no_history_message,
     period_ranges,
 )
-from phcsyncd.units import NS_PER_S
+from phcsyncd.units import NS_PER_S, format_iso_ms
 from phcsyncd.utc.period import UtcPeriod
 from phcsyncd.utc.reading import NO_SOURCE, SyncState
 

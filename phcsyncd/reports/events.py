@@ -33,13 +33,12 @@ from phcsyncd.reports.selection import (
     RECORDING_LAG_NS,
     Selection,
     SeveralHosts,
-    format_iso_ms,
     is_single_state_dir,
     no_history_message,
 )
 from phcsyncd.reports.slews import THRESHOLD_BLOCK_NS
 from phcsyncd.reports.utc_detector import UtcDetector, detect_in_utc, status_change
-from phcsyncd.units import NS_PER_S
+from phcsyncd.units import NS_PER_S, format_iso_ms
 from phcsyncd.utc.reading import SyncStatus
 
 _NO_UTC = (

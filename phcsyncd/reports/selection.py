@@ -33,7 +33,7 @@ from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
-from phcsyncd.units import NS_PER_S, format_iso
+from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.period import UtcPeriod
 
 #: A running daemon's history is never further behind the present than this.
@@ -79,11 +79,6 @@ def no_history_message(paths: Sequence[str]) -> str:
     if not any(map(os.path.isdir, paths)):
         return f"no valid record is left in {names}; use another copy, or export again"
     return f"there is no history yet in {names}; is it the daemon's --state-dir?"
-
-
-def format_iso_ms(time_ns: int) -> str:
-    """Return a time in ISO 8601, truncated to the millisecond."""
-    return format_iso(time_ns)[:-6] + "Z"
 
 
 # Exporting a selection

@@ -23,7 +23,7 @@ from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import printable
 from phcsyncd.model.segment import RATE_BITS, U64
 from phcsyncd.shm import files
-from phcsyncd.shm.layout import take_snapshot
+from phcsyncd.shm.layout import take_state
 from phcsyncd.shm.seqlock import WORD, SeqlockFormat, read_state
 from phcsyncd.system import boot_id
 from phcsyncd.units import NS_PER_S
@@ -287,5 +287,5 @@ def _newest_burst_ns(runtime_dir: str) -> int:
     for name in locations.clock_names(locations.clocks_dir(runtime_dir)):
         with contextlib.suppress(OSError):
             timeline = native.Timeline(os.fsencode(runtime_dir), name)
-            until_ns = max(until_ns, take_snapshot(timeline).state.newest_ns)
+            until_ns = max(until_ns, take_state(timeline).newest_ns)
     return until_ns

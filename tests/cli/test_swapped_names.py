@@ -88,6 +88,13 @@ def test_the_commands_refuse_the_name_and_take_the_identity(swapped, tmp_path):
         cli(*args, f"{A}/phc")
 
 
+def test_packed_stamps_find_the_phc_beside_an_identity(swapped):
+    whole_s, ns = divmod(T0 + 5 * S, S)
+    options = "--history", swapped, "--clock", f"{A}/cycles", "--packed", "--json"
+    [time] = json.loads(cli("convert", *options, whole_s << 32 | ns).stdout)["times"]
+    assert time["time_ns"] == str(T0 + 5 * S)
+
+
 def test_align_refuses_the_name_and_takes_the_identity(swapped, tmp_path):
     write(tmp_path / "peer", PHC, seconds(20, T0, count_ns=1))
 

@@ -163,10 +163,8 @@ class SocketMethods:
 
     def _now(self, parameters: _NowParameters, more: bool) -> Replies:
         """Answer Now, once the clock's next burst has been published."""
-        clock, to = (
-            self._supervisor.find_current(parameters["clock"]),
-            parameters.get("to") or "realtime",
-        )
+        clock = self._supervisor.find_current(parameters["clock"])
+        to = parameters.get("to") or "realtime"
         if to not in SYSTEM_TIMESCALES:
             reason = "Now gives realtime or utc; for another timescale, pass its stamp to Convert"
             raise VarlinkError(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=reason)
