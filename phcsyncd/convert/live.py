@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from phcsyncd import locations
-from phcsyncd.errors import Error, NoSuchClock
+from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.handovers import Handover, find_handovers
 from phcsyncd.reader.shared import SharedStore
@@ -36,16 +36,33 @@ class LiveStore(SharedStore):
 
     @cached_property
     def handovers(self) -> Sequence[Handover]:
-        """The spans in which the state directory shows that the name was another device's."""
-        header = self.header()
+        """The spans in which the state directory shows that the name was another device's.
+
+        This raises Unavailable if a served device once had the name, and no history says when.
+        """
+        if not self._names_had(self.name):
+            return ()
+        header, runs = self.header(), []
+        identity = header.identity.decode(errors="replace")
+        boot_id = header.boot_id.decode(errors="replace")
         with contextlib.suppress(Error, OSError):
-            with open(os.path.join(self._folder, self.name), "rb") as file:
-                if not names_of(file.fileno()):
-                    return ()
             history = History(locations.state_dir(None), lambda warning: None)
-            boot_id = header.boot_id.decode(errors="replace")
             runs = [run for run in history.runs() if run.description.boot_id == boot_id]
-            return find_handovers(self.name, header.identity.decode(errors="replace"), runs)
+        known = {"", identity, *(run.description.identity for run in runs)}
+        for name in locations.clock_names(self._folder):
+            other = identity_at(os.path.join(self._folder, name))
+            if other not in known and self.name in self._names_had(name):
+                raise Unavailable(
+                    f"the name {self.name} passed from {other} to {identity}, and no readable "
+                    "history says when; give one of those in place of the name, or set "
+                    "PHCSYNCD_STATE_DIR to the daemon's state directory"
+                )
+        return find_handovers(self.name, identity, runs)
+
+    def _names_had(self, name: str) -> Sequence[str]:
+        """Return the names that a timeline has had, or none if it has never been moved."""
+        with contextlib.suppress(OSError), open(os.path.join(self._folder, name), "rb") as file:
+            return names_of(file.fileno())
         return ()
 
     def phc(self) -> "LiveStore":

@@ -30,9 +30,7 @@ from phcsyncd.daemon.sampler.messages import SamplerJob, SamplerReport
 from phcsyncd.daemon.sampler_process import TICK_S, SamplerSupervisor
 from phcsyncd.errors import NoSuchClock
 from phcsyncd.files import file_version
-from phcsyncd.reader.shared import NameCheck
 from phcsyncd.shm import files, names
-from phcsyncd.sources import sysfs
 from phcsyncd.sources.addresses import AddressLog
 from phcsyncd.sources.discovery import (
     ETHTOOL_WAIT,
@@ -111,10 +109,7 @@ class Supervisor:
         A discovery is then started at once. This never blocks.
         """
         clock = self.find(name)
-        if not clock.store or "/" in name or clock.store.check_name(name) == NameCheck.HOLDS:
-            return clock
-        spellings = name, name.removesuffix(locations.PHC_SUFFIX)
-        if any(configured.name in spellings for configured in self._config.clock):
+        if not clock.store or "/" in name or not clock.store.has_name_passed(name):
             return clock
         self._monitor.look()
         return None
@@ -127,8 +122,9 @@ class Supervisor:
         self._directory.publish_config(
             encode_config(config.model_copy(update={"host": config.host}))
         )
-        origin = "" if config.clock else names.encode_origin(sysfs.class_path())
-        self._directory.publish(names.origin_path(self._directory.path), origin)
+        runtime, sysfs_path = self._directory.path, os.environ.get("SYSFS_PATH", "")
+        self._directory.publish(names.chosen_names_path(runtime), _chosen_names(config))
+        self._directory.publish(names.sysfs_note_path(runtime), sysfs_path)
         self._monitor.configure(config)
         self._plan(is_reload=True)
         for sampler in self._samplers.values():
@@ -421,6 +417,12 @@ class Supervisor:
     def notify_watchers(self) -> None:
         for watcher in list(self.watchers):
             watcher()
+
+
+def _chosen_names(config: Config) -> str:
+    """Return a line for each configured name that is not simply the name of its device."""
+    labels = ((clock.name.removesuffix(locations.PHC_SUFFIX), clock) for clock in config.clock)
+    return "".join(f"{label}\n" for label, clock in labels if clock.ptp or clock.device != label)
 
 
 def _counter_key(planned: PlannedClock) -> str:

@@ -145,8 +145,8 @@ class Reader:
     ) -> Time:
         """Return the stamp's Time, or raise NoTime."""
 
-def check_name(timeline: Timeline, runtime_dir: bytes, name: str, /) -> int:
-    """Return whether sysfs gives `name` to another device, as a PHCSYNC_NAME_* of names.h."""
+def has_name_passed(timeline: Timeline, runtime_dir: bytes, name: str, /) -> bool:
+    """Return whether sysfs gives `name` to another device. phcsync/names.h has the rule."""
 
 def address(buffer: ReadableBuffer, /) -> int:
     """Return the address of a buffer's memory."""

@@ -45,8 +45,8 @@ static PyObject *address(PyObject *module, PyObject *exporter)
     return number;
 }
 
-/* Returns what phcsync_check_name_ says of a timeline, a runtime directory and a name. */
-static PyObject *check_name(PyObject *module, PyObject *args)
+/* Returns what phcsync_has_name_passed_ says of a timeline, a runtime directory and a name. */
+static PyObject *has_name_passed(PyObject *module, PyObject *args)
 {
     Finder *finder;
     const char *runtime_dir, *name;
@@ -55,12 +55,12 @@ static PyObject *check_name(PyObject *module, PyObject *args)
         return NULL;
     if (!finder->clock.header_)
         return PyErr_Format(PyExc_TypeError, "the finder must be a Timeline");
-    return PyLong_FromLong(phcsync_check_name_(&finder->clock, runtime_dir, name));
+    return PyBool_FromLong(phcsync_has_name_passed_(&finder->clock, runtime_dir, name));
 }
 
 PyMethodDef reader_functions[] = {{"set_statuses", set_statuses, METH_O, NULL},
                                   {"address", address, METH_O, NULL},
-                                  {"check_name", check_name, METH_VARARGS, NULL},
+                                  {"has_name_passed", has_name_passed, METH_VARARGS, NULL},
                                   {NULL}};
 
 /* ---- Time ---- */

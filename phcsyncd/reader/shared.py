@@ -96,16 +96,6 @@ def open(
         time.sleep(_OPEN_POLL_S)
 
 
-class NameCheck(enum.IntEnum):
-    """Whether a name still means a timeline's device. phcsync/names.h has the rule."""
-
-    HOLDS = 0
-    #: Another device has the name here, but the name may be the daemon's own.
-    IN_DOUBT = 1
-    #: Another device has the name in the sysfs from which the daemon takes its names.
-    PASSED = 2
-
-
 class SharedStore:
     """The Store over one clock's timeline in shared memory.
 
@@ -173,9 +163,9 @@ class SharedStore:
         found = self._find(self._identity, self.name)
         return found[0] if found else None
 
-    def check_name(self, name: str) -> NameCheck:
-        """Return whether a name that led to this timeline means its device. This never blocks."""
-        return NameCheck(native.check_name(self.finder, os.fsencode(self.runtime_dir), name))
+    def has_name_passed(self, name: str) -> bool:
+        """Return whether a name that led to this timeline is another device's. It never blocks."""
+        return native.has_name_passed(self.finder, os.fsencode(self.runtime_dir), name)
 
     def why_not_served(self) -> str:
         """Return the cause if the clock's name has passed to another device, and otherwise ""."""
@@ -320,25 +310,22 @@ class SharedStore:
 
     def _wait_for_rename(self) -> None:
         """Map the name again while it is another device's. Raises NoSuchClock or Unavailable."""
-        deadline_s, is_late = time.monotonic() + _RENAME_WAIT_S, False
-        check = self.check_name(self.name)
-        while check != NameCheck.HOLDS and not is_late:
+        deadline_s = time.monotonic() + _RENAME_WAIT_S
+        while self.has_name_passed(self.name):
+            if time.monotonic() >= deadline_s:
+                self._map(self.name)  # raises NoSuchClock if the name's file has gone for good
+                raise Unavailable(
+                    f"the name {self.name} has passed from "
+                    f"{self.header().identity.decode(errors='replace')} to a device that the "
+                    "daemon does not serve under it, or is another device's in this network "
+                    "namespace; check that the daemon is running, or give the device another name "
+                    "with a [[clock]]; `phcsyncd doctor` shows the devices, and what `exclude` "
+                    "leaves out"
+                )
             time.sleep(_OPEN_POLL_S)
-            is_late = time.monotonic() >= deadline_s
-            try:
+            # A name has no file for a moment while the daemon moves them.
+            with contextlib.suppress(NoSuchClock):
                 self.finder = self._map(self.name)
-                check = self.check_name(self.name)
-            except NoSuchClock:
-                # A name has no file for a moment while the daemon moves them.
-                if is_late:
-                    raise
-        if check == NameCheck.PASSED:
-            raise Unavailable(
-                f"the name {self.name} has passed from "
-                f"{self.header().identity.decode(errors='replace')} to a device that the daemon "
-                "does not serve under it; check that the daemon is running, and try again; "
-                "`phcsyncd doctor` shows the devices, and what `exclude` leaves out"
-            )
 
     def _reopen_for_utc_file(self) -> None:
         """Map the timeline again if the UTC file has been created or replaced.

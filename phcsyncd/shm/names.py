@@ -37,18 +37,14 @@ def parked_path(folder: str, identity: str) -> str:
     return os.path.join(folder, f".{identity.replace('/', '+')}.parked")
 
 
-def origin_path(runtime_dir: str) -> str:
-    """Return the path of the file that tells readers which sysfs the clocks' names are from."""
-    return os.path.join(runtime_dir, "names-from")
+def chosen_names_path(runtime_dir: str) -> str:
+    """Return the path of the list of names that readers do not compare with sysfs."""
+    return os.path.join(runtime_dir, "chosen-names")
 
 
-def encode_origin(class_folder: str) -> str:
-    """Return that file's text for a sysfs, given its folder `class`. phcsync/names.h reads it."""
-    try:
-        info = os.stat(class_folder)
-    except OSError:
-        return ""
-    return f"{info.st_dev} {info.st_ino}\n"
+def sysfs_note_path(runtime_dir: str) -> str:
+    """Return the path of the file that gives readers the daemon's $SYSFS_PATH."""
+    return os.path.join(runtime_dir, "sysfs-path")
 
 
 def names_of(fd: int) -> tuple[str, ...]:

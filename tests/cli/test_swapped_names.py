@@ -140,6 +140,9 @@ def test_a_live_clock_refuses_a_stamp_from_before_a_swap(host, on_host, tmp_path
     for what in (["--input", log], [old.stamp]):
         refused = daemon.cli("convert", "--clock", "eth0.phc", *what, status=1)
         assert f"passed from {A}/phc to {B}/phc" in refused.stderr
+        unreadable = {"PHCSYNCD_STATE_DIR": str(tmp_path / "missing")}
+        blind = daemon.cli("convert", "--clock", "eth0.phc", *what, status=1, more_env=unreadable)
+        assert "no readable history says when" in blind.stderr
     assert (
         str(answer.time_ns) in daemon.cli("convert", "--clock", f"{A}/phc", "--input", log).stdout
     )

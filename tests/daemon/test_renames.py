@@ -383,10 +383,8 @@ def test_a_name_is_refused_if_the_daemon_does_not_follow(host, on_host, open_bot
     rename_function(host, b.function, "mlx5_0")
     swap(host)
     attempts = [open_both(daemon, name, b.counter.truth()) for name in ("mlx5_0", "eth0.phc")]
-    for in_python, in_c in attempts:
-        with pytest.raises(phcsyncd.Unavailable, match="has passed from"):
-            in_python.result()
-        assert in_c.result() is None
+    for attempt in attempts:
+        check_refused(*attempt)
 
 
 def test_the_socket_gives_no_time_for_a_name_that_has_passed(host, on_host):
@@ -403,21 +401,44 @@ def test_the_socket_gives_no_time_for_a_name_that_has_passed(host, on_host):
         assert "not_ready" in json.dumps(daemon.call(method, clock="eth0.phc", **more))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_configured", [True, False])
-def test_a_name_that_is_the_daemons_own_is_accepted(
-    host, on_host, open_both, tmp_path, monkeypatch, is_configured
-):
+def test_a_name_that_the_config_chose_is_accepted(host, on_host, open_both):
     _, b = two_nics(host)
-    name = "eth0.phc" if is_configured else "eth1.phc"
-    daemon = on_host(clock_config(name, "eth1") if is_configured else "").start(name)
-    if not is_configured:
-        # The reader is in another network namespace, where another device has the name.
-        (entry := tmp_path / "other/class/net/eth1").mkdir(parents=True)
-        (entry / "device").symlink_to("../../../0000:09:00.2")
-        monkeypatch.setenv("SYSFS_PATH", str(tmp_path / "other"))
-    in_python, in_c = open_both(daemon, name, truth := b.phc.truth())
+    daemon = on_host(clock_config("eth0.phc", "eth1")).start("eth0.phc")
+    in_python, in_c = open_both(daemon, "eth0.phc", truth := b.phc.truth())
     check_now(in_python.result(), b.phc)
     assert truth.admits(in_c.result())
     with daemon.connect() as client:
-        assert truth.admits(client.convert(name, [truth.stamp])[0])
+        assert truth.admits(client.convert("eth0.phc", [truth.stamp])[0])
+
+
+def check_refused(in_python, in_c):
+    with pytest.raises(phcsyncd.Unavailable, match="has passed from"):
+        in_python.result()
+    assert in_c.result() is None
+
+
+@pytest.mark.parametrize("config", ["", clock_config("eth1.phc", "eth1")], ids=["found", "listed"])
+def test_a_name_that_is_another_nics_in_the_readers_namespace_is_refused(
+    host, on_host, open_both, tmp_path, monkeypatch, config
+):
+    _, b = two_nics(host)
+    daemon = on_host(config).start("eth1.phc")
+    (entry := tmp_path / "other/class/net/eth1").mkdir(parents=True)
+    (entry / "device").symlink_to("../../../0000:09:00.2")
+    monkeypatch.setenv("SYSFS_PATH", str(tmp_path / "other"))
+    check_refused(*open_both(daemon, "eth1.phc", truth := b.phc.truth()))
+    with daemon.connect() as client:
+        assert truth.admits(client.convert("eth1.phc", [truth.stamp])[0])
+
+
+def test_a_first_ports_name_is_refused_when_another_port_has_it(host, on_host, open_both):
+    folder = host.device("0000:05:00.0", "cpsw")
+    phcs = [host.phc(folder) for _ in range(2)]
+    for number, phc in enumerate(phcs):
+        host.netdev(f"eth{number}", folder, phc, dev_port=number)
+    daemon = on_host().start("eth0.phc", "eth1.phc")
+    assert daemon.clocks()["eth0.phc"]["identity"] == "0000:05:00.0/phc"
+    check_now(daemon.open("eth0.phc"), phcs[0])
+    daemon.stop()
+    swap(host)
+    check_refused(*open_both(daemon, "eth0.phc", phcs[1].truth()))

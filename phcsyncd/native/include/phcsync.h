@@ -169,7 +169,7 @@ struct phcsync_clock {
  *     -EINVAL   The name is not valid for a clock.
  *     -EPROTO   The file is not a clock's shared memory in the version that this header reads.
  *     -ESTALE   The file is left over from an earlier boot.
- *     -EAGAIN   The name has passed to a device that the daemon does not yet serve under it.
+ *     -EAGAIN   Here the name is that of another device than the daemon serves under it.
  *
  * Any other error, such as -EACCES, is from opening or mapping the file. */
 PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);

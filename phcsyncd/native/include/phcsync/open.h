@@ -189,9 +189,7 @@ PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, con
         int error = phcsync_open_file_(clock, runtime_dir, name);
 
         if (!error) {
-            int verdict = phcsync_check_name_(clock, runtime_dir, name);
-
-            if (verdict == PHCSYNC_NAME_HOLDS_ || (is_late && verdict == PHCSYNC_NAME_IN_DOUBT_))
+            if (!phcsync_has_name_passed_(clock, runtime_dir, name))
                 return 0;
             phcsync_close(clock);
             if (is_late)
