@@ -1,4 +1,4 @@
-"""File operations that several packages share: locks, identity checks and complete writes.
+"""File operations that several packages share: locks, identity checks and careful writes.
 
 The daemon runs for months, during which an administrator or a cleaner may delete or replace its
 files. An open descriptor keeps working after that, so `has_path` and `DirectoryLock` check that a
@@ -8,8 +8,13 @@ path still leads to the file that was opened.
 import contextlib
 import ctypes
 import fcntl
+import io
 import os
 import struct
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from phcsyncd.errors import Error
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 _AT_FDCWD, _AT_EMPTY_PATH, _STATX_BTIME = -100, 0x1000, 0x800
@@ -110,6 +115,49 @@ def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]
+
+
+class ExplainedFile(io.FileIO):
+    """An unbuffered file whose failed writes raise the exception that `explain` returns.
+
+    An `OSError` from a write names no file. A command may be writing several files at once, so only
+    the file itself can say whose disk is full. Closing this object closes the descriptor.
+    """
+
+    def __init__(self, fd: int, mode: str, explain: Callable[[OSError], Exception]) -> None:
+        super().__init__(fd, mode)
+        self._explain = explain
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            raise self._explain(error) from None
+
+
+@contextlib.contextmanager
+def temporary_file(purpose: str) -> Iterator[BinaryIO]:
+    """Give an unnamed, buffered file in $TMPDIR. A failed write raises an `Error` that says so.
+
+    `purpose` completes the message "can't write a temporary file for ...". Call `flush` before
+    using the file's descriptor directly.
+    """
+    import tempfile  # slow to load, and most commands don't need it
+
+    def explain(error: OSError) -> Error:
+        return Error(
+            f"can't write a temporary file for {purpose}: {error.strerror}; set TMPDIR to a folder "
+            "with room"
+        )
+
+    try:
+        with tempfile.TemporaryFile(buffering=0) as unnamed:
+            raw = ExplainedFile(os.dup(unnamed.fileno()), "r+", explain)
+    except OSError as error:
+        raise explain(error) from None
+    file = io.BufferedRandom(raw)
+    with raw:  # closing the raw file discards the buffer, which nobody can read any more
+        yield file
 
 
 def birth_ns(path: str | int) -> int | None:
