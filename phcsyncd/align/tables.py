@@ -142,7 +142,9 @@ class MessageFiles:
         with contextlib.closing(
             self._batches_with_delays(request, delays, may_show_progress=not is_to_terminal)
         ) as batches:
-            write_chunks(rewrite(batches, DELAY_COLUMNS, writer), out, name, is_piped=False)
+            write_chunks(
+                rewrite(batches, DELAY_COLUMNS, writer, self._warn), out, name, is_piped=False
+            )
 
     def _batches_with_delays(
         self, request: TableRequest, delays: DelayColumns, may_show_progress: bool
@@ -158,9 +160,7 @@ class MessageFiles:
                     start, end = end, end + batch.length
                     if end > file_end:
                         break
-                    yield ExtendedBatch(
-                        file, codec, batch, [_delay_columns(delays, slice(start, end))]
-                    )
+                    yield ExtendedBatch(file, batch, [_delay_columns(delays, slice(start, end))])
             if end != file_end:
                 raise rereadable.changed()
 

@@ -222,11 +222,9 @@ def convert_tables(
         for table in tables:
             for batch, columns in with_final_bounds(converted(table), table.file.is_idle):
                 findings.merge(resolution_warnings(columns))
-                yield ExtendedBatch(
-                    table.file, table.codec, batch, _added_cells(columns, options.axes)
-                )
+                yield ExtendedBatch(table.file, batch, _added_cells(columns, options.axes))
 
-    return rewrite(extended(), request.addition, writer)
+    return rewrite(extended(), request.addition, writer, lambda text: findings.warn(text, text))
 
 
 class StampColumns:
@@ -310,9 +308,7 @@ def _added_cells(columns: Sequence[ConvertedColumn], axes: Axes) -> list[AddedCe
     epoch_codes = [column.epoch_codes(axes) for column in columns]
     # In `Axes`, code 0 is a placeholder for rows with no time. `AddedCells.axes` must list only
     # real axes, because it becomes an Arrow dictionary, so the placeholder is dropped and each code
-    # falls by 1. The writers blank those rows whatever their code. The CSV writer,
-    # `insert_answers`, adds 1 for a separate reason: its own table of cells begins with the blank
-    # cell.
+    # falls by 1. The writers blank those rows whatever their code.
     texts, codes = axes.texts[1:] or [""], [max(n - 1, 0) for n in axes.axis_of_epoch]
     return [
         AddedCells((c.times.time_ns, c.times.bound_ns), c.times.status, texts, row_codes)

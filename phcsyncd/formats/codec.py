@@ -3,9 +3,9 @@
 A format's module defines a `TableFormat`, a `CaptureFormat` or an `IntervalFormat`, and `registry`
 lists it. Each has a function that recognises a file and a function that reads it.
 
-A table is read as a series of `TableBatch`, and a capture as a series of `PacketBatch`. A batch
-holds columns of stamps and a `render` function. The caller converts the stamps and passes the
-answers to `render`, which returns that part of the file with the answers in it.
+A table is read as a series of `TableBatch`, which holds the stamps and what is needed to write the
+rows again. A capture is read as a series of `PacketBatch`. The caller converts its stamps and passes
+the times to its `render`, which returns that part of the file with the times in it.
 """
 
 from array import array
@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from phcsyncd.columns import Column
-from phcsyncd.formats.fields import TIME_COLUMNS, AddedCells, AddedColumns, OutputField
+from phcsyncd.formats.cells import Cells, RowText
+from phcsyncd.formats.fields import TIME_COLUMNS, AddedColumns
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
@@ -63,15 +64,12 @@ class TableBatch(NamedTuple):
 
     #: The stamps of each requested column. A column that was requested twice appears once.
     columns: Sequence[Column]
-    #: Takes the added cells for each column-name prefix, and returns the original rows with those
-    #: cells added. It is the local function `render` in `delimited` or in `jsonl`, and is None if
-    #: the format is only written through `registry.WRITERS`.
-    render: Callable[[Sequence[AddedCells]], OutputChunk] | None = None
+    #: The original lines, if the request `is_rendered`.
+    rows: RowText | None = None
     #: The text of each column in `TableRequest.labels`. A column may be `EncodedLabels`.
     labels: Sequence[Sequence[str]] = ()
-    #: Returns all the columns, for writing in another format.
-    fields: Callable[[], list[OutputField]] | None = None
-    #: All the columns as a pyarrow.RecordBatch, if the input is Arrow or Parquet.
+    #: All the columns, if the request `needs_fields`: by name, or as a pyarrow.RecordBatch.
+    fields: Mapping[str, Cells] = {}
     record_batch: Any = None
     #: Whether the batch holds only what precedes the rows, such as a title or a header.
     is_head: bool = False
@@ -91,7 +89,7 @@ class TableRequest(NamedTuple):
     columns: Sequence[str]
     #: Whether the table will be written with added columns, which it must not already have.
     is_written: bool
-    #: Whether it will be written in its own format, by `TableBatch.render`.
+    #: Whether it will be written in its own format, from `TableBatch.rows`.
     is_rendered: bool = False
     #: The columns to read as text, such as the one that names each row's clock.
     labels: Sequence[str] = ()
@@ -102,6 +100,11 @@ class TableRequest(NamedTuple):
     #: read the columns for `TableBatch.fields`.
     is_read_again: bool = False
 
+    @property
+    def needs_fields(self) -> bool:
+        """Whether this pass writes the table in another format, and so needs every column."""
+        return self.is_written and not (self.is_rendered or self.is_read_again)
+
 
 class TableFormat(NamedTuple):
     """A format that holds rows, with stamps in some of their columns."""
@@ -110,9 +113,9 @@ class TableFormat(NamedTuple):
     recognises: Callable[[InputFile], bool]
     read: Callable[[InputFile, TableRequest, RejectCallback], Iterator[TableBatch]]
     is_text: bool
-    #: Returns whether `TableBatch.render` produces the right format for an output with this suffix.
+    #: Returns whether `TableBatch.rows` are in the right format for an output with this suffix.
     renders_as: Callable[[InputFile, str], bool] = lambda file, suffix: False
-    #: For a format without `TableBatch.render`, the suffix of its default output format.
+    #: For a format without `TableBatch.rows`, the suffix of its default output format.
     written_as: str = ""
 
 

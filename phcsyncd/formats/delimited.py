@@ -12,23 +12,21 @@ last column. A stamp passes through this module as follows:
 4. Any other chunk goes to `_general_batch`, which splits it with the csv module. It passes
    comments, blank lines and repeated headers through, and asks `csv_layout.RowChecker` whether each
    row's cells may have shifted. `table.parse_cells` then parses the stamp.
-5. Either path yields a `TableBatch`. The caller converts its columns, and calls its `render`
-   function with the answers.
-6. `render` knows the byte offset in each row at which the new cells belong. `insert_cells` copies
-   the rows, and writes the time, bound, status and axis at those offsets.
+5. Either path yields a `TableBatch`. Its `RowText` has the original bytes and the offset in each row
+   at which the new cells belong. For output in another format, it has every column's `Cells`.
 """
 
 import csv
 import io
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate, chain
 
 from phcsyncd.columns import BLANK, INVALID, Column, rows_with
 from phcsyncd.errors import Error
+from phcsyncd.formats.cells import Cells, CellType, RowSyntax, RowText
 from phcsyncd.formats.codec import (
-    OutputChunk,
     RejectCallback,
     TableBatch,
     TableFormat,
@@ -53,18 +51,12 @@ from phcsyncd.formats.csv_layout import (
     split_records,
     trimmed,
 )
-from phcsyncd.formats.fields import (
-    AddedCells,
-    AddedColumns,
-    FieldType,
-    OutputField,
-    Texts,
-    unique_names,
-)
+from phcsyncd.formats.fields import unique_names
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     DEFAULT_HEADINGS,
+    TRUNCATED_STAMP,
     NoSuchColumn,
     SuspectCell,
     column_index,
@@ -80,9 +72,6 @@ _NUMBER_SEARCH_COLUMNS = 16
 #: Chunks of the first size are tried on the fast path. A chunk with an irregular row is halved
 #: until it is within the second size, so that few regular rows take the slow general path.
 _FAST_CHUNK_BYTES, _GENERAL_CHUNK_BYTES = 3 << 18, 1 << 15
-_TRUNCATED_STAMP = SuspectCell(
-    "the file seems cut short within this stamp; if it is whole, end the line"
-)
 
 
 def _read(file: InputFile, request: TableRequest, reject: RejectCallback) -> Iterator[TableBatch]:
@@ -154,7 +143,7 @@ class _DelimitedReader:
         schema = TableSchema(
             tuple(self._names), tuple(self._names[i] for i in columns), description
         )
-        fields = partial(self._fields, lambda _: [])
+        fields = self._fields(lambda _, kind: Cells.of([], kind))
         return _batch_without_rows(file, text, len(columns))._replace(
             fields=fields, table_schema=schema
         )
@@ -212,7 +201,7 @@ class _DelimitedReader:
         ):
             return None
         width, first = checker.usual_width, self._line_number
-        wanted = [*indices, *self._labels]
+        wanted = range(width) if self._request.needs_fields else [*indices, *self._labels]
         rows = _RegularRows(self._file, data, (delimiter, self._newline), width, wanted)
         if not rows.ends or not checker.accepts_columns(rows.texts):
             return None
@@ -222,11 +211,9 @@ class _DelimitedReader:
                 return None
         self._line_number += len(rows.ends)
 
-        def render(added: Sequence[AddedCells]) -> OutputChunk:
-            offsets = rows.cell_ends(min(width, named_width) - 1)
-            return self._render(rows.data, offsets, added, delimiter * (named_width - width))
-
-        return self._batch(columns, render, rows.texts)
+        cuts = rows.cell_ends(min(width, named_width) - 1)
+        row_text = self._row_text(data, cuts, missing_cells=max(named_width - width, 0))
+        return self._batch(columns, row_text, rows.texts, self._fields(rows.cells))
 
     def _general_batch(self, text: str, is_last: bool) -> tuple[TableBatch, str]:
         """Read any chunk with the csv module, row by row.
@@ -262,17 +249,17 @@ class _DelimitedReader:
                 offset = len(body)
                 if len(row) > width:
                     offset = end_of_cell(body, delimiter, width, record.is_misquoted)
-                rows.append(body[:offset] + _blank_cell(delimiter) * (width - len(row)))
+                rows.append(
+                    body[:offset] + (delimiter + _syntax(delimiter).null) * (width - len(row))
+                )
                 copied_texts.append([raw[offset:]])
                 line_numbers.append(number)
                 records.append(row)
         self._line_number += done
 
-        def render(added: Sequence[AddedCells]) -> OutputChunk:
-            texts = map(str.__add__, map("".join, copied_texts), [*rows, ""])
-            parts = list(map(self._file.to_utf8, texts))
-            offsets = array("I", accumulate(map(len, parts[:-1])))
-            return self._render(b"".join(parts), offsets, added)
+        texts = map(str.__add__, map("".join, copied_texts), [*rows, ""])
+        parts = list(map(self._file.to_utf8, texts))
+        row_text = self._row_text(b"".join(parts), array("I", accumulate(map(len, parts[:-1]))))
 
         def cells_of(i: int) -> list[str]:
             """Return a column's text. The last column includes any surplus cells of its row."""
@@ -283,7 +270,8 @@ class _DelimitedReader:
             return f"line {line_numbers[row]}"
 
         parsed = [parse_cells(column, where, self._file.redecode) for column in cells]
-        return self._batch(parsed, render, cells_of), "".join(lines[done:])
+        fields = self._fields(lambda i, kind: Cells.of(self._file.redecode_all(cells_of(i)), kind))
+        return self._batch(parsed, row_text, cells_of, fields), "".join(lines[done:])
 
     def _records(self, lines: list[str], is_last: bool) -> Iterator[CsvRecord]:
         """Split lines into records, and undo the merging of rows by two unmatched quotes.
@@ -311,13 +299,14 @@ class _DelimitedReader:
         """
         *above, stamp = parse_cells(cells[which], str, self._file.redecode).values
         if seems_truncated(stamp, next(filter(None, reversed(above)), self._last_stamps[which])):
-            cells[which][-1] = _TRUNCATED_STAMP
+            cells[which][-1] = SuspectCell(TRUNCATED_STAMP)
 
     def _batch(
         self,
         columns: list[Column],
-        render: Callable[[Sequence[AddedCells]], OutputChunk],
+        row_text: RowText,
         cells_of: Callable[[int], list[str]],
+        fields: dict[str, Cells],
     ) -> TableBatch:
         """Build the batch for either path. `cells_of` returns the text of a column by its index."""
         self._last_stamps = [
@@ -325,31 +314,19 @@ class _DelimitedReader:
             for column, last in zip(columns, self._last_stamps, strict=True)
         ]
         labels = [self._file.redecode_all(cells_of(i)) for i in self._labels]
-        return TableBatch(columns, render, labels, partial(self._fields, cells_of))
+        return TableBatch(columns, row_text, labels, fields)
 
-    def _fields(self, cells_of: Callable[[int], list[str]]) -> list[OutputField]:
-        """Return all the columns, for output in another format. An empty cell becomes a null."""
+    def _fields(self, cells_of: Callable[[int, CellType], Cells]) -> dict[str, Cells]:
+        """Return all the columns, if the output has another format. Stamps are never signed."""
+        kinds = dict.fromkeys(self._layout.columns, CellType.UINT)
+        names = enumerate(self._names if self._request.needs_fields else ())
+        return {name: cells_of(i, kinds.get(i, CellType.ANY)) for i, name in names}
 
-        def texts(i: int) -> Texts:
-            cells = self._file.redecode_all(cells_of(i))
-            return cells if all(cells) else [cell or None for cell in cells]
-
-        kinds = dict.fromkeys(self._layout.columns, FieldType.UNKNOWN_STAMPS)
-        names = enumerate(self._names)
-        return [
-            OutputField(name, kinds.get(i, FieldType.UNKNOWN), partial(texts, i))
-            for i, name in names
-        ]
-
-    def _render(
-        self, data: bytes, offsets: Integers, added: Sequence[AddedCells], padding: str = ""
-    ) -> OutputChunk:
-        """Return the rows with the added cells inserted, in the file's own encoding."""
-        file = self._file
-        rows = insert_cells(
-            data, offsets, self._request.addition, added, self._layout.delimiter, padding
-        )
-        return file.encode(file.decode(rows)) if file.encoding.is_wide else rows
+    def _row_text(self, data: bytes, cuts: Integers, missing_cells: int = 0) -> RowText:
+        """Return rows in which the new cells go at `cuts`, after some blank cells."""
+        syntax = _syntax(self._layout.delimiter)
+        lead = (syntax.delimiter + syntax.null) * missing_cells + syntax.delimiter
+        return RowText(data, cuts, syntax, [lead])
 
 
 class _RegularRows:
@@ -379,6 +356,16 @@ class _RegularRows:
     def texts(self, column: int) -> list[str]:
         """Return the text of a column's cells."""
         return bulk.read_texts(self.data, self._spans_of(column), self._file.encoding.errors)
+
+    def cells(self, column: int, kind: CellType) -> Cells:
+        """Return a column for output in another format."""
+        if self._is_utf8:
+            return Cells.gather(self.data, self._spans_of(column), bulk.CSV_QUOTING, kind)
+        return Cells.of(self._file.redecode_all(self.texts(column)), kind)
+
+    @cached_property
+    def _is_utf8(self) -> bool:
+        return self._file.is_utf8(self.data)
 
     def stamps(self, column: int, where: Callable[[int], str]) -> Column:
         """Parse a column's cells as stamps. `where` describes a row's location, for messages.
@@ -464,53 +451,12 @@ def _is_comment(body: str, row: list[str], layout: CsvLayout) -> bool:
 
 def _batch_without_rows(file: InputFile, text: str, column_count: int) -> TableBatch:
     """Return a batch with no rows, which renders as `text`."""
-    return TableBatch([Column.empty()] * column_count, lambda _: file.encode(text), is_head=True)
+    return TableBatch([Column.empty()] * column_count, RowText(file.to_utf8(text)), is_head=True)
 
 
-def _blank_cell(delimiter: str) -> str:
-    """Return a delimiter and an empty cell. Between spaces, an empty cell needs quotes."""
-    return ' ""' if delimiter == " " else delimiter
-
-
-def insert_cells(
-    data: bytes,
-    offsets: Integers,
-    addition: AddedColumns,
-    added: Collection[AddedCells],
-    delimiter: str,
-    padding: str = "",
-) -> bytearray:
-    """Return the rows in `data` with the added cells inserted.
-
-    `offsets` has the byte offset in `data` at which each row's new cells go. `padding` is written
-    before them, to fill out rows that have fewer cells than the header.
-    """
-    numbers = b"".join(column for each in added for column in each.numbers)
-    status = b"".join(each.status for each in added)
-    separators = padding.encode(), delimiter.encode(), _short_text(_blank_cell(delimiter))
-    cells = []
-    if addition.has_axis:
-        axes = next((each.axes for each in added), ())
-        texts = (f'"{axis}"' if delimiter in axis else axis for axis in axes)
-        # Cell 0 is for rows with no time, so `insert_answers` uses cell n + 1 for axis code n.
-        cells = [_blank_cell(delimiter), *(delimiter + text for text in texts)]
-    axis_cells = "".join(cells).encode(), array("I", accumulate(map(len, cells)))
-    codes = b"".join(each.axis_codes for each in added)
-    status_cells = _status_cells(addition, delimiter)
-    return bulk.insert_answers(
-        data, offsets, *separators, status_cells, numbers, status, *axis_cells, codes
-    )
-
-
-@cache
-def _status_cells(addition: AddedColumns, delimiter: str) -> bytes:
-    """Return the table from which C copies a delimiter and a word for each of the 256 statuses."""
-    return b"".join(_short_text(delimiter + addition.words.get(n, "")) for n in range(256))
-
-
-def _short_text(text: str) -> bytes:
-    """Return a cell as C's ShortText: padded, with its length in the last byte."""
-    return text.encode().ljust(bulk.SHORT_TEXT_BYTES - 1) + bytes([len(text)])
+def _syntax(delimiter: str) -> RowSyntax:
+    """Return how cells are added to a row. Between spaces, an empty cell needs quotes."""
+    return RowSyntax(delimiter, null='""' * (delimiter == SPACE))
 
 
 def _renders_as(file: InputFile, suffix: str) -> bool:
@@ -518,8 +464,8 @@ def _renders_as(file: InputFile, suffix: str) -> bool:
 
     A .csv output may have any delimiter, unless the input is named .tsv. A .tsv output needs tabs.
     """
-    if suffix != ".tsv":
-        return suffix == ".csv" and file.suffix != ".tsv"
+    if suffix == file.suffix or suffix != ".tsv":
+        return suffix == file.suffix or (suffix == ".csv" and file.suffix != ".tsv")
     has_tabs = 2 * file.head.count(b"\t") >= file.head.count(b"\n")
     return file.dialect.delimiter == "\t" if file.dialect.delimiter else has_tabs
 

@@ -1,28 +1,17 @@
-"""Describes the columns of an output table, and infers types for columns that came as text.
+"""Describes the columns of an output table: those that a command adds, and those of its input.
 
-The first part defines the columns that a command adds to a table. `AddedColumns` gives their names,
-and `AddedCells` holds their values for one batch: some numbers, a status and perhaps an axis.
-
-The second part serves output in another format than the input's. A codec presents each original
-column as an `OutputField`, and a writer receives those with the added cells as an `OutputBatch`.
-CSV and JSON Lines declare no column types, so `with_inferred_types` reads all their rows to choose
-the types before any row is written.
+A writer receives both in an `OutputBatch`. Text formats declare no column types, so
+`with_inferred_types` reads all their rows to choose the types before any row is written.
 """
 
-import enum
-import marshal
-import re
-import tempfile
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import DELAY_WORDS, WORDS
 from phcsyncd.errors import Error
+from phcsyncd.files import temporary_file
+from phcsyncd.formats.cells import Cells, CellType
 from phcsyncd.native import bulk
 
 TIME_SUFFIX, BOUND_SUFFIX, AXIS_SUFFIX = "_time_ns", "_bound_ns", "_axis"
@@ -58,6 +47,24 @@ class AddedColumns:
         suffixes = self.suffixes + (AXIS_SUFFIX,) * self.has_axis
         return [prefix + suffix for prefix in self.prefixes(stamps) for suffix in suffixes]
 
+    def columns(self, stamps: Sequence[str], added: Iterable["AddedCells"]) -> dict[str, Cells]:
+        """Return one batch's added columns by name. `added` has a set of cells for each prefix."""
+        columns, words = [], Cells.of(list(self.words.values()))
+        to_codes = bytes.maketrans(bytes(self.words), bytes(range(words.length)))
+        for numbers, status, axes, axis_codes in added:
+            length, validities = (
+                len(status),
+                [bulk.validity_of_times(n, numbers[0]) for n in numbers],
+            )
+            for i, (values, validity) in enumerate(zip(numbers, validities, strict=True)):
+                kind = CellType.LONG if i < self.long_numbers else CellType.INT
+                columns.append(Cells(length, kind, bytes(values), b"", validity, number_code="q"))
+            columns.append(words._replace(length=length, codes=bytes(status).translate(to_codes)))
+            if self.has_axis:
+                axis = Cells.of(axes)._replace(length=length, codes=bytes(axis_codes))
+                columns.append(axis._replace(validity=validities[0]))
+        return dict(zip(self.names(stamps), columns, strict=False))
+
     def already_present_error(self, file_name: str, column: str) -> Error:
         """Return the error for a table that already has one of the added columns."""
         return Error(f"{file_name} already has a column {column!r}; {self.hint}")
@@ -92,63 +99,43 @@ class AddedCells(NamedTuple):
     axis_codes: "bulk.Integers | bytes" = b""
 
 
-def has_blanks(numbers: memoryview) -> bool:
-    """Return whether any of the int64 numbers is NO_TIME."""
-    return bulk.column_statistics(numbers, NO_TIME).present < len(numbers)
-
-
-#: The most columns that type inference accepts. Every distinct JSON key becomes a column, with a
-#: null in each row that lacks it, so the output could otherwise grow quadratically.
+#: The most columns that a table of text may have in another format. Every JSON key becomes a column,
+#: with a null in each row that lacks it, so the output could otherwise grow quadratically.
 MAX_FIELDS = 4096
 
-#: A column's cells as text, with None for a null.
-Texts = Sequence[str | None]
 
-
-class FieldType(enum.Enum):
-    """The type of a column, as far as the writers need to know it."""
-
-    #: Text whose type must be inferred from all its cells. A column of stamps can only become UINT
-    #: or TEXT.
-    UNKNOWN = enum.auto()
-    UNKNOWN_STAMPS = enum.auto()
-    TEXT = enum.auto()
-    BOOL = enum.auto()
-    INT = enum.auto()
-    UINT = enum.auto()
-    REAL = enum.auto()
-    JSON = enum.auto()
-
-
-class OutputField(NamedTuple):
-    """One original column in a batch. `texts` is a function, so that unused text is not built."""
-
-    name: str
-    kind: FieldType
-    texts: Callable[[], Texts]
-    #: The values, if the input held them as binary numbers.
-    numbers: "array[Any] | None" = None
+def check_field_count(count: int) -> None:
+    """Refuse a table of text that has too many columns to be written in another format."""
+    if count > MAX_FIELDS:
+        raise Error(f"the table has over {MAX_FIELDS} columns; keep it in its own format")
 
 
 class OutputBatch(NamedTuple):
-    """The rows that a writer takes: the original columns and the added cells.
+    """The rows that a writer takes. It gets at least one batch, which may have no rows."""
 
-    A writer always receives at least one batch, which may have no rows, so it can write a header.
-    """
-
-    fields: Sequence[OutputField]
-    addition: AddedColumns
-    #: The added cells, by the prefix of their column names.
-    added: Mapping[str, AddedCells]
-    #: The names of the columns of stamps.
-    stamps: Sequence[str] = ()
-    #: The original columns as a pyarrow.RecordBatch, if the input is Arrow or Parquet.
+    #: The input's columns, and then the added ones, by name.
+    fields: Mapping[str, Cells]
+    added: Mapping[str, Cells]
+    #: In place of `fields`, a pyarrow.RecordBatch, if the input is Arrow or Parquet.
     record_batch: Any = None
 
     @property
     def length(self) -> int:
         """The number of rows."""
-        return len(next(iter(self.added.values())).status)
+        return next(iter(self.added.values())).length
+
+
+class OutputTable(NamedTuple):
+    """All that a writer is given."""
+
+    batches: Iterator[OutputBatch]
+    #: The names of the columns of stamps.
+    stamps: Sequence[str]
+    #: Whether the input declares its columns' names, and whether it declares their types.
+    has_names: bool
+    has_types: bool
+    #: Shows the user a warning, once, however often it is called with the same text.
+    warn: Callable[[str], None]
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
@@ -162,144 +149,36 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def _every_line_matcher(cell: str) -> Callable[[str], object]:
-    """Return a function that tests whether every line of a text matches the pattern `cell`."""
-    return re.compile(f"(?: *(?:{cell}) *\\n)*+").fullmatch
+def with_inferred_types(table: OutputTable) -> Iterator[OutputBatch]:
+    """Yield the batches, all with the same fields and with one type for each field.
 
-
-#: These match only text that survives conversion to a number and back. They exclude leading zeros,
-#: as in 007, and more digits than a float holds.
-_ARE_INTEGERS = _every_line_matcher("0|-?[1-9][0-9]{0,19}")
-_ARE_REALS = _every_line_matcher(
-    r"-?(?=0\.0*[0-9]{0,17}(?![0-9])|[0-9.]{1,18}(?![0-9.]))"
-    r"(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"
-)
-_ARE_BOOLS = _every_line_matcher("true|false")
-#: An integer with fewer characters than the first length fits in 64 bits, signed or not. A cell
-#: that is longer than the second is not taken as a number.
-_LONG_INTEGER, _LONGEST_NUMBER = 19, 64
-#: The types that each unknown type may become, in order of preference.
-_CANDIDATES = {
-    FieldType.UNKNOWN: (FieldType.INT, FieldType.UINT, FieldType.REAL, FieldType.BOOL),
-    FieldType.UNKNOWN_STAMPS: (FieldType.UINT,),
-}
-
-
-def _are_plain_digits(lines: str) -> bool:
-    """Return whether all the lines are unsigned integers without leading zeros.
-
-    This is the usual case, and the test is much faster than `_ARE_INTEGERS`.
+    A column gets a type only if every cell would be printed again unchanged, so 007 and 1.10 stay
+    text. A guess from the first rows would make a long job fail at its first unusual cell, and a
+    JSON key may first appear in a late row, so the rows wait in a temporary file.
     """
-    data = b"\n" + lines.encode()
-    return not data.translate(None, b"\n0123456789") and not re.search(rb"\n0[0-9]", data)
-
-
-def _fitting_types(kinds: Sequence[FieldType], texts: Texts) -> list[FieldType]:
-    """Return the types among `kinds` that can represent every one of the cells exactly."""
-    cells = list(filter(None, texts)) if kinds else []
-    if not cells:
-        return list(kinds)
-    lines = "\n".join(cells) + "\n"
-    if lines.count("\n") > len(cells):
-        return []
-    longest = max(map(len, cells))
-    if longest > _LONGEST_NUMBER:
-        return []
-    fits = {FieldType.BOOL: _ARE_BOOLS(lines)}
-    if _are_plain_digits(lines) or _ARE_INTEGERS(lines):
-        numbers = list(map(int, cells)) if longest >= _LONG_INTEGER else [-("-" in lines)]
-        fits[FieldType.INT] = min(numbers) >= -(2**63) and max(numbers) < 2**63
-        fits[FieldType.UINT] = min(numbers) >= 0 and max(numbers) < 2**64
-    if FieldType.REAL in kinds:
-        fits[FieldType.REAL] = (fits.get(FieldType.INT) and longest <= 15) or _ARE_REALS(lines)
-    return [kind for kind in kinds if fits.get(kind)]
-
-
-def with_inferred_types(batches: Iterator[OutputBatch]) -> Iterator[OutputBatch]:
-    """Yield the batches, all with the same fields and with a known type for each field.
-
-    If any type is unknown, all the rows are first spooled to an anonymous temporary file. Guessing
-    from the first rows would make a long job fail at its first unusual cell, and a JSON key may
-    first appear in a late row.
-    """
-    first = next(batches)
-    if first.fields and not any(field.kind in _CANDIDATES for field in first.fields):
-        yield first
-        yield from batches
+    if table.has_types:
+        yield from table.batches
         return
-    with tempfile.TemporaryFile() as spool:
-        kinds = _spool_batches(chain([first], batches), spool)
-        spool.seek(0)
-        while size := int.from_bytes(spool.read(8), "little"):
-            texts, added = marshal.loads(spool.read(size))
-            yield _restore_batch(texts, first.addition, added, kinds)
+    import pickle  # slow to load, and most conversions keep their format
 
-
-def _spool_batches(batches: Iterator[OutputBatch], spool: IO[bytes]) -> dict[str, FieldType]:
-    """Write all the batches to the spool file, and return the inferred type of each column.
-
-    A column is TEXT if no other type fits, or if it is entirely blank and is not a column of
-    stamps.
-    """
-    kinds: dict[str, Sequence[FieldType]] = {}
-    filled = set()
-    for rows in batches:
-        texts = {field.name: list(field.texts()) for field in rows.fields}
-        for name, kind, *_ in rows.fields:
-            kinds[name] = _fitting_types(kinds.get(name, _CANDIDATES[kind]), texts[name])
-            if kind is FieldType.UNKNOWN_STAMPS or any(texts[name]):
-                filled.add(name)
-        if len(kinds) > MAX_FIELDS:
-            raise Error(f"the table has over {MAX_FIELDS} columns; keep it in its own format")
-        added = {
-            prefix: (list(each.numbers), each.status, list(each.axes), each.axis_codes)
-            for prefix, each in rows.added.items()
+    possible: dict[str, int] = {}
+    with temporary_file("the rows, until their columns' types are known") as spool:
+        for batch in table.batches:
+            for name, cells in batch.fields.items():
+                types = possible.get(name, CellType.ANY) & cells.type
+                possible[name] = bulk.fitting_types(cells.values, cells.offsets, types)
+            check_field_count(len(possible))
+            pickle.dump(batch, spool, protocol=5)
+        # Only a column of nulls fits every type. In any other, the lowest bit is the best type.
+        kinds = {
+            n: CellType(0 if fit == CellType.ANY else fit & -fit) for n, fit in possible.items()
         }
-        _write_spool_record(spool, marshal.dumps((texts, added)))
-    return {
-        name: fit[0] if fit and name in filled else FieldType.TEXT for name, fit in kinds.items()
-    }
-
-
-def _write_spool_record(spool: IO[bytes], data: bytes) -> None:
-    """Append one length-prefixed record to the spool file."""
-    try:
-        spool.writelines([len(data).to_bytes(8, "little"), data])
-        spool.flush()
-    except OSError as error:
-        raise Error(
-            f"can't write the temporary file that holds rows until their types are known: "
-            f"{error.strerror}; set TMPDIR to a folder with room"
-        ) from None
-
-
-def _restore_batch(
-    texts: dict[str, Texts],
-    addition: AddedColumns,
-    columns: dict[str, tuple[list[bytes], bytes, list[str], bytes]],
-    kinds: dict[str, FieldType],
-) -> OutputBatch:
-    """Rebuild a batch from its record in the spool file, with nulls for columns that it lacks."""
-    added = {
-        prefix: AddedCells(
-            [bulk.view(each, "q") for each in numbers],
-            memoryview(status),
-            axes,
-            bulk.view(codes, "I"),
-        )
-        for prefix, (numbers, status, axes, codes) in columns.items()
-    }
-    rows = OutputBatch([], addition, added)
-    nulls = [None] * rows.length
-    fields = [
-        OutputField(n, kind, partial(_cells_for_type, kind, texts.get(n, nulls)))
-        for n, kind in kinds.items()
-    ]
-    return rows._replace(fields=fields)
-
-
-def _cells_for_type(kind: FieldType, texts: Texts) -> Texts:
-    """Return the cells ready to be parsed as `kind`: unless it is TEXT, without padding spaces."""
-    if kind is FieldType.TEXT or (all(texts) and " " not in "".join(filter(None, texts))):
-        return texts
-    return [text.strip() if text else None for text in texts]
+        size = spool.tell()
+        spool.seek(0)
+        while spool.tell() < size:
+            batch = pickle.load(spool)
+            nulls = Cells.of([""] * batch.length * (len(batch.fields) < len(kinds)))
+            fields = {
+                n: batch.fields.get(n, nulls)._replace(type=kind) for n, kind in kinds.items()
+            }
+            yield batch._replace(fields=fields)

@@ -143,6 +143,8 @@ class Dialect(NamedTuple):
     header_line: int | None = None
     #: The text of --layout, which lists the fields of a binary record.
     layout: str | None = None
+    #: The regular expression of --pattern, whose named groups are the columns of a log's lines.
+    pattern: str | None = None
 
 
 DEFAULT_DIALECT = Dialect()
@@ -307,6 +309,10 @@ class InputFile:
         """
         # The space keeps the first bytes of the text from being taken for a BOM.
         return decode_text(b" " + self.to_utf8(text)).text[1:]
+
+    def is_utf8(self, data: bytes) -> bool:
+        """Return whether bytes that came from `lines` are valid UTF-8, and need no `redecode`."""
+        return data.isascii() or len(data.decode(errors="ignore").encode()) == len(data)
 
     def redecode_all(self, cells: list[str]) -> list[str]:
         """Apply `redecode` to a column of cells, if any cell has bytes that are not valid UTF-8."""

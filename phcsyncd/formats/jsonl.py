@@ -1,21 +1,19 @@
 """The codec for JSON Lines, in which each line is one object.
 
 Each line keeps its original bytes, and the answers are inserted as members before its closing
-brace. A column is a key, or a dotted path into nested objects. Numbers are kept as text while
-parsing, so that no stamp is rounded to a float.
-
-For output in another format, `_flatten` turns an object into a row of cells.
+brace. A column is a key, or a dotted path into nested objects. C checks the syntax and finds the
+values, which stay text, so that no number is rounded. Python sees only each chunk's distinct keys.
 """
 
 import json
 import re
+from array import array
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
-from phcsyncd.answers import NO_TIME
-from phcsyncd.columns import Column
+from phcsyncd.columns import INVALID, Column, rows_with
 from phcsyncd.errors import Error
+from phcsyncd.formats.cells import JSON_SYNTAX, Cells, CellType, RowText
 from phcsyncd.formats.codec import (
     RejectCallback,
     TableBatch,
@@ -23,291 +21,195 @@ from phcsyncd.formats.codec import (
     TableRequest,
     TableSchema,
 )
-from phcsyncd.formats.fields import (
-    AXIS_SUFFIX,
-    AddedCells,
-    AddedColumns,
-    FieldType,
-    OutputField,
-    has_blanks,
-)
-from phcsyncd.formats.input_file import BOM, InputFile, split_lines
+from phcsyncd.formats.fields import check_field_count
+from phcsyncd.formats.input_file import InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     NoSuchColumn,
-    SuspectCell,
-    find_column,
     names_in_use,
     normalise_column_name,
     parse_cells,
 )
+from phcsyncd.native import bulk
 
 _SUFFIXES = (".jsonl", ".ndjson")
-_MISSING = object()
-_REPEATED = SuspectCell("its key comes twice, with different values; keep one")
+#: A batch with every column has at most this many cells, unless it is one line.
+_BATCH_CELLS = 1 << 21
+#: The longest dotted name of an object whose members can be columns. Each of their names repeats it.
+_MAX_PREFIX_LENGTH = 1024
 #: Matches the start of a JSON array of objects or numbers. A bracket is not enough, because a CSV
 #: file's title may begin with one, as in "[2026-01-31] run 7".
 _ARRAY = re.compile(rb'\[\s*(\{|\]\s*\Z|"?[0-9]+"?\s*(,|\]\s*\Z))')
+_REPEATED = "its key comes twice, with different values; keep one"
 _ONE_OBJECT_A_LINE_HINT = (
     "write one whole object on each line, as `jq -c {}` does (before 1.7 it rounds stamps)"
 )
+_decode = json.JSONDecoder(strict=False).decode
 
 
-def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build an object's dict, marking as suspect any key that repeats with a different value."""
-    entry = dict(pairs)
-    if len(entry) < len(pairs):
-        entry.update([(key, _REPEATED) for key, value in pairs if value != entry[key]])
-    return entry
+class _Key(NamedTuple):
+    """A key of `bulk.JsonIndex`, with its dotted name, which is None if no row has the key."""
 
-
-# Numbers stay text, so that none is rounded on the way in.
-_decode = json.JSONDecoder(
-    object_pairs_hook=_build_object,
-    parse_int=str,
-    parse_float=str,
-    parse_constant=str,
-    strict=False,
-).decode
+    name: str | None
+    is_nested: bool
+    has_members: bool
 
 
 class _JsonLinesReader:
     """Reads one JSON Lines file in batches."""
 
     def __init__(self, file: InputFile, request: TableRequest, reject: RejectCallback) -> None:
-        self._file, self._reject, self._labels = file, reject, request.labels
-        self._addition, self._is_rendered = request.addition, request.is_rendered
-        self._stamp_keys = list(dict.fromkeys(request.columns or [DEFAULT_COLUMN]))
-        #: The requested keys that no object has had yet. Any that remain at the end are an error.
-        self._unseen_keys = {*self._stamp_keys, *self._labels}
-        #: The request, kept until an object shows whether the usual or alternative names are used.
-        self._pending_request = request if request.other_names else None
-        added = self._addition.names(self._stamp_keys) if request.is_written else []
-        # The keys that an input must not have already. For times, only the first added key of each
-        # column is checked, so that every file that version 1.0.0 accepted is still accepted.
-        self._reserved_keys = (
-            added if self._addition.prefix else added[:: len(self._addition.names([""]))]
-        )
+        self._file, self._request, self._reject = file, request, reject
+        self._stamps: Sequence[str] = list(dict.fromkeys(request.columns or [DEFAULT_COLUMN]))
+        self._added = set(request.addition.names(self._stamps) if request.is_written else ())
+        #: The requested columns that some object has had, and the keys of the first objects.
+        self._found: set[str] = set()
         self._first_keys: list[str] | None = None
-        self._bad_lines = 0
+        self._line_number, self._has_invalid_lines = 1, False
 
     def batches(self) -> Iterator[TableBatch]:
         """Yield an empty batch with the schema, and then a batch for each chunk of lines.
 
         JSON Lines has no header, so a missing column is reported only at the end of the file.
         """
-        if _ARRAY.match(self._file.opening):
+        file = self._file
+        if _ARRAY.match(file.opening):
             raise Error(
-                f"{self._file.name} is one JSON array; " + _ONE_OBJECT_A_LINE_HINT.format("'.[]'")
+                f"{file.name} is one JSON array; " + _ONE_OBJECT_A_LINE_HINT.format("'.[]'")
             )
-        description = "JSON Lines" + f" in {self._file.encoding.name}" * self._is_rendered
-        schema, columns = (
-            TableSchema((), tuple(self._stamp_keys), description),
-            [Column.empty()] * len(self._stamp_keys),
-        )
-        yield TableBatch(columns, lambda _: b"", fields=list, is_head=True, table_schema=schema)
-        number = 1
-        for text in self._file.texts():
-            lines = split_lines(text)
-            yield self._batch(lines, number)
-            number += len(lines)
-        if self._first_keys is None and self._bad_lines:
-            raise Error(
-                f"{self._file.name} is not JSON Lines; " + _ONE_OBJECT_A_LINE_HINT.format(".")
-            )
-        if self._first_keys is not None and self._unseen_keys:
-            raise NoSuchColumn(self._file.name, sorted(self._unseen_keys), self._first_keys)
+        description = "JSON Lines" + f" in {file.encoding.name}" * self._request.is_rendered
+        schema = TableSchema((), tuple(self._stamps), description)
+        columns = [Column.empty()] * len(self._stamps)
+        yield TableBatch(columns, RowText(b""), is_head=True, table_schema=schema)
+        for text in file.lines():
+            if self._request.needs_fields and not file.is_utf8(text):
+                text = "".join(file.redecode_all(split_lines(file.decode(text)))).encode()
+            yield from self._batches_of(text)
+        if self._first_keys is None and self._has_invalid_lines:
+            raise Error(f"{file.name} is not JSON Lines; " + _ONE_OBJECT_A_LINE_HINT.format("."))
+        missing = {*self._stamps, *self._request.labels} - self._found
+        if self._first_keys is not None and missing:
+            raise NoSuchColumn(file.name, sorted(missing), self._first_keys)
 
-    def _batch(self, lines: list[str], first_number: int) -> TableBatch:
-        """Parse lines into a batch. Lines that are neither objects nor blank are rejected."""
-        cells: list[list[str | SuspectCell]] = [[] for _ in self._stamp_keys]
-        labels: list[list[str]] = [[] for _ in self._labels]
-        line_indices, texts = [], []
-        for i, line in enumerate(lines):
-            text = line if line.isascii() else self._file.redecode(line).removeprefix(BOM)
-            entry = _parse_object(text)
-            if entry is not None:
-                self._check_keys(entry)
-                line_indices.append(i)
-                texts.append(text)
-                for label, name in zip(labels, self._labels, strict=True):
-                    label.append(cell if isinstance(cell := self._cell(entry, name), str) else "")
-                for column, name in zip(cells, self._stamp_keys, strict=True):
-                    column.append(self._cell(entry, name))
-            elif text.strip():
-                self._bad_lines += 1
-                action = "as it is" if self._is_rendered else "out"
-                reason = f"line {first_number + i} is not a JSON object, and was left {action}"
-                self._reject(reason, len(cells))
-
-        def render(added: Sequence[AddedCells]) -> bytes:
-            for prefix, each in zip(self._addition.prefixes(self._stamp_keys), added, strict=True):
-                for i, members in zip(
-                    line_indices, added_members(self._addition, prefix, each), strict=True
-                ):
-                    lines[i] = _insert_members(lines[i], members)
-            return self._file.encode("".join(lines))
+    def _batches_of(self, text: bytes) -> Iterator[TableBatch]:
+        """Yield the batch of a chunk, or of its parts if it would have too many cells."""
+        request, index, first = self._request, bulk.index_json_lines(text), self._line_number
+        keys, length = self._keys(index), len(index.lines)
+        if request.needs_fields:
+            check_field_count(len({key.name for key in keys if not key.has_members} - {None}))
+            if length > 1 and length * len(keys) > _BATCH_CELLS:
+                lines, middle = text.splitlines(keepends=True), index.lines[length // 2]
+                for half in (lines[:middle], lines[middle:]):
+                    yield from self._batches_of(b"".join(half))
+                return
+        self._line_number += index.line_count
+        self._check_keys([key.name for key in keys if key.name and not key.is_nested], length)
+        for line in index.invalid_lines:
+            self._has_invalid_lines, action = True, "as it is" if request.is_rendered else "out"
+            reason = f"line {first + line} is not a JSON object, and was left {action}"
+            self._reject(reason, len(self._stamps))
 
         def where(row: int) -> str:
-            return f"line {first_number + line_indices[row]}"
+            return f"line {first + index.lines[row]}"
 
-        columns = [parse_cells(column, where) for column in cells]
-        return TableBatch(columns, render, labels, partial(self._fields, texts))
+        columns = []
+        for spans, conflicts in (self._spans(text, index, keys, name) for name in self._stamps):
+            values, mask = bulk.read_stamps(text, spans)
+            column = Column(bulk.view(values, "Q"), where, bytes(mask))
+            if INVALID in mask:
+                column = parse_cells(self._texts(text, spans), where)
+            if rows := list(rows_with(1, conflicts)):
+                column = column.with_invalid_rows(rows, lambda _: _REPEATED)
+            columns.append(column)
+        labels = [self._texts(text, self._spans(text, index, keys, n)[0]) for n in request.labels]
+        fields = self._fields(text, index, keys, first) if request.needs_fields else {}
+        row_text = RowText(text, index.ends, JSON_SYNTAX, [",", ""], bytes(index.is_empty))
+        yield TableBatch(columns, row_text, labels, fields)
 
-    def _check_keys(self, entry: dict[str, Any]) -> None:
-        """Refuse an object that already has the added keys, and learn which names the file uses."""
-        if self._first_keys is None:
-            self._first_keys = list(entry)
-        for name in self._reserved_keys:
-            if name in entry:
-                raise self._addition.already_present_error(self._file.name, name)
-        if self._pending_request and (
-            names := names_in_use(self._pending_request, list(entry), self._file.name)
-        ):
-            self._unseen_keys = self._unseen_keys.difference(self._stamp_keys).union(names)
-            self._stamp_keys, self._pending_request = list(names), None
+    def _keys(self, index: bulk.JsonIndex) -> list[_Key]:
+        """Return a chunk's keys. A nested key's name begins with its parent's, and a dot."""
+        keys: list[_Key] = []
+        for (parent, quoted, has_members), is_used in zip(index.keys, index.is_used, strict=True):
+            text = _decode(self._file.redecode_all([self._file.decode(quoted)])[0])
+            # Half of a surrogate pair has no UTF-8, so it stays an escape.
+            name = text.encode(errors="backslashreplace").decode()
+            if is_used and parent >= 0:
+                prefix = keys[parent].name or ""
+                if len(prefix) > _MAX_PREFIX_LENGTH and self._request.needs_fields:
+                    raise Error(
+                        f"an object in {self._file.name} has a name of over {_MAX_PREFIX_LENGTH} "
+                        "characters, which is too long for a column; keep it as JSON Lines"
+                    )
+                name = f"{prefix[: _MAX_PREFIX_LENGTH + 1]}.{name}"
+            keys.append(_Key(name if is_used else None, parent >= 0, bool(has_members)))
+        return keys
 
-    def _fields(self, texts: list[str]) -> list[OutputField]:
-        """Return a column for every key in these objects, for output in another format."""
-        rows = list(map(_flatten, texts))
-        stamps = set(map(normalise_column_name, self._stamp_keys))
+    def _check_keys(self, names: list[str], row_count: int) -> None:
+        """Refuse top-level keys that would be added again, and learn which names the file uses."""
+        if self._first_keys is None and row_count:
+            self._first_keys = list(dict.fromkeys(names))
+        for name in filter(self._added.__contains__, names):
+            raise self._request.addition.already_present_error(self._file.name, name)
+        if self._request.other_names and self._found.isdisjoint(self._stamps):
+            distinct = list(dict.fromkeys(map(normalise_column_name, names)))
+            self._stamps = names_in_use(self._request, distinct, self._file.name) or self._stamps
 
-        def field(name: str) -> OutputField:
-            kind = (
-                FieldType.UNKNOWN_STAMPS
-                if normalise_column_name(name) in stamps
-                else FieldType.UNKNOWN
-            )
-            return OutputField(name, kind, lambda: [row.get(name) for row in rows])
+    def _spans(
+        self, text: bytes, index: bulk.JsonIndex, keys: list[_Key], wanted: str
+    ) -> tuple[bytearray, bytearray]:
+        """Return the result of `bulk.member_spans` for one requested column.
 
-        return list(map(field, {name: None for row in rows for name in row}))
-
-    def _cell(self, entry: dict[str, Any], name: str) -> str | SuspectCell:
-        """Return the text of an object's member, which is empty if it is missing or null.
-
-        An array or an object gives the name of its Python type, which is then reported as invalid.
+        A top-level key is preferred to a nested path, and then an exact name to one that differs in
+        letter case or spacing.
         """
-        value = self._member(entry, name)
-        if value is _MISSING:
-            return ""
-        self._unseen_keys.discard(name)
-        if isinstance(value, str) or value is _REPEATED:
-            return value
-        if isinstance(value, bool):
-            return json.dumps(value)
-        return "" if value is None else type(value).__name__
-
-    def _member(self, entry: Any, path: str) -> Any:
-        """Return the member with this name, or _MISSING. A dotted name can be a nested path."""
-        if not isinstance(entry, dict):
-            return entry if entry is _REPEATED else _MISSING
-        if path in entry:
-            return entry[path]
-        keys = list(entry)
-        if (i := find_column(path, keys, self._file.name)) is not None:
-            return entry[keys[i]]
-        outer, dot, inner = path.partition(".")
-        return self._member(self._member(entry, outer), inner) if dot else _MISSING
-
-
-def _parse_object(line: str) -> dict[str, Any] | None:
-    """Return the object on a line, or None if the line is not a JSON object."""
-    try:
-        entry = _decode(line)
-    except (ValueError, RecursionError):
-        return None
-    return entry if isinstance(entry, dict) else None
-
-
-def added_members(addition: AddedColumns, prefix: str, added: AddedCells) -> list[str]:
-    """Return each row's added cells as JSON members, separated by commas and without braces.
-
-    A time is written as a string, as on the daemon's socket, because many JSON readers would round
-    the number.
-    """
-    *keys, status_key = (_template_key(prefix + suffix) for suffix in addition.suffixes)
-    forms = ['"%d"' if i < addition.long_numbers else "%d" for i in range(len(keys))]
-
-    def template(blanks: tuple[bool, ...]) -> str:
-        """Return a row's template for the % operator. `%.0s` consumes a value silently."""
-        cells = (
-            "null%.0s" if is_blank else form for is_blank, form in zip(blanks, forms, strict=True)
+        normal = normalise_column_name(wanted)
+        ranks = bytes(
+            1 + (name == wanted) + 2 * (not is_nested)
+            if name is not None and normalise_column_name(name) == normal
+            else 0
+            for name, is_nested, _ in keys
         )
-        members = [*map("{}:{}".format, keys, cells), f'{status_key}:"%s"']
-        if addition.has_axis:
-            members.append(
-                f"{_template_key(prefix + AXIS_SUFFIX)}:" + ("null%.0s" if blanks[0] else '"%s"')
+        self._found.update([wanted] * any(ranks))
+        return bulk.member_spans(
+            text, index.members, len(index.lines), 1, bytes(4 * len(keys)), ranks
+        )
+
+    def _texts(self, text: bytes, spans: bytearray) -> list[str]:
+        """Return values as text. Without escapes, a string is also a quoted cell of CSV."""
+        errors = self._file.encoding.errors
+        return self._file.redecode_all(
+            Cells.gather(text, spans, bulk.JSON_QUOTING, CellType.TEXT).texts(errors)
+            if b"\\" in text
+            else bulk.read_texts(text, spans, errors)
+        )
+
+    def _fields(
+        self, text: bytes, index: bulk.JsonIndex, keys: list[_Key], first_line: int
+    ) -> dict[str, Cells]:
+        """Return a column for each dotted name. An array, or an empty object, is a cell of JSON."""
+        numbers: dict[str, int] = {}
+        columns, ranks, length = array("I"), bytearray(), len(index.lines)
+        for name, _, has_members in keys:
+            is_column = name is not None and not has_members
+            columns.append(numbers.setdefault(name or "", len(numbers)) if is_column else 0)
+            ranks.append(is_column)
+        spans, conflicts = bulk.member_spans(
+            text, index.members, length, len(numbers), columns, ranks
+        )
+        for column, row in (divmod(at, length) for at in rows_with(1, conflicts)):
+            raise Error(
+                f"line {first_line + index.lines[row]} of {self._file.name} has two values for the "
+                f"column {list(numbers)[column]!r:.64}; rename one key, or keep it as JSON Lines"
             )
-        return ",".join(members)
-
-    full_template, with_blanks = template((False,) * len(keys)), cache(template)
-    texts = [map(addition.words.__getitem__, added.status)]
-    if addition.has_axis:
-        texts.append(map(added.axes.__getitem__, added.axis_codes))
-    rows = zip(*added.numbers, *texts, strict=True)
-    if not any(map(has_blanks, added.numbers)):
-        return list(map(full_template.__mod__, rows))
-
-    def with_nulls(row: tuple[Any, ...]) -> str:
-        return with_blanks(tuple(NO_TIME in (row[0], n) for n in row[: len(keys)])) % row
-
-    return [with_nulls(row) if NO_TIME in row else full_template % row for row in rows]
-
-
-def _template_key(name: str) -> str:
-    """Return a member's name as JSON, escaped for use in a template of the % operator."""
-    return json.dumps(name).replace("%", "%%")
-
-
-def _insert_members(line: str, members: str) -> str:
-    """Return the line with `members` inserted before its object's closing brace."""
-    end = line.rindex("}")
-    comma = "" if line[:end].rstrip().endswith("{") else ","
-    return f"{line[:end]}{comma}{members}{line[end:]}"
-
-
-class _NumberText(str):
-    """A JSON number, kept as its original text. The class tells it apart from a JSON string."""
-
-
-def _flatten(text: str) -> dict[str, str | None]:
-    """Return the JSON object in `text` as a row of cells, by column name.
-
-    Members of nested objects get dotted names, as in --column. An array becomes one cell of JSON.
-    """
-    cells: dict[str, str | None] = {}
-    try:
-        entry = json.loads(text, parse_int=_NumberText, parse_float=_NumberText, strict=False)
-        _flatten_into(cells, "", entry)
-    except RecursionError:
-        raise Error("an object is nested too deeply to be a row; keep it as JSON Lines") from None
-    return cells
-
-
-def _flatten_into(cells: dict[str, str | None], prefix: str, entry: dict[str, Any]) -> None:
-    """Add an object's members to `cells` recursively, with `prefix` before each name."""
-    for key, value in entry.items():
-        name = prefix + _encodable(key)
-        if isinstance(value, dict):
-            _flatten_into(cells, name + ".", value)
-        elif isinstance(value, str):
-            cells[name] = _encodable(str(value))
-        else:
-            cells[name] = None if value is None else _as_json(value)
-
-
-def _as_json(value: Any) -> str:
-    """Return a parsed value as compact JSON, with its numbers spelled as in the input."""
-    if isinstance(value, list):
-        return "[" + ",".join(map(_as_json, value)) + "]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{json.dumps(k)}:{_as_json(v)}" for k, v in value.items()) + "}"
-    return value if isinstance(value, _NumberText) else json.dumps(value)
-
-
-def _encodable(text: str) -> str:
-    """Escape any lone surrogate, which JSON can express and UTF-8 cannot."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+        for name in filter(self._added.__contains__, numbers):
+            raise self._request.addition.already_present_error(self._file.name, name)
+        stamps, size, fields = set(map(normalise_column_name, self._stamps)), 8 * length, {}
+        for name, i in numbers.items():
+            kind = CellType.UINT if normalise_column_name(name) in stamps else CellType.ANY
+            fields[name] = Cells.gather(
+                text, spans[i * size : (i + 1) * size], bulk.JSON_QUOTING, kind
+            )
+        return fields
 
 
 def _recognises(file: InputFile) -> bool:
@@ -321,5 +223,5 @@ JSONL = TableFormat(
     _recognises,
     lambda *given: _JsonLinesReader(*given).batches(),
     is_text=True,
-    renders_as=lambda file, suffix: suffix in (*_SUFFIXES, ".json"),
+    renders_as=lambda file, suffix: suffix in (*_SUFFIXES, ".json", file.suffix),
 )

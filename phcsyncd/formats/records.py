@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from phcsyncd.columns import Column, unsigned
 from phcsyncd.errors import Error
+from phcsyncd.formats.cells import Cells, CellType
 from phcsyncd.formats.codec import (
     RejectCallback,
     TableBatch,
@@ -21,14 +22,11 @@ from phcsyncd.formats.codec import (
     TableRequest,
     TableSchema,
 )
-from phcsyncd.formats.fields import FieldType, OutputField
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile
 from phcsyncd.formats.table import DEFAULT_COLUMN, column_index, parse_cells, stamp_indices
 
 RAW_SUFFIXES = (".u64", ".bin", ".raw")
 MAX_RECORD_BYTES = 1 << 20
-#: The most cells in a batch. More would use much memory once they are converted to text.
-_BATCH_FIELDS = 1 << 15
 
 #: The `array` module's type code for each of NumPy's type names.
 _TYPE_CODES = {
@@ -89,13 +87,13 @@ class _RecordField(NamedTuple):
             return [cell.hex() for cell in cells]
         return [cell.partition(b"\0")[0].decode(errors="backslashreplace") for cell in cells]
 
-    def output_field(self, data: bytes, record_bytes: int) -> OutputField:
+    def cells(self, data: bytes, record_bytes: int) -> Cells:
         """Return the field as a column for the output."""
-        texts = partial(self.texts, data, record_bytes)
         if self.code in (_TEXT, _RAW):
-            return OutputField(self.name, FieldType.TEXT, texts)
-        kind = FieldType.REAL if self.code in "fd" else FieldType.INT
-        return OutputField(self.name, kind, texts, self.numbers(data, record_bytes))
+            return Cells.of(self.texts(data, record_bytes), CellType.BYTES)._replace(validity=b"")
+        numbers = self.numbers(data, record_bytes)
+        kind = CellType.REAL if self.code in "fd" else CellType.INT
+        return Cells(len(numbers), kind, numbers, number_code=self.code)
 
     def column(self, data: bytes, record_bytes: int, where: Callable[[int], str]) -> Column:
         """Return the field as a column of stamps. It must hold integers or text."""
@@ -156,18 +154,17 @@ def _read(
         return TableBatch(
             [field.column(data, size, where) for field in stamps],
             labels=[field.texts(data, size) for field in labels],
-            fields=lambda: [field.output_field(data, size) for field in record_fields],
+            fields={f.name: f.cells(data, size) for f in record_fields if request.needs_fields},
         )
 
-    schema = TableSchema(tuple(names), tuple(field.name for field in stamps), "binary records")
+    types = tuple(field.code for field in record_fields)
+    schema = TableSchema(tuple(names), tuple(f.name for f in stamps), "binary records", types)
     yield batch(b"", 0)._replace(is_head=True, table_schema=schema)
     count, rest = 0, b""
     for chunk in file.chunks(size=max(CHUNK_BYTES, size)):
         data = rest + chunk
         whole_bytes = len(data) // size * size
-        batch_bytes = max(_BATCH_FIELDS // len(record_fields), 1) * size
-        for at in range(0, whole_bytes, batch_bytes):
-            yield batch(data[at : min(at + batch_bytes, whole_bytes)], count + at // size + 1)
+        yield batch(data[:whole_bytes], count + 1)
         count, rest = count + whole_bytes // size, data[whole_bytes:]
     if rest:
         padding = f", or is a record longer than --layout's {size} bytes" * bool(

@@ -8,9 +8,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from phcsyncd.errors import Error
-from phcsyncd.formats import arrow, delimited, jsonl, pcap, records, text_out, wr_log
+from phcsyncd.formats import (
+    arrow,
+    arrow_out,
+    delimited,
+    jsonl,
+    pattern,
+    pcap,
+    records,
+    text_out,
+    wr_log,
+)
 from phcsyncd.formats.codec import Format, IntervalFormat, OutputChunk
-from phcsyncd.formats.fields import OutputBatch
+from phcsyncd.formats.fields import OutputTable
 from phcsyncd.formats.input_file import DEFAULT_DIALECT, InputFile, compression_of
 
 #: Recognition tries the binary formats and then the text formats, each from the end of this list to
@@ -28,13 +38,13 @@ _ALL: tuple[Format, ...] = (
 )
 
 #: For each output suffix, the function that writes a table that was read in another format.
-WRITERS: dict[str, Callable[[Iterator[OutputBatch]], Iterator[OutputChunk]]] = {
+WRITERS: dict[str, Callable[[OutputTable], Iterator[OutputChunk]]] = {
     ".csv": partial(text_out.write_delimited, delimiter=","),
     ".tsv": partial(text_out.write_delimited, delimiter="\t"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], text_out.write_jsonl),
-    **dict.fromkeys([".parquet", ".pq"], arrow.write_parquet),
-    **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow.write_ipc_file),
-    ".arrows": arrow.write_ipc_stream,
+    **dict.fromkeys([".parquet", ".pq"], arrow_out.write_parquet),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], arrow_out.write_ipc_file),
+    ".arrows": arrow_out.write_ipc_stream,
 }
 #: Suffixes of formats that a user might ask for and that cannot be written.
 FOREIGN_SUFFIXES = (".xlsx", ".xls", ".zip", ".7z", ".tar", ".lz4", ".orc", ".avro", ".npy", ".bin")
@@ -50,9 +60,15 @@ _WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 def recognise(file: InputFile, name: str | None = None) -> Format:
     """Return the format of an input, and check that the user's options apply to that format.
 
-    `name` is the value of --format, a key of FORMATS. Without it or --layout, the format is
-    detected from the file's first bytes and suffix.
+    `name` is the value of --format, a key of FORMATS. Without it, --layout or --pattern, the format
+    is detected from the file's first bytes and suffix.
     """
+    if file.dialect.pattern is not None:
+        if name or file.dialect._replace(pattern=None) != DEFAULT_DIALECT:
+            raise Error(
+                "with --pattern, leave out --format, --delimiter, --header-line and --layout"
+            )
+        return pattern.LOG
     if file.dialect.layout is not None and name not in (None, records.RECORDS.name):
         raise Error(f"--layout is only for binary records; remove either it or --format {name}")
     name = name if file.dialect.layout is None else records.RECORDS.name

@@ -5,13 +5,14 @@ bytes. Several inputs can be concatenated in one output, under the header of the
 `SchemaChecker` refuses inputs whose columns would not line up.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import OutputChunk, TableBatch, TableFormat, TableSchema
-from phcsyncd.formats.fields import AddedCells, AddedColumns, OutputBatch
+from phcsyncd.formats.fields import AddedCells, AddedColumns, OutputBatch, OutputTable
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import WRITERS
 
@@ -59,7 +60,6 @@ class ExtendedBatch(NamedTuple):
     """A batch with its added cells, one set for each prefix, and the input that it came from."""
 
     file: InputFile
-    codec: TableFormat
     batch: TableBatch
     added: Sequence[AddedCells]
 
@@ -71,23 +71,24 @@ def writer_for(file: InputFile, codec: TableFormat, suffix: str) -> str:
     """
     if suffix not in WRITERS:
         return codec.written_as
-    is_own = not codec.written_as and (suffix == file.suffix or codec.renders_as(file, suffix))
-    return "" if is_own else suffix
+    return "" if codec.renders_as(file, suffix) else suffix
 
 
 def rewrite(
-    batches: Iterator[ExtendedBatch], addition: AddedColumns, writer: str
+    batches: Iterator[ExtendedBatch],
+    addition: AddedColumns,
+    writer: str,
+    warn: Callable[[str], None],
 ) -> Iterator[OutputChunk]:
-    """Return the chunks of an output that holds all the batches, under the first table's header.
+    """Yield the chunks of an output that holds all the batches, under the first table's header.
 
     The tables must have the same schema. `writer` comes from `writer_for`.
     """
     batches = _without_later_headers(batches)
-    return (
-        WRITERS[writer](_as_output_batches(batches, addition))
-        if writer
-        else _render_in_own_format(batches)
-    )
+    if writer:
+        yield from WRITERS[writer](_as_output_table(batches, addition, cache(warn)))
+    else:
+        yield from _in_own_format(batches, addition)
 
 
 def _without_later_headers(batches: Iterator[ExtendedBatch]) -> Iterator[ExtendedBatch]:
@@ -99,37 +100,38 @@ def _without_later_headers(batches: Iterator[ExtendedBatch]) -> Iterator[Extende
             yield each
 
 
-def _render_in_own_format(batches: Iterator[ExtendedBatch]) -> Iterator[OutputChunk]:
-    """Yield each batch as its codec renders it.
+def _in_own_format(
+    batches: Iterator[ExtendedBatch], addition: AddedColumns
+) -> Iterator[OutputChunk]:
+    """Yield each batch's original lines with the added cells in them, in the file's encoding.
 
     The first file's BOM is kept, and a newline is added between files where the earlier lacks one.
     """
-    last, is_ended = None, True
-    for file, codec, batch, added in batches:
-        assert batch.render, "the schema check admits only formats that can render"
-        chunk = batch.render(added)
-        if last is None and codec.is_text:
+    last, is_ended, stamps = None, True, tuple[str, ...]()
+    for file, batch, added in batches:
+        assert batch.rows, "the schema check admits only formats that have lines"
+        stamps = batch.table_schema.stamps if batch.table_schema else stamps
+        chunk = batch.rows.with_cells(addition.columns(stamps, added).items())
+        if last is None:
             yield file.encoding.bom
         elif last is not file and not is_ended:
             is_ended = True
             yield file.encode("\n")
         last = file
         if chunk:
-            is_ended = chunk.endswith(tuple(map(file.encode, "\r\n")))
-            yield chunk
+            is_ended = chunk.endswith((b"\r", b"\n"))
+            yield file.encode(file.decode(chunk)) if file.encoding.is_wide else chunk
 
 
-def _as_output_batches(
-    batches: Iterator[ExtendedBatch], addition: AddedColumns
-) -> Iterator[OutputBatch]:
-    """Yield the batches in the form that the writers take, starting at the one with the schema."""
-    head = next((each for each in batches if each.batch.table_schema), None)
-    if not (head and head.batch.table_schema):
-        raise Error(
-            "this format can't be written as another; keep the input's extension in --output"
-        )
-    stamps = head.batch.table_schema.stamps
-    for _, _, batch, added in chain([head], batches):
-        fields = batch.fields() if batch.fields else []
-        by_prefix = dict(zip(addition.prefixes(stamps), added, strict=True))
-        yield OutputBatch(fields, addition, by_prefix, stamps, batch.record_batch)
+def _as_output_table(
+    batches: Iterator[ExtendedBatch], addition: AddedColumns, warn: Callable[[str], None]
+) -> OutputTable:
+    """Return the batches in the form that the writers take, starting at the one with the schema."""
+    head = next(each for each in batches if each.batch.table_schema)
+    assert head.batch.table_schema
+    names, stamps, _, types = head.batch.table_schema
+    output_batches = (
+        OutputBatch(batch.fields, addition.columns(stamps, added), batch.record_batch)
+        for _, batch, added in chain([head], batches)
+    )
+    return OutputTable(output_batches, stamps, bool(names), bool(types), warn)

@@ -25,6 +25,7 @@ LONG_NUMBER_LENGTH = 9
 #: A number that has lost its last digit is ten times too small. A ratio of 5 still detects that if
 #: the true value is up to twice the expected one.
 _TRUNCATION_RATIO = 5
+TRUNCATED_STAMP = "the file seems cut short within this stamp; if it is whole, end the line"
 
 
 class SuspectCell(NamedTuple):

@@ -57,15 +57,16 @@ class Toy(DeviceSourceKind):
 """
 
 WORDS = """
-from phcsyncd.formats.codec import TableBatch, TableFormat
+from phcsyncd.formats.cells import RowSyntax, RowText
+from phcsyncd.formats.codec import TableBatch, TableFormat, TableSchema
 from phcsyncd.formats.table import parse_cells
 
 
 def read(file, wanted, reject):
-    for text in file.texts():
-        column = parse_cells(text.split(), lambda row: f"word {row + 1}")
-        render = lambda added: file.encode(" ".join(map(str, added[0].numbers[0])))
-        yield TableBatch([column], render)
+    words = b"".join(file.lines()).decode().split()
+    column = parse_cells(words, lambda row: f"word {row + 1}")
+    rows = RowText.new(len(words), RowSyntax(" "))
+    yield TableBatch([column], rows, table_schema=TableSchema(("word",), ("word",), "words"))
 
 
 WORDS = TableFormat("words", lambda file: file.suffix == ".words", read, is_text=True)
@@ -149,7 +150,8 @@ def test_a_new_file_format_is_selected_by_suffix_or_by_name(add, tmp_path):
     command = add("formats", WORDS, "pcap.PCAP", "WORDS")
     (tmp_path / "a.words").write_text(f"{FIRST} {FIRST + 1}")
     convert = [*command, "convert", "--clock", "nic", "--history", HISTORY, "--input"]
-    assert run(*convert, tmp_path / "a.words").stdout == f"{T0} {T0 + 4}"
+    lines = run(*convert, tmp_path / "a.words").stdout.splitlines()
+    assert [int(line.split()[0]) for line in lines] == [T0, T0 + 4]
     done = run(*convert, "-", "--format", "words", input=f"{FIRST} x", status=3)
     assert "word 2: 'x' is not a stamp" in done.stderr and "1 settled, 1 invalid" in done.stderr
     # A text format, wherever it is listed, takes nothing from the binary ones.

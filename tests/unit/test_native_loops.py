@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from phcsyncd.answers import NO_TIME
 from phcsyncd.columns import BLANK, DOTTED, INVALID
-from phcsyncd.formats.delimited import insert_cells
+from phcsyncd.formats.cells import RowSyntax, RowText
 from phcsyncd.formats.fields import DELAY_COLUMNS, TIME_COLUMNS, AddedCells
 from phcsyncd.native import bulk
 from phcsyncd.stamps import DottedTime, parse_stamp_or_time
@@ -75,8 +75,14 @@ def test_a_cell_parses_to_pythons_stamp_or_is_left_for_python_to_parse(cell, for
 NUMBERS = INT64 | st.integers(-5, 2 * 10**8) | st.sampled_from([0, 1, 10**8, NO_TIME])
 
 
+def insert_cells(data, cuts, addition, added, delimiter, padding=""):
+    """Return rows of CSV with the added cells in them."""
+    rows = RowText(data, cuts, RowSyntax(delimiter), [padding + delimiter])
+    return rows.with_cells(addition.columns(list("abc")[: len(added)], added).items())
+
+
 @given(
-    st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), max_size=6),
+    st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), min_size=1, max_size=6),
     st.sampled_from([TIME_COLUMNS, DELAY_COLUMNS]),
 )
 def test_added_cells_are_formatted_as_python_formats_them(rows, addition):
@@ -142,9 +148,14 @@ def fuzz_text(rng):
     cuts = bulk.view(found[0], "I") if found else random_offsets
     numbers = [rng.randbytes(8 * len(cuts)) for _ in range(rng.randint(1, 3))]
     codes = array("I", rng.choices([0, 1, 2, 2**32 - 1], [50, 50, 1, 1], k=len(cuts)))
-    added = [AddedCells(numbers, rng.randbytes(len(cuts)), ["", "x" * 99], codes)] * rng.randint(
-        1, 3
-    )
+    added = [
+        AddedCells(
+            numbers,
+            bytes(rng.choices([1, 2, 255, 99], [9, 9, 9, 1], k=len(cuts))),
+            ["", "x" * 99],
+            codes,
+        )
+    ] * rng.randint(1, 3)
     insert_cells(
         data,
         cuts,

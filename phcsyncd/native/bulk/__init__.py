@@ -1,13 +1,14 @@
 """The C extension `_loops`, which has the inner loops over users' files, and its Python types.
 
-The loops split and write CSV, index and rewrite packet captures, and do a few array operations.
-They work on whole columns, which are buffers of native integers, so no Python code runs for each
-row. This module gives their results names and item types. No other module imports `_loops`, and
-_loops.pyi documents it.
+The loops split and write CSV and JSON Lines, index and rewrite packet captures, and do a few array
+operations. They work on whole columns, which are buffers of native integers, so no Python code runs
+for each row. This module gives their results names and item types. No other module imports
+`_loops`, and _loops.pyi documents it.
 
 It is separate from `_core` so that readers and samplers do not load it.
 """
 
+import enum
 from array import array
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -24,9 +25,12 @@ count_bins = _loops.count_bins
 count_delays = _loops.count_delays
 count_negative = _loops.count_negative
 counts_as_ns = _loops.counts_as_ns
-insert_answers = _loops.insert_answers
+fitting_types = _loops.fitting_types
+gather_cells = _loops.gather_cells
+insert_cells = _loops.insert_cells
 keep_heap = _loops.keep_heap
 match_addresses = _loops.match_addresses
+member_spans = _loops.member_spans
 overlay = _loops.overlay
 place_times = _loops.place_times
 read_stamps = _loops.read_stamps
@@ -34,9 +38,10 @@ read_texts = _loops.read_texts
 set_packet_times = _loops.set_packet_times
 split_rows = _loops.split_rows
 subtract_times = _loops.subtract_times
+validity_of_times = _loops.validity_of_times
 
-#: The size of a ShortText in answers.c: a padded cell, whose last byte is its length.
-SHORT_TEXT_BYTES = 32
+#: For `gather_cells`: how the cells are quoted in their text.
+NO_QUOTING, CSV_QUOTING, JSON_QUOTING = range(3)
 #: From `match_addresses`: an address that is not in the list, and a frame too short to have one.
 OTHER_ADDRESS, NO_ADDRESS = 0, 255
 
@@ -45,6 +50,41 @@ def view(data: bytes | bytearray | memoryview, code: Any) -> memoryview:
     """Return a view of the bytes as integers of the `struct` type `code`."""
     integers: memoryview = memoryview(data).cast(code)
     return integers
+
+
+class CellStyle(enum.IntEnum):
+    """How `insert_cells` writes a column. The first two are of 64-bit integers, and the rest text.
+
+    REALS are spelled as Python prints them, and BARE_REALS without the ".0" of whole numbers.
+    """
+
+    SIGNED, UNSIGNED, VERBATIM, ESCAPED, REALS, BARE_REALS = range(6)
+
+
+class JsonIndex(NamedTuple):
+    """The lines in a chunk of JSON Lines. Each line that is a valid object is a row."""
+
+    line_count: int
+    #: The number of each key, in order. A key is its parent's number or -1, its name in quotes,
+    #: and whether its value is an object that has members.
+    keys: dict[tuple[int, bytes, int], int]
+    #: A byte for each key, which is 0 if only invalid lines have it.
+    is_used: bytearray
+    #: The members of all the rows, for `member_spans`.
+    members: bytearray
+    #: For each row: a byte that is 1 if it has no members, its line's index, and the offset of its
+    #: closing brace.
+    is_empty: bytearray
+    lines: memoryview
+    ends: memoryview
+    #: The indices of the lines that are neither rows nor blank.
+    invalid_lines: memoryview
+
+
+def index_json_lines(text: bytes) -> JsonIndex:
+    """Check the syntax of a chunk of whole lines, and find the members of its objects."""
+    found = _loops.index_json_lines(text)
+    return JsonIndex(*found[:5], *(view(part, "I") for part in found[5:]))
 
 
 class ColumnStatistics(NamedTuple):

@@ -7,6 +7,8 @@ offsets are uint32, and a span is two offsets. An argument of the wrong size rai
 from _typeshed import ReadableBuffer, WriteableBuffer
 
 _In = ReadableBuffer
+_Column = tuple[int, bool, bytes, bytes, _In, _In, _In, _In]
+_JsonKeys = dict[tuple[int, bytes, int], int]
 _End = tuple[_In, _In, _In]
 _PacketIndex = tuple[int, bytearray, bytearray, bytearray, bytearray, bytearray]
 
@@ -31,26 +33,41 @@ def read_stamps(text: _In, spans: _In, /) -> tuple[bytearray, bytearray]:
 def read_texts(text: _In, spans: _In, errors: str, /) -> list[str]:
     """Return the cells unquoted, and decoded from UTF-8 with the error handler `errors`."""
 
-def insert_answers(
-    text: _In,
-    cuts: _In,
-    padding: _In,
-    delimiter: bytes,
-    blank: _In,
-    status_cells: _In,
-    numbers: _In,
-    status: _In,
-    axis_text: _In,
-    axis_ends: _In,
-    axis_codes: _In,
-    /,
-) -> bytearray:
-    """Return the text with `padding` and one row's answers inserted at each offset in `cuts`.
+def gather_cells(
+    text: _In, spans: _In, quoting: int, /
+) -> tuple[bytearray, bytearray, bytearray, bool]:
+    """Return the cells unquoted, as values, offsets and validity, and whether any is a JSON string.
 
-    `numbers`, `status` and `axis_codes` each hold the answers' columns end to end. `blank` is the
-    ShortText (see answers.c) for an empty cell, and `status_cells` has one for each of the 256
-    statuses. If `axis_ends` is not empty, each status is followed by a cell of `axis_text`: cell 0
-    if the answer is blank, and otherwise the cell after that answer's code.
+    An empty cell is null, unless it is a JSON string.
+    """
+
+def validity_of_times(numbers: _In, firsts: _In, /) -> bytearray:
+    """Return the validity of an int64 column that is null where it or `firsts` is NO_TIME."""
+
+def fitting_types(values: _In, offsets: _In, types: int, /) -> int:
+    """Return those bits of `types`, a CellType, in which every cell would be printed unchanged."""
+
+def insert_cells(text: _In, cuts: _In, delimiter: bytes, columns: list[_Column], /) -> bytearray:
+    """Return the text with a cell of each column inserted at each offset in `cuts`.
+
+    A column is its CellStyle, whether a quote follows each cell, the bytes before each cell, the
+    bytes for a null, and the values, offsets, validity and codes of its `Cells`. Text is quoted for
+    CSV with this `delimiter`, or if that is NUL, escaped for JSON.
+    """
+
+def index_json_lines(
+    text: _In, /
+) -> tuple[int, _JsonKeys, bytearray, bytearray, bytearray, bytearray, bytearray, bytearray]:
+    """Return the fields of a JsonIndex."""
+
+def member_spans(
+    text: _In, members: _In, rows: int, width: int, columns: _In, ranks: _In, /
+) -> tuple[bytearray, bytearray]:
+    """Return the spans of `width` columns of JSON values, end to end, and a byte for each span.
+
+    `columns` and `ranks` have a uint32 and a byte for each key. A row's value comes from its key
+    of the highest rank, and rank 0 is left out. The byte is 1 if the row has two different values
+    of that rank. The span is then empty, as it is for a null or a missing member.
     """
 
 def column_statistics(column: _In, is_signed: bool, absent: int, /) -> tuple[int, ...]:

@@ -22,7 +22,8 @@ enum { SHORT = 240, DOTTED = 253, BLANK = 254, INVALID = 255 };
 /* A 64-bit word with this value in each byte. */
 #define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
 
-extern PyMethodDef text_functions[], answer_functions[], column_functions[];
+extern PyMethodDef text_functions[], row_functions[], cell_functions[], json_functions[];
+extern PyMethodDef column_functions[];
 extern PyMethodDef packet_functions[], delay_functions[], step_functions[];
 
 static inline void drop(PyObject **object) { Py_XDECREF(*object); }
@@ -57,3 +58,34 @@ static inline PyObject *invalid_arguments(void)
 {
     return PyErr_Format(PyExc_ValueError, "an argument has the wrong size or is out of range");
 }
+
+/* The offsets of a cell in a text, including any quotes. */
+typedef struct {
+    u32 begin, end;
+} Span;
+
+/* Returns whether a span is well formed and within the text. */
+static inline int lies_in(Span span, const Py_buffer *text)
+{
+    return span.begin <= span.end && span.end <= (size_t)text->len;
+}
+
+/* Returns whether a row is not null, by Arrow's validity bitmap. An empty bitmap has no nulls. */
+static inline int is_valid(const Py_buffer *validity, size_t row)
+{
+    return !validity->len || ((const uint8_t *)validity->buf)[row / 8] >> row % 8 & 1;
+}
+
+/* ---- From cells.c ---- */
+
+/* Returns whether a column's offsets are in order and within its values, and sets *longest to the
+ * length of its longest cell. */
+int check_offsets(const Py_buffer *offsets, const Py_buffer *values, size_t *longest);
+
+/* Returns the code unit of the JSON escape \uXXXX at `at`, or -1 if there is no such escape. */
+long code_unit_at(const char *at, const char *end);
+
+/* Parses a real, and appends it to `out` as Python prints it, but with no ".0" if `is_bare`. Returns
+ * the new end of the output, or NULL with an exception set. Neither text may exceed LONGEST_REAL. */
+enum { LONGEST_REAL = 32 };
+char *put_python_real(char *out, const char *at, size_t length, int is_bare);

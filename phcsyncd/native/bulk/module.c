@@ -24,7 +24,9 @@ PyMODINIT_FUNC PyInit__loops(void)
     OWNED module = PyModule_Create(&definition);
 
     if (!module || PyModule_AddFunctions(module, text_functions) ||
-        PyModule_AddFunctions(module, answer_functions) ||
+        PyModule_AddFunctions(module, row_functions) ||
+        PyModule_AddFunctions(module, cell_functions) ||
+        PyModule_AddFunctions(module, json_functions) ||
         PyModule_AddFunctions(module, column_functions) ||
         PyModule_AddFunctions(module, packet_functions) ||
         PyModule_AddFunctions(module, delay_functions) ||

@@ -10,11 +10,6 @@
 #include <emmintrin.h>
 #endif
 
-/* The offsets of a cell in the text, including any quotes. */
-typedef struct {
-    u32 begin, end;
-} Span;
-
 /* ---- Splitting ---- */
 
 /* The text is scanned in blocks of this size, so that a block's special characters fit in a
@@ -253,12 +248,6 @@ static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
         return places == 9 ? DOTTED : SHORT + places;
     *stamp = 0;
     return at == end ? BLANK : INVALID;
-}
-
-/* Returns whether a span is well formed and within the text. */
-static int lies_in(Span span, const Py_buffer *text)
-{
-    return span.begin <= span.end && span.end <= (size_t)text->len;
 }
 
 /* Parses the cells at the given spans, and returns a Column's values and mask. The mask is empty

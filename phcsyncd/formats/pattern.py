@@ -1,0 +1,119 @@
+"""The codec for lines of free text, whose columns are the named groups of --pattern.
+
+Each line keeps its original bytes, and a line that matches gains the answers as NAME=VALUE pairs.
+"""
+
+import re
+from array import array
+from collections.abc import Iterator
+from itertools import accumulate, compress, count, repeat
+from operator import add, itemgetter
+
+from phcsyncd.columns import Column
+from phcsyncd.errors import Error
+from phcsyncd.formats.cells import Cells, CellType, RowSyntax, RowText
+from phcsyncd.formats.codec import (
+    RejectCallback,
+    TableBatch,
+    TableFormat,
+    TableRequest,
+    TableSchema,
+)
+from phcsyncd.formats.input_file import BOM, InputFile
+from phcsyncd.formats.table import (
+    TRUNCATED_STAMP,
+    column_index,
+    parse_cells,
+    seems_truncated,
+    stamp_indices,
+)
+
+_SYNTAX = RowSyntax(" ", "{}=")
+
+
+def _compile(text: str) -> re.Pattern[str]:
+    """Compile --pattern. Most other tools spell a named group without Python's P, so allow that."""
+    try:
+        pattern = re.compile(re.sub(r"(\\.)|\(\?<(?=\w)", lambda m: m[1] or "(?P<", text))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Error(f"--pattern is not a regular expression: {error}") from None
+    if not pattern.groupindex:
+        raise Error(r"--pattern needs a named group for each column, as in 'tsc=(?P<stamp>\d+)'")
+    return pattern
+
+
+class _LogReader:
+    """Reads one log in batches."""
+
+    def __init__(self, file: InputFile, request: TableRequest) -> None:
+        self._file, self._request = file, request
+        self._pattern = _compile(file.dialect.pattern or "")
+        names = list(self._pattern.groupindex)
+        self._stamps = [names[i] for i in stamp_indices(request, names, "--pattern")]
+        self._labels = [names[column_index(name, names, "--pattern")] for name in request.labels]
+        self._line_count = self._unmatched_count = self._first_unmatched = 0
+        self._last_stamps = dict.fromkeys(self._stamps, 0)
+
+    def batches(self, reject: RejectCallback) -> Iterator[TableBatch]:
+        """Yield an empty batch with the schema, and then a batch for each chunk of lines."""
+        file, is_rendered = self._file, self._request.is_rendered
+        description = "a log" + f" in {file.encoding.name}" * is_rendered
+        schema = TableSchema(tuple(self._pattern.groupindex), tuple(self._stamps), description)
+        yield self._batch(b"")._replace(is_head=True, table_schema=schema)
+        yield from map(self._batch, file.lines())
+        if self._unmatched_count == self._line_count > 0:
+            raise Error(f"--pattern matches no line of {file.name}; try it with `grep -P`")
+        if total := self._unmatched_count:
+            what = "lines that --pattern does not match were left "
+            what += "as they are" if is_rendered else "out"
+            reject(f"{what}: {total} in all, first at line {self._first_unmatched}", 0)
+
+    def _batch(self, text: bytes) -> TableBatch:
+        """Return the batch of a chunk, which has a row for each line that matches."""
+        file, request, bodies = self._file, self._request, text.splitlines()
+        for name in request.addition.names(self._stamps) * request.is_rendered:
+            if f" {name}=".encode() in text:
+                raise request.addition.already_present_error(file.name, name)
+        lines = file.decode(b"\n".join(bodies)).replace(BOM, "").split("\n")[: len(bodies)]
+        matches = list(map(self._pattern.search, file.redecode_all(lines)))
+        numbers = list(compress(count(self._line_count + 1), matches))
+        if len(numbers) < len(lines) and not self._unmatched_count:
+            self._first_unmatched = self._line_count + 1 + matches.index(None)
+        self._line_count += len(lines)
+        self._unmatched_count += len(lines) - len(numbers)
+        groups = list(map(re.Match.groups, filter(None, matches), repeat("")))
+        cells = {
+            n: list(map(itemgetter(i - 1), groups)) for n, i in self._pattern.groupindex.items()
+        }
+        unended = None if text.endswith((b"\r", b"\n")) or not matches else matches[-1]
+        columns = [self._column(name, cells[name], numbers, unended) for name in self._stamps]
+        starts = accumulate(map(len, text.splitlines(keepends=True)), initial=0)
+        cuts = array("I", compress(map(add, starts, map(len, bodies)), matches))
+        fields = {
+            name: Cells.of(texts, CellType.UINT if name in self._stamps else CellType.ANY)
+            for name, texts in cells.items()
+            if request.needs_fields
+        }
+        labels = [cells[name] for name in self._labels]
+        return TableBatch(columns, RowText(text, cuts, _SYNTAX, [" "]), labels, fields)
+
+    def _column(
+        self, name: str, cells: list[str], lines: list[int], unended: re.Match[str] | None
+    ) -> Column:
+        """Parse a column of stamps. `unended` is the match in a last line that has no newline."""
+        column = parse_cells(cells, lambda row: f"line {lines[row]}")
+        earlier = column.values[:-1] if unended else column.values
+        self._last_stamps[name] = next(filter(None, reversed(earlier)), self._last_stamps[name])
+        is_at_end = unended and unended.end(name) == len(unended.string)
+        if is_at_end and seems_truncated(column.values[-1], self._last_stamps[name]):
+            return column.with_invalid_rows([len(cells) - 1], lambda _: TRUNCATED_STAMP)
+        return column
+
+
+#: It is never detected, but chosen by --pattern.
+LOG = TableFormat(
+    "log",
+    lambda file: False,
+    lambda file, request, reject: _LogReader(file, request).batches(reject),
+    is_text=True,
+)
