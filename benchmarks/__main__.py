@@ -3,7 +3,18 @@
 import importlib
 import sys
 
-PARTS = ("readers", "library", "daemon", "card", "files", "thinning", "utc", "accuracy", "align")
+PARTS = (
+    "readers",
+    "library",
+    "daemon",
+    "card",
+    "files",
+    "tables",
+    "thinning",
+    "utc",
+    "accuracy",
+    "align",
+)
 
 for part in sys.argv[1:] or PARTS:
     if part not in PARTS:

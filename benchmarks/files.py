@@ -59,7 +59,7 @@ MEASURE = """
 import os, sys
 _, status, used = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
 print(used.ru_utime + used.ru_stime, used.ru_maxrss)
-sys.exit(status != 0)
+sys.exit(os.waitstatus_to_exitcode(status) not in (0, 3))  # 3 says that some stamp got no time
 """
 
 

@@ -46,6 +46,7 @@ class _AlignOptions(NamedTuple):
     delimiter: str | None
     header_line: int | None
     layout: str | None
+    pattern: str | None
     as_json: bool
 
 
@@ -80,6 +81,7 @@ class _AlignOptions(NamedTuple):
 @options.delimiter_option
 @options.header_line_option
 @options.layout_option
+@options.pattern_option
 @options.json_option
 @options.usage_errors()
 def command(**arguments: Any) -> None:
@@ -114,7 +116,12 @@ def _run(align_options: _AlignOptions) -> "AlignResult":
 
     request = AlignRequest(
         paths=align_options.paths,
-        dialect=Dialect(align_options.delimiter, align_options.header_line, align_options.layout),
+        dialect=Dialect(
+            align_options.delimiter,
+            align_options.header_line,
+            align_options.layout,
+            align_options.pattern,
+        ),
         sent=align_options.sent or "",
         stamps=align_options.stamps_are,
         history_paths=align_options.history_paths,

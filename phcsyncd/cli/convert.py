@@ -38,6 +38,7 @@ _FOR_FILES = (
     "delimiter",
     "header_line",
     "layout",
+    "pattern",
     "stamps_are",
     "all_hardware",
 )
@@ -70,6 +71,7 @@ class _ConvertArguments(NamedTuple):
     delimiter: str | None
     header_line: int | None
     layout: str | None
+    pattern: str | None
     stamps_are: str | None
     all_hardware: bool
     runtime_dir: str
@@ -160,6 +162,7 @@ class _ConvertArguments(NamedTuple):
 @options.delimiter_option
 @options.header_line_option
 @options.layout_option
+@options.pattern_option
 @click.option(
     "--stamps",
     "stamps_are",
@@ -242,7 +245,7 @@ def _convert_files(given: _ConvertArguments) -> int:
     check_paths(given.input_paths, show.warn)
     inputs = InputFiles(
         given.input_paths,
-        Dialect(given.delimiter, given.header_line, given.layout),
+        Dialect(given.delimiter, given.header_line, given.layout, given.pattern),
         InputSettings(given.window, given.to, given.packed),
         given.format_name,
         progress.reading,

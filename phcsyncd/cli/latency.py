@@ -53,6 +53,7 @@ BAR_WIDTH = 40
 @options.delimiter_option
 @options.header_line_option
 @options.layout_option
+@options.pattern_option
 @options.histories_option
 @options.align_option
 @options.window_options

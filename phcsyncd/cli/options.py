@@ -184,6 +184,11 @@ header_line_option = click.option(
     type=click.IntRange(min=0),
     help="The line of a table's header, from 1; 0 if it has none. [told from the file]",
 )
+pattern_option = click.option(
+    "--pattern",
+    metavar="REGEX",
+    help=r"Read lines of text, with a named group for each column: 'tsc=(?P<stamp>\d+)'.",
+)
 layout_option = click.option(
     "--layout",
     metavar="FIELDS",

@@ -82,6 +82,7 @@ class LatencyRequest(NamedTuple):
     delimiter: str | None
     header_line: int | None
     layout: str | None
+    pattern: str | None
     history_paths: Sequence[str]
     align_path: str | None
     near_ns: int | None
@@ -179,7 +180,7 @@ def measure_latency(
     request = request._replace(paths=paths, history_paths=history_paths)
     _check_request(request, warn)
     request = _with_alignment(request, warn)
-    dialect = Dialect(request.delimiter, request.header_line, request.layout)
+    dialect = Dialect(request.delimiter, request.header_line, request.layout, request.pattern)
     settings = InputSettings(request.window, request.to)
     files = inputs.InputFiles(request.paths, dialect, settings, progress=progress)
     try:
