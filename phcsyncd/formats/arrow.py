@@ -127,9 +127,7 @@ def _ipc_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[An
             batches = map(reader.get_batch, range(reader.num_record_batches))
         indices = select_columns(reader.schema)
         yield _empty_batch(reader.schema).select(indices)
-        for batch in (each.select(indices) for each in batches):
-            batch.validate(full=True)  # its buffers come straight from the file
-            yield from (batch.slice(at, _BATCH_ROWS) for at in range(0, len(batch), _BATCH_ROWS))
+        yield from (batch.select(indices) for batch in batches)
         if is_stream and stored.read(1):
             raise _joined_files_error(file)
 
@@ -163,7 +161,7 @@ def _children(column: Any) -> list[Any] | None:
         return [column.cast(pa.list_(kind.field(0))).flatten()]
     if pa.types.is_struct(kind):
         return list(column.flatten())
-    return [column.flatten()] if kind.num_fields and not pa.types.is_union(kind) else None
+    return [column.flatten()] if hasattr(column, "flatten") else None
 
 
 def _lengths(column: Any) -> Any:
@@ -186,8 +184,9 @@ def _decoded_bytes(leaf: Any) -> int:
 
 def _limited(file: InputFile, batch: Any) -> Iterator[Any]:
     """Yield a record batch in slices that are each of limited size when decoded."""
-    size = sum(_decoded_bytes(leaf) for column in batch.columns for leaf in _leaves(column))
-    if len(batch) > 1 and size > _BATCH_BYTES:
+    leaves = (leaf for column in batch.columns for leaf in _leaves(column))
+    size = 0 if len(batch) > _BATCH_ROWS else sum(map(_decoded_bytes, leaves))
+    if len(batch) > _BATCH_ROWS or (len(batch) > 1 and size > _BATCH_BYTES):
         yield from _limited(file, batch.slice(0, len(batch) // 2))
         yield from _limited(file, batch.slice(len(batch) // 2))
     else:
@@ -226,9 +225,12 @@ class _ArrowReader:
             yield self._batch(next(batches), 0)._replace(
                 is_head=True, table_schema=self._table_schema
             )
-            for batch in (part for each in batches for part in _limited(self._file, each)):
-                yield self._batch(batch, count + 1)
-                count += len(batch)
+            for whole in batches:
+                # pyarrow trusts an IPC file's offsets, and any file's UTF-8.
+                whole.validate(full=True)
+                for batch in _limited(self._file, whole):
+                    yield self._batch(batch, count + 1)
+                    count += len(batch)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
@@ -339,7 +341,13 @@ def printed_columns(batch: Any, warn: Callable[[str], None]) -> dict[str, Cells]
             numbers = frames.integers_in(column)
             cells = Cells(len(column), CellType.INT, numbers, number_code=numbers.format)
         else:
-            cells = _printed(column, name, warn)
+            try:
+                cells = _printed(column, name, warn)
+            except frames.pyarrow().ArrowException as error:
+                raise Error(
+                    f"the column {name!r:.64} can't be written as text; name the output "
+                    f"FILE.arrows, or cast the column: {error!s:.200}"
+                ) from None
         is_bare = (
             cells.type is CellType.REAL and BARE_REALS.items() <= (field.metadata or {}).items()
         )
@@ -375,7 +383,6 @@ def _printed(column: Any, name: str, warn: Callable[[str], None]) -> Cells:
     cell_type = next((each for each, test in tests.items() if test(kind)), CellType.TEXT)
     # The copy of a slice has buffers that begin at its first row.
     text = pa.concat_arrays([column.cast(pa.string())])
-    text.validate(full=cell_type is CellType.TEXT)  # pyarrow does not check Parquet's UTF-8
     validity, offsets, data = (bytes(each or b"") for each in text.buffers())
     return Cells(len(text), cell_type, data, offsets[: 4 * len(text) + 4].ljust(4, b"\0"), validity)
 

@@ -60,6 +60,7 @@ def write_parquet(table: OutputTable) -> Iterator[OutputChunk]:
             use_dictionary=list(others),
             column_encoding=deltas,
             write_page_checksum=True,
+            write_batch_size=1 << 14,
         )
 
     return _write(table, open_writer)

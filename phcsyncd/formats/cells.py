@@ -8,6 +8,7 @@ import enum
 import json
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -104,6 +105,7 @@ class RowText(NamedTuple):
     lead_codes: bytes = b""
 
     @classmethod
+    @lru_cache(1)
     def new(cls, length: int, syntax: RowSyntax, lead: str = "", end: bytes = b"\n") -> "RowText":
         """Return `length` rows that have no cells yet."""
         return cls(end * length, array("I", range(0, len(end) * length, len(end))), syntax, [lead])

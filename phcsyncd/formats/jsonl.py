@@ -22,7 +22,7 @@ from phcsyncd.formats.codec import (
     TableSchema,
 )
 from phcsyncd.formats.fields import check_field_count
-from phcsyncd.formats.input_file import InputFile, split_lines
+from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     NoSuchColumn,
@@ -81,7 +81,7 @@ class _JsonLinesReader:
         schema = TableSchema((), tuple(self._stamps), description)
         columns = [Column.empty()] * len(self._stamps)
         yield TableBatch(columns, RowText(b""), is_head=True, table_schema=schema)
-        for text in file.lines():
+        for text in file.lines(4 * CHUNK_BYTES):
             if self._request.needs_fields and not file.is_utf8(text):
                 text = "".join(file.redecode_all(split_lines(file.decode(text)))).encode()
             yield from self._batches_of(text)

@@ -76,6 +76,21 @@ static inline int is_valid(const Py_buffer *validity, size_t row)
     return !validity->len || ((const uint8_t *)validity->buf)[row / 8] >> row % 8 & 1;
 }
 
+/* Returns the end of any decimal digits from `at`. It reads eight bytes at a time, but not beyond
+ * `end`. */
+static inline const char *end_of_digits(const char *at, const char *end)
+{
+    for (; end - at >= 8; at += 8) {
+        uint64_t eight = *(const u64 *)at ^ EACH_BYTE('0');
+        uint64_t others = ((eight + EACH_BYTE(0x80 - 10)) | eight) & EACH_BYTE(0x80);
+        if (others)
+            return at + __builtin_ctzll(others) / 8;
+    }
+    while (at < end && (uint8_t)(*at - '0') <= 9)
+        at++;
+    return at;
+}
+
 /* ---- From cells.c ---- */
 
 /* Returns whether a column's offsets are in order and within its values, and sets *longest to the

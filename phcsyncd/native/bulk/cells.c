@@ -178,21 +178,24 @@ static int is_python_real(const char *at, size_t length)
     return end && (size_t)(end - text) == length && !memcmp(text, at, length);
 }
 
-/* Returns 1 if digits / 10^places is certainly the shortest decimal of some double, and otherwise
- * 0. It is ten times as fast as `is_python_real`, which decides the other cases. The number must
+/* Returns 1 if an unsigned number is certainly the shortest decimal of some double, and otherwise
+ * 0. It is much faster than `is_python_real`, which decides the other cases. The number must
  * have 16 or 17 digits, and be from 10^-4 up to 10^15.
  *
  * A decimal is the shortest if it rounds to the double, is nearer to it than the other decimals of
  * its length, and neither shorter neighbour rounds to it. The distances are exact integers, in
  * units of 10^-places of the double's last bit. */
-static int is_shortest_decimal(uint64_t digits, size_t places)
+static int is_shortest_decimal(const char *at, const char *point, const char *end)
 {
-    __int128 last_bit = 1;
-    int exponent;
+    uint64_t digits = 0, fives = 1;
+    int exponent, places = (int)(end - point - 1);
 
-    while (places--)
-        last_bit *= 10;
-    double real = (double)((long double)digits / (long double)last_bit);
+    for (; at < point; at++)
+        digits = 10 * digits + (*at - '0');
+    for (at++; at < end; at++)
+        digits = 10 * digits + (*at - '0'), fives *= 5;
+    __int128 last_bit = (__int128)fives << places;
+    double real = (double)((long double)digits / fives) / (1 << places);
     uint64_t mantissa = (uint64_t)(frexp(real, &exponent) * 0x1p53);
     __int128 last_digit = (__int128)1 << (53 - exponent);
     __int128 error = digits * last_digit - mantissa * last_bit, size = error < 0 ? -error : error;
@@ -201,14 +204,6 @@ static int is_shortest_decimal(uint64_t digits, size_t places)
     /* The doubles below a power of two are closer together, which this does not allow for. */
     return mantissa > 1ULL << 52 && 2 * size < last_bit && 2 * size < last_digit &&
            2 * to_lower > last_bit && 2 * to_higher > last_bit;
-}
-
-/* Skips decimal digits, and appends them to *number, which wraps if there are too many. */
-static inline const char *after_digits(const char *at, const char *end, uint64_t *number)
-{
-    for (; at < end && (uint8_t)(*at - '0') <= 9; at++)
-        *number = 10 * *number + (*at - '0');
-    return at;
 }
 
 /* Returns the types that can hold an integer, given as its sign and digits with no leading zero. */
@@ -227,8 +222,7 @@ static int types_of_integer(const char *digits, size_t count, int is_negative)
 static int types_of_cell(const char *cell, size_t length)
 {
     const char *end = cell + length, *first = cell + (*cell == '-');
-    uint64_t digits = 0;
-    const char *point = after_digits(first, end, &digits);
+    const char *point = end_of_digits(first, end);
     size_t whole = point - first;
 
     if (!whole) {
@@ -240,7 +234,7 @@ static int types_of_cell(const char *cell, size_t length)
         return 0;
     if (point == end)
         return types_of_integer(first, whole, first > cell);
-    if (*point == '.' && after_digits(point + 1, end, &digits) == end && whole <= DBL_DIG) {
+    if (*point == '.' && end_of_digits(point + 1, end) == end && whole <= DBL_DIG) {
         size_t places = end - point - 1, leading = *first == '0';
         while (leading && leading <= places && point[leading] == '0')
             leading++;
@@ -250,7 +244,7 @@ static int types_of_cell(const char *cell, size_t length)
         /* Python gives a number below 0.0001 an exponent. */
         if (!places || end[-1] == '0' || leading > 4 || significant > 17)
             return 0;
-        if (significant <= DBL_DIG || is_shortest_decimal(digits, places))
+        if (significant <= DBL_DIG || is_shortest_decimal(first, point, end))
             return REAL | BARE_REAL;
     }
     if (!is_python_real(cell, length))

@@ -53,10 +53,8 @@ static inline const char *after_spaces(const Scanner *scanner, const char *at)
 
 static inline const char *after_digits(const Scanner *scanner, const char *start)
 {
-    const char *at = start;
+    const char *at = end_of_digits(start, scanner->end);
 
-    while (at < scanner->end && (uint8_t)(*at - '0') <= 9)
-        at++;
     return at > start ? at : NULL;
 }
 

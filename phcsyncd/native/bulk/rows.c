@@ -111,8 +111,12 @@ static size_t count_special(const char *at, size_t length, char delimiter)
 {
     size_t count = 0;
 
-    for (size_t i = 0; i < length; i++)
-        count += is_special(at[i], delimiter);
+    for (size_t i = 0; i < length;) {
+        uint8_t some = 0; /* 8 bits, so that the compiler can vectorise widely */
+        for (size_t end = phcsync_min_(i + 240, length); i < end; i++)
+            some += is_special(at[i], delimiter);
+        count += some;
+    }
     return count;
 }
 
@@ -148,26 +152,29 @@ static char *put_json_string(char *out, const char *at, size_t length)
 /* Appends a real that pyarrow printed, in Python's spelling, which is the one that `fitting_types`
  * accepts. The two differ in whole numbers, and in when and how they use an exponent. JSON has no
  * NaN or infinity, so those become null. Returns NULL with an exception set on failure. */
-static char *put_real(char *out, const char *at, size_t length, int is_bare, char delimiter)
+static inline char *put_real(char *out, const char *at, size_t length, const char *limit,
+                             int is_bare, char delimiter)
 {
-    int has_point = 0, has_letter = 0;
-    size_t sign = length && *at == '-';
+    const char *end = at + length, *first = at + (length && *at == '-');
+    const char *point = end_of_digits(first, end);
 
-    for (size_t i = 0; i < length; i++)
-        has_point |= at[i] == '.', has_letter |= at[i] > '9';
-    if (has_letter && memchr(at, 'n', length))
+    if (point == end) {
+        out = put(out, at, length, limit);
+        return is_bare ? out : mempcpy(out, ".0", 2);
+    }
+    if (point == first)
         return delimiter ? mempcpy(out, at, length) : mempcpy(out, "null", 4);
-    if (has_letter || (length > sign + 6 && !memcmp(at + sign, "0.0000", 6)))
+    if (end_of_digits(point + 1, end) < end || *point != '.' ||
+        (end - first > 6 && !memcmp(first, "0.0000", 6)))
         return put_python_real(out, at, length, is_bare);
-    out = mempcpy(out, at, length);
-    return has_point || is_bare ? out : mempcpy(out, ".0", 2);
+    return put(out, at, length, limit);
 }
 
 /* Appends one cell of a column of text. Returns NULL with an exception set on failure. */
 static inline char *put_text(char *out, const Column *column, size_t row, char delimiter)
 {
     const u32 *offsets = column->offsets.buf;
-    const char *values = column->values.buf;
+    const char *values = column->values.buf, *limit = values + column->values.len;
 
     if (column->codes.len)
         row = column->has_byte_codes ? ((const uint8_t *)column->codes.buf)[row]
@@ -178,12 +185,12 @@ static inline char *put_text(char *out, const Column *column, size_t row, char d
     size_t length = offsets[row + 1] - offsets[row];
 
     if (column->style >= REALS)
-        return put_real(out, at, length, column->style == BARE_REALS, delimiter);
+        return put_real(out, at, length, limit, column->style == BARE_REALS, delimiter);
     /* In CSV, quotes also tell an empty text from a null. */
     if (length ? column->has_special_bytes && count_special(at, length, delimiter)
                : column->style == ESCAPED)
         return delimiter ? put_in_quotes(out, at, length) : put_json_string(out, at, length);
-    return put(out, at, length, values + column->values.len);
+    return put(out, at, length, limit);
 }
 
 /* ---- Rows ---- */
