@@ -13,12 +13,13 @@ header.
 import re
 from array import array
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from functools import partial
+from itertools import chain, count
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from phcsyncd import __version__
-from phcsyncd.answers import NO_BOUND, Times
+from phcsyncd.answers import NO_BOUND, NO_TIME, Times
 from phcsyncd.columns import Column
 from phcsyncd.convert.converter import (
     BatchColumn,
@@ -27,14 +28,22 @@ from phcsyncd.convert.converter import (
     InputSettings,
     convert_columns,
 )
-from phcsyncd.convert.sent_packets import AddressHistory, Directions, OrderCheck, check_last_write
+from phcsyncd.convert.sent_packets import (
+    AddressHistory,
+    Directions,
+    OrderCheck,
+    check_last_write,
+    is_sent,
+)
 from phcsyncd.errors import Error, printable
 from phcsyncd.formats.codec import (
+    ERF,
     CaptureComments,
     CaptureFormat,
     CaptureInterface,
     OutputChunk,
     PacketBatch,
+    Packets,
     PacketTimes,
 )
 from phcsyncd.formats.input_file import InputFile
@@ -196,7 +205,7 @@ class CaptureConverter:
         self._worst_bound_ns = -1
         #: Where the output has the placeholder for the worst bound, or -1 if it has none.
         self._placeholder_offset = -1
-        #: Whether a check at the end of the file may still refuse the times given so far.
+        #: Whether the rest of the file may still refuse the times given so far.
         self.is_provisional = False
 
     def convert(
@@ -220,6 +229,7 @@ class CaptureConverter:
             closing=closing_comment,
             marker=_marker_for(to),
             comments_of_marker=_comments_of_marker,
+            warn=partial(self._findings.warn, "left out of a capture"),
         )
         chunks = chain.from_iterable(
             packets.render(self._convert_packets(packets))
@@ -240,45 +250,44 @@ class CaptureConverter:
         text = _worst_bound_text(self._worst_bound_ns).ljust(len(_BOUND_PLACEHOLDER))
         return self._placeholder_offset, text.encode()
 
-    def _convert_packets(self, packets: PacketBatch) -> dict[CaptureInterface, PacketTimes]:
+    def _convert_packets(self, batch: PacketBatch) -> dict[CaptureInterface, PacketTimes]:
         """Return the new times of one batch of packets, for each interface that has a clock."""
         prepared: dict[CaptureInterface, tuple[_InterfaceConverter, _PreparedPackets]] = {}
-        for interface, column in packets.columns.items():
+        for interface, packets in batch.packets.items():
             if interface not in self._interfaces:
                 self._interfaces[interface] = self._new_converter(interface)
-            if (converter := self._interfaces[interface]) and column.values:
-                batch = converter.prepare(interface, packets)
-                prepared[interface] = converter, batch
-                if batch.groups:
+            if (converter := self._interfaces[interface]) and packets:
+                if batch.why_not_times and converter.is_time:
+                    raise Error(batch.why_not_times)
+                prepared[interface] = converter, (own := converter.prepare(interface, packets))
+                if own.received_rows is not None:
                     self._findings.note(_SENT_PACKETS_NOTE)
-        columns = [batch.received for _, batch in prepared.values() if batch.received]
+        columns = [own.received for _, own in prepared.values() if own.received]
         all_times, found = convert_columns(self._log, columns) if columns else ([], Findings())
         self._findings.merge(found)
         converted, answers = iter(all_times), {}
-        for interface, (converter, batch) in prepared.items():
+        for interface, (converter, own) in prepared.items():
             answers[interface] = converter.new_times(
-                interface, batch, batch.received and next(converted)
+                interface, own, own.received and next(converted)
             )
             self._worst_bound_ns = max(self._worst_bound_ns, converter.worst_bound_ns)
             if converter.truncation_ns:
                 self._findings.note(_COARSE_STAMPS_NOTE.format(converter.truncation_ns))
             self._save_for_final_checks(interface, converter)
+        # The times from a pipe are never provisional, because a live capture may never end.
+        if prepared:
+            is_pending = batch.is_provisional or self._last_stamps or self._unconfirmed
+            self.is_provisional = bool(is_pending and self._settings.written_ns())
         return answers
 
     def _save_for_final_checks(
         self, interface: CaptureInterface, converter: "_InterfaceConverter"
     ) -> None:
-        """Keep what `_finish` needs to check about an interface.
-
-        While such a check is pending, the times from a file are provisional. Those from a pipe are
-        not, because a live capture may never end.
-        """
+        """Keep what `_finish` needs to check about an interface."""
         if converter.needs_date_check and converter.last_stamp:
             self._last_stamps[converter.store, interface.number] = converter.last_stamp
         if converter.directions.is_port_unconfirmed:
             self._unconfirmed.add(converter.directions)
-        if (self._last_stamps or self._unconfirmed) and self._settings.written_ns():
-            self.is_provisional = True
 
     def _comment_on(self, interface: CaptureInterface) -> str:
         """Return the comment to add to an interface, or "" if it is not converted."""
@@ -348,18 +357,43 @@ def _share_host(name: str, other: str) -> bool:
     return (host_part(name) or name) == (host_part(other) or other)
 
 
+def _erf_dates(interface: CaptureInterface, packets: Packets, dates: Column) -> Column:
+    """Return the stamps in the packets' ERF headers, which may be finer than the records' `dates`.
+
+    The two should be copies of one stamp. If they are not, nothing says which the NIC gave, so the
+    capture is refused. Either copy may have been cut to microseconds by an earlier program.
+    """
+    limit_ns = max(interface.truncation_ns, 1000)
+    erf_ns, row = bulk.read_erf_times(*packets.places, dates.values, limit_ns)
+    erf_dates = dates._replace(values=bulk.view(erf_ns, "Q"))
+    if row >= 0:
+        raise Error(
+            f"{dates.where(row)}: its ERF header has the stamp {erf_dates.values[row]} ns, but its "
+            f"record has {dates.values[row]} ns; convert the original capture, or if the ERF "
+            "header's is the NIC's, copy it with `editcap -F pcap IN - | editcap -F nsecpcap - OUT`"
+        )
+    return erf_dates
+
+
+def _untimed(times: Times, rows: "Integers | None") -> Iterator[tuple[int, int]]:
+    """Yield the row and status of each answer that has no time. `rows` has the answers' rows."""
+    if bulk.column_statistics(times.time_ns, NO_TIME).present < len(times.time_ns):
+        for i, time_ns in enumerate(times.time_ns):
+            if time_ns == NO_TIME:
+                yield i if rows is None else rows[i], times.status[i]
+
+
 class _PreparedPackets(NamedTuple):
     """One interface's packets in a batch, divided into the received and the sent."""
 
     #: Every packet's stamp.
     column: Column
-    #: Each packet's stamp read as a date, and a byte for each packet that is 1 if it was sent.
+    #: Each packet's stamp read as a date.
     dates_ns: Integers
-    are_sent: bytes
     #: The stamps to convert, if any packet was received.
     received: BatchColumn | None
-    #: The rows of the received packets (group 0) and the sent ones (group 1), if any was sent.
-    groups: bulk.RowGroups | None
+    #: The rows of the received packets, or None if none was sent.
+    received_rows: "Integers | None"
 
 
 class _InterfaceConverter:
@@ -376,7 +410,7 @@ class _InterfaceConverter:
         self.name, self._to, is_phc = store.name, to, store.is_phc()
         self.store, self._converter = store, converter
         self.directions, self._order_check = directions, OrderCheck()
-        self._is_time = clocks.stamps == "time" if clocks.stamps else is_phc
+        self.is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         #: Whether the stamps are read as ticks only by default, and that has not been checked yet.
         self._is_assumed_ticks = not (clocks.stamps or is_phc)
         #: Whether the converted times are on the system clock of the host that took the capture.
@@ -384,31 +418,28 @@ class _InterfaceConverter:
             self.name, store.aligned.metadata.reference
         )
         #: Whether the file's date could reveal that the stamps are really the system clock's.
-        self.needs_date_check = self._is_time and self._is_local and not directions.is_one_clock
+        self.needs_date_check = self.is_time and self._is_local and not directions.is_one_clock
         self.last_stamp, self.worst_bound_ns = 0, -1
         #: How much the file's unit may have cut off each time. It is 0 until a packet has a time.
         self.truncation_ns = 0
 
-    def prepare(self, interface: CaptureInterface, packets: PacketBatch) -> _PreparedPackets:
+    def prepare(self, interface: CaptureInterface, packets: Packets) -> _PreparedPackets:
         """Find which packets of a batch were received, and gather their stamps for conversion."""
-        column, rows = packets.columns[interface], packets.rows.get(interface)
-        as_dates = column._replace(values=interface.all_as_ns(column.values))
-        are_sent = self.directions.find_sent(interface, packets, as_dates, self._is_time)
-        received = column = as_dates if self._is_time else column
-        groups = None
-        if 1 in are_sent:
-            self._check_sent(column, are_sent)
-            groups = bulk.group_rows(array("I", memoryview(are_sent)), 2)
-            if 0 not in groups.rows:
-                return _PreparedPackets(
-                    column, as_dates.values, are_sent, received=None, groups=groups
-                )
-            received = column.take(received_rows := groups.rows[0])
+        as_dates = packets.column._replace(values=interface.all_as_ns(packets.column.values))
+        if self.is_time and interface.link_type == ERF:
+            as_dates = _erf_dates(interface, packets, as_dates)
+        received_rows = self.directions.find_received(interface, packets, as_dates, self.is_time)
+        received = column = as_dates if self.is_time else packets.column
+        rows, stamps = packets.rows, None
+        if received_rows is not None:
+            self._check_sent(column, received_rows)
+            received = column.take(received_rows)
             rows = received_rows if rows is None else bulk.take(rows, received_rows)
-        self._check_ticks(interface, received)
-        self.last_stamp = received.values[-1]
-        stamps = BatchColumn(self._converter, received, rows)
-        return _PreparedPackets(column, as_dates.values, are_sent, stamps, groups)
+        if received.values:
+            self._check_ticks(interface, received)
+            self.last_stamp = received.values[-1]
+            stamps = BatchColumn(self._converter, received, rows)
+        return _PreparedPackets(column, as_dates.values, stamps, received_rows)
 
     def new_times(
         self, interface: CaptureInterface, packets: _PreparedPackets, times: Times | None
@@ -418,39 +449,33 @@ class _InterfaceConverter:
         `times` has the answers for the received packets. Sent packets keep the times that they
         have.
         """
-        packet_times = (
-            PacketTimes(times.time_ns, times.status.tobytes())
-            if times
-            else PacketTimes(times_ns=array("q"), statuses=b"")
-        )
+        rows = packets.received_rows
+        times_ns: Integers = times.time_ns if times else array("q")
+        if rows is not None:
+            times_ns = bulk.view(bulk.replace_times(packets.dates_ns, rows, times_ns), "q")
         if times and (bounds := bulk.column_statistics(times.bound_ns, NO_BOUND)).present:
-            self.truncation_ns = interface.truncation_ns * self._is_time
+            self.truncation_ns = interface.truncation_ns * self.is_time
             self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.truncation_ns)
-        if packets.groups:
-            rows, inverse_order = packets.groups
-            times_ns = bytes(packet_times.times_ns) + bulk.take(packets.dates_ns, rows[1]).tobytes()
-            statuses = bulk.take(
-                packet_times.statuses + bytes(len(rows[1])), inverse_order
-            ).tobytes()
-            packet_times = PacketTimes(bulk.take(bulk.view(times_ns, "q"), inverse_order), statuses)
-        if self._is_time:
-            self._order_check.add(packets.column, packet_times.times_ns, packets.are_sent)
-        return packet_times
+        if self.is_time:
+            self._order_check.add(packets.column, times_ns, rows)
+        return PacketTimes(times_ns, _untimed(times, rows) if times else ())
 
-    def _check_sent(self, column: Column, are_sent: bytes) -> None:
+    def _check_sent(self, column: Column, received_rows: Integers) -> None:
         """Refuse sent packets, unless the output's times are on their own host's system clock."""
+        if self._to == "realtime" and self._is_local:
+            return
+        where = column.where(next(row for row in count() if is_sent(row, received_rows)))
         if self._to != "realtime":
             raise Error(
-                f"{column.where(are_sent.index(1))}: it was sent, so its stamp is the system "
-                f"clock's, and can't be given as {self._to}; leave out --to, or split the capture "
-                "by direction, or give --all-hardware"
+                f"{where}: it was sent, so its stamp is the system clock's, and can't be given as "
+                f"{self._to}; leave out --to, or split the capture by direction, or give "
+                "--all-hardware"
             )
-        if not self._is_local:
-            raise Error(
-                f"{column.where(are_sent.index(1))}: it was sent, so its stamp is its own "
-                "host's system clock's, and not the reference's; split the capture by direction, "
-                f"and give the sent part --clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
-            )
+        raise Error(
+            f"{where}: it was sent, so its stamp is its own host's system clock's, and not the "
+            "reference's; split the capture by direction, and give the sent part "
+            f"--clock HOST/{SYSTEM_CLOCK}; or give --all-hardware"
+        )
 
     def _check_ticks(self, interface: CaptureInterface, column: Column) -> None:
         """Refuse stamps that were assumed to be ticks, if the first of them looks like a date."""

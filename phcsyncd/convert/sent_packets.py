@@ -11,8 +11,9 @@ tcpdump and dumpcap use the system clock for every packet, unless they are asked
 stamps. `check_last_write` and `OrderCheck` look for signs of that, and refuse the capture.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import chain, groupby, pairwise
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from phcsyncd import locations
@@ -25,8 +26,7 @@ from phcsyncd.formats.codec import (
     RECEIVED,
     SENT,
     CaptureInterface,
-    MatchAddresses,
-    PacketBatch,
+    Packets,
 )
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import NO_ADDRESS, OTHER_ADDRESS, Integers
@@ -48,10 +48,9 @@ _CAPTURE_HINT = "capture with `tcpdump -i PORT -j adapter_unsynced --time-stamp-
 
 #: The link type of Ethernet, in pcap and pcapng.
 _ETHERNET = 1
-#: Tables for `bytes.translate`. The first maps a direction to 1 if it is SENT. The others map a
-#: result of `match_addresses` to a direction. That result is 0 for another host's address, a number
-#: from 1 for one of the NIC's own, or NO_ADDRESS if the packet has none.
-_IS_SENT = bytes(direction == SENT for direction in range(256))
+#: Tables for `bytes.translate`, which map a result of `match_addresses` to a direction. That result
+#: is 0 for another host's address, a number from 1 for one of the NIC's own, or NO_ADDRESS if the
+#: packet has none.
 _BY_SOURCE = bytes([RECEIVED, *[SENT] * (NO_ADDRESS - 1), NO_DIRECTION])
 _BY_DESTINATION = bytes([NO_DIRECTION, *[RECEIVED] * (NO_ADDRESS - 1), NO_DIRECTION])
 _BY_OWN_SOURCE = bytes([NO_DIRECTION]) + _BY_SOURCE[1:]
@@ -164,22 +163,21 @@ class Directions:
         """Return whether the packets taken as sent may have come from another port of the NIC."""
         return self._has_one_ports_source and not self._was_addressed
 
-    def find_sent(
-        self, interface: CaptureInterface, packets: PacketBatch, dates: Column, is_time: bool
-    ) -> bytes:
-        """Return a byte for each packet, which is 1 if the system clock stamped it as it was sent.
+    def find_received(
+        self, interface: CaptureInterface, packets: Packets, dates: Column, is_time: bool
+    ) -> "Integers | None":
+        """Return the rows of the packets that the NIC stamped, or None if it stamped them all.
 
         `dates` has the stamps, read as dates. If the stamps are to be converted as times
         (`is_time`), a packet of unknown direction raises `Error`. Ticks need no direction, because
         they don't look like dates.
         """
-        none_sent = bytes(len(dates.values))
         if self.is_one_clock:
-            return none_sent
+            return None
+        directions = packets.directions
         stats = bulk.column_statistics(dates.values, 0)
         if not (is_time or stats.most >= PLAUSIBLE_DATES_NS.start):
-            return none_sent
-        directions = packets.directions.get(interface, none_sent)
+            return None
         if FROM_ANY_DEVICE in directions or interface.name == "any":
             raise Error(
                 f"{dates.where(max(directions.find(FROM_ANY_DEVICE), 0))}: it was captured on the "
@@ -187,19 +185,13 @@ class Directions:
                 f"time needs no converting; for the NIC's stamps, {_CAPTURE_HINT}"
             )
         if self._all_hardware:
-            return none_sent
+            return None
         self._why_unknown = "it has no Ethernet source address"
         if NO_DIRECTION in directions and interface.link_type == _ETHERNET:
             periods = self._addresses.during(stats.least, stats.most)
-            found = self._by_address(periods, packets.match_addresses[interface], dates.values)
-            bulk.overlay(found, directions)
-            directions = bytes(found)
-        if not is_time:
-            pairs = zip(directions, dates.values, strict=True)
-            return bytes(
-                direction == SENT and date in PLAUSIBLE_DATES_NS for direction, date in pairs
-            )
-        if NO_DIRECTION in directions:
+            directions = self._by_address(periods, packets.places, dates.values)
+            bulk.overlay(directions, packets.directions)
+        if is_time and NO_DIRECTION in directions:
             raise Error(
                 f"{dates.where(directions.index(NO_DIRECTION))}: nothing says whether it was sent "
                 "or received, and Linux stamps sent packets with the system clock: it has no "
@@ -207,7 +199,11 @@ class Directions:
                 "with `tcpdump -Q in -j adapter_unsynced`, give --all-hardware; otherwise first "
                 "filter out the sent ones, with `not ether src ADDRESS`"
             )
-        return directions.translate(_IS_SENT)
+        if SENT not in directions:
+            return None
+        kept_ns = range(_FOREVER_NS) if is_time else PLAUSIBLE_DATES_NS
+        rows = bulk.view(bulk.rows_not_sent(directions, dates.values, kept_ns[0], kept_ns[-1]), "I")
+        return rows if len(rows) < len(directions) else None
 
     def finish(self) -> None:
         """Refuse the capture if it has ended without showing which port it was taken on."""
@@ -215,7 +211,7 @@ class Directions:
             raise self._unknown_port()
 
     def _by_address(
-        self, periods: Sequence[AddressPeriod], match: MatchAddresses, dates_ns: Integers
+        self, periods: Sequence[AddressPeriod], places: bulk.PacketPlaces, dates_ns: Integers
     ) -> bytearray:
         """Return each packet's direction as its addresses show it, or else NO_DIRECTION.
 
@@ -232,7 +228,7 @@ class Directions:
         ):
             self._why_unknown = f"the address of {clock}'s port was not recorded at that time"
             return bytearray(len(dates_ns))
-        destinations, sources = match(b"".join(own_addresses))
+        destinations, sources = bulk.match_addresses(*places, b"".join(own_addresses))
         for number, address in enumerate(own_addresses, 1):
             owning = [p for p in periods if any(address in port.addresses for port in p.ports)]
             if len(owning) < len(periods):
@@ -319,12 +315,20 @@ def check_last_write(file_name: str, store: Store, stamp: int, written_ns: int) 
         )
 
 
+def is_sent(row: int, received_rows: "Integers | None") -> bool:
+    """Return whether a packet was sent, given the result of `Directions.find_received`."""
+    if received_rows is None:
+        return False
+    at = bisect_left(received_rows, row)
+    return at == len(received_rows) or received_rows[at] != row
+
+
 class _Packet(NamedTuple):
-    """A packet's stamp as it was captured, its new time, and 1 if it was sent."""
+    """A packet's stamp as it was captured, its new time, and whether it was sent."""
 
     stamp: int
     time_ns: int
-    is_sent: int
+    is_sent: bool
 
 
 class OrderCheck:
@@ -335,19 +339,20 @@ class OrderCheck:
     """
 
     def __init__(self) -> None:
-        self._last = _Packet(stamp=0, time_ns=NO_TIME, is_sent=0)
+        self._last = _Packet(stamp=0, time_ns=NO_TIME, is_sent=False)
 
-    def add(self, column: Column, times_ns: Integers, are_sent: bytes) -> None:
+    def add(self, column: Column, times_ns: Integers, received_rows: "Integers | None") -> None:
         """Check a batch's new times against each other, and against the previous batch's last."""
-        stamps = column.values
-        # Unless the times go back somewhere within the batch, only its first packet needs checking.
-        packets: Iterable[_Packet] = [_Packet(stamps[0], times_ns[0], are_sent[0])]
-        if (
-            1 in are_sent
-            and bulk.column_statistics(times_ns, NO_TIME).max_decrease > _REORDERING_NS
-        ):
-            packets = map(_Packet, stamps, times_ns, are_sent)
-        for row, (a, b) in enumerate(pairwise(chain([self._last], packets))):
+
+        def packet(row: int) -> _Packet:
+            return _Packet(column.values[row], times_ns[row], is_sent(row, received_rows))
+
+        # Within the batch, only the packets at which the times go back need checking.
+        rows = [0]
+        if received_rows is not None:
+            rows += bulk.view(bulk.rows_going_back(times_ns, _REORDERING_NS), "I")
+        for row in rows:
+            a, b = packet(row - 1) if row else self._last, packet(row)
             if a.is_sent == b.is_sent or NO_TIME in (a.time_ns, b.time_ns):
                 continue
             if a.time_ns - b.time_ns > max(abs(a.stamp - b.stamp), _REORDERING_NS):
@@ -357,4 +362,4 @@ class OrderCheck:
                     "system clock, they need no converting; if it was the NIC, give "
                     "--all-hardware; if the capture was sorted or merged, convert the original"
                 )
-        self._last = _Packet(stamps[-1], times_ns[-1], are_sent[-1])
+        self._last = packet(len(times_ns) - 1)

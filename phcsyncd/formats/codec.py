@@ -116,6 +116,27 @@ class TableFormat(NamedTuple):
     written_as: str = ""
 
 
+#: A packet's direction, with the values of pcapng's flags.
+NO_DIRECTION, RECEIVED, SENT = 0, 1, 2
+#: Replaces the direction if the packet's Linux cooked header shows that it has no hardware stamp:
+#: it was captured on the "any" device, or on a tunnel.
+FROM_ANY_DEVICE = 3
+#: The link type whose packets begin with a second stamp, which Wireshark prefers in pcap.
+ERF = 197
+
+
+class Packets(NamedTuple):
+    """One interface's packets in a batch. They are valid until the next batch is read."""
+
+    #: The raw timestamps.
+    column: Column
+    #: The direction of each packet, one byte for each.
+    directions: bytes | bytearray
+    places: bulk.PacketPlaces
+    #: The packets' positions among all those of the batch, or None if there are no others.
+    rows: "Integers | None" = None
+
+
 class CaptureInterface:
     """A network interface that a capture declares, with the unit and offset of its timestamps.
 
@@ -134,20 +155,22 @@ class CaptureInterface:
         comments: Sequence[str] = (),
     ) -> None:
         self.number, self.name, self.link_type = number, name, link_type
-        #: `is_only_interface` is true for classic pcap, which holds one interface. Leaving that
-        #: interface's times unconverted would convert nothing.
+        #: `is_only_interface` is true for classic pcap, whose one interface must have a clock.
         self.is_only_interface, self.comments = is_only_interface, comments
-        self._units_per_s, self._offset_s = units_per_s, offset_s
+        self._units_per_s, self._offset_s, self._packet_count = units_per_s, offset_s, 0
         #: The most that the file's timestamp unit can have truncated from a time.
         self.truncation_ns = -(-(10**9) // units_per_s) if units_per_s < 10**9 else 0
 
     def as_ns(self, count: int) -> int:
-        """Return a raw timestamp in nanoseconds, by the file's unit and offset.
-
-        The result is 0 if it does not fit in a uint64.
-        """
+        """Return a raw timestamp in nanoseconds, or 0 if that does not fit in a uint64."""
         time_ns = count * 10**9 // self._units_per_s + self._offset_s * 10**9
         return time_ns if 0 <= time_ns < 2**64 else 0
+
+    def column(self, counts: Integers) -> Column:
+        """Return the raw timestamps of the next packets, which messages number from 1."""
+        number, first = self.number, self._packet_count + 1
+        self._packet_count += len(counts)
+        return Column(counts, lambda i: f"interface {number}, packet {first + i}")
 
     def all_as_ns(self, counts: Integers) -> Integers:
         """Apply `as_ns` to an array of raw timestamps, in C where the unit allows."""
@@ -157,43 +180,33 @@ class CaptureInterface:
             return array("Q", map(self.as_ns, counts))
         return bulk.view(bulk.counts_as_ns(counts, self._units_per_s, self._offset_s), "Q")
 
-
-#: A packet's direction, with the values of pcapng's flags.
-NO_DIRECTION, RECEIVED, SENT = 0, 1, 2
-#: Replaces the direction if the packet's Linux cooked header shows that it has no hardware stamp:
-#: it was captured on the "any" device, or on a tunnel.
-FROM_ANY_DEVICE = 3
-
-#: `bulk.match_addresses`, bound to some packets. It takes the MAC addresses, concatenated.
-MatchAddresses = Callable[[bytes], tuple[bytearray, bytearray]]
+    def set_times(self, packets: Packets, times_ns: Integers) -> None:
+        """Overwrite the packets' timestamps, in nanoseconds. NO_TIME becomes 1970."""
+        bulk.set_packet_times(*packets.places, times_ns)
+        if self.link_type == ERF:
+            bulk.set_erf_times(*packets.places, times_ns)
 
 
 class PacketTimes(NamedTuple):
     """The converted times of one interface's packets in a batch."""
 
     times_ns: Integers
-    #: A status for each packet, which gives the reason where the time is NO_TIME.
-    statuses: bytes
+    #: The row and the status of each packet whose time is NO_TIME. It can be iterated once.
+    untimed: Iterable[tuple[int, int]]
 
 
 class PacketBatch(NamedTuple):
-    """Consecutive blocks of a capture, with the raw timestamps of the packets among them."""
+    """Consecutive blocks of a capture, with the packets among them."""
 
-    #: The raw timestamps of each interface's packets. An interface first appears, with an empty
-    #: column, in the batch that declares it.
-    columns: Mapping[CaptureInterface, Column]
+    #: Each interface's packets. An interface first appears, with None, in the batch declaring it.
+    packets: Mapping[CaptureInterface, Packets | None]
     #: Returns the blocks with their new times. An interface that is missing from the argument keeps
     #: its own times. Consume the result before reading the next batch, which may reuse the buffer.
-    #: For packets, it is the `_render` method of the reader in `pcap` or `pcapng`.
     render: Callable[[Mapping[CaptureInterface, PacketTimes]], Iterable[OutputChunk]]
-    #: The direction of each of an interface's packets, one byte for each.
-    directions: Mapping[CaptureInterface, bytes] = {}
-    #: Compares addresses with those of an interface's packets, read as Ethernet frames. Call it
-    #: before reading the next batch.
-    match_addresses: Mapping[CaptureInterface, MatchAddresses] = {}
-    #: The positions of each interface's packets among all the packets of the batch. It is empty for
-    #: classic pcap.
-    rows: Mapping[CaptureInterface, memoryview] = {}
+    #: Whether a later packet may yet show that these timestamps are not in the declared unit.
+    is_provisional: bool = False
+    #: Why the timestamps can be read only as ticks, or "" if they can also be read as times.
+    why_not_times: str = ""
 
 
 class CaptureComments(NamedTuple):
@@ -204,7 +217,7 @@ class CaptureComments(NamedTuple):
 
     #: The comment on the first section header.
     opening: str = ""
-    #: Returns an interface's comment. It is called when the interface's declaration is rendered.
+    #: Returns a declared interface's comment, which is empty if the interface keeps its times.
     on_interface: Callable[[CaptureInterface], str] = lambda interface: ""
     #: Returns the final comment. It is called after the last packet is rendered.
     closing: Callable[[], str] = str
@@ -212,6 +225,8 @@ class CaptureComments(NamedTuple):
     marker: int = 0
     #: Returns the comments that are equivalent to the `sigfigs` word of a classic pcap input.
     comments_of_marker: Callable[[int], Sequence[str]] = lambda marker: ()
+    #: Tells the user of something that the output lacks, and that is not a packet.
+    warn: Callable[[str], None] = lambda text: None
 
 
 class CaptureFormat(NamedTuple):

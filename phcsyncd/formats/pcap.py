@@ -1,16 +1,15 @@
 """The codec for classic pcap, and the entry point for both capture formats.
 
 A classic pcap file is written back in the same byte order, with nanosecond timestamps that are
-overwritten in place. If the output is named .pcapng, the packets are first wrapped in pcapng blocks
-and then handled by `pcapng`, as a pcapng input is. The loops over packets are in C.
+overwritten in place. If the output is named .pcapng, the packets are then wrapped in pcapng blocks.
+The loops over packets are in C.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
 
-from phcsyncd.columns import Column
 from phcsyncd.errors import Error
 from phcsyncd.formats import pcapng
 from phcsyncd.formats.codec import (
@@ -18,132 +17,149 @@ from phcsyncd.formats.codec import (
     CaptureFormat,
     CaptureInterface,
     PacketBatch,
+    Packets,
     PacketTimes,
     RejectCallback,
 )
 from phcsyncd.formats.input_file import InputFile
-from phcsyncd.formats.pcapng import (
-    CAPTURE_CHUNK_BYTES,
-    MAX_PACKET_BYTES,
-    PacketNumbering,
-    corruption_error,
-    new_interface,
-    new_section,
-    reject_truncated_packet,
-    with_comment,
-)
 from phcsyncd.native import bulk
 
-
-class _PcapVariant(NamedTuple):
-    """The byte order and timestamp unit that a pcap file's magic number indicates."""
-
-    byte_order: str
-    units_per_s: int
-
-
+#: The byte order, and the timestamps' units in a second, that each magic number indicates.
 _MAGICS = {
-    b"\xd4\xc3\xb2\xa1": _PcapVariant("<", 10**6),
-    b"\xa1\xb2\xc3\xd4": _PcapVariant(">", 10**6),
-    b"\x4d\x3c\xb2\xa1": _PcapVariant("<", 10**9),
-    b"\xa1\xb2\x3c\x4d": _PcapVariant(">", 10**9),
+    b"\xd4\xc3\xb2\xa1": ("<", 10**6),
+    b"\xa1\xb2\xc3\xd4": (">", 10**6),
+    b"\x4d\x3c\xb2\xa1": ("<", 10**9),
+    b"\xa1\xb2\x3c\x4d": (">", 10**9),
 }
-_FILE_HEADER_BYTES, _PACKET_HEADER_BYTES, _CAPTURED_OFFSET = 24, 16, 8
-_SIGFIGS_OFFSET, _LINK_TYPE_MASK = 12, 0xFFFF
+_FILE_HEADER_BYTES, _SIGFIGS_OFFSET = 24, 12
+_PACKET_HEADER_BYTES, _FRACTION_OFFSET, _CAPTURED_OFFSET = 16, 4, 8
 _NANOSECOND_MAGIC = 0xA1B23C4D
-#: The `is_pcapng` argument of the C loops, which take no keywords.
-_IS_PCAPNG = False
+#: The fields of the header's last word. Its top four bits are the length of each frame's check
+#: sequence, in units of 16 bits, if the flag `_HAS_FCS` is set.
+_LINK_TYPE_MASK, _RESERVED_MASK, _HAS_FCS, _FCS_SHIFT = 0xFFFF, 0x03FF0000, 0x04000000, 28
 
 
 class _PcapReader:
-    """Reads one classic pcap file, starting with its file header."""
+    """Reads one classic pcap file, and renders it as pcap or as pcapng."""
 
-    def __init__(
-        self, file: InputFile, capture_comments: CaptureComments, reject: RejectCallback
-    ) -> None:
+    def __init__(self, file: InputFile, comments: CaptureComments, is_to_pcapng: bool) -> None:
         file.read_head(_FILE_HEADER_BYTES)
-        if file.head[:4] not in _MAGICS or len(file.head) < _FILE_HEADER_BYTES:
+        self._header = header = file.head[:_FILE_HEADER_BYTES]
+        if header[:4] not in _MAGICS or len(header) < _FILE_HEADER_BYTES:
             raise Error(f"{file.name} is not a pcap or pcapng file, or is cut short in its header")
-        self._file, self._reject = file, reject
-        self._order, self._units_per_s = _MAGICS[file.head[:4]]
-        self._is_big_endian = self._order == ">"
-        sigfigs, self._snap_length, link = struct.unpack_from(
-            self._order + "III", file.head, _SIGFIGS_OFFSET
+        self._file, self._comments, self._is_to_pcapng = file, comments, is_to_pcapng
+        self._order, self._units_per_s = _MAGICS[header[:4]]
+        major, minor, sigfigs, self._snap_length, self._link = struct.unpack(
+            self._order + "4xHH4xIII", header
         )
-        self._sigfigs_marker, self._comments = (
-            capture_comments.marker,
-            capture_comments.comments_of_marker(sigfigs),
+        if (major, minor) != (2, 4):  # Earlier versions order a record's two lengths differently.
+            raise Error(
+                f"{file.name} is pcap of version {major}.{minor}, and only 2.4 is known; "
+                "try rewriting it with `editcap -F nsecpcap`"
+            )
+        if self._link & _RESERVED_MASK:
+            raise pcapng.corruption_error(file.name, _FILE_HEADER_BYTES - 4)
+        link_type, earlier = self._link & _LINK_TYPE_MASK, comments.comments_of_marker(sigfigs)
+        self._interface = CaptureInterface(
+            0, "", link_type, self._units_per_s, is_only_interface=True, comments=earlier
         )
-        self._link_type = link & _LINK_TYPE_MASK
 
-    def packets(self) -> Iterator[PacketBatch]:
-        """Yield a batch for the file header, and then batches of packets.
+    def batches(self, reject: RejectCallback) -> Iterator[PacketBatch]:
+        """Yield a batch for the file header, batches of packets, and any closing comment.
 
-        A packet that gets no time is dated 1970, because the format has no place for a status.
+        One fraction of a second or more discredits the whole file, because the fractions that do
+        fit were misread too. That would show before the seconds advance, so the packets are
+        provisional until then. If the seconds are always 0, the fraction is a whole count of ticks.
         """
-        interface = CaptureInterface(
-            number=0,
-            name="",
-            link_type=self._link_type,
-            units_per_s=self._units_per_s,
-            is_only_interface=True,
-            comments=self._comments,
-        )
-        numbering, header = (
-            PacketNumbering(interface),
-            bytearray(self._file.head[:_FILE_HEADER_BYTES]),
-        )
-        struct.pack_into(self._order + "I", header, 0, _NANOSECOND_MAGIC)
-        struct.pack_into(self._order + "I", header, _SIGFIGS_OFFSET, self._sigfigs_marker)
-        yield PacketBatch({interface: Column.empty()}, lambda _: [header])
-        for data, index in self._packet_buffers():
-            match = partial(
-                bulk.match_addresses, data, self._is_big_endian, _IS_PCAPNG, index.offsets
-            )
-            yield PacketBatch(
-                {interface: numbering.column(index.counts)},
-                partial(self._render, data, index.offsets),
-                {interface: bytes(index.directions)},
-                {interface: match},
-            )
+        yield PacketBatch({self._interface: None}, lambda _: self._render_header())
+        first_seconds, most_seconds, misfit = None, 0, ""
+        for data, index in self._packet_buffers(reject):
+            first_seconds = index.most_seconds if first_seconds is None else first_seconds
+            most_seconds = max(most_seconds, index.most_seconds)
+            if index.misfit_offset >= 0:
+                misfit = misfit or self._explain_misfit(data, index.misfit_offset)
+            if misfit and most_seconds:
+                raise Error(misfit)
+            places = bulk.PacketPlaces(data, self._order == ">", False, index.offsets)
+            packets = Packets(self._interface.column(index.counts), index.directions, places)
+            render, is_provisional = partial(self._render, packets), most_seconds == first_seconds
+            yield PacketBatch({self._interface: packets}, render, is_provisional, misfit)
+        if self._is_to_pcapng:
+            closing = pcapng.closing_blocks(self._order, self._comments.closing())
+            yield PacketBatch({}, lambda _: closing)
 
-    def as_pcapng(self) -> Iterator[bytes | bytearray]:
-        """Yield the same capture as pcapng blocks, with its timestamps unchanged."""
-        yield new_section(self._order)
-        block = new_interface(self._order, self._link_type, self._snap_length, self._units_per_s)
-        for comment in self._comments:
-            block = with_comment(self._order, block, comment)
-        yield block
-        for data, index in self._packet_buffers():
-            yield bulk.as_packet_blocks(data, self._is_big_endian, index.counts)
+    def _explain_misfit(self, data: bytearray, offset: int) -> str:
+        """Return the refusal for the record at this offset, whose fraction is too large."""
+        (fraction,) = struct.unpack_from(self._order + "I", data, offset + _FRACTION_OFFSET)
+        fix = "if it is damaged, try pcapfix; if it has 64-bit stamps, write them as pcapng"
+        if fraction < 10**9:
+            magic = struct.pack(self._order + "I", _NANOSECOND_MAGIC).hex(" ")
+            fix = f"if they are nanoseconds, change its first four bytes to {magic}"
+        unit = "microseconds" if self._units_per_s < 10**9 else "nanoseconds"
+        cause = f"declares {unit}, but has a stamp whose fraction of a second is {fraction}"
+        return f"{self._file.name} {cause}, so none of its stamps can be trusted; {fix}"
 
-    def _packet_buffers(self) -> Iterator[tuple[bytearray, bulk.PacketIndex]]:
-        """Yield buffers of whole packets, each with the offsets and timestamps that C found."""
-        data, done_bytes = bytearray(), _FILE_HEADER_BYTES
-        for chunk in self._file.chunks(_FILE_HEADER_BYTES, CAPTURE_CHUNK_BYTES):
+    def _packet_buffers(
+        self, reject: RejectCallback
+    ) -> Iterator[tuple[bytearray, bulk.PacketIndex]]:
+        """Yield buffers of whole packets, each with its index. Skip repeats of the file header."""
+        data, done_bytes = bytearray(), 0
+        layout = self._order == ">", self._units_per_s, self._interface.link_type
+        for chunk in self._file.chunks(size=pcapng.CAPTURE_CHUNK_BYTES):
             data += chunk
-            index = bulk.walk_pcap(data, self._is_big_endian, self._units_per_s, self._link_type)
-            if index.end:
-                whole, data = data, data[index.end :]
-                del whole[index.end :]
-                yield whole, index
-                done_bytes += index.end
-            if len(data) >= _PACKET_HEADER_BYTES:
-                (captured,) = struct.unpack_from(self._order + "I", data, _CAPTURED_OFFSET)
-                if captured > MAX_PACKET_BYTES:
-                    raise corruption_error(self._file.name, done_bytes)
+            while True:
+                if (index := bulk.walk_pcap(data, *layout)).end:
+                    whole, data = data, data[index.end :]
+                    del whole[index.end :]
+                    yield whole, index
+                    done_bytes += index.end
+                if not index.is_at_header or len(data) < _FILE_HEADER_BYTES:
+                    break
+                if not data.startswith(self._header):
+                    raise Error(
+                        f"{self._file.name} has a second capture at byte {done_bytes}, with a "
+                        "different header; convert each by itself, or join them with `mergecap -a`"
+                    )
+                del data[:_FILE_HEADER_BYTES]
+                done_bytes += _FILE_HEADER_BYTES
+            stated = 0
+            if len(data) >= _PACKET_HEADER_BYTES and not index.is_at_header:
+                (stated,) = struct.unpack_from(self._order + "I", data, _CAPTURED_OFFSET)
+            if stated > pcapng.MAX_PACKET_BYTES:
+                raise pcapng.corruption_error(self._file.name, done_bytes)
         if data:
-            reject_truncated_packet(self._reject, done_bytes)
+            pcapng.reject_tail(reject, self._file.name, done_bytes, len(data), stated)
+
+    def _render_header(self) -> list[bytearray]:
+        """Return pcap's file header, or the blocks that stand for it in pcapng."""
+        order, interface, comments = self._order, self._interface, self._comments
+        if not self._is_to_pcapng:
+            header = bytearray(struct.pack(order + "I", _NANOSECOND_MAGIC) + self._header[4:])
+            struct.pack_into(order + "I", header, _SIGFIGS_OFFSET, comments.marker)
+            return [header]
+        fcs_bits = bytes([16 * (self._link >> _FCS_SHIFT)])
+        options = [(pcapng.IF_FCSLEN, fcs_bits)] if self._link & _HAS_FCS else []
+        block = pcapng.new_interface(order, interface.link_type, self._snap_length, options)
+        for comment in (*interface.comments, comments.on_interface(interface)):
+            block = pcapng.with_comment(order, block, comment)
+        return [pcapng.with_comment(order, pcapng.new_section(order), comments.opening), block]
 
     def _render(
-        self, data: bytearray, offsets: memoryview, answers: Mapping[CaptureInterface, PacketTimes]
-    ) -> list[bytearray]:
-        """Overwrite the timestamps of the packets at `offsets`, and return `data`."""
-        for packet_times in answers.values():
-            bulk.set_packet_times(
-                data, self._is_big_endian, _IS_PCAPNG, offsets, packet_times.times_ns
-            )
-        return [data]
+        self, packets: Packets, answers: Mapping[CaptureInterface, PacketTimes]
+    ) -> Iterable[bytearray]:
+        """Return the packets with their new times. In pcapng, one with no time gains a comment."""
+        (data, is_big_endian, _, _), times = packets.places, answers[self._interface]
+        self._interface.set_times(packets, times.times_ns)
+        if not self._is_to_pcapng:
+            if bulk.rows_above(times.times_ns, 2**32 * 10**9 - 1):
+                raise Error("pcap can't hold a time after 2106; give an output named .pcapng")
+            return [data]
+        blocks = bulk.as_packet_blocks(data, is_big_endian, times.times_ns)
+        if not (by_row := dict(pcapng.untimed_comments(packets, times))):
+            return [blocks]
+        offsets = bulk.walk_pcapng(blocks, 0, is_big_endian, array("I", [0])).offsets
+        comments = {offsets[row]: comment for row, comment in by_row.items()}
+        return pcapng.rebuilt_packets(self._order, blocks, 0, len(blocks), comments)
 
 
 def _read(
@@ -154,17 +170,8 @@ def _read(
     A pcapng input always stays pcapng, because pcap could not hold its interfaces and comments.
     """
     if file.head[:4] == pcapng.MAGIC:
-        return pcapng.read(
-            file.name, file.chunks(size=CAPTURE_CHUNK_BYTES), capture_comments, reject
-        )
-    if suffix == ".pcapng":
-        return pcapng.read(
-            file.name,
-            _PcapReader(file, capture_comments, reject).as_pcapng(),
-            capture_comments,
-            reject,
-        )
-    return _PcapReader(file, capture_comments, reject).packets()
+        return pcapng.PcapngReader(file.name, capture_comments, reject).batches(file)
+    return _PcapReader(file, capture_comments, suffix == ".pcapng").batches(reject)
 
 
 #: One format covers pcap and pcapng, because users call both "pcap" and the first bytes tell them

@@ -1,32 +1,29 @@
 """The codec for pcapng captures.
 
-Packet timestamps are replaced by the converted times, and every interface's unit becomes the
-nanosecond. Everything else is copied, except for blocks and options that the format marks as not to
-be copied into a changed file.
+A converted interface gets new packet timestamps, and its unit becomes the nanosecond. Everything
+else is copied, except for what the format marks as not to be copied into a changed file.
 
-The module starts with the limits and errors that `pcap` shares. Functions that parse and build a
-single block follow, in which `order` is the section's byte order as `struct` spells it, < or >.
-Last comes the reader, which passes consecutive packet blocks to C and handles other blocks in
-Python.
+The limits and errors that `pcap` shares come first, and then functions that parse and build blocks,
+in which `order` is the byte order as `struct` spells it. The reader leaves packet blocks to C.
 """
 
 import struct
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
-from phcsyncd.answers import NO_TIME
-from phcsyncd.columns import WORDS, Column, rows_with
+from phcsyncd.columns import WORDS, rows_with
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import (
     CaptureComments,
     CaptureInterface,
     PacketBatch,
+    Packets,
     PacketTimes,
     RejectCallback,
 )
+from phcsyncd.formats.input_file import InputFile
 from phcsyncd.native import bulk
-from phcsyncd.native.bulk import Integers
 
 #: The type of a section header block, with which every pcapng file begins.
 MAGIC = b"\x0a\x0d\x0d\x0a"
@@ -37,43 +34,34 @@ MAX_PACKET_BYTES = 1 << 27
 #: Captures are read in larger chunks than text, because a chunk holds few packets and each chunk
 #: has a fixed cost.
 CAPTURE_CHUNK_BYTES = 1 << 20
-#: The `is_pcapng` argument of the C loops, which take no keywords.
-_IS_PCAPNG = True
-
-
-class PacketNumbering:
-    """Numbers one interface's packets from 1, so that a message can say which packet it means."""
-
-    def __init__(self, interface: CaptureInterface) -> None:
-        self.interface, self._count = interface, 0
-
-    def column(self, counts: Integers) -> Column:
-        """Return the raw timestamps of the interface's next packets as a column."""
-        number, first = self.interface.number, self._count + 1
-        self._count += len(counts)
-        return Column(counts, lambda i: f"interface {number}, packet {first + i}")
 
 
 def corruption_error(file_name: str, at_byte: int) -> Error:
     """Return the error for a capture that cannot be parsed beyond this offset."""
     return Error(
         f"{file_name} is damaged at byte {at_byte}, or has a packet of over 128 MiB there; "
-        "try pcapfix on it"
+        "try pcapfix on it, or if captures were joined with `cat`, join them with `mergecap -a`"
     )
 
 
-def reject_truncated_packet(reject: RejectCallback, at_byte: int) -> None:
-    """Report that the capture ends within the packet that starts at this offset."""
-    reject(f"the capture is cut short in the packet at byte {at_byte}, which was left out", 1)
+def reject_tail(reject: RejectCallback, file_name: str, at: int, found: int, stated: int) -> None:
+    """Report that a capture ends `found` bytes into a packet whose length is stated as more.
+
+    No NIC's frame has a mebibyte, so such a length is corrupt, and would hide the packets after it.
+    """
+    if stated > 1 << 20:
+        raise corruption_error(file_name, at)
+    reject(f"the capture is cut short in the packet at byte {at}; {found} bytes were left out", 1)
 
 
 #: The block types, as the pcapng specification numbers them.
-SECTION, INTERFACE, OLD_PACKET, NAMES, STATISTICS, PACKET, SECRETS = 0x0A0D0D0A, 1, 2, 4, 5, 6, 10
+SECTION, INTERFACE, OLD_PACKET, SIMPLE_PACKET = 0x0A0D0D0A, 1, 2, 3
+NAMES, STATISTICS, PACKET, SECRETS = 4, 5, 6, 10
 #: The codes of custom blocks and options that may depend on the rest of the file, and so must not
 #: be copied once the file has changed.
 UNCOPYABLE_BLOCK, _UNCOPYABLE_OPTIONS = 0x40000BAD, (19372, 19373)
 #: Option codes.
-COMMENT, IF_NAME, IF_TSRESOL, IF_TSOFFSET = 1, 2, 9, 14
+COMMENT, IF_NAME, IF_TSRESOL, IF_FCSLEN, IF_TSOFFSET = 1, 2, 9, 13, 14
 
 #: The size of each block type's fixed part: its type, its length and its mandatory fields.
 _FIXED_BYTES = {
@@ -109,16 +97,26 @@ def _read_options(order: str, block: bytearray) -> Options:
 
 def _with_options(order: str, block: bytearray, options: Options) -> bytearray:
     """Return a copy of the block with its options replaced by `options`."""
-    body = block[: _options_offset(order, block)]
-    for code, value in options:
-        body += struct.pack(order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
-    return _with_lengths(order, body + _END_OF_OPTIONS)
+    packed = b"".join(_option(order, *option) for option in options)
+    return _with_lengths(order, block[: _options_offset(order, block)] + packed + _END_OF_OPTIONS)
+
+
+def _option(order: str, code: int, value: bytes) -> bytes:
+    return struct.pack(order + "HH", code, len(value)) + value + bytes(-len(value) % 4)
 
 
 def with_comment(order: str, block: bytearray, comment: str) -> bytearray:
-    """Return a copy of the block with a comment added, truncated to the limit of 65,535 bytes."""
-    value = comment.encode(errors="replace")[:0xFFFF]
-    return _with_options(order, block, [*_read_options(order, block), (COMMENT, value)])
+    """Return the block with any comment added, truncated to the limit of 65,535 bytes.
+
+    The comment follows the last whole option, so a corrupt option after it is kept but hides none.
+    """
+    if not (value := comment.encode(errors="replace")[:0xFFFF]):
+        return block
+    end = _options_offset(order, block)
+    for _, at, length in _walk_options(order, block, end):
+        end = at + 4 + _padded(length) if at + 8 + length <= len(block) else at
+    rest = block[end:-4] or _END_OF_OPTIONS
+    return _with_lengths(order, block[:end] + _option(order, COMMENT, value) + rest)
 
 
 def new_section(order: str) -> bytearray:
@@ -128,15 +126,42 @@ def new_section(order: str) -> bytearray:
     )
 
 
-def new_interface(order: str, link_type: int, snap_length: int, units_per_s: int) -> bytearray:
-    """Return an interface description block. `units_per_s` must be a power of ten."""
+def new_interface(order: str, link_type: int, snap_length: int, options: Options) -> bytearray:
+    """Return an interface description block for nanosecond timestamps."""
     body = bytearray(struct.pack(order + "I4xH2xI", INTERFACE, link_type, snap_length))
-    return _with_options(order, body, [(IF_TSRESOL, bytes([len(str(units_per_s)) - 1]))])
+    return _with_options(order, body, [(IF_TSRESOL, b"\x09"), *options])
 
 
-def _new_statistics(order: str) -> bytearray:
-    """Return an interface statistics block for interface 0, with no counters in it."""
-    return _with_lengths(order, bytearray(struct.pack(order + "I16x", STATISTICS)))
+def closing_blocks(order: str, comment: str, has_interface: bool = True) -> list[bytearray]:
+    """Return a block that carries the closing comment, if there is such a comment.
+
+    It is a statistics block, with which captures usually end. That type needs an interface, so a
+    section without interfaces is followed by an empty section instead.
+    """
+    statistics = _with_lengths(order, bytearray(struct.pack(order + "I16x", STATISTICS)))
+    block = statistics if has_interface else new_section(order)
+    return [with_comment(order, block, comment)] if comment else []
+
+
+def untimed_comments(packets: Packets, times: PacketTimes) -> Iterator[tuple[int, str]]:
+    """Yield the row of each packet that got no time, and a comment with its status and stamp."""
+    counts = packets.column.values
+    for row, status in times.untimed:
+        yield row, f"phcsyncd: no time ({WORDS[status]}); the stamp was {counts[row]}"
+
+
+def rebuilt_packets(
+    order: str, data: bytearray, start: int, end: int, comments: Mapping[int, str]
+) -> Iterator[bytearray]:
+    """Yield a span of blocks, in which those at the offsets of `comments` are rebuilt.
+
+    Such a block gains its comment, which may be empty, and loses its uncopyable options.
+    """
+    for offset, comment in sorted(comments.items()):
+        yield data[start:offset]
+        start = offset + struct.unpack_from(order + "I", data, offset + 4)[0]
+        yield with_comment(order, _without_uncopyable(order, data[offset:start]), comment)
+    yield data[start:end]
 
 
 def _without_uncopyable(order: str, block: bytearray) -> bytearray:
@@ -196,76 +221,57 @@ _BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _MIN_BLOCK_BYTES = {SECTION: 28, INTERFACE: 20, OLD_PACKET: 32, STATISTICS: 24, PACKET: 32}
 #: The options of a statistics block that hold times: isb_starttime and isb_endtime.
 _ISB_TIMES = (2, 3)
-
-#: The offsets and the raw timestamps of each interface's packets, among consecutive packet blocks.
-_PacketsByInterface = Mapping[CaptureInterface, tuple[memoryview, memoryview]]
-
-
-def read(
-    file_name: str,
-    chunks: Iterable[bytes | bytearray],
-    capture_comments: CaptureComments,
-    reject: RejectCallback,
-) -> Iterator[PacketBatch]:
-    """Yield the batches of a pcapng file, and a last batch for the closing comment.
-
-    A packet that gets no time is dated 1970, with a comment that gives its stamp and status.
-    """
-    reader = _PcapngReader(file_name, capture_comments)
-    for chunk in chunks:
-        yield from reader.read(chunk)
-    if not reader.done_bytes:
-        raise Error(f"{file_name} is cut short in its header")
-    if reader.data:
-        reject_truncated_packet(reject, reader.done_bytes)
-    yield PacketBatch({}, lambda _: reader.closing())
+#: Early writers marked the format of version 1.0 as 1.2.
+_VERSIONS = ((1, 0), (1, 2))
+_UNCOPYABLE_WARNING = "custom blocks or options were left out, as their vendor forbids copying them"
+_SIMPLE_PACKET_NOTE = "a simple packet block has no stamp, so it was copied with no time"
 
 
-class _PcapngReader:
+class PcapngReader:
     """Parses a pcapng stream chunk by chunk, and tracks the current section's interfaces."""
 
-    def __init__(self, file_name: str, capture_comments: CaptureComments) -> None:
-        self._file_name, self._capture_comments, self._order = file_name, capture_comments, "<"
-        self._interfaces: list[PacketNumbering] = []
-        self._link_types = array("I")
+    def __init__(self, file_name: str, comments: CaptureComments, reject: RejectCallback) -> None:
+        self._file_name, self._comments, self._reject = file_name, comments, reject
+        self._order, self._interfaces, self._link_types = "<", list[CaptureInterface](), array("I")
         #: The bytes that have not been yielded yet, and the number of bytes before them.
-        self.data, self.done_bytes = bytearray(), 0
+        self._data, self._done_bytes = bytearray(), 0
 
-    def closing(self) -> list[bytearray]:
-        """Return a block that carries the closing comment, if there is such a comment.
+    def batches(self, file: InputFile) -> Iterator[PacketBatch]:
+        """Yield the batches of the file, and a last batch for the closing comment."""
+        for chunk in file.chunks(size=CAPTURE_CHUNK_BYTES):
+            yield from self._read(chunk)
+        if not self._done_bytes:
+            raise Error(f"{self._file_name} is cut short in its header")
+        if tail := self._data:
+            (length,) = self._unpack("I", tail.ljust(8, b"\0"), 4)
+            reject_tail(self._reject, self._file_name, self._done_bytes, len(tail), length)
+        closing = closing_blocks(self._order, self._comments.closing(), bool(self._interfaces))
+        yield PacketBatch({}, lambda _: closing)
 
-        It is a statistics block, with which captures usually end. That type needs an interface, so
-        a section without interfaces is followed by an empty section instead.
-        """
-        block = (_new_statistics if self._interfaces else new_section)(self._order)
-        comment = self._capture_comments.closing()
-        return [with_comment(self._order, block, comment)] if comment else []
-
-    def read(self, chunk: bytes | bytearray) -> Iterator[PacketBatch]:
+    def _read(self, chunk: bytes) -> Iterator[PacketBatch]:
         """Add a chunk, yield batches for the blocks that are complete, and keep the remainder."""
-        self.data += chunk
+        self._data += chunk
         at = 0
         try:
             while True:
-                packets, at = self._packets(at)
-                if packets.columns:
-                    yield packets
-                block = self._other_block(at)
-                if block is None:
+                index = bulk.walk_pcapng(self._data, at, self._order == ">", self._link_types)
+                if index.offsets:
+                    yield self._packet_batch(index)
+                if (block := self._other_block(at := index.end)) is None:
                     break
-                yield self._non_packet_batch(block, is_first=not self.done_bytes + at)
+                yield from self._non_packet_batches(block, is_first=not self._done_bytes + at)
                 at += len(block)
         except (_CorruptBlock, struct.error):
-            raise corruption_error(self._file_name, self.done_bytes + at) from None
-        del self.data[:at]
-        self.done_bytes += at
+            raise corruption_error(self._file_name, self._done_bytes + at) from None
+        del self._data[:at]
+        self._done_bytes += at
 
     def _other_block(self, at: int) -> bytearray | None:
         """Return the non-packet block at this offset, or None if it is not complete yet.
 
         A section header also sets the byte order for the blocks that follow.
         """
-        data = self.data
+        data = self._data
         if at + 12 > len(data):
             return None
         (kind,) = self._unpack("I", data, at)
@@ -280,96 +286,67 @@ class _PcapngReader:
             return None
         block = data[at : at + length]
         if kind in (PACKET, OLD_PACKET) or block[-4:] != block[4:8]:
-            raise _CorruptBlock  # `_packets` would have consumed a valid packet block.
+            raise _CorruptBlock  # C would have consumed a valid packet block.
         return block
 
-    def _packets(self, start: int) -> tuple[PacketBatch, int]:
-        """Return the batch for the packet blocks from `start` on, and the offset of their end."""
-        index = bulk.walk_pcapng(self.data, start, self._order == ">", self._link_types)
-        found, columns, directions, matchers, rows_by_interface = {}, {}, {}, {}, {}
-        match = partial(bulk.match_addresses, self.data, self._order == ">", _IS_PCAPNG)
+    def _packet_batch(self, index: bulk.PacketIndex) -> PacketBatch:
+        """Return the batch for consecutive packet blocks."""
+        place = partial(bulk.PacketPlaces, self._data, self._order == ">", True)
+        found = {}
         for number, rows in bulk.group_rows(index.interfaces, len(self._interfaces)).rows.items():
-            numbering, counts = self._interfaces[number], bulk.take(index.counts, rows)
-            offsets = bulk.take(index.offsets, rows)
-            found[numbering.interface], rows_by_interface[numbering.interface] = (
-                (offsets, counts),
-                rows,
+            interface = self._interfaces[number]
+            counts, directions, offsets = (
+                bulk.take(each, rows) for each in (index.counts, index.directions, index.offsets)
             )
-            matchers[numbering.interface] = partial(match, offsets)
-            columns[numbering.interface] = numbering.column(counts)
-            directions[numbering.interface] = bulk.take(index.directions, rows).tobytes()
-        render = partial(self._render, found, start, index)
-        return PacketBatch(columns, render, directions, matchers, rows_by_interface), index.end
+            column = interface.column(counts)
+            found[interface] = Packets(column, directions.tobytes(), place(offsets), rows)
+        return PacketBatch(found, partial(self._render, found, index))
 
     def _render(
         self,
-        found: _PacketsByInterface,
-        start: int,
+        found: Mapping[CaptureInterface, Packets],
         index: bulk.PacketIndex,
         answers: Mapping[CaptureInterface, PacketTimes],
     ) -> Iterator[bytearray]:
-        """Write the new times into consecutive packet blocks, and yield their bytes.
+        """Write the new times into consecutive packet blocks, and return their bytes."""
+        comments = {index.offsets[row]: "" for row in rows_with(1, index.uncopyable)}
+        if comments:
+            self._comments.warn(_UNCOPYABLE_WARNING)
+        for interface, times in answers.items():
+            interface.set_times(packets := found[interface], times.times_ns)
+            for row, comment in untimed_comments(packets, times):
+                comments[packets.places.offsets[row]] = comment
+        return rebuilt_packets(self._order, self._data, index.offsets[0], index.end, comments)
 
-        Times are overwritten in place. A block is rebuilt only if it needs a comment, because it
-        has no time, or if it has an option that must not be copied.
-        """
-        data = self.data
-        comments: dict[int, str] = {}
-        for interface, (offsets, counts) in found.items():
-            packet_times = answers.get(interface)
-            times_ns = packet_times.times_ns if packet_times else interface.all_as_ns(counts)
-            bulk.set_packet_times(data, self._order == ">", _IS_PCAPNG, offsets, times_ns)
-            if packet_times and bulk.column_statistics(times_ns, NO_TIME).present < len(times_ns):
-                comments |= {
-                    offset: f"phcsyncd: no time ({WORDS[status]}); the stamp was {count}"
-                    for offset, count, time_ns, status in zip(
-                        offsets, counts, *packet_times, strict=True
-                    )
-                    if time_ns == NO_TIME
-                }
-        for offset in sorted(
-            {*comments, *(index.offsets[i] for i in rows_with(1, index.uncopyable))}
-        ):
-            yield data[start:offset]
-            (length,) = self._unpack("I", data, offset + 4)
-            yield self._rebuilt(data[offset : offset + length], comments.get(offset, ""), offset)
-            start = offset + length
-        yield data[start : index.end]
-
-    def _rebuilt(self, block: bytearray, comment: str, offset: int = 0) -> bytearray:
-        """Return a block without its uncopyable options, and with the comment if there is one."""
-        block = _without_uncopyable(self._order, block)
-        try:
-            return with_comment(self._order, block, comment) if comment else block
-        except _CorruptBlock:
-            raise corruption_error(self._file_name, self.done_bytes + offset) from None
-
-    def _non_packet_batch(self, block: bytearray, is_first: bool) -> PacketBatch:
-        """Return the batch for a non-packet block. `is_first` marks the first in the file."""
-        (kind,) = self._unpack("I", block)
-        if kind == UNCOPYABLE_BLOCK:
-            return PacketBatch({}, lambda _: [])
-        if kind == INTERFACE:
-            block, interface = self._add_interface(block), self._interfaces[-1].interface
-            get_comment = partial(self._capture_comments.on_interface, interface)
-            return PacketBatch(
-                {interface: Column.empty()}, lambda _: [self._rebuilt(block, get_comment())]
-            )
+    def _non_packet_batches(self, block: bytearray, is_first: bool) -> Iterator[PacketBatch]:
+        """Yield the batches for a block with no packet's stamp. `is_first` marks a file's first."""
+        (kind,), comment = self._unpack("I", block), self._comments.opening * is_first
+        kept = bytearray() if kind == UNCOPYABLE_BLOCK else _without_uncopyable(self._order, block)
+        if kept is not block:
+            self._comments.warn(_UNCOPYABLE_WARNING)
         if kind == SECTION:
+            if (version := self._unpack("HH", kept, 12)) not in _VERSIONS:
+                raise Error(
+                    f"{self._file_name} is pcapng of version {version[0]}.{version[1]}, and only "
+                    "1.0 is known; have the program that wrote it save version 1.0, or pcap"
+                )
             self._interfaces, self._link_types = [], array("I")
-            block[16:24] = b"\xff" * 8  # Comments change the section's length, so unset it.
+            kept[16:24] = b"\xff" * 8  # Comments change the section's length, so unset it.
+        elif kind == INTERFACE:
+            options = _read_options(self._order, kept)
+            yield PacketBatch({self._add_interface(kept, options): None}, lambda _: [])
+            if comment := self._comments.on_interface(self._interfaces[-1]):
+                options = [each for each in options if each[0] not in (IF_TSRESOL, IF_TSOFFSET)]
+                kept = _with_options(self._order, kept, [*options, (IF_TSRESOL, b"\x09")])
         elif kind == STATISTICS:
-            block = self._rescale_statistics(block)
-        return PacketBatch(
-            {}, lambda _: [self._rebuilt(block, self._capture_comments.opening * is_first)]
-        )
+            kept = self._rescale_statistics(kept)
+        elif kind == SIMPLE_PACKET and any(map(self._comments.on_interface, self._interfaces[:1])):
+            self._reject(_SIMPLE_PACKET_NOTE, 1)
+        kept = with_comment(self._order, kept, comment)
+        yield PacketBatch({}, lambda _: [kept])
 
-    def _add_interface(self, block: bytearray) -> bytearray:
-        """Register the interface that a block declares, and return the block for the output.
-
-        The returned block declares nanosecond timestamps with no offset.
-        """
-        options = _read_options(self._order, block)
+    def _add_interface(self, block: bytearray, options: Options) -> CaptureInterface:
+        """Register and return the interface that a block declares."""
         values = dict(options)
         (resolution,) = self._unpack("B", values.get(IF_TSRESOL, b"\x06"))
         units_per_s = 2 ** (resolution - 128) if resolution >= 128 else 10**resolution
@@ -380,23 +357,22 @@ class _PcapngReader:
             raise Error(f"a section has over {MAX_INTERFACES} interfaces; split the capture")
         (link_type,) = self._unpack("H", block, 8)
         comments = [value.decode(errors="replace") for code, value in options if code == COMMENT]
-        interface = CaptureInterface(
-            number, name, link_type, units_per_s, offset_s, comments=comments
+        self._interfaces.append(
+            CaptureInterface(number, name, link_type, units_per_s, offset_s, comments=comments)
         )
-        self._interfaces.append(PacketNumbering(interface))
         self._link_types.append(link_type)
-        kept = [(code, value) for code, value in options if code not in (IF_TSRESOL, IF_TSOFFSET)]
-        return _with_options(self._order, block, [*kept, (IF_TSRESOL, b"\x09")])
+        return self._interfaces[-1]
 
     def _rescale_statistics(self, block: bytearray) -> bytearray:
-        """Return a statistics block with its times in nanoseconds.
+        """Return a statistics block with its times in the unit that its interface now has.
 
         The capturing program took these times from the system clock, so only their unit changes.
         """
         (number,) = self._unpack("I", block, 8)
         if number >= len(self._interfaces):
             raise _CorruptBlock
-        interface = self._interfaces[number].interface
+        if not self._comments.on_interface(interface := self._interfaces[number]):
+            return block
         options = [
             (code, self._rescale(value, interface) if code in _ISB_TIMES else value)
             for code, value in _read_options(self._order, block)

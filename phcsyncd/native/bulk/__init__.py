@@ -29,8 +29,13 @@ keep_heap = _loops.keep_heap
 match_addresses = _loops.match_addresses
 overlay = _loops.overlay
 place_times = _loops.place_times
+read_erf_times = _loops.read_erf_times
 read_stamps = _loops.read_stamps
 read_texts = _loops.read_texts
+replace_times = _loops.replace_times
+rows_going_back = _loops.rows_going_back
+rows_not_sent = _loops.rows_not_sent
+set_erf_times = _loops.set_erf_times
 set_packet_times = _loops.set_packet_times
 split_rows = _loops.split_rows
 subtract_times = _loops.subtract_times
@@ -150,13 +155,29 @@ class PacketIndex(NamedTuple):
     directions: bytearray
     #: 1 if the packet has a pcapng option that must not be copied into a changed file.
     uncopyable: bytearray
+    #: For pcap: the most whole seconds of any timestamp, and the offset of the first record whose
+    #: fraction is a second or more, or -1.
+    most_seconds: int = 0
+    misfit_offset: int = -1
+    #: For pcap: whether a file header begins at `end`.
+    is_at_header: bool = False
+
+
+class PacketPlaces(NamedTuple):
+    """Where some packets are in a chunk. These are the first arguments of several loops."""
+
+    data: bytearray
+    is_big_endian: bool
+    is_pcapng: bool
+    offsets: memoryview
 
 
 def walk_pcap(
     data: bytearray, is_big_endian: bool, units_per_s: int, link_type: int
 ) -> PacketIndex:
-    """Index the whole pcap records at the start of a chunk."""
-    return _as_index(*_loops.walk_pcap(data, is_big_endian, units_per_s, link_type))
+    """Index the whole pcap records at the start of a chunk, up to any file header."""
+    columns, findings = _loops.walk_pcap(data, is_big_endian, units_per_s, link_type)
+    return _as_index(*columns, *findings)
 
 
 def walk_pcapng(
@@ -170,9 +191,9 @@ def walk_pcapng(
 
 
 def _as_index(
-    end: int, offsets: bytearray, interfaces: bytearray, counts: bytearray, *flags: bytearray
+    end: int, offsets: bytearray, interfaces: bytearray, counts: bytearray, *rest: Any
 ) -> PacketIndex:
-    return PacketIndex(end, view(offsets, "I"), view(interfaces, "I"), view(counts, "Q"), *flags)
+    return PacketIndex(end, view(offsets, "I"), view(interfaces, "I"), view(counts, "Q"), *rest)
 
 
 class CountedRate(NamedTuple):

@@ -74,8 +74,10 @@ def rows_above(column: _In, limit: int, /) -> bytearray:
 def count_bins(column: _In, low: int, width: int, counts: WriteableBuffer, /) -> int:
     """Add an int64 column to a histogram that starts at `low`. Return how many are below that."""
 
-def walk_pcap(data: _In, is_big_endian: bool, units_per_s: int, link_type: int, /) -> _PacketIndex:
-    """Return the fields of a PacketIndex, for pcap."""
+def walk_pcap(
+    data: _In, is_big_endian: bool, units_per_s: int, link_type: int, /
+) -> tuple[_PacketIndex, tuple[int, int, bool]]:
+    """Return the fields of a PacketIndex that both formats have, and those that only pcap has."""
 
 def walk_pcapng(data: _In, start: int, is_big_endian: bool, link_types: _In, /) -> _PacketIndex:
     """Return the fields of a PacketIndex, for pcapng."""
@@ -89,6 +91,28 @@ def match_addresses(
     OTHER_ADDRESS or NO_ADDRESS.
     """
 
+def read_erf_times(
+    data: _In, is_big_endian: bool, is_pcapng: bool, offsets: _In, times_ns: _In, limit_ns: int, /
+) -> tuple[bytearray, int]:
+    """Return the time in each packet's ERF header, or its row of `times_ns` if that has none.
+
+    Also return the first row whose two times are over `limit_ns` apart, or -1. A 0 is no time.
+    """
+
+def rows_not_sent(directions: _In, dates_ns: _In, least_ns: int, most_ns: int, /) -> bytearray:
+    """Return the rows of all packets but the sent ones that are dated from least to most."""
+
+def replace_times(times_ns: _In, rows: _In, new_ns: _In, /) -> bytearray:
+    """Return a copy of `times_ns` that has the values of `new_ns` at the given rows."""
+
+def rows_going_back(times_ns: _In, limit_ns: int, /) -> bytearray:
+    """Return the rows whose time is over `limit_ns` before the previous row's, if both have one."""
+
+def set_erf_times(
+    data: WriteableBuffer, is_big_endian: bool, is_pcapng: bool, offsets: _In, times_ns: _In, /
+) -> None:
+    """As `set_packet_times`, for the stamps in the packets' ERF headers."""
+
 def set_packet_times(
     data: WriteableBuffer, is_big_endian: bool, is_pcapng: bool, offsets: _In, times_ns: _In, /
 ) -> None:
@@ -97,8 +121,8 @@ def set_packet_times(
 def counts_as_ns(counts: _In, units_per_s: int, offset_s: int, /) -> bytearray:
     """Return packets' timestamps in nanoseconds, with 0 for any that does not fit in a uint64."""
 
-def as_packet_blocks(data: _In, is_big_endian: bool, counts: _In, /) -> bytearray:
-    """Return pcap records as pcapng packet blocks of interface 0, with `counts` as their times."""
+def as_packet_blocks(data: _In, is_big_endian: bool, times_ns: _In, /) -> bytearray:
+    """Return pcap records as pcapng packet blocks of interface 0, with these times."""
 
 def subtract_times(
     start_ns: _In, end_ns: _In, bound_ns: _In, /
