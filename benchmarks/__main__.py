@@ -10,6 +10,7 @@ PARTS = (
     "card",
     "files",
     "tables",
+    "captures",
     "thinning",
     "utc",
     "accuracy",

@@ -3,7 +3,6 @@
 Unless a row says otherwise, its figure is the CPU time of a whole command, including its start-up.
 """
 
-import struct
 import sys
 import tempfile
 from pathlib import Path
@@ -22,7 +21,6 @@ from tests.support import histories
 from tests.support.harness import COMMAND, run
 
 ROWS, ROUNDS = 10_000_000, 3
-PAYLOAD_BYTES = 128
 SEGMENTS_A_DAY = 150_000
 #: The segment that follows the last one of each synthetic history.
 END = Segment(2**47 + 2**46, 20_000 * NS_PER_DAY, int(6.4 * 2**48), 640, 1, 1, 1, True, 37, 25_000)
@@ -107,31 +105,6 @@ def write_pairs(path, count):
     log(count).rename({"stamp": "post"}).with_columns(cqe=pl.col("post") + ticks).write_csv(path)
 
 
-def write_packets(path, header, fields, count):
-    """Write a capture of `count` packets. `fields` returns the records' 32-bit words for stamps."""
-    with path.open("wb") as file:
-        file.write(header)
-        for some in np.array_split(stamps(count), count // 100_000):
-            file.write(np.column_stack(np.broadcast_arrays(*fields(some))).astype("<u4").tobytes())
-
-
-def write_pcap(path, count):
-    def fields(stamps):
-        return *np.divmod(stamps, 10**9), PAYLOAD_BYTES, PAYLOAD_BYTES, *[0] * (PAYLOAD_BYTES // 4)
-
-    write_packets(path, struct.pack("<IHH4I", 0xA1B23C4D, 2, 4, 0, 0, 65535, 1), fields, count)
-
-
-def write_pcapng(path, count):
-    def fields(stamps):
-        length, payload = PAYLOAD_BYTES + 32, [0] * (PAYLOAD_BYTES // 4)
-        return 6, length, 0, *np.divmod(stamps, 2**32), *[PAYLOAD_BYTES] * 2, *payload, length
-
-    section = struct.pack("<3IHHqI", 0x0A0D0D0A, 28, 0x1A2B3C4D, 1, 0, -1, 28)
-    interface = struct.pack("<2IHHIHHB7xI", 1, 32, 1, 0, 65535, 9, 1, 9, 32)
-    write_packets(path, section + interface, fields, count)
-
-
 class Bench:
     """Runs the file benchmarks in a folder, against one day of history."""
 
@@ -188,15 +161,6 @@ class Bench:
             *("CSV", write_csv, ".csv", "Polars `read_csv`, `convert_many`, `write_csv`"),
             *(lambda path, copy: [*python, POLARS_CSV, self.day, path, copy], 1, 100),
         )
-        for kind, write, name in (
-            ("pcap", write_pcap, "nsecpcap"),
-            ("pcapng", write_pcapng, "pcapng"),
-        ):
-            editcap = ["editcap", "-F", name, "-t", "1"]
-            self.case(
-                *(kind, write, f".{kind}", "`editcap -t`"),
-                *(lambda path, copy, editcap=editcap: [*editcap, path, copy], 0.6, 100),
-            )
         self.case(
             *(
                 "Parquet",

@@ -13,7 +13,6 @@ header.
 import re
 from array import array
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -229,7 +228,7 @@ class CaptureConverter:
             closing=closing_comment,
             marker=_marker_for(to),
             comments_of_marker=_comments_of_marker,
-            warn=partial(self._findings.warn, "left out of a capture"),
+            warn=lambda text: self._findings.warn(text, text),
         )
         chunks = chain.from_iterable(
             packets.render(self._convert_packets(packets))
@@ -274,10 +273,10 @@ class CaptureConverter:
             if converter.truncation_ns:
                 self._findings.note(_COARSE_STAMPS_NOTE.format(converter.truncation_ns))
             self._save_for_final_checks(interface, converter)
-        # The times from a pipe are never provisional, because a live capture may never end.
+        # A pipe does not wait for the final checks, because a live capture may never end.
         if prepared:
-            is_pending = batch.is_provisional or self._last_stamps or self._unconfirmed
-            self.is_provisional = bool(is_pending and self._settings.written_ns())
+            is_pending = (self._last_stamps or self._unconfirmed) and self._settings.written_ns()
+            self.is_provisional = batch.is_provisional or bool(is_pending)
         return answers
 
     def _save_for_final_checks(

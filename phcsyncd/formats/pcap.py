@@ -69,7 +69,8 @@ class _PcapReader:
 
         One fraction of a second or more discredits the whole file, because the fractions that do
         fit were misread too. That would show before the seconds advance, so the packets are
-        provisional until then. If the seconds are always 0, the fraction is a whole count of ticks.
+        provisional until then, unless a live pipe has no more. If the seconds are always 0, the
+        fraction is a whole count of ticks.
         """
         yield PacketBatch({self._interface: None}, lambda _: self._render_header())
         first_seconds, most_seconds, misfit = None, 0, ""
@@ -82,7 +83,8 @@ class _PcapReader:
                 raise Error(misfit)
             places = bulk.PacketPlaces(data, self._order == ">", False, index.offsets)
             packets = Packets(self._interface.column(index.counts), index.directions, places)
-            render, is_provisional = partial(self._render, packets), most_seconds == first_seconds
+            render = partial(self._render, packets)
+            is_provisional = most_seconds == first_seconds and not self._file.is_idle()
             yield PacketBatch({self._interface: packets}, render, is_provisional, misfit)
         if self._is_to_pcapng:
             closing = pcapng.closing_blocks(self._order, self._comments.closing())

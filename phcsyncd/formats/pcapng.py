@@ -341,7 +341,7 @@ class PcapngReader:
         elif kind == STATISTICS:
             kept = self._rescale_statistics(kept)
         elif kind == SIMPLE_PACKET and any(map(self._comments.on_interface, self._interfaces[:1])):
-            self._reject(_SIMPLE_PACKET_NOTE, 1)
+            self._comments.warn(_SIMPLE_PACKET_NOTE)
         kept = with_comment(self._order, kept, comment)
         yield PacketBatch({}, lambda _: [kept])
 

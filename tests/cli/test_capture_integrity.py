@@ -100,8 +100,9 @@ def test_no_misread_packet_reaches_a_pipe_before_the_fraction_that_shows_it(tmp_
     (source := tmp_path / "in.pcap").write_bytes(
         labelled_microseconds([FIRST * 1000 + i for i in [*range(30_000), 10**6]])
     )
-    done = cli(*CONVERT, "--input", source, "--near", T0, text=False, status=1)
-    assert b"declares microseconds" in done.stderr and PAYLOAD not in done.stdout
+    for given, options in ((source, {}), ("-", {"input": source.read_bytes()})):
+        done = cli(*CONVERT, "--input", given, "--near", T0, text=False, status=1, **options)
+        assert b"declares microseconds" in done.stderr and PAYLOAD not in done.stdout
 
 
 def test_a_fraction_may_hold_a_whole_count_of_ticks_while_the_seconds_are_zero(tmp_path):
@@ -278,11 +279,11 @@ def test_a_corrupt_length_is_not_taken_for_the_end_of_the_file():
 # Other blocks and interfaces
 
 
-def test_a_simple_packet_block_is_copied_and_counted_as_having_no_time():
+def test_a_simple_packet_block_is_copied_with_a_warning():
     data = Pcapng().interface().block(3, "I64s", 61, PAYLOAD).packet(FIRST).data
-    done = piped(data, "--clock", "nic", status=3)
+    done = piped(data, "--clock", "nic")
     assert tshark(done.stdout, "frame.len") == ["61", "61"] and tshark(done.stdout) == [T0]
-    assert b"simple packet block" in done.stderr and b"1 settled, 1 invalid" in done.stderr
+    assert b"simple packet block" in done.stderr
 
 
 @pytest.mark.parametrize("resolution", [6, 12, 0x80 | 32])
