@@ -6,7 +6,6 @@ path still leads to the file that was opened.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import io
 import os
@@ -117,6 +116,10 @@ def write_all(fd: int, data: bytes) -> None:
         view = view[os.write(fd, view) :]
 
 
+class WriteError(Error):
+    """An output or a temporary file can't be written. No input is to blame."""
+
+
 class ExplainedFile(io.FileIO):
     """An unbuffered file whose failed writes raise the exception that `explain` returns.
 
@@ -144,8 +147,8 @@ def temporary_file(purpose: str) -> Iterator[BinaryIO]:
     """
     import tempfile  # slow to load, and most commands don't need it
 
-    def explain(error: OSError) -> Error:
-        return Error(
+    def explain(error: OSError) -> WriteError:
+        return WriteError(
             f"can't write a temporary file for {purpose}: {error.strerror}; set TMPDIR to a folder "
             "with room"
         )
@@ -166,6 +169,8 @@ def birth_ns(path: str | int) -> int | None:
     `os.stat` does not give this time on Linux, so this calls statx(2). Some file systems do not
     record the time.
     """
+    import ctypes  # slow to load, and seldom needed
+
     statx = getattr(ctypes.CDLL(None), "statx", None)
     found = ctypes.create_string_buffer(_STATX_BYTES)
     where = (

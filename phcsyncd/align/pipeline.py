@@ -18,7 +18,7 @@ from phcsyncd.align.report import AlignmentReport, build_report, empty_delays, p
 from phcsyncd.align.tables import MessageFiles
 from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.inputs import ReadProgress
-from phcsyncd.convert.outputs import open_output
+from phcsyncd.convert.outputs import Outputs
 from phcsyncd.formats.input_file import Dialect
 from phcsyncd.history import alignment_file
 from phcsyncd.history.catalogue import History
@@ -67,15 +67,21 @@ def run_alignment(
     warn_once = functools.cache(warn)
     history = History(request.history_paths, warn_once) if request.history_paths else None
     clocks = FleetClocks(kind, history, request.span_ns, warn_once)
+    outputs = Outputs(request.paths, history.files() if history else ())
+    if request.delays_path != "-":
+        outputs.reserve("-", "standard output")
     with contextlib.ExitStack() as stack:
 
-        def open_if_given(path: str | None, flag: str) -> BinaryIO | None:
-            inputs = [*request.paths, *(history.files() if history else ())]
-            return stack.enter_context(open_output(path, inputs, flag)) if path else None
+        def open_if_given(path: str | None, flag: str, is_table: bool = False) -> BinaryIO | None:
+            if not path:
+                return None
+            outputs.reserve(path, flag)
+            opened = outputs.open(path, flag, is_binary=not is_table, can_compress=is_table)
+            return stack.enter_context(opened)
 
         # The outputs are opened first, so that a mistake in a path does not waste the long work.
         alignment_out = open_if_given(request.output_path, "--output")
-        delays_out = open_if_given(request.delays_path, "--delays")
+        delays_out = open_if_given(request.delays_path, "--delays", is_table=True)
         plot_out = open_if_given(request.plot_path, "--plot")
 
         files = stack.enter_context(
@@ -101,5 +107,8 @@ def run_alignment(
             files.write_delays(delays_out, request.delays_path or "", delays)
         if plot_out:
             plot(alignment, report, plot_out, kind_of(request.plot_path or ""))
+        # A full disk must show before any of the files gets its name.
+        for out in filter(None, (alignment_out, delays_out, plot_out)):
+            out.flush()
     warnings = [*findings.notes, *findings.warnings, *report_warnings(report, kind)]
     return AlignResult(alignment, report, warnings)

@@ -9,7 +9,6 @@ inputs are therefore read a second time, and each batch is written out with its 
 """
 
 import contextlib
-import sys
 from array import array
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import compress
@@ -24,6 +23,7 @@ from phcsyncd.columns import BLANK, DOTTED, INVALID, MAX_REASONS, Column
 from phcsyncd.convert import inputs
 from phcsyncd.convert.converter import Findings
 from phcsyncd.convert.inputs import RereadableInput
+from phcsyncd.convert.output_names import OutputFormat
 from phcsyncd.convert.outputs import write_chunks
 from phcsyncd.convert.tables import MAX_CLOCKS, Labels, choose_writer
 from phcsyncd.errors import Error
@@ -35,7 +35,7 @@ from phcsyncd.formats.codec import (
     TableRequest,
 )
 from phcsyncd.formats.fields import DELAY_COLUMNS, AddedCells
-from phcsyncd.formats.input_file import Dialect, FileName, InputFile
+from phcsyncd.formats.input_file import Dialect, InputFile
 from phcsyncd.formats.records import U64, U64BE
 from phcsyncd.formats.registry import recognise
 from phcsyncd.formats.rewriting import ExtendedBatch, SchemaChecker, rewrite
@@ -132,17 +132,17 @@ class MessageFiles:
 
         The extension of `output_path` chooses the format and the compression.
         """
-        name, is_to_stdout = FileName.of(output_path), output_path == "-"
+        wanted = OutputFormat.of(output_path)
         with self._open(
             self._paths[0], self._rereadable[0][0], Findings(), may_show_progress=False
         ) as (file, codec):
-            writer = choose_writer(file, codec, name.suffix, is_to_stdout, "--delays", self._warn)
+            writer = choose_writer(file, codec, wanted, out, "--delays", self._warn)
         request = _REQUEST._replace(is_rendered=not writer)
-        is_to_terminal = is_to_stdout and sys.stdout.isatty()
         with contextlib.closing(
-            self._batches_with_delays(request, delays, may_show_progress=not is_to_terminal)
+            self._batches_with_delays(request, delays, may_show_progress=not out.isatty())
         ) as batches:
-            write_chunks(rewrite(batches, DELAY_COLUMNS, writer), out, name, is_piped=False)
+            chunks = rewrite(batches, DELAY_COLUMNS, writer)
+            write_chunks(chunks, out, wanted.compression, is_piped=False)
 
     def _batches_with_delays(
         self, request: TableRequest, delays: DelayColumns, may_show_progress: bool

@@ -5,7 +5,6 @@ of `phcsyncd.align` is imported until they have been found. The help must be sho
 """
 
 import contextlib
-import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -172,18 +171,11 @@ def _check_inputs(align_options: _AlignOptions) -> None:
 
 
 def _check_outputs(align_options: _AlignOptions) -> None:
-    """Refuse outputs that would collide with each other, or that can't be written as asked."""
+    """Refuse outputs that can't be written as asked."""
     if align_options.output_path == "-":
         raise click.UsageError("an alignment is binary; give --output FILE")
     if align_options.delays_path == "-" and align_options.as_json:
         raise click.UsageError("--json and --delays - can't share standard output; give a FILE")
-    outputs = [
-        path
-        for path in (align_options.output_path, align_options.delays_path, align_options.plot_path)
-        if path
-    ]
-    if len(set(map(os.path.realpath, outputs))) < len(outputs):
-        raise click.UsageError("--output, --delays and --plot each need a file of their own")
     if align_options.plot_path is not None:
         check_plot_path(align_options.plot_path)
 

@@ -17,6 +17,7 @@ from phcsyncd.convert import pipeline
 from phcsyncd.convert.clocks import Axes, OpenStore, choose_opener, clock_files, open_aligned_stores
 from phcsyncd.convert.converter import InputSettings
 from phcsyncd.convert.inputs import InputFiles, check_paths, split_histories
+from phcsyncd.convert.output_names import OutputFormat
 from phcsyncd.convert.resolution import ClockFacts, StampFormat
 from phcsyncd.convert.stamp_list import ClockAccess
 from phcsyncd.convert.tables import TableOptions
@@ -34,6 +35,7 @@ _FOR_FILES = (
     "clock_column",
     "allow_blank",
     "output_path",
+    "output_format",
     "format_name",
     "delimiter",
     "header_line",
@@ -66,6 +68,7 @@ class _ConvertArguments(NamedTuple):
     clock_column: str | None
     allow_blank: bool
     output_path: str | None
+    output_format: str | None
     format_name: str | None
     delimiter: str | None
     header_line: int | None
@@ -150,6 +153,12 @@ class _ConvertArguments(NamedTuple):
     "output_path",
     metavar="FILE|DIR",
     help="Its extension chooses the format and the compression. [standard output]",
+)
+@click.option(
+    "--output-format",
+    metavar="NAME",
+    help="For a folder or a pipe: csv, tsv, jsonl, parquet, arrow, arrows, pcap or pcapng, with "
+    "any compression, as in csv.gz.",
 )
 @click.option(
     "--format",
@@ -239,6 +248,7 @@ def _open_clock(name: str, given: _ConvertArguments) -> tuple[ClockAccess, Clock
 
 def _convert_files(given: _ConvertArguments) -> int:
     """Convert the files of --input, and return the exit status."""
+    stated = None if given.output_format is None else OutputFormat.parse(given.output_format)
     check_paths(given.input_paths, show.warn)
     inputs = InputFiles(
         given.input_paths,
@@ -258,7 +268,7 @@ def _convert_files(given: _ConvertArguments) -> int:
         given.all_hardware,
     )
     clock_paths = clock_files(given.history_paths, given.align_path, show.warn)
-    job = pipeline.FileJob(inputs, clocks, clock_paths, given.allow_blank, show.warn)
+    job = pipeline.FileJob(inputs, clocks, clock_paths, given.allow_blank, show.warn, stated)
     outcome = pipeline.convert_files(job, given.output_path)
     if outcome.has_failed:
         return options.FAILED

@@ -15,16 +15,20 @@ from phcsyncd.reports.latency import (
     BLANK_LABEL,
     MAX_WORST,
     PERCENTILES,
+    DelayGroup,
     DelayStatistics,
     LatencyReport,
     LatencyRequest,
     SlowRow,
     measure_latency,
+    statistics_of,
 )
 from phcsyncd.units import format_bound, format_duration
 
 #: The length of the histogram's longest bar, in characters.
 BAR_WIDTH = 40
+#: The table of the slowest rows, which may repeat a label in every row, shows this much of it.
+_SHOWN_LABEL_LENGTH = 100
 
 
 @click.command("latency")
@@ -80,7 +84,7 @@ def _print_json(report: LatencyReport, by: str | None) -> None:
     def as_json(figures: DelayStatistics) -> dict[str, Any]:
         return figures._asdict() | {"histogram": [row._asdict() for row in figures.histogram]}
 
-    groups = {"groups": {name: as_json(figures) for name, figures in by_name.items()}} if by else {}
+    groups = {"groups": by_name} if by else {}
     rows = [
         {
             "delay_ns": row.delay_ns,
@@ -91,7 +95,8 @@ def _print_json(report: LatencyReport, by: str | None) -> None:
         }
         for row in worst
     ]
-    show.print_json(as_json(whole) | groups | ({"worst": rows} if rows else {}))
+    document = as_json(whole) | groups | ({"worst": rows} if rows else {})
+    show.print_large_json(document, lambda group: as_json(statistics_of([group])))
 
 
 def _print_text(report: LatencyReport, by: str | None) -> None:
@@ -103,7 +108,7 @@ def _print_text(report: LatencyReport, by: str | None) -> None:
         show.say("")
         show.print_table(
             [*heading, "ROWS", *map(str.upper, PERCENTILES), "MAX BOUND"],
-            [_group_row(name, figures) for name, figures in by_name.items()],
+            (_group_row(name, group) for name, group in by_name.items()),
         )
     if worst:
         show.say("")
@@ -111,8 +116,9 @@ def _print_text(report: LatencyReport, by: str | None) -> None:
         show.print_table(["DELAY", "BOUND", "START", *heading, "WHERE"], rows)
 
 
-def _group_row(name: str, figures: DelayStatistics) -> list[str]:
+def _group_row(name: str, group: DelayGroup) -> list[str]:
     """Return one group's cells. A group with no delays has dashes."""
+    figures = statistics_of([group])
     delays = [*map(format_duration, figures.delay_ns.values())] or ["-"] * len(PERCENTILES)
     bound = format_bound(figures.bound_ns["max"] if figures.bound_ns else None)
     return [name or BLANK_LABEL, str(figures.rows), *delays, bound]
@@ -121,7 +127,9 @@ def _group_row(name: str, figures: DelayStatistics) -> list[str]:
 def _worst_row(row: SlowRow, has_dates: bool) -> list[str]:
     """Return the cells of one of the slowest rows."""
     start = show.format_time_or_count(row.start_ns, is_date=has_dates) if row.start_ns else "-"
-    group = [] if row.group is None else [row.group or BLANK_LABEL]
+    label = row.group or BLANK_LABEL
+    shown = label[:_SHOWN_LABEL_LENGTH] + "..." * (len(label) > _SHOWN_LABEL_LENGTH)
+    group = [] if row.group is None else [shown]
     return [format_duration(row.delay_ns), format_bound(row.bound_ns), start, *group, row.place]
 
 

@@ -214,19 +214,21 @@ def record(
     import codecs
     from contextlib import closing
 
-    from phcsyncd.convert.outputs import open_output
+    from phcsyncd.convert.outputs import Outputs
     from phcsyncd.daemon.record import take_bursts
     from phcsyncd.daemon.record_plan import plan_recording
     from phcsyncd.formats.trace import write_trace
     from phcsyncd.sources.card import Card
     from phcsyncd.sources.registry import SourceOpener
 
+    outputs = Outputs([], [config_path] if config_path else [])
+    outputs.reserve(output)
     plan, settings = plan_recording(name, config_path, runtime_dir)
     interval_ns = plan.settings_from(settings).interval_ns
     with (
         closing(Card([plan.device])) as card,
         closing(SourceOpener(plan, card).open_with_retries()) as source,
-        open_output(output, [config_path]) as out,
+        outputs.open(output) as out,
     ):
         bursts = take_bursts(source, interval_ns, round(seconds * 1e9), show.warn)
         # A TextIOWrapper would close `out` if a write failed.

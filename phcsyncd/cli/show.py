@@ -5,13 +5,14 @@ Results go to standard output and warnings to standard error. Table cells and wa
 control the terminal. Colours are dropped when the output is not a terminal.
 """
 
+import itertools
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -31,6 +32,9 @@ _COLOURS = {
 }
 #: The colour of a table cell that holds a clock's state or an answer's status.
 _COLOUR_OF_WORD = {word: colour for colour, words in _COLOURS.items() for word in words}
+
+#: A longer cell does not widen its column, or it would add its length to every row of the table.
+_MAX_COLUMN_WIDTH = 120
 
 # ANSI escape sequences.
 _CURSOR_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
@@ -82,6 +86,16 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def print_large_json(value: object, expand: Callable[[Any], object]) -> None:
+    """Print JSON a piece at a time. `expand` is called for each object that JSON has no form for.
+
+    So a large document need never be in memory whole, either as objects or as text.
+    """
+    pieces = json.JSONEncoder(indent=2, default=expand).iterencode(value)
+    sys.stdout.writelines(iter(lambda: "".join(itertools.islice(pieces, 256)), ""))
+    sys.stdout.write("\n")
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print a table. Cells are never wrapped or cut, because a cut time would look complete."""
     for line in table_lines(headings, rows):
@@ -91,7 +105,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     """Return a table's lines, with aligned columns, bold headings and coloured states."""
     table = [list(headings), *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _MAX_COLUMN_WIDTH), default=0)
+        for column in zip(*table, strict=True)
+    ]
     return [
         "  ".join(
             click.style(cell, fg=_COLOUR_OF_WORD.get(cell), bold=number == 0)

@@ -38,7 +38,7 @@ One stamp goes from a CSV cell to its answer like this:
     `tables._added_cells` gathers the time, the bound, the status and the axis (see `clocks`).
 11. `formats.rewriting.rewrite` gives those cells to the batch's `render`, which inserts them into
     the row through `delimited.insert_cells` and `insert_answers` in `native/bulk/answers.c`.
-    `outputs.write_chunks` writes the row to a file from `outputs.open_output`.
+    `outputs.write_chunks` writes the row to a file from `outputs.Outputs.open`.
 12. When `open_each` is asked for the next input, it calls `log.StampLog.finish`, which checks that
     the right wraps were chosen. If they were not, the input is read again or refused. Until then a
     file output has no name, and piped output is buffered.

@@ -11,7 +11,6 @@ import contextlib
 import os
 import stat
 import sys
-import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
@@ -19,6 +18,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from phcsyncd.convert.converter import Findings, InputSettings
 from phcsyncd.convert.log import ReadAgain, RereadPlan, StampLog
 from phcsyncd.errors import Error, OptionError
+from phcsyncd.files import WriteError, birth_ns, temporary_file
 from phcsyncd.formats.codec import Format
 from phcsyncd.formats.input_file import CHUNK_BYTES, Dialect, InputFile
 from phcsyncd.formats.registry import recognise
@@ -73,7 +73,9 @@ def naming_the_file(findings: Findings) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if isinstance(error, _ReadAllAgain) or findings.prefix.removesuffix(": ") in str(error):
+        if isinstance(error, _ReadAllAgain | WriteError):
+            raise
+        if findings.prefix.removesuffix(": ") in str(error):
             raise
         raise Error(f"{findings.prefix}{error}") from None
 
@@ -214,8 +216,6 @@ def _written_ns(path: str) -> int | None:
 
 def _created_ns(path: str) -> int | None:
     """Return when an input was created, or None if it is a pipe or that is not recorded."""
-    from phcsyncd.files import birth_ns  # ctypes is slow to load, and seldom needed
-
     return None if _written_ns(path) is None else birth_ns(0 if path == "-" else path)
 
 
@@ -229,8 +229,11 @@ class RereadableInput:
         self._path = path
         self._copy: IO[bytes] | None = None
         if path == "-" or not stat.S_ISREG(os.stat(path).st_mode):
-            self._copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-            self._copy_pipe(self._copy)
+            purpose = f"a copy of {name_of(path)}, which --delays must read twice"
+            self._copy = stack.enter_context(temporary_file(purpose))
+            with open_bytes(path) as pipe:
+                self._copy.writelines(iter(partial(pipe.read, CHUNK_BYTES), b""))
+            self._copy.flush()
         self._version = self._version_now()
 
     @contextlib.contextmanager
@@ -264,17 +267,3 @@ class RereadableInput:
             return ()
         # A program can restore a file's mtime, but not its ctime.
         return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
-
-    def _copy_pipe(self, copy: IO[bytes]) -> None:
-        """Copy all of the input to `copy`, which is unbuffered and may take partial writes."""
-        with open_bytes(self._path) as pipe:
-            while chunk := pipe.read(CHUNK_BYTES):
-                try:
-                    while chunk:
-                        chunk = chunk[copy.write(chunk) :]
-                except OSError as error:
-                    raise Error(
-                        f"--delays must read {name_of(self._path)} twice, but can't copy it to a "
-                        f"temporary file: {error.strerror}; set TMPDIR to a folder with room, or "
-                        "name a file"
-                    ) from None

@@ -30,7 +30,8 @@ from phcsyncd.convert.inputs import (
     naming_the_file,
     read_in_passes,
 )
-from phcsyncd.convert.outputs import buffer_while, open_output, write_chunks
+from phcsyncd.convert.output_names import OutputFormat, renamed
+from phcsyncd.convert.outputs import Outputs, buffer_while, is_stream, refuse_terminal, write_chunks
 from phcsyncd.convert.resolution import (
     ClockFacts,
     Resolution,
@@ -52,8 +53,8 @@ from phcsyncd.convert.tables import (
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, OptionError, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, OutputChunk, TableFormat
-from phcsyncd.formats.input_file import FileName, InputFile
-from phcsyncd.formats.records import RAW_SUFFIXES
+from phcsyncd.formats.input_file import InputFile
+from phcsyncd.formats.pcapng import MAGIC as PCAPNG_MAGIC
 from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, normalise_column_name
 from phcsyncd.locations import split_identity
@@ -156,6 +157,8 @@ class FileJob(NamedTuple):
     allows_blank: bool
     #: Shows a line to the user. Each output's summary is passed to it as that output is finished.
     warn: Callable[[str], None]
+    #: The value of --output-format, if that was given.
+    output_format: OutputFormat | None = None
 
 
 class FileOutcome(NamedTuple):
@@ -172,42 +175,40 @@ def convert_files(job: FileJob, output_path: str | None) -> FileOutcome:
 
     An `output_path` of None or "-" is standard output.
     """
-    paths = job.inputs.paths
-    if output_path is None or not _is_folder(output_path, len(paths)):
-        return _convert_to_one_output(job, paths, output_path)
-    outputs = _outputs_in_folder(job.inputs, output_path)
-    outcomes = [_convert_or_warn(job, path, output) for path, output in outputs.items()]
+    paths, output_path = job.inputs.paths, output_path or "-"
+    outputs = Outputs(paths, job.clock_paths)
+    if not _is_folder(output_path, len(paths)):
+        outputs.reserve(output_path)
+        return _convert_to_one_output(job, outputs, paths, output_path)
+    in_folder = _outputs_in_folder(job, output_path)
+    for path, output in in_folder:
+        outputs.reserve(output, f"the output of {path}")
+    outcomes = [_convert_or_warn(job, outputs, path, output) for path, output in in_folder]
     return FileOutcome(
         any(each.has_untimed for each in outcomes), any(each.has_failed for each in outcomes)
     )
 
 
-def _outputs_in_folder(inputs: InputFiles, folder: str) -> dict[str, str]:
-    """Return the path in a folder of each input's output.
+def _outputs_in_folder(job: FileJob, folder: str) -> list[tuple[str, str]]:
+    """Return each input with the path of its output in a folder.
 
-    An output keeps its input's name, and its subfolders below the folder that all the inputs share.
-    Binary records are written as CSV, so their names gain ".csv".
+    An output keeps its input's subfolders below the folder that all the inputs share.
     """
-    paths = inputs.paths
-    if "-" in paths:
+    inputs = job.inputs
+    if "-" in inputs.paths:
         raise OptionError("standard input has no name to keep; give --output FILE")
-    common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    outputs = {path: os.path.join(folder, os.path.relpath(path, common)) for path in paths}
-    is_binary = inputs.dialect.layout or (inputs.format_name or "").startswith("u64")
-    for path, name in zip(paths, map(FileName.of, outputs.values()), strict=True):
-        if is_binary or name.suffix in RAW_SUFFIXES:
-            outputs[path] = f"{name.stem}{name.suffix}.csv{name.compressed_suffix}"
-    real_paths = set(map(os.path.realpath, paths))
-    for output in (o for o in outputs.values() if os.path.realpath(o) in real_paths):
-        raise Error(f"the output would overwrite the input {output}; give another --output")
-    return outputs
+    paths = {os.path.abspath(path): path for path in inputs.paths}
+    common = os.path.commonpath(list(map(os.path.dirname, paths)))
+    is_binary = bool(inputs.dialect.layout) or (inputs.format_name or "").startswith("u64")
+    names = (renamed(os.path.relpath(path, common), job.output_format, is_binary) for path in paths)
+    return [(p, os.path.join(folder, name)) for p, name in zip(paths.values(), names, strict=True)]
 
 
-def _convert_or_warn(job: FileJob, path: str, output: str) -> FileOutcome:
+def _convert_or_warn(job: FileJob, outputs: Outputs, path: str, output: str) -> FileOutcome:
     """Convert one input into a folder. Report its error as a warning, so that the rest go on."""
-    os.makedirs(os.path.dirname(output), exist_ok=True)
+    outputs.make_folder(os.path.dirname(output))
     try:
-        return _convert_to_one_output(job, [path], output, f"{path}: ")
+        return _convert_to_one_output(job, outputs, [path], output, f"{path}: ")
     except (NoSuchClock, Unavailable):
         raise  # every other input would fail in the same way
     except PermissionError as error:
@@ -218,13 +219,13 @@ def _convert_or_warn(job: FileJob, path: str, output: str) -> FileOutcome:
 
 
 def _convert_to_one_output(
-    job: FileJob, paths: Sequence[str], output_path: str | None, prefix: str = ""
+    job: FileJob, outputs: Outputs, paths: Sequence[str], output_path: str, prefix: str = ""
 ) -> FileOutcome:
     """Convert inputs into one output, and then report the summary, with `prefix` on each line."""
     inputs = job.inputs._replace(paths=paths)
-    if _is_terminal(output_path):  # a progress bar would be mixed in with the rows
+    if output_path == "-" and sys.stdout.isatty():  # a progress bar would be mixed with the rows
         inputs = inputs._replace(progress=None)
-    findings, is_capture = read_in_passes(inputs, partial(_write_output, job, output_path))
+    findings, is_capture = read_in_passes(inputs, partial(_write_output, job, outputs, output_path))
     if is_capture and findings.untimed:
         job.warn(f"{prefix}each packet that got no time is dated 1970-01-01")
     for line in findings.summary():
@@ -233,41 +234,40 @@ def _convert_to_one_output(
 
 
 def _write_output(
-    job: FileJob, output_path: str | None, input_pass: InputPass
+    job: FileJob, outputs: Outputs, output_path: str, input_pass: InputPass
 ) -> tuple[Findings, bool]:
     """Make one pass over the inputs, and write their converted contents to the output.
 
     Return the findings, and whether the input was a capture. The first input decides that, and also
     the output's default format.
     """
-    paths, is_to_stdout = input_pass.files.paths, output_path in (None, "-")
-    name, findings = FileName.of(output_path or ""), Findings(job.allows_blank)
+    paths, findings = input_pass.files.paths, Findings(job.allows_blank)
+    wanted = OutputFormat.of(output_path, job.output_format)
     with (
-        open_output(output_path, [*paths, *job.clock_paths]) as out,
+        outputs.open(output_path, inputs=paths, can_compress=True) as out,
         contextlib.closing(input_pass.open_each(findings)) as opened,
         naming_the_file(findings),
     ):
-        is_piped = is_to_stdout or not out.seekable()
-        can_patch = not (is_piped or name.compression)
+        is_piped = is_stream(output_path) and output_path != os.devnull
+        can_patch = not (is_piped or wanted.compression)
         file, codec, settings = first = next(opened)
         capture = None
         chunks: Iterator[OutputChunk]
         if isinstance(codec, CaptureFormat):
-            _check_capture(file, name.suffix, len(paths), _is_terminal(output_path), job.warn)
+            _check_capture(file, wanted, len(paths), job.warn)
+            refuse_terminal(out, "--output")
             capture = CaptureConverter(file, job.clocks.for_capture(), settings, findings)
             # There is no second input, but asking for one runs the final checks of the first.
-            chunks = chain(capture.convert(codec, name.suffix, can_patch), (b"" for _ in opened))
+            chunks = chain(capture.convert(codec, wanted.suffix, can_patch), (b"" for _ in opened))
         else:
             table_codec = _as_table(first).codec
-            writer = choose_writer(
-                file, table_codec, name.suffix, is_to_stdout, "--output", job.warn
-            )
+            writer = choose_writer(file, table_codec, wanted, out, "--output", job.warn)
             # Taking the tables one by one exhausts `opened`, which runs each input's final checks.
             tables, clocks = map(_as_table, chain([first], opened)), job.clocks.for_table()
             chunks = convert_tables(tables, clocks, writer, findings, job.clocks.table_options)
         if is_piped:
             chunks = _final_chunks(chunks, input_pass, capture)
-        write_chunks(chunks, out, name, is_piped)
+        write_chunks(chunks, out, wanted.compression, is_piped)
         if capture and can_patch and (patch := capture.header_patch()):
             offset, data = patch
             out.seek(offset)
@@ -286,11 +286,6 @@ def _final_chunks(
     for chunk in buffer_while(is_provisional, chunks):
         input_pass.can_repeat = False  # a second pass would send these rows again
         yield chunk
-
-
-def _is_terminal(output_path: str | None) -> bool:
-    """Return whether an output is standard output, and that is a terminal."""
-    return output_path in (None, "-") and sys.stdout.isatty()
 
 
 def _is_folder(path: str, input_count: int) -> bool:
@@ -316,21 +311,22 @@ def _as_table(opened: OpenedInput) -> InputTable:
 
 
 def _check_capture(
-    file: InputFile,
-    suffix: str,
-    input_count: int,
-    is_to_terminal: bool,
-    warn: Callable[[str], None],
+    file: InputFile, wanted: OutputFormat, input_count: int, warn: Callable[[str], None]
 ) -> None:
     """Refuse an output that a capture can't be written to, and warn if its name is misleading."""
+    suffix = wanted.suffix
     if input_count > 1:
         raise Error(_CAPTURE_NEEDS_OWN_OUTPUT.format(file.name))
-    if is_to_terminal:
-        raise OptionError("a capture is binary; give --output FILE, or pipe it")
-    if suffix in WRITERS and suffix != file.suffix:
+    if suffix in WRITERS and (wanted.is_stated or suffix != file.suffix):
+        hint = "--output-format pcapng" if wanted.is_stated else "--output FILE.pcapng"
         raise Error(
-            f"{file.name} is a capture, and can't be a table; give --output FILE.pcapng, or first "
-            "make a table with `tshark -T fields -e frame.time_epoch`"
+            f"{file.name} is a capture, and can't be a table; give {hint}, or first make a table "
+            "with `tshark -T fields -e frame.time_epoch`"
+        )
+    if suffix == ".pcap" and wanted.is_stated and file.head.startswith(PCAPNG_MAGIC):
+        raise Error(
+            f"{file.name} is pcapng, whose interfaces and comments pcap can't hold; give "
+            "--output-format pcapng, and make that pcap with `editcap -F nsecpcap`"
         )
     if suffix == ".pcap" and file.suffix == ".pcapng":
         warn("pcapng stays pcapng, whatever its name; `editcap -F nsecpcap` makes it pcap")

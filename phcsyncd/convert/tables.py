@@ -11,11 +11,12 @@ second case a batch is split into a group of rows for each clock, and the answer
 the order of the rows. The last part of this module does that.
 """
 
+import sys
 import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from phcsyncd.answers import NO_BOUND, NO_TIME, Times, concatenate_times
 from phcsyncd.columns import INVALID, Column
@@ -27,6 +28,8 @@ from phcsyncd.convert.converter import (
     InputSettings,
     convert_columns,
 )
+from phcsyncd.convert.output_names import OutputFormat
+from phcsyncd.convert.outputs import refuse_terminal
 from phcsyncd.convert.resolution import Resolution, ScaledStamps, StampFormat, clock_facts
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.codec import EncodedLabels, OutputChunk, TableBatch, TableFormat, TableRequest
@@ -45,6 +48,8 @@ _UNNAMED = "it names no clock; fill in its cell of --clock-column"
 #: At most this many batches are kept waiting for the rows that show whether their stamps are
 #: coarse.
 _MAX_WAITING_BATCHES = 8
+#: The results of `choose_writer` that give text. Only text is written in its own format.
+_TEXT_WRITERS = ("", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 
 _Batch = TypeVar("_Batch")
 
@@ -168,21 +173,32 @@ class ConvertedColumn:
 def choose_writer(
     file: InputFile,
     codec: TableFormat,
-    suffix: str,
-    is_to_stdout: bool,
+    wanted: OutputFormat,
+    out: BinaryIO,
     flag: str,
     warn: Callable[[str], None],
 ) -> str:
-    """Return the suffix of the format in which to write a table, or "" for the input's own.
+    """Return the suffix of the format in which to write a table to `out`, or "" for its own.
 
-    Warn if that is not the format that the output's `suffix` suggests. `flag` is the option that
-    named the output, for messages.
+    Warn if that is not the format that the output's name suggests. `flag` is the option that named
+    the output, for messages.
     """
-    if suffix in CAPTURE_SUFFIXES and suffix != file.suffix:
-        raise Error(f"{file.name} is a table, and can't be a capture; give {flag} FILE.csv")
-    writer = ".csv" if is_to_stdout and codec.written_as else writer_for(file, codec, suffix)
-    is_binary = writer not in ("", ".csv", suffix)
-    if suffix not in ("", file.suffix) and (is_binary or suffix in FOREIGN_SUFFIXES):
+    suffix = wanted.suffix
+    if suffix in CAPTURE_SUFFIXES and (wanted.is_stated or suffix != file.suffix):
+        hint = "--output-format csv" if wanted.is_stated else f"{flag} FILE.csv"
+        raise Error(f"{file.name} is a table, and can't be a capture; give {hint}")
+    if wanted.is_stated:  # the input's name may be wrong, so only its contents count
+        has_tabs = suffix == ".csv" and codec.renders_as(file, ".tsv")
+        is_own = not (codec.written_as or has_tabs) and codec.renders_as(file, suffix)
+        writer = "" if is_own else suffix
+    elif out is sys.stdout.buffer and codec.written_as:
+        writer = ".csv"
+    else:
+        writer = writer_for(file, codec, suffix)
+    is_binary = writer not in _TEXT_WRITERS
+    if is_binary or wanted.compression:
+        refuse_terminal(out, flag)
+    if suffix not in ("", file.suffix, writer) and (is_binary or suffix in FOREIGN_SUFFIXES):
         kind = writer[1:] or codec.name
         warn(f"the output is {kind}, as {suffix} is none of {', '.join(WRITERS)}")
     return writer

@@ -7,7 +7,7 @@ pipe works like a file, and the rows of a slow pipe are passed on without waitin
 Text is passed to codecs as UTF-8, in which invalid bytes are preserved, so that unchanged cells are
 written back byte for byte. `InputFile.redecode` gives the real characters of a name or label.
 
-Compressed inputs and outputs go through xopen, which is imported only when it is needed.
+The libraries for compression are imported only when they are needed.
 """
 
 import codecs
@@ -15,15 +15,15 @@ import io
 import os
 import re
 import select
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import chain
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from phcsyncd.errors import Error
+from phcsyncd.files import temporary_file
 from phcsyncd.formats.text_encoding import Encoding, decode_text
 
 #: Files are read this much at a time, whatever their size.
@@ -57,7 +57,7 @@ class Compression(NamedTuple):
 
 
 #: The levels are chosen for speed. The default level of xz, 6, would use 94 MB of memory.
-_COMPRESSIONS = (
+COMPRESSIONS = (
     Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b\x08[\x00-\x1f]", level=2),
     Compression("zstd", (".zst", ".zstd"), rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", level=3),
     Compression("xz", (".xz",), rb"\xfd7zX", level=1),
@@ -77,7 +77,7 @@ class FileName(NamedTuple):
     def of(cls, path: str) -> "FileName":
         """Split a path into its parts."""
         stem, suffix = os.path.splitext(path)
-        if not any(suffix.lower() in each.suffixes for each in _COMPRESSIONS):
+        if not any(suffix.lower() in each.suffixes for each in COMPRESSIONS):
             return cls(stem, suffix.lower(), "")
         stem, inner = os.path.splitext(stem)
         return cls(stem, inner.lower(), suffix.lower())
@@ -86,13 +86,13 @@ class FileName(NamedTuple):
     def compression(self) -> Compression | None:
         """The compression that the name implies, or None."""
         return next(
-            (each for each in _COMPRESSIONS if self.compressed_suffix in each.suffixes), None
+            (each for each in COMPRESSIONS if self.compressed_suffix in each.suffixes), None
         )
 
 
 def compression_of(head: bytes) -> Compression | None:
     """Return the compression whose magic number begins `head`, or None."""
-    return next((each for each in _COMPRESSIONS if re.match(each.magic, head)), None)
+    return next((each for each in COMPRESSIONS if re.match(each.magic, head)), None)
 
 
 class _ChunkStream(io.RawIOBase):
@@ -116,20 +116,36 @@ def open_chunks(chunks: Iterator[bytes]) -> io.BufferedIOBase:
     return io.BufferedReader(_ChunkStream(chunks))
 
 
-def _open_decompressor(compression: Compression, chunks: Iterator[bytes]) -> io.BufferedIOBase:
-    """Return a file object that reads the decompressed content of the chunks."""
-    stream: io.BufferedIOBase = _open_compressed(compression, _ChunkStream(chunks), "rb")
-    return stream
+def _decompress(compression: Compression, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Yield the content of every stream of a compressed file, and raise at any other data.
+
+    Python's readers of xz and bzip2 end silently at a later stream that is corrupt or padded.
+    """
+    stored, is_xz = open_chunks(chunks), compression.program == "xz"
+    if compression.program in ("gzip", "zstd"):
+        yield from iter(partial(open_compressed(compression, stored, "rb").read1, CHUNK_BYTES), b"")
+        return
+    import bz2
+    import lzma
+
+    data = stored.read1()
+    while data:
+        stream = lzma.LZMADecompressor(lzma.FORMAT_XZ) if is_xz else bz2.BZ2Decompressor()
+        while not stream.eof:
+            if stream.needs_input and not (data := data or stored.read1()):
+                raise EOFError
+            yield stream.decompress(data, CHUNK_BYTES)
+            data = b""
+        data, padding = stream.unused_data or stored.read1(), 0
+        while is_xz and data.startswith(b"\0"):
+            padding += len(data) - len(rest := data.lstrip(b"\0"))
+            data = rest or stored.read1()
+        if padding % 4:
+            raise lzma.LZMAError("the padding after a stream must be a multiple of four bytes")
 
 
-def open_compressor(compression: Compression, out: BinaryIO) -> BinaryIO:
-    """Return a file object that writes compressed data to `out`. Closing it leaves `out` open."""
-    stream: BinaryIO = _open_compressed(compression, out, "wb")
-    return stream
-
-
-def _open_compressed(compression: Compression, file: Any, mode: Any) -> Any:
-    """Open a compressed stream in this process, with no helper thread or program."""
+def open_compressed(compression: Compression, file: Any, mode: Any) -> Any:
+    """Open a compressed stream in this process. Closing it leaves `file` open."""
     from xopen import xopen
 
     return xopen(file, mode, compression.level, threads=0, format=compression.suffixes[0][1:])
@@ -185,18 +201,15 @@ class InputFile:
         if not file.seekable():
             self._pipe_poll = select.poll()
             self._pipe_poll.register(file)
-        #: Reads once: `_read_raw`, or `_read_decompressed` if the file is compressed.
+        #: Reads once: `_read_raw`, or from `_decompressed` if the file is compressed.
         self._read_some: Callable[[int], bytes] = self._read_raw
         self.head = b""
         self.read_head(_MAGIC_BYTES)
         self._compression = compression_of(self.head)
         if self._compression:
             stored = chain([self.head], iter(partial(self._read_raw, CHUNK_BYTES), b""))
-            stream = _open_decompressor(self._compression, stored)
-            self._read_some, self.head = (
-                partial(self._read_decompressed, self._compression, stream),
-                b"",
-            )
+            content = open_chunks(self._decompressed(self._compression, stored))
+            self._read_some, self.head = content.read1, b""
             self.read_head(_MAGIC_BYTES)
 
     def read_head(self, min_bytes: int) -> None:
@@ -247,7 +260,7 @@ class InputFile:
             self._file.seek(0)
             yield _ProgressFile(self._file, self._on_read) if self._on_read else self._file
             return
-        with tempfile.TemporaryFile() as copy:
+        with temporary_file(f"a copy of {self.name}") as copy:
             copy.writelines(self.chunks())
             copy.seek(0)
             yield copy
@@ -332,14 +345,12 @@ class InputFile:
             self._on_read(len(data))
         return data
 
-    def _read_decompressed(
-        self, compression: Compression, stream: io.BufferedIOBase, size: int
-    ) -> bytes:
-        """Read once from the decompressor, and turn a failure on corrupt data into an Error."""
+    def _decompressed(self, compression: Compression, stored: Iterator[bytes]) -> Iterator[bytes]:
+        """Yield the decompressed content, and turn a failure on corrupt data into an Error."""
         try:
-            return stream.read1(size)
-        except Exception as error:  # each library under xopen has its own exception class
-            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            yield from filter(None, _decompress(compression, stored))
+        except Exception as error:  # each library has its own exception class
+            if isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None):
                 raise
             raise Error(
                 f"{self.name} is {'cut short' if isinstance(error, EOFError) else 'damaged'}, so "

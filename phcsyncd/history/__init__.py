@@ -11,6 +11,7 @@ Formats and writing:
 - `utc_records` is the format of the UTC history. `utc_history` writes and reads its files.
 - `thinning` merges old days into long segments, and removes the oldest.
 - `export` writes any part of a history as one portable file.
+- `protection` recognises a history's files, so that no output replaces one.
 
 Reading, from the files to one clock:
 

@@ -87,7 +87,7 @@ class StoredStretch:
         """
         ours = self._furthest
         ends = [(ours, run.first), (ours, run.last), (run, ours.last)]
-        if not all(_agrees_with(holder, segment) for holder, segment in ends):
+        if not all(agrees_with(holder, segment) for holder, segment in ends):
             return False
         self.runs.append(run)
         self.__dict__.pop("_parts", None)
@@ -223,7 +223,7 @@ def _split_into_epochs(runs: Sequence[StoredRun]) -> list[StoredEpoch]:
     return epochs
 
 
-def _agrees_with(run: StoredRun, segment: Segment) -> bool:
+def agrees_with(run: StoredRun, segment: Segment) -> bool:
     """Return whether a segment is consistent with what a run holds at the same position.
 
     Segments at full detail must be equal. If either is thinned, the times must agree within the sum

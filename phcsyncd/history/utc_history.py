@@ -398,7 +398,7 @@ class UtcHistory:
         if part not in self._entries:
             self._entries[part] = [
                 _BlockEntry(
-                    block.boot_id, *_raw_ends(block), since_ns, until_ns, block.length, part, i
+                    block.boot_id, *block.raw_ends_ns(), since_ns, until_ns, block.length, part, i
                 )
                 for i, (block, since_ns, until_ns) in enumerate(self._read(part))
             ]
@@ -410,16 +410,10 @@ class UtcHistory:
             found = self._read(entry.part)[entry.number : entry.number + 1]
             # The day's file may have grown since.
             block = found[0].block.cut(0, entry.length) if found else None
-            if block and (block.boot_id, *_raw_ends(block)) == entry[:3]:
+            if block and (block.boot_id, *block.raw_ends_ns()) == entry[:3]:
                 yield block, entry
             else:
                 self._warn(changed_file_message(entry.part.path))
-
-
-def _raw_ends(block: PeriodBlock) -> tuple[int, int]:
-    """Return the CLOCK_MONOTONIC_RAW at which a block starts and ends."""
-    starts = block.column("raw_ns")
-    return starts[0], starts[-1] + block.column("length_ns")[-1]
 
 
 def _without_duplicates(

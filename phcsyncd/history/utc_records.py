@@ -183,6 +183,11 @@ class PeriodBlock(NamedTuple):
         """Return a view of one 64-bit field of every period: a time, the length or the bound."""
         return memoryview(self.records).cast("q")[_FIELD_NAMES.index(name) :: RECORD_BYTES // 8]
 
+    def raw_ends_ns(self) -> tuple[int, int]:
+        """Return CLOCK_MONOTONIC_RAW at the start of the first period and the end of the last."""
+        starts_ns = self.column("raw_ns")
+        return starts_ns[0], starts_ns[-1] + self.column("length_ns")[-1]
+
     def label_keys(self) -> memoryview:
         return _keys(self.records)
 

@@ -10,6 +10,7 @@ import contextlib
 import heapq
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
 from functools import partial
@@ -27,7 +28,7 @@ from phcsyncd.convert.clocks import (
     open_aligned_stores,
 )
 from phcsyncd.convert.converter import Findings, InputSettings
-from phcsyncd.convert.outputs import open_output
+from phcsyncd.convert.outputs import Outputs
 from phcsyncd.convert.resolution import StampFormat
 from phcsyncd.convert.tables import InputTable, Labels, TableOptions, as_label
 from phcsyncd.convert.window import WindowOptions
@@ -56,6 +57,8 @@ MAX_BINS = 16
 #: The most values that the --by column may have, and the most rows that --worst may ask for.
 MAX_GROUPS = 16_384
 MAX_WORST = 10_000
+#: The most characters in all the different values of the --by column, which are kept in memory.
+MAX_LABELS_LENGTH = 1 << 21
 #: The name that is shown for the group whose cells are blank.
 BLANK_LABEL = "(blank)"
 
@@ -161,8 +164,9 @@ class LatencyReport(NamedTuple):
 
     #: The statistics of all rows. They count no rows if the stamps of every row failed to convert.
     whole: DelayStatistics
-    #: The statistics for each value of the --by column.
-    by_name: Mapping[str, DelayStatistics]
+    #: The group of each value of the --by column. Call `statistics_of` for one group at a time,
+    #: because the histograms of all would take more memory than their delays.
+    by_name: Mapping[str, "DelayGroup"]
     #: The rows that --worst asked for, the longest delay first.
     worst: Sequence[SlowRow]
     #: Whether the rows' start times are dates.
@@ -245,8 +249,11 @@ def _measure_pass(
     worst, peaks = SlowestRows(request.worst_count or 0), DelayPeaks(request.has_dates)
     with contextlib.ExitStack() as stack:
         if request.plot_path:
-            read = [*request.paths, *clock_files(request.history_paths, request.align_path, warn)]
-            out = stack.enter_context(open_output(request.plot_path, read, "--plot"))
+            clock_paths = clock_files(request.history_paths, request.align_path, warn)
+            outputs = Outputs(request.paths, clock_paths)
+            outputs.reserve("-", "standard output")
+            outputs.reserve(request.plot_path, "--plot")
+            out = stack.enter_context(outputs.open(request.plot_path, "--plot", is_binary=True))
         batches = _read_delays(request, input_pass, findings, warn)
         with inputs.naming_the_file(findings), contextlib.closing(batches):
             for delays in batches:
@@ -268,8 +275,7 @@ def _measure_pass(
         warn(
             "{!r:.64} and {!r:.64} are two groups; if they are one, spell them alike".format(*pair)
         )
-    by_name = {name: statistics_of([group]) for name, group in named.items()}
-    return LatencyReport(whole, by_name, worst.rows, request.has_dates, findings.untimed)
+    return LatencyReport(whole, named, worst.rows, request.has_dates, findings.untimed)
 
 
 def _read_delays(
@@ -336,7 +342,7 @@ class DelayGroups:
     """Sorts delays into groups by the --by column. Without that column, there is one group."""
 
     def __init__(self) -> None:
-        self._labels = Labels("--by", MAX_GROUPS)
+        self._labels, self._labels_length = Labels("--by", MAX_GROUPS), 0
         self._groups: dict[int, DelayGroup] = defaultdict(DelayGroup)
 
     def add(self, delays: DelayBatch) -> None:
@@ -345,7 +351,14 @@ class DelayGroups:
             self._groups[_ONLY_GROUP].length += delays.length
             self._groups[_ONLY_GROUP].add(delays.delay_ns, delays.bound_ns)
             return
+        known = len(self._labels.names)
         codes = self._labels.codes(delays.labels)
+        self._labels_length += sum(map(len, self._labels.names[known:]))
+        if self._labels_length > MAX_LABELS_LENGTH:
+            raise Error(
+                f"the different values in the column of --by have over {MAX_LABELS_LENGTH:,} "
+                "characters in all; is it the right one?"
+            )
         every = kept = self._labels.group(codes).rows
         if len(delays.rows) < delays.length:
             kept = self._labels.group(bulk.take(codes, delays.rows)).rows
@@ -370,9 +383,12 @@ class DelayGroups:
         return self._labels.lookalikes()
 
 
-def _natural_key(name: str) -> str:
-    """Return a sort key in which each series of digits compares as a number."""
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
+def _natural_key(name: str) -> tuple[str, str]:
+    """Return a sort key in which each series of digits compares as a number.
+
+    Only the start of a long name is treated so, because the key is longer than the name.
+    """
+    return re.sub("0*([0-9]+)", lambda found: f"{len(found[1]):03}{found[1]}", name[:256]), name
 
 
 class SlowestRows:
@@ -396,7 +412,7 @@ class SlowestRows:
                 delays.bound_ns[i] if delays.bound_ns else None,
                 delays.start_ns[row] if delays.start_ns else None,
                 prefix + delays.where(row),
-                as_label(delays.labels[row]) if delays.labels else None,
+                sys.intern(as_label(delays.labels[row])) if delays.labels else None,
             )
             (heapq.heappush if len(heap) < self._count else heapq.heappushpop)(heap, slow)
         self._row_count += len(delays_ns)
@@ -524,7 +540,7 @@ def _plot(
         tail.plot(
             *_tail_curve(RankFinder([buffer])),
             linewidth=1,
-            label=f" {printable(name) or BLANK_LABEL:.40}",
+            label=f" {printable(name[:40]) or BLANK_LABEL:.40}",
         )
     nines = range(1, len(str(whole.count)))
     tail.set(xscale="log", xlabel="percentile", ylabel="delay (µs)")

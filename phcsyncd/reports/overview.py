@@ -16,7 +16,7 @@ from math import nan
 from typing import Any, NamedTuple
 
 from phcsyncd.answers import NO_BOUND
-from phcsyncd.convert.outputs import open_output
+from phcsyncd.convert.outputs import Outputs
 from phcsyncd.errors import Error, OptionError, printable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.hosts import split_by_device
@@ -279,7 +279,9 @@ def plot_history(selection: Selection, output_path: str, warn: Warn) -> None:
     by_host, span_ns = [_shown_clocks(history, host, warn) for host in hosts], selection.span_ns
     if not (any(by_host) or any(host.utc.files for host in hosts)):
         raise Error(no_history_message(history.paths))
-    with open_output(output_path, history.files()) as out:
+    outputs = Outputs(history.files())
+    outputs.reserve(output_path)
+    with outputs.open(output_path, is_binary=True) as out:
         figure = new_figure()
         lines = []
         for clocks in by_host:

@@ -10,6 +10,7 @@ process.
 """
 
 import bisect
+import functools
 import itertools
 import operator
 import os
@@ -17,11 +18,12 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
-from phcsyncd.convert.outputs import open_output
+from phcsyncd.convert.outputs import Outputs
 from phcsyncd.errors import Error
 from phcsyncd.history.catalogue import History, is_state_dir
 from phcsyncd.history.export import Exported, export
 from phcsyncd.history.hosts import Host
+from phcsyncd.history.protection import is_contained
 from phcsyncd.history.resolver import (
     SelectedHost,
     check_one_host,
@@ -87,7 +89,8 @@ def no_history_message(paths: Sequence[str]) -> str:
 def export_selection(selection: Selection, output_path: str, warn: Warn) -> Exported:
     """Write the selected clocks and UTC periods to one portable file, and return the counts.
 
-    The file is not created if the span holds nothing, and it may not replace one of the inputs.
+    The file is not created if the span holds nothing. It may replace an earlier export only if the
+    selected clocks and hosts still have all that is in that export, within the span or outside it.
     """
     history, hosts = selection.open(warn)
     span_ns = selection.span_ns
@@ -105,8 +108,10 @@ def export_selection(selection: Selection, output_path: str, warn: Warn) -> Expo
         for each in host.hosts
     )
     requested_ns = _requested_span(history, hosts, selection.since_ns, selection.until_ns)
-    inputs = {run.path for run in runs} | {file for host in hosts for file in host.utc.files}
-    with open_output(output_path, inputs) as out:
+    outputs = Outputs(history.files())
+    outputs.reserve(output_path)
+    is_replaceable = functools.partial(is_contained, hosts=hosts, runs=runs)
+    with outputs.open(output_path, is_binary=True, may_replace_export=is_replaceable) as out:
         segments, periods = export(runs, out, span_ns, warn, utc, requested_ns)
         if not (segments or periods):
             raise Error(EMPTY_SPAN)
