@@ -96,7 +96,7 @@ def _print_json(report: LatencyReport, by: str | None) -> None:
         for row in worst
     ]
     document = as_json(whole) | groups | ({"worst": rows} if rows else {})
-    show.print_large_json(document, lambda group: as_json(statistics_of([group])))
+    show.print_large_json(document, lambda group: as_json(statistics_of(group())))
 
 
 def _print_text(report: LatencyReport, by: str | None) -> None:
@@ -108,7 +108,7 @@ def _print_text(report: LatencyReport, by: str | None) -> None:
         show.say("")
         show.print_table(
             [*heading, "ROWS", *map(str.upper, PERCENTILES), "MAX BOUND"],
-            (_group_row(name, group) for name, group in by_name.items()),
+            (_group_row(name, group()) for name, group in by_name.items()),
         )
     if worst:
         show.say("")
@@ -118,7 +118,7 @@ def _print_text(report: LatencyReport, by: str | None) -> None:
 
 def _group_row(name: str, group: DelayGroup) -> list[str]:
     """Return one group's cells. A group with no delays has dashes."""
-    figures = statistics_of([group])
+    figures = statistics_of(group)
     delays = [*map(format_duration, figures.delay_ns.values())] or ["-"] * len(PERCENTILES)
     bound = format_bound(figures.bound_ns["max"] if figures.bound_ns else None)
     return [name or BLANK_LABEL, str(figures.rows), *delays, bound]

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -102,21 +102,21 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         say(line)
 
 
-def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
     """Return a table's lines, with aligned columns, bold headings and coloured states."""
     table = [list(headings), *([printable(cell) for cell in row] for row in rows)]
     widths = [
         max((len(cell) for cell in column if len(cell) <= _MAX_COLUMN_WIDTH), default=0)
         for column in zip(*table, strict=True)
     ]
-    return [
+    return (
         "  ".join(
             click.style(cell, fg=_COLOUR_OF_WORD.get(cell), bold=number == 0)
             + " " * (width - len(cell))
             for cell, width in zip(row, widths, strict=True)
         ).rstrip()
         for number, row in enumerate(table)
-    ]
+    )
 
 
 def start_redrawing() -> None:
@@ -133,7 +133,7 @@ def _screen_size() -> os.terminal_size | None:
     return os.terminal_size((columns or 80, lines or 24))  # a serial console may report zeros
 
 
-def redraw(table: Sequence[str], notes: Sequence[str]) -> None:
+def redraw(table: Iterable[str], notes: Sequence[str]) -> None:
     """Replace the terminal's contents with a table and its notes, fitted to the terminal's size.
 
     Table lines that are too wide end in `...`, and notes are wrapped. Each frame is drawn from the

@@ -11,8 +11,9 @@ import heapq
 import math
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from array import array
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import BinaryIO, NamedTuple
@@ -164,9 +165,9 @@ class LatencyReport(NamedTuple):
 
     #: The statistics of all rows. They count no rows if the stamps of every row failed to convert.
     whole: DelayStatistics
-    #: The group of each value of the --by column. Call `statistics_of` for one group at a time,
-    #: because the histograms of all would take more memory than their delays.
-    by_name: Mapping[str, "DelayGroup"]
+    #: A function for each value of the --by column, which returns that group. Handle one group at a
+    #: time, because the histograms of all may take more memory than their delays.
+    by_name: Mapping[str, Callable[[], "DelayGroup"]]
     #: The rows that --worst asked for, the longest delay first.
     worst: Sequence[SlowRow]
     #: Whether the rows' start times are dates.
@@ -190,7 +191,7 @@ def measure_latency(
         return inputs.read_in_passes(files, partial(_measure_pass, request, warn))
     except _NothingConverted as failure:
         return LatencyReport(
-            statistics_of([]),
+            statistics_of(DelayGroup()),
             by_name={},
             worst=[],
             has_dates=request.has_dates,
@@ -264,13 +265,14 @@ def _measure_pass(
                     peaks.add(delays)
         for line in findings.summary() if findings.untimed else findings.warnings:
             warn(line)
-        whole, named = statistics_of(groups.every), groups.by_name()
+        every, named = groups.finish()
+        whole = statistics_of(every)
         if not whole.rows:
             if findings.untimed:
                 raise _NothingConverted(findings.untimed)
             raise Error(f"{', '.join(request.paths):.200} has no rows of data with both stamps")
         if request.plot_path:
-            _plot(peaks, groups.every, named, out, kind_of(request.plot_path))
+            _plot(peaks, every, named, out, kind_of(request.plot_path))
     if pair := groups.lookalikes():
         warn(
             "{!r:.64} and {!r:.64} are two groups; if they are one, spell them alike".format(*pair)
@@ -315,41 +317,56 @@ def _read_delays(
 # Collecting delays
 
 
-#: The key of the one group that there is without --by. No label has this code.
-_ONLY_GROUP = -1
+#: Rows that have groups are sorted into blocks of about this many.
+_BLOCK_ROWS = 1 << 18
 
 
-class DelayGroup:
-    """The delays and bounds of one group of rows.
+class DelayGroup(NamedTuple):
+    """The delays and bounds of some rows, in chunks of int64, and their counts."""
 
-    All are kept, at 16 bytes a row, so that percentiles are exact. `length` also counts the rows
-    that have no delay.
-    """
+    delays_ns: Sequence[memoryview] = ()
+    bounds_ns: Sequence[memoryview] = ()
+    #: The number of rows, including those that have no delay.
+    length: int = 0
+    negative: int = 0
+    negative_beyond_bound: int = 0
 
-    def __init__(self) -> None:
-        self.delays_ns, self.bounds_ns = IntegerBuffer(), IntegerBuffer()
-        self.length = self.negative = self.negative_beyond_bound = 0
 
-    def add(self, delays_ns: memoryview, bounds_ns: memoryview) -> None:
-        self.delays_ns.add(delays_ns)
-        self.bounds_ns.add(bounds_ns)
-        negative, beyond_bound = bulk.count_negative(delays_ns, bounds_ns)
-        self.negative += negative
-        self.negative_beyond_bound += beyond_bound
+class _GroupedBlock(NamedTuple):
+    """The delays and bounds of some rows, sorted by their groups' codes."""
+
+    delays_ns: memoryview
+    bounds_ns: memoryview
+    #: The index at which each group's rows end. Groups that first appeared later are missing.
+    ends: memoryview
 
 
 class DelayGroups:
-    """Sorts delays into groups by the --by column. Without that column, there is one group."""
+    """Keeps every delay and bound, at 16 bytes a row, so that percentiles are exact.
+
+    With --by, all groups share blocks, in each of which the rows are sorted by group. A growing
+    buffer for each of thousands of groups would waste a tenth of the memory, and be slow to fill.
+    """
 
     def __init__(self) -> None:
         self._labels, self._labels_length = Labels("--by", MAX_GROUPS), 0
-        self._groups: dict[int, DelayGroup] = defaultdict(DelayGroup)
+        self._length = self._negative = self._negative_beyond_bound = 0
+        #: The rows that are in no block. Without --by, that is all of them.
+        self._delays_ns, self._bounds_ns = IntegerBuffer(), IntegerBuffer()
+        #: The groups' codes of those rows, and the same with the rows that have no delay.
+        self._codes, self._all_codes = array("I"), array("I")
+        self._blocks: list[_GroupedBlock] = []
+        self._lengths = Counter[int]()
 
     def add(self, delays: DelayBatch) -> None:
-        """Add each delay of a batch to its group."""
+        """Add the delays of a batch."""
+        self._delays_ns.add(delays.delay_ns)
+        self._bounds_ns.add(delays.bound_ns)
+        negative, beyond_bound = bulk.count_negative(delays.delay_ns, delays.bound_ns)
+        self._length += delays.length
+        self._negative += negative
+        self._negative_beyond_bound += beyond_bound
         if not delays.labels:
-            self._groups[_ONLY_GROUP].length += delays.length
-            self._groups[_ONLY_GROUP].add(delays.delay_ns, delays.bound_ns)
             return
         known = len(self._labels.names)
         codes = self._labels.codes(delays.labels)
@@ -359,24 +376,48 @@ class DelayGroups:
                 f"the different values in the column of --by have over {MAX_LABELS_LENGTH:,} "
                 "characters in all; is it the right one?"
             )
-        every = kept = self._labels.group(codes).rows
-        if len(delays.rows) < delays.length:
-            kept = self._labels.group(bulk.take(codes, delays.rows)).rows
-        for code, rows in every.items():
-            self._groups[code].length += len(rows)
-        for code, rows in kept.items():
-            self._groups[code].add(
-                bulk.take(delays.delay_ns, rows), bulk.take(delays.bound_ns, rows)
-            )
+        self._all_codes.frombytes(memoryview(codes).cast("B"))
+        self._codes.frombytes(bulk.take(codes, delays.rows).cast("B"))
+        if len(self._all_codes) >= _BLOCK_ROWS:
+            self._make_block()
 
-    @property
-    def every(self) -> list[DelayGroup]:
-        return list(self._groups.values())
+    def _make_block(self) -> None:
+        """Move the rows that are in no block to a new one."""
+        count = len(self._labels.names)
+        spans = pairwise([0, *bulk.sort_rows(self._all_codes, count)[2]])
+        self._lengths.update({code: end - start for code, (start, end) in enumerate(spans)})
+        order, _, ends = bulk.sort_rows(self._codes, count)
+        delays_ns, bounds_ns = (
+            bulk.take(bulk.view(b"".join(buffer.chunks), "q"), order)
+            for buffer in (self._delays_ns, self._bounds_ns)
+        )
+        self._blocks.append(_GroupedBlock(delays_ns, bounds_ns, ends))
+        self._delays_ns, self._bounds_ns = IntegerBuffer(), IntegerBuffer()
+        self._codes, self._all_codes = array("I"), array("I")
 
-    def by_name(self) -> dict[str, DelayGroup]:
-        """Return the groups of the --by column in natural order, with 9 before 10."""
-        named = {name: self._groups[code] for code, name in enumerate(self._labels.names)}
-        return {name: named[name] for name in sorted(named, key=_natural_key)}
+    def finish(self) -> tuple[DelayGroup, dict[str, Callable[[], DelayGroup]]]:
+        """Return all rows as one group, and `LatencyReport.by_name`, in which 9 is before 10."""
+        if self._all_codes:
+            self._make_block()
+        every = DelayGroup(
+            [*self._delays_ns.chunks, *(block.delays_ns for block in self._blocks)],
+            [*self._bounds_ns.chunks, *(block.bounds_ns for block in self._blocks)],
+            self._length,
+            self._negative,
+            self._negative_beyond_bound,
+        )
+        names = sorted(self._labels.names, key=_natural_key)
+        return every, {name: partial(self._group, self._labels[name]) for name in names}
+
+    def _group(self, code: int) -> DelayGroup:
+        """Return the rows of one group, without copying them."""
+        delays_ns, bounds_ns = [], []
+        for block in (block for block in self._blocks if code < len(block.ends)):
+            rows = slice(block.ends[code - 1] if code else 0, block.ends[code])
+            delays_ns.append(block.delays_ns[rows])
+            bounds_ns.append(block.bounds_ns[rows])
+        counts = zip(*map(bulk.count_negative, delays_ns, bounds_ns), strict=True)
+        return DelayGroup(delays_ns, bounds_ns, self._lengths[code], *map(sum, counts))
 
     def lookalikes(self) -> tuple[str, str] | None:
         """Return two groups' names that may be spellings of one value, if there are any."""
@@ -422,22 +463,19 @@ class SlowestRows:
         return sorted(self._heap, reverse=True)
 
 
-def statistics_of(groups: Sequence[DelayGroup]) -> DelayStatistics:
-    """Return the statistics of some groups taken together."""
-    delays, bounds = (
-        RankFinder([g.delays_ns for g in groups]),
-        RankFinder([g.bounds_ns for g in groups]),
-    )
+def statistics_of(group: DelayGroup) -> DelayStatistics:
+    """Return the statistics of a group of rows."""
+    delays, bounds = RankFinder(group.delays_ns), RankFinder(group.bounds_ns)
     bound_ns = {n: bounds.percentile(PERCENTILES[n]) for n in ("p50", "max") if bounds.count}
     return DelayStatistics(
         rows=delays.count,
-        skipped=sum(group.length for group in groups) - delays.count,
+        skipped=group.length - delays.count,
         delay_ns={
             name: delays.percentile(rank) for name, rank in PERCENTILES.items() if delays.count
         },
         bound_ns=bound_ns or None,
-        negative=sum(group.negative for group in groups),
-        negative_beyond_bound=sum(g.negative_beyond_bound for g in groups) if bound_ns else None,
+        negative=group.negative,
+        negative_beyond_bound=group.negative_beyond_bound if bound_ns else None,
         histogram=histogram(delays) if delays.count else [],
     )
 
@@ -513,8 +551,8 @@ class DelayPeaks:
 
 def _plot(
     peaks: DelayPeaks,
-    every: Sequence[DelayGroup],
-    by_name: Mapping[str, DelayGroup],
+    every: DelayGroup,
+    by_name: Mapping[str, Callable[[], DelayGroup]],
     out: BinaryIO,
     kind: str,
 ) -> None:
@@ -531,14 +569,16 @@ def _plot(
     elif peaks.has_times:
         over_time.set(xlabel="the reference's counter (s)")
 
-    whole = RankFinder([group.delays_ns for group in every])
+    whole = RankFinder(every.delays_ns)
     tail.plot(*_tail_curve(whole), color="black", label="all")
-    groups = [(name, group.delays_ns) for name, group in by_name.items()]
-    groups.sort(key=lambda pair: -RankFinder([pair[1]]).percentile(9900))
-    for name, buffer in groups[:MAX_CURVES]:
+
+    def delays_of(name: str) -> RankFinder:
+        return RankFinder(by_name[name]().delays_ns)
+
+    for name in heapq.nlargest(MAX_CURVES, by_name, lambda name: delays_of(name).percentile(9900)):
         # The leading space is needed because matplotlib omits a label that begins with _.
         tail.plot(
-            *_tail_curve(RankFinder([buffer])),
+            *_tail_curve(delays_of(name)),
             linewidth=1,
             label=f" {printable(name[:40]) or BLANK_LABEL:.40}",
         )
@@ -553,7 +593,7 @@ def _plot(
             axes.set_yscale("log")
         else:
             axes.set_yscale("symlog", linthresh=median_ns / 1000)
-    if groups:
+    if by_name:
         show_legend(tail)
     save(figure, out, kind)
 

@@ -1,7 +1,7 @@
 """Finds exact percentiles of many integers, which are kept in eight bytes each and never sorted.
 
-An `IntegerBuffer` holds the values, and a `RankFinder` finds the value of a given rank among one or
-more buffers.
+An `IntegerBuffer` holds the values, and a `RankFinder` finds the value of a given rank among any
+chunks of them.
 """
 
 import bisect
@@ -48,8 +48,8 @@ class RankFinder:
     until a bin holds a single value.
     """
 
-    def __init__(self, buffers: Sequence[IntegerBuffer]) -> None:
-        self._chunks = [chunk for buffer in buffers for chunk in buffer.chunks if chunk]
+    def __init__(self, chunks: Sequence[memoryview]) -> None:
+        self._chunks = [chunk.cast("B") for chunk in chunks if chunk]
         statistics = [
             bulk.column_statistics(bulk.view(chunk, "q"), NO_TIME) for chunk in self._chunks
         ]

@@ -229,7 +229,7 @@ def ranks_of(values):
     """Return a `RankFinder` for a list of integers."""
     buffer = IntegerBuffer()
     buffer.add(memoryview(array("q", values)))
-    return RankFinder([buffer])
+    return RankFinder(buffer.chunks)
 
 
 DELAYS = st.lists(st.integers(1 - 2**63, 2**63 - 1) | st.integers(-300, 300), min_size=1).map(
