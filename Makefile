@@ -1,5 +1,5 @@
 # make run | install | uninstall | library | deb | rpm | wheels
-# make deps | format | lint | test | test-slow | coverage | test-system | test-release | bench
+# make deps | format | lint | test | test-least | test-slow | coverage | test-system | test-release | bench
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
@@ -23,9 +23,9 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	libibverbs-dev prometheus tshark tcpdump gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
 	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper libzstd-dev golang-go rustc man-db \
-	iproute2 rpm rpmlint gnupg2
+	iproute2 rpm rpmlint gnupg2 bzip2
 
-.PHONY: run test test-slow coverage test-system test-release format lint bench bytecode deps \
+.PHONY: run test test-least test-slow coverage test-system test-release format lint bench bytecode deps \
 	library install install-files install-package-files uninstall sdist deb deb12 deb13 rpm wheels clean
 
 run: $(VENV)/.run
@@ -42,6 +42,24 @@ ifdef ARGS
 else
 	$(BIN)/pytest -m "not (slow or alone or release)" $(SIDE_BY_SIDE) $(if $(COVERAGE),--cov --cov-report=)
 endif
+
+# The tests that use the dependencies most, with each at the least version that pyproject.toml allows.
+LEAST := build/least
+LEAST_TESTS := $(addprefix tests/cli/test_,$(addsuffix .py,table_formats outputs compression latency config basic_commands)) \
+	tests/daemon/test_metrics.py tests/unit/test_data_frames.py tests/unit/test_text_encodings.py \
+	tests/unit/test_align_tables.py tests/simulation/test_align.py
+
+test-least: bytecode $(LEAST)/.installed
+	$(LEAST)/bin/pytest -m "not (slow or alone or release)" --numprocesses 3 --dist loadfile $(or $(ARGS),$(LEAST_TESTS))
+
+# This venv sees no system package, and takes the module, as it is already built, from this tree.
+$(LEAST)/.installed: pyproject.toml packages/least_versions.py | $(VENV)/.dev
+	$(BIN)/python -m venv --clear $(LEAST)
+	$(BIN)/python packages/least_versions.py > $(LEAST)/pins.txt
+	$(LEAST)/bin/pip install --quiet --only-binary :all: --requirement $(LEAST)/pins.txt \
+		duckdb hypothesis pandas polars pytest pytest-timeout pytest-xdist pyyaml
+	echo "$(CURDIR)" > "$$(echo $(LEAST)/lib/python*/site-packages)/phcsyncd.pth"
+	touch $@
 
 test-slow: bytecode
 	$(BIN)/pytest -m "slow and not alone" --numprocesses 3 --dist worksteal

@@ -9,6 +9,7 @@ import os
 import re
 from typing import NamedTuple
 
+from phcsyncd.convert.outputs import split_name
 from phcsyncd.errors import OptionError
 from phcsyncd.formats.input_file import COMPRESSIONS, Compression, FileName
 from phcsyncd.formats.records import RAW_SUFFIXES
@@ -61,14 +62,6 @@ class OutputFormat(NamedTuple):
     @property
     def extension(self) -> str:
         return self.suffix + (self.compression.suffixes[0] if self.compression else "")
-
-
-def split_name(path: str) -> FileName:
-    """Split a path as `FileName.of` does, but see the compression in a name like `log.gz.1` too."""
-    rotated = re.fullmatch(r"(.*?)((?:[.-][0-9]+)+)", path, re.DOTALL)
-    if rotated and (name := FileName.of(rotated[1])).compression:
-        return FileName.of(name.stem + name.suffix + rotated[2] + name.compressed_suffix)
-    return FileName.of(path)
 
 
 def renamed(path: str, stated: OutputFormat | None, is_binary: bool) -> str:

@@ -156,9 +156,20 @@ def _identity(file: str | int) -> Hashable:
     return os.path.realpath(file) if isinstance(file, str) else None
 
 
+def split_name(path: str) -> FileName:
+    """Split a path as `FileName.of` does, but see the compression in a name like `log.gz.1` too."""
+    if rotated := re.fullmatch(r"(.*?)((?:[.-][0-9]+)+)", path, re.DOTALL):
+        name = FileName.of(rotated[1])
+        if name.compression:
+            return FileName.of(name.stem + name.suffix + rotated[2] + name.compressed_suffix)
+        if name.suffix in _PACKED_SUFFIXES:
+            return name
+    return FileName.of(path)
+
+
 def _check_extension(path: str, flag: str, can_compress: bool) -> None:
     """Refuse a name that promises a compression or an archive that would not be written."""
-    name = FileName.of(path)
+    name = split_name(path)
     if name.compression and not can_compress:
         raise Error(
             f"{path} would not be compressed, as phcsyncd reads such a file only plain; leave "
