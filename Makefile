@@ -56,7 +56,7 @@ test-least: bytecode $(LEAST)/.installed
 $(LEAST)/.installed: pyproject.toml packages/least_versions.py | $(VENV)/.dev
 	$(BIN)/python -m venv --clear $(LEAST)
 	$(BIN)/python packages/least_versions.py > $(LEAST)/pins.txt
-	$(LEAST)/bin/pip install --quiet --only-binary :all: --requirement $(LEAST)/pins.txt \
+	$(LEAST)/bin/pip install --quiet --no-compile --only-binary :all: --requirement $(LEAST)/pins.txt \
 		duckdb hypothesis pandas polars pytest pytest-timeout pytest-xdist pyyaml
 	echo "$(CURDIR)" > "$$(echo $(LEAST)/lib/python*/site-packages)/phcsyncd.pth"
 	touch $@

@@ -280,7 +280,8 @@ class LinkNetwork:
         costs_ns = np.append(
             residuals.most_ahead_ns[is_bounded], residuals.most_behind_ns[is_bounded]
         )
-        ends = np.append(firsts, seconds), np.append(seconds, firsts)
+        # The shortest paths of SciPy 1.12 take only 32-bit indices.
+        ends = np.array([np.append(firsts, seconds), np.append(seconds, firsts)], np.int32)
         return sparse.csr_array((np.maximum(costs_ns, least_ns), ends), (size, size))
 
     def _check_loops(self, residuals: _LinkResiduals) -> None:
