@@ -77,6 +77,8 @@ class Outputs:
 
         `flag` says what the output is, for messages.
         """
+        if not path:
+            raise Error(f"{flag} is empty; give it a file")
         if path.endswith(os.sep):
             raise Error(f"{path} names a folder; give {flag} a file")
         if (identity := _identity(1 if path == "-" else path)) is None:
@@ -220,11 +222,8 @@ def _replace(given: str, readers: set[permissions.Readers], flag: str) -> Iterat
         try:
             fd, is_named = _create(temporary, 0o600 if old or readers else 0o666, flag)
             with _buffered(fd, given, flag) as file:
-                if old:
-                    _keep_owner(fd, given, old, flag)
                 if old or readers:
-                    mode = old.st_mode & 0o777 if old else permissions.without_umask(0o666)
-                    permissions.set_mode(fd, mode, readers)
+                    _set_access(fd, given, old, readers, flag)
                 yield file
                 if not is_named:
                     # Passing `src_dir_fd` makes Python call linkat, which follows the link in /proc
@@ -238,15 +237,19 @@ def _replace(given: str, readers: set[permissions.Readers], flag: str) -> Iterat
                 os.unlink(temporary)
 
 
-def _keep_owner(fd: int, path: str, old: os.stat_result, flag: str) -> None:
-    """Give a new file the owner and the group of the file that it will replace, or refuse."""
+def _set_access(
+    fd: int, path: str, old: os.stat_result | None, readers: set[permissions.Readers], flag: str
+) -> None:
+    """Give a new file its permissions and the owner of any `old` file at `path`, or refuse."""
     try:
-        permissions.copy_ownership(fd, path, old)
+        if old:
+            permissions.copy_ownership(fd, path, old)
+        mode = old.st_mode & 0o777 if old else permissions.without_umask(0o666)
+        permissions.set_mode(fd, mode, readers)
     except OSError as error:
-        raise Error(
-            f"{path} can't be replaced and keep its owner and group: {error.strerror}; remove it "
-            f"first, or give another {flag}"
-        ) from None
+        problem = "replaced and keep its owner and group" if old else "as private as its input"
+        hint = "remove it first, or give" if old else "give"
+        raise Error(f"{path} can't be {problem}: {error.strerror}; {hint} another {flag}") from None
 
 
 def _create(temporary: str, mode: int, flag: str) -> tuple[int, bool]:

@@ -175,7 +175,7 @@ def convert_files(job: FileJob, output_path: str | None) -> FileOutcome:
 
     An `output_path` of None or "-" is standard output.
     """
-    paths, output_path = job.inputs.paths, output_path or "-"
+    paths, output_path = job.inputs.paths, "-" if output_path is None else output_path
     outputs = Outputs(paths, job.clock_paths)
     if not _is_folder(output_path, len(paths)):
         outputs.reserve(output_path)

@@ -18,7 +18,7 @@ from tests.conftest import open_folder
 from tests.support import utc_histories
 from tests.support.captures import pcap, tshark
 from tests.support.converting import CONVERT, HISTORY
-from tests.support.harness import COMMAND, cli, run
+from tests.support.harness import COMMAND, cli, run, settled, simulated
 from tests.support.histories import FIRST, NIC, T0, S, seconds, thin_history, write, write_nic
 
 LOG = f"stamp,note\n{FIRST},a\n"
@@ -112,6 +112,14 @@ def test_an_export_can_be_repeated_as_the_history_grows_and_is_thinned(name):
     assert list(Path("state/history/nic").glob("*.phct"))
     cli(*EXPORT, "--output", name)
     assert "5 segments" in cli(*EXPORT, "--output", name, "--since", "2023-11-17T00:00Z").stderr
+
+
+def test_an_export_of_a_running_daemon_can_be_repeated(daemon):
+    command = ["history", "export", "--output", Path("host.phch").absolute()]
+    with daemon.open() as clock:
+        for options in ([], [], ["--since", "10s ago"], []):
+            settled(clock, simulated())
+            daemon.cli(*command, *options)
 
 
 def corrupt_one_segment():
