@@ -45,7 +45,7 @@ endif
 
 # The tests that use the dependencies most, with each at the least version that pyproject.toml allows.
 LEAST := build/least
-LEAST_TESTS := $(addprefix tests/cli/test_,$(addsuffix .py,table_formats outputs compression latency config basic_commands)) \
+LEAST_TESTS := $(addprefix tests/cli/test_,$(addsuffix .py,table_formats lossless_tables outputs compression latency config basic_commands)) \
 	tests/daemon/test_metrics.py tests/unit/test_data_frames.py tests/unit/test_text_encodings.py \
 	tests/unit/test_align_tables.py tests/simulation/test_align.py
 

@@ -50,6 +50,8 @@ def pyarrow(submodule: str = "") -> Any:
             'source tree `pip install ".[arrow]"`. Debian has no pyarrow package, so on Debian '
             "install phcsyncd from its wheel"
         ) from None
+    except ImportError as error:  # as when pyarrow is too new for the NumPy beside it
+        raise Error(f"pyarrow is installed, but can't be loaded: {error}") from None
 
 
 def extract_stamps(column: Any) -> Any:

@@ -50,7 +50,7 @@ _BatchSource = Callable[[InputFile, _SelectColumns], Iterator[Any]]
 def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[Any]:
     """Yield an empty record batch, and then the selected columns of each row group in batches."""
     with file.seekable() as stored:
-        _refuse_seam(file, stored, b"PAR1" + _PARQUET)
+        size = _size_without_seam(file, stored, b"PAR1" + _PARQUET)
         open_file = partial(
             frames.pyarrow(".parquet").ParquetFile,
             stored,
@@ -71,6 +71,7 @@ def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterato
             rows = min(_MOST_READ_BYTES // (_checked_row_bytes(file, row_bytes) + 1), _BATCH_ROWS)
             parts = parquet.iter_batches(rows, [number], names, use_threads=False)
             for batch in _joined(parts):
+                file.report_progress(size * len(batch) // max(metadata.num_rows, 1))
                 yield batch.select(indices) if is_whole else batch
 
 
@@ -120,20 +121,22 @@ def _ipc_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[An
     options, is_stream = ipc.IpcReadOptions(use_threads=False), file.head.startswith(_IPC_STREAM)
     with open_chunks(file.chunks()) if is_stream else file.seekable() as stored:
         if is_stream:
-            batches = reader = ipc.open_stream(stored, options=options)
+            batch_bytes, batches = 0, (reader := ipc.open_stream(stored, options=options))
         else:
-            _refuse_seam(file, stored, b"ARROW1" + _IPC_FILE)
-            reader = ipc.open_file(stored, options=options)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
+            size = _size_without_seam(file, stored, b"ARROW1" + _IPC_FILE)
+            count = (reader := ipc.open_file(stored, options=options)).num_record_batches
+            batch_bytes, batches = size // max(count, 1), map(reader.get_batch, range(count))
         indices = select_columns(reader.schema)
         yield _empty_batch(reader.schema).select(indices)
-        yield from (batch.select(indices) for batch in batches)
+        for batch in batches:
+            yield batch.select(indices)
+            file.report_progress(batch_bytes)
         if is_stream and stored.read(1):
             raise _joined_files_error(file)
 
 
-def _refuse_seam(file: InputFile, stored: Any, seam: bytes) -> None:
-    """Refuse a file in which one file's last bytes are followed by another's first.
+def _size_without_seam(file: InputFile, stored: Any, seam: bytes) -> int:
+    """Return a file's size, or refuse it if one file's last bytes are followed by another's first.
 
     pyarrow would apply the last file's index to the first file's data, and lose the rest.
     """
@@ -142,6 +145,7 @@ def _refuse_seam(file: InputFile, stored: Any, seam: bytes) -> None:
         if seam in chunk or seam in tail + chunk[: len(seam)]:
             raise _joined_files_error(file)
         tail = chunk[-len(seam) :]
+    return int(stored.tell())
 
 
 def _joined_files_error(file: InputFile) -> Error:

@@ -124,7 +124,7 @@ def _schema(table: OutputTable, first: OutputBatch, has_fixed_dictionaries: bool
         return pa.field(name, _array(cells).type, metadata=metadata)
 
     def widened(field: Any) -> Any:
-        kind = field.type
+        kind = frames.without_view_type(field.type)  # a slice of views has all the batch's text
         if pa.types.is_dictionary(kind) and (
             field.name not in first.added or field.name.endswith(AXIS_SUFFIX)
         ):

@@ -166,23 +166,6 @@ class Dialect(NamedTuple):
 DEFAULT_DIALECT = Dialect()
 
 
-class _ProgressFile(io.BufferedIOBase):
-    """A seekable file that reports the size of each read to a callback, for the progress bar."""
-
-    def __init__(self, file: io.BufferedIOBase, on_read: Callable[[int], None]) -> None:
-        self._file, self._on_read = file, on_read
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1) -> bytes:
-        self._on_read(len(data := self._file.read(size)))
-        return data
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-
 class InputFile:
     """One open input, which is decompressed transparently and can be streamed once.
 
@@ -256,15 +239,16 @@ class InputFile:
     def seekable(self) -> Iterator[IO[bytes] | io.BufferedIOBase]:
         """Provide the content as a seekable file, for a format whose index is at its end.
 
-        A pipe or a compressed file is first copied to an anonymous temporary file.
+        The caller reports its progress. A pipe or a compressed file is first copied to $TMPDIR.
         """
         if not (self._compression or self._pipe_poll) and self._file.tell() == len(self.head):
             self._file.seek(0)
-            yield _ProgressFile(self._file, self._on_read) if self._on_read else self._file
+            yield self._file
             return
         with temporary_file(f"a copy of {self.name}") as copy:
             copy.writelines(self.chunks())
             copy.seek(0)
+            self._on_read = None  # copying was all the progress
             yield copy
 
     def lines(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
@@ -346,10 +330,13 @@ class InputFile:
 
     def _read_raw(self, size: int) -> bytes:
         """Read once from the underlying file, without decompressing, and report the progress."""
-        data = self._file.read1(size)
-        if self._on_read:
-            self._on_read(len(data))
+        self.report_progress(len(data := self._file.read1(size)))
         return data
+
+    def report_progress(self, size: int) -> None:
+        """Report that this many more bytes of the stored file have been read."""
+        if self._on_read:
+            self._on_read(size)
 
     def _decompressed(self, compression: Compression, stored: Iterator[bytes]) -> Iterator[bytes]:
         """Yield the decompressed content, and turn a failure on corrupt data into an Error."""

@@ -47,7 +47,7 @@ WRITERS: dict[str, Callable[[OutputTable], Iterator[OutputChunk]]] = {
     ".arrows": arrow_out.write_ipc_stream,
 }
 #: Suffixes of formats that a user might ask for and that cannot be written.
-FOREIGN_SUFFIXES = (".xlsx", ".xls", ".zip", ".7z", ".tar", ".lz4", ".orc", ".avro", ".npy", ".bin")
+FOREIGN_SUFFIXES = (".xlsx", ".xls", ".orc", ".avro", ".npy", ".bin")
 CAPTURE_SUFFIXES = (".pcap", ".pcapng")
 
 #: The formats that hold stamps, by the name that `--format` takes.
