@@ -33,6 +33,7 @@ read_stamps = _loops.read_stamps
 read_texts = _loops.read_texts
 set_packet_times = _loops.set_packet_times
 split_rows = _loops.split_rows
+stamps_as_ns = _loops.stamps_as_ns
 subtract_times = _loops.subtract_times
 
 #: The size of a ShortText in answers.c: a padded cell, whose last byte is its length.

@@ -59,6 +59,11 @@ def column_statistics(column: _In, is_signed: bool, absent: int, /) -> tuple[int
 def overlay(under: WriteableBuffer, over: _In, /) -> None:
     """Copy each byte of `over` that is not 0 into `under`."""
 
+def stamps_as_ns(
+    column: _In, skipped: _In, unit_ns: int, is_packed: bool, /
+) -> tuple[bytearray, bytearray]:
+    """Unpack or scale the rows that are 0 in `skipped`. Also return a mask of INVALID rows."""
+
 def take(column: _In, item_bytes: int, rows: _In, /) -> bytearray:
     """Return the column's items at the given rows."""
 

@@ -241,8 +241,43 @@ static PyObject *count_bins(PyObject *module, PyObject *args)
     return PyLong_FromSize_t(below);
 }
 
+/* Returns a Column's values in nanoseconds, and a mask that is INVALID where one has no such
+ * value, which is then 0. A row whose byte in `skipped` is not 0 is copied unchanged. */
+static PyObject *stamps_as_ns(PyObject *module, PyObject *args)
+{
+    BORROWED column = {0}, skipped = {0};
+    OWNED result = NULL;
+    OWNED faults = NULL;
+    uint64_t unit_ns;
+    int is_packed;
+
+    if (!PyArg_ParseTuple(args, "y*y*Kp", &column, &skipped, &unit_ns, &is_packed))
+        return NULL;
+    const u64 *values = column.buf;
+    const uint8_t *is_skipped = skipped.buf;
+    const size_t count = COUNT(column, u64), skipped_count = skipped.len;
+    u64 *times_ns = allocate(&result, count * sizeof *times_ns);
+    uint8_t *mask = times_ns ? allocate(&faults, count) : NULL;
+    if (!mask)
+        return NULL;
+    for (size_t row = 0; row < count; row++) {
+        uint64_t value = values[row], low = (uint32_t)value;
+        int is_bad = 0;
+
+        if (row >= skipped_count || !is_skipped[row]) {
+            if (is_packed)
+                is_bad = low >= NS_PER_S, value = (value >> 32) * NS_PER_S + low;
+            is_bad |= __builtin_mul_overflow(value, unit_ns, &value);
+        }
+        times_ns[row] = is_bad ? 0 : value;
+        mask[row] = is_bad ? INVALID : 0;
+    }
+    return PyTuple_Pack(2, result, faults);
+}
+
 PyMethodDef column_functions[] = {{"column_statistics", column_statistics, METH_VARARGS, NULL},
                                   {"overlay", overlay, METH_VARARGS, NULL},
+                                  {"stamps_as_ns", stamps_as_ns, METH_VARARGS, NULL},
                                   {"take", take, METH_VARARGS, NULL},
                                   {"sort_rows", sort_rows, METH_VARARGS, NULL},
                                   {"number_values", number_values, METH_VARARGS, NULL},
