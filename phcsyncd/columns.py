@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from phcsyncd.errors import InvalidStamp
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
-from phcsyncd.stamps import DottedTime, explain_time_is_not_count
+from phcsyncd.stamps import DottedTime, IsoTime, explain_time_is_not_count
 from phcsyncd.status import STATUS_WORDS
 
 #: Two extra statuses, used only in files, for a cell that is empty or does not hold a stamp.
@@ -34,7 +34,11 @@ DOTTED = 253
 #: A value with 1 to 8 decimal places has the mask SHORT plus that number. It may have been rounded,
 #: so it is invalid unless the caller accepts it through `with_short_times` and widens its bound.
 SHORT = 240
-_SHORT_MASKS = bytes(range(SHORT + 1, SHORT + 9))
+#: A value that was written as a date has the mask DATED plus its 0 to 9 decimal places.
+DATED = 224
+#: The number of decimal places that each mask of a time stands for.
+_PLACES = {DOTTED: 9} | {SHORT + n: n for n in range(1, 9)} | {DATED + n: n for n in range(10)}
+_DATES = bytes(range(DATED, DATED + 10))
 #: How many invalid cells get a message of their own. The rest are only counted.
 MAX_REASONS = 5
 
@@ -42,6 +46,8 @@ _SHORT_TIME = (
     "it is a float, and may have been rounded; take the whole number from the original log, "
     "or for a PHC's time give its .phc clock and all nine decimal places"
 )
+
+_SHORT_DATE = "it has under nine decimal places, and all nine are needed here"
 
 _Cell = TypeVar("_Cell")
 
@@ -53,8 +59,8 @@ class Column(NamedTuple):
     values: Integers
     #: Maps an index into `values` to that row's place in its file, such as "line 7".
     where: Callable[[int], str]
-    #: One byte for each row: 0 for a plain stamp, or BLANK, INVALID, DOTTED or SHORT plus a number
-    #: of decimal places. The mask may be empty if every byte would be 0.
+    #: One byte for each row: 0 for a plain stamp, or BLANK, INVALID, DOTTED, or SHORT or DATED plus
+    #: a number of decimal places. The mask may be empty if every byte would be 0.
     mask: bytes = b""
     #: Messages that say what is wrong with the first few invalid cells.
     reasons: Sequence[str] = ()
@@ -85,34 +91,55 @@ class Column(NamedTuple):
             reasons,
         )
 
-    def with_short_times(self) -> tuple["Column", dict[int, int]]:
-        """Accept the times that have fewer than nine decimal places, by marking them DOTTED.
+    def places(self) -> dict[int, int]:
+        """Return the masks of the times that the column has, each with its decimal places."""
+        return {byte: count for byte, count in _PLACES.items() if byte in self.mask}
 
-        Return the new column, and the number of decimal places in each such row.
-        """
-        if not any(map(self.mask.__contains__, _SHORT_MASKS)):
-            return self, {}
-        decimals = {row: byte - SHORT for row, byte in enumerate(self.mask) if byte in _SHORT_MASKS}
-        as_dotted = bytes.maketrans(_SHORT_MASKS, bytes([DOTTED]) * len(_SHORT_MASKS))
-        return self._replace(mask=self.mask.translate(as_dotted)), decimals
+    def with_short_times(self) -> "Column":
+        """Accept every time, however few decimal places it has, by marking it DOTTED."""
+        times = bytes(self.places())
+        as_dotted = bytes.maketrans(times, bytes([DOTTED]) * len(times))
+        return self._replace(mask=self.mask.translate(as_dotted)) if times else self
 
     def without_short_times(self) -> "Column":
-        """Return the column with each time that has fewer than nine decimal places made invalid."""
-        rows = list(self.with_short_times()[1])
-        return self.with_invalid_rows(rows, lambda _: _SHORT_TIME) if rows else self
+        """Make invalid each time that has under nine decimal places, and mark the rest DOTTED."""
+        short = bytes(byte for byte, count in self.places().items() if count < 9)
+        column = self.without_masks(short.translate(None, _DATES), lambda _: _SHORT_TIME)
+        return column.without_masks(short, lambda _: _SHORT_DATE).with_short_times()
+
+    def without_seconds(self, why: str) -> "Column":
+        """Make invalid each time that was written as seconds with a dot, and not as a date."""
+        return self.without_masks(bytes(self.places()).translate(None, _DATES), lambda _: why)
 
     def for_clock(self, counts_time: bool) -> "Column":
-        """Return the column with each DOTTED or SHORT row either accepted or made invalid.
+        """Return the column with each time either accepted or made invalid.
 
-        DOTTED rows become plain stamps if the clock counts time. SHORT rows are always invalid.
+        A time becomes a plain stamp if it has nine decimal places and the clock counts time.
         """
-        if (column := self.without_short_times()) is not self:
-            return column.for_clock(counts_time)
-        if DOTTED not in self.mask:
+        if not self.places():
             return self
         if counts_time:
-            return self._replace(mask=self.mask.replace(bytes([DOTTED]), bytes(1)))
-        return self.with_invalid_rows(list(rows_with(DOTTED, self.mask)), explain_time_is_not_count)
+            column = self.without_short_times()
+            return column._replace(mask=column.mask.replace(bytes([DOTTED]), bytes(1)))
+        column = self.without_masks(_DATES, lambda ns: explain_time_is_not_count(IsoTime(ns)))
+        return column.without_short_times().without_masks(
+            bytes([DOTTED]), explain_time_is_not_count
+        )
+
+    def in_ns(self, unit_ns: int, is_packed: bool, why: Callable[[int], str]) -> "Column":
+        """Multiply the plain stamps by their unit, or unpack them.
+
+        A value that overflows, or is not packed, becomes invalid. `why` turns it into its message.
+        """
+        values, faults = bulk.stamps_as_ns(self.values, self.mask, unit_ns, is_packed)
+        rows = list(rows_with(INVALID, faults))
+        column = self.with_invalid_rows(rows, why) if rows else self
+        return column._replace(values=bulk.view(values, "Q"))
+
+    def without_masks(self, masks: bytes, why: Callable[[int], str]) -> "Column":
+        """Return the column with the rows that have any of these masks made invalid."""
+        rows = sorted(row for byte in masks for row in rows_with(byte, self.mask))
+        return self.with_invalid_rows(rows, why) if rows else self
 
     def with_invalid_rows(self, rows: Sequence[int], why: Callable[[int], str]) -> "Column":
         """Return a copy with `rows` made invalid. `why` turns a row's value into its message."""
@@ -141,25 +168,37 @@ def unsigned(column: Column) -> Column:
 
 
 def read_column(
-    cells: Sequence[_Cell], read: Callable[[_Cell], int | None], where: Callable[[int], str]
+    cells: Sequence[_Cell],
+    read: Callable[[_Cell], int | None],
+    where: Callable[[int], str],
+    parsed: tuple[bytearray, bytearray] | None = None,
 ) -> Column:
     """Build a column by calling `read` on each cell.
 
-    `read` must return None for a blank cell, and raise InvalidStamp for an invalid one.
+    `read` must return None for a blank cell, and raise InvalidStamp for an invalid one. If `parsed`
+    is what `bulk.read_stamps` made of the cells, only those that it marked INVALID are read.
     """
-    values, mask = array("Q", bytes(8 * len(cells))), bytearray(len(cells))
-    reasons: list[str] = []
-    for row, cell in enumerate(cells):
+    data, mask = parsed or (bytearray(8 * len(cells)), bytearray([INVALID]) * len(cells))
+    values, reasons, invalid = bulk.view(data, "Q"), list[str](), set[_Cell]()
+    for row in rows_with(INVALID, bytes(mask)):
+        # A mark such as NA may fill much of a column, so it is examined only until it is explained.
+        if len(reasons) == MAX_REASONS and cells[row] in invalid:
+            continue
         try:
-            value = read(cell)
+            value = read(cells[row])
         except InvalidStamp as error:
-            mask[row] = INVALID
+            invalid.add(cells[row])
             if len(reasons) < MAX_REASONS:
                 reasons.append(f"{where(row)}: {error}")
         else:
-            values[row] = value or 0
-            if isinstance(value, DottedTime):
-                mask[row] = DOTTED if value.places == 9 else SHORT + value.places
-            elif value is None:
-                mask[row] = BLANK
+            values[row], mask[row] = value or 0, _mask_of(value)
     return Column(values, where, bytes(mask), reasons)
+
+
+def _mask_of(value: int | None) -> int:
+    """Return the mask that records how a value was written, or that its cell was blank."""
+    if isinstance(value, IsoTime):
+        return DATED + value.places
+    if isinstance(value, DottedTime):
+        return DOTTED if value.places == 9 else SHORT + value.places
+    return BLANK if value is None else 0

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from phcsyncd.answers import Times, concatenate_times
-from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS, Column, read_column
+from phcsyncd.columns import BLANK, INVALID, MAX_REASONS, WORDS, Column
 from phcsyncd.convert.log import FileDates, RereadPlan, StampLog
 from phcsyncd.convert.unwrap import ConvertedCluster, StampStream, StreamBatch
 from phcsyncd.convert.window import WindowOptions
@@ -23,7 +23,7 @@ from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
 from phcsyncd.reader.store import Store, handovers_of
-from phcsyncd.stamps import unpack
+from phcsyncd.stamps import explain_not_packed
 from phcsyncd.status import ADVICE, Cause, Status
 
 
@@ -101,9 +101,15 @@ class Findings:
                 self._notes.append(text)
 
     def reject(self, text: str, stamps: int) -> None:
-        """Count as invalid some stamps that a codec could not locate, and note why."""
-        self._counts[INVALID] += stamps
-        self.note(text)
+        """Count as invalid some stamps that a codec could not locate, and note why.
+
+        If there are none, nothing else would show that input was passed over, so it is a warning.
+        """
+        if stamps:
+            self._counts[INVALID] += stamps
+            self.note(text)
+        else:
+            self.warn(text, text)
 
     def merge(self, other: Self) -> None:
         """Add the findings of a later batch to these. Its messages get this object's prefix."""
@@ -185,16 +191,10 @@ class Converter:
         why the first few cells are invalid.
         """
         column = column.for_clock(self._counts_time)
-        reasons, mask = column.reasons, bytearray(column.mask or len(column.values))
         if self._settings.is_packed:
-            column = read_column(column.values, unpack, column.where)
-            reasons = [*reasons, *column.reasons]
-            bulk.overlay(mask, column.mask)
-        return (
-            StreamBatch(self._stream, memoryview(column.values), column.where, rows),
-            mask,
-            reasons,
-        )
+            column = column.in_ns(unit_ns=1, is_packed=True, why=explain_not_packed)
+        batch = StreamBatch(self._stream, memoryview(column.values), column.where, rows)
+        return batch, bytearray(column.mask or len(column.values)), column.reasons
 
     def answer(
         self, batch: StreamBatch, mask: bytearray, clusters: Sequence[ConvertedCluster]

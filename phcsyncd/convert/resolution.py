@@ -32,9 +32,9 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
 from phcsyncd.reader.store import Coverage, Store, coverage_of
-from phcsyncd.stamps import MAX_STAMP, PLAUSIBLE_DATES_NS, unpack
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS, unpack
 from phcsyncd.status import Status
-from phcsyncd.units import NS_PER_S, UNITS_NS
+from phcsyncd.units import NS_PER_S, UNITS_NS, format_iso
 from phcsyncd.wrap import shortest_step
 
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -50,6 +50,8 @@ _TIME_UNITS = (1, 10**3, 10**6, 10**9)
 _DECIMAL_QUANTA: list[int] = [10**power for power in range(9, -1, -1)]
 #: A double of today's date in seconds prints with at most this many decimal places.
 _PLACES_OF_A_DOUBLE = 7
+#: A whole number in each unit is as coarse as seconds with this many decimal places.
+_PLACES_OF_UNITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 #: The kernel lets the system clock be slewed by at most one part in this many.
 _FASTEST_SLEW_PARTS = 10
 #: A table for `bytes.translate`, which maps a status to 1 if its answer has a time.
@@ -101,21 +103,23 @@ def _fitting_unit(value: int) -> str | None:
     return next((unit for unit, ns in UNITS_NS.items() if value * ns in PLAUSIBLE_DATES_NS), None)
 
 
-def _as_dates(column: Column, unit: str | None) -> Column:
-    """Return a system clock's readings in nanoseconds, with implausible dates made invalid."""
-    unit = unit or "ns"
-    column = _in_ns(column, unit).for_clock(counts_time=True)
-    if _are_all_dates(column):
-        return column
+def _as_dates(column: Column, unit: str) -> Column:
+    """Return a system clock's readings, in nanoseconds, with implausible dates made invalid."""
+    plain = column.for_clock(counts_time=True)
+    if _are_all_dates(plain):
+        return plain
     mask = column.mask or bytes(len(column.values))
-    rows = [row for row in rows_with(0, mask) if column.values[row] not in PLAUSIBLE_DATES_NS]
-    return column.with_invalid_rows(
-        rows, lambda time_ns: _not_a_date(time_ns // UNITS_NS[unit], unit)
+    whole, dotted = (
+        [row for row in rows_with(byte, mask) if column.values[row] not in PLAUSIBLE_DATES_NS]
+        for byte in (0, DOTTED)
     )
+    plain = plain.with_invalid_rows(whole, lambda ns: _not_a_date(ns // UNITS_NS[unit], unit))
+    why = "is not a plausible date, from 2015 to 2099; check the column and its clock"
+    return plain.with_invalid_rows(dotted, lambda ns: f"{format_iso(ns)}Z {why}")
 
 
 def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Coverage]) -> Column:
-    """Return a PHC's stamps in nanoseconds, with those in the wrong unit made invalid.
+    """Return a PHC's stamps, in nanoseconds, with those that had the wrong unit made invalid.
 
     A PHC need not keep the date, so its stamps need not be plausible dates. But a value that would
     be a date in another unit is suspect, and is accepted only if the PHC is recorded to have shown
@@ -123,7 +127,7 @@ def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Cover
     decides.
     """
     is_stated, unit = unit is not None, unit or "ns"
-    column, unit_ns = _in_ns(column, unit), UNITS_NS[unit]
+    unit_ns = UNITS_NS[unit]
     stats = bulk.column_statistics(column.values, 0)
     least, most = stats.least // unit_ns, stats.most // unit_ns
     other_units_ns = [
@@ -169,21 +173,16 @@ def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Cover
 def _in_ns(column: Column, unit: str) -> Column:
     """Multiply a column's whole numbers by their unit, and make invalid any that would overflow.
 
-    A number with a dot is always in seconds, and was turned into nanoseconds when it was parsed.
+    A date, or a number with a dot, which is always in seconds, became nanoseconds when it was
+    parsed.
     """
     if unit == "ns":
         return column
-    unit_ns, dotted = UNITS_NS[unit], list(rows_with(DOTTED, column.mask))
-    if dotted and unit != "s":
-        why = f"a number with a dot is read as seconds, but --unit is {unit}; write whole numbers"
-        column, dotted = column.with_invalid_rows(dotted, lambda _: why), []
-    limit, factors = MAX_STAMP // unit_ns, [unit_ns] * len(column.values)
-    for row in dotted:
-        factors[row] = 1
-    if bulk.column_statistics(column.values, 0).most > limit:
-        rows = [row for row, value in enumerate(column.values) if value * factors[row] > MAX_STAMP]
-        column = column.with_invalid_rows(rows, lambda value: _not_a_date(value, unit))
-    return column._replace(values=array("Q", map(int.__mul__, column.values, factors)))
+    if unit != "s":
+        column = column.without_seconds(
+            f"a number with a dot is read as seconds, but --unit is {unit}; write whole numbers"
+        )
+    return column.in_ns(UNITS_NS[unit], is_packed=False, why=partial(_not_a_date, unit=unit))
 
 
 def _are_all_dates(column: Column) -> bool:
@@ -368,7 +367,7 @@ class Resolution:
         `has_table_ended` says that no more rows will come. Until then, a small batch is also
         widened by any quantum that is still possible.
 
-        `has_fractions` says that the values are seconds with decimal places, and so are finer than
+        `has_fractions` says that the values are times with decimal places, and so are finer than
         their unit. `widening_for_decimals_ns` gives the quantum of those.
         """
         if (stated_ns := self._format.resolution_ns) is not None:
@@ -387,51 +386,46 @@ class Resolution:
                 found_ns += map(self._as_ns, quanta)
         return max(found_ns)
 
-    def widening_for_decimals_ns(
-        self, column: Column, decimals_by_row: dict[int, int]
-    ) -> "array[int]":
-        """Return each row's widening, for seconds written with under nine decimal places.
+    def widening_for_decimals_ns(self, column: Column, places: dict[int, int]) -> dict[int, int]:
+        """Return the widening for each mask, for times written with under nine decimal places.
 
-        `decimals_by_row` has the number of decimal places of each such row. Seven places may be a
+        `places` has the number of decimal places that each mask stands for. Seven places may be a
         printed double, whose spacing is coarser than its last digit.
         """
-        widening_ns = array("q", bytes(8 * len(column.values)))
-        if self._format.resolution_ns is not None or not self.clock.counts_time:
-            return widening_ns
-        widening_by_decimals_ns = {
-            count: self._as_ns(Quantum(10 ** (9 - count)))
-            for count in set(decimals_by_row.values())
-        }
-        if _PLACES_OF_A_DOUBLE in widening_by_decimals_ns:
-            spacing_ns = math.ceil(math.ulp(max(column.values) / NS_PER_S) * NS_PER_S)
-            widening_by_decimals_ns[_PLACES_OF_A_DOUBLE] = self._as_ns(
-                Quantum(rounding=max(spacing_ns, 100))
-            )
-        for row, count in decimals_by_row.items():
-            widening_ns[row] = widening_by_decimals_ns[count]
-        if most_ns := max(widening_by_decimals_ns.values()):
+        if self._format.resolution_ns is not None:
+            return {}
+        widening_ns = {}
+        for byte, count in places.items():
+            quantum = Quantum(10 ** (9 - count))
+            if count == _PLACES_OF_A_DOUBLE:
+                most_s = bulk.column_statistics(column.values, 0).most / NS_PER_S
+                quantum = Quantum(rounding=max(math.ceil(math.ulp(most_s) * NS_PER_S), 100))
+            if own_ns := self._as_ns(quantum):
+                widening_ns[byte] = own_ns
+        if widening_ns:
+            most_ns = max(widening_ns.values())
             self._set_warning("have under nine decimal places", f"up to {most_ns}")
         return widening_ns
 
-    def add_slews(
-        self, widening_ns: "array[int]", values: bulk.Integers, since_ns: int, until_ns: int
-    ) -> None:
+    def must_assume_fastest_slew(self, span_ns: int) -> bool:
+        """Return whether the clock may be slewed, but `add_slews` can't check a batch this long.
+
+        The middle time selects the right wrap for every stamp only if the batch spans under half a
+        wrap.
+        """
+        if not self.clock.coverage:
+            return False
+        is_long = span_ns > self.clock.coverage().wrap_ns // 2
+        return self._format.is_packed or is_long or not self.clock.convert
+
+    def add_slews(self, widening_ns: Integers, values: Integers, near_ns: int) -> None:
         """Widen further where the system clock was slewed fast or stepped within a quantum.
 
         The usual widening assumes that a quantum of the stamp is about as long on the system clock.
         To check that, each stamp is converted again one quantum later, and any excess is added to
-        `widening_ns` in place. Where that can't be done, the fastest possible slew is assumed.
-        `since_ns` and `until_ns` are the batch's earliest and latest times.
+        `widening_ns` in place. `near_ns` is the middle of the batch's times.
         """
-        if not (self.clock.coverage and (most_ns := bulk.column_statistics(widening_ns, 0).most)):
-            return
-        # The middle time selects the right wrap for every stamp only if the batch spans under half
-        # a wrap.
-        near_ns = (since_ns + until_ns) // 2
-        is_long = until_ns - since_ns > self.clock.coverage().wrap_ns // 2
-        if self._format.is_packed or is_long or not self.clock.convert:
-            for row, own_ns in enumerate(widening_ns):
-                widening_ns[row] += own_ns // _FASTEST_SLEW_PARTS
+        if not (self.clock.convert and (most_ns := bulk.column_statistics(widening_ns, 0).most)):
             return
         counts = min((most_ns << RATE_BITS) // max(self._known_rate(), 1), 2**62)
         later = bulk.view(bulk.add_bounds(values, array("Q", [counts]) * len(values)), "Q")
@@ -540,24 +534,22 @@ class ScaledStamps:
         already.
         """
         self.resolution, self._evidence = resolution, BatchEvidence(quantum_ns=0, is_small=False)
-        #: Each row's widening for having under nine decimal places, or None if no row has so few.
-        self._decimals_widening_ns: Integers | None = None
-        self.column, self._has_fractions = column, False
+        #: The widening for having under nine decimal places, by a row's byte in `_written_mask`.
+        self._decimals_widening_ns: dict[int, int] = {}
+        self.column, self._has_fractions, self._written_mask = column, False, b""
         if not (resolution and resolution.clock.counts_time) or stamp_format.is_packed or is_in_ns:
             return
-        accepted, decimals_by_row = column.with_short_times()
-        if stamp_format.unit == "s" and DOTTED in accepted.mask:
-            # Among seconds with fractions, a plain integer is a time with no decimal places.
-            self._has_fractions = True
-            decimals_by_row |= dict.fromkeys(rows_with(0, accepted.mask), 0)
+        unit = stamp_format.unit or "ns"
+        column = _in_ns(column, unit)
         if phc_coverage := resolution.clock.coverage:
-            self.column = _as_phc_times(accepted, stamp_format.unit, phc_coverage)
+            self.column = _as_phc_times(column.with_short_times(), stamp_format.unit, phc_coverage)
         else:  # Only the system clock has no coverage, because its readings are not converted.
-            self.column = _as_dates(accepted, stamp_format.unit)
-        if decimals_by_row:
-            self._decimals_widening_ns = resolution.widening_for_decimals_ns(
-                self.column, decimals_by_row
-            )
+            self.column = _as_dates(column.with_short_times(), unit)
+        if places := column.places():
+            self._has_fractions, self._written_mask = True, column.mask
+            if 0 in column.mask:
+                places[0] = _PLACES_OF_UNITS[unit]
+            self._decimals_widening_ns = resolution.widening_for_decimals_ns(self.column, places)
 
     def observe(self, statuses: bytes) -> None:
         """Gather evidence of the column's quantum from the stamps that got a time."""
@@ -583,14 +575,24 @@ class ScaledStamps:
         common_ns = self.resolution.widening_ns(
             self._evidence, has_table_ended, self._has_fractions
         )
-        if self._decimals_widening_ns is not None:
-            widening_ns = array(
-                "q", (max(common_ns, own_ns) for own_ns in self._decimals_widening_ns)
-            )
-        elif common_ns:
-            widening_ns = array("q", [common_ns]) * len(self.column.values)
-        else:
+        if not (common_ns or self._decimals_widening_ns):
             return None
-        if (timed := bulk.column_statistics(times.time_ns, NO_TIME)).present:
-            self.resolution.add_slews(widening_ns, self.column.values, timed.least, timed.most)
+        timed = bulk.column_statistics(times.time_ns, NO_TIME)
+        is_assumed = self.resolution.must_assume_fastest_slew(timed.most - timed.least)
+
+        def total_ns(own_ns: int) -> int:
+            most_ns = max(common_ns, own_ns)
+            return most_ns + most_ns // _FASTEST_SLEW_PARTS * is_assumed
+
+        widening_ns: Integers = array("q", [total_ns(0)]) * len(self.column.values)
+        if self._decimals_widening_ns:
+            by_mask_ns = array("q", [total_ns(0)]) * 256
+            for byte, own_ns in self._decimals_widening_ns.items():
+                by_mask_ns[byte] = total_ns(own_ns)
+            # Encoding as UTF-32 widens each byte to a uint32, with no loop in Python.
+            indices = self._written_mask.decode("latin-1").encode("utf-32-le")
+            widening_ns = bulk.take(by_mask_ns, bulk.view(indices, "I"))
+        if timed.present and not is_assumed:
+            near_ns = (timed.least + timed.most) // 2
+            self.resolution.add_slews(widening_ns, self.column.values, near_ns)
         return widening_ns

@@ -24,10 +24,12 @@ from phcsyncd.formats.table import (
     LONG_NUMBER_LENGTH,
     NoSuchColumn,
     SuspectCell,
+    ambiguous_number,
     find_column,
     normalise_column_name,
     parse_column_number,
 )
+from phcsyncd.stamps import ISO_TIME
 
 #: When the delimiter is a space, consecutive spaces count as one, because such tables are padded to
 #: align their columns.
@@ -38,9 +40,13 @@ SPACE = " "
 _INVISIBLE_CHARACTERS = "\udca0" + BOM
 _SPACES = rf"[\s{_INVISIBLE_CHARACTERS}]*"
 _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
-#: Matches a cell that looks like a number: decimal, hexadecimal or dotted, and perhaps quoted as a
-#: spreadsheet would quote it. It is used to tell data from headers, and not to parse stamps.
-NUMBER = re.compile(rf"""{_SPACES}["'=]*[-+]?[0-9][0-9a-fA-FxX.+-]*"?{_SPACES}""")
+#: Matches a cell that looks like a number or a time, perhaps quoted as a spreadsheet would quote
+#: it. It is used to tell data from headers, and not to parse stamps.
+NUMBER = re.compile(rf"""{_SPACES}["'=]*(?:[-+]?[0-9][0-9a-fA-FxX.+-]*|{ISO_TIME})"?{_SPACES}""")
+#: Matches a cell that begins with # but is a value: a number, a colour, or a spreadsheet's error.
+_HASH_VALUE = re.compile(r"#(?: ?[0-9]+|[0-9a-fA-F]{6}|N/A|[A-Z/0]+[!?])")
+#: Matches the comma in a time such as `date -Ins` prints, which is a decimal point.
+_DECIMAL_COMMA = re.compile(r"(?<=[0-9]{2}),(?=[0-9]+ ?(?:Z|UTC|[-+][0-9]{2}))", re.IGNORECASE)
 
 
 class CsvRecord(NamedTuple):
@@ -63,6 +69,19 @@ def filled_width(cells: list[str]) -> int:
     while width and not trimmed(cells[width - 1]):
         width -= 1
     return width
+
+
+def is_comment(cells: list[str], delimiter: str, width: int = 0) -> bool:
+    """Return whether a line that begins with # is a comment, and not a row of `width` cells.
+
+    It is a row if its first cell is a value, or if it has several cells and no spaces. Otherwise a
+    row needs two of three signs: one word as its first cell, the table's width, and a number.
+    """
+    if (is_value := bool(_HASH_VALUE.fullmatch(cells[0]))) or filled_width(cells) == 1:
+        return not is_value
+    is_word = cells[0] != "#" and SPACE not in cells[0]
+    has_number = any(map(is_long_number if delimiter == SPACE else NUMBER.fullmatch, cells))
+    return SPACE in delimiter.join(cells) and is_word + (len(cells) == width) + has_number < 2
 
 
 def line_ending(line: str) -> str:
@@ -238,7 +257,14 @@ def sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
     """Return the cells of the first rows of data, skipping comments and rows with no number."""
     records = split_records(lines[:HEADER_LINES], delimiter, is_last=True)
     rows = (record.cells for record in records if not record.is_misquoted)
-    return [row for row in rows if _has_number(row) and not row[0].startswith("#")]
+    return [row for row in rows if _has_number(row) and _is_surely_no_comment(row)]
+
+
+def _is_surely_no_comment(cells: list[str]) -> bool:
+    """Return whether a line may be used to find the layout, which a comment would mislead."""
+    if not cells[0].startswith("#") or _HASH_VALUE.fullmatch(cells[0]):
+        return True
+    return cells[0] != "#" and SPACE not in cells[0] and any(map(is_long_number, cells))
 
 
 class _LayoutSearch:
@@ -247,18 +273,19 @@ class _LayoutSearch:
     def __init__(self, lines: list[str], wanted: Sequence[str], file: InputFile) -> None:
         self._lines, self._wanted, self._file = lines, wanted, file
         guesses = "\t" + _DELIMITERS if file.suffix == ".tsv" else _DELIMITERS
+        if "," in (text := "".join(lines)) and "," not in _DECIMAL_COMMA.sub("", text):
+            guesses = guesses.replace(",", "")
         delimiters = file.dialect.delimiter or guesses
         self._candidates = [_candidates(lines, line, delimiters) for line in range(len(lines))]
         #: Each line that is not empty, split by the delimiter that gives it the most cells.
         self._filled = [best for best, *_ in self._candidates if filled_width(best.cells)]
-        self._rows = [row for row in self._filled if not lines[row.line].startswith("#")]
+        self._rows = [row for row in self._filled if _is_surely_no_comment(row.cells)]
 
     def at_first_line(self) -> CsvLayout:
         """Return the layout when the user has said that the first line is the header."""
         header = self._candidates[0]
-        for row in header:
-            if layout := self._layout_under(row):
-                return layout
+        if layout := next(filter(None, map(self._layout_under, header)), None):
+            return layout
         if not self._wanted and filled_width(header[0].cells) == 1:
             return _layout_with_header(header[0], [0])
         raise self._no_such_column(header[0])
@@ -278,38 +305,37 @@ class _LayoutSearch:
         The data starts at the first row that contains a number. The row above is the header, if it
         looks like one.
         """
-        rows, wanted = self._rows, self._wanted
+        rows, wanted, delimiter = self._rows, self._wanted, self._file.dialect.delimiter or ","
         if not rows and not wanted:
-            delimiter = self._file.dialect.delimiter or ","
-            return CsvLayout(
-                delimiter, width=1, columns=[0], head_lines=len(self._lines), names=None
-            )
-        start = next((i for i, row in enumerate(rows) if _has_number(row.cells)), None)
-        if start is None:
-            raise self._no_such_column(rows[0] if rows else None)
-        first, above = rows[start], rows[start - 1] if start and may_have_header else None
-        sample = sample_rows(self._lines[first.line :], first.delimiter) or [first.cells]
+            return CsvLayout(delimiter, 1, [0], head_lines=len(self._lines), names=None)
         positions = [i for i in map(parse_column_number, wanted) if i is not None]
         columns = list(dict.fromkeys(positions)) or [0]
+        # A number that is alone on its line, such as a date, is a title to a wider table.
+        data = (row for row in rows if len(row.cells) > any(columns) and _has_number(row.cells))
+        first = next(data, None)
+        if first and may_have_header and _is_counting(first.cells, start=0):
+            first = next(data, first)
+        if not first:
+            raise self._no_such_column(rows[0] if rows else None)
+        above = next((row for row in reversed(rows) if row.line < first.line), None)
+        sample = sample_rows(self._lines[first.line :], first.delimiter) or [first.cells]
         header = above and _candidates(self._lines, above.line, first.delimiter)[0]
-        header = header if header and _is_header_of(header.cells, sample, columns) else None
-        width = len(header.cells) if header else _usual_width(sample, max(columns) + 1)
-        if width == 1 and (not wanted or (header is None and len(wanted) == 1)):
-            columns = [0]
-        elif not (len(positions) == len(wanted) > 0 and max(columns) < width):
+        if not (header and may_have_header and _is_header_of(header.cells, sample, columns)):
+            header = None
+        width = len(header.cells) if header else _most_common(map(len, sample), max(columns) + 1)
+        # A bare list of stamps answers to any one name, but to no number other than 1.
+        has_any_name = not header and len(wanted) == 1 and any(map(str.isalpha, wanted[0]))
+        is_list = width == 1 and (not wanted or has_any_name)
+        if not (is_list or (len(positions) == len(wanted) > 0 and max(columns) < width)):
             raise self._no_such_column(above or rows[0])
         if header:
             return _layout_with_header(header, columns)
-        return CsvLayout(
-            first.delimiter,
-            width,
-            columns,
-            head_lines=first.line if may_have_header else 0,
-            names=None,
-        )
+        return CsvLayout(first.delimiter, width, columns, first.line * may_have_header, names=None)
 
     def _layout_under(self, header: _CandidateRow) -> CsvLayout | None:
         """Return the layout with this row as the header, or None if it lacks a requested column."""
+        below = self._below(header)
+        header = header._replace(cells=_without_lone_hash(header.cells, len(below)))
         found = [self._column(name, header) for name in self._wanted or [DEFAULT_COLUMN]]
         columns = [i for i in found if i is not None]
         return _layout_with_header(header, columns) if columns == found else None
@@ -323,14 +349,21 @@ class _LayoutSearch:
     def _heading(self, name: str, row: _CandidateRow) -> int | None:
         """Return the index of the row's cell that is the heading `name`, or None.
 
-        A name made of digits counts as a heading only if the cell below it looks like a stamp.
+        A number counts as a heading only over stamps. It is refused if it is also the position of
+        another column of stamps.
         """
         if name.isdigit() and not self._may_be_heading(name, row):
             return None
-        i = find_column(name, list(map(self._file.redecode, row.cells)), self._file.name)
+        i = find_column(name, self._file.redecode_all(row.cells), self._file.name)
         if i is None or not name.isdigit():
             return i
-        return i if any(map(is_long_number, self._below(row)[i : i + 1])) else None
+        sample = sample_rows(self._lines[row.next_line :], row.delimiter)
+        stamps = {n for cells in sample for n, cell in enumerate(cells) if is_long_number(cell)}
+        position = parse_column_number(name)
+        is_name = "0" in self._wanted  # No position is 0, so the user is giving pandas' names.
+        if position is not None and position != i and {position, i} <= stamps and not is_name:
+            raise ambiguous_number(self._file.name, position, i)
+        return i if i in stamps else None
 
     def _may_be_heading(self, number: str, row: _CandidateRow) -> bool:
         """Return whether a number that the user gave as a column could be a heading in this row.
@@ -344,9 +377,9 @@ class _LayoutSearch:
         numbered = (other for other in self._rows if _has_number(other.cells))
         if next(numbered, row).line < row.line or any(map(is_long_number, row.cells)):
             return False
-        numbers = [trimmed(cell) for cell in row.cells if NUMBER.fullmatch(cell)]
-        start = int(numbers[:1] == ["1"] and len(numbers) < len(row.cells))
-        is_counting = numbers == [str(start + i) for i in range(len(numbers))]
+        is_counting = _is_counting(row.cells, 0) or (
+            _is_counting(row.cells, 1) and not all(map(NUMBER.fullmatch, row.cells))
+        )
         return is_counting or parse_column_number(number) not in range(len(row.cells))
 
     def _below(self, row: _CandidateRow) -> list[str]:
@@ -364,10 +397,10 @@ class _LayoutSearch:
     def _no_such_column(self, header: _CandidateRow | None) -> NoSuchColumn:
         """Return the error that lists the missing columns and the cells of the likely header."""
         missing = [n for n in self._wanted if not header or self._column(n, header) is None]
-        names = list(map(self._file.redecode, header.cells if header else []))
-        hint = (
-            "; if that is not its header, give --delimiter or --header-line" if self._filled else ""
-        )
+        names = self._file.redecode_all(header.cells if header else [])
+        hint = "; if that is not its header, give --delimiter or --header-line" * bool(self._filled)
+        if len(names) == 1 and len(names[0].split()) > 1:
+            hint += ", such as --delimiter space"
         return NoSuchColumn(self._file.name, missing or self._wanted, names, hint)
 
 
@@ -386,6 +419,17 @@ def _layout_with_header(header: _CandidateRow, columns: list[int]) -> CsvLayout:
     return CsvLayout(header.delimiter, len(header.cells), distinct, header.next_line, header.cells)
 
 
+def _without_lone_hash(header: list[str], width: int) -> list[str]:
+    """Return a header's cells without a # that stands over no column, as NumPy writes `# a b`."""
+    return header[1:] if header[:1] == ["#"] and len(header) == width + 1 else header
+
+
+def _is_counting(cells: list[str], start: int) -> bool:
+    """Return whether a row has several numbers, and they count upwards, as pandas' headings do."""
+    numbers = [trimmed(cell) for cell in cells if NUMBER.fullmatch(cell)]
+    return len(numbers) > 1 and numbers == [str(start + i) for i in range(len(numbers))]
+
+
 def _has_number(cells: list[str]) -> bool:
     return any(map(NUMBER.fullmatch, cells))
 
@@ -400,16 +444,6 @@ def _is_header_of(cells: list[str], sample: list[list[str]], columns: list[int])
     fits = any(filled_width(row) <= len(cells) <= len(row) for row in sample)
     is_prose = len(cells) == 1 or any(" " in cell for cell in cells)
     return is_named and (fits or not is_prose)
-
-
-def _usual_width(sample: list[list[str]], min_width: int) -> int:
-    """Return the most common number of cells in the sampled rows.
-
-    In a tie, a width of at least `min_width` wins, and then the narrower, because an extra
-    delimiter is more likely than a lost one.
-    """
-    counts = Counter(map(len, sample))
-    return max(counts, key=lambda width: (counts[width], width >= min_width, -width))
 
 
 #: The longest quoted cell, in characters. A longer one is more likely to be many rows between two
@@ -437,7 +471,6 @@ class RowChecker:
         self._width, self._columns = layout.width, layout.columns
         self._read_columns = [*layout.columns, *labels]
         self._names = [_normalise_heading(name) for name in layout.names or []]
-        self._has_commented_header = "".join(layout.names or []).startswith("#")
         rows = [row for row in sample if filled_width(row) <= self._width]
         #: Cells from this index on are usually blank. It can be less than the header's width,
         #: because a spreadsheet pads the header to the widest row.
@@ -450,17 +483,16 @@ class RowChecker:
         #: The usual number of cells in a row. It can differ from the header's, because some
         #: programs end each row of data with a delimiter, or omit blank cells at the end.
         widths = [len(row) for row in rows if len(row) > max(self._columns)]
-        self.usual_width = (
-            self._width if self._width in widths else _most_common(widths) or self._width
-        )
+        self.usual_width = self._width if self._width in widths else _most_common(widths)
+        self.usual_width = self.usual_width or self._width
         rows = [row for row in rows if self._is_regular(row)] or rows
         stamps = [trimmed(row[i]) for row in rows for i in self._columns if i < len(row)]
-        lengths = [len(stamp) for stamp in stamps if NUMBER.fullmatch(stamp)]
-        self._long_length = min(_most_common(lengths) or LONG_NUMBER_LENGTH, LONG_NUMBER_LENGTH)
-        number_columns = Counter(map(self._long_number_columns, rows)).most_common(1)
-        self._usual_number_columns = (
-            number_columns[0][0] if number_columns else frozenset(self._columns)
-        )
+        #: The sampled stamps, as they were written.
+        self.stamps = list(filter(NUMBER.fullmatch, stamps))
+        usual_length = _most_common(map(len, self.stamps)) or LONG_NUMBER_LENGTH
+        self._long_length = min(usual_length, LONG_NUMBER_LENGTH)
+        shapes = Counter(map(self._long_number_columns, rows)).most_common(1)
+        self._usual_number_columns = shapes[0][0] if shapes else frozenset(self._columns)
         #: Set while the rows are under a second header that has different columns.
         self._other_header: SuspectCell | None = None
         #: After an unclosed quote, the first flag stays set until a later quote closes it, and the
@@ -490,19 +522,30 @@ class RowChecker:
         if not number_columns.issuperset(self._columns) or max(number_columns) >= width:
             return False
         return all(
-            min(map(len, cells)) >= self._long_length and "".join(cells).isdigit()
+            min(map(len, cells)) >= self._long_length
+            and ("".join(cells).isdigit() or all(map(NUMBER.fullmatch, cells)))
             for cells in map(cells_of, number_columns)
         )
 
     def repeats_header(self, cells: list[str], line: int) -> bool:
         """Return whether a row repeats the header, as happens in concatenated files.
 
-        If the row is a header with the requested columns in other positions, or with another width,
-        the result is False and the rows are suspect until the original header appears again.
+        A row of distinct words with no numbers, and one of the header's names, is a header too. If
+        it moves the requested columns or has another width, the result is False, and the rows are
+        suspect until the original header appears again.
         """
-        if not self.is_header(cells):
+        cells = _without_lone_hash(cells, self._width)
+        if not self._names or any(map(NUMBER.fullmatch, cells[self._columns[0] :][:1])):
             return False
         names = [_normalise_heading(cell) for cell in cells]
+        words = list(filter(None, names))
+        if names != self._names and not (
+            len(set(words)) == len(words) > 1
+            and not set(words).isdisjoint(self._names)
+            and not _has_number(words)
+            and (self._names[0].startswith("#") or not cells[0].startswith("#"))
+        ):
+            return False
         is_alike = len(names) == self._width and all(
             names[i] == self._names[i] for i in self._read_columns
         )
@@ -561,33 +604,17 @@ class RowChecker:
         """Return the indices of the cells that hold numbers long enough to be stamps."""
         return frozenset(i for i, c in enumerate(cells) if is_long_number(c, self._long_length))
 
-    def is_header(self, cells: list[str]) -> bool:
-        """Return whether a row among the data looks like a header.
-
-        It does if it equals the first header, or if it has several distinct words, no numbers, and
-        at least one of the first header's names.
-        """
-        first = self._columns[0]
-        if not self._names or (first < len(cells) and NUMBER.fullmatch(cells[first])):
-            return False
-        names = [_normalise_heading(cell) for cell in cells]
-        if names == self._names:
-            return True
-        words = list(filter(None, names))
-        return (
-            len(set(words)) == len(words) > 1
-            and not set(words).isdisjoint(self._names)
-            and not any(map(NUMBER.fullmatch, words))
-            and (self._has_commented_header or not cells[0].startswith("#"))
-        )
-
 
 def _normalise_heading(name: str) -> str:
     """Return a heading without quotes, and normalised for comparison."""
     return normalise_column_name(trimmed(name).strip('"'))
 
 
-def _most_common(numbers: list[int]) -> int:
-    """Return the most common number, the smallest in a tie, or 0 if there are none."""
+def _most_common(numbers: Iterable[int], least: int = 0) -> int:
+    """Return the most common number, or 0 if there are none.
+
+    In a tie, the smallest that is at least `least` wins, because an extra delimiter is more likely
+    than a lost one.
+    """
     counts = Counter(numbers)
-    return max(counts, key=lambda number: (counts[number], -number), default=0)
+    return max(counts, key=lambda number: (counts[number], number >= least, -number), default=0)

@@ -23,9 +23,9 @@ import io
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 
-from phcsyncd.columns import BLANK, INVALID, Column, rows_with
+from phcsyncd.columns import BLANK, INVALID, Column
 from phcsyncd.errors import Error
 from phcsyncd.formats.codec import (
     OutputChunk,
@@ -38,15 +38,16 @@ from phcsyncd.formats.codec import (
 from phcsyncd.formats.csv_layout import (
     HEADER_LINES,
     MAX_QUOTED_LENGTH,
-    NUMBER,
-    SPACE,
     ChunkQueue,
     CsvLayout,
     CsvRecord,
     RowChecker,
     end_of_cell,
+    filled_width,
     find_layout,
+    is_comment,
     is_layout_certain,
+    is_long_number,
     line_ending,
     sample_rows,
     split_line,
@@ -54,6 +55,7 @@ from phcsyncd.formats.csv_layout import (
     trimmed,
 )
 from phcsyncd.formats.fields import (
+    TIME_COLUMNS,
     AddedCells,
     AddedColumns,
     FieldType,
@@ -74,9 +76,12 @@ from phcsyncd.formats.table import (
 )
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
+from phcsyncd.stamps import has_lost_zone
 
-#: A row without a stamp is known to be data if it has a number in one of this many first columns.
-_NUMBER_SEARCH_COLUMNS = 16
+#: A table for `bytes.translate`, which maps a mask to 1 if its cell holds no stamp.
+_LACKS_STAMP = bytes(mask >= BLANK for mask in range(256))
+#: A line with nothing but these bytes and delimiters may be empty.
+_MAY_BE_BLANK = bytes(b for b in range(256) if b != 10 and (b <= 32 or b == 34 or b > 127))
 #: Chunks of the first size are tried on the fast path. A chunk with an irregular row is halved
 #: until it is within the second size, so that few regular rows take the slow general path.
 _FAST_CHUNK_BYTES, _GENERAL_CHUNK_BYTES = 3 << 18, 1 << 15
@@ -99,12 +104,15 @@ def _read(file: InputFile, request: TableRequest, reject: RejectCallback) -> Ite
             raise Error(f"{file.name} has {count} lines, so --header-line can't be {first_line}")
         yield _batch_without_rows(file, "".join(lines), column_count=0)
         lines, to_skip = split_lines(text), to_skip - len(lines)
-    reader = _DelimitedReader(file, request, _first_lines(file, request, lines[to_skip:], texts))
-    if to_skip:
-        yield _batch_without_rows(file, "".join(lines[:to_skip]), column_count=0)
+    title, lines = "".join(lines[:to_skip]), _first_lines(file, request, lines[to_skip:], texts)
+    reader = _DelimitedReader(file, request, lines)
     del lines  # This generator would otherwise keep them in memory until the file ends.
-    yield reader.header_batch()
+    if title:
+        yield _batch_without_rows(file, title, column_count=0)
+    yield reader.header_batch(reject)
     yield from reader.batches(chunks)
+    if count := reader.passed_count:
+        reject(f"{reader.passed_why}: {count} in all, first at line {reader.first_passed}", 0)
 
 
 def _first_lines(
@@ -134,7 +142,7 @@ class _DelimitedReader:
         self._head_lines = lines[: layout.head_lines]
         self._rest = file.to_utf8("".join(lines[layout.head_lines :]))
         unnamed = [DEFAULT_COLUMN] if layout.width == 1 else [""] * layout.width
-        self._names = [trimmed(file.redecode(name)) for name in layout.names or unnamed]
+        self._names = list(map(trimmed, file.redecode_all(layout.names or unnamed)))
         self._labels = [column_index(name, self._names, file.name) for name in request.labels]
         self._names = unique_names(self._names)
         self._newline = line_ending(next(iter(lines), "")) or "\n"
@@ -144,10 +152,35 @@ class _DelimitedReader:
         self._new_headings = ""
         #: The most recent stamp of each column, against which a truncated last stamp is detected.
         self._last_stamps = [0] * len(layout.columns)
+        self._headings = set(self._words("\n".join(layout.names or ())))
+        self._changes_format = request.is_written and not (
+            request.is_rendered or request.is_read_again
+        )
+        #: How many lines were not read as rows and must be reported, and the first of them.
+        self.passed_count = ((file.dialect.header_line or 1) - 1) * self._changes_format
+        self.first_passed = int(self.passed_count > 0)
+        self.passed_why = (
+            "titles, comments and other lines that are no rows were left out of the new format"
+            if self._changes_format
+            else "lines with as many cells as a row were taken for titles or comments"
+        )
 
-    def header_batch(self) -> TableBatch:
-        """Return the batch for the lines above the data, which also carries the table's schema."""
-        file, (delimiter, _, columns, _, _) = self._file, self._layout
+    def header_batch(self, reject: RejectCallback) -> TableBatch:
+        """Return the batch for the lines above the data, which also carries the table's schema.
+
+        A line above the header that has a row's width and a stamp is rejected.
+        """
+        file, (delimiter, width, columns, _, names) = self._file, self._layout
+        number, forms = self._line_number - len(self._head_lines), self._checker.stamps
+        for cells, count, _ in split_records(self._head_lines, delimiter, is_last=True):
+            if names and number + count == self._line_number:
+                break
+            self._pass_over("".join(cells), cells, number)
+            is_row = len(cells) == width and not cells[0].startswith("# ")
+            if is_row and any(_is_written_like(cells[i], forms) for i in columns):
+                why = "is above the header, but seems to be a row; move it, or give --header-line"
+                reject(f"line {number} {why}", len(columns))
+            number += count
         text = self._extend_header(self._head_lines) if self._request.is_written else ""
         dialect = f" in {file.encoding.name}, delimited by {delimiter!r}"
         description = "delimited text" + dialect * self._request.is_rendered
@@ -205,11 +238,7 @@ class _DelimitedReader:
         in an earlier row may make these rows suspect.
         """
         (delimiter, named_width, indices, _, _), checker = self._layout, self._checker
-        if (
-            delimiter == SPACE
-            or len(data) > MAX_QUOTED_LENGTH
-            or not checker.has_no_pending_fault(b'"' in data)
-        ):
+        if len(data) > MAX_QUOTED_LENGTH or not checker.has_no_pending_fault(b'"' in data):
             return None
         width, first = checker.usual_width, self._line_number
         wanted = [*indices, *self._labels]
@@ -217,16 +246,30 @@ class _DelimitedReader:
         if not rows.ends or not checker.accepts_columns(rows.texts):
             return None
         columns = [rows.stamps(i, lambda row: f"line {first + row}") for i in indices]
-        for line in rows.possible_non_data_lines(columns[0].mask):
-            if _is_empty(line, delimiter) or checker.is_header(split_line(line, delimiter).cells):
-                return None
+        if not self._are_data(data, columns[0].mask.translate(_LACKS_STAMP)):
+            return None
         self._line_number += len(rows.ends)
 
         def render(added: Sequence[AddedCells]) -> OutputChunk:
             offsets = rows.cell_ends(min(width, named_width) - 1)
-            return self._render(rows.data, offsets, added, delimiter * (named_width - width))
+            padding = _blank_cell(delimiter) * (named_width - width)
+            return self._render(rows.data, offsets, added, padding)
 
         return self._batch(columns, render, rows.texts)
+
+    def _are_data(self, data: bytes, is_chosen: bytes) -> bool:
+        """Return whether the chosen lines are surely not comments, empty rows or headers."""
+        if 1 not in is_chosen:
+            return True
+        lines = b"\n".join([b"", *compress(data.splitlines(), is_chosen), b""])
+        filled = lines.translate(None, _MAY_BE_BLANK + self._layout.delimiter.encode())
+        words = self._words(self._file.decode(lines))
+        return b"\n#" not in lines and b"\n\n" not in filled and self._headings.isdisjoint(words)
+
+    def _words(self, text: str) -> list[bytes]:
+        """Return the cells without their case, digits, quotes and spacing, to seek headings in."""
+        cells = self._file.to_utf8(text.replace(self._layout.delimiter, "\n").casefold())
+        return cells.translate(None, b' \t_".0123456789\xc2\xa0\xef\xbb\xbf').split()
 
     def _general_batch(self, text: str, is_last: bool) -> tuple[TableBatch, str]:
         """Read any chunk with the csv module, row by row.
@@ -249,7 +292,8 @@ class _DelimitedReader:
             done += record.line_count
             if self._checker.repeats_header(row, number):
                 copied_texts[-1].append(self._with_new_headings(raw))
-            elif _is_empty(body, delimiter) or _is_comment(body, row, self._layout):
+            elif not self._is_row(body, row):
+                self._pass_over(body, row, number)
                 copied_texts[-1].append(raw)
             else:
                 suspect = self._checker.check_row(record, body)
@@ -262,6 +306,7 @@ class _DelimitedReader:
                 offset = len(body)
                 if len(row) > width:
                     offset = end_of_cell(body, delimiter, width, record.is_misquoted)
+                    row[width - 1] += body[offset:] * (filled_width(row) > width)
                 rows.append(body[:offset] + _blank_cell(delimiter) * (width - len(row)))
                 copied_texts.append([raw[offset:]])
                 line_numbers.append(number)
@@ -276,14 +321,38 @@ class _DelimitedReader:
 
         def cells_of(i: int) -> list[str]:
             """Return a column's text. The last column includes any surplus cells of its row."""
-            end = None if i == width - 1 else i + 1
-            return [delimiter.join(filter(None, row[i:end])) for row in records]
+            return [row[i] if i < len(row) else "" for row in records]
 
         def where(row: int) -> str:
             return f"line {line_numbers[row]}"
 
         parsed = [parse_cells(column, where, self._file.redecode) for column in cells]
         return self._batch(parsed, render, cells_of), "".join(lines[done:])
+
+    def _is_row(self, body: str, cells: list[str]) -> bool:
+        """Return whether a line is a row of the table, and not empty or a comment."""
+        delimiter, width, _, _, _ = self._layout
+        if body.startswith("#"):
+            return not is_comment(cells, delimiter, width)
+        if body[:1].isalnum() or trimmed(body.replace(delimiter, "").replace('"', "")):
+            return True
+        # A row of empty cells is kept as a row only if its bytes can't be. `align` never keeps one,
+        # because its first pass, which does not know the output, must find the same rows.
+        has_cells = len(cells) > 1 or '"' in body
+        return has_cells and self._changes_format and self._request.addition is TIME_COLUMNS
+
+    def _pass_over(self, text: str, cells: list[str], number: int) -> None:
+        """Count a line that is not read as a row, if the output will lack it or it may be one."""
+        width = self._layout.width
+        if self._changes_format:
+            is_reported = bool(trimmed(text)) or width in (1, len(cells))
+        else:
+            is_reported = len(cells) == width > 1 and filled_width(cells) > 0
+        if is_reported:
+            self.passed_count, self.first_passed = (
+                self.passed_count + 1,
+                self.first_passed or number,
+            )
 
     def _records(self, lines: list[str], is_last: bool) -> Iterator[CsvRecord]:
         """Split lines into records, and undo the merging of rows by two unmatched quotes.
@@ -310,7 +379,9 @@ class _DelimitedReader:
         This is called when the file ends in that cell, with no newline after it.
         """
         *above, stamp = parse_cells(cells[which], str, self._file.redecode).values
-        if seems_truncated(stamp, next(filter(None, reversed(above)), self._last_stamps[which])):
+        expected = next(filter(None, reversed(above)), self._last_stamps[which])
+        first = "".join(self._checker.stamps[which : which + 1])
+        if seems_truncated(stamp, expected) or has_lost_zone(str(cells[which][-1]), first):
             cells[which][-1] = _TRUNCATED_STAMP
 
     def _batch(
@@ -383,36 +454,18 @@ class _RegularRows:
     def stamps(self, column: int, where: Callable[[int], str]) -> Column:
         """Parse a column's cells as stamps. `where` describes a row's location, for messages.
 
-        If C cannot parse some cell, the column is parsed again in Python, which accepts more
-        spellings and explains what is wrong with an invalid cell.
+        A cell that C cannot parse is passed to Python, which accepts more spellings and explains
+        what is wrong with an invalid cell.
         """
-        values, mask = bulk.read_stamps(self.data, self._spans_of(column))
-        if INVALID in mask:
-            return parse_cells(self.texts(column), where, self._file.redecode)
-        return Column(bulk.view(values, "Q"), where, bytes(mask))
+        parsed = bulk.read_stamps(self.data, self._spans_of(column))
+        texts = self.texts(column) if INVALID in parsed[1] else ()
+        return parse_cells(texts, where, self._file.redecode, parsed)
 
     def cell_ends(self, column: int) -> Integers:
         """Return the byte offset at which the column's cell ends in each row."""
         if column == self._width - 1:
             return self.ends
         return array("I", bulk.view(self._spans_of(column), "I")[1::2].tobytes())
-
-    def possible_non_data_lines(self, mask: bytes) -> Iterator[str]:
-        """Yield the lines that have no valid stamp and might be empty lines or repeated headers.
-
-        `mask` is the mask of the first column of stamps. A row with a blank stamp is not yielded if
-        another of its cells is a number.
-        """
-        if not mask:
-            return
-        blank = set(rows_with(BLANK, mask))
-        for column in range(min(self._width, _NUMBER_SEARCH_COLUMNS)):
-            if blank:
-                _, other = bulk.read_stamps(self.data, self._spans_of(column))
-                blank = {row for row in blank if other[row] >= BLANK} if other else set()
-        for row in blank.union(rows_with(INVALID, mask)):
-            begin = self.ends[row - 1] + len(self._newline) if row else 0
-            yield self._file.decode(self.data[begin : self.ends[row]])
 
     def _split(self, columns: Iterable[int]) -> None:
         """Find the end of every row, and the start and end of its cells in the given columns."""
@@ -439,26 +492,19 @@ def _find_layout(lines: list[str], request: TableRequest, file: InputFile) -> Cs
         return find_layout(lines, request.columns, file)
     for columns in (request.columns, request.other_names):
         try:
-            header = list(map(file.redecode, find_layout(lines, columns, file).names or ()))
+            header = file.redecode_all(find_layout(lines, columns, file).names or [])
             break
         except NoSuchColumn as error:
             header = list(error.found)
     return find_layout(lines, names_in_use(request, header, file.name) or request.columns, file)
 
 
-def _is_empty(body: str, delimiter: str) -> bool:
-    """Return whether a line holds nothing but delimiters, quotes and white space."""
-    return not body[:1].isalnum() and not trimmed(body.replace(delimiter, "").replace('"', ""))
-
-
-def _is_comment(body: str, row: list[str], layout: CsvLayout) -> bool:
-    """Return whether a line is a comment.
-
-    A line that begins with # is still data if it has the table's width and a number in a column of
-    stamps.
-    """
-    return body.startswith("#") and not (
-        len(row) == layout.width and any(NUMBER.fullmatch(row[i]) for i in layout.columns)
+def _is_written_like(cell: str, stamps: list[str]) -> bool:
+    """Return whether a cell is a long number of about the length and form of one of `stamps`."""
+    return is_long_number(cell) and any(
+        (":" in cell) == (":" in stamp)
+        and (":" in cell or abs(len(trimmed(cell)) - len(stamp)) < 3)
+        for stamp in stamps or [trimmed(cell)]
     )
 
 

@@ -7,14 +7,15 @@ are masked, so that one bad cell does not stop the conversion of a file.
 
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import NamedTuple, cast
+from itertools import accumulate
+from typing import NamedTuple
 
 from phcsyncd.columns import Column, read_column
 from phcsyncd.errors import Error, InvalidStamp
 from phcsyncd.formats.codec import TableRequest
 from phcsyncd.formats.fields import TIME_COLUMNS
 from phcsyncd.formats.input_file import BOM
+from phcsyncd.native import bulk
 from phcsyncd.stamps import parse_stamp_or_time
 
 DEFAULT_COLUMN = "stamp"
@@ -52,12 +53,9 @@ def find_column(wanted: str, names: Sequence[str], file_name: str) -> int | None
     An exact match is preferred to one that differs in letter case or spacing. Several equally good
     matches are an error.
     """
-    found = [i for i, name in enumerate(names) if name.strip() == wanted.strip()]
-    found = found or [
-        i
-        for i, name in enumerate(names)
-        if normalise_column_name(name) == normalise_column_name(wanted)
-    ]
+    exact, loose = wanted.strip(), normalise_column_name(wanted)
+    found = [i for i, name in enumerate(names) if name.strip() == exact]
+    found = found or [i for i, name in enumerate(names) if normalise_column_name(name) == loose]
     if len(found) > 1:
         raise Error(f"{file_name} has {len(found)} columns named {wanted!r}; rename all but one")
     return found[0] if found else None
@@ -69,10 +67,25 @@ def parse_column_number(name: str) -> int | None:
     return int(name) - 1 if is_number and int(name) else None
 
 
-def column_index(wanted: str, names: Sequence[str], file_name: str) -> int:
-    """Return the index of a column, by name or else by number, or raise NoSuchColumn."""
-    i = find_column(wanted, names, file_name)
-    i = parse_column_number(wanted) if i is None else i
+def ambiguous_number(file_name: str, position: int, heading: int) -> Error:
+    """Return the error for a number that is the position of one column and the name of another."""
+    return Error(
+        f"{file_name} has a column {position + 1}, and its column {heading + 1} is also named "
+        f"'{position + 1}'; write 0{position + 1} for the one or 0{heading + 1} for the other"
+    )
+
+
+def column_index(wanted: str, names: Sequence[str], file_name: str, is_name: bool = False) -> int:
+    """Return the index of a column by name or number. Unless `is_name`, the two must not differ."""
+    heading, position = find_column(wanted, names, file_name), parse_column_number(wanted)
+    if (
+        position is not None
+        and heading is not None
+        and heading != position < len(names)
+        and not is_name
+    ):
+        raise ambiguous_number(file_name, position, heading)
+    i = position if heading is None else heading
     if i is None or i >= len(names):
         raise NoSuchColumn(file_name, [wanted], names)
     return i
@@ -103,7 +116,7 @@ def stamp_indices(request: TableRequest, names: Sequence[str], file_name: str) -
     """
     asked = names_in_use(request, names, file_name) or request.columns
     asked = asked or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
-    indices = list(dict.fromkeys(column_index(name, names, file_name) for name in asked))
+    indices = list(dict.fromkeys(column_index(n, names, file_name, "0" in asked) for n in asked))
     for added in request.addition.names([names[i] for i in indices]):
         if request.is_written and added in names:
             raise request.addition.already_present_error(file_name, added)
@@ -122,17 +135,19 @@ def parse_cells(
     cells: Sequence[str | SuspectCell],
     where: Callable[[int], str],
     redecode: Callable[[str], str] = str,
+    parsed: tuple[bytearray, bytearray] | None = None,
 ) -> Column:
     """Parse text cells as stamps, masking the cells that are blank or invalid.
 
-    `where` describes a row's location for messages, and `redecode` is applied to non-ASCII cells. A
-    column of plain decimal digits, which is the usual case, is parsed in one step.
+    `where` describes a row's location for messages, and `redecode` is applied to non-ASCII cells. C
+    parses the usual forms, unless its result is given as `parsed`, and Python parses the rest.
     """
-    with suppress(TypeError, ValueError, OverflowError):
-        texts = cast(Sequence[str], cells)  # joining a SuspectCell raises TypeError
-        joined = "".join(texts)
-        if joined.isascii() and joined.encode().isdigit():
-            return Column(array("Q", map(int, texts)), where)
+    if parsed is None:
+        texts = [cell if isinstance(cell, str) else "?" for cell in cells]
+        offsets = array("I", accumulate(map(len, texts), initial=0))
+        spans = offsets[1:] * 2
+        spans[::2], spans[1::2] = offsets[:-1], offsets[1:]
+        parsed = bulk.read_stamps("".join(texts).encode("ascii", "replace"), spans)
 
     def parse(cell: str | SuspectCell) -> int | None:
         if isinstance(cell, SuspectCell):
@@ -142,7 +157,7 @@ def parse_cells(
         text = text.removeprefix("=").strip("\"'") if text[:1] in "=\"'" else text
         return parse_stamp_or_time(text) if text else None
 
-    return read_column(cells, parse, where)
+    return read_column(cells, parse, where, parsed)
 
 
 def normalise_column_name(name: str) -> str:

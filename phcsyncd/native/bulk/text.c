@@ -6,6 +6,8 @@
  * stamp is marked INVALID for Python to examine. */
 #include "bulk.h"
 
+#include <time.h>
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
@@ -76,9 +78,16 @@ static int is_newline(const Table *table, size_t at)
            table->text[at + last] == table->newline[last];
 }
 
+/* Returns whether a line begins as a comment plainly does, with # and then white space. */
+static int is_comment(const Table *table, size_t at)
+{
+    return table->text[at] == '#' && (uint8_t)table->text[at + 1] <= ' ';
+}
+
 /* Records where each row ends, and the spans of the wanted columns. Returns 0 as soon as a row
- * is not regular. The text must end with a newline. */
-static int split(const Table table)
+ * is not regular. The text must end with a newline. If `is_padded`, a run of delimiters counts as
+ * one, and those at either end of a line count as none. */
+static inline __attribute__((always_inline)) int split(const Table table, const int is_padded)
 {
     size_t row = 0, column = 0, begin = 0, skip_to = 0;
 
@@ -93,16 +102,16 @@ static int split(const Table table)
                     return 0;
                 continue;
             }
-            if (!column && table.text[begin] == '#')
-                return 0;
-            if (table.spans[column])
-                table.spans[column][row] = (Span){begin, at};
-            if (++column < table.width) {
-                if (table.text[at] != table.delimiter)
+            if (!is_padded || at > begin) {
+                if (column == table.width || (!column && is_comment(&table, begin)))
                     return 0;
-                begin = at + 1;
-            } else {
-                if (!is_newline(&table, at))
+                if (table.spans[column])
+                    table.spans[column][row] = (Span){begin, at};
+                column++;
+            }
+            begin = at + 1;
+            if (table.text[at] != table.delimiter) {
+                if (column != table.width || !is_newline(&table, at))
                     return 0;
                 table.ends[row++] = at;
                 column = 0;
@@ -141,7 +150,8 @@ static PyObject *split_rows(PyObject *module, PyObject *args)
         return NULL;
     table.text = text.buf, table.length = text.len;
     table.newline = newline.buf, table.newline_length = newline.len;
-    if (table.length > UINT32_MAX || table.newline_length - 1 > 1 || table.width - 1 > UINT32_MAX)
+    if (table.length > UINT32_MAX || table.newline_length - 1 > 1 || table.width - 1 > UINT32_MAX ||
+        is_ending(table.delimiter) || !is_ending(table.newline[table.newline_length - 1]))
         return invalid_arguments();
     if (table.length < table.newline_length ||
         !is_newline(&table, table.length - table.newline_length))
@@ -165,7 +175,8 @@ static PyObject *split_rows(PyObject *module, PyObject *args)
             PyDict_SetItem(found, key, spans))
             return NULL;
     }
-    return split(table) ? PyTuple_Pack(2, ends, found) : Py_NewRef(Py_None);
+    const int is_regular = table.delimiter == ' ' ? split(table, 1) : split(table, 0);
+    return is_regular ? PyTuple_Pack(2, ends, found) : Py_NewRef(Py_None);
 }
 
 /* ---- Reading cells ---- */
@@ -236,11 +247,135 @@ static int read_dotted(const char *at, const char *end, uint64_t *number)
                : places;
 }
 
+/* ---- Reading dates. ISO_TIME in stamps.py defines the forms. ---- */
+
+/* A date's value in a Column's mask is DATED plus its number of decimal places, as in columns.py. */
+enum { DATED = 224, S_PER_DAY = 86400 };
+
+/* The part of a cell that has not been read yet. */
+typedef struct {
+    const char *at, *end;
+    int has_failed;
+} Cursor;
+
+/* Consumes the next character if it is this one, or its capital. Returns whether it was. */
+static inline int skip(Cursor *text, char wanted)
+{
+    const int is_next = text->at < text->end && (*text->at | (wanted >= 'a' ? 0x20 : 0)) == wanted;
+
+    text->at += is_next;
+    return is_next;
+}
+
+/* Consumes two digits and returns their value. The cursor fails unless that is at most `most`. */
+static inline int two_digits(Cursor *text, unsigned most)
+{
+    if (text->end - text->at >= 2) {
+        const unsigned tens = (uint8_t)(text->at[0] - '0'), ones = (uint8_t)(text->at[1] - '0');
+
+        text->at += 2;
+        if (ones <= 9 && tens * 10 + ones <= most)
+            return tens * 10 + ones;
+    }
+    text->has_failed = 1;
+    return 0;
+}
+
+/* Consumes a date, and returns the days since 1970. It sets *is_basic if it has no hyphens. */
+static inline int64_t read_days(Cursor *text, int *is_basic)
+{
+    static const int before_month[] = {0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365};
+    const int century = two_digits(text, 22), year = century * 100 + two_digits(text, 99);
+
+    *is_basic = !skip(text, '-');
+    const int month = two_digits(text, 12);
+    text->has_failed |= !*is_basic && !skip(text, '-');
+    const int day = two_digits(text, 31), is_leap = !(year % 4) && (year % 100 || !(year % 400));
+    if (year < 1969 || !month || !day ||
+        day > before_month[month] - before_month[month - 1] + (is_leap && month == 2))
+        return text->has_failed = 1;
+    const int leap_days = (year - 1) / 4 - (year - 1) / 100 + (year - 1) / 400 - 477;
+    return (year - 1970) * 365 + leap_days + before_month[month - 1] + (is_leap && month > 2) +
+           day - 1;
+}
+
+/* Consumes a zone, and returns how many seconds it is ahead of UTC. */
+static inline int read_offset_s(Cursor *text)
+{
+    skip(text, ' ');
+    if (skip(text, 'z'))
+        return 0;
+    if (skip(text, 'u')) {
+        text->has_failed |= !skip(text, 't') || !skip(text, 'c');
+        return 0;
+    }
+    const int is_behind = skip(text, '-');
+    text->has_failed |= !is_behind && !skip(text, '+');
+    int minutes = 60 * two_digits(text, is_behind ? 12 : 14);
+    if (skip(text, ':') || text->at < text->end)
+        minutes += two_digits(text, 59);
+    return 60 * (is_behind ? -minutes : minutes);
+}
+
+/* Returns whether the host's zone is UTC from the day before this one to the day after, so that
+ * a time with no zone plainly has one reading. `*utc_day` remembers the last such day. */
+static int is_host_on_utc(int64_t day, int64_t *utc_day)
+{
+    for (int64_t each = day - 1; day != *utc_day && each <= day + 2; each++) {
+        const time_t midnight = each * S_PER_DAY;
+        struct tm local;
+
+        if (!localtime_r(&midnight, &local) || local.tm_gmtoff)
+            return 0;
+    }
+    *utc_day = day;
+    return 1;
+}
+
+/* Parses an ISO 8601 or FIX time into nanoseconds. Returns its value for the mask, or 0 if the
+ * text is not plainly such a time. */
+static uint8_t read_date(const char *at, const char *end, uint64_t *time_ns, int64_t *utc_day)
+{
+    Cursor text = {at, end, 0};
+    int is_basic, places = 0;
+    uint64_t ns = 0;
+
+    const int64_t day = read_days(&text, &is_basic);
+    const int is_fix = is_basic && skip(&text, '-');
+    if (text.has_failed || !(is_fix || skip(&text, 't') || skip(&text, ' ')))
+        return 0;
+    int64_t s = day * S_PER_DAY + 3600 * two_digits(&text, 23);
+    const int has_colons = skip(&text, ':');
+    s += 60 * two_digits(&text, 59);
+    text.has_failed |= has_colons ? !skip(&text, ':') : is_fix;
+    s += two_digits(&text, 59);
+    if (skip(&text, '.') || skip(&text, ',')) {
+        const char *first = text.at;
+
+        while (text.at < end && (uint8_t)(*text.at - '0') <= 9)
+            text.at++;
+        places = phcsync_min_(text.at - first, 9);
+        text.has_failed |= !read_decimal(first, first + places, &ns);
+        for (int i = places; i < 9; i++)
+            ns *= 10;
+    }
+    if (text.at < end)
+        s -= read_offset_s(&text);
+    else if (!is_fix && !is_host_on_utc(day, utc_day))
+        return 0;
+    if (text.has_failed || text.at < end || s < 0)
+        return 0;
+    *time_ns = s * NS_PER_S + ns;
+    return *time_ns <= INT64_MAX ? DATED + places : 0;
+}
+
+/* ---- Reading columns ---- */
+
 /* Parses a cell in any supported form, ignoring quotes and surrounding spaces. Returns the
  * cell's value for the Column's mask, which is 0 for a plain integer. */
-static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
+static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp, int64_t *utc_day)
 {
-    if (end - at >= 2 && *at == '"')
+    if (end - at >= 2 && *at == '"' && end[-1] == '"')
         at++, end--;
     while (at < end && *at == ' ')
         at++;
@@ -251,6 +386,9 @@ static uint8_t read_cell(const char *at, const char *end, uint64_t *stamp)
     const int places = read_dotted(at, end, stamp);
     if (places)
         return places == 9 ? DOTTED : SHORT + places;
+    const uint8_t dated = read_date(at, end, stamp, utc_day);
+    if (dated)
+        return dated;
     *stamp = 0;
     return at == end ? BLANK : INVALID;
 }
@@ -272,6 +410,7 @@ static PyObject *read_stamps(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*y*", &text, &spans))
         return NULL;
     size_t rows = COUNT(spans, Span);
+    int64_t utc_day = INT64_MIN;
     uint64_t *stamps = allocate(&values, rows * sizeof *stamps);
     uint8_t *mask = stamps ? allocate(&masks, rows) : NULL, any = 0;
     if (!mask)
@@ -283,7 +422,7 @@ static PyObject *read_stamps(PyObject *module, PyObject *args)
         const char *at = (const char *)text.buf + span.begin,
                    *end = (const char *)text.buf + span.end;
         any |= mask[row] =
-            read_decimal(at, end, &stamps[row]) ? 0 : read_cell(at, end, &stamps[row]);
+            read_decimal(at, end, &stamps[row]) ? 0 : read_cell(at, end, &stamps[row], &utc_day);
     }
     return any || shrink(masks, 0) ? PyTuple_Pack(2, values, masks) : NULL;
 }
