@@ -44,7 +44,7 @@ _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 #: it. It is used to tell data from headers, and not to parse stamps.
 NUMBER = re.compile(rf"""{_SPACES}["'=]*(?:[-+]?[0-9][0-9a-fA-FxX.+-]*|{ISO_TIME})"?{_SPACES}""")
 #: Matches a cell that begins with # but is a value: a number, a colour, or a spreadsheet's error.
-_HASH_VALUE = re.compile(r"#(?: ?[0-9]+|[0-9a-fA-F]{6}|N/A|[A-Z/0]+[!?])")
+_HASH_VALUE = re.compile(r"#(?: ?[0-9]+|[0-9a-fA-F]{6}|N/A|NAME\?|(?:VALUE|REF|NUM|NULL|DIV/0)!)")
 #: Matches the comma in a time such as `date -Ins` prints, which is a decimal point.
 _DECIMAL_COMMA = re.compile(r"(?<=[0-9]{2}),(?=[0-9]+ ?(?:Z|UTC|[-+][0-9]{2}))", re.IGNORECASE)
 
@@ -71,17 +71,18 @@ def filled_width(cells: list[str]) -> int:
     return width
 
 
-def is_comment(cells: list[str], delimiter: str, width: int = 0) -> bool:
-    """Return whether a line that begins with # is a comment, and not a row of `width` cells.
+def is_comment(cells: list[str], delimiter: str, stamps: Sequence[str] = ()) -> bool:
+    """Return whether a line that begins with # is a comment, and not a row.
 
-    It is a row if its first cell is a value, or if it has several cells and no spaces. Otherwise a
-    row needs two of three signs: one word as its first cell, the table's width, and a number.
+    `stamps` has its cells in the columns of stamps, if it has the table's width. A line that begins
+    as prose does is a row only if it has a stamp. One that begins with a word needs less.
     """
+    text = delimiter.join(cells)
     if (is_value := bool(_HASH_VALUE.fullmatch(cells[0]))) or filled_width(cells) == 1:
         return not is_value
-    is_word = cells[0] != "#" and SPACE not in cells[0]
-    has_number = any(map(is_long_number if delimiter == SPACE else NUMBER.fullmatch, cells))
-    return SPACE in delimiter.join(cells) and is_word + (len(cells) == width) + has_number < 2
+    if text[1].isspace() or SPACE in cells[0]:
+        return not any(map(is_long_number if text[1].isspace() else NUMBER.fullmatch, stamps))
+    return SPACE in text and not (stamps or any(map(is_long_number, cells)))
 
 
 def line_ending(line: str) -> str:
@@ -219,6 +220,11 @@ class _CandidateRow(NamedTuple):
     cells: list[str]
     next_line: int
 
+    def as_header(self, columns: list[int]) -> CsvLayout:
+        """Return the layout of a table with this header, dropping repeats from `columns`."""
+        distinct = list(dict.fromkeys(columns))
+        return CsvLayout(self.delimiter, len(self.cells), distinct, self.next_line, self.cells)
+
 
 def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> CsvLayout:
     """Return the layout of a table, from its first lines, or raise NoSuchColumn.
@@ -257,14 +263,14 @@ def sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
     """Return the cells of the first rows of data, skipping comments and rows with no number."""
     records = split_records(lines[:HEADER_LINES], delimiter, is_last=True)
     rows = (record.cells for record in records if not record.is_misquoted)
-    return [row for row in rows if _has_number(row) and _is_surely_no_comment(row)]
+    return [row for row in rows if _has_number(row) and _is_surely_no_comment(row, delimiter)]
 
 
-def _is_surely_no_comment(cells: list[str]) -> bool:
+def _is_surely_no_comment(cells: list[str], delimiter: str) -> bool:
     """Return whether a line may be used to find the layout, which a comment would mislead."""
-    if not cells[0].startswith("#") or _HASH_VALUE.fullmatch(cells[0]):
-        return True
-    return cells[0] != "#" and SPACE not in cells[0] and any(map(is_long_number, cells))
+    return cells[0][:1] != "#" or (
+        any(map(is_long_number, cells)) and not is_comment(cells, delimiter)
+    )
 
 
 class _LayoutSearch:
@@ -279,7 +285,7 @@ class _LayoutSearch:
         self._candidates = [_candidates(lines, line, delimiters) for line in range(len(lines))]
         #: Each line that is not empty, split by the delimiter that gives it the most cells.
         self._filled = [best for best, *_ in self._candidates if filled_width(best.cells)]
-        self._rows = [row for row in self._filled if _is_surely_no_comment(row.cells)]
+        self._rows = [r for r in self._filled if _is_surely_no_comment(r.cells, r.delimiter)]
 
     def at_first_line(self) -> CsvLayout:
         """Return the layout when the user has said that the first line is the header."""
@@ -287,7 +293,7 @@ class _LayoutSearch:
         if layout := next(filter(None, map(self._layout_under, header)), None):
             return layout
         if not self._wanted and filled_width(header[0].cells) == 1:
-            return _layout_with_header(header[0], [0])
+            return header[0].as_header([0])
         raise self._no_such_column(header[0])
 
     def by_name(self) -> CsvLayout | None:
@@ -312,11 +318,10 @@ class _LayoutSearch:
         columns = list(dict.fromkeys(positions)) or [0]
         # A number that is alone on its line, such as a date, is a title to a wider table.
         data = (row for row in rows if len(row.cells) > any(columns) and _has_number(row.cells))
-        first = next(data, None)
-        if first and may_have_header and _is_counting(first.cells, start=0):
-            first = next(data, first)
-        if not first:
+        if not (first := next(data, None)):
             raise self._no_such_column(rows[0] if rows else None)
+        if may_have_header and _is_counting(first.cells, start=0):
+            first = next(data, first)
         above = next((row for row in reversed(rows) if row.line < first.line), None)
         sample = sample_rows(self._lines[first.line :], first.delimiter) or [first.cells]
         header = above and _candidates(self._lines, above.line, first.delimiter)[0]
@@ -329,16 +334,18 @@ class _LayoutSearch:
         if not (is_list or (len(positions) == len(wanted) > 0 and max(columns) < width)):
             raise self._no_such_column(above or rows[0])
         if header:
-            return _layout_with_header(header, columns)
+            return header.as_header(columns)
         return CsvLayout(first.delimiter, width, columns, first.line * may_have_header, names=None)
 
     def _layout_under(self, header: _CandidateRow) -> CsvLayout | None:
         """Return the layout with this row as the header, or None if it lacks a requested column."""
-        below = self._below(header)
-        header = header._replace(cells=_without_lone_hash(header.cells, len(below)))
+        # NumPy writes `# a b`, in which the # stands over no column.
+        if header.delimiter == SPACE and header.cells[:1] == ["#"]:
+            widths = map(len, sample_rows(self._lines[header.next_line :], SPACE))
+            header = header._replace(cells=header.cells[_most_common(widths) < len(header.cells) :])
         found = [self._column(name, header) for name in self._wanted or [DEFAULT_COLUMN]]
         columns = [i for i in found if i is not None]
-        return _layout_with_header(header, columns) if columns == found else None
+        return header.as_header(columns) if columns == found else None
 
     def _column(self, name: str, header: _CandidateRow) -> int | None:
         """Return the index of a column in this header, by name or else by number, or None."""
@@ -377,21 +384,16 @@ class _LayoutSearch:
         numbered = (other for other in self._rows if _has_number(other.cells))
         if next(numbered, row).line < row.line or any(map(is_long_number, row.cells)):
             return False
-        is_counting = _is_counting(row.cells, 0) or (
-            _is_counting(row.cells, 1) and not all(map(NUMBER.fullmatch, row.cells))
-        )
+        has_text = not all(map(NUMBER.fullmatch, row.cells))
+        is_counting = _is_counting(row.cells, 0) or (has_text and _is_counting(row.cells, 1))
         return is_counting or parse_column_number(number) not in range(len(row.cells))
-
-    def _below(self, row: _CandidateRow) -> list[str]:
-        """Return the cells of the next row that is not empty."""
-        return next((other.cells for other in self._filled if other.line >= row.next_line), [])
 
     def _is_title(self, row: _CandidateRow) -> bool:
         """Return whether a row is a title: a single cell above a wider row that starts with text.
 
         This matters when the title is the same word as a requested heading.
         """
-        below = self._below(row)
+        below = next((other.cells for other in self._filled if other.line >= row.next_line), [])
         return len(row.cells) == 1 and len(below) > 1 and not NUMBER.match(below[0])
 
     def _no_such_column(self, header: _CandidateRow | None) -> NoSuchColumn:
@@ -411,17 +413,6 @@ def _candidates(lines: list[str], line: int, delimiters: str) -> list[_Candidate
         record = next(split_records(lines[line:], delimiter, is_last=True))
         rows.append(_CandidateRow(line, delimiter, record.cells, line + record.line_count))
     return sorted(rows, key=lambda row: -len(row.cells))
-
-
-def _layout_with_header(header: _CandidateRow, columns: list[int]) -> CsvLayout:
-    """Return the layout of a table with this header, dropping repeats from `columns`."""
-    distinct = list(dict.fromkeys(columns))
-    return CsvLayout(header.delimiter, len(header.cells), distinct, header.next_line, header.cells)
-
-
-def _without_lone_hash(header: list[str], width: int) -> list[str]:
-    """Return a header's cells without a # that stands over no column, as NumPy writes `# a b`."""
-    return header[1:] if header[:1] == ["#"] and len(header) == width + 1 else header
 
 
 def _is_counting(cells: list[str], start: int) -> bool:
@@ -499,6 +490,12 @@ class RowChecker:
         #: second also clears at the next regular row.
         self._is_quote_open = self._may_be_in_quote = False
 
+    def is_like_data(self, cells: list[str]) -> bool:
+        """Return whether a line has the table's width, and a stamp in the form of those sampled."""
+        own = [trimmed(cells[i]) for i in self._columns if len(cells) == self._width]
+        forms = [{re.sub("[0-9a-fA-F]", "0", s) for s in each} for each in (own, self.stamps)]
+        return any(map(is_long_number, forms[0] & (forms[1] or forms[0])))
+
     def has_no_pending_fault(self, has_quotes: bool) -> bool:
         """Return whether no earlier fault makes the next chunk suspect.
 
@@ -534,7 +531,7 @@ class RowChecker:
         it moves the requested columns or has another width, the result is False, and the rows are
         suspect until the original header appears again.
         """
-        cells = _without_lone_hash(cells, self._width)
+        cells = cells[1:] if cells[:1] == ["#"] and len(cells) > self._width else cells
         if not self._names or any(map(NUMBER.fullmatch, cells[self._columns[0] :][:1])):
             return False
         names = [_normalise_heading(cell) for cell in cells]

@@ -47,7 +47,6 @@ from phcsyncd.formats.csv_layout import (
     find_layout,
     is_comment,
     is_layout_certain,
-    is_long_number,
     line_ending,
     sample_rows,
     split_line,
@@ -105,14 +104,12 @@ def _read(file: InputFile, request: TableRequest, reject: RejectCallback) -> Ite
         yield _batch_without_rows(file, "".join(lines), column_count=0)
         lines, to_skip = split_lines(text), to_skip - len(lines)
     title, lines = "".join(lines[:to_skip]), _first_lines(file, request, lines[to_skip:], texts)
-    reader = _DelimitedReader(file, request, lines)
+    reader = _DelimitedReader(file, request, lines, reject)
     del lines  # This generator would otherwise keep them in memory until the file ends.
     if title:
         yield _batch_without_rows(file, title, column_count=0)
-    yield reader.header_batch(reject)
+    yield reader.header_batch()
     yield from reader.batches(chunks)
-    if count := reader.passed_count:
-        reject(f"{reader.passed_why}: {count} in all, first at line {reader.first_passed}", 0)
 
 
 def _first_lines(
@@ -135,9 +132,11 @@ def _first_lines(
 class _DelimitedReader:
     """Reads one delimited file in batches, and tracks line numbers and faults across them."""
 
-    def __init__(self, file: InputFile, request: TableRequest, lines: list[str]) -> None:
+    def __init__(
+        self, file: InputFile, request: TableRequest, lines: list[str], reject: RejectCallback
+    ) -> None:
         """Find the layout in the file's first `lines`, which start at any --header-line."""
-        self._file, self._request = file, request
+        self._file, self._request, self._reject = file, request, reject
         self._layout = layout = _find_layout(lines, request, file)
         self._head_lines = lines[: layout.head_lines]
         self._rest = file.to_utf8("".join(lines[layout.head_lines :]))
@@ -153,33 +152,22 @@ class _DelimitedReader:
         #: The most recent stamp of each column, against which a truncated last stamp is detected.
         self._last_stamps = [0] * len(layout.columns)
         self._headings = set(self._words("\n".join(layout.names or ())))
-        self._changes_format = request.is_written and not (
-            request.is_rendered or request.is_read_again
-        )
+        is_copied = request.is_rendered or request.is_read_again
+        self._changes_format = request.is_written and not is_copied
         #: How many lines were not read as rows and must be reported, and the first of them.
-        self.passed_count = ((file.dialect.header_line or 1) - 1) * self._changes_format
-        self.first_passed = int(self.passed_count > 0)
-        self.passed_why = (
-            "titles, comments and other lines that are no rows were left out of the new format"
-            if self._changes_format
-            else "lines with as many cells as a row were taken for titles or comments"
-        )
+        self._passed = ((file.dialect.header_line or 1) - 1) * self._changes_format
+        self._first_passed = min(self._passed, 1)
 
-    def header_batch(self, reject: RejectCallback) -> TableBatch:
-        """Return the batch for the lines above the data, which also carries the table's schema.
-
-        A line above the header that has a row's width and a stamp is rejected.
-        """
-        file, (delimiter, width, columns, _, names) = self._file, self._layout
-        number, forms = self._line_number - len(self._head_lines), self._checker.stamps
-        for cells, count, _ in split_records(self._head_lines, delimiter, is_last=True):
-            if names and number + count == self._line_number:
-                break
-            self._pass_over("".join(cells), cells, number)
-            is_row = len(cells) == width and not cells[0].startswith("# ")
-            if is_row and any(_is_written_like(cells[i], forms) for i in columns):
+    def header_batch(self) -> TableBatch:
+        """Return the batch for the lines above the data, which also carries the table's schema."""
+        file, (delimiter, _, columns, _, names) = self._file, self._layout
+        number = self._line_number - len(self._head_lines)
+        records = list(split_records(self._head_lines, delimiter, is_last=True))
+        for cells, count, _ in records[:-1] if names else records:
+            self._pass_over(cells, number)
+            if self._checker.is_like_data(cells) and not cells[0].startswith("# "):
                 why = "is above the header, but seems to be a row; move it, or give --header-line"
-                reject(f"line {number} {why}", len(columns))
+                self._reject(f"line {number} {why}", len(columns))
             number += count
         text = self._extend_header(self._head_lines) if self._request.is_written else ""
         dialect = f" in {file.encoding.name}, delimited by {delimiter!r}"
@@ -207,6 +195,10 @@ class _DelimitedReader:
                 cell = chunks.rest_of_cell(len(rest))
                 batch, rest = self._general_batch(rest + cell, is_last=not cell)
                 yield batch
+        if self._passed:
+            which = "left out of the new format" if self._changes_format else "as wide as a row"
+            where = f"{self._passed} in all, first at line {self._first_passed}"
+            self._reject(f"lines that were taken for titles or comments are {which}: {where}", 0)
 
     def _extend_header(self, lines: list[str]) -> str:
         """Return the lines above the data, with the added column names appended to the header.
@@ -241,8 +233,8 @@ class _DelimitedReader:
         if len(data) > MAX_QUOTED_LENGTH or not checker.has_no_pending_fault(b'"' in data):
             return None
         width, first = checker.usual_width, self._line_number
-        wanted = [*indices, *self._labels]
-        rows = _RegularRows(self._file, data, (delimiter, self._newline), width, wanted)
+        rows = _RegularRows(self._file, data, delimiter + self._newline, width)
+        rows.split([*indices, *self._labels])
         if not rows.ends or not checker.accepts_columns(rows.texts):
             return None
         columns = [rows.stamps(i, lambda row: f"line {first + row}") for i in indices]
@@ -293,7 +285,7 @@ class _DelimitedReader:
             if self._checker.repeats_header(row, number):
                 copied_texts[-1].append(self._with_new_headings(raw))
             elif not self._is_row(body, row):
-                self._pass_over(body, row, number)
+                self._pass_over(row, number)
                 copied_texts[-1].append(raw)
             else:
                 suspect = self._checker.check_row(record, body)
@@ -331,9 +323,11 @@ class _DelimitedReader:
 
     def _is_row(self, body: str, cells: list[str]) -> bool:
         """Return whether a line is a row of the table, and not empty or a comment."""
-        delimiter, width, _, _, _ = self._layout
+        delimiter, width, columns, _, _ = self._layout
         if body.startswith("#"):
-            return not is_comment(cells, delimiter, width)
+            return not is_comment(
+                cells, delimiter, [cells[i] for i in columns if len(cells) == width]
+            )
         if body[:1].isalnum() or trimmed(body.replace(delimiter, "").replace('"', "")):
             return True
         # A row of empty cells is kept as a row only if its bytes can't be. `align` never keeps one,
@@ -341,18 +335,12 @@ class _DelimitedReader:
         has_cells = len(cells) > 1 or '"' in body
         return has_cells and self._changes_format and self._request.addition is TIME_COLUMNS
 
-    def _pass_over(self, text: str, cells: list[str], number: int) -> None:
+    def _pass_over(self, cells: list[str], number: int) -> None:
         """Count a line that is not read as a row, if the output will lack it or it may be one."""
-        width = self._layout.width
-        if self._changes_format:
-            is_reported = bool(trimmed(text)) or width in (1, len(cells))
-        else:
-            is_reported = len(cells) == width > 1 and filled_width(cells) > 0
-        if is_reported:
-            self.passed_count, self.first_passed = (
-                self.passed_count + 1,
-                self.first_passed or number,
-            )
+        is_filled, is_as_wide = filled_width(cells) > 0, max(len(cells), 1) == self._layout.width
+        may_be_row = is_filled and is_as_wide and len(cells) > 1
+        if may_be_row or (self._changes_format and (is_filled or is_as_wide)):
+            self._passed, self._first_passed = self._passed + 1, self._first_passed or number
 
     def _records(self, lines: list[str], is_last: bool) -> Iterator[CsvRecord]:
         """Split lines into records, and undo the merging of rows by two unmatched quotes.
@@ -430,22 +418,10 @@ class _RegularRows:
     is irregular, and the chunk must then be read by the general path.
     """
 
-    def __init__(
-        self,
-        file: InputFile,
-        data: bytes,
-        separators: tuple[str, str],
-        width: int,
-        columns: Iterable[int],
-    ) -> None:
-        """Split the chunk. `separators` are the delimiter and the newline.
-
-        Only the cells of `columns` are located. Asking for another column later costs a second
-        pass.
-        """
+    def __init__(self, file: InputFile, data: bytes, separators: str, width: int) -> None:
+        """`separators` are the delimiter and then the newline. Call `split` next."""
         self._file, self.data, self._width = file, data, width
-        self._delimiter, self._newline = map(str.encode, separators)
-        self._split(columns)
+        self._delimiter, self._newline = separators[:1].encode(), separators[1:].encode()
 
     def texts(self, column: int) -> list[str]:
         """Return the text of a column's cells."""
@@ -467,8 +443,8 @@ class _RegularRows:
             return self.ends
         return array("I", bulk.view(self._spans_of(column), "I")[1::2].tobytes())
 
-    def _split(self, columns: Iterable[int]) -> None:
-        """Find the end of every row, and the start and end of its cells in the given columns."""
+    def split(self, columns: Iterable[int]) -> None:
+        """Find every row's end, and its cells in these columns. Others cost a second pass."""
         wanted = array("I", {column for column in columns if column < self._width})
         found = bulk.split_rows(self.data, self._delimiter, self._newline, self._width, wanted)
         ends, self._spans = found or (bytearray(), {})
@@ -482,7 +458,7 @@ class _RegularRows:
         if column >= self._width:
             return bytes(8 * len(self.ends))
         if column not in self._spans:
-            self._split(range(self._width))
+            self.split(range(self._width))
         return self._spans[column]
 
 
@@ -497,15 +473,6 @@ def _find_layout(lines: list[str], request: TableRequest, file: InputFile) -> Cs
         except NoSuchColumn as error:
             header = list(error.found)
     return find_layout(lines, names_in_use(request, header, file.name) or request.columns, file)
-
-
-def _is_written_like(cell: str, stamps: list[str]) -> bool:
-    """Return whether a cell is a long number of about the length and form of one of `stamps`."""
-    return is_long_number(cell) and any(
-        (":" in cell) == (":" in stamp)
-        and (":" in cell or abs(len(trimmed(cell)) - len(stamp)) < 3)
-        for stamp in stamps or [trimmed(cell)]
-    )
 
 
 def _batch_without_rows(file: InputFile, text: str, column_count: int) -> TableBatch:

@@ -59,6 +59,12 @@ def test_numpys_header_does_not_shift_the_columns():
     assert got == filled(expand_placeholders("# ts other NEW\n@ % OK\n" * 2).replace(",", " "))
 
 
+@pytest.mark.parametrize(("delimiter", "note"), [(",", ""), (" ", " x")])
+def test_a_hash_that_heads_a_column_is_kept(delimiter, note):
+    text = filled(f"# other ts note\n1 % @{note}\n").replace(" ", delimiter)
+    assert str(T0).encode() in convert(text.encode(), "ts", delimiter=delimiter)
+
+
 # Columns by number
 
 
@@ -115,6 +121,7 @@ def test_a_number_selects_its_own_column(text, columns, expected):
         ("#comment,,", None),
         ("#started at @, on host a", None),
         ("# first, second, third", None),
+        ("# run, 2026-01-31, 7", None),
         ("########", None),
     ],
 )
