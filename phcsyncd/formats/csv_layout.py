@@ -509,20 +509,21 @@ class RowChecker:
         """Return whether a chunk of rows of the usual width can skip `check_row`.
 
         The check works on whole columns, for speed. Cells that are usually blank must be blank. If
-        the rows are narrower than the header, the columns that usually hold long numbers must all
-        do so.
+        the rows are narrower than the header, their long numbers must be in the usual columns.
         """
         width = self.usual_width
         if width >= self._width:
             return not any(any(cells_of(i)) for i in range(self._filled_width, width))
-        number_columns = self._usual_number_columns
-        if not number_columns.issuperset(self._columns) or max(number_columns) >= width:
-            return False
-        return all(
-            min(map(len, cells)) >= self._long_length
-            and ("".join(cells).isdigit() or all(map(NUMBER.fullmatch, cells)))
-            for cells in map(cells_of, number_columns)
-        )
+        usual, length = self._usual_number_columns, self._long_length
+
+        def is_as_usual(i: int) -> bool:
+            cells = cells_of(i)
+            if i not in usual:
+                return not any(is_long_number(c, length) for c in cells if len(c) >= length)
+            is_plain = min(map(len, cells)) >= length and "".join(cells).isdigit()
+            return is_plain or all(is_long_number(cell, length) for cell in cells)
+
+        return usual.issuperset(self._columns) and all(map(is_as_usual, usual.union(range(width))))
 
     def repeats_header(self, cells: list[str], line: int) -> bool:
         """Return whether a row repeats the header, as happens in concatenated files.

@@ -10,7 +10,7 @@ import json
 import os
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import phcsyncd
@@ -42,6 +42,7 @@ CELLS = st.sampled_from(
     st.sampled_from(["a b ts", "ts a b", "a ts b c", "a ts"]),
     st.sampled_from(["", ".jsonl"]),
 )
+@example([("@", "@", "7"), ("@", "@", "@")], ",", [0, 0, 0], "\n", "a ts b c", "")
 def test_the_fast_path_gives_the_general_paths_result(rows, delimiter, pads, end, header, writer):
     before, between, after = (" " * n * (delimiter == " ") for n in pads)
     lines = [before + (delimiter + between).join(row) + after for row in [header.split(), *rows]]
