@@ -249,7 +249,7 @@ static int read_dotted(const char *at, const char *end, uint64_t *number)
 
 /* ---- Reading dates. ISO_TIME in stamps.py defines the forms. ---- */
 
-/* A date's value in a Column's mask is DATED plus its number of decimal places, as in columns.py. */
+/* A date's mask is DATED plus its number of decimal places, as in columns.py. */
 enum { DATED = 224, S_PER_DAY = 86400 };
 
 /* The part of a cell that has not been read yet. */
