@@ -52,14 +52,14 @@ OPTIONS = {".txt": ["--delimiter", "space"], ".log": ["--pattern", PATTERN]}
 
 def write_inputs(folder, count):
     """Write a log of orders in each format, with text, nulls, prices and reals of 17 digits."""
-    rng = np.random.default_rng(3)
+    rng, notes = np.random.default_rng(3), pl.Series([None, "ok", 'late, "twice"'])
     table = pl.DataFrame({
         "order": rng.permutation(count) + 10**7,
         "venue": rng.choice(["XNAS", "XLON", "BATS", "XCME"], count),
         "stamp": stamps(count),
         "price": rng.integers(9000, 12_000, count) / 100,
         "score": rng.random(count) + 0.5,
-        "note": pl.Series([None, "ok", 'late, "twice"']).gather(rng.choice(3, count, p=[0.7, 0.29, 0.01])),
+        "note": notes.gather(rng.choice(3, count, p=[0.7, 0.29, 0.01])),
     })  # fmt: skip
     table.write_csv(folder / "orders.csv")
     table.write_ndjson(folder / "orders.jsonl")

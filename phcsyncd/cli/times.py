@@ -17,6 +17,7 @@ import datetime
 import re
 import time
 
+from phcsyncd.stamps import require_in_range, require_same_in_host_zone
 from phcsyncd.units import NS_PER_DAY, NS_PER_S, UNITS_NS
 
 _NS_PER_MINUTE = 60 * NS_PER_S
@@ -129,14 +130,14 @@ def parse_instant(text: str, now_ns: int | None = None) -> int:
     elif parts := _match(_ISO_8601, text):
         time_ns = _iso_whole_seconds(parts) * NS_PER_S + _fraction_ns(parts)
         if not parts["has_zone"]:
-            _require_same_in_host_zone(time_ns, time_ns)
+            require_same_in_host_zone(time_ns, time_ns)
     else:
         time_ns = _parse_phrase(text.lower(), time.time_ns() if now_ns is None else now_ns)
         if re.search(_CAPITAL_M, text):
             raise ValueError(
                 "may mean minutes or months; write min, or ISO 8601 (2026-01-31T12:00Z)"
             )
-    return _require_in_range(time_ns)
+    return require_in_range(time_ns)
 
 
 def _match(pattern: str, text: str) -> re.Match[str] | None:
@@ -190,7 +191,7 @@ def _parse_phrase(phrase: str, now_ns: int) -> int:
     time_ns = _day_and_time_ns(parts, now_ns + offset_ns) - offset_ns
     if not parts["has_zone"]:
         local_now_ns = now_ns + time.localtime(now_ns // NS_PER_S).tm_gmtoff * NS_PER_S
-        _require_same_in_host_zone(time_ns, _day_and_time_ns(parts, local_now_ns))
+        require_same_in_host_zone(time_ns, _day_and_time_ns(parts, local_now_ns))
     return time_ns
 
 
@@ -229,43 +230,3 @@ def _time_of_day_ns(parts: re.Match[str]) -> int:
         half_day_ns = 12 * _NS_PER_HOUR  # 12 am is midnight, and 12 pm is noon
         return time_ns % half_day_ns + (half_day_ns if parts["am_pm"] == "pm" else 0)
     return time_ns
-
-
-def _require_in_range(time_ns: int) -> int:
-    if not 0 <= time_ns < 2**63:
-        raise ValueError("is not a time from 1970 to 2262")
-    return time_ns
-
-
-def _require_same_in_host_zone(utc_wall_ns: int, local_wall_ns: int) -> None:
-    """Refuse a time with no zone unless it is the same instant in UTC and in the host's zone.
-
-    The arguments are the wall times that the text names in each zone. They differ when a word such
-    as `today` is a different date in the two. The message lists each possible meaning in ISO 8601,
-    so that the user can copy the right one.
-    """
-    in_utc = _format_with_zone(_require_in_range(utc_wall_ns), 0)
-    local = _naive_datetime(local_wall_ns)
-    # A local time has two possible offsets in the hour in which summer time begins or ends.
-    offsets_s = [
-        local_wall_ns // NS_PER_S - int(local.replace(fold=fold).timestamp()) for fold in (0, 1)
-    ]
-    in_host_zone = dict.fromkeys(_format_with_zone(local_wall_ns, offset) for offset in offsets_s)
-    in_host_zone.pop(in_utc, None)
-    if in_host_zone:
-        raise ValueError(
-            f"has no zone, and this host is not on UTC; write {' or '.join(in_host_zone)} for its "
-            f"local time, or {in_utc} for UTC"
-        )
-
-
-def _naive_datetime(wall_ns: int) -> datetime.datetime:
-    return datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=wall_ns // NS_PER_S)
-
-
-def _format_with_zone(wall_ns: int, offset_s: int) -> str:
-    """Return ISO 8601 for a wall time in a zone that is `offset_s` ahead of UTC."""
-    fraction = f".{wall_ns % NS_PER_S:09}".rstrip("0").rstrip(".")
-    hours, minutes = divmod(abs(offset_s) // 60, 60)
-    zone = f"{'-' if offset_s < 0 else '+'}{hours:02}:{minutes:02}" if offset_s else "Z"
-    return _naive_datetime(wall_ns).isoformat() + fraction + zone

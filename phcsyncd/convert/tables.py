@@ -36,7 +36,7 @@ from phcsyncd.formats.codec import EncodedLabels, OutputChunk, TableBatch, Table
 from phcsyncd.formats.fields import AddedCells
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
-from phcsyncd.formats.rewriting import ExtendedBatch, SchemaChecker, rewrite, writer_for
+from phcsyncd.formats.rewriting import ExtendedBatch, SchemaChecker, rewrite
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader.store import Store
@@ -187,14 +187,16 @@ def choose_writer(
     if suffix in CAPTURE_SUFFIXES and (wanted.is_stated or suffix != file.suffix):
         hint = "--output-format csv" if wanted.is_stated else f"{flag} FILE.csv"
         raise Error(f"{file.name} is a table, and can't be a capture; give {hint}")
-    if wanted.is_stated:  # the input's name may be wrong, so only its contents count
-        has_tabs = suffix == ".csv" and codec.renders_as(file, ".tsv")
-        is_own = not (codec.written_as or has_tabs) and codec.renders_as(file, suffix)
-        writer = "" if is_own else suffix
-    elif out is sys.stdout.buffer and codec.written_as:
-        writer = ".csv"
+    if suffix not in WRITERS:
+        writer = ".csv" if out is sys.stdout.buffer and codec.written_as else codec.written_as
     else:
-        writer = writer_for(file, codec, suffix)
+        # A file named .csv may keep any delimiter, but `--output-format csv` must not give tabs.
+        has_tabs = wanted.is_stated and suffix == ".csv" and codec.renders_as(file, ".tsv")
+        is_same_name = suffix == file.suffix and not (
+            wanted.is_stated or codec.written_as or file.dialect.pattern
+        )
+        is_own = is_same_name or (codec.renders_as(file, suffix) and not has_tabs)
+        writer = "" if is_own else suffix
     is_binary = writer not in _TEXT_WRITERS
     if is_binary or wanted.compression:
         refuse_terminal(out, flag)

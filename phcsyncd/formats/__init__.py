@@ -10,18 +10,17 @@ size. One stamp in a CSV file takes this path:
    the stamp's cell into a uint64 of a `Column`, and yields that in a `codec.TableBatch`.
 4. `convert.tables.convert_tables` converts the column with its clock. The times, bounds, statuses
    and axes come back as `fields.AddedCells`.
-5. `rewriting.rewrite` passes those cells to the batch's `render` function, which inserts them into
-   the original bytes of each row. If the output has another format, `rewrite` instead passes the
-   batch's `fields` and the added cells to one of `registry.WRITERS`.
+5. `rewriting.rewrite` inserts those cells into the batch's original bytes. If the format changes,
+   it instead passes the batch's `fields` and the added cells to one of `registry.WRITERS`.
 
 The other modules are:
 
 - `codec`: the interface that every format implements.
-- `table`: finding columns by name and parsing cells, for all table formats.
-- `fields`: the added columns, and type inference for output in another format.
+- `table`: finding columns by name and parsing stamps, for all table formats.
+- `cells` and `fields`: columns in memory, the added columns, and the inference of types.
 - `text_encoding`: the one place that decides how bytes become text.
-- `delimited`, `jsonl`, `records` and `arrow`: the table formats. `arrow` and `text_out` hold the
-  writers.
+- `delimited`, `jsonl`, `pattern`, `records` and `arrow`: the table formats.
+- `text_out` and `arrow_out`: the writers, for a table whose format changes.
 - `pcap` and `pcapng`: packet captures, in which times replace the stamps.
 - `wr_log`: a driver's log that holds only intervals.
 - `trace`: the project's own recordings of clock readings, which are not in the registry.

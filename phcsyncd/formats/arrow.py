@@ -18,14 +18,7 @@ from phcsyncd import frames
 from phcsyncd.columns import BLANK, DOTTED, Column, unsigned
 from phcsyncd.errors import Error
 from phcsyncd.formats.cells import JSON_SYNTAX, Cells, CellType, RowText
-from phcsyncd.formats.codec import (
-    EncodedLabels,
-    RejectCallback,
-    TableBatch,
-    TableFormat,
-    TableRequest,
-    TableSchema,
-)
+from phcsyncd.formats.codec import EncodedLabels, TableBatch, TableFormat, TableRequest, TableSchema
 from phcsyncd.formats.fields import unique_names
 from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile, open_chunks
 from phcsyncd.formats.table import column_index, parse_cells, stamp_indices
@@ -40,15 +33,16 @@ _MOST_READ_BYTES = 1 << 25
 _IPC_FILE, _IPC_STREAM, _PARQUET = b"ARROW1\0\0", b"\xff\xff\xff\xff", b"PAR1\x15"
 #: The metadata of a column of reals that came from text in which whole numbers had no ".0".
 BARE_REALS = {b"phcsyncd.whole_numbers": b"bare"}
+#: The types that are not strings in JSON, by their names in Arrow without any width.
+_CELL_TYPES = {"bool": CellType.BOOL, "int": CellType.INT, "uint": CellType.INT}
+_CELL_TYPES |= dict.fromkeys(["halffloat", "float", "double"], CellType.REAL)
 
 #: Takes a file's schema, and returns the indices of the columns to read.
 _SelectColumns = Callable[[Any], list[int]]
-#: `_parquet_batches` or `_ipc_batches`. The first batch is empty, and only gives the schema.
-_BatchSource = Callable[[InputFile, _SelectColumns], Iterator[Any]]
 
 
 def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[Any]:
-    """Yield an empty record batch, and then the selected columns of each row group in batches."""
+    """Yield the selected columns of each row group in batches, after an empty batch."""
     with file.seekable() as stored:
         size = _size_without_seam(file, stored, b"PAR1" + _PARQUET)
         open_file = partial(
@@ -79,8 +73,8 @@ def _most_row_bytes(open_file: Callable[..., Any], metadata: Any, number: int) -
     """Estimate the largest row of a Parquet row group, without decoding the group.
 
     A long value is stored once however many rows have it, so a small file can swell enormously.
-    Reading one row gives each column's whole dictionary. The other such encoding, by prefixes, can't
-    be examined, so its values are allowed to be 32 kB long.
+    Reading one row gives each column's whole dictionary. Values that share prefixes can't be
+    examined so cheaply, and are allowed 32 kB each.
     """
     group, compute = metadata.row_group(number), frames.pyarrow(".compute")
     chunks = list(map(group.column, range(group.num_columns)))
@@ -116,7 +110,7 @@ def _joined(parts: Iterator[Any]) -> Iterator[Any]:
 
 
 def _ipc_batches(file: InputFile, select_columns: _SelectColumns) -> Iterator[Any]:
-    """Yield an empty record batch, and then the selected columns of an IPC stream or file."""
+    """Yield the selected columns of each batch of an IPC stream or file, after an empty batch."""
     ipc = frames.pyarrow(".ipc")
     options, is_stream = ipc.IpcReadOptions(use_threads=False), file.head.startswith(_IPC_STREAM)
     with open_chunks(file.chunks()) if is_stream else file.seekable() as stored:
@@ -170,9 +164,8 @@ def _children(column: Any) -> list[Any] | None:
 
 def _lengths(column: Any) -> Any:
     """Return the length in bytes of each value of a column of text or binary."""
-    return frames.pyarrow(".compute").binary_length(
-        column.cast(frames.without_view_type(column.type))
-    )
+    plain = column.cast(frames.without_view_type(column.type))
+    return frames.pyarrow(".compute").binary_length(plain)
 
 
 def _decoded_bytes(leaf: Any) -> int:
@@ -211,128 +204,93 @@ def _checked_row_bytes(file: InputFile, row_bytes: int) -> int:
     return row_bytes
 
 
-class _ArrowReader:
-    """Turns the record batches of one Arrow or Parquet file into table batches."""
+def _read(file: InputFile, request: TableRequest, source: Any, name: str) -> Iterator[TableBatch]:
+    """Yield an empty batch with the schema, and then the rows that `source` finds in the file."""
+    stamps: list[int] = []
+    labels: list[int] = []
+    schemas: list[TableSchema] = []
 
-    def __init__(self, file: InputFile, request: TableRequest) -> None:
-        self._file, self._request = file, request
-        #: The indices of the stamps and of the labels, among the columns that are read.
-        self._stamps: list[int] = []
-        self._labels: list[int] = []
-        self._table_schema: TableSchema | None = None
-
-    def batches(self, source: _BatchSource, name: str) -> Iterator[TableBatch]:
-        """Yield an empty batch with the schema, and then the rows. `name` is the format's name."""
-        pa, count = frames.pyarrow(), 0
-        try:
-            batches = source(self._file, self._select_columns)
-            yield self._batch(next(batches), 0)._replace(
-                is_head=True, table_schema=self._table_schema
-            )
-            for whole in batches:
-                # pyarrow trusts an IPC file's offsets, and any file's UTF-8.
-                whole.validate(full=True)
-                for batch in _limited(self._file, whole):
-                    yield self._batch(batch, count + 1)
-                    count += len(batch)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            if isinstance(error, MemoryError) or getattr(error, "errno", None):
-                raise
-            raise Error(
-                f"{self._file.name} can't be read as {name}; if it is damaged or cut short, copy "
-                f"it again, and if pyarrow lacks a column's type, cast that: {error!s:.200}"
-            ) from None
-
-    def _select_columns(self, schema: Any) -> list[int]:
-        """Find the requested columns in the Arrow schema, and return the columns to read.
-
-        All the columns are read only if this pass writes the table.
-        """
-        request, names, file_name = self._request, schema.names, self._file.name
-        stamps = stamp_indices(request, names, file_name)
-        labels = [column_index(name, names, file_name) for name in request.labels]
-        read = list(range(len(names))) if request.needs_fields else sorted({*stamps, *labels})
-        self._stamps = list(map(read.index, stamps))
-        self._labels = list(map(read.index, labels))
-        names, types = unique_names(names), tuple(map(_logical_type_name, schema.types))
-        self._table_schema = TableSchema(
-            tuple(names), tuple(names[i] for i in stamps), "Arrow", types
-        )
+    def select_columns(schema: Any) -> list[int]:
+        """Note the file's schema, and where its stamps and labels are among the columns read."""
+        names, types = unique_names(schema.names), tuple(map(_logical_type_name, schema.types))
+        own = stamp_indices(request, schema.names, file.name)
+        others = [column_index(label, schema.names, file.name) for label in request.labels]
+        read = list(range(len(names))) if request.needs_fields else sorted({*own, *others})
+        stamps[:], labels[:] = map(read.index, own), map(read.index, others)
+        schemas.append(TableSchema(tuple(names), tuple(names[i] for i in own), "Arrow", types))
         return read
 
-    def _batch(self, batch: Any, first: int) -> TableBatch:
-        """Return the table batch for a record batch whose first row has the number `first`."""
-
-        def where(row: int) -> str:
-            return f"row {first + row}"
-
-        labels = [_labels(batch.column(i)) for i in self._labels]
-        stamps = [self._column(batch, i, where) for i in self._stamps]
-        return TableBatch(stamps, labels=labels, record_batch=batch)
-
-    def _column(self, batch: Any, index: int, where: Callable[[int], str]) -> Column:
-        """Return a column as stamps.
-
-        Integers, nanosecond timestamps, decimals of up to nine places and text are accepted. Other
-        types, such as floats, may have rounded the stamps and are refused.
-        """
-        pa, column = frames.pyarrow(), frames.decode_dictionary(batch.column(index))
-        kind, is_time = column.type, pa.types.is_timestamp(column.type)
-        if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
-            values = frames.integers_in(column.view(pa.int64()) if is_time else column)
-            found = Column(values, where, _mask(column, DOTTED * is_time))
-            return unsigned(found) if values.format == "q" else found
-        is_exact = pa.types.is_decimal(kind) and 0 <= kind.scale <= 9
-        if is_exact or _logical_type_name(kind) in ("string", "null"):
-            return parse_cells(_cells(column), where)
+    count = 0
+    try:
+        for whole in source(file, select_columns):
+            whole.validate(full=True)  # pyarrow trusts an IPC file's offsets, and any file's UTF-8
+            for batch in _limited(file, whole):
+                schema = schemas.pop() if schemas else None
+                columns = [_stamps(file, batch, i, count + 1) for i in stamps]
+                texts = [_labels(batch.column(i)) for i in labels]
+                yield TableBatch(columns, None, texts, {}, batch, bool(schema), schema)
+                count += len(batch)
+    except (frames.pyarrow().ArrowException, OSError, UnicodeError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
         raise Error(
-            f"{self._file.name}'s column {batch.schema.names[index]!r} is of {kind}, which can't "
-            "hold every stamp exactly; write it as uint64, from the original log"
-        )
+            f"{file.name} can't be read as {name}; if it is damaged or cut short, copy it again, "
+            f"and if pyarrow lacks a column's type, cast that: {error!s:.200}"
+        ) from None
+
+
+def _stamps(file: InputFile, batch: Any, index: int, first_row: int) -> Column:
+    """Return a column as stamps, or refuse it if its type may have rounded them, as floats do."""
+    pa, column = frames.pyarrow(), frames.decode_dictionary(batch.column(index))
+    kind, is_time = column.type, pa.types.is_timestamp(column.type)
+
+    def where(row: int) -> str:
+        return f"row {first_row + row}"
+
+    if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
+        values = frames.integers_in(column.view(pa.int64()) if is_time else column)
+        found = Column(values, where, _mask(column, DOTTED * is_time))
+        return unsigned(found) if values.format == "q" else found
+    is_exact = pa.types.is_decimal(kind) and 0 <= kind.scale <= 9
+    if is_exact or _logical_type_name(kind) in ("string", "null"):
+        return parse_cells(_texts(column), where)
+    raise Error(
+        f"{file.name}'s column {batch.schema.names[index]!r} is of {kind}, which can't hold every "
+        "stamp exactly; write it as uint64, from the original log"
+    )
 
 
 def _mask(column: Any, present: int) -> bytes:
     """Return the `Column.mask` of an Arrow array: BLANK for a null, and otherwise `present`."""
     if not column.null_count:
         return bytes([present]) * len(column) if present else b""
-    are_null = column.is_null().cast(frames.pyarrow().uint8()).buffers()[1].to_pybytes()
-    return bytes(
-        are_null[: len(column)].translate(bytes.maketrans(b"\0\1", bytes([present, BLANK])))
-    )
-
-
-def _value_type(kind: Any) -> Any:
-    """Return the type of a dictionary's values, or any other type unchanged."""
-    return kind.value_type if frames.pyarrow().types.is_dictionary(kind) else kind
+    are_null = bytes(column.is_null().cast("uint8").buffers()[1])[: len(column)]
+    return are_null.translate(bytes.maketrans(b"\0\1", bytes([present, BLANK])))
 
 
 def _logical_type_name(kind: Any) -> str:
     """Return a name for an Arrow type that ignores its layout: dictionary, view or large."""
-    return str(frames.without_view_type(_value_type(kind))).replace("large_", "")
+    kind = kind.value_type if frames.pyarrow().types.is_dictionary(kind) else kind
+    return str(frames.without_view_type(kind)).replace("large_", "")
 
 
-def _cells(column: Any) -> list[str]:
+def _texts(column: Any) -> list[str]:
     """Return an Arrow array as text, with an empty string for each null."""
     return _printed(column, "", lambda warning: None).texts()
 
 
 def _labels(column: Any) -> Sequence[str]:
-    """Return a column of labels, dictionary-encoded if its type allows that."""
-    pa, kind = frames.pyarrow(), column.type
-    is_dictionary = pa.types.is_dictionary(kind)
-    if not (
-        len(column)
-        and (is_dictionary or pa.types.is_integer(kind) or _logical_type_name(kind) == "string")
-    ):
-        return _cells(column)
+    """Return a column of labels, dictionary-encoded if it holds text or integers."""
+    if not (len(column) and _logical_type_name(column.type).startswith(("string", "int", "uint"))):
+        return _texts(column)
     # A dictionary column is encoded again, because these rows may use few of its entries.
-    keys = column.indices if is_dictionary else column.cast(frames.without_view_type(kind))
-    coded = keys.dictionary_encode(null_encoding="encode")
-    used = coded.dictionary
-    if is_dictionary:
-        used = pa.DictionaryArray.from_arrays(used, column.dictionary)
-    indices = memoryview(coded.indices.buffers()[1])[: 4 * len(coded)]
-    return EncodedLabels(_cells(used), bulk.view(indices, "I"))
+    entries = getattr(column, "dictionary", None)
+    keys = column.cast(frames.without_view_type(column.type)) if entries is None else column.indices
+    used = (coded := keys.dictionary_encode(null_encoding="encode")).dictionary
+    used = used if entries is None else type(column).from_arrays(used, entries)
+    return EncodedLabels(
+        _texts(used), bulk.view(coded.indices.buffers()[1], "B").cast("I")[: len(coded)]
+    )
 
 
 def printed_columns(batch: Any, warn: Callable[[str], None]) -> dict[str, Cells]:
@@ -352,9 +310,7 @@ def printed_columns(batch: Any, warn: Callable[[str], None]) -> dict[str, Cells]
                     f"the column {name!r:.64} can't be written as text; name the output "
                     f"FILE.arrows, or cast the column: {error!s:.200}"
                 ) from None
-        is_bare = (
-            cells.type is CellType.REAL and BARE_REALS.items() <= (field.metadata or {}).items()
-        )
+        is_bare = cells.type is CellType.REAL and field.metadata == BARE_REALS
         columns[name] = cells._replace(type=CellType.BARE_REAL) if is_bare else cells
     return columns
 
@@ -378,13 +334,8 @@ def _printed(column: Any, name: str, warn: Callable[[str], None]) -> Cells:
         values = column.to_pylist()
         texts = ["" if v is None else v.hex() if isinstance(v, bytes) else str(v) for v in values]
         validity = column.is_valid().buffers()[1] if column.null_count else b""
-        return Cells.of(texts)._replace(validity=validity)
-    tests = {
-        CellType.INT: types.is_integer,
-        CellType.REAL: types.is_floating,
-        CellType.BOOL: types.is_boolean,
-    }
-    cell_type = next((each for each, test in tests.items() if test(kind)), CellType.TEXT)
+        return Cells.of(texts, CellType.TEXT)._replace(validity=validity)
+    cell_type = _CELL_TYPES.get(str(kind).rstrip("0123456789"), CellType.TEXT)
     # The copy of a slice has buffers that begin at its first row.
     text = pa.concat_arrays([column.cast(pa.string())])
     validity, offsets, data = (bytes(each or b"") for each in text.buffers())
@@ -401,23 +352,20 @@ def _as_json(column: Any, name: str, warn: Callable[[str], None]) -> list[str]:
 def warn_of_nan(name: str, cells: Cells, warn: Callable[[str], None]) -> None:
     """Warn if a printed column has NaN or an infinity, which JSON lacks."""
     if cells.type is CellType.REAL and b"n" in cells.values:
-        warn(
-            f"JSON has no NaN or infinity, so those in {name!r:.64} became null; Parquet keeps them"
-        )
+        warn(f"JSON has no NaN or infinity, so those in {name!r:.64} became null")
 
 
-def _format(name: str, source: _BatchSource, magics: tuple[bytes, ...]) -> TableFormat:
-    """Return the table format that reads record batches from `source`."""
-
-    def read(
-        file: InputFile, request: TableRequest, reject: RejectCallback
-    ) -> Iterator[TableBatch]:
-        return _ArrowReader(file, request).batches(source, name.title())
-
-    return TableFormat(
-        name, lambda file: file.head.startswith(magics), read, is_text=False, written_as=f".{name}"
-    )
-
-
-PARQUET = _format("parquet", _parquet_batches, (_PARQUET,))
-ARROW = _format("arrow", _ipc_batches, (_IPC_FILE, _IPC_STREAM))
+PARQUET = TableFormat(
+    "parquet",
+    lambda file: file.head.startswith(_PARQUET),
+    lambda file, request, _: _read(file, request, _parquet_batches, "Parquet"),
+    is_text=False,
+    written_as=".parquet",
+)
+ARROW = TableFormat(
+    "arrow",
+    lambda file: file.head.startswith((_IPC_FILE, _IPC_STREAM)),
+    lambda file, request, _: _read(file, request, _ipc_batches, "Arrow"),
+    is_text=False,
+    written_as=".arrow",
+)

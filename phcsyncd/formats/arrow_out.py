@@ -1,6 +1,6 @@
 """Writes a table that was read in any format as Parquet, or as Arrow's IPC file or stream.
 
-Columns that came from Arrow or Parquet keep their types, and pyarrow parses those that came as text.
+Columns that came from Arrow or Parquet keep their types, and pyarrow parses those that were text.
 It writes into a buffer, which is emptied after each row group, so that the output can be streamed.
 """
 
@@ -19,31 +19,18 @@ from phcsyncd.formats.fields import AXIS_SUFFIX, OutputBatch, OutputTable, with_
 
 #: A row group is written as soon as it reaches this many rows or this many bytes.
 _GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25
-_TYPE_NAMES = {
-    CellType.INT: "int64",
-    CellType.UINT: "uint64",
-    CellType.REAL: "float64",
-    CellType.BARE_REAL: "float64",
-    CellType.BOOL: "bool",
-}
+_TYPE_NAMES = {CellType.INT: "int64", CellType.UINT: "uint64", CellType.BOOL: "bool"}
+_TYPE_NAMES |= dict.fromkeys([CellType.REAL, CellType.BARE_REAL], "float64")
 
 
-class _OutputBuffer(io.RawIOBase):
+class _OutputBuffer(io.BytesIO):
     """A file object that collects what pyarrow writes, until `take` removes it."""
 
-    def __init__(self) -> None:
-        self._chunks: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._chunks.append(bytes(data))
-        return len(self._chunks[-1])
-
-    def take(self) -> list[bytes]:
-        chunks, self._chunks = self._chunks, []
-        return chunks
+    def take(self) -> bytes:
+        data = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return data
 
 
 def write_parquet(table: OutputTable) -> Iterator[OutputChunk]:
@@ -98,7 +85,7 @@ def _write(
                 if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
                     writer.write_table(pa.Table.from_batches(group))
                     group, rows, size = [], 0, 0
-                    yield from out.take()
+                    yield out.take()
             if group:
                 writer.write_table(pa.Table.from_batches(group))
     except pa.ArrowException as error:
@@ -107,7 +94,7 @@ def _write(
         raise Error(
             f"a column can't be written in this format; name the output FILE.arrows: {error!s:.200}"
         ) from None
-    yield from out.take()
+    yield out.take()
 
 
 def _schema(table: OutputTable, first: OutputBatch, has_fixed_dictionaries: bool) -> Any:

@@ -32,6 +32,17 @@ class CellType(enum.IntFlag):
     LONG = 128
 
 
+_JSON_STRINGS = (CellType.TEXT, CellType.ANY, CellType.BYTES, CellType.LONG)
+
+
+def spans_of(lengths: Iterable[int]) -> "array[int]":
+    """Return the start and the end of each of some texts that lie end to end."""
+    offsets = array("I", accumulate(lengths, initial=0))
+    spans = offsets[1:] * 2
+    spans[::2], spans[1::2] = offsets[:-1], offsets[1:]
+    return spans
+
+
 class Cells(NamedTuple):
     """One column of a batch of rows."""
 
@@ -49,20 +60,18 @@ class Cells(NamedTuple):
     number_code: str = ""
 
     @classmethod
-    def gather(cls, text: bytes, spans: Any, quoting: int, kind: CellType) -> "Cells":
-        """Copy the cells at some spans of a text. JSON strings stay text, unless they are stamps."""
+    def gather(cls, text: bytes, spans: Any, quoting: int) -> "Cells":
+        """Copy the cells at some spans of a text. A JSON string makes the column TEXT."""
         values, offsets, validity, has_strings = bulk.gather_cells(text, spans, quoting)
-        kind = CellType.TEXT if has_strings and kind is CellType.ANY else kind
+        kind = CellType.TEXT if has_strings else CellType.ANY
         return cls(len(offsets) // 4 - 1, kind, values, offsets, validity)
 
     @classmethod
-    def of(cls, texts: Sequence[str], kind: CellType = CellType.TEXT) -> "Cells":
+    def of(cls, texts: Sequence[str], kind: CellType = CellType.ANY) -> "Cells":
         """Return a column of these texts, with a null for each that is empty."""
-        joined, spans = "".join(texts), array("I", bytes(8 * len(texts)))
-        lengths = map(len, texts if joined.isascii() else map(str.encode, texts))
-        offsets = array("I", accumulate(lengths, initial=0))
-        spans[::2], spans[1::2] = offsets[:-1], offsets[1:]
-        return cls.gather(joined.encode(), spans, bulk.NO_QUOTING, kind)
+        joined = "".join(texts)
+        spans = spans_of(map(len, texts if joined.isascii() else map(str.encode, texts)))
+        return cls.gather(joined.encode(), spans, bulk.NO_QUOTING)._replace(type=kind)
 
     @property
     def buffers(self) -> tuple[Any, ...]:
@@ -119,7 +128,7 @@ class RowText(NamedTuple):
         for number, (name, cells) in enumerate(columns):
             spelling = json.dumps(name) if is_json else name  # ASCII suits a file in any encoding
             before = (delimiter * bool(number) + key.format(spelling)).encode()
-            is_quoted = is_json and cells.type in (CellType.TEXT, CellType.BYTES, CellType.LONG)
+            is_quoted = is_json and cells.type in _JSON_STRINGS
             style = _style(cells, is_verbatim=is_json and not is_quoted)
             affixes = before + b'"' * is_quoted, before + null.encode()
             described.append((style, is_quoted, *affixes, *cells.buffers))

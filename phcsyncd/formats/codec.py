@@ -4,13 +4,13 @@ A format's module defines a `TableFormat`, a `CaptureFormat` or an `IntervalForm
 lists it. Each has a function that recognises a file and a function that reads it.
 
 A table is read as a series of `TableBatch`, which holds the stamps and what is needed to write the
-rows again. A capture is read as a series of `PacketBatch`. The caller converts its stamps and passes
-the times to its `render`, which returns that part of the file with the times in it.
+rows again. A capture is read as a series of `PacketBatch`. The caller converts its stamps, and
+passes the times to its `render`, which returns that part of the file with the times in it.
 """
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from phcsyncd.columns import Column
 from phcsyncd.formats.cells import Cells, RowText
@@ -20,7 +20,7 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 
 #: A codec calls this with a reason and a number of stamps when part of a file is too malformed to
-#: yield a row, such as a truncated last record. In `convert` it is `Findings.reject`.
+#: yield a row, such as a truncated last record. With no stamps, the reason is only a warning.
 RejectCallback = Callable[[str, int], None]
 #: Some consecutive bytes of an output file.
 OutputChunk = bytes | bytearray
@@ -49,13 +49,7 @@ class EncodedLabels(Sequence[str]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    @overload
-    def __getitem__(self, row: int) -> str: ...
-    @overload
-    def __getitem__(self, row: slice) -> list[str]: ...
-    def __getitem__(self, row: int | slice) -> str | list[str]:
-        if isinstance(row, slice):
-            return [self.texts[i] for i in self.indices[row]]
+    def __getitem__(self, row: Any) -> Any:
         return self.texts[self.indices[row]]
 
 

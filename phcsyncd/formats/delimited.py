@@ -12,20 +12,19 @@ last column. A stamp passes through this module as follows:
 4. Any other chunk goes to `_general_batch`, which splits it with the csv module. It passes
    comments, blank lines and repeated headers through, and asks `csv_layout.RowChecker` whether each
    row's cells may have shifted. `table.parse_cells` then parses the stamp.
-5. Either path yields a `TableBatch`. Its `RowText` has the original bytes and the offset in each row
-   at which the new cells belong. For output in another format, it has every column's `Cells`.
+5. Either path yields a `TableBatch`, with the original bytes and the offset in each row at which
+   the new cells belong, and if the format changes, with every column's `Cells`.
 """
 
 import csv
 import io
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 
-from phcsyncd.columns import BLANK, INVALID, Column, rows_with
+from phcsyncd.columns import BLANK, Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.cells import Cells, CellType, RowSyntax, RowText
+from phcsyncd.formats.cells import Cells, RowSyntax, RowText
 from phcsyncd.formats.codec import (
     RejectCallback,
     TableBatch,
@@ -36,14 +35,15 @@ from phcsyncd.formats.codec import (
 from phcsyncd.formats.csv_layout import (
     HEADER_LINES,
     MAX_QUOTED_LENGTH,
-    NUMBER,
     SPACE,
     ChunkQueue,
     CsvLayout,
     CsvRecord,
     RowChecker,
     end_of_cell,
+    filled_width,
     find_layout,
+    is_comment,
     is_layout_certain,
     line_ending,
     sample_rows,
@@ -62,13 +62,17 @@ from phcsyncd.formats.table import (
     column_index,
     names_in_use,
     parse_cells,
+    parse_spans,
     seems_truncated,
 )
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
+from phcsyncd.stamps import has_lost_zone
 
-#: A row without a stamp is known to be data if it has a number in one of this many first columns.
-_NUMBER_SEARCH_COLUMNS = 16
+#: A table for `bytes.translate`, which maps a mask to 1 if its cell holds no stamp.
+_LACKS_STAMP = bytes(mask >= BLANK for mask in range(256))
+#: A line with nothing but these bytes and delimiters may be empty.
+_MAY_BE_BLANK = bytes(b for b in range(256) if b != 10 and (b <= 32 or b == 34 or b > 127))
 #: Chunks of the first size are tried on the fast path. A chunk with an irregular row is halved
 #: until it is within the second size, so that few regular rows take the slow general path.
 _FAST_CHUNK_BYTES, _GENERAL_CHUNK_BYTES = 3 << 18, 1 << 15
@@ -86,12 +90,13 @@ def _read(file: InputFile, request: TableRequest, reject: RejectCallback) -> Ite
         if (text := next(texts, None)) is None:
             count = first_line - 1 - to_skip + len(lines)
             raise Error(f"{file.name} has {count} lines, so --header-line can't be {first_line}")
-        yield _batch_without_rows(file, "".join(lines), column_count=0)
+        yield TableBatch([], RowText(file.to_utf8("".join(lines))), is_head=True)
         lines, to_skip = split_lines(text), to_skip - len(lines)
-    reader = _DelimitedReader(file, request, _first_lines(file, request, lines[to_skip:], texts))
-    if to_skip:
-        yield _batch_without_rows(file, "".join(lines[:to_skip]), column_count=0)
+    title, lines = "".join(lines[:to_skip]), _first_lines(file, request, lines[to_skip:], texts)
+    reader = _DelimitedReader(file, request, lines, reject)
     del lines  # This generator would otherwise keep them in memory until the file ends.
+    if title:
+        yield TableBatch([], RowText(file.to_utf8(title)), is_head=True)
     yield reader.header_batch()
     yield from reader.batches(chunks)
 
@@ -116,14 +121,16 @@ def _first_lines(
 class _DelimitedReader:
     """Reads one delimited file in batches, and tracks line numbers and faults across them."""
 
-    def __init__(self, file: InputFile, request: TableRequest, lines: list[str]) -> None:
+    def __init__(
+        self, file: InputFile, request: TableRequest, lines: list[str], reject: RejectCallback
+    ) -> None:
         """Find the layout in the file's first `lines`, which start at any --header-line."""
-        self._file, self._request = file, request
+        self._file, self._request, self._reject = file, request, reject
         self._layout = layout = _find_layout(lines, request, file)
         self._head_lines = lines[: layout.head_lines]
         self._rest = file.to_utf8("".join(lines[layout.head_lines :]))
         unnamed = [DEFAULT_COLUMN] if layout.width == 1 else [""] * layout.width
-        self._names = [trimmed(file.redecode(name)) for name in layout.names or unnamed]
+        self._names = list(map(trimmed, file.redecode_all(layout.names or unnamed)))
         self._labels = [column_index(name, self._names, file.name) for name in request.labels]
         self._names = unique_names(self._names)
         self._newline = line_ending(next(iter(lines), "")) or "\n"
@@ -133,20 +140,38 @@ class _DelimitedReader:
         self._new_headings = ""
         #: The most recent stamp of each column, against which a truncated last stamp is detected.
         self._last_stamps = [0] * len(layout.columns)
+        self._headings = set(self._words("\n".join(layout.names or ())))
+        # Between spaces, an empty cell needs quotes.
+        self._syntax = RowSyntax(layout.delimiter, null='""' * (layout.delimiter == SPACE))
+        self._blank, self._changes_format = (
+            layout.delimiter + self._syntax.null,
+            request.needs_fields,
+        )
+        #: How many lines were not read as rows and must be reported, and the first of them.
+        self._passed = ((file.dialect.header_line or 1) - 1) * self._changes_format
+        self._first_passed = min(self._passed, 1)
 
     def header_batch(self) -> TableBatch:
         """Return the batch for the lines above the data, which also carries the table's schema."""
-        file, (delimiter, _, columns, _, _) = self._file, self._layout
+        file, (delimiter, _, columns, _, names) = self._file, self._layout
+        number = self._line_number - len(self._head_lines)
+        records = list(split_records(self._head_lines, delimiter, is_last=True))
+        for cells, count, _ in records[:-1] if names else records:
+            self._pass_over(cells, number)
+            if self._checker.is_like_data(cells) and not cells[0].startswith("# "):
+                why = "is above the header, but seems to be a row; move it, or give --header-line"
+                self._reject(f"line {number} {why}", len(columns))
+            number += count
         text = self._extend_header(self._head_lines) if self._request.is_written else ""
         dialect = f" in {file.encoding.name}, delimited by {delimiter!r}"
         description = "delimited text" + dialect * self._request.is_rendered
         schema = TableSchema(
             tuple(self._names), tuple(self._names[i] for i in columns), description
         )
-        fields = self._fields(lambda _, kind: Cells.of([], kind))
-        return _batch_without_rows(file, text, len(columns))._replace(
-            fields=fields, table_schema=schema
+        batch = self._batch(
+            [Column.empty()] * len(columns), RowText(file.to_utf8(text)), lambda _: []
         )
+        return batch._replace(is_head=True, table_schema=schema)
 
     def batches(self, more: Iterator[bytes]) -> Iterator[TableBatch]:
         """Yield batches for the data among the first lines, and then for the chunks in `more`."""
@@ -163,6 +188,14 @@ class _DelimitedReader:
                 cell = chunks.rest_of_cell(len(rest))
                 batch, rest = self._general_batch(rest + cell, is_last=not cell)
                 yield batch
+        if self._passed:
+            which = (
+                "left out of the new format"
+                if self._changes_format
+                else "passed through, though they are as wide as a row"
+            )
+            where = f"{self._passed} in all, first at line {self._first_passed}"
+            self._reject(f"titles, comments or empty rows were {which}: {where}", 0)
 
     def _extend_header(self, lines: list[str]) -> str:
         """Return the lines above the data, with the added column names appended to the header.
@@ -194,26 +227,37 @@ class _DelimitedReader:
         in an earlier row may make these rows suspect.
         """
         (delimiter, named_width, indices, _, _), checker = self._layout, self._checker
-        if (
-            delimiter == SPACE
-            or len(data) > MAX_QUOTED_LENGTH
-            or not checker.has_no_pending_fault(b'"' in data)
-        ):
+        if len(data) > MAX_QUOTED_LENGTH or not checker.has_no_pending_fault(b'"' in data):
             return None
         width, first = checker.usual_width, self._line_number
-        wanted = range(width) if self._request.needs_fields else [*indices, *self._labels]
-        rows = _RegularRows(self._file, data, (delimiter, self._newline), width, wanted)
+        rows = _RegularRows(self._file, data, delimiter + self._newline, width)
+        rows.split(range(width) if self._request.needs_fields else [*indices, *self._labels])
         if not rows.ends or not checker.accepts_columns(rows.texts):
             return None
         columns = [rows.stamps(i, lambda row: f"line {first + row}") for i in indices]
-        for line in rows.possible_non_data_lines(columns[0].mask):
-            if _is_empty(line, delimiter) or checker.is_header(split_line(line, delimiter).cells):
-                return None
+        if not self._are_data(data, columns[0].mask.translate(_LACKS_STAMP)):
+            return None
         self._line_number += len(rows.ends)
 
         cuts = rows.cell_ends(min(width, named_width) - 1)
-        row_text = self._row_text(data, cuts, missing_cells=max(named_width - width, 0))
-        return self._batch(columns, row_text, rows.texts, self._fields(rows.cells))
+        row_text = RowText(
+            data, cuts, self._syntax, [self._blank * (named_width - width) + delimiter]
+        )
+        return self._batch(columns, row_text, rows.texts, rows.cells)
+
+    def _are_data(self, data: bytes, is_chosen: bytes) -> bool:
+        """Return whether the chosen lines are surely not comments, empty rows or headers."""
+        if 1 not in is_chosen:
+            return True
+        lines = b"\n".join([b"", *compress(data.splitlines(), is_chosen), b""])
+        filled = lines.translate(None, _MAY_BE_BLANK + self._layout.delimiter.encode())
+        words = self._words(self._file.decode(lines))
+        return b"\n#" not in lines and b"\n\n" not in filled and self._headings.isdisjoint(words)
+
+    def _words(self, text: str) -> list[bytes]:
+        """Return the cells without their case, digits, quotes and spacing, to seek headings in."""
+        cells = self._file.to_utf8(text.replace(self._layout.delimiter, "\n").casefold())
+        return cells.translate(None, b' \t_".0123456789\xc2\xa0\xef\xbb\xbf').split()
 
     def _general_batch(self, text: str, is_last: bool) -> tuple[TableBatch, str]:
         """Read any chunk with the csv module, row by row.
@@ -236,7 +280,8 @@ class _DelimitedReader:
             done += record.line_count
             if self._checker.repeats_header(row, number):
                 copied_texts[-1].append(self._with_new_headings(raw))
-            elif _is_empty(body, delimiter) or _is_comment(body, row, self._layout):
+            elif not self._is_row(body, row):
+                self._pass_over(row, number)
                 copied_texts[-1].append(raw)
             else:
                 suspect = self._checker.check_row(record, body)
@@ -249,9 +294,8 @@ class _DelimitedReader:
                 offset = len(body)
                 if len(row) > width:
                     offset = end_of_cell(body, delimiter, width, record.is_misquoted)
-                rows.append(
-                    body[:offset] + (delimiter + _syntax(delimiter).null) * (width - len(row))
-                )
+                    row[width - 1] += body[offset:] * (filled_width(row) > width)
+                rows.append(body[:offset] + self._blank * (width - len(row)))
                 copied_texts.append([raw[offset:]])
                 line_numbers.append(number)
                 records.append(row)
@@ -259,19 +303,34 @@ class _DelimitedReader:
 
         texts = map(str.__add__, map("".join, copied_texts), [*rows, ""])
         parts = list(map(self._file.to_utf8, texts))
-        row_text = self._row_text(b"".join(parts), array("I", accumulate(map(len, parts[:-1]))))
+        cuts = array("I", accumulate(map(len, parts[:-1])))
+        row_text = RowText(b"".join(parts), cuts, self._syntax, [delimiter])
 
         def cells_of(i: int) -> list[str]:
             """Return a column's text. The last column includes any surplus cells of its row."""
-            end = None if i == width - 1 else i + 1
-            return [delimiter.join(filter(None, row[i:end])) for row in records]
+            return [row[i] if i < len(row) else "" for row in records]
 
         def where(row: int) -> str:
             return f"line {line_numbers[row]}"
 
         parsed = [parse_cells(column, where, self._file.redecode) for column in cells]
-        fields = self._fields(lambda i, kind: Cells.of(self._file.redecode_all(cells_of(i)), kind))
-        return self._batch(parsed, row_text, cells_of, fields), "".join(lines[done:])
+        return self._batch(parsed, row_text, cells_of), "".join(lines[done:])
+
+    def _is_row(self, body: str, cells: list[str]) -> bool:
+        """Return whether a line is a row of the table, and not empty or a comment."""
+        delimiter, width, columns, _, _ = self._layout
+        if body.startswith("#"):
+            return not is_comment(
+                cells, delimiter, [cells[i] for i in columns if len(cells) == width]
+            )
+        return body[:1].isalnum() or bool(trimmed(body.replace(delimiter, "").replace('"', "")))
+
+    def _pass_over(self, cells: list[str], number: int) -> None:
+        """Count a line that is not read as a row, if the output will lack it or it may be one."""
+        is_filled, is_as_wide = filled_width(cells) > 0, max(len(cells), 1) == self._layout.width
+        may_be_row = is_filled and is_as_wide and len(cells) > 1
+        if may_be_row or (self._changes_format and (is_filled or is_as_wide)):
+            self._passed, self._first_passed = self._passed + 1, self._first_passed or number
 
     def _records(self, lines: list[str], is_last: bool) -> Iterator[CsvRecord]:
         """Split lines into records, and undo the merging of rows by two unmatched quotes.
@@ -298,35 +357,31 @@ class _DelimitedReader:
         This is called when the file ends in that cell, with no newline after it.
         """
         *above, stamp = parse_cells(cells[which], str, self._file.redecode).values
-        if seems_truncated(stamp, next(filter(None, reversed(above)), self._last_stamps[which])):
-            cells[which][-1] = SuspectCell(TRUNCATED_STAMP)
+        expected = next(filter(None, reversed(above)), self._last_stamps[which])
+        first = "".join(self._checker.stamps[which : which + 1])
+        if seems_truncated(stamp, expected) or has_lost_zone(str(cells[which][-1]), first):
+            cells[which][-1] = TRUNCATED_STAMP
 
     def _batch(
         self,
         columns: list[Column],
         row_text: RowText,
-        cells_of: Callable[[int], list[str]],
-        fields: dict[str, Cells],
+        texts_of: Callable[[int], list[str]],
+        gather: Callable[[int], Cells] | None = None,
     ) -> TableBatch:
-        """Build the batch for either path. `cells_of` returns the text of a column by its index."""
+        """Build a batch. `texts_of` returns a column by its index, as `gather` does faster."""
         self._last_stamps = [
             next(filter(None, reversed(column.values)), last)
             for column, last in zip(columns, self._last_stamps, strict=True)
         ]
-        labels = [self._file.redecode_all(cells_of(i)) for i in self._labels]
-        return TableBatch(columns, row_text, labels, fields)
-
-    def _fields(self, cells_of: Callable[[int, CellType], Cells]) -> dict[str, Cells]:
-        """Return all the columns, if the output has another format. Stamps are never signed."""
-        kinds = dict.fromkeys(self._layout.columns, CellType.UINT)
-        names = enumerate(self._names if self._request.needs_fields else ())
-        return {name: cells_of(i, kinds.get(i, CellType.ANY)) for i, name in names}
-
-    def _row_text(self, data: bytes, cuts: Integers, missing_cells: int = 0) -> RowText:
-        """Return rows in which the new cells go at `cuts`, after some blank cells."""
-        syntax = _syntax(self._layout.delimiter)
-        lead = (syntax.delimiter + syntax.null) * missing_cells + syntax.delimiter
-        return RowText(data, cuts, syntax, [lead])
+        file, fields = self._file, {}
+        if self._changes_format:
+            gather = gather if file.is_utf8(row_text.text) else None
+            for i, name in enumerate(self._names):
+                fields[name] = gather(i) if gather else Cells.of(file.redecode_all(texts_of(i)))
+        return TableBatch(
+            columns, row_text, [file.redecode_all(texts_of(i)) for i in self._labels], fields
+        )
 
 
 class _RegularRows:
@@ -336,47 +391,21 @@ class _RegularRows:
     is irregular, and the chunk must then be read by the general path.
     """
 
-    def __init__(
-        self,
-        file: InputFile,
-        data: bytes,
-        separators: tuple[str, str],
-        width: int,
-        columns: Iterable[int],
-    ) -> None:
-        """Split the chunk. `separators` are the delimiter and the newline.
-
-        Only the cells of `columns` are located. Asking for another column later costs a second
-        pass.
-        """
+    def __init__(self, file: InputFile, data: bytes, separators: str, width: int) -> None:
+        """`separators` are the delimiter and then the newline. Call `split` next."""
         self._file, self.data, self._width = file, data, width
-        self._delimiter, self._newline = map(str.encode, separators)
-        self._split(columns)
+        self._delimiter, self._newline = separators[:1].encode(), separators[1:].encode()
 
     def texts(self, column: int) -> list[str]:
         """Return the text of a column's cells."""
         return bulk.read_texts(self.data, self._spans_of(column), self._file.encoding.errors)
 
-    def cells(self, column: int, kind: CellType) -> Cells:
-        """Return a column for output in another format."""
-        if self._is_utf8:
-            return Cells.gather(self.data, self._spans_of(column), bulk.CSV_QUOTING, kind)
-        return Cells.of(self._file.redecode_all(self.texts(column)), kind)
-
-    @cached_property
-    def _is_utf8(self) -> bool:
-        return self._file.is_utf8(self.data)
+    def cells(self, column: int) -> Cells:
+        return Cells.gather(self.data, self._spans_of(column), bulk.CSV_QUOTING)
 
     def stamps(self, column: int, where: Callable[[int], str]) -> Column:
-        """Parse a column's cells as stamps. `where` describes a row's location, for messages.
-
-        If C cannot parse some cell, the column is parsed again in Python, which accepts more
-        spellings and explains what is wrong with an invalid cell.
-        """
-        values, mask = bulk.read_stamps(self.data, self._spans_of(column))
-        if INVALID in mask:
-            return parse_cells(self.texts(column), where, self._file.redecode)
-        return Column(bulk.view(values, "Q"), where, bytes(mask))
+        spans, redecode = self._spans_of(column), self._file.redecode
+        return parse_spans(self.data, spans, lambda: self.texts(column), where, redecode)
 
     def cell_ends(self, column: int) -> Integers:
         """Return the byte offset at which the column's cell ends in each row."""
@@ -384,25 +413,8 @@ class _RegularRows:
             return self.ends
         return array("I", bulk.view(self._spans_of(column), "I")[1::2].tobytes())
 
-    def possible_non_data_lines(self, mask: bytes) -> Iterator[str]:
-        """Yield the lines that have no valid stamp and might be empty lines or repeated headers.
-
-        `mask` is the mask of the first column of stamps. A row with a blank stamp is not yielded if
-        another of its cells is a number.
-        """
-        if not mask:
-            return
-        blank = set(rows_with(BLANK, mask))
-        for column in range(min(self._width, _NUMBER_SEARCH_COLUMNS)):
-            if blank:
-                _, other = bulk.read_stamps(self.data, self._spans_of(column))
-                blank = {row for row in blank if other[row] >= BLANK} if other else set()
-        for row in blank.union(rows_with(INVALID, mask)):
-            begin = self.ends[row - 1] + len(self._newline) if row else 0
-            yield self._file.decode(self.data[begin : self.ends[row]])
-
-    def _split(self, columns: Iterable[int]) -> None:
-        """Find the end of every row, and the start and end of its cells in the given columns."""
+    def split(self, columns: Iterable[int]) -> None:
+        """Find every row's end, and its cells in these columns. Others cost a second pass."""
         wanted = array("I", {column for column in columns if column < self._width})
         found = bulk.split_rows(self.data, self._delimiter, self._newline, self._width, wanted)
         ends, self._spans = found or (bytearray(), {})
@@ -416,7 +428,7 @@ class _RegularRows:
         if column >= self._width:
             return bytes(8 * len(self.ends))
         if column not in self._spans:
-            self._split(range(self._width))
+            self.split(range(self._width))
         return self._spans[column]
 
 
@@ -426,37 +438,11 @@ def _find_layout(lines: list[str], request: TableRequest, file: InputFile) -> Cs
         return find_layout(lines, request.columns, file)
     for columns in (request.columns, request.other_names):
         try:
-            header = list(map(file.redecode, find_layout(lines, columns, file).names or ()))
+            header = file.redecode_all(find_layout(lines, columns, file).names or [])
             break
         except NoSuchColumn as error:
             header = list(error.found)
     return find_layout(lines, names_in_use(request, header, file.name) or request.columns, file)
-
-
-def _is_empty(body: str, delimiter: str) -> bool:
-    """Return whether a line holds nothing but delimiters, quotes and white space."""
-    return not body[:1].isalnum() and not trimmed(body.replace(delimiter, "").replace('"', ""))
-
-
-def _is_comment(body: str, row: list[str], layout: CsvLayout) -> bool:
-    """Return whether a line is a comment.
-
-    A line that begins with # is still data if it has the table's width and a number in a column of
-    stamps.
-    """
-    return body.startswith("#") and not (
-        len(row) == layout.width and any(NUMBER.fullmatch(row[i]) for i in layout.columns)
-    )
-
-
-def _batch_without_rows(file: InputFile, text: str, column_count: int) -> TableBatch:
-    """Return a batch with no rows, which renders as `text`."""
-    return TableBatch([Column.empty()] * column_count, RowText(file.to_utf8(text)), is_head=True)
-
-
-def _syntax(delimiter: str) -> RowSyntax:
-    """Return how cells are added to a row. Between spaces, an empty cell needs quotes."""
-    return RowSyntax(delimiter, null='""' * (delimiter == SPACE))
 
 
 def _renders_as(file: InputFile, suffix: str) -> bool:
@@ -464,8 +450,8 @@ def _renders_as(file: InputFile, suffix: str) -> bool:
 
     A .csv output may have any delimiter, unless the input is named .tsv. A .tsv output needs tabs.
     """
-    if suffix == file.suffix or suffix != ".tsv":
-        return suffix == file.suffix or (suffix == ".csv" and file.suffix != ".tsv")
+    if suffix != ".tsv":
+        return suffix == ".csv" and file.suffix != ".tsv"
     has_tabs = 2 * file.head.count(b"\t") >= file.head.count(b"\n")
     return file.dialect.delimiter == "\t" if file.dialect.delimiter else has_tabs
 

@@ -99,8 +99,8 @@ class AddedCells(NamedTuple):
     axis_codes: "bulk.Integers | bytes" = b""
 
 
-#: The most columns that a table of text may have in another format. Every JSON key becomes a column,
-#: with a null in each row that lacks it, so the output could otherwise grow quadratically.
+#: The most columns that a table of text may have in another format. Every JSON key becomes a
+#: column, with a null in each row that lacks it, so the output could grow quadratically.
 MAX_FIELDS = 4096
 
 
@@ -138,6 +138,11 @@ class OutputTable(NamedTuple):
     warn: Callable[[str], None]
 
 
+def normalise_column_name(name: str) -> str:
+    """Return a column's name in lower case, with underscores for spaces, for comparison."""
+    return "_".join(name.casefold().split())
+
+
 def unique_names(names: Iterable[str]) -> list[str]:
     """Return the column names made unique. An empty or repeated name gains its column's number."""
     found: dict[str, None] = {}
@@ -162,10 +167,13 @@ def with_inferred_types(table: OutputTable) -> Iterator[OutputBatch]:
     import pickle  # slow to load, and most conversions keep their format
 
     possible: dict[str, int] = {}
+    stamps = set(map(normalise_column_name, table.stamps))
     with temporary_file("the rows, until their columns' types are known") as spool:
         for batch in table.batches:
             for name, cells in batch.fields.items():
-                types = possible.get(name, CellType.ANY) & cells.type
+                # A stamp is unsigned, even where JSON has it as a string.
+                types = CellType.UINT if normalise_column_name(name) in stamps else cells.type
+                types &= possible.get(name, CellType.ANY)
                 possible[name] = bulk.fitting_types(cells.values, cells.offsets, types)
             check_field_count(len(possible))
             pickle.dump(batch, spool, protocol=5)

@@ -281,10 +281,6 @@ class InputFile:
         except UnicodeError:
             raise Error(f"{self.name} is not valid {name}; save it again as UTF-8") from None
 
-    def texts(self) -> Iterator[str]:
-        """Return the chunks of `lines` as strings."""
-        return map(self.decode, self.lines())
-
     def decode(self, data: bytes | bytearray) -> str:
         """Return the text of bytes that came from `lines`. Invalid bytes become surrogates."""
         return data.decode("utf-8", self.encoding.errors)

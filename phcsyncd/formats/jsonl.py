@@ -9,11 +9,12 @@ import json
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from phcsyncd.columns import INVALID, Column, rows_with
+from phcsyncd.columns import Column, rows_with
 from phcsyncd.errors import Error
-from phcsyncd.formats.cells import JSON_SYNTAX, Cells, CellType, RowText
+from phcsyncd.formats.cells import JSON_SYNTAX, Cells, RowText
 from phcsyncd.formats.codec import (
     RejectCallback,
     TableBatch,
@@ -21,29 +22,26 @@ from phcsyncd.formats.codec import (
     TableRequest,
     TableSchema,
 )
-from phcsyncd.formats.fields import check_field_count
+from phcsyncd.formats.fields import check_field_count, normalise_column_name
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     NoSuchColumn,
     names_in_use,
-    normalise_column_name,
-    parse_cells,
+    parse_spans,
 )
 from phcsyncd.native import bulk
 
 _SUFFIXES = (".jsonl", ".ndjson")
 #: A batch with every column has at most this many cells, unless it is one line.
 _BATCH_CELLS = 1 << 21
-#: The longest dotted name of an object whose members can be columns. Each of their names repeats it.
+#: The longest dotted name of an object whose members can be columns. Their names all repeat it.
 _MAX_PREFIX_LENGTH = 1024
 #: Matches the start of a JSON array of objects or numbers. A bracket is not enough, because a CSV
 #: file's title may begin with one, as in "[2026-01-31] run 7".
 _ARRAY = re.compile(rb'\[\s*(\{|\]\s*\Z|"?[0-9]+"?\s*(,|\]\s*\Z))')
 _REPEATED = "its key comes twice, with different values; keep one"
-_ONE_OBJECT_A_LINE_HINT = (
-    "write one whole object on each line, as `jq -c {}` does (before 1.7 it rounds stamps)"
-)
+_HINT = "write one whole object on each line, as `jq -c {}` does (before 1.7 it rounds stamps)"
 _decode = json.JSONDecoder(strict=False).decode
 
 
@@ -74,9 +72,7 @@ class _JsonLinesReader:
         """
         file = self._file
         if _ARRAY.match(file.opening):
-            raise Error(
-                f"{file.name} is one JSON array; " + _ONE_OBJECT_A_LINE_HINT.format("'.[]'")
-            )
+            raise Error(f"{file.name} is one JSON array; " + _HINT.format("'.[]'"))
         description = "JSON Lines" + f" in {file.encoding.name}" * self._request.is_rendered
         schema = TableSchema((), tuple(self._stamps), description)
         columns = [Column.empty()] * len(self._stamps)
@@ -86,7 +82,7 @@ class _JsonLinesReader:
                 text = "".join(file.redecode_all(split_lines(file.decode(text)))).encode()
             yield from self._batches_of(text)
         if self._first_keys is None and self._has_invalid_lines:
-            raise Error(f"{file.name} is not JSON Lines; " + _ONE_OBJECT_A_LINE_HINT.format("."))
+            raise Error(f"{file.name} is not JSON Lines; " + _HINT.format("."))
         missing = {*self._stamps, *self._request.labels} - self._found
         if self._first_keys is not None and missing:
             raise NoSuchColumn(file.name, sorted(missing), self._first_keys)
@@ -114,10 +110,7 @@ class _JsonLinesReader:
 
         columns = []
         for spans, conflicts in (self._spans(text, index, keys, name) for name in self._stamps):
-            values, mask = bulk.read_stamps(text, spans)
-            column = Column(bulk.view(values, "Q"), where, bytes(mask))
-            if INVALID in mask:
-                column = parse_cells(self._texts(text, spans), where)
+            column = parse_spans(text, spans, partial(self._texts, text, spans), where)
             if rows := list(rows_with(1, conflicts)):
                 column = column.with_invalid_rows(rows, lambda _: _REPEATED)
             columns.append(column)
@@ -178,7 +171,7 @@ class _JsonLinesReader:
         """Return values as text. Without escapes, a string is also a quoted cell of CSV."""
         errors = self._file.encoding.errors
         return self._file.redecode_all(
-            Cells.gather(text, spans, bulk.JSON_QUOTING, CellType.TEXT).texts(errors)
+            Cells.gather(text, spans, bulk.JSON_QUOTING).texts(errors)
             if b"\\" in text
             else bulk.read_texts(text, spans, errors)
         )
@@ -203,13 +196,9 @@ class _JsonLinesReader:
             )
         for name in filter(self._added.__contains__, numbers):
             raise self._request.addition.already_present_error(self._file.name, name)
-        stamps, size, fields = set(map(normalise_column_name, self._stamps)), 8 * length, {}
-        for name, i in numbers.items():
-            kind = CellType.UINT if normalise_column_name(name) in stamps else CellType.ANY
-            fields[name] = Cells.gather(
-                text, spans[i * size : (i + 1) * size], bulk.JSON_QUOTING, kind
-            )
-        return fields
+        parts = (spans[8 * length * i : 8 * length * (i + 1)] for i in numbers.values())
+        cells = (Cells.gather(text, part, bulk.JSON_QUOTING) for part in parts)
+        return dict(zip(numbers, cells, strict=True))
 
 
 def _recognises(file: InputFile) -> bool:
@@ -223,5 +212,5 @@ JSONL = TableFormat(
     _recognises,
     lambda *given: _JsonLinesReader(*given).batches(),
     is_text=True,
-    renders_as=lambda file, suffix: suffix in (*_SUFFIXES, ".json", file.suffix),
+    renders_as=lambda file, suffix: suffix in (*_SUFFIXES, ".json"),
 )

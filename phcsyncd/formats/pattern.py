@@ -5,13 +5,12 @@ Each line keeps its original bytes, and a line that matches gains the answers as
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, compress, count, repeat
 from operator import add, itemgetter
 
-from phcsyncd.columns import Column
 from phcsyncd.errors import Error
-from phcsyncd.formats.cells import Cells, CellType, RowSyntax, RowText
+from phcsyncd.formats.cells import Cells, RowSyntax, RowText
 from phcsyncd.formats.codec import (
     RejectCallback,
     TableBatch,
@@ -22,11 +21,13 @@ from phcsyncd.formats.codec import (
 from phcsyncd.formats.input_file import BOM, InputFile
 from phcsyncd.formats.table import (
     TRUNCATED_STAMP,
+    SuspectCell,
     column_index,
     parse_cells,
     seems_truncated,
     stamp_indices,
 )
+from phcsyncd.stamps import has_lost_zone
 
 _SYNTAX = RowSyntax(" ", "{}=")
 
@@ -45,16 +46,16 @@ def _compile(text: str) -> re.Pattern[str]:
 class _LogReader:
     """Reads one log in batches."""
 
-    def __init__(self, file: InputFile, request: TableRequest) -> None:
-        self._file, self._request = file, request
+    def __init__(self, file: InputFile, request: TableRequest, reject: RejectCallback) -> None:
+        self._file, self._request, self._reject = file, request, reject
         self._pattern = _compile(file.dialect.pattern or "")
         names = list(self._pattern.groupindex)
         self._stamps = [names[i] for i in stamp_indices(request, names, "--pattern")]
         self._labels = [names[column_index(name, names, "--pattern")] for name in request.labels]
         self._line_count = self._unmatched_count = self._first_unmatched = 0
-        self._last_stamps = dict.fromkeys(self._stamps, 0)
+        self._last_stamps = dict.fromkeys(self._stamps, "")
 
-    def batches(self, reject: RejectCallback) -> Iterator[TableBatch]:
+    def batches(self) -> Iterator[TableBatch]:
         """Yield an empty batch with the schema, and then a batch for each chunk of lines."""
         file, is_rendered = self._file, self._request.is_rendered
         description = "a log" + f" in {file.encoding.name}" * is_rendered
@@ -66,7 +67,7 @@ class _LogReader:
         if total := self._unmatched_count:
             what = "lines that --pattern does not match were left "
             what += "as they are" if is_rendered else "out"
-            reject(f"{what}: {total} in all, first at line {self._first_unmatched}", 0)
+            self._reject(f"{what}: {total} in all, first at line {self._first_unmatched}", 0)
 
     def _batch(self, text: bytes) -> TableBatch:
         """Return the batch of a chunk, which has a row for each line that matches."""
@@ -85,35 +86,29 @@ class _LogReader:
         cells = {
             n: list(map(itemgetter(i - 1), groups)) for n, i in self._pattern.groupindex.items()
         }
-        unended = None if text.endswith((b"\r", b"\n")) or not matches else matches[-1]
-        columns = [self._column(name, cells[name], numbers, unended) for name in self._stamps]
+        last = matches[-1] if matches and not text.endswith((b"\r", b"\n")) else None
+        columns = [
+            parse_cells(self._checked(name, cells[name], last), lambda row: f"line {numbers[row]}")
+            for name in self._stamps
+        ]
         starts = accumulate(map(len, text.splitlines(keepends=True)), initial=0)
         cuts = array("I", compress(map(add, starts, map(len, bodies)), matches))
-        fields = {
-            name: Cells.of(texts, CellType.UINT if name in self._stamps else CellType.ANY)
-            for name, texts in cells.items()
-            if request.needs_fields
-        }
+        fields = {name: Cells.of(texts) for name, texts in cells.items() if request.needs_fields}
         labels = [cells[name] for name in self._labels]
         return TableBatch(columns, RowText(text, cuts, _SYNTAX, [" "]), labels, fields)
 
-    def _column(
-        self, name: str, cells: list[str], lines: list[int], unended: re.Match[str] | None
-    ) -> Column:
-        """Parse a column of stamps. `unended` is the match in a last line that has no newline."""
-        column = parse_cells(cells, lambda row: f"line {lines[row]}")
-        earlier = column.values[:-1] if unended else column.values
-        self._last_stamps[name] = next(filter(None, reversed(earlier)), self._last_stamps[name])
-        is_at_end = unended and unended.end(name) == len(unended.string)
-        if is_at_end and seems_truncated(column.values[-1], self._last_stamps[name]):
-            return column.with_invalid_rows([len(cells) - 1], lambda _: TRUNCATED_STAMP)
-        return column
+    def _checked(
+        self, name: str, cells: list[str], last: re.Match[str] | None
+    ) -> Sequence[str | SuspectCell]:
+        """Mark a stamp that is cut short. `last` is the match in a line that has no newline."""
+        above = next(filter(None, reversed(cells[:-1] if last else cells)), self._last_stamps[name])
+        self._last_stamps[name] = above
+        if not (last and last.end(name) == len(last.string)):
+            return cells
+        stamp, expected = parse_cells([cells[-1], above], str).values
+        is_cut = seems_truncated(stamp, expected) or has_lost_zone(cells[-1], above)
+        return [*cells[:-1], TRUNCATED_STAMP] if is_cut else cells
 
 
 #: It is never detected, but chosen by --pattern.
-LOG = TableFormat(
-    "log",
-    lambda file: False,
-    lambda file, request, reject: _LogReader(file, request).batches(reject),
-    is_text=True,
-)
+LOG = TableFormat("log", lambda file: False, lambda *given: _LogReader(*given).batches(), True)

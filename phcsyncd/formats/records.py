@@ -29,24 +29,11 @@ RAW_SUFFIXES = (".u64", ".bin", ".raw")
 MAX_RECORD_BYTES = 1 << 20
 
 #: The `array` module's type code for each of NumPy's type names.
-_TYPE_CODES = {
+_TYPE_CODES = dict.fromkeys(["b1", "bool", "?"], "B") | {
     name: code
-    for code, *names in map(
-        str.split,
-        (
-            "B u1 uint8 b1 bool ?",
-            "H u2 uint16",
-            "I u4 uint32",
-            "Q u8 uint64",
-            "b i1 int8",
-            "h i2 int16",
-            "i i4 int32",
-            "q i8 int64",
-            "f f4 float32",
-            "d f8 float64",
-        ),
-    )
-    for name in names
+    for kind, codes in (("uint", "BHIQ"), ("int", "bhiq"), ("float", "fd"))
+    for code in codes
+    for name in (f"{kind[0]}{struct.calcsize(code)}", f"{kind}{8 * struct.calcsize(code)}")
 }
 #: NumPy's codes for fixed-size text and for opaque bytes. A size follows each, as in S8.
 _TEXT, _RAW = "S", "V"
@@ -122,9 +109,8 @@ def _parse_layout(text: str) -> tuple[list[_RecordField], int]:
         else:
             raise Error(f"{part!r:.64} is not a valid field of --layout; {_LAYOUT_HINT}")
         if match["name"] not in ("", "_"):
-            record_fields.append(
-                _RecordField(match["name"], code, offset, size, match["order"] == ">")
-            )
+            is_big_endian = match["order"] == ">"
+            record_fields.append(_RecordField(match["name"], code, offset, size, is_big_endian))
         offset += size
     if len({field.name for field in record_fields}) < max(len(record_fields), 1):
         raise Error("give each field of --layout a name of its own, or _ to leave it out")
@@ -167,9 +153,7 @@ def _read(
         yield batch(data[:whole_bytes], count + 1)
         count, rest = count + whole_bytes // size, data[whole_bytes:]
     if rest:
-        padding = f", or is a record longer than --layout's {size} bytes" * bool(
-            file.dialect.layout
-        )
+        padding = f", or is a record longer than --layout's {size} bytes" * (noun == "record")
         reason = f"the last {len(rest)} bytes are not a whole {noun}"
         reject(f"{reason}; is the file cut short{padding}?", 1)
 

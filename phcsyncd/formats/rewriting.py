@@ -1,8 +1,7 @@
 """Writes tables with their added columns, in their own format or in another.
 
-`writer_for` decides from the output's suffix which of the two applies, and `rewrite` produces the
-bytes. Several inputs can be concatenated in one output, under the header of the first.
-`SchemaChecker` refuses inputs whose columns would not line up.
+Several inputs can be concatenated in one output, under the header of the first. `SchemaChecker`
+refuses inputs whose columns would not line up.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from phcsyncd.errors import Error
-from phcsyncd.formats.codec import OutputChunk, TableBatch, TableFormat, TableSchema
+from phcsyncd.formats.codec import OutputChunk, TableBatch, TableSchema
 from phcsyncd.formats.fields import AddedCells, AddedColumns, OutputBatch, OutputTable
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import WRITERS
@@ -64,16 +63,6 @@ class ExtendedBatch(NamedTuple):
     added: Sequence[AddedCells]
 
 
-def writer_for(file: InputFile, codec: TableFormat, suffix: str) -> str:
-    """Return the key of WRITERS for an output with this suffix.
-
-    The result is empty if the codec should render the table in its own format.
-    """
-    if suffix not in WRITERS:
-        return codec.written_as
-    return "" if codec.renders_as(file, suffix) else suffix
-
-
 def rewrite(
     batches: Iterator[ExtendedBatch],
     addition: AddedColumns,
@@ -82,7 +71,7 @@ def rewrite(
 ) -> Iterator[OutputChunk]:
     """Yield the chunks of an output that holds all the batches, under the first table's header.
 
-    The tables must have the same schema. `writer` comes from `writer_for`.
+    `writer` is a key of WRITERS, or "" for their own format.
     """
     batches = _without_later_headers(batches)
     if writer:

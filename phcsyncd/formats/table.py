@@ -5,16 +5,16 @@ A user names a column by its heading, in any letter case, or by its number count
 are masked, so that one bad cell does not stop the conversion of a file.
 """
 
-from array import array
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
-from phcsyncd.columns import Column, read_column
+from phcsyncd.columns import INVALID, Column, read_column
 from phcsyncd.errors import Error, InvalidStamp
+from phcsyncd.formats.cells import spans_of
 from phcsyncd.formats.codec import TableRequest
-from phcsyncd.formats.fields import TIME_COLUMNS
+from phcsyncd.formats.fields import TIME_COLUMNS, normalise_column_name
 from phcsyncd.formats.input_file import BOM
+from phcsyncd.native import bulk
 from phcsyncd.stamps import parse_stamp_or_time
 
 DEFAULT_COLUMN = "stamp"
@@ -25,13 +25,17 @@ LONG_NUMBER_LENGTH = 9
 #: A number that has lost its last digit is ten times too small. A ratio of 5 still detects that if
 #: the true value is up to twice the expected one.
 _TRUNCATION_RATIO = 5
-TRUNCATED_STAMP = "the file seems cut short within this stamp; if it is whole, end the line"
 
 
 class SuspectCell(NamedTuple):
     """Replaces a cell that may not be the requested one. It is parsed as invalid, for `reason`."""
 
     reason: str
+
+
+TRUNCATED_STAMP = SuspectCell(
+    "the file seems cut short within this stamp; if it is whole, end the line"
+)
 
 
 class NoSuchColumn(Error):
@@ -53,12 +57,9 @@ def find_column(wanted: str, names: Sequence[str], file_name: str) -> int | None
     An exact match is preferred to one that differs in letter case or spacing. Several equally good
     matches are an error.
     """
-    found = [i for i, name in enumerate(names) if name.strip() == wanted.strip()]
-    found = found or [
-        i
-        for i, name in enumerate(names)
-        if normalise_column_name(name) == normalise_column_name(wanted)
-    ]
+    exact, loose = wanted.strip(), normalise_column_name(wanted)
+    found = [i for i, name in enumerate(names) if name.strip() == exact]
+    found = found or [i for i, name in enumerate(names) if normalise_column_name(name) == loose]
     if len(found) > 1:
         raise Error(f"{file_name} has {len(found)} columns named {wanted!r}; rename all but one")
     return found[0] if found else None
@@ -70,10 +71,21 @@ def parse_column_number(name: str) -> int | None:
     return int(name) - 1 if is_number and int(name) else None
 
 
-def column_index(wanted: str, names: Sequence[str], file_name: str) -> int:
-    """Return the index of a column, by name or else by number, or raise NoSuchColumn."""
-    i = find_column(wanted, names, file_name)
-    i = parse_column_number(wanted) if i is None else i
+def ambiguous_number(file_name: str, position: int, heading: int) -> Error:
+    """Return the error for a number that is the position of one column and the name of another."""
+    return Error(
+        f"{file_name} has a column {position + 1}, and its column {heading + 1} is also named "
+        f"'{position + 1}'; write 0{position + 1} for the one or 0{heading + 1} for the other"
+    )
+
+
+def column_index(wanted: str, names: Sequence[str], file_name: str, is_name: bool = False) -> int:
+    """Return the index of a column by name or number. Unless `is_name`, the two must not differ."""
+    heading, position = find_column(wanted, names, file_name), parse_column_number(wanted)
+    is_ambiguous = position in range(len(names)) and heading != position and not is_name
+    if is_ambiguous and position is not None and heading is not None:
+        raise ambiguous_number(file_name, position, heading)
+    i = position if heading is None else heading
     if i is None or i >= len(names):
         raise NoSuchColumn(file_name, [wanted], names)
     return i
@@ -104,7 +116,7 @@ def stamp_indices(request: TableRequest, names: Sequence[str], file_name: str) -
     """
     asked = names_in_use(request, names, file_name) or request.columns
     asked = asked or (["1"] if len(names) == 1 else [DEFAULT_COLUMN])
-    indices = list(dict.fromkeys(column_index(name, names, file_name) for name in asked))
+    indices = list(dict.fromkeys(column_index(n, names, file_name, "0" in asked) for n in asked))
     for added in request.addition.names([names[i] for i in indices]):
         if request.is_written and added in names:
             raise request.addition.already_present_error(file_name, added)
@@ -124,16 +136,25 @@ def parse_cells(
     where: Callable[[int], str],
     redecode: Callable[[str], str] = str,
 ) -> Column:
-    """Parse text cells as stamps, masking the cells that are blank or invalid.
+    """Parse text cells as stamps, as `parse_spans` does."""
+    texts = [cell if isinstance(cell, str) else "?" for cell in cells]
+    text = "".join(texts).encode("ascii", "replace")
+    return parse_spans(text, spans_of(map(len, texts)), lambda: cells, where, redecode)
 
-    `where` describes a row's location for messages, and `redecode` is applied to non-ASCII cells. A
-    column of plain decimal digits, which is the usual case, is parsed in one step.
+
+def parse_spans(
+    text: bytes,
+    spans: Any,
+    get_cells: Callable[[], Sequence[str | SuspectCell]],
+    where: Callable[[int], str],
+    redecode: Callable[[str], str] = str,
+) -> Column:
+    """Parse the cells at some spans of a text as stamps, masking those that are blank or invalid.
+
+    C parses the usual forms. Python parses any others, from `get_cells`, and explains what is wrong
+    with them. `where` locates a row in those messages, and `redecode` is for non-ASCII cells.
     """
-    with suppress(TypeError, ValueError, OverflowError):
-        texts = cast(Sequence[str], cells)  # joining a SuspectCell raises TypeError
-        joined = "".join(texts)
-        if joined.isascii() and joined.encode().isdigit():
-            return Column(array("Q", map(int, texts)), where)
+    parsed = bulk.read_stamps(text, spans)
 
     def parse(cell: str | SuspectCell) -> int | None:
         if isinstance(cell, SuspectCell):
@@ -143,9 +164,4 @@ def parse_cells(
         text = text.removeprefix("=").strip("\"'") if text[:1] in "=\"'" else text
         return parse_stamp_or_time(text) if text else None
 
-    return read_column(cells, parse, where)
-
-
-def normalise_column_name(name: str) -> str:
-    """Return a column's name in lower case, with underscores for spaces, for comparison."""
-    return "_".join(name.casefold().split())
+    return read_column(get_cells() if INVALID in parsed[1] else (), parse, where, parsed)

@@ -10,8 +10,8 @@ from phcsyncd.formats.codec import OutputChunk
 from phcsyncd.formats.fields import OutputBatch, OutputTable, with_inferred_types
 from phcsyncd.native import bulk
 
-#: Matches the start of a cell that a spreadsheet would compute: = and a term, or any sign and then a
-#: function or a command. ="123" only keeps a long number from being rounded.
+#: Matches the start of a cell that a spreadsheet would compute: = and a term, or any sign and then
+#: a function or a command. ="123" only keeps a long number from being rounded.
 _FORMULA = re.compile(rb'=(?!"[0-9.]+"\Z)(?:[^=\s>]| +\w+\()|[-+@]\S*[A-Za-z][(|]')
 #: What is escaped in a record's text: control characters, and the first character of a formula.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f]|^[=@]|^[-+](?![0-9.]*\Z)")

@@ -32,7 +32,7 @@ _LINE = re.compile(
 def _intervals_ns(file: InputFile, start: str, end: str, reject: RejectCallback) -> Iterator[int]:
     """Yield the nanoseconds from the event `start` to the event `end` for each valid line."""
     first, second = _event(start), _event(end)
-    lines = (line for text in file.texts() for line in split_lines(text))
+    lines = (line for text in file.lines() for line in split_lines(file.decode(text)))
     for number, line in enumerate(lines, 1):
         match = _LINE.fullmatch(line)
         before_poll_ns = _before_poll_ns(match) if match else None

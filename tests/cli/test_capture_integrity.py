@@ -100,8 +100,8 @@ def test_no_misread_packet_reaches_a_pipe_before_the_fraction_that_shows_it(tmp_
     (source := tmp_path / "in.pcap").write_bytes(
         labelled_microseconds([FIRST * 1000 + i for i in [*range(30_000), 10**6]])
     )
-    for given, options in ((source, {}), ("-", {"input": source.read_bytes()})):
-        done = cli(*CONVERT, "--input", given, "--near", T0, text=False, status=1, **options)
+    for path, options in ((source, {}), ("-", {"input": source.read_bytes()})):
+        done = cli(*CONVERT, "--input", path, "--near", T0, text=False, status=1, **options)
         assert b"declares microseconds" in done.stderr and PAYLOAD not in done.stdout
 
 

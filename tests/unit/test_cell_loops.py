@@ -121,7 +121,7 @@ def test_every_member_of_an_object_is_found_with_its_own_text(entry, is_ascii, s
 def test_a_json_string_is_unescaped_as_python_does_it(text, is_ascii):
     data = json.dumps(text, ensure_ascii=is_ascii).encode()
     spans = struct.pack("2I", 0, len(data))
-    cells = Cells.gather(exact_buffer(data), spans, bulk.JSON_QUOTING, CellType.ANY)
+    cells = Cells.gather(exact_buffer(data), spans, bulk.JSON_QUOTING)
     assert (cells.texts(), cells.type, cells.validity) == ([text], CellType.TEXT, b"")
 
 
@@ -177,7 +177,7 @@ def fuzz_cells(rng):
     )
     if rng.random() < 0.3:
         spans = array("I", sorted(rng.choices(range(len(text) + 1), k=2 * rows))).tobytes()
-    cells = Cells.gather(text, spoilt(spans[: 8 * rows]), rng.randrange(3), CellType.ANY)
+    cells = Cells.gather(text, spoilt(spans[: 8 * rows]), rng.randrange(3))
     bulk.fitting_types(spoilt(cells.values), spoilt(cells.offsets), CellType.ANY)
     bulk.validity_of_times(spoilt(spans), spoilt(spans))
     codes = rng.choice([b"", bytes(rows), bytes(4 * rows)])

@@ -44,7 +44,7 @@ def test_an_empty_text_logs_nothing(data, caplog):
 def test_a_bom_is_found_whatever_follows_it(encoding, text):
     file = InputFile(io.BytesIO((BOM + text).encode(encoding)), "file")
     assert file.encoding == (encoding, BOM.encode(encoding))
-    assert "".join(file.texts()) == text
+    assert file.decode(b"".join(file.lines())) == text
 
 
 @pytest.mark.parametrize(("bom", "encoding"), SAVED_AS)

@@ -42,6 +42,7 @@ rows_not_sent = _loops.rows_not_sent
 set_erf_times = _loops.set_erf_times
 set_packet_times = _loops.set_packet_times
 split_rows = _loops.split_rows
+stamps_as_ns = _loops.stamps_as_ns
 subtract_times = _loops.subtract_times
 validity_of_times = _loops.validity_of_times
 
