@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import phcsyncd
+from benchmarks.batches import DAY_SEGMENTS, NUMPY, compare_batches
 from benchmarks.common import HEADINGS, compare, earlier_segments, full_daemon, head, periods, timed
 from phcsyncd.history.utc_history import UtcWriter
 from phcsyncd.utc.period import PERIOD_NS
@@ -26,9 +27,8 @@ from tests.support.timelines import new_writer, segment, update
 #: The number of stamps in a batch, and the number of counts in an hour.
 BATCH, HOUR = 10_000_000, 3600 * 156_250_000
 CALLS = 20_000
-#: The number of segments that a steered host makes in a day, and the number that a ring holds.
-DAY_SEGMENTS, RING_SEGMENTS = 160_000, 2**16
-NUMPY = "NumPy's float subtract, multiply, add"
+#: The number of segments that a ring holds.
+RING_SEGMENTS = 2**16
 #: The baseline for the socket: a server that only echoes each request.
 ECHO = """
 import asyncio, sys
@@ -52,6 +52,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         from_a_history(Path(folder))
         onto_other_timescales(Path(folder))
+    compare_batches()
 
 
 def in_c(daemon):
@@ -159,7 +160,7 @@ def in_python(clock):
     shuffled = np.random.default_rng(1).permutation(ordered)
     assert set(to_utc(ordered[::1000]).status) == {1}
     compare_batch('`clock.convert_many` with `to="utc"`, ordered, a stamp', to_utc, ordered)
-    compare_batch("the same, shuffled", to_utc, shuffled)
+    compare_batch("the same, shuffled", to_utc, shuffled, 10)
 
 
 def from_a_history(folder):
@@ -193,7 +194,7 @@ def from_a_history(folder):
     compare_batch("the same, plain, each up to 50 places out of order", clock.convert_many, nearly)
     half_zeros = ordered * rng.integers(0, 2, BATCH, np.uint64)
     compare_batch("the same, half of them zeros", clock.convert_many, half_zeros)
-    compare_batch("the same, shuffled", clock.convert_many, rng.permutation(ordered))
+    compare_batch("the same, shuffled", clock.convert_many, rng.permutation(ordered), 8)
 
 
 def onto_other_timescales(folder):
@@ -229,7 +230,7 @@ def onto_other_timescales(folder):
         for to in ("tai", "phc"):
             convert, ordered = partial(clock.convert_many, to=to), an_hour_from(cycles.first - HOUR)
             assert set(convert(ordered[::1000]).status) == {1}
-            compare_batch(f'an ordered batch with `to="{to}"`, a stamp', convert, ordered)
+            compare_batch(f'an ordered batch with `to="{to}"`, a stamp', convert, ordered, 3)
 
 
 def over_the_socket(daemon):

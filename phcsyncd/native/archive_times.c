@@ -102,35 +102,18 @@ static int list_sections(Archive *self)
     return 1;
 }
 
-/* Searches a PHC's runs for a time, with no list of sections. A PHC's run ends at each step, so
- * each run is already a section. */
-static void search_whole_runs(const Archive *self, phcsync_inverse_ *inverse)
-{
-    for (Py_ssize_t i = 0; i < self->run_count; i++) {
-        const StoredRun *stored = self->runs[i].stored;
-        phcsync_section_ section = section_of(self, i, 0, stored->span);
-
-        section.since_ns = (int64_t)stored->first.time_ns;
-        section.until_ns = (int64_t)phcsync_time_on_(&stored->last, span_of(&stored->last) - 1);
-        if (stored->count)
-            phcsync_search_section_(locate_in_archive, self, &section, inverse);
-    }
-}
-
 /* Implements Finder.invert. It ignores the pair, because all stored answers are final. */
 int archive_invert(Finder *finder, const phcsync_pair_ *pair, phcsync_inverse_ *inverse)
 {
     Archive *self = (Archive *)finder;
 
     inverse->count = inverse->may_be_repeated = 0;
-    if (inverse->tolerance_ns) { /* only move_to_phc sets a tolerance */
-        search_whole_runs(self, inverse);
-        return inverse->count ? 0 : PHCSYNC_OUT_OF_RANGE;
-    }
     if (!self->has_sections && !(self->has_sections = list_sections(self)))
         return NO_MEMORY;
     for (size_t i = 0; i < self->section_count; i++)
         phcsync_search_section_(locate_in_archive, self, &self->sections[i], inverse);
+    if (inverse->tolerance_ns) /* move_to_phc accepts a time that is just inside a gap */
+        return inverse->count ? 0 : PHCSYNC_OUT_OF_RANGE;
     /* The system clock may also have shown this time in an epoch that was lost entirely. */
     for (const struct phcsync_gap_ *gap = self->gaps; gap < self->gaps + self->gap_count; gap++)
         inverse->may_be_repeated |= !gap->rate && gap->span == UINT64_MAX &&

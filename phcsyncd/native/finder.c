@@ -44,7 +44,7 @@ static int read_window(PyObject *fields, phcsync_window_ *window)
 }
 
 /* Finder.convert_into: converts a batch into the caller's buffers, and returns how many stamps
- * got no time and how many pieces were written. */
+ * were refused, as batch.c counts them, and how many pieces' room was used. */
 static PyObject *finder_convert_into(Finder *self, PyObject *args)
 {
     Py_buffer stamps, times, pieces;
@@ -55,8 +55,8 @@ static PyObject *finder_convert_into(Finder *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "y*w*w*O(ppy*O)", &stamps, &times, &pieces, &window_arg,
                           &options.tai, &options.checked, &options.tai_settings, &phc))
         return NULL;
-    Batch batch = {stamps.buf,     times.buf,      pieces.buf,
-                   stamps.len / 8, .finder = self, .options = &options};
+    Batch batch = {stamps.buf, times.buf, pieces.buf, .count = stamps.len / 8, .finder = self,
+                   .options = &options};
     int is_valid = is_aligned_size(&stamps, batch.count * 8) &&
                    is_aligned_size(&times, batch.count * 8) &&
                    is_aligned_size(&pieces, batch.count * sizeof(Piece)) &&
@@ -118,6 +118,7 @@ static PyObject *finder_to_stamp(Finder *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "lp", &inverse.time_ns, &options.checked))
         return NULL;
     inverse.tolerance_ns = 0;
+    inverse.range = NULL;
     set_busy(self, 1);
     PyThreadState *thread = self->is_busy ? PyEval_SaveThread() : NULL;
     /* This calls timeline_invert or archive_invert. */
@@ -136,11 +137,21 @@ static PyObject *finder_may_lack_carry(Finder *self, PyObject *unused)
     return PyBool_FromLong(may_lack_carry(self));
 }
 
-#define EXPAND(type, field)                                                        \
-    for (size_t left = pieces.len / sizeof(Piece), i = 0; left; left--, piece++) { \
-        const size_t end = phcsync_min_(piece->end, column.len / sizeof(type));    \
-        for (const type value = (type)piece->field; i < end; i++)                  \
-            ((type *)column.buf)[i] = value;                                       \
+#define EXPAND(type, field)                                                             \
+    for (size_t i = 0, room; left; left -= room, piece += room) {                       \
+        const size_t end = piece->end, count = end - i;                                 \
+        type *values = (type *)column.buf + i;                                          \
+                                                                                        \
+        room = piece->status == IN_COLUMNS ? room_of_block(count) : 1;                  \
+        if (end < i || end > column.len / sizeof(type) || room > left)                  \
+            break;                                                                      \
+        if (piece->status == IN_COLUMNS)                                                \
+            memcpy(values, columns_after(piece, count).field, count * sizeof(type));    \
+        else                                                                            \
+            for (const type value = (type)piece->field, *last = values + count;         \
+                 values < last; values++)                                               \
+                *values = value;                                                        \
+        i = end;                                                                        \
     }
 
 /* Decodes one field of a batch's run-length encoded pieces into a column with a value for each
@@ -152,7 +163,9 @@ static PyObject *expand_pieces(PyObject *module, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "y*sw*", &pieces, &field, &column))
         return NULL;
-    const Piece *piece = pieces.buf;
+    Piece *piece = pieces.buf;
+    size_t left = pieces.len / sizeof(Piece);
+
     if (!strcmp(field, "bound_ns"))
         EXPAND(int64_t, bound_ns)
     else if (!strcmp(field, "status"))

@@ -295,8 +295,8 @@ static int answer_request(Finder *finder, uint64_t stamp, const Request *request
         location.segment.time_ns += shift_ns;
         phcsync_fill_answer_(0, &location, answer);
     }
-    return refusal || (options->phc &&
-                       move_to_phc(finder, options->phc, last ? &last->pair : NULL, stamp, answer));
+    return refusal || (options->phc && move_to_phc(finder, options->phc, last ? &last->pair : NULL,
+                                                   stamp, answer, NULL));
 }
 
 /* As answer_request, with the bound widened to UTC. If the timeline changes meanwhile it fails,

@@ -98,9 +98,34 @@ static phcsync_time on_phc(const phcsync_time *answer, const phcsync_location_ *
                           phcsync_max_(answer->status, at.status), answer->epoch};
 }
 
-int move_to_phc(const Finder *finder, Finder *phc, const phcsync_pair_ *pair, uint64_t stamp,
-                phcsync_time *answer)
+/* Returns the PhcRange of a finished inverse lookup. It is empty unless there is one candidate,
+ * whose bound does not grow, and the time is within that candidate's segment. The rate must be
+ * from a third to three, as any PHC's is: phc_time_on then can't overflow, and a candidate is at
+ * most 2 ns late, which adds nothing to the bound in on_phc. */
+static PhcRange range_of(const phcsync_inverse_ *inverse)
 {
+    const phcsync_location_ *at = &inverse->candidates[0].location;
+    const struct phcsync_segment_ *segment = &at->segment;
+    /* The segment's first nanosecond is left out, because the previous segment may have it too. */
+    uint64_t since_ns = phcsync_time_on_(segment, at->offset - at->before) + 1;
+    uint64_t until_ns = phcsync_time_on_(segment, phcsync_min_(at->offset + at->after, UINT32_MAX));
+
+    if (inverse->count > 1 || at->growth || segment->rate < RATE_ONE / 3 ||
+        segment->rate > 3 * RATE_ONE || phcsync_later_by_(since_ns, inverse->time_ns) ||
+        phcsync_later_by_(inverse->time_ns, until_ns))
+        return (PhcRange){SAME_TIME, 0, 0};
+
+    uint64_t reciprocal = (uint64_t)((phcsync_u128_)RATE_ONE * RATE_ONE / segment->rate) + 1;
+
+    return (PhcRange){{segment->first, segment->time_ns, segment->rate, reciprocal},
+                      phcsync_min_(inverse->range->before, inverse->time_ns - since_ns),
+                      phcsync_min_(inverse->range->after, until_ns - inverse->time_ns)};
+}
+
+int move_to_phc(const Finder *finder, Finder *phc, const phcsync_pair_ *pair, uint64_t stamp,
+                phcsync_time *answer, PhcRange *range)
+{
+    phcsync_valid_range_ valid = {UINT64_MAX, UINT64_MAX};
     phcsync_inverse_ inverse;
 
     if (phc == finder) {
@@ -110,10 +135,13 @@ int move_to_phc(const Finder *finder, Finder *phc, const phcsync_pair_ *pair, ui
     }
     inverse.time_ns = answer->time_ns;
     inverse.tolerance_ns = PHC_EDGE_NS + (uint64_t)answer->bound_ns;
+    inverse.range = range ? &valid : NULL;
     /* This calls timeline_invert or archive_invert. */
     int refusal = phc->invert(phc, answer->status == PHCSYNC_SETTLED ? NULL : pair, &inverse);
 
-    if (refusal || inverse.count > PHCSYNC_MAX_CANDIDATES_)
+    if (refusal == NO_MEMORY)
+        refusal = PHCSYNC_OUT_OF_RANGE;
+    if (refusal || inverse.may_be_repeated || inverse.count > PHCSYNC_MAX_CANDIDATES_)
         return phcsync_fill_answer_(refusal ? refusal : PHCSYNC_AMBIGUOUS, NULL, answer);
 
     /* Near the end of a run there are two candidates. The one with the smaller bound is used,
@@ -131,5 +159,7 @@ int move_to_phc(const Finder *finder, Finder *phc, const phcsync_pair_ *pair, ui
             return phcsync_fill_answer_(PHCSYNC_AMBIGUOUS, NULL, answer);
     }
     *answer = best;
+    if (range)
+        *range = range_of(&inverse);
     return 0;
 }

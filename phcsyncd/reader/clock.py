@@ -143,6 +143,8 @@ class Clock(native.Reader):
         if time.status == Status.UNALIGNED:
             raise NoTime(time.status, stamp, diagnosis.why_unaligned(value))
         if time.status == Status.AMBIGUOUS:
+            if to == "phc" and lookup.convert_in_window(store, stamps, window)[0].status.has_time:
+                raise NoTime(time.status, stamp, lookup.AMBIGUOUS_ON_PHC)
             choices = [f"near_ns={ns}" for ns in lookup.recorded_candidates(store, value, window)]
             raise NoTime(time.status, stamp, lookup.explain_ambiguous(choices) if choices else "")
         if time.status in (Status.STALE, Status.RETIRED) and isinstance(store, FollowsDevice):

@@ -118,6 +118,7 @@ class HistoryStore:
             )
         self.runs, self._layout = device.runs, _ArchiveLayout(device)
         self.handovers = device.handovers
+        self._is_phc = any(run.description.is_phc for run in self.runs)
         is_identity = not beside and runs_identified(history, name, lambda _: None)
         #: The clock's name without its host, or its identity if it was asked for by that.
         self.label = device.identity if is_identity else name.rpartition("/")[2]
@@ -181,7 +182,7 @@ class HistoryStore:
         return self._phc
 
     def is_phc(self) -> bool:
-        return any(run.description.is_phc for run in self.runs)
+        return self._is_phc
 
     def bits(self) -> tuple[int, int]:
         return self._layout.newest.stamp_bits, self._layout.newest.wrap_bits

@@ -39,6 +39,11 @@ SYSTEM_TIMESCALES = ("realtime", "utc")
 #: The message for an ambiguous stamp lists this many of its newest and oldest candidates.
 _NEWEST_LISTED, _OLDEST_LISTED = 4, 2
 _TIMED = frozenset(status for status in Status if status.has_time)
+#: Why a stamp that has one time on CLOCK_REALTIME may be ambiguous on its PHC.
+AMBIGUOUS_ON_PHC = (
+    "the PHC may have had two values at that time, because it or the system clock was stepped; "
+    "convert to realtime"
+)
 #: The hint for each status when a time, and not a stamp, was looked up.
 _INVERSE_ADVICE: dict[int, str] = ADVICE | {
     Status.AMBIGUOUS: "the system clock showed that time twice, as after a step back, or the "
@@ -136,29 +141,28 @@ def convert_in_window(
     their segments, and the batch is then converted again. Raises TimescaleUnavailable if the store
     cannot give times on that timescale at all.
     """
-    options = BatchOptions(checked=checked)
     if to not in TIMESCALES:
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     if store.aligned:
         check_timescale(store.aligned.metadata, to)
     phc = phc_of(store) if to == "phc" else None
 
-    def find(options: BatchOptions) -> BatchResult:
+    def find(tai_settings: bytes = b"") -> BatchResult:
         """Convert the whole batch once, in C, with the store's current finder."""
-        options = options._replace(tai=to == "tai", phc=phc.finder if phc else None)
+        options = BatchOptions(to == "tai", checked, tai_settings, phc.finder if phc else None)
         if to == "utc":
             return store.find_to_utc(
                 lambda finder: convert_with_finder(finder, stamps, window, options)
             )
         return convert_with_finder(store.finder, stamps, window, options)
 
-    found = find(options)
+    found = find()
     if found.refused:
         times = found.times
         recovered = [each.recover(lambda: times.status.tobytes()) for each in {store, phc or store}]
-        found = find(options) if any(recovered) else found
+        found = find() if any(recovered) else found
     if to == "tai" and found.refused:
-        found = find(_with_tai_settings(store, options))
+        found = find(_packed_tai_settings(store))
     return found.times
 
 
@@ -185,8 +189,8 @@ def convert_as_named(
     return times
 
 
-def _with_tai_settings(store: Store, options: BatchOptions) -> BatchOptions:
-    """Return `options` with the store's TAI offsets, for stamps whose segments have none.
+def _packed_tai_settings(store: Store) -> bytes:
+    """Return the store's TAI offsets as C takes them, for stamps whose segments have none.
 
     Collecting the offsets is slow, so this is called only after a stamp has got no time. Raises
     TimescaleUnavailable if the kernel's offset was never set.
@@ -196,8 +200,7 @@ def _with_tai_settings(store: Store, options: BatchOptions) -> BatchOptions:
             "the kernel's TAI offset is unset, so TAI would really be UTC; have the time "
             "daemon set it (chrony: leapsectz; phc2sys: -a -r), or convert to realtime"
         )
-    fields = array("q", chain.from_iterable(sorted(store.tai_settings())))
-    return options._replace(tai_settings=fields.tobytes())
+    return array("q", chain.from_iterable(sorted(store.tai_settings()))).tobytes()
 
 
 def phc_of(store: Store) -> Store:

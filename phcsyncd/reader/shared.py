@@ -110,6 +110,8 @@ class SharedStore:
         self.finder = self._map(name)
         if not as_filed:
             self._wait_for_rename()
+        #: The timeline that `is_phc` last read, and its answer. Each batch to PHC time asks.
+        self._is_phc: tuple[native.Timeline | None, bool] = None, False
         self._identity = self.header().identity.decode(errors="replace")
         self._phc: SharedStore | None = None
         #: The UTC file's inode and ctime when `_reopen_for_utc_file` last mapped it.
@@ -178,7 +180,9 @@ class SharedStore:
         )
 
     def is_phc(self) -> bool:
-        return bool(self.header().is_phc)
+        if self._is_phc[0] is not (finder := self.finder):
+            self._is_phc = finder, bool(unpack_header(finder.header()).is_phc)
+        return self._is_phc[1]
 
     def bits(self) -> tuple[int, int]:
         header = self.header()

@@ -81,6 +81,33 @@ def test_phc_time_is_refused_where_either_clock_has_none(storage):
     assert set(times.status) == {Status.OUT_OF_RANGE, Status.SETTLED}
 
 
+def test_phc_time_is_ambiguous_where_the_system_clock_repeated_itself(storage):
+    """After 10 s, the system clock is stepped back by 3 s. The PHC carries on."""
+    storage.put(NIC, seconds(10) + seconds(10, stamp_at(10 * S), T0 + 7 * S))
+    storage.put(PHC, phc_seconds(10) + seconds(10, PHC_FIRST + 10 * S, T0 + 7 * S, count_ns=1))
+    elapsed_ns = range(S // 20, 20 * S, S // 10)
+    clock = clock_over(storage.store())
+    with pytest.raises(phcsyncd.NoTime, match="system clock was stepped; convert to realtime"):
+        clock.convert(stamp_at(8 * S), to="phc")
+    times = clock.convert_many(map(stamp_at, elapsed_ns), to="phc")
+    for ns, answer in zip(elapsed_ns, times, strict=True):
+        if 7 * S < ns < 13 * S:
+            assert answer.status == Status.AMBIGUOUS
+        else:
+            assert answer.time_ns == PHC_FIRST + ns
+
+
+def test_phc_time_is_ambiguous_while_only_the_nic_has_seen_a_step_back(storage):
+    """The step is 5 s, at 10 s. The PHC's sampler knows only that it was between 10 s and 12 s."""
+    stepped = phc_seconds(2, after_s=10, status=Status.STEPPED, bound_ns=5 * S + 100)
+    after = seconds(8, PHC_FIRST + 12 * S, T0 + 7 * S, count_ns=1)
+    storage.put(NIC, seconds(10) + seconds(10, stamp_at(10 * S), T0 + 5 * S))
+    storage.put(PHC, phc_seconds(10) + stepped + after)
+    stamps = [stamp_at(4 * S), stamp_at(11 * S), stamp_at(19 * S)]
+    times = clock_over(storage.store()).convert_many(stamps, to="phc")
+    assert list(times.status) == [Status.SETTLED, Status.AMBIGUOUS, Status.SETTLED]
+
+
 def test_phc_time_is_refused_where_the_phcs_record_is_corrupt(tmp_path, caplog):
     phc = phc_seconds(3)
     write(write(tmp_path, NIC, seconds(3)), PHC, phc)

@@ -1,6 +1,7 @@
 """Bounds to UTC, as C and Python compute them from timelines, the UTC file and histories."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -416,6 +417,66 @@ def test_a_history_follows_the_documented_rule_for_stamps_in_any_order(
     }
     for order in (stamps, stamps[::-1], rng.sample(stamps, 50)):
         assert list(clock.convert_many(order, to="utc").bound_ns) == [exact_ns[s] for s in order]
+
+
+def in_any_order(rng, stamps):
+    """Yield the stamps in order, shuffled, and each of those with zeros among them."""
+    for order in (sorted(stamps), rng.sample(stamps, len(stamps))):
+        yield order
+        yield [stamp * (rng.random() < 0.7) for stamp in order]
+
+
+@pytest.mark.parametrize("length_ns", [S, 10 * S, 2**33, DAY // 50])
+def test_a_batch_finds_each_stamps_period_among_those_of_several_days(tmp_path, length_ns):
+    rng, since_ns = random.Random(length_ns), (T0 // DAY + 1) * DAY - 60 * length_ns
+    bounds_ns = [rng.choice([rng.randrange(999)] * 9 + [NO_BOUND]) for _ in range(150)]
+    rate, span = 8192 << 48, length_ns // 8192
+    lines = [
+        segment(FIRST + i * span, since_ns + i * span * 8192, rate, span, 9000) for i in range(151)
+    ]
+    write(tmp_path, NIC, lines)
+    record(tmp_path, "boot-a", since_ns, bounds_ns, length_ns)
+    clock = phcsyncd.open_history(tmp_path, "nic")
+    stamps = [FIRST + i * length_ns // 8192 + by for i in range(151) for by in range(-2, 4)]
+    stamps += [rng.randrange(FIRST, lines[-1].end) for _ in range(2000)]
+
+    def exact_ns(stamp):
+        elapsed_ns = (stamp - FIRST) * 8192
+        first, last = (elapsed_ns - 9000) // length_ns, (elapsed_ns + 9000) // length_ns
+        is_covered = first >= 0 and last < len(bounds_ns)
+        return min(9000 + max(bounds_ns[first : last + 1]), NO_BOUND) if is_covered else NO_BOUND
+
+    for order in in_any_order(rng, stamps):
+        times = clock.convert_many(order, to="utc")
+        assert list(times.bound_ns) == list(map(exact_ns, order))
+        assert [t.status.has_time for t in times] == [ns != NO_BOUND for ns in times.bound_ns]
+
+
+def test_a_live_batch_finds_each_stamps_row_in_a_long_table(tmp_path):
+    rng, since_ns, file = random.Random(1), time.time_ns() - 2004 * S, UtcFile(tmp_path)
+    lines = seconds(2004, 1, since_ns, count_ns=1)
+    new_writer(tmp_path, capacity=4096).publish(published := update(lines, S, S))
+    file.table, edges = BoundTable(), sorted(rng.sample(range(2002 * S), 300))
+    for since, until in itertools.pairwise(edges):
+        file.table.cover(since_ns + since, since_ns + until, rng.choice([*range(9), NO_BOUND]))
+    poll_raw_ns = lines[-1].time_ns - published.live.system.time_ns + 1
+    file.publish(PresentBound(SYNCHRONISED_STATUS, poll_raw_ns, lines[-1].time_ns, 0, 0, 700))
+    file.close()
+    stamps = [edge + by for edge in edges for by in (-101, -100, -99, 100, 101, 102)]
+    stamps += rng.sample(range(1, 2004 * S), 2000)
+    with phcsyncd.open("t", runtime_dir=tmp_path) as clock:
+        for order in in_any_order(rng, stamps):
+            times = clock.convert_many(order, to="utc", checked=False)
+            assert times == [singly(clock, stamp) for stamp in order]
+            assert set(times.bound_ns) >= {*range(100, 109), NO_BOUND}
+
+
+def test_a_stamp_whose_bound_spans_many_days_costs_no_other_its_bound_to_utc(tmp_path):
+    write(tmp_path, NIC, seconds(1, bound_ns=5 * DAY) + seconds(1, FIRST + S // 4, T0 + S))
+    record(tmp_path, "boot-a", T0, [7000])
+    clock = phcsyncd.open_history(tmp_path, "nic")
+    times = clock.convert_many([FIRST, FIRST + S // 3], to="utc")
+    assert list(times.bound_ns) == [NO_BOUND, 7100]
 
 
 def test_each_boot_uses_only_its_own_bounds_to_utc(tmp_path):

@@ -217,6 +217,7 @@ PHCSYNC_NOINLINE_ int phcsync_to_stamp_slow_(const phcsync_clock *clock, int64_t
 
     inverse.time_ns = time_ns;
     inverse.tolerance_ns = 0;
+    inverse.range = NULL;
     return phcsync_inverse_answer_(phcsync_inverse_lookup_(clock, pair, &inverse), &inverse, out);
 }
 

@@ -39,12 +39,15 @@ typedef struct {
     uint64_t epoch, mask;
 } phcsync_candidate_;
 
-/* An inverse lookup. The caller sets the first two fields, and the rest are the result. */
+/* An inverse lookup. The caller sets the first three fields, and the rest are the result. */
 typedef struct {
     int64_t time_ns;
     uint64_t tolerance_ns; /* a section that ends this close to the time offers its end */
-    int may_be_repeated;   /* there may be a candidate that no segment shows */
-    size_t count;          /* of candidates found, which may be more than are stored */
+    /* NULL, or a valid range in nanoseconds, which the lookup narrows to the times around time_ns
+     * for which it would choose the same sections. */
+    phcsync_valid_range_ *range;
+    int may_be_repeated; /* there may be a candidate that no segment shows */
+    size_t count;        /* of candidates found, which may be more than are stored */
     phcsync_candidate_ candidates[PHCSYNC_MAX_CANDIDATES_];
 } phcsync_inverse_;
 
@@ -144,6 +147,12 @@ PHCSYNC_INLINE_ void phcsync_measure_section_(phcsync_locator_ *locate, const vo
         (int64_t)((uint64_t)before->until_ns - phcsync_max_(length_ns, step_back_ns));
 }
 
+/* Limits the lookup's valid range so that it does not cross from `edge_ns - 1` to `edge_ns`. */
+PHCSYNC_INLINE_ void phcsync_clip_times_(const phcsync_inverse_ *inverse, uint64_t edge_ns)
+{
+    phcsync_clip_range_(inverse->range, (uint64_t)inverse->time_ns, edge_ns, UINT64_MAX);
+}
+
 /* Adds the section's candidate to the lookup, if the section covers the time and the candidate
  * is not a duplicate. It also notes whether the time may have been repeated unseen. */
 PHCSYNC_INLINE_ void phcsync_search_section_(phcsync_locator_ *locate, const void *store,
@@ -155,6 +164,10 @@ PHCSYNC_INLINE_ void phcsync_search_section_(phcsync_locator_ *locate, const voi
 
     inverse->may_be_repeated |=
         section->repeat_since_ns <= time_ns && time_ns < section->repeat_until_ns;
+    phcsync_clip_times_(inverse, (uint64_t)section->repeat_since_ns);
+    phcsync_clip_times_(inverse, (uint64_t)section->repeat_until_ns);
+    phcsync_clip_times_(inverse, (uint64_t)since_ns - inverse->tolerance_ns);
+    phcsync_clip_times_(inverse, (uint64_t)until_ns + inverse->tolerance_ns + 1);
     time_ns = phcsync_clamp_(time_ns, since_ns, until_ns);
     if (since_ns > until_ns ||
         phcsync_distance_((uint64_t)time_ns, (uint64_t)inverse->time_ns) > inverse->tolerance_ns)
@@ -169,8 +182,10 @@ PHCSYNC_INLINE_ void phcsync_search_section_(phcsync_locator_ *locate, const voi
         inverse->may_be_repeated = 1;
         return;
     }
-    if (phcsync_is_skipped_(&candidate.location, time_ns, inverse->tolerance_ns))
+    if (phcsync_is_skipped_(&candidate.location, time_ns, inverse->tolerance_ns)) {
+        phcsync_narrow_range_(inverse->range, 0, 0); /* it may have a candidate for the next time */
         return;
+    }
     /* Copies of a run give the same candidate. A fast counter has several counts in a
      * nanosecond, so positions less than a nanosecond apart count as the same. */
     for (size_t i = 0; i < inverse->count && i < PHCSYNC_MAX_CANDIDATES_; i++) {
@@ -179,8 +194,10 @@ PHCSYNC_INLINE_ void phcsync_search_section_(phcsync_locator_ *locate, const voi
                                               phcsync_position_(&candidate.location));
 
         if (other->epoch == section->epoch && distance < UINT32_MAX &&
-            !phcsync_scale_(distance, candidate.location.segment.rate))
+            !phcsync_scale_(distance, candidate.location.segment.rate)) {
+            phcsync_narrow_range_(inverse->range, 0, 0); /* they may differ at the next time */
             return;
+        }
     }
     candidate.epoch = section->epoch;
     candidate.mask = section->mask;
@@ -396,9 +413,10 @@ PHCSYNC_INLINE_ int phcsync_invert_newest_(const phcsync_view_ *view, phcsync_in
     phcsync_load_segment_(&live, &state->live);
     uint64_t at =
         phcsync_offset_for_time_(&live, live.first - first, inverse->time_ns, 0, span - 1);
+    int64_t peak_ns = PHCSYNC_LOAD_(view->clock->step_index_.peak_ns);
 
-    if ((phcsync_i128_)inverse->time_ns - inverse->tolerance_ns <=
-            PHCSYNC_LOAD_(view->clock->step_index_.peak_ns) ||
+    phcsync_clip_times_(inverse, (uint64_t)peak_ns + inverse->tolerance_ns + 1);
+    if ((phcsync_i128_)inverse->time_ns - inverse->tolerance_ns <= peak_ns ||
         !PHCSYNC_LOAD_(state->ready) ||
         phcsync_invert_(phcsync_locate_, view, 0, first, span, at, inverse->time_ns,
                         &candidate->location) ||
@@ -411,16 +429,24 @@ PHCSYNC_INLINE_ int phcsync_invert_newest_(const phcsync_view_ *view, phcsync_in
 }
 
 /* Widens the bound of a candidate by a check. Unlike a stamp's location, it may be in the
- * future. Returns 0, or the status that refuses it. */
+ * future. Returns 0, or the status that refuses it. If there is a `range`, it and the location's
+ * `after` are limited to the times that the check treats alike. */
 PHCSYNC_INLINE_ int phcsync_check_time_(const struct phcsync_state_ *state,
                                         const phcsync_pair_ *pair, const phcsync_check_ *check,
-                                        phcsync_location_ *location)
+                                        phcsync_location_ *location, phcsync_valid_range_ *range)
 {
     uint64_t time_ns = phcsync_time_at_(location), live_ns = PHCSYNC_LOAD_(state->live.time_ns);
     /* Whether the system clock has been stepped or slewed, and the daemon has yet to see it. */
     int has_deviated = check->deviation_ns >
                        2 * check->error_ns + PHCSYNC_LOAD_(state->live.bound_ns) + check->grown_ns;
 
+    if (has_deviated || (!location->final && phcsync_later_by_(time_ns, check->line_ns)))
+        phcsync_narrow_range_(range, 0, 0);
+    else if (range && !location->final)
+        location->after = phcsync_offset_for_time_(
+                              &location->segment, 0, (int64_t)(check->line_ns + 1),
+                              location->offset + 1, location->offset + 1 + location->after) -
+                          location->offset - 1;
     if (location->final) /* a backward step repeats the times that it went over */
         return has_deviated && phcsync_later_by_(check->line_ns, pair->realtime_ns) &&
                        phcsync_later_by_(time_ns + check->deviation_ns, live_ns)
@@ -464,9 +490,11 @@ PHCSYNC_INLINE_ int phcsync_inverse_lookup_(const phcsync_clock *clock, const ph
         refusal = inverse->count ? 0 : live_refusal ? live_refusal : PHCSYNC_OUT_OF_RANGE;
         for (size_t i = 0; !refusal && i < inverse->count && i < PHCSYNC_MAX_CANDIDATES_; i++) {
             phcsync_location_ *location = &inverse->candidates[i].location;
-            refusal = live_refusal && !location->final ? live_refusal
-                      : pair ? phcsync_check_time_(view.state, pair, &check, location)
-                             : 0;
+
+            if (live_refusal && !location->final)
+                refusal = live_refusal;
+            else if (pair)
+                refusal = phcsync_check_time_(view.state, pair, &check, location, inverse->range);
         }
     } while (!phcsync_read_valid_(clock, sequence));
     return refusal;
@@ -499,7 +527,7 @@ PHCSYNC_INLINE_ int phcsync_try_live_inverse_(const phcsync_clock *clock, int64_
 
     return offset < PHCSYNC_LOAD_(state->reach) &&
            !phcsync_extrapolate_(&view, live.first + offset, location) &&
-           !phcsync_check_time_(state, pair, &check, location) &&
+           !phcsync_check_time_(state, pair, &check, location, NULL) &&
            phcsync_read_valid_(clock, sequence);
 }
 

@@ -33,13 +33,6 @@ typedef struct {
     uint64_t slew;
 } phcsync_host_bound_;
 
-/* A cached row of the table, cut off where the extrapolation begins. Both ends are included. */
-typedef struct {
-    int64_t since_ns, until_ns;
-    uint64_t bound_ns;
-} phcsync_utc_row_;
-#define PHCSYNC_NO_ROW_ {INT64_MAX, INT64_MIN, 0}
-
 /* As phcsync_read_begin_, for the UTC file's seqlock. */
 PHCSYNC_INLINE_ uint64_t phcsync_utc_read_begin_(const phcsync_clock *clock)
 {
@@ -150,18 +143,26 @@ PHCSYNC_INLINE_ uint64_t phcsync_extrapolated_bound_(const phcsync_host_bound_ *
     return sum_ns < PHCSYNC_NO_BOUND ? (uint64_t)sum_ns : PHCSYNC_NO_BOUND;
 }
 
+/* Returns the last of a table's rows that begins at or before time_ns, or 0 if there is none. */
+PHCSYNC_INLINE_ uint64_t phcsync_find_row_(const int64_t *rows_since_ns, uint64_t count,
+                                           int64_t time_ns)
+{
+    uint64_t i = 0;
+
+    for (uint64_t left = count; left > 1; left -= left / 2)
+        i += PHCSYNC_LOAD_(rows_since_ns[i + left / 2]) <= time_ns ? left / 2 : 0;
+    return i;
+}
+
 /* Returns the largest bound in the table from low_ns to high_ns. Time that no row covers gives
- * NO_BOUND, unless it is from extrapolated_ns on, where the extrapolation applies instead. If
- * `row` is not NULL, the last row that was read is cached in it. */
+ * NO_BOUND, unless it is from extrapolated_ns on, where the extrapolation applies instead. */
 PHCSYNC_NOINLINE_ uint64_t phcsync_table_bound_(const int64_t *rows_since_ns,
                                                 const int64_t *rows_bound_ns, uint64_t count,
                                                 int64_t extrapolated_ns, int64_t low_ns,
-                                                int64_t high_ns, phcsync_utc_row_ *row)
+                                                int64_t high_ns)
 {
-    uint64_t i = 0, worst_ns = 0;
+    uint64_t i = phcsync_find_row_(rows_since_ns, count, low_ns), worst_ns = 0;
 
-    for (uint64_t left = count; left > 1; left -= left / 2)
-        i += PHCSYNC_LOAD_(rows_since_ns[i + left / 2]) <= low_ns ? left / 2 : 0;
     if ((!count || PHCSYNC_LOAD_(rows_since_ns[i]) > low_ns) && low_ns < extrapolated_ns)
         return PHCSYNC_NO_BOUND;
     for (; i < count; i++) {
@@ -173,42 +174,26 @@ PHCSYNC_NOINLINE_ uint64_t phcsync_table_bound_(const int64_t *rows_since_ns,
         if (bound_ns != PHCSYNC_UNCOVERED_ ||
             (since_ns < extrapolated_ns && low_ns < extrapolated_ns))
             worst_ns = phcsync_max_(worst_ns, phcsync_min_((uint64_t)bound_ns, PHCSYNC_NO_BOUND));
-        if (row && i + 1 < count) {
-            int64_t next_ns = PHCSYNC_LOAD_(rows_since_ns[i + 1]);
-
-            row->since_ns = since_ns;
-            row->until_ns =
-                (int64_t)((uint64_t)(next_ns < extrapolated_ns ? next_ns : extrapolated_ns) - 1);
-            row->bound_ns = phcsync_min_((uint64_t)bound_ns, PHCSYNC_NO_BOUND);
-            if (row->until_ns == INT64_MAX) /* the subtraction wrapped, so empty the row */
-                row->since_ns = INT64_MAX;
-        }
     }
     return worst_ns;
 }
 
-/* Returns an answer's bound to UTC, which is its link plus the host's bound, or NO_BOUND. A
- * batch passes a `row` as a cache, which saves most searches of the table. Other callers pass
- * NULL. */
+/* Returns an answer's bound to UTC, which is its link plus the host's bound, or NO_BOUND. */
 PHCSYNC_INLINE_ int64_t phcsync_utc_bound_(const phcsync_host_bound_ *host, int64_t time_ns,
-                                           int64_t link_ns, phcsync_utc_row_ *row)
+                                           int64_t link_ns)
 {
     uint64_t count = host->row_count, host_ns;
     int64_t low_ns, high_ns;
 
     if (!phcsync_time_interval_(time_ns, link_ns, &low_ns, &high_ns))
         return PHCSYNC_NO_BOUND;
-    if (row && row->since_ns <= low_ns && high_ns <= row->until_ns) {
-        host_ns = row->bound_ns;
-    } else {
-        host_ns = high_ns < host->since_ns ? 0 : phcsync_extrapolated_bound_(host, high_ns);
-        /* The table's last row is always uncovered, so a time after its start needs no search. */
-        if (low_ns < host->since_ns ||
-            (count && low_ns < PHCSYNC_LOAD_(host->rows_since_ns[count - 1])))
-            host_ns = phcsync_max_(
-                host_ns, phcsync_table_bound_(host->rows_since_ns, host->rows_bound_ns, count,
-                                              host->since_ns, low_ns, high_ns, row));
-    }
+    host_ns = high_ns < host->since_ns ? 0 : phcsync_extrapolated_bound_(host, high_ns);
+    /* The table's last row is always uncovered, so a time after its start needs no search. */
+    if (low_ns < host->since_ns ||
+        (count && low_ns < PHCSYNC_LOAD_(host->rows_since_ns[count - 1])))
+        host_ns =
+            phcsync_max_(host_ns, phcsync_table_bound_(host->rows_since_ns, host->rows_bound_ns,
+                                                       count, host->since_ns, low_ns, high_ns));
     return (int64_t)phcsync_min_(host_ns + (uint64_t)link_ns, PHCSYNC_NO_BOUND);
 }
 
@@ -228,7 +213,7 @@ PHCSYNC_INLINE_ int phcsync_widen_to_utc_(const phcsync_clock *clock,
         sequence = phcsync_utc_read_begin_(clock);
         phcsync_host_bound_ host = phcsync_load_host_bound_(clock, sequence, line);
 
-        bound_ns = phcsync_utc_bound_(&host, answer->time_ns, answer->bound_ns, NULL);
+        bound_ns = phcsync_utc_bound_(&host, answer->time_ns, answer->bound_ns);
     } while (!phcsync_utc_read_valid_(clock, sequence));
     answer->bound_ns = bound_ns;
     return bound_ns == PHCSYNC_NO_BOUND ? phcsync_fill_answer_(PHCSYNC_UNSYNCHRONISED, NULL, answer)
