@@ -50,7 +50,8 @@ typedef struct {
     int64_t *time_ns;
     Piece *pieces; /* with room for one for each stamp */
     Piece *last;   /* the last piece that was written, or NULL */
-    size_t count, done, piece_count, refused;
+    size_t count, done, refused;
+    size_t piece_count; /* including the room that blocks' columns take */
     Finder *finder;
     const BatchOptions *options;
     const phcsync_window_ *window; /* NULL for the finder's default rule */

@@ -3,8 +3,8 @@
  * The extension wraps phcsync.h for Python. Its central type is Finder, a source of segments
  * with three lookups. Timeline (timeline.c) implements them over shared memory, and Archive
  * (archive.c) over history and alignment files. Single conversions (reader.c) and batches
- * (finder.c, batch.c) then work on either. include/phcsync/layout.h defines the terms, such as
- * position, segment, run, pair and checked. */
+ * (finder.c, batch.c, lines.c) then work on either. include/phcsync/layout.h defines the terms,
+ * such as position, segment, run, pair and checked. */
 #define Py_LIMITED_API 0x030b0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>

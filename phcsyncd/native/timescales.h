@@ -1,6 +1,6 @@
 /* The options of a conversion, and the timescales that they can ask for: TAI, or a PHC's time.
  *
- * Single conversions (reader.c) and batches (batch.c) share these. Both first find the time on
+ * Single conversions (reader.c) and batches (lines.c) share these. Both first find the time on
  * CLOCK_REALTIME, and then move it with the functions of timescales.c. */
 #include "native.h"
 

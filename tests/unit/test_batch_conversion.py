@@ -291,6 +291,23 @@ def test_a_batch_to_phc_time_answers_as_its_stamps_do_alone(is_live, seed):
     convert_to_phc(seed, is_live)
 
 
+@pytest.mark.parametrize("count_ns", [0.34, 0.75, 1, 1.00003, 1.3, 3])
+def test_every_nanosecond_of_a_phcs_segments_and_live_line_has_its_own_answer(count_ns, tmp_path):
+    """A fast PHC's segments share the nanosecond where they meet. Its live line's bound grows."""
+    phc = [segment(5 * 10**17, MIDNIGHT_NS, int(count_ns * RATE_ONE), 50)]
+    for number in range(12):
+        phc.append(segment(phc[-1].end, phc[-1].end_ns, phc[-1].rate + 999, 41 + number, number))
+    nic = segment(1000, MIDNIGHT_NS, 1 << 48, phc[-1].end_ns - MIDNIGHT_NS + 50)
+    new_writer(tmp_path, name="nic").publish(update([nic]))
+    new_writer(tmp_path, name="nic.phc", is_phc=True).publish(update(phc, 999, 999, 2**46))
+    store, stamps = InSharedMemory(tmp_path).store(), range(nic.first, nic.end)
+    backwards = [*stamps[-51::-1], stamps[-1]]  # the live line's stamps would begin a table
+    for order in (stamps, backwards, random.Random(1).choices(stamps, k=5000)):
+        batch = memoryview(array("Q", order))
+        answers = check_against_single_stamps(store, batch, to="phc", checked=False)
+        assert set(answers.status) == {phcsyncd.Status.SETTLED, phcsyncd.Status.LIVE}
+
+
 def test_the_random_phcs_produce_every_kind_of_answer():
     statuses = set().union(*(convert_to_phc(seed, is_live=True) for seed in range(8)))
     names = {phcsyncd.Status(status).name for status in statuses}
