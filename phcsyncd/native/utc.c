@@ -175,6 +175,18 @@ static int bound_all(const phcsync_host_bound_ *host, Hints *hints, const Column
     return are_bounded;
 }
 
+/* Returns whether the link of any of a block's answers reaches as late as since_ns. A link that
+ * overflows need not count, because no system line gives it a bound. */
+static int any_reaches(const Columns *c, size_t at, size_t count, int64_t since_ns)
+{
+    const uint64_t *time_ns = c->time_ns.buf, *link_ns = c->bound_ns.buf;
+    int reaches = 0;
+
+    for (size_t i = at; i < at + count; i++)
+        reaches |= (int64_t)(time_ns[i] + link_ns[i]) >= since_ns;
+    return reaches;
+}
+
 /* Widens up to BLOCK_ANSWERS answers from the index `at`, by one state of the UTC file. With two
  * system lines, each answer gets the larger of its two bounds. */
 static void widen_block(const phcsync_clock *clock, const phcsync_system_line_ *lines,
@@ -183,18 +195,21 @@ static void widen_block(const phcsync_clock *clock, const phcsync_system_line_ *
     int64_t *link_ns = (int64_t *)c->bound_ns.buf + at;
     int64_t bounds_ns[2][BLOCK_ANSWERS];
     uint64_t sequence;
-    int are_bounded = 1;
+    int are_bounded, needs_both;
 
     do {
         sequence = phcsync_utc_read_begin_(clock);
-        for (int line = 0; line < line_count; line++) {
-            const phcsync_host_bound_ host =
-                phcsync_load_host_bound_(clock, sequence, &lines[line]);
+        const phcsync_host_bound_ first = phcsync_load_host_bound_(clock, sequence, &lines[0]),
+                                  second = phcsync_load_host_bound_(clock, sequence, &lines[1]);
+        int64_t since_ns = first.since_ns < second.since_ns ? first.since_ns : second.since_ns;
 
-            are_bounded &= bound_all(&host, hints, c, at, count, bounds_ns[line]);
-        }
+        /* A system line affects only the extrapolation, and most blocks end before that. */
+        needs_both = line_count > 1 && any_reaches(c, at, count, since_ns);
+        are_bounded = bound_all(&first, hints, c, at, count, bounds_ns[0]);
+        if (needs_both)
+            are_bounded &= bound_all(&second, hints, c, at, count, bounds_ns[1]);
     } while (!phcsync_utc_read_valid_(clock, sequence));
-    for (size_t i = 0; line_count > 1 && i < count; i++)
+    for (size_t i = 0; needs_both && i < count; i++)
         bounds_ns[0][i] = phcsync_max_(bounds_ns[0][i], bounds_ns[1][i]);
     memcpy(link_ns, bounds_ns[0], count * sizeof *link_ns);
     for (size_t i = 0; !are_bounded && i < count; i++)

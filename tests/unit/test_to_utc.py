@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import time
+from array import array
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -16,7 +17,10 @@ from hypothesis import strategies as st
 
 import phcsyncd
 from phcsyncd import NO_BOUND, NO_TIME, Status, Time
+from phcsyncd.answers import convert_with_finder
 from phcsyncd.model.segment import NewestBurst, SystemLine
+from phcsyncd.native import BatchOptions
+from phcsyncd.reader.shared import SharedStore
 from phcsyncd.shm import utc
 from phcsyncd.shm.utc import UtcFile, read_present
 from phcsyncd.utc.period import BoundTable, PresentBound
@@ -221,6 +225,23 @@ def test_a_step_widens_the_bound_until_both_the_sampler_and_the_poll_have_seen_i
     assert host.bound(4100) == 10 + 700 + 5_000_000
     host.burst(step_ns=step_ns)
     assert host.bound(4100) == 10 + 700
+
+
+@pytest.mark.parametrize("steps_ns", [(0, -900), (-900, 0), (0, 900), (900, 0)])
+def test_a_batch_during_which_the_system_line_changes_gets_the_wider_bounds(host, steps_ns):
+    """The first few hundred stamps are from before either line matters, and the last after both."""
+    stamps, store, bounds_ns = range(1, 3900, 3), SharedStore("t", str(host.folder)), []
+    for step_ns in reversed(steps_ns):
+        host.burst(step_ns=step_ns)
+        bounds_ns.append(host.open().convert_many(stamps, to="utc", checked=False).bound_ns)
+
+    def find(finder):
+        host.burst(step_ns=steps_ns[1])
+        batch = memoryview(array("Q", stamps))
+        return convert_with_finder(finder, batch, None, BatchOptions(checked=False))
+
+    assert bounds_ns[0] != bounds_ns[1]
+    assert list(store.find_to_utc(find).times.bound_ns) == list(map(max, *bounds_ns))
 
 
 def test_a_slew_widens_the_bound_past_the_newest_burst(host):
