@@ -175,7 +175,7 @@ class BatchResult(NamedTuple):
 
     times: Times
     #: How many stamps got no time on the timescale. Those that lack only a bound to UTC are not
-    #: counted.
+    #: counted, and nor are zeros that are out of range.
     refused: int
 
 

@@ -16,6 +16,7 @@ chosen command, and turns exceptions into messages and exit statuses.
 
 import copy
 import errno
+import gc
 import importlib
 import io
 import os
@@ -99,6 +100,7 @@ def main() -> None:
         click.echo(f"phcsyncd: {printable(text)}", err=True)
         status = FAILED
     _finish_streams()
+    gc.freeze()  # Python would otherwise search every module for cycles as it exits.
     sys.exit(status)
 
 

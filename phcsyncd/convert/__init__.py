@@ -25,7 +25,7 @@ One stamp goes from a CSV cell to its answer like this:
    answered AMBIGUOUS and there is a time to count from.
 6. Either way, `unwrap.StampStream.convert` calls `reader.lookup.convert_in_window`. That calls
    `answers.convert_with_finder`, which enters C at `finder_convert_into` in `native/finder.c`.
-7. `convert_batch`, in `native/batch.c`, calls `find_line` to find the stamp's segment. That goes
+7. `convert_batch`, in `native/batch.c`, calls `find_line` in `native/lines.c`. That goes
    through the pointer `Finder.find`, to `timeline_find` for shared memory or to `archive_find` for
    a history or an alignment. `archive_find` chooses the wrap with `search` if there is a window and
    with `find_unique` if not, and reads the segment with `locate_in_archive` and `locate_in_file`.

@@ -8,6 +8,7 @@ bytes both times.
 """
 
 import contextlib
+import gc
 import os
 import stat
 import sys
@@ -135,6 +136,8 @@ class InputPass:
         """
         # Each batch allocates and frees large buffers, so keep that memory between batches.
         bulk.keep_heap()
+        # A batch's many objects die with it, so frequent searches for cycles would find nothing.
+        gc.set_threshold(100_000)
         files, new_plans = self.files, dict[str, RereadPlan]()
         for path in files.paths:
             findings.prefix = f"{name_of(path)}: " * (len(files.paths) > 1)

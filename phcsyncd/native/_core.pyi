@@ -38,7 +38,7 @@ class Finder:
         options: BatchOptions,
         /,
     ) -> tuple[int, int]:
-        """Convert a batch. Return how many stamps got no time, and how many pieces were written.
+        """Convert a batch. Return how many stamps were refused, and how many pieces' room it used.
 
         The answers' other fields are run-length encoded in `pieces`, which must have PIECE_BYTES
         for each stamp. `expand_pieces` decodes them.

@@ -9,8 +9,8 @@
 static PyObject *keep_heap(PyObject *module, PyObject *unused)
 {
 #ifdef __GLIBC__
-    mallopt(M_MMAP_THRESHOLD, 4 << 20);
-    mallopt(M_TRIM_THRESHOLD, 16 << 20);
+    mallopt(M_MMAP_THRESHOLD, 12 << 20);
+    mallopt(M_TRIM_THRESHOLD, 32 << 20);
 #endif
     Py_RETURN_NONE;
 }
