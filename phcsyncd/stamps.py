@@ -168,6 +168,8 @@ def _explain_bad_text(text: str) -> str:
     """Return why some text is not a stamp, and what to write instead."""
     if re.search(r"[0-9]:[0-9]{2}|[0-9][-/.][0-9A-Za-z]{1,3}[-/.][0-9]", text):
         return "write a time in one cell as ISO 8601, with its seconds: 2026-01-31T12:00:37.25Z"
+    if re.search(r"\w[=:] ?[0-9]{9}", text):
+        return "to take a stamp out of other text, give --pattern"
     if not _FLOAT.fullmatch(text) or text.lstrip("+").isdigit():
         return "write a whole number, in decimal or with 0x"
     if text.startswith("-"):

@@ -233,7 +233,7 @@ def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> Csv
     `wanted` has the names or numbers of the columns of stamps. If the user gave --header-line,
     `lines` must begin at that line.
     """
-    search = _LayoutSearch(lines[:HEADER_LINES], wanted, file)
+    search = LayoutSearch(lines[:HEADER_LINES], wanted, file)
     if file.dialect.header_line is None:
         return search.by_name() or search.by_position(may_have_header=True)
     if file.dialect.header_line == 0:
@@ -274,7 +274,7 @@ def _is_surely_no_comment(cells: list[str], delimiter: str) -> bool:
     )
 
 
-class _LayoutSearch:
+class LayoutSearch:
     """Searches a table's first lines for the header, trying every possible delimiter on each."""
 
     def __init__(self, lines: list[str], wanted: Sequence[str], file: InputFile) -> None:
@@ -287,6 +287,11 @@ class _LayoutSearch:
         #: Each line that is not empty, split by the delimiter that gives it the most cells.
         self._filled = [best for best, *_ in self._candidates if filled_width(best.cells)]
         self._rows = [r for r in self._filled if _is_surely_no_comment(r.cells, r.delimiter)]
+
+    def usual_delimiter(self) -> str:
+        """Return the delimiter that best splits most of the rows."""
+        used = [row.delimiter for row in self._rows if row.cells[1:]]
+        return self._file.dialect.delimiter or max(used, key=used.count, default=",")
 
     def at_first_line(self) -> CsvLayout:
         """Return the layout when the user has said that the first line is the header."""
@@ -309,8 +314,8 @@ class _LayoutSearch:
     def by_position(self, may_have_header: bool) -> CsvLayout:
         """Return the layout when columns are given by number, or the table has one column.
 
-        The data starts at the first row that contains a number. The row above is the header, if it
-        looks like one.
+        The data starts at the first row that contains a number, or else that has the columns. The
+        row above is the header, if it looks like one.
         """
         rows, wanted, delimiter = self._rows, self._wanted, self._file.dialect.delimiter or ","
         if not rows and not wanted:
@@ -319,7 +324,8 @@ class _LayoutSearch:
         columns = list(dict.fromkeys(positions)) or [0]
         # A number that is alone on its line, such as a date, is a title to a wider table.
         data = (row for row in rows if len(row.cells) > any(columns) and _has_number(row.cells))
-        if not (first := next(data, None)):
+        wide_enough = (row for row in rows if positions and len(row.cells) > max(columns))
+        if not (first := next(data, None) or next(wide_enough, None)):
             raise self._no_such_column(rows[0] if rows else None)
         if may_have_header and _is_counting(first.cells, start=0):
             first = next(data, first)

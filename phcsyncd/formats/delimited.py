@@ -39,6 +39,7 @@ from phcsyncd.formats.csv_layout import (
     ChunkQueue,
     CsvLayout,
     CsvRecord,
+    LayoutSearch,
     RowChecker,
     end_of_cell,
     filled_width,
@@ -452,8 +453,8 @@ def _renders_as(file: InputFile, suffix: str) -> bool:
     """
     if suffix != ".tsv":
         return suffix == ".csv" and file.suffix != ".tsv"
-    has_tabs = 2 * file.head.count(b"\t") >= file.head.count(b"\n")
-    return file.dialect.delimiter == "\t" if file.dialect.delimiter else has_tabs
+    lines = split_lines(file.opening.decode("latin-1"))[:HEADER_LINES]
+    return LayoutSearch(lines, (), file).usual_delimiter() == "\t"
 
 
 CSV = TableFormat("csv", lambda file: True, _read, is_text=True, renders_as=_renders_as)

@@ -18,7 +18,7 @@ from tests.support.captures import (
     tshark,
     without_conversion_marks,
 )
-from tests.support.converting import CONVERT, HISTORY, convert, convert_in_process
+from tests.support.converting import CONVERT, convert, convert_in_process, piped
 from tests.support.harness import cli, need, run
 from tests.support.histories import FIRST, NIC, PHC, T0, S, seconds, time_of, write
 
@@ -40,20 +40,6 @@ def convert_file(tmp_path):
         return out.read_bytes()
 
     return through_files
-
-
-def piped(data, *options, status=0):
-    return cli(
-        "convert",
-        "--history",
-        HISTORY,
-        "--input",
-        "-",
-        *options,
-        input=data,
-        text=False,
-        status=status,
-    )
 
 
 def patched(data, at, layout, *values):

@@ -27,26 +27,11 @@ from tests.support.captures import (
     tshark,
     without_conversion_marks,
 )
-from tests.support.converting import HISTORY, convert, convert_in_process
+from tests.support.converting import convert, convert_in_process, piped
 from tests.support.harness import cli, need, run
 from tests.support.histories import FIRST, NIC, T0, S, seconds, time_of, write
 
 WHOLE_SECOND_NS = T0 // S * S + 2 * S
-
-
-def run_convert(data, *options, status=0):
-    """Run `convert` with a capture's bytes on standard input."""
-    return cli(
-        "convert",
-        "--history",
-        HISTORY,
-        "--input",
-        "-",
-        *options,
-        input=data,
-        text=False,
-        status=status,
-    )
 
 
 @pytest.mark.parametrize("order", "<>")
@@ -83,11 +68,11 @@ def test_each_interface_uses_its_own_clock_and_other_blocks_are_kept():
     capture.block(2, "HH4I64s", 1, 0, *divmod(FIRST + 2, 2**32), 61, 61, PAYLOAD)
     second = Pcapng(">").interface((9, b"\x09"), (2, b"eth0")).packet(T0 + TAI + 9)
     clocks = "--clock", "eth0=nic.phc", "--clock", "1=nic"
-    done = run_convert(capture.data + second.data, *clocks, "--all-hardware")
+    done = piped(capture.data + second.data, *clocks, "--all-hardware")
     assert tshark(done.stdout) == [T0, T0 + 4, 1234_000_001_000, T0 + 8, T0 + 9]
     assert b"unknown kind" in done.stdout and "a comment" in tshark(done.stdout, "frame.comment")
     assert b"interface lo has no --clock" in done.stderr
-    assert b"no interface eth9" in run_convert(capture.data, "--clock", "eth9=nic", status=1).stderr
+    assert b"no interface eth9" in piped(capture.data, "--clock", "eth9=nic", status=1).stderr
 
 
 def test_a_packet_with_no_time_is_not_passed_off_as_converted():
@@ -99,7 +84,7 @@ def test_a_packet_with_no_time_is_not_passed_off_as_converted():
         .packet(FIRST + 1)
     )
     for data in (pcap([FIRST, 77, FIRST + 1]), capture.data):
-        done = run_convert(data, "--clock", "nic", status=3)
+        done = piped(data, "--clock", "nic", status=3)
         assert tshark(done.stdout) == [T0, 0, T0 + 4] and b"1 out_of_range" in done.stderr
     assert (
         tshark(done.stdout, "frame.comment")[1]
@@ -134,14 +119,14 @@ def test_a_converted_pcapng_says_so_and_is_not_converted_again(tmp_path):
 def test_the_worst_bound_covers_what_the_capture_had_cut_off(resolution, bound_ns):
     count = (WHOLE_SECOND_NS + TAI) * 10**resolution // S
     data = Pcapng().interface((9, bytes([resolution]))).packet(count).data
-    done = run_convert(data, "--clock", "nic.phc", "--all-hardware")
+    done = piped(data, "--clock", "nic.phc", "--all-hardware")
     assert b"worst bound %d ns" % bound_ns in done.stdout
     assert (b"only to 1000 ns" in done.stderr) == (resolution == 6)
 
 
 @pytest.mark.parametrize("data", [Pcapng().interface().packet(FIRST + S).data, pcap([FIRST + S])])
 def test_phc_time_may_be_converted_on_to_realtime_once(data):
-    on_phc = run_convert(data, "--clock", "nic", "--to", "phc").stdout
+    on_phc = piped(data, "--clock", "nic", "--to", "phc").stdout
     with pytest.raises(phcsyncd.Error, match="already converted"):
         convert(on_phc)
     got = convert(on_phc, clock="nic.phc")
@@ -209,7 +194,7 @@ def test_only_what_is_marked_not_to_be_copied_is_dropped(order, kept):
 def test_uncopyable_options_are_dropped_from_packets_with_no_time_or_no_clock(order):
     options = [(UNCOPYABLE[1], b"PEN secret"), (1, b"mine")]
     capture = Pcapng(order).interface().interface().packet(77, 0, options).packet(5, 1, options)
-    got = run_convert(capture.data, "--clock", "0=nic", status=3).stdout
+    got = piped(capture.data, "--clock", "0=nic", status=3).stdout
     assert b"secret" not in got and tshark(got) == [0, 5000]
     assert [text[:13] for text in tshark(got, "frame.comment")] == ["mine,phcsyncd", "mine"]
 
@@ -225,7 +210,7 @@ def test_corrupt_options_cost_a_packet_neither_its_time_nor_its_other_options():
 
 
 def test_dates_are_not_taken_for_ticks():
-    assert b"--clock nic.phc" in run_convert(pcap([T0 + TAI]), "--clock", "nic", status=1).stderr
+    assert b"--clock nic.phc" in piped(pcap([T0 + TAI]), "--clock", "nic", status=1).stderr
 
 
 NOW = T0 + 50 * S
@@ -289,9 +274,9 @@ def test_sent_packets_with_hardware_stamps_are_refused(directions):
 def test_sent_packets_get_a_warning_and_all_hardware_converts_them():
     times_ns, stamps = as_linux_stamps("srr")
     data, clock = capture_with_directions("srr", stamps), ["--clock", "nic.phc"]
-    assert b"sent packets keep their times" in run_convert(data, *clock).stderr
-    assert b"can't be given as tai" in run_convert(data, *clock, "--to", "tai", status=1).stderr
-    done = run_convert(
+    assert b"sent packets keep their times" in piped(data, *clock).stderr
+    assert b"can't be given as tai" in piped(data, *clock, "--to", "tai", status=1).stderr
+    done = piped(
         capture_with_directions("srr", as_linux_stamps("rrr")[1]), *clock, "--all-hardware"
     )
     assert (
@@ -329,7 +314,7 @@ def test_a_long_capture_that_is_cut_short_keeps_its_whole_packets():
     for stamp in stamps:
         capture.packet(stamp)
     for data in (pcap(stamps), capture.data):
-        done = run_convert(data[:-9], "--clock", "nic", status=3)
+        done = piped(data[:-9], "--clock", "nic", status=3)
         assert (
             tshark(done.stdout) == list(map(time_of, stamps[:-1])) and b"cut short" in done.stderr
         )

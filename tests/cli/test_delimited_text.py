@@ -172,6 +172,21 @@ def test_a_time_that_a_comma_parts_from_its_zone_is_refused_where_no_header_show
     assert "a comma parts the time" in done.stderr
 
 
+def test_a_numbered_column_with_no_stamp_is_read_and_its_cells_are_explained():
+    text = filled("sent slot=7, ts=@, seq=0\n")
+    done = cli(*CONVERT, "--input", "-", "--column", 2, input=text, status=3)
+    assert "is not a stamp" in done.stderr and "give --pattern" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text", ["a,ts\rx,@\r", 'a,ts\n"x\t\t",@\n', "a;ts\nx;@", "a\tts\nx,y\t@\n"]
+)
+@pytest.mark.parametrize(("name", "header"), [("tsv", "a\tts\tts_time_ns"), ("csv", "ts_time_ns")])
+def test_a_stated_output_format_gets_its_own_delimiter(text, name, header):
+    first = run_convert(text, "--output-format", name).stdout.splitlines()[0]
+    assert header in first and ("\t" in first) == (name == "tsv")
+
+
 # Dates, and other ways to write a PHC's time
 
 #: A reading of `nic.phc`, which keeps TAI, and its true time.

@@ -15,7 +15,7 @@ from phcsyncd.convert.tables import InputTable, TableClocks, TableOptions, conve
 from phcsyncd.formats.codec import CaptureFormat
 from phcsyncd.formats.input_file import Dialect, InputFile
 from phcsyncd.formats.registry import recognise
-from tests.support.harness import ROOT
+from tests.support.harness import ROOT, cli
 from tests.support.histories import FIRST
 
 HISTORY = ROOT / "tests/data/history-v1.phch"
@@ -48,6 +48,12 @@ def convert_in_process(*arguments, status=0):
     with pytest.raises(SystemExit) as end:
         command.main(["--history", str(HISTORY), *map(str, arguments)], standalone_mode=False)
     assert end.value.code == status
+
+
+def piped(data, *options, status=0):
+    """Run `convert` with a capture's bytes on standard input."""
+    start = "convert", "--history", HISTORY, "--input", "-"
+    return cli(*start, *options, input=data, text=False, status=status)
 
 
 def convert(data, *columns, name="file", clock="nic", writer="", all_hardware=False, **dialect):

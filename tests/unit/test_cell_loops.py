@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 from phcsyncd.formats.cells import JSON_SYNTAX, Cells, CellType, RowSyntax, RowText
 from phcsyncd.native import bulk
-from tests.support.copies import PackageCopy
-from tests.unit.test_native_loops import ROUNDS, exact_buffer
+from tests.support.fuzzing import ROUNDS, exact_buffer, share_finished
 
 TEXTS = st.text(st.sampled_from('a,"\\/\n\r\t\x00\x1f é€😀') | st.characters(codec="utf-8"))
 VALUES = st.recursive(
@@ -193,17 +192,4 @@ def fuzz_cells(rng):
 
 
 def test_any_bytes_are_processed_or_refused_with_a_value_error():
-    rng, finished = random.Random(3), 0
-    for _ in range(ROUNDS):
-        with contextlib.suppress(ValueError):
-            fuzz_cells(rng)
-            finished += 1
-    assert ROUNDS // 10 < finished < ROUNDS
-
-
-@pytest.mark.slow
-def test_the_loops_for_cells_are_clean_under_sanitizers(tmp_path):
-    copy = PackageCopy(tmp_path)
-    copy.sanitize("bulk/_loops")
-    copy.env |= {"PHCSYNCD_FUZZ_ROUNDS": str(10 * ROUNDS)}
-    copy.python("-m", "pytest", "-q", "-k", "not sanitizers", "tests/unit/test_cell_loops.py")
+    assert 0.1 < share_finished(fuzz_cells) < 1

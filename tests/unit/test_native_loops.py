@@ -1,14 +1,8 @@
-"""The C loops that parse users' files, checked against Python's parsers and by fuzzing.
+"""The C loops that parse users' files, checked against Python's parsers and by fuzzing."""
 
-PHCSYNCD_FUZZ_ROUNDS sets the number of random inputs for each group of loops.
-"""
-
-import contextlib
 import csv
 import io
 import itertools
-import os
-import random
 import struct
 from array import array
 
@@ -24,8 +18,8 @@ from phcsyncd.native import bulk
 from phcsyncd.stamps import DottedTime, parse_stamp_or_time
 from tests.support.captures import SAMPLES
 from tests.support.copies import PackageCopy
+from tests.support.fuzzing import ROUNDS, exact_buffer, share_finished
 
-ROUNDS = int(os.environ.get("PHCSYNCD_FUZZ_ROUNDS", 3000))
 INT64 = st.integers(-(2**63), 2**63 - 1)
 
 
@@ -130,11 +124,6 @@ def mutated(rng, samples):
     return exact_buffer(data[: rng.choice([None, None, rng.randrange(len(data) + 1)])])
 
 
-def exact_buffer(data):
-    """Return the bytes in a buffer with no spare capacity, so that a sanitizer sees any overrun."""
-    return array("B", list(data))
-
-
 def fuzz_text(rng):
     """Run the loops for delimited text on one mutated sample."""
     data, width = mutated(rng, TEXTS), rng.choice([1, 3, 3, 4])
@@ -218,25 +207,18 @@ def fuzz_columns(rng):
 
 @pytest.mark.parametrize("fuzz", [fuzz_text, fuzz_packets, fuzz_columns])
 def test_any_bytes_are_processed_or_refused_with_a_value_error(fuzz):
-    rng, finished = random.Random(1), 0
-    for _ in range(ROUNDS):
-        with contextlib.suppress(ValueError):
-            fuzz(rng)
-            finished += 1
-    assert ROUNDS // 10 < finished < ROUNDS
+    assert 0.1 < share_finished(fuzz) < 1
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_bulk_loops_are_clean_under_sanitizers(tmp_path):
     copy = PackageCopy(tmp_path)
     copy.sanitize("bulk/_loops")
     copy.env |= {"PHCSYNCD_FUZZ_ROUNDS": str(10 * ROUNDS)}
-    chosen = (
-        "(test_native_loops and not sanitizers)"
-        " or any_damage or any_bytes or new_cells or pythons_csv"
-    )
+    chosen = "(_loops.py and not sanitizers) or any_damage or any_bytes or new_cells or pythons_csv"
     files = [
-        "tests/unit/test_native_loops.py",
+        *(f"tests/unit/test_{kind}_loops.py" for kind in ("native", "text", "cell", "packet")),
         "tests/cli/test_captures.py",
         "tests/cli/test_convert_tables.py",
     ]

@@ -3,12 +3,9 @@
 PHCSYNCD_FUZZ_ROUNDS sets the number of random inputs.
 """
 
-import contextlib
-import random
 import struct
 from array import array
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,9 +13,9 @@ from phcsyncd.answers import NO_TIME
 from phcsyncd.formats.codec import SENT
 from phcsyncd.native import bulk
 from tests.support.captures import SAMPLES, pcap
-from tests.support.copies import PackageCopy
+from tests.support.fuzzing import exact_buffer, share_finished
 from tests.support.histories import FIRST, T0
-from tests.unit.test_native_loops import INT64, ROUNDS, exact_buffer, mutated
+from tests.unit.test_native_loops import INT64, mutated
 
 UINT64 = st.integers(0, 2**64 - 1) | st.integers(0, 5)
 
@@ -115,17 +112,4 @@ def fuzz(rng):
 
 
 def test_any_packets_are_processed_or_refused_with_a_value_error():
-    rng, finished = random.Random(1), 0
-    for _ in range(ROUNDS):
-        with contextlib.suppress(ValueError):
-            fuzz(rng)
-            finished += 1
-    assert ROUNDS // 2 < finished < ROUNDS
-
-
-@pytest.mark.slow
-def test_the_packet_loops_are_clean_under_sanitizers(tmp_path):
-    copy = PackageCopy(tmp_path)
-    copy.sanitize("bulk/_loops")
-    copy.env |= {"PHCSYNCD_FUZZ_ROUNDS": str(10 * ROUNDS)}
-    copy.python("-m", "pytest", "-q", "-k", "any_packets", "tests/unit/test_packet_loops.py")
+    assert 0.5 < share_finished(fuzz) < 1

@@ -17,7 +17,6 @@ from phcsyncd.columns import BLANK, DATED, INVALID, read_column
 from phcsyncd.formats.table import parse_cells
 from phcsyncd.native import bulk
 from phcsyncd.stamps import parse_stamp_or_time
-from tests.support.copies import PackageCopy
 
 ROUNDS = int(os.environ.get("PHCSYNCD_FUZZ_ROUNDS", 5000))
 S = 10**9
@@ -166,11 +165,3 @@ def test_stamps_are_unpacked_or_scaled_as_in_python(values, skipped, how):
     got, mask = bulk.stamps_as_ns(array("Q", values), array("B", list(skipped)), *how)
     rows = list(map(expected, values, skipped.ljust(8, b"\0")))
     assert list(zip(bulk.view(got, "Q"), mask, strict=True)) == rows
-
-
-@pytest.mark.slow
-def test_the_text_loops_are_clean_under_sanitizers(tmp_path):
-    copy = PackageCopy(tmp_path)
-    copy.sanitize("bulk/_loops")
-    copy.env |= {"PHCSYNCD_FUZZ_ROUNDS": str(10 * ROUNDS)}
-    copy.python("-m", "pytest", "-q", "-k", "not sanitizers", "tests/unit/test_text_loops.py")
