@@ -10,6 +10,7 @@ its objects or asked for one, which is also why their types appear here as `Any`
 
 import importlib
 import json
+import re
 import sys
 from array import array
 from collections.abc import Container, Iterable, Mapping
@@ -21,6 +22,7 @@ from phcsyncd.status import STATUS_WORDS, Status
 
 #: A table for `bytes.translate`, which maps a status to 1 if it has a time and to 0 otherwise.
 _HAS_TIME = bytes(status <= Status.STEPPED for status in range(256))
+_TEXT_TYPE = "(large_)?(string|binary)(_view)?"
 _NO_FLOATS = (
     "the column holds floats, which can't hold every stamp exactly; read it as integers that may "
     'be null (in pandas, dtype="UInt64")'
@@ -115,6 +117,48 @@ def decode_dictionary(column: Any) -> Any:
     if not pyarrow().types.is_dictionary(column.type):
         return column
     return column.dictionary.cast(without_view_type(column.type.value_type)).take(column.indices)
+
+
+def decoded(column: Any) -> Any:
+    """Return an Arrow array without any dictionary, run-end encoding or extension type."""
+    pa, column = pyarrow(), decode_dictionary(column)
+    if pa.types.is_run_end_encoded(column.type):
+        return pyarrow(".compute").run_end_decode(column)
+    return decoded(column.storage) if isinstance(column, pa.ExtensionArray) else column
+
+
+def children_of(column: Any) -> list[Any] | None:
+    """Return a struct's fields, or a list's items, or None for any other Arrow array."""
+    if pyarrow().types.is_struct(column.type):
+        return list(column.flatten())
+    return [as_list(column).flatten()] if hasattr(column, "flatten") else None
+
+
+def as_list(column: Any) -> Any:
+    """Return a map as a list of its entries, which more of pyarrow accepts, and a list as it is."""
+    pa = pyarrow()
+    return column.cast(pa.list_(column.type.field(0))) if pa.types.is_map(column.type) else column
+
+
+def leaves_of(column: Any) -> list[Any]:
+    """Return the arrays that hold the values of an Arrow array, which may be nested."""
+    children = children_of(column := getattr(column, "storage", column))
+    return [column] if children is None else [leaf for c in children for leaf in leaves_of(c)]
+
+
+def decoded_bytes(leaf: Any) -> int:
+    """Return an Arrow array's size once the values that its rows share are copied to each."""
+    types, compute = pyarrow().types, pyarrow(".compute")
+    if without_view_type(leaf.type) != leaf.type:  # each view begins with its length
+        views = memoryview(leaf.buffers()[1]).cast("B").cast("I")
+        return sum(views[4 * leaf.offset :: 4][: len(leaf)])
+    if not (types.is_dictionary(leaf.type) or types.is_run_end_encoded(leaf.type)):
+        return int(leaf.nbytes)
+    values = leaf.dictionary if types.is_dictionary(leaf.type) else leaf.values
+    if not (types.is_dictionary(leaf.type) and re.fullmatch(_TEXT_TYPE, str(values.type))):
+        return len(leaf) * int(values.nbytes) // max(len(values), 1)
+    lengths = compute.binary_length(values.cast(without_view_type(values.type)))
+    return compute.sum(lengths.take(leaf.indices)).as_py() or 0
 
 
 def without_view_type(kind: Any) -> Any:

@@ -27,6 +27,7 @@ from phcsyncd.convert.converter import (
     InputSettings,
     convert_columns,
 )
+from phcsyncd.convert.resolution import Resolution, ScaledStamps, StampFormat, clock_facts
 from phcsyncd.convert.sent_packets import (
     AddressHistory,
     Directions,
@@ -409,6 +410,7 @@ class _InterfaceConverter:
         self.name, self._to, is_phc = store.name, to, store.is_phc()
         self.store, self._converter = store, converter
         self.directions, self._order_check = directions, OrderCheck()
+        self._resolution = Resolution(clock_facts(store), StampFormat())
         self.is_time = clocks.stamps == "time" if clocks.stamps else is_phc
         #: Whether the stamps are read as ticks only by default, and that has not been checked yet.
         self._is_assumed_ticks = not (clocks.stamps or is_phc)
@@ -453,11 +455,27 @@ class _InterfaceConverter:
         if rows is not None:
             times_ns = bulk.view(bulk.replace_times(packets.dates_ns, rows, times_ns), "q")
         if times and (bounds := bulk.column_statistics(times.bound_ns, NO_BOUND)).present:
-            self.truncation_ns = interface.truncation_ns * self.is_time
+            self.truncation_ns = self._truncation_ns(interface, packets, times) * self.is_time
             self.worst_bound_ns = max(self.worst_bound_ns, bounds.most + self.truncation_ns)
         if self.is_time:
             self._order_check.add(packets.column, times_ns, rows)
         return PacketTimes(times_ns, _untimed(times, rows) if times else ())
+
+    def _truncation_ns(
+        self, interface: CaptureInterface, packets: _PreparedPackets, times: Times
+    ) -> int:
+        """Return how much may have been cut off the stamps so far.
+
+        That is the file's unit, unless the stamps are plainly coarser, as they are when a capture
+        of microseconds has been saved again in nanoseconds.
+        """
+        assert packets.received
+        stamps = ScaledStamps(
+            packets.received.column, self._resolution, StampFormat(), is_in_ns=True
+        )
+        stamps.observe(times.status.tobytes())
+        found_ns = stamps.quantum_ns if stamps.quantum_ns > 2 * interface.truncation_ns else 0
+        return max(found_ns, interface.truncation_ns, self.truncation_ns)
 
     def _check_sent(self, column: Column, received_rows: Integers) -> None:
         """Refuse sent packets, unless the output's times are on their own host's system clock."""

@@ -139,7 +139,8 @@ class InputPass:
         # A batch's many objects die with it, so frequent searches for cycles would find nothing.
         gc.set_threshold(100_000)
         files, new_plans = self.files, dict[str, RereadPlan]()
-        for path in files.paths:
+        has_opened = False
+        for number, path in enumerate(files.paths, 1):
             findings.prefix = f"{name_of(path)}: " * (len(files.paths) > 1)
             self._is_earlier_input_provisional, self._logs = self.is_provisional, []
             settings = files.settings._replace(
@@ -152,7 +153,10 @@ class InputPass:
                 open_bytes(path) as stored,
                 as_input(stored, path, files.dialect, files.progress) as file,
             ):
-                yield OpenedInput(file, recognise(file, files.format_name), settings)
+                # A rotated log may be empty. It has no header, and would not match the others.
+                if file.head or (number == len(files.paths) and not has_opened):
+                    has_opened = True
+                    yield OpenedInput(file, recognise(file, files.format_name), settings)
             try:
                 for log in self._logs:
                     if warning := log.finish():

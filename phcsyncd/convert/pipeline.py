@@ -53,11 +53,10 @@ from phcsyncd.convert.tables import (
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, InvalidStamp, NoSuchClock, OptionError, Unavailable
 from phcsyncd.formats.codec import CaptureFormat, IntervalFormat, OutputChunk, TableFormat
-from phcsyncd.formats.fields import normalise_column_name
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.pcapng import MAGIC as PCAPNG_MAGIC
 from phcsyncd.formats.registry import WRITERS
-from phcsyncd.formats.table import DEFAULT_COLUMN
+from phcsyncd.formats.table import DEFAULT_COLUMN, normalise_column_name
 from phcsyncd.locations import split_identity
 from phcsyncd.reader.client import Client
 from phcsyncd.reader.store import Store

@@ -560,6 +560,12 @@ class ScaledStamps:
             self._evidence = self.resolution.observe(self.column.values, has_time)
 
     @property
+    def quantum_ns(self) -> int:
+        """Return the widening that the stamps so far have proven to be needed, apart from slews."""
+        resolution = self.resolution
+        return resolution.widening_ns(self._evidence, has_table_ended=True) if resolution else 0
+
+    @property
     def is_undecided(self) -> bool:
         """Return whether later rows could still change the widening of these stamps."""
         return bool(self.resolution and self.resolution.is_undecided(self._evidence))

@@ -33,6 +33,7 @@ from phcsyncd.convert.outputs import refuse_terminal
 from phcsyncd.convert.resolution import Resolution, ScaledStamps, StampFormat, clock_facts
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.formats.codec import EncodedLabels, OutputChunk, TableBatch, TableFormat, TableRequest
+from phcsyncd.formats.delimited import CSV
 from phcsyncd.formats.fields import AddedCells
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import CAPTURE_SUFFIXES, FOREIGN_SUFFIXES, WRITERS
@@ -190,12 +191,11 @@ def choose_writer(
     if suffix not in WRITERS:
         writer = ".csv" if out is sys.stdout.buffer and codec.written_as else codec.written_as
     else:
-        # A file named .csv may keep any delimiter, but `--output-format csv` must not give tabs.
-        has_tabs = wanted.is_stated and suffix == ".csv" and codec.renders_as(file, ".tsv")
-        is_same_name = suffix == file.suffix and not (
-            wanted.is_stated or codec.written_as or file.dialect.pattern
-        )
-        is_own = is_same_name or (codec.renders_as(file, suffix) and not has_tabs)
+        # An extension may be a mere name, so text keeps its own form under its own extension, and
+        # its delimiter under .csv. Only --output-format overrules that.
+        keeps_delimiter = codec is CSV and suffix == ".csv" and file.suffix != ".tsv"
+        is_kept = codec.is_text and (suffix == file.suffix or keeps_delimiter)
+        is_own = (is_kept and not wanted.is_stated) or codec.renders_as(file, suffix)
         writer = "" if is_own else suffix
     is_binary = writer not in _TEXT_WRITERS
     if is_binary or wanted.compression:

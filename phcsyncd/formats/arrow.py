@@ -15,7 +15,7 @@ from operator import mul
 from typing import Any
 
 from phcsyncd import frames
-from phcsyncd.columns import BLANK, DOTTED, Column, unsigned
+from phcsyncd.columns import BLANK, DATED, Column, unsigned
 from phcsyncd.errors import Error
 from phcsyncd.formats.cells import JSON_SYNTAX, Cells, CellType, RowText
 from phcsyncd.formats.codec import EncodedLabels, TableBatch, TableFormat, TableRequest, TableSchema
@@ -36,6 +36,8 @@ BARE_REALS = {b"phcsyncd.whole_numbers": b"bare"}
 #: The types that are not strings in JSON, by their names in Arrow without any width.
 _CELL_TYPES = {"bool": CellType.BOOL, "int": CellType.INT, "uint": CellType.INT}
 _CELL_TYPES |= dict.fromkeys(["halffloat", "float", "double"], CellType.REAL)
+#: The decimal places of a timestamp in each unit.
+_PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 #: Takes a file's schema, and returns the indices of the columns to read.
 _SelectColumns = Callable[[Any], list[int]]
@@ -62,7 +64,7 @@ def _parquet_batches(file: InputFile, select_columns: _SelectColumns) -> Iterato
         yield _empty_batch(schema).select(indices)
         for number in range(metadata.num_row_groups):
             row_bytes = _most_row_bytes(partial(open_file, metadata=metadata), metadata, number)
-            rows = min(_MOST_READ_BYTES // (_checked_row_bytes(file, row_bytes) + 1), _BATCH_ROWS)
+            rows = min(_MOST_READ_BYTES // (row_bytes + 1) + 1, _BATCH_ROWS)
             parts = parquet.iter_batches(rows, [number], names, use_threads=False)
             for batch in _joined(parts):
                 file.report_progress(size * len(batch) // max(metadata.num_rows, 1))
@@ -73,27 +75,24 @@ def _most_row_bytes(open_file: Callable[..., Any], metadata: Any, number: int) -
     """Estimate the largest row of a Parquet row group, without decoding the group.
 
     A long value is stored once however many rows have it, so a small file can swell enormously.
-    Reading one row gives each column's whole dictionary. Values that share prefixes can't be
-    examined so cheaply, and are allowed 32 kB each.
+    Reading its first value gives a column's whole dictionary. Values that share prefixes can't
+    be examined so cheaply, and are allowed 32 kB each.
     """
     group, compute = metadata.row_group(number), frames.pyarrow(".compute")
-    chunks = list(map(group.column, range(group.num_columns)))
-    size = (group.total_byte_size + 8 * sum(c.num_values for c in chunks)) // max(group.num_rows, 1)
-    dictionaries = []
+    chunks, size = list(map(group.column, range(group.num_columns))), group.total_byte_size
+    coded = [i for i, chunk in enumerate(chunks) if "DELTA_BYTE_ARRAY" not in chunk.encodings]
+    reader = open_file(read_dictionary=coded).reader
     for i, chunk in enumerate(chunks):
-        if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
-            size += metadata.schema.column(i).length
-        elif "DELTA_BYTE_ARRAY" in chunk.encodings:
-            size += min(chunk.total_uncompressed_size, 1 << 15)
+        longest = max(metadata.schema.column(i).length, 8)
+        if "DELTA_BYTE_ARRAY" in chunk.encodings:
+            longest = min(chunk.total_uncompressed_size, 1 << 15)
         elif chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
-            dictionaries.append(i)
-    if dictionaries:
-        reader = open_file(read_dictionary=dictionaries).reader
-        for first in islice(reader.iter_batches(1, [number], dictionaries, use_threads=False), 1):
-            for leaf in _leaves(first.to_struct_array()):
-                values = getattr(leaf, "dictionary", None)
-                size += (values and compute.max(_lengths(values)).as_py()) or 0
-    return int(size)
+            parts = reader.iter_batches(1024, [number], [i], use_threads=False)
+            leaves = (frames.leaves_of(part[0])[0] for part in parts)
+            found = next(filter(len, (getattr(each, "dictionary", each) for each in leaves)), None)
+            longest = (found and compute.max(compute.binary_length(found)).as_py()) or 0
+        size += longest * chunk.num_values
+    return int(size // max(group.num_rows, 1))
 
 
 def _joined(parts: Iterator[Any]) -> Iterator[Any]:
@@ -146,48 +145,16 @@ def _joined_files_error(file: InputFile) -> Error:
     return Error(f"{file.name} is several files joined, as by `cat`; give each with --input")
 
 
-def _leaves(column: Any) -> Iterator[Any]:
-    """Yield the arrays that hold the values of a column, which may be nested."""
-    children = _children(column)
-    yield from [column] if children is None else (x for c in children for x in _leaves(c))
-
-
-def _children(column: Any) -> list[Any] | None:
-    """Return a struct's fields, or a list's or a map's items, or None for any other column."""
-    pa, kind = frames.pyarrow(), column.type
-    if pa.types.is_map(kind):
-        return [column.cast(pa.list_(kind.field(0))).flatten()]
-    if pa.types.is_struct(kind):
-        return list(column.flatten())
-    return [column.flatten()] if hasattr(column, "flatten") else None
-
-
-def _lengths(column: Any) -> Any:
-    """Return the length in bytes of each value of a column of text or binary."""
-    plain = column.cast(frames.without_view_type(column.type))
-    return frames.pyarrow(".compute").binary_length(plain)
-
-
-def _decoded_bytes(leaf: Any) -> int:
-    """Return an array's size once the values that its rows share have been copied to each."""
-    if frames.without_view_type(leaf.type) != leaf.type:  # each view begins with its length
-        return sum(bulk.view(leaf.buffers()[1], "B").cast("I")[4 * leaf.offset :: 4][: len(leaf)])
-    if not frames.pyarrow().types.is_dictionary(leaf.type):
-        return int(leaf.nbytes)
-    if _logical_type_name(leaf.type) not in ("string", "binary"):
-        return len(leaf) * int(leaf.dictionary.nbytes) // max(len(leaf.dictionary), 1)
-    return frames.pyarrow(".compute").sum(_lengths(leaf.dictionary).take(leaf.indices)).as_py() or 0
-
-
 def _limited(file: InputFile, batch: Any) -> Iterator[Any]:
     """Yield a record batch in slices that are each of limited size when decoded."""
-    leaves = (leaf for column in batch.columns for leaf in _leaves(column))
-    size = 0 if len(batch) > _BATCH_ROWS else sum(map(_decoded_bytes, leaves))
+    leaves = (leaf for column in batch.columns for leaf in frames.leaves_of(column))
+    size = 0 if len(batch) > _BATCH_ROWS else sum(map(frames.decoded_bytes, leaves))
     if len(batch) > _BATCH_ROWS or (len(batch) > 1 and size > _BATCH_BYTES):
         yield from _limited(file, batch.slice(0, len(batch) // 2))
         yield from _limited(file, batch.slice(len(batch) // 2))
+    elif size > MAX_LINE_LENGTH:
+        raise Error(f"{file.name} has rows of over 16 MiB; leave out its largest columns")
     else:
-        _checked_row_bytes(file, size)
         yield batch
 
 
@@ -195,13 +162,6 @@ def _empty_batch(schema: Any) -> Any:
     """Return a record batch with this schema and no rows."""
     pa = frames.pyarrow()
     return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
-
-
-def _checked_row_bytes(file: InputFile, row_bytes: int) -> int:
-    """Return `row_bytes`, or raise an Error if rows of that size would use too much memory."""
-    if row_bytes > MAX_LINE_LENGTH:
-        raise Error(f"{file.name} has rows of over 16 MiB; leave out its largest columns")
-    return row_bytes
 
 
 def _read(file: InputFile, request: TableRequest, source: Any, name: str) -> Iterator[TableBatch]:
@@ -247,9 +207,10 @@ def _stamps(file: InputFile, batch: Any, index: int, first_row: int) -> Column:
     def where(row: int) -> str:
         return f"row {first_row + row}"
 
-    if pa.types.is_integer(kind) or (is_time and kind.unit == "ns"):
-        values = frames.integers_in(column.view(pa.int64()) if is_time else column)
-        found = Column(values, where, _mask(column, DOTTED * is_time))
+    if pa.types.is_integer(kind) or is_time:
+        numbers = column.cast("timestamp[ns]").view("int64") if is_time else column
+        values = frames.integers_in(numbers)
+        found = Column(values, where, _mask(column, DATED + _PLACES[kind.unit] if is_time else 0))
         return unsigned(found) if values.format == "q" else found
     is_exact = pa.types.is_decimal(kind) and 0 <= kind.scale <= 9
     if is_exact or _logical_type_name(kind) in ("string", "null"):
@@ -317,20 +278,21 @@ def printed_columns(batch: Any, warn: Callable[[str], None]) -> dict[str, Cells]
 
 def _printed(column: Any, name: str, warn: Callable[[str], None]) -> Cells:
     """Return an array as text. Nested values become JSON, and binary values become hexadecimal."""
-    pa, column = frames.pyarrow(), frames.decode_dictionary(column)
+    pa, is_uuid = frames.pyarrow(), str(column.type) == "extension<arrow.uuid>"
+    column = column if is_uuid else frames.decoded(column)
     kind, types = column.type, pa.types
-    if (children := _children(column)) is not None:
+    if (children := frames.children_of(column)) is not None:
         items = [_as_json(child, name, warn) for child in children]
         if types.is_struct(kind):
             keys = [json.dumps(field.name, ensure_ascii=False) + ":" for field in kind]
             rows = zip(*items, strict=True) if items else [()] * len(column)
             texts = ["{" + ",".join(map(str.__add__, keys, row)) + "}" for row in rows]
         else:
-            as_lists = column.cast(pa.list_(kind.field(0))) if types.is_map(kind) else column
-            rest, counts = iter(items[0]), frames.pyarrow(".compute").list_value_length(as_lists)
+            rest = iter(items[0])
+            counts = frames.pyarrow(".compute").list_value_length(frames.as_list(column))
             texts = ["[" + ",".join(islice(rest, n or 0)) + "]" for n in counts.to_pylist()]
         return Cells.of(list(map(mul, texts, column.is_valid().to_pylist())), CellType.JSON)
-    if "binary" in str(kind) or kind.num_fields or isinstance(kind, pa.BaseExtensionType):
+    if is_uuid or ("binary" in str(kind) and not kind.num_fields):
         values = column.to_pylist()
         texts = ["" if v is None else v.hex() if isinstance(v, bytes) else str(v) for v in values]
         validity = column.is_valid().buffers()[1] if column.null_count else b""
@@ -339,6 +301,8 @@ def _printed(column: Any, name: str, warn: Callable[[str], None]) -> Cells:
     # The copy of a slice has buffers that begin at its first row.
     text = pa.concat_arrays([column.cast(pa.string())])
     validity, offsets, data = (bytes(each or b"") for each in text.buffers())
+    if types.is_temporal(kind) and b"<" in data:
+        warn(f"times in {name!r:.64} that are no dates became <value out of range: NUMBER>")
     return Cells(len(text), cell_type, data, offsets[: 4 * len(text) + 4].ljust(4, b"\0"), validity)
 
 

@@ -6,6 +6,7 @@ It writes into a buffer, which is emptied after each row group, so that the outp
 
 import io
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import chain
 from struct import calcsize
 from typing import Any
@@ -19,6 +20,7 @@ from phcsyncd.formats.fields import AXIS_SUFFIX, OutputBatch, OutputTable, with_
 
 #: A row group is written as soon as it reaches this many rows or this many bytes.
 _GROUP_ROWS, _GROUP_BYTES = 1 << 20, 1 << 25
+_LARGE_DICTIONARY = 1 << 14
 _TYPE_NAMES = {CellType.INT: "int64", CellType.UINT: "uint64", CellType.BOOL: "bool"}
 _TYPE_NAMES |= dict.fromkeys([CellType.REAL, CellType.BARE_REAL], "float64")
 
@@ -38,8 +40,8 @@ def write_parquet(table: OutputTable) -> Iterator[OutputChunk]:
 
     def open_writer(out: _OutputBuffer, schema: Any) -> Any:
         # Stamps and times seldom repeat, so their differences are smaller than a dictionary of
-        # them, and are several times as fast to write.
-        others = {field.name for field in schema if str(field.type) not in ("int64", "uint64")}
+        # them, and are several times as fast to write. A dotted name may also mean a nested field.
+        others = {f.name for f in schema if str(f.type) not in ("int64", "uint64") or "." in f.name}
         deltas = dict.fromkeys(set(schema.names) - others, "DELTA_BINARY_PACKED")
         return frames.pyarrow(".parquet").ParquetWriter(
             out,
@@ -97,12 +99,12 @@ def _write(
     yield out.take()
 
 
-def _schema(table: OutputTable, first: OutputBatch, has_fixed_dictionaries: bool) -> Any:
+def _schema(table: OutputTable, first: OutputBatch, is_fixed: bool) -> Any:
     """Return the output's Arrow schema, from the first batch.
 
     All columns are nullable, and the metadata tells pandas to keep integer columns with nulls as
     integers, because floats would round them. A dictionary of the input or of axes may grow in
-    later batches, so it gets 32-bit indices, or is decoded if the format cannot change it.
+    later batches, so it gets 32-bit indices, or is decoded if it `is_fixed` in the format.
     """
     pa = frames.pyarrow()
 
@@ -112,13 +114,10 @@ def _schema(table: OutputTable, first: OutputBatch, has_fixed_dictionaries: bool
 
     def widened(field: Any) -> Any:
         kind = frames.without_view_type(field.type)  # a slice of views has all the batch's text
-        if pa.types.is_dictionary(kind) and (
-            field.name not in first.added or field.name.endswith(AXIS_SUFFIX)
-        ):
+        is_status = field.name in first.added and not field.name.endswith(AXIS_SUFFIX)
+        if pa.types.is_dictionary(kind) and not is_status:
             values = frames.without_view_type(kind.value_type)
-            kind = (
-                values if has_fixed_dictionaries else pa.dictionary("int32", values, kind.ordered)
-            )
+            kind = values if is_fixed else pa.dictionary("int32", values, kind.ordered)
         return field.with_type(kind).with_nullable(True)
 
     given = pa.schema([]) if first.record_batch is None else first.record_batch.schema
@@ -145,18 +144,26 @@ def _array(cells: Cells) -> Any:
     count, offsets = len(cells.offsets) // 4 - 1, pa.py_buffer(cells.offsets)
     if count == cells.length and not cells.codes:
         texts = pa.StringArray.from_buffers(count, offsets, values, validity)
-        return texts.cast(_TYPE_NAMES.get(cells.type, "string"))
+        name = _TYPE_NAMES.get(cells.type)
+        return texts if not name else texts.cast(name) if cells.values else _nulls(count, name)
     kind = pa.int8() if len(cells.codes) == cells.length else pa.int32()
     codes = pa.Array.from_buffers(kind, cells.length, [validity, pa.py_buffer(cells.codes)])
     words = pa.StringArray.from_buffers(count, offsets, values)
     return pa.DictionaryArray.from_arrays(codes, words, safe=False)
 
 
+@lru_cache(len(_TYPE_NAMES))
+def _nulls(length: int, kind: str) -> Any:
+    """Return an array of nulls. It is shared, as a batch may lack thousands of JSON keys."""
+    return frames.pyarrow().nulls(length, kind)
+
+
 def _cast(column: Any, kind: Any) -> Any:
     """Return an array as the type `kind`, encoding or decoding a dictionary if necessary."""
-    if column.type == kind:
-        return column
-    is_dictionary = frames.pyarrow().types.is_dictionary
-    if is_dictionary(kind) and not is_dictionary(column.type):
-        return column.cast(kind.value_type).dictionary_encode().cast(kind)
-    return (column if is_dictionary(kind) else frames.decode_dictionary(column)).cast(kind)
+    if not frames.pyarrow().types.is_dictionary(kind):
+        return frames.decode_dictionary(column).cast(kind) if column.type != kind else column
+    # Each row group would repeat the whole of a large dictionary, so it gets only its own entries.
+    entries = getattr(column, "dictionary", None)
+    if entries is None or (len(entries) > _LARGE_DICTIONARY and not kind.ordered):
+        column = frames.decode_dictionary(column).cast(kind.value_type).dictionary_encode()
+    return column if column.type == kind else column.cast(kind)

@@ -19,7 +19,6 @@ from itertools import islice
 from typing import NamedTuple
 
 from phcsyncd.errors import Error
-from phcsyncd.formats.fields import normalise_column_name
 from phcsyncd.formats.input_file import BOM, MAX_LINE_LENGTH, InputFile
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
@@ -28,6 +27,7 @@ from phcsyncd.formats.table import (
     SuspectCell,
     ambiguous_number,
     find_column,
+    normalise_column_name,
     parse_column_number,
 )
 from phcsyncd.stamps import ISO_TIME
@@ -76,11 +76,14 @@ def is_comment(cells: list[str], delimiter: str, stamps: Sequence[str] = ()) -> 
     """Return whether a line that begins with # is a comment, and not a row.
 
     `stamps` has its cells in the columns of stamps, if it has the table's width. A line that begins
-    as prose does is a row only if it has a stamp. One that begins with a word needs less.
+    as prose does is a row only if it has a stamp or a blank there.
+    One that begins with a word needs less.
     """
     text = delimiter.join(cells)
     if (is_value := bool(_HASH_VALUE.fullmatch(cells[0]))) or filled_width(cells) == 1:
         return not is_value
+    if stamps and not all(map(trimmed, stamps)):
+        return False
     if text[1].isspace() or SPACE in cells[0]:
         return not any(map(is_long_number if text[1].isspace() else NUMBER.fullmatch, stamps))
     return SPACE in text and not (stamps or any(map(is_long_number, cells)))
@@ -235,7 +238,9 @@ def find_layout(lines: list[str], wanted: Sequence[str], file: InputFile) -> Csv
     """
     search = LayoutSearch(lines[:HEADER_LINES], wanted, file)
     if file.dialect.header_line is None:
-        return search.by_name() or search.by_position(may_have_header=True)
+        return (
+            search.by_name() or search.under_comment() or search.by_position(may_have_header=True)
+        )
     if file.dialect.header_line == 0:
         return search.by_position(may_have_header=False)
     return search.at_first_line()
@@ -282,7 +287,7 @@ class LayoutSearch:
         guesses = "\t" + _DELIMITERS if file.suffix == ".tsv" else _DELIMITERS
         if "," in (text := "".join(lines)) and "," not in _DECIMAL_COMMA.sub("", text):
             guesses = guesses.replace(",", "")
-        delimiters = file.dialect.delimiter or guesses
+        self._delimiters = delimiters = file.dialect.delimiter or guesses
         self._candidates = [_candidates(lines, line, delimiters) for line in range(len(lines))]
         #: Each line that is not empty, split by the delimiter that gives it the most cells.
         self._filled = [best for best, *_ in self._candidates if filled_width(best.cells)]
@@ -291,7 +296,7 @@ class LayoutSearch:
     def usual_delimiter(self) -> str:
         """Return the delimiter that best splits most of the rows."""
         used = [row.delimiter for row in self._rows if row.cells[1:]]
-        return self._file.dialect.delimiter or max(used, key=used.count, default=",")
+        return max(used, key=used.count, default=self._delimiters[0])
 
     def at_first_line(self) -> CsvLayout:
         """Return the layout when the user has said that the first line is the header."""
@@ -310,6 +315,12 @@ class LayoutSearch:
             if is_named and not self._is_title(row) and (layout := self._layout_under(row)):
                 return layout
         return None
+
+    def under_comment(self) -> CsvLayout | None:
+        """Return the layout under a header that begins with `# `, as NumPy writes it."""
+        lines = [line.removeprefix("# ") for line in self._lines]
+        layout = lines != self._lines and LayoutSearch(lines, self._wanted, self._file).by_name()
+        return layout if layout and layout.width > 1 else None
 
     def by_position(self, may_have_header: bool) -> CsvLayout:
         """Return the layout when columns are given by number, or the table has one column.
@@ -412,7 +423,7 @@ class LayoutSearch:
         names = self._file.redecode_all(header.cells if header else [])
         hint = "; if that is not its header, give --delimiter or --header-line" * bool(self._filled)
         if len(names) == 1 and len(names[0].split()) > 1:
-            hint += ", such as --delimiter space"
+            hint += ", such as --delimiter space; for free text, give --pattern"
         return NoSuchColumn(self._file.name, missing or self._wanted, names, hint)
 
 
@@ -496,6 +507,8 @@ class RowChecker:
         self._usual_number_columns = shapes[0][0] if shapes else frozenset(self._columns)
         #: Set while the rows are under a second header that has different columns.
         self._other_header: SuspectCell | None = None
+        #: Describes the latest header if it differs at all, even in columns that are not read.
+        self.changed_header = ""
         #: After an unclosed quote, the first flag stays set until a later quote closes it, and the
         #: second also clears at the next regular row.
         self._is_quote_open = self._may_be_in_quote = False
@@ -562,6 +575,7 @@ class RowChecker:
             "one, or give --header-line"
         )
         self._other_header = None if is_alike else SuspectCell(reason)
+        self.changed_header = reason * (names != self._names)
         return is_alike
 
     def check_row(self, record: CsvRecord, body: str) -> SuspectCell | None:

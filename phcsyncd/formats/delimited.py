@@ -279,7 +279,10 @@ class _DelimitedReader:
             raw = "".join(lines[done : done + record.line_count])
             body = raw.removesuffix(line_ending(raw))
             done += record.line_count
-            if self._checker.repeats_header(row, number):
+            is_header = self._checker.repeats_header(row, number)
+            if self._changes_format and (why := self._checker.changed_header):
+                raise Error(f"{self._file.name}: {why}")
+            if is_header:
                 copied_texts[-1].append(self._with_new_headings(raw))
             elif not self._is_row(body, row):
                 self._pass_over(row, number)
@@ -447,14 +450,11 @@ def _find_layout(lines: list[str], request: TableRequest, file: InputFile) -> Cs
 
 
 def _renders_as(file: InputFile, suffix: str) -> bool:
-    """Return whether the file's own delimiter suits an output with this suffix.
-
-    A .csv output may have any delimiter, unless the input is named .tsv. A .tsv output needs tabs.
-    """
-    if suffix != ".tsv":
-        return suffix == ".csv" and file.suffix != ".tsv"
+    """Return whether the file's own delimiter is the one that an output's suffix implies."""
     lines = split_lines(file.opening.decode("latin-1"))[:HEADER_LINES]
-    return LayoutSearch(lines, (), file).usual_delimiter() == "\t"
+    return LayoutSearch(lines, (), file).usual_delimiter() == {".csv": ",", ".tsv": "\t"}.get(
+        suffix
+    )
 
 
 CSV = TableFormat("csv", lambda file: True, _read, is_text=True, renders_as=_renders_as)

@@ -38,24 +38,19 @@ class AddedColumns:
     #: Whether a last column names the time axis that the numbers are on.
     has_axis: bool = False
 
-    def prefixes(self, stamps: Sequence[str]) -> Sequence[str]:
-        """Return the prefix of each set of added columns, given the columns of stamps."""
-        return [self.prefix] if self.prefix else stamps
-
     def names(self, stamps: Sequence[str]) -> list[str]:
         """Return the names of all the added columns, in order."""
         suffixes = self.suffixes + (AXIS_SUFFIX,) * self.has_axis
-        return [prefix + suffix for prefix in self.prefixes(stamps) for suffix in suffixes]
+        prefixes = [self.prefix] if self.prefix else stamps
+        return [prefix + suffix for prefix in prefixes for suffix in suffixes]
 
     def columns(self, stamps: Sequence[str], added: Iterable["AddedCells"]) -> dict[str, Cells]:
         """Return one batch's added columns by name. `added` has a set of cells for each prefix."""
         columns, words = [], Cells.of(list(self.words.values()))
         to_codes = bytes.maketrans(bytes(self.words), bytes(range(words.length)))
         for numbers, status, axes, axis_codes in added:
-            length, validities = (
-                len(status),
-                [bulk.validity_of_times(n, numbers[0]) for n in numbers],
-            )
+            length = len(status)
+            validities = [bulk.validity_of_times(each, numbers[0]) for each in numbers]
             for i, (values, validity) in enumerate(zip(numbers, validities, strict=True)):
                 kind = CellType.LONG if i < self.long_numbers else CellType.INT
                 columns.append(Cells(length, kind, bytes(values), b"", validity, number_code="q"))
@@ -138,11 +133,6 @@ class OutputTable(NamedTuple):
     warn: Callable[[str], None]
 
 
-def normalise_column_name(name: str) -> str:
-    """Return a column's name in lower case, with underscores for spaces, for comparison."""
-    return "_".join(name.casefold().split())
-
-
 def unique_names(names: Iterable[str]) -> list[str]:
     """Return the column names made unique. An empty or repeated name gains its column's number."""
     found: dict[str, None] = {}
@@ -167,14 +157,14 @@ def with_inferred_types(table: OutputTable) -> Iterator[OutputBatch]:
     import pickle  # slow to load, and most conversions keep their format
 
     possible: dict[str, int] = {}
-    stamps = set(map(normalise_column_name, table.stamps))
     with temporary_file("the rows, until their columns' types are known") as spool:
         for batch in table.batches:
             for name, cells in batch.fields.items():
-                # A stamp is unsigned, even where JSON has it as a string.
-                types = CellType.UINT if normalise_column_name(name) in stamps else cells.type
+                types = CellType.UINT if name in table.stamps else cells.type
                 types &= possible.get(name, CellType.ANY)
-                possible[name] = bulk.fitting_types(cells.values, cells.offsets, types)
+                possible[name] = bulk.fitting_types(
+                    cells.values, cells.offsets, cells.validity, types
+                )
             check_field_count(len(possible))
             pickle.dump(batch, spool, protocol=5)
         # Only a column of nulls fits every type. In any other, the lowest bit is the best type.

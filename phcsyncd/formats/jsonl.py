@@ -10,11 +10,12 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 from phcsyncd.columns import Column, rows_with
 from phcsyncd.errors import Error
-from phcsyncd.formats.cells import JSON_SYNTAX, Cells, RowText
+from phcsyncd.formats.cells import JSON_SYNTAX, Cells, CellType, RowText
 from phcsyncd.formats.codec import (
     RejectCallback,
     TableBatch,
@@ -22,12 +23,13 @@ from phcsyncd.formats.codec import (
     TableRequest,
     TableSchema,
 )
-from phcsyncd.formats.fields import check_field_count, normalise_column_name
+from phcsyncd.formats.fields import check_field_count
 from phcsyncd.formats.input_file import CHUNK_BYTES, InputFile, split_lines
 from phcsyncd.formats.table import (
     DEFAULT_COLUMN,
     NoSuchColumn,
     names_in_use,
+    normalise_column_name,
     parse_spans,
 )
 from phcsyncd.native import bulk
@@ -46,7 +48,7 @@ _decode = json.JSONDecoder(strict=False).decode
 
 
 class _Key(NamedTuple):
-    """A key of `bulk.JsonIndex`, with its dotted name, which is None if no row has the key."""
+    """A key of `bulk.JsonIndex`, with its dotted name, which is None if it is not needed."""
 
     name: str | None
     is_nested: bool
@@ -90,16 +92,17 @@ class _JsonLinesReader:
     def _batches_of(self, text: bytes) -> Iterator[TableBatch]:
         """Yield the batch of a chunk, or of its parts if it would have too many cells."""
         request, index, first = self._request, bulk.index_json_lines(text), self._line_number
-        keys, length = self._keys(index), len(index.lines)
+        length = len(index.lines)
         if request.needs_fields:
-            check_field_count(len({key.name for key in keys if not key.has_members} - {None}))
-            if length > 1 and length * len(keys) > _BATCH_CELLS:
+            check_field_count(sum(not key[2] for key in compress(index.keys, index.is_used)))
+            if length > 1 and length * len(index.keys) > _BATCH_CELLS:
                 lines, middle = text.splitlines(keepends=True), index.lines[length // 2]
                 for half in (lines[:middle], lines[middle:]):
                     yield from self._batches_of(b"".join(half))
                 return
-        self._line_number += index.line_count
-        self._check_keys([key.name for key in keys if key.name and not key.is_nested], length)
+        self._line_number, keys = first + index.line_count, self._keys(index)
+        names = [k.name for k in keys if k.name and (request.needs_fields or not k.is_nested)]
+        self._check_keys(names, length)
         for line in index.invalid_lines:
             self._has_invalid_lines, action = True, "as it is" if request.is_rendered else "out"
             reason = f"line {first + line} is not a JSON object, and was left {action}"
@@ -121,24 +124,26 @@ class _JsonLinesReader:
 
     def _keys(self, index: bulk.JsonIndex) -> list[_Key]:
         """Return a chunk's keys. A nested key's name begins with its parent's, and a dot."""
-        keys: list[_Key] = []
+        keys, prefixes, needs_all = list[_Key](), dict[int, str](), self._request.needs_fields
+        paths = " ".join(map(normalise_column_name, (*self._stamps, *self._request.labels)))
         for (parent, quoted, has_members), is_used in zip(index.keys, index.is_used, strict=True):
-            text = _decode(self._file.redecode_all([self._file.decode(quoted)])[0])
-            # Half of a surrogate pair has no UTF-8, so it stays an escape.
-            name = text.encode(errors="backslashreplace").decode()
-            if is_used and parent >= 0:
-                prefix = keys[parent].name or ""
-                if len(prefix) > _MAX_PREFIX_LENGTH and self._request.needs_fields:
+            name = None
+            if is_used and (parent < 0 or parent in prefixes):
+                text = _decode(self._file.redecode_all([self._file.decode(quoted)])[0])
+                # Half of a surrogate pair has no UTF-8, so it stays an escape.
+                name = prefixes.get(parent, "") + text.encode(errors="backslashreplace").decode()
+            if has_members and name is not None:
+                if needs_all and len(name) > _MAX_PREFIX_LENGTH:
                     raise Error(
-                        f"an object in {self._file.name} has a name of over {_MAX_PREFIX_LENGTH} "
-                        "characters, which is too long for a column; keep it as JSON Lines"
+                        f"an object has a name of over {_MAX_PREFIX_LENGTH} characters; shorten it"
                     )
-                name = f"{prefix[: _MAX_PREFIX_LENGTH + 1]}.{name}"
-            keys.append(_Key(name if is_used else None, parent >= 0, bool(has_members)))
+                if needs_all or f"{normalise_column_name(name)}." in paths:
+                    prefixes[len(keys)] = f"{name}."
+            keys.append(_Key(name, parent >= 0, bool(has_members)))
         return keys
 
     def _check_keys(self, names: list[str], row_count: int) -> None:
-        """Refuse top-level keys that would be added again, and learn which names the file uses."""
+        """Refuse keys that would be added again, and learn which names the file uses."""
         if self._first_keys is None and row_count:
             self._first_keys = list(dict.fromkeys(names))
         for name in filter(self._added.__contains__, names):
@@ -194,11 +199,13 @@ class _JsonLinesReader:
                 f"line {first_line + index.lines[row]} of {self._file.name} has two values for the "
                 f"column {list(numbers)[column]!r:.64}; rename one key, or keep it as JSON Lines"
             )
-        for name in filter(self._added.__contains__, numbers):
-            raise self._request.addition.already_present_error(self._file.name, name)
-        parts = (spans[8 * length * i : 8 * length * (i + 1)] for i in numbers.values())
-        cells = (Cells.gather(text, part, bulk.JSON_QUOTING) for part in parts)
-        return dict(zip(numbers, cells, strict=True))
+        stamps, fields = set(map(normalise_column_name, self._stamps)), {}
+        for name, i in numbers.items():
+            own = spans[8 * length * i : 8 * length * (i + 1)]
+            cells = Cells.gather(text, own, bulk.JSON_QUOTING)
+            is_stamp = normalise_column_name(name) in stamps  # which may be written as a string
+            fields[name] = cells._replace(type=CellType.UINT) if is_stamp else cells
+        return fields
 
 
 def _recognises(file: InputFile) -> bool:

@@ -4,6 +4,7 @@ Each line keeps its original bytes, and a line that matches gains the answers as
 """
 
 import re
+import warnings
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, compress, count, repeat
@@ -34,10 +35,12 @@ _SYNTAX = RowSyntax(" ", "{}=")
 
 def _compile(text: str) -> re.Pattern[str]:
     """Compile --pattern. Most other tools spell a named group without Python's P, so allow that."""
+    text = re.sub(r"(\\.|\[(?:\\.|[^]])*)|\(\?<(?=\w)", lambda found: found[1] or "(?P<", text)
     try:
-        pattern = re.compile(re.sub(r"(\\.)|\(\?<(?=\w)", lambda m: m[1] or "(?P<", text))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise Error(f"--pattern is not a regular expression: {error}") from None
+        with warnings.catch_warnings(action="error"):  # as for [[:digit:]], which Python misreads
+            pattern = re.compile(text)
+    except (re.error, OverflowError, RecursionError, Warning) as error:
+        raise Error(f"--pattern is not a regular expression of Python's: {error}") from None
     if not pattern.groupindex:
         raise Error(r"--pattern needs a named group for each column, as in 'tsc=(?P<stamp>\d+)'")
     return pattern
@@ -62,12 +65,13 @@ class _LogReader:
         schema = TableSchema(tuple(self._pattern.groupindex), tuple(self._stamps), description)
         yield self._batch(b"")._replace(is_head=True, table_schema=schema)
         yield from map(self._batch, file.lines())
-        if self._unmatched_count == self._line_count > 0:
-            raise Error(f"--pattern matches no line of {file.name}; try it with `grep -P`")
         if total := self._unmatched_count:
             what = "lines that --pattern does not match were left "
-            what += "as they are" if is_rendered else "out"
-            self._reject(f"{what}: {total} in all, first at line {self._first_unmatched}", 0)
+            what += f"{'as they are' if is_rendered else 'out'}: {total} in all"
+            # If no line matches, the pattern is probably wrong, so the exit status shows it.
+            self._reject(
+                f"{what}, first at line {self._first_unmatched}", total == self._line_count
+            )
 
     def _batch(self, text: bytes) -> TableBatch:
         """Return the batch of a chunk, which has a row for each line that matches."""
@@ -75,7 +79,7 @@ class _LogReader:
         for name in request.addition.names(self._stamps) * request.is_rendered:
             if f" {name}=".encode() in text:
                 raise request.addition.already_present_error(file.name, name)
-        lines = file.decode(b"\n".join(bodies)).replace(BOM, "").split("\n")[: len(bodies)]
+        lines = file.decode(b"\n".join([b"", *bodies])).replace(f"\n{BOM}", "\n").split("\n")[1:]
         matches = list(map(self._pattern.search, file.redecode_all(lines)))
         numbers = list(compress(count(self._line_count + 1), matches))
         if len(numbers) < len(lines) and not self._unmatched_count:
@@ -103,7 +107,7 @@ class _LogReader:
         """Mark a stamp that is cut short. `last` is the match in a line that has no newline."""
         above = next(filter(None, reversed(cells[:-1] if last else cells)), self._last_stamps[name])
         self._last_stamps[name] = above
-        if not (last and last.end(name) == len(last.string)):
+        if not (last and re.fullmatch(r"[-+:.,0-9]*", last.string[last.end(name) :])):
             return cells
         stamp, expected = parse_cells([cells[-1], above], str).values
         is_cut = seems_truncated(stamp, expected) or has_lost_zone(cells[-1], above)

@@ -32,8 +32,8 @@ _MAGICS = {
     b"\xa1\xb2\x3c\x4d": (">", 10**9),
 }
 _FILE_HEADER_BYTES, _SIGFIGS_OFFSET = 24, 12
-_PACKET_HEADER_BYTES, _FRACTION_OFFSET, _CAPTURED_OFFSET = 16, 4, 8
-_NANOSECOND_MAGIC = 0xA1B23C4D
+_PACKET_HEADER_BYTES, _CAPTURED_OFFSET = 16, 8
+_NANOSECOND_MAGIC, _UNIT_NAMES = 0xA1B23C4D, ("microseconds", "nanoseconds")
 #: The fields of the header's last word. Its top four bits are the length of each frame's check
 #: sequence, in units of 16 bits, if the flag `_HAS_FCS` is set.
 _LINK_TYPE_MASK, _RESERVED_MASK, _HAS_FCS, _FCS_SHIFT = 0xFFFF, 0x03FF0000, 0x04000000, 28
@@ -68,37 +68,41 @@ class _PcapReader:
         """Yield a batch for the file header, batches of packets, and any closing comment.
 
         One fraction of a second or more discredits the whole file, because the fractions that do
-        fit were misread too. That would show before the seconds advance, so the packets are
-        provisional until then, unless a live pipe has no more. If the seconds are always 0, the
-        fraction is a whole count of ticks.
+        fit were misread too. So do nanoseconds that just fill the range of microseconds, over
+        several seconds. Packets are provisional while either may show, unless a live pipe pauses.
+        If the seconds are always 0, the fraction is a whole count of ticks.
         """
         yield PacketBatch({self._interface: None}, lambda _: self._render_header())
-        first_seconds, most_seconds, misfit = None, 0, ""
+        first_s, most_s, fraction, units = None, 0, 0, self._units_per_s
         for data, index in self._packet_buffers(reject):
-            first_seconds = index.most_seconds if first_seconds is None else first_seconds
-            most_seconds = max(most_seconds, index.most_seconds)
-            if index.misfit_offset >= 0:
-                misfit = misfit or self._explain_misfit(data, index.misfit_offset)
-            if misfit and most_seconds:
+            first_s = index.counts[0] // units if first_s is None else first_s
+            most_s, fraction = max(most_s, index.most_seconds), max(fraction, index.most_fraction)
+            if (misfit := self._explain_misfit(fraction) * (fraction >= units)) and most_s:
                 raise Error(misfit)
             places = bulk.PacketPlaces(data, self._order == ">", False, index.offsets)
             packets = Packets(self._interface.column(index.counts), index.directions, places)
+            is_provisional = (
+                most_s == first_s or fraction < 10**6 < units
+            ) and not self._file.is_idle()
             render = partial(self._render, packets)
-            is_provisional = most_seconds == first_seconds and not self._file.is_idle()
             yield PacketBatch({self._interface: packets}, render, is_provisional, misfit)
+        if most_s != first_s and 10**6 // 2 < fraction < 10**6 < units:
+            raise Error(self._explain_misfit(fraction))
         if self._is_to_pcapng:
             closing = pcapng.closing_blocks(self._order, self._comments.closing())
             yield PacketBatch({}, lambda _: closing)
 
-    def _explain_misfit(self, data: bytearray, offset: int) -> str:
-        """Return the refusal for the record at this offset, whose fraction is too large."""
-        (fraction,) = struct.unpack_from(self._order + "I", data, offset + _FRACTION_OFFSET)
-        fix = "if it is damaged, try pcapfix; if it has 64-bit stamps, write them as pcapng"
-        if fraction < 10**9:
-            magic = struct.pack(self._order + "I", _NANOSECOND_MAGIC).hex(" ")
-            fix = f"if they are nanoseconds, change its first four bytes to {magic}"
-        unit = "microseconds" if self._units_per_s < 10**9 else "nanoseconds"
-        cause = f"declares {unit}, but has a stamp whose fraction of a second is {fraction}"
+    def _explain_misfit(self, fraction: int) -> str:
+        """Return the refusal of a file whose largest fraction of a second belies its unit."""
+        unit, other = _UNIT_NAMES[:: 1 if self._units_per_s < 10**9 else -1]
+        magic = next(
+            m for m, (o, n) in _MAGICS.items() if o == self._order and n != self._units_per_s
+        )
+        fix = f"if they are {other}, change its first four bytes to {magic.hex(' ')}"
+        if fraction >= 10**9:
+            fix = "if it is damaged, try pcapfix; if it has 64-bit stamps, write them as pcapng"
+        fix += "; if not, make it pcapng with `editcap`" * (fraction < 10**6)
+        cause = f"declares {unit}, but its stamps' fractions of a second reach {fraction}"
         return f"{self._file.name} {cause}, so none of its stamps can be trusted; {fix}"
 
     def _packet_buffers(

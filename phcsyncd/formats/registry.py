@@ -64,10 +64,9 @@ def recognise(file: InputFile, name: str | None = None) -> Format:
     is detected from the file's first bytes and suffix.
     """
     if file.dialect.pattern is not None:
-        if name or file.dialect._replace(pattern=None) != DEFAULT_DIALECT:
-            raise Error(
-                "with --pattern, leave out --format, --delimiter, --header-line and --layout"
-            )
+        has_others = name or file.dialect._replace(pattern=None) != DEFAULT_DIALECT
+        if has_others or not _detect_format(file).is_text:
+            raise Error("--pattern is only for text, and takes no other option for its format")
         return pattern.LOG
     if file.dialect.layout is not None and name not in (None, records.RECORDS.name):
         raise Error(f"--layout is only for binary records; remove either it or --format {name}")

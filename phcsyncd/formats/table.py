@@ -12,7 +12,7 @@ from phcsyncd.columns import INVALID, Column, read_column
 from phcsyncd.errors import Error, InvalidStamp
 from phcsyncd.formats.cells import spans_of
 from phcsyncd.formats.codec import TableRequest
-from phcsyncd.formats.fields import TIME_COLUMNS, normalise_column_name
+from phcsyncd.formats.fields import TIME_COLUMNS
 from phcsyncd.formats.input_file import BOM
 from phcsyncd.native import bulk
 from phcsyncd.stamps import parse_stamp_or_time
@@ -165,3 +165,8 @@ def parse_spans(
         return parse_stamp_or_time(text) if text else None
 
     return read_column(get_cells() if INVALID in parsed[1] else (), parse, where, parsed)
+
+
+def normalise_column_name(name: str) -> str:
+    """Return a column's name in lower case, with underscores for spaces, for comparison."""
+    return "_".join(name.casefold().split())

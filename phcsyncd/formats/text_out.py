@@ -57,7 +57,7 @@ def _inert(name: str, cells: Cells) -> Cells:
     """
     if cells.type is CellType.BYTES and cells.values.translate(None, _SAFE_BYTES):
         escaped = [_UNSAFE.sub(lambda m: f"\\x{ord(m[0]):02x}", text) for text in cells.texts()]
-        return Cells.of(escaped)
+        return Cells.of(escaped)._replace(validity=b"")
     if cells.number_code or not any(map(cells.values.__contains__, b"=(|")):
         return cells
     offsets = bulk.view(cells.offsets, "I")

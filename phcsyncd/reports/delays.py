@@ -53,8 +53,8 @@ from phcsyncd.convert.tables import (
 )
 from phcsyncd.errors import Error, NoSuchClock, Unavailable, printable
 from phcsyncd.formats.codec import TableBatch, TableRequest
-from phcsyncd.formats.fields import AXIS_SUFFIX, BOUND_SUFFIX, TIME_SUFFIX, normalise_column_name
-from phcsyncd.formats.table import NoSuchColumn
+from phcsyncd.formats.fields import AXIS_SUFFIX, BOUND_SUFFIX, TIME_SUFFIX
+from phcsyncd.formats.table import NoSuchColumn, normalise_column_name
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS, U64, Segment
 from phcsyncd.native import bulk

@@ -64,7 +64,7 @@ def test_nanoseconds_under_a_microsecond_header_are_refused_with_a_fix_that_work
 ):
     times_ns = [SECOND_NS + 5, SECOND_NS + 10**6]
     data = labelled_microseconds([t + TAI for t in times_ns], order)
-    with pytest.raises(phcsyncd.Error, match=r"declares microseconds.* is 1000000,") as refusal:
+    with pytest.raises(phcsyncd.Error, match=r"declares microseconds.* reach 1000000,") as refusal:
         convert_file(data, suffix, *PHC_OPTIONS)
     assert not (tmp_path / f"out{suffix}").exists()
     magic = bytes.fromhex(str(refusal.value).rpartition(" to ")[2])
@@ -78,7 +78,7 @@ def test_the_largest_fraction_is_accepted_and_the_next_is_refused(units, options
     time_ns = count * S // units - TAI if options else time_of(count)
     data = pcap([count], units=units)
     assert tshark(convert(data, **options)) == [time_ns]
-    with pytest.raises(phcsyncd.Error, match=f"fraction of a second is {units},"):
+    with pytest.raises(phcsyncd.Error, match=f"fractions of a second reach {units},"):
         convert(patched(data, 28, "<I", units), **options)
 
 
@@ -101,6 +101,21 @@ def test_a_fraction_may_hold_a_whole_count_of_ticks_while_the_seconds_are_zero(t
     for refused, options in ((halves_of_a_64_bit_count, ()), (data, ("--stamps", "time"))):
         done = cli(*start, *options, input=refused, text=False, status=1)
         assert b"declares nanoseconds" in done.stderr
+
+
+def test_microseconds_that_are_labelled_as_nanoseconds_are_refused():
+    second_ns = (T0 // S + 40) * S
+    options = "--clock", "nic.phc", "--all-hardware"
+    data = pcap([second_ns + i // 3 * S + 310_007 * (i % 3) + i for i in range(9)])
+    done = piped(data, *options, status=1)
+    assert b"if they are microseconds, change its first four bytes to d4 c3 b2 a1" in done.stderr
+    piped(pcap([second_ns + i * S + 20_011 + i for i in range(9)]), *options)  # one each second
+
+
+def test_microseconds_that_were_saved_again_as_nanoseconds_widen_the_bound():
+    stamps = [(T0 // 1000 + 40 * 10**6 + 7919 * i * i) * 1000 for i in range(12)]
+    done = piped(pcap(stamps), "--clock", "nic.phc", "--all-hardware", "--output-format", "pcapng")
+    assert b"only to 1000 ns" in done.stderr and b"1100 ns" in done.stdout
 
 
 # ERF

@@ -14,6 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import phcsyncd
+from phcsyncd.errors import Error
 from tests.support.converting import CONVERT, convert, expand_placeholders
 from tests.support.harness import cli
 from tests.support.histories import FIRST, T0, S, time_of, write_nic
@@ -47,12 +48,17 @@ def test_the_fast_path_gives_the_general_paths_result(rows, delimiter, pads, end
     before, between, after = (" " * n * (delimiter == " ") for n in pads)
     lines = [before + (delimiter + between).join(row) + after for row in [header.split(), *rows]]
     table = filled(end.join([*lines, ""]))
+
+    def result(title):
+        try:
+            got = convert((title + table).encode(), "ts", delimiter=delimiter, writer=writer)
+        except Error as error:
+            assert "is a second header" in str(error)
+            return str(error)
+        return got.removeprefix(title.encode())
+
     # C takes only rows that end as the first line does, so a title with a lone CR keeps it out.
-    fast, general = (
-        convert((title + table).encode(), "ts", delimiter=delimiter, writer=writer)
-        for title in ("title" + end, "title\r")
-    )
-    assert fast.removeprefix(b"title" + end.encode()) == general.removeprefix(b"title\r")
+    assert result("title" + end) == result("title\r")
 
 
 def test_numpys_header_does_not_shift_the_columns():
@@ -145,7 +151,7 @@ def run_convert(text, *options, status=0):
 
 
 def test_a_comment_with_the_tables_width_is_reported_and_others_are_not():
-    assert "1 in all, first at line 3" in run_convert("a,b,ts\n1,x,@\n#big order,buy,\n").stderr
+    assert "1 in all, first at line 3" in run_convert("a,b,ts\n1,x,@\n#big order,buy,soon\n").stderr
     assert "first at" not in run_convert("Title\n\na,b,ts\n# note\n1,x,@\n,,\n").stderr
 
 
@@ -181,10 +187,34 @@ def test_a_numbered_column_with_no_stamp_is_read_and_its_cells_are_explained():
 @pytest.mark.parametrize(
     "text", ["a,ts\rx,@\r", 'a,ts\n"x\t\t",@\n', "a;ts\nx;@", "a\tts\nx,y\t@\n"]
 )
-@pytest.mark.parametrize(("name", "header"), [("tsv", "a\tts\tts_time_ns"), ("csv", "ts_time_ns")])
+@pytest.mark.parametrize(
+    ("name", "header"), [("tsv", "a\tts\tts_time_ns"), ("csv", "a,ts,ts_time_ns")]
+)
 def test_a_stated_output_format_gets_its_own_delimiter(text, name, header):
     first = run_convert(text, "--output-format", name).stdout.splitlines()[0]
     assert header in first and ("\t" in first) == (name == "tsv")
+
+
+def test_a_row_that_begins_like_prose_is_kept_if_its_stamp_is_blank():
+    done = run_convert("a,ts,b\nx,@,y\n#a b,,z\n", "--output-format", "tsv", "--allow-blank")
+    assert done.stdout.splitlines()[2].startswith("#a b\t\tz\t\t\tblank")
+
+
+def test_joined_files_whose_other_columns_differ_cannot_change_their_format():
+    text = "ts,bid,ask\n@,10,11\nts,ask,bid\n@,11,10\n"
+    assert run_convert(text).stdout.count("settled") == 2
+    done = run_convert(text, "--output-format", "jsonl", status=1)
+    assert "line 3 is a second header, with other columns" in done.stderr
+
+
+def test_the_first_name_in_numpys_header_can_be_given():
+    assert run_convert("# ts,b\n@,1\n").stdout == expand_placeholders("# ts,b,NEW\n@,1,OK\n")
+
+
+def test_an_empty_file_among_several_is_passed_over(tmp_path):
+    (tmp_path / "a").touch(), (tmp_path / "b").write_text(filled("a,ts\n1,@\n"))
+    done = cli(*CONVERT, "--column", "ts", "--input", *(tmp_path / name for name in "aba"))
+    assert done.stdout == expand_placeholders("a,ts,NEW\n1,@,OK\n")
 
 
 # Dates, and other ways to write a PHC's time

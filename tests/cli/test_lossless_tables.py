@@ -250,6 +250,43 @@ def test_parquet_text_that_is_not_utf8_is_refused():
         changed({"stamp": [FIRST], "x": text}, ".parquet", ".jsonl")
 
 
+def test_encoded_and_extension_columns_are_printed_as_their_values():
+    tensor = pa.fixed_shape_tensor(pa.int8(), [2])
+    columns = {
+        "stamp": [FIRST] * 2,
+        "runs": pa.RunEndEncodedArray.from_arrays([1, 2], pa.array([5, None])),
+        "pair": pa.ExtensionArray.from_storage(
+            tensor, pa.array([[1, 2], None], tensor.storage_type)
+        ),
+    }
+    rows = changed(columns, ".arrows", ".jsonl")
+    assert [(row["runs"], row["pair"]) for row in rows] == [(5, [1, 2]), (None, None)]
+
+
+def test_an_empty_string_among_stamps_stays_one():
+    rows = changed({"stamp": [str(FIRST), ""]}, ".jsonl", ".parquet")
+    assert [(row["stamp"], row["stamp_time_ns"]) for row in rows] == [(str(FIRST), T0), ("", None)]
+
+
+def test_a_dotted_name_may_stand_beside_a_struct_in_parquet():
+    [row] = changed({"stamp": [FIRST], "a.b": [1], "a": [{"b": "s"}]}, ".parquet", ".parquet")
+    assert (row["a.b"], row["a"]) == (1, {"b": "s"})
+
+
+def test_long_cells_in_different_rows_are_not_taken_for_one_long_row():
+    columns = {f"c{i}": ["x" * 900_000 * (row == i) for row in range(20)] for i in range(20)}
+    rows = changed({"stamp": [FIRST] * 20, **columns}, ".parquet", ".jsonl")
+    assert {name: [row[name] for row in rows] for name in columns} == columns
+
+
+def test_a_large_dictionary_is_not_repeated_in_each_row_group():
+    words = pa.array(f"{i:040}" for i in range(300_000))
+    data = encoded({"stamp": [FIRST] * len(words), "x": words.dictionary_encode()}, ".arrows")
+    got = convert(data, writer=".arrows")
+    assert pa.ipc.open_stream(got).read_all()["x"].to_pylist() == words.to_pylist()
+    assert len(got) < 2 * len(data)
+
+
 def test_a_type_that_pyarrow_cannot_print_is_refused():
     interval = pa.array([(1, 2, 3)], pa.month_day_nano_interval())
     with pytest.raises(phcsyncd.Error, match="the column 'x' can't be written as text"):
@@ -264,6 +301,10 @@ def swelling_files():
         yield encoded(table, ".parquet", store_schema=False)
         yield encoded(table, ".parquet")
         yield encoded(table, ".arrow")
+    after_empty = pa.ListArray.from_arrays([0] * 2 + list(range(1, 2048)), notes)
+    yield encoded({"stamp": [FIRST] * 2048, "note": after_empty}, ".parquet", store_schema=False)
+    runs = pa.RunEndEncodedArray.from_arrays([2048], ["x" * 100_000])
+    yield encoded({"stamp": [FIRST] * 2048, "note": runs}, ".arrows")
     views = pl.DataFrame({"stamp": FIRST, "note": notes.dictionary})[notes.indices.to_pylist()]
     yield views.write_ipc(None).getvalue()
 

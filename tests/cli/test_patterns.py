@@ -61,6 +61,27 @@ def test_a_stamp_that_the_end_of_the_file_cuts_short_is_invalid():
     assert b"tsc_status=invalid" in got.splitlines()[1]
 
 
+@pytest.mark.parametrize("rest", ["", "+", "+05", "+05:3"])
+def test_a_date_that_is_cut_within_its_zone_is_invalid(rest):
+    text = f"at=2023-11-15T03:43:58.123456789+05:30\nat=2023-11-14T22:13:58.123456789{rest}"
+    pattern = r"at=(?P<at>[\d-]+T[\d:.]+(Z|[+-]\d\d:\d\d)?)"
+    first, second = convert(text.encode(), clock="nic.phc", pattern=pattern).splitlines()
+    assert b"status=settled" in first and b"status=invalid" in second
+
+
+def test_rotated_logs_keep_their_lines_though_one_is_empty_and_one_never_matches(tmp_path):
+    texts = {"a.json": "", "b.json": "started\n", "c.json": f"order=1 tsc={FIRST}\n"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    start = *CONVERT, "--pattern", r"tsc=(?P<tsc>\d+)", "--input", *(tmp_path / n for n in texts)
+    done = cli(*start, status=3)
+    assert (
+        done.stdout == f"started\norder=1 tsc={FIRST}{ADDED}\n" and "b.json: lines" in done.stderr
+    )
+    cli(*start, "--output", tmp_path / "out", status=3)
+    assert "".join((tmp_path / "out" / name).read_text() for name in texts) == done.stdout
+
+
 def test_latency_reads_both_ends_and_a_label_from_each_line():
     text = "".join(f"qp {i % 2}: post={FIRST + 7 * i} cqe={FIRST + 8 * i}\n" for i in range(1, 6))
     pattern = r"qp (?P<qp>\d): post=(?P<post>\d+) cqe=(?P<cqe>\d+)"
@@ -76,9 +97,9 @@ def test_latency_reads_both_ends_and_a_label_from_each_line():
         ({"pattern": "tsc=("}, "is not a regular expression"),
         ({"pattern": r"tsc=(\d+)"}, "needs a named group"),
         ({"pattern": ORDERS}, "has no column 'stamp'; its columns are: order, tsc"),
-        ({"pattern": r"cqe=(?P<cqe>\d+)"}, "matches no line of file"),
+        ({"pattern": "tsc=(?P<tsc>[[:digit:]]+)"}, "Possible nested set"),
         ({"pattern": r"tsc=(?P<tsc>\d+)"}, "already has a column 'tsc_time_ns'"),
-        ({"pattern": ORDERS, "delimiter": ","}, "with --pattern, leave out"),
+        ({"pattern": ORDERS, "delimiter": ","}, "takes no other option"),
     ],
 )
 def test_a_mistake_gets_a_message_that_names_it(options, words):

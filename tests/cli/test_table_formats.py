@@ -254,9 +254,18 @@ def test_every_exact_arrow_type_can_hold_stamps(tmp_path, column):
     )
 
 
-@pytest.mark.parametrize("kind", [pa.float64(), pa.timestamp("us")], ids=str)
-def test_a_column_that_has_lost_digits_is_refused(tmp_path, kind):
-    pq.write_table(pa.table({"ts": pa.array([FIRST], kind)}), tmp_path / "a")
+@pytest.mark.parametrize(("unit", "unit_ns"), [("ms", 10**6), ("us", 1000)])
+def test_a_coarse_timestamp_gets_a_bound_that_covers_its_unit(tmp_path, unit, unit_ns):
+    column = pa.array([PHC_NS // unit_ns], pa.timestamp(unit, "Asia/Tokyo"))
+    pq.write_table(pa.table({"ts": column}), tmp_path / "a")
+    [row] = pl.read_csv(
+        convert((tmp_path / "a").read_bytes(), clock="nic.phc", writer=".csv")
+    ).rows()
+    assert row[1] == T0 + S - PHC_NS % unit_ns and unit_ns + 100 <= row[2] < 1.2 * unit_ns
+
+
+def test_a_column_that_has_lost_digits_is_refused(tmp_path):
+    pq.write_table(pa.table({"ts": pa.array([FIRST], pa.float64())}), tmp_path / "a")
     with pytest.raises(phcsyncd.Error, match="can't hold every stamp exactly"):
         convert((tmp_path / "a").read_bytes())
 

@@ -42,7 +42,7 @@ def types_by_python(text):
 
 def fitting_types(text):
     cells = Cells.of([text])
-    return bulk.fitting_types(exact_buffer(cells.values), cells.offsets, CellType.ANY)
+    return bulk.fitting_types(exact_buffer(cells.values), cells.offsets, b"", CellType.ANY)
 
 
 @given(
@@ -177,7 +177,7 @@ def fuzz_cells(rng):
     if rng.random() < 0.3:
         spans = array("I", sorted(rng.choices(range(len(text) + 1), k=2 * rows))).tobytes()
     cells = Cells.gather(text, spoilt(spans[: 8 * rows]), rng.randrange(3))
-    bulk.fitting_types(spoilt(cells.values), spoilt(cells.offsets), CellType.ANY)
+    bulk.fitting_types(*map(spoilt, cells.buffers[:3]), CellType.ANY)
     bulk.validity_of_times(spoilt(spans), spoilt(spans))
     codes = rng.choice([b"", bytes(rows), bytes(4 * rows)])
     buffers = map(spoilt, [*cells.buffers[:3], codes])

@@ -196,10 +196,9 @@ class PacketIndex(NamedTuple):
     directions: bytearray
     #: 1 if the packet has a pcapng option that must not be copied into a changed file.
     uncopyable: bytearray
-    #: For pcap: the most whole seconds of any timestamp, and the offset of the first record whose
-    #: fraction is a second or more, or -1.
+    #: For pcap: the most whole seconds and the largest fraction of any timestamp.
     most_seconds: int = 0
-    misfit_offset: int = -1
+    most_fraction: int = 0
     #: For pcap: whether a file header begins at `end`.
     is_at_header: bool = False
 

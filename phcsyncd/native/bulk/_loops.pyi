@@ -44,7 +44,7 @@ def gather_cells(
 def validity_of_times(numbers: _In, firsts: _In, /) -> bytearray:
     """Return the validity of an int64 column that is null where it or `firsts` is NO_TIME."""
 
-def fitting_types(values: _In, offsets: _In, types: int, /) -> int:
+def fitting_types(values: _In, offsets: _In, validity: _In, types: int, /) -> int:
     """Return those bits of `types`, a CellType, in which every cell would be printed unchanged."""
 
 def insert_cells(text: _In, cuts: _In, delimiter: bytes, columns: list[_Column], /) -> bytearray:

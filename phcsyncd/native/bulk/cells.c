@@ -252,21 +252,24 @@ static int types_of_cell(const char *cell, size_t length)
     return end[-2] == '.' && end[-1] == '0' ? REAL : REAL | BARE_REAL;
 }
 
-/* Returns those of the given types that can hold every cell. Empty cells are nulls. */
+/* Returns those of the given types that can hold every cell. Only text can be empty. */
 static PyObject *fitting_types(PyObject *module, PyObject *args)
 {
-    BORROWED values = {0}, offset_buffer = {0};
+    BORROWED values = {0}, offset_buffer = {0}, validity = {0};
     size_t longest;
     int types;
 
-    if (!PyArg_ParseTuple(args, "y*y*i", &values, &offset_buffer, &types))
+    if (!PyArg_ParseTuple(args, "y*y*y*i", &values, &offset_buffer, &validity, &types))
         return NULL;
-    if (!check_offsets(&offset_buffer, &values, &longest))
+    if (!check_offsets(&offset_buffer, &values, &longest) ||
+        (validity.len && 8 * (size_t)validity.len + 1 < COUNT(offset_buffer, u32)))
         return invalid_arguments();
     const u32 *offsets = offset_buffer.buf;
     for (size_t i = 1; types && i < COUNT(offset_buffer, u32); i++)
         if (offsets[i] > offsets[i - 1])
             types &= types_of_cell((char *)values.buf + offsets[i - 1], offsets[i] - offsets[i - 1]);
+        else if (is_valid(&validity, i - 1))
+            types = 0;
     return PyLong_FromLong(types);
 }
 

@@ -176,8 +176,7 @@ static PyObject *walk_pcap(PyObject *module, PyObject *args)
     unsigned int units_per_s, link_type;
     int is_big_endian, is_at_header = 0;
     size_t at = 0;
-    uint64_t most_seconds = 0;
-    Py_ssize_t misfit_at = -1;
+    uint64_t most_seconds = 0, most_fraction = 0;
 
     if (!PyArg_ParseTuple(args, "y*pII", &data, &is_big_endian, &units_per_s, &link_type))
         return NULL;
@@ -192,14 +191,13 @@ static PyObject *walk_pcap(PyObject *module, PyObject *args)
         if ((is_at_header = is_file_header(capture.bytes + at)) ||
             payload + captured > capture.length)
             break;
-        if (fraction >= units_per_s && misfit_at < 0)
-            misfit_at = at;
         most_seconds = larger(most_seconds, seconds);
+        most_fraction = larger(most_fraction, fraction);
         add_packet(&index, at, 0, seconds * units_per_s + fraction,
                    cooked_direction(link_type, capture.bytes + payload, captured), 0);
         at = payload + captured;
     }
-    return Py_BuildValue("N(KnO)", finish_index(&index, at), most_seconds, misfit_at,
+    return Py_BuildValue("N(KKO)", finish_index(&index, at), most_seconds, most_fraction,
                          is_at_header ? Py_True : Py_False);
 }
 
