@@ -23,7 +23,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, TextIO
+from types import ModuleType
+from typing import Any, TextIO, cast
 
 import click
 
@@ -84,6 +85,10 @@ def main() -> None:
     _prepare_streams()
     # Limit NumPy's OpenBLAS to one thread, because each of its threads reserves much memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if sys.argv[1:2] == ["convert"]:
+        # This command never uses NumPy. pyarrow works without it, but would spend a quarter of a
+        # small job's time on loading it. An entry of None makes the import fail.
+        sys.modules.setdefault("numpy", cast(ModuleType, None))
     try:
         status = _run_command()
         sys.stdout.flush()

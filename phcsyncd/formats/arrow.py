@@ -256,24 +256,30 @@ def _labels(column: Any) -> Sequence[str]:
 
 def printed_columns(batch: Any, warn: Callable[[str], None]) -> dict[str, Cells]:
     """Return a record batch's columns by name, as 64-bit integers or as text."""
-    columns = {}
-    for name, field, column in zip(
-        unique_names(batch.schema.names), batch.schema, batch.columns, strict=True
-    ):
-        if not column.null_count and frames.pyarrow().types.is_integer(column.type):
-            numbers = frames.integers_in(column)
-            cells = Cells(len(column), CellType.INT, numbers, number_code=numbers.format)
-        else:
-            try:
-                cells = _printed(column, name, warn)
-            except frames.pyarrow().ArrowException as error:
-                raise Error(
-                    f"the column {name!r:.64} can't be written as text; name the output "
-                    f"FILE.arrows, or cast the column: {error!s:.200}"
-                ) from None
-        is_bare = cells.type is CellType.REAL and field.metadata == BARE_REALS
-        columns[name] = cells._replace(type=CellType.BARE_REAL) if is_bare else cells
+    columns, names = {}, unique_names(batch.schema.names)
+    for name, field, column in zip(names, batch.schema, batch.columns, strict=True):
+        try:
+            columns[name] = _printed_quickly(column, field, warn)
+        except frames.pyarrow().ArrowException as error:
+            hint = "name the output FILE.arrows, or cast the column"
+            raise Error(
+                f"the column {name!r:.64} can't be written as text; {hint}: {error!s:.200}"
+            ) from None
     return columns
+
+
+def _printed_quickly(column: Any, field: Any, warn: Callable[[str], None]) -> Cells:
+    """As `_printed`, but leave integers to C, and print each different real only once."""
+    if not column.null_count and frames.pyarrow().types.is_integer(column.type):
+        numbers = frames.integers_in(column)
+        return Cells(len(column), CellType.INT, numbers, number_code=numbers.format)
+    if str(column.type) != "double":
+        return _printed(column, field.name, warn)
+    coded = column.dictionary_encode()
+    validity, codes = (bytes(each or b"") for each in coded.indices.buffers())
+    _, _, values, offsets, *_ = _printed(coded.dictionary, field.name, warn)
+    kind = CellType.BARE_REAL if field.metadata == BARE_REALS else CellType.REAL
+    return Cells(len(column), kind, values, offsets, validity, codes[: 4 * len(column)])
 
 
 def _printed(column: Any, name: str, warn: Callable[[str], None]) -> Cells:
@@ -315,7 +321,7 @@ def _as_json(column: Any, name: str, warn: Callable[[str], None]) -> list[str]:
 
 def warn_of_nan(name: str, cells: Cells, warn: Callable[[str], None]) -> None:
     """Warn if a printed column has NaN or an infinity, which JSON lacks."""
-    if cells.type is CellType.REAL and b"n" in cells.values:
+    if cells.type in (CellType.REAL, CellType.BARE_REAL) and b"n" in cells.values:
         warn(f"JSON has no NaN or infinity, so those in {name!r:.64} became null")
 
 

@@ -114,7 +114,7 @@ class RowText(NamedTuple):
     lead_codes: bytes = b""
 
     @classmethod
-    @lru_cache(1)
+    @lru_cache(16)
     def new(cls, length: int, syntax: RowSyntax, lead: str = "", end: bytes = b"\n") -> "RowText":
         """Return `length` rows that have no cells yet."""
         return cls(end * length, array("I", range(0, len(end) * length, len(end))), syntax, [lead])

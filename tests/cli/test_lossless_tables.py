@@ -24,7 +24,7 @@ from phcsyncd.formats.codec import TableRequest
 from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.registry import recognise
 from tests.support.converting import CONVERT, convert, convert_in_process
-from tests.support.harness import cli
+from tests.support.harness import COMMAND, run
 from tests.support.histories import FIRST, T0, time_of
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".arrows")
@@ -147,7 +147,10 @@ def test_random_tables_keep_every_cell_through_every_format_and_compression(
         (["1", "-2", ""], "int64"),
         (["1", str(2**63)], "uint64"),
         (["-1", str(2**63)], "string"),
-        (["3.0", "0.25", "1e-05", "12345678901.5", "0.30000000000000004", "-0.0"], "double"),
+        (
+            ["3.0", "0.25", "1e-05", "12345678901.5", "0.30000000000000004", "-0.0", "0.0", ""],
+            "double",
+        ),
         (["3", "0.25", "123456789012345"], "double"),
         (["3", "3.0"], "string"),
         (["0.5", str(2**53 + 1)], "string"),
@@ -212,7 +215,8 @@ def test_nested_values_are_valid_json_with_every_digit(tmp_path):
         "id": pa.array([uuid.UUID(int=1).bytes, None], pa.uuid()),
     })  # fmt: skip
     (path := tmp_path / "a.parquet").write_bytes(encoded(table, ".parquet"))
-    done = cli(*CONVERT, "--input", path, "--output", out := tmp_path / "b.jsonl")
+    # A new process has loaded neither NumPy nor pandas, and pyarrow must manage without them.
+    done = run(*COMMAND, *CONVERT, "--input", path, "--output", out := tmp_path / "b.jsonl")
     first, second = (list(row.values())[1:7] for row in decoded(out.read_bytes(), ".jsonl"))
     assert str(2**63 - 1) in first.pop(1)[0]
     deep = {"r": [1.5, None], "d": "1.10", "b": "ff", "s": 'a"\n'}
@@ -225,6 +229,7 @@ def test_nested_values_are_valid_json_with_every_digit(tmp_path):
     ]
     assert repr(second) == repr([None, [], 3.0, None, [{"key": "k", "value": 1}], None])
     assert "those in 'top' became null" in done.stderr and "those in 'deep'" in done.stderr
+    assert "times in 'never' that are no dates" in done.stderr
     assert changed(table, ".parquet", ".csv")[0]["top"] == "nan"
 
 
