@@ -36,8 +36,8 @@ One stamp goes from a CSV cell to its answer like this:
    counted in `converter.Findings`.
 10. `tables.with_final_bounds` widens the bound if the column's values are coarse.
     `tables._added_cells` gathers the time, the bound, the status and the axis (see `clocks`).
-11. `formats.rewriting.rewrite` gives those cells to the batch's `render`, which inserts them into
-    the row through `delimited.insert_cells` and `insert_answers` in `native/bulk/answers.c`.
+11. `formats.rewriting.rewrite` gives those cells to the batch's `RowText.with_cells`, which inserts
+    them into the row through `insert_cells` in `native/bulk/rows.c`.
     `outputs.write_chunks` writes the row to a file from `outputs.Outputs.open`.
 12. When `open_each` is asked for the next input, it calls `log.StampLog.finish`, which checks that
     the right wraps were chosen. If they were not, the input is read again or refused. Until then a
