@@ -18,7 +18,7 @@ from phcsyncd.history.records import Description
 from phcsyncd.model.segment import Segment
 from phcsyncd.units import NS_PER_DAY
 from tests.support import histories
-from tests.support.harness import COMMAND, run
+from tests.support.harness import COMMAND, Daemon, run, settled, simulated
 
 ROWS, ROUNDS = 10_000_000, 3
 SEGMENTS_A_DAY = 150_000
@@ -66,9 +66,10 @@ class Cost(NamedTuple):
     peak_mb: float
 
 
-def cost(command):
+def cost(command, **options):
     """Run a command, and return its CPU time and peak memory."""
-    cpu_s, peak_kib = run(sys.executable, "-S", "-c", MEASURE, *command).stdout.split()[-2:]
+    done = run(sys.executable, "-S", "-c", MEASURE, *command, **options)
+    cpu_s, peak_kib = done.stdout.split()[-2:]
     return Cost(float(cpu_s) * 1e9, int(peak_kib) * 1024 / 1e6)
 
 
@@ -189,6 +190,25 @@ class Bench:
         pairs = [(in_process(fortnight), in_process(self.day)) for _ in range(51)]
         compare("the same, `open_history` and `convert` alone", "from one day", pairs)
 
+    def starts(self):
+        """Print the cost of two commands that ask a daemon, against that of an empty command."""
+        (self.folder / "daemon").mkdir()
+        daemon, empty = (
+            Daemon(self.folder / "daemon").start("sim"),
+            [sys.executable, "-c", "import click"],
+        )
+        try:
+            settled(daemon.open(), truth := simulated())
+            for what, arguments, most in (
+                ("`status`", ["status"], 3),
+                ("`convert STAMP`", ["convert", "--clock", "sim", truth.stamp], 4),
+            ):
+                commands = [*COMMAND, *arguments], empty
+                rounds = [[cost(c, env=daemon.env).cpu_ns for c in commands] for _ in range(15)]
+                compare(f"{what}, from a daemon", "Python's `import click`", rounds, most)
+        finally:
+            daemon.stop()
+
 
 def main():
     head(*HEADINGS)
@@ -196,3 +216,4 @@ def main():
         bench = Bench(Path(folder))
         bench.files()
         bench.histories()
+        bench.starts()
