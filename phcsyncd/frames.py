@@ -13,12 +13,12 @@ import json
 import re
 import sys
 from array import array
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 from phcsyncd.errors import Error, InvalidStamp
-from phcsyncd.status import STATUS_WORDS, Status
+from phcsyncd.status import STATUS_WORDS, Status, status_to_code_table
 
 #: A table for `bytes.translate`, which maps a status to 1 if it has a time and to 0 otherwise.
 _HAS_TIME = bytes(status <= Status.STEPPED for status in range(256))
@@ -216,14 +216,8 @@ def arrow_words(statuses: bytes, words: Mapping[int, str]) -> Any:
         ends.append(ends[-1] + len(word))
     spellings = pa.py_buffer("".join(words.values()).encode())
     dictionary = pa.StringArray.from_buffers(len(words), pa.py_buffer(ends), spellings)
-    codes = wrap_buffer(statuses.translate(_status_to_code_table(words)), pa.int8())
+    codes = wrap_buffer(statuses.translate(status_to_code_table(words)), pa.int8())
     return pa.DictionaryArray.from_arrays(codes, dictionary, safe=False)
-
-
-def _status_to_code_table(words: Iterable[int]) -> bytes:
-    """Return a table for `bytes.translate` that maps each status to its position in `words`."""
-    statuses = bytes(words)
-    return bytes.maketrans(statuses, bytes(range(len(statuses))))
 
 
 def with_nullable_integers(schema: Any, names: Container[str]) -> Any:
@@ -274,7 +268,7 @@ def to_pandas(answers: _AnswerColumns, index: Any) -> Any:
     numpy, pandas = map(importlib.import_module, ("numpy", "pandas"))
     lacks_time = numpy.asarray(answers.status) > Status.STEPPED
     codes = numpy.frombuffer(
-        answers.status.tobytes().translate(_status_to_code_table(STATUS_WORDS)), "i1"
+        answers.status.tobytes().translate(status_to_code_table(STATUS_WORDS)), "i1"
     )
 
     def nullable(values: memoryview) -> Any:

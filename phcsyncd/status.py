@@ -6,6 +6,7 @@ exceptions, so it names each option with its Python equivalent in parentheses.
 """
 
 import enum
+from collections.abc import Iterable
 
 
 class Status(enum.IntEnum):
@@ -127,3 +128,9 @@ CAUSE_ADVICE: dict[Cause, str] = {
     Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime, "
     "or give a --history (open_history) that has the PHC's",
 }
+
+
+def status_to_code_table(words: Iterable[int]) -> bytes:
+    """Return a table for `bytes.translate` that maps each status to its position in `words`."""
+    statuses = bytes(words)
+    return bytes.maketrans(statuses, bytes(range(len(statuses))))

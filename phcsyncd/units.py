@@ -14,6 +14,8 @@ NS_PER_DAY = 86_400 * NS_PER_S
 
 #: The units that a column of times or a short duration may be in, by the names that users type.
 UNITS_NS = {"s": NS_PER_S, "ms": NS_PER_MS, "us": NS_PER_US, "ns": 1}
+#: A whole number in each unit is as coarse as seconds with this many decimal places.
+UNIT_DECIMAL_PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 
 def format_iso(time_ns: int) -> str:

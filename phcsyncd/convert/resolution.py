@@ -34,7 +34,7 @@ from phcsyncd.reader import lookup
 from phcsyncd.reader.store import Coverage, Store, coverage_of
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS, unpack
 from phcsyncd.status import Status
-from phcsyncd.units import NS_PER_S, UNITS_NS, format_iso
+from phcsyncd.units import NS_PER_S, UNIT_DECIMAL_PLACES, UNITS_NS, format_iso
 from phcsyncd.wrap import shortest_step
 
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -50,8 +50,6 @@ _TIME_UNITS = (1, 10**3, 10**6, 10**9)
 _DECIMAL_QUANTA: list[int] = [10**power for power in range(9, -1, -1)]
 #: A double of today's date in seconds prints with at most this many decimal places.
 _PLACES_OF_A_DOUBLE = 7
-#: A whole number in each unit is as coarse as seconds with this many decimal places.
-_PLACES_OF_UNITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 #: The kernel lets the system clock be slewed by at most one part in this many.
 _FASTEST_SLEW_PARTS = 10
 #: A table for `bytes.translate`, which maps a status to 1 if its answer has a time.
@@ -536,7 +534,7 @@ class ScaledStamps:
         self.resolution, self._evidence = resolution, BatchEvidence(quantum_ns=0, is_small=False)
         #: The widening for having under nine decimal places, by a row's byte in `_written_mask`.
         self._decimals_widening_ns: dict[int, int] = {}
-        self.column, self._has_fractions, self._written_mask = column, False, b""
+        self.column, self._written_mask = column, b""
         if not (resolution and resolution.clock.counts_time) or stamp_format.is_packed or is_in_ns:
             return
         unit = stamp_format.unit or "ns"
@@ -546,9 +544,9 @@ class ScaledStamps:
         else:  # Only the system clock has no coverage, because its readings are not converted.
             self.column = _as_dates(column.with_short_times(), unit)
         if places := column.places():
-            self._has_fractions, self._written_mask = True, column.mask
+            self._written_mask = column.mask
             if 0 in column.mask:
-                places[0] = _PLACES_OF_UNITS[unit]
+                places[0] = UNIT_DECIMAL_PLACES[unit]
             self._decimals_widening_ns = resolution.widening_for_decimals_ns(self.column, places)
 
     def observe(self, statuses: bytes) -> None:
@@ -578,9 +576,8 @@ class ScaledStamps:
         """
         if not self.resolution:
             return None
-        common_ns = self.resolution.widening_ns(
-            self._evidence, has_table_ended, self._has_fractions
-        )
+        has_fractions = bool(self._written_mask)
+        common_ns = self.resolution.widening_ns(self._evidence, has_table_ended, has_fractions)
         if not (common_ns or self._decimals_widening_ns):
             return None
         timed = bulk.column_statistics(times.time_ns, NO_TIME)

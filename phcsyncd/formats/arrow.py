@@ -23,6 +23,7 @@ from phcsyncd.formats.fields import unique_names
 from phcsyncd.formats.input_file import CHUNK_BYTES, MAX_LINE_LENGTH, InputFile, open_chunks
 from phcsyncd.formats.table import column_index, parse_cells, stamp_indices
 from phcsyncd.native import bulk
+from phcsyncd.units import UNIT_DECIMAL_PLACES
 
 #: A batch is limited to this many rows and to about this many bytes.
 _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 22
@@ -36,8 +37,6 @@ BARE_REALS = {b"phcsyncd.whole_numbers": b"bare"}
 #: The types that are not strings in JSON, by their names in Arrow without any width.
 _CELL_TYPES = {"bool": CellType.BOOL, "int": CellType.INT, "uint": CellType.INT}
 _CELL_TYPES |= dict.fromkeys(["halffloat", "float", "double"], CellType.REAL)
-#: The decimal places of a timestamp in each unit.
-_PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 #: Takes a file's schema, and returns the indices of the columns to read.
 _SelectColumns = Callable[[Any], list[int]]
@@ -210,7 +209,8 @@ def _stamps(file: InputFile, batch: Any, index: int, first_row: int) -> Column:
     if pa.types.is_integer(kind) or is_time:
         numbers = column.cast("timestamp[ns]").view("int64") if is_time else column
         values = frames.integers_in(numbers)
-        found = Column(values, where, _mask(column, DATED + _PLACES[kind.unit] if is_time else 0))
+        mask_byte = DATED + UNIT_DECIMAL_PLACES[kind.unit] if is_time else 0
+        found = Column(values, where, _mask(column, mask_byte))
         return unsigned(found) if values.format == "q" else found
     is_exact = pa.types.is_decimal(kind) and 0 <= kind.scale <= 9
     if is_exact or _logical_type_name(kind) in ("string", "null"):

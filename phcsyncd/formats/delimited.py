@@ -144,10 +144,8 @@ class _DelimitedReader:
         self._headings = set(self._words("\n".join(layout.names or ())))
         # Between spaces, an empty cell needs quotes.
         self._syntax = RowSyntax(layout.delimiter, null='""' * (layout.delimiter == SPACE))
-        self._blank, self._changes_format = (
-            layout.delimiter + self._syntax.null,
-            request.needs_fields,
-        )
+        self._blank = layout.delimiter + self._syntax.null
+        self._changes_format = request.needs_fields
         #: How many lines were not read as rows and must be reported, and the first of them.
         self._passed = ((file.dialect.header_line or 1) - 1) * self._changes_format
         self._first_passed = min(self._passed, 1)
@@ -451,10 +449,11 @@ def _find_layout(lines: list[str], request: TableRequest, file: InputFile) -> Cs
 
 def _renders_as(file: InputFile, suffix: str) -> bool:
     """Return whether the file's own delimiter is the one that an output's suffix implies."""
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix)
+    if delimiter is None:
+        return False
     lines = split_lines(file.opening.decode("latin-1"))[:HEADER_LINES]
-    return LayoutSearch(lines, (), file).usual_delimiter() == {".csv": ",", ".tsv": "\t"}.get(
-        suffix
-    )
+    return LayoutSearch(lines, (), file).usual_delimiter() == delimiter
 
 
 CSV = TableFormat("csv", lambda file: True, _read, is_text=True, renders_as=_renders_as)

@@ -13,6 +13,7 @@ from phcsyncd.errors import Error
 from phcsyncd.files import temporary_file
 from phcsyncd.formats.cells import Cells, CellType
 from phcsyncd.native import bulk
+from phcsyncd.status import status_to_code_table
 
 TIME_SUFFIX, BOUND_SUFFIX, AXIS_SUFFIX = "_time_ns", "_bound_ns", "_axis"
 
@@ -47,7 +48,7 @@ class AddedColumns:
     def columns(self, stamps: Sequence[str], added: Iterable["AddedCells"]) -> dict[str, Cells]:
         """Return one batch's added columns by name. `added` has a set of cells for each prefix."""
         columns, words = [], Cells.of(list(self.words.values()))
-        to_codes = bytes.maketrans(bytes(self.words), bytes(range(words.length)))
+        to_codes = status_to_code_table(self.words)
         for numbers, status, axes, axis_codes in added:
             length = len(status)
             validities = [bulk.validity_of_times(each, numbers[0]) for each in numbers]

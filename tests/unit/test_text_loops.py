@@ -6,7 +6,6 @@ import datetime
 import os
 import random
 import struct
-import time
 from array import array
 
 import pytest
@@ -17,23 +16,16 @@ from phcsyncd.columns import BLANK, DATED, INVALID, read_column
 from phcsyncd.formats.table import parse_cells
 from phcsyncd.native import bulk
 from phcsyncd.stamps import parse_stamp_or_time
+from tests.support.fuzzing import exact_buffer
 
 ROUNDS = int(os.environ.get("PHCSYNCD_FUZZ_ROUNDS", 5000))
 S = 10**9
 NOON_NS = calendar.timegm((2026, 1, 31, 12, 0, 37)) * S
 
 
-@pytest.fixture
-def set_zone():
-    """Give a function that sets this process's time zone, until the test ends."""
-    with pytest.MonkeyPatch.context() as patch:
-        yield lambda zone: (patch.setenv("TZ", zone), time.tzset())
-    time.tzset()
-
-
 def read_in_c(text):
     """Return a cell's value and mask. Its buffer has no spare byte, so ASan sees any overrun."""
-    data = array("B", list(text.encode()))
+    data = exact_buffer(text.encode())
     values, mask = bulk.read_stamps(data, struct.pack("2I", 0, len(data)))
     return struct.unpack("Q", values)[0], mask[0] if mask else 0
 
@@ -139,7 +131,7 @@ def test_padded_rows_are_split_as_pythons_csv_splits_them_or_not_at_all():
         newline = rng.choice(["\n", "\r\n"])
         lines = [mutated(rng, samples, '  "a#\t\r\n') for _ in range(rng.randint(1, 2))]
         text = newline.join([*lines, ""])
-        data, columns = array("B", list(text.encode())), array("I", range(3))
+        data, columns = exact_buffer(text.encode()), array("I", range(3))
         if found := bulk.split_rows(data, b" ", newline.encode(), 3, columns):
             cells = [bulk.read_texts(data, found[1][i], "strict") for i in columns]
             bodies = [line.rstrip(" ") for line in text.splitlines()]
@@ -162,6 +154,6 @@ def test_stamps_are_unpacked_or_scaled_as_in_python(values, skipped, how):
             return (value // 2**32 * S + value % 2**32, 0) if value % 2**32 < S else (0, INVALID)
         return (value * how[0], 0) if value * how[0] < 2**64 else (0, INVALID)
 
-    got, mask = bulk.stamps_as_ns(array("Q", values), array("B", list(skipped)), *how)
+    got, mask = bulk.stamps_as_ns(array("Q", values), exact_buffer(skipped), *how)
     rows = list(map(expected, values, skipped.ljust(8, b"\0")))
     assert list(zip(bulk.view(got, "Q"), mask, strict=True)) == rows

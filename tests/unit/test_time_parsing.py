@@ -162,19 +162,6 @@ def test_an_unknown_word_in_a_phrase_is_never_ignored(words, place):
 BERLIN, LONDON = "CET-1CEST,M3.5.0,M10.5.0/3", "GMT0BST,M3.5.0/1,M10.5.0"
 
 
-@pytest.fixture
-def set_zone():
-    """Return a function that sets this process's time zone until the test ends."""
-
-    def set_to(zone):
-        patch.setenv("TZ", zone)
-        time.tzset()
-
-    with pytest.MonkeyPatch.context() as patch:
-        yield set_to
-    time.tzset()
-
-
 @pytest.mark.parametrize(
     ("zone", "text", "interpretations"),
     [
