@@ -27,6 +27,23 @@ DEFAULT_RUNTIME_DIR = "/run/phcsyncd"
 SOCKET_NAME = "phcsyncd.sock"
 #: The size of sun_path in struct sockaddr_un, less the terminating NUL.
 MAX_SOCKET_PATH_BYTES = 107
+#: HOST:PORT, where the host may be empty, or an IPv6 address in brackets.
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    """A network address, as HOST:PORT gives it."""
+
+    host: str
+    port: int
+
+
+def split_address(text: str) -> Address | None:
+    """Parse HOST:PORT. Return None if the text has another form."""
+    match = _ADDRESS.fullmatch(text)
+    if not match or int(match["port"]) > 65535:
+        return None
+    return Address(match["v6"] or match["host"], int(match["port"]))
 
 
 class DeviceCounter(NamedTuple):
@@ -93,6 +110,11 @@ def clocks_dir(runtime: str) -> str:
 def utc_path(runtime: str) -> str:
     """Return the path of the shared-memory file that holds the host's bound to UTC."""
     return os.path.join(runtime, "utc", "v1")
+
+
+def sysfs_path(*parts: str) -> str:
+    """Return a path under /sys, or under $SYSFS_PATH, which replaces it as for libibverbs."""
+    return os.path.join(os.environ.get("SYSFS_PATH") or "/sys", *parts)
 
 
 def config_path(runtime_dir: str) -> str:

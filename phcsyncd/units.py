@@ -1,21 +1,57 @@
 """Units of time, and how times and durations are written for people.
 
 Every time in the package is an integer number of nanoseconds. This module has the sizes of the
-larger units, and the functions that turn nanoseconds into text for tables and messages. Parsing
-what users type is the job of `cli/times.py`.
+larger units, the functions that turn nanoseconds into text for tables and messages, and the parser
+of durations, which options and the config share. `cli/times.py` parses dates and times.
 """
 
 import datetime
+import re
 
 NS_PER_US = 10**3
 NS_PER_MS = 10**6
 NS_PER_S = 10**9
+NS_PER_MINUTE = 60 * NS_PER_S
+NS_PER_HOUR = 3600 * NS_PER_S
 NS_PER_DAY = 86_400 * NS_PER_S
 
 #: The units that a column of times or a short duration may be in, by the names that users type.
 UNITS_NS = {"s": NS_PER_S, "ms": NS_PER_MS, "us": NS_PER_US, "ns": 1}
 #: A whole number in each unit is as coarse as seconds with this many decimal places.
 UNIT_DECIMAL_PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+
+_DURATION_UNITS_NS = {
+    **UNITS_NS,
+    "m": NS_PER_MINUTE,
+    "min": NS_PER_MINUTE,
+    "h": NS_PER_HOUR,
+    "d": NS_PER_DAY,
+}
+_DURATION = r"(?P<number> \d{1,19}(\.\d{1,19})? | \.\d{1,19} ) \ ? (?P<unit>[a-z]+)"
+_MICRO_SIGNS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", "uu")
+
+
+def parse_duration(text: str) -> int:
+    """Return the nanoseconds in a number with one unit, such as `100us` or `1.5h`.
+
+    Raises ValueError with a message that is meant to follow the quoted text.
+    """
+    parts = re.fullmatch(_DURATION, text.translate(_MICRO_SIGNS), re.ASCII | re.VERBOSE)
+    if not parts or parts["unit"] not in _DURATION_UNITS_NS:
+        raise ValueError(
+            "is not a duration; write a number and ns, us, ms, s, m, h or d, as in 100us or 5m"
+        )
+    duration_ns = scale_decimal(parts["number"], _DURATION_UNITS_NS[parts["unit"]])
+    if duration_ns >= 2**63:
+        raise ValueError("is too long; a duration must be under 292 years")
+    return duration_ns
+
+
+def scale_decimal(number: str, unit_ns: int) -> int:
+    """Multiply a decimal number by a unit exactly, and round down to a whole nanosecond."""
+    whole, _, fraction = number.partition(".")
+    divisor: int = 10 ** len(fraction)
+    return int(whole + fraction) * unit_ns // divisor
 
 
 def format_iso(time_ns: int) -> str:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from phcsyncd import locations
-from phcsyncd.cli.times import parse_duration, parse_instant
+from phcsyncd.cli.times import parse_instant
 from phcsyncd.errors import OptionError
 from phcsyncd.reader.lookup import SYSTEM_TIMESCALES
+from phcsyncd.units import parse_duration
 
 if TYPE_CHECKING:
     from phcsyncd.convert.window import WindowOptions

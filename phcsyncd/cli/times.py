@@ -1,4 +1,4 @@
-"""Parses the times and durations that users type on the command line.
+"""Parses the times that users type on the command line.
 
 A time may be ISO 8601, a count of seconds or nanoseconds since 1970, or a phrase such as `2h ago`
 or `yesterday 22:00Z`. These times choose a counter's wrap or a host's boot, so a misread time gives
@@ -6,7 +6,7 @@ a wrong answer that looks right. Every form is therefore matched in full by a st
 text that could mean two different times is refused. All arithmetic is in integer nanoseconds.
 
 The functions raise ValueError with a message that is meant to follow the quoted text, as in
-"'5M' is not a duration; ...".
+"'5M ago' is not a time; ...".
 
 The patterns are kept as strings, and `re` compiles each at its first use. Every command imports
 this module, and most never parse a time.
@@ -18,20 +18,14 @@ import re
 import time
 
 from phcsyncd.stamps import require_in_range, require_same_in_host_zone
-from phcsyncd.units import NS_PER_DAY, NS_PER_S, UNITS_NS
-
-_NS_PER_MINUTE = 60 * NS_PER_S
-_NS_PER_HOUR = 60 * _NS_PER_MINUTE
-
-_DURATION_UNITS_NS = {
-    **UNITS_NS,
-    "m": _NS_PER_MINUTE,
-    "min": _NS_PER_MINUTE,
-    "h": _NS_PER_HOUR,
-    "d": NS_PER_DAY,
-}
-_DURATION = r"(?P<number> \d{1,19}(\.\d{1,19})? | \.\d{1,19} ) \ ? (?P<unit>[a-z]+)"
-_MICRO_SIGNS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", "uu")
+from phcsyncd.units import (
+    NS_PER_DAY,
+    NS_PER_HOUR,
+    NS_PER_MINUTE,
+    NS_PER_S,
+    parse_duration,
+    scale_decimal,
+)
 
 # Counts since 1970. The number of digits gives the unit. Milliseconds and microseconds are not
 # accepted, because a count of that length could be either.
@@ -61,8 +55,8 @@ _ISO_8601 = rf"""
 _PHRASE_UNITS = {
     "weeks": ("w|wks?|weeks?", 7 * NS_PER_DAY),
     "days": ("d|days?", NS_PER_DAY),
-    "hours": ("h|hrs?|hours?", _NS_PER_HOUR),
-    "minutes": ("m|mins?|minutes?", _NS_PER_MINUTE),
+    "hours": ("h|hrs?|hours?", NS_PER_HOUR),
+    "minutes": ("m|mins?|minutes?", NS_PER_MINUTE),
     "seconds": ("s|secs?|seconds?", NS_PER_S),
 }
 #: A length of time such as `1h30m`, `an hour` or `1 day, 2 hrs and 3 secs`. Each unit may appear
@@ -98,19 +92,6 @@ _NOT_A_TIME = (
 )
 
 
-def parse_duration(text: str) -> int:
-    """Return the nanoseconds in a number with one unit, such as `100us` or `1.5h`."""
-    parts = _match(_DURATION, text.translate(_MICRO_SIGNS))
-    if not parts or parts["unit"] not in _DURATION_UNITS_NS:
-        raise ValueError(
-            "is not a duration; write a number and ns, us, ms, s, m, h or d, as in 100us or 5m"
-        )
-    duration_ns = _scale_decimal(parts["number"], _DURATION_UNITS_NS[parts["unit"]])
-    if duration_ns >= 2**63:
-        raise ValueError("is too long; a duration must be under 292 years")
-    return duration_ns
-
-
 def parse_instant(text: str, now_ns: int | None = None) -> int:
     """Return the nanoseconds since 1970 of a time in ISO 8601, as a count, or as a phrase.
 
@@ -142,13 +123,6 @@ def parse_instant(text: str, now_ns: int | None = None) -> int:
 
 def _match(pattern: str, text: str) -> re.Match[str] | None:
     return re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE | re.VERBOSE)
-
-
-def _scale_decimal(number: str, unit_ns: int) -> int:
-    """Multiply a decimal number by a unit exactly, and round down to a whole nanosecond."""
-    whole, _, fraction = number.partition(".")
-    divisor: int = 10 ** len(fraction)
-    return int(whole + fraction) * unit_ns // divisor
 
 
 def _fraction_ns(parts: re.Match[str]) -> int:
@@ -198,7 +172,7 @@ def _parse_phrase(phrase: str, now_ns: int) -> int:
 def _length_ns(parts: re.Match[str]) -> int:
     """Add up the units in a match of `_LENGTH`."""
     return sum(
-        unit_ns if count in ("a", "an") else _scale_decimal(count, unit_ns)
+        unit_ns if count in ("a", "an") else scale_decimal(count, unit_ns)
         for unit, (_, unit_ns) in _PHRASE_UNITS.items()
         if (count := parts[unit])
     )
@@ -223,10 +197,10 @@ def _day_and_time_ns(parts: re.Match[str], wall_now_ns: int) -> int:
 def _time_of_day_ns(parts: re.Match[str]) -> int:
     """Return the time since midnight in a match of `_TIME_OF_DAY`, or 0 if no time was given."""
     if parts["noon"]:
-        return 12 * _NS_PER_HOUR
+        return 12 * NS_PER_HOUR
     fields = (parts["time_12h"] or parts["time_24h"] or "0").split(":")
-    time_ns = sum(map(_scale_decimal, fields, (_NS_PER_HOUR, _NS_PER_MINUTE, NS_PER_S)))
+    time_ns = sum(map(scale_decimal, fields, (NS_PER_HOUR, NS_PER_MINUTE, NS_PER_S)))
     if parts["am_pm"]:
-        half_day_ns = 12 * _NS_PER_HOUR  # 12 am is midnight, and 12 pm is noon
+        half_day_ns = 12 * NS_PER_HOUR  # 12 am is midnight, and 12 pm is noon
         return time_ns % half_day_ns + (half_day_ns if parts["am_pm"] == "pm" else 0)
     return time_ns

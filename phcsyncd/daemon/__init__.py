@@ -13,7 +13,9 @@ memory directly, and so depend on neither process to get an answer.
                          metrics.py          The Prometheus metrics, and their HTTP server.
         History thread   history_thread.py   Copies settled segments to disk, and thins old days.
                          recorders.py        Copies each clock and the bound to UTC to day files.
-        UTC thread       utc_thread.py       Polls the time daemon, and publishes the bound to UTC.
+        UTC thread       utc_thread.py       Publishes and records the bound to UTC, once a second.
+                         utc_poller.py       Chooses the time daemon, and polls it.
+                         utc_phc.py          Extends a bound on a PHC to the system clock.
         Discovery thread                     Runs briefly, when the supervisor looks for devices.
 
     Sampler processes    sampler/            Read counters, run the model and write the timelines.

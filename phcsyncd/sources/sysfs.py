@@ -13,6 +13,7 @@ import struct
 from array import array
 from collections.abc import Iterable
 
+from phcsyncd.locations import sysfs_path
 from phcsyncd.system import read_text
 
 _SIOCETHTOOL = 0x8946
@@ -21,7 +22,7 @@ _ETHTOOL_GET_TS_INFO = 0x41
 
 def class_path(*parts: str) -> str:
     """Return a path under /sys/class."""
-    return os.path.join(os.environ.get("SYSFS_PATH") or "/sys", "class", *parts)
+    return sysfs_path("class", *parts)
 
 
 def entries(folder: str) -> list[str]:

@@ -6,6 +6,7 @@ command port. That port accepts only monitoring commands, so it needs no privile
 that chrony documents: the remaining correction, plus the root dispersion, plus half the root delay.
 """
 
+import ipaddress
 import math
 import os
 import socket
@@ -14,14 +15,20 @@ import time
 from typing import NamedTuple
 
 from phcsyncd.errors import printable
+from phcsyncd.locations import Address, split_address
 from phcsyncd.utc.reading import (
     HOLDOVER_INTERVALS,
-    NoReply,
-    RequestRefused,
     SyncState,
     SyncStatus,
     UtcReading,
     UtcTerms,
+    no_bound,
+)
+from phcsyncd.utc.source import (
+    AddressKey,
+    NoReply,
+    RequestRefused,
+    UtcSource,
     replies,
 )
 
@@ -49,6 +56,7 @@ _LARGEST_TERM_NS = 86_400 * 10**9
 #: chronyd reports a skew of 100% until it has measured the clock's rate.
 _UNKNOWN_RATE_PPB = 10**9
 _SEE_SOURCES = "see `chronyc sources`"
+_DEFAULT_ADDRESS, _RUN_DIR = "127.0.0.1:323", "/run/chrony"
 
 
 class TrackingReport(NamedTuple):
@@ -138,7 +146,7 @@ def _reference_name(reference_id: bytes, family: int, address: bytes) -> str:
 
 
 class Chrony:
-    """The `TimeDaemonClient` for chronyd.
+    """The `UtcClient` for chronyd.
 
     The host must be a numeric address or "localhost", because a name lookup has no deadline.
     """
@@ -263,4 +271,44 @@ def _is_possible(tracking: TrackingReport) -> bool:
 
 def _unknown(reason: str) -> UtcReading:
     """Return a reading with no bound, for the given reason."""
-    return UtcReading(SyncStatus("chrony", SyncState.UNKNOWN), reason)
+    return no_bound("chrony", reason)
+
+
+def parse_address(text: str) -> Address:
+    """Return the address of chronyd's command port. Raises ValueError unless it is a loopback one.
+
+    Another host's chronyd would report the error of another system clock.
+    """
+    address = split_address(text)
+    if address and address.host.lower() == "localhost":
+        address = address._replace(host="127.0.0.1")
+    if not (address and address.port and _is_loopback(address.host)):
+        raise ValueError(
+            "`address` must be this host's chronyd, as a loopback address and its cmdport, "
+            f'such as "{_DEFAULT_ADDRESS}"; for a socket of ptp4l, set source = "ptp4l"'
+        )
+    return address
+
+
+def _is_loopback(host: str) -> bool:
+    """Return whether `host` is a numeric loopback address."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+SOURCE = UtcSource(
+    name="chrony",
+    program="chronyd",
+    is_present=lambda: os.path.isdir(_RUN_DIR),
+    open=lambda settings: Chrony(*parse_address(settings.address or _DEFAULT_ADDRESS)),
+    assumptions=(
+        "Between updates, the oscillator's frequency changes by no more than `maxclockerror` in "
+        "chrony.conf, which is 1 ppm by default.",
+    ),
+    address=AddressKey(
+        f"For chrony it is the command port on a loopback address, by default {_DEFAULT_ADDRESS}.",
+        parse_address,
+    ),
+)

@@ -7,14 +7,12 @@ them.
 
 The bound is the sum of the offset from the master, the mean path delay, the grandmaster's stated
 accuracy, and the drift since the last Sync message. It applies to the clock that ptp4l steers,
-which is usually a PHC. `daemon/utc_thread.py` adds the distance from that PHC to the system clock.
+which is usually a PHC. `daemon/utc_phc.py` adds the distance from that PHC to the system clock.
 """
 
-import contextlib
 import fcntl
 import math
 import os
-import socket
 import struct
 import termios
 import time
@@ -23,16 +21,24 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from phcsyncd.errors import printable
-from phcsyncd.files import has_path, remove
-from phcsyncd.locations import MAX_SOCKET_PATH_BYTES
 from phcsyncd.utc.reading import (
     HOLDOVER_INTERVALS,
-    NoReply,
-    RequestRefused,
+    WANDER_PPB,
+    SteeredClock,
     SyncState,
     SyncStatus,
     UtcReading,
     UtcTerms,
+    no_bound,
+)
+from phcsyncd.utc.reply_socket import ReplySocket
+from phcsyncd.utc.source import (
+    AddressKey,
+    ClientSettings,
+    NoReply,
+    RequestRefused,
+    UtcSource,
+    check_socket_path,
     replies,
 )
 
@@ -63,12 +69,13 @@ _ACCURACY_NS = {
     0x17 + index: -(-(25 if index % 2 else 10) * 10 ** (index // 2) // 10_000)
     for index in range(25)
 } | {0x30: 10**10}
-#: The frequency error that is assumed between Syncs. It is NTP's tolerance for an oscillator.
-_WANDER_PPB = 15_000
 #: A logSyncInterval outside this range, or an offset or delay over a second, gives no bound.
 _LOG_SYNC_INTERVALS = range(-10, 11)
 _LARGEST_TERM_NS = 10**9
 _SEE_LOG = "see ptp4l's log"
+_DEFAULT_PATH = "/var/run/ptp4lro"
+#: The socket in the runtime directory to which ptp4l sends its replies.
+_REPLY_SOCKET = "ptp4l.sock"
 
 
 class DefaultDataSet(NamedTuple):
@@ -179,7 +186,7 @@ def parse(reply: bytes, kind: type[DataSet], domain: int, sequence: int) -> Data
     return kind(*layout.unpack_from(reply, _REPLY.size))
 
 
-class ManagementSocket:
+class ManagementSocket(ReplySocket):
     """Our end of ptp4l's management socket.
 
     ptp4l blocks if its replies pile up unread. So a request is sent only once ptp4l has read the
@@ -188,33 +195,12 @@ class ManagementSocket:
 
     def __init__(self, reply_path: str, domain: int) -> None:
         """Bind a socket at `reply_path`, where ptp4l will send its replies. Raises OSError."""
-        self._path, self._domain = os.path.abspath(reply_path), domain
-        self._sequence = int.from_bytes(os.urandom(2))
-        with contextlib.ExitStack() as stack:
-            self._socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-            address = self._path
-            if len(os.fsencode(address)) > MAX_SOCKET_PATH_BYTES:
-                # The path is too long for a socket address, so reach it through a descriptor of its
-                # folder. ptp4l resolves the name for each reply, so /proc/self would not work.
-                folder = os.open(os.path.dirname(address), os.O_PATH | os.O_DIRECTORY)
-                stack.callback(os.close, folder)
-                address = f"/proc/{os.getpid()}/fd/{folder}/{os.path.basename(address)}"
-            remove(self._path)
-            self._socket.bind(address)
-            self._file = os.stat(self._path)
-            # ptp4l may run as any user. Once this socket is connected, the kernel lets no other
-            # socket send to it.
-            os.chmod(self._path, 0o666)
-            self._resources = stack.pop_all()
-
-    @property
-    def is_lost(self) -> bool:
-        """Whether our socket's file has been removed or replaced, so that replies cannot arrive."""
-        return not has_path(self._path, self._file)
+        super().__init__(reply_path)
+        self._domain, self._sequence = domain, int.from_bytes(os.urandom(2))
 
     def connect(self, path: str) -> None:
         """Connect to the ptp4l that listens at `path`, which may have restarted since last time."""
-        self._socket.connect(path)
+        self.socket.connect(path)
 
     def ask(self, kind: type[DataSet], deadline_s: float) -> Iterator[DataSet]:
         """Request a data set and yield each answer, of which every port may send one.
@@ -224,30 +210,23 @@ class ManagementSocket:
         """
         self._wait_until_read(deadline_s)
         self._sequence = (self._sequence + 1) % 2**16
-        self._socket.setblocking(False)
-        self._socket.send(request(kind, self._domain, self._sequence))
-        for reply in replies(self._socket, deadline_s):
+        self.socket.setblocking(False)
+        self.socket.send(request(kind, self._domain, self._sequence))
+        for reply in replies(self.socket, deadline_s):
             if answer := parse(reply, kind, self._domain, self._sequence):
                 yield answer
         raise TimeoutError
 
-    def close(self) -> None:
-        """Close the socket, and remove its file unless another socket has taken the path."""
-        if not self.is_lost:
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
-        self._resources.close()
-
     def _wait_until_read(self, deadline_s: float) -> None:
         """Wait until ptp4l has read the previous request, and discard late replies meanwhile."""
-        while fcntl.ioctl(self._socket, termios.TIOCOUTQ, _NOTHING_QUEUED) != _NOTHING_QUEUED:
+        while fcntl.ioctl(self.socket, termios.TIOCOUTQ, _NOTHING_QUEUED) != _NOTHING_QUEUED:
             if time.monotonic() >= deadline_s:
                 raise TimeoutError
-            next(replies(self._socket, deadline_s), None)
+            next(replies(self.socket, deadline_s), None)
 
 
 class Ptp4l:
-    """The `TimeDaemonClient` for ptp4l."""
+    """The `UtcClient` for ptp4l."""
 
     def __init__(self, path: str, domain: int, reply_path: str, *, has_extra: bool) -> None:
         """`path` is ptp4l's socket. ptp4l answers to `reply_path`, so it must see that same path.
@@ -258,8 +237,6 @@ class Ptp4l:
         self._has_extra = has_extra
         self._socket: ManagementSocket | None = None
         self._syncs = SyncAge()
-        #: TAI minus UTC, as of the last reading.
-        self.utc_offset_s = 0
 
     def read(self, timeout_s: float) -> UtcReading:
         """Ask for the data sets and return them as a reading. Raises NoReply on a timeout."""
@@ -281,7 +258,6 @@ class Ptp4l:
             ) from None
         except (OSError, RequestRefused) as error:
             return _unknown(_explain_failure(error, printable(self._path)))
-        self.utc_offset_s = sets.properties.utc_offset_s
         self._syncs.observe(sets.status.ingress_ns, time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW))
         return interpret(sets, self._syncs, has_extra=self._has_extra)
 
@@ -396,7 +372,7 @@ def interpret(sets: DataSets, syncs: SyncAge, *, has_extra: bool) -> UtcReading:
     interval_ns = math.ceil(math.ldexp(10**9, port.log_sync_interval))
     # The servo may set a frequency that removes the whole offset in one interval, and the clock
     # keeps that frequency if no Sync follows.
-    growth_ppb = _WANDER_PPB - (-offset_ns * 10**9 // interval_ns)
+    growth_ppb = WANDER_PPB - (-offset_ns * 10**9 // interval_ns)
     age_ns = interval_ns + syncs.extra_age_ns + syncs.unchanged_ns
     dispersion_ns = _ACCURACY_NS[parent.accuracy] - (-age_ns * growth_ppb // 10**9)
     if growth_ppb >= 10**9:
@@ -406,7 +382,10 @@ def interpret(sets: DataSets, syncs: SyncAge, *, has_extra: bool) -> UtcReading:
         state, reason = SyncState.HOLDOVER, f"Syncs from {name} have stopped; {_SEE_LOG}"
     sync_status = SyncStatus("ptp4l", state, name, parent.clock_class)
     terms = UtcTerms(offset_ns, dispersion_ns, delay_ns)
-    return UtcReading(sync_status, reason, terms, growth_ppb, update_id=syncs.count)
+    steered = SteeredClock(sets.properties.utc_offset_s)
+    return UtcReading(
+        sync_status, reason, terms, growth_ppb, update_id=syncs.count, steered=steered
+    )
 
 
 def _why_untraceable(sets: DataSets, name: str, has_extra: bool) -> str:
@@ -430,4 +409,24 @@ def _why_untraceable(sets: DataSets, name: str, has_extra: bool) -> str:
 
 def _unknown(reason: str) -> UtcReading:
     """Return a reading with no bound, for the given reason."""
-    return UtcReading(SyncStatus("ptp4l", SyncState.UNKNOWN), reason)
+    return no_bound("ptp4l", reason)
+
+
+def _open(settings: ClientSettings) -> Ptp4l:
+    reply_path = os.path.join(settings.runtime_dir, _REPLY_SOCKET)
+    path = settings.address or _DEFAULT_PATH
+    return Ptp4l(path, settings.domain, reply_path, has_extra=settings.has_extra)
+
+
+SOURCE = UtcSource(
+    name="ptp4l",
+    program="ptp4l",
+    is_present=lambda: os.path.exists(_DEFAULT_PATH),
+    open=_open,
+    assumptions=("The grandmaster is within the accuracy that it announces.",),
+    address=AddressKey(
+        f"For ptp4l it is the path of the management socket, by default {_DEFAULT_PATH}.",
+        lambda path: check_socket_path(path, "ptp4l", _DEFAULT_PATH),
+    ),
+    more_keys=("domain", "clock"),
+)

@@ -1,16 +1,12 @@
-"""The interface to a time daemon, and the form of its answer, common to chronyd and ptp4l.
+"""The answer of a source of UTC, in the form that all sources share.
 
-In this package a source is a time daemon. Its client implements `TimeDaemonClient` and returns a
-`UtcReading`: the synchronisation status, the terms of the bound to UTC, and the rate at which that
-bound grows. An update is a new measurement by the time daemon, such as an NTP sample or a PTP Sync
-message.
+A `UtcReading` has the synchronisation status, the terms of the bound to UTC, and the rate at which
+that bound grows. An update is a new measurement by the time daemon, such as an NTP sample or a PTP
+Sync message.
 """
 
 import enum
-import socket
-import time
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 #: A time daemon is in holdover once this many of its update intervals pass with no update.
 HOLDOVER_INTERVALS = 8
@@ -18,8 +14,8 @@ HOLDOVER_INTERVALS = 8
 UPDATES_TO_NOTICE = 8
 #: The name of the source when no time daemon is asked.
 NO_SOURCE = "none"
-#: The size of the receive buffer, which is larger than any reply that is expected.
-_MAX_REPLY_BYTES = 1500
+#: The frequency error that is assumed where nothing measures it: NTP's tolerance for an oscillator.
+WANDER_PPB = 15_000
 
 
 class SyncState(enum.IntEnum):
@@ -56,14 +52,14 @@ class UtcTerms(NamedTuple):
     phc_ns: int = 0
     #: Steps and slews of the clock that the time daemon may not have noticed yet.
     unseen_ns: int = 0
-    #: The config's `extra_ns`, plus one second if the reference smears leap seconds.
+    #: The config's `extra_ns`, plus one second while a leap second may be smeared.
     extra_ns: int = 0
 
 
 class SyncStatus(NamedTuple):
     """The host's synchronisation status: its time daemon, with its state and reference."""
 
-    #: "chrony", "ptp4l" or "none".
+    #: A name from the registry, such as "chrony", or "none".
     source: str
     state: SyncState
     #: A server's address, a refclock's name or a grandmaster's identity, in printable ASCII.
@@ -76,6 +72,15 @@ class SyncStatus(NamedTuple):
             return "not watched"
         reference = f", following {self.reference}" if self.reference else ""
         return f"{self.state.name.lower()}, by {self.source}{reference}"
+
+
+class SteeredClock(NamedTuple):
+    """The clock that a reading's bound applies to, where that may be a PHC."""
+
+    #: How far that clock's timescale is ahead of UTC: TAI minus UTC for PTP, and otherwise 0.
+    utc_offset_s: int = 0
+    #: The PCI address of the PHC's device. If it is empty, the config names the PHC.
+    device: str = ""
 
 
 class UtcReading(NamedTuple):
@@ -94,38 +99,14 @@ class UtcReading(NamedTuple):
     correction_ns: int = 0
     #: A value that differs from the last reading's exactly when there has been an update since.
     update_id: int = 0
+    #: None if the terms are a bound on the system clock itself.
+    steered: SteeredClock | None = None
+    #: Whether the source says that a leap second is due.
+    is_leap_announced: bool = False
+    #: Whether the only reason for having no bound is a reference clock whose error is not stated.
+    lacks_reference_error: bool = False
 
 
-class NoReply(Exception):
-    """A time daemon gave no valid answer in time. The text names the daemon and gives a hint."""
-
-
-class RequestRefused(Exception):
-    """A time daemon answered a request with an error. The argument is the error's number."""
-
-
-class TimeDaemonClient(Protocol):
-    """Queries one time daemon, and never changes anything in it."""
-
-    def read(self, timeout_s: float) -> UtcReading:
-        """Ask the time daemon for its status, and wait up to `timeout_s` for the answer.
-
-        This raises only NoReply, since a lost reply may be a passing fault. A definite failure,
-        such as a daemon that is not running, is returned as a reading in the state UNKNOWN.
-        """
-
-    def close(self) -> None:
-        """Release any socket that is kept between readings."""
-
-
-def replies(link: socket.socket, deadline_s: float) -> Iterator[bytes]:
-    """Yield each datagram that arrives until CLOCK_MONOTONIC reaches `deadline_s`.
-
-    The deadline holds however many datagrams arrive.
-    """
-    while (left_s := deadline_s - time.monotonic()) > 0:
-        link.settimeout(left_s)
-        try:
-            yield link.recv(_MAX_REPLY_BYTES)
-        except TimeoutError:
-            return
+def no_bound(source: str, reason: str) -> UtcReading:
+    """Return a reading from `source` that has no bound, for the given reason."""
+    return UtcReading(SyncStatus(source, SyncState.UNKNOWN), reason)

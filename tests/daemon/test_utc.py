@@ -9,7 +9,8 @@ import pytest
 
 from phcsyncd import Status
 from tests.support.harness import SIM, raw_ns, simulated, wait_for
-from tests.support.time_daemons import Chronyd, StandInChronyd, StandInPtp4l, utc_config
+from tests.support.time_daemons import Chronyd, StandInChronyd, utc_config
+from tests.support.utc_clients import bounded, to_utc
 
 MS = 10**6
 
@@ -19,22 +20,6 @@ def chronyd():
     """Yield a stand-in for chronyd, whose replies a test can change."""
     with StandInChronyd() as stand_in:
         yield stand_in
-
-
-def to_utc(clock, truth=None):
-    """Convert a stamp to UTC. By default the stamp is taken now."""
-    truth = truth or simulated()
-    return clock.convert_many([truth.stamp], near_ns=truth.earliest_ns, to="utc")[0]
-
-
-def bounded(clock):
-    """Wait until a fresh stamp has a bound to UTC, and return that stamp with its true time."""
-
-    def attempt():
-        truth = simulated()
-        return to_utc(clock, truth).status.has_time and truth
-
-    return wait_for(attempt, "a bound to UTC")
 
 
 def test_the_bound_covers_a_real_chronyds_5_ms_offset_and_ends_when_it_is_killed(new_daemon):
@@ -96,37 +81,6 @@ def test_a_source_that_misbehaves_gives_no_bound_and_the_bursts_go_on(new_daemon
     chronyd.set(manner="answer")
     daemon.wait_utc("synchronised")
     assert daemon.metrics()["sampler_restarts_total", "sim"] == 0
-
-
-def ptp4l_config(ptp4l, clock):
-    """Return a [utc] table that names the stand-in ptp4l, and the clock that it steers."""
-    return f'[utc]\nsource = "ptp4l"\naddress = "{ptp4l.path}"\ndomain = 7\nclock = "{clock}"\n'
-
-
-def test_with_hardware_stamps_the_distance_to_the_phc_is_measured(new_daemon):
-    """ptp4l reports a lock throughout. Only the PHC shows how far off the system clock is."""
-    daemon = new_daemon()
-    with StandInPtp4l(daemon.folder / "ptp4lro") as ptp4l:
-        ptp4l.set(state=9, utc_offset_s=37)
-        daemon.start()
-        for clock, phc_offset_ns, off_ns in [
-            ("sim.phc", 37_000 * MS, 0),
-            ("sim", 36_997 * MS, 3 * MS),
-            ("sim.phc", 0, 37_000 * MS),  # phc2sys -O 0, which puts the system clock on TAI
-        ]:
-            daemon.reload(f"{SIM}phc_offset_ns = {phc_offset_ns}\n{ptp4l_config(ptp4l, clock)}")
-
-            def is_measured(off_ns=off_ns):
-                terms = daemon.utc()["terms"]
-                return terms and off_ns <= terms["phc_ns"] < off_ns + MS
-
-            wait_for(is_measured, f"a distance of {off_ns} ns")
-            with daemon.open() as sim:
-                assert to_utc(sim, bounded(sim)).bound_ns > off_ns
-        daemon.reload(SIM + ptp4l_config(ptp4l, "sim"))
-        wait_for(lambda: "not a PHC" in (daemon.utc()["reason"] or ""))
-        daemon.reload(SIM + ptp4l_config(ptp4l, "CLOCK_REALTIME"))
-        assert daemon.wait_utc("synchronised")["terms"]["phc_ns"] == 0
 
 
 def test_a_lost_reference_is_holdover(new_daemon, chronyd):

@@ -14,7 +14,8 @@ import pytest
 import phcsyncd
 from tests.conftest import open_folder
 from tests.support.harness import SIM, Truth, cli, needs_root, run, scrape, simulated, wait_for
-from tests.support.time_daemons import Chronyd, StandInPtp4l, utc_config
+from tests.support.ptp4l import StandInPtp4l
+from tests.support.time_daemons import Chronyd, utc_config
 
 pytestmark = [pytest.mark.release, pytest.mark.timeout(1800), needs_root]
 

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phcsyncd.cli.times import parse_duration, parse_instant
+from phcsyncd.cli.times import parse_instant
+from phcsyncd.units import parse_duration
 from tests.support.converting import HISTORY
 from tests.support.harness import cli
 from tests.support.histories import NIC, seconds, write

@@ -9,10 +9,9 @@ so those are written for operators. The generator appends each key's limits, cho
 unless the default is None.
 """
 
-import ipaddress
 import os
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -27,17 +26,21 @@ from pydantic import (
 from phcsyncd.errors import Error
 from phcsyncd.locations import (
     CLOCK_NAME,
-    MAX_SOCKET_PATH_BYTES,
     PHC_SUFFIX,
     UNSET_HOST,
+    Address,
     is_valid_host_name,
     normalise_host_name,
+    split_address,
 )
 from phcsyncd.model.burst import LEAST_KHZ, MOST_KHZ, Settings
 from phcsyncd.sources.discovery import DiscoveryScope
 from phcsyncd.sources.kind import ClockPlan, SourceKind
 from phcsyncd.sources.registry import KINDS, PHC_KIND, STANDALONE, all_keys, companion_phc
-from phcsyncd.units import NS_PER_S
+from phcsyncd.units import NS_PER_S, parse_duration
+from phcsyncd.utc.reading import NO_SOURCE
+from phcsyncd.utc.registry import AUTO, DEFAULT_SOURCE, SOURCES
+from phcsyncd.utc.source import SOURCE_KEYS, SYSTEM_CLOCK
 
 MAX_CLOCKS = 256
 MAX_PATTERNS = 256
@@ -47,28 +50,6 @@ MAX_READS_PER_SECOND = 100_000
 MIN_WRAP_BURSTS, MIN_WRAP_S = 16, 2
 #: The environment variable that gives the default for `host`.
 HOST_VARIABLE = "PHCSYNCD_HOST"
-#: The value of `clock` in [utc] which says that ptp4l uses software timestamps, and so steers the
-#: system clock. linuxptp's own tools use the same name.
-SYSTEM_CLOCK = "CLOCK_REALTIME"
-CHRONY_ADDRESS = "127.0.0.1:323"
-PTP4L_PATH = "/var/run/ptp4lro"
-#: HOST:PORT, where the host may be empty, or an IPv6 address in brackets.
-_ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
-
-
-class Address(NamedTuple):
-    """A network address, as HOST:PORT gives it."""
-
-    host: str
-    port: int
-
-
-def split_address(text: str) -> Address | None:
-    """Parse HOST:PORT. Return None if the text has another form."""
-    match = _ADDRESS.fullmatch(text)
-    if not match or int(match["port"]) > 65535:
-        return None
-    return Address(match["v6"] or match["host"], int(match["port"]))
 
 
 def parse_address(text: str) -> Address | None:
@@ -79,14 +60,6 @@ def parse_address(text: str) -> Address | None:
     if address is None:
         raise ValueError('write HOST:PORT, such as "127.0.0.1:19588" or "[::1]:19588", or "off"')
     return address
-
-
-def _is_loopback(host: str) -> bool:
-    """Return whether `host` is a numeric loopback address."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def default_host() -> str:
@@ -143,20 +116,26 @@ class ConfigTable(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
+# The registry of time daemons supplies the choices for [utc] source.
+if TYPE_CHECKING:
+    _UtcSourceName = str
+else:
+    _UtcSourceName = Literal[AUTO, *SOURCES, NO_SOURCE]
+
+
 class UtcConfig(ConfigTable):
     """The [utc] table: which time daemon gives the host's bound to UTC."""
 
-    source: Literal["auto", "chrony", "ptp4l", "none"] = Field(
-        default="auto",
-        description="The time daemon that is asked how far the system clock may be from UTC. "
-        "auto means chrony if address is set or /run/chrony exists. With none, there is no bound "
-        "to UTC.",
+    source: _UtcSourceName = Field(
+        default=AUTO,
+        description="The time daemon, or the device, that is asked how far the system clock may "
+        "be from UTC. auto asks those that it finds on the host, in the order below, until one is "
+        "synchronised. If address is set, auto means chrony. With none, there is no bound to UTC.",
     )
     address: str | None = Field(
         default=None,
-        description="Where the time daemon is reached. For chrony it is the command port on a "
-        "loopback address, by default 127.0.0.1:323. For ptp4l it is the path of the management "
-        "socket, by default /var/run/ptp4lro.",
+        description="Where the source is reached. "
+        + " ".join(source.address.description for source in SOURCES.values() if source.address),
     )
     domain: Annotated[int, Field(ge=0, le=255)] = Field(
         default=0,
@@ -174,10 +153,17 @@ class UtcConfig(ConfigTable):
         description="Nanoseconds added to every bound to UTC, for error that the time daemon "
         "cannot see, such as the reference clock's own error or an uncompensated antenna cable.",
     )
-    smeared: bool = Field(
-        default=False,
-        description="Set this if the time daemon's servers smear leap seconds. It adds one "
-        "second to every bound to UTC.",
+    smeared: bool | None = Field(
+        default=None,
+        description="Whether the source may smear or ignore leap seconds. true adds one second to "
+        "every bound to UTC, and false adds nothing. By default the second is added within a day "
+        "of a leap second that the system's table lists or the source announces.",
+    )
+    limit: str | None = Field(
+        default=None,
+        description="The widest bound to UTC that is allowed, such as 100us or 50ms. Time with a "
+        "wider bound, or with none, is counted in phcsyncd_utc_breach_seconds_total. By default "
+        "there is no limit.",
     )
     history_days: Annotated[int, Field(ge=0, le=36_500)] | None = Field(
         default=None,
@@ -187,38 +173,31 @@ class UtcConfig(ConfigTable):
     )
 
     @property
-    def chrony_address(self) -> Address:
-        """The address of chronyd's command port. Raises ValueError unless it is a loopback one.
-
-        Another host's chronyd would report the error of another system clock.
-        """
-        address = split_address(self.address or CHRONY_ADDRESS)
-        if address and address.host.lower() == "localhost":
-            address = address._replace(host="127.0.0.1")
-        if not (address and address.port and _is_loopback(address.host)):
-            raise ValueError(
-                "`address` must be this host's chronyd, as a loopback address and its cmdport, "
-                f'such as "{CHRONY_ADDRESS}"; for a socket of ptp4l, set source = "ptp4l"'
-            )
-        return address
-
-    @property
-    def ptp4l_path(self) -> str:
-        """The path of ptp4l's management socket. Raises ValueError if it cannot be one."""
-        path = self.address or PTP4L_PATH
-        is_long = len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES
-        if not path.startswith("/") or "\0" in path or is_long:
-            raise ValueError(
-                f'`address` must be the whole path of ptp4l\'s socket, such as "{PTP4L_PATH}", '
-                f"in at most {MAX_SOCKET_PATH_BYTES} bytes"
-            )
-        return path
+    def limit_ns(self) -> int | None:
+        return None if self.limit is None else parse_duration(self.limit)
 
     @field_validator("source", mode="before")
     @classmethod
-    def _normalise_source(cls, source: Any) -> Any:
-        """Accept `source` in any case, and "chronyd" for "chrony"."""
-        return source.lower().replace("chronyd", "chrony") if isinstance(source, str) else source
+    def _normalise_source(cls, name: Any) -> Any:
+        """Accept `source` in any case, and the name of a source's program, such as "chronyd"."""
+        if not isinstance(name, str):
+            return name
+        name = name.lower()
+        return next((each.name for each in SOURCES.values() if each.program == name), name)
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _check_limit(cls, limit: Any) -> Any:
+        """Check that `limit` is a duration with a unit, and more than nothing."""
+        if not isinstance(limit, str):
+            raise ValueError('write a duration in quotes and with its unit, such as "100us"')
+        try:
+            limit_ns = parse_duration(limit)
+        except ValueError as error:
+            raise ValueError(f"that {error}") from None
+        if limit_ns == 0:
+            raise ValueError("no bound is as small as that; remove the key to have no limit")
+        return limit
 
     @field_validator("clock")
     @classmethod
@@ -230,13 +209,16 @@ class UtcConfig(ConfigTable):
 
     @model_validator(mode="after")
     def _check_keys_fit_source(self) -> Self:
-        """Check that `address` suits the source, and that chrony is given no keys of ptp4l's."""
-        if self.source == "ptp4l":
-            _ = self.ptp4l_path
-        elif self.source != "none":
-            if misplaced := sorted({"domain", "clock"} & self.model_fields_set):
-                raise ValueError(f'`{misplaced[0]}` is for source = "ptp4l"; set that or remove it')
-            _ = self.chrony_address
+        """Check that the source has each key that is given, and that `address` suits it."""
+        if self.source == NO_SOURCE:
+            return self
+        source = SOURCES.get(self.source, DEFAULT_SOURCE)
+        for key in SOURCE_KEYS:
+            if key in self.model_fields_set and not source.has_key(key):
+                owners = " or ".join(f'"{s.name}"' for s in SOURCES.values() if s.has_key(key))
+                raise ValueError(f"`{key}` is for source = {owners}; set that or remove it")
+        if source.address and self.address:
+            source.address.parse(self.address)
         return self
 
 

@@ -1,0 +1,125 @@
+"""Chooses the source of UTC, polls it, and completes its answer.
+
+`UtcPoller` asks the source that the config names, or under `auto` those that are on the host. To
+the answer it adds the config's allowances, and the distance to the system clock if the source's
+bound is on a PHC.
+"""
+
+from collections.abc import Iterator
+
+from phcsyncd import native
+from phcsyncd.daemon.config.schema import UtcConfig
+from phcsyncd.daemon.utc_phc import PhcDistance
+from phcsyncd.errors import Error
+from phcsyncd.system import raw_ns
+from phcsyncd.units import NS_PER_S
+from phcsyncd.utc.reading import NO_SOURCE, SyncState, UtcReading, no_bound
+from phcsyncd.utc.registry import AUTO, DEFAULT_SOURCE, SOURCES
+from phcsyncd.utc.source import ClientSettings, NoReply, UtcSource
+from phcsyncd.utc.tracker import UtcPoll
+
+#: How long one poll waits for a source's answer.
+TIMEOUT_S = 0.5
+#: The last bound stays in force, and grows, while its source is silent for up to this long. A busy
+#: host may lose a reply.
+_MAX_SILENCE_NS = 3 * NS_PER_S
+
+NOT_ASKED = no_bound(
+    NO_SOURCE,
+    f"no time daemon is asked; for a bound to UTC, run one, and if `{AUTO}` does not find it, set "
+    f"[utc] source to one of {', '.join(SOURCES)}",
+)
+
+
+class _SourcePoller:
+    """Polls one source, and extends its bound to the system clock."""
+
+    def __init__(self, source: UtcSource, config: UtcConfig, runtime_dir: str) -> None:
+        self._name = source.name
+        settings = ClientSettings(runtime_dir, config.address, config.domain, config.extra_ns > 0)
+        self.client = source.open(settings)
+        self._phc = PhcDistance(runtime_dir, config.clock)
+        #: CLOCK_MONOTONIC_RAW of the source's last answer.
+        self._answered_raw_ns: int | None = None
+
+    def poll(self, is_in_use: bool) -> UtcPoll | None:
+        """Return the source's reading with the system's clocks.
+
+        Return None if the source is in use and silent, but its last answer is still recent.
+        """
+        asked_ns = raw_ns()
+        try:
+            reading = self.client.read(TIMEOUT_S)
+        except NoReply as no_reply:
+            answered_ns = self._answered_raw_ns
+            if is_in_use and answered_ns and raw_ns() - answered_ns < _MAX_SILENCE_NS:
+                return None
+            return _poll_now(no_bound(self._name, str(no_reply)))
+        poll = _poll_now(reading)
+        self._answered_raw_ns = poll.raw_ns
+        if not reading.sync_status.state.has_bound:
+            return poll
+        # The answer may date from the moment of asking, so add the growth since then.
+        aging_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
+        terms = reading.terms._replace(dispersion_ns=reading.terms.dispersion_ns + aging_ns)
+        poll = poll._replace(reading=reading._replace(terms=terms))
+        try:
+            return self._phc.add_to(poll, reading.steered) if reading.steered else poll
+        except Error as error:
+            unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
+            return poll._replace(reading=UtcReading(unknown, str(error)))
+
+
+class UtcPoller:
+    """Polls the sources for one [utc] config. A changed config needs a new instance."""
+
+    def __init__(self, config: UtcConfig, runtime_dir: str) -> None:
+        self.config, self._runtime_dir = config, runtime_dir
+        #: The sources that have been asked. Under `auto` each remains a candidate, because a time
+        #: daemon's files may be removed when it stops, and that must show as a fault.
+        self._pollers: dict[str, _SourcePoller] = {}
+        #: The name of the source that gave the last poll or, before that, will be asked first.
+        self.name = next((source.name for source in self._candidates()), NO_SOURCE)
+
+    def poll(self) -> UtcPoll | None:
+        """Ask each candidate until one is synchronised, and return the poll in the best state.
+
+        Return None if there was no answer but the previous poll is recent enough to stay in force.
+        """
+        polls = []
+        for source in self._candidates():
+            if source.name not in self._pollers:
+                self._pollers[source.name] = _SourcePoller(source, self.config, self._runtime_dir)
+            poll = self._pollers[source.name].poll(is_in_use=source.name == self.name)
+            if poll is None:
+                return None
+            polls.append(poll)
+            if poll.reading.sync_status.state == SyncState.SYNCHRONISED:
+                break
+        if not polls:
+            return _poll_now(NOT_ASKED)
+        poll = min(polls, key=lambda each: each.reading.sync_status.state)
+        self.name = poll.reading.sync_status.source
+        extra_ns = self.config.extra_ns + NS_PER_S * bool(self.config.smeared)
+        terms = poll.reading.terms._replace(extra_ns=extra_ns)
+        return poll._replace(reading=poll.reading._replace(terms=terms))
+
+    def close(self) -> None:
+        for poller in self._pollers.values():
+            poller.client.close()
+
+    def _candidates(self) -> Iterator[UtcSource]:
+        """Yield the sources that the config allows, in the order in which they are asked."""
+        if self.config.source in SOURCES:
+            yield SOURCES[self.config.source]
+        elif self.config.source == AUTO and self.config.address:
+            yield DEFAULT_SOURCE
+        elif self.config.source == AUTO:
+            yield from (s for s in SOURCES.values() if s.name in self._pollers or s.is_present())
+
+
+def _poll_now(reading: UtcReading) -> UtcPoll:
+    """Pair a reading with the system's clocks as they are now."""
+    clocks = native.read_system()
+    [(at_ns, realtime_ns)] = clocks.pairs
+    return UtcPoll(reading, at_ns, realtime_ns, clocks.step_ns, clocks.pair_ns)

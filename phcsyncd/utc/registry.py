@@ -1,0 +1,30 @@
+"""Lists the sources of UTC. A new source is one module, and one line here."""
+
+from phcsyncd.utc import chrony, ptp4l
+
+#: The value of [utc] source that finds the source by itself.
+AUTO = "auto"
+#: The sources by name, in the order in which `auto` asks them.
+SOURCES = {
+    source.name: source
+    for source in (
+        chrony.SOURCE,
+        ptp4l.SOURCE,
+    )
+}
+#: The source that `auto` means if the config gives an address.
+DEFAULT_SOURCE = chrony.SOURCE
+
+_COMMON_ASSUMPTIONS = (
+    "The reference tells the truth about UTC, and about its own error.",
+    "The host was not paused or moved to another machine between two polls.",
+)
+
+
+def assumptions(source: str) -> tuple[str, ...]:
+    """Return what a bound from the named source rests on, as whole sentences.
+
+    A name that this release does not know gives only what every bound assumes.
+    """
+    own = SOURCES[source].assumptions if source in SOURCES else ()
+    return (*own, *_COMMON_ASSUMPTIONS)
