@@ -112,6 +112,11 @@ def utc_path(runtime: str) -> str:
     return os.path.join(runtime, "utc", "v1")
 
 
+def leap_note_path(runtime: str) -> str:
+    """Return the path at which the daemon notes the last leap second that was announced."""
+    return os.path.join(runtime, "announced-leap")
+
+
 def sysfs_path(*parts: str) -> str:
     """Return a path under /sys, or under $SYSFS_PATH, which replaces it as for libibverbs."""
     return os.path.join(os.environ.get("SYSFS_PATH") or "/sys", *parts)

@@ -1,18 +1,19 @@
 """Chooses the source of UTC, polls it, and completes its answer.
 
 `UtcPoller` asks the source that the config names, or under `auto` those that are on the host. To
-the answer it adds the config's allowances, and the distance to the system clock if the source's
-bound is on a PHC.
+the answer it adds the config's allowances, a second near a leap second, and the distance to the
+system clock if the source's bound is on a PHC.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from phcsyncd import native
+from phcsyncd import locations, native
 from phcsyncd.daemon.config.schema import UtcConfig
 from phcsyncd.daemon.utc_phc import PhcDistance
 from phcsyncd.errors import Error
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
+from phcsyncd.utc.leaps import LeapWatch
 from phcsyncd.utc.reading import NO_SOURCE, SyncState, UtcReading, no_bound
 from phcsyncd.utc.registry import AUTO, DEFAULT_SOURCE, SOURCES
 from phcsyncd.utc.source import ClientSettings, NoReply, UtcSource
@@ -42,17 +43,17 @@ class _SourcePoller:
         #: CLOCK_MONOTONIC_RAW of the source's last answer.
         self._answered_raw_ns: int | None = None
 
-    def poll(self, is_in_use: bool) -> UtcPoll | None:
+    def poll(self) -> UtcPoll | None:
         """Return the source's reading with the system's clocks.
 
-        Return None if the source is in use and silent, but its last answer is still recent.
+        Return None if the source is silent, but its last answer is still recent.
         """
         asked_ns = raw_ns()
         try:
             reading = self.client.read(TIMEOUT_S)
         except NoReply as no_reply:
             answered_ns = self._answered_raw_ns
-            if is_in_use and answered_ns and raw_ns() - answered_ns < _MAX_SILENCE_NS:
+            if answered_ns and raw_ns() - answered_ns < _MAX_SILENCE_NS:
                 return None
             return _poll_now(no_bound(self._name, str(no_reply)))
         poll = _poll_now(reading)
@@ -78,7 +79,8 @@ class UtcPoller:
         #: The sources that have been asked. Under `auto` each remains a candidate, because a time
         #: daemon's files may be removed when it stops, and that must show as a fault.
         self._pollers: dict[str, _SourcePoller] = {}
-        #: The name of the source that gave the last poll or, before that, will be asked first.
+        self._leaps = LeapWatch(locations.leap_note_path(runtime_dir))
+        #: The name of the source that is asked first.
         self.name = next((source.name for source in self._candidates()), NO_SOURCE)
 
     def poll(self) -> UtcPoll | None:
@@ -88,9 +90,12 @@ class UtcPoller:
         """
         polls = []
         for source in self._candidates():
-            if source.name not in self._pollers:
-                self._pollers[source.name] = _SourcePoller(source, self.config, self._runtime_dir)
-            poll = self._pollers[source.name].poll(is_in_use=source.name == self.name)
+            poll = self._poll_source(source)
+            if poll and poll.reading.follows_refclock:
+                # A time daemon only repeats what it was told of its reference clock's error, and
+                # the usual settings understate it.
+                refclock = next(self._present(s for s in SOURCES.values() if s.is_refclock), None)
+                poll = self._poll_source(refclock) if refclock else poll
             if poll is None:
                 return None
             polls.append(poll)
@@ -99,10 +104,14 @@ class UtcPoller:
         if not polls:
             return _poll_now(NOT_ASKED)
         poll = min(polls, key=lambda each: each.reading.sync_status.state)
-        self.name = poll.reading.sync_status.source
-        extra_ns = self.config.extra_ns + NS_PER_S * bool(self.config.smeared)
-        terms = poll.reading.terms._replace(extra_ns=extra_ns)
-        return poll._replace(reading=poll.reading._replace(terms=terms))
+        reading = poll.reading
+        if reading.sync_status.state.has_bound:
+            reading = reading._replace(terms=reading.terms._replace(extra_ns=self._extra_ns(poll)))
+        else:
+            # Any of the sources may be the one that the operator expects to give the bound.
+            reasons = dict.fromkeys(each.reading.reason for each in (poll, *polls))
+            reading = reading._replace(reason=". Also, ".join(reasons))
+        return poll._replace(reading=reading)
 
     def close(self) -> None:
         for poller in self._pollers.values():
@@ -115,7 +124,27 @@ class UtcPoller:
         elif self.config.source == AUTO and self.config.address:
             yield DEFAULT_SOURCE
         elif self.config.source == AUTO:
-            yield from (s for s in SOURCES.values() if s.name in self._pollers or s.is_present())
+            yield from self._present(SOURCES.values())
+
+    def _present(self, sources: Iterable[UtcSource]) -> Iterator[UtcSource]:
+        """Yield those of the sources that are on the host, or have been asked before."""
+        return (s for s in sources if s.name in self._pollers or s.is_present())
+
+    def _poll_source(self, source: UtcSource) -> UtcPoll | None:
+        """Poll one source, and take note of any leap second that it announces."""
+        if source.name not in self._pollers:
+            self._pollers[source.name] = _SourcePoller(source, self.config, self._runtime_dir)
+        poll = self._pollers[source.name].poll()
+        if poll and poll.reading.is_leap_announced:
+            self._leaps.announce(poll.realtime_ns)
+        return poll
+
+    def _extra_ns(self, poll: UtcPoll) -> int:
+        """Return the config's `extra_ns`, plus a second if a leap may be smeared or ignored now."""
+        is_smeared = self.config.smeared
+        if is_smeared is None:
+            is_smeared = self._leaps.is_near(poll.realtime_ns)
+        return self.config.extra_ns + NS_PER_S * is_smeared
 
 
 def _poll_now(reading: UtcReading) -> UtcPoll:

@@ -1,21 +1,39 @@
 """Asks chronyd how far the system clock is from UTC.
 
-`Chrony` sends the `tracking` request, in version 6 of chronyd's command protocol, to the UDP
-command port. That port accepts only monitoring commands, so it needs no privilege. `request` and
-`parse` handle the packets, and `interpret` turns the report into a reading. The bound is the one
-that chrony documents: the remaining correction, plus the root dispersion, plus half the root delay.
+chrony documents a bound: the remaining correction, plus the root dispersion, plus half the root
+delay. That holds for one server. With several, chronyd steers the clock to their weighted mean, but
+still reports only the selected one's delay and dispersion. So the clock's offset from the selected
+source is added, which is nearly zero when that source is alone.
+
+A refclock's error is whatever the operator says it is, and by default chronyd takes it to be
+perfect. There is no bound until it is stated.
+
+`Chrony` collects the reports, and `interpret` turns them into a reading.
 """
 
+import contextlib
 import ipaddress
-import math
 import os
 import socket
-import struct
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from phcsyncd.errors import printable
 from phcsyncd.locations import Address, split_address
+from phcsyncd.system import raw_ns
+from phcsyncd.units import NS_PER_DAY, NS_PER_S
+from phcsyncd.utc.chrony_protocol import (
+    LAST_SAMPLE,
+    NO_SUCH_SOURCE,
+    NOT_AUTHORISED,
+    SOURCE_COUNT,
+    SOURCE_STATS,
+    TRACKING,
+    LastSample,
+    SourceStats,
+    Tracking,
+)
 from phcsyncd.utc.reading import (
     HOLDOVER_INTERVALS,
     SyncState,
@@ -24,197 +42,85 @@ from phcsyncd.utc.reading import (
     UtcTerms,
     no_bound,
 )
+from phcsyncd.utc.reply_socket import ReplySocket
 from phcsyncd.utc.source import (
     AddressKey,
+    ClientSettings,
     NoReply,
     RequestRefused,
     UtcSource,
-    replies,
+    check_socket_path,
 )
 
-# The numbers and layouts of the command protocol, from chrony's candm.h.
-_VERSION, _REQUEST, _REPLY = 6, 1, 2
-_TRACKING_COMMAND, _TRACKING_REPORT = 33, 5
-_REQUEST_HEADER = struct.Struct("!BBxxHxxI")
-_REPLY_HEADER = struct.Struct("!BBxxHHH6xI8x")
-_REPORT = struct.Struct("!4s16sHxxHHIII9I")
-_REPLY_BYTES = _REPLY_HEADER.size + _REPORT.size
-_INET4, _INET6 = 1, 2
-#: The value sent for the upper half of the seconds by a chronyd whose time_t has 32 bits.
-_NO_HIGH_SECONDS = 0x7FFFFFFF
+_NAME = "chrony"
+_DEFAULT_ADDRESS, _RUN_DIR = "127.0.0.1:323", "/run/chrony"
+_USUAL_SOCKET = f"{_RUN_DIR}/chronyd.sock"
+#: The socket in the runtime directory to which chronyd replies, if it is asked on its Unix socket.
+_REPLY_SOCKET = "chrony.sock"
+#: Only this many of chronyd's sources are searched for its reference.
+_MAX_SOURCES = 1024
+
 _LEAP_UNSYNCHRONISED = 3
 _STRATA = range(1, 16)
 #: The reference ids of the `local` directive and of `chronyc settime`.
 _OWN_CLOCK = (b"\x7f\x7f\x01\x01", b"MANU")
 #: chronyd backdates its reference time by a random amount of up to this much.
-_REFERENCE_FUZZ_NS = 10**9
+_REFERENCE_FUZZ_NS = NS_PER_S
 #: chronyd's defaults for `maxclockerror`, `minpoll` and `maxpoll`.
 _CLOCK_ERROR_PPB = 1000
-_MIN_POLL_NS, _MAX_POLL_NS = 64 * 10**9, 1024 * 10**9
+_MIN_POLL_NS, _MAX_POLL_NS = 64 * NS_PER_S, 1024 * NS_PER_S
+#: A refclock's `delay` is 1 ns by default, which may be decoded as 2.
+_UNSTATED_DELAY_NS = 2
+#: Under `local`, a pulse keeps that directive's stratum, which is 10 by default. A refclock that
+#: knows the date is at stratum 1, or a little above if its `stratum` option says so.
+_HIGHEST_REFCLOCK_STRATUM = 4
 #: A report with a term of more than a day gives no bound.
-_LARGEST_TERM_NS = 86_400 * 10**9
+_LARGEST_TERM_NS = NS_PER_DAY
 #: chronyd reports a skew of 100% until it has measured the clock's rate.
 _UNKNOWN_RATE_PPB = 10**9
 _SEE_SOURCES = "see `chronyc sources`"
-_DEFAULT_ADDRESS, _RUN_DIR = "127.0.0.1:323", "/run/chrony"
 
 
-class TrackingReport(NamedTuple):
-    """chronyd's `tracking` report. Its figures are rounded away from zero, so no bound shrinks."""
+class Reference(NamedTuple):
+    """What chronyd knows of the source that it follows."""
 
-    reference_id: bytes
-    #: The server's address, or else the refclock's name.
-    reference: str
-    stratum: int
-    leap: int
-    #: When chronyd took its last sample, less a random fraction of a second.
-    reference_ns: int
-    #: The correction that is still to be slewed. It is positive if the system clock is behind.
-    correction_ns: int
-    residual_ppb: int
-    skew_ppb: int
-    root_delay_ns: int
-    root_dispersion_ns: int
-    #: The interval between the last two updates, or 0 after the first update.
-    interval_ns: int
-    #: The raw fields that only an update changes. The reference time cannot serve to detect an
-    #: update, because a step moves it too.
-    update_words: tuple[int, ...]
+    stats: SourceStats
+    sample: LastSample
+    #: False if the source may be only a pulse, and no other source confirms which second it is.
+    is_second_known: bool = True
+
+    @property
+    def growth_ppb(self) -> int:
+        """How fast the clock may be leaving this source, by the line fitted to its samples."""
+        return self.stats.skew_ppb + abs(self.stats.residual_ppb)
+
+    def aged(self, age_ns: int) -> "Reference":
+        """Return the figures that hold `age_ns` later, if chronyd has had no update meanwhile."""
+        grown_ns = -(-self.growth_ppb * age_ns // NS_PER_S)
+        return self._replace(stats=self.stats._replace(error_ns=self.stats.error_ns + grown_ns))
 
 
-def request(sequence: int) -> bytes:
-    """Return a `tracking` request with the given sequence number."""
-    header = _REQUEST_HEADER.pack(_VERSION, _REQUEST, _TRACKING_COMMAND, sequence)
-    # chronyd refuses a request that is shorter than its reply.
-    return header.ljust(_REPLY_BYTES, b"\0")
-
-
-def parse(reply: bytes, sequence: int) -> TrackingReport | None:
-    """Return the report in a reply, or None unless it is a complete answer to request `sequence`.
-
-    Raises RequestRefused if chronyd answered that request with an error.
-    """
-    if len(reply) < _REPLY_HEADER.size:
-        return None
-    version, kind, command, report, status, echoed = _REPLY_HEADER.unpack_from(reply)
-    if (kind, command, echoed) != (_REPLY, _TRACKING_COMMAND, sequence):
-        return None
-    if status:
-        raise RequestRefused(status)
-    if (version, report) != (_VERSION, _TRACKING_REPORT) or len(reply) < _REPLY_BYTES:
-        return None
-    reference_id, address, family, stratum, leap, high_s, low_s, part_ns, *words = (
-        _REPORT.unpack_from(reply, _REPLY_HEADER.size)
-    )
-    correction, last_offset, rms_offset, _, residual, skew, delay, dispersion, interval = words
-    seconds = low_s if high_s == _NO_HIGH_SECONDS else high_s << 32 | low_s
-    return TrackingReport(
-        reference_id=reference_id,
-        reference=_reference_name(reference_id, family, address),
-        stratum=stratum,
-        leap=leap,
-        reference_ns=seconds * 10**9 + part_ns,
-        correction_ns=_decode_float(correction, 10**9),
-        residual_ppb=_decode_float(residual, 1000),
-        skew_ppb=_decode_float(skew, 1000),
-        root_delay_ns=_decode_float(delay, 10**9),
-        root_dispersion_ns=_decode_float(dispersion, 10**9),
-        interval_ns=_decode_float(interval, 10**9),
-        update_words=(last_offset, rms_offset, interval),
-    )
-
-
-def _decode_float(word: int, scale: int) -> int:
-    """Decode one of chrony's 32-bit floats, multiply it by `scale`, and round away from zero.
-
-    The format is a signed exponent of 7 bits above a signed coefficient of 25 bits.
-    """
-    exponent = (word >> 25 ^ 0x40) - 0x40
-    coefficient = (word & 0x1FFFFFF ^ 0x1000000) - 0x1000000
-    # The product has at most 46 significant bits, so a double holds it exactly.
-    size = math.ceil(math.ldexp(abs(coefficient) * scale, exponent - 25))
-    return -size if coefficient < 0 else size
-
-
-def _reference_name(reference_id: bytes, family: int, address: bytes) -> str:
-    """Return the reference's IP address, or for a refclock its reference id as printable text."""
-    if family == _INET4:
-        return socket.inet_ntop(socket.AF_INET, address[:4])
-    if family == _INET6:
-        return socket.inet_ntop(socket.AF_INET6, address)
-    return printable(reference_id.rstrip(b"\0").decode("ascii", "backslashreplace"))
-
-
-class Chrony:
-    """The `UtcClient` for chronyd.
-
-    The host must be a numeric address or "localhost", because a name lookup has no deadline.
-    """
-
-    def __init__(self, host: str, port: int) -> None:
-        is_ipv6 = ":" in host
-        self._family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
-        self._host, self._port = "127.0.0.1" if host == "localhost" else host, port
-        self._address_text = f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
-        self._command = f"`chronyc -h {self._host} -p {port} tracking`"
-        self._updates = UpdateCounter()
-
-    def read(self, timeout_s: float) -> UtcReading:
-        """Ask for a tracking report and return it as a reading. Raises NoReply on a timeout."""
-        try:
-            tracking = self._query(time.monotonic() + timeout_s)
-        except ConnectionRefusedError:
-            return _unknown(
-                f"no chronyd listens at {self._address_text}; start it, with "
-                f"`cmdport {self._port}`, in the same network namespace as phcsyncd"
-            )
-        except OSError as error:
-            return _unknown(
-                f"can't ask chronyd at {self._address_text}: {error.strerror or error}; "
-                "check `address` in [utc], and that no firewall or sandbox keeps phcsyncd from it"
-            )
-        except RequestRefused as refusal:
-            return _unknown(
-                f"chronyd at {self._address_text} refuses `tracking`, with status {refusal}; "
-                f"make {self._command} work"
-            )
-        self._updates.observe(tracking)
-        return interpret(tracking, time.time_ns(), self._updates)
-
-    def close(self) -> None:
-        """Do nothing, since no socket stays open between readings."""
-
-    def _query(self, deadline_s: float) -> TrackingReport:
-        """Send one request and return its report. Raises NoReply, RequestRefused or OSError."""
-        # Reject a host name here, since connect() would look it up.
-        socket.inet_pton(self._family, self._host)
-        sequence = int.from_bytes(os.urandom(4))
-        # Each request uses a new port, so late replies to earlier requests are not received. The
-        # socket is connected, so only chronyd's address can send to it.
-        with socket.socket(self._family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
-            sock.connect((self._host, self._port))
-            sock.send(request(sequence))
-            for reply in replies(sock, deadline_s):
-                if tracking := parse(reply, sequence):
-                    return tracking
-        raise NoReply(
-            f"chronyd at {self._address_text} gave no valid answer in time; "
-            f"check that {self._command} works"
-        )
-
-
-class UpdateCounter:
-    """Counts chronyd's updates, and estimates the interval at which they are due."""
+class Updates:
+    """Follows chronyd's updates: their count, their interval, and the growth between them."""
 
     def __init__(self) -> None:
         self.count = 0
         self.interval_ns = _MIN_POLL_NS
-        self._last: TrackingReport | None = None
+        #: chronyd's `maxclockerror`. No report has it, but the root dispersion grows by it.
+        self.clock_error_ppb = _CLOCK_ERROR_PPB
+        self._last: Tracking | None = None
+        self._last_asked_raw_ns = 0
 
-    def observe(self, tracking: TrackingReport) -> None:
-        """Count an update if the report shows a new one, and revise the expected interval."""
+    def observe(self, tracking: Tracking, asked_raw_ns: int, answered_raw_ns: int) -> None:
+        """Take note of a report that chronyd made between two times of CLOCK_MONOTONIC_RAW."""
         last, self._last = self._last, tracking
+        longest_apart_ns = answered_raw_ns - self._last_asked_raw_ns
+        self._last_asked_raw_ns = asked_raw_ns
         if last and last.update_words == tracking.update_words:
+            grown_ns = tracking.root_dispersion_ns - last.root_dispersion_ns - 1
+            growth_ppb = grown_ns * NS_PER_S // max(longest_apart_ns, 1)
+            known_ppb = tracking.skew_ppb + abs(tracking.residual_ppb)
+            self.clock_error_ppb = max(growth_ppb - known_ppb, _CLOCK_ERROR_PPB)
             return
         self.count += 1
         # chronyd lengthens its polling interval by doubling it. An interval that grew by more
@@ -223,43 +129,266 @@ class UpdateCounter:
         self.interval_ns = min(tracking.interval_ns, longest_ns) or _MIN_POLL_NS
 
 
-def interpret(tracking: TrackingReport, now_ns: int, updates: UpdateCounter) -> UtcReading:
-    """Convert a report into a reading, given that CLOCK_REALTIME shows `now_ns`.
+class Chrony:
+    """The `UtcClient` for chronyd."""
 
-    There is no bound if chronyd follows only the local clock, is not synchronised, or reports
-    impossible figures. The state is HOLDOVER if its last update is overdue.
-    """
+    def __init__(self, settings: ClientSettings) -> None:
+        self._address = parse_address(settings.address or _DEFAULT_ADDRESS)
+        self._where = printable(settings.address or _DEFAULT_ADDRESS)
+        self._reply_path = os.path.join(settings.runtime_dir, _REPLY_SOCKET)
+        self._has_extra = settings.has_extra
+        self._updates = Updates()
+        #: Where the reference was last found among chronyd's sources.
+        self._index = 0
+        #: The reference as last found, with the count of updates and CLOCK_MONOTONIC_RAW then.
+        self._last_found: tuple[Reference, int, int] | None = None
+
+    def read(self, timeout_s: float) -> UtcReading:
+        """Ask for the reports and return them as a reading. Raises NoReply on a timeout."""
+        deadline_s, begun_raw_ns = time.monotonic() + timeout_s, raw_ns()
+        try:
+            with self._connect() as link:
+                before = TRACKING.ask(link, deadline_s)
+                if refusal := _refusal_by_tracking(before):
+                    return refusal
+                reference = self._find_reference(link, before, deadline_s)
+                asked_raw_ns = raw_ns()
+                tracking = TRACKING.ask(link, deadline_s)
+        except (TimeoutError, BlockingIOError):
+            raise NoReply(self._explain_silence()) from None
+        except (OSError, RequestRefused) as error:
+            return no_bound(_NAME, self._explain_failure(error))
+        self._updates.observe(tracking, asked_raw_ns, raw_ns())
+        reference = self._remember(reference, begun_raw_ns)
+        # An update may have come at any point in the exchange. The reference's offset goes with one
+        # of the two reports, so the worse of the two results holds.
+        now_ns = time.time_ns()
+        readings = [
+            interpret(each, reference, now_ns, self._updates, has_extra=self._has_extra)
+            for each in (tracking, before)
+        ]
+        worse = max(readings, key=lambda each: (each.sync_status.state, sum(each.terms)))
+        return worse._replace(correction_ns=tracking.correction_ns)
+
+    def close(self) -> None:
+        """Do nothing, since no socket stays open between readings."""
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[socket.socket]:
+        """Yield a new socket that is connected to chronyd, so that nothing else can send to it."""
+        if isinstance(self._address, str):
+            with contextlib.closing(ReplySocket(self._reply_path)) as own:
+                own.socket.connect(self._address)
+                yield own.socket
+        else:
+            family = socket.AF_INET6 if ":" in self._address.host else socket.AF_INET
+            with socket.socket(family, socket.SOCK_DGRAM) as link:
+                link.connect(self._address)
+                yield link
+
+    def _find_reference(
+        self, link: socket.socket, tracking: Tracking, deadline_s: float
+    ) -> Reference | None:
+        """Return the source that `tracking` names, or None if chronyd has no samples of it."""
+        try:
+            for index, stats in self._sources(link, deadline_s):
+                if stats.reference == tracking.reference:
+                    self._index = index
+                    is_second_known = not _may_be_pulse(tracking) or any(
+                        _confirms_second(other, stats)
+                        for _, other in self._sources(link, deadline_s)
+                    )
+                    return Reference(
+                        stats, LAST_SAMPLE.ask(link, deadline_s, index), is_second_known
+                    )
+        except RequestRefused as refusal:
+            # A pool's servers are added and removed at any time.
+            if refusal.args != (NO_SUCH_SOURCE,):
+                raise
+        return None
+
+    def _sources(self, link: socket.socket, deadline_s: float) -> Iterator[tuple[int, SourceStats]]:
+        """Yield each source that has samples, with its index. The last reference comes first."""
+        count = min(SOURCE_COUNT.ask(link, deadline_s), _MAX_SOURCES)
+        for index in sorted(range(count), key=lambda index: index != self._index):
+            if (stats := SOURCE_STATS.ask(link, deadline_s, index)).samples:
+                yield index, stats
+
+    def _remember(self, found: Reference | None, asked_raw_ns: int) -> Reference | None:
+        """Return the reference that was found, or else the last one if it still applies.
+
+        chronyd replaces a server that has stopped answering, and forgets its samples. The clock
+        goes on as that server left it until the next update.
+        """
+        if found:
+            self._last_found = found, self._updates.count, asked_raw_ns
+            return found
+        if self._last_found:
+            last, count, last_raw_ns = self._last_found
+            if count == self._updates.count:
+                return last.aged(raw_ns() - last_raw_ns)
+        return None
+
+    def _explain_silence(self) -> str:
+        """Return the message for a chronyd that does not answer."""
+        if isinstance(self._address, str):
+            hint = f"check that it may write to {printable(self._reply_path)}"
+        else:
+            host, port = self._address
+            hint = f"check that `chronyc -h {host} -p {port} tracking` works"
+        return f"chronyd at {self._where} gave no valid answer in time; {hint}"
+
+    def _explain_failure(self, error: OSError | RequestRefused) -> str:
+        """Return the cause and the fix of a failure to query chronyd."""
+        where = self._where
+        if isinstance(error, RequestRefused):
+            if error.args == (NOT_AUTHORISED,):
+                return (
+                    f"chronyd at {where} refuses a monitoring command; list `tracking`, `sources` "
+                    "and `sourcestats` in chrony.conf's `opencommands`"
+                )
+            return (
+                f"chronyd at {where} refuses a request, with status {error}; use chrony 4 or later"
+            )
+        if isinstance(self._address, str):
+            return (
+                f"can't ask chronyd at {where}: {error.strerror or error}; start it, and run "
+                "phcsyncd as a user who may write to that socket"
+            )
+        if isinstance(error, ConnectionRefusedError):
+            return (
+                f"no chronyd listens at {where}; start it in the same network namespace as "
+                "phcsyncd, and if chrony.conf has `cmdport 0`, remove that or set `address` in "
+                "[utc] to its Unix socket"
+            )
+        return (
+            f"can't ask chronyd at {where}: {error.strerror or error}; "
+            "check `address` in [utc], and that no firewall or sandbox keeps phcsyncd from it"
+        )
+
+
+def _may_be_pulse(tracking: Tracking) -> bool:
+    """Return whether the reference may be a pulse per second, which does not know the date."""
+    is_high = tracking.stratum > _HIGHEST_REFCLOCK_STRATUM
+    return tracking.is_refclock and (is_high or _is_named_as_pulse(tracking.reference))
+
+
+def _is_named_as_pulse(reference: str) -> bool:
+    return "PPS" in reference.upper()
+
+
+def _confirms_second(other: SourceStats, pulse: SourceStats) -> bool:
+    """Return whether another source shows that chronyd has numbered a pulse's seconds rightly."""
+    knows_date = other.reference != pulse.reference and not _is_named_as_pulse(other.reference)
+    return knows_date and abs(other.offset_ns) < NS_PER_S // 2
+
+
+def _refusal_by_tracking(tracking: Tracking) -> UtcReading | None:
+    """Return a reading with no bound if the report alone rules one out, and otherwise None."""
     if tracking.reference_id in _OWN_CLOCK:
         reason = f"chronyd follows only this host's own clock; give it a source, or {_SEE_SOURCES}"
-        return UtcReading(SyncStatus("chrony", SyncState.LOCAL), reason)
+        return UtcReading(SyncStatus(_NAME, SyncState.LOCAL), reason)
     if tracking.leap == _LEAP_UNSYNCHRONISED:
-        return _unknown(f"chronyd is not synchronised; {_SEE_SOURCES}")
+        return no_bound(_NAME, f"chronyd is not synchronised; {_SEE_SOURCES}")
+    return None
+
+
+def interpret(
+    tracking: Tracking,
+    reference: Reference | None,
+    now_ns: int,
+    updates: Updates,
+    *,
+    has_extra: bool,
+) -> UtcReading:
+    """Convert chronyd's reports into a reading, given that CLOCK_REALTIME shows `now_ns`.
+
+    The state is HOLDOVER if the last update is overdue. `has_extra` says that the config's
+    `extra_ns` allows for a refclock's error.
+    """
+    if refusal := _refusal_by_tracking(tracking):
+        return refusal
+    name = tracking.reference
+
+    def reading(state: SyncState, reason: str) -> UtcReading:
+        return UtcReading(
+            SyncStatus(_NAME, state, name, tracking.stratum),
+            reason,
+            is_leap_announced=tracking.leap != 0,
+            follows_refclock=tracking.is_refclock,
+        )
+
+    if reference is None:
+        return reading(SyncState.UNKNOWN, f"chronyd has no samples from {name}; {_SEE_SOURCES}")
+    if reason := _why_reference_is_unfit(tracking, reference, has_extra):
+        return reading(SyncState.UNKNOWN if reference.is_second_known else SyncState.LOCAL, reason)
     age_ns = now_ns + tracking.correction_ns - tracking.reference_ns
-    terms = UtcTerms(
-        offset_ns=abs(tracking.correction_ns),
-        dispersion_ns=tracking.root_dispersion_ns,
-        delay_ns=-(-tracking.root_delay_ns // 2),
-    )
-    if not _is_possible(tracking) or age_ns < -_REFERENCE_FUZZ_NS or max(terms) > _LARGEST_TERM_NS:
-        return _unknown("chronyd's figures are impossible, or over a day; see `chronyc tracking`")
-    growth_ppb = tracking.skew_ppb + abs(tracking.residual_ppb) + _CLOCK_ERROR_PPB
+    terms = _terms(tracking, reference)
+    is_possible = _is_possible(tracking, reference) and age_ns >= -_REFERENCE_FUZZ_NS
+    if not is_possible or max(terms) > _LARGEST_TERM_NS:
+        reason = "chronyd's figures are impossible, or over a day; see `chronyc tracking`"
+        return no_bound(_NAME, reason)
+    growth_ppb = max(tracking.skew_ppb + abs(tracking.residual_ppb), reference.growth_ppb)
+    growth_ppb += updates.clock_error_ppb
     if growth_ppb >= _UNKNOWN_RATE_PPB:
-        return _unknown("chronyd has yet to measure the clock's rate; wait for its next updates")
+        reason = "chronyd has yet to measure the clock's rate; wait for its next updates"
+        return no_bound(_NAME, reason)
     state, reason = SyncState.SYNCHRONISED, ""
     if age_ns > HOLDOVER_INTERVALS * updates.interval_ns + _REFERENCE_FUZZ_NS:
         state = SyncState.HOLDOVER
-        reason = f"chronyd's updates from {tracking.reference} have stopped; {_SEE_SOURCES}"
-    sync_status = SyncStatus("chrony", state, tracking.reference, tracking.stratum)
-    return UtcReading(sync_status, reason, terms, growth_ppb, tracking.correction_ns, updates.count)
+        reason = f"chronyd's updates from {name} have stopped; {_SEE_SOURCES}"
+    return reading(state, reason)._replace(
+        terms=terms,
+        growth_ppb=growth_ppb,
+        correction_ns=tracking.correction_ns,
+        update_id=updates.count,
+    )
 
 
-def _is_possible(tracking: TrackingReport) -> bool:
-    """Return whether the report's figures are in the ranges that a synchronised chronyd gives."""
+def _why_reference_is_unfit(tracking: Tracking, reference: Reference, has_extra: bool) -> str:
+    """Return why chronyd's reference gives no bound to UTC, or "" if it gives one."""
+    name = tracking.reference
+    if not reference.is_second_known:
+        return (
+            f"chronyd follows {name}, whose name or stratum is that of a pulse, and no other "
+            "source confirms which second it is; give chronyd a source that knows the date"
+        )
+    if tracking.is_refclock and tracking.root_delay_ns <= _UNSTATED_DELAY_NS and not has_extra:
+        return (
+            f"chronyd follows the refclock {name}, and takes it to be perfect; state how far it "
+            "may be from UTC, as `extra_ns` in [utc], or doubled as `delay` on its line in "
+            "chrony.conf"
+        )
+    if reference.sample.is_falseticker:
+        return f"{name}, which chronyd last followed, disagrees with other sources; {_SEE_SOURCES}"
+    return ""
+
+
+def _terms(tracking: Tracking, reference: Reference) -> UtcTerms:
+    """Return the terms of the bound: the clock's offset from the reference, and its root distance.
+
+    The offset comes from the line that chronyd has fitted to the reference's samples. The last
+    sample replaces it where it shows more than its extra delay can explain, since the line is slow
+    to follow a change.
+    """
+    stats, sample, _ = reference
+    delay_ns = -(-tracking.root_delay_ns // 2)
+    distance_ns = max(delay_ns + tracking.root_dispersion_ns, stats.error_ns)
+    noise_ns = max(sample.error_ns - distance_ns, 0)
+    offset_ns = max(abs(stats.offset_ns), abs(sample.offset_ns) - noise_ns)
+    return UtcTerms(abs(tracking.correction_ns) + offset_ns, distance_ns - delay_ns, delay_ns)
+
+
+def _is_possible(tracking: Tracking, reference: Reference) -> bool:
+    """Return whether the figures are in the ranges that a synchronised chronyd gives."""
     sizes = (
         tracking.root_delay_ns,
         tracking.root_dispersion_ns,
         tracking.skew_ppb,
         tracking.interval_ns,
+        reference.stats.skew_ppb,
+        reference.stats.error_ns,
+        reference.sample.error_ns,
     )
     return (
         min(sizes) >= 0
@@ -269,46 +398,41 @@ def _is_possible(tracking: TrackingReport) -> bool:
     )
 
 
-def _unknown(reason: str) -> UtcReading:
-    """Return a reading with no bound, for the given reason."""
-    return no_bound("chrony", reason)
+def parse_address(text: str) -> Address | str:
+    """Return the address of chronyd's command port, or the path of its Unix socket.
 
-
-def parse_address(text: str) -> Address:
-    """Return the address of chronyd's command port. Raises ValueError unless it is a loopback one.
-
-    Another host's chronyd would report the error of another system clock.
+    Raises ValueError unless the port is on a numeric loopback address. Another host's chronyd would
+    report the error of another system clock, and a name lookup has no deadline.
     """
+    if text.startswith("/"):
+        check_socket_path(text, "chronyd", _USUAL_SOCKET)
+        return text
     address = split_address(text)
     if address and address.host.lower() == "localhost":
         address = address._replace(host="127.0.0.1")
-    if not (address and address.port and _is_loopback(address.host)):
-        raise ValueError(
-            "`address` must be this host's chronyd, as a loopback address and its cmdport, "
-            f'such as "{_DEFAULT_ADDRESS}"; for a socket of ptp4l, set source = "ptp4l"'
-        )
-    return address
-
-
-def _is_loopback(host: str) -> bool:
-    """Return whether `host` is a numeric loopback address."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+    with contextlib.suppress(ValueError):
+        if address and address.port and ipaddress.ip_address(address.host).is_loopback:
+            return address
+    raise ValueError(
+        "`address` must be this host's chronyd, as a loopback address and its cmdport, "
+        f'such as "{_DEFAULT_ADDRESS}", or as the whole path of its Unix socket'
+    )
 
 
 SOURCE = UtcSource(
-    name="chrony",
+    name=_NAME,
     program="chronyd",
     is_present=lambda: os.path.isdir(_RUN_DIR),
-    open=lambda settings: Chrony(*parse_address(settings.address or _DEFAULT_ADDRESS)),
+    open=Chrony,
     assumptions=(
         "Between updates, the oscillator's frequency changes by no more than `maxclockerror` in "
-        "chrony.conf, which is 1 ppm by default.",
+        "chrony.conf. Its default of 1 ppm suits only a steady temperature.",
+        "A server is within the root delay and dispersion that it states. A refclock is within "
+        "half the `delay` on its line in chrony.conf, plus `extra_ns`.",
     ),
     address=AddressKey(
-        f"For chrony it is the command port on a loopback address, by default {_DEFAULT_ADDRESS}.",
+        f"For chrony it is the command port on a loopback address, by default {_DEFAULT_ADDRESS}, "
+        f"or the path of its Unix socket, such as {_USUAL_SOCKET}.",
         parse_address,
     ),
 )

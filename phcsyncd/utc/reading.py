@@ -103,8 +103,8 @@ class UtcReading(NamedTuple):
     steered: SteeredClock | None = None
     #: Whether the source says that a leap second is due.
     is_leap_announced: bool = False
-    #: Whether the only reason for having no bound is a reference clock whose error is not stated.
-    lacks_reference_error: bool = False
+    #: Whether the time daemon follows a local reference clock, whose error it cannot measure.
+    follows_refclock: bool = False
 
 
 def no_bound(source: str, reason: str) -> UtcReading:

@@ -1,6 +1,6 @@
 """Lists the sources of UTC. A new source is one module, and one line here."""
 
-from phcsyncd.utc import chrony, ptp4l
+from phcsyncd.utc import chrony, ena, ptp4l
 
 #: The value of [utc] source that finds the source by itself.
 AUTO = "auto"
@@ -10,6 +10,7 @@ SOURCES = {
     for source in (
         chrony.SOURCE,
         ptp4l.SOURCE,
+        ena.SOURCE,
     )
 }
 #: The source that `auto` means if the config gives an address.
@@ -17,6 +18,8 @@ DEFAULT_SOURCE = chrony.SOURCE
 
 _COMMON_ASSUMPTIONS = (
     "The reference tells the truth about UTC, and about its own error.",
+    "The reference smears or ignores a leap second only if `smeared = true` says so, or within a "
+    "day of one that the system's table lists or the source announces.",
     "The host was not paused or moved to another machine between two polls.",
 )
 

@@ -84,6 +84,9 @@ class UtcSource(NamedTuple):
     address: AddressKey | None = None
     #: The other SOURCE_KEYS that it has.
     more_keys: tuple[str, ...] = ()
+    #: Whether it is a reference clock that knows its own error. Where there is one, it is asked in
+    #: place of a time daemon that follows a reference clock.
+    is_refclock: bool = False
 
     def has_key(self, key: str) -> bool:
         """Return whether one of SOURCE_KEYS means anything to this source."""

@@ -140,6 +140,8 @@ class UnseenMoves:
         step_ns = 0 if self._step_ns is None else poll.step_ns - self._step_ns
         self._step_ns, slew_ns = poll.step_ns, 0
         if poll.reading.sync_status.state.has_bound:
+            if self._last_bounded and _source_of(self._last_bounded) != _source_of(poll):
+                self.forget_rate()
             last, self._last_bounded = self._last_bounded, poll
             is_updated = last is not None and poll.reading.update_id != last.reading.update_id
             if is_updated:
@@ -193,6 +195,10 @@ class UnseenMoves:
             self._rate_change = _AcceptedRate(rate_ppb - self.rate_ppb, self._updates, poll.raw_ns)
             self.rate_ppb, self._updates_off_rate = rate_ppb, 0
         return slew_ns
+
+
+def _source_of(poll: UtcPoll) -> str:
+    return poll.reading.sync_status.source
 
 
 def _rate_ppb(first: UtcPoll, last: UtcPoll) -> float:

@@ -56,11 +56,12 @@ def unpacked_chrony():
 class Chronyd:
     """A real chronyd that runs unprivileged and with -x, so that it cannot adjust the clock.
 
-    It answers commands on `port`, and serves NTP on `ntp_port`. `directives` are lines of its
-    config.
+    It answers commands on `port` and on any `command_socket`, and serves NTP on `ntp_port`.
+    `directives` are lines of its config.
     """
 
-    def __init__(self, *directives):
+    def __init__(self, *directives, command_socket=None):
+        self.command_socket = command_socket
         self.port, self.ntp_port = free_udp_port(), free_udp_port()
         self.directives, self.process = directives, None
         self._folder = tempfile.TemporaryDirectory(prefix="phc-chrony-")
@@ -84,7 +85,8 @@ class Chronyd:
         """Start chronyd, wait until it answers, and return self."""
         own = [
             *(f"port {self.ntp_port}", "bindaddress 127.0.0.1", "allow 127.0.0.1"),
-            *(f"cmdport {self.port}", "bindcmdaddress 127.0.0.1", "bindcmdaddress /"),
+            *(f"cmdport {self.port}", "bindcmdaddress 127.0.0.1"),
+            f"bindcmdaddress {self.command_socket or '/'}",
             f"pidfile {self._folder.name}/pid",
         ]
         Path(self._folder.name, "pid").unlink(missing_ok=True)
@@ -101,11 +103,19 @@ class Chronyd:
             self.process.wait()
             self.process = None
 
+    def chronyc(self, command):
+        """Return what a chronyc command prints, or "" if chronyd does not answer."""
+        by_port = "-h", "127.0.0.1", "-p", self.port
+        return chronyc(("-h", self.command_socket) if self.command_socket else by_port, command)
+
     def tracking(self):
         """Return the fields of `chronyc tracking` by name, or {} if chronyd does not answer."""
-        chronyc = unpacked_chrony() / "usr/bin/chronyc"
-        done = run(chronyc, "-c", "-h", "127.0.0.1", "-p", self.port, "tracking", status=None)
-        return {} if done.returncode else parse_tracking(done.stdout)
+        return parse_tracking(line) if (line := self.chronyc("tracking")) else {}
+
+    def sourcestats(self):
+        """Return the rows of `chronyc sourcestats`: each source's name, and then its figures."""
+        rows = (line.split(",") for line in self.chronyc("sourcestats").splitlines())
+        return [(name, *map(float, figures)) for name, *figures in rows]
 
     def __enter__(self):
         try:
@@ -117,6 +127,12 @@ class Chronyd:
     def __exit__(self, *error):
         self.stop()
         self._folder.cleanup()
+
+
+def chronyc(options, command):
+    """Return what a chronyc command prints as CSV, or "" if it fails."""
+    done = run(unpacked_chrony() / "usr/bin/chronyc", "-c", *options, command, status=None)
+    return "" if done.returncode else done.stdout
 
 
 def parse_tracking(line):
@@ -139,6 +155,19 @@ def chrony_float(value):
     """
     fraction, exponent = math.frexp(value)
     return (exponent + 1) % 2**7 << 25 | int(fraction * 2**24) % 2**25
+
+
+def _reply_header(command, report, sequence, status=0):
+    return struct.pack("!BBxxHHH6xI8x", 6, 2, command, report, status, sequence)
+
+
+def _identity(ref_id, address):
+    """Return a source's reference ID and IP address. A reference clock has no address."""
+    family, packed = 0, b""
+    if address:
+        family, kind = (2, socket.AF_INET6) if ":" in address else (1, socket.AF_INET)
+        packed = socket.inet_pton(kind, address)
+    return struct.pack("!I16sHxx", ref_id, packed, family)
 
 
 class StandIn:
@@ -169,7 +198,7 @@ class StandIn:
 
 
 class StandInChronyd(StandIn):
-    """Answers chrony's `tracking` request on `port`, from attributes that a test may set.
+    """Answers chrony's monitoring requests on `port`, from attributes that a test may set.
 
     The error bound that its replies imply is abs(offset_ns) + dispersion_ns + delay_ns / 2.
     """
@@ -186,6 +215,14 @@ class StandInChronyd(StandIn):
     #: four bytes are the name of a reference clock.
     ref_id = 0xC0000201
     address = "192.0.2.1"
+    #: How far the clock is ahead of the reference: by the fitted line, and by the last sample.
+    source_offset_ns = sample_offset_ns = 0
+    #: How much larger the last sample's error is than the reference's root distance.
+    sample_noise_ns = 0
+    #: The reference's state in `sources`, where 2 is a falseticker, and its number of samples.
+    source_state, samples = 0, 16
+    #: The sources that are listed before the reference, as (IPv4 address, offset_ns).
+    others = ()
     #: A request counts as a new clock update if `is_updated` is true and this long has passed since
     #: the previous update.
     interval_s = 0.5
@@ -221,24 +258,46 @@ class StandInChronyd(StandIn):
         is_due = abs(now_ns - self._updated_ns) >= self.interval_s * 1e9
         if not self.updates or (self.is_updated and is_due):
             self.updates, self._updated_ns = self.updates + 1, now_ns
-        family, address = 0, b""
-        if self.address:
-            family, kind = (2, socket.AF_INET6) if ":" in self.address else (1, socket.AF_INET)
-            address = socket.inet_pton(kind, self.address)
         figures = [self.offset_ns / 1e9, self.updates / 1e9, 0, 0, self.residual_ppm, self.skew_ppm]
         figures += [self.delay_ns / 1e9, self.dispersion_ns / 1e9, self.interval_s]
         return (
-            struct.pack("!BBxxHHH6xI8x", 6, 2, 33, 5, 0, sequence)
-            + struct.pack("!I16sHxxHH", self.ref_id, address, family, self.stratum, self.leap)
+            _reply_header(33, 5, sequence)
+            + _identity(self.ref_id, self.address)
+            + struct.pack("!HH", self.stratum, self.leap)
             + struct.pack("!QI9I", *divmod(self._updated_ns, 10**9), *map(chrony_float, figures))
         )
+
+    def reply_about_sources(self, command, sequence, index=0):
+        """Return the correct reply to a request for the count, `sourcestats` or `sources`."""
+        if command == 14:
+            return _reply_header(14, 2, sequence) + struct.pack("!I", len(self.others) + 1)
+        if index > len(self.others):
+            return _reply_header(command, 1, sequence, status=4)
+        address, offset_ns = [*self.others, (self.address, self.source_offset_ns)][index]
+        identity = _identity(self.ref_id, address)
+        # chronyd's own figure for the source lacks `maxclockerror`, and so is a little smaller.
+        error_ns = max(self.dispersion_ns + self.delay_ns // 2 - 1, 0)
+        if command == 34:
+            figures = 0, self.residual_ppm, self.skew_ppm, offset_ns / 1e9, error_ns / 1e9
+            counts = self.samples, 8, 16
+            body = identity + struct.pack("!8I", *counts, *map(chrony_float, figures))
+            return _reply_header(34, 6, sequence) + body
+        figures = 0, self.sample_offset_ns / 1e9, (error_ns + self.sample_noise_ns) / 1e9
+        status = 0, 1, self.source_state, 0, 0, 255, 0
+        body = identity[4:] + struct.pack("!6H4I", *status, *map(chrony_float, figures))
+        return _reply_header(15, 3, sequence) + body
 
     def _serve(self):
         while self._is_running:
             with contextlib.suppress(TimeoutError):
                 request, self.client = self._socket.recvfrom(1500)
                 self.requests += 1
-                for reply in self._replies(self.reply(int.from_bytes(request[8:12]))):
+                command, *asked = struct.unpack_from("!4xH2xI8xI", request)
+                if command == 33:
+                    correct = self.reply(asked[0])
+                else:
+                    correct = self.reply_about_sources(command, *asked)
+                for reply in self._replies(correct):
                     self._socket.sendto(reply, self.client)
 
     def _replies(self, reply):

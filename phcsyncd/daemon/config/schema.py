@@ -217,6 +217,10 @@ class UtcConfig(ConfigTable):
             if key in self.model_fields_set and not source.has_key(key):
                 owners = " or ".join(f'"{s.name}"' for s in SOURCES.values() if s.has_key(key))
                 raise ValueError(f"`{key}` is for source = {owners}; set that or remove it")
+        if self.source == AUTO and (self.address or "").startswith("/"):
+            raise ValueError(
+                '`address` is a path, so say whose socket it is; for example, set source = "ptp4l"'
+            )
         if source.address and self.address:
             source.address.parse(self.address)
         return self

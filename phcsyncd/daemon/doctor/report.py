@@ -6,6 +6,7 @@ to UTC. Each finding is either a problem, which makes `doctor` fail, or a note.
 """
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
@@ -22,7 +23,9 @@ from phcsyncd.sources.card import Card
 from phcsyncd.sources.discovery import ClockDevice, discover, find_device, why_not_found
 from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.system import read_timex
+from phcsyncd.utc.leaps import LeapTable, table_path
 from phcsyncd.utc.reading import NO_SOURCE, UPDATES_TO_NOTICE
+from phcsyncd.utc.registry import assumptions
 
 
 class HostReport(NamedTuple):
@@ -176,6 +179,8 @@ def _examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
             f"been updated {UPDATES_TO_NOTICE} times; if it stays, look for a second time daemon"
         )
         findings.append(Finding("UTC", text, is_problem=False))
+    if utc and utc["bound_ns"] is not None:
+        findings += [Finding("UTC", text, is_problem=False) for text in _assumed(utc, config)]
     if utc and utc["history_fault"]:
         findings.append(Finding("UTC", utc["history_fault"]))
 
@@ -187,3 +192,21 @@ def _examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
         )
         findings.append(Finding("host", text, is_problem=False))
     return findings
+
+
+def _assumed(utc: UtcFields, config: UtcConfig) -> Iterator[str]:
+    """Yield what the present bound to UTC rests on, and what it allows for leap seconds."""
+    for sentence in assumptions(utc["source"]):
+        yield f"the bound assumes: {sentence}"
+    if config.smeared is not None:
+        return
+    if utc["terms"] and utc["terms"]["extra_ns"] > config.extra_ns:
+        yield (
+            "a leap second is within a day, so the bound is a second wider; set smeared = false in "
+            "[utc] if the reference and the time daemon both apply it at once"
+        )
+    if LeapTable.read().expires_ns < time.time_ns():
+        yield (
+            f"{table_path()} is missing or has expired, so a new leap second is known only if the "
+            "source announces it; update tzdata, or set `smeared` in [utc]"
+        )
