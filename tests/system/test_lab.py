@@ -16,6 +16,7 @@ def test_nics_on_linux_6_12(lab):
         "test_checked.py",
         "test_unit_on_nic.py",
         "test_utc.py",
+        "test_utc_servers.py",
         "test_utc_unit.py",
     )
 
