@@ -328,7 +328,7 @@ class LayoutSearch:
         The data starts at the first row that contains a number, or else that has the columns. The
         row above is the header, if it looks like one.
         """
-        rows, wanted, delimiter = self._rows, self._wanted, self._file.dialect.delimiter or ","
+        rows, wanted, delimiter = self._rows, self._wanted, self._delimiters[0]
         if not rows and not wanted:
             return CsvLayout(delimiter, 1, [0], head_lines=len(self._lines), names=None)
         positions = [i for i in map(parse_column_number, wanted) if i is not None]

@@ -217,6 +217,13 @@ def test_an_empty_file_among_several_is_passed_over(tmp_path):
     assert done.stdout == expand_placeholders("a,ts,NEW\n1,@,OK\n")
 
 
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
+def test_an_empty_file_gets_a_header_with_its_own_delimiter(tmp_path, suffix, delimiter):
+    (path := tmp_path / f"a.{suffix}").touch()
+    done = cli(*CONVERT, "--input", path, "--output-format", suffix)
+    assert done.stdout.split(delimiter)[:2] == ["stamp", "stamp_time_ns"]
+
+
 # Dates, and other ways to write a PHC's time
 
 #: A reading of `nic.phc`, which keeps TAI, and its true time.

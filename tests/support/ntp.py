@@ -13,6 +13,7 @@ import time
 from tests.support.time_daemons import StandIn
 
 _PACKET = struct.Struct("!BBBbII4sQ8sQQ")
+_SO_TIMESTAMP = 29
 _SECONDS_FROM_1900_TO_1970 = 2_208_988_800
 
 
@@ -34,6 +35,9 @@ class NtpServer(StandIn):
 
     def start(self):
         self._socket = socket.socket(type=socket.SOCK_DGRAM)
+        # Linux patches its own code whenever the first socket asks for stamps or the last one
+        # closes, as a client's does at every poll. QEMU 7.2 can crash a guest that does so often.
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
         self._socket.bind((self.host, self.port))
         self.port = self._socket.getsockname()[1]
         return self._begin_serving()

@@ -198,6 +198,8 @@ def _assumed(utc: UtcFields, config: UtcConfig) -> Iterator[str]:
     """Yield what the present bound to UTC rests on, and what it allows for leap seconds."""
     for sentence in assumptions(utc["source"]):
         yield f"the bound assumes: {sentence}"
+    if config.smeared is False:
+        yield "[utc] has smeared = false, so the bound allows nothing for a smeared leap second"
     if config.smeared is not None:
         return
     if utc["terms"] and utc["terms"]["extra_ns"] > config.extra_ns:
