@@ -15,7 +15,9 @@ import click
 from phcsyncd.cli import history_show, options, show
 from phcsyncd.cli.options import Callback
 from phcsyncd.reports.audit import audit_hosts
+from phcsyncd.reports.audit_page import audit_with_page
 from phcsyncd.reports.events import check_not_empty, list_events
+from phcsyncd.reports.hours import EXAMPLE, Hours, Schedule, parse_hours
 from phcsyncd.reports.overview import plot_history, summarise
 from phcsyncd.reports.selection import Selection, export_selection
 
@@ -94,12 +96,40 @@ def events_command(selection: Selection, as_json: bool) -> None:
         history_show.print_events(hosts)
 
 
+def _read_hours(
+    _context: click.Context, _option: click.Parameter, texts: Sequence[str]
+) -> list[Hours]:
+    try:
+        return [parse_hours(text) for text in texts]
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @command.command("audit")
 @options.limit_option
 @_span_options
+@click.option(
+    "--hours",
+    metavar="HOURS",
+    multiple=True,
+    callback=_read_hours,
+    help=f'Count only these hours: "{EXAMPLE}". It may be repeated. [all]',
+)
+@click.option(
+    "--report",
+    "report_path",
+    metavar="FILE",
+    help="Also write one .html page, to print or to hand over.",
+)
 @_selection_options
 @options.json_option
-def audit_command(selection: Selection, limit_ns: int | None, as_json: bool) -> None:
+def audit_command(
+    selection: Selection,
+    limit_ns: int | None,
+    hours: Sequence[Hours],
+    report_path: str | None,
+    as_json: bool,
+) -> None:
     """Check the system clock's bound to UTC against a limit.
 
     Each host is audited separately. The exit status is 4 if there was a breach, or else 5 if any
@@ -109,13 +139,19 @@ def audit_command(selection: Selection, limit_ns: int | None, as_json: bool) -> 
         raise click.UsageError("give the widest bound that is allowed, as in --limit 100us")
     corruption: dict[str, None] = {}
     try:
-        report = audit_hosts(selection, limit_ns, corruption.setdefault, show.warn)
+        if report_path is None:
+            schedule = Schedule(hours) if hours else None
+            report = audit_hosts(selection, limit_ns, schedule, corruption.setdefault, show.warn)
+        else:
+            report = audit_with_page(
+                selection, limit_ns, Schedule(hours), report_path, corruption, show.warn
+            )
     finally:  # corruption may be the reason that there is nothing to audit
         _warn_of_each(corruption)
     if as_json:
-        show.print_json(history_show.audits_json(report, limit_ns) | {"damage": list(corruption)})
+        show.print_json(history_show.audits_json(report) | {"damage": list(corruption)})
     else:
-        history_show.print_audits(report, limit_ns)
+        history_show.print_audits(report)
     sys.exit(_EXIT_STATUS_OF_VERDICT[report.verdict])
 
 

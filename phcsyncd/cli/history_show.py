@@ -4,13 +4,14 @@ Each command has a function that prints text, and one that returns its JSON obje
 are strings, because many parsers would round a 64-bit number. Lengths and bounds are numbers.
 """
 
-import collections
 from collections.abc import Sequence
 
+from phcsyncd import __version__
 from phcsyncd.cli import show
 from phcsyncd.errors import printable
 from phcsyncd.history.resolver import SelectedHost
-from phcsyncd.reports.audit import Audit, AuditReport, Breach, HostAudit
+from phcsyncd.reports import audit_words
+from phcsyncd.reports.audit import Audit, AuditReport
 from phcsyncd.reports.detectors import EventKind, HistoryEvent
 from phcsyncd.reports.events import HostEvents
 from phcsyncd.reports.overview import ClockSummary, HistorySummary, ShownClock, UtcSummary
@@ -212,78 +213,62 @@ def _status_json(sync_status: SyncStatus | None) -> dict[str, object] | None:
 
 #: The most rows of a list in text. JSON has them all.
 _MOST_ROWS = 50
-_VERDICT_TEXT = {
-    "within": "The bound was within the limit for all of the span.",
-    "breach": "The bound was over the limit, or there was none, for some of the span.",
-    "unwatched": "No breach was seen, but some or all of the span was not watched.",
-}
-_UNWATCHED_TEXT = {
-    "before": "nothing is recorded this early in the span",
-    "after": "nothing is recorded this late in the span; see whether phcsyncd was running",
-    "no_history": "no bound to UTC is recorded",
-    "reboot": "the host was rebooted",
-    "hole": "the records are missing or damaged",
-    "no_source": "no time daemon was polled; see [utc] in the config",
-    "not_running": "phcsyncd was not running, or was held up",
-}
-_SCOPE = (
-    "This is evidence of the system clock's bound to UTC, as its time daemon vouched for it. "
-    "A stamp adds its own bound to the system clock."
-)
 
 
-def print_audits(report: AuditReport, limit_ns: int) -> None:
-    """Print each host's audit, a count of the verdicts if there are several, and the scope."""
-    for host, audit, notes in report.audits:
-        _say_title(host, report.hosts)
-        _print_audit(audit, limit_ns, notes)
+def print_audits(report: AuditReport) -> None:
+    """Print each host's audit, a count of the verdicts if there are several, and the inputs."""
+    for host, audit, notes, _ in report.audits:
+        if len(report.hosts) > 1:
+            _say_title(host, report.hosts)
+        else:
+            _say_fields({"Host": host.title.removeprefix("Host ") if host.name else "not named"})
+        _print_audit(report, audit, notes)
     if len(report.audits) > 1:
-        show.say(f"\n{_verdict_counts(report.audits)}")
-    show.say(_SCOPE)
+        show.say(f"\n{audit_words.verdict_counts(report.audits)}")
+    show.say(audit_words.SCOPE)
+    show.say(printable(f"Made by phcsyncd {__version__} from {', '.join(report.selection.paths)}"))
 
 
-def _verdict_counts(reports: Sequence[HostAudit]) -> str:
-    """Return a sentence that says how many hosts got each verdict."""
-    counts = collections.Counter(report.audit.verdict for report in reports)
-    return (
-        f"Of {len(reports):,} hosts, {counts['breach']:,} had a breach, {counts['unwatched']:,} "
-        f"had time that was not watched, and {counts['within']:,} stayed within the limit."
-    )
+def _say_fields(fields: dict[str, str]) -> None:
+    """Print a line for each field that is not empty."""
+    for name, text in fields.items():
+        if text:
+            show.say(f"{name:<12} {text}")
 
 
-def _largest_term(period: UtcPeriod) -> str:
-    """Return the name of the term that contributes most to a period's bound."""
-    terms = period.terms._asdict()
-    return max(terms, key=terms.__getitem__).removesuffix("_ns")
+def _hours(report: AuditReport) -> list[str]:
+    return [str(hours) for hours in report.schedule.hours] if report.schedule else []
 
 
-def _unbounded_states(breach: Breach) -> list[str]:
-    return [state.name.lower() for state in sorted(breach.unbounded)]
-
-
-def _print_audit(audit: Audit, limit_ns: int, notes: Sequence[str]) -> None:
+def _print_audit(report: AuditReport, audit: Audit, notes: Sequence[str]) -> None:
     """Print one host's totals, breaches, unwatched times, references, notes and verdict."""
-    worst, (percent, fraction) = audit.worst, divmod(audit.within_millionths, 10**4)
     since, until = (
         "-" if ns is None else format_iso_ms(ns) for ns in (audit.since_ns, audit.until_ns)
     )
-    widest = "none is known"
-    if worst:
-        widest = f"{_bound_and_term(worst)}, at {format_iso_ms(worst.since_ns)}"
-    lines = {
-        "Span": f"{since} to {until} ({format_elapsed(audit.length_ns)})",
-        "Limit": format_bound(limit_ns),
-        "Worst bound": widest,
-        "Within": f"{percent}.{fraction:04d}% ({format_elapsed(audit.within_ns)})",
-        "Breaches": f"{len(audit.breaches)} ({format_elapsed(audit.breach_ns)})",
-        "Unwatched": f"{len(audit.unwatched)} ({format_elapsed(audit.unwatched_ns)})",
-    }
-    for name, text in lines.items():
-        show.say(f"{name:<12} {text}")
-    breaches = [[*_time_cells(b[:3]), _breach_text(b)] for b in audit.breaches[:_MOST_ROWS]]
+    hours, widest = _hours(report), "none is known"
+    if worst := audit.worst:
+        widest = f"{audit_words.bound_and_term(worst)}, at {format_iso_ms(worst.since_ns)}"
+    length = format_elapsed(audit.length_ns) + " within the hours" * bool(hours)
+    share = audit_words.percent(audit.within_millionths)
+    _say_fields(
+        {
+            "Span": f"{since} to {until} ({length})",
+            "Hours": "; ".join(hours),
+            "Limit": format_bound(report.limit_ns),
+            "Worst bound": widest,
+            "Extra term": audit_words.extra_text(audit),
+            "Within": f"{share} ({format_elapsed(audit.within_ns)})",
+            "Breaches": f"{len(audit.breaches)} ({format_elapsed(audit.breach_ns)})",
+            "Unwatched": f"{len(audit.unwatched)} ({format_elapsed(audit.unwatched_ns)})",
+        }
+    )
+    breaches = [
+        [*_time_cells(b[:3]), audit_words.breach_text(b)] for b in audit.breaches[:_MOST_ROWS]
+    ]
     _print_list(["BREACH FROM", "UNTIL", "LENGTH", "WORST"], breaches, len(audit.breaches))
     unwatched = [
-        [*_time_cells(u[:3]), _UNWATCHED_TEXT[u.reason]] for u in audit.unwatched[:_MOST_ROWS]
+        [*_time_cells(u[:3]), audit_words.UNWATCHED_TEXT[u.reason]]
+        for u in audit.unwatched[:_MOST_ROWS]
     ]
     _print_list(["UNWATCHED FROM", "UNTIL", "LENGTH", "WHY"], unwatched, len(audit.unwatched))
     followed = audit.references.most_common(_MOST_ROWS)
@@ -292,7 +277,7 @@ def _print_audit(audit: Audit, limit_ns: int, notes: Sequence[str]) -> None:
     show.say("")
     for note in notes:
         show.say(f"Note: {printable(note)}.")
-    show.say(_VERDICT_TEXT[audit.verdict])
+    show.say(audit_words.verdict_text(audit, bool(hours)))
 
 
 def _print_list(headings: Sequence[str], rows: Sequence[Sequence[str]], count: int) -> None:
@@ -309,27 +294,16 @@ def _time_cells(times_ns: tuple[int, int, int]) -> list[str]:
     return [format_iso_ms(times_ns[0]), format_iso_ms(times_ns[1]), format_elapsed(times_ns[2])]
 
 
-def _bound_and_term(period: UtcPeriod) -> str:
-    return f"{format_bound(period.bound_ns)} (largest term: {_largest_term(period)})"
-
-
-def _breach_text(breach: Breach) -> str:
-    """Return what was wrong in a breach: the states with no bound, and the widest bound."""
-    unbounded = [f"no bound: {' and '.join(_unbounded_states(breach))}"] if breach.unbounded else []
-    return "; otherwise ".join(
-        unbounded + ([_bound_and_term(breach.worst)] if breach.worst else [])
-    )
-
-
-def audits_json(report: AuditReport, limit_ns: int) -> dict[str, object]:
+def audits_json(report: AuditReport) -> dict[str, object]:
     """Return the JSON of `history audit`. A single host's audit is not nested under `hosts`."""
+    hours, limit_ns = _hours(report), report.limit_ns
     each = [
-        _audit_json(audit, limit_ns) | {"host": host.name or None, "notes": notes}
-        for host, audit, notes in report.audits
+        _audit_json(audit, limit_ns) | {"host": host.name or None, "hours": hours, "notes": notes}
+        for host, audit, notes, _ in report.audits
     ]
-    if len(each) == 1:
-        return each[0]
-    return {"verdict": report.verdict, "limit_ns": limit_ns, "hosts": each}
+    fleet = {"verdict": report.verdict, "limit_ns": limit_ns, "hours": hours, "hosts": each}
+    about = {"version": __version__, "inputs": list(report.selection.paths)}
+    return {**(each[0] if len(each) == 1 else fleet), **about}
 
 
 def _audit_json(audit: Audit, limit_ns: int) -> dict[str, object]:
@@ -345,7 +319,10 @@ def _audit_json(audit: Audit, limit_ns: int) -> dict[str, object]:
         "worst": _worst_json(audit.worst),
         "breaches": [
             _times_json(breach[:3])
-            | {"worst": _worst_json(breach.worst), "unbounded_states": _unbounded_states(breach)}
+            | {
+                "worst": _worst_json(breach.worst),
+                "unbounded_states": audit_words.unbounded_states(breach),
+            }
             for breach in audit.breaches
         ],
         "unwatched": [_times_json(u[:3]) | {"reason": u.reason} for u in audit.unwatched],
@@ -353,7 +330,11 @@ def _audit_json(audit: Audit, limit_ns: int) -> dict[str, object]:
             {"source": source, "reference": name, "length_ns": length_ns}
             for (source, name), length_ns in audit.references.most_common()
         ],
-        "scope": _SCOPE,
+        "extras": [
+            {"extra_ns": extra_ns, "length_ns": length_ns}
+            for extra_ns, length_ns in audit.extras.most_common()
+        ],
+        "scope": audit_words.SCOPE,
     }
 
 
@@ -370,7 +351,7 @@ def _worst_json(period: UtcPeriod | None) -> dict[str, object] | None:
     return {
         "bound_ns": period.bound_ns,
         "time_ns": str(period.since_ns),
-        "largest_term": _largest_term(period),
+        "largest_term": audit_words.largest_term(period),
         "terms": period.terms._asdict(),
     }
 

@@ -35,7 +35,14 @@ from phcsyncd.history.runs import (
     skipped_if_gone,
 )
 from phcsyncd.history.scan import FileScan, NotAHistory, read_runs
-from phcsyncd.history.utc_history import GROWING_FILE_NAME, UtcPart, part_for_file, part_for_section
+from phcsyncd.history.utc_history import (
+    GROWING_FILE_NAME,
+    OnRead,
+    UtcPart,
+    part_for_file,
+    part_for_section,
+    use_as_read,
+)
 from phcsyncd.history.utc_records import UtcSection
 from phcsyncd.units import NS_PER_DAY
 
@@ -230,7 +237,7 @@ class Catalogue:
         folders = self._folders.values()
         return {os.path.join(f.path, name): h for f in folders for name, h in f.names.items()}
 
-    def utc_parts(self, warn: Warn) -> list[UtcPart]:
+    def utc_parts(self, warn: Warn, on_read: OnRead = use_as_read) -> list[UtcPart]:
         """Return the UTC files and the exports' sections, and report what their scans found."""
         parts: list[UtcPart] = []
         # The growing period is read before the folders are listed. If the daemon finishes it
@@ -239,7 +246,7 @@ class Catalogue:
             for path, host in self._utc_files(only_growing=is_growing):
                 if (os.path.basename(path) == GROWING_FILE_NAME) == is_growing:
                     with skipped_if_gone(path):
-                        found = self._utc_parts_in(path, warn)
+                        found = self._utc_parts_in(path, warn, on_read)
                         parts += (part._replace(host=host) for part in found)
         return parts
 
@@ -370,10 +377,10 @@ class Catalogue:
             files[key] = HistoryPath(path, _agreed_host(path, earlier_host, host))
         return files.values()
 
-    def _utc_parts_in(self, path: str, warn: Warn) -> list[UtcPart]:
+    def _utc_parts_in(self, path: str, warn: Warn, on_read: OnRead) -> list[UtcPart]:
         """Return the parts of one file, and pass on the warnings from an export's scan."""
         if path.endswith(utc_records.SUFFIX):
-            return [part_for_file(path, warn)]
+            return [part_for_file(path, warn, on_read)]
         if path not in self._scanned:
             self._scan(path, lambda _: None)
         sections, warnings = self._scanned[path]
@@ -417,10 +424,10 @@ class History:
     def utc(self) -> UtcByHost:
         return self.open_utc(self._warn)
 
-    def open_utc(self, warn: Warn) -> UtcByHost:
+    def open_utc(self, warn: Warn, on_read: OnRead = use_as_read) -> UtcByHost:
         """Return the UTC history by host, with a separate callback for its files' corruption."""
         hosts, warn = self.hosts, cache(warn)
-        return UtcByHost(self.catalogue.utc_parts(warn), hosts, warn)
+        return UtcByHost(self.catalogue.utc_parts(warn, on_read), hosts, warn)
 
     def files(self) -> list[str]:
         """Return the path of every file that may be read, for the clocks or for UTC."""

@@ -15,7 +15,12 @@ from phcsyncd.history.epochs import StoredEpoch, StoredStretch, epochs_of, other
 from phcsyncd.history.hosts import group_by_timeline
 from phcsyncd.history.records import Description, Encoder, LongSegment, Notes
 from phcsyncd.history.runs import NO_LOSS, StoredRun, Warn, tai_settings
-from phcsyncd.history.utc_records import PeriodBlock, write_requested_span, write_sections
+from phcsyncd.history.utc_records import (
+    PeriodBlock,
+    write_host_name,
+    write_requested_span,
+    write_sections,
+)
 from phcsyncd.model.segment import Segment, TaiSetting
 
 
@@ -54,19 +59,23 @@ def export(
     span_ns: range,
     warn: Warn,
     utc: Iterable[tuple[str, Iterable[PeriodBlock]]] = (),
-    requested_ns: tuple[int, int] | None = None,
+    requested_ns: Sequence[tuple[int, int]] = (),
 ) -> Exported:
     """Write each host's UTC periods, and then each valid segment that touches `span_ns`.
 
-    `utc` has each host's name and periods. `requested_ns` is the span that the user requested,
-    which is recorded for audits. The trailer is written only if there was a segment or a period.
+    `utc` has each host's name and periods. `requested_ns` has, in the same order, the span that an
+    audit must cover for each host. A host with such a span is named even if it has no periods. The
+    trailer is written only if there was a segment or a period.
     """
     has_thinned = any(run.is_thinned and run.may_touch(span_ns) for run in runs)
     encoder, segments, periods = Encoder(has_thinned=has_thinned), 0, 0
-    if requested_ns:
-        write_requested_span(requested_ns, out, encoder)
+    for number, ends_ns in enumerate(requested_ns):
+        write_requested_span(ends_ns, number, out, encoder)
     for number, (host, blocks) in enumerate(utc):
-        periods += write_sections((b.with_host(host) for b in blocks), number, out, encoder)
+        count = write_sections((b.with_host(host) for b in blocks), number, out, encoder)
+        if requested_ns and not count:
+            write_host_name(host, number, out, encoder)
+        periods += count
     by_host = _grouped(runs, lambda run: run.description.host)
     timelines = itertools.chain.from_iterable(map(group_by_timeline, by_host))
     for origin, timeline_runs in enumerate(timelines):

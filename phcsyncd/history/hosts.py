@@ -14,7 +14,7 @@ import collections
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -303,12 +303,20 @@ class UtcByHost:
         for part in parts:
             if not part.is_requested_span:
                 groups[part.host, part.group].append(part)
-        for (given, _), group in groups.items():
-            name = given or self._host_of(group)
+        #: The hosts that have sections in each export, by the group of those sections.
+        exported: dict[Hashable, dict[Hashable, str]] = collections.defaultdict(dict)
+        for (given, key), group in groups.items():
+            name = exported[group[0].export][key] = given or self._host_of(group)
             self._parts.setdefault(name, []).extend(group)
             self._owners[self._real_path(group[0].path)].setdefault(name, {name})
-        for part in parts:
-            for name in self._hosts_in(part.path) if part.is_requested_span else ():
+        spans = [part for part in parts if part.is_requested_span]
+        counts = collections.Counter(part.export for part in spans)
+        for part in spans:
+            own = exported[part.export]
+            # An export has a span for each of its hosts, or one span for all of them.
+            is_shared = counts[part.export] == 1 or part.group not in own
+            names = set(own.values()) if is_shared else {own[part.group]}
+            for name in names or self._hosts_in(part.path):
                 self._parts.setdefault(name, []).append(part)
 
     @property
@@ -329,6 +337,7 @@ class UtcByHost:
         ):
             return found.pop()
         name = _newest_label_host(group)
+        name = group[0].read_host() if name is None else name
         if name is None:  # no period is readable, so the group is no evidence of another host
             return min(self._hosts_in(path), default="")
         owner, *others = self._owners[path].get(name, [name])

@@ -34,6 +34,7 @@ from phcsyncd.history.utc_records import (
     find_blocks,
     find_in_section,
     header,
+    host_named_in,
     label_of,
     pack_period,
 )
@@ -53,6 +54,13 @@ _REACH_NS = 2 * 3600 * NS_PER_S
 #: long.
 _REREAD_AFTER_S = 0.02
 
+#: Receives the path and the bytes of each UTC file that is read, and returns the bytes to use.
+OnRead = Callable[[str, bytes], bytes]
+
+
+def use_as_read(_path: str, data: bytes) -> bytes:
+    return data
+
 
 def _span_of_day_file(day: int) -> tuple[int, int]:
     """Return the earliest and the latest time that a period in a day's file can cover."""
@@ -67,7 +75,7 @@ def file_for_period(period: UtcPeriod) -> tuple[int, str]:
     return day, SUFFIX if is_near else _LONG_SUFFIX
 
 
-def _read_day_file(path: str, warn: Warn) -> list[TimedBlock]:
+def _read_day_file(path: str, warn: Warn, on_read: OnRead = use_as_read) -> list[TimedBlock]:
     """Return the blocks in a file of finished periods, and warn of any corruption."""
 
     def on_corruption(start: int, end: int) -> None:
@@ -79,10 +87,10 @@ def _read_day_file(path: str, warn: Warn) -> list[TimedBlock]:
         data = _read(path)
     if not data:
         warn(f"{path} is empty; any other files are still used")
-    return find_blocks(data, path, warn, on_corruption)
+    return find_blocks(on_read(path, data), path, warn, on_corruption)
 
 
-def _read_growing_file(path: str, warn: Warn) -> list[TimedBlock]:
+def _read_growing_file(path: str, warn: Warn, on_read: OnRead = use_as_read) -> list[TimedBlock]:
     """Return the periods in both slots of the growing period's file.
 
     A slot that is being written may be torn, which is not reported. The other slot is a second
@@ -94,9 +102,11 @@ def _read_growing_file(path: str, warn: Warn) -> list[TimedBlock]:
         slots = data[:_SLOT_BYTES], data[_SLOT_BYTES : 2 * _SLOT_BYTES]
         found = [f for slot in slots for f in find_blocks(_trim(slot), path, _ignore, _ignore)]
         if found or not data:
-            return found
-    warn(f"{path} is damaged, so the newest period is lost; any other files are still used")
-    return []
+            break
+    else:
+        warn(f"{path} is damaged, so the newest period is lost; any other files are still used")
+    on_read(path, data)
+    return found
 
 
 def _trim(slot: bytes) -> bytes:
@@ -254,6 +264,10 @@ class UtcPart(NamedTuple):
     is_requested_span: bool = False
     #: The HOST of the HOST=PATH that the part was found under, or "".
     host: str = ""
+    #: Sections with an equal value here are of one export. One file may hold several exports.
+    export: Hashable = None
+    #: Returns the host that a section with no periods names, if any.
+    read_host: Callable[[], str | None] = lambda: None
 
     def blocks(self) -> list[TimedBlock]:
         """Read and return the part's blocks. A file that has been removed has none."""
@@ -262,7 +276,7 @@ class UtcPart(NamedTuple):
         return []
 
 
-def part_for_file(path: str, warn: Warn) -> UtcPart:
+def part_for_file(path: str, warn: Warn, on_read: OnRead = use_as_read) -> UtcPart:
     """Return the part for a UTC file.
 
     The file of the growing period is read at once, and any other only when it is needed. A day
@@ -270,9 +284,9 @@ def part_for_file(path: str, warn: Warn) -> UtcPart:
     """
     (folder, name), size = os.path.split(path), os.stat(path).st_size
     if name == GROWING_FILE_NAME:
-        return UtcPart(path, size, _read_growing_file(path, warn).copy, folder)
+        return UtcPart(path, size, _read_growing_file(path, warn, on_read).copy, folder)
     day = day_log.day_of(name, SUFFIX)
-    read = functools.partial(_read_day_file, path, warn)
+    read = functools.partial(_read_day_file, path, warn, on_read)
     return UtcPart(path, size, read, folder, *(() if day is None else _span_of_day_file(day)))
 
 
@@ -288,9 +302,16 @@ def part_for_section(path: str, section: UtcSection, warn: Warn) -> UtcPart:
             warn(changed_file_message(path))
             return []
 
+    def read_host() -> str | None:
+        with skipped_if_gone(path), open_for_reading(path) as fd:
+            return host_named_in(os.pread(fd, size, section.offset))
+        return None
+
     group = path, section.owner or section.offset
     return UtcPart(path, size, read, group, *(section.span_ns or ()))._replace(
-        is_requested_span=not size
+        is_requested_span=not size,
+        export=section.owner and (path, section.owner[0]),
+        read_host=read_host,
     )
 
 
@@ -330,11 +351,34 @@ class UtcHistory:
     def size_bytes(self) -> int:
         return sum(part.size_bytes for part in self._parts)
 
+    @property
+    def files_with_span(self) -> set[str]:
+        """The exports that record which span they cover."""
+        return {part.path for part in self._requested_spans}
+
     def requested_span(self) -> tuple[int | None, int | None]:
-        """Return the earliest --since and the latest --until that its exports were made with."""
-        since = (part.since_ns for part in self._requested_spans if part.since_ns != EARLIEST_NS)
-        until = (part.until_ns for part in self._requested_spans if part.until_ns != LATEST_NS)
-        return min(since, default=None), max(until, default=None)
+        """Return the earliest start and the latest end of the spans that its exports cover.
+
+        An end is None if no export records it, or if a source that does not has periods beyond it.
+        """
+
+        def others_span(recorded: list[UtcPart]) -> tuple[int, int]:
+            exports = {part.export for part in recorded}
+            others = [part for part in self._parts if part.export not in exports]
+            return self._span_of(others) or (LATEST_NS, EARLIEST_NS)
+
+        starts = [part for part in self._requested_spans if part.since_ns != EARLIEST_NS]
+        ends = [part for part in self._requested_spans if part.until_ns != LATEST_NS]
+        since_ns = min((part.since_ns for part in starts), default=None)
+        until_ns = max((part.until_ns for part in ends), default=None)
+        return (
+            None if since_ns is None or others_span(starts)[0] < since_ns else since_ns,
+            None if until_ns is None or others_span(ends)[1] > until_ns else until_ns,
+        )
+
+    def drop_cache(self) -> None:
+        """Free the parts that are kept in memory. A command that reads many hosts calls this."""
+        self._read.cache_clear()
 
     def boots(self, since_ns: int = EARLIEST_NS, until_ns: int = LATEST_NS) -> set[str]:
         """Return the IDs of the boots with periods in a span. With no span, every file is read."""
@@ -345,11 +389,14 @@ class UtcHistory:
 
         Only the parts that could extend the span are read.
         """
+        return self._span_of(self._parts)
+
+    def _span_of(self, parts: Sequence[UtcPart]) -> tuple[int, int] | None:
         since_ns, until_ns = LATEST_NS, EARLIEST_NS
-        for part in sorted(self._parts, key=lambda part: part.since_ns):
+        for part in sorted(parts, key=lambda part: part.since_ns):
             if part.since_ns < since_ns:
                 since_ns = min([since_ns, *(entry.since_ns for entry in self._index(part))])
-        for part in sorted(self._parts, key=lambda part: -part.until_ns):
+        for part in sorted(parts, key=lambda part: -part.until_ns):
             if part.until_ns > until_ns:
                 until_ns = max([until_ns, *(entry.until_ns for entry in self._index(part))])
         return (since_ns, until_ns) if since_ns <= until_ns else None

@@ -27,7 +27,7 @@ from phcsyncd.history.records import CONTAINER_KIND, MARKER_KIND, U32, Encoder
 from phcsyncd.history.runs import Warn, changed_file_message, corruption_message
 from phcsyncd.locations import is_valid_host_name
 from phcsyncd.utc.period import UtcPeriod
-from phcsyncd.utc.reading import SyncState, SyncStatus, UtcTerms
+from phcsyncd.utc.reading import NO_SOURCE, SyncState, SyncStatus, UtcTerms
 
 MAGIC = b"PHCUTC\0"
 VERSION = 1
@@ -182,6 +182,10 @@ class PeriodBlock(NamedTuple):
     def column(self, name: str) -> memoryview:
         """Return a view of one 64-bit field of every period: a time, the length or the bound."""
         return memoryview(self.records).cast("q")[_FIELD_NAMES.index(name) :: RECORD_BYTES // 8]
+
+    def extra_terms(self) -> memoryview:
+        """Return a view of every period's `extra` term, as it is stored."""
+        return memoryview(self.records).cast("I")[_KEY_WORD - 1 :: RECORD_BYTES // 4]
 
     def raw_ends_ns(self) -> tuple[int, int]:
         """Return CLOCK_MONOTONIC_RAW at the start of the first period and the end of the last."""
@@ -353,12 +357,14 @@ class UtcSection(NamedTuple):
     owner: tuple[int, int] | None = None
 
 
-def write_requested_span(ends_ns: tuple[int, int], out: BinaryIO, encoder: Encoder) -> None:
-    """Write an empty section, whose times are the span that the export was requested for.
+def write_requested_span(
+    ends_ns: tuple[int, int], host_number: int, out: BinaryIO, encoder: Encoder
+) -> None:
+    """Write an empty section, whose times are the span that the export covers for one host.
 
     An audit needs that span to see time at either end for which there are no periods.
     """
-    out.write(encoder.numbered([MARKER.pack(*ends_ns, 0, 0, MARKER_KIND)] * 2))
+    out.write(encoder.numbered([MARKER.pack(*ends_ns, 0, host_number, MARKER_KIND)] * 2))
 
 
 def write_sections(
@@ -367,20 +373,33 @@ def write_sections(
     """Write one host's periods as sections of an export, and return how many were written."""
     count = 0
     for group, labels in _group_into_sections(blocks):
-        # The labels are at both ends, so that corruption in one place leaves a copy.
-        packed = b"".join(label.pack() for label in labels.values())
-        payload = b"".join([header(), packed, *(b.records for b in group), packed])
-        payload += bytes(-len(payload) % _PAYLOAD_BYTES)
-        times = [time_ns for block in group for time_ns in _time_span(block.records)]
-        marker = MARKER.pack(
-            min(times), max(times), len(payload) // _PAYLOAD_BYTES, host_number, MARKER_KIND
-        )
-        bodies = [
-            _CONTAINER.pack(a, CONTAINER_KIND, b) for a, b in struct.iter_unpack("40s7s", payload)
-        ]
-        out.write(encoder.numbered([marker, *bodies, marker]))
+        out.write(encoder.numbered(_section_bodies(group, labels.values(), host_number)))
         count += sum(block.length for block in group)
     return count
+
+
+def write_host_name(host: str, host_number: int, out: BinaryIO, encoder: Encoder) -> None:
+    """Write a section with a label and no periods, to name a host that has none in an export."""
+    label = _label("", SyncStatus(NO_SOURCE, SyncState.UNKNOWN), False, host)
+    out.write(encoder.numbered(_section_bodies([], [label], host_number)))
+
+
+def _section_bodies(
+    blocks: list[PeriodBlock], labels: Iterable[UtcLabel], host_number: int
+) -> list[bytes]:
+    """Return the bodies of one section's records: its containers, between two markers."""
+    # The labels are at both ends, so that corruption in one place leaves a copy.
+    packed = b"".join(label.pack() for label in labels)
+    payload = b"".join([header(), packed, *(b.records for b in blocks), packed])
+    payload += bytes(-len(payload) % _PAYLOAD_BYTES)
+    times = [time_ns for block in blocks for time_ns in _time_span(block.records)] or [0]
+    marker = MARKER.pack(
+        min(times), max(times), len(payload) // _PAYLOAD_BYTES, host_number, MARKER_KIND
+    )
+    bodies = [
+        _CONTAINER.pack(a, CONTAINER_KIND, b) for a, b in struct.iter_unpack("40s7s", payload)
+    ]
+    return [marker, *bodies, marker]
 
 
 def _group_into_sections(
@@ -416,7 +435,7 @@ def find_in_section(data: bytes, path: str, section: UtcSection, warn: Warn) -> 
     corrupt = list(_corrupt_containers(data))
     for at, count in corrupt:
         warn(corruption_message(path, section.offset + at, count))
-    payload = b"".join(itertools.chain.from_iterable(_CONTAINER_PAYLOAD.iter_unpack(data)))
+    payload = _payload(data)
 
     def on_corruption(start: int, end: int) -> None:
         if not corrupt and any(payload[start:end]):
@@ -424,6 +443,23 @@ def find_in_section(data: bytes, path: str, section: UtcSection, warn: Warn) -> 
             warn(f"{path}: a UTC period is damaged, at byte {at}; the rest is still used")
 
     return find_blocks(payload, path, warn, on_corruption)
+
+
+def host_named_in(data: bytes) -> str | None:
+    """Return the host in the label of a section that has no periods, or None if that is lost."""
+    payload, parts = _payload(data[: len(data) - len(data) % records.RECORD_BYTES]), set()
+    key = 0
+    for at in range(0, len(payload) - RECORD_BYTES + 1, RECORD_BYTES):
+        found = payload[at : at + RECORD_BYTES]
+        if found[KIND_OFFSET] == LABEL_KIND and found == with_utc_checksum(found[: -U32.size]):
+            index, total, _, text, key = LABEL_PART.unpack_from(found)
+            parts.add((index, total, text))
+    label = _assemble_label(key, parts)
+    return label.host if label else None
+
+
+def _payload(containers: bytes) -> bytes:
+    return b"".join(itertools.chain.from_iterable(_CONTAINER_PAYLOAD.iter_unpack(containers)))
 
 
 def _corrupt_containers(data: bytes) -> Iterator[tuple[int, int]]:

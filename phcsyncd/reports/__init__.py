@@ -11,7 +11,9 @@ For `latency`:
 For the `history` commands:
 
 - `selection` chooses the hosts, clocks and span to work on, and exports them.
-- `audit` checks the bound to UTC against a limit.
+- `audit` checks the bound to UTC against a limit. `hours` parses `--hours`, and `audit_time`
+  chooses the time that counts. `audit_page` writes `--report`, with `audit_plot`, `audit_style` and
+  the hashes of `audit_inputs`. `audit_words` has the sentences that the page shares with the text.
 - `events` makes the one list of a host's events. It merges what `clock_detector` finds in each
   clock with what `utc_detector` finds in the UTC history. `detectors` defines the events, and both
   detectors use `slews`.

@@ -14,8 +14,9 @@ import functools
 import itertools
 import operator
 import os
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from phcsyncd.convert.outputs import Outputs
@@ -75,6 +76,40 @@ def is_single_state_dir(paths: Sequence[str]) -> bool:
     return len(set(paths)) == 1 and is_state_dir(paths[0])
 
 
+def own_span(host: SelectedHost) -> tuple[int | None, int | None]:
+    """Return the span that a host's files must account for, at each end that the user leaves open.
+
+    An end is the one that its exports recorded. It is extended to the end of the clocks' history,
+    if the UTC history stops short of that, so that lost UTC records count as unwatched time. None
+    means the end of the UTC history itself. A state directory's end, the present, is not included.
+    """
+    since_ns, until_ns = host.utc.requested_span()
+    first_ns, last_ns = host.utc.span() or (LATEST_NS, EARLIEST_NS)
+    # An export's segments may reach beyond the span that it recorded, and do not extend that.
+    files_with_span = host.utc.files_with_span
+    others = [run for run in host.runs if run.path not in files_with_span]
+    if runs := host.runs if since_ns is None else others:
+        clocks_ns = min(run.first.time_ns for run in runs)
+        if (first_ns if since_ns is None else since_ns) - clocks_ns > RECORDING_LAG_NS:
+            since_ns = clocks_ns
+    if runs := host.runs if until_ns is None else others:
+        clocks_ns = max(run.last.end_ns for run in runs)
+        if clocks_ns - (last_ns if until_ns is None else until_ns) > RECORDING_LAG_NS:
+            until_ns = clocks_ns
+    return since_ns, until_ns
+
+
+class CorruptionWatch:
+    """Passes reports of corruption on, and remembers whether there was one."""
+
+    def __init__(self, warn: Warn) -> None:
+        self._warn, self.has_seen = warn, False
+
+    def __call__(self, text: str) -> None:
+        self.has_seen = True
+        self._warn(text)
+
+
 def no_history_message(paths: Sequence[str]) -> str:
     """Return the error message for paths that hold no history."""
     names = " or ".join(paths)
@@ -92,7 +127,12 @@ def export_selection(selection: Selection, output_path: str, warn: Warn) -> Expo
     The file is not created if the span holds nothing. It may replace an earlier export only if the
     selected clocks and hosts still have all that is in that export, within the span or outside it.
     """
-    history, hosts = selection.open(warn)
+    # The time is taken first, since what a daemon records while the files are read may be missed.
+    now_ns, corruption = time.time_ns(), CorruptionWatch(warn)
+    history = History(selection.paths, warn)
+    utc_by_host = history.open_utc(corruption)
+    hosts = select_hosts(history, utc_by_host, selection.names, warn)
+    every_host = {host.name: host for host in select_hosts(history, utc_by_host, (), warn)}
     span_ns = selection.span_ns
     own_runs = [_runs_to_export(history, host, warn) for host in hosts]
     # Several names may select the same run, and one copy may be cut short where two names overlap.
@@ -102,12 +142,16 @@ def export_selection(selection: Selection, output_path: str, warn: Warn) -> Expo
     utc = (
         (
             each.name,
-            _blocks_to_export(history.utc.of([each.name]), span_ns, _unrelated_boots(each, own)),
+            _blocks_to_export(every_host[each.name].utc, span_ns, _unrelated_boots(each, own)),
         )
         for host, own in zip(hosts, own_runs, strict=True)
         for each in host.hosts
     )
-    requested_ns = _requested_span(history, hosts, selection.since_ns, selection.until_ns)
+    exported_hosts = [every_host[each.name] for host in hosts for each in host.hosts]
+    has_utc = any(host.utc.files for host in hosts)
+    requested_ns = [
+        _span_to_record(host, selection, now_ns, corruption) for host in exported_hosts if has_utc
+    ]
     outputs = Outputs(history.files())
     outputs.reserve(output_path)
     is_replaceable = functools.partial(is_contained, hosts=hosts, runs=runs)
@@ -118,32 +162,40 @@ def export_selection(selection: Selection, output_path: str, warn: Warn) -> Expo
     return Exported(segments, periods)
 
 
-def _requested_span(
-    history: History, hosts: Sequence[SelectedHost], since_ns: int | None, until_ns: int | None
-) -> tuple[int, int] | None:
-    """Return the span that an audit of the export must cover, or None if none was requested.
+def _span_to_record(
+    host: SelectedHost, selection: Selection, now_ns: int, corruption: CorruptionWatch
+) -> tuple[int, int]:
+    """Return the span that an audit of the export must cover for one host.
 
-    The export records this span, so that an audit counts missing time at either end as unwatched.
-    The span ends no later than the present. An end that the user left open is inherited from the
-    inputs, if they are exports that recorded a span.
+    It is the span that an audit of the source would have now. So an export of a state directory
+    ends when it is made, and an export of exports ends when they did. An --until in the future is
+    the same as none. An end that the source does not know stays open.
     """
-    utc = history.utc.of(each.name for host in hosts for each in host.hosts)
-    has_live = any(is_live(host.paths) for host in hosts)
-    if until_ns is not None or (has_live and since_ns is not None):
-        until_ns = min(until_ns or LATEST_NS, time.time_ns() - RECORDING_LAG_NS * has_live)
-    earlier_since_ns, earlier_until_ns = utc.requested_span()
-    since_ns, until_ns = since_ns or earlier_since_ns, until_ns or earlier_until_ns
-    if not (utc.files and (since_ns or until_ns)):
-        return None
-    return since_ns or EARLIEST_NS, until_ns or LATEST_NS
+    since_ns, until_ns = own_span(host)
+    if corruption.has_seen and (held_ns := host.utc.span()):
+        # Corrupt records are not exported, and may have lain beyond an open end. The span reaches
+        # just past the valid ones, so that the export does not pass where its source would not.
+        since_ns = held_ns[0] - 1 if since_ns is None else since_ns
+        until_ns = held_ns[1] + 1 if until_ns is None else until_ns
+    if selection.since_ns is not None:
+        since_ns = selection.since_ns
+    if is_live(host.paths):
+        recent = host.utc.periods(now_ns - RECORDING_LAG_NS, now_ns)
+        recorded_ns = max([now_ns - RECORDING_LAG_NS, *(period.until_ns for period in recent)])
+        until_ns = min(recorded_ns, now_ns, selection.span_ns.stop - 1)
+    elif selection.until_ns is not None and selection.until_ns <= now_ns:
+        until_ns = selection.until_ns
+    until_ns = LATEST_NS if until_ns is None else min(until_ns, selection.span_ns.stop - 1)
+    return EARLIEST_NS if since_ns is None else min(since_ns, until_ns), until_ns
 
 
 def _blocks_to_export(
     utc: UtcHistory, span_ns: range, boots_left_out: set[str]
 ) -> Iterator[PeriodBlock]:
-    """Return the blocks of UTC periods in a span, except for those of some boots."""
-    ends_ns = span_ns.start, span_ns.stop - 1
-    return utc.blocks(*ends_ns, utc.boots(*ends_ns) - boots_left_out)
+    """Yield the blocks of UTC periods that an audit of a span reads, except those of some boots."""
+    for boot_id, blocks in blocks_by_boot(utc, span_ns.start, span_ns.stop - 1):
+        if boot_id not in boots_left_out:
+            yield from blocks
 
 
 def _unrelated_boots(host: Host, runs: Sequence[StoredRun]) -> set[str]:
@@ -233,7 +285,12 @@ def gained_ns(period: UtcPeriod) -> int:
 
 def is_certainly_stepped(period: UtcPeriod) -> bool:
     """Return whether the system clock gained or lost more in a period than any slew could cause."""
-    return abs(gained_ns(period)) > period.length_ns // _STEP_DIVISOR + PAIR_UNCERTAINTY_NS
+    return is_step(gained_ns(period), period.length_ns)
+
+
+def is_step(gain_ns: int, length_ns: int) -> bool:
+    """Return whether no slew could make the system clock gain or lose so much in so long."""
+    return abs(gain_ns) > length_ns // _STEP_DIVISOR + PAIR_UNCERTAINTY_NS
 
 
 def join_periods(first: UtcPeriod, last: UtcPeriod) -> UtcPeriod:
@@ -241,17 +298,25 @@ def join_periods(first: UtcPeriod, last: UtcPeriod) -> UtcPeriod:
     return first._replace(length_ns=end_raw_ns(last) - first.raw_ns, until_ns=last.until_ns)
 
 
-def period_ranges(block: PeriodBlock, limit_ns: int) -> Iterator[PeriodRange]:
-    """Split a block wherever the status changes or the bound crosses the limit.
+#: Given a block and the indices at which a range of it starts and stops, returns the indices at
+#: which that range must be split further.
+Splitter = Callable[[PeriodBlock, int, int], Iterable[int]]
+
+
+def period_ranges(
+    block: PeriodBlock, limit_ns: int, split: Splitter | None = None
+) -> Iterator[PeriodRange]:
+    """Split a block wherever the status or the `extra` term changes, or the bound crosses a limit.
 
     The work is done on whole columns, so that years of periods take seconds without NumPy.
     """
-    bounds_ns, keys = block.column("bound_ns").tolist(), block.label_keys().tolist()
-    starts = {0, block.length}
-    if keys.count(keys[0]) < len(keys):
-        starts.update(_change_indices(keys))
+    bounds_ns = block.column("bound_ns").tolist()
+    starts = {0, block.length, *_changes(block.label_keys()), *_changes(block.extra_terms())}
     if max(bounds_ns) > limit_ns:
-        starts.update(_change_indices(list(map(limit_ns.__lt__, bounds_ns))))
+        are_over = bytes([bound_ns > limit_ns for bound_ns in bounds_ns])
+        starts.update(at for over in re.finditer(b"\1+", are_over) for at in over.span())
+    if split:
+        starts.update(*(split(block, *ends) for ends in itertools.pairwise(sorted(starts))))
     for start, stop in itertools.pairwise(sorted(starts)):
         first = block.period(start)
         if stop - start == 1:
@@ -261,8 +326,11 @@ def period_ranges(block: PeriodBlock, limit_ns: int) -> Iterator[PeriodRange]:
             yield PeriodRange(join_periods(first, block.period(stop - 1)), worst)
 
 
-def _change_indices(values: list[int] | list[bool]) -> Iterator[int]:
+def _changes(column: memoryview) -> Iterable[int]:
     """Return the index of each value that differs from the one before it."""
+    if column.tobytes() == column[:1].tobytes() * len(column):
+        return ()
+    values = column.tolist()
     return itertools.compress(itertools.count(1), map(operator.ne, values, values[1:]))
 
 

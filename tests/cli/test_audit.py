@@ -165,12 +165,12 @@ def test_the_days_before_an_upgrade_are_unwatched(tmp_path):
     assert spans_s(found["unwatched"], "reason") == [(-100, 100, "before")]
 
 
-def test_a_stopped_daemons_state_directory_fails_but_its_export_passes(tmp_path):
+def test_a_stopped_daemons_state_directory_fails_and_so_does_its_export(tmp_path):
     state = UtcHistoryBuilder(time.time_ns() - 700 * S).run(600).write(tmp_path / "state")
     [stretch] = history_report("audit", state, *LIMIT, status=5)["unwatched"]
     assert stretch["reason"] == "after" and stretch["length_ns"] > 90 * S
     cli("history", "export", "--history", state, "--output", tmp_path / "a.phch")
-    assert history_report("audit", tmp_path / "a.phch", *LIMIT)["within_ns"] == 600 * S
+    assert history_report("audit", tmp_path / "a.phch", *LIMIT, status=5)["within_ns"] == 600 * S
 
 
 def test_an_end_in_the_future_is_cut_to_now(tmp_path):
@@ -213,7 +213,8 @@ def test_a_host_that_starts_with_its_clock_wrong_is_one_host(tmp_path, wrong_s):
     scenario = UtcHistoryBuilder().run(100).reboot(60 + wrong_s).run(20, UNKNOWN)
     scenario.add(S, UNKNOWN, moved_ns=-wrong_s * S).run(100).write(tmp_path / "state")
     cli("history", "export", "--history", tmp_path / "state", "--output", tmp_path / "a.phch")
-    found = history_report("audit", tmp_path / "a.phch", *LIMIT, status=4)
+    until = "--until", scenario.time_ns
+    found = history_report("audit", tmp_path / "a.phch", *LIMIT, *until, status=4)
     assert spans_s(found["unwatched"], "reason") == [(100, 60, "reboot")]
 
 
