@@ -1,4 +1,4 @@
-"""Measures the size of the UTC history, and how the cost of an audit grows with its span."""
+"""Measures the size of the UTC history, and how the cost of an audit grows with span and hosts."""
 
 import json
 import os
@@ -21,6 +21,7 @@ MIDNIGHT_NS = 18_000 * DAY_S * S
 FOLLOWING = SyncStatus("chrony", SyncState.SYNCHRONISED, "192.0.2.7", 2)
 BOOT_ID = "5f0c1a52-8c0e-4c57-9d0b-3a7f6e2d9b41"
 YEARS_DAYS, MONTHS_DAYS, ROUNDS = 1826, 183, 3
+YEAR_DAYS, FLEET_HOSTS, FEW_HOSTS = 365, 100, 10
 
 
 def write_day(state_dir, is_restless):
@@ -85,6 +86,49 @@ def audit(state_dir, days):
     return spent
 
 
+def link_fleet(years, folder):
+    """Give each host a state directory with hard links to the first year of `years`."""
+    paths = sorted(Path(utc_dir(years)).iterdir())[:YEAR_DAYS]
+    for number in range(FLEET_HOSTS):
+        own = Path(utc_dir(f"{folder}/node{number}"))
+        own.mkdir(parents=True)
+        for path in paths:
+            os.link(path, own / path.name)
+
+
+def audit_fleet(folder, hosts):
+    """Write the report of a year of some hosts, check it, and return its cost and its size."""
+    page, until_ns = Path(folder, f"{hosts}.html"), MIDNIGHT_NS + YEAR_DAYS * DAY_S * S
+    arguments = "--limit", "100us", "--until", until_ns, "--report", page
+    paths = (f"--history=node{number}={folder}/node{number}" for number in range(hosts))
+    command = *COMMAND, "history", "audit", *arguments, *paths
+    spent = cost(["sh", "-c", '"$@" > /dev/null; [ $? = 4 ]', "sh", *command])
+    assert page.read_text().count('<td class="breach">') == hosts * YEAR_DAYS
+    return spent, page.stat().st_size / 1e6
+
+
+def compare_fleets(folder):
+    """Print the costs of a year of many hosts against those of a few, measured before and after."""
+    (before, few_mb), (many, many_mb), (after, _) = (
+        audit_fleet(folder, hosts) for hosts in (FEW_HOSTS, FLEET_HOSTS, FEW_HOSTS)
+    )
+    what, baseline = f"`--report` of a year of {FLEET_HOSTS} hosts", f"of {FEW_HOSTS} hosts"
+    compare(what, baseline, [(many.cpu_ns, (before.cpu_ns + after.cpu_ns) / 2)], 11)
+    for name, ours, theirs in (
+        ("its peak memory", many.peak_mb, before.peak_mb),
+        ("its page", many_mb, few_mb),
+    ):
+        ratio = ours / theirs
+        row(
+            name,
+            f"{ours:.1f} MB",
+            baseline,
+            f"{theirs:.1f} MB",
+            f"{ratio:.2f}×",
+            verdict(ratio, 11),
+        )
+
+
 def main():
     head(*HEADINGS)
     with tempfile.TemporaryDirectory() as folder:
@@ -102,3 +146,5 @@ def main():
         compare("`history audit` of five years", "of six months", times_ns, 11)
         ours, theirs = (f"{spent.peak_mb:.0f} MB" for spent in rounds[0])
         row("its peak memory", ours, "of six months", theirs, "", "")
+        link_fleet(years, f"{folder}/fleet")
+        compare_fleets(f"{folder}/fleet")

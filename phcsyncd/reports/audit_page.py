@@ -121,6 +121,20 @@ def _facts(facts: dict[str, str]) -> Element:
     return _tag("dl", *itertools.chain.from_iterable(pairs))
 
 
+def _sentences(texts: Iterable[str]) -> Element:
+    """Return a list of our own sentences, in which backquotes mark the names of settings."""
+
+    def parts(text: str) -> Iterator[Content]:
+        return (_tag("code", part) if n % 2 else part for n, part in enumerate(text.split("`")))
+
+    return _tag("ul", *(_tag("li", *parts(text)) for text in texts))
+
+
+def _heading(title: str, host_audit: HostAudit) -> Element:
+    """Return a heading that names its host, since it may be printed on a later sheet."""
+    return _tag("h3", title, " ", _tag("span", _name(host_audit), style="quiet"))
+
+
 def _badge(verdict: str) -> Element:
     return _tag("b", verdict.title(), style=f"badge {verdict}")
 
@@ -224,7 +238,8 @@ class _Page:
             {
                 "Host": "" if is_fleet else _name(self._audits[0]),
                 "Limit": f"{format_bound(report.limit_ns)} from UTC",
-                "Span": span,
+                "Span": span
+                + "; some hosts' spans are shorter" * (len({*starts_ns, *ends_ns}) > 2),
                 "Asked for": "" if asked == span else f"From {asked}",
                 "Hours": "; ".join(map(str, self._hours)) or "All hours of every day",
                 "Time zone": f"Days and times are in {self._zone}",
@@ -296,7 +311,7 @@ class _Page:
             "Unwatched": f"{len(audit.unwatched):,} ({format_elapsed(audit.unwatched_ns)})"
             if audit.unwatched
             else "None",
-            "Extra term": (audit.extras and f"{audit_words.extra_text(audit)}. {_EXTRA}") or "",
+            "Extra term": f"{audit_words.extra_text(audit)}. {_EXTRA}" if audit.extras else "",
         }
         yield _tag(
             "div",
@@ -307,20 +322,20 @@ class _Page:
             style="together",
         )
         if days := _days(host_audit):
-            yield _tag("h3", f"Days, in {self._zone}")
+            yield _heading(f"Days in {self._zone}", host_audit)
             yield _day_rows(days) if len(days) <= _MOST_DAY_ROWS else _day_calendar(days)
         breaches = [(each[:3], audit_words.breach_text(each)) for each in audit.breaches]
-        yield from self._list("Breaches", "Worst bound", breaches)
+        yield from self._list(_heading("Breaches", host_audit), "Worst bound", breaches)
         unwatched = [(u[:3], audit_words.UNWATCHED_TEXT[u.reason]) for u in audit.unwatched]
-        yield from self._list("Unwatched time", "Why", unwatched)
+        yield from self._list(_heading("Unwatched time", host_audit), "Why", unwatched)
         if audit.references:
             followed = audit.references.most_common()
             rows = ([name or "-", source, format_elapsed(ns)] for (source, name), ns in followed)
-            yield _tag("h3", "References followed")
+            yield _heading("References followed", host_audit)
             yield _table("references", ["Reference", "Source", "Followed for"], rows)
 
     def _list(
-        self, title: str, heading: str, entries: Sequence[tuple[tuple[int, int, int], str]]
+        self, title: Element, heading: str, entries: Sequence[tuple[tuple[int, int, int], str]]
     ) -> Iterator[Element]:
         """Yield a table of times, if there are any. Each has a start, end, length and text."""
         if entries:
@@ -328,7 +343,7 @@ class _Page:
                 [self._time(since_ns), self._time(until_ns), format_elapsed(length_ns), text]
                 for (since_ns, until_ns, length_ns), text in entries
             )
-            yield _tag("h3", title)
+            yield title
             yield _table("times", ["From", "Until", "Length", heading], rows)
 
     def _figure(self, counter: TimeCounter) -> Element:
@@ -342,6 +357,7 @@ class _Page:
         caption = _tag(
             "figcaption",
             *(_tag("span", _tag("i", style=style), text) for style, text in keys.items()),
+            _tag("br"),
             f"Each bar is the widest bound in {format_elapsed(counter.column_ns)}.",
             " Time outside the hours is blank." * bool(self._hours),
         )
@@ -352,11 +368,11 @@ class _Page:
         sources = sorted({name for each in self._audits for name, _ in each.audit.references})
         general = assumptions("")
         yield _tag("h2", "What the bound assumes")
-        yield _tag("ul", *(_tag("li", text) for text in general))
+        yield _sentences(general)
         for source in sources:
             if own := [text for text in assumptions(source) if text not in general]:
                 yield _tag("h3", f"With {source}")
-                yield _tag("ul", *(_tag("li", text) for text in own))
+                yield _sentences(own)
         if stated := [_name(each) for each in self._audits if each.audit.extras]:
             yield _tag("p", f"{_EXTRA} It was not zero on {format_names(stated)}.")
 

@@ -14,6 +14,7 @@ h1 { font-size: 1.8em; margin: 0 0 .6em; }
 h2 { font-size: 1.3em; margin: 1.8em 0 .6em; padding-bottom: .25em;
   border-bottom: 2px solid #1b1f24; }
 h3 { font-size: 1.05em; margin: 1.4em 0 .3em; }
+h3 .quiet { font-weight: 400; margin-left: .5em; }
 h4 { font-size: .9em; margin: .9em 0 .1em; }
 h2, h3, h4, thead { break-after: avoid; }
 tr, li, figure, .together, .notice { break-inside: avoid; }

@@ -213,9 +213,9 @@ def test_a_host_that_starts_with_its_clock_wrong_is_one_host(tmp_path, wrong_s):
     scenario = UtcHistoryBuilder().run(100).reboot(60 + wrong_s).run(20, UNKNOWN)
     scenario.add(S, UNKNOWN, moved_ns=-wrong_s * S).run(100).write(tmp_path / "state")
     cli("history", "export", "--history", tmp_path / "state", "--output", tmp_path / "a.phch")
-    until = "--until", scenario.time_ns
-    found = history_report("audit", tmp_path / "a.phch", *LIMIT, *until, status=4)
-    assert spans_s(found["unwatched"], "reason") == [(100, 60, "reboot")]
+    found = history_report("audit", tmp_path / "a.phch", *LIMIT, status=4)
+    *unwatched, until_the_export = spans_s(found["unwatched"], "reason")
+    assert (unwatched, until_the_export[::2]) == ([(100, 60, "reboot")], (281, "after"))
 
 
 def test_json_has_every_breach_and_needs_no_numpy(tmp_path):

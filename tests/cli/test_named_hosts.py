@@ -151,7 +151,7 @@ def test_the_commands_show_each_host_apart(fleet, tmp_path):
     history("plot", path, flags=["--output", tmp_path / "plot.svg"])
     assert all(f"{host}/nic" in (tmp_path / "plot.svg").read_text() for host in HOSTS)
 
-    limit = ["--limit", "500us"]
+    limit = ["--limit", "500us", "--until", T0 + 30 * S]
     audit = history_json("audit", path, flags=limit, status=4)
     assert [(h["host"], h["verdict"], h["worst"]["bound_ns"]) for h in audit["hosts"]] == [
         ("a", "within", 10**4),
@@ -170,7 +170,9 @@ def test_a_host_with_only_a_utc_history_stays_a_separate_host(fleet, tmp_path):
     record(tmp_path / "d", [p._replace(bound_ns=10**7) for p in steady(5, T0 - 10 * S)], "d")
     both = export(tmp_path / "both", fleet / "states/a", tmp_path / "d")
     assert utc_ns(both, "nic") == 10**4
-    audit = history_json("audit", both, flags=["--limit", "1s", "--clock", "d/"])
+    audit = history_json(
+        "audit", both, flags=["--limit", "1s", "--clock", "d/", "--until", T0 + 30 * S]
+    )
     assert (audit["host"], audit["worst"]["bound_ns"]) == ("d", 10**7)
 
 
