@@ -152,9 +152,10 @@ class TimeCounter:
     def _edges_ns(self, since_ns: int, until_ns: int) -> Iterator[int]:
         """Yield the times in a span at which a slot or a column begins or ends."""
         for slot in self.schedule.slots(since_ns, until_ns):
-            self._reach(slot)
             yield from (time_ns for time_ns in slot[:2] if since_ns < time_ns < until_ns)
             width_ns = self.column_ns
+            while slot.until_ns - slot.since_ns > _MOST_COLUMNS * width_ns:
+                width_ns *= 2  # as `_reach` will, when this slot is counted
             yield from range((slot.since_ns // width_ns + 1) * width_ns, slot.until_ns, width_ns)
 
     def count(self, stretches: Iterable[Stretch]) -> Iterator[Stretch | None]:
@@ -186,7 +187,8 @@ class TimeCounter:
                 starts_ns.append(trusted_ns + apart_ns if is_moved else None)
             yield from self._count(stretch, starts_ns)
             done_ns += stretch.length_ns
-        if before_ns and after_ns and after_ns - before_ns - total_ns > _steering_ns(total_ns):
+        longest_ns = total_ns + _steering_ns(total_ns) + NS_PER_S
+        if before_ns and after_ns and after_ns - before_ns > longest_ns:
             # RAW missed some time, as it does in a suspended host. That has no length in the audit,
             # but the days in it must not pass.
             for slot in self.schedule.slots(before_ns, after_ns):

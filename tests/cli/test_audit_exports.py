@@ -62,6 +62,9 @@ def test_an_export_of_a_running_daemon_passes_however_late_it_is_audited(tmp_pat
                 export(tmp_path / f"{len(more)}.phch", daemon.state_dir, "--since", since_ns, *more)
                 for more in ((), ("--until", "in 1h"))
             ]
+            page = "--since", since_ns, "--report", tmp_path / "live.html"
+            history_report("audit", daemon.state_dir, "--limit", "1s", *page)
+            assert " open.phcu" in page[-1].read_text()
         finally:
             daemon.stop()
     wait_for(lambda: time.time_ns() > since_ns + 9 * S)

@@ -117,6 +117,13 @@ def test_a_peak_of_one_second_shows_in_a_year(tmp_path):
     assert (limit_y - top) / (usual_y - limit_y) == pytest.approx(math.log(70, 5), rel=0.01)
 
 
+def test_a_start_with_the_clock_at_1970_is_shown_on_its_true_day(tmp_path):
+    host = UtcHistoryBuilder(50 * S).run(600, UNKNOWN).add(S, UNKNOWN, moved_ns=MIDNIGHT).run(3600)
+    page = report(tmp_path, host.write(tmp_path / "s"), host.time_ns, status=4)
+    assert [row[:2] for row in rows_under(page, "Days")] == [["Wed 2023-11-15", "Breach"]]
+    assert "00:30" in [label.text for label in page.select("svg text")]
+
+
 def test_the_operators_extra_term_is_shown_where_it_was_not_zero(tmp_path):
     host = UtcHistoryBuilder().add(10 * S, bound_ns=90 * US).run(50)
     host.add(30 * S, terms=UtcTerms(extra_ns=15 * US)).run(50)
