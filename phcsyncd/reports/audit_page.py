@@ -155,6 +155,13 @@ def _date(day: int) -> datetime.date:
     return EPOCH_DATE + datetime.timedelta(days=day)
 
 
+def _day_headings(days: Iterable[int]) -> Iterator[str]:
+    """Yield each day's number, and its month as well if that is new."""
+    for _, (first, *others) in itertools.groupby(map(_date, days), lambda date: date.month):
+        yield f"{first:%-d %b}"
+        yield from (str(date.day) for date in others)
+
+
 def _length(length_ns: int) -> str:
     return format_elapsed(length_ns) if length_ns else "-"
 
@@ -287,7 +294,7 @@ class _Page:
                 "h3", f"Each day from {_date(days[0])} to {_date(days[-1])}, in {self._zone}"
             )
             yield _calendar(
-                (f"{_date(day):%-d %b}" for day in days),
+                _day_headings(days),
                 (
                     (link(number), [_mark(_days(each).get(day)) for day in days])
                     for number, each in enumerate(self._audits)

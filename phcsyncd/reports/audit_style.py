@@ -22,7 +22,7 @@ a { color: inherit; }
 ul { margin: .4em 0; padding-left: 1.3em; }
 dl { display: grid; grid-template-columns: 8em 1fr; gap: .2em 1em; margin: .8em 0; }
 dt, .quiet { color: var(--quiet); }
-dd { margin: 0; }
+dd { margin: 0; break-inside: avoid; }
 pre { font: .8em/1.4 ui-monospace, Menlo, Consolas, monospace; margin: 0; white-space: pre-wrap; }
 .within { --ink: var(--within); --tint: #e4f3e9; }
 .breach { --ink: var(--breach); --tint: #fbe6e4; }
@@ -52,6 +52,7 @@ thead th { white-space: nowrap; }
 .calendar td.unwatched { color: #1b1f24; background: #f2bd45; }
 .calendar thead th { white-space: normal; overflow-wrap: normal; font-weight: 400; }
 .calendar tbody th { text-align: left; padding-right: .8em; min-width: 5.5em; }
+header .calendar tbody th { min-width: 17em; font-weight: 400; }
 caption, figcaption { caption-side: bottom; text-align: left; color: var(--quiet); }
 caption { white-space: pre; padding-top: .3em; }
 figure { margin: 1em 0 0; }
