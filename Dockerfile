@@ -10,7 +10,7 @@ RUN python3 -m venv --system-site-packages /opt/phcsyncd \
 
 FROM debian:bookworm-slim
 RUN apt-get update \
- && apt-get install -y --no-install-recommends ibverbs-providers python3 python3-pyverbs \
+ && apt-get install -y --no-install-recommends ibverbs-providers python3 python3-pyverbs tzdata \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 19588 --user-group --no-create-home --shell /usr/sbin/nologin phcsyncd \
  && install -d -o phcsyncd -g phcsyncd /run/phcsyncd /var/lib/phcsyncd \

@@ -48,6 +48,7 @@ ExclusiveArch:  x86_64 aarch64
 Requires:       %{needs_python}
 Requires:       libphcsync1%{?_isa} = %{version}-%{release}
 Requires:       systemd
+Recommends:     tzdata
 Requires(post): coreutils, findutils, grep, systemd
 Requires(preun): coreutils, findutils, systemd
 
