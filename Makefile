@@ -1,5 +1,6 @@
 # make run | install | uninstall | library | deb | rpm | wheels
 # make deps | format | lint | test | test-least | test-slow | coverage | test-system | test-release | bench
+# make dashboard
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
@@ -26,7 +27,7 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	iproute2 rpm rpmlint gnupg2 bzip2
 
 .PHONY: run test test-least test-slow coverage test-system test-release format lint bench bytecode deps \
-	library install install-files install-package-files uninstall sdist deb deb12 deb13 rpm wheels clean
+	dashboard library install install-files install-package-files uninstall sdist deb deb12 deb13 rpm wheels clean
 
 run: $(VENV)/.run
 	$(BIN)/phcsyncd run $(ARGS) \
@@ -88,6 +89,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dashboard: $(VENV)/.dev
+	$(BIN)/python packages/grafana_dashboard.py config/grafana-dashboard.json
 
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -87,13 +87,14 @@ class _Daemon:
         self._directory = RuntimeDir(options.runtime_dir)
         self._history = HistoryThread(options.state_dir)
         self._supervisor = Supervisor(self._directory, self._history)
-        self._utc = UtcThread(options.runtime_dir, config.utc, self._history.utc)
+        self._utc = UtcThread(options.runtime_dir, options.state_dir, config.utc, self._history.utc)
         self._utc_sync_status: SyncStatus | None = None
         methods = SocketMethods(self._supervisor, self._history, self._utc)
         self._connections = server.ConnectionPool(methods.answer, _connection_limit())
-        self._metrics_server = MetricsServer(
-            MetricsCollector(self._supervisor, self._history, self._utc, self._connections)
+        self._collector = MetricsCollector(
+            config.host, self._supervisor, self._history, self._utc, self._connections
         )
+        self._metrics_server = MetricsServer(self._collector)
         #: The number of reloads that are waiting for an old sampler to exit.
         self._unfinished_reloads = 0
         self._signals: set[int] = set()
@@ -206,7 +207,7 @@ class _Daemon:
             if is_ready:
                 self._systemd.ready()
         else:
-            self._config = config
+            self._config, self._collector.host = config, config.host
             self._history.configure(config)
             self._utc.configure(config.utc)
             self._supervisor.configure(config)

@@ -25,12 +25,12 @@ from phcsyncd.daemon.config.schema import parse_address
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket.server import ConnectionPool
 from phcsyncd.daemon.supervisor import Supervisor
-from phcsyncd.daemon.utc_thread import UtcThread
+from phcsyncd.daemon.utc_thread import LimitStatus, UtcThread
 from phcsyncd.errors import Error
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.events import Event
 from phcsyncd.reader.protocol import UtcFields
-from phcsyncd.utc.reading import SyncState
+from phcsyncd.utc.reading import NO_SOURCE, SyncState
 
 _log = logging.getLogger(__name__)
 #: A connection beyond this number closes the oldest, so that idle connections cannot keep a scraper
@@ -48,6 +48,7 @@ class MetricsCollector(Collector):
 
     def __init__(
         self,
+        host: str,
         supervisor: Supervisor,
         history: HistoryThread,
         utc: UtcThread,
@@ -55,16 +56,21 @@ class MetricsCollector(Collector):
     ) -> None:
         self._supervisor, self._history, self._connections = supervisor, history, connections
         self._utc = utc
+        #: The host's name in its history. A reload may change it.
+        self.host = host
 
     def collect(self) -> Iterator[Metric]:
         """Yield every metric. Clocks that their devices turned out not to have are left out."""
         self._supervisor.refresh()
         clocks = [clock for clock in self._supervisor.clocks.values() if not clock.is_absent]
         yield InfoMetricFamily("phcsyncd_build", "The daemon's version.", {"version": __version__})
+        yield InfoMetricFamily("phcsyncd_host", "The host's name.", {"host": self.host})
         yield from _state_metrics(clocks)
         yield from self._timing_metrics(clocks)
         yield from self._history_metrics(clocks)
-        yield from _utc_metrics(self._utc.describe(), is_recorded=self._history.utc.is_on)
+        utc = self._utc.describe()
+        yield from _utc_metrics(utc, is_recorded=self._history.utc.is_on)
+        yield from _limit_metrics(utc, self._utc.limit_status())
         yield from _kernel_metrics()
         yield from self._socket_metrics()
 
@@ -209,6 +215,29 @@ def _utc_metrics(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
     if is_recorded:
         text = "Whether the last write of the UTC history worked."
         yield GaugeMetricFamily(f"{prefix}_history_healthy", text, not utc["history_fault"])
+
+
+def _limit_metrics(utc: UtcFields, status: LimitStatus) -> Iterator[Metric]:
+    """Yield the limit, and what an audit would find: in total, and in the last five minutes."""
+    prefix, counts = "phcsyncd_utc", status.counts
+    for name, kind, total_ns, recent_ns in (
+        ("breach", "over the limit or with no bound", counts.breach_ns, counts.recent_breach_ns),
+        ("unwatched", "with no poll of a source", counts.unwatched_ns, counts.recent_unwatched_ns),
+    ):
+        yield CounterMetricFamily(f"{prefix}_{name}_seconds", f"Time {kind}.", total_ns / 1e9)
+        text = f"Time {kind}, in the last 5 minutes."
+        yield GaugeMetricFamily(f"{prefix}_recent_{name}_seconds", text, recent_ns / 1e9)
+    # The present bound has grown since the last period's end.
+    if bounds_ns := [ns for ns in (counts.worst_bound_ns, utc["bound_ns"]) if ns is not None]:
+        text = "The widest bound to UTC in the last 5 minutes."
+        yield GaugeMetricFamily(f"{prefix}_worst_bound_seconds", text, max(bounds_ns) / 1e9)
+    if status.limit_ns is not None:
+        text = "The widest bound to UTC that the config allows."
+        yield GaugeMetricFamily(f"{prefix}_limit_seconds", text, status.limit_ns / 1e9)
+    is_watched = utc["source"] != NO_SOURCE and not counts.is_overdue
+    yield GaugeMetricFamily(f"{prefix}_watched", "Whether a source is being polled.", is_watched)
+    text = "1 if the host has a limit, or has had a source of UTC."
+    yield GaugeMetricFamily(f"{prefix}_expected", text, status.is_expected)
 
 
 def _kernel_metrics() -> Iterator[Metric]:

@@ -1,7 +1,8 @@
 """The daemon's thread that polls the time daemon and publishes the bound to UTC.
 
 `UtcThread` polls once a second and after each step of the system clock. It passes each poll through
-a `UtcTracker`, publishes the result in shared memory, and hands the periods to the recorder.
+a `UtcTracker`, publishes the result in shared memory, and hands the periods to the recorder and
+to the `BreachCounter` that the metrics read.
 
 The work has its own thread so that a time daemon that does not answer delays nothing else.
 """
@@ -11,16 +12,21 @@ import os
 import select
 import threading
 import time
+from typing import NamedTuple
 
 from phcsyncd import system
 from phcsyncd.daemon.config.schema import UtcConfig
 from phcsyncd.daemon.recorders import UtcRecorder
 from phcsyncd.daemon.utc_poller import NOT_ASKED, UtcPoller
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, Unavailable
+from phcsyncd.history import day_log
+from phcsyncd.history.utc_history import GROWING_FILE_NAME, UtcHistory, part_for_file
+from phcsyncd.history.utc_records import SUFFIX
 from phcsyncd.reader.protocol import UtcFields
 from phcsyncd.shm.utc import UtcFile
 from phcsyncd.units import NS_PER_S
-from phcsyncd.utc.period import PresentBound, growth_ns
+from phcsyncd.utc.breaches import RECENT_NS, BreachCounter, BreachCounts
+from phcsyncd.utc.period import LONGEST_GAP_NS, PresentBound, UtcPeriod, growth_ns
 from phcsyncd.utc.reading import NO_SOURCE, SyncState, SyncStatus
 from phcsyncd.utc.tracker import POLL_NS, UtcPoll, UtcTracker
 
@@ -33,12 +39,30 @@ LEAST_INTERVAL_S = 0.1
 _IDLE_PUBLISH_NS = 8 * NS_PER_S
 #: How long `stop` waits for the thread's last poll.
 STOP_S = 2
+#: The keys of [utc] that polling does not depend on. A change to these keeps the poller, because a
+#: new one may have no bound at first, and under `auto` would forget a time daemon that has died.
+_NOT_FOR_POLLING = {"limit", "history_days"}
+_OVERDUE_REASON = (
+    f"phcsyncd has not completed a poll for over {LONGEST_GAP_NS // NS_PER_S} s; "
+    "see its log, and restart it if this lasts"
+)
+
+
+class LimitStatus(NamedTuple):
+    """How the host stands against its limit, for the metrics."""
+
+    limit_ns: int | None
+    counts: BreachCounts
+    #: Whether the host should have a bound: it has a limit, or a source is or was asked.
+    is_expected: bool
 
 
 class UtcThread:
     """Keeps the published bound to UTC up to date. Call its public methods from the main thread."""
 
-    def __init__(self, runtime_dir: str, config: UtcConfig, recorder: UtcRecorder) -> None:
+    def __init__(
+        self, runtime_dir: str, state_dir: str, config: UtcConfig, recorder: UtcRecorder
+    ) -> None:
         self._runtime_dir, self._recorder = runtime_dir, recorder
         try:
             self._file = UtcFile(runtime_dir)
@@ -51,6 +75,16 @@ class UtcThread:
         self._file_lock = threading.Lock()
         self._tracker = UtcTracker(system.boot_id(), self._file.inherited)
         self._config, self._poller = config, UtcPoller(config, runtime_dir)
+        #: The config that the thread last applied, and its limit.
+        self._applied, self._limit_ns = config, config.limit_ns
+        self._counter = BreachCounter(self._limit_ns, system.raw_ns(), _recent_periods(state_dir))
+        #: Held while the counter is used. Nothing that can block is done under it.
+        self._counter_lock = threading.Lock()
+        #: Whether this daemon, or the previous one at its end, has asked a source. `auto` does not
+        #: find a time daemon that has stopped, and a restart must not make that look healthy.
+        inherited = self._file.inherited
+        sources = {self._poller.name, inherited.sync_status.source if inherited else NO_SOURCE}
+        self._has_had_source = config.source != NO_SOURCE and sources != {NO_SOURCE}
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="utc", daemon=True)
@@ -82,10 +116,16 @@ class UtcThread:
                 self._file.repair()
 
     def describe(self) -> UtcFields:
-        """Return the status for the socket, with the bound grown from the last poll to now."""
+        """Return the status for the socket, with the bound grown from the last poll to now.
+
+        As for a reader, there is no bound once the last poll is too old.
+        """
         present = self.present
-        sync_status, terms = present.sync_status, present.terms
-        grown_ns = growth_ns(present.growth_ppb, system.raw_ns() - present.raw_ns)
+        sync_status, terms, reason = present.sync_status, present.terms, present.reason
+        age_ns = system.raw_ns() - present.raw_ns
+        if age_ns > LONGEST_GAP_NS and sync_status.state.has_bound:
+            sync_status, reason = SyncStatus(sync_status.source, SyncState.UNKNOWN), _OVERDUE_REASON
+        grown_ns = growth_ns(present.growth_ppb, age_ns)
         terms = terms._replace(dispersion_ns=terms.dispersion_ns + grown_ns)
         return UtcFields(
             source=sync_status.source,
@@ -94,9 +134,15 @@ class UtcThread:
             stratum=sync_status.stratum or None,
             bound_ns=sum(terms) if sync_status.state.has_bound else None,
             terms=terms._asdict() if sync_status.state.has_bound else None,
-            reason=present.reason or None,
+            reason=reason or None,
             history_fault=self._recorder.fault or self._recorder.thread_fault or None,
         )
+
+    def limit_status(self) -> LimitStatus:
+        """Return the limit in force, and what an audit would find by it."""
+        with self._counter_lock:
+            limit_ns, counts = self._limit_ns, self._counter.read(system.raw_ns())
+        return LimitStatus(limit_ns, counts, limit_ns is not None or self._has_had_source)
 
     def stop(self) -> None:
         """Stop the thread after one more poll, so that the history covers the last stamps."""
@@ -129,17 +175,27 @@ class UtcThread:
 
     def _poll(self) -> None:
         """Apply any new config, poll the time daemon once, and publish the result."""
-        if (config := self._config) != self._poller.config:
-            self._publish_held()
-            self._poller.close()
-            self._poller = UtcPoller(config, self._runtime_dir)
-            self._tracker.change_source()
+        if (config := self._config) is not self._applied:
+            self._apply(config)
         poll = self._poller.poll()
         if poll and self._is_uneventful(poll) and not self._is_stopping:
             self._held = poll
         elif poll:
             self._publish_held()
             self._publish(poll)
+
+    def _apply(self, config: UtcConfig) -> None:
+        """Switch to a config's limit, and to a new poller if the config needs one."""
+        self._publish_held()
+        old, new = (c.model_dump(exclude=_NOT_FOR_POLLING) for c in (self._poller.config, config))
+        if new != old:
+            self._poller.close()
+            self._poller = UtcPoller(config, self._runtime_dir)
+            self._tracker.change_source()
+            self._has_had_source &= config.source != NO_SOURCE
+        with self._counter_lock:
+            self._applied, self._limit_ns = config, config.limit_ns
+            self._counter.set_limit(self._limit_ns)
 
     def _is_uneventful(self, poll: UtcPoll) -> bool:
         """Return whether a poll only repeats, soon after, that no time daemon is asked."""
@@ -159,6 +215,10 @@ class UtcThread:
     def _publish(self, poll: UtcPoll) -> None:
         """Record and publish the bound from a poll, and log any change of status."""
         result = self._tracker.observe(poll)
+        self._has_had_source |= result.present.sync_status.source != NO_SOURCE
+        with self._counter_lock:
+            for period in filter(None, (result.closed, result.growing)):
+                self._counter.add(period)
         try:
             with self._file_lock:
                 if result.growing:
@@ -177,3 +237,18 @@ class UtcThread:
             _log.log(
                 logging.INFO if is_normal else logging.WARNING, "UTC: %s%s", sync_status, reason
             )
+
+
+def _recent_periods(state_dir: str) -> list[UtcPeriod]:
+    """Return the periods that earlier daemons of this boot recorded in the last RECENT_NS.
+
+    A history that cannot be read gives none. It is for the audit to report that.
+    """
+    folder, since_ns = day_log.utc_dir(state_dir), time.time_ns() - RECENT_NS
+    try:
+        paths = [*day_log.list_days(folder, SUFFIX).values()][-2:]
+        paths += filter(os.path.exists, [os.path.join(folder, GROWING_FILE_NAME)])
+        parts = [part_for_file(path, _log.debug) for path in paths]
+        return list(UtcHistory(parts, _log.debug).periods(since_ns, boots=[system.boot_id()]))
+    except (OSError, Unavailable):
+        return []
