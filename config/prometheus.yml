@@ -1,4 +1,4 @@
-# Merge these into your Prometheus config.
+# Merge these into your Prometheus config. The rules and the dashboard work under any job name.
 rule_files:
   - alerts.yml
 

@@ -1,4 +1,4 @@
-"""The metrics, the alert rules and the dashboard, with a real Prometheus."""
+"""The metrics that a real daemon serves."""
 
 import json
 import os
@@ -6,11 +6,10 @@ import re
 import signal
 
 import pytest
-import yaml
 
 from tests.conftest import open_folder
 from tests.support.harness import CPU, ROOT, SIM, Daemon, fetch, need, run, wait_for
-from tests.support.prometheus import DASHBOARD, dashboard_queries, prometheus
+from tests.support.prometheus import DASHBOARD
 from tests.support.time_daemons import StandInChronyd, utc_config
 
 STATES = ("starting", "tracking", "holdover", "lost")
@@ -18,12 +17,12 @@ STATES = ("starting", "tracking", "holdover", "lost")
 
 @pytest.fixture(scope="module")
 def daemon():
-    """Yield a daemon with a PHC and a bound to UTC, so that it serves every metric."""
+    """Yield a daemon with a PHC, a bound to UTC and a limit, so that it serves every metric."""
     config = SIM + "phc_offset_ns = 37_000_000_000\n" + CPU
     with (
         StandInChronyd() as chronyd,
         open_folder() as folder,
-        Daemon(folder, config + utc_config(chronyd.port)) as shared,
+        Daemon(folder, config + utc_config(chronyd.port, limit='"1ms"')) as shared,
     ):
         shared.start("sim", "sim.phc", "cpu").wait_utc("synchronised")
         yield shared
@@ -70,29 +69,22 @@ def test_each_state_is_distinct_and_sample_age_rises_while_the_sampler_hangs(new
     age_when("tracking")
 
 
-def test_prometheus_returns_the_drift_and_data_for_every_panel(daemon, tmp_path):
-    need("prometheus")
-    with prometheus("prometheus", daemon.port, tmp_path) as query:
-        drift = 'abs(phcsyncd_drift_ratio{clock="sim"} - 25e-6) < 0.1e-6'
-        wait_for(lambda: query(drift), "a drift of 25 ppm")
-        queries = dashboard_queries()
-        assert len(queries) == DASHBOARD.read_text().count("phcsyncd_") > 10
-        for expression in queries:
-            wait_for(lambda e=expression: query(e), expression)
-
-
-def test_the_dashboard_json_is_formatted_with_one_value_per_line():
-    text = DASHBOARD.read_text()
-    assert text == json.dumps(json.loads(text), indent=2, ensure_ascii=False) + "\n"
-
-
-def test_each_alert_fires_and_clears(daemon):
-    need("promtool")
-    run("promtool", "check", "config", ROOT / "config/prometheus.yml")
-    run("promtool", "test", "rules", ROOT / "tests/data/alerts_test.yml")
-    rules = yaml.safe_load((ROOT / "config/alerts.yml").read_text())["groups"][0]["rules"]
-    tested = (ROOT / "tests/data/alerts_test.yml").read_text()
+def test_the_rules_and_the_dashboard_use_only_metrics_that_are_served(daemon):
     served = {f"phcsyncd_{key[0]}" for key in daemon.metrics()}
-    for rule in rules:
-        assert tested.count(f'"{rule["alert"]}"') >= 2
-        assert set(re.findall(r"phcsyncd_\w+", rule["expr"])) <= served
+    for path in (ROOT / "config/alerts.yml", DASHBOARD):
+        assert set(re.findall(r"phcsyncd_\w+", path.read_text())) - served == set()
+
+
+def test_the_host_has_the_name_that_its_audit_has(new_daemon):
+    daemon = new_daemon(SIM, env={"PHCSYNCD_HOST": "Node-7"}).start("sim")
+
+    def names():
+        return [key[1] for key in daemon.metrics() if key[0] == "host_info"]
+
+    def audited():
+        done = daemon.cli("history", "audit", "--limit", "1ms", "--json", status=None)
+        return done.stdout and json.loads(done.stdout)["host"]
+
+    assert names() == [wait_for(audited, "a history")]
+    daemon.reload('host = "renamed"\n' + SIM)
+    assert names() == ["renamed"]

@@ -1,153 +1,52 @@
-# Each alert is quiet at 5 minutes, firing at 25 and clear again at 60.
+# For `promtool test rules`. tests/daemon/test_alerts.py runs it, and generates many more cases.
 rule_files: [../../config/alerts.yml]
+evaluation_interval: 15s
 tests:
-  - interval: 1m
+  - name: a breach of 46 s, from 10m04s to 10m50s
+    interval: 15s
     input_series:
-      - series: 'up{job="phcsyncd", instance="a"}'
-        values: 1x9 0x19 1x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdDown", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdDown", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdDown", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
+      - series: 'up{job="kubernetes-pods", instance="192.0.2.7:19588"}'
+        values: 1x80
+      - series: 'phcsyncd_host_info{job="kubernetes-pods", instance="192.0.2.7:19588", host="gpu7"}'
+        values: 1x80
+      - series: 'phcsyncd_utc_breach_seconds_total{job="kubernetes-pods", instance="192.0.2.7:19588"}'
+        values: 0x40 11 26 41 46x36
+      - series: 'phcsyncd_utc_recent_breach_seconds{job="kubernetes-pods", instance="192.0.2.7:19588"}'
+        values: 0x40 11 26 41 46x16 35 20 5 0x16
+    alert_rule_test:
+      - {alertname: PhcsyncdUtcBreach, eval_time: 10m, exp_alerts: []}
+      - alertname: PhcsyncdUtcBreach
+        eval_time: 10m15s
+        exp_alerts: &breach
+          - exp_labels: {job: kubernetes-pods, host: gpu7, severity: critical}
+            exp_annotations:
+              summary: The bound to UTC on gpu7 was over its limit, or was lost
+              description: phcsyncd status shows the present bound, and phcsyncd history audit each breach.
+      - {alertname: PhcsyncdUtcBreach, eval_time: 15m, exp_alerts: *breach}
+      - {alertname: PhcsyncdUtcBreach, eval_time: 17m, exp_alerts: []}
+
+  - name: the bound is 200 ms, then chronyd is dead from 10m to 30m, and then all is well
+    interval: 1m
     input_series:
-      - series: 'phcsyncd_clock_state{instance="a", clock="nic", state="lost"}'
-        values: 0x9 1x19 0x40
-      - series: 'phcsyncd_clock_expected{instance="a", clock="nic"}'
-        values: 1x70
-      - series: 'phcsyncd_clock_state{instance="a", clock="unused", state="lost"}'
-        values: 1x70
-      - series: 'phcsyncd_clock_expected{instance="a", clock="unused"}'
-        values: 0x70
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockLost", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockLost", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockLost", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_clock_state{instance="a", clock="nic", state="holdover"}'
-        values: 0x9 1x19 0x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockInHoldover", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockInHoldover", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockInHoldover", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_error_bound_seconds{instance="a", clock="nic"}'
-        values: 0.0000007x9 0.00005x19 0.0000007x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdWideBound", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdWideBound", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdWideBound", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_drift_ratio{instance="a", clock="nic"}'
-        values: 0.000025x9 -0.0003x19 0.000025x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdUnusualDrift", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdUnusualDrift", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdUnusualDrift", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_discontinuities_total{instance="a", clock="nic", kind="system_step"}'
-        values: 0x19 1x50
-      - series: 'phcsyncd_discontinuities_total{instance="a", clock="nic", kind="wrap"}'
-        values: 0+1x70
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockStepped", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockStepped", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdClockStepped", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_history_healthy{instance="a", clock="nic"}'
-        values: 1x9 0x19 1x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdHistoryFailing", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdHistoryFailing", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdHistoryFailing", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_utc_state{instance="a", source="chrony", state="synchronised"}'
-        values: 1x9 0x19 1x40
-      - series: 'phcsyncd_utc_state{instance="b", source="none", state="synchronised"}'
-        values: 0x70
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdNotSynchronised", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdNotSynchronised", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdNotSynchronised", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_utc_bound_seconds{instance="a"}'
-        values: 0.00002x9 0.2x19 0.00002x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdFarFromUtc", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdFarFromUtc", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdFarFromUtc", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
-  - interval: 1m
-    input_series:
-      - series: 'phcsyncd_utc_history_healthy{instance="a"}'
-        values: 1x9 0x19 1x40
-    promql_expr_test:
-      - expr: 'count(ALERTS{alertname="PhcsyncdUtcHistoryFailing", alertstate="firing"})'
-        eval_time: 5m
-        exp_samples: []
-      - expr: 'count(ALERTS{alertname="PhcsyncdUtcHistoryFailing", alertstate="firing"})'
-        eval_time: 25m
-        exp_samples: [{value: 1}]
-      - expr: 'count(ALERTS{alertname="PhcsyncdUtcHistoryFailing", alertstate="firing"})'
-        eval_time: 60m
-        exp_samples: []
+      - series: 'up{job="kubernetes-pods", instance="192.0.2.7:19588"}'
+        values: 1x40
+      - series: 'phcsyncd_host_info{job="kubernetes-pods", instance="192.0.2.7:19588", host="gpu7"}'
+        values: 1x40
+      - series: 'phcsyncd_utc_bound_seconds{job="kubernetes-pods", instance="192.0.2.7:19588"}'
+        values: 0.2x9 stale _x19 0.00002x10
+      - series: 'phcsyncd_utc_breach_seconds_total{job="kubernetes-pods", instance="192.0.2.7:19588"}'
+        values: 0x9 30+60x19 1200x10
+    alert_rule_test:
+      - alertname: PhcsyncdFarFromUtc
+        eval_time: 9m
+        exp_alerts: &far
+          - exp_labels: {job: kubernetes-pods, host: gpu7, severity: warning}
+            exp_annotations:
+              summary: gpu7 may be over 50 ms from UTC
+              description: phcsyncd status shows the bound's terms, and history events what happened.
+      - {alertname: PhcsyncdFarFromUtc, eval_time: 10m15s, exp_alerts: *far}
+      - {alertname: PhcsyncdFarFromUtc, eval_time: 29m, exp_alerts: *far}
+      - {alertname: PhcsyncdFarFromUtc, eval_time: 30m, exp_alerts: []}
+      - {alertname: PhcsyncdUtcBreach, eval_time: 10m, exp_alerts: *breach}
+      - {alertname: PhcsyncdUtcBreach, eval_time: 29m, exp_alerts: *breach}
+      - {alertname: PhcsyncdUtcBreach, eval_time: 36m, exp_alerts: []}

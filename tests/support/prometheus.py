@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import subprocess
+import time
 import urllib.parse
 
 from tests.support.harness import ROOT, fetch, free_port
@@ -12,17 +13,29 @@ DASHBOARD = ROOT / "config/grafana-dashboard.json"
 
 
 @contextlib.contextmanager
-def prometheus(program, daemon_port, folder):
-    """Run Prometheus against a daemon, and yield a function that returns a query's results."""
+def prometheus(program, daemon_ports, folder, job="phcsyncd"):
+    """Run Prometheus against some daemons, and yield a function that returns a query's results.
+
+    The function makes a range query if it is given `range_s`, as Grafana does for a chart.
+    """
     config = (ROOT / "config/prometheus.yml").read_text()
-    config = config.replace("19588", str(daemon_port)).replace("15s", "2s")
+    targets = json.dumps([f"127.0.0.1:{port}" for port in daemon_ports])
+    config = config.replace('["127.0.0.1:19588"]', targets).replace("15s", "2s")
+    config = config.replace("job_name: phcsyncd", f"job_name: {job}")
     (folder / "config.yml").write_text(config.replace("alerts.yml", f"{ROOT}/config/alerts.yml"))
     port = free_port()
     options = [f"--config.file={folder}/config.yml", f"--storage.tsdb.path={folder}/data"]
 
-    def query(expression):
+    def query(expression, range_s=0):
+        path, fields = "query", {"query": expression}
+        if range_s:
+            now_s = time.time()
+            path, fields = (
+                "query_range",
+                fields | {"start": now_s - range_s, "end": now_s, "step": 2},
+            )
         with contextlib.suppress(OSError):  # it is still starting
-            reply = fetch(f"{port}/api/v1/query?query={urllib.parse.quote(expression)}")
+            reply = fetch(f"{port}/api/v1/{path}?{urllib.parse.urlencode(fields)}")
             return json.loads(reply)["data"]["result"]
         return []
 
@@ -33,17 +46,25 @@ def prometheus(program, daemon_port, folder):
             server.terminate()
 
 
-def dashboard_queries():
-    """Return the PromQL of every panel and variable in the dashboard, with variables filled in."""
-    queries = []
+def dashboard_panels():
+    """Return the dashboard's panels, with those of collapsed rows and without the rows."""
+    top = json.loads(DASHBOARD.read_text())["panels"]
+    return [panel for each in top for panel in each.get("panels", [each])]
 
-    def collect(part):
-        if "expr" in part:
-            expression = re.sub(r"\$(instance|clock)", ".*", part["expr"])
-            queries.append(expression.replace("$__rate_interval", "1m"))
-        elif part.get("type") == "query":  # Grafana asks for the series that have the label
-            metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", part["query"]).groups()
+
+def filled_in(expression, **variables):
+    """Return a query with Grafana's variables replaced. By default all hosts are chosen."""
+    values = {"host": ".*", "clock": ".*", "top": "10", "__rate_interval": "8s", "__range": "1h"}
+    return re.sub(r"\$(\w+)", lambda found: (values | variables)[found[1]], expression)
+
+
+def dashboard_queries(**variables):
+    """Return the PromQL of every panel and variable that has data for a healthy host with no limit."""
+    queries = [target["expr"] for panel in dashboard_panels() for target in panel["targets"]]
+    for variable in json.loads(DASHBOARD.read_text())["templating"]["list"]:
+        if variable["type"] == "query":  # Grafana asks for the series that have the label
+            metric, label = re.fullmatch(
+                r"label_values\((\w+), (\w+)\)", variable["query"]
+            ).groups()
             queries.append(f'{metric}{{{label}!=""}}')
-
-    json.loads(DASHBOARD.read_text(), object_hook=collect)
-    return queries
+    return [filled_in(q, **variables) for q in queries if not re.search("_limit_|ALERTS", q)]

@@ -83,7 +83,7 @@ def test_the_hardened_unit_tracks_the_nics(service, tmp_path):
     assert ("kernel_synchronised",) in scrape(19588)  # so adjtimex got through
     run("phcsyncd", "doctor", user="phcsyncd", group="phcsyncd", extra_groups=[])
     # Some panels are empty until there is a bound to UTC.
-    with following_the_phc(), prometheus(ROOT / "prometheus", 19588, tmp_path) as query:
+    with following_the_phc(), prometheus(ROOT / "prometheus", [19588], tmp_path) as query:
         for expression in dashboard_queries():
             wait_for(lambda e=expression: query(e), expression, timeout_s=120)
 
