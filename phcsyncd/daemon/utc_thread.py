@@ -37,6 +37,9 @@ _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc"})
 LEAST_INTERVAL_S = 0.1
 #: While no time daemon is asked, a poll that shows nothing new is published only this often.
 _IDLE_PUBLISH_NS = 8 * NS_PER_S
+#: How long a new poller may take to regain the bound that its source gave before a restart or a
+#: reload. ptp4l gives none until a new Sync is seen, and a PHC none until it is tracked.
+_WARM_UP_NS = 3 * NS_PER_S
 #: How long `stop` waits for the thread's last poll.
 STOP_S = 2
 #: The keys of [utc] that polling does not depend on. A change to these keeps the poller, because a
@@ -85,6 +88,10 @@ class UtcThread:
         inherited = self._file.inherited
         sources = {self._poller.name, inherited.sync_status.source if inherited else NO_SOURCE}
         self._has_had_source = config.source != NO_SOURCE and sources != {NO_SOURCE}
+        #: The last status that was published, by this daemon or else by the previous one.
+        self._last_status = inherited.sync_status if inherited else None
+        #: When the poller's warm-up ends, by CLOCK_MONOTONIC_RAW. Its first poll sets this.
+        self._warm_at_ns: int | None = None
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="utc", daemon=True)
@@ -178,6 +185,8 @@ class UtcThread:
         if (config := self._config) is not self._applied:
             self._apply(config)
         poll = self._poller.poll()
+        if poll and self._is_warming_up(poll):
+            return
         if poll and self._is_uneventful(poll) and not self._is_stopping:
             self._held = poll
         elif poll:
@@ -192,10 +201,29 @@ class UtcThread:
             self._poller.close()
             self._poller = UtcPoller(config, self._runtime_dir)
             self._tracker.change_source()
+            self._warm_at_ns = None
             self._has_had_source &= config.source != NO_SOURCE
         with self._counter_lock:
             self._applied, self._limit_ns = config, config.limit_ns
             self._counter.set_limit(self._limit_ns)
+
+    def _is_warming_up(self, poll: UtcPoll) -> bool:
+        """Return whether a poll may lack its bound only because the poller is new.
+
+        Such a poll is dropped, as if it had not been made, so that restarting phcsyncd on a healthy
+        host is not a breach. Readers let the last bound grow meanwhile.
+        """
+        last, status = self._last_status, poll.reading.sync_status
+        if status.state.has_bound:
+            self._warm_at_ns = poll.raw_ns
+        elif self._warm_at_ns is None:
+            self._warm_at_ns = poll.raw_ns + _WARM_UP_NS
+        return (
+            poll.raw_ns < self._warm_at_ns
+            and last is not None
+            and last.state.has_bound
+            and (status.source, status.state) == (last.source, SyncState.UNKNOWN)
+        )
 
     def _is_uneventful(self, poll: UtcPoll) -> bool:
         """Return whether a poll only repeats, soon after, that no time daemon is asked."""
@@ -215,7 +243,8 @@ class UtcThread:
     def _publish(self, poll: UtcPoll) -> None:
         """Record and publish the bound from a poll, and log any change of status."""
         result = self._tracker.observe(poll)
-        self._has_had_source |= result.present.sync_status.source != NO_SOURCE
+        self._last_status = result.present.sync_status
+        self._has_had_source |= self._last_status.source != NO_SOURCE
         with self._counter_lock:
             for period in filter(None, (result.closed, result.growing)):
                 self._counter.add(period)

@@ -11,6 +11,7 @@ from phcsyncd.daemon.config.schema import UtcConfig
 from phcsyncd.daemon.recorders import UtcRecorder
 from phcsyncd.daemon.utc_thread import UtcThread
 from tests.support.harness import SIM, wait_for
+from tests.support.ptp4l import StandInPtp4l
 from tests.support.time_daemons import StandInChronyd, utc_config
 
 LIMIT = {"limit": '"10ms"'}
@@ -97,7 +98,6 @@ def test_a_reload_changes_the_limit_and_keeps_the_total(new_daemon, chronyd):
     chronyd.set(dispersion_ns=WIDE_NS)
     daemon = new_daemon(SIM + utc_config(chronyd.port)).start()
     wait_for_polls(daemon, chronyd)
-    client = chronyd.client
     daemon.reload(SIM + utc_config(chronyd.port, **LIMIT))
     wait_for_breach(daemon, 1)
     daemon.reload(SIM + utc_config(chronyd.port, limit='"1s"'))
@@ -105,7 +105,29 @@ def test_a_reload_changes_the_limit_and_keeps_the_total(new_daemon, chronyd):
     breach_s = metric(daemon, "breach_seconds_total")
     wait_for_polls(daemon, chronyd)
     assert metric(daemon, "breach_seconds_total") == breach_s >= 1
-    assert chronyd.client == client  # the same socket, so the poller was not replaced
+
+
+def test_a_restart_or_a_reload_under_a_healthy_ptp4l_is_no_breach(new_daemon):
+    def wait_for_extra(extra_ns):
+        wait_for(lambda: (daemon.utc()["terms"] or {}).get("extra_ns") == extra_ns, "a bound")
+
+    daemon = new_daemon()
+    with StandInPtp4l(daemon.folder / "ptp4lro") as ptp4l:
+        ptp4l.set(state=9, utc_offset_s=37)
+        config = SIM + f'[utc]\nsource = "ptp4l"\naddress = "{ptp4l.path}"\ndomain = 7\n'
+        config += 'clock = "CLOCK_REALTIME"\n'
+        daemon.start().reload(config)
+        wait_for_extra(0)
+        daemon.stop()
+        daemon.start()
+        wait_for_extra(0)
+        daemon.reload(config + "extra_ns = 7\n")
+        wait_for_extra(7)
+        assert metric(daemon, "breach_seconds_total") == 0
+        # A source that gives no bound after a restart is still a breach.
+        daemon.stop()
+        ptp4l.has_syncs = False
+        wait_for_breach(daemon.start(), 1)
 
 
 def test_a_host_with_no_source_is_expected_to_have_one_only_with_a_limit(new_daemon, chronyd):

@@ -16,13 +16,16 @@ DASHBOARD = ROOT / "config/grafana-dashboard.json"
 def prometheus(program, daemon_ports, folder, job="phcsyncd"):
     """Run Prometheus against some daemons, and yield a function that returns a query's results.
 
-    The function makes a range query if it is given `range_s`, as Grafana does for a chart.
+    It scrapes and evaluates every 2 s. The function makes a range query if it is given `range_s`,
+    as Grafana does for a chart.
     """
     config = (ROOT / "config/prometheus.yml").read_text()
     targets = json.dumps([f"127.0.0.1:{port}" for port in daemon_ports])
     config = config.replace('["127.0.0.1:19588"]', targets).replace("15s", "2s")
     config = config.replace("job_name: phcsyncd", f"job_name: {job}")
-    (folder / "config.yml").write_text(config.replace("alerts.yml", f"{ROOT}/config/alerts.yml"))
+    (folder / "config.yml").write_text(config)
+    rules = (ROOT / "config/alerts.yml").read_text()
+    (folder / "alerts.yml").write_text(rules.replace("interval: 15s", "interval: 2s"))
     port = free_port()
     options = [f"--config.file={folder}/config.yml", f"--storage.tsdb.path={folder}/data"]
 
@@ -59,7 +62,7 @@ def filled_in(expression, **variables):
 
 
 def dashboard_queries(**variables):
-    """Return the PromQL of every panel and variable that has data for a healthy host with no limit."""
+    """Return each query of a panel or a variable that needs neither a limit nor an alert."""
     queries = [target["expr"] for panel in dashboard_panels() for target in panel["targets"]]
     for variable in json.loads(DASHBOARD.read_text())["templating"]["list"]:
         if variable["type"] == "query":  # Grafana asks for the series that have the label
