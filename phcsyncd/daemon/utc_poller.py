@@ -74,10 +74,9 @@ class _SourcePoller:
 class UtcPoller:
     """Polls the sources for one [utc] config. A changed config needs a new instance."""
 
-    def __init__(self, config: UtcConfig, runtime_dir: str) -> None:
-        self.config, self._runtime_dir = config, runtime_dir
-        #: The sources that have been asked. Under `auto` each remains a candidate, because a time
-        #: daemon's files may be removed when it stops, and that must show as a fault.
+    def __init__(self, config: UtcConfig, runtime_dir: str, last_source: str) -> None:
+        """`last_source` is the source that was in use before this restart or reload."""
+        self.config, self._runtime_dir, self._last_source = config, runtime_dir, last_source
         self._pollers: dict[str, _SourcePoller] = {}
         self._leaps = LeapWatch(locations.leap_note_path(runtime_dir))
         #: The name of the source that is asked first.
@@ -127,8 +126,12 @@ class UtcPoller:
             yield from self._present(SOURCES.values())
 
     def _present(self, sources: Iterable[UtcSource]) -> Iterator[UtcSource]:
-        """Yield those of the sources that are on the host, or have been asked before."""
-        return (s for s in sources if s.name in self._pollers or s.is_present())
+        """Yield those of the sources that are on the host, or have been asked before.
+
+        A time daemon's files may be removed when it stops, and that must show as a fault.
+        """
+        asked = {self._last_source, *self._pollers}
+        return (source for source in sources if source.name in asked or source.is_present())
 
     def _poll_source(self, source: UtcSource) -> UtcPoll | None:
         """Poll one source, and take note of any leap second that it announces."""

@@ -37,13 +37,13 @@ _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc"})
 LEAST_INTERVAL_S = 0.1
 #: While no time daemon is asked, a poll that shows nothing new is published only this often.
 _IDLE_PUBLISH_NS = 8 * NS_PER_S
-#: How long a new poller may take to regain the bound that its source gave before a restart or a
-#: reload. ptp4l gives none until a new Sync is seen, and a PHC none until it is tracked.
+#: How long a new poller may take to get its first bound on a healthy host. ptp4l gives none until a
+#: new Sync is seen, and a PHC none until it is tracked.
 _WARM_UP_NS = 3 * NS_PER_S
 #: How long `stop` waits for the thread's last poll.
 STOP_S = 2
 #: The keys of [utc] that polling does not depend on. A change to these keeps the poller, because a
-#: new one may have no bound at first, and under `auto` would forget a time daemon that has died.
+#: new one may have no bound at first.
 _NOT_FOR_POLLING = {"limit", "history_days"}
 _OVERDUE_REASON = (
     f"phcsyncd has not completed a poll for over {LONGEST_GAP_NS // NS_PER_S} s; "
@@ -56,7 +56,7 @@ class LimitStatus(NamedTuple):
 
     limit_ns: int | None
     counts: BreachCounts
-    #: Whether the host should have a bound: it has a limit, or a source is or was asked.
+    #: Whether the host should have a bound: it has a limit, or a source is asked.
     is_expected: bool
 
 
@@ -77,19 +77,16 @@ class UtcThread:
         #: Held while the shared file is written or repaired.
         self._file_lock = threading.Lock()
         self._tracker = UtcTracker(system.boot_id(), self._file.inherited)
-        self._config, self._poller = config, UtcPoller(config, runtime_dir)
+        inherited = self._file.inherited
+        #: The last status that was published, by this daemon or else by the previous one.
+        self._last_status = inherited.sync_status if inherited else NOT_ASKED.sync_status
+        self._config = config
+        self._poller = UtcPoller(config, runtime_dir, self._last_status.source)
         #: The config that the thread last applied, and its limit.
         self._applied, self._limit_ns = config, config.limit_ns
         self._counter = BreachCounter(self._limit_ns, system.raw_ns(), _recent_periods(state_dir))
         #: Held while the counter is used. Nothing that can block is done under it.
         self._counter_lock = threading.Lock()
-        #: Whether this daemon, or the previous one at its end, has asked a source. `auto` does not
-        #: find a time daemon that has stopped, and a restart must not make that look healthy.
-        inherited = self._file.inherited
-        sources = {self._poller.name, inherited.sync_status.source if inherited else NO_SOURCE}
-        self._has_had_source = config.source != NO_SOURCE and sources != {NO_SOURCE}
-        #: The last status that was published, by this daemon or else by the previous one.
-        self._last_status = inherited.sync_status if inherited else None
         #: When the poller's warm-up ends, by CLOCK_MONOTONIC_RAW. Its first poll sets this.
         self._warm_at_ns: int | None = None
         self._alarm, self._wake_fd = system.StepAlarm(), os.eventfd(0)
@@ -149,7 +146,8 @@ class UtcThread:
         """Return the limit in force, and what an audit would find by it."""
         with self._counter_lock:
             limit_ns, counts = self._limit_ns, self._counter.read(system.raw_ns())
-        return LimitStatus(limit_ns, counts, limit_ns is not None or self._has_had_source)
+        has_source = self.present.sync_status.source != NO_SOURCE
+        return LimitStatus(limit_ns, counts, limit_ns is not None or has_source)
 
     def stop(self) -> None:
         """Stop the thread after one more poll, so that the history covers the last stamps."""
@@ -186,8 +184,12 @@ class UtcThread:
             self._apply(config)
         poll = self._poller.poll()
         if poll and self._is_warming_up(poll):
-            return
-        if poll and self._is_uneventful(poll) and not self._is_stopping:
+            if not self.present.sync_status.state.has_bound:
+                reading = poll.reading
+                self.present = self.present._replace(
+                    sync_status=reading.sync_status, reason=reading.reason
+                )
+        elif poll and self._is_uneventful(poll) and not self._is_stopping:
             self._held = poll
         elif poll:
             self._publish_held()
@@ -199,10 +201,9 @@ class UtcThread:
         old, new = (c.model_dump(exclude=_NOT_FOR_POLLING) for c in (self._poller.config, config))
         if new != old:
             self._poller.close()
-            self._poller = UtcPoller(config, self._runtime_dir)
+            self._poller = UtcPoller(config, self._runtime_dir, self._last_status.source)
             self._tracker.change_source()
             self._warm_at_ns = None
-            self._has_had_source &= config.source != NO_SOURCE
         with self._counter_lock:
             self._applied, self._limit_ns = config, config.limit_ns
             self._counter.set_limit(self._limit_ns)
@@ -210,20 +211,17 @@ class UtcThread:
     def _is_warming_up(self, poll: UtcPoll) -> bool:
         """Return whether a poll may lack its bound only because the poller is new.
 
-        Such a poll is dropped, as if it had not been made, so that restarting phcsyncd on a healthy
-        host is not a breach. Readers let the last bound grow meanwhile.
+        Such a poll is neither published nor recorded, so that starting phcsyncd on a healthy host
+        is not a breach. Readers let any earlier bound grow meanwhile.
         """
         last, status = self._last_status, poll.reading.sync_status
         if status.state.has_bound:
             self._warm_at_ns = poll.raw_ns
         elif self._warm_at_ns is None:
             self._warm_at_ns = poll.raw_ns + _WARM_UP_NS
-        return (
-            poll.raw_ns < self._warm_at_ns
-            and last is not None
-            and last.state.has_bound
-            and (status.source, status.state) == (last.source, SyncState.UNKNOWN)
-        )
+        was_unbounded = last.source == status.source and not last.state.has_bound
+        is_unknown = status.source != NO_SOURCE and status.state == SyncState.UNKNOWN
+        return poll.raw_ns < self._warm_at_ns and is_unknown and not was_unbounded
 
     def _is_uneventful(self, poll: UtcPoll) -> bool:
         """Return whether a poll only repeats, soon after, that no time daemon is asked."""
@@ -244,7 +242,6 @@ class UtcThread:
         """Record and publish the bound from a poll, and log any change of status."""
         result = self._tracker.observe(poll)
         self._last_status = result.present.sync_status
-        self._has_had_source |= self._last_status.source != NO_SOURCE
         with self._counter_lock:
             for period in filter(None, (result.closed, result.growing)):
                 self._counter.add(period)

@@ -32,8 +32,8 @@ def metric(daemon, name):
 def wait_for_polls(daemon, chronyd):
     """Wait until the daemon has a bound, and has finished with the polls that came before it."""
     daemon.wait_utc("synchronised")
-    enough = chronyd.requests + 4
-    wait_for(lambda: chronyd.requests >= enough, "more polls")
+    enough = chronyd.polls + 4
+    wait_for(lambda: chronyd.polls >= enough, "more polls")
 
 
 def wait_for_breach(daemon, seconds):
@@ -166,3 +166,16 @@ def test_a_thread_that_hangs_leaves_no_bound_and_its_time_is_unwatched(tmp_path,
         thread.stop()
     counts = thread.limit_status().counts
     assert counts.unwatched_ns > hung_ns and not counts.is_overdue and counts.breach_ns == 0
+
+
+def test_a_source_that_needs_a_second_poll_for_its_first_bound_causes_no_breach(
+    new_daemon, chronyd
+):
+    def unsynchronised_once(reply):
+        chronyd.set(leap=0, manner="answer")
+        return [reply]
+
+    chronyd.set(leap=3, manner=unsynchronised_once)
+    daemon = new_daemon(SIM + utc_config(chronyd.port, **LIMIT)).start()
+    wait_for_polls(daemon, chronyd)
+    assert metric(daemon, "breach_seconds_total") == 0

@@ -74,8 +74,8 @@ def test_a_source_that_misbehaves_gives_no_bound_and_the_bursts_go_on(new_daemon
     assert "no valid answer" in daemon.wait_utc("unknown")["reason"]
     with daemon.connect() as client:
         # A sampler that waited for the source would make no more bursts than there are polls.
-        bursts, requests = 0, chronyd.requests
-        while chronyd.requests < requests + 2:
+        bursts, polls = 0, chronyd.polls
+        while chronyd.polls < polls + 2:
             bursts += client.now("sim").time.status.has_time
     assert bursts > 4
     chronyd.set(manner="answer")

@@ -233,7 +233,7 @@ class StandInChronyd(StandIn):
     manner = "answer"
 
     def __init__(self, **attributes):
-        self.port, self.requests, self.updates = 0, 0, 0
+        self.port, self.polls, self.updates, self.client = 0, 0, 0, None
         self._updated_ns = 0
         self.set(**attributes)
 
@@ -290,8 +290,9 @@ class StandInChronyd(StandIn):
     def _serve(self):
         while self._is_running:
             with contextlib.suppress(TimeoutError):
-                request, self.client = self._socket.recvfrom(1500)
-                self.requests += 1
+                request, client = self._socket.recvfrom(1500)
+                # The requests of one poll all come from one new port.
+                self.polls, self.client = self.polls + (client != self.client), client
                 command, *asked = struct.unpack_from("!4xH2xI8xI", request)
                 if command == 33:
                     correct = self.reply(asked[0])
@@ -308,7 +309,7 @@ class StandInChronyd(StandIn):
         elif manner == "answer":
             yield reply
         elif manner == "nonsense":
-            yield from (b"", reply[:-1], random.Random(self.requests).randbytes(len(reply)))
+            yield from (b"", reply[:-1], random.Random(self.polls).randbytes(len(reply)))
         elif manner == "flood":
             until_s = time.monotonic() + 2
             while self._is_running and self.manner == manner and time.monotonic() < until_s:
