@@ -26,9 +26,7 @@ TIMEOUT_S = 0.5
 _MAX_SILENCE_NS = 3 * NS_PER_S
 
 NOT_ASKED = no_bound(
-    NO_SOURCE,
-    f"no time daemon is asked; for a bound to UTC, run one, and if `{AUTO}` does not find it, set "
-    f"[utc] source to one of {', '.join(SOURCES)}",
+    NO_SOURCE, "no time daemon is asked; for a bound to UTC, run one, or name it as [utc] source"
 )
 
 
