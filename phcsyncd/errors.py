@@ -13,6 +13,8 @@ from phcsyncd.status import ADVICE, STATUS_WORDS, Status
 
 #: The most clock names that a message lists. An alignment may have thousands.
 _MOST_LISTED = 64
+#: An unknown name with one of these in it was probably meant for one of the system's own clocks.
+_SYSTEM_CLOCK_WORDS = ("clock_", "mono", "time", "raw", "system", "wall", "steady")
 
 
 class Error(Exception):
@@ -60,6 +62,8 @@ class NoSuchClock(Error):
         self.clock, self.known, self._hint = clock, sorted(known), _hint
         names = printable(format_names(self.known, _MOST_LISTED))
         others = f"the clocks are {names}" if self.known else "there are none"
+        if any(word in clock.lower() for word in _SYSTEM_CLOCK_WORDS):
+            others += "; the system's own are realtime, monotonic and monotonic_raw"
         super().__init__(f"no clock is named {clock[:80]!r}; {others}{_hint and f'; {_hint}'}")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -48,6 +48,47 @@ def split_identity(identity: str) -> DeviceCounter | None:
     return DeviceCounter(device, counter == "phc") if is_known else None
 
 
+class SystemClock(NamedTuple):
+    """One of the system's own clocks, which every daemon serves without being configured."""
+
+    name: str
+
+    @property
+    def identity(self) -> str:
+        """The kernel's name for the clock, which identifies it in shared memory and histories."""
+        return f"CLOCK_{self.name.upper()}"
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether a history holds its segments. CLOCK_REALTIME needs none."""
+        return self != REALTIME
+
+    @property
+    def recorded_name(self) -> str:
+        """Its name in a history's files, where a configured clock may have `name`."""
+        return f"system.{self.name}"
+
+
+REALTIME, MONOTONIC, MONOTONIC_RAW = map(SystemClock, ("realtime", "monotonic", "monotonic_raw"))
+RECORDED_SYSTEM_CLOCKS = MONOTONIC, MONOTONIC_RAW
+_SYSTEM_CLOCKS = {clock.name: clock for clock in (REALTIME, *RECORDED_SYSTEM_CLOCKS)}
+
+
+def system_clock_named(name: str) -> SystemClock | None:
+    """Return the system clock that a name spells, in any case and with or without CLOCK_.
+
+    A configured clock of exactly that name comes first, so callers look for one before. The C
+    header has the same rule.
+    """
+    return _SYSTEM_CLOCKS.get(name.lower().replace("-", "_").removeprefix("clock_"))
+
+
+def system_clock_identified(identity: str) -> SystemClock | None:
+    """Return the system clock that has an identity, or None for any other counter."""
+    clock = system_clock_named(identity)
+    return clock if clock and clock.identity == identity else None
+
+
 def is_valid_host_name(text: str) -> bool:
     """Return whether text may be used as a host's name.
 
@@ -88,6 +129,11 @@ def state_dir(given: StrPath | None = None) -> str:
 def clocks_dir(runtime: str) -> str:
     """Return the folder that holds each clock's shared-memory file."""
     return os.path.join(runtime, "clocks", "v1")
+
+
+def system_clocks_dir(runtime: str) -> str:
+    """Return the folder that holds the shared-memory files of the system's own clocks."""
+    return os.path.join(runtime, "system", "v1")
 
 
 def utc_path(runtime: str) -> str:

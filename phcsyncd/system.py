@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from phcsyncd.errors import Error
+from phcsyncd.errors import Error, Unavailable
+from phcsyncd.locations import REALTIME, SystemClock
 from phcsyncd.native import read_system
 
 _T = TypeVar("_T")
@@ -154,15 +155,29 @@ def boot_id() -> str:
 
 def host_raw_ns() -> int:
     """Read CLOCK_MONOTONIC_RAW as the daemon sees it, outside any time namespace."""
-    return raw_ns() - _raw_shift_ns()
+    return raw_ns() - monotonic_shift_ns()
 
 
 @cache
-def _raw_shift_ns() -> int:
+def monotonic_shift_ns() -> int:
     """Return the offset that this process's time namespace adds to the monotonic clocks."""
     # The first line is "monotonic SECONDS NANOSECONDS", which also applies to CLOCK_MONOTONIC_RAW.
     words = read_text("/proc/self/timens_offsets").split()
     return int(words[1]) * 10**9 + int(words[2]) if words else 0
+
+
+def refuse_if_shifted(clock: SystemClock | None) -> None:
+    """Raise Unavailable for a monotonic clock if this process's time namespace shifts it.
+
+    A stamp does not say in which namespace it was taken, and a command's or a client's may be from
+    either side.
+    """
+    if clock and clock != REALTIME and (shift_ns := monotonic_shift_ns()):
+        raise Unavailable(
+            f"this time namespace shifts {clock.identity} by {shift_ns:+} ns, and a stamp does not "
+            "say whether it includes that; convert it here with phcsyncd.open or phcsync_open, or "
+            "take the shift off and convert it in the host's time namespace"
+        )
 
 
 def is_time_shifted() -> bool:

@@ -125,7 +125,8 @@ class _ConvertArguments(NamedTuple):
     "names",
     metavar="NAME",
     multiple=True,
-    help="For a file also COLUMN=NAME or INTERFACE=NAME, once for each.",
+    help="As `status` names it; or realtime, monotonic or monotonic_raw. For a file also "
+    "COLUMN=NAME or INTERFACE=NAME, once for each.",
 )
 @options.clock_column_option
 @click.option(
@@ -184,7 +185,7 @@ class _ConvertArguments(NamedTuple):
 def command(**arguments: Any) -> None:
     """Convert stamps, or with --input whole files.
 
-    A stamp is decimal or 0x, or on a PHC also seconds, a dot and up to nine digits.
+    A stamp is decimal or 0x, or if it is a time also seconds, a dot and up to nine digits.
     """
     given = _ConvertArguments(**arguments)
     options.check_window(given.window)

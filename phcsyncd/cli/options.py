@@ -45,7 +45,11 @@ state_dir_option = click.option(
     help="The daemon's history. [$PHCSYNCD_STATE_DIR, or /var/lib/phcsyncd]",
 )
 clock_option = click.option(
-    "--clock", "name", metavar="NAME", required=True, help="The clock, as `status` names it."
+    "--clock",
+    "name",
+    metavar="NAME",
+    required=True,
+    help="The clock, as `status` names it; or realtime, monotonic or monotonic_raw.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 to_utc_option = click.option(

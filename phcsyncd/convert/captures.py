@@ -51,7 +51,7 @@ from phcsyncd.history.names import SYSTEM_CLOCK, host_part, is_system_clock
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader.lookup import TIMESCALES, axis_of
-from phcsyncd.reader.store import Store
+from phcsyncd.reader.store import Store, counts_time, system_clock_of
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 
 #: The opening comment has this text in place of the worst bound, which is known only at the end. If
@@ -328,7 +328,9 @@ class CaptureConverter:
                 directions = Directions(
                     self._addresses[key],
                     name,
-                    is_one_clock=is_phc_time or is_system_clock(store.name),
+                    is_one_clock=is_phc_time
+                    or is_system_clock(store.name)
+                    or bool(system_clock_of(store)),
                     all_hardware=self._clocks.all_hardware,
                 )
                 if (stream := (store, interface.number)) not in self._converters:
@@ -407,13 +409,13 @@ class _InterfaceConverter:
         clocks: CaptureClocks,
         to: str,
     ) -> None:
-        self.name, self._to, is_phc = store.name, to, store.is_phc()
+        self.name, self._to, is_time = store.name, to, counts_time(store)
         self.store, self._converter = store, converter
         self.directions, self._order_check = directions, OrderCheck()
         self._resolution = Resolution(clock_facts(store), StampFormat())
-        self.is_time = clocks.stamps == "time" if clocks.stamps else is_phc
+        self.is_time = clocks.stamps == "time" if clocks.stamps else is_time
         #: Whether the stamps are read as ticks only by default, and that has not been checked yet.
-        self._is_assumed_ticks = not (clocks.stamps or is_phc)
+        self._is_assumed_ticks = not (clocks.stamps or is_time)
         #: Whether the converted times are on the system clock of the host that took the capture.
         self._is_local = not store.aligned or _share_host(
             self.name, store.aligned.metadata.reference

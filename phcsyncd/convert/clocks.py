@@ -28,6 +28,7 @@ from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.reader import lookup
 from phcsyncd.reader.alignment import AlignedStores
 from phcsyncd.reader.history import HistoryStore
+from phcsyncd.reader.history import open_store as open_recorded
 from phcsyncd.reader.lookup import phc_of
 from phcsyncd.reader.shared import SharedStore
 from phcsyncd.reader.store import Store
@@ -47,7 +48,7 @@ def store_opener(history_paths: Sequence[str], runtime_dir: str, warn: Warn) -> 
     if not history_paths:
         return cache(lambda name: LiveStore(name, runtime_dir))
     history = History(history_paths, warn)
-    return cache(lambda name: HistoryStore(history, name, warn))
+    return cache(lambda name: open_recorded(history, name, warn))
 
 
 def _aligned_opener(stores: AlignedStores) -> OpenStore:
@@ -244,7 +245,7 @@ class Axes:
             return Axis(UTC)
         if isinstance(store, HistoryStore):
             host, is_unique = store.host, _is_named_host(store.host)
-            boots = {run.description.boot_id for run in runs_of(store, epoch)} - {""}
+            boots = store.boot_ids_of(epoch)
         else:
             assert isinstance(store, SharedStore)
             host, is_unique = self._live_host, False

@@ -22,7 +22,7 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
 from phcsyncd.reader.causes import ConversionRequest, ConversionResult, Diagnosis, explain_cause
-from phcsyncd.reader.store import Store, handovers_of
+from phcsyncd.reader.store import Store, counts_time, handovers_of
 from phcsyncd.stamps import explain_not_packed
 from phcsyncd.status import ADVICE, Cause, Status
 
@@ -178,7 +178,7 @@ class Converter:
     def __init__(self, store: Store, settings: InputSettings) -> None:
         self._store, self._settings = store, settings
         # A packed stamp is an integer, so it may not be written as seconds with a dot.
-        self._counts_time = store.is_phc() and not settings.is_packed
+        self._counts_time = counts_time(store) and not settings.is_packed
         self._stream = stream = StampStream(store)
         self._diagnosis = Diagnosis.over(store, lambda: stream.coverage)
 

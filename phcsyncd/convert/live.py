@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from phcsyncd import locations
+from phcsyncd import locations, system
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.handovers import Handover, find_handovers
@@ -26,6 +26,7 @@ class LiveStore(SharedStore):
         self._live_phc: LiveStore | None = None
         if not locations.split_identity(name):
             super().__init__(name, runtime_dir)
+            system.refuse_if_shifted(self.system_clock)
             return
         names = locations.clock_names(self._folder)
         own = (each for each in names if identity_at(os.path.join(self._folder, each)) == name)

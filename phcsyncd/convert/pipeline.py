@@ -57,9 +57,9 @@ from phcsyncd.formats.input_file import InputFile
 from phcsyncd.formats.pcapng import MAGIC as PCAPNG_MAGIC
 from phcsyncd.formats.registry import WRITERS
 from phcsyncd.formats.table import DEFAULT_COLUMN, normalise_column_name
-from phcsyncd.locations import split_identity
+from phcsyncd.locations import split_identity, system_clock_named
 from phcsyncd.reader.client import Client
-from phcsyncd.reader.store import Store
+from phcsyncd.reader.store import Store, counts_time
 from phcsyncd.stamps import DottedTime, explain_time_is_not_count, parse_stamp_or_time, unpack
 
 _CAPTURE_NEEDS_OWN_OUTPUT = (
@@ -141,7 +141,8 @@ class ClockOptions(NamedTuple):
         names = [own_clocks.get(column, default_clock) for column in columns] or [default_clock]
         stores = [None if name is None else open_store(name) for name in names]
         check_unit(
-            self.table_options.stamp_format, any(not store or store.is_phc() for store in stores)
+            self.table_options.stamp_format,
+            any(not store or counts_time(store) for store in stores),
         )
         by_row = ClockColumn(self.clock_column, open_store) if self.clock_column else None
         return TableClocks(columns, stores, by_row)
@@ -399,11 +400,14 @@ def open_live_clock(
     names = {clock["name"]: clock["is_phc"] for clock in clocks}
     identities = {clock.get("identity") or "": clock["is_phc"] for clock in clocks}
     is_phc = names | {key: own for key, own in identities.items() if split_identity(key)}
-    if name not in is_phc:
+    system_clock = None if name in is_phc else system_clock_named(name)
+    if not (name in is_phc or system_clock):
         raise NoSuchClock(name, names)
     if is_packed:
         name = phc_name(name, lambda other: is_phc.get(other, False))
     access = through_socket(client, name, runtime_dir, settle)
     if access.store:
         return access, clock_facts(access.store)
-    return access, ClockFacts(counts_time=is_phc[name], tick_ns=lambda: 0, coverage=access.coverage)
+    return access, ClockFacts(
+        bool(system_clock) or is_phc[name], lambda: 0, access.coverage, system_clock=system_clock
+    )

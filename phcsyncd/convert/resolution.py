@@ -25,13 +25,14 @@ from typing import NamedTuple
 from phcsyncd.answers import NO_TIME, Times
 from phcsyncd.columns import DOTTED, Column, rows_with
 from phcsyncd.errors import Error, InvalidStamp
+from phcsyncd.locations import RECORDED_SYSTEM_CLOCKS, SystemClock
 from phcsyncd.model.bound import ROUNDING_NS
 from phcsyncd.model.burst import CARRY_COUNTS, SERVO_LIMIT_PPB
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import bulk
 from phcsyncd.native.bulk import Integers
 from phcsyncd.reader import lookup
-from phcsyncd.reader.store import Coverage, Store, coverage_of
+from phcsyncd.reader.store import Coverage, Store, counts_time, coverage_of, system_clock_of
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS, unpack
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S, UNIT_DECIMAL_PLACES, UNITS_NS, format_iso
@@ -77,12 +78,17 @@ class ClockFacts(NamedTuple):
     #: `lookup.convert` on the clock's store, which converts stamps to their candidates nearest to a
     #: time. It is None if there is no store to ask.
     convert: Callable[[memoryview, int], Times] | None = None
+    system_clock: SystemClock | None = None
 
 
 def clock_facts(store: Store) -> ClockFacts:
     """Return the facts about a store's clock."""
     return ClockFacts(
-        store.is_phc(), store.tick_ns, partial(coverage_of, store), partial(lookup.convert, store)
+        counts_time(store),
+        store.tick_ns,
+        partial(coverage_of, store),
+        partial(lookup.convert, store),
+        system_clock_of(store),
     )
 
 
@@ -166,6 +172,40 @@ def _as_phc_times(column: Column, unit: str | None, coverage: Callable[[], Cover
     return column.with_invalid_rows(
         [row for row in integers if is_in_another_unit(column.values[row])], why
     )
+
+
+def _as_uptimes(column: Column, unit: str | None, coverage: Callable[[], Coverage]) -> Column:
+    """Return a monotonic clock's stamps, with those that may not be nanoseconds made invalid.
+
+    Such a stamp is no date, so its size does not show its unit: microseconds, read as nanoseconds,
+    look like a stamp from just after the boot. So if the clock is recorded to have shown a whole
+    number in another unit, only an explicit --unit decides.
+    """
+    stats = bulk.column_statistics(column.values, 0)
+    if unit or not stats.present:
+        return column
+    recorded = coverage()
+    ahead_ns = recorded.holdover_ns * recorded.is_live
+    suspects = [
+        (range(max(extent.first // ns, 1), (extent.last + ahead_ns) // ns + 1), other)
+        for other, ns in UNITS_NS.items()
+        for extent in recorded.extents
+        if ns > 1 and stats.least * ns <= extent.last + ahead_ns
+    ]
+
+    def other_unit(value: int) -> str:
+        return next((other for values, other in suspects if value in values), "")
+
+    def why(value: int) -> str:
+        other = other_unit(value)
+        return (
+            f"{value} is a time that the clock showed in {_UNIT_NAMES[other]}; "
+            f"give --unit {other}, or --unit ns if it is from just after the boot"
+        )
+
+    integers = rows_with(0, column.mask or bytes(len(column.values))) if suspects else ()
+    rows = [row for row in integers if other_unit(column.values[row])]
+    return column.with_invalid_rows(rows, why) if rows else column
 
 
 def _in_ns(column: Column, unit: str) -> Column:
@@ -539,8 +579,10 @@ class ScaledStamps:
             return
         unit = stamp_format.unit or "ns"
         column = _in_ns(column, unit)
-        if phc_coverage := resolution.clock.coverage:
-            self.column = _as_phc_times(column.with_short_times(), stamp_format.unit, phc_coverage)
+        if coverage := resolution.clock.coverage:
+            is_uptime = resolution.clock.system_clock in RECORDED_SYSTEM_CLOCKS
+            in_unit = _as_uptimes if is_uptime else _as_phc_times
+            self.column = in_unit(column.with_short_times(), stamp_format.unit, coverage)
         else:  # Only the system clock has no coverage, because its readings are not converted.
             self.column = _as_dates(column.with_short_times(), unit)
         if places := column.places():

@@ -17,6 +17,7 @@ from phcsyncd.convert.live import LiveStore
 from phcsyncd.convert.window import WindowOptions, options_for_stamp, recent_window, recorded_window
 from phcsyncd.errors import Error
 from phcsyncd.history.records import implies_mlx4
+from phcsyncd.locations import REALTIME, system_clock_named
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
@@ -97,16 +98,31 @@ def _present_coverage(client: Client, name: str) -> Coverage:
 
     The socket tells only of the present, so the result has at most one extent, of a single reading.
     """
-    clock = next(each for each in client.list() if name in (each["name"], each.get("identity")))
+    clock = next((c for c in client.list() if name in (c["name"], c.get("identity"))), None)
     extents = []
-    if clock["state"] == "tracking" and (now := client.now(name)).time.status.has_time:
+    if (not clock or clock["state"] == "tracking") and (
+        now := client.now(name)
+    ).time.status.has_time:
         ends = (now.stamp, now.time.time_ns) * 2
         extents = [RunExtent(*ends, now.time.epoch, is_open=True)]
-    rate = (10**6 << RATE_BITS) // clock["khz"] if clock["khz"] else 0
-    bits = clock["stamp_bits"] or 64, clock["wrap_bits"] or 64
     # The extra second keeps the window clear of the time before the boot, as the daemon calculates
     # that.
     boot_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW) + 10**9
+    if clock is None:  # the system's own clocks are not listed
+        system_clock = system_clock_named(name)
+        limits = StoreLimits() if system_clock == REALTIME else StoreLimits(since_ns=boot_ns)
+        return Coverage(
+            64,
+            64,
+            1 << RATE_BITS,
+            extents,
+            is_live=True,
+            is_phc=False,
+            limits=limits,
+            system_clock=system_clock,
+        )
+    rate = (10**6 << RATE_BITS) // clock["khz"] if clock["khz"] else 0
+    bits = clock["stamp_bits"] or 64, clock["wrap_bits"] or 64
     return Coverage(
         *bits,
         rate,

@@ -163,7 +163,8 @@ def _own_history(store: SharedStore) -> HistoryStore | None:
     with contextlib.suppress(Error, OSError):
         recorded = History(locations.state_dir(None), _ignore)
         identity = store.header().identity.decode(errors="replace")
-        history = HistoryStore(recorded, store.name, _ignore, identity=identity)
+        name = identity if store.system_clock else store.name
+        history = HistoryStore(recorded, name, _ignore, identity=identity)
         if history.has_boot(store.header().boot_id.decode(errors="replace")):
             return history
     return None

@@ -9,6 +9,7 @@ memory directly, and so depend on neither process to get an answer.
                          supervisor.py       Matches clocks and samplers to the config and devices.
                          sampler_process.py  Starts, watches and restarts each sampler.
                          clock_state.py      Each clock's state, and its timeline file.
+                         system_clocks.py    Serves realtime, monotonic and monotonic_raw.
                          socket/             The Varlink socket.
                          metrics.py          The Prometheus metrics, and their HTTP server.
         History thread   history_thread.py   Copies settled segments to disk, and thins old days.

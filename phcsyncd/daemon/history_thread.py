@@ -153,6 +153,17 @@ class HistoryThread:
             names = tuple(clock.name for clock in clocks)
             self._queue_once(names, partial(self._handle_offer, names))
 
+    def offer_rings(self, rings: Sequence[tuple[MappedRing, Description]]) -> None:
+        """As `offer`, for the system's own clocks. The descriptions lack only the boot and host."""
+        if self.days:
+            for ring, description in rings:
+                if self._described.get(description.clock) != ring:
+                    self._described[description.clock] = ring
+                    whole = description._replace(boot_id=self._boot_id, host=self._host)
+                    self._work.put(partial(self._handle_description, ring, whole))
+            names = tuple(description.clock for _, description in rings)
+            self._queue_once(names, partial(self._handle_offer, names))
+
     def _describe(self, clock: SupervisedClock) -> None:
         """Tell the thread which ring a clock has, and how to describe its segments."""
         counter = clock.report.counter

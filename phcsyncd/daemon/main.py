@@ -32,6 +32,7 @@ from phcsyncd.daemon.socket import server
 from phcsyncd.daemon.socket.methods import SocketMethods
 from phcsyncd.daemon.socket.server import Listener
 from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.daemon.system_clocks import SystemClocks
 from phcsyncd.daemon.systemd import Systemd
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
@@ -89,7 +90,8 @@ class _Daemon:
         self._supervisor = Supervisor(self._directory, self._history)
         self._utc = UtcThread(options.runtime_dir, config.utc, self._history.utc)
         self._utc_sync_status: SyncStatus | None = None
-        methods = SocketMethods(self._supervisor, self._history, self._utc)
+        self._system_clocks = SystemClocks(options.runtime_dir, self._history)
+        methods = SocketMethods(self._supervisor, self._system_clocks, self._history, self._utc)
         self._connections = server.ConnectionPool(methods.answer, _connection_limit())
         self._metrics_server = MetricsServer(
             MetricsCollector(self._supervisor, self._history, self._utc, self._connections)
@@ -116,6 +118,7 @@ class _Daemon:
             self._history.start(self._config)
             stack.callback(self._history.stop)
             stack.callback(self._utc.stop)
+            stack.callback(self._system_clocks.stop)
             stack.push_async_callback(self._supervisor.stop)
             stack.callback(self._connections.close)
             listener = Listener(
@@ -128,6 +131,7 @@ class _Daemon:
             _log.info("phcsyncd %s, in %s", __version__, self._options.runtime_dir)
             self._utc.start()
             self._supervisor.configure(self._config)
+            self._system_clocks.configure(self._config.settings)
             await listener.serve()
             # The objects made so far are permanent, so spare the collector from scanning them.
             gc.freeze()
@@ -178,7 +182,10 @@ class _Daemon:
         pinged only if some sampler has reported, so systemd restarts a daemon that has stopped
         sampling altogether.
         """
-        self._directory.check(listener.repair, self._utc.repair, self._supervisor.repair)
+        self._directory.check(
+            listener.repair, self._utc.repair, self._supervisor.repair, self._system_clocks.repair
+        )
+        self._system_clocks.tick()
         await listener.serve()
         self._supervisor.tick()
         before, self._utc_sync_status = self._utc_sync_status, self._utc.present.sync_status
@@ -210,6 +217,7 @@ class _Daemon:
             self._history.configure(config)
             self._utc.configure(config.utc)
             self._supervisor.configure(config)
+            self._system_clocks.configure(config.settings)
             listener.set_mode(config.socket_mode)
             self._unfinished_reloads += 1
 

@@ -19,7 +19,7 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from phcsyncd import locations
+from phcsyncd import locations, system
 from phcsyncd.errors import Unavailable, printable
 from phcsyncd.files import file_version
 from phcsyncd.history import day_log, records, utc_records
@@ -146,8 +146,12 @@ def last_epochs(state_dir: str) -> dict[str, int]:
 
     Several files are searched, because after a start with a wrong date the file with the latest
     name is not the one that was written last.
+
+    If a release that did not record the system's clocks has recorded an earlier boot, that boot
+    counts as their first epoch. Readers then know that their values have been shown before.
     """
     epochs: dict[str, int] = {}
+    boot_ids = {"", system.boot_id()}
     for name in locations.clock_names(history_dir(state_dir)):
         folder, paths, runs = os.path.join(history_dir(state_dir), name), [], []
         with contextlib.suppress(OSError):
@@ -159,6 +163,9 @@ def last_epochs(state_dir: str) -> dict[str, int]:
         # A run that has lost its description may be that of any device which has had the name.
         devices = set(filter(locations.split_identity, {run.description.identity for run in runs}))
         for run in runs:
+            if run.description.boot_id not in boot_ids:
+                for clock in locations.RECORDED_SYSTEM_CLOCKS:
+                    epochs.setdefault(clock.recorded_name, 1)
             identity = run.description.identity
             for key in (name, *(devices & {identity} if identity else devices)):
                 # The modulus leaves room in the 32-bit field for the epochs that follow.
@@ -425,6 +432,9 @@ class History:
     def files(self) -> list[str]:
         """Return the path of every file that may be read, for the clocks or for UTC."""
         return self.catalogue.files()
+
+    def system_runs(self) -> list[StoredRun]:
+        return [run for host in self.hosts.values() for run in host.system_runs]
 
     def runs(self) -> list[StoredRun]:
         return [run for host in self.hosts.values() for run in host.runs]

@@ -23,6 +23,9 @@ from phcsyncd.history.epochs import epochs_of
 from phcsyncd.history.names import full_name
 from phcsyncd.history.runs import JOINT_NS, RunOrigin, StoredRun, Warn, apply_export_notes
 from phcsyncd.history.utc_history import UtcHistory, UtcPart
+from phcsyncd.locations import RECORDED_SYSTEM_CLOCKS, SystemClock
+
+_SYSTEM_NAMES = {clock.recorded_name for clock in RECORDED_SYSTEM_CLOCKS}
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Host:
     #: several machines.
     name: str
     runs: list[StoredRun] = field(default_factory=list)
+    #: The runs of the system's own clocks. They are apart from `runs`, which the reports list.
+    system_runs: list[StoredRun] = field(default_factory=list)
     former_names: set[str] = field(default_factory=set)
     #: The path of each of the host's origins, with the name that the host has in that origin.
     known_as: set[tuple[str, str]] = field(default_factory=set)
@@ -48,7 +53,10 @@ class Host:
     @cached_property
     def concurrent_boots(self) -> list[list[StoredRun]]:
         """The runs of two boots that show several machines to share this name, or an empty list."""
-        return _concurrent_boots(self.runs) if self.name else []
+        return _concurrent_boots(self.runs + self.system_runs) if self.name else []
+
+    def runs_of_system(self, clock: SystemClock) -> list[StoredRun]:
+        return [run for run in self.system_runs if run.description.clock == clock.recorded_name]
 
     def full_name(self, clock: str) -> str:
         return full_name(self.name, clock)
@@ -189,6 +197,8 @@ def sort_by_host(runs: Sequence[StoredRun], given_host_of: Callable[[str], str])
         host.known_as.add((origin_runs.runs[0].origin.path, origin_runs.name))
     for host in hosts.values():
         apply_export_notes(host.runs)
+        host.system_runs = [run for run in host.runs if run.description.clock in _SYSTEM_NAMES]
+        host.runs = [run for run in host.runs if run.description.clock not in _SYSTEM_NAMES]
     return hosts
 
 

@@ -77,7 +77,7 @@ def is_contained(path: str, hosts: Sequence[SelectedHost], runs: Iterable[Stored
     """
     try:
         old = History(path, _ignore)
-        old_runs, old_names = old.runs(), {*old.hosts, *old.utc.names}
+        old_runs, old_names = old.runs() + old.system_runs(), {*old.hosts, *old.utc.names}
     except Unavailable:
         return False
     names = {name for host in hosts for h in host.hosts for name in (h.name, *h.former_names)}

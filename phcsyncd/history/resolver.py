@@ -31,6 +31,7 @@ from phcsyncd.history.names import normalized
 from phcsyncd.history.records import Description
 from phcsyncd.history.runs import StoredRun, Warn, may_be_one_counter
 from phcsyncd.history.utc_history import UtcHistory
+from phcsyncd.locations import SystemClock
 from phcsyncd.units import NS_PER_S
 
 #: The most devices that an error message lists.
@@ -66,8 +67,18 @@ def device_named(
     searched, which is how a NIC's PHC is found from its counter. If `identity` is given, and that
     device has had the name, it is chosen even if another has had the name since.
 
-    CLOCK may be an identity, which gives that device's runs under all of its names.
+    CLOCK may be an identity, which gives that device's runs under all of its names. It may
+    also be one of the system's monotonic clocks.
     """
+    if found_system := None if beside else system_clock_in(history, name, warn):
+        return _system_history(name, *found_system, warn)
+    return _counter_history(history, name, warn, beside, identity)
+
+
+def _counter_history(
+    history: History, name: str, warn: Warn, beside: DeviceHistory | None, identity: str
+) -> DeviceHistory:
+    """Do the work of `device_named` for any clock but the system's own."""
     clock = name.rpartition("/")[2]
     if identified := None if beside else runs_identified(history, name, warn):
         hosts, own = list(identified), [run for runs in identified.values() for run in runs]
@@ -114,6 +125,49 @@ def device_named(
             runs.append(part)
     runs = sorted(runs, key=lambda run: run.first.time_ns)
     return DeviceHistory(runs, unattributed, hosts, handovers)
+
+
+def system_clock_in(history: History, name: str, warn: Warn) -> tuple[SystemClock, Host] | None:
+    """Return the system clock that CLOCK or HOST/CLOCK means, and its host.
+
+    The result is None for any other name, or if a clock was recorded under exactly this one. Every
+    host has these clocks, so a bare name is refused if the history has several.
+    """
+    host_name, has_host, label = name.rpartition("/")
+    if not (clock := locations.system_clock_named(label)):
+        return None
+    hosts = _hosts_for(history, name, warn)
+    if any(label in host.clocks for host in hosts):
+        return None
+    if not hosts:
+        every = {each: Host(each) for each in history.utc.names} | history.hosts
+        wanted = [normalized(host_name)] if has_host else sorted(every)
+        hosts = [every[each] for each in wanted if each in every]
+    if not hosts:
+        raise _no_such_clock(history, name, hosts)
+    if len(hosts) > 1:
+        raise _ambiguous_name_error(label, hosts)
+    check_one_machine(hosts[0])
+    return clock, hosts[0]
+
+
+def _system_history(name: str, clock: SystemClock, host: Host, warn: Warn) -> DeviceHistory:
+    """Return the runs of a host's monotonic clock, or raise `Unavailable` if it has none."""
+    if not clock.is_recorded:
+        raise Unavailable(
+            f"{clock.name} has no segments, as it converts to itself; give HOST/ for the host's "
+            "bound to UTC, or leave out --clock"
+        )
+    if not (runs := sorted(host.runs_of_system(clock), key=lambda run: run.first.time_ns)):
+        raise Unavailable(
+            printable(
+                f"the history has no record of {name}, which 1.0.0 and 1.1.0 did not keep, and "
+                "nor does a daemon with history_days = 0; only realtime stamps convert without one"
+            )
+        )
+    check_one_host(name, runs, warn)
+    nameless = [run for run in host.clocks.get("", ()) if may_be_one_counter(run, _newest(runs))]
+    return DeviceHistory(runs, nameless, [host])
 
 
 def runs_identified(history: History, name: str, warn: Warn) -> dict[Host, list[StoredRun]]:
@@ -272,8 +326,9 @@ def _ambiguous_name_error(clock: str, hosts: Sequence[Host]) -> Unavailable:
     named = [host.full_name(clock) for host in hosts if host.name]
     text = f"several hosts have a clock named {clock}; say which: {format_names(named)}"
     if not hosts[0].name:
-        origin = hosts[0].clocks[clock][0].origin
-        text += f"; or give {origin.path}, which names no host, as HOST=PATH"
+        runs = hosts[0].clocks.get(clock) or hosts[0].runs
+        path = runs[0].origin.path if runs else "the history"
+        text += f"; or give {path}, which names no host, as HOST=PATH"
     return Unavailable(printable(text))
 
 
@@ -402,6 +457,9 @@ def select_hosts(
         host_name, _, clock = name.rpartition("/")
         if hosts := list(runs_identified(history, name, warn)):
             requested.setdefault(hosts[-1].name, {})[name] = hosts
+            continue
+        if found_system := system_clock_in(history, name, warn):
+            requested.setdefault(found_system[1].name, {})[name] = [found_system[1]]
             continue
         hosts = _hosts_for(history, name, warn)
         if not (hosts or clock) and host_name in every:

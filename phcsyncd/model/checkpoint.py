@@ -38,6 +38,16 @@ class Checkpoint(NamedTuple):
         return _ENCODER.encode([_VERSION, *self]).encode()
 
     @classmethod
+    def resumable(cls, data: bytes | None, raw_ns: int) -> "Checkpoint | None":
+        """Return the checkpoint in some bytes, if a model may resume from it at `raw_ns`.
+
+        CLOCK_MONOTONIC_RAW never goes back within a boot, so a checkpoint from a later time is from
+        another boot, whatever the boot ID says.
+        """
+        checkpoint = cls.decode(data or b"")
+        return checkpoint if checkpoint and checkpoint.sample.raw_ns <= raw_ns else None
+
+    @classmethod
     def decode(cls, data: bytes) -> "Checkpoint | None":
         """Parse a stored checkpoint, or return None if it is invalid or of another version."""
         try:

@@ -37,6 +37,8 @@ class Clock(native.Reader):
     def __init__(self, name: str) -> None:
         self.name = name
         self._store: Store | None = None
+        #: How far this process's time namespace shifts its stamps from those in the store.
+        self._shift_ns = 0
 
     def convert_many(
         self,
@@ -71,7 +73,7 @@ class Clock(native.Reader):
             Unavailable: The clock is closed, or a stamp is from when its name was another device's.
             Error: `near_ns` or `within_ns` is invalid.
         """
-        store, values = self._open_store(), as_buffer(stamps)
+        store, values = self._open_store(), self._unshifted(as_buffer(stamps))
         window = lookup.window_around(near_ns, within_ns)
         times = lookup.convert_as_named(store, values, window, to, checked)
         self._update_finders(to)
@@ -100,7 +102,7 @@ class Clock(native.Reader):
             reason = store.aligned and store.aligned.reason
             why = reason or lookup.explain_no_stamp(found.status, time_ns, store.extents())
             raise NoStamp(found.status, time_ns, why)
-        return found
+        return found._replace(stamp=found.stamp + self._shift_ns) if self._shift_ns else found
 
     def close(self) -> None:
         """Release the clock's memory and files. Later conversions raise Unavailable."""
@@ -132,7 +134,7 @@ class Clock(native.Reader):
     ) -> Time:
         """Convert one stamp, or raise NoTime with the cause. This is the slow path of `convert`."""
         value, store = as_stamp(stamp), self._open_store()
-        stamps = memoryview(array("Q", [value]))
+        stamps = self._unshifted(memoryview(array("Q", [value])))
         window = lookup.window_around(near_ns, within_ns)
         times = lookup.convert_as_named(store, stamps, window, to, checked)
         self._update_finders(to)
@@ -145,7 +147,9 @@ class Clock(native.Reader):
         if time.status == Status.AMBIGUOUS:
             if to == "phc" and lookup.convert_in_window(store, stamps, window)[0].status.has_time:
                 raise NoTime(time.status, stamp, lookup.AMBIGUOUS_ON_PHC)
-            choices = [f"near_ns={ns}" for ns in lookup.recorded_candidates(store, value, window)]
+            choices = [
+                f"near_ns={ns}" for ns in lookup.recorded_candidates(store, stamps[0], window)
+            ]
             raise NoTime(time.status, stamp, lookup.explain_ambiguous(choices) if choices else "")
         if time.status in (Status.STALE, Status.RETIRED) and isinstance(store, FollowsDevice):
             raise NoTime(time.status, stamp, store.why_not_served())
@@ -164,6 +168,12 @@ class Clock(native.Reader):
             explain_cause(Cause(cause) if value == stamp else Cause.TOO_WIDE, value),
         )
 
+    def _unshifted(self, stamps: memoryview) -> memoryview:
+        """Return stamps as the daemon would have read them, outside any time namespace."""
+        if not (shift_ns := self._shift_ns):
+            return stamps
+        return memoryview(array("Q", (stamp and (stamp - shift_ns) % 2**64 for stamp in stamps)))
+
     def _open_store(self) -> Store:
         """Return the store, or raise Unavailable if the clock is closed."""
         store = self._store
@@ -176,17 +186,17 @@ class Clock(native.Reader):
 
         C keeps its own references to the finders, and a store replaces its finder when it reloads,
         so this is called after every conversion that ran in Python. C gets none if the name was
-        once another device's, so that every answer is checked by `_convert`.
+        once another device's, or if stamps are shifted, so that `_convert` gives every answer.
         """
-        if (store := self._store) and not handovers_of(store):
+        if (store := self._store) and not (handovers_of(store) or self._shift_ns):
             self._use(store.finder, lookup.phc_of(store).finder if to == "phc" else None)
             if self._store is None:  # another thread has closed it meanwhile
                 self.close()
 
 
-def clock_over(store: Store) -> Clock:
-    """Return a Clock that converts through `store`."""
+def clock_over(store: Store, shift_ns: int = 0) -> Clock:
+    """Return a Clock that converts through `store`, for stamps that are `shift_ns` ahead of it."""
     clock = Clock(store.name)
-    clock._store = store  # noqa: SLF001
+    clock._store, clock._shift_ns = store, shift_ns  # noqa: SLF001
     clock._update_finders()  # noqa: SLF001
     return clock

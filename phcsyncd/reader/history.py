@@ -11,25 +11,41 @@ import logging
 import os
 import resource
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from phcsyncd import locations, native
+from phcsyncd import locations, native, system
 from phcsyncd.answers import BatchResult, Times, boot_numbers_of, columns_of
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.history.catalogue import History
-from phcsyncd.history.epochs import Hole, epochs_of, gaps_of
-from phcsyncd.history.records import Description, pack_stored
-from phcsyncd.history.resolver import DeviceHistory, device_named, phc_beside, runs_identified
+from phcsyncd.history.epochs import Hole, StoredStretch, epochs_of, gaps_of
+from phcsyncd.history.hosts import Host
+from phcsyncd.history.records import (
+    MAX_LONG_SPAN,
+    Description,
+    LongSegment,
+    pack_stored,
+    with_checksum,
+)
+from phcsyncd.history.resolver import (
+    DeviceHistory,
+    device_named,
+    phc_beside,
+    runs_identified,
+    system_clock_in,
+)
 from phcsyncd.history.runs import StoredRun, Warn, changed_file_message, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, CounterTraits, pack_gap
-from phcsyncd.model.segment import U64, TaiSetting
+from phcsyncd.model.segment import RATE_BITS, U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.lookup import as_instant
 from phcsyncd.reader.store import RunExtent, StoreLimits
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS
+from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_DAY
 from phcsyncd.utc.period import BoundTable
 
@@ -55,6 +71,8 @@ _CACHED_TABLES = 256
 #: A stamp whose own bound spans more days than this gets no bound to UTC. That happens at a step of
 #: years, and would otherwise need every day's periods.
 _MAX_TABLE_DAYS = 3
+#: Stands for a boot's ID where a time may be from any boot.
+_EVERY_BOOT = "*"
 #: A boot and days that no answer has. Given these, `widen_by_rows` returns the first ones needed.
 _NO_DAYS = native.BootDays(boot=-1, first_day=0, last_day=0)
 
@@ -68,9 +86,10 @@ def open_history(
 ) -> Clock:
     """Open a clock in an export or a state directory, or in several, as it stands now.
 
-    A path may be HOST=PATH, and the name HOST/CLOCK. `since_ns` and `until_ns` say when the stamps
-    were taken; with neither, that may be at any time that the host has recorded. Any corruption of
-    the files is reported as a warning on the "phcsyncd" logger.
+    A path may be HOST=PATH, and the name HOST/CLOCK. CLOCK may be "realtime", "monotonic" or
+    "monotonic_raw", for readings of the host's own clocks. `since_ns` and `until_ns` say when the
+    stamps were taken; with neither, that may be at any time that the host has recorded. Any
+    corruption of the files is reported as a warning on the "phcsyncd" logger.
 
     A stamp from a time when the name was another device's raises Unavailable. To convert it, give
     the device's identity, such as "0000:03:00.0/phc", in place of CLOCK.
@@ -86,9 +105,22 @@ def _open(
     history: History, name: str, since_ns: int | None, until_ns: int | None, identity: str = ""
 ) -> "HistoryStore":
     """Return a store that warns through the logger. Unpickling calls this too."""
-    return HistoryStore(
-        history, name, _log.warning, window_ns=(since_ns, until_ns), identity=identity
-    )
+    return open_store(history, name, _log.warning, (since_ns, until_ns), identity)
+
+
+def open_store(
+    history: History,
+    name: str,
+    warn: Warn,
+    window_ns: tuple[int | None, int | None] = (None, None),
+    identity: str = "",
+) -> "HistoryStore":
+    """Return the store of the clock that a name means. The arguments are `HistoryStore`'s."""
+    if found := system_clock_in(history, name, warn):
+        system.refuse_if_shifted(found[0])
+        if found[0] == locations.REALTIME:
+            return RealtimeStore(history, name, warn, found[1], window_ns)
+    return HistoryStore(history, name, warn, window_ns=window_ns, identity=identity)
 
 
 class HistoryStore:
@@ -99,6 +131,8 @@ class HistoryStore:
     """
 
     aligned = None
+    #: The clock's name without its host, or its identity if it was asked for by that.
+    label: str
 
     def __init__(
         self,
@@ -109,19 +143,31 @@ class HistoryStore:
         window_ns: tuple[int | None, int | None] = (None, None),
         identity: str = "",
     ) -> None:
-        self.name, self._history, self._warn = name, history, warn
-        self._device = device = device_named(history, name, warn, beside, identity)
+        device = device_named(history, name, warn, beside, identity)
         if locations.split_identity(identity) and device.identity != identity:
             raise Unavailable(
                 f"the history no longer holds {identity} as {name}, which now means "
                 f"{device.identity}; open the history again, or use an export"
             )
-        self.runs, self._layout = device.runs, _ArchiveLayout(device)
-        self.handovers = device.handovers
+        self._set_up(history, name, warn, device, window_ns)
+        self._layout: _ArchiveLayout | _RealtimeLayout = _ArchiveLayout(device)
+        self.system_clock = locations.system_clock_identified(device.identity)
+        if not beside and runs_identified(history, name, lambda _: None):
+            self.label = device.identity
+
+    def _set_up(
+        self,
+        history: History,
+        name: str,
+        warn: Warn,
+        device: DeviceHistory,
+        window_ns: tuple[int | None, int | None],
+    ) -> None:
+        """Set every attribute that does not depend on how the segments are laid out."""
+        self.name, self._history, self._warn, self._device = name, history, warn, device
+        self.runs, self.handovers = device.runs, device.handovers
         self._is_phc = any(run.description.is_phc for run in self.runs)
-        is_identity = not beside and runs_identified(history, name, lambda _: None)
-        #: The clock's name without its host, or its identity if it was asked for by that.
-        self.label = device.identity if is_identity else name.rpartition("/")[2]
+        self.label = name.rpartition("/")[2]
         self._window_ns = window_ns
         self._warned: set[str] = set()
         self._phc: HistoryStore | None = None
@@ -215,6 +261,10 @@ class HistoryStore:
             self._layout.until_ns if until_ns is None else until_ns,
         )
 
+    def boot_ids_of(self, epoch: int) -> set[str]:
+        """Return the known boots to which the times of an epoch belong."""
+        return {run.description.boot_id for run in self.runs if run.first.epoch == epoch} - {""}
+
     def has_boot(self, boot_id: str) -> bool:
         return boot_id in self._layout.boot_ids
 
@@ -228,6 +278,83 @@ class HistoryStore:
         if message not in self._warned:
             self._warned.add(message)
             self._warn(message)
+
+
+class RealtimeStore(HistoryStore):
+    """The `Store` for a host's CLOCK_REALTIME, in a history of any release.
+
+    Every plausible date up to the present is its own time. Only its bound to UTC comes from the
+    history, and is the worst of all the periods, of any boot, in which the host showed that time.
+    """
+
+    def __init__(
+        self,
+        history: History,
+        name: str,
+        warn: Warn,
+        host: Host,
+        window_ns: tuple[int | None, int | None],
+    ) -> None:
+        self._set_up(history, name, warn, DeviceHistory([], [], [host]), window_ns)
+        self.system_clock = locations.REALTIME
+        utc, runs = history.utc.of([host.name]), host.runs + host.system_runs
+        self._boot_ids = {run.description.boot_id for run in runs} - {""}
+        # The host's clock may have been ahead of this reader's, or not yet set.
+        ends_ns = [ns for run in runs for ns in (run.first.time_ns, run.last.end_ns)]
+        ends_ns += [PLAUSIBLE_DATES_NS.start, time.time_ns(), *(utc.span() or ())]
+        self._layout = self._line = _RealtimeLayout(max(min(ends_ns), 1), max(ends_ns))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open, (self._history, self.name, *self._window_ns)
+
+    def tick_ns(self) -> int:
+        return 1
+
+    def rate(self) -> int:
+        return 1 << RATE_BITS
+
+    def extents(self) -> list[RunExtent]:
+        since_ns, until_ns = self._line.since_ns, self._line.until_ns
+        return [RunExtent(since_ns, since_ns, until_ns, until_ns, epoch=1)]
+
+    def boot_ids_of(self, epoch: int) -> set[str]:
+        """Return every boot of the host, or none if it has had several and its name will do."""
+        is_named = locations.is_host_name_set(self.host)
+        return set() if is_named and len(self._boot_ids) > 1 else self._boot_ids
+
+
+class _RealtimeLayout:
+    """One run in which each position is its own time, in the form of an `_ArchiveLayout`."""
+
+    newest = Description(khz=10**6)
+    runs: Sequence[StoredRun] = ()
+    stretches: Sequence[StoredStretch] = ()
+    boot_ids = ("", _EVERY_BOOT)
+
+    def __init__(self, since_ns: int, until_ns: int) -> None:
+        self.since_ns, self.until_ns = since_ns, until_ns
+        line = LongSegment(0, 0, 1 << RATE_BITS, 0, 0, 1, Status.SETTLED, False, 0, 0)
+        packed = [
+            pack_stored(
+                line._replace(first=ns, time_ns=ns, span=min(until_ns + 1 - ns, MAX_LONG_SPAN))
+            )
+            for ns in range(since_ns, until_ns + 1, MAX_LONG_SPAN)
+        ]
+        self._records = b"".join(with_checksum(body, 0) for body in packed)
+        self._run = native.ArchiveRun(
+            packed[0],
+            packed[-1],
+            until_ns + 1 - since_ns,
+            U64,
+            U64,
+            is_width_known=True,
+            epoch_id=0,
+            records=len(packed),
+            boot=self.boot_ids.index(_EVERY_BOOT),
+        )
+
+    def new_archive(self) -> native.Archive:
+        return native.Archive((self._run,), b"", U64, None, self._records)
 
 
 class _ArchiveLayout:
@@ -357,6 +484,7 @@ def _read_table(history: UtcHistory, boot_ids: Sequence[str], days: native.BootD
     table, boot_id = BoundTable(), boot_ids[days.boot]
     if boot_id and days.last_day - days.first_day < _MAX_TABLE_DAYS:
         since_ns, until_ns = days.first_day * NS_PER_DAY, (days.last_day + 1) * NS_PER_DAY
-        for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots={boot_id}):
+        boots = None if boot_id == _EVERY_BOOT else {boot_id}
+        for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots=boots):
             table.add(period)
     return table

@@ -25,10 +25,10 @@ from phcsyncd.answers import NO_BOUND, BatchResult, Time, Times, convert_with_fi
 from phcsyncd.errors import Error, InvalidTime, NoSuchClock, TimescaleUnavailable, printable
 from phcsyncd.history.alignment_file import AlignmentMetadata
 from phcsyncd.history.handovers import Handover, check_times
-from phcsyncd.locations import PHC_SUFFIX
+from phcsyncd.locations import PHC_SUFFIX, REALTIME
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.native import BatchOptions, TimeWindow
-from phcsyncd.reader.store import RunExtent, Store, handovers_of
+from phcsyncd.reader.store import RunExtent, Store, handovers_of, system_clock_of
 from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import ADVICE, Status
 
@@ -145,6 +145,11 @@ def convert_in_window(
         raise TimescaleUnavailable(f"unknown timescale {to!r}; choose realtime, tai, phc or utc")
     if store.aligned:
         check_timescale(store.aligned.metadata, to)
+    if to == "tai" and system_clock_of(store) == REALTIME:
+        raise TimescaleUnavailable(
+            "CLOCK_REALTIME repeats a second at a leap, so its readings can't be given as TAI; "
+            "convert to utc, or take the stamps from CLOCK_MONOTONIC"
+        )
     phc = phc_of(store) if to == "phc" else None
 
     def find(tai_settings: bytes = b"") -> BatchResult:
@@ -208,6 +213,10 @@ def phc_of(store: Store) -> Store:
 
     Raises TimescaleUnavailable if the clock has no PHC.
     """
+    if system_clock_of(store):
+        raise TimescaleUnavailable(
+            f"{store.name} belongs to no NIC, so it has no PHC; convert to realtime"
+        )
     try:
         return store if store.is_phc() else store.phc()
     except NoSuchClock:

@@ -12,6 +12,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
+from phcsyncd import system
 from phcsyncd.answers import NO_BOUND, Time, Times, no_time, set_answer, with_index_of
 from phcsyncd.errors import (
     Error,
@@ -21,7 +22,7 @@ from phcsyncd.errors import (
     TimescaleUnavailable,
     Unavailable,
 )
-from phcsyncd.locations import SOCKET_NAME
+from phcsyncd.locations import SOCKET_NAME, system_clock_named
 from phcsyncd.reader.lookup import Stamp, as_time, no_stamp
 from phcsyncd.stamps import MAX_STAMPS_PER_CALL, as_buffer
 from phcsyncd.status import STATUS_WORDS, Status
@@ -117,6 +118,8 @@ def may_change(status: int) -> bool:
 
 def encode_request(method: str, more: bool = False, **parameters: Any) -> bytes:
     """Encode a call of one of the interface's methods. `more` asks for a stream of replies."""
+    if system.monotonic_shift_ns():
+        system.refuse_if_shifted(system_clock_named(parameters.get("clock", "")))
     message: _Parameters = {"method": f"{INTERFACE}.{method}", "parameters": parameters}
     return json.dumps(message | {"more": True} if more else message).encode() + b"\0"
 

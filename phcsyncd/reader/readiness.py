@@ -14,6 +14,7 @@ from phcsyncd import locations
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
 from phcsyncd.reader.client import connect
 from phcsyncd.reader.protocol import ClockFields
+from phcsyncd.status import STATUS_WORDS
 
 _POLL_INTERVAL_S = 0.05
 #: The limits on each poll's socket timeout. The lower one lets a wait of 0 s get one answer.
@@ -36,10 +37,15 @@ def wait_until_ready(
         try:
             with connect(runtime_dir=runtime_dir, timeout=socket_timeout_s) as client:
                 clocks = client.list()
+                own = {clock["name"] for clock in clocks}
+                of_system = [n for n in names if n not in own and locations.system_clock_named(n)]
+                for name in of_system:
+                    if not (status := client.now(name).time.status).has_time:
+                        raise Unavailable(f"{name} is {STATUS_WORDS[status]}")
             if any_clock and any(clock["state"] == "tracking" for clock in clocks):
                 return
-            required = _named_clocks(names, clocks, runtime_dir)
-            for clock in required or _default_clocks(clocks, allow_no_nic):
+            required = _named_clocks([n for n in names if n not in of_system], clocks, runtime_dir)
+            for clock in required if names else _default_clocks(clocks, allow_no_nic):
                 if clock["state"] != "tracking":
                     raise Unavailable(state_and_reason(clock))
         except Error as error:

@@ -71,7 +71,8 @@ def open(
     waits up to 3 s for the daemon to follow.
 
     Args:
-        name: The clock's name, as `phcsyncd status` shows it.
+        name: The clock's name, as `phcsyncd status` shows it, or "realtime", "monotonic" or
+            "monotonic_raw" for this process's readings of the system's own clocks.
         runtime_dir: The daemon's runtime directory. The default is $PHCSYNCD_RUNTIME_DIR, or else
             /run/phcsyncd.
         wait: How many seconds to wait for the clock to exist and give times, or True to wait for
@@ -88,7 +89,8 @@ def open(
         try:
             store = SharedStore(name, runtime)
             if not wait or store.is_ready():
-                return clock_over(store)
+                is_shifted = store.system_clock in locations.RECORDED_SYSTEM_CLOCKS
+                return clock_over(store, system.monotonic_shift_ns() if is_shifted else 0)
             raise Unavailable(f"{name} gave no time within {wait} s; see `phcsyncd status`")
         except Error:
             if time.monotonic() >= deadline_s:
@@ -113,6 +115,7 @@ class SharedStore:
         #: The timeline that `is_phc` last read, and its answer. Each batch to PHC time asks.
         self._is_phc: tuple[native.Timeline | None, bool] = None, False
         self._identity = self.header().identity.decode(errors="replace")
+        self.system_clock = locations.system_clock_identified(self._identity)
         self._phc: SharedStore | None = None
         #: The UTC file's inode and ctime when `_reopen_for_utc_file` last mapped it.
         self._utc_file_id = 0, 0
@@ -270,19 +273,19 @@ class SharedStore:
     def _find(self, identity: str, name: str) -> tuple[str, native.Timeline] | None:
         """Return the name and the timeline of a counter, trying `name` first, or None.
 
-        A counter that belongs to no device, such as a simulated one, is whichever such counter has
-        the name.
+        A counter that belongs to neither a device nor the system, such as a simulated one, is
+        whichever such counter has the name.
         """
 
         def mapped(name: str) -> list[tuple[str, native.Timeline]]:
             with contextlib.suppress(OSError):
                 timeline = native.Timeline(os.fsencode(self.runtime_dir), name)
                 found = unpack_header(timeline.header()).identity.decode(errors="replace")
-                if found == identity or not any(map(locations.split_identity, (found, identity))):
+                if found == identity or not any(map(_is_lasting, (found, identity))):
                     return [(name, timeline)]
             return []
 
-        found = mapped(name)
+        found = mapped(identity if locations.system_clock_identified(identity) else name)
         if not found and locations.split_identity(identity):
             folder = locations.clocks_dir(self.runtime_dir)
             for other in locations.clock_names(folder):
@@ -310,6 +313,8 @@ class SharedStore:
             "a clock whose device has yet to be read is listed only by `phcsyncd status`, and "
             "`phcsyncd doctor` shows what `exclude` leaves out"
         )
+        if locations.system_clock_named(name):
+            hint = "this daemon has not published that one; start it, or restart it if it is 1.1.0"
         raise NoSuchClock(name, locations.clock_names(folder), hint)
 
     def _wait_for_rename(self) -> None:
@@ -357,6 +362,11 @@ class SharedStore:
             return False
         self.finder = new
         return True
+
+
+def _is_lasting(identity: str) -> bool:
+    """Return whether a clock with this identity stays with it, whatever its name comes to mean."""
+    return bool(locations.split_identity(identity) or locations.system_clock_identified(identity))
 
 
 def _newest_raw_ns(timeline: native.Timeline) -> int:

@@ -14,6 +14,7 @@ from phcsyncd import native
 from phcsyncd.answers import BatchResult
 from phcsyncd.history.alignment_file import AlignmentMetadata
 from phcsyncd.history.handovers import Handover
+from phcsyncd.locations import REALTIME, SystemClock
 from phcsyncd.model.burst import Settings
 from phcsyncd.model.gaps import (
     EARLIEST_NS,
@@ -73,6 +74,17 @@ def handovers_of(store: object) -> Sequence[Handover]:
     """Return the spans in which a store's name was another device's, if it keeps track of them."""
     handovers: Sequence[Handover] = getattr(store, "handovers", ())
     return handovers
+
+
+def system_clock_of(store: object) -> SystemClock | None:
+    """Return which of the system's own clocks a store is of, or None for any other counter."""
+    clock: SystemClock | None = getattr(store, "system_clock", None)
+    return clock
+
+
+def counts_time(store: "Store") -> bool:
+    """Return whether a store's stamps are nanoseconds, and not cycles."""
+    return store.is_phc() or bool(system_clock_of(store))
 
 
 class Store(Protocol):
@@ -153,6 +165,7 @@ class Coverage(NamedTuple):
     aligned: AlignmentInfo | None = None
     #: Whether a stamp whose low 16 bits are zero has two readings, as on mlx4.
     may_lack_carry: bool = False
+    system_clock: SystemClock | None = None
 
     @property
     def since_ns(self) -> int:
@@ -169,7 +182,9 @@ class Coverage(NamedTuple):
 
     @property
     def is_time_of_day(self) -> bool:
-        """Whether the clock is a PHC set to about the real time, so that a stamp dates itself."""
+        """Whether a stamp dates itself, as on a PHC that is set to about the real time."""
+        if self.system_clock == REALTIME:
+            return True
         newest = self.extents[-1] if self.is_phc and self.extents else None
         return newest is not None and abs(newest.last - newest.last_ns) <= PHC_OFFSET_NS
 
@@ -240,4 +255,5 @@ def coverage_of(store: Store) -> Coverage:
         store.limits(),
         store.aligned,
         store.finder.may_lack_carry(),
+        system_clock_of(store),
     )

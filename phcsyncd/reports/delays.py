@@ -18,6 +18,7 @@ from math import ceil
 from statistics import median_low
 from typing import NamedTuple, NoReturn
 
+from phcsyncd import locations
 from phcsyncd.answers import Times
 from phcsyncd.columns import Column
 from phcsyncd.convert.clocks import (
@@ -61,7 +62,7 @@ from phcsyncd.native import bulk
 from phcsyncd.native.bulk import CountedRate, Integers
 from phcsyncd.reader.history import HistoryStore
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.reader.store import Store
+from phcsyncd.reader.store import Store, counts_time, system_clock_of
 from phcsyncd.shm.layout import take_snapshot
 from phcsyncd.stamps import LEAST_DATE_NS
 from phcsyncd.status import Status
@@ -77,9 +78,11 @@ _RATE_SAMPLES = 15
 def counted_rate(store: Store | None, epoch: int) -> CountedRate:
     """Return the rate that turns a difference of counts in one epoch into a delay, with its error.
 
-    The result is empty for a PHC, which may be stepped, for a clock of an alignment, and where the
-    epoch's segments are unavailable. docs/latency.md derives the error.
+    The result is empty for a PHC and `realtime`, which may be stepped, for a clock of an alignment,
+    and where the epoch's segments are unavailable. docs/latency.md derives the error.
     """
+    if system_clock_of(store) == locations.REALTIME:
+        return CountedRate()
     if isinstance(store, HistoryStore) and not store.is_phc():
         segments, nominal, wrap_bits = _recorded_segments(store, epoch)
     elif isinstance(store, SharedStore) and not store.is_phc():
@@ -257,6 +260,11 @@ class DelayEnd(NamedTuple):
         return bool(self.clock or self.clock_column)
 
     @property
+    def is_realtime(self) -> bool:
+        """Whether the column holds readings of CLOCK_REALTIME, of a host that is not named."""
+        return locations.system_clock_named(self.clock or "") == locations.REALTIME
+
+    @property
     def stem(self) -> str:
         """The name of the column of stamps, to which `convert` adds its suffixes."""
         return self.column.removesuffix(TIME_SUFFIX)
@@ -300,6 +308,19 @@ def _entry_namer(numbers: range) -> Callable[[int], str]:
     return lambda row: f"entry {numbers[row]}"
 
 
+def _open_clock_of(end: DelayEnd, open_store: OpenStore) -> Store | None:
+    """Return the store of an end's one clock, if it has one."""
+    if not end.is_realtime:
+        return open_store(end.clock) if end.clock else None
+    try:
+        return open_store(locations.REALTIME.identity)
+    except (NoSuchClock, Unavailable) as error:
+        raise Unavailable(
+            f"{end.column} is {REALTIME}, so its bound to UTC must come from its host's daemon or "
+            f"--history, unless it is exact and is given the clock {UTC}: {error}"
+        ) from None
+
+
 def _clock_exists(open_store: OpenStore, name: str) -> bool:
     try:
         open_store(name)
@@ -340,16 +361,16 @@ class DelayMeter:
             self._first_columns.append(len(self._names))
             suffixes = TIME_SUFFIX, BOUND_SUFFIX
             self._names += [end.column] if end.is_raw else [end.stem + s for s in suffixes]
-            if end.clock == REALTIME:
+            if end.is_realtime and axes.to != UTC:
                 self._given_axes[i] = SYSTEM_CLOCK
             elif axes.to == end.clock == UTC and not _clock_exists(open_store, UTC):
                 self._given_axes[i] = Axis(UTC)
             elif end.is_raw:
                 self._ends_to_convert.append(i)
-                stores.append(open_store(end.clock) if end.clock else None)
+                stores.append(_open_clock_of(end, open_store))
         if table_options.stamp_format.unit and not any(end.is_raw for end in ends):
             raise Error("--unit is for raw times, and converted ones are nanoseconds; leave it out")
-        has_times = self._given_axes or any(not store or store.is_phc() for store in stores)
+        has_times = self._given_axes or any(not store or counts_time(store) for store in stores)
         check_unit(table_options.stamp_format, bool(has_times))
         clock_columns = dict.fromkeys(end.clock_column for end in ends if end.clock_column)
         by_row = [ClockColumn(name, open_store) for name in clock_columns]

@@ -213,13 +213,6 @@ def _check_request(request: LatencyRequest, warn: Warn) -> None:
         raise OptionError("give a FILE of stamps, beside the histories")
     if request.clock_column not in {None, "", *(end.clock_column for end in request.ends)}:
         raise OptionError("both columns have a clock, so --clock-column is for neither")
-    for column, clock, _ in request.ends if request.to == UTC and not request.align_path else ():
-        if clock == REALTIME:
-            raise OptionError(
-                f"{column} is {REALTIME}, so nothing says how far it is from UTC; on the host that "
-                f"took it, convert stamps with --to utc, and give that column no clock; or give it "
-                f"the clock {UTC} if it is exact; or leave out --to if both ends are this host's"
-            )
     if request.plot_path is not None:
         check_plot_path(request.plot_path)
     inputs.check_paths(request.paths, warn)
@@ -232,7 +225,7 @@ def _with_alignment(request: LatencyRequest, warn: Warn) -> LatencyRequest:
     stores = open_aligned_stores(request.align_path, request.to, request.window, warn)
     if stores.has_dates:
         return request._replace(alignment=stores)
-    for end in (end for end in request.ends if end.clock == REALTIME):
+    for end in (end for end in request.ends if end.is_realtime):
         raise Error(
             f"{end.column} is {REALTIME}, but the alignment knows no system clock; "
             "align with the hosts' --history"

@@ -43,6 +43,7 @@ from phcsyncd.model.segment import (
 )
 from phcsyncd.shm import layout
 from phcsyncd.shm.seqlock import WORD
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 from phcsyncd.status import Status
 from phcsyncd.units import NS_PER_S
 
@@ -494,6 +495,21 @@ class TimelineWriter:
 
     def _slot_offset(self, number: int) -> int:
         return layout.RING_OFFSET + number % self._header.capacity * SEGMENT.size
+
+
+class RealtimeWriter(TimelineWriter):
+    """The writer of CLOCK_REALTIME's timeline, which has no segments.
+
+    Its one run has every plausible date up to the live line's reach, and readers know that each
+    position before that line is its own time. So a value that the clock shows twice is in one run.
+    """
+
+    def _runs_up_to(
+        self, live: Segment, reach: int, provisional: Sequence[Segment], newest: NewestBurst
+    ) -> list[_WriterRun]:
+        # A clock that has not been set yet shows earlier dates.
+        first = min(PLAUSIBLE_DATES_NS.start, max(live.first - newest.raw_ns, 1))
+        return [_WriterRun(first, live.first - first + reach, begin=0, end=0, gaps=[])]
 
 
 def _pack_table(runs: Sequence[_WriterRun]) -> bytes:

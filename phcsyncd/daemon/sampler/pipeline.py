@@ -70,10 +70,13 @@ class Pipeline:
         self.newest_raw_ns = pairs[len(pairs) // 2][0]
         return True
 
-    def add(self, burst: Burst) -> None:
-        """Give a burst to the model, and publish the result."""
+    def add(self, burst: Burst, defers_settling: bool = False) -> None:
+        """Give a burst to the model, and publish the result.
+
+        With `defers_settling`, samples that are due wait for a later burst, and merge with its own.
+        """
         self.flush()
-        self.model.add(burst)
+        self.model.add(burst, is_quiet=defers_settling)
         self._kernel_state = burst.step_ns, burst.tai_offset_s, burst.synchronised
         self._publish()
 

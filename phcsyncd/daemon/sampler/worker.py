@@ -131,14 +131,10 @@ class ClockWorker:
         """Return a pipeline with a new model, which resumes from the timeline's checkpoint."""
         assert self.memory is not None and self.counter is not None
         writer, counter = TimelineWriter(self.memory), self.counter
-        checkpoint = Checkpoint.decode(writer.read_checkpoint() or b"")
+        checkpoint = Checkpoint.resumable(writer.read_checkpoint(), system.raw_ns())
         if checkpoint and self.is_same_counter(checkpoint.origin.counter, counter):
             self.counter = counter = checkpoint.origin.counter
         else:
-            checkpoint = None
-        if checkpoint and checkpoint.sample.raw_ns > system.raw_ns():
-            # CLOCK_MONOTONIC_RAW never goes back within a boot, so this checkpoint is from another
-            # boot, whatever the boot ID says.
             checkpoint = None
         last_epoch = max(self.last_epoch, writer.last_epoch)
         model = Model(counter, self.settings, last_epoch, checkpoint, was_tracked=writer.count > 0)

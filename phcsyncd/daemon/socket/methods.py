@@ -20,13 +20,14 @@ from typing import Any, NotRequired
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from phcsyncd import __version__
+from phcsyncd import __version__, locations
 from phcsyncd.answers import Time, no_time
 from phcsyncd.daemon.clock_state import ClockState, SupervisedClock
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
 from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Replies, VarlinkError
 from phcsyncd.daemon.supervisor import Supervisor
+from phcsyncd.daemon.system_clocks import ServedSystemClock, SystemClocks
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
 from phcsyncd.model.epoch import WAITING_INTERVALS
@@ -40,6 +41,8 @@ from phcsyncd.system import raw_ns
 #: WAIT_S is how long Now waits for a burst, and the least that `settle` waits for final answers.
 #: The other two are how often the timeline is polled for final answers and for a burst.
 WAIT_S, SETTLE_POLL_S, BURST_POLL_S = 2.0, 0.05, 0.01
+
+_ServedClock = SupervisedClock | ServedSystemClock
 
 _NS_PATTERN = re.compile(r"-?[0-9]{1,19}")
 _STRICT = ConfigDict(strict=True, extra="forbid")
@@ -92,7 +95,14 @@ class SocketMethods:
     Each method takes its validated parameters and the call's `more` flag.
     """
 
-    def __init__(self, supervisor: Supervisor, history: HistoryThread, utc: UtcThread) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        system_clocks: SystemClocks,
+        history: HistoryThread,
+        utc: UtcThread,
+    ) -> None:
+        self._system_clocks = system_clocks
         self._supervisor, self._history, self._utc = supervisor, history, utc
         self._settle_lock = asyncio.Lock()
         methods: list[tuple[str, Any, Callable[[Any, bool], Replies]]] = [
@@ -127,9 +137,18 @@ class SocketMethods:
         except VarlinkError as error:
             return error.reply
 
+    def _find(self, name: str) -> _ServedClock | None:
+        """Return the clock that has a name, or None if it can't answer yet. Raises NoSuchClock."""
+        try:
+            return self._supervisor.find_current(name)
+        except NoSuchClock:
+            if not (clock := locations.system_clock_named(name)):
+                raise
+            return self._system_clocks.find(clock)
+
     def _convert(self, parameters: _ConvertParameters, more: bool) -> Replies:
         """Answer Convert: at once, or with `settle` when the answers are final."""
-        clock = self._supervisor.find_current(parameters["clock"])
+        clock = self._find(parameters["clock"])
         stamps = _parse_stamps(parameters["stamps"])
         near_ns = _parse_optional_ns("near_ns", parameters.get("near_ns"))
         within_ns = _parse_optional_ns("within_ns", parameters.get("within_ns"))
@@ -150,7 +169,7 @@ class SocketMethods:
 
     def _to_stamp(self, parameters: _ToStampParameters, more: bool) -> bytes:
         """Answer ToStamp. A clock that has no timeline yet gives `not_ready` for each time."""
-        clock, texts = self._supervisor.find_current(parameters["clock"]), parameters["times_ns"]
+        clock, texts = self._find(parameters["clock"]), parameters["times_ns"]
         store = clock.store if clock else None
         if len(texts) > MAX_STAMPS_PER_CALL:
             raise VarlinkError(f"{CLOCKS}.TooManyStamps", limit=MAX_STAMPS_PER_CALL)
@@ -163,7 +182,7 @@ class SocketMethods:
 
     def _now(self, parameters: _NowParameters, more: bool) -> Replies:
         """Answer Now, once the clock's next burst has been published."""
-        clock = self._supervisor.find_current(parameters["clock"])
+        clock = self._find(parameters["clock"])
         to = parameters.get("to") or "realtime"
         if to not in SYSTEM_TIMESCALES:
             reason = "Now gives realtime or utc; for another timescale, pass its stamp to Convert"
@@ -225,7 +244,7 @@ def _parse_ns(name: str, text: str) -> int:
 
 
 def _convert_stamps(
-    clock: SupervisedClock,
+    clock: _ServedClock,
     stamps: Sequence[int],
     near_ns: int | None,
     within_ns: int | None,
@@ -247,14 +266,14 @@ def _convert_stamps(
         raise VarlinkError(f"{CLOCKS}.TimescaleUnavailable", to=to, reason=str(error)) from None
 
 
-def _is_suspect(clock: SupervisedClock) -> bool:
+def _is_suspect(clock: _ServedClock) -> bool:
     """Return whether the model suspects that the clock's counter has jumped."""
     snapshot = clock.snapshot()
     return bool(snapshot and shared.is_suspect(snapshot))
 
 
 async def _settled_reply(
-    clock: SupervisedClock, convert: Callable[[], Sequence[Time]], lock: asyncio.Lock
+    clock: _ServedClock, convert: Callable[[], Sequence[Time]], lock: asyncio.Lock
 ) -> AsyncIterator[bytes]:
     """Yield Convert's reply once a new burst is in and all answers are final, or time is up.
 
@@ -284,15 +303,22 @@ async def _settled_reply(
         await asyncio.sleep(SETTLE_POLL_S)
 
 
-async def _wait_for_burst(clock: SupervisedClock) -> None:
+def _hurry(clock: _ServedClock) -> None:
+    """Have a system clock's next bursts taken early, because a client is about to wait for them."""
+    if isinstance(clock, ServedSystemClock):
+        clock.hurry()
+
+
+async def _wait_for_burst(clock: _ServedClock) -> None:
     """Wait for an accepted burst that began after this call, unless none is coming."""
+    _hurry(clock)
     if clock.store:
         wait = shared.BurstWait(clock.store.finder)
         while wait.outcome(is_sampled=clock.state != ClockState.LOST) is None:
             await asyncio.sleep(BURST_POLL_S)
 
 
-async def _now_reply(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
+async def _now_reply(clock: _ServedClock, to: str) -> AsyncIterator[bytes]:
     """Yield Now's reply: the counter value of the clock's next burst, and its time.
 
     If no burst comes within WAIT_S, the stamp is 0 and the status says why.
@@ -300,6 +326,7 @@ async def _now_reply(clock: SupervisedClock, to: str) -> AsyncIterator[bytes]:
     loop = asyncio.get_running_loop()
     deadline_s, asked_ns = loop.time() + WAIT_S, raw_ns()
     stamp, time = 0, None
+    _hurry(clock)
     while time is None and loop.time() < deadline_s:
         await asyncio.sleep(BURST_POLL_S)
         snapshot = clock.snapshot()

@@ -163,6 +163,9 @@ struct phcsync_clock {
  * daemon's runtime directory. NULL or "" means $PHCSYNCD_RUNTIME_DIR, or else /run/phcsyncd.
  * If another device has just taken the name, this waits up to 3 s for the daemon to follow.
  *
+ * "realtime", "monotonic" and "monotonic_raw" are the system's own clocks. Their stamps are the
+ * nanoseconds that clock_gettime gives the caller, in its own time namespace.
+ *
  * Returns 0, or a negative errno, after which the clock is closed:
  *
  *     -ENOENT   There is no such clock, or no daemon has run.

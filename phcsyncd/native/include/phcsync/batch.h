@@ -149,6 +149,11 @@ PHCSYNC_INLINE_ void phcsync_lookup_and_map_(const phcsync_view_ *view, uint64_t
     phcsync_store_gathered_(refusal, &location, out, i);
     if (refusal || !location.final)
         return;
+    if (location.final == PHCSYNC_ITSELF_) {
+        map->first = PHCSYNC_LOAD_(view->state->runs[0].first);
+        map->span = phcsync_later_by_(phcsync_repeated_since_ns_(view->state, check), map->first);
+        return;
+    }
     map->first = stamp - range.before;
     map->span = range.before + 1 + range.after;
     map->position = phcsync_position_(&location) - range.before;
@@ -167,6 +172,15 @@ PHCSYNC_INLINE_ size_t phcsync_gather_mapped_(const phcsync_clock *clock,
     const struct phcsync_segment_ *ring = clock->ring_, *segment;
     const uint64_t mask = clock->slot_mask_;
 
+    if (clock->is_realtime_) { /* as phcsync_locate_itself_ */
+        for (; i < n && stamps[i] - map.first < map.span; i++) {
+            out->time_ns[i] = (int64_t)stamps[i];
+            out->bound_ns[i] = 0;
+            out->epoch[i] = 1;
+            out->status[i] = PHCSYNC_SETTLED;
+        }
+        return i;
+    }
     for (; i < n && stamps[i] - map.first < map.span; i++) {
         uint64_t position = stamps[i] - map.first + map.position, offset, span_epoch;
         uint64_t slot = phcsync_likely_slot_(clock, position);

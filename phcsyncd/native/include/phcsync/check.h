@@ -101,6 +101,33 @@ PHCSYNC_INLINE_ int phcsync_is_live_(const struct phcsync_state_ *state,
     return !location->final && location->segment.first == PHCSYNC_LOAD_(state->live.first);
 }
 
+/* Returns the earliest reading of CLOCK_REALTIME that may be from after the newest burst. It is
+ * before that burst if the clock is behind its line, as after a step back. */
+PHCSYNC_INLINE_ uint64_t phcsync_repeated_since_ns_(const struct phcsync_state_ *state,
+                                                    const phcsync_check_ *check)
+{
+    return phcsync_later_by_(PHCSYNC_LOAD_(state->live.time_ns),
+                             check && check->now_ns == check->line_ns ? check->deviation_ns : 0);
+}
+
+/* Widens a reading of CLOCK_REALTIME that may be from after a step back which the daemon has yet
+ * to see. The host's bound to UTC does not include that step. */
+PHCSYNC_INLINE_ void phcsync_check_itself_(const struct phcsync_state_ *state,
+                                           const phcsync_check_ *check, phcsync_location_ *location)
+{
+    uint64_t time_ns = phcsync_time_at_(location),
+             since_ns = phcsync_repeated_since_ns_(state, check);
+
+    if (time_ns < since_ns) {
+        location->after = phcsync_min_(location->after, since_ns - time_ns - 1);
+        return;
+    }
+    location->before = phcsync_min_(location->before, time_ns - since_ns);
+    location->segment.bound_ns = check->deviation_ns;
+    location->segment.tags = PHCSYNC_LIVE;
+    location->final = 0;
+}
+
 /* Widens the bound of a stamp's location by a check that was made after the event. A final
  * location is left alone.
  *
@@ -111,8 +138,11 @@ PHCSYNC_INLINE_ int phcsync_apply_check_(const struct phcsync_state_ *state,
                                          const phcsync_check_ *check, phcsync_location_ *location,
                                          phcsync_valid_range_ *range)
 {
-    if (location->final)
+    if (location->final) {
+        if (location->final == PHCSYNC_ITSELF_)
+            phcsync_check_itself_(state, check, location);
         return 0;
+    }
     if (!check->line_ns)
         return PHCSYNC_NOT_READY;
     if (phcsync_is_live_(state, location)) { /* no other location can be in the future */

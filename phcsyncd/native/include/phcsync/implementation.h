@@ -22,6 +22,12 @@
 #include "utc.h"
 #include "open.h"
 
+/* Returns a caller's stamp as the daemon would have read it, outside any time namespace. */
+PHCSYNC_INLINE_ uint64_t phcsync_host_stamp_(const phcsync_clock *clock, uint64_t stamp)
+{
+    return stamp ? stamp - clock->stamp_shift_ns_ : 0;
+}
+
 /* Converts a stamp that is not on the live line, with no check. It is out of line so that a
  * polling loop inlines only the first fast path. */
 PHCSYNC_NOINLINE_ int phcsync_convert_unchecked_slow_(const phcsync_clock *clock, uint64_t stamp,
@@ -42,6 +48,7 @@ PHCSYNC_API_ int phcsync_convert_unchecked(const phcsync_clock *clock, uint64_t 
     uint64_t now_s = (uint64_t)time(NULL);
     phcsync_location_ location;
 
+    stamp = phcsync_host_stamp_(clock, stamp);
     if (__builtin_expect(phcsync_try_live_line_(clock, stamp, now_s, &location), 1))
         return phcsync_fill_answer_(0, &location, out);
     return phcsync_convert_unchecked_slow_(clock, stamp, now_s, out);
@@ -74,6 +81,7 @@ PHCSYNC_INLINE_ int phcsync_convert_in_thread_(const phcsync_clock *clock, uint6
 {
     phcsync_last_check_ *last = &phcsync_thread_check_;
 
+    stamp = phcsync_host_stamp_(clock, stamp);
     if (PHCSYNC_LOAD_(last->is_in_use))
         return phcsync_convert_nested_(clock, stamp, window, out);
     __atomic_store_n(&last->is_in_use, 1, __ATOMIC_RELAXED);
@@ -178,6 +186,12 @@ PHCSYNC_API_ size_t phcsync_convert_many(const phcsync_clock *clock, const uint6
         return n;
     }
 
+    if (clock->stamp_shift_ns_) {
+        for (size_t i = 0; i < n; i++)
+            time_ns[i] = (int64_t)phcsync_host_stamp_(clock, stamps[i]);
+        stamps = (const uint64_t *)time_ns;
+    }
+
     /* One pair checks all the stamps, so that their order does not affect their bounds. */
     phcsync_pair_ pair = phcsync_read_pair_(clock);
 
@@ -227,9 +241,13 @@ PHCSYNC_API_ int phcsync_to_stamp(const phcsync_clock *clock, int64_t time_ns, p
     phcsync_pair_ pair = phcsync_read_pair_(clock);
     phcsync_location_ location;
 
-    if (__builtin_expect(phcsync_try_live_inverse_(clock, time_ns, &pair, &location), 1))
-        return phcsync_fill_stamp_(0, &location, clock->wrap_mask_, time_ns, out);
-    return phcsync_to_stamp_slow_(clock, time_ns, &pair, out);
+    int refusal = __builtin_expect(phcsync_try_live_inverse_(clock, time_ns, &pair, &location), 1)
+                      ? phcsync_fill_stamp_(0, &location, clock->wrap_mask_, time_ns, out)
+                      : phcsync_to_stamp_slow_(clock, time_ns, &pair, out);
+
+    if (!refusal)
+        out->stamp += clock->stamp_shift_ns_;
+    return refusal;
 }
 
 PHCSYNC_API_ const char *phcsync_status_name(uint32_t status)

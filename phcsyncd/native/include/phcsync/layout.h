@@ -168,6 +168,8 @@ struct phcsync_clock {
     const struct phcsync_utc_header_ *utc_; /* NULL if there was no valid UTC file */
     const struct phcsync_utc_state_ *utc_states_[2];
     uint64_t utc_bytes_;
+    uint64_t is_realtime_;    /* set for CLOCK_REALTIME's timeline; see phcsync_locate_itself_ */
+    uint64_t stamp_shift_ns_; /* raw_shift_ns_ if the stamps are of a monotonic clock, or else 0 */
 };
 
 #endif

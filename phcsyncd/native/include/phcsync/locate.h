@@ -114,6 +114,21 @@ PHCSYNC_INLINE_ int phcsync_extrapolate_(const phcsync_view_ *view, uint64_t pos
     return PHCSYNC_FUTURE_;
 }
 
+/* Locates a reading of CLOCK_REALTIME from before the live line. It is its own time, so that
+ * timeline needs no ring: the segment is made up, as long as a span allows. */
+PHCSYNC_INLINE_ int phcsync_locate_itself_(const struct phcsync_state_ *state, uint64_t position,
+                                           phcsync_location_ *location)
+{
+    const uint64_t longest = 1ULL << 31;
+    uint64_t first = phcsync_max_(position & -longest, PHCSYNC_LOAD_(state->runs[0].first));
+    uint64_t end = phcsync_min_((position & -longest) + longest, PHCSYNC_LOAD_(state->live.first));
+    struct phcsync_segment_ itself = {
+        first, first, 1ULL << PHCSYNC_RATE_BITS_, 0, 1ULL << 32 | (uint32_t)(end - first),
+        PHCSYNC_SETTLED};
+
+    return phcsync_locate_in_segment_(&itself, position, PHCSYNC_ITSELF_, location);
+}
+
 /* A function that locates a position in a numbered run of some store, and returns a refusal. It
  * always fills in the location, so that even a refusal has a rough time. The searches take such
  * a function so that they also serve the Python extension's history files. It is
@@ -132,6 +147,8 @@ PHCSYNC_INLINE_ int phcsync_locate_(const void *store, uint64_t run, uint64_t po
     if (run == 0) {
         if (position - PHCSYNC_LOAD_(state->live.first) < PHCSYNC_LOAD_(state->reach))
             return phcsync_extrapolate_(view, position, location);
+        if (view->clock->is_realtime_)
+            return phcsync_locate_itself_(state, position, location);
         uint64_t i =
             phcsync_min_(PHCSYNC_LOAD_(state->provisional_count), PHCSYNC_MAX_PROVISIONAL_);
         if (i && (int64_t)(position - PHCSYNC_LOAD_(state->provisional[0].first)) >= 0) {

@@ -47,6 +47,7 @@ static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64
     clock->stamp_mask_ = UINT64_MAX >> (64 - h.stamp_bits);
     clock->wrap_mask_ = UINT64_MAX >> (64 - h.wrap_bits);
     clock->bytes_ = bytes;
+    clock->is_realtime_ = !strncmp(h.identity, "CLOCK_REALTIME", sizeof h.identity);
     clock->opened_ns_ = phcsync_clock_ns_(PHCSYNC_RAW_);
     return 0;
 }
@@ -132,13 +133,31 @@ static inline const char *phcsync_runtime_dir_(const char *given)
     return given && *given ? given : "/run/phcsyncd";
 }
 
+/* Returns the name of the system clock that a valid name spells, in any case and with or without
+ * CLOCK_, or NULL. The name is written to `lower`, which has 64 bytes. */
+static inline const char *phcsync_system_clock_(const char *name, char *lower)
+{
+    size_t i = 0;
+
+    do
+        lower[i] = (char)(name[i] == '-'                     ? '_'
+                          : name[i] >= 'A' && name[i] <= 'Z' ? name[i] - 'A' + 'a'
+                                                             : name[i]);
+    while (name[i++]);
+    name = strncmp(lower, "clock_", 6) ? lower : lower + 6;
+    return strcmp(name, "realtime") && strcmp(name, "monotonic") && strcmp(name, "monotonic_raw")
+               ? NULL
+               : name;
+}
+
 /* Validates the name, so that it can't lead outside the directory, and maps the timeline. A
  * missing or invalid UTC file is not an error: only conversions to UTC are then refused. */
 static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_dir, const char *name)
 {
     static const char allowed[] =
         "_.-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    char path[4096];
+    char path[4096], lower[64];
+    const char *system_clock = NULL;
     void *file = NULL;
     size_t bytes = 0;
 
@@ -150,6 +169,12 @@ static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_d
         return -ENAMETOOLONG;
 
     int error = phcsync_map_(path, &file, &bytes);
+    /* A clock that the config names keeps its name, even while it has no timeline. */
+    if (error == -ENOENT && (system_clock = phcsync_system_clock_(name, lower)) &&
+        !phcsync_is_chosen_name_(runtime_dir, name) &&
+        (size_t)snprintf(path, sizeof path, "%s/system/v1/%s", runtime_dir, system_clock) <
+            sizeof path)
+        error = phcsync_map_(path, &file, &bytes);
     if (error)
         return error;
     error = phcsync_attach_(clock, file, bytes);
@@ -161,6 +186,7 @@ static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_d
         return error;
     }
     clock->raw_shift_ns_ = phcsync_raw_shift_ns_();
+    clock->stamp_shift_ns_ = system_clock && !clock->is_realtime_ ? clock->raw_shift_ns_ : 0;
     if ((size_t)snprintf(path, sizeof path, "%s/utc/v1", runtime_dir) < sizeof path &&
         !phcsync_map_(path, &file, &bytes) && phcsync_attach_utc_(clock, file, bytes))
         munmap(file, bytes);
@@ -209,8 +235,13 @@ static inline int phcsync_has_device_(const phcsync_clock *clock)
     return phcsync_device_of_(clock, device);
 }
 
-/* Replaces a clock by the one called `name`, if that is the same counter or neither has a device.
- * Returns 0, -ENODEV if it is another, or an error of phcsync_open. */
+static inline int phcsync_is_system_clock_(const phcsync_clock *clock)
+{
+    return !strncmp(clock->header_->identity, "CLOCK_", 6);
+}
+
+/* Replaces a clock by the one called `name`, if that is the same counter, or if neither is a
+ * device's or the system's. Returns 0, -ENODEV if it is another, or an error of phcsync_open. */
 static inline int phcsync_replace_(phcsync_clock *clock, const char *runtime_dir, const char *name)
 {
     phcsync_clock found;
@@ -219,7 +250,8 @@ static inline int phcsync_replace_(phcsync_clock *clock, const char *runtime_dir
     if (error)
         return error;
     if (memcmp(found.header_->identity, clock->header_->identity, sizeof found.header_->identity) &&
-        (phcsync_has_device_(&found) || phcsync_has_device_(clock))) {
+        (phcsync_has_device_(&found) || phcsync_has_device_(clock) ||
+         phcsync_is_system_clock_(&found) || phcsync_is_system_clock_(clock))) {
         phcsync_close(&found);
         return -ENODEV;
     }

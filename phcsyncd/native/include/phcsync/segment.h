@@ -33,6 +33,9 @@ enum {
 };
 enum { PHCSYNC_CLOEXEC_ = 02000000 };
 
+/* The value of a location's `final` if it is a reading of CLOCK_REALTIME. */
+enum { PHCSYNC_ITSELF_ = 2 };
+
 /* Where a position lies on a timeline. Its time and its bound follow from this. */
 typedef struct {
     struct phcsync_segment_ segment; /* a private copy, whose bound a check may widen */
