@@ -30,6 +30,7 @@ from phcsyncd.history.resolver import (
     check_one_machine,
     device_named,
     select_hosts,
+    system_clock_in,
 )
 from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
@@ -160,14 +161,17 @@ def _unrelated_boots(host: Host, runs: Sequence[StoredRun]) -> set[str]:
 
 def _runs_to_export(history: History, host: SelectedHost, warn: Warn) -> list[StoredRun]:
     """Return a host's selected runs. Raise `Error` if a name covers several machines' devices."""
+    # The system's own clocks go with every export of their host, as its bound to UTC does.
+    of_system = host.hosts[-1].system_runs
     if host.names:
-        devices = [device_named(history, name, warn) for name in host.names]
-        return [run for device in devices for run in device.runs + device.unattributed]
+        names = [name for name in host.names if not system_clock_in(history, name, warn)]
+        devices = [device_named(history, name, warn) for name in names]
+        return [run for device in devices for run in device.runs + device.unattributed] + of_system
     named_host = host.hosts[-1]
     for clock in filter(None, named_host.clocks):
         check_one_host(named_host.full_name(clock), named_host.clocks[clock], warn)
     check_one_machine(named_host)
-    return host.runs
+    return host.runs + of_system
 
 
 def _longest_copies(runs: Sequence[StoredRun]) -> list[StoredRun]:
