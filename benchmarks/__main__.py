@@ -5,6 +5,7 @@ import sys
 
 PARTS = (
     "readers",
+    "system_clocks",
     "library",
     "daemon",
     "card",

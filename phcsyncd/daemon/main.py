@@ -185,7 +185,6 @@ class _Daemon:
         self._directory.check(
             listener.repair, self._utc.repair, self._supervisor.repair, self._system_clocks.repair
         )
-        self._system_clocks.tick()
         await listener.serve()
         self._supervisor.tick()
         before, self._utc_sync_status = self._utc_sync_status, self._utc.present.sync_status

@@ -1,7 +1,7 @@
 """Serves the system's own clocks: `realtime`, `monotonic` and `monotonic_raw`.
 
 They need no config, and no device that could hang, so they have no sampler. The main process reads
-them in one burst at each of its ticks, and at once after a step. Each has an ordinary timeline, in
+them in one burst each second, and at once after a step. Each has an ordinary timeline, in
 a folder apart from those of the clocks that `status` lists. The two monotonic clocks are recorded
 in the history. `realtime` has nothing to record, because it maps to itself.
 
@@ -25,9 +25,14 @@ from phcsyncd.history.records import Description
 from phcsyncd.locations import MONOTONIC, MONOTONIC_RAW, REALTIME, SystemClock
 from phcsyncd.model.burst import LEAST_INTERVAL_NS, LIVE_INTERVALS, Settings, as_burst
 from phcsyncd.model.checkpoint import Checkpoint
-from phcsyncd.model.model import Model
 from phcsyncd.model.segment import NO_SYSTEM_LINE, SystemLine
-from phcsyncd.model.system_clocks import NANOSECONDS, MonotonicModel, raw_burst, realtime_update
+from phcsyncd.model.system_clocks import (
+    NANOSECONDS,
+    MonotonicModel,
+    raw_burst,
+    raw_model,
+    realtime_update,
+)
 from phcsyncd.native import read_system_fields
 from phcsyncd.reader.clock import clock_over
 from phcsyncd.reader.shared import SharedStore
@@ -38,12 +43,12 @@ from phcsyncd.units import NS_PER_S
 
 _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "system clocks"})
 
-#: The usual interval between bursts, which is the daemon's tick, and the interval in a hurry.
+#: The usual interval between bursts, and the interval in a hurry.
 INTERVAL_NS, _HURRIED_INTERVAL_NS = NS_PER_S, NS_PER_S // 8
-#: Segments settle at the first burst this long after the last ones did. The usual interval nearly
-#: fills a segment, which holds 4.29 s.
-_SETTLE_NS, _HURRIED_SETTLE_NS = 3_250_000_000, NS_PER_S * 3 // 4
-#: Each ring holds about nine hours. A steered system clock gives RAW a segment for each burst.
+#: Segments settle at the first burst this long after the last ones did. Four intervals nearly
+#: fill a segment, which holds 4.29 s.
+_SETTLE_NS, _HURRIED_SETTLE_NS = NS_PER_S * 13 // 4, NS_PER_S * 3 // 4
+#: Each ring holds over six hours. A steered system clock may give RAW a segment for each burst.
 _CAPACITIES = {REALTIME: 2**7, MONOTONIC: 2**13, MONOTONIC_RAW: 2**15}
 #: A hint covers a second, so that the hints last as long as a ring of full segments.
 _HINT_SHIFT = 30
@@ -94,7 +99,7 @@ class _Timelines:
         writer = clocks[MONOTONIC_RAW].writer
         checkpoint = Checkpoint.resumable(writer.read_checkpoint(), system.raw_ns())
         last_epoch = max(last_epochs[MONOTONIC_RAW], writer.last_epoch)
-        self.raw = Pipeline(Model(NANOSECONDS, settings, last_epoch, checkpoint), writer)
+        self.raw = Pipeline(raw_model(settings, last_epoch, checkpoint), writer)
 
     def system_line(self, raw_ns: int) -> SystemLine:
         """Return RAW's prediction of the system clock, if it is from the burst at `raw_ns`."""
@@ -112,7 +117,9 @@ class SystemClocks:
         self._timelines: _Timelines | None = None
         self._last_epochs = dict.fromkeys(locations.RECORDED_SYSTEM_CLOCKS, 0)
         self._monitor, self._steps = StepMonitor(), StepLog()
+        #: The timer of the next burst, and how long after the last one that is.
         self._timer: asyncio.TimerHandle | None = None
+        self._interval_ns = INTERVAL_NS
         self._burst_raw_ns = self._settled_raw_ns = 0
         #: When the first and the last of the clients that still want final answers asked, or 0.
         self._first_wanted_raw_ns = self._wanted_raw_ns = 0
@@ -128,6 +135,8 @@ class SystemClocks:
         asyncio.get_running_loop().add_reader(self._monitor.fd, self._on_step)
         with contextlib.suppress(OSError):
             self.repair()
+        if self._timelines:  # later segments must be recorded under any new name of the host
+            self._offer(self._timelines)
 
     def repair(self) -> None:
         """Open the timelines, or do so again if a file is lost or the settings have changed.
@@ -153,18 +162,13 @@ class SystemClocks:
             raise OSError(str(error)) from None
         self._timelines = _Timelines(clocks, self._settings, self._last_epochs)
         self._sample()
-
-    def tick(self) -> None:
-        """Take the regular burst, unless an earlier one is on its way or has just been taken."""
-        if not self._timer and system.raw_ns() - self._burst_raw_ns >= _HURRIED_INTERVAL_NS:
-            self._sample()
+        self.hurry()
 
     def hurry(self) -> None:
         """Take frequent bursts until every stamp so far has settled."""
         self._wanted_raw_ns = system.raw_ns()
         self._first_wanted_raw_ns = self._first_wanted_raw_ns or self._wanted_raw_ns
-        if not self._timer:
-            self._schedule(_HURRIED_INTERVAL_NS)
+        self._schedule(_HURRIED_INTERVAL_NS)
 
     def stop(self) -> None:
         """Take a last burst, and settle everything, so that the history has the last stamps."""
@@ -190,8 +194,11 @@ class SystemClocks:
             self._schedule(LEAST_INTERVAL_NS)
 
     def _schedule(self, interval_ns: int) -> None:
-        """Have the next burst taken an interval after the last."""
+        """Have the next burst taken no later than an interval after the last."""
+        if self._timer and self._interval_ns <= interval_ns:
+            return
         self._cancel_timer()
+        self._interval_ns = interval_ns
         wait_ns = min(self._burst_raw_ns - system.raw_ns(), 0) + interval_ns
         self._timer = asyncio.get_running_loop().call_later(wait_ns / NS_PER_S, self._sample)
 
@@ -210,8 +217,13 @@ class SystemClocks:
             _log.exception("can't follow the system's clocks")
             self._close()
 
+    def _offer(self, timelines: _Timelines) -> None:
+        """Have the history take the monotonic clocks' new segments."""
+        recorded = map(timelines.clocks.__getitem__, locations.RECORDED_SYSTEM_CLOCKS)
+        self._history.offer_rings([(clock.ring, clock.description) for clock in recorded])
+
     def _publish_burst(self, timelines: _Timelines, is_final: bool) -> None:
-        """Read the clocks, publish all three timelines, and schedule any early burst."""
+        """Read the clocks, publish all three timelines, and schedule the next burst."""
         timex = system.read_timex()
         fields = read_system_fields(_PAIRS_PER_BURST)
         notice = self._monitor.take()
@@ -239,10 +251,9 @@ class SystemClocks:
 
         if update.settled or timelines.raw.has_news:
             timelines.raw.has_news = False
-            recorded = map(timelines.clocks.__getitem__, locations.RECORDED_SYSTEM_CLOCKS)
-            self._history.offer_rings([(clock.ring, clock.description) for clock in recorded])
+            self._offer(timelines)
         if notice:
             self._steps.add(notice)
             self._schedule(LEAST_INTERVAL_NS)
-        elif self._wanted_raw_ns or line == NO_SYSTEM_LINE:
-            self._schedule(_HURRIED_INTERVAL_NS)
+        is_hurried = self._wanted_raw_ns or line == NO_SYSTEM_LINE
+        self._schedule(_HURRIED_INTERVAL_NS if is_hurried else INTERVAL_NS)

@@ -366,7 +366,10 @@ def deadline_raw_ns(epoch: Epoch, settings: Settings) -> int | None:
 class Settler:
     """Turns final edges into settled segments, and holds those until they are published."""
 
-    def __init__(self, noise: NoiseModel, system: SystemStage, health: Health) -> None:
+    def __init__(
+        self, noise: NoiseModel, system: SystemStage, health: Health, least_tolerance_ns: float
+    ) -> None:
+        self._least_tolerance_ns = least_tolerance_ns
         self.noise, self._system, self._health = noise, system, health
         self._segments: list[Segment] = []
         self._tokens = float(MAX_TOKENS)
@@ -398,7 +401,8 @@ class Settler:
         earned = SEGMENTS_PER_S * (edges[-1].end.raw_ns - edges[0].start.raw_ns) * 1e-9
         tokens = min(self._tokens + earned, MAX_TOKENS)
         sigma_ns = sqrt(self.noise.sigma_ns**2 + self._system.sigma_ns**2)
-        lines = merge(edges, max(TOLERANCE_SIGMAS * sigma_ns, LEAST_TOLERANCE_NS), int(tokens) - 1)
+        tolerance_ns = max(TOLERANCE_SIGMAS * sigma_ns, self._least_tolerance_ns)
+        lines = merge(edges, tolerance_ns, int(tokens) - 1)
         timed = (line for line in lines if Status(line[0].tags.status).has_time)
         segments = [segment for line in timed for segment in segments_along(line, epoch.number)]
         for value in self.stuck_values:

@@ -36,7 +36,14 @@ from phcsyncd.model.acceptance import (
 from phcsyncd.model.burst import Burst, Counter, Reading, Settings
 from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.corridor import Corridor
-from phcsyncd.model.epoch import EARLY_NS, LEAST_AGE_NS, Epoch, Settler, deadline_raw_ns
+from phcsyncd.model.epoch import (
+    EARLY_NS,
+    LEAST_AGE_NS,
+    LEAST_TOLERANCE_NS,
+    Epoch,
+    Settler,
+    deadline_raw_ns,
+)
 from phcsyncd.model.events import Event, Health
 from phcsyncd.model.gaps import HOLDOVER_WRAP_TENTHS
 from phcsyncd.model.measurement import Measurement, ReadingValidator
@@ -118,11 +125,13 @@ class Model:
         last_epoch: int = 0,
         checkpoint: Checkpoint | None = None,
         was_tracked: bool = False,
+        least_tolerance_ns: float = LEAST_TOLERANCE_NS,
     ) -> None:
         """Start a model whose new epochs are numbered after `last_epoch`.
 
         With a checkpoint, the model continues that epoch if the next bursts fit it. `was_tracked`
         says that an earlier model has accepted this counter, so its nominal rate was once right.
+        Merging may always move a settled time by `least_tolerance_ns`, which its bound covers.
         """
         #: The counter as its source describes it, and with the nominal rate that is now in use.
         self.counter = self._rated = counter
@@ -135,7 +144,9 @@ class Model:
         self._validator = ReadingValidator(counter, health)
         self._counter_stage = CounterStage(counter, settings, health)
         self._pending = PendingQueue(health)
-        self._settler = Settler(self._counter_stage.noise, self._system_stage, health)
+        self._settler = Settler(
+            self._counter_stage.noise, self._system_stage, health, least_tolerance_ns
+        )
         self._state = _LineState.NO_EPOCH
         self._epoch: Epoch | None = None
         #: The newest accepted burst's sample, and a value that the counter showed in that burst.

@@ -5,12 +5,13 @@ step changes, and that every burst reads exactly. CLOCK_REALTIME maps to itself.
 an ordinary `Update`, so the usual timelines, histories and readers serve them.
 
 CLOCK_MONOTONIC_RAW does need an estimate, because the system clock is slewed against it. It is a
-counter like any other, which `raw_burst` lets `Model` follow.
+counter like any other, which an ordinary `Model` follows.
 """
 
 from phcsyncd.model.burst import Burst, Counter, Reading, Settings
+from phcsyncd.model.checkpoint import Checkpoint
 from phcsyncd.model.epoch import REACH_MARGIN_NS
-from phcsyncd.model.model import MAX_GAP_NS
+from phcsyncd.model.model import MAX_GAP_NS, Model
 from phcsyncd.model.segment import (
     MAX_SPAN,
     NO_SYSTEM_LINE,
@@ -27,6 +28,16 @@ from phcsyncd.status import Status
 NANOSECONDS = Counter(khz=10**6, stamp_bits=64, wrap_bits=64)
 #: CLOCK_BOOTTIME must gain this much on CLOCK_MONOTONIC to show a suspend, and not noise.
 _LEAST_SUSPEND_NS = 1_000_000
+#: RAW's bursts are far apart, so its bounds are microseconds wide. Merging may add this much to
+#: them, which saves most of its segments.
+_RAW_TOLERANCE_NS = 300
+
+
+def raw_model(settings: Settings, last_epoch: int, checkpoint: Checkpoint | None) -> Model:
+    """Return a model of CLOCK_MONOTONIC_RAW. Give it the results of `raw_burst`."""
+    return Model(
+        NANOSECONDS, settings, last_epoch, checkpoint, least_tolerance_ns=_RAW_TOLERANCE_NS
+    )
 
 
 def raw_burst(burst: Burst) -> Burst:

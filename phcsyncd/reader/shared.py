@@ -46,6 +46,7 @@ _RENAME_WAIT_S = 3.0
 _OPEN_HINTS = {
     errno.EACCES: "this user may not read it; check the modes of the directories above it",
     errno.EPROTO: "it is damaged, or not a timeline; restart the daemon, which will replace it",
+    errno.ENODATA: "a time namespace seems to shift that clock; mount /proc, which says how far",
     errno.ESTALE: "it is from an earlier boot; start the daemon, which will replace it, or for "
     "that boot's stamps give --history (open_history)",
 }

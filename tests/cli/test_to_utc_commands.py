@@ -200,8 +200,8 @@ def test_a_delay_to_utc_accepts_another_hosts_times_only_if_they_are_on_utc(hist
     assert "convert the raw stamps with --to utc" in stderr
     text = f"a,b\n{sent_ns},{BOUNDED}\n"
     assert latency(history, text, "--start-clock", "utc", *options)[0]["bound_ns"]["max"] == 5100
-    _, stderr = latency(history, text, "--start-clock", "realtime", *options, status=2)
-    assert "nothing says how far it is from UTC" in stderr
+    figures, _ = latency(history, text, "--start-clock", "realtime", *options)
+    assert figures["bound_ns"]["max"] == 5000 + 5100
     # A real clock that is named utc takes precedence over the timescale.
     write(tmp_path, NIC._replace(clock="utc"), seconds(5))
     record(tmp_path, NIC.boot_id, T0, [300])

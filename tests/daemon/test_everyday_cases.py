@@ -29,7 +29,9 @@ def rebooted():
     config = "holdover_seconds = 3.4\n" + NARROW + "phc_offset_ns = 37_000_000_000\n" + WIDE
     with open_folder() as folder, Daemon(folder, config) as daemon:
         daemon.start("sim", "wide", "sim.phc")
-        wait_for(lambda: len(list(daemon.state_dir.glob("history/*/*.phch"))) == 3)
+        wait_for(
+            lambda: len({r.description.clock for r in History(daemon.state_dir, print).runs()}) == 3
+        )
         daemon.stop()
         # Replace the history with that of a boot a day ago, which had the same counter values.
         runs = History(daemon.state_dir, print).runs()

@@ -325,7 +325,8 @@ def test_clocks_that_come_and_go_leave_nothing_behind(new_daemon):
             set(daemon.metrics()),
         )
 
-    wait_for(lambda: written(daemon.state_dir / "history/sim"))
+    for name in ("sim", "system.monotonic_raw"):
+        wait_for(lambda name=name: written(daemon.state_dir / "history" / name))
     before = resources()
     for i, pause_s in enumerate((0, 0.001, 0.01, 0.05, 0.1, 0.2, 0.4, 0.8) * 2):
         request_reload(daemon, SIM + named(f"n{i % 3}"))

@@ -1,6 +1,7 @@
 """`realtime`, `monotonic` and `monotonic_raw`, with real readings and a real daemon."""
 
 import csv
+import errno
 import io
 import json
 import mmap
@@ -278,6 +279,8 @@ def test_a_reader_in_a_time_namespace_converts_its_own_readings_and_a_command_re
         *shifted, *COMMAND, "convert", "--clock", name, 12345, env=synchronised.env, status=1
     )
     assert "-1000000000 ns" in done.stderr
+    hidden = ["--mount", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh"]
+    run(*shifted, *hidden, program, synchronised.runtime_dir, name, IDS[name], status=errno.ENODATA)
 
 
 def test_a_configured_clock_keeps_its_name_even_while_its_device_is_missing(new_daemon):
@@ -409,7 +412,7 @@ def test_answers_hold_through_a_step_before_and_after_the_daemon_sees_it(
         stamps = [truth.stamp for truth in taken]
         with phcsyncd.open_history(daemon.state_dir, name) as clock:
             assert list(clock.convert_many(stamps)) == live[name]
-            assert clock.convert(stamps[2], to="utc").bound_ns >= abs(step_ns)
+            assert clock.convert_many(stamps, to="utc")[2].bound_ns >= abs(step_ns)
         assert all_hold(taken, live[name])
     assert [t.bound_ns for t in live["monotonic"]] == [0, abs(step_ns), abs(step_ns), 0]
     assert [t.time_ns for t in live["realtime"]] == [t.stamp for t in truths["realtime"]]

@@ -10,9 +10,8 @@ import phcsyncd
 from phcsyncd import Status
 from phcsyncd.history.records import Description
 from phcsyncd.model.burst import Burst, Pair, Settings
-from phcsyncd.model.model import Model
 from phcsyncd.model.segment import NO_SYSTEM_LINE
-from phcsyncd.model.system_clocks import NANOSECONDS, MonotonicModel, raw_burst
+from phcsyncd.model.system_clocks import MonotonicModel, raw_burst, raw_model
 from tests.support.harness import ROOT, cli
 from tests.support.histories import NIC, T0, S, seconds, thin_history, write
 from tests.support.utc_histories import DAY, record, steady
@@ -74,7 +73,7 @@ def test_raw_holds_its_bounds_through_slews_at_the_daemons_pace(seed):
         slewed = (rate * min(max(raw_ns - since, 0), length) for since, length, rate in slews)
         return T0 + raw_ns + raw_ns // 10**5 + round(sum(slewed))
 
-    model, segments, raw_ns = Model(NANOSECONDS, SETTINGS), [], S
+    model, segments, raw_ns = raw_model(SETTINGS, 0, None), [], S
     for number in range(220):
         raw_ns += rng.choice([S // 8, S, S, S, S * 3 // 2])
         pairs = [

@@ -78,7 +78,7 @@ class Pipeline:
         self.flush()
         self.model.add(burst, is_quiet=defers_settling)
         self._kernel_state = burst.step_ns, burst.tai_offset_s, burst.synchronised
-        self._publish()
+        self._publish(may_renew=not defers_settling)
 
     def advance(self, raw_ns: int) -> None:
         """Tell the model that time has passed without a burst, and publish the result."""
@@ -148,7 +148,7 @@ class Pipeline:
             self.model.add(burst, is_quiet=True)
         self._queue.clear()
 
-    def _publish(self) -> None:
+    def _publish(self, may_renew: bool = True) -> None:
         """Write the model's update to the timelines, and watch its live line if it is steady.
 
         A checkpoint is saved only when a segment has settled, the live line has appeared or gone,
@@ -171,7 +171,7 @@ class Pipeline:
             # Publish again to overwrite both.
             if is_outdated:
                 writer.publish(own._replace(settled=()), saved)
-        corridor = model.corridor() if is_ready else None
+        corridor = model.corridor() if is_ready and may_renew else None
         self._monitors = [writer.monitor(corridor) for writer in self._writers] if corridor else []
         self._withdrawn = Update((), (), None, update.newest, update.holdover_ns)
         self._was_ready, self._has_new_timeline = is_ready, False

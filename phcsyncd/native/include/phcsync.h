@@ -173,6 +173,7 @@ struct phcsync_clock {
  *     -EPROTO   The file is not a clock's shared memory in the version that this header reads.
  *     -ESTALE   The file is left over from an earlier boot.
  *     -EAGAIN   Here the name is that of another device than the daemon serves under it.
+ *     -ENODATA  A time namespace seems to shift this monotonic clock, and /proc is not mounted.
  *
  * Any other error, such as -EACCES, is from opening or mapping the file. */
 PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);

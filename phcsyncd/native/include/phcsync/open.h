@@ -6,6 +6,7 @@
 #ifndef PHCSYNC_OPEN_H_
 #define PHCSYNC_OPEN_H_
 
+#include "check.h"
 #include "names.h"
 
 /* With -std=c11 the C library hides this function. */
@@ -126,6 +127,22 @@ static inline int phcsync_is_from_earlier_boot_(const phcsync_clock *clock)
     return strlen(id) == sizeof id - 1 && memcmp(id, clock->header_->boot_id, sizeof id - 1) != 0;
 }
 
+/* Returns whether a time namespace seems to shift the monotonic clocks, and there is no /proc to
+ * say by how much. Their stamps would then be taken for those of another time. */
+static inline int phcsync_has_unknown_shift_(const phcsync_clock *clock)
+{
+    const uint64_t least_ns = 1000000;
+    phcsync_pair_ pair = phcsync_read_pair_(clock);
+    phcsync_check_ check;
+    uint64_t sequence;
+
+    do {
+        sequence = phcsync_read_begin_(clock);
+        check = phcsync_make_check_(clock->states_[sequence & 1], &pair);
+    } while (!phcsync_read_valid_(clock, sequence));
+    return check.deviation_ns > least_ns + check.error_ns && access("/proc/self", F_OK);
+}
+
 static inline const char *phcsync_runtime_dir_(const char *given)
 {
     if (!given || !*given)
@@ -180,6 +197,8 @@ static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_d
     error = phcsync_attach_(clock, file, bytes);
     if (!error && phcsync_is_from_earlier_boot_(clock))
         error = -ESTALE;
+    if (!error && system_clock && !clock->is_realtime_ && phcsync_has_unknown_shift_(clock))
+        error = -ENODATA;
     if (error) {
         munmap(file, bytes);
         memset(clock, 0, sizeof *clock);
