@@ -32,7 +32,7 @@ from phcsyncd.daemon.socket import server
 from phcsyncd.daemon.socket.methods import SocketMethods
 from phcsyncd.daemon.socket.server import Listener
 from phcsyncd.daemon.supervisor import Supervisor
-from phcsyncd.daemon.system_clocks import SystemClocks
+from phcsyncd.daemon.system_clocks import SystemClockServer
 from phcsyncd.daemon.systemd import Systemd
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
@@ -90,7 +90,7 @@ class _Daemon:
         self._supervisor = Supervisor(self._directory, self._history)
         self._utc = UtcThread(options.runtime_dir, config.utc, self._history.utc)
         self._utc_sync_status: SyncStatus | None = None
-        self._system_clocks = SystemClocks(options.runtime_dir, self._history)
+        self._system_clocks = SystemClockServer(options.runtime_dir, self._history)
         methods = SocketMethods(self._supervisor, self._system_clocks, self._history, self._utc)
         self._connections = server.ConnectionPool(methods.answer, _connection_limit())
         self._metrics_server = MetricsServer(

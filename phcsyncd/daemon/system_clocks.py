@@ -61,7 +61,7 @@ class ServedSystemClock:
     state, interval_ns = ClockState.TRACKING, INTERVAL_NS
 
     def __init__(self, clock: SystemClock, runtime_dir: str, hurry: Callable[[], None]) -> None:
-        """Adopt this boot's file, or create one. `hurry` is `SystemClocks.hurry`."""
+        """Adopt this boot's file, or create one. `hurry` is `SystemClockServer.hurry`."""
         self.hurry = hurry
         path = os.path.join(locations.system_clocks_dir(runtime_dir), clock.name)
         header = new_header(NANOSECONDS, _CAPACITIES[clock], system.boot_id(), clock.identity)
@@ -108,7 +108,7 @@ class _Timelines:
         return line if state.newest_raw_ns == raw_ns else NO_SYSTEM_LINE
 
 
-class SystemClocks:
+class SystemClockServer:
     """Takes the bursts of the system's clocks and publishes them. It runs on the event loop."""
 
     def __init__(self, runtime_dir: str, history: HistoryThread) -> None:

@@ -403,7 +403,7 @@ def test_three_real_daemons_on_one_machine_keep_separate_histories(new_daemon, t
         truth = simulated()
 
         def is_recorded(host):
-            if host not in History(states, print).hosts:
+            if host not in History(states, print).clocks_by_host():
                 return False
             clock = phcsyncd.open_history(states, f"{host}/sim")
             return clock.convert_many([truth.stamp], to="utc")[0].status.has_time

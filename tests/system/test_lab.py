@@ -14,6 +14,7 @@ def test_nics_on_linux_6_12(lab):
         "test_read_budget.py",
         "test_disturbances.py",
         "test_checked.py",
+        "test_own_clocks.py",
         "test_unit_on_nic.py",
         "test_utc.py",
         "test_utc_unit.py",

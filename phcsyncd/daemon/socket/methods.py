@@ -27,7 +27,7 @@ from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket import varlink
 from phcsyncd.daemon.socket.varlink import CLOCKS, SERVICE, Replies, VarlinkError
 from phcsyncd.daemon.supervisor import Supervisor
-from phcsyncd.daemon.system_clocks import ServedSystemClock, SystemClocks
+from phcsyncd.daemon.system_clocks import ServedSystemClock, SystemClockServer
 from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import InvalidStamp, NoSuchClock, NoTime, TimescaleUnavailable
 from phcsyncd.model.epoch import WAITING_INTERVALS
@@ -98,7 +98,7 @@ class SocketMethods:
     def __init__(
         self,
         supervisor: Supervisor,
-        system_clocks: SystemClocks,
+        system_clocks: SystemClockServer,
         history: HistoryThread,
         utc: UtcThread,
     ) -> None:
