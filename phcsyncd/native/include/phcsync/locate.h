@@ -147,7 +147,7 @@ PHCSYNC_INLINE_ int phcsync_locate_(const void *store, uint64_t run, uint64_t po
     if (run == 0) {
         if (position - PHCSYNC_LOAD_(state->live.first) < PHCSYNC_LOAD_(state->reach))
             return phcsync_extrapolate_(view, position, location);
-        if (view->clock->is_realtime_)
+        if (__builtin_expect(view->clock->is_realtime_ != 0, 0))
             return phcsync_locate_itself_(state, position, location);
         uint64_t i =
             phcsync_min_(PHCSYNC_LOAD_(state->provisional_count), PHCSYNC_MAX_PROVISIONAL_);
