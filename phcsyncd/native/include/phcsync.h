@@ -163,6 +163,9 @@ struct phcsync_clock {
  * daemon's runtime directory. NULL or "" means $PHCSYNCD_RUNTIME_DIR, or else /run/phcsyncd.
  * If another device has just taken the name, this waits up to 3 s for the daemon to follow.
  *
+ * "realtime", "monotonic" and "monotonic_raw" are the system's own clocks. Their stamps are the
+ * nanoseconds that clock_gettime gives the caller, in its own time namespace.
+ *
  * Returns 0, or a negative errno, after which the clock is closed:
  *
  *     -ENOENT   There is no such clock, or no daemon has run.
@@ -170,6 +173,7 @@ struct phcsync_clock {
  *     -EPROTO   The file is not a clock's shared memory in the version that this header reads.
  *     -ESTALE   The file is left over from an earlier boot.
  *     -EAGAIN   Here the name is that of another device than the daemon serves under it.
+ *     -ENODATA  A time namespace seems to shift this monotonic clock, and /proc is not mounted.
  *
  * Any other error, such as -EACCES, is from opening or mapping the file. */
 PHCSYNC_API_ int phcsync_open(phcsync_clock *clock, const char *runtime_dir, const char *name);

@@ -6,6 +6,7 @@
 #ifndef PHCSYNC_OPEN_H_
 #define PHCSYNC_OPEN_H_
 
+#include "check.h"
 #include "names.h"
 
 /* With -std=c11 the C library hides this function. */
@@ -47,6 +48,7 @@ static inline int phcsync_attach_(phcsync_clock *clock, const void *file, uint64
     clock->stamp_mask_ = UINT64_MAX >> (64 - h.stamp_bits);
     clock->wrap_mask_ = UINT64_MAX >> (64 - h.wrap_bits);
     clock->bytes_ = bytes;
+    clock->is_realtime_ = !strncmp(h.identity, "CLOCK_REALTIME", sizeof h.identity);
     clock->opened_ns_ = phcsync_clock_ns_(PHCSYNC_RAW_);
     return 0;
 }
@@ -125,11 +127,44 @@ static inline int phcsync_is_from_earlier_boot_(const phcsync_clock *clock)
     return strlen(id) == sizeof id - 1 && memcmp(id, clock->header_->boot_id, sizeof id - 1) != 0;
 }
 
+/* Returns whether a time namespace seems to shift the monotonic clocks, and there is no /proc to
+ * say by how much. Their stamps would then be taken for those of another time. */
+static inline int phcsync_has_unknown_shift_(const phcsync_clock *clock)
+{
+    const uint64_t least_ns = 1000000;
+    phcsync_pair_ pair = phcsync_read_pair_(clock);
+    phcsync_check_ check;
+    uint64_t sequence;
+
+    do {
+        sequence = phcsync_read_begin_(clock);
+        check = phcsync_make_check_(clock->states_[sequence & 1], &pair);
+    } while (!phcsync_read_valid_(clock, sequence));
+    return check.deviation_ns > least_ns + check.error_ns && access("/proc/self", F_OK);
+}
+
 static inline const char *phcsync_runtime_dir_(const char *given)
 {
     if (!given || !*given)
         given = getenv("PHCSYNCD_RUNTIME_DIR");
     return given && *given ? given : "/run/phcsyncd";
+}
+
+/* Returns the name of the system clock that a valid name spells, in any case and with or without
+ * CLOCK_, or NULL. The name is written to `lower`, which has 64 bytes. */
+static inline const char *phcsync_system_clock_(const char *name, char *lower)
+{
+    size_t i = 0;
+
+    do
+        lower[i] = (char)(name[i] == '-'                     ? '_'
+                          : name[i] >= 'A' && name[i] <= 'Z' ? name[i] - 'A' + 'a'
+                                                             : name[i]);
+    while (name[i++]);
+    name = strncmp(lower, "clock_", 6) ? lower : lower + 6;
+    return strcmp(name, "realtime") && strcmp(name, "monotonic") && strcmp(name, "monotonic_raw")
+               ? NULL
+               : name;
 }
 
 /* Validates the name, so that it can't lead outside the directory, and maps the timeline. A
@@ -138,7 +173,8 @@ static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_d
 {
     static const char allowed[] =
         "_.-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    char path[4096];
+    char path[4096], lower[64];
+    const char *system_clock = NULL;
     void *file = NULL;
     size_t bytes = 0;
 
@@ -150,17 +186,26 @@ static inline int phcsync_open_file_(phcsync_clock *clock, const char *runtime_d
         return -ENAMETOOLONG;
 
     int error = phcsync_map_(path, &file, &bytes);
+    /* A clock that the config names keeps its name, even while it has no timeline. */
+    if (error == -ENOENT && (system_clock = phcsync_system_clock_(name, lower)) &&
+        !phcsync_is_chosen_name_(runtime_dir, name) &&
+        (size_t)snprintf(path, sizeof path, "%s/system/v1/%s", runtime_dir, system_clock) <
+            sizeof path)
+        error = phcsync_map_(path, &file, &bytes);
     if (error)
         return error;
     error = phcsync_attach_(clock, file, bytes);
     if (!error && phcsync_is_from_earlier_boot_(clock))
         error = -ESTALE;
+    if (!error && system_clock && !clock->is_realtime_ && phcsync_has_unknown_shift_(clock))
+        error = -ENODATA;
     if (error) {
         munmap(file, bytes);
         memset(clock, 0, sizeof *clock);
         return error;
     }
     clock->raw_shift_ns_ = phcsync_raw_shift_ns_();
+    clock->stamp_shift_ns_ = system_clock && !clock->is_realtime_ ? clock->raw_shift_ns_ : 0;
     if ((size_t)snprintf(path, sizeof path, "%s/utc/v1", runtime_dir) < sizeof path &&
         !phcsync_map_(path, &file, &bytes) && phcsync_attach_utc_(clock, file, bytes))
         munmap(file, bytes);
@@ -209,8 +254,13 @@ static inline int phcsync_has_device_(const phcsync_clock *clock)
     return phcsync_device_of_(clock, device);
 }
 
-/* Replaces a clock by the one called `name`, if that is the same counter or neither has a device.
- * Returns 0, -ENODEV if it is another, or an error of phcsync_open. */
+static inline int phcsync_is_system_clock_(const phcsync_clock *clock)
+{
+    return !strncmp(clock->header_->identity, "CLOCK_", 6);
+}
+
+/* Replaces a clock by the one called `name`, if that is the same counter, or if neither is a
+ * device's or the system's. Returns 0, -ENODEV if it is another, or an error of phcsync_open. */
 static inline int phcsync_replace_(phcsync_clock *clock, const char *runtime_dir, const char *name)
 {
     phcsync_clock found;
@@ -219,7 +269,8 @@ static inline int phcsync_replace_(phcsync_clock *clock, const char *runtime_dir
     if (error)
         return error;
     if (memcmp(found.header_->identity, clock->header_->identity, sizeof found.header_->identity) &&
-        (phcsync_has_device_(&found) || phcsync_has_device_(clock))) {
+        (phcsync_has_device_(&found) || phcsync_has_device_(clock) ||
+         phcsync_is_system_clock_(&found) || phcsync_is_system_clock_(clock))) {
         phcsync_close(&found);
         return -ENODEV;
     }
