@@ -74,13 +74,36 @@ class SyncStatus(NamedTuple):
         return f"{self.state.name.lower()}, by {self.source}{reference}"
 
 
+class LastSync(NamedTuple):
+    """ptp4l's last Sync message, and the evidence of which clock stamped it."""
+
+    #: When it arrived, by the steered clock.
+    ingress_ns: int
+    #: By CLOCK_MONOTONIC_RAW, when ptp4l last did not have it, and when ptp4l first did.
+    absent_raw_ns: int
+    present_raw_ns: int
+    #: How far it showed the steered clock to be ahead of the master.
+    offset_ns: int
+    #: How long the reported path delay may take to follow a change of the true one.
+    delay_lag_ns: int
+    #: The Ethernet address of the port that received it, or b"" if that is not known.
+    port_address: bytes = b""
+    #: Whether it had a hardware stamp, or None if that is not known.
+    is_hardware: bool | None = None
+
+
 class SteeredClock(NamedTuple):
     """The clock that a reading's bound applies to, where that may be a PHC."""
 
     #: How far that clock's timescale is ahead of UTC: TAI minus UTC for PTP, and otherwise 0.
     utc_offset_s: int = 0
-    #: The PCI address of the PHC's device. If it is empty, the config names the PHC.
+    #: The PCI address of the PHC's device. If it is empty, `sync` and the config show the clock.
     device: str = ""
+    #: Whether the source's time is TAI, so that UTC rests on `utc_offset_s`. That is so under PTP
+    #: even with software stamps, where ptp4l subtracts the offset itself.
+    is_tai: bool = False
+    #: If this is set, the reading's terms hold at that Sync's arrival, and not at the poll.
+    sync: LastSync | None = None
 
 
 class UtcReading(NamedTuple):

@@ -8,7 +8,7 @@ import struct
 import time
 from pathlib import Path
 
-from tests.support.harness import ROOT, raw_ns
+from tests.support.harness import ROOT
 from tests.support.time_daemons import StandIn
 
 
@@ -38,8 +38,12 @@ class StandInPtp4l(StandIn):
         ("utc_offset_s", "TIME_PROPERTIES_DATA_SET", 0, "!h"),
         ("flags", "TIME_PROPERTIES_DATA_SET", 2, "B"),
         ("state", "PORT_DATA_SET", 10, "B"),
+        ("log_delay_interval", "PORT_DATA_SET", 11, "b"),
         ("peer_delay", "PORT_DATA_SET", 12, "!q"),
         ("log_sync_interval", "PORT_DATA_SET", 22, "b"),
+        ("has_grandmaster", "TIME_STATUS_NP", 38, "!i"),
+        ("address", "CLOCK_DESCRIPTION", 15, "6s"),
+        ("own_flags", "GRANDMASTER_SETTINGS_NP", 6, "B"),
         ("offset_ns", "TIME_STATUS_NP", 0, "!q"),
         ("ingress_ns", "TIME_STATUS_NP", 8, "!q"),
     )
@@ -48,8 +52,12 @@ class StandInPtp4l(StandIn):
         recorded = recorded_ptp4l(version)[scenario]["replies"]
         self.replies = {name: bytearray.fromhex(text) for name, text in recorded.items()}
         self.path, self.requests = str(path), []
-        #: While true, every reply shows that a new Sync message has arrived.
-        self.has_syncs = scenario == "following"
+        #: While true, a Sync message arrives in each interval, stamped by the steered clock.
+        self.has_syncs, self.sync_interval_ns = scenario == "following", 10**6
+        #: Returns the steered clock's value at a time of the system clock.
+        self.steered = lambda time_ns: time_ns
+        #: Like ptp4l, it ignores a request with another transportSpecific.
+        self.transport = 0
         #: The states of further ports, whose replies are sent before the recorded port's.
         self.other_ports = ()
         #: While false, requests stay unread in the socket.
@@ -86,10 +94,12 @@ class StandInPtp4l(StandIn):
     def _replies(self, request):
         """Yield the replies for a request's domain and management ID, with its sequence ID."""
         if self.has_syncs:
-            self.set(ingress_ns=raw_ns())
+            now_ns = time.time_ns()
+            self.set(ingress_ns=self.steered(now_ns - now_ns % self.sync_interval_ns))
         for name, recorded in self.replies.items():
-            if (request[4], request[52:54]) == (recorded[4], recorded[52:54]):
-                reply = bytes(recorded[:30] + request[30:32] + recorded[32:])
+            wanted = self.transport, recorded[4], recorded[52:54]
+            if (request[0] >> 4, request[4], request[52:54]) == wanted:
+                reply = request[:1] + recorded[1:30] + request[30:32] + recorded[32:]
                 if name == "PORT_DATA_SET":
                     yield from (reply[:64] + bytes([s]) + reply[65:] for s in self.other_ports)
                 yield reply

@@ -149,6 +149,7 @@ def test_the_image_gets_its_bound_from_the_hosts_chronyd(image):
 def test_the_image_gets_its_bound_from_a_ptp4l_outside_it(image):
     with open_folder() as shared, StandInPtp4l(shared / "ptp4lro") as ptp4l:
         os.chmod(ptp4l.path, 0o666)
+        ptp4l.set(utc_offset_s=37)
         keys = f'address = "{ptp4l.path}"\ndomain = 7\nclock = "CLOCK_REALTIME"\n'
         config = f'[utc]\nsource = "ptp4l"\n{keys}'
         with with_no_capability(image, shared, config) as (utc, answer, truth):

@@ -33,6 +33,15 @@ def test_igb_briefly(lab):
     lab.drivers_guest("6.12-amd64", "test_drivers.py::test_igb_briefly", tree="bookworm")
 
 
+def test_ptp4l_briefly(lab):
+    lab.drivers_guest("6.12-amd64", "test_ptp4l.py::test_gptp_briefly")
+
+
+@pytest.mark.release
+def test_ptp4l_through_disturbances(lab):
+    lab.drivers_guest("6.12-amd64", "test_ptp4l.py::test_through_disturbances")
+
+
 @pytest.mark.release
 @pytest.mark.parametrize(
     ("test", "kernel", "tree"),

@@ -16,12 +16,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phcsyncd.utc import ptp4l
+from phcsyncd.utc import ptp4l, ptp_management
 from phcsyncd.utc.ptp4l import Ptp4l
+from phcsyncd.utc.ptp_syncs import SyncWatch
 from phcsyncd.utc.reading import SyncState, SyncStatus
-from phcsyncd.utc.source import NoReply
+from phcsyncd.utc.source import NoReply, RequestRefused
 from tests.conftest import open_folder
-from tests.support.harness import NOBODY, needs_root, raw_ns
+from tests.support.harness import NOBODY, needs_root
 from tests.support.ptp4l import StandInPtp4l, recorded_ptp4l
 from tests.support.utc_clients import (
     LONG_S,
@@ -39,12 +40,14 @@ from tests.support.utc_clients import (
 DOMAIN, SEQUENCE, GRANDMASTER = 7, 1, "020000.fffe.000001"
 VERSIONS = ["3.1.1", "4.2"]
 KINDS = {
-    "DEFAULT_DATA_SET": ptp4l.DefaultDataSet,
-    "PARENT_DATA_SET": ptp4l.ParentDataSet,
-    "PORT_DATA_SET": ptp4l.PortDataSet,
-    "CURRENT_DATA_SET": ptp4l.CurrentDataSet,
-    "TIME_PROPERTIES_DATA_SET": ptp4l.TimePropertiesDataSet,
-    "TIME_STATUS_NP": ptp4l.TimeStatus,
+    "DEFAULT_DATA_SET": ptp_management.DefaultDataSet,
+    "PARENT_DATA_SET": ptp_management.ParentDataSet,
+    "PORT_DATA_SET": ptp_management.PortDataSet,
+    "CURRENT_DATA_SET": ptp_management.CurrentDataSet,
+    "TIME_PROPERTIES_DATA_SET": ptp_management.TimePropertiesDataSet,
+    "TIME_STATUS_NP": ptp_management.TimeStatus,
+    "CLOCK_DESCRIPTION": ptp_management.PortDescription,
+    "GRANDMASTER_SETTINGS_NP": ptp_management.OwnSettings,
 }
 
 
@@ -56,14 +59,14 @@ def replayed(*recording, reply="reply", domain=DOMAIN, has_extra=False):
     """
     with open_folder() as folder, StandInPtp4l(folder / "ptp4l", *recording) as stand_in:
         (folder / reply).parent.mkdir(exist_ok=True)
-        source = Ptp4l(stand_in.path, domain, str(folder / reply), has_extra=has_extra)
+        source = Ptp4l([stand_in.path], domain, str(folder / reply), has_extra=has_extra)
         with contextlib.closing(source):
             yield stand_in, source
         assert not (folder / reply).exists()
 
 
 def second_reading(source):
-    """Read twice and return the second reading. It takes two polls to see that Syncs arrive."""
+    """Read twice and return the second reading. It may take two to see that Syncs arrive."""
     source.read(LONG_S)
     return source.read(LONG_S)
 
@@ -72,8 +75,10 @@ def second_reading(source):
 def test_ptp4ls_terms_are_what_pmc_printed(version):
     printed = recorded_ptp4l(version)["following"]["pmc"]
     reported = dict(re.findall(r"(?m)^\t\t(\S+) +(\S+)$", printed))
-    with replayed("following", version) as (_, source):
+    with replayed("following", version) as (stand_in, source):
+        stand_in.has_syncs = False
         assert_no_bound(source.read(LONG_S), "no Sync since")
+        stand_in.has_syncs = True
         reading = source.read(LONG_S)
     name, clock_class = reported["grandmasterIdentity"], int(reported["gm.ClockClass"])
     assert reading.sync_status == SyncStatus("ptp4l", SyncState.SYNCHRONISED, name, clock_class)
@@ -92,10 +97,77 @@ def test_a_ptp4l_with_no_grandmaster_gives_no_bound(version, recording_name, wor
         assert_no_bound(second_reading(source), words, state)
 
 
+def test_a_class_6_that_only_this_hosts_config_states_gives_no_bound():
+    with replayed("alone", has_extra=True) as (stand_in, source):
+        stand_in.set(clock_class=6, accuracy=0x21, flags=0x3C, utc_offset_s=37, state=6)
+        assert_no_bound(second_reading(source), "this host is the grandmaster")
+
+
+@pytest.mark.parametrize(("flags", "is_announced"), [(0x3C, False), (0x3D, True), (0x3E, True)])
+def test_the_reading_has_the_announced_utc_offset_and_leap_second(flags, is_announced):
+    with replayed() as (stand_in, source):
+        stand_in.set(flags=flags, utc_offset_s=36)
+        reading = second_reading(source)
+    assert reading.is_leap_announced == is_announced
+    assert reading.steered.is_tai and reading.steered.utc_offset_s == 36
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_reading_has_the_ports_address_and_its_kind_of_stamps(version):
+    address = recorded_ptp4l(version)["following"]["address"]
+    with replayed("following", version) as (stand_in, source):
+        sync = second_reading(source).steered.sync
+        assert (sync.port_address.hex(":"), sync.is_hardware) == (address, False)
+        optional = "CLOCK_DESCRIPTION", "GRANDMASTER_SETTINGS_NP"
+        stand_in.replies = {k: v for k, v in stand_in.replies.items() if k not in optional}
+        sync = source.read(LONG_S).steered.sync
+        assert (sync.port_address, sync.is_hardware) == (b"", None)
+
+
+@pytest.mark.parametrize("transport", [0, 1])
+def test_the_transport_specific_that_answers_is_remembered_until_it_stops(transport):
+    with replayed() as (stand_in, source):
+        stand_in.transport = transport
+        assert second_reading(source).sync_status.state == SyncState.SYNCHRONISED
+        assert sum(request[0] >> 4 != transport for request in stand_in.requests) == 1
+        stand_in.transport = 1 - transport
+        assert_no_reply(source)
+        assert source.read(LONG_S).sync_status.state == SyncState.SYNCHRONISED
+
+
+@pytest.mark.parametrize(
+    ("transport", "steps", "has_extra", "words"),
+    [
+        (0, 1, False, "transparent clock"),
+        (0, 1, True, None),
+        (1, 1, False, None),
+        (1, 2, False, "2 steps away"),
+        (1, 2, True, None),
+    ],
+)
+def test_a_peer_delay_covers_the_path_only_under_gptp(transport, steps, has_extra, words):
+    with replayed(has_extra=has_extra) as (stand_in, source):
+        stand_in.transport = transport
+        stand_in.set(steps=steps, path_delay=0, peer_delay=500 * 2**16)
+        if words:
+            assert_no_bound(second_reading(source), words)
+        else:
+            assert second_reading(source).terms.delay_ns == 500
+
+
+def test_a_socket_that_was_left_behind_does_not_hide_the_next_path():
+    with open_folder() as folder, StandInPtp4l(folder / "live") as live:
+        StandInPtp4l(folder / "dead").start().stop()
+        paths = [str(folder / "absent"), str(folder / "dead"), live.path]
+        source = Ptp4l(paths, DOMAIN, str(folder / "reply"), has_extra=False)
+        with contextlib.closing(source):
+            assert second_reading(source).sync_status.reference == GRANDMASTER
+
+
 def test_ptp4l_receives_only_get_requests_that_it_will_not_forward():
     with replayed() as (stand_in, source):
         source.read(LONG_S)
-    assert len(stand_in.requests) == len(KINDS)
+    assert len({request[52:54] for request in stand_in.requests}) == len(KINDS)
     # Both counts of boundary hops, and the action, which is GET.
     assert {request[44:47] for request in stand_in.requests} == {bytes(3)}
 
@@ -117,8 +189,9 @@ def test_ptp4l_receives_only_get_requests_that_it_will_not_forward():
         ({"path_delay": 0}, "path delay"),
         ({"path_delay": 2**62}, "impossible"),
         ({"offset_ns": -(2**63)}, "impossible"),
-        ({"offset_ns": SECOND // 2}, "too large"),
-        ({"log_sync_interval": 127}, "impossible"),
+        ({"offset_ns": SECOND}, "too large"),
+        ({"log_delay_interval": 127}, "impossible"),
+        ({"has_grandmaster": 0}, "no Announce"),
     ],
     ids=str,
 )
@@ -137,17 +210,13 @@ def test_a_boundary_clock_with_peer_delay_has_a_bound_while_a_port_is_locked():
         assert_no_bound(source.read(LONG_S), "not locked")
 
 
-def test_a_dead_grandmasters_bound_grows_at_once():
+def test_a_dead_grandmaster_gives_holdover():
     with replayed() as (stand_in, source):
-        stand_in.set(offset_ns=0, log_sync_interval=-6)
-        source.read(LONG_S)
+        wait_for_state(source, SyncState.SYNCHRONISED)
         stand_in.has_syncs = False
-        stand_in.set(ingress_ns=raw_ns())
-        last, since_ns = source.read(LONG_S), raw_ns()
-        wait_for_state(source, SyncState.HOLDOVER)
-        passed_ns, held = raw_ns() - since_ns, source.read(LONG_S)
-        assert held.terms.dispersion_ns - last.terms.dispersion_ns >= passed_ns * 15 // 10**6 > 0
-        assert held.update_id == last.update_id
+        last = source.read(LONG_S)
+        held = wait_for_state(source, SyncState.HOLDOVER)
+        assert held.update_id == last.update_id and held.steered == last.steered
         stand_in.has_syncs = True
         assert wait_for_state(source, SyncState.SYNCHRONISED).update_id != last.update_id
 
@@ -159,26 +228,32 @@ def recorded_sets(change=lambda reply: reply):
     """
     replies = recorded_ptp4l()["following"]["replies"]
     return [
-        ptp4l.parse(change(bytes.fromhex(replies[name])), kind, DOMAIN, SEQUENCE)
+        ptp_management.parse(change(bytes.fromhex(replies[name])), kind, DOMAIN, SEQUENCE)
         for name, kind in KINDS.items()
     ][1:]
+
+
+def watched_syncs(interval_ns):
+    """Return a watch that has seen two Syncs in a row."""
+    syncs = SyncWatch()
+    for ingress_ns, raw_ns in ((SECOND, 0), (SECOND + interval_ns, 1000)):
+        syncs.observe(ingress_ns, raw_ns, raw_ns, is_probe=True)
+    return syncs
 
 
 @pytest.mark.parametrize(
     ("accuracy", "accuracy_ns"),
     [(0x17, 1), (0x1E, 3), (0x20, 25), (0x21, 100), (0x23, 1000), (0x2F, SECOND), (0x30, 10**10)],
 )
-def test_ptp4ls_dispersion_matches_figures_worked_by_hand(accuracy, accuracy_ns):
-    sets, syncs = ptp4l.DataSets(*recorded_sets()), ptp4l.SyncAge()
+def test_ptp4ls_dispersion_and_growth_match_figures_worked_by_hand(accuracy, accuracy_ns):
+    sets = ptp4l.DataSets(*recorded_sets())
     sets = sets._replace(
         parent=sets.parent._replace(accuracy=accuracy), status=sets.status._replace(offset_ns=-250)
     )
-    # Polls a second apart. Syncs, four a second, stop half a second after the first.
-    for poll, ingress_ns in enumerate((10 * SECOND, 21 * SECOND // 2, 21 * SECOND // 2)):
-        syncs.observe(ingress_ns, poll * SECOND)
-    reading = ptp4l.interpret(sets, syncs, has_extra=False)
-    assert reading.growth_ppb == 15_000 + 4 * 250
-    assert reading.terms.dispersion_ns == accuracy_ns + 16_000 * (0.25 + 0.5 + 1)
+    # The recorded port's own setting is four Syncs a second.
+    reading = ptp4l.interpret(sets, watched_syncs(SECOND // 16), has_extra=False)
+    assert reading.growth_ppb == 15_000 + 16 * 250
+    assert reading.terms.dispersion_ns == accuracy_ns
 
 
 def test_the_client_recovers_from_ptp4l_restarts_and_the_loss_of_its_own_socket():
@@ -203,7 +278,7 @@ def test_the_reply_path_may_be_too_long_for_an_address():
 
 
 def test_a_reply_socket_that_cannot_be_created_is_reported(tmp_path):
-    source = Ptp4l(str(tmp_path / "ptp4l"), 0, str(tmp_path / "no/reply"), has_extra=False)
+    source = Ptp4l([str(tmp_path / "ptp4l")], 0, str(tmp_path / "no/reply"), has_extra=False)
     assert_no_bound(source.read(LONG_S), "let phcsyncd write")
 
 
@@ -223,8 +298,11 @@ def test_a_ptp4l_socket_that_denies_permission_is_reported():
         wait_for_state(source, SyncState.SYNCHRONISED)
 
 
-def test_the_wrong_domain_times_out_with_an_error_that_names_the_domain():
-    with replayed(domain=0) as (_, source), pytest.raises(NoReply, match="domainNumber is 0"):
+def test_the_wrong_domain_times_out_with_an_error_that_names_the_causes():
+    with (
+        replayed(domain=0) as (_, source),
+        pytest.raises(NoReply, match=r"domainNumber is 0.*`spp`"),
+    ):
         source.read(SHORT_S)
 
 
@@ -235,7 +313,9 @@ def test_requests_do_not_accumulate_while_ptp4l_hangs():
             assert_no_reply(source)
         stand_in.is_reading = True
         source.read(LONG_S)
-        assert len(stand_in.requests) == 1 + len(KINDS)
+        # The first request of a poll is sent with both values of transportSpecific.
+        first = stand_in.requests[0]
+        assert sum(request[52:54] == first[52:54] for request in stand_in.requests) == 2 + 2
 
 
 @pytest.mark.parametrize("place", [None, 0, 1, 4, 30, 46, 49, 51, 52])
@@ -275,10 +355,8 @@ def test_fuzzed_replies_from_ptp4l_are_rejected_or_give_a_consistent_reading(dat
     whole = bytes.fromhex(recorded_ptp4l()["following"]["replies"][name])
     body = st.binary(min_size=len(whole) - 54, max_size=len(whole) - 54)
     fuzzed = data.draw(corrupted(whole) | st.binary() | body.map(whole[:54].__add__))
-    with contextlib.suppress(ptp4l.RequestRefused):
+    with contextlib.suppress(RequestRefused):
         sets = recorded_sets(lambda reply: fuzzed if reply == whole else reply)
         if all(sets):
-            syncs = ptp4l.SyncAge()
-            syncs.observe(1, 0)
-            syncs.observe(sets[-1].ingress_ns, SECOND)
+            syncs = watched_syncs(SECOND // 4)
             assert_consistent(ptp4l.interpret(ptp4l.DataSets(*sets), syncs, has_extra=True))

@@ -112,9 +112,12 @@ class IgbRegisters:
         """Let it stamp another received frame. It waits for a read that Linux never makes."""
         return self._words[self.RXSATRH // 4]
 
-    def stamp_delay_requests(self):
-        """Have it stamp PTP's Delay_Req. It stamps one type, which Linux leaves as Sync."""
-        self._words[self.TSYNCRXCFG // 4] = 0x100
+    def stamp_only(self, first_byte):
+        """Have it stamp the PTP messages that begin with this transportSpecific and type.
+
+        It stamps only one kind, which Linux leaves as plain PTP's Sync.
+        """
+        self._words[self.TSYNCRXCFG // 4] = first_byte << 8
 
 
 class Wire:

@@ -29,6 +29,14 @@ from tests.system.inside.drivers import (
     Wire,
     bring_up,
 )
+from tests.system.inside.igb_ptp import (
+    DELAY_REQ,
+    UTC_OFFSET_S,
+    configure_follower,
+    read_against,
+    start_grandmaster,
+    start_unit,
+)
 from tests.system.inside.ledger import Ledger
 from tests.system.inside.nics import step_by
 from tests.system.inside.units import CONFIG, journal, set_up
@@ -37,8 +45,6 @@ HISTORY = "/var/lib/phcsyncd"
 TRACING = Path("/sys/kernel/tracing")
 #: The manual's budget for igb.
 BUDGET_PER_S = 300
-#: TAI minus UTC, as the grandmaster announces it.
-UTC_OFFSET_S = 37
 
 
 @pytest.fixture
@@ -262,56 +268,13 @@ def test_virtual_clocks_share_their_nics_budget_and_exclusion(start):
     assert set(reads_per_second()) == virtual
 
 
-PTP4L = "[global]\nnetwork_transport L2\ntx_timestamp_timeout 200\nlogAnnounceInterval 0\n"
-GRANDMASTERS_SOCKET = "/run/grandmaster"
-
-
-def start_unit(name, *command):
-    run("systemd-run", "--collect", "--unit", name, *command)
-
-
-def start_grandmaster(phc):
-    """Start a ptp4l on IGB_A that announces this clock as TAI from a primary reference."""
-    config = Path("/run/grandmaster.conf")
-    sockets = f"uds_address {GRANDMASTERS_SOCKET}\nuds_ro_address {GRANDMASTERS_SOCKET}-ro\n"
-    config.write_text(f"{PTP4L}serverOnly 1\n{sockets}[{IGB_A.name}]\nphc_index {phc.index}\n")
-    start_unit("grandmaster", "ptp4l", "-f", config)
-    command = (
-        "SET GRANDMASTER_SETTINGS_NP clockClass 6 clockAccuracy 0x21 offsetScaledLogVariance 0xffff"
-        f" currentUtcOffset {UTC_OFFSET_S} leap61 0 leap59 0 currentUtcOffsetValid 1 ptpTimescale 1"
-        " timeTraceable 1 frequencyTraceable 1 timeSource 0x20"
-    )
-    pmc = "pmc", "-u", "-b", 0, "-s", GRANDMASTERS_SOCKET, command
-    wait_for(lambda: "RESPONSE" in run(*pmc, status=None).stdout, "the grandmaster")
-    IgbRegisters(IGB_A).stamp_delay_requests()
-
-
-def configure_follower(phc, servo):
-    """Write the config of Debian's ptp4l@.service, to steer this clock with these settings."""
-    cable = "ingressLatency -500\negressLatency -500\n"  # The emulated one takes no time at all.
-    config = f"{PTP4L}clientOnly 1\n{servo}{cable}phc_index {phc.index}\n"
-    Path("/etc/linuxptp/ptp4l.conf").write_text(config)
-
-
-def read_against(phc, master):
-    """Return a reading of `phc` twice: with its system time, and with its UTC by the `master`."""
-    first, truth, last = master.read(), phc.read(), master.read()
-    offsets_ns = [
-        each.stamp - UTC_OFFSET_S * 10**9 - system_ns
-        for each in (first, last)
-        for system_ns in (each.earliest_ns, each.latest_ns)
-    ]
-    return truth, truth._replace(
-        earliest_ns=truth.earliest_ns + min(offsets_ns), latest_ns=truth.latest_ns + max(offsets_ns)
-    )
-
-
 def check_utc(start, master, phc, name, device):
     """Check the bound to UTC while ptp4l steers `phc`, whose clock is `name`, to the `master`."""
     master.phc_ctl("set", "adj", UTC_OFFSET_S + 0.003)
     utc = f'[utc]\nsource = "ptp4l"\nclock = "{name}"\n'
     start(excluding(E1000E_A, E1000E_B) + clock_config(name, device) + utc)
     start_grandmaster(master)
+    IgbRegisters(IGB_A).stamp_only(DELAY_REQ)
     ledger, registers = Ledger({name: phc.read}), [IgbRegisters(IGB_A), IgbRegisters(IGB_B)]
     follower = f"ptp4l@{IGB_B.name}"
 

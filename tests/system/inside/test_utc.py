@@ -268,14 +268,15 @@ def test_ptp4l_gives_a_bound_only_while_it_has_a_valid_grandmaster(nic, new_daem
     daemon = new_daemon(NIC + ptp.config(PHC)).start(PHC)
     assert "no ptp4l listens" in wait_for(lambda: daemon.utc()["reason"])
     with ptp.wire(), ptp.follower(), ptp.grandmaster() as grandmaster:
-        # The config says that ptp4l steers this PHC, so the system clock's offset from it is added.
-        terms, truth = daemon.wait_utc("synchronised")["terms"], IONIC.phc()
-        assert terms["phc_ns"] == pytest.approx(truth.stamp - truth.earliest_ns, rel=0.05)
-        stamp = IONIC.phc().stamp
+        # The PHC is too close to the system clock for a Sync's arrival time to rule it out.
+        wait_for(lambda: "set it to CLOCK_REALTIME" in (daemon.utc()["reason"] or ""))
+        daemon.reload(NIC + ptp.config())
+        assert daemon.wait_utc("synchronised")["terms"]["phc_ns"] == 0
+        # The grandmaster's time is the system clock's.
+        truth = IONIC.phc()
         with daemon.open(PHC) as clock:
-            assert not misses(stamp, clock.convert(stamp, to="utc"))
+            assert truth.admits(clock.convert(truth.stamp, to="utc"))
 
-        daemon.reload(NIC + ptp.config("CLOCK_REALTIME"))
         ptp.announce(clock_class=7)
         wait_for(lambda: "class 7" in (daemon.utc()["reason"] or ""))
         ptp.announce()
