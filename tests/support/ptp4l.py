@@ -16,7 +16,7 @@ from tests.support.time_daemons import StandIn
 def recorded_ptp4l(version="4.2"):
     """Return the replies that were recorded from a real ptp4l in domain 7, by scenario.
 
-    The scenario "following" also holds what `pmc` printed.
+    The scenario "following" also holds what `pmc` printed, and the address of the port.
     """
     return json.loads((ROOT / "tests/data/ptp4l.json").read_text())[version]
 
