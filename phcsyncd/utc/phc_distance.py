@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.period import LONGEST_GAP_NS
 from phcsyncd.utc.tracker import POLL_NS, UtcPoll
 
@@ -44,3 +45,9 @@ def peak_distance_ns(last: UtcPoll, poll: UtcPoll, lead_at: Callable[[int], Lead
         max(b.distance_ns, abs(2 * b.lead_ns - a.lead_ns) + b.bound_ns) for a, b in pairwise(leads)
     )
     return max(peaks_ns, default=0)
+
+
+def lead_rate_ppb(poll: UtcPoll, lead_at: Callable[[int], Lead | None]) -> int:
+    """Return how fast the two clocks are moving against each other just after a poll."""
+    now, soon = lead_at(poll.realtime_ns), lead_at(poll.realtime_ns + SPACING_NS)
+    return -(-abs(soon.lead_ns - now.lead_ns) * NS_PER_S // SPACING_NS) if now and soon else 0

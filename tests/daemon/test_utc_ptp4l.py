@@ -86,10 +86,10 @@ def test_a_named_clock_that_did_not_stamp_the_syncs_never_gives_a_bound(new_daem
         wait_distance(daemon, 0)
 
 
-def add_port(host, number, off_ns):
+def add_port(host, number, off_ns, drift_ppb=0):
     """Add a NIC whose PHC is `off_ns` from TAI by the system clock."""
     folder = host.device(host.new_address(), "igb")
-    phc = host.phc(folder, host.counter(drift_ppb=0))
+    phc = host.phc(folder, host.counter(drift_ppb=drift_ppb))
     phc.start_ns += time.time_ns() + TAI_NS + off_ns - phc.at(raw_ns())
     host.netdev(f"eth{number}", folder, phc, address=ADDRESSES[number])
     return phc
@@ -149,3 +149,25 @@ def test_a_phc_that_is_not_read_may_be_the_steered_one(host, on_host):
         wait_refusal(daemon, "not being read")
         use_port(ptp4l, 0)
         daemon.wait_utc("synchronised")
+
+
+def test_the_first_bound_covers_a_system_clock_that_drifts_from_the_phc(host, on_host):
+    """The PHC keeps TAI, so a stamp of it is its own true time. Nothing steers the system clock."""
+    phc = add_port(host, 0, 3 * MS, drift_ppb=200_000)
+    daemon = on_host()
+    with steering(daemon) as ptp4l:
+        ptp4l.steered = lambda _: phc.truth().stamp
+        ptp4l.set(offset_ns=0, path_delay=500 * 2**16)
+        daemon.start("eth0.phc")
+        daemon.reload(ptp4l_config(ptp4l))
+        answers = []
+        with daemon.open("eth0.phc") as clock:
+
+            def has_enough():
+                truth = phc.truth()
+                if (answer := to_utc(clock, truth)).status.has_time:
+                    answers.append((abs(answer.time_ns - truth.stamp + TAI_NS), answer.bound_ns))
+                return len(answers) >= 30
+
+            wait_for(has_enough, "answers in UTC")
+    assert all(error_ns <= bound_ns < error_ns + 5 * MS for error_ns, bound_ns in answers), answers
