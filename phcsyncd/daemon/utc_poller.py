@@ -33,8 +33,10 @@ NOT_ASKED = no_bound(
 class _SourcePoller:
     """Polls one source, and extends its bound to the system clock."""
 
-    def __init__(self, source: UtcSource, config: UtcConfig, runtime_dir: str) -> None:
-        self._name = source.name
+    def __init__(
+        self, source: UtcSource, config: UtcConfig, runtime_dir: str, leaps: LeapWatch
+    ) -> None:
+        self._name, self._leaps = source.name, leaps
         settings = ClientSettings(runtime_dir, config.address, config.domain, config.extra_ns > 0)
         self.client = source.open(settings)
         self._phc = PhcDistance(runtime_dir, config.clock)
@@ -56,14 +58,20 @@ class _SourcePoller:
             return _poll_now(no_bound(self._name, str(no_reply)))
         poll = _poll_now(reading)
         self._answered_raw_ns = poll.raw_ns
+        if reading.is_leap_announced:
+            self._leaps.announce(poll.realtime_ns)
         if not reading.sync_status.state.has_bound:
             return poll
         # The answer may date from the moment of asking, so add the growth since then.
         aging_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
         terms = reading.terms._replace(dispersion_ns=reading.terms.dispersion_ns + aging_ns)
         poll = poll._replace(reading=reading._replace(terms=terms))
+        if not (steered := reading.steered):
+            return poll
         try:
-            return self._phc.add_to(poll, reading.steered) if reading.steered else poll
+            if steered.is_tai:
+                self._leaps.table.check_offset(steered.utc_offset_s, poll.realtime_ns)
+            return self._phc.add_to(poll, steered)
         except Error as error:
             unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
             return poll._replace(reading=UtcReading(unknown, str(error)))
@@ -132,13 +140,12 @@ class UtcPoller:
         return (source for source in sources if source.name in asked or source.is_present())
 
     def _poll_source(self, source: UtcSource) -> UtcPoll | None:
-        """Poll one source, and take note of any leap second that it announces."""
+        """Poll one source, and create its client first if this is the first time."""
         if source.name not in self._pollers:
-            self._pollers[source.name] = _SourcePoller(source, self.config, self._runtime_dir)
-        poll = self._pollers[source.name].poll()
-        if poll and poll.reading.is_leap_announced:
-            self._leaps.announce(poll.realtime_ns)
-        return poll
+            self._pollers[source.name] = _SourcePoller(
+                source, self.config, self._runtime_dir, self._leaps
+            )
+        return self._pollers[source.name].poll()
 
     def _extra_ns(self, poll: UtcPoll) -> int:
         """Return the config's `extra_ns`, plus a second if a leap may be smeared or ignored now."""

@@ -11,6 +11,7 @@ import os
 import re
 from typing import NamedTuple
 
+from phcsyncd.errors import Error
 from phcsyncd.system import read_text
 from phcsyncd.units import NS_PER_DAY, NS_PER_S
 
@@ -45,8 +46,8 @@ class LeapTable(NamedTuple):
         expires_ns = max(map(_unix_ns, _EXPIRY.findall(text)), default=0)
         return cls({_LAST_KNOWN_NS: _LAST_KNOWN_OFFSET_S} | offsets_s, expires_ns)
 
-    def why_offset_is_wrong(self, offset_s: int, now_ns: int) -> str:
-        """Return why an announced TAI minus UTC cannot be right, or "" if it can.
+    def check_offset(self, offset_s: int, now_ns: int) -> None:
+        """Raise Error if an announced TAI minus UTC cannot be right.
 
         Once the table has expired, a higher offset may come from a leap that it does not list.
         """
@@ -54,12 +55,11 @@ class LeapTable(NamedTuple):
         known_s = self.offsets_s[since_ns]
         # Leap seconds are scheduled for two dates in a year.
         unlisted = max(now_ns - max(self.expires_ns, since_ns), 0) // (182 * NS_PER_DAY)
-        if known_s <= offset_s <= known_s + unlisted + (now_ns > self.expires_ns):
-            return ""
-        return (
-            f"the grandmaster announces a UTC offset of {offset_s} s, but TAI minus UTC is "
-            f"{known_s} s; correct its currentUtcOffset"
-        )
+        if not known_s <= offset_s <= known_s + unlisted + (now_ns > self.expires_ns):
+            raise Error(
+                f"the grandmaster announces a UTC offset of {offset_s} s, but TAI minus UTC is "
+                f"{known_s} s; correct its currentUtcOffset"
+            )
 
 
 def _unix_ns(ntp_seconds: str) -> int:

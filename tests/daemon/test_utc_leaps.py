@@ -1,9 +1,11 @@
 """The second that is added to the bound near a leap second, and what `doctor` says of the bound."""
 
+import contextlib
 import time
 
 import pytest
 
+from phcsyncd.errors import Error
 from phcsyncd.utc.leaps import LeapTable, LeapWatch
 from tests.support.harness import SIM, wait_for
 from tests.support.time_daemons import StandInChronyd, utc_config
@@ -39,8 +41,12 @@ def test_an_announced_leap_counts_until_a_day_after_midnight_even_across_a_resta
 
 def test_only_offsets_that_the_table_allows_are_accepted(tmp_path, monkeypatch):
     def accepted(now_ns):
-        table = LeapTable.read()
-        return [s for s in range(-1, 60) if not table.why_offset_is_wrong(s, now_ns)]
+        table, offsets_s = LeapTable.read(), []
+        for offset_s in range(-1, 60):
+            with contextlib.suppress(Error):
+                table.check_offset(offset_s, now_ns)
+                offsets_s.append(offset_s)
+        return offsets_s
 
     monkeypatch.setenv("TZDIR", str(tmp_path))
     assert accepted(0) == [37]

@@ -71,6 +71,16 @@ def test_with_hardware_stamps_the_distance_to_the_phc_is_measured(new_daemon):
         assert daemon.wait_utc("synchronised")["terms"]["phc_ns"] == 0
 
 
+@pytest.mark.parametrize("offset_s", [0, 36])
+def test_a_utc_offset_below_the_last_known_gives_no_bound(new_daemon, offset_s):
+    """The PHC agrees with the announced offset, as it does under phc2sys."""
+    daemon = new_daemon()
+    with steering(daemon, offset_s * S) as ptp4l:
+        ptp4l.set(utc_offset_s=offset_s)
+        daemon.start().reload(f"{SIM}phc_offset_ns = {offset_s * S}\n{ptp4l_config(ptp4l)}")
+        wait_refusal(daemon, f"UTC offset of {offset_s} s")
+
+
 @pytest.mark.parametrize("off_ms", [-5000, -700, 700, 5000])
 def test_a_named_clock_that_did_not_stamp_the_syncs_never_gives_a_bound(new_daemon, off_ms):
     daemon = new_daemon()
