@@ -25,8 +25,10 @@ _T = TypeVar("_T")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-_TIMEX = struct.Struct("=16xqq8xi116xi44x")  # struct timex: freq, maxerror, status, tai
-_STA_UNSYNC = 0x40
+_TIMEX = struct.Struct("=16xqq8xi44xq64xi44x")  # struct timex: freq, maxerror, status, tick, tai
+_STA_UNSYNC, _STA_NANO = 0x40, 0x2000
+#: The length of a tick that leaves the clock's rate alone, and the effect of each further µs.
+_NOMINAL_TICK_US, _PPB_PER_TICK_US = 10_000, 100_000
 _TFD_ABSTIME_CANCEL_ON_SET = 3  # TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET
 #: A struct itimerspec that does not expire until the year 2242.
 _FAR_FUTURE = struct.pack("=4q", 0, 0, 2**33, 0)
@@ -42,6 +44,10 @@ class Timex(NamedTuple):
     max_error_us: int
     synchronised: bool
     tai_offset_s: int
+    #: The change of the system clock's rate by the length of a tick, which adds to the frequency.
+    tick_ppb: int
+    #: Whether a time daemon has chosen nanoseconds as the unit of its adjustments.
+    is_nano: bool
 
 
 class RealtimeOffsetRange(NamedTuple):
@@ -80,9 +86,16 @@ def read_timex(clock_id: int = time.CLOCK_REALTIME) -> Timex | None:
     buffer = ctypes.create_string_buffer(_TIMEX.size)
     if _libc.clock_adjtime(clock_id, buffer) < 0:
         return None
-    frequency, max_error_us, status, tai_offset_s = _TIMEX.unpack(buffer)
-    # The kernel gives the frequency in units of 2^-16 ppm.
-    return Timex(frequency / 65.536, max_error_us, not status & _STA_UNSYNC, tai_offset_s)
+    frequency, max_error_us, status, tick_us, tai_offset_s = _TIMEX.unpack(buffer)
+    return Timex(
+        # The kernel gives the frequency in units of 2^-16 ppm.
+        frequency_ppb=frequency / 65.536,
+        max_error_us=max_error_us,
+        synchronised=not status & _STA_UNSYNC,
+        tai_offset_s=tai_offset_s,
+        tick_ppb=(tick_us - _NOMINAL_TICK_US) * _PPB_PER_TICK_US,
+        is_nano=bool(status & _STA_NANO),
+    )
 
 
 class StepAlarm:
