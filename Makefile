@@ -23,7 +23,7 @@ PACKAGES := gcc g++ make git pkg-config python3-venv python3-dev python3-pyverbs
 	libibverbs-dev prometheus tshark tcpdump gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
 	qemu-user qemu-system-x86 mmdebstrap debian-archive-keyring systemd-container buildah \
 	busybox-static cpio kmod e2fsprogs xz-utils zstd debhelper libzstd-dev golang-go rustc man-db \
-	iproute2 rpm rpmlint gnupg2 bzip2
+	iproute2 rpm rpmlint gnupg2 bzip2 dbus-daemon
 
 .PHONY: run test test-least test-slow coverage test-system test-release format lint bench bytecode deps \
 	library install install-files install-package-files uninstall sdist deb deb12 deb13 rpm wheels clean

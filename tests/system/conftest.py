@@ -95,6 +95,18 @@ class Lab:
             shutil.copytree(ROOT / name, source / name)
         return source
 
+    def add_timesyncd(self):
+        """Unpack systemd-timesyncd into the source folder, for the guest to copy into its root.
+
+        It can't be in a root tree, because its package conflicts with chrony's. It needs exactly
+        the version of systemd's library that it was built with, so that comes along.
+        """
+        folder = self.work / "timesyncd-packages"
+        folder.mkdir()
+        run("apt-get", "download", "systemd-timesyncd", "libsystemd-shared", cwd=folder)
+        for package in folder.iterdir():
+            run("dpkg-deb", "--extract", package, self.source / "timesyncd")
+
     @functools.cached_property
     def arm_source(self):
         """The same folder for a guest on 64-bit Arm, with the wheel for Arm in its venv."""

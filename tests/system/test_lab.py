@@ -20,6 +20,11 @@ def test_nics_on_linux_6_12(lab):
     )
 
 
+def test_timesyncd(lab):
+    lab.add_timesyncd()
+    lab.guest("6.12-amd64", "test_timesyncd.py")
+
+
 def test_nics_on_linux_6_1(lab):
     lab.guest("amd64", "test_devices.py", "test_disturbances.py")
 
