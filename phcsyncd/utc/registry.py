@@ -1,6 +1,6 @@
 """Lists the sources of UTC. A new source is one module, and one line here."""
 
-from phcsyncd.utc import chrony, ptp4l, timesyncd
+from phcsyncd.utc import chrony, ptp4l, sfptpd, timesyncd
 
 #: The value of [utc] source that finds the source by itself.
 AUTO = "auto"
@@ -10,6 +10,7 @@ SOURCES = {
     for source in (
         chrony.SOURCE,
         ptp4l.SOURCE,
+        sfptpd.SOURCE,
         timesyncd.SOURCE,
     )
 }
