@@ -1,6 +1,6 @@
 """Lists the sources of UTC. A new source is one module, and one line here."""
 
-from phcsyncd.utc import chrony, ena, ptp4l
+from phcsyncd.utc import chrony, ena, ptp4l, sfptpd, timesyncd
 
 #: The value of [utc] source that finds the source by itself.
 AUTO = "auto"
@@ -10,7 +10,9 @@ SOURCES = {
     for source in (
         chrony.SOURCE,
         ptp4l.SOURCE,
+        sfptpd.SOURCE,
         ena.SOURCE,
+        timesyncd.SOURCE,
     )
 }
 #: The source that `auto` means if the config gives an address.
