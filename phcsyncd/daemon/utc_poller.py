@@ -66,12 +66,10 @@ class _SourcePoller:
         aging_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
         terms = reading.terms._replace(dispersion_ns=reading.terms.dispersion_ns + aging_ns)
         poll = poll._replace(reading=reading._replace(terms=terms))
-        if not (steered := reading.steered):
-            return poll
         try:
-            if steered.is_tai:
-                self._leaps.table.check_offset(steered.utc_offset_s, poll.realtime_ns)
-            return self._phc.add_to(poll, steered)
+            if reading.announced_offset_s is not None:
+                self._leaps.table.check_offset(reading.announced_offset_s, poll.realtime_ns)
+            return self._phc.add_to(poll, reading.steered) if reading.steered else poll
         except Error as error:
             unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
             return poll._replace(reading=UtcReading(unknown, str(error)))

@@ -283,7 +283,8 @@ def interpret(sets: DataSets, syncs: SyncWatch, *, has_extra: bool) -> UtcReadin
         UtcTerms(offset_ns, _ACCURACY_NS[parent.accuracy], delay_ns),
         growth_ppb,
         update_id=syncs.count,
-        steered=SteeredClock(sets.properties.utc_offset_s, is_tai=True, sync=sync),
+        steered=SteeredClock(sets.properties.utc_offset_s, sync=sync),
+        announced_offset_s=sets.properties.utc_offset_s,
         is_leap_announced=bool(sets.properties.flags & _LEAP_FLAGS),
     )
 

@@ -99,9 +99,6 @@ class SteeredClock(NamedTuple):
     utc_offset_s: int = 0
     #: The PCI address of the PHC's device. If it is empty, `sync` and the config show the clock.
     device: str = ""
-    #: Whether the source's time is TAI, so that UTC rests on `utc_offset_s`. That is so under PTP
-    #: even with software stamps, where ptp4l subtracts the offset itself.
-    is_tai: bool = False
     #: If this is set, the reading's terms hold at that Sync's arrival, and not at the poll.
     sync: LastSync | None = None
 
@@ -124,6 +121,8 @@ class UtcReading(NamedTuple):
     update_id: int = 0
     #: None if the terms are a bound on the system clock itself.
     steered: SteeredClock | None = None
+    #: TAI minus UTC as a grandmaster announces it, or None if the bound does not rest on that.
+    announced_offset_s: int | None = None
     #: Whether the source says that a leap second is due.
     is_leap_announced: bool = False
     #: Whether the time daemon follows a local reference clock, whose error it cannot measure.

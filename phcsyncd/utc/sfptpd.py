@@ -58,7 +58,7 @@ _LEAST_SPAN_NS = 4 * NS_PER_S
 _HOLDOVER_NS = 30 * NS_PER_S
 #: An offset of this size may come from a change of the UTC offset, and gives no bound.
 _JUMP_NS = NS_PER_S // 2
-_LOCKED_CLASS, _LEAST_UTC_OFFSET_S = 6, 37
+_LOCKED_CLASS = 6
 #: The alarms which say only that measurements have stopped. Any other gives no bound.
 _LOST_MESSAGES = re.compile(r"no-(sync-pkts|follow-ups|p?delay-resp[a-z-]*|[rt]x-timestamps)")
 _SEE_LOG = "see sfptpd's log"
@@ -301,6 +301,7 @@ def interpret(
         growth_ppb,
         update_id=updates.count,
         steered=_steered(clocks[-1]),
+        announced_offset_s=state.utc_offset_s,
         is_leap_announced=state.is_leap_announced,
     )
 
@@ -320,11 +321,8 @@ def _check_grandmaster(
         raise _NoBound(f"grandmaster {name} states no accuracy; set its clockAccuracy")
     if not state.is_tai:
         raise _NoBound(f"grandmaster {name} does not announce ptpTimescale; check its settings")
-    if state.utc_offset_s < _LEAST_UTC_OFFSET_S:
-        raise _NoBound(
-            f"grandmaster {name} gives {state.utc_offset_s} s as its valid UTC offset, which has "
-            f"been {_LEAST_UTC_OFFSET_S} s since 2017; check its settings"
-        )
+    if state.utc_offset_s == 0:
+        raise _NoBound(f"grandmaster {name} announces no valid UTC offset; check its settings")
     if (selected.steps_removed > 1 or state.is_peer_to_peer) and not has_extra:
         raise _NoBound(
             f"sfptpd measures only the last link of the path from grandmaster {name}; set "

@@ -109,7 +109,7 @@ def test_the_reading_has_the_announced_utc_offset_and_leap_second(flags, is_anno
         stand_in.set(flags=flags, utc_offset_s=36)
         reading = second_reading(source)
     assert reading.is_leap_announced == is_announced
-    assert reading.steered.is_tai and reading.steered.utc_offset_s == 36
+    assert reading.announced_offset_s == reading.steered.utc_offset_s == 36
 
 
 @pytest.mark.parametrize("version", VERSIONS)

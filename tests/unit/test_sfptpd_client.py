@@ -21,7 +21,7 @@ from phcsyncd.utc.sfptpd import (
     parse_table,
 )
 from tests.conftest import open_folder
-from tests.support.harness import raw_ns, wait_for
+from tests.support.harness import SIM, raw_ns, wait_for
 from tests.support.sfptpd import RECORDED, StandInSfptpd, entry_line, http_reply
 from tests.support.utc_clients import (
     LONG_S,
@@ -106,10 +106,9 @@ def test_a_clock_that_is_running_away_widens_the_bound():
     [
         ("listening", [], "not locked"),
         ("class 7", [], "class holdover, not 6"),
-        ("ptp4l", [], "gives 0 s as its valid UTC offset"),
+        ("ptp4l", [], "no valid UTC offset"),
         ("locked", [("class: 6", "class: 13")], "class 13, not 6"),
         ("locked", [("locked ", "holdover ")], "class holdover"),
-        ("locked", [("utc-offset: 37", "utc-offset: 36")], "gives 36 s"),
         ("locked", [("timescale: tai", "timescale: utc")], "ptpTimescale"),
         ("locked", [(r"5.01e\+04", "inf")], "no accuracy"),
         ("locked", [(STEPS, " 2 |")], "`extra_ns`"),
@@ -125,6 +124,14 @@ def test_a_clock_that_is_running_away_widens_the_bound():
 def test_each_cause_of_no_bound_is_named(client, sfptpd, scene, replacements, words):
     sfptpd.show(scene, *replacements)
     assert_no_bound(client.read(LONG_S), words)
+
+
+def test_the_daemon_refuses_a_utc_offset_below_the_last_known(sfptpd, new_daemon):
+    sfptpd.show("locked", ("utc-offset: 37", "utc-offset: 36"))
+    daemon = new_daemon(SIM + f'[utc]\nsource = "sfptpd"\naddress = "{sfptpd.path}"\n').start()
+    wait_for(lambda: "UTC offset of 36 s" in daemon.utc()["reason"])
+    sfptpd.show("locked")
+    assert daemon.wait_utc("synchronised")["source"] == "sfptpd"
 
 
 def test_freerun_follows_only_the_host(client, sfptpd):
