@@ -145,8 +145,8 @@ class UtcConfig(ConfigTable):
     clock: str | None = Field(
         default=None,
         description="The PHC that ptp4l steers, by its name or its NIC's in phcsyncd status, or "
-        "CLOCK_REALTIME if ptp4l uses software timestamps. For ptp4l only, and required on a "
-        "host that has a PHC.",
+        "CLOCK_REALTIME if ptp4l uses software timestamps. For ptp4l only. By default it is "
+        "worked out from ptp4l's answers, so set it only if phcsyncd status asks for it.",
     )
     extra_ns: Annotated[int, Field(ge=0, le=10**12)] = Field(
         default=0,
