@@ -199,7 +199,7 @@ def _check_kind(name: str, state: str) -> None:
     )
 
 
-class _Update(NamedTuple):
+class _DatedEntry(NamedTuple):
     """An entry with a new measurement, which sfptpd made between two CLOCK_MONOTONIC_RAW times."""
 
     entry: Entry
@@ -207,14 +207,14 @@ class _Update(NamedTuple):
     latest_ns: int
 
 
-class Updates:
+class Measurements:
     """The recent measurements of one instance, dated by the polls between which each appeared.
 
     An entry's own time is no use, since it is in an unnamed zone and on a clock that is stepped.
     """
 
     def __init__(self) -> None:
-        self.recent: deque[_Update] = deque(maxlen=_WINDOW_UPDATES)
+        self.recent: deque[_DatedEntry] = deque(maxlen=_WINDOW_UPDATES)
         #: How many polls have found a new measurement.
         self.count = 0
         self._instance = ""
@@ -239,7 +239,7 @@ class Updates:
                 self.recent.clear()
             # An entry is also made when an alarm changes, and then repeats the offset.
             elif last and entry.offset_ns != last.offset_ns and earliest_ns is not None:
-                self.recent.append(_Update(entry, earliest_ns, now_ns))
+                self.recent.append(_DatedEntry(entry, earliest_ns, now_ns))
                 is_updated = True
         self.count += is_updated
         recent = self.recent
@@ -257,7 +257,7 @@ class Updates:
 
 
 def interpret(
-    selected: Selected, state: InstanceState, updates: Updates, now_ns: int, *, has_extra: bool
+    selected: Selected, state: InstanceState, updates: Measurements, now_ns: int, *, has_extra: bool
 ) -> UtcReading:
     """Return the reading at the CLOCK_MONOTONIC_RAW time `now_ns`. Raises _NoBound."""
     # The identity is written as linuxptp writes it, so that an audit shows one grandmaster as one.
@@ -359,7 +359,7 @@ class Sfptpd:
     def __init__(self, path: str, *, has_extra: bool) -> None:
         """`has_extra` says that the config's `extra_ns` covers the path before the last link."""
         self._path, self._has_extra = path, has_extra
-        self._updates = Updates()
+        self._updates = Measurements()
         #: The connection of a request whose reply has not been read to its end.
         self._link: socket.socket | None = None
         #: When the state file that was there at the last jump of the offset had been written.

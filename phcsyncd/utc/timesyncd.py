@@ -71,7 +71,7 @@ _LARGEST_TERM_NS = 86_400 * NS_PER_S
 _SEE_STATUS = "see `timedatectl timesync-status`"
 
 
-class Exchange(NamedTuple):
+class NtpExchange(NamedTuple):
     """The last NTP exchange. All its stamps are 0 if there has been none."""
 
     leap: int
@@ -111,7 +111,7 @@ class Exchange(NamedTuple):
 class Report(NamedTuple):
     """The properties of timesyncd that are used."""
 
-    exchange: Exchange
+    exchange: NtpExchange
     #: The address of the server that it is asking, or "" if there is none.
     server: str
     poll_ns: int
@@ -131,7 +131,7 @@ def parse(properties: dict[str, tuple[str, Any]]) -> Report:
     *stamps_us, is_spike, number, jitter_us = rest
     origin_ns, receive_ns, transmit_ns, destination_ns = (1000 * each for each in stamps_us)
     precision_ns = math.ceil(math.ldexp(NS_PER_S, min(precision, 127)))
-    exchange = Exchange(
+    exchange = NtpExchange(
         leap=leap,
         stratum=stratum,
         root_delay_ns=1000 * delay_us,
@@ -207,7 +207,7 @@ class Fix(NamedTuple):
     rates_ppb: Range | None = None
 
     @classmethod
-    def of(cls, exchange: Exchange, before_raw_ns: int, after_raw_ns: int) -> "Fix":
+    def of(cls, exchange: NtpExchange, before_raw_ns: int, after_raw_ns: int) -> "Fix":
         distance_ns = exchange.dispersion_ns + exchange.root_delay_ns // 2
         most_ns, least_ns = exchange.receive_ns + distance_ns, exchange.transmit_ns - distance_ns
         return cls(before_raw_ns, most_ns, after_raw_ns, least_ns)
@@ -232,7 +232,9 @@ class Fix(NamedTuple):
         )
 
 
-def place_seen(exchange: Exchange, recent: Sequence[Clocks], steps_ns: Sequence[int]) -> Fix | None:
+def place_seen(
+    exchange: NtpExchange, recent: Sequence[Clocks], steps_ns: Sequence[int]
+) -> Fix | None:
     """Return the fix of an exchange that took place among recent readings of the clocks, or None.
 
     `steps_ns` has each `step_ns` that was read since timesyncd last gave another exchange. The
@@ -352,7 +354,7 @@ class Estimator:
         #: When the previous report came, and each `step_ns` since it was asked for.
         self._reported_ns = 0
         self._steps_ns: list[int] = []
-        self._last: Exchange | None = None
+        self._last: NtpExchange | None = None
         #: The report in which the latest fix first appeared.
         self._followed: Report | None = None
         self._polls = 0

@@ -73,7 +73,8 @@ def notes_of(daemon):
 
 def test_a_listed_leap_adds_a_second_unless_smeared_is_false(new_daemon, chronyd, tmp_path):
     write_table(tmp_path)
-    daemon = new_daemon(SIM + utc_config(chronyd.port, extra_ns=5), env={"TZDIR": tmp_path}).start()
+    daemon = new_daemon(SIM + utc_config(chronyd.port, extra_ns=5), env={"TZDIR": tmp_path})
+    daemon.start("sim")
     wait_for_extra(daemon, 5)
     assert "`maxclockerror`" in (notes := notes_of(daemon)) and "tzdata" not in notes
     write_table(tmp_path, time.time_ns() + 12 * HOUR, expires_ns=time.time_ns() - DAY)

@@ -13,8 +13,8 @@ from phcsyncd.utc.reading import SyncState, SyncStatus
 from phcsyncd.utc.sfptpd import (
     MAX_FILE_BYTES,
     MAX_REPLY_BYTES,
+    Measurements,
     Sfptpd,
-    Updates,
     interpret,
     parse_reply,
     parse_state,
@@ -54,7 +54,7 @@ def client(sfptpd):
 
 def replay(polls):
     """Return the reading after polls a second apart, at each of which these lines were new."""
-    updates, lines = Updates(), []
+    updates, lines = Measurements(), []
     for second, new in enumerate(polls):
         lines = [*lines, *new][-256:]
         updates.observe("ptp1", lines, second * SECOND, now_ns := second * SECOND + 1000)
@@ -221,7 +221,7 @@ REPLY = http_reply([line.encode() for line in RECORDED["locked"]["entries"][-2:]
 @given(corrupted(REPLY))
 def test_any_reply_is_parsed_or_refused(reply):
     with contextlib.suppress(ValueError):
-        Updates().observe("ptp1", parse_reply(reply), 0, 0)
+        Measurements().observe("ptp1", parse_reply(reply), 0, 0)
 
 
 @settings(max_examples=500)
