@@ -16,7 +16,7 @@ from phcsyncd.reader.shared import SharedStore
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.phc_distance import Lead, lead_rate_ppb, peak_distance_ns
 from phcsyncd.utc.ptp_queue import QueueAllowance
-from phcsyncd.utc.reading import LastSync, SteeredClock
+from phcsyncd.utc.reading import LastSync, SteeredClock, drift_ns
 from phcsyncd.utc.tracker import UtcPoll
 
 
@@ -64,7 +64,7 @@ class PhcDistance:
         terms = poll.reading.terms
         return _with_terms(
             poll,
-            dispersion_ns=terms.dispersion_ns - (-age_ns * poll.reading.growth_ppb // NS_PER_S),
+            dispersion_ns=terms.dispersion_ns + drift_ns(poll.reading.growth_ppb, age_ns),
             delay_ns=terms.delay_ns + self._queue.observe(poll, sync),
         )
 

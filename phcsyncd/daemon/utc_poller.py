@@ -5,16 +5,17 @@ the answer it adds the config's allowances, a second near a leap second, and the
 system clock if the source's bound is on a PHC.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from phcsyncd import locations, native
 from phcsyncd.daemon.config.schema import UtcConfig
 from phcsyncd.daemon.utc_phc import PhcDistance
+from phcsyncd.daemon.utc_steered import PhcNotRead
 from phcsyncd.errors import Error
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.leaps import LeapWatch
-from phcsyncd.utc.reading import NO_SOURCE, SyncState, UtcReading, no_bound
+from phcsyncd.utc.reading import NO_SOURCE, SyncState, UtcReading, drift_ns, no_bound
 from phcsyncd.utc.registry import AUTO, DEFAULT_SOURCE, SOURCES
 from phcsyncd.utc.source import ClientSettings, NoReply, UtcSource
 from phcsyncd.utc.tracker import UtcPoll
@@ -63,7 +64,7 @@ class _SourcePoller:
         if not reading.sync_status.state.has_bound:
             return poll
         # The answer may date from the moment of asking, so add the growth since then.
-        aging_ns = -(-reading.growth_ppb * (poll.raw_ns - asked_ns) // NS_PER_S)
+        aging_ns = drift_ns(reading.growth_ppb, poll.raw_ns - asked_ns)
         terms = reading.terms._replace(dispersion_ns=reading.terms.dispersion_ns + aging_ns)
         poll = poll._replace(reading=reading._replace(terms=terms))
         try:
@@ -72,7 +73,10 @@ class _SourcePoller:
             return self._phc.add_to(poll, reading.steered) if reading.steered else poll
         except Error as error:
             unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
-            return poll._replace(reading=UtcReading(unknown, str(error)))
+            is_unread = isinstance(error, PhcNotRead)
+            return poll._replace(
+                reading=UtcReading(unknown, str(error), terms, is_starting=is_unread)
+            )
 
 
 class UtcPoller:
@@ -91,30 +95,31 @@ class UtcPoller:
 
         Return None if there was no answer but the previous poll is recent enough to stay in force.
         """
-        polls = []
+        asked: dict[str, UtcPoll] = {}
+        usable: list[UtcPoll] = []
         for source in self._candidates():
-            poll = self._poll_source(source)
+            poll = self._poll_source(source, asked)
             if poll and poll.reading.follows_refclock:
-                # A time daemon only repeats what it was told of its reference clock's error, and
-                # the usual settings understate it.
-                refclock = next(self._present(s for s in SOURCES.values() if s.is_refclock), None)
-                poll = self._poll_source(refclock) if refclock else poll
+                poll = self._with_refclocks_own_error(poll, asked)
             if poll is None:
                 return None
-            polls.append(poll)
+            usable.append(poll)
             if poll.reading.sync_status.state == SyncState.SYNCHRONISED:
                 break
-        if not polls:
+        if not usable:
             return _poll_now(NOT_ASKED)
-        poll = min(polls, key=lambda each: each.reading.sync_status.state)
+        poll = min(usable, key=lambda each: each.reading.sync_status.state)
         reading = poll.reading
         if reading.sync_status.state.has_bound:
             reading = reading._replace(terms=reading.terms._replace(extra_ns=self._extra_ns(poll)))
         else:
             # Any of the sources may be the one that the operator expects to give the bound.
-            reasons = dict.fromkeys(each.reading.reason for each in (poll, *polls))
-            reading = reading._replace(reason=". Also, ".join(reasons))
-        return poll._replace(reading=reading)
+            reasons = dict.fromkeys(each.reading.reason for each in (poll, *usable))
+            expected = [asked[self._last_source]] if self._last_source in asked else usable
+            is_starting = any(each.reading.is_starting for each in expected)
+            reading = reading._replace(reason=". Also, ".join(reasons), is_starting=is_starting)
+        del asked[reading.sync_status.source]
+        return poll._replace(reading=reading, passed_over=tuple(asked.values()))
 
     def close(self) -> None:
         for poller in self._pollers.values():
@@ -127,23 +132,37 @@ class UtcPoller:
         elif self.config.source == AUTO and self.config.address:
             yield DEFAULT_SOURCE
         elif self.config.source == AUTO:
-            yield from self._present(SOURCES.values())
+            # A time daemon's files may be removed when it stops, and that must show as a fault.
+            known = {self._last_source, *self._pollers}
+            yield from (s for s in SOURCES.values() if s.name in known or s.is_present())
 
-    def _present(self, sources: Iterable[UtcSource]) -> Iterator[UtcSource]:
-        """Yield those of the sources that are on the host, or have been asked before.
+    def _poll_source(self, source: UtcSource, asked: dict[str, UtcPoll]) -> UtcPoll | None:
+        """Poll one source and enter the result in `asked`, unless it is there already."""
+        name = source.name
+        if name not in self._pollers:
+            self._pollers[name] = _SourcePoller(source, self.config, self._runtime_dir, self._leaps)
+        if name not in asked and (poll := self._pollers[name].poll()):
+            asked[name] = poll
+        return asked.get(name)
 
-        A time daemon's files may be removed when it stops, and that must show as a fault.
+    def _with_refclocks_own_error(self, poll: UtcPoll, asked: dict[str, UtcPoll]) -> UtcPoll | None:
+        """Return the poll to use for a time daemon that follows a reference clock.
+
+        The daemon only repeats what it was told of that clock's error, and the usual settings
+        understate it. So if the host has a reference clock that knows its own error, that clock's
+        bound is used. While its PHC is not being read, its error is added to the daemon's bound.
         """
-        asked = {self._last_source, *self._pollers}
-        return (source for source in sources if source.name in asked or source.is_present())
-
-    def _poll_source(self, source: UtcSource) -> UtcPoll | None:
-        """Poll one source, and create its client first if this is the first time."""
-        if source.name not in self._pollers:
-            self._pollers[source.name] = _SourcePoller(
-                source, self.config, self._runtime_dir, self._leaps
-            )
-        return self._pollers[source.name].poll()
+        refclock = next((s for s in SOURCES.values() if s.is_refclock and s.is_present()), None)
+        if refclock is None:
+            return poll
+        own, reading = self._poll_source(refclock, asked), poll.reading
+        error_ns = own.reading.terms.dispersion_ns if own and own.reading.is_starting else 0
+        if not (error_ns and reading.sync_status.state.has_bound):
+            return own
+        dispersion_ns = reading.terms.dispersion_ns + error_ns
+        return poll._replace(
+            reading=reading._replace(terms=reading.terms._replace(dispersion_ns=dispersion_ns))
+        )
 
     def _extra_ns(self, poll: UtcPoll) -> int:
         """Return the config's `extra_ns`, plus a second if a leap may be smeared or ignored now."""

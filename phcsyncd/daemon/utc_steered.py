@@ -44,6 +44,10 @@ _SET_THE_KEYS = (
 )
 
 
+class PhcNotRead(Error):
+    """A PHC that the bound needs has no timeline, or no time yet."""
+
+
 class ClockAtPoll(NamedTuple):
     """A clock, and its value at a poll."""
 
@@ -120,7 +124,7 @@ class SteeredClockFinder:
         for (_, identity), phc in self._phcs.items():
             if identity == wanted:
                 return phc
-        raise Error(
+        raise PhcNotRead(
             f"the PHC of {device} is not being read; if that lasts, see `phcsyncd doctor`, and "
             "check that `exclude` and [[clock]] do not leave it out"
         )
@@ -135,7 +139,7 @@ class SteeredClockFinder:
                 store = SharedStore(name, self._runtime_dir, as_filed=True)
                 self._named = store if store.is_phc() else store.phc()
             except Error:
-                raise Error(
+                raise PhcNotRead(
                     f"[utc] clock is {name}, which is not a PHC that is being read; "
                     "see `phcsyncd status` for the names"
                 ) from None
@@ -188,7 +192,7 @@ def _read(phc: SharedStore, poll: UtcPoll) -> ClockAtPoll:
     """Return a PHC's value at a poll. Raises Error if its timeline has none."""
     found = lookup.to_stamp(phc, poll.realtime_ns)
     if not found.status.has_time:
-        raise Error(
+        raise PhcNotRead(
             f"{phc.name}, the PHC of {poll.reading.sync_status.source}, is "
             f"{STATUS_WORDS[found.status]}; see `phcsyncd status`"
         )
@@ -200,7 +204,7 @@ def _only_one(likely: list[ClockAtPoll], may_be_unread: bool) -> ClockAtPoll:
     if len(likely) > 1:
         raise Error(f"ptp4l may be steering {_names(likely)}; {_SET_THE_KEYS}")
     if not likely or may_be_unread:
-        raise Error(
+        raise PhcNotRead(
             "ptp4l may be steering a PHC that is not being read; if that lasts, check `exclude` "
             f"and [[clock]], and {_SET_THE_KEYS}"
         )

@@ -37,9 +37,9 @@ _log = logging.LoggerAdapter(logging.getLogger(__name__), {"topic": "utc"})
 LEAST_INTERVAL_S = 0.1
 #: While no time daemon is asked, a poll that shows nothing new is published only this often.
 _IDLE_PUBLISH_NS = 8 * NS_PER_S
-#: How long a new poller may take to get its first bound on a healthy host. ptp4l gives none until a
-#: new Sync is seen, and a PHC none until it is tracked.
-_WARM_UP_NS = 3 * NS_PER_S
+#: How long a new poller may need to watch a healthy source before it has a bound: for ptp4l until a
+#: new Sync, for sfptpd a series of offsets, and for a PHC until it is tracked.
+_WARM_UP_NS = 30 * NS_PER_S
 #: How long `stop` waits for the thread's last poll.
 STOP_S = 2
 #: The keys of [utc] that polling does not depend on. A change to these keeps the poller, because a
@@ -184,11 +184,8 @@ class UtcThread:
             self._apply(config)
         poll = self._poller.poll()
         if poll and self._is_warming_up(poll):
-            if not self.present.sync_status.state.has_bound:
-                reading = poll.reading
-                self.present = self.present._replace(
-                    sync_status=reading.sync_status, reason=reading.reason
-                )
+            sync_status, reason, *_ = poll.reading
+            self.present = self.present._replace(sync_status=sync_status, reason=reason)
         elif poll and self._is_uneventful(poll) and not self._is_stopping:
             self._held = poll
         elif poll:
@@ -212,16 +209,13 @@ class UtcThread:
         """Return whether a poll may lack its bound only because the poller is new.
 
         Such a poll is neither published nor recorded, so that starting phcsyncd on a healthy host
-        is not a breach. Readers let any earlier bound grow meanwhile.
+        is not a breach. Readers let any earlier bound grow meanwhile, as in any gap.
         """
-        last, status = self._last_status, poll.reading.sync_status
-        if status.state.has_bound:
+        if not poll.reading.is_starting:
             self._warm_at_ns = poll.raw_ns
         elif self._warm_at_ns is None:
             self._warm_at_ns = poll.raw_ns + _WARM_UP_NS
-        was_unbounded = last.source == status.source and not last.state.has_bound
-        is_unknown = status.source != NO_SOURCE and status.state == SyncState.UNKNOWN
-        return poll.raw_ns < self._warm_at_ns and is_unknown and not was_unbounded
+        return poll.raw_ns < self._warm_at_ns
 
     def _is_uneventful(self, poll: UtcPoll) -> bool:
         """Return whether a poll only repeats, soon after, that no time daemon is asked."""

@@ -40,6 +40,7 @@ from phcsyncd.utc.reading import (
     SyncStatus,
     UtcReading,
     UtcTerms,
+    drift_ns,
     no_bound,
 )
 from phcsyncd.utc.reply_socket import ReplySocket
@@ -96,7 +97,7 @@ class Reference(NamedTuple):
 
     def aged(self, age_ns: int) -> "Reference":
         """Return the figures that hold `age_ns` later, if chronyd has had no update meanwhile."""
-        grown_ns = -(-self.growth_ppb * age_ns // NS_PER_S)
+        grown_ns = drift_ns(self.growth_ppb, age_ns)
         return self._replace(stats=self.stats._replace(error_ns=self.stats.error_ns + grown_ns))
 
 

@@ -24,8 +24,7 @@ from phcsyncd.utc.reading import (
 from phcsyncd.utc.source import NoReply, UtcSource
 
 _NAME, _FILE = "ena", "phc_error_bound"
-#: The figure has 32 bits. The highest value means that it is not known, and 0 is what the driver
-#: holds before the first reading.
+#: The figure has 32 bits. The highest value means that it is not known, and no clock is perfect.
 _VALID_NS = range(1, 2**32 - 1)
 
 
@@ -58,11 +57,12 @@ class Ena:
         except OSError as error:
             reason = f"can't read {printable(path)}: {error.strerror}; see phc_err in `ethtool -S`"
             # After a failed reading of the PHC, the driver has no figure until the next succeeds.
-            if error.errno == errno.EBUSY:
+            if error.errno == errno.EBUSY and self._updates:
                 raise NoReply(reason) from None
-            return no_bound(_NAME, reason)
+            return no_bound(_NAME, reason, is_starting=error.errno == errno.EBUSY)
         if not text.isdigit() or int(text) not in _VALID_NS:
-            return no_bound(_NAME, f"{address} states no error bound; see {printable(path)}")
+            reason = f"{address} states no error bound; see {printable(path)}"
+            return no_bound(_NAME, reason, is_starting=not self._updates)
         self._updates += 1
         return UtcReading(
             SyncStatus(_NAME, SyncState.SYNCHRONISED, address),

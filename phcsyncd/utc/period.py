@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
-from phcsyncd.utc.reading import SyncStatus, UtcTerms
+from phcsyncd.utc.reading import WANDER_PPB, SyncStatus, UtcTerms
 
 #: The usual length of a period.
 PERIOD_NS = 10 * 10**9
@@ -20,7 +20,7 @@ PERIOD_NS = 10 * 10**9
 LONGEST_GAP_NS = 10 * 10**9
 #: A bound grows at the time daemon's rate until the next poll is overdue. After that it grows by at
 #: least 15 ppm, NTP's tolerance for any oscillator. The C header has the same rule.
-OVERDUE_NS, LEAST_OVERDUE_PPB = 2 * 10**9, 15_000
+OVERDUE_NS, LEAST_OVERDUE_PPB = 2 * 10**9, WANDER_PPB
 
 
 def growth_ns(growth_ppb: int, age_ns: int) -> int:

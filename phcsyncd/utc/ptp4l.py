@@ -33,6 +33,7 @@ from phcsyncd.utc.ptp_management import (
 from phcsyncd.utc.ptp_syncs import PROBE_NS, SHORTEST_INTERVAL_NS, SyncWatch
 from phcsyncd.utc.reading import (
     HOLDOVER_INTERVALS,
+    LOCKED_CLASS,
     WANDER_PPB,
     LastSync,
     SteeredClock,
@@ -40,6 +41,7 @@ from phcsyncd.utc.reading import (
     SyncStatus,
     UtcReading,
     UtcTerms,
+    grandmaster_name,
     no_bound,
 )
 from phcsyncd.utc.source import (
@@ -53,8 +55,6 @@ from phcsyncd.utc.source import (
 
 #: The portState of a port that is synchronised to a master.
 _SLAVE = 9
-#: The class of a grandmaster that is locked to a primary reference.
-_LOCKED_CLASS = 6
 #: Flags of the time properties: leap61 and leap59 together, and ptpTimescale.
 _LEAP_FLAGS, _PTP_TIMESCALE = 0x03, 0x08
 #: The flags that a grandmaster must announce for its time to give UTC.
@@ -241,8 +241,7 @@ def interpret(sets: DataSets, syncs: SyncWatch, *, has_extra: bool) -> UtcReadin
         return _without_grandmaster(sets)
     if port is None or status.ingress_ns == 0:
         return _unknown(f"ptp4l is not locked to a grandmaster; {_SEE_LOG}")
-    digits = parent.grandmaster.hex()
-    name = f"{digits[:6]}.{digits[6:10]}.{digits[10:]}"
+    name = grandmaster_name(parent.grandmaster.hex())
     if reason := _why_untraceable(sets, name, has_extra):
         return UtcReading(SyncStatus("ptp4l", SyncState.UNKNOWN, name, parent.clock_class), reason)
     # One of the two delays is 0, depending on whether delay is measured end to end or peer to peer.
@@ -258,7 +257,8 @@ def interpret(sets: DataSets, syncs: SyncWatch, *, has_extra: bool) -> UtcReadin
     ):
         return _unknown(f"ptp4l's figures are impossible, or over a second; {_SEE_LOG}")
     if (interval := syncs.interval) is None:
-        return _unknown(f"ptp4l has had no Sync since polling began; if that lasts, {_SEE_LOG}")
+        reason = f"ptp4l has had no Sync since polling began; if that lasts, {_SEE_LOG}"
+        return no_bound("ptp4l", reason, is_starting=True)
     # The servo may set a frequency that removes the whole offset in one interval, and the clock
     # keeps that frequency if no Sync follows.
     growth_ppb = WANDER_PPB - (-offset_ns * NS_PER_S // interval.least_ns)
@@ -300,7 +300,7 @@ def _without_grandmaster(sets: DataSets) -> UtcReading:
             "ptp4l's master sends no Announce messages, as in the automotive profile, so nothing "
             "says that its time is traceable to UTC; use a profile that has them"
         )
-    if sets.parent.clock_class == _LOCKED_CLASS:
+    if sets.parent.clock_class == LOCKED_CLASS:
         return _unknown(
             "this host is the grandmaster, and ptp4l only repeats the class 6 that it was given, "
             "whether or not ts2phc or another program holds its clock to UTC; let chronyd measure "
@@ -315,7 +315,7 @@ def _why_untraceable(sets: DataSets, name: str, has_extra: bool) -> str:
     parent, steps = sets.parent, sets.current.steps_removed
     if parent.grandmaster != sets.status.grandmaster or steps == 0:
         return f"ptp4l is changing its grandmaster; if that lasts, {_SEE_LOG}"
-    if parent.clock_class != _LOCKED_CLASS:
+    if parent.clock_class != LOCKED_CLASS:
         return f"grandmaster {name} has class {parent.clock_class}, not 6; check its reference"
     if parent.accuracy not in _ACCURACY_NS:
         return f"grandmaster {name} states no accuracy; set its clockAccuracy"

@@ -16,6 +16,8 @@ UPDATES_TO_NOTICE = 8
 NO_SOURCE = "none"
 #: The frequency error that is assumed where nothing measures it: NTP's tolerance for an oscillator.
 WANDER_PPB = 15_000
+#: The PTP clock class of a grandmaster that is locked to a primary reference.
+LOCKED_CLASS = 6
 
 
 class SyncState(enum.IntEnum):
@@ -106,7 +108,7 @@ class SteeredClock(NamedTuple):
 class UtcReading(NamedTuple):
     """One answer from a time daemon.
 
-    In a state with no bound, only `sync_status` and `reason` have meaning.
+    In a state with no bound, the terms and the growth bound nothing.
     """
 
     sync_status: SyncStatus
@@ -127,8 +129,21 @@ class UtcReading(NamedTuple):
     is_leap_announced: bool = False
     #: Whether the time daemon follows a local reference clock, whose error it cannot measure.
     follows_refclock: bool = False
+    #: Whether the bound may be missing only because phcsyncd has not watched the source, or its
+    #: PHC, for long enough.
+    is_starting: bool = False
 
 
-def no_bound(source: str, reason: str) -> UtcReading:
+def no_bound(source: str, reason: str, *, is_starting: bool = False) -> UtcReading:
     """Return a reading from `source` that has no bound, for the given reason."""
-    return UtcReading(SyncStatus(source, SyncState.UNKNOWN), reason)
+    return UtcReading(SyncStatus(source, SyncState.UNKNOWN), reason, is_starting=is_starting)
+
+
+def drift_ns(rate_ppb: int, age_ns: int) -> int:
+    """Return how far a clock drifts in `age_ns` at this rate, rounded up."""
+    return -(-rate_ppb * age_ns // 10**9)
+
+
+def grandmaster_name(identity: str) -> str:
+    """Write the 16 hexadecimal digits of a PTP clock's identity as linuxptp does."""
+    return f"{identity[:6]}.{identity[6:10]}.{identity[10:]}"

@@ -29,12 +29,15 @@ from phcsyncd.locations import sysfs_path
 from phcsyncd.system import raw_ns
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.reading import (
+    LOCKED_CLASS,
     WANDER_PPB,
     SteeredClock,
     SyncState,
     SyncStatus,
     UtcReading,
     UtcTerms,
+    drift_ns,
+    grandmaster_name,
     no_bound,
 )
 from phcsyncd.utc.source import AddressKey, ClientSettings, NoReply, UtcSource, check_socket_path
@@ -58,7 +61,6 @@ _LEAST_SPAN_NS = 4 * NS_PER_S
 _HOLDOVER_NS = 30 * NS_PER_S
 #: An offset of this size may come from a change of the UTC offset, and gives no bound.
 _JUMP_NS = NS_PER_S // 2
-_LOCKED_CLASS = 6
 #: The alarms which say only that measurements have stopped. Any other gives no bound.
 _LOST_MESSAGES = re.compile(r"no-(sync-pkts|follow-ups|p?delay-resp[a-z-]*|[rt]x-timestamps)")
 _SEE_LOG = "see sfptpd's log"
@@ -260,17 +262,16 @@ def interpret(
     selected: Selected, state: InstanceState, updates: Measurements, now_ns: int, *, has_extra: bool
 ) -> UtcReading:
     """Return the reading at the CLOCK_MONOTONIC_RAW time `now_ns`. Raises _NoBound."""
-    # The identity is written as linuxptp writes it, so that an audit shows one grandmaster as one.
-    digits = state.grandmaster.replace(":", "")
-    name = f"{digits[:6]}.{digits[6:10]}.{digits[10:]}"
+    name = grandmaster_name(state.grandmaster.replace(":", ""))
     _check_grandmaster(selected, state, name, has_extra)
     recent = updates.recent
     span_ns = updates.measured_ns - recent[0].latest_ns if recent else 0
     if span_ns < _LEAST_SPAN_NS:
-        raise _NoBound(
+        reason = (
             f"sfptpd's {selected.name} has yet to give offsets below 0.5 s for long enough; if "
             f"that lasts a minute, {_SEE_LOG}"
         )
+        return no_bound(_NAME, reason, is_starting=True)
     clocks, grandmasters, offsets_ns, delays_ns, frequencies_ppb, pulls_ppb = zip(
         *(update.entry for update in recent), strict=True
     )
@@ -284,10 +285,10 @@ def interpret(
     growth_ppb = WANDER_PPB + math.ceil(drift_ppb + steering_ppb)
     if growth_ppb >= NS_PER_S or max(delays_ns) > NS_PER_S:
         raise _NoBound(f"sfptpd's figures are impossible, or over a second; {_SEE_LOG}")
-    drift_ns = -((updates.measured_ns - now_ns) * growth_ppb // NS_PER_S)
+    grown_ns = drift_ns(growth_ppb, now_ns - updates.measured_ns)
     terms = UtcTerms(
         offset_ns=math.ceil(max(map(abs, offsets_ns))),
-        dispersion_ns=math.ceil(selected.accuracy_ns * 1.005) + drift_ns,
+        dispersion_ns=math.ceil(selected.accuracy_ns * 1.005) + grown_ns,
         delay_ns=math.ceil(max(delays_ns)),
     )
     sync_state, reason = SyncState.SYNCHRONISED, ""
@@ -314,7 +315,7 @@ def _check_grandmaster(
         raise _NoBound(f"sfptpd's {selected.name} is not locked to a grandmaster; {_SEE_LOG}")
     if faults := [alarm for alarm in state.alarms if not _LOST_MESSAGES.fullmatch(alarm)]:
         raise _NoBound(f"sfptpd's {selected.name} has the alarm {faults[0]}; {_SEE_LOG}")
-    if selected.quality != "locked" or state.clock_class != _LOCKED_CLASS:
+    if selected.quality != "locked" or state.clock_class != LOCKED_CLASS:
         quality = state.clock_class if selected.quality == "locked" else selected.quality
         raise _NoBound(f"grandmaster {name} has class {quality}, not 6; check its reference")
     if not 0 <= selected.accuracy_ns <= 20 * NS_PER_S:
@@ -392,7 +393,7 @@ class Sfptpd:
         if self._updates.observe(selected.name, lines, asked_ns, now_ns):
             self._outdated_ns = written_ns
         reading = interpret(selected, state, self._updates, now_ns, has_extra=self._has_extra)
-        if written_ns == self._outdated_ns:
+        if reading.sync_status.state.has_bound and written_ns == self._outdated_ns:
             raise _NoBound(
                 "sfptpd's offset has jumped, perhaps with the UTC offset; wait a minute for its "
                 "state file"

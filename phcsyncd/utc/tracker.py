@@ -9,6 +9,7 @@ departure from the steady rate. `UnseenMoves` adds those moves up, as the bound'
 periods of about ten seconds for the history.
 """
 
+import copy
 import math
 from collections import deque
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from phcsyncd.utc.reading import (
     SyncStatus,
     UtcReading,
     UtcTerms,
+    no_bound,
 )
 
 #: The time constant of the running mean that estimates the steady rate.
@@ -55,6 +57,8 @@ class UtcPoll(NamedTuple):
     lead_ns: int = 0
     #: The greatest distance between that PHC and CLOCK_REALTIME since the previous poll.
     peak_phc_ns: int = 0
+    #: The polls of the other sources that were asked at the same time.
+    passed_over: tuple["UtcPoll", ...] = ()
 
     @property
     def steered_ns(self) -> int:
@@ -140,8 +144,6 @@ class UnseenMoves:
         step_ns = 0 if self._step_ns is None else poll.step_ns - self._step_ns
         self._step_ns, slew_ns = poll.step_ns, 0
         if poll.reading.sync_status.state.has_bound:
-            if self._last_bounded and _source_of(self._last_bounded) != _source_of(poll):
-                self.forget_rate()
             last, self._last_bounded = self._last_bounded, poll
             is_updated = last is not None and poll.reading.update_id != last.reading.update_id
             if is_updated:
@@ -222,22 +224,25 @@ class UtcTracker:
     def __init__(self, boot_id: str, previous: PresentBound | None = None) -> None:
         """`previous` is the last bound that an earlier daemon of this boot published, if any."""
         self._boot_id, self._last = boot_id, previous
-        self._moves: UnseenMoves | None = None
+        #: The moves that each source has not seen. One source's updates tell nothing of what
+        #: another knows, so each counts for itself. NO_SOURCE has what a new source starts with.
+        self._moves: dict[str, UnseenMoves] = {}
         self._growing: UtcPeriod | None = None
         self._is_separate = False
         self._jumps_spent_until_ns = 0
 
     def change_source(self) -> None:
         """Note that later polls come from another time daemon, or concern another clock."""
-        if self._moves:
-            self._moves.forget_rate()
+        for moves in self._moves.values():
+            moves.forget_rate()
 
     def observe(self, poll: UtcPoll) -> TrackerResult:
         """Process one poll, and return the present bound and the periods that it affects."""
-        last, is_first = self._last, self._moves is None
-        self._moves = self._moves or UnseenMoves(_inherited_ns(last, poll) if last else 0)
-        move_ns = self._moves.observe(poll)
-        self._last = present = _present_bound(poll, self._moves)
+        last, is_first = self._last, not self._moves
+        if is_first:
+            self._moves[NO_SOURCE] = UnseenMoves(_inherited_ns(last, poll) if last else 0)
+        move_ns = self._observe_moves(poll)
+        self._last = present = _present_bound(poll, self._moves[_source_of(poll)])
         if last is None or present.raw_ns <= last.raw_ns:
             return TrackerResult(present, closed=None, growing=self._growing)
 
@@ -251,6 +256,18 @@ class UtcTracker:
             closed = None
         self._growing = latest
         return TrackerResult(present, closed, latest)
+
+    def _observe_moves(self, poll: UtcPoll) -> int:
+        """Count the latest moves for every source, and return their size for the one in use."""
+        polls = {_source_of(each): each for each in (*poll.passed_over, poll)}
+        for source in polls.keys() - self._moves.keys():
+            self._moves[source] = copy.deepcopy(self._moves[NO_SOURCE])
+        only_steps = poll._replace(reading=no_bound(NO_SOURCE, ""))
+        moves_ns = {
+            source: moves.observe(polls.get(source, only_steps))
+            for source, moves in self._moves.items()
+        }
+        return moves_ns[_source_of(poll)]
 
     def _period_between(
         self,

@@ -168,9 +168,7 @@ def test_a_thread_that_hangs_leaves_no_bound_and_its_time_is_unwatched(tmp_path,
     assert counts.unwatched_ns > hung_ns and not counts.is_overdue and counts.breach_ns == 0
 
 
-def test_a_source_that_needs_a_second_poll_for_its_first_bound_causes_no_breach(
-    new_daemon, chronyd
-):
+def test_a_source_that_is_not_synchronised_is_in_breach_from_the_first_poll(new_daemon, chronyd):
     def unsynchronised_once(reply):
         chronyd.set(leap=0, manner="answer")
         return [reply]
@@ -178,4 +176,4 @@ def test_a_source_that_needs_a_second_poll_for_its_first_bound_causes_no_breach(
     chronyd.set(leap=3, manner=unsynchronised_once)
     daemon = new_daemon(SIM + utc_config(chronyd.port, **LIMIT)).start()
     wait_for_polls(daemon, chronyd)
-    assert metric(daemon, "breach_seconds_total") == 0
+    assert metric(daemon, "breach_seconds_total") > 0

@@ -29,6 +29,7 @@ def test_the_bound_holds_with_no_time_daemon(host, on_host, ahead_ns, drift_ppb)
     daemon = on_host(ENA).start("ens5.phc")
     utc = daemon.wait_utc("synchronised")
     assert (utc["source"], utc["reference"]) == ("ena", ADDRESS)
+    assert daemon.metrics()["utc_breach_seconds_total",] == 0
     slacks_ns = []
     with daemon.open("ens5.phc") as clock:
         while len(slacks_ns) < 100:
@@ -64,3 +65,16 @@ def test_it_replaces_a_chronyd_that_follows_a_refclock_but_not_a_server(host, on
         chronyd.set(address="", ref_id=int.from_bytes(b"PHC0"), delay_ns=delay_ns, stratum=1)
         utc = wait_for(lambda: (utc := daemon.utc())["source"] == "ena" and utc)
         assert utc["state"] == "synchronised" and utc["terms"]["dispersion_ns"] >= ERROR_NS
+
+
+def test_its_figure_is_added_to_chronyds_while_its_phc_is_not_read(host, on_host):
+    figure = add_ena(host).folder / "phc_error_bound"
+    with StandInChronyd(address="", ref_id=int.from_bytes(b"PHC0"), stratum=1) as chronyd:
+        daemon = on_host('exclude = ["ens5"]\n' + utc_config(chronyd.port)).start()
+        utc = daemon.wait_utc("synchronised")
+        assert utc["source"] == "chrony"
+        assert utc["terms"]["dispersion_ns"] >= chronyd.dispersion_ns + ERROR_NS
+        figure.write_text("0\n")
+        daemon.wait_utc("unknown")
+        figure.unlink()
+        assert daemon.wait_utc("synchronised")["terms"]["dispersion_ns"] < ERROR_NS

@@ -136,6 +136,24 @@ def test_the_sources_own_slew_is_not_counted():
         assert host.second(slew_ns=-MS).present.terms.unseen_ns == 0
 
 
+@pytest.mark.parametrize("was_used", [True, False], ids=["used before", "new"])
+@pytest.mark.parametrize("is_step", [True, False], ids=["step", "slew"])
+def test_one_sources_updates_do_not_clear_a_move_that_another_has_not_seen(was_used, is_step):
+    """chronyd is in holdover throughout, and for a time a source that measures the move is used."""
+    tracker, held = UtcTracker("boot"), FOLLOWING._replace(state=SyncState.HOLDOVER)
+    for second in range(40):
+        error_ns = 50 * MS * (second >= 10)
+        clocks = (1000 + second) * S, (1_800_000_000 + second) * S + error_ns, error_ns * is_step
+        poll = UtcPoll(UtcReading(held, "", UtcTerms(0, CLAIM_NS), 1100), *clocks)
+        if 5 * was_used <= second < 39:
+            terms = UtcTerms(0, CLAIM_NS, 0, error_ns)
+            reading = UtcReading(FOLLOWING._replace(source="ena"), "", terms, 1100, 0, second)
+            poll = UtcPoll(reading, *clocks, lead_ns=-error_ns, passed_over=(poll,))
+        present = tracker.observe(poll).present
+        assert present.bound_ns >= error_ns
+        assert second != 38 or present.terms.unseen_ns == 0
+
+
 def test_a_lasting_change_of_rate_is_adopted():
     host = Host()
     host.run(20)
