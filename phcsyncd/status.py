@@ -95,6 +95,7 @@ class Cause(enum.IntEnum):
     OUTLIER = enum.auto()
     NO_TAI = enum.auto()
     NO_PHC = enum.auto()
+    NOT_A_DATE = enum.auto()
 
 
 #: For each cause, its explanation and what the user can do about it.
@@ -127,6 +128,8 @@ CAUSE_ADVICE: dict[Cause, str] = {
     Cause.NO_TAI: "the kernel had no TAI offset then; convert it to realtime",
     Cause.NO_PHC: "the NIC's PHC has no timeline then; convert it to realtime, "
     "or give a --history (open_history) that has the PHC's",
+    Cause.NOT_A_DATE: "it is not a date in nanoseconds since 1970; multiply it, or give --unit; "
+    "if it counts from the boot, as Java's nanoTime does, its clock is monotonic",
 }
 
 

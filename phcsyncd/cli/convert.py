@@ -131,7 +131,7 @@ class _ConvertArguments(NamedTuple):
 @options.clock_column_option
 @click.option(
     "--to",
-    type=click.Choice(TIMESCALES),
+    type=click.Choice(TIMESCALES, case_sensitive=False),
     default="realtime",
     show_default=True,
     help="utc is realtime, with bounds to UTC.",

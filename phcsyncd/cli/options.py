@@ -55,7 +55,7 @@ clock_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 to_utc_option = click.option(
     "--to",
-    type=click.Choice(SYSTEM_TIMESCALES),
+    type=click.Choice(SYSTEM_TIMESCALES, case_sensitive=False),
     default="realtime",
     show_default=True,
     help="With utc, the bound also covers the system clock's error from UTC.",

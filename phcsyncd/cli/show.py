@@ -217,7 +217,7 @@ def utc_lines(utc: "UtcFields") -> list[str]:
         return ["UTC: not watched"]
     line = f"UTC: {utc['state']}, by {utc['source']}"
     if utc["reference"]:
-        rank = "class" if utc["source"] == "ptp4l" else "stratum"
+        rank = "class" if utc["source"] in ("ptp4l", "sfptpd") else "stratum"
         line += f", following {printable(utc['reference'])}"
         line += f" ({rank} {utc['stratum']})" if utc["stratum"] else ""
     if not utc["terms"]:
@@ -227,4 +227,9 @@ def utc_lines(utc: "UtcFields") -> list[str]:
         for name, term_ns in utc["terms"].items()
         if term_ns
     ]
-    return [line, f"  {format_bound(utc['bound_ns'])} = {' + '.join(terms) or 0}"]
+    lines = [line, f"  {format_bound(utc['bound_ns'])} = {' + '.join(terms) or 0}"]
+    # A daemon of an earlier release gives no limit.
+    if limit_ns := utc.get("limit_ns"):
+        verdict = "OVER" if (utc["bound_ns"] or 0) > limit_ns else "within"
+        lines.append(f"  {verdict} the limit of {format_duration(limit_ns)}")
+    return lines

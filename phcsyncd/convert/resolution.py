@@ -35,7 +35,7 @@ from phcsyncd.reader import lookup
 from phcsyncd.reader.store import Coverage, Store, counts_time, coverage_of, system_clock_of
 from phcsyncd.stamps import PLAUSIBLE_DATES_NS, unpack
 from phcsyncd.status import Status
-from phcsyncd.units import NS_PER_S, UNIT_DECIMAL_PLACES, UNITS_NS, format_iso
+from phcsyncd.units import NS_PER_DAY, NS_PER_S, UNIT_DECIMAL_PLACES, UNITS_NS, format_iso
 from phcsyncd.wrap import shortest_step
 
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -100,6 +100,9 @@ def check_unit(stamp_format: StampFormat, any_counts_time: bool) -> None:
 
 
 # Units
+
+#: A number of nanoseconds below this may be a time since the boot.
+_LONGEST_UPTIME_NS = 3650 * NS_PER_DAY
 
 
 def _fitting_unit(value: int) -> str | None:
@@ -220,7 +223,16 @@ def _in_ns(column: Column, unit: str) -> Column:
         column = column.without_seconds(
             f"a number with a dot is read as seconds, but --unit is {unit}; write whole numbers"
         )
-    return column.in_ns(UNITS_NS[unit], is_packed=False, why=partial(_not_a_date, unit=unit))
+
+    def why_too_large(value: int) -> str:
+        if _fitting_unit(value):
+            return _not_a_date(value, unit)
+        return (
+            f"{value} is too large to be {_UNIT_NAMES[unit]}; --unit applies to every column of "
+            "times, so convert a column in another unit by itself first"
+        )
+
+    return column.in_ns(UNITS_NS[unit], is_packed=False, why=why_too_large)
 
 
 def _are_all_dates(column: Column) -> bool:
@@ -238,7 +250,8 @@ def _not_a_date(value: int, unit: str) -> str:
     text = f"{value} is not a plausible date in {_UNIT_NAMES[unit]} since 1970"
     if (other := _fitting_unit(value)) and other != unit:
         return f"{text}, but it is one in {_UNIT_NAMES[other]}; give --unit {other}"
-    return f"{text}, and no other unit fits it; check the column and its clock"
+    hint = ", which may be monotonic" * (0 < value * UNITS_NS[unit] < _LONGEST_UPTIME_NS)
+    return f"{text}, and no other unit fits it; check the column and its clock{hint}"
 
 
 # Finding the quantum of a sample

@@ -140,6 +140,7 @@ class UtcThread:
             terms=terms._asdict() if sync_status.state.has_bound else None,
             reason=reason or None,
             history_fault=self._recorder.fault or self._recorder.thread_fault or None,
+            limit_ns=self._limit_ns,
         )
 
     def limit_status(self) -> LimitStatus:

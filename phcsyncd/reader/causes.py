@@ -4,7 +4,7 @@ A conversion reports only the status, so that it stays fast. `Diagnosis` works o
 afterwards, for the stamps that need one. It tests, in order, whether:
 
 1. the stamp has a time on CLOCK_REALTIME, and only the requested timescale failed;
-2. the stamp is malformed: zero, byte-swapped, packed or too wide;
+2. the stamp is malformed: zero, byte-swapped, packed, too wide, or no date;
 3. the stamp would have a time if the search window were wider;
 4. the stamp lies before, between or after the runs that the store holds.
 
@@ -21,11 +21,13 @@ from itertools import chain, pairwise, starmap
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_TIME, Times
+from phcsyncd.locations import REALTIME
 from phcsyncd.model.gaps import LATEST_NS, PHC_OFFSET_NS
 from phcsyncd.model.segment import RATE_BITS
 from phcsyncd.native import TimeWindow
 from phcsyncd.reader import lookup
 from phcsyncd.reader.store import Coverage, RunExtent, Store, coverage_of
+from phcsyncd.stamps import PLAUSIBLE_DATES_NS
 from phcsyncd.status import ADVICE, CAUSE_ADVICE, Cause, Status
 
 #: A real stamp cannot be from the future. So on a live counter that has wrapped, a stamp is
@@ -155,6 +157,8 @@ class Diagnosis:
             stamp = stamps[row]
             if not stamp:
                 return Cause.ZERO
+            if coverage.system_clock == REALTIME:
+                return None if stamp in PLAUSIBLE_DATES_NS else Cause.NOT_A_DATE
             is_too_wide = stamp >> coverage.stamp_bits
             # If the counter wraps, high bits are ignored and any value may happen to have a time.
             # So the stamp must also look swapped: it is too wide, or has a top byte that is zero

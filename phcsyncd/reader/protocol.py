@@ -69,6 +69,7 @@ class UtcFields(TypedDict):
     terms: dict[str, int] | None
     reason: str | None
     history_fault: str | None
+    limit_ns: int | None
 
 
 class TimeFields(TypedDict):

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from phcsyncd.errors import format_names
-from phcsyncd.units import NS_PER_DAY, NS_PER_S
+from phcsyncd.units import NS_PER_DAY, NS_PER_HOUR, NS_PER_S
 
 EXAMPLE = "Mon-Fri 08:00-16:30 Europe/London"
 _DAY_NAMES = "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"
@@ -26,6 +26,7 @@ _WEEKDAY_OF_DAY_0 = 3
 _DASH = re.compile(r"\s*[-\u2010-\u2015\u2212]\s*|\s+to\s+")
 _SEPARATOR = re.compile(r"[\s,]+")
 _TIME = re.compile(r"([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9]))?")
+_FIXED_OFFSET = re.compile(r"[-+\u2212][0-9]")
 #: Names in the zone database that do not mean what people expect, and why each is refused.
 _MISLEADING_ZONES = {
     "est": "EST has no summer time; give a place, such as America/New_York",
@@ -79,6 +80,12 @@ def _parse_zone(name: str) -> datetime.tzinfo:
         return datetime.UTC
     if reason := _MISLEADING_ZONES.get(name.lower()):
         raise ValueError(reason)
+    # The database's Etc/GMT-5 is five hours ahead of UTC, which is the reverse of what people mean.
+    if _FIXED_OFFSET.search(name):
+        raise ValueError(
+            f"{name!r:.64} has no summer time, and its sign may be read either way; give a place, "
+            "such as America/New_York, or the hours in UTC"
+        )
     names = {each.lower(): each for each in zoneinfo.available_timezones()}
     if found := names.get(name.lower()):
         return zoneinfo.ZoneInfo(found)
@@ -122,6 +129,12 @@ def _parse_session(item: str) -> tuple[int, int]:
         )
     if start_ns == end_ns:
         raise ValueError(f"{item!r} ends when it begins; write a whole day as 00:00-24:00")
+    is_unpadded = len(times[1][1]) == 1 and end_ns >= NS_PER_HOUR
+    if is_unpadded and end_ns < start_ns < end_ns + 12 * NS_PER_HOUR:
+        raise ValueError(
+            f"{item!r} may end in the afternoon or in the next night; use the 24-hour clock with "
+            "two digits, as in 09:30-16:00 or 09:30-04:00"
+        )
     return start_ns, end_ns + NS_PER_DAY * (end_ns < start_ns)
 
 

@@ -89,6 +89,8 @@ class Reference(NamedTuple):
     sample: LastSample
     #: False if the source may be only a pulse, and no other source confirms which second it is.
     is_second_known: bool = True
+    #: Whether chronyd has found it to be wrong, or follows it against most of the servers.
+    is_outvoted: bool = False
 
     @property
     def growth_ppb(self) -> int:
@@ -139,8 +141,6 @@ class Chrony:
         self._reply_path = os.path.join(settings.runtime_dir, _REPLY_SOCKET)
         self._has_extra = settings.has_extra
         self._updates = Updates()
-        #: Where the reference was last found among chronyd's sources.
-        self._index = 0
         #: The reference as last found, with the count of updates and CLOCK_MONOTONIC_RAW then.
         self._last_found: tuple[Reference, int, int] | None = None
 
@@ -152,7 +152,7 @@ class Chrony:
                 before = TRACKING.ask(link, deadline_s)
                 if refusal := _refusal_by_tracking(before):
                     return refusal
-                reference = self._find_reference(link, before, deadline_s)
+                reference = _find_reference(link, before, deadline_s)
                 asked_raw_ns = raw_ns()
                 tracking = TRACKING.ask(link, deadline_s)
         except (TimeoutError, BlockingIOError):
@@ -186,34 +186,6 @@ class Chrony:
             with socket.socket(family, socket.SOCK_DGRAM) as link:
                 link.connect(self._address)
                 yield link
-
-    def _find_reference(
-        self, link: socket.socket, tracking: Tracking, deadline_s: float
-    ) -> Reference | None:
-        """Return the source that `tracking` names, or None if chronyd has no samples of it."""
-        try:
-            for index, stats in self._sources(link, deadline_s):
-                if stats.reference == tracking.reference:
-                    self._index = index
-                    is_second_known = not _may_be_pulse(tracking) or any(
-                        _confirms_second(other, stats)
-                        for _, other in self._sources(link, deadline_s)
-                    )
-                    return Reference(
-                        stats, LAST_SAMPLE.ask(link, deadline_s, index), is_second_known
-                    )
-        except RequestRefused as refusal:
-            # A pool's servers are added and removed at any time.
-            if refusal.args != (NO_SUCH_SOURCE,):
-                raise
-        return None
-
-    def _sources(self, link: socket.socket, deadline_s: float) -> Iterator[tuple[int, SourceStats]]:
-        """Yield each source that has samples, with its index. The last reference comes first."""
-        count = min(SOURCE_COUNT.ask(link, deadline_s), _MAX_SOURCES)
-        for index in sorted(range(count), key=lambda index: index != self._index):
-            if (stats := SOURCE_STATS.ask(link, deadline_s, index)).samples:
-                yield index, stats
 
     def _remember(self, found: Reference | None, asked_raw_ns: int) -> Reference | None:
         """Return the reference that was found, or else the last one if it still applies.
@@ -268,6 +240,33 @@ class Chrony:
         )
 
 
+def _find_reference(link: socket.socket, tracking: Tracking, deadline_s: float) -> Reference | None:
+    """Return the source that `tracking` names, or None if chronyd has no samples of it."""
+    try:
+        count = min(SOURCE_COUNT.ask(link, deadline_s), _MAX_SOURCES)
+        listed = ((index, SOURCE_STATS.ask(link, deadline_s, index)) for index in range(count))
+        others = {index: stats for index, stats in listed if stats.samples}
+        index = next((i for i in others if others[i].reference == tracking.reference), None)
+        if index is None:
+            return None
+        stats, sample = others.pop(index), LAST_SAMPLE.ask(link, deadline_s, index)
+        # With `trust`, chronyd calls the majority false instead. A refclock has no vote, because
+        # its error is often not stated.
+        servers = [i for i, other in others.items() if not other.is_refclock]
+        against = sum(
+            LAST_SAMPLE.ask(link, deadline_s, i).is_falseticker
+            for i in servers
+            if abs(others[i].offset_ns - stats.offset_ns) > others[i].error_ns + stats.error_ns
+        )
+    except RequestRefused as refusal:
+        if refusal.args != (NO_SUCH_SOURCE,):
+            raise
+        return None  # A pool's servers are added and removed at any time.
+    is_second_known = not _may_be_pulse(tracking) or any(map(_confirms_second, others.values()))
+    is_outvoted = sample.is_falseticker or 2 * against > len(servers) + 1
+    return Reference(stats, sample, is_second_known, is_outvoted)
+
+
 def _may_be_pulse(tracking: Tracking) -> bool:
     """Return whether the reference may be a pulse per second, which does not know the date."""
     is_high = tracking.stratum > _HIGHEST_REFCLOCK_STRATUM
@@ -278,10 +277,9 @@ def _is_named_as_pulse(reference: str) -> bool:
     return "PPS" in reference.upper()
 
 
-def _confirms_second(other: SourceStats, pulse: SourceStats) -> bool:
+def _confirms_second(other: SourceStats) -> bool:
     """Return whether another source shows that chronyd has numbered a pulse's seconds rightly."""
-    knows_date = other.reference != pulse.reference and not _is_named_as_pulse(other.reference)
-    return knows_date and abs(other.offset_ns) < NS_PER_S // 2
+    return not _is_named_as_pulse(other.reference) and abs(other.offset_ns) < NS_PER_S // 2
 
 
 def _refusal_by_tracking(tracking: Tracking) -> UtcReading | None:
@@ -290,7 +288,8 @@ def _refusal_by_tracking(tracking: Tracking) -> UtcReading | None:
         reason = f"chronyd follows only this host's own clock; give it a source, or {_SEE_SOURCES}"
         return UtcReading(SyncStatus(_NAME, SyncState.LOCAL), reason)
     if tracking.leap == _LEAP_UNSYNCHRONISED:
-        return no_bound(_NAME, f"chronyd is not synchronised; {_SEE_SOURCES}")
+        reason = "chronyd is not synchronised, as its sources are silent or disagree"
+        return no_bound(_NAME, f"{reason}; {_SEE_SOURCES}")
     return None
 
 
@@ -360,8 +359,8 @@ def _why_reference_is_unfit(tracking: Tracking, reference: Reference, has_extra:
             "may be from UTC, as `extra_ns` in [utc], or doubled as `delay` on its line in "
             "chrony.conf"
         )
-    if reference.sample.is_falseticker:
-        return f"{name}, which chronyd last followed, disagrees with other sources; {_SEE_SOURCES}"
+    if reference.is_outvoted:
+        return f"{name}, which chronyd follows, disagrees with other sources; {_SEE_SOURCES}"
     return ""
 
 
@@ -372,7 +371,7 @@ def _terms(tracking: Tracking, reference: Reference) -> UtcTerms:
     sample replaces it where it shows more than its extra delay can explain, since the line is slow
     to follow a change.
     """
-    stats, sample, _ = reference
+    stats, sample = reference.stats, reference.sample
     delay_ns = -(-tracking.root_delay_ns // 2)
     distance_ns = max(delay_ns + tracking.root_dispersion_ns, stats.error_ns)
     noise_ns = max(sample.error_ns - distance_ns, 0)

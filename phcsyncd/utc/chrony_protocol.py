@@ -56,6 +56,7 @@ class SourceStats(NamedTuple):
     """The line that chronyd has fitted to one source's samples, as `chronyc sourcestats` shows."""
 
     reference: str
+    is_refclock: bool
     samples: int
     residual_ppb: int
     skew_ppb: int
@@ -168,6 +169,7 @@ def _decode_stats(*fields: Any) -> SourceStats:
     reference_id, address, family, samples, residual, skew, offset, error = fields
     return SourceStats(
         _reference_name(reference_id, address, family),
+        family not in (_INET4, _INET6),
         samples,
         decode_float(residual, 1000),
         decode_float(skew, 1000),

@@ -188,6 +188,21 @@ def test_logs_in_microseconds_and_in_seconds_convert_and_a_wrong_unit_does_not(
     assert all_hold(truths, in_table(convert(*pattern, "--to", "utc").stdout))
 
 
+def test_another_clocks_or_units_number_is_not_taken_for_realtime(synchronised):
+    with synchronised.open("realtime") as clock:
+        # The first of these is a date if its bytes are swapped.
+        for stamp in (24 + (1 << 40), time.monotonic_ns(), time.time_ns() // 10**6):
+            with pytest.raises(phcsyncd.NoTime, match="not a date in nanoseconds"):
+                clock.convert(stamp)
+
+
+def test_columns_in_two_units_are_told_to_be_converted_apart(synchronised, tmp_path):
+    (log := tmp_path / "java.csv").write_text(f"ms,ns\n{time.time_ns() // 10**6},{10**15}\n")
+    ends = "--start", "ms", "--start-clock", "realtime", "--end", "ns", "--end-clock", "monotonic"
+    done = synchronised.cli("latency", log, *ends, "--unit", "ms", status=None)
+    assert "convert a column in another unit by itself" in done.stderr
+
+
 @each_clock
 def test_a_stamp_in_the_future_is_refused(synchronised, name):
     for ahead_ns in (2 * S, 3600 * S):

@@ -66,6 +66,16 @@ def test_status_doctor_and_metrics_show_the_source_and_the_terms(new_daemon, chr
     assert metrics["utc_bound_seconds",] > 33.7e-6
 
 
+def test_status_and_doctor_hold_the_bound_against_the_limit(new_daemon, chronyd):
+    daemon = new_daemon(SIM + utc_config(chronyd.port, limit='"10ms"')).start("sim")
+    assert daemon.wait_utc("synchronised")["limit_ns"] == 10 * MS
+    assert "within the limit of 10.00 ms" in daemon.cli("status").stdout
+    chronyd.set(delay_ns=40 * MS)
+    wait_for(lambda: "OVER the limit" in daemon.cli("status").stdout)
+    [problem] = daemon.doctor(status=1)["problems"]
+    assert problem["text"] == "the bound is over the limit of 10ms; its largest term is `delay`"
+
+
 @pytest.mark.parametrize("manner", ["hang", "nonsense", "flood"])
 def test_a_source_that_misbehaves_gives_no_bound_and_the_bursts_go_on(new_daemon, chronyd, manner):
     daemon = new_daemon(SIM + utc_config(chronyd.port)).start("sim")

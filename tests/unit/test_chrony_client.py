@@ -155,6 +155,22 @@ def test_the_bound_holds_when_chronyd_combines_four_honest_servers_that_disagree
         wait_for(check, "chronyd's own figure to be exceeded")
 
 
+@pytest.mark.parametrize("against", [1, 2])
+def test_a_trusted_server_gives_no_bound_if_most_servers_contradict_it(against):
+    with contextlib.ExitStack() as stack:
+        lines = []
+        for number, option in enumerate(["trust", *["offset 0.2"] * against], 1):
+            ntp = stack.enter_context(NtpServer(f"127.0.1.{number}"))
+            lines.append(f"server {ntp.host} port {ntp.port} minpoll -4 maxpoll -4 {option}")
+        chronyd = stack.enter_context(Chronyd(*lines))
+        wait_for(lambda: chronyd.chronyc("sources").count("^,x,") == against, "falsetickers")
+        source = source_of(chronyd)
+        if against == 1:
+            assert wait_for_state(source, SyncState.SYNCHRONISED).terms.offset_ns < 100_000_000
+        else:
+            wait_for(lambda: "disagrees with other" in source.read(LONG_S).reason)
+
+
 @contextlib.contextmanager
 def following_a_refclock(options, *directives, is_pulse=False):
     """Run a chronyd whose SOCK refclock only echoes this machine's clock."""

@@ -29,7 +29,7 @@ QUARTER_S = 900
         ("Mon, Tues Thurs-Sat 00:00-24:00 utc", "Mon-Tue,Thu-Sat 00:00-24:00 UTC"),
         ("Sun-Thu 17:00-16:00 America/Chicago", "Mon-Thu,Sun 17:00-16:00 America/Chicago"),
         ("22:00-00:00 America/Port-au-Prince", "Mon-Sun 22:00-24:00 America/Port-au-Prince"),
-        ("Sat 07:59:30-08:00 Etc/GMT-1", None),
+        ("Sat 07:59:30-08:00 America/Port-au-Prince", None),
     ],
 )
 def test_each_spelling_is_read_as_it_was_meant(typed, meant):
@@ -47,6 +47,9 @@ def test_each_spelling_is_read_as_it_was_meant(typed, meant):
         ("Mon-Fri 08:00-16:30 BST", "'BST' is not a known time zone"),
         ("Mon-Fri 08:00-16:30 Europe", "not a known time zone"),
         ("Mon-Fri 09:30-16:00 EST", "no summer time"),
+        ("Mon-Fri 09:30-16:00 GMT-5", "sign may be read either way"),
+        ("Mon-Fri 09:30-16:00 Etc/GMT+8", "sign may be read either way"),
+        ("Mon-Fri 9:30-4:00 UTC", "may end in the afternoon"),
         ("Mon-Fri UTC", "times of day"),
         ("Mon-Fry 08:00-16:30 UTC", "not a day"),
         ("Mon-Wed-Fri 08:00-16:30 UTC", "not a day"),
@@ -101,7 +104,7 @@ _QUARTERS = st.one_of(st.integers(0, 12), st.integers(0, 95))
 )
 def test_a_time_counts_if_a_clock_in_the_zone_shows_a_time_in_a_session(change, days, sessions):
     name, date = change
-    times = ",".join("-".join(f"{q // 4}:{q % 4 * 15:02}" for q in each) for each in sessions)
+    times = ",".join("-".join(f"{q // 4:02}:{q % 4 * 15:02}" for q in each) for each in sessions)
     schedule = Schedule([parse_hours(f"{','.join(NAMES[day] for day in days)} {times} {name}")])
     middle_s = int(datetime.datetime.fromisoformat(f"{date}T00:00Z").timestamp())
     span_s = range(middle_s - 2 * 86_400, middle_s + 2 * 86_400, QUARTER_S)

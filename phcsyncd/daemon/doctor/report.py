@@ -25,7 +25,7 @@ from phcsyncd.sources.kind import ClockPlan
 from phcsyncd.system import read_timex
 from phcsyncd.utc.leaps import LeapTable, table_path
 from phcsyncd.utc.reading import NO_SOURCE, UPDATES_TO_NOTICE
-from phcsyncd.utc.registry import assumptions
+from phcsyncd.utc.registry import AUTO, assumptions
 
 
 class HostReport(NamedTuple):
@@ -167,12 +167,16 @@ def _missing_devices(
 def _examine_utc(utc: UtcFields | None, config: UtcConfig) -> list[Finding]:
     """Return the findings about the bound to UTC. `utc` is None if the daemon was not reached.
 
-    Having no bound is a problem only if the config names a time daemon. Under `auto` it is a note.
+    Having no bound is a problem if the config names a time daemon or a limit, and otherwise a note.
     """
-    findings = []
-    if utc and utc["reason"] and config.source != NO_SOURCE:
-        is_problem = utc["bound_ns"] is None and config.source != "auto"
+    findings, limit_ns = [], config.limit_ns
+    if utc and utc["reason"] and (limit_ns or config.source != NO_SOURCE):
+        is_problem = utc["bound_ns"] is None and bool(limit_ns or config.source != AUTO)
         findings.append(Finding("UTC", utc["reason"], is_problem))
+    if utc and utc["terms"] and limit_ns and (utc["bound_ns"] or 0) > limit_ns:
+        largest = max(utc["terms"], key=utc["terms"].__getitem__).removesuffix("_ns")
+        text = f"the bound is over the limit of {config.limit}; its largest term is `{largest}`"
+        findings.append(Finding("UTC", text))
     if utc and utc["terms"] and 2 * utc["terms"]["unseen_ns"] > (utc["bound_ns"] or 0):
         text = (
             f"most of the bound is a recent step or slew, which counts until {utc['source']} has "
