@@ -23,6 +23,7 @@ from phcsyncd.convert.live import LiveStore
 from phcsyncd.convert.window import WindowOptions
 from phcsyncd.errors import Error, NoSuchClock
 from phcsyncd.history.catalogue import History
+from phcsyncd.history.names import is_system_clock
 from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.reader import lookup
@@ -31,7 +32,7 @@ from phcsyncd.reader.history import HistoryStore
 from phcsyncd.reader.history import open_store as open_recorded
 from phcsyncd.reader.lookup import phc_of
 from phcsyncd.reader.shared import SharedStore
-from phcsyncd.reader.store import Store
+from phcsyncd.reader.store import Store, system_clock_of
 from phcsyncd.system import read_text
 
 # Stores
@@ -69,12 +70,18 @@ def store_for(open_store: OpenStore, name: str, is_packed: bool) -> Store:
         return open_store(other) if other == store.name or store.aligned else store.phc()
 
     if is_packed:
-        return sibling(phc_name(store.name, lambda other: sibling(other).is_phc()))
+        is_system = bool(system_clock_of(store) or (store.aligned and is_system_clock(store.name)))
+        return sibling(phc_name(store.name, lambda other: sibling(other).is_phc(), is_system))
     return store
 
 
-def phc_name(name: str, is_phc: Callable[[str], bool]) -> str:
+def phc_name(name: str, is_phc: Callable[[str], bool], is_system: bool) -> str:
     """Return the clock for packed stamps: `name` if that is a PHC, or else its NIC's PHC."""
+    if is_system:
+        raise Error(
+            f"a packed stamp is PHC time, but {name} belongs to no NIC, so it has no PHC; "
+            "leave out --packed, or name the NIC's clock"
+        )
     if is_phc(name):
         return name
     counter = locations.split_identity(name)

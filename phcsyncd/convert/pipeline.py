@@ -404,7 +404,7 @@ def open_live_clock(
     if not (name in is_phc or system_clock):
         raise NoSuchClock(name, names)
     if is_packed:
-        name = phc_name(name, lambda other: is_phc.get(other, False))
+        name = phc_name(name, lambda other: is_phc.get(other, False), bool(system_clock))
     access = through_socket(client, name, runtime_dir, settle)
     if access.store:
         return access, clock_facts(access.store)

@@ -59,24 +59,13 @@ def through_socket(
     """Return access to a live clock. With `settle`, conversions wait for final answers.
 
     The daemon does the converting. Its shared memory, if that can be opened, is used only to choose
-    windows and to explain refusals.
+    windows, to allow for earlier boots and to explain refusals.
     """
 
     def convert(stamps: memoryview, window: TimeWindow | None, to: str) -> Times:
-        """Ask the daemon, with the window expressed as the socket's `near_ns` and `within_ns`."""
-        ask = partial(client.convert, name, stamps, settle=settle)
-        if window is None:
-            return ask(to=to)
-        since_ns, until_ns, near_ns = window
-        if near_ns is None:
-            within_ns = (until_ns - since_ns) // 2
-            return ask(to=to, near_ns=until_ns - within_ns, within_ns=within_ns)
-        times = ask(to=to, near_ns=near_ns)
-        # The socket can't be asked for the nearest candidate between two limits, so the limits are
-        # applied here. They are in CLOCK_REALTIME.
-        for row, answer in enumerate(times if to == "realtime" else ask(near_ns=near_ns)):
-            if answer.status.has_time and not since_ns <= answer.time_ns <= until_ns:
-                set_answer(times, row, no_time(Status.OUT_OF_RANGE))
+        times = _ask_daemon(partial(client.convert, name, stamps, settle=settle), window, to)
+        if store and to == "utc":
+            store.allow_for_earlier_boots(times)
         return times
 
     def fault() -> str | None:
@@ -91,6 +80,23 @@ def through_socket(
         store, coverage = None, partial(_present_coverage, client, name)
     wait = partial(client.convert, name, [], settle=True)
     return ClockAccess(convert, cache(coverage), store, wait, fault)
+
+
+def _ask_daemon(ask: Callable[..., Times], window: TimeWindow | None, to: str) -> Times:
+    """Ask the daemon, with the window expressed as the socket's `near_ns` and `within_ns`."""
+    if window is None:
+        return ask(to=to)
+    since_ns, until_ns, near_ns = window
+    if near_ns is None:
+        within_ns = (until_ns - since_ns) // 2
+        return ask(to=to, near_ns=until_ns - within_ns, within_ns=within_ns)
+    times = ask(to=to, near_ns=near_ns)
+    # The socket can't be asked for the nearest candidate between two limits, so the limits are
+    # applied here. They are in CLOCK_REALTIME.
+    for row, answer in enumerate(times if to == "realtime" else ask(near_ns=near_ns)):
+        if answer.status.has_time and not since_ns <= answer.time_ns <= until_ns:
+            set_answer(times, row, no_time(Status.OUT_OF_RANGE))
+    return times
 
 
 def _present_coverage(client: Client, name: str) -> Coverage:

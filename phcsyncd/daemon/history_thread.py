@@ -14,7 +14,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from phcsyncd import files, system
 from phcsyncd.daemon.clock_state import MappedRing, SupervisedClock
@@ -29,7 +29,7 @@ from phcsyncd.daemon.recorders import (
     traceback_of,
 )
 from phcsyncd.errors import Error
-from phcsyncd.history.catalogue import last_epochs
+from phcsyncd.history.catalogue import has_earlier_boot, last_epochs
 from phcsyncd.history.records import Description
 from phcsyncd.history.thinning import Retention
 from phcsyncd.history.utc_history import forget_utc_days
@@ -53,8 +53,8 @@ MAX_WAITING_RINGS = 64
 class HistoryThread:
     """Owns the recorders and the retention pass, and the thread that runs them.
 
-    Other threads call the public methods, `_describe`, `_offer_utc` and `_queue_once`. The rest run
-    in this one.
+    Other threads call the public methods, `_offer_utc`, and the methods that these call. The rest
+    run in this one.
     """
 
     def __init__(self, state_dir: str) -> None:
@@ -141,28 +141,48 @@ class HistoryThread:
             self._last_epochs = last_epochs(self._state_dir)
         return self._last_epochs.get(key, 0)
 
+    def last_system_epoch(self, name: str) -> int:
+        """As `last_epoch`, for one of the system's clocks.
+
+        If it has no record, but any other part of the history has an earlier boot, that boot counts
+        as its first epoch. Readers then know that its values have been shown before.
+        """
+        return self.last_epoch(name) or int(self._has_earlier_boot)
+
+    @cached_property
+    def _has_earlier_boot(self) -> bool:
+        return bool(self.days or self.utc.is_on) and has_earlier_boot(self._state_dir)
+
     def offer(self, clocks: Sequence[SupervisedClock]) -> None:
         """Ask for the new segments in some clocks' rings to be written soon."""
         if self.days:
             for clock in clocks:
                 report = clock.report
                 basis = clock.ring, clock.planned, report.counter, report.kind, report.tick_ns
-                earlier, self._described[clock.name] = self._described.get(clock.name), basis
-                if basis != earlier:
+                if self._is_new_basis(clock.name, basis):
                     self._describe(clock)
-            names = tuple(clock.name for clock in clocks)
-            self._queue_once(names, partial(self._handle_offer, names))
+            self._queue_offer(tuple(clock.name for clock in clocks))
 
     def offer_rings(self, rings: Sequence[tuple[MappedRing, Description]]) -> None:
         """As `offer`, for the system's own clocks. The descriptions lack only the boot and host."""
         if self.days:
             for ring, description in rings:
-                if self._described.get(description.clock) != ring:
-                    self._described[description.clock] = ring
-                    whole = description._replace(boot_id=self._boot_id, host=self._host)
-                    self._work.put(partial(self._handle_description, ring, whole))
-            names = tuple(description.clock for _, description in rings)
-            self._queue_once(names, partial(self._handle_offer, names))
+                if self._is_new_basis(description.clock, ring):
+                    self._queue_description(ring, description)
+            self._queue_offer(tuple(description.clock for _, description in rings))
+
+    def _is_new_basis(self, name: str, basis: object) -> bool:
+        """Note what a clock's description is made from, and return whether that has changed."""
+        earlier, self._described[name] = self._described.get(name), basis
+        return basis != earlier
+
+    def _queue_description(self, ring: MappedRing, description: Description) -> None:
+        """Pass a description to the thread, with this boot and host filled in."""
+        whole = description._replace(boot_id=self._boot_id, host=self._host)
+        self._work.put(partial(self._handle_description, ring, whole))
+
+    def _queue_offer(self, names: tuple[str, ...]) -> None:
+        self._queue_once(names, partial(self._handle_offer, names))
 
     def _describe(self, clock: SupervisedClock) -> None:
         """Tell the thread which ring a clock has, and how to describe its segments."""
@@ -173,19 +193,17 @@ class HistoryThread:
             clock.name,
             clock.planned.identity,
             clock.report.kind,
-            self._boot_id,
-            counter.khz,
-            counter.stamp_bits,
-            counter.wrap_bits,
-            counter.is_phc,
-            clock.report.tick_ns,
-            self._host,
-            clock.planned.addresses,
-            next((first for first in clock.ring.names[:1] if first != clock.name), ""),
-            counter.may_lack_carry,
+            khz=counter.khz,
+            stamp_bits=counter.stamp_bits,
+            wrap_bits=counter.wrap_bits,
+            is_phc=counter.is_phc,
+            tick_ns=clock.report.tick_ns,
+            addresses=clock.planned.addresses,
+            first_clock=next((first for first in clock.ring.names[:1] if first != clock.name), ""),
+            may_lack_carry=counter.may_lack_carry,
         )
         self._names.add(clock.name)
-        self._work.put(partial(self._handle_description, clock.ring, description))
+        self._queue_description(clock.ring, description)
 
     def release(self, name: str) -> None:
         """Ask for the rest of a removed clock's ring to be written, and its counters dropped."""

@@ -155,7 +155,8 @@ class SystemClockServer:
             file.restore()
         self._close()
         for clock, epoch in self._last_epochs.items():
-            self._last_epochs[clock] = max(epoch, self._history.last_epoch(clock.recorded_name))
+            recorded = self._history.last_system_epoch(clock.recorded_name)
+            self._last_epochs[clock] = max(epoch, recorded)
         try:
             clocks = {c: ServedSystemClock(c, self._runtime_dir, self.hurry) for c in _CAPACITIES}
         except Error as error:

@@ -153,12 +153,8 @@ def last_epochs(state_dir: str) -> dict[str, int]:
 
     Several files are searched, because after a start with a wrong date the file with the latest
     name is not the one that was written last.
-
-    If a release that did not record the system's clocks has recorded an earlier boot, that boot
-    counts as their first epoch. Readers then know that their values have been shown before.
     """
     epochs: dict[str, int] = {}
-    boot_ids = {"", system.boot_id()}
     for name in locations.clock_names(history_dir(state_dir)):
         folder, paths, runs = os.path.join(history_dir(state_dir), name), [], []
         with contextlib.suppress(OSError):
@@ -170,14 +166,31 @@ def last_epochs(state_dir: str) -> dict[str, int]:
         # A run that has lost its description may be that of any device which has had the name.
         devices = set(filter(locations.split_identity, {run.description.identity for run in runs}))
         for run in runs:
-            if run.description.boot_id not in boot_ids:
-                for clock in locations.RECORDED_SYSTEM_CLOCKS:
-                    epochs.setdefault(clock.recorded_name, 1)
             identity = run.description.identity
             for key in (name, *(devices & {identity} if identity else devices)):
                 # The modulus leaves room in the 32-bit field for the epochs that follow.
                 epochs[key] = max(epochs.get(key, 0), run.last.epoch % 2**30)
     return epochs
+
+
+def has_earlier_boot(state_dir: str) -> bool:
+    """Return whether any clock's history, or the UTC history, holds a boot other than this one."""
+    ours = {"", system.boot_id()}
+    try:
+        catalogue = Catalogue([HistoryPath(state_dir)], _ignore)
+        # The oldest file of each folder comes first, and usually settles it.
+        for path in catalogue.given_hosts():
+            with contextlib.suppress(OSError, Unavailable):
+                if {run.description.boot_id for run in read_runs(path, _ignore)} - ours:
+                    return True
+        parts = catalogue.utc_parts(_ignore)
+        return any(each.block.boot_id not in ours for part in parts for each in part.blocks())
+    except (OSError, Unavailable):
+        return False
+
+
+def _ignore(_: str) -> None:
+    """Discard a warning of corruption, which concerns only those who read the history."""
 
 
 @dataclass(eq=False)
@@ -440,8 +453,9 @@ class History:
         """Return the path of every file that may be read, for the clocks or for UTC."""
         return self.catalogue.files()
 
-    def system_runs(self) -> list[StoredRun]:
-        return [run for host in self.hosts.values() for run in host.system_runs]
+    def all_runs(self) -> list[StoredRun]:
+        """Return the runs of every clock, the system's too."""
+        return [run for host in self.hosts.values() for run in host.all_runs]
 
     def runs(self) -> list[StoredRun]:
         return [run for host in self.hosts.values() for run in host.runs]

@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from phcsyncd.history.boots import find_concurrent, uptime_of
 from phcsyncd.history.day_log import history_dir, utc_dir
 from phcsyncd.history.epochs import epochs_of
 from phcsyncd.history.names import full_name
@@ -42,6 +43,11 @@ class Host:
     #: The path of each of the host's origins, with the name that the host has in that origin.
     known_as: set[tuple[str, str]] = field(default_factory=set)
 
+    @property
+    def all_runs(self) -> list[StoredRun]:
+        """The runs of every clock, the system's too. Each is evidence that the host ran then."""
+        return self.runs + self.system_runs
+
     @cached_property
     def clocks(self) -> dict[str, list[StoredRun]]:
         """The runs by the clock name that they were recorded under, or "" if that is lost."""
@@ -53,7 +59,7 @@ class Host:
     @cached_property
     def concurrent_boots(self) -> list[list[StoredRun]]:
         """The runs of two boots that show several machines to share this name, or an empty list."""
-        return _concurrent_boots(self.runs + self.system_runs) if self.name else []
+        return concurrent_runs(self.all_runs) if self.name else []
 
     def runs_of_system(self, clock: SystemClock) -> list[StoredRun]:
         return [run for run in self.system_runs if run.description.clock == clock.recorded_name]
@@ -115,18 +121,10 @@ def are_concurrent(ours: Sequence[StoredRun], theirs: Sequence[StoredRun]) -> bo
     return False
 
 
-def _concurrent_boots(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
-    """Return the runs of two boots that ran at once and share no origin, or an empty list."""
-    described = sorted((r for r in runs if r.description.boot_id), key=lambda r: r.first.time_ns)
-    origins = collections.defaultdict(set)
-    for run in described:
-        origins[run.description.boot_id].add(run.origin)
-    furthest = itertools.accumulate(described, lambda *both: max(both, key=lambda r: r.last.end_ns))
-    for earlier, run in zip(furthest, described[1:], strict=False):
-        a, b = earlier.description.boot_id, run.description.boot_id
-        if run.first.time_ns < earlier.last.end_ns and origins[a].isdisjoint(origins[b]):
-            return [[r for r in described if r.description.boot_id == boot] for boot in (a, b)]
-    return []
+def concurrent_runs(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    """Return the runs of two boots that were different machines', or an empty list."""
+    boot_ids = find_concurrent(uptime_of(run, run.origin) for run in runs) or ()
+    return [[run for run in runs if run.description.boot_id == boot_id] for boot_id in boot_ids]
 
 
 def boots_of(runs: Sequence[StoredRun]) -> set[tuple[str, str]]:

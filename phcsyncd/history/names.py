@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from phcsyncd.errors import NoSuchClock, Unavailable, format_names, printable
+from phcsyncd.locations import REALTIME
 
 #: HOST/realtime is the name of that host's CLOCK_REALTIME.
-SYSTEM_CLOCK = "realtime"
+SYSTEM_CLOCK = REALTIME.name
 
 
 def host_part(name: str) -> str:

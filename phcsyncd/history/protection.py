@@ -9,7 +9,7 @@ import contextlib
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from phcsyncd.errors import Unavailable
 from phcsyncd.history import records, utc_records
@@ -20,6 +20,7 @@ from phcsyncd.history.resolver import SelectedHost
 from phcsyncd.history.runs import StoredRun, counts_ahead, open_for_reading
 from phcsyncd.history.scan import FileScan, NotAHistory, has_true_trailer
 from phcsyncd.history.utc_records import PeriodBlock
+from phcsyncd.model.ranges import uncovered
 from phcsyncd.model.segment import U64
 
 #: The suffixes of all the files that a history may have.
@@ -77,7 +78,7 @@ def is_contained(path: str, hosts: Sequence[SelectedHost], runs: Iterable[Stored
     """
     try:
         old = History(path, _ignore)
-        old_runs, old_names = old.runs() + old.system_runs(), {*old.hosts, *old.utc.names}
+        old_runs, old_names = old.all_runs(), {*old.hosts, *old.utc.names}
     except Unavailable:
         return False
     names = {name for host in hosts for h in host.hosts for name in (h.name, *h.former_names)}
@@ -109,7 +110,7 @@ def _has_segments(old: StoredRun, runs: Sequence[StoredRun]) -> bool:
         for part in parts
         if part
     )
-    gaps = _uncovered(0, old.span, heapq.merge(*covered))
+    gaps = uncovered(0, old.span, heapq.merge(*covered))
     return not any(old.between((start + a) & U64, (start + b) & U64) for a, b in gaps)
 
 
@@ -120,20 +121,8 @@ def _has_periods(old: Sequence[PeriodBlock], hosts: Sequence[SelectedHost]) -> b
         for block in host.utc.blocks(boots=covered):
             covered[block.boot_id].append(block.raw_ends_ns())
     return not any(
-        any(_uncovered(*block.raw_ends_ns(), sorted(covered[block.boot_id]))) for block in old
+        any(uncovered(*block.raw_ends_ns(), sorted(covered[block.boot_id]))) for block in old
     )
-
-
-def _uncovered(
-    start: int, end: int, covered: Iterable[tuple[int, int]]
-) -> Iterator[tuple[int, int]]:
-    """Yield the parts of a range that lie outside some others, which are sorted by their starts."""
-    for since, until in covered:
-        if start < min(since, end):
-            yield start, min(since, end)
-        start = max(start, until)
-    if start < end:
-        yield start, end
 
 
 def _ignore(_: str) -> None:

@@ -10,6 +10,7 @@ identity may stand in place of CLOCK, and always means that device.
 report on whole hosts. Both find the host in the same way.
 """
 
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Sequence
@@ -17,13 +18,15 @@ from typing import NamedTuple
 
 from phcsyncd import locations
 from phcsyncd.errors import NoSuchClock, Unavailable, format_names, printable
-from phcsyncd.history.catalogue import History
+from phcsyncd.history.boots import SeveralHosts, boot_spans_in, check_not_concurrent, uptime_of
+from phcsyncd.history.catalogue import History, is_state_dir
 from phcsyncd.history.handovers import Handover, find_handovers
 from phcsyncd.history.hosts import (
     Host,
     UtcByHost,
     are_concurrent,
     boots_of,
+    concurrent_runs,
     group_by_timeline,
     split_by_device,
 )
@@ -312,6 +315,24 @@ def check_one_machine(host: Host) -> None:
         )
 
 
+def check_one_system_clock(history: History, host: Host, utc: UtcHistory) -> None:
+    """Raise `SeveralHosts` if a host's runs and UTC periods are those of several machines.
+
+    A `realtime` stamp shows neither its device nor its boot, so this holds for the unknown host
+    too. A single state directory is one machine's, and is not read for this.
+    """
+    home_of, runs = functools.cache(history.catalogue.home_of), host.all_runs
+    homes = set(map(home_of, {run.path for run in runs} | utc.files))
+    if len(homes) == 1 and is_state_dir(*homes):
+        return
+    if both := concurrent_runs(runs):
+        raise SeveralHosts.of_boots(*(own[0].description.boot_id for own in both))
+    uptimes, files = [uptime_of(run, home_of(run.path)) for run in runs], utc.files_by_boot()
+    for span in boot_spans_in(utc):
+        uptimes += (span.uptime(home) for home in set(map(home_of, files[span.boot_id])))
+    check_not_concurrent(uptimes)
+
+
 def _no_such_clock(history: History, name: str, hosts: Sequence[Host]) -> NoSuchClock:
     """Return the error for an unknown name, with the clocks of `hosts` or else of all hosts."""
     searched = hosts or list(history.hosts.values())
@@ -326,7 +347,7 @@ def _ambiguous_name_error(clock: str, hosts: Sequence[Host]) -> Unavailable:
     named = [host.full_name(clock) for host in hosts if host.name]
     text = f"several hosts have a clock named {clock}; say which: {format_names(named)}"
     if not hosts[0].name:
-        runs = hosts[0].clocks.get(clock) or hosts[0].runs
+        runs = hosts[0].clocks.get(clock) or hosts[0].all_runs
         path = runs[0].origin.path if runs else "the history"
         text += f"; or give {path}, which names no host, as HOST=PATH"
     return Unavailable(printable(text))
@@ -422,6 +443,20 @@ class SelectedHost(NamedTuple):
     def runs(self) -> list[StoredRun]:
         return [run for host in self.hosts for run in host.runs]
 
+    @property
+    def all_runs(self) -> list[StoredRun]:
+        return [run for host in self.hosts for run in host.all_runs]
+
+    def listed_clocks(self) -> dict[str, list[StoredRun]]:
+        """Return the runs that a report of the whole host lists, by the name of their clock.
+
+        The system's own clocks are listed only if the host has recorded nothing else.
+        """
+        if self.runs or self.utc.files:
+            return by_latest_name(self.runs)
+        own = {c.name: self.hosts[-1].runs_of_system(c) for c in locations.RECORDED_SYSTEM_CLOCKS}
+        return {name: runs for name, runs in own.items() if runs}
+
     def label(self, name: str) -> str:
         """Return a clock's name or identity without its host."""
         identities = {run.description.identity for run in self.runs}
@@ -445,7 +480,7 @@ def select_hosts(
 
     def selected(hosts: Sequence[Host], clock_names: Sequence[str]) -> SelectedHost:
         host_utc = utc.of(host.name for host in hosts)
-        files = {run.path for host in hosts for run in host.runs} | host_utc.files
+        files = {run.path for host in hosts for run in host.all_runs} | host_utc.files
         return SelectedHost(
             hosts, clock_names, host_utc, sorted(set(map(history.catalogue.home_of, files)))
         )

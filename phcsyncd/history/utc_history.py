@@ -333,6 +333,15 @@ class _BlockEntry(NamedTuple):
     number: int
 
 
+class UtcHole(NamedTuple):
+    """A stretch of one boot that has no period, and the periods on each side of it."""
+
+    #: None if the stretch begins with the boot.
+    before: UtcPeriod | None
+    length_ns: int
+    after: UtcPeriod
+
+
 class UtcHistory:
     """One host's UTC periods. It holds no file open, and reports each corruption once."""
 
@@ -383,6 +392,28 @@ class UtcHistory:
     def boots(self, since_ns: int = EARLIEST_NS, until_ns: int = LATEST_NS) -> set[str]:
         """Return the IDs of the boots with periods in a span. With no span, every file is read."""
         return {entry.boot_id for entry in self._touching(since_ns, until_ns)}
+
+    def files_by_boot(self) -> dict[str, set[str]]:
+        """Return the files that hold each boot's periods. Every file is read."""
+        files = collections.defaultdict(set)
+        for entry in self._touching(EARLIEST_NS, LATEST_NS):
+            files[entry.boot_id].add(entry.part.path)
+        return files
+
+    @functools.cached_property
+    def holes(self) -> list[UtcHole]:
+        """Each stretch that a boot has no period for, up to its last. Every file is read."""
+        holes = []
+        furthest: dict[str, _BlockEntry] = {}
+        for entry in sorted(self._touching(EARLIEST_NS, LATEST_NS), key=lambda e: e.raw_ns):
+            last = furthest.get(entry.boot_id)
+            if (length_ns := entry.raw_ns - (last.end_raw_ns if last else 0)) > 0:
+                ends = (block.period(-1) for block, _ in self._load([last] if last else []))
+                before = next(ends, None)
+                holes += (UtcHole(before, length_ns, b.period(0)) for b, _ in self._load([entry]))
+            if not last or entry.end_raw_ns > last.end_raw_ns:
+                furthest[entry.boot_id] = entry
+        return holes
 
     def span(self) -> tuple[int, int] | None:
         """Return the earliest and the latest time of any period, or None if there are none.

@@ -6,6 +6,7 @@ stamps in them. The bound to UTC comes from the host's UTC history, which is rea
 and days that the stamps lie in.
 """
 
+import collections
 import contextlib
 import logging
 import os
@@ -20,6 +21,7 @@ from typing import Any
 from phcsyncd import locations, native, system
 from phcsyncd.answers import BatchResult, Times, boot_numbers_of, columns_of
 from phcsyncd.errors import Error, NoSuchClock, Unavailable
+from phcsyncd.history.boots import bounds_of_boots
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.epochs import Hole, StoredStretch, epochs_of, gaps_of
 from phcsyncd.history.hosts import Host
@@ -32,6 +34,7 @@ from phcsyncd.history.records import (
 )
 from phcsyncd.history.resolver import (
     DeviceHistory,
+    check_one_system_clock,
     device_named,
     phc_beside,
     runs_identified,
@@ -39,7 +42,7 @@ from phcsyncd.history.resolver import (
 )
 from phcsyncd.history.runs import StoredRun, Warn, changed_file_message, tai_settings
 from phcsyncd.history.utc_history import UtcHistory
-from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, CounterTraits, pack_gap
+from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS, CounterTraits, Gap, any_value, pack_gap
 from phcsyncd.model.segment import RATE_BITS, U64, TaiSetting
 from phcsyncd.reader.clock import Clock, clock_over
 from phcsyncd.reader.lookup import as_instant
@@ -150,8 +153,9 @@ class HistoryStore:
                 f"{device.identity}; open the history again, or use an export"
             )
         self._set_up(history, name, warn, device, window_ns)
-        self._layout: _ArchiveLayout | _RealtimeLayout = _ArchiveLayout(device)
         self.system_clock = locations.system_clock_identified(device.identity)
+        self._other_boots = _other_boots(history, device) if self.system_clock else []
+        self._layout: _ArchiveLayout | _RealtimeLayout = _ArchiveLayout(device, self._other_boots)
         if not beside and runs_identified(history, name, lambda _: None):
             self.label = device.identity
 
@@ -215,6 +219,8 @@ class HistoryStore:
 
     def phc(self) -> "HistoryStore":
         """Return the store of the same NIC's PHC, or raise `NoSuchClock`."""
+        if self.system_clock:
+            raise NoSuchClock(self.name + locations.PHC_SUFFIX, [self.name])
         if self._phc is None:
             name, identity = phc_beside(self._device, self.name)
             if not identity and locations.split_identity(self.label):
@@ -271,13 +277,29 @@ class HistoryStore:
     def is_of_one_boot(self) -> bool:
         """Return whether the history begins at the clock's first epoch and has only one boot."""
         boot_ids = {run.description.boot_id for run in self.runs}
-        return len(boot_ids) == 1 and min(run.first.epoch for run in self.runs) == 1
+        is_whole = not self._other_boots and min(run.first.epoch for run in self.runs) == 1
+        return len(boot_ids) == 1 and is_whole
 
     def _warn_once(self, message: str) -> None:
         """Pass on a warning, unless this store has already done so."""
         if message not in self._warned:
             self._warned.add(message)
             self._warn(message)
+
+
+def _other_boots(history: History, device: DeviceHistory) -> list[Gap]:
+    """Return a gap for each boot of the host that has no record of one of its monotonic clocks.
+
+    The daemon allows for those in its own state directory, but an export may hold others.
+    """
+    host, first_ns = device.hosts[-1], device.runs[0].first.time_ns
+    times_ns = collections.defaultdict(list)
+    for run in host.all_runs:
+        times_ns[run.description.boot_id] += run.first.time_ns, run.last.end_ns
+    for block in history.utc.of([host.name]).blocks(until_ns=first_ns):
+        times_ns[block.boot_id] += block.period(0).since_ns, block.period(-1).until_ns
+    ours = {"", *(run.description.boot_id for run in device.runs)}
+    return [any_value(min(ns), max(ns)) for boot_id, ns in times_ns.items() if boot_id not in ours]
 
 
 class RealtimeStore(HistoryStore):
@@ -296,8 +318,9 @@ class RealtimeStore(HistoryStore):
         window_ns: tuple[int | None, int | None],
     ) -> None:
         self._set_up(history, name, warn, DeviceHistory([], [], [host]), window_ns)
-        self.system_clock = locations.REALTIME
-        utc, runs = history.utc.of([host.name]), host.runs + host.system_runs
+        self.system_clock, self._other_boots = locations.REALTIME, []
+        utc, runs = history.utc.of([host.name]), host.all_runs
+        check_one_system_clock(history, host, utc)
         self._boot_ids = {run.description.boot_id for run in runs} - {""}
         # The host's clock may have been ahead of this reader's, or not yet set.
         ends_ns = [ns for run in runs for ns in (run.first.time_ns, run.last.end_ns)]
@@ -364,7 +387,7 @@ class _ArchiveLayout:
     open.
     """
 
-    def __init__(self, device: DeviceHistory) -> None:
+    def __init__(self, device: DeviceHistory, unrecorded: Sequence[Gap]) -> None:
         described = [run for run in device.runs if not run.description.is_lost] or device.runs
         #: The newest description that is not lost, which gives the counter's widths.
         self.newest = described[-1].description
@@ -398,6 +421,7 @@ class _ArchiveLayout:
             ]
         self._runs_and_holes = (*readable, *missing)
         gaps = gaps_of(epochs, CounterTraits(self.newest.wrap_bits, self.newest.is_phc))
+        gaps += unrecorded
         self._gaps = b"".join(map(pack_gap, gaps))
         spans = [(each.first.time_ns, each.last.end_ns) for each in self.stretches]
         spans += [(gap.since_ns, gap.until_ns) for gap in gaps if not gap.is_outside]
@@ -484,7 +508,8 @@ def _read_table(history: UtcHistory, boot_ids: Sequence[str], days: native.BootD
     table, boot_id = BoundTable(), boot_ids[days.boot]
     if boot_id and days.last_day - days.first_day < _MAX_TABLE_DAYS:
         since_ns, until_ns = days.first_day * NS_PER_DAY, (days.last_day + 1) * NS_PER_DAY
-        boots = None if boot_id == _EVERY_BOOT else {boot_id}
-        for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots=boots):
+        if boot_id == _EVERY_BOOT:
+            return bounds_of_boots(history, since_ns, until_ns)
+        for period in history.periods(since_ns=since_ns, until_ns=until_ns, boots={boot_id}):
             table.add(period)
     return table

@@ -18,12 +18,12 @@ from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.errors import Error, OptionError
+from phcsyncd.history.boots import BootSpan, boot_spans_in, check_not_concurrent, origin_in
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.resolver import SelectedHost, select_hosts
 from phcsyncd.history.runs import Warn
 from phcsyncd.history.utc_history import OnRead, UtcHistory, use_as_read
 from phcsyncd.history.utc_records import RECORD_BYTES, PeriodBlock
-from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.reports.audit_time import VERDICTS, Stretch, TimeCounter, share_millionths
 from phcsyncd.reports.hours import Schedule
@@ -32,7 +32,6 @@ from phcsyncd.reports.selection import (
     CorruptionWatch,
     PeriodRange,
     Selection,
-    SeveralHosts,
     Splitter,
     blocks_by_boot,
     end_raw_ns,
@@ -43,7 +42,7 @@ from phcsyncd.reports.selection import (
     own_span,
     period_ranges,
 )
-from phcsyncd.units import NS_PER_DAY, NS_PER_S, format_iso_ms
+from phcsyncd.units import NS_PER_DAY, format_iso_ms
 from phcsyncd.utc.period import PERIOD_NS, UtcPeriod
 from phcsyncd.utc.reading import NO_SOURCE, SyncState
 
@@ -229,7 +228,7 @@ def _audit_host(
     history, notes, since_ns = host.utc, list[str](), selection.since_ns
     until_ns = _end_of_span(host.paths, since_ns, selection.until_ns, now_ns, notes)
     own_since_ns, own_until_ns = own_span(host)
-    if not (history.span() or host.runs or history.files_with_span):
+    if not (history.span() or host.all_runs or history.files_with_span):
         return None
     if until_ns is None and history.span() and history.requested_span()[1] is None:
         notes.append(_NO_END)
@@ -333,8 +332,10 @@ def audit(
     # Boots outside the span are checked too. Otherwise a host whose history ends before the span
     # could be mistaken for another host, whose history covers it.
     has_all_boots = is_one_host or len(history.boots()) == len(boots)
-    _check_no_overlap(
-        boot_spans if has_all_boots else _boot_spans(history), boot_spans, is_one_host
+    every = boot_spans if has_all_boots else boot_spans_in(history)
+    check_not_concurrent(
+        (each.uptime(origin_in(each.boot_id, is_one_host)) for each in every),
+        wanted={each.boot_id for each in boot_spans},
     )
 
     total = Audit(since_ns=since_ns, until_ns=until_ns)
@@ -450,86 +451,3 @@ def _cut_to_span(period: UtcPeriod, since_ns: int, until_ns: int) -> Iterator[Pe
         )
     if period.length_ns >= 0:
         yield PeriodRange(whole=period, worst=period)
-
-
-# When each boot ran
-
-#: A system clock whose bound to UTC is no wider than this is taken to have been set.
-_SET_BOUND_NS = NS_PER_S
-
-
-class BootSpan:
-    """The system times at which one boot began and ended, as its UTC periods show them.
-
-    At least one block must be added before any time is read.
-    """
-
-    def __init__(self, boot_id: str) -> None:
-        self.boot_id = boot_id
-        #: The first and the last period so far.
-        self._ends: list[UtcPeriod] = []
-        #: The first period in which the system clock is known to have been set.
-        self.first_set: UtcPeriod | None = None
-
-    def add(self, block: PeriodBlock) -> PeriodBlock:
-        """Extend the boot by its next block. Return the block, for use in `map`."""
-        self._ends = [self._ends[0] if self._ends else block.period(0), block.period(-1)]
-        if not self.first_set:
-            are_set = map(_SET_BOUND_NS.__ge__, block.column("bound_ns"))
-            number = next(itertools.compress(itertools.count(), are_set), None)
-            self.first_set = None if number is None else block.period(number)
-        return block
-
-    @property
-    def since_ns(self) -> int:
-        """The time at which the boot's first period began.
-
-        A host may start with a wrong clock. So the time is also computed backwards, by RAW, from
-        the first period in which the clock was set, or else from the last period. That result is
-        used if it differs from the recorded time by more than steering could explain.
-        """
-        first, later = self._ends[0], self.first_set or self._ends[1]
-        elapsed_ns = end_raw_ns(later) - first.raw_ns
-        since_ns = later.until_ns - elapsed_ns
-        steered_ns = _SET_BOUND_NS + elapsed_ns * SERVO_LIMIT_PPB // NS_PER_S
-        return since_ns if abs(since_ns - first.since_ns) > steered_ns else first.since_ns
-
-    @property
-    def until_ns(self) -> int:
-        return self._ends[1].until_ns
-
-    def end_in_span_ns(self, since_ns: int) -> int:
-        """Return the boot's end, or when its clock was stepped back to before `since_ns`."""
-        last = self._ends[1]
-        is_within = last.until_ns >= since_ns
-        return last.until_ns if is_within else max(last.since_ns + last.length_ns, since_ns)
-
-    def began_before_end_of(self, other: "BootSpan") -> bool:
-        """Return whether this boot began before another ended, allowing for its clock's error."""
-        if self.first_set:
-            return self.since_ns + self.first_set.bound_ns < other.until_ns
-        return max(self.since_ns, self._ends[0].since_ns) < other.until_ns
-
-
-def _boot_spans(history: UtcHistory) -> list[BootSpan]:
-    """Return the span of every boot in a history."""
-    boot_spans: dict[str, BootSpan] = {}
-    for block in history.blocks():
-        boot_spans.setdefault(block.boot_id, BootSpan(block.boot_id)).add(block)
-    return list(boot_spans.values())
-
-
-def _check_no_overlap(
-    boot_spans: Sequence[BootSpan], wanted: Sequence[BootSpan], is_one_host: bool
-) -> None:
-    """Raise `SeveralHosts` if any of the `wanted` boots ran at the same time as another boot.
-
-    In a single state directory, an overlap more likely means a clock that was never set. There,
-    only boots whose clocks were set are compared.
-    """
-    boot_ids = {boot_span.boot_id for boot_span in wanted}
-    boot_spans = [boot_span for boot_span in boot_spans if boot_span.first_set or not is_one_host]
-    for a in (boot_span for boot_span in boot_spans if boot_span.boot_id in boot_ids):
-        for b in boot_spans:
-            if a is not b and a.began_before_end_of(b) and b.began_before_end_of(a):
-                raise SeveralHosts.of_boots(a.boot_id, b.boot_id)

@@ -56,12 +56,12 @@ class InputHasher:
         With None, all other files are hashed, even those in which nothing was valid.
         """
         audited_bytes: dict[str, int] = {}
-        for run in self._history.runs():
+        for run in self._history.all_runs():
             end = run.offset + run.length * records.RECORD_BYTES
             audited_bytes[run.path] = max(audited_bytes.get(run.path, 0), end)
         paths = {path for path, version in self._versions.items() if version} | set(audited_bytes)
         if hosts:
-            paths = {run.path for host in hosts for run in host.runs}
+            paths = {run.path for host in hosts for run in host.all_runs}
             paths.update(*(host.utc.files | host.utc.files_with_span for host in hosts))
         others = (path for path in paths if not path.endswith(utc_records.SUFFIX))
         found = (self._hash_afterwards(path, audited_bytes.get(path, 0)) for path in others)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
+from phcsyncd.model.ranges import uncovered
 from phcsyncd.reports.hours import Schedule, Slot
 from phcsyncd.reports.selection import PAIR_UNCERTAINTY_NS, Splitter, is_step
 from phcsyncd.units import NS_PER_S
@@ -272,17 +273,10 @@ def _stepped_periods(block: PeriodBlock, start: int, stop: int) -> list[int]:
 
 
 def _uncovered(part: _Part, others: Sequence[_Part]) -> Iterator[_Part]:
-    """Yield what lies outside some other parts, which are in order and do not overlap."""
-    start_ns = part.start_ns
-    first = bisect.bisect(others, start_ns, key=lambda other: other.end_ns)
-    for other in itertools.islice(others, first, None):
-        if other.start_ns >= part.end_ns:
-            break
-        if start_ns < other.start_ns:
-            yield part._replace(start_ns=start_ns, end_ns=other.start_ns)
-        start_ns = other.end_ns
-    if start_ns < part.end_ns:
-        yield part._replace(start_ns=start_ns)
+    """Return what lies outside some other parts, which are in order and do not overlap."""
+    first = bisect.bisect(others, part.start_ns, key=lambda other: other.end_ns)
+    covered = (other[:2] for other in itertools.islice(others, first, None))
+    return (_Part(*ends_ns, part.slot) for ends_ns in uncovered(*part[:2], covered))
 
 
 def _cut(stretch: Stretch, start_ns: int, end_ns: int, slot: Slot) -> Stretch:

@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phcsyncd.errors import Error
+from phcsyncd.history.boots import Uptime, check_not_concurrent, origin_in
 from phcsyncd.history.catalogue import History
-from phcsyncd.history.resolver import SelectedHost, by_latest_name, device_named
+from phcsyncd.history.resolver import SelectedHost, device_named
 from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.reports.clock_detector import detect_in_clock
@@ -32,7 +33,6 @@ from phcsyncd.reports.selection import (
     EMPTY_SPAN,
     RECORDING_LAG_NS,
     Selection,
-    SeveralHosts,
     is_single_state_dir,
     no_history_message,
 )
@@ -102,7 +102,7 @@ def _host_events(
             (host.label(name), device_named(history, name, warn).runs) for name in host.names
         ]
     else:
-        named = by_latest_name(host.runs).items()
+        named = host.listed_clocks().items()
         devices = [(name, runs) for name, own in named for runs in group_by_identity(own)]
     span_ns, until_ns = selection.span_ns, selection.until_ns
     is_state_dir = is_single_state_dir(host.paths)
@@ -296,11 +296,16 @@ def _recorded_span(logs: Sequence[DetectorLog]) -> range | None:
     return range(min(ends_ns), max(ends_ns) + 1) if ends_ns else None
 
 
+def _uptime(boot: _BootLogs, is_one_host: bool) -> Uptime:
+    """Return the time in which a boot ran by both readings of its start."""
+    boot_id, since_ns = boot.logs[0].boot_id, max(boot.first_ns, boot.corrected_first_ns)
+    return Uptime(since_ns, boot.last_ns, boot_id, origin_in(boot_id, is_one_host))
+
+
 def _reboot_event(earlier: _BootLogs, boot: _BootLogs, is_one_host: bool) -> HistoryEvent:
     """Return the reboot between two boots. Its size is None if the boots seem to overlap."""
     down_ns = boot.corrected_first_ns - earlier.last_ns
-    if max(boot.first_ns, boot.corrected_first_ns) < earlier.last_ns and not is_one_host:
-        raise SeveralHosts.of_boots(earlier.logs[0].boot_id, boot.logs[0].boot_id)
+    check_not_concurrent(_uptime(each, is_one_host) for each in (earlier, boot))
     until_ns = earlier.last_ns + max(down_ns, 0)
     return HistoryEvent(
         EventKind.REBOOT, earlier.last_ns, until_ns, down_ns if down_ns >= 0 else None

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 from phcsyncd.answers import NO_BOUND
 from phcsyncd.convert.outputs import Outputs
 from phcsyncd.errors import Error, OptionError, printable
+from phcsyncd.history.boots import SeveralHosts
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.hosts import split_by_device
 from phcsyncd.history.records import LongSegment
 from phcsyncd.history.resolver import (
     SelectedHost,
-    by_latest_name,
     device_named,
 )
 from phcsyncd.history.runs import StoredRun, Warn
@@ -45,7 +45,6 @@ from phcsyncd.reports.selection import (
     EMPTY_SPAN,
     UNKNOWN_NAME,
     Selection,
-    SeveralHosts,
     end_raw_ns,
     is_single_state_dir,
     no_history_message,
@@ -85,7 +84,7 @@ class ShownClock(NamedTuple):
 def _shown_clocks(history: History, host: SelectedHost, warn: Warn) -> list[ShownClock]:
     """Return a host's selected clocks. Machines that share a clock name get one each."""
     shown = []
-    selected = {name: host.recorded_as(name) for name in host.names} or by_latest_name(host.runs)
+    selected = {name: host.recorded_as(name) for name in host.names} or host.listed_clocks()
     for name, runs in selected.items():
         clock = host.label(name) or UNKNOWN_NAME
         if len(devices := split_by_device(runs)) > 1:
@@ -185,6 +184,8 @@ def summarise(selection: Selection, warn: Warn) -> HistorySummary:
     by_host = [_shown_clocks(history, host, warn) for host in hosts]
     if not (any(by_host) or any(host.utc.size_bytes for host in hosts)):
         raise Error(no_history_message(history.paths))
+    for run in (run for host in hosts if not host.names for run in host.hosts[-1].system_runs):
+        collections.deque(run.segments(warn), maxlen=0)  # they are checked even if not listed
     for clocks in by_host:
         counts = [_SegmentCounts() for _ in clocks]
         events = _read_clocks(history, clocks, [each.add for each in counts], range(2**63), warn)

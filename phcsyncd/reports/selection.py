@@ -17,7 +17,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from phcsyncd.convert.outputs import Outputs
 from phcsyncd.errors import Error
@@ -36,12 +36,16 @@ from phcsyncd.history.resolver import (
 from phcsyncd.history.runs import StoredRun, Warn
 from phcsyncd.history.utc_history import UtcHistory
 from phcsyncd.history.utc_records import PeriodBlock
+from phcsyncd.locations import system_clock_identified
 from phcsyncd.model.gaps import EARLIEST_NS, LATEST_NS
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.period import UtcPeriod
 
 #: A running daemon's history is never further behind the present than this.
 RECORDING_LAG_NS = 3 * NS_PER_S
+#: The system's clocks are recorded from the daemon's start, but its first polls of the time daemon
+#: are held back for up to this long.
+_SOURCE_START_NS = 3 * NS_PER_S
 #: What is shown for a clock whose runs have lost their description, and for a host with no name.
 UNKNOWN_NAME = "(unknown)"
 EMPTY_SPAN = "the history holds nothing in that span of time; see `phcsyncd history info`"
@@ -88,16 +92,22 @@ def own_span(host: SelectedHost) -> tuple[int | None, int | None]:
     first_ns, last_ns = host.utc.span() or (LATEST_NS, EARLIEST_NS)
     # An export's segments may reach beyond the span that it recorded, and do not extend that.
     files_with_span = host.utc.files_with_span
-    others = [run for run in host.runs if run.path not in files_with_span]
-    if runs := host.runs if since_ns is None else others:
-        clocks_ns = min(run.first.time_ns for run in runs)
-        if (first_ns if since_ns is None else since_ns) - clocks_ns > RECORDING_LAG_NS:
-            since_ns = clocks_ns
-    if runs := host.runs if until_ns is None else others:
+    others = [run for run in host.all_runs if run.path not in files_with_span]
+    if runs := host.all_runs if since_ns is None else others:
+        due_ns = min(run.first.time_ns + _lead_ns(run) for run in runs)
+        if (first_ns if since_ns is None else since_ns) > due_ns:
+            since_ns = min(run.first.time_ns for run in runs)
+    if runs := host.all_runs if until_ns is None else others:
         clocks_ns = max(run.last.end_ns for run in runs)
         if clocks_ns - (last_ns if until_ns is None else until_ns) > RECORDING_LAG_NS:
             until_ns = clocks_ns
     return since_ns, until_ns
+
+
+def _lead_ns(run: StoredRun) -> int:
+    """Return how long before its first UTC period a healthy daemon may begin a run."""
+    is_system = system_clock_identified(run.description.identity)
+    return RECORDING_LAG_NS + (_SOURCE_START_NS if is_system else 0)
 
 
 class CorruptionWatch:
@@ -241,18 +251,6 @@ def _longest_copies(runs: Sequence[StoredRun]) -> list[StoredRun]:
 _STEP_DIVISOR = 8
 #: CLOCK_REALTIME and RAW are read at most about this far apart at each end of a period.
 PAIR_UNCERTAINTY_NS = 5000
-
-
-class SeveralHosts(Error):
-    """Two boots ran at the same time, so a history that was given as one host's is not."""
-
-    @classmethod
-    def of_boots(cls, boot_id: str, other_boot_id: str) -> Self:
-        return cls(
-            f"boots {boot_id:.40} and {other_boot_id:.40} ran at the same time, so these are "
-            "several hosts' histories; give one host's at a time with --history, or give each its "
-            "own name with HOST=PATH"
-        )
 
 
 class PeriodRange(NamedTuple):
