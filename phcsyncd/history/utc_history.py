@@ -403,7 +403,7 @@ class UtcHistory:
     @functools.cached_property
     def holes(self) -> list[UtcHole]:
         """Each stretch that a boot has no period for, up to its last. Every file is read."""
-        holes = []
+        holes: list[UtcHole] = []
         furthest: dict[str, _BlockEntry] = {}
         for entry in sorted(self._touching(EARLIEST_NS, LATEST_NS), key=lambda e: e.raw_ns):
             last = furthest.get(entry.boot_id)

@@ -293,7 +293,7 @@ def _other_boots(history: History, device: DeviceHistory) -> list[Gap]:
     The daemon allows for those in its own state directory, but an export may hold others.
     """
     host, first_ns = device.hosts[-1], device.runs[0].first.time_ns
-    times_ns = collections.defaultdict(list)
+    times_ns: dict[str, list[int]] = collections.defaultdict(list)
     for run in host.all_runs:
         times_ns[run.description.boot_id] += run.first.time_ns, run.last.end_ns
     for block in history.utc.of([host.name]).blocks(until_ns=first_ns):

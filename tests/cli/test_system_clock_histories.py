@@ -120,7 +120,7 @@ def test_realtime_never_takes_the_bound_of_another_machine(tmp_path, host, has_u
     else:
         write(x, NIC._replace(boot_id="x", host=host), seconds(100, time_ns=T0))
     record(y, UtcHistoryBuilder(T0, "y").run(300).periods, host)
-    with pytest.raises(phcsyncd.Unavailable, match="ran at the same time.*HOST=PATH"):
+    with pytest.raises(phcsyncd.Unavailable, match=r"ran at the same time.*HOST=PATH"):
         bounds_at([x, y], T0 + 150 * S)
     with phcsyncd.open_history([f"x={x}", f"y={y}"], "x/realtime") as clock:
         assert clock.convert_many([T0 + 150 * S], to="utc")[0].status == Status.UNSYNCHRONISED
