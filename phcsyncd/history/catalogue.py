@@ -69,6 +69,8 @@ _KEPT_HISTORIES = 4
 #: Matches YYYY.phct and YYYY.N.phct. A year has further files only if its first could not be
 #: extended.
 _THINNED_FILE = re.compile(r"([12][0-9]{3})(\.[0-9]+)?" + re.escape(records.THINNED_SUFFIX))
+#: Matches the name of a history's file that has been compressed. The group is its former name.
+_COMPRESSED_FILE = re.compile(r"(?is)(.+\.phc[htu])\.(?:gz|gzip|zstd?|xz|bz2|lz4|zip)")
 
 #: The number of a clock's newest day files that are searched for its last epoch.
 _SEARCHED_DAYS = 32
@@ -239,6 +241,8 @@ class Catalogue:
         self._other_utc_files: list[HistoryPath] = []
         #: The UTC sections and the warnings that the scan of each file found, by its path.
         self._scanned: dict[str, tuple[list[UtcSection], list[str]]] = {}
+        #: Files in the folders that are named as histories, but of which nothing could be read.
+        self.unread_files: set[str] = set()
         with _explained_listing():
             for path, host in sources:
                 if os.path.isdir(path):
@@ -309,6 +313,10 @@ class Catalogue:
         """Add the history files that are directly in a folder, and return all the names in it."""
         names = sorted(os.listdir(path))
         folder = self._add(path, [name for name in names if name.endswith(records.SUFFIXES)], host)
+        for found in filter(None, map(_COMPRESSED_FILE.fullmatch, names)):
+            if found[1] not in names:
+                self.unread_files.add(file := os.path.join(path, found[0]))
+                self._warn(f"{printable(file)} is left out, as it must first be uncompressed")
         if may_hold_utc:
             exports = (os.path.join(folder.path, n) for n in names if n.endswith(records.SUFFIX))
             self._other_utc_files += (HistoryPath(export, host) for export in exports)
@@ -371,6 +379,8 @@ class Catalogue:
             for warning in warnings:
                 warn(warning)
         self._scanned[path] = sections, warnings
+        if not (runs or sections or year_of(path)) and day_of(path, records.SUFFIX) is None:
+            self.unread_files.add(path)
         return runs
 
     def _utc_files(self, only_growing: bool = False) -> Iterable[HistoryPath]:

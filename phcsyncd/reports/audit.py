@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phcsyncd.answers import NO_BOUND
-from phcsyncd.errors import Error, OptionError
+from phcsyncd.errors import Error, OptionError, format_names
 from phcsyncd.history.boots import BootSpan, boot_spans_in, check_not_concurrent, origin_in
 from phcsyncd.history.catalogue import History
 from phcsyncd.history.resolver import SelectedHost, select_hosts
@@ -202,6 +202,12 @@ def audit_hosts(
     now_ns, corruption = time.time_ns(), CorruptionWatch(on_corruption)
     history = history or History(selection.paths, lambda _: None)
     utc_by_host = history.open_utc(corruption, on_read)
+    # Such a file may be all that there is of a host, and no verdict would then show its absence.
+    if unread := history.catalogue.unread_files:
+        raise Error(
+            f"nothing can be read from {format_names(sorted(unread))}, so a host may be missing "
+            "from the audit; uncompress it or copy it again, or move it away"
+        )
     hosts = select_hosts(history, utc_by_host, selection.names, warn)
     audits = []
     for host in hosts:

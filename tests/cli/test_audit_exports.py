@@ -1,5 +1,6 @@
 """However a history is exported, its audit neither hides unwatched time nor invents any."""
 
+import gzip
 import json
 import shutil
 import time
@@ -151,3 +152,19 @@ def test_an_export_of_1_1_0_with_no_span_is_audited_with_what_can_not_be_known(t
     for path in (STORED / "export.phch", export(tmp_path / "again", STORED / "export.phch")):
         done = cli("history", "audit", *LIMIT, "--history", path, "--json", status=None)
         assert "does not say when it was exported" in json.loads(done.stdout)["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [("b.phch.gz", gzip.compress), ("b.phch", gzip.compress), ("b.phch", lambda data: b"")],
+    ids=["compressed", "compressed under its own name", "empty"],
+)
+def test_a_host_whose_export_cannot_be_read_does_not_drop_out_of_a_fleet(tmp_path, name, spoil):
+    span = "--since", T0, "--until", T0 + 100 * S
+    (fleet := tmp_path / "fleet").mkdir()
+    whole = export(fleet / "a.phch", host(tmp_path, "a", 100), *span).read_bytes()
+    (fleet / "a.phch.gz").write_bytes(gzip.compress(whole))  # a spare copy does no harm
+    assert audit(fleet, *span, status=0)["verdict"] == "within"
+    (fleet / name).write_bytes(spoil(whole))
+    done = cli("history", "audit", "--history", fleet, *LIMIT, *span, status=1)
+    assert f"{name}, so a host may be missing" in done.stderr
