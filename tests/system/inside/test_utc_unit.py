@@ -18,7 +18,9 @@ from tests.system.inside.units import CONFIG, journal, set_up, show
 @pytest.fixture(scope="module")
 def service():
     """Run the service with the config from `make install`, and check that it stays unprivileged."""
-    shutil.rmtree("/run/chrony", ignore_errors=True)
+    # `auto` would remember a chronyd that an earlier test ran in this boot.
+    for folder in ("/run/chrony", "/run/phcsyncd/utc"):
+        shutil.rmtree(folder, ignore_errors=True)
     installed = CONFIG.read_text()
     with fakephc(nics="ionic"):
         try:
@@ -56,6 +58,12 @@ def test_auto_finds_a_chronyd_that_starts_later(service):
         assert abs(answer.time_ns - utc_ns) <= answer.bound_ns
     wait_utc("reason", "no chronyd listens")
     assert list(Path("/var/lib/phcsyncd").glob("*utc*/*"))
+
+    # A time daemon that has died stays a fault, even with its files gone and phcsyncd restarted.
+    shutil.rmtree("/run/chrony")
+    for _ in range(2):
+        run("systemctl", "restart", "phcsyncd.service")
+        assert wait_utc("reason", "no chronyd listens")["source"] == "chrony"
 
 
 def test_ptp4l_answers_once_it_runs_in_our_group(service):
