@@ -25,11 +25,12 @@ from phcsyncd.daemon.config.schema import parse_address
 from phcsyncd.daemon.history_thread import HistoryThread
 from phcsyncd.daemon.socket.server import ConnectionPool
 from phcsyncd.daemon.supervisor import Supervisor
-from phcsyncd.daemon.utc_thread import LimitStatus, UtcThread
+from phcsyncd.daemon.utc_thread import UtcThread
 from phcsyncd.errors import Error
 from phcsyncd.locations import PHC_SUFFIX
 from phcsyncd.model.events import Event
 from phcsyncd.reader.protocol import UtcFields
+from phcsyncd.utc.breaches import BreachCounts
 from phcsyncd.utc.reading import NO_SOURCE, SyncState
 
 _log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class MetricsCollector(Collector):
         yield from self._history_metrics(clocks)
         utc = self._utc.describe()
         yield from _utc_metrics(utc, is_recorded=self._history.utc.is_on)
-        yield from _limit_metrics(utc, self._utc.limit_status())
+        yield from _limit_metrics(utc, self._utc.breach_counts())
         yield from _kernel_metrics()
         yield from self._socket_metrics()
 
@@ -217,9 +218,9 @@ def _utc_metrics(utc: UtcFields, is_recorded: bool) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"{prefix}_history_healthy", text, not utc["history_fault"])
 
 
-def _limit_metrics(utc: UtcFields, status: LimitStatus) -> Iterator[Metric]:
+def _limit_metrics(utc: UtcFields, counts: BreachCounts) -> Iterator[Metric]:
     """Yield the limit, and what an audit would find: in total, and in the last five minutes."""
-    prefix, counts = "phcsyncd_utc", status.counts
+    prefix, limit_ns, has_source = "phcsyncd_utc", utc["limit_ns"], utc["source"] != NO_SOURCE
     for name, kind, total_ns, recent_ns in (
         ("breach", "over the limit or with no bound", counts.breach_ns, counts.recent_breach_ns),
         ("unwatched", "with no poll of a source", counts.unwatched_ns, counts.recent_unwatched_ns),
@@ -231,13 +232,13 @@ def _limit_metrics(utc: UtcFields, status: LimitStatus) -> Iterator[Metric]:
     if bounds_ns := [ns for ns in (counts.worst_bound_ns, utc["bound_ns"]) if ns is not None]:
         text = "The widest bound to UTC in the last 5 minutes."
         yield GaugeMetricFamily(f"{prefix}_worst_bound_seconds", text, max(bounds_ns) / 1e9)
-    if status.limit_ns is not None:
+    if limit_ns is not None:
         text = "The widest bound to UTC that the config allows."
-        yield GaugeMetricFamily(f"{prefix}_limit_seconds", text, status.limit_ns / 1e9)
-    is_watched = utc["source"] != NO_SOURCE and not counts.is_overdue
+        yield GaugeMetricFamily(f"{prefix}_limit_seconds", text, limit_ns / 1e9)
+    is_watched = has_source and not counts.is_overdue
     yield GaugeMetricFamily(f"{prefix}_watched", "Whether a source is being polled.", is_watched)
     text = "1 if the host has a limit, or has had a source of UTC."
-    yield GaugeMetricFamily(f"{prefix}_expected", text, status.is_expected)
+    yield GaugeMetricFamily(f"{prefix}_expected", text, limit_ns is not None or has_source)
 
 
 def _kernel_metrics() -> Iterator[Metric]:

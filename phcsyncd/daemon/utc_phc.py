@@ -40,7 +40,7 @@ class PhcDistance:
         if leads_at:
             leads = [Lead(c.value_ns - offset_ns - poll.realtime_ns, c.bound_ns) for c in clocks]
             peaks_ns = [peak_distance_ns(last, poll, lead_at) for lead_at in leads_at if last]
-            poll = _with_terms(poll, phc_ns=max(lead.distance_ns for lead in leads))._replace(
+            poll = poll.with_terms(phc_ns=max(lead.distance_ns for lead in leads))._replace(
                 lead_ns=leads[0].lead_ns,
                 peak_phc_ns=max(peaks_ns, default=0),
                 error_ns=poll.error_ns + leads[0].bound_ns,
@@ -62,8 +62,7 @@ class PhcDistance:
             poll.raw_ns - sync.present_raw_ns, *(c.value_ns - sync.ingress_ns for c in clocks)
         )
         terms = poll.reading.terms
-        return _with_terms(
-            poll,
+        return poll.with_terms(
             dispersion_ns=terms.dispersion_ns + drift_ns(poll.reading.growth_ppb, age_ns),
             delay_ns=terms.delay_ns + self._queue.observe(poll, sync),
         )
@@ -74,9 +73,3 @@ def _lead_at(phc: SharedStore, offset_ns: int, time_ns: int) -> Lead | None:
     found = lookup.to_stamp(phc, time_ns)
     lead = Lead(found.stamp - offset_ns - time_ns, found.bound_ns)
     return lead if found.status.has_time else None
-
-
-def _with_terms(poll: UtcPoll, **terms_ns: int) -> UtcPoll:
-    """Return the poll with some of its reading's terms replaced."""
-    terms = poll.reading.terms._replace(**terms_ns)
-    return poll._replace(reading=poll.reading._replace(terms=terms))

@@ -65,8 +65,7 @@ class _SourcePoller:
             return poll
         # The answer may date from the moment of asking, so add the growth since then.
         aging_ns = drift_ns(reading.growth_ppb, poll.raw_ns - asked_ns)
-        terms = reading.terms._replace(dispersion_ns=reading.terms.dispersion_ns + aging_ns)
-        poll = poll._replace(reading=reading._replace(terms=terms))
+        poll = poll.with_terms(dispersion_ns=reading.terms.dispersion_ns + aging_ns)
         try:
             if reading.announced_offset_s is not None:
                 self._leaps.table.check_offset(reading.announced_offset_s, poll.realtime_ns)
@@ -75,7 +74,7 @@ class _SourcePoller:
             unknown = reading.sync_status._replace(state=SyncState.UNKNOWN)
             is_unread = isinstance(error, PhcNotRead)
             return poll._replace(
-                reading=UtcReading(unknown, str(error), terms, is_starting=is_unread)
+                reading=UtcReading(unknown, str(error), poll.reading.terms, is_starting=is_unread)
             )
 
 
@@ -111,7 +110,7 @@ class UtcPoller:
         poll = min(usable, key=lambda each: each.reading.sync_status.state)
         reading = poll.reading
         if reading.sync_status.state.has_bound:
-            reading = reading._replace(terms=reading.terms._replace(extra_ns=self._extra_ns(poll)))
+            reading = poll.with_terms(extra_ns=self._extra_ns(poll)).reading
         else:
             # Any of the sources may be the one that the operator expects to give the bound.
             reasons = dict.fromkeys(each.reading.reason for each in (poll, *usable))
@@ -159,10 +158,7 @@ class UtcPoller:
         error_ns = own.reading.terms.dispersion_ns if own and own.reading.is_starting else 0
         if not (error_ns and reading.sync_status.state.has_bound):
             return own
-        dispersion_ns = reading.terms.dispersion_ns + error_ns
-        return poll._replace(
-            reading=reading._replace(terms=reading.terms._replace(dispersion_ns=dispersion_ns))
-        )
+        return poll.with_terms(dispersion_ns=reading.terms.dispersion_ns + error_ns)
 
     def _extra_ns(self, poll: UtcPoll) -> int:
         """Return the config's `extra_ns`, plus a second if a leap may be smeared or ignored now."""

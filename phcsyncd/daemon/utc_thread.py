@@ -12,7 +12,6 @@ import os
 import select
 import threading
 import time
-from typing import NamedTuple
 
 from phcsyncd import system
 from phcsyncd.daemon.config.schema import UtcConfig
@@ -49,15 +48,6 @@ _OVERDUE_REASON = (
     f"phcsyncd has not completed a poll for over {LONGEST_GAP_NS // NS_PER_S} s; "
     "see its log, and restart it if this lasts"
 )
-
-
-class LimitStatus(NamedTuple):
-    """How the host stands against its limit, for the metrics."""
-
-    limit_ns: int | None
-    counts: BreachCounts
-    #: Whether the host should have a bound: it has a limit, or a source is asked.
-    is_expected: bool
 
 
 class UtcThread:
@@ -143,12 +133,10 @@ class UtcThread:
             limit_ns=self._limit_ns,
         )
 
-    def limit_status(self) -> LimitStatus:
-        """Return the limit in force, and what an audit would find by it."""
+    def breach_counts(self) -> BreachCounts:
+        """Return what an audit would find by the limit in force."""
         with self._counter_lock:
-            limit_ns, counts = self._limit_ns, self._counter.read(system.raw_ns())
-        has_source = self.present.sync_status.source != NO_SOURCE
-        return LimitStatus(limit_ns, counts, limit_ns is not None or has_source)
+            return self._counter.read(system.raw_ns())
 
     def stop(self) -> None:
         """Stop the thread after one more poll, so that the history covers the last stamps."""

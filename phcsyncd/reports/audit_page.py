@@ -22,7 +22,7 @@ from phcsyncd.reports import audit_plot, audit_words
 from phcsyncd.reports.audit import AuditReport, HostAudit, audit_hosts
 from phcsyncd.reports.audit_inputs import InputHash, InputHasher
 from phcsyncd.reports.audit_style import STYLE
-from phcsyncd.reports.audit_time import VERDICTS, Tally, TimeCounter, share_millionths
+from phcsyncd.reports.audit_time import VERDICTS, TimeCounter, Totals, share_millionths
 from phcsyncd.reports.figures import kind_of
 from phcsyncd.reports.hours import Schedule, local_time
 from phcsyncd.reports.selection import Selection
@@ -139,9 +139,9 @@ def _badge(verdict: str) -> Element:
     return _tag("b", verdict.title(), style=f"badge {verdict}")
 
 
-def _mark(tally: Tally | None) -> Element:
+def _mark(totals: Totals | None) -> Element:
     """Return a day's cell in a calendar."""
-    return _tag("td", _MARKS[tally.verdict], style=tally.verdict) if tally else _tag("td", "·")
+    return _tag("td", _MARKS[totals.verdict], style=totals.verdict) if totals else _tag("td", "·")
 
 
 def _calendar(headings: Iterable[str], rows: Iterable[tuple[Content, list[Element]]]) -> Element:
@@ -170,7 +170,7 @@ def _name(host_audit: HostAudit) -> str:
     return host_audit.host.name or "(no host named)"
 
 
-def _days(host_audit: HostAudit) -> dict[int, Tally]:
+def _days(host_audit: HostAudit) -> dict[int, Totals]:
     return host_audit.counter.days if host_audit.counter else {}
 
 
@@ -384,25 +384,27 @@ class _Page:
             yield _tag("p", f"{_EXTRA} It was not zero on {format_names(stated)}.")
 
 
-def _day_rows(days: dict[int, Tally]) -> Element:
+def _day_rows(days: dict[int, Totals]) -> Element:
     """Return a table with the figures of each day."""
     rows: Iterator[list[Content]] = (
         [
             f"{_date(day):%a %Y-%m-%d}",
-            _badge(tally.verdict),
-            _length(tally.length_ns),
-            audit_words.percent(share_millionths(tally.within_ns, tally.length_ns, tally.verdict)),
-            format_bound(tally.bound_ns),
-            _length(tally.breach_ns),
-            _length(tally.unwatched_ns),
+            _badge(totals.verdict),
+            _length(totals.length_ns),
+            audit_words.percent(
+                share_millionths(totals.within_ns, totals.length_ns, totals.verdict)
+            ),
+            format_bound(totals.bound_ns),
+            _length(totals.breach_ns),
+            _length(totals.unwatched_ns),
         ]
-        for day, tally in sorted(days.items())
+        for day, totals in sorted(days.items())
     )
     headings = "Day", "Verdict", "Audited", "Within", "Worst bound", "In breach", "Unwatched"
     return _table("figures", headings, rows)
 
 
-def _day_calendar(days: dict[int, Tally]) -> Element:
+def _day_calendar(days: dict[int, Totals]) -> Element:
     """Return a table with a row for each month, and each day's verdict."""
 
     def cells(first: datetime.date) -> Iterator[Element]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element, SubElement
 
 from phcsyncd.history.day_log import EPOCH_DATE
-from phcsyncd.reports.audit_time import Tally, TimeCounter
+from phcsyncd.reports.audit_time import TimeCounter, Totals
 from phcsyncd.reports.hours import local_time, utc_offset_ns
 from phcsyncd.units import NS_PER_DAY, NS_PER_S, format_bound
 
@@ -57,11 +57,11 @@ class _Plot:
         SubElement(self.svg, "text", {"class": style, "x": f"{x:g}", "y": f"{y:g}"}).text = text
 
     def bars(
-        self, style: str, top_of: Callable[[Tally], float | None], bottom: int, least: float = 0
+        self, style: str, top_of: Callable[[Totals], float | None], bottom: int, least: float = 0
     ) -> None:
         """Draw a bar for each column that has a top, joining neighbours of the same height."""
         steps, width_ns = [], self._counter.column_ns
-        keyed = ((top_of(tally), n - at, n) for at, (n, tally) in enumerate(self._columns))
+        keyed = ((top_of(totals), n - at, n) for at, (n, totals) in enumerate(self._columns))
         for (top, _), group in itertools.groupby(keyed, lambda each: each[:2]):
             if top is not None:
                 numbers = [number for *_, number in group]
@@ -70,7 +70,7 @@ class _Plot:
                 steps.append(f"M{left - spare:g} {bottom}V{top:g}H{right + spare:g}V{bottom}")
         self.path(style, "".join(steps))
 
-    def strip(self, name: str, top: int, is_marked: Callable[[Tally], bool]) -> None:
+    def strip(self, name: str, top: int, is_marked: Callable[[Totals], bool]) -> None:
         """Draw a labelled strip below the bounds, with a mark in some columns."""
         bottom = top + _STRIP_HEIGHT
         self.path("track", f"M{_LEFT} {bottom}V{top}H{_RIGHT}V{bottom}")
@@ -98,17 +98,17 @@ def draw(counter: TimeCounter, limit_ns: int) -> Element:
     plot.bars("unbounded", lambda t: _TOP if t.has_unbounded else None, _BOTTOM, _LEAST_MARK_WIDTH)
     plot.axes()
 
-    def top(tally: Tally, is_over: bool) -> float | None:
-        bound_ns = tally.bound_ns
+    def top(totals: Totals, is_over: bool) -> float | None:
+        bound_ns = totals.bound_ns
         return None if bound_ns is None or (bound_ns > limit_ns) != is_over else plot.y(bound_ns)
 
-    plot.bars("bound", lambda tally: top(tally, False), _BOTTOM)
-    plot.bars("breach", lambda tally: top(tally, True), _BOTTOM, _LEAST_MARK_WIDTH)
+    plot.bars("bound", lambda totals: top(totals, False), _BOTTOM)
+    plot.bars("breach", lambda totals: top(totals, True), _BOTTOM, _LEAST_MARK_WIDTH)
     plot.path("limit", f"M{_LEFT} {plot.y(limit_ns):g}H{_RIGHT + 4}")
     plot.text("limit", _RIGHT + 6, plot.y(limit_ns) + 3, "limit")
     plot.svg.set("aria-label", f"The bound to UTC against the limit of {format_bound(limit_ns)}")
-    plot.strip("breach", _BREACH_TOP, lambda tally: tally.has_breach)
-    plot.strip("unwatched", _UNWATCHED_TOP, lambda tally: tally.has_unwatched)
+    plot.strip("breach", _BREACH_TOP, lambda totals: totals.has_breach)
+    plot.strip("unwatched", _UNWATCHED_TOP, lambda totals: totals.has_unwatched)
     return plot.svg
 
 

@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from phcsyncd.answers import NO_BOUND
 from phcsyncd.history.utc_records import PeriodBlock
 from phcsyncd.model.burst import SERVO_LIMIT_PPB
 from phcsyncd.model.ranges import uncovered
@@ -52,8 +51,7 @@ class Stretch(NamedTuple):
 
     @property
     def has_bound(self) -> bool:
-        worst = self.worst
-        return bool(worst and worst.sync_status.state.has_bound and worst.bound_ns != NO_BOUND)
+        return bool(self.worst and self.worst.has_bound)
 
     @property
     def bound_ns(self) -> int | None:
@@ -66,7 +64,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass(slots=True)
-class Tally:
+class Totals:
     """What counted on one day, or in one column of a plot."""
 
     within_ns: int = 0
@@ -89,8 +87,8 @@ class Tally:
         return self.within_ns + self.breach_ns + self.unwatched_ns
 
     @classmethod
-    def of(cls, stretch: Stretch, length_ns: int) -> "Tally":
-        """Return the tally of a part of a stretch."""
+    def of(cls, stretch: Stretch, length_ns: int) -> "Totals":
+        """Return the totals of a part of a stretch."""
         bound_ns = stretch.bound_ns
         if stretch.verdict == "within":
             return cls(within_ns=length_ns, bound_ns=bound_ns)
@@ -98,7 +96,7 @@ class Tally:
             return cls(unwatched_ns=length_ns, has_unwatched=True)
         return cls(0, length_ns, 0, bound_ns, has_breach=True, has_unbounded=bound_ns is None)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Totals") -> None:
         self.within_ns += other.within_ns
         self.breach_ns += other.breach_ns
         self.unwatched_ns += other.unwatched_ns
@@ -118,15 +116,15 @@ class _Part(NamedTuple):
 
 
 class TimeCounter:
-    """Selects one host's stretches by a schedule, and keeps the tallies of what it selected."""
+    """Selects one host's stretches by a schedule, and keeps the totals of what it selected."""
 
     def __init__(self, schedule: Schedule, expected_ns: int) -> None:
         """`expected_ns` is roughly the length of the span. Too low a value only costs time."""
         self.schedule = schedule
-        #: The tallies by day since 1970 in the schedule's zone. A day with no time has none.
-        self.days: dict[int, Tally] = {}
-        #: The tallies of a plot. Column n begins at n times `column_ns`, which doubles as needed.
-        self.columns: dict[int, Tally] = {}
+        #: The totals by day since 1970 in the schedule's zone. A day with no time has none.
+        self.days: dict[int, Totals] = {}
+        #: The totals of a plot. Column n begins at n times `column_ns`, which doubles as needed.
+        self.columns: dict[int, Totals] = {}
         self.column_ns = max(expected_ns // _MOST_COLUMNS, NS_PER_S // 100)
         #: The earliest and the latest time that counted, or None if none did.
         self.span_ns: tuple[int, int] | None = None
@@ -193,7 +191,7 @@ class TimeCounter:
             # RAW missed some time, as it does in a suspended host. That has no length in the audit,
             # but the days in it must not pass.
             for slot in self.schedule.slots(before_ns, after_ns):
-                self._tally(Stretch(*slot[:2], 0, "unwatched"), 0, slot)
+                self._add(Stretch(*slot[:2], 0, "unwatched"), 0, slot)
 
     def _count(self, stretch: Stretch, starts_ns: Sequence[int | None]) -> Iterator[Stretch | None]:
         """Count one stretch. `starts_ns` are as for `_parts`."""
@@ -202,7 +200,7 @@ class TimeCounter:
         for start_ns, end_ns, slot in parts:
             if start_ns > reached_ns:
                 yield None
-            self._tally(stretch, end_ns - start_ns, slot)
+            self._add(stretch, end_ns - start_ns, slot)
             yield _cut(stretch, start_ns, end_ns, slot)
             reached_ns = end_ns
         if reached_ns < stretch.length_ns or not parts:
@@ -237,14 +235,14 @@ class TimeCounter:
             return [_Part(0, length_ns, slot) for slot in itertools.islice(jumped, 1)]
         return parts
 
-    def _tally(self, stretch: Stretch, length_ns: int, slot: Slot) -> None:
+    def _add(self, stretch: Stretch, length_ns: int, slot: Slot) -> None:
         """Add a part of a stretch to its day, and to every column that it touches."""
-        tally = Tally.of(stretch, length_ns)
-        self.days.setdefault(slot.day, Tally()).add(tally)
+        totals = Totals.of(stretch, length_ns)
+        self.days.setdefault(slot.day, Totals()).add(totals)
         self._reach(slot)
         first, last = (ns // self.column_ns for ns in (slot.since_ns, slot.until_ns - 1))
         for column in range(first, last + 1):
-            self.columns.setdefault(column, Tally()).add(tally)
+            self.columns.setdefault(column, Totals()).add(totals)
 
     def _reach(self, slot: Slot) -> None:
         """Extend the plot to a slot, joining its columns in pairs while they are too many."""
@@ -252,8 +250,8 @@ class TimeCounter:
         since_ns, until_ns = self.span_ns = min(since_ns, slot[0]), max(until_ns, slot[1])
         while until_ns - since_ns > _MOST_COLUMNS * self.column_ns:
             narrow, self.columns, self.column_ns = self.columns, {}, 2 * self.column_ns
-            for column, tally in narrow.items():
-                self.columns.setdefault(column // 2, Tally()).add(tally)
+            for column, totals in narrow.items():
+                self.columns.setdefault(column // 2, Totals()).add(totals)
 
 
 def _steering_ns(length_ns: int) -> int:

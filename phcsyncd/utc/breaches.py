@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from phcsyncd.answers import NO_BOUND
 from phcsyncd.units import NS_PER_S
 from phcsyncd.utc.period import LONGEST_GAP_NS, UtcPeriod
 
@@ -97,10 +96,11 @@ class BreachCounter:
         if not period.is_watched:
             self._unwatched.add(since_ns, until_ns)
             return
-        has_bound = period.sync_status.state.has_bound and period.bound_ns != NO_BOUND
-        if not has_bound or (self._limit_ns is not None and period.bound_ns > self._limit_ns):
+        if not period.has_bound or (
+            self._limit_ns is not None and period.bound_ns > self._limit_ns
+        ):
             self._breach.add(since_ns, until_ns)
-        if has_bound:
+        if period.has_bound:
             while self._peaks and self._peaks[-1][1] <= period.bound_ns:
                 self._peaks.pop()
             self._peaks.append((until_ns, period.bound_ns))

@@ -20,7 +20,7 @@ _SECONDS_FROM_1900_TO_1970 = 2_208_988_800
 _ENTRY = re.compile(r"^([0-9]{10})\s+([0-9]{2,3})\b", re.MULTILINE)
 _EXPIRY = re.compile(r"^#@\s+([0-9]{10})\b", re.MULTILINE)
 #: The latest leap when this was written, at the start of 2017, and TAI minus UTC after it.
-_LAST_KNOWN_NS, _LAST_KNOWN_OFFSET_S = 1_483_228_800 * NS_PER_S, 37
+_LAST_KNOWN_NS, LAST_KNOWN_OFFSET_S = 1_483_228_800 * NS_PER_S, 37
 #: No smear begins earlier than this before its leap, or ends later than this after it.
 _SMEAR_REACH_NS = NS_PER_DAY
 
@@ -44,7 +44,7 @@ class LeapTable(NamedTuple):
         text = read_text(table_path())
         offsets_s = {_unix_ns(since): int(offset) for since, offset in _ENTRY.findall(text)}
         expires_ns = max(map(_unix_ns, _EXPIRY.findall(text)), default=0)
-        return cls({_LAST_KNOWN_NS: _LAST_KNOWN_OFFSET_S} | offsets_s, expires_ns)
+        return cls({_LAST_KNOWN_NS: LAST_KNOWN_OFFSET_S} | offsets_s, expires_ns)
 
     def check_offset(self, offset_s: int, now_ns: int) -> None:
         """Raise Error if an announced TAI minus UTC cannot be right.

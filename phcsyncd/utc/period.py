@@ -52,6 +52,10 @@ class UtcPeriod(NamedTuple):
     is_watched: bool = True
 
     @property
+    def has_bound(self) -> bool:
+        return self.sync_status.state.has_bound and self.bound_ns != NO_BOUND
+
+    @property
     def spans(self) -> list[tuple[int, int]]:
         """The ranges of CLOCK_REALTIME that the period may have covered, as (since, until) pairs.
 

@@ -60,6 +60,11 @@ class UtcPoll(NamedTuple):
     #: The polls of the other sources that were asked at the same time.
     passed_over: tuple["UtcPoll", ...] = ()
 
+    def with_terms(self, **terms_ns: int) -> "UtcPoll":
+        """Return this poll with some of its reading's terms replaced."""
+        terms = self.reading.terms._replace(**terms_ns)
+        return self._replace(reading=self.reading._replace(terms=terms))
+
     @property
     def steered_ns(self) -> int:
         """The steered clock's offset from CLOCK_MONOTONIC_RAW, without the system clock's steps."""

@@ -1,4 +1,4 @@
-"""`history audit --hours`, and the tallies by day, on histories whose true times are known."""
+"""`history audit --hours`, and the totals by day, on histories whose true times are known."""
 
 import collections
 import datetime
@@ -143,15 +143,15 @@ def test_the_audit_and_its_days_agree_with_a_count_by_the_second(steps, before_s
         [0, *(b for _, b in counted.values())]
     )
     assert set(counter.days) == {time_ns // DAY for time_ns in counted}
-    for day, tally in counter.days.items():
+    for day, totals in counter.days.items():
         own = [second for time_ns, second in counted.items() if time_ns // DAY == day]
         counts = collections.Counter(verdict for verdict, _ in own)
-        assert (tally.within_ns, tally.breach_ns, tally.unwatched_ns, tally.bound_ns or 0) == (
+        assert (totals.within_ns, totals.breach_ns, totals.unwatched_ns, totals.bound_ns or 0) == (
             *(counts[verdict] * S for verdict in ("within", "breach", "unwatched")),
             max(bound_ns for _, bound_ns in own),
         )
     width_ns = counter.column_ns
-    for column, tally in counter.columns.items():
+    for column, totals in counter.columns.items():
         start_ns = column * width_ns
         own = [b for ns, (_, b) in counted.items() if start_ns - S < ns < start_ns + width_ns]
-        assert (tally.bound_ns or 0) == max(own)
+        assert (totals.bound_ns or 0) == max(own)

@@ -156,15 +156,15 @@ def test_a_thread_that_hangs_leaves_no_bound_and_its_time_is_unwatched(tmp_path,
     try:
         wait_for(lambda: thread.describe()["bound_ns"], "a bound")
         may_continue.clear()
-        wait_for(lambda: thread.limit_status().counts.is_overdue, "the poll to be overdue")
-        utc, hung_ns = thread.describe(), thread.limit_status().counts.unwatched_ns
+        wait_for(lambda: thread.breach_counts().is_overdue, "the poll to be overdue")
+        utc, hung_ns = thread.describe(), thread.breach_counts().unwatched_ns
         assert (utc["state"], utc["bound_ns"]) == ("unknown", None)
         assert "has not completed a poll" in utc["reason"]
-        assert thread.limit_status().counts.unwatched_ns > hung_ns > 10 * 10**9
+        assert thread.breach_counts().unwatched_ns > hung_ns > 10 * 10**9
     finally:
         may_continue.set()
         thread.stop()
-    counts = thread.limit_status().counts
+    counts = thread.breach_counts()
     assert counts.unwatched_ns > hung_ns and not counts.is_overdue and counts.breach_ns == 0
 
 

@@ -47,9 +47,8 @@ from phcsyncd.sources.registry import (
 )
 from phcsyncd.sources.uverbs import DRIVERS_WITH_PAGE, MappedPage
 from phcsyncd.system import read_timex
+from phcsyncd.utc.leaps import LAST_KNOWN_OFFSET_S
 
-#: TAI minus UTC since 2017. It is used when the kernel's TAI offset has not been set.
-_USUAL_TAI_OFFSET_S = 37
 #: The entry in a report's `capabilities` for mlx5's real-time mode.
 REAL_TIME = "real-time mode"
 #: How long a clock is timed for, to check its rate.
@@ -257,7 +256,7 @@ def sources_agree(a: CounterSource, b: CounterSource) -> bool:
 def _timescale(offset_s: float) -> str:
     """Describe a PHC's timescale as UTC, TAI or its own, from its offset to CLOCK_REALTIME."""
     timex = read_timex()
-    tai_offset_s = (timex.tai_offset_s if timex else 0) or _USUAL_TAI_OFFSET_S
+    tai_offset_s = (timex.tai_offset_s if timex else 0) or LAST_KNOWN_OFFSET_S
     name = (
         "UTC" if abs(offset_s) < 0.5 else "TAI" if abs(offset_s - tai_offset_s) < 0.5 else "its own"
     )
